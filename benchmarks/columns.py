@@ -1,0 +1,36 @@
+"""The columns that suites choose from."""
+
+from .model import Column
+
+FASTNORM = Column("fastnorm", "fastnorm")
+FASTNORM_CL = Column("fn cl", "fastnorm", channels_last=True)
+FASTNORM_OUT = Column("fn out=", "fastnorm", "out")
+OURS = (FASTNORM, FASTNORM_CL, FASTNORM_OUT)
+GEMMS = tuple(Column(f"fn {gemm}", "fastnorm", env=(("FASTNORM_GEMM", gemm),)) for gemm in ("blas", "native"))
+
+IN_PLACE = Column("fastnorm", "fastnorm", "in place")
+IN_PLACE_CL = Column("fn cl", "fastnorm", "in place", channels_last=True)
+IN_TURN = Column("in turn", "fastnorm")
+ALONE = (Column("matmul", "fastnorm", "matmul"), Column("norm", "fastnorm", "norm"))
+
+TORCH = Column("PyTorch", "pytorch")
+PYTORCH = (TORCH, Column("PyTorch cl", "pytorch", channels_last=True))
+ONNXRUNTIME = Column("ORT", "onnxruntime")
+OPENVINO = Column("OpenVINO", "openvino")
+FRAMEWORKS = (*PYTORCH, ONNXRUNTIME, OPENVINO)
+NCNN = Column("ncnn", "ncnn")
+
+NUMPY = Column("NumPy", "numpy")
+COPY = Column("copy", "copy")
+PEAK = Column("peak FMA", "sgemm")
+
+LEGEND = {
+    FASTNORM_CL.title: "fastnorm (fn) on channels-last (cl) memory",
+    FASTNORM_OUT.title: "fastnorm writing into a given array",
+    GEMMS[0].title: "FASTNORM_GEMM=blas",
+    GEMMS[1].title: "FASTNORM_GEMM=native",
+    ONNXRUNTIME.title: "ONNX Runtime",
+    NUMPY.title: "plain NumPy, which is no peer",
+    COPY.title: "a threaded copy that moves as many bytes",
+    PEAK.title: "a direct convolution's arithmetic at the rate of a large sgemm (Winograd does less)",
+}

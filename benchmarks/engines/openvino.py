@@ -1,0 +1,35 @@
+"""OpenVINO, with its input and output bound once, so that a call copies and allocates neither."""
+
+import importlib
+import sys
+from collections.abc import Iterator
+from functools import partial
+
+from ..model import Job, Runner
+from . import aligned_empty, onnx_models
+
+# As if it were uninstalled: importing OpenVINO would otherwise report usage from a background thread.
+sys.modules["openvino_telemetry"] = None
+ov = importlib.import_module("openvino")
+
+VERSION = {"OpenVINO": ov.__version__.split("-")[0]}
+
+_core = ov.Core()
+
+
+def run(job: Job) -> Iterator[Runner]:
+    x = job.arrays["x"]
+    settings = {
+        "INFERENCE_PRECISION_HINT": "f32",  # or it computes in bfloat16 where the CPU can
+        "PERFORMANCE_HINT": "LATENCY",
+        "INFERENCE_NUM_THREADS": job.threads,
+    }
+    for model in onnx_models.models(job):
+        request = _core.compile_model(_core.read_model(model), "CPU", settings).create_infer_request()
+        y = aligned_empty(job.expected[0].shape, x.dtype)
+        request.set_input_tensor(ov.Tensor(x, shared_memory=True))
+        request.set_output_tensor(ov.Tensor(y, shared_memory=True))
+        yield Runner(partial(request.infer, share_outputs=True), onnx_models.reader(job, y))
+
+
+OPS = dict.fromkeys(onnx_models.GRAPHS, run)

@@ -1,0 +1,67 @@
+"""Starts a worker for each column, and lets only one run at a time."""
+
+import os
+import pickle
+import signal
+import subprocess
+import sys
+from collections.abc import Mapping
+from typing import Any, Self
+
+from .model import Column
+from .oracle import ROOT
+
+THREAD_VARIABLES = ("FASTNORM_NUM_THREADS", "OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS")
+
+
+class EngineError(Exception):
+    """An engine raised an exception, or its process died."""
+
+
+def available_cpus() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+class Workers:
+    """Between calls a worker is stopped by a signal, because idle thread pools spin."""
+
+    def __init__(self, threads: int, env: Mapping[str, str] | None = None) -> None:
+        self.threads = threads
+        self._env = {**os.environ, **dict.fromkeys(THREAD_VARIABLES, str(threads)), **(env or {})}
+        self._env["ORT_DISABLE_TELEMETRY"] = "1"  # it must be set before ONNX Runtime loads
+        self._processes: dict[Column, subprocess.Popen[bytes]] = {}
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        for process in self._processes.values():
+            process.kill()
+            process.communicate()
+
+    def call(self, column: Column, method: str, *arguments: Any) -> Any:
+        """Call a method of the column's `Worker`."""
+        process = self._processes.get(column) or self._start(column)
+        process.send_signal(signal.SIGCONT)
+        try:
+            pickle.dump((method, arguments), process.stdin)
+            process.stdin.flush()
+            succeeded, reply = pickle.load(process.stdout)
+        except (EOFError, BrokenPipeError):
+            self._processes.pop(column).communicate()
+            raise EngineError(f"the process ended with status {process.returncode}") from None
+        process.send_signal(signal.SIGSTOP)
+        if not succeeded:
+            raise EngineError(reply)
+        return reply
+
+    def _start(self, column: Column) -> subprocess.Popen[bytes]:
+        self._processes[column] = subprocess.Popen(
+            [sys.executable, "-m", "benchmarks.worker", column.engine],
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            cwd=ROOT,
+            env=self._env | dict(column.env),
+            process_group=0,  # if this process is killed, the system hangs up on the stopped, orphaned group
+        )
+        return self._processes[column]

@@ -1,0 +1,87 @@
+"""A measured suite as plain data, which is what gets printed, stored and drawn."""
+
+import datetime
+import platform
+import re
+import statistics
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from . import measure
+from .columns import PEAK
+from .model import Ratio, Suite
+from .processes import Workers, available_cpus
+
+Record = dict[str, Any]
+
+
+@dataclass(frozen=True)
+class Score:
+    """One ratio over a suite's cases."""
+
+    mean: float
+    worst: tuple[str, float]
+    lost: dict[str, float]
+
+    @classmethod
+    def of(cls, by_case: dict[str, float]) -> "Score":
+        ranked = sorted(by_case.items(), key=lambda item: item[1])
+        lost = {case: value for case, value in ranked if value < 1}
+        return cls(statistics.geometric_mean(by_case.values()), ranked[0], lost)
+
+
+def hardware() -> str:
+    cpuinfo = Path("/proc/cpuinfo")
+    fields = dict(re.findall(r"^(.+?)\s*: (.*)$", cpuinfo.read_text(), re.M)) if cpuinfo.exists() else {}
+    name = fields.get("model name", platform.processor() or platform.machine())
+    if "cpu family" in fields:  # a virtual machine's name may not tell the generation
+        name += f" (family {fields['cpu family']}, model {fields['model']})"
+    return f"{name}, {available_cpus()} CPUs, {platform.system()}"
+
+
+def conditions(workers: Workers, suite: Suite, rows: dict[str, measure.Cells]) -> Record:
+    versions = measure.versions(workers, suite.columns, rows.values())
+    return {
+        "date": datetime.date.today().isoformat(),
+        "hardware": hardware(),
+        "threads": workers.threads,
+        "versions": versions | {"Python": platform.python_version()},
+    }
+
+
+def ratio_by_case(ratio: Ratio, rows: dict[str, measure.Cells]) -> dict[str, float]:
+    found = {}
+    for case, cells in rows.items():
+        timed = {title: cell for title, cell in cells.items() if not isinstance(cell, str)}
+        rivals = [timed[column.title] for column in ratio.rivals if column.title in timed]
+        if rivals and ratio.ours.title in timed:
+            found[case] = ratio.combine(rivals) / timed[ratio.ours.title]
+    return found
+
+
+def run(workers: Workers, suite: Suite, rounds: int, command: str) -> Record:
+    rows = {case.name: measure.times(workers, case, suite.columns, rounds) for case in suite.cases}
+    ratios = [
+        {"title": ratio.title, "contest": ratio.contest, "cases": by_case}
+        for ratio in suite.ratios
+        if (by_case := ratio_by_case(ratio, rows))
+    ]
+    peaks = [
+        case.flops / ms / 1e6
+        for case in suite.cases
+        if isinstance(ms := rows[case.name].get(PEAK.title), float)
+    ]
+    return {
+        "title": suite.title,
+        "note": suite.note,
+        "command": command,
+        **conditions(workers, suite, rows),
+        "rounds": rounds,
+        "columns": [
+            column.title for column in suite.columns if any(column.title in r for r in rows.values())
+        ],
+        "ms": rows,
+        "ratios": ratios,
+        "sgemm_gflops": max(peaks, default=None),
+    }

@@ -1,0 +1,31 @@
+"""The stored figures, and the files that the docs include."""
+
+import json
+
+from . import tables
+from .oracle import ROOT
+from .records import Record
+from .suites import SUITES, held_to_avx2
+
+FOLDER = ROOT / "docs" / "results"
+FIGURES = "benchmarks.json"
+
+
+def write(name: str, text: str) -> None:
+    FOLDER.mkdir(parents=True, exist_ok=True)
+    (FOLDER / name).write_text(text, encoding="utf-8")
+
+
+def store(measured: dict[str, Record]) -> None:
+    """Merge suites into the stored figures, then render everything from those."""
+    from . import chart  # only here is matplotlib needed
+
+    path = FOLDER / FIGURES
+    merged = (json.loads(path.read_text(encoding="utf-8")) if path.exists() else {}) | measured
+    names = [suite.name for suite in (*SUITES, *map(held_to_avx2, SUITES))]
+    records = {name: merged[name] for name in names if name in merged}
+    write(FIGURES, json.dumps(records, indent=1) + "\n")
+    for name, record in records.items():
+        write(f"{name}.rst", tables.suite_rst(record))
+    write("summary.rst", tables.summary_rst(list(records.values())))
+    chart.draw([record for record in records.values() if record["ratios"]], FOLDER / "speedup.svg")
