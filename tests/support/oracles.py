@@ -136,6 +136,16 @@ def rms_norm(x, weight=None, *, axis=-1, eps=1e-5):
     return _affine(_standardize(_wide(x), _axes(axis, x), eps, centred=False)[0], weight, None, axis)
 
 
+def add_layer_norm(x, residual, weight=None, bias=None, **options):
+    total = _wide(np.add(x, residual))  # rounded to the dtype of x, as it is without fusion
+    return layer_norm(total, weight, bias, **options), total
+
+
+def add_rms_norm(x, residual, weight=None, **options):
+    total = _wide(np.add(x, residual))
+    return rms_norm(total, weight, **options), total
+
+
 def batch_norm_backward(grad, x, mean, var, weight=None, *, eps=1e-5, training=True, channel_axis=1):
     grad, x = _wide(grad), _wide(x)
     rstd = 1 / np.sqrt(_along(var, channel_axis, x) + eps)

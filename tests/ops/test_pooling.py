@@ -1,0 +1,89 @@
+"""Max and average pooling."""
+
+import itertools
+
+import numpy as np
+import pytest
+import torch
+from arrays import FLOAT32, assert_same_bits, each_dtype, each_layout, normal
+from cases import Case, each, each_isa
+
+import fastnorm as fn
+
+POOLS = [Case("max_pool2d"), Case("avg_pool2d"), Case("avg_pool2d", count_include_pad=False)]
+
+GEOMETRIES = {
+    "halving": ((2, 19, 9, 70), {"kernel_size": 2}),
+    "overlapping": ((2, 5, 14, 37), {"kernel_size": 3, "stride": 2, "padding": 1}),
+    "uneven": (
+        (1, 3, 11, 50),
+        {"kernel_size": (2, 5), "stride": (1, 3), "padding": (1, 2), "ceil_mode": True},
+    ),
+    "sparse": ((1, 2, 9, 200), {"kernel_size": 1, "stride": (4, 7)}),
+    "global": ((2, 300, 7, 7), {"kernel_size": 7}),
+    "large window": ((1, 3, 150, 170), {"kernel_size": (130, 70), "stride": (9, 40), "padding": (0, 30)}),
+    "few outputs": ((1, 2, 5, 40), {"kernel_size": (5, 17), "stride": 11}),
+    "window past the image": ((1, 2, 2, 3), {"kernel_size": 5, "padding": 2, "stride": 1}),
+    "several blocks": ((1, 2, 3, 4500), {"kernel_size": 3, "stride": (1, 2), "padding": 1}),
+    "stride past a block": ((1, 2, 2, 7000), {"kernel_size": 2, "stride": 3000}),
+}
+
+
+@each(POOLS)
+@pytest.mark.parametrize(("shape", "options"), GEOMETRIES.values(), ids=GEOMETRIES)
+@each_layout
+def test_geometries_between_guards(case, shape, options, layout):
+    for dtype in ("float16", "bfloat16", "float32", "float64"):
+        case.but(**options).check_guarded(layout(normal(shape, np.dtype(dtype))))
+
+
+@each(POOLS)
+@each_layout
+def test_windows_follow_pytorch(case, layout):
+    theirs = getattr(torch.nn.functional, case.function)
+    for height, kernel, stride, ceil_mode in itertools.product(
+        range(5, 9), range(1, 6), (None, 1, 2, 3, 4), (False, True)
+    ):
+        x = layout(normal((1, 2, height, 23 - height)))
+        for padding in range(kernel // 2 + 1):
+            options = case.options | {
+                "kernel_size": kernel,
+                "stride": stride,
+                "padding": padding,
+                "ceil_mode": ceil_mode,
+            }
+            expected = theirs(torch.tensor(x), **options).numpy()
+            np.testing.assert_allclose(
+                case.but(**options)(x), expected, atol=1e-6, err_msg=str(options), strict=True
+            )
+
+
+@each(POOLS[:2])
+@each_dtype
+def test_every_length_between_guards(case, dtype):
+    for length in range(1, 256):
+        window = case.but(kernel_size=3, stride=1 + length // 2 % 2, padding=1)
+        window.check_guarded(normal((1, 1, 2, length), dtype))
+        window.but(channel_axis=-1).check_guarded(normal((1, 2, 2, length), dtype))
+
+
+@each(POOLS[:2])
+@pytest.mark.parametrize("kernel_size", [3, (2, 70)], ids=str)
+@each_layout
+def test_nan_and_infinity_reach_only_their_windows(case, kernel_size, layout):
+    x = normal((1, 4, 6, 150))
+    x[0, 0, 0, 0] = x[0, 0, 3, 77] = x[0, 0, -1, -1] = np.nan
+    x[0, 1, 2, 5], x[0, 2] = np.inf, -np.inf
+    case.but(kernel_size=kernel_size, stride=2, padding=1).check(layout(x))
+
+
+@each_layout
+def test_padding_never_wins_a_maximum(layout):
+    x = layout(np.full((1, 3, 5, 5), -3e38, FLOAT32))
+    for name in each_isa():
+        assert_same_bits(fn.max_pool2d(x, 3, stride=1, padding=1), x, name)
+
+
+@each_layout
+def test_a_global_average_does_not_drift(layout):
+    Case("avg_pool2d", kernel_size=700).check(layout(normal((1, 2, 700, 700)) * 0.01 + 100.1))
