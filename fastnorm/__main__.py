@@ -1,0 +1,3 @@
+from fastnorm.cli import main
+
+raise SystemExit(main())

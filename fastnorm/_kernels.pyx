@@ -1,0 +1,121 @@
+"""Entry points of the norm, resize, pooling and activation kernels.
+
+They trust their arguments: fastnorm.ops checks them and hands over aligned arrays of this build's
+dtype, with parameters in its compute type. Images have the axes (batch, channel, row, pixel).
+"""
+
+include "_native/prelude.pxi"
+include "_native/activation.pxi"
+include "_native/moments.pxi"
+include "_native/norm_runs.pxi"
+include "_native/norm_runs_backward.pxi"
+include "_native/norm_columns.pxi"
+include "_native/norm_columns_backward.pxi"
+include "_native/resize.pxi"
+include "_native/window.pxi"
+include "_native/pooling.pxi"
+
+# As in fastnorm.ops._norm_layout.
+cdef enum:
+    RUNS, COLUMNS
+
+
+cdef Norm norm_of(x, out, weight, double eps, bint centred, mean, var, bint given) noexcept:
+    cdef Norm norm
+    memset(&norm, 0, sizeof(norm))
+    norm.x, norm.out, norm.weight = <elem*>data_of(x), <elem*>data_of(out), <real*>data_of(weight)
+    norm.eps, norm.centred = eps, centred
+    norm.mean, norm.var, norm.given = <real*>data_of(mean), <real*>data_of(var), given
+    return norm
+
+
+cdef Runs runs_of(tuple grouping, Norm norm):
+    cdef Runs job
+    job.norm = norm
+    (_, job.groups, job.pieces, job.length, job.group_step, job.piece_step, job.along_row, job.period,
+     job.piece_channels) = grouping
+    return job
+
+
+cdef Columns columns_of(tuple grouping, Norm norm):
+    cdef Columns job
+    job.norm = norm
+    _, job.outer, job.rows, job.columns, job.span, job.down_rows, job.repeat = grouping
+    plan_strips(&job)
+    return job
+
+
+def normalize(tuple grouping, x, out, weight, bias, double eps, bint centred=True, tuple activation=None,
+              mean=None, var=None, bint given=False, bint divides=False, residual=None, total=None):
+    """Only rows take a residual, and only norms with a weight for each channel an activation."""
+    cdef Norm norm = norm_of(x, out, weight, eps, centred, mean, var, given)
+    cdef Runs runs
+    cdef Columns columns
+    norm.bias, norm.divides = <real*>data_of(bias), divides
+    norm.residual, norm.total = <elem*>data_of(residual), <elem*>data_of(total)
+    if activation is not None:
+        norm.activation = activation_of(activation)
+    if <int>grouping[0] == RUNS:
+        runs = runs_of(grouping, norm)
+        share_out_runs(&runs, forward_groups, runs.groups, 0)
+    else:
+        columns = columns_of(grouping, norm)
+        share_out_strips(&columns, forward_strips, columns.outer * columns.strips)
+
+
+def normalize_backward(tuple grouping, grad, x, dx, slab_sums, weight, double eps, bint centred=True,
+                       mean=None, var=None, bint frozen=False):
+    """The weights' gradients are the sum of `slab_sums` over its first axis."""
+    cdef Norm norm = norm_of(x, dx, weight, eps, centred, mean, var, mean is not None)
+    cdef Runs runs
+    cdef Columns columns
+    norm.grad, norm.frozen, norm.slab_sums = <elem*>data_of(grad), frozen, <real*>data_of(slab_sums)
+    if <int>grouping[0] == RUNS:
+        runs = runs_of(grouping, norm)
+        differentiate_runs(&runs, len(slab_sums))
+    else:
+        columns = columns_of(grouping, norm)
+        differentiate_columns(&columns, len(slab_sums))
+
+
+def resize(x, out, bint planar, rows, columns):
+    """`rows` and `columns` are the tables (before, after, fraction or None)."""
+    resize_image(image_of(x, planar), image_of(out, planar), sources_of(rows), sources_of(columns))
+
+
+def pool(x, out, bint planar, tuple windows, row_counts=None, column_counts=None):
+    """Averages if given the counts, and otherwise takes maxima."""
+    cdef Pooling job
+    job.x, job.out = image_of(x, planar), image_of(out, planar)
+    job.down, job.across = window_of(windows[0]), window_of(windows[1])
+    job.averages = row_counts is not None
+    job.row_counts, job.column_counts = <real*>data_of(row_counts), <real*>data_of(column_counts)
+    pool_image(job)
+
+
+cdef struct Pointwise:
+    const elem* x
+    const elem* other
+    elem* out
+    idx size
+    Activation activation
+
+
+cdef void pointwise_worker(void* context, idx start, idx stop, int _thread) noexcept nogil:
+    cdef Pointwise job = (<Pointwise*>context)[0]
+    cdef idx at, end = min(stop * GRAIN, job.size)
+    cdef vec value
+    for at from start * GRAIN <= at < end by LANES:
+        value = vget(job.x + at, end - at)
+        if job.other:
+            value = value + vget(job.other + at, end - at)
+        vput(job.out + at, activate(value, job.activation), end - at)
+
+
+def add_and_activate(x, other, out, tuple activation):
+    """out = activation(x + other), for dense arrays in one order; `other` may be None."""
+    cdef Pointwise job = Pointwise(<elem*>data_of(x), <elem*>data_of(other), <elem*>data_of(out), x.size,
+                                   activation_of(activation))
+    cdef int team = team_for(job.size * (3.0 if job.activation.kind > LEAKY_RELU else 1))
+    with nogil:
+        run(pointwise_worker, &job, ceil_div(job.size, GRAIN), 1, team)

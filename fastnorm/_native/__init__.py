@@ -1,0 +1,1 @@
+"""The vector vocabulary, the inner loops, the thread team and the buffer pool."""

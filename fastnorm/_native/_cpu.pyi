@@ -1,0 +1,3 @@
+INSTRUCTION_SETS: tuple[str, ...]
+L2_BYTES: int
+L3_BYTES: int

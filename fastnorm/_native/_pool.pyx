@@ -1,0 +1,194 @@
+"""A capped pool of aligned buffers, offered to NumPy as an allocator (NEP 49).
+
+A fresh large buffer costs a page fault for each page, often more than the kernel that fills it.
+NumPy calls an allocator with the GIL held, which guards the pool.
+"""
+
+cimport numpy as cnp
+from cpython.pycapsule cimport PyCapsule_New
+from libc.stdlib cimport calloc, free, realloc
+from libc.string cimport memmove, memset
+from posix.stdlib cimport posix_memalign
+
+cnp.import_array()
+
+cdef extern from "numpy/arrayobject.h":
+    """
+    #include <sys/mman.h>
+    #ifdef MADV_HUGEPAGE
+    #define ask_for_huge_pages(data, size) madvise(data, size, MADV_HUGEPAGE)
+    #else
+    #define ask_for_huge_pages(data, size)
+    #endif
+    """
+    void ask_for_huge_pages(void* data, size_t size)
+
+    ctypedef struct PyDataMemAllocator:
+        void* (*malloc)(void*, size_t) noexcept
+        void* (*calloc)(void*, size_t, size_t) noexcept
+        void* (*realloc)(void*, void*, size_t) noexcept
+        void (*free)(void*, void*, size_t) noexcept
+
+    ctypedef struct PyDataMem_Handler:
+        char name[127]
+        unsigned char version
+        PyDataMemAllocator allocator
+
+    object PyDataMem_SetHandler(object handler)
+    cnp.npy_intp PyDataType_ELSIZE(cnp.dtype)
+
+cdef enum:
+    SLOTS = 64
+    CACHE_LINE = 64
+    PAGE = 4096
+    HUGE_PAGE = 2 << 20
+    # Below this, malloc reuses memory well and is quicker.
+    SMALLEST_POOLED = 32 << 10
+
+cdef struct Buffer:
+    void* data
+    size_t size
+
+# The oldest comes first.
+cdef Buffer idle[SLOTS]
+cdef int idle_count = 0
+cdef size_t idle_bytes = 0
+cdef size_t limit = 0
+cdef bint poisoning = False
+
+
+cdef size_t size_class(size_t size) noexcept:
+    """Round up by at most an eighth, so that near sizes share buffers."""
+    cdef size_t step = CACHE_LINE
+    while step <= size // 16:
+        step *= 2
+    return (max(size, 1) + step - 1) // step * step
+
+
+cdef void* remove(int slot) noexcept:
+    global idle_count, idle_bytes
+    cdef void* data = idle[slot].data
+    idle_bytes -= idle[slot].size
+    idle_count -= 1
+    memmove(idle + slot, idle + slot + 1, (idle_count - slot) * sizeof(Buffer))
+    return data
+
+
+cdef void trim(size_t most_bytes) noexcept:
+    while idle_bytes > most_bytes or idle_count == SLOTS:
+        free(remove(0))
+
+
+cdef void* acquire(void* _context, size_t size) noexcept:
+    cdef void* data = NULL
+    cdef int slot
+    size = size_class(size)
+    for slot in reversed(range(idle_count)):
+        if idle[slot].size == size:
+            return remove(slot)
+    cdef size_t alignment = HUGE_PAGE if size >= HUGE_PAGE else PAGE
+    if posix_memalign(&data, alignment, size):
+        trim(0)
+        if posix_memalign(&data, alignment, size):
+            return NULL
+    if size >= HUGE_PAGE:
+        ask_for_huge_pages(data, size)
+    return data
+
+
+cdef void give_back(void* _context, void* data, size_t size) noexcept:
+    global idle_count, idle_bytes
+    size = size_class(size)
+    # ndarray.resize may have shrunk the buffer or moved it off its alignment.
+    if data == NULL or size > limit or size < SMALLEST_POOLED or <size_t>data % PAGE:
+        free(data)
+        return
+    trim(limit - size)
+    idle[idle_count] = Buffer(data, size)
+    idle_count += 1
+    idle_bytes += size
+
+
+cdef void* acquire_zeroed(void* _context, size_t count, size_t size) noexcept:
+    return calloc(size_class(count * size), 1)
+
+
+cdef void* change_size(void* _context, void* data, size_t size) noexcept:
+    return realloc(data, size_class(size))
+
+
+cdef PyDataMem_Handler handler
+memmove(handler.name, b"fastnorm", 9)
+handler.version = 1
+handler.allocator.malloc = acquire
+handler.allocator.calloc = acquire_zeroed
+handler.allocator.realloc = change_size
+handler.allocator.free = give_back
+cdef object pool_allocator = PyCapsule_New(&handler, "mem_handler", NULL)
+
+
+cdef extern from "numpy/arrayobject.h":
+    """
+    static PyObject *new_array(PyArray_Descr *dtype, int rank, npy_intp *shape, npy_intp *strides) {
+        Py_INCREF(dtype);
+        return PyArray_NewFromDescr(&PyArray_Type, dtype, rank, shape, strides, NULL, 0, NULL);
+    }
+    """
+    cnp.ndarray new_array(cnp.dtype, int rank, cnp.npy_intp* shape, cnp.npy_intp* strides)
+
+
+cpdef cnp.ndarray empty(tuple shape, cnp.dtype dtype, tuple order=None):
+    """A new array that owns its data. `order` lists its axes from the outermost in memory."""
+    cdef cnp.npy_intp lengths[64]
+    cdef cnp.npy_intp strides[64]
+    cdef cnp.ndarray array
+    cdef int rank = len(shape), position, axis
+    cdef double size = PyDataType_ELSIZE(dtype)
+    if rank > 64:
+        raise ValueError(f"an array has at most 64 axes, not {rank}")
+    for position in reversed(range(rank)):
+        axis = position if order is None else order[position]
+        strides[axis] = <cnp.npy_intp>size
+        size *= max(<double>shape[axis], 1.0)
+        if size > 2.0 ** 52:
+            raise MemoryError(f"cannot allocate an array of shape {shape}")
+        lengths[axis] = shape[axis]
+    if size < <double>SMALLEST_POOLED:
+        array = new_array(dtype, rank, lengths, strides)
+    else:
+        previous = PyDataMem_SetHandler(pool_allocator)
+        try:
+            array = new_array(dtype, rank, lengths, strides)
+        finally:
+            PyDataMem_SetHandler(previous)
+    if poisoning:
+        memset(cnp.PyArray_DATA(array), 0xff, cnp.PyArray_NBYTES(array))
+    return array
+
+
+cdef cnp.dtype BYTE = cnp.PyArray_DescrFromType(cnp.NPY_UINT8)
+
+
+def scratch(size):
+    """At least `size` bytes from the first cache line boundary on."""
+    return empty((size + CACHE_LINE,), BYTE)
+
+
+def set_limit(size_t most_bytes):
+    global limit
+    limit = most_bytes
+    trim(limit)
+
+
+def release():
+    trim(0)
+
+
+def held_bytes():
+    return idle_bytes
+
+
+def set_poisoning(bint enabled):
+    """For tests: fill every new buffer with NaN, so that a value never written shows."""
+    global poisoning
+    poisoning = enabled

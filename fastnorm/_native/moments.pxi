@@ -1,0 +1,172 @@
+# What every norm shares: a group's mean and variance, right for any finite values.
+#
+# A pass sums d = x * scale - pivot and d^2. Their difference of squares is accurate only if the
+# pivot is near the mean and the squares fit the number format; `settle` checks both and otherwise
+# asks for another pass with a better pivot or scale. Ordinary data needs one pass.
+
+from libc.math cimport INFINITY, fabs, isfinite, ldexp, sqrt
+
+cdef enum:
+    MOST_PASSES = 8
+    # Values averaged for a first pivot, where a second pass would be costly.
+    SAMPLES = 64
+
+cdef struct Sums:
+    double first, second
+
+cdef struct Moments:
+    real scale  # a power of two; the other fields describe x * scale
+    real pivot  # the mean is pivot + offset
+    double offset, var
+    double rstd  # 1 / sqrt(var + eps)
+    int passes  # 0 once settled
+
+# The arrays and options of one call. Any pointer but x and out may be null.
+cdef struct Norm:
+    const elem* x
+    elem* out  # the result, or the gradient of x
+    const real* weight
+    const real* bias
+    double eps
+    bint centred  # false for RMS norm
+    Activation activation
+    bint stream
+    # One value for each channel: read if `given`, otherwise written.
+    real* mean
+    real* var
+    bint given
+    bint divides  # `var` holds channel_norm's divisor
+    # Normalize x + residual, and store that sum.
+    const elem* residual
+    elem* total
+    # For the backward pass.
+    const elem* grad
+    bint frozen  # the statistics do not depend on x
+    real* slab_sums  # [slab][dweight, dbias][weight]; zero at the start
+
+
+cdef inline Moments unmeasured(real pivot) noexcept nogil:
+    return Moments(1, pivot, 0, 0, 0, 1)
+
+
+cdef inline bint settle(Moments* m, Sums sums, double count, const Norm* norm) noexcept nogil:
+    """Take the sums of a pass. Returns False if another is needed."""
+    cdef double share = 1 / count
+    m.offset = sums.first * share if norm.centred else 0
+    m.var = sums.second * share - m.offset * m.offset
+    if likely(m.scale == 1 and 4 * m.offset * m.offset < m.var
+              and smallest_variance() < m.var < 1e300):
+        m.rstd = 1 / sqrt(m.var + norm.eps)
+        m.passes = 0
+        return True
+    return settle_hard_case(m, sums.second, norm.eps)
+
+
+cdef inline double smallest_variance() noexcept nogil:
+    """Below this, squares may have underflowed."""
+    return ldexp(1, -960 if IS_DOUBLE else -100)
+
+
+cdef bint settle_hard_case(Moments* m, double squares, double eps) noexcept nogil:
+    # Both scales are fixed: each brings every input that can need it well into range.
+    cdef real shrink = ldexp(1, -560 if IS_DOUBLE else -82), grow = ldexp(1, 600 if IS_DOUBLE else 90)
+    cdef real nearer = <real>(m.pivot + m.offset)
+    m.passes += 1
+    if not isfinite(squares):
+        if m.scale == 1:
+            m.scale, m.pivot = shrink, 0
+            return False
+    elif nearer != m.pivot and not 4 * m.offset * m.offset < m.var and m.passes < MOST_PASSES:
+        m.pivot = nearer
+        return False
+    elif m.scale == 1 and m.var + eps < smallest_variance() and fabs(m.pivot) < 1:
+        m.scale, m.pivot = grow, m.pivot * grow
+        return False
+    m.passes = 0
+    if m.var <= 0:
+        # Constant input: any finite rstd gives exactly the bias.
+        m.pivot, m.offset, m.var = m.pivot / m.scale, 0, 0
+        m.scale = 1
+        m.rstd = min(1 / sqrt(eps), 1e300 if IS_DOUBLE else 1e30) if eps > 0 else 0
+    else:
+        m.rstd = 1 / sqrt(m.var + eps * m.scale * m.scale)
+    return True
+
+
+cdef inline Moments given_moments(const Norm* norm, idx channel) noexcept nogil:
+    cdef real mean = norm.mean[channel]
+    cdef double var = norm.var[channel]
+    # Halving keeps x - mean from overflowing.
+    cdef real scale = 0.5 if fabs(mean) > (1e290 if IS_DOUBLE else 1e30) else 1
+    return Moments(scale, mean * scale, 0, var, 1 / (scale * sqrt(var + norm.eps)), 0)
+
+
+cdef inline void report(const Moments* m, const Norm* norm, idx channel) noexcept nogil:
+    if norm.mean:
+        norm.mean[channel] = (m.pivot + m.offset) / m.scale
+        norm.var[channel] = m.var / m.scale / m.scale
+
+
+cdef inline double weight_of(const Norm* norm, idx i) noexcept nogil:
+    return norm.weight[i] if norm.weight else 1
+
+
+cdef inline double bias_of(const Norm* norm, idx i) noexcept nogil:
+    return norm.bias[i] if norm.bias else 0
+
+
+# (x * scale + shift) * gain + offset. Subtracting the pivot first is what keeps it accurate.
+cdef struct Affine:
+    vec scale, shift, gain, offset
+
+
+cdef inline vec centre(vec x, const Affine* map) noexcept nogil:
+    return vfma(x, map.scale, map.shift)
+
+
+cdef inline vec apply(vec x, const Affine* map) noexcept nogil:
+    return vfma(centre(x, map), map.gain, map.offset)
+
+
+cdef inline vec divide_exactly(vec x, const Affine* map) noexcept nogil:
+    """channel_norm's formula, with the mean in `shift` and the divisor in `scale`."""
+    return (x - map.shift) / map.scale * map.gain + map.offset
+
+
+cdef inline (real, real, real, real) affine_terms(const Moments* m, double weight,
+                                                  double bias) noexcept nogil:
+    cdef double gain = m.rstd * weight
+    return m.scale, -m.pivot, <real>gain, <real>(bias - m.offset * gain if m.offset else bias)
+
+
+cdef inline (real, real, real, real) channel_terms(const Moments* m, const Norm* norm,
+                                                   idx channel) noexcept nogil:
+    if norm.divides:
+        return norm.var[channel], norm.mean[channel], norm.weight[channel], norm.bias[channel]
+    return affine_terms(m, weight_of(norm, channel), bias_of(norm, channel))
+
+
+cdef inline Affine splat_terms((real, real, real, real) terms) noexcept nogil:
+    return Affine(vsplat(terms[0]), vsplat(terms[1]), vsplat(terms[2]), vsplat(terms[3]))
+
+
+cdef inline vec input_gradient(vec weighted, vec normalized, vec mean, vec mean_product,
+                               vec rstd) noexcept nogil:
+    """From grad * weight, the normalized x, and the group's means of the first and of their product."""
+    return (weighted - vfma(normalized, mean_product, mean)) * rstd
+
+
+cdef inline void add_to(real* sums, vec value, idx count) noexcept nogil:
+    cdef real padded[LANES]
+    cdef idx i
+    if likely(count >= LANES):
+        vstore(sums, vload(sums) + value)
+    else:
+        vstore(padded, value)
+        for i in range(count):
+            sums[i] += padded[i]
+
+
+cdef inline int team_inside(idx units, idx parts, int team) noexcept nogil:
+    """Threads for each unit: all of them, if whole units would not share out evenly."""
+    return team if parts > 1 and units < 4 * team and units % team else 1

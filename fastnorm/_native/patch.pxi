@@ -1,0 +1,95 @@
+# A patch: the padded input that a block of outputs reads, copied into scratch in its own layout.
+
+# One axis of a patch. It holds the whole span of the input or, where stride or dilation would
+# leave most of that unread, one segment for each tap.
+cdef struct PatchAxis:
+    Window window
+    idx outputs
+    idx segments, length, source_step
+    idx pitch  # reals between neighbouring positions
+    idx output_pitch, tap_pitch
+
+cdef struct Patch:
+    PatchAxis y, x
+    idx channels, channel_pitch
+    idx size  # in reals, with room for whole vectors past the end
+
+
+cdef PatchAxis patch_axis(Window window, idx outputs, idx pitch) noexcept nogil:
+    cdef idx span = reach(&window, outputs)
+    if span <= window.size * outputs:
+        return PatchAxis(window, outputs, 1, span, 1, pitch, window.stride * pitch, window.dilation * pitch)
+    return PatchAxis(window, outputs, window.size, outputs, window.stride, pitch, pitch, outputs * pitch)
+
+
+cdef inline idx extent(const PatchAxis* axis) noexcept nogil:
+    return axis.segments * axis.length * axis.pitch
+
+
+cdef inline idx off_power_of_two(idx pitch) noexcept nogil:
+    """Such pitches would put every row in the same few cache sets."""
+    return pitch + 16 if pitch % 128 == 0 else pitch
+
+
+cdef Patch plan_patch(Window y, Window x, idx rows, idx columns, idx channels, bint planar) noexcept nogil:
+    cdef Patch patch
+    patch.channels = channels
+    patch.x = patch_axis(x, columns, 1 if planar else off_power_of_two(channels))
+    patch.y = patch_axis(y, rows, extent(&patch.x))
+    patch.channel_pitch = off_power_of_two(extent(&patch.y)) if planar else 1
+    patch.size = channels * patch.channel_pitch if planar else extent(&patch.y)
+    patch.size = round_up(patch.size + (2 + (patch.x.output_pitch if planar else 0)) * LANES, 16)
+    return patch
+
+
+cdef inline void copy_planar_row(real* to, const elem* row, idx width, const PatchAxis* axis,
+                                 idx first) noexcept nogil:
+    cdef idx i, x, _segment
+    for _segment in range(axis.segments):
+        if axis.source_step == 1:
+            widen_padded(to, row, width, first, axis.length, vzero())
+        else:
+            for i in range(axis.length):
+                x = first + i * axis.source_step
+                to[i] = get(row + x) if 0 <= x < width else 0
+        to += axis.length
+        first += axis.window.dilation
+
+
+cdef inline void copy_pixel_row(real* to, const elem* row, const Image* image, const PatchAxis* axis,
+                                idx first, idx channels) noexcept nogil:
+    cdef idx segment, i, x
+    if axis.segments == 1 and axis.source_step == 1 and image.pixel_step == axis.pitch == channels:
+        widen_padded(to, row, image.width * channels, first * channels, axis.length * channels, vzero())
+        return
+    for segment in range(axis.segments):
+        for i in range(axis.length):
+            x = first + segment * axis.window.dilation + i * axis.source_step
+            if 0 <= x < image.width:
+                widen(to, row + x * image.pixel_step, channels)
+            else:
+                fill(to, channels, vzero())
+            to += axis.pitch
+
+
+cdef void copy_patch(real* to, const Patch* patch, const Image* image, idx n, idx first_channel,
+                     idx top, idx left) noexcept nogil:
+    """Copy the patch for the block of outputs at (top, left). Each store may spill into the next."""
+    cdef PatchAxis rows = patch.y, columns = patch.x
+    cdef idx first_y = origin(&rows.window, top), first_x = origin(&columns.window, left)
+    cdef idx plane, segment, i, y
+    cdef real* row
+    cdef const elem* source
+    for plane in range(patch.channels if image.planar else 1):
+        row = to + plane * patch.channel_pitch
+        source = address(image, n, first_channel + plane, 0, 0)
+        for segment in range(rows.segments):
+            for i in range(rows.length):
+                y = first_y + segment * rows.window.dilation + i * rows.source_step
+                if not 0 <= y < image.height:
+                    fill(row, rows.pitch, vzero())
+                elif image.planar:
+                    copy_planar_row(row, source + y * image.row_step, image.width, &columns, first_x)
+                else:
+                    copy_pixel_row(row, source + y * image.row_step, image, &columns, first_x, patch.channels)
+                row += rows.pitch

@@ -1,0 +1,225 @@
+# Bilinear and nearest resize, from tables that give each output row and column its sources.
+#
+# A thread keeps the two weighted halves, a * (1 - wx) and b * wx, of the last two source rows
+# that it read. Output rows are made from those, in the order of operations that the docs promise.
+
+cdef enum:
+    # Output elements side by side in one task, so that the kept rows stay in the first cache.
+    BLOCK_ELEMENTS = 1024
+    BLOCK_SOURCES = 8192
+
+cdef struct Sources:
+    const idx* before
+    const idx* after
+    const real* fraction  # the weight of `after`; null for nearest
+
+cdef struct Resize:
+    Image x, out
+    Sources rows, columns
+    idx depth  # adjacent channels: 1 for planar images
+    bint gathers  # lanes run along the row, since the channels would not fill them
+    bint stream
+    idx block_pixels, band_rows, bands, planes, pitch, source_pitch
+    Scratch space
+
+cdef struct Block:
+    idx first, pixels, first_source, sources
+    bint near  # each vector's sources lie within one vector
+    real* source_row
+    lane* bases  # for each vector, where its sources start
+    lane* before
+    lane* after
+    real* fraction
+    real* kept[2]  # [before, after][pitch]
+    idx kept_rows[2]
+
+
+cdef void plan_block(const Resize* job, Block* block, idx first) noexcept nogil:
+    cdef const Sources* columns = &job.columns
+    cdef idx pixels = min(job.block_pixels, job.out.width - first), last_source = 0, at = 0, x, c, i
+    cdef lane base
+    block.first, block.pixels, block.first_source = first, pixels, job.x.width
+    if not job.gathers:
+        return
+    for x in range(first, first + pixels):
+        block.first_source = min(block.first_source, columns.before[x])
+        last_source = max(last_source, columns.after[x])
+    block.sources = last_source - block.first_source + 1
+    for x in range(first, first + pixels):
+        for c in range(job.depth):
+            block.before[at] = (columns.before[x] - block.first_source) * job.depth + c
+            block.after[at] = (columns.after[x] - block.first_source) * job.depth + c
+            block.fraction[at] = columns.fraction[x] if columns.fraction else 0
+            at += 1
+    for i in range(at, round_up(at, LANES)):
+        block.before[i], block.after[i], block.fraction[i] = block.before[at - 1], block.after[at - 1], 0
+    block.near = True
+    for x from 0 <= x < at by LANES:
+        base = block.before[x]
+        for i in range(x, x + LANES):
+            base = min(base, block.before[i])
+        block.bases[x // LANES] = base
+        for i in range(x, x + LANES):
+            block.before[i] -= base
+            block.after[i] -= base
+            block.near = block.near and block.after[i] < LANES
+
+
+cdef inline void gather_row(Block block, real* to, idx count, idx pitch, bint near,
+                            bint blends) noexcept nogil:
+    cdef const real* source
+    cdef vec a, b, fraction
+    cdef idx at
+    for at from 0 <= at < count by LANES:
+        source = block.source_row + block.bases[<size_t>at // LANES]
+        a = vgather_near(source, block.before + at) if near else vgather(source, block.before + at)
+        if blends:
+            b = vgather_near(source, block.after + at) if near else vgather(source, block.after + at)
+            fraction = vload(block.fraction + at)
+            a = a * (vsplat(1) - fraction)
+            vstore(to + pitch + at, b * fraction)
+        vstore(to + at, a)
+
+
+cdef void resample_row(const Resize* job, const Block* block, const elem* row, real* to) noexcept nogil:
+    cdef idx depth = job.depth, step = job.x.pixel_step, pitch = job.pitch, x, c
+    cdef bint blends = job.columns.fraction != NULL
+    cdef const elem* before
+    cdef const elem* after
+    cdef vec fraction, rest
+    if job.gathers:
+        if step == depth:
+            widen(block.source_row, row + block.first_source * step, block.sources * depth)
+        else:
+            for x in range(block.sources):
+                widen(block.source_row + x * depth, row + (block.first_source + x) * step, depth)
+        if block.near:
+            gather_row(block[0], to, block.pixels * depth, pitch, True, blends)
+        else:
+            gather_row(block[0], to, block.pixels * depth, pitch, False, blends)
+        return
+    for x in range(block.first, block.first + block.pixels):
+        before, after = row + job.columns.before[x] * step, row + job.columns.after[x] * step
+        if blends:
+            fraction = vsplat(job.columns.fraction[x])
+            rest = vsplat(1) - fraction
+            for c from 0 <= c < depth by LANES:
+                vstore(to + c, vget(before + c, depth - c) * rest)
+                vstore(to + pitch + c, vget(after + c, depth - c) * fraction)
+        else:
+            widen(to, before, depth)
+        to += depth
+
+
+cdef inline const real* kept_row(const Resize* job, Block* block, const elem* plane, idx y,
+                                 idx spared) noexcept nogil:
+    """Row y, resampled; making it does not evict row `spared`."""
+    cdef int slot = block.kept_rows[1] == y or (block.kept_rows[0] != y and block.kept_rows[0] == spared)
+    if block.kept_rows[slot] != y:
+        block.kept_rows[slot] = y
+        resample_row(job, block, plane + y * job.x.row_step, block.kept[slot])
+    return block.kept[slot]
+
+
+cdef inline vec blend(const real* above, const real* below, idx pitch, vec rest, vec fraction) noexcept nogil:
+    return (vload(above) * rest + vload(above + pitch) * rest
+            + vload(below) * fraction + vload(below + pitch) * fraction)
+
+
+cdef inline void blend_rows(elem* out, const real* above, const real* below, idx pitch, idx count,
+                            real weight, bint stream) noexcept nogil:
+    cdef vec fraction = vsplat(weight), rest = vsplat(1) - fraction
+    cdef idx at = 0
+    while at + LANES <= count:
+        vwrite(out + at, blend(above + at, below + at, pitch, rest, fraction), LANES, stream)
+        at += LANES
+    if at < count:
+        # Overlap the last whole vector if there is one.
+        at = max(count - LANES, 0) if not stream else at
+        vput(out + at, blend(above + at, below + at, pitch, rest, fraction), count - at)
+
+
+cdef void resize_band(const Resize* job, Block* block, idx plane, idx top) noexcept nogil:
+    cdef idx planes_per_image = job.planes // job.x.batch
+    cdef idx n = plane // planes_per_image, channel = plane % planes_per_image, y, x, at
+    cdef const elem* source = address(&job.x, n, channel, 0, 0)
+    cdef bint dense = job.out.pixel_step == job.depth, stream = job.stream
+    cdef idx runs = 1 if dense else block.pixels, count = block.pixels * job.depth // runs
+    cdef const real* above
+    cdef const real* below
+    cdef elem* out
+    block.kept_rows[0] = block.kept_rows[1] = -1
+    for y in range(top, min(top + job.band_rows, job.out.height)):
+        above = kept_row(job, block, source, job.rows.before[y], job.rows.after[y])
+        below = kept_row(job, block, source, job.rows.after[y], job.rows.before[y])
+        for x in range(runs):
+            out = address(&job.out, n, channel, y, block.first + x)
+            if job.rows.fraction:
+                blend_rows(out, above + x * count, below + x * count, job.pitch, count, job.rows.fraction[y],
+                           stream)
+            else:
+                for at from 0 <= at < count by LANES:
+                    vwrite(out + at, vload(above + x * count + at), count - at, stream)
+
+
+cdef void resize_worker(void* context, idx start, idx stop, int thread) noexcept nogil:
+    cdef const Resize* job = <Resize*>context
+    cdef real* memory = <real*>scratch_of(&job.space, thread)
+    cdef idx pitch = job.pitch, per_block = job.planes * job.bands, task, first
+    cdef Block* block = <Block*>(memory + 8 * pitch + job.source_pitch)
+    block.kept[0], block.kept[1], block.fraction = memory, memory + 2 * pitch, memory + 4 * pitch
+    block.before, block.after = <lane*>(memory + 5 * pitch), <lane*>(memory + 6 * pitch)
+    block.bases, block.source_row = <lane*>(memory + 7 * pitch), memory + 8 * pitch
+    for task in range(start, stop):
+        first = task // per_block * job.block_pixels
+        if first != block.first:
+            plan_block(job, block, first)
+        resize_band(job, block, task % per_block // job.bands, task % job.bands * job.band_rows)
+    if job.stream:
+        stream_fence()
+
+
+cdef Sources sources_of(tables):
+    return Sources(<idx*>data_of(tables[0]), <idx*>data_of(tables[1]), <real*>data_of(tables[2]))
+
+
+cdef idx widest_source_span(const Sources* columns, idx width, idx block_pixels) noexcept nogil:
+    """The tables never decrease, so a block's ends bound its sources."""
+    cdef idx widest = 0, x
+    for x from 0 <= x < width by block_pixels:
+        widest = max(widest, columns.after[min(x + block_pixels, width) - 1] - columns.before[x] + 1)
+    return widest
+
+
+cdef resize_image(Image x, Image out, Sources rows, Sources columns):
+    cdef Resize job
+    cdef int team = team_for(size_of(&out) + min(size_of(&x), 4 * size_of(&out))), thread
+    job.x, job.out, job.rows, job.columns = x, out, rows, columns
+    job.depth = 1 if x.planar else x.channels
+    job.planes = x.batch * x.channels // job.depth
+    job.gathers = job.depth < LANES
+    job.block_pixels = max(BLOCK_ELEMENTS // job.depth, 1)
+    if job.gathers:
+        job.block_pixels = clamp(BLOCK_SOURCES * out.width // (x.width * job.depth), 1, job.block_pixels)
+    job.block_pixels = even_share(out.width, job.block_pixels)
+    if job.gathers and job.block_pixels > 16:
+        job.block_pixels = round_up(job.block_pixels, 16)
+    job.pitch = (ceil_div(job.block_pixels * job.depth + LANES, 16) | 1) * 16
+    job.source_pitch = 0
+    if job.gathers:
+        job.source_pitch = round_up(
+            widest_source_span(&columns, out.width, job.block_pixels) * job.depth + LANES, 16)
+    cdef idx block_elements = min(job.block_pixels, out.width) * job.depth
+    job.band_rows = even_share(out.height, max(2 * GRAIN // block_elements, 1))
+    job.bands = ceil_div(out.height, job.band_rows)
+    job.stream = worth_streaming(
+        out.data, size_of(&out),
+        out.batch_step | out.row_step | job.block_pixels * out.pixel_step
+        | (out.channel_step if x.planar else 0 if out.pixel_step == job.depth else out.pixel_step))
+    cdef idx reals = 8 * job.pitch + job.source_pitch
+    _memory = reserve(&job.space, reals * sizeof(real) + sizeof(Block), team)
+    for thread in range(team):
+        (<Block*>(<real*>scratch_of(&job.space, thread) + reals)).first = -1
+    with nogil:
+        run(resize_worker, &job, ceil_div(out.width, job.block_pixels) * job.planes * job.bands,
+            GRAIN // (block_elements * job.band_rows), team)

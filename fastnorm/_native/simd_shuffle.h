@@ -1,0 +1,84 @@
+/* Moving values between lanes. */
+
+/* Lane i of the result is lane f(i) of a followed by b. */
+#ifdef __clang__
+#define FN_SHUFFLE(a, b, f) __builtin_shufflevector(a, b, FN_EACH(f))
+#else
+#define FN_SHUFFLE(a, b, f) __builtin_shuffle(a, b, (ivec){FN_EACH(f)})
+#endif
+
+/* Folds the lanes in halves, so the order of a sum is fixed. */
+#define FN_ACROSS_8(i) ((i ^ 8) % LANES)
+#define FN_ACROSS_4(i) ((i ^ 4) % LANES)
+#define FN_ACROSS_2(i) ((i ^ 2) % LANES)
+#define FN_ACROSS_1(i) (i ^ 1)
+#define FN_FOLD(v, combine)                                     \
+    if (LANES > 8) v = combine(v, FN_SHUFFLE(v, v, FN_ACROSS_8)); \
+    if (LANES > 4) v = combine(v, FN_SHUFFLE(v, v, FN_ACROSS_4)); \
+    if (LANES > 2) v = combine(v, FN_SHUFFLE(v, v, FN_ACROSS_2)); \
+    return combine(v, FN_SHUFFLE(v, v, FN_ACROSS_1))[0]
+
+FN_INLINE vec fn_add(vec a, vec b) { return a + b; }
+FN_INLINE real vsum(vec v) { FN_FOLD(v, fn_add); }
+FN_INLINE real vlargest(vec v) { FN_FOLD(v, vmax); }
+
+/* p[0], p[step], p[2 * step], ... With step 2 it also reads the value after the last. */
+FN_INLINE vec vload_strided(const real *p, idx step) {
+#define FN_EVEN(i) (2 * i)
+#define FN_STEPPED(i) p[i * step]
+    if (step == 1) return vload(p);
+    if (step == 2) return FN_SHUFFLE(vload(p), vload(p + LANES), FN_EVEN);
+    return (vec){FN_EACH(FN_STEPPED)};
+}
+
+/* p[at[0]], p[at[1]], ... Scalar loads beat the gather instructions on AMD and on patched Intel. */
+FN_INLINE vec vgather(const real *p, const lane *at) {
+#define FN_AT(i) p[at[i]]
+    return (vec){FN_EACH(FN_AT)};
+}
+
+/* vgather where every index is below LANES and p[0 .. LANES) is readable. */
+FN_INLINE vec vgather_near(const real *p, const lane *at) {
+#if defined(FN_AVX512)
+    return FN_REAL(permutexvar)(_mm512_loadu_si512(at), vload(p));
+#elif defined(FN_AVX2) && !IS_DOUBLE
+    return _mm256_permutevar8x32_ps(vload(p), _mm256_loadu_si256((const __m256i *)at));
+#else
+    return vgather(p, at);
+#endif
+}
+
+/* Transposes LANES vectors in place. */
+FN_INLINE void vtranspose(vec *rows) {
+    vec next[LANES];
+#if defined(FN_AVX2) && !IS_DOUBLE
+    /* AVX2 crosses its two halves slowly, so only the last round does. */
+    vec quads[8];
+    for (int i = 0; i < 8; i += 2) {
+        next[i] = _mm256_unpacklo_ps(rows[i], rows[i + 1]);
+        next[i + 1] = _mm256_unpackhi_ps(rows[i], rows[i + 1]);
+    }
+    for (int i = 0; i < 4; i++) {
+        int from = i / 2 * 4 + i % 2;
+        quads[2 * i] = _mm256_shuffle_ps(next[from], next[from + 2], 0x44);
+        quads[2 * i + 1] = _mm256_shuffle_ps(next[from], next[from + 2], 0xee);
+    }
+    for (int i = 0; i < 4; i++) {
+        rows[i] = _mm256_permute2f128_ps(quads[i], quads[i + 4], 0x20);
+        rows[i + 4] = _mm256_permute2f128_ps(quads[i], quads[i + 4], 0x31);
+    }
+#else
+#define FN_ZIP_LOW(i) (i / 2 + i % 2 * LANES)
+#define FN_ZIP_HIGH(i) (FN_ZIP_LOW(i) + LANES / 2)
+#pragma GCC unroll 4
+    for (int round = 0; round < __builtin_ctz(LANES); round++) {
+#pragma GCC unroll 8
+        for (int i = 0; i < LANES / 2; i++) {
+            next[2 * i] = FN_SHUFFLE(rows[i], rows[i + LANES / 2], FN_ZIP_LOW);
+            next[2 * i + 1] = FN_SHUFFLE(rows[i], rows[i + LANES / 2], FN_ZIP_HIGH);
+        }
+#pragma GCC unroll 16
+        for (int i = 0; i < LANES; i++) rows[i] = next[i];
+    }
+#endif
+}

@@ -1,0 +1,1 @@
+"""The compiled kernel modules, one for each instruction set and dtype. setup.py fills this package."""

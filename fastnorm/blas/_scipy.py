@@ -1,0 +1,71 @@
+"""SciPy's sgemm, made safe to call from OpenMP threads. SciPy loads on first use."""
+
+import ctypes
+import os
+import threading
+from pathlib import Path
+from typing import Any
+
+
+def _capsule_address(capsule: object) -> int:
+    name_of = ctypes.PYFUNCTYPE(ctypes.c_char_p, ctypes.py_object)(("PyCapsule_GetName", ctypes.pythonapi))
+    pointer_of = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)(
+        ("PyCapsule_GetPointer", ctypes.pythonapi)
+    )
+    return pointer_of(capsule, name_of(capsule))
+
+
+class _SingleThreadedSgemm:
+    """A context that gives sgemm's address, and holds BLAS to one thread while anyone is inside.
+
+    OpenBLAS's thread count is one value for the whole process, so callers share a counted limit.
+    """
+
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+        self._address = 0
+        self._libraries: list[Any] = []
+        self._usual_counts: list[int] = []
+        self._users = 0
+        os.register_at_fork(
+            before=self._lock.acquire, after_in_parent=self._lock.release, after_in_child=self._forget_users
+        )
+
+    def _load(self) -> None:
+        from scipy.linalg import cython_blas
+        from threadpoolctl import ThreadpoolController
+
+        libraries = ThreadpoolController().select(user_api="blas").lib_controllers
+        # NumPy's wheels bring a BLAS of their own, which other threads may be using.
+        self._libraries = [one for one in libraries if Path(one.filepath).parent.name != "numpy.libs"]
+        self._address = _capsule_address(cython_blas.__pyx_capi__["sgemm"])
+
+    def _restore(self) -> None:
+        for library, count in zip(self._libraries, self._usual_counts):
+            library.set_num_threads(count)
+
+    def _forget_users(self) -> None:
+        if self._users:
+            self._users = 0
+            self._restore()
+        self._lock.release()
+
+    def __enter__(self) -> int:
+        with self._lock:
+            if not self._address:
+                self._load()
+            if not self._users:
+                self._usual_counts = [library.num_threads for library in self._libraries]
+                for library in self._libraries:
+                    library.set_num_threads(1)
+            self._users += 1
+        return self._address
+
+    def __exit__(self, *_: object) -> None:
+        with self._lock:
+            self._users -= 1
+            if not self._users:
+                self._restore()
+
+
+single_threaded_sgemm = _SingleThreadedSgemm()

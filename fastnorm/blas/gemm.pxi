@@ -1,0 +1,145 @@
+# The one matrix product that convolutions use, with two back ends: a packed microkernel and BLAS.
+
+cdef enum:
+    # The microkernel's block of the result, which fills the vector registers.
+    BLOCK_ROWS = 6
+    BLOCK_VECTORS = REGISTERS // 8
+    PANEL = BLOCK_VECTORS * LANES
+    # The most columns in one product; a multiple of PANEL on every target.
+    CHUNK = 64
+
+cdef struct Product:
+    # Element (i, k) of the left factor is left[starts[i] + taps[k]]; null taps mean taps[k] = k.
+    const real* left
+    const idx* starts
+    const idx* taps
+    const real* right  # [panel][k][column]; only the last panel may be narrower
+    real* result  # [row][column], with room for one more row
+    idx rows, depth
+    idx columns  # a multiple of LANES
+    idx depth_block  # terms summed at a time; fewer round less
+
+ctypedef void (*Sgemm)(char*, char*, int*, int*, int*, float*, float*, int*, float*, int*, float*,
+                       float*, int*) noexcept nogil
+
+
+cdef inline void microkernel(int rows, int vectors, bint gathers, const Product* product, idx row,
+                             idx first, idx depth, const real* right, real* result,
+                             const char* ahead, idx ahead_step) noexcept nogil:
+    cdef vec sums[BLOCK_ROWS][BLOCK_VECTORS]
+    cdef vec factors[BLOCK_VECTORS]
+    cdef const real* left[BLOCK_ROWS]
+    cdef const idx* taps = product.taps
+    cdef idx pitch = product.columns, k, at
+    cdef vec value
+    cdef int i, j
+    for i in range(rows):
+        left[i] = product.left + product.starts[min(row + i, product.rows - 1)]
+        for j in range(vectors):
+            sums[i][j] = vzero()
+    for k in range(first, first + depth):
+        at = taps[k] if gathers else k
+        prefetch_far(ahead)
+        ahead += ahead_step
+        for j in range(vectors):
+            factors[j] = vload(right + j * LANES)
+        right += vectors * LANES
+        for i in range(rows):
+            value = vsplat(left[i][at])
+            for j in range(vectors):
+                sums[i][j] = vfma(value, factors[j], sums[i][j])
+    if first:
+        for i in range(rows):
+            for j in range(vectors):
+                sums[i][j] = sums[i][j] + vload(result + i * pitch + j * LANES)
+    for i in range(rows):
+        for j in range(vectors):
+            vstore(result + i * pitch + j * LANES, sums[i][j])
+
+
+cdef inline void multiply_panel(int vectors, bint gathers, const Product* product,
+                                idx column) noexcept nogil:
+    cdef idx width = vectors * LANES, rows = product.rows, first, depth, row, left_over
+    cdef idx ahead_step = ceil_div(width * sizeof(real), ceil_div(rows, BLOCK_ROWS))
+    cdef const real* right = product.right + column * product.depth
+    cdef const char* ahead
+    cdef real* result
+    for first from 0 <= first < product.depth by product.depth_block:
+        depth = min(product.depth_block, product.depth - first)
+        # Filters lie in the order of use, so the blocks of rows share fetching the next piece.
+        ahead = <const char*>(right + max(depth, 64) * width)
+        row = 0
+        while row < rows:
+            result = product.result + row * product.columns + column
+            left_over = rows - row
+            # Two blocks of four rows keep the units busier than six rows and two.
+            if left_over > 8 or 4 < left_over <= 6:
+                microkernel(6, vectors, gathers, product, row, first, depth, right, result, ahead, ahead_step)
+                row += 6
+            elif left_over > 2:
+                microkernel(4, vectors, gathers, product, row, first, depth, right, result, ahead, ahead_step)
+                row += 4
+            else:
+                microkernel(2, vectors, gathers, product, row, first, depth, right, result, ahead, ahead_step)
+                row += 2
+            ahead += depth * ahead_step
+        right += depth * width
+
+
+cdef void multiply(const Product* product) noexcept nogil:
+    """result = left @ right. The including module sets GATHERS to whether it passes taps."""
+    cdef idx column, vectors
+    for column from 0 <= column < product.columns by PANEL:
+        vectors = (product.columns - column) // LANES
+        if vectors >= BLOCK_VECTORS:
+            multiply_panel(BLOCK_VECTORS, GATHERS, product, column)
+        elif BLOCK_VECTORS > 2 and vectors == 3:
+            multiply_panel(3, GATHERS, product, column)
+        elif BLOCK_VECTORS > 2 and vectors == 2:
+            multiply_panel(2, GATHERS, product, column)
+        else:
+            multiply_panel(1, GATHERS, product, column)
+
+
+cdef void multiply_with_blas(const Product* product, Sgemm sgemm, int left_pitch) noexcept nogil:
+    """The same for float32, evenly spaced rows, no taps and a right factor in one panel."""
+    cdef int rows = product.rows, columns = product.columns, depth
+    cdef float one = 1, keep = 0
+    cdef idx first
+    for first from 0 <= first < product.depth by product.depth_block:
+        depth = min(product.depth_block, product.depth - first)
+        # BLAS is column-major, so it is asked for the transpose: right' @ left'.
+        sgemm("N", "N", &columns, &rows, &depth, &one, <float*>product.right + first * columns, &columns,
+              <float*>product.left + first, &left_pitch, &keep, <float*>product.result, &columns)
+        keep = 1
+
+
+cdef void pack_rows(real* panel, idx width, const real* matrix, idx rows, idx depth) noexcept nogil:
+    """Transpose up to LANES rows of matrix[row][k] into panel[k][width], filling with zeros."""
+    cdef vec square[LANES]
+    cdef idx k, i
+    for k from 0 <= k < depth by LANES:
+        for i in range(LANES):
+            square[i] = vload_some(matrix + i * depth + k, depth - k) if i < rows else vzero()
+        vtranspose(square)
+        for i in range(LANES):
+            if k + i < depth:
+                vstore(panel + (k + i) * width, square[i])
+
+
+cdef inline idx splits_for(idx columns, idx blocks, int team) noexcept nogil:
+    """Into how many tasks to cut the columns, when the blocks of rows would not share out evenly."""
+    cdef idx chunks = ceil_div(columns, CHUNK), splits, best = 1
+    cdef double rounds, cost, lowest = 0
+    for splits in range(1, min(chunks, team) + 1):
+        rounds = ceil_div(blocks * splits, team)
+        # Each task prepares the left factor again, at about a third of the cost of a chunk.
+        cost = rounds * (ceil_div(chunks, splits) + 0.3)
+        if splits == 1 or cost < lowest:
+            best, lowest = splits, cost
+    return best
+
+
+cdef inline (idx, idx) split_range(idx columns, idx split, idx splits) noexcept nogil:
+    cdef idx chunks = ceil_div(columns, CHUNK)
+    return chunks * split // splits * CHUNK, min(chunks * (split + 1) // splits * CHUNK, columns)

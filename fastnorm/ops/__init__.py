@@ -1,0 +1,1 @@
+"""Functions on NumPy arrays. Each validates, plans, allocates and calls a kernel."""

@@ -1,0 +1,154 @@
+"""Checks and conversions of arguments. Each takes the caller's name, to start its error messages."""
+
+import math
+import sys
+from numbers import Integral, Real
+from typing import Any
+
+import numpy as np
+from ml_dtypes import bfloat16
+from numpy.typing import ArrayLike
+
+Shape = tuple[int, ...]
+Pair = tuple[int, int]
+FusedActivation = tuple[int, float]
+
+FLOAT32, FLOAT64 = np.dtype(np.float32), np.dtype(np.float64)
+# For each dtype that the kernels store, the one that they compute in.
+COMPUTE_TYPES = {
+    FLOAT32: FLOAT32,
+    FLOAT64: FLOAT64,
+    np.dtype(np.float16): FLOAT32,
+    np.dtype(bfloat16): FLOAT32,
+}
+ACTIVATIONS = (None, "relu", "leaky_relu", "silu", "gelu", "sigmoid")
+NO_ACTIVATION = (0, 0.0)
+# Sizes, strides and paddings below this cannot overflow the kernels' 64-bit products.
+LARGEST_EXTENT = 2**31 - 1
+
+
+def is_masked(value: object) -> bool:
+    # numpy.ma loads lazily, and nothing is masked until it has.
+    return "numpy.ma" in sys.modules and isinstance(value, np.ma.MaskedArray)
+
+
+def real_array(function: str, name: str, value: ArrayLike) -> np.ndarray:
+    if is_masked(value):
+        raise TypeError(f"{function}: {name} is a masked array; fill it first, with its filled method")
+    try:
+        array = np.asarray(value)
+    except ValueError as error:
+        raise ValueError(f"{function}: {name} is not an array: {error}") from None
+    if array.dtype.kind not in "biu" and float_type(array.dtype) not in COMPUTE_TYPES:
+        raise TypeError(
+            f"{function}: {name} must hold float16, bfloat16, float32, float64, integers or bools, "
+            f"not {'None' if value is None else array.dtype}"
+        )
+    return array
+
+
+def float_type(dtype: np.dtype) -> np.dtype:
+    """The dtype of a function's result."""
+    if dtype.kind in "biu":
+        return np.result_type(dtype, np.float32)
+    return dtype if dtype.isnative else dtype.newbyteorder()
+
+
+def floats(function: str, name: str, value: ArrayLike) -> np.ndarray:
+    """An aligned array of one of the kernels' dtypes, with any strides."""
+    if type(value) is np.ndarray and value.dtype in COMPUTE_TYPES and value.flags.aligned:
+        return value
+    array = real_array(function, name, value)
+    return array.astype(float_type(array.dtype), copy=not array.flags.aligned)
+
+
+def shaped(function: str, name: str, value: ArrayLike, shape: Shape) -> np.ndarray:
+    array = real_array(function, name, value)
+    if array.shape != shape:
+        raise ValueError(f"{function}: {name} must have shape {shape}, not {array.shape}")
+    return array
+
+
+def parameter(function: str, name: str, value: ArrayLike, shape: Shape, dtype: np.dtype) -> np.ndarray:
+    """A contiguous, aligned array of this shape and dtype."""
+    if type(value) is np.ndarray and value.dtype is dtype and value.shape == shape:
+        flags = value.flags
+        if flags.c_contiguous and flags.aligned:
+            return value
+    return shaped(function, name, value, shape).astype(dtype, order="C")
+
+
+def finite_number(function: str, name: str, value: Any) -> float:
+    if type(value) is not float:
+        if isinstance(value, np.ndarray) and value.ndim == 0:
+            value = value[()]
+        if isinstance(value, bool) or not isinstance(value, Real | bfloat16):
+            raise TypeError(f"{function}: {name} must be a number, not {value!r}")
+    if (
+        not -sys.float_info.max
+        <= (float(value) if isinstance(value, np.generic) else value)
+        <= sys.float_info.max
+    ):
+        raise ValueError(f"{function}: {name} must be finite, not {value}")
+    return float(value)
+
+
+def epsilon(function: str, eps: float, *, zero_allowed: bool = True) -> float:
+    if type(eps) is float and 0 < eps < math.inf:
+        return eps
+    eps = finite_number(function, "eps", eps)
+    if eps < 0 or (eps == 0 and not zero_allowed):
+        raise ValueError(f"{function}: eps must be {'zero or ' if zero_allowed else ''}positive, not {eps}")
+    return eps
+
+
+def momentum_of(function: str, momentum: float) -> float:
+    momentum = finite_number(function, "momentum", momentum)
+    if not 0 <= momentum <= 1:
+        raise ValueError(f"{function}: momentum must be from 0 to 1, not {momentum}")
+    return momentum
+
+
+def integer(function: str, name: str, value: Any, least: int, most: int = LARGEST_EXTENT) -> int:
+    if type(value) is not int and (isinstance(value, bool) or not isinstance(value, Integral)):
+        raise TypeError(f"{function}: {name} must be an integer, not {value!r}")
+    if not least <= value <= most:
+        raise ValueError(f"{function}: {name} must be from {least} to {most}, not {value}")
+    return int(value)
+
+
+def two_values(function: str, name: str, value: Any) -> tuple[Any, Any]:
+    """A value for the rows and one for the columns; a single one serves both."""
+    if not (isinstance(value, tuple | list) or (isinstance(value, np.ndarray) and value.ndim)):
+        return value, value
+    if len(value) != 2:
+        raise ValueError(f"{function}: {name} must be one number or two, not {value!r}")
+    return value[0], value[1]
+
+
+def pair(function: str, name: str, value: Any, least: int) -> Pair:
+    down, across = two_values(function, name, value)
+    return integer(function, name, down, least), integer(function, name, across, least)
+
+
+def axis_index(function: str, name: str, axis: Any, rank: int) -> int:
+    if rank == 0:
+        raise ValueError(f"{function}: x must have at least one axis, not shape ()")
+    return integer(function, name, axis, -rank, rank - 1) % rank
+
+
+def flag(function: str, name: str, value: Any) -> bool:
+    if not isinstance(value, Integral | np.bool_) or value not in (0, 1):
+        raise TypeError(f"{function}: {name} must be True or False, not {value!r}")
+    return bool(value)
+
+
+def choice(function: str, name: str, value: Any, choices: tuple[Any, ...]) -> int:
+    if not isinstance(value, str | None) or value not in choices:
+        raise ValueError(f"{function}: {name} must be one of {', '.join(map(repr, choices))}, not {value!r}")
+    return choices.index(value)
+
+
+def fused_activation(function: str, activation: str | None, negative_slope: float) -> FusedActivation:
+    kind = choice(function, "activation", activation, ACTIVATIONS)
+    return kind, finite_number(function, "negative_slope", negative_slope)

@@ -1,0 +1,81 @@
+"""Starts OpenMP, and decides how many threads the kernels use."""
+
+import importlib
+import math
+import os
+from collections.abc import Iterator, Mapping
+from numbers import Integral
+from pathlib import Path
+from typing import Any
+
+# Idle threads that spin for long starve NumPy's matmul; ones that never spin are slow to wake.
+_BRIEF_SPIN = {"GOMP_SPINCOUNT": "2000", "KMP_BLOCKTIME": "0"}
+
+
+def _start_openmp() -> Any:
+    """OpenMP reads its settings once, as it loads, so they need to be in the environment only then."""
+    ours = [] if "OMP_WAIT_POLICY" in os.environ else [name for name in _BRIEF_SPIN if name not in os.environ]
+    os.environ.update({name: _BRIEF_SPIN[name] for name in ours})
+    try:
+        return importlib.import_module("fastnorm._native._team")
+    finally:
+        for name in ours:
+            del os.environ[name]
+
+
+def _words(path: Path) -> list[str]:
+    try:
+        return path.read_text().split()
+    except OSError:
+        return []
+
+
+def _cgroup_quotas(root: Path) -> Iterator[float]:
+    """The CPU quotas of this process's cgroup and of those above it, in versions 1 and 2."""
+    mount = root / "sys/fs/cgroup"
+    groups = [line.split(":", 2) for line in _words(root / "proc/self/cgroup")]
+    paths = [group[2] for group in groups if len(group) == 3 and {"", "cpu"} & set(group[1].split(","))]
+    for path in [Path(path.lstrip("/")) for path in ["", *paths]]:
+        for folder in (path, *path.parents):
+            limits = [_words(mount / folder / "cpu.max")]
+            for controller in (mount / "cpu" / folder, mount / "cpu,cpuacct" / folder):
+                limits.append(
+                    _words(controller / "cpu.cfs_quota_us") + _words(controller / "cpu.cfs_period_us")
+                )
+            for limit in limits:
+                if len(limit) == 2 and all(word.isdecimal() and int(word) for word in limit):
+                    yield int(limit[0]) / int(limit[1])
+
+
+def default_count(environ: Mapping[str, str], root: Path) -> int:
+    if ours := environ.get("FASTNORM_NUM_THREADS", "").strip():
+        if not (ours.isdecimal() and 1 <= int(ours) <= _team.MAX_THREADS):
+            raise ValueError(f"FASTNORM_NUM_THREADS must be from 1 to {_team.MAX_THREADS}, not {ours!r}")
+        return int(ours)
+    # A list gives a count for each level of nesting. Like OpenMP, ignore what cannot be read.
+    outermost = environ.get("OMP_NUM_THREADS", "").split(",")[0].strip()
+    if outermost.isdecimal() and int(outermost):
+        return min(int(outermost), _team.MAX_THREADS)
+    cpus = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    return min(cpus, _team.MAX_THREADS, *map(math.ceil, _cgroup_quotas(root)))
+
+
+def set_num_threads(n: int) -> None:
+    """Let each kernel use up to `n` threads, from 1 to 256. Results do not depend on it."""
+    if isinstance(n, bool) or not isinstance(n, Integral):
+        raise TypeError(f"set_num_threads: n must be an integer, not {n!r}")
+    if not 1 <= n <= _team.MAX_THREADS:
+        raise ValueError(f"set_num_threads: n must be from 1 to {_team.MAX_THREADS}, not {n}")
+    _team.set_size(n)
+
+
+def get_num_threads() -> int:
+    """Return the most threads that a kernel uses."""
+    return _team.size()
+
+
+_team = _start_openmp()
+OPENMP: bool = _team.OPENMP
+set_num_threads(default_count(os.environ, Path("/")))
+# libgomp in a forked child would wait forever for its parent's threads.
+os.register_at_fork(before=_team.stop_threads)

@@ -1,0 +1,108 @@
+"""Builds each kernel module once for every instruction set and dtype."""
+
+import os
+import platform
+import sys
+import tempfile
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import numpy
+from Cython.Build import cythonize
+from setuptools import Extension, setup
+from setuptools.command.build_ext import build_ext
+from setuptools.errors import CompileError, LinkError
+
+GENERATED = Path("build/generated")
+SUPPORT_MODULES = ["_cpu", "_pool", "_team"]
+KERNEL_MODULES = {
+    "_kernels": ["float32", "float64", "float16", "bfloat16"],
+    "_convolution": ["float32", "float64", "float16", "bfloat16"],
+    "_winograd": ["float32", "float16", "bfloat16"],
+}
+AVX2 = ["-mavx2", "-mfma", "-mf16c"]
+AVX512 = [*AVX2, "-mavx512f", "-mavx512bw", "-mavx512dq", "-mavx512vl"]
+TARGETS: dict[str, list[str]] = {"baseline": []}
+if platform.machine().lower() in ("x86_64", "amd64"):
+    TARGETS |= {"avx2": AVX2, "avx512": AVX512}
+
+# The kernels promise exact bits, so the compiler may not fuse a multiply with an add.
+FLAGS = ["-O3", "-g0", "-ffp-contract=off", "-fno-math-errno", "-fno-tree-vectorize", "-fno-wrapv"]
+FLAGS += ["-fno-strict-aliasing", "-Wno-psabi", "-Wno-unused-function"]
+MACROS = [
+    ("NPY_NO_DEPRECATED_API", "NPY_2_0_API_VERSION"),
+    ("NPY_TARGET_VERSION", "NPY_2_0_API_VERSION"),
+    # Inner loops are specialized by inlining them with constant arguments.
+    ("CYTHON_INLINE", "inline __attribute__((always_inline, unused))"),
+]
+DIRECTIVES = {
+    "language_level": 3,
+    "boundscheck": False,
+    "wraparound": False,
+    "cdivision": True,
+    "binding": False,
+}
+
+
+def extension(name: str, source: Path, flags: list[str], depends: list[Path]) -> Extension:
+    return Extension(
+        name,
+        [source.as_posix()],
+        include_dirs=["fastnorm/_native", numpy.get_include()],
+        define_macros=MACROS,
+        extra_compile_args=FLAGS + flags,
+        depends=[path.as_posix() for path in [*depends, *Path("fastnorm/_native").glob("*.h")]],
+    )
+
+
+def variant(module: str, isa: str, dtype: str) -> Extension:
+    """A stub that compiles the module's C under another name, for one target and one dtype."""
+    name = f"{module}_{isa}_{dtype}"
+    stub = GENERATED / f"{name}.c"
+    text = f'#define PyInit_{module} PyInit_{name}\n#include "fastnorm/{module}.c"\n'
+    if not stub.exists():
+        stub.write_text(text)
+    flags = [*TARGETS[isa], f"-DFN_{dtype.upper()}"]
+    return extension(f"fastnorm._variants.{name}", stub, flags, [GENERATED / f"fastnorm/{module}.c"])
+
+
+def extensions() -> list[Extension]:
+    sources = [f"fastnorm/{module}.pyx" for module in KERNEL_MODULES]
+    sources += [f"fastnorm/_native/{module}.pyx" for module in SUPPORT_MODULES]
+    cythonize(sources, build_dir=str(GENERATED), compiler_directives=DIRECTIVES, quiet=True)
+    support = [
+        extension(f"fastnorm._native.{module}", GENERATED / f"fastnorm/_native/{module}.c", [], [])
+        for module in SUPPORT_MODULES
+    ]
+    return support + [
+        variant(module, isa, dtype)
+        for module, dtypes in KERNEL_MODULES.items()
+        for isa in TARGETS
+        for dtype in dtypes
+    ]
+
+
+class BuildKernels(build_ext):
+    def has_openmp(self) -> bool:
+        with tempfile.TemporaryDirectory() as folder:
+            probe = Path(folder, "probe.c")
+            probe.write_text("#include <omp.h>\nint main(void) { return !omp_get_max_threads(); }\n")
+            try:
+                objects = self.compiler.compile([str(probe)], folder, extra_postargs=["-fopenmp"])
+                self.compiler.link_executable(objects, "probe", folder, extra_postargs=["-fopenmp"])
+            except (CompileError, LinkError):
+                return False
+        return True
+
+    def build_extensions(self) -> None:
+        if self.has_openmp():
+            team = next(module for module in self.extensions if module.name.endswith("._team"))
+            team.extra_compile_args.append("-fopenmp")
+            team.extra_link_args.append("-fopenmp")
+        else:
+            print("fastnorm: this compiler has no OpenMP; kernels will use one thread", file=sys.stderr)
+        with ThreadPoolExecutor(min(os.cpu_count() or 1, 8)) as pool:
+            list(pool.map(self.build_extension, self.extensions))
+
+
+setup(ext_modules=extensions(), cmdclass={"build_ext": BuildKernels})
