@@ -1,5 +1,7 @@
 """Convolution of every geometry, and PreparedConv2d."""
 
+import pickle
+
 import numpy as np
 import oracles
 import pytest
@@ -135,6 +137,16 @@ def test_preparing_takes_a_copy_of_the_parameters(case, dtype):
     expected = fn.conv2d(**arguments)
     arguments["weight"][...] = arguments["bias"][...] = 0
     assert_same_bits(conv(x), expected)
+
+
+@each(PREPARED)
+def test_a_pickled_convolution_works_on_any_instruction_set(case):
+    x = normal((1, 18, 20, 20))
+    conv, arguments = prepare(case.but(activation="leaky_relu", negative_slope=0.3), x)
+    conv(x)
+    pickled = pickle.dumps(conv)
+    for name in each_isa():
+        assert_same_bits(pickle.loads(pickled)(x), fn.conv2d(**arguments), name)
 
 
 @each(PREPARED)

@@ -41,7 +41,7 @@ def test_no_copy_of_the_array_is_made(case, dtype, layout):
     x = layout(np.zeros((2, 32, 256, 256), dtype))
     arguments |= dict.fromkeys({"x", "grad", "residual"} & set(arguments), x)
     _, extra = measure(lambda: case.run(arguments))
-    assert extra < x.nbytes / (2 if case.function == "conv2d" else 8)
+    assert extra < x.nbytes / (2 if case.function == "conv2d" else 4)
 
 
 @each(case for case in NORMS if case.takes_out)

@@ -143,6 +143,17 @@ def test_constant_input_gives_exactly_the_bias(arrangement, dtype):
                 assert_same_bits(case.run(arguments | {"eps": eps})[0], bias, f"{length}, {eps}, {name}")
 
 
+@pytest.mark.parametrize(
+    ("case", "weight"),
+    [(Case("instance_norm"), 1e37), (Case("batch_norm", mean=[7, 7], var=[0, 0], eps=1e-90), 1)],
+    ids=["huge weight", "tiny eps"],
+)
+def test_constant_input_gives_the_bias_when_weight_over_root_eps_overflows(case, weight):
+    x = np.full((1, 2, 40), 7, FLOAT32)
+    for name, view in ((name, view) for name in each_isa() for view in (x, channels_last(x))):
+        assert_same_bits(case(view, weight=[weight] * 2, bias=[3, 3]), np.full_like(x, 3), name)
+
+
 @pytest.mark.parametrize("arrangement", [a for a in ARRANGEMENTS if not a.is_centred], ids=repr)
 def test_float16_rms_of_constants(arrangement):
     rows = np.repeat(np.array([[300], [0]], FLOAT16), 4096, 1)

@@ -142,7 +142,7 @@ class Case:
 
 
 def each(cases):
-    return pytest.mark.parametrize("case", cases, ids=repr)
+    return pytest.mark.parametrize("case", list(cases), ids=repr)
 
 
 SAMPLERS = ("resize", "max_pool2d", "avg_pool2d")
