@@ -1,16 +1,17 @@
 """Direct and depthwise convolution. Images have the axes (batch, channel, row, pixel)."""
 
-cdef enum:
-    GATHERS = 1
-
 include "_native/prelude.pxi"
 include "_native/activation.pxi"
 include "_native/window.pxi"
 include "_native/patch.pxi"
 include "_native/epilogue.pxi"
+include "_native/lookahead.pxi"
 include "blas/gemm.pxi"
 include "_native/direct.pxi"
+include "_native/direct_rows.pxi"
 include "_native/depthwise.pxi"
+include "_native/depthwise_3x3.pxi"
+include "_native/filter_gradient.pxi"
 
 cdef struct Packing:
     const real* weight  # [group][output channel][channel, tap]
@@ -41,14 +42,33 @@ def pack_filters(weight, idx groups):
     return filters
 
 
-def direct(x, bint planar, filters, tuple windows, idx groups, out, bint planar_out, bias, residual,
-           tuple activation):
-    convolve_directly(image_of(x, planar), <real*>aligned_data(filters),
-                      epilogue_of(out, planar_out, bias, residual, activation),
-                      window_of(windows[0]), window_of(windows[1]), groups)
+def direct(x, bint planar, filters, bint along_rows, tuple windows, idx groups, out, bint planar_out, bias,
+           residual, tuple activation):
+    """`filters` come from `pack_filters`, or are the contiguous weights if `along_rows`."""
+    cdef Window down = window_of(windows[0]), across = window_of(windows[1])
+    cdef Direct job
+    job.x, job.last = image_of(x, planar), epilogue_of(out, planar_out, bias, residual, activation)
+    job.groups = groups
+    start_direct(&job, down, across)
+    if along_rows:
+        job.filters = <real*>data_of(filters)
+        convolve_along_rows(&job, down, across)
+    else:
+        job.filters = <real*>aligned_data(filters)
+        convolve_across_channels(&job, down, across)
 
 
 def depthwise(x, bint planar, filters, tuple windows, out, bias, residual, tuple activation):
-    convolve_depthwise(image_of(x, planar), <real*>data_of(filters),
-                       epilogue_of(out, planar, bias, residual, activation),
-                       window_of(windows[0]), window_of(windows[1]))
+    cdef Depthwise job
+    job.x, job.last = image_of(x, planar), epilogue_of(out, planar, bias, residual, activation)
+    job.filters, job.down, job.across = <real*>data_of(filters), window_of(windows[0]), window_of(windows[1])
+    if job.down.size == job.across.size == 3 and job.down.stride == job.across.stride == 1:
+        convolve_depthwise_3x3(&job)
+    else:
+        convolve_depthwise(job)
+
+
+def filter_gradient(x, bint planar, grad, bint planar_grad, tuple windows, sums):
+    """Add to `sums`, which FilterGradient describes."""
+    sum_filter_gradient(image_of(x, planar), image_of(grad, planar_grad), window_of(windows[0]),
+                        window_of(windows[1]), sums)

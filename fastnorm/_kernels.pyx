@@ -14,6 +14,8 @@ include "_native/norm_columns_backward.pxi"
 include "_native/resize.pxi"
 include "_native/window.pxi"
 include "_native/pooling.pxi"
+include "_native/scatter.pxi"
+include "_native/pointwise.pxi"
 
 # As in fastnorm.ops._norm_layout.
 cdef enum:
@@ -83,39 +85,45 @@ def resize(x, out, bint planar, rows, columns):
     resize_image(image_of(x, planar), image_of(out, planar), sources_of(rows), sources_of(columns))
 
 
-def pool(x, out, bint planar, tuple windows, row_counts=None, column_counts=None):
-    """Averages if given the counts, and otherwise takes maxima."""
+def resize_backward(grad, dx, bint planar, rows, columns):
+    cdef Unresizing job = Unresizing(image_of(grad, planar), image_of(dx, planar), sources_of(rows),
+                                     sources_of(columns))
+    with nogil:
+        run(unresize_worker, &job, channel_tasks(&job.dx), 1, team_for(8.0 * size_of(&job.grad)))
+
+
+cdef Pooling pooling_of(x, out, bint planar, tuple windows, row_counts, column_counts):
     cdef Pooling job
     job.x, job.out = image_of(x, planar), image_of(out, planar)
     job.down, job.across = window_of(windows[0]), window_of(windows[1])
     job.averages = row_counts is not None
     job.row_counts, job.column_counts = <real*>data_of(row_counts), <real*>data_of(column_counts)
-    pool_image(job)
+    return job
 
 
-cdef struct Pointwise:
-    const elem* x
-    const elem* other
-    elem* out
-    idx size
-    Activation activation
+def pool(x, out, bint planar, tuple windows, row_counts=None, column_counts=None):
+    """Averages if given the counts, and otherwise takes maxima."""
+    pool_image(pooling_of(x, out, planar, windows, row_counts, column_counts))
 
 
-cdef void pointwise_worker(void* context, idx start, idx stop, int _thread) noexcept nogil:
-    cdef Pointwise job = (<Pointwise*>context)[0]
-    cdef idx at, end = min(stop * GRAIN, job.size)
-    cdef vec value
-    for at from start * GRAIN <= at < end by LANES:
-        value = vget(job.x + at, end - at)
-        if job.other:
-            value = value + vget(job.other + at, end - at)
-        vput(job.out + at, activate(value, job.activation), end - at)
+def pool_backward(grad, x, dx, bint planar, tuple windows, row_counts=None, column_counts=None):
+    cdef Unpooling job = Unpooling(pooling_of(x, grad, planar, windows, row_counts, column_counts),
+                                   image_of(dx, planar))
+    with nogil:
+        run(unpool_worker, &job, channel_tasks(&job.dx), 1, team_for(8.0 * size_of(&job.dx)))
 
 
 def add_and_activate(x, other, out, tuple activation):
-    """out = activation(x + other), for dense arrays in one order; `other` may be None."""
-    cdef Pointwise job = Pointwise(<elem*>data_of(x), <elem*>data_of(other), <elem*>data_of(out), x.size,
-                                   activation_of(activation))
-    cdef int team = team_for(job.size * (3.0 if job.activation.kind > LEAKY_RELU else 1))
+    """out = activation(x + other); `other` may be None."""
+    map_elements(activation_worker, x, other, out, activation)
+
+
+def activation_backward(grad, x, dx, tuple activation):
+    map_elements(activation_gradient_worker, x, grad, dx, activation)
+
+
+def softmax(x, out, idx length):
+    cdef Softmax job = Softmax(<elem*>data_of(x), <elem*>data_of(out), length)
+    cdef idx size = x.size
     with nogil:
-        run(pointwise_worker, &job, ceil_div(job.size, GRAIN), 1, team)
+        run(softmax_worker, &job, size // length, GRAIN // length, team_for(3.0 * size))

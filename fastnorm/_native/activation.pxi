@@ -2,7 +2,7 @@
 
 # In the order of fastnorm.ops._arguments.ACTIVATIONS.
 cdef enum:
-    IDENTITY, RELU, LEAKY_RELU, SILU, GELU, SIGMOID
+    IDENTITY, RELU, LEAKY_RELU, SILU, GELU, SIGMOID, GELU_TANH
 
 cdef struct Activation:
     int kind
@@ -75,7 +75,11 @@ cdef inline vec normal_cdf(vec x) noexcept nogil:
 
 
 cdef inline vec smooth_activation(vec x, int kind) noexcept nogil:
-    cdef vec gate = normal_cdf(x) if kind == GELU else sigmoid(x)
+    cdef vec gate = x
+    if kind == GELU_TANH:
+        # (1 + tanh(u)) / 2 is sigmoid(2 u).
+        gate = x * vfma(x * x, vsplat(1.5957691216057308 * 0.044715), vsplat(1.5957691216057308))
+    gate = normal_cdf(x) if kind == GELU else sigmoid(gate)
     # The floor makes -inf give zero, not NaN.
     return gate if kind == SIGMOID else gate * vat_least(vsplat(-1000), x)
 

@@ -115,11 +115,11 @@ cdef void depthwise_pixel_worker(void* context, idx start, idx stop, int _thread
         n, y, x = next_pixel(&job.last.out, n, y, x)
 
 
-cdef convolve_depthwise(Image x, const real* filters, Epilogue last, Window down, Window across):
-    cdef Depthwise job
-    cdef idx height = last.out.height, width = last.out.width, tap_count = down.size * across.size
-    cdef int team = team_for(<double>size_of(&last.out) * (1 + tap_count / 4.0))
-    job.x, job.last, job.filters, job.down, job.across = x, last, filters, down, across
+cdef convolve_depthwise(Depthwise job):
+    cdef Image x = job.x
+    cdef Window down = job.down, across = job.across
+    cdef idx height = job.last.out.height, width = job.last.out.width, tap_count = down.size * across.size
+    cdef int team = team_for(<double>size_of(&job.last.out) * (1 + tap_count / 4.0))
     if not x.planar:
         with nogil:
             run(depthwise_pixel_worker, &job, x.batch * height * width, GRAIN // x.channels, team)
@@ -133,9 +133,8 @@ cdef convolve_depthwise(Image x, const real* filters, Epilogue last, Window down
         job.patch = plan_patch(down, across, 1, min(width, LANES), 1, True)
     job.blocks_down = ceil_div(height, job.patch.y.outputs)
     job.blocks_across = ceil_div(width, job.patch.x.outputs)
-    taps = scratch(tap_count * sizeof(idx))
+    taps = list_taps(&job.patch)
     job.taps = <idx*>aligned_data(taps)
-    list_taps(<idx*>job.taps, &job.patch)
     _memory = reserve(&job.space, job.patch.size * sizeof(real), team)
     with nogil:
         run(depthwise_plane_worker, &job, x.batch * x.channels * job.blocks_down * job.blocks_across,

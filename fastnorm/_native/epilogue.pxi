@@ -24,7 +24,7 @@ cdef inline void finish(elem* out, const elem* residual, idx at, vec value, idx 
 
 
 cdef void emit_pixels(const Epilogue* last, const real* block, idx pitch, idx n, idx first_channel,
-                      idx channels, idx y, idx x, idx pixels) noexcept nogil:
+                      idx channels, idx y, idx x, idx pixels, idx spacing) noexcept nogil:
     cdef Activation activation = last.activation
     cdef const real* bias = last.bias + first_channel
     cdef elem* out = address(&last.out, n, first_channel, y, x)
@@ -35,13 +35,13 @@ cdef void emit_pixels(const Epilogue* last, const real* block, idx pitch, idx n,
             finish(out, residual, c, vload(block + c) + vload_some(bias + c, channels - c), channels - c,
                    activation)
         block += pitch
-        out += last.out.pixel_step
+        out += spacing * last.out.pixel_step
         if residual:
-            residual += last.residual.pixel_step
+            residual += spacing * last.residual.pixel_step
 
 
 cdef void emit_planes(const Epilogue* last, const real* block, idx pitch, idx n, idx first_channel,
-                      idx channels, idx y, idx x, idx pixels) noexcept nogil:
+                      idx channels, idx y, idx x, idx pixels, idx spacing) noexcept nogil:
     cdef Activation activation = last.activation
     cdef idx step = last.out.channel_step, residual_step = last.residual.channel_step
     cdef vec square[LANES]
@@ -58,7 +58,7 @@ cdef void emit_planes(const Epilogue* last, const real* block, idx pitch, idx n,
             for i in range(LANES):
                 square[i] = vload(block + (p + i) * pitch + c) + bias
             vtranspose(square)
-            if min(channels - c, pixels - p) >= LANES and activation.kind <= LEAKY_RELU:
+            if min(channels - c, pixels - p) >= LANES and activation.kind <= LEAKY_RELU and spacing == 1:
                 if residual:
                     for i in range(LANES):
                         square[i] = square[i] + vget(residual + i * residual_step + p, LANES)
@@ -68,22 +68,27 @@ cdef void emit_planes(const Epilogue* last, const real* block, idx pitch, idx n,
                 # A copy, because a variable index would keep `square` out of registers.
                 for i in range(LANES):
                     spilled[i] = square[i]
-                finish_square(out + p, step, residual + p if residual else NULL, residual_step, spilled,
-                              min(channels - c, LANES), pixels - p, activation)
+                finish_square(last, out + p * spacing, residual + p * spacing if residual else NULL, spilled,
+                              min(channels - c, LANES), pixels - p, spacing)
 
 
-cdef void finish_square(elem* out, idx step, const elem* residual, idx residual_step, const vec* rows,
-                        idx count, idx pixels, Activation activation) noexcept nogil:
-    cdef idx i
+cdef void finish_square(const Epilogue* last, elem* out, const elem* residual, const vec* rows, idx count,
+                        idx pixels, idx spacing) noexcept nogil:
+    cdef Activation activation = last.activation
+    cdef idx step = last.out.channel_step, residual_step = last.residual.channel_step, i
+    cdef vec value
     for i in range(count):
-        finish(out + i * step, residual + i * residual_step if residual else NULL, 0, rows[i], pixels,
-               activation)
+        value = rows[i] + vget_spaced(residual + i * residual_step, spacing, pixels) if residual else rows[i]
+        if spacing == 1:
+            vput(out + i * step, activate(value, activation), pixels)
+        else:
+            vput_spaced(out + i * step, spacing, activate(value, activation), pixels)
 
 
 cdef inline void emit(const Epilogue* last, const real* block, idx pitch, idx n, idx first_channel,
-                      idx channels, idx y, idx x, idx pixels) noexcept nogil:
+                      idx channels, idx y, idx x, idx pixels, idx spacing) noexcept nogil:
     """Write a run of pixels from block[pixel][channel], which is readable in whole squares of LANES."""
     if last.out.planar:
-        emit_planes(last, block, pitch, n, first_channel, channels, y, x, pixels)
+        emit_planes(last, block, pitch, n, first_channel, channels, y, x, pixels, spacing)
     else:
-        emit_pixels(last, block, pitch, n, first_channel, channels, y, x, pixels)
+        emit_pixels(last, block, pitch, n, first_channel, channels, y, x, pixels, spacing)

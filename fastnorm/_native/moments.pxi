@@ -4,7 +4,8 @@
 # pivot is near the mean and the squares fit the number format; `settle` checks both and otherwise
 # asks for another pass with a better pivot or scale. Ordinary data needs one pass.
 
-from libc.math cimport INFINITY, fabs, isfinite, ldexp, sqrt
+from libc.float cimport DBL_MAX, FLT_MAX
+from libc.math cimport INFINITY, copysign, fabs, isfinite, ldexp, sqrt
 
 cdef enum:
     MOST_PASSES = 8
@@ -31,7 +32,7 @@ cdef struct Norm:
     bint centred  # false for RMS norm
     Activation activation
     bint stream
-    # One value for each channel: read if `given`, otherwise written.
+    # Read for each channel if `given`; otherwise written for each group.
     real* mean
     real* var
     bint given
@@ -101,10 +102,10 @@ cdef inline Moments given_moments(const Norm* norm, idx channel) noexcept nogil:
     return Moments(scale, mean * scale, 0, var, 1 / (scale * sqrt(var + norm.eps)), 0)
 
 
-cdef inline void report(const Moments* m, const Norm* norm, idx channel) noexcept nogil:
+cdef inline void report(const Moments* m, const Norm* norm, idx group) noexcept nogil:
     if norm.mean:
-        norm.mean[channel] = (m.pivot + m.offset) / m.scale
-        norm.var[channel] = m.var / m.scale / m.scale
+        norm.mean[group] = (m.pivot + m.offset) / m.scale
+        norm.var[group] = m.var / m.scale / m.scale
 
 
 cdef inline double weight_of(const Norm* norm, idx i) noexcept nogil:
@@ -135,7 +136,10 @@ cdef inline vec divide_exactly(vec x, const Affine* map) noexcept nogil:
 
 cdef inline (real, real, real, real) affine_terms(const Moments* m, double weight,
                                                   double bias) noexcept nogil:
-    cdef double gain = m.rstd * weight
+    cdef double gain = m.rstd * weight, largest = DBL_MAX if IS_DOUBLE else FLT_MAX
+    if fabs(gain) > largest and isfinite(m.rstd) and isfinite(weight):
+        # Infinity times an x at the mean would be NaN.
+        gain = copysign(largest, gain)
     return m.scale, -m.pivot, <real>gain, <real>(bias - m.offset * gain if m.offset else bias)
 
 

@@ -23,7 +23,7 @@ cdef struct Columns:
 
 cdef struct Strip:
     const Columns* job
-    idx offset, first_column, columns
+    idx offset, first_group, first_column, columns
     real* tables  # [table][pitch]
     real* part_sums  # [part][first, its error, second, its error][pitch]
     Moments* moments
@@ -43,7 +43,8 @@ cdef Strip strip_at(const Columns* job, idx index, int thread) noexcept nogil:
     cdef idx first = index % job.strips * job.strip_columns
     cdef real* tables = <real*>scratch_of(&job.space, thread)
     cdef real* part_sums = tables + TABLES * job.pitch
-    return Strip(job, index // job.strips * job.rows * job.columns + first, first,
+    cdef idx matrix = index // job.strips
+    return Strip(job, matrix * job.rows * job.columns + first, (matrix * job.columns + first) // job.span, first,
                  min(job.strip_columns, job.columns - first), tables, part_sums,
                  <Moments*>(part_sums + 4 * job.parts * job.pitch), NULL, False)
 
@@ -204,7 +205,7 @@ cdef void measure_strip(Strip* strip) noexcept nogil:
             if m[group].passes and settle(&m[group], sums_of(strip, group * span, span),
                                           strip.job.rows * span, norm):
                 unsettled -= 1
-                report(&m[group], norm, channel_of(strip, group * span))
+                report(&m[group], norm, strip.first_group + group)
 
 
 cdef inline void write_band(const Strip* strip, Band band, bint down_rows, bint divides) noexcept nogil:

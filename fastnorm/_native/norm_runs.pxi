@@ -22,7 +22,7 @@ cdef struct Runs:
 
 cdef struct Group:
     const Runs* job
-    idx offset, channel
+    idx index, offset, channel
     Moments moments
     Sums* item_sums
     # For the backward pass.
@@ -34,12 +34,10 @@ cdef struct Item:
     idx weight  # index of its first weight
 
 
-cdef inline Group group_at(const Runs* job, idx index, int thread) noexcept nogil:
-    cdef Group group
-    group.job, group.offset = job, index * job.group_step
+cdef inline void start_group(Group* group, const Runs* job, idx index, int thread) noexcept nogil:
+    group.job, group.index, group.offset = job, index, index * job.group_step
     group.channel = 0 if job.along_row else index % job.period * job.piece_channels
     group.item_sums = <Sums*>scratch_of(&job.space, thread)
-    return group
 
 
 cdef inline Item item_at(const Group* group, idx index) noexcept nogil:
@@ -151,7 +149,7 @@ cdef inline void measure(Group* group) noexcept nogil:
             sums = pairwise_sum(group.item_sums, job.items)
         if settle(&group.moments, sums, count, norm):
             break
-    report(&group.moments, norm, group.channel)
+    report(&group.moments, norm, group.index)
 
 
 cdef void add_items(void* context, idx start, idx stop, int _thread) noexcept nogil:
@@ -263,7 +261,7 @@ cdef void forward_groups(void* context, idx start, idx stop, int thread) noexcep
     for first from start <= first < stop by batch:
         count = min(batch, stop - first)
         for i in range(count):
-            groups[i] = group_at(job, first + i, thread)
+            start_group(&groups[i], job, first + i, thread)
             if job.norm.residual:
                 each_item(add_items, &groups[i])
             measure(&groups[i])

@@ -82,8 +82,9 @@ cdef inline Sums gradient_means(Sums sums, double count, const Norm* norm) noexc
 
 
 cdef void backward_group(const Runs* job, idx index, real* row_sums, int thread) noexcept nogil:
-    cdef Group group = group_at(job, index, thread)
+    cdef Group group
     cdef Sums sums
+    start_group(&group, job, index, thread)
     measure(&group)
     each_item(correlate_items, &group)
     sums = pairwise_sum(group.item_sums, job.items) if job.along_row else weigh_channels(&group, index)

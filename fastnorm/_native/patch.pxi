@@ -93,3 +93,23 @@ cdef void copy_patch(real* to, const Patch* patch, const Image* image, idx n, id
                 else:
                     copy_pixel_row(row, source + y * image.row_step, image, &columns, first_x, patch.channels)
                 row += rows.pitch
+
+
+cdef object list_taps(const Patch* patch):
+    """Scratch that holds, for each (channel, tap), its place in the patch."""
+    memory = scratch(patch.channels * patch.y.window.size * patch.x.window.size * sizeof(idx))
+    cdef idx* taps = <idx*>aligned_data(memory)
+    cdef idx channel, y, x
+    for channel in range(patch.channels):
+        for y in range(patch.y.window.size):
+            for x in range(patch.x.window.size):
+                taps[0] = channel * patch.channel_pitch + y * patch.y.tap_pitch + x * patch.x.tap_pitch
+                taps += 1
+    return memory
+
+
+cdef inline void list_pixels(idx* places, const Patch* patch, idx rows, idx columns) noexcept nogil:
+    cdef idx y, x
+    for y in range(rows):
+        for x in range(columns):
+            places[y * columns + x] = y * patch.y.output_pitch + x * patch.x.output_pitch

@@ -46,6 +46,11 @@ cdef inline idx clamp(idx a, idx low, idx high) noexcept nogil:
     return max(low, min(a, high))
 
 
+cdef inline idx count_below(idx limit, idx first, idx step, idx most) noexcept nogil:
+    """How many of first, first + step, ... are below the limit."""
+    return clamp(limit - first if step == 1 else ceil_div(limit - first, step), 0, most)
+
+
 cdef inline idx even_share(idx total, idx most) noexcept nogil:
     """The size of the fewest, nearly equal parts of at most `most`."""
     return ceil_div(total, ceil_div(total, max(most, 1)))
@@ -132,3 +137,15 @@ cdef inline void widen_padded(real* to, const elem* row, idx width, idx first, i
     fill(to, start, padding)
     widen(to + start, row + first + start, stop - start)
     fill(to + stop, count - stop, padding)
+
+
+cdef inline void transpose_square(real* to, idx pitch, const elem* source, idx step, idx channels,
+                                  idx pixels) noexcept nogil:
+    """Copy up to LANES channels of as many pixels into scratch as to[pixel][channel], filling with zeros."""
+    cdef vec square[LANES]
+    cdef idx i
+    for i in range(LANES):
+        square[i] = vget(source + i * step, pixels) if i < channels else vzero()
+    vtranspose(square)
+    for i in range(LANES):
+        vstore(to + i * pitch, square[i])

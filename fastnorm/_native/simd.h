@@ -85,9 +85,7 @@ typedef double wide __attribute__((vector_size(LANES * 8)));
     f(0), f(1), f(2), f(3), f(4), f(5), f(6), f(7), f(8), f(9), f(10), f(11), f(12), f(13), f(14), f(15)
 #endif
 
-#ifndef likely
-#define likely(condition) __builtin_expect(!!(condition), 1)
-#endif
+#define FN_LIKELY(condition) __builtin_expect(!!(condition), 1)
 #define prefetch(address) __builtin_prefetch(address, 0, 3)
 #define prefetch_far(address) __builtin_prefetch(address, 0, 2)
 
@@ -106,7 +104,7 @@ FN_INLINE ivec fn_first(idx count) {
 
 /* Zeroes every lane from `count` on. */
 FN_INLINE vec vkeep(vec v, idx count) {
-    return likely(count >= LANES) ? v : (vec)((ivec)v & fn_first(count));
+    return FN_LIKELY(count >= LANES) ? v : (vec)((ivec)v & fn_first(count));
 }
 
 FN_INLINE ivec fn_blend(ivec mask, ivec yes, ivec no) { return (mask & yes) | (~mask & no); }
@@ -115,6 +113,10 @@ FN_INLINE ivec fn_blend(ivec mask, ivec yes, ivec no) { return (mask & yes) | (~
 FN_INLINE vec vless(vec a, vec b, vec yes, vec no) {
 #ifdef FN_AVX2
     return FN_REAL(blendv)(no, yes, (vec)(a < b));
+#elif defined(FN_X86) && !defined(FN_AVX512)
+    /* GCC 12 fails on some SSE2 blends of doubles that are written with operators. */
+    vec less = FN_REAL(cmplt)(a, b);
+    return FN_REAL(or)(FN_REAL(and)(less, yes), FN_REAL(andnot)(less, no));
 #else
     return (vec)fn_blend((ivec)(a < b), (ivec)yes, (ivec)no);
 #endif

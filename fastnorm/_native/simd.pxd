@@ -18,7 +18,7 @@ cdef extern from "simd.h" nogil:
         CACHE_LINE
         LINE_ELEMS
 
-    bint likely(bint)
+    bint likely "FN_LIKELY"(bint)
     void prefetch(const void*)
     void prefetch_far(const void*)
 
@@ -41,10 +41,14 @@ cdef extern from "simd.h" nogil:
     vec vget(const elem*, idx count)
     void vput(elem*, vec, idx count)
     void vwrite(elem*, vec, idx count, bint stream)
+    vec vget_lanes(const elem*, idx low, idx high)
+    vec vget_spaced(const elem*, idx step, idx count)
+    void vput_spaced(elem*, idx step, vec, idx count)
     void stream_fence()
     real get(const elem*)
     void put(elem*, real)
 
+    real vfirst(vec)
     real vsum(vec)
     real vlargest(vec)
     vec vload_strided(const real*, idx step)

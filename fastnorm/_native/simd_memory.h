@@ -23,7 +23,7 @@ FN_INLINE void fn_copy_short(void *to, const void *from, size_t bytes) {
 
 /* Up to `count` reals, at least one; other lanes are zero. */
 FN_INLINE vec vload_some(const real *p, idx count) {
-    if (likely(count >= LANES)) return vload(p);
+    if (FN_LIKELY(count >= LANES)) return vload(p);
 #if defined(FN_AVX512)
     return FN_REAL(maskz_loadu)((1u << count) - 1, p);
 #elif defined(FN_AVX2)
@@ -110,7 +110,7 @@ FN_INLINE packed fn_pack(vec v) {
 FN_INLINE vec vget(const elem *p, idx count) {
 #if IS_HALF
     packed h = {0};
-    if (likely(count >= LANES)) {
+    if (FN_LIKELY(count >= LANES)) {
         memcpy(&h, p, sizeof h);
         return fn_unpack(h);
     }
@@ -129,7 +129,7 @@ FN_INLINE vec vget(const elem *p, idx count) {
 /* Up to `count` elems, at least one. AVX2's masked store is not used: it is very slow on AMD. */
 FN_INLINE void vput(elem *p, vec v, idx count) {
     packed h = fn_pack(v);
-    if (likely(count >= LANES)) {
+    if (FN_LIKELY(count >= LANES)) {
         memcpy(p, &h, sizeof h);
         return;
     }
@@ -146,7 +146,7 @@ FN_INLINE void vput(elem *p, vec v, idx count) {
 /* vput that bypasses the cache if `stream` is set; p must then be a multiple of 16. */
 FN_INLINE void vwrite(elem *p, vec v, idx count, int stream) {
 #ifdef FN_X86
-    if (sizeof(packed) >= 16 && stream && likely(count >= LANES)) {
+    if (sizeof(packed) >= 16 && stream && FN_LIKELY(count >= LANES)) {
         union { packed whole; __m128i part[(sizeof(packed) + 15) / 16]; } h = {fn_pack(v)};
         for (size_t i = 0; i < sizeof(packed) / 16; i++) _mm_stream_si128((__m128i *)p + i, h.part[i]);
         return;
@@ -164,3 +164,29 @@ FN_INLINE void stream_fence(void) {
 
 FN_INLINE real get(const elem *p) { return fn_unpack((packed){*p})[0]; }
 FN_INLINE void put(elem *p, real x) { *p = fn_pack(vsplat(x))[0]; }
+
+/* The elems p[low .. high) in their own lanes; other lanes are zero. Both are from 0 to LANES. */
+FN_INLINE vec vget_lanes(const elem *p, idx low, idx high) {
+#if defined(FN_AVX512) && IS_HALF
+    return fn_unpack((packed)_mm256_maskz_loadu_epi16(((1u << high) - 1) >> low << low, p));
+#elif defined(FN_AVX512)
+    return FN_REAL(maskz_loadu)(((1u << high) - 1) >> low << low, p);
+#elif defined(FN_AVX2) && !IS_HALF
+    return FN_REAL(maskload)(p, (__m256i)(fn_first(high) & ~fn_first(low)));
+#else
+#define FN_IF_WITHIN(i) (low <= i && i < high ? p[i] : 0)
+    return fn_unpack((packed){FN_EACH(FN_IF_WITHIN)});
+#endif
+}
+
+/* vget and vput for elems that lie `step` apart. */
+FN_INLINE vec vget_spaced(const elem *p, idx step, idx count) {
+    if (FN_LIKELY(step == 1)) return vget(p, count);
+#define FN_SPACED(i) (i < count ? p[i * step] : 0)
+    return fn_unpack((packed){FN_EACH(FN_SPACED)});
+}
+
+FN_INLINE void vput_spaced(elem *p, idx step, vec v, idx count) {
+    packed h = fn_pack(v);
+    for (idx i = 0; i < LANES && i < count; i++) p[i * step] = h[i];
+}

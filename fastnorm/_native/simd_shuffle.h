@@ -19,6 +19,7 @@
     return combine(v, FN_SHUFFLE(v, v, FN_ACROSS_1))[0]
 
 FN_INLINE vec fn_add(vec a, vec b) { return a + b; }
+FN_INLINE real vfirst(vec v) { return v[0]; }
 FN_INLINE real vsum(vec v) { FN_FOLD(v, fn_add); }
 FN_INLINE real vlargest(vec v) { FN_FOLD(v, vmax); }
 

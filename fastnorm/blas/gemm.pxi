@@ -8,8 +8,12 @@ cdef enum:
     # The most columns in one product; a multiple of PANEL on every target.
     CHUNK = 64
 
+# Row i of the left factor is at left + starts[i], and the right factor is packed. But `taps` may give
+# the place of each k in a row of the left factor, or the place of each row of the right.
+cdef enum:
+    NO_TAPS, TAPS_LEFT, TAPS_RIGHT
+
 cdef struct Product:
-    # Element (i, k) of the left factor is left[starts[i] + taps[k]]; null taps mean taps[k] = k.
     const real* left
     const idx* starts
     const idx* taps
@@ -17,20 +21,23 @@ cdef struct Product:
     real* result  # [row][column], with room for one more row
     idx rows, depth
     idx columns  # a multiple of LANES
+    idx pitch  # between the result's rows
     idx depth_block  # terms summed at a time; fewer round less
+    bint accumulates
+    Lookahead* lookahead  # may be null
 
 ctypedef void (*Sgemm)(char*, char*, int*, int*, int*, float*, float*, int*, float*, int*, float*,
                        float*, int*) noexcept nogil
 
 
-cdef inline void microkernel(int rows, int vectors, bint gathers, const Product* product, idx row,
+cdef inline void microkernel(int rows, int vectors, int form, const Product* product, idx row,
                              idx first, idx depth, const real* right, real* result,
                              const char* ahead, idx ahead_step) noexcept nogil:
     cdef vec sums[BLOCK_ROWS][BLOCK_VECTORS]
     cdef vec factors[BLOCK_VECTORS]
     cdef const real* left[BLOCK_ROWS]
     cdef const idx* taps = product.taps
-    cdef idx pitch = product.columns, k, at
+    cdef idx pitch = product.pitch, k, at
     cdef vec value
     cdef int i, j
     for i in range(rows):
@@ -38,17 +45,18 @@ cdef inline void microkernel(int rows, int vectors, bint gathers, const Product*
         for j in range(vectors):
             sums[i][j] = vzero()
     for k in range(first, first + depth):
-        at = taps[k] if gathers else k
-        prefetch_far(ahead)
-        ahead += ahead_step
+        at = taps[k] if form == TAPS_LEFT else k
         for j in range(vectors):
-            factors[j] = vload(right + j * LANES)
-        right += vectors * LANES
+            factors[j] = vload(right + j * LANES + (taps[k] if form == TAPS_RIGHT else 0))
+        if form != TAPS_RIGHT:
+            prefetch_far(ahead)
+            ahead += ahead_step
+            right += vectors * LANES
         for i in range(rows):
             value = vsplat(left[i][at])
             for j in range(vectors):
                 sums[i][j] = vfma(value, factors[j], sums[i][j])
-    if first:
+    if first or product.accumulates:
         for i in range(rows):
             for j in range(vectors):
                 sums[i][j] = sums[i][j] + vload(result + i * pitch + j * LANES)
@@ -57,11 +65,11 @@ cdef inline void microkernel(int rows, int vectors, bint gathers, const Product*
             vstore(result + i * pitch + j * LANES, sums[i][j])
 
 
-cdef inline void multiply_panel(int vectors, bint gathers, const Product* product,
+cdef inline void multiply_panel(int vectors, int form, const Product* product,
                                 idx column) noexcept nogil:
     cdef idx width = vectors * LANES, rows = product.rows, first, depth, row, left_over
     cdef idx ahead_step = ceil_div(width * sizeof(real), ceil_div(rows, BLOCK_ROWS))
-    cdef const real* right = product.right + column * product.depth
+    cdef const real* right = product.right + column * (1 if form == TAPS_RIGHT else product.depth)
     cdef const char* ahead
     cdef real* result
     for first from 0 <= first < product.depth by product.depth_block:
@@ -70,35 +78,44 @@ cdef inline void multiply_panel(int vectors, bint gathers, const Product* produc
         ahead = <const char*>(right + max(depth, 64) * width)
         row = 0
         while row < rows:
-            result = product.result + row * product.columns + column
+            result = product.result + row * product.pitch + column
             left_over = rows - row
+            if product.lookahead:
+                fetch_some(product.lookahead)
             # Two blocks of four rows keep the units busier than six rows and two.
             if left_over > 8 or 4 < left_over <= 6:
-                microkernel(6, vectors, gathers, product, row, first, depth, right, result, ahead, ahead_step)
+                microkernel(6, vectors, form, product, row, first, depth, right, result, ahead, ahead_step)
                 row += 6
             elif left_over > 2:
-                microkernel(4, vectors, gathers, product, row, first, depth, right, result, ahead, ahead_step)
+                microkernel(4, vectors, form, product, row, first, depth, right, result, ahead, ahead_step)
                 row += 4
             else:
-                microkernel(2, vectors, gathers, product, row, first, depth, right, result, ahead, ahead_step)
+                microkernel(2, vectors, form, product, row, first, depth, right, result, ahead, ahead_step)
                 row += 2
             ahead += depth * ahead_step
-        right += depth * width
+        if form != TAPS_RIGHT:
+            right += depth * width
 
 
-cdef void multiply(const Product* product) noexcept nogil:
-    """result = left @ right. The including module sets GATHERS to whether it passes taps."""
+cdef inline void multiply(const Product* product, int form) noexcept nogil:
+    """result = left @ right. Each form has a wrapper, so that it is compiled once."""
     cdef idx column, vectors
     for column from 0 <= column < product.columns by PANEL:
         vectors = (product.columns - column) // LANES
         if vectors >= BLOCK_VECTORS:
-            multiply_panel(BLOCK_VECTORS, GATHERS, product, column)
+            multiply_panel(BLOCK_VECTORS, form, product, column)
         elif BLOCK_VECTORS > 2 and vectors == 3:
-            multiply_panel(3, GATHERS, product, column)
+            multiply_panel(3, form, product, column)
         elif BLOCK_VECTORS > 2 and vectors == 2:
-            multiply_panel(2, GATHERS, product, column)
+            multiply_panel(2, form, product, column)
         else:
-            multiply_panel(1, GATHERS, product, column)
+            multiply_panel(1, form, product, column)
+
+
+cdef inline idx steps_of(const Product* product, idx columns) noexcept nogil:
+    """How often products of this many columns in all call the microkernel."""
+    return (ceil_div(product.rows, BLOCK_ROWS) * ceil_div(product.depth, product.depth_block)
+            * ceil_div(columns, PANEL))
 
 
 cdef void multiply_with_blas(const Product* product, Sgemm sgemm, int left_pitch) noexcept nogil:

@@ -6,7 +6,6 @@ from numbers import Integral, Real
 from typing import Any
 
 import numpy as np
-from ml_dtypes import bfloat16
 from numpy.typing import ArrayLike
 
 Shape = tuple[int, ...]
@@ -14,13 +13,9 @@ Pair = tuple[int, int]
 FusedActivation = tuple[int, float]
 
 FLOAT32, FLOAT64 = np.dtype(np.float32), np.dtype(np.float64)
-# For each dtype that the kernels store, the one that they compute in.
-COMPUTE_TYPES = {
-    FLOAT32: FLOAT32,
-    FLOAT64: FLOAT64,
-    np.dtype(np.float16): FLOAT32,
-    np.dtype(bfloat16): FLOAT32,
-}
+# For each dtype that the kernels store, the one that they compute in. bfloat16 joins when first
+# seen, because importing ml_dtypes can take ten times as long as importing NumPy.
+COMPUTE_TYPES: dict[np.dtype, np.dtype] = {FLOAT32: FLOAT32, FLOAT64: FLOAT64, np.dtype(np.float16): FLOAT32}
 ACTIVATIONS = (None, "relu", "leaky_relu", "silu", "gelu", "sigmoid")
 NO_ACTIVATION = (0, 0.0)
 # Sizes, strides and paddings below this cannot overflow the kernels' 64-bit products.
@@ -32,6 +27,16 @@ def is_masked(value: object) -> bool:
     return "numpy.ma" in sys.modules and isinstance(value, np.ma.MaskedArray)
 
 
+def is_float(dtype: np.dtype) -> bool:
+    if dtype.kind == "V" and dtype not in COMPUTE_TYPES and dtype.name == "bfloat16":
+        COMPUTE_TYPES[dtype.newbyteorder("=")] = FLOAT32
+    return dtype in COMPUTE_TYPES or (not dtype.isnative and dtype.newbyteorder() in COMPUTE_TYPES)
+
+
+def is_real(dtype: np.dtype) -> bool:
+    return dtype.kind in "biu" or is_float(dtype)
+
+
 def real_array(function: str, name: str, value: ArrayLike) -> np.ndarray:
     if is_masked(value):
         raise TypeError(f"{function}: {name} is a masked array; fill it first, with its filled method")
@@ -39,7 +44,7 @@ def real_array(function: str, name: str, value: ArrayLike) -> np.ndarray:
         array = np.asarray(value)
     except ValueError as error:
         raise ValueError(f"{function}: {name} is not an array: {error}") from None
-    if array.dtype.kind not in "biu" and float_type(array.dtype) not in COMPUTE_TYPES:
+    if not is_real(array.dtype):
         raise TypeError(
             f"{function}: {name} must hold float16, bfloat16, float32, float64, integers or bools, "
             f"not {'None' if value is None else array.dtype}"
@@ -80,15 +85,11 @@ def parameter(function: str, name: str, value: ArrayLike, shape: Shape, dtype: n
 
 def finite_number(function: str, name: str, value: Any) -> float:
     if type(value) is not float:
-        if isinstance(value, np.ndarray) and value.ndim == 0:
-            value = value[()]
-        if isinstance(value, bool) or not isinstance(value, Real | bfloat16):
+        if isinstance(value, np.ndarray | np.generic) and value.ndim == 0 and is_real(value.dtype):
+            value = value.item()
+        if isinstance(value, bool) or not isinstance(value, Real):
             raise TypeError(f"{function}: {name} must be a number, not {value!r}")
-    if (
-        not -sys.float_info.max
-        <= (float(value) if isinstance(value, np.generic) else value)
-        <= sys.float_info.max
-    ):
+    if not abs(value) <= sys.float_info.max:
         raise ValueError(f"{function}: {name} must be finite, not {value}")
     return float(value)
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from contextlib import nullcontext
+from functools import lru_cache
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -34,6 +35,10 @@ from fastnorm.ops._images import (
 )
 from fastnorm.ops._memory import overlaps_askew
 from fastnorm.runtime import isa
+from fastnorm.runtime.threads import get_num_threads
+
+# In multiply-adds for each output.
+_TRANSPOSE_COST = 12
 
 
 class Geometry(NamedTuple):
@@ -101,17 +106,19 @@ class Convolver:
     ) -> None:
         self.function, self.weight, self.bias, self.geometry = function, weight, bias, geometry
         self.activation, self.algorithm, self.nhwc = activation, algorithm, nhwc
+        down, across = geometry.windows
         self._suits_winograd = (
-            all(window[:3] == (3, 1, 1) for window in geometry.windows)
+            down[:3] == across[:3] == (3, 1, down.dilation)
             and geometry.groups == 1
             and geometry.channels <= _winograd.MOST_CHANNELS
         )
         self._is_depthwise = 1 < geometry.groups == geometry.channels == geometry.outputs
-        if algorithm == "winograd" and not self._suits_winograd:
+        if algorithm == "winograd" and not (self._suits_winograd and down.dilation == 1):
             raise ValueError(
-                f"{function}: algorithm 'winograd' needs 3x3 filters, at most {_winograd.MOST_CHANNELS} channels "
-                f"and stride, dilation and groups of 1, not weight {weight.shape} with {geometry.windows} "
-                f"and {geometry.groups} groups"
+                f"{function}: algorithm 'winograd' needs 3x3 filters, stride, dilation and groups of 1 and "
+                f"at most {_winograd.MOST_CHANNELS} channels, not weight {weight.shape}, stride "
+                f"{down.stride, across.stride}, dilation {down.dilation, across.dilation} and "
+                f"{geometry.groups} groups"
             )
         self._forms: dict[tuple[Any, ...], tuple[np.ndarray, np.ndarray]] = {}
 
@@ -160,13 +167,18 @@ class Convolver:
             self.algorithm == "auto"
             and self._suits_winograd
             and dtype != FLOAT64
-            and _winograd.pays(self.geometry.channels, *shape[1:])
+            and _winograd.pays(*self._phases(shape))
         ):
             return self._by_winograd
         return self._by_depthwise if self._is_depthwise else self._by_direct
 
+    def _phases(self, shape: Shape) -> Shape:
+        """The sizes of the undilated convolution that Winograd runs for a result of this shape."""
+        (batch, outputs, height, width), step = shape, self.geometry.windows[0].dilation
+        return batch * step**2, self.geometry.channels, outputs, -(-height // step), -(-width // step)
+
     def _prepared(self, dtype: np.dtype, prepare: Any, *options: Any) -> tuple[np.ndarray, np.ndarray]:
-        """The filters as ``prepare(weight, *options)`` gives them, and the bias. Neither aliases the weights."""
+        """The filters as ``prepare(weight, *options)`` gives them, and the bias."""
         key = (dtype, prepare, *options)
         if key not in self._forms:
             compute = COMPUTE_TYPES[dtype]
@@ -177,25 +189,21 @@ class Convolver:
 
     def _by_winograd(self, source: Image, to: Destination, residual: np.ndarray | None) -> None:
         x, kernel = source.array, isa.winograd[source.array.dtype]
-        sizes = (*x.shape[:2], *to.array.shape[1:])
+        sizes = self._phases(to.array.shape)
         tile, with_blas = _winograd.choose_tile(*sizes), blas.backend(isa.current()) == "blas"
         filters, bias = self._prepared(x.dtype, kernel.transform_filters, tile, with_blas)
-        down, across = self.geometry.windows
-        plan = (
-            x,
-            source.planar,
-            filters,
-            tile,
-            _winograd.block_tiles(tile, *sizes),
-            (down.padding, across.padding),
-        )
+        # BLAS may round differently for another block size, and the bits must not follow the threads.
+        block = _winograd.block_tiles(tile, 2 if with_blas else get_num_threads(), *sizes)
+        plan = (x, source.planar, filters, tile, block, self.geometry.windows)
         with blas.single_threaded_sgemm if with_blas else nullcontext(0) as sgemm:
             kernel.convolve(*plan, sgemm, to.array, to.planar, bias, residual, self.activation)
 
     def _by_direct(self, source: Image, to: Destination, residual: np.ndarray | None) -> None:
         x, kernel, geometry = source.array, isa.convolution[source.array.dtype], self.geometry
-        filters, bias = self._prepared(x.dtype, kernel.pack_filters, geometry.groups)
-        plan = (x, source.planar, filters, geometry.windows, geometry.groups)
+        along_rows = source.planar and to.planar and _rows_pay(geometry, *to.array.shape[2:])
+        preparation = (np.copy,) if along_rows else (kernel.pack_filters, geometry.groups)
+        filters, bias = self._prepared(x.dtype, *preparation)
+        plan = (x, source.planar, filters, along_rows, geometry.windows, geometry.groups)
         kernel.direct(*plan, to.array, to.planar, bias, residual, self.activation)
 
     def _by_depthwise(self, source: Image, to: Destination, residual: np.ndarray | None) -> None:
@@ -204,6 +212,19 @@ class Convolver:
         kernel.depthwise(
             x, source.planar, filters, self.geometry.windows, to.array, bias, residual, self.activation
         )
+
+
+@lru_cache(256)
+def _rows_pay(geometry: Geometry, height: int, width: int) -> bool:
+    """Whether a planar image is convolved faster with the lanes along its rows than across the outputs."""
+    down, across = geometry.windows
+    channels, outputs = geometry.channels // geometry.groups, geometry.outputs // geometry.groups
+    depth, halo = channels * down.size * across.size, (across.size - 1) * across.dilation
+    # Dilation and great depth would make its patches too large.
+    if {down.stride, across.stride, down.dilation, across.dilation} != {1} or depth > 8192:
+        return False
+    along_rows = depth * (outputs + outputs % 2) * _winograd.in_vectors(height * (width + halo))
+    return along_rows < (depth + _TRANSPOSE_COST) * _winograd.in_vectors(outputs) * height * width
 
 
 def _depthwise_filters(weight: np.ndarray, planar: bool) -> np.ndarray:

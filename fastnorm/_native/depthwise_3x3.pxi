@@ -1,0 +1,116 @@
+# Depthwise 3x3 convolution at stride 1, read straight from the image.
+#
+# A vector walks down a planar image, or along a channels-last one. At each step it loads three
+# inputs from across its path, and adds them to the three outputs that they touch.
+
+cdef enum:
+    # Rows of a plane walked at once, few enough to be in the first cache for the next vector.
+    WALK_ROWS = 64
+
+cdef struct Walk:
+    const elem* source  # the first input of the first output
+    idx step, across
+    idx start, stop  # the steps whose inputs are not padding
+    idx low[3]  # the lanes of each of a step's loads that are not padding
+    idx high[3]
+    elem* out
+    const elem* residual
+    idx out_step, residual_step, outputs, lanes
+
+
+cdef inline void walk_with(const Walk* walk, const vec* weights, vec bias, Activation activation,
+                           bint whole) noexcept nogil:
+    """weights[3 * i + j] is for load j, at step i from the output's own."""
+    cdef vec oldest = bias, middle = bias, newest, value
+    cdef idx i, j
+    for i in range(walk.outputs + 2):
+        newest = bias
+        if likely(walk.start <= i < walk.stop):
+            for j in range(3):
+                if whole:
+                    value = vget(walk.source + i * walk.step + j * walk.across, LANES)
+                else:
+                    value = vget_lanes(walk.source + i * walk.step + j * walk.across, walk.low[j], walk.high[j])
+                newest = vfma(value, weights[j], newest)
+                middle = vfma(value, weights[3 + j], middle)
+                oldest = vfma(value, weights[6 + j], oldest)
+        if likely(i >= 2):
+            if walk.residual:
+                oldest = oldest + vget(walk.residual + (i - 2) * walk.residual_step, walk.lanes)
+            vput(walk.out + (i - 2) * walk.out_step, activate(oldest, activation),
+                 LANES if whole else walk.lanes)
+        oldest, middle = middle, newest
+
+
+cdef inline void take_walk(const Walk* walk, const vec* weights, vec bias, Activation activation) noexcept nogil:
+    if min(walk.lanes, walk.high[0], walk.high[2]) >= LANES and walk.low[0] == 0:
+        walk_with(walk, weights, bias, activation, True)
+    else:
+        walk_with(walk, weights, bias, activation, False)
+
+
+cdef inline void set_path(Walk* walk, const Window* window, idx first, idx outputs, idx length) noexcept nogil:
+    """The walk gives every output of its phase from `first` up to `outputs`."""
+    walk.outputs = count_below(outputs, first, window.dilation, outputs)
+    walk.start = count_below(0, origin(window, first), window.dilation, walk.outputs + 2)
+    walk.stop = count_below(length, origin(window, first), window.dilation, walk.outputs + 2)
+
+
+cdef void walk_planes(void* context, idx start, idx stop, int _thread) noexcept nogil:
+    cdef Depthwise job = (<Depthwise*>context)[0]
+    cdef const Image* out = &job.last.out
+    cdef idx d = job.down.dilation, task, n, channel, top, bottom, y, x, j
+    cdef vec weights[9]
+    cdef Walk walk
+    walk.step, walk.across = d * job.x.row_step, job.across.dilation
+    walk.out_step, walk.residual_step = d * out.row_step, d * job.last.residual.row_step
+    for task in range(start, stop):
+        n, channel = task // job.blocks_down // out.channels, task // job.blocks_down % out.channels
+        top = task % job.blocks_down * WALK_ROWS
+        bottom = min(top + WALK_ROWS, out.height)
+        for j in range(9):
+            weights[j] = vsplat(job.filters[9 * channel + j])
+        for y in range(top, min(top + d, bottom)):
+            set_path(&walk, &job.down, y, bottom, job.x.height)
+            for x from 0 <= x < out.width by LANES:
+                for j in range(3):
+                    walk.low[j] = clamp(-origin(&job.across, x) - j * walk.across, 0, LANES)
+                    walk.high[j] = clamp(job.x.width - origin(&job.across, x) - j * walk.across, 0, LANES)
+                walk.source = address(&job.x, n, channel, origin(&job.down, y), origin(&job.across, x))
+                walk.out, walk.lanes = address(out, n, channel, y, x), out.width - x
+                walk.residual = residual_at(&job.last, n, channel, y, x)
+                take_walk(&walk, weights, vsplat(job.last.bias[channel]), job.last.activation)
+
+
+cdef void walk_pixel_rows(void* context, idx start, idx stop, int _thread) noexcept nogil:
+    cdef Depthwise job = (<Depthwise*>context)[0]
+    cdef const Image* out = &job.last.out
+    cdef idx d = job.across.dilation, row, n, y, x, c, j, top, bottom
+    cdef vec weights[9]
+    cdef Walk walk
+    walk.step, walk.across = d * job.x.pixel_step, job.down.dilation * job.x.row_step
+    walk.out_step, walk.residual_step = d * out.pixel_step, d * job.last.residual.pixel_step
+    for row in range(start, stop):
+        n, y = row // out.height, row % out.height
+        top, bottom = taps_inside(&job.down, y, job.x.height)
+        for c from 0 <= c < out.channels by LANES:
+            walk.lanes = min(out.channels - c, LANES)
+            for j in range(3):
+                walk.low[j], walk.high[j] = 0, walk.lanes if top <= j < bottom else 0
+            for j in range(9):
+                weights[j] = vload_some(job.filters + (j % 3 * 3 + j // 3) * out.channels + c, walk.lanes)
+            for x in range(min(d, out.width)):
+                set_path(&walk, &job.across, x, out.width, job.x.width)
+                walk.source = address(&job.x, n, c, origin(&job.down, y), origin(&job.across, x))
+                walk.out, walk.residual = address(out, n, c, y, x), residual_at(&job.last, n, c, y, x)
+                take_walk(&walk, weights, vload_some(job.last.bias + c, walk.lanes), job.last.activation)
+
+
+cdef convolve_depthwise_3x3(Depthwise* job):
+    cdef const Image* out = &job.last.out
+    cdef int team = team_for(2.0 * size_of(out))
+    job.blocks_down = ceil_div(out.height, WALK_ROWS)
+    cdef idx tasks = out.batch * (out.channels * job.blocks_down if out.planar else out.height)
+    cdef Worker worker = walk_planes if out.planar else walk_pixel_rows
+    with nogil:
+        run(worker, job, tasks, GRAIN * tasks // size_of(out), team)

@@ -1,0 +1,68 @@
+# Memory that a block of work will soon need, fetched a few lines at a time during its products.
+#
+# The processor does not foresee a convolution's hundreds of short rows, and would otherwise wait
+# for each of them while its multipliers stand idle.
+
+cdef enum:
+    MOST_REGIONS = 4
+
+# Counts are of rows and planes; the rest is in bytes.
+cdef struct Region:
+    const char* start
+    idx length, rows, row_step, planes, plane_step
+
+cdef struct Lookahead:
+    Region regions[MOST_REGIONS]
+    int count, current
+    idx lines, lines_per_step, row, plane, offset
+
+
+cdef inline void clear_lookahead(Lookahead* ahead) noexcept nogil:
+    ahead.count = ahead.current = ahead.lines = ahead.lines_per_step = 0
+    ahead.row = ahead.plane = ahead.offset = 0
+
+
+cdef void expect(Lookahead* ahead, const Image* image, idx n, idx channel, idx channels, idx top, idx rows,
+                 idx left, idx columns) noexcept nogil:
+    """Add a box of an image, unless the image is small enough to be in a cache already."""
+    cdef idx size = sizeof(elem), bottom = min(top + rows, image.height), right = min(left + columns, image.width)
+    top, left = max(top, 0), max(left, 0)
+    if ahead.count == MOST_REGIONS or size_of(image) * size <= L2 or top >= bottom or left >= right:
+        return
+    cdef Region region = Region(<const char*>address(image, n, channel, top, left), (right - left) * size,
+                                bottom - top, image.row_step * size, channels, image.channel_step * size)
+    if not image.planar and image.pixel_step == channels:
+        region.length, region.planes = region.length * channels, 1
+    elif not image.planar:
+        region.length, region.planes, region.plane_step = channels * size, right - left, image.pixel_step * size
+    region.length += <size_t>region.start % CACHE_LINE
+    region.start -= <size_t>region.start % CACHE_LINE
+    ahead.regions[ahead.count] = region
+    ahead.count += 1
+    ahead.lines += ceil_div(region.length, CACHE_LINE) * region.rows * region.planes
+
+
+cdef inline void spread_over(Lookahead* ahead, idx steps) noexcept nogil:
+    ahead.lines_per_step = ceil_div(ahead.lines, steps)
+
+
+cdef void fetch_some(Lookahead* ahead) noexcept nogil:
+    cdef idx wanted = ahead.lines_per_step, offset = ahead.offset
+    cdef const Region* region
+    cdef const char* row
+    while ahead.current < ahead.count:
+        region = &ahead.regions[ahead.current]
+        row = region.start + ahead.plane * region.plane_step + ahead.row * region.row_step
+        while offset < region.length:
+            if not wanted:
+                ahead.offset = offset
+                return
+            prefetch_far(row + offset)
+            offset += CACHE_LINE
+            wanted -= 1
+        offset = 0
+        ahead.row += 1
+        if ahead.row == region.rows:
+            ahead.row, ahead.plane = 0, ahead.plane + 1
+            if ahead.plane == region.planes:
+                ahead.plane, ahead.current = 0, ahead.current + 1
