@@ -1,24 +1,72 @@
 """Fast CPU kernels for normalization, convolution and resize."""
 
-from fastnorm.ops.batch_norms import (
+import importlib
+from typing import Any
+
+from fastnorm import nn
+from fastnorm.graph.compiled import compile
+from fastnorm.operators.functions import (
+    add_layer_norm,
+    add_rms_norm,
+    avg_pool2d,
     batch_norm,
     batch_norm_backward,
     batch_norm_train,
     channel_norm,
-    update_running_stats,
-)
-from fastnorm.ops.convolution import PreparedConv2d, conv2d
-from fastnorm.ops.group_norms import group_norm, group_norm_backward, instance_norm, instance_norm_backward
-from fastnorm.ops.layer_norms import (
-    add_layer_norm,
-    add_rms_norm,
+    conv2d,
+    group_norm,
+    group_norm_backward,
+    instance_norm,
+    instance_norm_backward,
     layer_norm,
     layer_norm_backward,
+    max_pool2d,
+    resize,
     rms_norm,
     rms_norm_backward,
+    update_running_stats,
 )
-from fastnorm.ops.pooling import avg_pool2d, max_pool2d
-from fastnorm.ops.resize import resize
+from fastnorm.operators.prepared import PreparedConv2d
 from fastnorm.runtime import runtime_info
 from fastnorm.runtime.memory import release_memory
 from fastnorm.runtime.threads import get_num_threads, set_num_threads
+from fastnorm.tensor.modes import no_grad
+from fastnorm.tensor.tensor import Tensor
+
+__all__ = [
+    "PreparedConv2d",
+    "Tensor",
+    "add_layer_norm",
+    "add_rms_norm",
+    "avg_pool2d",
+    "batch_norm",
+    "batch_norm_backward",
+    "batch_norm_train",
+    "channel_norm",
+    "compile",
+    "conv2d",
+    "get_num_threads",
+    "group_norm",
+    "group_norm_backward",
+    "instance_norm",
+    "instance_norm_backward",
+    "layer_norm",
+    "layer_norm_backward",
+    "max_pool2d",
+    "nn",
+    "no_grad",
+    "release_memory",
+    "resize",
+    "rms_norm",
+    "rms_norm_backward",
+    "runtime_info",
+    "set_num_threads",
+    "update_running_stats",
+]
+
+
+def __getattr__(name: str) -> Any:
+    # It needs an optional package, so it loads on first use.
+    if name == "onnx":
+        return importlib.import_module("fastnorm.onnx")
+    raise AttributeError(f"module 'fastnorm' has no attribute {name!r}")

@@ -74,11 +74,13 @@ cdef inline vec normal_cdf(vec x) noexcept nogil:
     return vless(x, vzero(), tail, one - tail)
 
 
+cdef inline vec tanh_gate(vec x, real cubic) noexcept nogil:
+    """2 u, where GELU's tanh form is x * sigmoid(2 u). With `cubic` 3, x times its derivative."""
+    return x * vfma(x * x, vsplat(cubic * 1.5957691216057308 * 0.044715), vsplat(1.5957691216057308))
+
+
 cdef inline vec smooth_activation(vec x, int kind) noexcept nogil:
-    cdef vec gate = x
-    if kind == GELU_TANH:
-        # (1 + tanh(u)) / 2 is sigmoid(2 u).
-        gate = x * vfma(x * x, vsplat(1.5957691216057308 * 0.044715), vsplat(1.5957691216057308))
+    cdef vec gate = tanh_gate(x, 1) if kind == GELU_TANH else x
     gate = normal_cdf(x) if kind == GELU else sigmoid(gate)
     # The floor makes -inf give zero, not NaN.
     return gate if kind == SIGMOID else gate * vat_least(vsplat(-1000), x)

@@ -27,6 +27,9 @@ cdef inline vec activation_gradient(vec grad, vec x, Activation activation) noex
         return vless(vzero(), x, grad, grad * vsplat(activation.slope))
     if activation.kind == GELU:
         return grad * vfma(x * vsplat(0.3989422804014327), exp_negative(x * x * vsplat(-0.5)), normal_cdf(x))
+    if activation.kind == GELU_TANH:
+        gate, rest = sigmoid(tanh_gate(x, 1)), sigmoid(-tanh_gate(x, 1))
+        return grad * gate * vless(vabs(x), vsplat(20), vfma(tanh_gate(x, 3), rest, vsplat(1)), vsplat(1))
     gate, rest = sigmoid(x), sigmoid(-x)
     return grad * gate * (rest if activation.kind == SIGMOID else vfma(x, rest, vsplat(1)))
 

@@ -6,7 +6,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from fastnorm._native._pool import empty
-from fastnorm.ops._arguments import Shape, floats, integer
+from fastnorm.ops._arguments import COMPUTE_TYPES, Shape, floats, integer
 from fastnorm.ops._memory import Order, check_out, copied, deliver, overlaps
 
 
@@ -79,6 +79,14 @@ def image(function: str, x: ArrayLike, nhwc: bool) -> Image:
     x = kernel_axes(x, nhwc)
     planar = is_planar(x, not nhwc)
     return Image(fitted(x, x.dtype, planar), planar, nhwc)
+
+
+def gradient_images(grad: np.ndarray, shape: Shape, planar: bool) -> tuple[np.ndarray, np.ndarray]:
+    """`grad` in its compute type, and zeros of `shape` for scatter.pxi to add it onto."""
+    dtype = COMPUTE_TYPES[grad.dtype]
+    dx = empty(shape, dtype, order_of(planar))
+    dx.fill(0)
+    return fitted(grad, dtype, planar), dx
 
 
 class Destination:

@@ -46,11 +46,15 @@ def pays(batch: int, channels: int, outputs: int, height: int, width: int) -> bo
 
 
 @lru_cache(256)
-def block_tiles(tile: int, threads: int, batch: int, channels: int, outputs: int, height: int, width: int) -> int:
+def block_tiles(
+    tile: int, threads: int, batch: int, channels: int, outputs: int, height: int, width: int
+) -> int:
     tiles = _tile_count(tile, batch, height, width)
     tile_bytes = 4 * (tile + 2) ** 2 * (channels + min(outputs, _CHUNK))
     # Half the cache, unless so few tiles would leave the products waiting for the filters.
-    most = max(L2_BYTES // 2 // tile_bytes // _BLOCK_ROWS, 4 if channels * outputs <= 2**16 else 6) * _BLOCK_ROWS
+    most = (
+        max(L2_BYTES // 2 // tile_bytes // _BLOCK_ROWS, 4 if channels * outputs <= 2**16 else 6) * _BLOCK_ROWS
+    )
     most = max(min(most, _MOST_TILES, _MOST_SCRATCH // tile_bytes), 1)
     blocks = _ceil_div(tiles, most)
     if blocks >= 8 * threads:

@@ -1,6 +1,4 @@
-"""Two-dimensional convolution, as a function and with prepared filters."""
-
-from typing import Any
+"""Two-dimensional convolution."""
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -59,57 +57,3 @@ def conv2d(
         negative_slope=negative_slope,
     )
     return convolver(x, None, out)
-
-
-class PreparedConv2d:
-    """A convolution that prepares its filters once. The options are those of :func:`conv2d`.
-
-    It keeps a copy of the weights, may be called from several threads at once, and pickles in a
-    form that does not depend on the CPU.
-
-    Examples
-    --------
-    >>> conv = fn.PreparedConv2d(np.ones((8, 4, 3, 3)), padding="same", activation="relu")
-    >>> conv(np.zeros((1, 4, 32, 32), np.float32)).shape
-    (1, 8, 32, 32)
-    """
-
-    def __init__(
-        self,
-        weight: ArrayLike,
-        bias: ArrayLike | None = None,
-        *,
-        stride: int | Pair = 1,
-        padding: int | Pair | str = 0,
-        dilation: int | Pair = 1,
-        groups: int = 1,
-        algorithm: str = "auto",
-        channel_axis: int = 1,
-        activation: str | None = None,
-        negative_slope: float = 0.01,
-    ) -> None:
-        self._options: dict[str, Any] = {
-            "stride": stride,
-            "padding": padding,
-            "dilation": dilation,
-            "groups": groups,
-            "algorithm": algorithm,
-            "channel_axis": channel_axis,
-            "activation": activation,
-            "negative_slope": negative_slope,
-        }
-        self._convolver = convolver = Convolver.checked("PreparedConv2d", weight, bias, **self._options)
-        convolver.weight = convolver.weight.copy()
-        convolver.bias = None if convolver.bias is None else convolver.bias.copy()
-
-    def __call__(
-        self, x: ArrayLike, *, residual: ArrayLike | None = None, out: np.ndarray | None = None
-    ) -> np.ndarray:
-        """Convolve `x`. `residual`, which has the result's shape, is added before the activation."""
-        return self._convolver(x, residual, out)
-
-    def __getstate__(self) -> dict[str, Any]:
-        return {"weight": self._convolver.weight, "bias": self._convolver.bias, **self._options}
-
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        PreparedConv2d.__init__(self, **state)

@@ -1,5 +1,6 @@
 """Max and average pooling."""
 
+from collections.abc import Sequence
 from functools import lru_cache
 from typing import NamedTuple
 
@@ -7,7 +8,16 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from fastnorm.ops._arguments import COMPUTE_TYPES, Pair, Shape, flag, pair
-from fastnorm.ops._images import Destination, Image, Window, has_channels_last, image
+from fastnorm.ops._images import (
+    Destination,
+    Image,
+    Window,
+    caller_axes,
+    fitted,
+    gradient_images,
+    has_channels_last,
+    image,
+)
 from fastnorm.runtime.isa import kernels
 
 
@@ -18,12 +28,20 @@ class Sweep(NamedTuple):
     size: int
     stride: int
     padding: int
+    padding_after: int
     outputs: int
 
     def window(self) -> Window:
         """Without the taps that fall on padding for every output, so a huge window costs no scratch."""
         padding = min(self.padding, (self.outputs - 1) * self.stride)
         return Window(min(self.size - self.padding, self.length) + padding, self.stride, 1, padding)
+
+
+def sweep_of(length: int, size: int, stride: int, padding: int, padding_after: int, ceil_mode: bool) -> Sweep:
+    outputs = (length + padding + padding_after - size + (stride - 1) * ceil_mode) // stride + 1
+    # Rounding up may not add a window that holds only padding.
+    outputs -= (outputs - 1) * stride >= length + padding
+    return Sweep(length, size, stride, padding, padding_after, outputs)
 
 
 def window_options(
@@ -44,26 +62,18 @@ def sweeps(
     ceil_mode: bool,
 ) -> list[Sweep]:
     ceil_mode = flag(function, "ceil_mode", ceil_mode)
-    found = []
-    for length, size, step, pad in zip(plane, *window_options(function, kernel_size, stride, padding)):
-        outputs = (length + 2 * pad - size + (step - 1) * ceil_mode) // step + 1
-        # Rounding up may not add a window that holds only padding.
-        outputs -= (outputs - 1) * step >= length + pad
-        if outputs < 1 or length < 1:
-            raise ValueError(
-                f"{function}: kernel_size {kernel_size} does not fit x's padded plane of {plane}"
-            )
-        found.append(Sweep(length, size, step, pad, outputs))
+    sizes, strides, paddings = window_options(function, kernel_size, stride, padding)
+    found = list(map(sweep_of, plane, sizes, strides, paddings, paddings, (ceil_mode, ceil_mode)))
+    if min(*plane, found[0].outputs, found[1].outputs) < 1:
+        raise ValueError(f"{function}: kernel_size {kernel_size} does not fit x's padded plane of {plane}")
     return found
 
 
 @lru_cache(64)
 def divisors(sweep: Sweep, count_include_pad: bool, dtype: np.dtype) -> np.ndarray:
     starts = np.arange(sweep.outputs) * sweep.stride - sweep.padding
-    margin = sweep.padding if count_include_pad else 0
-    return (np.minimum(starts + sweep.size, sweep.length + margin) - np.maximum(starts, -margin)).astype(
-        dtype
-    )
+    before, after = (sweep.padding, sweep.padding_after) if count_include_pad else (0, 0)
+    return (np.minimum(starts + sweep.size, sweep.length + after) - np.maximum(starts, -before)).astype(dtype)
 
 
 def max_pool2d(
@@ -85,7 +95,7 @@ def max_pool2d(
     """
     name = "max_pool2d"
     source = image(name, x, has_channels_last(name, channel_axis))
-    return _pool(
+    return pooled(
         name, source, sweeps(name, source.array.shape[2:], kernel_size, stride, padding, ceil_mode), out
     )
 
@@ -105,13 +115,20 @@ def avg_pool2d(
     name = "avg_pool2d"
     source = image(name, x, has_channels_last(name, channel_axis))
     axes = sweeps(name, source.array.shape[2:], kernel_size, stride, padding, ceil_mode)
-    return _pool(name, source, axes, out, flag(name, "count_include_pad", count_include_pad))
+    return pooled(name, source, axes, out, flag(name, "count_include_pad", count_include_pad))
 
 
-def _pool(
+def _kernel_options(axes: Sequence[Sweep], count_include_pad: bool | None, dtype: np.dtype) -> list[object]:
+    windows = axes[0].window(), axes[1].window()
+    if count_include_pad is None:
+        return [windows]
+    return [windows, *(divisors(axis, count_include_pad, COMPUTE_TYPES[dtype]) for axis in axes)]
+
+
+def pooled(
     function: str,
     source: Image,
-    axes: list[Sweep],
+    axes: Sequence[Sweep],
     out: np.ndarray | None,
     count_include_pad: bool | None = None,
 ) -> np.ndarray:
@@ -119,9 +136,19 @@ def _pool(
     x, (down, across) = source.array, axes
     to = Destination(function, source, (*x.shape[:2], down.outputs, across.outputs), out)
     if x.size:
-        compute = COMPUTE_TYPES[x.dtype]
-        counts = (
-            [] if count_include_pad is None else [divisors(one, count_include_pad, compute) for one in axes]
-        )
-        kernels[x.dtype].pool(x, to.array, to.planar, (down.window(), across.window()), *counts)
+        kernels[x.dtype].pool(x, to.array, to.planar, *_kernel_options(axes, count_include_pad, x.dtype))
     return to.result()
+
+
+def pool_gradient(
+    grad: np.ndarray, source: Image, axes: Sequence[Sweep], count_include_pad: bool | None
+) -> np.ndarray:
+    """`grad` has the kernels' axes."""
+    wide, dx = gradient_images(grad, source.array.shape, source.planar)
+    if dx.size:
+        x, options = (
+            fitted(source.array, dx.dtype, source.planar),
+            _kernel_options(axes, count_include_pad, dx.dtype),
+        )
+        kernels[dx.dtype].pool_backward(wide, x, dx, source.planar, *options)
+    return caller_axes(dx, source.nhwc)

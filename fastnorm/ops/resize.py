@@ -1,6 +1,7 @@
 """Bilinear and nearest resize."""
 
 import math
+from collections.abc import Callable, Sequence
 from functools import lru_cache
 from typing import NamedTuple
 
@@ -18,7 +19,7 @@ from fastnorm.ops._arguments import (
     pair,
     two_values,
 )
-from fastnorm.ops._images import Destination, has_channels_last, image
+from fastnorm.ops._images import Destination, Image, caller_axes, gradient_images, has_channels_last, image
 from fastnorm.runtime.isa import kernels
 
 Scale = float | tuple[float, float]
@@ -29,8 +30,19 @@ class Stretch(NamedTuple):
 
     length: int
     size: int
-    step: float  # between the source coordinates of neighbouring outputs
-    rule: str  # "nearest", "corners" or "centres"
+    # Output i lies at the source coordinate (i + offset) * step - offset + shift.
+    step: float
+    offset: float = 0.0
+    shift: float = 0.0
+    rounding: str | None = None  # of the coordinate, for nearest: a key of _ROUNDINGS
+
+
+_ROUNDINGS: dict[str, Callable[[np.ndarray], np.ndarray]] = {
+    "floor": np.floor,
+    "ceil": np.ceil,
+    "round_prefer_floor": lambda coordinate: np.ceil(coordinate - 0.5),
+    "round_prefer_ceil": lambda coordinate: np.floor(coordinate + 0.5),
+}
 
 
 class Sources(NamedTuple):
@@ -69,21 +81,24 @@ def stretches(
         steps = [1 / one for one in scales]
     if align_corners:
         steps = [(length - 1) / (new - 1) if new > 1 else 0 for length, new in zip(plane, sizes)]
-    rule = "nearest" if nearest else "corners" if align_corners else "centres"
-    return [Stretch(a, b, 1.0 if a == b else step, rule) for a, b, step in zip(plane, sizes, steps)]
+    offset, rounding = 0.0 if nearest or align_corners else 0.5, "floor" if nearest else None
+    return [
+        Stretch(length, new, 1.0 if length == new else step, offset, rounding=rounding)
+        for length, new, step in zip(plane, sizes, steps)
+    ]
 
 
 @lru_cache(64)
 def sources(stretch: Stretch, dtype: np.dtype) -> Sources:
-    position, last = np.arange(stretch.size), stretch.length - 1
-    if stretch.rule == "nearest":
-        # PyTorch's float32 product decides which side of a whole number a coordinate falls on.
-        index = np.minimum((position.astype(np.float32) * np.float32(stretch.step)).astype(np.intp), last)
+    length, size, step, offset, shift, rounding = stretch
+    # As in PyTorch, a float32 product decides which side of a whole number a coordinate falls on.
+    position = np.arange(size).astype(np.float32 if rounding else np.float64)
+    coordinate = np.maximum((position + offset) * step - offset + shift, 0)
+    if rounding:
+        index = np.minimum(_ROUNDINGS[rounding](coordinate).astype(np.intp), length - 1)
         return Sources(index, index, None)
-    offset = 0.0 if stretch.rule == "corners" else 0.5
-    coordinate = np.maximum((position + offset) * stretch.step - offset, 0)
-    before = np.minimum(coordinate.astype(np.intp), last)
-    return Sources(before, np.minimum(before + 1, last), (coordinate - before).astype(dtype))
+    before = np.minimum(coordinate.astype(np.intp), length - 1)
+    return Sources(before, np.minimum(before + 1, length - 1), (coordinate - before).astype(dtype))
 
 
 def resize(
@@ -106,12 +121,25 @@ def resize(
     array([[[[0., 1., 2., 3., 4.]]]], dtype=float32)
     """
     source = image("resize", x, has_channels_last("resize", channel_axis))
-    x = source.array
-    down, across = stretches("resize", x.shape[2:], size, scale, mode, align_corners)
+    return stretched(
+        source, stretches("resize", source.array.shape[2:], size, scale, mode, align_corners), out
+    )
+
+
+def stretched(source: Image, axes: Sequence[Stretch], out: np.ndarray | None) -> np.ndarray:
+    x, (down, across) = source.array, axes
     to = Destination("resize", source, (*x.shape[:2], down.size, across.size), out)
-    if to.array.shape == x.shape:
+    if to.array.shape == x.shape and down.step == across.step == 1:
         to.array[...] = x
     elif x.size:
         compute = COMPUTE_TYPES[x.dtype]
         kernels[x.dtype].resize(x, to.array, to.planar, sources(down, compute), sources(across, compute))
     return to.result()
+
+
+def resize_gradient(grad: Image, axes: Sequence[Stretch]) -> np.ndarray:
+    shape = (*grad.array.shape[:2], *(axis.length for axis in axes))
+    wide, dx = gradient_images(grad.array, shape, grad.planar)
+    if dx.size:
+        kernels[dx.dtype].resize_backward(wide, dx, grad.planar, *(sources(axis, dx.dtype) for axis in axes))
+    return caller_axes(dx, grad.nhwc)

@@ -1,0 +1,156 @@
+"""Applies rules to a graph, in one pass from its inputs to its outputs."""
+
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+from fastnorm.graph.ir import Node, Value
+from fastnorm.graph.patterns import Bindings, Pattern
+from fastnorm.graph.trace import Trace, Tracer, describe
+from fastnorm.operators.base import Operator, Options
+from fastnorm.operators.shapes import RESHAPE
+
+# A longer search would make compile time grow faster than the graph.
+_LONGEST_SEARCH = 64
+
+
+class Refusal(Exception):
+    """The form is a rule's, but the meaning is not. `explain` gives the reason."""
+
+
+def require(condition: object, reason: str) -> None:
+    if not condition:
+        raise Refusal(reason)
+
+
+class Match:
+    """What a pattern found, and the means to build its replacement."""
+
+    def __init__(self, trace: Trace, root: Value, bindings: Bindings) -> None:
+        self.trace, self.root, self.named = trace, root, bindings.named
+        self._inside = dict.fromkeys(bindings.inside)
+        self._nodes = {value.node for value in bindings.inside}
+        self.replacements: dict[Value, Tracer] = {}
+
+    def __contains__(self, name: str) -> bool:
+        return name in self.named
+
+    def __getitem__(self, name: str) -> Value:
+        return self.named[name]
+
+    def node(self, name: str) -> Node:
+        node = self.named[name].node
+        assert node is not None
+        return node
+
+    def traced(self, value: Value | None) -> Any:
+        return value and Tracer(self.trace, value)
+
+    def cast(self, name: str) -> Any:
+        """A named value, in the dtype of the result."""
+        return self.traced(self[name]).astype(self.root.dtype, copy=False)
+
+    def apply(self, operator: Operator, inputs: Sequence[Any], options: Options) -> Any:
+        inputs = [self.traced(one) if isinstance(one, Value) else one for one in inputs]
+        return self.traced(self.root)._apply(operator, inputs, options)
+
+    def redo(self, node: Node, operator: Operator, inputs: Sequence[Any], options: Options) -> Any:
+        """Build a step whose first result is returned, and whose others stand in for those of `node`."""
+        made = self.apply(operator, inputs, options)
+        if not isinstance(made, tuple):
+            return made
+        self.replacements.update(zip(node.results[1:], made[1:]))
+        return made[0]
+
+    def _with_reshapes(self, value: Value) -> list[Value]:
+        reshapes = [one for one in self._inside if (node := one.made_by(RESHAPE)) and node.inputs[0] is value]
+        return [value, *reshapes]
+
+    def is_used_outside(self, value: Value) -> bool:
+        return any(user not in self._nodes for one in self._with_reshapes(value) for user in one.users)
+
+    def require_closed(self) -> None:
+        supplied = {self.root, *(one for value in self.replacements for one in self._with_reshapes(value))}
+        for value in self._inside:
+            if value not in supplied and not self._nodes.issuperset(value.users):
+                assert value.node is not None
+                raise Refusal(f"the result of its {value.node.operator.name} is returned or used outside it")
+
+
+def may_depend_on(value: Value | None, node: Node) -> bool:
+    waiting = [value]
+    for _ in range(_LONGEST_SEARCH):
+        if not waiting:
+            return False
+        source = getattr(waiting.pop(), "node", None)
+        if source is node:
+            break
+        waiting += source.operands if source else []
+    return True
+
+
+class Rule(NamedTuple):
+    """`build` gives the replacement of the match, None if the rule does not apply, or raises Refusal.
+
+    A rule with a `name` reports its refusals under it, and they keep later rules off the same node.
+    An `exact` rule keeps every bit, at least in a graph that asks for it.
+    """
+
+    pattern: Pattern
+    build: Callable[[Match], Any]
+    name: str | None = None
+    exact: bool = False
+
+
+def _try(rule: Rule, match: Match) -> bool:
+    graph, root = match.trace.graph, match.root
+    first_new = len(graph.nodes)
+    try:
+        made = rule.build(match)
+        # The sizes differ if one of the pattern's scalars or weights broadcasts the result to more.
+        if made is None or made.size != root.like.size:
+            return False
+        match.require_closed()
+        changes = {root: made, **match.replacements}
+        fitted = {
+            old: new.astype(old.dtype, copy=False).reshape(old.shape).value for old, new in changes.items()
+        }
+        for old, new in fitted.items():
+            graph.replace(old, new)
+        graph.drop_unused([old.node for old in fitted])
+        return True
+    finally:
+        graph.drop_unused(graph.nodes[first_new:])
+
+
+def _visit(trace: Trace, root: Value, rules: Sequence[Rule]) -> str | None:
+    """Apply the first rule that fits. Returns the refusal, if there was one."""
+    for rule in rules:
+        reasons = []
+        for bindings in rule.pattern.matches(root, Bindings({}, ())):
+            try:
+                if _try(rule, Match(trace, root, bindings)):
+                    return None
+            except Refusal as refusal:
+                reasons.append(refusal)
+        if reasons and rule.name:
+            return f"{rule.name} of {describe(root)} not fused: {reasons[0]}"
+    return None
+
+
+def rewrite(trace: Trace, rules: Sequence[Rule]) -> list[str]:
+    """Returns why each near match was refused."""
+    graph, refusals = trace.graph, []
+    by_root: dict[str, list[Rule]] = {}
+    for rule in rules:
+        for name in rule.pattern.roots() if rule.exact or not graph.exact else ():
+            by_root.setdefault(name, []).append(rule)
+    waiting = graph.ordered()[::-1]
+    while waiting:
+        node, first_new = waiting.pop(), len(graph.nodes)
+        if node.alive and node.results[0].like.size:
+            graph.rewriting = node
+            if refusal := _visit(trace, node.results[0], by_root.get(node.operator.name, ())):
+                refusals.append(refusal)
+            waiting += reversed(graph.nodes[first_new:])
+    graph.rewriting = None
+    return refusals

@@ -1,0 +1,27 @@
+"""Along which axes a small array varies, once NumPy has broadcast it against a large one."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from fastnorm.ops._arguments import Shape
+
+
+def padded(shape: Shape, rank: int) -> Shape:
+    return (1,) * (rank - len(shape)) + shape
+
+
+def varying_axes(shape: Shape, rank: int) -> list[int]:
+    return [axis for axis, length in enumerate(padded(shape, rank)) if length != 1]
+
+
+def varies_within(shape: Shape, axes: Sequence[int], whole: Shape) -> bool:
+    rank = len(whole)
+    return len(shape) <= rank and all(axis in axes and whole[axis] > 1 for axis in varying_axes(shape, rank))
+
+
+def as_parameter(array: Any, axes: Sequence[int], whole: Shape) -> Any:
+    """With exactly the lengths of `axes`, which it varies within."""
+    lengths = padded(array.shape, len(whole))
+    return np.broadcast_to(array.reshape([lengths[axis] for axis in axes]), [whole[axis] for axis in axes])

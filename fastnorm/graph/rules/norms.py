@@ -1,0 +1,234 @@
+"""Norms written out, up to their weight and bias."""
+
+import math
+from typing import Any
+
+import numpy as np
+
+from fastnorm.graph.ir import Value
+from fastnorm.graph.patterns import Capture, Pattern, is_near, op, reciprocal, reshaped, scalar, squared
+from fastnorm.graph.rewrite import Match, Rule, require
+from fastnorm.graph.rules.broadcasts import padded, varies_within, varying_axes
+from fastnorm.operators import norms
+from fastnorm.operators.base import Operator, Options, count_over, other_axes, reduced_shape
+from fastnorm.operators.shapes import RESHAPE
+from fastnorm.ops._arguments import FLOAT32, FLOAT64, Shape, is_float
+
+Axes = tuple[int, ...]
+UNACTIVATED = {"activation": None, "negative_slope": 0.01}
+x, eps, scale = Capture("x"), Capture("eps"), Capture("scale")
+
+
+def _average(of: Pattern, name: str) -> Pattern:
+    total = reshaped(op("sum", of).named(f"{name} reduction"))
+    mean = op("mean", of).named(f"{name} reduction")
+    return (mean | total / Capture(f"{name} count") | total * Capture(f"{name} share")).named(name)
+
+
+def _centred(name: str) -> Pattern:
+    return x - reshaped(_average(x, name)).named(f"{name} as used")
+
+
+def _variance(of: Pattern) -> Pattern:
+    return op("var", of).named("variance reduction").named("variance")
+
+
+def _normalized(centred: Pattern, variance: Pattern) -> Pattern:
+    """Reshapes keep the order of a statistic's elements, so only its last shape needs checking."""
+    spread = reshaped(reshaped(variance) + eps | variance)
+    plain_root = reshaped(op("sqrt", spread) | spread**0.5)
+    root = plain_root | reshaped(plain_root + Capture("eps outside"))
+    inverse = reshaped(reciprocal(root) | spread**-0.5 | op("sqrt", reciprocal(spread))).named("root as used")
+    root = root.named("root as used")
+    gain = reshaped((scale / root | scale * inverse).named("gain")).named("gain as used")
+    return (
+        centred / root
+        | centred * inverse
+        | centred * scale / root
+        | centred * scale * inverse
+        | centred * gain
+    )
+
+
+_second, _other = _centred("second mean"), Capture("other input")
+_MEASURED = _normalized(
+    _centred("mean"),
+    _variance(x | _second)
+    | _average(squared(_second), "variance")
+    | _variance(_other)
+    | _average(squared(_other), "variance"),
+)
+
+
+def readings(rank: int, axes: Axes) -> list[tuple[Operator, Options]]:
+    """The norms that take their moments over these axes, the likeliest first."""
+    kept = other_axes(rank, axes)
+    layer = norms.LAYER_NORM, {"axis": -1 if axes == (rank - 1,) else axes}
+    if len(kept) == 1 and kept != (0,):
+        return [(norms.BATCH_NORM_TRAIN, {"channel_axis": kept[0], **UNACTIVATED}), layer]
+    if len(kept) == 2 and kept[0] == 0:
+        instance = norms.INSTANCE_NORM, {"channel_axis": kept[1], **UNACTIVATED}
+        return [instance, layer] if rank > 3 else [layer, instance]
+    return [layer]
+
+
+def with_statistics(operator: Operator, options: Options, wanted: bool) -> Options:
+    return options | {"statistics": True} if wanted and operator is not norms.BATCH_NORM_TRAIN else options
+
+
+def _root_shape(match: Match) -> Shape | None:
+    """The shape in which the root meets x, or None if a reshape mixed it up with the scale."""
+    if "gain" not in match or match["gain"] is match["gain as used"]:
+        return match["root as used"].shape
+    return match["gain as used"].shape if match["gain"].like.size == match["root as used"].like.size else None
+
+
+def _applies(match: Match) -> bool:
+    return is_float(match["x"].dtype) and match["x"].like.ndim > 0 and _root_shape(match) is not None
+
+
+def _epsilon(match: Match) -> float:
+    require("eps outside" not in match, "eps is added outside the root")
+    require("eps" in match, "there is no eps inside the root")
+    found = scalar(match["eps"])
+    require(found is not None, "eps is not a constant scalar")
+    assert found is not None
+    require(0 < found < math.inf, f"eps is {found}, not positive and finite")
+    return found
+
+
+def _checked_axes(match: Match) -> Axes:
+    shape, axes = match["x"].shape, match.node("variance reduction").options["axes"]
+    count = count_over(shape, axes) if "other input" not in match else 0
+    require(count, "the variance is not of the same centred input")
+    for name in (name for name in ("mean", "second mean", "variance") if name in match):
+        what, options = name.split()[-1], match.node(f"{name} reduction").options
+        require(options["axes"] == axes, "the mean and the variance are over different axes")
+        divisor, share = match.named.get(f"{name} count"), match.named.get(f"{name} share")
+        exact = (
+            not divisor
+            or (is_float(divisor.dtype) and scalar(divisor) == divisor.dtype.type(count))
+            or scalar(divisor) == count
+        )
+        counted = exact and (not share or is_near(share, 1 / count)) and not options.get("ddof")
+        require(counted, f"the {what}'s divisor is not the element count, {count}")
+        used = _root_shape(match) if name == "variance" else match[f"{name} as used"].shape
+        require(
+            padded(used or (), len(shape)) == reduced_shape(shape, axes),
+            f"the {what} is broadcast along the wrong axis",
+        )
+    return axes
+
+
+def _scaled(match: Match, normalized: Any) -> Any:
+    """Times the weight, if that was multiplied in before the division."""
+    if "scale" not in match:
+        return normalized
+    weight = match.traced(match["scale"])
+    if "gain" in match and match["gain"] is not match["gain as used"]:
+        weight = np.broadcast_to(weight, match["gain"].shape).reshape(match["gain as used"].shape)
+    return normalized * weight
+
+
+def _measuring(match: Match) -> Any:
+    if not _applies(match):
+        return None
+    axes, source = _checked_axes(match), match.cast("x")
+    operator, options = readings(source.ndim, axes)[0]
+    inputs = [source, None, None]
+    if "mean" not in match:
+        operator, options, inputs = (
+            norms.RMS_NORM,
+            dict(readings(source.ndim, axes))[norms.LAYER_NORM],
+            inputs[:2],
+        )
+    named = {
+        match[name]: place
+        for name, place in (("mean", 1), ("second mean", 1), ("variance", 2))
+        if name in match
+    }
+    wanted = {value: place for value, place in named.items() if match.is_used_outside(value)}
+    made = match.apply(
+        operator, inputs, with_statistics(operator, options | {"eps": _epsilon(match)}, bool(wanted))
+    )
+    match.replacements = {value: made[place] for value, place in wanted.items()}
+    return _scaled(match, made[0] if isinstance(made, tuple) else made)
+
+
+def _channel_axis(statistic: Value, whole: Shape) -> int | None:
+    """The one axis, never the batch's, along which a statistic has a value for each channel."""
+    axes = (
+        varying_axes(statistic.shape, len(whole))
+        or [axis for axis in (1, len(whole) - 1) if whole[axis:][:1] == (1,)][:1]
+    )
+    return axes[0] if len(axes) == 1 and axes[0] and varies_within(statistic.shape, axes, whole) else None
+
+
+def _given_statistics(match: Match) -> Any:
+    shape = match["x"].shape
+    axis = _channel_axis(match["mean"], shape) if _applies(match) and "eps" in match else None
+    if axis is None or match["variance"].like.size != shape[axis]:
+        return None
+    used = padded(_root_shape(match) or (), len(shape))
+    require(
+        used == padded(match["mean"].shape, len(shape)),
+        "the mean and the variance are broadcast along different axes",
+    )
+    mean, var = (match.traced(match[name]).ravel() for name in ("mean", "variance"))
+    options = {"eps": _epsilon(match), "channel_axis": axis, **UNACTIVATED}
+    return _scaled(match, match.apply(norms.BATCH_NORM, (match.cast("x"), mean, var, None, None), options))
+
+
+def _given_divisor(match: Match) -> Any:
+    source, mean, divisor = match["x"], match["mean"], match["divisor"]
+    alike = source.dtype == mean.dtype == divisor.dtype and source.dtype in (FLOAT32, FLOAT64)
+    axis = _channel_axis(mean, source.shape) if alike and mean.like.size > 1 else None
+    if axis is None or padded(divisor.shape, source.like.ndim) != padded(mean.shape, source.like.ndim):
+        return None
+    # Multiplying by 1 and adding -0 change no bit.
+    weight, bias = (np.full(mean.like.size, one, source.dtype) for one in (1, -0.0))
+    inputs = source, match.traced(mean).ravel(), match.traced(divisor).ravel(), weight, bias
+    return match.apply(norms.CHANNEL_NORM, inputs, {"channel_axis": axis, **UNACTIVATED})
+
+
+def _grouped(match: Match) -> Any:
+    """A norm of each (sample, group) of a view that splits the channels into groups."""
+    node, shape, view = match.node("norm"), match.root.shape, match["norm"].shape
+    kept = other_axes(len(view), norms.grouping(node.operator.name, view, node.options).axes)
+    parameters = [match.traced(one) for one in node.inputs[1:]]
+    per_element = node.operator is norms.LAYER_NORM and any(node.inputs[1:])
+    split = node.inputs[0].made_by(RESHAPE)
+    if (
+        not split
+        or split.inputs[0].shape != shape
+        or len(kept) != 2
+        or (kept[0], view[0]) != (0, shape[0])
+        or per_element
+    ):
+        return None
+    groups, before = view[kept[1]], math.prod(view[: kept[1]])
+    fitting = [
+        axis
+        for axis in range(1, len(shape))
+        if math.prod(shape[:axis]) == before and shape[axis] % groups == 0
+    ]
+    if not fitting:
+        return None
+    axis = min(fitting, key=lambda one: abs(one - kept[1]))
+    parameters = [None if one is None else np.repeat(one, shape[axis] // groups) for one in parameters]
+    options = UNACTIVATED | {name: one for name, one in node.options.items() if name != "axis"}
+    return match.redo(
+        node,
+        norms.GROUP_NORM,
+        (split.inputs[0], *parameters),
+        options | {"num_groups": groups, "channel_axis": axis},
+    )
+
+
+RULES = [
+    Rule(_MEASURED, _measuring, "norm"),
+    Rule(_normalized(x, _average(squared(x), "variance")), _measuring, "RMS norm"),
+    Rule(_normalized(x - Capture("mean"), Capture("variance")), _given_statistics, "batch norm"),
+    Rule((x - Capture("mean")) / Capture("divisor"), _given_divisor, exact=True),
+    Rule(op("reshape", op("layer_norm instance_norm").named("norm")), _grouped),
+]

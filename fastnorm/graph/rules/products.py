@@ -1,0 +1,127 @@
+"""What convolutions and products with constant weights take in from the steps after them."""
+
+from typing import Any
+
+import numpy as np
+
+from fastnorm.graph.ir import Node
+from fastnorm.graph.patterns import Capture, op
+from fastnorm.graph.rewrite import Match, Rule
+from fastnorm.graph.rules.broadcasts import as_parameter, varies_within
+from fastnorm.graph.rules.norms import UNACTIVATED
+from fastnorm.operators.base import Options
+from fastnorm.operators.images import AVG_POOL
+from fastnorm.operators.norms import BATCH_NORM
+from fastnorm.operators.products import LINEAR
+from fastnorm.ops._arguments import COMPUTE_TYPES, is_float
+from fastnorm.ops.pooling import sweep_of
+
+_product, _other = op("conv2d linear").named("product"), Capture("other")
+
+
+def _linear(match: Match) -> Any:
+    x, weight = match["x"], match["weight"]
+    if weight.data is None or weight.data.ndim != 2 or not weight.data.size:
+        return None
+    if not (is_float(x.dtype) and x.dtype == weight.dtype == match.root.dtype):
+        return None
+    return match.apply(LINEAR, (x, match.traced(weight).T, None, None), UNACTIVATED)
+
+
+def _output_axis(node: Node) -> int:
+    return node.results[0].like.ndim - 1 if node.operator is LINEAR or node.options["nhwc"] else 1
+
+
+def _is_open(match: Match) -> bool:
+    """Whether the product's last step is still to add its bias, and nothing else reads the result."""
+    node, result = match.node("product"), match["product"]
+    return (
+        not (node.options["activation"] or node.inputs[3])
+        and len(result.users) == 1
+        and result.dtype == match.root.dtype
+    )
+
+
+def _with_affine(match: Match, gain: Any, shift: Any, options: Options) -> Any:
+    """``product * gain + shift``, given in float64 for each output channel."""
+    node, compute = match.node("product"), COMPUTE_TYPES[match.root.dtype]
+    x, weight, bias, _ = node.inputs
+    if any(one and one.data is None for one in (weight, bias)):
+        return None
+    with np.errstate(all="ignore"):
+        biases = ((bias.data.astype(float) if bias else 0) * gain + shift + np.zeros(weight.shape[0])).astype(
+            compute
+        )
+        if np.any(gain != 1):
+            # Transposed, so that the output channels are last and the gains broadcast along them.
+            weight = np.multiply(
+                weight.data.T, gain, out=np.empty_like(weight.data.T, compute), casting="unsafe"
+            ).T
+            if not np.isfinite(weight).all():
+                return None
+    return (
+        match.apply(node.operator, (x, weight, biases, None), node.options | options)
+        if np.isfinite(biases).all()
+        else None
+    )
+
+
+def _after_norm(match: Match) -> Any:
+    norm = match.node("norm")
+    same_axis = norm.options["channel_axis"] % match.root.like.ndim == _output_axis(match.node("product"))
+    if not (_is_open(match) and same_axis) or any(one and one.data is None for one in norm.inputs[1:]):
+        return None
+    mean, spread, weight, bias = (
+        one.data.astype(float) if one else unset for one, unset in zip(norm.inputs[1:], (0, 1, 1, 0))
+    )
+    with np.errstate(all="ignore"):
+        gain = weight / (np.sqrt(spread + norm.options["eps"]) if norm.operator is BATCH_NORM else spread)
+        shift = bias - mean * gain
+    return _with_affine(match, gain, shift, {name: norm.options[name] for name in UNACTIVATED})
+
+
+def _after_arithmetic(match: Match) -> Any:
+    other, axes, shape = match["other"], [_output_axis(match.node("product"))], match["product"].shape
+    if not _is_open(match) or other.data is None or not varies_within(other.shape, axes, shape):
+        return None
+    values = as_parameter(other.data, axes, shape).astype(float)
+    with np.errstate(all="ignore"):
+        affine = {
+            "add": (1, values),
+            "subtract": (1, -values),
+            "multiply": (values, 0),
+            "divide": (1 / values, 0),
+        }
+    return _with_affine(match, *affine[match.node("arithmetic").operator.name], {})
+
+
+def _with_residual(match: Match) -> Any:
+    node, result, other = match.node("product"), match["product"], match["other"]
+    if not _is_open(match) or other is result or (other.shape, other.dtype) != (result.shape, result.dtype):
+        return None
+    return match.apply(node.operator, (*node.inputs[:3], other), node.options)
+
+
+def _pooled(match: Match) -> Any:
+    """NumPy would sum a channels-last image on one thread, and less accurately than a planar one."""
+    x, axes = match["x"], match.node("mean").options["axes"]
+    if x.like.ndim != 4 or not set(axes) <= {2, 3} or not (is_float(x.dtype) and x.like.size):
+        return None
+    sweeps = tuple(
+        sweep_of(x.shape[axis], x.shape[axis] if axis in axes else 1, 1, 0, 0, False) for axis in (2, 3)
+    )
+    from_image = x.node is not None and x.node.options.get("nhwc") is False
+    return (
+        match.apply(AVG_POOL, [x], {"axes": sweeps, "nhwc": False, "count_include_pad": True})
+        if from_image
+        else None
+    )
+
+
+RULES = [
+    Rule(op("matmul", Capture("x"), Capture("weight")), _linear),
+    Rule(op("batch_norm channel_norm", _product).named("norm"), _after_norm),
+    Rule(op("add subtract multiply divide", _product, _other).named("arithmetic"), _after_arithmetic),
+    Rule(_product + _other, _with_residual),
+    Rule(op("mean", Capture("x")).named("mean"), _pooled),
+]

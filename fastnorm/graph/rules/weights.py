@@ -1,0 +1,97 @@
+"""What a norm takes in from around it: a weight, a bias, and a sum before it."""
+
+from typing import Any
+
+import numpy as np
+
+from fastnorm.graph.ir import Node, Value
+from fastnorm.graph.patterns import Capture, op
+from fastnorm.graph.rewrite import Match, Refusal, Rule, may_depend_on, require
+from fastnorm.graph.rules.broadcasts import as_parameter, varies_within
+from fastnorm.graph.rules.norms import readings, with_statistics
+from fastnorm.operators import norms
+from fastnorm.operators.base import Operator, Options
+
+_SAME_MOMENTS = norms.LAYER_NORM, norms.INSTANCE_NORM, norms.BATCH_NORM_TRAIN
+_WITH_BIAS = "layer_norm instance_norm group_norm batch_norm_train batch_norm channel_norm"
+_WITH_RESIDUAL = {norms.LAYER_NORM: norms.ADD_LAYER_NORM, norms.RMS_NORM: norms.ADD_RMS_NORM}
+
+
+def _reading_for(node: Node, parameter: Value) -> tuple[Operator, Options, tuple[int, ...]]:
+    """The norm with the moments of `node` whose weights lie along the axes that `parameter` does."""
+    shape, choices = node.results[0].shape, [(node.operator, node.options)]
+    if node.operator in _SAME_MOMENTS and not any(node.inputs[1:]) and node.options["eps"]:
+        axes = norms.grouping(node.operator.name, shape, node.options).axes
+        for operator, options in readings(len(shape), axes):
+            options = with_statistics(operator, options | {"eps": node.options["eps"]}, len(node.results) > 1)
+            choices.append((operator, options))
+    for operator, options in choices:
+        axes = norms.grouping(operator.name, shape, options).weight_axes
+        if varies_within(parameter.shape, axes, shape):
+            return operator, options, axes
+    raise Refusal("it is broadcast along the wrong axis")
+
+
+def _is_neutral(value: Value | None, number: float) -> bool:
+    if value is None or value.data is None:
+        return value is None
+    return bool(np.all((value.data == number) & (np.signbit(value.data) == np.signbit(number))))
+
+
+def _absorbed(match: Match) -> Any:
+    node, name = match.node("norm"), "weight" if "weight" in match else "bias"
+    result, parameter = match["norm"], match[name]
+    is_parameter = parameter.like.size < result.like.size or result.like.size == max(result.shape)
+    if node.options.get("activation") or not is_parameter or len(result.users) > 1 or parameter is result:
+        return None
+    if match.trace.graph.exact and node.operator is not norms.CHANNEL_NORM:
+        return None
+    inputs: dict[str, Any] = dict(zip(norms.INPUT_NAMES[node.operator.name], node.inputs))
+    weight, bias = inputs["weight"], inputs.get("bias")
+    unset = _is_neutral(bias, -0.0) and (name == "bias" or _is_neutral(weight, 1))
+    if not unset and (
+        match.trace.graph.exact or any(one and one.data is None for one in (weight, bias, parameter))
+    ):
+        return None
+    if len(node.results) > 1 and may_depend_on(parameter, node):
+        return None
+    require(match.root.dtype == result.dtype, f"it makes the result {match.root.dtype}")
+    operator, options, axes = _reading_for(node, parameter)
+    new = as_parameter(match.cast(name), axes, result.shape)
+    if unset:
+        inputs[name] = new
+    elif name == "bias":
+        inputs["bias"] = match.traced(bias) + new
+    else:
+        inputs["weight"] = new if weight is None else match.traced(weight) * new
+        inputs |= {"bias": match.traced(bias) * new} if bias else {}
+    return match.redo(node, operator, list(inputs.values()), options)
+
+
+def _after_sum(match: Match) -> Any:
+    node, total = match.node("norm"), match.node("total")
+    alike = all((one.shape, one.dtype) == (match.root.shape, match.root.dtype) for one in total.inputs)
+    shared = len(match["total"].users) > 1 or match["total"] in node.inputs[1:]
+    if (
+        not alike
+        or len(node.results) > 1
+        or (shared and any(may_depend_on(one, total) for one in node.inputs[1:]))
+    ):
+        return None
+    inputs = [*total.inputs, *node.inputs[1:]]
+    output, match.replacements[match["total"]] = match.apply(
+        _WITH_RESIDUAL[node.operator], inputs, node.options
+    )
+    return output
+
+
+RULES = [
+    Rule(
+        op(f"{_WITH_BIAS} rms_norm").named("norm") * Capture("weight"),
+        _absorbed,
+        "a norm's weight",
+        exact=True,
+    ),
+    Rule(op(_WITH_BIAS).named("norm") + Capture("bias"), _absorbed, "a norm's bias", exact=True),
+]
+RESIDUAL_RULES = [Rule(op("layer_norm rms_norm", op("add").named("total")).named("norm"), _after_sum)]

@@ -1,0 +1,109 @@
+"""Writes a graph as a StableHLO module, in MLIR's generic syntax. Each operator says how it lowers."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from fastnorm.graph import constants
+from fastnorm.graph.ir import Graph, Value
+from fastnorm.operators.base import Operator, Options, like
+from fastnorm.operators.operand import Operand
+
+
+def _tensor_type(array: Any) -> str:
+    dtype = array.dtype
+    prefix = {"i": "i", "u": "ui", "f": "f", "V": "bf"}.get(dtype.kind)
+    return f"tensor<{''.join(f'{length}x' for length in array.shape)}{f'{prefix}{8 * dtype.itemsize}' if prefix else 'i1'}>"
+
+
+def _dense(array: np.ndarray) -> str:
+    if array.dtype == bool:
+        elements = str(array.tolist()).lower()
+    else:
+        elements = f'"0x{array.astype(array.dtype.newbyteorder("<"), copy=False).tobytes().hex().upper()}"'
+    return f"dense<{elements if array.size else ''}> : {_tensor_type(array)}"
+
+
+def _attribute(value: Any) -> str:
+    if isinstance(value, tuple):
+        return f"array<i64: {', '.join(map(str, value))}>" if value else "array<i64>"
+    if isinstance(value, np.ndarray):
+        return f"dense<{value.tolist()}> : {_tensor_type(value.astype(np.int64))}"
+    if isinstance(value, float):
+        return f"{np.format_float_scientific(np.float32(value), min_digits=6)} : f32"
+    return value if isinstance(value, str) else f"{value} : i64"
+
+
+class Hlo(Operand):
+    """A value of the module whose body is `lines`."""
+
+    __slots__ = ("_array", "_lines", "name")
+    _priority = 1
+
+    def __init__(self, lines: list[str], name: str, array: np.ndarray) -> None:
+        self._lines, self.name, self._array = lines, name, array
+
+    def emit(
+        self, instruction: str, results: Any, *operands: Hlo, body: str | None = None, **attributes: Any
+    ) -> Any:
+        """Add an instruction whose results are like `results`. `body` names the one that it reduces with."""
+        name, likes = f"%{len(self._lines)}", results if isinstance(results, tuple) else (results,)
+        text = f'"stablehlo.{instruction}"({", ".join(one.name for one in operands)})'
+        if body:
+            one = _tensor_type(operands[-1])
+            step = f'%c = "stablehlo.{body}"(%a, %b) : ({one}, {one}) -> {one}'
+            text += f' ({{ ^bb0(%a: {one}, %b: {one}): {step} "stablehlo.return"(%c) : ({one}) -> () }})'
+        if attributes:
+            text += f" {{{', '.join(f'{key} = {_attribute(value)}' for key, value in attributes.items())}}}"
+        count = f":{len(likes)}" if len(likes) > 1 else ""
+        self._lines.append(f"{name}{count} = {text} : ({_types(operands)}) -> ({_types(likes)})")
+        made = tuple(
+            Hlo(self._lines, f"{name}#{index}" if count else name, like(one))
+            for index, one in enumerate(likes)
+        )
+        return made if count else made[0]
+
+    def constant(self, number: Any) -> Hlo:
+        return self._lift(np.array(number, self.dtype))
+
+    def _lift(self, array: Any) -> Any:
+        if array is None or isinstance(array, Hlo):
+            return array
+        core = constants.stored(array) if array.size else array
+        return np.broadcast_to(self.emit("constant", core, value=_dense(core)), array.shape)
+
+    def _apply(self, operator: Operator, inputs: Sequence[Any], options: Options) -> Any:
+        if operator.lower is None:
+            raise TypeError(f"stablehlo: {operator.name} has no StableHLO form")
+        operands = list(map(self._lift, inputs))
+        results = operator.infer(*[None if one is None else one._array for one in operands], **options)
+        return operator.lower(results, *operands, **options)
+
+
+def _types(values: Sequence[Any]) -> str:
+    return ", ".join(map(_tensor_type, values))
+
+
+def module_text(graph: Graph) -> str:
+    lines: list[str] = []
+    writer = Hlo(lines, "", np.empty(0))
+    made = {value: Hlo(lines, f"%arg{place}", value.like) for place, value in enumerate(graph.inputs)}
+    parameters = ", ".join(f"{one.name}: {_tensor_type(one)}" for one in made.values())
+
+    def lowered(value: Value | None) -> Any:
+        if value and value not in made:
+            made[value] = writer._lift(value.data)
+        return value and made[value]
+
+    for node in graph.ordered():
+        results = writer._apply(node.operator, list(map(lowered, node.inputs)), node.options)
+        made.update(zip(node.results, results if isinstance(results, tuple) else [results]))
+    outputs = list(map(lowered, graph.outputs))
+    lines.append(
+        f"return {', '.join(one.name for one in outputs)} : {_types(outputs)}" if outputs else "return"
+    )
+    body = "".join(f"    {line}\n" for line in lines)
+    return f"module @fastnorm {{\n  func.func public @main({parameters}) -> ({_types(outputs)}) {{\n{body}  }}\n}}\n"

@@ -1,0 +1,162 @@
+"""Stand-ins for arrays, which record in a graph what is done to them."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from fastnorm.graph import constants
+from fastnorm.graph.ir import Graph, Value
+from fastnorm.operators.base import Operator, Options
+from fastnorm.operators.operand import Operand
+from fastnorm.operators.shapes import ASSIGN, SLICE, Key
+from fastnorm.ops._arguments import real_array
+from fastnorm.tensor.tensor import Tensor
+
+Effect = tuple[Callable[..., None], list[Value]]
+
+
+class ValuesNeeded(TypeError):
+    """The elements of a traced value were asked for."""
+
+    def __init__(self, use: str, value: Value) -> None:
+        super().__init__(
+            f"compile: {use} needs the elements of a traced {describe(value)}, which are not known yet"
+        )
+        self.value = value
+
+
+def describe(value: Value) -> str:
+    return f"{value.dtype}{list(value.shape)}"
+
+
+@dataclass
+class _Memory:
+    """What an array would share with its views, if NumPy ran the function."""
+
+    is_argument: bool = False
+    writes: int = 0
+
+
+class Trace:
+    """A graph being built, and what is to be done with some of its values after each run."""
+
+    def __init__(self, exact: bool = False) -> None:
+        self.graph = Graph(exact)
+        self.effects: list[Effect] = []
+
+    def input(self, array: np.ndarray) -> Tracer:
+        return Tracer(self, self.graph.input(array), _Memory(is_argument=True))
+
+    def value_of(self, operand: Any) -> Value:
+        if isinstance(operand, Tracer):
+            if operand._trace is not self:
+                raise TypeError("compile: a traced value was kept from another trace")
+            return operand.value
+        if isinstance(operand, Tensor) and operand._owned:
+            # While the graph holds it, a write to the Tensor goes elsewhere.
+            return self.graph.constant(operand._read())
+        return self.graph.constant(
+            constants.interned(real_array("compile", "a constant", operand), private=False)
+        )
+
+
+def _needs_elements(method: str, use: str) -> Callable[..., Any]:
+    def answer(self: Tracer, *arguments: Any, **keywords: Any) -> Any:
+        if self.value.data is None:
+            raise ValuesNeeded(use, self.value)
+        return getattr(self.value.data, method)(*arguments, **keywords)
+
+    return answer
+
+
+class Tracer(Operand):
+    __slots__ = ("_memory", "_slice_of", "_trace", "_value", "_writes")
+    _priority = 1
+
+    def __init__(self, trace: Trace, value: Value, memory: _Memory | None = None) -> None:
+        self._trace, self._value, self._memory = trace, value, memory or _Memory()
+        self._writes = self._memory.writes
+        self._slice_of: tuple[Tracer, Key] | None = None
+
+    @property
+    def _array(self) -> np.ndarray:  # type: ignore[override]
+        return self._value.like
+
+    @property
+    def value(self) -> Value:
+        if self._writes != self._memory.writes:
+            raise TypeError(
+                "compile: an array was read after a write to memory that it shares; copy one of the two first"
+            )
+        return self._value
+
+    def _lift(self, array: np.ndarray) -> Tracer:
+        return Tracer(self._trace, self._trace.value_of(array))
+
+    def _apply(self, operator: Operator, inputs: Sequence[Any], options: Options) -> Any:
+        trace = self._trace
+        if trace.graph.finished and not trace.graph.rewriting:
+            raise TypeError("compile: a traced value was kept, and used after its function had returned")
+        # A plan prepares its own filters.
+        options = {name: one for name, one in options.items() if name != "prepared"}
+        results = trace.graph.add(
+            operator, [None if one is None else trace.value_of(one) for one in inputs], options
+        )
+        if len(results) > 1:
+            return tuple(Tracer(trace, value) for value in results)
+        result = Tracer(trace, results[0], self._memory if operator.is_view else None)
+        if operator is SLICE:
+            result._slice_of = self, options["key"]
+        return result
+
+    def _update(self, operator: Operator, inputs: Sequence[Any], options: Options) -> Any:
+        if self._memory.is_argument:
+            raise TypeError(
+                f"compile: {operator.name} would write into an argument; write x = x + y for x += y, or copy x first"
+            )
+        result = self._apply(operator, inputs, options)
+        self._check_update(operator.name, result._array)
+        changes = [(self, result.astype(self.dtype, copy=False))]
+        while whole := changes[-1][0]._slice_of:
+            changes.append((whole[0], self._apply(ASSIGN, (whole[0], changes[-1][1]), {"key": whole[1]})))
+        # Every other view of this memory is now out of date.
+        self._memory.writes += 1
+        for tracer, changed in changes:
+            tracer._value, tracer._writes = changed.value, self._memory.writes
+        return self
+
+    def _unsupported(
+        self, name: str, function: Callable[..., Any], arguments: Sequence[Any], keywords: Options
+    ) -> Any:
+        options = f" with {', '.join(keywords)}" if keywords else ""
+        raise TypeError(f"compile: {name}{options} is not supported on traced values")
+
+    def _after_each_run(self, action: Callable[..., None], values: Sequence[Any]) -> None:
+        self._trace.effects.append((action, [self._trace.value_of(one) for one in values]))
+
+    def detach(self) -> Tracer:
+        return self.copy()
+
+    clone = detach
+
+    __bool__ = _needs_elements("__bool__", "branching (if, while, and, or; np.where can be traced)")
+    __float__ = _needs_elements("__float__", "float()")
+    __int__ = _needs_elements("__int__", "int()")
+    __index__ = _needs_elements("__index__", "use as an integer")
+    __array__ = _needs_elements(
+        "__array__",
+        "np.asarray, or use as a mask or an array's index (fn.Tensor(table)[index] can be traced),",
+    )
+    item = _needs_elements("item", "item()")
+    tolist = _needs_elements("tolist", "tolist()")
+
+    def __getattr__(self, name: str) -> Any:
+        hint = "compile: " if hasattr(np.ndarray, name) else ""
+        raise AttributeError(f"{hint}{name} is not supported on traced values")
+
+    def __repr__(self) -> str:
+        return f"traced {describe(self._value)}"

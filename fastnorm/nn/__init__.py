@@ -1,0 +1,36 @@
+"""Layers with PyTorch's constructor arguments and state-dict keys. They take arrays or Tensors."""
+
+from fastnorm.nn._activations import GELU, Flatten, Identity, LeakyReLU, ReLU, Sigmoid, SiLU
+from fastnorm.nn._images import AdaptiveAvgPool2d, AvgPool2d, MaxPool2d, Upsample
+from fastnorm.nn._module import Module, ModuleList, Sequential
+from fastnorm.nn._norms import BatchNorm1d, BatchNorm2d, GroupNorm, InstanceNorm2d, LayerNorm, RMSNorm
+from fastnorm.nn._weighted import Conv2d, Linear
+
+__all__ = [
+    "GELU",
+    "AdaptiveAvgPool2d",
+    "AvgPool2d",
+    "BatchNorm1d",
+    "BatchNorm2d",
+    "Conv2d",
+    "Flatten",
+    "GroupNorm",
+    "Identity",
+    "InstanceNorm2d",
+    "LayerNorm",
+    "LeakyReLU",
+    "Linear",
+    "MaxPool2d",
+    "Module",
+    "ModuleList",
+    "RMSNorm",
+    "ReLU",
+    "Sequential",
+    "SiLU",
+    "Sigmoid",
+    "Upsample",
+]
+
+# Pickles name the public place, so that the private modules are free to move.
+for _name in __all__:
+    globals()[_name].__module__ = __name__

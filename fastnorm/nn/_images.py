@@ -1,0 +1,121 @@
+"""Pooling and upsampling layers."""
+
+from typing import Any
+
+import numpy as np
+
+from fastnorm.nn._module import Module
+from fastnorm.operators import functions
+from fastnorm.ops._arguments import LARGEST_EXTENT, Pair, flag, integer, pair, two_values
+from fastnorm.ops._images import kernel_shape
+from fastnorm.ops.pooling import window_options
+from fastnorm.ops.resize import Scale, stretches
+
+
+def _refuse(layer: str, name: str, value: Any, *allowed: Any) -> None:
+    if value not in allowed:
+        raise ValueError(f"{layer}: {name} other than {allowed[0]} is not supported, and is {value!r}")
+
+
+class MaxPool2d(Module):
+    """:func:`~fastnorm.max_pool2d`, without `dilation` or `return_indices`."""
+
+    def __init__(
+        self,
+        kernel_size: int | Pair,
+        stride: int | Pair | None = None,
+        padding: int | Pair = 0,
+        dilation: int | Pair = 1,
+        return_indices: bool = False,
+        ceil_mode: bool = False,
+    ) -> None:
+        self.kernel_size, self.stride, self.padding = window_options(
+            "MaxPool2d", kernel_size, stride, padding
+        )
+        self.ceil_mode = flag("MaxPool2d", "ceil_mode", ceil_mode)
+        _refuse("MaxPool2d", "dilation", pair("MaxPool2d", "dilation", dilation, 1), (1, 1))
+        _refuse("MaxPool2d", "return_indices", return_indices, False)
+
+    def forward(self, x: Any) -> Any:
+        return functions.max_pool2d(
+            x, self.kernel_size, stride=self.stride, padding=self.padding, ceil_mode=self.ceil_mode
+        )
+
+
+class AvgPool2d(Module):
+    """:func:`~fastnorm.avg_pool2d`, without `divisor_override`."""
+
+    def __init__(
+        self,
+        kernel_size: int | Pair,
+        stride: int | Pair | None = None,
+        padding: int | Pair = 0,
+        ceil_mode: bool = False,
+        count_include_pad: bool = True,
+        divisor_override: None = None,
+    ) -> None:
+        self.kernel_size, self.stride, self.padding = window_options(
+            "AvgPool2d", kernel_size, stride, padding
+        )
+        self.ceil_mode = flag("AvgPool2d", "ceil_mode", ceil_mode)
+        self.count_include_pad = flag("AvgPool2d", "count_include_pad", count_include_pad)
+        _refuse("AvgPool2d", "divisor_override", divisor_override, None)
+
+    def forward(self, x: Any) -> Any:
+        options = {"stride": self.stride, "padding": self.padding, "ceil_mode": self.ceil_mode}
+        return functions.avg_pool2d(x, self.kernel_size, **options, count_include_pad=self.count_include_pad)
+
+
+class AdaptiveAvgPool2d(Module):
+    """Averages down to `output_size`; None keeps an axis as it is."""
+
+    def __init__(self, output_size: int | tuple[int | None, int | None]) -> None:
+        sizes = two_values("AdaptiveAvgPool2d", "output_size", output_size)
+        self.output_size = tuple(
+            None if one is None else integer("AdaptiveAvgPool2d", "output_size", one, 1) for one in sizes
+        )
+
+    def forward(self, x: Any) -> Any:
+        plane = kernel_shape("AdaptiveAvgPool2d", np.shape(x), False)[2:]
+        sizes = [size or length for size, length in zip(self.output_size, plane)]
+        x = functions.avg_pool2d(
+            x, [1 if length % size else length // size for size, length in zip(sizes, plane)]
+        )
+        for axis, size, length in zip((2, 3), sizes, plane):
+            if length % size:
+                # Uneven windows overlap, and are taken one by one.
+                windows = [range(i * length // size, -(-(i + 1) * length // size)) for i in range(size)]
+                x = np.stack([np.take(x, window, axis).mean(axis) for window in windows], axis)
+        return x
+
+
+class Upsample(Module):
+    """:func:`~fastnorm.resize`, in mode ``"nearest"`` or ``"bilinear"``."""
+
+    def __init__(
+        self,
+        size: int | Pair | None = None,
+        scale_factor: Scale | None = None,
+        mode: str = "nearest",
+        align_corners: bool | None = None,
+        recompute_scale_factor: bool | None = None,
+    ) -> None:
+        self.size, self.scale_factor, self.mode = size, scale_factor, mode
+        self.align_corners, self.recompute_scale_factor = align_corners, recompute_scale_factor
+        self._sizes((int(LARGEST_EXTENT**0.5),) * 2)
+
+    def _sizes(self, plane: tuple[int, ...]) -> list[int]:
+        axes = stretches(
+            "Upsample", plane, self.size, self.scale_factor, self.mode, self.align_corners or False
+        )
+        return [axis.size for axis in axes]
+
+    def forward(self, x: Any) -> Any:
+        size, scale = (
+            (self._sizes(np.shape(x)[2:]), None)
+            if self.recompute_scale_factor
+            else (self.size, self.scale_factor)
+        )
+        return functions.resize(
+            x, size, scale=scale, mode=self.mode, align_corners=self.align_corners or False
+        )

@@ -1,0 +1,276 @@
+"""Normalization layers."""
+
+from collections.abc import Sequence
+from functools import partial
+from typing import Any
+
+import numpy as np
+from numpy.typing import DTypeLike
+
+from fastnorm.nn._module import Module, for_input
+from fastnorm.nn._parameters import filled, parameter_type
+from fastnorm.operators import functions
+from fastnorm.operators.operand import Operand
+from fastnorm.ops._arguments import (
+    COMPUTE_TYPES,
+    Shape,
+    epsilon,
+    flag,
+    float_type,
+    floats,
+    integer,
+    momentum_of,
+)
+from fastnorm.ops.batch_norms import update_running_stats
+from fastnorm.tensor.modes import when_known
+from fastnorm.tensor.tensor import Tensor
+
+
+class _Norm(Module):
+    weight: Tensor | None
+    bias: Tensor | None
+
+    def _make_affine(self, shape: Shape | int, weight: bool, bias: bool, device: Any, dtype: Any) -> np.dtype:
+        name = type(self).__name__
+        dtype, weight = parameter_type(name, device, dtype), flag(name, "affine", weight)
+        self.weight, self.bias = (
+            filled(shape, 1, dtype, weight),
+            filled(shape, 0, dtype, weight and flag(name, "bias", bias)),
+        )
+        return dtype
+
+    def _checked(self, x: Any, lengths: dict[int, int], ranks: Sequence[int] = ()) -> Any:
+        name = type(self).__name__
+        x = x if isinstance(x, Operand) else floats(name, "x", x)
+        if ranks and x.ndim not in ranks:
+            raise ValueError(f"{name}: x must have {' or '.join(map(str, ranks))} axes, not shape {x.shape}")
+        for axis, length in lengths.items():
+            if not -x.ndim <= axis < x.ndim or x.shape[axis] != length:
+                raise ValueError(f"{name}: x must have length {length} on axis {axis}, not shape {x.shape}")
+        return x
+
+
+class _RunningNorm(_Norm):
+    """A norm that can keep running statistics, and use them in evaluation mode."""
+
+    running_mean: Any
+    running_var: Any
+    num_batches_tracked: Any
+    unbiased_running_var = True
+
+    def _start(
+        self, num_features: int, eps: float, momentum: float | None, tracks: bool, dtype: np.dtype
+    ) -> None:
+        name = type(self).__name__
+        self.num_features, self.eps = num_features, epsilon(name, eps, zero_allowed=False)
+        self.momentum = None if momentum is None else momentum_of(name, momentum)
+        self.track_running_stats = flag(name, "track_running_stats", tracks)
+        starts = (
+            np.zeros(num_features, COMPUTE_TYPES[dtype]),
+            np.ones(num_features, COMPUTE_TYPES[dtype]),
+            np.array(0),
+        )
+        self.running_mean, self.running_var, self.num_batches_tracked = (
+            Tensor(one) if tracks else None for one in starts
+        )
+
+    def _with_running_statistics(self, x: Any) -> Any:
+        state = for_input(x, self.running_mean, self.running_var, self.weight, self.bias)
+        return functions.batch_norm(x, *state, eps=self.eps)
+
+    def _count(self, x: Any, groups: int) -> int:
+        if x.size == groups and self.training:
+            raise ValueError(
+                f"{type(self).__name__}: training needs more than one value a channel, not shape {x.shape}"
+            )
+        return x.size // max(groups, 1)
+
+    def _blend(self, momentum: float, count: int, mean: np.ndarray, var: np.ndarray) -> None:
+        running = self.running_mean, self.running_var
+        old = [tensor._array for tensor in running]
+        new = update_running_stats(
+            *old, mean, var, momentum=momentum, count=count if self.unbiased_running_var else None
+        )
+        for tensor, array in zip(running, new):
+            tensor._array = array
+
+
+class _BatchNorm(_RunningNorm):
+    _ranks: tuple[int, ...]
+
+    def __init__(
+        self,
+        num_features: int,
+        eps: float = 1e-5,
+        momentum: float | None = 0.1,
+        affine: bool = True,
+        track_running_stats: bool = True,
+        device: Any = None,
+        dtype: DTypeLike | None = None,
+        *,
+        bias: bool = True,
+        unbiased_running_var: bool = True,
+    ) -> None:
+        name = type(self).__name__
+        num_features, self.affine = integer(name, "num_features", num_features, 1), affine
+        self._start(
+            num_features,
+            eps,
+            momentum,
+            track_running_stats,
+            self._make_affine(num_features, affine, bias, device, dtype),
+        )
+        self.unbiased_running_var = flag(name, "unbiased_running_var", unbiased_running_var)
+
+    def _track(self, count: int, mean: np.ndarray, var: np.ndarray) -> None:
+        batches = np.asarray(self.num_batches_tracked._array + 1)
+        self._blend(1 / int(batches) if self.momentum is None else self.momentum, count, mean, var)
+        self.num_batches_tracked._array = batches
+
+    def forward(self, x: Any) -> Any:
+        x = self._checked(x, {1: self.num_features}, self._ranks)
+        if not self.training and self.running_mean is not None:
+            return self._with_running_statistics(x)
+        count = self._count(x, self.num_features)
+        output, mean, var = functions.batch_norm_train(x, *for_input(x, self.weight, self.bias), eps=self.eps)
+        if self.running_mean is not None and self.track_running_stats:
+            when_known(partial(self._track, count), mean, var)
+        return output
+
+
+class BatchNorm1d(_BatchNorm):
+    """Batch norm of (batch, channels) or (batch, channels, length). See :class:`BatchNorm2d`."""
+
+    _ranks = (2, 3)
+
+
+class BatchNorm2d(_BatchNorm):
+    """Batch norm of images, with running statistics as PyTorch keeps them.
+
+    With ``unbiased_running_var=False`` the running variance follows the population variance.
+    """
+
+    _ranks = (4,)
+
+
+class InstanceNorm2d(_RunningNorm):
+    """:func:`~fastnorm.instance_norm` of images."""
+
+    def __init__(
+        self,
+        num_features: int,
+        eps: float = 1e-5,
+        momentum: float | None = 0.1,
+        affine: bool = False,
+        track_running_stats: bool = False,
+        device: Any = None,
+        dtype: DTypeLike | None = None,
+        *,
+        bias: bool = True,
+    ) -> None:
+        num_features, self.affine = integer("InstanceNorm2d", "num_features", num_features, 1), affine
+        self._start(
+            num_features,
+            eps,
+            momentum,
+            track_running_stats,
+            self._make_affine(num_features, affine, bias, device, dtype),
+        )
+
+    def forward(self, x: Any) -> Any:
+        x = self._checked(x, {-3: self.num_features}, (3, 4))
+        if x.ndim == 3:
+            return self.forward(x[None])[0]
+        if self.running_mean is not None and not self.training:
+            return self._with_running_statistics(x)
+        output = functions.instance_norm(x, *for_input(x, self.weight, self.bias), eps=self.eps)
+        if self.running_mean is not None and len(x):
+            blend = partial(self._blend, self.momentum or 0.0, self._count(x, len(x) * self.num_features))
+            wide = x.astype(np.float64)
+            when_known(blend, wide.mean((0, 2, 3)), wide.var((2, 3)).mean(0))
+        return output
+
+
+class GroupNorm(_Norm):
+    """:func:`~fastnorm.group_norm` with its own weights."""
+
+    def __init__(
+        self,
+        num_groups: int,
+        num_channels: int,
+        eps: float = 1e-5,
+        affine: bool = True,
+        device: Any = None,
+        dtype: DTypeLike | None = None,
+        *,
+        bias: bool = True,
+    ) -> None:
+        self.num_groups = integer("GroupNorm", "num_groups", num_groups, 1)
+        self.num_channels = integer("GroupNorm", "num_channels", num_channels, 1)
+        if num_channels % num_groups:
+            raise ValueError(
+                f"GroupNorm: num_groups must divide the {num_channels} channels, not be {num_groups}"
+            )
+        self.eps, self.affine = epsilon("GroupNorm", eps), affine
+        self._make_affine(num_channels, affine, bias, device, dtype)
+
+    def forward(self, x: Any) -> Any:
+        x = self._checked(x, {1: self.num_channels})
+        return functions.group_norm(x, self.num_groups, *for_input(x, self.weight, self.bias), eps=self.eps)
+
+
+class _TrailingNorm(_Norm):
+    def _start(self, normalized_shape: int | Sequence[int], affine: bool, *others: Any) -> None:
+        name = type(self).__name__
+        lengths = normalized_shape if isinstance(normalized_shape, Sequence) else [normalized_shape]
+        self.normalized_shape = tuple(integer(name, "normalized_shape", length, 1) for length in lengths)
+        if not lengths:
+            raise ValueError(
+                f"{name}: normalized_shape must have at least one axis, not be {normalized_shape}"
+            )
+        self.elementwise_affine = affine
+        self._make_affine(self.normalized_shape, affine, *others)
+
+    def _with_axes(self, x: Any) -> tuple[Any, Any]:
+        lengths = dict(enumerate(self.normalized_shape, -len(self.normalized_shape)))
+        return self._checked(x, lengths), -1 if len(lengths) == 1 else tuple(lengths)
+
+
+class LayerNorm(_TrailingNorm):
+    """:func:`~fastnorm.layer_norm` over the last axes, whose lengths are `normalized_shape`."""
+
+    def __init__(
+        self,
+        normalized_shape: int | Sequence[int],
+        eps: float = 1e-5,
+        elementwise_affine: bool = True,
+        bias: bool = True,
+        device: Any = None,
+        dtype: DTypeLike | None = None,
+    ) -> None:
+        self.eps = epsilon("LayerNorm", eps)
+        self._start(normalized_shape, elementwise_affine, bias, device, dtype)
+
+    def forward(self, x: Any) -> Any:
+        x, axis = self._with_axes(x)
+        return functions.layer_norm(x, *for_input(x, self.weight, self.bias), axis=axis, eps=self.eps)
+
+
+class RMSNorm(_TrailingNorm):
+    """:func:`~fastnorm.rms_norm` over the last axes. As in PyTorch, `eps` defaults to the machine epsilon."""
+
+    def __init__(
+        self,
+        normalized_shape: int | Sequence[int],
+        eps: float | None = None,
+        elementwise_affine: bool = True,
+        device: Any = None,
+        dtype: DTypeLike | None = None,
+    ) -> None:
+        self.eps = None if eps is None else epsilon("RMSNorm", eps)
+        self._start(normalized_shape, elementwise_affine, False, device, dtype)
+
+    def forward(self, x: Any) -> Any:
+        x, axis = self._with_axes(x)
+        eps = float(np.finfo(COMPUTE_TYPES[float_type(x.dtype)]).eps) if self.eps is None else self.eps
+        return functions.rms_norm(x, *for_input(x, self.weight), axis=axis, eps=eps)

@@ -1,0 +1,271 @@
+"""NumPy's ufuncs, selection, casts and activations."""
+
+import math
+from collections.abc import Callable
+from functools import cache, partial
+from typing import Any
+
+import numpy as np
+
+from fastnorm.operators.base import Gradients, Hlo, Operator, float_like, placeholder
+from fastnorm.ops import _pointwise
+from fastnorm.ops._arguments import COMPUTE_TYPES, FLOAT32, NO_ACTIVATION, float_type, is_float
+from fastnorm.ops._memory import deliver
+
+# Below this many elements, NumPy's one thread adds faster than the kernel.
+_THREADED_SUM = 1 << 16
+
+
+def _tied(grad: np.ndarray, wins: np.ndarray, ties: np.ndarray) -> np.ndarray:
+    return np.where(wins, grad, np.where(ties, grad / 2, 0))
+
+
+def _base_gradient(g: np.ndarray, _: np.ndarray, a: np.ndarray, b: np.ndarray) -> np.ndarray:
+    return np.where(b == 0, 0, g * b * a ** (b - 1))
+
+
+def _flat(g: np.ndarray, *_: np.ndarray) -> np.ndarray:
+    return np.zeros_like(g)
+
+
+# By name: what the gradients read, then one for each input, from the gradient g, the result y and the inputs.
+_GRADIENTS: dict[str, tuple[Any, ...]] = {
+    "add": ("", lambda g, y, a, b: g, lambda g, y, a, b: g),
+    "subtract": ("", lambda g, y, a, b: g, lambda g, y, a, b: -g),
+    "multiply": ("inputs", lambda g, y, a, b: g * b, lambda g, y, a, b: g * a),
+    "divide": ("inputs", lambda g, y, a, b: g / b, lambda g, y, a, b: -g * (a / b) / b),
+    "remainder": ("inputs", lambda g, y, a, b: g, lambda g, y, a, b: -g * (a // b)),
+    "floor_divide": ("", _flat, _flat),
+    "power": ("inputs result", _base_gradient, lambda g, y, a, b: np.where(a == 0, 0, g * y * np.log(a))),
+    "maximum": (
+        "inputs",
+        lambda g, y, a, b: _tied(g, a > b, a == b),
+        lambda g, y, a, b: _tied(g, b > a, a == b),
+    ),
+    "minimum": (
+        "inputs",
+        lambda g, y, a, b: _tied(g, a < b, a == b),
+        lambda g, y, a, b: _tied(g, b < a, a == b),
+    ),
+    "positive": ("", lambda g, y, x: g),
+    "negative": ("", lambda g, y, x: -g),
+    "absolute": ("inputs", lambda g, y, x: g * np.sign(x)),
+    "square": ("inputs", lambda g, y, x: 2 * g * x),
+    "reciprocal": ("result", lambda g, y, x: -g * y * y),
+    "sqrt": ("result", lambda g, y, x: g / (2 * y)),
+    "exp": ("result", lambda g, y, x: g * y),
+    "expm1": ("result", lambda g, y, x: g * (y + 1)),
+    "log": ("inputs", lambda g, y, x: g / x),
+    "log1p": ("inputs", lambda g, y, x: g / (1 + x)),
+    "sin": ("inputs", lambda g, y, x: g * np.cos(x)),
+    "cos": ("inputs", lambda g, y, x: -g * np.sin(x)),
+    "tanh": ("result", lambda g, y, x: g * (1 - y * y)),
+    "erf": ("inputs", lambda g, y, x: g * np.exp(-x * x) * (2 / math.sqrt(math.pi))),
+    "expit": ("result", lambda g, y, x: g * y * (1 - y)),
+    **dict.fromkeys(("sign", "floor", "ceil", "rint"), ("", _flat)),
+}
+
+_SAME_NAME = "add subtract multiply divide power maximum minimum sqrt log tanh sign floor ceil"
+_INSTRUCTIONS = {name: name for name in _SAME_NAME.split()} | {
+    "negative": "negate",
+    "absolute": "abs",
+    "exp": "exponential",
+    "expm1": "exponential_minus_one",
+    "log1p": "log_plus_one",
+    "sin": "sine",
+    "cos": "cosine",
+    "expit": "logistic",
+    "rint": "round_nearest_even",
+    "fmod": "remainder",
+    "isfinite": "is_finite",
+    "invert": "not",
+    **{f"bitwise_{name}": name for name in ("and", "or", "xor")},
+}
+_COMPARISONS = {
+    "equal": "EQ",
+    "not_equal": "NE",
+    "less": "LT",
+    "less_equal": "LE",
+    "greater": "GT",
+    "greater_equal": "GE",
+}
+
+
+def _remainder(a: Hlo, b: Hlo) -> Hlo:
+    rest = np.fmod(a, b)
+    return np.where((rest != 0) & ((rest < 0) != (b < 0)), rest + b, rest)
+
+
+def _floor_divide(a: Hlo, b: Hlo) -> Hlo:
+    quotient = a.emit("divide", a, a - _remainder(a, b), b)
+    return np.rint(quotient) if is_float(a.dtype) else quotient
+
+
+def _erf(x: Hlo) -> Hlo:
+    """StableHLO has none. This series (Abramowitz and Stegun 7.1.6) has no cancellation, and erf(6) is 1."""
+    terms, limit = (110, 6) if x.dtype == np.float64 else (48, 4)
+    near = np.clip(x, -limit, limit)
+    step, total = 2 * near * near, 1
+    for n in range(terms, 0, -1):
+        total = 1 + total * step / (2 * n + 1)
+    return np.where(
+        abs(x) >= limit, np.sign(x), near * np.exp(-near * near) * total * (2 / math.sqrt(math.pi))
+    )
+
+
+_COMPOSITES: dict[str, Callable[..., Hlo]] = {
+    "positive": lambda x: x,
+    "square": lambda x: x * x,
+    "reciprocal": lambda x: x.emit("divide", x, np.broadcast_to(x.constant(1), x.shape), x),
+    "isnan": lambda x: x != x,
+    "remainder": _remainder,
+    "floor_divide": _floor_divide,
+    "erf": lambda x: _erf(widened(x)).astype(x.dtype),
+    "logical_not": lambda x: x == 0,
+    "logical_and": lambda a, b: (a != 0) & (b != 0),
+    "logical_or": lambda a, b: (a != 0) | (b != 0),
+    "logical_xor": lambda a, b: (a != 0) ^ (b != 0),
+}
+
+
+def widened(x: Hlo) -> Hlo:
+    """In the type that the kernels compute in."""
+    return x.astype(COMPUTE_TYPES[float_type(x.dtype)])
+
+
+def loop_types(ufunc: np.ufunc, kinds: tuple[Any, ...]) -> tuple[np.dtype, ...]:
+    """The dtypes that NumPy computes in, the result's last. `kinds` are dtypes, or Python's number types."""
+    return ufunc.resolve_dtypes((*kinds, None))
+
+
+def _lower_ufunc(ufunc: np.ufunc, result: np.ndarray, *inputs: Hlo) -> Hlo:
+    name, dtypes = ufunc.__name__, loop_types(ufunc, tuple(x.dtype for x in inputs))
+    operands: list[Hlo] = [np.broadcast_to(x.astype(dtype), result.shape) for x, dtype in zip(inputs, dtypes)]
+    if name in _COMPOSITES:
+        return _COMPOSITES[name](*operands)
+    if name in _COMPARISONS:
+        direction = f"#stablehlo<comparison_direction {_COMPARISONS[name]}>"
+        return inputs[0].emit("compare", result, *operands, comparison_direction=direction)
+    return inputs[0].emit(_INSTRUCTIONS[name], result, *operands)
+
+
+def _add(a: np.ndarray, b: np.ndarray, out: np.ndarray | None = None) -> np.ndarray:
+    if (
+        a.size >= _THREADED_SUM
+        and a.dtype == b.dtype == FLOAT32
+        and (a.shape, a.strides) == (b.shape, b.strides)
+    ):
+        return _pointwise.activate(a, b, NO_ACTIVATION, out)
+    return np.add(a, b, out=out)
+
+
+@cache
+def of_ufunc(ufunc: np.ufunc) -> Operator:
+    """Any elementwise ufunc runs; those in the tables above also differentiate and lower."""
+    name = ufunc.__name__
+    keeps, *rules = _GRADIENTS.get(name, ("",))
+
+    def infer(*inputs: np.ndarray) -> np.ndarray:
+        dtype = loop_types(ufunc, tuple(x.dtype for x in inputs))[-1]
+        return placeholder(np.broadcast(*inputs).shape, dtype)
+
+    def gradient(*arrays: np.ndarray) -> Gradients:
+        return [partial(rule, *arrays) for rule in rules]
+
+    lowers = name in _INSTRUCTIONS or name in _COMPARISONS or name in _COMPOSITES
+    return Operator(
+        name,
+        _add if ufunc is np.add else ufunc,
+        infer,
+        gradient if rules else None,
+        partial(_lower_ufunc, ufunc) if lowers else None,
+        keeps_inputs="inputs" in keeps,
+        keeps_result="result" in keeps,
+        in_place=True,
+    )
+
+
+def _lower_where(result: np.ndarray, condition: Hlo, *choices: Hlo) -> Hlo:
+    operands = [condition.astype(bool), *(choice.astype(result.dtype) for choice in choices)]
+    return condition.emit("select", result, *(np.broadcast_to(x, result.shape) for x in operands))
+
+
+WHERE = Operator(
+    "where",
+    lambda condition, a, b, out=None: deliver(np.where(condition, a, b), out),
+    lambda condition, a, b: placeholder(np.broadcast(condition, a, b).shape, np.result_type(a, b)),
+    lambda g, _, condition, a, b: (
+        None,
+        lambda: np.where(condition, g, 0),
+        lambda: np.where(condition, 0, g),
+    ),
+    _lower_where,
+    keeps_inputs=True,
+)
+
+CAST = Operator(
+    "astype",
+    lambda x, dtype, out=None: x.astype(dtype) if out is None else deliver(x, out),
+    lambda x, dtype: placeholder(x.shape, dtype),
+    lambda grad, _, x, dtype: (grad,),
+    lambda result, x, dtype: x if x.dtype == dtype else x.emit("convert", result, x),
+)
+
+
+def _sigmoid(x: Hlo) -> Hlo:
+    return x.emit("logistic", x, x)
+
+
+_ACTIVATIONS: dict[str | None, Callable[[Hlo, float], Hlo]] = {
+    None: lambda x, _: x,
+    "relu": lambda x, _: np.maximum(x, 0),
+    "leaky_relu": lambda x, slope: np.where(x < 0, x * slope, x),
+    "sigmoid": lambda x, _: _sigmoid(x),
+    "silu": lambda x, _: x * _sigmoid(x),
+    "gelu": lambda x, _: x * (1 + _erf(x * math.sqrt(0.5))) / 2,
+    "gelu_tanh": lambda x, _: x * (1 + np.tanh(math.sqrt(2 / math.pi) * (x + 0.044715 * x * x * x))) / 2,
+}
+
+
+def lower_activation(result: np.ndarray, x: Hlo, activation: str | None, negative_slope: float) -> Hlo:
+    return _ACTIVATIONS[activation](widened(x), negative_slope).astype(result.dtype)
+
+
+def _activation(name: str) -> Operator:
+    def run(x: np.ndarray, negative_slope: float = 0.01, out: np.ndarray | None = None) -> np.ndarray:
+        return _pointwise.activate(x, None, _pointwise.fused(name, negative_slope), out)
+
+    def gradient(
+        grad: np.ndarray, result: np.ndarray, x: np.ndarray, negative_slope: float = 0.01
+    ) -> Gradients:
+        before = result if name == "relu" else x
+        return (_pointwise.activation_gradient(grad, before, _pointwise.fused(name, negative_slope)),)
+
+    return Operator(
+        name,
+        run,
+        lambda x, negative_slope=0.01: float_like(x),
+        gradient,
+        lambda result, x, negative_slope=0.01: lower_activation(result, x, name, negative_slope),
+        keeps_inputs=name != "relu",
+        keeps_result=name == "relu",
+        in_place=True,
+    )
+
+
+ACTIVATIONS = {name: _activation(name) for name in _ACTIVATIONS if name}
+
+
+def before_activation(
+    grad: np.ndarray,
+    result: np.ndarray,
+    unactivated: Callable[[], np.ndarray],
+    activation: str | None,
+    slope: float,
+) -> np.ndarray:
+    """The gradient of what a fused activation was given, which is computed again unless signs tell enough."""
+    if activation is None:
+        return grad
+    keeps_sign = activation == "relu" or (activation == "leaky_relu" and slope > 0)
+    before = result if keeps_sign else unactivated()
+    return _pointwise.activation_gradient(grad, before, _pointwise.fused(activation, slope))

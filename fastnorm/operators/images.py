@@ -1,0 +1,214 @@
+"""Convolution, resize and pooling. `nhwc` says whether the shapes have the channels last."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from fastnorm.operators.base import Gradients, Hlo, Operator, placeholder
+from fastnorm.operators.elementwise import before_activation, lower_activation, widened
+from fastnorm.ops import _pointwise
+from fastnorm.ops._arguments import Pair, Shape, float_type, shaped
+from fastnorm.ops._convolution_gradients import TransposedConvolver, filter_gradient, swapped_filters
+from fastnorm.ops._convolver import Convolver, Geometry
+from fastnorm.ops._images import caller_axes, caller_shape, image, kernel_axes, kernel_shape
+from fastnorm.ops.pooling import Sweep, divisors, pool_gradient, pooled
+from fastnorm.ops.resize import Stretch, resize_gradient, sources, stretched
+
+
+def _image_like(x: np.ndarray, shape: Shape, nhwc: bool) -> np.ndarray:
+    return placeholder(caller_shape(shape, nhwc), float_type(x.dtype))
+
+
+def _prepare_conv(
+    _: np.ndarray,
+    weight: np.ndarray,
+    bias: np.ndarray | None,
+    geometry: Geometry,
+    algorithm: str,
+    nhwc: bool,
+    activation: str | None,
+    negative_slope: float,
+) -> Convolver:
+    return Convolver(
+        "conv2d", weight, bias, geometry, _pointwise.fused(activation, negative_slope), algorithm, nhwc
+    )
+
+
+def _conv(
+    x: np.ndarray,
+    weight: np.ndarray,
+    bias: np.ndarray | None,
+    residual: np.ndarray | None,
+    prepared: Convolver | None = None,
+    out: np.ndarray | None = None,
+    **options: Any,
+) -> np.ndarray:
+    return (prepared or _prepare_conv(x, weight, bias, **options))(x, residual, out)
+
+
+def _infer_conv(
+    x: np.ndarray,
+    _: np.ndarray,
+    __: Any,
+    residual: np.ndarray | None,
+    geometry: Geometry,
+    nhwc: bool,
+    **___: Any,
+) -> np.ndarray:
+    result = _image_like(x, geometry.output_shape("conv2d", kernel_shape("conv2d", x.shape, nhwc)), nhwc)
+    if residual is not None:
+        shaped("conv2d", "residual", residual, result.shape)
+    return result
+
+
+def _conv_gradient(grad: np.ndarray, result: np.ndarray, *inputs: Any, **options: Any) -> Gradients:
+    geometry, nhwc = options["geometry"], options["nhwc"]
+    plain = options | {"activation": None, "prepared": None}
+    grad = before_activation(
+        grad, result, lambda: _conv(*inputs, **plain), options["activation"], options["negative_slope"]
+    )
+    planes, x, weight = kernel_axes(grad, nhwc), kernel_axes(inputs[0], nhwc), inputs[1]
+
+    def of_x() -> np.ndarray:
+        return caller_axes(
+            TransposedConvolver(weight, None, geometry, x.shape[2:], planes.shape[2:])(planes), nhwc
+        )
+
+    return of_x, lambda: filter_gradient(planes, x, geometry), lambda: planes.sum((0, 2, 3), float), grad
+
+
+def _convolution(x: Hlo, weight: Hlo, bias: Hlo | None, shape: Shape, groups: int, **windows: Any) -> Hlo:
+    x = widened(x)
+    result = x.emit(
+        "convolution",
+        placeholder(shape, x.dtype),
+        x,
+        weight.astype(x.dtype),
+        dimension_numbers="#stablehlo.conv<[b, f, 0, 1]x[o, i, 0, 1]->[b, f, 0, 1]>",
+        feature_group_count=groups,
+        batch_group_count=1,
+        **windows,
+    )
+    return result if bias is None else result + bias.astype(x.dtype)[:, None, None]
+
+
+def _lower_conv(result: np.ndarray, x: Hlo, weight: Hlo, bias: Hlo, residual: Hlo, **options: Any) -> Hlo:
+    geometry, nhwc = options["geometry"], options["nhwc"]
+    _, strides, dilations, paddings = zip(*geometry.windows)
+    windows = {"window_strides": strides, "rhs_dilation": dilations}
+    padding = np.array([paddings, geometry.padding_after]).T
+    shape = kernel_axes(result, nhwc).shape
+    total = _convolution(
+        kernel_axes(x, nhwc), weight, bias, shape, geometry.groups, padding=padding, **windows
+    )
+    total = caller_axes(total, nhwc)
+    if residual is not None:
+        total = total + residual.astype(total.dtype)
+    return lower_activation(result, total, options["activation"], options["negative_slope"])
+
+
+CONV = Operator("conv2d", _conv, _infer_conv, _conv_gradient, _lower_conv, _prepare_conv, keeps_inputs=True)
+
+
+def _prepare_transposed(
+    x: Any, weight: np.ndarray, bias: Any, geometry: Geometry, plane: Pair
+) -> TransposedConvolver:
+    return TransposedConvolver(weight, bias, geometry, plane, x.shape[2:])
+
+
+def _transposed(
+    *inputs: Any, prepared: TransposedConvolver | None = None, out: np.ndarray | None = None, **options: Any
+) -> np.ndarray:
+    return (prepared or _prepare_transposed(*inputs, **options))(inputs[0], out)
+
+
+def _lower_transposed(
+    result: np.ndarray, x: Hlo, weight: Hlo, bias: Hlo, geometry: Geometry, plane: Pair
+) -> Hlo:
+    sizes, strides, dilations, paddings = zip(*geometry.windows)
+    before = (np.array(sizes) - 1) * dilations - paddings
+    after = np.array(plane) + paddings - (np.array(x.shape[2:]) - 1) * strides - 1
+    filters = swapped_filters(weight, geometry.groups)[:, :, ::-1, ::-1]
+    windows = {"lhs_dilation": strides, "rhs_dilation": dilations, "padding": np.array([before, after]).T}
+    return _convolution(x, filters, bias, result.shape, geometry.groups, **windows).astype(result.dtype)
+
+
+# `geometry` is that of the convolution from the result's `plane` to the input.
+CONV_TRANSPOSE = Operator(
+    "conv_transpose2d",
+    _transposed,
+    lambda x, weight, bias, geometry, plane: _image_like(x, (len(x), geometry.channels, *plane), False),
+    lower=_lower_transposed,
+    prepare=_prepare_transposed,
+)
+
+
+def _infer_planes(x: np.ndarray, plane: Sequence[int], nhwc: bool) -> np.ndarray:
+    return _image_like(x, (*kernel_axes(x, nhwc).shape[:2], *plane), nhwc)
+
+
+def _lower_resize(result: np.ndarray, x: Hlo, axes: Sequence[Stretch], nhwc: bool) -> Hlo:
+    x = widened(kernel_axes(x, nhwc))
+    for axis in (3, 2):
+        before, after, fraction = sources(axes[axis - 2], x.dtype)
+        if fraction is None:
+            x = np.take(x, before, axis)
+        else:
+            weight = fraction if axis == 3 else fraction[:, None]
+            x = np.take(x, before, axis) * (1 - weight) + np.take(x, after, axis) * weight
+    return caller_axes(x, nhwc).astype(result.dtype)
+
+
+RESIZE = Operator(
+    "resize",
+    lambda x, axes, nhwc, out=None: stretched(image("resize", x, nhwc), axes, out),
+    lambda x, axes, nhwc: _infer_planes(x, [axis.size for axis in axes], nhwc),
+    lambda grad, _, x, axes, nhwc: (resize_gradient(image("resize", grad, nhwc), axes),),
+    _lower_resize,
+)
+
+
+def _lower_pool(
+    result: np.ndarray, x: Hlo, axes: Sequence[Sweep], nhwc: bool, count_include_pad: bool | None = None
+) -> Hlo:
+    x, (down, across) = widened(kernel_axes(x, nhwc)), axes
+    padding = [
+        (one.padding, (one.outputs - 1) * one.stride + one.size - one.length - one.padding) for one in axes
+    ]
+    total = x.emit(
+        "reduce_window",
+        placeholder(kernel_axes(result, nhwc).shape, x.dtype),
+        x,
+        x.constant(-np.inf if count_include_pad is None else 0),
+        body="maximum" if count_include_pad is None else "add",
+        window_dimensions=(1, 1, down.size, across.size),
+        window_strides=(1, 1, down.stride, across.stride),
+        padding=np.maximum([(0, 0), (0, 0), *padding], 0),
+    )
+    if count_include_pad is not None:
+        total = total / np.outer(*(divisors(one, count_include_pad, x.dtype) for one in axes))
+    return caller_axes(total, nhwc).astype(result.dtype)
+
+
+def _pool(name: str) -> Operator:
+    def run(x: np.ndarray, axes: Sequence[Sweep], nhwc: bool, out: Any = None, **options: Any) -> np.ndarray:
+        return pooled(name, image(name, x, nhwc), axes, out, **options)
+
+    def gradient(
+        grad: np.ndarray,
+        _: Any,
+        x: np.ndarray,
+        axes: Sequence[Sweep],
+        nhwc: bool,
+        count_include_pad: Any = None,
+    ) -> Gradients:
+        return (pool_gradient(kernel_axes(grad, nhwc), image(name, x, nhwc), axes, count_include_pad),)
+
+    def infer(x: np.ndarray, axes: Sequence[Sweep], nhwc: bool, **_: Any) -> np.ndarray:
+        return _infer_planes(x, [axis.outputs for axis in axes], nhwc)
+
+    return Operator(name, run, infer, gradient, _lower_pool, keeps_inputs=True)
+
+
+MAX_POOL, AVG_POOL = _pool("max_pool2d"), _pool("avg_pool2d")

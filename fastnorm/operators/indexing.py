@@ -1,0 +1,89 @@
+"""NumPy's indexing, in terms of slices, transposes and gathers."""
+
+import operator
+from typing import Any
+
+import numpy as np
+
+from fastnorm.operators.shapes import GATHER, SLICE, Key
+
+
+def _is_basic(part: Any) -> bool:
+    return (
+        part is None
+        or part is Ellipsis
+        or (isinstance(part, int | np.integer | slice) and type(part) is not bool)
+    )
+
+
+def _plain(part: Any) -> Any:
+    """With Python's integers, which cannot change afterwards."""
+    if isinstance(part, slice):
+        return slice(
+            *(None if one is None else operator.index(one) for one in (part.start, part.stop, part.step))
+        )
+    return part if part is None or part is Ellipsis else int(part)
+
+
+def _index_array(part: Any) -> Any:
+    if not hasattr(part, "dtype"):
+        part = np.asarray(part)
+        part = part if part.size else part.astype(np.intp)
+    if part.dtype.kind not in "biu":
+        raise IndexError(f"an index array must hold integers or bools, not {part.dtype}")
+    return part
+
+
+def _parts(key: Any) -> list[Any]:
+    parts = [
+        _plain(part) if _is_basic(part) else _index_array(part)
+        for part in (key if isinstance(key, tuple) else [key])
+    ]
+    return parts if any(part is Ellipsis for part in parts) else [*parts, Ellipsis]
+
+
+def fixed_key(key: Any) -> Key:
+    """A copy of the key, with plain arrays in it."""
+    return tuple(part if _is_basic(part) else np.array(part) for part in _parts(key))
+
+
+def _axes_taken(part: Any) -> int:
+    if part is None or part is Ellipsis:
+        return 0
+    return 1 if _is_basic(part) or part.dtype.kind != "b" else part.ndim
+
+
+def subscript(x: Any, key: Any) -> Any:
+    parts = _parts(key)
+    if all(map(_is_basic, parts)):
+        return x._apply(SLICE, (x,), {"key": tuple(parts)})
+    # Beside an array, an integer counts as one too.
+    places = [place for place, part in enumerate(parts) if isinstance(part, int) or not _is_basic(part)]
+    basic: list[Any] = []
+    axes: list[int] = []
+    indices: list[Any] = []
+    masked: dict[int, int] = {}
+    rank = 0
+    for place, part in enumerate(parts):
+        if place not in places:
+            basic.append(part)
+            rank += x.ndim - sum(map(_axes_taken, parts)) if part is Ellipsis else 1
+            continue
+        found = [np.asarray(part) if isinstance(part, int) else part]
+        if found[0].dtype.kind == "b":
+            mask = np.atleast_1d(np.asarray(part))
+            found, masked = list(mask.nonzero()), masked | dict(enumerate(mask.shape, rank))
+        basic += [slice(None)] * len(found) if _axes_taken(part) else [None]
+        axes += range(rank, rank + len(found))
+        indices += found
+        rank += len(found)
+    sliced = x._apply(SLICE, (x,), {"key": tuple(basic)})
+    if any(sliced.shape[axis] != length for axis, length in masked.items()):
+        raise IndexError(f"a boolean index does not match the shape {x.shape}")
+    sliced = sliced.transpose(*axes, *(axis for axis in range(rank) if axis not in axes))
+    taken = x._apply(GATHER, (sliced, *indices), {})
+    if places[-1] - places[0] >= len(places):
+        return taken
+    # Index arrays side by side keep their place among the axes.
+    count = taken.ndim - (rank - len(axes))
+    return np.moveaxis(taken, range(count), range(axes[0], axes[0] + count))

@@ -1,0 +1,306 @@
+"""The norms. All take moments over some axes and then an affine pass, so they share one description.
+
+With the option ``statistics``, a norm that measures its input also returns the mean and the variance,
+one value for each group in C order.
+"""
+
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from fastnorm.operators.base import (
+    Gradients,
+    Hlo,
+    Operator,
+    Options,
+    along,
+    count_over,
+    float_like,
+    other_axes,
+    placeholder,
+    reduced_shape,
+)
+from fastnorm.operators.elementwise import before_activation, lower_activation, widened
+from fastnorm.ops import _norm_layout, batch_norms, group_norms, layer_norms
+from fastnorm.ops._arguments import (
+    COMPUTE_TYPES,
+    NO_ACTIVATION,
+    Shape,
+    epsilon,
+    floats,
+    fused_activation,
+    shaped,
+)
+from fastnorm.ops._memory import Order
+from fastnorm.ops._normalize import normalize
+
+_ACTIVATION = ("activation", "negative_slope")
+
+
+class Grouping(NamedTuple):
+    """Seen with the shape `view`, x has its moments taken over `axes`."""
+
+    view: Shape
+    axes: tuple[int, ...]
+    weight_axes: tuple[int, ...]  # of x itself
+
+
+def _layout(name: str, x: np.ndarray, options: Options) -> _norm_layout.Layout:
+    """The kernel's layout. Asking for it checks the options."""
+    if "axis" in options:
+        return _norm_layout.over_axes(name, x, options["axis"])
+    if name == "group_norm":
+        return _norm_layout.by_group(name, x, options["channel_axis"], options["num_groups"])
+    if name == "instance_norm":
+        return _norm_layout.by_instance(name, x, options["channel_axis"])
+    return _norm_layout.by_channel(name, x, options["channel_axis"], sums=False)
+
+
+def grouping(name: str, shape: Shape, options: Options) -> Grouping:
+    if "axis" in options:
+        axis = options["axis"]
+        axes = _norm_layout.normalized_axes(name, tuple(axis) if isinstance(axis, list) else axis, len(shape))
+        return Grouping(shape, axes, axes)
+    channel = options["channel_axis"] % len(shape)
+    if name not in ("group_norm", "instance_norm"):
+        return Grouping(shape, other_axes(len(shape), [channel]), (channel,))
+    groups = options.get("num_groups", shape[channel])
+    view = (*shape[:channel], groups, shape[channel] // groups, *shape[channel + 1 :])
+    return Grouping(view, other_axes(len(view), [0, channel]), (channel,))
+
+
+def _infer(name: str, names: Sequence[str], x: np.ndarray, *others: Any, **options: Any) -> Any:
+    x = float_like(x)
+    layout = _layout(name, x, options)
+    for argument, value in zip(names, others):
+        if value is not None or argument not in ("weight", "bias"):
+            shaped(name, argument, value, x.shape if argument == "residual" else layout.weight_shape)
+    epsilon(name, options.get("eps", 1.0), zero_allowed="batch" not in name)
+    fused_activation(name, options.get("activation"), options.get("negative_slope", 0.0))
+    if name == "batch_norm_train":
+        _norm_layout.channel_count(name, x.shape, options["channel_axis"])
+    elif not options.get("statistics"):
+        return (x, x) if "residual" in names else x
+    view, axes, _ = grouping(name, x.shape, options)
+    statistic = placeholder([view[axis] for axis in other_axes(len(view), axes)], layout.compute)
+    return x, statistic, statistic
+
+
+def _with_statistics(
+    name: str, x: np.ndarray, weight: Any, bias: Any = None, **options: Any
+) -> tuple[Any, ...]:
+    x = floats(name, "x", x)
+    layout, (view, axes, _) = _layout(name, x, options), grouping(name, x.shape, options)
+    kept = other_axes(len(view), axes)
+    # The kernel numbers the groups as they lie in memory.
+    order: Order = (
+        tuple(kept.index(axis) for axis in layout.order if axis in kept) if "axis" in options else (0, 1)
+    )
+    stored = np.empty((2, *[view[kept[place]] for place in order]), layout.compute)
+    fused = (
+        fused_activation(name, *map(options.get, _ACTIVATION)) if "activation" in options else NO_ACTIVATION
+    )
+    mean, var = stored[0, ...], stored[1, ...]
+    output = normalize(
+        name, layout, x, weight, bias, options["eps"], None, "rms" not in name, fused, mean, var
+    )
+    return output, *(one.transpose(np.argsort(order)).copy() for one in (mean, var))
+
+
+def _runner(function: Callable[..., Any]) -> Callable[..., Any]:
+    def run(x: np.ndarray, *others: Any, statistics: bool = False, **options: Any) -> Any:
+        if statistics:
+            return _with_statistics(function.__name__, x, *others, **options)
+        if "num_groups" in options:
+            return function(x, options.pop("num_groups"), *others, **options)
+        return function(x, *others, **options)
+
+    return run
+
+
+def _affine(result: np.ndarray, x: Hlo, axes: Sequence[int], weight: Hlo, bias: Hlo, options: Options) -> Hlo:
+    if weight is not None:
+        x = x * along(weight.astype(x.dtype), axes, x.shape)
+    if bias is not None:
+        x = x + along(bias.astype(x.dtype), axes, x.shape)
+    return lower_activation(result, x, options.get("activation"), options.get("negative_slope", 0.0))
+
+
+def _lower(name: str, results: Any, x: Hlo, weight: Hlo, bias: Hlo = None, **options: Any) -> Any:
+    view, axes, weight_axes = grouping(name, x.shape, options)
+    grouped = widened(x).reshape(view)
+    mean = grouped.mean(axes, keepdims=True)
+    centred = grouped if "rms" in name else grouped - mean
+    var = np.square(centred).mean(axes, keepdims=True)
+    normalized = (centred / np.sqrt(var + float(options["eps"]))).reshape(x.shape)
+    if not options.get("statistics"):
+        return _affine(results, normalized, weight_axes, weight, bias, options)
+    output = _affine(results[0], normalized, weight_axes, weight, bias, options)
+    return output, mean.reshape(results[1].shape), var.reshape(results[1].shape)
+
+
+def _lower_with_residual(name: str, results: Any, x: Hlo, residual: Hlo, *affine: Hlo, **options: Any) -> Any:
+    total = x.astype(results[0].dtype) + residual.astype(results[0].dtype)
+    return _lower(name, results[0], total, *affine, **options), total
+
+
+def _raise_batch_norm(instruction: str, results: Any, x: Hlo, *parameters: Hlo, **options: Any) -> Any:
+    """`parameters` are the weight, the bias and any statistics."""
+    x, axis = widened(x), options["channel_axis"] % x.ndim
+    operands = [
+        np.broadcast_to(x.constant(default), (x.shape[axis],)) if one is None else one.astype(x.dtype)
+        for one, default in zip(parameters, (1, 0, None, None))
+    ]
+    trains = isinstance(results, tuple)
+    like = (x, *results[1:]) if trains else x
+    made = x.emit(instruction, like, x, *operands, epsilon=float(options["eps"]), feature_index=axis)
+    output = _affine(results[0] if trains else results, made[0] if trains else made, (), None, None, options)
+    return (output, *made[1:]) if trains else output
+
+
+def _lower_channel_norm(
+    result: np.ndarray, x: Hlo, mean: Hlo, divisor: Hlo, *affine: Hlo, **options: Any
+) -> Hlo:
+    x, axes = widened(x), [options["channel_axis"] % x.ndim]
+    mean, divisor = (along(one.astype(x.dtype), axes, x.shape) for one in (mean, divisor))
+    return _affine(result, (x - mean) / divisor, axes, affine[0], affine[1], options)
+
+
+def _through_activation(
+    function: Callable[..., Any], gradient: Callable[..., Gradients]
+) -> Callable[..., Gradients]:
+    def whole(grad: Any, result: Any, *inputs: Any, **options: Any) -> Gradients:
+        activation, slope = (options.pop(name, None) for name in _ACTIVATION)
+        plain = partial(_runner(function), *inputs, **options)
+        if not isinstance(grad, tuple):
+            return gradient(
+                before_activation(grad, result, plain, activation, slope), result, *inputs, **options
+            )
+        first = np.zeros_like(result[0]) if grad[0] is None else grad[0]
+        first = before_activation(first, result[0], lambda: plain()[0], activation, slope)
+        return gradient((first, *grad[1:]), result, *inputs, **options)
+
+    return whole
+
+
+def _by_kernel(backward: Callable[..., Any]) -> Callable[..., Gradients]:
+    def gradient(grad: np.ndarray, _: Any, x: np.ndarray, weight: Any, *__: Any, **options: Any) -> Gradients:
+        return backward(grad, x, weight=weight, **options)
+
+    return gradient
+
+
+def _with_residual(backward: Callable[..., Any]) -> Callable[..., Gradients]:
+    def gradient(
+        grads: Any, results: Any, _x: Any, _residual: Any, weight: Any, *_: Any, **options: Any
+    ) -> Gradients:
+        dx, *of_affine = backward(grads[0], results[1], weight, **options)
+        if grads[1] is not None:
+            dx += grads[1]
+        return dx, dx, *of_affine
+
+    return gradient
+
+
+def _training_gradient(
+    grads: Any, results: Any, x: np.ndarray, weight: Any, _: Any, **options: Any
+) -> Gradients:
+    (grad, of_mean, of_var), (_, mean, var) = grads, results
+    dx, dweight, dbias = batch_norms.batch_norm_backward(grad, x, mean, var, weight, **options)
+    _, axes, channel = grouping("batch_norm_train", x.shape, options)
+    count, spread = count_over(x.shape, axes), reduced_shape(x.shape, axes)
+    if of_mean is not None:
+        dx = dx + of_mean.reshape(spread) / count
+    if of_var is not None:
+        dx = dx + of_var.reshape(spread) * (2 / count) * (x - along(mean, channel, x.shape))
+    return dx, dweight, dbias
+
+
+def _inference_gradient(
+    grad: np.ndarray, _: Any, x: np.ndarray, mean: Any, var: Any, weight: Any, __: Any, **options: Any
+) -> Gradients:
+    dx, dweight, dbias = batch_norms.batch_norm_backward(
+        grad, x, mean, var, weight, training=False, **options
+    )
+    gain, spread = 1 if weight is None else weight, var.astype(dbias.dtype) + options["eps"]
+    return dx, lambda: -dbias * gain / np.sqrt(spread), lambda: -dweight * gain / (2 * spread), dweight, dbias
+
+
+def _channel_gradient(
+    grad: np.ndarray, _: Any, x: np.ndarray, mean: Any, divisor: Any, weight: Any, __: Any, **options: Any
+) -> Gradients:
+    gain = weight.astype(COMPUTE_TYPES[grad.dtype]) / divisor
+    # With a variance of 0 and an eps of 1, batch norm only subtracts the mean and multiplies by the gain.
+    dx, moment, dbias = batch_norms.batch_norm_backward(
+        grad, x, mean, np.zeros_like(gain), gain, eps=1.0, training=False, **options
+    )
+    return dx, -dbias * gain, -moment * gain / divisor, moment / divisor, dbias
+
+
+def _norm(
+    function: Callable[..., Any],
+    inputs: str,
+    gradient: Callable[..., Gradients],
+    lower: Callable[..., Any] | None = None,
+) -> Operator:
+    name, names = function.__name__, inputs.split()
+    several = "residual" in names or name == "batch_norm_train"
+    INPUT_NAMES[name] = ("x", *names)
+    return Operator(
+        name,
+        _runner(function),
+        partial(_infer, name, names),
+        _through_activation(function, gradient),
+        lower or partial(_lower_with_residual if several else _lower, name),
+        keeps_inputs=True,
+        keeps_result=several,
+        in_place=not several,
+    )
+
+
+INPUT_NAMES: dict[str, tuple[str, ...]] = {}
+LAYER_NORM = _norm(layer_norms.layer_norm, "weight bias", _by_kernel(layer_norms.layer_norm_backward))
+RMS_NORM = _norm(layer_norms.rms_norm, "weight", _by_kernel(layer_norms.rms_norm_backward))
+GROUP_NORM = _norm(group_norms.group_norm, "weight bias", _by_kernel(group_norms.group_norm_backward))
+INSTANCE_NORM = _norm(
+    group_norms.instance_norm, "weight bias", _by_kernel(group_norms.instance_norm_backward)
+)
+ADD_LAYER_NORM = _norm(
+    layer_norms.add_layer_norm, "residual weight bias", _with_residual(layer_norms.layer_norm_backward)
+)
+ADD_RMS_NORM = _norm(
+    layer_norms.add_rms_norm, "residual weight", _with_residual(layer_norms.rms_norm_backward)
+)
+CHANNEL_NORM = _norm(
+    batch_norms.channel_norm, "mean divisor weight bias", _channel_gradient, _lower_channel_norm
+)
+BATCH_NORM_TRAIN = _norm(
+    batch_norms.batch_norm_train,
+    "weight bias",
+    _training_gradient,
+    partial(_raise_batch_norm, "batch_norm_training"),
+)
+BATCH_NORM = _norm(
+    batch_norms.batch_norm,
+    "mean var weight bias",
+    _inference_gradient,
+    lambda result, x, mean, var, weight, bias, **options: _raise_batch_norm(
+        "batch_norm_inference", result, x, weight, bias, mean, var, **options
+    ),
+)
+
+
+def _lower_running_update(results: Any, *inputs: Hlo, momentum: float, count: int | None) -> tuple[Hlo, Hlo]:
+    old_mean, old_var, mean, var = (one.astype(results[0].dtype) for one in inputs)
+    momentum, correction = float(momentum), 1.0 if count is None else float(count / (count - 1))
+    return (1 - momentum) * old_mean + momentum * mean, (1 - momentum) * old_var + momentum * correction * var
+
+
+RUNNING_UPDATE = Operator(
+    "update_running_stats",
+    batch_norms.update_running_stats,
+    lambda *inputs, **options: tuple(map(float_like, batch_norms.update_running_stats(*inputs, **options))),
+    lower=_lower_running_update,
+)

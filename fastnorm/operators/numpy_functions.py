@@ -1,0 +1,210 @@
+"""The NumPy functions that operands answer, each in terms of operators."""
+
+import inspect
+import itertools
+import math
+from collections.abc import Callable, Sequence
+from functools import cache
+from typing import Any
+
+import numpy as np
+from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
+
+from fastnorm.operators.base import like
+from fastnorm.operators.elementwise import WHERE
+from fastnorm.operators.shapes import BROADCAST, CONCATENATE
+from fastnorm.ops._arguments import real_array
+
+# Each takes the operand that NumPy asked, and the call's arguments. It may answer NotImplemented.
+FUNCTIONS: dict[Callable[..., Any], Callable[[Any, Any, Any], Any]] = {}
+_signature = cache(inspect.signature)
+
+
+def _answers(*functions: Callable[..., Any]) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
+    """Register a function whose first parameter is the operand. Options that it lacks go unanswered."""
+
+    def register(implementation: Callable[..., Any]) -> Callable[..., Any]:
+        def answer(operand: Any, arguments: Any, keywords: Any) -> Any:
+            try:
+                _signature(implementation).bind(operand, *arguments, **keywords)
+            except TypeError:
+                return NotImplemented
+            return implementation(operand, *arguments, **keywords)
+
+        FUNCTIONS.update(dict.fromkeys(functions, answer))
+        return implementation
+
+    return register
+
+
+def _by_method(name: str) -> Callable[[Any, Any, Any], Any]:
+    def answer(operand: Any, arguments: Any, keywords: Any) -> Any:
+        x = arguments[0] if arguments else None
+        x = operand._lift(x) if isinstance(x, np.ndarray) else x
+        try:
+            _signature(getattr(type(operand), name)).bind(*arguments, **keywords)
+        except TypeError:
+            return NotImplemented
+        return (
+            getattr(x, name)(*arguments[1:], **keywords) if isinstance(x, type(operand)) else NotImplemented
+        )
+
+    return answer
+
+
+for _name in "sum prod mean var std max min any all argmax argmin squeeze swapaxes ravel copy astype".split():  # noqa: SIM905
+    FUNCTIONS[getattr(np, _name)] = _by_method(_name)
+FUNCTIONS[np.amax], FUNCTIONS[np.amin] = FUNCTIONS[np.max], FUNCTIONS[np.min]
+
+
+def _on_placeholders(function: Callable[..., Any]) -> None:
+    """For functions that read only shapes and dtypes."""
+
+    def answer(_: Any, arguments: Any, keywords: Any) -> Any:
+        count = len(arguments) if function is np.result_type else 1
+        shown = [like(one) if hasattr(one, "_apply") else one for one in arguments[:count]]
+        return function(*shown, *arguments[count:], **keywords) if arguments else NotImplemented
+
+    FUNCTIONS[function] = answer
+
+
+for _function in (
+    np.shape,
+    np.ndim,
+    np.size,
+    np.result_type,
+    np.zeros_like,
+    np.ones_like,
+    np.empty_like,
+    np.full_like,
+):
+    _on_placeholders(_function)
+
+
+def _operand(name: str, value: Any) -> Any:
+    return value if hasattr(value, "_apply") else real_array(name, "an operand", value)
+
+
+_answers(np.reshape)(lambda _, a, shape: a.reshape(shape))
+_answers(np.transpose)(lambda _, a, axes=None: a.transpose(axes))
+_answers(np.matrix_transpose)(lambda _, x: x.mT)
+_answers(np.expand_dims)(lambda _, a, axis: a.reshape(np.expand_dims(like(a), axis).shape))
+_answers(np.outer)(lambda _, a, b: np.reshape(a, (-1, 1)) * np.reshape(b, (1, -1)))
+
+
+@_answers(np.clip)
+def _clip(_: Any, a: Any, a_min: Any = None, a_max: Any = None, *, min: Any = None, max: Any = None) -> Any:
+    for bound, ufunc in ((a_min, np.maximum), (min, np.maximum), (a_max, np.minimum), (max, np.minimum)):
+        a = a if bound is None else ufunc(a, bound)
+    return a
+
+
+@_answers(np.dot)
+def _dot(_: Any, a: Any, b: Any) -> Any:
+    return np.matmul(a, b) if np.ndim(a) and np.ndim(b) in (1, 2) else NotImplemented
+
+
+@_answers(np.broadcast_to)
+def _broadcast_to(_: Any, array: Any, shape: Any) -> Any:
+    return array._apply(BROADCAST, (array,), {"shape": np.broadcast_to(like(array), shape).shape})
+
+
+@_answers(np.moveaxis)
+def _moveaxis(_: Any, a: Any, source: Any, destination: Any) -> Any:
+    # NumPy moves the axes of an empty array whose lengths are their numbers.
+    return a.transpose(np.moveaxis(np.empty(range(a.ndim)), source, destination).shape)
+
+
+@_answers(np.flip)
+def _flip(_: Any, m: Any, axis: Any = None) -> Any:
+    axes = range(m.ndim) if axis is None else normalize_axis_tuple(axis, m.ndim)
+    return m[tuple(slice(None, None, -1 if one in axes else 1) for one in range(m.ndim))]
+
+
+@_answers(np.where)
+def _where(operand: Any, condition: Any, a: Any, b: Any) -> Any:
+    choices = [one if type(one) in (int, float) else _operand("where", one) for one in (a, b)]
+    dtype = np.result_type(*choices)
+    choices = [np.array(one, dtype) if type(one) in (int, float) else one for one in choices]
+    return operand._apply(WHERE, (_operand("where", condition), *choices), {})
+
+
+@_answers(np.concatenate)
+def _concatenate(operand: Any, arrays: Sequence[Any], axis: int | None = 0) -> Any:
+    parts = [_operand("concatenate", part) for part in arrays]
+    if axis is None:
+        parts, axis = [part.ravel() for part in parts], 0
+    return operand._apply(CONCATENATE, parts, {"axis": normalize_axis_index(axis, parts[0].ndim)})
+
+
+_answers(np.stack)(
+    lambda _, arrays, axis=0: np.concatenate([np.expand_dims(one, axis) for one in arrays], axis)
+)
+_answers(np.hstack)(
+    lambda _, tup: np.concatenate([_at_least(1, one) for one in tup], int(np.ndim(tup[0]) > 1))
+)
+_answers(np.vstack)(lambda _, tup: np.concatenate([_at_least(2, one) for one in tup]))
+
+
+def _at_least(rank: int, x: Any) -> Any:
+    return np.reshape(x, (1,) * (rank - np.ndim(x)) + np.shape(x))
+
+
+def _along(x: Any, axis: int, index: Any) -> Any:
+    return x[(*[slice(None)] * normalize_axis_index(axis, x.ndim), index)]
+
+
+def _splitter(split: Callable[..., list[np.ndarray]]) -> None:
+    @_answers(split)
+    def answer(_: Any, ary: Any, indices_or_sections: Any, axis: int = 0) -> list[Any]:
+        if np.iterable(indices_or_sections):
+            ends = [*indices_or_sections, None]
+        else:
+            ends = list(
+                itertools.accumulate(part.shape[axis] for part in split(like(ary), indices_or_sections, axis))
+            )
+        return [_along(ary, axis, slice(start, stop)) for start, stop in zip([0, *ends], ends)]
+
+
+_splitter(np.split)
+_splitter(np.array_split)
+
+
+@_answers(np.take)
+def _take(operand: Any, a: Any, indices: Any, axis: int | None = None) -> Any:
+    a = a if hasattr(a, "_apply") else operand._lift(a)
+    return _along(a.ravel(), 0, indices) if axis is None else _along(a, axis, indices)
+
+
+@_answers(np.repeat)
+def _repeat(_: Any, a: Any, repeats: Any, axis: int | None = None) -> Any:
+    a, axis = (a.ravel(), 0) if axis is None else (a, axis)
+    return _along(a, axis, np.repeat(np.arange(a.shape[axis]), repeats))
+
+
+@_answers(np.tile)
+def _tile(_: Any, A: Any, reps: Any) -> Any:
+    counts = np.atleast_1d(reps).tolist()
+    x = _at_least(len(counts), A)
+    pairs = list(zip([1] * (x.ndim - len(counts)) + counts, x.shape))
+    spaced = x.reshape([one for length in x.shape for one in (1, length)])
+    return (
+        np.broadcast_to(spaced, [one for pair in pairs for one in pair])
+        .copy()
+        .reshape([*map(math.prod, pairs)])
+    )
+
+
+@_answers(np.pad)
+def _pad(_: Any, array: Any, pad_width: Any, mode: Any = "constant", *, constant_values: Any = 0) -> Any:
+    if mode not in ("constant", "edge", "reflect", "symmetric", "wrap") or np.ndim(constant_values):
+        return NotImplemented
+    fill = constant_values if hasattr(constant_values, "_apply") else np.asarray(constant_values)
+    for axis, widths in enumerate(np.broadcast_to(pad_width, (array.ndim, 2)).tolist()):
+        if any(widths) and mode == "constant":
+            shapes = [(*array.shape[:axis], width, *array.shape[axis + 1 :]) for width in widths]
+            before, after = (np.broadcast_to(fill.astype(array.dtype), shape) for shape in shapes)
+            array = np.concatenate([before, array, after], axis)
+        elif any(widths):
+            array = _along(array, axis, np.pad(np.arange(array.shape[axis]), widths, mode))
+    return array

@@ -1,0 +1,309 @@
+"""NumPy's syntax for anything that operators apply to: Tensors, traced values and StableHLO values."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, Self
+
+import numpy as np
+from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
+from numpy.typing import DTypeLike
+
+from fastnorm.operators import reductions
+from fastnorm.operators.base import Operator, Options, other_axes
+from fastnorm.operators.elementwise import ACTIVATIONS, CAST, loop_types, of_ufunc
+from fastnorm.operators.indexing import fixed_key, subscript
+from fastnorm.operators.numpy_functions import FUNCTIONS
+from fastnorm.operators.products import MATMUL
+from fastnorm.operators.shapes import ASSIGN, RESHAPE, TRANSPOSE
+from fastnorm.ops._arguments import Shape, finite_number, is_float, is_real, real_array
+
+Axis = int | tuple[int, ...] | None
+# The shortcuts that NumPy takes for these powers round differently from its power function.
+_POWERS = {(int, 2): np.square, (float, 0.5): np.sqrt, (int, -1): np.reciprocal}
+
+
+def _ufunc_inputs(ufunc: np.ufunc, inputs: Sequence[Any]) -> Sequence[Any]:
+    """Arrays and operands, with Python's numbers in the dtype that NumPy would give them."""
+    if all(isinstance(one, Operand) or type(one) is np.ndarray for one in inputs):
+        return inputs
+    inputs = [
+        one
+        if isinstance(one, Operand) or type(one) in (int, float)
+        else real_array(ufunc.__name__, "an operand", one)
+        for one in inputs
+    ]
+    dtypes = loop_types(ufunc, tuple(getattr(one, "dtype", type(one)) for one in inputs))
+    return [np.array(one, dtype) if type(one) in (int, float) else one for one, dtype in zip(inputs, dtypes)]
+
+
+def _unary(ufunc: np.ufunc) -> Callable[..., Any]:
+    return lambda self: self._apply(of_ufunc(ufunc), (self,), {})
+
+
+def _binary(ufunc: np.ufunc) -> tuple[Callable[..., Any], ...]:
+    """The method, its reflection and its form in place."""
+    operator = MATMUL if ufunc is np.matmul else of_ufunc(ufunc)
+    return (
+        lambda self, other: self._apply(operator, _ufunc_inputs(ufunc, (self, other)), {}),
+        lambda self, other: self._apply(operator, _ufunc_inputs(ufunc, (other, self)), {}),
+        lambda self, other: self._update(operator, _ufunc_inputs(ufunc, (self, other)), {}),
+    )
+
+
+def _equality(ufunc: np.ufunc) -> Callable[..., Any]:
+    compare = _binary(ufunc)[0]
+    return lambda self, other: (
+        NotImplemented if other is None or isinstance(other, str) else compare(self, other)
+    )
+
+
+class Operand:
+    """A subclass says what applying an operator means."""
+
+    __slots__ = ()
+    # Has the shape and the dtype; only a Tensor's has values too.
+    _array: np.ndarray
+    # Where kinds of operand meet, the highest applies the operator.
+    _priority = 0
+
+    def _apply(self, operator: Operator, inputs: Sequence[Any], options: Options) -> Any:
+        raise NotImplementedError
+
+    def _update(self, operator: Operator, inputs: Sequence[Any], options: Options) -> Any:
+        """Apply an operator and take on its result, as ``out=self`` does."""
+        raise NotImplementedError
+
+    def _unsupported(
+        self, name: str, function: Callable[..., Any], arguments: Sequence[Any], keywords: Options
+    ) -> Any:
+        """Answer a call that no operator stands for."""
+        raise NotImplementedError
+
+    def _call(self, function: Callable[..., Any], arguments: Sequence[Any], keywords: Options) -> Any:
+        """A shortcut for a public function, past its operator."""
+        return NotImplemented
+
+    def _check_update(self, name: str, result: np.ndarray) -> None:
+        if result.shape != self.shape:
+            raise ValueError(
+                f"{name}: a result of shape {result.shape} cannot be written into shape {self.shape}"
+            )
+        both_float = is_float(result.dtype) and is_float(self.dtype)
+        if not (both_float or np.can_cast(result.dtype, self.dtype, "same_kind")):
+            raise TypeError(
+                f"{name}: a result of dtype {result.dtype} cannot be written into dtype {self.dtype}"
+            )
+
+    def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, **keywords: Any) -> Any:
+        outs = keywords.get("out", ())
+        plain = method == "__call__" and ufunc.nout == 1 and keywords.keys() <= {"out"}
+        if not (
+            plain
+            and (ufunc is np.matmul or not ufunc.signature)
+            and all(isinstance(out, Operand) for out in outs)
+        ):
+            name = ufunc.__name__ if method == "__call__" else f"{ufunc.__name__}.{method}"
+            return leader([*inputs, *outs, self])._unsupported(name, getattr(ufunc, method), inputs, keywords)
+        operator = MATMUL if ufunc is np.matmul else of_ufunc(ufunc)
+        return (outs[0]._update if outs else self._apply)(operator, _ufunc_inputs(ufunc, inputs), {})
+
+    def __array_function__(
+        self, function: Callable[..., Any], types: Any, arguments: Any, keywords: Any
+    ) -> Any:
+        if any(getattr(kind, "_priority", 0) > self._priority for kind in types):
+            return NotImplemented
+        result = FUNCTIONS[function](self, arguments, keywords) if function in FUNCTIONS else NotImplemented
+        if result is NotImplemented:
+            return self._unsupported(
+                f"{function.__module__}.{function.__name__}", function, arguments, keywords
+            )
+        return result
+
+    @property
+    def shape(self) -> Shape:
+        return self._array.shape
+
+    @property
+    def dtype(self) -> np.dtype:
+        return self._array.dtype
+
+    @property
+    def ndim(self) -> int:
+        return self._array.ndim
+
+    @property
+    def size(self) -> int:
+        return self._array.size
+
+    def __len__(self) -> int:
+        return len(self._array)
+
+    def __iter__(self) -> Iterator[Self]:
+        return (self[index] for index in range(len(self)))
+
+    __add__, __radd__, __iadd__ = _binary(np.add)
+    __sub__, __rsub__, __isub__ = _binary(np.subtract)
+    __mul__, __rmul__, __imul__ = _binary(np.multiply)
+    __truediv__, __rtruediv__, __itruediv__ = _binary(np.divide)
+    __floordiv__, __rfloordiv__, __ifloordiv__ = _binary(np.floor_divide)
+    __mod__, __rmod__, __imod__ = _binary(np.remainder)
+    __matmul__, __rmatmul__, __imatmul__ = _binary(np.matmul)
+    __and__, __rand__, __iand__ = _binary(np.bitwise_and)
+    __or__, __ror__, __ior__ = _binary(np.bitwise_or)
+    __xor__, __rxor__, __ixor__ = _binary(np.bitwise_xor)
+    _power, __rpow__, __ipow__ = _binary(np.power)
+    __lt__, __le__ = _binary(np.less)[0], _binary(np.less_equal)[0]
+    __gt__, __ge__ = _binary(np.greater)[0], _binary(np.greater_equal)[0]
+    __eq__, __ne__ = _equality(np.equal), _equality(np.not_equal)
+    __neg__, __pos__, __invert__ = map(_unary, (np.negative, np.positive, np.invert))
+    __abs__ = abs = _unary(np.absolute)
+    sqrt, exp, log, tanh = map(_unary, (np.sqrt, np.exp, np.log, np.tanh))
+
+    def __pow__(self, exponent: Any) -> Self:
+        shortcut = _POWERS.get((type(exponent), exponent)) if type(exponent) in (int, float) else None
+        return shortcut(self) if shortcut and self.dtype.kind == "f" else self._power(exponent)
+
+    def __getitem__(self, key: Any) -> Self:
+        return subscript(self, key)
+
+    def __setitem__(self, key: Any, value: Any) -> None:
+        if not isinstance(value, Operand):
+            value = (
+                np.array(value, self.dtype)
+                if type(value) in (int, float)
+                else real_array("assign", "value", value)
+            )
+        if isinstance(key, Operand) and (key.dtype, key.shape, value.ndim) == (bool, self.shape, 0):
+            # It needs no values of the mask, so it can be traced.
+            self._update(CAST, (np.where(key, value.astype(self.dtype), self),), {"dtype": self.dtype})  # type: ignore[call-overload]
+        else:
+            self._update(ASSIGN, (self, value), {"key": fixed_key(key)})
+
+    def astype(self, dtype: DTypeLike, copy: bool = True) -> Self:
+        if not is_real(dtype := np.dtype(dtype)):
+            raise TypeError(f"astype: dtype must be of floats, integers or bools, not {dtype}")
+        return self if not copy and dtype == self.dtype else self._apply(CAST, (self,), {"dtype": dtype})
+
+    def copy(self) -> Self:
+        return self.astype(self.dtype)
+
+    def reshape(self, *shape: Any) -> Self:
+        lengths = shape[0] if len(shape) == 1 and np.iterable(shape[0]) else shape
+        return self._apply(RESHAPE, (self,), {"shape": tuple(lengths)})
+
+    def ravel(self) -> Self:
+        return self.reshape(self.size)
+
+    def flatten(self) -> Self:
+        return self.copy().ravel()
+
+    def squeeze(self, axis: Axis = None) -> Self:
+        return self.reshape(self._array.squeeze(axis).shape)
+
+    def transpose(self, *axes: Any) -> Self:
+        order = axes[0] if len(axes) == 1 and (axes[0] is None or np.iterable(axes[0])) else axes or None
+        order = tuple(range(self.ndim))[::-1] if order is None else normalize_axis_tuple(order, self.ndim)
+        return self._apply(TRANSPOSE, (self,), {"axes": order})
+
+    def swapaxes(self, axis1: int, axis2: int) -> Self:
+        order = list(range(self.ndim))
+        order[axis1], order[axis2] = order[axis2], order[axis1]
+        return self.transpose(order)
+
+    @property
+    def T(self) -> Self:
+        return self.transpose()
+
+    @property
+    def mT(self) -> Self:
+        return self.swapaxes(-1, -2)
+
+    def _reduce(self, operator: Operator, axis: Axis, dtype: Any, keepdims: bool, **options: Any) -> Self:
+        axes = tuple(range(self.ndim) if axis is None else sorted(normalize_axis_tuple(axis, self.ndim)))
+        x = self if dtype is None else self.astype(dtype, copy=False)
+        result = self._apply(operator, (x,), {"axes": axes, **options})
+        result = result if dtype is None else result.astype(dtype, copy=False)
+        return (
+            result if keepdims else result.reshape([self.shape[one] for one in other_axes(self.ndim, axes)])
+        )
+
+    def sum(self, axis: Axis = None, dtype: Any = None, *, keepdims: bool = False) -> Self:
+        return self._reduce(reductions.SUM, axis, dtype, keepdims)
+
+    def prod(self, axis: Axis = None, dtype: Any = None, *, keepdims: bool = False) -> Self:
+        return self._reduce(reductions.PROD, axis, dtype, keepdims)
+
+    def mean(self, axis: Axis = None, dtype: Any = None, *, keepdims: bool = False) -> Self:
+        return self._reduce(reductions.MEAN, axis, dtype, keepdims)
+
+    def var(self, axis: Axis = None, dtype: Any = None, *, ddof: float = 0, keepdims: bool = False) -> Self:
+        return self._reduce(reductions.VAR, axis, dtype, keepdims, ddof=ddof)
+
+    def std(self, axis: Axis = None, dtype: Any = None, *, ddof: float = 0, keepdims: bool = False) -> Self:
+        return self.var(axis, dtype, ddof=ddof, keepdims=keepdims).sqrt()
+
+    def max(self, axis: Axis = None, *, keepdims: bool = False) -> Self:
+        return self._reduce(reductions.MAX, axis, None, keepdims)
+
+    def min(self, axis: Axis = None, *, keepdims: bool = False) -> Self:
+        return self._reduce(reductions.MIN, axis, None, keepdims)
+
+    def any(self, axis: Axis = None, *, keepdims: bool = False) -> Self:
+        return self.astype(bool, copy=False).sum(axis, keepdims=keepdims) > 0
+
+    def all(self, axis: Axis = None, *, keepdims: bool = False) -> Self:
+        return (self == 0).sum(axis, keepdims=keepdims) == 0
+
+    def _position(self, operator: Operator, axis: int | None, keepdims: bool) -> Self:
+        if axis is None:
+            return self.ravel()._position(operator, 0, False).reshape((1,) * self.ndim if keepdims else ())
+        result = self._apply(operator, (self,), {"axis": normalize_axis_index(axis, self.ndim)})
+        return result if keepdims else result.squeeze(axis)
+
+    def argmax(self, axis: int | None = None, *, keepdims: bool = False) -> Self:
+        return self._position(reductions.ARGMAX, axis, keepdims)
+
+    def argmin(self, axis: int | None = None, *, keepdims: bool = False) -> Self:
+        return self._position(reductions.ARGMIN, axis, keepdims)
+
+    def clip(self, min: Any = None, max: Any = None) -> Self:
+        x: Any = self if min is None else np.maximum(self, min)  # type: ignore[call-overload]
+        return x if max is None else np.minimum(x, max)
+
+    def softmax(self, axis: int = -1) -> Self:
+        return self._apply(reductions.SOFTMAX, (self,), {"axis": normalize_axis_index(axis, self.ndim)})
+
+    def leaky_relu(self, negative_slope: float = 0.01) -> Self:
+        return self._apply(ACTIVATIONS["leaky_relu"], (self,), _slope(negative_slope))
+
+    def leaky_relu_(self, negative_slope: float = 0.01) -> Self:
+        return self._update(ACTIVATIONS["leaky_relu"], (self,), _slope(negative_slope))
+
+
+def _slope(negative_slope: float) -> Options:
+    return {"negative_slope": finite_number("leaky_relu", "negative_slope", negative_slope)}
+
+
+def _add_activation(operator: Operator) -> None:
+    setattr(Operand, operator.name, lambda self: self._apply(operator, (self,), {}))
+    setattr(Operand, f"{operator.name}_", lambda self: self._update(operator, (self,), {}))
+
+
+for _name in ("relu", "silu", "gelu", "sigmoid"):
+    _add_activation(ACTIVATIONS[_name])
+
+
+def leader(values: Sequence[Any]) -> Any:
+    """The operand that applies an operator to these values, or None if all are plain."""
+    found = None
+    for value in values:
+        if isinstance(value, Operand) and (found is None or value._priority > found._priority):
+            found = value
+    return found
+
+
+def apply(operator: Operator, *inputs: Any, **options: Any) -> Any:
+    """Apply an operator to operands or to plain arrays."""
+    operand = leader(inputs)
+    return operator.run(*inputs, **options) if operand is None else operand._apply(operator, inputs, options)

@@ -1,0 +1,72 @@
+"""A convolution that keeps its prepared filters."""
+
+from typing import Any
+
+from numpy.typing import ArrayLike
+
+from fastnorm.operators.functions import apply_call, conv_options, operands
+from fastnorm.operators.images import CONV
+from fastnorm.operators.operand import leader
+from fastnorm.ops._arguments import Pair
+from fastnorm.ops._convolver import Convolver
+
+
+class PreparedConv2d:
+    """A convolution that prepares its filters once. The options are those of :func:`conv2d`.
+
+    It keeps a copy of the weights, which get no gradient, may be called from several threads at once, and pickles in a
+    form that does not depend on the CPU.
+
+    Examples
+    --------
+    >>> conv = fn.PreparedConv2d(np.ones((8, 4, 3, 3)), padding="same", activation="relu")
+    >>> conv(np.zeros((1, 4, 32, 32), np.float32)).shape
+    (1, 8, 32, 32)
+    """
+
+    __module__ = "fastnorm"
+
+    def __init__(
+        self,
+        weight: ArrayLike,
+        bias: ArrayLike | None = None,
+        *,
+        stride: int | Pair = 1,
+        padding: int | Pair | str = 0,
+        dilation: int | Pair = 1,
+        groups: int = 1,
+        algorithm: str = "auto",
+        channel_axis: int = 1,
+        activation: str | None = None,
+        negative_slope: float = 0.01,
+    ) -> None:
+        self._options: dict[str, Any] = {
+            "stride": stride,
+            "padding": padding,
+            "dilation": dilation,
+            "groups": groups,
+            "algorithm": algorithm,
+            "channel_axis": channel_axis,
+            "activation": activation,
+            "negative_slope": negative_slope,
+        }
+        self._convolver = convolver = Convolver.checked("PreparedConv2d", weight, bias, **self._options)
+        convolver.weight = convolver.weight.copy()
+        convolver.bias = None if convolver.bias is None else convolver.bias.copy()
+
+    def __call__(self, x: Any, *, residual: Any = None, out: Any = None) -> Any:
+        """Convolve `x`. `residual`, which has the result's shape, is added before the activation."""
+        convolver, operand = self._convolver, leader((x, residual, out))
+        if operand is None:
+            return convolver(x, residual, out)
+        x, residual = operands(
+            "PreparedConv2d", {"x": x, "residual": residual}, ("x", "residual"), ("residual",)
+        )
+        options = conv_options(convolver) | {"prepared": convolver}
+        return apply_call(operand, CONV, (x, convolver.weight, convolver.bias, residual), options, out)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {"weight": self._convolver.weight, "bias": self._convolver.bias, **self._options}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        PreparedConv2d.__init__(self, **state)

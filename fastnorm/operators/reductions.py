@@ -1,0 +1,128 @@
+"""Reductions, which keep their axes with length 1, and softmax."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from fastnorm.operators.base import (
+    Gradients,
+    Hlo,
+    Operator,
+    count_over,
+    float_like,
+    other_axes,
+    placeholder,
+    reduced_shape,
+)
+from fastnorm.operators.elementwise import widened
+from fastnorm.ops import _pointwise
+from fastnorm.ops._arguments import is_float
+from fastnorm.ops._memory import deliver
+
+Axes = tuple[int, ...]
+
+
+def _reduction(
+    function: Callable[..., Any],
+    gradient: Callable[..., Gradients] | None,
+    lower: Callable[..., Hlo],
+    keeps: bool,
+) -> Operator:
+    def run(x: np.ndarray, axes: Axes, out: np.ndarray | None = None, **options: Any) -> np.ndarray:
+        # Given `out`, NumPy would keep the sums in its dtype.
+        return deliver(function(x, axes, keepdims=True, **options), out)
+
+    def infer(x: np.ndarray, axes: Axes, **_: Any) -> np.ndarray:
+        return placeholder(reduced_shape(x.shape, axes), run(np.zeros(1, x.dtype), (0,)).dtype)
+
+    return Operator(function.__name__, run, infer, gradient, lower, keeps_inputs=keeps, keeps_result=keeps)
+
+
+def _reduce(instruction: str, x: Hlo, axes: Axes, start: Any) -> Hlo:
+    dropped = placeholder([x.shape[axis] for axis in other_axes(x.ndim, axes)], x.dtype)
+    total = x.emit("reduce", dropped, x, x.constant(start), body=instruction, dimensions=axes)
+    return total.reshape(reduced_shape(x.shape, axes))
+
+
+def _lower_sum(result: np.ndarray, x: Hlo, axes: Axes) -> Hlo:
+    x = x.astype(result.dtype)
+    return _reduce("add", widened(x) if is_float(x.dtype) else x, axes, 0).astype(result.dtype)
+
+
+def _lower_mean(result: np.ndarray, x: Hlo, axes: Axes, ddof: float = 0) -> Hlo:
+    total = _reduce("add", widened(x.astype(result.dtype)), axes, 0)
+    return (total / (count_over(x.shape, axes) - ddof)).astype(result.dtype)
+
+
+def _lower_var(result: np.ndarray, x: Hlo, axes: Axes, ddof: float) -> Hlo:
+    x = widened(x.astype(result.dtype))
+    return _lower_mean(result, np.square(x - x.mean(axes, keepdims=True)), axes, ddof)
+
+
+def extremes(dtype: np.dtype) -> tuple[Any, Any]:
+    if dtype.kind in "iu":
+        return np.iinfo(dtype).min, np.iinfo(dtype).max
+    return (False, True) if dtype.kind == "b" else (-np.inf, np.inf)
+
+
+def _var_gradient(grad: np.ndarray, _: np.ndarray, x: np.ndarray, axes: Axes, ddof: float) -> Gradients:
+    return (2 * grad * (x - x.mean(axes, keepdims=True)) / (count_over(x.shape, axes) - ddof),)
+
+
+def _extreme_gradient(grad: np.ndarray, result: np.ndarray, x: np.ndarray, axes: Axes) -> Gradients:
+    chosen = x == result
+    return (np.where(chosen, grad / chosen.sum(axes, keepdims=True).astype(grad.dtype), 0),)
+
+
+SUM = _reduction(np.sum, lambda grad, _, x, axes: (np.broadcast_to(grad, x.shape),), _lower_sum, False)
+MEAN = _reduction(
+    np.mean,
+    lambda grad, _, x, axes: (np.broadcast_to(grad / count_over(x.shape, axes), x.shape),),
+    _lower_mean,
+    False,
+)
+VAR = _reduction(np.var, _var_gradient, _lower_var, True)
+MAX = _reduction(
+    np.max, _extreme_gradient, lambda _, x, axes: _reduce("maximum", x, axes, extremes(x.dtype)[0]), True
+)
+MIN = _reduction(
+    np.min, _extreme_gradient, lambda _, x, axes: _reduce("minimum", x, axes, extremes(x.dtype)[1]), True
+)
+PROD = _reduction(
+    np.prod, None, lambda result, x, axes: _reduce("multiply", x.astype(result.dtype), axes, 1), False
+)
+
+
+def _position(function: Callable[..., Any], extreme: str) -> Operator:
+    def lower(result: np.ndarray, x: Hlo, axis: int) -> Hlo:
+        places = x.emit("iota", placeholder(x.shape, result.dtype), iota_dimension=axis)
+        found = (x == getattr(x, extreme)(axis, keepdims=True)) | (x != x)
+        return np.where(found, places, x.shape[axis]).min(axis, keepdims=True)
+
+    return Operator(
+        function.__name__,
+        lambda x, axis, out=None: function(x, axis, out=out, keepdims=True),
+        lambda x, axis: placeholder(reduced_shape(x.shape, [axis]), np.intp),
+        lower=lower,
+    )
+
+
+ARGMAX, ARGMIN = _position(np.argmax, "max"), _position(np.argmin, "min")
+
+
+def _lower_softmax(result: np.ndarray, x: Hlo, axis: int) -> Hlo:
+    x = widened(x)
+    powers = np.exp(x - x.max(axis, keepdims=True))
+    return (powers / powers.sum(axis, keepdims=True)).astype(result.dtype)
+
+
+SOFTMAX = Operator(
+    "softmax",
+    _pointwise.softmax,
+    lambda x, axis: float_like(x),
+    lambda grad, y, x, axis: (y * (grad - (grad * y).sum(axis, keepdims=True)),),
+    _lower_softmax,
+    keeps_result=True,
+    in_place=True,
+)

@@ -1,0 +1,222 @@
+"""Operators that move values without changing them."""
+
+import math
+from collections.abc import Container
+from typing import Any
+
+import numpy as np
+
+from fastnorm._native._pool import empty
+from fastnorm.operators.base import Gradients, Hlo, Operator, like, placeholder
+from fastnorm.ops._arguments import Shape
+from fastnorm.ops._memory import Order, memory_order
+from fastnorm.ops._pointwise import copy_into
+
+Key = tuple[Any, ...]
+
+
+def _reshape(x: np.ndarray, shape: Shape, out: np.ndarray | None = None) -> np.ndarray:
+    """`out` is in C order."""
+    if out is None:
+        return x.reshape(shape)
+    out.reshape(x.shape)[...] = x
+    return out
+
+
+RESHAPE = Operator(
+    "reshape",
+    _reshape,
+    lambda x, shape: like(like(x).reshape(shape)),
+    lambda grad, _, x, shape: (grad.reshape(x.shape),),
+    lambda result, x, shape: x if x.shape == result.shape else x.emit("reshape", result, x),
+    is_view=True,
+)
+
+TRANSPOSE = Operator(
+    "transpose",
+    lambda x, axes: x.transpose(axes),
+    lambda x, axes: like(x.transpose(axes)),
+    lambda grad, _, x, axes: (grad.transpose(np.argsort(axes)),),
+    lambda result, x, axes: x.emit("transpose", result, x, permutation=axes),
+    is_view=True,
+)
+
+
+def _lower_broadcast(result: np.ndarray, x: Hlo, shape: Shape) -> Hlo:
+    axes = tuple(range(len(shape) - x.ndim, len(shape)))
+    return x if x.shape == shape else x.emit("broadcast_in_dim", result, x, broadcast_dimensions=axes)
+
+
+BROADCAST = Operator(
+    "broadcast_to",
+    np.broadcast_to,
+    lambda x, shape: like(np.broadcast_to(x, shape)),
+    lambda grad, _, x, shape: (grad,),
+    _lower_broadcast,
+    is_view=True,
+)
+
+
+def _slice_gradient(grad: np.ndarray, _: np.ndarray, x: np.ndarray, key: Key) -> Gradients:
+    dx = np.zeros(x.shape, grad.dtype)
+    dx[key] = grad
+    return (dx,)
+
+
+def _lower_slice(result: np.ndarray, x: Hlo, key: Key) -> Hlo:
+    if not result.size:
+        return np.broadcast_to(x.constant(0), result.shape)
+    parts = [part for part in key if part is not None]
+    at = parts.index(Ellipsis)
+    parts[at : at + 1] = [slice(None)] * (x.ndim + 1 - len(parts))
+    ranges = [
+        range(length)[part if isinstance(part, slice) else slice(part, part + 1 or None)]
+        for part, length in zip(parts, x.shape)
+    ]
+    taken = x.emit(
+        "slice",
+        placeholder([len(one) for one in ranges], x.dtype),
+        x,
+        start_indices=tuple(min(one[0], one[-1]) for one in ranges),
+        limit_indices=tuple(max(one[0], one[-1]) + 1 for one in ranges),
+        strides=tuple(abs(one.step) for one in ranges),
+    )
+    if backwards := tuple(axis for axis, one in enumerate(ranges) if one.step < 0):
+        taken = x.emit("reverse", taken, taken, dimensions=backwards)
+    return taken.reshape(result.shape)
+
+
+# Its key has integers, slices, None and one Ellipsis, which keeps the result an array.
+SLICE = Operator(
+    "slice", lambda x, key: x[key], lambda x, key: like(x[key]), _slice_gradient, _lower_slice, is_view=True
+)
+
+
+def _gather(x: np.ndarray, *indices: np.ndarray, out: np.ndarray | None = None) -> np.ndarray:
+    # NumPy takes a 0-d index as a plain integer, and then gives a view.
+    shape = _infer_gather(x, *indices).shape
+    taken = x[tuple(map(np.atleast_1d, indices))].reshape(shape)
+    if out is None:
+        return taken
+    out[...] = taken
+    return out
+
+
+def _infer_gather(x: np.ndarray, *indices: np.ndarray) -> np.ndarray:
+    return placeholder(np.broadcast(*indices).shape + x.shape[len(indices) :], x.dtype)
+
+
+def _gather_gradient(grad: np.ndarray, _: np.ndarray, x: np.ndarray, *indices: np.ndarray) -> Gradients:
+    dx = np.zeros(x.shape, grad.dtype)
+    np.add.at(dx, indices, grad)
+    return dx, *[None] * len(indices)
+
+
+def _lower_gather(result: np.ndarray, x: Hlo, *indices: Hlo) -> Hlo:
+    count = len(indices)
+    rank = result.ndim - (x.ndim - count)
+    wide = [index.astype(np.int64) for index in indices]
+    wrapped = [np.where(index < 0, index + length, index) for index, length in zip(wide, x.shape)]
+    places = np.stack([np.broadcast_to(index, result.shape[:rank]) for index in wrapped], -1)
+    leading = list(range(count))
+    numbers = (
+        f"#stablehlo.gather<offset_dims = {list(range(rank, result.ndim))}, collapsed_slice_dims = {leading}, "
+        f"start_index_map = {leading}, index_vector_dim = {rank}>"
+    )
+    return x.emit(
+        "gather", result, x, places, dimension_numbers=numbers, slice_sizes=(1,) * count + x.shape[count:]
+    )
+
+
+# Indexes the leading axes with integer arrays.
+GATHER = Operator("gather", _gather, _infer_gather, _gather_gradient, _lower_gather, keeps_inputs=True)
+
+
+def _assign(x: np.ndarray, value: np.ndarray, key: Key, out: np.ndarray | None = None) -> np.ndarray:
+    if out is None:
+        out = empty(x.shape, x.dtype, memory_order(x.shape, x.strides))
+    if out is not x:
+        copy_into(out, x)
+    out[key] = value
+    return out
+
+
+def _infer_assign(x: np.ndarray, value: np.ndarray, key: Key) -> np.ndarray:
+    # Elements of no size take NumPy's checks at no cost in memory.
+    np.empty(x.shape, [])[key] = np.empty(value.shape, [])
+    return like(x)
+
+
+def _assigned_from(shape: Shape, value_shape: Shape, key: Key) -> np.ndarray:
+    """For each element, the flat index of the value that it was given last, or -1."""
+    source = np.full(shape, -1)
+    source[key] = np.arange(math.prod(value_shape)).reshape(value_shape)
+    return source
+
+
+def _assign_gradient(
+    grad: np.ndarray, _: np.ndarray, x: np.ndarray, value: np.ndarray, key: Key
+) -> Gradients:
+    source = _assigned_from(x.shape, value.shape, key)
+    changed = source >= 0
+    return (
+        lambda: np.where(changed, 0, grad),
+        lambda: np.bincount(source[changed], grad[changed].astype(float), value.size).reshape(value.shape),
+    )
+
+
+def _lower_assign(_: np.ndarray, x: Hlo, value: Hlo, key: Key) -> Hlo:
+    source = _assigned_from(x.shape, value.shape, key)
+    return np.where(source >= 0, value.astype(x.dtype).reshape(-1)[source], x) if value.size else x
+
+
+ASSIGN = Operator("assign", _assign, _infer_assign, _assign_gradient, _lower_assign)
+
+
+def _infer_concatenation(*parts: np.ndarray, axis: int) -> np.ndarray:
+    before, after = parts[0].shape[:axis], parts[0].shape[axis + 1 :]
+    if any(
+        part.ndim != parts[0].ndim or (part.shape[:axis], part.shape[axis + 1 :]) != (before, after)
+        for part in parts
+    ):
+        shapes = ", ".join(str(part.shape) for part in parts)
+        raise ValueError(f"concatenate: shapes may differ only along axis {axis}, not as {shapes} do")
+    return placeholder((*before, sum(part.shape[axis] for part in parts), *after), np.result_type(*parts))
+
+
+def part_keys(parts: Any, axis: int) -> list[Key]:
+    """Where each part lies in the concatenation."""
+    keys, start = [], 0
+    for part in parts:
+        keys.append((*[slice(None)] * axis, slice(start, start + part.shape[axis])))
+        start += part.shape[axis]
+    return keys
+
+
+def _concatenate(
+    *parts: np.ndarray, axis: int, out: np.ndarray | None = None, placed: Container[int] = ()
+) -> np.ndarray:
+    """The parts numbered in `placed` were computed where they belong in `out`."""
+    if out is None:
+        result, largest = _infer_concatenation(*parts, axis=axis), max(parts, key=np.size)
+        order: Order = memory_order(largest.shape, largest.strides)
+        out = empty(result.shape, result.dtype, order)
+    for number, (part, key) in enumerate(zip(parts, part_keys(parts, axis))):
+        if number not in placed:
+            copy_into(out[key], part)
+    return out
+
+
+def _lower_concatenation(result: np.ndarray, *parts: Hlo, axis: int) -> Hlo:
+    return parts[0].emit(
+        "concatenate", result, *(part.astype(result.dtype) for part in parts), dimension=axis
+    )
+
+
+CONCATENATE = Operator(
+    "concatenate",
+    _concatenate,
+    _infer_concatenation,
+    lambda grad, _, *parts, axis: [grad[key] for key in part_keys(parts, axis)],
+    _lower_concatenation,
+)

@@ -1,0 +1,1 @@
+"""The Tensor: copy-on-write storage, and a tape for gradients."""

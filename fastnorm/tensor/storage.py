@@ -1,0 +1,35 @@
+"""Whether anything else can see an array's memory.
+
+Every view refers to the array that owns the memory, so reference counts tell. They are read only of
+arrays that a holder keeps in an attribute, never of arguments, and are compared with a known case.
+"""
+
+import sys
+from types import SimpleNamespace
+from typing import Any
+
+import numpy as np
+
+
+def root(array: np.ndarray) -> Any:
+    return array if array.base is None else array.base
+
+
+def _counts(holder: Any) -> tuple[int, int]:
+    return sys.getrefcount(holder._array), 0 if holder._array.base is None else sys.getrefcount(
+        holder._array.base
+    )
+
+
+_ALONE = {_counts(SimpleNamespace(_array=np.empty(2))), _counts(SimpleNamespace(_array=np.empty(2)[1:]))}
+
+
+def is_alone(holder: Any) -> bool:
+    """Whether only `holder` refers to its ``_array``, and only that array to the memory."""
+    return _counts(holder) in _ALONE and holder._array.flags.writeable
+
+
+def read_only(array: np.ndarray) -> np.ndarray:
+    view = array.view()
+    view.flags.writeable = False
+    return view

@@ -1,0 +1,92 @@
+"""The record of operations, and the pass that takes gradients back through it."""
+
+import heapq
+import itertools
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from fastnorm.operators.base import Operator, Options, like, sum_to_shape
+
+_numbers = itertools.count()
+
+
+class Leaf:
+    """Where the gradient of a Tensor that the user marked is kept."""
+
+    __slots__ = ("grad",)
+
+    def __init__(self) -> None:
+        self.grad: Any = None
+
+
+# A leaf, or a step with the number of one of its results.
+Source = tuple[Any, int]
+
+
+class Step:
+    __slots__ = ("inputs", "number", "operator", "options", "result", "sources")
+
+    def __init__(
+        self,
+        operator: Operator,
+        options: Options,
+        inputs: Sequence[Any],
+        sources: Sequence[Source | None],
+        result: Any,
+    ) -> None:
+        self.operator, self.options, self.sources, self.number = operator, options, sources, next(_numbers)
+        self.inputs = (
+            inputs if operator.keeps_inputs else [None if one is None else like(one) for one in inputs]
+        )
+        self.result = result if operator.keeps_result or options.get("activation") else like(result)
+
+    def gradients(self, grads: dict[int, np.ndarray]) -> list[tuple[Source, np.ndarray]]:
+        """Of the inputs that want one. This frees what the step saved."""
+        assert self.operator.gradient is not None
+        several = isinstance(self.result, tuple)
+        grad = tuple(map(grads.get, range(len(self.result)))) if several else grads[0]
+        found = self.operator.gradient(grad, self.result, *self.inputs, **self.options)
+        passed = []
+        for source, x, dx in zip(self.sources, self.inputs, found):
+            if source is not None and dx is not None:
+                dx = sum_to_shape(np.asarray(dx() if callable(dx) else dx), x.shape)
+                passed.append((source, dx.astype(x.dtype, copy=False)))
+        self.inputs, self.result, self.sources, self.options = (), None, (), {}
+        return passed
+
+
+def _check_unused(start: Any) -> None:
+    waiting, seen = [start], set()
+    while waiting:
+        if isinstance(step := waiting.pop(), Step) and step not in seen:
+            if step.result is None:
+                raise RuntimeError(
+                    f"backward: an earlier call passed this {step.operator.name} and freed what it saved; "
+                    "compute the result again, or detach the Tensor"
+                )
+            seen.add(step)
+            waiting += [source[0] for source in step.sources if source]
+
+
+def backward(start: Source, grad: np.ndarray) -> dict[Leaf, np.ndarray]:
+    """The gradient of each leaf. Steps are passed from the latest to the earliest."""
+    _check_unused(start[0])
+    sums: dict[Any, dict[int, np.ndarray]] = {}
+    latest: list[tuple[int, Step]] = []
+
+    def add(source: Source, grad: np.ndarray) -> None:
+        owner, index = source
+        if owner not in sums and isinstance(owner, Step):
+            heapq.heappush(latest, (-owner.number, owner))
+        grads = sums.setdefault(owner, {})
+        grads[index] = np.asarray(grads[index] + grad) if index in grads else grad
+
+    add(start, grad)
+    with np.errstate(all="ignore"):
+        while latest:
+            _, step = heapq.heappop(latest)
+            for passed in step.gradients(sums.pop(step)):
+                add(*passed)
+    return {leaf: grads[0] for leaf, grads in sums.items()}

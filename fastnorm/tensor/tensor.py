@@ -1,0 +1,285 @@
+"""An array with value semantics and gradients."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from fastnorm.operators.base import Operator, Options
+from fastnorm.operators.elementwise import CAST
+from fastnorm.operators.operand import Operand, leader
+from fastnorm.operators.shapes import ASSIGN
+from fastnorm.operators.trees import leaves_of, map_leaves
+from fastnorm.ops._arguments import is_float, is_real, real_array, shaped
+from fastnorm.tensor import tape
+from fastnorm.tensor.modes import modes, watched
+from fastnorm.tensor.storage import is_alone, read_only, root
+
+
+def fresh(array: np.ndarray, owned: bool = True, source: tape.Source | None = None) -> Tensor:
+    tensor = object.__new__(Tensor)
+    tensor._array, tensor._owned, tensor._source = array, owned, source
+    return tensor
+
+
+class Tensor(Operand):
+    """An array whose copies and views cost nothing, and never change one another.
+
+    It borrows `array`, which may also be anything with DLPack, and never writes to it. Writing to a
+    Tensor happens in place only if nothing else can see the memory, and otherwise into new memory.
+
+    Examples
+    --------
+    >>> x = fn.Tensor(np.float32([-1, 2]), requires_grad=True)
+    >>> (x.relu() * x).sum().backward()
+    >>> x.grad
+    Tensor([0., 4.], dtype=float32)
+    """
+
+    __module__ = "fastnorm"
+    __slots__ = ("__weakref__", "_array", "_owned", "_source")
+    _owned: bool  # fastnorm allocated the memory
+    _source: tape.Source | None
+
+    def __init__(self, array: ArrayLike, requires_grad: bool = False) -> None:
+        if isinstance(array, Tensor):
+            self._array, self._owned = array._read(), array._owned
+        else:
+            foreign = hasattr(array, "__dlpack__") and not isinstance(array, np.ndarray)
+            data = real_array("Tensor", "array", np.from_dlpack(array) if foreign else array)  # type: ignore[arg-type]
+            # A view of its own, whose shape the caller cannot change.
+            self._array, self._owned = data.view(), False
+        self._source = None
+        self.requires_grad = requires_grad
+
+    def _read(self) -> np.ndarray:
+        watched(self)
+        return self._array
+
+    def _state(self) -> np.ndarray:
+        return self._array
+
+    def _own(self) -> None:
+        """Stop borrowing."""
+        if not self._owned:
+            self._array, self._owned = self._array.copy("K"), True
+
+    def _lift(self, array: np.ndarray) -> Tensor:
+        return Tensor(array)
+
+    def _call(self, function: Callable[..., Any], arguments: Sequence[Any], keywords: Options) -> Any:
+        if modes.watch is not None or "out" in keywords:
+            return NotImplemented
+        arrays = []
+        for value in (*arguments, *keywords.values()) if keywords else arguments:
+            if isinstance(value, Tensor):
+                if value._source is not None and modes.recording:
+                    return NotImplemented
+                value = value._array
+            arrays.append(value)
+        if keywords:
+            result = function(*arrays[: len(arguments)], **dict(zip(keywords, arrays[len(arguments) :])))
+        else:
+            result = function(*arrays)
+        return tuple(map(fresh, result)) if isinstance(result, tuple) else fresh(result)
+
+    def _apply(self, operator: Operator, inputs: Sequence[Any], options: Options) -> Any:
+        arrays, sources, watch = [], [], modes.watch
+        for value in inputs:
+            if isinstance(value, Tensor):
+                arrays.append(value._array if watch is None else value._read())
+                sources.append(value._source)
+            elif isinstance(value, Operand):
+                return value._apply(operator, inputs, options)
+            else:
+                arrays.append(value)
+                sources.append(None)
+        result = operator.run(*arrays, **options)
+        several = isinstance(result, tuple)
+        if not several:
+            result = np.asarray(result)
+        step = None
+        if any(sources) and modes.recording and (several or is_float(result.dtype)):
+            if operator.gradient is None:
+                raise _no_gradient(operator.name)
+            step = tape.Step(operator, options, arrays, sources, result)
+        if several:
+            return tuple(fresh(one, True, step and (step, index)) for index, one in enumerate(result))
+        borrowed = operator.is_view and not inputs[0]._owned and root(result) is not result
+        return fresh(result, not borrowed, step and (step, 0))
+
+    def _update(self, operator: Operator, inputs: Sequence[Any], options: Options) -> Any:
+        if not isinstance(leader([*inputs, self]), Tensor):
+            raise TypeError(f"compile: {operator.name} cannot write a traced value into a Tensor")
+        if modes.recording and self._source is not None and isinstance(self._source[0], tape.Leaf):
+            raise RuntimeError(
+                f"{operator.name}: a Tensor marked requires_grad can change only under no_grad()"
+            )
+        # Asked first, because the lists below count as holders.
+        writable = self._owned and modes.watch is None and is_alone(self)
+        arrays = [value._array if isinstance(value, Tensor) else value for value in inputs]
+        sources = [value._source if isinstance(value, Tensor) else None for value in inputs]
+        result = operator.infer(*arrays, **options)
+        self._check_update(operator.name, result)
+        records = modes.recording and any(sources) and is_float(self.dtype)
+        # An input is overwritten only if no gradient needs it, and if the rest can still be read.
+        if records and (operator.keeps_inputs or operator.gradient is None or result.dtype != self.dtype):
+            writable = False
+        if operator is ASSIGN and inputs[1] is self:
+            writable = False
+        if writable and result.dtype == self.dtype:
+            operator.run(*arrays, **options, out=self._array)
+            source = (tape.Step(operator, options, arrays, sources, self._array), 0) if records else None
+        else:
+            made = self._apply(operator, inputs, options)
+            made = made if made.dtype == self.dtype else made._apply(CAST, (made,), {"dtype": self.dtype})
+            self._array, self._owned, source = made._array, True, made._source
+        if modes.recording or not (self._source and isinstance(self._source[0], tape.Leaf)):
+            self._source = source
+        return self
+
+    def _unsupported(
+        self, name: str, function: Callable[..., Any], arguments: Sequence[Any], keywords: Options
+    ) -> Any:
+        """NumPy does it, on read-only views."""
+        values = leaves_of((arguments, keywords))
+        if name.endswith(".at") or any(isinstance(out, Tensor) for out in leaves_of(keywords.get("out"))):
+            raise TypeError(f"{name} cannot write into a Tensor this way; assign its result instead")
+        loses = modes.recording and any(isinstance(one, Tensor) and one.requires_grad for one in values)
+        if loses and keywords.get("out") is not None:
+            raise _no_gradient(name)
+        arguments, keywords = map_leaves(
+            lambda one: one.numpy() if isinstance(one, Tensor) else one, (arguments, keywords)
+        )
+        result = function(*arguments, **keywords)
+        made = [one for one in leaves_of(result) if isinstance(one, np.ndarray | np.generic)]
+        if loses and (result is None or any(one.dtype.kind == "c" or is_float(one.dtype) for one in made)):
+            raise _no_gradient(name)
+
+        def wrap(one: Any) -> Any:
+            if not isinstance(one, np.ndarray) or not is_real(one.dtype):
+                return one
+            return fresh(one, one.base is None and not any(one is value for value in values))
+
+        return result if keywords.get("out") is not None else map_leaves(wrap, result)
+
+    @property
+    def requires_grad(self) -> bool:
+        """Whether gradients pass back to this Tensor."""
+        return self._source is not None
+
+    @requires_grad.setter
+    def requires_grad(self, wanted: bool) -> None:
+        if wanted and not is_float(self.dtype):
+            raise TypeError(f"Tensor: requires_grad needs floats, not {self.dtype}")
+        self._source = (self._source or (tape.Leaf(), 0)) if wanted else None
+
+    @property
+    def grad(self) -> Tensor | None:
+        """The sum of the gradients that have reached a Tensor marked `requires_grad`. None clears it."""
+        return getattr(self._source[0], "grad", None) if self._source else None
+
+    @grad.setter
+    def grad(self, grad: ArrayLike | None) -> None:
+        if self._source and isinstance(self._source[0], tape.Leaf):
+            if grad is not None:
+                shaped("Tensor", "grad", grad, self.shape)
+            self._source[0].grad = grad if grad is None or isinstance(grad, Tensor) else Tensor(grad)
+        elif grad is not None:
+            raise RuntimeError("Tensor: only a Tensor marked requires_grad keeps a grad")
+
+    def backward(self, grad: ArrayLike | None = None) -> None:
+        """Add to the `grad` of each marked Tensor that this one depends on, freeing the saved values.
+
+        `grad` is the gradient of this Tensor itself; for a single element it defaults to 1.
+        """
+        if self._source is None:
+            raise RuntimeError("backward: this Tensor depends on none that is marked requires_grad")
+        if grad is None and self.size != 1:
+            raise ValueError(f"backward: grad must be given for a Tensor of shape {self.shape}")
+        seed = np.ones(self.shape) if grad is None else shaped("backward", "grad", grad, self.shape)
+        seed = read_only(seed.astype(self.dtype, copy=False))
+        for leaf, found in tape.backward(self._source, seed).items():
+            if leaf.grad is not None:
+                found = np.asarray(leaf.grad._array + found)
+            leaf.grad = fresh(found if found.base is None else found.copy("K"))
+
+    def detach(self) -> Tensor:
+        """The same values, cut off from gradients."""
+        return fresh(self._read(), self._owned)
+
+    def clone(self) -> Tensor:
+        """An independent Tensor, which shares memory until either is written. Gradients pass through it."""
+        return self.reshape(self.shape)
+
+    copy = __copy__ = clone
+
+    def numpy(self) -> np.ndarray:
+        """A read-only array without a copy. No later write to the Tensor shows in it."""
+        return read_only(self._read())
+
+    def data_ptr(self) -> int:
+        """The address of the first element."""
+        return self._array.__array_interface__["data"][0]
+
+    def item(self) -> Any:
+        return self._read().item()
+
+    def tolist(self) -> Any:
+        return self._read().tolist()
+
+    def __bool__(self) -> bool:
+        return bool(self._read())
+
+    def __float__(self) -> float:
+        return float(self.item())
+
+    def __int__(self) -> int:
+        return int(self.item())
+
+    def __index__(self) -> int:
+        return self._read().__index__()
+
+    def __contains__(self, value: Any) -> bool:
+        return value in self._read()
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
+        return np.array(self.numpy(), dtype, copy=copy)
+
+    def __dlpack__(self, **options: Any) -> Any:
+        # Older consumers cannot be told that memory is read-only, and PyTorch aborts on negative strides.
+        shares = (options.get("max_version") or (0,)) >= (1,) and min(self._array.strides, default=0) >= 0
+        array = self.numpy() if shares or options.get("copy") is False else self._read().copy()
+        return array.__dlpack__(**options)
+
+    def __dlpack_device__(self) -> tuple[int, int]:
+        return self._array.__dlpack_device__()
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {"array": self.numpy(), "requires_grad": self.requires_grad}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        Tensor.__init__(self, **state)
+        self._own()
+
+    def __format__(self, specification: str) -> str:
+        return format(self._array, specification) if specification else repr(self)
+
+    def __repr__(self) -> str:
+        values = np.array2string(self._array, separator=", ", prefix="Tensor(")
+        hides_shape = not self.size or self.size > np.get_printoptions()["threshold"]
+        details = (
+            [f"shape={self.shape}"] * hides_shape
+            + [f"dtype={self.dtype}"]
+            + ["requires_grad=True"] * self.requires_grad
+        )
+        return f"Tensor({values}, {', '.join(details)})"
+
+
+def _no_gradient(name: str) -> TypeError:
+    return TypeError(
+        f"{name} has no gradient, so it would lose one; call it on t.detach() or under no_grad()"
+    )
