@@ -51,6 +51,10 @@ class Trace:
     def input(self, array: np.ndarray) -> Tracer:
         return Tracer(self, self.graph.input(array), _Memory(is_argument=True))
 
+    def constant(self, array: np.ndarray) -> Tracer:
+        """`array` must never change."""
+        return Tracer(self, self.graph.constant(array))
+
     def value_of(self, operand: Any) -> Value:
         if isinstance(operand, Tracer):
             if operand._trace is not self:

@@ -30,14 +30,15 @@ class Stretch(NamedTuple):
 
     length: int
     size: int
-    # Output i lies at the source coordinate (i + offset) * step - offset + shift.
+    # Output i lies at the source coordinate (i + offset) * step / divisor - offset + shift.
     step: float
     offset: float = 0.0
     shift: float = 0.0
-    rounding: str | None = None  # of the coordinate, for nearest: a key of _ROUNDINGS
+    rounding: str | None = None  # of the coordinate, for nearest: a key of ROUNDINGS
+    divisor: float = 1.0
 
 
-_ROUNDINGS: dict[str, Callable[[np.ndarray], np.ndarray]] = {
+ROUNDINGS: dict[str, Callable[[np.ndarray], np.ndarray]] = {
     "floor": np.floor,
     "ceil": np.ceil,
     "round_prefer_floor": lambda coordinate: np.ceil(coordinate - 0.5),
@@ -90,12 +91,12 @@ def stretches(
 
 @lru_cache(64)
 def sources(stretch: Stretch, dtype: np.dtype) -> Sources:
-    length, size, step, offset, shift, rounding = stretch
+    length, size, step, offset, shift, rounding, divisor = stretch
     # As in PyTorch, a float32 product decides which side of a whole number a coordinate falls on.
     position = np.arange(size).astype(np.float32 if rounding else np.float64)
-    coordinate = np.maximum((position + offset) * step - offset + shift, 0)
+    coordinate = np.maximum((position + offset) * step / divisor - offset + shift, 0)
     if rounding:
-        index = np.minimum(_ROUNDINGS[rounding](coordinate).astype(np.intp), length - 1)
+        index = np.minimum(ROUNDINGS[rounding](coordinate).astype(np.intp), length - 1)
         return Sources(index, index, None)
     before = np.minimum(coordinate.astype(np.intp), length - 1)
     return Sources(before, np.minimum(before + 1, length - 1), (coordinate - before).astype(dtype))
@@ -129,7 +130,7 @@ def resize(
 def stretched(source: Image, axes: Sequence[Stretch], out: np.ndarray | None) -> np.ndarray:
     x, (down, across) = source.array, axes
     to = Destination("resize", source, (*x.shape[:2], down.size, across.size), out)
-    if to.array.shape == x.shape and down.step == across.step == 1:
+    if to.array.shape == x.shape and down.step == down.divisor and across.step == across.divisor:
         to.array[...] = x
     elif x.size:
         compute = COMPUTE_TYPES[x.dtype]

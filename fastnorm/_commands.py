@@ -1,0 +1,88 @@
+"""The commands that take an ONNX model."""
+
+import argparse
+import statistics
+import sys
+import zipfile
+from pathlib import Path
+
+import numpy as np
+
+from fastnorm.onnx import Model, load
+
+_PROFILED_RUNS = 9
+
+
+def _read_inputs(model: Model, path: Path) -> dict[str, np.ndarray]:
+    try:
+        with path.open("rb") as file:
+            found = np.load(file)
+            arrays = found if isinstance(found, np.ndarray) else dict(found)
+    except (ValueError, EOFError, zipfile.BadZipFile):
+        raise ValueError(f"{path} is truncated, or is not an .npy or .npz file of numbers") from None
+    if isinstance(arrays, dict):
+        return arrays
+    if len(model.input_names) != 1:
+        raise ValueError(
+            f"the model has the inputs {list(model.input_names)}; give them by name in an .npz file"
+        )
+    return {model.input_names[0]: arrays}
+
+
+def _stand_ins(model: Model) -> dict[str, np.ndarray]:
+    """Inputs of ones, with the shapes that the file declares. A free length is 1 for the batch, and otherwise 224."""
+    feed = {}
+    for name in model.input_names:
+        dtype, shape = model._contents.inputs[name]
+        lengths = [
+            (224 if axis else 1) if isinstance(length, str) else length
+            for axis, length in enumerate(shape or ())
+        ]
+        if shape is None or any(isinstance(length, str) for length in shape[1:]):
+            print(
+                f"fastnorm: {name!r} has shape {shape}; using {tuple(lengths)}, unless INPUT is given",
+                file=sys.stderr,
+            )
+        feed[name] = np.broadcast_to(np.ones((), dtype), lengths)
+    return feed
+
+
+def _model_and_feed(arguments: argparse.Namespace) -> tuple[Model, dict[str, np.ndarray]]:
+    model = load(arguments.model, memory_limit=arguments.memory_limit << 20)
+    return model, _read_inputs(model, arguments.input) if arguments.input else _stand_ins(model)
+
+
+def run(arguments: argparse.Namespace) -> None:
+    (model, feed), path = _model_and_feed(arguments), arguments.output
+    by_name = path.suffix.lower() == ".npz"
+    if not by_name and len(model.output_names) > 1:
+        raise ValueError(f"the model has the outputs {list(model.output_names)}; name an .npz file for them")
+    results = model.run(None, feed)
+    if not by_name:
+        with path.open("wb") as file:
+            np.save(file, results[0])
+        return
+    # np.savez would take an output named "file" for its own parameter.
+    with zipfile.ZipFile(path, "w") as archive:
+        for name, result in dict(zip(model.output_names, results)).items():
+            with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
+                np.save(member, result)
+
+
+def explain(arguments: argparse.Namespace) -> None:
+    model, feed = _model_and_feed(arguments)
+    print(model.explain(feed))
+
+
+def profile(arguments: argparse.Namespace) -> None:
+    model, feed = _model_and_feed(arguments)
+    plan, arrays = model._planned(feed)
+    arrays = [array.copy("K") if array.flags.writeable else array.copy() for array in arrays]
+    with np.errstate(all="ignore"):
+        runs = [plan.profile(arrays) for _ in range(_PROFILED_RUNS)]
+    rows = [(times[0][0], statistics.median(seconds for _, seconds in times)) for times in zip(*runs)]
+    total = sum(seconds for _, seconds in rows)
+    print(f"{'ms':>9} {'share':>6}  step")
+    for label, seconds in rows:
+        print(f"{1e3 * seconds:9.3f} {seconds / total:6.1%}  {label}")
+    print(f"{1e3 * total:9.3f} {'':6}  total, of each step's median in {_PROFILED_RUNS} runs")

@@ -1,0 +1,196 @@
+"""Arithmetic, activations, reductions and matrix products."""
+
+import math
+from collections.abc import Callable
+from functools import reduce
+from typing import Any
+
+import numpy as np
+from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
+
+from fastnorm.onnx._table import Context, listed, require, translates
+from fastnorm.operators.base import Operator, float_like
+from fastnorm.operators.elementwise import ACTIVATIONS
+from fastnorm.operators.operand import apply
+from fastnorm.operators.reductions import extremes
+from fastnorm.ops._arguments import is_float
+from fastnorm.ops._memory import deliver
+
+_SAME_TYPE = {
+    **{
+        name: name.lower()
+        for name in "Abs Ceil Floor Exp Log Sqrt Reciprocal Sign Sin Cos Tan Sinh Cosh Tanh".split()
+    },  # noqa: SIM905
+    **{
+        "Add": "add",
+        "Sub": "subtract",
+        "Mul": "multiply",
+        "Neg": "negative",
+        "Round": "rint",
+        "MatMul": "matmul",
+    },
+    **{"And": "logical_and", "Or": "logical_or", "Xor": "logical_xor", "Not": "logical_not"},
+}
+_TESTS = {
+    **{"Equal": "equal", "Less": "less", "Greater": "greater", "IsNaN": "isnan"},
+    **{"LessOrEqual": "less_equal", "GreaterOrEqual": "greater_equal"},
+}
+
+
+def _by_ufunc(ufunc: np.ufunc) -> Callable[..., Any]:
+    return lambda _, *inputs: ufunc(*inputs)
+
+
+def _erf(x: np.ndarray, out: np.ndarray | None = None) -> np.ndarray:
+    # Most models have it only within a GELU, which needs no SciPy.
+    from scipy.special import erf
+
+    return deliver(erf(x).astype(x.dtype), out)
+
+
+_ERF = Operator("erf", _erf, float_like)
+
+for _name, _ufunc in (_SAME_TYPE | _TESTS).items():
+    translates(_name, keeps_type=_name in _SAME_TYPE)(_by_ufunc(getattr(np, _ufunc)))
+translates("Erf")(lambda _, x: apply(_ERF, x))
+translates("Div")(lambda _, a, b: a / b if is_float(a.dtype) else (a - np.fmod(a, b)) // b)
+translates("Mod")(lambda _, a, b, *, fmod=0: np.fmod(a, b) if fmod else a % b)
+translates("Pow")(lambda _, a, b: np.power(a, b.astype(a.dtype) if is_float(a.dtype) else b))
+translates("Sum")(lambda _, *terms: reduce(np.add, terms))
+translates("Mean")(lambda _, *terms: reduce(np.add, terms) / len(terms))
+translates("Max")(lambda _, *terms: reduce(np.maximum, terms))
+translates("Min")(lambda _, *terms: reduce(np.minimum, terms))
+translates("Where", keeps_type=False)(lambda _, condition, a, b: np.where(condition, a, b))
+translates("Clip")(lambda _, x, low=None, high=None: x.clip(low, high))
+
+
+@translates("IsInf", keeps_type=False)
+def _is_inf(_: Context, x: Any, *, detect_negative: int = 1, detect_positive: int = 1) -> Any:
+    return np.isinf(x) & np.where(x < 0, bool(detect_negative), bool(detect_positive))
+
+
+def _elu(x: Any, alpha: float, width: float = 1) -> Any:
+    return np.where(x < 0, alpha * np.expm1(np.minimum(x, 0) / width), x)
+
+
+def _softplus(x: Any) -> Any:
+    return np.maximum(x, 0) + np.log1p(np.exp(-abs(x)))
+
+
+translates("Relu")(lambda _, x: np.maximum(x, 0))
+translates("LeakyRelu")(lambda _, x, *, alpha=0.01: x.leaky_relu(alpha))
+translates("PRelu")(lambda _, x, slope: np.where(x < 0, x * slope, x))
+translates("ThresholdedRelu")(lambda _, x, *, alpha=1.0: np.where(x > alpha, x, 0))
+translates("Sigmoid")(lambda _, x: x.sigmoid())
+translates("Swish")(lambda _, x, *, alpha=1.0: x.silu() if alpha == 1 else x * (alpha * x).sigmoid())
+translates("HardSigmoid")(lambda _, x, *, alpha=0.2, beta=0.5: (alpha * x + beta).clip(0, 1))
+translates("HardSwish")(lambda _, x: x * (x / 6 + 0.5).clip(0, 1))
+translates("Elu")(lambda _, x, *, alpha=1.0: _elu(x, alpha))
+translates("Celu")(lambda _, x, *, alpha=1.0: _elu(x, alpha, alpha))
+translates("Selu")(lambda _, x, *, alpha=1.6732632423543772, gamma=1.0507009873554805: gamma * _elu(x, alpha))
+translates("Softplus")(lambda _, x: _softplus(x))
+translates("Softsign")(lambda _, x: x / (1 + abs(x)))
+translates("Mish")(lambda _, x: x * np.tanh(_softplus(x)))
+
+
+@translates("Gelu", approximate=("none", "tanh"))
+def _gelu(_: Context, x: Any, *, approximate: str = "none") -> Any:
+    return apply(ACTIVATIONS["gelu" if approximate == "none" else "gelu_tanh"], x)
+
+
+def _log_sum_exp(x: Any, axes: Any, keepdims: bool = True) -> Any:
+    x = x.astype(np.result_type(x.dtype, np.float32))
+    peak = _extreme("max", x, axes, True)
+    peak = np.where(np.isfinite(peak), peak, 0)
+    total = np.log(np.exp(x - peak).sum(axes, keepdims=keepdims))
+    return total + peak.reshape(total.shape)
+
+
+def _log_softmax(x: Any, axis: int) -> Any:
+    shifted = x - x.max(axis, keepdims=True)
+    return shifted - np.log(np.exp(shifted).sum(axis, keepdims=True))
+
+
+def _along_one_axis(function: Callable[[Any, int], Any]) -> Callable[..., Any]:
+    def translate(context: Context, x: Any, *, axis: int | None = None) -> Any:
+        if context.opset >= 13:
+            return function(x, -1 if axis is None else axis)
+        # Before opset 13, all axes from `axis` on count as one.
+        axis = normalize_axis_index(1 if axis is None else axis, x.ndim)
+        return function(x.reshape(*x.shape[:axis], math.prod(x.shape[axis:])), -1).reshape(x.shape)
+
+    return translate
+
+
+translates("Softmax")(_along_one_axis(lambda x, axis: x.softmax(axis)))
+translates("LogSoftmax")(_along_one_axis(_log_softmax))
+
+
+def _extreme(name: str, x: Any, axes: Any, keepdims: bool) -> Any:
+    if x.size:
+        return getattr(x, name)(axes, keepdims=keepdims)
+    return np.broadcast_to(
+        x._lift(np.array(extremes(x.dtype)[name == "min"], x.dtype)), x.sum(axes, keepdims=keepdims).shape
+    )
+
+
+_REDUCTIONS: dict[str, Callable[[Any, Any, bool], Any]] = {
+    "Sum": lambda x, axes, keep: x.sum(axes, keepdims=keep),
+    "Mean": lambda x, axes, keep: x.mean(axes, keepdims=keep),
+    "Prod": lambda x, axes, keep: x.prod(axes, keepdims=keep),
+    "Max": lambda x, axes, keep: _extreme("max", x, axes, keep),
+    "Min": lambda x, axes, keep: _extreme("min", x, axes, keep),
+    "L1": lambda x, axes, keep: abs(x).sum(axes, keepdims=keep),
+    "L2": lambda x, axes, keep: np.sqrt((x * x).sum(axes, keepdims=keep)),
+    "SumSquare": lambda x, axes, keep: (x * x).sum(axes, keepdims=keep),
+    "LogSum": lambda x, axes, keep: np.log(x.sum(axes, keepdims=keep)),
+    "LogSumExp": _log_sum_exp,
+}
+
+
+def _reduction(function: Callable[[Any, Any, bool], Any]) -> Callable[..., Any]:
+    def translate(
+        _: Context,
+        x: Any,
+        given: Any = None,
+        *,
+        axes: Any = None,
+        keepdims: int = 1,
+        noop_with_empty_axes: int = 0,
+    ) -> Any:
+        chosen = listed(axes) or listed(given) or range(0 if noop_with_empty_axes else x.ndim)
+        return function(x, normalize_axis_tuple(tuple(chosen), x.ndim), bool(keepdims))
+
+    return translate
+
+
+def _position(name: str) -> Callable[..., Any]:
+    def translate(_: Context, x: Any, *, axis: int = 0, keepdims: int = 1, select_last_index: int = 0) -> Any:
+        found = getattr(np.flip(x, axis) if select_last_index else x, name)(axis, keepdims=bool(keepdims))
+        return (x.shape[axis] - 1 - found if select_last_index else found).astype(np.int64)
+
+    return translate
+
+
+for _name, _function in _REDUCTIONS.items():
+    translates(f"Reduce{_name}")(_reduction(_function))
+for _name in ("ArgMax", "ArgMin"):
+    translates(_name, keeps_type=False)(_position(_name.lower()))
+
+
+@translates("Gemm")
+def _gemm(
+    _: Context,
+    a: Any,
+    b: Any,
+    c: Any = None,
+    *,
+    alpha: float = 1.0,
+    beta: float = 1.0,
+    transA: int = 0,
+    transB: int = 0,
+) -> Any:
+    require(a.ndim == b.ndim == 2, f"A and B must be matrices, not of shapes {a.shape} and {b.shape}")
+    product = (a.T if transA else a) @ (b.T if transB else b)
+    product = product if alpha == 1 else alpha * product
+    return product if c is None or not beta else product + (c if beta == 1 else beta * c)

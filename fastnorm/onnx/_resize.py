@@ -1,0 +1,119 @@
+"""Resize, nearest and linear."""
+
+import math
+from typing import Any
+
+import numpy as np
+from numpy.lib.array_utils import normalize_axis_tuple
+
+from fastnorm.onnx._table import Context, listed, require, translates
+from fastnorm.operators.images import RESIZE
+from fastnorm.operators.operand import apply
+from fastnorm.ops._arguments import integer, is_float
+from fastnorm.ops.resize import ROUNDINGS, Stretch
+
+_MODES = (
+    "half_pixel",
+    "half_pixel_symmetric",
+    "pytorch_half_pixel",
+    "align_corners",
+    "asymmetric",
+    "tf_half_pixel_for_nn",
+)
+
+
+def _stretch(length: int, size: int, scale: float, mode: str, rounding: str | None) -> Stretch:
+    require(length, "an empty axis cannot be resized")
+    plain = Stretch(length, integer("the node", "each size", size, 1), 1.0, rounding=rounding, divisor=scale)
+    if size == 1 and mode in ("align_corners", "pytorch_half_pixel"):
+        return plain._replace(step=0.0)
+    if mode == "align_corners":
+        # The standard divides by length * scale - 1; ONNX Runtime and PyTorch round that down first.
+        require(
+            math.isclose(size, length * scale, rel_tol=1e-6),
+            f"with align_corners, runtimes disagree about a scale of {scale:g} on {length} pixels; give sizes instead",
+        )
+        return plain._replace(step=length - 1, divisor=size - 1)
+    shifts = {"half_pixel_symmetric": (length - size / scale) / 2, "tf_half_pixel_for_nn": 0.5}
+    return plain if mode == "asymmetric" else plain._replace(offset=0.5, shift=shifts.get(mode, 0.0))
+
+
+def _sizes_and_scales(
+    lengths: list[int], scales: list[float], sizes: list[int], policy: str
+) -> tuple[list[int], list[float]]:
+    require(
+        sorted((len(scales), len(sizes))) == [0, len(lengths)],
+        f"either scales or sizes must have {len(lengths)} values",
+    )
+    if scales:
+        return [
+            math.floor(np.float32(length) * np.float32(scale)) for length, scale in zip(lengths, scales)
+        ], scales
+    scales = [size / length if length else 1.0 for size, length in zip(sizes, lengths)]
+    if policy == "stretch":
+        return sizes, scales
+    scale = min(scales) if policy == "not_larger" else max(scales)
+    return [math.floor(scale * length + 0.5) for length in lengths], [scale] * len(lengths)
+
+
+def _along_two_axes(x: Any, axes: list[int], stretches: tuple[Stretch, ...]) -> Any:
+    moved = np.moveaxis(x, axes, (-2, -1))
+    image = moved if moved.ndim == 4 else moved.reshape(1, math.prod(moved.shape[:-2]), *moved.shape[-2:])
+    resized = apply(RESIZE, image, axes=stretches, nhwc=False)
+    return np.moveaxis(resized.reshape(moved.shape[:-2] + resized.shape[2:]), (-2, -1), axes)
+
+
+# The region and the other attributes concern only cubic mode and tf_crop_and_resize, which are refused.
+@translates(
+    "Resize",
+    antialias=(0,),
+    mode=("nearest", "linear"),
+    coordinate_transformation_mode=_MODES,
+    nearest_mode=ROUNDINGS,
+    keep_aspect_ratio_policy=("stretch", "not_larger", "not_smaller"),
+)
+def _resize(
+    _: Context,
+    x: Any,
+    roi: Any = None,
+    scales: Any = None,
+    sizes: Any = None,
+    *,
+    antialias: int = 0,
+    axes: list[int] | None = None,
+    coordinate_transformation_mode: str = "half_pixel",
+    cubic_coeff_a: float = -0.75,
+    exclude_outside: int = 0,
+    extrapolation_value: float = 0.0,
+    keep_aspect_ratio_policy: str = "stretch",
+    mode: str = "nearest",
+    nearest_mode: str = "round_prefer_floor",
+) -> Any:
+    require(
+        is_float(x.dtype) or (mode == "nearest" and x.dtype.itemsize <= 4),
+        f"{mode} resize of {x.dtype} is not supported",
+    )
+    chosen = normalize_axis_tuple(axes or range(x.ndim), x.ndim)
+    found = _sizes_and_scales(
+        [x.shape[axis] for axis in chosen], listed(scales), listed(sizes), keep_aspect_ratio_policy
+    )
+    options = coordinate_transformation_mode, nearest_mode if mode == "nearest" else None
+    changed = {
+        axis: _stretch(x.shape[axis], size, scale, *options)
+        for axis, size, scale in zip(chosen, *found)
+        if scale != 1
+    }
+    # The kernel takes two axes at a time, so a vector gets another.
+    front = int(x.ndim == 1)
+    x, changed = x[None] if front else x, {axis + front: one for axis, one in changed.items()}
+    while changed:
+        two = sorted(sorted(range(x.ndim), key=lambda axis: axis in changed)[-2:])
+        x = _along_two_axes(
+            x,
+            two,
+            tuple(
+                changed.pop(axis, Stretch(x.shape[axis], x.shape[axis], 1.0, rounding=options[1]))
+                for axis in two
+            ),
+        )
+    return x[0] if front else x

@@ -1,0 +1,180 @@
+"""Operators that make, convert or rearrange values."""
+
+import itertools
+import math
+from typing import Any
+
+import numpy as np
+import onnx
+from numpy.lib.array_utils import normalize_axis_tuple
+
+from fastnorm.onnx._table import Context, listed, require, translates
+from fastnorm.ops._arguments import is_real
+
+
+def element_type(code: int) -> np.dtype | None:
+    """None for the types that fastnorm does not compute in."""
+    dtype = (
+        onnx.helper.tensor_dtype_to_np_dtype(code) if code in onnx.helper.get_all_tensor_dtypes() else None
+    )
+    return dtype if dtype is not None and is_real(dtype) else None
+
+
+def _is_supported(array: np.ndarray) -> bool:
+    return is_real(array.dtype)
+
+
+translates("Identity")(lambda _, x: x)
+translates("Concat")(lambda _, *parts, axis: np.concatenate(parts, axis))
+translates("Transpose")(lambda _, x, *, perm=None: x.transpose(perm))
+translates("Unsqueeze")(
+    lambda _, x, given=None, *, axes=None: np.expand_dims(x, listed(axes) or listed(given))
+)
+translates("Squeeze")(
+    lambda _, x, given=None, *, axes=None: x.squeeze(tuple(listed(axes) or listed(given)) or None)
+)
+translates("Expand")(lambda _, x, shape: np.broadcast_to(x, np.broadcast_shapes(x.shape, listed(shape))))
+translates("Tile")(lambda _, x, repeats: np.tile(x, listed(repeats)))
+translates("Size", keeps_type=False)(lambda _, x: np.array(x.size, np.int64))
+translates("Shape", keeps_type=False)(
+    lambda _, x, *, start=0, end=None: np.array(x.shape[start:end], np.int64)
+)
+# Saturation and the rounding mode concern only 8-bit floats, which are refused.
+translates("CastLike", keeps_type=False)(
+    lambda _, x, other, *, saturate=1, round_mode="up": x.astype(other.dtype)
+)
+translates("Cast", keeps_type=False, to=lambda code: element_type(code) is not None)(
+    lambda _, x, *, to, saturate=1, round_mode="up": x.astype(element_type(to))
+)
+
+
+@translates("Constant", keeps_type=False, value=_is_supported)
+def _constant(
+    context: Context,
+    *,
+    value: Any = None,
+    value_float: Any = None,
+    value_floats: Any = None,
+    value_int: Any = None,
+    value_ints: Any = None,
+) -> Any:
+    given = zip((value, value_float, value_floats, value_int, value_ints), (None, "f4", "f4", "i8", "i8"))
+    arrays = [np.asarray(one, dtype) for one, dtype in given if one is not None]
+    require(len(arrays) == 1, f"it must have one value, not {len(arrays)}")
+    return arrays[0]
+
+
+@translates("ConstantOfShape", keeps_type=False, value=_is_supported)
+def _constant_of_shape(_: Context, shape: Any, *, value: Any = None) -> Any:
+    return np.broadcast_to(np.float32(0) if value is None else value.reshape(()), listed(shape))
+
+
+@translates("Range", stash_type=(1,))
+def _range(context: Context, start: Any, limit: Any, delta: Any, *, stash_type: int = 1) -> Any:
+    first, last, step = start.item(), limit.item(), delta.item()
+    require(step, "delta must not be 0")
+    count = max(-((first - last) // step) if isinstance(step, int) else math.ceil((last - first) / step), 0)
+    context.reserve(8 * count)
+    return (first + np.arange(count) * step).astype(start.dtype)
+
+
+@translates("Dropout")
+def _dropout(
+    _: Context, x: Any, given: Any = None, training_mode: Any = None, *, ratio: float = 0.5, seed: int = 0
+) -> Any:
+    drops = any(listed(training_mode)) and any(listed(given) or [ratio])
+    require(not drops, "dropping at random, in training mode, is not supported")
+    return x, np.broadcast_to(True, x.shape)
+
+
+@translates("Reshape")
+def _reshape(_: Context, x: Any, shape: Any, *, allowzero: int = 0) -> Any:
+    return x.reshape(
+        [length if length or allowzero else x.shape[axis] for axis, length in enumerate(listed(shape))]
+    )
+
+
+@translates("Flatten")
+def _flatten(_: Context, x: Any, *, axis: int = 1) -> Any:
+    require(-x.ndim <= axis <= x.ndim, f"axis {axis} is out of bounds for shape {x.shape}")
+    return x.reshape(math.prod(x.shape[:axis]), math.prod(x.shape[axis:]))
+
+
+@translates("Split")
+def _split(
+    context: Context,
+    x: Any,
+    given: Any = None,
+    *,
+    axis: int = 0,
+    split: Any = None,
+    num_outputs: int | None = None,
+) -> Any:
+    length, count = x.shape[axis], num_outputs or context.outputs
+    most = -(-length // count)
+    sizes = listed(split) or listed(given) or [max(min(most, length - most * one), 0) for one in range(count)]
+    require(sum(sizes) == length and min(sizes) >= 0, f"parts of {sizes} do not make up a length of {length}")
+    return tuple(np.split(x, list(itertools.accumulate(sizes))[:-1], axis))
+
+
+@translates("Slice")
+def _slice(_: Context, x: Any, starts: Any, ends: Any, axes: Any = None, steps: Any = None) -> Any:
+    key, count = [slice(None)] * x.ndim, starts.size
+    chosen = normalize_axis_tuple(listed(axes) or range(count), x.ndim)
+    for axis, start, end, step in zip(
+        chosen, listed(starts), listed(ends), listed(steps) or [1] * count, strict=True
+    ):
+        # Going backwards, ONNX moves a start before the first element onto it; Python takes nothing.
+        key[axis] = slice(max(start, -x.shape[axis]), end, step)
+    return x[tuple(key)]
+
+
+@translates("Gather")
+def _gather(_: Context, x: Any, indices: Any, *, axis: int = 0) -> Any:
+    is_known_integer = indices.ndim == 0 and indices.value.data is not None
+    return np.take(x, int(indices) if is_known_integer else indices, axis)
+
+
+@translates("GatherElements")
+def _gather_elements(_: Context, x: Any, indices: Any, *, axis: int = 0) -> Any:
+    key = list(np.indices(indices.shape, sparse=True))
+    key[axis] = indices
+    return x[tuple(key)]
+
+
+@translates("GatherND", batch_dims=(0,))
+def _gather_nd(_: Context, x: Any, indices: Any, *, batch_dims: int = 0) -> Any:
+    return x[tuple(indices[..., axis] for axis in range(indices.shape[-1]))]
+
+
+@translates("Pad", mode=("constant", "reflect", "edge", "wrap"))
+def _pad(
+    context: Context, x: Any, pads: Any, value: Any = None, axes: Any = None, *, mode: str = "constant"
+) -> Any:
+    chosen, amounts = normalize_axis_tuple(listed(axes) or range(x.ndim), x.ndim), listed(pads)
+    require(len(amounts) == 2 * len(chosen), f"pads must have {2 * len(chosen)} values, not {len(amounts)}")
+    widths, kept = [(0, 0)] * x.ndim, [slice(None)] * x.ndim
+    for axis, before, after in zip(chosen, amounts, amounts[len(chosen) :]):
+        widths[axis] = max(before, 0), max(after, 0)
+        kept[axis] = slice(max(-before, 0), min(after, 0) or None)
+        context.reserve(8 * sum(widths[axis]))
+    fill = 0 if value is None or not value.size else value.reshape(())
+    return np.pad(x[tuple(kept)], widths, mode, constant_values=fill)  # type: ignore[call-overload]
+
+
+@translates("DepthToSpace", mode=("DCR", "CRD"))
+def _depth_to_space(_: Context, x: Any, *, blocksize: int, mode: str = "DCR") -> Any:
+    (batch, channels, height, width), block = x.shape, (blocksize, blocksize)
+    depth = channels // blocksize**2
+    if mode == "DCR":
+        moved = x.reshape(batch, *block, depth, height, width).transpose(0, 3, 4, 1, 5, 2)
+    else:
+        moved = x.reshape(batch, depth, *block, height, width).transpose(0, 1, 4, 2, 5, 3)
+    return moved.reshape(batch, depth, height * blocksize, width * blocksize)
+
+
+@translates("SpaceToDepth")
+def _space_to_depth(_: Context, x: Any, *, blocksize: int) -> Any:
+    batch, channels, height, width = x.shape[:2] + tuple(length // blocksize for length in x.shape[2:])
+    moved = x.reshape(batch, channels, height, blocksize, width, blocksize).transpose(0, 3, 5, 1, 2, 4)
+    return moved.reshape(batch, channels * blocksize**2, height, width)

@@ -1,0 +1,61 @@
+"""Runs ONNX's own node tests. As a script, it prints the table that the docs show."""
+
+import collections
+import warnings
+
+import numpy as np
+import onnx
+from onnx.backend.test.loader import load_model_tests
+
+import fastnorm.onnx
+from fastnorm.onnx._table import TRANSLATIONS
+
+
+def cases_by_operator():
+    """A case of one node counts for its operator, and an expanded one under "several"."""
+    found = collections.defaultdict(list)
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        cases = load_model_tests(kind="node")
+    for case in cases:
+        operators = [node.op_type for node in case.model.graph.node]
+        if set(operators) <= set(TRANSLATIONS):
+            found[operators[0] if len(operators) == 1 and "expanded" not in case.name else "several"].append(
+                case
+            )
+    return dict(sorted(found.items()))
+
+
+def _array(value):
+    return onnx.numpy_helper.to_array(value) if isinstance(value, onnx.TensorProto) else np.asarray(value)
+
+
+def refusal(case):
+    """The message that the case is refused with, or None if it passes. A wrong answer is an AssertionError."""
+    try:
+        model = fastnorm.onnx.load(case.model.SerializeToString())
+        runs = [
+            (model.run(None, dict(zip(model.input_names, map(_array, inputs)))), outputs)
+            for inputs, outputs in case.data_sets
+        ]
+    except ValueError as error:
+        return str(error)
+    for results, outputs in runs:
+        for result, expected in zip(results, map(_array, outputs), strict=True):
+            assert (result.shape, result.dtype) == (expected.shape, expected.dtype), case.name
+            if result.dtype.kind in "biu":
+                np.testing.assert_array_equal(result, expected, case.name)
+            else:
+                # ONNX's own runner allows bfloat16 as much.
+                rtol = max(case.rtol, 2**-6) if result.dtype.kind == "V" else case.rtol
+                np.testing.assert_allclose(
+                    result.astype(float), expected.astype(float), rtol, case.atol, err_msg=case.name
+                )
+    return None
+
+
+if __name__ == "__main__":
+    print("operator,passed,refused")
+    for operator, cases in cases_by_operator().items():
+        refused = sum(refusal(case) is not None for case in cases)
+        print(f"{operator},{len(cases) - refused},{refused}")
