@@ -108,7 +108,9 @@ def _log_sum_exp(x: Any, axes: Any, keepdims: bool = True) -> Any:
 
 def _log_softmax(x: Any, axis: int) -> Any:
     shifted = x - x.max(axis, keepdims=True)
-    return shifted - np.log(np.exp(shifted).sum(axis, keepdims=True))
+    # The largest element's 1 stays out of the sum, where it would round small terms away.
+    others = np.where(shifted == 0, 0, np.exp(shifted)).sum(axis, keepdims=True)
+    return shifted - np.log1p(others + ((shifted == 0).sum(axis, keepdims=True) - 1).astype(x.dtype))
 
 
 def _along_one_axis(function: Callable[[Any, int], Any]) -> Callable[..., Any]:
@@ -190,7 +192,7 @@ def _gemm(
     transA: int = 0,
     transB: int = 0,
 ) -> Any:
-    require(a.ndim == b.ndim == 2, f"A and B must be matrices, not of shapes {a.shape} and {b.shape}")
-    product = (a.T if transA else a) @ (b.T if transB else b)
+    require(b.ndim == 2, f"B must be a matrix, not of shape {b.shape}")
+    product = (a.mT if transA and a.ndim > 1 else a) @ (b.T if transB else b)
     product = product if alpha == 1 else alpha * product
     return product if c is None or not beta else product + (c if beta == 1 else beta * c)

@@ -157,9 +157,17 @@ def _pad(
     for axis, before, after in zip(chosen, amounts, amounts[len(chosen) :]):
         widths[axis] = max(before, 0), max(after, 0)
         kept[axis] = slice(max(-before, 0), min(after, 0) or None)
+        cropped = max(-before, 0) + max(-after, 0)
+        require(
+            cropped <= x.shape[axis] + sum(widths[axis]) * (mode == "constant"),
+            f"pads {amounts} remove too much",
+        )
         context.reserve(8 * sum(widths[axis]))
     fill = 0 if value is None or not value.size else value.reshape(())
-    return np.pad(x[tuple(kept)], widths, mode, constant_values=fill)  # type: ignore[call-overload]
+    if mode == "constant":
+        # A negative amount may reach into the other end's padding.
+        return np.pad(x, widths, constant_values=fill)[tuple(kept)]
+    return np.pad(x[tuple(kept)], widths, mode)  # type: ignore[call-overload]
 
 
 @translates("DepthToSpace", mode=("DCR", "CRD"))

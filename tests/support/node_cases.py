@@ -12,17 +12,16 @@ from fastnorm.onnx._table import TRANSLATIONS
 
 
 def cases_by_operator():
-    """A case of one node counts for its operator, and an expanded one under "several"."""
     found = collections.defaultdict(list)
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
         cases = load_model_tests(kind="node")
     for case in cases:
         operators = [node.op_type for node in case.model.graph.node]
-        if set(operators) <= set(TRANSLATIONS):
-            found[operators[0] if len(operators) == 1 and "expanded" not in case.name else "several"].append(
-                case
-            )
+        if len(operators) == 1 and operators[0] in TRANSLATIONS and "expanded" not in case.name:
+            found[operators[0]].append(case)
+        elif "normalization" in case.name:
+            found["norms taken apart"].append(case)
     return dict(sorted(found.items()))
 
 
