@@ -16,9 +16,9 @@ def apply_layers(chunk: np.ndarray, conv: fn.PreparedConv2d) -> np.ndarray:
 
 def main() -> float:
     rng = np.random.default_rng(0)
-    image = rng.standard_normal((1, CHANNELS, 512, 384), np.float32)
+    image = rng.standard_normal((1, CHANNELS, 320, 256), np.float32)
     conv = fn.PreparedConv2d(rng.standard_normal((CHANNELS, CHANNELS, 3, 3), np.float32), padding="same")
-    chunked = da.from_array(image, chunks=(1, CHANNELS, 128, 128))
+    chunked = da.from_array(image, chunks=(1, CHANNELS, 128, 96))
     lazy = chunked.map_overlap(apply_layers, depth={2: 1, 3: 1}, boundary="none", meta=image[:0], conv=conv)
     # Dask sets OMP_NUM_THREADS=1 in its workers, and fastnorm follows that.
     with LocalCluster(n_workers=2, host="127.0.0.1", dashboard_address=None) as cluster, Client(cluster):

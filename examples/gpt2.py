@@ -8,7 +8,7 @@ from collections.abc import Callable
 import numpy as np
 from huggingface_hub import hf_hub_download
 from safetensors.numpy import load_file
-from tokenizers import Tokenizer
+from tokenizers import CompiledTokenizer, Tokenizer
 
 import fastnorm as fn
 
@@ -61,8 +61,8 @@ def generate(
     return tokens.tolist()
 
 
-def load_tokenizer() -> Tokenizer:
-    return Tokenizer.from_file(hf_hub_download(REPOSITORY, "tokenizer.json"))
+def load_tokenizer() -> CompiledTokenizer:
+    return Tokenizer.from_file(hf_hub_download(REPOSITORY, "tokenizer.json")).compile()
 
 
 def main() -> None:
@@ -74,9 +74,8 @@ def main() -> None:
         parser.error(f"the prompt must have 1 to 1000 tokens, not {len(prompt)}")
     compiled, example = fn.compile(model.logits), (model.embed(np.array(prompt + [0] * 16)), np.array(0))
     steps = [line.split()[0] for line in compiled.explain(*example).splitlines()]
-    print(
-        f"{sum(step.endswith('layer_norm') for step in steps)} layer norms found, in a plan of {len(steps)} steps"
-    )
+    found = sum(step.endswith("layer_norm") for step in steps)
+    print(f"{found} layer norms found, in a plan of {len(steps)} steps")
     for name, logits in (("NumPy", model.logits), ("compiled", compiled)):
         logits(*example)
         start = time.perf_counter()

@@ -69,9 +69,7 @@ def main() -> None:
         run(x)
         start = time.perf_counter()
         mask = run(x)
-        print(
-            f"{name}: {1e3 * (time.perf_counter() - start):.0f} ms, mask {mask.shape} of mean {mask.mean():.5f}"
-        )
+        print(f"{name}: {1e3 * (time.perf_counter() - start):.0f} ms; mean of the mask {mask.mean():.5f}")
 
 
 if __name__ == "__main__":

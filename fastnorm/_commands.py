@@ -40,7 +40,7 @@ def _stand_ins(model: Model) -> dict[str, np.ndarray]:
         ]
         if shape is None or any(isinstance(length, str) for length in shape[1:]):
             print(
-                f"fastnorm: {name!r} has shape {shape}; using {tuple(lengths)}, unless INPUT is given",
+                f"fastnorm: {name!r} is taken to be {tuple(lengths)}; give INPUT for another shape",
                 file=sys.stderr,
             )
         feed[name] = np.broadcast_to(np.ones((), dtype), lengths)

@@ -7,7 +7,7 @@ from functools import partial
 
 import numpy as np
 
-from fastnorm.ops.convolution import PreparedConv2d
+from fastnorm.operators.prepared import PreparedConv2d
 from fastnorm.ops.layer_norms import layer_norm
 from fastnorm.ops.resize import resize
 from fastnorm.runtime import runtime_info

@@ -94,7 +94,8 @@ def _is_array(value: Any) -> bool:
 def _checked(value: Any) -> Any:
     if not isinstance(value, None | bool | int | float | str | bytes | np.generic | np.dtype):
         raise TypeError(
-            f"compile: a result must be made of arrays, numbers, tuples, lists and dicts, not {type(value).__name__}"
+            f"compile: a result must be made of arrays, numbers, tuples, lists and dicts, "
+            f"not {type(value).__name__}"
         )
     return value
 

@@ -50,6 +50,12 @@ def _copy_shared_outputs(graph: Graph) -> None:
         claimed.add(root)
 
 
+def _in_arena(
+    shape: Sequence[int], dtype: np.dtype, offset: int, strides: Sequence[int], arena: Any
+) -> np.ndarray:
+    return np.ndarray(shape, dtype, arena, offset, strides)
+
+
 class _Builder:
     def __init__(self, graph: Graph, input_orders: Sequence[Order], input_names: Sequence[str]) -> None:
         nodes = graph.ordered()
@@ -92,7 +98,7 @@ class _Builder:
             else:
                 strides = [stride * one.dtype.itemsize for stride in self._layouts.strides(one)]
                 run, inputs = (
-                    partial(np.ndarray, one.shape, one.dtype, offset=buffer.offset, strides=strides),
+                    partial(_in_arena, one.shape, one.dtype, buffer.offset, strides),
                     [_ARENA],
                 )
             self.steps.append(Step(run, inputs, _NOTHING, self.slot(one), [], None))

@@ -16,7 +16,8 @@ from fastnorm.operators.operand import Operand
 def _tensor_type(array: Any) -> str:
     dtype = array.dtype
     prefix = {"i": "i", "u": "ui", "f": "f", "V": "bf"}.get(dtype.kind)
-    return f"tensor<{''.join(f'{length}x' for length in array.shape)}{f'{prefix}{8 * dtype.itemsize}' if prefix else 'i1'}>"
+    element = f"{prefix}{8 * dtype.itemsize}" if prefix else "i1"
+    return f"tensor<{'x'.join([*map(str, array.shape), element])}>"
 
 
 def _dense(array: np.ndarray) -> str:
@@ -106,4 +107,5 @@ def module_text(graph: Graph) -> str:
         f"return {', '.join(one.name for one in outputs)} : {_types(outputs)}" if outputs else "return"
     )
     body = "".join(f"    {line}\n" for line in lines)
-    return f"module @fastnorm {{\n  func.func public @main({parameters}) -> ({_types(outputs)}) {{\n{body}  }}\n}}\n"
+    head = f"func.func public @main({parameters}) -> ({_types(outputs)})"
+    return f"module @fastnorm {{\n  {head} {{\n{body}  }}\n}}\n"

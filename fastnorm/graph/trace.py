@@ -120,7 +120,8 @@ class Tracer(Operand):
     def _update(self, operator: Operator, inputs: Sequence[Any], options: Options) -> Any:
         if self._memory.is_argument:
             raise TypeError(
-                f"compile: {operator.name} would write into an argument; write x = x + y for x += y, or copy x first"
+                f"compile: {operator.name} would write into an argument; "
+                "write x = x + y for x += y, or copy x first"
             )
         result = self._apply(operator, inputs, options)
         self._check_update(operator.name, result._array)

@@ -87,9 +87,13 @@ class _RunningNorm(_Norm):
 
     def _blend(self, momentum: float, count: int, mean: np.ndarray, var: np.ndarray) -> None:
         running = self.running_mean, self.running_var
-        old = [tensor._array for tensor in running]
         new = update_running_stats(
-            *old, mean, var, momentum=momentum, count=count if self.unbiased_running_var else None
+            running[0]._array,
+            running[1]._array,
+            mean,
+            var,
+            momentum=momentum,
+            count=count if self.unbiased_running_var else None,
         )
         for tensor, array in zip(running, new):
             tensor._array = array

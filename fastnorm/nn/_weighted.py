@@ -53,11 +53,11 @@ class Conv2d(Module):
 
     def _convolver(self) -> Convolver:
         # Holding the arrays makes them shared, so changed weights are other arrays.
-        now = (self._version, *for_input(None, self.weight, self.bias))
+        now: tuple[Any, ...] = (self._version, *for_input(None, self.weight, self.bias))
         prepared = self._prepared
         if now[0] is not prepared[0] or now[1] is not prepared[1] or now[2] is not prepared[2]:
             padding = self.padding if self.padding_mode == "zeros" else 0
-            geometry = {
+            geometry: dict[str, Any] = {
                 "stride": self.stride,
                 "padding": padding,
                 "dilation": self.dilation,

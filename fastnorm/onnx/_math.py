@@ -20,7 +20,7 @@ _SAME_TYPE = {
     **{
         name: name.lower()
         for name in "Abs Ceil Floor Exp Log Sqrt Reciprocal Sign Sin Cos Tan Sinh Cosh Tanh".split()
-    },  # noqa: SIM905
+    },
     **{
         "Add": "add",
         "Sub": "subtract",

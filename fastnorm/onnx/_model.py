@@ -53,7 +53,7 @@ class Model:
         """Return the named outputs, or all for None, as ONNX Runtime's ``run`` does."""
         plan, arrays = self._planned(input_feed, output_names)
         with np.errstate(all="ignore"):
-            return [np.require(result, requirements="CW") for result in plan.run(arrays)]
+            return [np.require(result, requirements=["C", "W"]) for result in plan.run(arrays)]
 
     def __call__(self, *inputs: ArrayLike) -> Any:
         """Run on the inputs in order. Returns the output, or a tuple if there are several."""

@@ -31,7 +31,8 @@ def _stretch(length: int, size: int, scale: float, mode: str, rounding: str | No
         # The standard divides by length * scale - 1; ONNX Runtime and PyTorch round that down first.
         require(
             math.isclose(size, length * scale, rel_tol=1e-6),
-            f"with align_corners, runtimes disagree about a scale of {scale:g} on {length} pixels; give sizes instead",
+            f"with align_corners, runtimes disagree about a scale of {scale:g} on {length} pixels; "
+            "give sizes instead",
         )
         return plain._replace(step=length - 1, divisor=size - 1)
     shifts = {"half_pixel_symmetric": (length - size / scale) / 2, "tf_half_pixel_for_nn": 0.5}

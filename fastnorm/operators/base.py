@@ -82,4 +82,4 @@ def sum_to_shape(grad: np.ndarray, shape: Shape) -> np.ndarray:
         return grad
     padded = (1,) * (grad.ndim - len(shape)) + shape
     axes = tuple(axis for axis in range(-grad.ndim, 0) if padded[axis] == 1 != grad.shape[axis])
-    return np.sum(grad, axes, np.float32 if grad.itemsize == 2 else None, keepdims=True).reshape(shape)
+    return np.reshape(np.sum(grad, axes, np.float32 if grad.itemsize == 2 else None), shape)

@@ -190,9 +190,13 @@ def _lower_where(result: np.ndarray, condition: Hlo, *choices: Hlo) -> Hlo:
     return condition.emit("select", result, *(np.broadcast_to(x, result.shape) for x in operands))
 
 
+def _where(condition: np.ndarray, a: np.ndarray, b: np.ndarray, out: np.ndarray | None = None) -> np.ndarray:
+    return deliver(np.where(condition, a, b), out)
+
+
 WHERE = Operator(
     "where",
-    lambda condition, a, b, out=None: deliver(np.where(condition, a, b), out),
+    _where,
     lambda condition, a, b: placeholder(np.broadcast(condition, a, b).shape, np.result_type(a, b)),
     lambda g, _, condition, a, b: (
         None,

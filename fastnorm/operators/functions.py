@@ -55,9 +55,12 @@ def apply_call(operand: Any, operator: Operator, inputs: Sequence[Any], options:
         return operand._apply(operator, inputs, options)
     if not isinstance(out, Operand):
         raise TypeError(
-            f"{operator.name}: beside a Tensor or a traced value, out must be one too, not {type(out).__name__}"
+            f"{operator.name}: beside a Tensor or a traced value, out must be one too, "
+            f"not {type(out).__name__}"
         )
-    result = operator.infer(*[like(one) if isinstance(one, Operand) else one for one in inputs], **options)
+    result = operator.infer(
+        *[like(one._array) if isinstance(one, Operand) else one for one in inputs], **options
+    )
     if isinstance(result, tuple):
         results = operand._apply(operator, inputs, options)
         out[...] = results[0]
@@ -115,7 +118,7 @@ def conv_options(convolver: Convolver) -> Options:
 
 def _conv_call(named: Options) -> tuple[Sequence[Any], Options]:
     x, weight, bias = operands("conv2d", named, ("x", "weight", "bias"))
-    shown = [like(one) if isinstance(one, Operand) else one for one in (weight, bias)]
+    shown = [like(one._array) if isinstance(one, Operand) else one for one in (weight, bias)]
     return (x, weight, bias, None), conv_options(Convolver.checked("conv2d", *shown, **named))
 
 

@@ -64,7 +64,7 @@ def _infer_conv(
 
 def _conv_gradient(grad: np.ndarray, result: np.ndarray, *inputs: Any, **options: Any) -> Gradients:
     geometry, nhwc = options["geometry"], options["nhwc"]
-    plain = options | {"activation": None, "prepared": None}
+    plain: dict[str, Any] = options | {"activation": None, "prepared": None}
     grad = before_activation(
         grad, result, lambda: _conv(*inputs, **plain), options["activation"], options["negative_slope"]
     )

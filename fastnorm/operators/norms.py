@@ -26,7 +26,6 @@ from fastnorm.operators.elementwise import before_activation, lower_activation, 
 from fastnorm.ops import _norm_layout, batch_norms, group_norms, layer_norms
 from fastnorm.ops._arguments import (
     COMPUTE_TYPES,
-    NO_ACTIVATION,
     Shape,
     epsilon,
     floats,
@@ -99,9 +98,7 @@ def _with_statistics(
         tuple(kept.index(axis) for axis in layout.order if axis in kept) if "axis" in options else (0, 1)
     )
     stored = np.empty((2, *[view[kept[place]] for place in order]), layout.compute)
-    fused = (
-        fused_activation(name, *map(options.get, _ACTIVATION)) if "activation" in options else NO_ACTIVATION
-    )
+    fused = fused_activation(name, options.get("activation"), options.get("negative_slope", 0.0))
     mean, var = stored[0, ...], stored[1, ...]
     output = normalize(
         name, layout, x, weight, bias, options["eps"], None, "rms" not in name, fused, mean, var

@@ -52,7 +52,7 @@ def _by_method(name: str) -> Callable[[Any, Any, Any], Any]:
     return answer
 
 
-for _name in "sum prod mean var std max min any all argmax argmin squeeze swapaxes ravel copy astype".split():  # noqa: SIM905
+for _name in "sum prod mean var std max min any all argmax argmin squeeze swapaxes ravel copy astype".split():
     FUNCTIONS[getattr(np, _name)] = _by_method(_name)
 FUNCTIONS[np.amax], FUNCTIONS[np.amin] = FUNCTIONS[np.max], FUNCTIONS[np.min]
 

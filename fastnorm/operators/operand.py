@@ -80,6 +80,9 @@ class Operand:
         """Answer a call that no operator stands for."""
         raise NotImplementedError
 
+    def detach(self) -> Any:
+        raise NotImplementedError
+
     def _call(self, function: Callable[..., Any], arguments: Sequence[Any], keywords: Options) -> Any:
         """A shortcut for a public function, past its operator."""
         return NotImplemented

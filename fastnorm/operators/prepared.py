@@ -14,8 +14,8 @@ from fastnorm.ops._convolver import Convolver
 class PreparedConv2d:
     """A convolution that prepares its filters once. The options are those of :func:`conv2d`.
 
-    It keeps a copy of the weights, which get no gradient, may be called from several threads at once, and pickles in a
-    form that does not depend on the CPU.
+    It keeps a copy of the weights, which get no gradient, may be called from several threads at once,
+    and pickles in a form that does not depend on the CPU.
 
     Examples
     --------

@@ -67,7 +67,9 @@ def _linear(
     x, weight, bias, residual = inputs
     if out is None:
         out = empty((*x.shape[:-1], len(weight)), x.dtype)
-    rows = [None if one is None else one.reshape(1, 1, -1, one.shape[-1]) for one in (x, residual, out)]
+    rows: list[Any] = [
+        None if one is None else one.reshape(1, 1, -1, one.shape[-1]) for one in (x, residual, out)
+    ]
     (prepared or _prepare_linear(x, weight, bias, **options))(*rows)
     return out
 

@@ -120,8 +120,8 @@ def _lower_gather(result: np.ndarray, x: Hlo, *indices: Hlo) -> Hlo:
     places = np.stack([np.broadcast_to(index, result.shape[:rank]) for index in wrapped], -1)
     leading = list(range(count))
     numbers = (
-        f"#stablehlo.gather<offset_dims = {list(range(rank, result.ndim))}, collapsed_slice_dims = {leading}, "
-        f"start_index_map = {leading}, index_vector_dim = {rank}>"
+        f"#stablehlo.gather<offset_dims = {list(range(rank, result.ndim))}, "
+        f"collapsed_slice_dims = {leading}, start_index_map = {leading}, index_vector_dim = {rank}>"
     )
     return x.emit(
         "gather", result, x, places, dimension_numbers=numbers, slice_sizes=(1,) * count + x.shape[count:]

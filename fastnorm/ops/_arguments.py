@@ -113,7 +113,7 @@ def momentum_of(function: str, momentum: float) -> float:
 def integer(function: str, name: str, value: Any, least: int, most: int = LARGEST_EXTENT) -> int:
     if type(value) is not int and (isinstance(value, bool) or not isinstance(value, Integral)):
         raise TypeError(f"{function}: {name} must be an integer, not {value!r}")
-    if not least <= value <= most:
+    if not least <= int(value) <= most:
         raise ValueError(f"{function}: {name} must be from {least} to {most}, not {value}")
     return int(value)
 

@@ -93,7 +93,7 @@ def stretches(
 def sources(stretch: Stretch, dtype: np.dtype) -> Sources:
     length, size, step, offset, shift, rounding, divisor = stretch
     # As in PyTorch, a float32 product decides which side of a whole number a coordinate falls on.
-    position = np.arange(size).astype(np.float32 if rounding else np.float64)
+    position: np.ndarray = np.arange(size, dtype=np.float32 if rounding else np.float64)
     coordinate = np.maximum((position + offset) * step / divisor - offset + shift, 0)
     if rounding:
         index = np.minimum(ROUNDINGS[rounding](coordinate).astype(np.intp), length - 1)

@@ -37,7 +37,7 @@ class Step:
         result: Any,
     ) -> None:
         self.operator, self.options, self.sources, self.number = operator, options, sources, next(_numbers)
-        self.inputs = (
+        self.inputs: Sequence[Any] = (
             inputs if operator.keeps_inputs else [None if one is None else like(one) for one in inputs]
         )
         self.result = result if operator.keeps_result or options.get("activation") else like(result)

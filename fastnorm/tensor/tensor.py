@@ -107,9 +107,11 @@ class Tensor(Operand):
                 raise _no_gradient(operator.name)
             step = tape.Step(operator, options, arrays, sources, result)
         if several:
-            return tuple(fresh(one, True, step and (step, index)) for index, one in enumerate(result))
+            return tuple(
+                fresh(one, True, (step, index) if step else None) for index, one in enumerate(result)
+            )
         borrowed = operator.is_view and not inputs[0]._owned and root(result) is not result
-        return fresh(result, not borrowed, step and (step, 0))
+        return fresh(result, not borrowed, (step, 0) if step else None)
 
     def _update(self, operator: Operator, inputs: Sequence[Any], options: Options) -> Any:
         if not isinstance(leader([*inputs, self]), Tensor):

@@ -30,7 +30,7 @@ def _array(value):
 
 
 def refusal(case):
-    """The message that the case is refused with, or None if it passes. A wrong answer is an AssertionError."""
+    """Why the case is refused, or None if it passes. A wrong answer is an AssertionError."""
     try:
         model = fastnorm.onnx.load(case.model.SerializeToString())
         runs = [
