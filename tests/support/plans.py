@@ -1,0 +1,52 @@
+"""Reading plans, and comparing compiled functions with the functions themselves."""
+
+import runpy
+from pathlib import Path
+from types import SimpleNamespace
+
+import numpy as np
+from arrays import assert_same_bits, assert_within
+
+import fastnorm as fn
+
+EXAMPLES = Path(__file__).parents[2] / "examples"
+VIEWS = ("reshape", "transpose", "slice", "broadcast_to")
+
+
+def example(name):
+    return SimpleNamespace(**runpy.run_path(str(EXAMPLES / f"{name}.py")))
+
+
+def steps(text):
+    """The operators of an explanation, without the views."""
+    return [line.split()[0] for line in text.splitlines() if not line.startswith(("#", *VIEWS))]
+
+
+def refusals(text):
+    return "\n".join(line for line in text.splitlines() if line.startswith("#"))
+
+
+def as_tuple(result):
+    return tuple(map(np.asarray, result if isinstance(result, tuple | list) else [result]))
+
+
+def assert_close(found, expected, tolerance=2e-5, label=""):
+    for one, other in zip(as_tuple(found), as_tuple(expected), strict=True):
+        assert one.dtype == other.dtype, label
+        exact = other.astype(float)
+        assert_within(one, exact, tolerance * (1 + np.abs(exact)), label)
+
+
+def checked_plan(function, *arrays, tolerance=2e-5):
+    """The explanation of a function that agrees compiled and not, and that exact=True leaves as it is."""
+    copies, expected = [array.copy() for array in arrays], function(*arrays)
+    compiled = fn.compile(function)
+    text = compiled.explain(*arrays)
+    assert_close(compiled(*arrays), expected, tolerance, text)
+    for one, other in zip(
+        as_tuple(fn.compile(function, exact=True)(*arrays)), as_tuple(expected), strict=True
+    ):
+        assert_same_bits(one, other, "exact")
+    for array, copy in zip(arrays, copies):
+        assert_same_bits(array, copy, "an argument")
+    return text
