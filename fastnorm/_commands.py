@@ -39,10 +39,7 @@ def _stand_ins(model: Model) -> dict[str, np.ndarray]:
             for axis, length in enumerate(shape or ())
         ]
         if shape is None or any(isinstance(length, str) for length in shape[1:]):
-            print(
-                f"fastnorm: {name!r} is taken to be {tuple(lengths)}; give INPUT for another shape",
-                file=sys.stderr,
-            )
+            print(f"fastnorm: with no INPUT, {name!r} is taken to be {tuple(lengths)}", file=sys.stderr)
         feed[name] = np.broadcast_to(np.ones((), dtype), lengths)
     return feed
 

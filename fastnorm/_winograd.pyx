@@ -110,7 +110,8 @@ cdef inline void transform_columns_in(int tile, const Winograd* job, const Run* 
                                  1, channels - c, to + x * STRIP_CHANNELS + c)
     for i in range(tile + 2 if pixels < width else 0):
         fill(strip + i * STRIP_PITCH, start * STRIP_CHANNELS, vzero())
-        fill(to + i * STRIP_PITCH + pixels * STRIP_CHANNELS, (width - start - pixels) * STRIP_CHANNELS, vzero())
+        fill(to + i * STRIP_PITCH + pixels * STRIP_CHANNELS, (width - start - pixels) * STRIP_CHANNELS,
+             vzero())
 
 
 cdef inline void transform_strip_in(int tile, const Winograd* job, const Run* tiles, idx channel, real* strip,
@@ -169,7 +170,8 @@ cdef void write_tiles(const Winograd* job, const Run* tiles, idx channel, real* 
              tiles.x, count_below(out.width, tiles.x, d, tiles.tiles * job.tile), d)
 
 
-cdef void expect_tiles(const Winograd* job, Lookahead* ahead, idx first, idx count, bint output) noexcept nogil:
+cdef void expect_tiles(const Winograd* job, Lookahead* ahead, idx first, idx count,
+                       bint output) noexcept nogil:
     cdef idx tile = job.tile, n, y, column, tiles, _row
     for _row in range(MOST_REGIONS // 2 if job.dilation == 1 else 0):
         n, y = first // job.tiles_across // job.tiles_down, first // job.tiles_across % job.tiles_down * tile
@@ -178,7 +180,8 @@ cdef void expect_tiles(const Winograd* job, Lookahead* ahead, idx first, idx cou
         if tiles and output:
             expect(ahead, &job.last.out, n, 0, job.last.out.channels, y, tile, column * tile, tiles * tile)
         elif tiles:
-            expect(ahead, &job.x, n, 0, job.x.channels, y - job.pad_top, tile + 2, column * tile - job.pad_left,
+            expect(ahead, &job.x, n, 0, job.x.channels, y - job.pad_top, tile + 2,
+                   column * tile - job.pad_left,
                    tiles * tile + 2)
         first, count = first + tiles, count - tiles
 
@@ -194,7 +197,8 @@ cdef void convolve_block(const Winograd* job, idx block, idx split, real* strip)
     cdef real* products = inputs + positions * job.input_plane
     cdef Run runs[MOST_TILES]
     cdef Lookahead ahead
-    cdef idx run_count = list_runs(job, first_tile, tiles, (STRIP_PIXELS - 2) // job.tile, runs), r, c, position, first, stop
+    cdef idx run_count = list_runs(job, first_tile, tiles, (STRIP_PIXELS - 2) // job.tile, runs)
+    cdef idx r, c, position, first, stop
     # The largest tile magnifies rounding most, so its sums are kept short.
     cdef Product product = Product(NULL, &job.starts[0], NULL, NULL, NULL, tiles, channels, 0, 0,
                                    even_share(channels, 96 if job.tile == 6 else 256), False, &ahead)

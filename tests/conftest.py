@@ -6,7 +6,7 @@ from fastnorm import blas
 from fastnorm._native import _pool
 from fastnorm.runtime import isa
 
-pytest.register_assert_rewrite("arrays", "cases", "processes")
+pytest.register_assert_rewrite("arrays", "cases", "processes", "plans", "onnx_files")
 
 hypothesis.settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, max_examples=40

@@ -30,7 +30,8 @@ cdef inline void walk_with(const Walk* walk, const vec* weights, vec bias, Activ
                 if whole:
                     value = vget(walk.source + i * walk.step + j * walk.across, LANES)
                 else:
-                    value = vget_lanes(walk.source + i * walk.step + j * walk.across, walk.low[j], walk.high[j])
+                    value = vget_lanes(walk.source + i * walk.step + j * walk.across, walk.low[j],
+                                       walk.high[j])
                 newest = vfma(value, weights[j], newest)
                 middle = vfma(value, weights[3 + j], middle)
                 oldest = vfma(value, weights[6 + j], oldest)
@@ -42,14 +43,16 @@ cdef inline void walk_with(const Walk* walk, const vec* weights, vec bias, Activ
         oldest, middle = middle, newest
 
 
-cdef inline void take_walk(const Walk* walk, const vec* weights, vec bias, Activation activation) noexcept nogil:
+cdef inline void take_walk(const Walk* walk, const vec* weights, vec bias,
+                           Activation activation) noexcept nogil:
     if min(walk.lanes, walk.high[0], walk.high[2]) >= LANES and walk.low[0] == 0:
         walk_with(walk, weights, bias, activation, True)
     else:
         walk_with(walk, weights, bias, activation, False)
 
 
-cdef inline void set_path(Walk* walk, const Window* window, idx first, idx outputs, idx length) noexcept nogil:
+cdef inline void set_path(Walk* walk, const Window* window, idx first, idx outputs,
+                          idx length) noexcept nogil:
     """The walk gives every output of its phase from `first` up to `outputs`."""
     walk.outputs = count_below(outputs, first, window.dilation, outputs)
     walk.start = count_below(0, origin(window, first), window.dilation, walk.outputs + 2)

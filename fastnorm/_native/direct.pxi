@@ -143,7 +143,8 @@ cdef void start_direct(Direct* job, Window down, Window across) noexcept:
     job.group_outputs = out.channels // job.groups
     job.depth = x.channels // job.groups * down.size * across.size
     if (is_pointwise(&down, out.height, x.height) and is_pointwise(&across, out.width, x.width)
-            and spans_rows(x, x.width) and spans_rows(out, x.width) and spans_rows(&job.last.residual, x.width)):
+            and spans_rows(x, x.width) and spans_rows(out, x.width) and spans_rows(&job.last.residual,
+                                                                                   x.width)):
         x.width = out.width = x.height * x.width
         x.height = out.height = 1
 

@@ -25,7 +25,8 @@ cdef inline void clear_lookahead(Lookahead* ahead) noexcept nogil:
 cdef void expect(Lookahead* ahead, const Image* image, idx n, idx channel, idx channels, idx top, idx rows,
                  idx left, idx columns) noexcept nogil:
     """Add a box of an image, unless the image is small enough to be in a cache already."""
-    cdef idx size = sizeof(elem), bottom = min(top + rows, image.height), right = min(left + columns, image.width)
+    cdef idx size = sizeof(elem), bottom = min(top + rows, image.height), right = min(left + columns,
+                                                                                      image.width)
     top, left = max(top, 0), max(left, 0)
     if ahead.count == MOST_REGIONS or size_of(image) * size <= L2 or top >= bottom or left >= right:
         return

@@ -44,7 +44,8 @@ cdef Strip strip_at(const Columns* job, idx index, int thread) noexcept nogil:
     cdef real* tables = <real*>scratch_of(&job.space, thread)
     cdef real* part_sums = tables + TABLES * job.pitch
     cdef idx matrix = index // job.strips
-    return Strip(job, matrix * job.rows * job.columns + first, (matrix * job.columns + first) // job.span, first,
+    return Strip(job, matrix * job.rows * job.columns + first, (matrix * job.columns + first) // job.span,
+                 first,
                  min(job.strip_columns, job.columns - first), tables, part_sums,
                  <Moments*>(part_sums + 4 * job.parts * job.pitch), NULL, False)
 

@@ -118,7 +118,8 @@ cdef void measure_items(void* context, idx start, idx stop, int _thread) noexcep
     cdef idx i
     for i in range(start, stop):
         item = item_at(group, i)
-        group.item_sums[i] = measure_run(&group.moments, source_of(&group.job.norm) + item.offset, item.length)
+        group.item_sums[i] = measure_run(&group.moments, source_of(&group.job.norm) + item.offset,
+                                         item.length)
 
 
 cdef real sampled_mean(const Group* group) noexcept nogil:

@@ -145,7 +145,8 @@ cdef pool_image(Pooling job):
         job.block_columns = ROW_REALS // job.across.stride // LANES * LANES or 1
         job.blocks = ceil_div(job.out.width, job.block_columns)
         tasks = job.x.batch * job.x.channels * job.out.height * job.blocks
-        _memory = reserve(&job.space, (reach(&job.across, job.block_columns) + 2 * LANES) * sizeof(real), team)
+        _memory = reserve(&job.space, (reach(&job.across, job.block_columns) + 2 * LANES) * sizeof(real),
+                          team)
     else:
         job.block_columns = 128
         job.blocks = ceil_div(job.x.channels, job.block_columns)

@@ -101,6 +101,11 @@ class Rule(NamedTuple):
     exact: bool = False
 
 
+def _fitted(new: Tracer, old: Value) -> Value:
+    new = new.astype(old.dtype, copy=False)
+    return (new if new.shape == old.shape else new.reshape(old.shape)).value
+
+
 def _try(rule: Rule, match: Match) -> bool:
     graph, root = match.trace.graph, match.root
     first_new = len(graph.nodes)
@@ -111,9 +116,7 @@ def _try(rule: Rule, match: Match) -> bool:
             return False
         match.require_closed()
         changes = {root: made, **match.replacements}
-        fitted = {
-            old: new.astype(old.dtype, copy=False).reshape(old.shape).value for old, new in changes.items()
-        }
+        fitted = {old: _fitted(new, old) for old, new in changes.items()}
         for old, new in fitted.items():
             graph.replace(old, new)
         graph.drop_unused([old.node for old in fitted])

@@ -12,6 +12,7 @@ from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
 
 from fastnorm.operators.base import like
 from fastnorm.operators.elementwise import WHERE
+from fastnorm.operators.products import DOT
 from fastnorm.operators.shapes import BROADCAST, CONCATENATE
 from fastnorm.ops._arguments import real_array
 
@@ -100,8 +101,9 @@ def _clip(_: Any, a: Any, a_min: Any = None, a_max: Any = None, *, min: Any = No
 
 
 @_answers(np.dot)
-def _dot(_: Any, a: Any, b: Any) -> Any:
-    return np.matmul(a, b) if np.ndim(a) and np.ndim(b) in (1, 2) else NotImplemented
+def _dot(operand: Any, a: Any, b: Any) -> Any:
+    a, b = _operand("dot", a), _operand("dot", b)
+    return operand._apply(DOT, (a, b), {}) if a.ndim and b.ndim in (1, 2) else NotImplemented
 
 
 @_answers(np.broadcast_to)

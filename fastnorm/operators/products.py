@@ -1,5 +1,6 @@
 """Matrix products."""
 
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -9,6 +10,7 @@ from fastnorm.operators.base import Gradients, Hlo, Operator, placeholder
 from fastnorm.operators.elementwise import loop_types
 from fastnorm.ops import _pointwise
 from fastnorm.ops._convolver import Convolver, geometry_of
+from fastnorm.ops._memory import deliver
 
 
 def _infer_matmul(a: np.ndarray, b: np.ndarray) -> np.ndarray:
@@ -51,6 +53,8 @@ def _lower_matmul(result: np.ndarray, a: Hlo, b: Hlo) -> Hlo:
 
 
 MATMUL = Operator("matmul", np.matmul, _infer_matmul, _matmul_gradient, _lower_matmul, keeps_inputs=True)
+# The same product where b has one or two axes, but NumPy rounds it differently.
+DOT = replace(MATMUL, run=lambda a, b, out=None: deliver(np.dot(a, b), out))
 
 
 def _prepare_linear(

@@ -1,26 +1,27 @@
 """The ResNet-18 example, with its real weights, on a photograph of a cat."""
 
-import runpy
 import sys
 from pathlib import Path
-from types import SimpleNamespace
 
 import numpy as np
 import oracles
+import plans
 import pytest
 import skimage.data
 from arrays import assert_within
 from cases import each_isa
 from processes import run
 
-SCRIPT = Path(__file__).parents[2] / "examples" / "resnet18.py"
+import fastnorm as fn
+
+SCRIPT = plans.EXAMPLES / "resnet18.py"
 PHOTOGRAPH = Path(skimage.data.__file__).with_name("chelsea.png")
 IMAGENET_CATS = range(281, 286)
 
 
 @pytest.fixture(scope="module")
 def example():
-    return SimpleNamespace(**runpy.run_path(str(SCRIPT)))
+    return plans.example("resnet18")
 
 
 @pytest.fixture(scope="module")
@@ -51,7 +52,9 @@ def test_the_logits_match_float64(example, weights):
     exact = exact_logits(weights, x)
     assert exact.argmax() in IMAGENET_CATS
     for name in each_isa():
-        assert_within(example.ResNet18(weights)(x), exact, 1e-3, name)
+        model = example.ResNet18(weights)
+        assert_within(model(x), exact, 1e-3, name)
+        assert_within(fn.compile(model)(x), exact, 1e-3, f"{name}, compiled")
 
 
 def test_the_command_line_names_a_cat_without_pytorch():

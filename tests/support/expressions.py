@@ -56,7 +56,7 @@ EXPRESSIONS = {
     "batched matmul": (lambda a, b: a @ b.mT, (2, 1, 4, 6), (3, 5, 6)),
     "rows by a matrix": (lambda a, b: np.dot(a, b), (2, 4, 6), (6, 3)),
     "vector products": (lambda a, b: (a @ b) * (b @ b) + (b @ a.T), ROWS, (6,)),
-    "constant weights": (lambda a: np.tanh(a @ normal((6, 20), a.dtype) + normal(20, a.dtype)), (2, 4, 6)),
+    "constant weights": (lambda a: np.tanh(a @ normal((6, 20)).astype(a.dtype) + normal(20)), (2, 4, 6)),
     "views": (lambda a: a.transpose(2, 0, 1).reshape(5, -1)[::-2, 1:, None].swapaxes(0, 1), (3, 4, 5)),
     "axes": (lambda a: np.moveaxis(np.expand_dims(np.flip(a, 1), 0), 0, -1).squeeze().T.ravel(), ROWS),
     "integer index": (lambda a: a[-1, ..., 2] * a[1], (3, 4, 4)),

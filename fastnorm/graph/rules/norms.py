@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from fastnorm.graph.ir import Value
+from fastnorm.graph.ir import Node, Value
 from fastnorm.graph.patterns import Capture, Pattern, is_near, op, reciprocal, reshaped, scalar, squared
 from fastnorm.graph.rewrite import Match, Rule, require
 from fastnorm.graph.rules.broadcasts import padded, varies_within, varying_axes
@@ -70,6 +70,14 @@ def readings(rank: int, axes: Axes) -> list[tuple[Operator, Options]]:
         instance = norms.INSTANCE_NORM, {"channel_axis": kept[1], **UNACTIVATED}
         return [instance, layer] if rank > 3 else [layer, instance]
     return [layer]
+
+
+def moment_axes(node: Node) -> Axes:
+    """Of a layer, instance or batch norm."""
+    shape = node.inputs[0].shape
+    if node.operator is norms.INSTANCE_NORM:
+        return other_axes(len(shape), [0, node.options["channel_axis"] % len(shape)])
+    return norms.grouping(node.operator.name, shape, node.options).axes
 
 
 def with_statistics(operator: Operator, options: Options, wanted: bool) -> Options:
@@ -194,7 +202,7 @@ def _given_divisor(match: Match) -> Any:
 def _grouped(match: Match) -> Any:
     """A norm of each (sample, group) of a view that splits the channels into groups."""
     node, shape, view = match.node("norm"), match.root.shape, match["norm"].shape
-    kept = other_axes(len(view), norms.grouping(node.operator.name, view, node.options).axes)
+    kept = other_axes(len(view), moment_axes(node))
     parameters = [match.traced(one) for one in node.inputs[1:]]
     per_element = node.operator is norms.LAYER_NORM and any(node.inputs[1:])
     split = node.inputs[0].made_by(RESHAPE)

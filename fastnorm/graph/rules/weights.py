@@ -8,7 +8,7 @@ from fastnorm.graph.ir import Node, Value
 from fastnorm.graph.patterns import Capture, op
 from fastnorm.graph.rewrite import Match, Refusal, Rule, may_depend_on, require
 from fastnorm.graph.rules.broadcasts import as_parameter, varies_within
-from fastnorm.graph.rules.norms import readings, with_statistics
+from fastnorm.graph.rules.norms import moment_axes, readings, with_statistics
 from fastnorm.operators import norms
 from fastnorm.operators.base import Operator, Options
 
@@ -21,8 +21,7 @@ def _reading_for(node: Node, parameter: Value) -> tuple[Operator, Options, tuple
     """The norm with the moments of `node` whose weights lie along the axes that `parameter` does."""
     shape, choices = node.results[0].shape, [(node.operator, node.options)]
     if node.operator in _SAME_MOMENTS and not any(node.inputs[1:]) and node.options["eps"]:
-        axes = norms.grouping(node.operator.name, shape, node.options).axes
-        for operator, options in readings(len(shape), axes):
+        for operator, options in readings(len(shape), moment_axes(node)):
             options = with_statistics(operator, options | {"eps": node.options["eps"]}, len(node.results) > 1)
             choices.append((operator, options))
     for operator, options in choices:

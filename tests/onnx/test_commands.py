@@ -1,0 +1,69 @@
+"""fastnorm run, explain and profile."""
+
+import re
+
+import numpy as np
+import onnx
+import pytest
+from arrays import assert_same_bits, normal
+from onnx_files import model_of
+
+from fastnorm.cli import main
+
+X = normal((3, 4))
+
+
+@pytest.fixture(autouse=True)
+def _files(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    onnx.save(model_of("(float[n,4] x) => (float[] y)", "a = Abs(x) y = Sqrt(a)"), "one.onnx")
+    onnx.save(
+        model_of("(float[n,4] a, float[4] b) => (float[] file, float[] y)", "file = Add(a, b) y = Neg(a)"),
+        "two.onnx",
+    )
+    np.save("x.npy", X)
+    np.savez("ab.npz", a=X, b=X[0])
+
+
+@pytest.mark.parametrize(
+    "saved", [X, np.asfortranarray(X), X.astype(">f4")], ids=["plain", "fortran", "swapped"]
+)
+def test_run_one_array(saved):
+    np.save("x.npy", saved)
+    assert main(["run", "one.onnx", "x.npy", "-o", "y.npy"]) == 0
+    assert_same_bits(np.load("y.npy"), np.sqrt(abs(X)))
+
+
+def test_run_several_arrays():
+    assert main(["run", "two.onnx", "ab.npz", "-o", "out.npz"]) == 0
+    with np.load("out.npz") as results:
+        assert_same_bits(results["file"], X + X[0])
+        assert_same_bits(results["y"], -X)
+
+
+def test_explain_and_profile(capsys):
+    assert main(["explain", "one.onnx"]) == 0
+    assert re.match(r"absolute x -> %0 float32\[1, 4\]\nsqrt", capsys.readouterr().out)
+    assert main(["profile", "one.onnx", "x.npy"]) == 0
+    shares = re.findall(r"([\d.]+)%  (\w+)", capsys.readouterr().out)
+    assert [name for _, name in shares] == ["absolute", "sqrt"]
+    assert sum(float(share) for share, _ in shares) == pytest.approx(100, abs=0.2)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "words"),
+    [
+        ("none.onnx x.npy", "none.onnx"),
+        ("x.npy x.npy", "not an ONNX model"),
+        ("one.onnx one.onnx", "not an .npy or .npz file"),
+        ("one.onnx ab.npz", "no input 'a'"),
+        ("two.onnx x.npy", "by name in an .npz"),
+        ("two.onnx ab.npz", "name an .npz file"),
+        ("one.onnx x.npy --memory-limit 0", "--memory-limit"),
+    ],
+)
+def test_an_error_is_one_line_and_leaves_the_output_alone(arguments, words, capsys, tmp_path):
+    (tmp_path / "y.npy").write_text("earlier")
+    assert main(["run", *arguments.split(), "-o", "y.npy"]) == 1
+    (line,) = capsys.readouterr().err.splitlines()
+    assert words in line and (tmp_path / "y.npy").read_text() == "earlier"

@@ -1,0 +1,31 @@
+"""ONNX's own node tests: each passes or is refused with a message, and none gives a wrong answer."""
+
+import re
+
+import pytest
+from node_cases import cases_by_operator, refusal
+
+from fastnorm.onnx._table import TRANSLATIONS
+
+
+@pytest.fixture(scope="module")
+def refusals():
+    return {operator: [refusal(case) for case in cases] for operator, cases in cases_by_operator().items()}
+
+
+def test_every_refusal_says_what_is_not_supported(refusals):
+    for message in filter(None, (one for found in refusals.values() for one in found)):
+        assert re.search("supported|runtimes disagree", message), message
+
+
+def test_every_operator_passes_some_cases(refusals):
+    # The cases of the logical operators declare opsets before 11.
+    failing = {operator for operator in TRANSLATIONS if None not in refusals[operator]}
+    assert failing <= {"And", "Or", "Xor", "Not"}
+
+
+def test_norms_and_convolutions_pass(refusals):
+    found = [
+        one for operator, ones in refusals.items() if re.search("Conv|[nN]orm", operator) for one in ones
+    ]
+    assert len(found) > 100 and found.count(None) >= 0.95 * len(found)
