@@ -2,6 +2,7 @@
 
 import os
 import platform
+import shlex
 import sys
 import tempfile
 from concurrent.futures import ThreadPoolExecutor
@@ -29,6 +30,8 @@ if platform.machine().lower() in ("x86_64", "amd64"):
 # The kernels promise exact bits, so the compiler may not fuse a multiply with an add.
 FLAGS = ["-O3", "-g0", "-ffp-contract=off", "-fno-math-errno", "-fno-tree-vectorize", "-fno-wrapv"]
 FLAGS += ["-fno-strict-aliasing", "-Wno-psabi", "-Wno-unused-function"]
+# These come last, and so can override the others, which CFLAGS cannot.
+EXTRA_FLAGS = shlex.split(os.environ.get("FASTNORM_CFLAGS", ""))
 MACROS = [
     ("NPY_NO_DEPRECATED_API", "NPY_2_0_API_VERSION"),
     ("NPY_TARGET_VERSION", "NPY_2_0_API_VERSION"),
@@ -50,7 +53,7 @@ def extension(name: str, source: Path, flags: list[str], depends: list[Path]) ->
         [source.as_posix()],
         include_dirs=["fastnorm/_native", numpy.get_include()],
         define_macros=MACROS,
-        extra_compile_args=FLAGS + flags,
+        extra_compile_args=FLAGS + flags + EXTRA_FLAGS,
         depends=[path.as_posix() for path in [*depends, *Path("fastnorm/_native").glob("*.h")]],
     )
 

@@ -35,7 +35,8 @@ cdef void expect(Lookahead* ahead, const Image* image, idx n, idx channel, idx c
     if not image.planar and image.pixel_step == channels:
         region.length, region.planes = region.length * channels, 1
     elif not image.planar:
-        region.length, region.planes, region.plane_step = channels * size, right - left, image.pixel_step * size
+        region.length, region.planes = channels * size, right - left
+        region.plane_step = image.pixel_step * size
     region.length += <size_t>region.start % CACHE_LINE
     region.start -= <size_t>region.start % CACHE_LINE
     ahead.regions[ahead.count] = region

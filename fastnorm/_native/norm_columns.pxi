@@ -36,7 +36,8 @@ cdef struct Band:
 
 
 cdef inline idx strip_bytes(const Columns* job) noexcept nogil:
-    return (TABLES + 4 * job.parts) * job.pitch * sizeof(real) + job.strip_columns // job.span * sizeof(Moments)
+    cdef idx tables = (TABLES + 4 * job.parts) * job.pitch * sizeof(real)
+    return tables + job.strip_columns // job.span * sizeof(Moments)
 
 
 cdef Strip strip_at(const Columns* job, idx index, int thread) noexcept nogil:
@@ -276,7 +277,7 @@ cdef void plan_strips(Columns* job) noexcept nogil:
 
 cdef void share_out_strips(Columns* job, Worker worker, idx units) except *:
     cdef idx elements = job.outer * job.rows * job.columns
-    cdef int team = team_for(elements * (2.0 if job.norm.grad or job.norm.activation.kind > LEAKY_RELU else 1))
+    cdef int team = team_for(elements * (2 if job.norm.grad or job.norm.activation.kind > LEAKY_RELU else 1))
     job.inner_team = team_inside(units, job.parts, team)
     if job.inner_team > 1:
         team = 1

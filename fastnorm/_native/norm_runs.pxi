@@ -275,7 +275,7 @@ cdef void forward_groups(void* context, idx start, idx stop, int thread) noexcep
 cdef void share_out_runs(Runs* job, Worker worker, idx units, idx extra_bytes) except *:
     """Run a worker over `units` groups or slabs, with the threads either across or inside them."""
     cdef idx elements = job.groups * job.pieces * job.length
-    cdef int team = team_for(elements * (2.0 if job.norm.grad or job.norm.activation.kind > LEAKY_RELU else 1))
+    cdef int team = team_for(elements * (2 if job.norm.grad or job.norm.activation.kind > LEAKY_RELU else 1))
     job.cuts = ceil_div(job.length, ITEM)
     job.items = job.pieces * job.cuts
     job.inner_team = team_inside(units, job.items if elements // job.groups > 2 * ITEM else 1, team)

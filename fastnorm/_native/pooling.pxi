@@ -79,7 +79,7 @@ cdef inline void pool_row(const Pooling* job, real* row, idx n, idx channel, idx
                 total, vload_strided(row + x * across.stride + tap, across.stride if columns > 1 else 1),
                 averages)
         if averages:
-            total = total / (vsplat(job.row_counts[y]) * vload_some(job.column_counts + left + x, columns - x))
+            total /= vsplat(job.row_counts[y]) * vload_some(job.column_counts + left + x, columns - x)
         vput(out + x, total, columns - x)
 
 

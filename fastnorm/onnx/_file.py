@@ -17,7 +17,8 @@ except ModuleNotFoundError as error:
 import onnx.inliner
 from google.protobuf.message import DecodeError
 
-from fastnorm.onnx import _lstm, _math, _norms, _resize, _shapes, _windows  # noqa: F401 (they fill the table)
+# These fill the table.
+from fastnorm.onnx import _attention, _lstm, _math, _norms, _resize, _shapes, _windows  # noqa: F401
 from fastnorm.onnx._table import TRANSLATIONS, require
 
 Source = str | os.PathLike[str] | bytes | bytearray | memoryview
@@ -143,6 +144,7 @@ def _in_order(contents: Contents) -> list[Step]:
         for name in filter(None, step.outputs):
             require(name not in makers, f"the value {name!r} is made twice")
             makers[name] = number
+    require(all(contents.outputs), "an output has no name")
     for name in (*contents.outputs, *(name for step in steps for name in step.inputs)):
         require(name in makers, f"nothing makes the value {name!r}")
     needs = {number: [makers[name] for name in step.inputs] for number, step in enumerate(steps)}

@@ -129,8 +129,8 @@ class Model:
     def _reserve(self, size: int) -> None:
         if size > self._memory_limit:
             raise MemoryError(
-                f"the plan needs at least {in_bytes(size)} of memory, over the limit of {in_bytes(self._memory_limit)}; "
-                "raise memory_limit (--memory-limit) to allow it"
+                f"the plan needs at least {in_bytes(size)} of memory, over the limit of "
+                f"{in_bytes(self._memory_limit)}; raise memory_limit (--memory-limit) to allow it"
             )
 
     def _translate(self, trace: Trace, inputs: dict[str, Tracer], outputs: Sequence[str]) -> None:

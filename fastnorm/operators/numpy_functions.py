@@ -53,7 +53,7 @@ def _by_method(name: str) -> Callable[[Any, Any, Any], Any]:
     return answer
 
 
-for _name in "sum prod mean var std max min any all argmax argmin squeeze swapaxes ravel copy astype".split():
+for _name in "sum prod mean var std max min any all argmax argmin squeeze swapaxes ravel astype".split():
     FUNCTIONS[getattr(np, _name)] = _by_method(_name)
 FUNCTIONS[np.amax], FUNCTIONS[np.amin] = FUNCTIONS[np.max], FUNCTIONS[np.min]
 
@@ -86,6 +86,12 @@ def _operand(name: str, value: Any) -> Any:
     return value if hasattr(value, "_apply") else real_array(name, "an operand", value)
 
 
+def in_c_order(x: Any) -> Any:
+    """Where NumPy's result is: the bits of a later sum depend on it."""
+    return x.ravel().reshape(x.shape)
+
+
+_answers(np.copy)(lambda _, a: a.astype(a.dtype))
 _answers(np.reshape)(lambda _, a, shape: a.reshape(shape))
 _answers(np.transpose)(lambda _, a, axes=None: a.transpose(axes))
 _answers(np.matrix_transpose)(lambda _, x: x.mT)
@@ -175,13 +181,13 @@ _splitter(np.array_split)
 @_answers(np.take)
 def _take(operand: Any, a: Any, indices: Any, axis: int | None = None) -> Any:
     a = a if hasattr(a, "_apply") else operand._lift(a)
-    return _along(a.ravel(), 0, indices) if axis is None else _along(a, axis, indices)
+    return _along(a.ravel(), 0, indices) if axis is None else in_c_order(_along(a, axis, indices))
 
 
 @_answers(np.repeat)
 def _repeat(_: Any, a: Any, repeats: Any, axis: int | None = None) -> Any:
     a, axis = (a.ravel(), 0) if axis is None else (a, axis)
-    return _along(a, axis, np.repeat(np.arange(a.shape[axis]), repeats))
+    return np.take(a, np.repeat(np.arange(a.shape[axis]), repeats), axis)
 
 
 @_answers(np.tile)

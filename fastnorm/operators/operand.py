@@ -13,7 +13,7 @@ from fastnorm.operators import reductions
 from fastnorm.operators.base import Operator, Options, other_axes
 from fastnorm.operators.elementwise import ACTIVATIONS, CAST, loop_types, of_ufunc
 from fastnorm.operators.indexing import fixed_key, subscript
-from fastnorm.operators.numpy_functions import FUNCTIONS
+from fastnorm.operators.numpy_functions import FUNCTIONS, in_c_order
 from fastnorm.operators.products import MATMUL
 from fastnorm.operators.shapes import ASSIGN, RESHAPE, TRANSPOSE
 from fastnorm.ops._arguments import Shape, finite_number, is_float, is_real, real_array
@@ -189,7 +189,7 @@ class Operand:
         return self if not copy and dtype == self.dtype else self._apply(CAST, (self,), {"dtype": dtype})
 
     def copy(self) -> Self:
-        return self.astype(self.dtype)
+        return in_c_order(self.astype(self.dtype))
 
     def reshape(self, *shape: Any) -> Self:
         lengths = shape[0] if len(shape) == 1 and np.iterable(shape[0]) else shape

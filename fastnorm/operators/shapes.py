@@ -9,7 +9,7 @@ import numpy as np
 from fastnorm._native._pool import empty
 from fastnorm.operators.base import Gradients, Hlo, Operator, like, placeholder
 from fastnorm.ops._arguments import Shape
-from fastnorm.ops._memory import Order, memory_order
+from fastnorm.ops._memory import memory_order
 from fastnorm.ops._pointwise import copy_into
 
 Key = tuple[Any, ...]
@@ -198,9 +198,14 @@ def _concatenate(
 ) -> np.ndarray:
     """The parts numbered in `placed` were computed where they belong in `out`."""
     if out is None:
-        result, largest = _infer_concatenation(*parts, axis=axis), max(parts, key=np.size)
-        order: Order = memory_order(largest.shape, largest.strides)
-        out = empty(result.shape, result.dtype, order)
+        result, orders = (
+            _infer_concatenation(*parts, axis=axis),
+            {memory_order(one.shape, one.strides) for one in parts},
+        )
+        if len(orders) > 1:
+            # NumPy's choice of order, on which the bits of a later sum depend.
+            return np.concatenate(parts, axis)
+        out = empty(result.shape, result.dtype, orders.pop())
     for number, (part, key) in enumerate(zip(parts, part_keys(parts, axis))):
         if number not in placed:
             copy_into(out[key], part)

@@ -54,6 +54,11 @@ class Recurrent(nn.Module):
         return self.lstm(x)[0]
 
 
+class Encoder(nn.TransformerEncoderLayer):
+    def forward(self, x):
+        return super().forward(x)
+
+
 IMAGE, ROWS = (2, 8, 11, 10), (2, 8, 6)
 MODULES = {
     "layer_norm": (lambda: nn.LayerNorm([11, 10]), IMAGE),
@@ -80,7 +85,7 @@ MODULES = {
         ),
         IMAGE,
     ),
-    "encoder": (lambda: nn.TransformerEncoderLayer(6, 2, 16, activation="gelu", batch_first=True), ROWS),
+    "encoder": (lambda: Encoder(6, 2, 16, activation="gelu", batch_first=True), ROWS),
     "lstm": (Recurrent, ROWS),
 }
 

@@ -20,7 +20,7 @@ def cases_by_operator():
         operators = [node.op_type for node in case.model.graph.node]
         if len(operators) == 1 and operators[0] in TRANSLATIONS and "expanded" not in case.name:
             found[operators[0]].append(case)
-        elif "normalization" in case.name:
+        elif "normalization" in case.name and "expanded" in case.name:
             found["norms taken apart"].append(case)
     return dict(sorted(found.items()))
 

@@ -17,7 +17,7 @@ def twin(module):
         made = getattr(nn, kind)().extend(nn.Sequential(*map(twin, module)))
     else:
         # A layer's repr is its constructor call.
-        made = eval(repr(module), vars(nn).copy())
+        made = eval(repr(module).replace(", unbiased_running_var=True", ""), vars(nn).copy())
         made.load_state_dict({key: torch.tensor(array) for key, array in module.state_dict().items()})
     return made.train(module.training)
 

@@ -1,0 +1,50 @@
+# Each target sets up what it needs in $(VENV), which it builds from this checkout.
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(VENV)/bin
+SOURCES := setup.py pyproject.toml $(wildcard fastnorm/*.pyx fastnorm/*/*.pyx fastnorm/*/*.px[di] fastnorm/*/*.h)
+
+.PHONY: demo test lint docs bench sanitize packages
+
+demo: $(VENV)/built
+	$(BIN)/fastnorm demo
+
+test: $(VENV)/built $(VENV)/with-test
+	$(BIN)/pytest --numprocesses 2 --dist loadfile $(ARGS)
+
+lint: $(VENV)/built $(VENV)/with-lint
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/cython-lint fastnorm
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+docs: $(VENV)/built $(VENV)/with-lint
+	$(BIN)/sphinx-build -q -W --keep-going -b doctest docs build/docs/doctest
+	$(BIN)/sphinx-build -q -W --keep-going -b html docs build/docs/html
+
+bench: $(VENV)/built $(VENV)/with-test $(VENV)/with-bench
+	$(BIN)/pip uninstall --quiet --yes openvino-telemetry
+	$(BIN)/python -m benchmarks --write
+	$(BIN)/python -m benchmarks --write --avx2 --suite conv3x3 norm_forward
+	$(BIN)/python -m benchmarks.accuracy --write
+	$(BIN)/python -m benchmarks.resources --write
+
+sanitize: $(VENV)/built $(VENV)/with-test
+	tools/sanitize $(BIN)/python $(ARGS)
+
+packages: $(VENV)/with-lint
+	tools/check-packages $(BIN)/python
+
+$(BIN)/python:
+	$(PYTHON) -m venv $(VENV)
+
+$(VENV)/built: $(SOURCES) | $(BIN)/python
+	@echo "Compiling the kernels; this takes a few minutes."
+	$(BIN)/pip install --quiet --editable .
+	touch $@
+
+$(VENV)/with-%: pyproject.toml | $(BIN)/python
+	$(BIN)/python -c "import tomllib; print(*tomllib.load(open('$<', 'rb'))['project']['optional-dependencies']['$*'], sep='\n')" > $@.txt
+	$(BIN)/pip install --quiet --requirement $@.txt
+	touch $@

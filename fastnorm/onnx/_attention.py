@@ -1,0 +1,46 @@
+"""Attention as an encoder uses it, without a cache of earlier keys."""
+
+from typing import Any
+
+import numpy as np
+
+from fastnorm.onnx._table import Context, require, translates
+from fastnorm.ops._arguments import COMPUTE_TYPES
+
+
+def _by_head(x: Any, heads: int) -> Any:
+    x = x.astype(COMPUTE_TYPES[x.dtype], copy=False)
+    return x if x.ndim == 4 else x.reshape(*x.shape[:2], heads, -1).swapaxes(1, 2)
+
+
+@translates("Attention", outputs=1, qk_matmul_output_mode=(0,), softcap=(0,), softmax_precision=(1,))
+def _attention(
+    _: Context,
+    query: Any,
+    key: Any,
+    value: Any,
+    mask: Any = None,
+    *cache: Any,
+    is_causal: int = 0,
+    kv_num_heads: int = 0,
+    q_num_heads: int = 0,
+    qk_matmul_output_mode: int = 0,
+    scale: float | None = None,
+    softcap: float = 0.0,
+    softmax_precision: int = 1,
+) -> Any:
+    require(all(one is None for one in cache), "a cache of keys and values is not supported")
+    q, k, v = _by_head(query, q_num_heads), _by_head(key, kv_num_heads), _by_head(value, kv_num_heads)
+    if q.shape[1] != k.shape[1]:
+        k, v = (np.repeat(one, q.shape[1] // one.shape[1], 1) for one in (k, v))
+    scores = q @ k.mT * (q.shape[-1] ** -0.5 if scale is None else scale)
+    if is_causal:
+        places = [q._lift(np.arange(length)) for length in scores.shape[2:]]
+        scores = np.where(places[0][:, None] >= places[1], scores, -np.inf)
+    if mask is not None:
+        require(mask.shape[-1] == k.shape[2], "a mask that is shorter than the keys is not supported")
+        scores = np.where(mask, scores, -np.inf) if mask.dtype == bool else scores + mask
+    # A query whose keys are all masked gives zeros.
+    mixed = scores.softmax() @ v
+    mixed = mixed if mask is None else np.where(scores.max(-1, keepdims=True) == -np.inf, 0, mixed)
+    return mixed if query.ndim == 4 else mixed.swapaxes(1, 2).reshape(*query.shape[:2], -1)
