@@ -12,6 +12,11 @@ IN_PLACE = Column("fastnorm", "fastnorm", "in place")
 IN_PLACE_CL = Column("fn cl", "fastnorm", "in place", channels_last=True)
 IN_TURN = Column("in turn", "fastnorm")
 ALONE = (Column("matmul", "fastnorm", "matmul"), Column("norm", "fastnorm", "norm"))
+ONNX = Column("fn ONNX", "fastnorm", "onnx")
+LAYERS = Column("fn layers", "fastnorm", "layers")
+TENSOR = Column("fn Tensor", "fastnorm", "tensor")
+COMPILED = Column("fn.compile", "fastnorm", "compiled")
+WRITTEN_OUT = Column("uncompiled", "fastnorm", "uncompiled")
 
 TORCH = Column("PyTorch", "pytorch")
 PYTORCH = (TORCH, Column("PyTorch cl", "pytorch", channels_last=True))
@@ -29,6 +34,9 @@ LEGEND = {
     FASTNORM_OUT.title: "fastnorm writing into a given array",
     GEMMS[0].title: "FASTNORM_GEMM=blas",
     GEMMS[1].title: "FASTNORM_GEMM=native",
+    ONNX.title: "fastnorm on the ONNX file that ONNX Runtime and OpenVINO run",
+    LAYERS.title: "fastnorm's layers on a Tensor, not compiled",
+    TENSOR.title: "the same call on a Tensor",
     ONNXRUNTIME.title: "ONNX Runtime",
     NUMPY.title: "plain NumPy, which is no peer",
     COPY.title: "a threaded copy that moves as many bytes",

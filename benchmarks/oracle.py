@@ -29,7 +29,7 @@ def error(result: Any, expected: tuple[np.ndarray, ...], metric: Metric) -> floa
 def _error(found: np.ndarray, exact: np.ndarray, metric: Metric) -> float:
     if found.shape != exact.shape:
         raise ValueError(f"expected a result of shape {exact.shape}, found {found.shape}")
-    found, exact = found.reshape(-1), exact.reshape(-1)
+    found, exact = np.reshape(np.asarray(found), -1), exact.reshape(-1)
     worst = peak = 0.0
     for start in range(0, exact.size, CHUNK):
         part = slice(start, start + CHUNK)

@@ -6,6 +6,7 @@ from dataclasses import replace
 from . import columns as c
 from .cases import conv, in_turn, norm, pool, resize
 from .model import Case, Column, Ratio, Suite
+from .networks import network, training_step
 
 CONV_PEERS = (*c.FRAMEWORKS, c.NCNN)
 VS_FRAMEWORKS = Ratio("vs best of PyTorch, ORT, OpenVINO", c.FASTNORM, c.FRAMEWORKS)
@@ -156,6 +157,45 @@ SUITES = [
         ],
         CONV_PEERS,
         shown=(c.COPY, c.PEAK),
+    ),
+    Suite(
+        "networks",
+        "Networks",
+        [network(name) for name in ("U-Net", "ResNet-18", "MiniLM")],
+        (c.COMPILED, c.ONNX, c.LAYERS, *c.FRAMEWORKS),
+        [
+            Ratio("compiled vs fastest peer", c.COMPILED, c.FRAMEWORKS),
+            Ratio("ONNX vs fastest peer", c.ONNX, c.FRAMEWORKS),
+            Ratio("layers vs PyTorch", c.LAYERS, c.PYTORCH),
+        ],
+        note="The U-Net's weights are seeded; the others are the published ones. PyTorch is eager. Results "
+        "are checked against PyTorch in float64, and MiniLM's against ONNX's reference evaluator.",
+    ),
+    contest(
+        "training",
+        "A training step",
+        [
+            training_step("digits", (32, 1, 8, 8)),
+            training_step("3 stages of 64 to 256 channels", (32, 3, 32, 32)),
+        ],
+        c.PYTORCH,
+        ours=(c.FASTNORM, c.FASTNORM_CL),
+        shown=(),
+        note="Forward, cross entropy, backward and a step of gradient descent.",
+    ),
+    Suite(
+        "tensor",
+        "Small calls on a Tensor",
+        [norm("layer_norm", (1, 768)), norm("group_norm", (1, 8, 4, 4), num_groups=2), conv(8, 8, (4, 4))],
+        (c.FASTNORM, c.TENSOR, c.TORCH),
+        [Ratio("Tensor vs array", c.TENSOR, (c.FASTNORM,), contest=False)],
+    ),
+    Suite(
+        "compile",
+        "Layer norm written out in NumPy",
+        [norm("layer_norm", (512, 768))],
+        (c.COMPILED, c.WRITTEN_OUT, c.FASTNORM),
+        [Ratio("vs uncompiled", c.COMPILED, (c.WRITTEN_OUT,), contest=False)],
     ),
     Suite(
         "in_turn",

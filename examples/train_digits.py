@@ -29,14 +29,14 @@ def cross_entropy(logits: fn.Tensor, labels: np.ndarray) -> fn.Tensor:
     return (shifted.exp().sum(1).log() - shifted[np.arange(len(labels)), labels]).mean()
 
 
-def step(model: nn.Module, images: np.ndarray, labels: np.ndarray) -> float:
+def step(model: nn.Module, images: np.ndarray, labels: np.ndarray, rate: float = RATE) -> float:
     """One step of gradient descent. Returns the loss before it."""
     model.zero_grad()
     loss = cross_entropy(model(fn.Tensor(images)), labels)
     loss.backward()
     with fn.no_grad():
         for parameter in model.parameters():
-            parameter -= RATE * parameter.grad
+            parameter -= rate * parameter.grad
     return loss.item()
 
 

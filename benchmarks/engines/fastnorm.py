@@ -1,17 +1,20 @@
 """fastnorm, through its public functions with their default settings."""
 
+import inspect
 import tomllib
 from collections.abc import Callable, Iterator
 from functools import partial
+from itertools import takewhile
 from typing import Any
 
 import numpy as np
 
 import fastnorm as fn
 
+from .. import networks
 from ..model import Job, Runner
 from ..oracle import ROOT
-from . import aligned_empty
+from . import EPS, aligned_empty
 
 _info = fn.runtime_info()
 _version = tomllib.loads((ROOT / "pyproject.toml").read_text(encoding="utf-8"))["project"]["version"]
@@ -26,15 +29,46 @@ def _runner(job: Job, call: Callable[[], Any]) -> Runner:
     return Runner(call)
 
 
+def _written_out(x: np.ndarray, weight: np.ndarray, bias: np.ndarray) -> np.ndarray:
+    return (x - x.mean(-1, keepdims=True)) / np.sqrt(x.var(-1, keepdims=True) + EPS) * weight + bias
+
+
+def _input(job: Job) -> Any:
+    return fn.Tensor(job.arrays["x"]) if job.column.variant in ("tensor", "layers") else job.arrays["x"]
+
+
 def function(job: Job) -> Iterator[Runner]:
-    if job.column.variant != "out" or len(job.expected) == 1:  # only a single result has out=
-        yield _runner(job, partial(getattr(fn, job.op), **job.arrays, **job.options))
+    if job.column.variant in ("compiled", "uncompiled"):
+        call = fn.compile(_written_out) if job.column.variant == "compiled" else _written_out
+        yield Runner(partial(call, *job.arrays.values()))
+    elif job.column.variant != "out" or len(job.expected) == 1:  # only a single result has out=
+        call, named = getattr(fn, job.op), job.arrays | job.options | {"x": _input(job)}
+        # By position as far as the names allow, as the peers are called.
+        leading = list(takewhile(named.__contains__, inspect.getfullargspec(inspect.unwrap(call)).args))
+        yield _runner(job, partial(call, *map(named.pop, leading), **named))
 
 
 def conv2d(job: Job) -> Iterator[Runner]:
     forced = {"algorithm": job.column.variant} if job.column.variant in ("winograd", "direct") else {}
     conv = fn.PreparedConv2d(job.arrays["weight"], job.arrays["bias"], **job.options, **forced)
-    yield _runner(job, partial(conv, job.arrays["x"]))
+    yield _runner(job, partial(conv, _input(job)))
+
+
+def network(job: Job) -> Iterator[Runner]:
+    name, variant = job.options["name"], job.column.variant
+    if variant == "onnx":
+        model = fn.onnx.load(networks.onnx_file(name))
+        yield Runner(partial(model.run, None, networks.feed(name, job.arrays["x"])))
+    elif name != "MiniLM":
+        model = networks.module(name)
+        yield Runner(
+            partial(fn.compile(model) if variant == "compiled" else fn.no_grad()(model), _input(job))
+        )
+
+
+def training_step(job: Job) -> Iterator[Runner]:
+    step, model = networks.example("train_digits")["step"], networks.module(job.options["name"])
+    yield Runner(partial(step, model, **job.arrays, rate=networks.RATE), np.atleast_1d)
 
 
 def in_turn(job: Job) -> Iterator[Runner]:
@@ -48,4 +82,6 @@ def in_turn(job: Job) -> Iterator[Runner]:
     yield Runner(calls[job.column.variant])
 
 
-OPS = dict.fromkeys(dir(fn), function) | {"conv2d": conv2d, "in_turn": in_turn}
+OPS = dict.fromkeys(dir(fn), function) | {
+    one.__name__: one for one in (conv2d, in_turn, network, training_step)
+}

@@ -7,7 +7,8 @@ from typing import Any
 import numpy as np
 from onnx import NodeProto, helper, numpy_helper
 
-from ..model import Job
+from .. import networks
+from ..model import Arrays, Job
 from . import EPS
 
 OPSET, IR_VERSION = 23, 11  # the first with RMSNormalization
@@ -96,7 +97,21 @@ GRAPHS: dict[str, Callable[[Job], Graphs]] = {
 }
 
 
+OPERATORS = [*GRAPHS, "network"]
+
+
+def feed(job: Job) -> Arrays:
+    return networks.feed(job.options.get("name", ""), job.arrays["x"])
+
+
+def result_type(job: Job) -> np.dtype:
+    return np.dtype(np.float32) if job.op == "network" else job.arrays["x"].dtype
+
+
 def models(job: Job) -> Iterator[bytes]:
+    if job.op == "network":
+        yield networks.onnx_file(job.options["name"]).read_bytes()
+        return
     x = job.arrays["x"]
     dtype = helper.np_dtype_to_tensor_dtype(x.dtype)
     inputs = [helper.make_tensor_value_info("x", dtype, x.shape)]

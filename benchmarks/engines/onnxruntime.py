@@ -14,16 +14,17 @@ ort.set_default_logger_severity(3)
 
 
 def run(job: Job) -> Iterator[Runner]:
-    x = job.arrays["x"]
+    feed = onnx_models.feed(job)
     options = ort.SessionOptions()
     options.intra_op_num_threads = job.threads
     for model in onnx_models.models(job):
         session = ort.InferenceSession(model, options, providers=["CPUExecutionProvider"])
-        y = aligned_empty(job.expected[0].shape, x.dtype)
+        y = aligned_empty(job.expected[0].shape, onnx_models.result_type(job))
         binding = session.io_binding()
-        binding.bind_cpu_input("x", x)
-        binding.bind_output("y", "cpu", 0, y.dtype, y.shape, y.ctypes.data)
+        for name, array in feed.items():
+            binding.bind_cpu_input(name, array)
+        binding.bind_output(session.get_outputs()[0].name, "cpu", 0, y.dtype, y.shape, y.ctypes.data)
         yield Runner(partial(session.run_with_iobinding, binding), onnx_models.reader(job, y))
 
 
-OPS = dict.fromkeys(onnx_models.GRAPHS, run)
+OPS = dict.fromkeys(onnx_models.OPERATORS, run)

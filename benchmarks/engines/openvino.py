@@ -18,18 +18,21 @@ _core = ov.Core()
 
 
 def run(job: Job) -> Iterator[Runner]:
-    x = job.arrays["x"]
+    feed = onnx_models.feed(job)
     settings = {
         "INFERENCE_PRECISION_HINT": "f32",  # or it computes in bfloat16 where the CPU can
         "PERFORMANCE_HINT": "LATENCY",
         "INFERENCE_NUM_THREADS": job.threads,
     }
     for model in onnx_models.models(job):
-        request = _core.compile_model(_core.read_model(model), "CPU", settings).create_infer_request()
-        y = aligned_empty(job.expected[0].shape, x.dtype)
-        request.set_input_tensor(ov.Tensor(x, shared_memory=True))
+        graph = _core.read_model(model)
+        graph.reshape({name: array.shape for name, array in feed.items()})
+        request = _core.compile_model(graph, "CPU", settings).create_infer_request()
+        y = aligned_empty(job.expected[0].shape, onnx_models.result_type(job))
+        for name, array in feed.items():
+            request.set_tensor(name, ov.Tensor(array, shared_memory=True))
         request.set_output_tensor(ov.Tensor(y, shared_memory=True))
         yield Runner(partial(request.infer, share_outputs=True), onnx_models.reader(job, y))
 
 
-OPS = dict.fromkeys(onnx_models.GRAPHS, run)
+OPS = dict.fromkeys(onnx_models.OPERATORS, run)

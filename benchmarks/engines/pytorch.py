@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from .. import networks
 from ..model import Job, Runner
 from ..oracle import as_tuple
 from . import EPS
@@ -113,6 +114,32 @@ def rms_norm_backward(grad: Tensor, x: Tensor, weight: Tensor) -> Calls:
     yield partial(torch.autograd.grad, output, (x, weight), grad, retain_graph=True)
 
 
+def _module(name: str, x: Tensor) -> torch.nn.Module:
+    layout = torch.contiguous_format if x.is_contiguous() else torch.channels_last
+    return networks.torch_module(name).to(memory_format=layout)
+
+
+def network(x: Tensor, name: str) -> Calls:
+    if name != "MiniLM":
+        yield partial(_module(name, x), x)
+
+
+def training_step(x: Tensor, labels: Tensor, name: str) -> Calls:
+    with torch.inference_mode(False):
+        x, labels, model = x.clone(), labels.clone(), _module(name, x)
+        optimizer = torch.optim.SGD(model.parameters(), networks.RATE)
+
+    @torch.inference_mode(False)
+    def step() -> Tensor:
+        optimizer.zero_grad()
+        loss = functional.cross_entropy(model(x), labels)
+        loss.backward()
+        optimizer.step()
+        return loss.detach()[None]
+
+    yield step
+
+
 def _tensor(array: np.ndarray) -> Tensor:
     if array.dtype == ml_dtypes.bfloat16:
         return torch.from_numpy(array.view(np.int16)).view(torch.bfloat16)
@@ -135,6 +162,6 @@ OPS = {
         *(conv2d, resize, max_pool2d, avg_pool2d),
         *(layer_norm, rms_norm, group_norm, instance_norm, batch_norm, batch_norm_train),
         *(layer_norm_backward, rms_norm_backward, group_norm_backward, instance_norm_backward),
-        batch_norm_backward,
+        *(batch_norm_backward, network, training_step),
     )
 }

@@ -1,0 +1,110 @@
+"""Whole networks: their weights, their ONNX files, and cases. Each engine imports only what it needs."""
+
+import importlib
+import runpy
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from .model import Arrays, Case
+from .oracle import ROOT
+
+SHAPES = {"U-Net": (1, 16, 336, 256), "ResNet-18": (1, 3, 224, 224), "MiniLM": (1, 128)}
+# Small, so that the weights stay as they began however many steps are timed.
+RATE = 1e-6
+FILES = ROOT / "build" / "benchmarks"
+
+
+def example(name: str) -> dict[str, Any]:
+    return runpy.run_path(str(ROOT / "examples" / f"{name}.py"))
+
+
+def module(name: str) -> Any:
+    """The network as fastnorm's layers."""
+    if name == "U-Net":
+        return example("unet")["seeded_unet"]()
+    if name == "ResNet-18":
+        resnet = example("resnet18")
+        return resnet["ResNet18"](resnet["load_weights"]())
+    np.random.seed(0)
+    return example("train_digits")["network"]() if name == "digits" else _wider_network()
+
+
+def _wider_network() -> Any:
+    from fastnorm import nn
+
+    stages = [
+        nn.Sequential(
+            nn.Conv2d(channels, width, 3, padding=1), nn.BatchNorm2d(width), nn.ReLU(), nn.MaxPool2d(2)
+        )
+        for channels, width in ((3, 64), (64, 128), (128, 256))
+    ]
+    return nn.Sequential(*stages, nn.Flatten(), nn.Linear(256 * 4 * 4, 10))
+
+
+def torch_module(name: str) -> Any:
+    return importlib.import_module("torch_networks").twin(module(name))
+
+
+def onnx_file(name: str) -> Path:
+    """Exported on first use, with fixed shapes. MiniLM's is the published file."""
+    if name == "MiniLM":
+        from huggingface_hub import hf_hub_download
+
+        return Path(hf_hub_download("Xenova/all-MiniLM-L6-v2", "onnx/model.onnx"))
+    path = FILES / f"{name}.onnx"
+    if not path.exists():
+        FILES.mkdir(parents=True, exist_ok=True)
+        importlib.import_module("onnx_files").export(
+            torch_module(name), np.zeros(SHAPES[name], np.float32), path
+        )
+    return path
+
+
+def feed(name: str, x: np.ndarray) -> Arrays:
+    if name == "MiniLM":
+        return {"input_ids": x, "attention_mask": np.ones_like(x), "token_type_ids": np.zeros_like(x)}
+    return {"x": x}
+
+
+def _in_float64(x: np.ndarray, name: str) -> np.ndarray:
+    import torch
+
+    with torch.no_grad():
+        return torch_module(name).double()(torch.tensor(x).double()).numpy()
+
+
+def _reference(x: np.ndarray, name: str) -> np.ndarray:
+    path = onnx_file(name)
+    if name != "MiniLM":
+        return _in_float64(x, name)
+    from onnx.reference import ReferenceEvaluator
+
+    return ReferenceEvaluator(str(path)).run(None, feed(name, x))[0]
+
+
+def network(name: str) -> Case:
+    def make(rng: np.random.Generator) -> Arrays:
+        shape = SHAPES[name]
+        return {
+            "x": rng.integers(30000, size=shape)
+            if name == "MiniLM"
+            else rng.standard_normal(shape, np.float32)
+        }
+
+    return Case(
+        f"{name} at {'x'.join(map(str, SHAPES[name]))}", "network", make, {"name": name}, oracle=_reference
+    )
+
+
+def _loss(x: np.ndarray, labels: np.ndarray, name: str) -> np.ndarray:
+    logits = _in_float64(x, name)
+    return np.mean(np.log(np.exp(logits).sum(1)) - logits[np.arange(len(labels)), labels], keepdims=True)
+
+
+def training_step(name: str, shape: tuple[int, ...]) -> Case:
+    def make(rng: np.random.Generator) -> Arrays:
+        return {"x": rng.standard_normal(shape, np.float32), "labels": rng.integers(10, size=shape[0])}
+
+    return Case(f"{name} at {'x'.join(map(str, shape))}", "training_step", make, {"name": name}, oracle=_loss)
