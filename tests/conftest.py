@@ -3,7 +3,7 @@ import pytest
 
 import fastnorm as fn
 from fastnorm import blas
-from fastnorm._native import _pool
+from fastnorm._native import _pool, _team
 from fastnorm.runtime import isa
 
 pytest.register_assert_rewrite("arrays", "cases", "processes", "plans", "onnx_files")
@@ -15,6 +15,8 @@ hypothesis.settings.load_profile("seeded")
 
 # Every new result and scratch buffer starts as NaN, so that a value never written shows.
 _pool.set_poisoning(True)
+# A test on 7 threads must really run on 7, however few the cores.
+_team.set_adapting(False)
 
 
 @pytest.fixture(autouse=True)

@@ -1,6 +1,7 @@
 """The one OpenMP loop, which every kernel runs its workers through."""
 
 from cython.parallel cimport prange
+from posix.time cimport CLOCK_MONOTONIC, clock_gettime, timespec
 
 cdef extern from * nogil:
     """
@@ -8,29 +9,51 @@ cdef extern from * nogil:
     #include <omp.h>
     #define WITH_OPENMP 1
     #define start_openmp() omp_get_max_threads()
+    #define usable_cpus() omp_get_num_procs()
     #define stop_openmp_threads() omp_pause_resource_all(omp_pause_soft)
     #else
     #define WITH_OPENMP 0
     #define start_openmp()
+    #define usable_cpus() 1
     #define stop_openmp_threads()
     #endif
     #define claim(counter, amount) __atomic_fetch_add(counter, amount, __ATOMIC_RELAXED)
     """
     bint WITH_OPENMP
     void start_openmp()
+    int usable_cpus()
     void stop_openmp_threads()
     Py_ssize_t claim(Py_ssize_t* counter, Py_ssize_t amount)
+
+# A helper may be asleep, or share a core with its caller; the team is then slower than one thread.
+# After a few such jobs in a row, the caller works alone for a while. OpenMP gives each caller its own team.
+cdef extern from * nogil:
+    """
+    static _Thread_local struct Record { double work, lost, alone_until, alone_work; int losses; } record;
+    """
+    struct Record:
+        double work  # of the latest job
+        double lost  # seconds, in the latest `losses` jobs
+        double alone_until, alone_work
+        int losses
+    Record record
 
 cdef enum:
     MOST_THREADS = 256
     # Elements of a simple pass that repay waking one more thread.
     WORK_PER_THREAD = 32768
+    # The first loss may only have woken the helpers.
+    MOST_LOSSES = 3
+    # Time alone for each unit of time lost, which bounds the cost of trying again.
+    PATIENCE = 24
 
 cdef struct Share:
     Py_ssize_t next, stop
-    char rest_of_cache_line[48]
+    double busy  # seconds that its thread worked
+    char rest_of_cache_line[40]
 
 cdef int thread_count = 1
+cdef bint adapting = True
 
 OPENMP = WITH_OPENMP
 MAX_THREADS = MOST_THREADS
@@ -38,9 +61,28 @@ MAX_THREADS = MOST_THREADS
 start_openmp()
 
 
+cdef inline double now() noexcept nogil:
+    cdef timespec time
+    clock_gettime(CLOCK_MONOTONIC, &time)
+    return time.tv_sec + 1e-9 * time.tv_nsec
+
+
+cdef void keep_record(double lost) noexcept nogil:
+    if lost <= 0:
+        record.losses = 0
+        return
+    record.lost = lost + (record.lost if record.losses else 0)
+    record.losses += 1
+    if record.losses == MOST_LOSSES:
+        record.losses, record.alone_work = 0, 2 * record.work
+        record.alone_until = now() + min(PATIENCE * record.lost, 0.05)
+
+
 cdef int team_for(double work) noexcept nogil:
     """How many threads a job deserves; `work` is its cost in elements of a simple pass."""
-    return <int>max(1.0, min(<double>thread_count, work / <double>WORK_PER_THREAD))
+    cdef int team = <int>max(1.0, min(<double>thread_count, work / <double>WORK_PER_THREAD))
+    record.work = work
+    return 1 if team > 1 and adapting and work <= record.alone_work and now() < record.alone_until else team
 
 
 cdef void drain(Worker worker, void* job, Share* shares, Py_ssize_t grain, int team,
@@ -53,12 +95,14 @@ cdef void drain(Worker worker, void* job, Share* shares, Py_ssize_t grain, int t
     cdef Share* share
     cdef Py_ssize_t start
     cdef int turn
+    cdef double began = now()
     for turn in range(team):
         share = &shares[(thread + turn) % team]
         start = claim(&share.next, grain)
         while start < share.stop:
             worker(job, start, min(start + grain, share.stop), thread)
             start = claim(&share.next, grain)
+    shares[thread].busy = now() - began
 
 
 cdef void run(Worker worker, void* job, Py_ssize_t count, Py_ssize_t grain, int team) noexcept nogil:
@@ -73,14 +117,29 @@ cdef void run(Worker worker, void* job, Py_ssize_t count, Py_ssize_t grain, int 
     for thread in range(team):
         shares[thread].next = count * thread // team
         shares[thread].stop = count * (thread + 1) // team
+    cdef double began = now(), alone = 0
     # Always the full count: libgomp ends the threads that a smaller region leaves out.
     for thread in prange(team, num_threads=max(team, thread_count), schedule="static", chunksize=1):
         drain(worker, job, shares, grain, team, thread)
+    for thread in range(team):
+        alone += shares[thread].busy
+    keep_record(now() - began - alone)
+
+
+def set_adapting(bint enabled):
+    """For tests: if False, a job always gets its full team."""
+    global adapting
+    adapting = enabled
 
 
 def set_size(int count):
     global thread_count
     thread_count = count if WITH_OPENMP else 1
+
+
+def cpus():
+    """Those of the process. OMP_PROC_BIND narrows the calling thread's own affinity to one."""
+    return usable_cpus()
 
 
 def size():

@@ -56,8 +56,7 @@ def default_count(environ: Mapping[str, str], root: Path) -> int:
     outermost = environ.get("OMP_NUM_THREADS", "").split(",")[0].strip()
     if outermost.isdecimal() and int(outermost):
         return min(int(outermost), _team.MAX_THREADS)
-    cpus = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    return min(cpus, _team.MAX_THREADS, *map(math.ceil, _cgroup_quotas(root)))
+    return min(_team.cpus(), _team.MAX_THREADS, *map(math.ceil, _cgroup_quotas(root)))
 
 
 def set_num_threads(n: int) -> None:

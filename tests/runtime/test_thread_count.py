@@ -47,7 +47,7 @@ MACHINES = {
 
 @pytest.fixture
 def machine(tmp_path, monkeypatch):
-    monkeypatch.setattr(os, "sched_getaffinity", lambda _: set(range(8)), raising=False)
+    monkeypatch.setattr(threads._team, "cpus", lambda: 8)
 
     def with_files(files):
         for name, text in files.items():
@@ -88,6 +88,11 @@ def test_the_environment_is_read_at_import(variable):
 @pytest.mark.parametrize("value", ["0", "many", "257"])
 def test_a_bad_count_in_the_environment_is_named(value):
     assert "FASTNORM_NUM_THREADS" in import_error(FASTNORM_NUM_THREADS=value)
+
+
+@linux_only
+def test_binding_threads_to_cores_does_not_lower_the_default():
+    assert python(f"import os; {PRINT_COUNT}", OMP_PROC_BIND="true") == python(f"import os; {PRINT_COUNT}")
 
 
 @linux_only
