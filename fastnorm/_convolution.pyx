@@ -1,4 +1,4 @@
-"""Direct and depthwise convolution. Images have the axes (batch, channel, row, pixel)."""
+"""Direct and depthwise convolution, and matrix products. Images have the axes (batch, channel, row, pixel)."""
 
 include "_native/prelude.pxi"
 include "_native/activation.pxi"
@@ -12,6 +12,7 @@ include "_native/direct_rows.pxi"
 include "_native/depthwise.pxi"
 include "_native/depthwise_3x3.pxi"
 include "_native/filter_gradient.pxi"
+include "_native/matmul.pxi"
 
 cdef struct Packing:
     const real* weight  # [group][output channel][channel, tap]
@@ -27,7 +28,7 @@ cdef void packing_worker(void* context, idx start, idx stop, int _thread) noexce
         panel = output // PANEL * PANEL
         pack_rows(job.filters + (group * padded + panel) * job.depth + output - panel,
                   min(PANEL, padded - panel), job.weight + (group * job.outputs + output) * job.depth,
-                  job.outputs - output, job.depth)
+                  job.depth, job.outputs - output, job.depth)
 
 
 def pack_filters(weight, idx groups):
@@ -72,3 +73,8 @@ def filter_gradient(x, bint planar, grad, bint planar_grad, tuple windows, sums)
     """Add to `sums`, which FilterGradient describes."""
     sum_filter_gradient(image_of(x, planar), image_of(grad, planar_grad), window_of(windows[0]),
                         window_of(windows[1]), sums)
+
+
+def matmul(left, right, out):
+    """All three have the same two batch axes. The rows of `out` are dense, as is one axis of `right`."""
+    multiply_batches(matrices_of(left), matrices_of(right), matrices_of(out))

@@ -9,6 +9,7 @@ include "_native/activation.pxi"
 include "_native/moments.pxi"
 include "_native/norm_runs.pxi"
 include "_native/norm_runs_backward.pxi"
+include "_native/norm_short_rows.pxi"
 include "_native/norm_columns.pxi"
 include "_native/norm_columns_backward.pxi"
 include "_native/resize.pxi"
@@ -16,6 +17,17 @@ include "_native/window.pxi"
 include "_native/pooling.pxi"
 include "_native/scatter.pxi"
 include "_native/pointwise.pxi"
+
+from numpy import ndarray
+
+from fastnorm._native._pool import empty
+
+cdef extern from "numpy/ndarraytypes.h":
+    enum:
+        NPY_FLOAT, NPY_DOUBLE
+    int PyArray_NDIM(PyArrayObject*)
+    int PyArray_TYPE(PyArrayObject*)
+    bint PyArray_ISCARRAY_RO(PyArrayObject*)
 
 # As in fastnorm.ops._norm_layout.
 cdef enum:
@@ -47,6 +59,39 @@ cdef Columns columns_of(tuple grouping, Norm norm):
     return job
 
 
+cdef inline void normalize_runs(Runs* job) except *:
+    share_out_runs(job, forward_short_rows if has_short_rows(job) else forward_groups, job.groups, 0)
+
+
+cdef inline bint is_plain(array) noexcept:
+    return type(array) is ndarray and PyArray_ISCARRAY_RO(<PyArrayObject*>array)
+
+
+cdef inline bint is_plain_weights(array, idx length) noexcept:
+    cdef PyArrayObject* raw = <PyArrayObject*>array
+    return array is None or (is_plain(array) and PyArray_TYPE(raw) == (NPY_DOUBLE if IS_DOUBLE else NPY_FLOAT)
+                             and PyArray_NDIM(raw) == 1 and PyArray_DIMS(raw)[0] == length)
+
+
+def normalize_plain_rows(x, weight, bias, axis, eps, bint centred):
+    """The commonest call of layer and RMS norm, checked here because Python would take longer than a row.
+
+    `x` is an array of this build's dtype. Returns None if anything else is out of the ordinary.
+    """
+    cdef PyArrayObject* raw = <PyArrayObject*>x
+    cdef idx size = x.size, length = PyArray_DIMS(raw)[PyArray_NDIM(raw) - 1] if PyArray_NDIM(raw) else 0
+    if not (size and length and is_plain(x) and is_plain_weights(weight, length) and is_plain_weights(bias, length)
+            and type(axis) is int and axis == -1 and type(eps) is float and 0 < <double>eps < INFINITY):
+        return None
+    out = empty(x.shape, x.dtype)
+    cdef Runs job
+    job.norm = norm_of(x, out, weight, eps, centred, None, None, False)
+    job.norm.bias, job.groups, job.length, job.group_step = <real*>data_of(bias), size // length, length, length
+    job.pieces, job.piece_step, job.along_row, job.period, job.piece_channels = 1, 0, True, 1, 1
+    normalize_runs(&job)
+    return out
+
+
 def normalize(tuple grouping, x, out, weight, bias, double eps, bint centred=True, tuple activation=None,
               mean=None, var=None, bint given=False, bint divides=False, residual=None, total=None):
     """Only rows take a residual, and only norms with a weight for each channel an activation."""
@@ -59,7 +104,7 @@ def normalize(tuple grouping, x, out, weight, bias, double eps, bint centred=Tru
         norm.activation = activation_of(activation)
     if <int>grouping[0] == RUNS:
         runs = runs_of(grouping, norm)
-        share_out_runs(&runs, forward_groups, runs.groups, 0)
+        normalize_runs(&runs)
     else:
         columns = columns_of(grouping, norm)
         share_out_strips(&columns, forward_strips, columns.outer * columns.strips)
@@ -67,7 +112,7 @@ def normalize(tuple grouping, x, out, weight, bias, double eps, bint centred=Tru
 
 def normalize_backward(tuple grouping, grad, x, dx, slab_sums, weight, double eps, bint centred=True,
                        mean=None, var=None, bint frozen=False):
-    """The weights' gradients are the sum of `slab_sums` over its first axis."""
+    """The weights' gradients end up in slab_sums[0]."""
     cdef Norm norm = norm_of(x, dx, weight, eps, centred, mean, var, mean is not None)
     cdef Runs runs
     cdef Columns columns
@@ -78,6 +123,8 @@ def normalize_backward(tuple grouping, grad, x, dx, slab_sums, weight, double ep
     else:
         columns = columns_of(grouping, norm)
         differentiate_columns(&columns, len(slab_sums))
+    if len(slab_sums) > 1:
+        merge_slabs(norm.slab_sums, len(slab_sums), slab_sums.size // len(slab_sums))
 
 
 def resize(x, out, bint planar, rows, columns):

@@ -93,17 +93,38 @@ cdef void backward_group(const Runs* job, idx index, real* row_sums, int thread)
     each_item(write_gradient_items, &group)
 
 
+cdef void backward_rows(const Runs* job, idx start, idx stop, real* sums, int thread) noexcept nogil:
+    cdef idx row
+    if has_short_rows(job):
+        for row from start <= row < stop by LANES:
+            backward_short_rows(job, row, min(LANES, stop - row), sums, thread)
+    else:
+        for row in range(start, stop):
+            backward_group(job, row, sums, thread)
+
+
+cdef void merge_slabs(real* sums, idx slabs, idx size) noexcept nogil:
+    """Put their sum in the first."""
+    cdef wide total
+    cdef idx at, slab
+    cdef real merged[LANES]
+    for at from 0 <= at < size by LANES:
+        total = vwiden(vload_some(sums + at, size - at))
+        for slab in range(1, slabs):
+            total = total + vwiden(vload_some(sums + slab * size + at, size - at))
+        vstore(merged, vnarrow(total))
+        memcpy(sums + at, merged, min(size - at, LANES) * sizeof(real))
+
+
 cdef void backward_row_slab(const Runs* job, idx slab, int thread) noexcept nogil:
     cdef idx start = slab * job.slab_groups, stop = min(start + job.slab_groups, job.groups)
-    cdef idx size = 2 * job.length, first, row, at
+    cdef idx size = 2 * job.length, first, at
     cdef real* slab_sums = job.norm.slab_sums + slab * size
     cdef real* batch_sums = <real*>(<Sums*>scratch_of(&job.space, thread) + round_up(job.items, 4))
-    for row in range(start, min(start + ROW_BATCH, stop)):
-        backward_group(job, row, slab_sums, thread)
+    backward_rows(job, start, min(start + ROW_BATCH, stop), slab_sums, thread)
     for first from start + ROW_BATCH <= first < stop by ROW_BATCH:
         fill(batch_sums, size, vzero())
-        for row in range(first, min(first + ROW_BATCH, stop)):
-            backward_group(job, row, batch_sums, thread)
+        backward_rows(job, first, min(first + ROW_BATCH, stop), batch_sums, thread)
         for at from 0 <= at < size by LANES:
             add_to(slab_sums + at, vload(batch_sums + at), size - at)
 

@@ -1,7 +1,9 @@
-# Max and average pooling. Planar images are reduced down the columns into a row, then along it.
+# Max and average pooling. Planar images are reduced down the columns into a band of rows, then along them.
 
 cdef enum:
     ROW_REALS = 2048
+    # Vectors of one pixel that are reduced together.
+    PIXEL_VECTORS = 4
 
 cdef struct Pooling:
     Image x, out
@@ -10,7 +12,7 @@ cdef struct Pooling:
     # An average's divisor is the product of these, for its row and its column.
     const real* row_counts
     const real* column_counts
-    idx block_columns, blocks
+    idx block_columns, blocks, band_rows, bands, pitch
     Scratch space
 
 
@@ -52,70 +54,134 @@ cdef real reduce_window(const real* row, idx size, bint averages) noexcept nogil
     return total if averages else vlargest(largest)
 
 
-cdef inline void pool_row(const Pooling* job, real* row, idx n, idx channel, idx y, idx left,
-                          bint averages) noexcept nogil:
-    cdef Window across = job.across
-    cdef idx columns = min(job.block_columns, job.out.width - left), top, bottom, x, tap
-    cdef idx first = origin(&across, left), span = reach(&across, columns)
-    cdef idx start = clamp(-first, 0, span), stop = clamp(job.x.width - first, start, span)
-    top, bottom = taps_inside(&job.down, y, job.x.height)
-    cdef const elem* source = address(&job.x, n, channel, origin(&job.down, y) + top, first)
-    cdef elem* out = address(&job.out, n, channel, y, left)
+cdef inline void reduce_down(real* row, const elem* source, idx rows, idx step, idx length,
+                             bint averages) noexcept nogil:
+    cdef idx x = 0
+    while x + LANES <= length:
+        vstore(row + x, reduce_vectors(source + x, rows, step, LANES, averages))
+        x += LANES
+    if x < length:
+        vstore(row + x, reduce_vectors(source + x, rows, step, length - x, averages))
+
+
+cdef inline void reduce_across(elem* out, const real* row, idx size, idx stride, idx columns, real row_count,
+                               const real* column_counts, bint averages) noexcept nogil:
     cdef vec total
-    cdef real value
-    fill(row, start, neutral(averages))
-    for x from start <= x < stop by LANES:
-        vstore(row + x, reduce_vectors(source + x, bottom - top, job.x.row_step, stop - x, averages))
-    fill(row + stop, span - stop, neutral(averages))
-    if across.size >= 4 * LANES or (across.size >= LANES and job.out.width < LANES):
-        for x in range(columns):
-            value = reduce_window(row + x * across.stride, across.size, averages)
-            put(out + x, value / (job.row_counts[y] * job.column_counts[left + x]) if averages else value)
-        return
+    cdef idx x, tap
     for x from 0 <= x < columns by LANES:
-        total = vload_strided(row + x * across.stride, across.stride if columns > 1 else 1)
-        for tap in range(1, across.size):
-            total = combine(
-                total, vload_strided(row + x * across.stride + tap, across.stride if columns > 1 else 1),
-                averages)
+        total = vload_strided(row + x * stride, stride)
+        for tap in range(1, size):
+            total = combine(total, vload_strided(row + x * stride + tap, stride), averages)
         if averages:
-            total /= vsplat(job.row_counts[y]) * vload_some(job.column_counts + left + x, columns - x)
+            total /= vsplat(row_count) * vload_some(column_counts + x, columns - x)
         vput(out + x, total, columns - x)
+
+
+cdef inline void pool_band(const Pooling* job, real* band, idx plane, idx top, idx left, idx size, idx stride,
+                           bint averages) noexcept nogil:
+    """A whole band is stored before it is read, or the unaligned loads would wait for the stores."""
+    cdef Window down = job.down
+    cdef idx columns = min(job.block_columns, job.out.width - left), height = job.x.height, step = job.x.row_step
+    cdef idx rows = min(job.band_rows, job.out.height - top), pitch = job.pitch, above, below, y, x
+    cdef idx first = origin(&job.across, left), span = reach(&job.across, columns)
+    cdef idx start = clamp(-first, 0, span), stop = clamp(job.x.width - first, start, span)
+    cdef const elem* source = address(&job.x, plane // job.x.channels, plane % job.x.channels, 0, first + start)
+    cdef elem* out = address(&job.out, plane // job.x.channels, plane % job.x.channels, top, left)
+    cdef const real* counts = job.column_counts + left if averages else NULL
+    cdef real* row
+    cdef real value
+    for y in range(rows):
+        row, above = band + y * pitch, max(origin(&down, top + y), 0)
+        below = min(origin(&down, top + y) + down.size, height)
+        fill(row, start, neutral(averages))
+        if below - above == size:
+            reduce_down(row + start, source + above * step, size, step, stop - start, averages)
+        else:
+            reduce_down(row + start, source + above * step, below - above, step, stop - start, averages)
+        fill(row + stop, span - stop, neutral(averages))
+    for y in range(rows):
+        row = band + y * pitch
+        if size >= 4 * LANES or (size >= LANES and job.out.width < LANES):
+            for x in range(columns):
+                value = reduce_window(row + x * stride, size, averages)
+                put(out + x, value / (job.row_counts[top + y] * counts[x]) if averages else value)
+        else:
+            reduce_across(out, row, size, stride, columns, job.row_counts[top + y] if averages else 0, counts,
+                          averages)
+        out += job.out.row_step
+
+
+cdef inline void pool_any_band(const Pooling* job, real* band, idx plane, idx top, idx left,
+                               bint averages) noexcept nogil:
+    """The usual windows get loops of their own."""
+    cdef idx size = job.across.size, stride = job.across.stride if min(job.block_columns, job.out.width) > 1 else 1
+    if size == stride == 2:
+        pool_band(job, band, plane, top, left, 2, 2, averages)
+    elif size == 3 and stride == 2:
+        pool_band(job, band, plane, top, left, 3, 2, averages)
+    elif size == 3 and stride == 1:
+        pool_band(job, band, plane, top, left, 3, 1, averages)
+    else:
+        pool_band(job, band, plane, top, left, size, stride, averages)
 
 
 cdef void pool_plane_worker(void* context, idx start, idx stop, int thread) noexcept nogil:
     cdef Pooling job = (<Pooling*>context)[0]
-    cdef real* row = <real*>scratch_of(&job.space, thread)
-    # Tasks count through (plane, row, block) as pixels do through (image, row, column).
-    cdef Image tasks = job.out
-    tasks.width = job.blocks
-    cdef idx plane = start // job.blocks // tasks.height, y = start // job.blocks % tasks.height
-    cdef idx block = start % job.blocks, _task, n
-    for _task in range(start, stop):
-        n = plane // job.x.channels
+    cdef real* band = <real*>scratch_of(&job.space, thread)
+    cdef idx task, plane, top, left
+    for task in range(start, stop):
+        plane, top = task // job.blocks // job.bands, task // job.blocks % job.bands * job.band_rows
+        left = task % job.blocks * job.block_columns
         if job.averages:
-            pool_row(&job, row, n, plane - n * job.x.channels, y, block * job.block_columns, True)
+            pool_any_band(&job, band, plane, top, left, True)
         else:
-            pool_row(&job, row, n, plane - n * job.x.channels, y, block * job.block_columns, False)
-        plane, y, block = next_pixel(&tasks, plane, y, block)
+            pool_any_band(&job, band, plane, top, left, False)
+
+
+cdef inline void pool_vectors(const Pooling* job, elem* out, const elem* corner, idx rows, idx columns, real divisor,
+                              int vectors, idx count, bint averages) noexcept nogil:
+    cdef vec totals[PIXEL_VECTORS]
+    cdef const elem* tap
+    cdef idx y, x, row_step = job.x.row_step, pixel_step = job.x.pixel_step
+    cdef int i
+    for i in range(vectors):
+        totals[i] = neutral(averages)
+    for y in range(rows):
+        for x in range(columns):
+            tap = corner + y * row_step + x * pixel_step
+            for i in range(vectors):
+                totals[i] = combine(totals[i], vget(tap + i * LANES, count), averages)
+    for i in range(vectors):
+        vput(out + i * LANES, totals[i] / vsplat(divisor) if averages else totals[i], count)
+
+
+cdef void average_widely(const Pooling* job, elem* out, const elem* corner, idx rows, idx columns, real divisor,
+                         idx count) noexcept nogil:
+    """For windows so large that their sums would lose digits."""
+    cdef wide total = vwiden(vzero())
+    cdef idx y
+    for y in range(rows):
+        total = total + vwiden(reduce_vectors(corner + y * job.x.row_step, columns, job.x.pixel_step, count, True))
+    vput(out, vnarrow(total) / vsplat(divisor), count)
 
 
 cdef inline void pool_pixel(const Pooling* job, idx n, idx y, idx x, idx first, idx stop,
                             bint averages) noexcept nogil:
-    cdef idx top, bottom, left, right, c, i
-    top, bottom = taps_inside(&job.down, y, job.x.height)
-    left, right = taps_inside(&job.across, x, job.x.width)
-    cdef const elem* corner = address(&job.x, n, 0, origin(&job.down, y) + top, origin(&job.across, x) + left)
+    cdef idx top = max(origin(&job.down, y), 0), left = max(origin(&job.across, x), 0)
+    cdef idx rows = min(origin(&job.down, y) + job.down.size, job.x.height) - top
+    cdef idx columns = min(origin(&job.across, x) + job.across.size, job.x.width) - left
+    cdef const elem* corner = address(&job.x, n, 0, top, left)
     cdef elem* out = address(&job.out, n, 0, y, x)
-    cdef vec total
-    for c from first <= c < stop by LANES:
-        total = neutral(averages)
-        for i in range(bottom - top):
-            total = combine(total, reduce_vectors(corner + i * job.x.row_step + c, right - left,
-                                                  job.x.pixel_step, stop - c, averages), averages)
-        if averages:
-            total = total / vsplat(job.row_counts[y] * job.column_counts[x])
-        vput(out + c, total, stop - c)
+    cdef real divisor = job.row_counts[y] * job.column_counts[x] if averages else 0
+    while first < stop:
+        if averages and rows * columns > 64:
+            average_widely(job, out + first, corner + first, rows, columns, divisor, stop - first)
+        elif first + PIXEL_VECTORS * LANES <= stop:
+            pool_vectors(job, out + first, corner + first, rows, columns, divisor, PIXEL_VECTORS, LANES, averages)
+            first += (PIXEL_VECTORS - 1) * LANES
+        else:
+            pool_vectors(job, out + first, corner + first, rows, columns, divisor, 1, stop - first, averages)
+        first += LANES
 
 
 cdef void pool_pixel_worker(void* context, idx start, idx stop, int _thread) noexcept nogil:
@@ -144,9 +210,11 @@ cdef pool_image(Pooling job):
     if job.x.planar:
         job.block_columns = ROW_REALS // job.across.stride // LANES * LANES or 1
         job.blocks = ceil_div(job.out.width, job.block_columns)
-        tasks = job.x.batch * job.x.channels * job.out.height * job.blocks
-        _memory = reserve(&job.space, (reach(&job.across, job.block_columns) + 2 * LANES) * sizeof(real),
-                          team)
+        job.pitch = round_up(reach(&job.across, min(job.block_columns, round_up(job.out.width, LANES))) + 2 * LANES, 16)
+        job.band_rows = even_share(job.out.height, 2 * ROW_REALS // job.pitch)
+        job.bands = ceil_div(job.out.height, job.band_rows)
+        tasks = job.x.batch * job.x.channels * job.bands * job.blocks
+        _memory = reserve(&job.space, job.band_rows * job.pitch * sizeof(real), team)
     else:
         job.block_columns = 128
         job.blocks = ceil_div(job.x.channels, job.block_columns)

@@ -1,6 +1,6 @@
 # What every kernel module starts from: the vocabulary, threads, and views of NumPy arrays.
 
-from libc.string cimport memset
+from libc.string cimport memcpy, memset  # no-cython-lint
 
 from fastnorm._native._team cimport Worker, run, team_for  # no-cython-lint
 from fastnorm._native.simd cimport *  # no-cython-lint

@@ -24,21 +24,23 @@ cdef struct Resize:
 
 cdef struct Block:
     idx first, pixels, first_source, sources
-    bint near  # each vector's sources lie within one vector
+    int spread  # each vector's sources lie within this many vectors: 1, 2, 4, or 0 for more
+    bint in_place  # gathers read the image's own rows
     real* source_row
     lane* bases  # for each vector, where its sources start
     lane* before
     lane* after
     real* fraction
-    real* kept[2]  # [before, after][pitch]
-    idx kept_rows[2]
+    real* kept  # [two rows][before, after][pitch]
 
 
 cdef void plan_block(const Resize* job, Block* block, idx first) noexcept nogil:
     cdef const Sources* columns = &job.columns
     cdef idx pixels = min(job.block_pixels, job.out.width - first), last_source = 0, at = 0, x, c, i
+    cdef idx widest = 0
     cdef lane base
     block.first, block.pixels, block.first_source = first, pixels, job.x.width
+    block.in_place = False
     if not job.gathers:
         return
     for x in range(first, first + pixels):
@@ -53,32 +55,51 @@ cdef void plan_block(const Resize* job, Block* block, idx first) noexcept nogil:
             at += 1
     for i in range(at, round_up(at, LANES)):
         block.before[i], block.after[i], block.fraction[i] = block.before[at - 1], block.after[at - 1], 0
-    block.near = True
     for x from 0 <= x < at by LANES:
-        base = block.before[x]
         for i in range(x, x + LANES):
-            base = min(base, block.before[i])
-        block.bases[x // LANES] = base
+            widest = max(widest, block.after[i] - block.before[x] // job.depth * job.depth + 1)
+    block.spread = 1 if widest <= LANES else 2 if widest <= 2 * LANES else 4 if widest <= 4 * LANES else 0
+    cdef idx last_base = (job.x.width - block.first_source) * job.depth - block.spread * LANES
+    block.in_place = not IS_HALF and job.x.pixel_step == job.depth and last_base >= -block.first_source * job.depth
+    for x from 0 <= x < at by LANES:
+        base = block.before[x] // job.depth * job.depth
+        # No vector may be read past the row's end.
+        base = block.bases[x // LANES] = min(base, last_base) if block.in_place else base
         for i in range(x, x + LANES):
             block.before[i] -= base
             block.after[i] -= base
-            block.near = block.near and block.after[i] < LANES
 
 
-cdef inline void gather_row(Block block, real* to, idx count, idx pitch, bint near,
+cdef inline void gather_row(const Block* block, const real* row, real* to, idx count, idx pitch, int spread,
                             bint blends) noexcept nogil:
+    cdef const lane* bases = block.bases
+    cdef const lane* before = block.before
+    cdef const lane* after = block.after
+    cdef const real* fractions = block.fraction
     cdef const real* source
     cdef vec a, b, fraction
     cdef idx at
     for at from 0 <= at < count by LANES:
-        source = block.source_row + block.bases[<size_t>at // LANES]
-        a = vgather_near(source, block.before + at) if near else vgather(source, block.before + at)
+        source = row + bases[<size_t>at // LANES]
+        a = vgather_near(source, before + at, spread) if spread else vgather(source, before + at)
         if blends:
-            b = vgather_near(source, block.after + at) if near else vgather(source, block.after + at)
-            fraction = vload(block.fraction + at)
+            b = vgather_near(source, after + at, spread) if spread else vgather(source, after + at)
+            fraction = vload(fractions + at)
             a = a * (vsplat(1) - fraction)
             vstore(to + pitch + at, b * fraction)
         vstore(to + at, a)
+
+
+cdef inline void gather_any_row(const Block* block, const real* row, real* to, idx count, idx pitch,
+                                bint blends) noexcept nogil:
+    if block.spread == 1:
+        gather_row(block, row, to, count, pitch, 1, blends)
+    elif block.spread == 2:
+        gather_row(block, row, to, count, pitch, 2, blends)
+    elif block.spread == 4:
+        gather_row(block, row, to, count, pitch, 4, blends)
+    else:
+        gather_row(block, row, to, count, pitch, 0, blends)
 
 
 cdef void resample_row(const Resize* job, const Block* block, const elem* row, real* to) noexcept nogil:
@@ -93,10 +114,7 @@ cdef void resample_row(const Resize* job, const Block* block, const elem* row, r
         else:
             for x in range(block.sources):
                 widen(block.source_row + x * depth, row + (block.first_source + x) * step, depth)
-        if block.near:
-            gather_row(block[0], to, block.pixels * depth, pitch, True, blends)
-        else:
-            gather_row(block[0], to, block.pixels * depth, pitch, False, blends)
+        gather_any_row(block, block.source_row, to, block.pixels * depth, pitch, blends)
         return
     for x in range(block.first, block.first + block.pixels):
         before, after = row + job.columns.before[x] * step, row + job.columns.after[x] * step
@@ -111,14 +129,12 @@ cdef void resample_row(const Resize* job, const Block* block, const elem* row, r
         to += depth
 
 
-cdef inline const real* kept_row(const Resize* job, Block* block, const elem* plane, idx y,
-                                 idx spared) noexcept nogil:
-    """Row y, resampled; making it does not evict row `spared`."""
-    cdef int slot = block.kept_rows[1] == y or (block.kept_rows[0] != y and block.kept_rows[0] == spared)
-    if block.kept_rows[slot] != y:
-        block.kept_rows[slot] = y
-        resample_row(job, block, plane + y * job.x.row_step, block.kept[slot])
-    return block.kept[slot]
+cdef inline void load_row(const Resize* job, const Block* block, const elem* row, real* to) noexcept nogil:
+    if block.in_place:
+        gather_any_row(block, <const real*>row + block.first_source * job.depth, to, block.pixels * job.depth,
+                       job.pitch, job.columns.fraction != NULL)
+    else:
+        resample_row(job, block, row, to)
 
 
 cdef inline vec blend(const real* above, const real* below, idx pitch, vec rest, vec fraction) noexcept nogil:
@@ -139,27 +155,37 @@ cdef inline void blend_rows(elem* out, const real* above, const real* below, idx
         vput(out + at, blend(above + at, below + at, pitch, rest, fraction), count - at)
 
 
-cdef void resize_band(const Resize* job, Block* block, idx plane, idx top) noexcept nogil:
+cdef void resize_band(const Resize* job, const Block* block, idx plane, idx top) noexcept nogil:
     cdef idx planes_per_image = job.planes // job.x.batch
     cdef idx n = plane // planes_per_image, channel = plane % planes_per_image, y, x, at
     cdef const elem* source = address(&job.x, n, channel, 0, 0)
-    cdef bint dense = job.out.pixel_step == job.depth, stream = job.stream
-    cdef idx runs = 1 if dense else block.pixels, count = block.pixels * job.depth // runs
-    cdef const real* above
-    cdef const real* below
-    cdef elem* out
-    block.kept_rows[0] = block.kept_rows[1] = -1
+    cdef bint stream = job.stream
+    cdef idx pitch = job.pitch, row_step = job.out.row_step, pixel_step = job.out.pixel_step
+    cdef idx runs = 1 if pixel_step == job.depth else block.pixels, count = block.pixels * job.depth // runs
+    cdef Sources rows = job.rows
+    cdef real* above = block.kept
+    cdef real* below = block.kept + 2 * pitch
+    cdef const real* lower
+    cdef idx above_row = -1, below_row = -1
+    cdef elem* out = address(&job.out, n, channel, top, block.first)
     for y in range(top, min(top + job.band_rows, job.out.height)):
-        above = kept_row(job, block, source, job.rows.before[y], job.rows.after[y])
-        below = kept_row(job, block, source, job.rows.after[y], job.rows.before[y])
+        if rows.before[y] == below_row:
+            above, below, above_row, below_row = below, above, below_row, -1
+        elif rows.before[y] != above_row:
+            above_row = rows.before[y]
+            load_row(job, block, source + above_row * job.x.row_step, above)
+        if rows.after[y] != below_row and rows.after[y] != above_row:
+            below_row = rows.after[y]
+            load_row(job, block, source + below_row * job.x.row_step, below)
+        lower = above if rows.after[y] == above_row else below
         for x in range(runs):
-            out = address(&job.out, n, channel, y, block.first + x)
-            if job.rows.fraction:
-                blend_rows(out, above + x * count, below + x * count, job.pitch, count, job.rows.fraction[y],
-                           stream)
+            if rows.fraction:
+                blend_rows(out + x * pixel_step, above + x * count, lower + x * count, pitch, count,
+                           rows.fraction[y], stream)
             else:
                 for at from 0 <= at < count by LANES:
-                    vwrite(out + at, vload(above + x * count + at), count - at, stream)
+                    vwrite(out + x * pixel_step + at, vload(above + x * count + at), count - at, stream)
+        out += row_step
 
 
 cdef void resize_worker(void* context, idx start, idx stop, int thread) noexcept nogil:
@@ -167,7 +193,7 @@ cdef void resize_worker(void* context, idx start, idx stop, int thread) noexcept
     cdef real* memory = <real*>scratch_of(&job.space, thread)
     cdef idx pitch = job.pitch, per_block = job.planes * job.bands, task, first
     cdef Block* block = <Block*>(memory + 8 * pitch + job.source_pitch)
-    block.kept[0], block.kept[1], block.fraction = memory, memory + 2 * pitch, memory + 4 * pitch
+    block.kept, block.fraction = memory, memory + 4 * pitch
     block.before, block.after = <lane*>(memory + 5 * pitch), <lane*>(memory + 6 * pitch)
     block.bases, block.source_row = <lane*>(memory + 7 * pitch), memory + 8 * pitch
     for task in range(start, stop):
@@ -208,7 +234,7 @@ cdef resize_image(Image x, Image out, Sources rows, Sources columns):
     job.source_pitch = 0
     if job.gathers:
         job.source_pitch = round_up(
-            widest_source_span(&columns, out.width, job.block_pixels) * job.depth + LANES, 16)
+            widest_source_span(&columns, out.width, job.block_pixels) * job.depth + 4 * LANES, 16)
     cdef idx block_elements = min(job.block_pixels, out.width) * job.depth
     job.band_rows = even_share(out.height, max(2 * GRAIN // block_elements, 1))
     job.bands = ceil_div(out.height, job.band_rows)

@@ -148,6 +148,15 @@ FN_INLINE vec vmax(vec a, vec b) { return (vec)((ivec)vat_least(a, b) | (ivec)(a
 /* Both zeros give +0; NaN stays. */
 FN_INLINE vec vrelu(vec v) { return (vec)((ivec)v & ~(ivec)(v <= vzero())); }
 
+FN_INLINE vec vsqrt(vec v) {
+#if defined(FN_X86)
+    return FN_REAL(sqrt)(v);
+#else
+    for (int i = 0; i < LANES; i++) v[i] = __builtin_sqrt(v[i]);
+    return v;
+#endif
+}
+
 FN_INLINE vec vabs(vec v) { return (vec)((ivec)v & ~(ivec)vsplat(-0.0)); }
 
 /* Moves each lane's lowest bits into its exponent field. */

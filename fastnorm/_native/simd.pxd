@@ -30,6 +30,7 @@ cdef extern from "simd.h" nogil:
     vec vat_least(vec floor, vec)
     vec vmax(vec, vec)
     vec vrelu(vec)
+    vec vsqrt(vec)
     vec vabs(vec)
     vec vto_exponent(vec)
     wide vwiden(vec)
@@ -50,8 +51,9 @@ cdef extern from "simd.h" nogil:
 
     real vfirst(vec)
     real vsum(vec)
+    vec vsums(vec* rows)
     real vlargest(vec)
     vec vload_strided(const real*, idx step)
     vec vgather(const real*, const lane* at)
-    vec vgather_near(const real*, const lane* at)
+    vec vgather_near(const real*, const lane* at, int vectors)
     void vtranspose(vec* rows)

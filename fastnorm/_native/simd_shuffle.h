@@ -23,9 +23,22 @@ FN_INLINE real vfirst(vec v) { return v[0]; }
 FN_INLINE real vsum(vec v) { FN_FOLD(v, fn_add); }
 FN_INLINE real vlargest(vec v) { FN_FOLD(v, vmax); }
 
+#define FN_EVEN(i) (2 * i)
+#define FN_ODD(i) (2 * i + 1)
+
+/* Lane i is the sum of rows[i], of which there are LANES. They are overwritten. */
+FN_INLINE vec vsums(vec *rows) {
+#pragma GCC unroll 4
+    for (int round = 1; round <= __builtin_ctz(LANES); round++) {
+#pragma GCC unroll 8
+        for (int i = 0; i < LANES >> round; i++)
+            rows[i] = FN_SHUFFLE(rows[2 * i], rows[2 * i + 1], FN_EVEN) + FN_SHUFFLE(rows[2 * i], rows[2 * i + 1], FN_ODD);
+    }
+    return rows[0];
+}
+
 /* p[0], p[step], p[2 * step], ... With step 2 it also reads the value after the last. */
 FN_INLINE vec vload_strided(const real *p, idx step) {
-#define FN_EVEN(i) (2 * i)
 #define FN_STEPPED(i) p[i * step]
     if (step == 1) return vload(p);
     if (step == 2) return FN_SHUFFLE(vload(p), vload(p + LANES), FN_EVEN);
@@ -38,12 +51,22 @@ FN_INLINE vec vgather(const real *p, const lane *at) {
     return (vec){FN_EACH(FN_AT)};
 }
 
-/* vgather where every index is below LANES and p[0 .. LANES) is readable. */
-FN_INLINE vec vgather_near(const real *p, const lane *at) {
-#if defined(FN_AVX512)
-    return FN_REAL(permutexvar)(_mm512_loadu_si512(at), vload(p));
-#elif defined(FN_AVX2) && !IS_DOUBLE
-    return _mm256_permutevar8x32_ps(vload(p), _mm256_loadu_si256((const __m256i *)at));
+/* vgather where the first `vectors` vectors at p are readable and hold every index: 1, 2 or 4. */
+FN_INLINE vec vgather_near(const real *p, const lane *at, int vectors) {
+#if defined(FN_AVX512) || (defined(FN_AVX2) && !IS_DOUBLE)
+    ivec index;
+    memcpy(&index, at, sizeof index);
+#ifdef FN_AVX512
+#define FN_FROM_ONE(q) FN_REAL(permutexvar)((__m512i)index, vload(q))
+#define FN_FROM_TWO(q) FN_REAL(permutex2var)(vload(q), (__m512i)index, vload(q + LANES))
+#define FN_BY_BIT(bit, clear, set) (vec)fn_blend((index & (bit)) == 0, (ivec)(clear), (ivec)(set))
+#else
+#define FN_FROM_ONE(q) _mm256_permutevar8x32_ps(vload(q), (__m256i)index)
+#define FN_FROM_TWO(q) FN_BY_BIT(LANES, FN_FROM_ONE(q), FN_FROM_ONE(q + LANES))
+#define FN_BY_BIT(bit, clear, set) _mm256_blendv_ps(clear, set, (vec)_mm256_slli_epi32((__m256i)index, __builtin_clz(bit)))
+#endif
+    if (vectors == 1) return FN_FROM_ONE(p);
+    return vectors == 2 ? (vec)FN_FROM_TWO(p) : (vec)FN_BY_BIT(2 * LANES, FN_FROM_TWO(p), FN_FROM_TWO(p + 2 * LANES));
 #else
     return vgather(p, at);
 #endif

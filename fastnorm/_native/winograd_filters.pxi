@@ -25,8 +25,8 @@ cdef void filter_worker(void* context, idx start, idx stop, int thread) noexcept
         width, plane = min(job.panel, padded - panel), min(CHUNK, padded - chunk) * channels
         for lanes from 0 <= lanes < width by LANES:
             output = panel + lanes
-            pack_rows(packed + lanes, width, job.weight + output * channels * 9, job.outputs - output,
-                      channels * 9)
+            pack_rows(packed + lanes, width, job.weight + output * channels * 9, channels * 9,
+                      job.outputs - output, channels * 9)
         to = job.filters + (chunk * points * points + panel - chunk) * channels
         for channel in range(channels):
             for lanes from 0 <= lanes < width by LANES:

@@ -131,13 +131,14 @@ cdef void multiply_with_blas(const Product* product, Sgemm sgemm, int left_pitch
         keep = 1
 
 
-cdef void pack_rows(real* panel, idx width, const real* matrix, idx rows, idx depth) noexcept nogil:
+cdef void pack_rows(real* panel, idx width, const real* matrix, idx step, idx rows,
+                    idx depth) noexcept nogil:
     """Transpose up to LANES rows of matrix[row][k] into panel[k][width], filling with zeros."""
     cdef vec square[LANES]
     cdef idx k, i
     for k from 0 <= k < depth by LANES:
         for i in range(LANES):
-            square[i] = vload_some(matrix + i * depth + k, depth - k) if i < rows else vzero()
+            square[i] = vload_some(matrix + i * step + k, depth - k) if i < rows else vzero()
         vtranspose(square)
         for i in range(LANES):
             if k + i < depth:

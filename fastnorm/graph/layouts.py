@@ -5,14 +5,14 @@ from collections.abc import Sequence
 
 from fastnorm.graph.ir import Graph, Node, Value
 from fastnorm.operators.images import CONV, CONV_TRANSPOSE
-from fastnorm.operators.products import DOT, LINEAR, MATMUL
+from fastnorm.operators.products import DOT, KERNEL_MATMUL, LINEAR, MATMUL
 from fastnorm.operators.reductions import SOFTMAX
 from fastnorm.operators.shapes import BROADCAST, GATHER, RESHAPE, TRANSPOSE
 from fastnorm.ops._arguments import Shape
 from fastnorm.ops._images import order_of
 from fastnorm.ops._memory import Order, is_dense, memory_order
 
-_IN_C_ORDER = RESHAPE, MATMUL, DOT, LINEAR, GATHER
+_IN_C_ORDER = RESHAPE, MATMUL, DOT, KERNEL_MATMUL, LINEAR, GATHER
 # With fewer, a pixel would fill too little of a vector.
 _FEWEST_CHANNELS_LAST = 8
 

@@ -9,7 +9,8 @@ from fastnorm.nn._module import Module, for_input
 from fastnorm.nn._parameters import parameter_type, uniform
 from fastnorm.operators.functions import conv_options
 from fastnorm.operators.images import CONV
-from fastnorm.operators.operand import Operand
+from fastnorm.operators.operand import Operand, apply
+from fastnorm.operators.products import KERNEL_MATMUL
 from fastnorm.ops._arguments import Pair, choice, flag, float_type, floats, integer, pair
 from fastnorm.ops._convolver import Convolver, geometry_of
 
@@ -107,7 +108,7 @@ class Linear(Module):
             raise ValueError(
                 f"Linear: x must have {weight.shape[1]} features in its last axis, not shape {x.shape}"
             )
-        product = x @ weight.astype(x.dtype, copy=False).T
+        product = apply(KERNEL_MATMUL, x, weight.astype(x.dtype, copy=False).T)
         return (product if bias is None else product + bias.astype(x.dtype, copy=False)).astype(
             x.dtype, copy=False
         )

@@ -59,6 +59,8 @@ class PreparedConv2d:
         convolver, operand = self._convolver, leader((x, residual, out))
         if operand is None:
             return convolver(x, residual, out)
+        if out is None and (result := operand._call(convolver, (x, residual), {})) is not NotImplemented:
+            return result
         x, residual = operands(
             "PreparedConv2d", {"x": x, "residual": residual}, ("x", "residual"), ("residual",)
         )

@@ -1,6 +1,8 @@
 """Matrix products."""
 
+from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -10,6 +12,7 @@ from fastnorm.operators.base import Gradients, Hlo, Operator, placeholder
 from fastnorm.operators.elementwise import loop_types
 from fastnorm.ops import _pointwise
 from fastnorm.ops._convolver import Convolver, geometry_of
+from fastnorm.ops._matmul import matmul
 from fastnorm.ops._memory import deliver
 
 
@@ -25,17 +28,19 @@ def _as_matrices(a: Hlo, b: Hlo) -> tuple[Hlo, Hlo]:
     return a[None] if a.ndim == 1 else a, b[:, None] if b.ndim == 1 else b
 
 
-def _matmul_gradient(grad: np.ndarray, _: np.ndarray, a: np.ndarray, b: np.ndarray) -> Gradients:
+def _matmul_gradient(
+    product: Callable[..., np.ndarray], grad: np.ndarray, _: np.ndarray, a: np.ndarray, b: np.ndarray
+) -> Gradients:
     left, right = _as_matrices(a, b)
     grad = grad.reshape(_infer_matmul(left, right).shape)
 
     def of_right() -> np.ndarray:
         if right.ndim == 2 and grad.size and left.size:
             # One product, where a batch of them would have to be stored and summed.
-            return (left.reshape(-1, len(right)).T @ grad.reshape(-1, right.shape[1])).reshape(b.shape)
-        return (left.mT @ grad)[..., 0] if b.ndim == 1 else left.mT @ grad
+            return product(left.reshape(-1, len(right)).T, grad.reshape(-1, right.shape[1])).reshape(b.shape)
+        return product(left.mT, grad)[..., 0] if b.ndim == 1 else product(left.mT, grad)
 
-    return lambda: grad @ right.mT, of_right
+    return lambda: product(grad, right.mT), of_right
 
 
 def _lower_matmul(result: np.ndarray, a: Hlo, b: Hlo) -> Hlo:
@@ -52,9 +57,13 @@ def _lower_matmul(result: np.ndarray, a: Hlo, b: Hlo) -> Hlo:
     return a.emit("dot_general", product, left, right, dot_dimension_numbers=numbers).reshape(result.shape)
 
 
-MATMUL = Operator("matmul", np.matmul, _infer_matmul, _matmul_gradient, _lower_matmul, keeps_inputs=True)
+MATMUL = Operator(
+    "matmul", np.matmul, _infer_matmul, partial(_matmul_gradient, np.matmul), _lower_matmul, keeps_inputs=True
+)
 # The same product where b has one or two axes, but NumPy rounds it differently.
 DOT = replace(MATMUL, run=lambda a, b, out=None: deliver(np.dot(a, b), out))
+# By fastnorm's own kernel, where nobody is owed NumPy's bits.
+KERNEL_MATMUL = replace(MATMUL, run=matmul, gradient=partial(_matmul_gradient, matmul))
 
 
 def _prepare_linear(

@@ -113,17 +113,13 @@ def differentiate(
     x = x if layout.ready else copied(x, x.dtype, layout.order)
     weight_order = layout.weight_order or range(len(layout.weight_shape))
     slab_sums = np.zeros(
-        (layout.slabs, 2, *[layout.weight_shape[axis] for axis in weight_order]), layout.compute
+        (max(layout.slabs, 1), 2, *[layout.weight_shape[axis] for axis in weight_order]), layout.compute
     )
     if x.size:
         kernels[x.dtype].normalize_backward(
             layout.grouping, grad, x, dx, slab_sums, weight, eps, centred, mean, var, frozen
         )
-    if layout.slabs == 1:
-        dweight, dbias = slab_sums[0]
-    else:
-        with np.errstate(all="ignore"):
-            dweight, dbias = slab_sums.sum(axis=0, dtype=np.float64).astype(layout.compute)
+    dweight, dbias = slab_sums[0] if layout.slabs == 1 else slab_sums[0].copy()
     if layout.weight_order:
         dweight, dbias = (sums.transpose(np.argsort(weight_order)) for sums in (dweight, dbias))
     return in_result_order(dx, layout), dweight, dbias

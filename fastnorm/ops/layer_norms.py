@@ -6,6 +6,7 @@ from numpy.typing import ArrayLike
 from fastnorm.ops._arguments import epsilon, floats
 from fastnorm.ops._norm_layout import over_axes
 from fastnorm.ops._normalize import add_and_normalize, differentiate, normalize
+from fastnorm.runtime.isa import kernels
 
 Axes = int | tuple[int, ...]
 
@@ -30,6 +31,11 @@ def layer_norm(
     """
     name = "layer_norm"
     x = floats(name, "x", x)
+    if (
+        out is None
+        and (result := kernels[x.dtype].normalize_plain_rows(x, weight, bias, axis, eps, True)) is not None
+    ):
+        return result
     return normalize(name, over_axes(name, x, axis), x, weight, bias, epsilon(name, eps), out)
 
 
@@ -50,6 +56,11 @@ def rms_norm(
     """
     name = "rms_norm"
     x = floats(name, "x", x)
+    if (
+        out is None
+        and (result := kernels[x.dtype].normalize_plain_rows(x, weight, None, axis, eps, False)) is not None
+    ):
+        return result
     return normalize(name, over_axes(name, x, axis), x, weight, None, epsilon(name, eps), out, False)
 
 

@@ -12,7 +12,7 @@ from fastnorm.graph.rules.norms import UNACTIVATED
 from fastnorm.operators.base import Options
 from fastnorm.operators.images import AVG_POOL
 from fastnorm.operators.norms import BATCH_NORM
-from fastnorm.operators.products import LINEAR
+from fastnorm.operators.products import KERNEL_MATMUL, LINEAR
 from fastnorm.ops._arguments import COMPUTE_TYPES, is_float
 from fastnorm.ops.pooling import sweep_of
 
@@ -26,6 +26,11 @@ def _linear(match: Match) -> Any:
     if not (is_float(x.dtype) and x.dtype == weight.dtype == match.root.dtype):
         return None
     return match.apply(LINEAR, (x, match.traced(weight).T, None, None), UNACTIVATED)
+
+
+def _by_kernel(match: Match) -> Any:
+    node = match.node("matmul")
+    return None if node.operator is KERNEL_MATMUL else match.apply(KERNEL_MATMUL, node.inputs, {})
 
 
 def _output_axis(node: Node) -> int:
@@ -120,6 +125,7 @@ def _pooled(match: Match) -> Any:
 
 RULES = [
     Rule(op("matmul", Capture("x"), Capture("weight")), _linear),
+    Rule(op("matmul").named("matmul"), _by_kernel),
     Rule(op("batch_norm channel_norm", _product).named("norm"), _after_norm),
     Rule(op("add subtract multiply divide", _product, _other).named("arithmetic"), _after_arithmetic),
     Rule(_product + _other, _with_residual),
