@@ -7,6 +7,7 @@ apart form d * d independent images, the phases.
 """
 
 include "_native/prelude.pxi"
+include "_native/flushing.pxi"
 include "_native/activation.pxi"
 include "_native/epilogue.pxi"
 include "_native/lookahead.pxi"
@@ -272,4 +273,4 @@ def convolve(x, bint planar, filters, int tile, idx block_tiles, tuple windows, 
         &job.space,
         (MOST_POINTS * STRIP_PITCH + positions * (job.input_plane + job.product_plane)) * sizeof(real), team)
     with nogil:
-        run(winograd_worker, &job, job.blocks * job.splits, 1, team)
+        run_flushing(winograd_worker, &job, job.blocks * job.splits, 1, team)

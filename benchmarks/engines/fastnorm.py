@@ -68,7 +68,7 @@ def network(job: Job) -> Iterator[Runner]:
 
 def training_step(job: Job) -> Iterator[Runner]:
     step, model = networks.example("train_digits")["step"], networks.module(job.options["name"])
-    yield Runner(partial(step, model, **job.arrays, rate=networks.RATE), np.atleast_1d)
+    yield Runner(partial(step, model, *job.arrays.values(), networks.RATE), np.atleast_1d)
 
 
 def in_turn(job: Job) -> Iterator[Runner]:

@@ -122,7 +122,7 @@ cdef convolve_depthwise(Depthwise job):
     cdef int team = team_for(<double>size_of(&job.last.out) * (1 + tap_count / 4.0))
     if not x.planar:
         with nogil:
-            run(depthwise_pixel_worker, &job, x.batch * height * width, GRAIN // x.channels, team)
+            run_flushing(depthwise_pixel_worker, &job, x.batch * height * width, GRAIN // x.channels, team)
         return
     cdef idx columns = min(width, round_up(even_share(width, 256), LANES)), rows = min(height, 256)
     job.patch = plan_patch(down, across, rows, columns, 1, True)
@@ -137,5 +137,5 @@ cdef convolve_depthwise(Depthwise job):
     job.taps = <idx*>aligned_data(taps)
     _memory = reserve(&job.space, job.patch.size * sizeof(real), team)
     with nogil:
-        run(depthwise_plane_worker, &job, x.batch * x.channels * job.blocks_down * job.blocks_across,
+        run_flushing(depthwise_plane_worker, &job, x.batch * x.channels * job.blocks_down * job.blocks_across,
             GRAIN // job.patch.size, team)

@@ -116,4 +116,4 @@ cdef convolve_depthwise_3x3(Depthwise* job):
     cdef idx tasks = out.batch * (out.channels * job.blocks_down if out.planar else out.height)
     cdef Worker worker = walk_planes if out.planar else walk_pixel_rows
     with nogil:
-        run(worker, job, tasks, GRAIN * tasks // size_of(out), team)
+        run_flushing(worker, job, tasks, GRAIN * tasks // size_of(out), team)

@@ -159,7 +159,7 @@ cdef share_out_blocks(Direct* job, Worker worker, idx scratch_bytes):
     job.taps = <idx*>aligned_data(taps)
     _memory = reserve(&job.space, scratch_bytes, team)
     with nogil:
-        run(worker, job, blocks * job.splits, 1, team)
+        run_flushing(worker, job, blocks * job.splits, 1, team)
 
 
 cdef convolve_across_channels(Direct* job, Window down, Window across):

@@ -74,4 +74,4 @@ cdef sum_filter_gradient(Image x, Image grad, Window down, Window across, sums):
     job.taps = <idx*>aligned_data(taps)
     _memory = reserve(&job.space, block_bytes(&job.patch), team)
     with nogil:
-        run(filter_gradient_worker, &job, job.slabs * job.groups * job.chunks, 1, team)
+        run_flushing(filter_gradient_worker, &job, job.slabs * job.groups * job.chunks, 1, team)

@@ -13,6 +13,7 @@ from fastnorm.operators.operand import Operand, apply
 from fastnorm.operators.products import KERNEL_MATMUL
 from fastnorm.ops._arguments import Pair, choice, flag, float_type, floats, integer, pair
 from fastnorm.ops._convolver import Convolver, geometry_of
+from fastnorm.tensor.modes import modes
 
 _PADDING_MODES = {"zeros": "constant", "reflect": "reflect", "replicate": "edge", "circular": "wrap"}
 
@@ -68,7 +69,7 @@ class Conv2d(Module):
         return prepared[3]
 
     def forward(self, x: Any) -> Any:
-        if np.ndim(x) == 3:
+        if (x.ndim if isinstance(x, Operand) else np.ndim(x)) == 3:
             return self.forward(np.expand_dims(x, 0))[0]
         if self.padding_mode != "zeros":
             windows, after, *_ = geometry_of(
@@ -79,6 +80,8 @@ class Conv2d(Module):
         convolver = self._convolver()
         if not isinstance(x, Operand):
             return convolver(x)
+        if not modes.recording and (result := x._call(convolver, (x,), {})) is not NotImplemented:
+            return result
         return x._apply(
             CONV, (x, self.weight, self.bias, None), conv_options(convolver) | {"prepared": convolver}
         )

@@ -165,8 +165,11 @@ rms_norm_backward = _without_gradient(layer_norms.rms_norm_backward)
 
 
 def _add_in_place_method(function: Function) -> None:
+    on_arrays = inspect.unwrap(function)
+
     def method(self: Operand, *arguments: Any, **keywords: Any) -> Any:
-        return function(self, *arguments, **keywords, out=self)
+        result = self._call_in_place(on_arrays, arguments, keywords)
+        return function(self, *arguments, **keywords, out=self) if result is NotImplemented else result
 
     method.__doc__ = f":func:`{function.__name__}` in place."
     setattr(Operand, f"{function.__name__}_", method)

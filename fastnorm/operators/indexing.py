@@ -54,6 +54,8 @@ def _axes_taken(part: Any) -> int:
 
 
 def subscript(x: Any, key: Any) -> Any:
+    if type(key) is int:
+        return x._apply(SLICE, (x,), {"key": (key, Ellipsis)})
     parts = _parts(key)
     if all(map(_is_basic, parts)):
         return x._apply(SLICE, (x,), {"key": tuple(parts)})

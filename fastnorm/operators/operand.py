@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
+from functools import lru_cache
 from typing import Any, Self
 
 import numpy as np
@@ -44,10 +45,18 @@ def _unary(ufunc: np.ufunc) -> Callable[..., Any]:
 def _binary(ufunc: np.ufunc) -> tuple[Callable[..., Any], ...]:
     """The method, its reflection and its form in place."""
     operator = MATMUL if ufunc is np.matmul else of_ufunc(ufunc)
+
+    def inputs(self: Operand, other: Any) -> Sequence[Any]:
+        if isinstance(other, Operand):
+            return self, other
+        if type(other) in (int, float) and (dtype := self._array.dtype).kind == "f":
+            return self, np.array(other, dtype)
+        return _ufunc_inputs(ufunc, (self, other))
+
     return (
-        lambda self, other: self._apply(operator, _ufunc_inputs(ufunc, (self, other)), {}),
-        lambda self, other: self._apply(operator, _ufunc_inputs(ufunc, (other, self)), {}),
-        lambda self, other: self._update(operator, _ufunc_inputs(ufunc, (self, other)), {}),
+        lambda self, other: self._apply(operator, inputs(self, other), {}),
+        lambda self, other: self._apply(operator, inputs(self, other)[::-1], {}),
+        lambda self, other: self._update(operator, inputs(self, other), {}),
     )
 
 
@@ -85,6 +94,12 @@ class Operand:
 
     def _call(self, function: Callable[..., Any], arguments: Sequence[Any], keywords: Options) -> Any:
         """A shortcut for a public function, past its operator."""
+        return NotImplemented
+
+    def _call_in_place(
+        self, function: Callable[..., Any], arguments: Sequence[Any], keywords: Options
+    ) -> Any:
+        """The same for ``function(self, *arguments, out=self)``."""
         return NotImplemented
 
     def _check_update(self, name: str, result: np.ndarray) -> None:
@@ -192,7 +207,9 @@ class Operand:
         return in_c_order(self.astype(self.dtype))
 
     def reshape(self, *shape: Any) -> Self:
-        lengths = shape[0] if len(shape) == 1 and np.iterable(shape[0]) else shape
+        lengths = (
+            shape[0] if len(shape) == 1 and type(shape[0]) is not int and np.iterable(shape[0]) else shape
+        )
         return self._apply(RESHAPE, (self,), {"shape": tuple(lengths)})
 
     def ravel(self) -> Self:
@@ -223,13 +240,11 @@ class Operand:
         return self.swapaxes(-1, -2)
 
     def _reduce(self, operator: Operator, axis: Axis, dtype: Any, keepdims: bool, **options: Any) -> Self:
-        axes = tuple(range(self.ndim) if axis is None else sorted(normalize_axis_tuple(axis, self.ndim)))
+        axes, kept = _reduced_axes(self._array.shape, tuple(axis) if isinstance(axis, list) else axis)
         x = self if dtype is None else self.astype(dtype, copy=False)
         result = self._apply(operator, (x,), {"axes": axes, **options})
         result = result if dtype is None else result.astype(dtype, copy=False)
-        return (
-            result if keepdims else result.reshape([self.shape[one] for one in other_axes(self.ndim, axes)])
-        )
+        return result if keepdims else result._apply(RESHAPE, (result,), {"shape": kept})
 
     def sum(self, axis: Axis = None, dtype: Any = None, *, keepdims: bool = False) -> Self:
         return self._reduce(reductions.SUM, axis, dtype, keepdims)
@@ -282,6 +297,13 @@ class Operand:
 
     def leaky_relu_(self, negative_slope: float = 0.01) -> Self:
         return self._update(ACTIVATIONS["leaky_relu"], (self,), _slope(negative_slope))
+
+
+@lru_cache(256)
+def _reduced_axes(shape: Shape, axis: Axis) -> tuple[tuple[int, ...], Shape]:
+    """The axes in order, and the shape without them."""
+    axes = tuple(range(len(shape)) if axis is None else sorted(normalize_axis_tuple(axis, len(shape))))
+    return axes, tuple(shape[one] for one in other_axes(len(shape), axes))
 
 
 def _slope(negative_slope: float) -> Options:

@@ -31,7 +31,7 @@ def _reduction(
 ) -> Operator:
     def run(x: np.ndarray, axes: Axes, out: np.ndarray | None = None, **options: Any) -> np.ndarray:
         # Given `out`, NumPy would keep the sums in its dtype.
-        return deliver(function(x, axes, keepdims=True, **options), out)
+        return deliver(getattr(x, function.__name__)(axes, keepdims=True, **options), out)
 
     def infer(x: np.ndarray, axes: Axes, **_: Any) -> np.ndarray:
         return placeholder(reduced_shape(x.shape, axes), run(np.zeros(1, x.dtype), (0,)).dtype)

@@ -10,10 +10,10 @@ from numpy.typing import ArrayLike
 
 from fastnorm.operators.base import Operator, Options
 from fastnorm.operators.elementwise import CAST
-from fastnorm.operators.operand import Operand, leader
+from fastnorm.operators.operand import Operand
 from fastnorm.operators.shapes import ASSIGN
 from fastnorm.operators.trees import leaves_of, map_leaves
-from fastnorm.ops._arguments import is_float, is_real, real_array, shaped
+from fastnorm.ops._arguments import COMPUTE_TYPES, is_float, is_real, real_array, shaped
 from fastnorm.tensor import tape
 from fastnorm.tensor.modes import modes, watched
 from fastnorm.tensor.storage import is_alone, read_only, root
@@ -23,6 +23,22 @@ def fresh(array: np.ndarray, owned: bool = True, source: tape.Source | None = No
     tensor = object.__new__(Tensor)
     tensor._array, tensor._owned, tensor._source = array, owned, source
     return tensor
+
+
+def _on_arrays(arguments: Sequence[Any], keywords: Options) -> tuple[list[Any], Options] | None:
+    """A call's arguments with arrays for Tensors, or None if it has to go through its operator."""
+    if modes.watch is not None or "out" in keywords:
+        return None
+    arrays = []
+    for value in (*arguments, *keywords.values()) if keywords else arguments:
+        if isinstance(value, Tensor):
+            if value._source is not None and modes.recording:
+                return None
+            value = value._array
+        arrays.append(value)
+    if not keywords:
+        return arrays, keywords
+    return arrays[: len(arguments)], dict(zip(keywords, arrays[len(arguments) :]))
 
 
 class Tensor(Operand):
@@ -71,20 +87,25 @@ class Tensor(Operand):
         return Tensor(array)
 
     def _call(self, function: Callable[..., Any], arguments: Sequence[Any], keywords: Options) -> Any:
-        if modes.watch is not None or "out" in keywords:
+        if (call := _on_arrays(arguments, keywords)) is None:
             return NotImplemented
-        arrays = []
-        for value in (*arguments, *keywords.values()) if keywords else arguments:
-            if isinstance(value, Tensor):
-                if value._source is not None and modes.recording:
-                    return NotImplemented
-                value = value._array
-            arrays.append(value)
-        if keywords:
-            result = function(*arrays[: len(arguments)], **dict(zip(keywords, arrays[len(arguments) :])))
-        else:
-            result = function(*arrays)
+        result = function(*call[0], **call[1])
         return tuple(map(fresh, result)) if isinstance(result, tuple) else fresh(result)
+
+    def _call_in_place(
+        self, function: Callable[..., Any], arguments: Sequence[Any], keywords: Options
+    ) -> Any:
+        writable = self._is_writable()
+        call = _on_arrays(arguments, keywords)
+        if call is None or self._source is not None or self._array.dtype not in COMPUTE_TYPES:
+            return NotImplemented
+        self._array = function(self._array, *call[0], **call[1], out=self._array if writable else None)
+        self._owned = True
+        return self
+
+    def _is_writable(self) -> bool:
+        """Ask before putting the array anywhere, since that counts as sharing it."""
+        return self._owned and modes.watch is None and is_alone(self)
 
     def _apply(self, operator: Operator, inputs: Sequence[Any], options: Options) -> Any:
         arrays, sources, watch = [], [], modes.watch
@@ -114,16 +135,30 @@ class Tensor(Operand):
         return fresh(result, not borrowed, (step, 0) if step else None)
 
     def _update(self, operator: Operator, inputs: Sequence[Any], options: Options) -> Any:
-        if not isinstance(leader([*inputs, self]), Tensor):
-            raise TypeError(f"compile: {operator.name} cannot write a traced value into a Tensor")
+        writable, dtype, alike = self._is_writable(), self._array.dtype, True
+        arrays, sources = [], []
+        for value in inputs:
+            is_tensor = isinstance(value, Tensor)
+            if not is_tensor and isinstance(value, Operand):
+                raise TypeError(f"compile: {operator.name} cannot write a traced value into a Tensor")
+            arrays.append(value._array if is_tensor else value)
+            sources.append(value._source if is_tensor else None)
+            alike = alike and value is not None and arrays[-1].dtype is dtype
+        if (
+            writable
+            and alike
+            and operator.in_place
+            and inputs[0] is self
+            and dtype.kind == "f"
+            and not any(sources)
+        ):
+            # The operator's own checks are enough.
+            operator.run(*arrays, **options, out=self._array)
+            return self
         if modes.recording and self._source is not None and isinstance(self._source[0], tape.Leaf):
             raise RuntimeError(
                 f"{operator.name}: a Tensor marked requires_grad can change only under no_grad()"
             )
-        # Asked first, because the lists below count as holders.
-        writable = self._owned and modes.watch is None and is_alone(self)
-        arrays = [value._array if isinstance(value, Tensor) else value for value in inputs]
-        sources = [value._source if isinstance(value, Tensor) else None for value in inputs]
         result = operator.infer(*arrays, **options)
         self._check_update(operator.name, result)
         records = modes.recording and any(sources) and is_float(self.dtype)

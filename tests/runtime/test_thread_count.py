@@ -47,7 +47,7 @@ MACHINES = {
 
 @pytest.fixture
 def machine(tmp_path, monkeypatch):
-    monkeypatch.setattr(threads._team, "cpus", lambda: 8)
+    monkeypatch.setattr("fastnorm._native._team.cpus", lambda: 8)
 
     def with_files(files):
         for name, text in files.items():
