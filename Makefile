@@ -4,7 +4,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 SOURCES := setup.py pyproject.toml $(wildcard fastnorm/*.pyx fastnorm/*/*.pyx fastnorm/*/*.px[di] fastnorm/*/*.h)
 
-.PHONY: demo test lint docs bench sanitize packages
+.PHONY: demo test lint docs bench sanitize portability packages
 
 demo: $(VENV)/built
 	$(BIN)/fastnorm demo
@@ -32,6 +32,9 @@ bench: $(VENV)/built $(VENV)/with-test $(VENV)/with-bench
 
 sanitize: $(VENV)/built $(VENV)/with-test
 	tools/sanitize $(BIN)/python $(ARGS)
+
+portability: $(VENV)/built $(VENV)/with-test
+	tools/check-portability $(BIN)/python
 
 packages: $(VENV)/with-lint
 	tools/check-packages $(BIN)/python

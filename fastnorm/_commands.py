@@ -30,7 +30,7 @@ def _read_inputs(model: Model, path: Path) -> dict[str, np.ndarray]:
 
 
 def _stand_ins(model: Model) -> dict[str, np.ndarray]:
-    """Inputs of ones, with the shapes that the file declares. A free length is 1 for the batch, and otherwise 224."""
+    """Ones, in the declared shapes. A free length is 1 for the batch, and otherwise 224."""
     feed = {}
     for name in model.input_names:
         dtype, shape = model._contents.inputs[name]

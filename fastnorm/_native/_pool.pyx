@@ -20,7 +20,13 @@ cdef extern from "numpy/arrayobject.h":
     #else
     #define ask_for_huge_pages(data, size)
     #endif
+    #ifdef __SANITIZE_ADDRESS__
+    #define SANITIZED 1
+    #else
+    #define SANITIZED 0
+    #endif
     """
+    bint SANITIZED
     void ask_for_huge_pages(void* data, size_t size)
 
     ctypedef struct PyDataMemAllocator:
@@ -60,9 +66,11 @@ cdef bint poisoning = False
 cdef size_t size_class(size_t size) noexcept:
     """Round up by at most an eighth, so that near sizes share buffers."""
     cdef size_t step = CACHE_LINE
+    if SANITIZED:  # the slack would hide a stray write
+        return max(size, <size_t>1)
     while step <= size // 16:
         step *= 2
-    return (max(size, 1) + step - 1) // step * step
+    return (max(size, <size_t>1) + step - 1) // step * step
 
 
 cdef void* remove(int slot) noexcept:

@@ -59,7 +59,7 @@ cdef void rows_worker(void* context, idx start, idx stop, int thread) noexcept n
 cdef convolve_along_rows(Direct* job, Window down, Window across):
     cdef idx channels = job.x.channels // job.groups, height = job.last.out.height, width = job.last.out.width
     # As many as stay in the cache, but few enough that a small image still makes several blocks.
-    cdef idx pixels = min(L2 // 4 // (channels * down.size * sizeof(real)), height * width // 12)
+    cdef idx pixels = min(L2 // 4 // (channels * down.size * <idx>sizeof(real)), height * width // 12)
     pixels = clamp(pixels // 64, 1, 16) * 64
     cdef idx columns = min(round_up(even_share(width, pixels), 64), width)
     job.patch = plan_patch(down, across, even_share(height, pixels // columns), columns, channels, True)

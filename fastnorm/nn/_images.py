@@ -6,7 +6,7 @@ import numpy as np
 
 from fastnorm.nn._module import Module
 from fastnorm.operators import functions
-from fastnorm.ops._arguments import LARGEST_EXTENT, Pair, flag, integer, pair, two_values
+from fastnorm.ops._arguments import Pair, flag, integer, pair, two_values
 from fastnorm.ops._images import kernel_shape
 from fastnorm.ops.pooling import window_options
 from fastnorm.ops.resize import Scale, stretches
@@ -102,7 +102,7 @@ class Upsample(Module):
     ) -> None:
         self.size, self.scale_factor, self.mode = size, scale_factor, mode
         self.align_corners, self.recompute_scale_factor = align_corners, recompute_scale_factor
-        self._sizes((int(LARGEST_EXTENT**0.5),) * 2)
+        self._sizes((1024, 1024))
 
     def _sizes(self, plane: tuple[int, ...]) -> list[int]:
         axes = stretches(

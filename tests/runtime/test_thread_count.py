@@ -1,6 +1,5 @@
 """How many threads there are."""
 
-import os
 import sys
 
 import pytest
