@@ -31,7 +31,8 @@ def test_memory_stays_flat_over_100_000_calls():
         def backward(x):
             fn.layer_norm(fn.Tensor(x, requires_grad=True)).backward(x)
         calls = [
-            fn.layer_norm, fn.instance_norm, fn.batch_norm_train, conv, backward, lambda x: fn.rms_norm_backward(x, x),
+            fn.layer_norm, fn.instance_norm, fn.batch_norm_train, conv, backward,
+            lambda x: fn.rms_norm_backward(x, x),
             lambda x: fn.resize(x, scale=1.3), lambda x: fn.max_pool2d(x, 2), lambda x: fn.group_norm(x, 2),
         ]
         for number in range(120_000):
@@ -50,8 +51,9 @@ def test_a_call_too_large_for_a_memory_cap_raises_and_the_next_one_works():
         small = np.random.default_rng(0).standard_normal((1, 8, 128, 128), np.float32)
         large, filters = np.broadcast_to(small, (2000, 8, 128, 128)), np.ones((8, 8, 3, 3))
         calls = [
-            fn.layer_norm, fn.batch_norm_train, lambda x: fn.layer_norm_backward(x, x), lambda x: fn.conv2d(x, filters),
-            lambda x: fn.resize(x, scale=2), lambda x: fn.avg_pool2d(x, 1), fn.compile(lambda x: np.exp(x) * np.sin(x)),
+            fn.layer_norm, fn.batch_norm_train, lambda x: fn.layer_norm_backward(x, x),
+            lambda x: fn.conv2d(x, filters), lambda x: fn.resize(x, scale=2), lambda x: fn.avg_pool2d(x, 1),
+            fn.compile(lambda x: np.exp(x) * np.sin(x)),
         ]
         expected = [call(small)[0] for call in calls]
         resource.setrlimit(resource.RLIMIT_AS, [int(megabytes("VmSize") + 200) << 20] * 2)
