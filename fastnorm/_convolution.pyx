@@ -1,4 +1,7 @@
-"""Direct and depthwise convolution, and matrix products. Images have the axes (batch, channel, row, pixel)."""
+"""Direct and depthwise convolution, and matrix products.
+
+Images have the axes (batch, channel, row, pixel).
+"""
 
 include "_native/prelude.pxi"
 include "_native/flushing.pxi"

@@ -80,13 +80,15 @@ def normalize_plain_rows(x, weight, bias, axis, eps, bint centred):
     """
     cdef PyArrayObject* raw = <PyArrayObject*>x
     cdef idx size = x.size, length = PyArray_DIMS(raw)[PyArray_NDIM(raw) - 1] if PyArray_NDIM(raw) else 0
-    if not (size and length and is_plain(x) and is_plain_weights(weight, length) and is_plain_weights(bias, length)
-            and type(axis) is int and axis == -1 and type(eps) is float and 0 < <double>eps < INFINITY):
+    if not (size and length and is_plain(x) and is_plain_weights(weight, length)
+            and is_plain_weights(bias, length) and type(axis) is int and axis == -1
+            and type(eps) is float and 0 < <double>eps < INFINITY):
         return None
     out = empty(x.shape, x.dtype)
     cdef Runs job
     job.norm = norm_of(x, out, weight, eps, centred, None, None, False)
-    job.norm.bias, job.groups, job.length, job.group_step = <real*>data_of(bias), size // length, length, length
+    job.norm.bias = <real*>data_of(bias)
+    job.groups, job.length, job.group_step = size // length, length, length
     job.pieces, job.piece_step, job.along_row, job.period, job.piece_channels = 1, 0, True, 1, 1
     normalize_runs(&job)
     return out

@@ -138,4 +138,4 @@ cdef convolve_depthwise(Depthwise job):
     _memory = reserve(&job.space, job.patch.size * sizeof(real), team)
     with nogil:
         run_flushing(depthwise_plane_worker, &job, x.batch * x.channels * job.blocks_down * job.blocks_across,
-            GRAIN // job.patch.size, team)
+                     GRAIN // job.patch.size, team)

@@ -41,7 +41,8 @@ cdef void pack_right(real* to, const real* source, idx row_step, idx column_step
         if column_step == 1:
             for k in range(depth):
                 for c from 0 <= c < width by LANES:
-                    vstore(to + k * width + c, vload_some(source + k * row_step + first + c, columns - first - c))
+                    vstore(to + k * width + c,
+                           vload_some(source + k * row_step + first + c, columns - first - c))
         else:
             for c from 0 <= c < width by LANES:
                 pack_rows(to + c, width, source + (first + c) * column_step, column_step, columns - first - c,

@@ -117,8 +117,8 @@ cdef void backward_short_rows(const Runs* job, idx first, idx rows, real* sums, 
                 map, row = row_map(&m, i), i * length + at
                 dy, normalized = vget(grad + row, count), apply(vget(x + row, count), &map)
                 dweight, dbias = vfma(dy, normalized, dweight), dbias + dy
-                vput(out + row, input_gradient(dy * weight, normalized, vsplat(means[0][i]), vsplat(means[1][i]),
-                                               map.gain), count)
+                vput(out + row, input_gradient(dy * weight, normalized, vsplat(means[0][i]),
+                                               vsplat(means[1][i]), map.gain), count)
         add_to(sums + at, dweight, count)
         add_to(sums + length + at, dbias, count)
     for i in range(rows):

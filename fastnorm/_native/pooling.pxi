@@ -81,18 +81,19 @@ cdef inline void pool_band(const Pooling* job, real* band, idx plane, idx top, i
                            bint averages) noexcept nogil:
     """A whole band is stored before it is read, or the unaligned loads would wait for the stores."""
     cdef Window down = job.down
-    cdef idx columns = min(job.block_columns, job.out.width - left), height = job.x.height, step = job.x.row_step
+    cdef idx columns = min(job.block_columns, job.out.width - left), step = job.x.row_step
     cdef idx rows = min(job.band_rows, job.out.height - top), pitch = job.pitch, above, below, y, x
     cdef idx first = origin(&job.across, left), span = reach(&job.across, columns)
     cdef idx start = clamp(-first, 0, span), stop = clamp(job.x.width - first, start, span)
-    cdef const elem* source = address(&job.x, plane // job.x.channels, plane % job.x.channels, 0, first + start)
-    cdef elem* out = address(&job.out, plane // job.x.channels, plane % job.x.channels, top, left)
+    cdef idx n = plane // job.x.channels, channel = plane % job.x.channels
+    cdef const elem* source = address(&job.x, n, channel, 0, first + start)
+    cdef elem* out = address(&job.out, n, channel, top, left)
     cdef const real* counts = job.column_counts + left if averages else NULL
     cdef real* row
     cdef real value
     for y in range(rows):
         row, above = band + y * pitch, max(origin(&down, top + y), 0)
-        below = min(origin(&down, top + y) + down.size, height)
+        below = min(origin(&down, top + y) + down.size, job.x.height)
         fill(row, start, neutral(averages))
         if below - above == size:
             reduce_down(row + start, source + above * step, size, step, stop - start, averages)
@@ -114,7 +115,8 @@ cdef inline void pool_band(const Pooling* job, real* band, idx plane, idx top, i
 cdef inline void pool_any_band(const Pooling* job, real* band, idx plane, idx top, idx left,
                                bint averages) noexcept nogil:
     """The usual windows get loops of their own."""
-    cdef idx size = job.across.size, stride = job.across.stride if min(job.block_columns, job.out.width) > 1 else 1
+    cdef idx size = job.across.size
+    cdef idx stride = job.across.stride if min(job.block_columns, job.out.width) > 1 else 1
     if size == stride == 2:
         pool_band(job, band, plane, top, left, 2, 2, averages)
     elif size == 3 and stride == 2:
@@ -138,8 +140,8 @@ cdef void pool_plane_worker(void* context, idx start, idx stop, int thread) noex
             pool_any_band(&job, band, plane, top, left, False)
 
 
-cdef inline void pool_vectors(const Pooling* job, elem* out, const elem* corner, idx rows, idx columns, real divisor,
-                              int vectors, idx count, bint averages) noexcept nogil:
+cdef inline void pool_vectors(const Pooling* job, elem* out, const elem* corner, idx rows, idx columns,
+                              real divisor, int vectors, idx count, bint averages) noexcept nogil:
     cdef vec totals[PIXEL_VECTORS]
     cdef const elem* tap
     cdef idx y, x, row_step = job.x.row_step, pixel_step = job.x.pixel_step
@@ -155,13 +157,13 @@ cdef inline void pool_vectors(const Pooling* job, elem* out, const elem* corner,
         vput(out + i * LANES, totals[i] / vsplat(divisor) if averages else totals[i], count)
 
 
-cdef void average_widely(const Pooling* job, elem* out, const elem* corner, idx rows, idx columns, real divisor,
-                         idx count) noexcept nogil:
+cdef void average_widely(const Pooling* job, elem* out, const elem* corner, idx rows, idx columns,
+                         real divisor, idx count) noexcept nogil:
     """For windows so large that their sums would lose digits."""
     cdef wide total = vwiden(vzero())
     cdef idx y
     for y in range(rows):
-        total = total + vwiden(reduce_vectors(corner + y * job.x.row_step, columns, job.x.pixel_step, count, True))
+        total += vwiden(reduce_vectors(corner + y * job.x.row_step, columns, job.x.pixel_step, count, True))
     vput(out, vnarrow(total) / vsplat(divisor), count)
 
 
@@ -177,7 +179,8 @@ cdef inline void pool_pixel(const Pooling* job, idx n, idx y, idx x, idx first, 
         if averages and rows * columns > 64:
             average_widely(job, out + first, corner + first, rows, columns, divisor, stop - first)
         elif first + PIXEL_VECTORS * LANES <= stop:
-            pool_vectors(job, out + first, corner + first, rows, columns, divisor, PIXEL_VECTORS, LANES, averages)
+            pool_vectors(job, out + first, corner + first, rows, columns, divisor, PIXEL_VECTORS, LANES,
+                         averages)
             first += (PIXEL_VECTORS - 1) * LANES
         else:
             pool_vectors(job, out + first, corner + first, rows, columns, divisor, 1, stop - first, averages)
@@ -210,7 +213,8 @@ cdef pool_image(Pooling job):
     if job.x.planar:
         job.block_columns = ROW_REALS // job.across.stride // LANES * LANES or 1
         job.blocks = ceil_div(job.out.width, job.block_columns)
-        job.pitch = round_up(reach(&job.across, min(job.block_columns, round_up(job.out.width, LANES))) + 2 * LANES, 16)
+        job.pitch = reach(&job.across, min(job.block_columns, round_up(job.out.width, LANES)))
+        job.pitch = round_up(job.pitch + 2 * LANES, 16)
         job.band_rows = even_share(job.out.height, 2 * ROW_REALS // job.pitch)
         job.bands = ceil_div(job.out.height, job.band_rows)
         tasks = job.x.batch * job.x.channels * job.bands * job.blocks

@@ -59,8 +59,9 @@ cdef void plan_block(const Resize* job, Block* block, idx first) noexcept nogil:
         for i in range(x, x + LANES):
             widest = max(widest, block.after[i] - block.before[x] // job.depth * job.depth + 1)
     block.spread = 1 if widest <= LANES else 2 if widest <= 2 * LANES else 4 if widest <= 4 * LANES else 0
-    cdef idx last_base = (job.x.width - block.first_source) * job.depth - block.spread * LANES
-    block.in_place = not IS_HALF and job.x.pixel_step == job.depth and last_base >= -block.first_source * job.depth
+    cdef idx first_base = -block.first_source * job.depth
+    cdef idx last_base = first_base + job.x.width * job.depth - block.spread * LANES
+    block.in_place = not IS_HALF and job.x.pixel_step == job.depth and last_base >= first_base
     for x from 0 <= x < at by LANES:
         base = block.before[x] // job.depth * job.depth
         # No vector may be read past the row's end.

@@ -30,9 +30,12 @@ FN_INLINE real vlargest(vec v) { FN_FOLD(v, vmax); }
 FN_INLINE vec vsums(vec *rows) {
 #pragma GCC unroll 4
     for (int round = 1; round <= __builtin_ctz(LANES); round++) {
+        int pairs = LANES >> round;
 #pragma GCC unroll 8
-        for (int i = 0; i < LANES >> round; i++)
-            rows[i] = FN_SHUFFLE(rows[2 * i], rows[2 * i + 1], FN_EVEN) + FN_SHUFFLE(rows[2 * i], rows[2 * i + 1], FN_ODD);
+        for (int i = 0; i < pairs; i++) {
+            vec a = rows[2 * i], b = rows[2 * i + 1];
+            rows[i] = FN_SHUFFLE(a, b, FN_EVEN) + FN_SHUFFLE(a, b, FN_ODD);
+        }
     }
     return rows[0];
 }
