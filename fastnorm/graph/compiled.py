@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import sys
-from collections.abc import Callable, Hashable
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -34,10 +34,10 @@ class _Call:
         self.tensors: list[Tensor] = []
         self.key = tuple(map(self._key, arguments)), self._key(keywords) if keywords else None
 
-    def _key(self, value: Any) -> Hashable:
+    def _key(self, value: Any) -> tuple[Any, ...]:
         if isinstance(value, Tensor):
             self.tensors.append(value)
-            value = value._array
+            return Tensor, self._key(value._array)
         if isinstance(value, np.ndarray):
             if not (
                 type(value) is np.ndarray
@@ -57,8 +57,12 @@ class _Call:
             return dict, *((name, self._key(one)) for name, one in value.items())
         if isinstance(value, tuple | list):
             return type(value), *map(self._key, value)
-        if not isinstance(value, Hashable):
-            raise TypeError(f"compile: an argument must be an array or hashable, not {type(value).__name__}")
+        try:
+            hash(value)
+        except TypeError as error:
+            raise TypeError(
+                f"compile: an argument must be an array or hashable, not {type(value).__name__}"
+            ) from error
         # NaN is not equal to itself, and -0.0 is equal to 0.0.
         return type(value), repr(value) if isinstance(value, float | np.floating) else value
 
@@ -68,10 +72,13 @@ class _Traced:
 
     def __init__(self, function: Callable[..., Any], call: _Call, exact: bool) -> None:
         self.trace, self.watch = Trace(exact), Watch()
-        tracers = map(self.trace.input, call.arrays)
-        arguments, keywords = map_leaves(
-            lambda one: next(tracers) if isinstance(one, np.ndarray | Tensor) else one, call.tree
-        )
+        arrays = iter(call.arrays)
+
+        def traced(one: Any) -> Any:
+            kind = Tensor if isinstance(one, Tensor) else np.ndarray
+            return self.trace.input(next(arrays), kind) if isinstance(one, kind) else one
+
+        arguments, keywords = map_leaves(traced, call.tree)
         with setting("watch", self.watch), setting("recording", False):
             result = function(*arguments, **keywords)
             returned = [one for one in leaves_of(result) if _is_array(one)]
@@ -148,7 +155,7 @@ class Compiled:
             program = self._programs.put(call.key, _Program(_Traced(self._function, call, self._exact), call))
         return program
 
-    def __call__(self, *arguments: Any, **keywords: Any) -> Any:
+    def __call__(self, /, *arguments: Any, **keywords: Any) -> Any:
         if modes.watch is None:
             call = _Call(arguments, keywords)
             records = call.tensors and modes.recording
@@ -161,11 +168,11 @@ class Compiled:
         # Inside another trace, or for gradients, the function runs as it is.
         return self._function(*arguments, **keywords)
 
-    def explain(self, *arguments: Any, **keywords: Any) -> str:
+    def explain(self, /, *arguments: Any, **keywords: Any) -> str:
         """Describe the plan for these arguments: a line a step, then a ``#`` line for each refused match."""
         return self._program(_Call(arguments, keywords)).plan.explain()
 
-    def stablehlo(self, *arguments: Any, **keywords: Any) -> str:
+    def stablehlo(self, /, *arguments: Any, **keywords: Any) -> str:
         """Return a StableHLO module whose ``@main`` takes the array arguments in order."""
         traced = _Traced(self._function, _Call(arguments, keywords), self._exact)
         traced.trace.graph.finish(traced.returned)

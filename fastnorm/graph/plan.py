@@ -36,17 +36,18 @@ class Step(NamedTuple):
 
 def _copy_shared_outputs(graph: Graph) -> None:
     """No result may share memory with an argument, a constant or another result."""
+    roots: dict[Value, Value] = {}
+    for node in graph.ordered():
+        if node.operator.is_view:
+            roots[node.results[0]] = roots.get(node.inputs[0], node.inputs[0])
     claimed = set()
+    for value in graph.end.operands:
+        del value.users[graph.end]
     for place, value in enumerate(graph.outputs):
-        root = value
-        while root.node and root.node.operator.is_view:
-            root = root.node.inputs[0]
+        root = roots.get(value, value)
         if root.node is None or root in claimed:
-            (copy,) = graph.append(CAST, [value], {"dtype": value.dtype}, [value.like])
-            value.users[graph.end].remove(place)
-            if not value.users[graph.end]:
-                del value.users[graph.end]
-            graph.outputs[place], copy.users[graph.end] = copy, [place]
+            (graph.outputs[place],) = graph.append(CAST, [value], {"dtype": value.dtype}, [value.like])
+        graph.outputs[place].users[graph.end] = [place]
         claimed.add(root)
 
 

@@ -142,7 +142,7 @@ def _visit(trace: Trace, root: Value, rules: Sequence[Rule]) -> str | None:
 
 def rewrite(trace: Trace, rules: Sequence[Rule]) -> list[str]:
     """Returns why each near match was refused."""
-    graph, refusals = trace.graph, []
+    graph, refusals = trace.graph, {}
     by_root: dict[str, list[Rule]] = {}
     for rule in rules:
         for name in rule.pattern.roots() if rule.exact or not graph.exact else ():
@@ -153,7 +153,8 @@ def rewrite(trace: Trace, rules: Sequence[Rule]) -> list[str]:
         if node.alive and node.results[0].like.size:
             graph.rewriting = node
             if refusal := _visit(trace, node.results[0], by_root.get(node.operator.name, ())):
-                refusals.append(refusal)
+                refusals[node] = refusal
             waiting += reversed(graph.nodes[first_new:])
     graph.rewriting = None
-    return refusals
+    # A later rule may have taken in what was refused.
+    return [refusal for node, refusal in refusals.items() if node.alive]

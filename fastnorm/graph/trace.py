@@ -11,6 +11,7 @@ import numpy as np
 from fastnorm.graph import constants
 from fastnorm.graph.ir import Graph, Value
 from fastnorm.operators.base import Operator, Options
+from fastnorm.operators.elementwise import CAST
 from fastnorm.operators.operand import Operand
 from fastnorm.operators.shapes import ASSIGN, SLICE, Key
 from fastnorm.ops._arguments import real_array
@@ -48,8 +49,8 @@ class Trace:
         self.graph = Graph(exact)
         self.effects: list[Effect] = []
 
-    def input(self, array: np.ndarray) -> Tracer:
-        return Tracer(self, self.graph.input(array), _Memory(is_argument=True))
+    def input(self, array: np.ndarray, kind: type = np.ndarray) -> Tracer:
+        return Tracer(self, self.graph.input(array), _Memory(is_argument=True), kind)
 
     def constant(self, array: np.ndarray) -> Tracer:
         """`array` must never change."""
@@ -77,11 +78,22 @@ def _needs_elements(method: str, use: str) -> Callable[..., Any]:
     return answer
 
 
+def _augmented(name: str) -> Callable[..., Any]:
+    """NumPy's scalars never change: Python then makes ``s = s + 1`` of ``s += 1``."""
+    in_place = getattr(Operand, name)
+    return lambda self, other: NotImplemented if self._kind is np.generic else in_place(self, other)
+
+
 class Tracer(Operand):
-    __slots__ = ("_memory", "_slice_of", "_trace", "_value", "_writes")
+    """`kind` is what it stands for: an array, a NumPy scalar or a Tensor. Only arrays have views."""
+
+    __slots__ = ("_kind", "_memory", "_slice_of", "_trace", "_value", "_writes")
     _priority = 1
 
-    def __init__(self, trace: Trace, value: Value, memory: _Memory | None = None) -> None:
+    def __init__(
+        self, trace: Trace, value: Value, memory: _Memory | None = None, kind: type = np.ndarray
+    ) -> None:
+        self._kind = kind
         self._trace, self._value, self._memory = trace, value, memory or _Memory()
         self._writes = self._memory.writes
         self._slice_of: tuple[Tracer, Key] | None = None
@@ -93,9 +105,14 @@ class Tracer(Operand):
     @property
     def value(self) -> Value:
         if self._writes != self._memory.writes:
-            raise TypeError(
-                "compile: an array was read after a write to memory that it shares; copy one of the two first"
-            )
+            # Whether a reshape saw the write depends on the memory order, but a slice always does.
+            if not self._slice_of:
+                raise TypeError(
+                    "compile: an array was read after a write to memory that it shares; "
+                    "copy one of the two first"
+                )
+            whole, key = self._slice_of
+            self._value, self._writes = self._apply(SLICE, [whole], {"key": key}).value, self._memory.writes
         return self._value
 
     def _lift(self, array: np.ndarray) -> Tracer:
@@ -110,12 +127,32 @@ class Tracer(Operand):
         results = trace.graph.add(
             operator, [None if one is None else trace.value_of(one) for one in inputs], options
         )
+        kind = Tensor if any(getattr(one, "_kind", None) is Tensor for one in inputs) else np.ndarray
         if len(results) > 1:
-            return tuple(Tracer(trace, value) for value in results)
-        result = Tracer(trace, results[0], self._memory if operator.is_view else None)
-        if operator is SLICE:
-            result._slice_of = self, options["key"]
-        return result
+            return tuple(Tracer(trace, value, None, kind) for value in results)
+        result = Tracer(trace, results[0], None, kind)
+        if operator.is_view and self._kind is np.ndarray:
+            result = Tracer(trace, results[0], self._memory)
+            result._slice_of = (self, options["key"]) if operator is SLICE else None
+        keeps_kind = operator.is_view or operator is CAST
+        return result if keeps_kind and self._kind is np.ndarray else result._as_scalar()
+
+    def _as_scalar(self) -> Tracer:
+        """Where NumPy gives a scalar in place of a 0-d array."""
+        return (
+            self if self.ndim or self._kind is Tensor else Tracer(self._trace, self.value, None, np.generic)
+        )
+
+    def _reduce(self, *arguments: Any, **options: Any) -> Any:
+        return super()._reduce(*arguments, **options)._as_scalar()
+
+    def _position(self, *arguments: Any, **options: Any) -> Any:
+        return super()._position(*arguments, **options)._as_scalar()
+
+    def __getitem__(self, key: Any) -> Any:
+        found = super().__getitem__(key)
+        parts = key if isinstance(key, tuple) else (key,)
+        return found if any(part is Ellipsis for part in parts) else found._as_scalar()
 
     def _update(self, operator: Operator, inputs: Sequence[Any], options: Options) -> Any:
         if self._memory.is_argument:
@@ -146,7 +183,18 @@ class Tracer(Operand):
     def detach(self) -> Tracer:
         return self.copy()
 
-    clone = detach
+    clone = __copy__ = detach
+
+    def __deepcopy__(self, _: Any) -> Tracer:
+        return self.copy()
+
+    def __format__(self, spec: str) -> str:
+        if spec and self.value.data is None:
+            raise ValuesNeeded("formatting", self.value)
+        return format(self.value.data, spec) if spec else repr(self)
+
+    def __round__(self, digits: int | None = None) -> Any:
+        return self._unsupported("round()", round, (), {})
 
     __bool__ = _needs_elements("__bool__", "branching (if, while, and, or; np.where can be traced)")
     __float__ = _needs_elements("__float__", "float()")
@@ -154,7 +202,8 @@ class Tracer(Operand):
     __index__ = _needs_elements("__index__", "use as an integer")
     __array__ = _needs_elements(
         "__array__",
-        "np.asarray, or use as a mask or an array's index (fn.Tensor(table)[index] can be traced),",
+        "np.asarray, a write into a plain array, "
+        "or use as a mask or an array's index (fn.Tensor(table)[index] can be traced),",
     )
     item = _needs_elements("item", "item()")
     tolist = _needs_elements("tolist", "tolist()")
@@ -165,3 +214,7 @@ class Tracer(Operand):
 
     def __repr__(self) -> str:
         return f"traced {describe(self._value)}"
+
+
+for _name in ("add", "sub", "mul", "truediv", "floordiv", "mod", "pow", "and", "or", "xor"):
+    setattr(Tracer, f"__i{_name}__", _augmented(f"__i{_name}__"))

@@ -1,6 +1,8 @@
 """Tracing, caching, and what a compiled function promises its caller."""
 
 import collections
+import copy
+import dataclasses
 import itertools
 import pickle
 from concurrent.futures import ThreadPoolExecutor
@@ -213,3 +215,95 @@ def test_a_deep_graph_needs_no_recursion():
         return x
 
     assert_same_bits(fn.compile(chain)(np.zeros((2, 2))), np.full((2, 2), 3000.0))
+
+
+def running_total(x):
+    first = total = x.sum()
+    total += 1
+    total *= x[0]
+    return first, total
+
+
+def changed_element(x):
+    y = x * 2
+    element, of_argument, place = y[0, 0], x[0, 0], y.argmax()
+    element += 1
+    of_argument += 1
+    place /= 2
+    return y, element, of_argument, place
+
+
+def swapped(x):
+    y = x * 2
+    y[0, 0], y[0, 1] = y[0, 1], y[0, 0]
+    y[1, 1] += 1
+    return y
+
+
+def changed_halves(x):
+    y = x * 2
+    left, right, corner = y[:, :2], y[:, 2:], y[0, 0, ...]
+    left += 1
+    right *= left
+    corner -= 3
+    y += 1
+    return y, left, right, corner
+
+
+@pytest.mark.parametrize("function", [running_total, changed_element, swapped, changed_halves])
+def test_a_write_shows_in_views_and_not_in_scalars(function):
+    checked_plan(function, X)
+
+
+def test_a_write_to_part_of_a_tensor_leaves_the_whole_alone():
+    def function(x):
+        y = x * 2
+        row = y[0]
+        row += 1
+        y[1] += 1
+        return y, row
+
+    compiled = fn.compile(function)
+    for x in (X, fn.Tensor(X), X):
+        assert_close(compiled(x), function(x))
+
+
+@pytest.mark.parametrize("duplicate", [copy.copy, copy.deepcopy])
+def test_the_copy_module_copies(duplicate):
+    def function(x):
+        y = duplicate(x)
+        y += 1
+        return x, y
+
+    checked_plan(function, X)
+
+
+def test_a_keyword_may_be_called_self():
+    assert_close(fn.compile(lambda self: self + 1)(self=X), X + 1)
+
+
+def test_a_hashable_class_that_holds_an_array_is_named():
+    weights = dataclasses.make_dataclass("Weights", ["w"], frozen=True)(X)
+    with pytest.raises(TypeError, match="array or hashable, not Weights"):
+        doubled(weights)
+
+
+@pytest.mark.parametrize(
+    ("name", "function"),
+    [
+        ("formatting", lambda x: f"{x.sum():.2f}"),
+        ("round", lambda x: round(x.sum())),
+        ("a write into a plain array", lambda x: np.zeros_like(x).__setitem__(0, x[0])),
+    ],
+)
+def test_python_that_needs_elements_is_named(name, function):
+    with pytest.raises(TypeError, match=f"compile: .*{name}"):
+        fn.compile(function)(X)
+
+
+def test_returned_views_of_views_share_no_memory():
+    def function(x):
+        return list(itertools.accumulate(range(5), lambda y, _: y[::-1], initial=x * 2)) * 2
+
+    checked_plan(function, X)
+    assert not any(np.shares_memory(*pair) for pair in itertools.combinations(fn.compile(function)(X), 2))

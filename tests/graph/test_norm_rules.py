@@ -94,6 +94,43 @@ FOUND = {
         lambda x, w, b: standard(x.reshape(N, N, N, 2, 3), (1, 2, 4)).reshape(x.shape) * w,
         ["group_norm"],
     ),
+    "group, weights in the view": (
+        lambda x, w, b: (
+            standard(x.reshape(N, 2, 3, N, N), (2, 3, 4)) * w.reshape(2, 3, 1, 1) + b.reshape(2, 3, 1, 1)
+        ).reshape(x.shape),
+        ["group_norm"],
+    ),
+    "group, a row each": (
+        lambda x, w, b: standard(x.reshape(N * 2, -1)).reshape(x.shape) * per_channel(w) + per_channel(b),
+        ["group_norm"],
+    ),
+    "group, flat pixels": (
+        lambda x, w, b: standard(x.reshape(N, 2, -1)).reshape(N, N, -1) * w[:, None],
+        ["group_norm"],
+    ),
+    "group, after a reshape": (
+        lambda x, w, b: grouped(np.exp(x.ravel()).reshape(x.shape), w, b),
+        ["exp", "group_norm"],
+    ),
+    "rows, not groups": (lambda x, w, b: standard(x.reshape(-1, N)).reshape(x.shape), ["layer_norm"]),
+    "deviation squared": (
+        lambda x, w, b: centred(x) / np.sqrt(x.std(-1, keepdims=True) ** 2 + EPS),
+        ["layer_norm"],
+    ),
+    "mean less x": (
+        lambda x, w, b: (
+            centred(x) / np.sqrt(((x.mean(-1, keepdims=True) - x) ** 2).mean(-1, keepdims=True) + EPS)
+        ),
+        ["layer_norm"],
+    ),
+    "magnitude squared": (
+        lambda x, w, b: x / np.sqrt((abs(x) ** 2).mean(-1, keepdims=True) + EPS),
+        ["rms_norm"],
+    ),
+    "GELU, factored": (
+        lambda x, w, b: 0.5 * x * (1 + np.tanh(x * 0.7978845608 * (1 + 0.044715 * x * x))),
+        ["gelu_tanh"],
+    ),
     "inference": (inference, ["multiply", "batch_norm"]),
     "inference, gain first": (
         lambda x, w, b: (x - per_channel(w)) * per_channel(b / np.sqrt(w * w + EPS)),
@@ -209,3 +246,15 @@ def test_a_scalar_of_higher_rank_still_broadcasts_the_result():
 
 def test_a_found_norm_is_right_where_numpy_overflows():
     assert_close(fn.compile(standard)(np.float32([1e30, -1e30])), np.float32([1, -1]))
+
+
+def test_statistics_may_be_taken_in_a_wider_dtype():
+    def layer(x, dtype=np.float32):
+        return (x - x.mean(-1, dtype, keepdims=True)) / np.sqrt(x.var(-1, dtype, keepdims=True) + EPS)
+
+    def rms(x):
+        return x / np.sqrt((x.astype(np.float32) ** 2).mean(-1, keepdims=True) + EPS)
+
+    assert steps(checked_plan(layer, X.astype(FLOAT16))) == ["astype", "layer_norm"]
+    assert steps(checked_plan(rms, X.astype(FLOAT16))) == ["astype", "rms_norm"]
+    assert "layer_norm" not in fn.compile(layer).explain(X, FLOAT16)

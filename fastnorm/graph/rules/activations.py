@@ -23,12 +23,15 @@ _CUBIC, _STEEPNESS = 0.044715, math.sqrt(2 / math.pi)
 _cubic_term = (
     scaled(x**3.0 | squared(x) * x, _CUBIC) | scaled(x, _CUBIC) * x * x | scaled(squared(x), _CUBIC) * x
 )
+_tanh_argument = scaled(x + _cubic_term, _STEEPNESS) | scaled(x, _STEEPNESS) * (
+    (scaled(squared(x), _CUBIC) | scaled(x, _CUBIC) * x) + 1.0
+)
 _one_plus_exp = op("exp", op("negative", x) | x * -1.0) + 1.0
 _sloped = x * Capture("slope")
 
 _SPELLINGS = {
     "gelu": _half_of_x_times(op("erf", scaled(x, math.sqrt(0.5))) + 1.0),
-    "gelu_tanh": _half_of_x_times(op("tanh", scaled(x + _cubic_term, _STEEPNESS)) + 1.0),
+    "gelu_tanh": _half_of_x_times(op("tanh", _tanh_argument) + 1.0),
     "silu": x * op("sigmoid", x) | x / _one_plus_exp,
     "sigmoid": reciprocal(_one_plus_exp) | op("expit", x),
     "relu": op("maximum", x, 0.0),

@@ -8,15 +8,16 @@ import numpy as np
 from fastnorm.graph.ir import Node, Value
 from fastnorm.graph.patterns import Capture, Pattern, is_near, op, reciprocal, reshaped, scalar, squared
 from fastnorm.graph.rewrite import Match, Rule, require
-from fastnorm.graph.rules.broadcasts import padded, varies_within, varying_axes
+from fastnorm.graph.rules.broadcasts import as_parameter, padded, varies_within, varying_axes
 from fastnorm.operators import norms
 from fastnorm.operators.base import Operator, Options, count_over, other_axes, reduced_shape
-from fastnorm.operators.shapes import RESHAPE
 from fastnorm.ops._arguments import FLOAT32, FLOAT64, Shape, is_float
 
 Axes = tuple[int, ...]
 UNACTIVATED = {"activation": None, "negative_slope": 0.01}
 x, eps, scale = Capture("x"), Capture("eps"), Capture("scale")
+# As in x.mean(dtype=np.float32).
+_wide_x = x | op("astype", x).named("wide x")
 
 
 def _average(of: Pattern, name: str) -> Pattern:
@@ -25,12 +26,17 @@ def _average(of: Pattern, name: str) -> Pattern:
     return (mean | total / Capture(f"{name} count") | total * Capture(f"{name} share")).named(name)
 
 
-def _centred(name: str) -> Pattern:
-    return x - reshaped(_average(x, name)).named(f"{name} as used")
+def _mean(name: str) -> Pattern:
+    return reshaped(_average(_wide_x, name)).named(f"{name} as used")
+
+
+def _mean_square(of: Pattern) -> Pattern:
+    return _average(squared(of) | op("square", op("absolute", of)), "variance")
 
 
 def _variance(of: Pattern) -> Pattern:
-    return op("var", of).named("variance reduction").named("variance")
+    var = op("var", of).named("variance reduction").named("variance")
+    return var | op("square", op("sqrt", reshaped(var)))
 
 
 def _normalized(centred: Pattern, variance: Pattern) -> Pattern:
@@ -50,13 +56,13 @@ def _normalized(centred: Pattern, variance: Pattern) -> Pattern:
     )
 
 
-_second, _other = _centred("second mean"), Capture("other input")
+_second, _other = x - _mean("second mean"), Capture("other input")
 _MEASURED = _normalized(
-    _centred("mean"),
-    _variance(x | _second)
-    | _average(squared(_second), "variance")
+    x - _mean("mean"),
+    _variance(_wide_x | _second)
+    | _mean_square(_second | _mean("second mean") - x)
     | _variance(_other)
-    | _average(squared(_other), "variance"),
+    | _mean_square(_other),
 )
 
 
@@ -92,7 +98,9 @@ def _root_shape(match: Match) -> Shape | None:
 
 
 def _applies(match: Match) -> bool:
-    return is_float(match["x"].dtype) and match["x"].like.ndim > 0 and _root_shape(match) is not None
+    source = match["x"]
+    lossless = np.can_cast(source.dtype, match.named.get("wide x", source).dtype)
+    return is_float(source.dtype) and lossless and source.like.ndim > 0 and _root_shape(match) is not None
 
 
 def _epsilon(match: Match) -> float:
@@ -199,20 +207,14 @@ def _given_divisor(match: Match) -> Any:
     return match.apply(norms.CHANNEL_NORM, inputs, {"channel_axis": axis, **UNACTIVATED})
 
 
-def _grouped(match: Match) -> Any:
-    """A norm of each (sample, group) of a view that splits the channels into groups."""
-    node, shape, view = match.node("norm"), match.root.shape, match["norm"].shape
-    kept = other_axes(len(view), moment_axes(node))
-    parameters = [match.traced(one) for one in node.inputs[1:]]
-    per_element = node.operator is norms.LAYER_NORM and any(node.inputs[1:])
-    split = node.inputs[0].made_by(RESHAPE)
-    if (
-        not split
-        or split.inputs[0].shape != shape
-        or len(kept) != 2
-        or (kept[0], view[0]) != (0, shape[0])
-        or per_element
-    ):
+def _groups(view: Shape, kept: Axes, shape: Shape) -> tuple[int, int] | None:
+    """The channel axis of `shape` and the number of its groups, if `kept` are a view's samples and groups."""
+    if kept == (0,) and shape and view[0] % shape[0] == 0:
+        groups, size = view[0] // shape[0], math.prod(view[1:])
+        # Whole trailing axes make a layer norm.
+        whole = any(math.prod(shape[axis:]) == size for axis in range(len(shape)))
+        return (1, groups) if not whole and len(shape) > 1 and shape[1] % groups == 0 else None
+    if len(kept) != 2 or (kept[0], view[:1]) != (0, shape[:1]):
         return None
     groups, before = view[kept[1]], math.prod(view[: kept[1]])
     fitting = [
@@ -220,23 +222,50 @@ def _grouped(match: Match) -> Any:
         for axis in range(1, len(shape))
         if math.prod(shape[:axis]) == before and shape[axis] % groups == 0
     ]
-    if not fitting:
+    return (min(fitting, key=lambda one: abs(one - kept[1])), groups) if fitting else None
+
+
+def _grouped(match: Match) -> Any:
+    """A norm of each (sample, group) of a view that splits the channels into groups."""
+    node, shape, view = match.node("norm"), match.root.shape, match["norm"].shape
+    kept = other_axes(len(view), moment_axes(node))
+    found = _groups(view, kept, shape)
+    outer = [match.named.get(name) for name in ("weight", "bias")]
+    per_element = node.operator is norms.LAYER_NORM and any(node.inputs[1:])
+    if not found or per_element or match["norm"].dtype != match.root.dtype:
         return None
-    axis = min(fitting, key=lambda one: abs(one - kept[1]))
-    parameters = [None if one is None else np.repeat(one, shape[axis] // groups) for one in parameters]
+    axis, groups = found
+    members = shape[axis] // groups
+    parameters = [one and np.repeat(match.traced(one), members) for one in node.inputs[1:]]
+    if any(outer):
+        # Applied in the view, where the channels are two axes.
+        axes = kept[-1], kept[-1] + 1
+        if len(kept) != 2 or view[axes[1] :][:1] != (members,) or len(node.results) > 1:
+            return None
+        if any(node.inputs[1:]) or node.options.get("activation"):
+            return None
+        if not all(varies_within(one.shape, axes, view) for one in outer if one):
+            return None
+        parameters = [
+            one and as_parameter(match.traced(one), axes, view).ravel().astype(match.root.dtype, copy=False)
+            for one in outer
+        ]
     options = UNACTIVATED | {name: one for name, one in node.options.items() if name != "axis"}
     return match.redo(
         node,
         norms.GROUP_NORM,
-        (split.inputs[0], *parameters),
+        (match.traced(node.inputs[0]).reshape(shape), *parameters),
         options | {"num_groups": groups, "channel_axis": axis},
     )
 
 
+_in_view = op("layer_norm instance_norm").named("norm")
+_weighted = _in_view | _in_view * Capture("weight")
+
 RULES = [
     Rule(_MEASURED, _measuring, "norm"),
-    Rule(_normalized(x, _average(squared(x), "variance")), _measuring, "RMS norm"),
+    Rule(_normalized(x, _mean_square(_wide_x)), _measuring, "RMS norm"),
     Rule(_normalized(x - Capture("mean"), Capture("variance")), _given_statistics, "batch norm"),
     Rule((x - Capture("mean")) / Capture("divisor"), _given_divisor, exact=True),
-    Rule(op("reshape", op("layer_norm instance_norm").named("norm")), _grouped),
+    Rule(op("reshape", _weighted | _weighted + Capture("bias")), _grouped),
 ]
