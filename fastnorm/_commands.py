@@ -4,7 +4,9 @@ import argparse
 import statistics
 import sys
 import zipfile
+import zlib
 from pathlib import Path
+from tokenize import TokenError
 
 import numpy as np
 
@@ -18,7 +20,7 @@ def _read_inputs(model: Model, path: Path) -> dict[str, np.ndarray]:
         with path.open("rb") as file:
             found = np.load(file)
             arrays = found if isinstance(found, np.ndarray) else dict(found)
-    except (ValueError, EOFError, zipfile.BadZipFile):
+    except (ValueError, EOFError, SyntaxError, TokenError, zipfile.BadZipFile, zlib.error):
         raise ValueError(f"{path} is truncated, or is not an .npy or .npz file of numbers") from None
     if isinstance(arrays, dict):
         return arrays
@@ -54,7 +56,8 @@ def run(arguments: argparse.Namespace) -> None:
     by_name = path.suffix.lower() == ".npz"
     if not by_name and len(model.output_names) > 1:
         raise ValueError(f"the model has the outputs {list(model.output_names)}; name an .npz file for them")
-    results = model.run(None, feed)
+    # An .npy file would hold bfloat16 as bytes of no type.
+    results = [one.astype(np.float32) if one.dtype.kind == "V" else one for one in model.run(None, feed)]
     if not by_name:
         with path.open("wb") as file:
             np.save(file, results[0])
@@ -74,6 +77,8 @@ def explain(arguments: argparse.Namespace) -> None:
 def profile(arguments: argparse.Namespace) -> None:
     model, feed = _model_and_feed(arguments)
     plan, arrays = model._planned(feed)
+    # The stand-ins take no memory until they are copied.
+    model._reserve(sum(array.nbytes for array in arrays if not array.flags.writeable))
     arrays = [array.copy("K") if array.flags.writeable else array.copy() for array in arrays]
     with np.errstate(all="ignore"):
         runs = [plan.profile(arrays) for _ in range(_PROFILED_RUNS)]

@@ -10,7 +10,7 @@ from fastnorm.ops._arguments import COMPUTE_TYPES
 
 def _by_head(x: Any, heads: int) -> Any:
     x = x.astype(COMPUTE_TYPES[x.dtype], copy=False)
-    return x if x.ndim == 4 else x.reshape(*x.shape[:2], heads, -1).swapaxes(1, 2)
+    return x if x.ndim == 4 else x.reshape(*x.shape[:2], heads, x.shape[2] // heads).swapaxes(1, 2)
 
 
 @translates("Attention", outputs=1, qk_matmul_output_mode=(0,), softcap=(0,), softmax_precision=(1,))
@@ -43,4 +43,6 @@ def _attention(
     # A query whose keys are all masked gives zeros.
     mixed = scores.softmax() @ v
     mixed = mixed if mask is None else np.where(scores.max(-1, keepdims=True) == -np.inf, 0, mixed)
-    return mixed if query.ndim == 4 else mixed.swapaxes(1, 2).reshape(*query.shape[:2], -1)
+    return (
+        mixed if query.ndim == 4 else mixed.swapaxes(1, 2).reshape(*query.shape[:2], q.shape[1] * v.shape[3])
+    )

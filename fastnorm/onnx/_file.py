@@ -18,7 +18,7 @@ import onnx.inliner
 from google.protobuf.message import DecodeError
 
 # These fill the table.
-from fastnorm.onnx import _attention, _lstm, _math, _norms, _resize, _shapes, _windows  # noqa: F401
+from fastnorm.onnx import _attention, _einsum, _lstm, _math, _norms, _resize, _shapes, _windows  # noqa: F401
 from fastnorm.onnx._table import TRANSLATIONS, require
 
 Source = str | os.PathLike[str] | bytes | bytearray | memoryview
@@ -100,7 +100,47 @@ def _step(node: onnx.NodeProto, folder: Path | None) -> Step:
         outputs.pop()
     operator = node.op_type if node.domain in _STANDARD else f"{node.domain}.{node.op_type}"
     attributes = {one.name: _attribute(one, folder) for one in node.attribute}
-    return Step(operator, node.name or ", ".join(outputs), list(node.input), outputs, attributes)
+    inputs = list(node.input)
+    if operator == "If":
+        require(len(inputs) == 1, f"If must have one input, not {len(inputs)}")
+        for name, value in attributes.items():
+            if isinstance(value, onnx.GraphProto):
+                attributes[name] = _branch(value, folder)
+                inputs += attributes[name].inputs
+    return Step(operator, node.name or ", ".join(outputs), inputs, outputs, attributes)
+
+
+def _graph(graph: onnx.GraphProto, opset: int, folder: Path | None) -> Contents:
+    return Contents(
+        opset,
+        {value.name: _input(value) for value in graph.input},
+        [value.name for value in graph.output],
+        {tensor.name: _array(tensor, folder) for tensor in graph.initializer},
+        [_step(node, folder) for node in graph.node],
+    )
+
+
+def _branch(graph: onnx.GraphProto, folder: Path | None) -> Contents:
+    """Its inputs are the values that it reads from the graphs around it, whose opset it has."""
+    branch = _graph(graph, 0, folder)
+    made = {"", *branch.weights, *(name for step in branch.steps for name in step.outputs)}
+    used = [*(name for step in branch.steps for name in step.inputs), *branch.outputs]
+    branch = branch._replace(inputs={name: Input(None, None) for name in used if name not in made})
+    return branch._replace(steps=_in_order(branch))
+
+
+def _graphs(graph: onnx.GraphProto) -> Iterator[onnx.GraphProto]:
+    yield graph
+    for node in graph.node:
+        for attribute in node.attribute if node.op_type == "If" else ():
+            yield from _graphs(attribute.g)
+
+
+def _all_steps(contents: Contents) -> Iterator[Step]:
+    for step in contents.steps:
+        yield step
+        for value in step.attributes.values():
+            yield from _all_steps(value) if isinstance(value, Contents) else ()
 
 
 def _input(value: onnx.ValueInfoProto) -> Input:
@@ -117,11 +157,11 @@ def _unsupported(model: onnx.ModelProto, contents: Contents) -> Iterator[str]:
     if not FIRST_OPSET <= contents.opset <= latest:
         yield f"opset {contents.opset} (only {FIRST_OPSET} to {latest} are)"
     yield from (f"the type of input {name!r}" for name, one in contents.inputs.items() if one.dtype is None)
-    for tensor in model.graph.initializer:
+    for tensor in (tensor for graph in _graphs(model.graph) for tensor in graph.initializer):
         if _shapes.element_type(tensor.data_type) is None:
             yield f"weights of type {onnx.TensorProto.DataType.Name(tensor.data_type)}"
-    yield from ["sparse weights"] * bool(model.graph.sparse_initializer)
-    for step in contents.steps:
+    yield from ["sparse weights"] * any(graph.sparse_initializer for graph in _graphs(model.graph))
+    for step in _all_steps(contents):
         if step.operator not in TRANSLATIONS:
             yield f"operator {step.operator}"
         else:
@@ -132,9 +172,12 @@ def _unsupported(model: onnx.ModelProto, contents: Contents) -> Iterator[str]:
 def _check_against_standard(model: onnx.ModelProto, opset: int) -> None:
     context = onnx.checker.C.CheckerContext()
     context.ir_version, context.opset_imports = onnx.IR_VERSION, dict.fromkeys(_STANDARD, opset)
-    for node in model.graph.node:
-        # The checker would look for a constant's file in the working directory, and rejects this group norm.
-        if node.op_type != "Constant" and not (node.op_type == "GroupNormalization" and 18 <= opset < 21):
+    for node in (node for graph in _graphs(model.graph) for node in graph.node):
+        # The checker would look for a constant's file in the working directory, does not know the values
+        # around a branch, and rejects this group norm.
+        if node.op_type not in ("Constant", "If") and not (
+            node.op_type == "GroupNormalization" and 18 <= opset < 21
+        ):
             onnx.checker.check_node(node, context)
 
 
@@ -162,14 +205,8 @@ def _in_order(contents: Contents) -> list[Step]:
 def _contents(data: bytes, folder: Path | None) -> Contents:
     model = _parse(data)
     del data
-    graph = model.graph
-    contents = Contents(
-        next((one.version for one in model.opset_import if one.domain in _STANDARD), FIRST_OPSET),
-        {value.name: _input(value) for value in graph.input},
-        [value.name for value in graph.output],
-        {tensor.name: _array(tensor, folder) for tensor in graph.initializer},
-        [_step(node, folder) for node in graph.node],
-    )
+    opset = next((one.version for one in model.opset_import if one.domain in _STANDARD), FIRST_OPSET)
+    contents = _graph(model.graph, opset, folder)
     problems = list(dict.fromkeys(_unsupported(model, contents)))
     require(not problems, f"not supported: {'; '.join(problems)}")
     _check_against_standard(model, contents.opset)

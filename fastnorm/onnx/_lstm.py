@@ -76,6 +76,8 @@ def _lstm(
     expected = len(ways), 4 * (hidden_size or size), hidden_size or size
     require(recurrence.shape == expected, f"R must have shape {expected}, not {recurrence.shape}")
     require(len(x), "the sequence is empty")
+    # Unrolling a long sequence takes a while, so the limit is checked first.
+    context.reserve(len(x) * x.shape[1] * 4 * size * x.dtype.itemsize)
     states = [
         zeros(len(ways), x.shape[1], size) if one is None else time_first(one) for one in (hidden, cell)
     ]

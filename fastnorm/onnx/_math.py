@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
 
-from fastnorm.onnx._table import Context, listed, require, translates
-from fastnorm.operators.base import Operator, float_like
+from fastnorm.onnx._table import Context, listed, require, translates, widened
+from fastnorm.operators.base import Operator, float_like, like
 from fastnorm.operators.elementwise import ACTIVATIONS
 from fastnorm.operators.operand import apply
 from fastnorm.operators.reductions import extremes
@@ -57,11 +57,15 @@ translates("Div")(lambda _, a, b: a / b if is_float(a.dtype) else (a - np.fmod(a
 translates("Mod")(lambda _, a, b, *, fmod=0: np.fmod(a, b) if fmod else a % b)
 translates("Pow")(lambda _, a, b: np.power(a, b.astype(a.dtype) if is_float(a.dtype) else b))
 translates("Sum")(lambda _, *terms: reduce(np.add, terms))
-translates("Mean")(lambda _, *terms: reduce(np.add, terms) / len(terms))
+translates("Mean")(lambda _, *terms: reduce(np.add, map(widened, terms)) / len(terms))
 translates("Max")(lambda _, *terms: reduce(np.maximum, terms))
 translates("Min")(lambda _, *terms: reduce(np.minimum, terms))
 translates("Where", keeps_type=False)(lambda _, condition, a, b: np.where(condition, a, b))
-translates("Clip")(lambda _, x, low=None, high=None: x.clip(low, high))
+
+
+@translates("Clip")
+def _clip(_: Context, x: Any, low: Any = None, high: Any = None) -> Any:
+    return x.clip(*(None if bound is None else bound.reshape(()) for bound in (low, high)))
 
 
 @translates("IsInf", keeps_type=False)
@@ -107,7 +111,8 @@ def _log_sum_exp(x: Any, axes: Any, keepdims: bool = True) -> Any:
 
 
 def _log_softmax(x: Any, axis: int) -> Any:
-    shifted = x - x.max(axis, keepdims=True)
+    x = widened(x)
+    shifted = x - _extreme("max", x, axis, True)
     # The largest element's 1 stays out of the sum, where it would round small terms away.
     others = np.where(shifted == 0, 0, np.exp(shifted)).sum(axis, keepdims=True)
     return shifted - np.log1p(others + ((shifted == 0).sum(axis, keepdims=True) - 1).astype(x.dtype))
@@ -136,16 +141,27 @@ def _extreme(name: str, x: Any, axes: Any, keepdims: bool) -> Any:
     )
 
 
+def mean(x: Any, axes: Any, keepdims: bool) -> Any:
+    # NumPy widens float16 by itself, but not bfloat16.
+    x = x if x.dtype == np.float16 else widened(x)
+    return x.mean(axes, keepdims=keepdims) if x.size else x.sum(axes, keepdims=keepdims)
+
+
+def _sum_of_squares(x: Any, axes: Any, keepdims: bool) -> Any:
+    x = widened(x)
+    return (x * x).sum(axes, keepdims=keepdims)
+
+
 _REDUCTIONS: dict[str, Callable[[Any, Any, bool], Any]] = {
-    "Sum": lambda x, axes, keep: x.sum(axes, keepdims=keep),
-    "Mean": lambda x, axes, keep: x.mean(axes, keepdims=keep),
-    "Prod": lambda x, axes, keep: x.prod(axes, keepdims=keep),
+    "Sum": lambda x, axes, keep: widened(x).sum(axes, keepdims=keep),
+    "Mean": mean,
+    "Prod": lambda x, axes, keep: widened(x).prod(axes, keepdims=keep),
     "Max": lambda x, axes, keep: _extreme("max", x, axes, keep),
     "Min": lambda x, axes, keep: _extreme("min", x, axes, keep),
-    "L1": lambda x, axes, keep: abs(x).sum(axes, keepdims=keep),
-    "L2": lambda x, axes, keep: np.sqrt((x * x).sum(axes, keepdims=keep)),
-    "SumSquare": lambda x, axes, keep: (x * x).sum(axes, keepdims=keep),
-    "LogSum": lambda x, axes, keep: np.log(x.sum(axes, keepdims=keep)),
+    "L1": lambda x, axes, keep: abs(widened(x)).sum(axes, keepdims=keep),
+    "L2": lambda x, axes, keep: np.sqrt(_sum_of_squares(x, axes, keep)),
+    "SumSquare": _sum_of_squares,
+    "LogSum": lambda x, axes, keep: np.log(widened(x).sum(axes, keepdims=keep)),
     "LogSumExp": _log_sum_exp,
 }
 
@@ -180,6 +196,20 @@ for _name in ("ArgMax", "ArgMin"):
     translates(_name, keeps_type=False)(_position(_name.lower()))
 
 
+_CUMSUM = Operator(
+    "cumsum", lambda x, axis, out=None: deliver(np.cumsum(x, axis, x.dtype), out), lambda x, axis: like(x)
+)
+
+
+@translates("CumSum")
+def _cumsum(_: Context, x: Any, axis: Any, *, exclusive: int = 0, reverse: int = 0) -> Any:
+    axis = normalize_axis_index(axis.item(), x.ndim)
+    sums = apply(_CUMSUM, widened(np.flip(x, axis) if reverse else x), axis=axis)
+    if exclusive:
+        sums = np.split(np.pad(sums, [(int(one == axis), 0) for one in range(x.ndim)]), [-1], axis)[0]
+    return np.flip(sums, axis) if reverse else sums
+
+
 @translates("Gemm")
 def _gemm(
     _: Context,
@@ -193,6 +223,7 @@ def _gemm(
     transB: int = 0,
 ) -> Any:
     require(b.ndim == 2, f"B must be a matrix, not of shape {b.shape}")
+    a, b = (a, b) if alpha == 1 else (widened(a), widened(b))
     product = (a.mT if transA and a.ndim > 1 else a) @ (b.T if transB else b)
     product = product if alpha == 1 else alpha * product
     return product if c is None or not beta else product + (c if beta == 1 else beta * c)

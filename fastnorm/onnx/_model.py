@@ -110,7 +110,8 @@ class Model:
             }
             try:
                 with np.errstate(all="ignore"):
-                    self._translate(trace, values, outputs)
+                    results = self._translate(trace, self._contents._replace(outputs=list(outputs)), values)
+                    trace.graph.finish([one.value for one in results])
                     plan = Plan(trace, orders, list(free))
             except ValuesNeeded as need:
                 behind = _inputs_behind(need.value)
@@ -122,7 +123,8 @@ class Model:
     def _fix(self, feed: Feed, need: ValuesNeeded) -> None:
         if not feed or max(array.size for array in feed.values()) > _LARGEST_FIXED:
             raise ValueError(
-                f"{need.__notes__[0]}: a shape that depends on the elements of a large array is not supported"
+                f"{need.__notes__[0]}: a shape or branch that depends on the elements of a large array "
+                "is not supported"
             )
         self._fixed |= set(feed)
 
@@ -133,25 +135,26 @@ class Model:
                 f"{in_bytes(self._memory_limit)}; raise memory_limit (--memory-limit) to allow it"
             )
 
-    def _translate(self, trace: Trace, inputs: dict[str, Tracer], outputs: Sequence[str]) -> None:
-        values: dict[str, Any] = {
-            name: trace.constant(array) for name, array in self._contents.weights.items()
-        }
-        values |= inputs
-        for step in self._contents.steps:
+    def _translate(self, trace: Trace, graph: Contents, inputs: dict[str, Tracer]) -> tuple[Tracer, ...]:
+        values = {name: trace.constant(array) for name, array in graph.weights.items()} | inputs
+        for step in graph.steps:
             try:
-                results = self._results(trace, step, [values[name] if name else None for name in step.inputs])
+                results = self._results(trace, step, values)
             except ValuesNeeded as need:
                 need.add_note(f"{step.operator} node {step.name!r}")
                 raise
             except (ValueError, TypeError, LookupError, ArithmeticError, AttributeError) as error:
                 raise ValueError(f"{step.operator} node {step.name!r}: {error}") from error
             values.update(zip(step.outputs, results))
-        trace.graph.finish([values[name].value for name in outputs])
+        return tuple(values[name] for name in graph.outputs)
 
-    def _results(self, trace: Trace, step: Step, inputs: list[Any]) -> list[Tracer]:
+    def _results(self, trace: Trace, step: Step, values: dict[str, Tracer]) -> list[Tracer]:
+        def branch(graph: Contents) -> tuple[Tracer, ...]:
+            return self._translate(trace, graph, {name: values[name] for name in graph.inputs})
+
+        inputs: list[Any] = [values[name] if name else None for name in step.inputs]
         translation = TRANSLATIONS[step.operator]
-        context = Context(self._contents.opset, len(step.outputs), trace.constant, self._reserve)
+        context = Context(self._contents.opset, len(step.outputs), trace.constant, self._reserve, branch)
         made = translation.function(context, *inputs, **step.attributes)
         results = [
             one if isinstance(one, Tracer) else trace.constant(one)

@@ -9,7 +9,10 @@ import onnx
 from numpy.lib.array_utils import normalize_axis_tuple
 
 from fastnorm.onnx._table import Context, listed, require, translates
+from fastnorm.operators.base import Operator, like
+from fastnorm.operators.operand import apply
 from fastnorm.ops._arguments import is_real
+from fastnorm.ops._memory import deliver
 
 
 def element_type(code: int) -> np.dtype | None:
@@ -145,6 +148,45 @@ def _gather_elements(_: Context, x: Any, indices: Any, *, axis: int = 0) -> Any:
 @translates("GatherND", batch_dims=(0,))
 def _gather_nd(_: Context, x: Any, indices: Any, *, batch_dims: int = 0) -> Any:
     return x[tuple(indices[..., axis] for axis in range(indices.shape[-1]))]
+
+
+def _scatter(
+    x: np.ndarray, indices: np.ndarray, updates: np.ndarray, out: np.ndarray | None = None
+) -> np.ndarray:
+    result = x.copy("K")
+    result[tuple(np.moveaxis(indices, -1, 0))] = updates
+    return deliver(result, out)
+
+
+_SCATTER = Operator("scatter", _scatter, lambda x, indices, updates: like(x))
+
+
+# PyTorch exports an assignment to a slice as this.
+@translates("ScatterND", reduction=("none",))
+def _scatter_nd(_: Context, x: Any, indices: Any, updates: Any, *, reduction: str = "none") -> Any:
+    require(
+        indices.ndim and indices.shape[-1] <= x.ndim,
+        f"indices of shape {indices.shape} do not fit shape {x.shape}",
+    )
+    expected = indices.shape[:-1] + x.shape[indices.shape[-1] :]
+    require(updates.shape == expected, f"updates must have shape {expected}, not {updates.shape}")
+    return apply(_SCATTER, x, indices, updates)
+
+
+@translates("Trilu")
+def _trilu(context: Context, x: Any, k: Any = None, *, upper: int = 1) -> Any:
+    require(x.ndim >= 2, f"x must have at least 2 axes, not shape {x.shape}")
+    if not x.size:
+        return x
+    rows, columns = (context.constant(np.arange(length)) for length in x.shape[-2:])
+    diagonal = rows[:, None] + (0 if k is None else k.reshape(()).clip(-len(rows), len(columns)))
+    return np.where(columns >= diagonal if upper else columns <= diagonal, x, np.zeros((), x.dtype))
+
+
+# PyTorch exports squeeze as a choice on a free length, which is known when the plan is made.
+@translates("If", keeps_type=False)
+def _if(context: Context, condition: Any, *_: Any, then_branch: Any, else_branch: Any) -> Any:
+    return context.branch(then_branch if condition.item() else else_branch)
 
 
 @translates("Pad", mode=("constant", "reflect", "edge", "wrap"))

@@ -6,6 +6,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from fastnorm.ops._arguments import is_float
+
 Function = Callable[..., Any]
 
 
@@ -16,6 +18,7 @@ class Context(NamedTuple):
     outputs: int
     constant: Callable[[np.ndarray], Any]
     reserve: Callable[[int], None]  # refuses a number of bytes over the memory limit
+    branch: Callable[[Any], tuple[Any, ...]]  # gives the outputs of a graph in an attribute
 
 
 class Translation(NamedTuple):
@@ -55,6 +58,11 @@ def translates(
 def listed(value: Any) -> list[Any]:
     """An attribute or an input as Python's numbers; the plan is made for these very values."""
     return [] if value is None else value if isinstance(value, list) else value.ravel().tolist()
+
+
+def widened(x: Any) -> Any:
+    """In 16 bits, sums stall and overflow on the way to a result that would fit."""
+    return x.astype(np.float32) if is_float(x.dtype) and x.dtype.itemsize == 2 else x
 
 
 def require(condition: object, problem: str) -> None:

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from fastnorm.graph.rules.norms import UNACTIVATED
+from fastnorm.onnx._math import mean
 from fastnorm.onnx._table import Context, require, translates
 from fastnorm.operators import images
 from fastnorm.operators.base import Operator
@@ -213,5 +214,5 @@ def _average_pool(
     )
 
 
-translates("GlobalAveragePool")(lambda _, x: x.mean(tuple(range(2, x.ndim)), keepdims=True))
+translates("GlobalAveragePool")(lambda _, x: mean(x, tuple(range(2, x.ndim)), True))
 translates("GlobalMaxPool")(lambda _, x: x.max(tuple(range(2, x.ndim)), keepdims=True))

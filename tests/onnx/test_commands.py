@@ -67,3 +67,25 @@ def test_an_error_is_one_line_and_leaves_the_output_alone(arguments, words, caps
     assert main(["run", *arguments.split(), "-o", "y.npy"]) == 1
     (line,) = capsys.readouterr().err.splitlines()
     assert words in line and (tmp_path / "y.npy").read_text() == "earlier"
+
+
+def test_damaged_inputs_get_a_message(capsys, tmp_path):
+    np.savez_compressed("x.npz", x=normal((200, 4)))
+    packed, plain = tmp_path / "x.npz", tmp_path / "x.npy"
+    packed.write_bytes(packed.read_bytes()[:56] + b"\xff" * 14 + packed.read_bytes()[70:])
+    plain.write_bytes(plain.read_bytes().replace(b"}", b" ", 1))
+    for name in ("x.npz", "x.npy"):
+        assert main(["run", "one.onnx", name, "-o", "y.npy"]) == 1
+        assert "not an .npy or .npz file" in capsys.readouterr().err
+
+
+def test_bfloat16_is_saved_as_float32():
+    onnx.save(model_of("(float[n,4] x) => (bfloat16[] y)", "a = Sign(x) y = Cast<to=16>(a)"), "m.onnx")
+    assert main(["run", "m.onnx", "x.npy", "-o", "y.npy"]) == 0
+    assert_same_bits(np.load("y.npy"), np.sign(X))
+
+
+def test_the_ones_for_a_profile_count_against_the_memory_limit(capsys):
+    onnx.save(model_of("(float[2000,2000] x) => (float[] y)", "y = Gather(x, i)", i=0), "m.onnx")
+    assert main(["profile", "m.onnx", "--memory-limit", "1"]) == 1
+    assert "--memory-limit" in capsys.readouterr().err
