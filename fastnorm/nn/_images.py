@@ -6,6 +6,7 @@ import numpy as np
 
 from fastnorm.nn._module import Module
 from fastnorm.operators import functions
+from fastnorm.operators.operand import Operand
 from fastnorm.ops._arguments import Pair, flag, integer, pair, two_values
 from fastnorm.ops._images import kernel_shape
 from fastnorm.ops.pooling import window_options
@@ -17,7 +18,16 @@ def _refuse(layer: str, name: str, value: Any, *allowed: Any) -> None:
         raise ValueError(f"{layer}: {name} other than {allowed[0]} is not supported, and is {value!r}")
 
 
-class MaxPool2d(Module):
+class _Pool(Module):
+    def _pool(self, x: Any) -> Any:
+        raise NotImplementedError
+
+    def forward(self, x: Any) -> Any:
+        rank = x.ndim if isinstance(x, Operand) else np.ndim(x)
+        return self._pool(np.expand_dims(x, 0))[0] if rank == 3 else self._pool(x)
+
+
+class MaxPool2d(_Pool):
     """:func:`~fastnorm.max_pool2d`, without `dilation` or `return_indices`."""
 
     def __init__(
@@ -36,13 +46,13 @@ class MaxPool2d(Module):
         _refuse("MaxPool2d", "dilation", pair("MaxPool2d", "dilation", dilation, 1), (1, 1))
         _refuse("MaxPool2d", "return_indices", return_indices, False)
 
-    def forward(self, x: Any) -> Any:
+    def _pool(self, x: Any) -> Any:
         return functions.max_pool2d(
             x, self.kernel_size, stride=self.stride, padding=self.padding, ceil_mode=self.ceil_mode
         )
 
 
-class AvgPool2d(Module):
+class AvgPool2d(_Pool):
     """:func:`~fastnorm.avg_pool2d`, without `divisor_override`."""
 
     def __init__(
@@ -61,12 +71,12 @@ class AvgPool2d(Module):
         self.count_include_pad = flag("AvgPool2d", "count_include_pad", count_include_pad)
         _refuse("AvgPool2d", "divisor_override", divisor_override, None)
 
-    def forward(self, x: Any) -> Any:
+    def _pool(self, x: Any) -> Any:
         options = {"stride": self.stride, "padding": self.padding, "ceil_mode": self.ceil_mode}
         return functions.avg_pool2d(x, self.kernel_size, **options, count_include_pad=self.count_include_pad)
 
 
-class AdaptiveAvgPool2d(Module):
+class AdaptiveAvgPool2d(_Pool):
     """Averages down to `output_size`; None keeps an axis as it is."""
 
     def __init__(self, output_size: int | tuple[int | None, int | None]) -> None:
@@ -75,7 +85,7 @@ class AdaptiveAvgPool2d(Module):
             None if one is None else integer("AdaptiveAvgPool2d", "output_size", one, 1) for one in sizes
         )
 
-    def forward(self, x: Any) -> Any:
+    def _pool(self, x: Any) -> Any:
         plane = kernel_shape("AdaptiveAvgPool2d", np.shape(x), False)[2:]
         sizes = [size or length for size, length in zip(self.output_size, plane)]
         x = functions.avg_pool2d(

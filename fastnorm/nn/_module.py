@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import inspect
+import itertools
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, NamedTuple, Self
 
@@ -87,9 +88,10 @@ class Module:
 
     def train(self, mode: bool = True) -> Self:
         """Put this Module and all within it in training mode, in which batch norm measures its input."""
-        mode = flag("train", "mode", mode)
-        for module in self.modules():
-            module.training = mode
+        self.training = mode = flag("train", "mode", mode)
+        # A child may override this, for instance to keep its batch norms frozen.
+        for _, child in self._members(Module):
+            child.train(mode)
         return self
 
     def eval(self) -> Self:
@@ -202,7 +204,8 @@ class ModuleList(Module):
         setattr(self, name, module)
 
     def append(self, module: Module) -> Self:
-        self._put(str(len(self)), module)
+        # A slice of a Sequential keeps its keys, so the next number may be taken.
+        self._put(next(key for key in map(str, itertools.count(len(self))) if key not in vars(self)), module)
         return self
 
     def __iter__(self) -> Iterator[Module]:
@@ -213,14 +216,15 @@ class ModuleList(Module):
         return len(self._members(Module))
 
     def __getitem__(self, index: int | slice) -> Any:
-        found = list(self)[index]
-        return self._holding(found) if isinstance(found, list) else found
+        watched(self)
+        members = self._members(Module)
+        return self._holding(dict(members[index])) if isinstance(index, slice) else members[index][1]
 
     def __setitem__(self, index: int, module: Module) -> None:
         self._put(self._members(Module)[index][0], module)
 
-    def _holding(self, modules: list[Module]) -> ModuleList:
-        return ModuleList(modules)
+    def _holding(self, modules: dict[str, Module]) -> ModuleList:
+        return ModuleList(modules.values())
 
 
 class Sequential(ModuleList):
@@ -233,8 +237,8 @@ class Sequential(ModuleList):
         for name, module in named.items():
             self._put(str(name), module)
 
-    def _holding(self, modules: list[Module]) -> ModuleList:
-        return Sequential(*modules)
+    def _holding(self, modules: dict[str, Module]) -> ModuleList:
+        return Sequential(modules)
 
     def forward(self, x: Any) -> Any:
         for module in self:

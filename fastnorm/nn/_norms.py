@@ -135,6 +135,10 @@ class _BatchNorm(_RunningNorm):
         x = self._checked(x, {1: self.num_features}, self._ranks)
         if not self.training and self.running_mean is not None:
             return self._with_running_statistics(x)
+        if not x.size:
+            # As in PyTorch, an empty batch leaves the running statistics alone.
+            zeros = np.zeros(self.num_features)
+            return functions.batch_norm(x, zeros, zeros, *for_input(x, self.weight, self.bias), eps=self.eps)
         count = self._count(x, self.num_features)
         output, mean, var = functions.batch_norm_train(x, *for_input(x, self.weight, self.bias), eps=self.eps)
         if self.running_mean is not None and self.track_running_stats:

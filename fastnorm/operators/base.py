@@ -41,6 +41,7 @@ class Operator:
     keeps_result: bool = False
     is_view: bool = False
     in_place: bool = False  # `out` may be an input of the result's shape, at no cost
+    casts: bool = False  # `out` may have another dtype of the same kind
 
     def __repr__(self) -> str:
         return self.name
@@ -74,6 +75,11 @@ def count_over(shape: Shape, axes: Sequence[int]) -> int:
 def along(parameter: Any, axes: Sequence[int], shape: Shape) -> Any:
     """A parameter of the `axes` of `shape`, reshaped to broadcast against it."""
     return parameter.reshape(reduced_shape(shape, other_axes(len(shape), axes)))
+
+
+def wide(array: np.ndarray) -> np.ndarray:
+    """Half floats as float32: their own sums stall, and float16 cannot hold a large count."""
+    return array.astype(np.float32) if array.itemsize == 2 else array
 
 
 def sum_to_shape(grad: np.ndarray, shape: Shape) -> np.ndarray:

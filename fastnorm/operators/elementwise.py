@@ -154,6 +154,7 @@ def _add(a: np.ndarray, b: np.ndarray, out: np.ndarray | None = None) -> np.ndar
         a.size >= _THREADED_SUM
         and a.dtype == b.dtype == FLOAT32
         and (a.shape, a.strides) == (b.shape, b.strides)
+        and (out is None or out.dtype == FLOAT32)
     ):
         return _pointwise.activate(a, b, NO_ACTIVATION, out)
     return np.add(a, b, out=out)
@@ -182,6 +183,7 @@ def of_ufunc(ufunc: np.ufunc) -> Operator:
         keeps_inputs="inputs" in keeps,
         keeps_result="result" in keeps,
         in_place=True,
+        casts=True,
     )
 
 

@@ -44,7 +44,9 @@ def _parts(key: Any) -> list[Any]:
 
 def fixed_key(key: Any) -> Key:
     """A copy of the key, with plain arrays in it."""
-    return tuple(part if _is_basic(part) else np.array(part) for part in _parts(key))
+    parts = tuple(part if _is_basic(part) else np.array(part) for part in _parts(key))
+    # With an Ellipsis after it, NumPy would turn a mask into arrays of indices.
+    return parts[:1] if isinstance(parts[0], np.ndarray) and not isinstance(key, tuple) else parts
 
 
 def _axes_taken(part: Any) -> int:

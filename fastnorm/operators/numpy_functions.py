@@ -14,6 +14,7 @@ from fastnorm.operators.base import like
 from fastnorm.operators.elementwise import WHERE
 from fastnorm.operators.products import DOT
 from fastnorm.operators.shapes import BROADCAST, CONCATENATE
+from fastnorm.operators.trees import leaves_of
 from fastnorm.ops._arguments import real_array
 
 # Each takes the operand that NumPy asked, and the call's arguments. It may answer NotImplemented.
@@ -61,10 +62,11 @@ FUNCTIONS[np.amax], FUNCTIONS[np.amin] = FUNCTIONS[np.max], FUNCTIONS[np.min]
 def _on_placeholders(function: Callable[..., Any]) -> None:
     """For functions that read only shapes and dtypes."""
 
-    def answer(_: Any, arguments: Any, keywords: Any) -> Any:
+    def answer(operand: Any, arguments: Any, keywords: Any) -> Any:
         count = len(arguments) if function is np.result_type else 1
         shown = [like(one) if hasattr(one, "_apply") else one for one in arguments[:count]]
-        return function(*shown, *arguments[count:], **keywords) if arguments else NotImplemented
+        result = function(*shown, *arguments[count:], **keywords) if arguments else NotImplemented
+        return operand._adopt(result) if isinstance(result, np.ndarray) else result
 
     FUNCTIONS[function] = answer
 
@@ -82,8 +84,11 @@ for _function in (
     _on_placeholders(_function)
 
 
-def _operand(name: str, value: Any) -> Any:
-    return value if hasattr(value, "_apply") else real_array(name, "an operand", value)
+def as_operand(function: str, value: Any, name: str = "an operand") -> Any:
+    """An operand or an array. Operands in a list are stacked, since NumPy would drop their gradients."""
+    if isinstance(value, list | tuple) and any(hasattr(one, "_apply") for one in leaves_of(value)):
+        return np.stack([as_operand(function, one, name) for one in value])
+    return value if hasattr(value, "_apply") else real_array(function, name, value)
 
 
 def in_c_order(x: Any) -> Any:
@@ -100,15 +105,22 @@ _answers(np.outer)(lambda _, a, b: np.reshape(a, (-1, 1)) * np.reshape(b, (1, -1
 
 
 @_answers(np.clip)
-def _clip(_: Any, a: Any, a_min: Any = None, a_max: Any = None, *, min: Any = None, max: Any = None) -> Any:
-    for bound, ufunc in ((a_min, np.maximum), (min, np.maximum), (a_max, np.minimum), (max, np.minimum)):
-        a = a if bound is None else ufunc(a, bound)
-    return a
+def _clip(
+    _: Any, a: Any, a_min: Any = None, a_max: Any = None, out: Any = None, *, min: Any = None, max: Any = None
+) -> Any:
+    low, high = (min if a_min is None else a_min), (max if a_max is None else a_max)
+    if not (out is None or hasattr(out, "_apply")):
+        return NotImplemented
+    if high is None:
+        return np.positive(a, out=out) if low is None else np.maximum(a, low, out=out)
+    if low is not None:
+        a = np.maximum(a, low, out=out if out is a and out is not high else None)
+    return np.minimum(a, high, out=out)
 
 
 @_answers(np.dot)
 def _dot(operand: Any, a: Any, b: Any) -> Any:
-    a, b = _operand("dot", a), _operand("dot", b)
+    a, b = as_operand("dot", a), as_operand("dot", b)
     return operand._apply(DOT, (a, b), {}) if a.ndim and b.ndim in (1, 2) else NotImplemented
 
 
@@ -131,15 +143,15 @@ def _flip(_: Any, m: Any, axis: Any = None) -> Any:
 
 @_answers(np.where)
 def _where(operand: Any, condition: Any, a: Any, b: Any) -> Any:
-    choices = [one if type(one) in (int, float) else _operand("where", one) for one in (a, b)]
+    choices = [one if type(one) in (int, float) else as_operand("where", one) for one in (a, b)]
     dtype = np.result_type(*choices)
     choices = [np.array(one, dtype) if type(one) in (int, float) else one for one in choices]
-    return operand._apply(WHERE, (_operand("where", condition), *choices), {})
+    return operand._apply(WHERE, (as_operand("where", condition), *choices), {})
 
 
 @_answers(np.concatenate)
 def _concatenate(operand: Any, arrays: Sequence[Any], axis: int | None = 0) -> Any:
-    parts = [_operand("concatenate", part) for part in arrays]
+    parts = [as_operand("concatenate", part) for part in arrays]
     if axis is None:
         parts, axis = [part.ravel() for part in parts], 0
     return operand._apply(CONCATENATE, parts, {"axis": normalize_axis_index(axis, parts[0].ndim)})
@@ -181,6 +193,9 @@ _splitter(np.array_split)
 @_answers(np.take)
 def _take(operand: Any, a: Any, indices: Any, axis: int | None = None) -> Any:
     a = a if hasattr(a, "_apply") else operand._lift(a)
+    if np.ndim(indices) and as_operand("take", indices).dtype == bool:
+        # Unlike an index, these bools are no mask.
+        indices = as_operand("take", indices).astype(np.intp)
     return _along(a.ravel(), 0, indices) if axis is None else in_c_order(_along(a, axis, indices))
 
 
@@ -207,6 +222,10 @@ def _tile(_: Any, A: Any, reps: Any) -> Any:
 def _pad(_: Any, array: Any, pad_width: Any, mode: Any = "constant", *, constant_values: Any = 0) -> Any:
     if mode not in ("constant", "edge", "reflect", "symmetric", "wrap") or np.ndim(constant_values):
         return NotImplemented
+    if np.any(np.less(pad_width, 0)):
+        raise ValueError(f"pad: pad_width must not be negative, and is {pad_width}")
+    if not np.any(pad_width):
+        return array.astype(array.dtype)
     fill = constant_values if hasattr(constant_values, "_apply") else np.asarray(constant_values)
     for axis, widths in enumerate(np.broadcast_to(pad_width, (array.ndim, 2)).tolist()):
         if any(widths) and mode == "constant":

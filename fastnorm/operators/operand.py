@@ -14,14 +14,20 @@ from fastnorm.operators import reductions
 from fastnorm.operators.base import Operator, Options, other_axes
 from fastnorm.operators.elementwise import ACTIVATIONS, CAST, loop_types, of_ufunc
 from fastnorm.operators.indexing import fixed_key, subscript
-from fastnorm.operators.numpy_functions import FUNCTIONS, in_c_order
+from fastnorm.operators.numpy_functions import FUNCTIONS, as_operand, in_c_order
 from fastnorm.operators.products import MATMUL
 from fastnorm.operators.shapes import ASSIGN, RESHAPE, TRANSPOSE
-from fastnorm.ops._arguments import Shape, finite_number, is_float, is_real, real_array
+from fastnorm.ops._arguments import Shape, finite_number, is_float, is_real
 
 Axis = int | tuple[int, ...] | None
 # The shortcuts that NumPy takes for these powers round differently from its power function.
 _POWERS = {(int, 2): np.square, (float, 0.5): np.sqrt, (int, -1): np.reciprocal}
+_ORDERINGS = {np.equal, np.not_equal, np.less, np.less_equal, np.greater, np.greater_equal}
+
+
+def _holds(dtype: np.dtype, number: int) -> bool:
+    bits = 8 * dtype.itemsize
+    return number >> bits == 0 if dtype.kind == "u" else number >> (bits - 1) in (0, -1)
 
 
 def _ufunc_inputs(ufunc: np.ufunc, inputs: Sequence[Any]) -> Sequence[Any]:
@@ -29,12 +35,16 @@ def _ufunc_inputs(ufunc: np.ufunc, inputs: Sequence[Any]) -> Sequence[Any]:
     if all(isinstance(one, Operand) or type(one) is np.ndarray for one in inputs):
         return inputs
     inputs = [
-        one
-        if isinstance(one, Operand) or type(one) in (int, float)
-        else real_array(ufunc.__name__, "an operand", one)
+        one if isinstance(one, Operand) or type(one) in (int, float) else as_operand(ufunc.__name__, one)
         for one in inputs
     ]
     dtypes = loop_types(ufunc, tuple(getattr(one, "dtype", type(one)) for one in inputs))
+    if ufunc in _ORDERINGS and dtypes[0].kind in "iu":
+        # An integer beyond the other side's range can still be compared with it.
+        dtypes = tuple(
+            np.min_scalar_type(one) if type(one) is int and not _holds(dtype, one) else dtype
+            for one, dtype in zip(inputs, dtypes)
+        )
     return [np.array(one, dtype) if type(one) in (int, float) else one for one, dtype in zip(inputs, dtypes)]
 
 
@@ -91,6 +101,10 @@ class Operand:
 
     def detach(self) -> Any:
         raise NotImplementedError
+
+    def _adopt(self, array: np.ndarray) -> Any:
+        """What `zeros_like` and its kin give for their new array."""
+        return array
 
     def _call(self, function: Callable[..., Any], arguments: Sequence[Any], keywords: Options) -> Any:
         """A shortcut for a public function, past its operator."""
@@ -190,9 +204,10 @@ class Operand:
             value = (
                 np.array(value, self.dtype)
                 if type(value) in (int, float)
-                else real_array("assign", "value", value)
+                else as_operand("assign", value, "value")
             )
-        if isinstance(key, Operand) and (key.dtype, key.shape, value.ndim) == (bool, self.shape, 0):
+        traced = isinstance(key, Operand) and key._priority > 0
+        if traced and (key.dtype, key.shape, value.ndim) == (bool, self.shape, 0):
             # It needs no values of the mask, so it can be traced.
             self._update(CAST, (np.where(key, value.astype(self.dtype), self),), {"dtype": self.dtype})  # type: ignore[call-overload]
         else:
@@ -228,6 +243,7 @@ class Operand:
 
     def swapaxes(self, axis1: int, axis2: int) -> Self:
         order = list(range(self.ndim))
+        axis1, axis2 = (normalize_axis_index(axis, self.ndim) for axis in (axis1, axis2))
         order[axis1], order[axis2] = order[axis2], order[axis1]
         return self.transpose(order)
 
@@ -286,8 +302,7 @@ class Operand:
         return self._position(reductions.ARGMIN, axis, keepdims)
 
     def clip(self, min: Any = None, max: Any = None) -> Self:
-        x: Any = self if min is None else np.maximum(self, min)  # type: ignore[call-overload]
-        return x if max is None else np.minimum(x, max)
+        return FUNCTIONS[np.clip](self, (self, min, max), {})
 
     def softmax(self, axis: int = -1) -> Self:
         return self._apply(reductions.SOFTMAX, (self,), {"axis": normalize_axis_index(axis, self.ndim)})

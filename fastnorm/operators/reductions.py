@@ -14,6 +14,7 @@ from fastnorm.operators.base import (
     other_axes,
     placeholder,
     reduced_shape,
+    wide,
 )
 from fastnorm.operators.elementwise import widened
 from fastnorm.ops import _pointwise
@@ -66,19 +67,34 @@ def extremes(dtype: np.dtype) -> tuple[Any, Any]:
     return (False, True) if dtype.kind == "b" else (-np.inf, np.inf)
 
 
-def _var_gradient(grad: np.ndarray, _: np.ndarray, x: np.ndarray, axes: Axes, ddof: float) -> Gradients:
+def _var_gradient(grad: np.ndarray, var: np.ndarray, x: np.ndarray, axes: Axes, ddof: float) -> Gradients:
+    # Where all values are equal, the root in `std` sends infinity. PyTorch's gradient there is 0.
+    x, grad = wide(x), np.where(var == 0, 0, wide(grad))
     return (2 * grad * (x - x.mean(axes, keepdims=True)) / (count_over(x.shape, axes) - ddof),)
 
 
+def _prod_gradient(grad: np.ndarray, _: np.ndarray, x: np.ndarray, axes: Axes) -> Gradients:
+    """The product of the values before each one, times that of those after. Division would fail at zeros."""
+    kept = other_axes(x.ndim, axes)
+    moved = wide(x).transpose(*kept, *axes)
+    rows = moved.reshape(count_over(x.shape, kept), count_over(x.shape, axes))
+    others = np.ones_like(rows)
+    others[:, 1:] = rows[:, :-1].cumprod(1)
+    others[:, :-1] *= rows[:, :0:-1].cumprod(1)[:, ::-1]
+    return (grad * others.reshape(moved.shape).transpose(np.argsort([*kept, *axes])),)
+
+
 def _extreme_gradient(grad: np.ndarray, result: np.ndarray, x: np.ndarray, axes: Axes) -> Gradients:
-    chosen = x == result
+    chosen, grad = x == result, wide(grad)
     return (np.where(chosen, grad / chosen.sum(axes, keepdims=True).astype(grad.dtype), 0),)
 
 
 SUM = _reduction(np.sum, lambda grad, _, x, axes: (np.broadcast_to(grad, x.shape),), _lower_sum, False)
 MEAN = _reduction(
     np.mean,
-    lambda grad, _, x, axes: (np.broadcast_to(grad / count_over(x.shape, axes), x.shape),),
+    lambda grad, _, x, axes: (
+        np.broadcast_to((wide(grad) / count_over(x.shape, axes)).astype(x.dtype), x.shape),
+    ),
     _lower_mean,
     False,
 )
@@ -90,7 +106,10 @@ MIN = _reduction(
     np.min, _extreme_gradient, lambda _, x, axes: _reduce("minimum", x, axes, extremes(x.dtype)[1]), True
 )
 PROD = _reduction(
-    np.prod, None, lambda result, x, axes: _reduce("multiply", x.astype(result.dtype), axes, 1), False
+    np.prod,
+    _prod_gradient,
+    lambda result, x, axes: _reduce("multiply", x.astype(result.dtype), axes, 1),
+    True,
 )
 
 
@@ -117,11 +136,16 @@ def _lower_softmax(result: np.ndarray, x: Hlo, axis: int) -> Hlo:
     return (powers / powers.sum(axis, keepdims=True)).astype(result.dtype)
 
 
+def _softmax_gradient(grad: np.ndarray, y: np.ndarray, _: np.ndarray, axis: int) -> Gradients:
+    grad = wide(grad)
+    return (y * (grad - (grad * y).sum(axis, keepdims=True)),)
+
+
 SOFTMAX = Operator(
     "softmax",
     _pointwise.softmax,
     lambda x, axis: float_like(x),
-    lambda grad, y, x, axis: (y * (grad - (grad * y).sum(axis, keepdims=True)),),
+    _softmax_gradient,
     _lower_softmax,
     keeps_result=True,
     in_place=True,

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from fastnorm._native._pool import empty
-from fastnorm.operators.base import Gradients, Hlo, Operator, like, placeholder
+from fastnorm.operators.base import Gradients, Hlo, Operator, like, placeholder, wide
 from fastnorm.ops._arguments import Shape
 from fastnorm.ops._memory import memory_order
 from fastnorm.ops._pointwise import copy_into
@@ -107,6 +107,7 @@ def _infer_gather(x: np.ndarray, *indices: np.ndarray) -> np.ndarray:
 
 
 def _gather_gradient(grad: np.ndarray, _: np.ndarray, x: np.ndarray, *indices: np.ndarray) -> Gradients:
+    grad = wide(grad)
     dx = np.zeros(x.shape, grad.dtype)
     np.add.at(dx, indices, grad)
     return dx, *[None] * len(indices)
@@ -115,8 +116,8 @@ def _gather_gradient(grad: np.ndarray, _: np.ndarray, x: np.ndarray, *indices: n
 def _lower_gather(result: np.ndarray, x: Hlo, *indices: Hlo) -> Hlo:
     count = len(indices)
     rank = result.ndim - (x.ndim - count)
-    wide = [index.astype(np.int64) for index in indices]
-    wrapped = [np.where(index < 0, index + length, index) for index, length in zip(wide, x.shape)]
+    signed = [index.astype(np.int64) for index in indices]
+    wrapped = [np.where(index < 0, index + length, index) for index, length in zip(signed, x.shape)]
     places = np.stack([np.broadcast_to(index, result.shape[:rank]) for index in wrapped], -1)
     leading = list(range(count))
     numbers = (

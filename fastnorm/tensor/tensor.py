@@ -86,6 +86,10 @@ class Tensor(Operand):
     def _lift(self, array: np.ndarray) -> Tensor:
         return Tensor(array)
 
+    def _adopt(self, array: np.ndarray) -> Any:
+        # An array would take the values that are assigned to it, and drop their gradients.
+        return fresh(array) if modes.watch is None and is_real(array.dtype) else array
+
     def _call(self, function: Callable[..., Any], arguments: Sequence[Any], keywords: Options) -> Any:
         if (call := _on_arrays(arguments, keywords)) is None:
             return NotImplemented
@@ -167,14 +171,18 @@ class Tensor(Operand):
             writable = False
         if operator is ASSIGN and inputs[1] is self:
             writable = False
-        if writable and result.dtype == self.dtype:
-            operator.run(*arrays, **options, out=self._array)
-            source = (tape.Step(operator, options, arrays, sources, self._array), 0) if records else None
+        casts = operator.casts and result.dtype != dtype and np.can_cast(result.dtype, dtype, "same_kind")
+        casts = casts and not records and modes.watch is None
+        if casts or (writable and result.dtype == dtype):
+            out = self._array if writable else np.empty_like(self._array)
+            operator.run(*arrays, **options, out=out)
+            source = (tape.Step(operator, options, arrays, sources, out), 0) if records else None
+            self._array, self._owned = out, True
         else:
             made = self._apply(operator, inputs, options)
             made = made if made.dtype == self.dtype else made._apply(CAST, (made,), {"dtype": self.dtype})
             self._array, self._owned, source = made._array, True, made._source
-        if modes.recording or not (self._source and isinstance(self._source[0], tape.Leaf)):
+        if modes.recording:
             self._source = source
         return self
 

@@ -37,6 +37,7 @@ LAYERS = [
     ("RMSNorm", (8,), {}, IMAGE),
     ("MaxPool2d", (3, 2, 1), {"ceil_mode": True}, IMAGE),
     ("AvgPool2d", (2,), {}, IMAGE),
+    *((name, (2,), {}, IMAGE[1:]) for name in ("MaxPool2d", "AvgPool2d", "AdaptiveAvgPool2d")),
     ("AdaptiveAvgPool2d", (1,), {}, IMAGE),
     ("AdaptiveAvgPool2d", ((4, None),), {}, IMAGE),
     ("Upsample", (), {"scale_factor": 2}, IMAGE),
@@ -200,3 +201,26 @@ def test_loading_copies_and_a_state_dict_stays_as_it_was():
     with fn.no_grad():
         layer.weight *= 3
     assert (saved["weight"][0, 0], layer.weight[0, 0].item()) == (1, 3)
+
+
+def test_a_slice_of_a_sequential_keeps_its_keys():
+    ours, theirs = (kind.Sequential(kind.ReLU(), kind.Linear(2, 2))[1:] for kind in (nn, torch.nn))
+    assert list(ours.state_dict()) == list(theirs.state_dict())
+    assert len(ours.append(nn.ReLU())) == 2
+
+
+def test_train_reaches_a_child_that_overrides_it():
+    class Frozen(nn.BatchNorm2d):
+        def train(self, mode=True):
+            return super().train(False)
+
+    model = nn.Sequential(Frozen(2)).train()
+    assert model.training and not model[0].training
+
+
+def test_an_empty_batch_leaves_the_running_statistics_alone():
+    layer = nn.BatchNorm2d(2)
+    result = layer(fn.Tensor(np.zeros((0, 2, 3, 3), np.float32)))
+    result.sum().backward()
+    assert result.shape == (0, 2, 3, 3)
+    assert layer.running_var.tolist() == [1, 1] and layer.weight.grad.tolist() == [0, 0]
