@@ -147,6 +147,10 @@ FN_INLINE void vput(elem *p, vec v, idx count) {
 FN_INLINE void vwrite(elem *p, vec v, idx count, int stream) {
 #ifdef FN_X86
     if (sizeof(packed) >= 16 && stream && FN_LIKELY(count >= LANES)) {
+        if (!IS_HALF && (uintptr_t)p % VECTOR_BYTES == 0) {
+            FN_REAL(stream)((real *)p, v);
+            return;
+        }
         union { packed whole; __m128i part[(sizeof(packed) + 15) / 16]; } h = {fn_pack(v)};
         for (size_t i = 0; i < sizeof(packed) / 16; i++) _mm_stream_si128((__m128i *)p + i, h.part[i]);
         return;

@@ -115,6 +115,10 @@ class Tracer(Operand):
             self._value, self._writes = self._apply(SLICE, [whole], {"key": key}).value, self._memory.writes
         return self._value
 
+    @property
+    def _sums_widely(self) -> bool:
+        return self._kind is Tensor
+
     def _lift(self, array: np.ndarray) -> Tracer:
         return Tracer(self._trace, self._trace.value_of(array))
 

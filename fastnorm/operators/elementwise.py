@@ -68,7 +68,6 @@ _GRADIENTS: dict[str, tuple[Any, ...]] = {
 _SAME_NAME = "add subtract multiply divide power maximum minimum sqrt log tanh sign floor ceil"
 _INSTRUCTIONS = {name: name for name in _SAME_NAME.split()} | {
     "negative": "negate",
-    "absolute": "abs",
     "exp": "exponential",
     "expm1": "exponential_minus_one",
     "log1p": "log_plus_one",
@@ -115,6 +114,7 @@ def _erf(x: Hlo) -> Hlo:
 
 _COMPOSITES: dict[str, Callable[..., Hlo]] = {
     "positive": lambda x: x,
+    "absolute": lambda x: x if x.dtype.kind in "bu" else x.emit("abs", x, x),
     "square": lambda x: x * x,
     "reciprocal": lambda x: x.emit("divide", x, np.broadcast_to(x.constant(1), x.shape), x),
     "isnan": lambda x: x != x,

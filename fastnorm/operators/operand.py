@@ -99,6 +99,11 @@ class Operand:
         """Answer a call that no operator stands for."""
         raise NotImplementedError
 
+    @property
+    def _sums_widely(self) -> bool:
+        """Whether half types are summed in float32. NumPy's sums stall, in bfloat16 after 256 terms."""
+        return False
+
     def detach(self) -> Any:
         raise NotImplementedError
 
@@ -258,6 +263,8 @@ class Operand:
     def _reduce(self, operator: Operator, axis: Axis, dtype: Any, keepdims: bool, **options: Any) -> Self:
         axes, kept = _reduced_axes(self._array.shape, tuple(axis) if isinstance(axis, list) else axis)
         x = self if dtype is None else self.astype(dtype, copy=False)
+        if x._array.itemsize == 2 and x._sums_widely and is_float(x.dtype):
+            x, dtype = x.astype(np.float32), x.dtype
         result = self._apply(operator, (x,), {"axes": axes, **options})
         result = result if dtype is None else result.astype(dtype, copy=False)
         return result if keepdims else result._apply(RESHAPE, (result,), {"shape": kept})

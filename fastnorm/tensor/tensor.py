@@ -57,6 +57,7 @@ class Tensor(Operand):
 
     __module__ = "fastnorm"
     __slots__ = ("__weakref__", "_array", "_owned", "_source")
+    _sums_widely = True
     _owned: bool  # fastnorm allocated the memory
     _source: tape.Source | None
 

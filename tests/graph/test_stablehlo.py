@@ -71,6 +71,10 @@ def test_integers_bools_and_unused_arguments():
     assert "%arg2: tensor<2xi64>" in checked_text(function, X, np.int32(X[0, 0] * 9), np.array([-1, 2]))
 
 
+def test_the_size_of_an_unsigned_integer():
+    checked_text(abs, np.uint8([0, 200]))
+
+
 def test_running_statistics_lower():
     checked_text(lambda *arrays: fn.update_running_stats(*arrays, momentum=0.2, count=5), *X[0, 0, :4])
 

@@ -146,3 +146,11 @@ def test_bad_axes_and_widths_are_named():
         t.swapaxes(0, 1)
     with pytest.raises(ValueError, match="pad_width"):
         np.pad(t, -1)
+
+
+@each_half
+def test_sums_of_half_types_do_not_stall(dtype):
+    ones = fn.Tensor(np.ones((8192, 2), dtype))
+    for mean in (lambda t: t.mean(0), lambda t: t.sum(0) / 8192, fn.compile(lambda t: t.mean(0))):
+        assert mean(ones).tolist() == [1, 1]
+    assert ones.sum(0).dtype == ones.var(0).dtype == dtype
