@@ -82,7 +82,7 @@ cdef inline void add_terms(vec* first, vec* second, const Affine* map, const ele
 
 
 cdef inline Sums sum_run(Affine map, const elem* x, const elem* grad, const real* weight, idx length,
-                         bint backward) noexcept nogil:
+                         idx ahead, bint backward) noexcept nogil:
     """Forward: the sums of d and d^2. Backward: of grad * weight, and of that times the normalized x."""
     cdef Sums sums = Sums(0, 0)
     cdef vec first[4]
@@ -94,6 +94,10 @@ cdef inline Sums sum_run(Affine map, const elem* x, const elem* grad, const real
             first[i] = second[i] = vzero()
         while at + 4 * LANES <= stop:
             for i in range(4):
+                if ahead and i * LANES % LINE_ELEMS == 0:
+                    prefetch_far(x + at + i * LANES + ahead)
+                    if backward:
+                        prefetch_far(grad + at + i * LANES + ahead)
                 add_terms(first + i, second + i, &map, x, grad, weight, at + i * LANES, LANES, backward)
             at += 4 * LANES
         while at < stop:
@@ -108,8 +112,14 @@ cdef inline const elem* source_of(const Norm* norm) noexcept nogil:
     return <const elem*>norm.total if norm.residual else norm.x
 
 
-cdef inline Sums measure_run(const Moments* m, const elem* x, idx length) noexcept nogil:
-    return sum_run(Affine(vsplat(m.scale), vsplat(-m.pivot), vzero(), vzero()), x, NULL, NULL, length, False)
+cdef inline Sums measure_run(const Moments* m, const elem* x, idx length, idx ahead) noexcept nogil:
+    cdef Affine map = Affine(vsplat(m.scale), vsplat(-m.pivot), vzero(), vzero())
+    return sum_run(map, x, NULL, NULL, length, ahead, False)
+
+
+cdef inline idx next_item(const Runs* job) noexcept nogil:
+    """How far ahead to fetch, or 0. The processor cannot foresee a jump to the next piece."""
+    return job.piece_step if job.cuts == 1 and job.piece_step > job.length else 0
 
 
 cdef void measure_items(void* context, idx start, idx stop, int _thread) noexcept nogil:
@@ -119,7 +129,7 @@ cdef void measure_items(void* context, idx start, idx stop, int _thread) noexcep
     for i in range(start, stop):
         item = item_at(group, i)
         group.item_sums[i] = measure_run(&group.moments, source_of(&group.job.norm) + item.offset,
-                                         item.length)
+                                         item.length, next_item(group.job))
 
 
 cdef real sampled_mean(const Group* group) noexcept nogil:
@@ -144,7 +154,7 @@ cdef inline void measure(Group* group) noexcept nogil:
     group.moments = unmeasured(sampled_mean(group) if count > ITEM and norm.centred else 0)
     while True:
         if job.items == 1:
-            sums = measure_run(&group.moments, source_of(norm) + group.offset, count)
+            sums = measure_run(&group.moments, source_of(norm) + group.offset, count, 0)
         else:
             each_item(measure_items, group)
             sums = pairwise_sum(group.item_sums, job.items)

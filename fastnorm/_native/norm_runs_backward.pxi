@@ -18,7 +18,8 @@ cdef void correlate_items(void* context, idx start, idx stop, int _thread) noexc
         item = item_at(group, i)
         group.item_sums[i] = sum_run(
             map, norm.x + item.offset, norm.grad + item.offset,
-            norm.weight + item.weight if group.job.along_row and norm.weight else NULL, item.length, True)
+            norm.weight + item.weight if group.job.along_row and norm.weight else NULL, item.length,
+            next_item(group.job), True)
 
 
 cdef inline void write_gradient(const Group* group, Item item, bint along_row) noexcept nogil:

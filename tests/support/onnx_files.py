@@ -10,6 +10,8 @@ from arrays import assert_within
 
 import fastnorm as fn
 
+onnxruntime.set_default_logger_severity(3)
+
 
 def model_of(signature, body, opset=18, **weights):
     model = onnx.parser.parse_model(
