@@ -50,6 +50,9 @@ cdef inline void microkernel(int rows, int vectors, int form, const Product* pro
             factors[j] = vload(right + j * LANES + (taps[k] if form == TAPS_RIGHT else 0))
         if form != TAPS_RIGHT:
             prefetch_far(ahead)
+            # With few rows, one fetch for each k would skip lines of a wide panel.
+            if vectors * sizeof(vec) > 2 * CACHE_LINE:
+                prefetch_far(ahead + (ahead_step >> 1))
             ahead += ahead_step
             right += vectors * LANES
         for i in range(rows):
