@@ -2,6 +2,8 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
+# cython-lint calls pycodestyle by name.
+export PATH := $(abspath $(BIN)):$(PATH)
 SOURCES := setup.py pyproject.toml $(wildcard fastnorm/*.pyx fastnorm/*/*.pyx fastnorm/*/*.px[di] fastnorm/*/*.h)
 
 .PHONY: demo test lint docs bench sanitize portability packages
@@ -48,6 +50,6 @@ $(VENV)/built: $(SOURCES) | $(BIN)/python
 	touch $@
 
 $(VENV)/with-%: pyproject.toml | $(BIN)/python
-	$(BIN)/python -c "import tomllib; print(*tomllib.load(open('$<', 'rb'))['project']['optional-dependencies']['$*'], sep='\n')" > $@.txt
+	@$(BIN)/python -c "import tomllib; print(*tomllib.load(open('$<', 'rb'))['project']['optional-dependencies']['$*'], sep='\n')" > $@.txt
 	$(BIN)/pip install --quiet --requirement $@.txt
 	touch $@
