@@ -6,13 +6,16 @@ BIN := $(VENV)/bin
 export PATH := $(abspath $(BIN)):$(PATH)
 SOURCES := setup.py pyproject.toml $(wildcard fastnorm/*.pyx fastnorm/*/*.pyx fastnorm/*/*.px[di] fastnorm/*/*.h)
 
-.PHONY: demo test lint docs bench sanitize portability packages
+.PHONY: demo test test-peers lint docs bench sanitize portability packages
 
 demo: $(VENV)/built
 	$(BIN)/fastnorm demo
 
 test: $(VENV)/built $(VENV)/with-test
 	$(BIN)/pytest --numprocesses 2 --dist loadfile $(ARGS)
+
+test-peers: $(VENV)/built $(VENV)/with-test $(VENV)/with-peers
+	$(BIN)/pytest --numprocesses 2 --dist loadfile tests/peers $(ARGS)
 
 lint: $(VENV)/built $(VENV)/with-lint
 	$(BIN)/ruff check .
@@ -25,7 +28,7 @@ docs: $(VENV)/built $(VENV)/with-lint
 	$(BIN)/sphinx-build -q -W --keep-going -b doctest docs build/docs/doctest
 	$(BIN)/sphinx-build -q -W --keep-going -b html docs build/docs/html
 
-bench: $(VENV)/built $(VENV)/with-test $(VENV)/with-bench
+bench: $(VENV)/built $(VENV)/with-test $(VENV)/with-peers $(VENV)/with-bench
 	$(BIN)/pip uninstall --quiet --yes openvino-telemetry
 	$(BIN)/python -m benchmarks --write
 	$(BIN)/python -m benchmarks --write --avx2 --suite conv3x3 norm_forward

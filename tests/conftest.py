@@ -6,7 +6,7 @@ from fastnorm import blas
 from fastnorm._native import _pool, _team
 from fastnorm.runtime import isa
 
-pytest.register_assert_rewrite("arrays", "cases", "processes", "plans", "onnx_files")
+pytest.register_assert_rewrite("arrays", "cases", "processes", "plans", "onnx_peers")
 
 hypothesis.settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, max_examples=40

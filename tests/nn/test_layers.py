@@ -1,84 +1,21 @@
-"""Layers against PyTorch's, from the same arguments and state."""
+"""Layers: their arguments, their state, and the ways to call them."""
 
-import inspect
 import pickle
 
 import numpy as np
 import pytest
-import torch
 from arrays import assert_same_bits, normal
+from layers import IMAGE, each_layer
 from plans import assert_close
-from safetensors.numpy import load_file, save_file
-from safetensors.torch import save_file as save_from_torch
 
 import fastnorm as fn
 from fastnorm import nn
 
-IMAGE = (3, 4, 9, 8)
-LAYERS = [
-    ("Conv2d", (4, 6, 3), {"padding": "same"}, IMAGE),
-    ("Conv2d", (4, 6, (3, 2), 2, 1, (1, 2), 2, False), {}, IMAGE),
-    *(
-        ("Conv2d", (4, 2, 3), {"padding": (1, 2), "padding_mode": mode}, IMAGE)
-        for mode in ("reflect", "replicate", "circular")
-    ),
-    ("Conv2d", (4, 6, 1), {}, IMAGE[1:]),
-    ("Linear", (8, 5), {}, IMAGE),
-    ("Linear", (8, 5, False), {}, (8,)),
-    ("BatchNorm1d", (4,), {}, (5, 4)),
-    ("BatchNorm1d", (4, 1e-3, None), {}, (5, 4, 3)),
-    ("BatchNorm2d", (4,), {"momentum": 0.3}, IMAGE),
-    ("BatchNorm2d", (4,), {"affine": False, "track_running_stats": False}, IMAGE),
-    ("InstanceNorm2d", (4,), {}, IMAGE[1:]),
-    ("InstanceNorm2d", (4,), {"affine": True, "track_running_stats": True}, IMAGE),
-    ("GroupNorm", (2, 4), {}, IMAGE),
-    ("LayerNorm", (8,), {"bias": False}, IMAGE),
-    ("LayerNorm", ([9, 8],), {}, IMAGE),
-    ("RMSNorm", (8,), {}, IMAGE),
-    ("MaxPool2d", (3, 2, 1), {"ceil_mode": True}, IMAGE),
-    ("AvgPool2d", (2,), {}, IMAGE),
-    *((name, (2,), {}, IMAGE[1:]) for name in ("MaxPool2d", "AvgPool2d", "AdaptiveAvgPool2d")),
-    ("AdaptiveAvgPool2d", (1,), {}, IMAGE),
-    ("AdaptiveAvgPool2d", ((4, None),), {}, IMAGE),
-    ("Upsample", (), {"scale_factor": 2}, IMAGE),
-    ("Upsample", ((5, 13),), {"mode": "bilinear", "align_corners": True}, IMAGE),
-    ("Upsample", (), {"scale_factor": 1.7, "mode": "bilinear", "recompute_scale_factor": True}, IMAGE),
-    ("LeakyReLU", (0.2,), {}, IMAGE),
-    ("GELU", ("tanh",), {}, IMAGE),
-    *((name, (), {}, IMAGE) for name in ("ReLU", "SiLU", "GELU", "Sigmoid", "Identity", "Flatten")),
-]
-each_layer = pytest.mark.parametrize(
-    ("name", "arguments", "options", "shape"), LAYERS, ids=lambda one: str(one)[:20]
-)
-
-
-def twins(name, arguments, options):
-    torch.manual_seed(0)
-    ours, theirs = (getattr(package, name)(*arguments, **options) for package in (nn, torch.nn))
-    for parameter in theirs.parameters():
-        parameter.data.uniform_(-1, 1)
-    ours.load_state_dict(theirs.state_dict())
-    return ours, theirs
-
-
-@each_layer
-def test_a_layer_follows_pytorch(name, arguments, options, shape):
-    ours, theirs = twins(name, arguments, options)
-    for step, training in enumerate((True, True, False)):
-        x = normal(shape, seed=step)
-        a, b = fn.Tensor(x, requires_grad=True), torch.tensor(x, requires_grad=True)
-        found, expected = ours.train(training)(a), theirs.train(training)(b)
-        found.backward(grad := normal(found.shape, seed="grad"))
-        expected.backward(torch.tensor(grad))
-        assert_close([found, a.grad], [expected.detach(), b.grad], 5e-5)
-    assert list(ours.state_dict()) == list(theirs.state_dict())
-    assert_close(list(ours.state_dict().values()), list(theirs.state_dict().values()))
-    assert_close([one.grad for one in ours.parameters()], [one.grad for one in theirs.parameters()], 1e-4)
-
 
 @each_layer
 def test_arrays_tensors_pickles_and_plans_agree(name, arguments, options, shape):
-    layer, x = twins(name, arguments, options)[0].eval(), normal(shape)
+    layer, x = getattr(nn, name)(*arguments, **options).eval(), normal(shape)
+    layer.load_state_dict({key: normal(one.shape, seed=key) for key, one in layer.named_parameters()}, False)
     result = layer(x)
     assert type(result) is np.ndarray and repr(layer).startswith(f"{name}(")
     for other in (
@@ -89,15 +26,6 @@ def test_arrays_tensors_pickles_and_plans_agree(name, arguments, options, shape)
         assert_same_bits(other, result)
     assert_close(fn.compile(layer)(x), result)
     assert_same_bits(x, normal(shape))
-
-
-@pytest.mark.parametrize("name", sorted({name for name, *_ in LAYERS} - {"Identity", "Sigmoid"}))
-def test_constructors_take_pytorchs_arguments(name):
-    ours, theirs = (
-        [(one.name, one.default) for one in inspect.signature(getattr(package, name)).parameters.values()]
-        for package in (nn, torch.nn)
-    )
-    assert [one for one in ours if one[0] != "unbiased_running_var"] == theirs
 
 
 def test_layers_give_the_bits_of_the_functions():
@@ -167,18 +95,6 @@ def small_network(package):
     )
 
 
-def test_a_pytorch_checkpoint_loads_as_it_is_and_ours_saves(tmp_path):
-    theirs, ours, x = small_network(torch.nn), small_network(nn), normal(IMAGE)
-    theirs(torch.tensor(x))
-    save_from_torch(theirs.state_dict(), tmp_path / "theirs")
-    ours.load_state_dict(load_file(tmp_path / "theirs"))
-    assert_close(ours.eval()(x), theirs.eval()(torch.tensor(x)).detach())
-    save_file(ours.state_dict(), tmp_path / "ours")
-    assert_close(
-        list(load_file(tmp_path / "ours").values()), list(load_file(tmp_path / "theirs").values()), 0
-    )
-
-
 def test_every_bad_key_is_named_and_nothing_is_loaded():
     model = small_network(nn)
     before, state = model.state_dict(), small_network(nn).state_dict()
@@ -201,12 +117,6 @@ def test_loading_copies_and_a_state_dict_stays_as_it_was():
     with fn.no_grad():
         layer.weight *= 3
     assert (saved["weight"][0, 0], layer.weight[0, 0].item()) == (1, 3)
-
-
-def test_a_slice_of_a_sequential_keeps_its_keys():
-    ours, theirs = (kind.Sequential(kind.ReLU(), kind.Linear(2, 2))[1:] for kind in (nn, torch.nn))
-    assert list(ours.state_dict()) == list(theirs.state_dict())
-    assert len(ours.append(nn.ReLU())) == 2
 
 
 def test_train_reaches_a_child_that_overrides_it():

@@ -5,7 +5,6 @@ import tracemalloc
 import ml_dtypes
 import numpy as np
 import pytest
-import torch
 
 import fastnorm as fn
 
@@ -103,17 +102,6 @@ def test_gradients_of_half_floats_add_up_without_stalling(dtype):
     x = marked(np.zeros((4096, 2)), dtype)
     x.softmax(0).backward(np.ones(x.shape))
     assert not x.grad.any()
-
-
-@pytest.mark.parametrize("name", ["prod", "std"])
-@pytest.mark.parametrize("axis", [0, 1])
-def test_gradients_at_zeros_and_equal_values(name, axis):
-    values = [[2.0, 2, 2], [0, 3, 4], [0, 5, 0]]
-    ours, theirs = marked(values), torch.tensor(values, dtype=torch.float64, requires_grad=True)
-    options = ({"ddof": 1}, {"correction": 1}) if name == "std" else ({}, {})
-    for x, keywords in zip((ours, theirs), options):
-        getattr(x, name)(axis, **keywords).sum().backward()
-    np.testing.assert_allclose(ours.grad.numpy(), theirs.grad.numpy())
 
 
 @pytest.mark.parametrize("shape", [(), (0, 2), (2, 1, 2)])

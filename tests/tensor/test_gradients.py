@@ -5,7 +5,6 @@ import weakref
 
 import numpy as np
 import pytest
-import torch
 from arrays import (
     FLOAT32,
     FLOAT64,
@@ -13,7 +12,6 @@ from arrays import (
     assert_within,
     channels_last,
     each_dtype,
-    each_layout,
     normal,
 )
 from cases import each_isa
@@ -64,27 +62,6 @@ def test_float32_gradients_follow_float64_in_both_layouts(name):
             for grad, expected in zip(gradients(function, list(map(layout, arrays))), exact):
                 assert grad.dtype == FLOAT32
                 assert_within(grad, expected, 2e-5 * (1 + np.abs(expected).max()), isa)
-
-
-@each_layout
-@pytest.mark.parametrize("seed", range(25))
-def test_convolution_gradients_match_pytorch(seed, layout):
-    rng = np.random.default_rng(seed)
-    groups, size, stride, dilation, padding = (
-        int(rng.choice([1, 1, 3])),
-        *(tuple(rng.integers(low, 4, 2).tolist()) for low in (1, 1, 1, 0)),
-    )
-    channels, outputs = rng.integers(1, 80 // groups, 2).tolist()
-    arrays = [
-        layout(normal((2, channels * groups, *rng.integers(7, 20, 2).tolist()))),
-        normal((outputs * groups, channels, *size)),
-    ]
-    options = {"stride": stride, "padding": padding, "dilation": dilation, "groups": groups}
-    theirs = [torch.tensor(array, dtype=torch.float64, requires_grad=True) for array in arrays]
-    result = torch.conv2d(*theirs, **options)
-    result.backward(torch.tensor(normal(tuple(result.shape), FLOAT64, "grad")))
-    for grad, expected in zip(gradients(lambda x, w: fn.conv2d(x, w, **options), arrays), theirs):
-        assert_within(grad, expected.grad.numpy(), 2e-5 * expected.grad.abs().max().item())
 
 
 def network(x, filters, gain):

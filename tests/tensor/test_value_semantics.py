@@ -6,7 +6,6 @@ import tracemalloc
 
 import numpy as np
 import pytest
-import torch
 from arrays import assert_same_bits, each_dtype, normal
 from hypothesis import settings
 from hypothesis import strategies as st
@@ -162,18 +161,6 @@ def test_a_failed_write_changes_nothing():
         with pytest.raises(error):
             write()
         assert t.tolist() == [1, 2]
-
-
-def test_dlpack_to_and_from_pytorch():
-    theirs = torch.arange(6.0).reshape(2, 3)
-    t = fn.Tensor(theirs)
-    assert t.data_ptr() == theirs.data_ptr()
-    t += 1
-    exported = torch.from_dlpack(t)
-    assert exported.data_ptr() == t.data_ptr()
-    t += 1
-    assert (theirs[0, 0], exported[0, 0], t[0, 0].item()) == (0, 1, 2)
-    assert torch.from_dlpack(t[::-1]).tolist() == t.tolist()[::-1]
 
 
 @each_dtype

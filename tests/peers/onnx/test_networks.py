@@ -5,7 +5,8 @@ import pytest
 import torch
 from arrays import normal
 from huggingface_hub import hf_hub_download
-from onnx_files import checked_against_runtime, export, model_of
+from onnx_files import model_of
+from onnx_peers import checked_against_runtime, export
 from plans import example, steps
 from torch import nn
 from torch_networks import twin
