@@ -1,0 +1,96 @@
+"""What release 0.1.0 pickled opens, and does what it did then. store.py made the samples."""
+
+import gzip
+import pickle
+import pkgutil
+from pathlib import Path
+
+import numpy as np
+import pytest
+import stored_code
+from arrays import assert_same_bits, normal
+
+import fastnorm as fn
+
+
+def stored(name):
+    return pickle.loads(gzip.decompress((Path(__file__).parent / f"0.1.0/{name}.pickle.gz").read_bytes()))
+
+
+def assert_as_before(found, expected):
+    assert type(found) is type(expected)
+    if isinstance(expected, tuple):
+        for pair in zip(found, expected, strict=True):
+            assert_as_before(*pair)
+        return
+    found, expected = (one.numpy() if isinstance(one, fn.Tensor) else one for one in (found, expected))
+    tolerance = 2e-3 if expected.dtype == np.float16 else 1e-4
+    np.testing.assert_allclose(found, expected, tolerance, tolerance, strict=True)
+
+
+@pytest.mark.parametrize("name", ["layers", "networks", "prepared", "models", "compiled"])
+def test_a_callable_gives_its_result_and_pickles_again(name):
+    for unused, arguments, expected, used in stored(name):
+        for function in map(pickle.loads, (unused, used)):
+            assert_as_before(function(*arguments), expected)
+            assert_as_before(pickle.loads(pickle.dumps(function))(*arguments), expected)
+
+
+def test_layers_still_train_and_compile():
+    for _, (x,), expected, used in stored("layers"):
+        layer = pickle.loads(used)
+        assert_as_before(fn.compile(layer)(x), expected)
+        layer.train()(fn.Tensor(x, requires_grad=True)).sum().backward()
+        assert all(one.grad.shape == one.shape for one in layer.parameters()), layer
+        assert layer.load_state_dict(layer.state_dict()) == ([], [])
+
+
+def test_a_shared_layer_stays_shared():
+    block = pickle.loads(stored("networks")[0][0])
+    assert block.tied is block.layers[0]
+
+
+def test_a_model_keeps_its_names_and_limit_and_takes_other_inputs():
+    first, second, network, lstm, reshape = (pickle.loads(used) for *_, used in stored("models"))
+    assert (lstm.input_names, lstm.output_names) == (("x",), ("y", "h"))
+    assert lstm.run(["y"], {"x": normal((7, 1, 3))})[0].shape == (7, 2, 1, 2)
+    assert reshape(normal(8), np.array([2, 4])).shape == (2, 4)
+    assert_same_bits(second(normal(3), np.array(True)), 2 * normal(3))
+    assert_same_bits(first(normal(3), np.array(False)), 2 * normal(3))
+    with pytest.raises(MemoryError):
+        network(np.zeros((1, 4, 1500, 1500), np.float32))
+
+
+def test_exact_stays_exact():
+    (compiled, decorator), x = stored("exact"), normal((50, 300))
+    for function in (compiled, decorator(stored_code.plain)):
+        assert_same_bits(function(x), stored_code.plain(x))
+
+
+def test_tensors():
+    for tensor, array, requires_grad in stored("tensors"):
+        assert type(tensor) is fn.Tensor and tensor.requires_grad == requires_grad
+        assert_same_bits(tensor.numpy(), array)
+        with fn.no_grad():
+            tensor[...] = 1
+        assert tensor.numpy().all()
+
+
+def test_named_results():
+    x, of_array, of_tensor, report = stored("results")
+    for result, now in ((of_array, fn.batch_norm_train(x)), (of_tensor, fn.batch_norm_train(fn.Tensor(x)))):
+        assert result._fields == ("output", "mean", "var")
+        assert_as_before(result, now)
+    assert (report.missing_keys, report.unexpected_keys) == (["weight"], ["extra"])
+
+
+def test_a_state_dict():
+    state, x, expected = stored("state")
+    network = fn.nn.Sequential(fn.nn.BatchNorm2d(4), fn.nn.ReLU(), fn.nn.Linear(3, 2)).eval()
+    assert network.load_state_dict(state) == ([], [])
+    assert_as_before(network(x), expected)
+
+
+def test_public_functions_and_classes():
+    for name, one in stored("names").items():
+        assert one is pkgutil.resolve_name(name)

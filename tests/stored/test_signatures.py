@@ -1,0 +1,55 @@
+"""Every call that release 0.1.0 took is still taken, and means the same."""
+
+import json
+from pathlib import Path
+
+import pytest
+import signatures
+
+ONLY, EITHER, KEYWORD = "POSITIONAL_ONLY", "POSITIONAL_OR_KEYWORD", "KEYWORD_ONLY"
+
+
+def breaks(old, new):
+    """The parameters that are lost, moved or changed, and the new ones that must be given."""
+    found, matched = [], []
+    for place, (name, kind, *default) in enumerate(old):
+        if kind == KEYWORD:
+            now = [one for one in new if one[0] == name and one[1] in (KEYWORD, EITHER)]
+        elif kind.startswith("VAR"):
+            now = [
+                one for one in (new[place : place + 1] if kind == "VAR_POSITIONAL" else new) if one[1] == kind
+            ]
+        elif kind == ONLY or name == "self":
+            now = [one for one in new[place : place + 1] if one[1] in (ONLY, EITHER)]
+        else:
+            now = [one for one in new[place : place + 1] if one[:2] == [name, EITHER]]
+        matched += now
+        if not now or (default and now[0][2:] != default):
+            found.append(name)
+    return found + [one[0] for one in new if one not in matched and len(one) == 2 and "VAR" not in one[1]]
+
+
+def test_no_signature_of_the_release_is_broken():
+    released = json.loads((Path(__file__).parent / "0.1.0/signatures.json").read_text())
+    current = signatures.functions() | signatures.commands()
+    assert [name for name in released if name not in current] == []
+    broken = {name: breaks(old, current[name] or []) for name, old in released.items() if old is not None}
+    assert {name: found for name, found in broken.items() if found} == {}
+
+
+@pytest.mark.parametrize(
+    ("changed", "expected"),
+    [
+        (lambda x, y=1, more=0, *, z=2, other=3: 0, []),
+        (lambda x=0, y=1, z=2: 0, []),
+        (lambda a, y=1, *, z=2: 0, ["x", "a"]),
+        (lambda x, more=0, y=1, *, z=2: 0, ["y"]),
+        (lambda x, *, y=1, z=2: 0, ["y"]),
+        (lambda x, y=5, *, z=2: 0, ["y"]),
+        (lambda x, y=1, *, z: 0, ["z"]),
+        (lambda x, y=1: 0, ["z"]),
+        (lambda x, y=1, *, z=2, needed: 0, ["needed"]),
+    ],
+)
+def test_what_counts_as_a_break(changed, expected):
+    assert breaks(signatures.parameters(lambda x, y=1, *, z=2: 0), signatures.parameters(changed)) == expected
