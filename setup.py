@@ -30,6 +30,8 @@ if platform.machine().lower() in ("x86_64", "amd64"):
 # The kernels promise exact bits, so the compiler may not fuse a multiply with an add.
 FLAGS = ["-O3", "-g0", "-ffp-contract=off", "-fno-math-errno", "-fno-tree-vectorize", "-fno-wrapv"]
 FLAGS += ["-fno-strict-aliasing", "-Wno-psabi", "-Wno-unused-function"]
+# A macro whose header is missing would otherwise build, and fail at import as an undefined symbol.
+FLAGS += ["-Werror=implicit-function-declaration"]
 # These come last, and so can override the others, which CFLAGS cannot.
 EXTRA_FLAGS = shlex.split(os.environ.get("FASTNORM_CFLAGS", ""))
 MACROS = [

@@ -1,9 +1,8 @@
 """Fast CPU kernels for normalization, convolution and resize."""
 
-import importlib
 from typing import Any
 
-from fastnorm import nn
+from fastnorm import _imports, nn
 from fastnorm.graph.compiled import compile
 from fastnorm.operators.functions import (
     add_layer_norm,
@@ -33,6 +32,7 @@ from fastnorm.runtime.threads import get_num_threads, set_num_threads
 from fastnorm.tensor.modes import no_grad
 from fastnorm.tensor.tensor import Tensor
 
+__version__ = "0.2.0"
 __all__ = [
     "PreparedConv2d",
     "Tensor",
@@ -68,5 +68,5 @@ __all__ = [
 def __getattr__(name: str) -> Any:
     # It needs an optional package, so it loads on first use.
     if name == "onnx":
-        return importlib.import_module("fastnorm.onnx")
+        return _imports.load("fastnorm.onnx")
     raise AttributeError(f"module 'fastnorm' has no attribute {name!r}")

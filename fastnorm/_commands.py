@@ -1,12 +1,19 @@
 """The commands that take an ONNX model."""
 
 import argparse
+import os
+import shutil
 import statistics
 import sys
+import tempfile
 import zipfile
 import zlib
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from tokenize import TokenError
+from types import SimpleNamespace
+from typing import BinaryIO
 
 import numpy as np
 
@@ -51,6 +58,29 @@ def _model_and_feed(arguments: argparse.Namespace) -> tuple[Model, dict[str, np.
     return model, _read_inputs(model, arguments.input) if arguments.input else _stand_ins(model)
 
 
+@contextmanager
+def _replacing(path: Path) -> Iterator[BinaryIO]:
+    """A file that takes the place of `path` only once it is whole."""
+    if path.exists() and not path.is_file():  # a pipe or a device has nothing to lose
+        with path.open("wb") as file:
+            yield file
+        return
+    target = Path(os.path.realpath(path))
+    try:
+        if target.exists():
+            target.open("ab").close()  # a rename would pass over a file's write protection
+        with tempfile.TemporaryDirectory(prefix=".fastnorm-", dir=target.parent) as folder:
+            with (draft := Path(folder, target.name)).open("wb") as file:
+                yield file
+                file.flush()
+                os.fsync(file.fileno())
+            if target.exists():
+                shutil.copymode(target, draft)
+            draft.replace(target)
+    except OSError as error:
+        raise OSError(f"cannot write {path}: {error.strerror or error}") from error
+
+
 def run(arguments: argparse.Namespace) -> None:
     (model, feed), path = _model_and_feed(arguments), arguments.output
     by_name = path.suffix.lower() == ".npz"
@@ -59,11 +89,12 @@ def run(arguments: argparse.Namespace) -> None:
     # An .npy file would hold bfloat16 as bytes of no type.
     results = [one.astype(np.float32) if one.dtype.kind == "V" else one for one in model.run(None, feed)]
     if not by_name:
-        with path.open("wb") as file:
-            np.save(file, results[0])
+        with _replacing(path) as file:
+            # Given a real file, NumPy writes through C's buffer, and misses an error in its last flush.
+            np.save(SimpleNamespace(write=file.write), results[0])
         return
     # np.savez would take an output named "file" for its own parameter.
-    with zipfile.ZipFile(path, "w") as archive:
+    with _replacing(path) as file, zipfile.ZipFile(file, "w") as archive:
         for name, result in dict(zip(model.output_names, results)).items():
             with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
                 np.save(member, result)

@@ -22,7 +22,7 @@ from numpy import ndarray
 
 from fastnorm._native._pool import empty
 
-cdef extern from "numpy/ndarraytypes.h":
+cdef extern from "numpy/ndarrayobject.h":
     enum:
         NPY_FLOAT, NPY_DOUBLE
     int PyArray_NDIM(PyArrayObject*)

@@ -6,7 +6,7 @@ import sys
 from collections.abc import Sequence
 from pathlib import Path
 
-from fastnorm import _demo
+from fastnorm import __version__, _demo
 from fastnorm.runtime import runtime_info
 
 _MODEL_COMMANDS = {
@@ -28,6 +28,7 @@ def _on_model(arguments: argparse.Namespace) -> None:
 
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="fastnorm", description="Fast CPU kernels for neural networks.")
+    parser.add_argument("--version", action="version", version=f"%(prog)s {__version__}")
     commands = parser.add_subparsers(required=True, metavar="COMMAND", dest="command")
     commands.add_parser("info", help="print the instruction set and threads in use").set_defaults(run=_info)
     demo = commands.add_parser("demo", help="check and time three kernels beside plain NumPy")

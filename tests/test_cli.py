@@ -1,5 +1,6 @@
 """The `fastnorm` command."""
 
+import importlib.metadata
 import re
 import sys
 import sysconfig
@@ -7,6 +8,8 @@ from pathlib import Path
 
 import pytest
 from processes import output_of, run
+
+import fastnorm as fn
 
 SCRIPT = [str(Path(sysconfig.get_path("scripts"), "fastnorm"))]
 MODULE = [sys.executable, "-m", "fastnorm"]
@@ -27,6 +30,11 @@ def test_demo_prints_the_instruction_set_and_small_errors():
     for name in ("conv2d", "layer_norm", "resize"):
         (line,) = (line for line in output.splitlines() if line.startswith(name))
         assert float(re.search(r"\d(\.\d+)?e[-+]\d+", line)[0]) < 1e-3
+
+
+def test_the_version_is_that_of_the_installed_package():
+    assert output_of(*MODULE, "--version") == f"fastnorm {fn.__version__}"
+    assert importlib.metadata.version("fastnorm") == fn.__version__
 
 
 def test_help_lists_the_commands():

@@ -8,7 +8,7 @@ from fastnorm._native.simd cimport *  # no-cython-lint
 from fastnorm._native._cpu import L2_BYTES, L3_BYTES
 from fastnorm._native._pool import scratch  # no-cython-lint
 
-cdef extern from "numpy/ndarraytypes.h":
+cdef extern from "numpy/ndarrayobject.h":
     ctypedef struct PyArrayObject:
         pass
     void* PyArray_DATA(PyArrayObject*)

@@ -6,6 +6,9 @@ import threading
 from pathlib import Path
 from typing import Any
 
+from fastnorm import _imports
+from fastnorm._imports import threadpoolctl
+
 
 def _capsule_address(capsule: object) -> int:
     name_of = ctypes.PYFUNCTYPE(ctypes.c_char_p, ctypes.py_object)(("PyCapsule_GetName", ctypes.pythonapi))
@@ -13,6 +16,12 @@ def _capsule_address(capsule: object) -> int:
         ("PyCapsule_GetPointer", ctypes.pythonapi)
     )
     return pointer_of(capsule, name_of(capsule))
+
+
+def _set_threads(library: Any, count: int) -> None:
+    # From threadpoolctl 3.8, the first thread to call the public method owns OpenBLAS's count, and the calls
+    # of all others do nothing. A kernel must neither take that ownership nor be ignored.
+    getattr(library, "_real_set_num_threads", library.set_num_threads)(count)
 
 
 class _SingleThreadedSgemm:
@@ -31,18 +40,16 @@ class _SingleThreadedSgemm:
             before=self._lock.acquire, after_in_parent=self._lock.release, after_in_child=self._forget_users
         )
 
-    def _load(self) -> None:
-        from scipy.linalg import cython_blas
-        from threadpoolctl import ThreadpoolController
-
-        libraries = ThreadpoolController().select(user_api="blas").lib_controllers
+    def _load(self, cython_blas: Any) -> None:
+        libraries = threadpoolctl.ThreadpoolController().select(user_api="blas").lib_controllers
         # NumPy's wheels bring a BLAS of their own, which other threads may be using.
         self._libraries = [one for one in libraries if Path(one.filepath).parent.name != "numpy.libs"]
         self._address = _capsule_address(cython_blas.__pyx_capi__["sgemm"])
 
     def _restore(self) -> None:
         for library, count in zip(self._libraries, self._usual_counts):
-            library.set_num_threads(count)
+            if library.num_threads == 1:  # or else another thread has set its own count meanwhile
+                _set_threads(library, count)
 
     def _forget_users(self) -> None:
         if self._users:
@@ -51,13 +58,15 @@ class _SingleThreadedSgemm:
         self._lock.release()
 
     def __enter__(self) -> int:
+        # Outside the lock, which a fork may take before it waits for imports.
+        cython_blas = _imports.load("scipy.linalg.cython_blas")
         with self._lock:
             if not self._address:
-                self._load()
+                self._load(cython_blas)
             if not self._users:
                 self._usual_counts = [library.num_threads for library in self._libraries]
                 for library in self._libraries:
-                    library.set_num_threads(1)
+                    _set_threads(library, 1)
             self._users += 1
         return self._address
 

@@ -26,8 +26,11 @@ cdef struct Product:
     bint accumulates
     Lookahead* lookahead  # may be null
 
-ctypedef void (*Sgemm)(char*, char*, int*, int*, int*, float*, float*, int*, float*, int*, float*,
-                       float*, int*) noexcept nogil
+# BLAS's integers have 32 bits or 64, by its build. It takes them by address, so on a little-endian
+# machine a small 64-bit one is right for both.
+ctypedef long long blas_int
+ctypedef void (*Sgemm)(char*, char*, blas_int*, blas_int*, blas_int*, float*, float*, blas_int*, float*,
+                       blas_int*, float*, float*, blas_int*) noexcept nogil
 
 
 cdef inline void microkernel(int rows, int vectors, int form, const Product* product, idx row,
@@ -121,9 +124,9 @@ cdef inline idx steps_of(const Product* product, idx columns) noexcept nogil:
             * ceil_div(columns, PANEL))
 
 
-cdef void multiply_with_blas(const Product* product, Sgemm sgemm, int left_pitch) noexcept nogil:
+cdef void multiply_with_blas(const Product* product, Sgemm sgemm, blas_int left_pitch) noexcept nogil:
     """The same for float32, evenly spaced rows, no taps and a right factor in one panel."""
-    cdef int rows = product.rows, columns = product.columns, depth
+    cdef blas_int rows = product.rows, columns = product.columns, depth
     cdef float one = 1, keep = 0
     cdef idx first
     for first from 0 <= first < product.depth by product.depth_block:

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
 
+from fastnorm import _imports
 from fastnorm.onnx._table import Context, listed, require, translates, widened
 from fastnorm.operators.base import Operator, float_like, like
 from fastnorm.operators.elementwise import ACTIVATIONS
@@ -43,8 +44,7 @@ def _by_ufunc(ufunc: np.ufunc) -> Callable[..., Any]:
 
 def _erf(x: np.ndarray, out: np.ndarray | None = None) -> np.ndarray:
     # Most models have it only within a GELU, which needs no SciPy.
-    from scipy.special import erf
-
+    erf = _imports.load("scipy.special").erf
     return deliver(erf(x).astype(x.dtype), out)
 
 

@@ -1,11 +1,11 @@
 """Picks the instruction set, and loads its kernel modules on first use."""
 
-import importlib
 import os
 from typing import Any
 
 import numpy as np
 
+from fastnorm import _imports
 from fastnorm._native import _cpu
 
 AVAILABLE = _cpu.INSTRUCTION_SETS
@@ -19,7 +19,7 @@ class _Variants(dict[np.dtype, Any]):
         self._module = module
 
     def __missing__(self, dtype: np.dtype) -> Any:
-        self[dtype] = importlib.import_module(f"fastnorm._variants.{self._module}_{_current}_{dtype.name}")
+        self[dtype] = _imports.load(f"fastnorm._variants.{self._module}_{_current}_{dtype.name}")
         return self[dtype]
 
 

@@ -8,6 +8,8 @@ from numbers import Integral
 from pathlib import Path
 from typing import Any
 
+from fastnorm._imports import threadpoolctl
+
 # Idle threads that spin for long starve NumPy's matmul; ones that never spin are slow to wake.
 _BRIEF_SPIN = {"GOMP_SPINCOUNT": "2000", "KMP_BLOCKTIME": "0"}
 
@@ -23,17 +25,40 @@ def _start_openmp() -> Any:
             del os.environ[name]
 
 
-def _words(path: Path) -> list[str]:
+class _Controller(threadpoolctl.LibController):
+    """Lets ``threadpool_limits`` hold the calling thread's kernels, as it holds other users of OpenMP.
+
+    OpenMP's own count will not do: PyTorch sets it for itself, and ours may be above it.
+    """
+
+    user_api, internal_api = "openmp", "fastnorm"
+    filename_prefixes, check_symbols = ("_team.",), ("PyInit__team",)
+
+    def get_num_threads(self) -> int:
+        return _team.size()
+
+    def set_num_threads(self, num_threads: int) -> None:
+        _team.set_limit(num_threads)
+
+    def get_version(self) -> None:
+        return None
+
+
+def _text(path: Path) -> str:
     try:
-        return path.read_text().split()
+        return os.fsdecode(path.read_bytes())
     except OSError:
-        return []
+        return ""
+
+
+def _words(path: Path) -> list[str]:
+    return _text(path).split()
 
 
 def _cgroup_quotas(root: Path) -> Iterator[float]:
     """The CPU quotas of this process's cgroup and of those above it, in versions 1 and 2."""
     mount = root / "sys/fs/cgroup"
-    groups = [line.split(":", 2) for line in _words(root / "proc/self/cgroup")]
+    groups = [line.split(":", 2) for line in _text(root / "proc/self/cgroup").split("\n")]
     paths = [group[2] for group in groups if len(group) == 3 and {"", "cpu"} & set(group[1].split(","))]
     for path in [Path(path.lstrip("/")) for path in ["", *paths]]:
         for folder in (path, *path.parents):
@@ -69,11 +94,12 @@ def set_num_threads(n: int) -> None:
 
 
 def get_num_threads() -> int:
-    """Return the most threads that a kernel uses."""
+    """Return the most threads that a kernel uses, within any ``threadpool_limits``."""
     return _team.size()
 
 
 _team = _start_openmp()
+threadpoolctl.register(_Controller)
 OPENMP: bool = _team.OPENMP
 set_num_threads(default_count(os.environ, Path("/")))
 # libgomp in a forked child would wait forever for its parent's threads.

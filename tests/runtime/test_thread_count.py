@@ -35,11 +35,13 @@ MACHINES = {
     "v2, more than there are": (version_2("/", {"/": 6400000}), 8),
     "v2, own group": (version_2("/pod", {"/": "max", "/pod": 200000}), 2),
     "v2, tighter parent": (version_2("/pod/app", {"/pod": 200000, "/pod/app": 400000}), 2),
+    "v2, a space in the path": (version_2("/my pod", {"/my pod": 200000, "/my": 100000}), 2),
     "v2, group mounted as the root": (version_2("/docker/abc", {"/": 100000}), 1),
     "v2, unreadable limit": (version_2("/", {"/": "what"}), 8),
     "v1, unlimited": (version_1(-1), 8),
     "v1, one CPU": (version_1(100000), 1),
     "v1, own group": (version_1(200000, "/docker/abc", "cpu/docker/abc"), 2),
+    "v1, a space in the path": (version_1(200000, "/a b:c", "cpu/a b:c"), 2),
     "v1, group mounted as the root": (version_1(300000, "/docker/abc"), 3),
 }
 

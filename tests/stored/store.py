@@ -43,7 +43,8 @@ def model(signature, body, **weights):
 
 
 def models():
-    choice = """y = If<then_branch = a () => (float[] p) { k = Constant<value = float[1] {2}>() p = Mul(x, k) },
+    choice = """y = If<then_branch = a () => (float[] p) {
+            k = Constant<value = float[1] {2}>() p = Mul(x, k) },
         else_branch = b () => (float[] q) { q = Add(x, w) }>(c)"""
     network = """a = Conv<pads=[1,1,1,1]>(x, w) b = Erf(a) c = Resize<mode="linear">(b, "", s)
         d = Cast<to=10>(c) y = Softmax<axis=1>(d)"""
