@@ -4,7 +4,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 # cython-lint calls pycodestyle by name.
 export PATH := $(abspath $(BIN)):$(PATH)
-SOURCES := setup.py pyproject.toml $(wildcard fastnorm/*.pyx fastnorm/*/*.pyx fastnorm/*/*.px[di] fastnorm/*/*.h)
+SOURCES := setup.py pyproject.toml $(shell find fastnorm -name '*.pyx' -o -name '*.pxd' -o -name '*.h')
 
 .PHONY: demo test test-peers lint docs bench sanitize portability packages
 

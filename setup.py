@@ -15,7 +15,7 @@ from setuptools.command.build_ext import build_ext
 from setuptools.errors import CompileError, LinkError
 
 GENERATED = Path("build/generated")
-SUPPORT_MODULES = ["_cpu", "_pool", "_team"]
+SUPPORT_MODULES = [f"_native/system/{name}" for name in ("_cpu", "_pool", "_team", "_launch")]
 KERNEL_MODULES = {
     "_kernels": ["float32", "float64", "float16", "bfloat16"],
     "_convolution": ["float32", "float64", "float16", "bfloat16"],
@@ -29,7 +29,7 @@ if platform.machine().lower() in ("x86_64", "amd64"):
 
 # The kernels promise exact bits, so the compiler may not fuse a multiply with an add.
 FLAGS = ["-O3", "-g0", "-ffp-contract=off", "-fno-math-errno", "-fno-tree-vectorize", "-fno-wrapv"]
-FLAGS += ["-fno-strict-aliasing", "-Wno-psabi", "-Wno-unused-function"]
+FLAGS += ["-fno-strict-aliasing", "-Wno-psabi", "-Wno-unused-function", "-Wno-attributes"]
 # A macro whose header is missing would otherwise build, and fail at import as an undefined symbol.
 FLAGS += ["-Werror=implicit-function-declaration"]
 # These come last, and so can override the others, which CFLAGS cannot.
@@ -56,7 +56,7 @@ def extension(name: str, source: Path, flags: list[str], depends: list[Path]) ->
         include_dirs=["fastnorm/_native", numpy.get_include()],
         define_macros=MACROS,
         extra_compile_args=FLAGS + flags + EXTRA_FLAGS,
-        depends=[path.as_posix() for path in [*depends, *Path("fastnorm/_native").glob("*.h")]],
+        depends=[path.as_posix() for path in [*depends, *Path("fastnorm/_native").rglob("*.h")]],
     )
 
 
@@ -73,10 +73,10 @@ def variant(module: str, isa: str, dtype: str) -> Extension:
 
 def extensions() -> list[Extension]:
     sources = [f"fastnorm/{module}.pyx" for module in KERNEL_MODULES]
-    sources += [f"fastnorm/_native/{module}.pyx" for module in SUPPORT_MODULES]
+    sources += [f"fastnorm/{module}.pyx" for module in SUPPORT_MODULES]
     cythonize(sources, build_dir=str(GENERATED), compiler_directives=DIRECTIVES, quiet=True)
     support = [
-        extension(f"fastnorm._native.{module}", GENERATED / f"fastnorm/_native/{module}.c", [], [])
+        extension(f"fastnorm.{module.replace('/', '.')}", GENERATED / f"fastnorm/{module}.c", [], [])
         for module in SUPPORT_MODULES
     ]
     return support + [

@@ -8,8 +8,8 @@ from functools import partial
 import numpy as np
 
 from fastnorm.operators.prepared import PreparedConv2d
-from fastnorm.ops.layer_norms import layer_norm
-from fastnorm.ops.resize import resize
+from fastnorm.jobs.layer_norms import layer_norm
+from fastnorm.jobs.resize import resize
 from fastnorm.runtime import runtime_info
 
 

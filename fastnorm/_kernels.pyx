@@ -20,7 +20,7 @@ include "_native/pointwise.pxi"
 
 from numpy import ndarray
 
-from fastnorm._native._pool import empty
+from fastnorm._native.system._pool import empty
 
 cdef extern from "numpy/ndarrayobject.h":
     enum:
@@ -29,7 +29,7 @@ cdef extern from "numpy/ndarrayobject.h":
     int PyArray_TYPE(PyArrayObject*)
     bint PyArray_ISCARRAY_RO(PyArrayObject*)
 
-# As in fastnorm.ops._norm_layout.
+# As in fastnorm.jobs.norm_layout.
 cdef enum:
     RUNS, COLUMNS
 

@@ -3,7 +3,7 @@ import pytest
 
 import fastnorm as fn
 from fastnorm import blas
-from fastnorm._native import _pool, _team
+from fastnorm._native.system import _pool, _team
 from fastnorm.runtime import isa
 
 pytest.register_assert_rewrite("arrays", "cases", "processes", "plans", "onnx_peers")

@@ -1,6 +1,6 @@
 # The activations that kernels fuse into their last pass.
 
-# In the order of fastnorm.ops._arguments.ACTIVATIONS.
+# In the order of fastnorm.arrays.arguments.ACTIVATIONS.
 cdef enum:
     IDENTITY, RELU, LEAKY_RELU, SILU, GELU, SIGMOID, GELU_TANH
 

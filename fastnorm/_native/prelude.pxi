@@ -2,11 +2,12 @@
 
 from libc.string cimport memcpy, memset  # no-cython-lint
 
-from fastnorm._native._team cimport Worker, run, team_for  # no-cython-lint
-from fastnorm._native.simd cimport *  # no-cython-lint
+from fastnorm._native.system._team cimport run, team_for
+from fastnorm._native.system.job cimport Worker
+from fastnorm._native.simd.vector cimport *  # no-cython-lint
 
-from fastnorm._native._cpu import L2_BYTES, L3_BYTES
-from fastnorm._native._pool import scratch  # no-cython-lint
+from fastnorm._native.system._cpu import L2_BYTES, L3_BYTES
+from fastnorm._native.system._pool import scratch  # no-cython-lint
 
 cdef extern from "numpy/ndarrayobject.h":
     ctypedef struct PyArrayObject:

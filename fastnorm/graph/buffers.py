@@ -9,7 +9,7 @@ from fastnorm.graph.layouts import Layouts
 from fastnorm.operators.images import AVG_POOL, CONV, CONV_TRANSPOSE, MAX_POOL, RESIZE
 from fastnorm.operators.products import LINEAR
 from fastnorm.operators.shapes import ASSIGN, CONCATENATE, Key, part_keys
-from fastnorm.ops._memory import is_dense
+from fastnorm.arrays.memory import is_dense
 
 # These read and write an image with gaps between its pixels as fast as a dense one.
 _STRIDED = CONV, CONV_TRANSPOSE, RESIZE, MAX_POOL, AVG_POOL, CONCATENATE

@@ -17,8 +17,8 @@ from fastnorm.graph.rules import IDIOMS
 from fastnorm.graph.stablehlo import module_text
 from fastnorm.graph.trace import Trace, Tracer
 from fastnorm.operators.trees import leaves_of, map_leaves
-from fastnorm.ops._arguments import flag, is_real, real_array
-from fastnorm.ops._memory import memory_order
+from fastnorm.arrays.arguments import flag, is_real, real_array
+from fastnorm.arrays.memory import memory_order
 from fastnorm.tensor.modes import Watch, modes, setting
 from fastnorm.tensor.tensor import Tensor, fresh
 

@@ -8,7 +8,7 @@ from weakref import WeakValueDictionary
 import numpy as np
 
 from fastnorm.operators.base import Operator, Options
-from fastnorm.ops._memory import memory_order
+from fastnorm.arrays.memory import memory_order
 
 _SAMPLES = 61
 _arrays: WeakValueDictionary[Hashable, np.ndarray] = WeakValueDictionary()

@@ -7,7 +7,7 @@ from fastnorm.graph.ir import Node, Value
 from fastnorm.graph.layouts import Layouts
 from fastnorm.graph.patterns import scalar
 from fastnorm.graph.trace import describe
-from fastnorm.ops._images import order_of
+from fastnorm.jobs.images import image_order
 
 
 def in_bytes(count: int) -> str:
@@ -49,7 +49,7 @@ class Labels:
     def of(self, node: Node) -> str:
         result = node.results[0]
         notes = list(_options(node))
-        if result.like.ndim == 4 and self._layouts.order(result) == order_of(planar=False):
+        if result.like.ndim == 4 and self._layouts.order(result) == image_order(planar=False):
             notes.append("channels-last")
         if node in self._layouts.views:
             notes.append("view")

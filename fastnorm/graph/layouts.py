@@ -8,9 +8,9 @@ from fastnorm.operators.images import CONV, CONV_TRANSPOSE
 from fastnorm.operators.products import DOT, KERNEL_MATMUL, LINEAR, MATMUL
 from fastnorm.operators.reductions import SOFTMAX
 from fastnorm.operators.shapes import BROADCAST, GATHER, RESHAPE, TRANSPOSE
-from fastnorm.ops._arguments import Shape
-from fastnorm.ops._images import order_of
-from fastnorm.ops._memory import Order, is_dense, memory_order
+from fastnorm.arrays.arguments import Shape
+from fastnorm.jobs.images import image_order
+from fastnorm.arrays.memory import Order, is_dense, memory_order
 
 _IN_C_ORDER = RESHAPE, MATMUL, DOT, KERNEL_MATMUL, LINEAR, GATHER
 # With fewer, a pixel would fill too little of a vector.
@@ -83,7 +83,7 @@ def _pinned_layouts(graph: Graph, nodes: Sequence[Node], usual: Order) -> dict[V
     for node in nodes:
         result = node.results[0]
         if node.operator in _IN_C_ORDER or node.operator is SOFTMAX:
-            pins += [(value, order_of(planar=True)) for value in (*node.operands, result)]
+            pins += [(value, image_order(planar=True)) for value in (*node.operands, result)]
         elif node.operator is not TRANSPOSE and _has_layout(result):
             for value in filter(_has_layout, node.inputs[3:] if _chooses_layout(node) else node.inputs):
                 if value.data is None:
@@ -106,8 +106,8 @@ class Layouts:
             value: dense_strides(value.shape, order) for value, order in zip(graph.inputs, input_orders)
         }
         self.views: set[Node] = set()
-        channels_last = order_of(planar=False)
-        usual = order_of(
+        channels_last = image_order(planar=False)
+        usual = image_order(
             planar=next((order for order in input_orders if len(order) == 4), None) != channels_last
         )
         pinned = _pinned_layouts(graph, nodes, usual)
@@ -118,7 +118,7 @@ class Layouts:
                 self.views.add(node)
                 self._strides[result] = strides
             elif _chooses_layout(node):
-                order = pinned.get(result, order_of(planar=result.shape[1] < _FEWEST_CHANNELS_LAST))
+                order = pinned.get(result, image_order(planar=result.shape[1] < _FEWEST_CHANNELS_LAST))
                 self._strides[result] = dense_strides(result.shape, order)
             else:
                 self._strides.update(
@@ -149,7 +149,7 @@ class Layouts:
             return tuple(sorted(order, key=lambda axis: axis == node.options["axis"]))
         # Strides say nothing of where an axis of length 1 goes, but a kernel's result has its channels last.
         return (
-            order_of(planar=False)
+            image_order(planar=False)
             if rank == 4 and order == (0, 3, 2, 1) and 1 in alike[0].shape[2:]
             else order
         )

@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 from fastnorm.graph.ir import COMMUTATIVE, Value
-from fastnorm.ops._arguments import is_float
+from fastnorm.arrays.arguments import is_float
 
 
 class Bindings(NamedTuple):

@@ -14,7 +14,7 @@ from fastnorm.operators.base import Operator, Options
 from fastnorm.operators.elementwise import CAST
 from fastnorm.operators.operand import Operand
 from fastnorm.operators.shapes import ASSIGN, SLICE, Key
-from fastnorm.ops._arguments import real_array
+from fastnorm.arrays.arguments import real_array
 from fastnorm.tensor.tensor import Tensor
 
 Effect = tuple[Callable[..., None], list[Value]]

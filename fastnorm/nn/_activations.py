@@ -9,7 +9,7 @@ from numpy.lib.array_utils import normalize_axis_index
 from fastnorm.nn._module import Module
 from fastnorm.operators.elementwise import ACTIVATIONS
 from fastnorm.operators.operand import Operand, apply
-from fastnorm.ops._arguments import choice, finite_number, flag, floats, integer
+from fastnorm.arrays.arguments import choice, finite_number, flag, floats, integer
 from fastnorm.tensor.tensor import Tensor
 
 

@@ -7,10 +7,10 @@ import numpy as np
 from fastnorm.nn._module import Module
 from fastnorm.operators import functions
 from fastnorm.operators.operand import Operand
-from fastnorm.ops._arguments import Pair, flag, integer, pair, two_values
-from fastnorm.ops._images import kernel_shape
-from fastnorm.ops.pooling import window_options
-from fastnorm.ops.resize import Scale, stretches
+from fastnorm.arrays.arguments import Pair, flag, integer, pair, two_values
+from fastnorm.jobs.images import kernel_shape
+from fastnorm.jobs.pooling import window_options
+from fastnorm.jobs.resize import Scale, stretches
 
 
 def _refuse(layer: str, name: str, value: Any, *allowed: Any) -> None:

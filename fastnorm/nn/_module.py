@@ -11,7 +11,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from fastnorm.operators.operand import Operand
-from fastnorm.ops._arguments import flag, real_array
+from fastnorm.arrays.arguments import flag, real_array
 from fastnorm.tensor.modes import watched
 from fastnorm.tensor.tensor import Tensor
 

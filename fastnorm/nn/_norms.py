@@ -11,7 +11,7 @@ from fastnorm.nn._module import Module, for_input
 from fastnorm.nn._parameters import filled, parameter_type
 from fastnorm.operators import functions
 from fastnorm.operators.operand import Operand
-from fastnorm.ops._arguments import (
+from fastnorm.arrays.arguments import (
     COMPUTE_TYPES,
     Shape,
     epsilon,
@@ -21,7 +21,7 @@ from fastnorm.ops._arguments import (
     integer,
     momentum_of,
 )
-from fastnorm.ops.batch_norms import update_running_stats
+from fastnorm.jobs.batch_norms import update_running_stats
 from fastnorm.tensor.modes import when_known
 from fastnorm.tensor.tensor import Tensor
 

@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import DTypeLike
 
-from fastnorm.ops._arguments import FLOAT32, Shape, is_float
+from fastnorm.arrays.arguments import FLOAT32, Shape, is_float
 from fastnorm.tensor.tensor import Tensor
 
 

@@ -11,8 +11,8 @@ from fastnorm.operators.functions import conv_options
 from fastnorm.operators.images import CONV
 from fastnorm.operators.operand import Operand, apply
 from fastnorm.operators.products import KERNEL_MATMUL
-from fastnorm.ops._arguments import Pair, choice, flag, float_type, floats, integer, pair
-from fastnorm.ops._convolver import Convolver, geometry_of
+from fastnorm.arrays.arguments import Pair, choice, flag, float_type, floats, integer, pair
+from fastnorm.jobs.convolver import Convolver, geometry_of
 from fastnorm.tensor.modes import modes
 
 _PADDING_MODES = {"zeros": "constant", "reflect": "reflect", "replicate": "edge", "circular": "wrap"}

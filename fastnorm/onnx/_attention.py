@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 
 from fastnorm.onnx._table import Context, require, translates
-from fastnorm.ops._arguments import COMPUTE_TYPES
+from fastnorm.arrays.arguments import COMPUTE_TYPES
 
 
 def _by_head(x: Any, heads: int) -> Any:

@@ -14,8 +14,8 @@ from fastnorm.operators.base import Operator, float_like, like
 from fastnorm.operators.elementwise import ACTIVATIONS
 from fastnorm.operators.operand import apply
 from fastnorm.operators.reductions import extremes
-from fastnorm.ops._arguments import is_float
-from fastnorm.ops._memory import deliver
+from fastnorm.arrays.arguments import is_float
+from fastnorm.arrays.transitional import deliver
 
 _SAME_TYPE = {
     **{

@@ -14,8 +14,8 @@ from fastnorm.graph.plan import Plan
 from fastnorm.graph.trace import Trace, Tracer, ValuesNeeded
 from fastnorm.onnx._file import Contents, Source, Step, read
 from fastnorm.onnx._table import TRANSLATIONS, Context
-from fastnorm.ops._arguments import integer, real_array
-from fastnorm.ops._memory import memory_order
+from fastnorm.arrays.arguments import integer, real_array
+from fastnorm.arrays.memory import memory_order
 
 Feed = dict[str, np.ndarray]
 # An input whose elements decide a shape gets a plan for each of its values, if it is this small.

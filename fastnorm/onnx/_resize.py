@@ -9,8 +9,8 @@ from numpy.lib.array_utils import normalize_axis_tuple
 from fastnorm.onnx._table import Context, listed, require, translates
 from fastnorm.operators.images import RESIZE
 from fastnorm.operators.operand import apply
-from fastnorm.ops._arguments import integer, is_float
-from fastnorm.ops.resize import ROUNDINGS, Stretch
+from fastnorm.arrays.arguments import integer, is_float
+from fastnorm.jobs.resize import ROUNDINGS, Stretch
 
 _MODES = (
     "half_pixel",

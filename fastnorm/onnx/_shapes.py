@@ -11,8 +11,8 @@ from numpy.lib.array_utils import normalize_axis_tuple
 from fastnorm.onnx._table import Context, listed, require, translates
 from fastnorm.operators.base import Operator, like
 from fastnorm.operators.operand import apply
-from fastnorm.ops._arguments import is_real
-from fastnorm.ops._memory import deliver
+from fastnorm.arrays.arguments import is_real
+from fastnorm.arrays.transitional import deliver
 
 
 def element_type(code: int) -> np.dtype | None:

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from fastnorm.ops._arguments import is_float
+from fastnorm.arrays.arguments import is_float
 
 Function = Callable[..., Any]
 

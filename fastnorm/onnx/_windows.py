@@ -9,9 +9,9 @@ from fastnorm.onnx._table import Context, require, translates
 from fastnorm.operators import images
 from fastnorm.operators.base import Operator
 from fastnorm.operators.operand import apply
-from fastnorm.ops._arguments import Pair, integer, pair
-from fastnorm.ops._convolver import Geometry, geometry_of
-from fastnorm.ops.pooling import sweep_of
+from fastnorm.arrays.arguments import Pair, integer, pair
+from fastnorm.jobs.convolver import Geometry, geometry_of
+from fastnorm.jobs.pooling import sweep_of
 
 Numbers = list[int] | None
 _LIMITS: dict[str, Any] = {

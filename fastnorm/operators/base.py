@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import DTypeLike
 
-from fastnorm.ops._arguments import Shape, float_type
+from fastnorm.arrays.arguments import Shape, float_type
 
 Options = dict[str, Any]
 # For each input: its gradient, a function that computes it if it is wanted, or None.
@@ -29,6 +29,8 @@ class Operator:
     Its gradients may have shapes that the inputs were broadcast to.
     ``lower(result, *inputs)`` builds the results from StableHLO values, given the placeholders.
     ``prepare(x, weight, bias)`` gives what `run` takes as ``prepared``, in place of constant weights.
+    ``job(queue, *inputs, out)`` queues the Jobs that write the results, which may have any strides. It
+    answers NotImplemented, before it queues any, for what it leaves to `run`.
     """
 
     name: str
@@ -37,6 +39,7 @@ class Operator:
     gradient: Callable[..., Gradients] | None = None
     lower: Callable[..., Any] | None = None
     prepare: Callable[..., Any] | None = None
+    job: Callable[..., Any] | None = None
     keeps_inputs: bool = False
     keeps_result: bool = False
     is_view: bool = False

@@ -23,8 +23,8 @@ from fastnorm.operators.base import (
     reduced_shape,
 )
 from fastnorm.operators.elementwise import before_activation, lower_activation, widened
-from fastnorm.ops import _norm_layout, batch_norms, group_norms, layer_norms
-from fastnorm.ops._arguments import (
+from fastnorm.jobs import norm_layout as _norm_layout, batch_norms, group_norms, layer_norms
+from fastnorm.arrays.arguments import (
     COMPUTE_TYPES,
     Shape,
     epsilon,
@@ -32,8 +32,8 @@ from fastnorm.ops._arguments import (
     fused_activation,
     shaped,
 )
-from fastnorm.ops._memory import Order
-from fastnorm.ops._normalize import normalize
+from fastnorm.arrays.memory import Order
+from fastnorm.jobs.normalize import normalize
 
 _ACTIVATION = ("activation", "negative_slope")
 

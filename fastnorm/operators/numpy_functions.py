@@ -15,7 +15,7 @@ from fastnorm.operators.elementwise import WHERE
 from fastnorm.operators.products import DOT
 from fastnorm.operators.shapes import BROADCAST, CONCATENATE
 from fastnorm.operators.trees import leaves_of
-from fastnorm.ops._arguments import real_array
+from fastnorm.arrays.arguments import real_array
 
 # Each takes the operand that NumPy asked, and the call's arguments. It may answer NotImplemented.
 FUNCTIONS: dict[Callable[..., Any], Callable[[Any, Any, Any], Any]] = {}

@@ -17,7 +17,7 @@ from fastnorm.operators.indexing import fixed_key, subscript
 from fastnorm.operators.numpy_functions import FUNCTIONS, as_operand, in_c_order
 from fastnorm.operators.products import MATMUL
 from fastnorm.operators.shapes import ASSIGN, RESHAPE, TRANSPOSE
-from fastnorm.ops._arguments import Shape, finite_number, is_float, is_real
+from fastnorm.arrays.arguments import Shape, finite_number, is_float, is_real
 
 Axis = int | tuple[int, ...] | None
 # The shortcuts that NumPy takes for these powers round differently from its power function.

@@ -7,8 +7,8 @@ from numpy.typing import ArrayLike
 from fastnorm.operators.functions import apply_call, conv_options, operands
 from fastnorm.operators.images import CONV
 from fastnorm.operators.operand import leader
-from fastnorm.ops._arguments import Pair
-from fastnorm.ops._convolver import Convolver
+from fastnorm.arrays.arguments import Pair
+from fastnorm.jobs.convolver import Convolver
 
 
 class PreparedConv2d:

@@ -17,9 +17,9 @@ from fastnorm.operators.base import (
     wide,
 )
 from fastnorm.operators.elementwise import widened
-from fastnorm.ops import _pointwise
-from fastnorm.ops._arguments import is_float
-from fastnorm.ops._memory import deliver
+from fastnorm.jobs import pointwise as _pointwise
+from fastnorm.arrays.arguments import is_float
+from fastnorm.arrays.transitional import deliver
 
 Axes = tuple[int, ...]
 

@@ -6,11 +6,11 @@ from typing import Any
 
 import numpy as np
 
-from fastnorm._native._pool import empty
+from fastnorm._native.system._pool import empty
 from fastnorm.operators.base import Gradients, Hlo, Operator, like, placeholder, wide
-from fastnorm.ops._arguments import Shape
-from fastnorm.ops._memory import memory_order
-from fastnorm.ops._pointwise import copy_into
+from fastnorm.arrays.arguments import Shape
+from fastnorm.arrays.memory import memory_order
+from fastnorm.jobs.pointwise import copy_into
 
 Key = tuple[Any, ...]
 

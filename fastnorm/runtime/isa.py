@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from fastnorm import _imports
-from fastnorm._native import _cpu
+from fastnorm._native.system import _cpu
 
 AVAILABLE = _cpu.INSTRUCTION_SETS
 _NAMES = ("baseline", "avx2", "avx512")

@@ -19,7 +19,7 @@ def _start_openmp() -> Any:
     ours = [] if "OMP_WAIT_POLICY" in os.environ else [name for name in _BRIEF_SPIN if name not in os.environ]
     os.environ.update({name: _BRIEF_SPIN[name] for name in ours})
     try:
-        return importlib.import_module("fastnorm._native._team")
+        return importlib.import_module("fastnorm._native.system._team")
     finally:
         for name in ours:
             del os.environ[name]

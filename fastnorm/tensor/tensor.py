@@ -13,7 +13,7 @@ from fastnorm.operators.elementwise import CAST
 from fastnorm.operators.operand import Operand
 from fastnorm.operators.shapes import ASSIGN
 from fastnorm.operators.trees import leaves_of, map_leaves
-from fastnorm.ops._arguments import COMPUTE_TYPES, is_float, is_real, real_array, shaped
+from fastnorm.arrays.arguments import COMPUTE_TYPES, is_float, is_real, real_array, shaped
 from fastnorm.tensor import tape
 from fastnorm.tensor.modes import modes, watched
 from fastnorm.tensor.storage import is_alone, read_only, root

@@ -9,7 +9,7 @@ from arrays import BFLOAT16, FLOAT16, FLOAT32, LAYOUTS, assert_within, each_layo
 from cases import Case, each_isa
 
 import fastnorm as fn
-from fastnorm.ops import _winograd
+from fastnorm.jobs import winograd as _winograd
 
 CASE = Case("conv2d", algorithm="winograd", padding=1)
 

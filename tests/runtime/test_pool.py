@@ -8,7 +8,7 @@ from arrays import FLOAT32, assert_same_bits, normal
 from processes import python
 
 import fastnorm as fn
-from fastnorm._native import _pool
+from fastnorm._native.system import _pool
 
 X = normal((256, 1024))
 
@@ -75,7 +75,7 @@ def test_many_small_buffers():
 def test_the_pool_is_capped(variables, cap):
     source = f"""
         import numpy as np, fastnorm as fn
-        from fastnorm._native import _pool
+        from fastnorm._native.system import _pool
         x = np.ones((2048, 1024), "f")
         results = [fn.layer_norm(x) for _ in range({cap // 8 + 3})]
         del results

@@ -10,7 +10,7 @@ from fastnorm.graph.rules.broadcasts import padded
 from fastnorm.operators.base import reduced_shape
 from fastnorm.operators.elementwise import ACTIVATIONS
 from fastnorm.operators.norms import CHANNEL_NORM
-from fastnorm.ops._arguments import is_float
+from fastnorm.arrays.arguments import is_float
 
 x = Capture("x")
 

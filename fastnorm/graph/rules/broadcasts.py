@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from fastnorm.ops._arguments import Shape
+from fastnorm.arrays.arguments import Shape
 
 
 def padded(shape: Shape, rank: int) -> Shape:

@@ -11,7 +11,7 @@ from fastnorm.graph.rewrite import Match, Rule, require
 from fastnorm.graph.rules.broadcasts import as_parameter, padded, varies_within, varying_axes
 from fastnorm.operators import norms
 from fastnorm.operators.base import Operator, Options, count_over, other_axes, reduced_shape
-from fastnorm.ops._arguments import FLOAT32, FLOAT64, Shape, is_float
+from fastnorm.arrays.arguments import FLOAT32, FLOAT64, Shape, is_float
 
 Axes = tuple[int, ...]
 UNACTIVATED = {"activation": None, "negative_slope": 0.01}

@@ -13,8 +13,8 @@ from fastnorm.operators.base import Options
 from fastnorm.operators.images import AVG_POOL
 from fastnorm.operators.norms import BATCH_NORM
 from fastnorm.operators.products import KERNEL_MATMUL, LINEAR
-from fastnorm.ops._arguments import COMPUTE_TYPES, is_float
-from fastnorm.ops.pooling import sweep_of
+from fastnorm.arrays.arguments import COMPUTE_TYPES, is_float
+from fastnorm.jobs.pooling import sweep_of
 
 _product, _other = op("conv2d linear").named("product"), Capture("other")
 

@@ -1,0 +1,1 @@
+"""What the inner loops of several families share."""

@@ -1,0 +1,47 @@
+# Moving runs of elements between arrays and scratch.
+
+from fastnorm._native.common.counting cimport clamp
+from fastnorm._native.simd.vector cimport LANES, elem, idx, real, vec, vget, vstore, vtranspose, vzero
+from fastnorm._native.system.job cimport Call
+
+
+cdef inline bint worth_streaming(const Call* call, const void* out, idx elements,
+                                 idx run_length) noexcept nogil:
+    """Whether a result, made of runs of `run_length` elements, would leave the cache before it is read."""
+    cdef idx size = sizeof(elem)
+    return elements * size >= min(call.l3_bytes // 2, 32 << 20) and (<idx>out | run_length * size) % 16 == 0
+
+
+cdef inline void fill(real* to, idx count, vec value) noexcept nogil:
+    """Fill scratch, in whole vectors."""
+    cdef idx i
+    for i from 0 <= i < count by LANES:
+        vstore(to + i, value)
+
+
+cdef inline void widen(real* to, const elem* source, idx count) noexcept nogil:
+    """Copy into scratch, in whole vectors."""
+    cdef idx i
+    for i from 0 <= i < count by LANES:
+        vstore(to + i, vget(source + i, count - i))
+
+
+cdef inline void widen_padded(real* to, const elem* row, idx width, idx first, idx count,
+                              vec padding) noexcept nogil:
+    """Copy row[first : first + count] into scratch, with `padding` outside [0, width)."""
+    cdef idx start = clamp(-first, 0, count), stop = clamp(width - first, start, count)
+    fill(to, start, padding)
+    widen(to + start, row + first + start, stop - start)
+    fill(to + stop, count - stop, padding)
+
+
+cdef inline void transpose_square(real* to, idx pitch, const elem* source, idx step, idx channels,
+                                  idx pixels) noexcept nogil:
+    """Copy up to LANES channels of as many pixels into scratch as to[pixel][channel], filling with zeros."""
+    cdef vec square[LANES]
+    cdef idx i
+    for i in range(LANES):
+        square[i] = vget(source + i * step, pixels) if i < channels else vzero()
+    vtranspose(square)
+    for i in range(LANES):
+        vstore(to + i * pitch, square[i])

@@ -1,0 +1,1 @@
+"""The processor, threads and memory, and what a Job is."""

@@ -1,0 +1,1 @@
+"""Validation, dtypes, lengths and memory order."""

@@ -1,0 +1,327 @@
+"""Lengths that are not known until a model runs, as polynomials over its free lengths.
+
+A Length goes wherever an int does. Where its value decides something (a comparison, ``int()``), the
+answer is that of the call at hand, and a guard records that the plan holds only while it stays so.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from numbers import Integral
+from typing import Any, NamedTuple
+
+import numpy as np
+
+# From each product of atoms, which are numbered, to its coefficient.
+Terms = dict[tuple[int, ...], int]
+Frozen = tuple[tuple[tuple[int, ...], int], ...]
+LONGEST = 2**31 - 1
+
+
+class Atom(NamedTuple):
+    """What is no polynomial: a length or an element of an input, a quotient, or a length times a float32."""
+
+    kind: str  # "axis", "element", "quotient" or "scaled"
+    operands: tuple[Any, Any]
+    nominal: int
+    low: float
+    high: float
+
+
+def _sum(a: Terms, b: Terms, factor: int = 1) -> Terms:
+    total = dict(a)
+    for product, coefficient in b.items():
+        if found := total.pop(product, 0) + factor * coefficient:
+            total[product] = found
+    return total
+
+
+def _product(a: Terms, b: Terms) -> Terms:
+    total: Terms = {}
+    for left, coefficient in a.items():
+        total = _sum(total, {tuple(sorted(left + right)): one for right, one in b.items()}, coefficient)
+    return total
+
+
+def _exact_quotient(a: Terms, b: Terms) -> Terms | None:
+    def leading(terms: Terms) -> tuple[int, ...]:
+        return max(terms, key=lambda product: (len(product), product[::-1]))
+
+    quotient, lead = {}, leading(b)
+    while a:
+        rest = list(top := leading(a))
+        if a[top] % b[lead] or any(rest.count(atom) < lead.count(atom) for atom in lead):
+            return None
+        for atom in lead:
+            rest.remove(atom)
+        quotient[tuple(rest)] = factor = a[top] // b[lead]
+        a = _sum(a, _product({tuple(rest): factor}, b), -1)
+    return quotient
+
+
+def _frozen(terms: Terms) -> Frozen:
+    return tuple(sorted(terms.items()))
+
+
+def _evaluated(terms: Terms, value_of: Callable[[int], int]) -> int:
+    return sum(factor * math.prod(map(value_of, product)) for product, factor in terms.items())
+
+
+def _float32_floor(length: int, scale: float) -> int:
+    return math.floor(np.float32(length) * np.float32(scale))
+
+
+class Scope:
+    """The atoms of one plan, their values in the call at hand, and the guards."""
+
+    def __init__(self) -> None:
+        self.atoms: list[Atom] = []
+        self.hints: list[int] = []
+        self.guards: dict[tuple[str, Frozen], None] = {}  # each polynomial is "==", "!=" or ">=" zero
+        self._numbers: dict[tuple[str, Any], int] = {}
+        self._replaced: dict[int, Terms] = {}
+        self._cautious = False
+
+    @contextmanager
+    def cautious(self) -> Iterator[None]:
+        """Within it, lengths are equal only if they always are. An optimization then costs no guard."""
+        before, self._cautious = self._cautious, True
+        try:
+            yield
+        finally:
+            self._cautious = before
+
+    def symbol(self, kind: str, place: tuple[int, int], hint: int, nominal: int) -> Any:
+        """An axis or an element of an input. `place` numbers the two. An axis is never empty."""
+        low = 1 if kind == "axis" else -LONGEST
+        length = self.length(self._atom(Atom(kind, place, nominal, low, LONGEST), hint))
+        terms = {(self._numbers[kind, place],): 1}
+        if low <= hint <= LONGEST:
+            self.guards[">=", _frozen(_sum(terms, {(): -low}))] = None
+            self.guards[">=", _frozen(_sum({(): LONGEST}, terms, -1))] = None
+            return length
+        self.guards["==", _frozen(_sum(terms, {(): hint}, -1))] = None
+        return hint
+
+    def _atom(self, atom: Atom, hint: int) -> Terms:
+        number = self._numbers.setdefault(atom[:2], len(self.atoms))
+        if number == len(self.atoms):
+            self.atoms.append(atom)
+            self.hints.append(hint)
+        return {(number,): 1}
+
+    def _simplified(self, terms: Terms) -> Terms:
+        if not self._replaced or self._replaced.keys().isdisjoint(one for key in terms for one in key):
+            return terms
+        total: Terms = {}
+        for product, factor in terms.items():
+            term: Terms = {(): factor}
+            for atom in product:
+                term = _product(term, self._replaced.get(atom, {(atom,): 1}))
+            total = _sum(total, term)
+        return self._simplified(total)
+
+    def length(self, terms: Terms) -> Any:
+        terms = self._simplified(terms)
+        return Length(self, terms) if any(terms) else terms.get((), 0)
+
+    def hint(self, terms: Terms) -> int:
+        return _evaluated(terms, self.hints.__getitem__)
+
+    def nominal(self, terms: Terms) -> int:
+        return _evaluated(self._simplified(terms), lambda atom: self.atoms[atom].nominal)
+
+    def _bounds(self, terms: Terms) -> tuple[float, float]:
+        low, high = 0.0, 0.0
+        for product, factor in terms.items():
+            ends: list[float] = [factor]
+            for atom in map(self.atoms.__getitem__, product):
+                ends = [end * other for end in (min(ends), max(ends)) for other in (atom.low, atom.high)]
+            low, high = low + min(ends), high + max(ends)
+        return low, high
+
+    def is_zero(self, terms: Terms, insists: bool = False) -> bool:
+        terms = self._simplified(terms)
+        if not any(terms):
+            return not terms
+        key = min(_frozen(terms), _frozen(_sum({}, terms, -1)))
+        if ("==", key) in self.guards:
+            return True
+        if self._cautious and not insists:
+            return False
+        low, high = self._bounds(terms)
+        if not low <= 0 <= high:
+            return False
+        holds = not self.hint(terms)
+        self.guards["==" if holds else "!=", key] = None
+        last = max(atom for product in terms for atom in product)
+        if holds and abs(factor := terms.get((last,), 0)) == 1 == sum(last in product for product in terms):
+            self._replaced[last] = _sum({(last,): 1}, terms, -factor)
+        return holds
+
+    def is_negative(self, terms: Terms) -> bool:
+        terms = self._simplified(terms)
+        low, high = self._bounds(terms)
+        if low >= 0 or high < 0:
+            return high < 0
+        holds = self.hint(terms) < 0
+        self.guards[">=", _frozen(_sum({(): -1}, terms, -1) if holds else terms)] = None
+        return holds
+
+    def quotient(self, a: Terms, b: Terms) -> Terms:
+        a, b = self._simplified(a), self._simplified(b)
+        if self.is_zero(b, insists=True):
+            raise ZeroDivisionError("a length is divided by zero")
+        if (exact := _exact_quotient(a, b)) is not None:
+            return exact
+        if any(b):
+            reach = max(map(abs, self._bounds(a)))
+            low = 0 if min(self._bounds(a)[0], self._bounds(b)[0]) >= 0 else -reach
+            return self._quotient_atom(a, b, low, reach)
+        divisor = b[()]
+        if divisor < 0:
+            a, divisor = _sum({}, a, -1), -divisor
+        whole = {key: one // divisor for key, one in a.items() if not (key and one % divisor) and one // divisor}
+        rest = _sum(a, whole, -divisor)
+        if not any(rest):
+            return whole
+        common = math.gcd(divisor, *(one for key, one in rest.items() if key))
+        rest, divisor = {key: one // common for key, one in rest.items() if one // common}, divisor // common
+        (first, *others) = (key for key in rest if key)
+        inner = self.atoms[first[0]]
+        if not others and len(first) == 1 == rest[first] and inner.kind == "quotient":
+            # (x // m + k) // n is (x + k m) // (m n), so that repeated halvings agree however they are spelled.
+            above, below = map(dict, inner.operands)
+            if not any(below):
+                merged = self.quotient(_sum(above, below, rest.get((), 0)), {(): below[()] * divisor})
+                return _sum(whole, merged)
+        low, high = self._bounds(rest)
+        return _sum(whole, self._quotient_atom(rest, {(): divisor}, low // divisor, high // divisor))
+
+    def _quotient_atom(self, a: Terms, b: Terms, low: float, high: float) -> Terms:
+        atom = Atom("quotient", (_frozen(a), _frozen(b)), self.nominal(a) // (self.nominal(b) or 1), low, high)
+        return self._atom(atom, self.hint(a) // self.hint(b))
+
+    def scaled(self, terms: Terms, scale: float) -> Terms:
+        nominal, high = _float32_floor(self.nominal(terms), scale), 2 * scale * self._bounds(terms)[1]
+        atom = Atom("scaled", (_frozen(terms), scale), nominal, 0, high)
+        return self._atom(atom, _float32_floor(self.hint(terms), scale))
+
+
+def _terms_of(value: Any) -> Terms | None:
+    if type(value) is Length:
+        return value.terms
+    return ({(): int(value)} if value else {}) if type(value) is int or isinstance(value, Integral) else None
+
+
+def _arithmetic(name: str, combine: Callable[[Scope, Terms, Terms], Terms]) -> tuple[Callable[..., Any], ...]:
+    def method(self: Length, other: Any, reflected: bool = False) -> Any:
+        if (terms := _terms_of(other)) is None:
+            return getattr(float(self), f"__{'r' * reflected}{name}__")(other) if _is_float(other) else NotImplemented
+        operands = (terms, self.terms) if reflected else (self.terms, terms)
+        return self.scope.length(combine(self.scope, *operands))
+
+    return method, lambda self, other: method(self, other, True)
+
+
+def _is_float(value: Any) -> bool:
+    return isinstance(value, float)
+
+
+def _ordering(name: str, sign: int, margin: int) -> Callable[..., Any]:
+    def method(self: Length, other: Any) -> Any:
+        if (terms := _terms_of(other)) is None:
+            return getattr(float(self), name)(other) if _is_float(other) else NotImplemented
+        return self.scope.is_negative(_sum({(): -margin} if margin else {}, _sum(self.terms, terms, -1), sign))
+
+    return method
+
+
+class Length:
+    __slots__ = ("scope", "terms")
+    # NumPy's scalars then leave their arithmetic with it to us.
+    __array_priority__ = 100
+
+    def __init__(self, scope: Scope, terms: Terms) -> None:
+        self.scope, self.terms = scope, terms
+
+    __add__, __radd__ = _arithmetic("add", lambda _, a, b: _sum(a, b))
+    __sub__, __rsub__ = _arithmetic("sub", lambda _, a, b: _sum(a, b, -1))
+    __mul__, __rmul__ = _arithmetic("mul", lambda _, a, b: _product(a, b))
+    __floordiv__, __rfloordiv__ = _arithmetic("floordiv", Scope.quotient)
+    __mod__, __rmod__ = _arithmetic("mod", lambda scope, a, b: _sum(a, _product(scope.quotient(a, b), b), -1))
+    __lt__, __le__ = _ordering("__lt__", 1, 0), _ordering("__le__", 1, 1)
+    __gt__, __ge__ = _ordering("__gt__", -1, 0), _ordering("__ge__", -1, 1)
+
+    def __neg__(self) -> Any:
+        return 0 - self
+
+    def __abs__(self) -> Any:
+        return -self if self < 0 else self
+
+    def __divmod__(self, other: Any) -> tuple[Any, Any]:
+        return self // other, self % other
+
+    def __truediv__(self, other: Any) -> Any:
+        return int(self) / other
+
+    def __rtruediv__(self, other: Any) -> Any:
+        return other / int(self)
+
+    def __pow__(self, other: Any) -> Any:
+        return int(self) ** other
+
+    def __eq__(self, other: object) -> bool:
+        if self is other:
+            return True
+        if (terms := _terms_of(other)) is None:
+            return int(self) == other if _is_float(other) else NotImplemented
+        return self.terms == terms or self.scope.is_zero(_sum(self.terms, terms, -1))
+
+    def __bool__(self) -> bool:
+        return not self.scope.is_zero(self.terms, insists=True)
+
+    def __hash__(self) -> int:
+        return hash(frozenset(self.terms.items()))
+
+    def __index__(self) -> int:
+        """The plan is then for this value alone."""
+        value = self.scope.hint(self.terms)
+        same(self, value)
+        return value
+
+    def __float__(self) -> float:
+        return float(int(self))
+
+    def __array__(self, dtype: Any = None, copy: Any = None) -> np.ndarray:
+        return np.array(int(self), dtype)
+
+    def __repr__(self) -> str:
+        return str(self.scope.hint(self.terms))
+
+
+def is_free(*lengths: Any) -> bool:
+    return Length in map(type, lengths)
+
+
+def same(a: Any, b: Any) -> bool:
+    """``a == b`` for the call at hand, even in a cautious scope."""
+    difference = a - b
+    return not difference
+
+
+def nominal(length: Any) -> int:
+    """A typical value, to choose between ways that are all right. It does not follow the call at hand."""
+    return length.scope.nominal(length.terms) if type(length) is Length else length
+
+
+def scaled(length: Any, scale: float) -> Any:
+    """The floor of the product in float32, which is how resizing by a scale counts."""
+    if type(length) is not Length:
+        return _float32_floor(length, scale)
+    above, below = float(scale).as_integer_ratio()
+    if above <= 64 and length <= 1 << 18:  # then the product is exact
+        return length * above // below
+    return length.scope.length(length.scope.scaled(length.terms, scale))

@@ -1,0 +1,181 @@
+"""Batch and channel norm: one mean, spread, weight and bias for each channel."""
+
+import sys
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from fastnorm.arrays.arguments import (
+    COMPUTE_TYPES,
+    epsilon,
+    flag,
+    floats,
+    fused_activation,
+    integer,
+    momentum_of,
+    shaped,
+)
+from fastnorm.jobs.norm_layout import by_channel, channel_count
+from fastnorm.jobs.normalize import differentiate, normalize, required
+
+
+class BatchNormResult(NamedTuple):
+    output: np.ndarray
+    mean: np.ndarray
+    var: np.ndarray
+
+
+def channel_norm(
+    x: ArrayLike,
+    mean: ArrayLike,
+    divisor: ArrayLike,
+    weight: ArrayLike,
+    bias: ArrayLike,
+    *,
+    channel_axis: int = 1,
+    activation: str | None = None,
+    negative_slope: float = 0.01,
+    out: np.ndarray | None = None,
+) -> np.ndarray:
+    """Return ``(x - mean[c]) / divisor[c] * weight[c] + bias[c]``, bit for bit as NumPy gives it.
+
+    Examples
+    --------
+    >>> x = np.float32([[1, 2], [5, 8]])
+    >>> fn.channel_norm(x, [3, 4], [2, 2], [1, 1], [0, 0], activation="relu", out=x)
+    array([[0., 0.],
+           [1., 2.]], dtype=float32)
+    """
+    name = "channel_norm"
+    x, fused = floats(name, "x", x), fused_activation(name, activation, negative_slope)
+    layout = by_channel(name, x, channel_axis, sums=False)
+    mean, divisor = required(name, "mean", mean, layout), required(name, "divisor", divisor, layout)
+    weight, bias = required(name, "weight", weight, layout), required(name, "bias", bias, layout)
+    return normalize(
+        name,
+        layout,
+        x,
+        weight,
+        bias,
+        0.0,
+        out,
+        activation=fused,
+        mean=mean,
+        var=divisor,
+        given=True,
+        divides=True,
+    )
+
+
+def batch_norm(
+    x: ArrayLike,
+    mean: ArrayLike,
+    var: ArrayLike,
+    weight: ArrayLike | None = None,
+    bias: ArrayLike | None = None,
+    *,
+    eps: float = 1e-5,
+    channel_axis: int = 1,
+    activation: str | None = None,
+    negative_slope: float = 0.01,
+    out: np.ndarray | None = None,
+) -> np.ndarray:
+    """Return ``(x - mean[c]) / sqrt(var[c] + eps) * weight[c] + bias[c]``. `x` has rank 2 or more."""
+    name = "batch_norm"
+    x, fused = floats(name, "x", x), fused_activation(name, activation, negative_slope)
+    layout, eps = by_channel(name, x, channel_axis, sums=False), epsilon(name, eps, zero_allowed=False)
+    mean, var = required(name, "mean", mean, layout), required(name, "var", var, layout)
+    return normalize(
+        name, layout, x, weight, bias, eps, out, activation=fused, mean=mean, var=var, given=True
+    )
+
+
+def batch_norm_train(
+    x: ArrayLike,
+    weight: ArrayLike | None = None,
+    bias: ArrayLike | None = None,
+    *,
+    eps: float = 1e-5,
+    channel_axis: int = 1,
+    activation: str | None = None,
+    negative_slope: float = 0.01,
+    out: np.ndarray | None = None,
+) -> BatchNormResult:
+    """Normalize each channel by the batch's own statistics.
+
+    Returns
+    -------
+    output, mean, var
+        A named tuple. `var` is the population variance. Both statistics are float32, or float64
+        for float64 input.
+
+    Examples
+    --------
+    >>> result = fn.batch_norm_train(np.float32([[1], [2], [3], [4]]))
+    >>> result.mean, result.var
+    (array([2.5], dtype=float32), array([1.25], dtype=float32))
+    """
+    name = "batch_norm_train"
+    x, fused = floats(name, "x", x), fused_activation(name, activation, negative_slope)
+    channel_count(name, x.shape, channel_axis)
+    layout, eps = by_channel(name, x, channel_axis, sums=True), epsilon(name, eps, zero_allowed=False)
+    mean, var = np.empty(layout.weight_shape, layout.compute), np.empty(layout.weight_shape, layout.compute)
+    output = normalize(name, layout, x, weight, bias, eps, out, activation=fused, mean=mean, var=var)
+    return BatchNormResult(output, mean, var)
+
+
+def update_running_stats(
+    running_mean: ArrayLike,
+    running_var: ArrayLike,
+    mean: ArrayLike,
+    var: ArrayLike,
+    *,
+    momentum: float = 0.1,
+    count: int | None = None,
+) -> tuple[np.ndarray, np.ndarray]:
+    """Return the new running ``(mean, var)``: ``(1 - momentum) * old + momentum * new``.
+
+    With `count`, the number of values in a channel, `var` is first made unbiased, as in PyTorch.
+
+    Examples
+    --------
+    >>> fn.update_running_stats([0.0], [1.0], [2.5], [1.25], count=4)
+    (array([0.25]), array([1.06666667]))
+    """
+    name = "update_running_stats"
+    running_mean, momentum = floats(name, "running_mean", running_mean), momentum_of(name, momentum)
+    shape, dtype = running_mean.shape, COMPUTE_TYPES[running_mean.dtype]
+    running_var = shaped(name, "running_var", running_var, shape)
+    mean, var = shaped(name, "mean", mean, shape), shaped(name, "var", var, shape)
+    correction = 1.0 if count is None else count / (integer(name, "count", count, 2, sys.maxsize) - 1)
+
+    def blend(old: np.ndarray, new: np.ndarray, factor: float) -> np.ndarray:
+        return ((1 - momentum) * old.astype(float) + momentum * factor * new.astype(float)).astype(dtype)
+
+    return blend(running_mean, mean, 1.0), blend(running_var, var, correction)
+
+
+def batch_norm_backward(
+    grad: ArrayLike,
+    x: ArrayLike,
+    mean: ArrayLike,
+    var: ArrayLike,
+    weight: ArrayLike | None = None,
+    *,
+    eps: float = 1e-5,
+    training: bool = True,
+    channel_axis: int = 1,
+) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """Return ``(dx, dweight, dbias)`` for batch norm without an activation.
+
+    With `training`, `mean` and `var` are those that :func:`batch_norm_train` returned, and `dx`
+    includes their dependence on `x`. Otherwise they are constants, as in :func:`batch_norm`.
+    """
+    name = "batch_norm_backward"
+    x, training = floats(name, "x", x), flag(name, "training", training)
+    if training:
+        channel_count(name, x.shape, channel_axis)
+    layout, eps = by_channel(name, x, channel_axis, sums=True), epsilon(name, eps, zero_allowed=False)
+    mean, var = required(name, "mean", mean, layout), required(name, "var", var, layout)
+    return differentiate(name, layout, grad, x, weight, eps, mean=mean, var=var, frozen=not training)

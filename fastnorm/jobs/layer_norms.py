@@ -1,0 +1,110 @@
+"""Layer and RMS norm: statistics over chosen axes, and a weight for each element of those axes."""
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from fastnorm.arrays.arguments import epsilon, floats
+from fastnorm.jobs.norm_layout import over_axes
+from fastnorm.jobs.normalize import add_and_normalize, differentiate, normalize
+from fastnorm.runtime.isa import kernels
+
+Axes = int | tuple[int, ...]
+
+
+def layer_norm(
+    x: ArrayLike,
+    weight: ArrayLike | None = None,
+    bias: ArrayLike | None = None,
+    *,
+    axis: Axes = -1,
+    eps: float = 1e-5,
+    out: np.ndarray | None = None,
+) -> np.ndarray:
+    """Return ``(x - mean) / sqrt(var + eps) * weight + bias``, with the statistics taken over `axis`.
+
+    `weight` and `bias` have the shape of the normalized axes, in ascending order.
+
+    Examples
+    --------
+    >>> fn.layer_norm(np.float32([1e20, -1e20, 1e20, -1e20])).round(4)
+    array([ 1., -1.,  1., -1.], dtype=float32)
+    """
+    name = "layer_norm"
+    x = floats(name, "x", x)
+    if (
+        out is None
+        and (result := kernels[x.dtype].normalize_plain_rows(x, weight, bias, axis, eps, True)) is not None
+    ):
+        return result
+    return normalize(name, over_axes(name, x, axis), x, weight, bias, epsilon(name, eps), out)
+
+
+def rms_norm(
+    x: ArrayLike,
+    weight: ArrayLike | None = None,
+    *,
+    axis: Axes = -1,
+    eps: float = 1e-5,
+    out: np.ndarray | None = None,
+) -> np.ndarray:
+    """Return ``x / sqrt(mean(x ** 2) + eps) * weight``, with the mean taken over `axis`.
+
+    Examples
+    --------
+    >>> fn.rms_norm(np.float16([300, -300]))
+    array([ 1., -1.], dtype=float16)
+    """
+    name = "rms_norm"
+    x = floats(name, "x", x)
+    if (
+        out is None
+        and (result := kernels[x.dtype].normalize_plain_rows(x, weight, None, axis, eps, False)) is not None
+    ):
+        return result
+    return normalize(name, over_axes(name, x, axis), x, weight, None, epsilon(name, eps), out, False)
+
+
+def add_layer_norm(
+    x: ArrayLike,
+    residual: ArrayLike,
+    weight: ArrayLike | None = None,
+    bias: ArrayLike | None = None,
+    *,
+    axis: Axes = -1,
+    eps: float = 1e-5,
+) -> tuple[np.ndarray, np.ndarray]:
+    """Return ``(layer_norm(x + residual), x + residual)`` in one pass. `residual` has the shape of `x`."""
+    name = "add_layer_norm"
+    x = floats(name, "x", x)
+    return add_and_normalize(
+        name, over_axes(name, x, axis), x, residual, weight, bias, epsilon(name, eps), True
+    )
+
+
+def add_rms_norm(
+    x: ArrayLike, residual: ArrayLike, weight: ArrayLike | None = None, *, axis: Axes = -1, eps: float = 1e-5
+) -> tuple[np.ndarray, np.ndarray]:
+    """Return ``(rms_norm(x + residual), x + residual)`` in one pass. `residual` has the shape of `x`."""
+    name = "add_rms_norm"
+    x = floats(name, "x", x)
+    return add_and_normalize(
+        name, over_axes(name, x, axis), x, residual, weight, None, epsilon(name, eps), False
+    )
+
+
+def layer_norm_backward(
+    grad: ArrayLike, x: ArrayLike, weight: ArrayLike | None = None, *, axis: Axes = -1, eps: float = 1e-5
+) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """Return ``(dx, dweight, dbias)``, given the gradient `grad` of :func:`layer_norm`'s result."""
+    name = "layer_norm_backward"
+    x = floats(name, "x", x)
+    return differentiate(name, over_axes(name, x, axis), grad, x, weight, epsilon(name, eps))
+
+
+def rms_norm_backward(
+    grad: ArrayLike, x: ArrayLike, weight: ArrayLike | None = None, *, axis: Axes = -1, eps: float = 1e-5
+) -> tuple[np.ndarray, np.ndarray]:
+    """Return ``(dx, dweight)``, given the gradient `grad` of :func:`rms_norm`'s result."""
+    name = "rms_norm_backward"
+    x = floats(name, "x", x)
+    return differentiate(name, over_axes(name, x, axis), grad, x, weight, epsilon(name, eps), False)[:2]

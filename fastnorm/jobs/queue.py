@@ -1,0 +1,50 @@
+"""Where Jobs go. The code that makes them is the same for an eager call and for a plan."""
+
+from collections.abc import Sequence
+from contextlib import AbstractContextManager
+from typing import Any, NamedTuple, Protocol
+
+import numpy as np
+
+from fastnorm._native.system import _launch, _pool
+from fastnorm.arrays.arguments import Shape
+from fastnorm.arrays.memory import Order
+
+# A NumPy array or, in a plan, a Region. There a NumPy array is a constant.
+Array = Any
+
+
+class Epilogue(NamedTuple):
+    """A program that a Job runs over each piece of its result, while that is still in the cache."""
+
+    program: np.ndarray
+    operands: Sequence[Array]  # broadcast to the result's shape; none shares its memory
+
+
+class Queue(Protocol):
+    def empty(self, shape: Shape, dtype: np.dtype, order: Order | None = None) -> Array: ...
+
+    def launch(
+        self,
+        kernel: int,
+        arrays: Sequence[Array | None],
+        numbers: Sequence[int] = (),
+        reals: Sequence[float] = (),
+        program: np.ndarray | None = None,
+    ) -> None: ...
+
+    def within(self, context: AbstractContextManager[Any]) -> AbstractContextManager[Any]:
+        """For a context that the Jobs launched inside it must run in."""
+
+
+class _Now:
+    """Runs each Job as it comes."""
+
+    empty = staticmethod(_pool.empty)
+    launch = staticmethod(_launch.launch)
+
+    def within(self, context: AbstractContextManager[Any]) -> AbstractContextManager[Any]:
+        return context
+
+
+NOW: Queue = _Now()

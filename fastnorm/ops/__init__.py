@@ -1,1 +1,0 @@
-"""Functions on NumPy arrays. Each validates, plans, allocates and calls a kernel."""
