@@ -16,6 +16,7 @@ from setuptools.errors import CompileError, LinkError
 
 GENERATED = Path("build/generated")
 SUPPORT_MODULES = [f"_native/system/{name}" for name in ("_cpu", "_pool", "_team", "_launch")]
+SUPPORT_MODULES += ["jobs/_runner"]
 KERNEL_MODULES = {
     "_kernels": ["float32", "float64", "float16", "bfloat16"],
     "_convolution": ["float32", "float64", "float16", "bfloat16"],

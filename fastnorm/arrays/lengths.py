@@ -255,6 +255,9 @@ class Length:
     __lt__, __le__ = _ordering("__lt__", 1, 0), _ordering("__le__", 1, 1)
     __gt__, __ge__ = _ordering("__gt__", -1, 0), _ordering("__ge__", -1, 1)
 
+    def frozen(self) -> Frozen:
+        return _frozen(self.terms)
+
     def __neg__(self) -> Any:
         return 0 - self
 

@@ -151,11 +151,15 @@ cdef void drain(Round* round, int thread) noexcept nogil:
     round.shares[thread].busy += now() - began
 
 
+cdef inline Py_ssize_t grain_for(Py_ssize_t count, Py_ssize_t wanted, int team) noexcept nogil:
+    return max(1, min(wanted, count // team // 4), count // (team * 64))
+
+
 cdef void deal(Round* round, Worker worker, void* arguments, Py_ssize_t count, Py_ssize_t grain,
                int team) noexcept nogil:
     cdef int thread
     round.worker, round.arguments, round.team, round.mode = worker, arguments, team, float_mode()
-    round.grain = max(1, min(grain, count // team), count // (team * 64))
+    round.grain = grain_for(count, grain, team)
     for thread in range(team):
         round.shares[thread].next = count * thread // team
         round.shares[thread].stop = count * (thread + 1) // team
@@ -244,22 +248,62 @@ cdef Py_ssize_t scratch_bytes(const Job* job) noexcept nogil:
     return in_lines(job.shared_bytes) + job.team * in_lines(job.thread_bytes)
 
 
+cdef inline unsigned long start_job(Job* job, char* scratch, bint* out_of_range) noexcept nogil:
+    """Returns the floating-point mode to go back to."""
+    cdef unsigned long mode = float_mode() if job.flushes else 0
+    (<Scratch*>job.arguments)[0] = Scratch(scratch, scratch + in_lines(job.shared_bytes),
+                                           in_lines(job.thread_bytes), job.team, out_of_range)
+    if job.flushes:
+        set_float_mode(mode | FLUSHING)
+    return mode
+
+
 cdef bint perform(Job* job, char* scratch) noexcept nogil:
     """Run a bound Job, alone unless within `with_team`. Returns False if an index was out of range."""
     cdef bint out_of_range = False
-    cdef unsigned long mode = float_mode() if job.flushes else 0
+    cdef unsigned long mode = start_job(job, scratch, &out_of_range)
     cdef const Phase* phase
     cdef int number
-    (<Scratch*>job.arguments)[0] = Scratch(scratch, scratch + in_lines(job.shared_bytes),
-                                           in_lines(job.thread_bytes), job.team, &out_of_range)
-    if job.flushes:
-        set_float_mode(mode | FLUSHING)
     for number in range(job.phase_count):
         phase = &job.phases[number]
         run(phase.worker, job.arguments, phase.tasks, phase.grain, job.team)
     if job.flushes:
         set_float_mode(mode)
     return not out_of_range
+
+
+cdef double rehearse_phase(const Phase* phase, void* arguments, int team) noexcept nogil:
+    cdef double loads[MOST_THREADS]
+    cdef double began, longest = 0
+    cdef Py_ssize_t grain = grain_for(phase.tasks, phase.grain, team), start
+    cdef int thread, idlest
+    for thread in range(team):
+        loads[thread] = 0
+    for start from 0 <= start < phase.tasks by grain:
+        idlest = 0
+        for thread in range(team):
+            idlest = thread if loads[thread] < loads[idlest] else idlest
+        began = now()
+        phase.worker(arguments, start, min(start + grain, phase.tasks), 0)
+        loads[idlest] += now() - began
+        longest = max(longest, loads[idlest])
+    return longest
+
+
+cdef double rehearse(Job* job, char* scratch) noexcept nogil:
+    """Run it alone, and return the seconds that its team would take if each task were as quick."""
+    cdef bint out_of_range = False
+    cdef unsigned long mode = start_job(job, scratch, &out_of_range)
+    cdef double seconds = 0, last = 0
+    cdef int number
+    for number in range(job.phase_count):
+        seconds += last
+        last = rehearse_phase(&job.phases[number], job.arguments, job.team)
+    if job.flushes:
+        set_float_mode(mode)
+    if job.inner_tasks:
+        last *= <double>((job.inner_tasks + job.team - 1) // job.team) / job.inner_tasks
+    return seconds + last
 
 
 def set_adapting(bint enabled):

@@ -1,0 +1,203 @@
+"""The queue of a plan: it writes down Jobs on Regions, and how long each buffer lives."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from fastnorm._native.system._launch import MOST_AXES, MOST_NUMBERS, MOST_VIEWS, element_type
+from fastnorm.arrays.arguments import Shape
+from fastnorm.arrays.lengths import Scope
+from fastnorm.arrays.memory import Order, dense_strides
+from fastnorm.arrays.region import Region, as_region
+from fastnorm.jobs._runner import KINDS, Routine, write_numbers
+from fastnorm.jobs.queue import Array
+from fastnorm.jobs.tape import Tape, table
+
+# Takes the arrays and the numbers of a step.
+Function = Callable[[list[Any], list[int]], None]
+
+
+@dataclass(eq=False, slots=True)
+class Buffer:
+    size: Any
+    in_arena: bool = True  # or else it is an input's or an output's
+    first: int | None = None  # the steps that use it
+    last: int = 0
+
+
+class Source(NamedTuple):
+    """What steps are recorded for: its number, and how it restates their errors."""
+
+    number: int
+    restate: Callable[[Exception], Exception] | None = None
+
+
+@dataclass(slots=True)
+class Step:
+    kind: str
+    target: Any
+    arrays: Sequence[Region | None]
+    numbers: Sequence[Any]
+    source: Source
+    reals: Sequence[float] = ()
+    program: np.ndarray | None = None
+
+
+class Recorder:
+    def __init__(self, scope: Scope) -> None:
+        self._scope = scope
+        self.source = Source(0)
+        self.steps: list[Step] = []
+        self.contexts: list[AbstractContextManager[Any]] = []
+        self._in_loop = False
+
+    def input(self, shape: Shape, dtype: np.dtype, strides: Shape) -> Region:
+        return Region(shape, dtype, strides, Buffer(None, in_arena=False))
+
+    def empty(self, shape: Shape, dtype: np.dtype, order: Order | None = None) -> Region:
+        region = Region(tuple(shape), dtype, dense_strides(shape, dtype.itemsize, order))
+        region.buffer = Buffer(region.nbytes)
+        return region
+
+    def launch(
+        self,
+        kernel: int,
+        arrays: Sequence[Array | None],
+        numbers: Sequence[int] = (),
+        reals: Sequence[float] = (),
+        program: np.ndarray | None = None,
+    ) -> None:
+        # The runner has no room for more.
+        assert len(arrays) <= MOST_VIEWS and len(numbers) <= MOST_NUMBERS
+        assert all(one is None or one.ndim <= MOST_AXES for one in arrays)
+        step = self._add("kernel", kernel, arrays, numbers)
+        step.reals, step.program = reals, program
+
+    def call(self, function: Function, arrays: Sequence[Array | None], numbers: Sequence[int] = ()) -> None:
+        """A step in Python."""
+        self._add("python", function, arrays, numbers)
+
+    def numbers(self, numbers: Sequence[int]) -> Region:
+        """A vector of int64 that holds these lengths."""
+        vector = self.empty((len(numbers),), np.dtype(np.int64))
+        for start in range(0, len(numbers), MOST_NUMBERS):
+            self.launch(write_numbers, [vector[start:]], numbers[start : start + MOST_NUMBERS])
+        return vector
+
+    @contextmanager
+    def within(self, context: AbstractContextManager[Any]) -> Iterator[Any]:
+        self.contexts += [context] * (context not in self.contexts)
+        with context as found:
+            yield found
+
+    def choose(self, condition: Region, if_true: Callable[[], None], if_false: Callable[[], None]) -> None:
+        """Record both; a run takes the steps of one."""
+        test = self._add("skip unless", None, [condition], ())
+        if_true()
+        skip = self._add("skip", None, (), ())
+        test.target = len(self.steps)
+        if_false()
+        skip.target = len(self.steps)
+
+    @contextmanager
+    def loop(self, turns: int) -> Iterator[None]:
+        """The steps inside are taken `turns` times."""
+        assert not self._in_loop, "a Region advances with one loop only"
+        head, start, self._in_loop = self._add("loop", None, (), [turns]), len(self.steps), True
+        yield
+        self._add("loop end", start, (), ())
+        head.target, self._in_loop = len(self.steps), False
+        for buffer in (one.buffer for step in self.steps[start:] for one in step.arrays if one is not None):
+            if isinstance(buffer, Buffer) and (buffer.first or 0) < start:
+                buffer.last = head.target - 1
+
+    def keep(self, region: Region) -> None:
+        """Start its life now, so that it outlasts each turn of the next loop."""
+        self._add("skip", len(self.steps) + 1, [region], ())
+
+    def _add(self, kind: str, target: Any, arrays: Sequence[Array | None], numbers: Sequence[Any]) -> Step:
+        regions = [None if one is None else as_region(one) for one in arrays]
+        for buffer in (one.buffer for one in regions if one is not None):
+            if isinstance(buffer, Buffer):
+                buffer.last = len(self.steps)
+                buffer.first = buffer.last if buffer.first is None else buffer.first
+        self.steps.append(Step(kind, target, regions, numbers, self.source))
+        return self.steps[-1]
+
+    def finish(self, inputs: Sequence[Region], outputs: Sequence[Region]) -> Routine:
+        """Each output must fill a buffer that is its own."""
+        for output in outputs:
+            output.buffer.in_arena = False
+        return _Assembly(self._scope).routine(self.steps, inputs, outputs)
+
+
+class _Assembly:
+    """Writes the tables that walk.pxd reads."""
+
+    def __init__(self, scope: Scope) -> None:
+        self._tape = Tape(scope)
+        self._places: dict[int, int] = {id(None): 0}
+        self._buffers: list[Any] = [None]
+
+    def _operand(self, region: Region | None) -> list[int]:
+        register = self._tape.register
+        if region is None:
+            return [0, register(0), register(0), 0, 0, 0]
+        place = self._places.setdefault(id(region.buffer), len(self._buffers))
+        if place == len(self._buffers):
+            self._buffers.append(region.buffer)
+        words = [place, register(region.offset), register(region.advance), element_type(region.dtype)]
+        words += region.itemsize.bit_length() - 1, region.ndim
+        for length, stride in zip(region.shape, region.strides):
+            words += register(length), register(stride)
+        return words
+
+    def _events(self) -> list[tuple[int, int, bool]]:
+        events = sorted(
+            (buffer.last if ends else buffer.first or 0, ends, place)
+            for place, buffer in enumerate(self._buffers)
+            if isinstance(buffer, Buffer) and buffer.in_arena
+            for ends in (False, True)
+        )
+        return [(place, self._tape.register(self._buffers[place].size), ends) for _, ends, place in events]
+
+    def routine(self, steps: Sequence[Step], inputs: Sequence[Region], outputs: Sequence[Region]) -> Routine:
+        tape, rows, functions = self._tape, [], []
+        code: list[int] = []
+        reals: list[float] = []
+        tape.add_guards()
+        ports = [word for region in (*inputs, *outputs) for word in self._operand(region)]
+        for step in steps:
+            target, program = step.target, 0 if step.program is None else step.program.ctypes.data
+            if step.kind == "python":
+                target = len(functions)
+                functions.append((step.target, [None if one is None else one.dtype for one in step.arrays]))
+            sizes = len(reals), len(code), len(step.arrays), len(step.numbers)
+            rows.append((KINDS[step.kind], target, program, *sizes))
+            for region in step.arrays:
+                code += self._operand(region)
+            code += map(tape.register, step.numbers)
+            reals += step.reals
+        events = self._events()
+        constants = [one if isinstance(one, np.ndarray) else None for one in self._buffers]
+        return Routine(
+            registers=table(tape.values, 1),
+            symbols=table(tape.symbols, 4),
+            tape=table(tape.rows, 4),
+            addresses=np.array([0 if one is None else one.ctypes.data for one in constants], np.uintp),
+            events=table(events, 3),
+            ports=table(ports, 1),
+            steps=table(rows, 7),
+            code=table(code, 1),
+            reals=np.array(reals, np.float64),
+            input_types=tuple(one.dtype for one in inputs),
+            output_types=tuple(one.dtype for one in outputs),
+            functions=functions,
+            origins=[step.source.restate for step in steps],
+            kept=(constants, [step.program for step in steps]),
+        )

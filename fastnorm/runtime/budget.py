@@ -1,0 +1,52 @@
+"""The one count of the memory that a model takes, against its ``memory_limit``."""
+
+import weakref
+
+import numpy as np
+
+# The limit leaves out the weights, in all the forms that they are folded and packed into.
+_FORMS_OF_WEIGHTS = 10
+
+
+def in_bytes(count: float) -> str:
+    for unit, size in (("GiB", 1 << 30), ("MiB", 1 << 20), ("KiB", 1 << 10)):
+        if count >= size:
+            return f"{count / size:.1f} {unit}"
+    return f"{count:.0f} bytes"
+
+
+class Budget:
+    """What has been prepared counts for as long as it lives. Each run may use the rest."""
+
+    def __init__(self, limit: int, weight_bytes: int = 0) -> None:
+        self.limit, self._allowance = limit, _FORMS_OF_WEIGHTS * weight_bytes
+        self._held: dict[int, int] = {}
+        self._total = 0
+
+    def left(self) -> int:
+        return self.limit - max(self._total - self._allowance, 0)
+
+    def refusal(self, size: int) -> MemoryError:
+        return MemoryError(
+            f"the plan needs at least {in_bytes(size + self.limit - self.left())} of memory, over the limit of "
+            f"{in_bytes(self.limit)}; raise memory_limit (--memory-limit) to allow it"
+        )
+
+    def check(self, size: int) -> None:
+        """For memory that a run needs."""
+        if size > self.left():
+            raise self.refusal(size)
+
+    def check_constant(self, size: int) -> None:
+        """Before a constant is made."""
+        self.check(size - max(self._allowance - self._total, 0))
+
+    def hold(self, array: np.ndarray) -> None:
+        owner = array.base if isinstance(array.base, np.ndarray) else array
+        if owner.nbytes >= 4096 and id(owner) not in self._held:
+            self._held[id(owner)] = owner.nbytes
+            weakref.finalize(owner, self._release, id(owner)).atexit = False
+            self._total += owner.nbytes
+
+    def _release(self, key: int) -> None:
+        self._total -= self._held.pop(key)
