@@ -10,6 +10,7 @@ import numpy as np
 from fastnorm.arrays.arguments import COMPUTE_TYPES, NO_ACTIVATION, Pair
 from fastnorm.jobs.convolver import Convolver, Geometry
 from fastnorm.jobs.images import Destination, Window, image
+from fastnorm.jobs.queue import NOW
 from fastnorm.jobs.winograd import in_vectors
 from fastnorm.runtime import isa
 
@@ -67,8 +68,8 @@ class TransposedConvolver:
         self._covers = len(self._parts) == math.prod(window.stride for window in geometry.windows)
 
     def __call__(self, x: np.ndarray, out: np.ndarray | None = None) -> np.ndarray:
-        source = image("conv2d", x, False)
-        to = Destination("conv2d", source, (len(x), *self._shape), out, any_layout=True)
+        source = image(NOW, "conv2d", x, False)
+        to = Destination(NOW, "conv2d", source, (len(x), *self._shape), out, any_layout=True)
         if not self._covers:
             to.array[...] = 0 if self._bias is None else self._bias[:, None, None]
         for down, across, convolver in self._parts:
@@ -78,9 +79,9 @@ class TransposedConvolver:
 
 
 def filter_gradient(grad: np.ndarray, x: np.ndarray, geometry: Geometry) -> np.ndarray:
-    source = image("conv2d", x, False)
+    source = image(NOW, "conv2d", x, False)
     dtype, groups, (down, across) = source.array.dtype, geometry.groups, geometry.windows
-    gradient = image("conv2d", grad.astype(dtype, copy=False), False)
+    gradient = image(NOW, "conv2d", grad.astype(dtype, copy=False), False)
     outputs, depth = geometry.outputs // groups, geometry.channels // groups * down.size * across.size
     chunks = -(-outputs // _CHUNK)
     # The slabs follow the shape alone, so that the bits do not follow the threads.

@@ -33,6 +33,7 @@ from fastnorm.jobs.images import (
     image,
     kernel_axes,
 )
+from fastnorm.jobs.queue import NOW
 from fastnorm.arrays.memory import overlaps_askew
 from fastnorm.runtime import isa
 from fastnorm.runtime.threads import get_num_threads
@@ -146,14 +147,14 @@ class Convolver:
         self, x: ArrayLike, residual: ArrayLike | None = None, out: np.ndarray | None = None
     ) -> np.ndarray:
         function = self.function
-        source = image(function, x, self.nhwc)
+        source = image(NOW, function, x, self.nhwc)
         dtype, shape = source.array.dtype, self.geometry.output_shape(function, source.array.shape)
         if self.algorithm == "winograd" and dtype == FLOAT64:
             raise ValueError(f"{function}: algorithm 'winograd' computes in float32, but x is float64")
-        to = Destination(function, source, shape, out, any_layout=not self._is_depthwise)
+        to = Destination(NOW, function, source, shape, out, any_layout=not self._is_depthwise)
         if residual is not None:
             residual = shaped(function, "residual", residual, caller_shape(shape, self.nhwc))
-            residual = fitted(kernel_axes(residual, self.nhwc), dtype, to.planar)
+            residual = fitted(NOW, kernel_axes(residual, self.nhwc), dtype, to.planar)
             if out is not None and overlaps_askew(to.array, residual):
                 residual = residual.copy("K")
         if shape[0]:

@@ -3,15 +3,17 @@
 from typing import NamedTuple
 
 import numpy as np
-from numpy.typing import ArrayLike
 
-from fastnorm._native.system._pool import empty
 from fastnorm.arrays.arguments import COMPUTE_TYPES, Shape, floats, integer
-from fastnorm.arrays.transitional import Order, check_out, copied, deliver, overlaps
+from fastnorm.arrays.lengths import nominal
+from fastnorm.arrays.memory import Order, check_out, overlaps
+from fastnorm.arrays.region import Region
+from fastnorm.jobs.copies import copied, deliver
+from fastnorm.jobs.queue import NOW, Array, Queue
 
 
 class Window(NamedTuple):
-    """A window that slides along one axis; see window.pxi."""
+    """A window that slides along one axis; see window.pxd."""
 
     size: int
     stride: int
@@ -20,7 +22,7 @@ class Window(NamedTuple):
 
 
 class Image(NamedTuple):
-    array: np.ndarray  # with the kernels' axes
+    array: Array  # with the kernels' axes
     planar: bool
     nhwc: bool  # the caller's shapes have the channels last
 
@@ -42,11 +44,11 @@ def caller_shape(shape: Shape, nhwc: bool) -> Shape:
     return (shape[0], shape[2], shape[3], shape[1]) if nhwc else shape
 
 
-def kernel_axes(array: np.ndarray, nhwc: bool) -> np.ndarray:
+def kernel_axes(array: Array, nhwc: bool) -> Array:
     return array.transpose(0, 3, 1, 2) if nhwc else array
 
 
-def caller_axes(array: np.ndarray, nhwc: bool) -> np.ndarray:
+def caller_axes(array: Array, nhwc: bool) -> Array:
     return array.transpose(0, 2, 3, 1) if nhwc else array
 
 
@@ -54,51 +56,58 @@ def image_order(planar: bool) -> Order:
     return (0, 1, 2, 3) if planar else (0, 2, 3, 1)
 
 
-def is_planar(array: np.ndarray, otherwise: bool) -> bool:
+def is_planar(array: Array, otherwise: bool) -> bool:
     """Whether the channels lie further apart than the pixels, if the shape lets strides tell."""
     _, channels, height, width = array.shape
-    if channels <= 1 or height * width <= 1:
+    if channels in (0, 1) or height * width in (0, 1):
         return otherwise
-    return not 0 < abs(array.strides[1]) < abs(array.strides[3 if width > 1 else 2])
+    return not 0 < abs(nominal(array.strides[1])) < abs(nominal(array.strides[2 if width == 1 else 3]))
 
 
-def fits(array: np.ndarray, dtype: np.dtype, planar: bool) -> bool:
+def fits(array: Array, dtype: np.dtype, planar: bool) -> bool:
     """Whether a kernel can use the array as it lies. Only the innermost axis has to be dense."""
     axis = 3 if planar else 1
     adjacent = array.strides[axis] == array.itemsize or array.shape[axis] == 1
     return adjacent and array.dtype == dtype and array.flags.aligned
 
 
-def fitted(array: np.ndarray, dtype: np.dtype, planar: bool) -> np.ndarray:
-    return array if fits(array, dtype, planar) else copied(array, dtype, image_order(planar))
+def fitted(queue: Queue, array: Array, dtype: np.dtype, planar: bool) -> Array:
+    return array if fits(array, dtype, planar) else copied(queue, array, dtype, image_order(planar))
 
 
-def image(function: str, x: ArrayLike, nhwc: bool) -> Image:
-    x = floats(function, "x", x)
+def image(queue: Queue, function: str, x: Array, nhwc: bool) -> Image:
+    if type(x) is not Region:
+        x = floats(function, "x", x)
     kernel_shape(function, x.shape, nhwc)
     x = kernel_axes(x, nhwc)
     planar = is_planar(x, not nhwc)
-    return Image(fitted(x, x.dtype, planar), planar, nhwc)
+    return Image(fitted(queue, x, x.dtype, planar), planar, nhwc)
 
 
-def gradient_images(grad: np.ndarray, shape: Shape, planar: bool) -> tuple[np.ndarray, np.ndarray]:
-    """`grad` in its compute type, and zeros of `shape` for scatter.pxi to add it onto."""
+def gradient_images(grad: Array, shape: Shape, planar: bool) -> tuple[Array, Array]:
+    """`grad` in its compute type, and zeros of `shape` for a kernel to add it onto."""
     dtype = COMPUTE_TYPES[grad.dtype]
-    dx = empty(shape, dtype, image_order(planar))
+    dx = NOW.empty(shape, dtype, image_order(planar))
     dx.fill(0)
-    return fitted(grad, dtype, planar), dx
+    return fitted(NOW, grad, dtype, planar), dx
 
 
 class Destination:
     """Where a kernel writes an image: in `out` if it can, and otherwise in a new array."""
 
-    __slots__ = ("_out", "_result", "array", "planar")
+    __slots__ = ("_out", "_queue", "_result", "array", "planar")
 
     def __init__(
-        self, function: str, source: Image, shape: Shape, out: np.ndarray | None, any_layout: bool = False
+        self,
+        queue: Queue,
+        function: str,
+        source: Image,
+        shape: Shape,
+        out: Array | None,
+        any_layout: bool = False,
     ) -> None:
         dtype, nhwc = source.array.dtype, source.nhwc
-        self._out, self.planar = out, source.planar
+        self._queue, self._out, self.planar = queue, out, source.planar
         if out is not None:
             check_out(function, out, caller_shape(shape, nhwc), dtype)
             self._result, self.array = out, kernel_axes(out, nhwc)
@@ -107,8 +116,8 @@ class Destination:
             if fits(self.array, dtype, self.planar) and not overlaps(out, source.array):
                 return
         order = ((0, 3, 1, 2) if self.planar else None) if nhwc else image_order(self.planar)
-        self._result = empty(caller_shape(shape, nhwc), dtype, order)
+        self._result = queue.empty(caller_shape(shape, nhwc), dtype, order)
         self.array = kernel_axes(self._result, nhwc)
 
-    def result(self) -> np.ndarray:
-        return deliver(self._result, self._out)
+    def result(self) -> Array:
+        return deliver(self._queue, self._result, self._out)

@@ -18,6 +18,7 @@ from fastnorm.jobs.images import (
     has_channels_last,
     image,
 )
+from fastnorm.jobs.queue import NOW
 from fastnorm.runtime.isa import kernels
 
 
@@ -94,7 +95,7 @@ def max_pool2d(
     array([[[[5., 6.]]]], dtype=float32)
     """
     name = "max_pool2d"
-    source = image(name, x, has_channels_last(name, channel_axis))
+    source = image(NOW, name, x, has_channels_last(name, channel_axis))
     return pooled(
         name, source, sweeps(name, source.array.shape[2:], kernel_size, stride, padding, ceil_mode), out
     )
@@ -113,7 +114,7 @@ def avg_pool2d(
 ) -> np.ndarray:
     """Take the mean of each window, counting padding as zeros if `count_include_pad`."""
     name = "avg_pool2d"
-    source = image(name, x, has_channels_last(name, channel_axis))
+    source = image(NOW, name, x, has_channels_last(name, channel_axis))
     axes = sweeps(name, source.array.shape[2:], kernel_size, stride, padding, ceil_mode)
     return pooled(name, source, axes, out, flag(name, "count_include_pad", count_include_pad))
 
@@ -134,7 +135,7 @@ def pooled(
 ) -> np.ndarray:
     """Averages, unless `count_include_pad` is None."""
     x, (down, across) = source.array, axes
-    to = Destination(function, source, (*x.shape[:2], down.outputs, across.outputs), out)
+    to = Destination(NOW, function, source, (*x.shape[:2], down.outputs, across.outputs), out)
     if x.size:
         kernels[x.dtype].pool(x, to.array, to.planar, *_kernel_options(axes, count_include_pad, x.dtype))
     return to.result()
@@ -147,7 +148,7 @@ def pool_gradient(
     wide, dx = gradient_images(grad, source.array.shape, source.planar)
     if dx.size:
         x, options = (
-            fitted(source.array, dx.dtype, source.planar),
+            fitted(NOW, source.array, dx.dtype, source.planar),
             _kernel_options(axes, count_include_pad, dx.dtype),
         )
         kernels[dx.dtype].pool_backward(wide, x, dx, source.planar, *options)

@@ -20,6 +20,7 @@ from fastnorm.arrays.arguments import (
     two_values,
 )
 from fastnorm.jobs.images import Destination, Image, caller_axes, gradient_images, has_channels_last, image
+from fastnorm.jobs.queue import NOW
 from fastnorm.runtime.isa import kernels
 
 Scale = float | tuple[float, float]
@@ -121,7 +122,7 @@ def resize(
     >>> fn.resize(np.float32([[[[0, 4]]]]), (1, 5), align_corners=True)
     array([[[[0., 1., 2., 3., 4.]]]], dtype=float32)
     """
-    source = image("resize", x, has_channels_last("resize", channel_axis))
+    source = image(NOW, "resize", x, has_channels_last("resize", channel_axis))
     return stretched(
         source, stretches("resize", source.array.shape[2:], size, scale, mode, align_corners), out
     )
@@ -129,7 +130,7 @@ def resize(
 
 def stretched(source: Image, axes: Sequence[Stretch], out: np.ndarray | None) -> np.ndarray:
     x, (down, across) = source.array, axes
-    to = Destination("resize", source, (*x.shape[:2], down.size, across.size), out)
+    to = Destination(NOW, "resize", source, (*x.shape[:2], down.size, across.size), out)
     if to.array.shape == x.shape and down.step == down.divisor and across.step == across.divisor:
         to.array[...] = x
     elif x.size:

@@ -12,6 +12,7 @@ from fastnorm.arrays.arguments import Pair, Shape, float_type, shaped
 from fastnorm.jobs.convolution_gradients import TransposedConvolver, filter_gradient, swapped_filters
 from fastnorm.jobs.convolver import Convolver, Geometry
 from fastnorm.jobs.images import caller_axes, caller_shape, image, kernel_axes, kernel_shape
+from fastnorm.jobs.queue import NOW
 from fastnorm.jobs.pooling import Sweep, divisors, pool_gradient, pooled
 from fastnorm.jobs.resize import Stretch, resize_gradient, sources, stretched
 
@@ -162,9 +163,9 @@ def _lower_resize(result: np.ndarray, x: Hlo, axes: Sequence[Stretch], nhwc: boo
 
 RESIZE = Operator(
     "resize",
-    lambda x, axes, nhwc, out=None: stretched(image("resize", x, nhwc), axes, out),
+    lambda x, axes, nhwc, out=None: stretched(image(NOW, "resize", x, nhwc), axes, out),
     lambda x, axes, nhwc: _infer_planes(x, [axis.size for axis in axes], nhwc),
-    lambda grad, _, x, axes, nhwc: (resize_gradient(image("resize", grad, nhwc), axes),),
+    lambda grad, _, x, axes, nhwc: (resize_gradient(image(NOW, "resize", grad, nhwc), axes),),
     _lower_resize,
 )
 
@@ -193,7 +194,7 @@ def _lower_pool(
 
 def _pool(name: str) -> Operator:
     def run(x: np.ndarray, axes: Sequence[Sweep], nhwc: bool, out: Any = None, **options: Any) -> np.ndarray:
-        return pooled(name, image(name, x, nhwc), axes, out, **options)
+        return pooled(name, image(NOW, name, x, nhwc), axes, out, **options)
 
     def gradient(
         grad: np.ndarray,
@@ -203,7 +204,7 @@ def _pool(name: str) -> Operator:
         nhwc: bool,
         count_include_pad: Any = None,
     ) -> Gradients:
-        return (pool_gradient(kernel_axes(grad, nhwc), image(name, x, nhwc), axes, count_include_pad),)
+        return (pool_gradient(kernel_axes(grad, nhwc), image(NOW, name, x, nhwc), axes, count_include_pad),)
 
     def infer(x: np.ndarray, axes: Sequence[Sweep], nhwc: bool, **_: Any) -> np.ndarray:
         return _infer_planes(x, [axis.outputs for axis in axes], nhwc)
