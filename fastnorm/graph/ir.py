@@ -20,6 +20,15 @@ _LARGEST_FOLDED = 1 << 16
 _RETURN = Operator("return", tuple, tuple)
 
 
+class OutOfRange(ValueError, IndexError):
+    """An index in a model's input or weights."""
+
+
+def blamed(origin: str, error: Exception) -> ValueError:
+    """What to raise in place of an error of a node that has an origin."""
+    return (OutOfRange if isinstance(error, IndexError) else ValueError)(f"{origin}: {error}")
+
+
 class Value:
     """An input, a constant (which has `data`) or a result of a node."""
 
@@ -43,7 +52,7 @@ class Value:
 
 
 class Node:
-    __slots__ = ("alive", "inputs", "operator", "options", "position", "results")
+    __slots__ = ("alive", "inputs", "operator", "options", "origin", "position", "results")
 
     def __init__(
         self, operator: Operator, inputs: Sequence[Any], options: Options, position: tuple[int, int]
@@ -51,6 +60,7 @@ class Node:
         self.operator, self.inputs, self.options, self.position = operator, list(inputs), options, position
         self.results: list[Value] = []
         self.alive = True
+        self.origin: str | None = None  # what it was made for, such as a node of an ONNX file
         for place, value in enumerate(inputs):
             if value is not None:
                 value.users.setdefault(self, []).append(place)
@@ -72,6 +82,7 @@ class Graph:
         self.finished = False
         # New nodes take the place in the program of the one that they replace.
         self.rewriting: Node | None = None
+        self.origin: str | None = None  # of new nodes, unless they replace one
         self._known: dict[Hashable, list[Value]] = {}
 
     @property
@@ -116,6 +127,7 @@ class Graph:
         node = Node(
             operator, inputs, options, (self.rewriting.position[0] if self.rewriting else number, number)
         )
+        node.origin = self.rewriting.origin if self.rewriting else self.origin
         node.results = [Value(one, node) for one in likes]
         self.nodes.append(node)
         return node.results
@@ -129,6 +141,7 @@ class Graph:
 
     def finish(self, outputs: Sequence[Value]) -> None:
         self.end, self.finished = Node(_RETURN, outputs, {}, (len(self.nodes), 0)), True
+        self.origin = None
         self._known.clear()
         self.drop_unused(self.nodes)
 

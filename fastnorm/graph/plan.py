@@ -12,7 +12,7 @@ from fastnorm._native._pool import empty
 from fastnorm.graph import constants
 from fastnorm.graph.buffers import Buffers
 from fastnorm.graph.explain import Labels, in_bytes
-from fastnorm.graph.ir import Graph, Node, Value
+from fastnorm.graph.ir import Graph, Node, Value, blamed
 from fastnorm.graph.layouts import Layouts
 from fastnorm.graph.rewrite import rewrite
 from fastnorm.graph.rules import PASSES
@@ -32,6 +32,7 @@ class Step(NamedTuple):
     results: int | slice
     freed: list[int]
     label: str | None  # None if the step only sets memory aside
+    origin: str | None = None
 
 
 def _copy_shared_outputs(graph: Graph) -> None:
@@ -126,7 +127,7 @@ class _Builder:
         results = slice(first, others[-1] + 1) if others else first
         run = partial(operator.run, **options) if options else operator.run
         self.steps.append(
-            Step(run, list(map(self.slot, node.inputs)), out, results, [], self._labels.of(node))
+            Step(run, list(map(self.slot, node.inputs)), out, results, [], self._labels.of(node), node.origin)
         )
 
 
@@ -142,9 +143,14 @@ class Plan:
     def run(self, arrays: Sequence[np.ndarray], steps: Sequence[Step] | None = None) -> list[np.ndarray]:
         slots = self._slots.copy()
         slots[_ARENA : _FIRST_INPUT + len(arrays)] = empty((self._arena_size,), _BYTE), *arrays
-        for run, inputs, out, results, freed, _ in steps or self._steps:
+        for run, inputs, out, results, freed, _, origin in steps or self._steps:
             arguments = [slots[number] for number in inputs]
-            slots[results] = run(*arguments, out=slots[out]) if out else run(*arguments)
+            try:
+                slots[results] = run(*arguments, out=slots[out]) if out else run(*arguments)
+            except (ValueError, IndexError, ArithmeticError) as error:
+                if origin is None:
+                    raise
+                raise blamed(origin, error) from error
             for number in freed:
                 slots[number] = None
         return [slots[number] for number in self._outputs]

@@ -31,6 +31,9 @@ def _attention(
 ) -> Any:
     require(all(one is None for one in cache), "a cache of keys and values is not supported")
     q, k, v = _by_head(query, q_num_heads), _by_head(key, kv_num_heads), _by_head(value, kv_num_heads)
+    shape = (*q.shape[:3], v.shape[3]) if query.ndim == 4 else (*query.shape[:2], q.shape[1] * v.shape[3])
+    if 0 in shape:
+        return np.empty(shape, query.dtype)
     if q.shape[1] != k.shape[1]:
         k, v = (np.repeat(one, q.shape[1] // one.shape[1], 1) for one in (k, v))
     scores = q @ k.mT * (q.shape[-1] ** -0.5 if scale is None else scale)
@@ -43,6 +46,4 @@ def _attention(
     # A query whose keys are all masked gives zeros.
     mixed = scores.softmax() @ v
     mixed = mixed if mask is None else np.where(scores.max(-1, keepdims=True) == -np.inf, 0, mixed)
-    return (
-        mixed if query.ndim == 4 else mixed.swapaxes(1, 2).reshape(*query.shape[:2], q.shape[1] * v.shape[3])
-    )
+    return mixed if query.ndim == 4 else mixed.swapaxes(1, 2).reshape(shape)

@@ -14,16 +14,17 @@ except ModuleNotFoundError as error:
     raise ModuleNotFoundError(
         "fastnorm.onnx needs the onnx package: pip install onnx", name="onnx"
     ) from error
-import onnx.inliner
 from google.protobuf.message import DecodeError
 
 # These fill the table.
 from fastnorm.onnx import _attention, _einsum, _lstm, _math, _norms, _resize, _shapes, _windows  # noqa: F401
+from fastnorm.onnx._functions import Body, Node, inlined, standard_opset
 from fastnorm.onnx._table import TRANSLATIONS, require
+from fastnorm.onnx._weights import array_of
 
 Source = str | os.PathLike[str] | bytes | bytearray | memoryview
 FIRST_OPSET = 11
-_STANDARD = ("", "ai.onnx")
+_ANY_TENSOR = onnx.helper.make_attribute("value", onnx.numpy_helper.from_array(np.zeros(1)))
 
 
 class Step(NamedTuple):
@@ -32,6 +33,7 @@ class Step(NamedTuple):
     inputs: list[str]  # "" for one left out
     outputs: list[str]
     attributes: dict[str, Any]
+    opset: int = 0  # a local function has its own; 0 stands for the model's
 
 
 class Input(NamedTuple):
@@ -57,90 +59,94 @@ def _parse(data: bytes) -> onnx.ModelProto:
     except DecodeError:
         model = onnx.ModelProto()
     require(model.graph.output and model.opset_import, "it is truncated, damaged or not an ONNX model")
-    return onnx.inliner.inline_local_functions(model) if model.functions else model
+    return model
 
 
-def _array(tensor: onnx.TensorProto, folder: Path | None) -> np.ndarray:
-    if not onnx.external_data_helper.uses_external_data(tensor):
-        return onnx.numpy_helper.to_array(tensor)
-    location = onnx.external_data_helper.ExternalDataInfo(tensor).location
-    if folder is None:
-        raise ValueError(
-            f"its weights are in the external file {location!r}, so it must be loaded by its path"
-        )
-    path = folder / location
-    require(
-        Path(os.path.normpath(path)).is_relative_to(folder),
-        f"its weights file {location!r} is outside the model's folder",
-    )
-    if not path.exists():
-        raise FileNotFoundError(f"the model's weights file is missing: {path}")
-    try:
-        return onnx.numpy_helper.to_array(tensor, str(folder))
-    except (ValueError, onnx.checker.ValidationError) as error:
-        raise ValueError(
-            f"its weights file {location!r} is truncated, damaged or not allowed: {error}"
-        ) from None
+def _schema(operator: str, opset: int) -> Any:
+    return onnx.defs.get_schema(operator, opset) if onnx.defs.has(operator, opset) else None
 
 
-def _attribute(attribute: onnx.AttributeProto, folder: Path | None) -> Any:
-    def decoded(value: Any) -> Any:
+def _opset_problem(opset: int) -> Iterator[str]:
+    latest = onnx.defs.onnx_opset_version()
+    if not FIRST_OPSET <= opset <= latest:
+        yield f"opset {opset} (only {FIRST_OPSET} to {latest} are)"
+
+
+class _Reader:
+    """Turns graphs into Contents, and gathers all in them that is not supported."""
+
+    def __init__(self, path: Path | None) -> None:
+        self._path = path
+        self.problems: list[str] = []
+        self.nodes: list[Node] = []
+        # By the id of a message, which is held so that the id stays its own. Calls of a function share these.
+        self._decoded: dict[int, tuple[Any, Any]] = {}
+
+    def _value(self, value: Any) -> Any:
         if isinstance(value, list):
-            return list(map(decoded, value))
-        if isinstance(value, onnx.TensorProto):
-            return _array(value, folder)
-        return value.decode(errors="replace") if isinstance(value, bytes) else value
+            return list(map(self._value, value))
+        if not isinstance(value, onnx.TensorProto | onnx.AttributeProto):
+            return value.decode(errors="replace") if isinstance(value, bytes) else value
+        if id(value) not in self._decoded:
+            if isinstance(value, onnx.TensorProto):
+                self._decoded[id(value)] = value, array_of(value, self._path)
+            else:
+                self._decoded[id(value)] = value, self._value(onnx.helper.get_attribute_value(value))
+        return self._decoded[id(value)][1]
 
-    return decoded(onnx.helper.get_attribute_value(attribute))
+    def graph(self, body: Body, opset: int = 0) -> Contents:
+        graph, renamed, nodes = body
+        self.problems += ["sparse weights"] * bool(graph.sparse_initializer)
+        for tensor in graph.initializer:
+            if _shapes.element_type(tensor.data_type) is None:
+                self.problems.append(f"weights of type {onnx.TensorProto.DataType.Name(tensor.data_type)}")
+        return Contents(
+            opset,
+            {renamed(value.name): _input(value) for value in graph.input},
+            [renamed(value.name) for value in graph.output],
+            {renamed(tensor.name): self._value(tensor) for tensor in graph.initializer},
+            list(map(self._step, nodes)),
+        )
 
+    def _branch(self, body: Body) -> Contents:
+        """Its inputs are the values that it reads from the graphs around it."""
+        branch = self.graph(body)
+        made = {"", *branch.weights, *(name for step in branch.steps for name in step.outputs)}
+        used = [*(name for step in branch.steps for name in step.inputs), *branch.outputs]
+        branch = branch._replace(inputs={name: Input(None, None) for name in used if name not in made})
+        return branch._replace(steps=_in_order(branch))
 
-def _step(node: onnx.NodeProto, folder: Path | None) -> Step:
-    outputs = list(node.output)
-    while outputs and not outputs[-1]:
-        outputs.pop()
-    operator = node.op_type if node.domain in _STANDARD else f"{node.domain}.{node.op_type}"
-    attributes = {one.name: _attribute(one, folder) for one in node.attribute}
-    inputs = list(node.input)
-    if operator == "If":
-        require(len(inputs) == 1, f"If must have one input, not {len(inputs)}")
-        for name, value in attributes.items():
-            if isinstance(value, onnx.GraphProto):
-                attributes[name] = _branch(value, folder)
-                inputs += attributes[name].inputs
-    return Step(operator, node.name or ", ".join(outputs), inputs, outputs, attributes)
+    def _step(self, node: Node) -> Step:
+        operator, inputs, outputs = node.operator, list(node.inputs), list(node.outputs)
+        # The number of a Split's outputs decides their lengths.
+        while outputs and not outputs[-1] and operator != "Split":
+            outputs.pop()
+        if operator not in TRANSLATIONS:
+            self.problems.append(f"operator {operator}")
+            return Step(operator, node.name, inputs, outputs, {})
+        if node.opset is None:
+            raise ValueError(f"{operator} node {node.name!r}: the standard opset is not imported")
+        opset, translation = self._opset(operator, node.opset), TRANSLATIONS[operator]
+        attributes = {name: self._value(one) for name, one in node.attributes.items()}
+        for name, body in node.branches.items():
+            attributes[name] = self._branch(body)
+            inputs += attributes[name].inputs
+        # An attribute that is not supported does no harm at its default.
+        for name, declared in getattr(_schema(operator, opset), "attributes", {}).items():
+            if name in node.attributes and name not in translation.attributes:
+                default = declared.default_value
+                if node.attributes[name].type == default.type and attributes[name] == self._value(default):
+                    del attributes[name]
+        self.problems += [f"{operator} {one}" for one in translation.unsupported(attributes, len(outputs))]
+        self.nodes.append(node._replace(opset=opset))
+        return Step(operator, node.name, inputs, outputs, attributes, opset)
 
-
-def _graph(graph: onnx.GraphProto, opset: int, folder: Path | None) -> Contents:
-    return Contents(
-        opset,
-        {value.name: _input(value) for value in graph.input},
-        [value.name for value in graph.output],
-        {tensor.name: _array(tensor, folder) for tensor in graph.initializer},
-        [_step(node, folder) for node in graph.node],
-    )
-
-
-def _branch(graph: onnx.GraphProto, folder: Path | None) -> Contents:
-    """Its inputs are the values that it reads from the graphs around it, whose opset it has."""
-    branch = _graph(graph, 0, folder)
-    made = {"", *branch.weights, *(name for step in branch.steps for name in step.outputs)}
-    used = [*(name for step in branch.steps for name in step.inputs), *branch.outputs]
-    branch = branch._replace(inputs={name: Input(None, None) for name in used if name not in made})
-    return branch._replace(steps=_in_order(branch))
-
-
-def _graphs(graph: onnx.GraphProto) -> Iterator[onnx.GraphProto]:
-    yield graph
-    for node in graph.node:
-        for attribute in node.attribute if node.op_type == "If" else ():
-            yield from _graphs(attribute.g)
-
-
-def _all_steps(contents: Contents) -> Iterator[Step]:
-    for step in contents.steps:
-        yield step
-        for value in step.attributes.values():
-            yield from _all_steps(value) if isinstance(value, Contents) else ()
+    def _opset(self, operator: str, opset: int) -> int:
+        """A function may import an early opset for operators that had not changed by the first supported."""
+        if 0 < opset < FIRST_OPSET and (schema := _schema(operator, FIRST_OPSET)):
+            opset = FIRST_OPSET if schema.since_version <= opset else opset
+        self.problems += _opset_problem(opset)
+        return min(max(opset, FIRST_OPSET), onnx.defs.onnx_opset_version())
 
 
 def _input(value: onnx.ValueInfoProto) -> Input:
@@ -152,33 +158,29 @@ def _input(value: onnx.ValueInfoProto) -> Input:
     return Input(_shapes.element_type(tensor.elem_type), tuple(lengths) if tensor.HasField("shape") else None)
 
 
-def _unsupported(model: onnx.ModelProto, contents: Contents) -> Iterator[str]:
-    latest = onnx.defs.onnx_opset_version()
-    if not FIRST_OPSET <= contents.opset <= latest:
-        yield f"opset {contents.opset} (only {FIRST_OPSET} to {latest} are)"
-    yield from (f"the type of input {name!r}" for name, one in contents.inputs.items() if one.dtype is None)
-    for tensor in (tensor for graph in _graphs(model.graph) for tensor in graph.initializer):
-        if _shapes.element_type(tensor.data_type) is None:
-            yield f"weights of type {onnx.TensorProto.DataType.Name(tensor.data_type)}"
-    yield from ["sparse weights"] * any(graph.sparse_initializer for graph in _graphs(model.graph))
-    for step in _all_steps(contents):
-        if step.operator not in TRANSLATIONS:
-            yield f"operator {step.operator}"
-        else:
-            problems = TRANSLATIONS[step.operator].unsupported(step.attributes, len(step.outputs))
-            yield from (f"{step.operator} {problem}" for problem in problems)
-
-
-def _check_against_standard(model: onnx.ModelProto, opset: int) -> None:
+def _check_against_standard(node: Node) -> None:
+    what = f"{node.operator} node {node.name!r}"
+    if node.operator == "If":
+        # The checker does not know the values around a branch.
+        require(len(node.inputs) == 1 and node.inputs[0], f"{what} must have one input")
+        require(len(node.branches) == 2, f"{what} must have two branches")
+        return
+    require(not node.branches, f"{what} takes no graph as an attribute")
+    assert node.opset is not None
+    # The checker rejects this group norm, and exporters write constants in the forms of later opsets.
+    if node.operator == "Constant" or (node.operator == "GroupNormalization" and 18 <= node.opset < 21):
+        return
+    proto = onnx.NodeProto(op_type=node.operator, input=node.inputs, output=node.outputs)
+    for name, attribute in node.attributes.items():
+        # It would look for a tensor's file in the working directory.
+        proto.attribute.append(_ANY_TENSOR if attribute.type == attribute.TENSOR else attribute)
+        proto.attribute[-1].name = name
     context = onnx.checker.C.CheckerContext()
-    context.ir_version, context.opset_imports = onnx.IR_VERSION, dict.fromkeys(_STANDARD, opset)
-    for node in (node for graph in _graphs(model.graph) for node in graph.node):
-        # The checker would look for a constant's file in the working directory, does not know the values
-        # around a branch, and rejects this group norm.
-        if node.op_type not in ("Constant", "If") and not (
-            node.op_type == "GroupNormalization" and 18 <= opset < 21
-        ):
-            onnx.checker.check_node(node, context)
+    context.ir_version, context.opset_imports = onnx.IR_VERSION, {"": node.opset}
+    try:
+        onnx.checker.check_node(proto, context)
+    except onnx.checker.ValidationError as error:
+        raise ValueError(f"{what}: {error}") from None
 
 
 def _in_order(contents: Contents) -> list[Step]:
@@ -202,20 +204,24 @@ def _in_order(contents: Contents) -> list[Step]:
         ) from None
 
 
-def _contents(data: bytes, folder: Path | None) -> Contents:
+def _contents(data: bytes, path: Path | None) -> Contents:
     model = _parse(data)
     del data
-    opset = next((one.version for one in model.opset_import if one.domain in _STANDARD), FIRST_OPSET)
-    contents = _graph(model.graph, opset, folder)
-    problems = list(dict.fromkeys(_unsupported(model, contents)))
-    require(not problems, f"not supported: {'; '.join(problems)}")
-    _check_against_standard(model, contents.opset)
+    opset, reader = standard_opset(model.opset_import), _Reader(path)
+    reader.problems += () if opset is None else _opset_problem(opset)
+    contents = reader.graph(inlined(model), opset or FIRST_OPSET)
+    reader.problems += [
+        f"the type of input {name!r}" for name, one in contents.inputs.items() if one.dtype is None
+    ]
+    require(not reader.problems, f"not supported: {'; '.join(dict.fromkeys(reader.problems))}")
+    for node in reader.nodes:
+        _check_against_standard(node)
     return contents._replace(steps=_in_order(contents))
 
 
 def read(source: Source) -> Contents:
-    path = None if isinstance(source, bytes | bytearray | memoryview) else Path(os.path.abspath(source))
+    path = None if isinstance(source, bytes | bytearray | memoryview) else Path(source).absolute()
     try:
-        return _contents(path.read_bytes() if path else bytes(source), path and path.parent)  # type: ignore[arg-type]
+        return _contents(path.read_bytes() if path else bytes(source), path)  # type: ignore[arg-type]
     except (ValueError, TypeError, KeyError, onnx.checker.ValidationError) as error:
         raise ValueError(f"cannot load {source if path else 'the model'!s}: {error}") from None

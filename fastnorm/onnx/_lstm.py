@@ -37,9 +37,10 @@ def _one_direction(
     return np.stack([outputs[time] for time in sorted(times)]), hidden, cell
 
 
+# The default activations take no alpha or beta.
 @translates(
     "LSTM",
-    activations=(_ACTIVATIONS, _ACTIVATIONS * 2),
+    activations=lambda names: [str(one).title() for one in names] in ([], _ACTIVATIONS, _ACTIVATIONS * 2),
     direction=("forward", "reverse", "bidirectional"),
     input_forget=(0,),
     layout=(0, 1),
@@ -55,6 +56,8 @@ def _lstm(
     cell: Any = None,
     peepholes: Any = None,
     *,
+    activation_alpha: Any = None,
+    activation_beta: Any = None,
     activations: Any = None,
     clip: float | None = None,
     direction: str = "forward",
@@ -78,6 +81,7 @@ def _lstm(
     require(len(x), "the sequence is empty")
     # Unrolling a long sequence takes a while, so the limit is checked first.
     context.reserve(len(x) * x.shape[1] * 4 * size * x.dtype.itemsize)
+    context.unroll(len(x) * len(ways))
     states = [
         zeros(len(ways), x.shape[1], size) if one is None else time_first(one) for one in (hidden, cell)
     ]

@@ -55,12 +55,35 @@ for _name, _ufunc in (_SAME_TYPE | _TESTS).items():
 translates("Erf")(lambda _, x: apply(_ERF, x))
 translates("Div")(lambda _, a, b: a / b if is_float(a.dtype) else (a - np.fmod(a, b)) // b)
 translates("Mod")(lambda _, a, b, *, fmod=0: np.fmod(a, b) if fmod else a % b)
-translates("Pow")(lambda _, a, b: np.power(a, b.astype(a.dtype) if is_float(a.dtype) else b))
 translates("Sum")(lambda _, *terms: reduce(np.add, terms))
 translates("Mean")(lambda _, *terms: reduce(np.add, map(widened, terms)) / len(terms))
 translates("Max")(lambda _, *terms: reduce(np.maximum, terms))
 translates("Min")(lambda _, *terms: reduce(np.minimum, terms))
 translates("Where", keeps_type=False)(lambda _, condition, a, b: np.where(condition, a, b))
+
+
+def _holds(dtype: np.dtype, value: Any) -> bool:
+    """Whether a value is known to lose nothing in a cast."""
+    known = value.value.data
+    return value.dtype == dtype or (
+        value.size == 1 and known is not None and known.astype(dtype).item() == known.item()
+    )
+
+
+@translates("Pow")
+def _pow(_: Context, base: Any, exponent: Any) -> Any:
+    if is_float(base.dtype) and _holds(base.dtype, exponent):
+        return np.power(base, exponent.astype(base.dtype))
+    if is_float(exponent.dtype):
+        return np.power(base.astype(float), exponent.astype(float))
+    if is_float(base.dtype):
+        # Large integers are all even as floats, so the odd part, which decides the sign, goes apart.
+        base, odd = base.astype(float), np.fmod(exponent, 2)
+        return np.power(base, (exponent - odd).astype(float)) * np.power(base, odd.astype(float))
+    # Products wrap alike in every integer type. Of negative powers, only those of 1 and -1 reach 1.
+    negative = exponent < 0
+    power = np.power(base.astype(np.uint64), np.where(negative, exponent % 2, exponent).astype(np.uint64))
+    return np.where(negative & (abs(base) != 1), 0, power.astype(base.dtype))
 
 
 @translates("Clip")

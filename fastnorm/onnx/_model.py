@@ -9,7 +9,7 @@ from numpy.typing import ArrayLike
 
 from fastnorm.graph.cache import PlanCache
 from fastnorm.graph.explain import in_bytes
-from fastnorm.graph.ir import Value
+from fastnorm.graph.ir import Value, blamed
 from fastnorm.graph.plan import Plan
 from fastnorm.graph.trace import Trace, Tracer, ValuesNeeded
 from fastnorm.onnx._file import Contents, Source, Step, read
@@ -20,6 +20,19 @@ from fastnorm.ops._memory import memory_order
 Feed = dict[str, np.ndarray]
 # An input whose elements decide a shape gets a plan for each of its values, if it is this small.
 _LARGEST_FIXED = 1024
+# Each takes some milliseconds to plan.
+_MOST_UNROLLED = 1 << 15
+
+
+class _Unrolled:
+    """Counts the steps of all recurrences in a plan."""
+
+    steps = 0
+
+    def __call__(self, steps: int) -> None:
+        self.steps += steps
+        if self.steps > _MOST_UNROLLED:
+            raise ValueError(f"more than {_MOST_UNROLLED} steps of recurrences in one run are not supported")
 
 
 def _inputs_behind(value: Value) -> set[Value]:
@@ -110,7 +123,8 @@ class Model:
             }
             try:
                 with np.errstate(all="ignore"):
-                    results = self._translate(trace, self._contents._replace(outputs=list(outputs)), values)
+                    graph = self._contents._replace(outputs=list(outputs))
+                    results = self._translate(trace, graph, values, _Unrolled())
                     trace.graph.finish([one.value for one in results])
                     plan = Plan(trace, orders, list(free))
             except ValuesNeeded as need:
@@ -135,26 +149,32 @@ class Model:
                 f"{in_bytes(self._memory_limit)}; raise memory_limit (--memory-limit) to allow it"
             )
 
-    def _translate(self, trace: Trace, graph: Contents, inputs: dict[str, Tracer]) -> tuple[Tracer, ...]:
+    def _translate(
+        self, trace: Trace, graph: Contents, inputs: dict[str, Tracer], unroll: _Unrolled
+    ) -> tuple[Tracer, ...]:
         values = {name: trace.constant(array) for name, array in graph.weights.items()} | inputs
         for step in graph.steps:
+            origin = trace.graph.origin = f"{step.operator} node {step.name!r}"
             try:
-                results = self._results(trace, step, values)
+                results = self._results(trace, step, values, unroll)
             except ValuesNeeded as need:
-                need.add_note(f"{step.operator} node {step.name!r}")
+                need.add_note(origin)
                 raise
             except (ValueError, TypeError, LookupError, ArithmeticError, AttributeError) as error:
-                raise ValueError(f"{step.operator} node {step.name!r}: {error}") from error
+                raise blamed(origin, error) from error
             values.update(zip(step.outputs, results))
         return tuple(values[name] for name in graph.outputs)
 
-    def _results(self, trace: Trace, step: Step, values: dict[str, Tracer]) -> list[Tracer]:
+    def _results(
+        self, trace: Trace, step: Step, values: dict[str, Tracer], unroll: _Unrolled
+    ) -> list[Tracer]:
         def branch(graph: Contents) -> tuple[Tracer, ...]:
-            return self._translate(trace, graph, {name: values[name] for name in graph.inputs})
+            return self._translate(trace, graph, {name: values[name] for name in graph.inputs}, unroll)
 
         inputs: list[Any] = [values[name] if name else None for name in step.inputs]
         translation = TRANSLATIONS[step.operator]
-        context = Context(self._contents.opset, len(step.outputs), trace.constant, self._reserve, branch)
+        opset = step.opset or self._contents.opset
+        context = Context(opset, len(step.outputs), trace.constant, self._reserve, unroll, branch)
         made = translation.function(context, *inputs, **step.attributes)
         results = [
             one if isinstance(one, Tracer) else trace.constant(one)

@@ -5,12 +5,25 @@ from typing import Any
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_index
 
-from fastnorm.onnx._table import Context, require, translates
+from fastnorm.onnx._table import Context, require, translates, widened
 from fastnorm.operators import functions, norms
 from fastnorm.operators.operand import apply
 
 # The kernels take statistics in float32 or better.
 _STASH_TYPES = (1,)
+
+
+def _written_out(x: Any, scale: Any, bias: Any, statistics: Any, epsilon: float) -> tuple[Any, Any, Any]:
+    """Batch norm for what the kernels refuse, as PyTorch does: no epsilon, or one value in a channel."""
+
+    def by_channel(one: Any) -> Any:
+        require(one.shape == x.shape[1:2], f"each parameter must have shape {x.shape[1:2]}, not {one.shape}")
+        return widened(one).reshape(one.shape + (1,) * (x.ndim - 2))
+
+    x, others = widened(x), (0, *range(2, x.ndim))
+    mean, var = statistics or (x.mean(others), x.var(others))
+    gain = by_channel(scale) / np.sqrt(by_channel(var) + epsilon)
+    return (x - by_channel(mean)) * gain + by_channel(bias), mean, var
 
 
 @translates("BatchNormalization", outputs=3)
@@ -26,10 +39,19 @@ def _batch_norm(
     momentum: float = 0.9,
     training_mode: int = 0,
 ) -> Any:
+    require(training_mode or context.outputs == 1, "it has statistics as outputs only with training_mode=1")
+    require(x.ndim, "x must have at least one axis")
+    # A vector is a batch with one channel.
+    batch = x[:, None] if x.ndim == 1 else x
+    if epsilon <= 0 or (training_mode and batch.size <= batch.shape[1]):
+        y, *measured = _written_out(batch, scale, bias, None if training_mode else (mean, var), epsilon)
+    elif training_mode:
+        y, *measured = functions.batch_norm_train(batch, scale, bias, eps=epsilon)
+    else:
+        y = functions.batch_norm(batch, mean, var, scale, bias, eps=epsilon)
+    y = y[:, 0] if x.ndim == 1 else y
     if not training_mode:
-        require(context.outputs == 1, "it has statistics as outputs only with training_mode=1")
-        return functions.batch_norm(x, mean, var, scale, bias, eps=epsilon)
-    y, *measured = functions.batch_norm_train(x, scale, bias, eps=epsilon)
+        return y
     running = functions.update_running_stats(mean, var, *measured, momentum=1 - momentum)
     return y, *(one.astype(mean.dtype) for one in running)
 

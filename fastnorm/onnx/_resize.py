@@ -23,17 +23,11 @@ _MODES = (
 
 
 def _stretch(length: int, size: int, scale: float, mode: str, rounding: str | None) -> Stretch:
-    require(length, "an empty axis cannot be resized")
     plain = Stretch(length, integer("the node", "each size", size, 1), 1.0, rounding=rounding, divisor=scale)
     if size == 1 and mode in ("align_corners", "pytorch_half_pixel"):
         return plain._replace(step=0.0)
     if mode == "align_corners":
-        # The standard divides by length * scale - 1; ONNX Runtime and PyTorch round that down first.
-        require(
-            math.isclose(size, length * scale, rel_tol=1e-6),
-            f"with align_corners, runtimes disagree about a scale of {scale:g} on {length} pixels; "
-            "give sizes instead",
-        )
+        # The standard divides by length * scale - 1; ONNX Runtime and PyTorch round that down first, as here.
         return plain._replace(step=length - 1, divisor=size - 1)
     shifts = {"half_pixel_symmetric": (length - size / scale) / 2, "tf_half_pixel_for_nn": 0.5}
     return plain if mode == "asymmetric" else plain._replace(offset=0.5, shift=shifts.get(mode, 0.0))
@@ -47,6 +41,7 @@ def _sizes_and_scales(
         f"either scales or sizes must have {len(lengths)} values",
     )
     if scales:
+        require(min(scales) > 0, f"scales must be positive, not {scales}")
         return [
             math.floor(np.float32(length) * np.float32(scale)) for length, scale in zip(lengths, scales)
         ], scales
@@ -98,6 +93,11 @@ def _resize(
     found = _sizes_and_scales(
         [x.shape[axis] for axis in chosen], listed(scales), listed(sizes), keep_aspect_ratio_policy
     )
+    shape = [dict(zip(chosen, found[0])).get(axis, length) for axis, length in enumerate(x.shape)]
+    require(min(shape, default=0) >= 0, f"shape {x.shape} cannot be resized to {shape}")
+    if 0 in shape:
+        return np.empty(shape, x.dtype)
+    require(x.size, "an empty axis cannot be resized")
     options = coordinate_transformation_mode, nearest_mode if mode == "nearest" else None
     changed = {
         axis: _stretch(x.shape[axis], size, scale, *options)

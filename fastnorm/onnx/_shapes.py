@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 import onnx
-from numpy.lib.array_utils import normalize_axis_tuple
+from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
 
 from fastnorm.onnx._table import Context, listed, require, translates
 from fastnorm.operators.base import Operator, like
@@ -113,9 +113,11 @@ def _split(
     split: Any = None,
     num_outputs: int | None = None,
 ) -> Any:
-    length, count = x.shape[axis], num_outputs or context.outputs
+    length, count = x.shape[normalize_axis_index(axis, x.ndim)], context.outputs
+    require(num_outputs in (None, count), f"num_outputs is {num_outputs}, but it has {count} outputs")
     most = -(-length // count)
     sizes = listed(split) or listed(given) or [max(min(most, length - most * one), 0) for one in range(count)]
+    require(len(sizes) == count, f"it has {count} outputs, but lengths for {len(sizes)}")
     require(sum(sizes) == length and min(sizes) >= 0, f"parts of {sizes} do not make up a length of {length}")
     return tuple(np.split(x, list(itertools.accumulate(sizes))[:-1], axis))
 
@@ -132,21 +134,42 @@ def _slice(_: Context, x: Any, starts: Any, ends: Any, axes: Any = None, steps: 
     return x[tuple(key)]
 
 
+def _check_indices(indices: Any) -> None:
+    require(indices.dtype.kind in "iu", f"indices must be integers, not {indices.dtype}")
+
+
+def _check_places(x: Any, indices: Any) -> None:
+    """The last axis of `indices` holds places along the first axes of x."""
+    _check_indices(indices)
+    require(
+        indices.ndim and indices.shape[-1] <= x.ndim,
+        f"indices of shape {indices.shape} do not fit shape {x.shape}",
+    )
+
+
 @translates("Gather")
 def _gather(_: Context, x: Any, indices: Any, *, axis: int = 0) -> Any:
+    _check_indices(indices)
     is_known_integer = indices.ndim == 0 and indices.value.data is not None
     return np.take(x, int(indices) if is_known_integer else indices, axis)
 
 
 @translates("GatherElements")
 def _gather_elements(_: Context, x: Any, indices: Any, *, axis: int = 0) -> Any:
+    _check_indices(indices)
+    require(indices.ndim == x.ndim, f"indices of shape {indices.shape} do not fit shape {x.shape}")
+    if not indices.size:
+        return np.empty(indices.shape, x.dtype)
     key = list(np.indices(indices.shape, sparse=True))
-    key[axis] = indices
+    key[normalize_axis_index(axis, x.ndim)] = indices
     return x[tuple(key)]
 
 
 @translates("GatherND", batch_dims=(0,))
 def _gather_nd(_: Context, x: Any, indices: Any, *, batch_dims: int = 0) -> Any:
+    _check_places(x, indices)
+    if not indices.shape[-1]:
+        return np.broadcast_to(x, indices.shape[:-1] + x.shape)
     return x[tuple(indices[..., axis] for axis in range(indices.shape[-1]))]
 
 
@@ -164,10 +187,7 @@ _SCATTER = Operator("scatter", _scatter, lambda x, indices, updates: like(x))
 # PyTorch exports an assignment to a slice as this.
 @translates("ScatterND", reduction=("none",))
 def _scatter_nd(_: Context, x: Any, indices: Any, updates: Any, *, reduction: str = "none") -> Any:
-    require(
-        indices.ndim and indices.shape[-1] <= x.ndim,
-        f"indices of shape {indices.shape} do not fit shape {x.shape}",
-    )
+    _check_places(x, indices)
     expected = indices.shape[:-1] + x.shape[indices.shape[-1] :]
     require(updates.shape == expected, f"updates must have shape {expected}, not {updates.shape}")
     return apply(_SCATTER, x, indices, updates)
@@ -193,7 +213,10 @@ def _if(context: Context, condition: Any, *_: Any, then_branch: Any, else_branch
 def _pad(
     context: Context, x: Any, pads: Any, value: Any = None, axes: Any = None, *, mode: str = "constant"
 ) -> Any:
-    chosen, amounts = normalize_axis_tuple(listed(axes) or range(x.ndim), x.ndim), listed(pads)
+    chosen, amounts = (
+        normalize_axis_tuple(range(x.ndim) if axes is None else listed(axes), x.ndim),
+        listed(pads),
+    )
     require(len(amounts) == 2 * len(chosen), f"pads must have {2 * len(chosen)} values, not {len(amounts)}")
     widths, kept = [(0, 0)] * x.ndim, [slice(None)] * x.ndim
     for axis, before, after in zip(chosen, amounts, amounts[len(chosen) :]):
@@ -206,6 +229,10 @@ def _pad(
         )
         context.reserve(8 * sum(widths[axis]))
     fill = 0 if value is None or not value.size else value.reshape(())
+    if not x.size and mode != "constant":
+        shape = [len(range(length)[part]) + sum(width) for length, part, width in zip(x.shape, kept, widths)]
+        require(0 in shape, f"an empty axis cannot be padded in mode {mode}")
+        return np.empty(shape, x.dtype)
     if mode == "constant":
         # A negative amount may reach into the other end's padding.
         return np.pad(x, widths, constant_values=fill)[tuple(kept)]
@@ -223,8 +250,9 @@ def _depth_to_space(_: Context, x: Any, *, blocksize: int, mode: str = "DCR") ->
     return moved.reshape(batch, depth, height * blocksize, width * blocksize)
 
 
-@translates("SpaceToDepth")
-def _space_to_depth(_: Context, x: Any, *, blocksize: int) -> Any:
+@translates("SpaceToDepth", mode=("DCR", "CRD"))
+def _space_to_depth(_: Context, x: Any, *, blocksize: int, mode: str = "DCR") -> Any:
     batch, channels, height, width = x.shape[:2] + tuple(length // blocksize for length in x.shape[2:])
-    moved = x.reshape(batch, channels, height, blocksize, width, blocksize).transpose(0, 3, 5, 1, 2, 4)
+    moved = x.reshape(batch, channels, height, blocksize, width, blocksize)
+    moved = moved.transpose((0, 3, 5, 1, 2, 4) if mode == "DCR" else (0, 1, 3, 5, 2, 4))
     return moved.reshape(batch, channels * blocksize**2, height, width)

@@ -9,6 +9,7 @@ import numpy as np
 from fastnorm.ops._arguments import is_float
 
 Function = Callable[..., Any]
+_LONGEST_LIST = 1 << 16
 
 
 class Context(NamedTuple):
@@ -18,21 +19,22 @@ class Context(NamedTuple):
     outputs: int
     constant: Callable[[np.ndarray], Any]
     reserve: Callable[[int], None]  # refuses a number of bytes over the memory limit
+    unroll: Callable[[int], None]  # refuses more steps of recurrences than a plan may hold
     branch: Callable[[Any], tuple[Any, ...]]  # gives the outputs of a graph in an attribute
 
 
 class Translation(NamedTuple):
     function: Function
+    attributes: list[str]
     # For each attribute that is supported only in part: its values, or a test of them.
     limits: dict[str, Container[Any] | Callable[[Any], bool]]
     outputs: int | None
     keeps_type: bool  # the first output has the dtype of the first input
 
     def unsupported(self, attributes: dict[str, Any], outputs: int) -> Iterator[str]:
-        known = inspect.getfullargspec(self.function).kwonlyargs
         for name, value in attributes.items():
             limit = self.limits.get(name, lambda _: True)
-            if name not in known:
+            if name not in self.attributes:
                 yield f"attribute {name}"
             elif not (limit(value) if callable(limit) else value in limit):
                 yield f"attribute {name}={value!r}"
@@ -49,7 +51,8 @@ def translates(
     """Register a function. Its keyword-only parameters are the attributes that it understands."""
 
     def register(function: Function) -> Function:
-        TRANSLATIONS[name] = Translation(function, limits, outputs, keeps_type)
+        attributes = inspect.getfullargspec(function).kwonlyargs
+        TRANSLATIONS[name] = Translation(function, attributes, limits, outputs, keeps_type)
         return function
 
     return register
@@ -57,7 +60,10 @@ def translates(
 
 def listed(value: Any) -> list[Any]:
     """An attribute or an input as Python's numbers; the plan is made for these very values."""
-    return [] if value is None else value if isinstance(value, list) else value.ravel().tolist()
+    if value is None or isinstance(value, list):
+        return value or []
+    require(value.size <= _LONGEST_LIST, f"a list of {value.size} lengths or axes is not supported")
+    return value.ravel().tolist()
 
 
 def widened(x: Any) -> Any:

@@ -3,6 +3,8 @@
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
+
 from fastnorm.graph.rules.norms import UNACTIVATED
 from fastnorm.onnx._math import mean
 from fastnorm.onnx._table import Context, require, translates
@@ -158,14 +160,17 @@ def _pool(
         all(max(padding) < size for padding, size in zip(paddings, sizes)),
         f"pads {pads} must be less than kernel_shape",
     )
+    # ONNX's shape inference and ONNX Runtime round towards zero: up, for a window longer than its axis.
     axes = tuple(
-        sweep_of(length, size, step, *padding, bool(ceil_mode))
+        sweep_of(length, size, step, *padding, bool(ceil_mode) or length + sum(padding) < size)
         for length, size, step, padding in zip(image.shape[2:], sizes, steps, paddings)
     )
     require(
-        all(axis.outputs > 0 < axis.length for axis in axes),
+        all(axis.outputs >= 0 < axis.length for axis in axes),
         f"kernel_shape {kernel_shape} does not fit shape {x.shape}",
     )
+    if not all(axis.outputs for axis in axes):
+        return _like_input(np.empty((*x.shape[:2], *(axis.outputs for axis in axes)), x.dtype), x)
     return _like_input(apply(operator, image, axes=axes, nhwc=False, **options), x)
 
 

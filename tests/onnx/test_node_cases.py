@@ -15,7 +15,7 @@ def refusals():
 
 def test_every_refusal_says_what_is_not_supported(refusals):
     for message in filter(None, (one for found in refusals.values() for one in found)):
-        assert re.search("supported|runtimes disagree", message), message
+        assert re.search("supported", message), message
 
 
 def test_every_operator_passes_some_cases(refusals):

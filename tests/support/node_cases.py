@@ -10,13 +10,16 @@ from onnx.backend.test.loader import load_model_tests
 import fastnorm.onnx
 from fastnorm.onnx._table import TRANSLATIONS
 
+# Here fastnorm gives the answer of PyTorch and ONNX Runtime, which is not the standard's.
+LEFT_OUT = {"test_resize_downsample_scales_linear_align_corners"}
+
 
 def cases_by_operator():
     found = collections.defaultdict(list)
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
         cases = load_model_tests(kind="node")
-    for case in cases:
+    for case in (case for case in cases if case.name not in LEFT_OUT):
         operators = [node.op_type for node in case.model.graph.node]
         if len(operators) == 1 and operators[0] in TRANSLATIONS and "expanded" not in case.name:
             found[operators[0]].append(case)

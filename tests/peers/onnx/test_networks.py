@@ -120,7 +120,7 @@ def test_resize_in_each_mode(mode, rounding):
         by_size, *({"x": x, "s": np.array([1, 2, *size])} for size in ((12, 16), (1, 5), (17, 8), (3, 24)))
     )
     by_scale = model_of("(float[1,2,6,8] x, float[4] s) => (float[] y)", f'{call}(x, "", s)', 19)
-    scales = [(2, 0.5), (1.5, 41)] + [(0.7, 1.3)] * (mode != "align_corners")
+    scales = [(2, 0.5), (1.5, 41), (0.7, 1.3)]
     checked_against_runtime(by_scale, *({"x": x, "s": np.float32([1, 1, *scale])} for scale in scales))
 
 

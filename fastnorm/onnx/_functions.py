@@ -1,0 +1,206 @@
+"""Puts the bodies of a model's local functions in place of their calls.
+
+onnx.inliner drops default attributes and opsets, checks no call, and expands without limit.
+"""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Callable, Iterable, Iterator
+from typing import NamedTuple
+
+import onnx
+from onnx import AttributeProto
+
+from fastnorm.onnx._table import require
+
+# Functions may add this many nodes to a model. A large node counts once more for each so many bytes.
+_MOST_NODES, _BYTES_A_NODE = 200_000, 256
+_DEEPEST = 100
+_LONGEST_NAME = 200
+_TOO_MANY = f"local functions that expand to more than {_MOST_NODES} nodes are not supported"
+Key = tuple[str, str, str]
+
+
+class Node(NamedTuple):
+    operator: str  # with its domain, unless that is the standard one
+    name: str
+    inputs: list[str]
+    outputs: list[str]
+    attributes: dict[str, AttributeProto]  # the file's own, shared by all calls; their names may differ
+    branches: dict[str, Body]
+    opset: int | None
+
+
+class Body(NamedTuple):
+    graph: onnx.GraphProto
+    renamed: Callable[[str], str]  # from the graph's names of values to those in `nodes`
+    nodes: list[Node]
+
+
+class _Scope(NamedTuple):
+    """The main graph, or one call of a function."""
+
+    opset: int | None
+    renamed: Callable[[str], str]
+    call: str
+    # A graph that is given as an attribute reads the values of the scope where it is written.
+    attributes: dict[str, tuple[AttributeProto, _Scope]]
+
+
+def _domain(domain: str) -> str:
+    return "" if domain == "ai.onnx" else domain
+
+
+def standard_opset(imports: Iterable[onnx.OperatorSetIdProto]) -> int | None:
+    """Of several imports, the highest version holds."""
+    return max((one.version for one in imports if not _domain(one.domain)), default=None)
+
+
+def _key(node: onnx.NodeProto) -> Key:
+    return _domain(node.domain), node.op_type, node.overload
+
+
+def _nested(nodes: Iterable[onnx.NodeProto]) -> Iterator[onnx.NodeProto]:
+    for node in nodes:
+        yield node
+        for attribute in node.attribute:
+            yield from _nested(attribute.g.node)
+
+
+def _name(node: onnx.NodeProto) -> str:
+    return node.name or ", ".join(filter(None, node.output))
+
+
+def _type_name(attribute: AttributeProto) -> str:
+    return AttributeProto.AttributeType.Name(attribute.type)
+
+
+def _attributes(node: onnx.NodeProto, scope: _Scope) -> dict[str, tuple[AttributeProto, _Scope]]:
+    """One that refers to an attribute that the call does not have is left out."""
+    found, what = {}, f"{node.op_type} node {scope.call + _name(node)!r}"
+    require(len({one.name for one in node.attribute}) == len(node.attribute), f"{what} repeats an attribute")
+    for one in node.attribute:
+        if not one.ref_attr_name:
+            found[one.name] = one, scope
+            continue
+        require(scope.call, f"{what} refers to the attribute {one.ref_attr_name!r} outside a function")
+        if given := scope.attributes.get(one.ref_attr_name):
+            require(
+                one.type in (given[0].type, AttributeProto.UNDEFINED),
+                f"{what}: {one.ref_attr_name} must be {_type_name(one)}, not {_type_name(given[0])}",
+            )
+            found[one.name] = given
+    return found
+
+
+class _Inliner:
+    def __init__(self, model: onnx.ModelProto) -> None:
+        self._functions = {(_domain(one.domain), one.name, one.overload): one for one in model.functions}
+        require(len(self._functions) == len(model.functions), "a local function is defined twice")
+        self._opset, self._added = standard_opset(model.opset_import), 0
+        self._sizes: dict[Key, int | None] = {}
+        graph, nodes = model.graph, list(_nested(model.graph.node)) if model.functions else []
+        # Counting first refuses most files at once. The count while expanding is the complete one.
+        require(sum(self._size(node, 0) - 1 for node in nodes) <= _MOST_NODES, _TOO_MANY)
+        self._taken = {name for node in nodes for name in (*node.input, *node.output)}
+        self._taken.update(one.name for one in (*graph.input, *graph.output, *graph.initializer))
+        self._numbers = itertools.count()
+
+    def _renamer(self, names: dict[str, str]) -> Callable[[str], str]:
+        """Gives each value that is not among `names` a name that no other has."""
+
+        def renamed(name: str) -> str:
+            while name not in names:
+                if (new := f"{name[:_LONGEST_NAME]}#{next(self._numbers)}") not in self._taken:
+                    names[name] = new
+            return names[name]
+
+        return renamed
+
+    def _size(self, node: onnx.NodeProto, depth: int) -> int:
+        if (key := _key(node)) not in self._functions:
+            return 1
+        require(depth < _DEEPEST, f"local functions nested more than {_DEEPEST} deep are not supported")
+        if key not in self._sizes:
+            self._sizes[key] = None
+            self._sizes[key] = 1 + sum(
+                self._size(one, depth + 1) for one in _nested(self._functions[key].node)
+            )
+        if (size := self._sizes[key]) is None:
+            raise ValueError(f"{node.op_type} node {_name(node)!r}: a local function may not call itself")
+        return size
+
+    def body(self, graph: onnx.GraphProto, scope: _Scope, depth: int) -> Body:
+        self._count(scope, len(graph.initializer) + len(graph.output))
+        return Body(graph, scope.renamed, self._nodes(graph.node, scope, depth))
+
+    def _count(self, scope: _Scope, nodes: int) -> None:
+        self._added += nodes if scope.call else 0
+        require(self._added <= _MOST_NODES, _TOO_MANY)
+
+    def _nodes(self, protos: Iterable[onnx.NodeProto], scope: _Scope, depth: int) -> list[Node]:
+        require(depth <= _DEEPEST, f"functions and branches nested over {_DEEPEST} deep are not supported")
+        nodes = []
+        for proto in protos:
+            key, given = _key(proto), _attributes(proto, scope)
+            plain = {name: one for name, (one, _) in given.items() if one.type != AttributeProto.GRAPH}
+            if scope.call:
+                size = sum(len(name) + 8 for name in (proto.name, *proto.input, *proto.output, *given))
+                size += sum(one.ByteSize() for one in plain.values() if one.type != AttributeProto.TENSOR)
+                self._count(scope, 1 + size // _BYTES_A_NODE)
+            node = Node(
+                f"{key[0]}.{key[1]}" if key[0] else key[1],
+                scope.call + _name(proto),
+                list(map(scope.renamed, proto.input)),
+                list(map(scope.renamed, proto.output)),
+                plain,
+                {},
+                scope.opset,
+            )
+            if key in self._functions:
+                nodes += self._call(node, self._functions[key], given, depth + 1)
+                continue
+            for name, (one, home) in given.items():
+                if name not in plain:
+                    inside = home._replace(call=home.call or scope.call)
+                    node.branches[name] = self.body(one.g, inside, depth + 1)
+            nodes.append(node)
+        return nodes
+
+    def _call(
+        self,
+        call: Node,
+        function: onnx.FunctionProto,
+        given: dict[str, tuple[AttributeProto, _Scope]],
+        depth: int,
+    ) -> list[Node]:
+        what = f"{call.operator} node {call.name!r}: the function has"
+        for kind, actual, formal in (
+            ("in", call.inputs, function.input),
+            ("out", call.outputs, function.output),
+        ):
+            require(len(actual) <= len(formal), f"{what} {len(formal)} {kind}puts, not {len(actual)}")
+        defaults = {one.name: one for one in function.attribute_proto}
+        unknown = given.keys() - {*function.attribute, *defaults}
+        require(not unknown, f"{what} no attribute {', '.join(sorted(unknown))}")
+        names = dict(itertools.zip_longest(function.input, call.inputs, fillvalue="")) | {"": ""}
+        opset = standard_opset(function.opset_import) or self._opset
+        scope = _Scope(opset, self._renamer(names), f"{call.name[-_LONGEST_NAME:]}/", dict(given))
+        self._count(scope, (len(names) + len(function.attribute) + len(defaults)) // 16)
+        for name, default in defaults.items():
+            scope.attributes.setdefault(name, (default, scope))
+        nodes = self._nodes(function.node, scope, depth)
+        made = {*call.inputs, *(name for node in nodes for name in node.outputs)} - {""}
+        # An output may also be an input, or another output.
+        for formal_name, name in zip(function.output, call.outputs):
+            if name:
+                require(
+                    names.get(formal_name) in made, f"{what} nothing that makes its output {formal_name!r}"
+                )
+                nodes.append(Node("Identity", call.name, [names[formal_name]], [name], {}, {}, opset))
+        return nodes
+
+
+def inlined(model: onnx.ModelProto) -> Body:
+    return _Inliner(model).body(model.graph, _Scope(standard_opset(model.opset_import), str, "", {}), 0)

@@ -1,0 +1,173 @@
+"""Rare but valid uses of operators, indices out of range, and small files that ask for endless work."""
+
+import ml_dtypes
+import numpy as np
+import onnx
+import pytest
+from arrays import assert_same_bits, assert_within, normal
+from onnx_files import model_of
+
+import fastnorm.onnx
+
+
+@pytest.fixture(params=["input", "constant"])
+def run(request):
+    """Runs a graph on named arrays: as its inputs, and as weights, which are folded."""
+
+    def run(body, opset=18, **arrays):
+        arrays = {name: np.asarray(one) for name, one in arrays.items()}
+        feed = arrays if request.param == "input" else {}
+        model = model_of("() => (float[] y)", body, opset, **({} if feed else arrays))
+        for name, one in feed.items():
+            code = onnx.helper.np_dtype_to_tensor_dtype(one.dtype)
+            model.graph.input.append(onnx.helper.make_tensor_value_info(name, code, None))
+        return fastnorm.onnx.load(model.SerializeToString()).run(None, feed)[0]
+
+    return run
+
+
+@pytest.mark.parametrize(
+    ("base", "exponent", "expected"),
+    [
+        (np.float16([-1, -1]), [2049, 2050], [-1, 1]),
+        (np.float16([-1]), 2049, [-1]),
+        (np.array([-1], ml_dtypes.bfloat16), np.int32(257), [-1]),
+        (np.float32([-1, -0.0]), [2**24 + 1, -3], [-1, -np.inf]),
+        (np.float64([-1, -2]), [2**62 + 1, -1], [-1, -0.5]),
+        (np.float16([-1, 1024]), np.float32([2049, 1.0004]), [-1, 1027]),
+        ([2, 1, -1, -1], [-1, -2, -3, -4], [0, 1, -1, 1]),
+        ([3], np.uint64([39]), [3**39]),
+        (np.int32([-1, -3]), [2**40 + 1, 3], [-1, -27]),
+        (np.int32([9, 2]), np.float16([0.5, -1]), [3, 0]),
+    ],
+)
+def test_pow_of_mixed_types(run, base, exponent, expected):
+    assert_same_bits(run("y = Pow(a, b)", a=base, b=exponent), np.array(expected, np.asarray(base).dtype))
+
+
+@pytest.mark.parametrize("shape", [(5,), (5, 3), (2, 3, 4), (1, 3)])
+@pytest.mark.parametrize(("epsilon", "training"), [(0.0, 0), (0.5, 0), (0.0, 1), (0.5, 1)])
+def test_batch_norm_without_epsilon_or_channels(run, shape, epsilon, training):
+    x = normal(shape)
+    s, b, m, v = abs(normal((4, *(shape[1:2] or [1])))) + 0.5
+    outputs = "y, p, q" if training else "y"
+    call = f"{outputs} = BatchNormalization<epsilon={epsilon}, training_mode={training}>(x, s, b, m, v)"
+    found = run(call, x=x, s=s, b=b, m=m, v=v)
+    x = np.moveaxis(x.astype(float), 1, -1) if x.ndim > 1 else x.astype(float)[:, None]
+    m, v = (x.reshape(-1, len(s)).mean(0), x.reshape(-1, len(s)).var(0)) if training else (m, v)
+    with np.errstate(invalid="ignore"):
+        expected = (x - m) / np.sqrt(v + epsilon) * s + b
+    assert_within(found, np.moveaxis(expected, -1, 1).reshape(shape), 1e-5)
+
+
+def test_pad_of_no_axes(run):
+    x, nothing = normal((2, 3)), np.int64([])
+    assert_same_bits(run('y = Pad(x, p, "", a)', x=x, p=nothing, a=nothing), x)
+
+
+def test_resize_to_nothing(run):
+    x = normal((1, 1, 2, 3))
+    assert run('y = Resize(x, "", "", s)', x=x, s=[1, 1, 0, 5]).shape == (1, 1, 0, 5)
+    assert run('y = Resize<mode="linear">(x, "", s)', x=x, s=np.float32([1, 1, 2, 0.25])).shape == (
+        1,
+        1,
+        4,
+        0,
+    )
+    assert run('y = Resize(x, "", s)', x=x[:, :, :0], s=np.float32([1, 1, 2, 2])).shape == (1, 1, 0, 6)
+    with pytest.raises(ValueError, match="empty axis"):
+        run('y = Resize(x, "", "", s)', x=x[:, :, :0], s=[1, 1, 2, 2])
+
+
+@pytest.mark.parametrize("mode", ["linear", "nearest"])
+def test_align_corners_by_a_scale(run, mode):
+    call = f'y = Resize<mode="{mode}", coordinate_transformation_mode="align_corners">(x, "", s)'
+    assert_same_bits(run(call, x=np.arange(7, dtype="f4"), s=np.float32([0.5])), np.float32([0, 3, 6]))
+
+
+@pytest.mark.parametrize(("operator", "expected"), [("AveragePool", 2), ("MaxPool", 3)])
+def test_a_window_that_overhangs_by_less_than_a_stride(run, operator, expected):
+    column = np.float32([1, 2, 3]).reshape(1, 1, 3, 1)
+    found = run(f"y = {operator}<kernel_shape=[3,2], strides=[3,2]>(x)", x=column)
+    assert_same_bits(found, np.full((1, 1, 1, 1), expected, "f4"))
+    assert run(f"y = {operator}<kernel_shape=[3,2]>(x)", x=column).shape == (1, 1, 1, 0)
+
+
+def test_defaults_may_be_spelled_out(run):
+    opset, x = onnx.defs.onnx_opset_version(), normal((1, 2, 4, 4))
+    for operator, required, inputs in (
+        ("Attention", [], "x, x, x"),
+        ("SpaceToDepth", ["blocksize=2"], "x"),
+        ("AveragePool", ["kernel_shape=[2,2]"], "x"),
+    ):
+        defaults = [
+            f"{name}={value!r}".replace("b'", '"').replace("'", '"')
+            for name, one in onnx.defs.get_schema(operator, opset).attributes.items()
+            if (value := onnx.helper.get_attribute_value(one.default_value)) is not None
+        ]
+        found = run(f"y = {operator}<{', '.join(required + defaults)}>({inputs})", opset, x=x)
+        plain = f"<{required[0]}>" if required else ""
+        assert_same_bits(found, run(f"y = {operator}{plain}({inputs})", opset, x=x))
+
+
+@pytest.mark.parametrize("index", [3, -4, 2**40])
+@pytest.mark.parametrize(
+    ("call", "shape"),
+    [
+        ("Gather(a, i)", ()),
+        ("Gather<axis=1>(a, i)", (2,)),
+        ("GatherElements(a, i)", (1, 3)),
+        ("GatherND(a, i)", (1, 2)),
+        ("ScatterND(a, i, u)", (1, 2)),
+    ],
+)
+def test_an_index_out_of_range_names_its_node(run, call, shape, index):
+    with pytest.raises(ValueError, match=rf"(Gather|Scatter)\w* node 'b': index {index} ") as caught:
+        run(f"a = Relu(x) b = {call} y = Neg(b)", x=normal((3, 3)), i=np.full(shape, index), u=normal((1,)))
+    assert isinstance(caught.value, IndexError)
+
+
+@pytest.mark.parametrize(
+    ("call", "indices"),
+    [
+        ("Gather", [True, False]),
+        ("Gather", 1.5),
+        ("GatherElements", [0]),
+        ("GatherND", [0, 0, 0]),
+        ("GatherND", 0),
+    ],
+)
+def test_indices_of_the_wrong_kind(run, call, indices):
+    with pytest.raises(ValueError, match=f"{call} node 'y': indices"):
+        run(f"y = {call}(x, i)", x=normal((2, 2)), i=indices)
+
+
+@pytest.mark.parametrize(
+    ("body", "shape"),
+    [
+        ("y, z = Split<num_outputs=1000000000>(x)", [1]),
+        ("c = ConstantOfShape<value = int64[1] {0}>(s) y, z = Split(x, c)", [10**8]),
+        ("c = ConstantOfShape<value = int64[1] {1}>(s) y = Reshape(x, c)", [10**8]),
+        ("c = ConstantOfShape(s) y = LSTM<hidden_size=1>(c, x, x)", [10**7, 1, 1]),
+        ("c = ConstantOfShape(s) y = LSTM<hidden_size=1>(c, x, x)", [10**12, 0, 1]),
+    ],
+)
+def test_endless_work_is_refused(run, body, shape):
+    with pytest.raises(ValueError, match=r"node 'y.*(not supported|num_outputs)"):
+        run(body, x=normal((1, 4, 1)), s=shape)
+
+
+@pytest.mark.parametrize(
+    "call",
+    [
+        "GatherElements<axis=0>(c, i)",
+        'Pad<mode="edge">(c, p)',
+        'Pad<mode="reflect">(c, p)',
+        'Resize(c, "", k)',
+        "Trilu(c)",
+        "Attention<is_causal=1>(c, c, c)",
+    ],
+)
+def test_long_axes_of_an_empty_array_cost_nothing(run, call):
+    body = f"c = ConstantOfShape(s) i = Cast<to=7>(c) y = {call}"
+    assert not run(body, 23, s=[0, 1, 10**12, 1], p=[0, 0, 1, 0] * 2, k=np.float32([1, 1, 1, 2])).size
