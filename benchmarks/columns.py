@@ -17,6 +17,7 @@ LAYERS = Column("fn layers", "fastnorm", "layers")
 TENSOR = Column("fn Tensor", "fastnorm", "tensor")
 COMPILED = Column("fn.compile", "fastnorm", "compiled")
 WRITTEN_OUT = Column("uncompiled", "fastnorm", "uncompiled")
+LAYER_NORM = Column("layer_norm", "fastnorm", "layer_norm")
 
 TORCH = Column("PyTorch", "pytorch")
 PYTORCH = (TORCH, Column("PyTorch cl", "pytorch", channels_last=True))
@@ -37,6 +38,7 @@ LEGEND = {
     ONNX.title: "fastnorm on the ONNX file that ONNX Runtime and OpenVINO run",
     LAYERS.title: "fastnorm's layers on a Tensor, not compiled",
     TENSOR.title: "the same call on a Tensor",
+    LAYER_NORM.title: "fastnorm's layer norm of the same array",
     ONNXRUNTIME.title: "ONNX Runtime",
     NUMPY.title: "plain NumPy, which is no peer",
     COPY.title: "a threaded copy that moves as many bytes",

@@ -29,8 +29,8 @@ class _Mapped:
         return np.memmap, self._arguments
 
 
-def _complain(case: Case, column: Column, problem: object) -> None:
-    print(f"! {column.title}, {case.name}: {problem}", file=sys.stderr)
+def complain(name: str, column: Column, problem: object) -> None:
+    print(f"! {column.title}, {name}: {problem}", file=sys.stderr)
 
 
 def errors(workers: Workers, case: Case, columns: Sequence[Column], metric: Metric = "peak") -> Cells:
@@ -50,7 +50,7 @@ def errors(workers: Workers, case: Case, columns: Sequence[Column], metric: Metr
                 if (error := workers.call(column, "load", job, metric, case.tolerance)) is not None:
                     cells[column.title] = error
             except EngineError as problem:
-                _complain(case, column, problem)
+                complain(case.name, column, problem)
                 cells[column.title] = FAILED
     return cells
 
@@ -58,22 +58,29 @@ def errors(workers: Workers, case: Case, columns: Sequence[Column], metric: Metr
 def times(workers: Workers, case: Case, columns: Sequence[Column], rounds: int) -> Cells:
     """The best median, in milliseconds, of each column whose result is right."""
     cells = errors(workers, case, columns)
-    medians: dict[Column, list[float]] = {}
+    right = []
     for column in columns:
         error = cells.get(column.title, FAILED)
         if isinstance(error, str):
             continue
         if error <= case.tolerance:
-            medians[column] = []
+            right.append(column)
         else:
-            _complain(case, column, f"error {error:.1e}, above {case.tolerance:.0e}")
+            complain(case.name, column, f"error {error:.1e}, above {case.tolerance:.0e}")
             cells[column.title] = WRONG
+    return cells | interleaved(workers, case.name, right, rounds)
+
+
+def interleaved(workers: Workers, name: str, columns: Sequence[Column], rounds: int) -> Cells:
+    """The best median, in milliseconds, of what each column's worker has loaded."""
+    cells: Cells = {}
+    medians: dict[Column, list[float]] = {column: [] for column in columns}
     for _ in range(rounds):
         for column in list(medians):
             try:
                 medians[column].append(1e3 * workers.call(column, "time"))
             except EngineError as problem:
-                _complain(case, column, problem)
+                complain(name, column, problem)
                 cells[column.title] = FAILED
                 del medians[column]
     return cells | {column.title: min(found) for column, found in medians.items()}

@@ -44,6 +44,7 @@ class Ratio:
     rivals: tuple[Column, ...]
     combine: Callable[[Iterable[float]], float] = min
     contest: bool = True  # False against a limit, where a ratio under 1 is no lost case
+    cost: bool = False  # turned over, ours over theirs: lower is better
 
 
 @dataclass(frozen=True)

@@ -12,10 +12,16 @@ from .model import Column
 from .oracle import ROOT
 
 THREAD_VARIABLES = ("FASTNORM_NUM_THREADS", "OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS")
+# Some machines set these, which would keep OpenBLAS from choosing its best kernel.
+BLAS_OVERRIDES = ("OPENBLAS_CORETYPE", "OPENBLAS_L2_SIZE")
 
 
 class EngineError(Exception):
     """An engine raised an exception, or its process died."""
+
+
+class EngineDied(EngineError):
+    pass
 
 
 def available_cpus() -> int:
@@ -25,9 +31,12 @@ def available_cpus() -> int:
 class Workers:
     """Between calls a worker is stopped by a signal, because idle thread pools spin."""
 
-    def __init__(self, threads: int, env: Mapping[str, str] | None = None) -> None:
-        self.threads = threads
-        self._env = {**os.environ, **dict.fromkeys(THREAD_VARIABLES, str(threads)), **(env or {})}
+    def __init__(
+        self, threads: int, env: Mapping[str, str] | None = None, module: str = "benchmarks.worker"
+    ) -> None:
+        self.threads, self._module = threads, module
+        inherited = {name: value for name, value in os.environ.items() if name not in BLAS_OVERRIDES}
+        self._env = {**inherited, **dict.fromkeys(THREAD_VARIABLES, str(threads)), **(env or {})}
         self._env["ORT_DISABLE_TELEMETRY"] = "1"  # it must be set before ONNX Runtime loads
         self._processes: dict[Column, subprocess.Popen[bytes]] = {}
 
@@ -49,7 +58,7 @@ class Workers:
             succeeded, reply = pickle.load(process.stdout)
         except (EOFError, BrokenPipeError):
             self._processes.pop(column).communicate()
-            raise EngineError(f"the process ended with status {process.returncode}") from None
+            raise EngineDied(f"the process ended with status {process.returncode}") from None
         process.send_signal(signal.SIGSTOP)
         if not succeeded:
             raise EngineError(reply)
@@ -57,7 +66,7 @@ class Workers:
 
     def _start(self, column: Column) -> subprocess.Popen[bytes]:
         self._processes[column] = subprocess.Popen(
-            [sys.executable, "-m", "benchmarks.worker", column.engine],
+            [sys.executable, "-m", self._module, column.engine],
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             cwd=ROOT,

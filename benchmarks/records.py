@@ -4,6 +4,7 @@ import datetime
 import platform
 import re
 import statistics
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -25,8 +26,8 @@ class Score:
     lost: dict[str, float]
 
     @classmethod
-    def of(cls, by_case: dict[str, float]) -> "Score":
-        ranked = sorted(by_case.items(), key=lambda item: item[1])
+    def of(cls, by_case: dict[str, float], cost: bool = False) -> "Score":
+        ranked = sorted(by_case.items(), key=lambda item: item[1], reverse=cost)
         lost = {case: value for case, value in ranked if value < 1}
         return cls(statistics.geometric_mean(by_case.values()), ranked[0], lost)
 
@@ -40,12 +41,11 @@ def hardware() -> str:
     return f"{name}, {available_cpus()} CPUs, {platform.system()}"
 
 
-def conditions(workers: Workers, suite: Suite, rows: dict[str, measure.Cells]) -> Record:
-    versions = measure.versions(workers, suite.columns, rows.values())
+def conditions(threads: int, versions: dict[str, str]) -> Record:
     return {
         "date": datetime.date.today().isoformat(),
         "hardware": hardware(),
-        "threads": workers.threads,
+        "threads": threads,
         "versions": versions | {"Python": platform.python_version()},
     }
 
@@ -56,17 +56,21 @@ def ratio_by_case(ratio: Ratio, rows: dict[str, measure.Cells]) -> dict[str, flo
         timed = {title: cell for title, cell in cells.items() if not isinstance(cell, str)}
         rivals = [timed[column.title] for column in ratio.rivals if column.title in timed]
         if rivals and ratio.ours.title in timed:
-            found[case] = ratio.combine(rivals) / timed[ratio.ours.title]
+            speed_up = ratio.combine(rivals) / timed[ratio.ours.title]
+            found[case] = 1 / speed_up if ratio.cost else speed_up
     return found
+
+
+def ratios_of(ratios: Sequence[Ratio], rows: dict[str, measure.Cells]) -> list[Record]:
+    return [
+        {"title": ratio.title, "contest": ratio.contest, "cost": ratio.cost, "cases": by_case}
+        for ratio in ratios
+        if (by_case := ratio_by_case(ratio, rows))
+    ]
 
 
 def run(workers: Workers, suite: Suite, rounds: int, command: str) -> Record:
     rows = {case.name: measure.times(workers, case, suite.columns, rounds) for case in suite.cases}
-    ratios = [
-        {"title": ratio.title, "contest": ratio.contest, "cases": by_case}
-        for ratio in suite.ratios
-        if (by_case := ratio_by_case(ratio, rows))
-    ]
     peaks = [
         case.flops / ms / 1e6
         for case in suite.cases
@@ -76,12 +80,12 @@ def run(workers: Workers, suite: Suite, rounds: int, command: str) -> Record:
         "title": suite.title,
         "note": suite.note,
         "command": command,
-        **conditions(workers, suite, rows),
+        **conditions(workers.threads, measure.versions(workers, suite.columns, rows.values())),
         "rounds": rounds,
         "columns": [
             column.title for column in suite.columns if any(column.title in r for r in rows.values())
         ],
         "ms": rows,
-        "ratios": ratios,
+        "ratios": ratios_of(suite.ratios, rows),
         "sgemm_gflops": max(peaks, default=None),
     }

@@ -11,6 +11,11 @@ FOLDER = ROOT / "docs" / "results"
 FIGURES = "benchmarks.json"
 
 
+def read(name: str) -> Record:
+    path = FOLDER / name
+    return json.loads(path.read_text(encoding="utf-8")) if path.exists() else {}
+
+
 def write(name: str, text: str) -> None:
     FOLDER.mkdir(parents=True, exist_ok=True)
     (FOLDER / name).write_text(text, encoding="utf-8")
@@ -20,12 +25,12 @@ def store(measured: dict[str, Record]) -> None:
     """Merge suites into the stored figures, then render everything from those."""
     from . import chart  # only here is matplotlib needed
 
-    path = FOLDER / FIGURES
-    merged = (json.loads(path.read_text(encoding="utf-8")) if path.exists() else {}) | measured
+    merged = read(FIGURES) | measured
     names = [suite.name for suite in (*SUITES, *map(held_to_avx2, SUITES))]
     records = {name: merged[name] for name in names if name in merged}
     write(FIGURES, json.dumps(records, indent=1) + "\n")
     for name, record in records.items():
         write(f"{name}.rst", tables.suite_rst(record))
     write("summary.rst", tables.summary_rst(list(records.values())))
-    chart.draw([record for record in records.values() if record["ratios"]], FOLDER / "speedup.svg")
+    speed_ups = [one for one in records.values() if one["ratios"] and not one["ratios"][0].get("cost")]
+    chart.draw(speed_ups, FOLDER / "speedup.svg")

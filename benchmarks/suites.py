@@ -7,6 +7,7 @@ from . import columns as c
 from .cases import conv, in_turn, norm, pool, resize
 from .model import Case, Column, Ratio, Suite
 from .networks import network, training_step
+from .programs import elementwise, tiny_steps
 
 CONV_PEERS = (*c.FRAMEWORKS, c.NCNN)
 VS_FRAMEWORKS = Ratio("vs best of PyTorch, ORT, OpenVINO", c.FASTNORM, c.FRAMEWORKS)
@@ -196,6 +197,23 @@ SUITES = [
         [norm("layer_norm", (512, 768))],
         (c.COMPILED, c.WRITTEN_OUT, c.FASTNORM),
         [Ratio("vs uncompiled", c.COMPILED, (c.WRITTEN_OUT,), contest=False)],
+    ),
+    Suite(
+        "steps",
+        "A step of a plan on tiny arrays",
+        [tiny_steps(100, 2)],
+        (c.COMPILED, c.WRITTEN_OUT),
+        [Ratio("over NumPy's matmul", c.COMPILED, (c.WRITTEN_OUT,), contest=False, cost=True)],
+        note="Each time is that of one step, a product whose operands are not constants.",
+    ),
+    Suite(
+        "elementwise",
+        "A chain of elementwise operators",
+        [elementwise((8, 64, 128, 128))],
+        (c.COMPILED, c.WRITTEN_OUT, c.LAYER_NORM),
+        [Ratio("vs a layer norm", c.COMPILED, (c.LAYER_NORM,), contest=False)],
+        note="The chain is ``where(x > 0, x, g * x) * clip(x + 3, 0, 6) / 6 - abs(x)``, with a "
+        "``g`` for each channel.",
     ),
     Suite(
         "in_turn",

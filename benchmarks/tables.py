@@ -59,7 +59,7 @@ def _suite_rows(record: Record, ratio_titles: Sequence[str]) -> Rows:
 
 
 def _verdict(ratio: Record) -> str:
-    score = Score.of(ratio["cases"])
+    score = Score.of(ratio["cases"], ratio.get("cost", False))
     text = (
         f"{ratio['title']}: geometric mean {score.mean:.2f}x, worst {score.worst[1]:.2f}x ({score.worst[0]})."
     )
@@ -70,24 +70,29 @@ def _verdict(ratio: Record) -> str:
 
 
 def _peak(record: Record) -> str:
-    rate = record["sgemm_gflops"]
+    rate = record.get("sgemm_gflops")
     return f"Peak FMA rate, taken from a large sgemm: {rate:.0f} GFLOP/s." if rate else ""
 
 
-def suite_text(record: Record) -> str:
+def suite_text(record: Record, unit: str = "ms") -> str:
     marks = [f"[{i + 1}]" for i in range(len(record["ratios"]))]
     verdicts = [f"{mark} {_verdict(ratio)}" for mark, ratio in zip(marks, record["ratios"])]
-    heading = f"{record['title']} (ms; threads: {record['threads']})"
+    heading = f"{record['title']} ({unit}; threads: {record['threads']})"
     return "\n".join(filter(None, [heading, *aligned(_suite_rows(record, marks)), *verdicts, _peak(record)]))
+
+
+def table_and_verdicts(record: Record) -> tuple[str, str]:
+    rows = _suite_rows(record, [ratio["title"] for ratio in record["ratios"]])
+    return rst_table(rows), "\n".join(f"- {_verdict(ratio)}" for ratio in record["ratios"])
 
 
 def suite_rst(record: Record) -> str:
     legend = "".join(f" *{title}*: {LEGEND[title]}." for title in record["columns"] if title in LEGEND)
+    side = "below" if all(ratio.get("cost") for ratio in record["ratios"]) else "above"
     return rst(
-        rst_table(_suite_rows(record, [ratio["title"] for ratio in record["ratios"]])),
-        "\n".join(f"- {_verdict(ratio)}" for ratio in record["ratios"]),
+        *table_and_verdicts(record),
         f"Times are in milliseconds, each the best median of {record['rounds']} rounds; "
-        f"a ratio above 1 means that fastnorm is faster.{legend} {_peak(record)} {record['note']}",
+        f"a ratio {side} 1 means that fastnorm is faster.{legend} {_peak(record)} {record['note']}",
         f"{provenance(record)} Command: ``{record['command']}``.",
     )
 

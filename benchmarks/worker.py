@@ -66,14 +66,14 @@ class Worker:
         return min(median_seconds(runner.call) * runner.scale for runner in self.runners)
 
 
-def serve(engine: str) -> None:
+def serve(start: Callable[[str], object]) -> None:
     replies = os.fdopen(os.dup(1), "wb")
     os.dup2(2, 1)  # whatever an engine prints must stay out of the replies
     worker = None
     while sys.stdin.buffer.peek(1):
         method, arguments = pickle.load(sys.stdin.buffer)
         try:
-            worker = worker or Worker(engine)
+            worker = worker or start(sys.argv[1])
             reply = True, getattr(worker, method)(*arguments)
         except Exception as error:
             reply = False, f"{type(error).__name__}: {error}"
@@ -82,4 +82,4 @@ def serve(engine: str) -> None:
 
 
 if __name__ == "__main__":
-    serve(sys.argv[1])
+    serve(Worker)

@@ -8,10 +8,11 @@ from itertools import takewhile
 from typing import Any
 
 import numpy as np
+from threadpoolctl import threadpool_info
 
 import fastnorm as fn
 
-from .. import networks
+from .. import networks, programs
 from ..model import Job, Runner
 from ..oracle import ROOT
 from . import EPS, aligned_empty
@@ -19,6 +20,12 @@ from . import EPS, aligned_empty
 _info = fn.runtime_info()
 _version = tomllib.loads((ROOT / "pyproject.toml").read_text(encoding="utf-8"))["project"]["version"]
 VERSION = {"fastnorm": f"{_version} ({_info['isa']}, GEMM {_info['gemm']})", "NumPy": np.__version__}
+if _blas := {
+    f"{one['version']} ({one['architecture']})"
+    for one in threadpool_info()
+    if one["internal_api"] == "openblas"
+}:
+    VERSION["OpenBLAS"] = " and ".join(sorted(_blas))  # NumPy and SciPy each bring one
 
 
 def _runner(job: Job, call: Callable[[], Any]) -> Runner:
@@ -71,6 +78,15 @@ def training_step(job: Job) -> Iterator[Runner]:
     yield Runner(partial(step, model, *job.arrays.values(), networks.RATE), np.atleast_1d)
 
 
+def program(job: Job) -> Iterator[Runner]:
+    if job.column.variant == "layer_norm":
+        yield Runner(partial(fn.layer_norm, job.arrays["x"]), read=None)
+    else:
+        call = partial(getattr(programs, job.options["name"]), **job.options["constants"])
+        call = fn.compile(call) if job.column.variant == "compiled" else call
+        yield Runner(partial(call, *job.arrays.values()), scale=1 / job.options["constants"].get("steps", 1))
+
+
 def in_turn(job: Job) -> Iterator[Runner]:
     x, matrix, weight, bias = (job.arrays[name] for name in ("x", "matrix", "weight", "bias"))
     product = np.array(job.expected[0], x.dtype)  # not x @ matrix, which would wake the BLAS threads
@@ -83,5 +99,5 @@ def in_turn(job: Job) -> Iterator[Runner]:
 
 
 OPS = dict.fromkeys(dir(fn), function) | {
-    one.__name__: one for one in (conv2d, in_turn, network, training_step)
+    one.__name__: one for one in (conv2d, in_turn, network, program, training_step)
 }

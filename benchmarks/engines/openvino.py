@@ -4,8 +4,10 @@ import importlib
 import sys
 from collections.abc import Iterator
 from functools import partial
+from pathlib import Path
+from typing import Any
 
-from ..model import Job, Runner
+from ..model import Arrays, Job, Runner
 from . import aligned_empty, onnx_models
 
 # As if it were uninstalled: importing OpenVINO would otherwise report usage from a background thread.
@@ -17,17 +19,22 @@ VERSION = {"OpenVINO": ov.__version__.split("-")[0]}
 _core = ov.Core()
 
 
-def run(job: Job) -> Iterator[Runner]:
-    feed = onnx_models.feed(job)
+def request_for(model: bytes | Path, feed: Arrays, threads: int) -> Any:
+    """A request to run the model, compiled for the shapes of this feed."""
     settings = {
         "INFERENCE_PRECISION_HINT": "f32",  # or it computes in bfloat16 where the CPU can
         "PERFORMANCE_HINT": "LATENCY",
-        "INFERENCE_NUM_THREADS": job.threads,
+        "INFERENCE_NUM_THREADS": threads,
     }
+    graph = _core.read_model(model)
+    graph.reshape({name: array.shape for name, array in feed.items()})
+    return _core.compile_model(graph, "CPU", settings).create_infer_request()
+
+
+def run(job: Job) -> Iterator[Runner]:
+    feed = onnx_models.feed(job)
     for model in onnx_models.models(job):
-        graph = _core.read_model(model)
-        graph.reshape({name: array.shape for name, array in feed.items()})
-        request = _core.compile_model(graph, "CPU", settings).create_infer_request()
+        request = request_for(model, feed, job.threads)
         y = aligned_empty(job.expected[0].shape, onnx_models.result_type(job))
         for name, array in feed.items():
             request.set_tensor(name, ov.Tensor(array, shared_memory=True))

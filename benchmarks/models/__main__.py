@@ -1,0 +1,56 @@
+"""Time fastnorm on real models beside its peers, checking every result against ONNX Runtime's."""
+
+import argparse
+import sys
+from subprocess import CalledProcessError
+
+from ..columns import FASTNORM
+from ..measure import FAILED, WRONG
+from ..processes import EngineError, available_cpus
+from . import report
+from .cache import FOLDER
+from .catalog import MODELS
+from .figures import FIGURES
+from .measure import Trial
+
+
+def parse() -> argparse.Namespace:
+    cache = f"The models are kept in {FOLDER}; FASTNORM_BENCH_MODELS names another folder."
+    parser = argparse.ArgumentParser(prog="python -m benchmarks.models", description=__doc__, epilog=cache)
+    for flag, choices in {"--model": MODELS, "--figure": FIGURES}.items():
+        text = f"any of {', '.join(choices)} (default: all)"
+        parser.add_argument(flag, nargs="+", action="extend", choices=choices, metavar="NAME", help=text)
+    parser.add_argument("--rounds", type=int, default=5, metavar="N", help="for each figure (default: 5)")
+    parser.add_argument("--threads", type=int, default=available_cpus(), metavar="N", help="for every engine")
+    parser.add_argument("--write", action="store_true", help="merge the rows into those in docs/results")
+    options = parser.parse_args()
+    if options.rounds < 1 or options.threads < 1:
+        parser.error("--rounds and --threads must be at least 1")
+    return options
+
+
+def main() -> None:
+    options = parse()
+    measured: report.Rows = {figure: {} for figure in options.figure or FIGURES}
+    failed = []
+    for name in dict.fromkeys(options.model or MODELS):
+        print(f"{MODELS[name].title} ...", file=sys.stderr)
+        try:
+            rows = Trial(name, options.threads).rows(list(measured), options.rounds)
+        except (CalledProcessError, EngineError) as error:
+            print(f"! {name} could not be measured: {error}", file=sys.stderr)
+            failed.append(name)
+            continue
+        for figure, row in rows.items():
+            measured[figure][name] = row
+        if any(row["cells"][FASTNORM.title] in (WRONG, FAILED) for row in rows.values()):
+            failed.append(name)
+        if options.write:
+            report.store(measured)
+    print(report.text(measured, options.threads) or "No figure was measured.")
+    if failed:
+        sys.exit(f"Not measured, or fastnorm failed or was wrong: {', '.join(failed)}.")
+
+
+if __name__ == "__main__":
+    main()

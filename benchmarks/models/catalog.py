@@ -1,0 +1,33 @@
+"""The list of models. `recipes` says how each one's file and inputs are made."""
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Model:
+    title: str
+    tolerance: float = 5e-4  # of each output's relative L2 error against ONNX Runtime's
+
+
+MODELS = {
+    "vae": Model("VAE decoder (seeded)"),
+    "resnet50": Model("ResNet-50"),
+    "upscaler": Model("upscaler (seeded)"),
+    "mobilenet": Model("MobileNetV2 (seeded)"),
+    "mobilenet_dynamo": Model("MobileNetV2 (seeded, dynamo)"),
+    "convnext": Model("ConvNeXt (seeded)"),
+    "convnext_dynamo": Model("ConvNeXt (seeded, dynamo)"),
+    "ocr_detector": Model("OCR detector"),
+    "ocr_orientation": Model("OCR orientation"),
+    "silero": Model("Silero VAD"),
+    "minilm": Model("MiniLM"),
+    "minilm_dynamo": Model("MiniLM (dynamo)"),
+    "minilm_float16": Model("MiniLM, float16", 5e-3),
+    "minilm_int8": Model("MiniLM, int8", 0.15),  # its own rounding puts it that far from float32
+    "minilm_optimized": Model("MiniLM, optimized"),
+    "vit": Model("ViT"),
+    "dinov2": Model("DINOv2"),
+    "whisper": Model("Whisper's encoder"),
+    "smollm2": Model("SmolLM2"),
+    "piper": Model("Piper"),
+}

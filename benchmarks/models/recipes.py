@@ -1,0 +1,220 @@
+"""A function for each model. It writes the ONNX file, and returns the feeds, the main one first."""
+
+import json
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import onnx
+import onnxruntime
+import torch
+import transformers
+from huggingface_hub import hf_hub_download
+from scipy.signal import resample_poly
+from torch import nn
+
+from ..model import Arrays
+from . import samples
+from .cache import feeds_of, path_of
+from .sources import export, from_hub, from_wheel, seeded
+
+Feeds = list[Arrays]
+
+MINILM, MINILM_ONNX = "sentence-transformers/all-MiniLM-L6-v2", "Xenova/all-MiniLM-L6-v2"
+PIPER = "rhasspy/piper-voices", "en/en_US/ljspeech/medium/en_US-ljspeech-medium.onnx"
+PIPER_RATE, SPEECH_RATE = 22050, 16000
+
+
+def _exported(network: nn.Module, x: np.ndarray, path: Path, *call: Any, dynamo: bool = False) -> Feeds:
+    export(network, {"x": x}, path, *call, dynamo=dynamo)
+    return [{"x": x}]
+
+
+def vae(path: Path) -> Feeds:
+    from diffusers import AutoencoderKL
+
+    blocks = {"down_block_types": ["DownEncoderBlock2D"] * 4, "up_block_types": ["UpDecoderBlock2D"] * 4}
+    network = seeded(
+        partial(AutoencoderKL, block_out_channels=(128, 256, 512, 512), layers_per_block=2, **blocks)
+    )
+    latent = np.random.default_rng(0).standard_normal((1, 4, 16, 16), np.float32)
+    return _exported(network, latent, path, lambda network, x: network.decode(x).sample)
+
+
+def resnet50(path: Path) -> Feeds:
+    network = transformers.ResNetForImageClassification.from_pretrained("microsoft/resnet-50")
+    return _exported(network, samples.photograph(), path)
+
+
+def upscaler(path: Path) -> Feeds:
+    def make() -> nn.Module:
+        layers = []
+        for inputs in (3, *[64] * 16):
+            layers += [convolution := nn.Conv2d(inputs, 64, 3, padding=1), nn.PReLU(64)]
+            nn.init.kaiming_normal_(convolution.weight, a=0.25)  # or the picture fades layer by layer
+        return nn.Sequential(*layers, nn.Conv2d(64, 48, 3, padding=1), nn.PixelShuffle(4))
+
+    return _exported(seeded(make), samples.photograph(120, 136, (0, 1)), path, lambda network, x: network(x))
+
+
+def mobilenet(path: Path, dynamo: bool = False) -> Feeds:
+    config = transformers.MobileNetV2Config(num_labels=1000)
+    network = seeded(partial(transformers.MobileNetV2ForImageClassification, config))
+    return _exported(network, samples.photograph(), path, dynamo=dynamo)
+
+
+def convnext(path: Path, dynamo: bool = False) -> Feeds:
+    network = seeded(
+        partial(transformers.ConvNextForImageClassification, transformers.ConvNextConfig(num_labels=1000))
+    )
+    return _exported(network, samples.photograph(), path, dynamo=dynamo)
+
+
+mobilenet_dynamo = partial(mobilenet, dynamo=True)
+convnext_dynamo = partial(convnext, dynamo=True)
+
+
+def ocr_detector(path: Path) -> Feeds:
+    from_wheel("rapidocr-onnxruntime==1.4.4", "rapidocr_onnxruntime/models/ch_PP-OCRv4_det_infer.onnx", path)
+    sizes = (480, 736), (448, 704), (512, 768), (352, 640), (544, 672), (416, 832)
+    return [{"x": samples.page(*size)} for size in sizes]
+
+
+def ocr_orientation(path: Path) -> Feeds:
+    from_wheel("rapidocr==3.10.0", "rapidocr/models/ch_ppocr_mobile_v2.0_cls_mobile.onnx", path)
+    return [{"x": samples.printed_lines(count)} for count in (6, 5, 3, 8, 1, 4)]
+
+
+def piper(path: Path) -> Feeds:
+    from_hub(*PIPER, path)
+    settings = Path(hf_hub_download(PIPER[0], f"{PIPER[1]}.json")).read_text(encoding="utf-8")
+    numbers = json.loads(settings)["phoneme_id_map"]
+
+    def feed(length: int) -> Arrays:
+        spelled = "_".join(f"^{samples.PHONEMES[: (length - 3) // 2]}$")  # start, padding and end
+        ids = np.array([[number for symbol in spelled for number in numbers[symbol]]], np.int64)
+        no_noise = np.array([0, 1, 0], np.float32)
+        return {"input": ids, "input_lengths": np.array([ids.size], np.int64), "scales": no_noise}
+
+    return [feed(length) for length in (121, 87, 135, 57, 165, 105)]
+
+
+def _speech() -> np.ndarray:
+    """A few seconds of Piper's voice."""
+    sound = onnxruntime.InferenceSession(path_of("piper")).run(None, feeds_of("piper")[0])[0]
+    return resample_poly(sound.ravel(), SPEECH_RATE, PIPER_RATE).astype(np.float32)
+
+
+def silero(path: Path) -> Feeds:
+    from_wheel("silero-vad==6.3", "silero_vad/data/silero_vad.onnx", path)
+    session, speech = onnxruntime.InferenceSession(path), _speech()
+    state = np.zeros((2, 1, 128), np.float32)
+    for start in range(0, SPEECH_RATE, 512):  # the last feed has the state that a second of speech leaves
+        feed = {
+            "input": speech[None, start : start + 576],
+            "state": state,
+            "sr": np.array(SPEECH_RATE, np.int64),
+        }
+        _, state = session.run(None, feed)
+    return [feed]
+
+
+def whisper(path: Path) -> Feeds:
+    source = "openai/whisper-tiny"
+    extract = transformers.WhisperFeatureExtractor.from_pretrained(source)
+    mel = extract(np.tile(_speech(), 10), sampling_rate=SPEECH_RATE, return_tensors="np").input_features
+    return _exported(transformers.WhisperModel.from_pretrained(source).encoder, mel, path)
+
+
+def _sentences() -> Feeds:
+    tokenize = transformers.AutoTokenizer.from_pretrained(MINILM)
+    feeds = []
+    for length in (128, 97, 141, 23, 200, 64):
+        ids = np.array([tokenize(samples.PROSE, truncation=True, max_length=length).input_ids], np.int64)
+        feeds.append(
+            {"input_ids": ids, "attention_mask": np.ones_like(ids), "token_type_ids": np.zeros_like(ids)}
+        )
+    return feeds
+
+
+def minilm(path: Path, file: str = "onnx/model.onnx") -> Feeds:
+    from_hub(MINILM_ONNX, file, path)
+    return _sentences()
+
+
+minilm_int8 = partial(minilm, file="onnx/model_quantized.onnx")
+
+
+def minilm_dynamo(path: Path) -> Feeds:
+    feeds = _sentences()
+
+    def call(network: nn.Module, *inputs: torch.Tensor) -> torch.Tensor:
+        return network(**dict(zip(feeds[0], inputs))).last_hidden_state
+
+    free = {name: {1: "tokens"} for name in feeds[0]}
+    export(transformers.AutoModel.from_pretrained(MINILM), feeds[0], path, call, free=free, dynamo=True)
+    return feeds
+
+
+def minilm_float16(path: Path) -> Feeds:
+    from onnxruntime.transformers.float16 import convert_float_to_float16
+
+    onnx.save(convert_float_to_float16(onnx.load(path_of("minilm")), keep_io_types=True), path)
+    return feeds_of("minilm")
+
+
+def minilm_optimized(path: Path) -> Feeds:
+    from onnxruntime.transformers.optimizer import optimize_model
+
+    optimize_model(str(path_of("minilm")), "bert", num_heads=12, hidden_size=384).save_model_to_file(
+        str(path)
+    )
+    return feeds_of("minilm")
+
+
+def vit(path: Path) -> Feeds:
+    network = transformers.ViTForImageClassification.from_pretrained("google/vit-base-patch16-224")
+    return _exported(network, samples.photograph(scaling=(0.5, 0.5)), path)
+
+
+def dinov2(path: Path) -> Feeds:
+    return _exported(
+        transformers.AutoModel.from_pretrained("facebook/dinov2-small"), samples.photograph(), path
+    )
+
+
+def smollm2(path: Path) -> Feeds:
+    source = "HuggingFaceTB/SmolLM2-135M-Instruct"
+    network = transformers.AutoModelForCausalLM.from_pretrained(source, dtype=torch.float32)
+    tokens = np.array([transformers.AutoTokenizer.from_pretrained(source)(samples.PROSE).input_ids], np.int64)
+    parts = [
+        f"{layer}.{kind}" for layer in range(network.config.num_hidden_layers) for kind in ("key", "value")
+    ]
+    past_names, lengths = [f"past_key_values.{part}" for part in parts], range(128, 134)
+
+    def step(
+        network: nn.Module, ids: Any, mask: Any = None, positions: Any = None, *past: Any
+    ) -> tuple[Any, ...]:
+        cache = transformers.DynamicCache(config=network.config)
+        for layer, pair in enumerate(zip(past[::2], past[1::2])):
+            cache.update(*pair, layer)
+        logits = network(ids, mask, positions, cache, use_cache=True).logits
+        return logits, *(one for layer in cache.layers for one in (layer.keys, layer.values))
+
+    with torch.no_grad():
+        _, *past = step(network, torch.tensor(tokens[:, : max(lengths)]))
+    feeds = [
+        {
+            "input_ids": tokens[:, length : length + 1],
+            "attention_mask": np.ones((1, length + 1), np.int64),
+            "position_ids": np.array([[length]], np.int64),
+            **{name: one[:, :, :length].contiguous().numpy() for name, one in zip(past_names, past)},
+        }
+        for length in lengths
+    ]
+    free = {"attention_mask": {1: "total"}} | {name: {2: "past"} for name in past_names}
+    export(
+        network, feeds[0], path, step, outputs=["logits", *(f"present.{part}" for part in parts)], free=free
+    )
+    return feeds

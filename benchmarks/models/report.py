@@ -1,0 +1,82 @@
+"""The models' rows as tables, for the terminal and for the docs."""
+
+import json
+import textwrap
+
+from .. import results, tables
+from ..records import Record, ratios_of
+from .catalog import MODELS
+from .figures import FIGURES
+
+STORED = "models.json"
+# By figure, then by model. Each row has its own conditions, since any may be measured again alone.
+Rows = dict[str, dict[str, Record]]
+
+
+def _as_suite(name: str, rows: dict[str, Record]) -> Record:
+    figure, cells = FIGURES[name], {MODELS[model].title: row["cells"] for model, row in rows.items()}
+    titles = [column.title for column in figure.columns]
+    return {"title": figure.title, "columns": titles, "ms": cells, "ratios": ratios_of(figure.ratios, cells)}
+
+
+def _reasons(measured: Rows) -> list[str]:
+    """Why each cell that has no figure has none."""
+    found = (
+        f"{MODELS[model].title}, {title}: {row['cells'][title]}. "
+        f"``{textwrap.shorten(why.replace('`', ''), 200, placeholder=' ...')}``"
+        for rows in measured.values()
+        for model, row in rows.items()
+        for title, why in row["why"].items()
+    )
+    return [f"- {line}" for line in dict.fromkeys(found)]
+
+
+def _origins(measured: Rows) -> list[str]:
+    """One sentence for rows that were all measured alike; otherwise one for each group, which it names."""
+    groups: dict[str, dict[str, list[str]]] = {}
+    for figure, rows in measured.items():
+        for model, row in rows.items():
+            origin = f"{tables.provenance(row['conditions'])} Rounds: {row['rounds']}."
+            groups.setdefault(origin, {}).setdefault(FIGURES[figure].title, []).append(MODELS[model].title)
+    if len(groups) == 1:
+        return list(groups)
+    return [
+        " ".join([origin, *(f"{figure}: {'; '.join(models)}." for figure, models in members.items())])
+        for origin, members in groups.items()
+    ]
+
+
+def text(measured: Rows, threads: int) -> str:
+    parts = [
+        tables.suite_text(_as_suite(figure, rows) | {"threads": threads}, FIGURES[figure].unit)
+        for figure, rows in measured.items()
+        if rows
+    ]
+    return "\n\n".join(filter(None, [*parts, "\n".join(_reasons(measured)), *_origins(measured)]))
+
+
+def _rst(measured: Rows) -> str:
+    blocks = []
+    for name, rows in measured.items():
+        if rows:
+            figure = FIGURES[name]
+            blocks.append(f"**{figure.title}**, in {figure.unit}: {figure.meaning}.")
+            blocks += tables.table_and_verdicts(_as_suite(name, rows))
+    return tables.rst(
+        *blocks,
+        "A *vs* ratio is the peer's figure over fastnorm's: above 1, fastnorm is better. Results are checked "
+        "against those of ONNX Runtime (ORT). *seeded*: the weights are random. *dynamo*: the file is from "
+        "PyTorch's default exporter. Command: ``python -m benchmarks.models``.",
+        "\n".join(_reasons(measured)),
+        *_origins(measured),
+    )
+
+
+def store(measured: Rows) -> None:
+    """Merge rows into the stored ones, then render the page from those."""
+    stored, merged = results.read(STORED), {}
+    for figure in FIGURES:
+        rows = stored.get(figure, {}) | measured.get(figure, {})
+        merged[figure] = {model: rows[model] for model in MODELS if model in rows}
+    results.write(STORED, json.dumps(merged, indent=1) + "\n")
+    results.write("models.rst", _rst(merged))
