@@ -1,7 +1,6 @@
 """fastnorm, through its public functions with their default settings."""
 
 import inspect
-import tomllib
 from collections.abc import Callable, Iterator
 from functools import partial
 from itertools import takewhile
@@ -14,12 +13,10 @@ import fastnorm as fn
 
 from .. import networks, programs
 from ..model import Job, Runner
-from ..oracle import ROOT
 from . import EPS, aligned_empty
 
 _info = fn.runtime_info()
-_version = tomllib.loads((ROOT / "pyproject.toml").read_text(encoding="utf-8"))["project"]["version"]
-VERSION = {"fastnorm": f"{_version} ({_info['isa']}, GEMM {_info['gemm']})", "NumPy": np.__version__}
+VERSION = {"fastnorm": f"{fn.__version__} ({_info['isa']}, GEMM {_info['gemm']})", "NumPy": np.__version__}
 if _blas := {
     f"{one['version']} ({one['architecture']})"
     for one in threadpool_info()
