@@ -34,6 +34,11 @@ bench: $(VENV)/built $(VENV)/with-test $(VENV)/with-peers $(VENV)/with-bench
 	$(BIN)/python -m benchmarks --write --avx2 --suite conv3x3 norm_forward
 	$(BIN)/python -m benchmarks.accuracy --write
 	$(BIN)/python -m benchmarks.resources --write
+# transformers needs an older tokenizers than the examples do, so the exporters get a folder of their own.
+	test -d $(VENV)/exporters || $(BIN)/pip install --quiet --target $(VENV)/exporters \
+		transformers==5.27.1 diffusers==0.43.0
+	PYTHONPATH=$(abspath $(VENV))/exporters $(BIN)/python -m benchmarks.models.fetch
+	$(BIN)/python -m benchmarks.models --write
 
 sanitize: $(VENV)/built $(VENV)/with-test
 	tools/sanitize $(BIN)/python $(ARGS)
