@@ -56,7 +56,7 @@ def onnx_file(name: str) -> Path:
     path = FILES / f"{name}.onnx"
     if not path.exists():
         FILES.mkdir(parents=True, exist_ok=True)
-        importlib.import_module("onnx_files").export(
+        importlib.import_module("onnx_peers").export(
             torch_module(name), np.zeros(SHAPES[name], np.float32), path
         )
     return path
