@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import sys
+import weakref
 from collections.abc import Callable
 from typing import Any
 
@@ -11,28 +12,59 @@ import numpy as np
 
 from fastnorm.graph import constants
 from fastnorm.graph.cache import PlanCache
+from fastnorm.graph.ir import Value
 from fastnorm.graph.plan import Plan
 from fastnorm.graph.rewrite import rewrite
 from fastnorm.graph.rules import IDIOMS
 from fastnorm.graph.stablehlo import module_text
-from fastnorm.graph.trace import Trace, Tracer
+from fastnorm.graph.trace import GradientsNeeded, Trace, Tracer, kind_of
 from fastnorm.operators.trees import leaves_of, map_leaves
-from fastnorm.ops._arguments import flag, is_real, real_array
+from fastnorm.ops._arguments import flag, real_array
 from fastnorm.ops._memory import memory_order
-from fastnorm.tensor.modes import Watch, modes, setting
+from fastnorm.tensor.dlpack import imported
+from fastnorm.tensor.modes import modes, no_grad
 from fastnorm.tensor.tensor import Tensor, fresh
+from fastnorm.tensor.watch import Watch, Watched, attributes
+
+_ARRAY_PROTOCOLS = "__array__", "__dlpack__", "__array_interface__", "__array_struct__"
+
+
+def _is_array_like(value: Any) -> bool:
+    """Such as another library's tensor. NumPy's scalars never change, and count as numbers."""
+    return not isinstance(value, None | int | float | str | np.generic | type | Watched) and any(
+        hasattr(value, name) for name in _ARRAY_PROTOCOLS
+    )
+
+
+def _is_foreign(value: Any) -> bool:
+    return not isinstance(value, np.ndarray | Tensor) and _is_array_like(value)
+
+
+def _as_array(value: Any) -> np.ndarray:
+    by_dlpack = not hasattr(value, "__array__") or str(getattr(value, "dtype", "")).endswith("bfloat16")
+    array = real_array("compile", "an argument", imported(value) if by_dlpack else value)
+    return array.astype(array.dtype.newbyteorder("="), copy=False)
 
 
 class _Call:
-    """A call's arrays, and a key for everything about it that a plan depends on."""
+    """A call's arrays, and a key for everything about it that a plan depends on.
 
-    __slots__ = ("arrays", "key", "tensors", "tree")
+    Its `owner` is the first argument that is equal only to itself, such as a method's instance.
+    """
+
+    __slots__ = ("arrays", "key", "owner", "tensors", "tree")
 
     def __init__(self, arguments: tuple[Any, ...], keywords: dict[str, Any]) -> None:
         self.tree = arguments, keywords
         self.arrays: list[np.ndarray] = []
         self.tensors: list[Tensor] = []
+        self.owner: Any = None
         self.key = tuple(map(self._key, arguments)), self._key(keywords) if keywords else None
+
+    def with_arrays(self, convert: Callable[[Any, np.ndarray], Any]) -> Any:
+        """The arguments and keywords, with ``convert(argument, its array)`` for each that is traced."""
+        arrays = iter(self.arrays)
+        return map_leaves(lambda one: convert(one, next(arrays)) if _is_array_like(one) else one, self.tree)
 
     def _key(self, value: Any) -> tuple[Any, ...]:
         if isinstance(value, Tensor):
@@ -45,8 +77,7 @@ class _Call:
                 and value.dtype.isnative
                 and value.itemsize <= 8
             ):
-                value = real_array("compile", "an argument", value)
-                value = value.astype(value.dtype.newbyteorder("="), copy=False)
+                value = _as_array(value)
             self.arrays.append(value)
             return (
                 value.shape,
@@ -57,6 +88,13 @@ class _Call:
             return dict, *((name, self._key(one)) for name, one in value.items())
         if isinstance(value, tuple | list):
             return type(value), *map(self._key, value)
+        if _is_array_like(value):
+            return self._key(_as_array(value))
+        kind = type(value)
+        if self.owner is None and kind.__hash__ is object.__hash__ and kind.__weakrefoffset__:
+            self.owner = value
+            # Plans that are kept outside their owner must not keep it alive.
+            return kind, value if isinstance(value, Watched) else None
         try:
             hash(value)
         except TypeError as error:
@@ -68,30 +106,34 @@ class _Call:
 
 
 class _Traced:
-    """A function's graph for one kind of call, and what has to stay as it is for the graph to hold."""
+    """A function's graph for one kind of call. `watch` learns what has to stay as it is for that to hold."""
 
-    def __init__(self, function: Callable[..., Any], call: _Call, exact: bool) -> None:
-        self.trace, self.watch = Trace(exact), Watch()
-        arrays = iter(call.arrays)
+    def __init__(self, function: Callable[..., Any], call: _Call, exact: bool, watch: Watch) -> None:
+        self.trace = Trace(exact)
+        self.returned: list[Value] = []
+        arguments, keywords = call.with_arrays(lambda one, array: self.trace.input(array, kind_of(one)))
+        with watch.reading():
+            self.tree = map_leaves(self._slot, function(*arguments, **keywords))
 
-        def traced(one: Any) -> Any:
-            kind = Tensor if isinstance(one, Tensor) else np.ndarray
-            return self.trace.input(next(arrays), kind) if isinstance(one, kind) else one
-
-        arguments, keywords = map_leaves(traced, call.tree)
-        with setting("watch", self.watch), setting("recording", False):
-            result = function(*arguments, **keywords)
-            returned = [one for one in leaves_of(result) if _is_array(one)]
-            self.returned = [self.trace.value_of(one) for one in returned]
-        numbers = iter(range(len(returned)))
-        self.tree = map_leaves(lambda one: _Slot(next(numbers)) if _is_array(one) else _checked(one), result)
+    def _slot(self, result: Any) -> Any:
+        if not _is_array(result):
+            return _checked(result)
+        self.returned.append(self.trace.value_of(result))
+        return _Slot(len(self.returned) - 1, result)
 
 
 class _Slot:
-    """Stands for an array in a function's result."""
+    """Stands for an array in a function's result. `wrap` makes of it what the function itself gives."""
 
-    def __init__(self, number: int) -> None:
+    def __init__(self, number: int, result: Any) -> None:
         self.number = number
+        self.wrap: Callable[[np.ndarray], Any] = np.asarray
+        if kind_of(result) is Tensor:
+            self.wrap = lambda array: fresh(np.asarray(array))
+        elif kind_of(result) is np.generic:
+            self.wrap = lambda array: array[()]
+        elif getattr(result, "_is_in_c_order", False):
+            self.wrap = functools.partial(np.asarray, order="C")
 
 
 def _is_array(value: Any) -> bool:
@@ -108,37 +150,32 @@ def _checked(value: Any) -> Any:
 
 
 class _Program:
-    def __init__(self, traced: _Traced, call: _Call) -> None:
-        trace, self.watch, self._tree = traced.trace, traced.watch, traced.tree
+    def __init__(self, traced: _Traced, call: _Call, watch: Watch) -> None:
+        trace, self.is_current, self._tree = traced.trace, watch.unchanged, traced.tree
         self._effects = [(action, len(values)) for action, values in trace.effects]
         trace.graph.finish([*traced.returned, *(value for _, values in trace.effects for value in values)])
         orders = [memory_order(array.shape, array.strides) for array in call.arrays]
         self.plan = Plan(trace, orders, [f"arg{number}" for number in range(len(orders))])
         self._returned = len(traced.returned)
-        # A Module's plain arrays can be written to without its knowing.
-        arrays = [
-            one
-            for subject in self.watch.subjects()
-            for one in leaves_of(getattr(subject, "_plain_state", dict)())
-        ]
-        self._snapshots = [
-            (one, constants.interned(one, private=False))
-            for one in arrays
-            if isinstance(one, np.ndarray) and is_real(one.dtype)
-        ]
-
-    def is_current(self) -> bool:
-        return self.watch.unchanged() and all(constants.same_bits(*pair) for pair in self._snapshots)
 
     def run(self, call: _Call) -> Any:
         results, start = self.plan.run(call.arrays), self._returned
         for action, count in self._effects:
             action(*results[start : start + count])
             start += count
-        wrap = fresh if call.tensors else lambda array: array if array.ndim else array[()]
         return map_leaves(
-            lambda one: wrap(results[one.number]) if isinstance(one, _Slot) else one, self._tree
+            lambda one: one.wrap(results[one.number]) if isinstance(one, _Slot) else one, self._tree
         )
+
+
+class _Recording:
+    """Marks a kind of call that records gradients, for as long as the Tensors that it read want them."""
+
+    def __init__(self, watch: Watch) -> None:
+        self._tensors = watch.trainable
+
+    def is_current(self) -> bool:
+        return not self._tensors or any(getattr(one(), "requires_grad", False) for one in self._tensors)
 
 
 class Compiled:
@@ -147,34 +184,54 @@ class Compiled:
     def __init__(self, function: Callable[..., Any], exact: bool) -> None:
         functools.update_wrapper(self, function, updated=())
         self._function, self._exact = function, exact
-        self._programs: PlanCache[_Program] = PlanCache()
+        self._programs: PlanCache[_Program | _Recording] = PlanCache()
+        self._by_owner: weakref.WeakKeyDictionary[Any, PlanCache[Any]] = weakref.WeakKeyDictionary()
 
-    def _program(self, call: _Call) -> _Program:
-        program = self._programs.get(call.key)
+    def _cache(self, owner: Any) -> PlanCache[Any]:
+        """Each instance has plans of its own, which go when it does."""
+        # A Module's plans refer to it, so only it can hold them without keeping it alive.
+        place: Any = attributes(owner) if isinstance(owner, Watched) else self._by_owner
+        name = "_plans" if isinstance(owner, Watched) else owner
+        return place.get(name) or place.setdefault(name, PlanCache())
+
+    def _program(self, call: _Call) -> _Program | _Recording:
+        cache = self._programs if call.owner is None else self._cache(call.owner)
+        key = call.key, modes.recording, self if isinstance(call.owner, Watched) else None
+        program = cache.get(key)
         if program is None or not program.is_current():
-            program = self._programs.put(call.key, _Program(_Traced(self._function, call, self._exact), call))
+            watch = Watch(constants.snapshot)
+            try:
+                program = _Program(_Traced(self._function, call, self._exact, watch), call, watch)
+            except GradientsNeeded:
+                program = _Recording(watch)
+            cache.put(key, program)
         return program
 
     def __call__(self, /, *arguments: Any, **keywords: Any) -> Any:
         if modes.watch is None:
             call = _Call(arguments, keywords)
-            records = call.tensors and modes.recording
-            if not (records and any(tensor.requires_grad for tensor in call.tensors)):
-                known = self._programs.get(call.key) if records else None
-                # Weights that are being trained change at every step, and are not worth a plan.
-                program = known if known and known.watch.wants_gradients() else self._program(call)
-                if not (records and program.watch.wants_gradients()):
+            if not (call.tensors and modes.recording and any(one._source for one in call.tensors)):
+                program = self._program(call)
+                if isinstance(program, _Program):
                     return program.run(call)
+            if any(map(_is_foreign, leaves_of(call.tree))):
+                arguments, keywords = call.with_arrays(lambda one, array: array if _is_foreign(one) else one)
         # Inside another trace, or for gradients, the function runs as it is.
         return self._function(*arguments, **keywords)
 
     def explain(self, /, *arguments: Any, **keywords: Any) -> str:
         """Describe the plan for these arguments: a line a step, then a ``#`` line for each refused match."""
-        return self._program(_Call(arguments, keywords)).plan.explain()
+        program = self._program(_Call(arguments, keywords))
+        if isinstance(program, _Program):
+            return program.plan.explain()
+        with no_grad():
+            return self.explain(*arguments, **keywords)
 
     def stablehlo(self, /, *arguments: Any, **keywords: Any) -> str:
         """Return a StableHLO module whose ``@main`` takes the array arguments in order."""
-        traced = _Traced(self._function, _Call(arguments, keywords), self._exact)
+        with no_grad():
+            watch = Watch(lambda _: lambda: True)
+            traced = _Traced(self._function, _Call(arguments, keywords), self._exact, watch)
         traced.trace.graph.finish(traced.returned)
         rewrite(traced.trace, IDIOMS)
         return module_text(traced.trace.graph)

@@ -1,14 +1,15 @@
 """Arrays that never change. Equal ones share memory, so plans for other shapes cost no more weights."""
 
 import math
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
 from typing import Any
 from weakref import WeakValueDictionary
 
 import numpy as np
 
 from fastnorm.operators.base import Operator, Options
-from fastnorm.ops._memory import memory_order
+from fastnorm.ops._arguments import is_real
+from fastnorm.ops._memory import is_dense, memory_order
 
 _SAMPLES = 61
 _arrays: WeakValueDictionary[Hashable, np.ndarray] = WeakValueDictionary()
@@ -33,6 +34,33 @@ def interned(array: np.ndarray, *, private: bool) -> np.ndarray:
     if known is None or not same_bits(known, core):
         known = _arrays[key] = core if private else core.copy("K")
     return known if known.shape == array.shape else np.broadcast_to(known, array.shape)
+
+
+def laid_out_alike(array: np.ndarray) -> np.ndarray:
+    """A constant with gaps and backward axes where `array` has them: they decide how NumPy sums."""
+    core = stored(array)
+    order = memory_order(core.shape, core.strides)
+    if not core.size or is_dense(core.shape, core.strides, core.itemsize, order):
+        return interned(array, private=False)
+    strides, step, adjacent = [0] * core.ndim, core.itemsize, core.itemsize
+    for axis in (axis for axis in reversed(order) if core.shape[axis] > 1):
+        length, stride = core.shape[axis], abs(core.strides[axis])
+        strides[axis] = step + core.itemsize * (stride != adjacent)
+        step, adjacent = strides[axis] * length, stride * length
+    copy = np.ndarray(core.shape, core.dtype, np.empty(step, np.uint8), 0, strides)
+    copy = np.flip(copy, [axis for axis, stride in enumerate(core.strides) if stride < 0])
+    copy[...] = core
+    return np.broadcast_to(copy, array.shape)
+
+
+def snapshot(source: Any) -> Callable[[], bool]:
+    """A test of whether an array, or what converts to one, still has the values that it has now."""
+    array = np.asarray(source)
+    if not is_real(array.dtype) or array.itemsize > 8:
+        kept = array.tobytes()
+        return lambda: np.asarray(source).tobytes() == kept
+    copy = interned(array, private=False)
+    return lambda: same_bits(np.asarray(source), copy)
 
 
 def address(array: np.ndarray | None) -> Hashable:

@@ -112,7 +112,8 @@ class Graph:
             if inputs[0].shape == likes[0].shape:
                 return [inputs[0]]
         # A rewrite changes nodes' inputs, and the repr of an assignment's key may leave out elements.
-        if self.finished or operator is ASSIGN:
+        # NumPy rounds the product of an array with itself differently from that of two equal ones.
+        if self.finished or self.exact or operator is ASSIGN:
             return self.append(operator, inputs, options, likes)
         key = operator, repr(options), frozenset(inputs) if operator.name in COMMUTATIVE else tuple(inputs)
         if key not in self._known:

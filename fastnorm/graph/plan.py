@@ -18,7 +18,7 @@ from fastnorm.graph.rewrite import rewrite
 from fastnorm.graph.rules import PASSES
 from fastnorm.graph.trace import Trace
 from fastnorm.operators.elementwise import CAST
-from fastnorm.operators.shapes import CONCATENATE, part_keys
+from fastnorm.operators.shapes import CONCATENATE, RESHAPE, TRANSPOSE, part_keys
 from fastnorm.ops._memory import Order
 
 _NOTHING, _ARENA, _FIRST_INPUT = range(3)
@@ -36,17 +36,17 @@ class Step(NamedTuple):
 
 
 def _copy_shared_outputs(graph: Graph) -> None:
-    """No result may share memory with an argument, a constant or another result."""
+    """No result may share memory with an argument, a constant or another result, or hold more than its own."""
     roots: dict[Value, Value] = {}
     for node in graph.ordered():
-        if node.operator.is_view:
+        if node.operator in (RESHAPE, TRANSPOSE):
             roots[node.results[0]] = roots.get(node.inputs[0], node.inputs[0])
     claimed = set()
     for value in graph.end.operands:
         del value.users[graph.end]
     for place, value in enumerate(graph.outputs):
         root = roots.get(value, value)
-        if root.node is None or root in claimed:
+        if root.node is None or root.node.operator.is_view or root in claimed:
             (graph.outputs[place],) = graph.append(CAST, [value], {"dtype": value.dtype}, [value.like])
         graph.outputs[place].users[graph.end] = [place]
         claimed.add(root)

@@ -11,11 +11,13 @@ import numpy as np
 from fastnorm.graph import constants
 from fastnorm.graph.ir import Graph, Value
 from fastnorm.operators.base import Operator, Options
-from fastnorm.operators.elementwise import CAST
+from fastnorm.operators.elementwise import CAST, WHERE
+from fastnorm.operators.numpy_functions import ORDER_AS_PAD
 from fastnorm.operators.operand import Operand
-from fastnorm.operators.shapes import ASSIGN, SLICE, Key
-from fastnorm.ops._arguments import real_array
-from fastnorm.tensor.tensor import Tensor
+from fastnorm.operators.shapes import ASSIGN, BROADCAST, GATHER, SLICE, Key
+from fastnorm.ops._arguments import is_real, real_array
+from fastnorm.tensor.modes import modes
+from fastnorm.tensor.tensor import Tensor, fresh
 
 Effect = tuple[Callable[..., None], list[Value]]
 
@@ -28,6 +30,14 @@ class ValuesNeeded(TypeError):
             f"compile: {use} needs the elements of a traced {describe(value)}, which are not known yet"
         )
         self.value = value
+
+
+class GradientsNeeded(BaseException):
+    """Ends a trace whose call has to record gradients. The function's own handlers should not see it."""
+
+
+def kind_of(value: Any) -> type:
+    return value._kind if isinstance(value, Tracer) else Tensor if isinstance(value, Tensor) else np.ndarray
 
 
 def describe(value: Value) -> str:
@@ -61,11 +71,16 @@ class Trace:
             if operand._trace is not self:
                 raise TypeError("compile: a traced value was kept from another trace")
             return operand.value
-        if isinstance(operand, Tensor) and operand._owned:
-            # While the graph holds it, a write to the Tensor goes elsewhere.
-            return self.graph.constant(operand._read())
+        if isinstance(operand, Tensor):
+            if modes.watch is not None and modes.recording and operand.requires_grad:
+                raise GradientsNeeded
+            if operand._owned:
+                # While the graph holds it, a write to the Tensor goes elsewhere.
+                return self.graph.constant(operand._read())
+            operand = operand._read()
+        array = real_array("compile", "a constant", operand)
         return self.graph.constant(
-            constants.interned(real_array("compile", "a constant", operand), private=False)
+            constants.laid_out_alike(array) if self.graph.exact else constants.interned(array, private=False)
         )
 
 
@@ -87,13 +102,13 @@ def _augmented(name: str) -> Callable[..., Any]:
 class Tracer(Operand):
     """`kind` is what it stands for: an array, a NumPy scalar or a Tensor. Only arrays have views."""
 
-    __slots__ = ("_kind", "_memory", "_slice_of", "_trace", "_value", "_writes")
+    __slots__ = ("_is_in_c_order", "_kind", "_memory", "_slice_of", "_trace", "_value", "_writes")
     _priority = 1
 
     def __init__(
         self, trace: Trace, value: Value, memory: _Memory | None = None, kind: type = np.ndarray
     ) -> None:
-        self._kind = kind
+        self._kind, self._is_in_c_order = kind, False
         self._trace, self._value, self._memory = trace, value, memory or _Memory()
         self._writes = self._memory.writes
         self._slice_of: tuple[Tracer, Key] | None = None
@@ -122,6 +137,24 @@ class Tracer(Operand):
     def _lift(self, array: np.ndarray) -> Tracer:
         return Tracer(self._trace, self._trace.value_of(array))
 
+    def _adopt(self, array: np.ndarray) -> Any:
+        return fresh(array) if self._kind is Tensor and is_real(array.dtype) else array
+
+    def _beside(self, tensors: Sequence[Any]) -> list[Any]:
+        if self._kind is Tensor:
+            return list(tensors)
+        return [None if one is None else self._lift(one.detach()) for one in tensors]
+
+    def _in_c_order(self) -> Tracer:
+        # A plan may drop the reshapes that say so.
+        result = super()._in_c_order()
+        result._is_in_c_order = True
+        return result
+
+    def _as_padding_of(self, original: Any) -> Tracer:
+        follows_numpy = self._trace.graph.exact and self._kind is not Tensor
+        return self._apply(ORDER_AS_PAD, (self, original), {}) if follows_numpy else self
+
     def _apply(self, operator: Operator, inputs: Sequence[Any], options: Options) -> Any:
         trace = self._trace
         if trace.graph.finished and not trace.graph.rewriting:
@@ -131,7 +164,8 @@ class Tracer(Operand):
         results = trace.graph.add(
             operator, [None if one is None else trace.value_of(one) for one in inputs], options
         )
-        kind = Tensor if any(getattr(one, "_kind", None) is Tensor for one in inputs) else np.ndarray
+        # An array that is indexed by a Tensor gives an array.
+        kind = Tensor if Tensor in map(kind_of, inputs[:1] if operator is GATHER else inputs) else np.ndarray
         if len(results) > 1:
             return tuple(Tracer(trace, value, None, kind) for value in results)
         result = Tracer(trace, results[0], None, kind)
@@ -139,7 +173,8 @@ class Tracer(Operand):
             result = Tracer(trace, results[0], self._memory)
             result._slice_of = (self, options["key"]) if operator is SLICE else None
         keeps_kind = operator.is_view or operator is CAST
-        return result if keeps_kind and self._kind is np.ndarray else result._as_scalar()
+        is_array = operator in (WHERE, BROADCAST) or (keeps_kind and self._kind is np.ndarray)
+        return result if is_array else result._as_scalar()
 
     def _as_scalar(self) -> Tracer:
         """Where NumPy gives a scalar in place of a 0-d array."""
@@ -156,7 +191,17 @@ class Tracer(Operand):
     def __getitem__(self, key: Any) -> Any:
         found = super().__getitem__(key)
         parts = key if isinstance(key, tuple) else (key,)
-        return found if any(part is Ellipsis for part in parts) else found._as_scalar()
+        if not any(part is Ellipsis for part in parts):
+            return found._as_scalar()
+        return found._as_array()
+
+    def __pow__(self, exponent: Any) -> Any:
+        # Only NumPy's arrays take the shortcut that changes a bool's dtype.
+        is_bool = self._kind is np.generic and self.dtype == bool
+        return self._power(exponent) if is_bool else super().__pow__(exponent)
+
+    def _as_array(self) -> Tracer:
+        return Tracer(self._trace, self.value) if self._kind is np.generic else self
 
     def _update(self, operator: Operator, inputs: Sequence[Any], options: Options) -> Any:
         if self._memory.is_argument:
@@ -185,12 +230,20 @@ class Tracer(Operand):
         self._trace.effects.append((action, [self._trace.value_of(one) for one in values]))
 
     def detach(self) -> Tracer:
-        return self.copy()
+        if self._kind is Tensor:
+            return Tracer(self._trace, self.value, None, Tensor)
+        return self.astype(self.dtype)
 
     clone = __copy__ = detach
 
+    def copy(self) -> Tracer:
+        return self.detach() if self._kind is Tensor else super().copy()
+
+    def numpy(self) -> Tracer:
+        return Tracer(self._trace, self.value, _Memory(is_argument=True))
+
     def __deepcopy__(self, _: Any) -> Tracer:
-        return self.copy()
+        return self.detach()
 
     def __format__(self, spec: str) -> str:
         if spec and self.value.data is None:

@@ -12,8 +12,10 @@ from numpy.typing import ArrayLike
 
 from fastnorm.operators.operand import Operand
 from fastnorm.ops._arguments import flag, real_array
-from fastnorm.tensor.modes import watched
+from fastnorm.tensor.dlpack import imported
+from fastnorm.tensor.modes import modes
 from fastnorm.tensor.tensor import Tensor
+from fastnorm.tensor.watch import CACHES, MISSING, Watched, attributes, is_traced, refusal_to_keep
 
 
 class KeyReport(NamedTuple):
@@ -21,7 +23,7 @@ class KeyReport(NamedTuple):
     unexpected_keys: list[str]
 
 
-class Module:
+class Module(Watched):
     """A layer or a network. A subclass defines ``forward``.
 
     Its attributes that are Modules are its children, and those that are Tensors its state. The
@@ -38,53 +40,33 @@ class Module:
     ['norm.weight', 'norm.bias']
     """
 
-    # Replaced at every change, for compiled functions to notice.
-    _version: object = None
+    training: bool = True
 
     def forward(self, *arguments: Any, **keywords: Any) -> Any:
         raise NotImplementedError(f"{type(self).__name__} has no forward method")
 
     def __call__(self, *arguments: Any, **keywords: Any) -> Any:
-        watched(self)
         return self.forward(*arguments, **keywords)
 
-    def _state(self) -> object:
-        return self._version
-
-    def _plain_state(self) -> dict[str, Any]:
-        """The attributes, without caches."""
-        return {name: value for name, value in vars(self).items() if name not in ("_version", "_prepared")}
-
-    def _changed(self, old: Any = None) -> None:
-        vars(self)["_version"] = object()
-        # A trace may have reached the old value without calling this Module.
-        if isinstance(old, Module):
-            old._changed()
-        elif isinstance(old, Tensor):
-            old._array = old._array.view()
+    def _changed(self) -> None:
+        attributes(self)["_version"] = object()
 
     def __setattr__(self, name: str, value: Any) -> None:
-        old = vars(self).get(name)
+        if modes.watch is not None and is_traced(value):
+            raise refusal_to_keep(f"{type(self).__name__}.{name}")
+        old = attributes(self).get(name, MISSING)
         if isinstance(old, Tensor) and isinstance(value, np.ndarray):
             value = Tensor(value, old.requires_grad)
         if isinstance(value, Tensor):
             value._own()
-        if value is not old:
-            self._changed(old)
+        # Before the new version, which a trace in another thread must not pair with the old value.
         super().__setattr__(name, value)
+        if value is not old:
+            self._changed()
 
     def __delattr__(self, name: str) -> None:
-        self._changed(vars(self).get(name))
         super().__delattr__(name)
-
-    @property
-    def training(self) -> bool:
-        watched(self)
-        return vars(self).get("training", True)
-
-    @training.setter
-    def training(self, mode: bool) -> None:
-        vars(self)["training"] = mode
+        self._changed()
 
     def train(self, mode: bool = True) -> Self:
         """Put this Module and all within it in training mode, in which batch norm measures its input."""
@@ -98,18 +80,27 @@ class Module:
         return self.train(False)
 
     def _members(self, kind: type) -> list[tuple[str, Any]]:
-        return [(name, value) for name, value in vars(self).items() if isinstance(value, kind)]
+        return [(name, value) for name, value in attributes(self).items() if isinstance(value, kind)]
 
-    def named_modules(self, prefix: str = "") -> Iterator[tuple[str, Module]]:
+    def _walk(self, prefix: str, seen: set[int] | None) -> Iterator[tuple[str, Module]]:
+        """Without `seen`, a shared child comes under each of its names."""
+        if seen is not None:
+            if id(self) in seen:
+                return
+            seen.add(id(self))
         yield prefix, self
         for name, child in self._members(Module):
-            yield from child.named_modules(f"{prefix}.{name}" if prefix else name)
+            yield from child._walk(f"{prefix}.{name}" if prefix else name, seen)
+
+    def named_modules(self, prefix: str = "") -> Iterator[tuple[str, Module]]:
+        """Each Module once, even if it is shared."""
+        return self._walk(prefix, set())
 
     def modules(self) -> Iterator[Module]:
-        return iter({id(module): module for _, module in self.named_modules()}.values())
+        return (module for _, module in self.named_modules())
 
     def _tensors(self) -> dict[str, Tensor]:
-        modules = self.named_modules()
+        modules = self._walk("", None)
         return {
             f"{path}.{name}" if path else name: one
             for path, module in modules
@@ -151,9 +142,7 @@ class Module:
             for kind, keys in zip(("missing", "unexpected"), report)
             if keys and strict
         ]
-        arrays = {
-            key: real_array("load_state_dict", key, state_dict[key]) for key in tensors if key in state_dict
-        }
+        arrays = {key: _entry(key, state_dict[key], tensors[key]) for key in tensors if key in state_dict}
         problems += [
             f"{key} must have shape {tensors[key].shape}, not {array.shape}"
             for key, array in arrays.items()
@@ -163,11 +152,12 @@ class Module:
             raise ValueError(f"load_state_dict: nothing was loaded; {'; '.join(problems)}")
         copies = {key: array.astype(tensors[key].dtype, order="C") for key, array in arrays.items()}
         for key, copy in copies.items():
+            tensors[key]._read()
             tensors[key]._array, tensors[key]._owned = copy, True
         return report
 
     def __getstate__(self) -> dict[str, Any]:
-        return self._plain_state()
+        return {name: value for name, value in vars(self).items() if name not in CACHES}
 
     def __repr__(self) -> str:
         lines = [f"({name}): {child!r}".replace("\n", "\n  ") for name, child in self._members(Module)]
@@ -182,10 +172,20 @@ class Module:
         return f"{type(self).__name__}({', '.join(shown)})"
 
 
+def _entry(key: str, value: Any, tensor: Tensor) -> np.ndarray:
+    if isinstance(value, Tensor):
+        value = value.numpy()
+    elif str(getattr(value, "dtype", "")).endswith("bfloat16"):
+        value = imported(value)
+    array = real_array("load_state_dict", key, value)
+    # Old checkpoints, and formats without scalars, give a number the shape (1,). PyTorch loads it.
+    return array.reshape(()) if (tensor.shape, array.shape) == ((), (1,)) else array
+
+
 def for_input(x: Any, *tensors: Tensor | None) -> list[Any]:
     """A layer's state as it goes with `x`: plain arrays with a plain array, so that the result is one too."""
     if isinstance(x, Operand):
-        return list(tensors)
+        return x._beside(tensors)
     return [None if tensor is None else tensor._read() for tensor in tensors]
 
 
@@ -209,14 +209,12 @@ class ModuleList(Module):
         return self
 
     def __iter__(self) -> Iterator[Module]:
-        watched(self)
         return (module for _, module in self._members(Module))
 
     def __len__(self) -> int:
         return len(self._members(Module))
 
     def __getitem__(self, index: int | slice) -> Any:
-        watched(self)
         members = self._members(Module)
         return self._holding(dict(members[index])) if isinstance(index, slice) else members[index][1]
 

@@ -82,9 +82,8 @@ class Conv2d(Module):
             return convolver(x)
         if not modes.recording and (result := x._call(convolver, (x,), {})) is not NotImplemented:
             return result
-        return x._apply(
-            CONV, (x, self.weight, self.bias, None), conv_options(convolver) | {"prepared": convolver}
-        )
+        inputs = x, *for_input(x, self.weight, self.bias), None
+        return x._apply(CONV, inputs, conv_options(convolver) | {"prepared": convolver})
 
 
 class Linear(Module):

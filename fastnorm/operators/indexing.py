@@ -13,6 +13,7 @@ def _is_basic(part: Any) -> bool:
         part is None
         or part is Ellipsis
         or (isinstance(part, int | np.integer | slice) and type(part) is not bool)
+        or (hasattr(part, "__index__") and not hasattr(part, "dtype") and type(part) is not bool)
     )
 
 
@@ -22,13 +23,13 @@ def _plain(part: Any) -> Any:
         return slice(
             *(None if one is None else operator.index(one) for one in (part.start, part.stop, part.step))
         )
-    return part if part is None or part is Ellipsis else int(part)
+    return part if part is None or part is Ellipsis else operator.index(part)
 
 
 def _index_array(part: Any) -> Any:
-    if not hasattr(part, "dtype"):
-        part = np.asarray(part)
-        part = part if part.size else part.astype(np.intp)
+    if not hasattr(part, "_apply"):
+        typed, part = isinstance(part, np.ndarray), np.asarray(part)
+        part = part if part.size or typed or part.dtype == bool else part.astype(np.intp)
     if part.dtype.kind not in "biu":
         raise IndexError(f"an index array must hold integers or bools, not {part.dtype}")
     return part

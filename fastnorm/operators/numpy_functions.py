@@ -10,12 +10,13 @@ from typing import Any
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
 
-from fastnorm.operators.base import like
+from fastnorm.operators.base import Operator, like
 from fastnorm.operators.elementwise import WHERE
 from fastnorm.operators.products import DOT
 from fastnorm.operators.shapes import BROADCAST, CONCATENATE
 from fastnorm.operators.trees import leaves_of
 from fastnorm.ops._arguments import real_array
+from fastnorm.ops._memory import deliver
 
 # Each takes the operand that NumPy asked, and the call's arguments. It may answer NotImplemented.
 FUNCTIONS: dict[Callable[..., Any], Callable[[Any, Any, Any], Any]] = {}
@@ -91,12 +92,7 @@ def as_operand(function: str, value: Any, name: str = "an operand") -> Any:
     return value if hasattr(value, "_apply") else real_array(function, name, value)
 
 
-def in_c_order(x: Any) -> Any:
-    """Where NumPy's result is: the bits of a later sum depend on it."""
-    return x.ravel().reshape(x.shape)
-
-
-_answers(np.copy)(lambda _, a: a.astype(a.dtype))
+_answers(np.copy)(lambda _, a: a._as_array().astype(a.dtype))
 _answers(np.reshape)(lambda _, a, shape: a.reshape(shape))
 _answers(np.transpose)(lambda _, a, axes=None: a.transpose(axes))
 _answers(np.matrix_transpose)(lambda _, x: x.mT)
@@ -111,9 +107,18 @@ def _clip(
     low, high = (min if a_min is None else a_min), (max if a_max is None else a_max)
     if not (out is None or hasattr(out, "_apply")):
         return NotImplemented
+    a = as_operand("clip", a)
+    if a.dtype.kind in "iu":
+        # As in NumPy, a bound beyond the dtype's range is no bound.
+        low = None if type(low) is int and low <= np.iinfo(a.dtype).min else low
+        high = None if type(high) is int and high >= np.iinfo(a.dtype).max else high
     if high is None:
         return np.positive(a, out=out) if low is None else np.maximum(a, low, out=out)
     if low is not None:
+        # All three decide the dtype, which the first step must already have.
+        low, high = (one if type(one) in (int, float) else as_operand("clip", one) for one in (low, high))
+        shown = (one if type(one) in (int, float) else np.zeros(1, one.dtype) for one in (a, low, high))
+        a = a.astype(np.clip(*shown).dtype, copy=False)
         a = np.maximum(a, low, out=out if out is a and out is not high else None)
     return np.minimum(a, high, out=out)
 
@@ -121,7 +126,12 @@ def _clip(
 @_answers(np.dot)
 def _dot(operand: Any, a: Any, b: Any) -> Any:
     a, b = as_operand("dot", a), as_operand("dot", b)
-    return operand._apply(DOT, (a, b), {}) if a.ndim and b.ndim in (1, 2) else NotImplemented
+    if a.ndim and b.ndim > 2:
+        return NotImplemented
+    # Unlike matmul, it keeps bfloat16.
+    dtype = np.dot(np.zeros(1, a.dtype), np.zeros(1, b.dtype)).dtype
+    product = operand._apply(DOT, (a, b), {}) if a.ndim and b.ndim else a * b
+    return product.astype(dtype, copy=False)
 
 
 @_answers(np.broadcast_to)
@@ -193,15 +203,18 @@ _splitter(np.array_split)
 @_answers(np.take)
 def _take(operand: Any, a: Any, indices: Any, axis: int | None = None) -> Any:
     a = a if hasattr(a, "_apply") else operand._lift(a)
-    if np.ndim(indices) and as_operand("take", indices).dtype == bool:
+    if not isinstance(indices, list | tuple) or leaves_of(indices):
+        indices = as_operand("take", indices, "indices")
         # Unlike an index, these bools are no mask.
-        indices = as_operand("take", indices).astype(np.intp)
-    return _along(a.ravel(), 0, indices) if axis is None else in_c_order(_along(a, axis, indices))
+        indices = indices.astype(np.intp) if indices.dtype == bool else indices
+    a, axis = (a.ravel(), 0) if axis is None or not a.ndim else (a, axis)
+    # Even one index is an array here, so the result is never a view.
+    return _along(a, axis, indices)._in_c_order()
 
 
 @_answers(np.repeat)
 def _repeat(_: Any, a: Any, repeats: Any, axis: int | None = None) -> Any:
-    a, axis = (a.ravel(), 0) if axis is None else (a, axis)
+    a, axis = (a.ravel(), 0) if axis is None or not a.ndim else (a, axis)
     return np.take(a, np.repeat(np.arange(a.shape[axis]), repeats), axis)
 
 
@@ -209,29 +222,53 @@ def _repeat(_: Any, a: Any, repeats: Any, axis: int | None = None) -> Any:
 def _tile(_: Any, A: Any, reps: Any) -> Any:
     counts = np.atleast_1d(reps).tolist()
     x = _at_least(len(counts), A)
+    if all(count == 1 for count in counts):
+        return np.copy(x)
     pairs = list(zip([1] * (x.ndim - len(counts)) + counts, x.shape))
     spaced = x.reshape([one for length in x.shape for one in (1, length)])
     return (
         np.broadcast_to(spaced, [one for pair in pairs for one in pair])
         .copy()
         .reshape([*map(math.prod, pairs)])
+        ._in_c_order()
     )
+
+
+def _order_as_pad(padded: np.ndarray, original: np.ndarray, out: np.ndarray | None = None) -> np.ndarray:
+    return deliver(padded.copy("F" if original.flags.fnc else "C"), out)
+
+
+# The memory order that np.pad gives its result, on which the bits of a later sum depend.
+ORDER_AS_PAD = Operator("copy", _order_as_pad, lambda x, _: like(x), lower=lambda _, x, original: x)
+
+
+def _pad_widths(pad_width: Any, rank: int) -> list[list[int]]:
+    if isinstance(pad_width, dict):
+        by_axis = {
+            normalize_axis_index(axis, rank): np.broadcast_to(one, 2) for axis, one in pad_width.items()
+        }
+        pad_width = [by_axis.get(axis, (0, 0)) for axis in range(rank)] or 0
+    widths = np.asarray(pad_width)
+    if widths.dtype.kind not in "iu":
+        raise TypeError(f"pad: pad_width must hold integers, not {widths.dtype}")
+    if np.any(widths < 0):
+        raise ValueError(f"pad: pad_width must not be negative, and is {pad_width}")
+    return np.broadcast_to(widths, (rank, 2)).tolist()
 
 
 @_answers(np.pad)
 def _pad(_: Any, array: Any, pad_width: Any, mode: Any = "constant", *, constant_values: Any = 0) -> Any:
     if mode not in ("constant", "edge", "reflect", "symmetric", "wrap") or np.ndim(constant_values):
         return NotImplemented
-    if np.any(np.less(pad_width, 0)):
-        raise ValueError(f"pad: pad_width must not be negative, and is {pad_width}")
-    if not np.any(pad_width):
-        return array.astype(array.dtype)
+    original, pairs = array, _pad_widths(pad_width, array.ndim)
+    if not np.any(pairs):
+        array = np.copy(array)
     fill = constant_values if hasattr(constant_values, "_apply") else np.asarray(constant_values)
-    for axis, widths in enumerate(np.broadcast_to(pad_width, (array.ndim, 2)).tolist()):
+    for axis, widths in enumerate(pairs):
         if any(widths) and mode == "constant":
             shapes = [(*array.shape[:axis], width, *array.shape[axis + 1 :]) for width in widths]
             before, after = (np.broadcast_to(fill.astype(array.dtype), shape) for shape in shapes)
             array = np.concatenate([before, array, after], axis)
         elif any(widths):
             array = _along(array, axis, np.pad(np.arange(array.shape[axis]), widths, mode))
-    return array
+    return array._as_padding_of(original) if array.ndim else array

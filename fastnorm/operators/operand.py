@@ -14,14 +14,16 @@ from fastnorm.operators import reductions
 from fastnorm.operators.base import Operator, Options, other_axes
 from fastnorm.operators.elementwise import ACTIVATIONS, CAST, loop_types, of_ufunc
 from fastnorm.operators.indexing import fixed_key, subscript
-from fastnorm.operators.numpy_functions import FUNCTIONS, as_operand, in_c_order
+from fastnorm.operators.numpy_functions import FUNCTIONS, as_operand
 from fastnorm.operators.products import MATMUL
 from fastnorm.operators.shapes import ASSIGN, RESHAPE, TRANSPOSE
+from fastnorm.operators.trees import leaves_of
 from fastnorm.ops._arguments import Shape, finite_number, is_float, is_real
 
 Axis = int | tuple[int, ...] | None
 # The shortcuts that NumPy takes for these powers round differently from its power function.
 _POWERS = {(int, 2): np.square, (float, 0.5): np.sqrt, (int, -1): np.reciprocal}
+_PLAIN = {int, float, bool, np.ndarray}
 _ORDERINGS = {np.equal, np.not_equal, np.less, np.less_equal, np.greater, np.greater_equal}
 
 
@@ -48,6 +50,29 @@ def _ufunc_inputs(ufunc: np.ufunc, inputs: Sequence[Any]) -> Sequence[Any]:
     return [np.array(one, dtype) if type(one) in (int, float) else one for one, dtype in zip(inputs, dtypes)]
 
 
+def _overrides(kind: type, protocol: str) -> bool:
+    """Whether another library's type has its own answer to one of NumPy's protocols."""
+    usual = getattr(np.ndarray, protocol)
+    return getattr(kind, protocol, usual) is not usual and not issubclass(kind, Operand)
+
+
+def _foreign_answer(protocol: str, values: Sequence[Any], *call: Any, **keywords: Any) -> Any:
+    """Other types come first. One that declines may still convert to an array."""
+    for value in values:
+        if type(value) not in _PLAIN and not isinstance(value, Operand) and _overrides(type(value), protocol):
+            answer = getattr(type(value), protocol)(value, *call, **keywords)
+            if answer is not NotImplemented:
+                return answer
+    return NotImplemented
+
+
+def _wants_reflection(other: Any) -> bool:
+    """By opting out of ufuncs or, as SciPy's sparse arrays do, by a priority."""
+    if hasattr(type(other), "__array_ufunc__"):
+        return type(other).__array_ufunc__ is None
+    return hasattr(other, "__array_priority__") and not hasattr(other, "__array__")
+
+
 def _unary(ufunc: np.ufunc) -> Callable[..., Any]:
     return lambda self: self._apply(of_ufunc(ufunc), (self,), {})
 
@@ -63,11 +88,28 @@ def _binary(ufunc: np.ufunc) -> tuple[Callable[..., Any], ...]:
             return self, np.array(other, dtype)
         return _ufunc_inputs(ufunc, (self, other))
 
-    return (
-        lambda self, other: self._apply(operator, inputs(self, other), {}),
-        lambda self, other: self._apply(operator, inputs(self, other)[::-1], {}),
-        lambda self, other: self._update(operator, inputs(self, other), {}),
-    )
+    def is_foreign(other: Any) -> bool:
+        return _overrides(type(other), "__array_ufunc__")
+
+    def forward(self: Operand, other: Any) -> Any:
+        if type(other) not in _PLAIN and not isinstance(other, Operand):
+            if _wants_reflection(other):
+                return NotImplemented
+            if is_foreign(other):
+                return ufunc(self, other)
+        return self._apply(operator, inputs(self, other), {})
+
+    def reflected(self: Operand, other: Any) -> Any:
+        if type(other) not in _PLAIN and is_foreign(other):
+            return NotImplemented if _wants_reflection(other) else ufunc(other, self)
+        return self._apply(operator, inputs(self, other)[::-1], {})
+
+    def in_place(self: Operand, other: Any) -> Any:
+        if type(other) not in _PLAIN and not isinstance(other, Operand) and is_foreign(other):
+            return ufunc(self, other, out=(self,))
+        return self._update(operator, inputs(self, other), {})
+
+    return forward, reflected, in_place
 
 
 def _equality(ufunc: np.ufunc) -> Callable[..., Any]:
@@ -111,6 +153,22 @@ class Operand:
         """What `zeros_like` and its kin give for their new array."""
         return array
 
+    def _beside(self, tensors: Sequence[Any]) -> list[Any]:
+        """A layer's Tensors, in the form that goes with this input."""
+        return list(tensors)
+
+    def _as_array(self) -> Self:
+        """Where NumPy makes an array of a scalar."""
+        return self
+
+    def _in_c_order(self) -> Self:
+        """Where NumPy's result is: the bits of a later sum depend on it."""
+        return self.ravel().reshape(self.shape) if self.ndim else self
+
+    def _as_padding_of(self, original: Any) -> Self:
+        """The result of `np.pad`, in NumPy's memory order if its bits are owed."""
+        return self
+
     def _call(self, function: Callable[..., Any], arguments: Sequence[Any], keywords: Options) -> Any:
         """A shortcut for a public function, past its operator."""
         return NotImplemented
@@ -134,6 +192,9 @@ class Operand:
 
     def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, **keywords: Any) -> Any:
         outs = keywords.get("out", ())
+        answer = _foreign_answer("__array_ufunc__", (*inputs, *outs), ufunc, method, *inputs, **keywords)
+        if answer is not NotImplemented:
+            return answer
         plain = method == "__call__" and ufunc.nout == 1 and keywords.keys() <= {"out"}
         if not (
             plain
@@ -150,6 +211,11 @@ class Operand:
     ) -> Any:
         if any(getattr(kind, "_priority", 0) > self._priority for kind in types):
             return NotImplemented
+        if len(types) > 1 and any(_overrides(kind, "__array_function__") for kind in types):
+            values = leaves_of((arguments, keywords))
+            answer = _foreign_answer("__array_function__", values, function, types, arguments, keywords)
+            if answer is not NotImplemented:
+                return answer
         result = FUNCTIONS[function](self, arguments, keywords) if function in FUNCTIONS else NotImplemented
         if result is NotImplemented:
             return self._unsupported(
@@ -199,7 +265,10 @@ class Operand:
 
     def __pow__(self, exponent: Any) -> Self:
         shortcut = _POWERS.get((type(exponent), exponent)) if type(exponent) in (int, float) else None
-        return shortcut(self) if shortcut and self.dtype.kind == "f" else self._power(exponent)
+        takes_it = self.dtype.kind == "f" or (
+            shortcut is np.square and (np.ones(1, self.dtype) ** 2).dtype != np.result_type(self.dtype, 2)
+        )
+        return shortcut(self) if shortcut and takes_it else self._power(exponent)
 
     def __getitem__(self, key: Any) -> Self:
         return subscript(self, key)
@@ -224,7 +293,7 @@ class Operand:
         return self if not copy and dtype == self.dtype else self._apply(CAST, (self,), {"dtype": dtype})
 
     def copy(self) -> Self:
-        return in_c_order(self.astype(self.dtype))
+        return self.astype(self.dtype)._in_c_order()
 
     def reshape(self, *shape: Any) -> Self:
         lengths = (
@@ -236,7 +305,7 @@ class Operand:
         return self.reshape(self.size)
 
     def flatten(self) -> Self:
-        return self.copy().ravel()
+        return self.copy().ravel()._in_c_order()
 
     def squeeze(self, axis: Axis = None) -> Self:
         return self.reshape(self._array.squeeze(axis).shape)
@@ -297,7 +366,7 @@ class Operand:
         return (self == 0).sum(axis, keepdims=keepdims) == 0
 
     def _position(self, operator: Operator, axis: int | None, keepdims: bool) -> Self:
-        if axis is None:
+        if axis is None or (not self.ndim and axis in (0, -1)):
             return self.ravel()._position(operator, 0, False).reshape((1,) * self.ndim if keepdims else ())
         result = self._apply(operator, (self,), {"axis": normalize_axis_index(axis, self.ndim)})
         return result if keepdims else result.squeeze(axis)
@@ -324,6 +393,8 @@ class Operand:
 @lru_cache(256)
 def _reduced_axes(shape: Shape, axis: Axis) -> tuple[tuple[int, ...], Shape]:
     """The axes in order, and the shape without them."""
+    # NumPy lets a scalar be reduced along the axis that it lacks.
+    axis = None if not shape and axis in (0, -1) else axis
     axes = tuple(range(len(shape)) if axis is None else sorted(normalize_axis_tuple(axis, len(shape))))
     return axes, tuple(shape[one] for one in other_axes(len(shape), axes))
 

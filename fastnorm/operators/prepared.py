@@ -6,7 +6,7 @@ from numpy.typing import ArrayLike
 
 from fastnorm.operators.functions import apply_call, conv_options, operands
 from fastnorm.operators.images import CONV
-from fastnorm.operators.operand import leader
+from fastnorm.operators.operand import Operand, leader
 from fastnorm.ops._arguments import Pair
 from fastnorm.ops._convolver import Convolver
 
@@ -50,6 +50,7 @@ class PreparedConv2d:
             "activation": activation,
             "negative_slope": negative_slope,
         }
+        weight, bias = (one.detach() if isinstance(one, Operand) else one for one in (weight, bias))  # type: ignore[assignment]
         self._convolver = convolver = Convolver.checked("PreparedConv2d", weight, bias, **self._options)
         convolver.weight = convolver.weight.copy()
         convolver.bias = None if convolver.bias is None else convolver.bias.copy()

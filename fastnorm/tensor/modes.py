@@ -1,42 +1,27 @@
 """What the current thread is doing: recording gradients, tracing a function, or neither."""
 
+from __future__ import annotations
+
+import os
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
 
-class Watch:
-    """The Tensors and Modules that a trace read, each with the state that it had then."""
-
-    def __init__(self) -> None:
-        self._seen: dict[int, tuple[Any, Any]] = {}
-
-    def add(self, subject: Any) -> None:
-        # Holding a Tensor's array makes it shared, so any write gives the Tensor another.
-        self._seen.setdefault(id(subject), (subject, subject._state()))
-
-    def subjects(self) -> list[Any]:
-        return [subject for subject, _ in self._seen.values()]
-
-    def unchanged(self) -> bool:
-        return all(subject._state() is state for subject, state in self._seen.values())
-
-    def wants_gradients(self) -> bool:
-        return any(getattr(subject, "requires_grad", False) for subject in self.subjects())
-
-
 class _Modes(threading.local):
     recording = True
-    watch: Watch | None = None
+    watch: Any = None  # the Watch of the trace
 
 
 modes = _Modes()
 
 
-def watched(subject: Any) -> None:
-    if modes.watch is not None:
-        modes.watch.add(subject)
+def fork_safe_lock() -> threading.RLock:
+    """A lock that a fork waits for, so that no child finds it held by a thread that it lacks."""
+    lock = threading.RLock()
+    os.register_at_fork(before=lock.acquire, after_in_parent=lock.release, after_in_child=lock.release)
+    return lock
 
 
 @contextmanager

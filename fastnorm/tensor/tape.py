@@ -52,7 +52,7 @@ class Step:
         for source, x, dx in zip(self.sources, self.inputs, found):
             if source is not None and dx is not None:
                 dx = sum_to_shape(np.asarray(dx() if callable(dx) else dx), x.shape)
-                passed.append((source, dx.astype(x.dtype, copy=False)))
+                passed.append((source, np.asarray(dx, x.dtype)))
         self.inputs, self.result, self.sources, self.options = (), None, (), {}
         return passed
 

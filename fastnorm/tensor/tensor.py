@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import warnings
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -14,14 +15,18 @@ from fastnorm.operators.operand import Operand
 from fastnorm.operators.shapes import ASSIGN
 from fastnorm.operators.trees import leaves_of, map_leaves
 from fastnorm.ops._arguments import COMPUTE_TYPES, is_float, is_real, real_array, shaped
-from fastnorm.tensor import tape
-from fastnorm.tensor.modes import modes, watched
+from fastnorm.tensor import dlpack, tape
+from fastnorm.tensor.modes import fork_safe_lock, modes
 from fastnorm.tensor.storage import is_alone, read_only, root
+
+_grad_lock = fork_safe_lock()
 
 
 def fresh(array: np.ndarray, owned: bool = True, source: tape.Source | None = None) -> Tensor:
     tensor = object.__new__(Tensor)
     tensor._array, tensor._owned, tensor._source = array, owned, source
+    if modes.watch is not None:
+        modes.watch.made(tensor)
     return tensor
 
 
@@ -65,19 +70,26 @@ class Tensor(Operand):
         if isinstance(array, Tensor):
             self._array, self._owned = array._read(), array._owned
         else:
-            foreign = hasattr(array, "__dlpack__") and not isinstance(array, np.ndarray)
-            data = real_array("Tensor", "array", np.from_dlpack(array) if foreign else array)  # type: ignore[arg-type]
+            data = real_array("Tensor", "array", dlpack.imported(array))
             # A view of its own, whose shape the caller cannot change.
             self._array, self._owned = data.view(), False
         self._source = None
+        if modes.watch is not None:
+            modes.watch.made(self)
         self.requires_grad = requires_grad
 
     def _read(self) -> np.ndarray:
-        watched(self)
+        if modes.watch is not None:
+            modes.watch.add_tensor(self)
         return self._array
 
-    def _state(self) -> np.ndarray:
-        return self._array
+    def _warn_of_lost_gradient(self, instead: str) -> None:
+        if modes.recording and self.requires_grad:
+            warnings.warn(
+                "a Tensor that requires a gradient was converted, and no gradient passes through the result; "
+                f"if that is meant, call {instead} first",
+                stacklevel=3,
+            )
 
     def _own(self) -> None:
         """Stop borrowing."""
@@ -89,7 +101,7 @@ class Tensor(Operand):
 
     def _adopt(self, array: np.ndarray) -> Any:
         # An array would take the values that are assigned to it, and drop their gradients.
-        return fresh(array) if modes.watch is None and is_real(array.dtype) else array
+        return fresh(array) if is_real(array.dtype) else array
 
     def _call(self, function: Callable[..., Any], arguments: Sequence[Any], keywords: Options) -> Any:
         if (call := _on_arrays(arguments, keywords)) is None:
@@ -142,6 +154,8 @@ class Tensor(Operand):
     def _update(self, operator: Operator, inputs: Sequence[Any], options: Options) -> Any:
         writable, dtype, alike = self._is_writable(), self._array.dtype, True
         arrays, sources = [], []
+        if not writable:
+            self._read()
         for value in inputs:
             is_tensor = isinstance(value, Tensor)
             if not is_tensor and isinstance(value, Operand):
@@ -215,10 +229,12 @@ class Tensor(Operand):
     @property
     def requires_grad(self) -> bool:
         """Whether gradients pass back to this Tensor."""
+        self._read()
         return self._source is not None
 
     @requires_grad.setter
     def requires_grad(self, wanted: bool) -> None:
+        self._read()
         if wanted and not is_float(self.dtype):
             raise TypeError(f"Tensor: requires_grad needs floats, not {self.dtype}")
         self._source = (self._source or (tape.Leaf(), 0)) if wanted else None
@@ -226,14 +242,22 @@ class Tensor(Operand):
     @property
     def grad(self) -> Tensor | None:
         """The sum of the gradients that have reached a Tensor marked `requires_grad`. None clears it."""
-        return getattr(self._source[0], "grad", None) if self._source else None
+        self._read()
+        if not (self._source and isinstance(leaf := self._source[0], tape.Leaf)):
+            return None
+        if modes.watch is not None:
+            modes.watch.add(leaf, "grad", leaf.grad)
+        return leaf.grad
 
     @grad.setter
     def grad(self, grad: ArrayLike | None) -> None:
         if self._source and isinstance(self._source[0], tape.Leaf):
             if grad is not None:
-                shaped("Tensor", "grad", grad, self.shape)
-            self._source[0].grad = grad if grad is None or isinstance(grad, Tensor) else Tensor(grad)
+                grad = grad if isinstance(grad, Tensor) else Tensor(grad)
+                shaped("Tensor", "grad", grad._array, self.shape)
+            with _grad_lock:
+                if grad is not self.grad:
+                    self._source[0].grad = grad
         elif grad is not None:
             raise RuntimeError("Tensor: only a Tensor marked requires_grad keeps a grad")
 
@@ -246,12 +270,17 @@ class Tensor(Operand):
             raise RuntimeError("backward: this Tensor depends on none that is marked requires_grad")
         if grad is None and self.size != 1:
             raise ValueError(f"backward: grad must be given for a Tensor of shape {self.shape}")
+        grad = grad._read() if isinstance(grad, Tensor) else grad
         seed = np.ones(self.shape) if grad is None else shaped("backward", "grad", grad, self.shape)
         seed = read_only(seed.astype(self.dtype, copy=False))
         for leaf, found in tape.backward(self._source, seed).items():
-            if leaf.grad is not None:
-                found = np.asarray(leaf.grad._array + found)
-            leaf.grad = fresh(found if found.base is None else found.copy("K"))
+            # NumPy adds without the GIL, so another thread's sum could be overwritten.
+            with _grad_lock:
+                if modes.watch is not None:
+                    modes.watch.add(leaf, "grad", leaf.grad)
+                if leaf.grad is not None:
+                    found = np.asarray(leaf.grad._array + found)
+                leaf.grad = fresh(found if found.base is None else found.copy("K"))
 
     def detach(self) -> Tensor:
         """The same values, cut off from gradients."""
@@ -281,6 +310,7 @@ class Tensor(Operand):
         return bool(self._read())
 
     def __float__(self) -> float:
+        self._warn_of_lost_gradient("item()")
         return float(self.item())
 
     def __int__(self) -> int:
@@ -293,13 +323,16 @@ class Tensor(Operand):
         return value in self._read()
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
+        self._warn_of_lost_gradient("numpy() or detach()")
         return np.array(self.numpy(), dtype, copy=copy)
 
     def __dlpack__(self, **options: Any) -> Any:
         # Older consumers cannot be told that memory is read-only, and PyTorch aborts on negative strides.
         shares = (options.get("max_version") or (0,)) >= (1,) and min(self._array.strides, default=0) >= 0
-        array = self.numpy() if shares or options.get("copy") is False else self._read().copy()
-        return array.__dlpack__(**options)
+        if not shares and options.get("copy") is False:
+            raise BufferError("Tensor: negative strides, or a consumer older than DLPack 1.0, need a copy")
+        self._warn_of_lost_gradient("detach()")
+        return dlpack.exported(self.numpy() if shares else self._read().copy(), **options)
 
     def __dlpack_device__(self) -> tuple[int, int]:
         return self._array.__dlpack_device__()
@@ -312,7 +345,7 @@ class Tensor(Operand):
         self._own()
 
     def __format__(self, specification: str) -> str:
-        return format(self._array, specification) if specification else repr(self)
+        return format(self._read(), specification) if specification else repr(self)
 
     def __repr__(self) -> str:
         values = np.array2string(self._array, separator=", ", prefix="Tensor(")

@@ -1,0 +1,118 @@
+"""Random NumPy programs, compiled against uncompiled."""
+
+import itertools
+
+import numpy as np
+import pytest
+from arrays import assert_same_bits, assert_within
+from programs import LARGE, MEDIUM, ROUNDS, SEED, Program, is_float, values_of
+
+import fastnorm as fn
+
+# Whether a reshape is a view depends on the memory order, so a trace refuses to guess.
+REFUSALS = "read after a write", "write into an argument"
+SIZES = {"tiny": (None, 240), "medium": (MEDIUM, 100), "large": (LARGE, 20)}
+
+
+def seeds(count, *labels):
+    return [[SEED, number, *"".join(labels).encode()] for number in range(max(1, round(count * ROUNDS)))]
+
+
+def owner(array):
+    return owner(array.base) if isinstance(array.base, np.ndarray) else array
+
+
+def check_memory(program, results, earlier, expected):
+    for name, result, other in zip(program.results, results, expected):
+        if isinstance(result, np.ndarray):
+            assert result.flags.writeable and result.flags.aligned, name
+            assert result.transpose(np.argsort(result.strides)).flags.f_contiguous, f"{name} is not dense"
+            assert owner(result).nbytes == result.nbytes, f"{name} holds more memory than its own"
+            if any(line.startswith(f"{name} =") and line.endswith(".copy()") for line in program.lines):
+                assert result.flags.c_contiguous == other.flags.c_contiguous, name
+    given = [*program.arguments, *program.constants.values(), *earlier]
+    for one, other in [*itertools.combinations(results, 2), *itertools.product(results, given)]:
+        assert not np.may_share_memory(values_of(one), values_of(other))
+
+
+def check_values(program, results, expected, exact):
+    for name, result, other in zip(program.results, results, expected, strict=True):
+        assert (type(result), result.dtype, result.shape) == (type(other), other.dtype, other.shape), name
+        result, other = values_of(result), values_of(other)
+        if exact or not is_float(other):
+            assert_same_bits(result, other, name)
+        else:
+            assert_within(result, other.astype(float), program.tolerance(name), name)
+
+
+def check_results(program, exact):
+    expected = program.function(*program.arguments)
+    given = [values_of(one) for one in (*program.arguments, *program.constants.values())]
+    copies, compiled = [one.copy() for one in given], fn.compile(program.function, exact)
+    fn.set_num_threads(1)
+    first = compiled(*program.arguments)
+    fn.set_num_threads(3)
+    second = compiled(*program.arguments)
+    check_values(program, first, expected, exact)
+    check_values(program, second, first, exact=True)
+    check_memory(program, second, first, expected)
+    for array, copy in zip(given, copies):
+        assert_same_bits(array, copy, "an argument or a constant")
+
+
+def gradients(program, function):
+    marked = [one for one in (*program.arguments, *program.constants.values()) if isinstance(one, fn.Tensor)]
+    for tensor in marked:
+        tensor.grad = None
+    results = function(*program.arguments)
+    losses = [(one.astype(float) ** 2).sum() for one in results if getattr(one, "requires_grad", False)]
+    if losses:
+        sum(losses).backward()
+    return results, [one.grad for one in marked]
+
+
+def check_gradients(program, exact):
+    expected, expected_grads = gradients(program, program.function)
+    compiled = fn.compile(program.function, exact)
+    with fn.no_grad():
+        check_values(program, compiled(*program.arguments), expected, exact)
+    results, grads = gradients(program, compiled)
+    check_values(program, results, expected, exact)
+    assert [one is None for one in grads] == [one is None for one in expected_grads]
+    for grad, other in zip(grads, expected_grads):
+        if other is not None:
+            assert_same_bits(grad.numpy(), other.numpy(), "a gradient")
+
+
+def check_all(check, programs):
+    refused = []
+    for (seed, program), exact in ((one, exact) for one in programs for exact in (True, False)):
+        try:
+            with np.errstate(all="ignore"):
+                check(program, exact)
+            refused.append(False)
+        except (Exception, pytest.fail.Exception) as error:
+            if not (isinstance(error, TypeError) and any(words in str(error) for words in REFUSALS)):
+                error.add_note(f"seed {seed}, exact={exact}\n{program}")
+                raise
+            refused.append(True)
+    assert sum(refused) <= 4 + len(refused) / 8
+
+
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")
+@pytest.mark.parametrize("size", SIZES)
+class TestRandomPrograms:
+    def test_on_arrays(self, size):
+        shapes, count = SIZES[size]
+        check_all(check_results, ((seed, Program(seed, shapes)) for seed in seeds(count, size)))
+
+    def test_on_arrays_and_tensors(self, size):
+        shapes, count = SIZES[size]
+        programs = ((seed, Program(seed, shapes, tensors=0.4)) for seed in seeds(count / 2, size, "tensors"))
+        check_all(check_results, programs)
+
+    @pytest.mark.filterwarnings("ignore:a Tensor that requires a gradient")
+    def test_with_gradients(self, size):
+        shapes, count = SIZES[size]
+        programs = ((seed, Program(seed, shapes, 0.4, True)) for seed in seeds(count / 3, size, "gradients"))
+        check_all(check_gradients, programs)

@@ -1,0 +1,131 @@
+"""Compiling changes neither what arguments mean, nor what results are."""
+
+import numpy as np
+import pytest
+from arrays import BFLOAT16, assert_same_bits, normal
+from plans import assert_close
+from processes import python
+
+import fastnorm as fn
+from fastnorm import nn
+
+X = normal((3, 4))
+each_mode = pytest.mark.parametrize("exact", [False, True])
+
+
+@pytest.mark.parametrize("protocol", ["__array__", "__array_interface__", "__dlpack__"])
+def test_an_array_like_is_traced(protocol):
+    array = X.copy()
+    names = [protocol, "__dlpack_device__"]
+    like = type("Like", (), {name: property(lambda _, name=name: getattr(array, name)) for name in names})()
+    w = fn.Tensor(np.float32(2), requires_grad=True)
+    for compiled in (fn.compile(lambda x: x[0] * 2), fn.compile(lambda x: x[0] * w)):
+        for _ in range(2):
+            array += 1
+            assert compiled([like]).tolist() == (array * 2).tolist()
+
+
+def test_a_tensor_from_elsewhere_gets_its_gradient_once_it_is_marked():
+    w = fn.Tensor(X[0])
+    compiled = fn.compile(lambda x: (x * w.T).sum())
+    assert not compiled(X).requires_grad
+    w.requires_grad = True
+    for _ in range(2):
+        compiled(X).backward()
+    assert_close(w.grad, 2 * X.sum(0))
+    assert "multiply" in compiled.explain(X)
+
+
+def test_a_call_that_records_nothing_is_compiled():
+    traces, layer, w = [], nn.Conv2d(1, 1, 1), fn.Tensor(X[0], requires_grad=True)
+
+    @fn.compile
+    def function(x):
+        traces.append(1)
+        with fn.no_grad():
+            scaled = x * w
+        return layer(x[None]), scaled + w.detach()
+
+    for _ in range(3):
+        array, tensor = function(X)
+    assert (len(traces), type(array), type(tensor), tensor.requires_grad) == (1, np.ndarray, fn.Tensor, False)
+
+
+def test_a_result_of_a_tensor_from_elsewhere_has_value_semantics():
+    w = fn.Tensor(X[0])
+
+    def function(x):
+        y = x * w
+        row = y[0]
+        row += 1
+        return y, row
+
+    assert_close(fn.compile(function)(X), (X * X[0], X[0] * X[0] + 1))
+
+
+def taken_and_changed(x):
+    y = x * 2
+    row = np.take(y, 0, 0)
+    row += 1
+    return y + row
+
+
+@each_mode
+@pytest.mark.parametrize(
+    ("function", "x"),
+    [
+        (lambda x: np.tile(x * 2, 3), normal((2, 1))),
+        (lambda x: (x * 2)[-1].copy(), X),
+        (lambda x: (x * 2).T.copy(), X),
+        (lambda x: (x * 2)[::-1].copy(), X),
+        (taken_and_changed, X),
+        (lambda x: np.dot(x, x.T), np.arange(6).reshape(2, 3).astype(BFLOAT16)),
+        (lambda x: x**2, X > 0),
+    ],
+)
+def test_a_result_is_a_real_array(function, x, exact):
+    result = fn.compile(function, exact)(x)
+    assert_same_bits(result, function(x))
+    assert result.flags.writeable and result.flags.c_contiguous
+    assert getattr(result.base, "nbytes", result.nbytes) == result.nbytes
+
+
+@pytest.mark.parametrize("mode", ["constant", "edge", "reflect", "symmetric", "wrap"])
+@pytest.mark.parametrize("order", [(0, 1, 2), (2, 1, 0), (1, 2, 0)])
+def test_an_exact_sum_of_a_pad_has_numpys_bits(mode, order):
+    x = normal((40, 30, 20)).transpose(order)
+    for width in (0, 1):
+        function = lambda x, width=width: [np.pad(x, width, mode).sum(axis) for axis in range(3)]  # noqa: E731
+        for result, expected in zip(fn.compile(function, exact=True)(x), function(x)):
+            assert_same_bits(result, expected)
+
+
+def test_a_fork_beside_a_busy_thread_leaves_no_lock_held():
+    source = """
+        import os, signal, sys, threading, warnings
+        import numpy as np, fastnorm as fn
+        warnings.simplefilter("ignore", DeprecationWarning)
+        sys.setswitchinterval(1e-5)
+        x, w = np.ones(4), fn.Tensor(np.ones(50_000), requires_grad=True)
+        compiled = fn.compile(lambda x: x + 1)
+        jobs = lambda: compiled(x), lambda: fn.compile(np.exp)(x), lambda: w.sum().backward()
+        done = threading.Event()
+        def repeat(job):
+            while not done.is_set():
+                job()
+        threads = [threading.Thread(target=repeat, args=(job,)) for job in jobs]
+        for thread in threads:
+            thread.start()
+        status = 0
+        for _ in range(60):
+            if not (child := os.fork()):
+                signal.alarm(20)
+                for job in jobs:
+                    job()
+                os._exit(0)
+            if status := os.waitpid(child, 0)[1]:
+                break
+        done.set()
+        print(status)
+    """
+    assert python(source, timeout=120) == "0"
