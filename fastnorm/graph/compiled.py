@@ -26,6 +26,8 @@ from fastnorm.tensor.modes import modes, no_grad
 from fastnorm.tensor.tensor import Tensor, fresh
 from fastnorm.tensor.watch import Watch, Watched, attributes
 
+# Other objects stay alive if a Module that their plans watch refers back to them.
+_MOST_OWNERS = 1024
 _ARRAY_PROTOCOLS = "__array__", "__dlpack__", "__array_interface__", "__array_struct__"
 
 
@@ -91,7 +93,8 @@ class _Call:
         if _is_array_like(value):
             return self._key(_as_array(value))
         kind = type(value)
-        if self.owner is None and kind.__hash__ is object.__hash__ and kind.__weakrefoffset__:
+        may_own = self.owner is None or self.owner is value
+        if may_own and kind.__hash__ is object.__hash__ and kind.__weakrefoffset__:
             self.owner = value
             # Plans that are kept outside their owner must not keep it alive.
             return kind, value if isinstance(value, Watched) else None
@@ -189,10 +192,12 @@ class Compiled:
 
     def _cache(self, owner: Any) -> PlanCache[Any]:
         """Each instance has plans of its own, which go when it does."""
-        # A Module's plans refer to it, so only it can hold them without keeping it alive.
-        place: Any = attributes(owner) if isinstance(owner, Watched) else self._by_owner
-        name = "_plans" if isinstance(owner, Watched) else owner
-        return place.get(name) or place.setdefault(name, PlanCache())
+        if isinstance(owner, Watched):
+            # A Module's plans refer to it, so only it can hold them without keeping it alive.
+            return attributes(owner).get("_plans") or attributes(owner).setdefault("_plans", PlanCache())
+        if owner not in self._by_owner and len(self._by_owner) >= _MOST_OWNERS:
+            self._by_owner.popitem()
+        return self._by_owner.get(owner) or self._by_owner.setdefault(owner, PlanCache())
 
     def _program(self, call: _Call) -> _Program | _Recording:
         cache = self._programs if call.owner is None else self._cache(call.owner)

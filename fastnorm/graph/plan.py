@@ -36,7 +36,7 @@ class Step(NamedTuple):
 
 
 def _copy_shared_outputs(graph: Graph) -> None:
-    """No result may share memory with an argument, a constant or another result, or hold more than its own."""
+    """A result shares no memory with an argument, a constant or another result, and holds only its own."""
     roots: dict[Value, Value] = {}
     for node in graph.ordered():
         if node.operator in (RESHAPE, TRANSPOSE):

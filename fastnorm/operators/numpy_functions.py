@@ -203,12 +203,13 @@ _splitter(np.array_split)
 @_answers(np.take)
 def _take(operand: Any, a: Any, indices: Any, axis: int | None = None) -> Any:
     a = a if hasattr(a, "_apply") else operand._lift(a)
+    a, axis = (a.ravel(), 0) if axis is None or not a.ndim else (a, axis)
+    if isinstance(indices, int | np.integer):
+        return _along(a, axis, int(indices)).copy()
     if not isinstance(indices, list | tuple) or leaves_of(indices):
         indices = as_operand("take", indices, "indices")
         # Unlike an index, these bools are no mask.
         indices = indices.astype(np.intp) if indices.dtype == bool else indices
-    a, axis = (a.ravel(), 0) if axis is None or not a.ndim else (a, axis)
-    # Even one index is an array here, so the result is never a view.
     return _along(a, axis, indices)._in_c_order()
 
 

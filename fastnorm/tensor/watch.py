@@ -36,11 +36,10 @@ def attributes(subject: Any) -> dict[str, Any]:
 
 
 def _reporting_read(subject: Watched, name: str) -> Any:
-    try:
-        return object.__getattribute__(subject, name)
-    finally:
-        if modes.watch is not None:
-            modes.watch.add_attribute(subject, name)
+    # Before the read, so that a change by another thread in between makes the plan stale.
+    if modes.watch is not None:
+        modes.watch.add_attribute(subject, name)
+    return super(Watched, subject).__getattribute__(name)
 
 
 def is_traced(value: Any) -> bool:
@@ -122,16 +121,13 @@ class Watch:
         for one in list(own) if name == "__dict__" else [name]:
             if one in CACHES:
                 continue
-            if one in own and not hasattr(getattr(kind, one, None), "__set__"):
-                owner, value = module, own[one]
-            else:
-                owner, value = kind, getattr(kind, one, MISSING)  # type: ignore[assignment]
-            if one in own and owner is kind:
-                self._add_contents(own[one], f"{kind.__name__}.{one}")
-            # A class method is another object at each read.
-            if owner is module or value is getattr(kind, one, MISSING):
-                self.add(owner, one, value)
-                self._add_contents(value, f"{kind.__name__}.{one}")
+            found = getattr(kind, one, MISSING)
+            # A property reports what it reads, and a class method is another object at each read.
+            if one in own and not hasattr(found, "__set__"):
+                self.add(module, one, own[one])
+            elif found is getattr(kind, one, MISSING):
+                self.add(kind, one, found)
+            self._add_contents(own.get(one, found), f"{kind.__name__}.{one}")
 
     def _add_contents(self, value: Any, where: str, depth: int = 0) -> None:
         """What can change within an attribute, without its Module's knowing."""

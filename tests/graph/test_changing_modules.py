@@ -53,7 +53,7 @@ def changes(model, rng):
     return [
         lambda: tensor.__imul__(number),
         lambda: tensor.__setitem__(0, number),
-        lambda: np.add(row[0], row[1], out=tensor[...]),
+        lambda: np.abs(tensor - number, out=tensor),
         lambda: model.load_state_dict({key: one * number for key, one in model.state_dict().items()}),
         lambda: setattr(model.head, "bias", None if model.head.bias is not None else fn.Tensor(row)),
         lambda: setattr(model.norm, "weight", row),

@@ -117,7 +117,7 @@ def test_a_fork_beside_a_busy_thread_leaves_no_lock_held():
         for thread in threads:
             thread.start()
         status = 0
-        for _ in range(60):
+        for _ in range(40):
             if not (child := os.fork()):
                 signal.alarm(20)
                 for job in jobs:

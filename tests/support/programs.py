@@ -370,7 +370,7 @@ class Program:
     def _check_size(self, template, operands):
         """Before a statement runs, since it could ask for gigabytes."""
         x = operands[0]
-        rows = x.size // max(x.shape[-1:] + (1,))
+        rows = x.size // max((*x.shape[-1:], 1))
         if (".mT" in template and rows > 300) or ("outer" in template and x.size > 600):
             raise Unsuitable
         if (
