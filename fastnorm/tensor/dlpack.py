@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from fastnorm import _imports
 from fastnorm.ops._arguments import is_float
 
 _UINT, _BFLOAT = 1, 4
@@ -49,9 +50,8 @@ def imported(value: Any) -> Any:
     array = np.from_dlpack(bits := _AsBits(value))
     if not bits.is_bfloat16:
         return array
-    import ml_dtypes  # only now, since it is slow to import
-
-    return array.view(ml_dtypes.bfloat16)
+    # Only now, since it is slow to import.
+    return array.view(_imports.load("ml_dtypes").bfloat16)
 
 
 def exported(array: np.ndarray, **options: Any) -> Any:
