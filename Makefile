@@ -1,15 +1,20 @@
 # Each target sets up what it needs in $(VENV), which it builds from this checkout.
 PYTHON ?= python3
+# For the install from a git URL, in `make packages`.
+GIT_PYTHON ?= $(PYTHON)
 VENV ?= .venv
 BIN := $(VENV)/bin
 # cython-lint calls pycodestyle by name.
 export PATH := $(abspath $(BIN)):$(PATH)
 SOURCES := setup.py pyproject.toml $(wildcard fastnorm/*.pyx fastnorm/*/*.pyx fastnorm/*/*.px[di] fastnorm/*/*.h)
 
-.PHONY: demo test test-peers lint docs bench sanitize portability packages
+.PHONY: demo resnet18 test test-peers lint docs bench sanitize portability packages
 
 demo: $(VENV)/built
 	$(BIN)/fastnorm demo
+
+resnet18: $(VENV)/built $(VENV)/with-examples
+	$(BIN)/python examples/resnet18.py "$(or $(IMAGE),$(error name a photograph: make resnet18 IMAGE=cat.jpg))"
 
 test: $(VENV)/built $(VENV)/with-test
 	$(BIN)/pytest --numprocesses 2 --dist loadfile $(ARGS)
@@ -46,8 +51,9 @@ sanitize: $(VENV)/built $(VENV)/with-test
 portability: $(VENV)/built $(VENV)/with-test
 	tools/check-portability $(BIN)/python
 
-packages: $(VENV)/with-lint
-	tools/check-packages $(BIN)/python
+packages:
+	tools/check-packages wheel $(PYTHON) $(ARGS)
+	tools/check-packages git $(GIT_PYTHON) $(ARGS)
 
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)
@@ -58,6 +64,6 @@ $(VENV)/built: $(SOURCES) | $(BIN)/python
 	touch $@
 
 $(VENV)/with-%: pyproject.toml | $(BIN)/python
-	@$(BIN)/python -c "import tomllib; print(*tomllib.load(open('$<', 'rb'))['project']['optional-dependencies']['$*'], sep='\n')" > $@.txt
+	@$(BIN)/python tools/requirements.py $* > $@.txt
 	$(BIN)/pip install --quiet --requirement $@.txt
 	touch $@

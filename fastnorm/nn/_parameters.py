@@ -5,6 +5,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import DTypeLike
 
+from fastnorm import _imports
 from fastnorm.ops._arguments import FLOAT32, Shape, is_float
 from fastnorm.tensor.tensor import Tensor
 
@@ -24,4 +25,5 @@ def filled(shape: Shape | int, value: float, dtype: np.dtype, wanted: bool = Tru
 
 def uniform(shape: Shape | int, fan_in: int, dtype: np.dtype) -> Tensor:
     """PyTorch's initial weights, from NumPy's global generator so that ``np.random.seed`` fixes them."""
-    return Tensor((np.random.uniform(-1, 1, shape) / fan_in**0.5).astype(dtype), requires_grad=True)
+    values = _imports.load("numpy.random").uniform(-1, 1, shape)
+    return Tensor((values / fan_in**0.5).astype(dtype), requires_grad=True)
