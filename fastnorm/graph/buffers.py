@@ -8,7 +8,7 @@ from fastnorm.graph.ir import Graph, Node, Value
 from fastnorm.graph.layouts import Layouts
 from fastnorm.operators.images import AVG_POOL, CONV, CONV_TRANSPOSE, MAX_POOL, RESIZE
 from fastnorm.operators.products import LINEAR
-from fastnorm.operators.shapes import ASSIGN, CONCATENATE, Key, part_keys
+from fastnorm.operators.shapes import ASSIGN, BROADCAST, CONCATENATE, Key, part_keys
 from fastnorm.ops._memory import is_dense
 
 # These read and write an image with gaps between its pixels as fast as a dense one.
@@ -58,9 +58,12 @@ class Buffers:
         self._graph, self._layouts = graph, layouts
         # The value whose memory each view shows.
         self._roots: dict[Value, Value] = {}
+        self._read_only: set[Value] = set()
         for node in nodes:
             if node in layouts.views:
                 self._roots[node.results[0]] = self._root(node.inputs[0])
+                if node.operator is BROADCAST or node.inputs[0] in self._read_only:
+                    self._read_only.add(node.results[0])
         self._returned = {self._root(value) for value in graph.outputs}
         self.within: dict[Value, tuple[Value, Key]] = {}  # parts that are computed inside their concatenation
         self.overwrites: dict[Value, Value] = {}
@@ -127,7 +130,7 @@ class Buffers:
             else {CONV: [3], LINEAR: [3], ASSIGN: [0]}.get(operator, [])
         )
         for value in (node.inputs[place] for place in places):
-            buffer = self.of.get(self._root(value)) if value else None
+            buffer = self.of.get(self._root(value)) if value and value not in self._read_only else None
             if not buffer or (buffer.last, buffer.size, value.shape, value.dtype) != (
                 step,
                 result.like.nbytes,

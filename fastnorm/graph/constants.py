@@ -48,7 +48,7 @@ def laid_out_alike(array: np.ndarray) -> np.ndarray:
         strides[axis] = step + core.itemsize * (stride != adjacent)
         step, adjacent = strides[axis] * length, stride * length
     copy = np.ndarray(core.shape, core.dtype, np.empty(step, np.uint8), 0, strides)
-    copy = np.flip(copy, [axis for axis, stride in enumerate(core.strides) if stride < 0])
+    copy = np.flip(copy, tuple(axis for axis, stride in enumerate(core.strides) if stride < 0))
     copy[...] = core
     return np.broadcast_to(copy, array.shape)
 

@@ -227,12 +227,8 @@ def _tile(_: Any, A: Any, reps: Any) -> Any:
         return np.copy(x)
     pairs = list(zip([1] * (x.ndim - len(counts)) + counts, x.shape))
     spaced = x.reshape([one for length in x.shape for one in (1, length)])
-    return (
-        np.broadcast_to(spaced, [one for pair in pairs for one in pair])
-        .copy()
-        .reshape([*map(math.prod, pairs)])
-        ._in_c_order()
-    )
+    repeated: Any = np.broadcast_to(spaced, [one for pair in pairs for one in pair])
+    return repeated.copy().reshape([*map(math.prod, pairs)])._in_c_order()
 
 
 def _order_as_pad(padded: np.ndarray, original: np.ndarray, out: np.ndarray | None = None) -> np.ndarray:

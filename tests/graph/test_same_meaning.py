@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from arrays import BFLOAT16, assert_same_bits, normal
+from arrays import BFLOAT16, assert_same_bits, each_dtype, normal
 from plans import assert_close
 from processes import python
 
@@ -79,6 +79,7 @@ def taken_and_changed(x):
         (lambda x: (x * 2).T.copy(), X),
         (lambda x: (x * 2)[::-1].copy(), X),
         (taken_and_changed, X),
+        (lambda x: (np.tile(x * 2, (2, 1))[::2] + 2) * 3, X[0]),
         (lambda x: np.dot(x, x.T), np.arange(6).reshape(2, 3).astype(BFLOAT16)),
         (lambda x: x**2, X > 0),
     ],
@@ -98,6 +99,13 @@ def test_an_exact_sum_of_a_pad_has_numpys_bits(mode, order):
         function = lambda x, width=width: [np.pad(x, width, mode).sum(axis) for axis in range(3)]  # noqa: E731
         for result, expected in zip(fn.compile(function, exact=True)(x), function(x)):
             assert_same_bits(result, expected)
+
+
+@each_dtype
+def test_an_exact_relu_keeps_the_sign_that_numpy_gives_a_zero(dtype):
+    x = np.full(70, -0.0, dtype)
+    for function in (lambda x: np.maximum(x, 0), lambda x: np.maximum(0, x), lambda x: np.maximum(x, -0.0)):
+        assert_same_bits(fn.compile(function, exact=True)(x), function(x))
 
 
 def test_a_fork_beside_a_busy_thread_leaves_no_lock_held():

@@ -27,7 +27,8 @@ def refusals(text):
 
 
 def as_tuple(result):
-    return tuple(map(np.asarray, result if isinstance(result, tuple | list) else [result]))
+    with fn.no_grad():
+        return tuple(map(np.asarray, result if isinstance(result, tuple | list) else [result]))
 
 
 def assert_close(found, expected, tolerance=2e-5, label=""):

@@ -370,6 +370,9 @@ class Program:
     def _check_size(self, template, operands):
         """Before a statement runs, since it could ask for gigabytes."""
         x = operands[0]
+        # NumPy checks no index into an empty array.
+        if "np.take" in template and not x.size:
+            raise Unsuitable
         rows = x.size // max((*x.shape[-1:], 1))
         if (".mT" in template and rows > 300) or ("outer" in template and x.size > 600):
             raise Unsuitable

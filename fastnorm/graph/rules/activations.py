@@ -4,6 +4,8 @@ import math
 from functools import partial
 from typing import Any
 
+import numpy as np
+
 from fastnorm.graph.patterns import Capture, Pattern, op, reciprocal, reshaped, scalar, scaled, squared
 from fastnorm.graph.rewrite import Match, Rule
 from fastnorm.graph.rules.broadcasts import padded
@@ -40,10 +42,21 @@ _SPELLINGS = {
 }
 
 
+def _keeps_negative_zero(match: Match) -> bool:
+    """Unlike the kernel, NumPy's maximum may: it depends on the dtype, the operands' order and the CPU."""
+    assert match.root.node is not None
+    # Long enough for NumPy's vector loop and its remainder.
+    zeros = np.full(67, -0.0, match["x"].dtype)
+    operands = (zeros if one.data is None else one.data.flat[0] for one in match.root.node.inputs)
+    return bool(np.signbit(np.maximum(*operands)).any())
+
+
 def _activation(name: str, match: Match) -> Any:
     options = {"negative_slope": scalar(match["slope"])} if "slope" in match else {}
     # A slope that is not positive would show which of the comparisons decides about a zero.
     if not is_float(match["x"].dtype) or not all(0 < (slope or 0) < math.inf for slope in options.values()):
+        return None
+    if name == "relu" and match.trace.graph.exact and _keeps_negative_zero(match):
         return None
     return match.apply(ACTIVATIONS[name], [match.cast("x")], options)
 
