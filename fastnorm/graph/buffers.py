@@ -4,12 +4,12 @@ import bisect
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from fastnorm.arrays.memory import is_dense
 from fastnorm.graph.ir import Graph, Node, Value
 from fastnorm.graph.layouts import Layouts
 from fastnorm.operators.images import AVG_POOL, CONV, CONV_TRANSPOSE, MAX_POOL, RESIZE
 from fastnorm.operators.products import LINEAR
 from fastnorm.operators.shapes import ASSIGN, BROADCAST, CONCATENATE, Key, part_keys
-from fastnorm.arrays.memory import is_dense
 
 # These read and write an image with gaps between its pixels as fast as a dense one.
 _STRIDED = CONV, CONV_TRANSPOSE, RESIZE, MAX_POOL, AVG_POOL, CONCATENATE

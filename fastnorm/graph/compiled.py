@@ -10,6 +10,8 @@ from typing import Any
 
 import numpy as np
 
+from fastnorm.arrays.arguments import flag, real_array
+from fastnorm.arrays.memory import memory_order
 from fastnorm.graph import constants
 from fastnorm.graph.cache import PlanCache
 from fastnorm.graph.ir import Value
@@ -18,9 +20,7 @@ from fastnorm.graph.rewrite import rewrite
 from fastnorm.graph.rules import IDIOMS
 from fastnorm.graph.stablehlo import module_text
 from fastnorm.graph.trace import GradientsNeeded, Trace, Tracer, kind_of
-from fastnorm.operators.trees import leaves_of, map_leaves
-from fastnorm.arrays.arguments import flag, real_array
-from fastnorm.arrays.memory import memory_order
+from fastnorm.operand.trees import leaves_of, map_leaves
 from fastnorm.tensor.dlpack import imported
 from fastnorm.tensor.modes import modes, no_grad
 from fastnorm.tensor.tensor import Tensor, fresh

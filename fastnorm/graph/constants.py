@@ -7,9 +7,9 @@ from weakref import WeakValueDictionary
 
 import numpy as np
 
-from fastnorm.operators.base import Operator, Options
 from fastnorm.arrays.arguments import is_real
 from fastnorm.arrays.memory import is_dense, memory_order
+from fastnorm.operators.base import Operator, Options
 
 _SAMPLES = 61
 _arrays: WeakValueDictionary[Hashable, np.ndarray] = WeakValueDictionary()

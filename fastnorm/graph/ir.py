@@ -8,11 +8,11 @@ from typing import Any
 
 import numpy as np
 
+from fastnorm.arrays.arguments import Shape
 from fastnorm.graph import constants
 from fastnorm.operators.base import Operator, Options, like
 from fastnorm.operators.elementwise import CAST
 from fastnorm.operators.shapes import ASSIGN, RESHAPE, SLICE, TRANSPOSE
-from fastnorm.arrays.arguments import Shape
 
 COMMUTATIVE = frozenset({"add", "multiply", "maximum", "minimum"})
 # A result of constants with more elements than this, and than they have, is computed at each run.

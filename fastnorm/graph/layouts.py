@@ -3,14 +3,14 @@
 import math
 from collections.abc import Sequence
 
+from fastnorm.arrays.arguments import Shape
+from fastnorm.arrays.memory import Order, is_dense, memory_order
 from fastnorm.graph.ir import Graph, Node, Value
+from fastnorm.jobs.images import image_order
 from fastnorm.operators.images import CONV, CONV_TRANSPOSE
 from fastnorm.operators.products import DOT, KERNEL_MATMUL, LINEAR, MATMUL
 from fastnorm.operators.reductions import SOFTMAX
 from fastnorm.operators.shapes import BROADCAST, GATHER, RESHAPE, TRANSPOSE
-from fastnorm.arrays.arguments import Shape
-from fastnorm.jobs.images import image_order
-from fastnorm.arrays.memory import Order, is_dense, memory_order
 
 _IN_C_ORDER = RESHAPE, MATMUL, DOT, KERNEL_MATMUL, LINEAR, GATHER
 # With fewer, a pixel would fill too little of a vector.

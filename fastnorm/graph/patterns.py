@@ -8,8 +8,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from fastnorm.graph.ir import COMMUTATIVE, Value
 from fastnorm.arrays.arguments import is_float
+from fastnorm.graph.ir import COMMUTATIVE, Value
 
 
 class Bindings(NamedTuple):

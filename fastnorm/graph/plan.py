@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from fastnorm._native.system._pool import empty
+from fastnorm.arrays.memory import Order
 from fastnorm.graph import constants
 from fastnorm.graph.buffers import Buffers
 from fastnorm.graph.explain import Labels, in_bytes
@@ -19,7 +20,6 @@ from fastnorm.graph.rules import PASSES
 from fastnorm.graph.trace import Trace
 from fastnorm.operators.elementwise import CAST
 from fastnorm.operators.shapes import CONCATENATE, RESHAPE, TRANSPOSE, part_keys
-from fastnorm.arrays.memory import Order
 
 _NOTHING, _ARENA, _FIRST_INPUT = range(3)
 _BYTE = np.dtype(np.uint8)

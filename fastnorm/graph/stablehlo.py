@@ -9,8 +9,8 @@ import numpy as np
 
 from fastnorm.graph import constants
 from fastnorm.graph.ir import Graph, Value
+from fastnorm.operand.syntax import Operand
 from fastnorm.operators.base import Operator, Options, like
-from fastnorm.operators.operand import Operand
 
 
 def _tensor_type(array: Any) -> str:

@@ -8,14 +8,14 @@ from typing import Any
 
 import numpy as np
 
+from fastnorm.arrays.arguments import is_real, real_array
 from fastnorm.graph import constants
 from fastnorm.graph.ir import Graph, Value
+from fastnorm.operand.numpy_functions import ORDER_AS_PAD
+from fastnorm.operand.syntax import Operand
 from fastnorm.operators.base import Operator, Options
 from fastnorm.operators.elementwise import CAST, WHERE
-from fastnorm.operators.numpy_functions import ORDER_AS_PAD
-from fastnorm.operators.operand import Operand
 from fastnorm.operators.shapes import ASSIGN, BROADCAST, GATHER, SLICE, Key
-from fastnorm.arrays.arguments import is_real, real_array
 from fastnorm.tensor.modes import modes
 from fastnorm.tensor.tensor import Tensor, fresh
 

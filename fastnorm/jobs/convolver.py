@@ -9,7 +9,6 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from fastnorm import blas
-from fastnorm.jobs import winograd as _winograd
 from fastnorm.arrays.arguments import (
     COMPUTE_TYPES,
     FLOAT64,
@@ -23,6 +22,8 @@ from fastnorm.arrays.arguments import (
     pair,
     shaped,
 )
+from fastnorm.arrays.memory import overlaps_askew
+from fastnorm.jobs import winograd as _winograd
 from fastnorm.jobs.images import (
     Destination,
     Image,
@@ -34,7 +35,6 @@ from fastnorm.jobs.images import (
     kernel_axes,
 )
 from fastnorm.jobs.queue import NOW
-from fastnorm.arrays.memory import overlaps_askew
 from fastnorm.runtime import isa
 from fastnorm.runtime.threads import get_num_threads
 

@@ -6,10 +6,10 @@ from typing import Any
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_index
 
-from fastnorm.nn._module import Module
-from fastnorm.operators.elementwise import ACTIVATIONS
-from fastnorm.operators.operand import Operand, apply
 from fastnorm.arrays.arguments import choice, finite_number, flag, floats, integer
+from fastnorm.nn._module import Module
+from fastnorm.operand.syntax import Operand, apply
+from fastnorm.operators.elementwise import ACTIVATIONS
 from fastnorm.tensor.tensor import Tensor
 
 

@@ -4,13 +4,13 @@ from typing import Any
 
 import numpy as np
 
-from fastnorm.nn._module import Module
-from fastnorm.operators import functions
-from fastnorm.operators.operand import Operand
 from fastnorm.arrays.arguments import Pair, flag, integer, pair, two_values
 from fastnorm.jobs.images import kernel_shape
 from fastnorm.jobs.pooling import window_options
 from fastnorm.jobs.resize import Scale, stretches
+from fastnorm.nn._module import Module
+from fastnorm.operand.syntax import Operand
+from fastnorm.operators import functions
 
 
 def _refuse(layer: str, name: str, value: Any, *allowed: Any) -> None:

@@ -10,8 +10,8 @@ from typing import Any, NamedTuple, Self
 import numpy as np
 from numpy.typing import ArrayLike
 
-from fastnorm.operators.operand import Operand
 from fastnorm.arrays.arguments import flag, real_array
+from fastnorm.operand.syntax import Operand
 from fastnorm.tensor.dlpack import imported
 from fastnorm.tensor.modes import modes
 from fastnorm.tensor.tensor import Tensor

@@ -7,10 +7,6 @@ from typing import Any
 import numpy as np
 from numpy.typing import DTypeLike
 
-from fastnorm.nn._module import Module, for_input
-from fastnorm.nn._parameters import filled, parameter_type
-from fastnorm.operators import functions
-from fastnorm.operators.operand import Operand
 from fastnorm.arrays.arguments import (
     COMPUTE_TYPES,
     Shape,
@@ -22,6 +18,10 @@ from fastnorm.arrays.arguments import (
     momentum_of,
 )
 from fastnorm.jobs.batch_norms import update_running_stats
+from fastnorm.nn._module import Module, for_input
+from fastnorm.nn._parameters import filled, parameter_type
+from fastnorm.operand.syntax import Operand
+from fastnorm.operators import functions
 from fastnorm.tensor.modes import when_known
 from fastnorm.tensor.tensor import Tensor
 

@@ -5,14 +5,14 @@ from typing import Any
 import numpy as np
 from numpy.typing import DTypeLike
 
-from fastnorm.nn._module import Module, for_input
-from fastnorm.nn._parameters import parameter_type, uniform
-from fastnorm.operators.functions import conv_options
-from fastnorm.operators.images import CONV
-from fastnorm.operators.operand import Operand, apply
-from fastnorm.operators.products import KERNEL_MATMUL
 from fastnorm.arrays.arguments import Pair, choice, flag, float_type, floats, integer, pair
 from fastnorm.jobs.convolver import Convolver, geometry_of
+from fastnorm.nn._module import Module, for_input
+from fastnorm.nn._parameters import parameter_type, uniform
+from fastnorm.operand.syntax import Operand, apply
+from fastnorm.operators.functions import conv_options
+from fastnorm.operators.images import CONV
+from fastnorm.operators.products import KERNEL_MATMUL
 from fastnorm.tensor.modes import modes
 
 _PADDING_MODES = {"zeros": "constant", "reflect": "reflect", "replicate": "edge", "circular": "wrap"}

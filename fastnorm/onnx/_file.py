@@ -16,11 +16,10 @@ except ModuleNotFoundError as error:
     ) from error
 from google.protobuf.message import DecodeError
 
-# These fill the table.
-from fastnorm.onnx import _attention, _einsum, _lstm, _math, _norms, _resize, _shapes, _windows  # noqa: F401
 from fastnorm.onnx._functions import Body, Node, inlined, standard_opset
-from fastnorm.onnx._table import TRANSLATIONS, require
 from fastnorm.onnx._weights import array_of
+from fastnorm.onnx.translations.shapes import element_type
+from fastnorm.onnx.translations.table import TRANSLATIONS, require
 
 Source = str | os.PathLike[str] | bytes | bytearray | memoryview
 FIRST_OPSET = 11
@@ -98,7 +97,7 @@ class _Reader:
         graph, renamed, nodes = body
         self.problems += ["sparse weights"] * bool(graph.sparse_initializer)
         for tensor in graph.initializer:
-            if _shapes.element_type(tensor.data_type) is None:
+            if element_type(tensor.data_type) is None:
                 self.problems.append(f"weights of type {onnx.TensorProto.DataType.Name(tensor.data_type)}")
         return Contents(
             opset,
@@ -155,7 +154,7 @@ def _input(value: onnx.ValueInfoProto) -> Input:
         one.dim_value if one.HasField("dim_value") and one.dim_value >= 0 else one.dim_param or "?"
         for one in tensor.shape.dim
     ]
-    return Input(_shapes.element_type(tensor.elem_type), tuple(lengths) if tensor.HasField("shape") else None)
+    return Input(element_type(tensor.elem_type), tuple(lengths) if tensor.HasField("shape") else None)
 
 
 def _check_against_standard(node: Node) -> None:

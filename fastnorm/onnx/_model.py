@@ -7,15 +7,15 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike
 
+from fastnorm.arrays.arguments import integer, real_array
+from fastnorm.arrays.memory import memory_order
 from fastnorm.graph.cache import PlanCache
 from fastnorm.graph.explain import in_bytes
 from fastnorm.graph.ir import Value, blamed
 from fastnorm.graph.plan import Plan
 from fastnorm.graph.trace import Trace, Tracer, ValuesNeeded
 from fastnorm.onnx._file import Contents, Source, Step, read
-from fastnorm.onnx._table import TRANSLATIONS, Context
-from fastnorm.arrays.arguments import integer, real_array
-from fastnorm.arrays.memory import memory_order
+from fastnorm.onnx.translations.table import TRANSLATIONS, Context
 
 Feed = dict[str, np.ndarray]
 # An input whose elements decide a shape gets a plan for each of its values, if it is this small.

@@ -7,8 +7,8 @@ from pathlib import Path
 import numpy as np
 import onnx
 
-from fastnorm.onnx._shapes import element_type
-from fastnorm.onnx._table import require
+from fastnorm.onnx.translations.shapes import element_type
+from fastnorm.onnx.translations.table import require
 
 
 def _weights_file(location: str, model: Path) -> Path:

@@ -7,10 +7,10 @@ from typing import Any
 
 import numpy as np
 
-from fastnorm.operators.base import Gradients, Hlo, Operator, float_like, placeholder
-from fastnorm.jobs import pointwise as _pointwise
 from fastnorm.arrays.arguments import COMPUTE_TYPES, FLOAT32, NO_ACTIVATION, float_type, is_float
 from fastnorm.arrays.transitional import deliver
+from fastnorm.jobs import pointwise as _pointwise
+from fastnorm.operators.base import Gradients, Hlo, Operator, float_like, placeholder
 
 # Below this many elements, NumPy's one thread adds faster than the kernel.
 _THREADED_SUM = 1 << 16

@@ -5,14 +5,14 @@ from collections.abc import Callable, Sequence
 from functools import wraps
 from typing import Any
 
-from fastnorm.operators import images, norms
-from fastnorm.operators.base import Operator, Options, like
-from fastnorm.operators.operand import Operand, leader
+from fastnorm.arrays.arguments import ACTIVATIONS, flag, real_array
 from fastnorm.jobs import batch_norms, convolution, group_norms, layer_norms, pooling
 from fastnorm.jobs import resize as resizing
-from fastnorm.arrays.arguments import ACTIVATIONS, flag, real_array
 from fastnorm.jobs.convolver import Convolver
 from fastnorm.jobs.images import has_channels_last, kernel_shape
+from fastnorm.operand.syntax import Operand, leader
+from fastnorm.operators import images, norms
+from fastnorm.operators.base import Operator, Options, like
 
 Function = Callable[..., Any]
 # From a call's arguments by name, to an operator's inputs and options.

@@ -5,16 +5,16 @@ from typing import Any
 
 import numpy as np
 
-from fastnorm.operators.base import Gradients, Hlo, Operator, placeholder
-from fastnorm.operators.elementwise import before_activation, lower_activation, widened
-from fastnorm.jobs import pointwise as _pointwise
 from fastnorm.arrays.arguments import Pair, Shape, float_type, shaped
+from fastnorm.jobs import pointwise as _pointwise
 from fastnorm.jobs.convolution_gradients import TransposedConvolver, filter_gradient, swapped_filters
 from fastnorm.jobs.convolver import Convolver, Geometry
 from fastnorm.jobs.images import caller_axes, caller_shape, image, kernel_axes, kernel_shape
-from fastnorm.jobs.queue import NOW
 from fastnorm.jobs.pooling import Sweep, divisors, pool_gradient, pooled
+from fastnorm.jobs.queue import NOW
 from fastnorm.jobs.resize import Stretch, resize_gradient, sources, stretched
+from fastnorm.operators.base import Gradients, Hlo, Operator, placeholder
+from fastnorm.operators.elementwise import before_activation, lower_activation, widened
 
 
 def _image_like(x: np.ndarray, shape: Shape, nhwc: bool) -> np.ndarray:

@@ -10,6 +10,18 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from fastnorm.arrays.arguments import (
+    COMPUTE_TYPES,
+    Shape,
+    epsilon,
+    floats,
+    fused_activation,
+    shaped,
+)
+from fastnorm.arrays.memory import Order
+from fastnorm.jobs import batch_norms, group_norms, layer_norms
+from fastnorm.jobs import norm_layout as _norm_layout
+from fastnorm.jobs.normalize import normalize
 from fastnorm.operators.base import (
     Gradients,
     Hlo,
@@ -23,17 +35,6 @@ from fastnorm.operators.base import (
     reduced_shape,
 )
 from fastnorm.operators.elementwise import before_activation, lower_activation, widened
-from fastnorm.jobs import norm_layout as _norm_layout, batch_norms, group_norms, layer_norms
-from fastnorm.arrays.arguments import (
-    COMPUTE_TYPES,
-    Shape,
-    epsilon,
-    floats,
-    fused_activation,
-    shaped,
-)
-from fastnorm.arrays.memory import Order
-from fastnorm.jobs.normalize import normalize
 
 _ACTIVATION = ("activation", "negative_slope")
 

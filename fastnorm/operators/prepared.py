@@ -4,11 +4,11 @@ from typing import Any
 
 from numpy.typing import ArrayLike
 
-from fastnorm.operators.functions import apply_call, conv_options, operands
-from fastnorm.operators.images import CONV
-from fastnorm.operators.operand import Operand, leader
 from fastnorm.arrays.arguments import Pair
 from fastnorm.jobs.convolver import Convolver
+from fastnorm.operand.syntax import Operand, leader
+from fastnorm.operators.functions import apply_call, conv_options, operands
+from fastnorm.operators.images import CONV
 
 
 class PreparedConv2d:

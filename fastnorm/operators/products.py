@@ -8,12 +8,12 @@ from typing import Any
 import numpy as np
 
 from fastnorm._native.system._pool import empty
-from fastnorm.operators.base import Gradients, Hlo, Operator, placeholder
-from fastnorm.operators.elementwise import loop_types
+from fastnorm.arrays.transitional import deliver
 from fastnorm.jobs import pointwise as _pointwise
 from fastnorm.jobs.convolver import Convolver, geometry_of
 from fastnorm.jobs.matmul import matmul
-from fastnorm.arrays.transitional import deliver
+from fastnorm.operators.base import Gradients, Hlo, Operator, placeholder
+from fastnorm.operators.elementwise import loop_types
 
 
 def _infer_matmul(a: np.ndarray, b: np.ndarray) -> np.ndarray:

@@ -5,6 +5,9 @@ from typing import Any
 
 import numpy as np
 
+from fastnorm.arrays.arguments import is_float
+from fastnorm.arrays.transitional import deliver
+from fastnorm.jobs import pointwise as _pointwise
 from fastnorm.operators.base import (
     Gradients,
     Hlo,
@@ -17,9 +20,6 @@ from fastnorm.operators.base import (
     wide,
 )
 from fastnorm.operators.elementwise import widened
-from fastnorm.jobs import pointwise as _pointwise
-from fastnorm.arrays.arguments import is_float
-from fastnorm.arrays.transitional import deliver
 
 Axes = tuple[int, ...]
 

@@ -7,10 +7,10 @@ from typing import Any
 import numpy as np
 
 from fastnorm._native.system._pool import empty
-from fastnorm.operators.base import Gradients, Hlo, Operator, like, placeholder, wide
 from fastnorm.arrays.arguments import Shape
 from fastnorm.arrays.memory import memory_order
 from fastnorm.jobs.pointwise import copy_into
+from fastnorm.operators.base import Gradients, Hlo, Operator, like, placeholder, wide
 
 Key = tuple[Any, ...]
 

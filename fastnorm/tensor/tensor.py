@@ -9,12 +9,12 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike
 
+from fastnorm.arrays.arguments import COMPUTE_TYPES, is_float, is_real, real_array, shaped
+from fastnorm.operand.syntax import Operand
+from fastnorm.operand.trees import leaves_of, map_leaves
 from fastnorm.operators.base import Operator, Options
 from fastnorm.operators.elementwise import CAST
-from fastnorm.operators.operand import Operand
 from fastnorm.operators.shapes import ASSIGN
-from fastnorm.operators.trees import leaves_of, map_leaves
-from fastnorm.arrays.arguments import COMPUTE_TYPES, is_float, is_real, real_array, shaped
 from fastnorm.tensor import dlpack, tape
 from fastnorm.tensor.modes import fork_safe_lock, modes
 from fastnorm.tensor.storage import is_alone, read_only, root

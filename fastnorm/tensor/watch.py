@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from fastnorm.operators.operand import Operand
+from fastnorm.operand.syntax import Operand
 from fastnorm.tensor.modes import fork_safe_lock, modes, setting
 
 MISSING = object()

@@ -5,7 +5,7 @@ import re
 import pytest
 from node_cases import cases_by_operator, refusal
 
-from fastnorm.onnx._table import TRANSLATIONS
+from fastnorm.onnx.translations.table import TRANSLATIONS
 
 
 @pytest.fixture(scope="module")

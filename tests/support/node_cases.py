@@ -8,7 +8,7 @@ import onnx
 from onnx.backend.test.loader import load_model_tests
 
 import fastnorm.onnx
-from fastnorm.onnx._table import TRANSLATIONS
+from fastnorm.onnx.translations.table import TRANSLATIONS
 
 # Here fastnorm gives the answer of PyTorch and ONNX Runtime, which is not the standard's.
 LEFT_OUT = {"test_resize_downsample_scales_linear_align_corners"}

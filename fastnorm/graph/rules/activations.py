@@ -6,13 +6,13 @@ from typing import Any
 
 import numpy as np
 
+from fastnorm.arrays.arguments import is_float
 from fastnorm.graph.patterns import Capture, Pattern, op, reciprocal, reshaped, scalar, scaled, squared
 from fastnorm.graph.rewrite import Match, Rule
 from fastnorm.graph.rules.broadcasts import padded
 from fastnorm.operators.base import reduced_shape
 from fastnorm.operators.elementwise import ACTIVATIONS
 from fastnorm.operators.norms import CHANNEL_NORM
-from fastnorm.arrays.arguments import is_float
 
 x = Capture("x")
 

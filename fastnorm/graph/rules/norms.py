@@ -5,13 +5,13 @@ from typing import Any
 
 import numpy as np
 
+from fastnorm.arrays.arguments import FLOAT32, FLOAT64, Shape, is_float
 from fastnorm.graph.ir import Node, Value
 from fastnorm.graph.patterns import Capture, Pattern, is_near, op, reciprocal, reshaped, scalar, squared
 from fastnorm.graph.rewrite import Match, Rule, require
 from fastnorm.graph.rules.broadcasts import as_parameter, padded, varies_within, varying_axes
 from fastnorm.operators import norms
 from fastnorm.operators.base import Operator, Options, count_over, other_axes, reduced_shape
-from fastnorm.arrays.arguments import FLOAT32, FLOAT64, Shape, is_float
 
 Axes = tuple[int, ...]
 UNACTIVATED = {"activation": None, "negative_slope": 0.01}

@@ -9,7 +9,7 @@ from onnx_builder import RUNS
 from onnx_recipes import random_graph
 
 import fastnorm.onnx
-from fastnorm.onnx._table import TRANSLATIONS
+from fastnorm.onnx.translations.table import TRANSLATIONS
 
 SEED = int(os.environ.get("FASTNORM_TEST_SEED", "0"))
 GRAPHS = 300 * int(os.environ.get("FASTNORM_TEST_ROUNDS", "1"))

@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from fastnorm.onnx._table import Context, require, translates
+from fastnorm.onnx.translations.table import Context, require, translates
 
 _ACTIVATIONS = ["Sigmoid", "Tanh", "Tanh"]
 

@@ -8,11 +8,11 @@ import numpy as np
 import onnx
 from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
 
-from fastnorm.onnx._table import Context, listed, require, translates
-from fastnorm.operators.base import Operator, like
-from fastnorm.operators.operand import apply
 from fastnorm.arrays.arguments import is_real
 from fastnorm.arrays.transitional import deliver
+from fastnorm.onnx.translations.table import Context, listed, require, translates
+from fastnorm.operand.syntax import apply
+from fastnorm.operators.base import Operator, like
 
 
 def element_type(code: int) -> np.dtype | None:

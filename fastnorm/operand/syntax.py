@@ -10,15 +10,15 @@ import numpy as np
 from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
 from numpy.typing import DTypeLike
 
+from fastnorm.arrays.arguments import Shape, finite_number, is_float, is_real
+from fastnorm.operand.indexing import fixed_key, subscript
+from fastnorm.operand.numpy_functions import FUNCTIONS, as_operand
+from fastnorm.operand.trees import leaves_of
 from fastnorm.operators import reductions
 from fastnorm.operators.base import Operator, Options, other_axes
 from fastnorm.operators.elementwise import ACTIVATIONS, CAST, loop_types, of_ufunc
-from fastnorm.operators.indexing import fixed_key, subscript
-from fastnorm.operators.numpy_functions import FUNCTIONS, as_operand
 from fastnorm.operators.products import MATMUL
 from fastnorm.operators.shapes import ASSIGN, RESHAPE, TRANSPOSE
-from fastnorm.operators.trees import leaves_of
-from fastnorm.arrays.arguments import Shape, finite_number, is_float, is_real
 
 Axis = int | tuple[int, ...] | None
 # The shortcuts that NumPy takes for these powers round differently from its power function.

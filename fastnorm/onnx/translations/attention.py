@@ -4,8 +4,8 @@ from typing import Any
 
 import numpy as np
 
-from fastnorm.onnx._table import Context, require, translates
 from fastnorm.arrays.arguments import COMPUTE_TYPES
+from fastnorm.onnx.translations.table import Context, require, translates
 
 
 def _by_head(x: Any, heads: int) -> Any:

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from fastnorm.onnx._table import Context, require, translates, widened
+from fastnorm.onnx.translations.table import Context, require, translates, widened
 
 # The axes of an ellipsis get the characters from here on, which no equation has.
 _FIRST_UNNAMED = 0x100

@@ -5,15 +5,15 @@ from typing import Any
 
 import numpy as np
 
-from fastnorm.graph.rules.norms import UNACTIVATED
-from fastnorm.onnx._math import mean
-from fastnorm.onnx._table import Context, require, translates
-from fastnorm.operators import images
-from fastnorm.operators.base import Operator
-from fastnorm.operators.operand import apply
 from fastnorm.arrays.arguments import Pair, integer, pair
+from fastnorm.graph.rules.norms import UNACTIVATED
 from fastnorm.jobs.convolver import Geometry, geometry_of
 from fastnorm.jobs.pooling import sweep_of
+from fastnorm.onnx.translations.arithmetic import mean
+from fastnorm.onnx.translations.table import Context, require, translates
+from fastnorm.operand.syntax import apply
+from fastnorm.operators import images
+from fastnorm.operators.base import Operator
 
 Numbers = list[int] | None
 _LIMITS: dict[str, Any] = {

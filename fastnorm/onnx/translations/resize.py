@@ -6,11 +6,11 @@ from typing import Any
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_tuple
 
-from fastnorm.onnx._table import Context, listed, require, translates
-from fastnorm.operators.images import RESIZE
-from fastnorm.operators.operand import apply
 from fastnorm.arrays.arguments import integer, is_float
 from fastnorm.jobs.resize import ROUNDINGS, Stretch
+from fastnorm.onnx.translations.table import Context, listed, require, translates
+from fastnorm.operand.syntax import apply
+from fastnorm.operators.images import RESIZE
 
 _MODES = (
     "half_pixel",

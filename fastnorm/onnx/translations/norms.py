@@ -5,9 +5,9 @@ from typing import Any
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_index
 
-from fastnorm.onnx._table import Context, require, translates, widened
+from fastnorm.onnx.translations.table import Context, require, translates, widened
+from fastnorm.operand.syntax import apply
 from fastnorm.operators import functions, norms
-from fastnorm.operators.operand import apply
 
 # The kernels take statistics in float32 or better.
 _STASH_TYPES = (1,)

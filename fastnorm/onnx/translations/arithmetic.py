@@ -9,13 +9,13 @@ import numpy as np
 from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
 
 from fastnorm import _imports
-from fastnorm.onnx._table import Context, listed, require, translates, widened
-from fastnorm.operators.base import Operator, float_like, like
-from fastnorm.operators.elementwise import ACTIVATIONS
-from fastnorm.operators.operand import apply
-from fastnorm.operators.reductions import extremes
 from fastnorm.arrays.arguments import is_float
 from fastnorm.arrays.transitional import deliver
+from fastnorm.onnx.translations.table import Context, listed, require, translates, widened
+from fastnorm.operand.syntax import apply
+from fastnorm.operators.base import Operator, float_like, like
+from fastnorm.operators.elementwise import ACTIVATIONS
+from fastnorm.operators.reductions import extremes
 
 _SAME_TYPE = {
     **{

@@ -10,13 +10,13 @@ from typing import Any
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
 
+from fastnorm.arrays.arguments import real_array
+from fastnorm.arrays.memory import deliver
+from fastnorm.operand.trees import leaves_of
 from fastnorm.operators.base import Operator, like
 from fastnorm.operators.elementwise import WHERE
 from fastnorm.operators.products import DOT
 from fastnorm.operators.shapes import BROADCAST, CONCATENATE
-from fastnorm.operators.trees import leaves_of
-from fastnorm.arrays.arguments import real_array
-from fastnorm.arrays.memory import deliver
 
 # Each takes the operand that NumPy asked, and the call's arguments. It may answer NotImplemented.
 FUNCTIONS: dict[Callable[..., Any], Callable[[Any, Any, Any], Any]] = {}

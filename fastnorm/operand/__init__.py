@@ -1,0 +1,1 @@
+"""NumPy's syntax and protocols, for anything that operators apply to."""
