@@ -11,7 +11,7 @@ import numpy as np
 from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
 
 from fastnorm.arrays.arguments import real_array
-from fastnorm.arrays.memory import deliver
+from fastnorm.arrays.transitional import deliver
 from fastnorm.operand.trees import leaves_of
 from fastnorm.operators.base import Operator, like
 from fastnorm.operators.elementwise import WHERE
