@@ -7,7 +7,7 @@ answer is that of the call at hand, and a guard records that the plan holds only
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from numbers import Integral
 from typing import Any, NamedTuple
@@ -104,6 +104,27 @@ class Scope:
             return length
         self.guards["==", _frozen(_sum(terms, {(): hint}, -1))] = None
         return hint
+
+    def at(self, arrays: Sequence[np.ndarray]) -> Scope:
+        """A copy for another call, whose inputs must pass the guards."""
+        scope = Scope()
+        scope.atoms, scope.guards = self.atoms.copy(), self.guards.copy()
+        scope._numbers, scope._replaced = self._numbers.copy(), self._replaced.copy()
+        for kind, (a, b), *_ in self.atoms:
+            if kind in ("axis", "element"):
+                scope.hints.append(arrays[a].shape[b] if kind == "axis" else arrays[a].item(b))
+            elif kind == "quotient":
+                scope.hints.append(scope.hint(dict(a)) // (scope.hint(dict(b)) or 1))
+            else:
+                scope.hints.append(_float32_floor(scope.hint(dict(a)), b))
+        return scope
+
+    def adopted(self, length: Length) -> Any:
+        """The same length of the scope that this one is a copy of."""
+        return self.length(length.terms)
+
+    def value(self, length: Any) -> int:
+        return self.hint(length.terms) if type(length) is Length else length
 
     def _atom(self, atom: Atom, hint: int) -> Terms:
         number = self._numbers.setdefault(atom[:2], len(self.atoms))
@@ -307,6 +328,33 @@ class Length:
 
 def is_free(*lengths: Any) -> bool:
     return Length in map(type, lengths)
+
+
+def map_lengths(function: Callable[[Length], Any], tree: Any) -> Any:
+    """Through dicts, lists, tuples, slices and arrays of objects."""
+    kind = type(tree)
+    if kind is Length:
+        return function(tree)
+    if kind is dict:
+        return {key: map_lengths(function, one) for key, one in tree.items()}
+    if kind is slice:
+        return slice(*map_lengths(function, (tree.start, tree.stop, tree.step)))
+    if isinstance(tree, tuple | list):
+        return getattr(kind, "_make", kind)([map_lengths(function, one) for one in tree])
+    if kind is np.ndarray and tree.dtype == object:
+        return as_objects(map_lengths(function, tree.ravel().tolist())).reshape(tree.shape)
+    return tree
+
+
+def lengths_in(tree: Any) -> list[Length]:
+    found: list[Length] = []
+    map_lengths(found.append, tree)
+    return found
+
+
+def as_objects(lengths: Sequence[Any]) -> np.ndarray:
+    """``np.array`` would ask each for its value."""
+    return np.fromiter(lengths, object, len(lengths))
 
 
 def same(a: Any, b: Any) -> bool:

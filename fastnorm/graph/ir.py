@@ -8,16 +8,19 @@ from typing import Any
 
 import numpy as np
 
-from fastnorm.arrays.arguments import Shape
+from fastnorm.arrays.arguments import FLOAT32, Shape, is_float
+from fastnorm.arrays.lengths import Length, Scope, is_free, lengths_in, map_lengths
 from fastnorm.graph import constants
 from fastnorm.operators.base import Operator, Options, like
 from fastnorm.operators.elementwise import CAST
 from fastnorm.operators.shapes import ASSIGN, RESHAPE, SLICE, TRANSPOSE
+from fastnorm.runtime.budget import Budget
 
-COMMUTATIVE = frozenset({"add", "multiply", "maximum", "minimum"})
 # A result of constants with more elements than this, and than they have, is computed at each run.
 _LARGEST_FOLDED = 1 << 16
-_RETURN = Operator("return", tuple, tuple)
+# Longer arrays that are made of lengths are computed at each run.
+MOST_LENGTHS = 64
+_RETURN = Operator("return", None, tuple)
 
 
 class OutOfRange(ValueError, IndexError):
@@ -30,12 +33,13 @@ def blamed(origin: str, error: Exception) -> ValueError:
 
 
 class Value:
-    """An input, a constant (which has `data`) or a result of a node."""
+    """An input, a result of a node, a constant (which has `data`) or a small array of `lengths`."""
 
-    __slots__ = ("data", "like", "node", "users")
+    __slots__ = ("data", "lengths", "like", "node", "users")
 
     def __init__(self, like: np.ndarray, node: Node | None = None, data: np.ndarray | None = None) -> None:
         self.like, self.node, self.data = like, node, data
+        self.lengths: np.ndarray | None = None  # of objects, each an int or a Length
         # Each with the places among its inputs where this value stands.
         self.users: dict[Node, list[int]] = {}
 
@@ -46,6 +50,11 @@ class Value:
     @property
     def dtype(self) -> np.dtype:
         return self.like.dtype
+
+    @property
+    def elements(self) -> np.ndarray | None:
+        """If they are known before any step runs."""
+        return self.lengths if self.data is None else self.data
 
     def made_by(self, operator: Operator) -> Node | None:
         return self.node if self.node and self.node.operator is operator else None
@@ -71,11 +80,21 @@ class Node:
         return [value for value in dict.fromkeys(self.inputs) if value is not None]
 
 
-class Graph:
-    """With `exact`, nothing is done to it that could change a bit of its results."""
+def _is_half(dtype: np.dtype) -> bool:
+    return dtype.itemsize == 2 and is_float(dtype)
 
-    def __init__(self, exact: bool = False) -> None:
-        self.exact = exact
+
+class Graph:
+    """With `exact`, nothing is done to it that could change a bit of its results.
+
+    If it `widens`, results of the half types are computed and passed on in float32. Every free length of
+    a value is at least 1.
+    """
+
+    def __init__(
+        self, exact: bool = False, widens: bool = False, scope: Scope | None = None, budget: Budget | None = None
+    ) -> None:
+        self.exact, self.widens, self.scope, self.budget = exact, widens, scope or Scope(), budget
         self.inputs: list[Value] = []
         self.nodes: list[Node] = []  # as they were made, dead ones too
         self.end = Node(_RETURN, (), {}, (0, 0))
@@ -84,6 +103,7 @@ class Graph:
         self.rewriting: Node | None = None
         self.origin: str | None = None  # of new nodes, unless they replace one
         self._known: dict[Hashable, list[Value]] = {}
+        self._unrounded: dict[Value, Value] = {}
 
     @property
     def outputs(self) -> list[Value]:
@@ -95,27 +115,48 @@ class Graph:
 
     def constant(self, array: np.ndarray) -> Value:
         """`array` must never change."""
-        return self._known.setdefault(constants.address(array), [Value(like(array), data=array)])[0]
+        key = constants.address(array)
+        if key not in self._known:
+            self._known[key] = [Value(like(array), data=array)]
+        return self._known[key][0]
+
+    def of_lengths(self, lengths: np.ndarray, dtype: np.dtype) -> Value:
+        """From an array of objects."""
+        if dtype.kind == "b" or not is_free(*lengths.flat):
+            return self.constant(lengths.astype(dtype))
+        value = Value(like(np.empty(lengths.shape, dtype)))
+        value.lengths = lengths
+        return value
+
+    def unrounded(self, value: Value) -> Value:
+        return self._unrounded.get(value, value)
 
     def add(self, operator: Operator, inputs: Sequence[Any], options: Options) -> list[Value]:
         found = operator.infer(*[value and value.like for value in inputs], **options)
         likes = found if isinstance(found, tuple) else (found,)
-        if _folds(operator, inputs, likes[0]):
+        if self.widens and not self.finished and (made := self._widened(operator, inputs, options, likes)):
+            return made
+        free = self.scope.atoms and (lengths_in(options) or any(is_free(*one.shape) for one in likes))
+        if free:
+            likes = tuple(map(_settled, likes))
+        elif self._folds(operator, inputs, likes):
             return self._fold(operator, [value and value.data for value in inputs], options)
-        if not self.exact and _only_reshapes(operator, inputs[0], likes[0], options):
-            earlier = inputs[0].made_by(RESHAPE)
-            operator, inputs, options = (
-                RESHAPE,
-                earlier.inputs if earlier else inputs,
-                {"shape": likes[0].shape},
-            )
-            if inputs[0].shape == likes[0].shape:
-                return [inputs[0]]
+        elif any(value and value.lengths is not None for value in inputs) and (
+            value := self._from_lengths(operator, inputs, options, likes[0])
+        ):
+            return [value]
+        with self.scope.cautious():
+            if not self.exact and _only_reshapes(operator, inputs[0], likes[0], options):
+                earlier = inputs[0].made_by(RESHAPE)
+                operator, inputs, options = RESHAPE, earlier.inputs if earlier else inputs, {"shape": likes[0].shape}
+                if inputs[0].shape == likes[0].shape:
+                    return [inputs[0]]
         # A rewrite changes nodes' inputs, and the repr of an assignment's key may leave out elements.
         # NumPy rounds the product of an array with itself differently from that of two equal ones.
         if self.finished or self.exact or operator is ASSIGN:
             return self.append(operator, inputs, options, likes)
-        key = operator, repr(options), frozenset(inputs) if operator.name in COMMUTATIVE else tuple(inputs)
+        text = repr(map_lengths(Length.frozen, options) if free else options)
+        key = operator, text, frozenset(inputs) if operator.commutes else tuple(inputs)
         if key not in self._known:
             self._known[key] = self.append(operator, inputs, options, likes)
         return self._known[key]
@@ -133,18 +174,100 @@ class Graph:
         self.nodes.append(node)
         return node.results
 
+    def _widened(
+        self, operator: Operator, inputs: Sequence[Any], options: Options, likes: Sequence[np.ndarray]
+    ) -> list[Value] | None:
+        if not any(value and _is_half(value.dtype) for value in inputs) and not any(_is_half(one.dtype) for one in likes):
+            return None
+        unrounded = [value and self.unrounded(value) for value in inputs]
+        if operator.term == "astype":
+            if operator is not CAST or not _is_half(likes[0].dtype):
+                return None if unrounded[0] is inputs[0] else self.add(operator, unrounded, options)
+            wide = self.add(CAST, unrounded, {"dtype": FLOAT32})
+        elif operator.has_bodies or (operator.moves and unrounded == list(inputs)):
+            return None
+        else:
+            inputs = [
+                self.add(CAST, [one], {"dtype": FLOAT32})[0] if one and _is_half(one.dtype) else one
+                for one in unrounded
+            ]
+            wide = self.add(operator, inputs, options)
+        return [self._rounded(value, one.dtype) for value, one in zip(wide, likes)]
+
+    def _rounded(self, wide: Value, dtype: np.dtype) -> Value:
+        """It is read only by what is returned."""
+        if wide.dtype == dtype:
+            return wide
+        if (wide, dtype) not in self._known:
+            if wide.data is None or wide.data.size > _LARGEST_FOLDED:
+                (value,) = self.append(CAST, [wide], {"dtype": dtype}, [like(wide, dtype)])
+            else:
+                value = Value(like(wide, dtype), data=wide.data.astype(dtype))
+            self._known[wide, dtype], self._unrounded[value] = [value], wide
+        return self._known[wide, dtype][0]
+
+    def _folds(self, operator: Operator, inputs: Sequence[Any], likes: Sequence[np.ndarray]) -> bool:
+        if operator.run is None or any(value and value.data is None for value in inputs):
+            return False
+        if operator.is_view and (operator is not RESHAPE or inputs[0].data.flags.c_contiguous):
+            return True
+        stored = sum(constants.stored(one.data).size for one in dict.fromkeys(inputs) if one)
+        return likes[0].size <= max(_LARGEST_FOLDED, stored) and (
+            self.budget is None or self.budget.has_room(sum(one.nbytes for one in likes))
+        )
+
     def _fold(self, operator: Operator, arrays: list[Any], options: Options) -> list[Value]:
+        assert operator.run is not None
         found = operator.run(*arrays, **options)
         if operator.is_view and np.may_share_memory(found, arrays[0]):
             return [self.constant(found)]
-        results = found if isinstance(found, tuple) else (found,)
-        return [self.constant(constants.interned(np.asarray(one), private=True)) for one in results]
+        return [self.made(np.asarray(one)) for one in (found if isinstance(found, tuple) else (found,))]
+
+    def made(self, array: np.ndarray) -> Value:
+        """A constant from a new array, which nothing else holds."""
+        array = constants.interned(array, private=True)
+        if self.budget:
+            self.budget.hold(array)
+        return self.constant(array)
+
+    def _from_lengths(
+        self, operator: Operator, inputs: Sequence[Any], options: Options, result: np.ndarray
+    ) -> Value | None:
+        """Arithmetic on shapes, as exporters write it, takes no step."""
+        if not operator.on_lengths or any(value.elements is None for value in inputs):
+            return None
+        if any(one.dtype.kind not in "bi" or one.size > MOST_LENGTHS for one in (result, *(v.like for v in inputs))):
+            return None
+        try:
+            found = operator.on_lengths(*[value.elements.astype(object) for value in inputs], **options)
+        except ArithmeticError:
+            return None
+        lengths = np.empty(result.shape, object)
+        if isinstance(found, np.ndarray):
+            lengths[...] = found
+        else:
+            lengths[()] = found
+        if result.dtype.kind == "i":
+            limit = 1 << 8 * result.itemsize - 1
+            if not all(-limit <= one < limit for one in lengths.flat):
+                return None
+        return self.of_lengths(lengths, result.dtype)
 
     def finish(self, outputs: Sequence[Value]) -> None:
         self.end, self.finished = Node(_RETURN, outputs, {}, (len(self.nodes), 0)), True
         self.origin = None
         self._known.clear()
+        self._unrounded.clear()
         self.drop_unused(self.nodes)
+
+    def clear(self) -> None:
+        """Break its cycles, so that constants which no plan needs are freed at once."""
+        for node in (*self.nodes, self.end):
+            for value in (*node.operands, *node.results):
+                value.users, value.node = {}, None
+            node.inputs, node.results = [], []
+        self.nodes.clear()
+        self._known.clear()
 
     def drop_unused(self, nodes: Iterable[Node | None]) -> None:
         """Drop those of `nodes` that nothing uses, and then what only they used."""
@@ -180,13 +303,9 @@ class Graph:
         return order
 
 
-def _folds(operator: Operator, inputs: Sequence[Any], result: np.ndarray) -> bool:
-    if any(value and value.data is None for value in inputs):
-        return False
-    free = operator.is_view and operator is not RESHAPE
-    return free or result.size <= max(
-        _LARGEST_FOLDED, sum(constants.stored(one.data).size for one in inputs if one)
-    )
+def _settled(result: Any) -> Any:
+    """A length that is 0 in the call at hand is so in all that take the plan."""
+    return like(result, shape=[one + 0 if one > 0 else int(one) for one in result.shape])
 
 
 def _only_reshapes(operator: Operator, x: Value, result: np.ndarray, options: Options) -> bool:
@@ -195,4 +314,4 @@ def _only_reshapes(operator: Operator, x: Value, result: np.ndarray, options: Op
         return moved == sorted(moved)
     if operator is SLICE and any((getattr(part, "step", None) or 1) < 0 for part in options["key"]):
         return False
-    return (operator.is_view or operator is CAST) and (result.size, result.dtype) == (x.like.size, x.dtype)
+    return (operator.is_view or operator.term == "astype") and (result.size, result.dtype) == (x.like.size, x.dtype)

@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 from fastnorm.arrays.arguments import is_float
-from fastnorm.graph.ir import COMMUTATIVE, Value
+from fastnorm.graph.ir import Value
 
 
 class Bindings(NamedTuple):
@@ -94,7 +94,7 @@ class _Op(Pattern):
         if node and node.operator.name in self.names and node.results[0] is value:
             so_far = Bindings(so_far.named, (*so_far.inside, value))
             yield from _each(self.operands, node.inputs, so_far)
-            if node.operator.name in COMMUTATIVE:
+            if node.operator.commutes:
                 yield from _each(self.operands, node.inputs[::-1], so_far)
 
     def roots(self) -> frozenset[str]:

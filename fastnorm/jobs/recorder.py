@@ -54,6 +54,7 @@ class Recorder:
         self.source = Source(0)
         self.steps: list[Step] = []
         self.contexts: list[AbstractContextManager[Any]] = []
+        self._buffers: list[Buffer] = []
         self._in_loop = False
 
     def input(self, shape: Shape, dtype: np.dtype, strides: Shape) -> Region:
@@ -78,9 +79,10 @@ class Recorder:
         step = self._add("kernel", kernel, arrays, numbers)
         step.reals, step.program = reals, program
 
-    def call(self, function: Function, arrays: Sequence[Array | None], numbers: Sequence[int] = ()) -> None:
-        """A step in Python."""
+    def call(self, function: Function, arrays: Sequence[Array | None], numbers: Sequence[int], room: Sequence[Region]) -> None:
+        """A step in Python. Nothing is written to `room`, which only counts towards the peak."""
         self._add("python", function, arrays, numbers)
+        self._use(room, len(self.steps) - 1)
 
     def numbers(self, numbers: Sequence[int]) -> Region:
         """A vector of int64 that holds these lengths."""
@@ -120,12 +122,17 @@ class Recorder:
         """Start its life now, so that it outlasts each turn of the next loop."""
         self._add("skip", len(self.steps) + 1, [region], ())
 
-    def _add(self, kind: str, target: Any, arrays: Sequence[Array | None], numbers: Sequence[Any]) -> Step:
-        regions = [None if one is None else as_region(one) for one in arrays]
+    def _use(self, regions: Sequence[Region | None], step: int) -> None:
         for buffer in (one.buffer for one in regions if one is not None):
             if isinstance(buffer, Buffer):
-                buffer.last = len(self.steps)
-                buffer.first = buffer.last if buffer.first is None else buffer.first
+                if buffer.first is None:
+                    buffer.first = step
+                    self._buffers.append(buffer)
+                buffer.last = step
+
+    def _add(self, kind: str, target: Any, arrays: Sequence[Array | None], numbers: Sequence[Any]) -> Step:
+        regions = [None if one is None else as_region(one) for one in arrays]
+        self._use(regions, len(self.steps))
         self.steps.append(Step(kind, target, regions, numbers, self.source))
         return self.steps[-1]
 
@@ -133,16 +140,16 @@ class Recorder:
         """Each output must fill a buffer that is its own."""
         for output in outputs:
             output.buffer.in_arena = False
-        return _Assembly(self._scope).routine(self.steps, inputs, outputs)
+        return _Assembly(self._scope, self._buffers).routine(self.steps, inputs, outputs)
 
 
 class _Assembly:
     """Writes the tables that walk.pxd reads."""
 
-    def __init__(self, scope: Scope) -> None:
+    def __init__(self, scope: Scope, buffers: Sequence[Buffer]) -> None:
         self._tape = Tape(scope)
-        self._places: dict[int, int] = {id(None): 0}
-        self._buffers: list[Any] = [None]
+        self._buffers: list[Any] = [None, *buffers]
+        self._places = {id(buffer): place for place, buffer in enumerate(self._buffers)}
 
     def _operand(self, region: Region | None) -> list[int]:
         register = self._tape.register

@@ -1,14 +1,17 @@
 """What describes an operator, and the placeholders that stand for arrays not yet computed."""
 
 import math
-from collections.abc import Callable, Sequence
+import sys
+from collections.abc import Callable, Container, Sequence
 from dataclasses import dataclass
+from enum import Enum, auto
 from typing import Any
 
 import numpy as np
 from numpy.typing import DTypeLike
 
 from fastnorm.arrays.arguments import Shape, float_type
+from fastnorm.arrays.region import placeholder
 
 Options = dict[str, Any]
 # For each input: its gradient, a function that computes it if it is wanted, or None.
@@ -16,7 +19,17 @@ Gradients = Sequence[Any]
 # A value in a StableHLO module. It takes NumPy's syntax; see fastnorm.graph.stablehlo.
 Hlo = Any
 
-_ZERO = bytes(16)
+EVERY_INPUT = range(sys.maxsize)
+
+
+class Layout(Enum):
+    """In which memory order an operator writes its result best."""
+
+    FIRST = auto()  # that of its first input
+    LARGEST = auto()  # that of its largest input, or any other at little cost
+    CHANNELS = auto()  # with axis 1 innermost or in C order, whatever its input has
+    ROWS = auto()  # any that has the last axis innermost
+    C_ORDER = auto()
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -24,6 +37,7 @@ class Operator:
     """Inputs are arrays or None, and come in order; options come by name.
 
     ``run(*inputs, out=None)`` gives a new array, a tuple of them or, if `is_view`, a view of its first input.
+    It is None for what only plans have.
     ``infer(*inputs)`` checks the inputs' shapes and dtypes, and gives placeholders for the results.
     ``gradient(grad, result, *inputs)`` gets placeholders in place of what the operator does not keep.
     Its gradients may have shapes that the inputs were broadcast to.
@@ -31,32 +45,39 @@ class Operator:
     ``prepare(x, weight, bias)`` gives what `run` takes as ``prepared``, in place of constant weights.
     ``job(queue, *inputs, out)`` queues the Jobs that write the results, which may have any strides. It
     answers NotImplemented, before it queues any, for what it leaves to `run`.
+    ``on_lengths(*inputs)`` is `run` for arrays of objects, which are ints and Lengths.
+
+    The other fields are its traits. The passes of a plan ask for these, and name no operator.
     """
 
     name: str
-    run: Callable[..., Any]
+    run: Any
     infer: Callable[..., Any]
     gradient: Callable[..., Gradients] | None = None
     lower: Callable[..., Any] | None = None
     prepare: Callable[..., Any] | None = None
     job: Callable[..., Any] | None = None
+    on_lengths: Callable[..., Any] | None = None
     keeps_inputs: bool = False
     keeps_result: bool = False
+    term: str | None = None  # it is elementwise, and the machine knows it by this name
+    commutes: bool = False
     is_view: bool = False
-    in_place: bool = False  # `out` may be an input of the result's shape, at no cost
+    moves: bool = False  # values only change places
+    joins: bool = False  # its inputs lie side by side in the result, along ``axis``
+    overwrites: Container[int] = ()  # `out` may be one of these inputs, if that has the result's shape
     casts: bool = False  # `out` may have another dtype of the same kind
+    takes_epilogue: bool = False
+    has_bodies: bool = False  # graphs in ``bodies``
+    layout: Layout | Callable[[Options], Layout] = Layout.FIRST
+    strided: bool = False  # as quick with gaps between the runs of its innermost axis
 
     def __repr__(self) -> str:
         return self.name
 
 
-def placeholder(shape: Sequence[int], dtype: DTypeLike) -> np.ndarray:
-    """Read-only zeros that take no memory."""
-    return np.ndarray(shape, dtype, _ZERO, 0, (0,) * len(shape))
-
-
-def like(array: np.ndarray) -> np.ndarray:
-    return placeholder(array.shape, array.dtype)
+def like(array: Any, dtype: DTypeLike | None = None, shape: Sequence[int] | None = None) -> Any:
+    return placeholder(array.shape if shape is None else shape, array.dtype if dtype is None else dtype)
 
 
 def float_like(array: np.ndarray) -> np.ndarray:

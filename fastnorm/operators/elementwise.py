@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable
+from dataclasses import replace
 from functools import cache, partial
 from typing import Any
 
@@ -10,7 +11,9 @@ import numpy as np
 from fastnorm.arrays.arguments import COMPUTE_TYPES, FLOAT32, NO_ACTIVATION, float_type, is_float
 from fastnorm.arrays.transitional import deliver
 from fastnorm.jobs import pointwise as _pointwise
-from fastnorm.operators.base import Gradients, Hlo, Operator, float_like, placeholder
+from fastnorm.arrays.region import broadcast_shapes
+from fastnorm.jobs.copies import copy
+from fastnorm.operators.base import EVERY_INPUT, Gradients, Hlo, Layout, Operator, float_like, placeholder
 
 # Below this many elements, NumPy's one thread adds faster than the kernel.
 _THREADED_SUM = 1 << 16
@@ -160,6 +163,12 @@ def _add(a: np.ndarray, b: np.ndarray, out: np.ndarray | None = None) -> np.ndar
     return np.add(a, b, out=out)
 
 
+_ON_OBJECTS = "add subtract multiply floor_divide remainder negative absolute maximum minimum"
+_ON_LENGTHS = {name: getattr(np, name) for name in (*_ON_OBJECTS.split(), *_COMPARISONS)} | {
+    "fmod": np.frompyfunc(lambda a, b: a % abs(b) if a >= 0 else -(-a % abs(b)), 2, 1)
+}
+
+
 @cache
 def of_ufunc(ufunc: np.ufunc) -> Operator:
     """Any elementwise ufunc runs; those in the tables above also differentiate and lower."""
@@ -168,7 +177,7 @@ def of_ufunc(ufunc: np.ufunc) -> Operator:
 
     def infer(*inputs: np.ndarray) -> np.ndarray:
         dtype = loop_types(ufunc, tuple(x.dtype for x in inputs))[-1]
-        return placeholder(np.broadcast(*inputs).shape, dtype)
+        return placeholder(broadcast_shapes(*(x.shape for x in inputs)), dtype)
 
     def gradient(*arrays: np.ndarray) -> Gradients:
         return [partial(rule, *arrays) for rule in rules]
@@ -182,8 +191,12 @@ def of_ufunc(ufunc: np.ufunc) -> Operator:
         partial(_lower_ufunc, ufunc) if lowers else None,
         keeps_inputs="inputs" in keeps,
         keeps_result="result" in keeps,
-        in_place=True,
+        on_lengths=_ON_LENGTHS.get(name),
+        term=name,
+        commutes=name in ("add", "multiply", "maximum", "minimum"),
+        overwrites=EVERY_INPUT,
         casts=True,
+        layout=Layout.LARGEST,
     )
 
 
@@ -199,14 +212,17 @@ def _where(condition: np.ndarray, a: np.ndarray, b: np.ndarray, out: np.ndarray 
 WHERE = Operator(
     "where",
     _where,
-    lambda condition, a, b: placeholder(np.broadcast(condition, a, b).shape, np.result_type(a, b)),
+    lambda condition, a, b: placeholder(broadcast_shapes(condition.shape, a.shape, b.shape), np.result_type(a.dtype, b.dtype)),
     lambda g, _, condition, a, b: (
         None,
         lambda: np.where(condition, g, 0),
         lambda: np.where(condition, 0, g),
     ),
     _lower_where,
+    on_lengths=lambda condition, a, b: np.where(condition.astype(bool), a, b),
     keeps_inputs=True,
+    term="where",
+    layout=Layout.LARGEST,
 )
 
 CAST = Operator(
@@ -215,7 +231,13 @@ CAST = Operator(
     lambda x, dtype: placeholder(x.shape, dtype),
     lambda grad, _, x, dtype: (grad,),
     lambda result, x, dtype: x if x.dtype == dtype else x.emit("convert", result, x),
+    job=lambda queue, x, dtype, out: copy(queue, out, x),
+    on_lengths=lambda x, dtype: x,
+    term="astype",
+    layout=Layout.LARGEST,
 )
+# A graph that computes the half types in float32 still rounds here.
+ROUNDING_CAST = replace(CAST)
 
 
 def _sigmoid(x: Hlo) -> Hlo:
@@ -255,7 +277,9 @@ def _activation(name: str) -> Operator:
         lambda result, x, negative_slope=0.01: lower_activation(result, x, name, negative_slope),
         keeps_inputs=name != "relu",
         keeps_result=name == "relu",
-        in_place=True,
+        term=name,
+        overwrites=EVERY_INPUT,
+        layout=Layout.LARGEST,
     )
 
 

@@ -254,7 +254,7 @@ def _norm(
         lower or partial(_lower_with_residual if several else _lower, name),
         keeps_inputs=True,
         keeps_result=several,
-        in_place=not several,
+        overwrites=() if several else (0,),
     )
 
 

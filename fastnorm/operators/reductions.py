@@ -148,5 +148,5 @@ SOFTMAX = Operator(
     _softmax_gradient,
     _lower_softmax,
     keeps_result=True,
-    in_place=True,
+    overwrites=(0,),
 )

@@ -37,9 +37,9 @@ class Budget:
         if size > self.left():
             raise self.refusal(size)
 
-    def check_constant(self, size: int) -> None:
-        """Before a constant is made."""
-        self.check(size - max(self._allowance - self._total, 0))
+    def has_room(self, size: int) -> bool:
+        """For a new constant."""
+        return self._total + size <= self.limit + self._allowance
 
     def hold(self, array: np.ndarray) -> None:
         owner = array.base if isinstance(array.base, np.ndarray) else array

@@ -166,7 +166,7 @@ class Tensor(Operand):
         if (
             writable
             and alike
-            and operator.in_place
+            and 0 in operator.overwrites
             and inputs[0] is self
             and dtype.kind == "f"
             and not any(sources)

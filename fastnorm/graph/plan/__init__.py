@@ -1,0 +1,6 @@
+"""From a finished graph to something that runs."""
+
+from fastnorm.graph.plan.exact import ExactPlan
+from fastnorm.graph.plan.native import Plan
+
+__all__ = ["ExactPlan", "Plan"]

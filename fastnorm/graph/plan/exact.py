@@ -1,0 +1,81 @@
+"""A graph that keeps NumPy's bits. They depend on NumPy's own loops and choice of memory, so it runs those."""
+
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from fastnorm.graph import constants
+from fastnorm.graph.ir import Graph, Value
+from fastnorm.graph.plan.explain import Labels, explanation
+from fastnorm.graph.rewrite import rewrite
+from fastnorm.graph.rules import PASSES
+from fastnorm.graph.trace import Trace
+
+
+class _Call(NamedTuple):
+    function: Callable[..., Any]
+    inputs: list[Value | None]
+    results: list[Value]
+    last_read: list[Value]
+
+
+class ExactPlan:
+    def __init__(self, graph: Graph, input_names: Sequence[str]) -> None:
+        self._refusals = [refusal for rules in PASSES for refusal in rewrite(Trace(graph), rules)]
+        self._inputs, self._outputs, nodes = graph.inputs, graph.outputs, graph.ordered()
+        self._calls: list[_Call] = []
+        self._preparations: list[constants.Preparation] = []
+        labels = Labels(dict(zip(graph.inputs, input_names)))
+        last = {value: node for node in (*nodes, graph.end) for value in (*node.operands, *node.results)}
+        self._constants = {value: value.data for value in last if value.data is not None}
+        held = self._peak = 0
+        for node in nodes:
+            options, dying = node.options, [one for one in (*node.operands, *node.results) if last[one] is node]
+            if node.operator.prepare and all(one is None or one.data is not None for one in node.inputs[1:3]):
+                self._preparations.append(constants.preparation(node, None))
+                options = options | {"prepared": self._preparations[-1].prepared}
+            assert node.operator.run is not None
+            self._calls.append(_Call(partial(node.operator.run, **options), node.inputs, node.results, dying))
+            if node.operator.is_view:
+                labels.alias(node.results[0], node.inputs[0])
+            else:
+                labels.add(node, ())
+            held += sum(map(_own_bytes, node.results))
+            self._peak, held = max(self._peak, held), held - sum(map(_own_bytes, dying))
+        self._labels = labels.labels
+        graph.clear()
+
+    def run(self, arrays: Sequence[np.ndarray]) -> list[np.ndarray]:
+        values: dict[Value | None, Any] = {None: None, **self._constants, **dict(zip(self._inputs, arrays))}
+        for function, inputs, results, last_read in self._calls:
+            found = function(*[values[one] for one in inputs])
+            values.update(zip(results, map(np.asarray, found if isinstance(found, tuple) else [found])))
+            del found
+            for value in last_read:
+                del values[value]
+        taken = {id(_owner(one)) for one in (*arrays, *self._constants.values())}
+        return [_alone(values[value], taken) for value in self._outputs]
+
+    def explain(self, _: Sequence[np.ndarray]) -> str:
+        return explanation([label.text() for label in self._labels], self._peak, self._refusals)
+
+
+def _own_bytes(value: Value) -> int:
+    return value.like.nbytes if value.node and not value.node.operator.is_view else 0
+
+
+def _owner(array: np.ndarray) -> Any:
+    while isinstance(array.base, np.ndarray):
+        array = array.base
+    return array
+
+
+def _alone(array: np.ndarray, taken: set[int]) -> np.ndarray:
+    """It shares no memory with an argument, a constant or another result, and holds only its own."""
+    owner = _owner(array)
+    if id(owner) in taken or owner.nbytes != array.nbytes or not array.flags.writeable or 0 in array.strides:
+        return array.copy("K")
+    taken.add(id(owner))
+    return array

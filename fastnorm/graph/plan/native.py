@@ -1,0 +1,97 @@
+"""A graph as a list of Jobs, which is bound to the lengths of each call and runs without the GIL."""
+
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from fastnorm.arrays.memory import Order
+from fastnorm.arrays.region import Region
+from fastnorm.graph import constants
+from fastnorm.graph.ir import Graph, Value
+from fastnorm.graph.plan.explain import Labels, explanation
+from fastnorm.graph.plan.fusion import fuse
+from fastnorm.graph.plan.schedule import Schedule
+from fastnorm.graph.rewrite import rewrite
+from fastnorm.graph.rules import PASSES
+from fastnorm.graph.trace import Trace
+from fastnorm.jobs.recorder import Recorder
+
+Arrays = Sequence[np.ndarray]
+
+
+class Timing(NamedTuple):
+    label: str
+    seconds: float
+    in_numpy: bool
+
+
+def _optimize(graph: Graph) -> list[str]:
+    """Returns why each near match was refused."""
+    refusals = [refusal for rules in PASSES for refusal in rewrite(Trace(graph), rules)]
+    fuse(graph)
+    for node in graph.ordered():
+        refusals += [one for body in node.options.get("bodies", ()) for one in _optimize(body)]
+    return refusals
+
+
+class Plan:
+    """Any number of threads may run it at once.
+
+    `strides` are those of the inputs. ``wanted(output)`` is the order that it must have, or None for any.
+    The graph is used up.
+    """
+
+    def __init__(
+        self,
+        graph: Graph,
+        strides: Sequence[tuple[Any, ...]],
+        input_names: Sequence[str],
+        wanted: Callable[[Value], Order | None],
+    ) -> None:
+        self._scope, self._budget = graph.scope, graph.budget
+        self._preparations: list[constants.Preparation] = []
+        recorder, labels = Recorder(graph.scope), Labels(dict(zip(graph.inputs, input_names)))
+        inputs = [recorder.input(value.shape, value.dtype, one) for value, one in zip(graph.inputs, strides)]
+        outputs: list[Region] = []
+        with graph.scope.cautious():
+            self._refusals = _optimize(graph)
+            orders = {value: order for value in graph.outputs if (order := wanted(value))}
+            schedule = Schedule(graph, recorder, labels, self._preparations, orders)
+            for value, array in zip(graph.outputs, schedule.record(*inputs)):
+                outputs.append(schedule.owned(value, array, outputs))
+            self._routine = recorder.finish(inputs, outputs)
+        self._labels, self._contexts = labels.labels, recorder.contexts
+        self._sources = np.array([step.source.number for step in recorder.steps], np.intp)
+        self.fits = self._routine.fits
+        graph.clear()
+
+    def run(self, arrays: Arrays, *timing: Any) -> list[np.ndarray] | None:
+        """None if the plan is not for such arrays."""
+        if not self._contexts:
+            return self._routine.run(arrays, self._budget, *timing)
+        with ExitStack() as stack:
+            for context in self._contexts:
+                stack.enter_context(context)
+            return self._routine.run(arrays, self._budget, *timing)
+
+    def _lines(self, arrays: Arrays) -> list[str]:
+        scope = self._scope.at(arrays)
+        return [label.text(scope.value) for label in self._labels]
+
+    def profile(self, arrays: Arrays, threads: int = 0) -> list[Timing]:
+        """Run once. With `threads`, the times are the least that so many would take."""
+        seconds = np.zeros(len(self._sources))
+        self.run(arrays, seconds, threads)
+        totals = np.bincount(self._sources, seconds, len(self._labels))
+        return [
+            Timing(line, total, "in NumPy" in label.notes)
+            for line, total, label in zip(self._lines(arrays), totals.tolist(), self._labels)
+        ]
+
+    def explain(self, arrays: Arrays) -> str:
+        peak = self._routine.peak_bytes(arrays) or 0
+        if self._budget:
+            self._budget.check(int(peak))
+        return explanation(self._lines(arrays), peak, self._refusals)

@@ -1,0 +1,228 @@
+"""Walks a graph once: gives each value its memory, and has each operator record its Jobs."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from fastnorm._native.system._launch import MOST_AXES
+from fastnorm.arrays.lengths import lengths_in, map_lengths
+from fastnorm.arrays.memory import Order, is_dense, lies_in, order_of
+from fastnorm.arrays.region import NeedsCopy, Region, as_region
+from fastnorm.graph import constants
+from fastnorm.graph.ir import Graph, Node, Value, blamed
+from fastnorm.graph.plan.explain import Labels
+from fastnorm.graph.plan.layouts import Layouts, layout_of
+from fastnorm.jobs.copies import copy
+from fastnorm.jobs.machine import run_program
+from fastnorm.jobs.queue import Array
+from fastnorm.jobs.recorder import Buffer, Recorder, Source
+from fastnorm.operators.base import Layout, Operator, Options
+from fastnorm.operators.elementwise import CAST
+from fastnorm.operators.shapes import part_keys
+
+# Of concatenations within concatenations.
+_HIGHEST_NESTING = 64
+
+
+def _in_numpy(operator: Operator, options: Options, results: int, arrays: list[Any], numbers: list[int]) -> None:
+    """The step of an operator that has no Job for its inputs."""
+    assert operator.run is not None
+    if numbers:
+        values = iter(numbers)
+        options = map_lengths(lambda _: next(values), options)
+    inputs, outs = arrays[:-results], arrays[-results:]
+    if operator.casts:
+        operator.run(*inputs, **options, out=outs[0])
+        return
+    found = operator.run(*inputs, **options)
+    for out, result in zip(outs, found if isinstance(found, tuple) else [found]):
+        out[...] = result
+
+
+def _fills_buffer(array: Array) -> bool:
+    return (
+        type(array) is Region
+        and isinstance(array.buffer, Buffer)
+        and array.buffer.in_arena
+        and array.nbytes == array.buffer.size
+        and is_dense(array.shape, array.strides, array.itemsize, order_of(array))
+    )
+
+
+class Schedule:
+    """`preparations` gathers the forms of weights that the Jobs read."""
+
+    def __init__(
+        self,
+        graph: Graph,
+        recorder: Recorder,
+        labels: Labels,
+        preparations: list[constants.Preparation],
+        wanted: Mapping[Value, Order],
+    ) -> None:
+        self._graph, self._recorder, self._labels, self._preparations = graph, recorder, labels, preparations
+        self._wanted, self._layouts = wanted, Layouts(wanted)
+        self._places: dict[Value, Array] = {}
+        # For each buffer made here, the nodes that have yet to read it.
+        self._readers: Counter[Buffer] = Counter()
+        self._placed_parts: dict[Node, set[int]] = {}
+
+    def record(self, *inputs: Array) -> list[Array]:
+        self._places.update(zip(self._graph.inputs, inputs))
+        outer = self._recorder.source
+        for node in self._graph.ordered():
+            self._add(node)
+            for buffer in map(self._buffer, node.operands):
+                if buffer in self._readers:
+                    self._readers[buffer] -= 1
+        results = list(map(self._array, self._graph.outputs))
+        self._recorder.source = outer
+        return results
+
+    def owned(self, value: Value, array: Array, others: Sequence[Region]) -> Region:
+        """An output shares no memory with an argument, a constant or another output, and holds only its own."""
+        order = self._wanted.get(value) or order_of(array)
+        if _fills_buffer(array) and lies_in(array, array.dtype, order):
+            if all(one.buffer is not array.buffer for one in others):
+                return array
+        node = Node(CAST, [value], {"dtype": value.dtype}, (0, 0))
+        node.results, out = [Value(value.like)], self._recorder.empty(value.shape, value.dtype, order)
+        self._recorder.source = Source(self._labels.add(node, [out], name="copy"))
+        self._queue(node, [array], [out], {"dtype": value.dtype})
+        return out
+
+    def _array(self, value: Value) -> Array:
+        if value not in self._places:
+            if value.lengths is None:
+                assert value.data is not None
+                usable = value.data.flags.aligned and value.dtype.isnative
+                self._places[value] = value.data if usable else value.data.astype(value.dtype.newbyteorder("="))
+            else:
+                vector = self._recorder.numbers(value.lengths.ravel().tolist()).reshape(value.shape)
+                self._places[value] = vector
+                if value.dtype != vector.dtype:
+                    self._places[value] = self._recorder.empty(value.shape, value.dtype)
+                    copy(self._recorder, self._places[value], vector)
+        return self._places[value]
+
+    def _buffer(self, value: Value) -> Any:
+        buffer = getattr(self._places[value], "buffer", None)
+        return buffer if isinstance(buffer, Buffer) else None
+
+    def _place(self, value: Value, region: Region, is_new: bool = False) -> Region:
+        self._places[value] = region
+        if is_new or self._buffer(value) in self._readers:
+            self._readers[region.buffer] += len(value.users)
+        return region
+
+    def _add(self, node: Node) -> None:
+        operator, result = node.operator, node.results[0]
+        self._recorder.source = Source(self._labels.count(), partial(blamed, node.origin) if node.origin else None)
+        inputs = [value and self._array(value) for value in node.inputs]
+        if operator.is_view:
+            assert operator.run is not None
+            try:
+                self._place(result, operator.run(as_region(inputs[0]), **node.options))
+                self._labels.alias(result, node.inputs[0])
+                return
+            except NeedsCopy:
+                pass
+        note = None if len(node.results) > 1 or result in self._places else self._place_shared(node, inputs)
+        for value in (value for value in node.results if value not in self._places):
+            order = self._layouts.order(node, value, inputs)
+            self._place(value, self._recorder.empty(value.shape, value.dtype, order), is_new=True)
+        outs = [self._places[value] for value in node.results]
+        number = self._labels.add(node, outs, note)
+        options = node.options | ({"placed": self._placed_parts[node]} if node in self._placed_parts else {})
+        if not self._queue(node, inputs, outs, options):
+            self._labels.note(number, "in NumPy")
+
+    def _place_shared(self, node: Node, inputs: Sequence[Array | None]) -> str | None:
+        result = node.results[0]
+        order = self._layouts.order(node, result, inputs)
+        if self._place_in_whole(node, order, _HIGHEST_NESTING):
+            return "written into its concatenation"
+        if dying := self._dying_input(node, inputs, order):
+            self._place(result, dying)
+            return "in place"
+        self._place(result, self._recorder.empty(result.shape, result.dtype, order), is_new=True)
+        return None
+
+    def _place_in_whole(self, node: Node, order: Order, nesting: int) -> bool:
+        """Put the node's result where a concatenation would copy it to."""
+        part = node.results[0]
+        joiner = next((user for user in part.users if user.operator.joins), None)
+        if not (joiner and nesting and part.like.size != 0) or self._graph.end in part.users:
+            return False
+        whole, place = joiner.results[0], part.users[joiner][0]
+        if whole.dtype != part.dtype or layout_of(node) is Layout.C_ORDER:
+            return False
+        is_new = whole not in self._places and not self._place_in_whole(joiner, order, nesting - 1)
+        if is_new:
+            region = self._recorder.empty(whole.shape, whole.dtype, self._wanted.get(whole, order))
+        else:
+            region = self._places[whole]
+        piece = region[part_keys(joiner.inputs, joiner.options["axis"])[place]]
+        strided = all(one.operator.strided for one in (node, *part.users))
+        if not (lies_in(piece, part.dtype, order) or (strided and order_of(piece)[-1] == order[-1])):
+            return False
+        if is_new:
+            self._place(whole, region, is_new=True)
+        self._place(part, piece)
+        self._placed_parts.setdefault(joiner, set()).add(place)
+        return True
+
+    def _dying_input(self, node: Node, inputs: Sequence[Array | None], order: Order) -> Region | None:
+        result, own = node.results[0], len(node.inputs) - _epilogue_operands(node)
+        places = [place for place in range(own) if place in node.operator.overwrites]
+        for value, array in ((node.inputs[place], inputs[place]) for place in places):
+            if (
+                _fills_buffer(array)
+                and self._readers.get(array.buffer) == 1
+                and array.shape == result.shape
+                and lies_in(array, result.dtype, order)
+                and all(place in places for place in value.users[node])
+            ):
+                return array
+        return None
+
+    def _queue(self, node: Node, inputs: list[Any], outs: Sequence[Region], options: Options) -> bool:
+        """Returns False if NumPy will have to do it."""
+        operator, own = node.operator, len(inputs) - _epilogue_operands(node)
+        if all(out.size == 0 for out in outs):
+            return True
+        options = dict(options)
+        if "epilogue" in options:
+            options["epilogue"] = options["epilogue"].as_epilogue(inputs[own:], outs[0])
+        if operator.has_bodies:
+            options["bodies"] = [self._body(graph) for graph in options["bodies"]]
+        if operator.prepare and all(one is None or one.data is not None for one in node.inputs[1:3]):
+            self._preparations.append(constants.preparation(node, self._graph.budget))
+            options["prepared"] = self._preparations[-1].prepared
+        arrays = [one for one in (*inputs, *outs) if one is not None]
+        is_rare = any(one.ndim > MOST_AXES or (one.size == 0 and not operator.joins) for one in arrays)
+        if operator.job and not (is_rare and operator.run):
+            out = tuple(outs) if len(outs) > 1 or operator.has_bodies else outs[0]
+            if operator.job(self._recorder, *inputs[:own], **options, out=out) is not NotImplemented:
+                return True
+        epilogue = options.pop("epilogue", None)
+        options.pop("placed", None)
+        # Room for what NumPy allocates, so that it counts.
+        room = [] if operator.casts else [self._recorder.empty(out.shape, out.dtype) for out in outs]
+        run = partial(_in_numpy, operator, options, len(outs))
+        self._recorder.call(run, [*inputs[:own], *outs], lengths_in(options), room)
+        if epilogue:
+            run_program(self._recorder, epilogue.program, [outs[0], *epilogue.operands])
+        return False
+
+    def _body(self, graph: Graph) -> Callable[..., list[Array]]:
+        return Schedule(graph, self._recorder, self._labels.inner(), self._preparations, {}).record
+
+
+def _epilogue_operands(node: Node) -> int:
+    return len(node.options["epilogue"].dtypes) - 1 if "epilogue" in node.options else 0

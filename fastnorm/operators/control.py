@@ -1,0 +1,69 @@
+"""Operators that run a body: one of two by a condition, or one for each element of sequences.
+
+Their `job` gets each body as a function that queues its Jobs, from arrays to the arrays of its results.
+"""
+
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any
+
+from fastnorm.arrays.region import Region, as_region
+from fastnorm.jobs.copies import copied, copy
+from fastnorm.jobs.queue import Array
+from fastnorm.jobs.recorder import Recorder
+from fastnorm.operators.base import Layout, Operator, like, placeholder
+
+Body = Callable[..., list[Array]]
+
+
+def _choose(
+    queue: Recorder, condition: Region, *inputs: Array, bodies: Sequence[Body], split: int, out: Any
+) -> None:
+    def branch(body: Body, arrays: Sequence[Array]) -> None:
+        for to, result in zip(out, body(*arrays)):
+            copy(queue, to, result)
+
+    queue.choose(condition, *(partial(branch, *one) for one in zip(bodies, (inputs[:split], inputs[split:]))))
+
+
+# The inputs after the condition are the first body's, up to `split`, and then the second's.
+IF = Operator(
+    "if",
+    None,
+    lambda *_, bodies, split: tuple(like(one) for one in bodies[0].outputs),
+    job=_choose,
+    layout=Layout.C_ORDER,
+    has_bodies=True,
+)
+
+
+def _in_turn(sequence: Array) -> Region:
+    whole = as_region(sequence)
+    element = whole[0]
+    element.advance = whole.strides[0]
+    return element
+
+
+def _scan(queue: Recorder, *inputs: Array, bodies: Sequence[Body], states: int, sequences: int, out: Any) -> None:
+    for state, initial in zip(out, inputs[:states]):
+        copy(queue, state, initial)
+    for stacked in out[states:]:
+        queue.keep(stacked)
+    with queue.loop(inputs[states].shape[0]):
+        elements = map(_in_turn, inputs[states : states + sequences])
+        results = bodies[0](*out[:states], *elements, *inputs[states + sequences :])
+        old = {id(state.buffer) for state in out[:states]}
+        results = [copied(queue, one, one.dtype) if id(as_region(one).buffer) in old else one for one in results]
+        for to, result in zip((*out[:states], *map(_in_turn, out[states:])), results):
+            copy(queue, to, result)
+
+
+def _infer_scan(*inputs: Any, bodies: Sequence[Any], states: int, sequences: int) -> tuple[Any, ...]:
+    turns, results = inputs[states].shape[0], bodies[0].outputs
+    stacked = (placeholder((turns, *one.shape), one.dtype) for one in results[states:])
+    return *map(like, results[:states]), *stacked
+
+
+# The inputs are the initial states, sequences along their first axes, and whatever else the body reads.
+# The body gives the new states, and then values that are stacked.
+SCAN = Operator("scan", None, _infer_scan, job=_scan, layout=Layout.C_ORDER, has_bodies=True)
