@@ -86,8 +86,12 @@ class Flatten(Module):
         self.end_dim = integer("Flatten", "end_dim", end_dim, -64)
 
     def forward(self, x: Any) -> Any:
-        shape = np.shape(x)
+        shape = np.shape(x) or (1,)
         start, last = (
             normalize_axis_index(axis, len(shape), "Flatten") for axis in (self.start_dim, self.end_dim)
         )
+        if start > last:
+            raise ValueError(
+                f"Flatten: start_dim {self.start_dim} comes after end_dim {self.end_dim} in shape {shape}"
+            )
         return np.reshape(x, (*shape[:start], math.prod(shape[start : last + 1]), *shape[last + 1 :]))

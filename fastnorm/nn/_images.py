@@ -7,7 +7,7 @@ import numpy as np
 from fastnorm.nn._module import Module
 from fastnorm.operators import functions
 from fastnorm.operators.operand import Operand
-from fastnorm.ops._arguments import Pair, flag, integer, pair, two_values
+from fastnorm.ops._arguments import COMPUTE_TYPES, Pair, flag, integer, two_values, window_pair
 from fastnorm.ops._images import kernel_shape
 from fastnorm.ops.pooling import window_options
 from fastnorm.ops.resize import Scale, stretches
@@ -30,6 +30,9 @@ class _Pool(Module):
 class MaxPool2d(_Pool):
     """:func:`~fastnorm.max_pool2d`, without `dilation` or `return_indices`."""
 
+    dilation: int | Pair = 1
+    return_indices = False
+
     def __init__(
         self,
         kernel_size: int | Pair,
@@ -43,10 +46,15 @@ class MaxPool2d(_Pool):
             "MaxPool2d", kernel_size, stride, padding
         )
         self.ceil_mode = flag("MaxPool2d", "ceil_mode", ceil_mode)
-        _refuse("MaxPool2d", "dilation", pair("MaxPool2d", "dilation", dilation, 1), (1, 1))
+        self._check(dilation, return_indices)
+
+    def _check(self, dilation: int | Pair, return_indices: bool) -> None:
+        if type(dilation) is not int or dilation != 1:
+            _refuse("MaxPool2d", "dilation", window_pair("MaxPool2d", "dilation", dilation, 1), (1, 1))
         _refuse("MaxPool2d", "return_indices", return_indices, False)
 
     def _pool(self, x: Any) -> Any:
+        self._check(self.dilation, self.return_indices)
         return functions.max_pool2d(
             x, self.kernel_size, stride=self.stride, padding=self.padding, ceil_mode=self.ceil_mode
         )
@@ -54,6 +62,8 @@ class MaxPool2d(_Pool):
 
 class AvgPool2d(_Pool):
     """:func:`~fastnorm.avg_pool2d`, without `divisor_override`."""
+
+    divisor_override = None
 
     def __init__(
         self,
@@ -72,6 +82,7 @@ class AvgPool2d(_Pool):
         _refuse("AvgPool2d", "divisor_override", divisor_override, None)
 
     def _pool(self, x: Any) -> Any:
+        _refuse("AvgPool2d", "divisor_override", self.divisor_override, None)
         options = {"stride": self.stride, "padding": self.padding, "ceil_mode": self.ceil_mode}
         return functions.avg_pool2d(x, self.kernel_size, **options, count_include_pad=self.count_include_pad)
 
@@ -87,16 +98,20 @@ class AdaptiveAvgPool2d(_Pool):
 
     def _pool(self, x: Any) -> Any:
         plane = kernel_shape("AdaptiveAvgPool2d", np.shape(x), False)[2:]
-        sizes = [size or length for size, length in zip(self.output_size, plane)]
+        wanted = two_values("AdaptiveAvgPool2d", "output_size", self.output_size)
+        sizes = [size or length for size, length in zip(wanted, plane)]
         x = functions.avg_pool2d(
             x, [1 if length % size else length // size for size, length in zip(sizes, plane)]
         )
+        dtype = x.dtype
         for axis, size, length in zip((2, 3), sizes, plane):
             if length % size:
                 # Uneven windows overlap, and are taken one by one.
                 windows = [range(i * length // size, -(-(i + 1) * length // size)) for i in range(size)]
+                # NumPy's sums of bfloat16 stall.
+                x = x.astype(COMPUTE_TYPES[dtype], copy=False)
                 x = np.stack([np.take(x, window, axis).mean(axis) for window in windows], axis)
-        return x
+        return x.astype(dtype, copy=False)
 
 
 class Upsample(Module):

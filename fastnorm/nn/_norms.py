@@ -1,5 +1,7 @@
 """Normalization layers."""
 
+import math
+import warnings
 from collections.abc import Sequence
 from functools import partial
 from typing import Any
@@ -78,12 +80,16 @@ class _RunningNorm(_Norm):
         state = for_input(x, self.running_mean, self.running_var, self.weight, self.bias)
         return functions.batch_norm(x, *state, eps=self.eps)
 
-    def _count(self, x: Any, groups: int) -> int:
-        if x.size == groups and self.training:
+    def _with_channels(self, x: Any, axis: int, ranks: Sequence[int]) -> Any:
+        """As in PyTorch, a layer without state takes any number of channels."""
+        stateless = self.weight is None and self.bias is None and self.running_mean is None
+        return self._checked(x, {} if stateless else {axis: self.num_features}, ranks)
+
+    def _require_spread(self, x: Any, count: int) -> None:
+        if count == 1:
             raise ValueError(
-                f"{type(self).__name__}: training needs more than one value a channel, not shape {x.shape}"
+                f"{type(self).__name__}: statistics need more than one value a channel, not shape {x.shape}"
             )
-        return x.size // max(groups, 1)
 
     def _blend(self, momentum: float, count: int, mean: np.ndarray, var: np.ndarray) -> None:
         running = self.running_mean, self.running_var
@@ -126,22 +132,32 @@ class _BatchNorm(_RunningNorm):
         )
         self.unbiased_running_var = flag(name, "unbiased_running_var", unbiased_running_var)
 
+    def _count_batch(self) -> float:
+        """Return the batch's share in the running statistics."""
+        counter = self.num_batches_tracked
+        if counter is None:
+            return self.momentum or 0.0
+        counter._array = np.asarray(counter._array + 1)
+        return 1 / counter._array.item() if self.momentum is None else self.momentum
+
     def _track(self, count: int, mean: np.ndarray, var: np.ndarray) -> None:
-        batches = np.asarray(self.num_batches_tracked._array + 1)
-        self._blend(1 / int(batches) if self.momentum is None else self.momentum, count, mean, var)
-        self.num_batches_tracked._array = batches
+        momentum = self._count_batch()
+        if count and self.running_mean is not None:
+            self._blend(momentum, count, mean, var)
 
     def forward(self, x: Any) -> Any:
-        x = self._checked(x, {1: self.num_features}, self._ranks)
+        x = self._with_channels(x, 1, self._ranks)
         if not self.training and self.running_mean is not None:
             return self._with_running_statistics(x)
-        if not x.size:
-            # As in PyTorch, an empty batch leaves the running statistics alone.
-            zeros = np.zeros(self.num_features)
-            return functions.batch_norm(x, zeros, zeros, *for_input(x, self.weight, self.bias), eps=self.eps)
-        count = self._count(x, self.num_features)
-        output, mean, var = functions.batch_norm_train(x, *for_input(x, self.weight, self.bias), eps=self.eps)
-        if self.running_mean is not None and self.track_running_stats:
+        count, affine = x.size // max(x.shape[1], 1), for_input(x, self.weight, self.bias)
+        self._require_spread(x, count)
+        if count:
+            output, mean, var = functions.batch_norm_train(x, *affine, eps=self.eps)
+        else:
+            # As in PyTorch, an empty batch is counted, but leaves the running statistics alone.
+            zeros = np.zeros(x.shape[1])
+            output = mean = var = functions.batch_norm(x, zeros, zeros, *affine, eps=self.eps)
+        if self.training and self.track_running_stats:
             when_known(partial(self._track, count), mean, var)
         return output
 
@@ -186,14 +202,23 @@ class InstanceNorm2d(_RunningNorm):
         )
 
     def forward(self, x: Any) -> Any:
-        x = self._checked(x, {-3: self.num_features}, (3, 4))
+        x = self._with_channels(x, -3, (3, 4))
         if x.ndim == 3:
             return self.forward(x[None])[0]
-        if self.running_mean is not None and not self.training:
+        if x.shape[1] != self.num_features:
+            message = f"InstanceNorm2d: x has {x.shape[1]} channels, but num_features is {self.num_features}"
+            warnings.warn(message, stacklevel=3)
+        if self.track_running_stats and not self.training:
+            if self.running_mean is None:
+                raise ValueError(
+                    "InstanceNorm2d: track_running_stats is set, but there are no running statistics"
+                )
             return self._with_running_statistics(x)
+        self._require_spread(x, count := math.prod(x.shape[2:]))
         output = functions.instance_norm(x, *for_input(x, self.weight, self.bias), eps=self.eps)
+        # As in PyTorch, statistics that exist follow every measurement, even with tracking switched off.
         if self.running_mean is not None and len(x):
-            blend = partial(self._blend, self.momentum or 0.0, self._count(x, len(x) * self.num_features))
+            blend = partial(self._blend, self.momentum or 0.0, count)
             wide = x.astype(np.float64)
             when_known(blend, wide.mean((0, 2, 3)), wide.var((2, 3)).mean(0))
         return output
@@ -223,7 +248,7 @@ class GroupNorm(_Norm):
         self._make_affine(num_channels, affine, bias, device, dtype)
 
     def forward(self, x: Any) -> Any:
-        x = self._checked(x, {1: self.num_channels})
+        x = self._checked(x, {} if self.weight is None else {1: self.num_channels})
         return functions.group_norm(x, self.num_groups, *for_input(x, self.weight, self.bias), eps=self.eps)
 
 

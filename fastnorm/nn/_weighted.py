@@ -11,7 +11,7 @@ from fastnorm.operators.functions import conv_options
 from fastnorm.operators.images import CONV
 from fastnorm.operators.operand import Operand, apply
 from fastnorm.operators.products import KERNEL_MATMUL
-from fastnorm.ops._arguments import Pair, choice, flag, float_type, floats, integer, pair
+from fastnorm.ops._arguments import Pair, choice, flag, float_type, floats, integer, window_pair
 from fastnorm.ops._convolver import Convolver, geometry_of
 from fastnorm.tensor.modes import modes
 
@@ -40,9 +40,12 @@ class Conv2d(Module):
         name = "Conv2d"
         self.in_channels = integer(name, "in_channels", in_channels, 1)
         self.out_channels = integer(name, "out_channels", out_channels, 1)
-        self.kernel_size = pair(name, "kernel_size", kernel_size, 1)
-        self.stride, self.dilation = pair(name, "stride", stride, 1), pair(name, "dilation", dilation, 1)
-        self.padding = padding if isinstance(padding, str) else pair(name, "padding", padding, 0)
+        self.kernel_size = window_pair(name, "kernel_size", kernel_size, 1)
+        self.stride, self.dilation = (
+            window_pair(name, "stride", stride, 1),
+            window_pair(name, "dilation", dilation, 1),
+        )
+        self.padding = padding if isinstance(padding, str) else window_pair(name, "padding", padding, 0)
         self.groups, self.padding_mode = integer(name, "groups", groups, 1), padding_mode
         choice(name, "padding_mode", padding_mode, tuple(_PADDING_MODES))
         if in_channels % groups:

@@ -132,6 +132,13 @@ def pair(function: str, name: str, value: Any, least: int) -> Pair:
     return integer(function, name, down, least), integer(function, name, across, least)
 
 
+def window_pair(function: str, name: str, value: Any, least: int) -> Pair:
+    """As in PyTorch, a sequence of one number also serves both axes."""
+    return pair(
+        function, name, value * 2 if isinstance(value, tuple | list) and len(value) == 1 else value, least
+    )
+
+
 def axis_index(function: str, name: str, axis: Any, rank: int) -> int:
     if rank == 0:
         raise ValueError(f"{function}: x must have at least one axis, not shape ()")

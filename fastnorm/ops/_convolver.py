@@ -20,8 +20,8 @@ from fastnorm.ops._arguments import (
     floats,
     fused_activation,
     integer,
-    pair,
     shaped,
+    window_pair,
 )
 from fastnorm.ops._images import (
     Destination,
@@ -74,12 +74,15 @@ def geometry_of(
             f"not shape {weight_shape}"
         )
     outputs, group_channels, *sizes = weight_shape
-    strides, dilations = pair(function, "stride", stride, 1), pair(function, "dilation", dilation, 1)
+    strides, dilations = (
+        window_pair(function, "stride", stride, 1),
+        window_pair(function, "dilation", dilation, 1),
+    )
     groups = integer(function, "groups", groups, 1)
     if outputs % groups:
         raise ValueError(f"{function}: groups must divide the {outputs} output channels, not be {groups}")
     if not isinstance(padding, str):
-        totals = [2 * one for one in pair(function, "padding", padding, 0)]
+        totals = [2 * one for one in window_pair(function, "padding", padding, 0)]
     elif choice(function, "padding", padding, ("same", "valid")):
         totals = [0, 0]
     elif strides == (1, 1):

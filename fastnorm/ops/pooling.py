@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import ArrayLike
 
-from fastnorm.ops._arguments import COMPUTE_TYPES, Pair, Shape, flag, pair
+from fastnorm.ops._arguments import COMPUTE_TYPES, Pair, Shape, flag, window_pair
 from fastnorm.ops._images import (
     Destination,
     Image,
@@ -47,10 +47,13 @@ def sweep_of(length: int, size: int, stride: int, padding: int, padding_after: i
 def window_options(
     function: str, kernel_size: int | Pair, stride: int | Pair | None, padding: int | Pair
 ) -> tuple[Pair, Pair, Pair]:
-    sizes, paddings = pair(function, "kernel_size", kernel_size, 1), pair(function, "padding", padding, 0)
+    sizes, paddings = (
+        window_pair(function, "kernel_size", kernel_size, 1),
+        window_pair(function, "padding", padding, 0),
+    )
     if paddings[0] > sizes[0] // 2 or paddings[1] > sizes[1] // 2:
         raise ValueError(f"{function}: padding must be at most half of kernel_size {sizes}, not {paddings}")
-    return sizes, sizes if stride is None else pair(function, "stride", stride, 1), paddings
+    return sizes, sizes if stride is None else window_pair(function, "stride", stride, 1), paddings
 
 
 def sweeps(
