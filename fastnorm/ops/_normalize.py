@@ -1,13 +1,30 @@
 """The steps that every norm takes from a layout to its kernel."""
 
+from typing import Any
+
 import numpy as np
 from numpy.typing import ArrayLike
 
 from fastnorm._native._pool import empty
-from fastnorm.ops._arguments import NO_ACTIVATION, FusedActivation, parameter, shaped
+from fastnorm.ops._arguments import (
+    COMPUTE_TYPES,
+    FLOAT32,
+    FLOAT64,
+    NO_ACTIVATION,
+    FusedActivation,
+    parameter,
+    shaped,
+)
 from fastnorm.ops._memory import check_out, copied, deliver, dense, lies_in, overlaps, overlaps_askew
 from fastnorm.ops._norm_layout import RUNS, Layout
 from fastnorm.runtime.isa import kernels
+
+# Weights' gradients above this come from terms so large that a sum on the way to dx may have overflowed.
+_LARGEST_SAFE_SUM = {FLOAT32: 1e28, FLOAT64: 1e290}
+# With a smaller eps, 1 / sqrt(var + eps) may not fit float32.
+_SMALLEST_SAFE_EPS = 1e-60
+# Taken off the exponent of a float64 gradient whose sums overflow.
+_HEADROOM = 128
 
 
 def required(function: str, name: str, value: ArrayLike, layout: Layout) -> np.ndarray:
@@ -92,6 +109,35 @@ def add_and_normalize(
     return in_result_order(result, layout), in_result_order(total, layout)
 
 
+def _kernel_gradients(
+    layout: Layout, grad: np.ndarray, x: np.ndarray, weight: np.ndarray | None, *options: Any
+) -> tuple[np.ndarray, np.ndarray]:
+    """dx, and dweight stacked on dbias, in the kernel's orders. `x` is dense."""
+    dx = empty(x.shape, x.dtype, layout.order)
+    if not lies_in(grad, x.dtype, layout.order):
+        dx[...] = grad
+        grad = dx
+    shape = [layout.weight_shape[axis] for axis in layout.weight_order or range(len(layout.weight_shape))]
+    slab_sums = np.zeros((max(layout.slabs, 1), 2, *shape), COMPUTE_TYPES[x.dtype])
+    if x.size:
+        kernels[x.dtype].normalize_backward(layout.grouping, grad, x, dx, slab_sums, weight, *options)
+    return dx, slab_sums[0] if layout.slabs == 1 else slab_sums[0].copy()
+
+
+@np.errstate(all="ignore")
+def _repair_overflow(
+    results: tuple[np.ndarray, ...], layout: Layout, grad: np.ndarray, x: np.ndarray, *others: Any
+) -> None:
+    """Compute what is not finite again, with room for the sums. All else keeps its bits."""
+    if all(np.isfinite(one).all() for one in results):
+        return
+    shift = _HEADROOM if x.dtype == FLOAT64 else 0
+    wide = [one.astype(FLOAT64) if isinstance(one, np.ndarray) else one for one in others]
+    grad, x = np.ldexp(grad.astype(FLOAT64), -shift), copied(x, FLOAT64, layout.order)
+    for result, again in zip(results, _kernel_gradients(layout, grad, x, *wide)):
+        np.copyto(result, np.ldexp(again, shift), "unsafe", ~np.isfinite(result))
+
+
 def differentiate(
     function: str,
     layout: Layout,
@@ -106,20 +152,13 @@ def differentiate(
 ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     weight = optional(function, "weight", weight, layout)
     grad = shaped(function, "grad", grad, x.shape)
-    dx = empty(x.shape, x.dtype, layout.order)
-    if not lies_in(grad, x.dtype, layout.order):
-        dx[...] = grad
-        grad = dx
     x = x if layout.ready else copied(x, x.dtype, layout.order)
-    weight_order = layout.weight_order or range(len(layout.weight_shape))
-    slab_sums = np.zeros(
-        (max(layout.slabs, 1), 2, *[layout.weight_shape[axis] for axis in weight_order]), layout.compute
-    )
-    if x.size:
-        kernels[x.dtype].normalize_backward(
-            layout.grouping, grad, x, dx, slab_sums, weight, eps, centred, mean, var, frozen
-        )
-    dweight, dbias = slab_sums[0] if layout.slabs == 1 else slab_sums[0].copy()
+    arguments = layout, grad, x, weight, eps, centred, mean, var, frozen
+    dx, sums = results = _kernel_gradients(*arguments)
+    # Reading all of dx would cost every call another pass.
+    if x.size and not (eps > _SMALLEST_SAFE_EPS and np.abs(sums).max() < _LARGEST_SAFE_SUM[layout.compute]):
+        _repair_overflow(results, *arguments)
+    dweight, dbias = sums[0], sums[1]
     if layout.weight_order:
-        dweight, dbias = (sums.transpose(np.argsort(weight_order)) for sums in (dweight, dbias))
+        dweight, dbias = (one.transpose(np.argsort(layout.weight_order)) for one in sums)
     return in_result_order(dx, layout), dweight, dbias

@@ -1,5 +1,6 @@
 """Batch and channel norm: one mean, spread, weight and bias for each channel."""
 
+import math
 import sys
 from typing import NamedTuple
 
@@ -156,6 +157,14 @@ def update_running_stats(
     return blend(running_mean, mean, 1.0), blend(running_var, var, correction)
 
 
+def _survived_rounding(mean: np.ndarray, var: np.ndarray, eps: float) -> bool:
+    """Whether statistics, as their dtype holds them, still normalize every channel accurately."""
+    deviation = np.sqrt(np.abs(var)).astype(float) + math.sqrt(eps)
+    # Far from zero the mean's last place is too coarse; the variance can overflow, or vanish beside eps.
+    least = np.maximum(np.abs(mean) / 8, math.sqrt(np.finfo(var.dtype).tiny))
+    return bool(((least < deviation) & (deviation < math.inf)).all())
+
+
 def batch_norm_backward(
     grad: ArrayLike,
     x: ArrayLike,
@@ -170,7 +179,8 @@ def batch_norm_backward(
     """Return ``(dx, dweight, dbias)`` for batch norm without an activation.
 
     With `training`, `mean` and `var` are those that :func:`batch_norm_train` returned, and `dx`
-    includes their dependence on `x`. Otherwise they are constants, as in :func:`batch_norm`.
+    includes their dependence on `x`; where their dtype cannot hold them well, `x` is measured again.
+    Otherwise they are constants, as in :func:`batch_norm`.
     """
     name = "batch_norm_backward"
     x, training = floats(name, "x", x), flag(name, "training", training)
@@ -178,4 +188,6 @@ def batch_norm_backward(
         channel_count(name, x.shape, channel_axis)
     layout, eps = by_channel(name, x, channel_axis, sums=True), epsilon(name, eps, zero_allowed=False)
     mean, var = required(name, "mean", mean, layout), required(name, "var", var, layout)
+    if training and not _survived_rounding(mean, var, eps):
+        return differentiate(name, layout, grad, x, weight, eps)
     return differentiate(name, layout, grad, x, weight, eps, mean=mean, var=var, frozen=not training)
