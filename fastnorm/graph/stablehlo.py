@@ -39,13 +39,14 @@ def _attribute(value: Any) -> str:
 
 
 class Hlo(Operand):
-    """A value of the module whose body is `lines`."""
+    """A value of the module whose body is `lines`. A constant's values are `known`."""
 
-    __slots__ = ("_array", "_lines", "name")
+    __slots__ = ("_array", "_lines", "known", "name")
     _priority = 1
 
     def __init__(self, lines: list[str], name: str, array: np.ndarray) -> None:
         self._lines, self.name, self._array = lines, name, array
+        self.known: np.ndarray | None = None
 
     def emit(
         self, instruction: str, results: Any, *operands: Hlo, body: str | None = None, **attributes: Any
@@ -74,7 +75,9 @@ class Hlo(Operand):
         if array is None or isinstance(array, Hlo):
             return array
         core = constants.stored(array) if array.size else array
-        return np.broadcast_to(self.emit("constant", core, value=_dense(core)), array.shape)
+        lifted: Any = np.broadcast_to(self.emit("constant", core, value=_dense(core)), array.shape)
+        lifted.known = array
+        return lifted
 
     def _apply(self, operator: Operator, inputs: Sequence[Any], options: Options) -> Any:
         if operator.lower is None:

@@ -16,6 +16,9 @@ Gradients = Sequence[Any]
 # A value in a StableHLO module. It takes NumPy's syntax; see fastnorm.graph.stablehlo.
 Hlo = Any
 
+# Without it, GPUs and TPUs round the factors of a float32 product to 11 or 8 bits.
+FULL_PRECISION = "[#stablehlo<precision HIGHEST>, #stablehlo<precision HIGHEST>]"
+
 _ZERO = bytes(16)
 
 

@@ -65,7 +65,7 @@ _GRADIENTS: dict[str, tuple[Any, ...]] = {
     **dict.fromkeys(("sign", "floor", "ceil", "rint"), ("", _flat)),
 }
 
-_SAME_NAME = "add subtract multiply divide power maximum minimum sqrt log tanh sign floor ceil"
+_SAME_NAME = "add subtract multiply divide maximum minimum sqrt log tanh"
 _INSTRUCTIONS = {name: name for name in _SAME_NAME.split()} | {
     "negative": "negate",
     "exp": "exponential",
@@ -75,8 +75,6 @@ _INSTRUCTIONS = {name: name for name in _SAME_NAME.split()} | {
     "cos": "cosine",
     "expit": "logistic",
     "rint": "round_nearest_even",
-    "fmod": "remainder",
-    "isfinite": "is_finite",
     "invert": "not",
     **{f"bitwise_{name}": name for name in ("and", "or", "xor")},
 }
@@ -90,14 +88,76 @@ _COMPARISONS = {
 }
 
 
+def _instruction(name: str, x: Hlo, *others: Hlo) -> Hlo:
+    return x.emit(name, x, x, *others)
+
+
+def _filled(x: Hlo, number: float) -> Hlo:
+    return np.broadcast_to(x.constant(number), x.shape)
+
+
+def _compare(ufunc: np.ufunc, a: Hlo, b: Hlo) -> Hlo:
+    if a.dtype != b.dtype:
+        # int64 beside uint64, which no dtype holds both of.
+        left, right = a.astype(np.uint64), b.astype(np.uint64)
+        negative, answer = (a < 0, ufunc(-1, 0)) if a.dtype.kind == "i" else (b < 0, ufunc(0, -1))
+        return np.where(negative, answer, ufunc(left, right))
+    direction = f"#stablehlo<comparison_direction {_COMPARISONS[ufunc.__name__]}>"
+    return a.emit("compare", placeholder(a.shape, bool), a, b, comparison_direction=direction)
+
+
+def _safe_divisor(b: Hlo) -> Hlo:
+    """StableHLO does not define an integer's division by 0, nor the lowest one's by -1."""
+    return np.where((b == 0) | (b == -1) if b.dtype.kind == "i" else b == 0, 1, b)
+
+
+def _fmod(a: Hlo, b: Hlo) -> Hlo:
+    return _instruction("remainder", a, b if is_float(b.dtype) else _safe_divisor(b))
+
+
+def _rounded_up(rest: Hlo, b: Hlo) -> Hlo:
+    """Where the division that left `rest`, which rounds towards zero, is one above the floor."""
+    return (rest != 0) & ((rest < 0) != (b < 0))
+
+
+def _zero_signed_as(x: Hlo) -> Hlo:
+    return np.where((x < 0) | (1 / x < 0), -0.0, x.constant(0))
+
+
 def _remainder(a: Hlo, b: Hlo) -> Hlo:
-    rest = np.fmod(a, b)
-    return np.where((rest != 0) & ((rest < 0) != (b < 0)), rest + b, rest)
+    rest = _fmod(a, b)
+    moved = np.where(_rounded_up(rest, b), rest + b, rest)
+    return np.where(rest == 0, _zero_signed_as(b), moved) if is_float(a.dtype) else moved
 
 
 def _floor_divide(a: Hlo, b: Hlo) -> Hlo:
-    quotient = a.emit("divide", a, a - _remainder(a, b), b)
-    return np.rint(quotient) if is_float(a.dtype) else quotient
+    rest = _fmod(a, b)
+    excess = _rounded_up(rest, b).astype(a.dtype)
+    if not is_float(a.dtype):
+        divisor = _safe_divisor(b)
+        return np.where(divisor == b, _instruction("divide", a, divisor) - excess, a * b)
+    # Whole but for rounding. NumPy takes a half downwards.
+    near = (a - rest) / b - excess
+    floor = np.floor(near)
+    whole = np.where(near - floor > 0.5, floor + 1, floor)
+    return np.where(b == 0, a / b, np.where(near == 0, _zero_signed_as(a / b), whole))
+
+
+def _integer_power(base: Hlo, exponent: Hlo, known: np.ndarray | None) -> Hlo:
+    """By squaring, since XLA's instruction reads only an exponent's lowest bits."""
+    if known is not None and (known < 0).any():
+        raise ValueError("stablehlo: integers to negative integer powers are not allowed")
+    largest = np.iinfo(exponent.dtype).max if known is None else int(known.max(initial=0))
+    result = _filled(base, 1)
+    for bit in range(largest.bit_length()):
+        base = base * base if bit else base
+        result = np.where(exponent & (1 << bit), result * base, result)
+    return result
+
+
+def _sign(x: Hlo) -> Hlo:
+    # Unlike the instruction, NumPy drops the sign of a zero.
+    return (x != 0).astype(x.dtype) if x.dtype.kind == "u" else np.where(x == 0, 0, _instruction("sign", x))
 
 
 def _erf(x: Hlo) -> Hlo:
@@ -114,13 +174,19 @@ def _erf(x: Hlo) -> Hlo:
 
 _COMPOSITES: dict[str, Callable[..., Hlo]] = {
     "positive": lambda x: x,
-    "absolute": lambda x: x if x.dtype.kind in "bu" else x.emit("abs", x, x),
+    "absolute": lambda x: x if x.dtype.kind in "bu" else _instruction("abs", x),
+    "sign": _sign,
+    "floor": lambda x: _instruction("floor", x) if is_float(x.dtype) else x,
+    "ceil": lambda x: _instruction("ceil", x) if is_float(x.dtype) else x,
     "square": lambda x: x * x,
-    "reciprocal": lambda x: x.emit("divide", x, np.broadcast_to(x.constant(1), x.shape), x),
+    "power": partial(_instruction, "power"),
+    "reciprocal": lambda x: _instruction("divide", _filled(x, 1), x),
     "isnan": lambda x: x != x,
+    "isfinite": lambda x: x.emit("is_finite", placeholder(x.shape, bool), x) if is_float(x.dtype) else x == x,
+    "fmod": _fmod,
     "remainder": _remainder,
     "floor_divide": _floor_divide,
-    "erf": lambda x: _erf(widened(x)).astype(x.dtype),
+    "erf": _erf,
     "logical_not": lambda x: x == 0,
     "logical_and": lambda a, b: (a != 0) & (b != 0),
     "logical_or": lambda a, b: (a != 0) | (b != 0),
@@ -141,12 +207,14 @@ def loop_types(ufunc: np.ufunc, kinds: tuple[Any, ...]) -> tuple[np.dtype, ...]:
 def _lower_ufunc(ufunc: np.ufunc, result: np.ndarray, *inputs: Hlo) -> Hlo:
     name, dtypes = ufunc.__name__, loop_types(ufunc, tuple(x.dtype for x in inputs))
     operands: list[Hlo] = [np.broadcast_to(x.astype(dtype), result.shape) for x, dtype in zip(inputs, dtypes)]
-    if name in _COMPOSITES:
-        return _COMPOSITES[name](*operands)
+    # NumPy computes half types in float32, and rounds once.
+    operands = [widened(x) if is_float(x.dtype) else x for x in operands]
     if name in _COMPARISONS:
-        direction = f"#stablehlo<comparison_direction {_COMPARISONS[name]}>"
-        return inputs[0].emit("compare", result, *operands, comparison_direction=direction)
-    return inputs[0].emit(_INSTRUCTIONS[name], result, *operands)
+        return _compare(ufunc, *operands)
+    if name == "power" and not is_float(result.dtype):
+        return _integer_power(operands[0], operands[1], inputs[1].known)
+    lower = _COMPOSITES.get(name) or partial(_instruction, _INSTRUCTIONS[name])
+    return lower(*operands).astype(result.dtype)
 
 
 def _add(a: np.ndarray, b: np.ndarray, out: np.ndarray | None = None) -> np.ndarray:
@@ -219,17 +287,22 @@ CAST = Operator(
 
 
 def _sigmoid(x: Hlo) -> Hlo:
-    return x.emit("logistic", x, x)
+    return _instruction("logistic", x)
+
+
+def _gated(x: Hlo, gate: Hlo) -> Hlo:
+    """A shut gate gives 0, also for an infinite x."""
+    return np.where(gate == 0, 0, x) * gate
 
 
 _ACTIVATIONS: dict[str | None, Callable[[Hlo, float], Hlo]] = {
     None: lambda x, _: x,
     "relu": lambda x, _: np.maximum(x, 0),
-    "leaky_relu": lambda x, slope: np.where(x < 0, x * slope, x),
+    "leaky_relu": lambda x, slope: np.where(x < 0, x * float(slope), x),
     "sigmoid": lambda x, _: _sigmoid(x),
-    "silu": lambda x, _: x * _sigmoid(x),
-    "gelu": lambda x, _: x * (1 + _erf(x * math.sqrt(0.5))) / 2,
-    "gelu_tanh": lambda x, _: x * (1 + np.tanh(math.sqrt(2 / math.pi) * (x + 0.044715 * x * x * x))) / 2,
+    "silu": lambda x, _: _gated(x, _sigmoid(x)),
+    "gelu": lambda x, _: _gated(x, (1 + _erf(x * math.sqrt(0.5))) / 2),
+    "gelu_tanh": lambda x, _: _gated(x, _sigmoid(math.sqrt(8 / math.pi) * (x + 0.044715 * x * x * x))),
 }
 
 

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from fastnorm.operators.base import Gradients, Hlo, Operator, placeholder
+from fastnorm.operators.base import FULL_PRECISION, Gradients, Hlo, Operator, placeholder
 from fastnorm.operators.elementwise import before_activation, lower_activation, widened
 from fastnorm.ops import _pointwise
 from fastnorm.ops._arguments import Pair, Shape, float_type, shaped
@@ -88,6 +88,7 @@ def _convolution(x: Hlo, weight: Hlo, bias: Hlo | None, shape: Shape, groups: in
         dimension_numbers="#stablehlo.conv<[b, f, 0, 1]x[o, i, 0, 1]->[b, f, 0, 1]>",
         feature_group_count=groups,
         batch_group_count=1,
+        precision_config=FULL_PRECISION,
         **windows,
     )
     return result if bias is None else result + bias.astype(x.dtype)[:, None, None]
@@ -149,6 +150,9 @@ def _infer_planes(x: np.ndarray, plane: Sequence[int], nhwc: bool) -> np.ndarray
 
 
 def _lower_resize(result: np.ndarray, x: Hlo, axes: Sequence[Stretch], nhwc: bool) -> Hlo:
+    if all(one.length == one.size and one.step == one.divisor for one in axes):
+        # As in the kernel, an infinity or a NaN then stays in its own pixel.
+        return x.astype(result.dtype)
     x = widened(kernel_axes(x, nhwc))
     for axis in (3, 2):
         before, after, fraction = sources(axes[axis - 2], x.dtype)

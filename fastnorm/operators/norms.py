@@ -4,6 +4,7 @@ With the option ``statistics``, a norm that measures its input also returns the 
 one value for each group in C order.
 """
 
+import math
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any, NamedTuple
@@ -26,6 +27,7 @@ from fastnorm.operators.elementwise import before_activation, lower_activation, 
 from fastnorm.ops import _norm_layout, batch_norms, group_norms, layer_norms
 from fastnorm.ops._arguments import (
     COMPUTE_TYPES,
+    FLOAT32,
     Shape,
     epsilon,
     floats,
@@ -125,17 +127,32 @@ def _affine(result: np.ndarray, x: Hlo, axes: Sequence[int], weight: Hlo, bias: 
     return lower_activation(result, x, options.get("activation"), options.get("negative_slope", 0.0))
 
 
+def _rescaled(x: Hlo, axes: Sequence[int], centres: bool, peak: float, least: float) -> tuple[Hlo, Hlo, Hlo]:
+    """The deviations from the mean in units that keep their squares in range, the mean, and the unit.
+
+    The unit is at least `least`, and otherwise brings the largest deviation near to `peak`.
+    """
+    first = x[tuple(slice(1 if axis in axes else None) for axis in range(x.ndim))]
+    # Halves cannot overflow in a difference, and one of the values as a pivot leaves a constant group 0.
+    pivot = np.where(np.isfinite(first), first * 0.5, 0) if centres else 0
+    halves, tiny = x * 0.5 - pivot, float(np.finfo(x.dtype).tiny)
+    half_unit = np.clip(abs(halves).max(axes, keepdims=True) / peak, max(least / 2, tiny), 0.5 / tiny / peak)
+    scaled = halves / half_unit
+    offset = scaled.mean(axes, keepdims=True)
+    return scaled - offset if centres else scaled, (pivot + offset * half_unit) * 2, half_unit * 2
+
+
 def _lower(name: str, results: Any, x: Hlo, weight: Hlo, bias: Hlo = None, **options: Any) -> Any:
     view, axes, weight_axes = grouping(name, x.shape, options)
-    grouped = widened(x).reshape(view)
-    mean = grouped.mean(axes, keepdims=True)
-    centred = grouped if "rms" in name else grouped - mean
-    var = np.square(centred).mean(axes, keepdims=True)
-    normalized = (centred / np.sqrt(var + float(options["eps"]))).reshape(x.shape)
-    if not options.get("statistics"):
+    root_eps = math.sqrt(options["eps"])
+    deviations, mean, unit = _rescaled(widened(x).reshape(view), axes, "rms" not in name, 1, root_eps)
+    var = np.square(deviations).mean(axes, keepdims=True)
+    spread = var + np.square(root_eps / unit)
+    normalized = (deviations / np.sqrt(np.where(spread == 0, 1, spread))).reshape(x.shape)
+    if not isinstance(results, tuple):
         return _affine(results, normalized, weight_axes, weight, bias, options)
     output = _affine(results[0], normalized, weight_axes, weight, bias, options)
-    return output, mean.reshape(results[1].shape), var.reshape(results[1].shape)
+    return output, mean.reshape(results[1].shape), (var * unit * unit).reshape(results[1].shape)
 
 
 def _lower_with_residual(name: str, results: Any, x: Hlo, residual: Hlo, *affine: Hlo, **options: Any) -> Any:
@@ -143,18 +160,36 @@ def _lower_with_residual(name: str, results: Any, x: Hlo, residual: Hlo, *affine
     return _lower(name, results[0], total, *affine, **options), total
 
 
-def _raise_batch_norm(instruction: str, results: Any, x: Hlo, *parameters: Hlo, **options: Any) -> Any:
-    """`parameters` are the weight, the bias and any statistics."""
-    x, axis = widened(x), options["channel_axis"] % x.ndim
-    operands = [
+def _batch_norm_operands(x: Hlo, axis: int, weight: Hlo, bias: Hlo) -> list[Hlo]:
+    return [
         np.broadcast_to(x.constant(default), (x.shape[axis],)) if one is None else one.astype(x.dtype)
-        for one, default in zip(parameters, (1, 0, None, None))
+        for one, default in ((weight, 1), (bias, 0))
     ]
-    trains = isinstance(results, tuple)
-    like = (x, *results[1:]) if trains else x
-    made = x.emit(instruction, like, x, *operands, epsilon=float(options["eps"]), feature_index=axis)
-    output = _affine(results[0] if trains else results, made[0] if trains else made, (), None, None, options)
-    return (output, *made[1:]) if trains else output
+
+
+def _lower_training(results: Any, x: Hlo, weight: Hlo, bias: Hlo, **options: Any) -> Any:
+    eps, axis = float(options["eps"]), options["channel_axis"] % x.ndim
+    # The instruction's epsilon is a float32, and must be nothing beside a variance that was scaled down.
+    if results[1].dtype != FLOAT32 or not 1e-30 < eps <= 1:
+        return _lower("batch_norm_train", results, x, weight, bias, **options)
+    # XLA subtracts the squared mean from the mean square, which is accurate only for centred input.
+    x, mean, unit = _rescaled(widened(x), other_axes(x.ndim, [axis]), True, 2.0**40, 1)
+    operands = _batch_norm_operands(x, axis, weight, bias)
+    y, _, var = x.emit(
+        "batch_norm_training", (x, *results[1:]), x, *operands, epsilon=eps, feature_index=axis
+    )
+    return _affine(results[0], y, (), None, None, options), mean.ravel(), var * unit.ravel() * unit.ravel()
+
+
+def _lower_inference(result: np.ndarray, x: Hlo, mean: Hlo, var: Hlo, *affine: Hlo, **options: Any) -> Hlo:
+    x, eps, axis = widened(x), float(options["eps"]), options["channel_axis"] % x.ndim
+    mean, var, attribute = mean.astype(x.dtype), var.astype(x.dtype), float(np.float32(min(eps, 1e38)))
+    if x.dtype != FLOAT32 and attribute != eps:
+        # The instruction's epsilon is a float32.
+        var = var + (eps - attribute)
+    operands = *_batch_norm_operands(x, axis, *affine), mean, var
+    y = x.emit("batch_norm_inference", x, x, *operands, epsilon=attribute, feature_index=axis)
+    return _affine(result, y, (), None, None, options)
 
 
 def _lower_channel_norm(
@@ -206,12 +241,14 @@ def _training_gradient(
 ) -> Gradients:
     (grad, of_mean, of_var), (_, mean, var) = grads, results
     dx, dweight, dbias = batch_norms.batch_norm_backward(grad, x, mean, var, weight, **options)
-    _, axes, channel = grouping("batch_norm_train", x.shape, options)
+    axes = grouping("batch_norm_train", x.shape, options).axes
     count, spread = count_over(x.shape, axes), reduced_shape(x.shape, axes)
     if of_mean is not None:
         dx = dx + of_mean.reshape(spread) / count
     if of_var is not None:
-        dx = dx + of_var.reshape(spread) * (2 / count) * (x - along(mean, channel, x.shape))
+        # The mean was rounded, and a difference from it may not fit the dtype.
+        halves = x.astype(float) / 2 - mean.reshape(spread) / 2
+        dx = dx + (halves - (halves / count).sum(axes, keepdims=True)) * (4 / count) * of_var.reshape(spread)
     return dx, dweight, dbias
 
 
@@ -221,19 +258,24 @@ def _inference_gradient(
     dx, dweight, dbias = batch_norms.batch_norm_backward(
         grad, x, mean, var, weight, training=False, **options
     )
-    gain, spread = 1 if weight is None else weight, var.astype(dbias.dtype) + options["eps"]
-    return dx, lambda: -dbias * gain / np.sqrt(spread), lambda: -dweight * gain / (2 * spread), dweight, dbias
+    spread = var.astype(float) + options["eps"]
+    gain = np.ones_like(spread) if weight is None else weight.astype(float)
+    return dx, lambda: -gain / np.sqrt(spread) * dbias, lambda: -gain / 2 * dweight / spread, dweight, dbias
 
 
 def _channel_gradient(
     grad: np.ndarray, _: Any, x: np.ndarray, mean: Any, divisor: Any, weight: Any, __: Any, **options: Any
 ) -> Gradients:
-    gain = weight.astype(COMPUTE_TYPES[grad.dtype]) / divisor
-    # With a variance of 0 and an eps of 1, batch norm only subtracts the mean and multiplies by the gain.
+    # Batch norm divides by a power of two near the divisor, whose own square may not fit the dtype.
+    most = np.finfo(COMPUTE_TYPES[grad.dtype]).maxexp // 2 - 32
+    divisor, weight = divisor.astype(float), weight.astype(float)
+    unit = np.ldexp(1.0, np.frexp(divisor)[1].clip(-most, most))
+    rest = unit / divisor
     dx, moment, dbias = batch_norms.batch_norm_backward(
-        grad, x, mean, np.zeros_like(gain), gain, eps=1.0, training=False, **options
+        grad, x, mean, unit * unit, weight * rest, eps=math.ulp(0), training=False, **options
     )
-    return dx, -dbias * gain, -moment * gain / divisor, moment / divisor, dbias
+    dweight = moment * rest
+    return dx, -weight * (dbias / divisor), -weight * (dweight / divisor), dweight, dbias
 
 
 def _norm(
@@ -277,15 +319,13 @@ BATCH_NORM_TRAIN = _norm(
     batch_norms.batch_norm_train,
     "weight bias",
     _training_gradient,
-    partial(_raise_batch_norm, "batch_norm_training"),
+    _lower_training,
 )
 BATCH_NORM = _norm(
     batch_norms.batch_norm,
     "mean var weight bias",
     _inference_gradient,
-    lambda result, x, mean, var, weight, bias, **options: _raise_batch_norm(
-        "batch_norm_inference", result, x, weight, bias, mean, var, **options
-    ),
+    _lower_inference,
 )
 
 

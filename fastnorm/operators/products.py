@@ -8,9 +8,10 @@ from typing import Any
 import numpy as np
 
 from fastnorm._native._pool import empty
-from fastnorm.operators.base import Gradients, Hlo, Operator, placeholder
-from fastnorm.operators.elementwise import loop_types
+from fastnorm.operators.base import FULL_PRECISION, Gradients, Hlo, Operator, placeholder
+from fastnorm.operators.elementwise import loop_types, widened
 from fastnorm.ops import _pointwise
+from fastnorm.ops._arguments import is_float
 from fastnorm.ops._convolver import Convolver, geometry_of
 from fastnorm.ops._matmul import matmul
 from fastnorm.ops._memory import deliver
@@ -45,6 +46,8 @@ def _matmul_gradient(
 
 def _lower_matmul(result: np.ndarray, a: Hlo, b: Hlo) -> Hlo:
     left, right = _as_matrices(a.astype(result.dtype), b.astype(result.dtype))
+    if is_float(result.dtype):
+        left, right = widened(left), widened(right)
     product = _infer_matmul(left, right)
     batch = product.shape[:-2] if right.ndim > 2 else ()
     if batch:
@@ -54,7 +57,10 @@ def _lower_matmul(result: np.ndarray, a: Hlo, b: Hlo) -> Hlo:
         f"#stablehlo.dot<lhs_batching_dimensions = {axes}, rhs_batching_dimensions = {axes}, "
         f"lhs_contracting_dimensions = [{left.ndim - 1}], rhs_contracting_dimensions = [{len(batch)}]>"
     )
-    return a.emit("dot_general", product, left, right, dot_dimension_numbers=numbers).reshape(result.shape)
+    product = a.emit(
+        "dot_general", product, left, right, dot_dimension_numbers=numbers, precision_config=FULL_PRECISION
+    )
+    return product.reshape(result.shape).astype(result.dtype)
 
 
 MATMUL = Operator(

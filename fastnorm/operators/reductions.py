@@ -1,6 +1,7 @@
 """Reductions, which keep their axes with length 1, and softmax."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -46,14 +47,14 @@ def _reduce(instruction: str, x: Hlo, axes: Axes, start: Any) -> Hlo:
     return total.reshape(reduced_shape(x.shape, axes))
 
 
-def _lower_sum(result: np.ndarray, x: Hlo, axes: Axes) -> Hlo:
+def _lower_total(instruction: str, start: int, result: np.ndarray, x: Hlo, axes: Axes) -> Hlo:
     x = x.astype(result.dtype)
-    return _reduce("add", widened(x) if is_float(x.dtype) else x, axes, 0).astype(result.dtype)
+    return _reduce(instruction, widened(x) if is_float(x.dtype) else x, axes, start).astype(result.dtype)
 
 
 def _lower_mean(result: np.ndarray, x: Hlo, axes: Axes, ddof: float = 0) -> Hlo:
     total = _reduce("add", widened(x.astype(result.dtype)), axes, 0)
-    return (total / (count_over(x.shape, axes) - ddof)).astype(result.dtype)
+    return (total / max(count_over(x.shape, axes) - float(ddof), 0)).astype(result.dtype)
 
 
 def _lower_var(result: np.ndarray, x: Hlo, axes: Axes, ddof: float) -> Hlo:
@@ -65,6 +66,12 @@ def extremes(dtype: np.dtype) -> tuple[Any, Any]:
     if dtype.kind in "iu":
         return np.iinfo(dtype).min, np.iinfo(dtype).max
     return (False, True) if dtype.kind == "b" else (-np.inf, np.inf)
+
+
+def _lower_extreme(instruction: str, _: np.ndarray, x: Hlo, axes: Axes) -> Hlo:
+    if not count_over(x.shape, axes):
+        raise ValueError(f"stablehlo: shape {x.shape} has no {instruction} over its empty axes {axes}")
+    return _reduce(instruction, x, axes, extremes(x.dtype)[instruction == "minimum"])
 
 
 def _var_gradient(grad: np.ndarray, var: np.ndarray, x: np.ndarray, axes: Axes, ddof: float) -> Gradients:
@@ -89,7 +96,9 @@ def _extreme_gradient(grad: np.ndarray, result: np.ndarray, x: np.ndarray, axes:
     return (np.where(chosen, grad / chosen.sum(axes, keepdims=True).astype(grad.dtype), 0),)
 
 
-SUM = _reduction(np.sum, lambda grad, _, x, axes: (np.broadcast_to(grad, x.shape),), _lower_sum, False)
+SUM = _reduction(
+    np.sum, lambda grad, _, x, axes: (np.broadcast_to(grad, x.shape),), partial(_lower_total, "add", 0), False
+)
 MEAN = _reduction(
     np.mean,
     lambda grad, _, x, axes: (
@@ -99,18 +108,9 @@ MEAN = _reduction(
     False,
 )
 VAR = _reduction(np.var, _var_gradient, _lower_var, True)
-MAX = _reduction(
-    np.max, _extreme_gradient, lambda _, x, axes: _reduce("maximum", x, axes, extremes(x.dtype)[0]), True
-)
-MIN = _reduction(
-    np.min, _extreme_gradient, lambda _, x, axes: _reduce("minimum", x, axes, extremes(x.dtype)[1]), True
-)
-PROD = _reduction(
-    np.prod,
-    _prod_gradient,
-    lambda result, x, axes: _reduce("multiply", x.astype(result.dtype), axes, 1),
-    True,
-)
+MAX = _reduction(np.max, _extreme_gradient, partial(_lower_extreme, "maximum"), True)
+MIN = _reduction(np.min, _extreme_gradient, partial(_lower_extreme, "minimum"), True)
+PROD = _reduction(np.prod, _prod_gradient, partial(_lower_total, "multiply", 1), True)
 
 
 def _position(function: Callable[..., Any], extreme: str) -> Operator:
@@ -131,6 +131,8 @@ ARGMAX, ARGMIN = _position(np.argmax, "max"), _position(np.argmin, "min")
 
 
 def _lower_softmax(result: np.ndarray, x: Hlo, axis: int) -> Hlo:
+    if not x.size:
+        return x.astype(result.dtype)
     x = widened(x)
     powers = np.exp(x - x.max(axis, keepdims=True))
     return (powers / powers.sum(axis, keepdims=True)).astype(result.dtype)

@@ -114,6 +114,10 @@ def _gather_gradient(grad: np.ndarray, _: np.ndarray, x: np.ndarray, *indices: n
 
 
 def _lower_gather(result: np.ndarray, x: Hlo, *indices: Hlo) -> Hlo:
+    if not result.size:
+        return np.broadcast_to(x.constant(0), result.shape)
+    if not x.size:
+        raise IndexError(f"stablehlo: every index into shape {x.shape} is out of range")
     count = len(indices)
     rank = result.ndim - (x.ndim - count)
     signed = [index.astype(np.int64) for index in indices]

@@ -41,7 +41,7 @@ def test_batch_norm_in_training_is_raised_with_its_statistics():
         return y, mean, 0.9 * running + 0.1 * var
 
     text = checked_text(function, X, CHANNEL, CHANNEL)
-    assert text.count("stablehlo.batch_norm_training") == 1 and "stablehlo.reduce" not in text
+    assert text.count("stablehlo.batch_norm_training") == 1 and "stablehlo.sqrt" not in text
     assert "epsilon = 1.000000e-03 : f32, feature_index = 1" in text
 
 
