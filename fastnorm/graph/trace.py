@@ -214,6 +214,11 @@ class Tracer(Operand):
         changes = [(self, result.astype(self.dtype, copy=False))]
         while whole := changes[-1][0]._slice_of:
             changes.append((whole[0], self._apply(ASSIGN, (whole[0], changes[-1][1]), {"key": whole[1]})))
+        if self._trace.graph.exact:
+            # A write keeps the memory order, on which later sums depend. So slices are taken anew.
+            if len(changes) == 1 and operator is not ASSIGN:
+                changes = [(self, self._apply(ASSIGN, changes[0], {"key": (...,)}))]
+            changes = changes[-1:]
         # Every other view of this memory is now out of date.
         self._memory.writes += 1
         for tracer, changed in changes:

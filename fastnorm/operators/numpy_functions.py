@@ -4,6 +4,7 @@ import inspect
 import itertools
 import math
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from functools import cache
 from typing import Any
 
@@ -11,7 +12,7 @@ import numpy as np
 from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
 
 from fastnorm.operators.base import Operator, like
-from fastnorm.operators.elementwise import WHERE
+from fastnorm.operators.elementwise import WHERE, of_ufunc
 from fastnorm.operators.products import DOT
 from fastnorm.operators.shapes import BROADCAST, CONCATENATE
 from fastnorm.operators.trees import leaves_of
@@ -123,6 +124,10 @@ def _clip(
     return np.minimum(a, high, out=out)
 
 
+# A multiplication, but NumPy may give its zeros another sign.
+_DOT_BY_SCALAR = replace(of_ufunc(np.multiply), run=DOT.run, in_place=False, casts=False)
+
+
 @_answers(np.dot)
 def _dot(operand: Any, a: Any, b: Any) -> Any:
     a, b = as_operand("dot", a), as_operand("dot", b)
@@ -130,7 +135,7 @@ def _dot(operand: Any, a: Any, b: Any) -> Any:
         return NotImplemented
     # Unlike matmul, it keeps bfloat16.
     dtype = np.dot(np.zeros(1, a.dtype), np.zeros(1, b.dtype)).dtype
-    product = operand._apply(DOT, (a, b), {}) if a.ndim and b.ndim else a * b
+    product = operand._apply(DOT if a.ndim and b.ndim else _DOT_BY_SCALAR, (a, b), {})
     return product.astype(dtype, copy=False)
 
 

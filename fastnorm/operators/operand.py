@@ -265,8 +265,9 @@ class Operand:
 
     def __pow__(self, exponent: Any) -> Self:
         shortcut = _POWERS.get((type(exponent), exponent)) if type(exponent) in (int, float) else None
+        # Of bools and bfloat16, the square may even have another dtype than the power.
         takes_it = self.dtype.kind == "f" or (
-            shortcut is np.square and (np.ones(1, self.dtype) ** 2).dtype != np.result_type(self.dtype, 2)
+            shortcut is np.square and ((one := np.ones(1, self.dtype)) ** 2).dtype != np.power(one, 2).dtype
         )
         return shortcut(self) if shortcut and takes_it else self._power(exponent)
 

@@ -137,3 +137,14 @@ def test_a_fork_beside_a_busy_thread_leaves_no_lock_held():
         print(status)
     """
     assert python(source, timeout=120) == "0"
+
+
+def test_an_exact_write_keeps_the_memory_order():
+    def function(x, other):
+        y = x * 2
+        y -= other
+        return y.sum(0), y.sum(1)
+
+    arrays = np.asfortranarray(normal((50, 60))), normal((50, 60), seed="other")
+    for result, expected in zip(fn.compile(function, exact=True)(*arrays), function(*arrays)):
+        assert_same_bits(result, expected)
