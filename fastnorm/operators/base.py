@@ -30,6 +30,9 @@ class Layout(Enum):
     CHANNELS = auto()  # with axis 1 innermost or in C order, whatever its input has
     ROWS = auto()  # any that has the last axis innermost
     C_ORDER = auto()
+# Without it, GPUs and TPUs round the factors of a float32 product to 11 or 8 bits.
+FULL_PRECISION = "[#stablehlo<precision HIGHEST>, #stablehlo<precision HIGHEST>]"
+
 
 
 @dataclass(frozen=True, eq=False, repr=False)
