@@ -300,6 +300,8 @@ class Length:
     def __eq__(self, other: object) -> bool:
         if self is other:
             return True
+        if type(other) is Length and other.scope is not self.scope:
+            return False
         if (terms := _terms_of(other)) is None:
             return int(self) == other if _is_float(other) else NotImplemented
         return self.terms == terms or self.scope.is_zero(_sum(self.terms, terms, -1))
@@ -308,7 +310,7 @@ class Length:
         return not self.scope.is_zero(self.terms, insists=True)
 
     def __hash__(self) -> int:
-        return hash(frozenset(self.terms.items()))
+        return hash((self.scope, frozenset(self.terms.items())))
 
     def __index__(self) -> int:
         """The plan is then for this value alone."""

@@ -10,12 +10,13 @@ from typing import Any
 
 import numpy as np
 
-from fastnorm.arrays.arguments import flag, real_array
-from fastnorm.arrays.memory import memory_order
+from fastnorm.arrays.arguments import Shape, flag, real_array
+from fastnorm.arrays.memory import Order, dense_strides, order_of
 from fastnorm.graph import constants
 from fastnorm.graph.cache import PlanCache
-from fastnorm.graph.ir import Value
-from fastnorm.graph.plan import Plan
+from fastnorm.graph.ir import Graph, Value
+from fastnorm.graph.plan import ExactPlan, Plan
+from fastnorm.graph.plan.layouts import channels_last, follows_a_choice
 from fastnorm.graph.rewrite import rewrite
 from fastnorm.graph.rules import IDIOMS
 from fastnorm.graph.stablehlo import module_text
@@ -45,7 +46,7 @@ def _is_foreign(value: Any) -> bool:
 def _as_array(value: Any) -> np.ndarray:
     by_dlpack = not hasattr(value, "__array__") or str(getattr(value, "dtype", "")).endswith("bfloat16")
     array = real_array("compile", "an argument", imported(value) if by_dlpack else value)
-    return array.astype(array.dtype.newbyteorder("="), copy=False)
+    return array.astype(array.dtype.newbyteorder("="), copy=not array.flags.aligned)
 
 
 class _Call:
@@ -78,13 +79,14 @@ class _Call:
                 and value.dtype.kind == "f"
                 and value.dtype.isnative
                 and value.itemsize <= 8
+                and value.flags.aligned
             ):
                 value = _as_array(value)
             self.arrays.append(value)
             return (
                 value.shape,
                 value.dtype,
-                value.flags.c_contiguous or memory_order(value.shape, value.strides),
+                value.flags.c_contiguous or value.strides,
             )
         if isinstance(value, dict):
             return dict, *((name, self._key(one)) for name, one in value.items())
@@ -112,7 +114,7 @@ class _Traced:
     """A function's graph for one kind of call. `watch` learns what has to stay as it is for that to hold."""
 
     def __init__(self, function: Callable[..., Any], call: _Call, exact: bool, watch: Watch) -> None:
-        self.trace = Trace(exact)
+        self.trace = Trace(Graph(exact))
         self.returned: list[Value] = []
         arguments, keywords = call.with_arrays(lambda one, array: self.trace.input(array, kind_of(one)))
         with watch.reading():
@@ -152,17 +154,36 @@ def _checked(value: Any) -> Any:
     return value
 
 
+def _strides(array: np.ndarray) -> Shape:
+    if array.flags.c_contiguous:
+        return dense_strides(array.shape, array.itemsize)
+    return tuple(stride * (length > 1) for length, stride in zip(array.shape, array.strides))
+
+
+def _image_order(call: _Call, result: Value) -> Order | None:
+    """Images come back in the layout of the first that was given, as they do uncompiled."""
+    if result.like.ndim != 4 or not follows_a_choice(result):
+        return None
+    given = next((order_of(one) for one in call.arrays if one.ndim == 4), None)
+    return given if given == channels_last(4) else (0, 1, 2, 3)
+
+
 class _Program:
     def __init__(self, traced: _Traced, call: _Call, watch: Watch) -> None:
         trace, self.is_current, self._tree = traced.trace, watch.unchanged, traced.tree
         self._effects = [(action, len(values)) for action, values in trace.effects]
         trace.graph.finish([*traced.returned, *(value for _, values in trace.effects for value in values)])
-        orders = [memory_order(array.shape, array.strides) for array in call.arrays]
-        self.plan = Plan(trace, orders, [f"arg{number}" for number in range(len(orders))])
+        graph, names = trace.graph, [f"arg{number}" for number in range(len(call.arrays))]
+        self.plan: Plan | ExactPlan = (
+            ExactPlan(graph, names)
+            if graph.exact
+            else Plan(graph, list(map(_strides, call.arrays)), names, functools.partial(_image_order, call))
+        )
         self._returned = len(traced.returned)
 
     def run(self, call: _Call) -> Any:
         results, start = self.plan.run(call.arrays), self._returned
+        assert results is not None, "the call's key holds all that its plan depends on"
         for action, count in self._effects:
             action(*results[start : start + count])
             start += count
@@ -226,9 +247,9 @@ class Compiled:
 
     def explain(self, /, *arguments: Any, **keywords: Any) -> str:
         """Describe the plan for these arguments: a line a step, then a ``#`` line for each refused match."""
-        program = self._program(_Call(arguments, keywords))
+        program = self._program(call := _Call(arguments, keywords))
         if isinstance(program, _Program):
-            return program.plan.explain()
+            return program.plan.explain(call.arrays)
         with no_grad():
             return self.explain(*arguments, **keywords)
 

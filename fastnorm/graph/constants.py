@@ -1,7 +1,8 @@
 """Arrays that never change. Equal ones share memory, so plans for other shapes cost no more weights."""
 
 import math
-from collections.abc import Callable, Hashable
+import zlib
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 from weakref import WeakValueDictionary
 
@@ -9,10 +10,15 @@ import numpy as np
 
 from fastnorm.arrays.arguments import is_real
 from fastnorm.arrays.memory import is_dense, memory_order
+from fastnorm.arrays.lengths import lengths_in
+from fastnorm.runtime.budget import Budget
 from fastnorm.operators.base import Operator, Options
 
 _SAMPLES = 61
+# Arrays with the same samples, such as nearly all-zero ones, are told apart by a checksum.
 _arrays: WeakValueDictionary[Hashable, np.ndarray] = WeakValueDictionary()
+# Of prepared weights over the weights, at most.
+_LARGEST_FORM = 8
 
 
 def stored(array: np.ndarray) -> np.ndarray:
@@ -29,9 +35,13 @@ def interned(array: np.ndarray, *, private: bool) -> np.ndarray:
     """An equal array that nothing writes to. A `private` one can serve as it is."""
     core = stored(array) if 0 in array.strides else array
     samples = core.flat[:: math.ceil(core.size / _SAMPLES) or 1].tobytes()
-    key = core.shape, core.dtype, memory_order(core.shape, core.strides), samples
+    key: Hashable = core.shape, core.dtype, memory_order(core.shape, core.strides), samples
     known = _arrays.get(key)
-    if known is None or not same_bits(known, core):
+    if known is not None and not same_bits(known, core):
+        key = key, zlib.crc32(np.ravel(core, "K").view(np.uint8))
+        known = _arrays.get(key)
+        known = known if known is not None and same_bits(known, core) else None
+    if known is None:
         known = _arrays[key] = core if private else core.copy("K")
     return known if known.shape == array.shape else np.broadcast_to(known, array.shape)
 
@@ -78,9 +88,14 @@ class Preparation:
 _preparations: WeakValueDictionary[Hashable, Preparation] = WeakValueDictionary()
 
 
-def preparation(operator: Operator, x: np.ndarray, weights: list[Any], options: Options) -> Preparation:
+def preparation(operator: Operator, inputs: Sequence[Any], options: Options, budget: Budget | None) -> Preparation:
+    """`inputs` are a placeholder, a weight and a bias."""
     assert operator.prepare is not None
+    x, *weights = inputs
+    options = {name: one for name, one in options.items() if name != "epilogue"}
     key = operator, repr(options), *map(address, weights)
-    return _preparations.get(key) or _preparations.setdefault(
-        key, Preparation(operator.prepare(x, *weights, **options), weights)
-    )
+    if lengths_in(options) or not (found := _preparations.get(key)):
+        if budget and not budget.has_room(size := _LARGEST_FORM * weights[0].nbytes):
+            raise budget.refusal(size)
+        found = Preparation(operator.prepare(x, *weights, **options), weights)
+    return found if lengths_in(options) else _preparations.setdefault(key, found)

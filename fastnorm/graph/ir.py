@@ -74,6 +74,13 @@ class Node:
             if value is not None:
                 value.users.setdefault(self, []).append(place)
 
+    def prepare(self, budget: Budget | None) -> constants.Preparation | None:
+        """Its weights in the form that its kernel reads, if they are constants."""
+        if not self.operator.prepare or any(one and one.data is None for one in self.inputs[1:3]):
+            return None
+        inputs = self.inputs[0].like, *(one and one.data for one in self.inputs[1:3])
+        return constants.preparation(self.operator, inputs, self.options, budget)
+
     @property
     def operands(self) -> list[Value]:
         """The inputs that are not None, each once."""
@@ -145,8 +152,10 @@ class Graph:
             value := self._from_lengths(operator, inputs, options, likes[0])
         ):
             return [value]
+        if not self.exact and operator is TRANSPOSE and (earlier := inputs[0].made_by(TRANSPOSE)):
+            inputs, options = earlier.inputs, {"axes": tuple(earlier.options["axes"][one] for one in options["axes"])}
         with self.scope.cautious():
-            if not self.exact and _only_reshapes(operator, inputs[0], likes[0], options):
+            if not self.exact and inputs and _only_reshapes(operator, inputs[0], likes[0], options):
                 earlier = inputs[0].made_by(RESHAPE)
                 operator, inputs, options = RESHAPE, earlier.inputs if earlier else inputs, {"shape": likes[0].shape}
                 if inputs[0].shape == likes[0].shape:

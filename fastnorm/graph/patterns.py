@@ -101,6 +101,19 @@ class _Op(Pattern):
         return self.names
 
 
+class _Elementwise(Pattern):
+    def matches(self, value: Value, so_far: Bindings) -> Iterator[Bindings]:
+        if value.node and value.node.operator.term:
+            yield Bindings(so_far.named, (*so_far.inside, value))
+
+    def roots(self) -> frozenset[str]:
+        return frozenset([ANY_TERM])
+
+
+ANY_TERM = "any elementwise operator"
+ELEMENTWISE = _Elementwise()
+
+
 def _each(patterns: Sequence[Pattern], values: Sequence[Value], so_far: Bindings) -> Iterator[Bindings]:
     if not patterns:
         yield so_far

@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 from fastnorm.graph.ir import Node, Value
-from fastnorm.graph.patterns import Bindings, Pattern
+from fastnorm.graph.patterns import ANY_TERM, Bindings, Pattern
 from fastnorm.graph.trace import Trace, Tracer, describe
 from fastnorm.operators.base import Operator, Options
 from fastnorm.operators.shapes import RESHAPE
@@ -150,9 +150,11 @@ def rewrite(trace: Trace, rules: Sequence[Rule]) -> list[str]:
     waiting = graph.ordered()[::-1]
     while waiting:
         node, first_new = waiting.pop(), len(graph.nodes)
-        if node.alive and node.results[0].like.size:
+        if node.alive and node.results[0].like.size != 0:
             graph.rewriting = node
-            if refusal := _visit(trace, node.results[0], by_root.get(node.operator.name, ())):
+            names = node.operator.name, node.operator.term and ANY_TERM
+            fitting = [rule for name in names if name for rule in by_root.get(name, ())]
+            if refusal := _visit(trace, node.results[0], fitting):
                 refusals[node] = refusal
             waiting += reversed(graph.nodes[first_new:])
     graph.rewriting = None

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from fastnorm.arrays.arguments import is_real, real_array
+from fastnorm.arrays.lengths import as_objects
 from fastnorm.graph import constants
 from fastnorm.graph.ir import Graph, Value
 from fastnorm.operand.numpy_functions import ORDER_AS_PAD
@@ -53,11 +54,18 @@ class _Memory:
 
 
 class Trace:
-    """A graph being built, and what is to be done with some of its values after each run."""
+    """A graph being built, and what is to be done with some of its values after each run.
 
-    def __init__(self, exact: bool = False) -> None:
-        self.graph = Graph(exact)
+    That of a body has a `parent`, whose values it may read. `answers` are elements that a run has given,
+    in the order in which they will be asked for.
+    """
+
+    def __init__(self, graph: Graph, parent: Trace | None = None) -> None:
+        self.graph, self._parent = graph, parent
+        self.depth: int = parent.depth + 1 if parent else 0
         self.effects: list[Effect] = []
+        self.answers: list[np.ndarray] = []
+        self._captured: dict[Value, Value] = {}
 
     def input(self, array: np.ndarray, kind: type = np.ndarray) -> Tracer:
         return Tracer(self, self.graph.input(array), _Memory(is_argument=True), kind)
@@ -66,8 +74,49 @@ class Trace:
         """`array` must never change."""
         return Tracer(self, self.graph.constant(array))
 
+    def made(self, array: np.ndarray) -> Tracer:
+        """A constant that may be new, and then counts against the budget."""
+        if self.graph.budget:
+            self.graph.budget.hold(array)
+        return self.constant(array)
+
+    def lengths(self, lengths: Sequence[Any]) -> Tracer:
+        """A vector of int64."""
+        return Tracer(self, self.graph.of_lengths(as_objects(lengths), np.dtype(np.int64)))
+
+    def knows(self, value: Value) -> bool:
+        return value.elements is not None or bool(self.answers)
+
+    def elements(self, value: Value, use: str) -> np.ndarray:
+        """They may be objects, each an int or a Length."""
+        if value.elements is not None:
+            return value.elements
+        if not self.answers:
+            raise ValuesNeeded(use, value)
+        return self.answers.pop(0)
+
+    def body(self, function: Callable[..., Sequence[Any]], *inputs: Any) -> tuple[Graph, list[Tracer]]:
+        """The graph of ``function(trace, *values like the inputs)``, and the further inputs that it reads."""
+        graph = Graph(False, self.graph.widens, self.graph.scope, self.graph.budget)
+        graph.origin, inner = self.graph.origin, Trace(graph, self)
+        results = function(inner, *[Tracer(inner, graph.input(one)) for one in inputs])
+        graph.finish(list(map(inner.value_of, results)))
+        return graph, [Tracer(self, outer) for outer, one in inner._captured.items() if one.elements is None]
+
+    def _capture(self, declared: Value, parent: Graph) -> Value:
+        outer, graph = parent.unrounded(declared), self.graph
+        if outer not in self._captured:
+            if outer.lengths is not None:
+                self._captured[outer] = graph.of_lengths(outer.lengths, outer.dtype)
+            else:
+                self._captured[outer] = graph.input(outer.like) if outer.data is None else graph.constant(outer.data)
+        inner = self._captured[outer]
+        return inner if outer is declared else graph.add(CAST, [inner], {"dtype": declared.dtype})[0]
+
     def value_of(self, operand: Any) -> Value:
         if isinstance(operand, Tracer):
+            if operand._trace is not self and self._parent:
+                return self._capture(self._parent.value_of(operand), self._parent.graph)
             if operand._trace is not self:
                 raise TypeError("compile: a traced value was kept from another trace")
             return operand.value
@@ -86,9 +135,10 @@ class Trace:
 
 def _needs_elements(method: str, use: str) -> Callable[..., Any]:
     def answer(self: Tracer, *arguments: Any, **keywords: Any) -> Any:
-        if self.value.data is None:
-            raise ValuesNeeded(use, self.value)
-        return getattr(self.value.data, method)(*arguments, **keywords)
+        elements = self._trace.elements(self.value, use)
+        if elements.dtype == object and method not in ("item", "tolist", "__bool__"):
+            elements = elements.astype(self.dtype)
+        return getattr(elements, method)(*arguments, **keywords)
 
     return answer
 
@@ -157,6 +207,8 @@ class Tracer(Operand):
 
     def _apply(self, operator: Operator, inputs: Sequence[Any], options: Options) -> Any:
         trace = self._trace
+        for one in inputs:
+            trace = one._trace if isinstance(one, Tracer) and one._trace.depth > trace.depth else trace
         if trace.graph.finished and not trace.graph.rewriting:
             raise TypeError("compile: a traced value was kept, and used after its function had returned")
         # A plan prepares its own filters.
@@ -166,7 +218,7 @@ class Tracer(Operand):
         )
         # An array that is indexed by a Tensor gives an array.
         kind = Tensor if Tensor in map(kind_of, inputs[:1] if operator is GATHER else inputs) else np.ndarray
-        if len(results) > 1:
+        if len(results) > 1 or operator.has_bodies:
             return tuple(Tracer(trace, value, None, kind) for value in results)
         result = Tracer(trace, results[0], None, kind)
         if operator.is_view and self._kind is np.ndarray:

@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from fastnorm.arrays.lengths import Length
 from fastnorm.operators.shapes import GATHER, SLICE, Key
 
 
@@ -20,10 +21,8 @@ def _is_basic(part: Any) -> bool:
 def _plain(part: Any) -> Any:
     """With Python's integers, which cannot change afterwards."""
     if isinstance(part, slice):
-        return slice(
-            *(None if one is None else operator.index(one) for one in (part.start, part.stop, part.step))
-        )
-    return part if part is None or part is Ellipsis else operator.index(part)
+        return slice(*map(_plain, (part.start, part.stop, part.step)))
+    return part if part is None or part is Ellipsis or type(part) is Length else operator.index(part)
 
 
 def _index_array(part: Any) -> Any:

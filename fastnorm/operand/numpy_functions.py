@@ -12,6 +12,8 @@ import numpy as np
 from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
 
 from fastnorm.arrays.arguments import real_array
+from fastnorm.arrays.lengths import is_free, lengths_in
+from fastnorm.arrays.region import broadcast_to, placeholder
 from fastnorm.arrays.transitional import deliver
 from fastnorm.operand.trees import leaves_of
 from fastnorm.operators.base import Operator, like
@@ -66,7 +68,8 @@ def _on_placeholders(function: Callable[..., Any]) -> None:
 
     def answer(operand: Any, arguments: Any, keywords: Any) -> Any:
         count = len(arguments) if function is np.result_type else 1
-        shown = [like(one) if hasattr(one, "_apply") else one for one in arguments[:count]]
+        stand_in = (lambda one: np.empty(0, one.dtype)) if function is np.result_type else like
+        shown = [stand_in(one) if hasattr(one, "_apply") else one for one in arguments[:count]]
         result = function(*shown, *arguments[count:], **keywords) if arguments else NotImplemented
         return operand._adopt(result) if isinstance(result, np.ndarray) else result
 
@@ -97,8 +100,13 @@ _answers(np.copy)(lambda _, a: a._as_array().astype(a.dtype))
 _answers(np.reshape)(lambda _, a, shape: a.reshape(shape))
 _answers(np.transpose)(lambda _, a, axes=None: a.transpose(axes))
 _answers(np.matrix_transpose)(lambda _, x: x.mT)
-_answers(np.expand_dims)(lambda _, a, axis: a.reshape(np.expand_dims(like(a), axis).shape))
 _answers(np.outer)(lambda _, a, b: np.reshape(a, (-1, 1)) * np.reshape(b, (1, -1)))
+
+
+@_answers(np.expand_dims)
+def _expand_dims(_: Any, a: Any, axis: Any) -> Any:
+    lengths, marks = iter(a.shape), np.expand_dims(np.empty((0,) * a.ndim), axis).shape
+    return a.reshape([mark or next(lengths) for mark in marks])
 
 
 @_answers(np.clip)
@@ -141,7 +149,8 @@ def _dot(operand: Any, a: Any, b: Any) -> Any:
 
 @_answers(np.broadcast_to)
 def _broadcast_to(_: Any, array: Any, shape: Any) -> Any:
-    return array._apply(BROADCAST, (array,), {"shape": np.broadcast_to(like(array), shape).shape})
+    shape = broadcast_to(like(array), tuple(shape) if np.iterable(shape) else (shape,)).shape
+    return array._apply(BROADCAST, (array,), {"shape": shape})
 
 
 @_answers(np.moveaxis)
@@ -195,9 +204,8 @@ def _splitter(split: Callable[..., list[np.ndarray]]) -> None:
         if np.iterable(indices_or_sections):
             ends = [*indices_or_sections, None]
         else:
-            ends = list(
-                itertools.accumulate(part.shape[axis] for part in split(like(ary), indices_or_sections, axis))
-            )
+            parts = split(placeholder([int(ary.shape[axis])], bool), indices_or_sections)
+            ends = list(itertools.accumulate(map(len, parts)))
         return [_along(ary, axis, slice(start, stop)) for start, stop in zip([0, *ends], ends)]
 
 
@@ -221,12 +229,16 @@ def _take(operand: Any, a: Any, indices: Any, axis: int | None = None) -> Any:
 @_answers(np.repeat)
 def _repeat(_: Any, a: Any, repeats: Any, axis: int | None = None) -> Any:
     a, axis = (a.ravel(), 0) if axis is None or not a.ndim else (a, axis)
+    if type(repeats) is int and repeats > 0 and is_free(*a.shape):
+        before, (length, *after) = a.shape[:axis], a.shape[axis:]
+        spread = np.broadcast_to(a.reshape(*before, length, 1, *after), (*before, length, repeats, *after))
+        return spread.reshape(*before, length * repeats, *after)
     return np.take(a, np.repeat(np.arange(a.shape[axis]), repeats), axis)
 
 
 @_answers(np.tile)
 def _tile(_: Any, A: Any, reps: Any) -> Any:
-    counts = np.atleast_1d(reps).tolist()
+    counts = reps if lengths_in(reps) else np.atleast_1d(reps).tolist()
     x = _at_least(len(counts), A)
     if all(count == 1 for count in counts):
         return np.copy(x)
@@ -250,6 +262,8 @@ def _pad_widths(pad_width: Any, rank: int) -> list[list[int]]:
             normalize_axis_index(axis, rank): np.broadcast_to(one, 2) for axis, one in pad_width.items()
         }
         pad_width = [by_axis.get(axis, (0, 0)) for axis in range(rank)] or 0
+    if lengths_in(pad_width):
+        return pad_width
     widths = np.asarray(pad_width)
     if widths.dtype.kind not in "iu":
         raise TypeError(f"pad: pad_width must hold integers, not {widths.dtype}")
@@ -258,19 +272,37 @@ def _pad_widths(pad_width: Any, rank: int) -> list[list[int]]:
     return np.broadcast_to(widths, (rank, 2)).tolist()
 
 
+def _edges(x: Any, axis: int, before: int, after: int, mode: str) -> list[Any] | None:
+    """What goes before and after, if both are views. A plan copies those faster than it gathers."""
+    length, skipped = x.shape[axis], int(mode == "reflect")
+    if not length or (mode != "edge" and not all(one <= length - skipped for one in (before, after))):
+        return None
+    if mode == "edge":
+        shapes = [(*x.shape[:axis], width, *x.shape[axis + 1 :]) for width in (before, after)]
+        return [np.broadcast_to(_along(x, axis, end), one) for end, one in zip((slice(1), slice(-1, None)), shapes)]
+    if mode == "wrap":
+        return [_along(x, axis, slice(length - before, None)), _along(x, axis, slice(after))]
+    parts = slice(skipped, skipped + before), slice(length - skipped - after, length - skipped)
+    return [np.flip(_along(x, axis, part), axis) for part in parts]
+
+
 @_answers(np.pad)
 def _pad(_: Any, array: Any, pad_width: Any, mode: Any = "constant", *, constant_values: Any = 0) -> Any:
     if mode not in ("constant", "edge", "reflect", "symmetric", "wrap") or np.ndim(constant_values):
         return NotImplemented
     original, pairs = array, _pad_widths(pad_width, array.ndim)
-    if not np.any(pairs):
+    if not any(map(any, pairs)):
         array = np.copy(array)
     fill = constant_values if hasattr(constant_values, "_apply") else np.asarray(constant_values)
     for axis, widths in enumerate(pairs):
         if any(widths) and mode == "constant":
             shapes = [(*array.shape[:axis], width, *array.shape[axis + 1 :]) for width in widths]
-            before, after = (np.broadcast_to(fill.astype(array.dtype), shape) for shape in shapes)
+            filler = fill.astype(array.dtype)
+            filler = array._lift(filler) if is_free(*array.shape, *widths) and type(filler) is np.ndarray else filler
+            before, after = (np.broadcast_to(filler, shape) for shape in shapes)
             array = np.concatenate([before, array, after], axis)
+        elif any(widths) and array._priority and (edges := _edges(array, axis, *widths, mode)):
+            array = np.concatenate([edges[0], array, edges[1]], axis)
         elif any(widths):
             array = _along(array, axis, np.pad(np.arange(array.shape[axis]), widths, mode))
     return array._as_padding_of(original) if array.ndim else array

@@ -331,7 +331,8 @@ class Operand:
         return self.swapaxes(-1, -2)
 
     def _reduce(self, operator: Operator, axis: Axis, dtype: Any, keepdims: bool, **options: Any) -> Self:
-        axes, kept = _reduced_axes(self._array.shape, tuple(axis) if isinstance(axis, list) else axis)
+        axes, others = _reduced_axes(self.ndim, tuple(axis) if isinstance(axis, list) else axis)
+        kept = tuple(map(self.shape.__getitem__, others))
         x = self if dtype is None else self.astype(dtype, copy=False)
         if x._array.itemsize == 2 and x._sums_widely and is_float(x.dtype):
             x, dtype = x.astype(np.float32), x.dtype
@@ -392,12 +393,12 @@ class Operand:
 
 
 @lru_cache(256)
-def _reduced_axes(shape: Shape, axis: Axis) -> tuple[tuple[int, ...], Shape]:
-    """The axes in order, and the shape without them."""
+def _reduced_axes(rank: int, axis: Axis) -> tuple[tuple[int, ...], tuple[int, ...]]:
+    """The axes in order, and the others."""
     # NumPy lets a scalar be reduced along the axis that it lacks.
-    axis = None if not shape and axis in (0, -1) else axis
-    axes = tuple(range(len(shape)) if axis is None else sorted(normalize_axis_tuple(axis, len(shape))))
-    return axes, tuple(shape[one] for one in other_axes(len(shape), axes))
+    axis = None if not rank and axis in (0, -1) else axis
+    axes = tuple(range(rank) if axis is None else sorted(normalize_axis_tuple(axis, rank)))
+    return axes, other_axes(rank, axes)
 
 
 def _slope(negative_slope: float) -> Options:

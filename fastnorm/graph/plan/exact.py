@@ -33,9 +33,9 @@ class ExactPlan:
         held = self._peak = 0
         for node in nodes:
             options, dying = node.options, [one for one in (*node.operands, *node.results) if last[one] is node]
-            if node.operator.prepare and all(one is None or one.data is not None for one in node.inputs[1:3]):
-                self._preparations.append(constants.preparation(node, None))
-                options = options | {"prepared": self._preparations[-1].prepared}
+            if preparation := node.prepare(None):
+                self._preparations.append(preparation)
+                options = options | {"prepared": preparation.prepared}
             assert node.operator.run is not None
             self._calls.append(_Call(partial(node.operator.run, **options), node.inputs, node.results, dying))
             if node.operator.is_view:

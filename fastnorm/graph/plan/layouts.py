@@ -27,6 +27,18 @@ def layout_of(node: Node) -> Layout:
     return layout if isinstance(layout, Layout) else layout(node.options)
 
 
+def follows_a_choice(value: Value) -> bool:
+    """Whether its order may come from a step that was free to put the channels last."""
+    waiting, seen = [value], {value}
+    while waiting:
+        if node := waiting.pop().node:
+            if layout_of(node) is Layout.CHANNELS:
+                return True
+            waiting += (new := set(node.operands) - seen)
+            seen |= new
+    return False
+
+
 def _laid_out(value: Value, order: Order) -> Region:
     return Region(value.shape, value.dtype, dense_strides(value.shape, value.dtype.itemsize, order), value)
 

@@ -29,6 +29,7 @@ from fastnorm.operators.shapes import part_keys
 _HIGHEST_NESTING = 64
 
 
+@np.errstate(all="ignore")
 def _in_numpy(operator: Operator, options: Options, results: int, arrays: list[Any], numbers: list[int]) -> None:
     """The step of an operator that has no Job for its inputs."""
     assert operator.run is not None
@@ -201,9 +202,9 @@ class Schedule:
             options["epilogue"] = options["epilogue"].as_epilogue(inputs[own:], outs[0])
         if operator.has_bodies:
             options["bodies"] = [self._body(graph) for graph in options["bodies"]]
-        if operator.prepare and all(one is None or one.data is not None for one in node.inputs[1:3]):
-            self._preparations.append(constants.preparation(node, self._graph.budget))
-            options["prepared"] = self._preparations[-1].prepared
+        if preparation := node.prepare(self._graph.budget):
+            self._preparations.append(preparation)
+            options["prepared"] = preparation.prepared
         arrays = [one for one in (*inputs, *outs) if one is not None]
         is_rare = any(one.ndim > MOST_AXES or (one.size == 0 and not operator.joins) for one in arrays)
         if operator.job and not (is_rare and operator.run):

@@ -1,7 +1,7 @@
 """The rewrite rules, in passes. Within a pass, the more specific rule comes first."""
 
-from fastnorm.graph.rules import activations, norms, products, weights
+from fastnorm.graph.rules import activations, norms, products, views, weights
 
 # What was written out becomes one operator.
 IDIOMS = [*norms.RULES, *weights.RULES, *activations.RULES]
-PASSES = [IDIOMS, weights.RESIDUAL_RULES, [*products.RULES, *activations.FUSING_RULES]]
+PASSES = [IDIOMS, weights.RESIDUAL_RULES, [*products.RULES, *activations.FUSING_RULES, *views.RULES]]

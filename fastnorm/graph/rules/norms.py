@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from fastnorm.arrays.arguments import FLOAT32, FLOAT64, Shape, is_float
+from fastnorm.arrays.lengths import is_free
 from fastnorm.graph.ir import Node, Value
 from fastnorm.graph.patterns import Capture, Pattern, is_near, op, reciprocal, reshaped, scalar, squared
 from fastnorm.graph.rewrite import Match, Rule, require
@@ -121,6 +122,7 @@ def _checked_axes(match: Match) -> Axes:
         what, options = name.split()[-1], match.node(f"{name} reduction").options
         require(options["axes"] == axes, "the mean and the variance are over different axes")
         divisor, share = match.named.get(f"{name} count"), match.named.get(f"{name} share")
+        require(not (is_free(count) and (divisor or share)), "the element count is a free length")
         exact = (
             not divisor
             or (is_float(divisor.dtype) and scalar(divisor) == divisor.dtype.type(count))
@@ -198,7 +200,7 @@ def _given_statistics(match: Match) -> Any:
 def _given_divisor(match: Match) -> Any:
     source, mean, divisor = match["x"], match["mean"], match["divisor"]
     alike = source.dtype == mean.dtype == divisor.dtype and source.dtype in (FLOAT32, FLOAT64)
-    axis = _channel_axis(mean, source.shape) if alike and mean.like.size > 1 else None
+    axis = _channel_axis(mean, source.shape) if alike and not is_free(mean.like.size) and mean.like.size > 1 else None
     if axis is None or padded(divisor.shape, source.like.ndim) != padded(mean.shape, source.like.ndim):
         return None
     # Multiplying by 1 and adding -0 change no bit.
@@ -232,7 +234,7 @@ def _grouped(match: Match) -> Any:
     found = _groups(view, kept, shape)
     outer = [match.named.get(name) for name in ("weight", "bias")]
     per_element = node.operator is norms.LAYER_NORM and any(node.inputs[1:])
-    if not found or per_element or match["norm"].dtype != match.root.dtype:
+    if not found or is_free(found[1], shape[found[0]]) or per_element or match["norm"].dtype != match.root.dtype:
         return None
     axis, groups = found
     members = shape[axis] // groups

@@ -51,7 +51,10 @@ def _with_affine(match: Match, gain: Any, shift: Any, options: Options) -> Any:
     """``product * gain + shift``, given in float64 for each output channel."""
     node, compute = match.node("product"), COMPUTE_TYPES[match.root.dtype]
     x, weight, bias, _ = node.inputs
+    graph = match.trace.graph
     if any(one and one.data is None for one in (weight, bias)):
+        return None
+    if graph.budget and not graph.budget.has_room(2 * weight.like.nbytes):
         return None
     with np.errstate(all="ignore"):
         biases = ((bias.data.astype(float) if bias else 0) * gain + shift + np.zeros(weight.shape[0])).astype(
@@ -64,6 +67,7 @@ def _with_affine(match: Match, gain: Any, shift: Any, options: Options) -> Any:
             ).T
             if not np.isfinite(weight).all():
                 return None
+            weight = graph.made(weight)
     return (
         match.apply(node.operator, (x, weight, biases, None), node.options | options)
         if np.isfinite(biases).all()
@@ -107,27 +111,10 @@ def _with_residual(match: Match) -> Any:
     return match.apply(node.operator, (*node.inputs[:3], other), node.options)
 
 
-def _pooled(match: Match) -> Any:
-    """NumPy would sum a channels-last image on one thread, and less accurately than a planar one."""
-    x, axes = match["x"], match.node("mean").options["axes"]
-    if x.like.ndim != 4 or not set(axes) <= {2, 3} or not (is_float(x.dtype) and x.like.size):
-        return None
-    sweeps = tuple(
-        sweep_of(x.shape[axis], x.shape[axis] if axis in axes else 1, 1, 0, 0, False) for axis in (2, 3)
-    )
-    from_image = x.node is not None and x.node.options.get("nhwc") is False
-    return (
-        match.apply(AVG_POOL, [x], {"axes": sweeps, "nhwc": False, "count_include_pad": True})
-        if from_image
-        else None
-    )
-
-
 RULES = [
     Rule(op("matmul", Capture("x"), Capture("weight")), _linear),
     Rule(op("matmul").named("matmul"), _by_kernel),
     Rule(op("batch_norm channel_norm", _product).named("norm"), _after_norm),
     Rule(op("add subtract multiply divide", _product, _other).named("arithmetic"), _after_arithmetic),
     Rule(_product + _other, _with_residual),
-    Rule(op("mean", Capture("x")).named("mean"), _pooled),
 ]

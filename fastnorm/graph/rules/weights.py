@@ -40,7 +40,7 @@ def _is_neutral(value: Value | None, number: float) -> bool:
 def _absorbed(match: Match) -> Any:
     node, name = match.node("norm"), "weight" if "weight" in match else "bias"
     result, parameter = match["norm"], match[name]
-    is_parameter = parameter.like.size < result.like.size or result.like.size == max(result.shape)
+    is_parameter = parameter.like.size != result.like.size or result.like.size in result.shape
     if node.options.get("activation") or not is_parameter or len(result.users) > 1 or parameter is result:
         return None
     if match.trace.graph.exact and node.operator is not norms.CHANNEL_NORM:

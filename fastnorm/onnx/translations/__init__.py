@@ -3,6 +3,7 @@
 from fastnorm.onnx.translations import (  # noqa: F401
     arithmetic,
     attention,
+    control,
     einsum,
     lstm,
     norms,

@@ -13,7 +13,7 @@ from fastnorm.arrays.arguments import is_float
 from fastnorm.arrays.transitional import deliver
 from fastnorm.onnx.translations.table import Context, listed, require, translates, widened
 from fastnorm.operand.syntax import apply
-from fastnorm.operators.base import Operator, float_like, like
+from fastnorm.operators.base import Layout, Operator, float_like, like
 from fastnorm.operators.elementwise import ACTIVATIONS
 from fastnorm.operators.reductions import extremes
 
@@ -48,7 +48,7 @@ def _erf(x: np.ndarray, out: np.ndarray | None = None) -> np.ndarray:
     return deliver(erf(x).astype(x.dtype), out)
 
 
-_ERF = Operator("erf", _erf, float_like)
+_ERF = Operator("erf", _erf, float_like, term="erf", layout=Layout.LARGEST)
 
 for _name, _ufunc in (_SAME_TYPE | _TESTS).items():
     translates(_name, keeps_type=_name in _SAME_TYPE)(_by_ufunc(getattr(np, _ufunc)))
@@ -206,9 +206,10 @@ def _reduction(function: Callable[[Any, Any, bool], Any]) -> Callable[..., Any]:
 
 
 def _position(name: str) -> Callable[..., Any]:
-    def translate(_: Context, x: Any, *, axis: int = 0, keepdims: int = 1, select_last_index: int = 0) -> Any:
+    def translate(context: Context, x: Any, *, axis: int = 0, keepdims: int = 1, select_last_index: int = 0) -> Any:
         found = getattr(np.flip(x, axis) if select_last_index else x, name)(axis, keepdims=bool(keepdims))
-        return (x.shape[axis] - 1 - found if select_last_index else found).astype(np.int64)
+        last = context.trace.lengths([x.shape[axis] - 1]).reshape(())
+        return (last - found if select_last_index else found).astype(np.int64)
 
     return translate
 

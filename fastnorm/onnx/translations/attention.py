@@ -15,7 +15,7 @@ def _by_head(x: Any, heads: int) -> Any:
 
 @translates("Attention", outputs=1, qk_matmul_output_mode=(0,), softcap=(0,), softmax_precision=(1,))
 def _attention(
-    _: Context,
+    context: Context,
     query: Any,
     key: Any,
     value: Any,
@@ -38,7 +38,7 @@ def _attention(
         k, v = (np.repeat(one, q.shape[1] // one.shape[1], 1) for one in (k, v))
     scores = q @ k.mT * (q.shape[-1] ** -0.5 if scale is None else scale)
     if is_causal:
-        places = [q._lift(np.arange(length)) for length in scores.shape[2:]]
+        places = [context.arange(length) for length in scores.shape[2:]]
         scores = np.where(places[0][:, None] >= places[1], scores, -np.inf)
     if mask is not None:
         require(mask.shape[-1] == k.shape[2], "a mask that is shorter than the keys is not supported")

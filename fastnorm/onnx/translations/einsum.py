@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from fastnorm.arrays.region import broadcast_shapes
 from fastnorm.onnx.translations.table import Context, require, translates, widened
 
 # The axes of an ellipsis get the characters from here on, which no equation has.
@@ -55,7 +56,7 @@ def _einsum(_: Context, *inputs: Any, equation: str) -> Any:
     lengths: dict[str, int] = {}
     for term, one in zip(terms, inputs):
         for label, length in zip(term, one.shape):
-            (lengths[label],) = np.broadcast_shapes(length, lengths.get(label, 1))
+            (lengths[label],) = broadcast_shapes([length], [lengths.get(label, 1)])
     x, *others = (
         np.broadcast_to(one, [lengths[label] for label in term]) for term, one in zip(terms, inputs)
     )

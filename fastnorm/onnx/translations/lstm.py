@@ -1,10 +1,12 @@
-"""LSTM, unrolled over the sequence."""
+"""LSTM, as one step whose body is a cell."""
 
 from typing import Any
 
 import numpy as np
 
-from fastnorm.onnx.translations.table import Context, require, translates
+from fastnorm.onnx.translations.table import Context, require, translates, widened
+from fastnorm.operand.syntax import apply
+from fastnorm.operators.control import SCAN
 
 _ACTIVATIONS = ["Sigmoid", "Tanh", "Tanh"]
 
@@ -22,19 +24,24 @@ def _cell(gates: Any, cell: Any, peepholes: Any, clip: float | None) -> tuple[An
 
 
 def _one_direction(
-    x: Any, times: range, lengths: Any, clip: float | None, *parameters: Any
+    context: Context, x: Any, backwards: bool, lengths: Any, clip: float | None, *parameters: Any
 ) -> tuple[Any, Any, Any]:
     weight, recurrence, bias, hidden, cell, peepholes = parameters
-    projected, outputs = x @ weight.T + bias.reshape(2, -1).sum(0), {}
-    for time in times:
-        new_hidden, new_cell = _cell(hidden @ recurrence.T + projected[time], cell, peepholes, clip)
-        if lengths is None:
-            outputs[time], hidden, cell = new_hidden, new_hidden, new_cell
-        else:
-            going = (lengths > time)[:, None]
-            outputs[time] = np.where(going, new_hidden, 0)
-            hidden, cell = np.where(going, new_hidden, hidden), np.where(going, new_cell, cell)
-    return np.stack([outputs[time] for time in sorted(times)]), hidden, cell
+    sequences, recurrence = [x @ weight.T + bias.reshape(2, -1).sum(0)], recurrence.T
+    if lengths is not None:
+        sequences.append((lengths > context.arange(x.shape[0])[:, None])[..., None])
+    sequences = [one[::-1] for one in sequences] if backwards else sequences
+
+    def turn(_: Any, hidden: Any, cell: Any, projected: Any, going: Any = None) -> list[Any]:
+        new_hidden, new_cell = _cell(hidden @ recurrence + projected, cell, peepholes, clip)
+        if going is None:
+            return [new_hidden, new_cell, new_hidden]
+        return [np.where(going, *one) for one in ((new_hidden, hidden), (new_cell, cell), (new_hidden, 0))]
+
+    body, read = context.trace.body(turn, hidden, cell, *(one[0] for one in sequences))
+    options = {"bodies": (body,), "states": 2, "sequences": len(sequences)}
+    hidden, cell, outputs = apply(SCAN, hidden, cell, *sequences, *read, **options)
+    return outputs[::-1] if backwards else outputs, hidden, cell
 
 
 # The default activations take no alpha or beta.
@@ -69,26 +76,21 @@ def _lstm(
         return one.swapaxes(0, 1) if layout else one
 
     def zeros(*shape: int) -> Any:
-        return context.constant(np.broadcast_to(np.zeros((), x.dtype), shape))
+        return context.full(shape, np.zeros((), x.dtype))
 
     x, size = time_first(x), recurrence.shape[-1]
-    forward = range(len(x))
-    ways = {"forward": [forward], "reverse": [forward[::-1]], "bidirectional": [forward, forward[::-1]]}[
-        direction
-    ]
+    ways = {"forward": [False], "reverse": [True], "bidirectional": [False, True]}[direction]
     expected = len(ways), 4 * (hidden_size or size), hidden_size or size
     require(recurrence.shape == expected, f"R must have shape {expected}, not {recurrence.shape}")
-    require(len(x), "the sequence is empty")
-    # Unrolling a long sequence takes a while, so the limit is checked first.
-    context.reserve(len(x) * x.shape[1] * 4 * size * x.dtype.itemsize)
-    context.unroll(len(x) * len(ways))
-    states = [
-        zeros(len(ways), x.shape[1], size) if one is None else time_first(one) for one in (hidden, cell)
-    ]
+    require(x.ndim == 3 and x.shape[0], "the sequence is empty, or has not 3 axes")
+    shape = len(ways), x.shape[1], size
+    states = [zeros(*shape) if one is None else np.broadcast_to(time_first(one), shape) for one in (hidden, cell)]
     parameters = weight, recurrence, zeros(len(ways), 8 * size) if bias is None else bias, *states, peepholes
     found = [
-        _one_direction(x, times, lengths, clip, *(None if one is None else one[way] for one in parameters))
-        for way, times in enumerate(ways)
+        _one_direction(
+            context, widened(x), backwards, lengths, clip, *(None if one is None else widened(one[way]) for one in parameters)
+        )
+        for way, backwards in enumerate(ways)
     ]
-    outputs, hidden, cell = (np.stack(parts, -3) for parts in zip(*found))
+    outputs, hidden, cell = (np.stack(parts, -3).astype(x.dtype, copy=False) for parts in zip(*found))
     return outputs.transpose(2, 0, 1, 3) if layout else outputs, time_first(hidden), time_first(cell)

@@ -8,7 +8,10 @@ import numpy as np
 import onnx
 from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
 
-from fastnorm.arrays.arguments import is_real
+from fastnorm.arrays.arguments import is_float, is_real
+from fastnorm.arrays.lengths import LONGEST
+from fastnorm.arrays.region import broadcast_shapes
+from fastnorm.operators.elementwise import ROUNDING_CAST
 from fastnorm.arrays.transitional import deliver
 from fastnorm.onnx.translations.table import Context, listed, require, translates
 from fastnorm.operand.syntax import apply
@@ -36,18 +39,18 @@ translates("Unsqueeze")(
 translates("Squeeze")(
     lambda _, x, given=None, *, axes=None: x.squeeze(tuple(listed(axes) or listed(given)) or None)
 )
-translates("Expand")(lambda _, x, shape: np.broadcast_to(x, np.broadcast_shapes(x.shape, listed(shape))))
+translates("Expand")(lambda _, x, shape: np.broadcast_to(x, broadcast_shapes(x.shape, listed(shape))))
 translates("Tile")(lambda _, x, repeats: np.tile(x, listed(repeats)))
-translates("Size", keeps_type=False)(lambda _, x: np.array(x.size, np.int64))
+translates("Size", keeps_type=False)(lambda context, x: context.trace.lengths([x.size]).reshape(()))
 translates("Shape", keeps_type=False)(
-    lambda _, x, *, start=0, end=None: np.array(x.shape[start:end], np.int64)
+    lambda context, x, *, start=0, end=None: context.trace.lengths(x.shape[start:end])
 )
 # Saturation and the rounding mode concern only 8-bit floats, which are refused.
 translates("CastLike", keeps_type=False)(
-    lambda _, x, other, *, saturate=1, round_mode="up": x.astype(other.dtype)
+    lambda _, x, other, *, saturate=1, round_mode="up": apply(ROUNDING_CAST, x, dtype=other.dtype)
 )
 translates("Cast", keeps_type=False, to=lambda code: element_type(code) is not None)(
-    lambda _, x, *, to, saturate=1, round_mode="up": x.astype(element_type(to))
+    lambda _, x, *, to, saturate=1, round_mode="up": apply(ROUNDING_CAST, x, dtype=element_type(to))
 )
 
 
@@ -68,26 +71,29 @@ def _constant(
 
 
 @translates("ConstantOfShape", keeps_type=False, value=_is_supported)
-def _constant_of_shape(_: Context, shape: Any, *, value: Any = None) -> Any:
-    return np.broadcast_to(np.float32(0) if value is None else value.reshape(()), listed(shape))
+def _constant_of_shape(context: Context, shape: Any, *, value: Any = None) -> Any:
+    return context.full(listed(shape), np.zeros((), np.float32) if value is None else value)
 
 
 @translates("Range", stash_type=(1,))
 def _range(context: Context, start: Any, limit: Any, delta: Any, *, stash_type: int = 1) -> Any:
     first, last, step = start.item(), limit.item(), delta.item()
     require(step, "delta must not be 0")
-    count = max(-((first - last) // step) if isinstance(step, int) else math.ceil((last - first) / step), 0)
-    context.reserve(8 * count)
-    return (first + np.arange(count) * step).astype(start.dtype)
+    if is_float(start.dtype):
+        context.reserve(8 * (count := max(math.ceil((last - first) / step), 0)))
+        return (first + np.arange(count) * step).astype(start.dtype)
+    places = context.arange(max(-((first - last) // step), 0))
+    offset, spacing = (context.trace.lengths([one]).reshape(()) for one in (first, step))
+    return (places * spacing + offset).astype(start.dtype, copy=False)
 
 
 @translates("Dropout")
 def _dropout(
-    _: Context, x: Any, given: Any = None, training_mode: Any = None, *, ratio: float = 0.5, seed: int = 0
+    context: Context, x: Any, given: Any = None, training_mode: Any = None, *, ratio: float = 0.5, seed: int = 0
 ) -> Any:
     drops = any(listed(training_mode)) and any(listed(given) or [ratio])
     require(not drops, "dropping at random, in training mode, is not supported")
-    return x, np.broadcast_to(True, x.shape)
+    return x, context.full(x.shape, np.ones((), bool))
 
 
 @translates("Reshape")
@@ -155,12 +161,14 @@ def _gather(_: Context, x: Any, indices: Any, *, axis: int = 0) -> Any:
 
 
 @translates("GatherElements")
-def _gather_elements(_: Context, x: Any, indices: Any, *, axis: int = 0) -> Any:
+def _gather_elements(context: Context, x: Any, indices: Any, *, axis: int = 0) -> Any:
     _check_indices(indices)
     require(indices.ndim == x.ndim, f"indices of shape {indices.shape} do not fit shape {x.shape}")
     if not indices.size:
         return np.empty(indices.shape, x.dtype)
-    key = list(np.indices(indices.shape, sparse=True))
+    key = [
+        context.arange(length).reshape(length, *[1] * (x.ndim - 1 - one)) for one, length in enumerate(indices.shape)
+    ]
     key[normalize_axis_index(axis, x.ndim)] = indices
     return x[tuple(key)]
 
@@ -181,7 +189,7 @@ def _scatter(
     return deliver(result, out)
 
 
-_SCATTER = Operator("scatter", _scatter, lambda x, indices, updates: like(x))
+_SCATTER = Operator("scatter", _scatter, lambda x, indices, updates: like(x), moves=True)
 
 
 # PyTorch exports an assignment to a slice as this.
@@ -198,15 +206,22 @@ def _trilu(context: Context, x: Any, k: Any = None, *, upper: int = 1) -> Any:
     require(x.ndim >= 2, f"x must have at least 2 axes, not shape {x.shape}")
     if not x.size:
         return x
-    rows, columns = (context.constant(np.arange(length)) for length in x.shape[-2:])
-    diagonal = rows[:, None] + (0 if k is None else k.reshape(()).clip(-len(rows), len(columns)))
+    rows, columns = (context.arange(length) for length in x.shape[-2:])
+    diagonal = rows[:, None] + (0 if k is None else k.reshape(()).clip(-LONGEST, LONGEST))
     return np.where(columns >= diagonal if upper else columns <= diagonal, x, np.zeros((), x.dtype))
 
 
-# PyTorch exports squeeze as a choice on a free length, which is known when the plan is made.
-@translates("If", keeps_type=False)
-def _if(context: Context, condition: Any, *_: Any, then_branch: Any, else_branch: Any) -> Any:
-    return context.branch(then_branch if condition.item() else else_branch)
+def _nonzero(mask: np.ndarray, count: int, out: np.ndarray | None = None) -> np.ndarray:
+    return np.array(np.nonzero(np.atleast_1d(mask)), np.int64)[: mask.ndim]
+
+
+_NONZERO = Operator("nonzero", _nonzero, lambda mask, count: like(mask, np.int64, (mask.ndim, count)))
+
+
+@translates("NonZero", keeps_type=False)
+def _non_zero(_: Context, x: Any) -> Any:
+    mask = x.astype(bool, copy=False)
+    return apply(_NONZERO, mask, count=mask.sum().item())
 
 
 @translates("Pad", mode=("constant", "reflect", "edge", "wrap"))

@@ -1,26 +1,50 @@
 """The table of supported operators. Each is a function from traced inputs and attributes to its outputs."""
 
 import inspect
-from collections.abc import Callable, Container, Iterator
+from collections.abc import Callable, Container, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from fastnorm.arrays.arguments import is_float
+from fastnorm.arrays.lengths import is_free
+from fastnorm.graph.trace import Trace
+from fastnorm.operand.syntax import apply
+from fastnorm.operators.reductions import CUMSUM
 
 Function = Callable[..., Any]
 _LONGEST_LIST = 1 << 16
 
 
 class Context(NamedTuple):
-    """What an operator's function may need to know besides its inputs and attributes."""
+    """What an operator's function may need besides its inputs and attributes."""
 
     opset: int
     outputs: int
-    constant: Callable[[np.ndarray], Any]
-    reserve: Callable[[int], None]  # refuses a number of bytes over the memory limit
-    unroll: Callable[[int], None]  # refuses more steps of recurrences than a plan may hold
-    branch: Callable[[Any], tuple[Any, ...]]  # gives the outputs of a graph in an attribute
+    trace: Trace
+    translate: Callable[[Any, Trace], list[Any]]  # gives the outputs of a branch, within a body's trace
+
+    def reserve(self, size: int) -> None:
+        """Refuse a number of bytes over the memory limit."""
+        graph = self.trace.graph
+        if graph.budget:
+            graph.budget.check(graph.scope.value(size))
+
+    def full(self, shape: Sequence[int], value: np.ndarray) -> Any:
+        """It takes no memory."""
+        return np.broadcast_to(self.trace.constant(np.asarray(value).reshape(())), shape)
+
+    def arange(self, count: int) -> Any:
+        self.reserve(8 * count)
+        if is_free(count):
+            return apply(CUMSUM, self.full([count], np.ones((), np.int64)), axis=0) - 1
+        return self.trace.made(np.arange(count))
+
+
+class Inline(NamedTuple):
+    """In place of outputs: the steps of this graph take the node's place."""
+
+    graph: Any
 
 
 class Translation(NamedTuple):
@@ -59,7 +83,7 @@ def translates(
 
 
 def listed(value: Any) -> list[Any]:
-    """An attribute or an input as Python's numbers; the plan is made for these very values."""
+    """An attribute or an input as Python's numbers and Lengths."""
     if value is None or isinstance(value, list):
         return value or []
     require(value.size <= _LONGEST_LIST, f"a list of {value.size} lengths or axes is not supported")

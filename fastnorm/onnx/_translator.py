@@ -1,0 +1,82 @@
+"""Takes a graph's steps through their translations, until one needs elements that only a run can give."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from fastnorm.graph.ir import blamed
+from fastnorm.graph.trace import Trace, Tracer, ValuesNeeded
+from fastnorm.onnx._file import Contents, Step
+from fastnorm.onnx.translations.table import TRANSLATIONS, Context, Inline
+
+
+class Translator:
+    def __init__(
+        self,
+        trace: Trace,
+        opset: int,
+        steps: Sequence[Step],
+        weights: Mapping[str, np.ndarray],
+        values: dict[str, Tracer],
+    ) -> None:
+        self._trace, self._opset = trace, opset
+        self.weights, self.values = dict(weights), values
+        self._waiting = list(reversed(steps))
+
+    @property
+    def remaining(self) -> list[Step]:
+        return self._waiting[::-1]
+
+    def value(self, name: str) -> Tracer:
+        if name not in self.values:
+            self.values[name] = self._trace.constant(self.weights[name])
+        return self.values[name]
+
+    def translate(self) -> None:
+        """After ValuesNeeded, the step that raised it is the first that remains."""
+        while self._waiting:
+            step = self._waiting[-1]
+            origin = self._trace.graph.origin = f"{step.operator} node {step.name!r}"
+            try:
+                self._take(step)
+            except ValuesNeeded:
+                raise
+            except (ValueError, TypeError, LookupError, ArithmeticError, AttributeError) as error:
+                raise blamed(origin, error) from error
+            self._trace.answers.clear()
+
+    def _take(self, step: Step) -> None:
+        trace, translation = self._trace, TRANSLATIONS[step.operator]
+        inputs: list[Any] = [self.value(name) if name else None for name in step.inputs]
+        context = Context(step.opset or self._opset, len(step.outputs), trace, self._branch)
+        made = translation.function(context, *inputs, **step.attributes)
+        results = made.graph.outputs if isinstance(made, Inline) else made if isinstance(made, tuple) else [made]
+        if len(results) < len(step.outputs):
+            raise ValueError(f"it makes {len(results)} outputs, not {len(step.outputs)}")
+        self._waiting.pop()
+        if isinstance(made, Inline):
+            self._inline(step, made.graph)
+            return
+        for place, (name, result) in enumerate(zip(step.outputs, results)):
+            result = result if isinstance(result, Tracer) else trace.made(result)
+            if translation.keeps_type and not place:
+                result = result.astype(inputs[0].dtype, copy=False)
+            if result.value.data is None or 0 in result.value.data.strides:
+                context.reserve(result.value.like.nbytes)
+            self.values[name] = result
+
+    def _inline(self, step: Step, branch: Contents) -> None:
+        for name in branch.weights:
+            self.values.pop(name, None)
+        self.weights |= branch.weights
+        renames = [Step("Identity", step.name, [a], [b], {}) for a, b in zip(branch.outputs, step.outputs)]
+        self._waiting += reversed([*branch.steps, *renames])
+
+    def _branch(self, branch: Contents, trace: Trace) -> list[Tracer]:
+        values = {name: Tracer(trace, trace.value_of(self.value(name))) for name in branch.inputs}
+        inner = Translator(trace, self._opset, branch.steps, branch.weights, values)
+        inner.translate()
+        return list(map(inner.value, branch.outputs))

@@ -1,0 +1,39 @@
+"""If, as a step with two bodies where it can be one."""
+
+from typing import Any
+
+from fastnorm.arrays.lengths import same
+from fastnorm.onnx.translations.table import Context, Inline, require, translates, widened
+from fastnorm.operand.syntax import apply
+from fastnorm.operators.control import IF
+
+
+def _as_step(context: Context, condition: Any, branches: tuple[Any, Any]) -> tuple[Any, ...]:
+    dtypes = []
+
+    def body_of(branch: Any) -> Any:
+        def results(trace: Any) -> list[Any]:
+            outputs = context.translate(branch, trace)
+            dtypes.append([one.dtype for one in outputs])
+            return list(map(widened, outputs))
+
+        return context.trace.body(results)
+
+    (first, first_reads), (second, second_reads) = map(body_of, branches)
+    require(dtypes[0] == dtypes[1], "the branches' types differ")
+    for a, b in zip(first.outputs, second.outputs):
+        require(len(a.shape) == len(b.shape) and all(map(same, a.shape, b.shape)), "their shapes differ")
+    inputs = condition.astype(bool, copy=False).reshape(()), *first_reads, *second_reads
+    made = apply(IF, *inputs, bodies=(first, second), split=len(first_reads))
+    return tuple(one.astype(dtype, copy=False) for one, dtype in zip(made, dtypes[0]))
+
+
+@translates("If", keeps_type=False)
+def _if(context: Context, condition: Any, *_: Any, then_branch: Any, else_branch: Any) -> Any:
+    if not context.trace.knows(condition.value):
+        try:
+            return _as_step(context, condition, (then_branch, else_branch))
+        except (ValueError, TypeError, MemoryError):
+            # The branch that is not taken may not fit these inputs. The plan then ends at the condition.
+            pass
+    return Inline(then_branch if condition.item() else else_branch)
