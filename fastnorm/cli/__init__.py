@@ -6,7 +6,8 @@ import sys
 from collections.abc import Sequence
 from pathlib import Path
 
-from fastnorm import __version__, _demo
+from fastnorm import __version__
+from fastnorm.cli import demo as demos
 from fastnorm.runtime import runtime_info
 
 _MODEL_COMMANDS = {
@@ -23,7 +24,7 @@ def _info(_: argparse.Namespace) -> None:
 
 def _on_model(arguments: argparse.Namespace) -> None:
     # Loaded only now, because the onnx package is optional.
-    getattr(importlib.import_module("fastnorm._commands"), arguments.command)(arguments)
+    getattr(importlib.import_module("fastnorm.cli.models"), arguments.command)(arguments)
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -32,7 +33,7 @@ def _parser() -> argparse.ArgumentParser:
     commands = parser.add_subparsers(required=True, metavar="COMMAND", dest="command")
     commands.add_parser("info", help="print the instruction set and threads in use").set_defaults(run=_info)
     demo = commands.add_parser("demo", help="check and time three kernels beside plain NumPy")
-    demo.set_defaults(run=lambda _: _demo.run())
+    demo.set_defaults(run=lambda _: demos.run())
     for name, purpose in _MODEL_COMMANDS.items():
         command = commands.add_parser(name, help=purpose, description=purpose)
         command.set_defaults(run=_on_model)
