@@ -58,7 +58,7 @@ def _batch_norm(
 
 @translates("InstanceNormalization")
 def _instance_norm(_: Context, x: Any, scale: Any, bias: Any, *, epsilon: float = 1e-5) -> Any:
-    return functions.instance_norm(x, scale, bias, eps=epsilon)
+    return functions.instance_norm(x, scale, bias, eps=epsilon) if x.size else x
 
 
 @translates("GroupNormalization", stash_type=_STASH_TYPES)
@@ -74,7 +74,7 @@ def _group_norm(
 ) -> Any:
     if context.opset < 21:
         scale, bias = (np.repeat(one, x.shape[1] // num_groups) for one in (scale, bias))
-    return functions.group_norm(x, num_groups, scale, bias, eps=epsilon)
+    return functions.group_norm(x, num_groups, scale, bias, eps=epsilon) if x.size else x
 
 
 def _trailing_axes(x: Any, axis: int) -> tuple[int, ...] | int:

@@ -60,6 +60,11 @@ def test_batch_norm_without_epsilon_or_channels(run, shape, epsilon, training):
     assert_within(found, np.moveaxis(expected, -1, 1).reshape(shape), 1e-5)
 
 
+@pytest.mark.parametrize("operator", ["InstanceNormalization", "GroupNormalization<num_groups=2>"])
+def test_a_norm_of_an_empty_plane(run, operator):
+    assert run(f"y = {operator}(x, s, s)", 21, x=normal((1, 2, 0)), s=normal((2,))).shape == (1, 2, 0)
+
+
 def test_pad_of_no_axes(run):
     x, nothing = normal((2, 3)), np.int64([])
     assert_same_bits(run('y = Pad(x, p, "", a)', x=x, p=nothing, a=nothing), x)
