@@ -1,0 +1,237 @@
+"""A model is prepared once, and then bound to any lengths: those of its inputs, and those that it computes."""
+
+import gc
+import pickle
+import pickletools
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import oracles
+import pytest
+from arrays import assert_same_bits, normal
+from onnx_files import model_of
+
+import fastnorm as fn
+from fastnorm.onnx import _stages
+
+
+@pytest.fixture
+def prepared(monkeypatch):
+    """The stages that have been prepared."""
+    stages, prepare = [], _stages.Stage.__init__
+
+    def counted(self, *arguments):
+        prepare(self, *arguments)
+        stages.append(self)
+
+    monkeypatch.setattr(_stages.Stage, "__init__", counted)
+    return stages
+
+
+def load(*arguments, **weights):
+    return fn.onnx.load(model_of(*arguments, **weights).SerializeToString())
+
+
+def close(found, expected):
+    assert found.shape == expected.shape and found.flags.c_contiguous
+    np.testing.assert_allclose(found, expected, 1e-4, 1e-4)
+
+
+FILTERS, UP, MATRIX = normal((16, 16, 3, 3)) / 12, normal((16, 4, 2, 2)) / 4, normal((16, 16)) / 4
+IMAGES = (
+    "(float[n, 16, h, w] x) => (float y)",
+    """
+    a = Conv<pads=[1, 1, 1, 1]>(x, filters)
+    b = HardSwish(a)
+    c = MaxPool<kernel_shape=[2, 2], strides=[2, 2]>(b)
+    d = Conv<auto_pad="SAME_UPPER", strides=[2, 2]>(c, filters)
+    size = Shape(b)
+    e = Resize<mode="linear">(d, , , size)
+    gate = GlobalAveragePool(e)
+    f = Mul(b, gate)
+    g = Add(f, e)
+    y = ConvTranspose<strides=[2, 2]>(g, up)
+    """,
+)
+
+
+def images(x):
+    a = oracles.conv2d(x, FILTERS, padding=1)
+    b = a * np.clip(a / 6 + 0.5, 0, 1)
+    c = oracles.max_pool2d(b, 2)
+    d = oracles.conv2d(np.pad(c, [(0, 0), (0, 0), *((one % 2, 1) for one in c.shape[2:])]), FILTERS, stride=2)
+    e = oracles.resize(d, b.shape[2:])
+    y = np.einsum("nchw,coij->nohiwj", b * e.mean((2, 3), keepdims=True) + e, UP)
+    return y.reshape(len(x), 4, 2 * x.shape[2], -1)
+
+
+def test_images_of_any_size_take_one_plan(prepared):
+    model = load(*IMAGES, filters=FILTERS, up=UP)
+    for batch, height, width in [(1, 12, 20), (3, 9, 31), (1, 64, 64), (2, 5, 4), (5, 33, 7)]:
+        x = normal((batch, 16, height, width))
+        close(model(x), images(x))
+    assert len(prepared) == 1 and "NumPy" not in model.explain({"x": x})
+
+
+def test_bits_do_not_follow_the_shape_that_came_first_nor_the_threads():
+    inputs = [normal((1 + size % 2, 16, size, 70 - size)) for size in range(6, 66, 5)]
+    model, other = (load(*IMAGES, filters=FILTERS, up=UP) for _ in range(2))
+    expected = list(map(model, inputs))
+    fn.set_num_threads(5)
+    with ThreadPoolExecutor(8) as pool:
+        for found, one in zip(pool.map(other, inputs[::-1] * 3), expected[::-1] * 3):
+            assert_same_bits(found, one)
+
+
+def test_a_decoder_with_a_cache_takes_one_plan(prepared):
+    model = load(
+        "(float[b, s, 16] x, float[b, 2, p, 8] past) => (float y, float keys)",
+        """
+        shape = Shape(x)
+        front = Slice(shape, zero, two)
+        heads = Concat<axis=0>(front, two, rest)
+        projected = MatMul(x, matrix)
+        split = Reshape(projected, heads)
+        q = Transpose<perm=[0, 2, 1, 3]>(split)
+        keys = Concat<axis=2>(past, q)
+        all = Shape(keys)
+        total = Gather(all, at)
+        before = Shape(past)
+        start = Gather(before, at)
+        rows = Range(start, total, step)
+        columns = Range(origin, total, step)
+        column = Unsqueeze(rows, rest)
+        seen = LessOrEqual(columns, column)
+        k = Transpose<perm=[0, 1, 3, 2]>(keys)
+        scores = MatMul(q, k)
+        masked = Where(seen, scores, low)
+        weights = Softmax(masked)
+        mixed = MatMul(weights, keys)
+        back = Transpose<perm=[0, 2, 1, 3]>(mixed)
+        y = Reshape(back, shape)
+        """,
+        **{"zero": [0], "two": [2], "rest": [-1], "at": 2, "step": 1, "origin": 0},
+        low=np.float32(-np.inf),
+        matrix=MATRIX,
+    )
+    for batch, new, old in [(1, 1, 4), (1, 1, 5), (2, 7, 1), (3, 1, 130), (1, 40, 9)]:
+        x, past = normal((batch, new, 16)), normal((batch, 2, old, 8))
+        q = (x.astype(float) @ MATRIX).reshape(batch, new, 2, 8).swapaxes(1, 2)
+        keys = np.concatenate([past, q], 2)
+        powers = np.exp(q @ keys.mT) * np.tri(new, old + new, old)
+        y, cache = model(x, past)
+        close(y, (powers / powers.sum(-1, keepdims=True) @ keys).swapaxes(1, 2).reshape(x.shape))
+        close(cache, keys)
+    assert len(prepared) == 1 and "NumPy" not in model.explain({"x": x, "past": past})
+
+
+def test_a_guard_that_fails_prepares_again_once(prepared):
+    model = load("(float[a] x, float[b] y) => (float z)", "z = Add(x, y)")
+    for a, b in [(3, 3), (4, 1), (5, 5), (1, 6), (7, 1), (1, 2), (9, 9)]:
+        close(model(normal(a), normal(b)), normal(a) + normal(b))
+    assert len(prepared) == 3
+    with pytest.raises(ValueError, match="Add node"):
+        model(normal(2), normal(3))
+
+
+def test_lengths_that_depend_on_data_bind_the_rest(prepared):
+    model = load(
+        "(float[n] x, float[n] durations) => (float y, int64 places)",
+        """
+        whole = Ceil(durations)
+        sum = ReduceSum<keepdims=0>(whole)
+        count = Cast<to=7>(sum)
+        frames = Range(origin, count, step)
+        times = Cast<to=1>(frames)
+        column = Unsqueeze(x, last)
+        y = Mul(column, times)
+        positive = Relu(x)
+        places = NonZero(positive)
+        """,
+        origin=0,
+        step=1,
+        last=[-1],
+    )
+    for length in (5, 9, 2000, 30, 31):
+        x, durations = normal(length), abs(normal(length, seed="durations"))
+        y, places = model(x, durations)
+        close(y, x[:, None] * np.arange(np.ceil(durations).sum()))
+        np.testing.assert_array_equal(places, np.nonzero(x > 0))
+    assert len(prepared) == 3
+    y, places = model(-np.ones(3, np.float32), np.zeros(3, np.float32))
+    assert y.shape == (3, 0) and places.shape == (1, 0)
+
+
+def test_a_shape_given_as_an_input_is_a_free_length(prepared):
+    model = load("(float[n] x, int64[2] shape) => (float y)", "a = Exp(x)  y = Reshape(a, shape)")
+    for rows, columns in [(2, 3), (3, 2), (6, 7), (1, 9)]:
+        x = normal(rows * columns)
+        close(model(x, np.array([rows, columns])), np.exp(x).reshape(rows, columns))
+    assert len(prepared) == 2
+
+
+def branching(otherwise):
+    return load(
+        "(float[n, 16] x) => (float y)",
+        f"""
+        total = ReduceSum<keepdims=0>(x)
+        positive = Greater(total, zero)
+        chosen = If<
+            then_branch = a () => (float r) {{ m = MatMul(x, matrix)  r = Relu(m) }},
+            else_branch = b () => (float r) {{ {otherwise} }}
+        >(positive)
+        y = Neg(chosen)
+        """,
+        zero=np.float32(0),
+        matrix=MATRIX,
+    )
+
+
+@pytest.mark.parametrize(
+    ("otherwise", "function", "stages"),
+    [
+        ("r = Identity(x)", lambda x: x, 1),
+        ("t = Tanh(x)  r = Add(t, total)", lambda x: np.tanh(x) + x.sum(), 1),
+        ("r = Concat<axis=0>(x, x)", lambda x: np.vstack([x, x]), 3),
+    ],
+)
+def test_a_branch_on_data_is_not_prepared_for_each_value(otherwise, function, stages, prepared):
+    model = branching(otherwise)
+    for rows in range(1, 9):
+        x = normal((rows, 16)) + (-1) ** rows * np.float32(2)
+        close(model(x), -(np.maximum(x @ MATRIX, 0) if x.sum() > 0 else function(x)))
+    assert len(prepared) == stages
+
+
+def test_an_lstm_is_one_body_for_any_length(prepared):
+    weight, recurrence = normal((1, 32, 5)) / 2, normal((1, 32, 8)) / 3
+    model = load("(float[t, b, 5] x) => (float y)", "y = LSTM<hidden_size=8>(x, w, r)", w=weight, r=recurrence)
+    for turns, batch in [(3, 2), (1, 1), (40000, 1), (17, 5)]:
+        x, hidden, cell, outputs = normal((turns, batch, 5)), np.zeros((batch, 8)), 0, []
+        for one in x[:200]:
+            gates = np.split(one @ weight[0].T + hidden @ recurrence[0].T, 4, 1)
+            into, out, forget = (1 / (1 + np.exp(-gate)) for gate in gates[:3])
+            cell = forget * cell + into * np.tanh(gates[3])
+            outputs.append(hidden := out * np.tanh(cell))
+        close(model(x)[:200], np.array(outputs)[:, None])
+    assert len(prepared) == 1 and len(model.explain({"x": x}).splitlines()) < 10
+
+
+def test_memory_is_flat_over_many_shapes():
+    model = load(*IMAGES, filters=FILTERS, up=UP)
+
+    def objects_after(sizes):
+        for size in sizes:
+            model(np.ones((1, 16, 4 + size % 17, 4 + size // 17), np.float32))
+        gc.collect()
+        return len(gc.get_objects())
+
+    assert objects_after(range(20)) + 20 > objects_after(range(20, 400))
+
+
+def test_a_pickle_names_no_private_path():
+    model, x = branching("r = Identity(x)"), normal((3, 16))
+    data = pickle.dumps(model)
+    assert_same_bits(pickle.loads(data)(x), model(x))
+    names = {text for _, text, _ in pickletools.genops(data) if str(text).startswith("fastnorm")}
+    assert names == {"fastnorm.onnx"}
