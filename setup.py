@@ -18,6 +18,7 @@ GENERATED = Path("build/generated")
 SUPPORT_MODULES = [f"_native/system/{name}" for name in ("_cpu", "_pool", "_team", "_launch")]
 SUPPORT_MODULES += ["jobs/_runner"]
 KERNEL_MODULES = {
+    "_elementwise": ["float32", "float64"],
     "_kernels": ["float32", "float64", "float16", "bfloat16"],
     "_convolution": ["float32", "float64", "float16", "bfloat16"],
     "_winograd": ["float32", "float16", "bfloat16"],
