@@ -8,12 +8,13 @@ from typing import Any
 import numpy as np
 
 from fastnorm._native.system._pool import empty
+from fastnorm.arrays.arguments import is_float
 from fastnorm.arrays.transitional import deliver
 from fastnorm.jobs import pointwise as _pointwise
 from fastnorm.jobs.convolver import Convolver, geometry_of
 from fastnorm.jobs.matmul import matmul
-from fastnorm.operators.base import Gradients, Hlo, Operator, placeholder
-from fastnorm.operators.elementwise import loop_types
+from fastnorm.operators.base import FULL_PRECISION, Gradients, Hlo, Operator, placeholder
+from fastnorm.operators.elementwise import loop_types, widened
 
 
 def _infer_matmul(a: np.ndarray, b: np.ndarray) -> np.ndarray:
@@ -45,6 +46,8 @@ def _matmul_gradient(
 
 def _lower_matmul(result: np.ndarray, a: Hlo, b: Hlo) -> Hlo:
     left, right = _as_matrices(a.astype(result.dtype), b.astype(result.dtype))
+    if is_float(result.dtype):
+        left, right = widened(left), widened(right)
     product = _infer_matmul(left, right)
     batch = product.shape[:-2] if right.ndim > 2 else ()
     if batch:
@@ -54,7 +57,10 @@ def _lower_matmul(result: np.ndarray, a: Hlo, b: Hlo) -> Hlo:
         f"#stablehlo.dot<lhs_batching_dimensions = {axes}, rhs_batching_dimensions = {axes}, "
         f"lhs_contracting_dimensions = [{left.ndim - 1}], rhs_contracting_dimensions = [{len(batch)}]>"
     )
-    return a.emit("dot_general", product, left, right, dot_dimension_numbers=numbers).reshape(result.shape)
+    product = a.emit(
+        "dot_general", product, left, right, dot_dimension_numbers=numbers, precision_config=FULL_PRECISION
+    )
+    return product.reshape(result.shape).astype(result.dtype)
 
 
 MATMUL = Operator(
