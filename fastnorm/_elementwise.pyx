@@ -40,7 +40,7 @@ OPERATIONS = dict(
     int_left_shift=ops.INT_LEFT_SHIFT, int_right_shift=ops.INT_RIGHT_SHIFT)
 
 
-def encode(bytes instructions, bytes constants, int views, int temporaries, bint integers, bint reads_result,
+def encode(bytes instructions, bytes constants, int views, int temporaries, bint integers, int reads,
            double cost):
     """`instructions` holds the fields of each Instruction in turn, and `constants` one lane for each."""
     cdef Py_ssize_t count = len(constants) // sizeof(real), lane
@@ -51,7 +51,7 @@ def encode(bytes instructions, bytes constants, int views, int temporaries, bint
     cdef Code* code = <Code*>(address + -address % 64)
     code.head, code.bind = Program(over_box, over_range, cost, views), bind_program
     code.constants, code.temporaries = count, temporaries
-    code.integers, code.reads_result = integers, reads_result
+    code.integers, code.reads = integers, reads
     memcpy(code.instructions, <char*>instructions, len(instructions))
     for lane in range(count * CHUNK):
         memcpy(constants_of(code) + lane, <char*>constants + lane // CHUNK * sizeof(real), sizeof(real))

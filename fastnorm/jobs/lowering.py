@@ -10,10 +10,28 @@ import numpy as np
 from fastnorm._native.system._launch import element_type
 from fastnorm.jobs.terms import BOOL, INT64, LOGIC, Term
 
-_ON_BOOLS = {"add": "bitwise_or", "maximum": "bitwise_or", "multiply": "bitwise_and", "minimum": "bitwise_and", "not_equal": "bitwise_xor"}
+_ON_BOOLS = {
+    "add": "bitwise_or",
+    "maximum": "bitwise_or",
+    "multiply": "bitwise_and",
+    "minimum": "bitwise_and",
+    "not_equal": "bitwise_xor",
+}
 _FLIPPED = {"greater": "less", "greater_equal": "less_equal"}
 # Their results need no rounding: each is one of the arguments, but for its sign, or a whole number.
-_EXACT = {"where", "maximum", "minimum", "relu", "positive", "sign", "floor", "ceil", "trunc", "rint", "constant"}
+_EXACT = {
+    "where",
+    "maximum",
+    "minimum",
+    "relu",
+    "positive",
+    "sign",
+    "floor",
+    "ceil",
+    "trunc",
+    "rint",
+    "constant",
+}
 _LARGEST_PRODUCT = 8
 
 
@@ -95,14 +113,18 @@ class Lowering:
             case "negative":
                 return make("bitwise_xor", x, constant(-0.0))
             case "absolute":
-                all_but_sign = np.array(np.iinfo(f"i{self._compute.itemsize}").max, f"i{self._compute.itemsize}")
+                all_but_sign = np.array(
+                    np.iinfo(f"i{self._compute.itemsize}").max, f"i{self._compute.itemsize}"
+                )
                 return make("bitwise_and", x, make("constant", lane=all_but_sign.tobytes()))
             case "reciprocal":
                 return make("divide_into", x, constant(1))
             case "ceil":
                 return apply("negative", make("floor", apply("negative", x)))
             case "trunc":
-                return make("bitwise_or", make("floor", apply("absolute", x)), make("bitwise_and", x, constant(-0.0)))
+                return make(
+                    "bitwise_or", make("floor", apply("absolute", x)), make("bitwise_and", x, constant(-0.0))
+                )
             case "isnan":
                 return make("not_equal", x, x)
             case "isinf" | "isfinite":
@@ -115,12 +137,18 @@ class Lowering:
 
     def _extreme(self, name: str, x: Value, y: Value) -> Value:
         """Of two zeros, NumPy gives the second."""
-        bounded, first, second = "at_least" if name == "maximum" else "at_most", self._known(x), self._known(y)
+        bounded, first, second = (
+            "at_least" if name == "maximum" else "at_most",
+            self._known(x),
+            self._known(y),
+        )
         if first is not None and not np.isnan(first):
             return self._make(bounded, y, x)
         if second and not np.isnan(second):
             return self._make(bounded, x, y)
-        return self._make("relu", x) if name == "maximum" and y is self._constant(0) else self._make(name, x, y)
+        return (
+            self._make("relu", x) if name == "maximum" and y is self._constant(0) else self._make(name, x, y)
+        )
 
     def _power(self, x: Value, y: Value) -> Value:
         exponent = self._known(y)
@@ -147,7 +175,9 @@ class Lowering:
             return self._if_less(a, b, *values[1:])
         if name == "leaky_relu":
             x = values[0]
-            return self._if_less(x, self._constant(0), self._make("multiply", x, self._constant(term.number)), x)
+            return self._if_less(
+                x, self._constant(0), self._make("multiply", x, self._constant(term.number)), x
+            )
         if name in LOGIC or (all(dtype == BOOL for dtype in dtypes) and term.dtype == BOOL):
             values = list(map(self._truth, values, dtypes))
             if name in ("logical_not", "invert"):

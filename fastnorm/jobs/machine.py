@@ -46,7 +46,10 @@ def assemble(
     A program holds addresses, so it is good in this process only.
     """
     compute = FLOAT32 if compute == BOOL else np.dtype(compute)
-    module, views = isa.elementwise[FLOAT32 if compute == FLOAT32 else FLOAT64], len(operand_dtypes) + (not epilogue)
+    module, views = (
+        isa.elementwise[FLOAT32 if compute == FLOAT32 else FLOAT64],
+        len(operand_dtypes) + (not epilogue),
+    )
     steps: dict[Value, tuple[str, tuple[Value, ...]]] = {}
     _schedule(Value("finish", (Lowering(compute).result(terms, operand_dtypes, int(not epilogue)),)), steps)
 
@@ -56,7 +59,7 @@ def assemble(
         last_read |= dict.fromkeys(arguments[arguments[0] is previous[at] :], at)
     constants = [value for value in last_read if value.lane]
     slots = {value: value.number for value in last_read if value.operation == "view"}
-    reads_result = 0 in slots.values()
+    reads = sum(1 << slot for slot in slots.values())
     slots |= {value: views + number for number, value in enumerate(constants)}
 
     code = bytearray()
@@ -66,12 +69,14 @@ def assemble(
             free = next((one for one, until in enumerate(temporaries) if until <= at), len(temporaries))
             temporaries[free : free + 1] = [last_read[value]]
             slots[value] = views + len(constants) + free
-        fields = [0, value.number, 0] if operation == "cast" else [*(slots[one] for one in others), 0, 0, 0][:3]
+        fields = (
+            [0, value.number, 0] if operation == "cast" else [*(slots[one] for one in others), 0, 0, 0][:3]
+        )
         load = module.NO_SLOT if first is previous[at] else slots[first]
         code += bytes([module.OPERATIONS[operation], load, slots.get(value, module.NO_SLOT), *fields])
     cost = sum(_COSTS.get(operation, _CHEAP) for operation, _ in steps.values()) + _CHEAP * views
     lanes = b"".join(value.lane for value in constants)
-    return module.encode(bytes(code), lanes, views, len(temporaries), compute == INT64, reads_result, cost)
+    return module.encode(bytes(code), lanes, views, len(temporaries), compute == INT64, reads, cost)
 
 
 def run_program(queue: Queue, program: np.ndarray, arrays: Sequence[Array]) -> None:

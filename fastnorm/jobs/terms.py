@@ -57,7 +57,9 @@ def _of_ufunc(name: str, argument_dtypes: Sequence[np.dtype], result_dtype: np.d
     if result != result_dtype or len(set(loop)) > 1 or not is_element_type(loop[0]):
         return None
     lanes = lanes_for(loop[0])
-    known = _ON_UINT64 if loop[0] == UINT64 else {"f": _ON_FLOATS, "i": _ON_INTEGERS, "b": _ON_BOOLS}[lanes.kind]
+    known = (
+        _ON_UINT64 if loop[0] == UINT64 else {"f": _ON_FLOATS, "i": _ON_INTEGERS, "b": _ON_BOOLS}[lanes.kind]
+    )
     return lanes if name in known else None
 
 
@@ -70,7 +72,11 @@ def compute_type(name: str, argument_dtypes: Sequence[np.dtype], result_dtype: n
         return lanes
     if name == "astype":
         source = lanes_for(argument_dtypes[0])
-        return BOOL if source == BOOL else _common_lanes((source, lanes)) or (lanes if source == INT64 else source)
+        return (
+            BOOL
+            if source == BOOL
+            else _common_lanes((source, lanes)) or (lanes if source == INT64 else source)
+        )
     if name in LOGIC:
         return _common_lanes(argument_dtypes)
     if name == "where" or name in ACTIVATIONS or name in ("erf", "expit"):

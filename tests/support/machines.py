@@ -10,7 +10,10 @@ from fastnorm.runtime import isa
 
 INTEGERS = tuple(np.dtype(f"{kind}{size}") for kind in "iu" for size in (1, 2, 4, 8))
 ELEMENT_TYPES = (np.dtype(bool), *INTEGERS, *DTYPES)
-SEED, ROUNDS = int(os.environ.get("FASTNORM_TEST_SEED", "0")), int(os.environ.get("FASTNORM_TEST_ROUNDS", "1"))
+SEED, ROUNDS = (
+    int(os.environ.get("FASTNORM_TEST_SEED", "0")),
+    int(os.environ.get("FASTNORM_TEST_ROUNDS", "1")),
+)
 SPECIAL = [0.0, -0.0, np.inf, -np.inf, np.nan, 1, -1, 0.5, -0.5, 1.5, 2.5, 2, -2, 3, -3, 1e-40, 1e-7, 3e38]
 
 
@@ -27,7 +30,11 @@ def values(rng, shape, dtype, special=False):
         small = rng.integers(max(info.min, -9), 9, shape, dtype)
         large = rng.integers(info.min, info.max, shape, dtype, endpoint=True)
         ends = rng.choice(np.array([info.min, info.max], dtype), shape)
-        return np.choose(rng.integers(3, size=shape), [small, large, ends])[...] if special else np.asarray(small)
+        return (
+            np.choose(rng.integers(3, size=shape), [small, large, ends])[...]
+            if special
+            else np.asarray(small)
+        )
     x = rng.standard_normal(shape) * 3
     with np.errstate(over="ignore"):
         return np.where(special & (rng.random(shape) < 0.3), rng.choice(SPECIAL, shape), x).astype(dtype)

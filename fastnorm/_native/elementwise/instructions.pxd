@@ -54,7 +54,8 @@ cdef struct Code:
     Program head
     Binder bind
     int constants, temporaries
-    bint integers, reads_result
+    bint integers
+    int reads  # a bit for each view
     Instruction instructions[MOST_INSTRUCTIONS]
 
 

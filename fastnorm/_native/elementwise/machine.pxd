@@ -71,7 +71,7 @@ cdef inline void run_tile(const Code* code, const Walk* walk, const Tile* tile, 
     for array in range(walk.arrays):
         if tile.rows != bench.held.rows or tile.columns != bench.held.columns:
             bench.held.data[array] = NULL
-        fetch(walk, tile, bench, array, by_rows, array > 0 or code.reads_result)
+        fetch(walk, tile, bench, array, by_rows, code.reads >> array & 1)
     bench.held.rows, bench.held.columns = tile.rows, tile.columns
     if size >= CHUNK:
         execute(code, bench.slots, bench.advances, bench.skips, tile.rows if by_rows else 1,
@@ -80,7 +80,7 @@ cdef inline void run_tile(const Code* code, const Walk* walk, const Tile* tile, 
         for array in range(walk.arrays):
             if in_place(walk, tile, array, False):
                 buffer = bench.buffers + array * bench.pitch
-                if array > 0 or code.reads_result:
+                if code.reads >> array & 1:
                     fill(buffer, CHUNK, vzero())
                     widen(buffer, <const elem*>bench.slots[array], rest)
                 bench.slots[array] = buffer
@@ -181,4 +181,4 @@ cdef inline outlined bind_program(const Call* call, Job* job) noexcept nogil:
     task.code = <const Code*>call.program
     lay_out(&task.walk, call.views, call.view_count, <const idx*>call.views.shape, task.code.integers)
     share_tiles(call, job, program_worker, max(call.program.cost, 1.0))
-    task.stream &= not task.code.reads_result
+    task.stream &= not task.code.reads & 1
