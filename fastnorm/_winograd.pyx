@@ -4,171 +4,66 @@ A thread takes a block of tiles through the input transform, one matrix product 
 in a tile, and the output transform, so the intermediate values stay in its cache. Lanes run across
 channels; a planar image is transposed a strip at a time. With dilation d, the pixels that lie d
 apart form d * d independent images, the phases.
+
+Where there are too few tiles for that, the whole team takes all of them through each stage in turn.
 """
 
-include "_native/prelude.pxi"
-include "_native/flushing.pxi"
-include "_native/activation.pxi"
-include "_native/epilogue.pxi"
-include "_native/lookahead.pxi"
-include "blas/gemm.pxi"
-include "_native/winograd_transforms.pxi"
-include "_native/winograd_filters.pxi"
+from fastnorm._native.common.counting cimport ceil_div, clamp, even_share, round_up
+from fastnorm._native.common.cutting cimport split_range
+from fastnorm._native.common.image cimport Image
+from fastnorm._native.common.lookahead cimport MOST_REGIONS, Lookahead, clear_lookahead, expect, spread_over
+from fastnorm._native.common.product cimport (
+    BLOCK_ROWS, CHUNK, MOST_TERMS, NO_TAPS, Multiply, Product, steps_of)
+from fastnorm._native.common.window cimport Window, window_of
+from fastnorm._native.conv.epilogue cimport (
+    FILTERS_VIEW, OWN_NUMBERS, WINDOW_ACROSS, WINDOW_DOWN, follow_box, set_work_each, start_convolution)
+from fastnorm._native.conv.winograd_strips cimport (
+    MOST_TILES, READ_PIXELS, STRIP_CHANNELS, STRIP_PITCH, WRITTEN_PIXELS, Run, Winograd, list_runs,
+    read_tiles, write_tiles)
+from fastnorm._native.conv.winograd_transforms cimport MOST_POINTS
+from fastnorm._native.simd.vector cimport LANES, idx, real
+from fastnorm._native.system.job cimport Call, Job, add_phase, scratch_of
+from fastnorm.blas.sgemm cimport Sgemm, multiply_with_blas
 
 cdef enum:
-    # A strip is [row][pixel][channel]: a run of tiles, one cache line of channels deep.
-    STRIP_CHANNELS = 16
-    STRIP_PIXELS = 64
-    # Whole vectors, and whole tiles of any size.
-    WRITTEN_PIXELS = 48
-    STRIP_PITCH = (STRIP_PIXELS + LANES + 1) * STRIP_CHANNELS
-    MOST_TILES = 96
-
-cdef struct Winograd:
-    Image x
-    Epilogue last
-    const real* filters
-    Sgemm sgemm  # null for the microkernel
-    int tile
-    idx pad_top, pad_left
-    idx dilation
-    idx tiles_down, tiles_across, tiles, block_tiles, blocks, splits
-    # Transformed inputs and products are both [position][tile][channel].
-    idx input_pitch, input_plane, product_plane
-    idx starts[MOST_TILES]
-    Scratch space
-
-# Tiles side by side in one row of an image, from the output (y, x) on.
-cdef struct Run:
-    idx n, y, x, tiles
-    idx first  # within the block
+    MOST_SCRATCH = 12 << 20
+    MOST_SHARED = 32 << 20
 
 
-cdef inline idx list_runs(const Winograd* job, idx first, idx count, idx most, Run* runs) noexcept nogil:
-    cdef idx done = 0, listed = 0, d = job.dilation, row, column, tiles, phase
-    while done < count:
-        row, column = (first + done) // job.tiles_across, (first + done) % job.tiles_across
-        tiles = min(count - done, job.tiles_across - column, most)
-        phase = row // job.tiles_down
-        runs[listed] = Run(phase // d // d, phase // d % d + row % job.tiles_down * job.tile * d,
-                           phase % d + column * job.tile * d, tiles, done)
-        listed += 1
-        done += tiles
-    return listed
+cdef inline idx odd_lines(idx reals) noexcept nogil:
+    """An odd number of cache lines, so that rows at this pitch spread over the cache's sets."""
+    return (ceil_div(reals, STRIP_CHANNELS) | 1) * STRIP_CHANNELS
 
 
-cdef inline void transform_column(int tile, const elem* source, idx row_step, idx top, idx bottom, idx step,
-                                  idx count, real* to) noexcept nogil:
-    """Transform one vector down the rows [top, bottom) of a tile; the other rows are padding."""
-    cdef vec values[MOST_POINTS]
-    cdef idx i
-    if likely(step == 1 and count >= LANES and bottom - top == tile + 2):
-        for i in range(tile + 2):
-            values[i] = vget(source + i * row_step, LANES)
+cdef inline idx positions_of(const Winograd* job) noexcept nogil:
+    return (job.tile + 2) * (job.tile + 2)
+
+
+cdef inline Product product_of(const Winograd* job, idx tiles, Lookahead* ahead) noexcept nogil:
+    # The largest tile magnifies rounding most, so its sums are kept short.
+    return Product(NULL, &job.starts[0], NULL, NULL, NULL, tiles, job.x.channels, 0, 0,
+                   even_share(job.x.channels, 96 if job.tile == 6 else MOST_TERMS), False, ahead, NULL)
+
+
+cdef inline void multiply_position(const Winograd* job, Product* product, idx channel, idx position,
+                                   const real* inputs, real* products) noexcept nogil:
+    """For the chunk of output channels from `channel` on."""
+    product.columns = product.pitch = round_up(min(CHUNK, job.last.out.channels - channel), LANES)
+    product.left = inputs + position * job.input_plane
+    product.right = job.filters + (channel * positions_of(job) + position * product.columns) * product.depth
+    product.result = products + position * job.product_plane
+    if job.sgemm:
+        multiply_with_blas(product, <Sgemm>job.sgemm, job.input_pitch)
     else:
-        for i in range(tile + 2):
-            values[i] = vget_spaced(source + i * row_step, step, count) if top <= i < bottom else vzero()
-    transform_input(tile, values, to, STRIP_PITCH)
+        job.multiply(product, NO_TAPS)
 
 
-cdef void transpose_strip(real* strip, idx rows, idx pixels, idx channels) noexcept nogil:
-    cdef vec square[LANES]
-    cdef idx row, x, c, i
-    cdef real* corner
-    for row in range(rows):
-        for x from 0 <= x < pixels by LANES:
-            for c from 0 <= c < channels by LANES:
-                corner = strip + row * STRIP_PITCH + x * STRIP_CHANNELS + c
-                for i in range(LANES):
-                    square[i] = vload(corner + i * STRIP_CHANNELS)
-                vtranspose(square)
-                for i in range(LANES):
-                    vstore(corner + i * STRIP_CHANNELS, square[i])
-
-
-cdef inline void transform_columns_in(int tile, const Winograd* job, const Run* tiles, idx channel,
-                                      idx channels, real* strip) noexcept nogil:
-    """Fill the strip, transformed down its columns, which neighbouring tiles share."""
-    cdef Image image = job.x
-    cdef idx left = tiles.x - job.pad_left, y = tiles.y - job.pad_top, width = tiles.tiles * tile + 2
-    cdef idx d = job.dilation, start = count_below(0, left, d, width), x, c, i
-    cdef idx pixels = count_below(image.width, left, d, width) - start
-    cdef idx top = count_below(0, y, d, tile + 2), bottom = count_below(image.height, y, d, tile + 2)
-    cdef const elem* source = address(&image, tiles.n, channel, y, left + start * d)
-    cdef real* to = strip + start * STRIP_CHANNELS
-    if image.planar:
-        # Lanes run along the row, so that each plane is read in order; the squares are turned after.
-        for c in range(round_up(channels, LANES)):
-            for x from 0 <= x < pixels by LANES:
-                transform_column(tile, source + c * image.channel_step + x * d, image.row_step * d, top,
-                                 bottom if c < channels else top, d, pixels - x,
-                                 to + (x + c % LANES) * STRIP_CHANNELS + c // LANES * LANES)
-        transpose_strip(to, tile + 2, pixels, channels)
-    else:
-        for x in range(pixels):
-            for c from 0 <= c < channels by LANES:
-                transform_column(tile, source + x * d * image.pixel_step + c, image.row_step * d, top, bottom,
-                                 1, channels - c, to + x * STRIP_CHANNELS + c)
-    for i in range(tile + 2 if pixels < width else 0):
-        fill(strip + i * STRIP_PITCH, start * STRIP_CHANNELS, vzero())
-        fill(to + i * STRIP_PITCH + pixels * STRIP_CHANNELS, (width - start - pixels) * STRIP_CHANNELS,
-             vzero())
-
-
-cdef inline void transform_strip_in(int tile, const Winograd* job, const Run* tiles, idx channel, real* strip,
-                                    real* inputs) noexcept nogil:
-    cdef vec values[MOST_POINTS]
-    cdef idx channels = min(STRIP_CHANNELS, job.x.channels - channel), count = tiles.tiles, c, t, i, j
-    cdef idx pitch = job.input_pitch, plane = job.input_plane
-    cdef real* to = inputs + tiles.first * pitch + channel
-    transform_columns_in(tile, job, tiles, channel, channels, strip)
-    for i in range(tile + 2):
-        for t in range(count):
-            for c from 0 <= c < channels by LANES:
-                for j in range(tile + 2):
-                    values[j] = vload(strip + i * STRIP_PITCH + (t * tile + j) * STRIP_CHANNELS + c)
-                transform_input(tile, values, to + i * (tile + 2) * plane + t * pitch + c, plane)
-
-
-cdef inline void transform_strip_out(int tile, real* strip, idx tiles, idx channels, const real* products,
-                                     idx pitch, idx plane) noexcept nogil:
-    cdef idx x, c, t, i
-    cdef real* column
-    for i in range(tile + 2):
-        for t in range(tiles):
-            for c from 0 <= c < channels by LANES:
-                transform_output(tile, products + i * (tile + 2) * plane + t * pitch + c, plane,
-                                 strip + i * STRIP_PITCH + t * tile * STRIP_CHANNELS + c, STRIP_CHANNELS)
-    for c from 0 <= c < channels by LANES:
-        for x in range(tiles * tile):
-            column = strip + x * STRIP_CHANNELS + c
-            transform_output(tile, column, STRIP_PITCH, column, STRIP_PITCH)
-
-
-cdef void read_tiles(const Winograd* job, const Run* tiles, idx channel, real* strip,
-                     real* inputs) noexcept nogil:
-    if job.tile == 2:
-        transform_strip_in(2, job, tiles, channel, strip, inputs)
-    elif job.tile == 4:
-        transform_strip_in(4, job, tiles, channel, strip, inputs)
-    else:
-        transform_strip_in(6, job, tiles, channel, strip, inputs)
-
-
-cdef void write_tiles(const Winograd* job, const Run* tiles, idx channel, real* strip,
-                      const real* products, idx pitch) noexcept nogil:
+cdef inline void follow_run(const Winograd* job, const Run* tiles, idx channel, idx channels) noexcept nogil:
+    """With a program, the dilation is 1."""
     cdef const Image* out = &job.last.out
-    cdef idx channels = min(STRIP_CHANNELS, out.channels - channel), d = job.dilation, i
-    products += tiles.first * pitch
-    if job.tile == 2:
-        transform_strip_out(2, strip, tiles.tiles, channels, products, pitch, job.product_plane)
-    elif job.tile == 4:
-        transform_strip_out(4, strip, tiles.tiles, channels, products, pitch, job.product_plane)
-    else:
-        transform_strip_out(6, strip, tiles.tiles, channels, products, pitch, job.product_plane)
-    for i in range(count_below(out.height, tiles.y, d, job.tile)):
-        emit(&job.last, strip + i * STRIP_PITCH, STRIP_CHANNELS, tiles.n, channel, channels, tiles.y + i * d,
-             tiles.x, count_below(out.width, tiles.x, d, tiles.tiles * job.tile), d)
+    if job.last.program:
+        follow_box(&job.last, tiles.n, channel, min(channels, out.channels - channel), tiles.y,
+                   min(job.tile, out.height - tiles.y), tiles.x, min(tiles.tiles * job.tile, out.width - tiles.x))
 
 
 cdef void expect_tiles(const Winograd* job, Lookahead* ahead, idx first, idx count,
@@ -187,90 +82,176 @@ cdef void expect_tiles(const Winograd* job, Lookahead* ahead, idx first, idx cou
         first, count = first + tiles, count - tiles
 
 
-cdef void multiply_packed(const Product* product) noexcept nogil:
-    multiply(product, NO_TAPS)
-
-
 cdef void convolve_block(const Winograd* job, idx block, idx split, real* strip) noexcept nogil:
-    cdef idx positions = (job.tile + 2) * (job.tile + 2), channels = job.x.channels
-    cdef idx first_tile = block * job.block_tiles, tiles = min(job.block_tiles, job.tiles - first_tile)
+    cdef idx positions = positions_of(job), first_tile = block * job.block_tiles
+    cdef idx tiles = min(job.block_tiles, job.tiles - first_tile), r, c, position, first, stop
     cdef real* inputs = strip + MOST_POINTS * STRIP_PITCH
     cdef real* products = inputs + positions * job.input_plane
     cdef Run runs[MOST_TILES]
     cdef Lookahead ahead
-    cdef idx run_count = list_runs(job, first_tile, tiles, (STRIP_PIXELS - 2) // job.tile, runs)
-    cdef idx r, c, position, first, stop
-    # The largest tile magnifies rounding most, so its sums are kept short.
-    cdef Product product = Product(NULL, &job.starts[0], NULL, NULL, NULL, tiles, channels, 0, 0,
-                                   even_share(channels, 96 if job.tile == 6 else 256), False, &ahead)
-    for c from 0 <= c < channels by STRIP_CHANNELS:
+    cdef idx run_count = list_runs(job, first_tile, tiles, READ_PIXELS // job.tile, runs)
+    cdef Product product = product_of(job, tiles, &ahead)
+    for c from 0 <= c < job.x.channels by STRIP_CHANNELS:
         for r in range(run_count):
             read_tiles(job, &runs[r], c, strip, inputs)
-    first, stop = split_range(job.last.out.channels, split, job.splits)
+    first, stop = split_range(job.last.out.channels, CHUNK, split, job.splits)
     run_count = list_runs(job, first_tile, tiles, WRITTEN_PIXELS // job.tile, runs)
-    clear_lookahead(&ahead)
+    clear_lookahead(&ahead, job.l2_bytes)
     expect_tiles(job, &ahead, first_tile + tiles, min(tiles, job.tiles - first_tile - tiles), False)
     if stop - first == job.last.out.channels:
         expect_tiles(job, &ahead, first_tile, tiles, True)
     spread_over(&ahead, positions * steps_of(&product, stop - first))
     while first < stop:
-        product.columns = product.pitch = round_up(min(CHUNK, stop - first), LANES)
         for position in range(positions):
-            product.left = inputs + position * job.input_plane
-            product.right = job.filters + (first * positions + position * product.columns) * channels
-            product.result = products + position * job.product_plane
-            if job.sgemm:
-                multiply_with_blas(&product, job.sgemm, job.input_pitch)
-            else:
-                multiply_packed(&product)
+            multiply_position(job, &product, first, position, inputs, products)
         for c from 0 <= c < product.columns by STRIP_CHANNELS:
             for r in range(run_count):
                 write_tiles(job, &runs[r], first + c, strip, products + c, product.columns)
+        for r in range(run_count):
+            follow_run(job, &runs[r], first, CHUNK)
         first += CHUNK
 
 
-cdef void winograd_worker(void* context, idx start, idx stop, int thread) noexcept nogil:
+cdef void block_worker(void* context, idx start, idx stop, int thread) noexcept nogil:
     cdef const Winograd* job = <Winograd*>context
     cdef idx task
     for task in range(start, stop):
         convolve_block(job, task % job.blocks, task // job.blocks, <real*>scratch_of(&job.space, thread))
 
 
-cdef inline idx odd_lines(idx reals) noexcept nogil:
-    """An odd number of cache lines, so that rows at this pitch spread over the cache's sets."""
-    return (ceil_div(reals, STRIP_CHANNELS) | 1) * STRIP_CHANNELS
+cdef inline idx strips_of(const Winograd* job, idx pixels, idx channels) noexcept nogil:
+    """How many cover all tiles, in runs of at most `pixels`."""
+    cdef idx runs = job.tiles // job.tiles_across * ceil_div(job.tiles_across, pixels // job.tile)
+    return runs * ceil_div(channels, STRIP_CHANNELS)
 
 
-def transform_filters(weight, int tile, bint for_blas):
-    """Prepare contiguous float32 weights for `convolve` with the same tile and back end."""
-    return transformed_filters(<real*>data_of(weight), len(weight), len(weight[0]), tile,
-                               CHUNK if for_blas else PANEL)
+cdef idx find_strip(const Winograd* job, idx number, idx pixels, idx channels, Run* tiles) noexcept nogil:
+    """Returns its first channel."""
+    cdef idx deep = ceil_div(channels, STRIP_CHANNELS), most = pixels // job.tile
+    cdef idx across = ceil_div(job.tiles_across, most), column = number // deep % across * most
+    cdef idx first = number // deep // across * job.tiles_across + column
+    list_runs(job, first, min(most, job.tiles_across - column), most, tiles)
+    tiles.first = first
+    return number % deep * STRIP_CHANNELS
 
 
-def convolve(x, bint planar, filters, int tile, idx block_tiles, tuple windows, size_t sgemm, out,
-             bint planar_out, bias, residual, tuple activation):
-    """`sgemm` is the address of BLAS's routine, or 0 for the microkernel."""
-    cdef Winograd job
-    cdef idx i, positions = (tile + 2) * (tile + 2)
-    job.x, job.last = image_of(x, planar), epilogue_of(out, planar_out, bias, residual, activation)
-    job.filters, job.sgemm, job.tile = <real*>aligned_data(filters), <Sgemm>sgemm, tile
-    job.pad_top, job.pad_left, job.dilation = windows[0].padding, windows[1].padding, windows[0].dilation
-    job.tiles_down = ceil_div(job.last.out.height, tile * job.dilation)
-    job.tiles_across = ceil_div(job.last.out.width, tile * job.dilation)
-    job.tiles = job.x.batch * job.dilation * job.dilation * job.tiles_down * job.tiles_across
-    job.block_tiles = min(block_tiles, MOST_TILES)
-    job.blocks = ceil_div(job.tiles, job.block_tiles)
-    cdef int team = team_for(<double>size_of(&job.last.out) * (4 + job.x.channels / 4.0))
-    job.splits = splits_for(job.last.out.channels, job.blocks, team)
-    job.input_pitch = round_up(job.x.channels, STRIP_CHANNELS)
-    if job.input_pitch % 256 == 0:
-        job.input_pitch += STRIP_CHANNELS
-    job.input_plane = odd_lines(job.block_tiles * job.input_pitch)
-    job.product_plane = odd_lines((job.block_tiles + 1) * min(CHUNK, round_up(job.last.out.channels, LANES)))
-    for i in range(job.block_tiles):
-        job.starts[i] = i * job.input_pitch
-    _memory = reserve(
-        &job.space,
-        (MOST_POINTS * STRIP_PITCH + positions * (job.input_plane + job.product_plane)) * sizeof(real), team)
-    with nogil:
-        run_flushing(winograd_worker, &job, job.blocks * job.splits, 1, team)
+cdef inline real* shared_products(const Winograd* job, idx chunk) noexcept nogil:
+    """They lie after the transformed inputs."""
+    return <real*>job.space.shared + positions_of(job) * (job.input_plane + chunk * job.product_plane)
+
+
+cdef void input_stage(void* context, idx start, idx stop, int thread) noexcept nogil:
+    cdef const Winograd* job = <Winograd*>context
+    cdef idx task, channel
+    cdef Run tiles
+    for task in range(start, stop):
+        channel = find_strip(job, task, READ_PIXELS, job.x.channels, &tiles)
+        read_tiles(job, &tiles, channel, <real*>scratch_of(&job.space, thread), <real*>job.space.shared)
+
+
+cdef void product_stage(void* context, idx start, idx stop, int _thread) noexcept nogil:
+    cdef const Winograd* job = <Winograd*>context
+    cdef idx positions = positions_of(job), task, chunk, first, pitch
+    cdef Product product
+    for task in range(start, stop):
+        chunk, first = task // job.blocks // positions, task % job.blocks * job.block_tiles
+        pitch = round_up(min(CHUNK, job.last.out.channels - chunk * CHUNK), LANES)
+        product = product_of(job, min(job.block_tiles, job.tiles - first), NULL)
+        multiply_position(job, &product, chunk * CHUNK, task // job.blocks % positions,
+                          <real*>job.space.shared + first * job.input_pitch,
+                          shared_products(job, chunk) + first * pitch)
+
+
+cdef void output_stage(void* context, idx start, idx stop, int thread) noexcept nogil:
+    cdef const Winograd* job = <Winograd*>context
+    cdef idx outputs = job.last.out.channels, task, channel, chunk, unfollowed = 0
+    cdef Run tiles
+    for task in range(start, stop):
+        channel = find_strip(job, task, WRITTEN_PIXELS, outputs, &tiles)
+        chunk = channel // CHUNK
+        write_tiles(job, &tiles, channel, <real*>scratch_of(&job.space, thread),
+                    shared_products(job, chunk) + channel % CHUNK,
+                    round_up(min(CHUNK, outputs - chunk * CHUNK), LANES))
+        unfollowed += STRIP_CHANNELS
+        if unfollowed == CHUNK or channel + STRIP_CHANNELS >= outputs or task + 1 == stop:
+            follow_run(job, &tiles, channel + STRIP_CHANNELS - unfollowed, unfollowed)
+            unfollowed = 0
+
+
+cdef idx block_size(const Winograd* job, int team) noexcept nogil:
+    cdef idx channels = job.x.channels, outputs = job.last.out.channels, tiles = job.tiles
+    cdef idx tile_bytes = sizeof(real) * positions_of(job) * (channels + min(outputs, CHUNK))
+    # Half the cache, unless so few tiles would leave the products waiting for the filters.
+    cdef idx most = max(job.l2_bytes // 2 // tile_bytes // BLOCK_ROWS, 4 if channels * outputs <= 1 << 16 else 6)
+    most = clamp(min(most * BLOCK_ROWS, MOST_SCRATCH // tile_bytes), 1, MOST_TILES)
+    cdef idx blocks = ceil_div(tiles, most)
+    if blocks >= 8 * team:
+        return most
+    # A few blocks: make them equal, and as many as share out evenly. A small team splits the outputs too.
+    cdef idx splits = ceil_div(outputs, CHUNK) if team <= 2 else 1
+    if most * tile_bytes < MOST_SCRATCH // 2:
+        blocks = ceil_div(4 * tiles, 5 * most)
+    while blocks * splits % team and tiles >= (blocks + 1) * BLOCK_ROWS:
+        blocks += 1
+    return min(ceil_div(tiles, blocks), MOST_TILES)
+
+
+cdef idx splits_for(idx columns, idx blocks, int team) noexcept nogil:
+    """Into how many tasks to cut the columns, when the blocks would not share out evenly."""
+    cdef idx chunks = ceil_div(columns, CHUNK), splits, best = 1
+    cdef double cost, lowest = 0
+    for splits in range(1, min(chunks, team) + 1):
+        # Each task transforms the input again, at about a third of the cost of a chunk.
+        cost = ceil_div(blocks * splits, team) * (ceil_div(chunks, splits) + 0.3)
+        if splits == 1 or cost < lowest:
+            best, lowest = splits, cost
+    return best
+
+
+cdef idx lay_out_planes(Winograd* job, idx tiles, idx chunks) noexcept nogil:
+    """Returns the bytes that the transformed inputs and the products take."""
+    job.input_plane = odd_lines(tiles * job.input_pitch)
+    job.product_plane = odd_lines((tiles + 1) * min(CHUNK, round_up(job.last.out.channels, LANES)))
+    return positions_of(job) * (job.input_plane + chunks * job.product_plane) * sizeof(real)
+
+
+cdef void bind_convolve(const Call* call, Job* job) noexcept nogil:
+    """Its own numbers are the tile, the address of the matrix product, and that of BLAS's or 0."""
+    cdef Winograd* winograd = <Winograd*>job.arguments
+    cdef const Image* out = &winograd.last.out
+    cdef Window down = window_of(call.numbers + WINDOW_DOWN), across = window_of(call.numbers + WINDOW_ACROSS)
+    cdef idx tile = call.numbers[OWN_NUMBERS], d = down.dilation, i
+    start_convolution(call, job, &winograd.x, &winograd.last)
+    cdef idx channels = winograd.x.channels, chunks = ceil_div(out.channels, CHUNK)
+    cdef int team = set_work_each(job, call, &winograd.last, 4 + channels / 4.0)
+    winograd.filters, winograd.l2_bytes = <const real*>call.views[FILTERS_VIEW].data, call.l2_bytes
+    winograd.multiply, winograd.sgemm = <Multiply>call.numbers[OWN_NUMBERS + 1], call.numbers[OWN_NUMBERS + 2]
+    winograd.tile, winograd.dilation = tile, d
+    winograd.pad_top, winograd.pad_left = down.padding, across.padding
+    winograd.tiles_down, winograd.tiles_across = ceil_div(out.height, tile * d), ceil_div(out.width, tile * d)
+    cdef idx tiles = out.batch * d * d * winograd.tiles_down * winograd.tiles_across
+    winograd.tiles, winograd.input_pitch = tiles, round_up(channels, STRIP_CHANNELS)
+    if winograd.input_pitch % 256 == 0:
+        winograd.input_pitch += STRIP_CHANNELS
+    job.thread_bytes = MOST_POINTS * STRIP_PITCH * sizeof(real)
+    # BLAS may round differently for another block size, and the bits must not follow the threads.
+    if (team > 2 and not winograd.sgemm and tiles < team * (12 if channels * out.channels <= 1 << 14 else 24)
+            and lay_out_planes(winograd, tiles, chunks) <= MOST_SHARED):
+        # A product of an odd number of rows writes one more, so only the last block may have one.
+        winograd.block_tiles = round_up(even_share(tiles, MOST_TILES), BLOCK_ROWS)
+        winograd.blocks = ceil_div(tiles, winograd.block_tiles)
+        job.shared_bytes = lay_out_planes(winograd, tiles, chunks)
+        add_phase(job, input_stage, strips_of(winograd, READ_PIXELS, channels), 2)
+        add_phase(job, product_stage, chunks * positions_of(winograd) * winograd.blocks, 1)
+        add_phase(job, output_stage, strips_of(winograd, WRITTEN_PIXELS, out.channels), 2)
+    else:
+        winograd.block_tiles = block_size(winograd, 2 if winograd.sgemm else team)
+        winograd.blocks = ceil_div(tiles, winograd.block_tiles)
+        winograd.splits = splits_for(out.channels, winograd.blocks, team)
+        job.thread_bytes += lay_out_planes(winograd, winograd.block_tiles, 1)
+        add_phase(job, block_worker, winograd.blocks * winograd.splits, 1)
+    for i in range(winograd.block_tiles):
+        winograd.starts[i] = i * winograd.input_pitch
+
+
+convolve = <size_t>bind_convolve

@@ -3,6 +3,16 @@
 # A vector walks down a planar image, or along a channels-last one. At each step it loads three
 # inputs from across its path, and adds them to the three outputs that they touch.
 
+from fastnorm._native.common.activation cimport Activation, activate
+from fastnorm._native.common.counting cimport ceil_div, clamp, count_below
+from fastnorm._native.common.image cimport Image, address, size_of
+from fastnorm._native.common.window cimport Window, origin, taps_inside
+from fastnorm._native.conv.depthwise cimport Depthwise, add_depthwise_phase, start_depthwise
+from fastnorm._native.conv.epilogue cimport residual_at, set_work_each
+from fastnorm._native.simd.vector cimport (
+    LANES, elem, idx, likely, vec, vfma, vget, vget_lanes, vload_some, vput, vsplat)
+from fastnorm._native.system.job cimport GRAIN, Call, Job, outlined
+
 cdef enum:
     # Rows of a plane walked at once, few enough to be in the first cache for the next vector.
     WALK_ROWS = 64
@@ -59,7 +69,7 @@ cdef inline void set_path(Walk* walk, const Window* window, idx first, idx outpu
     walk.stop = count_below(length, origin(window, first), window.dilation, walk.outputs + 2)
 
 
-cdef void walk_planes(void* context, idx start, idx stop, int _thread) noexcept nogil:
+cdef inline outlined walk_planes(void* context, idx start, idx stop, int _thread) noexcept nogil:
     cdef Depthwise job = (<Depthwise*>context)[0]
     cdef const Image* out = &job.last.out
     cdef idx d = job.down.dilation, task, n, channel, top, bottom, y, x, j
@@ -85,7 +95,7 @@ cdef void walk_planes(void* context, idx start, idx stop, int _thread) noexcept 
                 take_walk(&walk, weights, vsplat(job.last.bias[channel]), job.last.activation)
 
 
-cdef void walk_pixel_rows(void* context, idx start, idx stop, int _thread) noexcept nogil:
+cdef inline outlined walk_pixel_rows(void* context, idx start, idx stop, int _thread) noexcept nogil:
     cdef Depthwise job = (<Depthwise*>context)[0]
     cdef const Image* out = &job.last.out
     cdef idx d = job.across.dilation, row, n, y, x, c, j, top, bottom
@@ -109,11 +119,12 @@ cdef void walk_pixel_rows(void* context, idx start, idx stop, int _thread) noexc
                 take_walk(&walk, weights, vload_some(job.last.bias + c, walk.lanes), job.last.activation)
 
 
-cdef convolve_depthwise_3x3(Depthwise* job):
-    cdef const Image* out = &job.last.out
-    cdef int team = team_for(2.0 * size_of(out))
-    job.blocks_down = ceil_div(out.height, WALK_ROWS)
-    cdef idx tasks = out.batch * (out.channels * job.blocks_down if out.planar else out.height)
-    cdef Worker worker = walk_planes if out.planar else walk_pixel_rows
-    with nogil:
-        run_flushing(worker, job, tasks, GRAIN * tasks // size_of(out), team)
+cdef inline outlined bind_depthwise_3x3(const Call* call, Job* job) noexcept nogil:
+    cdef Depthwise* depthwise = start_depthwise(call, job)
+    cdef const Image* out = &depthwise.last.out
+    set_work_each(job, call, &depthwise.last, 2)
+    depthwise.block_rows, depthwise.blocks_down = WALK_ROWS, ceil_div(out.height, WALK_ROWS)
+    depthwise.task_pixels = out.width
+    cdef idx tasks = out.batch * (out.channels * depthwise.blocks_down if out.planar else out.height)
+    add_depthwise_phase(job, walk_planes if out.planar else walk_pixel_rows, tasks,
+                        GRAIN * tasks // size_of(out))

@@ -1,19 +1,36 @@
 # Convolution of each channel with its own filter. Lanes run along the row or across the channels.
 
+from fastnorm._native.common.activation cimport Activation
+from fastnorm._native.common.counting cimport ceil_div, even_share, round_up
+from fastnorm._native.common.image cimport Image, address, next_pixel, size_of
+from fastnorm._native.common.rows cimport fill
+from fastnorm._native.common.window cimport Window, origin, taps_inside, window_of
+from fastnorm._native.conv.epilogue cimport (
+    FILTERS_VIEW, WINDOW_ACROSS, WINDOW_DOWN, Epilogue, finish, follow_box, follow_pixels, follow_rows,
+    residual_at, set_work_each, start_convolution)
+from fastnorm._native.conv.patch cimport Patch, add_tap_list, copy_patch, plan_patch
+from fastnorm._native.simd.vector cimport (
+    LANES, elem, idx, real, vec, vfma, vget, vload_some, vload_strided, vsplat, vzero)
+from fastnorm._native.system.job cimport GRAIN, Call, Job, Scratch, Worker, add_phase, outlined, scratch_of
+
 cdef enum:
     # Independent sums, to hide the latency of the multiply-add.
     CHAINS = 4
     PLANE_PATCH = 4096
+    # Outputs that a program follows at a time.
+    PIECE = 4096
 
 cdef struct Depthwise:
+    Scratch space
+    Patch patch
     Image x
     Epilogue last
     Window down, across
     const real* filters  # planar: [channel][tap]; otherwise [tap][channel]
-    Patch patch
-    const idx* taps
-    idx blocks_down, blocks_across
-    Scratch space
+    Worker worker
+    idx block_rows, blocks_down, blocks_across  # of a plane
+    idx task_pixels  # if the channels are last
+    idx piece  # in tasks
 
 
 cdef inline void convolve_plane(const Depthwise* job, const real* patch, idx step, idx n, idx channel,
@@ -24,7 +41,7 @@ cdef inline void convolve_plane(const Depthwise* job, const real* patch, idx ste
     cdef idx columns = min(job.patch.x.outputs, last.out.width - left)
     cdef idx tap_count = job.down.size * job.across.size, y, x, i, tap
     cdef const real* weights = job.filters + channel * tap_count
-    cdef const idx* taps = job.taps
+    cdef const idx* taps = <idx*>job.space.shared
     cdef const real* source[CHAINS]
     cdef elem* out[CHAINS]
     cdef const elem* residual[CHAINS]
@@ -47,7 +64,7 @@ cdef inline void convolve_plane(const Depthwise* job, const real* patch, idx ste
                     finish(out[i], residual[i], x, sums[i], columns - x, activation)
 
 
-cdef void depthwise_plane_worker(void* context, idx start, idx stop, int thread) noexcept nogil:
+cdef inline outlined depthwise_plane_worker(void* context, idx start, idx stop, int thread) noexcept nogil:
     cdef const Depthwise* job = <Depthwise*>context
     cdef real* patch = <real*>scratch_of(&job.space, thread)
     cdef idx step = job.patch.x.output_pitch, task, plane, n, channel, top, left
@@ -87,7 +104,7 @@ cdef inline void convolve_channels(const Depthwise* job, const elem* corner, con
         finish(out, residual, c + i * LANES, sums[i], count, job.last.activation)
 
 
-cdef void depthwise_pixel_worker(void* context, idx start, idx stop, int _thread) noexcept nogil:
+cdef inline outlined depthwise_pixel_worker(void* context, idx start, idx stop, int _thread) noexcept nogil:
     cdef Depthwise job = (<Depthwise*>context)[0]
     cdef idx height = job.last.out.height, width = job.last.out.width, channels = job.x.channels
     cdef idx n = start // width // height, y = start // width % height, x = start % width
@@ -115,27 +132,69 @@ cdef void depthwise_pixel_worker(void* context, idx start, idx stop, int _thread
         n, y, x = next_pixel(&job.last.out, n, y, x)
 
 
-cdef convolve_depthwise(Depthwise job):
-    cdef Image x = job.x
-    cdef Window down = job.down, across = job.across
-    cdef idx height = job.last.out.height, width = job.last.out.width, tap_count = down.size * across.size
-    cdef int team = team_for(<double>size_of(&job.last.out) * (1 + tap_count / 4.0))
-    if not x.planar:
-        with nogil:
-            run_flushing(depthwise_pixel_worker, &job, x.batch * height * width, GRAIN // x.channels, team)
+cdef inline idx first_row(const Depthwise* job, idx task) noexcept nogil:
+    return task // job.blocks_down * job.last.out.height + task % job.blocks_down * job.block_rows
+
+
+cdef inline outlined followed_worker(void* context, idx start, idx stop, int thread) noexcept nogil:
+    """Takes turns between the Job's own worker and its program."""
+    cdef const Depthwise* job = <Depthwise*>context
+    cdef const Image* out = &job.last.out
+    cdef idx end, row, left
+    while start < stop:
+        end = min(start + job.piece, stop)
+        job.worker(context, start, end, thread)
+        if not out.planar:
+            follow_pixels(&job.last, 0, out.channels, start * job.task_pixels, end * job.task_pixels)
+        elif job.blocks_across == 1:
+            follow_rows(&job.last, first_row(job, start), first_row(job, end))
+        else:
+            row, left = first_row(job, start // job.blocks_across), start % job.blocks_across * job.patch.x.outputs
+            follow_box(&job.last, row // out.height // out.channels, row // out.height % out.channels, 1,
+                       row % out.height, min(job.block_rows, out.height - row % out.height), left,
+                       min(job.patch.x.outputs, out.width - left))
+        start = end
+
+
+cdef inline Depthwise* start_depthwise(const Call* call, Job* job) noexcept nogil:
+    cdef Depthwise* depthwise = <Depthwise*>job.arguments
+    start_convolution(call, job, &depthwise.x, &depthwise.last)
+    depthwise.down = window_of(call.numbers + WINDOW_DOWN)
+    depthwise.across = window_of(call.numbers + WINDOW_ACROSS)
+    depthwise.filters, depthwise.blocks_across = <const real*>call.views[FILTERS_VIEW].data, 1
+    return depthwise
+
+
+cdef inline void add_depthwise_phase(Job* job, Worker worker, idx tasks, idx grain) noexcept nogil:
+    cdef Depthwise* depthwise = <Depthwise*>job.arguments
+    if depthwise.last.program:
+        depthwise.piece = 1 if depthwise.blocks_across > 1 else 1 + PIECE * tasks // size_of(&depthwise.last.out)
+        depthwise.worker, worker = worker, followed_worker
+    add_phase(job, worker, tasks, grain)
+
+
+cdef inline outlined bind_depthwise(const Call* call, Job* job) noexcept nogil:
+    cdef Depthwise* depthwise = start_depthwise(call, job)
+    cdef const Image* out = &depthwise.last.out
+    cdef Patch* patch = &depthwise.patch
+    cdef Window down = depthwise.down, across = depthwise.across
+    cdef idx height = out.height, width = out.width
+    set_work_each(job, call, &depthwise.last, 1 + down.size * across.size / 4.0)
+    if not out.planar:
+        depthwise.task_pixels = 1
+        add_depthwise_phase(job, depthwise_pixel_worker, out.batch * height * width, GRAIN // out.channels)
         return
     cdef idx columns = min(width, round_up(even_share(width, 256), LANES)), rows = min(height, 256)
-    job.patch = plan_patch(down, across, rows, columns, 1, True)
-    while job.patch.size > PLANE_PATCH and rows > 2 * CHAINS:
+    plan_patch(patch, down, across, rows, columns, 1, True)
+    while patch.size > PLANE_PATCH and rows > 2 * CHAINS:
         rows = round_up(ceil_div(rows, 2), CHAINS)
-        job.patch = plan_patch(down, across, rows, columns, 1, True)
-    if job.patch.size * sizeof(real) > 8 << 20:
-        job.patch = plan_patch(down, across, 1, min(width, LANES), 1, True)
-    job.blocks_down = ceil_div(height, job.patch.y.outputs)
-    job.blocks_across = ceil_div(width, job.patch.x.outputs)
-    taps = list_taps(&job.patch)
-    job.taps = <idx*>aligned_data(taps)
-    _memory = reserve(&job.space, job.patch.size * sizeof(real), team)
-    with nogil:
-        run_flushing(depthwise_plane_worker, &job, x.batch * x.channels * job.blocks_down * job.blocks_across,
-                     GRAIN // job.patch.size, team)
+        plan_patch(patch, down, across, rows, columns, 1, True)
+    if patch.size * sizeof(real) > 8 << 20:
+        plan_patch(patch, down, across, 1, min(width, LANES), 1, True)
+    depthwise.block_rows, depthwise.blocks_down = patch.y.outputs, ceil_div(height, patch.y.outputs)
+    depthwise.blocks_across = ceil_div(width, patch.x.outputs)
+    job.thread_bytes = patch.size * sizeof(real)
+    add_tap_list(job)
+    add_depthwise_phase(job, depthwise_plane_worker,
+                        out.batch * out.channels * depthwise.blocks_down * depthwise.blocks_across,
+                        GRAIN // patch.size)

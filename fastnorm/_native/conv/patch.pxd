@@ -1,5 +1,13 @@
 # A patch: the padded input that a block of outputs reads, copied into scratch in its own layout.
 
+from fastnorm._native.common.counting cimport even_share, round_up
+from fastnorm._native.common.image cimport Image, address
+from fastnorm._native.common.product cimport CHUNK
+from fastnorm._native.common.rows cimport fill, widen, widen_padded
+from fastnorm._native.common.window cimport Window, origin, reach
+from fastnorm._native.simd.vector cimport LANES, elem, get, idx, real, vzero
+from fastnorm._native.system.job cimport Job, Scratch, add_phase, outlined
+
 # One axis of a patch. It holds the whole span of the input or, where stride or dilation would
 # leave most of that unread, one segment for each tap.
 cdef struct PatchAxis:
@@ -14,8 +22,13 @@ cdef struct Patch:
     idx channels, channel_pitch
     idx size  # in reals, with room for whole vectors past the end
 
+# How the arguments of a Job that reads patches begin.
+cdef struct Patched:
+    Scratch space
+    Patch patch
 
-cdef PatchAxis patch_axis(Window window, idx outputs, idx pitch) noexcept nogil:
+
+cdef inline PatchAxis patch_axis(Window window, idx outputs, idx pitch) noexcept nogil:
     cdef idx span = reach(&window, outputs)
     if span <= window.size * outputs:
         return PatchAxis(window, outputs, 1, span, 1, pitch, window.stride * pitch, window.dilation * pitch)
@@ -31,15 +44,36 @@ cdef inline idx off_power_of_two(idx pitch) noexcept nogil:
     return pitch + 16 if pitch % 128 == 0 else pitch
 
 
-cdef Patch plan_patch(Window y, Window x, idx rows, idx columns, idx channels, bint planar) noexcept nogil:
-    cdef Patch patch
+cdef inline outlined plan_patch(Patch* patch, Window y, Window x, idx rows, idx columns, idx channels,
+                                bint planar) noexcept nogil:
     patch.channels = channels
     patch.x = patch_axis(x, columns, 1 if planar else off_power_of_two(channels))
     patch.y = patch_axis(y, rows, extent(&patch.x))
     patch.channel_pitch = off_power_of_two(extent(&patch.y)) if planar else 1
     patch.size = channels * patch.channel_pitch if planar else extent(&patch.y)
     patch.size = round_up(patch.size + (2 + (patch.x.output_pitch if planar else 0)) * LANES, 16)
-    return patch
+
+
+cdef inline outlined choose_patch(Patch* patch, Window down, Window across, idx height, idx width,
+                                  idx channels, bint planar, idx l2_bytes) noexcept nogil:
+    """The largest that leaves room in the cache for the filters, but not too small to repay reading them."""
+    cdef idx pixels = 192, columns
+    while pixels >= 16:
+        columns = width if width <= pixels else min(round_up(even_share(width, pixels), 16), width)
+        plan_patch(patch, down, across, even_share(height, pixels // columns), columns, channels, planar)
+        if patch.size * <idx>sizeof(real) <= (l2_bytes // 3 if pixels > 48 else 8 << 20):
+            return
+        pixels //= 2
+    plan_patch(patch, down, across, 1, 1, channels, planar)
+
+
+cdef inline idx block_capacity(const Patch* patch) noexcept nogil:
+    return round_up(patch.y.outputs * patch.x.outputs + LANES, 16)
+
+
+cdef inline idx block_bytes(const Patch* patch) noexcept nogil:
+    """For a chunk of channels of each pixel, the pixels' places, and the patch."""
+    return block_capacity(patch) * (CHUNK * sizeof(real) + sizeof(idx)) + patch.size * sizeof(real)
 
 
 cdef inline void copy_planar_row(real* to, const elem* row, idx width, const PatchAxis* axis,
@@ -72,8 +106,8 @@ cdef inline void copy_pixel_row(real* to, const elem* row, const Image* image, c
             to += axis.pitch
 
 
-cdef void copy_patch(real* to, const Patch* patch, const Image* image, idx n, idx first_channel,
-                     idx top, idx left) noexcept nogil:
+cdef inline outlined copy_patch(real* to, const Patch* patch, const Image* image, idx n, idx first_channel,
+                                idx top, idx left) noexcept nogil:
     """Copy the patch for the block of outputs at (top, left). Each store may spill into the next."""
     cdef PatchAxis rows = patch.y, columns = patch.x
     cdef idx first_y = origin(&rows.window, top), first_x = origin(&columns.window, left)
@@ -95,17 +129,22 @@ cdef void copy_patch(real* to, const Patch* patch, const Image* image, idx n, id
                 row += rows.pitch
 
 
-cdef object list_taps(const Patch* patch):
-    """Scratch that holds, for each (channel, tap), its place in the patch."""
-    memory = scratch(patch.channels * patch.y.window.size * patch.x.window.size * sizeof(idx))
-    cdef idx* taps = <idx*>aligned_data(memory)
+cdef inline outlined list_taps(void* context, idx _start, idx _stop, int _thread) noexcept nogil:
+    cdef const Patch* patch = &(<Patched*>context).patch
+    cdef idx* taps = <idx*>(<Patched*>context).space.shared
     cdef idx channel, y, x
     for channel in range(patch.channels):
         for y in range(patch.y.window.size):
             for x in range(patch.x.window.size):
                 taps[0] = channel * patch.channel_pitch + y * patch.y.tap_pitch + x * patch.x.tap_pitch
                 taps += 1
-    return memory
+
+
+cdef inline void add_tap_list(Job* job) noexcept nogil:
+    """A phase that writes, for each (channel, tap), its place in the patch into the shared scratch."""
+    cdef const Patch* patch = &(<Patched*>job.arguments).patch
+    job.shared_bytes = patch.channels * patch.y.window.size * patch.x.window.size * sizeof(idx)
+    add_phase(job, list_taps, 1, 1)
 
 
 cdef inline void list_pixels(idx* places, const Patch* patch, idx rows, idx columns) noexcept nogil:

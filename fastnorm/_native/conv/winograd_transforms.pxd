@@ -4,6 +4,9 @@
 # transform holds the coefficients of the product of (x - q) over the other finite points q; row i
 # of the output transform holds the points' i-th powers. The scale is left to the filter transform.
 
+from fastnorm._native.simd.vector cimport idx, real, vec, vfma, vload, vsplat, vstore
+from fastnorm._native.system.job cimport outlined
+
 cdef enum:
     MOST_POINTS = 8
 
@@ -81,7 +84,7 @@ cdef inline void transform_output(int tile, const real* source, idx source_pitch
         vstore(to + i * pitch, outputs[i])
 
 
-cdef void filter_matrix(int tile, double* matrix) noexcept nogil:
+cdef inline outlined filter_matrix(int tile, double* matrix) noexcept nogil:
     """Fill matrix[point][tap]: the point's powers over the product of its distances to the others."""
     cdef double points[MOST_POINTS]
     cdef double scale

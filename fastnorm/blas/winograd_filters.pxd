@@ -1,18 +1,26 @@
-# The filter transform, in float64. Its result is [chunk][position][panel][channel][output channel].
+# Winograd's filter transform, in float64. It gives [chunk][position][panel][channel][output channel].
+
+from fastnorm._native.common.counting cimport ceil_div, round_up
+from fastnorm._native.common.product cimport CHUNK, PANEL
+from fastnorm._native.conv.winograd_transforms cimport MOST_POINTS, filter_matrix
+from fastnorm._native.simd.vector cimport LANES, idx, real, vload, vnarrow, vstore, vwiden, wide
+from fastnorm._native.system.job cimport (
+    Call, Job, Scratch, View, add_phase, elements_of, outlined, scratch_of, set_work)
+from fastnorm.blas.pack cimport pack_rows
 
 cdef struct FilterJob:
+    Scratch space
     const real* weight  # [output channel][channel][3][3]
     real* filters
     idx outputs, channels, points, panel
     double matrix[MOST_POINTS * 3]
-    Scratch space
 
 
 cdef inline wide weigh(const double* row, const wide* taps, idx step) noexcept nogil:
     return taps[0] * row[0] + taps[step] * row[1] + taps[2 * step] * row[2]
 
 
-cdef void filter_worker(void* context, idx start, idx stop, int thread) noexcept nogil:
+cdef inline outlined filter_worker(void* context, idx start, idx stop, int thread) noexcept nogil:
     cdef const FilterJob* job = <FilterJob*>context
     cdef real* packed = <real*>scratch_of(&job.space, thread)
     cdef idx padded = round_up(job.outputs, LANES), points = job.points, channels = job.channels
@@ -40,15 +48,14 @@ cdef void filter_worker(void* context, idx start, idx stop, int thread) noexcept
                                vnarrow(weigh(job.matrix + 3 * j, rows, 1)))
 
 
-cdef object transformed_filters(const real* weight, idx outputs, idx channels, int tile, idx panel):
-    cdef FilterJob job
-    cdef idx size = round_up(outputs, LANES) * channels * (tile + 2) * (tile + 2)
-    cdef int team = team_for(4.0 * size)
-    filters = scratch(size * sizeof(real))
-    job.weight, job.filters = weight, <real*>aligned_data(filters)
-    job.outputs, job.channels, job.points, job.panel = outputs, channels, tile + 2, panel
-    filter_matrix(tile, job.matrix)
-    _memory = reserve(&job.space, channels * 9 * panel * sizeof(real), team)
-    with nogil:
-        run(filter_worker, &job, ceil_div(outputs, panel), 1, team)
-    return filters
+cdef inline outlined bind_transform_filters(const Call* call, Job* job) noexcept nogil:
+    """Views: the dense weight and the result. Numbers: the tile, and whether BLAS will multiply."""
+    cdef FilterJob* transform = <FilterJob*>job.arguments
+    cdef const View* weight = &call.views[0]
+    transform.weight, transform.filters = <real*>weight.data, <real*>call.views[1].data
+    transform.outputs, transform.channels = weight.shape[0], weight.shape[1]
+    transform.points, transform.panel = call.numbers[0] + 2, CHUNK if call.numbers[1] else PANEL
+    filter_matrix(call.numbers[0], transform.matrix)
+    set_work(job, call, 4.0 * elements_of(&call.views[1]))
+    job.thread_bytes = transform.channels * 9 * transform.panel * sizeof(real)
+    add_phase(job, filter_worker, ceil_div(transform.outputs, transform.panel), 1)

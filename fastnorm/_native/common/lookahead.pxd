@@ -3,6 +3,11 @@
 # The processor does not foresee a convolution's hundreds of short rows, and would otherwise wait
 # for each of them while its multipliers stand idle.
 
+from fastnorm._native.common.counting cimport ceil_div
+from fastnorm._native.common.image cimport Image, address, size_of
+from fastnorm._native.simd.vector cimport CACHE_LINE, elem, idx, prefetch_far
+from fastnorm._native.system.job cimport outlined
+
 cdef enum:
     MOST_REGIONS = 4
 
@@ -14,21 +19,23 @@ cdef struct Region:
 cdef struct Lookahead:
     Region regions[MOST_REGIONS]
     int count, current
-    idx lines, lines_per_step, row, plane, offset
+    idx cache_bytes, lines, lines_per_step, row, plane, offset
 
 
-cdef inline void clear_lookahead(Lookahead* ahead) noexcept nogil:
+cdef inline void clear_lookahead(Lookahead* ahead, idx cache_bytes) noexcept nogil:
+    ahead.cache_bytes = cache_bytes
     ahead.count = ahead.current = ahead.lines = ahead.lines_per_step = 0
     ahead.row = ahead.plane = ahead.offset = 0
 
 
-cdef void expect(Lookahead* ahead, const Image* image, idx n, idx channel, idx channels, idx top, idx rows,
-                 idx left, idx columns) noexcept nogil:
+cdef inline outlined expect(Lookahead* ahead, const Image* image, idx n, idx channel, idx channels, idx top,
+                            idx rows, idx left, idx columns) noexcept nogil:
     """Add a box of an image, unless the image is small enough to be in a cache already."""
-    cdef idx size = sizeof(elem), bottom = min(top + rows, image.height), right = min(left + columns,
-                                                                                      image.width)
+    cdef idx size = sizeof(elem), bottom = min(top + rows, image.height)
+    cdef idx right = min(left + columns, image.width)
     top, left = max(top, 0), max(left, 0)
-    if ahead.count == MOST_REGIONS or size_of(image) * size <= L2 or top >= bottom or left >= right:
+    if (ahead.count == MOST_REGIONS or size_of(image) * size <= ahead.cache_bytes or top >= bottom
+            or left >= right):
         return
     cdef Region region = Region(<const char*>address(image, n, channel, top, left), (right - left) * size,
                                 bottom - top, image.row_step * size, channels, image.channel_step * size)
@@ -48,7 +55,7 @@ cdef inline void spread_over(Lookahead* ahead, idx steps) noexcept nogil:
     ahead.lines_per_step = ceil_div(ahead.lines, steps)
 
 
-cdef void fetch_some(Lookahead* ahead) noexcept nogil:
+cdef inline outlined fetch_some(Lookahead* ahead) noexcept nogil:
     cdef idx wanted = ahead.lines_per_step, offset = ahead.offset
     cdef const Region* region
     cdef const char* row

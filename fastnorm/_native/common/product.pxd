@@ -1,0 +1,42 @@
+# What a client of the matrix product fills in. The product itself is in blas/, and comes by its address.
+
+from fastnorm._native.common.counting cimport ceil_div
+from fastnorm._native.common.lookahead cimport Lookahead
+from fastnorm._native.simd.vector cimport LANES, REGISTERS, idx, real
+
+cdef enum:
+    # The microkernel's block of the result, which fills the vector registers.
+    BLOCK_ROWS = 6
+    BLOCK_VECTORS = REGISTERS // 8
+    PANEL = BLOCK_VECTORS * LANES
+    # The most columns in one product; a multiple of PANEL on every target.
+    CHUNK = 64
+    # Summed at a time: few enough for a panel of the right factor to stay in the first cache.
+    MOST_TERMS = 256
+
+# Row i of the left factor is at left + starts[i], and the right factor is packed. But `taps` may give
+# the place of each k in a row of the left factor, or the place of each row of the right.
+cdef enum:
+    NO_TAPS, TAPS_LEFT, TAPS_RIGHT
+
+cdef struct Product:
+    const real* left
+    const idx* starts
+    const idx* taps
+    const real* right  # [panel][k][column]; only the last panel may be narrower
+    real* result  # [row][column], with room for one more row
+    idx rows, depth
+    idx columns  # a multiple of LANES
+    idx pitch  # between the result's rows
+    idx depth_block  # terms summed at a time; fewer round less
+    bint accumulates
+    Lookahead* lookahead  # may be null
+    const real* following  # the next product's right factor; null if it lies after this one's
+
+ctypedef void (*Multiply)(const Product* product, int form) noexcept nogil
+
+
+cdef inline idx steps_of(const Product* product, idx columns) noexcept nogil:
+    """How often products of this many columns in all call the microkernel."""
+    return (ceil_div(product.rows, BLOCK_ROWS) * ceil_div(product.depth, product.depth_block)
+            * ceil_div(columns, PANEL))

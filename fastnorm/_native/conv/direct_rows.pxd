@@ -1,0 +1,94 @@
+# Direct convolution of planar images at stride 1, with the lanes along the rows.
+#
+# It needs no transposing, and wastes no lanes on few output channels. The patch is taken as one long
+# row, so the places between its rows are computed too, and dropped.
+
+from fastnorm._native.common.activation cimport Activation
+from fastnorm._native.common.counting cimport clamp, even_share, round_up
+from fastnorm._native.common.cutting cimport split_range
+from fastnorm._native.common.image cimport Image, address
+from fastnorm._native.common.lookahead cimport Lookahead
+from fastnorm._native.common.product cimport CHUNK, MOST_TERMS, PANEL, TAPS_RIGHT, Product, steps_of
+from fastnorm._native.common.window cimport Window, window_of
+from fastnorm._native.conv.direct cimport (
+    Direct, Place, add_blocks, cut_blocks, expect_around, follow_block, needs_padding, place_of, read_patch,
+    start_direct)
+from fastnorm._native.conv.epilogue cimport WINDOW_ACROSS, WINDOW_DOWN, Epilogue, finish, residual_at
+from fastnorm._native.conv.patch cimport Patch, plan_patch
+from fastnorm._native.simd.vector cimport IS_HALF, LANES, elem, idx, real, vec, vload, vsplat
+from fastnorm._native.system.job cimport Call, Job, outlined, scratch_of
+
+
+cdef inline idx flat_length(const Patch* patch, idx rows, idx columns) noexcept nogil:
+    return round_up((rows - 1) * patch.y.output_pitch + columns, LANES)
+
+
+cdef inline outlined emit_rows(const Epilogue* last, const real* block, idx pitch, idx n, idx channel,
+                               idx top, idx rows, idx left, idx columns) noexcept nogil:
+    cdef Activation activation = last.activation
+    cdef vec bias = vsplat(last.bias[channel])
+    cdef const elem* residual
+    cdef elem* out
+    cdef idx y, x
+    for y in range(rows):
+        out = address(&last.out, n, channel, top + y, left)
+        residual = residual_at(last, n, channel, top + y, left)
+        for x from 0 <= x < columns by LANES:
+            finish(out, residual, x, vload(block + y * pitch + x) + bias, columns - x, activation)
+
+
+cdef inline outlined rows_block(const Direct* job, Place at, real* products) noexcept nogil:
+    cdef const Patch* patch = &job.patch
+    cdef idx pitch = flat_length(patch, patch.y.outputs, patch.x.outputs), i, first, stop, channel
+    cdef idx starts[CHUNK]
+    cdef Lookahead ahead
+    cdef Product product = Product(
+        NULL, &starts[0], <idx*>job.space.shared, read_patch(job, at, products + (CHUNK + 1) * pitch + LANES),
+        products, 0, job.depth, flat_length(patch, at.rows, at.columns), pitch,
+        even_share(job.depth, MOST_TERMS), False, &ahead, NULL)
+    for i in range(CHUNK):
+        starts[i] = i * job.depth
+    first, stop = split_range(job.group_outputs, PANEL, at.split, job.splits)
+    product.rows = stop - first
+    expect_around(job, &ahead, at, first, stop, steps_of(&product, product.columns))
+    while first < stop:
+        channel, product.rows = at.group * job.group_outputs + first, min(CHUNK, stop - first)
+        product.left = job.filters + channel * job.depth
+        job.multiply(&product, TAPS_RIGHT)
+        for i in range(product.rows):
+            emit_rows(&job.last, products + i * pitch, patch.y.output_pitch, at.n, channel + i, at.top,
+                      at.rows, at.left, at.columns)
+        follow_block(job, at, channel, product.rows)
+        first += CHUNK
+
+
+cdef inline outlined rows_worker(void* context, idx start, idx stop, int thread) noexcept nogil:
+    cdef const Direct* job = <Direct*>context
+    cdef idx task
+    for task in range(start, stop):
+        rows_block(job, place_of(job, task), <real*>scratch_of(&job.space, thread))
+
+
+cdef inline outlined bind_direct_rows(const Call* call, Job* job) noexcept nogil:
+    cdef Window down = window_of(call.numbers + WINDOW_DOWN), across = window_of(call.numbers + WINDOW_ACROSS)
+    cdef Direct* direct = <Direct*>job.arguments
+    cdef const Image* x = &direct.x
+    cdef Patch* patch = &direct.patch
+    start_direct(call, job, down, across)
+    cdef idx channels = x.channels // direct.groups
+    cdef idx height = direct.last.out.height, width = direct.last.out.width
+    # As many as stay in the cache, but few enough that a small image still makes several blocks.
+    cdef idx pixels = min(call.l2_bytes // 4 // (channels * down.size * <idx>sizeof(real)), height * width // 12)
+    pixels = clamp(pixels // 64, 1, 16) * 64
+    cdef idx columns = min(round_up(even_share(width, pixels), 64), width)
+    plan_patch(patch, down, across, even_share(height, pixels // columns), columns, channels, True)
+    # In place, no vector may pass the end of a row, and the channels must spread over the cache's sets.
+    direct.in_place = (not IS_HALF and height == 1 and width % LANES == 0 and direct.depth == channels
+                       and not needs_padding(&down, height, x.height)
+                       and not needs_padding(&across, width, x.width)
+                       and x.channel_step * sizeof(real) % 512 != 0)
+    direct.form = TAPS_RIGHT
+    cut_blocks(direct, job.team, PANEL)
+    cdef idx pitch = flat_length(patch, patch.y.outputs, patch.x.outputs)
+    job.thread_bytes = ((CHUNK + 1) * pitch + LANES + patch.size) * sizeof(real)
+    add_blocks(job, rows_worker)

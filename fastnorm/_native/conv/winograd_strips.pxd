@@ -1,0 +1,169 @@
+# Taking runs of Winograd tiles from an image through the input transform, and back through the output's.
+
+from fastnorm._native.common.counting cimport count_below, round_up
+from fastnorm._native.common.image cimport Image, address
+from fastnorm._native.common.product cimport Multiply
+from fastnorm._native.common.rows cimport fill
+from fastnorm._native.conv.epilogue cimport Epilogue, emit
+from fastnorm._native.conv.winograd_transforms cimport MOST_POINTS, transform_input, transform_output
+from fastnorm._native.simd.vector cimport (
+    LANES, elem, idx, likely, real, vec, vget, vget_spaced, vload, vstore, vtranspose, vzero)
+from fastnorm._native.system.job cimport Scratch, outlined
+
+cdef enum:
+    # A strip is [row][pixel][channel]: a run of tiles, one cache line of channels deep.
+    STRIP_CHANNELS = 16
+    STRIP_PIXELS = 64
+    READ_PIXELS = STRIP_PIXELS - 2
+    # Whole vectors, and whole tiles of any size.
+    WRITTEN_PIXELS = 48
+    STRIP_PITCH = (STRIP_PIXELS + LANES + 1) * STRIP_CHANNELS
+    MOST_TILES = 96
+
+cdef struct Winograd:
+    Scratch space
+    Image x
+    Epilogue last
+    const real* filters
+    Multiply multiply
+    size_t sgemm  # BLAS's product, if that is to be used instead
+    idx l2_bytes
+    int tile
+    idx pad_top, pad_left
+    idx dilation
+    idx tiles_down, tiles_across, tiles, block_tiles, blocks, splits
+    # Transformed inputs and products are both [position][tile][channel].
+    idx input_pitch, input_plane, product_plane
+    idx starts[MOST_TILES]
+
+# Tiles side by side in one row of an image, from the output (y, x) on.
+cdef struct Run:
+    idx n, y, x, tiles
+    idx first  # within the block
+
+
+cdef inline idx list_runs(const Winograd* job, idx first, idx count, idx most, Run* runs) noexcept nogil:
+    cdef idx done = 0, listed = 0, d = job.dilation, row, column, tiles, phase
+    while done < count:
+        row, column = (first + done) // job.tiles_across, (first + done) % job.tiles_across
+        tiles = min(count - done, job.tiles_across - column, most)
+        phase = row // job.tiles_down
+        runs[listed] = Run(phase // d // d, phase // d % d + row % job.tiles_down * job.tile * d,
+                           phase % d + column * job.tile * d, tiles, done)
+        listed += 1
+        done += tiles
+    return listed
+
+
+cdef inline void transform_column(int tile, const elem* source, idx row_step, idx top, idx bottom, idx step,
+                                  idx count, real* to) noexcept nogil:
+    """Transform one vector down the rows [top, bottom) of a tile; the other rows are padding."""
+    cdef vec values[MOST_POINTS]
+    cdef idx i
+    if likely(step == 1 and count >= LANES and bottom - top == tile + 2):
+        for i in range(tile + 2):
+            values[i] = vget(source + i * row_step, LANES)
+    else:
+        for i in range(tile + 2):
+            values[i] = vget_spaced(source + i * row_step, step, count) if top <= i < bottom else vzero()
+    transform_input(tile, values, to, STRIP_PITCH)
+
+
+cdef inline outlined transpose_strip(real* strip, idx rows, idx pixels, idx channels) noexcept nogil:
+    cdef vec square[LANES]
+    cdef idx row, x, c, i
+    cdef real* corner
+    for row in range(rows):
+        for x from 0 <= x < pixels by LANES:
+            for c from 0 <= c < channels by LANES:
+                corner = strip + row * STRIP_PITCH + x * STRIP_CHANNELS + c
+                for i in range(LANES):
+                    square[i] = vload(corner + i * STRIP_CHANNELS)
+                vtranspose(square)
+                for i in range(LANES):
+                    vstore(corner + i * STRIP_CHANNELS, square[i])
+
+
+cdef inline void transform_columns_in(int tile, const Winograd* job, const Run* tiles, idx channel,
+                                      idx channels, real* strip) noexcept nogil:
+    """Fill the strip, transformed down its columns, which neighbouring tiles share."""
+    cdef Image image = job.x
+    cdef idx left = tiles.x - job.pad_left, y = tiles.y - job.pad_top, width = tiles.tiles * tile + 2
+    cdef idx d = job.dilation, start = count_below(0, left, d, width), x, c, i
+    cdef idx pixels = count_below(image.width, left, d, width) - start
+    cdef idx top = count_below(0, y, d, tile + 2), bottom = count_below(image.height, y, d, tile + 2)
+    cdef const elem* source = address(&image, tiles.n, channel, y, left + start * d)
+    cdef real* to = strip + start * STRIP_CHANNELS
+    if image.planar:
+        # Lanes run along the row, so that each plane is read in order; the squares are turned after.
+        for c in range(round_up(channels, LANES)):
+            for x from 0 <= x < pixels by LANES:
+                transform_column(tile, source + c * image.channel_step + x * d, image.row_step * d, top,
+                                 bottom if c < channels else top, d, pixels - x,
+                                 to + (x + c % LANES) * STRIP_CHANNELS + c // LANES * LANES)
+        transpose_strip(to, tile + 2, pixels, channels)
+    else:
+        for x in range(pixels):
+            for c from 0 <= c < channels by LANES:
+                transform_column(tile, source + x * d * image.pixel_step + c, image.row_step * d, top, bottom,
+                                 1, channels - c, to + x * STRIP_CHANNELS + c)
+    for i in range(tile + 2 if pixels < width else 0):
+        fill(strip + i * STRIP_PITCH, start * STRIP_CHANNELS, vzero())
+        fill(to + i * STRIP_PITCH + pixels * STRIP_CHANNELS, (width - start - pixels) * STRIP_CHANNELS,
+             vzero())
+
+
+cdef inline void transform_strip_in(int tile, const Winograd* job, const Run* tiles, idx channel, real* strip,
+                                    real* inputs) noexcept nogil:
+    cdef vec values[MOST_POINTS]
+    cdef idx channels = min(STRIP_CHANNELS, job.x.channels - channel), count = tiles.tiles, c, t, i, j
+    cdef idx pitch = job.input_pitch, plane = job.input_plane
+    cdef real* to = inputs + tiles.first * pitch + channel
+    transform_columns_in(tile, job, tiles, channel, channels, strip)
+    for i in range(tile + 2):
+        for t in range(count):
+            for c from 0 <= c < channels by LANES:
+                for j in range(tile + 2):
+                    values[j] = vload(strip + i * STRIP_PITCH + (t * tile + j) * STRIP_CHANNELS + c)
+                transform_input(tile, values, to + i * (tile + 2) * plane + t * pitch + c, plane)
+
+
+cdef inline void transform_strip_out(int tile, real* strip, idx tiles, idx channels, const real* products,
+                                     idx pitch, idx plane) noexcept nogil:
+    cdef idx x, c, t, i
+    cdef real* column
+    for i in range(tile + 2):
+        for t in range(tiles):
+            for c from 0 <= c < channels by LANES:
+                transform_output(tile, products + i * (tile + 2) * plane + t * pitch + c, plane,
+                                 strip + i * STRIP_PITCH + t * tile * STRIP_CHANNELS + c, STRIP_CHANNELS)
+    for c from 0 <= c < channels by LANES:
+        for x in range(tiles * tile):
+            column = strip + x * STRIP_CHANNELS + c
+            transform_output(tile, column, STRIP_PITCH, column, STRIP_PITCH)
+
+
+cdef inline outlined read_tiles(const Winograd* job, const Run* tiles, idx channel, real* strip,
+                                real* inputs) noexcept nogil:
+    if job.tile == 2:
+        transform_strip_in(2, job, tiles, channel, strip, inputs)
+    elif job.tile == 4:
+        transform_strip_in(4, job, tiles, channel, strip, inputs)
+    else:
+        transform_strip_in(6, job, tiles, channel, strip, inputs)
+
+
+cdef inline outlined write_tiles(const Winograd* job, const Run* tiles, idx channel, real* strip,
+                                 const real* products, idx pitch) noexcept nogil:
+    cdef const Image* out = &job.last.out
+    cdef idx channels = min(STRIP_CHANNELS, out.channels - channel), d = job.dilation, i
+    products += tiles.first * pitch
+    if job.tile == 2:
+        transform_strip_out(2, strip, tiles.tiles, channels, products, pitch, job.product_plane)
+    elif job.tile == 4:
+        transform_strip_out(4, strip, tiles.tiles, channels, products, pitch, job.product_plane)
+    else:
+        transform_strip_out(6, strip, tiles.tiles, channels, products, pitch, job.product_plane)
+    for i in range(count_below(out.height, tiles.y, d, job.tile)):
+        emit(&job.last, strip + i * STRIP_PITCH, STRIP_CHANNELS, tiles.n, channel, channels, tiles.y + i * d,
+             tiles.x, count_below(out.width, tiles.x, d, tiles.tiles * job.tile), d)

@@ -1,0 +1,276 @@
+# Linear layers and batched products: out = activation(left @ right + bias + residual), and then a program.
+#
+# NumPy's would do, but its BLAS threads go on spinning and halve the speed of the kernels after it.
+
+from fastnorm._native.common.activation cimport IDENTITY, Activation, activate
+from fastnorm._native.common.counting cimport ceil_div, clamp, even_share, round_up
+from fastnorm._native.common.cutting cimport Cut, Extent, refine_cut, split_range
+from fastnorm._native.common.product cimport BLOCK_ROWS, CHUNK, PANEL, Product
+from fastnorm._native.common.rows cimport fill
+from fastnorm._native.common.spans cimport over_span
+from fastnorm._native.simd.vector cimport (
+    IS_DOUBLE, LANES, elem, idx, real, vec, vload, vload_some, vput, vzero)
+from fastnorm._native.system.job cimport (
+    MOST_AXES, Call, Job, Program, Scratch, View, add_phase, outlined, scratch_of, set_work)
+from fastnorm.blas.few_rows cimport DOTS, FEW_ROWS, SUMS, Thin, sweep_lines, sweep_panels, take_dots
+from fastnorm.blas.microkernel cimport multiply_plain
+from fastnorm.blas.pack cimport copy_left, pack_right, slab_of
+
+cdef enum:
+    MOST_ROWS = 240
+    # A slab of dot products, whose terms are spread over the lanes.
+    DOT_TERMS = 2048
+    # Keeps rows of scratch out of each other's cache sets.
+    SKEW = 16
+    # Outputs that a program follows at a time.
+    FOLLOWED = 8192
+
+cdef enum:
+    LEFT, RIGHT, RESIDUAL, OUT, BIAS
+
+cdef enum:
+    BY_BLOCKS, BY_LINES, BY_DOTS
+
+cdef struct Matmul:
+    Scratch space
+    const View* views
+    const Program* program
+    const View* program_views
+    Activation activation
+    bint packed, copies_left
+    int method
+    int batch_axes  # the result's other axes, but for its last, are taken together as the rows
+    idx rows, columns, depth, slab
+    idx row_steps[OUT + 1]  # the right factor's is for k
+    idx left_step, column_step  # for k in the left factor, and for a column of the right
+    idx block_rows, blocks, splits, pitch
+    idx left_at, right_at  # where their copies lie in a thread's scratch, after the sums
+
+# A task's part of one matrix of the batch.
+cdef struct Tile:
+    real* corners[OUT + 1]
+    idx matrix, top, rows, first, columns
+
+
+cdef inline idx step_along(const View* view, int from_last) noexcept nogil:
+    """0 for an axis that is broadcast."""
+    cdef int axis = view.rank - 1 - from_last
+    return view.steps[axis] if axis >= 0 and view.shape[axis] != 1 else 0
+
+
+cdef inline void find_tile(const Matmul* job, idx task, Tile* tile) noexcept nogil:
+    cdef const View* out = &job.views[OUT]
+    cdef idx block = 0, split = 0, stop, place
+    cdef int axis, i
+    # Blocks vary fastest, so that a thread keeps to the same columns of the right factor.
+    if job.blocks * job.splits > 1:
+        block, split, task = task % job.blocks, task // job.blocks % job.splits, task // job.blocks // job.splits
+    tile.first, stop = split_range(job.columns, PANEL, split, job.splits)
+    tile.matrix, tile.top, tile.columns = task, block * job.block_rows, stop - tile.first
+    tile.rows = min(job.block_rows, job.rows - tile.top)
+    for i in range(OUT + 1):
+        tile.corners[i] = <real*>job.views[i].data + (0 if i == RIGHT else tile.top * job.row_steps[i])
+    for axis in range(job.batch_axes - 1, -1, -1):
+        place, task = task % out.shape[axis], task // out.shape[axis]
+        for i in range(OUT + 1):
+            tile.corners[i] += place * step_along(&job.views[i], out.rank - 1 - axis)
+
+
+cdef inline void clear_sums(const Matmul* job, const Tile* tile, real* sums) noexcept nogil:
+    cdef idx row
+    for row in range(tile.rows + (tile.rows == 3)):
+        fill(sums + row * job.pitch, tile.columns + (DOTS if job.method == BY_DOTS else 0), vzero())
+
+
+cdef inline outlined sum_few_rows(const Matmul* job, const Tile* tile, real* sums) noexcept nogil:
+    cdef Thin thin = Thin(NULL, NULL, sums, tile.rows, tile.columns, 0, job.row_steps[LEFT], job.left_step,
+                          job.row_steps[RIGHT], job.column_step, job.pitch)
+    cdef idx first
+    clear_sums(job, tile, sums)
+    for first from 0 <= first < job.depth by job.slab:
+        thin.left, thin.depth = tile.corners[LEFT] + first * job.left_step, min(job.slab, job.depth - first)
+        thin.right = tile.corners[RIGHT] + first * thin.right_step + tile.first * job.column_step
+        if job.copies_left:
+            copy_left(sums + job.left_at, job.slab + SKEW, thin.left, job.row_steps[LEFT], job.left_step,
+                      tile.rows, thin.depth)
+            thin.left, thin.row_step = sums + job.left_at, job.slab + SKEW
+        if job.method == BY_LINES:
+            sweep_lines(&thin)
+        else:
+            take_dots(&thin)
+
+
+cdef inline const real* packed_slab(const Matmul* job, idx first, idx column) noexcept nogil:
+    return (<const real*>job.views[RIGHT].data + first * round_up(job.columns, LANES)
+            + column * min(job.slab, job.depth - first))
+
+
+cdef inline outlined sum_blocks(const Matmul* job, const Tile* tile, real* sums) noexcept nogil:
+    cdef idx starts[MOST_ROWS]
+    cdef Product product = Product(NULL, &starts[0], NULL, sums + job.right_at, NULL, tile.rows, 0, 0, job.pitch,
+                                   job.slab, False, NULL, NULL)
+    cdef idx swept = tile.columns // (SUMS * LANES) * (SUMS * LANES) if job.packed and tile.rows == 1 else 0
+    cdef Thin thin = Thin(NULL, NULL, sums, 1, swept, 0, 0, 1, PANEL, 1, job.pitch)
+    cdef idx first, i, c
+    for i in range(tile.rows):
+        starts[i] = i * (job.slab + SKEW if job.copies_left else job.row_steps[LEFT])
+    fill(sums, swept, vzero())
+    for first from 0 <= first < job.depth by job.slab:
+        product.left, product.accumulates = tile.corners[LEFT] + first * job.left_step, first > 0
+        product.depth = min(job.slab, job.depth - first)
+        if job.copies_left:
+            copy_left(sums + job.left_at, job.slab + SKEW, product.left, job.row_steps[LEFT], job.left_step,
+                      tile.rows, product.depth)
+            product.left = sums + job.left_at
+        if swept:
+            thin.left, thin.right, thin.depth = product.left, packed_slab(job, first, tile.first), product.depth
+            sweep_panels(&thin)
+        if job.packed:
+            product.right, product.result = packed_slab(job, first, tile.first + swept), sums + swept
+            product.columns = round_up(tile.columns - swept, LANES)
+            product.following = (packed_slab(job, first + job.slab, tile.first + swept)
+                                 if first + job.slab < job.depth else NULL)
+            multiply_plain(&product)
+            continue
+        for c from 0 <= c < tile.columns by CHUNK:
+            pack_right(sums + job.right_at,
+                       tile.corners[RIGHT] + first * job.row_steps[RIGHT] + (tile.first + c) * job.column_step,
+                       job.row_steps[RIGHT], job.column_step, product.depth, min(CHUNK, tile.columns - c))
+            product.result, product.columns = sums + c, round_up(min(CHUNK, tile.columns - c), LANES)
+            multiply_plain(&product)
+
+
+cdef inline void write_rows(const Matmul* job, const Tile* tile, const real* sums, idx start, idx stop,
+                            bint plain) noexcept nogil:
+    cdef Activation activation = job.activation
+    cdef const real* bias = <real*>job.views[BIAS].data + tile.first if job.views[BIAS].data else NULL
+    cdef bint adds = job.views[RESIDUAL].data != NULL
+    cdef idx columns = tile.columns, row, c
+    cdef const real* source
+    cdef const real* residual
+    cdef real* out
+    cdef vec value
+    for row in range(start, stop):
+        source, out = sums + row * job.pitch, tile.corners[OUT] + row * job.row_steps[OUT] + tile.first
+        residual = tile.corners[RESIDUAL] + row * job.row_steps[RESIDUAL] + tile.first
+        for c from 0 <= c < columns by LANES:
+            value = vload(source + c)
+            if not plain:
+                if bias:
+                    value = value + vload_some(bias + c, columns - c)
+                if adds:
+                    value = value + vload_some(residual + c, columns - c)
+                value = activate(value, activation)
+            vput(<elem*>(out + c), value, columns - c)
+
+
+cdef inline outlined write_tile(const Matmul* job, const Tile* tile, const real* sums) noexcept nogil:
+    cdef int last = job.views[OUT].rank - 1
+    cdef idx piece = 1 + FOLLOWED // tile.columns if job.program else tile.rows, start, stop
+    cdef idx before = tile.matrix * job.rows + tile.top
+    cdef idx first[MOST_AXES]
+    cdef idx counts[MOST_AXES]
+    for start from 0 <= start < tile.rows by piece:
+        stop = min(start + piece, tile.rows)
+        if job.views[BIAS].data or job.views[RESIDUAL].data or job.activation.kind != IDENTITY:
+            write_rows(job, tile, sums, start, stop, False)
+        else:
+            write_rows(job, tile, sums, start, stop, True)
+        if job.program:
+            first[last], counts[last] = tile.first, tile.columns
+            over_span(job.program, job.program_views, first, counts, (1 << last) - 1, before + start,
+                      before + stop)
+
+
+cdef inline outlined matmul_worker(void* context, idx start, idx stop, int thread) noexcept nogil:
+    cdef const Matmul* job = <Matmul*>context
+    cdef real* sums = <real*>scratch_of(&job.space, thread)
+    cdef Tile tile
+    cdef idx task
+    for task in range(start, stop):
+        find_tile(job, task, &tile)
+        if job.method == BY_BLOCKS:
+            sum_blocks(job, &tile, sums)
+        else:
+            sum_few_rows(job, &tile, sums)
+        write_tile(job, &tile, sums)
+
+
+cdef inline idx gather_rows(Matmul* job) noexcept nogil:
+    """Take as rows every batch axis that the steps allow. Returns how many matrices that leaves."""
+    cdef const View* out = &job.views[OUT]
+    cdef idx matrices = 1
+    cdef int axis, from_last, i
+    cdef bint joins = True
+    job.rows, job.batch_axes = out.shape[out.rank - 2], 0
+    for i in range(OUT + 1):
+        job.row_steps[i] = step_along(&job.views[i], 1)
+    for axis in range(out.rank - 3, -1, -1):
+        from_last = out.rank - 1 - axis
+        if out.shape[axis] == 1:
+            continue
+        joins = joins and not step_along(&job.views[RIGHT], from_last)
+        for i in range(OUT + 1):
+            if joins and i != RIGHT and job.rows == 1:
+                job.row_steps[i] = step_along(&job.views[i], from_last)
+            elif i != RIGHT:
+                joins = joins and step_along(&job.views[i], from_last) == job.rows * job.row_steps[i]
+        if joins:
+            job.rows *= out.shape[axis]
+        else:
+            matrices, job.batch_axes = matrices * out.shape[axis], max(job.batch_axes, axis + 1)
+    return matrices
+
+
+cdef inline void cut_tiles(Matmul* job, idx matrices, int team, idx l2_bytes) noexcept nogil:
+    """A slab of a block's left factor stays in the second cache, and so do its sums."""
+    cdef bint few = job.rows <= FEW_ROWS
+    cdef idx widest = (4096 if job.rows == 1 else 1024) if few else 256 if job.packed else 128, most
+    cdef Cut cut = Cut(job.rows, 1 if job.columns <= widest else ceil_div(job.columns, widest))
+    cdef Extent extent = Extent(matrices, job.rows, job.rows if few else 2, 1, job.columns,
+                                6 if job.packed else 16, 4)
+    if job.rows > 48:
+        most = clamp(l2_bytes * 7 // 10 // ((job.slab + widest) * <idx>sizeof(real)), 48, MOST_ROWS)
+        cut.block = min(round_up(even_share(job.rows, most), BLOCK_ROWS), job.rows)
+    if team > 1:
+        refine_cut(&cut, &extent, team)
+    job.block_rows, job.splits = cut.block, cut.splits
+    job.blocks = 1 if cut.block == job.rows else ceil_div(job.rows, cut.block)
+    widest = job.columns if cut.splits == 1 else ceil_div(ceil_div(job.columns, PANEL), cut.splits) * PANEL
+    job.pitch = round_up(widest, 16) + SKEW
+
+
+cdef inline outlined bind_matmul(const Call* call, Job* job) noexcept nogil:
+    """Views: left, right, residual, out and bias; the last three have adjoining columns. Batch axes broadcast.
+
+    Numbers: the activation, and whether `right` comes from `pack_weights`. Reals: the activation's slope.
+    """
+    cdef Matmul* matmul = <Matmul*>job.arguments
+    cdef const View* left = &call.views[LEFT]
+    cdef const View* out = &call.views[OUT]
+    matmul.views, matmul.program, matmul.program_views = call.views, call.program, call.program_views
+    matmul.activation, matmul.packed = Activation(call.numbers[0], call.reals[0]), call.numbers[1]
+    cdef idx matrices = gather_rows(matmul), columns = out.shape[out.rank - 1], depth = left.shape[left.rank - 1]
+    matmul.columns, matmul.depth = columns, depth
+    matmul.left_step = step_along(left, 0) if depth > 1 else 1
+    matmul.column_step = step_along(&call.views[RIGHT], 0) if columns > 1 else 1
+    matmul.method, matmul.slab = BY_BLOCKS, slab_of(depth)
+    if matmul.rows <= FEW_ROWS and not matmul.packed:
+        if matmul.row_steps[RIGHT] == 1 and (columns == 1 or matmul.column_step != 1):
+            matmul.method, matmul.slab = BY_DOTS, min(depth, DOT_TERMS)
+        elif matmul.column_step == 1:
+            matmul.method, matmul.slab = BY_LINES, depth
+    cdef double each = 1 + (call.program.cost if call.program else 0)
+    set_work(job, call, <double>matrices * columns * ((matmul.rows + 8) * (depth / 16.0) + matmul.rows * each))
+    cut_tiles(matmul, matrices, job.team, call.l2_bytes)
+    # Rows that lie a large power of two apart would crowd into a few cache sets.
+    matmul.copies_left = matmul.method != BY_LINES and (matmul.left_step != 1 or (
+        matmul.block_rows > 48 and matmul.pitch > 128 and matmul.row_steps[LEFT] * sizeof(real) % 2048 == 0))
+    matmul.left_at = matmul.right_at = (matmul.block_rows + 1) * matmul.pitch
+    if matmul.copies_left:
+        matmul.right_at += round_up(matmul.block_rows * (matmul.slab + SKEW), 16)
+    cdef idx copied = matmul.slab * CHUNK if matmul.method == BY_BLOCKS and not matmul.packed else 0
+    job.thread_bytes = (matmul.right_at + copied) * sizeof(real)
+    # As in a convolution, for trained weights.
+    job.flushes = matmul.packed and not IS_DOUBLE
+    add_phase(job, matmul_worker, matrices * matmul.blocks * matmul.splits, 1)
