@@ -12,13 +12,13 @@ from fastnorm._native.system._pool import empty
 from fastnorm.graph import constants
 from fastnorm.graph.buffers import Buffers
 from fastnorm.graph.explain import Labels, in_bytes
-from fastnorm.graph.ir import Graph, Node, Value
+from fastnorm.graph.ir import Graph, Node, Value, blamed
 from fastnorm.graph.layouts import Layouts
 from fastnorm.graph.rewrite import rewrite
 from fastnorm.graph.rules import PASSES
 from fastnorm.graph.trace import Trace
 from fastnorm.operators.elementwise import CAST
-from fastnorm.operators.shapes import CONCATENATE, part_keys
+from fastnorm.operators.shapes import CONCATENATE, RESHAPE, TRANSPOSE, part_keys
 from fastnorm.arrays.memory import Order
 
 _NOTHING, _ARENA, _FIRST_INPUT = range(3)
@@ -32,20 +32,21 @@ class Step(NamedTuple):
     results: int | slice
     freed: list[int]
     label: str | None  # None if the step only sets memory aside
+    origin: str | None = None
 
 
 def _copy_shared_outputs(graph: Graph) -> None:
-    """No result may share memory with an argument, a constant or another result."""
+    """A result shares no memory with an argument, a constant or another result, and holds only its own."""
     roots: dict[Value, Value] = {}
     for node in graph.ordered():
-        if node.operator.is_view:
+        if node.operator in (RESHAPE, TRANSPOSE):
             roots[node.results[0]] = roots.get(node.inputs[0], node.inputs[0])
     claimed = set()
     for value in graph.end.operands:
         del value.users[graph.end]
     for place, value in enumerate(graph.outputs):
         root = roots.get(value, value)
-        if root.node is None or root in claimed:
+        if root.node is None or root.node.operator.is_view or root in claimed:
             (graph.outputs[place],) = graph.append(CAST, [value], {"dtype": value.dtype}, [value.like])
         graph.outputs[place].users[graph.end] = [place]
         claimed.add(root)
@@ -126,7 +127,7 @@ class _Builder:
         results = slice(first, others[-1] + 1) if others else first
         run = partial(operator.run, **options) if options else operator.run
         self.steps.append(
-            Step(run, list(map(self.slot, node.inputs)), out, results, [], self._labels.of(node))
+            Step(run, list(map(self.slot, node.inputs)), out, results, [], self._labels.of(node), node.origin)
         )
 
 
@@ -142,9 +143,14 @@ class Plan:
     def run(self, arrays: Sequence[np.ndarray], steps: Sequence[Step] | None = None) -> list[np.ndarray]:
         slots = self._slots.copy()
         slots[_ARENA : _FIRST_INPUT + len(arrays)] = empty((self._arena_size,), _BYTE), *arrays
-        for run, inputs, out, results, freed, _ in steps or self._steps:
+        for run, inputs, out, results, freed, _, origin in steps or self._steps:
             arguments = [slots[number] for number in inputs]
-            slots[results] = run(*arguments, out=slots[out]) if out else run(*arguments)
+            try:
+                slots[results] = run(*arguments, out=slots[out]) if out else run(*arguments)
+            except (ValueError, IndexError, ArithmeticError) as error:
+                if origin is None:
+                    raise
+                raise blamed(origin, error) from error
             for number in freed:
                 slots[number] = None
         return [slots[number] for number in self._outputs]
