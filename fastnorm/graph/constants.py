@@ -7,9 +7,9 @@ from weakref import WeakValueDictionary
 
 import numpy as np
 
-from fastnorm.operators.base import Operator, Options
 from fastnorm.arrays.arguments import is_real
 from fastnorm.arrays.memory import is_dense, memory_order
+from fastnorm.operators.base import Operator, Options
 
 _SAMPLES = 61
 _arrays: WeakValueDictionary[Hashable, np.ndarray] = WeakValueDictionary()
@@ -48,7 +48,7 @@ def laid_out_alike(array: np.ndarray) -> np.ndarray:
         strides[axis] = step + core.itemsize * (stride != adjacent)
         step, adjacent = strides[axis] * length, stride * length
     copy = np.ndarray(core.shape, core.dtype, np.empty(step, np.uint8), 0, strides)
-    copy = np.flip(copy, [axis for axis, stride in enumerate(core.strides) if stride < 0])
+    copy = np.flip(copy, tuple(axis for axis, stride in enumerate(core.strides) if stride < 0))
     copy[...] = core
     return np.broadcast_to(copy, array.shape)
 

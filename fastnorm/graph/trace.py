@@ -8,14 +8,14 @@ from typing import Any
 
 import numpy as np
 
+from fastnorm.arrays.arguments import is_real, real_array
 from fastnorm.graph import constants
 from fastnorm.graph.ir import Graph, Value
+from fastnorm.operand.numpy_functions import ORDER_AS_PAD
+from fastnorm.operand.syntax import Operand
 from fastnorm.operators.base import Operator, Options
 from fastnorm.operators.elementwise import CAST, WHERE
-from fastnorm.operators.numpy_functions import ORDER_AS_PAD
-from fastnorm.operators.operand import Operand
 from fastnorm.operators.shapes import ASSIGN, BROADCAST, GATHER, SLICE, Key
-from fastnorm.arrays.arguments import is_real, real_array
 from fastnorm.tensor.modes import modes
 from fastnorm.tensor.tensor import Tensor, fresh
 
@@ -214,6 +214,11 @@ class Tracer(Operand):
         changes = [(self, result.astype(self.dtype, copy=False))]
         while whole := changes[-1][0]._slice_of:
             changes.append((whole[0], self._apply(ASSIGN, (whole[0], changes[-1][1]), {"key": whole[1]})))
+        if self._trace.graph.exact:
+            # A write keeps the memory order, on which later sums depend. So slices are taken anew.
+            if len(changes) == 1 and operator is not ASSIGN:
+                changes = [(self, self._apply(ASSIGN, changes[0], {"key": (...,)}))]
+            changes = changes[-1:]
         # Every other view of this memory is now out of date.
         self._memory.writes += 1
         for tracer, changed in changes:
