@@ -9,7 +9,7 @@ cdef enum:
     FEW_ROWS = 4
     # Independent sums, to hide the latency of the multiply-add.
     SUMS = 8
-    DOTS = 16 if LANES > 8 else 8
+    DOTS = SUMS + LANES // 16 * SUMS  # at least a vector of them
     # Lines of the right factor that are streamed side by side.
     STREAMS = 8
 

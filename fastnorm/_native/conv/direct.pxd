@@ -166,7 +166,10 @@ cdef inline outlined cut_blocks(Direct* job, int team, idx width_multiple) noexc
     if not job.in_place:
         extent.left_cost += 16.0 * patch.size / (rows * columns * job.depth)
     refine_cut(&cut, &extent, team)
-    rows, columns = (cut.block, columns) if rows > 1 else (1, cut.block)
+    if rows > 1:
+        rows = cut.block
+    else:
+        columns = cut.block
     plan_patch(patch, patch.y.window, patch.x.window, rows, columns, patch.channels, job.x.planar)
     if job.in_place:
         read_in_place(patch, &job.x)
