@@ -216,7 +216,7 @@ cdef idx lay_out_planes(Winograd* job, idx tiles, idx chunks) noexcept nogil:
 
 
 cdef void bind_convolve(const Call* call, Job* job) noexcept nogil:
-    """Its own numbers are the tile, the address of the matrix product, and that of BLAS's or 0."""
+    """Its own numbers are the tile, the address of the matrix product, and perhaps that of BLAS's."""
     cdef Winograd* winograd = <Winograd*>job.arguments
     cdef const Image* out = &winograd.last.out
     cdef Window down = window_of(call.numbers + WINDOW_DOWN), across = window_of(call.numbers + WINDOW_ACROSS)
@@ -225,7 +225,8 @@ cdef void bind_convolve(const Call* call, Job* job) noexcept nogil:
     cdef idx channels = winograd.x.channels, chunks = ceil_div(out.channels, CHUNK)
     cdef int team = set_work_each(job, call, &winograd.last, 4 + channels / 4.0)
     winograd.filters, winograd.l2_bytes = <const real*>call.views[FILTERS_VIEW].data, call.l2_bytes
-    winograd.multiply, winograd.sgemm = <Multiply>call.numbers[OWN_NUMBERS + 1], call.numbers[OWN_NUMBERS + 2]
+    winograd.multiply = <Multiply>call.numbers[OWN_NUMBERS + 1]
+    winograd.sgemm = call.numbers[OWN_NUMBERS + 2] if call.number_count > OWN_NUMBERS + 2 else 0
     winograd.tile, winograd.dilation = tile, d
     winograd.pad_top, winograd.pad_left = down.padding, across.padding
     winograd.tiles_down, winograd.tiles_across = ceil_div(out.height, tile * d), ceil_div(out.width, tile * d)

@@ -8,21 +8,26 @@ from typing import NamedTuple
 import numpy as np
 
 from fastnorm.arrays.arguments import COMPUTE_TYPES, NO_ACTIVATION, Pair
+from fastnorm.arrays.region import broadcast_to
 from fastnorm.jobs.convolver import Convolver, Geometry
-from fastnorm.jobs.images import Destination, Window, image
-from fastnorm.jobs.queue import NOW
+from fastnorm.jobs.copies import copy
+from fastnorm.jobs.filters import Filters
+from fastnorm.jobs.images import Destination, Window, caller_axes, image, kernel_axes
+from fastnorm.jobs.machine import run_program
+from fastnorm.jobs.queue import NOW, Array, Epilogue, Queue
 from fastnorm.jobs.winograd import in_vectors
 from fastnorm.runtime import isa
 
-# Output channels in one task of filter_gradient.pxi, and the tasks that keep many threads busy.
-_CHUNK, _TASKS = 64, 16
+# Tasks of the filters' gradient that keep many threads busy.
+_TASKS = 16
+_POINT = Window(1, 1, 1, 0)
 
 
 class _Phase(NamedTuple):
     """Along one axis, every stride-th input, whose gradient is a convolution at stride 1."""
 
     inputs: slice
-    taps: list[int]
+    taps: tuple[int, None, int]  # the arguments of a slice
     first_source: int
     window: Window
     padding_after: int
@@ -30,18 +35,15 @@ class _Phase(NamedTuple):
 
 def _phases(window: Window, length: int, sources: int) -> Iterator[_Phase]:
     size, stride, dilation, padding = window
-    taps_by_phase: dict[int, list[int]] = {}
-    for tap in reversed(range(size)):
-        taps_by_phase.setdefault((tap * dilation - padding) % stride, []).append(tap)
-    for first, taps in taps_by_phase.items():
-        offset, step = (
-            (first + padding - taps[0] * dilation) // stride,
-            dilation // math.gcd(stride, dilation),
-        )
+    common = math.gcd(stride, dilation)
+    period, step = stride // common, dilation // common
+    for last in range(size - 1, max(size - 1 - period, -1), -1):
+        first, taps = (last * dilation - padding) % stride, last // period + 1
+        offset = (first + padding - last * dilation) // stride
         if first < length and offset < sources:
-            after = len(range(first, length, stride)) + (len(taps) - 1) * step + offset - sources
-            inner = Window(len(taps), 1, step if len(taps) > 1 else 1, max(-offset, 0))
-            yield _Phase(slice(first, None, stride), taps, max(offset, 0), inner, after)
+            after = (length - first + stride - 1) // stride + (taps - 1) * step + offset - sources
+            inner = Window(taps, 1, step if taps > 1 else 1, max(-offset, 0))
+            yield _Phase(slice(first, None, stride), (last, None, -period), max(offset, 0), inner, after)
 
 
 def swapped_filters(weight: np.ndarray, groups: int) -> np.ndarray:
@@ -51,31 +53,79 @@ def swapped_filters(weight: np.ndarray, groups: int) -> np.ndarray:
     return grouped.swapaxes(1, 2).reshape(groups * channels, outputs // groups, *sizes)
 
 
-class TransposedConvolver:
-    """Takes planes of the size `sources`, which a convolution makes, back to the size `plane`."""
+def _phase_filters(filters: Filters, groups: int, down: _Phase, across: _Phase) -> Filters:
+    def cut() -> Filters:
+        outputs, channels, *sizes = filters.weight.shape
+        grouped = filters.weight.reshape(groups, outputs // groups, channels, *sizes).swapaxes(1, 2)
+        shape = (groups * channels, outputs // groups, down.window.size, across.window.size)
+        return Filters(grouped[..., slice(*down.taps), slice(*across.taps)], filters.bias, shape)
 
-    def __init__(
-        self, weight: np.ndarray, bias: np.ndarray | None, geometry: Geometry, plane: Pair, sources: Pair
-    ) -> None:
-        swapped = swapped_filters(weight, geometry.groups)
-        self._shape, self._bias = (geometry.channels, *plane), bias
-        self._parts = []
-        for down, across in itertools.product(*map(_phases, geometry.windows, plane, sources)):
-            windows, after = (down.window, across.window), (down.padding_after, across.padding_after)
-            inner = Geometry(windows, after, geometry.outputs, geometry.channels, geometry.groups)
-            filters = swapped[:, :, down.taps][..., across.taps]
-            self._parts.append((down, across, Convolver("conv2d", filters, bias, inner, NO_ACTIVATION)))
-        self._covers = len(self._parts) == math.prod(window.stride for window in geometry.windows)
+    return filters.part((groups, down.taps, across.taps), cut)
 
-    def __call__(self, x: np.ndarray, out: np.ndarray | None = None) -> np.ndarray:
-        source = image(NOW, "conv2d", x, False)
-        to = Destination(NOW, "conv2d", source, (len(x), *self._shape), out, any_layout=True)
-        if not self._covers:
-            to.array[...] = 0 if self._bias is None else self._bias[:, None, None]
-        for down, across, convolver in self._parts:
-            part = source.array[:, :, down.first_source :, across.first_source :]
-            convolver(part, None, to.array[:, :, down.inputs, across.inputs])
+
+def _row_filters(filters: Filters, row: int) -> Filters:
+    """One row of the window as a 1x1 convolution, whose outputs are (column, channel)."""
+
+    def cut() -> Filters:
+        outputs, channels, _, width = filters.weight.shape
+        bias = None if filters.bias is None else broadcast_to(filters.bias, (width, channels))
+        return Filters(filters.weight[:, :, row].transpose(), bias, (width * channels, outputs, 1, 1))
+
+    return filters.part(row, cut)
+
+
+def _tiles_rows(geometry: Geometry, x: Array, results: list[Array]) -> bool:
+    """Whether the windows just cover the results, each row of a window being one run of memory."""
+    axes = zip(geometry.windows, x.shape[2:], results[0].shape[2:])
+    return (
+        geometry.groups == 1
+        and all(one[1:] == (one.size, 1, 0) and length == sources * one.size for one, sources, length in axes)
+        and all(one.shape[1] == 1 or one.strides[3] == one.shape[1] * one.strides[1] for one in results)
+    )
+
+
+def transposed_convolution(
+    queue: Queue,
+    x: Array,
+    filters: Filters,
+    geometry: Geometry,
+    plane: Pair,
+    out: Array | None = None,
+    epilogue: Epilogue | None = None,
+) -> Array:
+    """`geometry` is that of the convolution from planes of the size `plane` to `x`."""
+    source = image(queue, "conv2d", x, False)
+    x, (down, across), (batch, _, height, width) = source.array, geometry.windows, source.array.shape
+    to = Destination(queue, "conv2d", source, (batch, geometry.channels, *plane), out, any_layout=True)
+    results = [to.array, *(epilogue.operands if epilogue else ())]
+
+    def convolve(part: Filters, inner: Geometry, x: Array, pieces: list[Array]) -> None:
+        following = epilogue and epilogue._replace(operands=pieces[1:])
+        Convolver("conv2d", part, inner, NO_ACTIVATION).job(queue, x, None, pieces[0], following)
+
+    if _tiles_rows(geometry, x, results):
+        inner = Geometry((_POINT, _POINT), (0, 0), geometry.outputs, across.size * geometry.channels, 1)
+        shape = (batch, height, down.size, width, inner.outputs)
+        runs = [caller_axes(one, True).reshape(shape) for one in results]
+        for row in range(down.size):
+            convolve(_row_filters(filters, row), inner, x, [kernel_axes(one[:, :, row], True) for one in runs])
         return to.result()
+    phases = list(itertools.product(*map(_phases, geometry.windows, plane, (height, width))))
+    afterwards = None
+    if len(phases) < down.stride * across.stride:
+        copy(queue, to.array, np.zeros((), x.dtype) if filters.bias is None else filters.bias[:, None, None])
+        afterwards, epilogue = epilogue, None
+    for rows, columns in phases:
+        windows, after = (rows.window, columns.window), (rows.padding_after, columns.padding_after)
+        convolve(
+            _phase_filters(filters, geometry.groups, rows, columns),
+            Geometry(windows, after, geometry.outputs, geometry.channels, geometry.groups),
+            x[:, :, rows.first_source :, columns.first_source :],
+            [one[:, :, rows.inputs, columns.inputs] for one in results],
+        )
+    if afterwards:
+        run_program(queue, afterwards.program, results)
+    return to.result()
 
 
 def filter_gradient(grad: np.ndarray, x: np.ndarray, geometry: Geometry) -> np.ndarray:
@@ -83,13 +133,15 @@ def filter_gradient(grad: np.ndarray, x: np.ndarray, geometry: Geometry) -> np.n
     dtype, groups, (down, across) = source.array.dtype, geometry.groups, geometry.windows
     gradient = image(NOW, "conv2d", grad.astype(dtype, copy=False), False)
     outputs, depth = geometry.outputs // groups, geometry.channels // groups * down.size * across.size
-    chunks = -(-outputs // _CHUNK)
+    products = isa.products[COMPUTE_TYPES[dtype]]
+    chunks = -(-outputs // products.chunk)
     # The slabs follow the shape alone, so that the bits do not follow the threads.
     slabs = max(_TASKS // (groups * chunks), 1)
     sums = np.zeros(
-        (slabs, groups, chunks, depth + 1, min(_CHUNK, in_vectors(outputs))), COMPUTE_TYPES[dtype]
+        (slabs, groups, chunks, depth + 1, min(products.chunk, in_vectors(outputs))), COMPUTE_TYPES[dtype]
     )
     if len(x):
-        isa.convolution[dtype].filter_gradient(*source[:2], *gradient[:2], geometry.windows, sums)
+        numbers = (source.planar, gradient.planar, *down, *across, products.product)
+        NOW.launch(isa.convolution[dtype].filter_gradient, (source.array, gradient.array, sums), numbers)
     by_output = sums.sum(axis=0)[:, :, :depth].swapaxes(2, 3).reshape(groups, -1, depth)[:, :outputs]
     return by_output.reshape(geometry.outputs, -1, down.size, across.size)

@@ -1,7 +1,5 @@
-"""A convolution's options, and its filters in the forms that the kernels read."""
+"""A convolution's options, and the choice of its kernel."""
 
-from collections.abc import Callable
-from contextlib import nullcontext
 from functools import lru_cache
 from typing import Any, NamedTuple
 
@@ -26,7 +24,6 @@ from fastnorm.arrays.memory import overlaps_askew
 from fastnorm.jobs import winograd as _winograd
 from fastnorm.jobs.images import (
     Destination,
-    Image,
     Window,
     caller_shape,
     fitted,
@@ -34,9 +31,11 @@ from fastnorm.jobs.images import (
     image,
     kernel_axes,
 )
-from fastnorm.jobs.queue import NOW
+from fastnorm.jobs.queue import NOW, Array, Epilogue, Queue
+from fastnorm.arrays.lengths import nominal, same
+from fastnorm.jobs.filters import Filters, by_output, by_tap, packed, transformed
+from fastnorm.jobs.machine import run_program
 from fastnorm.runtime import isa
-from fastnorm.runtime.threads import get_num_threads
 
 # In multiply-adds for each output.
 _TRANSPOSE_COST = 12
@@ -51,14 +50,14 @@ class Geometry(NamedTuple):
 
     def output_shape(self, function: str, shape: Shape) -> Shape:
         batch, channels, height, width = shape
-        if channels != self.channels:
+        if channels != self.channels and not same(channels, self.channels):
             raise ValueError(f"{function}: x must have {self.channels} channels, not {channels}")
         (down, across), (below, right) = self.windows, self.padding_after
         rows = (height + down.padding + below - (down.size - 1) * down.dilation - 1) // down.stride + 1
         columns = (
             width + across.padding + right - (across.size - 1) * across.dilation - 1
         ) // across.stride + 1
-        if min(rows, columns, height, width) < 1:
+        if rows < 1 or columns < 1 or height < 1 or width < 1:
             raise ValueError(
                 f"{function}: x's plane of {height}x{width} must, with its padding, hold the "
                 f"{down.size}x{across.size} filter at dilation {down.dilation, across.dilation}"
@@ -74,7 +73,7 @@ def geometry_of(
             f"{function}: weight must have the 4 axes (out, in / groups, height, width), none empty, "
             f"not shape {weight_shape}"
         )
-    outputs, group_channels, *sizes = weight_shape
+    outputs, group_channels, *sizes = map(int, weight_shape)
     strides, dilations = (
         window_pair(function, "stride", stride, 1),
         window_pair(function, "dilation", dilation, 1),
@@ -96,19 +95,18 @@ def geometry_of(
 
 
 class Convolver:
-    """Runs one convolution. It borrows the weights, and prepares each form of them once."""
+    """Runs one convolution. In a plan, nominal lengths choose the kernel, so one form serves every shape."""
 
     def __init__(
         self,
         function: str,
-        weight: np.ndarray,
-        bias: np.ndarray | None,
+        filters: Filters,
         geometry: Geometry,
         activation: FusedActivation,
         algorithm: str = "auto",
         nhwc: bool = False,
     ) -> None:
-        self.function, self.weight, self.bias, self.geometry = function, weight, bias, geometry
+        self.function, self.filters, self.geometry = function, filters, geometry
         self.activation, self.algorithm, self.nhwc = activation, algorithm, nhwc
         down, across = geometry.windows
         self._suits_winograd = (
@@ -120,11 +118,11 @@ class Convolver:
         if algorithm == "winograd" and not (self._suits_winograd and down.dilation == 1):
             raise ValueError(
                 f"{function}: algorithm 'winograd' needs 3x3 filters, stride, dilation and groups of 1 and "
-                f"at most {_winograd.MOST_CHANNELS} channels, not weight {weight.shape}, stride "
+                f"at most {_winograd.MOST_CHANNELS} channels, not weight {filters.weight.shape}, stride "
                 f"{down.stride, across.stride}, dilation {down.dilation, across.dilation} and "
                 f"{geometry.groups} groups"
             )
-        self._forms: dict[tuple[Any, ...], tuple[np.ndarray, np.ndarray]] = {}
+        self._numbers = (activation[0], *down, *across)
 
     @classmethod
     def checked(
@@ -144,93 +142,87 @@ class Convolver:
         found = geometry_of(function, weight.shape, **geometry)
         bias = None if bias is None else shaped(function, "bias", bias, weight.shape[:1])
         fused = fused_activation(function, activation, negative_slope)
-        return cls(function, weight, bias, found, fused, algorithm, has_channels_last(function, channel_axis))
+        return cls(function, Filters(weight, bias), found, fused, algorithm, has_channels_last(function, channel_axis))
 
     def __call__(
         self, x: ArrayLike, residual: ArrayLike | None = None, out: np.ndarray | None = None
     ) -> np.ndarray:
-        function = self.function
-        source = image(NOW, function, x, self.nhwc)
-        dtype, shape = source.array.dtype, self.geometry.output_shape(function, source.array.shape)
+        return self.job(NOW, x, residual, out)
+
+    def job(
+        self, queue: Queue, x: Array, residual: Array | None, out: Array | None, epilogue: Epilogue | None = None
+    ) -> Array:
+        function, nhwc, geometry = self.function, self.nhwc, self.geometry
+        source = image(queue, function, x, nhwc)
+        dtype, shape = source.array.dtype, geometry.output_shape(function, source.array.shape)
         if self.algorithm == "winograd" and dtype == FLOAT64:
             raise ValueError(f"{function}: algorithm 'winograd' computes in float32, but x is float64")
-        to = Destination(NOW, function, source, shape, out, any_layout=not self._is_depthwise)
+        to = Destination(queue, function, source, shape, out, not self._is_depthwise)
         if residual is not None:
-            residual = shaped(function, "residual", residual, caller_shape(shape, self.nhwc))
-            residual = fitted(NOW, kernel_axes(residual, self.nhwc), dtype, to.planar)
+            if queue is NOW:
+                residual = shaped(function, "residual", residual, caller_shape(shape, nhwc))
+            residual = fitted(queue, kernel_axes(residual, nhwc), dtype, to.planar)
             if out is not None and overlaps_askew(to.array, residual):
                 residual = residual.copy("K")
-        if shape[0]:
-            self._method(dtype, shape)(source, to, residual)
-        return to.result()
-
-    def _method(
-        self, dtype: np.dtype, shape: Shape
-    ) -> Callable[[Image, Destination, np.ndarray | None], None]:
-        if self.algorithm == "winograd" or (
+        if shape[0] == 0:
+            return to.result()
+        if queue is not NOW:
+            shape = tuple(max(nominal(length), 1) for length in shape)
+        by_winograd = self.algorithm == "winograd" or (
             self.algorithm == "auto"
             and self._suits_winograd
             and dtype != FLOAT64
             and _winograd.pays(*self._phases(shape))
-        ):
-            return self._by_winograd
-        return self._by_depthwise if self._is_depthwise else self._by_direct
+        )
+        compute, with_blas = COMPUTE_TYPES[dtype], by_winograd and blas.backend(isa.current()) == "blas"
+        if by_winograd:
+            kernel, own = isa.winograd[dtype].convolve, _winograd.choose_tile(*self._phases(shape))
+            filters = self.filters.form(queue, compute, transformed, own, with_blas)
+        else:
+            kernel, filters = self._direct_kernel(queue, dtype, shape, source.planar, to.planar)
+            own = geometry.groups
+        arrays = [source.array, filters, self.filters.bias_in(queue, compute), residual, to.array]
+        numbers = (source.planar, to.planar, *self._numbers, own, isa.products[compute].product)
+        program = None
+        if epilogue:
+            followed = [to.array, *(kernel_axes(one, nhwc) for one in epilogue.operands)]
+            # The outputs of a dilated tile are no box.
+            if not by_winograd or geometry.windows[0].dilation == 1:
+                arrays, program = arrays + followed, epilogue.program
+        if with_blas:
+            with queue.within(blas.single_threaded_sgemm) as sgemm:
+                queue.launch(kernel, arrays, (*numbers, sgemm), self.activation[1:], program)
+        else:
+            queue.launch(kernel, arrays, numbers, self.activation[1:], program)
+        if epilogue and program is None:
+            run_program(queue, epilogue.program, followed)
+        return to.result()
 
     def _phases(self, shape: Shape) -> Shape:
         """The sizes of the undilated convolution that Winograd runs for a result of this shape."""
         (batch, outputs, height, width), step = shape, self.geometry.windows[0].dilation
         return batch * step**2, self.geometry.channels, outputs, -(-height // step), -(-width // step)
 
-    def _prepared(self, dtype: np.dtype, prepare: Any, *options: Any) -> tuple[np.ndarray, np.ndarray]:
-        """The filters as ``prepare(weight, *options)`` gives them, and the bias."""
-        key = (dtype, prepare, *options)
-        if key not in self._forms:
-            compute = COMPUTE_TYPES[dtype]
-            filters = prepare(np.ascontiguousarray(self.weight, compute), *options)
-            bias = np.zeros(len(self.weight), compute) if self.bias is None else self.bias.astype(compute)
-            self._forms[key] = filters, bias
-        return self._forms[key]
-
-    def _by_winograd(self, source: Image, to: Destination, residual: np.ndarray | None) -> None:
-        x, kernel = source.array, isa.winograd[source.array.dtype]
-        sizes = self._phases(to.array.shape)
-        tile, with_blas = _winograd.choose_tile(*sizes), blas.backend(isa.current()) == "blas"
-        filters, bias = self._prepared(x.dtype, kernel.transform_filters, tile, with_blas)
-        # BLAS may round differently for another block size, and the bits must not follow the threads.
-        block = _winograd.block_tiles(tile, 2 if with_blas else get_num_threads(), *sizes)
-        plan = (x, source.planar, filters, tile, block, self.geometry.windows)
-        with blas.single_threaded_sgemm if with_blas else nullcontext(0) as sgemm:
-            kernel.convolve(*plan, sgemm, to.array, to.planar, bias, residual, self.activation)
-
-    def _by_direct(self, source: Image, to: Destination, residual: np.ndarray | None) -> None:
-        x, kernel, geometry = source.array, isa.convolution[source.array.dtype], self.geometry
-        along_rows = source.planar and to.planar and _rows_pay(geometry, *to.array.shape[2:])
-        preparation = (np.copy,) if along_rows else (kernel.pack_filters, geometry.groups)
-        filters, bias = self._prepared(x.dtype, *preparation)
-        plan = (x, source.planar, filters, along_rows, geometry.windows, geometry.groups)
-        kernel.direct(*plan, to.array, to.planar, bias, residual, self.activation)
-
-    def _by_depthwise(self, source: Image, to: Destination, residual: np.ndarray | None) -> None:
-        x, kernel = source.array, isa.convolution[source.array.dtype]
-        filters, bias = self._prepared(x.dtype, _depthwise_filters, source.planar)
-        kernel.depthwise(
-            x, source.planar, filters, self.geometry.windows, to.array, bias, residual, self.activation
-        )
+    def _direct_kernel(
+        self, queue: Queue, dtype: np.dtype, shape: Shape, from_planes: bool, to_planes: bool
+    ) -> tuple[int, Array]:
+        """And the filters that it reads."""
+        module, compute, form = isa.convolution[dtype], COMPUTE_TYPES[dtype], self.filters.form
+        (down, across), _, channels, outputs, groups = self.geometry
+        if self._is_depthwise:
+            kernel = module.depthwise_3x3 if down[:2] == across[:2] == (3, 1) else module.depthwise
+            return kernel, form(queue, compute, by_output if from_planes else by_tap)
+        if from_planes and to_planes and down[1:3] == across[1:3] == (1, 1):
+            depth = channels // groups * down.size * across.size
+            if _rows_pay(depth, outputs // groups, across.size - 1, shape[2], shape[3]):
+                return module.direct_rows, form(queue, compute, by_output)
+        return module.direct, form(queue, compute, packed, groups)
 
 
 @lru_cache(256)
-def _rows_pay(geometry: Geometry, height: int, width: int) -> bool:
+def _rows_pay(depth: int, outputs: int, halo: int, height: int, width: int) -> bool:
     """Whether a planar image is convolved faster with the lanes along its rows than across the outputs."""
-    down, across = geometry.windows
-    channels, outputs = geometry.channels // geometry.groups, geometry.outputs // geometry.groups
-    depth, halo = channels * down.size * across.size, (across.size - 1) * across.dilation
-    # Dilation and great depth would make its patches too large.
-    if {down.stride, across.stride, down.dilation, across.dilation} != {1} or depth > 8192:
-        return False
     along_rows = depth * (outputs + outputs % 2) * _winograd.in_vectors(height * (width + halo))
-    return along_rows < (depth + _TRANSPOSE_COST) * _winograd.in_vectors(outputs) * height * width
-
-
-def _depthwise_filters(weight: np.ndarray, planar: bool) -> np.ndarray:
-    taps = weight.reshape(len(weight), -1)
-    return (taps if planar else taps.T).copy()
+    across_outputs = (depth + _TRANSPOSE_COST) * _winograd.in_vectors(outputs) * height * width
+    # Great depth would make its patches too large.
+    return depth <= 8192 and along_rows < across_outputs

@@ -1,30 +1,122 @@
-"""Matrix products on fastnorm's own threads. Callers have checked the shapes."""
+"""Matrix products and linear layers on fastnorm's own threads. Callers have checked the shapes."""
+
+from types import ModuleType
+from typing import NamedTuple
 
 import numpy as np
 
-from fastnorm._native.system._pool import empty
-from fastnorm.arrays.arguments import FLOAT32, FLOAT64
-from fastnorm.arrays.transitional import deliver, overlaps
+from fastnorm._native.system._launch import MOST_AXES
+from fastnorm.arrays.arguments import COMPUTE_TYPES, NO_ACTIVATION, FusedActivation, is_float
+from fastnorm.arrays.memory import overlaps, overlaps_askew
+from fastnorm.jobs.copies import copied, copy
+from fastnorm.jobs.filters import contiguous, panels, queue_for
+from fastnorm.jobs.queue import NOW, Array, Epilogue, Queue
 from fastnorm.runtime import isa
+
+
+class PackedWeights(NamedTuple):
+    """A linear layer's, as one build of the product reads them. They hold on to no other array."""
+
+    module: ModuleType
+    weight: np.ndarray
+    bias: np.ndarray | None
+
+
+def _in_type(queue: Queue, array: Array, dtype: np.dtype) -> Array:
+    if array.dtype == dtype and array.flags.aligned:
+        return array
+    return copied(queue_for(queue, array), array, dtype)
+
+
+def _has_rows(array: Array, dtype: np.dtype) -> bool:
+    adjoin = array.strides[-1] == array.itemsize or array.shape[-1] == 1
+    return adjoin and array.dtype == dtype and array.flags.aligned
+
+
+def _multiply(
+    queue: Queue,
+    left: Array,
+    right: Array | PackedWeights,
+    out: Array,
+    epilogue: Epilogue | None,
+    bias: Array | None = None,
+    residual: Array | None = None,
+    activation: FusedActivation = NO_ACTIVATION,
+) -> None:
+    """All but the bias have two axes or more."""
+    dtype = COMPUTE_TYPES[out.dtype]
+    if is_packed := type(right) is PackedWeights:
+        module, right, bias = right
+    else:
+        module, right = isa.products[dtype], _in_type(queue, right, dtype)
+    left = _in_type(queue, left, dtype)
+    fits = _has_rows(out, dtype) and not overlaps(out, left, right, bias)
+    result = out if fits else queue.empty(out.shape, dtype)
+    if residual is not None and (not _has_rows(residual, dtype) or overlaps_askew(result, residual)):
+        residual = copied(queue, residual, dtype)
+    arrays = [left, right, residual, result, bias]
+    if epilogue:
+        arrays += [result, *epilogue.operands]
+    program = epilogue.program if epilogue else None
+    queue.launch(module.matmul, arrays, (activation[0], is_packed), activation[1:], program)
+    if not fits:
+        copy(queue, out, result)
+
+
+def matmul_job(queue: Queue, a: Array, b: Array, out: Array, epilogue: Epilogue | None = None) -> object:
+    if not is_float(out.dtype):
+        return NotImplemented
+    results = [out, *epilogue.operands] if epilogue else [out]
+    if b.ndim == 1:
+        b, results = b[:, None], [one[..., None] for one in results]
+    if a.ndim == 1:
+        a, results = a[None], [one[..., None, :] for one in results]
+    (*_, rows, columns), (*_, down, across) = results[0].shape, results[0].strides
+    # The lanes run along the result's rows, so those should be long and dense.
+    if rows != 1 and (columns == 1 or across != down == out.itemsize):
+        b, a, *results = (one.swapaxes(-1, -2) for one in (a, b, *results))
+    _multiply(queue, a, b, results[0], epilogue and epilogue._replace(operands=results[1:]))
+    return None
 
 
 def matmul(a: np.ndarray, b: np.ndarray, out: np.ndarray | None = None) -> np.ndarray:
     """``np.matmul``, which also takes what the kernel does not."""
-    plain = a.dtype == b.dtype and a.dtype in (FLOAT32, FLOAT64) and a.flags.aligned and b.flags.aligned
-    if not (plain and a.size and b.size and 2 <= a.ndim <= 4 and 2 <= b.ndim <= 4):
+    dtype = a.dtype
+    plain = dtype == b.dtype and dtype.kind == "f" and dtype in COMPUTE_TYPES
+    plain = plain and (out is None or out.dtype == dtype) and a.size > 0 < b.size
+    if not (plain and 0 < a.ndim <= MOST_AXES >= b.ndim > 0 and a.ndim + b.ndim > 2):
         return np.matmul(a, b, out=out)
-    shape = (*np.broadcast_shapes(a.shape[:-2], b.shape[:-2]), a.shape[-2], b.shape[-1])
-    fits = out is not None and out.strides[-1] == out.itemsize and not overlaps(out, a, b)
-    result = out if fits and out is not None else empty(shape, a.dtype)
-    if b.itemsize not in b.strides[-2:]:
-        b = b.copy()
-    if b.ndim == 2 and a.flags.c_contiguous and result.flags.c_contiguous:
-        factors = [a.reshape(1, 1, -1, a.shape[-1]), b[None, None], result.reshape(1, 1, -1, shape[-1])]
-    else:
-        batch = (1, 1, *shape)[-4:-2]
-        factors = [
-            np.broadcast_to(one, batch + one.shape[-2:]) if one.shape[:-2] != batch else one
-            for one in (a, b, result)
-        ]
-    isa.convolution[a.dtype].matmul(*factors)
-    return deliver(result, out)
+    if out is None:
+        batch, other = a.shape[:-2], b.shape[:-2]
+        batch = np.broadcast_shapes(batch, other) if other and other != batch else batch
+        out = NOW.empty(batch + a.shape[-2:-1] + (b.shape[-1:] if b.ndim > 1 else ()), dtype)
+    matmul_job(NOW, a, b, out)
+    return out
+
+
+def pack_weights(weight: np.ndarray, bias: np.ndarray | None, dtype: np.dtype) -> PackedWeights:
+    """`weight` has the axes (output, input), and `dtype` is that of the layer's input."""
+    dtype = COMPUTE_TYPES[dtype]
+    module, packed = isa.products[dtype], panels(NOW, len(weight), weight.shape[1], dtype)
+    NOW.launch(module.pack_weights, (_in_type(NOW, weight, dtype), packed))
+    return PackedWeights(module, packed, None if bias is None else bias.astype(dtype, "C"))
+
+
+def linear(
+    queue: Queue,
+    x: Array,
+    weight: Array | PackedWeights,
+    bias: Array | None,
+    residual: Array | None,
+    activation: FusedActivation,
+    out: Array,
+    epilogue: Epilogue | None = None,
+) -> None:
+    """``activation(x @ weight.T + bias + residual)``. Packed weights bring their own bias."""
+    if type(weight) is not PackedWeights:
+        weight = weight.transpose()
+        bias = None if bias is None else contiguous(queue, bias, COMPUTE_TYPES[out.dtype])
+    if x.ndim == 1:
+        x, out, residual = x[None], out[None], None if residual is None else residual[None]
+        epilogue = epilogue and epilogue._replace(operands=[one[None] for one in epilogue.operands])
+    _multiply(queue, x, weight, out, epilogue, bias, residual, activation)

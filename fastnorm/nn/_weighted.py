@@ -86,7 +86,7 @@ class Conv2d(Module):
         if not modes.recording and (result := x._call(convolver, (x,), {})) is not NotImplemented:
             return result
         inputs = x, *for_input(x, self.weight, self.bias), None
-        return x._apply(CONV, inputs, conv_options(convolver) | {"prepared": convolver})
+        return x._apply(CONV, inputs, conv_options(convolver) | {"prepared": convolver.filters})
 
 
 class Linear(Module):

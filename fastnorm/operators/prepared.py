@@ -6,6 +6,7 @@ from numpy.typing import ArrayLike
 
 from fastnorm.arrays.arguments import Pair
 from fastnorm.jobs.convolver import Convolver
+from fastnorm.jobs.filters import Filters
 from fastnorm.operand.syntax import Operand, leader
 from fastnorm.operators.functions import apply_call, conv_options, operands
 from fastnorm.operators.images import CONV
@@ -52,8 +53,8 @@ class PreparedConv2d:
         }
         weight, bias = (one.detach() if isinstance(one, Operand) else one for one in (weight, bias))  # type: ignore[assignment]
         self._convolver = convolver = Convolver.checked("PreparedConv2d", weight, bias, **self._options)
-        convolver.weight = convolver.weight.copy()
-        convolver.bias = None if convolver.bias is None else convolver.bias.copy()
+        given = convolver.filters
+        convolver.filters = Filters(given.weight.copy(), None if given.bias is None else given.bias.copy())
 
     def __call__(self, x: Any, *, residual: Any = None, out: Any = None) -> Any:
         """Convolve `x`. `residual`, which has the result's shape, is added before the activation."""
@@ -65,11 +66,13 @@ class PreparedConv2d:
         x, residual = operands(
             "PreparedConv2d", {"x": x, "residual": residual}, ("x", "residual"), ("residual",)
         )
-        options = conv_options(convolver) | {"prepared": convolver}
-        return apply_call(operand, CONV, (x, convolver.weight, convolver.bias, residual), options, out)
+        filters = convolver.filters
+        options = conv_options(convolver) | {"prepared": filters}
+        return apply_call(operand, CONV, (x, filters.weight, filters.bias, residual), options, out)
 
     def __getstate__(self) -> dict[str, Any]:
-        return {"weight": self._convolver.weight, "bias": self._convolver.bias, **self._options}
+        filters = self._convolver.filters
+        return {"weight": filters.weight, "bias": filters.bias, **self._options}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         PreparedConv2d.__init__(self, **state)

@@ -24,6 +24,7 @@ class _Variants(dict[np.dtype, Any]):
 
 
 kernels = _Variants("_kernels")
+products = _Variants("_products")
 convolution = _Variants("_convolution")
 winograd = _Variants("_winograd")
 _current = AVAILABLE[-1]
@@ -39,7 +40,7 @@ def select(name: str) -> None:
         problem = "which this CPU lacks" if name in _NAMES else "which is no instruction set of fastnorm's"
         raise ValueError(f"FASTNORM_ISA is {name!r}, {problem}; choose from {', '.join(AVAILABLE)}")
     _current = name
-    for variants in (kernels, convolution, winograd):
+    for variants in (kernels, products, convolution, winograd):
         variants.clear()
 
 

@@ -1,0 +1,105 @@
+"""A convolution's weights, and the forms of them that the kernels read."""
+
+from collections.abc import Callable, Hashable
+from weakref import WeakValueDictionary
+
+import numpy as np
+
+from fastnorm.arrays.arguments import Shape
+from fastnorm.arrays.region import Region
+from fastnorm.jobs.copies import dense
+from fastnorm.jobs.queue import NOW, Array, Queue
+from fastnorm.runtime import isa
+
+_CACHE_LINE = 64
+# Times the weights' own size, for all the forms that are kept between calls.
+_MOST_KEPT = 8.5
+
+
+def queue_for(queue: Queue, array: Array) -> Queue:
+    """A constant is worked on once, and right away."""
+    return queue if type(array) is Region else NOW
+
+
+def contiguous(queue: Queue, array: Array, dtype: np.dtype) -> Array:
+    if type(array) is not Region:
+        return np.ascontiguousarray(array, dtype) if array.flags.aligned else array.astype(dtype, "C")
+    return dense(queue, array, dtype, tuple(range(array.ndim)))
+
+
+def panels(queue: Queue, columns: int, depth: int, dtype: np.dtype) -> Array:
+    """Room for a packed matrix: whole vectors of columns, from the start of a cache line."""
+    size = (columns + -columns % isa.products[dtype].lanes) * depth
+    if queue is not NOW:
+        return queue.empty((size,), dtype)
+    memory = NOW.empty((size + _CACHE_LINE,), dtype)
+    first = -memory.ctypes.data % _CACHE_LINE // dtype.itemsize
+    return memory[first : first + size]
+
+
+def packed(queue: Queue, weight: Array, groups: int) -> Array:
+    outputs = weight.shape[0] // groups
+    depth = weight.size // weight.shape[0]
+    filters = panels(queue, outputs, groups * depth, weight.dtype)
+    queue.launch(isa.products[weight.dtype].pack_filters, (weight.reshape(groups, outputs, depth), filters))
+    return filters
+
+
+def transformed(queue: Queue, weight: Array, tile: int, with_blas: bool) -> Array:
+    filters = panels(queue, weight.shape[0], weight.shape[1] * (tile + 2) ** 2, weight.dtype)
+    queue.launch(isa.products[weight.dtype].transform_filters, (weight, filters), (tile, with_blas))
+    return filters
+
+
+def by_output(_: Queue, weight: Array) -> Array:
+    return weight[...]
+
+
+def by_tap(queue: Queue, weight: Array) -> Array:
+    return contiguous(queue, weight.reshape(weight.shape[0], -1).transpose(), weight.dtype)
+
+
+class Filters:
+    """Borrows the weights, and makes each form once. Past a cap it keeps only those that a plan holds.
+
+    `weight` and `bias` may have any axes that give the right elements in C order.
+    """
+
+    def __init__(self, weight: Array, bias: Array | None, shape: Shape | None = None) -> None:
+        self.weight, self.bias, self._shape = weight, bias, shape or weight.shape
+        self._biases: dict[np.dtype, Array] = {}
+        self._parts: dict[Hashable, Filters] = {}
+        # The latest first. It is replaced and never changed, since several threads may call.
+        self._kept: tuple[tuple[Hashable, Array], ...] = ()
+        self._dropped: WeakValueDictionary[Hashable, np.ndarray] | None = None
+
+    def form(self, queue: Queue, dtype: np.dtype, make: Callable[..., Array], *options: int) -> Array:
+        """``make(queue, weight, *options)``, of the dense weight in `dtype`."""
+        key, kept = (isa.products[dtype], make, options), self._kept
+        if kept and kept[0][0] == key:
+            return kept[0][1]
+        others = dict(kept)
+        found = others.pop(key, self._dropped.get(key) if self._dropped else None)
+        if found is None:
+            queue = queue_for(queue, self.weight)
+            found = make(queue, contiguous(queue, self.weight, dtype).reshape(self._shape), *options)
+        if type(found) is Region:
+            return found
+        room = _MOST_KEPT * self.weight.nbytes - found.nbytes
+        while others and sum(one.nbytes for one in others.values()) > room:
+            self._dropped = self._dropped or WeakValueDictionary()
+            self._dropped.update([others.popitem()])
+        self._kept = ((key, found), *others.items())
+        return found
+
+    def bias_in(self, queue: Queue, dtype: np.dtype) -> Array:
+        if dtype not in self._biases:
+            if self.bias is None:
+                self._biases[dtype] = np.zeros(self._shape[0], dtype)
+            else:
+                self._biases[dtype] = contiguous(queue, self.bias, dtype)
+        return self._biases[dtype]
+
+    def part(self, key: Hashable, make: Callable[[], "Filters"]) -> "Filters":
+        """Filters that are cut from these, and live as long."""
+        return self._parts.get(key) or self._parts.setdefault(key, make())
