@@ -1,14 +1,18 @@
 """Convolution, resize and pooling. `nhwc` says whether the shapes have the channels last."""
 
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
 
 from fastnorm.arrays.arguments import Pair, Shape, float_type, shaped
 from fastnorm.jobs import pointwise as _pointwise
-from fastnorm.jobs.convolution_gradients import TransposedConvolver, filter_gradient, swapped_filters
+from fastnorm.jobs.convolution_gradients import filter_gradient, swapped_filters, transposed_convolution
 from fastnorm.jobs.convolver import Convolver, Geometry
+from fastnorm.jobs.filters import Filters
+from fastnorm.arrays.lengths import same
+from fastnorm.jobs.queue import Array, Epilogue, Queue
 from fastnorm.jobs.images import caller_axes, caller_shape, image, kernel_axes, kernel_shape
 from fastnorm.jobs.pooling import Sweep, divisors, pool_gradient, pooled
 from fastnorm.jobs.queue import NOW
@@ -21,31 +25,32 @@ def _image_like(x: np.ndarray, shape: Shape, nhwc: bool) -> np.ndarray:
     return placeholder(caller_shape(shape, nhwc), float_type(x.dtype))
 
 
-def _prepare_conv(
-    _: np.ndarray,
-    weight: np.ndarray,
-    bias: np.ndarray | None,
+def _prepare_filters(_: Array, weight: np.ndarray, bias: np.ndarray | None, **__: Any) -> Filters:
+    return Filters(weight, bias)
+
+
+def _conv_job(
+    queue: Queue,
+    x: Array,
+    weight: Array,
+    bias: Array | None,
+    residual: Array | None,
+    *,
     geometry: Geometry,
     algorithm: str,
     nhwc: bool,
     activation: str | None,
     negative_slope: float,
-) -> Convolver:
-    return Convolver(
-        "conv2d", weight, bias, geometry, _pointwise.fused(activation, negative_slope), algorithm, nhwc
-    )
+    prepared: Filters | None = None,
+    out: Array | None = None,
+    epilogue: Epilogue | None = None,
+) -> Array:
+    fused = _pointwise.fused(activation, negative_slope)
+    convolver = Convolver("conv2d", prepared or Filters(weight, bias), geometry, fused, algorithm, nhwc)
+    return convolver.job(queue, x, residual, out, epilogue)
 
 
-def _conv(
-    x: np.ndarray,
-    weight: np.ndarray,
-    bias: np.ndarray | None,
-    residual: np.ndarray | None,
-    prepared: Convolver | None = None,
-    out: np.ndarray | None = None,
-    **options: Any,
-) -> np.ndarray:
-    return (prepared or _prepare_conv(x, weight, bias, **options))(x, residual, out)
+_conv = partial(_conv_job, NOW)
 
 
 def _infer_conv(
@@ -58,7 +63,7 @@ def _infer_conv(
     **___: Any,
 ) -> np.ndarray:
     result = _image_like(x, geometry.output_shape("conv2d", kernel_shape("conv2d", x.shape, nhwc)), nhwc)
-    if residual is not None:
+    if residual is not None and not (residual.ndim == 4 and all(map(same, residual.shape, result.shape))):
         shaped("conv2d", "residual", residual, result.shape)
     return result
 
@@ -72,9 +77,7 @@ def _conv_gradient(grad: np.ndarray, result: np.ndarray, *inputs: Any, **options
     planes, x, weight = kernel_axes(grad, nhwc), kernel_axes(inputs[0], nhwc), inputs[1]
 
     def of_x() -> np.ndarray:
-        return caller_axes(
-            TransposedConvolver(weight, None, geometry, x.shape[2:], planes.shape[2:])(planes), nhwc
-        )
+        return caller_axes(transposed_convolution(NOW, planes, Filters(weight, None), geometry, x.shape[2:]), nhwc)
 
     return of_x, lambda: filter_gradient(planes, x, geometry), lambda: planes.sum((0, 2, 3), float), grad
 
@@ -110,19 +113,22 @@ def _lower_conv(result: np.ndarray, x: Hlo, weight: Hlo, bias: Hlo, residual: Hl
     return lower_activation(result, total, options["activation"], options["negative_slope"])
 
 
-CONV = Operator("conv2d", _conv, _infer_conv, _conv_gradient, _lower_conv, _prepare_conv, keeps_inputs=True)
+CONV = Operator("conv2d", _conv, _infer_conv, _conv_gradient, _lower_conv, _prepare_filters, _conv_job, keeps_inputs=True)
 
 
-def _prepare_transposed(
-    x: Any, weight: np.ndarray, bias: Any, geometry: Geometry, plane: Pair
-) -> TransposedConvolver:
-    return TransposedConvolver(weight, bias, geometry, plane, x.shape[2:])
-
-
-def _transposed(
-    *inputs: Any, prepared: TransposedConvolver | None = None, out: np.ndarray | None = None, **options: Any
-) -> np.ndarray:
-    return (prepared or _prepare_transposed(*inputs, **options))(inputs[0], out)
+def _transposed_job(
+    queue: Queue,
+    x: Array,
+    weight: Array,
+    bias: Array | None,
+    *,
+    geometry: Geometry,
+    plane: Pair,
+    prepared: Filters | None = None,
+    out: Array | None = None,
+    epilogue: Epilogue | None = None,
+) -> Array:
+    return transposed_convolution(queue, x, prepared or Filters(weight, bias), geometry, plane, out, epilogue)
 
 
 def _lower_transposed(
@@ -139,10 +145,11 @@ def _lower_transposed(
 # `geometry` is that of the convolution from the result's `plane` to the input.
 CONV_TRANSPOSE = Operator(
     "conv_transpose2d",
-    _transposed,
-    lambda x, weight, bias, geometry, plane: _image_like(x, (len(x), geometry.channels, *plane), False),
+    partial(_transposed_job, NOW),
+    lambda x, weight, bias, geometry, plane: _image_like(x, (x.shape[0], geometry.channels, *plane), False),
     lower=_lower_transposed,
-    prepare=_prepare_transposed,
+    prepare=_prepare_filters,
+    job=_transposed_job,
 )
 
 

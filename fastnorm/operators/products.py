@@ -7,21 +7,22 @@ from typing import Any
 
 import numpy as np
 
-from fastnorm._native.system._pool import empty
 from fastnorm.arrays.arguments import is_float
-from fastnorm.arrays.transitional import deliver
+from fastnorm.arrays.lengths import same
+from fastnorm.arrays.region import broadcast_shapes
+from fastnorm.jobs.copies import deliver
+from fastnorm.jobs.queue import NOW, Array, Epilogue, Queue
 from fastnorm.jobs import pointwise as _pointwise
-from fastnorm.jobs.convolver import Convolver, geometry_of
-from fastnorm.jobs.matmul import matmul
+from fastnorm.jobs.matmul import PackedWeights, linear, matmul, matmul_job, pack_weights
 from fastnorm.operators.base import FULL_PRECISION, Gradients, Hlo, Operator, placeholder
 from fastnorm.operators.elementwise import loop_types, widened
 
 
 def _infer_matmul(a: np.ndarray, b: np.ndarray) -> np.ndarray:
-    if not (a.ndim and b.ndim) or a.shape[-1] != b.shape[-min(b.ndim, 2)]:
+    if not (a.ndim and b.ndim) or not same(a.shape[-1], b.shape[-min(b.ndim, 2)]):
         raise ValueError(f"matmul: shapes {a.shape} and {b.shape} do not fit together")
     columns = b.shape[-1:] if b.ndim > 1 else ()
-    shape = np.broadcast_shapes(a.shape[:-2], b.shape[:-2]) + a.shape[-2:-1] + columns
+    shape = broadcast_shapes(a.shape[:-2], b.shape[:-2]) + a.shape[-2:-1] + columns
     return placeholder(shape, loop_types(np.matmul, (a.dtype, b.dtype))[-1])
 
 
@@ -67,29 +68,32 @@ MATMUL = Operator(
     "matmul", np.matmul, _infer_matmul, partial(_matmul_gradient, np.matmul), _lower_matmul, keeps_inputs=True
 )
 # The same product where b has one or two axes, but NumPy rounds it differently.
-DOT = replace(MATMUL, run=lambda a, b, out=None: deliver(np.dot(a, b), out))
+DOT = replace(MATMUL, run=lambda a, b, out=None: deliver(NOW, np.dot(a, b), out))
 # By fastnorm's own kernel, where nobody is owed NumPy's bits.
-KERNEL_MATMUL = replace(MATMUL, run=matmul, gradient=partial(_matmul_gradient, matmul))
+KERNEL_MATMUL = replace(MATMUL, run=matmul, gradient=partial(_matmul_gradient, matmul), job=matmul_job)
 
 
-def _prepare_linear(
-    _: np.ndarray, weight: np.ndarray, bias: np.ndarray | None, activation: str | None, negative_slope: float
-) -> Convolver:
-    filters, fused = weight[:, :, None, None], _pointwise.fused(activation, negative_slope)
-    return Convolver("linear", filters, bias, geometry_of("linear", filters.shape), fused, nhwc=True)
+def _linear_job(
+    queue: Queue,
+    x: Array,
+    weight: Array,
+    bias: Array | None,
+    residual: Array | None,
+    out: Array,
+    activation: str | None,
+    negative_slope: float,
+    prepared: PackedWeights | None = None,
+    epilogue: Epilogue | None = None,
+) -> None:
+    fused = _pointwise.fused(activation, negative_slope)
+    linear(queue, x, prepared or weight, bias, residual, fused, out, epilogue)
 
 
-def _linear(
-    *inputs: Any, prepared: Convolver | None = None, out: np.ndarray | None = None, **options: Any
-) -> np.ndarray:
-    """Each row is a pixel of a 1x1 convolution. `out` is in C order."""
-    x, weight, bias, residual = inputs
+def _linear(x: np.ndarray, weight: np.ndarray, *added: Any, out: Array = None, **options: Any) -> np.ndarray:
     if out is None:
-        out = empty((*x.shape[:-1], len(weight)), x.dtype)
-    rows: list[Any] = [
-        None if one is None else one.reshape(1, 1, -1, one.shape[-1]) for one in (x, residual, out)
-    ]
-    (prepared or _prepare_linear(x, weight, bias, **options))(*rows)
+        out = NOW.empty((*x.shape[:-1], len(weight)), x.dtype)
+    if out.size:
+        _linear_job(NOW, x, weight, added[0], added[1], out, **options)
     return out
 
 
@@ -97,6 +101,7 @@ def _linear(
 LINEAR = Operator(
     "linear",
     _linear,
-    lambda x, weight, *_, **__: placeholder((*x.shape[:-1], len(weight)), x.dtype),
-    prepare=_prepare_linear,
+    lambda x, weight, *_, **__: placeholder((*x.shape[:-1], weight.shape[0]), x.dtype),
+    prepare=lambda x, weight, bias, **_: pack_weights(weight, bias, x.dtype),
+    job=_linear_job,
 )

@@ -74,7 +74,7 @@ cdef inline outlined bind_filter_gradient(const Call* call, Job* job) noexcept n
     """Views: x, the result's gradient, and sums to add to. Numbers: two layouts, two windows, the product."""
     cdef FilterGradient* gradient = <FilterGradient*>job.arguments
     cdef Image x = image_of(&call.views[0], call.numbers[0]), grad = image_of(&call.views[1], call.numbers[1])
-    cdef const idx* shape = call.views[2].shape
+    cdef const idx* shape = &call.views[2].shape[0]
     gradient.x, gradient.grad, gradient.sums = x, grad, <real*>call.views[2].data
     gradient.slabs, gradient.groups, gradient.chunks = shape[0], shape[1], shape[2]
     gradient.depth, gradient.pitch = shape[3] - 1, shape[4]

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from fastnorm.arrays.arguments import Pair, integer, pair
+from fastnorm.arrays.arguments import LARGEST_EXTENT, Pair, integer, pair
 from fastnorm.graph.rules.norms import UNACTIVATED
 from fastnorm.jobs.convolver import Geometry, geometry_of
 from fastnorm.jobs.pooling import sweep_of
@@ -41,8 +41,13 @@ def _explicit(x: Any, pads: Numbers) -> list[Pair]:
     return list(zip(_pair(x, "pads", pads and pads[:half], 0), _pair(x, "pads", pads and pads[half:], 0)))
 
 
+def _extent(name: str, length: int, least: int) -> int:
+    """As `integer`, which would fix a free length."""
+    return length if least <= length <= LARGEST_EXTENT else integer("the node", name, int(length), least)
+
+
 def _shared_out(total: int, auto_pad: str) -> Pair:
-    total = integer("the node", "padding", max(total, 0), 0)
+    total = _extent("padding", max(total, 0), 0)
     return (total // 2, total - total // 2) if auto_pad == "SAME_UPPER" else (total - total // 2, total // 2)
 
 
@@ -52,7 +57,7 @@ def _paddings(x: Any, spans: Sequence[int], strides: Pair, auto_pad: str, pads: 
         return _explicit(x, pads if auto_pad == "NOTSET" else None)
     axes = zip(_as_image(x).shape[2:], spans, strides)
     return [
-        _shared_out((length - 1) // stride * stride + span - length, auto_pad)
+        _shared_out((length - 1) // stride * stride + span - length if span > 1 else 0, auto_pad)
         for length, span, stride in axes
     ]
 
@@ -135,7 +140,7 @@ def _conv_transpose(
     paddings = [(before, end - before - size) for (before, _), end, size in zip(paddings, reached, plane)]
     options = {
         "geometry": _padded(geometry, paddings),
-        "plane": pair("the node", "the output's size", plane, 1),
+        "plane": tuple(_extent("the output's size", length, 1) for length in plane),
     }
     return _like_input(apply(images.CONV_TRANSPOSE, _as_image(x), _as_image(weight), bias, **options), x)
 
