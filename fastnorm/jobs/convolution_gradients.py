@@ -13,7 +13,6 @@ from fastnorm.jobs.convolver import Convolver, Geometry
 from fastnorm.jobs.copies import copy
 from fastnorm.jobs.filters import Filters
 from fastnorm.jobs.images import Destination, Window, caller_axes, image, kernel_axes
-from fastnorm.jobs.machine import run_program
 from fastnorm.jobs.queue import NOW, Array, Epilogue, Queue
 from fastnorm.jobs.winograd import in_vectors
 from fastnorm.runtime import isa
@@ -108,7 +107,9 @@ def transposed_convolution(
         shape = (batch, height, down.size, width, inner.outputs)
         runs = [caller_axes(one, True).reshape(shape) for one in results]
         for row in range(down.size):
-            convolve(_row_filters(filters, row), inner, x, [kernel_axes(one[:, :, row], True) for one in runs])
+            convolve(
+                _row_filters(filters, row), inner, x, [kernel_axes(one[:, :, row], True) for one in runs]
+            )
         return to.result()
     phases = list(itertools.product(*map(_phases, geometry.windows, plane, (height, width))))
     afterwards = None
@@ -124,6 +125,8 @@ def transposed_convolution(
             [one[:, :, rows.inputs, columns.inputs] for one in results],
         )
     if afterwards:
+        from fastnorm.jobs.machine import run_program
+
         run_program(queue, afterwards.program, results)
     return to.result()
 

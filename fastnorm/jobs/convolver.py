@@ -20,8 +20,10 @@ from fastnorm.arrays.arguments import (
     shaped,
     window_pair,
 )
+from fastnorm.arrays.lengths import nominal, same
 from fastnorm.arrays.memory import overlaps_askew
 from fastnorm.jobs import winograd as _winograd
+from fastnorm.jobs.filters import Filters, by_output, by_tap, packed, transformed
 from fastnorm.jobs.images import (
     Destination,
     Window,
@@ -32,9 +34,6 @@ from fastnorm.jobs.images import (
     kernel_axes,
 )
 from fastnorm.jobs.queue import NOW, Array, Epilogue, Queue
-from fastnorm.arrays.lengths import nominal, same
-from fastnorm.jobs.filters import Filters, by_output, by_tap, packed, transformed
-from fastnorm.jobs.machine import run_program
 from fastnorm.runtime import isa
 
 # In multiply-adds for each output.
@@ -142,7 +141,14 @@ class Convolver:
         found = geometry_of(function, weight.shape, **geometry)
         bias = None if bias is None else shaped(function, "bias", bias, weight.shape[:1])
         fused = fused_activation(function, activation, negative_slope)
-        return cls(function, Filters(weight, bias), found, fused, algorithm, has_channels_last(function, channel_axis))
+        return cls(
+            function,
+            Filters(weight, bias),
+            found,
+            fused,
+            algorithm,
+            has_channels_last(function, channel_axis),
+        )
 
     def __call__(
         self, x: ArrayLike, residual: ArrayLike | None = None, out: np.ndarray | None = None
@@ -150,7 +156,12 @@ class Convolver:
         return self.job(NOW, x, residual, out)
 
     def job(
-        self, queue: Queue, x: Array, residual: Array | None, out: Array | None, epilogue: Epilogue | None = None
+        self,
+        queue: Queue,
+        x: Array,
+        residual: Array | None,
+        out: Array | None,
+        epilogue: Epilogue | None = None,
     ) -> Array:
         function, nhwc, geometry = self.function, self.nhwc, self.geometry
         source = image(queue, function, x, nhwc)
@@ -195,6 +206,8 @@ class Convolver:
         else:
             queue.launch(kernel, arrays, numbers, self.activation[1:], program)
         if epilogue and program is None:
+            from fastnorm.jobs.machine import run_program
+
             run_program(queue, epilogue.program, followed)
         return to.result()
 

@@ -33,7 +33,9 @@ def _cost(tile: int, batch: int, channels: int, outputs: int, height: int, width
 
 @lru_cache(256)
 def choose_tile(batch: int, channels: int, outputs: int, height: int, width: int) -> int:
-    costs: dict[int, float] = {tile: _cost(tile, batch, channels, outputs, height, width) for tile in (2, 4, 6)}
+    costs: dict[int, float] = {
+        tile: _cost(tile, batch, channels, outputs, height, width) for tile in (2, 4, 6)
+    }
     if channels * outputs >= _LARGE_FILTERS:
         costs[6] *= _LARGE_FILTERS_HANDICAP
     return min(costs, key=costs.__getitem__)

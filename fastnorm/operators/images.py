@@ -7,15 +7,14 @@ from typing import Any
 import numpy as np
 
 from fastnorm.arrays.arguments import Pair, Shape, float_type, shaped
+from fastnorm.arrays.lengths import same
 from fastnorm.jobs import pointwise as _pointwise
 from fastnorm.jobs.convolution_gradients import filter_gradient, swapped_filters, transposed_convolution
 from fastnorm.jobs.convolver import Convolver, Geometry
 from fastnorm.jobs.filters import Filters
-from fastnorm.arrays.lengths import same
-from fastnorm.jobs.queue import Array, Epilogue, Queue
 from fastnorm.jobs.images import caller_axes, caller_shape, image, kernel_axes, kernel_shape
 from fastnorm.jobs.pooling import Sweep, divisors, pool_gradient, pooled
-from fastnorm.jobs.queue import NOW
+from fastnorm.jobs.queue import NOW, Array, Epilogue, Queue
 from fastnorm.jobs.resize import Stretch, resize_gradient, sources, stretched
 from fastnorm.operators.base import FULL_PRECISION, Gradients, Hlo, Operator, placeholder
 from fastnorm.operators.elementwise import before_activation, lower_activation, widened
@@ -77,7 +76,9 @@ def _conv_gradient(grad: np.ndarray, result: np.ndarray, *inputs: Any, **options
     planes, x, weight = kernel_axes(grad, nhwc), kernel_axes(inputs[0], nhwc), inputs[1]
 
     def of_x() -> np.ndarray:
-        return caller_axes(transposed_convolution(NOW, planes, Filters(weight, None), geometry, x.shape[2:]), nhwc)
+        return caller_axes(
+            transposed_convolution(NOW, planes, Filters(weight, None), geometry, x.shape[2:]), nhwc
+        )
 
     return of_x, lambda: filter_gradient(planes, x, geometry), lambda: planes.sum((0, 2, 3), float), grad
 
@@ -113,7 +114,9 @@ def _lower_conv(result: np.ndarray, x: Hlo, weight: Hlo, bias: Hlo, residual: Hl
     return lower_activation(result, total, options["activation"], options["negative_slope"])
 
 
-CONV = Operator("conv2d", _conv, _infer_conv, _conv_gradient, _lower_conv, _prepare_filters, _conv_job, keeps_inputs=True)
+CONV = Operator(
+    "conv2d", _conv, _infer_conv, _conv_gradient, _lower_conv, _prepare_filters, _conv_job, keeps_inputs=True
+)
 
 
 def _transposed_job(

@@ -10,10 +10,10 @@ import numpy as np
 from fastnorm.arrays.arguments import is_float
 from fastnorm.arrays.lengths import same
 from fastnorm.arrays.region import broadcast_shapes
-from fastnorm.jobs.copies import deliver
-from fastnorm.jobs.queue import NOW, Array, Epilogue, Queue
 from fastnorm.jobs import pointwise as _pointwise
+from fastnorm.jobs.copies import deliver
 from fastnorm.jobs.matmul import PackedWeights, linear, matmul, matmul_job, pack_weights
+from fastnorm.jobs.queue import NOW, Array, Epilogue, Queue
 from fastnorm.operators.base import FULL_PRECISION, Gradients, Hlo, Operator, placeholder
 from fastnorm.operators.elementwise import loop_types, widened
 

@@ -36,7 +36,9 @@ def assert_product(found, a, b, label="", finish=lambda exact: exact):
     a, b = a.astype(float), b.astype(float)
     exact, epsilon = finish(a @ b), 2.0**-52 if found.dtype == FLOAT64 else 2.0**-23
     assert found.shape == exact.shape
-    assert_within(found, exact, 8 * epsilon * (np.abs(a) @ np.abs(b) + 2) + last_place(exact, found.dtype), label)
+    assert_within(
+        found, exact, 8 * epsilon * (np.abs(a) @ np.abs(b) + 2) + last_place(exact, found.dtype), label
+    )
 
 
 @pytest.mark.parametrize("dtype", [FLOAT32, FLOAT64], ids=str)
