@@ -20,6 +20,7 @@ SUPPORT_MODULES += ["jobs/_runner"]
 KERNEL_MODULES = {
     "_elementwise": ["float32", "float64"],
     "_kernels": ["float32", "float64", "float16", "bfloat16"],
+    "_products": ["float32", "float64"],
     "_convolution": ["float32", "float64", "float16", "bfloat16"],
     "_winograd": ["float32", "float16", "bfloat16"],
 }
