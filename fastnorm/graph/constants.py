@@ -10,7 +10,8 @@ import numpy as np
 
 from fastnorm.arrays.arguments import is_real
 from fastnorm.arrays.memory import is_dense, memory_order
-from fastnorm.arrays.lengths import lengths_in
+from fastnorm.arrays.lengths import map_lengths
+from fastnorm.runtime import isa
 from fastnorm.runtime.budget import Budget
 from fastnorm.operators.base import Operator, Options
 
@@ -93,9 +94,9 @@ def preparation(operator: Operator, inputs: Sequence[Any], options: Options, bud
     assert operator.prepare is not None
     x, *weights = inputs
     options = {name: one for name, one in options.items() if name != "epilogue"}
-    key = operator, repr(options), *map(address, weights)
-    if lengths_in(options) or not (found := _preparations.get(key)):
-        if budget and not budget.has_room(size := _LARGEST_FORM * weights[0].nbytes):
-            raise budget.refusal(size)
-        found = Preparation(operator.prepare(x, *weights, **options), weights)
-    return found if lengths_in(options) else _preparations.setdefault(key, found)
+    key = operator, repr(map_lengths(lambda _: None, options)), x.dtype, isa.current(), *map(address, weights)
+    if found := _preparations.get(key):
+        return found
+    if budget and not budget.has_room(size := _LARGEST_FORM * weights[0].nbytes):
+        raise budget.refusal(size)
+    return _preparations.setdefault(key, Preparation(operator.prepare(x, *weights, **options), weights))

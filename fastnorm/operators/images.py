@@ -16,7 +16,7 @@ from fastnorm.jobs.images import caller_axes, caller_shape, image, kernel_axes, 
 from fastnorm.jobs.pooling import Sweep, divisors, pool_gradient, pooled
 from fastnorm.jobs.queue import NOW, Array, Epilogue, Queue
 from fastnorm.jobs.resize import Stretch, resize_gradient, sources, stretched
-from fastnorm.operators.base import FULL_PRECISION, Gradients, Hlo, Operator, placeholder
+from fastnorm.operators.base import FULL_PRECISION, Gradients, Hlo, Layout, Operator, Options, placeholder
 from fastnorm.operators.elementwise import before_activation, lower_activation, widened
 
 
@@ -114,8 +114,15 @@ def _lower_conv(result: np.ndarray, x: Hlo, weight: Hlo, bias: Hlo, residual: Hl
     return lower_activation(result, total, options["activation"], options["negative_slope"])
 
 
+def _conv_layout(options: Options) -> Layout:
+    """Most convolutions read either layout and write either, at no cost."""
+    geometry = options["geometry"]
+    is_depthwise = 1 < geometry.groups == geometry.channels == geometry.outputs
+    return Layout.FIRST if is_depthwise or options.get("nhwc") else Layout.CHANNELS
+
+
 CONV = Operator(
-    "conv2d", _conv, _infer_conv, _conv_gradient, _lower_conv, _prepare_filters, _conv_job, keeps_inputs=True
+    "conv2d", _conv, _infer_conv, _conv_gradient, _lower_conv, _prepare_filters, _conv_job, keeps_inputs=True, overwrites=(3,), takes_epilogue=True, layout=_conv_layout, strided=True,
 )
 
 
@@ -153,6 +160,9 @@ CONV_TRANSPOSE = Operator(
     lower=_lower_transposed,
     prepare=_prepare_filters,
     job=_transposed_job,
+    takes_epilogue=True,
+    layout=_conv_layout,
+    strided=True,
 )
 
 

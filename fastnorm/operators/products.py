@@ -14,7 +14,7 @@ from fastnorm.jobs import pointwise as _pointwise
 from fastnorm.jobs.copies import deliver
 from fastnorm.jobs.matmul import PackedWeights, linear, matmul, matmul_job, pack_weights
 from fastnorm.jobs.queue import NOW, Array, Epilogue, Queue
-from fastnorm.operators.base import FULL_PRECISION, Gradients, Hlo, Operator, placeholder
+from fastnorm.operators.base import FULL_PRECISION, Gradients, Hlo, Layout, Operator, placeholder
 from fastnorm.operators.elementwise import loop_types, widened
 
 
@@ -65,12 +65,14 @@ def _lower_matmul(result: np.ndarray, a: Hlo, b: Hlo) -> Hlo:
 
 
 MATMUL = Operator(
-    "matmul", np.matmul, _infer_matmul, partial(_matmul_gradient, np.matmul), _lower_matmul, keeps_inputs=True
+    "matmul", np.matmul, _infer_matmul, partial(_matmul_gradient, np.matmul), _lower_matmul, keeps_inputs=True, layout=Layout.C_ORDER
 )
 # The same product where b has one or two axes, but NumPy rounds it differently.
 DOT = replace(MATMUL, run=lambda a, b, out=None: deliver(NOW, np.dot(a, b), out))
 # By fastnorm's own kernel, where nobody is owed NumPy's bits.
-KERNEL_MATMUL = replace(MATMUL, run=matmul, gradient=partial(_matmul_gradient, matmul), job=matmul_job)
+KERNEL_MATMUL = replace(
+    MATMUL, run=matmul, gradient=partial(_matmul_gradient, matmul), job=matmul_job, takes_epilogue=True, layout=Layout.ROWS, strided=True
+)
 
 
 def _linear_job(
@@ -104,4 +106,7 @@ LINEAR = Operator(
     lambda x, weight, *_, **__: placeholder((*x.shape[:-1], weight.shape[0]), x.dtype),
     prepare=lambda x, weight, bias, **_: pack_weights(weight, bias, x.dtype),
     job=_linear_job,
+    overwrites=(3,),
+    takes_epilogue=True,
+    layout=Layout.C_ORDER,
 )

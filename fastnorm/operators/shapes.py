@@ -1,7 +1,7 @@
 """Operators that move values without changing them."""
 
 import math
-from collections.abc import Container
+from collections.abc import Callable, Container
 from typing import Any
 
 import numpy as np
@@ -10,9 +10,20 @@ from fastnorm._native.system._pool import empty
 from fastnorm.arrays.arguments import Shape
 from fastnorm.arrays.memory import memory_order
 from fastnorm.jobs.pointwise import copy_into
-from fastnorm.operators.base import Gradients, Hlo, Operator, like, placeholder, wide
+from fastnorm.arrays.lengths import lengths_in
+from fastnorm.arrays.region import broadcast_shapes, broadcast_to, outline
+from fastnorm.operators.base import Gradients, Hlo, Layout, Operator, like, placeholder, wide
 
 Key = tuple[Any, ...]
+
+
+def _stand_in(x: Any, options: Any) -> Any:
+    """NumPy's own placeholder makes NumPy's own checks, but takes no free length."""
+    return outline(x) if lengths_in(options) else like(x)
+
+
+def _view(name: str, run: Callable[..., Any], *description: Any, **traits: Any) -> Operator:
+    return Operator(name, run, *description, on_lengths=run, is_view=True, moves=True, **traits)
 
 
 def _reshape(x: np.ndarray, shape: Shape, out: np.ndarray | None = None) -> np.ndarray:
@@ -23,22 +34,20 @@ def _reshape(x: np.ndarray, shape: Shape, out: np.ndarray | None = None) -> np.n
     return out
 
 
-RESHAPE = Operator(
+RESHAPE = _view(
     "reshape",
     _reshape,
-    lambda x, shape: like(like(x).reshape(shape)),
+    lambda x, shape: like(_stand_in(x, shape).reshape(shape)),
     lambda grad, _, x, shape: (grad.reshape(x.shape),),
     lambda result, x, shape: x if x.shape == result.shape else x.emit("reshape", result, x),
-    is_view=True,
 )
 
-TRANSPOSE = Operator(
+TRANSPOSE = _view(
     "transpose",
     lambda x, axes: x.transpose(axes),
     lambda x, axes: like(x.transpose(axes)),
     lambda grad, _, x, axes: (grad.transpose(np.argsort(axes)),),
     lambda result, x, axes: x.emit("transpose", result, x, permutation=axes),
-    is_view=True,
 )
 
 
@@ -47,13 +56,12 @@ def _lower_broadcast(result: np.ndarray, x: Hlo, shape: Shape) -> Hlo:
     return x if x.shape == shape else x.emit("broadcast_in_dim", result, x, broadcast_dimensions=axes)
 
 
-BROADCAST = Operator(
+BROADCAST = _view(
     "broadcast_to",
-    np.broadcast_to,
-    lambda x, shape: like(np.broadcast_to(x, shape)),
+    lambda x, shape: (np.broadcast_to if type(x) is np.ndarray else broadcast_to)(x, shape),
+    lambda x, shape: like(broadcast_to(like(x), shape)),
     lambda grad, _, x, shape: (grad,),
     _lower_broadcast,
-    is_view=True,
 )
 
 
@@ -87,8 +95,8 @@ def _lower_slice(result: np.ndarray, x: Hlo, key: Key) -> Hlo:
 
 
 # Its key has integers, slices, None and one Ellipsis, which keeps the result an array.
-SLICE = Operator(
-    "slice", lambda x, key: x[key], lambda x, key: like(x[key]), _slice_gradient, _lower_slice, is_view=True
+SLICE = _view(
+    "slice", lambda x, key: x[key], lambda x, key: like(_stand_in(x, key)[key]), _slice_gradient, _lower_slice
 )
 
 
@@ -103,7 +111,7 @@ def _gather(x: np.ndarray, *indices: np.ndarray, out: np.ndarray | None = None) 
 
 
 def _infer_gather(x: np.ndarray, *indices: np.ndarray) -> np.ndarray:
-    return placeholder(np.broadcast(*indices).shape + x.shape[len(indices) :], x.dtype)
+    return placeholder(broadcast_shapes(*(one.shape for one in indices)) + x.shape[len(indices) :], x.dtype)
 
 
 def _gather_gradient(grad: np.ndarray, _: np.ndarray, x: np.ndarray, *indices: np.ndarray) -> Gradients:
@@ -134,7 +142,8 @@ def _lower_gather(result: np.ndarray, x: Hlo, *indices: Hlo) -> Hlo:
 
 
 # Indexes the leading axes with integer arrays.
-GATHER = Operator("gather", _gather, _infer_gather, _gather_gradient, _lower_gather, keeps_inputs=True)
+GATHER = Operator("gather", _gather, _infer_gather, _gather_gradient, _lower_gather, keeps_inputs=True,
+    on_lengths=lambda x, *indices: x[(*(one.astype(int) for one in indices), ...)], moves=True, layout=Layout.ROWS)
 
 
 def _assign(x: np.ndarray, value: np.ndarray, key: Key, out: np.ndarray | None = None) -> np.ndarray:
@@ -175,7 +184,7 @@ def _lower_assign(_: np.ndarray, x: Hlo, value: Hlo, key: Key) -> Hlo:
     return np.where(source >= 0, value.astype(x.dtype).reshape(-1)[source], x) if value.size else x
 
 
-ASSIGN = Operator("assign", _assign, _infer_assign, _assign_gradient, _lower_assign)
+ASSIGN = Operator("assign", _assign, _infer_assign, _assign_gradient, _lower_assign, overwrites=(0,))
 
 
 def _infer_concatenation(*parts: np.ndarray, axis: int) -> np.ndarray:
@@ -186,7 +195,7 @@ def _infer_concatenation(*parts: np.ndarray, axis: int) -> np.ndarray:
     ):
         shapes = ", ".join(str(part.shape) for part in parts)
         raise ValueError(f"concatenate: shapes may differ only along axis {axis}, not as {shapes} do")
-    return placeholder((*before, sum(part.shape[axis] for part in parts), *after), np.result_type(*parts))
+    return placeholder((*before, sum(part.shape[axis] for part in parts), *after), np.result_type(*{part.dtype for part in parts}))
 
 
 def part_keys(parts: Any, axis: int) -> list[Key]:
@@ -229,4 +238,9 @@ CONCATENATE = Operator(
     _infer_concatenation,
     lambda grad, _, *parts, axis: [grad[key] for key in part_keys(parts, axis)],
     _lower_concatenation,
+    on_lengths=lambda *parts, axis: np.concatenate(parts, axis),
+    moves=True,
+    joins=True,
+    layout=Layout.LARGEST,
+    strided=True,
 )
