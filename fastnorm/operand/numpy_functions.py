@@ -133,7 +133,7 @@ def _clip(
 
 
 # A multiplication, but NumPy may give its zeros another sign.
-_DOT_BY_SCALAR = replace(of_ufunc(np.multiply), run=DOT.run, in_place=False, casts=False)
+_DOT_BY_SCALAR = replace(of_ufunc(np.multiply), run=DOT.run, overwrites=(), casts=False)
 
 
 @_answers(np.dot)

@@ -167,6 +167,7 @@ class Tensor(Operand):
             writable
             and alike
             and 0 in operator.overwrites
+            and operator is not ASSIGN
             and inputs[0] is self
             and dtype.kind == "f"
             and not any(sources)
