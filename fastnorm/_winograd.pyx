@@ -63,7 +63,8 @@ cdef inline void follow_run(const Winograd* job, const Run* tiles, idx channel, 
     cdef const Image* out = &job.last.out
     if job.last.program:
         follow_box(&job.last, tiles.n, channel, min(channels, out.channels - channel), tiles.y,
-                   min(job.tile, out.height - tiles.y), tiles.x, min(tiles.tiles * job.tile, out.width - tiles.x))
+                   min(job.tile, out.height - tiles.y), tiles.x,
+                   min(tiles.tiles * job.tile, out.width - tiles.x))
 
 
 cdef void expect_tiles(const Winograd* job, Lookahead* ahead, idx first, idx count,
@@ -178,17 +179,23 @@ cdef void output_stage(void* context, idx start, idx stop, int thread) noexcept 
             unfollowed = 0
 
 
+cdef inline bint has_few_tiles(const Winograd* job, int team) noexcept nogil:
+    """Too few for each thread to have a block that repays reading all the filters."""
+    return job.tiles < team * (12 if job.x.channels * job.last.out.channels <= 1 << 14 else 24)
+
+
 cdef idx block_size(const Winograd* job, int team) noexcept nogil:
     cdef idx channels = job.x.channels, outputs = job.last.out.channels, tiles = job.tiles
     cdef idx tile_bytes = sizeof(real) * positions_of(job) * (channels + min(outputs, CHUNK))
     # Half the cache, unless so few tiles would leave the products waiting for the filters.
-    cdef idx most = max(job.l2_bytes // 2 // tile_bytes // BLOCK_ROWS, 4 if channels * outputs <= 1 << 16 else 6)
+    cdef idx most = max(job.l2_bytes // 2 // tile_bytes // BLOCK_ROWS,
+                        4 if channels * outputs <= 1 << 16 else 6)
     most = clamp(min(most * BLOCK_ROWS, MOST_SCRATCH // tile_bytes), 1, MOST_TILES)
     cdef idx blocks = ceil_div(tiles, most)
     if blocks >= 8 * team:
         return most
-    # A few blocks: make them equal, and as many as share out evenly. A small team splits the outputs too.
-    cdef idx splits = ceil_div(outputs, CHUNK) if team <= 2 else 1
+    # A few blocks: make them equal, and as many as share out evenly. The outputs may be split too.
+    cdef idx splits = ceil_div(outputs, CHUNK) if team <= 2 or has_few_tiles(job, team) else 1
     if most * tile_bytes < MOST_SCRATCH // 2:
         blocks = ceil_div(4 * tiles, 5 * most)
     while blocks * splits % team and tiles >= (blocks + 1) * BLOCK_ROWS:
@@ -236,7 +243,7 @@ cdef void bind_convolve(const Call* call, Job* job) noexcept nogil:
         winograd.input_pitch += STRIP_CHANNELS
     job.thread_bytes = MOST_POINTS * STRIP_PITCH * sizeof(real)
     # BLAS may round differently for another block size, and the bits must not follow the threads.
-    if (team > 2 and not winograd.sgemm and tiles < team * (12 if channels * out.channels <= 1 << 14 else 24)
+    if (team > 2 and not winograd.sgemm and has_few_tiles(winograd, team)
             and lay_out_planes(winograd, tiles, chunks) <= MOST_SHARED):
         # A product of an odd number of rows writes one more, so only the last block may have one.
         winograd.block_tiles = round_up(even_share(tiles, MOST_TILES), BLOCK_ROWS)

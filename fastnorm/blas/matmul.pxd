@@ -9,7 +9,7 @@ from fastnorm._native.common.product cimport BLOCK_ROWS, CHUNK, PANEL, Product
 from fastnorm._native.common.rows cimport fill
 from fastnorm._native.common.spans cimport over_span
 from fastnorm._native.simd.vector cimport (
-    IS_DOUBLE, LANES, elem, idx, real, vec, vload, vload_some, vput, vzero)
+    IS_DOUBLE, LANES, elem, idx, real, vec, vload, vload_some, vput, vsplat, vzero)
 from fastnorm._native.system.job cimport (
     MOST_AXES, Call, Job, Program, Scratch, View, add_phase, outlined, scratch_of, set_work)
 from fastnorm.blas.few_rows cimport DOTS, FEW_ROWS, SUMS, Thin, sweep_lines, sweep_panels, take_dots
@@ -64,7 +64,8 @@ cdef inline void find_tile(const Matmul* job, idx task, Tile* tile) noexcept nog
     cdef int axis, i
     # Blocks vary fastest, so that a thread keeps to the same columns of the right factor.
     if job.blocks * job.splits > 1:
-        block, split, task = task % job.blocks, task // job.blocks % job.splits, task // job.blocks // job.splits
+        block, split = task % job.blocks, task // job.blocks % job.splits
+        task //= job.blocks * job.splits
     tile.first, stop = split_range(job.columns, PANEL, split, job.splits)
     tile.matrix, tile.top, tile.columns = task, block * job.block_rows, stop - tile.first
     tile.rows = min(job.block_rows, job.rows - tile.top)
@@ -107,14 +108,16 @@ cdef inline const real* packed_slab(const Matmul* job, idx first, idx column) no
 
 cdef inline outlined sum_blocks(const Matmul* job, const Tile* tile, real* sums) noexcept nogil:
     cdef idx starts[MOST_ROWS]
-    cdef Product product = Product(NULL, &starts[0], NULL, sums + job.right_at, NULL, tile.rows, 0, 0, job.pitch,
-                                   job.slab, False, NULL, NULL)
+    cdef Product product = Product(NULL, &starts[0], NULL, sums + job.right_at, NULL, tile.rows, 0, 0,
+                                   job.pitch, job.slab, False, NULL, NULL)
     cdef idx swept = tile.columns // (SUMS * LANES) * (SUMS * LANES) if job.packed and tile.rows == 1 else 0
     cdef Thin thin = Thin(NULL, NULL, sums, 1, swept, 0, 0, 1, PANEL, 1, job.pitch)
+    cdef const real* right
     cdef idx first, i, c
     for i in range(tile.rows):
         starts[i] = i * (job.slab + SKEW if job.copies_left else job.row_steps[LEFT])
-    fill(sums, swept, vzero())
+    # Adding to this changes no bit, so it does not matter which columns are swept.
+    fill(sums, swept, vsplat(-0.0))
     for first from 0 <= first < job.depth by job.slab:
         product.left, product.accumulates = tile.corners[LEFT] + first * job.left_step, first > 0
         product.depth = min(job.slab, job.depth - first)
@@ -123,7 +126,8 @@ cdef inline outlined sum_blocks(const Matmul* job, const Tile* tile, real* sums)
                       tile.rows, product.depth)
             product.left = sums + job.left_at
         if swept:
-            thin.left, thin.right, thin.depth = product.left, packed_slab(job, first, tile.first), product.depth
+            thin.left, thin.depth = product.left, product.depth
+            thin.right = packed_slab(job, first, tile.first)
             sweep_panels(&thin)
         if job.packed:
             product.right, product.result = packed_slab(job, first, tile.first + swept), sums + swept
@@ -132,10 +136,10 @@ cdef inline outlined sum_blocks(const Matmul* job, const Tile* tile, real* sums)
                                  if first + job.slab < job.depth else NULL)
             multiply_plain(&product)
             continue
+        right = tile.corners[RIGHT] + first * job.row_steps[RIGHT] + tile.first * job.column_step
         for c from 0 <= c < tile.columns by CHUNK:
-            pack_right(sums + job.right_at,
-                       tile.corners[RIGHT] + first * job.row_steps[RIGHT] + (tile.first + c) * job.column_step,
-                       job.row_steps[RIGHT], job.column_step, product.depth, min(CHUNK, tile.columns - c))
+            pack_right(sums + job.right_at, right + c * job.column_step, job.row_steps[RIGHT],
+                       job.column_step, product.depth, min(CHUNK, tile.columns - c))
             product.result, product.columns = sums + c, round_up(min(CHUNK, tile.columns - c), LANES)
             multiply_plain(&product)
 
@@ -241,7 +245,7 @@ cdef inline void cut_tiles(Matmul* job, idx matrices, int team, idx l2_bytes) no
 
 
 cdef inline outlined bind_matmul(const Call* call, Job* job) noexcept nogil:
-    """Views: left, right, residual, out and bias; the last three have adjoining columns. Batch axes broadcast.
+    """Views: left, right, residual, out and bias, the last three with adjoining columns.
 
     Numbers: the activation, and whether `right` comes from `pack_weights`. Reals: the activation's slope.
     """
@@ -250,7 +254,8 @@ cdef inline outlined bind_matmul(const Call* call, Job* job) noexcept nogil:
     cdef const View* out = &call.views[OUT]
     matmul.views, matmul.program, matmul.program_views = call.views, call.program, call.program_views
     matmul.activation, matmul.packed = Activation(call.numbers[0], call.reals[0]), call.numbers[1]
-    cdef idx matrices = gather_rows(matmul), columns = out.shape[out.rank - 1], depth = left.shape[left.rank - 1]
+    cdef idx matrices = gather_rows(matmul), columns = out.shape[out.rank - 1]
+    cdef idx depth = left.shape[left.rank - 1]
     matmul.columns, matmul.depth = columns, depth
     matmul.left_step = step_along(left, 0) if depth > 1 else 1
     matmul.column_step = step_along(&call.views[RIGHT], 0) if columns > 1 else 1
@@ -260,8 +265,9 @@ cdef inline outlined bind_matmul(const Call* call, Job* job) noexcept nogil:
             matmul.method, matmul.slab = BY_DOTS, min(depth, DOT_TERMS)
         elif matmul.column_step == 1:
             matmul.method, matmul.slab = BY_LINES, depth
-    cdef double each = 1 + (call.program.cost if call.program else 0)
-    set_work(job, call, <double>matrices * columns * ((matmul.rows + 8) * (depth / 16.0) + matmul.rows * each))
+    cdef double each = 1 + depth / 16.0 + (call.program.cost if call.program else 0)
+    # Fetching the right factor takes as long as using it on 8 rows.
+    set_work(job, call, <double>matrices * columns * (matmul.rows * each + 8 * depth / 16.0))
     cut_tiles(matmul, matrices, job.team, call.l2_bytes)
     # Rows that lie a large power of two apart would crowd into a few cache sets.
     matmul.copies_left = matmul.method != BY_LINES and (matmul.left_step != 1 or (

@@ -60,7 +60,8 @@ cdef inline outlined copy_left(real* to, idx pitch, const real* source, idx row_
     for row in range(rows):
         for k from 0 <= k < depth by LANES:
             vstore(to + row * pitch + k,
-                   vget_spaced(<const elem*>(source + row * row_step + k * depth_step), depth_step, depth - k))
+                   vget_spaced(<const elem*>(source + row * row_step + k * depth_step), depth_step,
+                               depth - k))
 
 
 cdef inline idx slab_of(idx depth) noexcept nogil:
@@ -87,7 +88,8 @@ cdef inline outlined bind_pack_weights(const Call* call, Job* job) noexcept nogi
     packing.columns, packing.depth, packing.slab = weight.shape[0], weight.shape[1], slab_of(weight.shape[1])
     packing.column_step, packing.depth_step = weight.steps[0], weight.steps[1]
     set_work(job, call, elements_of(weight))
-    add_phase(job, weights_worker, ceil_div(packing.depth, packing.slab) * ceil_div(packing.columns, CHUNK), 1)
+    cdef idx slabs = ceil_div(packing.depth, packing.slab)
+    add_phase(job, weights_worker, slabs * ceil_div(packing.columns, CHUNK), 1)
 
 
 cdef inline outlined filters_worker(void* context, idx start, idx stop, int _thread) noexcept nogil:

@@ -13,6 +13,7 @@ from fastnorm.jobs.convolver import Convolver, Geometry
 from fastnorm.jobs.copies import copy
 from fastnorm.jobs.filters import Filters
 from fastnorm.jobs.images import Destination, Window, caller_axes, image, kernel_axes
+from fastnorm.jobs.machine import run_program
 from fastnorm.jobs.queue import NOW, Array, Epilogue, Queue
 from fastnorm.jobs.winograd import in_vectors
 from fastnorm.runtime import isa
@@ -125,8 +126,6 @@ def transposed_convolution(
             [one[:, :, rows.inputs, columns.inputs] for one in results],
         )
     if afterwards:
-        from fastnorm.jobs.machine import run_program
-
         run_program(queue, afterwards.program, results)
     return to.result()
 

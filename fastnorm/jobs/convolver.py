@@ -33,6 +33,7 @@ from fastnorm.jobs.images import (
     image,
     kernel_axes,
 )
+from fastnorm.jobs.machine import run_program
 from fastnorm.jobs.queue import NOW, Array, Epilogue, Queue
 from fastnorm.runtime import isa
 
@@ -206,8 +207,6 @@ class Convolver:
         else:
             queue.launch(kernel, arrays, numbers, self.activation[1:], program)
         if epilogue and program is None:
-            from fastnorm.jobs.machine import run_program
-
             run_program(queue, epilogue.program, followed)
         return to.result()
 

@@ -113,7 +113,7 @@ def linear(
     epilogue: Epilogue | None = None,
 ) -> None:
     """``activation(x @ weight.T + bias + residual)``. Packed weights bring their own bias."""
-    if type(weight) is not PackedWeights:
+    if not isinstance(weight, PackedWeights):
         weight = weight.transpose()
         bias = None if bias is None else contiguous(queue, bias, COMPUTE_TYPES[out.dtype])
     if x.ndim == 1:

@@ -149,7 +149,8 @@ cdef inline outlined followed_worker(void* context, idx start, idx stop, int thr
         elif job.blocks_across == 1:
             follow_rows(&job.last, first_row(job, start), first_row(job, end))
         else:
-            row, left = first_row(job, start // job.blocks_across), start % job.blocks_across * job.patch.x.outputs
+            row = first_row(job, start // job.blocks_across)
+            left = start % job.blocks_across * job.patch.x.outputs
             follow_box(&job.last, row // out.height // out.channels, row // out.height % out.channels, 1,
                        row % out.height, min(job.block_rows, out.height - row % out.height), left,
                        min(job.patch.x.outputs, out.width - left))
@@ -167,8 +168,9 @@ cdef inline Depthwise* start_depthwise(const Call* call, Job* job) noexcept nogi
 
 cdef inline void add_depthwise_phase(Job* job, Worker worker, idx tasks, idx grain) noexcept nogil:
     cdef Depthwise* depthwise = <Depthwise*>job.arguments
+    cdef const Image* out = &depthwise.last.out
     if depthwise.last.program:
-        depthwise.piece = 1 if depthwise.blocks_across > 1 else 1 + PIECE * tasks // size_of(&depthwise.last.out)
+        depthwise.piece = 1 if depthwise.blocks_across > 1 else 1 + PIECE * tasks // size_of(out)
         depthwise.worker, worker = worker, followed_worker
     add_phase(job, worker, tasks, grain)
 

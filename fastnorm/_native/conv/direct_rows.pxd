@@ -78,8 +78,8 @@ cdef inline outlined bind_direct_rows(const Call* call, Job* job) noexcept nogil
     cdef idx channels = x.channels // direct.groups
     cdef idx height = direct.last.out.height, width = direct.last.out.width
     # As many as stay in the cache, but few enough that a small image still makes several blocks.
-    cdef idx pixels = min(call.l2_bytes // 4 // (channels * down.size * <idx>sizeof(real)), height * width // 12)
-    pixels = clamp(pixels // 64, 1, 16) * 64
+    cdef idx pixels = call.l2_bytes // 4 // (channels * down.size * <idx>sizeof(real))
+    pixels = clamp(min(pixels, height * width // 12) // 64, 1, 16) * 64
     cdef idx columns = min(round_up(even_share(width, pixels), 64), width)
     plan_patch(patch, down, across, even_share(height, pixels // columns), columns, channels, True)
     # In place, no vector may pass the end of a row, and the channels must spread over the cache's sets.

@@ -56,7 +56,8 @@ cdef inline outlined add_block(const FilterGradient* job, idx block, idx group, 
                 address(&job.grad, n, group * job.group_outputs + chunk * CHUNK + first, top + y, left),
                 count - first, columns)
     cdef Product product = Product(copy, <idx*>job.space.shared, starts, panels, sums, job.depth, pixels,
-                                   round_up(count, LANES), job.pitch, even_share(pixels, 96), True, NULL, NULL)
+                                   round_up(count, LANES), job.pitch, even_share(pixels, 96), True, NULL,
+                                   NULL)
     job.multiply(&product, TAPS_LEFT)
 
 
