@@ -5,7 +5,7 @@ import warnings
 
 import numpy as np
 import onnx
-from onnx.backend.test.loader import load_model_tests
+from onnx.backend.test.case.node import collect_testcases
 
 import fastnorm.onnx
 from fastnorm.onnx._table import TRANSLATIONS
@@ -18,7 +18,7 @@ def cases_by_operator():
     found = collections.defaultdict(list)
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
-        cases = load_model_tests(kind="node")
+        cases = collect_testcases(None)
     for case in (case for case in cases if case.name not in LEFT_OUT):
         operators = [node.op_type for node in case.model.graph.node]
         if len(operators) == 1 and operators[0] in TRANSLATIONS and "expanded" not in case.name:
