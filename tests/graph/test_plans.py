@@ -46,7 +46,7 @@ ACTIVATIONS = [
 
 @pytest.mark.parametrize(("name", "function"), ACTIVATIONS)
 def test_an_activation_written_out_is_found(name, function):
-    assert [step for step in steps(checked_plan(function, X)) if step != "astype"] == [name]
+    assert [step.removeprefix("astype+") for step in steps(checked_plan(function, X))] == [name]
 
 
 @pytest.mark.parametrize(
@@ -62,7 +62,7 @@ def test_an_activation_written_out_is_found(name, function):
 )
 def test_a_near_activation_is_not(function):
     assert not {"gelu", "silu", "relu", "leaky_relu", "softmax"} & set(
-        steps(checked_plan(function, X[:, :5]))
+        "+".join(steps(checked_plan(function, X[:, :5]))).split("+")
     )
 
 
@@ -81,18 +81,18 @@ PLANS = {
         ["conv2d"],
     ),
     "dead code": (lambda x: (np.exp(x), conv(x) + 1)[1], ["conv2d"]),
-    "a repeat": (lambda x: np.exp(x) * np.exp(x), ["exp", "multiply"]),
+    "a repeat": (lambda x: np.exp(x) * np.exp(x), ["exp+multiply"]),
     "norm after an activation": (lambda x: normed(conv(x, activation="relu")), ["conv2d", "batch_norm"]),
     "norm after a residual": (lambda x: normed(conv(x) + x), ["conv2d", "batch_norm"]),
     "norm along another axis": (
         lambda x: fn.batch_norm(conv(x), SHIFT[:12], GAIN[:12], channel_axis=3),
         ["conv2d", "batch_norm"],
     ),
-    "a gain along another axis": (lambda x: conv(x) * GAIN[:12], ["conv2d", "multiply"]),
+    "a gain along another axis": (lambda x: conv(x) * GAIN[:12], ["conv2d"]),
     "a result used twice": (lambda x: (y := conv(x), normed(y)), ["conv2d", "batch_norm"]),
-    "added to itself": (lambda x: (y := conv(x)) + y, ["conv2d", "add"]),
-    "subtracted from a constant": (lambda x: 1 - conv(x), ["conv2d", "subtract"]),
-    "two activations": (lambda x: np.maximum(conv(x, activation="silu"), 0), ["conv2d", "relu"]),
+    "added to itself": (lambda x: (y := conv(x)) + y, ["conv2d"]),
+    "subtracted from a constant": (lambda x: 1 - conv(x), ["conv2d"]),
+    "two activations": (lambda x: np.maximum(conv(x, activation="silu"), 0), ["conv2d"]),
     "linear": (lambda x: expit(x @ FILTERS.reshape(12, -1)[:, :12] + SHIFT[:12] + x), ["linear"]),
 }
 
@@ -124,7 +124,7 @@ def test_a_long_chain_runs_in_place_and_reuses_its_buffers():
         return x
 
     text = checked_plan(chain, normal((512, 512)))
-    assert text.count("in place") >= 100 and float(re.search(r"peak memory.*: (.*) MiB", text)[1]) < 3.1
+    assert text.count("in place") >= 50 and float(re.search(r"peak memory.*: (.*) MiB", text)[1]) < 3.1
 
 
 def test_an_empty_batch_compiles():

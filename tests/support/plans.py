@@ -10,7 +10,6 @@ from arrays import assert_same_bits, assert_within
 import fastnorm as fn
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
-VIEWS = ("reshape", "transpose", "slice", "broadcast_to")
 
 
 def example(name):
@@ -18,8 +17,8 @@ def example(name):
 
 
 def steps(text):
-    """The operators of an explanation, without the views."""
-    return [line.split()[0] for line in text.splitlines() if not line.startswith(("#", *VIEWS))]
+    """The operators of an explanation."""
+    return [line.split()[0] for line in text.splitlines() if not line.startswith("#")]
 
 
 def refusals(text):

@@ -30,7 +30,7 @@ def _options(node: Node) -> Iterator[str]:
     if "eps" in options:
         yield f"eps={options['eps']:g}"
     if "epilogue" in options:
-        yield f"then {' '.join(options['epilogue'].names)}"
+        yield f"then {'+'.join(options['epilogue'].names)}"
 
 
 class Label(NamedTuple):
@@ -89,7 +89,7 @@ class Labels:
     def add(self, node: Node, outs: Sequence[Array], note: str | None = None, name: str | None = None) -> int:
         notes, name = list(_options(node)), name or node.operator.name
         if chain := node.options.get("chain"):
-            name, notes = (name, [" ".join(chain.names)]) if len(chain.names) > 1 else (chain.names[0], [])
+            name = "+".join(chain.names)
         if outs and outs[0].ndim > 3 and order_of(outs[0]) == channels_last(outs[0].ndim):
             notes.append("channels-last")
         head = f"{self._indent}{name} {', '.join(self._name(value) for value in node.inputs if value)}"
