@@ -6,11 +6,14 @@ ElementType. They trust their arguments, which fastnorm.jobs checks.
 
 from libc.string cimport memcpy
 
-from fastnorm._native.elementwise cimport instructions as ops
+from fastnorm._native.elementwise cimport folds, instructions as ops
 from fastnorm._native.elementwise.copying cimport bind_copy
+from fastnorm._native.elementwise.gathering cimport bind_gather
 from fastnorm._native.elementwise.instructions cimport CHUNK, Code, Instruction, constants_of
+from fastnorm._native.elementwise.lines cimport bind_cumsum, bind_softmax
 from fastnorm._native.elementwise.machine cimport bind_program, over_box, over_range
-from fastnorm._native.simd.vector cimport real
+from fastnorm._native.elementwise.reductions cimport bind_reduction
+from fastnorm._native.simd.vector cimport IS_DOUBLE, real
 from fastnorm._native.system.job cimport Call, Job, Program
 
 import numpy as np
@@ -22,7 +25,14 @@ cdef void bind_any_program(const Call* call, Job* job) noexcept nogil:
 
 run_program = <size_t>bind_any_program
 copy = <size_t>bind_copy
+reduce = <size_t>bind_reduction
+softmax = <size_t>bind_softmax
+cumsum = <size_t>bind_cumsum
+if IS_DOUBLE:
+    gather = <size_t>bind_gather
 
+FOLDS = dict(sum=folds.SUM, spread=folds.SPREAD, product=folds.PRODUCT, largest=folds.LARGEST,
+             place_of_largest=folds.PLACE_OF_LARGEST)
 NO_SLOT = ops.NO_SLOT
 OPERATIONS = dict(
     finish=ops.FINISH, add=ops.ADD, subtract=ops.SUBTRACT, subtract_from=ops.SUBTRACT_FROM,

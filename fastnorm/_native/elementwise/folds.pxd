@@ -1,0 +1,181 @@
+# Folding one tile into the running totals of up to WIDEST results.
+#
+# Lanes sum only a few dozen terms each; the totals are float64, or int64. Minima are kept as the maxima
+# of the negated, or inverted, values.
+
+from libc.math cimport INFINITY
+from libc.stdint cimport int64_t, uint64_t
+
+from fastnorm._native.elementwise.axes cimport WIDEST, add_to, load_totals, store_totals
+from fastnorm._native.simd.bits cimport vand, vany, vis_equal, vis_less, vis_unequal, vor, vselect, vxor
+from fastnorm._native.simd.vector cimport (
+    IS_DOUBLE, LANES, idx, real, vec, vfma, vkeep, vlargest, vless, vload, vload_some, vmax, vnarrow, vsplat,
+    vsum, vwiden, vzero, wide)
+from fastnorm._native.system.job cimport outlined
+
+cdef enum Fold:
+    SUM, SPREAD, PRODUCT, LARGEST, PLACE_OF_LARGEST
+
+cdef struct Totals:
+    Fold fold
+    bint negates, integers
+    idx width
+    double first[WIDEST]
+    double second[WIDEST]  # the sum of squares, or the place
+    real centres[WIDEST]
+
+
+cdef inline bint beats(double value, double best) noexcept nogil:
+    return value > best or (value != value and best == best)
+
+
+cdef inline void merge_one(Totals* totals, idx i, double first, double second) noexcept nogil:
+    if totals.fold == PRODUCT:
+        totals.first[i] *= first
+    elif totals.fold < PRODUCT:
+        totals.first[i] += first
+        totals.second[i] += second
+    elif beats(first, totals.first[i]):
+        totals.first[i], totals.second[i] = first, second
+
+
+cdef inline void merge_integer(Totals* totals, idx i, int64_t value, double place) noexcept nogil:
+    cdef int64_t* total = <int64_t*>&totals.first[i]
+    if totals.fold == SUM:
+        total[0] = <uint64_t>total[0] + <uint64_t>value
+    elif totals.fold == PRODUCT:
+        total[0] = <uint64_t>total[0] * <uint64_t>value
+    elif value > total[0]:
+        total[0], totals.second[i] = value, place
+
+
+cdef inline outlined fold_singly(Totals* totals, const real* x, idx length, idx pitch, idx step,
+                                 idx place) noexcept nogil:
+    """For integers, and for products, which might overflow in any order but their own."""
+    cdef const int64_t* whole = <const int64_t*>x
+    cdef idx i, at
+    cdef uint64_t total
+    for i in range(totals.width):
+        if not (IS_DOUBLE and totals.integers):
+            for at in range(length):
+                totals.first[i] *= x[i * pitch + at * step]
+        elif totals.fold == SUM:
+            total = 0
+            for at in range(length):
+                total += whole[i * pitch + at * step]
+            merge_integer(totals, i, total, 0)
+        else:
+            for at in range(length):
+                merge_integer(totals, i, whole[i * pitch + at * step] ^ -<int64_t>totals.negates, place + at)
+
+
+cdef inline void take(Fold fold, vec* first, vec* second, vec x, vec given, idx count) noexcept nogil:
+    """`given` is the centre, or the sign that negates."""
+    if fold == SUM:
+        first[0] = first[0] + x
+    elif fold == SPREAD:
+        x = vkeep(x - given, count)
+        first[0], second[0] = first[0] + x, vfma(x, x, second[0])
+    elif count >= LANES:
+        first[0] = vmax(vxor(x, given), first[0])
+    else:
+        first[0] = vmax(vless(vzero(), vkeep(vsplat(1), count), vxor(x, given), first[0]), first[0])
+
+
+cdef inline vec is_found(vec x, vec best) noexcept nogil:
+    return vor(vis_equal(x, best), vis_unequal(x, x))
+
+
+cdef inline idx place_in_run(const real* x, idx length, real best) noexcept nogil:
+    cdef idx at = 0
+    while at + LANES < length and not vany(is_found(vload(x + at), vsplat(best))):
+        at += LANES
+    while at + 1 < length and x[at] != best and x[at] == x[at]:
+        at += 1
+    return at
+
+
+cdef inline void fold_along(Fold fold, Totals* totals, const real* x, idx length, idx pitch,
+                            idx place) noexcept nogil:
+    """Each result has a run of `length`."""
+    cdef vec first[4]
+    cdef vec second[4]
+    cdef vec given = vsplat(-0.0 if totals.negates else 0.0)
+    cdef idx i, at, k, whole = length // (4 * LANES) * (4 * LANES)
+    cdef real best
+    for i in range(totals.width):
+        if fold == SPREAD:
+            given = vsplat(totals.centres[i])
+        for k in range(4):
+            first[k], second[k] = vsplat(-INFINITY if fold == LARGEST else 0), vzero()
+        for at from 0 <= at < whole by 4 * LANES:
+            for k in range(4):
+                take(fold, first + k, second + k, vload(x + at + k * LANES), given, LANES)
+        for at from whole <= at < length by LANES:
+            take(fold, first, second, vload_some(x + at, length - at), given, length - at)
+        if fold == LARGEST:
+            best = vlargest(vmax(vmax(first[0], first[1]), vmax(first[2], first[3])))
+            if beats(best, totals.first[i]):
+                totals.first[i] = best
+                if totals.fold == PLACE_OF_LARGEST:
+                    totals.second[i] = place + place_in_run(x, length, -best if totals.negates else best)
+        else:
+            totals.first[i] += vsum((first[0] + first[1]) + (first[2] + first[3]))
+            if fold == SPREAD:
+                totals.second[i] += vsum((second[0] + second[1]) + (second[2] + second[3]))
+        x += pitch
+
+
+cdef inline void fold_vector(Fold fold, Totals* totals, idx i, idx count, const real* x, idx length, idx pitch,
+                             idx place) noexcept nogil:
+    cdef vec given = vload(&totals.centres[i]) if fold == SPREAD else vsplat(-0.0 if totals.negates else 0.0)
+    cdef vec first = vsplat(-INFINITY if fold == LARGEST else 0), second = vzero(), best, wins
+    cdef wide places
+    cdef idx at
+    for at in range(length):
+        take(fold, &first, &second, vload_some(x + at * pitch, count), given, LANES)
+    if fold != LARGEST:
+        add_to(&totals.first[i], vwiden(first))
+        if fold == SPREAD:
+            add_to(&totals.second[i], vwiden(second))
+        return
+    best = vnarrow(load_totals(&totals.first[i]))
+    wins = vor(vis_less(best, first), vand(vis_unequal(first, first), vis_equal(best, best)))
+    store_totals(&totals.first[i], vwiden(vselect(wins, first, best)))
+    if totals.fold == PLACE_OF_LARGEST and vany(wins):
+        best, first = vxor(first, given), vsplat(length)
+        for at in range(length - 1, -1, -1):
+            first = first - vsplat(1)
+            second = vselect(is_found(vload_some(x + at * pitch, count), best), first, second)
+        places = vwiden(second) + <double>place - load_totals(&totals.second[i])
+        add_to(&totals.second[i], places * vwiden(vand(wins, vsplat(1))))
+
+
+cdef inline void fold_across(Fold fold, Totals* totals, const real* x, idx length, idx pitch,
+                             idx place) noexcept nogil:
+    """Each result has a column of `length`."""
+    cdef idx i, whole = totals.width // LANES * LANES
+    for i from 0 <= i < whole by LANES:
+        fold_vector(fold, totals, i, LANES, x + i, length, pitch, place)
+    if whole < totals.width:
+        fold_vector(fold, totals, whole, totals.width % LANES, x + whole, length, pitch, place)
+
+
+cdef inline void fold_either(Fold fold, bint along, Totals* totals, const real* x, idx length, idx pitch,
+                             idx place) noexcept nogil:
+    if along:
+        fold_along(fold, totals, x, length, pitch, place)
+    else:
+        fold_across(fold, totals, x, length, pitch, place)
+
+
+cdef inline outlined fold_tile(Totals* totals, bint along, const real* x, idx length, idx pitch,
+                               idx place) noexcept nogil:
+    if totals.integers or totals.fold == PRODUCT:
+        fold_singly(totals, x, length, pitch if along else 1, 1 if along else pitch, place)
+    elif totals.fold == SUM:
+        fold_either(SUM, along, totals, x, length, pitch, place)
+    elif totals.fold == SPREAD:
+        fold_either(SPREAD, along, totals, x, length, pitch, place)
+    else:
+        fold_either(LARGEST, along, totals, x, length, pitch, place)

@@ -1,0 +1,108 @@
+# Indexing the leading axes of an array. Only the float64 build, whose lanes hold int64, has it.
+#
+# It is a walk over the result, the source, which stands still along the axes of the indices, and the
+# indices, which stand still along the others.
+
+from libc.stdint cimport int64_t, uint64_t
+from libc.string cimport memcpy
+
+from fastnorm._native.elementwise.copying cimport move_bytes
+from fastnorm._native.elementwise.instructions cimport MOST_ARRAYS
+from fastnorm._native.elementwise.tiles cimport SLACK, read_tile
+from fastnorm._native.elementwise.walk cimport BUFFER_BYTES, Tile, Walk, cut, lay_out, locate
+from fastnorm._native.simd.vector cimport idx, real
+from fastnorm._native.system.job cimport (
+    GRAIN, Call, Job, Scratch, View, add_phase, elements_of, outlined, set_work)
+
+cdef enum:
+    FIRST_INDEX = 2
+    ROOM = BUFFER_BYTES // 8 + SLACK
+
+cdef struct Gather:
+    Scratch space
+    const View* source
+    bint by_element  # the indices change along a row of a tile
+    Walk walk
+
+
+cdef inline bint find_offsets(const Gather* job, const Tile* tile, idx columns, idx* offsets) noexcept nogil:
+    """In bytes. Returns False if an index is out of range."""
+    cdef const Walk* walk = &job.walk
+    cdef int64_t indices[2 * ROOM]
+    cdef int64_t index
+    cdef idx at, length, stride
+    cdef int array
+    for array in range(FIRST_INDEX, walk.arrays):
+        read_tile(<real*>indices, tile.data[array], &walk.formats[array], tile.rows, columns,
+                  walk.steps[walk.row_axis][array], walk.steps[0][array], <real*>indices + ROOM)
+        length = job.source.shape[array - FIRST_INDEX]
+        stride = job.source.steps[array - FIRST_INDEX] * job.source.itemsize
+        for at in range(tile.rows * columns):
+            index = indices[at] + (length if indices[at] < 0 else 0)
+            if <uint64_t>index >= <uint64_t>length:
+                return False
+            offsets[at] = index * stride + (offsets[at] if array > FIRST_INDEX else 0)
+    return True
+
+
+cdef inline void take_elements(char* to, idx to_step, const char* source, idx step, const idx* offsets,
+                               idx offset_step, idx count, idx size) noexcept nogil:
+    cdef idx at
+    for at in range(count):
+        memcpy(to + at * to_step * size, source + at * step * size + offsets[at * offset_step], size)
+
+
+cdef inline outlined gather_worker(void* arguments, Py_ssize_t start, Py_ssize_t stop,
+                                   int _thread) noexcept nogil:
+    cdef const Gather* job = <Gather*>arguments
+    cdef const Walk* walk = &job.walk
+    cdef const idx* steps = walk.steps[0]
+    cdef idx offsets[ROOM]
+    cdef idx number, row, columns, size = job.source.itemsize
+    cdef const idx* found
+    cdef char* to
+    cdef const char* source
+    cdef Tile tile
+    for number in range(start, stop):
+        locate(walk, number, &tile)
+        columns = tile.columns if job.by_element else 1
+        if not find_offsets(job, &tile, columns, offsets):
+            job.space.out_of_range[0] = True
+            return
+        for row in range(tile.rows):
+            to, found = tile.data[0] + row * walk.steps[walk.row_axis][0] * size, offsets + row * columns
+            source = tile.data[1] + row * walk.steps[walk.row_axis][1] * size
+            if not job.by_element and steps[0] == 1 and steps[1] == 1:
+                move_bytes(to, source + found[0], tile.columns * size, False)
+            elif size == 4:
+                take_elements(to, steps[0], source, steps[1], found, job.by_element, tile.columns, 4)
+            elif size == 8:
+                take_elements(to, steps[0], source, steps[1], found, job.by_element, tile.columns, 8)
+            elif size == 2:
+                take_elements(to, steps[0], source, steps[1], found, job.by_element, tile.columns, 2)
+            else:
+                take_elements(to, steps[0], source, steps[1], found, job.by_element, tile.columns, 1)
+
+
+cdef inline outlined bind_gather(const Call* call, Job* base) noexcept nogil:
+    """Views: result, source, and the indices, which broadcast to the result's leading axes."""
+    cdef Gather* job = <Gather*>base.arguments
+    cdef View views[MOST_ARRAYS]
+    cdef int array, axis, indexed = call.view_count - FIRST_INDEX, others = call.views[1].rank - indexed
+    memcpy(views, call.views, call.view_count * sizeof(View))
+    views[1].rank = others
+    for axis in range(others):
+        views[1].shape[axis] = call.views[1].shape[indexed + axis]
+        views[1].steps[axis] = call.views[1].steps[indexed + axis]
+        for array in range(FIRST_INDEX, call.view_count):
+            views[array].shape[views[array].rank] = 1
+            views[array].rank += 1
+    lay_out(&job.walk, views, call.view_count, <const idx*>call.views.shape, True)
+    job.source, job.by_element = &call.views[1], False
+    for array in range(FIRST_INDEX, call.view_count):
+        job.by_element |= job.walk.steps[0][array] != 0
+    # This keeps a tile within the capacity of a buffer.
+    job.walk.formats[0].native = False
+    cut(&job.walk)
+    set_work(base, call, elements_of(call.views) * (3.0 if job.by_element else 1.0))
+    add_phase(base, gather_worker, job.walk.tiles, max(GRAIN // (4 * job.walk.rows * job.walk.columns), 1))
