@@ -1,0 +1,200 @@
+# The gradients of the norms in runs.pxd.
+
+from fastnorm._native.common.counting cimport ceil_div, round_up
+from fastnorm._native.common.rows cimport fill
+from fastnorm._native.common.sharing cimport shares_evenly
+from fastnorm._native.norms.gradients cimport add_merging, add_to, gradient_means, input_gradient
+from fastnorm._native.norms.moments cimport Affine, Norm, Sums, affine_terms, apply, splat_terms, weight_of
+from fastnorm._native.norms.runs cimport (
+    LONG_GROUP, Group, Item, Runs, add_terms, each_item, item_at, measure, next_item, pairwise_sum,
+    scratch_for, start_group, sum_run)
+from fastnorm._native.norms.short_rows cimport RowMoments, has_short_rows, measure_short_rows, row_map
+from fastnorm._native.simd.vector cimport (
+    CACHE_LINE, LANES, LINE_ELEMS, elem, idx, likely, prefetch_far, real, stream_fence, vec, vfma, vget,
+    vload, vload_some, vput, vsplat, vstore, vsums, vwrite, vzero)
+from fastnorm._native.system.job cimport GRAIN, Job, add_phase, outlined
+
+cdef enum:
+    # Rows summed in scratch before they join their slab's sums.
+    ROW_BATCH = 32
+
+
+cdef inline outlined correlate_items(void* context, idx start, idx stop, int _thread) noexcept nogil:
+    cdef Group* group = <Group*>context
+    cdef const Norm* norm = &group.job.norm
+    cdef Affine map = splat_terms(affine_terms(&group.moments, 1, 0))
+    cdef Item item
+    cdef idx i
+    for i in range(start, stop):
+        item = item_at(group, i)
+        group.item_sums[i] = sum_run(
+            map, norm.x + item.offset, norm.grad + item.offset,
+            norm.weight + item.weight if group.job.along_row and norm.weight else NULL, item.length,
+            next_item(group.job), True)
+
+
+cdef inline void write_gradient(const Group* group, Item item, bint along_row) noexcept nogil:
+    cdef const Norm* norm = &group.job.norm
+    cdef Affine map = splat_terms(affine_terms(&group.moments, 1, 0))
+    cdef vec mean = vsplat(group.means.first), mean_product = vsplat(group.means.second)
+    cdef vec rstd = vsplat(group.moments.rstd * group.moments.scale)
+    cdef vec weight = vsplat(1 if along_row else weight_of(norm, item.weight)), dy, normalized
+    cdef const real* weights = norm.weight + item.weight if along_row and norm.weight else NULL
+    cdef real* dweight = group.row_sums + item.weight if along_row else NULL
+    cdef real* dbias = dweight + group.job.length if along_row else NULL
+    cdef const elem* x = norm.x + item.offset
+    cdef const elem* grad = norm.grad + item.offset
+    cdef elem* out = norm.out + item.offset
+    cdef idx at, count, ahead = min(group.job.length, LONG_GROUP) if along_row else 16 * LINE_ELEMS
+    cdef bint stream = norm.stream, frozen = not along_row and norm.frozen
+    for at from 0 <= at < item.length by LANES:
+        count = item.length - at
+        prefetch_far(x + at + ahead)
+        prefetch_far(grad + at + ahead)
+        dy = vget(grad + at, count)
+        normalized = vzero() if frozen else apply(vget(x + at, count), &map)
+        if along_row:
+            add_to(dweight + at, dy * normalized, count)
+            add_to(dbias + at, dy, count)
+            if weights:
+                weight = vload_some(weights + at, count)
+        vwrite(out + at, input_gradient(dy * weight, normalized, mean, mean_product, rstd), count, stream)
+
+
+cdef inline outlined write_gradient_items(void* context, idx start, idx stop, int _thread) noexcept nogil:
+    cdef const Group* group = <Group*>context
+    cdef idx i
+    for i in range(start, stop):
+        if group.job.along_row:
+            write_gradient(group, item_at(group, i), True)
+        else:
+            write_gradient(group, item_at(group, i), False)
+    if group.job.norm.stream and group.job.inner_team > 1:
+        stream_fence()
+
+
+cdef inline Sums weigh_channels(const Group* group, idx index) noexcept nogil:
+    """Record each channel's sums as its weight's gradients, and return the group's weighted sums."""
+    cdef const Runs* job = group.job
+    cdef idx channels = job.period * job.piece_channels, items = job.items // job.piece_channels, i, channel
+    cdef real* dweight = job.norm.slab_sums + index // job.period * 2 * channels
+    cdef Sums total = Sums(0, 0), sums
+    for i in range(job.piece_channels):
+        channel, sums = group.channel + i, pairwise_sum(group.item_sums + i * items, items)
+        dweight[channel], dweight[channels + channel] = sums.second, sums.first
+        total.first += sums.first * weight_of(&job.norm, channel)
+        total.second += sums.second * weight_of(&job.norm, channel)
+    return total
+
+
+cdef inline outlined backward_group(const Runs* job, idx index, real* row_sums, int thread) noexcept nogil:
+    cdef Group group
+    cdef Sums sums
+    start_group(&group, job, index, thread)
+    measure(&group)
+    each_item(correlate_items, &group)
+    sums = pairwise_sum(group.item_sums, job.items) if job.along_row else weigh_channels(&group, index)
+    group.means = gradient_means(sums, job.pieces * job.length, &job.norm)
+    group.row_sums = row_sums
+    each_item(write_gradient_items, &group)
+
+
+cdef inline outlined backward_short_rows(const Runs* job, idx first, idx rows, real* sums,
+                                         int thread) noexcept nogil:
+    """Up to LANES rows, whose weights' gradients are added to `sums`."""
+    cdef Norm norm = job.norm
+    cdef RowMoments m
+    cdef Affine map
+    cdef vec firsts[LANES]
+    cdef vec seconds[LANES]
+    cdef real means[2][LANES]
+    cdef vec total, product, weight, dy, normalized, dweight, dbias
+    cdef idx length = job.length, i, at, row, count
+    cdef const elem* x = norm.x + first * length
+    cdef const elem* grad = norm.grad + first * length
+    cdef elem* out = norm.out + first * length
+    measure_short_rows(&m, job, first, rows)
+    for i in range(LANES):
+        map, row, total, product = row_map(&m, i), min(i, rows - 1) * length, vzero(), vzero()
+        for at from 0 <= at < length by LANES:
+            prefetch_far(x + row + at + LANES * length)
+            prefetch_far(grad + row + at + LANES * length)
+            add_terms(&total, &product, &map, x + row, grad + row, norm.weight, at, length - at, True)
+        firsts[i], seconds[i] = total, product
+    vstore(means[0], vsums(firsts) / vsplat(length) if norm.centred else vzero())
+    vstore(means[1], vsums(seconds) / vsplat(length))
+    for at from 0 <= at < length by LANES:
+        count, dweight, dbias = length - at, vzero(), vzero()
+        weight = vload_some(norm.weight + at, count) if norm.weight else vsplat(1)
+        for i in range(rows):
+            if likely(m.rstd[i] != 0):
+                map, row = row_map(&m, i), i * length + at
+                dy, normalized = vget(grad + row, count), apply(vget(x + row, count), &map)
+                dweight, dbias = vfma(dy, normalized, dweight), dbias + dy
+                vput(out + row, input_gradient(dy * weight, normalized, vsplat(means[0][i]),
+                                               vsplat(means[1][i]), map.gain), count)
+        add_to(sums + at, dweight, count)
+        add_to(sums + length + at, dbias, count)
+    for i in range(rows):
+        if m.rstd[i] == 0:
+            backward_group(job, first + i, sums, thread)
+
+
+cdef inline outlined backward_rows(const Runs* job, idx start, idx stop, real* sums,
+                                   int thread) noexcept nogil:
+    cdef idx row
+    if has_short_rows(job):
+        for row from start <= row < stop by LANES:
+            backward_short_rows(job, row, min(LANES, stop - row), sums, thread)
+    else:
+        for row in range(start, stop):
+            backward_group(job, row, sums, thread)
+
+
+cdef inline outlined backward_row_slab(const Runs* job, idx slab, int thread) noexcept nogil:
+    cdef idx start = slab * job.slab_groups, stop = min(start + job.slab_groups, job.groups)
+    cdef idx size = 2 * job.length, first, at
+    cdef real* slab_sums = job.norm.slab_sums + slab * size
+    cdef real* batch_sums = <real*>(<Sums*>scratch_for(job, thread) + round_up(job.items, 4))
+    backward_rows(job, start, min(start + ROW_BATCH, stop), slab_sums, thread)
+    for first from start + ROW_BATCH <= first < stop by ROW_BATCH:
+        fill(batch_sums, size, vzero())
+        backward_rows(job, first, min(first + ROW_BATCH, stop), batch_sums, thread)
+        for at from 0 <= at < size by LANES:
+            add_to(slab_sums + at, vload(batch_sums + at), size - at)
+
+
+cdef inline outlined backward_slabs(void* context, idx start, idx stop, int thread) noexcept nogil:
+    cdef const Runs* job = <Runs*>context
+    cdef idx slab
+    for slab in range(start, stop):
+        if job.along_row:
+            backward_row_slab(job, slab, thread)
+        else:
+            backward_group(job, slab, NULL, thread)
+    if job.norm.stream:
+        stream_fence()
+
+
+cdef inline idx slab_count(const Runs* job) noexcept nogil:
+    return ceil_div(job.groups, job.slab_groups)
+
+
+cdef inline outlined backward_all_slabs(void* context, idx _start, idx _stop, int thread) noexcept nogil:
+    backward_slabs(context, 0, slab_count(<Runs*>context), thread)
+
+
+cdef inline void bind_backward_runs(Job* job) noexcept nogil:
+    cdef Runs* runs = <Runs*>job.arguments
+    cdef idx size = runs.pieces * runs.length, scratch = runs.items * sizeof(Sums)
+    runs.slab_groups = ceil_div(runs.groups, runs.norm.slabs) if runs.along_row else 1
+    if runs.slab_groups > ROW_BATCH:
+        scratch += 2 * runs.length * sizeof(real) + 2 * CACHE_LINE
+    cdef idx slabs = slab_count(runs)
+    if size > 2 * LONG_GROUP and runs.items > slabs and not shares_evenly(slabs, job.team):
+        runs.inner_team, job.inner_tasks, job.shared_bytes = job.team, runs.items, scratch
+        add_phase(job, backward_all_slabs, 1, 1)
+    else:
+        job.thread_bytes = scratch
+        add_phase(job, backward_slabs, slabs, GRAIN // (size * runs.slab_groups))
+    add_merging(job, &runs.norm)

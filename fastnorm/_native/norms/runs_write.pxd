@@ -1,0 +1,148 @@
+# The forward pass over whole groups of runs.
+
+from fastnorm._native.common.activation cimport LEAKY_RELU, Activation, activate, rectify
+from fastnorm._native.norms.moments cimport (
+    EPILOGUE_PIECE, Affine, Norm, affine_terms, apply, channel_terms, divide_exactly, run_epilogue,
+    splat_terms)
+from fastnorm._native.norms.runs cimport (
+    ITEM, LONG_GROUP, Group, Item, Runs, item_at, measure, source_of, start_group)
+from fastnorm._native.simd.vector cimport (
+    LANES, LINE_ELEMS, elem, idx, prefetch, prefetch_far, real, vec, vfma, vget, vload_some, vput, vwrite)
+from fastnorm._native.system.job cimport outlined
+
+cdef enum:
+    GROUP_BATCH = 8
+
+
+cdef inline outlined add_items(const Group* group, idx start, idx stop) noexcept nogil:
+    cdef const Norm* norm = &group.job.norm
+    cdef Item item
+    cdef idx i
+    for i in range(start, stop):
+        item = item_at(group, i)
+        add_run(norm.total + item.offset, norm.x + item.offset, norm.residual + item.offset, item.length)
+
+
+cdef inline void add_run(elem* total, const elem* x, const elem* other, idx length) noexcept nogil:
+    cdef idx at
+    for at from 0 <= at < length by LANES:
+        vput(total + at, vget(x + at, length - at) + vget(other + at, length - at), length - at)
+
+
+cdef inline vec row_value(const Affine* map, const elem* x, const real* weight, const real* bias, idx at,
+                          idx count) noexcept nogil:
+    cdef vec value = apply(vget(x + at, count), map)
+    if weight and bias:
+        return vfma(value, vload_some(weight + at, count), vload_some(bias + at, count))
+    if weight:
+        return value * vload_some(weight + at, count)
+    return value + vload_some(bias + at, count) if bias else value
+
+
+cdef inline void write_row(Affine map, const elem* x, const real* weight, const real* bias, elem* out,
+                           idx length, const elem* next, bint stream) noexcept nogil:
+    cdef idx at = 0, i
+    while at + LINE_ELEMS <= length:
+        # Fetching the next group now keeps the memory busy in both directions.
+        prefetch_far(next + at)
+        for i in range(LINE_ELEMS // LANES):
+            vwrite(out + at, row_value(&map, x, weight, bias, at, LANES), LANES, stream)
+            at += LANES
+    while at < length:
+        vwrite(out + at, row_value(&map, x, weight, bias, at, length - at), length - at, stream)
+        at += LANES
+
+
+cdef inline outlined write_row_items(const Group* group, idx start, idx stop) noexcept nogil:
+    cdef const Runs* job = group.job
+    cdef const Norm* norm = &job.norm
+    cdef Affine map = splat_terms(affine_terms(&group.moments, 1, 0))
+    cdef idx first = start * ITEM, length = min(stop * ITEM, job.length) - first
+    cdef const elem* x = source_of(norm) + group.offset + first
+    cdef const elem* next = norm.x + group.offset + first + min(batch_of(job) * job.length, LONG_GROUP)
+    cdef const real* weight = norm.weight + first if norm.weight else NULL
+    cdef const real* bias = norm.bias + first if norm.bias else NULL
+    cdef elem* out = norm.out + group.offset + first
+    if norm.stream:
+        write_row(map, x, weight, bias, out, length, next, True)
+    else:
+        write_row(map, x, weight, bias, out, length, next, False)
+
+
+cdef inline void write_plane(Affine map, const elem* x, elem* out, idx length, Activation activation,
+                             bint divides, bint stream) noexcept nogil:
+    cdef idx at = 0, i
+    cdef vec value
+    if activation.kind <= LEAKY_RELU:
+        while at + LINE_ELEMS <= length:
+            prefetch(x + at + 16 * LINE_ELEMS)
+            for i in range(LINE_ELEMS // LANES):
+                value = vget(x + at, LANES)
+                value = divide_exactly(value, &map) if divides else apply(value, &map)
+                vwrite(out + at, rectify(value, activation), LANES, stream)
+                at += LANES
+    while at < length:
+        value = vget(x + at, length - at)
+        value = divide_exactly(value, &map) if divides else apply(value, &map)
+        vwrite(out + at, activate(value, activation), length - at, stream)
+        at += LANES
+
+
+cdef inline outlined write_plane_items(const Group* group, idx start, idx stop) noexcept nogil:
+    cdef const Norm* norm = &group.job.norm
+    cdef Affine map
+    cdef Item item
+    cdef idx i
+    for i in range(start, stop):
+        item = item_at(group, i)
+        map = splat_terms(channel_terms(&group.moments, norm, item.weight))
+        if norm.divides:
+            write_plane(map, norm.x + item.offset, norm.out + item.offset, item.length, norm.activation,
+                        True, norm.stream)
+        else:
+            write_plane(map, norm.x + item.offset, norm.out + item.offset, item.length, norm.activation,
+                        False, norm.stream)
+
+
+cdef inline idx batch_of(const Runs* job) noexcept nogil:
+    """Short groups are measured several at a time, so that their square roots overlap."""
+    return GROUP_BATCH if job.pieces * job.length <= 256 else 1
+
+
+cdef inline void write_items(Group* group, idx start, idx stop) noexcept nogil:
+    if group.job.along_row:
+        write_row_items(group, start, stop)
+    else:
+        write_plane_items(group, start, stop)
+
+
+cdef inline outlined finish_items(Group* group, idx start, idx stop) noexcept nogil:
+    """Write items and run the epilogue. A norm that has one has its items one after another in memory."""
+    cdef idx step = max(EPILOGUE_PIECE // group.job.length, 1), first, end, offset
+    cdef Item last
+    for first from start <= first < stop by step:
+        end = min(first + step, stop)
+        write_items(group, first, end)
+        offset, last = item_at(group, first).offset, item_at(group, end - 1)
+        run_epilogue(&group.job.norm, offset, last.offset + last.length - offset)
+
+
+cdef inline bint finishes_by_item(const Runs* job) noexcept nogil:
+    return job.norm.epilogue != NULL and job.pieces * job.length > EPILOGUE_PIECE
+
+
+cdef inline outlined forward_groups(const Runs* job, idx start, idx stop, int thread) noexcept nogil:
+    cdef Group groups[GROUP_BATCH]
+    cdef idx batch = batch_of(job), first, count, i
+    for first from start <= first < stop by batch:
+        count = min(batch, stop - first)
+        for i in range(count):
+            start_group(&groups[i], job, first + i, thread)
+            if job.norm.residual:
+                add_items(&groups[i], 0, job.items)
+            measure(&groups[i])
+        for i in range(count):
+            if finishes_by_item(job):
+                finish_items(&groups[i], 0, job.items)
+            else:
+                write_items(&groups[i], 0, job.items)
