@@ -17,8 +17,10 @@ from fastnorm.arrays.arguments import (
     momentum_of,
     shaped,
 )
+from fastnorm.jobs.norm_gradients import differentiate
 from fastnorm.jobs.norm_layout import by_channel, channel_count
-from fastnorm.jobs.normalize import differentiate, normalize, required
+from fastnorm.jobs.normalize import normalize, required
+from fastnorm.jobs.queue import NOW
 
 
 class BatchNormResult(NamedTuple):
@@ -50,10 +52,11 @@ def channel_norm(
     """
     name = "channel_norm"
     x, fused = floats(name, "x", x), fused_activation(name, activation, negative_slope)
-    layout = by_channel(name, x, channel_axis, sums=False)
-    mean, divisor = required(name, "mean", mean, layout), required(name, "divisor", divisor, layout)
-    weight, bias = required(name, "weight", weight, layout), required(name, "bias", bias, layout)
+    layout = by_channel(name, x, channel_axis)
+    mean, divisor = required(NOW, name, "mean", mean, layout), required(NOW, name, "divisor", divisor, layout)
+    weight, bias = required(NOW, name, "weight", weight, layout), required(NOW, name, "bias", bias, layout)
     return normalize(
+        NOW,
         name,
         layout,
         x,
@@ -85,10 +88,10 @@ def batch_norm(
     """Return ``(x - mean[c]) / sqrt(var[c] + eps) * weight[c] + bias[c]``. `x` has rank 2 or more."""
     name = "batch_norm"
     x, fused = floats(name, "x", x), fused_activation(name, activation, negative_slope)
-    layout, eps = by_channel(name, x, channel_axis, sums=False), epsilon(name, eps, zero_allowed=False)
-    mean, var = required(name, "mean", mean, layout), required(name, "var", var, layout)
+    layout, eps = by_channel(name, x, channel_axis), epsilon(name, eps, zero_allowed=False)
+    mean, var = required(NOW, name, "mean", mean, layout), required(NOW, name, "var", var, layout)
     return normalize(
-        name, layout, x, weight, bias, eps, out, activation=fused, mean=mean, var=var, given=True
+        NOW, name, layout, x, weight, bias, eps, out, activation=fused, mean=mean, var=var, given=True
     )
 
 
@@ -120,9 +123,9 @@ def batch_norm_train(
     name = "batch_norm_train"
     x, fused = floats(name, "x", x), fused_activation(name, activation, negative_slope)
     channel_count(name, x.shape, channel_axis)
-    layout, eps = by_channel(name, x, channel_axis, sums=True), epsilon(name, eps, zero_allowed=False)
+    layout, eps = by_channel(name, x, channel_axis), epsilon(name, eps, zero_allowed=False)
     mean, var = np.empty(layout.weight_shape, layout.compute), np.empty(layout.weight_shape, layout.compute)
-    output = normalize(name, layout, x, weight, bias, eps, out, activation=fused, mean=mean, var=var)
+    output = normalize(NOW, name, layout, x, weight, bias, eps, out, activation=fused, mean=mean, var=var)
     return BatchNormResult(output, mean, var)
 
 
@@ -186,8 +189,8 @@ def batch_norm_backward(
     x, training = floats(name, "x", x), flag(name, "training", training)
     if training:
         channel_count(name, x.shape, channel_axis)
-    layout, eps = by_channel(name, x, channel_axis, sums=True), epsilon(name, eps, zero_allowed=False)
-    mean, var = required(name, "mean", mean, layout), required(name, "var", var, layout)
+    layout, eps = by_channel(name, x, channel_axis), epsilon(name, eps, zero_allowed=False)
+    mean, var = required(NOW, name, "mean", mean, layout), required(NOW, name, "var", var, layout)
     if training and not _survived_rounding(mean, var, eps):
         return differentiate(name, layout, grad, x, weight, eps)
     return differentiate(name, layout, grad, x, weight, eps, mean=mean, var=var, frozen=not training)

@@ -4,8 +4,10 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from fastnorm.arrays.arguments import epsilon, floats, fused_activation
+from fastnorm.jobs.norm_gradients import differentiate
 from fastnorm.jobs.norm_layout import by_group, by_instance
-from fastnorm.jobs.normalize import differentiate, normalize
+from fastnorm.jobs.normalize import normalize
+from fastnorm.jobs.queue import NOW
 
 
 def group_norm(
@@ -30,7 +32,7 @@ def group_norm(
     name = "group_norm"
     x, fused = floats(name, "x", x), fused_activation(name, activation, negative_slope)
     layout = by_group(name, x, channel_axis, num_groups)
-    return normalize(name, layout, x, weight, bias, epsilon(name, eps), out, activation=fused)
+    return normalize(NOW, name, layout, x, weight, bias, epsilon(name, eps), out, activation=fused)
 
 
 def instance_norm(
@@ -48,7 +50,7 @@ def instance_norm(
     name = "instance_norm"
     x, fused = floats(name, "x", x), fused_activation(name, activation, negative_slope)
     layout = by_instance(name, x, channel_axis)
-    return normalize(name, layout, x, weight, bias, epsilon(name, eps), out, activation=fused)
+    return normalize(NOW, name, layout, x, weight, bias, epsilon(name, eps), out, activation=fused)
 
 
 def group_norm_backward(

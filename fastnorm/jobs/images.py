@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from fastnorm.arrays.arguments import COMPUTE_TYPES, Shape, floats, integer
+from fastnorm.arrays.arguments import COMPUTE_TYPES, Shape, float_type, floats, integer
 from fastnorm.arrays.lengths import nominal
 from fastnorm.arrays.memory import Order, check_out, overlaps
 from fastnorm.arrays.region import Region
@@ -81,7 +81,9 @@ def image(queue: Queue, function: str, x: Array, nhwc: bool) -> Image:
     kernel_shape(function, x.shape, nhwc)
     x = kernel_axes(x, nhwc)
     planar = is_planar(x, not nhwc)
-    return Image(fitted(queue, x, x.dtype, planar), planar, nhwc)
+    return Image(
+        fitted(queue, x, float_type(x.dtype) if type(x) is Region else x.dtype, planar), planar, nhwc
+    )
 
 
 def gradient_images(grad: Array, shape: Shape, planar: bool) -> tuple[Array, Array]:

@@ -4,8 +4,10 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from fastnorm.arrays.arguments import epsilon, floats
+from fastnorm.jobs.norm_gradients import differentiate
 from fastnorm.jobs.norm_layout import over_axes
-from fastnorm.jobs.normalize import add_and_normalize, differentiate, normalize
+from fastnorm.jobs.normalize import add_and_normalize, normalize
+from fastnorm.jobs.queue import NOW
 from fastnorm.runtime.isa import kernels
 
 Axes = int | tuple[int, ...]
@@ -36,7 +38,7 @@ def layer_norm(
         and (result := kernels[x.dtype].normalize_plain_rows(x, weight, bias, axis, eps, True)) is not None
     ):
         return result
-    return normalize(name, over_axes(name, x, axis), x, weight, bias, epsilon(name, eps), out)
+    return normalize(NOW, name, over_axes(name, x, axis), x, weight, bias, epsilon(name, eps), out)
 
 
 def rms_norm(
@@ -61,7 +63,7 @@ def rms_norm(
         and (result := kernels[x.dtype].normalize_plain_rows(x, weight, None, axis, eps, False)) is not None
     ):
         return result
-    return normalize(name, over_axes(name, x, axis), x, weight, None, epsilon(name, eps), out, False)
+    return normalize(NOW, name, over_axes(name, x, axis), x, weight, None, epsilon(name, eps), out, False)
 
 
 def add_layer_norm(
@@ -77,7 +79,7 @@ def add_layer_norm(
     name = "add_layer_norm"
     x = floats(name, "x", x)
     return add_and_normalize(
-        name, over_axes(name, x, axis), x, residual, weight, bias, epsilon(name, eps), True
+        NOW, name, over_axes(name, x, axis), x, residual, weight, bias, epsilon(name, eps), True
     )
 
 
@@ -88,7 +90,7 @@ def add_rms_norm(
     name = "add_rms_norm"
     x = floats(name, "x", x)
     return add_and_normalize(
-        name, over_axes(name, x, axis), x, residual, weight, None, epsilon(name, eps), False
+        NOW, name, over_axes(name, x, axis), x, residual, weight, None, epsilon(name, eps), False
     )
 
 

@@ -2,9 +2,11 @@
 
 import numpy as np
 
-from fastnorm._native.system._pool import empty
+from fastnorm._native.system._launch import MOST_AXES
 from fastnorm.arrays.arguments import ACTIVATIONS, COMPUTE_TYPES, NO_ACTIVATION, FusedActivation, float_type
-from fastnorm.arrays.transitional import Order, deliver, dense, lies_in, memory_order, overlaps_askew
+from fastnorm.arrays.memory import Order, lies_in, memory_order, overlaps_askew
+from fastnorm.jobs.copies import deliver, dense
+from fastnorm.jobs.queue import NOW, Array, Queue
 from fastnorm.runtime.isa import kernels
 
 # The public functions do not offer the tanh form of GELU.
@@ -15,6 +17,22 @@ def fused(activation: str | None, negative_slope: float) -> FusedActivation:
     return _KINDS[activation], negative_slope
 
 
+def _viewable(*arrays: Array) -> tuple[Array, ...]:
+    """Dense arrays of one shape, with no more axes than a kernel takes."""
+    if arrays[0].ndim <= MOST_AXES:
+        return arrays
+    return tuple(None if one is None else one.ravel("K") for one in arrays)
+
+
+def launch_activation(
+    queue: Queue, x: Array, other: Array | None, out: Array, activation: FusedActivation
+) -> None:
+    """``out = activation(x + other)``, for arrays that are dense in one order."""
+    if size := x.size:
+        kernel = kernels[x.dtype].add_and_activate
+        queue.launch(kernel, _viewable(x, other, out), (size, activation[0]), activation[1:])
+
+
 def _destination(x: np.ndarray, order: Order, out: np.ndarray | None, other: np.ndarray | None) -> np.ndarray:
     if (
         out is None
@@ -22,7 +40,7 @@ def _destination(x: np.ndarray, order: Order, out: np.ndarray | None, other: np.
         or overlaps_askew(out, x)
         or overlaps_askew(out, other)
     ):
-        return empty(x.shape, x.dtype, order)
+        return NOW.empty(x.shape, x.dtype, order)
     return out
 
 
@@ -31,18 +49,18 @@ def activate(
 ) -> np.ndarray:
     """``activation(x + other)``; `other` is None or has the shape of `x`."""
     dtype, order = float_type(x.dtype), memory_order(x.shape, x.strides)
-    x, other = dense(x, dtype, order), None if other is None else dense(other, dtype, order)
+    x, other = dense(NOW, x, dtype, order), None if other is None else dense(NOW, other, dtype, order)
     result = _destination(x, order, out, other)
-    if x.size:
-        kernels[dtype].add_and_activate(x, other, result, activation)
-    return deliver(result, out)
+    launch_activation(NOW, x, other, result, activation)
+    return deliver(NOW, result, out)
 
 
 def activation_gradient(grad: np.ndarray, x: np.ndarray, activation: FusedActivation) -> np.ndarray:
     dtype, order = float_type(x.dtype), memory_order(x.shape, x.strides)
-    dx = empty(x.shape, dtype, order)
+    dx = NOW.empty(x.shape, dtype, order)
     if x.size:
-        kernels[dtype].activation_backward(dense(grad, dtype, order), dense(x, dtype, order), dx, activation)
+        arrays = _viewable(dense(NOW, x, dtype, order), dense(NOW, grad, dtype, order), dx)
+        NOW.launch(kernels[dtype].activation_backward, arrays, (x.size, activation[0]), activation[1:])
     return dx
 
 
@@ -51,7 +69,7 @@ def copy_into(out: np.ndarray, x: np.ndarray) -> None:
     if x.size > 1 << 16 and x.itemsize > 2 and x.dtype in COMPUTE_TYPES:
         order = memory_order(x.shape, x.strides)
         if lies_in(x, x.dtype, order) and lies_in(out, x.dtype, order):
-            kernels[x.dtype].add_and_activate(x, None, out, NO_ACTIVATION)
+            launch_activation(NOW, x, None, out, NO_ACTIVATION)
             return
     out[...] = x
 
@@ -59,8 +77,8 @@ def copy_into(out: np.ndarray, x: np.ndarray) -> None:
 def softmax(x: np.ndarray, axis: int, out: np.ndarray | None = None) -> np.ndarray:
     dtype, order = float_type(x.dtype), memory_order(x.shape, x.strides)
     order = (*(one for one in order if one != axis), axis)
-    x = dense(x, dtype, order)
+    x = dense(NOW, x, dtype, order)
     result = _destination(x, order, out, None)
     if x.size:
-        kernels[dtype].softmax(x, result, x.shape[axis])
-    return deliver(result, out)
+        NOW.launch(kernels[dtype].softmax, _viewable(x, result), (x.size // x.shape[axis], x.shape[axis]))
+    return deliver(NOW, result, out)

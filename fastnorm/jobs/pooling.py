@@ -1,24 +1,22 @@
 """Max and average pooling."""
 
 from collections.abc import Sequence
-from functools import lru_cache
 from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import ArrayLike
 
-from fastnorm.arrays.arguments import COMPUTE_TYPES, Pair, Shape, flag, window_pair
+from fastnorm.arrays.arguments import Pair, Shape, flag, window_pair
 from fastnorm.jobs.images import (
     Destination,
     Image,
-    Window,
     caller_axes,
     fitted,
     gradient_images,
     has_channels_last,
     image,
 )
-from fastnorm.jobs.queue import NOW
+from fastnorm.jobs.queue import NOW, Array, Queue
 from fastnorm.runtime.isa import kernels
 
 
@@ -32,17 +30,13 @@ class Sweep(NamedTuple):
     padding_after: int
     outputs: int
 
-    def window(self) -> Window:
-        """Without the taps that fall on padding for every output, so a huge window costs no scratch."""
-        padding = min(self.padding, (self.outputs - 1) * self.stride)
-        return Window(min(self.size - self.padding, self.length) + padding, self.stride, 1, padding)
-
 
 def sweep_of(length: int, size: int, stride: int, padding: int, padding_after: int, ceil_mode: bool) -> Sweep:
-    outputs = (length + padding + padding_after - size + (stride - 1) * ceil_mode) // stride + 1
     # Rounding up may not add a window that holds only padding.
-    outputs -= (outputs - 1) * stride >= length + padding
-    return Sweep(length, size, stride, padding, padding_after, outputs)
+    beyond = (
+        stride - 1 + min(0, padding_after - size + stride) if ceil_mode else padding_after - size + stride
+    )
+    return Sweep(length, size, stride, padding, padding_after, (length + padding + beyond) // stride)
 
 
 def window_options(
@@ -68,16 +62,16 @@ def sweeps(
     ceil_mode = flag(function, "ceil_mode", ceil_mode)
     sizes, strides, paddings = window_options(function, kernel_size, stride, padding)
     found = list(map(sweep_of, plane, sizes, strides, paddings, paddings, (ceil_mode, ceil_mode)))
-    if min(*plane, found[0].outputs, found[1].outputs) < 1:
+    if plane[0] < 1 or plane[1] < 1 or found[0].outputs < 1 or found[1].outputs < 1:
         raise ValueError(f"{function}: kernel_size {kernel_size} does not fit x's padded plane of {plane}")
     return found
 
 
-@lru_cache(64)
 def divisors(sweep: Sweep, count_include_pad: bool, dtype: np.dtype) -> np.ndarray:
-    starts = np.arange(sweep.outputs) * sweep.stride - sweep.padding
-    before, after = (sweep.padding, sweep.padding_after) if count_include_pad else (0, 0)
-    return (np.minimum(starts + sweep.size, sweep.length + after) - np.maximum(starts, -before)).astype(dtype)
+    """How many values each window averages along the axis, as the kernel counts them."""
+    counts = np.empty(sweep.outputs, dtype)
+    NOW.launch(kernels[counts.dtype].pool_divisors, [counts], (*sweep, count_include_pad))
+    return counts
 
 
 def max_pool2d(
@@ -100,7 +94,7 @@ def max_pool2d(
     name = "max_pool2d"
     source = image(NOW, name, x, has_channels_last(name, channel_axis))
     return pooled(
-        name, source, sweeps(name, source.array.shape[2:], kernel_size, stride, padding, ceil_mode), out
+        NOW, name, source, sweeps(name, source.array.shape[2:], kernel_size, stride, padding, ceil_mode), out
     )
 
 
@@ -119,28 +113,26 @@ def avg_pool2d(
     name = "avg_pool2d"
     source = image(NOW, name, x, has_channels_last(name, channel_axis))
     axes = sweeps(name, source.array.shape[2:], kernel_size, stride, padding, ceil_mode)
-    return pooled(name, source, axes, out, flag(name, "count_include_pad", count_include_pad))
+    return pooled(NOW, name, source, axes, out, flag(name, "count_include_pad", count_include_pad))
 
 
-def _kernel_options(axes: Sequence[Sweep], count_include_pad: bool | None, dtype: np.dtype) -> list[object]:
-    windows = axes[0].window(), axes[1].window()
-    if count_include_pad is None:
-        return [windows]
-    return [windows, *(divisors(axis, count_include_pad, COMPUTE_TYPES[dtype]) for axis in axes)]
+def _numbers(axes: Sequence[Sweep], planar: bool, count_include_pad: bool | None) -> tuple[int, ...]:
+    return *axes[0], *axes[1], planar, count_include_pad is not None, bool(count_include_pad)
 
 
 def pooled(
+    queue: Queue,
     function: str,
     source: Image,
     axes: Sequence[Sweep],
-    out: np.ndarray | None,
+    out: Array | None,
     count_include_pad: bool | None = None,
-) -> np.ndarray:
+) -> Array:
     """Averages, unless `count_include_pad` is None."""
     x, (down, across) = source.array, axes
-    to = Destination(NOW, function, source, (*x.shape[:2], down.outputs, across.outputs), out)
-    if x.size:
-        kernels[x.dtype].pool(x, to.array, to.planar, *_kernel_options(axes, count_include_pad, x.dtype))
+    to = Destination(queue, function, source, (*x.shape[:2], down.outputs, across.outputs), out)
+    if to.array.size:
+        queue.launch(kernels[x.dtype].pool, (x, to.array), _numbers(axes, to.planar, count_include_pad))
     return to.result()
 
 
@@ -150,9 +142,6 @@ def pool_gradient(
     """`grad` has the kernels' axes."""
     wide, dx = gradient_images(grad, source.array.shape, source.planar)
     if dx.size:
-        x, options = (
-            fitted(NOW, source.array, dx.dtype, source.planar),
-            _kernel_options(axes, count_include_pad, dx.dtype),
-        )
-        kernels[dx.dtype].pool_backward(wide, x, dx, source.planar, *options)
+        arrays = fitted(NOW, source.array, dx.dtype, source.planar), wide, dx
+        NOW.launch(kernels[dx.dtype].pool_backward, arrays, _numbers(axes, source.planar, count_include_pad))
     return caller_axes(dx, source.nhwc)

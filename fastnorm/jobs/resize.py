@@ -1,15 +1,13 @@
 """Bilinear and nearest resize."""
 
 import math
-from collections.abc import Callable, Sequence
-from functools import lru_cache
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import ArrayLike
 
 from fastnorm.arrays.arguments import (
-    COMPUTE_TYPES,
     LARGEST_EXTENT,
     Pair,
     Shape,
@@ -19,31 +17,47 @@ from fastnorm.arrays.arguments import (
     pair,
     two_values,
 )
+from fastnorm.arrays.lengths import is_free
 from fastnorm.jobs.images import Destination, Image, caller_axes, gradient_images, has_channels_last, image
-from fastnorm.jobs.queue import NOW
+from fastnorm.jobs.queue import NOW, Array, Queue
 from fastnorm.runtime.isa import kernels
 
 Scale = float | tuple[float, float]
 
 
 class Stretch(NamedTuple):
-    """How one axis is resized."""
+    """How one axis is resized. Its lengths may be free, so sources.pxd works out the step.
+
+    Output i lies at the source coordinate ``(i + offset) / scale - offset + shift``.
+    """
 
     length: int
     size: int
-    # Output i lies at the source coordinate (i + offset) * step / divisor - offset + shift.
-    step: float
+    scale: float | None = None  # None for size / length
     offset: float = 0.0
     shift: float = 0.0
     rounding: str | None = None  # of the coordinate, for nearest: a key of ROUNDINGS
-    divisor: float = 1.0
+    corners: bool = False  # the scale is (size - 1) / (length - 1)
+    # ONNX divides by the scale, and leaves an axis alone if that is 1. PyTorch multiplies by the
+    # reciprocal, and leaves an axis alone if its length stays.
+    divides: bool = False
+    symmetric: bool = False  # the shift is what centres the result
+    lone_is_first: bool = False  # a lone output lies at the coordinate 0
+
+    def arguments(self) -> tuple[tuple[int, ...], tuple[float, ...]]:
+        """The kernels' numbers and reals."""
+        length, size, scale, offset, shift, rounding, corners, divides, symmetric, lone_is_first = self
+        rounds_up, nudge = ROUNDINGS[rounding or "floor"]
+        numbers = length, size, divides, corners, symmetric, lone_is_first, rounding is not None, rounds_up
+        return numbers, (scale or 0.0, offset, shift, nudge)
 
 
-ROUNDINGS: dict[str, Callable[[np.ndarray], np.ndarray]] = {
-    "floor": np.floor,
-    "ceil": np.ceil,
-    "round_prefer_floor": lambda coordinate: np.ceil(coordinate - 0.5),
-    "round_prefer_ceil": lambda coordinate: np.floor(coordinate + 0.5),
+# Whether the coordinate is rounded up, and what is added to it first.
+ROUNDINGS = {
+    "floor": (False, 0.0),
+    "ceil": (True, 0.0),
+    "round_prefer_floor": (True, -0.5),
+    "round_prefer_ceil": (False, 0.5),
 }
 
 
@@ -62,6 +76,13 @@ def _scales(function: str, scale: Scale) -> list[float]:
     return scales
 
 
+def _scaled_length(length: int, scale: float) -> int:
+    if is_free(length) and (ratio := scale.as_integer_ratio())[0] < 1 << 22:
+        # The product of the floats is exact.
+        return length * ratio[0] // ratio[1]
+    return math.floor(length * scale)
+
+
 def stretches(
     function: str, plane: Shape, size: int | Pair | None, scale: Scale | None, mode: str, align_corners: bool
 ) -> list[Stretch]:
@@ -74,33 +95,22 @@ def stretches(
         )
     if 0 in plane:
         raise ValueError(f"{function}: x must have at least one row and one column, not {plane}")
+    scales: Sequence[float | None] = None, None
     if scale is None:
         sizes = pair(function, "size", size, 1)
-        steps = [length / new for length, new in zip(plane, sizes)]
     else:
-        scales = _scales(function, scale)
-        sizes = pair(function, "size * scale", [math.floor(a * b) for a, b in zip(plane, scales)], 1)
-        steps = [1 / one for one in scales]
-    if align_corners:
-        steps = [(length - 1) / (new - 1) if new > 1 else 0 for length, new in zip(plane, sizes)]
+        scales = given = _scales(function, scale)
+        sizes = pair(function, "size * scale", list(map(_scaled_length, plane, given)), 1)
     offset, rounding = 0.0 if nearest or align_corners else 0.5, "floor" if nearest else None
-    return [
-        Stretch(length, new, 1.0 if length == new else step, offset, rounding=rounding)
-        for length, new, step in zip(plane, sizes, steps)
-    ]
+    return [Stretch(*axis, offset, 0.0, rounding, bool(align_corners)) for axis in zip(plane, sizes, scales)]
 
 
-@lru_cache(64)
 def sources(stretch: Stretch, dtype: np.dtype) -> Sources:
-    length, size, step, offset, shift, rounding, divisor = stretch
-    # As in PyTorch, a float32 product decides which side of a whole number a coordinate falls on.
-    position: np.ndarray = np.arange(size, dtype=np.float32 if rounding else np.float64)
-    coordinate = np.maximum((position + offset) * step / divisor - offset + shift, 0)
-    if rounding:
-        index = np.minimum(ROUNDINGS[rounding](coordinate).astype(np.intp), length - 1)
-        return Sources(index, index, None)
-    before = np.minimum(coordinate.astype(np.intp), length - 1)
-    return Sources(before, np.minimum(before + 1, length - 1), (coordinate - before).astype(dtype))
+    """The kernel's own table. `dtype` is float32 or float64."""
+    before, after = np.empty((2, stretch.size), np.intp)
+    found = Sources(before, after, None if stretch.rounding else np.empty(stretch.size, dtype))
+    NOW.launch(kernels[np.dtype(dtype)].resize_sources, found, *stretch.arguments())
+    return found
 
 
 def resize(
@@ -124,18 +134,20 @@ def resize(
     """
     source = image(NOW, "resize", x, has_channels_last("resize", channel_axis))
     return stretched(
-        source, stretches("resize", source.array.shape[2:], size, scale, mode, align_corners), out
+        NOW, source, stretches("resize", source.array.shape[2:], size, scale, mode, align_corners), out
     )
 
 
-def stretched(source: Image, axes: Sequence[Stretch], out: np.ndarray | None) -> np.ndarray:
+def _arguments(axes: Sequence[Stretch], planar: bool) -> tuple[tuple[int, ...], tuple[float, ...]]:
+    down, across = axes[0].arguments(), axes[1].arguments()
+    return (*down[0], *across[0], planar), down[1] + across[1]
+
+
+def stretched(queue: Queue, source: Image, axes: Sequence[Stretch], out: Array | None) -> Array:
     x, (down, across) = source.array, axes
-    to = Destination(NOW, "resize", source, (*x.shape[:2], down.size, across.size), out)
-    if to.array.shape == x.shape and down.step == down.divisor and across.step == across.divisor:
-        to.array[...] = x
-    elif x.size:
-        compute = COMPUTE_TYPES[x.dtype]
-        kernels[x.dtype].resize(x, to.array, to.planar, sources(down, compute), sources(across, compute))
+    to = Destination(queue, "resize", source, (*x.shape[:2], down.size, across.size), out)
+    if x.size:
+        queue.launch(kernels[x.dtype].resize, (x, to.array), *_arguments(axes, to.planar))
     return to.result()
 
 
@@ -143,5 +155,5 @@ def resize_gradient(grad: Image, axes: Sequence[Stretch]) -> np.ndarray:
     shape = (*grad.array.shape[:2], *(axis.length for axis in axes))
     wide, dx = gradient_images(grad.array, shape, grad.planar)
     if dx.size:
-        kernels[dx.dtype].resize_backward(wide, dx, grad.planar, *(sources(axis, dx.dtype) for axis in axes))
+        NOW.launch(kernels[dx.dtype].resize_backward, (dx, wide), *_arguments(axes, grad.planar))
     return caller_axes(dx, grad.nhwc)

@@ -1,17 +1,18 @@
 """Convolution, resize and pooling. `nhwc` says whether the shapes have the channels last."""
 
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
 
-from fastnorm.arrays.arguments import Pair, Shape, float_type, shaped
+from fastnorm.arrays.arguments import COMPUTE_TYPES, Pair, Shape, float_type, shaped
 from fastnorm.jobs import pointwise as _pointwise
 from fastnorm.jobs.convolution_gradients import TransposedConvolver, filter_gradient, swapped_filters
 from fastnorm.jobs.convolver import Convolver, Geometry
 from fastnorm.jobs.images import caller_axes, caller_shape, image, kernel_axes, kernel_shape
 from fastnorm.jobs.pooling import Sweep, divisors, pool_gradient, pooled
-from fastnorm.jobs.queue import NOW
+from fastnorm.jobs.queue import NOW, Array, Queue
 from fastnorm.jobs.resize import Stretch, resize_gradient, sources, stretched
 from fastnorm.operators.base import FULL_PRECISION, Gradients, Hlo, Operator, placeholder
 from fastnorm.operators.elementwise import before_activation, lower_activation, widened
@@ -151,12 +152,16 @@ def _infer_planes(x: np.ndarray, plane: Sequence[int], nhwc: bool) -> np.ndarray
 
 
 def _lower_resize(result: np.ndarray, x: Hlo, axes: Sequence[Stretch], nhwc: bool) -> Hlo:
-    if all(one.length == one.size and one.step == one.divisor for one in axes):
+    tables = [sources(one, COMPUTE_TYPES[result.dtype]) for one in axes]
+    if all(
+        np.array_equal(table.before, np.arange(one.length)) and not np.any(table.fraction)
+        for one, table in zip(axes, tables)
+    ):
         # As in the kernel, an infinity or a NaN then stays in its own pixel.
         return x.astype(result.dtype)
     x = widened(kernel_axes(x, nhwc))
     for axis in (3, 2):
-        before, after, fraction = sources(axes[axis - 2], x.dtype)
+        before, after, fraction = tables[axis - 2]
         if fraction is None:
             x = np.take(x, before, axis)
         else:
@@ -165,12 +170,17 @@ def _lower_resize(result: np.ndarray, x: Hlo, axes: Sequence[Stretch], nhwc: boo
     return caller_axes(x, nhwc).astype(result.dtype)
 
 
+def _resize_job(queue: Queue, x: Array, axes: Sequence[Stretch], nhwc: bool, out: Array = None) -> Array:
+    return stretched(queue, image(queue, "resize", x, nhwc), axes, out)
+
+
 RESIZE = Operator(
     "resize",
-    lambda x, axes, nhwc, out=None: stretched(image(NOW, "resize", x, nhwc), axes, out),
+    partial(_resize_job, NOW),
     lambda x, axes, nhwc: _infer_planes(x, [axis.size for axis in axes], nhwc),
     lambda grad, _, x, axes, nhwc: (resize_gradient(image(NOW, "resize", grad, nhwc), axes),),
     _lower_resize,
+    job=_resize_job,
 )
 
 
@@ -197,8 +207,10 @@ def _lower_pool(
 
 
 def _pool(name: str) -> Operator:
-    def run(x: np.ndarray, axes: Sequence[Sweep], nhwc: bool, out: Any = None, **options: Any) -> np.ndarray:
-        return pooled(name, image(NOW, name, x, nhwc), axes, out, **options)
+    def job(
+        queue: Queue, x: Array, axes: Sequence[Sweep], nhwc: bool, out: Array = None, **options: bool
+    ) -> Array:
+        return pooled(queue, name, image(queue, name, x, nhwc), axes, out, **options)
 
     def gradient(
         grad: np.ndarray,
@@ -213,7 +225,7 @@ def _pool(name: str) -> Operator:
     def infer(x: np.ndarray, axes: Sequence[Sweep], nhwc: bool, **_: Any) -> np.ndarray:
         return _infer_planes(x, [axis.outputs for axis in axes], nhwc)
 
-    return Operator(name, run, infer, gradient, _lower_pool, keeps_inputs=True)
+    return Operator(name, partial(job, NOW), infer, gradient, _lower_pool, job=job, keeps_inputs=True)
 
 
 MAX_POOL, AVG_POOL = _pool("max_pool2d"), _pool("avg_pool2d")

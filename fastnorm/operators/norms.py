@@ -16,14 +16,19 @@ from fastnorm.arrays.arguments import (
     FLOAT32,
     Shape,
     epsilon,
+    float_type,
     floats,
     fused_activation,
+    is_real,
     shaped,
 )
-from fastnorm.arrays.memory import Order
+from fastnorm.arrays.memory import lies_in, order_of
+from fastnorm.arrays.region import Region
 from fastnorm.jobs import batch_norms, group_norms, layer_norms
 from fastnorm.jobs import norm_layout as _norm_layout
-from fastnorm.jobs.normalize import normalize
+from fastnorm.jobs.copies import copied, deliver
+from fastnorm.jobs.normalize import add_and_normalize, normalize, required
+from fastnorm.jobs.queue import NOW, Array, Epilogue, Queue
 from fastnorm.operators.base import (
     Gradients,
     Hlo,
@@ -57,7 +62,7 @@ def _layout(name: str, x: np.ndarray, options: Options) -> _norm_layout.Layout:
         return _norm_layout.by_group(name, x, options["channel_axis"], options["num_groups"])
     if name == "instance_norm":
         return _norm_layout.by_instance(name, x, options["channel_axis"])
-    return _norm_layout.by_channel(name, x, options["channel_axis"], sums=False)
+    return _norm_layout.by_channel(name, x, options["channel_axis"])
 
 
 def grouping(name: str, shape: Shape, options: Options) -> Grouping:
@@ -73,12 +78,17 @@ def grouping(name: str, shape: Shape, options: Options) -> Grouping:
     return Grouping(view, other_axes(len(view), [0, channel]), (channel,))
 
 
+def _check_shape(name: str, argument: str, value: Array, shape: Shape) -> None:
+    if type(value) is not Region or value.shape != shape or not is_real(value.dtype):
+        shaped(name, argument, value, shape)
+
+
 def _infer(name: str, names: Sequence[str], x: np.ndarray, *others: Any, **options: Any) -> Any:
     x = float_like(x)
     layout = _layout(name, x, options)
     for argument, value in zip(names, others):
         if value is not None or argument not in ("weight", "bias"):
-            shaped(name, argument, value, x.shape if argument == "residual" else layout.weight_shape)
+            _check_shape(name, argument, value, x.shape if argument == "residual" else layout.weight_shape)
     epsilon(name, options.get("eps", 1.0), zero_allowed="batch" not in name)
     fused_activation(name, options.get("activation"), options.get("negative_slope", 0.0))
     if name == "batch_norm_train":
@@ -90,29 +100,51 @@ def _infer(name: str, names: Sequence[str], x: np.ndarray, *others: Any, **optio
     return x, statistic, statistic
 
 
-def _with_statistics(
-    name: str, x: np.ndarray, weight: Any, bias: Any = None, **options: Any
-) -> tuple[Any, ...]:
-    x = floats(name, "x", x)
-    layout, (view, axes, _) = _layout(name, x, options), grouping(name, x.shape, options)
-    kept = other_axes(len(view), axes)
-    # The kernel numbers the groups as they lie in memory.
-    order: Order = (
-        tuple(kept.index(axis) for axis in layout.order if axis in kept) if "axis" in options else (0, 1)
-    )
-    stored = np.empty((2, *[view[kept[place]] for place in order]), layout.compute)
+def _job(
+    name: str,
+    queue: Queue,
+    x: Array,
+    *others: Array | None,
+    out: Any = None,
+    epilogue: Epilogue | None = None,
+    statistics: bool = False,
+    **options: Any,
+) -> Any:
+    if type(x) is not Region:
+        x = floats(name, "x", x)
+    elif x.dtype != float_type(x.dtype):
+        x = copied(queue, x, float_type(x.dtype), order_of(x))
+    layout, inputs = _layout(name, x, options), dict(zip(INPUT_NAMES[name][1:], others))
+    settings = inputs.get("weight"), inputs.get("bias"), float(options.get("eps", 0.0))
+    centred = "rms" not in name
+    if "residual" in inputs:
+        return add_and_normalize(queue, name, layout, x, inputs["residual"], *settings, centred, out)
     fused = fused_activation(name, options.get("activation"), options.get("negative_slope", 0.0))
-    mean, var = stored[0, ...], stored[1, ...]
-    output = normalize(
-        name, layout, x, weight, bias, options["eps"], None, "rms" not in name, fused, mean, var
+    norm = partial(normalize, queue, name, layout, x, *settings)
+    if "mean" in inputs:
+        mean, var = (required(queue, name, one, inputs[one], layout) for one in list(inputs)[:2])
+        return norm(out, True, fused, mean, var, True, "divisor" in inputs, epilogue)
+    if not statistics and name != "batch_norm_train":
+        return norm(out, centred, fused, epilogue=epilogue)
+    view, axes, _ = grouping(name, x.shape, options)
+    kept = other_axes(len(view), axes)
+    shape, order = tuple(view[axis] for axis in kept), tuple(range(len(kept)))
+    out = out or (None, np.empty(shape, layout.compute), np.empty(shape, layout.compute))
+    if "axis" in options:
+        # The kernel numbers the groups as they lie in memory.
+        order = tuple(kept.index(axis) for axis in layout.order if axis in kept)
+    mean, var = (
+        one if lies_in(one, layout.compute, order) else queue.empty(shape, layout.compute, order)
+        for one in out[1:]
     )
-    return output, *(one.transpose(np.argsort(order)).copy() for one in (mean, var))
+    output = norm(out[0], centred, fused, mean, var)
+    return output, deliver(queue, mean, out[1]), deliver(queue, var, out[2])
 
 
 def _runner(function: Callable[..., Any]) -> Callable[..., Any]:
     def run(x: np.ndarray, *others: Any, statistics: bool = False, **options: Any) -> Any:
         if statistics:
-            return _with_statistics(function.__name__, x, *others, **options)
+            return _job(function.__name__, NOW, x, *others, statistics=True, **options)
         if "num_groups" in options:
             return function(x, options.pop("num_groups"), *others, **options)
         return function(x, *others, **options)
@@ -294,6 +326,7 @@ def _norm(
         partial(_infer, name, names),
         _through_activation(function, gradient),
         lower or partial(_lower_with_residual if several else _lower, name),
+        job=partial(_job, name),
         keeps_inputs=True,
         keeps_result=several,
         in_place=not several,

@@ -85,8 +85,8 @@ cdef inline Sources table_of(const Scratch* space, const Stretch* axes, int axis
     """In shared scratch, from the output `first` on."""
     cdef idx total = axes[0].size + axes[1].size, at = first + axis * axes[0].size
     cdef idx* indices = <idx*>space.shared
-    return Sources(indices + at, indices + total + at,
-                   NULL if axes[axis].nearest else <real*>(indices + 2 * total) + at)
+    cdef real* fractions = NULL if axes[axis].nearest else <real*>(indices + 2 * total) + at
+    return Sources(indices + at, indices + total + at, fractions)
 
 
 cdef inline void fill_tables(const Scratch* space, const Stretch* axes, idx start, idx stop,

@@ -1,12 +1,14 @@
 """Resize, nearest and linear."""
 
 import math
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_tuple
 
 from fastnorm.arrays.arguments import integer, is_float
+from fastnorm.arrays.lengths import is_free, scaled
 from fastnorm.jobs.resize import ROUNDINGS, Stretch
 from fastnorm.onnx.translations.table import Context, listed, require, translates
 from fastnorm.operand.syntax import apply
@@ -22,32 +24,43 @@ _MODES = (
 )
 
 
-def _stretch(length: int, size: int, scale: float, mode: str, rounding: str | None) -> Stretch:
-    plain = Stretch(length, integer("the node", "each size", size, 1), 1.0, rounding=rounding, divisor=scale)
-    if size == 1 and mode in ("align_corners", "pytorch_half_pixel"):
-        return plain._replace(step=0.0)
-    if mode == "align_corners":
+def _stretch(length: int, size: int, scale: float | None, mode: str, rounding: str | None) -> Stretch:
+    return Stretch(
+        length,
+        integer("the node", "each size", size, 1),
+        scale,
+        offset=0.0 if mode in ("asymmetric", "align_corners") else 0.5,
+        shift=0.5 if mode == "tf_half_pixel_for_nn" else 0.0,
+        rounding=rounding,
         # The standard divides by length * scale - 1; ONNX Runtime and PyTorch round that down first, as here.
-        return plain._replace(step=length - 1, divisor=size - 1)
-    shifts = {"half_pixel_symmetric": (length - size / scale) / 2, "tf_half_pixel_for_nn": 0.5}
-    return plain if mode == "asymmetric" else plain._replace(offset=0.5, shift=shifts.get(mode, 0.0))
+        corners=mode == "align_corners",
+        divides=True,
+        symmetric=mode == "half_pixel_symmetric",
+        lone_is_first=mode == "pytorch_half_pixel",
+    )
+
+
+def _changes(axis: int, rank: int, length: int, size: int, scale: float | None) -> bool:
+    """Free lengths count as changed whatever their values, except a batch's, which hardly ever is."""
+    if scale is not None:
+        return scale != 1
+    return (is_free(size - length) and (axis > 0 or rank < 3)) or size != length
 
 
 def _sizes_and_scales(
     lengths: list[int], scales: list[float], sizes: list[int], policy: str
-) -> tuple[list[int], list[float]]:
+) -> tuple[list[int], Sequence[float | None]]:
+    """A scale of None is the size over the length."""
     require(
         sorted((len(scales), len(sizes))) == [0, len(lengths)],
         f"either scales or sizes must have {len(lengths)} values",
     )
     if scales:
         require(min(scales) > 0, f"scales must be positive, not {scales}")
-        return [
-            math.floor(np.float32(length) * np.float32(scale)) for length, scale in zip(lengths, scales)
-        ], scales
-    scales = [size / length if length else 1.0 for size, length in zip(sizes, lengths)]
+        return list(map(scaled, lengths, scales)), scales
     if policy == "stretch":
-        return sizes, scales
+        return sizes, [None] * len(sizes)
+    scales = [size / length if length else 1.0 for size, length in zip(sizes, lengths)]
     scale = min(scales) if policy == "not_larger" else max(scales)
     return [math.floor(scale * length + 0.5) for length in lengths], [scale] * len(lengths)
 
@@ -94,7 +107,7 @@ def _resize(
         [x.shape[axis] for axis in chosen], listed(scales), listed(sizes), keep_aspect_ratio_policy
     )
     shape = [dict(zip(chosen, found[0])).get(axis, length) for axis, length in enumerate(x.shape)]
-    require(min(shape, default=0) >= 0, f"shape {x.shape} cannot be resized to {shape}")
+    require(all(length >= 0 for length in shape), f"shape {x.shape} cannot be resized to {shape}")
     if 0 in shape:
         return np.empty(shape, x.dtype)
     require(x.size, "an empty axis cannot be resized")
@@ -102,7 +115,7 @@ def _resize(
     changed = {
         axis: _stretch(x.shape[axis], size, scale, *options)
         for axis, size, scale in zip(chosen, *found)
-        if scale != 1
+        if _changes(axis, x.ndim, x.shape[axis], size, scale)
     }
     # The kernel takes two axes at a time, so a vector gets another.
     front = int(x.ndim == 1)
@@ -113,8 +126,7 @@ def _resize(
             x,
             two,
             tuple(
-                changed.pop(axis, Stretch(x.shape[axis], x.shape[axis], 1.0, rounding=options[1]))
-                for axis in two
+                changed.pop(axis, Stretch(x.shape[axis], x.shape[axis], rounding=options[1])) for axis in two
             ),
         )
     return x[0] if front else x
