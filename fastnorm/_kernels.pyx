@@ -47,7 +47,7 @@ cdef inline bint is_plain(array) noexcept:
 cdef inline bint is_plain_weights(array, idx length) noexcept:
     return array is None or (
         is_plain(array) and (<cnp.ndarray>array).ndim == 1 and (<cnp.ndarray>array).shape[0] == length
-        and cnp.PyArray_TYPE(<cnp.ndarray>array) == (cnp.NPY_DOUBLE if IS_DOUBLE else cnp.NPY_FLOAT))
+        and cnp.PyArray_TYPE(<cnp.ndarray>array) == <int>(cnp.NPY_DOUBLE if IS_DOUBLE else cnp.NPY_FLOAT))
 
 
 cdef inline char* data_of(array) noexcept:

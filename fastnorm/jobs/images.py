@@ -81,9 +81,8 @@ def image(queue: Queue, function: str, x: Array, nhwc: bool) -> Image:
     kernel_shape(function, x.shape, nhwc)
     x = kernel_axes(x, nhwc)
     planar = is_planar(x, not nhwc)
-    return Image(
-        fitted(queue, x, float_type(x.dtype) if type(x) is Region else x.dtype, planar), planar, nhwc
-    )
+    dtype = float_type(x.dtype) if type(x) is Region else x.dtype
+    return Image(fitted(queue, x, dtype, planar), planar, nhwc)
 
 
 def gradient_images(grad: Array, shape: Shape, planar: bool) -> tuple[Array, Array]:

@@ -32,10 +32,10 @@ class Sweep(NamedTuple):
 
 
 def sweep_of(length: int, size: int, stride: int, padding: int, padding_after: int, ceil_mode: bool) -> Sweep:
-    # Rounding up may not add a window that holds only padding.
-    beyond = (
-        stride - 1 + min(0, padding_after - size + stride) if ceil_mode else padding_after - size + stride
-    )
+    beyond = padding_after - size + stride
+    if ceil_mode:
+        # Rounding up may not add a window that holds only padding.
+        beyond = min(0, beyond) + stride - 1
     return Sweep(length, size, stride, padding, padding_after, (length + padding + beyond) // stride)
 
 

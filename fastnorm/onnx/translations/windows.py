@@ -157,12 +157,13 @@ def _pool(
     )
     paddings = _paddings(x, sizes, steps, auto_pad, pads)
     require(
-        all(max(padding) < size for padding, size in zip(paddings, sizes)),
+        all(one < size for padding, size in zip(paddings, sizes) for one in padding),
         f"pads {pads} must be less than kernel_shape",
     )
+    rounds_up = bool(ceil_mode) and not auto_pad.startswith("SAME")
     # ONNX's shape inference and ONNX Runtime round towards zero: up, for a window longer than its axis.
     axes = tuple(
-        sweep_of(length, size, step, *padding, bool(ceil_mode) or length + sum(padding) < size)
+        sweep_of(length, size, step, *padding, rounds_up or length + sum(padding) < size)
         for length, size, step, padding in zip(image.shape[2:], sizes, steps, paddings)
     )
     require(
