@@ -1,4 +1,4 @@
-"""Chooses the back end of Winograd's matrix products. The products themselves are in gemm.pxi."""
+"""Chooses the back end of Winograd's matrix products. The products themselves are in gemm.pxd."""
 
 import os
 

@@ -263,11 +263,6 @@ cdef cnp.ndarray empty_with_strides(cnp.dtype dtype, int rank, cnp.npy_intp* len
 cdef cnp.dtype BYTE = cnp.PyArray_DescrFromType(cnp.NPY_UINT8)
 
 
-def scratch(size):
-    """At least `size` bytes from the first cache line boundary on."""
-    return empty((size + CACHE_LINE,), BYTE)
-
-
 def set_limit(size_t most_bytes):
     global limit
     limit = most_bytes

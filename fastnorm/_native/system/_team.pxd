@@ -4,7 +4,6 @@ ctypedef void (*Body)(void* context) noexcept nogil
 
 cdef int allowed() noexcept nogil
 cdef double now() noexcept nogil
-cdef int team_for(double work) noexcept nogil
 cdef void run(Worker worker, void* arguments, Py_ssize_t count, Py_ssize_t grain, int team) noexcept nogil
 cdef Py_ssize_t scratch_bytes(const Job* job) noexcept nogil
 cdef bint perform(Job* job, char* scratch) noexcept nogil

@@ -124,10 +124,6 @@ cdef bint deserves_team(double work) noexcept nogil:
     return not (adapting and work <= caller.alone_work and now() < caller.alone_until)
 
 
-cdef int team_for(double work) noexcept nogil:
-    return <int>max(1.0, min(<double>allowed(), work / <double>WORK_PER_THREAD))
-
-
 cdef void drain(Round* round, int thread) noexcept nogil:
     """Do this thread's share, then help with the others'.
 
