@@ -8,6 +8,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike
 
+from fastnorm.arrays.lengths import Length
+
 Shape = tuple[int, ...]
 Pair = tuple[int, int]
 FusedActivation = tuple[int, float]
@@ -111,11 +113,13 @@ def momentum_of(function: str, momentum: float) -> float:
 
 
 def integer(function: str, name: str, value: Any, least: int, most: int = LARGEST_EXTENT) -> int:
-    if type(value) is not int and (isinstance(value, bool) or not isinstance(value, Integral)):
-        raise TypeError(f"{function}: {name} must be an integer, not {value!r}")
-    if not least <= int(value) <= most:
+    if type(value) is not int and type(value) is not Length:
+        if isinstance(value, bool) or not isinstance(value, Integral):
+            raise TypeError(f"{function}: {name} must be an integer, not {value!r}")
+        value = int(value)
+    if not least <= value <= most:
         raise ValueError(f"{function}: {name} must be from {least} to {most}, not {value}")
-    return int(value)
+    return value
 
 
 def two_values(function: str, name: str, value: Any) -> tuple[Any, Any]:

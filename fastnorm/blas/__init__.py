@@ -1,4 +1,4 @@
-"""Chooses the back end of Winograd's matrix products. The products themselves are in gemm.pxd."""
+"""Chooses the back end of Winograd's matrix products. The products themselves are in .pxd files."""
 
 import os
 

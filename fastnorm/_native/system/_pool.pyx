@@ -260,9 +260,6 @@ cdef cnp.ndarray empty_with_strides(cnp.dtype dtype, int rank, cnp.npy_intp* len
     return array
 
 
-cdef cnp.dtype BYTE = cnp.PyArray_DescrFromType(cnp.NPY_UINT8)
-
-
 def set_limit(size_t most_bytes):
     global limit
     limit = most_bytes

@@ -3,7 +3,7 @@
 from cython.parallel cimport prange
 from posix.time cimport CLOCK_MONOTONIC, clock_gettime, timespec
 
-from fastnorm._native.system.job cimport WORK_PER_THREAD, Phase, Scratch
+from fastnorm._native.system.job cimport Phase, Scratch
 
 cdef extern from "system/threading.h" nogil:
     bint WITH_OPENMP
