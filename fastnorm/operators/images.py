@@ -8,6 +8,7 @@ import numpy as np
 
 from fastnorm.arrays.arguments import COMPUTE_TYPES, Pair, Shape, float_type, shaped
 from fastnorm.arrays.lengths import same
+from fastnorm.arrays.region import placeholder
 from fastnorm.jobs import pointwise as _pointwise
 from fastnorm.jobs.convolution_gradients import filter_gradient, swapped_filters, transposed_convolution
 from fastnorm.jobs.convolver import Convolver, Geometry
@@ -16,7 +17,7 @@ from fastnorm.jobs.images import caller_axes, caller_shape, image, kernel_axes, 
 from fastnorm.jobs.pooling import Sweep, divisors, pool_gradient, pooled
 from fastnorm.jobs.queue import NOW, Array, Epilogue, Queue
 from fastnorm.jobs.resize import Stretch, resize_gradient, sources, stretched
-from fastnorm.operators.base import FULL_PRECISION, Gradients, Hlo, Operator, placeholder
+from fastnorm.operators.base import FULL_PRECISION, Gradients, Hlo, Operator
 from fastnorm.operators.elementwise import before_activation, lower_activation, widened
 
 

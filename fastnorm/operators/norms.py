@@ -23,7 +23,7 @@ from fastnorm.arrays.arguments import (
     shaped,
 )
 from fastnorm.arrays.memory import lies_in, order_of
-from fastnorm.arrays.region import Region
+from fastnorm.arrays.region import Region, placeholder
 from fastnorm.jobs import batch_norms, group_norms, layer_norms
 from fastnorm.jobs import norm_layout as _norm_layout
 from fastnorm.jobs.copies import copied, deliver
@@ -38,7 +38,6 @@ from fastnorm.operators.base import (
     count_over,
     float_like,
     other_axes,
-    placeholder,
     reduced_shape,
 )
 from fastnorm.operators.elementwise import before_activation, lower_activation, widened
@@ -84,7 +83,7 @@ def _check_shape(name: str, argument: str, value: Array, shape: Shape) -> None:
 
 
 def _infer(name: str, names: Sequence[str], x: np.ndarray, *others: Any, **options: Any) -> Any:
-    x = float_like(x)
+    x = placeholder(x.shape, float_type(x.dtype))
     layout = _layout(name, x, options)
     for argument, value in zip(names, others):
         if value is not None or argument not in ("weight", "bias"):
