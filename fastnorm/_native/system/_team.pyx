@@ -3,7 +3,7 @@
 from cython.parallel cimport prange
 from posix.time cimport CLOCK_MONOTONIC, clock_gettime, timespec
 
-from fastnorm._native.system.job cimport WORK_PER_THREAD, Phase, Scratch
+from fastnorm._native.system.job cimport Phase, Scratch
 
 cdef extern from "system/threading.h" nogil:
     bint WITH_OPENMP
@@ -122,10 +122,6 @@ cdef void keep_record(double lost, double work) noexcept nogil:
 
 cdef bint deserves_team(double work) noexcept nogil:
     return not (adapting and work <= caller.alone_work and now() < caller.alone_until)
-
-
-cdef int team_for(double work) noexcept nogil:
-    return <int>max(1.0, min(<double>allowed(), work / <double>WORK_PER_THREAD))
 
 
 cdef void drain(Round* round, int thread) noexcept nogil:

@@ -1,7 +1,15 @@
 # Layer and RMS norm of short rows, whose statistics are worked out a vector of rows at a time.
 #
 # Each lane's arithmetic is its own, so a row's result does not depend on its neighbours.
-# A row whose variance is zero or out of range is left to norm_runs.pxi.
+# A row whose variance is zero or out of range is left to runs_write.pxd.
+
+from fastnorm._native.norms.moments cimport Affine, Norm, smallest_variance
+from fastnorm._native.norms.runs cimport Runs, source_of
+from fastnorm._native.norms.runs_write cimport add_run, forward_groups, write_row
+from fastnorm._native.simd.vector cimport (
+    IS_DOUBLE, LANES, elem, idx, likely, real, vat_least, vec, vfma, vget, vkeep, vless, vsplat, vsqrt,
+    vstore, vsums, vzero)
+from fastnorm._native.system.job cimport outlined
 
 cdef enum:
     LONGEST_SHORT_ROW = 16 * LANES
@@ -50,7 +58,7 @@ cdef inline void measure_rows(RowMoments* m, const Norm* norm, const elem* x, id
     vstore(m.rstd, vless(least, var, rstd, vzero()))
 
 
-cdef void measure_short_rows(RowMoments* m, const Runs* job, idx first, idx rows) noexcept nogil:
+cdef inline outlined measure_short_rows(RowMoments* m, const Runs* job, idx first, idx rows) noexcept nogil:
     cdef const elem* x = source_of(&job.norm) + first * job.length
     if job.norm.centred:
         measure_rows(m, &job.norm, x, rows, job.length, True)
@@ -62,8 +70,7 @@ cdef inline Affine row_map(const RowMoments* m, idx i) noexcept nogil:
     return Affine(vsplat(1), vsplat(-m.pivot[i]), vsplat(m.rstd[i]), vsplat(-m.offset[i] * m.rstd[i]))
 
 
-cdef void forward_short_rows(void* context, idx start, idx stop, int thread) noexcept nogil:
-    cdef const Runs* job = <Runs*>context
+cdef inline outlined forward_short_rows(const Runs* job, idx start, idx stop, int thread) noexcept nogil:
     cdef Norm norm = job.norm
     cdef const elem* x = source_of(&norm)
     cdef RowMoments m
@@ -80,47 +87,5 @@ cdef void forward_short_rows(void* context, idx start, idx stop, int thread) noe
                 if norm.mean:
                     norm.mean[first + i], norm.var[first + i] = m.pivot[i] + m.offset[i], m.var[i]
             else:
-                forward_groups(context, first + i, first + i + 1, thread)
+                forward_groups(job, first + i, first + i + 1, thread)
             at += length
-    if norm.stream:
-        stream_fence()
-
-
-cdef void backward_short_rows(const Runs* job, idx first, idx rows, real* sums, int thread) noexcept nogil:
-    """Up to LANES rows, whose weights' gradients are added to `sums`."""
-    cdef Norm norm = job.norm
-    cdef RowMoments m
-    cdef Affine map
-    cdef vec firsts[LANES]
-    cdef vec seconds[LANES]
-    cdef real means[2][LANES]
-    cdef vec total, product, weight, dy, normalized, dweight, dbias
-    cdef idx length = job.length, i, at, row, count
-    cdef const elem* x = norm.x + first * length
-    cdef const elem* grad = norm.grad + first * length
-    cdef elem* out = norm.out + first * length
-    measure_short_rows(&m, job, first, rows)
-    for i in range(LANES):
-        map, row, total, product = row_map(&m, i), min(i, rows - 1) * length, vzero(), vzero()
-        for at from 0 <= at < length by LANES:
-            prefetch_far(x + row + at + LANES * length)
-            prefetch_far(grad + row + at + LANES * length)
-            add_terms(&total, &product, &map, x + row, grad + row, norm.weight, at, length - at, True)
-        firsts[i], seconds[i] = total, product
-    vstore(means[0], vsums(firsts) / vsplat(length) if norm.centred else vzero())
-    vstore(means[1], vsums(seconds) / vsplat(length))
-    for at from 0 <= at < length by LANES:
-        count, dweight, dbias = length - at, vzero(), vzero()
-        weight = vload_some(norm.weight + at, count) if norm.weight else vsplat(1)
-        for i in range(rows):
-            if likely(m.rstd[i] != 0):
-                map, row = row_map(&m, i), i * length + at
-                dy, normalized = vget(grad + row, count), apply(vget(x + row, count), &map)
-                dweight, dbias = vfma(dy, normalized, dweight), dbias + dy
-                vput(out + row, input_gradient(dy * weight, normalized, vsplat(means[0][i]),
-                                               vsplat(means[1][i]), map.gain), count)
-        add_to(sums + at, dweight, count)
-        add_to(sums + length + at, dbias, count)
-    for i in range(rows):
-        if m.rstd[i] == 0:
-            backward_group(job, first + i, sums, thread)

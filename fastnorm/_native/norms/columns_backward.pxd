@@ -1,4 +1,16 @@
-# The gradients of the norms in norm_columns.pxi. Here a slab is a fixed range of strips.
+# The gradients of the norms in columns.pxd. Here a slab is a fixed range of strips.
+
+from fastnorm._native.common.counting cimport ceil_div
+from fastnorm._native.common.sharing cimport shares_evenly
+from fastnorm._native.norms.columns cimport (
+    MEAN, MEAN_PRODUCT, RSTD, WEIGHT, Band, Columns, Strip, bands_of, channel_of, each_part, measure_strip,
+    place_strip, set_normalizing_terms, set_terms, strip_bytes, sum_strip, sums_of, terms_at)
+from fastnorm._native.norms.gradients cimport add_merging, gradient_means, input_gradient
+from fastnorm._native.norms.moments cimport Affine, Norm, Sums, apply, weight_of
+from fastnorm._native.simd.vector cimport (
+    LANES, idx, real, stream_fence, vec, vfma, vget, vkeep, vload, vsplat, vsum, vwrite, vzero)
+from fastnorm._native.system.job cimport GRAIN, Job, add_phase, outlined, scratch_of
+
 
 cdef inline void write_gradient_band(const Strip* strip, Band band, bint down_rows) noexcept nogil:
     cdef Norm norm = strip.job.norm
@@ -27,7 +39,7 @@ cdef inline void write_gradient_band(const Strip* strip, Band band, bint down_ro
             strip.slab_sums[strip.job.rows + band.first_row + row] += vsum(dbias)
 
 
-cdef void write_gradient_parts(void* context, idx start, idx stop, int _thread) noexcept nogil:
+cdef inline outlined write_gradient_parts(void* context, idx start, idx stop, int _thread) noexcept nogil:
     cdef const Strip* strip = <Strip*>context
     cdef Band bands[2]
     cdef idx part, i
@@ -41,7 +53,7 @@ cdef void write_gradient_parts(void* context, idx start, idx stop, int _thread) 
         stream_fence()
 
 
-cdef Sums weigh_columns(const Strip* strip, idx first) noexcept nogil:
+cdef inline Sums weigh_columns(const Strip* strip, idx first) noexcept nogil:
     """Record each channel's sums as its weight's gradients, and return the group's weighted sums."""
     cdef const Columns* job = strip.job
     cdef idx channels = job.columns // job.repeat, c, channel
@@ -54,14 +66,14 @@ cdef Sums weigh_columns(const Strip* strip, idx first) noexcept nogil:
     return total
 
 
-cdef void backward_strip(Strip* strip) noexcept nogil:
+cdef inline outlined backward_strip(Strip* strip) noexcept nogil:
     cdef const Columns* job = strip.job
     cdef idx group, first, c
     cdef Sums means
     cdef real weight
     measure_strip(strip)
     set_normalizing_terms(strip)
-    sum_columns(strip, True)
+    sum_strip(strip, True)
     for group in range(strip.columns // job.span):
         first = group * job.span
         means = gradient_means(sums_of(strip, first, 1) if job.down_rows else weigh_columns(strip, first),
@@ -73,12 +85,13 @@ cdef void backward_strip(Strip* strip) noexcept nogil:
     each_part(write_gradient_parts, strip)
 
 
-cdef void backward_strip_slabs(void* context, idx start, idx stop, int thread) noexcept nogil:
+cdef inline outlined backward_strip_slabs(void* context, idx start, idx stop, int thread) noexcept nogil:
     cdef const Columns* job = <Columns*>context
+    cdef void* memory = <void*>job.space.shared if job.inner_team > 1 else scratch_of(&job.space, thread)
     cdef Strip strip
     cdef idx index
     for index in range(start * job.slab_strips, min(stop * job.slab_strips, job.outer * job.strips)):
-        strip = strip_at(job, index, thread)
+        place_strip(&strip, job, index, memory)
         if job.down_rows:
             strip.slab_sums = job.norm.slab_sums + index // job.slab_strips * 2 * job.rows
         else:
@@ -86,7 +99,23 @@ cdef void backward_strip_slabs(void* context, idx start, idx stop, int thread) n
         backward_strip(&strip)
 
 
-cdef void differentiate_columns(Columns* job, idx slabs) except *:
-    cdef idx strips = job.outer * job.strips
-    job.slab_strips = ceil_div(strips, slabs) if job.down_rows else 1
-    share_out_strips(job, backward_strip_slabs, ceil_div(strips, job.slab_strips))
+cdef inline idx slab_count(const Columns* job) noexcept nogil:
+    return ceil_div(job.outer * job.strips, job.slab_strips)
+
+
+cdef inline outlined backward_all_slabs(void* context, idx _start, idx _stop, int thread) noexcept nogil:
+    backward_strip_slabs(context, 0, slab_count(<Columns*>context), thread)
+
+
+cdef inline void bind_backward_columns(Job* job) noexcept nogil:
+    cdef Columns* columns = <Columns*>job.arguments
+    cdef idx strips = columns.outer * columns.strips
+    columns.slab_strips = ceil_div(strips, columns.norm.slabs) if columns.down_rows else 1
+    cdef idx slabs = slab_count(columns), size = columns.slab_strips * columns.rows * columns.strip_columns
+    if columns.parts > slabs and not shares_evenly(slabs, job.team):
+        columns.inner_team, job.inner_tasks, job.shared_bytes = job.team, columns.parts, strip_bytes(columns)
+        add_phase(job, backward_all_slabs, 1, 1)
+    else:
+        job.thread_bytes = strip_bytes(columns)
+        add_phase(job, backward_strip_slabs, slabs, GRAIN // size)
+    add_merging(job, &columns.norm)

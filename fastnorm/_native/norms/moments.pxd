@@ -5,12 +5,20 @@
 # asks for another pass with a better pivot or scale. Ordinary data needs one pass.
 
 from libc.float cimport DBL_MAX, FLT_MAX
-from libc.math cimport INFINITY, copysign, fabs, isfinite, ldexp, sqrt
+from libc.math cimport copysign, fabs, isfinite, ldexp, sqrt
+
+from fastnorm._native.common.activation cimport LEAKY_RELU, Activation
+from fastnorm._native.common.rows cimport worth_streaming
+from fastnorm._native.common.sharing cimport set_light_work
+from fastnorm._native.simd.vector cimport IS_DOUBLE, elem, idx, likely, real, vec, vfma, vsplat
+from fastnorm._native.system.job cimport Call, Job, Program, View, outlined
 
 cdef enum:
     MOST_PASSES = 8
     # Values averaged for a first pivot, where a second pass would be costly.
     SAMPLES = 64
+    # Elements of the result that an epilogue takes at once.
+    EPILOGUE_PIECE = 4096
 
 cdef struct Sums:
     double first, second
@@ -40,10 +48,13 @@ cdef struct Norm:
     # Normalize x + residual, and store that sum.
     const elem* residual
     elem* total
+    const Program* epilogue
+    const View* epilogue_views
     # For the backward pass.
     const elem* grad
     bint frozen  # the statistics do not depend on x
     real* slab_sums  # [slab][dweight, dbias][weight]; zero at the start
+    idx slabs, slab_size
 
 
 cdef inline Moments unmeasured(real pivot) noexcept nogil:
@@ -60,7 +71,8 @@ cdef inline bint settle(Moments* m, Sums sums, double count, const Norm* norm) n
         m.rstd = 1 / sqrt(m.var + norm.eps)
         m.passes = 0
         return True
-    return settle_hard_case(m, sums.second, norm.eps)
+    settle_hard_case(m, sums.second, norm.eps)
+    return m.passes == 0
 
 
 cdef inline double smallest_variance() noexcept nogil:
@@ -68,7 +80,7 @@ cdef inline double smallest_variance() noexcept nogil:
     return ldexp(1, -960 if IS_DOUBLE else -100)
 
 
-cdef bint settle_hard_case(Moments* m, double squares, double eps) noexcept nogil:
+cdef inline outlined settle_hard_case(Moments* m, double squares, double eps) noexcept nogil:
     # Both scales are fixed: each brings every input that can need it well into range.
     cdef real shrink = ldexp(1, -560 if IS_DOUBLE else -82), grow = ldexp(1, 600 if IS_DOUBLE else 90)
     cdef real nearer = <real>(m.pivot + m.offset)
@@ -76,13 +88,13 @@ cdef bint settle_hard_case(Moments* m, double squares, double eps) noexcept nogi
     if not isfinite(squares):
         if m.scale == 1:
             m.scale, m.pivot = shrink, 0
-            return False
+            return
     elif nearer != m.pivot and not 4 * m.offset * m.offset < m.var and m.passes < MOST_PASSES:
         m.pivot = nearer
-        return False
+        return
     elif m.scale == 1 and m.var + eps < smallest_variance() and fabs(m.pivot) < 1:
         m.scale, m.pivot = grow, m.pivot * grow
-        return False
+        return
     m.passes = 0
     if m.var <= 0:
         # Constant input: any finite rstd gives exactly the bias.
@@ -91,7 +103,6 @@ cdef bint settle_hard_case(Moments* m, double squares, double eps) noexcept nogi
         m.rstd = min(1 / sqrt(eps), 1e300 if IS_DOUBLE else 1e30) if eps > 0 else 0
     else:
         m.rstd = 1 / sqrt(m.var + eps * m.scale * m.scale)
-    return True
 
 
 cdef inline Moments given_moments(const Norm* norm, idx channel) noexcept nogil:
@@ -154,23 +165,14 @@ cdef inline Affine splat_terms((real, real, real, real) terms) noexcept nogil:
     return Affine(vsplat(terms[0]), vsplat(terms[1]), vsplat(terms[2]), vsplat(terms[3]))
 
 
-cdef inline vec input_gradient(vec weighted, vec normalized, vec mean, vec mean_product,
-                               vec rstd) noexcept nogil:
-    """From grad * weight, the normalized x, and the group's means of the first and of their product."""
-    return (weighted - vfma(normalized, mean_product, mean)) * rstd
+cdef inline void run_epilogue(const Norm* norm, idx first, idx count) noexcept nogil:
+    norm.epilogue.over_range(norm.epilogue, norm.epilogue_views, first, count)
 
 
-cdef inline void add_to(real* sums, vec value, idx count) noexcept nogil:
-    cdef real padded[LANES]
-    cdef idx i
-    if likely(count >= LANES):
-        vstore(sums, vload(sums) + value)
-    else:
-        vstore(padded, value)
-        for i in range(count):
-            sums[i] += padded[i]
+cdef inline int set_norm_work(Job* job, const Call* call, const Norm* norm, idx elements) noexcept nogil:
+    cdef double passes = 2 if norm.grad or norm.activation.kind > LEAKY_RELU else 1
+    return set_light_work(job, call, elements * (passes + norm.epilogue.cost if norm.epilogue else passes))
 
 
-cdef inline int team_inside(idx units, idx parts, int team) noexcept nogil:
-    """Threads for each unit: all of them, if whole units would not share out evenly."""
-    return team if parts > 1 and units < 4 * team and units % team else 1
+cdef inline bint streams(const Call* call, const Norm* norm, idx elements, idx run_length) noexcept nogil:
+    return norm.out != norm.x and not norm.epilogue and worth_streaming(call, norm.out, elements, run_length)

@@ -3,24 +3,34 @@
 # A thread keeps the two weighted halves, a * (1 - wx) and b * wx, of the last two source rows
 # that it read. Output rows are made from those, in the order of operations that the docs promise.
 
+from libc.string cimport memcpy
+
+from fastnorm._native.common.counting cimport ceil_div, clamp, even_share, round_up
+from fastnorm._native.common.image cimport Image, address, image_of, size_of
+from fastnorm._native.common.rows cimport widen, worth_streaming
+from fastnorm._native.common.sharing cimport cuts_for, set_light_work
+from fastnorm._native.images.sources cimport (
+    STRETCH_NUMBERS, Sources, Stretch, fill_tables, is_unchanged, read_stretch, sources_of, table_bytes,
+    table_of, table_tasks)
+from fastnorm._native.simd.vector cimport (
+    IS_HALF, LANES, elem, idx, lane, real, stream_fence, vec, vgather, vgather_near, vget, vload, vput,
+    vsplat, vstore, vwrite)
+from fastnorm._native.system.job cimport GRAIN, Call, Job, Scratch, add_phase, outlined, scratch_of
+
 cdef enum:
     # Output elements side by side in one task, so that the kept rows stay in the first cache.
     BLOCK_ELEMENTS = 1024
     BLOCK_SOURCES = 8192
 
-cdef struct Sources:
-    const idx* before
-    const idx* after
-    const real* fraction  # the weight of `after`; null for nearest
-
 cdef struct Resize:
+    Scratch space
     Image x, out
-    Sources rows, columns
+    Stretch axes[2]
+    Sources rows, columns  # each worker fills them into its own copy
     idx depth  # adjacent channels: 1 for planar images
     bint gathers  # lanes run along the row, since the channels would not fill them
     bint stream
     idx block_pixels, band_rows, bands, planes, pitch, source_pitch
-    Scratch space
 
 cdef struct Block:
     idx first, pixels, first_source, sources
@@ -34,7 +44,7 @@ cdef struct Block:
     real* kept  # [two rows][before, after][pitch]
 
 
-cdef void plan_block(const Resize* job, Block* block, idx first) noexcept nogil:
+cdef inline outlined plan_block(const Resize* job, Block* block, idx first) noexcept nogil:
     cdef const Sources* columns = &job.columns
     cdef idx pixels = min(job.block_pixels, job.out.width - first), last_source = 0, at = 0, x, c, i
     cdef idx widest = 0
@@ -103,7 +113,8 @@ cdef inline void gather_any_row(const Block* block, const real* row, real* to, i
         gather_row(block, row, to, count, pitch, 0, blends)
 
 
-cdef void resample_row(const Resize* job, const Block* block, const elem* row, real* to) noexcept nogil:
+cdef inline outlined resample_row(const Resize* job, const Block* block, const elem* row,
+                                  real* to) noexcept nogil:
     cdef idx depth = job.depth, step = job.x.pixel_step, pitch = job.pitch, x, c
     cdef bint blends = job.columns.fraction != NULL
     cdef const elem* before
@@ -156,7 +167,7 @@ cdef inline void blend_rows(elem* out, const real* above, const real* below, idx
         vput(out + at, blend(above + at, below + at, pitch, rest, fraction), count - at)
 
 
-cdef void resize_band(const Resize* job, const Block* block, idx plane, idx top) noexcept nogil:
+cdef inline outlined resize_band(const Resize* job, const Block* block, idx plane, idx top) noexcept nogil:
     cdef idx planes_per_image = job.planes // job.x.batch
     cdef idx n = plane // planes_per_image, channel = plane % planes_per_image, y, x, at
     cdef const elem* source = address(&job.x, n, channel, 0, 0)
@@ -189,11 +200,25 @@ cdef void resize_band(const Resize* job, const Block* block, idx plane, idx top)
         out += row_step
 
 
-cdef void resize_worker(void* context, idx start, idx stop, int thread) noexcept nogil:
+cdef inline Block* block_of(const Resize* job, int thread) noexcept nogil:
+    return <Block*>(<real*>scratch_of(&job.space, thread) + 8 * job.pitch + job.source_pitch)
+
+
+cdef inline outlined tables_worker(void* context, idx start, idx stop, int _thread) noexcept nogil:
     cdef const Resize* job = <Resize*>context
+    cdef int thread
+    fill_tables(&job.space, job.axes, start, stop, table_tasks(job.axes))
+    for thread in range(job.space.team if start == 0 else 0):
+        block_of(job, thread).first = -1
+
+
+cdef inline outlined resize_worker(void* context, idx start, idx stop, int thread) noexcept nogil:
+    cdef Resize own = (<Resize*>context)[0]
+    cdef const Resize* job = &own
+    own.rows, own.columns = table_of(&job.space, job.axes, 0, 0), table_of(&job.space, job.axes, 1, 0)
     cdef real* memory = <real*>scratch_of(&job.space, thread)
     cdef idx pitch = job.pitch, per_block = job.planes * job.bands, task, first
-    cdef Block* block = <Block*>(memory + 8 * pitch + job.source_pitch)
+    cdef Block* block = block_of(job, thread)
     block.kept, block.fraction = memory, memory + 4 * pitch
     block.before, block.after = <lane*>(memory + 5 * pitch), <lane*>(memory + 6 * pitch)
     block.bases, block.source_row = <lane*>(memory + 7 * pitch), memory + 8 * pitch
@@ -206,24 +231,32 @@ cdef void resize_worker(void* context, idx start, idx stop, int thread) noexcept
         stream_fence()
 
 
-cdef Sources sources_of(tables):
-    return Sources(<idx*>data_of(tables[0]), <idx*>data_of(tables[1]), <real*>data_of(tables[2]))
+cdef inline outlined copy_worker(void* context, idx start, idx stop, int _thread) noexcept nogil:
+    """A task is a row. Unlike a blend, this leaves an infinity or a NaN in its own pixel."""
+    cdef const Resize* job = <Resize*>context
+    cdef idx per_image = job.planes // job.x.batch, width = job.x.width, task, plane, y, x
+    cdef idx pixels = width if job.x.pixel_step == job.out.pixel_step == job.depth else 1
+    for task in range(start, stop):
+        plane, y = task // job.x.height, task % job.x.height
+        for x from 0 <= x < width by pixels:
+            memcpy(address(&job.out, plane // per_image, plane % per_image, y, x),
+                   address(&job.x, plane // per_image, plane % per_image, y, x),
+                   pixels * job.depth * sizeof(elem))
 
 
-cdef idx widest_source_span(const Sources* columns, idx width, idx block_pixels) noexcept nogil:
+cdef inline idx widest_source_span(const Stretch* axis, idx block_pixels) noexcept nogil:
     """The tables never decrease, so a block's ends bound its sources."""
-    cdef idx widest = 0, x
-    for x from 0 <= x < width by block_pixels:
-        widest = max(widest, columns.after[min(x + block_pixels, width) - 1] - columns.before[x] + 1)
+    cdef idx widest = 0, x, last
+    if block_pixels >= axis.size and axis.length <= BLOCK_SOURCES:
+        return axis.length
+    for x from 0 <= x < axis.size by block_pixels:
+        last = min(x + block_pixels, axis.size) - 1
+        widest = max(widest, sources_of(axis, last)[1] - sources_of(axis, x)[0] + 1)
     return widest
 
 
-cdef resize_image(Image x, Image out, Sources rows, Sources columns):
-    cdef Resize job
-    cdef int team = team_for(size_of(&out) + min(size_of(&x), 4 * size_of(&out))), thread
-    job.x, job.out, job.rows, job.columns = x, out, rows, columns
-    job.depth = 1 if x.planar else x.channels
-    job.planes = x.batch * x.channels // job.depth
+cdef inline void plan_resize(Resize* job, const Call* call, int team) noexcept nogil:
+    cdef Image x = job.x, out = job.out
     job.gathers = job.depth < LANES
     job.block_pixels = max(BLOCK_ELEMENTS // job.depth, 1)
     if job.gathers:
@@ -234,19 +267,35 @@ cdef resize_image(Image x, Image out, Sources rows, Sources columns):
     job.pitch = (ceil_div(job.block_pixels * job.depth + LANES, 16) | 1) * 16
     job.source_pitch = 0
     if job.gathers:
-        job.source_pitch = round_up(
-            widest_source_span(&columns, out.width, job.block_pixels) * job.depth + 4 * LANES, 16)
+        job.source_pitch = round_up(widest_source_span(&job.axes[1], job.block_pixels) * job.depth + 4 * LANES, 16)
     cdef idx block_elements = min(job.block_pixels, out.width) * job.depth
-    job.band_rows = even_share(out.height, max(2 * GRAIN // block_elements, 1))
+    cdef idx strips = ceil_div(out.width, job.block_pixels) * job.planes
+    # Each band reads its first source rows again.
+    cdef idx rows = max(ceil_div(out.height, cuts_for(strips, team)), 8)
+    job.band_rows = even_share(out.height, min(2 * GRAIN // block_elements, rows))
     job.bands = ceil_div(out.height, job.band_rows)
     job.stream = worth_streaming(
-        out.data, size_of(&out),
+        call, out.data, size_of(&out),
         out.batch_step | out.row_step | job.block_pixels * out.pixel_step
         | (out.channel_step if x.planar else 0 if out.pixel_step == job.depth else out.pixel_step))
-    cdef idx reals = 8 * job.pitch + job.source_pitch
-    _memory = reserve(&job.space, reals * sizeof(real) + sizeof(Block), team)
-    for thread in range(team):
-        (<Block*>(<real*>scratch_of(&job.space, thread) + reals)).first = -1
-    with nogil:
-        run(resize_worker, &job, ceil_div(out.width, job.block_pixels) * job.planes * job.bands,
-            GRAIN // (block_elements * job.band_rows), team)
+
+
+cdef inline outlined bind_resize(const Call* call, Job* job) noexcept nogil:
+    """The views are x and the result. After the two stretches, a number says whether they are planar."""
+    cdef Resize* resize = <Resize*>job.arguments
+    cdef bint planar = call.numbers[2 * STRETCH_NUMBERS]
+    cdef Image x = image_of(&call.views[0], planar), out = image_of(&call.views[1], planar)
+    read_stretch(&resize.axes[0], call, 0)
+    read_stretch(&resize.axes[1], call, 1)
+    resize.x, resize.out, resize.depth = x, out, 1 if planar else x.channels
+    resize.planes = x.batch * x.channels if planar else x.batch
+    set_light_work(job, call, size_of(&out) + min(size_of(&x), 4 * size_of(&out)))
+    if is_unchanged(&resize.axes[0]) and is_unchanged(&resize.axes[1]):
+        add_phase(job, copy_worker, resize.planes * x.height, GRAIN // (x.width * resize.depth))
+        return
+    plan_resize(resize, call, job.team)
+    job.shared_bytes = table_bytes(resize.axes)
+    job.thread_bytes = (8 * resize.pitch + resize.source_pitch) * sizeof(real) + sizeof(Block)
+    add_phase(job, tables_worker, table_tasks(resize.axes), 1)
+    add_phase(job, resize_worker, ceil_div(out.width, resize.block_pixels) * resize.planes * resize.bands,
+              GRAIN // (min(resize.block_pixels, out.width) * resize.depth * resize.band_rows))

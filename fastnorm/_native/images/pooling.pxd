@@ -1,19 +1,33 @@
 # Max and average pooling. Planar images are reduced down the columns into a band of rows, then along them.
 
+from libc.math cimport INFINITY
+
+from fastnorm._native.common.counting cimport ceil_div, clamp, even_share, round_up
+from fastnorm._native.common.image cimport Image, address, image_of, next_pixel, size_of
+from fastnorm._native.common.rows cimport fill
+from fastnorm._native.common.sharing cimport cuts_for, set_light_work
+from fastnorm._native.common.window cimport Window, origin, reach
+from fastnorm._native.images.sweeps cimport SWEEP_NUMBERS, Sweep, fill_counts, sweep_of, trimmed_window
+from fastnorm._native.simd.vector cimport (
+    LANES, LINE_ELEMS, elem, idx, put, real, vec, vget, vkeep, vlargest, vload, vload_some, vload_strided,
+    vmax, vnarrow, vput, vsplat, vstore, vsum, vwiden, vzero, wide)
+from fastnorm._native.system.job cimport GRAIN, Call, Job, Scratch, add_phase, outlined, scratch_of
+
 cdef enum:
     ROW_REALS = 2048
     # Vectors of one pixel that are reduced together.
     PIXEL_VECTORS = 4
 
 cdef struct Pooling:
-    Image x, out
-    Window down, across
-    bint averages
-    # An average's divisor is the product of these, for its row and its column.
-    const real* row_counts
-    const real* column_counts
-    idx block_columns, blocks, band_rows, bands, pitch
     Scratch space
+    Image x, out
+    Sweep axes[2]
+    Window down, across
+    bint averages, counts_padding
+    # An average's divisor is the product of these, for its row and its column.
+    real* row_counts
+    real* column_counts
+    idx block_columns, blocks, band_rows, bands, pitch
 
 
 cdef inline vec neutral(bint averages) noexcept nogil:
@@ -25,24 +39,25 @@ cdef inline vec combine(vec a, vec b, bint averages) noexcept nogil:
 
 
 cdef inline vec reduce_vectors(const elem* x, idx vectors, idx step, idx count, bint averages) noexcept nogil:
-    cdef vec total = vget(x, count)
+    cdef vec total = vget(x, count), sum
     cdef idx i
     if averages and vectors > 64:
-        return long_sum(x, vectors, step, count)
+        long_sum(&sum, x, vectors, step, count)
+        return sum
     for i in range(1, vectors):
         total = combine(total, vget(x + i * step, count), averages)
     return total
 
 
-cdef vec long_sum(const elem* x, idx vectors, idx step, idx count) noexcept nogil:
+cdef inline outlined long_sum(vec* sum, const elem* x, idx vectors, idx step, idx count) noexcept nogil:
     cdef wide total = vwiden(vget(x, count))
     cdef idx i
     for i in range(1, vectors):
         total = total + vwiden(vget(x + i * step, count))
-    return vnarrow(total)
+    sum[0] = vnarrow(total)
 
 
-cdef real reduce_window(const real* row, idx size, bint averages) noexcept nogil:
+cdef inline outlined reduce_window(real* value, const real* row, idx size, bint averages) noexcept nogil:
     cdef vec largest = vsplat(row[0])
     cdef double total = 0
     cdef idx at
@@ -51,7 +66,7 @@ cdef real reduce_window(const real* row, idx size, bint averages) noexcept nogil
             total += vsum(vkeep(vload(row + at), size - at))
         else:
             largest = vmax(largest, vload(row + min(at, size - LANES)))
-    return total if averages else vlargest(largest)
+    value[0] = total if averages else vlargest(largest)
 
 
 cdef inline void reduce_down(real* row, const elem* source, idx rows, idx step, idx length,
@@ -104,7 +119,7 @@ cdef inline void pool_band(const Pooling* job, real* band, idx plane, idx top, i
         row = band + y * pitch
         if size >= 4 * LANES or (size >= LANES and job.out.width < LANES):
             for x in range(columns):
-                value = reduce_window(row + x * stride, size, averages)
+                reduce_window(&value, row + x * stride, size, averages)
                 put(out + x, value / (job.row_counts[top + y] * counts[x]) if averages else value)
         else:
             reduce_across(out, row, size, stride, columns, job.row_counts[top + y] if averages else 0, counts,
@@ -127,7 +142,7 @@ cdef inline void pool_any_band(const Pooling* job, real* band, idx plane, idx to
         pool_band(job, band, plane, top, left, size, stride, averages)
 
 
-cdef void pool_plane_worker(void* context, idx start, idx stop, int thread) noexcept nogil:
+cdef inline outlined pool_plane_worker(void* context, idx start, idx stop, int thread) noexcept nogil:
     cdef Pooling job = (<Pooling*>context)[0]
     cdef real* band = <real*>scratch_of(&job.space, thread)
     cdef idx task, plane, top, left
@@ -157,8 +172,8 @@ cdef inline void pool_vectors(const Pooling* job, elem* out, const elem* corner,
         vput(out + i * LANES, totals[i] / vsplat(divisor) if averages else totals[i], count)
 
 
-cdef void average_widely(const Pooling* job, elem* out, const elem* corner, idx rows, idx columns,
-                         real divisor, idx count) noexcept nogil:
+cdef inline outlined average_widely(const Pooling* job, elem* out, const elem* corner, idx rows, idx columns,
+                                    real divisor, idx count) noexcept nogil:
     """For windows so large that their sums would lose digits."""
     cdef wide total = vwiden(vzero())
     cdef idx y
@@ -187,7 +202,7 @@ cdef inline void pool_pixel(const Pooling* job, idx n, idx y, idx x, idx first, 
         first += LANES
 
 
-cdef void pool_pixel_worker(void* context, idx start, idx stop, int _thread) noexcept nogil:
+cdef inline outlined pool_pixel_worker(void* context, idx start, idx stop, int _thread) noexcept nogil:
     """A task is a block of one pixel's channels."""
     cdef Pooling job = (<Pooling*>context)[0]
     cdef idx pixel = start // job.blocks, first = start % job.blocks * job.block_columns, last, _task
@@ -205,23 +220,56 @@ cdef void pool_pixel_worker(void* context, idx start, idx stop, int _thread) noe
             n, y, x = next_pixel(&job.out, n, y, x)
 
 
-cdef pool_image(Pooling job):
-    cdef idx taps = min(job.down.size, job.x.height) * min(job.across.size, job.x.width), tasks
-    cdef double work = <double>size_of(&job.out) * (1 + taps / 2.0)
-    cdef int team = team_for(work)
-    cdef Worker worker = pool_plane_worker if job.x.planar else pool_pixel_worker
-    if job.x.planar:
-        job.block_columns = ROW_REALS // job.across.stride // LANES * LANES or 1
-        job.blocks = ceil_div(job.out.width, job.block_columns)
-        job.pitch = reach(&job.across, min(job.block_columns, round_up(job.out.width, LANES)))
-        job.pitch = round_up(job.pitch + 2 * LANES, 16)
-        job.band_rows = even_share(job.out.height, 2 * ROW_REALS // job.pitch)
-        job.bands = ceil_div(job.out.height, job.band_rows)
-        tasks = job.x.batch * job.x.channels * job.bands * job.blocks
-        _memory = reserve(&job.space, job.band_rows * job.pitch * sizeof(real), team)
+cdef inline outlined counts_worker(void* context, idx _start, idx _stop, int _thread) noexcept nogil:
+    cdef Pooling* job = <Pooling*>context
+    job.row_counts = <real*>job.space.shared
+    job.column_counts = job.row_counts + job.out.height
+    fill_counts(job.row_counts, &job.axes[0], job.counts_padding)
+    fill_counts(job.column_counts, &job.axes[1], job.counts_padding)
+
+
+cdef inline outlined start_pooling(const Call* call, Job* job) noexcept nogil:
+    """The views are x and the result. The numbers are two sweeps, then: planar, averages, padding counts."""
+    cdef Pooling* pool = <Pooling*>job.arguments
+    cdef const idx* flags = call.numbers + 2 * SWEEP_NUMBERS
+    pool.x, pool.out = image_of(&call.views[0], flags[0]), image_of(&call.views[1], flags[0])
+    pool.axes[0], pool.axes[1] = sweep_of(call.numbers), sweep_of(call.numbers + SWEEP_NUMBERS)
+    pool.down, pool.across = trimmed_window(&pool.axes[0]), trimmed_window(&pool.axes[1])
+    pool.averages, pool.counts_padding = flags[1], flags[2]
+    if pool.averages:
+        job.shared_bytes = (pool.out.height + pool.out.width) * sizeof(real)
+        add_phase(job, counts_worker, 1, 1)
+
+
+cdef inline idx plan_planes(Pooling* job, int team) noexcept nogil:
+    """Returns the number of tasks, as does plan_pixels."""
+    job.block_columns = ROW_REALS // job.across.stride // LANES * LANES or 1
+    job.blocks = ceil_div(job.out.width, job.block_columns)
+    job.pitch = reach(&job.across, min(job.block_columns, round_up(job.out.width, LANES)))
+    job.pitch = round_up(job.pitch + 2 * LANES, 16)
+    cdef idx strips = job.x.batch * job.x.channels * job.blocks
+    cdef idx rows = ceil_div(job.out.height, cuts_for(strips, team))
+    job.band_rows = even_share(job.out.height, min(2 * ROW_REALS // job.pitch, rows))
+    job.bands = ceil_div(job.out.height, job.band_rows)
+    return strips * job.bands
+
+
+cdef inline idx plan_pixels(Pooling* job, int team) noexcept nogil:
+    cdef idx pixels = job.x.batch * job.out.height * job.out.width
+    job.block_columns = min(128, round_up(ceil_div(job.x.channels, cuts_for(pixels, team)), LINE_ELEMS))
+    job.blocks = ceil_div(job.x.channels, job.block_columns)
+    return pixels * job.blocks
+
+
+cdef inline outlined bind_pool(const Call* call, Job* job) noexcept nogil:
+    cdef Pooling* pool = <Pooling*>job.arguments
+    start_pooling(call, job)
+    cdef idx taps = min(pool.down.size, pool.x.height) * min(pool.across.size, pool.x.width), tasks
+    cdef int team = set_light_work(job, call, <double>size_of(&pool.out) * (1 + taps / 2.0))
+    if pool.x.planar:
+        tasks = plan_planes(pool, team)
+        job.thread_bytes = pool.band_rows * pool.pitch * sizeof(real)
+        add_phase(job, pool_plane_worker, tasks, <idx>(GRAIN * tasks / job.work))
     else:
-        job.block_columns = 128
-        job.blocks = ceil_div(job.x.channels, job.block_columns)
-        tasks = job.x.batch * job.out.height * job.out.width * job.blocks
-    with nogil:
-        run(worker, &job, tasks, <idx>(GRAIN * tasks / work), team)
+        tasks = plan_pixels(pool, team)
+        add_phase(job, pool_pixel_worker, tasks, <idx>(GRAIN * tasks / job.work))

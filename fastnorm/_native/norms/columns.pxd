@@ -4,6 +4,19 @@
 # strip of columns, lanes across them. Its rows are cut into parts, whose sums are merged in a
 # fixed order. Narrow matrices are folded, several rows to one, to fill the lanes.
 
+from libc.math cimport INFINITY
+
+from fastnorm._native.common.counting cimport ceil_div, clamp, even_share, round_up
+from fastnorm._native.common.rows cimport fill
+from fastnorm._native.norms.moments cimport (
+    SAMPLES, Affine, Moments, Norm, Sums, affine_terms, apply, centre, given_moments, report, settle,
+    unmeasured)
+from fastnorm._native.simd.vector cimport (
+    CACHE_LINE, LANES, LINE_ELEMS, elem, idx, prefetch_far, real, vabs, vec, vfma, vget, vkeep, vless, vload,
+    vsplat, vstore, vzero)
+from fastnorm._native.system._team cimport run
+from fastnorm._native.system.job cimport GRAIN, Scratch, Worker, outlined
+
 cdef enum:
     ROWS_AT_ONCE = 8
     MOST_PARTS = 64
@@ -12,14 +25,16 @@ cdef enum:
     SCALE = 0, SHIFT, GAIN, OFFSET, WEIGHT, MEAN, MEAN_PRODUCT, RSTD, TABLES
 
 cdef struct Columns:
+    Scratch space
     Norm norm
     idx outer, rows, columns, span
     # The weights run down the rows, or else `repeat` adjacent columns share one.
     bint down_rows
     idx repeat
     idx strip_columns, strips, fold, pitch, parts, part_rows, slab_strips
-    int inner_team
-    Scratch space
+    int inner_team  # above 1 if one task takes all strips, and shares out the parts of each
+    # For the forward pass: folded rows written at once, and columns to a task where strips are sliced.
+    idx write_rows, settle_columns, sum_columns
 
 cdef struct Strip:
     const Columns* job
@@ -37,28 +52,31 @@ cdef struct Band:
 
 cdef inline idx strip_bytes(const Columns* job) noexcept nogil:
     cdef idx tables = (TABLES + 4 * job.parts) * job.pitch * sizeof(real)
-    return tables + job.strip_columns // job.span * sizeof(Moments)
+    return round_up(tables + job.strip_columns // job.span * sizeof(Moments), CACHE_LINE)
 
 
-cdef Strip strip_at(const Columns* job, idx index, int thread) noexcept nogil:
+cdef inline outlined place_strip(Strip* strip, const Columns* job, idx index, void* memory) noexcept nogil:
     cdef idx first = index % job.strips * job.strip_columns
-    cdef real* tables = <real*>scratch_of(&job.space, thread)
+    cdef real* tables = <real*>memory
     cdef real* part_sums = tables + TABLES * job.pitch
     cdef idx matrix = index // job.strips
-    return Strip(job, matrix * job.rows * job.columns + first, (matrix * job.columns + first) // job.span,
-                 first,
-                 min(job.strip_columns, job.columns - first), tables, part_sums,
-                 <Moments*>(part_sums + 4 * job.parts * job.pitch), NULL, False)
+    strip[0] = Strip(job, matrix * job.rows * job.columns + first, (matrix * job.columns + first) // job.span,
+                     first, min(job.strip_columns, job.columns - first), tables, part_sums,
+                     <Moments*>(part_sums + 4 * job.parts * job.pitch), NULL, False)
+
+
+cdef inline int bands_between(const Strip* strip, idx first, idx count, Band* bands) noexcept nogil:
+    """Up to `count` whole folded rows and, after the last of all, the rows left over from folding."""
+    cdef const Columns* job = strip.job
+    cdef idx step = job.fold * job.columns, rows = job.rows // job.fold
+    bands[0] = Band(strip.offset + first * step, first, min(count, rows - first), job.fold * strip.columns,
+                    step)
+    bands[1] = Band(strip.offset + rows * step, rows, 1, job.rows % job.fold * strip.columns, step)
+    return 2 if first + count >= rows and bands[1].width else 1
 
 
 cdef inline int bands_of(const Strip* strip, idx part, Band* bands) noexcept nogil:
-    """A part's whole folded rows and, for the last part, the rows left over from folding."""
-    cdef const Columns* job = strip.job
-    cdef idx step = job.fold * job.columns, rows = job.rows // job.fold, first = part * job.part_rows
-    bands[0] = Band(strip.offset + first * step, first, min(job.part_rows, rows - first),
-                    job.fold * strip.columns, step)
-    bands[1] = Band(strip.offset + rows * step, rows, 1, job.rows % job.fold * strip.columns, step)
-    return 2 if part == job.parts - 1 and bands[1].width else 1
+    return bands_between(strip, part * strip.job.part_rows, strip.job.part_rows, bands)
 
 
 cdef inline void each_part(Worker worker, Strip* strip) noexcept nogil:
@@ -72,6 +90,12 @@ cdef inline void set_terms(const Strip* strip, int table, idx column,
     for _copy in range(strip.job.fold):
         at[0], at[pitch], at[2 * pitch], at[3 * pitch] = terms
         at += strip.columns
+
+
+cdef inline void clear_tables(const Strip* strip, real* tables, int count) noexcept nogil:
+    cdef int i
+    for i in range(count):
+        fill(tables + i * strip.job.pitch, strip.job.fold * strip.columns, vzero())
 
 
 cdef inline Affine terms_at(const real* tables, idx pitch) noexcept nogil:
@@ -118,7 +142,7 @@ cdef inline void sum_band(const Strip* strip, Band band, real* sums, bint backwa
                           backward)
 
 
-cdef void sum_parts(void* context, idx start, idx stop, int _thread) noexcept nogil:
+cdef inline outlined sum_parts(void* context, idx start, idx stop, int _thread) noexcept nogil:
     # Local copies, which the compiler knows that no store changes.
     cdef Strip strip = (<Strip*>context)[0]
     cdef Columns job = strip.job[0]
@@ -128,7 +152,7 @@ cdef void sum_parts(void* context, idx start, idx stop, int _thread) noexcept no
     strip.job = &job
     for part in range(start, stop):
         sums = strip.part_sums + 4 * part * job.pitch
-        fill(sums, 4 * job.pitch, vzero())
+        clear_tables(&strip, sums, 4)
         for i in range(bands_of(&strip, part, bands)):
             if strip.backward:
                 sum_band(&strip, bands[i], sums, True)
@@ -136,16 +160,20 @@ cdef void sum_parts(void* context, idx start, idx stop, int _thread) noexcept no
                 sum_band(&strip, bands[i], sums, False)
 
 
-cdef void sum_columns(Strip* strip, bint backward) noexcept nogil:
+cdef inline outlined merge_parts(const Strip* strip) noexcept nogil:
     """Leave each column's sums, as in sum_run, in the first part's place."""
     cdef idx pitch = strip.job.pitch, part, c
     cdef real* total = strip.part_sums
-    strip.backward = backward
-    each_part(sum_parts, strip)
     for part in range(1, strip.job.parts):
         for c from 0 <= c < strip.job.fold * strip.columns by LANES:
             add_compensated(total + c, pitch, vload(total + 4 * part * pitch + c))
             add_compensated(total + 2 * pitch + c, pitch, vload(total + (4 * part + 2) * pitch + c))
+
+
+cdef inline void sum_strip(Strip* strip, bint backward) noexcept nogil:
+    strip.backward = backward
+    each_part(sum_parts, strip)
+    merge_parts(strip)
 
 
 cdef inline Sums sums_of(const Strip* strip, idx first, idx count) noexcept nogil:
@@ -160,7 +188,7 @@ cdef inline Sums sums_of(const Strip* strip, idx first, idx count) noexcept nogi
     return sums
 
 
-cdef void sample_columns(const Strip* strip, real* means) noexcept nogil:
+cdef inline outlined sample_columns(const Strip* strip, real* means) noexcept nogil:
     cdef const Columns* job = strip.job
     cdef idx samples = min(job.rows, SAMPLES), step = (job.rows // samples - 1) | 1, i, c
     cdef vec share = vsplat(1.0 / samples)
@@ -177,112 +205,66 @@ cdef inline idx channel_of(const Strip* strip, idx column) noexcept nogil:
     return column if strip.job.repeat == 1 else column // strip.job.repeat
 
 
-cdef void set_normalizing_terms(const Strip* strip) noexcept nogil:
+cdef inline outlined set_normalizing_terms(const Strip* strip) noexcept nogil:
     cdef idx span = strip.job.span, group, c
     for group in range(strip.columns // span):
         for c in range(group * span, (group + 1) * span):
             set_terms(strip, SCALE, c, affine_terms(&strip.moments[group], 1, 0))
 
 
-cdef void measure_strip(Strip* strip) noexcept nogil:
+cdef inline outlined start_strip(const Strip* strip) noexcept nogil:
+    """Take the moments that are given, or else get ready for a first pass."""
     cdef const Norm* norm = &strip.job.norm
-    cdef idx span = strip.job.span, groups = strip.columns // span, unsettled = groups, group, c
-    cdef Moments* m = strip.moments
+    cdef idx span = strip.job.span, groups = strip.columns // span, group, c
     cdef double mean, share = 1.0 / span
-    fill(strip.tables, TABLES * strip.job.pitch, vzero())
+    clear_tables(strip, strip.tables, TABLES)
     if norm.given:
         for group in range(groups):
-            m[group] = given_moments(norm, channel_of(strip, group * span))
+            strip.moments[group] = given_moments(norm, channel_of(strip, group * span))
         return
     sample_columns(strip, strip.part_sums)
     for group in range(groups):
         mean = 0
         for c in range(group * span, (group + 1) * span):
             mean += strip.part_sums[c] * share
-        m[group] = unmeasured(mean)
-    while unsettled:
-        set_normalizing_terms(strip)
-        sum_columns(strip, False)
+        strip.moments[group] = unmeasured(mean)
+    set_normalizing_terms(strip)
+
+
+cdef inline outlined settle_strip(Strip* strip) noexcept nogil:
+    """Take the merged sums of the first pass, and make more passes if any group needs them."""
+    cdef const Norm* norm = &strip.job.norm
+    cdef idx span = strip.job.span, groups = strip.columns // span, unsettled = groups, group
+    cdef Moments* m = strip.moments
+    while True:
         for group in range(groups):
             if m[group].passes and settle(&m[group], sums_of(strip, group * span, span),
                                           strip.job.rows * span, norm):
                 unsettled -= 1
                 report(&m[group], norm, strip.first_group + group)
+        if not unsettled:
+            return
+        set_normalizing_terms(strip)
+        sum_strip(strip, False)
 
 
-cdef inline void write_band(const Strip* strip, Band band, bint down_rows, bint divides) noexcept nogil:
-    cdef Norm norm = strip.job.norm
-    cdef const real* tables = strip.tables
-    cdef idx pitch = strip.job.pitch, row, c, at
-    cdef vec weight, bias, value
-    cdef Affine map
-    for row in range(band.rows):
-        at = band.offset + row * band.step
-        if down_rows:
-            weight = vsplat(weight_of(&norm, band.first_row + row))
-            bias = vsplat(bias_of(&norm, band.first_row + row))
-        for c from 0 <= c < band.width by LANES:
-            map, value = terms_at(tables + c, pitch), vget(norm.x + at + c, band.width - c)
-            value = divide_exactly(value, &map) if divides else apply(value, &map)
-            value = vfma(value, weight, bias) if down_rows else activate(value, norm.activation)
-            vwrite(norm.out + at + c, value, band.width - c, norm.stream)
+cdef inline void measure_strip(Strip* strip) noexcept nogil:
+    start_strip(strip)
+    if not strip.job.norm.given:
+        sum_strip(strip, False)
+        settle_strip(strip)
 
 
-cdef void write_parts(void* context, idx start, idx stop, int _thread) noexcept nogil:
-    cdef const Strip* strip = <Strip*>context
-    cdef Band bands[2]
-    cdef idx part, i
-    for part in range(start, stop):
-        for i in range(bands_of(strip, part, bands)):
-            if strip.job.down_rows:
-                write_band(strip, bands[i], True, False)
-            elif strip.job.norm.divides:
-                write_band(strip, bands[i], False, True)
-            else:
-                write_band(strip, bands[i], False, False)
-    if strip.job.norm.stream:
-        stream_fence()
-
-
-cdef void forward_strips(void* context, idx start, idx stop, int thread) noexcept nogil:
-    cdef const Columns* job = <Columns*>context
-    cdef Strip strip
-    cdef idx index, group, c
-    for index in range(start, stop):
-        strip = strip_at(job, index, thread)
-        measure_strip(&strip)
-        if job.down_rows:
-            set_normalizing_terms(&strip)
-        else:
-            for group in range(strip.columns // job.span):
-                for c in range(group * job.span, (group + 1) * job.span):
-                    set_terms(&strip, SCALE, c,
-                              channel_terms(&strip.moments[group], &job.norm, channel_of(&strip, c)))
-        each_part(write_parts, &strip)
-
-
-cdef void plan_strips(Columns* job) noexcept nogil:
-    """Nothing here may depend on the thread count, nor a column's sums on how many others there are."""
+cdef inline void plan_strips(Columns* job, idx least_strips) noexcept nogil:
+    """A column's sums may depend neither on `least_strips` nor on how many other columns there are."""
     cdef idx widest = clamp(65536 // job.rows, 128, 512) if job.down_rows else 512
-    job.strip_columns = even_share(job.columns // job.span, widest // job.span) * job.span
+    cdef idx most = clamp(job.columns // least_strips, 32, widest) if least_strips > 1 else widest
+    job.strip_columns = even_share(job.columns // job.span, most // job.span) * job.span
     if job.span == 1:
         job.strip_columns = min(job.columns, round_up(job.strip_columns, LINE_ELEMS))
-    job.strips = ceil_div(job.columns, job.strip_columns)
+    job.strips, job.inner_team = ceil_div(job.columns, job.strip_columns), 1
     job.fold = LANES if not job.down_rows and job.columns < 4 * LANES and job.rows >= 16 * LANES else 1
     job.pitch = (ceil_div(job.fold * job.strip_columns, 16) | 1) * 16
     cdef idx rows = job.rows // job.fold, width = widest if job.down_rows else job.fold * job.strip_columns
-    job.part_rows = round_up(max(ceil_div(rows, MOST_PARTS), 2 * GRAIN // width, 64), ROWS_AT_ONCE)
+    job.part_rows = round_up(max(ceil_div(rows, MOST_PARTS), GRAIN // 2 // width, 64), ROWS_AT_ONCE)
     job.parts = ceil_div(rows, job.part_rows)
-
-
-cdef void share_out_strips(Columns* job, Worker worker, idx units) except *:
-    cdef idx elements = job.outer * job.rows * job.columns
-    cdef int team = team_for(elements * (2 if job.norm.grad or job.norm.activation.kind > LEAKY_RELU else 1))
-    job.inner_team = team_inside(units, job.parts, team)
-    if job.inner_team > 1:
-        team = 1
-    job.norm.stream = job.norm.out != job.norm.x and worth_streaming(
-        job.norm.out, elements, job.columns | job.strip_columns)
-    _memory = reserve(&job.space, strip_bytes(job), team)
-    with nogil:
-        run(worker, job, units, GRAIN * units // elements, team)
