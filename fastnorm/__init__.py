@@ -1,10 +1,9 @@
 """Fast CPU kernels for normalization, convolution and resize."""
 
-from typing import Any
+from typing import TYPE_CHECKING
 
-from fastnorm import _imports, nn
-from fastnorm.graph.compiled import compile
-from fastnorm.operators.functions import (
+from fastnorm import _imports, _old_names, nn  # noqa: F401
+from fastnorm.functional import (
     add_layer_norm,
     add_rms_norm,
     avg_pool2d,
@@ -25,6 +24,8 @@ from fastnorm.operators.functions import (
     rms_norm_backward,
     update_running_stats,
 )
+from fastnorm.graph.compiled import compile
+from fastnorm.jobs.batch_norms import BatchNormResult as BatchNormResult
 from fastnorm.operators.prepared import PreparedConv2d
 from fastnorm.runtime import runtime_info
 from fastnorm.runtime.memory import release_memory
@@ -64,9 +65,17 @@ __all__ = [
     "update_running_stats",
 ]
 
+# Pickles name the public place, so that the private modules are free to move.
+for _name in {*__all__, "BatchNormResult"} - {"nn"}:
+    globals()[_name].__module__ = __name__
 
-def __getattr__(name: str) -> Any:
-    # It needs an optional package, so it loads on first use.
-    if name == "onnx":
-        return _imports.load("fastnorm.onnx")
-    raise AttributeError(f"module 'fastnorm' has no attribute {name!r}")
+if TYPE_CHECKING:
+    # A checker that saw __getattr__ would take any misspelt name.
+    from fastnorm import onnx as onnx
+else:
+
+    def __getattr__(name: str) -> object:
+        # It needs an optional package, so it loads on first use.
+        if name == "onnx":
+            return _imports.load("fastnorm.onnx")
+        raise AttributeError(f"module 'fastnorm' has no attribute {name!r}")

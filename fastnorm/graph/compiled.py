@@ -6,7 +6,7 @@ import functools
 import sys
 import weakref
 from collections.abc import Callable
-from typing import Any
+from typing import Any, Concatenate, Generic, ParamSpec, Protocol, Self, TypeVar, overload
 
 import numpy as np
 
@@ -181,7 +181,12 @@ class _Recording:
         return not self._tensors or any(getattr(one(), "requires_grad", False) for one in self._tensors)
 
 
-class Compiled:
+_Given = ParamSpec("_Given")
+_Rest = ParamSpec("_Rest")
+_Result = TypeVar("_Result")
+
+
+class Compiled(Generic[_Given, _Result]):
     """What :func:`compile` returns. Call it like the function, from any number of threads."""
 
     def __init__(self, function: Callable[..., Any], exact: bool) -> None:
@@ -212,7 +217,7 @@ class Compiled:
             cache.put(key, program)
         return program
 
-    def __call__(self, /, *arguments: Any, **keywords: Any) -> Any:
+    def __call__(self, /, *arguments: _Given.args, **keywords: _Given.kwargs) -> _Result:
         if modes.watch is None:
             call = _Call(arguments, keywords)
             if not (call.tensors and modes.recording and any(one._source for one in call.tensors)):
@@ -224,7 +229,7 @@ class Compiled:
         # Inside another trace, or for gradients, the function runs as it is.
         return self._function(*arguments, **keywords)
 
-    def explain(self, /, *arguments: Any, **keywords: Any) -> str:
+    def explain(self, /, *arguments: _Given.args, **keywords: _Given.kwargs) -> str:
         """Describe the plan for these arguments: a line a step, then a ``#`` line for each refused match."""
         program = self._program(_Call(arguments, keywords))
         if isinstance(program, _Program):
@@ -232,7 +237,7 @@ class Compiled:
         with no_grad():
             return self.explain(*arguments, **keywords)
 
-    def stablehlo(self, /, *arguments: Any, **keywords: Any) -> str:
+    def stablehlo(self, /, *arguments: _Given.args, **keywords: _Given.kwargs) -> str:
         """Return a StableHLO module whose ``@main`` takes the array arguments in order."""
         with no_grad():
             watch = Watch(lambda _: lambda: True)
@@ -241,7 +246,13 @@ class Compiled:
         rewrite(traced.trace, IDIOMS)
         return module_text(traced.trace.graph)
 
-    def __get__(self, instance: Any, _: type | None = None) -> Any:
+    @overload
+    def __get__(self, instance: None, _: type | None = None) -> Self: ...
+    @overload
+    def __get__(
+        self: Compiled[Concatenate[Any, _Rest], _Result], instance: object, _: type | None = None
+    ) -> Compiled[_Rest, _Result]: ...
+    def __get__(self, instance: object, _: type | None = None) -> Any:
         if instance is None or not hasattr(self._function, "__get__"):
             return self
         method: Any = functools.partial(self, instance)
@@ -250,13 +261,23 @@ class Compiled:
         )
         return method
 
-    def __reduce__(self) -> Any:
-        # A decorated function is found under its name; any other is compiled again.
-        found = getattr(sys.modules.get(self.__module__), getattr(self, "__qualname__", ""), None)
-        return self.__qualname__ if found is self else (compile, (self._function, self._exact))
+    def __reduce__(self) -> str | tuple[object, ...]:
+        # A decorated function or method is found under its name; any other is compiled again.
+        name, found = getattr(self, "__qualname__", ""), sys.modules.get(self.__module__)
+        for part in name.split("."):
+            found = getattr(found, part, None)
+        return name if found is self else (compile, (self._function, self._exact))
 
 
-def compile(function: Callable[..., Any] | None = None, exact: bool = False) -> Any:
+class _Decorator(Protocol):
+    def __call__(self, function: Callable[_Given, _Result]) -> Compiled[_Given, _Result]: ...
+
+
+@overload
+def compile(function: Callable[_Given, _Result], exact: bool = False) -> Compiled[_Given, _Result]: ...
+@overload
+def compile(function: None = None, exact: bool = False) -> _Decorator: ...
+def compile(function: Callable[..., object] | None = None, exact: bool = False) -> object:
     """Trace a function or Module, and run it by a plan of fused kernels. This is also a decorator.
 
     The function may use NumPy and fastnorm. It is traced once for each combination of shapes, dtypes and
@@ -277,6 +298,3 @@ def compile(function: Callable[..., Any] | None = None, exact: bool = False) -> 
     if not callable(function):
         raise TypeError(f"compile: function must be callable, not {type(function).__name__}")
     return Compiled(function, exact)
-
-
-compile.__module__ = "fastnorm"

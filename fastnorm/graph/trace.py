@@ -11,6 +11,7 @@ import numpy as np
 from fastnorm.arrays.arguments import is_real, real_array
 from fastnorm.graph import constants
 from fastnorm.graph.ir import Graph, Value
+from fastnorm.operand.in_place import Normalizable
 from fastnorm.operand.numpy_functions import ORDER_AS_PAD
 from fastnorm.operand.syntax import Operand
 from fastnorm.operators.base import Operator, Options
@@ -99,7 +100,7 @@ def _augmented(name: str) -> Callable[..., Any]:
     return lambda self, other: NotImplemented if self._kind is np.generic else in_place(self, other)
 
 
-class Tracer(Operand):
+class Tracer(Normalizable):
     """`kind` is what it stands for: an array, a NumPy scalar or a Tensor. Only arrays have views."""
 
     __slots__ = ("_is_in_c_order", "_kind", "_memory", "_slice_of", "_trace", "_value", "_writes")

@@ -2,6 +2,7 @@
 
 from fastnorm.nn._activations import GELU, Flatten, Identity, LeakyReLU, ReLU, Sigmoid, SiLU
 from fastnorm.nn._images import AdaptiveAvgPool2d, AvgPool2d, MaxPool2d, Upsample
+from fastnorm.nn._module import KeyReport as KeyReport
 from fastnorm.nn._module import Module, ModuleList, Sequential
 from fastnorm.nn._norms import BatchNorm1d, BatchNorm2d, GroupNorm, InstanceNorm2d, LayerNorm, RMSNorm
 from fastnorm.nn._weighted import Conv2d, Linear
@@ -32,5 +33,5 @@ __all__ = [
 ]
 
 # Pickles name the public place, so that the private modules are free to move.
-for _name in __all__:
+for _name in [*__all__, "KeyReport"]:
     globals()[_name].__module__ = __name__

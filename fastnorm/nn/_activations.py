@@ -71,7 +71,7 @@ class Sigmoid(Module):
 class Identity(Module):
     """Returns its input. Like PyTorch's, it ignores its constructor's arguments."""
 
-    def __init__(self, *_: Any, **__: Any) -> None:
+    def __init__(self, *_: object, **__: object) -> None:
         pass
 
     def forward(self, x: Any) -> Any:

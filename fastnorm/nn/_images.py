@@ -4,16 +4,16 @@ from typing import Any
 
 import numpy as np
 
+from fastnorm import functional
 from fastnorm.arrays.arguments import COMPUTE_TYPES, Pair, flag, integer, two_values, window_pair
 from fastnorm.jobs.images import kernel_shape
 from fastnorm.jobs.pooling import window_options
 from fastnorm.jobs.resize import Scale, stretches
 from fastnorm.nn._module import Module
 from fastnorm.operand.syntax import Operand
-from fastnorm.operators import functions
 
 
-def _refuse(layer: str, name: str, value: Any, *allowed: Any) -> None:
+def _refuse(layer: str, name: str, value: object, *allowed: object) -> None:
     if value not in allowed:
         raise ValueError(f"{layer}: {name} other than {allowed[0]} is not supported, and is {value!r}")
 
@@ -55,7 +55,7 @@ class MaxPool2d(_Pool):
 
     def _pool(self, x: Any) -> Any:
         self._check(self.dilation, self.return_indices)
-        return functions.max_pool2d(
+        return functional.max_pool2d(
             x, self.kernel_size, stride=self.stride, padding=self.padding, ceil_mode=self.ceil_mode
         )
 
@@ -83,8 +83,14 @@ class AvgPool2d(_Pool):
 
     def _pool(self, x: Any) -> Any:
         _refuse("AvgPool2d", "divisor_override", self.divisor_override, None)
-        options = {"stride": self.stride, "padding": self.padding, "ceil_mode": self.ceil_mode}
-        return functions.avg_pool2d(x, self.kernel_size, **options, count_include_pad=self.count_include_pad)
+        return functional.avg_pool2d(
+            x,
+            self.kernel_size,
+            stride=self.stride,
+            padding=self.padding,
+            ceil_mode=self.ceil_mode,
+            count_include_pad=self.count_include_pad,
+        )
 
 
 class AdaptiveAvgPool2d(_Pool):
@@ -100,9 +106,8 @@ class AdaptiveAvgPool2d(_Pool):
         plane = kernel_shape("AdaptiveAvgPool2d", np.shape(x), False)[2:]
         wanted = two_values("AdaptiveAvgPool2d", "output_size", self.output_size)
         sizes = [size or length for size, length in zip(wanted, plane)]
-        x = functions.avg_pool2d(
-            x, [1 if length % size else length // size for size, length in zip(sizes, plane)]
-        )
+        down, across = (1 if length % size else length // size for size, length in zip(sizes, plane))
+        x = functional.avg_pool2d(x, (down, across))
         dtype = x.dtype
         for axis, size, length in zip((2, 3), sizes, plane):
             if length % size:
@@ -129,11 +134,11 @@ class Upsample(Module):
         self.align_corners, self.recompute_scale_factor = align_corners, recompute_scale_factor
         self._sizes((1024, 1024))
 
-    def _sizes(self, plane: tuple[int, ...]) -> list[int]:
-        axes = stretches(
+    def _sizes(self, plane: tuple[int, ...]) -> Pair:
+        down, across = stretches(
             "Upsample", plane, self.size, self.scale_factor, self.mode, self.align_corners or False
         )
-        return [axis.size for axis in axes]
+        return down.size, across.size
 
     def forward(self, x: Any) -> Any:
         size, scale = (
@@ -141,6 +146,6 @@ class Upsample(Module):
             if self.recompute_scale_factor
             else (self.size, self.scale_factor)
         )
-        return functions.resize(
+        return functional.resize(
             x, size, scale=scale, mode=self.mode, align_corners=self.align_corners or False
         )

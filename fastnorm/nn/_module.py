@@ -5,7 +5,7 @@ from __future__ import annotations
 import inspect
 import itertools
 from collections.abc import Iterable, Iterator, Mapping
-from typing import Any, NamedTuple, Self
+from typing import Any, NamedTuple, Self, TypeVar
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -17,8 +17,12 @@ from fastnorm.tensor.modes import modes
 from fastnorm.tensor.tensor import Tensor
 from fastnorm.tensor.watch import CACHES, MISSING, Watched, attributes, is_traced, refusal_to_keep
 
+_Member = TypeVar("_Member")
+
 
 class KeyReport(NamedTuple):
+    """What ``load_state_dict`` returns."""
+
     missing_keys: list[str]
     unexpected_keys: list[str]
 
@@ -51,7 +55,7 @@ class Module(Watched):
     def _changed(self) -> None:
         attributes(self)["_version"] = object()
 
-    def __setattr__(self, name: str, value: Any) -> None:
+    def __setattr__(self, name: str, value: object) -> None:
         if modes.watch is not None and is_traced(value):
             raise refusal_to_keep(f"{type(self).__name__}.{name}")
         old = attributes(self).get(name, MISSING)
@@ -79,7 +83,7 @@ class Module(Watched):
     def eval(self) -> Self:
         return self.train(False)
 
-    def _members(self, kind: type) -> list[tuple[str, Any]]:
+    def _members(self, kind: type[_Member]) -> list[tuple[str, _Member]]:
         return [(name, value) for name, value in attributes(self).items() if isinstance(value, kind)]
 
     def _walk(self, prefix: str, seen: set[int] | None) -> Iterator[tuple[str, Module]]:
@@ -156,7 +160,7 @@ class Module(Watched):
             tensors[key]._array, tensors[key]._owned = copy, True
         return report
 
-    def __getstate__(self) -> dict[str, Any]:
+    def __getstate__(self) -> dict[str, object]:
         return {name: value for name, value in vars(self).items() if name not in CACHES}
 
     def __repr__(self) -> str:
@@ -172,7 +176,7 @@ class Module(Watched):
         return f"{type(self).__name__}({', '.join(shown)})"
 
 
-def _entry(key: str, value: Any, tensor: Tensor) -> np.ndarray:
+def _entry(key: str, value: ArrayLike, tensor: Tensor) -> np.ndarray:
     if isinstance(value, Tensor):
         value = value.numpy()
     elif str(getattr(value, "dtype", "")).endswith("bfloat16"):
@@ -182,7 +186,7 @@ def _entry(key: str, value: Any, tensor: Tensor) -> np.ndarray:
     return array.reshape(()) if (tensor.shape, array.shape) == ((), (1,)) else array
 
 
-def for_input(x: Any, *tensors: Tensor | None) -> list[Any]:
+def for_input(x: object, *tensors: Tensor | None) -> list[Any]:
     """A layer's state as it goes with `x`: plain arrays with a plain array, so that the result is one too."""
     if isinstance(x, Operand):
         return x._beside(tensors)

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import DTypeLike
 
+from fastnorm import functional
 from fastnorm.arrays.arguments import (
     COMPUTE_TYPES,
     Shape,
@@ -23,7 +24,6 @@ from fastnorm.jobs.batch_norms import update_running_stats
 from fastnorm.nn._module import Module, for_input
 from fastnorm.nn._parameters import filled, parameter_type
 from fastnorm.operand.syntax import Operand
-from fastnorm.operators import functions
 from fastnorm.tensor.modes import when_known
 from fastnorm.tensor.tensor import Tensor
 
@@ -32,7 +32,9 @@ class _Norm(Module):
     weight: Tensor | None
     bias: Tensor | None
 
-    def _make_affine(self, shape: Shape | int, weight: bool, bias: bool, device: Any, dtype: Any) -> np.dtype:
+    def _make_affine(
+        self, shape: Shape | int, weight: bool, bias: bool, device: object, dtype: DTypeLike | None
+    ) -> np.dtype:
         name = type(self).__name__
         dtype, weight = parameter_type(name, device, dtype), flag(name, "affine", weight)
         self.weight, self.bias = (
@@ -78,7 +80,7 @@ class _RunningNorm(_Norm):
 
     def _with_running_statistics(self, x: Any) -> Any:
         state = for_input(x, self.running_mean, self.running_var, self.weight, self.bias)
-        return functions.batch_norm(x, *state, eps=self.eps)
+        return functional.batch_norm(x, *state, eps=self.eps)
 
     def _with_channels(self, x: Any, axis: int, ranks: Sequence[int]) -> Any:
         """As in PyTorch, a layer without state takes any number of channels."""
@@ -115,7 +117,7 @@ class _BatchNorm(_RunningNorm):
         momentum: float | None = 0.1,
         affine: bool = True,
         track_running_stats: bool = True,
-        device: Any = None,
+        device: object = None,
         dtype: DTypeLike | None = None,
         *,
         bias: bool = True,
@@ -152,11 +154,11 @@ class _BatchNorm(_RunningNorm):
         count, affine = x.size // max(x.shape[1], 1), for_input(x, self.weight, self.bias)
         self._require_spread(x, count)
         if count:
-            output, mean, var = functions.batch_norm_train(x, *affine, eps=self.eps)
+            output, mean, var = functional.batch_norm_train(x, *affine, eps=self.eps)
         else:
             # As in PyTorch, an empty batch is counted, but leaves the running statistics alone.
             zeros = np.zeros(x.shape[1])
-            output = mean = var = functions.batch_norm(x, zeros, zeros, *affine, eps=self.eps)
+            output = mean = var = functional.batch_norm(x, zeros, zeros, *affine, eps=self.eps)
         if self.training and self.track_running_stats:
             when_known(partial(self._track, count), mean, var)
         return output
@@ -187,7 +189,7 @@ class InstanceNorm2d(_RunningNorm):
         momentum: float | None = 0.1,
         affine: bool = False,
         track_running_stats: bool = False,
-        device: Any = None,
+        device: object = None,
         dtype: DTypeLike | None = None,
         *,
         bias: bool = True,
@@ -215,7 +217,7 @@ class InstanceNorm2d(_RunningNorm):
                 )
             return self._with_running_statistics(x)
         self._require_spread(x, count := math.prod(x.shape[2:]))
-        output = functions.instance_norm(x, *for_input(x, self.weight, self.bias), eps=self.eps)
+        output = functional.instance_norm(x, *for_input(x, self.weight, self.bias), eps=self.eps)
         # As in PyTorch, statistics that exist follow every measurement, even with tracking switched off.
         if self.running_mean is not None and len(x):
             blend = partial(self._blend, self.momentum or 0.0, count)
@@ -233,7 +235,7 @@ class GroupNorm(_Norm):
         num_channels: int,
         eps: float = 1e-5,
         affine: bool = True,
-        device: Any = None,
+        device: object = None,
         dtype: DTypeLike | None = None,
         *,
         bias: bool = True,
@@ -249,7 +251,7 @@ class GroupNorm(_Norm):
 
     def forward(self, x: Any) -> Any:
         x = self._checked(x, {} if self.weight is None else {1: self.num_channels})
-        return functions.group_norm(x, self.num_groups, *for_input(x, self.weight, self.bias), eps=self.eps)
+        return functional.group_norm(x, self.num_groups, *for_input(x, self.weight, self.bias), eps=self.eps)
 
 
 class _TrailingNorm(_Norm):
@@ -264,7 +266,7 @@ class _TrailingNorm(_Norm):
         self.elementwise_affine = affine
         self._make_affine(self.normalized_shape, affine, *others)
 
-    def _with_axes(self, x: Any) -> tuple[Any, Any]:
+    def _with_axes(self, x: Any) -> tuple[Any, int | tuple[int, ...]]:
         lengths = dict(enumerate(self.normalized_shape, -len(self.normalized_shape)))
         return self._checked(x, lengths), -1 if len(lengths) == 1 else tuple(lengths)
 
@@ -278,7 +280,7 @@ class LayerNorm(_TrailingNorm):
         eps: float = 1e-5,
         elementwise_affine: bool = True,
         bias: bool = True,
-        device: Any = None,
+        device: object = None,
         dtype: DTypeLike | None = None,
     ) -> None:
         self.eps = epsilon("LayerNorm", eps)
@@ -286,7 +288,7 @@ class LayerNorm(_TrailingNorm):
 
     def forward(self, x: Any) -> Any:
         x, axis = self._with_axes(x)
-        return functions.layer_norm(x, *for_input(x, self.weight, self.bias), axis=axis, eps=self.eps)
+        return functional.layer_norm(x, *for_input(x, self.weight, self.bias), axis=axis, eps=self.eps)
 
 
 class RMSNorm(_TrailingNorm):
@@ -297,7 +299,7 @@ class RMSNorm(_TrailingNorm):
         normalized_shape: int | Sequence[int],
         eps: float | None = None,
         elementwise_affine: bool = True,
-        device: Any = None,
+        device: object = None,
         dtype: DTypeLike | None = None,
     ) -> None:
         self.eps = None if eps is None else epsilon("RMSNorm", eps)
@@ -306,4 +308,4 @@ class RMSNorm(_TrailingNorm):
     def forward(self, x: Any) -> Any:
         x, axis = self._with_axes(x)
         eps = float(np.finfo(COMPUTE_TYPES[float_type(x.dtype)]).eps) if self.eps is None else self.eps
-        return functions.rms_norm(x, *for_input(x, self.weight), axis=axis, eps=eps)
+        return functional.rms_norm(x, *for_input(x, self.weight), axis=axis, eps=eps)

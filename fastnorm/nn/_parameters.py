@@ -1,7 +1,5 @@
 """What the layers' constructors share."""
 
-from typing import Any
-
 import numpy as np
 from numpy.typing import DTypeLike
 
@@ -10,7 +8,7 @@ from fastnorm.arrays.arguments import FLOAT32, Shape, is_float
 from fastnorm.tensor.tensor import Tensor
 
 
-def parameter_type(layer: str, device: Any, dtype: DTypeLike | None) -> np.dtype:
+def parameter_type(layer: str, device: object, dtype: DTypeLike | None) -> np.dtype:
     if device is not None and str(device) != "cpu":
         raise ValueError(f"{layer}: device must be None or 'cpu', not {device!r}")
     found = FLOAT32 if dtype is None else np.dtype(dtype)

@@ -9,8 +9,8 @@ from fastnorm.arrays.arguments import Pair, choice, flag, float_type, floats, in
 from fastnorm.jobs.convolver import Convolver, geometry_of
 from fastnorm.nn._module import Module, for_input
 from fastnorm.nn._parameters import parameter_type, uniform
+from fastnorm.operand.calls import conv_options
 from fastnorm.operand.syntax import Operand, apply
-from fastnorm.operators.functions import conv_options
 from fastnorm.operators.images import CONV
 from fastnorm.operators.products import KERNEL_MATMUL
 from fastnorm.tensor.modes import modes
@@ -34,7 +34,7 @@ class Conv2d(Module):
         groups: int = 1,
         bias: bool = True,
         padding_mode: str = "zeros",
-        device: Any = None,
+        device: object = None,
         dtype: DTypeLike | None = None,
     ) -> None:
         name = "Conv2d"
@@ -83,7 +83,7 @@ class Conv2d(Module):
         convolver = self._convolver()
         if not isinstance(x, Operand):
             return convolver(x)
-        if not modes.recording and (result := x._call(convolver, (x,), {})) is not NotImplemented:
+        if not modes.recording and (result := x._call(convolver, {"x": x})) is not NotImplemented:
             return result
         inputs = x, *for_input(x, self.weight, self.bias), None
         return x._apply(CONV, inputs, conv_options(convolver) | {"prepared": convolver.filters})
@@ -97,7 +97,7 @@ class Linear(Module):
         in_features: int,
         out_features: int,
         bias: bool = True,
-        device: Any = None,
+        device: object = None,
         dtype: DTypeLike | None = None,
     ) -> None:
         self.in_features = integer("Linear", "in_features", in_features, 1)

@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import lru_cache
-from typing import Any, Self
+from typing import Any, Protocol, Self, TypeVar, cast
 
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
@@ -24,6 +24,8 @@ Axis = int | tuple[int, ...] | None
 # The shortcuts that NumPy takes for these powers round differently from its power function.
 _POWERS = {(int, 2): np.square, (float, 0.5): np.sqrt, (int, -1): np.reciprocal}
 _PLAIN = {int, float, bool, np.ndarray}
+# Looking a type up here is quicker than an isinstance that fails.
+NEVER_OPERANDS = _PLAIN | {type(None), str, tuple}
 _ORDERINGS = {np.equal, np.not_equal, np.less, np.less_equal, np.greater, np.greater_equal}
 
 
@@ -73,11 +75,24 @@ def _wants_reflection(other: Any) -> bool:
     return hasattr(other, "__array_priority__") and not hasattr(other, "__array__")
 
 
-def _unary(ufunc: np.ufunc) -> Callable[..., Any]:
-    return lambda self: self._apply(of_ufunc(ufunc), (self,), {})
+_Same = TypeVar("_Same")
 
 
-def _binary(ufunc: np.ufunc) -> tuple[Callable[..., Any], ...]:
+class _Unary(Protocol):
+    """A method that gives its own kind of operand."""
+
+    def __get__(self, instance: _Same, owner: type | None = None, /) -> Callable[[], _Same]: ...
+
+
+class _Binary(Protocol):
+    def __get__(self, instance: _Same, owner: type | None = None, /) -> Callable[[Any], _Same]: ...
+
+
+def _unary(ufunc: np.ufunc) -> _Unary:
+    return cast(_Unary, lambda self: self._apply(of_ufunc(ufunc), (self,), {}))
+
+
+def _binary(ufunc: np.ufunc) -> tuple[_Binary, ...]:
     """The method, its reflection and its form in place."""
     operator = MATMUL if ufunc is np.matmul else of_ufunc(ufunc)
 
@@ -109,11 +124,11 @@ def _binary(ufunc: np.ufunc) -> tuple[Callable[..., Any], ...]:
             return ufunc(self, other, out=(self,))
         return self._update(operator, inputs(self, other), {})
 
-    return forward, reflected, in_place
+    return cast(tuple[_Binary, ...], (forward, reflected, in_place))
 
 
 def _equality(ufunc: np.ufunc) -> Callable[..., Any]:
-    compare = _binary(ufunc)[0]
+    compare = cast(Callable[..., Any], _binary(ufunc)[0])
     return lambda self, other: (
         NotImplemented if other is None or isinstance(other, str) else compare(self, other)
     )
@@ -169,14 +184,12 @@ class Operand:
         """The result of `np.pad`, in NumPy's memory order if its bits are owed."""
         return self
 
-    def _call(self, function: Callable[..., Any], arguments: Sequence[Any], keywords: Options) -> Any:
+    def _call(self, function: Callable[..., Any], named: Options) -> Any:
         """A shortcut for a public function, past its operator."""
         return NotImplemented
 
-    def _call_in_place(
-        self, function: Callable[..., Any], arguments: Sequence[Any], keywords: Options
-    ) -> Any:
-        """The same for ``function(self, *arguments, out=self)``."""
+    def _call_in_place(self, function: Callable[..., Any], named: Options) -> Any:
+        """The same for ``function(self, **named, out=self)``."""
         return NotImplemented
 
     def _check_update(self, name: str, result: np.ndarray) -> None:
@@ -330,7 +343,9 @@ class Operand:
     def mT(self) -> Self:
         return self.swapaxes(-1, -2)
 
-    def _reduce(self, operator: Operator, axis: Axis, dtype: Any, keepdims: bool, **options: Any) -> Self:
+    def _reduce(
+        self, operator: Operator, axis: Axis, dtype: DTypeLike | None, keepdims: bool, **options: Any
+    ) -> Self:
         axes, kept = _reduced_axes(self._array.shape, tuple(axis) if isinstance(axis, list) else axis)
         x = self if dtype is None else self.astype(dtype, copy=False)
         if x._array.itemsize == 2 and x._sums_widely and is_float(x.dtype):
@@ -339,19 +354,23 @@ class Operand:
         result = result if dtype is None else result.astype(dtype, copy=False)
         return result if keepdims else result._apply(RESHAPE, (result,), {"shape": kept})
 
-    def sum(self, axis: Axis = None, dtype: Any = None, *, keepdims: bool = False) -> Self:
+    def sum(self, axis: Axis = None, dtype: DTypeLike | None = None, *, keepdims: bool = False) -> Self:
         return self._reduce(reductions.SUM, axis, dtype, keepdims)
 
-    def prod(self, axis: Axis = None, dtype: Any = None, *, keepdims: bool = False) -> Self:
+    def prod(self, axis: Axis = None, dtype: DTypeLike | None = None, *, keepdims: bool = False) -> Self:
         return self._reduce(reductions.PROD, axis, dtype, keepdims)
 
-    def mean(self, axis: Axis = None, dtype: Any = None, *, keepdims: bool = False) -> Self:
+    def mean(self, axis: Axis = None, dtype: DTypeLike | None = None, *, keepdims: bool = False) -> Self:
         return self._reduce(reductions.MEAN, axis, dtype, keepdims)
 
-    def var(self, axis: Axis = None, dtype: Any = None, *, ddof: float = 0, keepdims: bool = False) -> Self:
+    def var(
+        self, axis: Axis = None, dtype: DTypeLike | None = None, *, ddof: float = 0, keepdims: bool = False
+    ) -> Self:
         return self._reduce(reductions.VAR, axis, dtype, keepdims, ddof=ddof)
 
-    def std(self, axis: Axis = None, dtype: Any = None, *, ddof: float = 0, keepdims: bool = False) -> Self:
+    def std(
+        self, axis: Axis = None, dtype: DTypeLike | None = None, *, ddof: float = 0, keepdims: bool = False
+    ) -> Self:
         return self.var(axis, dtype, ddof=ddof, keepdims=keepdims).sqrt()
 
     def max(self, axis: Axis = None, *, keepdims: bool = False) -> Self:
@@ -384,6 +403,34 @@ class Operand:
     def softmax(self, axis: int = -1) -> Self:
         return self._apply(reductions.SOFTMAX, (self,), {"axis": normalize_axis_index(axis, self.ndim)})
 
+    def relu(self) -> Self:
+        """``max(x, 0)``."""
+        return self._apply(ACTIVATIONS["relu"], (self,), {})
+
+    def relu_(self) -> Self:
+        return self._update(ACTIVATIONS["relu"], (self,), {})
+
+    def silu(self) -> Self:
+        """``x * sigmoid(x)``."""
+        return self._apply(ACTIVATIONS["silu"], (self,), {})
+
+    def silu_(self) -> Self:
+        return self._update(ACTIVATIONS["silu"], (self,), {})
+
+    def gelu(self) -> Self:
+        """GELU in its erf form."""
+        return self._apply(ACTIVATIONS["gelu"], (self,), {})
+
+    def gelu_(self) -> Self:
+        return self._update(ACTIVATIONS["gelu"], (self,), {})
+
+    def sigmoid(self) -> Self:
+        """``1 / (1 + exp(-x))``."""
+        return self._apply(ACTIVATIONS["sigmoid"], (self,), {})
+
+    def sigmoid_(self) -> Self:
+        return self._update(ACTIVATIONS["sigmoid"], (self,), {})
+
     def leaky_relu(self, negative_slope: float = 0.01) -> Self:
         return self._apply(ACTIVATIONS["leaky_relu"], (self,), _slope(negative_slope))
 
@@ -404,19 +451,12 @@ def _slope(negative_slope: float) -> Options:
     return {"negative_slope": finite_number("leaky_relu", "negative_slope", negative_slope)}
 
 
-def _add_activation(operator: Operator) -> None:
-    setattr(Operand, operator.name, lambda self: self._apply(operator, (self,), {}))
-    setattr(Operand, f"{operator.name}_", lambda self: self._update(operator, (self,), {}))
-
-
-for _name in ("relu", "silu", "gelu", "sigmoid"):
-    _add_activation(ACTIVATIONS[_name])
-
-
-def leader(values: Sequence[Any]) -> Any:
+def leader(values: Iterable[object]) -> Any:
     """The operand that applies an operator to these values, or None if all are plain."""
     found = None
     for value in values:
+        if type(value) in NEVER_OPERANDS:
+            continue
         if isinstance(value, Operand) and (found is None or value._priority > found._priority):
             found = value
     return found

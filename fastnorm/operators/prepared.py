@@ -7,8 +7,8 @@ from numpy.typing import ArrayLike
 from fastnorm.arrays.arguments import Pair
 from fastnorm.jobs.convolver import Convolver
 from fastnorm.jobs.filters import Filters
+from fastnorm.operand.calls import apply_call, conv_options, operands
 from fastnorm.operand.syntax import Operand, leader
-from fastnorm.operators.functions import apply_call, conv_options, operands
 from fastnorm.operators.images import CONV
 
 
@@ -61,7 +61,8 @@ class PreparedConv2d:
         convolver, operand = self._convolver, leader((x, residual, out))
         if operand is None:
             return convolver(x, residual, out)
-        if out is None and (result := operand._call(convolver, (x, residual), {})) is not NotImplemented:
+        named = {"x": x, "residual": residual}
+        if out is None and (result := operand._call(convolver, named)) is not NotImplemented:
             return result
         x, residual = operands(
             "PreparedConv2d", {"x": x, "residual": residual}, ("x", "residual"), ("residual",)

@@ -6,12 +6,17 @@ import os
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import Any
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from contextlib import _GeneratorContextManager
+
+    from fastnorm.tensor.watch import Watch
 
 
 class _Modes(threading.local):
     recording = True
-    watch: Any = None  # the Watch of the trace
+    watch: Watch | None = None  # of the trace
 
 
 modes = _Modes()
@@ -25,7 +30,7 @@ def fork_safe_lock() -> threading.RLock:
 
 
 @contextmanager
-def setting(name: str, value: Any) -> Iterator[None]:
+def setting(name: str, value: object) -> Iterator[None]:
     before = getattr(modes, name)
     setattr(modes, name, value)
     try:
@@ -34,7 +39,7 @@ def setting(name: str, value: Any) -> Iterator[None]:
         setattr(modes, name, before)
 
 
-def no_grad() -> Any:
+def no_grad() -> _GeneratorContextManager[None]:
     """Return a context, also a decorator, in which this thread records no gradients.
 
     Examples

@@ -7,10 +7,11 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
-from numpy.typing import ArrayLike
+from numpy.typing import ArrayLike, DTypeLike
 
 from fastnorm.arrays.arguments import COMPUTE_TYPES, is_float, is_real, real_array, shaped
-from fastnorm.operand.syntax import Operand
+from fastnorm.operand.in_place import Normalizable
+from fastnorm.operand.syntax import NEVER_OPERANDS, Operand
 from fastnorm.operand.trees import leaves_of, map_leaves
 from fastnorm.operators.base import Operator, Options
 from fastnorm.operators.elementwise import CAST
@@ -30,23 +31,20 @@ def fresh(array: np.ndarray, owned: bool = True, source: tape.Source | None = No
     return tensor
 
 
-def _on_arrays(arguments: Sequence[Any], keywords: Options) -> tuple[list[Any], Options] | None:
+def _on_arrays(named: Options) -> Options | None:
     """A call's arguments with arrays for Tensors, or None if it has to go through its operator."""
-    if modes.watch is not None or "out" in keywords:
+    if modes.watch is not None or named.get("out") is not None:
         return None
-    arrays = []
-    for value in (*arguments, *keywords.values()) if keywords else arguments:
-        if isinstance(value, Tensor):
-            if value._source is not None and modes.recording:
+    arrays = named.copy()
+    for name, value in named.items():
+        if type(value) not in NEVER_OPERANDS and isinstance(value, Operand):
+            if not isinstance(value, Tensor) or (value._source is not None and modes.recording):
                 return None
-            value = value._array
-        arrays.append(value)
-    if not keywords:
-        return arrays, keywords
-    return arrays[: len(arguments)], dict(zip(keywords, arrays[len(arguments) :]))
+            arrays[name] = value._array
+    return arrays
 
 
-class Tensor(Operand):
+class Tensor(Normalizable):
     """An array whose copies and views cost nothing, and never change one another.
 
     It borrows `array`, which may also be anything with DLPack, and never writes to it. Writing to a
@@ -60,7 +58,6 @@ class Tensor(Operand):
     Tensor([0., 4.], dtype=float32)
     """
 
-    __module__ = "fastnorm"
     __slots__ = ("__weakref__", "_array", "_owned", "_source")
     _sums_widely = True
     _owned: bool  # fastnorm allocated the memory
@@ -99,24 +96,23 @@ class Tensor(Operand):
     def _lift(self, array: np.ndarray) -> Tensor:
         return Tensor(array)
 
-    def _adopt(self, array: np.ndarray) -> Any:
+    def _adopt(self, array: np.ndarray) -> Tensor | np.ndarray:
         # An array would take the values that are assigned to it, and drop their gradients.
         return fresh(array) if is_real(array.dtype) else array
 
-    def _call(self, function: Callable[..., Any], arguments: Sequence[Any], keywords: Options) -> Any:
-        if (call := _on_arrays(arguments, keywords)) is None:
+    def _call(self, function: Callable[..., Any], named: Options) -> Any:
+        if (arrays := _on_arrays(named)) is None:
             return NotImplemented
-        result = function(*call[0], **call[1])
+        result = function(**arrays)
         return tuple(map(fresh, result)) if isinstance(result, tuple) else fresh(result)
 
-    def _call_in_place(
-        self, function: Callable[..., Any], arguments: Sequence[Any], keywords: Options
-    ) -> Any:
+    def _call_in_place(self, function: Callable[..., Any], named: Options) -> Any:
         writable = self._is_writable()
-        call = _on_arrays(arguments, keywords)
-        if call is None or self._source is not None or self._array.dtype not in COMPUTE_TYPES:
+        arrays = _on_arrays(named)
+        if arrays is None or self._source is not None or self._array.dtype not in COMPUTE_TYPES:
             return NotImplemented
-        self._array = function(self._array, *call[0], **call[1], out=self._array if writable else None)
+        arrays["out"] = self._array if writable else None
+        self._array = function(self._array, **arrays)
         self._owned = True
         return self
 
@@ -151,7 +147,7 @@ class Tensor(Operand):
         borrowed = operator.is_view and not inputs[0]._owned and root(result) is not result
         return fresh(result, not borrowed, (step, 0) if step else None)
 
-    def _update(self, operator: Operator, inputs: Sequence[Any], options: Options) -> Any:
+    def _update(self, operator: Operator, inputs: Sequence[Any], options: Options) -> Tensor:
         writable, dtype, alike = self._is_writable(), self._array.dtype, True
         arrays, sources = [], []
         if not writable:
@@ -219,7 +215,7 @@ class Tensor(Operand):
         if loses and (result is None or any(one.dtype.kind == "c" or is_float(one.dtype) for one in made)):
             raise _no_gradient(name)
 
-        def wrap(one: Any) -> Any:
+        def wrap(one: object) -> object:
             if not isinstance(one, np.ndarray) or not is_real(one.dtype):
                 return one
             return fresh(one, one.base is None and not any(one is value for value in values))
@@ -319,10 +315,10 @@ class Tensor(Operand):
     def __index__(self) -> int:
         return self._read().__index__()
 
-    def __contains__(self, value: Any) -> bool:
+    def __contains__(self, value: object) -> bool:
         return value in self._read()
 
-    def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
+    def __array__(self, dtype: DTypeLike | None = None, copy: bool | None = None) -> np.ndarray:
         self._warn_of_lost_gradient("numpy() or detach()")
         return np.array(self.numpy(), dtype, copy=copy)
 

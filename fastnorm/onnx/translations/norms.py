@@ -5,9 +5,10 @@ from typing import Any
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_index
 
+from fastnorm import functional
 from fastnorm.onnx.translations.table import Context, require, translates, widened
 from fastnorm.operand.syntax import apply
-from fastnorm.operators import functions, norms
+from fastnorm.operators import norms
 
 # The kernels take statistics in float32 or better.
 _STASH_TYPES = (1,)
@@ -46,19 +47,19 @@ def _batch_norm(
     if epsilon <= 0 or (training_mode and batch.size <= batch.shape[1]):
         y, *measured = _written_out(batch, scale, bias, None if training_mode else (mean, var), epsilon)
     elif training_mode:
-        y, *measured = functions.batch_norm_train(batch, scale, bias, eps=epsilon)
+        y, *measured = functional.batch_norm_train(batch, scale, bias, eps=epsilon)
     else:
-        y = functions.batch_norm(batch, mean, var, scale, bias, eps=epsilon)
+        y = functional.batch_norm(batch, mean, var, scale, bias, eps=epsilon)
     y = y[:, 0] if x.ndim == 1 else y
     if not training_mode:
         return y
-    running = functions.update_running_stats(mean, var, *measured, momentum=1 - momentum)
+    running = functional.update_running_stats(mean, var, *measured, momentum=1 - momentum)
     return y, *(one.astype(mean.dtype) for one in running)
 
 
 @translates("InstanceNormalization")
 def _instance_norm(_: Context, x: Any, scale: Any, bias: Any, *, epsilon: float = 1e-5) -> Any:
-    return functions.instance_norm(x, scale, bias, eps=epsilon)
+    return functional.instance_norm(x, scale, bias, eps=epsilon)
 
 
 @translates("GroupNormalization", stash_type=_STASH_TYPES)
@@ -74,7 +75,7 @@ def _group_norm(
 ) -> Any:
     if context.opset < 21:
         scale, bias = (np.repeat(one, x.shape[1] // num_groups) for one in (scale, bias))
-    return functions.group_norm(x, num_groups, scale, bias, eps=epsilon)
+    return functional.group_norm(x, num_groups, scale, bias, eps=epsilon)
 
 
 def _trailing_axes(x: Any, axis: int) -> tuple[int, ...] | int:
@@ -109,4 +110,4 @@ def _layer_norm(
 def _rms_norm(
     _: Context, x: Any, scale: Any, *, axis: int = -1, epsilon: float = 1e-5, stash_type: int = 1
 ) -> Any:
-    return functions.rms_norm(x, axis=_trailing_axes(x, axis), eps=epsilon).astype(scale.dtype) * scale
+    return functional.rms_norm(x, axis=_trailing_axes(x, axis), eps=epsilon).astype(scale.dtype) * scale

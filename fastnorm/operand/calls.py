@@ -1,0 +1,134 @@
+"""What a public function does with Tensors and traced values: it hands them to its operator."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from fastnorm.arrays.arguments import ACTIVATIONS, flag, real_array
+from fastnorm.jobs import batch_norms, convolution, group_norms, layer_norms, pooling, resize
+from fastnorm.jobs.convolver import Convolver
+from fastnorm.jobs.images import has_channels_last, kernel_shape
+from fastnorm.operand.syntax import NEVER_OPERANDS, Operand, leader
+from fastnorm.operators import images, norms
+from fastnorm.operators.base import Operator, Options, like
+
+OnArrays = Callable[..., object]
+# From a call's arguments by name, to an operator's inputs and options.
+Translation = Callable[[Options], tuple[Sequence[object], Options]]
+
+
+def has_operand(*values: object) -> bool:
+    for value in values:
+        if value is not None and type(value) not in NEVER_OPERANDS and isinstance(value, Operand):
+            return True
+    return False
+
+
+def _shown(value: Any) -> Any:
+    return like(value._array) if isinstance(value, Operand) else value
+
+
+def apply_call(
+    operand: Operand, operator: Operator, inputs: Sequence[object], options: Options, out: object
+) -> Any:
+    if out is None:
+        return operand._apply(operator, inputs, options)
+    if not isinstance(out, Operand):
+        raise TypeError(
+            f"{operator.name}: beside a Tensor or a traced value, out must be one too, "
+            f"not {type(out).__name__}"
+        )
+    result = operator.infer(*map(_shown, inputs), **options)
+    if isinstance(result, tuple):
+        results = operand._apply(operator, inputs, options)
+        out[...] = results[0]
+        return out, *results[1:]
+    if result.dtype != out.dtype:
+        raise TypeError(f"{operator.name}: out must have dtype {result.dtype}, not {out.dtype}")
+    return out._update(operator, inputs, options)
+
+
+def operands(
+    function: str, named: Options, names: Sequence[str], optional: Sequence[str] = ("weight", "bias")
+) -> list[Any]:
+    """Take the inputs out of a call's arguments."""
+    found = []
+    for name in names:
+        value = named.pop(name)
+        if not (isinstance(value, Operand) or (value is None and name in optional)):
+            value = real_array(function, name, value)
+        found.append(value)
+    return found
+
+
+def conv_options(convolver: Convolver) -> Options:
+    kind, slope = convolver.activation
+    return {
+        "geometry": convolver.geometry,
+        "algorithm": convolver.algorithm,
+        "nhwc": convolver.nhwc,
+        "activation": ACTIVATIONS[kind],
+        "negative_slope": slope,
+    }
+
+
+def _conv_call(named: Options) -> tuple[Sequence[object], Options]:
+    x, weight, bias = operands("conv2d", named, ("x", "weight", "bias"))
+    convolver = Convolver.checked("conv2d", _shown(weight), _shown(bias), **named)
+    return (x, weight, bias, None), conv_options(convolver)
+
+
+def _plane_call(name: str, describe: Callable[..., Sequence[object]]) -> Translation:
+    def translate(named: Options) -> tuple[Sequence[object], Options]:
+        (x,), nhwc = operands(name, named, ("x",)), has_channels_last(name, named.pop("channel_axis"))
+        options = {key: flag(name, key, named.pop(key)) for key in named.keys() & {"count_include_pad"}}
+        axes = tuple(describe(name, kernel_shape(name, x.shape, nhwc)[2:], **named))
+        return (x,), {"axes": axes, "nhwc": nhwc, **options}
+
+    return translate
+
+
+def _norm_call(name: str) -> Translation:
+    return lambda named: (operands(name, named, norms.INPUT_NAMES[name]), named)
+
+
+_ROUTES: dict[OnArrays, tuple[Operator, Translation]] = {
+    convolution.conv2d: (images.CONV, _conv_call),
+    resize.resize: (images.RESIZE, _plane_call("resize", resize.stretches)),
+    pooling.max_pool2d: (images.MAX_POOL, _plane_call("max_pool2d", pooling.sweeps)),
+    pooling.avg_pool2d: (images.AVG_POOL, _plane_call("avg_pool2d", pooling.sweeps)),
+    batch_norms.channel_norm: (norms.CHANNEL_NORM, _norm_call("channel_norm")),
+    batch_norms.batch_norm: (norms.BATCH_NORM, _norm_call("batch_norm")),
+    batch_norms.batch_norm_train: (norms.BATCH_NORM_TRAIN, _norm_call("batch_norm_train")),
+    group_norms.group_norm: (norms.GROUP_NORM, _norm_call("group_norm")),
+    group_norms.instance_norm: (norms.INSTANCE_NORM, _norm_call("instance_norm")),
+    layer_norms.layer_norm: (norms.LAYER_NORM, _norm_call("layer_norm")),
+    layer_norms.rms_norm: (norms.RMS_NORM, _norm_call("rms_norm")),
+    layer_norms.add_layer_norm: (norms.ADD_LAYER_NORM, _norm_call("add_layer_norm")),
+    layer_norms.add_rms_norm: (norms.ADD_RMS_NORM, _norm_call("add_rms_norm")),
+}
+
+
+def on_operands(function: OnArrays, named: Options) -> Any:
+    """What ``function(**named)`` means where some arguments are operands."""
+    x = named["x"]
+    # The shortcut declines any other kind of operand, so it can do without the search for the leader.
+    if isinstance(x, Operand) and (result := x._call(function, named)) is not NotImplemented:
+        return result
+    operand, named = leader(named.values()), named.copy()
+    if operand is not x and (result := operand._call(function, named)) is not NotImplemented:
+        return result
+    (operator, translate), out = _ROUTES[function], named.pop("out", None)
+    return apply_call(operand, operator, *translate(named), out)
+
+
+def without_gradient(function: OnArrays, named: Options) -> Any:
+    """The same for a function that has no operator."""
+    return leader(named.values())._unsupported(f"fastnorm.{function.__name__}", function, (), named)
+
+
+def running_update(named: Options) -> Any:
+    operand, named = leader(named.values()), named.copy()
+    inputs = operands("update_running_stats", named, ("running_mean", "running_var", "mean", "var"))
+    # Running statistics are a record, so no gradient passes through them.
+    inputs = [one.detach() if isinstance(one, Operand) else one for one in inputs]
+    return operand._apply(norms.RUNNING_UPDATE, inputs, named)
