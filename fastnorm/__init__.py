@@ -26,7 +26,7 @@ from fastnorm.functional import (
 )
 from fastnorm.graph.compiled import compile
 from fastnorm.jobs.batch_norms import BatchNormResult as BatchNormResult
-from fastnorm.operators.prepared import PreparedConv2d
+from fastnorm.prepared import PreparedConv2d
 from fastnorm.runtime import runtime_info
 from fastnorm.runtime.memory import release_memory
 from fastnorm.runtime.threads import get_num_threads, set_num_threads

@@ -9,7 +9,7 @@ import numpy as np
 
 from fastnorm.jobs.layer_norms import layer_norm
 from fastnorm.jobs.resize import resize
-from fastnorm.operators.prepared import PreparedConv2d
+from fastnorm.prepared import PreparedConv2d
 from fastnorm.runtime import runtime_info
 
 

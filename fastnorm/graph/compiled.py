@@ -252,7 +252,7 @@ class Compiled(Generic[_Given, _Result]):
     def __get__(
         self: Compiled[Concatenate[Any, _Rest], _Result], instance: object, _: type | None = None
     ) -> Compiled[_Rest, _Result]: ...
-    def __get__(self, instance: object, _: type | None = None) -> Any:
+    def __get__(self, instance: Any, _: type | None = None) -> Any:
         if instance is None or not hasattr(self._function, "__get__"):
             return self
         method: Any = functools.partial(self, instance)

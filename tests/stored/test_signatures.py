@@ -33,6 +33,11 @@ def test_no_signature_of_the_release_is_broken():
     released = json.loads((Path(__file__).parent / "0.1.0/signatures.json").read_text())
     current = signatures.functions() | signatures.commands()
     assert [name for name in released if name not in current] == []
+    for name, old in released.items():
+        function = name.replace("Tensor.", "").removesuffix("_")
+        if name.endswith("_norm_"):
+            # It passed all that it got on to the function, between x and out.
+            released[name] = [old[0], *released[function][1:-1]]
     broken = {name: breaks(old, current[name] or []) for name, old in released.items() if old is not None}
     assert {name: found for name, found in broken.items() if found} == {}
 

@@ -1,13 +1,17 @@
 """A convolution that keeps its prepared filters."""
 
+from __future__ import annotations
+
 from typing import Any
 
+import numpy as np
 from numpy.typing import ArrayLike
 
 from fastnorm.arrays.arguments import Pair
 from fastnorm.jobs.convolver import Convolver
 from fastnorm.jobs.filters import Filters
 from fastnorm.operand.calls import apply_call, conv_options, operands
+from fastnorm.operand.hints import Array, Input
 from fastnorm.operand.syntax import Operand, leader
 from fastnorm.operators.images import CONV
 
@@ -24,8 +28,6 @@ class PreparedConv2d:
     >>> conv(np.zeros((1, 4, 32, 32), np.float32)).shape
     (1, 8, 32, 32)
     """
-
-    __module__ = "fastnorm"
 
     def __init__(
         self,
@@ -56,17 +58,17 @@ class PreparedConv2d:
         given = convolver.filters
         convolver.filters = Filters(given.weight.copy(), None if given.bias is None else given.bias.copy())
 
-    def __call__(self, x: Any, *, residual: Any = None, out: Any = None) -> Any:
+    def __call__(
+        self, x: Input[Array], *, residual: Input[Array] | None = None, out: Array | np.ndarray | None = None
+    ) -> Array:
         """Convolve `x`. `residual`, which has the result's shape, is added before the activation."""
         convolver, operand = self._convolver, leader((x, residual, out))
         if operand is None:
-            return convolver(x, residual, out)
+            return convolver(x, residual, out)  # type: ignore[arg-type, return-value]
         named = {"x": x, "residual": residual}
         if out is None and (result := operand._call(convolver, named)) is not NotImplemented:
             return result
-        x, residual = operands(
-            "PreparedConv2d", {"x": x, "residual": residual}, ("x", "residual"), ("residual",)
-        )
+        x, residual = operands("PreparedConv2d", named, ("x", "residual"), ("residual",))
         filters = convolver.filters
         options = conv_options(convolver) | {"prepared": filters}
         return apply_call(operand, CONV, (x, filters.weight, filters.bias, residual), options, out)
