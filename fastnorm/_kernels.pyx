@@ -16,7 +16,6 @@ from fastnorm._native.images.sweeps cimport bind_divisors
 from fastnorm._native.norms.binders cimport (
     BIASES, CENTRED, INNER, MIDDLE, NORM_NUMBERS, NORM_VIEWS, OUT, OUTER, WEIGHTS, X, bind_by_channel,
     bind_channels_last_groups, bind_over_axes, bind_planar_groups)
-from fastnorm._native.norms.softmax cimport bind_softmax
 from fastnorm._native.simd.vector cimport IS_DOUBLE, idx
 from fastnorm._native.system._launch cimport run_call, start_call
 from fastnorm._native.system.job cimport Call, View
@@ -37,7 +36,6 @@ pool_backward = <size_t>bind_pool_backward
 pool_divisors = <size_t>bind_divisors
 add_and_activate = <size_t>bind_activation
 activation_backward = <size_t>bind_activation_backward
-softmax = <size_t>bind_softmax
 
 
 cdef inline bint is_plain(array) noexcept:

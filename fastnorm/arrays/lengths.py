@@ -204,7 +204,9 @@ class Scope:
         divisor = b[()]
         if divisor < 0:
             a, divisor = _sum({}, a, -1), -divisor
-        whole = {key: one // divisor for key, one in a.items() if not (key and one % divisor) and one // divisor}
+        whole = {
+            key: one // divisor for key, one in a.items() if not (key and one % divisor) and one // divisor
+        }
         rest = _sum(a, whole, -divisor)
         if not any(rest):
             return whole
@@ -222,7 +224,9 @@ class Scope:
         return _sum(whole, self._quotient_atom(rest, {(): divisor}, low // divisor, high // divisor))
 
     def _quotient_atom(self, a: Terms, b: Terms, low: float, high: float) -> Terms:
-        atom = Atom("quotient", (_frozen(a), _frozen(b)), self.nominal(a) // (self.nominal(b) or 1), low, high)
+        atom = Atom(
+            "quotient", (_frozen(a), _frozen(b)), self.nominal(a) // (self.nominal(b) or 1), low, high
+        )
         return self._atom(atom, self.hint(a) // self.hint(b))
 
     def scaled(self, terms: Terms, scale: float) -> Terms:
@@ -240,7 +244,11 @@ def _terms_of(value: Any) -> Terms | None:
 def _arithmetic(name: str, combine: Callable[[Scope, Terms, Terms], Terms]) -> tuple[Callable[..., Any], ...]:
     def method(self: Length, other: Any, reflected: bool = False) -> Any:
         if (terms := _terms_of(other)) is None:
-            return getattr(float(self), f"__{'r' * reflected}{name}__")(other) if _is_float(other) else NotImplemented
+            return (
+                getattr(float(self), f"__{'r' * reflected}{name}__")(other)
+                if _is_float(other)
+                else NotImplemented
+            )
         operands = (terms, self.terms) if reflected else (self.terms, terms)
         return self.scope.length(combine(self.scope, *operands))
 
@@ -255,7 +263,9 @@ def _ordering(name: str, sign: int, margin: int) -> Callable[..., Any]:
     def method(self: Length, other: Any) -> Any:
         if (terms := _terms_of(other)) is None:
             return getattr(float(self), name)(other) if _is_float(other) else NotImplemented
-        return self.scope.is_negative(_sum({(): -margin} if margin else {}, _sum(self.terms, terms, -1), sign))
+        return self.scope.is_negative(
+            _sum({(): -margin} if margin else {}, _sum(self.terms, terms, -1), sign)
+        )
 
     return method
 

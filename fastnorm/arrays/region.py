@@ -29,7 +29,11 @@ def broadcast_shapes(*shapes: Sequence[Any]) -> Shape:
     for shape in shapes:
         found = [1] * (len(shape) - len(found)) + found
         for axis, length in enumerate(shape, len(found) - len(shape)):
-            if _is_one(length) or length is found[axis] or (not _is_one(found[axis]) and same(length, found[axis])):
+            if (
+                _is_one(length)
+                or length is found[axis]
+                or (not _is_one(found[axis]) and same(length, found[axis]))
+            ):
                 continue
             if same(found[axis], 1):
                 found[axis] = length
@@ -79,7 +83,11 @@ def slice_range(part: slice, length: Any) -> tuple[Any, Any, int]:
             return default
         return max(given + length, low) if given < 0 else given if given <= high else high
 
-    first, stop = (end(part.start, low), end(part.stop, high)) if step > 0 else (end(part.start, high), end(part.stop, low))
+    first, stop = (
+        (end(part.start, low), end(part.stop, high))
+        if step > 0
+        else (end(part.start, high), end(part.stop, low))
+    )
     span = (stop - first) * (1 if step > 0 else -1)
     if span <= 0:
         return 0, 0, 1
@@ -96,7 +104,13 @@ class Region:
     flags = SimpleNamespace(aligned=True, writeable=True)
 
     def __init__(
-        self, shape: Shape, dtype: np.dtype, strides: Shape, buffer: Any = None, offset: Any = 0, advance: Any = 0
+        self,
+        shape: Shape,
+        dtype: np.dtype,
+        strides: Shape,
+        buffer: Any = None,
+        offset: Any = 0,
+        advance: Any = 0,
     ) -> None:
         self.shape, self.dtype, self.strides = shape, dtype, strides
         self.buffer, self.offset, self.advance = buffer, offset, advance
@@ -118,7 +132,9 @@ class Region:
         return self.size * self.itemsize
 
     def _view(self, shape: Sequence[Any], strides: Sequence[Any], moved: Any = 0) -> Region:
-        return Region(tuple(shape), self.dtype, tuple(strides), self.buffer, self.offset + moved, self.advance)
+        return Region(
+            tuple(shape), self.dtype, tuple(strides), self.buffer, self.offset + moved, self.advance
+        )
 
     def transpose(self, *axes: Any) -> Region:
         order = axes[0] if len(axes) == 1 and np.iterable(axes[0]) else axes or range(self.ndim)[::-1]

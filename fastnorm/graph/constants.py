@@ -9,11 +9,11 @@ from weakref import WeakValueDictionary
 import numpy as np
 
 from fastnorm.arrays.arguments import is_real
-from fastnorm.arrays.memory import is_dense, memory_order
 from fastnorm.arrays.lengths import map_lengths
+from fastnorm.arrays.memory import is_dense, memory_order
+from fastnorm.operators.base import Operator, Options
 from fastnorm.runtime import isa
 from fastnorm.runtime.budget import Budget
-from fastnorm.operators.base import Operator, Options
 
 _SAMPLES = 61
 # Arrays with the same samples, such as nearly all-zero ones, are told apart by a checksum.
@@ -89,7 +89,9 @@ class Preparation:
 _preparations: WeakValueDictionary[Hashable, Preparation] = WeakValueDictionary()
 
 
-def preparation(operator: Operator, inputs: Sequence[Any], options: Options, budget: Budget | None) -> Preparation:
+def preparation(
+    operator: Operator, inputs: Sequence[Any], options: Options, budget: Budget | None
+) -> Preparation:
     """`inputs` are a placeholder, a weight and a bias."""
     assert operator.prepare is not None
     x, *weights = inputs

@@ -99,7 +99,11 @@ class Graph:
     """
 
     def __init__(
-        self, exact: bool = False, widens: bool = False, scope: Scope | None = None, budget: Budget | None = None
+        self,
+        exact: bool = False,
+        widens: bool = False,
+        scope: Scope | None = None,
+        budget: Budget | None = None,
     ) -> None:
         self.exact, self.widens, self.scope, self.budget = exact, widens, scope or Scope(), budget
         self.inputs: list[Value] = []
@@ -153,11 +157,18 @@ class Graph:
         ):
             return [value]
         if not self.exact and operator is TRANSPOSE and (earlier := inputs[0].made_by(TRANSPOSE)):
-            inputs, options = earlier.inputs, {"axes": tuple(earlier.options["axes"][one] for one in options["axes"])}
+            inputs, options = (
+                earlier.inputs,
+                {"axes": tuple(earlier.options["axes"][one] for one in options["axes"])},
+            )
         with self.scope.cautious():
             if not self.exact and inputs and _only_reshapes(operator, inputs[0], likes[0], options):
                 earlier = inputs[0].made_by(RESHAPE)
-                operator, inputs, options = RESHAPE, earlier.inputs if earlier else inputs, {"shape": likes[0].shape}
+                operator, inputs, options = (
+                    RESHAPE,
+                    earlier.inputs if earlier else inputs,
+                    {"shape": likes[0].shape},
+                )
                 if inputs[0].shape == likes[0].shape:
                     return [inputs[0]]
         # A rewrite changes nodes' inputs, and the repr of an assignment's key may leave out elements.
@@ -186,7 +197,9 @@ class Graph:
     def _widened(
         self, operator: Operator, inputs: Sequence[Any], options: Options, likes: Sequence[np.ndarray]
     ) -> list[Value] | None:
-        if not any(value and _is_half(value.dtype) for value in inputs) and not any(_is_half(one.dtype) for one in likes):
+        if not any(value and _is_half(value.dtype) for value in inputs) and not any(
+            _is_half(one.dtype) for one in likes
+        ):
             return None
         unrounded = [value and self.unrounded(value) for value in inputs]
         if operator.term == "astype":
@@ -245,7 +258,10 @@ class Graph:
         """Arithmetic on shapes, as exporters write it, takes no step."""
         if not operator.on_lengths or any(value.elements is None for value in inputs):
             return None
-        if any(one.dtype.kind not in "bi" or one.size > MOST_LENGTHS for one in (result, *(v.like for v in inputs))):
+        if any(
+            one.dtype.kind not in "bi" or one.size > MOST_LENGTHS
+            for one in (result, *(v.like for v in inputs))
+        ):
             return None
         try:
             found = operator.on_lengths(*[value.elements.astype(object) for value in inputs], **options)
@@ -323,4 +339,7 @@ def _only_reshapes(operator: Operator, x: Value, result: np.ndarray, options: Op
         return moved == sorted(moved)
     if operator is SLICE and any((getattr(part, "step", None) or 1) < 0 for part in options["key"]):
         return False
-    return (operator.is_view or operator.term == "astype") and (result.size, result.dtype) == (x.like.size, x.dtype)
+    return (operator.is_view or operator.term == "astype") and (result.size, result.dtype) == (
+        x.like.size,
+        x.dtype,
+    )

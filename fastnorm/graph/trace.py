@@ -110,7 +110,9 @@ class Trace:
             if outer.lengths is not None:
                 self._captured[outer] = graph.of_lengths(outer.lengths, outer.dtype)
             else:
-                self._captured[outer] = graph.input(outer.like) if outer.data is None else graph.constant(outer.data)
+                self._captured[outer] = (
+                    graph.input(outer.like) if outer.data is None else graph.constant(outer.data)
+                )
         inner = self._captured[outer]
         return inner if outer is declared else graph.add(CAST, [inner], {"dtype": declared.dtype})[0]
 

@@ -9,7 +9,9 @@ from fastnorm.runtime import isa
 
 
 def can_gather(x: Array, indices: Sequence[Array]) -> bool:
-    return 0 not in x.shape and is_plain(x) and all(is_plain(one) and one.dtype.kind in "iu" for one in indices)
+    return (
+        0 not in x.shape and is_plain(x) and all(is_plain(one) and one.dtype.kind in "iu" for one in indices)
+    )
 
 
 def gather(queue: Queue, x: Array, indices: Sequence[Array], out: Array) -> None:

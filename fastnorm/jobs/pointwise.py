@@ -1,9 +1,9 @@
-"""Activations, sums, copies and softmax on their own. Callers have checked the arguments."""
+"""Activations and sums on their own. Callers have checked the arguments."""
 
 import numpy as np
 
 from fastnorm._native.system._launch import MOST_AXES
-from fastnorm.arrays.arguments import ACTIVATIONS, COMPUTE_TYPES, NO_ACTIVATION, FusedActivation, float_type
+from fastnorm.arrays.arguments import ACTIVATIONS, FusedActivation, float_type
 from fastnorm.arrays.memory import Order, lies_in, memory_order, overlaps_askew
 from fastnorm.jobs.copies import deliver, dense
 from fastnorm.jobs.queue import NOW, Array, Queue
@@ -62,23 +62,3 @@ def activation_gradient(grad: np.ndarray, x: np.ndarray, activation: FusedActiva
         arrays = _viewable(dense(NOW, x, dtype, order), dense(NOW, grad, dtype, order), dx)
         NOW.launch(kernels[dtype].activation_backward, arrays, (x.size, activation[0]), activation[1:])
     return dx
-
-
-def copy_into(out: np.ndarray, x: np.ndarray) -> None:
-    """``out[...] = x`` for separate arrays of one shape, on all threads where both are dense."""
-    if x.size > 1 << 16 and x.itemsize > 2 and x.dtype in COMPUTE_TYPES:
-        order = memory_order(x.shape, x.strides)
-        if lies_in(x, x.dtype, order) and lies_in(out, x.dtype, order):
-            launch_activation(NOW, x, None, out, NO_ACTIVATION)
-            return
-    out[...] = x
-
-
-def softmax(x: np.ndarray, axis: int, out: np.ndarray | None = None) -> np.ndarray:
-    dtype, order = float_type(x.dtype), memory_order(x.shape, x.strides)
-    order = (*(one for one in order if one != axis), axis)
-    x = dense(NOW, x, dtype, order)
-    result = _destination(x, order, out, None)
-    if x.size:
-        NOW.launch(kernels[dtype].softmax, _viewable(x, result), (x.size // x.shape[axis], x.shape[axis]))
-    return deliver(NOW, result, out)

@@ -79,7 +79,13 @@ class Recorder:
         step = self._add("kernel", kernel, arrays, numbers)
         step.reals, step.program = reals, program
 
-    def call(self, function: Function, arrays: Sequence[Array | None], numbers: Sequence[int], room: Sequence[Region]) -> None:
+    def call(
+        self,
+        function: Function,
+        arrays: Sequence[Array | None],
+        numbers: Sequence[int],
+        room: Sequence[Region],
+    ) -> None:
         """A step in Python. Nothing is written to `room`, which only counts towards the peak."""
         self._add("python", function, arrays, numbers)
         self._use(room, len(self.steps) - 1)

@@ -42,7 +42,9 @@ def _lanes(fold: str, source: np.dtype, result: np.dtype) -> np.dtype:
 
 
 def can_reduce(name: str, x: Array) -> bool:
-    return is_plain(x) and 0 not in x.shape and not (x.dtype == UINT64 and _FOLDS[name][0].endswith("largest"))
+    return (
+        is_plain(x) and 0 not in x.shape and not (x.dtype == UINT64 and _FOLDS[name][0].endswith("largest"))
+    )
 
 
 def reduce(queue: Queue, name: str, x: Array, axes: Sequence[int], out: Array, ddof: float = 0) -> None:

@@ -22,7 +22,9 @@ Arrays = list[np.ndarray]
 
 def _weight_bytes(contents: Contents) -> int:
     attributes = [one for step in contents.steps for one in step.attributes.values()]
-    arrays = {id(one): one for one in (*contents.weights.values(), *attributes) if isinstance(one, np.ndarray)}
+    arrays = {
+        id(one): one for one in (*contents.weights.values(), *attributes) if isinstance(one, np.ndarray)
+    }
     inner = sum(_weight_bytes(one) for one in attributes if isinstance(one, Contents))
     return inner + sum(one.nbytes for one in arrays.values())
 

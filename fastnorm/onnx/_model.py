@@ -16,16 +16,27 @@ def _stored(contents: Contents) -> dict[str, Any]:
     """In Python's and NumPy's types alone. A dict among the attributes is a branch."""
     steps = [
         step._asdict()
-        | {"attributes": {key: _stored(one) if isinstance(one, Contents) else one for key, one in step.attributes.items()}}
+        | {
+            "attributes": {
+                key: _stored(one) if isinstance(one, Contents) else one
+                for key, one in step.attributes.items()
+            }
+        }
         for step in contents.steps
     ]
-    return contents._asdict() | {"inputs": {name: tuple(one) for name, one in contents.inputs.items()}, "steps": steps}
+    return contents._asdict() | {
+        "inputs": {name: tuple(one) for name, one in contents.inputs.items()},
+        "steps": steps,
+    }
 
 
 def _restored(stored: dict[str, Any]) -> Contents:
     steps = [
         Step(**step)._replace(
-            attributes={key: _restored(one) if isinstance(one, dict) else one for key, one in step["attributes"].items()}
+            attributes={
+                key: _restored(one) if isinstance(one, dict) else one
+                for key, one in step["attributes"].items()
+            }
         )
         for step in stored["steps"]
     ]

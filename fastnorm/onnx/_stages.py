@@ -77,7 +77,9 @@ def _answer(scope: Scope, arrays: Sequence[np.ndarray], number: int, layout: Reg
         int(length)  # the number of symbols follows it
     if not _gives_lengths(array):
         return array.copy()
-    symbols = [scope.symbol("element", (number, at), array.item(at), _USUAL_LENGTH) for at in range(array.size)]
+    symbols = [
+        scope.symbol("element", (number, at), array.item(at), _USUAL_LENGTH) for at in range(array.size)
+    ]
     return as_objects(symbols).reshape(array.shape)
 
 
@@ -102,7 +104,9 @@ class Stage:
         except ValuesNeeded as need:
             outputs = self._cut(start._replace(scope=scope, inputs=inputs), translator, graph, need.value)
         graph.finish(outputs)
-        self.plan = Plan(graph, [one.strides for one in inputs], start.names, lambda one: tuple(range(one.like.ndim)))
+        self.plan = Plan(
+            graph, [one.strides for one in inputs], start.names, lambda one: tuple(range(one.like.ndim))
+        )
         self._next: PlanCache[Stages] = PlanCache()
 
     def _cut(self, start: Start, translator: Translator, graph: Graph, needed: Value) -> list[Value]:
@@ -118,7 +122,9 @@ class Stage:
         answers = [*start.answers] if steps[0] is start.steps[0] else []
         answers.append(numbers.setdefault(needed, len(numbers)))
         outputs = list(numbers)[len(graph.inputs) :]
-        layouts = [Region(one.shape, one.dtype, dense_strides(one.shape, one.dtype.itemsize)) for one in outputs]
+        layouts = [
+            Region(one.shape, one.dtype, dense_strides(one.shape, one.dtype.itemsize)) for one in outputs
+        ]
         self.rest = start._replace(
             inputs=start.inputs + layouts,
             names=start.names + [f"carried{number}" for number in range(len(graph.inputs), len(numbers))],

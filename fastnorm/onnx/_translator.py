@@ -53,7 +53,9 @@ class Translator:
         inputs: list[Any] = [self.value(name) if name else None for name in step.inputs]
         context = Context(step.opset or self._opset, len(step.outputs), trace, self._branch)
         made = translation.function(context, *inputs, **step.attributes)
-        results = made.graph.outputs if isinstance(made, Inline) else made if isinstance(made, tuple) else [made]
+        results = (
+            made.graph.outputs if isinstance(made, Inline) else made if isinstance(made, tuple) else [made]
+        )
         if len(results) < len(step.outputs):
             raise ValueError(f"it makes {len(results)} outputs, not {len(step.outputs)}")
         self._waiting.pop()

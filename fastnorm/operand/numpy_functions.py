@@ -14,7 +14,6 @@ from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
 from fastnorm.arrays.arguments import real_array
 from fastnorm.arrays.lengths import is_free, lengths_in
 from fastnorm.arrays.region import broadcast_to, placeholder
-from fastnorm.arrays.transitional import deliver
 from fastnorm.operand.trees import leaves_of
 from fastnorm.operators.base import Operator, like
 from fastnorm.operators.elementwise import WHERE, of_ufunc
@@ -248,8 +247,8 @@ def _tile(_: Any, A: Any, reps: Any) -> Any:
     return repeated.copy().reshape([*map(math.prod, pairs)])._in_c_order()
 
 
-def _order_as_pad(padded: np.ndarray, original: np.ndarray, out: np.ndarray | None = None) -> np.ndarray:
-    return deliver(padded.copy("F" if original.flags.fnc else "C"), out)
+def _order_as_pad(padded: np.ndarray, original: np.ndarray) -> np.ndarray:
+    return padded.copy("F" if original.flags.fnc else "C")
 
 
 # The memory order that np.pad gives its result, on which the bits of a later sum depend.
@@ -279,7 +278,10 @@ def _edges(x: Any, axis: int, before: int, after: int, mode: str) -> list[Any] |
         return None
     if mode == "edge":
         shapes = [(*x.shape[:axis], width, *x.shape[axis + 1 :]) for width in (before, after)]
-        return [np.broadcast_to(_along(x, axis, end), one) for end, one in zip((slice(1), slice(-1, None)), shapes)]
+        return [
+            np.broadcast_to(_along(x, axis, end), one)
+            for end, one in zip((slice(1), slice(-1, None)), shapes)
+        ]
     if mode == "wrap":
         return [_along(x, axis, slice(length - before, None)), _along(x, axis, slice(after))]
     parts = slice(skipped, skipped + before), slice(length - skipped - after, length - skipped)
@@ -298,7 +300,11 @@ def _pad(_: Any, array: Any, pad_width: Any, mode: Any = "constant", *, constant
         if any(widths) and mode == "constant":
             shapes = [(*array.shape[:axis], width, *array.shape[axis + 1 :]) for width in widths]
             filler = fill.astype(array.dtype)
-            filler = array._lift(filler) if is_free(*array.shape, *widths) and type(filler) is np.ndarray else filler
+            filler = (
+                array._lift(filler)
+                if is_free(*array.shape, *widths) and type(filler) is np.ndarray
+                else filler
+            )
             before, after = (np.broadcast_to(filler, shape) for shape in shapes)
             array = np.concatenate([before, array, after], axis)
         elif any(widths) and array._priority and (edges := _edges(array, axis, *widths, mode)):

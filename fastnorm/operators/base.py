@@ -12,6 +12,7 @@ from numpy.typing import DTypeLike
 
 from fastnorm.arrays.arguments import Shape, float_type
 from fastnorm.arrays.region import placeholder
+from fastnorm.jobs.reductions import total
 
 Options = dict[str, Any]
 # For each input: its gradient, a function that computes it if it is wanted, or None.
@@ -20,6 +21,8 @@ Gradients = Sequence[Any]
 Hlo = Any
 
 EVERY_INPUT = range(sys.maxsize)
+# Without it, GPUs and TPUs round the factors of a float32 product to 11 or 8 bits.
+FULL_PRECISION = "[#stablehlo<precision HIGHEST>, #stablehlo<precision HIGHEST>]"
 
 
 class Layout(Enum):
@@ -30,17 +33,14 @@ class Layout(Enum):
     CHANNELS = auto()  # with axis 1 innermost or in C order, whatever its input has
     ROWS = auto()  # any that has the last axis innermost
     C_ORDER = auto()
-# Without it, GPUs and TPUs round the factors of a float32 product to 11 or 8 bits.
-FULL_PRECISION = "[#stablehlo<precision HIGHEST>, #stablehlo<precision HIGHEST>]"
-
 
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Operator:
     """Inputs are arrays or None, and come in order; options come by name.
 
-    ``run(*inputs, out=None)`` gives a new array, a tuple of them or, if `is_view`, a view of its first input.
-    It is None for what only plans have.
+    ``run(*inputs)`` gives a new array, a tuple of them or, if `is_view`, a view of its first input. One that
+    can update a Tensor also takes ``out``. It is None for what only plans have.
     ``infer(*inputs)`` checks the inputs' shapes and dtypes, and gives placeholders for the results.
     ``gradient(grad, result, *inputs)`` gets placeholders in place of what the operator does not keep.
     Its gradients may have shapes that the inputs were broadcast to.
@@ -115,4 +115,4 @@ def sum_to_shape(grad: np.ndarray, shape: Shape) -> np.ndarray:
         return grad
     padded = (1,) * (grad.ndim - len(shape)) + shape
     axes = tuple(axis for axis in range(-grad.ndim, 0) if padded[axis] == 1 != grad.shape[axis])
-    return np.reshape(np.sum(grad, axes, np.float32 if grad.itemsize == 2 else None), shape)
+    return total(grad, axes).reshape(shape)

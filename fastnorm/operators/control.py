@@ -44,7 +44,9 @@ def _in_turn(sequence: Array) -> Region:
     return element
 
 
-def _scan(queue: Recorder, *inputs: Array, bodies: Sequence[Body], states: int, sequences: int, out: Any) -> None:
+def _scan(
+    queue: Recorder, *inputs: Array, bodies: Sequence[Body], states: int, sequences: int, out: Any
+) -> None:
     for state, initial in zip(out, inputs[:states]):
         copy(queue, state, initial)
     for stacked in out[states:]:
@@ -53,7 +55,9 @@ def _scan(queue: Recorder, *inputs: Array, bodies: Sequence[Body], states: int, 
         elements = map(_in_turn, inputs[states : states + sequences])
         results = bodies[0](*out[:states], *elements, *inputs[states + sequences :])
         old = {id(state.buffer) for state in out[:states]}
-        results = [copied(queue, one, one.dtype) if id(as_region(one).buffer) in old else one for one in results]
+        results = [
+            copied(queue, one, one.dtype) if id(as_region(one).buffer) in old else one for one in results
+        ]
         for to, result in zip((*out[:states], *map(_in_turn, out[states:])), results):
             copy(queue, to, result)
 

@@ -9,10 +9,10 @@ from typing import Any
 import numpy as np
 
 from fastnorm.arrays.arguments import COMPUTE_TYPES, FLOAT32, NO_ACTIVATION, float_type, is_float
-from fastnorm.arrays.transitional import deliver
-from fastnorm.jobs import pointwise as _pointwise
 from fastnorm.arrays.region import broadcast_shapes
-from fastnorm.jobs.copies import copy
+from fastnorm.jobs import pointwise as _pointwise
+from fastnorm.jobs.copies import copy, deliver
+from fastnorm.jobs.queue import NOW
 from fastnorm.operators.base import EVERY_INPUT, Gradients, Hlo, Layout, Operator, float_like, placeholder
 
 # Below this many elements, NumPy's one thread adds faster than the kernel.
@@ -273,14 +273,12 @@ def _lower_where(result: np.ndarray, condition: Hlo, *choices: Hlo) -> Hlo:
     return condition.emit("select", result, *(np.broadcast_to(x, result.shape) for x in operands))
 
 
-def _where(condition: np.ndarray, a: np.ndarray, b: np.ndarray, out: np.ndarray | None = None) -> np.ndarray:
-    return deliver(np.where(condition, a, b), out)
-
-
 WHERE = Operator(
     "where",
-    _where,
-    lambda condition, a, b: placeholder(broadcast_shapes(condition.shape, a.shape, b.shape), np.result_type(a.dtype, b.dtype)),
+    np.where,
+    lambda condition, a, b: placeholder(
+        broadcast_shapes(condition.shape, a.shape, b.shape), np.result_type(a.dtype, b.dtype)
+    ),
     lambda g, _, condition, a, b: (
         None,
         lambda: np.where(condition, g, 0),
@@ -295,7 +293,7 @@ WHERE = Operator(
 
 CAST = Operator(
     "astype",
-    lambda x, dtype, out=None: x.astype(dtype) if out is None else deliver(x, out),
+    lambda x, dtype, out=None: x.astype(dtype) if out is None else deliver(NOW, x, out),
     lambda x, dtype: placeholder(x.shape, dtype),
     lambda grad, _, x, dtype: (grad,),
     lambda result, x, dtype: x if x.dtype == dtype else x.emit("convert", result, x),

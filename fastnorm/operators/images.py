@@ -17,7 +17,7 @@ from fastnorm.jobs.images import caller_axes, caller_shape, image, kernel_axes, 
 from fastnorm.jobs.pooling import Sweep, divisors, pool_gradient, pooled
 from fastnorm.jobs.queue import NOW, Array, Epilogue, Queue
 from fastnorm.jobs.resize import Stretch, resize_gradient, sources, stretched
-from fastnorm.operators.base import FULL_PRECISION, Gradients, Hlo, Layout, Operator, Options, placeholder
+from fastnorm.operators.base import FULL_PRECISION, Gradients, Hlo, Layout, Operator, Options
 from fastnorm.operators.elementwise import before_activation, lower_activation, widened
 
 
@@ -123,7 +123,18 @@ def _conv_layout(options: Options) -> Layout:
 
 
 CONV = Operator(
-    "conv2d", _conv, _infer_conv, _conv_gradient, _lower_conv, _prepare_filters, _conv_job, keeps_inputs=True, overwrites=(3,), takes_epilogue=True, layout=_conv_layout, strided=True,
+    "conv2d",
+    _conv,
+    _infer_conv,
+    _conv_gradient,
+    _lower_conv,
+    _prepare_filters,
+    _conv_job,
+    keeps_inputs=True,
+    overwrites=(3,),
+    takes_epilogue=True,
+    layout=_conv_layout,
+    strided=True,
 )
 
 
@@ -201,6 +212,7 @@ RESIZE = Operator(
     lambda grad, _, x, axes, nhwc: (resize_gradient(image(NOW, "resize", grad, nhwc), axes),),
     _lower_resize,
     job=_resize_job,
+    strided=True,
 )
 
 
@@ -245,7 +257,9 @@ def _pool(name: str) -> Operator:
     def infer(x: np.ndarray, axes: Sequence[Sweep], nhwc: bool, **_: Any) -> np.ndarray:
         return _infer_planes(x, [axis.outputs for axis in axes], nhwc)
 
-    return Operator(name, partial(job, NOW), infer, gradient, _lower_pool, job=job, keeps_inputs=True)
+    return Operator(
+        name, partial(job, NOW), infer, gradient, _lower_pool, job=job, keeps_inputs=True, strided=True
+    )
 
 
 MAX_POOL, AVG_POOL = _pool("max_pool2d"), _pool("avg_pool2d")

@@ -329,6 +329,7 @@ def _norm(
         keeps_inputs=True,
         keeps_result=several,
         overwrites=() if several else (0,),
+        takes_epilogue=not several,
     )
 
 

@@ -11,7 +11,6 @@ from fastnorm.arrays.arguments import is_float
 from fastnorm.arrays.lengths import same
 from fastnorm.arrays.region import broadcast_shapes
 from fastnorm.jobs import pointwise as _pointwise
-from fastnorm.jobs.copies import deliver
 from fastnorm.jobs.matmul import PackedWeights, linear, matmul, matmul_job, pack_weights
 from fastnorm.jobs.queue import NOW, Array, Epilogue, Queue
 from fastnorm.operators.base import FULL_PRECISION, Gradients, Hlo, Layout, Operator, placeholder
@@ -65,13 +64,25 @@ def _lower_matmul(result: np.ndarray, a: Hlo, b: Hlo) -> Hlo:
 
 
 MATMUL = Operator(
-    "matmul", np.matmul, _infer_matmul, partial(_matmul_gradient, np.matmul), _lower_matmul, keeps_inputs=True, layout=Layout.C_ORDER
+    "matmul",
+    np.matmul,
+    _infer_matmul,
+    partial(_matmul_gradient, np.matmul),
+    _lower_matmul,
+    keeps_inputs=True,
+    layout=Layout.C_ORDER,
 )
 # The same product where b has one or two axes, but NumPy rounds it differently.
-DOT = replace(MATMUL, run=lambda a, b, out=None: deliver(NOW, np.dot(a, b), out))
+DOT = replace(MATMUL, run=np.dot)
 # By fastnorm's own kernel, where nobody is owed NumPy's bits.
 KERNEL_MATMUL = replace(
-    MATMUL, run=matmul, gradient=partial(_matmul_gradient, matmul), job=matmul_job, takes_epilogue=True, layout=Layout.ROWS, strided=True
+    MATMUL,
+    run=matmul,
+    gradient=partial(_matmul_gradient, matmul),
+    job=matmul_job,
+    takes_epilogue=True,
+    layout=Layout.ROWS,
+    strided=True,
 )
 
 

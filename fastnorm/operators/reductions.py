@@ -1,4 +1,4 @@
-"""Reductions, which keep their axes with length 1, and softmax."""
+"""Reductions, which keep their axes with length 1, softmax and cumulative sums."""
 
 from collections.abc import Callable
 from functools import partial
@@ -7,16 +7,17 @@ from typing import Any
 import numpy as np
 
 from fastnorm.arrays.arguments import is_float
-from fastnorm.arrays.transitional import deliver
-from fastnorm.jobs import pointwise as _pointwise
+from fastnorm.arrays.region import placeholder
+from fastnorm.jobs import reductions
+from fastnorm.jobs.queue import Array, Queue
 from fastnorm.operators.base import (
     Gradients,
     Hlo,
     Operator,
     count_over,
     float_like,
+    like,
     other_axes,
-    placeholder,
     reduced_shape,
     wide,
 )
@@ -25,20 +26,37 @@ from fastnorm.operators.elementwise import widened
 Axes = tuple[int, ...]
 
 
+def _reduce_job(name: str, queue: Queue, x: Array, axes: Axes, out: Array, ddof: float = 0) -> Any:
+    if not reductions.can_reduce(name, x):
+        return NotImplemented
+    return reductions.reduce(queue, name, x, axes, out, ddof)
+
+
 def _reduction(
     function: Callable[..., Any],
     gradient: Callable[..., Gradients] | None,
     lower: Callable[..., Hlo],
     keeps: bool,
 ) -> Operator:
-    def run(x: np.ndarray, axes: Axes, out: np.ndarray | None = None, **options: Any) -> np.ndarray:
-        # Given `out`, NumPy would keep the sums in its dtype.
-        return deliver(getattr(x, function.__name__)(axes, keepdims=True, **options), out)
+    name = function.__name__
+
+    def run(x: np.ndarray, axes: Axes, **options: Any) -> np.ndarray:
+        return getattr(x, name)(axes, keepdims=True, **options)
 
     def infer(x: np.ndarray, axes: Axes, **_: Any) -> np.ndarray:
         return placeholder(reduced_shape(x.shape, axes), run(np.zeros(1, x.dtype), (0,)).dtype)
 
-    return Operator(function.__name__, run, infer, gradient, lower, keeps_inputs=keeps, keeps_result=keeps)
+    return Operator(
+        name,
+        run,
+        infer,
+        gradient,
+        lower,
+        job=partial(_reduce_job, name),
+        on_lengths=run,
+        keeps_inputs=keeps,
+        keeps_result=keeps,
+    )
 
 
 def _reduce(instruction: str, x: Hlo, axes: Axes, start: Any) -> Hlo:
@@ -121,9 +139,10 @@ def _position(function: Callable[..., Any], extreme: str) -> Operator:
 
     return Operator(
         function.__name__,
-        lambda x, axis, out=None: function(x, axis, out=out, keepdims=True),
+        lambda x, axis: function(x, axis, keepdims=True),
         lambda x, axis: placeholder(reduced_shape(x.shape, [axis]), np.intp),
         lower=lower,
+        job=lambda queue, x, axis, out: _reduce_job(function.__name__, queue, x, (axis,), out),
     )
 
 
@@ -145,10 +164,22 @@ def _softmax_gradient(grad: np.ndarray, y: np.ndarray, _: np.ndarray, axis: int)
 
 SOFTMAX = Operator(
     "softmax",
-    _pointwise.softmax,
+    reductions.softmax_now,
     lambda x, axis: float_like(x),
     _softmax_gradient,
     _lower_softmax,
+    job=reductions.softmax,
     keeps_result=True,
+    overwrites=(0,),
+    strided=True,
+)
+
+CUMSUM = Operator(
+    "cumsum",
+    lambda x, axis: np.cumsum(x, axis, x.dtype),
+    lambda x, axis: like(x),
+    job=lambda queue, x, axis, out: (
+        NotImplemented if x.dtype == bool else reductions.cumsum(queue, x, axis, out)
+    ),
     overwrites=(0,),
 )

@@ -8,10 +8,12 @@ import numpy as np
 
 from fastnorm._native.system._pool import empty
 from fastnorm.arrays.arguments import Shape
-from fastnorm.arrays.memory import memory_order
-from fastnorm.jobs.pointwise import copy_into
 from fastnorm.arrays.lengths import lengths_in
+from fastnorm.arrays.memory import memory_order
 from fastnorm.arrays.region import broadcast_shapes, broadcast_to, outline
+from fastnorm.jobs import gathers
+from fastnorm.jobs.copies import copy
+from fastnorm.jobs.queue import NOW, Array, Queue
 from fastnorm.operators.base import Gradients, Hlo, Layout, Operator, like, placeholder, wide
 
 Key = tuple[Any, ...]
@@ -26,20 +28,14 @@ def _view(name: str, run: Callable[..., Any], *description: Any, **traits: Any) 
     return Operator(name, run, *description, on_lengths=run, is_view=True, moves=True, **traits)
 
 
-def _reshape(x: np.ndarray, shape: Shape, out: np.ndarray | None = None) -> np.ndarray:
-    """`out` is in C order."""
-    if out is None:
-        return x.reshape(shape)
-    out.reshape(x.shape)[...] = x
-    return out
-
-
 RESHAPE = _view(
     "reshape",
-    _reshape,
+    lambda x, shape: x.reshape(shape),
     lambda x, shape: like(_stand_in(x, shape).reshape(shape)),
     lambda grad, _, x, shape: (grad.reshape(x.shape),),
     lambda result, x, shape: x if x.shape == result.shape else x.emit("reshape", result, x),
+    job=lambda queue, x, shape, out: copy(queue, out.reshape(x.shape), x),
+    layout=Layout.C_ORDER,
 )
 
 TRANSPOSE = _view(
@@ -100,14 +96,13 @@ SLICE = _view(
 )
 
 
-def _gather(x: np.ndarray, *indices: np.ndarray, out: np.ndarray | None = None) -> np.ndarray:
+def _gather(x: np.ndarray, *indices: np.ndarray) -> np.ndarray:
     # NumPy takes a 0-d index as a plain integer, and then gives a view.
-    shape = _infer_gather(x, *indices).shape
-    taken = x[tuple(map(np.atleast_1d, indices))].reshape(shape)
-    if out is None:
-        return taken
-    out[...] = taken
-    return out
+    return x[tuple(map(np.atleast_1d, indices))].reshape(_infer_gather(x, *indices).shape)
+
+
+def _gather_job(queue: Queue, x: Array, *indices: Array, out: Array) -> Any:
+    return gathers.gather(queue, x, indices, out) if gathers.can_gather(x, indices) else NotImplemented
 
 
 def _infer_gather(x: np.ndarray, *indices: np.ndarray) -> np.ndarray:
@@ -142,17 +137,36 @@ def _lower_gather(result: np.ndarray, x: Hlo, *indices: Hlo) -> Hlo:
 
 
 # Indexes the leading axes with integer arrays.
-GATHER = Operator("gather", _gather, _infer_gather, _gather_gradient, _lower_gather, keeps_inputs=True,
-    on_lengths=lambda x, *indices: x[(*(one.astype(int) for one in indices), ...)], moves=True, layout=Layout.ROWS)
+GATHER = Operator(
+    "gather",
+    _gather,
+    _infer_gather,
+    _gather_gradient,
+    _lower_gather,
+    job=_gather_job,
+    keeps_inputs=True,
+    on_lengths=lambda x, *indices: x[(*(one.astype(int) for one in indices), ...)],
+    moves=True,
+    layout=Layout.ROWS,
+)
 
 
 def _assign(x: np.ndarray, value: np.ndarray, key: Key, out: np.ndarray | None = None) -> np.ndarray:
     if out is None:
         out = empty(x.shape, x.dtype, memory_order(x.shape, x.strides))
     if out is not x:
-        copy_into(out, x)
+        copy(NOW, out, x)
     out[key] = value
     return out
+
+
+def _assign_job(queue: Queue, x: Array, value: Array, key: Key, out: Array) -> Any:
+    if any(isinstance(part, np.ndarray) for part in key):
+        return NotImplemented
+    if out is not x:
+        copy(queue, out, x)
+    target = out[key]
+    return copy(queue, target, value[(0,) * (value.ndim - target.ndim) + (...,)])
 
 
 def _infer_assign(x: np.ndarray, value: np.ndarray, key: Key) -> np.ndarray:
@@ -184,7 +198,9 @@ def _lower_assign(_: np.ndarray, x: Hlo, value: Hlo, key: Key) -> Hlo:
     return np.where(source >= 0, value.astype(x.dtype).reshape(-1)[source], x) if value.size else x
 
 
-ASSIGN = Operator("assign", _assign, _infer_assign, _assign_gradient, _lower_assign, overwrites=(0,))
+ASSIGN = Operator(
+    "assign", _assign, _infer_assign, _assign_gradient, _lower_assign, job=_assign_job, overwrites=(0,)
+)
 
 
 def _infer_concatenation(*parts: np.ndarray, axis: int) -> np.ndarray:
@@ -195,7 +211,10 @@ def _infer_concatenation(*parts: np.ndarray, axis: int) -> np.ndarray:
     ):
         shapes = ", ".join(str(part.shape) for part in parts)
         raise ValueError(f"concatenate: shapes may differ only along axis {axis}, not as {shapes} do")
-    return placeholder((*before, sum(part.shape[axis] for part in parts), *after), np.result_type(*{part.dtype for part in parts}))
+    return placeholder(
+        (*before, sum(part.shape[axis] for part in parts), *after),
+        np.result_type(*{part.dtype for part in parts}),
+    )
 
 
 def part_keys(parts: Any, axis: int) -> list[Key]:
@@ -207,23 +226,21 @@ def part_keys(parts: Any, axis: int) -> list[Key]:
     return keys
 
 
-def _concatenate(
-    *parts: np.ndarray, axis: int, out: np.ndarray | None = None, placed: Container[int] = ()
-) -> np.ndarray:
+def _join(queue: Queue, *parts: Array, axis: int, out: Array, placed: Container[int] = ()) -> Array:
     """The parts numbered in `placed` were computed where they belong in `out`."""
-    if out is None:
-        result, orders = (
-            _infer_concatenation(*parts, axis=axis),
-            {memory_order(one.shape, one.strides) for one in parts},
-        )
-        if len(orders) > 1:
-            # NumPy's choice of order, on which the bits of a later sum depend.
-            return np.concatenate(parts, axis)
-        out = empty(result.shape, result.dtype, orders.pop())
     for number, (part, key) in enumerate(zip(parts, part_keys(parts, axis))):
         if number not in placed:
-            copy_into(out[key], part)
+            copy(queue, out[key], part)
     return out
+
+
+def _concatenate(*parts: np.ndarray, axis: int) -> np.ndarray:
+    result = _infer_concatenation(*parts, axis=axis)
+    orders = {memory_order(one.shape, one.strides) for one in parts}
+    if len(orders) > 1:
+        # NumPy's choice of order, on which the bits of a later sum depend.
+        return np.concatenate(parts, axis)
+    return _join(NOW, *parts, axis=axis, out=empty(result.shape, result.dtype, orders.pop()))
 
 
 def _lower_concatenation(result: np.ndarray, *parts: Hlo, axis: int) -> Hlo:
@@ -238,6 +255,7 @@ CONCATENATE = Operator(
     _infer_concatenation,
     lambda grad, _, *parts, axis: [grad[key] for key in part_keys(parts, axis)],
     _lower_concatenation,
+    job=_join,
     on_lengths=lambda *parts, axis: np.concatenate(parts, axis),
     moves=True,
     joins=True,

@@ -25,7 +25,9 @@ def network(depth):
         for _ in range(depth):
             y = np.where(x > 0, x, x * 0.1) @ w
             y = np.concatenate([y[:, 4:], y[:, :4].T.copy().T], 1) - y.max(1, keepdims=True)
-            x = np.pad(fn.layer_norm(y), [(0, 0), (1, 0)], "edge")[:, :8] * y[y.argmax(1) % 3].sum(0).clip(-1, 1)
+            x = np.pad(fn.layer_norm(y), [(0, 0), (1, 0)], "edge")[:, :8] * y[y.argmax(1) % 3].sum(0).clip(
+                -1, 1
+            )
         return x
 
     return function
@@ -44,7 +46,9 @@ def test_a_rare_operator_runs_in_numpy_between_native_steps():
 
 def test_more_axes_than_the_kernels_take():
     x = normal((2,) * 11)
-    np.testing.assert_allclose(fn.compile(lambda x: (x.T * x + 1).sum(3))(x), (x.T * x + 1).sum(3), 1e-5, 1e-5)
+    np.testing.assert_allclose(
+        fn.compile(lambda x: (x.T * x + 1).sum(3))(x), (x.T * x + 1).sum(3), 1e-5, 1e-5
+    )
 
 
 @pytest.mark.parametrize("threads", [2, 7, 16])
@@ -60,7 +64,9 @@ def test_the_bits_do_not_follow_the_threads(threads):
 def test_half_sums_across_the_memory_order(layout):
     weight = np.full((8, 8, 1, 1), 1 / 8, np.float16)
     function = fn.compile(lambda x: fn.conv2d(x, weight).sum((2, 3)))
-    np.testing.assert_array_equal(function(layout(np.ones((1, 8, 64, 64), np.float16))), np.full((1, 8), 4096))
+    np.testing.assert_array_equal(
+        function(layout(np.ones((1, 8, 64, 64), np.float16))), np.full((1, 8), 4096)
+    )
 
 
 def products(x):

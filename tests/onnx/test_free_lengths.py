@@ -205,7 +205,9 @@ def test_a_branch_on_data_is_not_prepared_for_each_value(otherwise, function, st
 
 def test_an_lstm_is_one_body_for_any_length(prepared):
     weight, recurrence = normal((1, 32, 5)) / 2, normal((1, 32, 8)) / 3
-    model = load("(float[t, b, 5] x) => (float y)", "y = LSTM<hidden_size=8>(x, w, r)", w=weight, r=recurrence)
+    model = load(
+        "(float[t, b, 5] x) => (float y)", "y = LSTM<hidden_size=8>(x, w, r)", w=weight, r=recurrence
+    )
     for turns, batch in [(3, 2), (1, 1), (40000, 1), (17, 5)]:
         x, hidden, cell, outputs = normal((turns, batch, 5)), np.zeros((batch, 8)), 0, []
         for one in x[:200]:

@@ -4,7 +4,7 @@ from libc.stdlib cimport labs
 from libc.string cimport memcpy
 
 from fastnorm._native.elementwise.walk cimport next_digit
-from fastnorm._native.simd.vector cimport idx, wide
+from fastnorm._native.simd.vector cimport idx, vwiden, vzero, wide
 from fastnorm._native.system.job cimport MOST_AXES, View, outlined
 
 cdef enum:
@@ -77,6 +77,10 @@ cdef inline bint goes_along(const Axes* kept, const Axes* reduced, idx lanes) no
     if distance(reduced.steps[0][<int>SOURCE]) < distance(kept.steps[0][<int>SOURCE]):
         return is_long or kept.shape[0] < lanes
     return is_long and kept.shape[0] < lanes
+
+
+cdef inline wide all_totals(double value) noexcept nogil:
+    return vwiden(vzero()) + value
 
 
 cdef inline wide load_totals(const double* source) noexcept nogil:

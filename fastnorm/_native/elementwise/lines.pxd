@@ -7,7 +7,8 @@ from fastnorm._native.common.activation cimport exp_negative
 from fastnorm._native.common.counting cimport ceil_div, clamp
 from fastnorm._native.common.rows cimport fill
 from fastnorm._native.elementwise.axes cimport (
-    RESULT, SOURCE, WIDEST, Axes, add_to, block_of, choose_axes, goes_along, load_totals, store_totals)
+    RESULT, SOURCE, WIDEST, Axes, add_to, all_totals, block_of, choose_axes, goes_along, load_totals,
+    store_totals)
 from fastnorm._native.elementwise.tiles cimport SLACK, Format, format_of_view, read_tile, write_tile
 from fastnorm._native.elementwise.walk cimport next_digit
 from fastnorm._native.simd.vector cimport (
@@ -75,7 +76,7 @@ cdef inline outlined softmax_rows(const Sheet* sheet) noexcept nogil:
 cdef inline void clear(double* totals, idx count) noexcept nogil:
     cdef idx at
     for at from 0 <= at < count by LANES:
-        store_totals(totals + at, vwiden(vzero()))
+        store_totals(totals + at, all_totals(0))
 
 
 cdef inline outlined softmax_columns(const Sheet* sheet) noexcept nogil:
@@ -99,7 +100,7 @@ cdef inline outlined softmax_columns(const Sheet* sheet) noexcept nogil:
             add_to(sums + at, vwiden(value))
             vput(<elem*>(out + at), value, width - at)
     for at from 0 <= at < width by LANES:
-        vstore(scales + at, vnarrow(1.0 / load_totals(sums + at)))
+        vstore(scales + at, vnarrow(all_totals(1) / load_totals(sums + at)))
     for row in range(sheet.rows):
         out = sheet.out + row * sheet.out_pitch
         for at from 0 <= at < width by LANES:

@@ -8,14 +8,14 @@ from libc.string cimport memcpy
 
 from fastnorm._native.common.counting cimport ceil_div, clamp, round_up
 from fastnorm._native.elementwise.axes cimport (
-    CENTRE, RESULT, SOURCE, WIDEST, Axes, add_to, block_of, choose_axes, goes_along, load_totals, offset_in,
-    store_totals)
+    CENTRE, RESULT, SOURCE, WIDEST, Axes, add_to, all_totals, block_of, choose_axes, goes_along, load_totals,
+    offset_in, store_totals)
 from fastnorm._native.elementwise.folds cimport (
     LARGEST, PLACE_OF_LARGEST, PRODUCT, SPREAD, SUM, Fold, Totals, fold_tile, merge_integer, merge_one)
 from fastnorm._native.elementwise.tiles cimport SLACK, Format, format_of_view, read_tile, write_tile
 from fastnorm._native.elementwise.walk cimport next_digit, rounded_down
 from fastnorm._native.simd.vector cimport (
-    IS_DOUBLE, LANES, idx, real, vat_least, vec, vnarrow, vstore, vwiden, vzero, wide)
+    IS_DOUBLE, LANES, idx, real, vat_least, vec, vnarrow, vstore, vzero, wide)
 from fastnorm._native.system.job cimport (
     GRAIN, Call, Job, Scratch, View, add_phase, outlined, scratch_of, set_work)
 
@@ -39,13 +39,12 @@ cdef struct Reduction:
 
 cdef inline outlined begin(const Reduction* job, Totals* totals, idx inner, idx place) noexcept nogil:
     cdef double first = -INFINITY if job.fold >= LARGEST else 1 if job.fold == PRODUCT else 0
-    cdef wide zeros = vwiden(vzero())
     cdef idx i
     totals.fold, totals.negates, totals.integers = job.fold, job.negates, job.integers
     totals.width = min(job.width, job.kept.shape[0] - inner)
     for i from 0 <= i < totals.width by LANES:
-        store_totals(&totals.first[i], zeros + first)
-        store_totals(&totals.second[i], zeros + <double>(place if job.fold == PLACE_OF_LARGEST else 0))
+        store_totals(&totals.first[i], all_totals(first))
+        store_totals(&totals.second[i], all_totals(place if job.fold == PLACE_OF_LARGEST else 0))
         vstore(&totals.centres[i], vzero())
     if IS_DOUBLE and job.integers:
         for i in range(totals.width):
@@ -70,8 +69,8 @@ cdef inline outlined finish(const Reduction* job, Totals* totals, idx inner, idx
             total = load_totals(&totals.first[i])
             if job.fold == SPREAD:
                 # This corrects for the rounding of the centre.
-                total = load_totals(&totals.second[i]) - total / <double>job.reduced.count * total
-            value = vnarrow(total if job.divisor == 1 else total / job.divisor)
+                total = load_totals(&totals.second[i]) - total / all_totals(job.reduced.count) * total
+            value = vnarrow(total if job.divisor == 1 else total / all_totals(job.divisor))
             value = vat_least(vzero(), value) if job.fold == SPREAD else value
             vstore(values + i, -value if job.negates else value)
     write_tile(out, values, &job.result, 1, totals.width, 0, step, False)
@@ -90,7 +89,7 @@ cdef inline void fold_part(const Reduction* job, Totals* totals, const char* x, 
             pitch = length if job.along else totals.width
             read_tile(buffer, tile, &job.source, totals.width if job.along else length, pitch,
                       kept_step if job.along else step, step if job.along else kept_step, buffer + TILE + SLACK)
-        fold_tile(totals, job.along, buffer if job.buffered else <const real*>tile, length, pitch, place)
+        fold_tile(totals, job.along, buffer if job.buffered else <real*>tile, length, pitch, place)
         place, inner = place + length, inner + length
         if inner == job.reduced.shape[0]:
             inner, outer = 0, outer + 1

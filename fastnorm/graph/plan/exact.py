@@ -32,7 +32,10 @@ class ExactPlan:
         self._constants = {value: value.data for value in last if value.data is not None}
         held = self._peak = 0
         for node in nodes:
-            options, dying = node.options, [one for one in (*node.operands, *node.results) if last[one] is node]
+            options, dying = (
+                node.options,
+                [one for one in (*node.operands, *node.results) if last[one] is node],
+            )
             if preparation := node.prepare(None):
                 self._preparations.append(preparation)
                 options = options | {"prepared": preparation.prepared}

@@ -86,9 +86,14 @@ class _Group:
         for node in reversed(self.nodes):
             for value in (one for one in node.operands if one not in places and one.data is not None):
                 add(value, Term("constant", (), value.dtype, value.data.item()))
-            arguments, slope = tuple(places[one] for one in node.inputs), node.options.get("negative_slope", 0.01)
+            arguments, slope = (
+                tuple(places[one] for one in node.inputs),
+                node.options.get("negative_slope", 0.01),
+            )
             add(node.results[0], Term(str(node.operator.term), arguments, node.results[0].dtype, slope))
-        return Chain(terms, [one.dtype for one in operands], FLOAT32 if self.compute == _ANY else self.compute)
+        return Chain(
+            terms, [one.dtype for one in operands], FLOAT32 if self.compute == _ANY else self.compute
+        )
 
 
 def _groups(nodes: Sequence[Node]) -> list[_Group]:

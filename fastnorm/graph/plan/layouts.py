@@ -81,14 +81,22 @@ class Layouts:
             beside = [one for one in alike[1:] if type(one) is Region and one.shape == result.shape]
             return min(
                 choices,
-                key=lambda order: self._cost(result, _laid_out(result, order))
-                + _planar_cost(_laid_out(result, order))
-                + sum(not _lies_in(one, order) for one in beside),
+                key=lambda order: (
+                    self._cost(result, _laid_out(result, order))
+                    + _planar_cost(_laid_out(result, order))
+                    + sum(not _lies_in(one, order) for one in beside)
+                ),
             )
         if layout is Layout.ROWS:
-            moves = [user.options["axes"] for user in result.users if user.operator.is_view and "axes" in user.options]
+            moves = [
+                user.options["axes"]
+                for user in result.users
+                if user.operator.is_view and "axes" in user.options
+            ]
             choices = [tuple(range(rank)), *(axes for axes in moves if axes[-1] == rank - 1)]
-            return min(choices, key=lambda order: len(choices) > 1 and self._cost(result, _laid_out(result, order)))
+            return min(
+                choices, key=lambda order: len(choices) > 1 and self._cost(result, _laid_out(result, order))
+            )
         if layout is Layout.C_ORDER or not alike:
             return tuple(range(rank))
         if layout is Layout.FIRST:

@@ -30,7 +30,9 @@ _HIGHEST_NESTING = 64
 
 
 @np.errstate(all="ignore")
-def _in_numpy(operator: Operator, options: Options, results: int, arrays: list[Any], numbers: list[int]) -> None:
+def _in_numpy(
+    operator: Operator, options: Options, results: int, arrays: list[Any], numbers: list[int]
+) -> None:
     """The step of an operator that has no Job for its inputs."""
     assert operator.run is not None
     if numbers:
@@ -102,7 +104,9 @@ class Schedule:
             if value.lengths is None:
                 assert value.data is not None
                 usable = value.data.flags.aligned and value.dtype.isnative
-                self._places[value] = value.data if usable else value.data.astype(value.dtype.newbyteorder("="))
+                self._places[value] = (
+                    value.data if usable else value.data.astype(value.dtype.newbyteorder("="))
+                )
             else:
                 vector = self._recorder.numbers(value.lengths.ravel().tolist()).reshape(value.shape)
                 self._places[value] = vector
@@ -123,7 +127,9 @@ class Schedule:
 
     def _add(self, node: Node) -> None:
         operator, result = node.operator, node.results[0]
-        self._recorder.source = Source(self._labels.count(), partial(blamed, node.origin) if node.origin else None)
+        self._recorder.source = Source(
+            self._labels.count(), partial(blamed, node.origin) if node.origin else None
+        )
         inputs = [value and self._array(value) for value in node.inputs]
         if operator.is_view:
             assert operator.run is not None

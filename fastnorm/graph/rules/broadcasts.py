@@ -18,7 +18,9 @@ def varying_axes(shape: Shape, rank: int) -> list[int]:
 
 def varies_within(shape: Shape, axes: Sequence[int], whole: Shape) -> bool:
     rank = len(whole)
-    return len(shape) <= rank and all(axis in axes and whole[axis] not in (0, 1) for axis in varying_axes(shape, rank))
+    return len(shape) <= rank and all(
+        axis in axes and whole[axis] not in (0, 1) for axis in varying_axes(shape, rank)
+    )
 
 
 def as_parameter(array: Any, axes: Sequence[int], whole: Shape) -> Any:

@@ -200,7 +200,11 @@ def _given_statistics(match: Match) -> Any:
 def _given_divisor(match: Match) -> Any:
     source, mean, divisor = match["x"], match["mean"], match["divisor"]
     alike = source.dtype == mean.dtype == divisor.dtype and source.dtype in (FLOAT32, FLOAT64)
-    axis = _channel_axis(mean, source.shape) if alike and not is_free(mean.like.size) and mean.like.size > 1 else None
+    axis = (
+        _channel_axis(mean, source.shape)
+        if alike and not is_free(mean.like.size) and mean.like.size > 1
+        else None
+    )
     if axis is None or padded(divisor.shape, source.like.ndim) != padded(mean.shape, source.like.ndim):
         return None
     # Multiplying by 1 and adding -0 change no bit.
@@ -234,7 +238,12 @@ def _grouped(match: Match) -> Any:
     found = _groups(view, kept, shape)
     outer = [match.named.get(name) for name in ("weight", "bias")]
     per_element = node.operator is norms.LAYER_NORM and any(node.inputs[1:])
-    if not found or is_free(found[1], shape[found[0]]) or per_element or match["norm"].dtype != match.root.dtype:
+    if (
+        not found
+        or is_free(found[1], shape[found[0]])
+        or per_element
+        or match["norm"].dtype != match.root.dtype
+    ):
         return None
     axis, groups = found
     members = shape[axis] // groups

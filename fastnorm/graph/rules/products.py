@@ -10,9 +10,7 @@ from fastnorm.graph.patterns import Capture, op
 from fastnorm.graph.rewrite import Match, Rule
 from fastnorm.graph.rules.broadcasts import as_parameter, varies_within
 from fastnorm.graph.rules.norms import UNACTIVATED
-from fastnorm.jobs.pooling import sweep_of
 from fastnorm.operators.base import Options
-from fastnorm.operators.images import AVG_POOL
 from fastnorm.operators.norms import BATCH_NORM
 from fastnorm.operators.products import KERNEL_MATMUL, LINEAR
 

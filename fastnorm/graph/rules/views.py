@@ -49,7 +49,9 @@ def _before_view(match: Match) -> Any:
     others = [one for one in node.operands if one is not viewed and one.like.size != 1]
     if viewed.shape != shape or (others and not (axes or keeps_axes)):
         return None
-    made = match.apply(node.operator, [source if one is viewed else moved(one) for one in node.inputs], node.options)
+    made = match.apply(
+        node.operator, [source if one is viewed else moved(one) for one in node.inputs], node.options
+    )
     return made.transpose(axes) if axes else made.reshape(shape)
 
 

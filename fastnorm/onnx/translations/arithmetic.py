@@ -10,12 +10,11 @@ from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
 
 from fastnorm import _imports
 from fastnorm.arrays.arguments import is_float
-from fastnorm.arrays.transitional import deliver
 from fastnorm.onnx.translations.table import Context, listed, require, translates, widened
 from fastnorm.operand.syntax import apply
-from fastnorm.operators.base import Layout, Operator, float_like, like
+from fastnorm.operators.base import Layout, Operator, float_like
 from fastnorm.operators.elementwise import ACTIVATIONS
-from fastnorm.operators.reductions import extremes
+from fastnorm.operators.reductions import CUMSUM, extremes
 
 _SAME_TYPE = {
     **{
@@ -42,10 +41,10 @@ def _by_ufunc(ufunc: np.ufunc) -> Callable[..., Any]:
     return lambda _, *inputs: ufunc(*inputs)
 
 
-def _erf(x: np.ndarray, out: np.ndarray | None = None) -> np.ndarray:
+def _erf(x: np.ndarray) -> np.ndarray:
     # Most models have it only within a GELU, which needs no SciPy.
     erf = _imports.load("scipy.special").erf
-    return deliver(erf(x).astype(x.dtype), out)
+    return erf(x).astype(x.dtype)
 
 
 _ERF = Operator("erf", _erf, float_like, term="erf", layout=Layout.LARGEST)
@@ -206,7 +205,9 @@ def _reduction(function: Callable[[Any, Any, bool], Any]) -> Callable[..., Any]:
 
 
 def _position(name: str) -> Callable[..., Any]:
-    def translate(context: Context, x: Any, *, axis: int = 0, keepdims: int = 1, select_last_index: int = 0) -> Any:
+    def translate(
+        context: Context, x: Any, *, axis: int = 0, keepdims: int = 1, select_last_index: int = 0
+    ) -> Any:
         found = getattr(np.flip(x, axis) if select_last_index else x, name)(axis, keepdims=bool(keepdims))
         last = context.trace.lengths([x.shape[axis] - 1]).reshape(())
         return (last - found if select_last_index else found).astype(np.int64)
@@ -220,15 +221,10 @@ for _name in ("ArgMax", "ArgMin"):
     translates(_name, keeps_type=False)(_position(_name.lower()))
 
 
-_CUMSUM = Operator(
-    "cumsum", lambda x, axis, out=None: deliver(np.cumsum(x, axis, x.dtype), out), lambda x, axis: like(x)
-)
-
-
 @translates("CumSum")
 def _cumsum(_: Context, x: Any, axis: Any, *, exclusive: int = 0, reverse: int = 0) -> Any:
     axis = normalize_axis_index(axis.item(), x.ndim)
-    sums = apply(_CUMSUM, widened(np.flip(x, axis) if reverse else x), axis=axis)
+    sums = apply(CUMSUM, widened(np.flip(x, axis) if reverse else x), axis=axis)
     if exclusive:
         sums = np.split(np.pad(sums, [(int(one == axis), 0) for one in range(x.ndim)]), [-1], axis)[0]
     return np.flip(sums, axis) if reverse else sums

@@ -84,11 +84,18 @@ def _lstm(
     require(recurrence.shape == expected, f"R must have shape {expected}, not {recurrence.shape}")
     require(x.ndim == 3 and x.shape[0], "the sequence is empty, or has not 3 axes")
     shape = len(ways), x.shape[1], size
-    states = [zeros(*shape) if one is None else np.broadcast_to(time_first(one), shape) for one in (hidden, cell)]
+    states = [
+        zeros(*shape) if one is None else np.broadcast_to(time_first(one), shape) for one in (hidden, cell)
+    ]
     parameters = weight, recurrence, zeros(len(ways), 8 * size) if bias is None else bias, *states, peepholes
     found = [
         _one_direction(
-            context, widened(x), backwards, lengths, clip, *(None if one is None else widened(one[way]) for one in parameters)
+            context,
+            widened(x),
+            backwards,
+            lengths,
+            clip,
+            *(None if one is None else widened(one[way]) for one in parameters),
         )
         for way, backwards in enumerate(ways)
     ]

@@ -11,11 +11,10 @@ from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
 from fastnorm.arrays.arguments import is_float, is_real
 from fastnorm.arrays.lengths import LONGEST
 from fastnorm.arrays.region import broadcast_shapes
-from fastnorm.operators.elementwise import ROUNDING_CAST
-from fastnorm.arrays.transitional import deliver
 from fastnorm.onnx.translations.table import Context, listed, require, translates
 from fastnorm.operand.syntax import apply
 from fastnorm.operators.base import Operator, like
+from fastnorm.operators.elementwise import ROUNDING_CAST
 
 
 def element_type(code: int) -> np.dtype | None:
@@ -89,7 +88,13 @@ def _range(context: Context, start: Any, limit: Any, delta: Any, *, stash_type: 
 
 @translates("Dropout")
 def _dropout(
-    context: Context, x: Any, given: Any = None, training_mode: Any = None, *, ratio: float = 0.5, seed: int = 0
+    context: Context,
+    x: Any,
+    given: Any = None,
+    training_mode: Any = None,
+    *,
+    ratio: float = 0.5,
+    seed: int = 0,
 ) -> Any:
     drops = any(listed(training_mode)) and any(listed(given) or [ratio])
     require(not drops, "dropping at random, in training mode, is not supported")
@@ -167,7 +172,8 @@ def _gather_elements(context: Context, x: Any, indices: Any, *, axis: int = 0) -
     if not indices.size:
         return np.empty(indices.shape, x.dtype)
     key = [
-        context.arange(length).reshape(length, *[1] * (x.ndim - 1 - one)) for one, length in enumerate(indices.shape)
+        context.arange(length).reshape(length, *[1] * (x.ndim - 1 - one))
+        for one, length in enumerate(indices.shape)
     ]
     key[normalize_axis_index(axis, x.ndim)] = indices
     return x[tuple(key)]
@@ -181,12 +187,10 @@ def _gather_nd(_: Context, x: Any, indices: Any, *, batch_dims: int = 0) -> Any:
     return x[tuple(indices[..., axis] for axis in range(indices.shape[-1]))]
 
 
-def _scatter(
-    x: np.ndarray, indices: np.ndarray, updates: np.ndarray, out: np.ndarray | None = None
-) -> np.ndarray:
+def _scatter(x: np.ndarray, indices: np.ndarray, updates: np.ndarray) -> np.ndarray:
     result = x.copy("K")
     result[tuple(np.moveaxis(indices, -1, 0))] = updates
-    return deliver(result, out)
+    return result
 
 
 _SCATTER = Operator("scatter", _scatter, lambda x, indices, updates: like(x), moves=True)
@@ -211,7 +215,7 @@ def _trilu(context: Context, x: Any, k: Any = None, *, upper: int = 1) -> Any:
     return np.where(columns >= diagonal if upper else columns <= diagonal, x, np.zeros((), x.dtype))
 
 
-def _nonzero(mask: np.ndarray, count: int, out: np.ndarray | None = None) -> np.ndarray:
+def _nonzero(mask: np.ndarray, count: int) -> np.ndarray:
     return np.array(np.nonzero(np.atleast_1d(mask)), np.int64)[: mask.ndim]
 
 
