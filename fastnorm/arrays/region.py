@@ -183,9 +183,6 @@ class Region:
             moved += first * stride
         return self._view(shape, strides, moved)
 
-    def __len__(self) -> int:
-        return int(self.shape[0])
-
     def __array__(self, dtype: Any = None, copy: Any = None) -> np.ndarray:
         """For what only NumPy can work out. The plan is then for these lengths alone."""
         if self.buffer is not None:

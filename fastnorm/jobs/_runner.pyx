@@ -270,6 +270,6 @@ cdef class Run:
                 return_workspace(&walk.scratch)
                 take_workspace(&walk.scratch, walk.scratch_size)
             elif walk.stop == walks.OUT_OF_RANGE:
-                self.fail(IndexError("an index is out of range"))
+                self.fail(IndexError(f"index {walk.bad_index} is out of range"))
             PyErr_CheckSignals()
         return 0

@@ -41,6 +41,7 @@ cdef struct Walk:
     Py_ssize_t at, step_count
     int64_t turn, turns  # of the loop that it is in
     Stop stop
+    long long bad_index
     bint has_team
     double work, next_pause
     Workspace scratch
@@ -133,10 +134,12 @@ cdef inline Stop take_steps(Walk* walk) noexcept nogil:
         if walk.rehearsed_threads:
             began = now() - began
             walk.seconds[walk.at] += began + rehearse(&job, scratch)
-        elif not perform(&job, scratch):
-            return OUT_OF_RANGE
-        elif walk.seconds:
-            walk.seconds[walk.at] += now() - began
+        else:
+            walk.bad_index = perform(&job, scratch)
+            if walk.bad_index:
+                return OUT_OF_RANGE
+            if walk.seconds:
+                walk.seconds[walk.at] += now() - began
         walk.at += 1
         walk.work += job.work + <double>LEAST_WORK
         if walk.work > <double>WORK_BETWEEN_LOOKS:

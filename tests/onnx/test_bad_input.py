@@ -170,7 +170,7 @@ def test_a_huge_plan_is_refused_before_it_allocates(body):
 
 
 def test_the_memory_limit_counts_all_that_is_alive_at_once():
-    model, x = model_of(SIGNATURE, "a = Exp(x) b = Sin(x) y = Add(a, b)"), normal((1024, 32))
+    model, x = model_of(SIGNATURE, "a = Softmax(x) b = Softmax<axis=0>(x) y = Add(a, b)"), normal((1024, 32))
     with pytest.raises(MemoryError, match=r"256\.0 KiB"):
         load(model, memory_limit=2 * x.nbytes - 1)(x)
     assert load(model, memory_limit=2 * x.nbytes)(x).shape == x.shape

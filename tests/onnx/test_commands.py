@@ -43,10 +43,10 @@ def test_run_several_arrays():
 
 def test_explain_and_profile(capsys):
     assert main(["explain", "one.onnx"]) == 0
-    assert re.match(r"absolute x -> %0 float32\[1, 4\]\nsqrt", capsys.readouterr().out)
-    assert main(["profile", "one.onnx", "x.npy"]) == 0
+    assert re.match(r"absolute\+sqrt x -> %0 float32\[1, 4\]", capsys.readouterr().out)
+    assert main(["profile", "two.onnx", "ab.npz"]) == 0
     shares = re.findall(r"([\d.]+)%  (\w+)", capsys.readouterr().out)
-    assert [name for _, name in shares] == ["absolute", "sqrt"]
+    assert [name for _, name in shares] == ["add", "negative"]
     assert sum(float(share) for share, _ in shares) == pytest.approx(100, abs=0.2)
 
 

@@ -153,8 +153,6 @@ def test_indices_of_the_wrong_kind(run, call, indices):
         ("y, z = Split<num_outputs=1000000000>(x)", [1]),
         ("c = ConstantOfShape<value = int64[1] {0}>(s) y, z = Split(x, c)", [10**8]),
         ("c = ConstantOfShape<value = int64[1] {1}>(s) y = Reshape(x, c)", [10**8]),
-        ("c = ConstantOfShape(s) y = LSTM<hidden_size=1>(c, x, x)", [10**7, 1, 1]),
-        ("c = ConstantOfShape(s) y = LSTM<hidden_size=1>(c, x, x)", [10**12, 0, 1]),
     ],
 )
 def test_endless_work_is_refused(run, body, shape):
@@ -176,3 +174,8 @@ def test_endless_work_is_refused(run, body, shape):
 def test_long_axes_of_an_empty_array_cost_nothing(run, call):
     body = f"c = ConstantOfShape(s) i = Cast<to=7>(c) y = {call}"
     assert not run(body, 23, s=[0, 1, 10**12, 1], p=[0, 0, 1, 0] * 2, k=np.float32([1, 1, 1, 2])).size
+
+
+def test_a_long_sequence_of_an_empty_batch_costs_nothing(run):
+    body = "c = ConstantOfShape(s) y = LSTM<hidden_size=1>(c, x, x)"
+    assert run(body, x=normal((1, 4, 1)), s=[10**12, 0, 1]).shape == (10**12, 1, 0, 1)

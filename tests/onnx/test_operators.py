@@ -58,10 +58,10 @@ def test_a_branch_is_checked_when_it_is_loaded():
             load("(float[3] x, bool c) => (float[] y)", CHOICE.format(operator))
 
 
-def test_a_branch_on_the_elements_of_a_large_array_is_refused():
+def test_a_branch_on_the_elements_of_a_large_array():
     body = f"m = ReduceMax<keepdims=0>(x) c = Cast<to=9>(m) {CHOICE.format('Sqrt')}"
-    with pytest.raises(ValueError, match=r"If node.*not supported"):
-        load("(float[n] x) => (float[] y)", body)(normal((2000,)))
+    x = normal((2000,))
+    assert_within(load("(float[n] x) => (float[] y)", body)(x), np.sqrt(abs(x)), 1e-6)
 
 
 @pytest.mark.parametrize(
@@ -107,7 +107,7 @@ def test_the_bounds_of_clip_add_no_axes():
     )
 
 
-def test_a_long_sequence_is_refused_before_it_is_unrolled():
+def test_a_sequence_past_the_memory_limit_is_refused():
     model = load("(float[t,1,1] x) => (float[] y)", "y = LSTM<hidden_size=1>(x, w, w)", w=normal((1, 4, 1)))
     with pytest.raises(MemoryError, match="memory_limit"):
-        model(np.broadcast_to(np.float32(0), (10**9, 1, 1)))
+        model(np.broadcast_to(np.float32(0), (10**10, 1, 1)))

@@ -40,6 +40,7 @@ cdef inline bint find_offsets(const Gather* job, const Tile* tile, idx columns, 
         for at in range(tile.rows * columns):
             index = indices[at] + (length if indices[at] < 0 else 0)
             if <uint64_t>index >= <uint64_t>length:
+                job.space.bad_index[0] = indices[at]
                 return False
             offsets[at] = index * stride + (offsets[at] if array > FIRST_INDEX else 0)
     return True
@@ -67,7 +68,6 @@ cdef inline outlined gather_worker(void* arguments, Py_ssize_t start, Py_ssize_t
         locate(walk, number, &tile)
         columns = tile.columns if job.by_element else 1
         if not find_offsets(job, &tile, columns, offsets):
-            job.space.out_of_range[0] = True
             return
         for row in range(tile.rows):
             to, found = tile.data[0] + row * walk.steps[walk.row_axis][0] * size, offsets + row * columns

@@ -14,7 +14,7 @@ cnp.import_array()
 cdef struct Launch:
     Job job
     char* scratch
-    bint in_range
+    long long bad_index
 
 cdef Py_ssize_t l2_bytes = L2_BYTES, l3_bytes = L3_BYTES
 
@@ -41,7 +41,7 @@ cdef void start_call(Call* call) noexcept nogil:
 
 cdef void perform_launch(void* context) noexcept nogil:
     cdef Launch* launch = <Launch*>context
-    launch.in_range = perform(&launch.job, launch.scratch)
+    launch.bad_index = perform(&launch.job, launch.scratch)
 
 
 cdef int run_call(Binder binder, const Call* call) except -1:
@@ -62,8 +62,8 @@ cdef int run_call(Binder binder, const Call* call) except -1:
         else:
             perform_launch(&launch)
     return_workspace(&space)
-    if not launch.in_range:
-        raise IndexError("an index is out of range")
+    if launch.bad_index:
+        raise IndexError(f"index {launch.bad_index} is out of range")
     return 0
 
 

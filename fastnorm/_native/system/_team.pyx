@@ -244,20 +244,20 @@ cdef Py_ssize_t scratch_bytes(const Job* job) noexcept nogil:
     return in_lines(job.shared_bytes) + job.team * in_lines(job.thread_bytes)
 
 
-cdef inline unsigned long start_job(Job* job, char* scratch, bint* out_of_range) noexcept nogil:
+cdef inline unsigned long start_job(Job* job, char* scratch, long long* bad_index) noexcept nogil:
     """Returns the floating-point mode to go back to."""
     cdef unsigned long mode = float_mode() if job.flushes else 0
     (<Scratch*>job.arguments)[0] = Scratch(scratch, scratch + in_lines(job.shared_bytes),
-                                           in_lines(job.thread_bytes), job.team, out_of_range)
+                                           in_lines(job.thread_bytes), job.team, bad_index)
     if job.flushes:
         set_float_mode(mode | FLUSHING)
     return mode
 
 
-cdef bint perform(Job* job, char* scratch) noexcept nogil:
-    """Run a bound Job, alone unless within `with_team`. Returns False if an index was out of range."""
-    cdef bint out_of_range = False
-    cdef unsigned long mode = start_job(job, scratch, &out_of_range)
+cdef long long perform(Job* job, char* scratch) noexcept nogil:
+    """Run a bound Job, alone unless within `with_team`. Returns an index that was out of range, or 0."""
+    cdef long long bad_index = 0
+    cdef unsigned long mode = start_job(job, scratch, &bad_index)
     cdef const Phase* phase
     cdef int number
     for number in range(job.phase_count):
@@ -265,7 +265,7 @@ cdef bint perform(Job* job, char* scratch) noexcept nogil:
         run(phase.worker, job.arguments, phase.tasks, phase.grain, job.team)
     if job.flushes:
         set_float_mode(mode)
-    return not out_of_range
+    return bad_index
 
 
 cdef double rehearse_phase(const Phase* phase, void* arguments, int team) noexcept nogil:
@@ -288,8 +288,8 @@ cdef double rehearse_phase(const Phase* phase, void* arguments, int team) noexce
 
 cdef double rehearse(Job* job, char* scratch) noexcept nogil:
     """Run it alone, and return the seconds that its team would take if each task were as quick."""
-    cdef bint out_of_range = False
-    cdef unsigned long mode = start_job(job, scratch, &out_of_range)
+    cdef long long bad_index = 0
+    cdef unsigned long mode = start_job(job, scratch, &bad_index)
     cdef double seconds = 0, last = 0
     cdef int number
     for number in range(job.phase_count):

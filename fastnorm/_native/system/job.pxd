@@ -64,7 +64,7 @@ cdef struct Scratch:
     char* data
     Py_ssize_t bytes_per_thread
     int team  # for a lone task that shares out its own items
-    bint* out_of_range  # a worker sets it for an index out of range
+    long long* bad_index  # a worker puts one here that is out of range, as 0 never is
 
 # Handles the tasks [start, stop). `thread` is below the team's size, and picks the scratch.
 ctypedef void (*Worker)(void* arguments, Py_ssize_t start, Py_ssize_t stop, int thread) noexcept nogil
