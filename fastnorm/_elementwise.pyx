@@ -54,7 +54,8 @@ def encode(bytes instructions, bytes constants, int views, int temporaries, bint
            double cost):
     """`instructions` holds the fields of each Instruction in turn, and `constants` one lane for each."""
     cdef Py_ssize_t count = len(constants) // sizeof(real), lane
-    assert <size_t>len(instructions) <= sizeof(Instruction) * ops.MOST_INSTRUCTIONS and views <= ops.MOST_ARRAYS
+    assert <size_t>len(instructions) <= sizeof(Instruction) * ops.MOST_INSTRUCTIONS
+    assert views <= ops.MOST_ARRAYS
     assert count <= ops.MOST_CONSTANTS and temporaries <= ops.MOST_TEMPORARIES
     memory = np.zeros(sizeof(Code) + count * CHUNK * sizeof(real) + 128, np.uint8)
     cdef size_t address = memory.ctypes.data

@@ -97,7 +97,7 @@ class Scope:
         """An axis or an element of an input. `place` numbers the two. An axis is never empty."""
         low = 1 if kind == "axis" else -LONGEST
         length = self.length(self._atom(Atom(kind, place, nominal, low, LONGEST), hint))
-        terms = {(self._numbers[kind, place],): 1}
+        terms: Terms = {(self._numbers[kind, place],): 1}
         if low <= hint <= LONGEST:
             self.guards[">=", _frozen(_sum(terms, {(): -low}))] = None
             self.guards[">=", _frozen(_sum({(): LONGEST}, terms, -1))] = None
@@ -215,7 +215,7 @@ class Scope:
         (first, *others) = (key for key in rest if key)
         inner = self.atoms[first[0]]
         if not others and len(first) == 1 == rest[first] and inner.kind == "quotient":
-            # (x // m + k) // n is (x + k m) // (m n), so that repeated halvings agree however they are spelled.
+            # (x // m + k) // n is (x + k m) // (m n), so that all spellings of two halvings agree.
             above, below = map(dict, inner.operands)
             if not any(below):
                 merged = self.quotient(_sum(above, below, rest.get((), 0)), {(): below[()] * divisor})

@@ -137,7 +137,7 @@ class Region:
         )
 
     def transpose(self, *axes: Any) -> Region:
-        order = axes[0] if len(axes) == 1 and np.iterable(axes[0]) else axes or range(self.ndim)[::-1]
+        order: Any = axes[0] if len(axes) == 1 and np.iterable(axes[0]) else axes or range(self.ndim)[::-1]
         if len(order) != self.ndim:
             raise ValueError("axes don't match array")
         return self._view([self.shape[axis] for axis in order], [self.strides[axis] for axis in order])
@@ -149,7 +149,8 @@ class Region:
 
     def reshape(self, *shape: Any) -> Region:
         """Raises NeedsCopy where NumPy would copy."""
-        new = resolved_shape(self.size, shape[0] if len(shape) == 1 and np.iterable(shape[0]) else shape)
+        given: Any = shape[0] if len(shape) == 1 and np.iterable(shape[0]) else shape
+        new = resolved_shape(self.size, given)
         if self.buffer is None:
             return self._view(new, [0] * len(new))
         return self._view(new, _reshaped_strides(self.shape, self.strides, new, self.itemsize))

@@ -39,7 +39,7 @@ def interned(array: np.ndarray, *, private: bool) -> np.ndarray:
     key: Hashable = core.shape, core.dtype, memory_order(core.shape, core.strides), samples
     known = _arrays.get(key)
     if known is not None and not same_bits(known, core):
-        key = key, zlib.crc32(np.ravel(core, "K").view(np.uint8))
+        key = key, zlib.crc32(np.ravel(core, "K").view(np.uint8).data)
         known = _arrays.get(key)
         known = known if known is not None and same_bits(known, core) else None
     if known is None:

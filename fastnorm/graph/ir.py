@@ -120,7 +120,7 @@ class Graph:
     def outputs(self) -> list[Value]:
         return self.end.inputs
 
-    def input(self, array: np.ndarray) -> Value:
+    def input(self, array: Any) -> Value:
         self.inputs.append(Value(like(array)))
         return self.inputs[-1]
 

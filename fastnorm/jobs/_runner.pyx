@@ -71,7 +71,7 @@ cdef class Routine:
 
     def __init__(self, registers, symbols, tape, addresses, events, ports, steps, code, reals, input_types,
                  output_types, functions, origins, kept):
-        """`ports` are the operands of the inputs and then the outputs. Addresses point into what is `kept`."""
+        """`ports` are the operands of the inputs, then the outputs. Addresses point into what is `kept`."""
         self.registers, self.symbols, self.tape, self.addresses = registers, symbols, tape, addresses
         self.events, self.ports, self.steps, self.code, self.reals = events, ports, steps, code, reals
         self.input_types, self.output_types = input_types, output_types
@@ -94,7 +94,8 @@ cdef class Routine:
             return None
         outputs = run.allocate(budget)
         if seconds is not None:
-            run.walk.seconds, run.walk.rehearsed_threads = <double*>cnp.PyArray_DATA(seconds), rehearsed_threads
+            run.walk.seconds = <double*>cnp.PyArray_DATA(seconds)
+            run.walk.rehearsed_threads = rehearsed_threads
         run.finish(budget)
         return outputs
 
@@ -179,7 +180,8 @@ cdef class Run:
         walk.registers = <int64_t*>PyMem_Malloc((registers + 4 * buffers + 2) * sizeof(int64_t))
         if not walk.registers:
             raise MemoryError
-        walk.addresses, self.offsets = <char**>(walk.registers + registers), walk.registers + registers + buffers
+        walk.addresses = <char**>(walk.registers + registers)
+        self.offsets = walk.registers + registers + buffers
         memcpy(walk.registers, words(routine.registers), registers * sizeof(int64_t))
         memcpy(walk.addresses, words(routine.addresses), buffers * sizeof(char*))
         if not (self.read_symbols() and evaluate(<const Row*>words(routine.tape), routine.tape.shape[0],

@@ -2,7 +2,7 @@
 
 import math
 import sys
-from typing import NamedTuple
+from typing import Generic, NamedTuple, TypeVar
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -22,11 +22,13 @@ from fastnorm.jobs.norm_layout import by_channel, channel_count
 from fastnorm.jobs.normalize import normalize, required
 from fastnorm.jobs.queue import NOW
 
+_Array = TypeVar("_Array")
 
-class BatchNormResult(NamedTuple):
-    output: np.ndarray
-    mean: np.ndarray
-    var: np.ndarray
+
+class BatchNormResult(NamedTuple, Generic[_Array]):
+    output: _Array
+    mean: _Array
+    var: _Array
 
 
 def channel_norm(
@@ -105,7 +107,7 @@ def batch_norm_train(
     activation: str | None = None,
     negative_slope: float = 0.01,
     out: np.ndarray | None = None,
-) -> BatchNormResult:
+) -> BatchNormResult[np.ndarray]:
     """Normalize each channel by the batch's own statistics.
 
     Returns

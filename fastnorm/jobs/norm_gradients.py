@@ -62,7 +62,7 @@ def _repair_overflow(
     if all(np.isfinite(one).all() for one in results):
         return
     shift = _HEADROOM if x.dtype == FLOAT64 else 0
-    wide = [one.astype(FLOAT64) if isinstance(one, np.ndarray) else one for one in others]
+    wide: list[Any] = [one.astype(FLOAT64) if isinstance(one, np.ndarray) else one for one in others]
     grad, x = np.ldexp(grad.astype(FLOAT64), -shift), copied(NOW, x, FLOAT64, layout.order)
     for result, again in zip(results, _kernel_gradients(layout, grad, x, *wide)):
         np.copyto(result, np.ldexp(again, shift), "unsafe", ~np.isfinite(result))

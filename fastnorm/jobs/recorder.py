@@ -83,7 +83,7 @@ class Recorder:
         self,
         function: Function,
         arrays: Sequence[Array | None],
-        numbers: Sequence[int],
+        numbers: Sequence[Any],
         room: Sequence[Region],
     ) -> None:
         """A step in Python. Nothing is written to `room`, which only counts towards the peak."""
@@ -180,7 +180,8 @@ class _Assembly:
         return [(place, self._tape.register(self._buffers[place].size), ends) for _, ends, place in events]
 
     def routine(self, steps: Sequence[Step], inputs: Sequence[Region], outputs: Sequence[Region]) -> Routine:
-        tape, rows, functions = self._tape, [], []
+        tape, rows = self._tape, []
+        functions: list[tuple[Function, list[Any]]] = []
         code: list[int] = []
         reals: list[float] = []
         tape.add_guards()

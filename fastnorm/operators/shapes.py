@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Container
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -25,7 +26,7 @@ def _stand_in(x: Any, options: Any) -> Any:
 
 
 def _view(name: str, run: Callable[..., Any], *description: Any, **traits: Any) -> Operator:
-    return Operator(name, run, *description, on_lengths=run, is_view=True, moves=True, **traits)
+    return replace(Operator(name, run, *description, **traits), on_lengths=run, is_view=True, moves=True)
 
 
 RESHAPE = _view(

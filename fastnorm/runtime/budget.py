@@ -28,8 +28,8 @@ class Budget:
 
     def refusal(self, size: int) -> MemoryError:
         return MemoryError(
-            f"the plan needs at least {in_bytes(size + self.limit - self.left())} of memory, over the limit of "
-            f"{in_bytes(self.limit)}; raise memory_limit (--memory-limit) to allow it"
+            f"the plan needs at least {in_bytes(size + self.limit - self.left())} of memory, over the "
+            f"limit of {in_bytes(self.limit)}; raise memory_limit (--memory-limit) to allow it"
         )
 
     def check(self, size: int) -> None:

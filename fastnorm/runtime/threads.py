@@ -1,28 +1,13 @@
-"""Starts OpenMP, and decides how many threads the kernels use."""
+"""Decides how many threads the kernels use."""
 
-import importlib
 import math
 import os
 from collections.abc import Iterator, Mapping
 from numbers import Integral
 from pathlib import Path
-from typing import Any
 
 from fastnorm._imports import threadpoolctl
-
-# Idle threads that spin for long starve NumPy's matmul; ones that never spin are slow to wake.
-_BRIEF_SPIN = {"GOMP_SPINCOUNT": "2000", "KMP_BLOCKTIME": "0"}
-
-
-def _start_openmp() -> Any:
-    """OpenMP reads its settings once, as it loads, so they need to be in the environment only then."""
-    ours = [] if "OMP_WAIT_POLICY" in os.environ else [name for name in _BRIEF_SPIN if name not in os.environ]
-    os.environ.update({name: _BRIEF_SPIN[name] for name in ours})
-    try:
-        return importlib.import_module("fastnorm._native.system._team")
-    finally:
-        for name in ours:
-            del os.environ[name]
+from fastnorm._native.system import _team
 
 
 class _Controller(threadpoolctl.LibController):
@@ -98,7 +83,6 @@ def get_num_threads() -> int:
     return _team.size()
 
 
-_team = _start_openmp()
 threadpoolctl.register(_Controller)
 OPENMP: bool = _team.OPENMP
 set_num_threads(default_count(os.environ, Path("/")))

@@ -120,7 +120,7 @@ def test_a_chain_is_channels_last_inside_and_like_its_input_outside(layout):
 def test_a_long_chain_runs_in_place_and_reuses_its_buffers():
     def chain(x):
         for _ in range(50):
-            x = np.tanh(x[::-1] * 2 + 1) - x.max()
+            x = np.tanh(x * 2 + 1) - x[::-1].max()
         return x
 
     text = checked_plan(chain, normal((512, 512)))

@@ -1,4 +1,4 @@
-"""The jobs of norms, resize and pooling: on Regions with free lengths, with epilogues, and on many threads."""
+"""The jobs of norms, resize and pooling: on Regions with free lengths, with epilogues, on many threads."""
 
 import numpy as np
 import pytest

@@ -1,4 +1,4 @@
-"""A model is prepared once, and then bound to any lengths: those of its inputs, and those that it computes."""
+"""A model is prepared once, then bound to any lengths: those of its inputs, and those that it computes."""
 
 import gc
 import pickle

@@ -42,7 +42,8 @@ def test_views_products_and_branches_keep_the_precision(dtype):
         big = Add(x, offset)  t = Transpose(big)  joined = Concat<axis=0>(t, t)  back = Transpose(joined)
         top = ReduceMax<keepdims=0>(x)  positive = Greater(top, zero)
         same = If<
-            then_branch = a () => (float r) { r = Abs(back) }, else_branch = b () => (float r) { r = Neg(back) }
+            then_branch = a () => (float r) { r = Abs(back) },
+            else_branch = b () => (float r) { r = Neg(back) }
         >(positive)
         small = Sub(same, offset)  y = MatMul(small, matrix)
     """

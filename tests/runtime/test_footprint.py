@@ -17,8 +17,8 @@ def load(*arguments, **weights):
     return fn.onnx.load(model_of(*arguments, **weights).SerializeToString(), memory_limit=64 << 20)
 
 rng = np.random.default_rng(0)
-warm = fn.compile(lambda x: fn.resize(fn.conv2d(x, np.ones((16, 16, 3, 3), "f")), scale=2).sum(1) @ x[0, 0, :12])
-warm(np.ones((1, 16, 8, 8), "f")[..., :8, :8].repeat(2, 2).repeat(2, 3)[:, :, :12, :8])
+warm = fn.compile(lambda x: fn.resize(fn.conv2d(x, np.ones((16, 16, 3, 3), "f")), scale=2).sum(1) @ x[0, 0].T)
+warm(np.ones((1, 16, 8, 4), "f"))
 """
 
 
@@ -39,11 +39,13 @@ HUNGRY = {
         x = np.ones(1, "f")
     """,
     "a long resize": """
-        model = load("(float[1, 1, 1, 2] x) => (float y)", 'y = Resize<mode="linear">(x, , , s)', s=[1, 1, 1, 15_000_000])
+        body = 'y = Resize<mode="linear">(x, , , s)'
+        model = load("(float[1, 1, 1, 2] x) => (float y)", body, s=[1, 1, 1, 15_000_000])
         x = np.ones((1, 1, 1, 2), "f")
     """,
     "packing a broadcast weight": """
-        model = load("(float[1, 9000] x) => (float y)", "w = Expand(one, s) y = MatMul(x, w)", one=np.ones(1, "f"), s=[9000, 1500])
+        body = "w = Expand(one, s) y = MatMul(x, w)"
+        model = load("(float[1, 9000] x) => (float y)", body, one=np.ones(1, "f"), s=[9000, 1500])
         x = np.ones((1, 9000), "f")
     """,
 }

@@ -126,8 +126,8 @@ cdef inline void fold_along(Fold fold, Totals* totals, const real* x, idx length
         x += pitch
 
 
-cdef inline void fold_vector(Fold fold, Totals* totals, idx i, idx count, const real* x, idx length, idx pitch,
-                             idx place) noexcept nogil:
+cdef inline void fold_vector(Fold fold, Totals* totals, idx i, idx count, const real* x, idx length,
+                             idx pitch, idx place) noexcept nogil:
     cdef vec given = vload(&totals.centres[i]) if fold == SPREAD else vsplat(-0.0 if totals.negates else 0.0)
     cdef vec first = vsplat(-INFINITY if fold == LARGEST else 0), second = vzero(), best, wins
     cdef wide places

@@ -10,8 +10,8 @@ from fastnorm._native.common cimport activation
 from fastnorm._native.elementwise cimport functions
 from fastnorm._native.elementwise.tiles cimport READERS, WRITERS
 from fastnorm._native.simd.bits cimport (
-    vand, vany, vat_most, vint, vint_add, vint_is_equal, vint_is_less, vint_multiply, vint_subtract, vis_at_most,
-    vis_equal, vis_less, vis_unequal, vmin, vor, vselect, vxor)
+    vand, vany, vat_most, vint, vint_add, vint_is_equal, vint_is_less, vint_multiply, vint_subtract,
+    vis_at_most, vis_equal, vis_less, vis_unequal, vmin, vor, vselect, vxor)
 from fastnorm._native.simd.vector cimport (
     IS_DOUBLE, LANES, elem, idx, real, vabs, vat_least, vec, vless, vload, vmax, vrelu, vsplat, vsqrt, vstore,
     vwrite, vzero)

@@ -149,7 +149,7 @@ cdef inline outlined integer_cumsum_columns(const Sheet* sheet) noexcept nogil:
         x, out = x + sheet.x_pitch, out + sheet.out_pitch
 
 
-cdef inline outlined lines_worker(void* arguments, Py_ssize_t start, Py_ssize_t stop, int thread) noexcept nogil:
+cdef inline outlined lines_worker(void* arguments, idx start, idx stop, int thread) noexcept nogil:
     cdef const Lines* job = <Lines*>arguments
     cdef const idx* row_steps = (&job.kept if job.along else &job.line).steps[0]
     cdef const idx* steps = (&job.line if job.along else &job.kept).steps[0]

@@ -86,8 +86,8 @@ cdef inline void run_tile(const Code* code, const Walk* walk, const Tile* tile, 
                 bench.slots[array] = buffer
         execute(code, bench.slots, bench.advances, bench.skips, 1, rest, False)
         if direct:
-            write_tile(tile.data[0] + (size - rest) * sizeof(real), bench.buffers, walk.formats, 1, rest, 0, 1,
-                       False)
+            write_tile(tile.data[0] + (size - rest) * sizeof(real), bench.buffers, walk.formats, 1, rest,
+                       0, 1, False)
     if not direct:
         write_tile(tile.data[0], bench.buffers, walk.formats, tile.rows, tile.columns, row_step,
                    walk.steps[0][0], stream)
@@ -124,7 +124,8 @@ cdef inline outlined over_box(const Program* program, const View* views, const P
     lay_out(&walk, views, program.views, <const idx*>counts, code.integers)
     for array in range(program.views):
         for axis in range(views.rank):
-            walk.data[array] += first[axis] * step_along(views + array, axis, views.rank) * views[array].itemsize
+            walk.data[array] += (first[axis] * step_along(views + array, axis, views.rank)
+                                 * views[array].itemsize)
     cut(&walk)
     run_tiles(code, &walk, 0, walk.tiles, False)
 

@@ -88,7 +88,8 @@ cdef inline void fold_part(const Reduction* job, Totals* totals, const char* x, 
         if job.buffered:
             pitch = length if job.along else totals.width
             read_tile(buffer, tile, &job.source, totals.width if job.along else length, pitch,
-                      kept_step if job.along else step, step if job.along else kept_step, buffer + TILE + SLACK)
+                      kept_step if job.along else step, step if job.along else kept_step,
+                      buffer + TILE + SLACK)
         fold_tile(totals, job.along, buffer if job.buffered else <real*>tile, length, pitch, place)
         place, inner = place + length, inner + length
         if inner == job.reduced.shape[0]:
@@ -99,7 +100,7 @@ cdef inline double* partial_totals(const Reduction* job, idx task) noexcept nogi
     return <double*>job.space.shared + task * 2 * round_up(job.width, LANES)
 
 
-cdef inline outlined fold_worker(void* arguments, Py_ssize_t start, Py_ssize_t stop, int thread) noexcept nogil:
+cdef inline outlined fold_worker(void* arguments, idx start, idx stop, int thread) noexcept nogil:
     cdef const Reduction* job = <Reduction*>arguments
     cdef Totals totals
     cdef idx task, outer, inner, place, size = round_up(job.width, LANES)

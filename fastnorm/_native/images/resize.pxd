@@ -267,7 +267,8 @@ cdef inline void plan_resize(Resize* job, const Call* call, int team) noexcept n
     job.pitch = (ceil_div(job.block_pixels * job.depth + LANES, 16) | 1) * 16
     job.source_pitch = 0
     if job.gathers:
-        job.source_pitch = round_up(widest_source_span(&job.axes[1], job.block_pixels) * job.depth + 4 * LANES, 16)
+        job.source_pitch = round_up(widest_source_span(&job.axes[1], job.block_pixels) * job.depth
+                                    + 4 * LANES, 16)
     cdef idx block_elements = min(job.block_pixels, out.width) * job.depth
     cdef idx strips = ceil_div(out.width, job.block_pixels) * job.planes
     # Each band reads its first source rows again.

@@ -41,11 +41,11 @@ cdef inline vec row_value(const Affine* map, const elem* x, const real* weight, 
 
 cdef inline void write_row(Affine map, const elem* x, const real* weight, const real* bias, elem* out,
                            idx length, const elem* next, bint stream) noexcept nogil:
-    cdef idx at = 0, i
+    cdef idx at = 0, _i
     while at + LINE_ELEMS <= length:
         # Fetching the next group now keeps the memory busy in both directions.
         prefetch_far(next + at)
-        for i in range(LINE_ELEMS // LANES):
+        for _i in range(LINE_ELEMS // LANES):
             vwrite(out + at, row_value(&map, x, weight, bias, at, LANES), LANES, stream)
             at += LANES
     while at < length:
@@ -71,12 +71,12 @@ cdef inline outlined write_row_items(const Group* group, idx start, idx stop) no
 
 cdef inline void write_plane(Affine map, const elem* x, elem* out, idx length, Activation activation,
                              bint divides, bint stream) noexcept nogil:
-    cdef idx at = 0, i
+    cdef idx at = 0, _i
     cdef vec value
     if activation.kind <= LEAKY_RELU:
         while at + LINE_ELEMS <= length:
             prefetch(x + at + 16 * LINE_ELEMS)
-            for i in range(LINE_ELEMS // LANES):
+            for _i in range(LINE_ELEMS // LANES):
                 value = vget(x + at, LANES)
                 value = divide_exactly(value, &map) if divides else apply(value, &map)
                 vwrite(out + at, rectify(value, activation), LANES, stream)

@@ -127,7 +127,8 @@ cdef int take_workspace(Workspace* space, size_t size) except -1:
             best = slot
     if best >= 0:
         space[0] = remove_space(best)
-    elif SANITIZED or not reserve(space, max(<size_t>SMALLEST_RESERVATION, size // HUGE_PAGE * 4 * HUGE_PAGE)):
+    elif SANITIZED or not reserve(space, max(<size_t>SMALLEST_RESERVATION,
+                                             size // HUGE_PAGE * 4 * HUGE_PAGE)):
         trim(0)
         if not reserve(space, size):
             raise MemoryError(f"cannot allocate {size} bytes")

@@ -1,4 +1,4 @@
-"""A graph that keeps NumPy's bits. They depend on NumPy's own loops and choice of memory, so it runs those."""
+"""A graph that keeps NumPy's bits. They depend on NumPy's loops and choice of memory, so it runs those."""
 
 from collections.abc import Callable, Sequence
 from functools import partial
@@ -29,7 +29,9 @@ class ExactPlan:
         self._preparations: list[constants.Preparation] = []
         labels = Labels(dict(zip(graph.inputs, input_names)))
         last = {value: node for node in (*nodes, graph.end) for value in (*node.operands, *node.results)}
-        self._constants = {value: value.data for value in last if value.data is not None}
+        self._constants: dict[Value | None, Any] = {
+            value: value.data for value in last if value.data is not None
+        }
         held = self._peak = 0
         for node in nodes:
             options, dying = (
@@ -78,7 +80,8 @@ def _owner(array: np.ndarray) -> Any:
 def _alone(array: np.ndarray, taken: set[int]) -> np.ndarray:
     """It shares no memory with an argument, a constant or another result, and holds only its own."""
     owner = _owner(array)
-    if id(owner) in taken or owner.nbytes != array.nbytes or not array.flags.writeable or 0 in array.strides:
+    is_dense = owner.nbytes == array.nbytes and all(stride > 0 for stride in array.strides)
+    if id(owner) in taken or not (is_dense and array.flags.writeable):
         return array.copy("K")
     taken.add(id(owner))
     return array

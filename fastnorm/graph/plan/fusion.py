@@ -77,15 +77,17 @@ class _Group:
         return True
 
     def chain(self, operands: Sequence[Value]) -> Chain:
-        places, terms = {value: place for place, value in enumerate(operands)}, []
+        places = {value: place for place, value in enumerate(operands)}
+        terms: list[Term] = []
 
         def add(value: Value, term: Term) -> None:
             places[value] = len(operands) + len(terms)
             terms.append(term)
 
         for node in reversed(self.nodes):
-            for value in (one for one in node.operands if one not in places and one.data is not None):
-                add(value, Term("constant", (), value.dtype, value.data.item()))
+            for value in node.operands:
+                if value not in places and value.data is not None:
+                    add(value, Term("constant", (), value.dtype, value.data.item()))
             arguments, slope = (
                 tuple(places[one] for one in node.inputs),
                 node.options.get("negative_slope", 0.01),

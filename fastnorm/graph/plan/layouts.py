@@ -105,7 +105,8 @@ class Layouts:
 
     def _cost(self, value: Value, region: Region) -> float:
         """The copies that the steps after it would need, if the value lay so."""
-        waiting, seen, cost = [(value, region)], set(), 0.0
+        waiting, cost = [(value, region)], 0.0
+        seen: set[Node] = set()
         while waiting and len(seen) < _HORIZON:
             value, region = waiting.pop(0)
             cost += value in self._wanted and not _lies_in(region, self._wanted[value])

@@ -88,11 +88,11 @@ class Schedule:
         return results
 
     def owned(self, value: Value, array: Array, others: Sequence[Region]) -> Region:
-        """An output shares no memory with an argument, a constant or another output, and holds only its own."""
+        """An output holds just its own memory, and shares it with no argument, constant or other output."""
         order = self._wanted.get(value) or order_of(array)
-        if _fills_buffer(array) and lies_in(array, array.dtype, order):
-            if all(one.buffer is not array.buffer for one in others):
-                return array
+        is_alone = _fills_buffer(array) and all(one.buffer is not array.buffer for one in others)
+        if is_alone and lies_in(array, array.dtype, order):
+            return array
         node = Node(CAST, [value], {"dtype": value.dtype}, (0, 0))
         node.results, out = [Value(value.like)], self._recorder.empty(value.shape, value.dtype, order)
         self._recorder.source = Source(self._labels.add(node, [out], name="copy"))
@@ -184,7 +184,7 @@ class Schedule:
         self._placed_parts.setdefault(joiner, set()).add(place)
         return True
 
-    def _dying_input(self, node: Node, inputs: Sequence[Array | None], order: Order) -> Region | None:
+    def _dying_input(self, node: Node, inputs: Sequence[Array], order: Order) -> Region | None:
         result, own = node.results[0], len(node.inputs) - _epilogue_operands(node)
         places = [place for place in range(own) if place in node.operator.overwrites]
         for value, array in ((node.inputs[place], inputs[place]) for place in places):

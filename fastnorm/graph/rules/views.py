@@ -10,11 +10,14 @@ from fastnorm.graph.rewrite import Match, Rule
 from fastnorm.graph.rules.broadcasts import padded
 from fastnorm.operators.shapes import RESHAPE, TRANSPOSE
 
+# Views gather in front of the arithmetic that is moved, so with no bound the time would be quadratic.
+_MOST_VIEWS = 4
+
 
 def _source(value: Value) -> tuple[Node | None, int]:
     """The step behind a value, and the number of views in between."""
     views = 0
-    while value.node and value.node.operator in (RESHAPE, TRANSPOSE):
+    while views < _MOST_VIEWS and value.node and value.node.operator in (RESHAPE, TRANSPOSE):
         value, views = value.node.inputs[0], views + 1
     return value.node, views
 
