@@ -44,6 +44,7 @@ bench: $(VENV)/built $(VENV)/with-test $(VENV)/with-peers $(VENV)/with-bench
 		transformers==5.27.1 diffusers==0.43.0
 	PYTHONPATH=$(abspath $(VENV))/exporters $(BIN)/python -m benchmarks.models.fetch
 	$(BIN)/python -m benchmarks.models --write
+	$(BIN)/python -m benchmarks.models.plans --write
 
 sanitize: $(VENV)/built $(VENV)/with-test
 	tools/sanitize $(BIN)/python $(ARGS)

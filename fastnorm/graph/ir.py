@@ -151,6 +151,9 @@ class Graph:
         if free:
             likes = tuple(map(_settled, likes))
         elif self._folds(operator, inputs, likes):
+            if not any(one.size for one in likes):
+                # NumPy would still walk along the other axes, which may be of any length.
+                return [self.constant(np.empty(one.shape, one.dtype)) for one in likes]
             return self._fold(operator, [value and value.data for value in inputs], options)
         elif any(value and value.lengths is not None for value in inputs) and (
             value := self._from_lengths(operator, inputs, options, likes[0])

@@ -21,7 +21,7 @@ from fastnorm.arrays.arguments import (
     window_pair,
 )
 from fastnorm.arrays.lengths import nominal, same
-from fastnorm.arrays.memory import overlaps_askew
+from fastnorm.arrays.memory import overlaps, overlaps_askew
 from fastnorm.jobs import winograd as _winograd
 from fastnorm.jobs.filters import Filters, by_output, by_tap, packed, transformed
 from fastnorm.jobs.images import (
@@ -194,6 +194,8 @@ class Convolver:
             kernel, filters = self._direct_kernel(queue, dtype, shape, source.planar, to.planar)
             own = geometry.groups
         arrays = [source.array, filters, self.filters.bias_in(queue, compute), residual, to.array]
+        if out is not None and queue is NOW:
+            arrays[1:3] = (one.copy() if overlaps(out, one) else one for one in arrays[1:3])
         numbers = (source.planar, to.planar, *self._numbers, own, isa.products[compute].product)
         program = None
         if epilogue:

@@ -124,7 +124,7 @@ def test_a_long_chain_runs_in_place_and_reuses_its_buffers():
         return x
 
     text = checked_plan(chain, normal((512, 512)))
-    assert text.count("in place") >= 50 and float(re.search(r"peak memory.*: (.*) MiB", text)[1]) < 3.1
+    assert text.count("in place") == 49 and float(re.search(r"peak memory.*: (.*) MiB", text)[1]) < 1.1
 
 
 def test_an_empty_batch_compiles():

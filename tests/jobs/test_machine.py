@@ -131,7 +131,7 @@ def test_functions_are_within_a_few_ulps_everywhere(name, dtype):
 @pytest.mark.parametrize("dtype", [FLOAT32, FLOAT64], ids=str)
 def test_power(dtype):
     rng = np.random.default_rng(SEED)
-    x = whole_range(rng, dtype)
+    x = whole_range(rng, dtype) * 1  # libraries differ on a signalling NaN to the power 0
     corners = np.array(SPECIAL, dtype)
     cases = [
         (x, rng.permutation(x)),

@@ -5,8 +5,6 @@ from processes import python
 
 X = "np.ones((1, 16, 12, 12), 'f')"
 ERF = "model_of('(float[] x) => (float[] y)', 'y = Erf(c)', c=np.float32(1)).SerializeToString()"
-    "model_of('(float[] x) => (float[] y)', 'e = Erf(c) y = Add(x, e)', c=np.float32(1)).SerializeToString()"
-)
 FIRST_CALLS = {
     "norm": (f"fn.layer_norm({X})", "fastnorm._variants._kernels"),
     "winograd": (

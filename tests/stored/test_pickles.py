@@ -5,12 +5,22 @@ import pickle
 import pkgutil
 from pathlib import Path
 
+import ml_dtypes
 import numpy as np
 import pytest
 import stored_code
 from arrays import assert_same_bits, normal
 
 import fastnorm as fn
+
+
+@pytest.fixture(autouse=True)
+def _restore_bfloat16():
+    """Unpickling gives the shared dtype the flags of the ml_dtypes that stored it, which breaks `finfo`."""
+    dtype = np.dtype(ml_dtypes.bfloat16)
+    state = dtype.__reduce__()[2]
+    yield
+    dtype.__setstate__(state)
 
 
 def stored(name):

@@ -1,4 +1,4 @@
-# Cython's view of simd.h. It is told that the vector types are doubles, so that it passes
+# Cython's view of vector.h. It is told that the vector types are doubles, so that it passes
 # arithmetic on them through to C. A scalar literal must go through vsplat: bare, it is a double.
 
 cdef extern from "simd/vector.h" nogil:
