@@ -67,5 +67,8 @@ class Tape:
 
     def add_guards(self) -> None:
         for relation, terms in self._scope.guards:
+            if relation == ">=":
+                # Models compare lengths with int64's ends. A smaller margin only makes the guard stricter.
+                terms = tuple((product, one if product else min(one, 1 << 62)) for product, one in terms)
             register = self._polynomial(terms)
             self.rows.append((OPERATIONS[relation], register, register, register))

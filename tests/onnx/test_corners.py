@@ -179,3 +179,8 @@ def test_long_axes_of_an_empty_array_cost_nothing(run, call):
 def test_a_long_sequence_of_an_empty_batch_costs_nothing(run):
     body = "c = ConstantOfShape(s) y = LSTM<hidden_size=1>(c, x, x)"
     assert run(body, x=normal((1, 4, 1)), s=[10**12, 0, 1]).shape == (10**12, 1, 0, 1)
+
+
+def test_a_symmetric_resize_meets_whole_coordinates(run):
+    body = 'y = Resize<coordinate_transformation_mode="half_pixel_symmetric", nearest_mode="ceil">(x, , s)'
+    assert run(body, 19, x=np.float32([0, 1, 2]), s=np.float32([1.5])).tolist() == [0, 1, 2, 2]

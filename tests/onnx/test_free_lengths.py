@@ -237,3 +237,14 @@ def test_a_pickle_names_no_private_path():
     assert_same_bits(pickle.loads(data)(x), model(x))
     names = {text for _, text, _ in pickletools.genops(data) if str(text).startswith("fastnorm")}
     assert names == {"fastnorm.onnx"}
+
+
+def test_lengths_beside_the_ends_of_int64(prepared):
+    body = "n = Size(x)  count = Sub(n, five)  flat = Reshape(x, all)  y = Slice(flat, first, last)"
+    ends = {"all": [-1], "first": [-(2**63)], "last": [2**63 - 1]}
+    model = load("(float[a, b, c] x) => (int64 count, float y)", body, five=5, **ends)
+    for x in (normal((2, 3, 4)), normal((1, 1, 2))):
+        count, y = model(x)
+        assert count == x.size - 5
+        close(y, x.ravel())
+    assert len(prepared) == 1

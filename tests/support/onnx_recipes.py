@@ -320,6 +320,11 @@ def constant_slice(g):
     )
 
 
+@recipe()
+def non_zero(g):
+    g.node("NonZero", some(g, ranks=range(1, 5), exact=True))
+
+
 @recipe(3)
 def gather(g):
     x, name = some(g, ranks=range(1, 5), empty=False), g.pick("Gather", "Gather", "GatherElements")

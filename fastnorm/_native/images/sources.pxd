@@ -42,7 +42,8 @@ cdef inline outlined read_stretch(Stretch* to, const Call* call, int axis) noexc
     elif not divides:
         to.step = 1 / scale if scale else length / size
     elif symmetric:
-        to.shift = (length - size / to.divisor) / 2
+        # Measured from the middle, a coordinate that lies on a pixel comes out exact.
+        to.offset, to.shift = (1 - size) / 2, (length - size) / 2
 
 
 cdef inline bint is_unchanged(const Stretch* axis) noexcept nogil:

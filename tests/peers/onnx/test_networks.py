@@ -28,7 +28,7 @@ def test_unet(tmp_path, dynamo):
     x = normal((2, 16, 64, 48))
     path = export(twin(example("unet").seeded_unet()), x, tmp_path / "m.onnx", dynamo, (0, 2, 3))
     text = checked_against_runtime(path, {"x": x}, {"x": normal((1, 16, 336, 256))})
-    assert set(steps(text)) == {"conv2d", "resize", "concatenate", "avg_pool2d"}
+    assert set(steps(text)) == {"conv2d", "resize", "concatenate", "mean"}
 
 
 def test_minilm():
