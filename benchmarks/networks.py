@@ -1,7 +1,10 @@
-"""Whole networks: their weights, their ONNX files, and cases. Each engine imports only what it needs."""
+"""Whole networks: their weights, ONNX and ncnn files, and cases. Each engine imports only what it needs."""
 
 import importlib
 import runpy
+import subprocess
+import sys
+import tempfile
 from pathlib import Path
 from typing import Any
 
@@ -60,6 +63,31 @@ def onnx_file(name: str) -> Path:
             torch_module(name), np.zeros(SHAPES[name], np.float32), path
         )
     return path
+
+
+def _convert(name: str, layers: str, weights: str) -> None:
+    """From TorchScript: from the ONNX file, pnnx loses the axis of the U-Net's mean."""
+    import pnnx
+    import torch
+
+    FILES.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(dir=FILES) as folder:  # pnnx writes five more files
+        torch.jit.trace(torch_module(name).eval(), torch.zeros(SHAPES[name])).save(Path(folder, "net.pt"))
+        shape = ",".join(map(str, SHAPES[name]))
+        subprocess.run([pnnx.EXEC_PATH, "net.pt", f"inputshape=[{shape}]", "fp16=0"], cwd=folder, check=True)
+        Path(folder, "net.ncnn.param").replace(layers)
+        Path(folder, "net.ncnn.bin").replace(weights)
+
+
+def ncnn_files(name: str) -> tuple[Path, Path]:
+    """The layers and float32 weights. Converted on first use, in a process that keeps PyTorch from ncnn's."""
+    paths = FILES / f"{name}.ncnn.param", FILES / f"{name}.ncnn.bin"
+    if not all(path.exists() for path in paths):
+        command = [sys.executable, "-c", f"import sys, {__name__} as n; n._convert(*sys.argv[1:])"]
+        done = subprocess.run([*command, name, *paths], cwd=ROOT, capture_output=True, text=True, check=False)
+        if done.returncode:
+            raise RuntimeError(f"pnnx did not convert {name}: {done.stderr[-500:]}")
+    return paths
 
 
 def feed(name: str, x: np.ndarray) -> Arrays:

@@ -163,14 +163,16 @@ SUITES = [
         "networks",
         "Networks",
         [network(name) for name in ("U-Net", "ResNet-18", "MiniLM")],
-        (c.COMPILED, c.ONNX, c.LAYERS, *c.FRAMEWORKS),
+        (c.COMPILED, c.ONNX, c.LAYERS, *CONV_PEERS),
         [
-            Ratio("compiled vs fastest peer", c.COMPILED, c.FRAMEWORKS),
-            Ratio("ONNX vs fastest peer", c.ONNX, c.FRAMEWORKS),
+            Ratio("compiled vs fastest peer", c.COMPILED, CONV_PEERS),
+            Ratio("ONNX vs fastest peer", c.ONNX, CONV_PEERS),
+            Ratio("compiled vs ncnn", c.COMPILED, (c.NCNN,)),
             Ratio("layers vs PyTorch", c.LAYERS, c.PYTORCH),
         ],
         note="The U-Net's weights are seeded; the others are the published ones. PyTorch is eager. Results "
-        "are checked against PyTorch in float64, and MiniLM's against ONNX's reference evaluator.",
+        "are checked against PyTorch in float64, and MiniLM's against ONNX's reference evaluator. ncnn runs "
+        "the two convolutional networks, converted from PyTorch by pnnx.",
     ),
     contest(
         "training",
