@@ -2,6 +2,7 @@
 
 from fastnorm._native.conv.depthwise cimport bind_depthwise
 from fastnorm._native.conv.depthwise_3x3 cimport bind_depthwise_3x3
+from fastnorm._native.conv.depthwise_runs cimport bind_depthwise_runs
 from fastnorm._native.conv.direct cimport bind_direct
 from fastnorm._native.conv.direct_rows cimport bind_direct_rows
 from fastnorm._native.conv.filter_gradient cimport bind_filter_gradient
@@ -10,4 +11,5 @@ direct = <size_t>bind_direct
 direct_rows = <size_t>bind_direct_rows
 depthwise = <size_t>bind_depthwise
 depthwise_3x3 = <size_t>bind_depthwise_3x3
+depthwise_runs = <size_t>bind_depthwise_runs
 filter_gradient = <size_t>bind_filter_gradient

@@ -2,6 +2,7 @@
 
 from fastnorm._native.common.product cimport CHUNK
 from fastnorm._native.simd.vector cimport IS_DOUBLE, LANES
+from fastnorm.blas.attention cimport bind_attention
 from fastnorm.blas.matmul cimport bind_matmul
 from fastnorm.blas.microkernel cimport multiply
 from fastnorm.blas.pack cimport bind_pack_filters, bind_pack_weights
@@ -10,6 +11,7 @@ from fastnorm.blas.winograd_filters cimport bind_transform_filters
 lanes, chunk = LANES, CHUNK
 product = <size_t>multiply
 matmul = <size_t>bind_matmul
+attention = <size_t>bind_attention
 pack_weights = <size_t>bind_pack_weights
 pack_filters = <size_t>bind_pack_filters
 transform_filters = 0 if IS_DOUBLE else <size_t>bind_transform_filters

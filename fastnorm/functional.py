@@ -431,6 +431,7 @@ def conv2d(
     dilation: int | Pair = 1,
     groups: int = 1,
     algorithm: str = "auto",
+    precision: str = "default",
     channel_axis: int = 1,
     activation: str | None = None,
     negative_slope: float = 0.01,
@@ -450,6 +451,8 @@ def conv2d(
         ``"winograd"`` needs 3x3 filters, stride, dilation and groups of 1, and input that is not
         float64. It spreads a NaN or an infinity over a tile of up to 6x6 outputs; ``"direct"`` does
         not. ``"auto"`` takes the faster.
+    precision
+        With ``"high"``, each output is a plain sum of its own products, so Winograd's method is not used.
 
     Examples
     --------
@@ -468,6 +471,7 @@ def conv2d(
         dilation=dilation,
         groups=groups,
         algorithm=algorithm,
+        precision=precision,
         channel_axis=channel_axis,
         activation=activation,
         negative_slope=negative_slope,

@@ -2,19 +2,20 @@
 #
 # NumPy's would do, but its BLAS threads go on spinning and halve the speed of the kernels after it.
 
-from fastnorm._native.common.activation cimport IDENTITY, Activation, activate
+from fastnorm._native.common.activation cimport Activation
 from fastnorm._native.common.counting cimport ceil_div, clamp, even_share, round_up
 from fastnorm._native.common.cutting cimport Cut, Extent, refine_cut, split_range
+from fastnorm._native.common.finishing cimport Rows, finish_rows
 from fastnorm._native.common.product cimport BLOCK_ROWS, CHUNK, PANEL, Product
 from fastnorm._native.common.rows cimport fill
 from fastnorm._native.common.spans cimport over_span
-from fastnorm._native.simd.vector cimport (
-    IS_DOUBLE, LANES, elem, idx, real, vec, vload, vload_some, vput, vsplat, vzero)
+from fastnorm._native.simd.vector cimport IS_DOUBLE, LANES, elem, idx, real, vsplat, vzero
 from fastnorm._native.system.job cimport (
     MOST_AXES, Call, Job, Program, Scratch, View, add_phase, outlined, scratch_of, set_work)
 from fastnorm.blas.few_rows cimport DOTS, FEW_ROWS, SUMS, Thin, sweep_lines, sweep_panels, take_dots
 from fastnorm.blas.microkernel cimport multiply_plain
 from fastnorm.blas.pack cimport copy_left, pack_right, slab_of
+from fastnorm.blas.paired cimport PAIRED_ROWS, Scaled, multiply_paired, paired_scratch, unscale
 
 cdef enum:
     MOST_ROWS = 240
@@ -24,12 +25,14 @@ cdef enum:
     SKEW = 16
     # Outputs that a program follows at a time.
     FOLLOWED = 8192
+    # With fewer, the product waits for the right factor either way.
+    FEWEST_PAIRED_ROWS = 16
 
 cdef enum:
-    LEFT, RIGHT, RESIDUAL, OUT, BIAS
+    LEFT, RIGHT, RESIDUAL, OUT, BIAS, UNITS
 
 cdef enum:
-    BY_BLOCKS, BY_LINES, BY_DOTS
+    BY_BLOCKS, BY_LINES, BY_DOTS, BY_PAIRS
 
 cdef struct Matmul:
     Scratch space
@@ -38,6 +41,7 @@ cdef struct Matmul:
     const View* program_views
     Activation activation
     bint packed, copies_left
+    const real* units  # if the right factor is scaled: those of its columns, and then their excesses
     int method
     int batch_axes  # the result's other axes, but for its last, are taken together as the rows
     idx rows, columns, depth, slab
@@ -144,28 +148,31 @@ cdef inline outlined sum_blocks(const Matmul* job, const Tile* tile, real* sums)
             multiply_plain(&product)
 
 
-cdef inline void write_rows(const Matmul* job, const Tile* tile, const real* sums, idx start, idx stop,
-                            bint plain) noexcept nogil:
-    cdef Activation activation = job.activation
-    cdef const real* bias = <real*>job.views[BIAS].data + tile.first if job.views[BIAS].data else NULL
-    cdef bint adds = job.views[RESIDUAL].data != NULL
-    cdef idx columns = tile.columns, row, c
-    cdef const real* source
-    cdef const real* residual
-    cdef real* out
-    cdef vec value
-    for row in range(start, stop):
-        source, out = sums + row * job.pitch, tile.corners[OUT] + row * job.row_steps[OUT] + tile.first
-        residual = tile.corners[RESIDUAL] + row * job.row_steps[RESIDUAL] + tile.first
-        for c from 0 <= c < columns by LANES:
-            value = vload(source + c)
-            if not plain:
-                if bias:
-                    value = value + vload_some(bias + c, columns - c)
-                if adds:
-                    value = value + vload_some(residual + c, columns - c)
-                value = activate(value, activation)
-            vput(<elem*>(out + c), value, columns - c)
+cdef inline outlined sum_tile(const Matmul* job, const Tile* tile, real* sums) noexcept nogil:
+    cdef idx padded = round_up(job.columns, LANES), row
+    cdef Scaled right = Scaled(<const real*>job.views[RIGHT].data, job.units, job.units + padded, padded,
+                               job.depth, job.slab, tile.first, tile.columns)
+    if not IS_DOUBLE and job.method == BY_PAIRS:
+        multiply_paired(tile.corners[LEFT], tile.rows, job.row_steps[LEFT], &right, sums, job.pitch,
+                        sums + job.left_at)
+    elif job.method == BY_BLOCKS:
+        sum_blocks(job, tile, sums)
+        for row in range(tile.rows if job.units else 0):
+            unscale(sums + row * job.pitch, &right, 1, 0, False)
+    else:
+        sum_few_rows(job, tile, sums)
+
+
+cdef inline void write_rows(const Matmul* job, const Tile* tile, const real* sums, idx start,
+                            idx stop) noexcept nogil:
+    cdef Rows rows = Rows(sums + start * job.pitch, NULL, NULL, NULL, stop - start, tile.columns, job.pitch,
+                          job.row_steps[RESIDUAL], job.row_steps[OUT])
+    rows.out = <elem*>(tile.corners[OUT] + start * rows.out_step + tile.first)
+    if job.views[BIAS].data:
+        rows.bias = <real*>job.views[BIAS].data + tile.first
+    if job.views[RESIDUAL].data:
+        rows.residual = <elem*>(tile.corners[RESIDUAL] + start * rows.residual_step + tile.first)
+    finish_rows(&rows, job.activation)
 
 
 cdef inline outlined write_tile(const Matmul* job, const Tile* tile, const real* sums) noexcept nogil:
@@ -176,10 +183,7 @@ cdef inline outlined write_tile(const Matmul* job, const Tile* tile, const real*
     cdef idx counts[MOST_AXES]
     for start from 0 <= start < tile.rows by piece:
         stop = min(start + piece, tile.rows)
-        if job.views[BIAS].data or job.views[RESIDUAL].data or job.activation.kind != IDENTITY:
-            write_rows(job, tile, sums, start, stop, False)
-        else:
-            write_rows(job, tile, sums, start, stop, True)
+        write_rows(job, tile, sums, start, stop)
         if job.program:
             first[last], counts[last] = tile.first, tile.columns
             over_span(job.program, job.program_views, first, counts, (1 << last) - 1, before + start,
@@ -193,15 +197,12 @@ cdef inline outlined matmul_worker(void* context, idx start, idx stop, int threa
     cdef idx task
     for task in range(start, stop):
         find_tile(job, task, &tile)
-        if job.method == BY_BLOCKS:
-            sum_blocks(job, &tile, sums)
-        else:
-            sum_few_rows(job, &tile, sums)
+        sum_tile(job, &tile, sums)
         write_tile(job, &tile, sums)
 
 
-cdef inline idx gather_rows(Matmul* job) noexcept nogil:
-    """Take as rows every batch axis that the steps allow. Returns how many matrices that leaves."""
+cdef inline idx gather_rows(Matmul* job, int kept_axes) noexcept nogil:
+    """Take as rows every further batch axis that the steps allow. Returns how many matrices that leaves."""
     cdef const View* out = &job.views[OUT]
     cdef idx matrices = 1
     cdef int axis, from_last, i
@@ -213,7 +214,7 @@ cdef inline idx gather_rows(Matmul* job) noexcept nogil:
         from_last = out.rank - 1 - axis
         if out.shape[axis] == 1:
             continue
-        joins = joins and not step_along(&job.views[RIGHT], from_last)
+        joins = joins and axis >= kept_axes and not step_along(&job.views[RIGHT], from_last)
         for i in range(OUT + 1):
             if joins and i != RIGHT and job.rows == 1:
                 job.row_steps[i] = step_along(&job.views[i], from_last)
@@ -233,9 +234,12 @@ cdef inline void cut_tiles(Matmul* job, idx matrices, int team, idx l2_bytes) no
     cdef Cut cut = Cut(job.rows, 1 if job.columns <= widest else ceil_div(job.columns, widest))
     cdef Extent extent = Extent(matrices, job.rows, job.rows if few else 2, 1, job.columns,
                                 6 if job.packed else 16, 4)
+    cdef idx multiple = <idx>PAIRED_ROWS if job.method == BY_PAIRS else <idx>BLOCK_ROWS
+    if job.method == BY_PAIRS:
+        extent.left_cost = 16
     if job.rows > 48:
         most = clamp(l2_bytes * 7 // 10 // ((job.slab + widest) * <idx>sizeof(real)), 48, MOST_ROWS)
-        cut.block = min(round_up(even_share(job.rows, most), BLOCK_ROWS), job.rows)
+        cut.block = min(round_up(even_share(job.rows, most), multiple), job.rows)
     if team > 1:
         refine_cut(&cut, &extent, team)
     job.block_rows, job.splits = cut.block, cut.splits
@@ -244,39 +248,52 @@ cdef inline void cut_tiles(Matmul* job, idx matrices, int team, idx l2_bytes) no
     job.pitch = round_up(widest, 16) + SKEW
 
 
+cdef inline void choose_method(Matmul* job) noexcept nogil:
+    cdef const View* left = &job.views[LEFT]
+    cdef const View* out = &job.views[OUT]
+    job.columns, job.depth = out.shape[out.rank - 1], left.shape[left.rank - 1]
+    job.left_step = step_along(left, 0) if job.depth > 1 else 1
+    job.column_step = step_along(&job.views[RIGHT], 0) if job.columns > 1 else 1
+    job.method, job.slab = BY_BLOCKS, slab_of(job.depth)
+    if job.units and job.rows >= FEWEST_PAIRED_ROWS and job.left_step == 1:
+        job.method = BY_PAIRS
+    elif job.rows <= FEW_ROWS and not job.packed:
+        if job.row_steps[RIGHT] == 1 and (job.columns == 1 or job.column_step != 1):
+            job.method, job.slab = BY_DOTS, min(job.depth, DOT_TERMS)
+        elif job.column_step == 1:
+            job.method, job.slab = BY_LINES, job.depth
+
+
+cdef inline idx lay_out_scratch(Matmul* job) noexcept nogil:
+    """Returns the reals that a thread needs."""
+    if job.method == BY_PAIRS:
+        job.left_at = (job.block_rows + PAIRED_ROWS) * job.pitch
+        return job.left_at + paired_scratch(job.block_rows)
+    # Rows that lie a large power of two apart would crowd into a few cache sets.
+    job.copies_left = job.method != BY_LINES and (job.left_step != 1 or (
+        job.block_rows > 48 and job.pitch > 128 and job.row_steps[LEFT] * sizeof(real) % 2048 == 0))
+    job.left_at = job.right_at = (job.block_rows + 1) * job.pitch
+    if job.copies_left:
+        job.right_at += round_up(job.block_rows * (job.slab + SKEW), 16)
+    return job.right_at + (job.slab * CHUNK if job.method == BY_BLOCKS and not job.packed else 0)
+
+
 cdef inline outlined bind_matmul(const Call* call, Job* job) noexcept nogil:
-    """Views: left, right, residual, out and bias, the last three with adjoining columns.
+    """Views: left, right, residual, out, bias and units, the last four with adjoining columns.
 
     Numbers: the activation, and whether `right` comes from `pack_weights`. Reals: the activation's slope.
     """
     cdef Matmul* matmul = <Matmul*>job.arguments
-    cdef const View* left = &call.views[LEFT]
-    cdef const View* out = &call.views[OUT]
     matmul.views, matmul.program, matmul.program_views = call.views, call.program, call.program_views
     matmul.activation, matmul.packed = Activation(call.numbers[0], call.reals[0]), call.numbers[1]
-    cdef idx matrices = gather_rows(matmul), columns = out.shape[out.rank - 1]
-    cdef idx depth = left.shape[left.rank - 1]
-    matmul.columns, matmul.depth = columns, depth
-    matmul.left_step = step_along(left, 0) if depth > 1 else 1
-    matmul.column_step = step_along(&call.views[RIGHT], 0) if columns > 1 else 1
-    matmul.method, matmul.slab = BY_BLOCKS, slab_of(depth)
-    if matmul.rows <= FEW_ROWS and not matmul.packed:
-        if matmul.row_steps[RIGHT] == 1 and (columns == 1 or matmul.column_step != 1):
-            matmul.method, matmul.slab = BY_DOTS, min(depth, DOT_TERMS)
-        elif matmul.column_step == 1:
-            matmul.method, matmul.slab = BY_LINES, depth
-    cdef double each = 1 + depth / 16.0 + (call.program.cost if call.program else 0)
-    # Fetching the right factor takes as long as using it on 8 rows.
-    set_work(job, call, <double>matrices * columns * (matmul.rows * each + 8 * depth / 16.0))
+    matmul.units = <const real*>call.views[UNITS].data
+    cdef idx matrices = gather_rows(matmul, 0)
+    choose_method(matmul)
+    cdef double each = 1 + matmul.depth / 16.0 + (call.program.cost if call.program else 0)
+    # Fetching the right factor takes as long as using it on 16 rows.
+    set_work(job, call, <double>matrices * matmul.columns * (matmul.rows * each + matmul.depth))
     cut_tiles(matmul, matrices, job.team, call.l2_bytes)
-    # Rows that lie a large power of two apart would crowd into a few cache sets.
-    matmul.copies_left = matmul.method != BY_LINES and (matmul.left_step != 1 or (
-        matmul.block_rows > 48 and matmul.pitch > 128 and matmul.row_steps[LEFT] * sizeof(real) % 2048 == 0))
-    matmul.left_at = matmul.right_at = (matmul.block_rows + 1) * matmul.pitch
-    if matmul.copies_left:
-        matmul.right_at += round_up(matmul.block_rows * (matmul.slab + SKEW), 16)
-    cdef idx copied = matmul.slab * CHUNK if matmul.method == BY_BLOCKS and not matmul.packed else 0
-    job.thread_bytes = (matmul.right_at + copied) * sizeof(real)
+    job.thread_bytes = lay_out_scratch(matmul) * sizeof(real)
     # As in a convolution, for trained weights.
     job.flushes = matmul.packed and not IS_DOUBLE
     add_phase(job, matmul_worker, matrices * matmul.blocks * matmul.splits, 1)

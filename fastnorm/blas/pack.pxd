@@ -5,11 +5,13 @@ from fastnorm._native.common.product cimport BLOCK_VECTORS, CHUNK, MOST_TERMS, P
 from fastnorm._native.simd.vector cimport (
     LANES, elem, idx, real, vec, vget_spaced, vload, vload_some, vstore, vtranspose, vzero)
 from fastnorm._native.system.job cimport Call, Job, Scratch, View, add_phase, elements_of, outlined, set_work
+from fastnorm.blas.paired cimport Scaled, scale_columns
 
 cdef struct Packing:
     Scratch space
     const real* source
     real* packed
+    real* units  # null, unless the columns are to be scaled
     idx columns, depth, column_step, depth_step, slab
 
 
@@ -71,25 +73,29 @@ cdef inline idx slab_of(idx depth) noexcept nogil:
 
 cdef inline outlined weights_worker(void* context, idx start, idx stop, int _thread) noexcept nogil:
     cdef const Packing* job = <Packing*>context
-    cdef idx chunks = ceil_div(job.columns, CHUNK), task, first, column, depth
-    for task in range(start, stop):
-        first, column = task // chunks * job.slab, task % chunks * CHUNK
-        depth = min(job.slab, job.depth - first)
-        pack_right(job.packed + first * round_up(job.columns, LANES) + column * depth,
-                   job.source + first * job.depth_step + column * job.column_step, job.depth_step,
-                   job.column_step, depth, min(CHUNK, job.columns - column))
+    cdef idx padded = round_up(job.columns, LANES), column, first, depth, c
+    cdef Scaled scaled = Scaled(job.packed, job.units, job.units + padded, padded, job.depth, job.slab, 0, 0)
+    for column from start * CHUNK <= column < stop * CHUNK by CHUNK:
+        for first from 0 <= first < job.depth by job.slab:
+            depth = min(job.slab, job.depth - first)
+            pack_right(job.packed + first * padded + column * depth,
+                       job.source + first * job.depth_step + column * job.column_step, job.depth_step,
+                       job.column_step, depth, min(CHUNK, job.columns - column))
+        if job.units:
+            for c from column <= c < min(column + CHUNK, padded) by LANES:
+                scale_columns(&scaled, c)
 
 
 cdef inline outlined bind_pack_weights(const Call* call, Job* job) noexcept nogil:
-    """From weight[column][k], with any steps, to packed[slab][panel][k][column]."""
+    """From weight[column][k], with any steps, to packed[slab][panel][k][column], and perhaps to units."""
     cdef const View* weight = &call.views[0]
     cdef Packing* packing = <Packing*>job.arguments
     packing.source, packing.packed = <real*>weight.data, <real*>call.views[1].data
     packing.columns, packing.depth, packing.slab = weight.shape[0], weight.shape[1], slab_of(weight.shape[1])
     packing.column_step, packing.depth_step = weight.steps[0], weight.steps[1]
+    packing.units = <real*>call.views[2].data
     set_work(job, call, elements_of(weight))
-    cdef idx slabs = ceil_div(packing.depth, packing.slab)
-    add_phase(job, weights_worker, slabs * ceil_div(packing.columns, CHUNK), 1)
+    add_phase(job, weights_worker, ceil_div(packing.columns, CHUNK), 1)
 
 
 cdef inline outlined filters_worker(void* context, idx start, idx stop, int _thread) noexcept nogil:

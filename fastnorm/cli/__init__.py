@@ -9,6 +9,7 @@ from pathlib import Path
 from fastnorm import __version__
 from fastnorm.cli import demo as demos
 from fastnorm.runtime import runtime_info
+from fastnorm.runtime.precision import PRECISIONS
 
 _MODEL_COMMANDS = {
     "run": "run an ONNX model on arrays from a file",
@@ -54,6 +55,9 @@ def _parser() -> argparse.ArgumentParser:
             type=int,
             default=4096,
             help="refuse a larger plan (default: 4096)",
+        )
+        command.add_argument(
+            "--precision", choices=PRECISIONS, default="default", help="high: plain sums only"
         )
     return parser
 

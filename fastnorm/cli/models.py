@@ -57,7 +57,7 @@ def _stand_ins(model: Engine) -> dict[str, np.ndarray]:
 
 def _model_and_feed(arguments: argparse.Namespace) -> tuple[Engine, dict[str, np.ndarray]]:
     limit = integer("load", "memory_limit", arguments.memory_limit << 20, 0, sys.maxsize)
-    model = Engine(read(arguments.model), limit)
+    model = Engine(read(arguments.model), limit, arguments.precision)
     return model, _read_inputs(model, arguments.input) if arguments.input else _stand_ins(model)
 
 

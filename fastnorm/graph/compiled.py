@@ -10,7 +10,7 @@ from typing import Any, Concatenate, Generic, ParamSpec, Protocol, Self, TypeVar
 
 import numpy as np
 
-from fastnorm.arrays.arguments import Shape, flag, real_array
+from fastnorm.arrays.arguments import Shape, choice, flag, real_array
 from fastnorm.arrays.memory import Order, dense_strides, order_of
 from fastnorm.graph import constants
 from fastnorm.graph.cache import PlanCache
@@ -22,6 +22,7 @@ from fastnorm.graph.rules import IDIOMS
 from fastnorm.graph.stablehlo import module_text
 from fastnorm.graph.trace import GradientsNeeded, Trace, Tracer, kind_of
 from fastnorm.operand.trees import leaves_of, map_leaves
+from fastnorm.runtime.precision import PRECISIONS, at_precision, demand
 from fastnorm.tensor.dlpack import imported
 from fastnorm.tensor.modes import modes, no_grad
 from fastnorm.tensor.tensor import Tensor, fresh
@@ -210,9 +211,9 @@ _Result = TypeVar("_Result")
 class Compiled(Generic[_Given, _Result]):
     """What :func:`compile` returns. Call it like the function, from any number of threads."""
 
-    def __init__(self, function: Callable[..., Any], exact: bool) -> None:
+    def __init__(self, function: Callable[..., Any], exact: bool, precision: str) -> None:
         functools.update_wrapper(self, function, updated=())
-        self._function, self._exact = function, exact
+        self._function, self._exact, self._precision = function, exact, precision
         self._programs: PlanCache[_Program | _Recording] = PlanCache()
         self._by_owner: weakref.WeakKeyDictionary[Any, PlanCache[Any]] = weakref.WeakKeyDictionary()
 
@@ -225,14 +226,18 @@ class Compiled(Generic[_Given, _Result]):
             self._by_owner.popitem()
         return self._by_owner.get(owner) or self._by_owner.setdefault(owner, PlanCache())
 
+    def _traced(self, call: _Call, watch: Watch) -> _Traced:
+        with at_precision(self._precision):
+            return _Traced(self._function, call, self._exact, watch)
+
     def _program(self, call: _Call) -> _Program | _Recording:
         cache = self._programs if call.owner is None else self._cache(call.owner)
-        key = call.key, modes.recording, self if isinstance(call.owner, Watched) else None
+        key = call.key, modes.recording, demand.is_high, self if isinstance(call.owner, Watched) else None
         program = cache.get(key)
         if program is None or not program.is_current():
             watch = Watch(constants.snapshot)
             try:
-                program = _Program(_Traced(self._function, call, self._exact, watch), call, watch)
+                program = _Program(self._traced(call, watch), call, watch)
             except GradientsNeeded:
                 program = _Recording(watch)
             cache.put(key, program)
@@ -248,7 +253,8 @@ class Compiled(Generic[_Given, _Result]):
             if any(map(_is_foreign, leaves_of(call.tree))):
                 arguments, keywords = call.with_arrays(lambda one, array: array if _is_foreign(one) else one)
         # Inside another trace, or for gradients, the function runs as it is.
-        return self._function(*arguments, **keywords)
+        with at_precision(self._precision):
+            return self._function(*arguments, **keywords)
 
     def explain(self, /, *arguments: _Given.args, **keywords: _Given.kwargs) -> str:
         """Describe the plan for these arguments: a line a step, then a ``#`` line for each refused match."""
@@ -262,7 +268,7 @@ class Compiled(Generic[_Given, _Result]):
         """Return a StableHLO module whose ``@main`` takes the array arguments in order."""
         with no_grad():
             watch = Watch(lambda _: lambda: True)
-            traced = _Traced(self._function, _Call(arguments, keywords), self._exact, watch)
+            traced = self._traced(_Call(arguments, keywords), watch)
         traced.trace.graph.finish(traced.returned)
         rewrite(traced.trace, IDIOMS)
         return module_text(traced.trace.graph)
@@ -287,7 +293,8 @@ class Compiled(Generic[_Given, _Result]):
         name, found = getattr(self, "__qualname__", ""), sys.modules.get(self.__module__)
         for part in name.split("."):
             found = getattr(found, part, None)
-        return name if found is self else (compile, (self._function, self._exact))
+        again = functools.partial(compile, precision=self._precision)
+        return name if found is self else (again, (self._function, self._exact))
 
 
 class _Decorator(Protocol):
@@ -295,15 +302,20 @@ class _Decorator(Protocol):
 
 
 @overload
-def compile(function: Callable[_Given, _Result], exact: bool = False) -> Compiled[_Given, _Result]: ...
+def compile(
+    function: Callable[_Given, _Result], exact: bool = False, *, precision: str = "default"
+) -> Compiled[_Given, _Result]: ...
 @overload
-def compile(function: None = None, exact: bool = False) -> _Decorator: ...
-def compile(function: Callable[..., object] | None = None, exact: bool = False) -> object:
+def compile(function: None = None, exact: bool = False, *, precision: str = "default") -> _Decorator: ...
+def compile(
+    function: Callable[..., object] | None = None, exact: bool = False, *, precision: str = "default"
+) -> object:
     """Trace a function or Module, and run it by a plan of fused kernels. This is also a decorator.
 
     The function may use NumPy and fastnorm. It is traced once for each combination of shapes, dtypes and
     other arguments. Arrays that it reads from elsewhere are copied then, as constants.
-    With `exact`, the results have the same bits as without compiling.
+    With `exact`, the results have the same bits as without compiling. With `precision` ``"high"``, its
+    products and convolutions are plain sums; see :doc:`accuracy`.
 
     Examples
     --------
@@ -314,8 +326,9 @@ def compile(function: Callable[..., object] | None = None, exact: bool = False) 
     'layer_norm'
     """
     exact = flag("compile", "exact", exact)
+    choice("compile", "precision", precision, PRECISIONS)
     if function is None:
-        return functools.partial(compile, exact=exact)
+        return functools.partial(compile, exact=exact, precision=precision)
     if not callable(function):
         raise TypeError(f"compile: function must be callable, not {type(function).__name__}")
-    return Compiled(function, exact)
+    return Compiled(function, exact, precision)

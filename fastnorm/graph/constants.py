@@ -14,6 +14,7 @@ from fastnorm.arrays.memory import is_dense, memory_order
 from fastnorm.operators.base import Operator, Options
 from fastnorm.runtime import isa
 from fastnorm.runtime.budget import Budget
+from fastnorm.runtime.precision import demand
 
 _SAMPLES = 61
 # Arrays with the same samples, such as nearly all-zero ones, are told apart by a checksum.
@@ -96,7 +97,8 @@ def preparation(
     assert operator.prepare is not None
     x, *weights = inputs
     options = {name: one for name, one in options.items() if name != "epilogue"}
-    key = operator, repr(map_lengths(lambda _: None, options)), x.dtype, isa.current(), *map(address, weights)
+    kernels = x.dtype, isa.current(), demand.is_high
+    key = operator, repr(map_lengths(lambda _: None, options)), kernels, *map(address, weights)
     if found := _preparations.get(key):
         return found
     if budget and not budget.has_room(size := _LARGEST_FORM * weights[0].nbytes):

@@ -15,6 +15,7 @@ from fastnorm.operators.base import Operator, Options, like
 from fastnorm.operators.elementwise import CAST
 from fastnorm.operators.shapes import ASSIGN, RESHAPE, SLICE, TRANSPOSE
 from fastnorm.runtime.budget import Budget
+from fastnorm.runtime.precision import demand
 
 # A result of constants with more elements than this, and than they have, is computed at each run.
 _LARGEST_FOLDED = 1 << 16
@@ -110,6 +111,7 @@ class Graph:
         self.nodes: list[Node] = []  # as they were made, dead ones too
         self.end = Node(_RETURN, (), {}, (0, 0))
         self.finished = False
+        self.precision = "default"  # the highest that any node was added under
         # New nodes take the place in the program of the one that they replace.
         self.rewriting: Node | None = None
         self.origin: str | None = None  # of new nodes, unless they replace one
@@ -143,6 +145,7 @@ class Graph:
         return self._unrounded.get(value, value)
 
     def add(self, operator: Operator, inputs: Sequence[Any], options: Options) -> list[Value]:
+        self.precision = "high" if demand.is_high else self.precision
         found = operator.infer(*[value and value.like for value in inputs], **options)
         likes = found if isinstance(found, tuple) else (found,)
         if self.widens and not self.finished and (made := self._widened(operator, inputs, options, likes)):

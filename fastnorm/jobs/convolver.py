@@ -9,6 +9,7 @@ from numpy.typing import ArrayLike
 from fastnorm import blas
 from fastnorm.arrays.arguments import (
     COMPUTE_TYPES,
+    FLOAT32,
     FLOAT64,
     FusedActivation,
     Pair,
@@ -22,23 +23,33 @@ from fastnorm.arrays.arguments import (
 )
 from fastnorm.arrays.lengths import nominal, same
 from fastnorm.arrays.memory import overlaps, overlaps_askew
+from fastnorm.arrays.region import Region
 from fastnorm.jobs import winograd as _winograd
+from fastnorm.jobs.copies import copied
 from fastnorm.jobs.filters import Filters, by_output, by_tap, packed, transformed
 from fastnorm.jobs.images import (
     Destination,
     Window,
+    caller_axes,
     caller_shape,
     fitted,
     has_channels_last,
     image,
+    image_order,
+    is_matrix,
     kernel_axes,
 )
 from fastnorm.jobs.machine import run_program
+from fastnorm.jobs.matmul import linear
+from fastnorm.jobs.packing import pairs_pay
 from fastnorm.jobs.queue import NOW, Array, Epilogue, Queue
 from fastnorm.runtime import isa
+from fastnorm.runtime.precision import PRECISIONS, demand
 
 # In multiply-adds for each output.
 _TRANSPOSE_COST = 12
+# The product has methods of its own for so few rows.
+_FEW_PIXELS = 16
 
 
 class Geometry(NamedTuple):
@@ -94,6 +105,12 @@ def geometry_of(
     return Geometry((down, across), after, group_channels * groups, outputs, groups)
 
 
+def _plain(function: str, algorithm: str) -> str:
+    if algorithm == "winograd":
+        raise ValueError(f"{function}: algorithm 'winograd' cannot go with precision 'high'")
+    return "direct"
+
+
 class Convolver:
     """Runs one convolution. In a plan, nominal lengths choose the kernel, so one form serves every shape."""
 
@@ -132,6 +149,7 @@ class Convolver:
         bias: ArrayLike | None = None,
         *,
         algorithm: str = "auto",
+        precision: str = "default",
         channel_axis: int = 1,
         activation: str | None = None,
         negative_slope: float = 0.01,
@@ -139,6 +157,8 @@ class Convolver:
     ) -> "Convolver":
         weight = floats(function, "weight", weight)
         choice(function, "algorithm", algorithm, ("auto", "winograd", "direct"))
+        choice(function, "precision", precision, PRECISIONS)
+        algorithm = _plain(function, algorithm) if precision == "high" else algorithm
         found = geometry_of(function, weight.shape, **geometry)
         bias = None if bias is None else shaped(function, "bias", bias, weight.shape[:1])
         fused = fused_activation(function, activation, negative_slope)
@@ -150,6 +170,9 @@ class Convolver:
             algorithm,
             has_channels_last(function, channel_axis),
         )
+
+    def allowed_algorithm(self) -> str:
+        return _plain(self.function, self.algorithm) if demand.is_high else self.algorithm
 
     def __call__(
         self, x: ArrayLike, residual: ArrayLike | None = None, out: np.ndarray | None = None
@@ -180,8 +203,13 @@ class Convolver:
             return to.result()
         if queue is not NOW:
             shape = tuple(max(nominal(length), 1) for length in shape)
-        by_winograd = self.algorithm == "winograd" or (
-            self.algorithm == "auto"
+        algorithm = self.allowed_algorithm()
+        if queue is not NOW and self._as_product(
+            queue, source.array, residual, to.array, epilogue, algorithm
+        ):
+            return to.result()
+        by_winograd = algorithm == "winograd" or (
+            algorithm == "auto"
             and self._suits_winograd
             and dtype != FLOAT64
             and _winograd.pays(*self._phases(shape))
@@ -193,9 +221,10 @@ class Convolver:
         else:
             kernel, filters = self._direct_kernel(queue, dtype, shape, source.planar, to.planar)
             own = geometry.groups
-        arrays = [source.array, filters, self.filters.bias_in(queue, compute), residual, to.array]
+        bias = self.filters.bias_in(queue, compute)
         if out is not None and queue is NOW:
-            arrays[1:3] = (one.copy() if overlaps(out, one) else one for one in arrays[1:3])
+            filters, bias = (one.copy() if overlaps(out, one) else one for one in (filters, bias))
+        arrays = [source.array, filters, bias, residual, to.array]
         numbers = (source.planar, to.planar, *self._numbers, own, isa.products[compute].product)
         program = None
         if epilogue:
@@ -212,6 +241,29 @@ class Convolver:
             run_program(queue, epilogue.program, followed)
         return to.result()
 
+    def _as_product(
+        self, queue: Queue, x: Array, residual: Array, out: Array, epilogue: Epilogue | None, algorithm: str
+    ) -> bool:
+        """Run a 1x1 convolution as a linear layer, if its pixels are the rows of a matrix."""
+        (down, across), after, channels, outputs, groups = self.geometry
+        if (down.size, across.size, groups, down.padding, across.padding, *after) != (1, 1, 1, 0, 0, 0, 0):
+            return False
+        if x.dtype != FLOAT32 or type(self.filters.weight) is Region:
+            return False
+        if not all(one is None or is_matrix(one) for one in (x, residual, out)):
+            return False
+        pixels = nominal(out.size) // outputs
+        pairs = algorithm == "auto" and pairs_pay(pixels, channels, outputs, x.dtype)
+        if not pairs and pixels > _FEW_PIXELS and not __import__("os").environ.get("ALL"):
+            return False
+        x = x[:, :, :: down.stride, :: across.stride]
+        x = x if is_matrix(x) else copied(queue, x, x.dtype, image_order(False))
+        if epilogue and not self.nhwc:
+            epilogue = epilogue._replace(operands=[caller_axes(one, True) for one in epilogue.operands])
+        x, residual, out = (None if one is None else caller_axes(one, True) for one in (x, residual, out))
+        linear(queue, x, self.filters.as_matrix(pairs), None, residual, self.activation, out, epilogue)
+        return True
+
     def _phases(self, shape: Shape) -> Shape:
         """The sizes of the undilated convolution that Winograd runs for a result of this shape."""
         (batch, outputs, height, width), step = shape, self.geometry.windows[0].dilation
@@ -225,6 +277,8 @@ class Convolver:
         (down, across), _, channels, outputs, groups = self.geometry
         if self._is_depthwise:
             kernel = module.depthwise_3x3 if down[:2] == across[:2] == (3, 1) else module.depthwise
+            if not from_planes and across.size in (3, 5, 7) and across.stride <= 2 and across.dilation == 1:
+                kernel = module.depthwise_runs
             return kernel, form(queue, compute, by_output if from_planes else by_tap)
         if from_planes and to_planes and down[1:3] == across[1:3] == (1, 1):
             depth = channels // groups * down.size * across.size

@@ -5,36 +5,14 @@ from weakref import WeakValueDictionary
 
 import numpy as np
 
-from fastnorm.arrays.arguments import Shape
+from fastnorm.arrays.arguments import FLOAT32, Shape
 from fastnorm.arrays.region import Region
-from fastnorm.jobs.copies import dense
-from fastnorm.jobs.queue import NOW, Array, Queue
+from fastnorm.jobs.packing import PackedWeights, contiguous, pack_weights, panels, queue_for
+from fastnorm.jobs.queue import Array, Queue
 from fastnorm.runtime import isa
 
-_CACHE_LINE = 64
 # Times the weights' own size, for all the forms that are kept between calls.
 _MOST_KEPT = 8.5
-
-
-def queue_for(queue: Queue, array: Array) -> Queue:
-    """A constant is worked on once, and right away."""
-    return queue if type(array) is Region else NOW
-
-
-def contiguous(queue: Queue, array: Array, dtype: np.dtype) -> Array:
-    if type(array) is not Region:
-        return np.ascontiguousarray(array, dtype) if array.flags.aligned else array.astype(dtype, "C")
-    return dense(queue, array, dtype, tuple(range(array.ndim)))
-
-
-def panels(queue: Queue, columns: int, depth: int, dtype: np.dtype) -> Array:
-    """Room for a packed matrix: whole vectors of columns, from the start of a cache line."""
-    size = (columns + -columns % isa.products[dtype].lanes) * depth
-    if queue is not NOW:
-        return queue.empty((size,), dtype)
-    memory = NOW.empty((size + _CACHE_LINE,), dtype)
-    first = -memory.ctypes.data % _CACHE_LINE // dtype.itemsize
-    return memory[first : first + size]
 
 
 def packed(queue: Queue, weight: Array, groups: int) -> Array:
@@ -68,6 +46,7 @@ class Filters:
     def __init__(self, weight: Array, bias: Array | None, shape: Shape | None = None) -> None:
         self.weight, self.bias, self._shape = weight, bias, shape or weight.shape
         self._biases: dict[np.dtype, Array] = {}
+        self._matrices: dict[Hashable, PackedWeights] = {}
         self._parts: dict[Hashable, Filters] = {}
         # The latest first. It is replaced and never changed, since several threads may call.
         self._kept: tuple[tuple[Hashable, Array], ...] = ()
@@ -91,6 +70,14 @@ class Filters:
             self._dropped.update([others.popitem()])
         self._kept = ((key, found), *others.items())
         return found
+
+    def as_matrix(self, pairs: bool) -> PackedWeights:
+        """For 1x1 filters that are constants."""
+        key = isa.current(), pairs
+        if key not in self._matrices:
+            bias = None if self.bias is None else self.bias.reshape(-1)
+            self._matrices[key] = pack_weights(self.weight.reshape(self._shape[:2]), bias, FLOAT32, pairs)
+        return self._matrices[key]
 
     def bias_in(self, queue: Queue, dtype: np.dtype) -> Array:
         if dtype not in self._biases:

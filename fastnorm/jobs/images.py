@@ -71,6 +71,12 @@ def fits(array: Array, dtype: np.dtype, planar: bool) -> bool:
     return adjacent and array.dtype == dtype and array.flags.aligned
 
 
+def is_matrix(array: Array) -> bool:
+    """Whether each pixel's channels adjoin, and the pixels of a plane lie evenly apart."""
+    (_, channels, height, width), (_, step, down, across) = array.shape, array.strides
+    return (channels == 1 or step == array.itemsize) and (1 in (height, width) or down == width * across)
+
+
 def fitted(queue: Queue, array: Array, dtype: np.dtype, planar: bool) -> Array:
     return array if fits(array, dtype, planar) else copied(queue, array, dtype, image_order(planar))
 

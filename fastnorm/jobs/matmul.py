@@ -1,31 +1,14 @@
 """Matrix products and linear layers on fastnorm's own threads. Callers have checked the shapes."""
 
-from types import ModuleType
-from typing import NamedTuple
-
 import numpy as np
 
 from fastnorm._native.system._launch import MOST_AXES
 from fastnorm.arrays.arguments import COMPUTE_TYPES, NO_ACTIVATION, FusedActivation, is_float
 from fastnorm.arrays.memory import overlaps, overlaps_askew
-from fastnorm.jobs.copies import copied, copy
-from fastnorm.jobs.filters import contiguous, panels, queue_for
+from fastnorm.jobs.copies import copied, copy, deliver
+from fastnorm.jobs.packing import PackedWeights, contiguous, in_type
 from fastnorm.jobs.queue import NOW, Array, Epilogue, Queue
 from fastnorm.runtime import isa
-
-
-class PackedWeights(NamedTuple):
-    """A linear layer's, as one build of the product reads them. They hold on to no other array."""
-
-    module: ModuleType
-    weight: np.ndarray
-    bias: np.ndarray | None
-
-
-def _in_type(queue: Queue, array: Array, dtype: np.dtype) -> Array:
-    if array.dtype == dtype and array.flags.aligned:
-        return array
-    return copied(queue_for(queue, array), array, dtype)
 
 
 def _has_rows(array: Array, dtype: np.dtype) -> bool:
@@ -46,15 +29,15 @@ def _multiply(
     """All but the bias have two axes or more."""
     dtype = COMPUTE_TYPES[out.dtype]
     if is_packed := type(right) is PackedWeights:
-        module, right, bias = right
+        module, right, bias, units = right
     else:
-        module, right = isa.products[dtype], _in_type(queue, right, dtype)
-    left = _in_type(queue, left, dtype)
+        module, right, units = isa.products[dtype], in_type(queue, right, dtype), None
+    left = in_type(queue, left, dtype)
     fits = _has_rows(out, dtype) and not overlaps(out, left, right, bias)
     result = out if fits else queue.empty(out.shape, dtype)
     if residual is not None and (not _has_rows(residual, dtype) or overlaps_askew(result, residual)):
         residual = copied(queue, residual, dtype)
-    arrays = [left, right, residual, result, bias]
+    arrays = [left, right, residual, result, bias, units]
     if epilogue:
         arrays += [result, *epilogue.operands]
     program = epilogue.program if epilogue else None
@@ -94,12 +77,22 @@ def matmul(a: np.ndarray, b: np.ndarray, out: np.ndarray | None = None) -> np.nd
     return out
 
 
-def pack_weights(weight: np.ndarray, bias: np.ndarray | None, dtype: np.dtype) -> PackedWeights:
-    """`weight` has the axes (output, input), and `dtype` is that of the layer's input."""
-    dtype = COMPUTE_TYPES[dtype]
-    module, packed = isa.products[dtype], panels(NOW, len(weight), weight.shape[1], dtype)
-    NOW.launch(module.pack_weights, (_in_type(NOW, weight, dtype), packed))
-    return PackedWeights(module, packed, None if bias is None else bias.astype(dtype, "C"))
+def attention(
+    queue: Queue,
+    queries: Array,
+    keys: Array,
+    values: Array,
+    out: Array,
+    adjust: Epilogue | None,
+    clears_nans: bool,
+) -> None:
+    """``softmax(adjust(queries @ keys)) @ values``, in float32 or float64."""
+    result = out if _has_rows(out, out.dtype) else queue.empty(out.shape, out.dtype)
+    arrays = [*(in_type(queue, one, out.dtype) for one in (queries, keys, values)), result]
+    arrays += adjust.operands if adjust else ()
+    program = adjust.program if adjust else None
+    queue.launch(isa.products[out.dtype].attention, arrays, (clears_nans,), (), program)
+    deliver(queue, result, out)
 
 
 def linear(

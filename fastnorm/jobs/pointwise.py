@@ -9,8 +9,8 @@ from fastnorm.jobs.copies import deliver, dense
 from fastnorm.jobs.queue import NOW, Array, Queue
 from fastnorm.runtime.isa import kernels
 
-# The public functions do not offer the tanh form of GELU.
-_KINDS = {name: kind for kind, name in enumerate((*ACTIVATIONS, "gelu_tanh"))}
+# Only plans have the last three.
+_KINDS = {name: kind for kind, name in enumerate((*ACTIVATIONS, "gelu_tanh", "relu6", "hard_swish"))}
 
 
 def fused(activation: str | None, negative_slope: float) -> FusedActivation:

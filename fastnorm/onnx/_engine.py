@@ -15,6 +15,7 @@ from fastnorm.graph.plan.native import Timing
 from fastnorm.onnx._file import Contents
 from fastnorm.onnx._stages import Stage, Stages, Start, first_start
 from fastnorm.runtime.budget import Budget
+from fastnorm.runtime.precision import at_precision
 
 Feed = Mapping[str, ArrayLike]
 Arrays = list[np.ndarray]
@@ -30,7 +31,8 @@ def _weight_bytes(contents: Contents) -> int:
 
 
 class Engine:
-    def __init__(self, contents: Contents, memory_limit: int) -> None:
+    def __init__(self, contents: Contents, memory_limit: int, precision: str) -> None:
+        self.precision = precision
         self.contents, self.budget = contents, Budget(memory_limit, _weight_bytes(contents))
         self.input_names = tuple(name for name in contents.inputs if name not in contents.weights)
         # By the outputs and the inputs of a call: the inputs in the file's order, and the first stages.
@@ -93,7 +95,7 @@ class Engine:
         if self.budget.left() < self.budget.limit:
             # The constants of plans for other inputs must not be why this one is refused.
             stages.prepared = ()
-        with np.errstate(all="ignore"):
+        with np.errstate(all="ignore"), at_precision(self.precision):
             return stages.add(Stage(start(), arrays, self.contents.opset, self.budget))
 
     def _checked(self, given: Feed) -> dict[str, np.ndarray]:

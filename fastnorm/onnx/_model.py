@@ -7,9 +7,10 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike
 
-from fastnorm.arrays.arguments import integer
+from fastnorm.arrays.arguments import choice, integer
 from fastnorm.onnx._engine import Engine
 from fastnorm.onnx._file import Contents, Input, Source, Step, read
+from fastnorm.runtime.precision import PRECISIONS
 
 
 def _stored(contents: Contents) -> dict[str, Any]:
@@ -53,8 +54,8 @@ class Model:
         The inputs that must be given, and the outputs, in the file's order.
     """
 
-    def __init__(self, contents: Contents, memory_limit: int) -> None:
-        self._engine = Engine(contents, memory_limit)
+    def __init__(self, contents: Contents, memory_limit: int, precision: str = "default") -> None:
+        self._engine = Engine(contents, memory_limit, precision)
         self.input_names, self.output_names = self._engine.input_names, tuple(contents.outputs)
 
     def run(
@@ -75,19 +76,27 @@ class Model:
         return self._engine.explain(input_feed)
 
     def __getstate__(self) -> dict[str, Any]:
-        return {"contents": _stored(self._engine.contents), "memory_limit": self._engine.budget.limit}
+        engine = self._engine
+        return {
+            "contents": _stored(engine.contents),
+            "memory_limit": engine.budget.limit,
+            "precision": engine.precision,
+        }
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         if "_contents" in state:  # as 0.1.0 stored it
             Model.__init__(self, state["_contents"], state["_memory_limit"])
         else:
-            Model.__init__(self, _restored(state["contents"]), state["memory_limit"])
+            Model.__init__(self, _restored(state["contents"]), state["memory_limit"], state["precision"])
 
 
-def load(path_or_bytes: Source, *, memory_limit: int = 4 << 30) -> Model:
+def load(path_or_bytes: Source, *, memory_limit: int = 4 << 30, precision: str = "default") -> Model:
     """Load an ONNX model. Everything in it that is not supported is named in one ValueError.
 
     A run that would need more than `memory_limit` bytes, besides the weights, raises MemoryError
-    before it allocates them.
+    before it allocates them. With `precision` ``"high"``, products and convolutions are plain sums; see
+    :doc:`accuracy`.
     """
-    return Model(read(path_or_bytes), integer("load", "memory_limit", memory_limit, 0, sys.maxsize))
+    choice("load", "precision", precision, PRECISIONS)
+    memory_limit = integer("load", "memory_limit", memory_limit, 0, sys.maxsize)
+    return Model(read(path_or_bytes), memory_limit, precision)

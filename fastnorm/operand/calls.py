@@ -64,7 +64,7 @@ def conv_options(convolver: Convolver) -> Options:
     kind, slope = convolver.activation
     return {
         "geometry": convolver.geometry,
-        "algorithm": convolver.algorithm,
+        "algorithm": convolver.allowed_algorithm(),
         "nhwc": convolver.nhwc,
         "activation": ACTIVATIONS[kind],
         "negative_slope": slope,

@@ -19,6 +19,7 @@ from fastnorm.jobs.queue import NOW, Array, Epilogue, Queue
 from fastnorm.jobs.resize import Stretch, resize_gradient, sources, stretched
 from fastnorm.operators.base import FULL_PRECISION, Gradients, Hlo, Layout, Operator, Options
 from fastnorm.operators.elementwise import before_activation, lower_activation, widened
+from fastnorm.runtime.precision import at_precision
 
 
 def _image_like(x: np.ndarray, shape: Shape, nhwc: bool) -> np.ndarray:
@@ -77,9 +78,9 @@ def _conv_gradient(grad: np.ndarray, result: np.ndarray, *inputs: Any, **options
     planes, x, weight = kernel_axes(grad, nhwc), kernel_axes(inputs[0], nhwc), inputs[1]
 
     def of_x() -> np.ndarray:
-        return caller_axes(
-            transposed_convolution(NOW, planes, Filters(weight, None), geometry, x.shape[2:]), nhwc
-        )
+        with at_precision("high" if options["algorithm"] == "direct" else "default"):
+            dx = transposed_convolution(NOW, planes, Filters(weight, None), geometry, x.shape[2:])
+        return caller_axes(dx, nhwc)
 
     return of_x, lambda: filter_gradient(planes, x, geometry), lambda: planes.sum((0, 2, 3), float), grad
 

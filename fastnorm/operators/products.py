@@ -7,11 +7,12 @@ from typing import Any
 
 import numpy as np
 
-from fastnorm.arrays.arguments import is_float
+from fastnorm.arrays.arguments import LARGEST_EXTENT, is_float
 from fastnorm.arrays.lengths import same
 from fastnorm.arrays.region import broadcast_shapes
 from fastnorm.jobs import pointwise as _pointwise
-from fastnorm.jobs.matmul import PackedWeights, linear, matmul, matmul_job, pack_weights
+from fastnorm.jobs.matmul import linear, matmul, matmul_job
+from fastnorm.jobs.packing import PackedWeights, pack_weights, pairs_pay
 from fastnorm.jobs.queue import NOW, Array, Epilogue, Queue
 from fastnorm.operators.base import FULL_PRECISION, Gradients, Hlo, Layout, Operator, placeholder
 from fastnorm.operators.elementwise import loop_types, widened
@@ -110,12 +111,17 @@ def _linear(x: np.ndarray, weight: np.ndarray, *added: Any, out: Array = None, *
     return out
 
 
+def _prepare_linear(x: Array, weight: np.ndarray, bias: np.ndarray | None, **_: Any) -> PackedWeights:
+    # Every plan shares one form, so the rows of the first do not count.
+    return pack_weights(weight, bias, x.dtype, pairs_pay(LARGEST_EXTENT, *weight.shape[::-1], x.dtype))
+
+
 # activation(x @ weight.T + bias + residual). Only plans have it, and only with constant weights.
 LINEAR = Operator(
     "linear",
     _linear,
     lambda x, weight, *_, **__: placeholder((*x.shape[:-1], weight.shape[0]), x.dtype),
-    prepare=lambda x, weight, bias, **_: pack_weights(weight, bias, x.dtype),
+    prepare=_prepare_linear,
     job=_linear_job,
     overwrites=(3,),
     takes_epilogue=True,

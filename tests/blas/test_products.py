@@ -9,7 +9,8 @@ from arrays import BFLOAT16, FLOAT16, FLOAT32, FLOAT64, assert_same_bits, assert
 from cases import each_isa
 
 import fastnorm as fn
-from fastnorm.jobs.matmul import linear, matmul, matmul_job, pack_weights
+from fastnorm.jobs.matmul import linear, matmul, matmul_job
+from fastnorm.jobs.packing import pack_weights
 from fastnorm.jobs.queue import NOW
 
 RELU = (1, 0.0)

@@ -66,7 +66,6 @@ def compiling_keeps_types() -> None:
     assert_type(bare.explain(x), str)
     assert_type(Block().forward.stablehlo(t), str)
     assert_type(fn.compile(fn.nn.ReLU()).explain(x), str)
-    assert_type(fn.compile(fn.layer_norm).explain(t), str)
     assert_type(fn.onnx.load(b"").explain({"x": x}), str)
 
 

@@ -1,10 +1,11 @@
 # The activations that kernels fuse into their last pass.
 
+from fastnorm._native.simd.bits cimport vat_most
 from fastnorm._native.simd.vector cimport (
     IS_DOUBLE, likely, real, vabs, vat_least, vec, vfma, vless, vrelu, vsplat, vto_exponent, vzero)
 
 cdef enum:
-    IDENTITY, RELU, LEAKY_RELU, SILU, GELU, SIGMOID, GELU_TANH
+    IDENTITY, RELU, LEAKY_RELU, SILU, GELU, SIGMOID, GELU_TANH, RELU6, HARD_SWISH
 
 cdef struct Activation:
     int kind
@@ -100,4 +101,8 @@ cdef inline vec rectify(vec x, Activation activation) noexcept nogil:
 cdef inline vec activate(vec x, Activation activation) noexcept nogil:
     if likely(activation.kind <= LEAKY_RELU):
         return rectify(x, activation)
+    if activation.kind == RELU6:
+        return vat_most(vsplat(6), vat_least(vzero(), x))
+    if activation.kind == HARD_SWISH:
+        return x * vat_most(vsplat(1), vat_least(vzero(), vfma(x, vsplat(1.0 / 6), vsplat(0.5))))
     return smooth_activation(x, activation.kind)

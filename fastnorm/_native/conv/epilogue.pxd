@@ -1,6 +1,7 @@
 # The last pass of a convolution: bias, residual, activation, the way into the result's layout, and a program.
 
 from fastnorm._native.common.activation cimport LEAKY_RELU, Activation, activate, rectify
+from fastnorm._native.common.finishing cimport Rows, finish_rows
 from fastnorm._native.common.image cimport Image, address, image_of, size_of
 from fastnorm._native.common.spans cimport over_span
 from fastnorm._native.simd.vector cimport (
@@ -83,21 +84,12 @@ cdef inline void finish(elem* out, const elem* residual, idx at, vec value, idx 
     vput(out + at, activate(value, activation), count)
 
 
-cdef inline outlined emit_pixels(const Epilogue* last, const real* block, idx pitch, idx n, idx first_channel,
-                                 idx channels, idx y, idx x, idx pixels, idx spacing) noexcept nogil:
-    cdef Activation activation = last.activation
-    cdef const real* bias = last.bias + first_channel
-    cdef elem* out = address(&last.out, n, first_channel, y, x)
-    cdef const elem* residual = residual_at(last, n, first_channel, y, x)
-    cdef idx c, _pixel
-    for _pixel in range(pixels):
-        for c from 0 <= c < channels by LANES:
-            finish(out, residual, c, vload(block + c) + vload_some(bias + c, channels - c), channels - c,
-                   activation)
-        block += pitch
-        out += spacing * last.out.pixel_step
-        if residual:
-            residual += spacing * last.residual.pixel_step
+cdef inline void emit_pixels(const Epilogue* last, const real* block, idx pitch, idx n, idx first_channel,
+                             idx channels, idx y, idx x, idx pixels, idx spacing) noexcept nogil:
+    cdef Rows rows = Rows(block, last.bias + first_channel, residual_at(last, n, first_channel, y, x),
+                          address(&last.out, n, first_channel, y, x), pixels, channels, pitch,
+                          spacing * last.residual.pixel_step, spacing * last.out.pixel_step)
+    finish_rows(&rows, last.activation)
 
 
 cdef inline outlined emit_planes(const Epilogue* last, const real* block, idx pitch, idx n, idx first_channel,

@@ -1,3 +1,4 @@
 INSTRUCTION_SETS: tuple[str, ...]
 L2_BYTES: int
 L3_BYTES: int
+HAS_ADDERS: bool

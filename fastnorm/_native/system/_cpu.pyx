@@ -13,7 +13,9 @@ cdef extern from *:
     #define HAS(feature) __builtin_cpu_supports(feature)
     #define has_avx2() (HAS("avx2") && HAS("fma") && has_f16c())
     #define has_avx512() (HAS("avx512f") && HAS("avx512bw") && HAS("avx512dq") && HAS("avx512vl"))
+    #define is_amd() __builtin_cpu_is("amd")
     #else
+    #define is_amd() 0
     #define has_avx2() 0
     #define has_avx512() 0
     #endif
@@ -23,12 +25,15 @@ cdef extern from *:
     #define cache_size(level) 0
     #endif
     """
+    bint is_amd()
     bint has_avx2()
     bint has_avx512()
     long cache_size(int level)
 
 # From the narrowest to the widest.
 INSTRUCTION_SETS = ("baseline", "avx2", "avx512")[:1 if not has_avx2() else 3 if has_avx512() else 2]
+# Zen adds vectors in two units of their own. Intel does that in its multipliers.
+HAS_ADDERS = is_amd()
 
 # Where the system does not say, assume a common server core.
 L2_BYTES = max(cache_size(2), 0) or 1 << 20

@@ -17,6 +17,7 @@ from fastnorm.graph.rewrite import rewrite
 from fastnorm.graph.rules import PASSES
 from fastnorm.graph.trace import Trace
 from fastnorm.jobs.recorder import Recorder
+from fastnorm.runtime.precision import at_precision
 
 Arrays = Sequence[np.ndarray]
 
@@ -55,7 +56,7 @@ class Plan:
         recorder, labels = Recorder(graph.scope), Labels(dict(zip(graph.inputs, input_names)))
         inputs = [recorder.input(value.shape, value.dtype, one) for value, one in zip(graph.inputs, strides)]
         outputs: list[Region] = []
-        with graph.scope.cautious():
+        with graph.scope.cautious(), at_precision(graph.precision):
             self._refusals = _optimize(graph)
             orders = {value: order for value in graph.outputs if (order := wanted(value))}
             schedule = Schedule(graph, recorder, labels, self._preparations, orders)

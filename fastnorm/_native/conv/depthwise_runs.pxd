@@ -1,0 +1,120 @@
+# Depthwise convolution of a channels-last image, with windows 3, 5 or 7 wide at a stride of 1 or 2.
+#
+# The sums of a run of pixels stay in registers, so that each input is loaded once for a row of the window.
+
+from fastnorm._native.common.counting cimport clamp, even_share
+from fastnorm._native.common.finishing cimport Rows, finish_rows
+from fastnorm._native.common.image cimport Image, address, size_of
+from fastnorm._native.common.window cimport origin, taps_inside
+from fastnorm._native.conv.depthwise cimport Depthwise, add_depthwise_phase, start_depthwise
+from fastnorm._native.conv.epilogue cimport residual_at, set_work_each
+from fastnorm._native.simd.vector cimport (
+    LANES, REGISTERS, elem, idx, likely, real, vec, vfma, vget, vload_some, vstore, vzero)
+from fastnorm._native.system.job cimport GRAIN, Call, Job, outlined
+
+cdef enum:
+    # Common widths are multiples of 7.
+    RUN = 7 * (REGISTERS // 16)
+    WIDEST_WINDOW = 7
+    # A third of the most that a run reads. The compiler unrolls no longer loop.
+    COLUMNS = 11
+    # Channels whose sums are finished together.
+    BAND = 128
+    BAND_VECTORS = BAND // LANES
+
+cdef struct Run:
+    const elem* source  # the first row that is not padding, at the first output's first tap
+    const real* weights
+    idx rows, row_step, pixel_step, channels
+    unsigned long long present  # a bit for each column that is not padding
+
+
+cdef inline void add_columns(int size, int stride, int first, vec* sums, const vec* weights, const elem* source,
+                             idx step, unsigned long long present, idx lanes) noexcept nogil:
+    cdef vec value
+    cdef int column, tap, output
+    source += first * step
+    for column in range(first, first + COLUMNS):
+        if column < (RUN - 1) * stride + size and likely(present >> column & 1):
+            value = vget(source, lanes)
+            for tap in range(size):
+                output = (column - tap) // stride
+                if column >= tap and (column - tap) % stride == 0 and output < RUN:
+                    sums[output] = vfma(value, weights[tap], sums[output])
+        source += step
+
+
+cdef inline void sum_run(int size, int stride, const Run* run, idx channel, idx lanes,
+                         real* to) noexcept nogil:
+    cdef vec sums[RUN]
+    cdef vec weights[WIDEST_WINDOW]
+    cdef const elem* source
+    cdef unsigned long long present = run.present
+    cdef idx row, step = run.pixel_step
+    cdef int i, tap
+    for i in range(RUN):
+        sums[i] = vzero()
+    for row in range(run.rows):
+        source = run.source + row * run.row_step + channel
+        for tap in range(size):
+            weights[tap] = vload_some(run.weights + (row * size + tap) * run.channels + channel, lanes)
+        add_columns(size, stride, 0, sums, weights, source, step, present, lanes)
+        add_columns(size, stride, COLUMNS, sums, weights, source, step, present, lanes)
+        add_columns(size, stride, 2 * COLUMNS, sums, weights, source, step, present, lanes)
+    for i in range(RUN):
+        vstore(to + i * BAND, sums[i])
+
+
+cdef inline void convolve_rows(int size, int stride, const Depthwise* job, idx start, idx stop) noexcept nogil:
+    cdef const Image* out = &job.last.out
+    cdef const Image* image = &job.x
+    cdef vec sums[RUN * BAND_VECTORS]
+    cdef Run run = Run(NULL, NULL, 0, job.down.dilation * image.row_step, image.pixel_step, image.channels, 0)
+    cdef Rows rows = Rows(<real*>sums, NULL, NULL, NULL, 0, 0, BAND, job.last.residual.pixel_step,
+                          out.pixel_step)
+    cdef idx row, n, y, x, top, bottom, left, first, c, whole, pixels = even_share(out.width, RUN)
+    for row in range(start, stop):
+        n, y = row // out.height, row % out.height
+        top, bottom = taps_inside(&job.down, y, image.height)
+        run.rows, run.weights = bottom - top, job.filters + top * size * image.channels
+        for x from 0 <= x < out.width by pixels:
+            rows.count, left = min(pixels, out.width - x), origin(&job.across, x)
+            run.present = ((1ULL << clamp(image.width - left, 0, (rows.count - 1) * stride + size)) - 1
+                           & ~((1ULL << clamp(-left, 0, 63)) - 1))
+            run.source = address(image, n, 0, origin(&job.down, y) + top * job.down.dilation, left)
+            for first from 0 <= first < image.channels by BAND:
+                rows.columns = min(BAND, image.channels - first)
+                whole = rows.columns // LANES * LANES
+                for c from 0 <= c < whole by LANES:
+                    sum_run(size, stride, &run, first + c, LANES, <real*>sums + c)
+                if whole < rows.columns:
+                    sum_run(size, stride, &run, first + whole, rows.columns % LANES, <real*>sums + whole)
+                rows.bias, rows.out = job.last.bias + first, address(out, n, first, y, x)
+                rows.residual = residual_at(&job.last, n, first, y, x)
+                finish_rows(&rows, job.last.activation)
+
+
+cdef inline void with_stride(int stride, const Depthwise* job, idx start, idx stop) noexcept nogil:
+    if job.across.size == 3:
+        convolve_rows(3, stride, job, start, stop)
+    elif job.across.size == 5:
+        convolve_rows(5, stride, job, start, stop)
+    else:
+        convolve_rows(7, stride, job, start, stop)
+
+
+cdef inline outlined runs_worker(void* context, idx start, idx stop, int _thread) noexcept nogil:
+    cdef const Depthwise* job = <Depthwise*>context
+    if job.across.stride == 1:
+        with_stride(1, job, start, stop)
+    else:
+        with_stride(2, job, start, stop)
+
+
+cdef inline outlined bind_depthwise_runs(const Call* call, Job* job) noexcept nogil:
+    cdef Depthwise* depthwise = start_depthwise(call, job)
+    cdef const Image* out = &depthwise.last.out
+    cdef idx tasks = out.batch * out.height
+    set_work_each(job, call, &depthwise.last, 1.5 + depthwise.down.size * depthwise.across.size / 8.0)
+    depthwise.task_pixels = out.width
+    add_depthwise_phase(job, runs_worker, tasks, GRAIN * tasks // size_of(out))

@@ -1,0 +1,122 @@
+# softmax(program(queries @ keys)) @ values. A task takes a block of queries through all three, so that its
+# scores never leave the cache.
+
+from libc.string cimport memcpy
+
+from fastnorm._native.common.counting cimport ceil_div, clamp, even_share, round_up
+from fastnorm._native.common.product cimport BLOCK_ROWS
+from fastnorm._native.common.rows cimport fill
+from fastnorm._native.common.spans cimport over_span
+from fastnorm._native.elementwise.lines cimport softmax_row
+from fastnorm._native.simd.vector cimport idx, real, vzero
+from fastnorm._native.system.job cimport (
+    MOST_AXES, MOST_VIEWS, Call, Job, Program, Scratch, View, add_phase, outlined, scratch_of, set_work)
+from fastnorm.blas.matmul cimport (
+    BIAS, LEFT, MOST_ROWS, OUT, RIGHT, SKEW, Matmul, Tile, choose_method, find_tile, gather_rows, lay_out_scratch,
+    sum_tile, write_tile)
+
+cdef enum:
+    QUERIES, KEYS, VALUES, RESULT
+
+cdef struct Attention:
+    Scratch space
+    Matmul scoring, mixing
+    View scoring_views[BIAS + 1]
+    View mixing_views[BIAS + 1]
+    const Program* program
+    const View* program_views
+    bint clears_nans
+    idx mixing_at  # in a thread's scratch
+
+
+cdef inline void lay_rows(View* view, idx pitch) noexcept nogil:
+    cdef int axis
+    view.steps[view.rank - 1] = 1
+    for axis in range(view.rank - 2, -1, -1):
+        view.steps[axis], pitch = pitch, pitch * view.shape[axis]
+
+
+cdef inline outlined adjust_scores(const Attention* job, const Tile* tile, real* scores) noexcept nogil:
+    """The program sees the block as its part of a whole array of scores."""
+    cdef View views[MOST_VIEWS]
+    cdef idx first[MOST_AXES]
+    cdef idx counts[MOST_AXES]
+    cdef idx before = tile.matrix * job.scoring.rows + tile.top
+    cdef int last = job.program_views.rank - 1
+    memcpy(views, job.program_views, job.program.views * sizeof(View))
+    lay_rows(views, job.scoring.pitch)
+    views[0].data = <char*>(<size_t>scores - before * job.scoring.pitch * sizeof(real))
+    first[last], counts[last] = 0, tile.columns
+    over_span(job.program, views, first, counts, (1 << last) - 1, before, before + tile.rows)
+
+
+cdef inline outlined attention_worker(void* context, idx start, idx stop, int thread) noexcept nogil:
+    cdef const Attention* job = <Attention*>context
+    cdef real* scores = <real*>scratch_of(&job.space, thread)
+    cdef real* weights
+    cdef idx task, row
+    cdef Tile tile
+    for task in range(start, stop):
+        find_tile(&job.scoring, task, &tile)
+        sum_tile(&job.scoring, &tile, scores)
+        if job.program:
+            adjust_scores(job, &tile, scores)
+        for row in range(tile.rows):
+            weights = scores + row * job.scoring.pitch
+            softmax_row(weights, weights, tile.columns)
+            # If one weight is NaN, all are.
+            if job.clears_nans and weights[0] != weights[0]:
+                fill(weights, tile.columns, vzero())
+        find_tile(&job.mixing, task, &tile)
+        tile.corners[<int>LEFT] = scores
+        sum_tile(&job.mixing, &tile, scores + job.mixing_at)
+        write_tile(&job.mixing, &tile, scores + job.mixing_at)
+
+
+cdef inline void start_product(Matmul* product, View* views, const View* left, const View* right,
+                               const View* out) noexcept nogil:
+    cdef int i
+    for i in range(BIAS + 1):
+        views[i].data, views[i].rank = NULL, 0
+    views[<int>LEFT], views[<int>RIGHT], views[<int>OUT] = left[0], right[0], out[0]
+    product.views, product.program, product.packed, product.units = views, NULL, False, NULL
+    product.activation.kind = 0
+
+
+cdef inline idx cut_alike(Matmul* product, idx block_rows) noexcept nogil:
+    """Returns the reals of its scratch."""
+    product.block_rows, product.blocks, product.splits = block_rows, ceil_div(product.rows, block_rows), 1
+    product.pitch = round_up(product.columns, 16) + SKEW
+    return lay_out_scratch(product)
+
+
+cdef inline outlined bind_attention(const Call* call, Job* base) noexcept nogil:
+    """Views: queries, transposed keys, values, and the result, whose columns adjoin.
+
+    Numbers: whether weights that are NaN become zero. The program's first view gives only a shape.
+    """
+    cdef Attention* job = <Attention*>base.arguments
+    cdef const View* keys = &call.views[<int>KEYS]
+    cdef View scores = call.views[<int>RESULT]
+    cdef idx length = keys.shape[keys.rank - 1]
+    scores.data, scores.shape[scores.rank - 1] = NULL, length
+    lay_rows(&scores, round_up(length, 16) + SKEW)
+    job.program, job.program_views, job.clears_nans = call.program, call.program_views, call.numbers[0]
+    start_product(&job.scoring, job.scoring_views, &call.views[<int>QUERIES], keys, &scores)
+    start_product(&job.mixing, job.mixing_views, &scores, &call.views[<int>VALUES], &call.views[<int>RESULT])
+    gather_rows(&job.scoring, 0)
+    gather_rows(&job.mixing, job.scoring.batch_axes)
+    cdef idx matrices = gather_rows(&job.scoring, job.mixing.batch_axes), rows = job.scoring.rows
+    choose_method(&job.scoring)
+    choose_method(&job.mixing)
+    cdef double terms = (job.scoring.depth + job.mixing.columns) / 16.0
+    cdef int team = set_work(base, call, <double>matrices * length * (rows * (3 + terms) + 8 * terms))
+    cdef idx most = clamp(call.l2_bytes // 2 // (length * <idx>sizeof(real)), 4 * BLOCK_ROWS, MOST_ROWS)
+    cdef idx blocks = ceil_div(rows, most)
+    while (matrices * blocks < 8 * team and matrices * blocks % team
+           and rows >= (blocks + 1) * 2 * BLOCK_ROWS):
+        blocks += 1
+    cdef idx block_rows = min(round_up(even_share(rows, ceil_div(rows, blocks)), BLOCK_ROWS), rows)
+    job.mixing_at = cut_alike(&job.scoring, block_rows)
+    base.thread_bytes = (job.mixing_at + cut_alike(&job.mixing, block_rows)) * sizeof(real)
+    add_phase(base, attention_worker, matrices * job.scoring.blocks, 1)

@@ -1,0 +1,75 @@
+"""The right factor of a matrix product, laid out once for the microkernel."""
+
+from types import ModuleType
+from typing import NamedTuple
+
+import numpy as np
+
+from fastnorm._native.system import _cpu
+from fastnorm.arrays.arguments import COMPUTE_TYPES, FLOAT32
+from fastnorm.arrays.region import Region
+from fastnorm.jobs.copies import copied, dense
+from fastnorm.jobs.queue import NOW, Array, Queue
+from fastnorm.runtime import isa
+from fastnorm.runtime.precision import demand
+
+_CACHE_LINE = 64
+# Rows, terms and columns. With fewer, scaling and correcting the rows costs what the pairs save.
+_FEWEST_PAIRED = 16, 96, 96
+
+
+class PackedWeights(NamedTuple):
+    """A linear layer's, as one build of the product reads them. They hold on to no other array."""
+
+    module: ModuleType
+    weight: np.ndarray
+    bias: np.ndarray | None
+    units: np.ndarray | None  # if the columns are scaled for the paired product; see blas/paired.pxd
+
+
+def queue_for(queue: Queue, array: Array) -> Queue:
+    """A constant is worked on once, and right away."""
+    return queue if type(array) is Region else NOW
+
+
+def contiguous(queue: Queue, array: Array, dtype: np.dtype) -> Array:
+    if type(array) is not Region:
+        return np.ascontiguousarray(array, dtype) if array.flags.aligned else array.astype(dtype, "C")
+    return dense(queue, array, dtype, tuple(range(array.ndim)))
+
+
+def panels(queue: Queue, columns: int, depth: int, dtype: np.dtype) -> Array:
+    """Room for a packed matrix: whole vectors of columns, from the start of a cache line."""
+    size = (columns + -columns % isa.products[dtype].lanes) * depth
+    if queue is not NOW:
+        return queue.empty((size,), dtype)
+    memory = NOW.empty((size + _CACHE_LINE,), dtype)
+    first = -memory.ctypes.data % _CACHE_LINE // dtype.itemsize
+    return memory[first : first + size]
+
+
+def in_type(queue: Queue, array: Array, dtype: np.dtype) -> Array:
+    if array.dtype == dtype and array.flags.aligned:
+        return array
+    return copied(queue_for(queue, array), array, dtype)
+
+
+def pairs_pay(rows: int, depth: int, columns: int, dtype: np.dtype) -> bool:
+    """With 16 registers the paired product gains too little."""
+    suits = _cpu.HAS_ADDERS and isa.current() == "avx512" and COMPUTE_TYPES[dtype] == FLOAT32
+    return (
+        suits and not demand.is_high and all(a >= b for a, b in zip((rows, depth, columns), _FEWEST_PAIRED))
+    )
+
+
+def pack_weights(
+    weight: np.ndarray, bias: np.ndarray | None, dtype: np.dtype, pairs: bool = False
+) -> PackedWeights:
+    """`weight` has the axes (output, input), and `dtype` is that of the layer's input."""
+    dtype = COMPUTE_TYPES[dtype]
+    module, packed = isa.products[dtype], panels(NOW, len(weight), weight.shape[1], dtype)
+    units = panels(NOW, len(weight), 2, dtype) if pairs else None
+    NOW.launch(module.pack_weights, (in_type(NOW, weight, dtype), packed, units))
+    if units is not None and np.isnan(units).any():
+        return pack_weights(weight, bias, dtype)
+    return PackedWeights(module, packed, None if bias is None else bias.astype(dtype, "C"), units)
