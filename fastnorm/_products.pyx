@@ -1,17 +1,21 @@
 """The matrix product, built once for each type that kernels compute in. Convolutions call it by address."""
 
-from fastnorm._native.common.product cimport CHUNK
+from fastnorm._native.common.product cimport CHUNK, PANEL
 from fastnorm._native.simd.vector cimport IS_DOUBLE, LANES
 from fastnorm.blas.attention cimport bind_attention
 from fastnorm.blas.matmul cimport bind_matmul
 from fastnorm.blas.microkernel cimport multiply
-from fastnorm.blas.pack cimport bind_pack_filters, bind_pack_weights
+from fastnorm.blas.pack cimport bind_pack_filters, bind_pack_weights, slab_of
 from fastnorm.blas.winograd_filters cimport bind_transform_filters
 
-lanes, chunk = LANES, CHUNK
+lanes, panel, chunk = LANES, PANEL, CHUNK
 product = <size_t>multiply
 matmul = <size_t>bind_matmul
 attention = <size_t>bind_attention
 pack_weights = <size_t>bind_pack_weights
 pack_filters = <size_t>bind_pack_filters
 transform_filters = 0 if IS_DOUBLE else <size_t>bind_transform_filters
+
+
+def slab_for(Py_ssize_t depth):
+    return slab_of(depth)

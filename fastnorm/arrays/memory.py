@@ -68,3 +68,9 @@ def overlaps_askew(out: Any, source: Any) -> bool:
     if source is None or source is out or type(out) is Region or not np.may_share_memory(out, source):
         return False
     return out.strides != source.strides or out.ctypes.data != source.ctypes.data
+
+
+def owner_of(array: np.ndarray) -> np.ndarray:
+    while isinstance(array.base, np.ndarray):
+        array = array.base
+    return array

@@ -17,9 +17,7 @@ from typing import BinaryIO
 
 import numpy as np
 
-from fastnorm.arrays.arguments import integer
 from fastnorm.onnx._engine import Engine
-from fastnorm.onnx._file import read
 
 _PROFILED_RUNS = 9
 
@@ -56,8 +54,7 @@ def _stand_ins(model: Engine) -> dict[str, np.ndarray]:
 
 
 def _model_and_feed(arguments: argparse.Namespace) -> tuple[Engine, dict[str, np.ndarray]]:
-    limit = integer("load", "memory_limit", arguments.memory_limit << 20, 0, sys.maxsize)
-    model = Engine(read(arguments.model), limit, arguments.precision)
+    model = Engine.load(arguments.model, arguments.memory_limit << 20, arguments.precision)
     return model, _read_inputs(model, arguments.input) if arguments.input else _stand_ins(model)
 
 

@@ -2,7 +2,7 @@
 
 import math
 import zlib
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, MutableMapping, Sequence
 from typing import Any
 from weakref import WeakValueDictionary
 
@@ -33,18 +33,20 @@ def same_bits(a: np.ndarray, b: np.ndarray) -> bool:
     return a.dtype == b.dtype and np.array_equal(a.view(bits), b.view(bits))
 
 
-def interned(array: np.ndarray, *, private: bool) -> np.ndarray:
+def interned(
+    array: np.ndarray, *, private: bool, among: MutableMapping[Hashable, np.ndarray] = _arrays
+) -> np.ndarray:
     """An equal array that nothing writes to. A `private` one can serve as it is."""
     core = stored(array) if 0 in array.strides else array
     samples = core.flat[:: math.ceil(core.size / _SAMPLES) or 1].tobytes()
     key: Hashable = core.shape, core.dtype, memory_order(core.shape, core.strides), samples
-    known = _arrays.get(key)
+    known = among.get(key)
     if known is not None and not same_bits(known, core):
         key = key, zlib.crc32(np.ravel(core, "K").view(np.uint8).data)
-        known = _arrays.get(key)
+        known = among.get(key)
         known = known if known is not None and same_bits(known, core) else None
     if known is None:
-        known = _arrays[key] = core if private else core.copy("K")
+        known = among[key] = core if private else core.copy("K")
     return known if known.shape == array.shape else np.broadcast_to(known, array.shape)
 
 

@@ -11,6 +11,7 @@ import numpy as np
 from fastnorm.arrays.arguments import FLOAT32, Shape, is_float
 from fastnorm.arrays.lengths import Length, Scope, is_free, lengths_in, map_lengths
 from fastnorm.graph import constants
+from fastnorm.graph.shelf import Shelf
 from fastnorm.operators.base import Operator, Options, like
 from fastnorm.operators.elementwise import CAST
 from fastnorm.operators.shapes import ASSIGN, RESHAPE, SLICE, TRANSPOSE
@@ -105,7 +106,9 @@ class Graph:
         widens: bool = False,
         scope: Scope | None = None,
         budget: Budget | None = None,
+        shelf: Shelf | None = None,
     ) -> None:
+        self.shelf = shelf
         self.exact, self.widens, self.scope, self.budget = exact, widens, scope or Scope(), budget
         self.inputs: list[Value] = []
         self.nodes: list[Node] = []  # as they were made, dead ones too
@@ -249,11 +252,18 @@ class Graph:
         found = operator.run(*arrays, **options)
         if operator.is_view and np.may_share_memory(found, arrays[0]):
             return [self.constant(found)]
-        return [self.made(np.asarray(one)) for one in (found if isinstance(found, tuple) else (found,))]
+        made = [self.made(np.asarray(one)) for one in (found if isinstance(found, tuple) else (found,))]
+        if self.shelf and operator is CAST and _is_half(arrays[0].dtype) and found.dtype == FLOAT32:
+            self.shelf.note_part(arrays[0], np.asarray(made[0].data))
+        return made
 
     def made(self, array: np.ndarray) -> Value:
         """A constant from a new array, which nothing else holds."""
-        array = constants.interned(array, private=True)
+        if self.shelf:
+            array = constants.interned(array, private=True, among=self.shelf.interned)
+            self.shelf.adopt([array])
+        else:
+            array = constants.interned(array, private=True)
         if self.budget:
             self.budget.hold(array)
         return self.constant(array)

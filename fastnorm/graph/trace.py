@@ -98,7 +98,7 @@ class Trace:
 
     def body(self, function: Callable[..., Sequence[Any]], *inputs: Any) -> tuple[Graph, list[Tracer]]:
         """The graph of ``function(trace, *values like the inputs)``, and the further inputs that it reads."""
-        graph = Graph(False, self.graph.widens, self.graph.scope, self.graph.budget)
+        graph = Graph(False, self.graph.widens, self.graph.scope, self.graph.budget, self.graph.shelf)
         graph.origin, inner = self.graph.origin, Trace(graph, self)
         results = function(inner, *[Tracer(inner, graph.input(one)) for one in inputs])
         graph.finish(list(map(inner.value_of, results)))

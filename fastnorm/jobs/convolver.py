@@ -248,7 +248,7 @@ class Convolver:
         (down, across), after, channels, outputs, groups = self.geometry
         if (down.size, across.size, groups, down.padding, across.padding, *after) != (1, 1, 1, 0, 0, 0, 0):
             return False
-        if x.dtype != FLOAT32 or type(self.filters.weight) is Region:
+        if x.dtype != FLOAT32 or Region in (type(self.filters.weight), type(self.filters.bias)):
             return False
         if not all(one is None or is_matrix(one) for one in (x, residual, out)):
             return False

@@ -1,13 +1,16 @@
 """A convolution's weights, and the forms of them that the kernels read."""
 
 from collections.abc import Callable, Hashable
+from functools import partial
+from types import ModuleType
+from typing import Any
 from weakref import WeakValueDictionary
 
 import numpy as np
 
 from fastnorm.arrays.arguments import FLOAT32, Shape
 from fastnorm.arrays.region import Region
-from fastnorm.jobs.packing import PackedWeights, contiguous, pack_weights, panels, queue_for
+from fastnorm.jobs.packing import PackedWeights, contiguous, pack_weights, panels, queue_for, unpack
 from fastnorm.jobs.queue import Array, Queue
 from fastnorm.runtime import isa
 
@@ -21,6 +24,10 @@ def packed(queue: Queue, weight: Array, groups: int) -> Array:
     filters = panels(queue, outputs, groups * depth, weight.dtype)
     queue.launch(isa.products[weight.dtype].pack_filters, (weight.reshape(groups, outputs, depth), filters))
     return filters
+
+
+def _unpack_filters(module: ModuleType, filters: np.ndarray, weight: np.ndarray) -> None:
+    unpack(module, filters, weight.reshape(len(weight), -1), weight[0].size)
 
 
 def transformed(queue: Queue, weight: Array, tile: int, with_blas: bool) -> Array:
@@ -49,7 +56,7 @@ class Filters:
         self._matrices: dict[Hashable, PackedWeights] = {}
         self._parts: dict[Hashable, Filters] = {}
         # The latest first. It is replaced and never changed, since several threads may call.
-        self._kept: tuple[tuple[Hashable, Array], ...] = ()
+        self._kept: tuple[tuple[Any, Array], ...] = ()
         self._dropped: WeakValueDictionary[Hashable, np.ndarray] | None = None
 
     def form(self, queue: Queue, dtype: np.dtype, make: Callable[..., Array], *options: int) -> Array:
@@ -78,6 +85,17 @@ class Filters:
             bias = None if self.bias is None else self.bias.reshape(-1)
             self._matrices[key] = pack_weights(self.weight.reshape(self._shape[:2]), bias, FLOAT32, pairs)
         return self._matrices[key]
+
+    def unpacker(self) -> Callable[[np.ndarray], None] | None:
+        """What writes the weights back from one of their forms, if any keeps them exactly."""
+        if self.weight.dtype.itemsize > 4:
+            return None
+        for matrix in self._matrices.values():
+            return matrix.unpacker()
+        for (module, make, options), form in self._kept:
+            if (make, options) == (packed, (1,)) and self.weight.flags.c_contiguous:
+                return partial(_unpack_filters, module, form)
+        return None
 
     def bias_in(self, queue: Queue, dtype: np.dtype) -> Array:
         if dtype not in self._biases:

@@ -1,5 +1,7 @@
 """The right factor of a matrix product, laid out once for the microkernel."""
 
+import itertools
+from collections.abc import Callable
 from types import ModuleType
 from typing import NamedTuple
 
@@ -25,6 +27,26 @@ class PackedWeights(NamedTuple):
     weight: np.ndarray
     bias: np.ndarray | None
     units: np.ndarray | None  # if the columns are scaled for the paired product; see blas/paired.pxd
+
+    def unpacker(self) -> Callable[[np.ndarray], None]:
+        """What writes the weights back, into an array of their shape."""
+        return self._unpack
+
+    def _unpack(self, weight: np.ndarray) -> None:
+        matrix = weight[(..., *[0] * (weight.ndim - 2))]
+        unpack(self.module, self.weight, matrix, self.module.slab_for(matrix.shape[1]), self.units)
+
+
+def unpack(
+    module: ModuleType, packed: np.ndarray, to: np.ndarray, slab: int, units: np.ndarray | None = None
+) -> None:
+    """From packed[slab][panel][k][column] to[column][k]."""
+    (columns, depth), at = to.shape, 0
+    for first, column in itertools.product(range(0, depth, slab), range(0, columns, module.panel)):
+        block = to[column : column + module.panel, first : first + slab].T
+        size = len(block) * (block.shape[1] + -block.shape[1] % module.lanes)
+        found, at = packed[at : at + size].reshape(len(block), -1)[:, : block.shape[1]], at + size
+        block[...] = found if units is None else found * units[column : column + block.shape[1]]
 
 
 def queue_for(queue: Queue, array: Array) -> Queue:

@@ -49,8 +49,10 @@ class Step:
 
 
 class Recorder:
-    def __init__(self, scope: Scope) -> None:
-        self._scope = scope
+    """`pin` is told of each constant that a step reads."""
+
+    def __init__(self, scope: Scope, pin: Callable[[np.ndarray], None] | None = None) -> None:
+        self._scope, self._pin = scope, pin
         self.source = Source(0)
         self.steps: list[Step] = []
         self.contexts: list[AbstractContextManager[Any]] = []
@@ -135,6 +137,8 @@ class Recorder:
                     buffer.first = step
                     self._buffers.append(buffer)
                 buffer.last = step
+            elif self._pin and isinstance(buffer, np.ndarray):
+                self._pin(buffer)
 
     def _add(self, kind: str, target: Any, arrays: Sequence[Array | None], numbers: Sequence[Any]) -> Step:
         regions = [None if one is None else as_region(one) for one in arrays]

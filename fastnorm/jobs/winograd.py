@@ -8,8 +8,10 @@ MOST_CHANNELS = 16384
 _FETCH_COST = 14
 # Of taking one value through a transform.
 _TRANSFORM_COST = 24
-# Channels times outputs. The largest tile takes 7 times the weights' memory, and must then earn it.
-_LARGE_FILTERS, _LARGE_FILTERS_HANDICAP = 1 << 18, 1.12
+# Channels times outputs. Tiles of 2, 4 and 6 take 1.8, 4 and 7 times the weights' memory, and must earn it.
+_LARGE_FILTERS, _HANDICAPS = 1 << 16, {2: 1.0, 4: 1.1, 6: 1.4}
+# Such filters do not stay in any cache, either.
+_LARGE_FETCH_COST = 28
 
 
 def _ceil_div(a: int, b: int) -> int:
@@ -26,7 +28,8 @@ def in_vectors(channels: int) -> int:
 
 def _cost(tile: int, batch: int, channels: int, outputs: int, height: int, width: int) -> int:
     tiles = _tile_count(tile, batch, height, width)
-    products = channels * in_vectors(outputs) * max(tiles, _FETCH_COST)
+    fetch = _LARGE_FETCH_COST if channels * outputs >= 4 * _LARGE_FILTERS else _FETCH_COST
+    products = channels * in_vectors(outputs) * max(tiles, fetch)
     transforms = _TRANSFORM_COST * (in_vectors(channels) + in_vectors(outputs)) * tiles
     return (tile + 2) ** 2 * (products + transforms)
 
@@ -37,7 +40,7 @@ def choose_tile(batch: int, channels: int, outputs: int, height: int, width: int
         tile: _cost(tile, batch, channels, outputs, height, width) for tile in (2, 4, 6)
     }
     if channels * outputs >= _LARGE_FILTERS:
-        costs[6] *= _LARGE_FILTERS_HANDICAP
+        costs = {tile: cost * _HANDICAPS[tile] for tile, cost in costs.items()}
     return min(costs, key=costs.__getitem__)
 
 

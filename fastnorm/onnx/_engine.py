@@ -1,21 +1,23 @@
 """Runs a model's contents: checks a feed, and finds or prepares the plans that take it."""
 
+import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import partial
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 from numpy.typing import ArrayLike
 
-from fastnorm.arrays.arguments import real_array
+from fastnorm.arrays.arguments import choice, integer, real_array
 from fastnorm.arrays.memory import lies_in, order_of
 from fastnorm.graph.cache import PlanCache
 from fastnorm.graph.plan import Plan
 from fastnorm.graph.plan.native import Timing
-from fastnorm.onnx._file import Contents
+from fastnorm.graph.shelf import Shelf
+from fastnorm.onnx._file import Contents, Source, read
 from fastnorm.onnx._stages import Stage, Stages, Start, first_start
 from fastnorm.runtime.budget import Budget
-from fastnorm.runtime.precision import at_precision
+from fastnorm.runtime.precision import PRECISIONS, at_precision
 
 Feed = Mapping[str, ArrayLike]
 Arrays = list[np.ndarray]
@@ -32,11 +34,26 @@ def _weight_bytes(contents: Contents) -> int:
 
 class Engine:
     def __init__(self, contents: Contents, memory_limit: int, precision: str) -> None:
-        self.precision = precision
-        self.contents, self.budget = contents, Budget(memory_limit, _weight_bytes(contents))
+        self.precision, self.shelf = precision, Shelf(weight_bytes := _weight_bytes(contents))
+        self.contents, self.budget = contents, Budget(memory_limit, weight_bytes)
         self.input_names = tuple(name for name in contents.inputs if name not in contents.weights)
         # By the outputs and the inputs of a call: the inputs in the file's order, and the first stages.
         self._routes: PlanCache[tuple[list[str], Stages]] = PlanCache()
+
+    @classmethod
+    def load(cls, source: Source, memory_limit: int, precision: str) -> Self:
+        choice("load", "precision", precision, PRECISIONS)
+        memory_limit = integer("load", "memory_limit", memory_limit, 0, sys.maxsize)
+        engine = cls(read(source), memory_limit, precision)
+        engine.shelf.adopt(engine.contents.weights.values())
+        return engine
+
+    def whole_contents(self) -> Contents:
+        """With copies of the weights that the shelf may drop."""
+        with self.shelf.open():
+            weights = self.contents.weights.items()
+            copies = {name: one.copy() if self.shelf.may_drop(one) else one for name, one in weights}
+        return self.contents._replace(weights=copies)
 
     def run(self, wanted: Sequence[str] | None, feed: Feed) -> Arrays:
         # A plan that takes these very arrays has checked all that `_checked` does.
@@ -95,8 +112,8 @@ class Engine:
         if self.budget.left() < self.budget.limit:
             # The constants of plans for other inputs must not be why this one is refused.
             stages.prepared = ()
-        with np.errstate(all="ignore"), at_precision(self.precision):
-            return stages.add(Stage(start(), arrays, self.contents.opset, self.budget))
+        with np.errstate(all="ignore"), at_precision(self.precision), self.shelf.open():
+            return stages.add(Stage(start(), arrays, self.contents.opset, self.budget, self.shelf))
 
     def _checked(self, given: Feed) -> dict[str, np.ndarray]:
         if not isinstance(given, Mapping):

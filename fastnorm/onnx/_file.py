@@ -1,10 +1,13 @@
 """Reads an ONNX file, and checks all that can be checked before its inputs are known."""
 
 import graphlib
+import io
+import itertools
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from functools import cache
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, BinaryIO, NamedTuple
 
 import numpy as np
 
@@ -17,7 +20,8 @@ except ModuleNotFoundError as error:
 from google.protobuf.message import DecodeError
 
 from fastnorm.onnx._functions import Body, Node, inlined, standard_opset
-from fastnorm.onnx._weights import array_of
+from fastnorm.onnx._weights import array_of, lifted_array
+from fastnorm.onnx._wire import Span, without_weights
 from fastnorm.onnx.translations.shapes import element_type
 from fastnorm.onnx.translations.table import TRANSLATIONS, require
 
@@ -48,19 +52,19 @@ class Contents(NamedTuple):
     steps: list[Step]  # each after those that it reads from
 
 
-def _parse(data: bytes) -> onnx.ModelProto:
-    require(
-        not data.startswith(b"version https://git-lfs"),
-        "it is a Git LFS pointer, not the model; run git lfs pull",
-    )
+def _parse(file: BinaryIO) -> tuple[onnx.ModelProto, list[Span | None]]:
+    pointer = b"version https://git-lfs"
+    require(file.read(len(pointer)) != pointer, "it is a Git LFS pointer, not the model; run git lfs pull")
     try:
+        data, lifted = without_weights(file)
         model = onnx.load_model_from_string(data)
     except DecodeError:
-        model = onnx.ModelProto()
+        model, lifted = onnx.ModelProto(), []
     require(model.graph.output and model.opset_import, "it is truncated, damaged or not an ONNX model")
-    return model
+    return model, lifted
 
 
+@cache
 def _schema(operator: str, opset: int) -> Any:
     return onnx.defs.get_schema(operator, opset) if onnx.defs.has(operator, opset) else None
 
@@ -93,7 +97,7 @@ class _Reader:
                 self._decoded[id(value)] = value, self._value(onnx.helper.get_attribute_value(value))
         return self._decoded[id(value)][1]
 
-    def graph(self, body: Body, opset: int = 0) -> Contents:
+    def graph(self, body: Body, opset: int = 0, lifted: Sequence[np.ndarray | None] = ()) -> Contents:
         graph, renamed, nodes = body
         self.problems += ["sparse weights"] * bool(graph.sparse_initializer)
         for tensor in graph.initializer:
@@ -103,7 +107,10 @@ class _Reader:
             opset,
             {renamed(value.name): _input(value) for value in graph.input},
             [renamed(value.name) for value in graph.output],
-            {renamed(tensor.name): self._value(tensor) for tensor in graph.initializer},
+            {
+                renamed(tensor.name): self._value(tensor) if array is None else array
+                for tensor, array in itertools.zip_longest(graph.initializer, lifted)
+            },
             list(map(self._step, nodes)),
         )
 
@@ -203,12 +210,14 @@ def _in_order(contents: Contents) -> list[Step]:
         ) from None
 
 
-def _contents(data: bytes, path: Path | None) -> Contents:
-    model = _parse(data)
-    del data
+def _contents(file: BinaryIO, path: Path | None) -> Contents:
+    model, spans = _parse(file)
+    lifted = [
+        span and lifted_array(tensor, file, span) for tensor, span in zip(model.graph.initializer, spans)
+    ]
     opset, reader = standard_opset(model.opset_import), _Reader(path)
     reader.problems += () if opset is None else _opset_problem(opset)
-    contents = reader.graph(inlined(model), opset or FIRST_OPSET)
+    contents = reader.graph(inlined(model), opset or FIRST_OPSET, lifted)
     reader.problems += [
         f"the type of input {name!r}" for name, one in contents.inputs.items() if one.dtype is None
     ]
@@ -221,6 +230,7 @@ def _contents(data: bytes, path: Path | None) -> Contents:
 def read(source: Source) -> Contents:
     path = None if isinstance(source, bytes | bytearray | memoryview) else Path(source).absolute()
     try:
-        return _contents(path.read_bytes() if path else bytes(source), path)  # type: ignore[arg-type]
+        with path.open("rb") if path else io.BytesIO(source) as file:  # type: ignore[arg-type]
+            return _contents(file if file.seekable() else io.BytesIO(file.read()), path)
     except (ValueError, TypeError, KeyError, onnx.checker.ValidationError) as error:
         raise ValueError(f"cannot load {source if path else 'the model'!s}: {error}") from None

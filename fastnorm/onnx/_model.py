@@ -1,16 +1,13 @@
 """The public face of a loaded model."""
 
-import sys
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike
 
-from fastnorm.arrays.arguments import choice, integer
 from fastnorm.onnx._engine import Engine
-from fastnorm.onnx._file import Contents, Input, Source, Step, read
-from fastnorm.runtime.precision import PRECISIONS
+from fastnorm.onnx._file import Contents, Input, Source, Step
 
 
 def _stored(contents: Contents) -> dict[str, Any]:
@@ -54,9 +51,9 @@ class Model:
         The inputs that must be given, and the outputs, in the file's order.
     """
 
-    def __init__(self, contents: Contents, memory_limit: int, precision: str = "default") -> None:
-        self._engine = Engine(contents, memory_limit, precision)
-        self.input_names, self.output_names = self._engine.input_names, tuple(contents.outputs)
+    def __init__(self, engine: Engine) -> None:
+        self._engine = engine
+        self.input_names, self.output_names = engine.input_names, tuple(engine.contents.outputs)
 
     def run(
         self, output_names: Sequence[str] | None, input_feed: Mapping[str, ArrayLike]
@@ -78,16 +75,17 @@ class Model:
     def __getstate__(self) -> dict[str, Any]:
         engine = self._engine
         return {
-            "contents": _stored(engine.contents),
+            "contents": _stored(engine.whole_contents()),
             "memory_limit": engine.budget.limit,
             "precision": engine.precision,
         }
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         if "_contents" in state:  # as 0.1.0 stored it
-            Model.__init__(self, state["_contents"], state["_memory_limit"])
+            engine = Engine(state["_contents"], state["_memory_limit"], "default")
         else:
-            Model.__init__(self, _restored(state["contents"]), state["memory_limit"], state["precision"])
+            engine = Engine(_restored(state["contents"]), state["memory_limit"], state["precision"])
+        Model.__init__(self, engine)
 
 
 def load(path_or_bytes: Source, *, memory_limit: int = 4 << 30, precision: str = "default") -> Model:
@@ -97,6 +95,4 @@ def load(path_or_bytes: Source, *, memory_limit: int = 4 << 30, precision: str =
     before it allocates them. With `precision` ``"high"``, products and convolutions are plain sums; see
     :doc:`accuracy`.
     """
-    choice("load", "precision", precision, PRECISIONS)
-    memory_limit = integer("load", "memory_limit", memory_limit, 0, sys.maxsize)
-    return Model(read(path_or_bytes), memory_limit, precision)
+    return Model(Engine.load(path_or_bytes, memory_limit, precision))

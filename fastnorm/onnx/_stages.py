@@ -17,6 +17,7 @@ from fastnorm.arrays.region import Region
 from fastnorm.graph.cache import MOST_PLANS, PlanCache
 from fastnorm.graph.ir import MOST_LENGTHS, Graph, Value
 from fastnorm.graph.plan import Plan
+from fastnorm.graph.shelf import Shelf
 from fastnorm.graph.trace import Trace, Tracer, ValuesNeeded
 from fastnorm.onnx._file import Contents, Step
 from fastnorm.onnx._translator import Translator
@@ -84,9 +85,11 @@ def _answer(scope: Scope, arrays: Sequence[np.ndarray], number: int, layout: Reg
 
 
 class Stage:
-    def __init__(self, start: Start, arrays: Sequence[np.ndarray], opset: int, budget: Budget) -> None:
+    def __init__(
+        self, start: Start, arrays: Sequence[np.ndarray], opset: int, budget: Budget, shelf: Shelf
+    ) -> None:
         scope = start.scope.at(arrays)
-        graph = Graph(widens=True, scope=scope, budget=budget)
+        graph = Graph(widens=True, scope=scope, budget=budget, shelf=shelf)
         trace = Trace(graph)
         inputs = [
             Region(map_lengths(scope.adopted, one.shape), one.dtype, map_lengths(scope.adopted, one.strides))

@@ -3,10 +3,13 @@
 import math
 import os
 from pathlib import Path
+from typing import Any, BinaryIO
 
 import numpy as np
 import onnx
 
+from fastnorm._native.system import _pool
+from fastnorm.onnx._wire import Span
 from fastnorm.onnx.translations.shapes import element_type
 from fastnorm.onnx.translations.table import require
 
@@ -51,5 +54,26 @@ def array_of(tensor: onnx.TensorProto, model: Path | None) -> np.ndarray:
         f"its weights file {place.location!r} is truncated or damaged: it does not hold {tensor.name!r}",
     )
     with path.open("rb") as file:
-        file.seek(start)
-        return np.frombuffer(file.read(size), dtype).reshape(tensor.dims)
+        return _read(file, start, tensor, dtype)
+
+
+def _read(file: Any, start: int, tensor: onnx.TensorProto, dtype: np.dtype) -> np.ndarray:
+    """The model keeps no hold on its files, which may change or go."""
+    array = _pool.empty(tuple(tensor.dims), dtype)
+    file.seek(start)
+    is_whole = file.readinto(array.reshape(-1).view(np.uint8)) == array.nbytes
+    require(is_whole, f"the data of {tensor.name!r} is truncated")
+    return array
+
+
+def lifted_array(tensor: onnx.TensorProto, file: BinaryIO, span: Span) -> np.ndarray | None:
+    """The tensor's data is that span of the model's own file."""
+    if onnx.external_data_helper.uses_external_data(tensor):
+        return None
+    if (dtype := element_type(tensor.data_type)) is None:
+        return np.empty(0)  # the model is about to be refused for its type
+    require(
+        min(tensor.dims, default=0) >= 0 and math.prod(tensor.dims) * dtype.itemsize == span.size,
+        f"the data of {tensor.name!r} does not fit its shape",
+    )
+    return _read(file, span.start, tensor, dtype)

@@ -113,7 +113,8 @@ def _linear(x: np.ndarray, weight: np.ndarray, *added: Any, out: Array = None, *
 
 def _prepare_linear(x: Array, weight: np.ndarray, bias: np.ndarray | None, **_: Any) -> PackedWeights:
     # Every plan shares one form, so the rows of the first do not count.
-    return pack_weights(weight, bias, x.dtype, pairs_pay(LARGEST_EXTENT, *weight.shape[::-1], x.dtype))
+    columns, depth = weight.shape
+    return pack_weights(weight, bias, x.dtype, pairs_pay(LARGEST_EXTENT, depth, columns, x.dtype))
 
 
 # activation(x @ weight.T + bias + residual). Only plans have it, and only with constant weights.

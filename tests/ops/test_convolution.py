@@ -201,3 +201,19 @@ def test_a_bad_residual_is_refused(residual):
 def test_bad_options_are_refused_when_preparing(options):
     with pytest.raises(ValueError, match=rf"^(PreparedConv2d|conv2d)\b.*{next(iter(options))}"):
         fn.PreparedConv2d(normal((6, 6, 3, 3)), **options)
+
+
+@pytest.mark.parametrize("width", [3, 5, 7])
+@pytest.mark.parametrize("stride", [1, 2])
+def test_depthwise_runs_of_pixels(width, stride):
+    rng = np.random.default_rng(width + stride)
+    for channels, pixels, padding in (
+        (3, 1, width // 2),
+        (16, 29, 0),
+        (37, 15, 1),
+        (150, 9, 40),
+        (129, 57, 3),
+    ):
+        options = {"kernel": (int(rng.integers(1, 6)), width), "dilation": (int(rng.integers(1, 3)), 1)}
+        case = Case("conv2d", groups=channels, stride=(2, stride), padding=(4, padding), **options)
+        case.check_guarded(LAYOUTS["channels-last"](normal((2, channels, 5, pixels))))

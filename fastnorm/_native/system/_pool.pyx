@@ -8,8 +8,10 @@ cimport numpy as cnp
 from cpython.pycapsule cimport PyCapsule_New
 from libc.stdlib cimport calloc, free, realloc
 from libc.string cimport memmove, memset
-from posix.mman cimport MAP_ANONYMOUS, MAP_FAILED, MAP_PRIVATE, PROT_READ, PROT_WRITE, mmap, munmap
+from posix.mman cimport (
+    MADV_DONTNEED, MAP_ANONYMOUS, MAP_FAILED, MAP_PRIVATE, PROT_READ, PROT_WRITE, madvise, mmap, munmap)
 from posix.stdlib cimport posix_memalign
+from posix.unistd cimport _SC_PAGESIZE, sysconf
 
 cnp.import_array()
 
@@ -279,3 +281,12 @@ def set_poisoning(bint enabled):
     """For tests: fill every new buffer with NaN, so that a value never written shows."""
     global poisoning
     poisoning = enabled
+
+
+def discard(cnp.ndarray array):
+    """Give back the whole pages of a dense array. It can still be written, and its elements are lost."""
+    cdef size_t page = sysconf(_SC_PAGESIZE), start = <size_t>cnp.PyArray_DATA(array)
+    cdef size_t stop = (start + cnp.PyArray_NBYTES(array)) // page * page
+    start += -start % page
+    if start < stop:
+        madvise(<void*>start, stop - start, MADV_DONTNEED)

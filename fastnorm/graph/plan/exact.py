@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from fastnorm.arrays.memory import owner_of
 from fastnorm.graph import constants
 from fastnorm.graph.ir import Graph, Value
 from fastnorm.graph.plan.explain import Labels, explanation
@@ -60,7 +61,7 @@ class ExactPlan:
             del found
             for value in last_read:
                 del values[value]
-        taken = {id(_owner(one)) for one in (*arrays, *self._constants.values())}
+        taken = {id(owner_of(one)) for one in (*arrays, *self._constants.values())}
         return [_alone(values[value], taken) for value in self._outputs]
 
     def explain(self, _: Sequence[np.ndarray]) -> str:
@@ -71,15 +72,9 @@ def _own_bytes(value: Value) -> int:
     return value.like.nbytes if value.node and not value.node.operator.is_view else 0
 
 
-def _owner(array: np.ndarray) -> Any:
-    while isinstance(array.base, np.ndarray):
-        array = array.base
-    return array
-
-
 def _alone(array: np.ndarray, taken: set[int]) -> np.ndarray:
     """It shares no memory with an argument, a constant or another result, and holds only its own."""
-    owner = _owner(array)
+    owner = owner_of(array)
     is_dense = owner.nbytes == array.nbytes and all(stride > 0 for stride in array.strides)
     if id(owner) in taken or not (is_dense and array.flags.writeable):
         return array.copy("K")

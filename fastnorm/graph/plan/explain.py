@@ -29,6 +29,8 @@ def _options(node: Node) -> Iterator[str]:
     yield from (f"{name}={options[name]}" for name in names if options.get(name) is not None)
     if "eps" in options:
         yield f"eps={options['eps']:g}"
+    if options.get("on_scores"):
+        yield f"{'+'.join(options['on_scores'].names)} on the scores"
     if "epilogue" in options:
         yield f"then {'+'.join(options['epilogue'].names)}"
 

@@ -10,6 +10,7 @@ from fastnorm.arrays.memory import Order
 from fastnorm.arrays.region import Region
 from fastnorm.graph import constants
 from fastnorm.graph.ir import Graph, Value
+from fastnorm.graph.plan import attention
 from fastnorm.graph.plan.explain import Labels, explanation
 from fastnorm.graph.plan.fusion import fuse
 from fastnorm.graph.plan.schedule import Schedule
@@ -32,6 +33,7 @@ def _optimize(graph: Graph) -> list[str]:
     """Returns why each near match was refused."""
     refusals = [refusal for rules in PASSES for refusal in rewrite(Trace(graph), rules)]
     fuse(graph)
+    refusals += rewrite(Trace(graph), attention.RULES)
     for node in graph.ordered():
         refusals += [one for body in node.options.get("bodies", ()) for one in _optimize(body)]
     return refusals
@@ -53,7 +55,10 @@ class Plan:
     ) -> None:
         self._scope, self._budget = graph.scope, graph.budget
         self._preparations: list[constants.Preparation] = []
-        recorder, labels = Recorder(graph.scope), Labels(dict(zip(graph.inputs, input_names)))
+        recorder, labels = (
+            Recorder(graph.scope, graph.shelf.pin if graph.shelf else None),
+            Labels(dict(zip(graph.inputs, input_names))),
+        )
         inputs = [recorder.input(value.shape, value.dtype, one) for value, one in zip(graph.inputs, strides)]
         outputs: list[Region] = []
         with graph.scope.cautious(), at_precision(graph.precision):

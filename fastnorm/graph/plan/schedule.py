@@ -100,6 +100,8 @@ class Schedule:
         return out
 
     def _array(self, value: Value) -> Array:
+        if value.data is not None and self._graph.shelf:
+            self._graph.shelf.fetch(value.data)
         if value not in self._places:
             if value.lengths is None:
                 assert value.data is not None
@@ -216,6 +218,8 @@ class Schedule:
         if operator.job and not (is_rare and operator.run):
             out = tuple(outs) if len(outs) > 1 or operator.has_bodies else outs[0]
             if operator.job(self._recorder, *inputs[:own], **options, out=out) is not NotImplemented:
+                if preparation and self._graph.shelf and (unpack := preparation.prepared.unpacker()):
+                    self._graph.shelf.drop(inputs[1], unpack)
                 return True
         epilogue = options.pop("epilogue", None)
         options.pop("placed", None)

@@ -1,7 +1,12 @@
 """The rewrite rules, in passes. Within a pass, the more specific rule comes first."""
 
-from fastnorm.graph.rules import activations, norms, products, views, weights
+from fastnorm.graph.rules import activations, neighbours, norms, products, views, weights
 
 # What was written out becomes one operator.
 IDIOMS = [*norms.RULES, *weights.RULES, *activations.RULES]
-PASSES = [IDIOMS, weights.RESIDUAL_RULES, [*products.RULES, *activations.FUSING_RULES, *views.RULES]]
+PASSES = [
+    IDIOMS,
+    weights.RESIDUAL_RULES,
+    [*neighbours.RULES, *products.RULES, *activations.FUSING_RULES, *views.RULES],
+    neighbours.MERGING_RULES,
+]

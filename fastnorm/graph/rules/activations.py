@@ -81,8 +81,23 @@ def _fused(match: Match) -> Any:
     return match.redo(producer, producer.operator, producer.inputs, options)
 
 
+def _fused_as(name: str, before: str | None, match: Match) -> Any:
+    producer = match.node("producer")
+    if producer.options["activation"] != before or match.root.dtype != match["producer"].dtype:
+        return None
+    return match.apply(producer.operator, producer.inputs, producer.options | {"activation": name})
+
+
+def _up_to(pattern: Pattern, limit: float) -> Pattern:
+    return op("minimum", op("relu", pattern), limit)
+
+
 _product = op("conv2d linear").named("producer")
 _norm = op("channel_norm batch_norm batch_norm_train group_norm instance_norm").named("producer")
+_sixths = _up_to(_product + 3.0, 6.0)
+_HARD_SWISH = _product * (_up_to(scaled(_product, 1 / 6) + 0.5, 1.0) | scaled(_sixths, 1 / 6)) | scaled(
+    _product * _sixths, 1 / 6
+)
 
 RULES = [
     *(
@@ -94,4 +109,6 @@ RULES = [
 FUSING_RULES = [
     Rule(op("relu leaky_relu", _product | _norm).named("activation"), _fused, exact=True),
     Rule((op("silu gelu sigmoid", _product | _norm) | op("gelu_tanh", _product)).named("activation"), _fused),
+    Rule(op("minimum", _product, 6.0), partial(_fused_as, "relu6", "relu")),
+    Rule(_HARD_SWISH, partial(_fused_as, "hard_swish", None)),
 ]

@@ -37,13 +37,17 @@ def _attention(
     if q.shape[1] != k.shape[1]:
         k, v = (np.repeat(one, q.shape[1] // one.shape[1], 1) for one in (k, v))
     scores = q @ k.mT * (q.shape[-1] ** -0.5 if scale is None else scale)
+    seen = None
     if is_causal:
         places = [context.arange(length) for length in scores.shape[2:]]
-        scores = np.where(places[0][:, None] >= places[1], scores, -np.inf)
+        scores = np.where(seen := places[0][:, None] >= places[1], scores, -np.inf)
     if mask is not None:
         require(mask.shape[-1] == k.shape[2], "a mask that is shorter than the keys is not supported")
         scores = np.where(mask, scores, -np.inf) if mask.dtype == bool else scores + mask
-    # A query whose keys are all masked gives zeros.
+        allowed = mask if mask.dtype == bool else mask != -np.inf
+        seen = allowed if seen is None else seen & allowed
     mixed = scores.softmax() @ v
-    mixed = mixed if mask is None else np.where(scores.max(-1, keepdims=True) == -np.inf, 0, mixed)
+    if mask is not None:
+        # A query whose keys are all masked gives zeros.
+        mixed = np.where(seen.any(-1, keepdims=True), mixed, 0)
     return mixed if query.ndim == 4 else mixed.swapaxes(1, 2).reshape(shape)

@@ -1,0 +1,97 @@
+"""Joins two products and the softmax between them, once the arithmetic on the scores has become a chain."""
+
+from typing import Any
+
+import numpy as np
+
+from fastnorm._native.system._launch import MOST_AXES
+from fastnorm.arrays.arguments import FLOAT32, FLOAT64
+from fastnorm.graph.ir import Node, Value
+from fastnorm.graph.patterns import Capture, op, reshaped
+from fastnorm.graph.plan.fusion import Chain
+from fastnorm.graph.rewrite import Match, Rule
+from fastnorm.jobs.matmul import attention
+from fastnorm.jobs.queue import Array, Queue
+from fastnorm.operators.base import Layout, Operator, like
+
+
+def _job(
+    queue: Queue,
+    queries: Array,
+    keys: Array,
+    values: Array,
+    *operands: Array,
+    on_scores: Chain | None,
+    scores: Any,
+    clears_nans: bool,
+    out: Array,
+) -> None:
+    adjust = on_scores and on_scores.as_epilogue(
+        [np.zeros((), out.dtype), *operands], like(out, shape=scores)
+    )
+    attention(queue, queries, keys, values, out, adjust, clears_nans)
+
+
+# Its further inputs are the other operands of the chain `on_scores`, which sees the scores in that shape.
+ATTENTION = Operator(
+    "attention",
+    None,
+    lambda queries, keys, values, *_, scores, **__: like(values, shape=(*scores[:-1], values.shape[-1])),
+    job=_job,
+    layout=Layout.ROWS,
+    strided=True,
+)
+
+_scores = op("matmul").named("scoring")
+_adjusted = _scores | op("elementwise", reshaped(_scores)).named("adjusted")
+_weights = op("softmax", reshaped(_adjusted).named("logits")).named("softmax")
+_cleared = op("elementwise", _weights).named("cleared")
+_MIXED = op("matmul", reshaped(_weights | _cleared).named("weights"), Capture("values")).named("mixing")
+
+
+def _clears_nans(node: Node) -> bool:
+    """Whether the chain is ``where(isnan(x), 0, x)``, as PyTorch writes for rows that are all masked."""
+    terms = [(term.name, term.arguments) for term in node.options["chain"].terms]
+    is_zero = terms[1:2] == [("constant", ())] and node.options["chain"].terms[1].number == 0
+    return is_zero and terms == [("isnan", (0,)), ("constant", ()), ("where", (1, 2, 0))]
+
+
+def _adjustment(match: Match) -> tuple[Chain | None, list[Value], Value] | None:
+    """The one chain on the scores, its other operands, and its result."""
+    scoring = match.node("scoring")
+    if "adjusted" not in match:
+        return scoring.options.get("epilogue"), scoring.inputs[2:], match["scoring"]
+    node, result = match.node("adjusted"), match["adjusted"]
+    chain, first = node.options["chain"], node.inputs[0]
+    if "epilogue" in scoring.options or first.shape != result.shape or chain.compute != result.dtype:
+        return None
+    return chain, node.inputs[1:], result
+
+
+def _attention(match: Match) -> Any:
+    scoring, mixing, logits = match.node("scoring"), match.node("mixing"), match["logits"]
+    shape, factors = match["scoring"].shape, [*scoring.inputs[:2], match["values"]]
+    found = _adjustment(match)
+    if (
+        not found
+        or "epilogue" in mixing.options
+        or ("cleared" in match and not _clears_nans(match.node("cleared")))
+    ):
+        return None
+    chain, operands, adjusted = found
+    if (
+        min(one.like.ndim for one in factors) < 2
+        or any(one.like.size == 0 for one in factors)
+        or {one.dtype for one in (*factors, adjusted, logits)} not in ({FLOAT32}, {FLOAT64})
+        or any(one.shape[-1:] != shape[-1:] for one in (adjusted, logits))
+        or match.node("softmax").options["axis"] != logits.like.ndim - 1
+        or (match["weights"].shape, match.root.shape[:-1]) != (shape, shape[:-1])
+        or max(len(shape), adjusted.like.ndim) > MOST_AXES
+    ):
+        return None
+    options = {"on_scores": chain, "scores": adjusted.shape, "clears_nans": "cleared" in match}
+    (made,) = match.trace.graph.append(ATTENTION, [*factors, *operands], options, [match.root.like])
+    return match.traced(made)
+
+
+RULES = [Rule(_MIXED, _attention, "attention")]

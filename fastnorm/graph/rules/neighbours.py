@@ -1,0 +1,103 @@
+"""What convolutions and products take in from the steps before and beside them."""
+
+from typing import Any
+
+import numpy as np
+
+from fastnorm.graph.constants import stored
+from fastnorm.graph.ir import Node, Value
+from fastnorm.graph.patterns import Capture, op, reshaped
+from fastnorm.graph.rewrite import Match, Rule
+from fastnorm.operators.products import KERNEL_MATMUL, LINEAR
+from fastnorm.operators.shapes import BROADCAST
+
+
+def _is_zeros(value: Value) -> bool:
+    source = value.node.inputs[0] if value.made_by(BROADCAST) and value.node else value
+    return source.data is not None and not stored(source.data).any()
+
+
+def _padded(match: Match) -> Any:
+    conv, join = match.node("conv"), match.node("join")
+    geometry, nhwc = conv.options["geometry"], conv.options["nhwc"]
+    # A 1-D convolution reads its input as one row.
+    axis = join.options["axis"] + conv.inputs[0].like.ndim - match["join"].like.ndim
+    lengths = [one for one in conv.inputs[0].shape[:2] + conv.inputs[0].shape[3:]]
+    if conv.inputs[0] is not match["join"] and (nhwc or tuple(lengths) != match["join"].shape or axis != 3):
+        return None
+    side = axis - (1 if nhwc else 2)
+    if len(join.inputs) != 3 or side not in (0, 1):
+        return None
+    before, x, after = join.inputs
+    if not (_is_zeros(before) and _is_zeros(after)) or x.dtype != match["join"].dtype or x.like.size == 0:
+        return None
+    windows, ends = list(geometry.windows), list(geometry.padding_after)
+    windows[side] = windows[side]._replace(padding=windows[side].padding + before.shape[join.options["axis"]])
+    ends[side] += after.shape[join.options["axis"]]
+    geometry = geometry._replace(windows=tuple(windows), padding_after=tuple(ends))
+    image = match.traced(x) if x.like.ndim == 4 else match.traced(x)[:, :, None]
+    return match.apply(conv.operator, [image, *conv.inputs[1:]], conv.options | {"geometry": geometry})
+
+
+def _by_group(match: Match) -> Any:
+    """Heads that share their keys or values are multiplied with those as they lie, not with copies."""
+    left, shared, repeated = match["left"], match["shared"], match["repeated"]
+    if shared.like.ndim != 5 or repeated.like.ndim != 5 or left.like.ndim != 4:
+        return None
+    batch, groups, copies, *matrix = repeated.shape
+    if shared.shape != (batch, groups, 1, *matrix) or match["heads"].shape != (
+        batch,
+        groups * copies,
+        *matrix,
+    ):
+        return None
+    right = match.traced(shared)
+    if "swapped" in match:
+        if match.node("swapped").options["axes"] != (0, 1, 3, 2):
+            return None
+        right = right.mT
+    if left.shape[:2] != (batch, groups * copies):
+        return None
+    by_group = match.traced(left).reshape(batch, groups, copies, *left.shape[2:])
+    return match.apply(KERNEL_MATMUL, (by_group, right), {})
+
+
+def _is_plain_linear(node: Node, x: Value) -> bool:
+    """Arithmetic after it is better off as its epilogue."""
+    return (
+        node.operator is LINEAR
+        and node.inputs[0] is x
+        and not (node.options["activation"] or node.inputs[3])
+        and all(one is None or one.data is not None for one in node.inputs[1:3])
+        and not all(user.operator.term for user in node.results[0].users)
+    )
+
+
+def _side_by_side(match: Match) -> Any:
+    """Layers with one input, such as those of the queries, keys and values, become one."""
+    x, graph = match["x"], match.trace.graph
+    layers = sorted((one for one in x.users if _is_plain_linear(one, x)), key=lambda one: one.position)
+    if len(layers) < 2 or layers[0] is not match.root.node:
+        return None
+    weights, biases = zip(*(one.inputs[1:3] for one in layers))
+    if graph.budget and not graph.budget.has_room(2 * sum(one.like.nbytes for one in weights)):
+        return None
+    weight = graph.made(np.concatenate([one.data for one in weights]))
+    parts = [bias.data if bias else np.zeros(one.shape[0], one.dtype) for bias, one in zip(biases, weights)]
+    bias = graph.made(np.concatenate(parts)) if any(biases) else None
+    whole = match.apply(LINEAR, (x, weight, bias, None), layers[0].options)
+    starts = np.cumsum([one.shape[0] for one in weights[:-1]]).tolist()
+    for part, piece in zip(weights, np.split(weight.data, starts)) if graph.shelf else ():
+        graph.shelf.note_part(part.data, piece)
+    results = np.split(whole, starts, -1)
+    match.replacements.update(zip((one.results[0] for one in layers[1:]), results[1:]))
+    return results[0]
+
+
+_heads = op("reshape", op("broadcast_to", Capture("shared")).named("repeated")).named("heads")
+
+RULES = [
+    Rule(op("conv2d", reshaped(op("concatenate").named("join"))).named("conv"), _padded),
+    Rule(op("matmul", Capture("left"), _heads | op("transpose", _heads).named("swapped")), _by_group),
+]
+MERGING_RULES = [Rule(op("linear", Capture("x")), _side_by_side)]

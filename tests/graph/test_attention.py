@@ -1,0 +1,95 @@
+"""Attention, however it is spelled, is one step that never holds all its scores."""
+
+import re
+
+import numpy as np
+import pytest
+from arrays import FLOAT32, FLOAT64, assert_same_bits, normal
+from cases import each_isa
+from plans import assert_close, checked_plan, refusals, steps
+
+import fastnorm as fn
+
+
+def softmax(x):
+    powers = np.exp(x - x.max(-1, keepdims=True))
+    return powers / powers.sum(-1, keepdims=True)
+
+
+def cleared(x):
+    return np.where(np.isnan(x), 0, x)
+
+
+def repeated(x, copies):
+    batch, heads, *matrix = x.shape
+    return np.broadcast_to(x[:, :, None], (batch, heads, copies, *matrix)).reshape(batch, -1, *matrix)
+
+
+def flat(x):
+    return x.reshape(-1, *x.shape[2:])
+
+
+SPELLINGS = {
+    "plain": lambda q, k, v, mask: softmax(q @ k.mT) @ v,
+    "scaled and masked": lambda q, k, v, mask: softmax(q @ k.mT / 3 + mask) @ v,
+    "chosen": lambda q, k, v, mask: softmax(np.where(mask > -1, q @ k.mT * 0.3, -1e9)) @ v,
+    "heads as a batch": lambda q, k, v, mask: (
+        softmax(flat((flat(q) @ flat(k).mT).reshape(*q.shape[:3], -1) + mask)) @ flat(v)
+    ),
+    "shared keys": lambda q, k, v, mask: softmax(q @ k[:, :1].mT + mask) @ v,
+    "shared keys and values": lambda q, k, v, mask: softmax(q @ k[:, :1].mT + mask) @ v[:, :1],
+    "grouped": lambda q, k, v, mask: softmax(q @ repeated(k[:, :2], 2).mT + mask) @ repeated(v[:, :2], 2),
+}
+
+
+def inputs(queries, keys, depth=24, width=40, dtype=FLOAT32):
+    q = normal((2, queries, 4, depth), dtype, "q").swapaxes(1, 2) / 3
+    k, v = normal((2, 4, keys, depth), dtype, "k"), normal((2, 4, keys, width), dtype, "v")
+    return q, k, v, normal((2, 1, queries, keys), dtype)
+
+
+@pytest.mark.parametrize("name", SPELLINGS)
+@pytest.mark.parametrize("sizes", [(1, 130), (3, 17), (50, 2), (70, 300)], ids=str)
+def test_each_spelling_is_one_step(name, sizes):
+    for dtype in (FLOAT32, FLOAT64):
+        arrays = inputs(*sizes, dtype=dtype)
+        exact = SPELLINGS[name](*(one.astype(float) for one in arrays)).astype(dtype)
+        for _ in each_isa():
+            compiled = fn.compile(SPELLINGS[name])
+            assert_close(compiled(*arrays), exact, 1e-5 if dtype == FLOAT32 else 1e-13)
+        found = steps(compiled.explain(*arrays))
+        assert found.count("attention") == 1 and not {"matmul", "softmax"} & set(found), found
+        assert name != "grouped" or found == ["attention"]
+
+
+@pytest.mark.filterwarnings("ignore:invalid value")
+@pytest.mark.parametrize("finish", [cleared, lambda x: x], ids=["zeros", "NaN"])
+def test_a_query_whose_keys_are_all_masked(finish):
+    q, k, v, mask = inputs(30, 50)
+    mask[0, 0, 4], mask[1, 0, :, 9:] = -np.inf, -np.inf
+    text = checked_plan(lambda q, k, v, mask: finish(softmax(q @ k.mT + mask)) @ v, q, k, v, mask)
+    assert steps(text) == ["attention"]
+
+
+def test_the_scores_take_no_memory_and_the_bits_follow_no_thread_count():
+    arrays, compiled = inputs(700, 900, 8, 8), fn.compile(SPELLINGS["scaled and masked"])
+    assert re.search("peak memory of the plan: .* KiB", compiled.explain(*arrays))
+    fn.set_num_threads(1)
+    expected = compiled(*arrays)
+    for threads in (2, 7, 64):
+        fn.set_num_threads(threads)
+        assert_same_bits(compiled(*arrays), expected, threads)
+
+
+def test_weights_that_are_returned_are_kept():
+    def with_weights(q, k, v, _):
+        weights = softmax(q @ k.mT)
+        return weights @ v, weights
+
+    text = checked_plan(with_weights, *inputs(9, 11))
+    assert "attention" not in steps(text) and "used outside" in refusals(text)
+
+
+def test_a_softmax_down_the_columns_is_no_attention():
+    text = checked_plan(lambda q, k, v, _: softmax((q @ k.mT).mT).mT @ v, *inputs(9, 11))
+    assert "attention" not in steps(text)

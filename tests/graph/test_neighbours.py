@@ -1,0 +1,75 @@
+"""What products and convolutions take in: padding, mobile activations, and layers beside them."""
+
+import numpy as np
+import oracles
+import pytest
+from arrays import assert_within, channels_last, each_layout, normal
+from plans import checked_plan, steps
+
+import fastnorm as fn
+
+FILTERS = normal((24, 20, 3, 3)) / 9
+
+
+@each_layout
+@pytest.mark.parametrize("widths", [((0, 1), (0, 1)), ((2, 0), (0, 0)), ((0, 0), (5, 1))], ids=str)
+def test_zeros_around_an_image_are_the_convolutions_padding(layout, widths):
+    def padded(x, fill=0):
+        return fn.conv2d(
+            np.pad(x, [(0, 0), (0, 0), *widths], constant_values=fill), FILTERS, stride=2, padding=1
+        )
+
+    x = layout(normal((2, 20, 9, 12)))
+    assert steps(checked_plan(padded, x)) == ["conv2d"]
+    assert "concatenate" in steps(checked_plan(lambda x: padded(x, 1), x))
+
+
+def test_zeros_among_the_channels_are_no_padding():
+    text = checked_plan(
+        lambda x: fn.conv2d(np.pad(x, [(0, 0), (1, 1), (0, 0), (0, 0)]), FILTERS), normal((1, 18, 5, 5))
+    )
+    assert steps(text) == ["concatenate", "conv2d"]
+
+
+ACTIVATIONS = {
+    "relu6": [lambda y: np.clip(y, 0, 6)],
+    "hard_swish": [
+        lambda y: y * np.clip(y + 3, 0, 6) / 6,
+        lambda y: np.clip(y + 3, 0, 6) / 6 * y,
+        lambda y: y * np.clip(y / 6 + 0.5, 0, 1),
+    ],
+    "then": [lambda y: np.clip(y, 0, 5), lambda y: y * np.clip(y + 2, 0, 6) / 6],
+}
+LAYERS = [
+    lambda x: fn.conv2d(x, FILTERS, padding=1),
+    lambda x: fn.conv2d(x, FILTERS[:, :, :1, :1] * 3),
+    lambda x: fn.conv2d(x, FILTERS[:20, :1] * 4, groups=20),
+    lambda x: x @ normal((12, 30)),
+]
+
+
+@each_layout
+@pytest.mark.parametrize("name", ACTIVATIONS)
+def test_mobile_activations(layout, name):
+    x = layout(4 * normal((1, 20, 9, 12)))
+    for layer, activation in ((layer, one) for layer in LAYERS for one in ACTIVATIONS[name]):
+        text = checked_plan(lambda x: activation(layer(x)), x, tolerance=2e-4)  # noqa: B023
+        assert len(steps(text)) == 1 and name in text, text
+
+
+def test_layers_with_one_input_are_one_product():
+    weights, bias = [normal((40, width)) / 6 for width in (24, 7, 33)], normal((7,))
+    text = checked_plan(lambda x: (x @ weights[0], x @ weights[1] + bias, x @ weights[2]), normal((2, 9, 40)))
+    assert steps(text).count("linear") == 1
+
+
+@pytest.mark.parametrize("stride", [1, 2])
+@pytest.mark.parametrize("plane", [(1, 1), (9, 12)], ids=str)
+def test_a_wide_1x1_convolution_with_all_that_follows_it(stride, plane):
+    weight, bias, gain = normal((130, 100, 1, 1)) / 10, normal((130,)), normal((130, 1, 1), seed="gain")
+    x = channels_last(normal((2, 100, *plane)))
+    residual = channels_last(normal((2, 130, *(-(-one // stride) for one in plane))))
+    compiled = fn.compile(lambda x, r: np.maximum(fn.conv2d(x, weight, bias, stride=stride) + r, 0) * gain)
+    exact = np.maximum(oracles.conv2d(x, weight, bias, stride=stride) + residual, 0) * gain
+    assert_within(compiled(x, residual), exact, 2e-5)
+    assert steps(compiled.explain(x, residual)) == ["conv2d"]

@@ -1,0 +1,80 @@
+"""With precision="high", an output is a plain sum of its own products, however the call is made."""
+
+import pickle
+
+import numpy as np
+import onnx
+import pytest
+from arrays import assert_same_bits, normal
+from onnx_files import model_of
+
+import fastnorm as fn
+from fastnorm.cli import main
+
+WEIGHT = normal((64, 64, 3, 3))
+MODEL = model_of("(float[n, 64, h, w] x) => (float y)", "y = Conv<pads=[1, 1, 1, 1]>(x, w)", w=WEIGHT)
+
+
+def convolve(x, **options):
+    return fn.conv2d(x, WEIGHT, padding=1, **options)
+
+
+def again(thing):
+    return pickle.loads(pickle.dumps(thing))
+
+
+def layer(precision):
+    conv = fn.nn.Conv2d(64, 64, 3, padding=1, bias=False)
+    conv.load_state_dict({"weight": WEIGHT})
+    return fn.compile(conv, precision=precision)
+
+
+def command(precision, x):
+    onnx.save(MODEL, "model.onnx")
+    np.save("x.npy", x)
+    assert main(["run", "model.onnx", "x.npy", "-o", "y.npy", "--precision", precision]) == 0
+    return np.load("y.npy")
+
+
+CALLS = {
+    "conv2d": lambda p, x: convolve(x, precision=p),
+    "Tensor": lambda p, x: convolve(fn.Tensor(x), precision=p),
+    "prepared": lambda p, x: again(fn.PreparedConv2d(WEIGHT, padding=1, precision=p))(x),
+    "compiled": lambda p, x: fn.compile(precision=p)(convolve)(x),
+    "exact": lambda p, x: fn.compile(convolve, exact=True, precision=p)(x),
+    "inside a compiled function": lambda p, x: fn.compile(lambda x: convolve(x, precision=p))(x),
+    "nested": lambda p, x: fn.compile(fn.compile(convolve, precision=p))(x),
+    "pickled": lambda p, x: fn.no_grad()(again(layer(p)))(x),
+    "recording gradients": lambda p, x: layer(p)(fn.Tensor(x)).detach(),
+    "ONNX": lambda p, x: again(fn.onnx.load(MODEL.SerializeToString(), precision=p))(x),
+    "command": command,
+}
+
+
+@pytest.mark.parametrize("call", CALLS.values(), ids=CALLS)
+def test_a_huge_pixel_leaves_other_windows_alone(call, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    x = normal((1, 64, 24, 24))
+    expected, x[0, :, 13, 13] = convolve(x, algorithm="direct"), 1e30
+    changed = {p: np.asarray(call(p, x)) for p in ("high", "default")}
+    changed = {p: (abs(y - expected) > 1).any((0, 1)).sum() for p, y in changed.items()}
+    assert changed["high"] == 9 < changed["default"]
+
+
+@pytest.mark.parametrize("wrap", [lambda f: f, fn.compile], ids=["alone", "nested"])
+def test_products_are_plain_sums(wrap):
+    x = normal((40, 200)) * np.float32(10.0) ** np.linspace(-12, 12, 200, dtype="f")
+    identity = np.eye(200, dtype="f")
+    fn.compile(lambda x: x @ identity)(x)
+    assert_same_bits(wrap(fn.compile(lambda x: x @ identity, precision="high"))(x), x)
+
+
+def test_wrong_choices():
+    x = normal((1, 64, 8, 8))
+    with pytest.raises(ValueError, match="'winograd' cannot go with precision 'high'"):
+        convolve(x, algorithm="winograd", precision="high")
+    with pytest.raises(ValueError, match="'winograd' cannot go with precision 'high'"):
+        fn.compile(lambda x: convolve(x, algorithm="winograd"), precision="high")(x)
+    for call in ("conv2d", "prepared", "compiled", "ONNX"):
+        with pytest.raises(ValueError, match="precision must be one of"):
+            CALLS[call]("highest", x)
