@@ -6,6 +6,7 @@ answer is that of the call at hand, and a guard records that the plan holds only
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -18,6 +19,8 @@ import numpy as np
 Terms = dict[tuple[int, ...], int]
 Frozen = tuple[tuple[tuple[int, ...], int], ...]
 LONGEST = 2**31 - 1
+# Multiplying out grows exponentially, so a product past these takes one factor at its value.
+_MOST_TERMS, _HIGHEST_DEGREE = 4096, 32
 
 
 class Atom(NamedTuple):
@@ -26,8 +29,8 @@ class Atom(NamedTuple):
     kind: str  # "axis", "element", "quotient" or "scaled"
     operands: tuple[Any, Any]
     nominal: int
-    low: float
-    high: float
+    low: int
+    high: int
 
 
 def _sum(a: Terms, b: Terms, factor: int = 1) -> Terms:
@@ -40,9 +43,18 @@ def _sum(a: Terms, b: Terms, factor: int = 1) -> Terms:
 
 def _product(a: Terms, b: Terms) -> Terms:
     total: Terms = {}
-    for left, coefficient in a.items():
-        total = _sum(total, {tuple(sorted(left + right)): one for right, one in b.items()}, coefficient)
-    return total
+    for (left, one), (right, other) in itertools.product(a.items(), b.items()):
+        key = tuple(sorted(left + right))
+        total[key] = total.get(key, 0) + one * other
+    return {key: one for key, one in total.items() if one}
+
+
+def _degree(terms: Terms) -> int:
+    return max(map(len, terms), default=0)
+
+
+def _in_int64(number: int) -> int:
+    return max(-(2**63), min(number, 2**63 - 1))
 
 
 def _exact_quotient(a: Terms, b: Terms) -> Terms | None:
@@ -65,6 +77,11 @@ def _frozen(terms: Terms) -> Frozen:
     return tuple(sorted(terms.items()))
 
 
+def _equation(terms: Terms) -> Frozen:
+    """The same for both signs."""
+    return min(_frozen(terms), _frozen(_sum({}, terms, -1)))
+
+
 def _evaluated(terms: Terms, value_of: Callable[[int], int]) -> int:
     return sum(factor * math.prod(map(value_of, product)) for product, factor in terms.items())
 
@@ -82,6 +99,10 @@ class Scope:
         self.guards: dict[tuple[str, Frozen], None] = {}  # each polynomial is "==", "!=" or ">=" zero
         self._numbers: dict[tuple[str, Any], int] = {}
         self._replaced: dict[int, Terms] = {}
+        # What a replacement must be carried into: polynomials that are zero but replace no atom, and
+        # the result of each division and scaling by its kind and operands.
+        self._zeros: dict[Frozen, None] = {}
+        self._results: dict[tuple[str, Frozen, Any], Terms] = {}
         self._cautious = False
 
     @contextmanager
@@ -110,6 +131,7 @@ class Scope:
         scope = Scope()
         scope.atoms, scope.guards = self.atoms.copy(), self.guards.copy()
         scope._numbers, scope._replaced = self._numbers.copy(), self._replaced.copy()
+        scope._zeros, scope._results = self._zeros.copy(), self._results.copy()
         for kind, (a, b), *_ in self.atoms:
             if kind in ("axis", "element"):
                 scope.hints.append(arrays[a].shape[b] if kind == "axis" else arrays[a].item(b))
@@ -129,12 +151,16 @@ class Scope:
     def _atom(self, atom: Atom, hint: int) -> Terms:
         number = self._numbers.setdefault(atom[:2], len(self.atoms))
         if number == len(self.atoms):
-            self.atoms.append(atom)
+            # A routine refuses numbers past int64, and nested atoms would square these again and again.
+            self.atoms.append(Atom(atom.kind, atom.operands, *map(_in_int64, atom[2:])))
             self.hints.append(hint)
         return {(number,): 1}
 
+    def _is_stale(self, terms: Terms) -> bool:
+        return not self._replaced.keys().isdisjoint(itertools.chain.from_iterable(terms))
+
     def _simplified(self, terms: Terms) -> Terms:
-        if not self._replaced or self._replaced.keys().isdisjoint(one for key in terms for one in key):
+        if not self._replaced or not self._is_stale(terms):
             return terms
         total: Terms = {}
         for product, factor in terms.items():
@@ -154,10 +180,10 @@ class Scope:
     def nominal(self, terms: Terms) -> int:
         return _evaluated(self._simplified(terms), lambda atom: self.atoms[atom].nominal)
 
-    def _bounds(self, terms: Terms) -> tuple[float, float]:
-        low, high = 0.0, 0.0
+    def _bounds(self, terms: Terms) -> tuple[int, int]:
+        low, high = 0, 0
         for product, factor in terms.items():
-            ends: list[float] = [factor]
+            ends = [factor]
             for atom in map(self.atoms.__getitem__, product):
                 ends = [end * other for end in (min(ends), max(ends)) for other in (atom.low, atom.high)]
             low, high = low + min(ends), high + max(ends)
@@ -167,8 +193,8 @@ class Scope:
         terms = self._simplified(terms)
         if not any(terms):
             return not terms
-        key = min(_frozen(terms), _frozen(_sum({}, terms, -1)))
-        if ("==", key) in self.guards:
+        key = _equation(terms)
+        if key in self._zeros:
             return True
         if self._cautious and not insists:
             return False
@@ -177,10 +203,30 @@ class Scope:
             return False
         holds = not self.hint(terms)
         self.guards["==" if holds else "!=", key] = None
-        last = max(atom for product in terms for atom in product)
-        if holds and abs(factor := terms.get((last,), 0)) == 1 == sum(last in product for product in terms):
-            self._replaced[last] = _sum({(last,): 1}, terms, -factor)
+        if holds:
+            self._learn(terms)
         return holds
+
+    def _learn(self, zero: Terms) -> None:
+        """Replace an atom by earlier ones where it can, and go on with all that follows from that."""
+        waiting = [zero]
+        while waiting:
+            terms = self._simplified(waiting.pop())
+            if not any(terms):
+                continue
+            last = max(atom for product in terms for atom in product)
+            if not abs(factor := terms.get((last,), 0)) == 1 == sum(last in product for product in terms):
+                self._zeros[_equation(terms)] = None
+                continue
+            self._replaced[last] = _sum({(last,): 1}, terms, -factor)
+            for known in [one for one in self._zeros if self._is_stale(dict(one))]:
+                del self._zeros[known]
+                waiting.append(dict(known))
+            for kind, a, b in list(self._results):
+                if self._is_stale(dict(a)) or (kind == "quotient" and self._is_stale(dict(b))):
+                    before = self._results.pop((kind, a, b))
+                    now = self.quotient(dict(a), dict(b)) if kind == "quotient" else self.scaled(dict(a), b)
+                    waiting.append(_sum(now, before, -1))
 
     def is_negative(self, terms: Terms) -> bool:
         terms = self._simplified(terms)
@@ -191,12 +237,24 @@ class Scope:
         self.guards[">=", _frozen(_sum({(): -1}, terms, -1) if holds else terms)] = None
         return holds
 
+    def product(self, a: Terms, b: Terms) -> Terms:
+        is_large = len(a) * len(b) > _MOST_TERMS or _degree(a) + _degree(b) > _HIGHEST_DEGREE
+        if is_large and any(a):
+            value: Terms = {(): self.hint(b)}
+            self.is_zero(_sum(b, value, -1), insists=True)
+            b = value
+        return _product(a, b)
+
     def quotient(self, a: Terms, b: Terms) -> Terms:
         a, b = self._simplified(a), self._simplified(b)
         if self.is_zero(b, insists=True):
             raise ZeroDivisionError("a length is divided by zero")
         if (exact := _exact_quotient(a, b)) is not None:
             return exact
+        result = self._results["quotient", _frozen(a), _frozen(b)] = self._floor(a, b)
+        return result
+
+    def _floor(self, a: Terms, b: Terms) -> Terms:
         if any(b):
             reach = max(map(abs, self._bounds(a)))
             low = 0 if min(self._bounds(a)[0], self._bounds(b)[0]) >= 0 else -reach
@@ -223,16 +281,22 @@ class Scope:
         low, high = self._bounds(rest)
         return _sum(whole, self._quotient_atom(rest, {(): divisor}, low // divisor, high // divisor))
 
-    def _quotient_atom(self, a: Terms, b: Terms, low: float, high: float) -> Terms:
+    def _quotient_atom(self, a: Terms, b: Terms, low: int, high: int) -> Terms:
         atom = Atom(
             "quotient", (_frozen(a), _frozen(b)), self.nominal(a) // (self.nominal(b) or 1), low, high
         )
         return self._atom(atom, self.hint(a) // self.hint(b))
 
     def scaled(self, terms: Terms, scale: float) -> Terms:
-        nominal, high = _float32_floor(self.nominal(terms), scale), 2 * scale * self._bounds(terms)[1]
-        atom = Atom("scaled", (_frozen(terms), scale), nominal, 0, high)
-        return self._atom(atom, _float32_floor(self.hint(terms), scale))
+        terms = self._simplified(terms)
+        value = _float32_floor(self.hint(terms), scale)
+        if not any(terms):
+            return {(): value} if value else {}
+        nominal = _float32_floor(_in_int64(self.nominal(terms)), scale)
+        high = math.ceil(2 * scale * _in_int64(self._bounds(terms)[1]))
+        result = self._atom(Atom("scaled", (_frozen(terms), scale), nominal, 0, high), value)
+        self._results["scaled", _frozen(terms), scale] = result
+        return result
 
 
 def _terms_of(value: Any) -> Terms | None:
@@ -246,7 +310,7 @@ def _arithmetic(name: str, combine: Callable[[Scope, Terms, Terms], Terms]) -> t
         if (terms := _terms_of(other)) is None:
             return (
                 getattr(float(self), f"__{'r' * reflected}{name}__")(other)
-                if _is_float(other)
+                if isinstance(other, float)
                 else NotImplemented
             )
         operands = (terms, self.terms) if reflected else (self.terms, terms)
@@ -255,14 +319,10 @@ def _arithmetic(name: str, combine: Callable[[Scope, Terms, Terms], Terms]) -> t
     return method, lambda self, other: method(self, other, True)
 
 
-def _is_float(value: Any) -> bool:
-    return isinstance(value, float)
-
-
 def _ordering(name: str, sign: int, margin: int) -> Callable[..., Any]:
     def method(self: Length, other: Any) -> Any:
         if (terms := _terms_of(other)) is None:
-            return getattr(float(self), name)(other) if _is_float(other) else NotImplemented
+            return getattr(float(self), name)(other) if isinstance(other, float) else NotImplemented
         return self.scope.is_negative(
             _sum({(): -margin} if margin else {}, _sum(self.terms, terms, -1), sign)
         )
@@ -280,9 +340,11 @@ class Length:
 
     __add__, __radd__ = _arithmetic("add", lambda _, a, b: _sum(a, b))
     __sub__, __rsub__ = _arithmetic("sub", lambda _, a, b: _sum(a, b, -1))
-    __mul__, __rmul__ = _arithmetic("mul", lambda _, a, b: _product(a, b))
+    __mul__, __rmul__ = _arithmetic("mul", Scope.product)
     __floordiv__, __rfloordiv__ = _arithmetic("floordiv", Scope.quotient)
-    __mod__, __rmod__ = _arithmetic("mod", lambda scope, a, b: _sum(a, _product(scope.quotient(a, b), b), -1))
+    __mod__, __rmod__ = _arithmetic(
+        "mod", lambda scope, a, b: _sum(a, scope.product(scope.quotient(a, b), b), -1)
+    )
     __lt__, __le__ = _ordering("__lt__", 1, 0), _ordering("__le__", 1, 1)
     __gt__, __ge__ = _ordering("__gt__", -1, 0), _ordering("__ge__", -1, 1)
 
@@ -313,7 +375,7 @@ class Length:
         if type(other) is Length and other.scope is not self.scope:
             return False
         if (terms := _terms_of(other)) is None:
-            return int(self) == other if _is_float(other) else NotImplemented
+            return int(self) == other if isinstance(other, float) else NotImplemented
         return self.terms == terms or self.scope.is_zero(_sum(self.terms, terms, -1))
 
     def __bool__(self) -> bool:
@@ -340,6 +402,11 @@ class Length:
 
 def is_free(*lengths: Any) -> bool:
     return Length in map(type, lengths)
+
+
+def is_modest(length: Any) -> bool:
+    """Whether further arithmetic on it, and binding it, are cheap."""
+    return type(length) is not Length or (len(length.terms) <= 32 and _degree(length.terms) <= 8)
 
 
 def map_lengths(function: Callable[[Length], Any], tree: Any) -> Any:

@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 
 from fastnorm.arrays.arguments import Shape, is_masked
-from fastnorm.arrays.lengths import nominal
+from fastnorm.arrays.lengths import nominal, same
 from fastnorm.arrays.region import Region
 
 # Axes from the outermost in memory to the innermost.
@@ -48,7 +48,8 @@ def lies_in(array: Any, dtype: np.dtype, order: Order) -> bool:
 def check_out(function: str, out: Any, shape: Shape, dtype: np.dtype) -> None:
     if type(out) not in (np.ndarray, Region) and (not isinstance(out, np.ndarray) or is_masked(out)):
         raise TypeError(f"{function}: out must be a NumPy array, not {type(out).__name__}")
-    if out.shape != shape:
+    # Free lengths may be equal without being spelt alike.
+    if out.shape != shape and not (out.ndim == len(shape) and all(map(same, out.shape, shape))):
         raise ValueError(f"{function}: out must have shape {shape}, not {out.shape}")
     if out.dtype != dtype and out.dtype.newbyteorder() != dtype:
         raise TypeError(f"{function}: out must have dtype {dtype}, not {out.dtype}")

@@ -5,7 +5,7 @@ import operator
 import numpy as np
 import pytest
 
-from fastnorm.arrays.lengths import Scope, scaled
+from fastnorm.arrays.lengths import Scope, same, scaled
 from fastnorm.arrays.region import NeedsCopy, Region, as_region, broadcast_shapes
 from fastnorm.jobs.recorder import Recorder
 
@@ -55,6 +55,43 @@ def test_common_spellings_agree_without_a_guard():
     assert past >= 1 and past != -1 and scaled(past, 2.0) - past == past
     assert broadcast_shapes((batch, 1, new), (past, 1)) == (batch, past, new)
     assert set(scope.guards) - set(guards) == {(">=", (((), 1 << 18), ((1,), -1)))}
+
+
+SPELLINGS = [
+    lambda n: (n - 1) // 2 + 1,
+    lambda n: ((n + 1) // 2 + 1) // 3,
+    lambda n: scaled(n, 0.7),
+    lambda n: scaled(n // 2, 0.7) // 2,
+    lambda n: 1000 // n,
+    lambda n: n * n % 7,
+]
+
+
+@pytest.mark.parametrize("seed", range(40))
+def test_equal_lengths_stay_equal_whatever_is_learnt_later(seed):
+    rng, scope = np.random.default_rng(seed), Scope()
+    lengths = [scope.symbol("axis", (0, axis), 24, 256) for axis in range(4)]
+    made = [(spelling, one, spelling(one)) for spelling in SPELLINGS for one in lengths]
+    pool, equal = [*lengths, 24, *(one for *_, one in made)], []
+    for _ in range(5):
+        a = pool[rng.integers(len(pool))]
+        alike = [one for one in pool if scope.value(one) == scope.value(a)] + [scope.value(a)]
+        equal.append((a, alike[rng.integers(len(alike))]))
+        assert same(*equal[-1])
+        with scope.cautious():
+            assert all(a == b for a, b in equal)
+            assert all(spelling(one) == before for spelling, one, before in made)
+
+
+def test_products_do_not_grow_without_bound():
+    scope = Scope()
+    lengths = [scope.symbol("axis", (0, axis), 1, 256) for axis in range(8)]
+    total, nested = sum(lengths) - 7, lengths[0]
+    for _ in range(40):
+        nested = (nested * nested + 2) // 3
+    for _ in range(40):
+        total *= total
+    assert scope.value(total) == scope.value(nested) == 1 and nested > 0
 
 
 @pytest.mark.parametrize("seed", range(20))
