@@ -1,6 +1,7 @@
 """Runs a model's contents: checks a feed, and finds or prepares the plans that take it."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+import gc
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import Any
 
@@ -10,15 +11,16 @@ from numpy.typing import ArrayLike
 from fastnorm.arrays.arguments import real_array
 from fastnorm.arrays.memory import lies_in, order_of
 from fastnorm.graph.cache import PlanCache
-from fastnorm.graph.plan import Plan
-from fastnorm.graph.plan.native import Timing
+from fastnorm.graph.plan.native import Arrays, Timing
 from fastnorm.onnx._file import Contents
 from fastnorm.onnx._stages import Stage, Stages, Start, first_start
-from fastnorm.runtime.budget import Budget
+from fastnorm.runtime.budget import Budget, Room
 from fastnorm.runtime.precision import at_precision
 
 Feed = Mapping[str, ArrayLike]
-Arrays = list[np.ndarray]
+Results = list[np.ndarray]
+# What a call does with each stage. It gives None if the stage is not for such arrays.
+Action = Callable[[Stage, Arrays, Budget], Results | None]
 
 
 def _weight_bytes(contents: Contents) -> int:
@@ -30,6 +32,10 @@ def _weight_bytes(contents: Contents) -> int:
     return inner + sum(one.nbytes for one in arrays.values())
 
 
+def _run(stage: Stage, arrays: Arrays, room: Budget) -> Results | None:
+    return stage.plan.run(arrays, room)
+
+
 class Engine:
     def __init__(self, contents: Contents, memory_limit: int, precision: str) -> None:
         self.precision = precision
@@ -38,70 +44,97 @@ class Engine:
         # By the outputs and the inputs of a call: the inputs in the file's order, and the first stages.
         self._routes: PlanCache[tuple[list[str], Stages]] = PlanCache()
 
-    def run(self, wanted: Sequence[str] | None, feed: Feed) -> Arrays:
+    def run(self, wanted: Sequence[str] | None, feed: Feed) -> Results:
         # A plan that takes these very arrays has checked all that `_checked` does.
         if type(feed) is dict and (wanted is None or type(wanted) is list):
             names, stages = self._routes.get((tuple(wanted or ()), *feed)) or ((), ())
             arrays: list[Any] = [feed[name] for name in names]
-            for stage in stages:
-                if (results := stage.plan.run(arrays)) is not None:
-                    return results if stage.rest is None else self._finish(stage, arrays + results)
-        stage, arrays = self._first(wanted, feed)
-        results = _ran(stage.plan, arrays)
-        return results if stage.rest is None else self._finish(stage, arrays + results)
+            stage: Stage | None
+            try:
+                for stage in stages:
+                    if (results := stage.plan.run(arrays, self.budget)) is not None:
+                        return (
+                            results if stage.rest is None else self._finish(stage, arrays, results, 0, _run)
+                        )
+            except MemoryError:
+                pass  # `_call` may make room
+            stages, stage = (), None  # or they could not be freed
+        return self._call(wanted, feed, _run)
 
     def explain(self, feed: Feed) -> str:
-        return "\n".join(text for plan, arrays in self._plans(feed) if (text := plan.explain(arrays)))
+        texts = self._reports(feed, lambda stage, arrays, room: stage.plan.explain(arrays, room))
+        return "\n".join(filter(None, texts))
 
     def profile(self, feed: Feed, threads: int = 0) -> list[Timing]:
-        return [timing for plan, arrays in self._plans(feed) for timing in plan.profile(arrays, threads)]
+        lists = self._reports(feed, lambda stage, arrays, room: stage.plan.profile(arrays, threads, room))
+        return [timing for one in lists for timing in one]
 
-    def _plans(self, feed: Feed) -> Iterator[tuple[Plan, Arrays]]:
-        """All but the last are run, for the lengths that they give."""
-        stage, arrays = self._first(None, feed)
-        yield stage.plan, arrays
-        while stage.rest is not None:
-            arrays = arrays + _ran(stage.plan, arrays)
-            stage = self._after(stage, arrays)
-            yield stage.plan, arrays
+    def _reports(self, feed: Feed, report: Callable[[Stage, Arrays, Budget], Any]) -> list[Any]:
+        """One for each stage. All but the last are run, for the lengths that they give."""
+        reports: list[Any] = []
 
-    def _finish(self, stage: Stage, arrays: Arrays) -> Arrays:
-        while True:
-            stage = self._after(stage, arrays)
-            results = _ran(stage.plan, arrays)
-            if stage.rest is None:
-                return results
-            self.budget.check(sum(one.nbytes for one in (*arrays[len(self.input_names) :], *results)))
-            arrays = arrays + results
+        def action(stage: Stage, arrays: Arrays, room: Budget) -> Results | None:
+            if not stage.plan.fits(arrays):
+                return None
+            if len(arrays) == len(feed):  # the call has begun, perhaps anew
+                reports.clear()
+            reports.append(report(stage, arrays, room))
+            return [] if stage.rest is None else _run(stage, arrays, room)
 
-    def _after(self, stage: Stage, arrays: Arrays) -> Stage:
-        rest = stage.rest
-        assert rest is not None
-        return self._fitting(stage.following(arrays), arrays, lambda: rest)
+        self._call(None, feed, action)
+        return reports
 
-    def _first(self, wanted: Sequence[str] | None, given: Feed) -> tuple[Stage, Arrays]:
-        feed, outputs = self._checked(given), tuple(wanted or self.contents.outputs)
+    def _call(self, wanted: Sequence[str] | None, feed: Feed, action: Action) -> Results:
+        is_crowded = self.budget.left() < self.budget.limit
+        try:
+            return self._attempt(wanted, feed, action)
+        except MemoryError:
+            if not is_crowded:
+                raise
+        # The constants of plans for other inputs must not be why this call is refused.
+        self._routes = PlanCache()
+        gc.collect()  # a graph that was left unfinished has cycles
+        return self._attempt(wanted, feed, action)
+
+    def _attempt(self, wanted: Sequence[str] | None, given: Feed, action: Action) -> Results:
+        (feed, taken), outputs = self._checked(given), tuple(wanted or self.contents.outputs)
         if isinstance(wanted, str) or not set(outputs) <= set(self.contents.outputs):
             raise ValueError(f"output_names must be a list from {self.contents.outputs}, not {wanted!r}")
         key = outputs if wanted else (), *given
         _, stages = self._routes.get(key) or self._routes.put(key, (list(feed), Stages()))
         arrays = list(feed.values())
-        return self._fitting(stages, arrays, partial(first_start, self.contents, feed, outputs)), arrays
+        start = partial(first_start, self.contents, feed, outputs)
+        stage, results = self._take(stages, start, arrays, taken, action)
+        return self._finish(stage, arrays, results, taken, action)
 
-    def _fitting(self, stages: Stages, arrays: Arrays, start: Callable[[], Start]) -> Stage:
+    def _finish(self, stage: Stage, arrays: Results, results: Results, taken: int, action: Action) -> Results:
+        """The stages after one that gave `results`. The call holds `taken` bytes besides those."""
+        while stage.rest is not None:
+            arrays = arrays + results
+            for one in results:
+                taken += one.nbytes
+            stage, results = self._take(stage.following(arrays), stage.rest, arrays, taken, action)
+        return results
+
+    def _take(
+        self, stages: Stages, start: Start | Callable[[], Start], arrays: Arrays, taken: int, action: Action
+    ) -> tuple[Stage, Results]:
+        room = Room(self.budget, taken)
         for stage in stages:
-            if stage.plan.fits(arrays):
-                return stage
-        if self.budget.left() < self.budget.limit:
-            # The constants of plans for other inputs must not be why this one is refused.
-            stages.prepared = ()
+            if (results := action(stage, arrays, room)) is not None:
+                return stage, results
         with np.errstate(all="ignore"), at_precision(self.precision):
-            return stages.add(Stage(start(), arrays, self.contents.opset, self.budget))
+            stage = Stage(start() if callable(start) else start, arrays, self.contents.opset, self.budget)
+        if (results := action(stages.add(stage), arrays, room)) is None:
+            # It was made for these lengths, so only their arithmetic can have failed.
+            raise MemoryError("the plan needs an array of more than 2**63 bytes")
+        return stage, results
 
-    def _checked(self, given: Feed) -> dict[str, np.ndarray]:
+    def _checked(self, given: Feed) -> tuple[dict[str, np.ndarray], int]:
+        """The inputs as plans take them, and the bytes of those that are copies."""
         if not isinstance(given, Mapping):
             raise TypeError(f"the inputs must be a dict from names to arrays, not {type(given).__name__}")
-        declared, feed = self.contents.inputs, {}
+        declared, feed, copied = self.contents.inputs, {}, 0
         problems = [f"there is no input {name!r}" for name in given if name not in declared]
         problems += [f"input {name!r} is missing" for name in self.input_names if name not in given]
         if problems:
@@ -116,15 +149,8 @@ class Engine:
             ):
                 raise ValueError(f"input {name!r} must have shape {shape}, not {array.shape}")
             if not lies_in(array, dtype, order_of(array)):
-                self.budget.check(array.nbytes)
+                copied += array.nbytes
+                self.budget.check(copied)
                 array = array.astype(dtype, order="C")
             feed[name] = array
-        return feed
-
-
-def _ran(plan: Plan, arrays: Arrays) -> Arrays:
-    results = plan.run(arrays)
-    if results is None:
-        # It was made for these lengths, so only their arithmetic can have failed.
-        raise MemoryError("the plan needs an array of more than 2**63 bytes")
-    return results
+        return feed, copied

@@ -7,10 +7,13 @@ from typing import Any
 
 import numpy as np
 
-from fastnorm.graph.ir import blamed
+from fastnorm.graph.ir import Value, blamed
 from fastnorm.graph.trace import Trace, Tracer, ValuesNeeded
 from fastnorm.onnx._file import Contents, Step
 from fastnorm.onnx.translations.table import TRANSLATIONS, Context, Inline
+
+# Even if it takes no memory, a larger value may keep a run busy for hours.
+_MOST_ELEMENTS = 1 << 38
 
 
 class Translator:
@@ -66,9 +69,20 @@ class Translator:
             result = result if isinstance(result, Tracer) else trace.made(result)
             if translation.keeps_type and not place:
                 result = result.astype(inputs[0].dtype, copy=False)
-            if result.value.data is None or 0 in result.value.data.strides:
-                context.reserve(result.value.like.nbytes)
+            self._check_size(context, result.value)
             self.values[name] = result
+
+    def _check_size(self, context: Context, value: Value) -> None:
+        """Few are refused here. A value may be a view or be fused away, and a run counts what is left."""
+        graph, size = self._trace.graph, value.like.nbytes
+        if value.data is not None:
+            if 0 in value.data.strides:  # folding may write out its repeats
+                context.reserve(size)
+        elif graph.scope.value(value.like.size) > _MOST_ELEMENTS:
+            context.reserve(size)
+        elif self._trace.depth and graph.budget and size > graph.budget.limit:
+            # A step has room for both branches, so this If ends a stage. The comparison is a guard.
+            raise graph.budget.refusal(graph.scope.value(size))
 
     def _inline(self, step: Step, branch: Contents) -> None:
         for name in branch.weights:

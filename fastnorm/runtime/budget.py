@@ -50,3 +50,13 @@ class Budget:
 
     def _release(self, key: int) -> None:
         self._total -= self._held.pop(key)
+
+
+class Room(Budget):
+    """What a budget leaves to a run that already holds `taken` bytes."""
+
+    def __init__(self, budget: Budget, taken: int) -> None:
+        self.limit, self._budget, self._taken = budget.limit, budget, taken
+
+    def left(self) -> int:
+        return self._budget.left() - self._taken

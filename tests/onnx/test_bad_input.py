@@ -152,6 +152,7 @@ def test_a_shape_that_does_not_fit_names_its_node():
     [
         "y = ConstantOfShape(huge)",
         "a = ConstantOfShape(huge) y = ReduceSum(a)",
+        "a = ReduceSum(x) b = Expand(a, huge) y = ReduceSum(b)",
         "y = Tile(x, huge)",
         "y = Range(zero, far, one)",
         'p = Concat<axis=0>(huge, huge) y = Pad<mode="edge">(x, p)',

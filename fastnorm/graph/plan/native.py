@@ -17,6 +17,7 @@ from fastnorm.graph.rewrite import rewrite
 from fastnorm.graph.rules import PASSES
 from fastnorm.graph.trace import Trace
 from fastnorm.jobs.recorder import Recorder
+from fastnorm.runtime.budget import Budget
 from fastnorm.runtime.precision import at_precision
 
 Arrays = Sequence[np.ndarray]
@@ -51,7 +52,7 @@ class Plan:
         input_names: Sequence[str],
         wanted: Callable[[Value], Order | None],
     ) -> None:
-        self._scope, self._budget = graph.scope, graph.budget
+        self._scope = graph.scope
         self._preparations: list[constants.Preparation] = []
         recorder, labels = Recorder(graph.scope), Labels(dict(zip(graph.inputs, input_names)))
         inputs = [recorder.input(value.shape, value.dtype, one) for value, one in zip(graph.inputs, strides)]
@@ -68,31 +69,31 @@ class Plan:
         self.fits = self._routine.fits
         graph.clear()
 
-    def run(self, arrays: Arrays, *timing: Any) -> list[np.ndarray] | None:
+    def run(self, arrays: Arrays, budget: Budget | None = None, *timing: Any) -> list[np.ndarray] | None:
         """None if the plan is not for such arrays."""
         if not self._contexts:
-            return self._routine.run(arrays, self._budget, *timing)
+            return self._routine.run(arrays, budget, *timing)
         with ExitStack() as stack:
             for context in self._contexts:
                 stack.enter_context(context)
-            return self._routine.run(arrays, self._budget, *timing)
+            return self._routine.run(arrays, budget, *timing)
 
     def _lines(self, arrays: Arrays) -> list[str]:
         scope = self._scope.at(arrays)
         return [label.text(scope.value) for label in self._labels]
 
-    def profile(self, arrays: Arrays, threads: int = 0) -> list[Timing]:
+    def profile(self, arrays: Arrays, threads: int = 0, budget: Budget | None = None) -> list[Timing]:
         """Run once. With `threads`, the times are the least that so many would take."""
         seconds = np.zeros(len(self._sources))
-        self.run(arrays, seconds, threads)
+        self.run(arrays, budget, seconds, threads)
         totals = np.bincount(self._sources, seconds, len(self._labels))
         return [
             Timing(line, total, "in NumPy" in label.notes)
             for line, total, label in zip(self._lines(arrays), totals.tolist(), self._labels)
         ]
 
-    def explain(self, arrays: Arrays) -> str:
+    def explain(self, arrays: Arrays, budget: Budget | None = None) -> str:
         peak = self._routine.peak_bytes(arrays) or 0
-        if self._budget:
-            self._budget.check(int(peak))
+        if budget:
+            budget.check(int(peak))
         return explanation(self._lines(arrays), peak, self._refusals)
