@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from fastnorm.arrays.arguments import FLOAT32, Shape, is_float
-from fastnorm.arrays.lengths import Length, Scope, is_free, lengths_in, map_lengths
+from fastnorm.arrays.lengths import Length, Scope, is_free, is_modest, lengths_in, map_lengths
 from fastnorm.graph import constants
 from fastnorm.operators.base import Operator, Options, like
 from fastnorm.operators.elementwise import CAST
@@ -273,6 +273,8 @@ class Graph:
             found = operator.on_lengths(*[value.elements.astype(object) for value in inputs], **options)
         except ArithmeticError:
             return None
+        if found is NotImplemented:
+            return None
         lengths = np.empty(result.shape, object)
         if isinstance(found, np.ndarray):
             lengths[...] = found
@@ -280,7 +282,10 @@ class Graph:
             lengths[()] = found
         if result.dtype.kind == "i":
             limit = 1 << 8 * result.itemsize - 1
-            if not all(-limit <= one < limit for one in lengths.flat):
+            # A step is always right, so choosing one takes no guard.
+            if not all(is_modest(one) and -limit <= self.scope.value(one) < limit for one in lengths.flat):
+                return None
+            if not all(-limit <= one < limit for one in lengths.flat):  # guards against overflow
                 return None
         return self.of_lengths(lengths, result.dtype)
 

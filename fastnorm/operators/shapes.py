@@ -9,7 +9,7 @@ import numpy as np
 
 from fastnorm._native.system._pool import empty
 from fastnorm.arrays.arguments import Shape
-from fastnorm.arrays.lengths import lengths_in
+from fastnorm.arrays.lengths import is_free, lengths_in
 from fastnorm.arrays.memory import memory_order
 from fastnorm.arrays.region import broadcast_shapes, broadcast_to, outline
 from fastnorm.jobs import gathers
@@ -102,6 +102,13 @@ def _gather(x: np.ndarray, *indices: np.ndarray) -> np.ndarray:
     return x[tuple(map(np.atleast_1d, indices))].reshape(_infer_gather(x, *indices).shape)
 
 
+def _gather_lengths(x: Any, *indices: np.ndarray) -> Any:
+    """A free index takes a step, or the plan would hold for one value of it alone."""
+    if any(is_free(*one.flat) for one in indices):
+        return NotImplemented
+    return x[(*(one.astype(int) for one in indices), ...)]
+
+
 def _gather_job(queue: Queue, x: Array, *indices: Array, out: Array) -> Any:
     return gathers.gather(queue, x, indices, out) if gathers.can_gather(x, indices) else NotImplemented
 
@@ -146,7 +153,7 @@ GATHER = Operator(
     _lower_gather,
     job=_gather_job,
     keeps_inputs=True,
-    on_lengths=lambda x, *indices: x[(*(one.astype(int) for one in indices), ...)],
+    on_lengths=_gather_lengths,
     moves=True,
     layout=Layout.ROWS,
 )

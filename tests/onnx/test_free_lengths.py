@@ -1,6 +1,7 @@
 """A model is prepared once, then bound to any lengths: those of its inputs, and those that it computes."""
 
 import gc
+import math
 import pickle
 import pickletools
 from concurrent.futures import ThreadPoolExecutor
@@ -248,3 +249,63 @@ def test_lengths_beside_the_ends_of_int64(prepared):
         assert count == x.size - 5
         close(y, x.ravel())
     assert len(prepared) == 1
+
+
+@pytest.mark.parametrize("other", ["x", "table"])
+def test_lengths_that_are_found_equal_after_a_strided_convolution(other):
+    filters, table = normal((1, 1, 3, 3)), normal((1, 1, 8, 8), seed="table")
+    model = load(
+        "(float[1, 1, h, w] x, float[1, 1, H, W] mask) => (float y, float z)",
+        f"y = Conv<strides=[2, 2]>(mask, filters)  z = Mul({other}, mask)",
+        filters=filters,
+        table=table,
+    )
+    x, mask = normal((1, 1, 8, 8)), normal((1, 1, 8, 8), seed="mask")
+    y, z = model(x, mask)
+    close(y, oracles.conv2d(mask, filters, stride=2))
+    close(z, mask * (x if other == "x" else table))
+
+
+def test_a_range_of_floats_has_a_free_length(prepared):
+    body = "n = Size(x)  end = Cast<to=1>(n)  y = Range(start, end, step)"
+    model = load("(float[n] x, float step) => (float y)", body, start=np.float32(0.5))
+    for length, step in [(3, 1), (4, 1), (90, 0.25), (7, 3)]:
+        close(model(normal(length), np.float32(step)), np.arange(0.5, length, step))
+    assert len(prepared) == 2 and "NumPy" not in model.explain({"x": normal(3), "step": np.float32(1)})
+    assert model(normal(3), np.float32(-1)).shape == (0,)
+    for step in (0, np.nan):
+        with pytest.raises(ValueError, match=r"Range node.*delta"):
+            model(normal(3), np.float32(step))
+
+
+def test_a_lookup_by_a_length_takes_one_plan(prepared):
+    model = load("(float[n] x) => (int64 y)", "n = Shape(x)  y = Gather(table, n)", table=np.arange(50) * 3)
+    assert [model(normal(length)).item() for length in (3, 4, 49)] == [9, 12, 147] and len(prepared) == 1
+    with pytest.raises(IndexError, match="Gather node"):
+        model(normal(50))
+
+
+@pytest.mark.parametrize(("reduction", "function"), [("ReduceSum", sum), ("ReduceProd", math.prod)])
+def test_long_arithmetic_on_lengths_becomes_steps(reduction, function):
+    body = f"s = Shape(x)  c0 = {reduction}(s) " + " ".join(f"c{n + 1} = Mul(c{n}, c{n})" for n in range(30))
+    model = load("(float[a, b, c, d, e, f, g, h] x) => (int64 c3, int64 c30)", body)
+    for shape in [(1,) * 8, (3, *[1] * 7), (1, 1, 3, 1, 5, 1, 1, 1)]:
+        found = [one.view(np.uint64).item() for one in model(normal(shape))]
+        assert found == [pow(function(shape), 2**times, 2**64) for times in (3, 30)]
+
+
+def test_only_minus_one_stands_for_the_rest():
+    model = load("(float[n] x, int64[2] shape) => (float y)", "y = Reshape(x, shape)")
+    assert model(normal(6), np.array([-1, 2])).shape == (3, 2)
+    with pytest.raises(ValueError, match=r"Reshape node.*below -1"):
+        model(normal(6), np.array([-2, 2]))
+
+
+def test_plans_with_folded_tables_are_kept_side_by_side(prepared):
+    body = "a = Range(start, end, step)  t = Sin(a)  s = Add(x, z)  y = Mul(s, t)"
+    ends = {"start": np.float32(0), "end": np.float32(4096), "step": np.float32(1)}
+    model = load("(float[a, 1] x, float[b, 1] z) => (float y)", body, **ends)
+    for rows in [3, 1] * 3:
+        x, z = normal((3, 1)), normal((rows, 1))
+        close(model(x, z), (x + z) * np.sin(np.arange(4096)))
+    assert len(prepared) == 2

@@ -74,13 +74,20 @@ def _constant_of_shape(context: Context, shape: Any, *, value: Any = None) -> An
     return context.full(listed(shape), np.zeros((), np.float32) if value is None else value)
 
 
+def _float_range(context: Context, first: Any, last: Any, step: Any) -> Any:
+    """Only the count is asked for: as an integer it is a free length, where floats would be constants."""
+    steps = np.ceil((last - first) / step)
+    count = np.where(abs(steps) < np.inf, steps.clip(0, 2.0**59), -1.0).astype(np.int64).item()
+    require(count >= 0, "delta must not be 0, and the range must be finite")
+    return context.arange(count).astype(np.float64) * step + first
+
+
 @translates("Range", stash_type=(1,))
 def _range(context: Context, start: Any, limit: Any, delta: Any, *, stash_type: int = 1) -> Any:
+    if is_float(start.dtype):
+        return _float_range(context, *(one.reshape(()).astype(np.float64) for one in (start, limit, delta)))
     first, last, step = start.item(), limit.item(), delta.item()
     require(step, "delta must not be 0")
-    if is_float(start.dtype):
-        context.reserve(8 * (count := max(math.ceil((last - first) / step), 0)))
-        return (first + np.arange(count) * step).astype(start.dtype)
     places = context.arange(max(-((first - last) // step), 0))
     offset, spacing = (context.trace.lengths([one]).reshape(()) for one in (first, step))
     return (places * spacing + offset).astype(start.dtype, copy=False)
@@ -103,8 +110,10 @@ def _dropout(
 
 @translates("Reshape")
 def _reshape(_: Context, x: Any, shape: Any, *, allowzero: int = 0) -> Any:
+    lengths = listed(shape)
+    require(all(length >= -1 for length in lengths), f"shape {lengths} has a length below -1")
     return x.reshape(
-        [length if length or allowzero else x.shape[axis] for axis, length in enumerate(listed(shape))]
+        [length if length or allowzero else x.shape[axis] for axis, length in enumerate(lengths)]
     )
 
 
@@ -216,7 +225,8 @@ def _trilu(context: Context, x: Any, k: Any = None, *, upper: int = 1) -> Any:
 
 
 def _nonzero(mask: np.ndarray, count: int) -> np.ndarray:
-    return np.array(np.nonzero(np.atleast_1d(mask)), np.int64)[: mask.ndim]
+    places = np.nonzero(np.atleast_1d(mask))
+    return places[0][None] if mask.ndim == 1 else np.array(places, np.int64)[: mask.ndim]
 
 
 _NONZERO = Operator("nonzero", _nonzero, lambda mask, count: like(mask, np.int64, (mask.ndim, count)))
@@ -246,7 +256,8 @@ def _pad(
             cropped <= x.shape[axis] + sum(widths[axis]) * (mode == "constant"),
             f"pads {amounts} remove too much",
         )
-        context.reserve(8 * sum(widths[axis]))
+        if mode != "constant":
+            context.reserve(8 * sum(widths[axis]))
     fill = 0 if value is None or not value.size else value.reshape(())
     if not x.size and mode != "constant":
         shape = [len(range(length)[part]) + sum(width) for length, part, width in zip(x.shape, kept, widths)]
