@@ -216,4 +216,4 @@ def test_depthwise_runs_of_pixels(width, stride):
     ):
         options = {"kernel": (int(rng.integers(1, 6)), width), "dilation": (int(rng.integers(1, 3)), 1)}
         case = Case("conv2d", groups=channels, stride=(2, stride), padding=(4, padding), **options)
-        case.check_guarded(LAYOUTS["channels-last"](normal((2, channels, 5, pixels))))
+        case.check_guarded(LAYOUTS["last"](normal((2, channels, 5, pixels))))
