@@ -50,7 +50,8 @@ def test_hostile_rows_and_columns(depth):
         ]
         return np.concatenate([one * scale for one in rows for scale in scales]).astype(FLOAT32)
 
-    check(kinds([1, 1e-30, 1e-17, 1e12, 1e30]) / 1e6, kinds([1e-3, 1]))
+    check(kinds([1, 1e-30, 1e-17, 1e12, 1e24]), kinds([0.1, 1]))
+    check(kinds([1e30]), kinds([1e-9]))
     check(kinds([1]), kinds([1e-25, 1e20]))
 
 
