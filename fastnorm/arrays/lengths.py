@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import contextmanager
 from numbers import Integral
 from typing import Any, NamedTuple
@@ -103,16 +103,17 @@ class Scope:
         # the result of each division and scaling by its kind and operands.
         self._zeros: dict[Frozen, None] = {}
         self._results: dict[tuple[str, Frozen, Any], Terms] = {}
-        self._cautious = False
+        self.is_cautious = False
+        self.answers: dict[Hashable, Any] = {}  # of arithmetic and comparisons, until more is learnt
 
     @contextmanager
     def cautious(self) -> Iterator[None]:
         """Within it, lengths are equal only if they always are. An optimization then costs no guard."""
-        before, self._cautious = self._cautious, True
+        before, self.is_cautious = self.is_cautious, True
         try:
             yield
         finally:
-            self._cautious = before
+            self.is_cautious = before
 
     def symbol(self, kind: str, place: tuple[int, int], hint: int, nominal: int) -> Any:
         """An axis or an element of an input. `place` numbers the two. An axis is never empty."""
@@ -196,7 +197,7 @@ class Scope:
         key = _equation(terms)
         if key in self._zeros:
             return True
-        if self._cautious and not insists:
+        if self.is_cautious and not insists:
             return False
         low, high = self._bounds(terms)
         if not low <= 0 <= high:
@@ -210,6 +211,7 @@ class Scope:
     def _learn(self, zero: Terms) -> None:
         """Replace an atom by earlier ones where it can, and go on with all that follows from that."""
         waiting = [zero]
+        self.answers.clear()
         while waiting:
             terms = self._simplified(waiting.pop())
             if not any(terms):
@@ -305,6 +307,22 @@ def _terms_of(value: Any) -> Terms | None:
     return ({(): int(value)} if value else {}) if type(value) is int or isinstance(value, Integral) else None
 
 
+def _remembered(method: Callable[[Length, Any], Any]) -> Callable[..., Any]:
+    """A model's layers ask the same of the same few lengths, many times."""
+
+    def recall(self: Length, other: Any) -> Any:
+        scope = self.scope
+        if (kind := type(other)) is not int and kind is not Length:
+            return method(self, other)
+        key = method, scope.is_cautious, id(self), kind, other if kind is int else id(other)
+        if (found := scope.answers.get(key)) is None:
+            # It holds the operands, so that their ids stay theirs.
+            found = scope.answers[key] = method(self, other), self, other
+        return found[0]
+
+    return recall
+
+
 def _arithmetic(name: str, combine: Callable[[Scope, Terms, Terms], Terms]) -> tuple[Callable[..., Any], ...]:
     def method(self: Length, other: Any, reflected: bool = False) -> Any:
         if (terms := _terms_of(other)) is None:
@@ -316,7 +334,7 @@ def _arithmetic(name: str, combine: Callable[[Scope, Terms, Terms], Terms]) -> t
         operands = (terms, self.terms) if reflected else (self.terms, terms)
         return self.scope.length(combine(self.scope, *operands))
 
-    return method, lambda self, other: method(self, other, True)
+    return _remembered(method), _remembered(lambda self, other: method(self, other, True))
 
 
 def _ordering(name: str, sign: int, margin: int) -> Callable[..., Any]:
@@ -327,7 +345,7 @@ def _ordering(name: str, sign: int, margin: int) -> Callable[..., Any]:
             _sum({(): -margin} if margin else {}, _sum(self.terms, terms, -1), sign)
         )
 
-    return method
+    return _remembered(method)
 
 
 class Length:
@@ -369,6 +387,7 @@ class Length:
     def __pow__(self, other: Any) -> Any:
         return int(self) ** other
 
+    @_remembered
     def __eq__(self, other: object) -> bool:
         if self is other:
             return True

@@ -16,6 +16,13 @@ from fastnorm._native.simd.vector cimport (
     wide)
 from fastnorm._native.system.job cimport outlined
 
+cdef extern from * nogil:
+    """
+    /* The compiler would otherwise keep an offset from another pointer for each vector, and run out of registers. */
+    FN_INLINE const real *opaque(const real *p) { __asm__("" : "+r"(p)); return p; }
+    """
+    const real* opaque(const real*)
+
 cdef enum:
     PAIRED_ROWS = 5
     # A slab's row is copied in three parts, this far apart: the pairs' two halves, and the plain terms.
@@ -133,25 +140,29 @@ cdef inline void microkernel(int rows, int vectors, const real* left, const real
     cdef vec sums[PAIRED_ROWS * BLOCK_VECTORS]
     cdef vec ones[BLOCK_VECTORS]
     cdef vec others[BLOCK_VECTORS]
-    cdef idx third = depth // 3, apart = third * vectors * LANES, _k
+    cdef idx third = depth // 3, _k
+    cdef const real* second = opaque(right + third * vectors * LANES)
+    cdef const real* plain = opaque(right + 2 * third * vectors * LANES)
     cdef vec one, other
     cdef int i, j
-    for i in range(rows * vectors):
-        sums[i] = vzero()
+    for i in range(rows):
+        for j in range(vectors):
+            sums[i * vectors + j] = vzero()
     for _k in range(third):
         for j in range(vectors):
-            ones[j], others[j] = vload(right + j * LANES), vload(right + apart + j * LANES)
+            ones[j], others[j] = vload(right + j * LANES), vload(second + j * LANES)
         for i in range(rows):
             one, other = vsplat(left[i * ROW_PITCH]), vsplat(left[i * ROW_PITCH + PART])
             for j in range(vectors):
                 sums[i * vectors + j] = vfma(one + others[j], other + ones[j], sums[i * vectors + j])
         prefetch_far(ahead)
         prefetch_far(ahead + (ahead_step >> 1))
-        add_plain(rows, vectors, sums, left + 2 * PART, right + 2 * apart)
-        left, right, ahead = left + 1, right + vectors * LANES, ahead + ahead_step
+        add_plain(rows, vectors, sums, left + 2 * PART, plain)
+        left, ahead = left + 1, ahead + ahead_step
+        right, second, plain = right + vectors * LANES, second + vectors * LANES, plain + vectors * LANES
     for _k in range(depth - 3 * third):
-        add_plain(rows, vectors, sums, left + 2 * PART, right + 2 * apart)
-        left, right = left + 1, right + vectors * LANES
+        add_plain(rows, vectors, sums, left + 2 * PART, plain)
+        left, plain = left + 1, plain + vectors * LANES
     for i in range(rows):
         for j in range(vectors):
             if accumulates:

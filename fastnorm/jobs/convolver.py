@@ -254,7 +254,7 @@ class Convolver:
             return False
         pixels = nominal(out.size) // outputs
         pairs = algorithm == "auto" and pairs_pay(pixels, channels, outputs, x.dtype)
-        if not pairs and pixels > _FEW_PIXELS and not __import__("os").environ.get("ALL"):
+        if not pairs and pixels > _FEW_PIXELS:
             return False
         x = x[:, :, :: down.stride, :: across.stride]
         x = x if is_matrix(x) else copied(queue, x, x.dtype, image_order(False))

@@ -87,7 +87,7 @@ def listed(value: Any) -> list[Any]:
     if value is None or isinstance(value, list):
         return value or []
     require(value.size <= _LONGEST_LIST, f"a list of {value.size} lengths or axes is not supported")
-    return value.ravel().tolist()
+    return value.value.data.ravel().tolist() if value.value.data is not None else value.ravel().tolist()
 
 
 def widened(x: Any) -> Any:
