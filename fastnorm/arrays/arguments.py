@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike
 
+from fastnorm import _imports
 from fastnorm.arrays.lengths import Length
 
 Shape = tuple[int, ...]
@@ -39,11 +40,22 @@ def is_real(dtype: np.dtype) -> bool:
     return dtype.kind in "biu" or is_float(dtype)
 
 
+def as_array(value: Any) -> np.ndarray:
+    """``np.asarray``, also of the bfloat16 tensors that PyTorch does not convert."""
+    try:
+        return np.asarray(value)
+    except TypeError:
+        torch = sys.modules.get("torch")
+        if not (torch and isinstance(value, torch.Tensor) and value.dtype is torch.bfloat16):
+            raise
+    return np.asarray(value.view(torch.int16)).view(_imports.load("ml_dtypes").bfloat16)
+
+
 def real_array(function: str, name: str, value: ArrayLike) -> np.ndarray:
     if is_masked(value):
         raise TypeError(f"{function}: {name} is a masked array; fill it first, with its filled method")
     try:
-        array = np.asarray(value)
+        array = value if type(value) is np.ndarray else as_array(value)
     except ValueError as error:
         raise ValueError(f"{function}: {name} is not an array: {error}") from None
     if not is_real(array.dtype):
