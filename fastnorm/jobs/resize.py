@@ -8,6 +8,8 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from fastnorm.arrays.arguments import (
+    COMPUTE_TYPES,
+    FLOAT64,
     LARGEST_EXTENT,
     Pair,
     Shape,
@@ -23,6 +25,8 @@ from fastnorm.jobs.queue import NOW, Array, Queue
 from fastnorm.runtime.isa import kernels
 
 Scale = float | tuple[float, float]
+# With more outputs than this to an input, a gradient is summed in float64.
+_LONGEST_NARROW_SUM = 32
 
 
 class Stretch(NamedTuple):
@@ -151,9 +155,23 @@ def stretched(queue: Queue, source: Image, axes: Sequence[Stretch], out: Array |
     return to.result()
 
 
+def _nearest_gradient(grad: np.ndarray, axes: Sequence[Stretch], dx: np.ndarray) -> None:
+    """Not by the float64 kernel, which may round a coordinate to another input than the forward pass did."""
+    (rows, row_starts), (columns, column_starts) = (
+        np.unique(sources(axis, COMPUTE_TYPES[grad.dtype]).before, return_index=True) for axis in axes
+    )
+    for row, band in zip(rows, np.split(grad, row_starts[1:], 2)):
+        dx[:, :, row, columns] = np.add.reduceat(band.sum(2, FLOAT64), column_starts, 2)
+
+
 def resize_gradient(grad: Image, axes: Sequence[Stretch]) -> np.ndarray:
     shape = (*grad.array.shape[:2], *(axis.length for axis in axes))
-    wide, dx = gradient_images(grad.array, shape, grad.planar)
-    if dx.size:
+    is_long = math.prod(max(1, axis.size / axis.length) for axis in axes) > _LONGEST_NARROW_SUM
+    nearest = all(axis.rounding for axis in axes)
+    array = grad.array.astype(FLOAT64, copy=False) if is_long and not nearest else grad.array
+    wide, dx = gradient_images(array, shape, grad.planar)
+    if dx.size and is_long and nearest:
+        _nearest_gradient(wide, axes, dx)
+    elif dx.size:
         NOW.launch(kernels[dx.dtype].resize_backward, (dx, wide), *_arguments(axes, grad.planar))
     return caller_axes(dx, grad.nhwc)

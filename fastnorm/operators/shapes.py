@@ -15,7 +15,7 @@ from fastnorm.arrays.region import broadcast_shapes, broadcast_to, outline
 from fastnorm.jobs import gathers
 from fastnorm.jobs.copies import copy
 from fastnorm.jobs.queue import NOW, Array, Queue
-from fastnorm.operators.base import Gradients, Hlo, Layout, Operator, like, placeholder, wide
+from fastnorm.operators.base import Gradients, Hlo, Layout, Operator, like, placeholder
 
 Key = tuple[Any, ...]
 
@@ -110,11 +110,30 @@ def _infer_gather(x: np.ndarray, *indices: np.ndarray) -> np.ndarray:
     return placeholder(broadcast_shapes(*(one.shape for one in indices)) + x.shape[len(indices) :], x.dtype)
 
 
+def _scattered(grad: np.ndarray, shape: Shape, indices: tuple[np.ndarray, ...]) -> np.ndarray:
+    """Sums in float64, since many rows may fall on one. `grad` is widened a piece at a time."""
+    sums, step = np.zeros(shape), max(1, (1 << 16) // grad[0].size)
+    for start in range(0, len(grad), step):
+        piece = slice(start, start + step)
+        np.add.at(sums, tuple(one[piece] for one in indices), np.asarray(grad[piece], np.float64))
+    return sums
+
+
 def _gather_gradient(grad: np.ndarray, _: np.ndarray, x: np.ndarray, *indices: np.ndarray) -> Gradients:
-    grad = wide(grad)
+    others = [None] * len(indices)
+    if not grad.size:
+        return np.zeros(x.shape, grad.dtype), *others
+    indices = tuple(np.broadcast_arrays(*map(np.atleast_1d, indices)))
+    table, row = x.shape[: len(indices)], x.shape[len(indices) :]
+    grad = grad.reshape(indices[0].shape + row)
+    # Finding the rows that were read takes about six numbers for each index.
+    if grad.dtype == np.float64 or x.size <= grad.size + 6 * indices[0].size:
+        return _scattered(grad, x.shape, indices), *others
+    flat = np.ravel_multi_index([one.astype(np.intp, copy=False) for one in indices], table, mode="wrap")
+    read, places = np.unique(flat, return_inverse=True)
     dx = np.zeros(x.shape, grad.dtype)
-    np.add.at(dx, indices, grad)
-    return dx, *[None] * len(indices)
+    dx.reshape(-1, *row)[read] = _scattered(grad, (len(read), *row), (places.reshape(flat.shape),))
+    return dx, *others
 
 
 def _lower_gather(result: np.ndarray, x: Hlo, *indices: Hlo) -> Hlo:

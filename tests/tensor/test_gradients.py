@@ -1,6 +1,7 @@
 """Gradients against finite differences, and the tape's rules."""
 
 import threading
+import tracemalloc
 import weakref
 
 import numpy as np
@@ -197,3 +198,47 @@ def test_a_call_that_would_lose_a_gradient_raises(call):
 def test_a_gradient_that_cannot_be_taken_is_an_error(call, error):
     with pytest.raises(error, match="grad"):
         call()
+
+
+@pytest.mark.parametrize(
+    ("shape", "function"),
+    [
+        ((1, 2), lambda w: np.repeat(w, 2**18, 0)),
+        ((3, 2), lambda w: w[np.zeros(2**18, int)]),
+        ((2**21,), lambda w: w[np.full((2, 2**16), -1)]),
+        ((2**12, 2**6, 2), lambda w: w[np.full((2**14, 1), 7, np.uint64), np.array([-1, 3])]),
+        ((1, 2), lambda w: np.pad(w, ((0, 2**18), (0, 0)), "edge")),
+        ((1, 2, 1, 1), lambda w: fn.resize(w, (512, 512))),
+        ((1, 2, 1, 1), lambda w: fn.resize(w, (512, 512), mode="nearest")),
+        ((1, 2, 1, 3), lambda w: fn.resize(w, (512, 512), mode="nearest", channel_axis=-1)),
+    ],
+)
+def test_many_gradients_fall_on_one_element(shape, function):
+    grads = []
+    for dtype in (FLOAT32, FLOAT64):
+        y = function(w := fn.Tensor(np.ones(shape, dtype), requires_grad=True))
+        y.backward(np.full(y.shape, 0.1, np.float32))
+        grads.append(w.grad.numpy())
+    np.testing.assert_allclose(*grads, rtol=1e-6)
+    np.testing.assert_allclose(grads[0].sum(dtype=float), 0.1 * y.size, rtol=1e-6)
+
+
+def test_the_gradient_of_a_few_rows_needs_no_wider_table():
+    w = fn.Tensor(np.ones((4096, 256), np.float32), requires_grad=True)
+    loss = w[np.array([5, 5, -1])].sum()
+    tracemalloc.start()
+    loss.backward()
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    # The gradient, and the copy that the Tensor keeps.
+    assert peak < 2.2 * w.numpy().nbytes
+    assert w.grad.numpy()[[4, 5, -1], 0].tolist() == [0, 2, 1]
+
+
+@pytest.mark.parametrize("length", [2, 6, 14, 26])
+def test_a_nearest_gradient_goes_to_the_input_that_was_read(length):
+    for size in range(40, 200, 7):
+        x = fn.Tensor(np.arange(length, dtype=np.float32).reshape(1, 1, 1, -1), requires_grad=True)
+        y = fn.resize(x, (40, size), mode="nearest")
+        y.sum().backward()
+        assert x.grad.numpy().ravel().tolist() == np.bincount(y.numpy().astype(int).ravel()).tolist()
