@@ -118,6 +118,15 @@ def _fmod(a: Hlo, b: Hlo) -> Hlo:
     return _instruction("remainder", a, b if is_float(b.dtype) else _safe_divisor(b))
 
 
+def _reciprocal(x: Hlo) -> Hlo:
+    if is_float(x.dtype):
+        return _instruction("divide", _filled(x, 1), x)
+    # NumPy casts infinity to the integer type, with a result that depends on the CPU.
+    with np.errstate(all="ignore"):
+        of_zero = np.reciprocal(np.zeros(1, x.dtype)).item()
+    return np.where(x == 0, x.constant(of_zero), np.where(abs(x) == 1, x, 0))
+
+
 def _rounded_up(rest: Hlo, b: Hlo) -> Hlo:
     """Where the division that left `rest`, which rounds towards zero, is one above the floor."""
     return (rest != 0) & ((rest < 0) != (b < 0))
@@ -183,7 +192,7 @@ _COMPOSITES: dict[str, Callable[..., Hlo]] = {
     "ceil": lambda x: _instruction("ceil", x) if is_float(x.dtype) else x,
     "square": lambda x: x * x,
     "power": partial(_instruction, "power"),
-    "reciprocal": lambda x: _instruction("divide", _filled(x, 1), x),
+    "reciprocal": _reciprocal,
     "isnan": lambda x: x != x,
     "isfinite": lambda x: x.emit("is_finite", placeholder(x.shape, bool), x) if is_float(x.dtype) else x == x,
     "fmod": _fmod,

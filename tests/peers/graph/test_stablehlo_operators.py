@@ -320,3 +320,10 @@ def test_what_numpy_refuses_is_refused(function):
     for call in (function, fn.compile(function).stablehlo):
         with pytest.raises(ValueError, match=r"empty|zero-size|negative integer powers"):
             call(x)
+
+
+def test_an_integers_reciprocal_is_numpys_also_of_zero():
+    arrays = [np.array([0, 1, -1, 2, -2, np.iinfo(dtype).min]).astype(dtype) for dtype in INTEGERS]
+    found = on_xla(lambda *given: list(map(np.reciprocal, given)), *arrays)
+    for one, x in zip(found, arrays, strict=True):
+        np.testing.assert_array_equal(one, np.reciprocal(x), strict=True)
