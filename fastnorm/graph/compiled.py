@@ -6,12 +6,13 @@ import functools
 import sys
 import weakref
 from collections.abc import Callable
+from contextlib import suppress
 from typing import Any, Concatenate, Generic, ParamSpec, Protocol, Self, TypeVar, overload
 
 import numpy as np
 
 from fastnorm.arrays.arguments import Shape, choice, flag, real_array
-from fastnorm.arrays.memory import Order, dense_strides, order_of
+from fastnorm.arrays.memory import Order, dense_strides, memory_order, order_of
 from fastnorm.graph import constants
 from fastnorm.graph.cache import PlanCache
 from fastnorm.graph.ir import Graph, Value
@@ -35,9 +36,14 @@ _ARRAY_PROTOCOLS = "__array__", "__dlpack__", "__array_interface__", "__array_st
 
 def _is_array_like(value: Any) -> bool:
     """Such as another library's tensor. NumPy's scalars never change, and count as numbers."""
-    return not isinstance(value, None | int | float | str | np.generic | type | Watched) and any(
-        hasattr(value, name) for name in _ARRAY_PROTOCOLS
-    )
+    if isinstance(value, None | int | float | str | np.generic | type | Watched):
+        return False
+    # On the type, since an object's __getattr__ may answer to any name.
+    if any(hasattr(type(value), name) for name in _ARRAY_PROTOCOLS):
+        return True
+    with suppress(AttributeError, KeyError):
+        return isinstance(interface := value.__array_interface__, dict) and "typestr" in interface
+    return False
 
 
 def _is_foreign(value: Any) -> bool:
@@ -48,6 +54,22 @@ def _as_array(value: Any) -> np.ndarray:
     by_dlpack = not hasattr(value, "__array__") or str(getattr(value, "dtype", "")).endswith("bfloat16")
     array = real_array("compile", "an argument", imported(value) if by_dlpack else value)
     return array.astype(array.dtype.newbyteorder("="), copy=not array.flags.aligned)
+
+
+@functools.lru_cache(maxsize=256)
+def _layout(shape: Shape, strides: Shape) -> tuple[Order, tuple[bool, ...]]:
+    """The memory order, and which axes are broadcast. Crops of different images have the same."""
+    repeats = tuple(length > 1 and not stride for length, stride in zip(shape, strides))
+    return memory_order(shape, strides), repeats
+
+
+def _without_gaps(array: np.ndarray) -> np.ndarray:
+    """With strides that follow from the shape, dtype and layout alone."""
+    if array.flags.c_contiguous:
+        return array
+    order = order_of(array)
+    dense = np.ascontiguousarray(constants.stored(array).transpose(order)).transpose(np.argsort(order))
+    return np.broadcast_to(dense, array.shape)
 
 
 class _Call:
@@ -84,11 +106,7 @@ class _Call:
             ):
                 value = _as_array(value)
             self.arrays.append(value)
-            return (
-                value.shape,
-                value.dtype,
-                value.flags.c_contiguous or value.strides,
-            )
+            return value.shape, value.dtype, value.flags.c_contiguous or _layout(value.shape, value.strides)
         if isinstance(value, dict):
             return dict, *((name, self._key(one)) for name, one in value.items())
         if isinstance(value, tuple | list):
@@ -117,6 +135,7 @@ class _Traced:
     def __init__(self, function: Callable[..., Any], call: _Call, exact: bool, watch: Watch) -> None:
         self.trace = Trace(Graph(exact))
         self.returned: list[Value] = []
+        self._gives_tensors = bool(call.tensors)
         arguments, keywords = call.with_arrays(lambda one, array: self.trace.input(array, kind_of(one)))
         with watch.reading():
             self.tree = map_leaves(self._slot, function(*arguments, **keywords))
@@ -125,21 +144,19 @@ class _Traced:
         if not _is_array(result):
             return _checked(result)
         self.returned.append(self.trace.value_of(result))
-        return _Slot(len(self.returned) - 1, result)
+        return _Slot(len(self.returned) - 1, result, self._gives_tensors)
 
 
 class _Slot:
-    """Stands for an array in a function's result. `wrap` makes of it what the function itself gives."""
+    """Stands for an array in a function's result."""
 
-    def __init__(self, number: int, result: Any) -> None:
-        self.number = number
-        self.wrap: Callable[[np.ndarray], Any] = np.asarray
-        if kind_of(result) is Tensor:
-            self.wrap = lambda array: fresh(np.asarray(array))
-        elif kind_of(result) is np.generic:
-            self.wrap = lambda array: array[()]
-        elif getattr(result, "_is_in_c_order", False):
-            self.wrap = functools.partial(np.asarray, order="C")
+    def __init__(self, number: int, result: Any, is_tensor: bool) -> None:
+        self.number, self._is_tensor = number, is_tensor
+        self._is_in_c_order = kind_of(result) is np.ndarray and getattr(result, "_is_in_c_order", False)
+
+    def wrap(self, array: np.ndarray) -> Any:
+        array = np.asarray(array, order="C" if self._is_in_c_order else None)
+        return fresh(array) if self._is_tensor else array if array.ndim else array[()]
 
 
 def _is_array(value: Any) -> bool:
@@ -181,10 +198,22 @@ class _Program:
             else Plan(graph, list(map(_strides, call.arrays)), names, functools.partial(_image_order, call))
         )
         self._returned = len(traced.returned)
+        # The call's key fixes the strides of the others, and an exact plan takes any.
+        self.strided = [
+            (number, one.strides, _strides(one))
+            for number, one in enumerate(call.arrays)
+            if not (graph.exact or one.flags.c_contiguous)
+        ]
+
+    def takes(self, arrays: list[np.ndarray]) -> bool:
+        return all(
+            arrays[number].strides == given or _strides(arrays[number]) == planned
+            for number, given, planned in self.strided
+        )
 
     def run(self, call: _Call) -> Any:
         results, start = self.plan.run(call.arrays), self._returned
-        assert results is not None, "the call's key holds all that its plan depends on"
+        assert results is not None, "the plan was chosen for these shapes, dtypes and strides"
         for action, count in self._effects:
             action(*results[start : start + count])
             start += count
@@ -231,8 +260,19 @@ class Compiled(Generic[_Given, _Result]):
             return _Traced(self._function, call, self._exact, watch)
 
     def _program(self, call: _Call) -> _Program | _Recording:
+        """The first strides of a kind of call are read in place. All others share a plan, by a copy."""
+        program = self._current(call, False)
+        if isinstance(program, _Program) and program.strided and not program.takes(call.arrays):
+            for number, *_ in program.strided:
+                call.arrays[number] = _without_gaps(call.arrays[number])
+            if not program.takes(call.arrays):
+                return self._current(call, True)
+        return program
+
+    def _current(self, call: _Call, copied: bool) -> _Program | _Recording:
         cache = self._programs if call.owner is None else self._cache(call.owner)
-        key = call.key, modes.recording, demand.is_high, self if isinstance(call.owner, Watched) else None
+        function = self if isinstance(call.owner, Watched) else None
+        key = call.key, copied, modes.recording, demand.is_high, function
         program = cache.get(key)
         if program is None or not program.is_current():
             watch = Watch(constants.snapshot)

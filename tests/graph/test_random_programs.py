@@ -28,7 +28,8 @@ def check_memory(program, results, earlier, expected):
             assert result.flags.writeable and result.flags.aligned, name
             assert result.transpose(np.argsort(result.strides)).flags.f_contiguous, f"{name} is not dense"
             assert owner(result).nbytes == result.nbytes, f"{name} holds more memory than its own"
-            if any(line.startswith(f"{name} =") and line.endswith(".copy()") for line in program.lines):
+            is_copy = any(line.startswith(f"{name} =") and line.endswith(".copy()") for line in program.lines)
+            if is_copy and isinstance(other, np.ndarray):
                 assert result.flags.c_contiguous == other.flags.c_contiguous, name
     given = [*program.arguments, *program.constants.values(), *earlier]
     for one, other in [*itertools.combinations(results, 2), *itertools.product(results, given)]:
@@ -37,12 +38,18 @@ def check_memory(program, results, earlier, expected):
 
 def check_values(program, results, expected, exact):
     for name, result, other in zip(program.results, results, expected, strict=True):
-        assert (type(result), result.dtype, result.shape) == (type(other), other.dtype, other.shape), name
+        assert (result.dtype, result.shape) == (other.dtype, other.shape), name
         result, other = values_of(result), values_of(other)
         if exact or not is_float(other):
             assert_same_bits(result, other, name)
         else:
             assert_within(result, other.astype(float), program.tolerance(name), name)
+
+
+def has_compiled_types(program, results):
+    if any(isinstance(one, fn.Tensor) for one in program.arguments):
+        return all(type(one) is fn.Tensor for one in results)
+    return all(type(one) is (np.ndarray if one.ndim else one.dtype.type) for one in results)
 
 
 def check_results(program, exact):
@@ -53,6 +60,7 @@ def check_results(program, exact):
     first = compiled(*program.arguments)
     fn.set_num_threads(3)
     second = compiled(*program.arguments)
+    assert has_compiled_types(program, first)
     check_values(program, first, expected, exact)
     check_values(program, second, first, exact=True)
     check_memory(program, second, first, expected)
@@ -78,6 +86,9 @@ def check_gradients(program, exact):
         check_values(program, compiled(*program.arguments), expected, exact)
     results, grads = gradients(program, compiled)
     check_values(program, results, expected, exact)
+    has_own_types = list(map(type, results)) == list(map(type, expected))
+    records = any(getattr(one, "requires_grad", False) for one in expected)
+    assert has_own_types or (not records and has_compiled_types(program, results))
     assert [one is None for one in grads] == [one is None for one in expected_grads]
     for grad, other in zip(grads, expected_grads):
         if other is not None:

@@ -28,7 +28,7 @@ def test_an_array_like_is_traced(protocol):
 def test_a_tensor_from_elsewhere_gets_its_gradient_once_it_is_marked():
     w = fn.Tensor(X[0])
     compiled = fn.compile(lambda x: (x * w.T).sum())
-    assert not compiled(X).requires_grad
+    assert type(compiled(X)) is np.float32
     w.requires_grad = True
     for _ in range(2):
         compiled(X).backward()
@@ -47,8 +47,8 @@ def test_a_call_that_records_nothing_is_compiled():
         return layer(x[None]), scaled + w.detach()
 
     for _ in range(3):
-        array, tensor = function(X)
-    assert (len(traces), type(array), type(tensor), tensor.requires_grad) == (1, np.ndarray, fn.Tensor, False)
+        results = function(X)
+    assert (len(traces), *map(type, results)) == (1, np.ndarray, np.ndarray)
 
 
 def test_a_result_of_a_tensor_from_elsewhere_has_value_semantics():
@@ -148,3 +148,51 @@ def test_an_exact_write_keeps_the_memory_order():
     arrays = np.asfortranarray(normal((50, 60))), normal((50, 60), seed="other")
     for result, expected in zip(fn.compile(function, exact=True)(*arrays), function(*arrays)):
         assert_same_bits(result, expected)
+
+
+@each_mode
+def test_results_are_tensors_only_if_an_argument_is_one(exact):
+    ids = np.array([2, 0])
+    compiled = fn.compile(lambda i, _: (rows := fn.Tensor(X)[i] * 2, rows.sum(), i + 1, i.sum()), exact)
+    assert list(map(type, compiled(ids, X))) == [np.ndarray, np.float32, np.ndarray, np.int64]
+    assert list(map(type, compiled(ids, [fn.Tensor(X)]))) == [fn.Tensor] * 4
+    assert_same_bits(compiled(ids, X)[0], X[ids] * 2)
+
+
+@each_mode
+@pytest.mark.parametrize(
+    "view",
+    [
+        lambda image: image[:8, :9],
+        lambda image: image[:8, :9].T,
+        lambda image: image[:8, :1],
+        lambda image: image[:8, :9][:: 1 if image.shape[1] % 2 else -1, None],
+        lambda image: image[:8, :9].T.copy().T if image.shape[1] % 3 == 2 else image.T[:8, :9],
+        lambda image: np.broadcast_to(image[:8, None, :9], (8, 3, 9)),
+    ],
+)
+def test_crops_of_one_shape_share_their_plans(exact, view):
+    traces = []
+
+    def function(x, y):
+        return x * 2 + y, x.sum(), x.reshape(-1), y.sum(0)
+
+    compiled = fn.compile(lambda *both: traces.append(1) or function(*both), exact)
+    for width in [*range(20, 60)] * 2:
+        x, y = view(normal((20, width))), view(normal((20, 20)))
+        assert_close(compiled(x, y), function(x, y), 0 if exact else 2e-5)
+    assert len(traces) <= (1 if exact else 2)
+
+
+@pytest.mark.parametrize("unknown", [lambda _: None, lambda _: {}, {}.__getitem__])
+def test_an_object_that_answers_to_any_name_is_no_array(unknown):
+    config = type("Config", (), {"k": 3, "__getattr__": lambda _, name: unknown(name)})()
+    assert_same_bits(fn.compile(lambda x, config: x * config.k)(X, config), X * 3)
+
+
+def test_an_array_interface_may_be_the_instances_own():
+    array, like, doubled = X.copy(), type("Like", (), {})(), fn.compile(lambda x: x * 2)
+    like.__array_interface__ = array.__array_interface__
+    for _ in range(2):
+        array += 1
+        assert_same_bits(doubled(like), array * 2)

@@ -74,7 +74,7 @@ def test_the_scan_finds_a_private_name():
 
 def test_a_compiled_method_pickles_with_its_instance():
     block = stored_code.CompiledBlock()
-    assert_same_bits(pickle.loads(pickle.dumps(block.forward))(X).numpy(), block(X).numpy())
+    assert_same_bits(pickle.loads(pickle.dumps(block.forward))(X), block(X))
 
 
 def test_an_old_name_is_found_before_fastnorm_is_imported():

@@ -38,19 +38,9 @@ def assert_as_before(found, expected):
     np.testing.assert_allclose(found, expected, tolerance, tolerance, strict=True)
 
 
-def is_compiled_block(function):
-    inner = getattr(function, "__wrapped__", None)
-    return isinstance(function, stored_code.CompiledBlock) or isinstance(
-        getattr(inner, "__self__", inner), stored_code.Block
-    )
-
-
 @pytest.mark.parametrize("name", ["layers", "networks", "prepared", "models", "compiled"])
 def test_a_callable_gives_its_result_and_pickles_again(name):
     for unused, arguments, expected, used in stored(name):
-        if is_compiled_block(pickle.loads(unused)):
-            # A Block adds a Tensor, and so gives one. 0.1.0 lost that by compiling, and gradients with it.
-            expected = fn.Tensor(expected)
         for function in map(pickle.loads, (unused, used)):
             assert_as_before(function(*arguments), expected)
             assert_as_before(pickle.loads(pickle.dumps(function))(*arguments), expected)
