@@ -1,16 +1,20 @@
 """What a trace read of Tensors and Modules, all of which has to stay as it is for its plan to hold."""
 
+import array
+import functools
 import itertools
 import operator
+import sys
 import weakref
 from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
-from types import ModuleType
+from types import BuiltinFunctionType, FunctionType, MemberDescriptorType, MethodType, ModuleType
 from typing import Any
 
 import numpy as np
 
+from fastnorm.arrays.arguments import as_array
 from fastnorm.operand.syntax import Operand
 from fastnorm.tensor.modes import fork_safe_lock, modes, setting
 
@@ -19,6 +23,7 @@ MISSING = object()
 CACHES = frozenset({"_version", "_prepared", "_plans"})
 # How many plain objects deep a Module's attributes are followed. A logger leads to half of the process.
 _DEEPEST_OBJECT = 2
+_CONTAINERS = dict, list, set, frozenset, deque, tuple
 _watches: set["Watch"] = set()
 _lock = fork_safe_lock()
 
@@ -28,6 +33,14 @@ class Watched:
 
     # Replaced at every change.
     _version: object = None
+
+
+# These never change, report their own reads, or count as constants.
+_OPAQUE = (
+    *(type(None), int, float, str, bytes, np.generic, np.dtype),
+    *(Watched, Operand),
+    *(ModuleType, FunctionType, BuiltinFunctionType, np.ufunc),
+)
 
 
 def attributes(subject: Any) -> dict[str, Any]:
@@ -42,23 +55,73 @@ def _reporting_read(subject: Watched, name: str) -> Any:
     return super(Watched, subject).__getattribute__(name)
 
 
+def _reporting_write(subject: Watched, name: str, value: Any) -> None:
+    if modes.watch is not None:
+        modes.watch.add_write(subject, name)
+    super(Watched, subject).__setattr__(name, value)
+
+
+def _package(kind: type) -> str:
+    return str(getattr(kind, "__module__", "builtins")).partition(".")[0]
+
+
+def _wrapped(value: Any) -> list[Any] | None:
+    """What a wrapper passes its calls on to. None for any other object."""
+    if isinstance(value, functools.partial):
+        return [value.func, value.args, value.keywords]
+    if isinstance(value, MethodType):
+        return [value.__self__]
+    if _package(type(value)) == "fastnorm":
+        # All else in a compiled function or a prepared layer is a cache.
+        return [getattr(value, "__wrapped__", None)]
+    return None
+
+
+def _dict_of(value: Any) -> dict[str, Any] | None:
+    # Not by getattr, since a __getattr__ may answer to any name.
+    kind: Any = type(value)
+    with suppress(AttributeError):
+        found = kind.__getattribute__(value, "__dict__")
+        return found if isinstance(found, dict) else None
+    return None
+
+
+def _fields(value: Any) -> dict[str, Any]:
+    """The attributes that lie in no dict that can be written: a class's own, or an object's slots."""
+    if isinstance(value, type):
+        return dict(vars(value))
+    found = {}
+    for kind in type(value).__mro__:
+        for name, slot in list(vars(kind).items()) if "__slots__" in vars(kind) else ():
+            if isinstance(slot, MemberDescriptorType):
+                found[name] = MISSING
+                with suppress(AttributeError):
+                    found[name] = slot.__get__(value)
+    return found
+
+
+def _put_back(owner: Any, name: str, value: Any) -> None:
+    base: Any = type if isinstance(owner, type) else object
+    if value is MISSING:
+        base.__delattr__(owner, name)
+    else:
+        base.__setattr__(owner, name, value)
+
+
 def is_traced(value: Any) -> bool:
-    if isinstance(value, dict | list | tuple | deque):
-        return any(map(_is_tracer, _reachable(value, set())))
-    return _is_tracer(value)
-
-
-def _is_tracer(value: Any) -> bool:
-    return isinstance(value, Operand) and value._priority > 0
-
-
-def _reachable(value: Any, seen: set[int]) -> Iterator[Any]:
-    if not isinstance(value, dict | list | tuple | deque):
-        yield value
-    elif id(value) not in seen:
-        seen.add(id(value))
-        for one in _members(value):
-            yield from _reachable(one, seen)
+    """Whether it is a traced value, or holds one at any depth."""
+    waiting, seen = [value], {}
+    while waiting:
+        one = waiting.pop()
+        if isinstance(one, Operand) and one._priority > 0:
+            return True
+        if isinstance(one, (*_OPAQUE, type)) or id(one) in seen:
+            continue
+        seen[id(one)] = one
+        if isinstance(one, _CONTAINERS):
+            waiting += _members(one)
+        waiting += _wrapped(one) or [_dict_of(one), *_fields(one).values()]
+    return False
 
 
 def refusal_to_keep(where: str) -> TypeError:
@@ -74,6 +137,26 @@ def _holds(container: Any, members: list[Any]) -> bool:
     return len(now) == len(members) and all(map(operator.is_, now, members))
 
 
+def _refill(container: Any, members: list[Any]) -> None:
+    container.clear()
+    if isinstance(container, dict):
+        for key, value in zip(members, members[len(members) // 2 :]):
+            container[key] = value
+    else:
+        (container.update if isinstance(container, set) else container.extend)(members)
+
+
+class _Values:
+    """Converts to an array also where a PyTorch tensor itself refuses to."""
+
+    def __init__(self, source: Any) -> None:
+        self._source = source
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
+        source = self._source
+        return as_array(source.detach() if hasattr(type(source), "detach") else source)
+
+
 class Watch:
     """`snapshot` gives a test of whether an array still has the values that it has now."""
 
@@ -85,7 +168,11 @@ class Watch:
         self._values: list[Any] = []
         self._containers: list[tuple[Any, list[Any], str]] = []
         self._arrays: list[Callable[[], bool]] = []
+        # Only for the length of the trace.
         self._seen: dict[Any, Any] = {}
+        self._depths: dict[int, int] = {}
+        self._fields: list[tuple[Any, dict[str, Any], str]] = []
+        self._writes: list[tuple[Watched, str, Any]] = []
         self._made: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
         self.trainable: list[weakref.ref[Any]] = []
 
@@ -115,9 +202,15 @@ class Watch:
         if not tensor._owned:
             self._arrays.append(self._snapshot(tensor._array))
 
+    def add_write(self, module: Watched, name: str) -> None:
+        """An object may be stored first, and be given a traced value afterwards."""
+        self._writes.append((module, name, attributes(module).get(name, MISSING)))
+
     def add_attribute(self, module: Watched, name: str) -> None:
         own, kind = attributes(module), type(module)
         self.add(module, "_version", own.get("_version"))
+        # Nothing reports a read of type(self).name.
+        self._add_contents(kind, kind.__name__, -1)
         for one in list(own) if name == "__dict__" else [name]:
             if one in CACHES:
                 continue
@@ -131,20 +224,55 @@ class Watch:
 
     def _add_contents(self, value: Any, where: str, depth: int = 0) -> None:
         """What can change within an attribute, without its Module's knowing."""
-        if isinstance(value, Watched | Operand | ModuleType | np.generic | type) or not self._is_new(value):
+        # What was first reached near the limit is followed further when a shorter way turns up.
+        if isinstance(value, _OPAQUE) or self._depths.get(id(value), depth + 1) <= depth:
             return
-        if isinstance(value, dict | list | set | deque | tuple):
+        self._depths[id(value)], is_new = depth, self._is_new(value)
+        if isinstance(value, _CONTAINERS):
             members = _members(value)
-            if not isinstance(value, tuple):
+            if is_new and not isinstance(value, tuple | frozenset):
                 self._containers.append((value, members, where))
             for one in members:
                 self._add_contents(one, where, depth)
-        elif hasattr(type(value), "__array__"):
+        if isinstance(value, type):
+            if depth < _DEEPEST_OBJECT:
+                self._add_class(value, where, depth + 1)
+        elif hasattr(type(value), "__array__") or isinstance(value, bytearray | array.array):
             # What cannot be converted cannot have become a constant either.
             with suppress(TypeError, ValueError, RuntimeError):
-                self._arrays.append(self._snapshot(value))
-        elif depth < _DEEPEST_OBJECT and not callable(value):
-            self._add_contents(getattr(value, "__dict__", None), where, depth + 1)
+                if is_new:
+                    source = value if isinstance(value, np.ndarray) else _Values(value)
+                    self._arrays.append(self._snapshot(source))
+        elif wrapped := _wrapped(value):
+            for one in wrapped:
+                self._add_contents(one, where, depth)
+        elif depth < _DEEPEST_OBJECT and type(value) not in _CONTAINERS:
+            self._add_contents(_dict_of(value), where, depth + 1)
+            self._add_contents(type(value), where, depth)
+            for name, one in self._note_fields(value, where).items():
+                self._add_field(value, name, one, where, depth + 1)
+
+    def _add_class(self, kind: type, where: str, depth: int) -> None:
+        """Its data, inherited or not, without methods and Python's own entries."""
+        for base in kind.__mro__:
+            if _package(base) == "fastnorm" or _package(base) in sys.stdlib_module_names:
+                continue
+            for name, one in self._note_fields(base, where).items():
+                if not (hasattr(type(one), "__get__") or name[:1] == name[-1:] == "_" or name == "_abc_impl"):
+                    self._add_field(kind, name, one, where, depth)
+
+    def _note_fields(self, owner: Any, where: str) -> dict[str, Any]:
+        fields = _fields(owner)
+        if fields and self._is_new(owner, "__slots__"):
+            self._fields.append((owner, fields, where))
+        return fields
+
+    def _add_field(self, owner: Any, name: str, value: Any, where: str, depth: int) -> None:
+        # An empty slot may raise anything, through __getattr__. A subclass may override the name.
+        with suppress(KeyError):
+            if getattr(owner, name, MISSING) is value:
+                self.add(owner, name, value)
+        self._add_contents(value, where, depth)
 
     def unchanged(self) -> bool:
         now = map(getattr, self._owners, self._names, itertools.repeat(MISSING))
@@ -155,17 +283,23 @@ class Watch:
         )
 
     def _take_back_traced(self) -> str | None:
-        """Restore the containers that were left with a traced value, and name one."""
+        """Restore whatever was left with a traced value, and name one."""
         found = None
-        # The innermost first, which may leave those around them clean.
-        for container, members, where in reversed(self._containers):
-            if not _holds(container, members) and is_traced(container):
-                container.clear()
-                if isinstance(container, dict):
-                    container.update(zip(members, members[len(members) // 2 :]))
-                else:
-                    container.extend(members)
-                found = where
+        # Those that hold one directly come first, which may leave those around them clean.
+        for holds_one in (lambda one: isinstance(one, Operand) and is_traced(one), is_traced):
+            for owner, fields, where in reversed(self._fields):
+                for name, now in _fields(owner).items():
+                    if now is not fields.get(name, MISSING) and holds_one(now):
+                        _put_back(owner, name, fields.get(name, MISSING))
+                        found = where
+            for container, members, where in reversed(self._containers):
+                if not _holds(container, members) and any(map(holds_one, _members(container))):
+                    _refill(container, members)
+                    found = where
+        for module, name, before in reversed(self._writes):
+            if is_traced(attributes(module).get(name)):
+                _put_back(module, name, before)
+                found = f"{type(module).__name__}.{name}"
         return found
 
     @contextmanager
@@ -174,6 +308,7 @@ class Watch:
         with _lock:
             if not _watches:
                 Watched.__getattribute__ = _reporting_read  # type: ignore[method-assign,assignment]
+                Watched.__setattr__ = _reporting_write  # type: ignore[method-assign,assignment]
             _watches.add(self)
         try:
             with setting("watch", self):
@@ -182,10 +317,11 @@ class Watch:
             with _lock:
                 _watches.remove(self)
                 if not _watches:
-                    del Watched.__getattribute__
+                    del Watched.__getattribute__, Watched.__setattr__
             keeper = self._take_back_traced()
         if keeper:
             raise refusal_to_keep(keeper)
         while self._made:
             self.add_tensor(self._made.popitem()[1])
-        self._seen.clear()
+        for notes in (self._seen, self._depths, self._fields, self._writes):
+            notes.clear()

@@ -1,7 +1,10 @@
 """A compiled function follows whatever it read of Modules and Tensors, however it reached them."""
 
 import copy
+import dataclasses
+import functools
 import gc
+import logging
 import pickle
 import weakref
 from types import SimpleNamespace
@@ -16,6 +19,22 @@ import fastnorm as fn
 from fastnorm import nn
 
 X, IMAGE = normal((3, 4)), normal((2, 4, 5, 5))
+
+
+class Helper:
+    def __init__(self, k=1):
+        self.k = k
+
+    def __call__(self, x):
+        return x * self.k
+
+    def add(self, x):
+        self.k = self.k + x
+
+
+@dataclasses.dataclass(slots=True)
+class Slotted:
+    k: object = 1
 
 
 def new_network():
@@ -128,7 +147,7 @@ def test_a_tensor_is_watched_through_its_borrowed_array_its_grad_and_its_mark():
     for change in (lambda: array.fill(3), backward, backward, lambda: setattr(w, "requires_grad", False)):
         before = compiled(X)
         change()
-        assert_same_bits(compiled(X).numpy(), function(X).numpy())
+        assert_same_bits(fn.Tensor(compiled(X)).numpy(), function(X).numpy())
         assert not np.allclose(compiled(X), before)
 
 
@@ -172,6 +191,12 @@ def test_what_was_not_read_may_change_without_a_new_trace():
         lambda self, x: self.items.append(x * 2),
         lambda self, x: self.named["lists"].append({"x": x}),
         lambda self, x: self.named.update(last=x),
+        lambda self, x: setattr(self, "out", SimpleNamespace(h=x * 2)),
+        lambda self, x: setattr(self, "out", Slotted(SimpleNamespace(a=SimpleNamespace(b=[x])))),
+        lambda self, x: setattr(self, "out", functools.partial(np.add, x)),
+        lambda self, x: setattr(self, "out", late := Helper()) or setattr(late, "k", x),
+        lambda self, x: setattr(self, "total", late := []) or late.append(x),
+        lambda self, x: self.items.append(Helper(x)),
     ],
 )
 def test_no_traced_value_stays_in_a_module(keep):
@@ -209,3 +234,69 @@ def test_plans_stay_out_of_a_modules_pickle():
     before = pickle.dumps(layer)
     fn.compile(nn.Linear.forward)(layer, X)
     assert pickle.dumps(layer) == before
+
+
+def holders():
+    """For each way of holding a number: a Module's attribute, the owner of `k`, and a use of the two."""
+    helper, slotted, base = Helper(), Slotted(), type("Base", (), {"k": 1})
+    table, inner = type("Table", (dict,), {})(), SimpleNamespace(k=1)
+    table.k, shared = 1, SimpleNamespace(inner=inner)
+    call, read = (lambda held, x: held(x)), (lambda held, x: x * held.k)
+    return {
+        "callable": (helper, helper, call),
+        "method": (helper.__call__, helper, call),
+        "partial": (functools.partial(Helper.__call__, helper), helper, call),
+        "compiled": (fn.compile(helper), helper, call),
+        "slots": (slotted, slotted, read),
+        "class attribute": (type("Config", (base,), {})(), base, read),
+        "class": (base, base, read),
+        "module's class": (
+            type("Net", (base, nn.Module), {})(),
+            base,
+            lambda held, x: held.train and x * type(held).k,
+        ),
+        "dict subclass": (table, table, read),
+        "shared": ([SimpleNamespace(deep=shared), shared], inner, lambda held, x: x * held[1].inner.k),
+    }
+
+
+@pytest.mark.parametrize("way", holders())
+def test_helpers_and_configs_are_watched_and_keep_no_traced_value(way):
+    module, traces = nn.Module(), []
+    module.held, owner, use = holders()[way]
+    compiled = fn.compile(lambda x: traces.append(1) or use(module.held, x))
+    for owner.k in (1, 1, 3, 3):
+        assert_same_bits(compiled(X), X * owner.k)
+    assert len(traces) == 2
+    with pytest.raises(TypeError, match="cannot keep a traced value"):
+        fn.compile(lambda x: (use(module.held, x), Helper.add(owner, x)))(X)
+    assert owner.k == 3
+
+
+def test_the_arguments_of_a_partial_are_watched():
+    module = nn.Module()
+    module.scale = functools.partial(lambda a, x, k: a * x * k, np.ones(4, np.float32), k=1)
+    compiled = fn.compile(lambda x: module.scale(x))
+    for change in (
+        lambda: None,
+        lambda: module.scale.args[0].fill(2),
+        lambda: module.scale.keywords.update(k=4),
+    ):
+        change()
+        assert_same_bits(compiled(X), module.scale(X))
+
+
+def test_caches_in_what_a_module_holds_cause_no_new_trace():
+    module, traces = nn.Module(), []
+    module.held = fn.compile(np.tanh), fn.PreparedConv2d(normal((4, 4, 1, 1))), logging.getLogger("held")
+    compiled = fn.compile(lambda x: traces.append(1) or module.held[0](module.held[1](x)))
+    for size in range(1, 5):
+        compiled(IMAGE)
+        module.held[0](module.held[1](IMAGE[:, :, :size]))
+    assert len(traces) == 1
+
+
+def test_only_the_first_call_that_records_gradients_starts_twice():
+    layer, starts = nn.Linear(4, 2), []
+    compiled = fn.compile(lambda x: starts.append(1) or layer(x))
+    assert [compiled(fn.Tensor(X)).requires_grad and len(starts) for _ in range(3)] == [2, 3, 4]

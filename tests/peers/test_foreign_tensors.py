@@ -37,3 +37,31 @@ def test_a_pytorch_tensor_is_an_index(index):
     assert t[torch.tensor(index)].tolist() == x[index].tolist()
     t[torch.tensor(index)] = x[index] = -1
     assert t.tolist() == x.tolist()
+
+
+@pytest.mark.parametrize(
+    "function",
+    [fn.layer_norm, lambda x: fn.conv2d(x, x), fn.nn.LayerNorm(2), lambda x: (fn.Tensor(x) + x).numpy()],
+)
+def test_pytorchs_bfloat16_is_an_argument(function):
+    x = np.arange(8.0).reshape(1, 2, 2, 2)
+    found, expected = function(torch.tensor(x).bfloat16().mT), function(x.astype(BFLOAT16).mT)
+    assert (found.dtype, found.tolist()) == (expected.dtype, expected.tolist())
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_a_pytorch_tensor_does_not_lose_its_gradient_silently(dtype):
+    with pytest.raises(RuntimeError, match="requires grad"):
+        fn.layer_norm(torch.ones(2, dtype=dtype, requires_grad=True))
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("requires_grad", [False, True])
+def test_a_modules_pytorch_tensor_is_watched(dtype, requires_grad):
+    module, traces = fn.nn.Module(), []
+    module.gain = torch.ones(2, dtype=dtype, requires_grad=requires_grad)
+    compiled = fn.compile(lambda x: traces.append(1) or x * module.gain.detach().float().numpy())
+    for gain in (1, 1, 3, 3):
+        module.gain.data.fill_(gain)
+        assert compiled(np.ones(2)).tolist() == [gain, gain]
+    assert len(traces) == 2
