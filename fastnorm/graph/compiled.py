@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import functools
 import sys
 import weakref
@@ -125,6 +126,9 @@ class _Call:
             raise TypeError(
                 f"compile: an argument must be an array or hashable, not {type(value).__name__}"
             ) from error
+        if dataclasses.is_dataclass(value):
+            # Fields of 1 and of 1.0 are equal, but give other dtypes.
+            return kind, value, *(type(getattr(value, one.name, None)) for one in dataclasses.fields(value))
         # NaN is not equal to itself, and -0.0 is equal to 0.0.
         return type(value), repr(value) if isinstance(value, float | np.floating) else value
 

@@ -20,8 +20,17 @@ from fastnorm.arrays.arguments import (
     two_values,
 )
 from fastnorm.arrays.lengths import is_free
-from fastnorm.jobs.images import Destination, Image, caller_axes, gradient_images, has_channels_last, image
-from fastnorm.jobs.queue import NOW, Array, Queue
+from fastnorm.jobs.images import (
+    Destination,
+    Image,
+    caller_axes,
+    gradient_images,
+    has_channels_last,
+    image,
+    kernel_axes,
+)
+from fastnorm.jobs.machine import run_program
+from fastnorm.jobs.queue import NOW, Array, Epilogue, Queue
 from fastnorm.runtime.isa import kernels
 
 Scale = float | tuple[float, float]
@@ -147,11 +156,22 @@ def _arguments(axes: Sequence[Stretch], planar: bool) -> tuple[tuple[int, ...], 
     return (*down[0], *across[0], planar), down[1] + across[1]
 
 
-def stretched(queue: Queue, source: Image, axes: Sequence[Stretch], out: Array | None) -> Array:
+def stretched(
+    queue: Queue, source: Image, axes: Sequence[Stretch], out: Array | None, epilogue: Epilogue | None = None
+) -> Array:
     x, (down, across) = source.array, axes
     to = Destination(queue, "resize", source, (*x.shape[:2], down.size, across.size), out)
-    if x.size:
-        queue.launch(kernels[x.dtype].resize, (x, to.array), *_arguments(axes, to.planar))
+    if not x.size:
+        return to.result()
+    kernel, (numbers, reals) = kernels[x.dtype].resize, _arguments(axes, to.planar)
+    followed = [to.array, *(kernel_axes(one, source.nhwc) for one in epilogue.operands)] if epilogue else []
+    # A row of one plane is too short to start a program for.
+    if epilogue and not to.planar:
+        queue.launch(kernel, (x, to.array, *followed), numbers, reals, epilogue.program)
+    else:
+        queue.launch(kernel, (x, to.array), numbers, reals)
+        if epilogue:
+            run_program(queue, epilogue.program, followed)
     return to.result()
 
 

@@ -202,8 +202,15 @@ def _lower_resize(result: np.ndarray, x: Hlo, axes: Sequence[Stretch], nhwc: boo
     return caller_axes(x, nhwc).astype(result.dtype)
 
 
-def _resize_job(queue: Queue, x: Array, axes: Sequence[Stretch], nhwc: bool, out: Array = None) -> Array:
-    return stretched(queue, image(queue, "resize", x, nhwc), axes, out)
+def _resize_job(
+    queue: Queue,
+    x: Array,
+    axes: Sequence[Stretch],
+    nhwc: bool,
+    out: Array = None,
+    epilogue: Epilogue | None = None,
+) -> Array:
+    return stretched(queue, image(queue, "resize", x, nhwc), axes, out, epilogue)
 
 
 RESIZE = Operator(
@@ -213,6 +220,7 @@ RESIZE = Operator(
     lambda grad, _, x, axes, nhwc: (resize_gradient(image(NOW, "resize", grad, nhwc), axes),),
     _lower_resize,
     job=_resize_job,
+    takes_epilogue=True,
     strided=True,
 )
 

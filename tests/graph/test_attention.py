@@ -32,6 +32,7 @@ def flat(x):
 SPELLINGS = {
     "plain": lambda q, k, v, mask: softmax(q @ k.mT) @ v,
     "scaled and masked": lambda q, k, v, mask: softmax(q @ k.mT / 3 + mask) @ v,
+    "scaled twice": lambda q, k, v, mask: softmax((q * 0.5) @ (k.mT * 0.5) + mask) @ v,
     "chosen": lambda q, k, v, mask: softmax(np.where(mask > -1, q @ k.mT * 0.3, -1e9)) @ v,
     "heads as a batch": lambda q, k, v, mask: (
         softmax(flat((flat(q) @ flat(k).mT).reshape(*q.shape[:3], -1) + mask)) @ flat(v)
@@ -59,6 +60,7 @@ def test_each_spelling_is_one_step(name, sizes):
             assert_close(compiled(*arrays), exact, 1e-5 if dtype == FLOAT32 else 1e-13)
         found = steps(compiled.explain(*arrays))
         assert found.count("attention") == 1 and not {"matmul", "softmax"} & set(found), found
+        assert found.count("multiply") <= 1
         assert name != "grouped" or found == ["attention"]
 
 

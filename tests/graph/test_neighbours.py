@@ -4,6 +4,7 @@ import numpy as np
 import oracles
 import pytest
 from arrays import assert_within, channels_last, each_layout, normal
+from onnx_files import model_of
 from plans import checked_plan, steps
 
 import fastnorm as fn
@@ -73,3 +74,28 @@ def test_a_wide_1x1_convolution_with_all_that_follows_it(stride, plane):
     exact = np.maximum(oracles.conv2d(x, weight, bias, stride=stride) + residual, 0) * gain
     assert_within(compiled(x, residual), exact, 2e-5)
     assert steps(compiled.explain(x, residual)) == ["conv2d"]
+
+
+@each_layout
+@pytest.mark.parametrize(
+    "options", [{"scale": 2}, {"size": (7, 300), "mode": "nearest"}, {"scale": 1}], ids=str
+)
+def test_arithmetic_follows_a_resize(layout, options):
+    x = layout(normal((2, 20, 9, 12)))
+    other = layout(normal(fn.resize(x, **options).shape))
+    assert steps(checked_plan(lambda x, other: fn.resize(x, **options) * 2 + other, x, other)) == ["resize"]
+
+
+def test_a_transposed_convolution_takes_in_a_bias_and_a_norm():
+    weight, numbers = normal((20, 6, 2, 2)), abs(normal((5, 6))) + np.float32(0.5)
+    body = """
+        a = ConvTranspose<strides=[2, 2]>(x, w)  b = Add(a, shift)
+        c = BatchNormalization<epsilon=0.0>(b, gain, bias, mean, var)  y = Relu(c)
+    """
+    named = dict(zip(("gain", "bias", "mean", "var"), numbers), shift=numbers[4, :, None, None])
+    proto = model_of("(float[n, 20, 3, 4] x) => (float y)", body, w=weight, **named)
+    model, x = fn.onnx.load(proto.SerializeToString()), normal((2, 20, 3, 4))
+    gain, bias, mean, var, shift = numbers.astype(float)[..., None, None]
+    spread = np.einsum("nchw,coij->nohiwj", x.astype(float), weight).reshape(2, 6, 6, 8)
+    assert_within(model(x), np.maximum((spread + shift - mean) / np.sqrt(var) * gain + bias, 0), 2e-5)
+    assert steps(model.explain({"x": x})) == ["conv_transpose2d"]

@@ -15,7 +15,8 @@ from fastnorm._native.images.sources cimport (
 from fastnorm._native.simd.vector cimport (
     IS_HALF, LANES, elem, idx, lane, real, stream_fence, vec, vgather, vgather_near, vget, vload, vput,
     vsplat, vstore, vwrite)
-from fastnorm._native.system.job cimport GRAIN, Call, Job, Scratch, add_phase, outlined, scratch_of
+from fastnorm._native.system.job cimport (
+    GRAIN, Call, Job, Program, Scratch, View, add_phase, outlined, scratch_of)
 
 cdef enum:
     # Output elements side by side in one task, so that the kept rows stay in the first cache.
@@ -30,6 +31,8 @@ cdef struct Resize:
     idx depth  # adjacent channels: 1 for planar images
     bint gathers  # lanes run along the row, since the channels would not fill them
     bint stream
+    const Program* program  # may be null
+    const View* program_views
     idx block_pixels, band_rows, bands, planes, pitch, source_pitch
 
 cdef struct Block:
@@ -167,6 +170,12 @@ cdef inline void blend_rows(elem* out, const real* above, const real* below, idx
         vput(out + at, blend(above + at, below + at, pitch, rest, fraction), count - at)
 
 
+cdef inline outlined follow_row(const Resize* job, idx n, idx channel, idx y, idx x, idx pixels) noexcept nogil:
+    cdef idx[4] first = [n, channel, y, x]
+    cdef idx[4] counts = [1, job.depth, 1, pixels]
+    job.program.over_box(job.program, job.program_views, first, counts)
+
+
 cdef inline outlined resize_band(const Resize* job, const Block* block, idx plane, idx top) noexcept nogil:
     cdef idx planes_per_image = job.planes // job.x.batch
     cdef idx n = plane // planes_per_image, channel = plane % planes_per_image, y, x, at
@@ -197,6 +206,8 @@ cdef inline outlined resize_band(const Resize* job, const Block* block, idx plan
             else:
                 for at from 0 <= at < count by LANES:
                     vwrite(out + x * pixel_step + at, vload(above + x * count + at), count - at, stream)
+        if job.program:
+            follow_row(job, n, channel, y, block.first, block.pixels)
         out += row_step
 
 
@@ -242,6 +253,8 @@ cdef inline outlined copy_worker(void* context, idx start, idx stop, int _thread
             memcpy(address(&job.out, plane // per_image, plane % per_image, y, x),
                    address(&job.x, plane // per_image, plane % per_image, y, x),
                    pixels * job.depth * sizeof(elem))
+        if job.program:
+            follow_row(job, plane // per_image, plane % per_image, y, 0, width)
 
 
 cdef inline idx widest_source_span(const Stretch* axis, idx block_pixels) noexcept nogil:
@@ -275,7 +288,7 @@ cdef inline void plan_resize(Resize* job, const Call* call, int team) noexcept n
     cdef idx rows = max(ceil_div(out.height, cuts_for(strips, team)), 8)
     job.band_rows = even_share(out.height, min(2 * GRAIN // block_elements, rows))
     job.bands = ceil_div(out.height, job.band_rows)
-    job.stream = worth_streaming(
+    job.stream = not job.program and worth_streaming(
         call, out.data, size_of(&out),
         out.batch_step | out.row_step | job.block_pixels * out.pixel_step
         | (out.channel_step if x.planar else 0 if out.pixel_step == job.depth else out.pixel_step))
@@ -289,6 +302,7 @@ cdef inline outlined bind_resize(const Call* call, Job* job) noexcept nogil:
     read_stretch(&resize.axes[0], call, 0)
     read_stretch(&resize.axes[1], call, 1)
     resize.x, resize.out, resize.depth = x, out, 1 if planar else x.channels
+    resize.program, resize.program_views = call.program, call.program_views
     resize.planes = x.batch * x.channels if planar else x.batch
     set_light_work(job, call, size_of(&out) + min(size_of(&x), 4 * size_of(&out)))
     if is_unchanged(&resize.axes[0]) and is_unchanged(&resize.axes[1]):

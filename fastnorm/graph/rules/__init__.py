@@ -6,7 +6,7 @@ from fastnorm.graph.rules import activations, neighbours, norms, products, views
 IDIOMS = [*norms.RULES, *weights.RULES, *activations.RULES]
 PASSES = [
     IDIOMS,
-    weights.RESIDUAL_RULES,
+    [*weights.RESIDUAL_RULES, *neighbours.SCALE_RULES],
     [*neighbours.RULES, *products.RULES, *activations.FUSING_RULES, *views.RULES],
     neighbours.MERGING_RULES,
 ]

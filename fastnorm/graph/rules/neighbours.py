@@ -1,12 +1,13 @@
 """What convolutions and products take in from the steps before and beside them."""
 
+import math
 from typing import Any
 
 import numpy as np
 
 from fastnorm.graph.constants import stored
 from fastnorm.graph.ir import Node, Value
-from fastnorm.graph.patterns import Capture, op, reshaped
+from fastnorm.graph.patterns import Capture, op, reshaped, scalar
 from fastnorm.graph.rewrite import Match, Rule
 from fastnorm.operators.products import KERNEL_MATMUL, LINEAR
 from fastnorm.operators.shapes import BROADCAST
@@ -62,6 +63,21 @@ def _by_group(match: Match) -> Any:
     return match.apply(KERNEL_MATMUL, (by_group, right), {})
 
 
+def _scale_on_the_left(match: Match) -> Any:
+    """Attention's keys may be a long cache, and its queries are few. A scale below 1 cannot overflow those."""
+    scales: list[Any] = [scalar(match[name]) for name in ("scale", "left scale") if name in match]
+    factors = match["left"], match["right"]
+    if not all(one is not None and 1e-4 < abs(one) <= 1 for one in scales):
+        return None
+    if any(
+        one.data is not None or one.dtype != match.root.dtype or one.dtype.itemsize < 4 for one in factors
+    ):
+        return None
+    if min(one.like.ndim for one in factors) < 2:
+        return None
+    return match.traced(factors[0]) * math.prod(scales) @ match.traced(factors[1])
+
+
 def _is_plain_linear(node: Node, x: Value) -> bool:
     """Arithmetic after it is better off as its epilogue."""
     return (
@@ -99,5 +115,12 @@ _heads = op("reshape", op("broadcast_to", Capture("shared")).named("repeated")).
 RULES = [
     Rule(op("conv2d", reshaped(op("concatenate").named("join"))).named("conv"), _padded),
     Rule(op("matmul", Capture("left"), _heads | op("transpose", _heads).named("swapped")), _by_group),
+]
+_left = Capture("left")
+SCALE_RULES = [
+    Rule(
+        op("matmul", _left * Capture("left scale") | _left, Capture("right") * Capture("scale")),
+        _scale_on_the_left,
+    )
 ]
 MERGING_RULES = [Rule(op("linear", Capture("x")), _side_by_side)]

@@ -11,10 +11,11 @@ from fastnorm.graph.rewrite import Match, Rule
 from fastnorm.graph.rules.broadcasts import as_parameter, varies_within
 from fastnorm.graph.rules.norms import UNACTIVATED
 from fastnorm.operators.base import Options
+from fastnorm.operators.images import CONV_TRANSPOSE
 from fastnorm.operators.norms import BATCH_NORM
 from fastnorm.operators.products import KERNEL_MATMUL, LINEAR
 
-_product, _other = op("conv2d linear").named("product"), Capture("other")
+_product, _other = op("conv2d conv_transpose2d linear").named("product"), Capture("other")
 
 
 def _linear(match: Match) -> Any:
@@ -32,14 +33,14 @@ def _by_kernel(match: Match) -> Any:
 
 
 def _output_axis(node: Node) -> int:
-    return node.results[0].like.ndim - 1 if node.operator is LINEAR or node.options["nhwc"] else 1
+    return node.results[0].like.ndim - 1 if node.operator is LINEAR or node.options.get("nhwc") else 1
 
 
 def _is_open(match: Match) -> bool:
     """Whether the product's last step is still to add its bias, and nothing else reads the result."""
     node, result = match.node("product"), match["product"]
     return (
-        not (node.options["activation"] or node.inputs[3])
+        not (node.options.get("activation") or any(node.inputs[3:]))
         and len(result.users) == 1
         and result.dtype == match.root.dtype
     )
@@ -48,29 +49,29 @@ def _is_open(match: Match) -> bool:
 def _with_affine(match: Match, gain: Any, shift: Any, options: Options) -> Any:
     """``product * gain + shift``, given in float64 for each output channel."""
     node, compute = match.node("product"), COMPUTE_TYPES[match.root.dtype]
-    x, weight, bias, _ = node.inputs
+    x, weight, bias, *rest = node.inputs
+    axis = int(node.operator is CONV_TRANSPOSE)  # of the weight's output channels
+    if axis and (options.get("activation") or node.options["geometry"].groups > 1):
+        return None
     graph = match.trace.graph
     if any(one and one.data is None for one in (weight, bias)):
         return None
     if graph.budget and not graph.budget.has_room(2 * weight.like.nbytes):
         return None
     with np.errstate(all="ignore"):
-        biases = ((bias.data.astype(float) if bias else 0) * gain + shift + np.zeros(weight.shape[0])).astype(
-            compute
-        )
+        biases = (bias.data.astype(float) if bias else np.zeros(weight.shape[axis])) * gain + shift
+        biases = biases.astype(compute)
         if np.any(gain != 1):
-            # Transposed, so that the output channels are last and the gains broadcast along them.
+            gains = np.reshape(gain, (-1, *[1] * (weight.like.ndim - 1 - axis)))
             weight = np.multiply(
-                weight.data.T, gain, out=np.empty_like(weight.data.T, compute), casting="unsafe"
-            ).T
+                weight.data, gains, out=np.empty_like(weight.data, compute), casting="unsafe"
+            )
             if not np.isfinite(weight).all():
                 return None
             weight = graph.made(weight)
-    return (
-        match.apply(node.operator, (x, weight, biases, None), node.options | options)
-        if np.isfinite(biases).all()
-        else None
-    )
+    if not np.isfinite(biases).all():
+        return None
+    return match.apply(node.operator, (x, weight, biases, *rest), node.options | ({} if axis else options))
 
 
 def _after_norm(match: Match) -> Any:
@@ -114,5 +115,5 @@ RULES = [
     Rule(op("matmul").named("matmul"), _by_kernel),
     Rule(op("batch_norm channel_norm", _product).named("norm"), _after_norm),
     Rule(op("add subtract multiply divide", _product, _other).named("arithmetic"), _after_arithmetic),
-    Rule(_product + _other, _with_residual),
+    Rule(op("conv2d linear").named("product") + _other, _with_residual),
 ]
