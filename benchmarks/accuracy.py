@@ -98,7 +98,8 @@ def report(workers: Workers, suite: Suite, metric: Metric, write: bool) -> None:
     if any(cells.get(title) == measure.FAILED for cells in rows.values() for title in ours):
         sys.exit("fastnorm failed; these figures are never stored.")
     if write:
-        origin = tables.provenance(records.conditions(workers, suite, rows))
+        versions = measure.versions(workers, suite.columns, rows.values())
+        origin = tables.provenance(records.conditions(workers.threads, versions))
         origin += " ORT is ONNX Runtime. Command: ``python -m benchmarks.accuracy``."
         results.write(f"{suite.name}.rst", tables.rst(tables.rst_table(grid), suite.note, origin))
 
