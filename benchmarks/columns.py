@@ -7,6 +7,8 @@ FASTNORM_CL = Column("fn cl", "fastnorm", channels_last=True)
 FASTNORM_OUT = Column("fn out=", "fastnorm", "out")
 OURS = (FASTNORM, FASTNORM_CL, FASTNORM_OUT)
 GEMMS = tuple(Column(f"fn {gemm}", "fastnorm", env=(("FASTNORM_GEMM", gemm),)) for gemm in ("blas", "native"))
+FAST = Column("fn fast", "fastnorm", "fast", tolerance=5e-3)
+FAST_CHANNELS = 128  # that column runs the convolutions with at least this many input channels
 
 IN_PLACE = Column("fastnorm", "fastnorm", "in place")
 IN_PLACE_CL = Column("fn cl", "fastnorm", "in place", channels_last=True)
@@ -33,6 +35,7 @@ PEAK = Column("peak FMA", "sgemm")
 LEGEND = {
     FASTNORM_CL.title: "fastnorm (fn) on channels-last (cl) memory",
     FASTNORM_OUT.title: "fastnorm writing into a given array",
+    FAST.title: f'``precision="fast"``, which is no peer, from {FAST_CHANNELS} input channels up',
     GEMMS[0].title: "FASTNORM_GEMM=blas",
     GEMMS[1].title: "FASTNORM_GEMM=native",
     ONNX.title: "fastnorm on the ONNX file that ONNX Runtime and OpenVINO run",

@@ -9,12 +9,13 @@ from typing import Any
 import numpy as np
 from threadpoolctl import threadpool_limits
 
+from .columns import FAST
 from .model import Case, Column, Job, Metric
 from .oracle import as_tuple, oracles
 from .processes import EngineError, Workers
 
-WRONG, FAILED = "wrong", "failed"
-# By column title: a figure, WRONG or FAILED. A column that does not apply to the case is absent.
+WRONG, FAILED, REFUSED = "wrong", "failed", "refused"
+# By column title: a figure, or one of those. A column that does not apply to the case is absent.
 Cells = dict[str, float | str]
 
 
@@ -33,6 +34,10 @@ def complain(name: str, column: Column, problem: object) -> None:
     print(f"! {column.title}, {name}: {problem}", file=sys.stderr)
 
 
+def _tolerance(case: Case, column: Column) -> float:
+    return max(case.tolerance, column.tolerance)
+
+
 def errors(workers: Workers, case: Case, columns: Sequence[Column], metric: Metric = "peak") -> Cells:
     """Load the case into each column's worker, and give the errors against the oracle."""
     cells: Cells = {}
@@ -47,11 +52,14 @@ def errors(workers: Workers, case: Case, columns: Sequence[Column], metric: Metr
         for column in columns:
             job = Job(case.op, arrays, case.options, expected, case.flops, column, workers.threads)
             try:
-                if (error := workers.call(column, "load", job, metric, case.tolerance)) is not None:
+                if (error := workers.call(column, "load", job, metric, _tolerance(case, column))) is not None:
                     cells[column.title] = error
             except EngineError as problem:
                 complain(case.name, column, problem)
-                cells[column.title] = FAILED
+                refused = (
+                    column == FAST and str(problem).startswith("ValueError") and "precision" in str(problem)
+                )
+                cells[column.title] = REFUSED if refused else FAILED
     return cells
 
 
@@ -63,10 +71,10 @@ def times(workers: Workers, case: Case, columns: Sequence[Column], rounds: int) 
         error = cells.get(column.title, FAILED)
         if isinstance(error, str):
             continue
-        if error <= case.tolerance:
+        if error <= (tolerance := _tolerance(case, column)):
             right.append(column)
         else:
-            complain(case.name, column, f"error {error:.1e}, above {case.tolerance:.0e}")
+            complain(case.name, column, f"error {error:.1e}, above {tolerance:.0e}")
             cells[column.title] = WRONG
     return cells | interleaved(workers, case.name, right, rounds)
 

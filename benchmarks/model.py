@@ -33,6 +33,7 @@ class Column:
     variant: str = ""  # the engine gives it a meaning
     channels_last: bool = False
     env: tuple[tuple[str, str], ...] = ()
+    tolerance: float = 0.0  # counts where it is above the case's
 
 
 @dataclass(frozen=True)

@@ -12,6 +12,7 @@ from .programs import elementwise, tiny_steps
 CONV_PEERS = (*c.FRAMEWORKS, c.NCNN)
 VS_FRAMEWORKS = Ratio("vs best of PyTorch, ORT, OpenVINO", c.FASTNORM, c.FRAMEWORKS)
 OUT_VS_COPY = Ratio("out= vs copy", c.FASTNORM_OUT, (c.COPY,), contest=False)
+FAST_VS_DEFAULT = Ratio("fast vs default", c.FAST, (c.FASTNORM,), contest=False)
 
 
 def contest(
@@ -45,9 +46,9 @@ SUITES = [
             conv(16, 16, (336, 512)),
         ],
         CONV_PEERS,
-        ours=(*c.OURS, *c.GEMMS),
+        ours=(*c.OURS, *c.GEMMS, c.FAST),
         shown=(c.NUMPY, c.PEAK),
-        ratios=[VS_FRAMEWORKS],
+        ratios=[VS_FRAMEWORKS, FAST_VS_DEFAULT],
     ),
     contest(
         "conv_other",
@@ -242,5 +243,5 @@ def held_to_avx2(suite: Suite) -> Suite:
         name=f"{suite.name}_avx2",
         title=f"{suite.title}, held to AVX2",
         columns=[column for column in suite.columns if column.engine in ("fastnorm", "pytorch")],
-        ratios=[Ratio("vs PyTorch", c.FASTNORM, c.PYTORCH)],
+        ratios=[Ratio("vs PyTorch", c.FASTNORM, c.PYTORCH), FAST_VS_DEFAULT],
     )

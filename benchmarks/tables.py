@@ -69,6 +69,17 @@ def _verdict(ratio: Record) -> str:
     return text
 
 
+def _verdicts(ratio: Record) -> list[str]:
+    """One for all the cases, or one for each of the ratio's named `groups` of them."""
+    if "groups" not in ratio:
+        return [_verdict(ratio)]
+    return [
+        _verdict(ratio | {"title": f"{ratio['title']}, {group}", "cases": cases})
+        for group, members in ratio["groups"].items()
+        if (cases := {case: value for case, value in ratio["cases"].items() if case in members})
+    ]
+
+
 def _peak(record: Record) -> str:
     rate = record.get("sgemm_gflops")
     return f"Peak FMA rate, taken from a large sgemm: {rate:.0f} GFLOP/s." if rate else ""
@@ -76,14 +87,14 @@ def _peak(record: Record) -> str:
 
 def suite_text(record: Record, unit: str = "ms") -> str:
     marks = [f"[{i + 1}]" for i in range(len(record["ratios"]))]
-    verdicts = [f"{mark} {_verdict(ratio)}" for mark, ratio in zip(marks, record["ratios"])]
+    verdicts = [f"{mark} {line}" for mark, ratio in zip(marks, record["ratios"]) for line in _verdicts(ratio)]
     heading = f"{record['title']} ({unit}; threads: {record['threads']})"
     return "\n".join(filter(None, [heading, *aligned(_suite_rows(record, marks)), *verdicts, _peak(record)]))
 
 
 def table_and_verdicts(record: Record) -> tuple[str, str]:
     rows = _suite_rows(record, [ratio["title"] for ratio in record["ratios"]])
-    return rst_table(rows), "\n".join(f"- {_verdict(ratio)}" for ratio in record["ratios"])
+    return rst_table(rows), "\n".join(f"- {line}" for ratio in record["ratios"] for line in _verdicts(ratio))
 
 
 def suite_rst(record: Record) -> str:

@@ -12,6 +12,7 @@ from threadpoolctl import threadpool_info
 import fastnorm as fn
 
 from .. import networks, programs
+from ..columns import FAST, FAST_CHANNELS
 from ..model import Job, Runner
 from . import EPS, aligned_empty
 
@@ -54,6 +55,10 @@ def function(job: Job) -> Iterator[Runner]:
 
 def conv2d(job: Job) -> Iterator[Runner]:
     forced = {"algorithm": job.column.variant} if job.column.variant in ("winograd", "direct") else {}
+    if job.column == FAST:
+        if job.arrays["x"].shape[1] < FAST_CHANNELS:
+            return
+        forced = {"precision": "fast"}
     conv = fn.PreparedConv2d(job.arrays["weight"], job.arrays["bias"], **job.options, **forced)
     yield _runner(job, partial(conv, _input(job)))
 

@@ -19,13 +19,11 @@ VERSION = {"OpenVINO": ov.__version__.split("-")[0]}
 _core = ov.Core()
 
 
-def request_for(model: bytes | Path, feed: Arrays, threads: int) -> Any:
+def request_for(model: bytes | Path, feed: Arrays, threads: int, float32: bool = True) -> Any:
     """A request to run the model, compiled for the shapes of this feed."""
-    settings = {
-        "INFERENCE_PRECISION_HINT": "f32",  # or it computes in bfloat16 where the CPU can
-        "PERFORMANCE_HINT": "LATENCY",
-        "INFERENCE_NUM_THREADS": threads,
-    }
+    settings = {"PERFORMANCE_HINT": "LATENCY", "INFERENCE_NUM_THREADS": threads}
+    if float32:
+        settings["INFERENCE_PRECISION_HINT"] = "f32"  # or it computes in bfloat16 where the CPU can
     graph = _core.read_model(model)
     graph.reshape({name: array.shape for name, array in feed.items()})
     return _core.compile_model(graph, "CPU", settings).create_infer_request()

@@ -4,13 +4,13 @@ import argparse
 import sys
 from subprocess import CalledProcessError
 
-from ..columns import FASTNORM
+from ..columns import FAST, FASTNORM
 from ..measure import FAILED, WRONG
 from ..processes import EngineError, available_cpus
 from . import report
 from .cache import FOLDER
 from .catalog import MODELS
-from .figures import FIGURES
+from .figures import FIGURES, HIGH
 from .measure import Trial
 
 
@@ -43,7 +43,8 @@ def main() -> None:
             continue
         for figure, row in rows.items():
             measured[figure][name] = row
-        if any(row["cells"][FASTNORM.title] in (WRONG, FAILED) for row in rows.values()):
+        ours = [row["cells"].get(column.title) for row in rows.values() for column in (HIGH, FASTNORM, FAST)]
+        if WRONG in ours or FAILED in ours:
             failed.append(name)
         if options.write:
             report.store(measured)

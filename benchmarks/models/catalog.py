@@ -7,11 +7,13 @@ from dataclasses import dataclass
 class Model:
     title: str
     tolerance: float = 5e-4  # of each output's relative L2 error against ONNX Runtime's
+    quantized: bool = False  # summarized apart from the float models
 
 
 MODELS = {
     "vae": Model("VAE decoder (seeded)"),
     "resnet50": Model("ResNet-50"),
+    "resnet50_int8": Model("ResNet-50, int8", 0.04, quantized=True),  # its distance from float32
     "upscaler": Model("upscaler (seeded)"),
     "mobilenet": Model("MobileNetV2 (seeded)"),
     "mobilenet_dynamo": Model("MobileNetV2 (seeded, dynamo)"),
@@ -23,7 +25,9 @@ MODELS = {
     "minilm": Model("MiniLM"),
     "minilm_dynamo": Model("MiniLM (dynamo)"),
     "minilm_float16": Model("MiniLM, float16", 5e-3),
-    "minilm_int8": Model("MiniLM, int8", 0.15),  # its own rounding puts it that far from float32
+    "minilm_int8": Model(
+        "MiniLM, int8", 0.15, quantized=True
+    ),  # its own rounding puts it that far from float32
     "minilm_optimized": Model("MiniLM, optimized"),
     "vit": Model("ViT"),
     "dinov2": Model("DINOv2"),

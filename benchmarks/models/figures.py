@@ -2,10 +2,13 @@
 
 from dataclasses import dataclass
 
-from ..columns import FASTNORM, ONNXRUNTIME, OPENVINO
+from ..columns import FAST, FASTNORM, ONNXRUNTIME, OPENVINO
 from ..model import Column, Ratio
 
 REPEATED = Column("fn repeated", "fastnorm")
+HIGH = Column("fn high", "fastnorm", "high")
+AS_IT_COMES = Column("OpenVINO as it comes", "openvino", "as it comes")
+FAST_TOLERANCE = 3e-3  # or a third of that column's error, or the model's own, whichever is most
 VS_ORT = Ratio("vs ORT", FASTNORM, (ONNXRUNTIME,))
 
 
@@ -16,6 +19,7 @@ class Figure:
     columns: tuple[Column, ...] = (FASTNORM, ONNXRUNTIME)
     ratios: tuple[Ratio, ...] = (VS_ORT,)
     unit: str = "ms"
+    page: str = "models.rst"
 
 
 FIGURES = {
@@ -24,6 +28,15 @@ FIGURES = {
         "a run at a shape that has run before; the best median of the rounds",
         (FASTNORM, ONNXRUNTIME, OPENVINO),
         (Ratio("vs fastest peer", FASTNORM, (ONNXRUNTIME, OPENVINO)),),
+    ),
+    "precision": Figure(
+        "Precision",
+        f"a run at a shape that has run before; the best median of the rounds. *{HIGH.title}*, "
+        f'*{FASTNORM.title}* and *{FAST.title}* are ``precision="high"``, ``"default"`` and ``"fast"``. '
+        f"*{AS_IT_COMES.title}* has no precision hint, so it computes in bfloat16 where the CPU can",
+        (HIGH, FASTNORM, FAST, ONNXRUNTIME, AS_IT_COMES),
+        (Ratio("fast vs fastest peer", FAST, (ONNXRUNTIME, AS_IT_COMES)),),
+        page="precision.rst",
     ),
     "new_shapes": Figure(
         "New shapes",

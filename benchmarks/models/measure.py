@@ -8,17 +8,17 @@ from typing import Any
 
 import numpy as np
 
-from ..columns import FASTNORM, ONNXRUNTIME, OPENVINO
-from ..measure import FAILED, WRONG, Cells, complain, interleaved
+from ..columns import FAST, FASTNORM, ONNXRUNTIME
+from ..measure import FAILED, REFUSED, WRONG, Cells, complain, interleaved
 from ..model import Column
 from ..processes import EngineDied, EngineError, Workers
 from ..records import Record, conditions
 from .cache import feed_files, path_of
 from .catalog import MODELS
-from .figures import FIGURES, REPEATED
+from .figures import AS_IT_COMES, FAST_TOLERANCE, FIGURES, REPEATED
 from .worker import Outputs
 
-REFUSED = "refused"
+WARM = ("speed", "precision")  # the figures that share one set of processes and rounds
 
 
 def relative_error(found: Outputs, expected: Outputs) -> float:
@@ -39,15 +39,19 @@ class Trial:
         self._model, self._threads = MODELS[name], threads
         self._path, self._feeds = path_of(name), feed_files(name)
         self._expected: dict[Path, Outputs] = {}
+        self._errors: dict[Column, float] = {}  # on the main feed
         self._versions: dict[str, str] = {}
         self._problems: dict[Column, tuple[str, str]] = {}  # the cell, and why
 
     def rows(self, figures: Sequence[str], rounds: int) -> dict[str, Record]:
         """The model's row in each of these figures that applies to it."""
         rows = {}
-        if "speed" in figures:
-            rows["speed"] = self._row("speed", self._speed(rounds), rounds)
-        if others := [one for one in figures if one != "speed" and (one != "new_shapes" or self._feeds[1:])]:
+        if warm := [one for one in figures if one in WARM]:
+            times = self._warm_rounds([column for one in warm for column in FIGURES[one].columns], rounds)
+            rows = {one: self._row(one, times, rounds) for one in warm}
+        if "precision" in rows:
+            rows["precision"]["errors"] = self._error_cells(FIGURES["precision"].columns)
+        if others := [one for one in figures if one not in WARM and (one != "new_shapes" or self._feeds[1:])]:
             samples: dict[str, dict[str, list[float]]] = {one: defaultdict(list) for one in others}
             for _ in range(rounds):
                 for (figure, column), value in self._fresh_round(all_shapes=others != ["start"]).items():
@@ -59,6 +63,8 @@ class Trial:
         return rows
 
     def _row(self, figure: str, cells: Cells, rounds: int) -> Record:
+        titles = [column.title for column in FIGURES[figure].columns]
+        cells = {title: cells[title] for title in titles if title in cells}
         problems = {
             column.title: problem
             for column in FIGURES[figure].columns
@@ -71,13 +77,27 @@ class Trial:
             "conditions": conditions(self._threads, self._versions),
         }
 
-    def _speed(self, rounds: int) -> Cells:
+    def _error_cells(self, columns: Sequence[Column]) -> Cells:
+        """A wrong result shows its error too. What is not finite is given in words, which JSON can hold."""
+        cells: Cells = {}
+        for column in columns:
+            if (error := self._errors.get(column)) is None:
+                cells[column.title] = self._problems[column][0]
+            else:
+                cells[column.title] = (
+                    error if np.isfinite(error) else "NaN" if np.isnan(error) else "infinite"
+                )
+        return cells
+
+    def _warm_rounds(self, columns: Sequence[Column], rounds: int) -> Cells:
+        # The oracle starts first, and FAST last, since its tolerance rests on OpenVINO's error.
+        ordered = sorted(dict.fromkeys(columns), key=lambda column: (column != ONNXRUNTIME, column == FAST))
         with self._workers() as workers:
-            started = self._started(workers, (ONNXRUNTIME, FASTNORM, OPENVINO))
+            started = self._started(workers, ordered)
             return interleaved(workers, self._model.title, list(started), rounds)
 
     def _fresh_round(self, all_shapes: bool) -> dict[tuple[str, Column], float]:
-        """Only a new process starts cold and has seen no shape. One serves every figure but speed."""
+        """Only a new process starts cold and has seen no shape. One serves every figure not in WARM."""
         with self._workers() as workers:
             started = self._started(workers, (ONNXRUNTIME, FASTNORM))
             found = defaultdict(float, {("start", column): 1e3 * took for column, took in started.items()})
@@ -103,9 +123,16 @@ class Trial:
                 self._versions |= workers.call(
                     column, "version"
                 )  # a missing engine is an error, not a refusal
-            if times := self._checked(workers, column, feed, "start", self._path, feed, self._threads):
+            call = "start", self._path, feed, self._threads, column.variant
+            if times := self._checked(workers, column, feed, *call):
                 started[column] = times[0]
         return started
+
+    def _tolerance(self, column: Column) -> float:
+        if column != FAST:
+            return self._model.tolerance
+        theirs = self._errors.get(AS_IT_COMES, 0.0)
+        return max(FAST_TOLERANCE, theirs / 3 if np.isfinite(theirs) else 0.0, self._model.tolerance)
 
     def _checked(self, workers: Workers, column: Column, feed: Path, *call: Any) -> list[float] | None:
         """The times that come with a worker's results for a feed, if those are right."""
@@ -120,9 +147,12 @@ class Trial:
             problem = FAILED if isinstance(error, EngineDied) else REFUSED, why
         else:
             expected = self._expected.setdefault(feed, outputs)
-            if (distance := relative_error(outputs, expected)) <= self._model.tolerance:
+            distance, tolerance = relative_error(outputs, expected), self._tolerance(column)
+            if feed == self._feeds[0]:
+                self._errors[column] = distance
+            if distance <= tolerance or column == AS_IT_COMES:  # whose error is shown, never judged
                 return times
-            problem = WRONG, f"error {distance:.1e}, above {self._model.tolerance:.0e}"
+            problem = WRONG, f"error {distance:.1e}, above {tolerance:.1e}"
         self._problems[column] = problem
         complain(self._model.title, column, ": ".join(problem))
         return None

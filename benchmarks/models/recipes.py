@@ -3,6 +3,7 @@
 import json
 from functools import partial
 from pathlib import Path
+from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
@@ -45,6 +46,22 @@ def vae(path: Path) -> Feeds:
 def resnet50(path: Path) -> Feeds:
     network = transformers.ResNetForImageClassification.from_pretrained("microsoft/resnet-50")
     return _exported(network, samples.photograph(), path)
+
+
+def resnet50_int8(path: Path) -> Feeds:
+    from onnxruntime.quantization import QuantFormat, QuantType, quantize_static
+
+    calibration = ({"x": samples.photograph(name=one)} for one in samples.PHOTOGRAPHS)
+    quantize_static(
+        onnx.load(path_of("resnet50")),  # given a path, it would write beside that file
+        path,
+        SimpleNamespace(get_next=partial(next, calibration, None)),
+        quant_format=QuantFormat.QDQ,
+        per_channel=True,
+        activation_type=QuantType.QUInt8,
+        weight_type=QuantType.QInt8,
+    )
+    return feeds_of("resnet50")
 
 
 def upscaler(path: Path) -> Feeds:

@@ -4,19 +4,32 @@ import json
 import textwrap
 
 from .. import results, tables
+from ..columns import FAST
 from ..records import Record, ratios_of
 from .catalog import MODELS
-from .figures import FIGURES
+from .figures import AS_IT_COMES, FAST_TOLERANCE, FIGURES
 
 STORED = "models.json"
 # By figure, then by model. Each row has its own conditions, since any may be measured again alone.
 Rows = dict[str, dict[str, Record]]
+GROUPS = {
+    group: [model.title for model in MODELS.values() if model.quantized == quantized]
+    for group, quantized in {"float models": False, "quantized models": True}.items()
+}
+ERRORS = "the relative L2 error of the worst output against ONNX Runtime's"
 
 
 def _as_suite(name: str, rows: dict[str, Record]) -> Record:
     figure, cells = FIGURES[name], {MODELS[model].title: row["cells"] for model, row in rows.items()}
     titles = [column.title for column in figure.columns]
-    return {"title": figure.title, "columns": titles, "ms": cells, "ratios": ratios_of(figure.ratios, cells)}
+    ratios = [ratio | {"groups": GROUPS} for ratio in ratios_of(figure.ratios, cells)]
+    return {"title": figure.title, "columns": titles, "ms": cells, "ratios": ratios}
+
+
+def _errors(rows: dict[str, Record]) -> tables.Rows:
+    titles = [column.title for column in FIGURES["precision"].columns]
+    cells = {MODELS[model].title: row["errors"] for model, row in rows.items()}
+    return tables.grid(titles, cells, lambda error: f"{error:.1e}" if error else "0")
 
 
 def _reasons(measured: Rows) -> list[str]:
@@ -52,6 +65,8 @@ def text(measured: Rows, threads: int) -> str:
         for figure, rows in measured.items()
         if rows
     ]
+    if rows := measured.get("precision"):
+        parts.append("\n".join([f"Error ({ERRORS})", *tables.aligned(_errors(rows))]))
     return "\n\n".join(filter(None, [*parts, "\n".join(_reasons(measured)), *_origins(measured)]))
 
 
@@ -62,6 +77,13 @@ def _rst(measured: Rows) -> str:
             figure = FIGURES[name]
             blocks.append(f"**{figure.title}**, in {figure.unit}: {figure.meaning}.")
             blocks += tables.table_and_verdicts(_as_suite(name, rows))
+    if rows := measured.get("precision"):
+        blocks.append(
+            f"**Error**: {ERRORS}; infinite if a shape differs. *{FAST.title}* is wrong past the largest of "
+            f"{FAST_TOLERANCE:g}, a third of OpenVINO's error, and the model's own tolerance. "
+            f"*{AS_IT_COMES.title}* is timed whatever its error."
+        )
+        blocks.append(tables.rst_table(_errors(rows)))
     return tables.rst(
         *blocks,
         "A *vs* ratio is the peer's figure over fastnorm's: above 1, fastnorm is better. Results are checked "
@@ -73,10 +95,15 @@ def _rst(measured: Rows) -> str:
 
 
 def store(measured: Rows) -> None:
-    """Merge rows into the stored ones, then render the page from those."""
+    """Merge rows into the stored ones, then render the pages from those."""
     stored, merged = results.read(STORED), {}
     for figure in FIGURES:
         rows = stored.get(figure, {}) | measured.get(figure, {})
         merged[figure] = {model: rows[model] for model in MODELS if model in rows}
     results.write(STORED, json.dumps(merged, indent=1) + "\n")
-    results.write("models.rst", _rst(merged))
+    pages: dict[str, Rows] = {}
+    for figure, rows in merged.items():
+        if rows:
+            pages.setdefault(FIGURES[figure].page, {})[figure] = rows
+    for page, figures in pages.items():
+        results.write(page, _rst(figures))

@@ -17,15 +17,19 @@ from .cache import read_feed
 
 Outputs = list[np.ndarray]
 Run = Callable[[Arrays], Outputs]
-# An engine's versions, and what opens a model, given its path, its main feed and a thread count.
-Engine = tuple[dict[str, str], Callable[[Path, Arrays, int], Run]]
+# An engine's versions, and what opens a model, given its path, its main feed, a thread count and a variant.
+Engine = tuple[dict[str, str], Callable[[Path, Arrays, int, str], Run]]
 REPEATS = 3
 
 
 def fastnorm() -> Engine:
-    load = importlib.import_module("fastnorm.onnx").load
+    onnx = importlib.import_module("fastnorm.onnx")
     versions = importlib.import_module("benchmarks.engines.fastnorm").VERSION
-    return versions, lambda path, feed, threads: partial(load(path).run, None)
+
+    def load(path: Path, feed: Arrays, threads: int, variant: str) -> Run:
+        return partial(onnx.load(path, precision=variant or "default").run, None)
+
+    return versions, load
 
 
 def onnxruntime() -> Engine:
@@ -33,7 +37,7 @@ def onnxruntime() -> Engine:
 
     ort.set_default_logger_severity(3)
 
-    def load(path: Path, feed: Arrays, threads: int) -> Run:
+    def load(path: Path, feed: Arrays, threads: int, variant: str) -> Run:
         options = ort.SessionOptions()
         options.intra_op_num_threads = threads
         return partial(ort.InferenceSession(path, options, providers=["CPUExecutionProvider"]).run, None)
@@ -44,8 +48,8 @@ def onnxruntime() -> Engine:
 def openvino() -> Engine:
     from ..engines.openvino import VERSION, request_for
 
-    def load(path: Path, feed: Arrays, threads: int) -> Run:
-        request = request_for(path, feed, threads)
+    def load(path: Path, feed: Arrays, threads: int, variant: str) -> Run:
+        request = request_for(path, feed, threads, float32=not variant)
         return lambda feed: list(request.infer(feed, share_inputs=True, share_outputs=True).values())
 
     return VERSION, load
@@ -67,10 +71,10 @@ class Worker:
     def version(self) -> dict[str, str]:
         return self._versions
 
-    def start(self, path: Path, feed_file: Path, threads: int) -> tuple[Outputs, float]:
+    def start(self, path: Path, feed_file: Path, threads: int, variant: str) -> tuple[Outputs, float]:
         """The main feed's results, and the time to load the model and get them."""
         self._feed = read_feed(feed_file)
-        self._run, loading = _timed(self._load, path, self._feed, threads)
+        self._run, loading = _timed(self._load, path, self._feed, threads, variant)
         outputs, running = _timed(self._run, self._feed)
         return outputs, loading + running
 
