@@ -314,7 +314,7 @@ def _remembered(method: Callable[[Length, Any], Any]) -> Callable[..., Any]:
         scope = self.scope
         if (kind := type(other)) is not int and kind is not Length:
             return method(self, other)
-        key = method, scope.is_cautious, id(self), kind, other if kind is int else id(other)
+        key = method, scope.is_cautious, id(self), kind is int, other if kind is int else id(other)
         if (found := scope.answers.get(key)) is None:
             # It holds the operands, so that their ids stay theirs.
             found = scope.answers[key] = method(self, other), self, other

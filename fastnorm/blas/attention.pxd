@@ -12,8 +12,8 @@ from fastnorm._native.simd.vector cimport idx, real, vzero
 from fastnorm._native.system.job cimport (
     MOST_AXES, MOST_VIEWS, Call, Job, Program, Scratch, View, add_phase, outlined, scratch_of, set_work)
 from fastnorm.blas.matmul cimport (
-    BIAS, LEFT, MOST_ROWS, OUT, RIGHT, SKEW, Matmul, Tile, choose_method, find_tile, gather_rows, lay_out_scratch,
-    sum_tile, write_tile)
+    BIAS, LEFT, MOST_ROWS, OUT, RIGHT, SKEW, Matmul, Tile, choose_method, find_tile, gather_rows,
+    lay_out_scratch, sum_tile, write_tile)
 
 cdef enum:
     QUERIES, KEYS, VALUES, RESULT

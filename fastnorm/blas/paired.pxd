@@ -12,13 +12,13 @@ from fastnorm._native.common.counting cimport ceil_div, round_up
 from fastnorm._native.common.product cimport BLOCK_VECTORS, PANEL
 from fastnorm._native.simd.bits cimport vany, vis_unequal
 from fastnorm._native.simd.vector cimport (
-    LANES, idx, prefetch_far, real, vec, vfma, vload, vload_some, vnarrow, vsplat, vstore, vsum, vwiden, vzero,
-    wide)
+    LANES, idx, prefetch_far, real, vec, vfma, vload, vload_some, vnarrow, vsplat, vstore, vsum, vwiden,
+    vzero, wide)
 from fastnorm._native.system.job cimport outlined
 
 cdef extern from * nogil:
     """
-    /* The compiler would otherwise keep an offset from another pointer for each vector, and run out of registers. */
+    /* Or else the compiler keeps an offset for each vector, and runs out of registers. */
     FN_INLINE const real *opaque(const real *p) { __asm__("" : "+r"(p)); return p; }
     """
     const real* opaque(const real*)
@@ -135,8 +135,9 @@ cdef inline void add_plain(int rows, int vectors, vec* sums, const real* left,
             sums[i * vectors + j] = vfma(value, factors[j], sums[i * vectors + j])
 
 
-cdef inline void microkernel(int rows, int vectors, const real* left, const real* right, idx depth, real* result,
-                             idx pitch, bint accumulates, const char* ahead, idx ahead_step) noexcept nogil:
+cdef inline void microkernel(int rows, int vectors, const real* left, const real* right, idx depth,
+                             real* result, idx pitch, bint accumulates, const char* ahead,
+                             idx ahead_step) noexcept nogil:
     cdef vec sums[PAIRED_ROWS * BLOCK_VECTORS]
     cdef vec ones[BLOCK_VECTORS]
     cdef vec others[BLOCK_VECTORS]
@@ -239,8 +240,8 @@ cdef inline idx paired_scratch(idx rows) noexcept nogil:
     return (rows + PAIRED_ROWS) * ROW_PITCH + round_up(rows * sizeof(RowScale) // sizeof(real), LANES)
 
 
-cdef inline outlined multiply_paired(const real* left, idx rows, idx row_step, const Scaled* right, real* sums,
-                                     idx pitch, real* scratch) noexcept nogil:
+cdef inline outlined multiply_paired(const real* left, idx rows, idx row_step, const Scaled* right,
+                                     real* sums, idx pitch, real* scratch) noexcept nogil:
     """`sums` has room for PAIRED_ROWS more rows."""
     cdef RowScale* scales = <RowScale*>(scratch + (rows + PAIRED_ROWS) * ROW_PITCH)
     cdef idx row, first, k

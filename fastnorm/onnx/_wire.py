@@ -57,7 +57,8 @@ def _read(file: BinaryIO, start: int, stop: int) -> bytes:
 
 
 def _rewritten(file: BinaryIO, span: Span, field: int, change: Callable[[Span], bytes]) -> bytes:
-    pieces, kept = [], span.start
+    pieces: list[bytes] = []
+    kept = span.start
     for number, start, contents in _fields(file, span):
         if number == field:
             changed = change(contents)

@@ -1,5 +1,7 @@
 """Compiling changes neither what arguments mean, nor what results are."""
 
+import dataclasses
+
 import numpy as np
 import pytest
 from arrays import BFLOAT16, assert_same_bits, each_dtype, normal

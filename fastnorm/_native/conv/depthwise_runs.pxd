@@ -29,8 +29,9 @@ cdef struct Run:
     unsigned long long present  # a bit for each column that is not padding
 
 
-cdef inline void add_columns(int size, int stride, int first, vec* sums, const vec* weights, const elem* source,
-                             idx step, unsigned long long present, idx lanes) noexcept nogil:
+cdef inline void add_columns(int size, int stride, int first, vec* sums, const vec* weights,
+                             const elem* source, idx step, unsigned long long present,
+                             idx lanes) noexcept nogil:
     cdef vec value
     cdef int column, tap, output
     source += first * step
@@ -65,7 +66,8 @@ cdef inline void sum_run(int size, int stride, const Run* run, idx channel, idx 
         vstore(to + i * BAND, sums[i])
 
 
-cdef inline void convolve_rows(int size, int stride, const Depthwise* job, idx start, idx stop) noexcept nogil:
+cdef inline void convolve_rows(int size, int stride, const Depthwise* job, idx start,
+                               idx stop) noexcept nogil:
     cdef const Image* out = &job.last.out
     cdef const Image* image = &job.x
     cdef vec sums[RUN * BAND_VECTORS]

@@ -170,7 +170,8 @@ cdef inline void blend_rows(elem* out, const real* above, const real* below, idx
         vput(out + at, blend(above + at, below + at, pitch, rest, fraction), count - at)
 
 
-cdef inline outlined follow_row(const Resize* job, idx n, idx channel, idx y, idx x, idx pixels) noexcept nogil:
+cdef inline outlined follow_row(const Resize* job, idx n, idx channel, idx y, idx x,
+                                idx pixels) noexcept nogil:
     cdef idx[4] first = [n, channel, y, x]
     cdef idx[4] counts = [1, job.depth, 1, pixels]
     job.program.over_box(job.program, job.program_views, first, counts)

@@ -26,9 +26,8 @@ def _job(
     clears_nans: bool,
     out: Array,
 ) -> None:
-    adjust = on_scores and on_scores.as_epilogue(
-        [np.zeros((), out.dtype), *operands], like(out, shape=scores)
-    )
+    operands = np.zeros((), out.dtype), *operands
+    adjust = on_scores.as_epilogue(operands, like(out, shape=scores)) if on_scores else None
     attention(queue, queries, keys, values, out, adjust, clears_nans)
 
 

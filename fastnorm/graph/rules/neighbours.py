@@ -64,7 +64,7 @@ def _by_group(match: Match) -> Any:
 
 
 def _scale_on_the_left(match: Match) -> Any:
-    """Attention's keys may be a long cache, and its queries are few. A scale below 1 cannot overflow those."""
+    """Attention's keys may be a long cache, and its queries few. A scale up to 1 overflows nothing."""
     scales: list[Any] = [scalar(match[name]) for name in ("scale", "left scale") if name in match]
     factors = match["left"], match["right"]
     if not all(one is not None and 1e-4 < abs(one) <= 1 for one in scales):
@@ -103,9 +103,10 @@ def _side_by_side(match: Match) -> Any:
     bias = graph.made(np.concatenate(parts)) if any(biases) else None
     whole = match.apply(LINEAR, (x, weight, bias, None), layers[0].options)
     starts = np.cumsum([one.shape[0] for one in weights[:-1]]).tolist()
-    for part, piece in zip(weights, np.split(weight.data, starts)) if graph.shelf else ():
-        graph.shelf.note_part(part.data, piece)
-    results = np.split(whole, starts, -1)
+    if graph.shelf and weight.data is not None:
+        for part, piece in zip(weights, np.split(weight.data, starts)):
+            graph.shelf.note_part(part.data, piece)
+    results: list[Any] = np.split(whole, starts, -1)
     match.replacements.update(zip((one.results[0] for one in layers[1:]), results[1:]))
     return results[0]
 

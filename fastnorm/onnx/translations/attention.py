@@ -37,7 +37,7 @@ def _attention(
     if q.shape[1] != k.shape[1]:
         k, v = (np.repeat(one, q.shape[1] // one.shape[1], 1) for one in (k, v))
     scores = q @ k.mT * (q.shape[-1] ** -0.5 if scale is None else scale)
-    seen = None
+    seen: Any = None
     if is_causal:
         places = [context.arange(length) for length in scores.shape[2:]]
         scores = np.where(seen := places[0][:, None] >= places[1], scores, -np.inf)
