@@ -20,6 +20,7 @@ SUPPORT_MODULES += ["jobs/_runner"]
 KERNEL_MODULES = {
     "_elementwise": ["float32", "float64"],
     "_kernels": ["float32", "float64", "float16", "bfloat16"],
+    "_integers": ["float32"],
     "_products": ["float32", "float64"],
     "_convolution": ["float32", "float64", "float16", "bfloat16"],
     "_winograd": ["float32", "float16", "bfloat16"],
@@ -29,6 +30,8 @@ AVX512 = [*AVX2, "-mavx512f", "-mavx512bw", "-mavx512dq", "-mavx512vl"]
 TARGETS: dict[str, list[str]] = {"baseline": []}
 if platform.machine().lower() in ("x86_64", "amd64"):
     TARGETS |= {"avx2": AVX2, "avx512": AVX512}
+# For the integers' module alone. Compilers before GCC 11 and Clang 12 lack the first, which is then left out.
+DOT_TARGETS = {"avx2_vnni": [*AVX2, "-mavxvnni"], "avx512_vnni": [*AVX512, "-mavx512vnni"]}
 
 # The kernels promise exact bits, so the compiler may not fuse a multiply with an add.
 FLAGS = ["-O3", "-g0", "-ffp-contract=off", "-fno-math-errno", "-fno-tree-vectorize", "-fno-wrapv"]
@@ -70,7 +73,7 @@ def variant(module: str, isa: str, dtype: str) -> Extension:
     text = f'#define PyInit_{module} PyInit_{name}\n#include "fastnorm/{module}.c"\n'
     if not stub.exists():
         stub.write_text(text)
-    flags = [*TARGETS[isa], f"-DFN_{dtype.upper()}"]
+    flags = [*(TARGETS | DOT_TARGETS)[isa], f"-DFN_{dtype.upper()}"]
     return extension(f"fastnorm._variants.{name}", stub, flags, [GENERATED / f"fastnorm/{module}.c"])
 
 
@@ -82,12 +85,19 @@ def extensions() -> list[Extension]:
         extension(f"fastnorm.{module.replace('/', '.')}", GENERATED / f"fastnorm/{module}.c", [], [])
         for module in SUPPORT_MODULES
     ]
-    return support + [
-        variant(module, isa, dtype)
-        for module, dtypes in KERNEL_MODULES.items()
-        for isa in TARGETS
-        for dtype in dtypes
-    ]
+    dots = [variant("_integers", isa, "float32") for isa in DOT_TARGETS if len(TARGETS) > 1]
+    for module in dots:
+        module.optional = True
+    return (
+        support
+        + dots
+        + [
+            variant(module, isa, dtype)
+            for module, dtypes in KERNEL_MODULES.items()
+            for isa in TARGETS
+            for dtype in dtypes
+        ]
+    )
 
 
 class BuildKernels(build_ext):
@@ -110,7 +120,14 @@ class BuildKernels(build_ext):
         else:
             print("fastnorm: this compiler has no OpenMP; kernels will use one thread", file=sys.stderr)
         with ThreadPoolExecutor(min(os.cpu_count() or 1, 8)) as pool:
-            list(pool.map(self.build_extension, self.extensions))
+            list(pool.map(self.build_if_possible, self.extensions))
+
+    def build_if_possible(self, module: Extension) -> None:
+        try:
+            self.build_extension(module)
+        except CompileError:
+            if not module.optional:
+                raise
 
 
 setup(ext_modules=extensions(), cmdclass={"build_ext": BuildKernels})

@@ -2,13 +2,14 @@
 
 from fastnorm._native.common.product cimport CHUNK, PANEL
 from fastnorm._native.simd.vector cimport IS_DOUBLE, LANES
-from fastnorm.blas.attention cimport bind_attention
+from fastnorm.blas.attention cimport FEWEST_NARROWED, bind_attention
 from fastnorm.blas.matmul cimport bind_matmul
 from fastnorm.blas.microkernel cimport multiply
 from fastnorm.blas.pack cimport bind_pack_filters, bind_pack_weights, slab_of
 from fastnorm.blas.winograd_filters cimport bind_transform_filters
 
 lanes, panel, chunk = LANES, PANEL, CHUNK
+fewest_narrowed = FEWEST_NARROWED
 product = <size_t>multiply
 matmul = <size_t>bind_matmul
 attention = <size_t>bind_attention

@@ -12,6 +12,7 @@ from fastnorm._native.common.counting cimport ceil_div, clamp, even_share, round
 from fastnorm._native.common.cutting cimport split_range
 from fastnorm._native.common.image cimport Image
 from fastnorm._native.common.lookahead cimport MOST_REGIONS, Lookahead, clear_lookahead, expect, spread_over
+from fastnorm._native.common.narrow cimport Narrowing, block_of_terms, column_words
 from fastnorm._native.common.product cimport (
     BLOCK_ROWS, CHUNK, MOST_TERMS, NO_TAPS, Multiply, Product, steps_of)
 from fastnorm._native.common.window cimport Window, window_of
@@ -50,12 +51,18 @@ cdef inline void multiply_position(const Winograd* job, Product* product, idx ch
     """For the chunk of output channels from `channel` on."""
     product.columns = product.pitch = round_up(min(CHUNK, job.last.out.channels - channel), LANES)
     product.left = inputs + position * job.input_plane
-    product.right = job.filters + (channel * positions_of(job) + position * product.columns) * product.depth
+    product.right = job.filters + (channel * positions_of(job) + position * product.columns) * job.filter_depth
     product.result = products + position * job.product_plane
     if job.sgemm:
         multiply_with_blas(product, <Sgemm>job.sgemm, job.input_pitch)
     else:
         job.multiply(product, NO_TAPS)
+
+
+cdef inline void narrow_position(const Winograd* job, real* inputs, idx position, idx tiles) noexcept nogil:
+    inputs += position * job.input_plane
+    job.narrowing.rows(inputs, job.input_pitch, inputs, job.input_pitch, tiles, job.x.channels,
+                       block_of_terms(job.x.channels))
 
 
 cdef inline void follow_run(const Winograd* job, const Run* tiles, idx channel, idx channels) noexcept nogil:
@@ -95,6 +102,8 @@ cdef void convolve_block(const Winograd* job, idx block, idx split, real* strip)
     for c from 0 <= c < job.x.channels by STRIP_CHANNELS:
         for r in range(run_count):
             read_tiles(job, &runs[r], c, strip, inputs)
+    for position in range(positions if job.narrowing else 0):
+        narrow_position(job, inputs, position, tiles)
     first, stop = split_range(job.last.out.channels, CHUNK, split, job.splits)
     run_count = list_runs(job, first_tile, tiles, WRITTEN_PIXELS // job.tile, runs)
     clear_lookahead(&ahead, job.l2_bytes)
@@ -148,6 +157,13 @@ cdef void input_stage(void* context, idx start, idx stop, int thread) noexcept n
     for task in range(start, stop):
         channel = find_strip(job, task, READ_PIXELS, job.x.channels, &tiles)
         read_tiles(job, &tiles, channel, <real*>scratch_of(&job.space, thread), <real*>job.space.shared)
+
+
+cdef void narrowing_stage(void* context, idx start, idx stop, int _thread) noexcept nogil:
+    cdef const Winograd* job = <Winograd*>context
+    cdef idx position
+    for position in range(start, stop):
+        narrow_position(job, <real*>job.space.shared, position, job.tiles)
 
 
 cdef void product_stage(void* context, idx start, idx stop, int _thread) noexcept nogil:
@@ -218,12 +234,12 @@ cdef idx splits_for(idx columns, idx blocks, int team) noexcept nogil:
 cdef idx lay_out_planes(Winograd* job, idx tiles, idx chunks) noexcept nogil:
     """Returns the bytes that the transformed inputs and the products take."""
     job.input_plane = odd_lines(tiles * job.input_pitch)
-    job.product_plane = odd_lines((tiles + 1) * min(CHUNK, round_up(job.last.out.channels, LANES)))
+    job.product_plane = odd_lines((tiles + 2) * min(CHUNK, round_up(job.last.out.channels, LANES)))
     return positions_of(job) * (job.input_plane + chunks * job.product_plane) * sizeof(real)
 
 
 cdef void bind_convolve(const Call* call, Job* job) noexcept nogil:
-    """Its own numbers are the tile, the address of the matrix product, and perhaps that of BLAS's."""
+    """Its own numbers are the tile and the addresses of the matrix product, BLAS's and a Narrowing."""
     cdef Winograd* winograd = <Winograd*>job.arguments
     cdef const Image* out = &winograd.last.out
     cdef Window down = window_of(call.numbers + WINDOW_DOWN), across = window_of(call.numbers + WINDOW_ACROSS)
@@ -233,7 +249,10 @@ cdef void bind_convolve(const Call* call, Job* job) noexcept nogil:
     cdef int team = set_work_each(job, call, &winograd.last, 4 + channels / 4.0)
     winograd.filters, winograd.l2_bytes = <const real*>call.views[FILTERS_VIEW].data, call.l2_bytes
     winograd.multiply = <Multiply>call.numbers[OWN_NUMBERS + 1]
-    winograd.sgemm = call.numbers[OWN_NUMBERS + 2] if call.number_count > OWN_NUMBERS + 2 else 0
+    winograd.sgemm, winograd.filter_depth = call.numbers[OWN_NUMBERS + 2], channels
+    winograd.narrowing = <const Narrowing*>call.numbers[OWN_NUMBERS + 3]
+    if winograd.narrowing:
+        winograd.multiply, winograd.filter_depth = winograd.narrowing.multiply, column_words(channels)
     winograd.tile, winograd.dilation = tile, d
     winograd.pad_top, winograd.pad_left = down.padding, across.padding
     winograd.tiles_down, winograd.tiles_across = ceil_div(out.height, tile * d), ceil_div(out.width, tile * d)
@@ -245,11 +264,13 @@ cdef void bind_convolve(const Call* call, Job* job) noexcept nogil:
     # BLAS may round differently for another block size, and the bits must not follow the threads.
     if (team > 2 and not winograd.sgemm and has_few_tiles(winograd, team)
             and lay_out_planes(winograd, tiles, chunks) <= MOST_SHARED):
-        # A product of an odd number of rows writes one more, so only the last block may have one.
+        # A product writes past a block of rows that is not whole, so only the last may be one.
         winograd.block_tiles = round_up(even_share(tiles, MOST_TILES), BLOCK_ROWS)
         winograd.blocks = ceil_div(tiles, winograd.block_tiles)
         job.shared_bytes = lay_out_planes(winograd, tiles, chunks)
         add_phase(job, input_stage, strips_of(winograd, READ_PIXELS, channels), 2)
+        if winograd.narrowing:
+            add_phase(job, narrowing_stage, positions_of(winograd), 1)
         add_phase(job, product_stage, chunks * positions_of(winograd) * winograd.blocks, 1)
         add_phase(job, output_stage, strips_of(winograd, WRITTEN_PIXELS, out.channels), 2)
     else:

@@ -453,6 +453,8 @@ def conv2d(
         not. ``"auto"`` takes the faster.
     precision
         With ``"high"``, each output is a plain sum of its own products, so Winograd's method is not used.
+        With ``"fast"``, float32 input is multiplied as 16-bit integers where that is quicker.
+        See :doc:`accuracy`.
 
     Examples
     --------

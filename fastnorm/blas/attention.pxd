@@ -4,19 +4,25 @@
 from libc.string cimport memcpy
 
 from fastnorm._native.common.counting cimport ceil_div, clamp, even_share, round_up
-from fastnorm._native.common.product cimport BLOCK_ROWS
+from fastnorm._native.common.narrow cimport Narrowing, block_of_terms, column_words, row_words
+from fastnorm._native.common.product cimport BLOCK_ROWS, CHUNK, NO_TAPS, Product
 from fastnorm._native.common.rows cimport fill
 from fastnorm._native.common.spans cimport over_span
 from fastnorm._native.elementwise.lines cimport softmax_row
-from fastnorm._native.simd.vector cimport idx, real, vzero
+from fastnorm._native.simd.vector cimport LANES, idx, real, vzero
 from fastnorm._native.system.job cimport (
     MOST_AXES, MOST_VIEWS, Call, Job, Program, Scratch, View, add_phase, outlined, scratch_of, set_work)
 from fastnorm.blas.matmul cimport (
     BIAS, LEFT, MOST_ROWS, OUT, RIGHT, SKEW, Matmul, Tile, choose_method, find_tile, gather_rows,
     lay_out_scratch, sum_tile, write_tile)
+from fastnorm.blas.pack cimport pack_right
 
 cdef enum:
     QUERIES, KEYS, VALUES, RESULT
+
+cdef enum:
+    # Queries and keys. With fewer, narrowing costs what it saves.
+    FEWEST_NARROWED = 96
 
 cdef struct Attention:
     Scratch space
@@ -26,6 +32,8 @@ cdef struct Attention:
     const Program* program
     const View* program_views
     bint clears_nans
+    const Narrowing* narrowing  # if the products are of integers
+    idx key_words, matrix_words  # of a matrix's keys, and with its values, in the shared scratch
     idx mixing_at  # in a thread's scratch
 
 
@@ -50,6 +58,52 @@ cdef inline outlined adjust_scores(const Attention* job, const Tile* tile, real*
     over_span(job.program, views, first, counts, (1 << last) - 1, before, before + tile.rows)
 
 
+cdef inline idx chunks_of(const Attention* job) noexcept nogil:
+    return ceil_div(job.scoring.columns, CHUNK) + ceil_div(job.mixing.columns, CHUNK)
+
+
+cdef inline outlined narrowing_worker(void* context, idx start, idx stop, int thread) noexcept nogil:
+    """A task is a chunk of the columns of one matrix's keys, or of its values."""
+    cdef const Attention* job = <Attention*>context
+    cdef real* floats = <real*>scratch_of(&job.space, thread)
+    cdef const Matmul* product
+    cdef idx task, column, columns
+    cdef real* to
+    cdef Tile tile
+    for task in range(start, stop):
+        product, column = &job.scoring, task % chunks_of(job) * CHUNK
+        to = <real*>job.space.shared + task // chunks_of(job) * job.matrix_words
+        if column >= product.columns:
+            product, column, to = &job.mixing, column - round_up(product.columns, CHUNK), to + job.key_words
+        find_tile(product, task // chunks_of(job) * product.blocks, &tile)
+        columns = min(CHUNK, product.columns - column)
+        pack_right(floats, tile.corners[<int>RIGHT] + column * product.column_step,
+                   product.row_steps[<int>RIGHT], product.column_step, product.depth, columns)
+        job.narrowing.panels(to + column * column_words(product.depth), floats, columns, 1, product.depth)
+
+
+cdef inline outlined multiply(const Attention* job, const Matmul* matmul, const Tile* tile, real* sums,
+                              real* narrowed, idx pitch, idx right_at) noexcept nogil:
+    """With integers, the rows go to `narrowed`, and the matrix's right factor is at `right_at`."""
+    if not job.narrowing:
+        sum_tile(matmul, tile, sums)
+        return
+    cdef idx starts[MOST_ROWS]
+    cdef idx row
+    cdef Product product = Product(
+        narrowed, &starts[0], NULL, <real*>job.space.shared + tile.matrix * job.matrix_words + right_at, sums,
+        tile.rows, matmul.depth, round_up(matmul.columns, LANES), matmul.pitch, 0, False, NULL, NULL)
+    for row in range(tile.rows):
+        starts[row] = row * pitch
+    job.narrowing.rows(narrowed, pitch, tile.corners[<int>LEFT], matmul.row_steps[<int>LEFT], tile.rows,
+                       matmul.depth, block_of_terms(matmul.depth))
+    job.narrowing.multiply(&product, NO_TAPS)
+
+
+cdef inline idx query_words(const Attention* job) noexcept nogil:
+    return row_words(job.scoring.depth, block_of_terms(job.scoring.depth))
+
+
 cdef inline outlined attention_worker(void* context, idx start, idx stop, int thread) noexcept nogil:
     cdef const Attention* job = <Attention*>context
     cdef real* scores = <real*>scratch_of(&job.space, thread)
@@ -58,7 +112,7 @@ cdef inline outlined attention_worker(void* context, idx start, idx stop, int th
     cdef Tile tile
     for task in range(start, stop):
         find_tile(&job.scoring, task, &tile)
-        sum_tile(&job.scoring, &tile, scores)
+        multiply(job, &job.scoring, &tile, scores, scores + job.mixing_at, query_words(job), 0)
         if job.program:
             adjust_scores(job, &tile, scores)
         for row in range(tile.rows):
@@ -69,7 +123,7 @@ cdef inline outlined attention_worker(void* context, idx start, idx stop, int th
                 fill(weights, tile.columns, vzero())
         find_tile(&job.mixing, task, &tile)
         tile.corners[<int>LEFT] = scores
-        sum_tile(&job.mixing, &tile, scores + job.mixing_at)
+        multiply(job, &job.mixing, &tile, scores + job.mixing_at, scores, job.scoring.pitch, job.key_words)
         write_tile(&job.mixing, &tile, scores + job.mixing_at)
 
 
@@ -87,13 +141,27 @@ cdef inline idx cut_alike(Matmul* product, idx block_rows) noexcept nogil:
     """Returns the reals of its scratch."""
     product.block_rows, product.blocks, product.splits = block_rows, ceil_div(product.rows, block_rows), 1
     product.pitch = round_up(product.columns, 16) + SKEW
-    return lay_out_scratch(product)
+    return lay_out_scratch(product) + product.pitch
+
+
+cdef inline void use_integers(Attention* job, Job* base, idx matrices, size_t narrowing) noexcept nogil:
+    cdef idx depth = job.scoring.depth, length = job.scoring.columns
+    job.narrowing = NULL
+    if not narrowing or job.scoring.left_step != 1 or min(job.scoring.rows, length) < FEWEST_NARROWED:
+        return
+    job.narrowing, job.key_words = <const Narrowing*>narrowing, round_up(length, LANES) * column_words(depth)
+    job.matrix_words = job.key_words + round_up(job.mixing.columns, LANES) * column_words(length)
+    base.shared_bytes = matrices * job.matrix_words * sizeof(real)
+    base.thread_bytes = max(base.thread_bytes + job.scoring.block_rows * query_words(job) * sizeof(real),
+                            max(depth, length) * CHUNK * sizeof(real))
+    add_phase(base, narrowing_worker, matrices * chunks_of(job), 1)
 
 
 cdef inline outlined bind_attention(const Call* call, Job* base) noexcept nogil:
     """Views: queries, transposed keys, values, and the result, whose columns adjoin.
 
-    Numbers: whether weights that are NaN become zero. The program's first view gives only a shape.
+    Numbers: whether weights that are NaN become zero, and the address of a Narrowing or 0.
+    The program's first view gives only a shape.
     """
     cdef Attention* job = <Attention*>base.arguments
     cdef const View* keys = &call.views[<int>KEYS]
@@ -119,4 +187,5 @@ cdef inline outlined bind_attention(const Call* call, Job* base) noexcept nogil:
     cdef idx block_rows = min(round_up(even_share(rows, ceil_div(rows, blocks)), BLOCK_ROWS), rows)
     job.mixing_at = cut_alike(&job.scoring, block_rows)
     base.thread_bytes = (job.mixing_at + cut_alike(&job.mixing, block_rows)) * sizeof(real)
+    use_integers(job, base, matrices, call.numbers[1])
     add_phase(base, attention_worker, matrices * job.scoring.blocks, 1)

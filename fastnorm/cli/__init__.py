@@ -57,7 +57,10 @@ def _parser() -> argparse.ArgumentParser:
             help="refuse a larger plan (default: 4096)",
         )
         command.add_argument(
-            "--precision", choices=PRECISIONS, default="default", help="high: plain sums only"
+            "--precision",
+            choices=PRECISIONS,
+            default="default",
+            help="high: plain sums only; fast: 16-bit products",
         )
     return parser
 

@@ -276,7 +276,7 @@ class Compiled(Generic[_Given, _Result]):
     def _current(self, call: _Call, copied: bool) -> _Program | _Recording:
         cache = self._programs if call.owner is None else self._cache(call.owner)
         function = self if isinstance(call.owner, Watched) else None
-        key = call.key, copied, modes.recording, demand.is_high, function
+        key = call.key, copied, modes.recording, demand.precision, function
         program = cache.get(key)
         if program is None or not program.is_current():
             watch = Watch(constants.snapshot)
@@ -358,8 +358,8 @@ def compile(
 
     The function may use NumPy and fastnorm. It is traced once for each combination of shapes, dtypes and
     other arguments. Arrays that it reads from elsewhere are copied then, as constants.
-    With `exact`, the results have the same bits as without compiling. With `precision` ``"high"``, its
-    products and convolutions are plain sums; see :doc:`accuracy`.
+    With `exact`, the results have the same bits as without compiling. `precision` is ``"high"``,
+    ``"default"`` or ``"fast"``, for all its products and convolutions; see :doc:`accuracy`.
 
     Examples
     --------
@@ -371,6 +371,8 @@ def compile(
     """
     exact = flag("compile", "exact", exact)
     choice("compile", "precision", precision, PRECISIONS)
+    if exact and precision == "fast":
+        raise ValueError("compile: exact=True cannot go with precision 'fast'")
     if function is None:
         return functools.partial(compile, exact=exact, precision=precision)
     if not callable(function):

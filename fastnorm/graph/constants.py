@@ -99,7 +99,7 @@ def preparation(
     assert operator.prepare is not None
     x, *weights = inputs
     options = {name: one for name, one in options.items() if name != "epilogue"}
-    kernels = x.dtype, isa.current(), demand.is_high
+    kernels = x.dtype, isa.current(), isa.uses_vnni(), demand.precision
     key = operator, repr(map_lengths(lambda _: None, options)), kernels, *map(address, weights)
     if found := _preparations.get(key):
         return found

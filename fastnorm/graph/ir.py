@@ -16,7 +16,7 @@ from fastnorm.operators.base import Operator, Options, like
 from fastnorm.operators.elementwise import CAST
 from fastnorm.operators.shapes import ASSIGN, RESHAPE, SLICE, TRANSPOSE
 from fastnorm.runtime.budget import Budget
-from fastnorm.runtime.precision import demand
+from fastnorm.runtime.precision import PRECISIONS, demand
 
 # A result of constants with more elements than this, and than they have, is computed at each run.
 _LARGEST_FOLDED = 1 << 16
@@ -114,7 +114,7 @@ class Graph:
         self.nodes: list[Node] = []  # as they were made, dead ones too
         self.end = Node(_RETURN, (), {}, (0, 0))
         self.finished = False
-        self.precision = "default"  # the highest that any node was added under
+        self._precisions: set[str] = set()
         # New nodes take the place in the program of the one that they replace.
         self.rewriting: Node | None = None
         self.origin: str | None = None  # of new nodes, unless they replace one
@@ -124,6 +124,11 @@ class Graph:
     @property
     def outputs(self) -> list[Value]:
         return self.end.inputs
+
+    @property
+    def precision(self) -> str:
+        """The highest that any node was added under."""
+        return next((one for one in PRECISIONS if one in self._precisions), "default")
 
     def input(self, array: Any) -> Value:
         self.inputs.append(Value(like(array)))
@@ -148,7 +153,7 @@ class Graph:
         return self._unrounded.get(value, value)
 
     def add(self, operator: Operator, inputs: Sequence[Any], options: Options) -> list[Value]:
-        self.precision = "high" if demand.is_high else self.precision
+        self._precisions.add(demand.precision)
         found = operator.infer(*[value and value.like for value in inputs], **options)
         likes = found if isinstance(found, tuple) else (found,)
         if self.widens and not self.finished and (made := self._widened(operator, inputs, options, likes)):

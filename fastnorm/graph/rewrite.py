@@ -93,12 +93,14 @@ class Rule(NamedTuple):
 
     A rule with a `name` reports its refusals under it, and they keep later rules off the same node.
     An `exact` rule keeps every bit, at least in a graph that asks for it.
+    One that `shares` also applies if other nodes use what it takes in, which then stays for them.
     """
 
     pattern: Pattern
     build: Callable[[Match], Any]
     name: str | None = None
     exact: bool = False
+    shares: bool = False
 
 
 def _fitted(new: Tracer, old: Value) -> Value:
@@ -114,7 +116,8 @@ def _try(rule: Rule, match: Match) -> bool:
         # The sizes differ if one of the pattern's scalars or weights broadcasts the result to more.
         if made is None or made.size != root.like.size:
             return False
-        match.require_closed()
+        if not rule.shares:
+            match.require_closed()
         changes = {root: made, **match.replacements}
         fitted = {old: _fitted(new, old) for old, new in changes.items()}
         for old, new in fitted.items():

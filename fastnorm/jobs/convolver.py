@@ -24,9 +24,10 @@ from fastnorm.arrays.arguments import (
 from fastnorm.arrays.lengths import nominal, same
 from fastnorm.arrays.memory import overlaps, overlaps_askew
 from fastnorm.arrays.region import Region
+from fastnorm.jobs import integers
 from fastnorm.jobs import winograd as _winograd
 from fastnorm.jobs.copies import copied
-from fastnorm.jobs.filters import Filters, by_output, by_tap, packed, transformed
+from fastnorm.jobs.filters import Filters, by_output, by_tap, narrow_transformed, packed, transformed
 from fastnorm.jobs.images import (
     Destination,
     Window,
@@ -39,12 +40,13 @@ from fastnorm.jobs.images import (
     is_matrix,
     kernel_axes,
 )
+from fastnorm.jobs.integer_weights import narrowing_pays
 from fastnorm.jobs.machine import run_program
 from fastnorm.jobs.matmul import linear
 from fastnorm.jobs.packing import pairs_pay
 from fastnorm.jobs.queue import NOW, Array, Epilogue, Queue
 from fastnorm.runtime import isa
-from fastnorm.runtime.precision import PRECISIONS, demand
+from fastnorm.runtime.precision import PRECISIONS, effective
 
 # In multiply-adds for each output.
 _TRANSPOSE_COST = 12
@@ -105,12 +107,6 @@ def geometry_of(
     return Geometry((down, across), after, group_channels * groups, outputs, groups)
 
 
-def _plain(function: str, algorithm: str) -> str:
-    if algorithm == "winograd":
-        raise ValueError(f"{function}: algorithm 'winograd' cannot go with precision 'high'")
-    return "direct"
-
-
 class Convolver:
     """Runs one convolution. In a plan, nominal lengths choose the kernel, so one form serves every shape."""
 
@@ -122,9 +118,12 @@ class Convolver:
         activation: FusedActivation,
         algorithm: str = "auto",
         nhwc: bool = False,
+        precision: str = "default",
     ) -> None:
         self.function, self.filters, self.geometry = function, filters, geometry
         self.activation, self.algorithm, self.nhwc = activation, algorithm, nhwc
+        self._precision = precision
+        self.effective_precision()
         down, across = geometry.windows
         self._suits_winograd = (
             down[:3] == across[:3] == (3, 1, down.dilation)
@@ -158,7 +157,6 @@ class Convolver:
         weight = floats(function, "weight", weight)
         choice(function, "algorithm", algorithm, ("auto", "winograd", "direct"))
         choice(function, "precision", precision, PRECISIONS)
-        algorithm = _plain(function, algorithm) if precision == "high" else algorithm
         found = geometry_of(function, weight.shape, **geometry)
         bias = None if bias is None else shaped(function, "bias", bias, weight.shape[:1])
         fused = fused_activation(function, activation, negative_slope)
@@ -169,10 +167,14 @@ class Convolver:
             fused,
             algorithm,
             has_channels_last(function, channel_axis),
+            precision,
         )
 
-    def allowed_algorithm(self) -> str:
-        return _plain(self.function, self.algorithm) if demand.is_high else self.algorithm
+    def effective_precision(self) -> str:
+        precision = effective(self._precision)
+        if precision == "high" and self.algorithm == "winograd":
+            raise ValueError(f"{self.function}: algorithm 'winograd' cannot go with precision 'high'")
+        return precision
 
     def __call__(
         self, x: ArrayLike, residual: ArrayLike | None = None, out: np.ndarray | None = None
@@ -203,21 +205,31 @@ class Convolver:
             return to.result()
         if queue is not NOW:
             shape = tuple(max(nominal(length), 1) for length in shape)
-        algorithm = self.allowed_algorithm()
-        if queue is not NOW and self._as_product(
-            queue, source.array, residual, to.array, epilogue, algorithm
-        ):
-            return to.result()
+        precision = self.effective_precision()
+        algorithm = "direct" if precision == "high" else self.algorithm
+        narrows = precision == "fast" and geometry.groups == 1
+        narrows = narrows and narrowing_pays(geometry.channels, geometry.outputs, dtype)
         by_winograd = algorithm == "winograd" or (
             algorithm == "auto"
             and self._suits_winograd
             and dtype != FLOAT64
             and _winograd.pays(*self._phases(shape))
         )
-        compute, with_blas = COMPUTE_TYPES[dtype], by_winograd and blas.backend(isa.current()) == "blas"
+        if not by_winograd:
+            operands = queue, source.array, residual, to.array, epilogue
+            if (
+                self._on_integers(*operands)
+                if narrows
+                else queue is not NOW and self._as_product(*operands, algorithm)
+            ):
+                return to.result()
+        compute = COMPUTE_TYPES[dtype]
+        with_blas = by_winograd and not narrows and blas.backend(isa.current()) == "blas"
         if by_winograd:
-            kernel, own = isa.winograd[dtype].convolve, _winograd.choose_tile(*self._phases(shape))
-            filters = self.filters.form(queue, compute, transformed, own, with_blas)
+            kernel, own = isa.winograd[dtype].convolve, _winograd.choose_tile(*self._phases(shape), narrows)
+            filters = self.filters.form(
+                queue, compute, narrow_transformed if narrows else transformed, own, with_blas
+            )
         else:
             kernel, filters = self._direct_kernel(queue, dtype, shape, source.planar, to.planar)
             own = geometry.groups
@@ -234,12 +246,34 @@ class Convolver:
                 arrays, program = arrays + followed, epilogue.program
         if with_blas:
             with queue.within(blas.single_threaded_sgemm) as sgemm:
-                queue.launch(kernel, arrays, (*numbers, sgemm), self.activation[1:], program)
+                queue.launch(kernel, arrays, (*numbers, sgemm, 0), self.activation[1:], program)
+        elif narrows:
+            queue.note("int16")
+            queue.launch(
+                kernel, arrays, (*numbers, 0, isa.integers().narrowing), self.activation[1:], program
+            )
         else:
-            queue.launch(kernel, arrays, numbers, self.activation[1:], program)
+            queue.launch(kernel, arrays, (*numbers, 0, 0), self.activation[1:], program)
         if epilogue and program is None:
             run_program(queue, epilogue.program, followed)
         return to.result()
+
+    def _with_channels_last(
+        self, x: Array, residual: Array, out: Array, epilogue: Epilogue | None
+    ) -> tuple[Any, ...]:
+        if epilogue and not self.nhwc:
+            epilogue = epilogue._replace(operands=[caller_axes(one, True) for one in epilogue.operands])
+        return *(None if one is None else caller_axes(one, True) for one in (x, residual, out)), epilogue
+
+    def _on_integers(
+        self, queue: Queue, x: Array, residual: Array, out: Array, epilogue: Epilogue | None
+    ) -> bool:
+        x, residual, out, epilogue = self._with_channels_last(x, residual, out, epilogue)
+        bias = self.filters.bias_in(queue, FLOAT32)
+        bias = bias.copy() if queue is NOW else bias  # `out` may share its memory
+        finish = integers.Finish(None, bias, residual, self.activation, epilogue)
+        integers.convolve(queue, x, None, self.filters.narrowed(queue), self.geometry.windows, out, finish)
+        return True
 
     def _as_product(
         self, queue: Queue, x: Array, residual: Array, out: Array, epilogue: Epilogue | None, algorithm: str
@@ -258,9 +292,7 @@ class Convolver:
             return False
         x = x[:, :, :: down.stride, :: across.stride]
         x = x if is_matrix(x) else copied(queue, x, x.dtype, image_order(False))
-        if epilogue and not self.nhwc:
-            epilogue = epilogue._replace(operands=[caller_axes(one, True) for one in epilogue.operands])
-        x, residual, out = (None if one is None else caller_axes(one, True) for one in (x, residual, out))
+        x, residual, out, epilogue = self._with_channels_last(x, residual, out, epilogue)
         linear(queue, x, self.filters.as_matrix(pairs), None, residual, self.activation, out, epilogue)
         return True
 

@@ -10,8 +10,9 @@ import numpy as np
 
 from fastnorm.arrays.arguments import FLOAT32, Shape
 from fastnorm.arrays.region import Region
+from fastnorm.jobs.integer_weights import IntegerWeights, narrow_panels, narrowed
 from fastnorm.jobs.packing import PackedWeights, contiguous, pack_weights, panels, queue_for, unpack
-from fastnorm.jobs.queue import Array, Queue
+from fastnorm.jobs.queue import NOW, Array, Queue
 from fastnorm.runtime import isa
 
 # Times the weights' own size, for all the forms that are kept between calls.
@@ -36,6 +37,19 @@ def transformed(queue: Queue, weight: Array, tile: int, with_blas: bool) -> Arra
     return filters
 
 
+def narrow_transformed(queue: Queue, weight: Array, tile: int, with_blas: bool) -> Array:
+    """Each chunk of outputs has a matrix for each position."""
+    (outputs, channels), positions, chunk = weight.shape[:2], (tile + 2) ** 2, isa.products[FLOAT32].chunk
+    floats, words = transformed(queue, weight, tile, with_blas), isa.integers().column_words(channels)
+    filters, whole = panels(queue, outputs, words * positions, FLOAT32), outputs // chunk * chunk
+    if whole:
+        narrow_panels(queue, floats, filters, whole // chunk * positions, chunk, 1, channels)
+    if whole < outputs:
+        rest = floats[whole * positions * channels :], filters[whole * positions * words :]
+        narrow_panels(queue, *rest, positions, outputs - whole, 1, channels)
+    return filters
+
+
 def by_output(_: Queue, weight: Array) -> Array:
     return weight[...]
 
@@ -54,6 +68,7 @@ class Filters:
         self.weight, self.bias, self._shape = weight, bias, shape or weight.shape
         self._biases: dict[np.dtype, Array] = {}
         self._matrices: dict[Hashable, PackedWeights] = {}
+        self._narrowed: dict[Hashable, IntegerWeights] = {}
         self._parts: dict[Hashable, Filters] = {}
         # The latest first. It is replaced and never changed, since several threads may call.
         self._kept: tuple[tuple[Any, Array], ...] = ()
@@ -85,6 +100,15 @@ class Filters:
             bias = None if self.bias is None else self.bias.reshape(-1)
             self._matrices[key] = pack_weights(self.weight.reshape(self._shape[:2]), bias, FLOAT32, pairs)
         return self._matrices[key]
+
+    def narrowed(self, queue: Queue) -> IntegerWeights:
+        if (found := self._narrowed.get(isa.integers())) is None:
+            queue, (outputs, channels, *_) = queue_for(queue, self.weight), self._shape
+            weight = contiguous(queue, self.weight, FLOAT32).reshape(outputs, channels, -1)
+            found = narrowed(queue, weight.swapaxes(1, 2))
+            if queue is NOW:
+                self._narrowed[isa.integers()] = found
+        return found
 
     def unpacker(self) -> Callable[[np.ndarray], None] | None:
         """What writes the weights back from one of their forms, if any keeps them exactly."""

@@ -4,11 +4,14 @@ import numpy as np
 
 from fastnorm._native.system._launch import MOST_AXES
 from fastnorm.arrays.arguments import COMPUTE_TYPES, NO_ACTIVATION, FusedActivation, is_float
+from fastnorm.arrays.lengths import nominal
 from fastnorm.arrays.memory import overlaps, overlaps_askew
 from fastnorm.jobs.copies import copied, copy, deliver
+from fastnorm.jobs.integer_weights import narrowing_pays
 from fastnorm.jobs.packing import PackedWeights, contiguous, in_type
 from fastnorm.jobs.queue import NOW, Array, Epilogue, Queue
 from fastnorm.runtime import isa
+from fastnorm.runtime.precision import demand
 
 
 def _has_rows(array: Array, dtype: np.dtype) -> bool:
@@ -91,7 +94,18 @@ def attention(
     arrays = [*(in_type(queue, one, out.dtype) for one in (queries, keys, values)), result]
     arrays += adjust.operands if adjust else ()
     program = adjust.program if adjust else None
-    queue.launch(isa.products[out.dtype].attention, arrays, (clears_nans,), (), program)
+    narrows = demand.precision == "fast" and narrowing_pays(
+        nominal(keys.shape[-2]), nominal(out.shape[-1]), out.dtype
+    )
+    if (
+        narrows
+        and min(nominal(keys.shape[-1]), nominal(out.shape[-2])) >= isa.products[out.dtype].fewest_narrowed
+    ):
+        queue.note("int16")
+        numbers = clears_nans, isa.integers().narrowing
+    else:
+        numbers = clears_nans, 0
+    queue.launch(isa.products[out.dtype].attention, arrays, numbers, (), program)
     deliver(queue, result, out)
 
 

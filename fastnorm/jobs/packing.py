@@ -80,7 +80,9 @@ def pairs_pay(rows: int, depth: int, columns: int, dtype: np.dtype) -> bool:
     """With 16 registers the paired product gains too little."""
     suits = _cpu.HAS_ADDERS and isa.current() == "avx512" and COMPUTE_TYPES[dtype] == FLOAT32
     return (
-        suits and not demand.is_high and all(a >= b for a, b in zip((rows, depth, columns), _FEWEST_PAIRED))
+        suits
+        and demand.precision != "high"
+        and all(a >= b for a, b in zip((rows, depth, columns), _FEWEST_PAIRED))
     )
 
 

@@ -36,6 +36,9 @@ class Queue(Protocol):
     def within(self, context: AbstractContextManager[Any]) -> AbstractContextManager[Any]:
         """For a context that the Jobs launched inside it must run in."""
 
+    def note(self, text: str) -> None:
+        """For the explanation of the step that is being queued."""
+
 
 class _Now:
     """Runs each Job as it comes."""
@@ -45,6 +48,9 @@ class _Now:
 
     def within(self, context: AbstractContextManager[Any]) -> AbstractContextManager[Any]:
         return context
+
+    def note(self, text: str) -> None:
+        pass
 
 
 NOW: Queue = _Now()

@@ -56,6 +56,7 @@ class Recorder:
         self.source = Source(0)
         self.steps: list[Step] = []
         self.contexts: list[AbstractContextManager[Any]] = []
+        self.notes: dict[tuple[int, str], None] = {}  # each with the number of its source
         self._buffers: list[Buffer] = []
         self._in_loop = False
 
@@ -91,6 +92,9 @@ class Recorder:
         """A step in Python. Nothing is written to `room`, which only counts towards the peak."""
         self._add("python", function, arrays, numbers)
         self._use(room, len(self.steps) - 1)
+
+    def note(self, text: str) -> None:
+        self.notes[self.source.number, text] = None
 
     def numbers(self, numbers: Sequence[int]) -> Region:
         """A vector of int64 that holds these lengths."""

@@ -35,9 +35,13 @@ def _cost(tile: int, batch: int, channels: int, outputs: int, height: int, width
 
 
 @lru_cache(256)
-def choose_tile(batch: int, channels: int, outputs: int, height: int, width: int) -> int:
+def choose_tile(
+    batch: int, channels: int, outputs: int, height: int, width: int, narrows: bool = False
+) -> int:
+    """Tiles of 6 would magnify the rounding of 16-bit integers too much."""
     costs: dict[int, float] = {
-        tile: _cost(tile, batch, channels, outputs, height, width) for tile in (2, 4, 6)
+        tile: _cost(tile, batch, channels, outputs, height, width)
+        for tile in ((2, 4) if narrows else (2, 4, 6))
     }
     if channels * outputs >= _LARGE_FILTERS:
         costs = {tile: cost * _HANDICAPS[tile] for tile, cost in costs.items()}

@@ -130,9 +130,13 @@ class _Reader:
         if operator not in TRANSLATIONS:
             self.problems.append(f"operator {operator}")
             return Step(operator, node.name, inputs, outputs, {})
-        if node.opset is None:
+        is_standard = "." not in operator
+        if is_standard and node.opset is None:
             raise ValueError(f"{operator} node {node.name!r}: the standard opset is not imported")
-        opset, translation = self._opset(operator, node.opset), TRANSLATIONS[operator]
+        opset, translation = (
+            self._opset(operator, node.opset or 0) if is_standard else 0,
+            TRANSLATIONS[operator],
+        )
         attributes = {name: self._value(one) for name, one in node.attributes.items()}
         for name, body in node.branches.items():
             attributes[name] = self._branch(body)
@@ -144,11 +148,11 @@ class _Reader:
                 if node.attributes[name].type == default.type and attributes[name] == self._value(default):
                     del attributes[name]
         self.problems += [f"{operator} {one}" for one in translation.unsupported(attributes, len(outputs))]
-        self.nodes.append(node._replace(opset=opset))
+        self.nodes += [node._replace(opset=opset)] * is_standard
         return Step(operator, node.name, inputs, outputs, attributes, opset)
 
     def _opset(self, operator: str, opset: int) -> int:
-        """A function may import an early opset for operators that had not changed by the first supported."""
+        """An early opset will do for operators that had not changed by the first supported."""
         if 0 < opset < FIRST_OPSET and (schema := _schema(operator, FIRST_OPSET)):
             opset = FIRST_OPSET if schema.since_version <= opset else opset
         self.problems += _opset_problem(opset)
@@ -216,8 +220,8 @@ def _contents(file: BinaryIO, path: Path | None) -> Contents:
         span and lifted_array(tensor, file, span) for tensor, span in zip(model.graph.initializer, spans)
     ]
     opset, reader = standard_opset(model.opset_import), _Reader(path)
-    reader.problems += () if opset is None else _opset_problem(opset)
-    contents = reader.graph(inlined(model), opset or FIRST_OPSET, lifted)
+    reader.problems += () if opset is None or 0 < opset < FIRST_OPSET else _opset_problem(opset)
+    contents = reader.graph(inlined(model), max(opset or 0, FIRST_OPSET), lifted)
     reader.problems += [
         f"the type of input {name!r}" for name, one in contents.inputs.items() if one.dtype is None
     ]

@@ -92,7 +92,7 @@ def load(path_or_bytes: Source, *, memory_limit: int = 4 << 30, precision: str =
     """Load an ONNX model. Everything in it that is not supported is named in one ValueError.
 
     A run that would need more than `memory_limit` bytes, besides the weights, raises MemoryError
-    before it allocates them. With `precision` ``"high"``, products and convolutions are plain sums; see
+    before it allocates them. `precision` is ``"high"``, ``"default"`` or ``"fast"``; see
     :doc:`accuracy`.
     """
     return Model(Engine.load(path_or_bytes, memory_limit, precision))

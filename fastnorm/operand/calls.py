@@ -64,7 +64,8 @@ def conv_options(convolver: Convolver) -> Options:
     kind, slope = convolver.activation
     return {
         "geometry": convolver.geometry,
-        "algorithm": convolver.allowed_algorithm(),
+        "algorithm": convolver.algorithm,
+        "precision": convolver.effective_precision(),
         "nhwc": convolver.nhwc,
         "activation": ACTIVATIONS[kind],
         "negative_slope": slope,

@@ -42,12 +42,15 @@ def _conv_job(
     nhwc: bool,
     activation: str | None,
     negative_slope: float,
+    precision: str = "default",
     prepared: Filters | None = None,
     out: Array | None = None,
     epilogue: Epilogue | None = None,
 ) -> Array:
     fused = _pointwise.fused(activation, negative_slope)
-    convolver = Convolver("conv2d", prepared or Filters(weight, bias), geometry, fused, algorithm, nhwc)
+    convolver = Convolver(
+        "conv2d", prepared or Filters(weight, bias), geometry, fused, algorithm, nhwc, precision
+    )
     return convolver.job(queue, x, residual, out, epilogue)
 
 
@@ -78,7 +81,7 @@ def _conv_gradient(grad: np.ndarray, result: np.ndarray, *inputs: Any, **options
     planes, x, weight = kernel_axes(grad, nhwc), kernel_axes(inputs[0], nhwc), inputs[1]
 
     def of_x() -> np.ndarray:
-        with at_precision("high" if options["algorithm"] == "direct" else "default"):
+        with at_precision("high" if options.get("precision") == "high" else "default"):
             dx = transposed_convolution(NOW, planes, Filters(weight, None), geometry, x.shape[2:])
         return caller_axes(dx, nhwc)
 

@@ -10,12 +10,15 @@ import numpy as np
 from fastnorm.arrays.arguments import LARGEST_EXTENT, is_float
 from fastnorm.arrays.lengths import same
 from fastnorm.arrays.region import broadcast_shapes
+from fastnorm.jobs import integers
 from fastnorm.jobs import pointwise as _pointwise
+from fastnorm.jobs.integer_weights import IntegerWeights, narrowed, narrowing_pays
 from fastnorm.jobs.matmul import linear, matmul, matmul_job
 from fastnorm.jobs.packing import PackedWeights, pack_weights, pairs_pay
 from fastnorm.jobs.queue import NOW, Array, Epilogue, Queue
 from fastnorm.operators.base import FULL_PRECISION, Gradients, Hlo, Layout, Operator, placeholder
 from fastnorm.operators.elementwise import loop_types, widened
+from fastnorm.runtime.precision import demand
 
 
 def _infer_matmul(a: np.ndarray, b: np.ndarray) -> np.ndarray:
@@ -85,6 +88,8 @@ KERNEL_MATMUL = replace(
     layout=Layout.ROWS,
     strided=True,
 )
+# No rule takes it for a linear layer, whose sums might not be plain.
+EXACT_MATMUL = replace(KERNEL_MATMUL, name="exact_matmul")
 
 
 def _linear_job(
@@ -96,11 +101,16 @@ def _linear_job(
     out: Array,
     activation: str | None,
     negative_slope: float,
-    prepared: PackedWeights | None = None,
+    prepared: PackedWeights | IntegerWeights | None = None,
     epilogue: Epilogue | None = None,
 ) -> None:
     fused = _pointwise.fused(activation, negative_slope)
-    linear(queue, x, prepared or weight, bias, residual, fused, out, epilogue)
+    if isinstance(prepared, IntegerWeights):
+        integers.convolve(
+            queue, x, None, prepared, None, out, integers.Finish(None, bias, residual, fused, epilogue)
+        )
+    else:
+        linear(queue, x, prepared or weight, bias, residual, fused, out, epilogue)
 
 
 def _linear(x: np.ndarray, weight: np.ndarray, *added: Any, out: Array = None, **options: Any) -> np.ndarray:
@@ -111,9 +121,13 @@ def _linear(x: np.ndarray, weight: np.ndarray, *added: Any, out: Array = None, *
     return out
 
 
-def _prepare_linear(x: Array, weight: np.ndarray, bias: np.ndarray | None, **_: Any) -> PackedWeights:
-    # Every plan shares one form, so the rows of the first do not count.
+def _prepare_linear(
+    x: Array, weight: np.ndarray, bias: np.ndarray | None, **_: Any
+) -> PackedWeights | IntegerWeights:
     columns, depth = weight.shape
+    if demand.precision == "fast" and narrowing_pays(depth, columns, x.dtype):
+        return narrowed(NOW, weight[:, None])
+    # Every plan shares one form, so the rows of the first do not count.
     return pack_weights(weight, bias, x.dtype, pairs_pay(LARGEST_EXTENT, depth, columns, x.dtype))
 
 

@@ -1,6 +1,8 @@
 """Picks the instruction set, and loads its kernel modules on first use."""
 
 import os
+from functools import cache
+from importlib.util import find_spec
 from typing import Any
 
 import numpy as np
@@ -28,19 +30,33 @@ kernels = _Variants("_kernels")
 products = _Variants("_products")
 convolution = _Variants("_convolution")
 winograd = _Variants("_winograd")
-_current = AVAILABLE[-1]
+_current, _with_vnni = AVAILABLE[-1], True
 
 
 def current() -> str:
     return _current
 
 
-def select(name: str) -> None:
-    global _current
+@cache
+def _integers(name: str, with_vnni: bool) -> Any:
+    plain, dotted = (f"fastnorm._variants._integers_{name}{suffix}_float32" for suffix in ("", "_vnni"))
+    return _imports.load(dotted if with_vnni and find_spec(dotted) else plain)
+
+
+def uses_vnni() -> bool:
+    return _with_vnni and _current in _cpu.WITH_VNNI
+
+
+def integers() -> Any:
+    return _integers(_current, uses_vnni())
+
+
+def select(name: str, with_vnni: bool = True) -> None:
+    global _current, _with_vnni
     if name not in AVAILABLE:
         problem = "which this CPU lacks" if name in _NAMES else "which is no instruction set of fastnorm's"
         raise ValueError(f"FASTNORM_ISA is {name!r}, {problem}; choose from {', '.join(AVAILABLE)}")
-    _current = name
+    _current, _with_vnni = name, with_vnni
     for variants in (elementwise, kernels, products, convolution, winograd):
         variants.clear()
 

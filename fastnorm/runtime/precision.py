@@ -1,24 +1,30 @@
-"""Whether this thread may use algorithms that round differently from plain sums."""
+"""Which algorithms this thread may use that round differently from plain sums."""
 
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-PRECISIONS = ("high", "default")
+PRECISIONS = ("high", "default", "fast")
 
 
 class _Demand(threading.local):
-    is_high = False
+    precision = "default"
 
 
 demand = _Demand()
 
 
+def effective(precision: str) -> str:
+    """A call that asks for the default follows the function around it. Otherwise the higher holds."""
+    around = demand.precision
+    return around if around == "high" or precision == "default" else precision
+
+
 @contextmanager
-def at_precision(name: str) -> Iterator[None]:
-    """It reaches every layer and function that is called inside. The higher of two holds."""
-    before, demand.is_high = demand.is_high, demand.is_high or name == "high"
+def at_precision(precision: str) -> Iterator[None]:
+    """It reaches every layer and function that is called inside."""
+    before, demand.precision = demand.precision, effective(precision)
     try:
         yield
     finally:
-        demand.is_high = before
+        demand.precision = before

@@ -2,6 +2,7 @@
 
 from fastnorm._native.common.counting cimport count_below, round_up
 from fastnorm._native.common.image cimport Image, address
+from fastnorm._native.common.narrow cimport Narrowing
 from fastnorm._native.common.product cimport Multiply
 from fastnorm._native.common.rows cimport fill
 from fastnorm._native.conv.epilogue cimport Epilogue, emit
@@ -26,6 +27,8 @@ cdef struct Winograd:
     Epilogue last
     const real* filters
     Multiply multiply
+    const Narrowing* narrowing  # if the products are of integers
+    idx filter_depth  # words in a column of the filters
     size_t sgemm  # BLAS's product, if that is to be used instead
     idx l2_bytes
     int tile

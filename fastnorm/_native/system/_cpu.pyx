@@ -9,13 +9,21 @@ cdef extern from *:
         unsigned a, b, c, d;
         return __get_cpuid(1, &a, &b, &c, &d) && (c & bit_F16C);
     }
+    static int has_avx_vnni(void) {
+        unsigned a, b, c, d;
+        int has_leaf = __get_cpuid_count(7, 0, &a, &b, &c, &d) && a;
+        return has_leaf && __get_cpuid_count(7, 1, &a, &b, &c, &d) && (a & 16);
+    }
     /* These builtins also check that the operating system saves the wide registers. */
     #define HAS(feature) __builtin_cpu_supports(feature)
     #define has_avx2() (HAS("avx2") && HAS("fma") && has_f16c())
     #define has_avx512() (HAS("avx512f") && HAS("avx512bw") && HAS("avx512dq") && HAS("avx512vl"))
+    #define has_avx512_vnni() HAS("avx512vnni")
     #define is_amd() __builtin_cpu_is("amd")
     #else
     #define is_amd() 0
+    #define has_avx_vnni() 0
+    #define has_avx512_vnni() 0
     #define has_avx2() 0
     #define has_avx512() 0
     #endif
@@ -26,12 +34,17 @@ cdef extern from *:
     #endif
     """
     bint is_amd()
+    bint has_avx_vnni()
+    bint has_avx512_vnni()
     bint has_avx2()
     bint has_avx512()
     long cache_size(int level)
 
 # From the narrowest to the widest.
 INSTRUCTION_SETS = ("baseline", "avx2", "avx512")[:1 if not has_avx2() else 3 if has_avx512() else 2]
+# Those that have dot products of integers.
+WITH_VNNI = (("avx2",) if has_avx_vnni() else ()) + (("avx512",) if has_avx512_vnni() else ())
+
 # Zen adds vectors in two units of their own. Intel does that in its multipliers.
 HAS_ADDERS = is_amd()
 

@@ -69,6 +69,8 @@ class Plan:
             for value, array in zip(graph.outputs, schedule.record(*inputs)):
                 outputs.append(schedule.owned(value, array, outputs))
             self._routine = recorder.finish(inputs, outputs)
+        for number, text in recorder.notes:
+            labels.note(number, text)
         self._labels, self._contexts = labels.labels, recorder.contexts
         self._sources = np.array([step.source.number for step in recorder.steps], np.intp)
         self.fits = self._routine.fits

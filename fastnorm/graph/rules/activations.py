@@ -75,6 +75,8 @@ def _softmax(match: Match) -> Any:
 
 def _fused(match: Match) -> Any:
     producer, activation = match.node("producer"), match.node("activation")
+    if not is_float(match["producer"].dtype):
+        return None
     if producer.options["activation"] or (match.trace.graph.exact and producer.operator is not CHANNEL_NORM):
         return None
     options = producer.options | {"activation": activation.operator.name} | activation.options
@@ -83,7 +85,11 @@ def _fused(match: Match) -> Any:
 
 def _fused_as(name: str, before: str | None, match: Match) -> Any:
     producer = match.node("producer")
-    if producer.options["activation"] != before or match.root.dtype != match["producer"].dtype:
+    if (
+        producer.options["activation"] != before
+        or match.root.dtype != match["producer"].dtype
+        or not is_float(match.root.dtype)
+    ):
         return None
     return match.apply(producer.operator, producer.inputs, producer.options | {"activation": name})
 
@@ -92,7 +98,7 @@ def _up_to(pattern: Pattern, limit: float) -> Pattern:
     return op("minimum", op("relu", pattern), limit)
 
 
-_product = op("conv2d linear").named("producer")
+_product = op("conv2d linear integer_product nibble_product").named("producer")
 _norm = op("channel_norm batch_norm batch_norm_train group_norm instance_norm").named("producer")
 _sixths = _up_to(_product + 3.0, 6.0)
 _HARD_SWISH = _product * (_up_to(scaled(_product, 1 / 6) + 0.5, 1.0) | scaled(_sixths, 1 / 6)) | scaled(

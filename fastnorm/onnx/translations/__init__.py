@@ -7,6 +7,8 @@ from fastnorm.onnx.translations import (  # noqa: F401
     einsum,
     lstm,
     norms,
+    quantized,
+    quantized_layers,
     resize,
     shapes,
     windows,

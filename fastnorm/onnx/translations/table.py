@@ -70,16 +70,25 @@ TRANSLATIONS: dict[str, Translation] = {}
 
 
 def translates(
-    name: str, outputs: int | None = None, keeps_type: bool = True, **limits: Any
+    name: str,
+    outputs: int | None = None,
+    keeps_type: bool = True,
+    attributes: Sequence[str] = (),
+    **limits: Any,
 ) -> Callable[[Function], Function]:
-    """Register a function. Its keyword-only parameters are the attributes that it understands."""
+    """Register a function. Its keyword-only parameters and `attributes` are those that it understands."""
 
     def register(function: Function) -> Function:
-        attributes = inspect.getfullargspec(function).kwonlyargs
-        TRANSLATIONS[name] = Translation(function, attributes, limits, outputs, keeps_type)
+        known = [*inspect.getfullargspec(function).kwonlyargs, *attributes]
+        TRANSLATIONS[name] = Translation(function, known, limits, outputs, keeps_type)
         return function
 
     return register
+
+
+def standard(name: str, context: Context, /, *inputs: Any, **attributes: Any) -> Any:
+    """For an operator that is made of others."""
+    return TRANSLATIONS[name].function(context, *inputs, **attributes)
 
 
 def listed(value: Any) -> list[Any]:

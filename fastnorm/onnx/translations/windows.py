@@ -16,18 +16,18 @@ from fastnorm.operators import images
 from fastnorm.operators.base import Operator
 
 Numbers = list[int] | None
-_LIMITS: dict[str, Any] = {
+LIMITS: dict[str, Any] = {
     "auto_pad": ("NOTSET", "VALID", "SAME_UPPER", "SAME_LOWER"),
     "kernel_shape": lambda shape: len(shape) <= 2,
 }
 
 
-def _as_image(x: Any) -> Any:
+def as_image(x: Any) -> Any:
     require(x.ndim in (3, 4), f"only 1 or 2 spatial axes are supported, not shape {x.shape}")
     return x[:, :, None] if x.ndim == 3 else x
 
 
-def _like_input(image: Any, x: Any) -> Any:
+def like_input(image: Any, x: Any) -> Any:
     return image[:, :, 0] if x.ndim == 3 else image
 
 
@@ -55,7 +55,7 @@ def _paddings(x: Any, spans: Sequence[int], strides: Pair, auto_pad: str, pads: 
     """Before and after, for the rows and the columns."""
     if not auto_pad.startswith("SAME"):
         return _explicit(x, pads if auto_pad == "NOTSET" else None)
-    axes = zip(_as_image(x).shape[2:], spans, strides)
+    axes = zip(as_image(x).shape[2:], spans, strides)
     return [
         _shared_out((length - 1) // stride * stride + span - length if span > 1 else 0, auto_pad)
         for length, span, stride in axes
@@ -72,7 +72,7 @@ def _unpadded(
         f"kernel_shape {kernel_shape} is not that of the weights, {weight.shape}",
     )
     steps = _pair(x, "strides", strides, 1), 0, _pair(x, "dilations", dilations, 1)
-    geometry = geometry_of("conv2d", _as_image(weight).shape, *steps, group)
+    geometry = geometry_of("conv2d", as_image(weight).shape, *steps, group)
     return geometry, [(window.size - 1) * window.dilation + 1 for window in geometry.windows]
 
 
@@ -83,11 +83,25 @@ def _padded(geometry: Geometry, paddings: Sequence[Pair]) -> Geometry:
     return geometry._replace(windows=(down, across), padding_after=(paddings[0][1], paddings[1][1]))
 
 
+def conv_geometry(
+    x: Any,
+    weight: Any,
+    auto_pad: str,
+    dilations: Numbers,
+    group: int,
+    kernel_shape: Numbers,
+    pads: Numbers,
+    strides: Numbers,
+) -> Geometry:
+    geometry, spans = _unpadded(x, weight, kernel_shape, strides, dilations, group)
+    return _padded(geometry, _paddings(x, spans, _pair(x, "strides", strides, 1), auto_pad, pads))
+
+
 def _check_bias(bias: Any, channels: int) -> None:
     require(bias is None or bias.shape == (channels,), f"the bias must have shape ({channels},)")
 
 
-@translates("Conv", **_LIMITS)
+@translates("Conv", **LIMITS)
 def _conv(
     _: Context,
     x: Any,
@@ -101,14 +115,13 @@ def _conv(
     pads: Numbers = None,
     strides: Numbers = None,
 ) -> Any:
-    geometry, spans = _unpadded(x, weight, kernel_shape, strides, dilations, group)
-    geometry = _padded(geometry, _paddings(x, spans, _pair(x, "strides", strides, 1), auto_pad, pads))
+    geometry = conv_geometry(x, weight, auto_pad, dilations, group, kernel_shape, pads, strides)
     _check_bias(bias, geometry.outputs)
     options = {"geometry": geometry, "algorithm": "auto", "nhwc": False, **UNACTIVATED}
-    return _like_input(apply(images.CONV, _as_image(x), _as_image(weight), bias, None, **options), x)
+    return like_input(apply(images.CONV, as_image(x), as_image(weight), bias, None, **options), x)
 
 
-@translates("ConvTranspose", **_LIMITS)
+@translates("ConvTranspose", **LIMITS)
 def _conv_transpose(
     _: Context,
     x: Any,
@@ -127,7 +140,7 @@ def _conv_transpose(
     geometry, spans = _unpadded(x, weight, kernel_shape, strides, dilations, group)
     require(x.shape[1] == geometry.outputs, f"x must have {geometry.outputs} channels, not {x.shape[1]}")
     _check_bias(bias, geometry.channels)
-    lengths, steps = _as_image(x).shape[2:], _pair(x, "strides", strides, 1)
+    lengths, steps = as_image(x).shape[2:], _pair(x, "strides", strides, 1)
     reached = [(length - 1) * step + span for length, step, span in zip(lengths, steps, spans)]
     full = [end + extra for end, extra in zip(reached, _pair(x, "output_padding", output_padding, 0))]
     if output_shape or auto_pad.startswith("SAME"):
@@ -142,7 +155,7 @@ def _conv_transpose(
         "geometry": _padded(geometry, paddings),
         "plane": tuple(_extent("the output's size", length, 1) for length in plane),
     }
-    return _like_input(apply(images.CONV_TRANSPOSE, _as_image(x), _as_image(weight), bias, **options), x)
+    return like_input(apply(images.CONV_TRANSPOSE, as_image(x), as_image(weight), bias, **options), x)
 
 
 def _pool(
@@ -156,7 +169,7 @@ def _pool(
     **options: bool,
 ) -> Any:
     image, sizes, steps = (
-        _as_image(x),
+        as_image(x),
         _pair(x, "kernel_shape", kernel_shape, 1),
         _pair(x, "strides", strides, 1),
     )
@@ -176,11 +189,11 @@ def _pool(
         f"kernel_shape {kernel_shape} does not fit shape {x.shape}",
     )
     if not all(axis.outputs for axis in axes):
-        return _like_input(np.empty((*x.shape[:2], *(axis.outputs for axis in axes)), x.dtype), x)
-    return _like_input(apply(operator, image, axes=axes, nhwc=False, **options), x)
+        return like_input(np.empty((*x.shape[:2], *(axis.outputs for axis in axes)), x.dtype), x)
+    return like_input(apply(operator, image, axes=axes, nhwc=False, **options), x)
 
 
-_POOL_LIMITS: dict[str, Any] = {**_LIMITS, "dilations": lambda steps: set(steps) <= {1}}
+_POOL_LIMITS: dict[str, Any] = {**LIMITS, "dilations": lambda steps: set(steps) <= {1}}
 
 
 # The storage order concerns only the indices, which are refused.
@@ -197,7 +210,10 @@ def _max_pool(
     storage_order: int = 0,
     strides: Numbers = None,
 ) -> Any:
-    return _pool(images.MAX_POOL, x, kernel_shape, strides, auto_pad, pads, ceil_mode)
+    floats = x.astype(np.float32) if x.dtype.itemsize == 1 else x
+    return _pool(images.MAX_POOL, floats, kernel_shape, strides, auto_pad, pads, ceil_mode).astype(
+        x.dtype, copy=False
+    )
 
 
 @translates("AveragePool", **_POOL_LIMITS)

@@ -1,0 +1,31 @@
+"""Products of integers. Besides the instruction sets, it is built for each with its dot products (VNNI)."""
+
+from fastnorm._native.common cimport narrow
+from fastnorm._native.simd.integer cimport HAS_BYTE_DOT
+from fastnorm.blas.integers cimport microkernel
+from fastnorm.blas.integers.factors cimport bind_panels, bind_rows
+from fastnorm.blas.integers.layer cimport bind_layer
+from fastnorm.blas.integers.narrowing cimport narrow_panels, narrow_rows
+
+cdef narrow.Narrowing functions
+functions.multiply, functions.rows, functions.panels = microkernel.multiply_narrow, narrow_rows, narrow_panels
+
+NARROW, NIBBLES = <int>microkernel.NARROW, <int>microkernel.NIBBLES
+PAIRS, BYTES = <int>microkernel.PAIRS, <int>microkernel.BYTES
+has_byte_dot = <bint>HAS_BYTE_DOT
+narrowing = <size_t>&functions
+layer = <size_t>bind_layer
+rows = <size_t>bind_rows
+panels = <size_t>bind_panels
+
+
+def block_of_terms(Py_ssize_t depth):
+    return narrow.block_of_terms(depth)
+
+
+def row_words(Py_ssize_t depth, Py_ssize_t block):
+    return narrow.row_words(depth, block)
+
+
+def column_words(Py_ssize_t depth):
+    return narrow.column_words(depth)

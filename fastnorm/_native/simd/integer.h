@@ -1,0 +1,102 @@
+/* Lanes of 32 bits that hold a pair of int16, four bytes or eight nibbles. For float32 builds only. */
+#ifndef FASTNORM_INTEGER_H
+#define FASTNORM_INTEGER_H
+
+#include "bits.h"
+
+#ifdef FN_X86
+#include <immintrin.h>
+#endif
+
+typedef int16_t fn_shorts __attribute__((vector_size(VECTOR_BYTES)));
+typedef uint8_t fn_bytes __attribute__((vector_size(LANES)));
+#ifdef FN_X86
+typedef long long fn_whole __attribute__((vector_size(VECTOR_BYTES), may_alias));
+#endif
+
+/* In assembly, since with the intrinsics GCC keeps each sum twice, as floats and as integers, and spills. */
+#define FN_ADD_TO(code, sum, a, b) ({ __asm__(code " %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b)); sum; })
+#if defined(__AVX512VNNI__) && defined(FN_AVX512)
+#define FN_VNNI ""
+#elif defined(__AVXVNNI__)
+#define FN_VNNI "%{vex%} "
+#endif
+
+/* Adds to each lane the two products of its int16. */
+FN_INLINE vec vdot_pairs(vec sum, vec a, vec b) {
+#if defined(FN_VNNI)
+    return FN_ADD_TO(FN_VNNI "vpdpwssd", sum, a, b);
+#elif defined(FN_AVX2) || defined(FN_AVX512)
+    return FN_ADD_TO("vpaddd", sum, (vec)FN_X86(madd_epi16)((fn_whole)a, (fn_whole)b), sum);
+#elif defined(FN_X86)
+    return vint_add(sum, (vec)FN_X86(madd_epi16)((fn_whole)a, (fn_whole)b));
+#elif defined(__aarch64__) && !defined(FN_TWIN)
+    int32x4_t low = vmull_s16(vget_low_s16((int16x8_t)a), vget_low_s16((int16x8_t)b));
+    return vint_add(sum, (vec)vpaddq_s32(low, vmull_high_s16((int16x8_t)a, (int16x8_t)b)));
+#else
+    ivec low = ((ivec)((fn_unsigned)a << 16) >> 16) * ((ivec)((fn_unsigned)b << 16) >> 16);
+    return vint_add(vint_add(sum, (vec)low), (vec)(((ivec)a >> 16) * ((ivec)b >> 16)));
+#endif
+}
+
+/* The same for unsigned bytes in `a` and signed ones in `b`. Only VNNI has it: vpmaddubsw saturates. */
+#ifdef FN_VNNI
+#define HAS_BYTE_DOT 1
+FN_INLINE vec vdot_bytes(vec sum, vec a, vec b) { return FN_ADD_TO(FN_VNNI "vpdpbusd", sum, a, b); }
+#else
+#define HAS_BYTE_DOT 0
+#define vdot_bytes(sum, a, b) (sum)
+#endif
+
+/* Four bytes, at any address, in every lane. */
+FN_INLINE vec vword(const void *p) {
+    lane word;
+    memcpy(&word, p, sizeof word);
+    return vint(word);
+}
+
+FN_INLINE vec vto_real(vec integers) { return __builtin_convertvector((ivec)integers, vec); }
+
+/* The nearest integer, for up to 2^22, in the low bits; the high bits are of no use. */
+FN_INLINE vec vround_low(vec v) { return v + vsplat(0x1.8p23); }
+
+/* The low halves of the lanes of both. */
+FN_INLINE vec vpairs(vec low, vec high) {
+    return (vec)(((fn_unsigned)low & 0xffff) | ((fn_unsigned)high << 16));
+}
+
+/* The nibble at `place` of each int16, less `offsets`. */
+FN_INLINE vec vnibbles(vec words, int place, vec offsets) {
+    return (vec)((fn_shorts)(((fn_unsigned)words >> 4 * place) & 0x000f000f) - (fn_shorts)offsets);
+}
+
+/* Up to `count` unsigned bytes, as integers; other lanes are zero. */
+FN_INLINE vec vget_bytes(const void *p, idx count) {
+    fn_bytes bytes = {0};
+    if (FN_LIKELY(count >= LANES)) memcpy(&bytes, p, LANES);
+    else for (idx i = 0; i < count; i++) bytes[i] = ((const uint8_t *)p)[i];
+#if defined(FN_AVX512)
+    return (vec)_mm512_cvtepu8_epi32((__m128i)bytes);
+#elif defined(FN_AVX2)
+    return (vec)_mm256_cvtepu8_epi32(_mm_cvtsi64_si128((long long)bytes));
+#else
+    return (vec)__builtin_convertvector(bytes, ivec);
+#endif
+}
+
+/* The lowest byte of up to `count` lanes. */
+FN_INLINE void vput_bytes(void *p, vec v, idx count) {
+#if defined(FN_AVX512)
+    fn_bytes bytes = (fn_bytes)_mm512_cvtepi32_epi8((__m512i)v);
+#elif defined(FN_AVX2)
+    __m256i low = (__m256i)((ivec)v & 255);
+    __m128i shorts = _mm_packs_epi32(_mm256_castsi256_si128(low), _mm256_extracti128_si256(low, 1));
+    fn_bytes bytes = (fn_bytes)_mm_cvtsi128_si64(_mm_packus_epi16(shorts, shorts));
+#else
+    fn_bytes bytes = __builtin_convertvector((ivec)v, fn_bytes);
+#endif
+    if (FN_LIKELY(count >= LANES)) memcpy(p, &bytes, LANES);
+    else for (idx i = 0; i < count; i++) ((uint8_t *)p)[i] = bytes[i];
+}
+
+#endif

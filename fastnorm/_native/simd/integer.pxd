@@ -1,0 +1,17 @@
+# Cython's view of integer.h.
+
+from fastnorm._native.simd.vector cimport idx, vec
+
+cdef extern from "simd/integer.h" nogil:
+    enum:
+        HAS_BYTE_DOT
+
+    vec vdot_pairs(vec sum, vec, vec)
+    vec vdot_bytes(vec sum, vec unsigned_bytes, vec signed_bytes)
+    vec vword(const void*)
+    vec vto_real(vec)
+    vec vround_low(vec)
+    vec vpairs(vec low, vec high)
+    vec vnibbles(vec words, int place, vec offsets)
+    vec vget_bytes(const void*, idx count)
+    void vput_bytes(void*, vec, idx count)

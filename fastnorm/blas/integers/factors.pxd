@@ -1,0 +1,77 @@
+# The Jobs that turn an image into the rows, and packed floats into the panels, that the microkernel reads.
+
+from fastnorm._native.common.counting cimport ceil_div, round_up
+from fastnorm._native.common.narrow cimport column_words
+from fastnorm._native.common.product cimport PANEL
+from fastnorm._native.simd.bits cimport vint, vint_subtract, vxor
+from fastnorm._native.simd.integer cimport vget_bytes, vpairs, vput_bytes
+from fastnorm._native.simd.vector cimport LANES, idx, real, vec, vstore
+from fastnorm._native.system.job cimport (
+    FLOAT32, GRAIN, INT8, UINT8, Call, Job, Scratch, View, add_phase, elements_of, outlined, set_work)
+from fastnorm.blas.integers.narrowing cimport narrow_panels, narrow_rows
+
+cdef struct Task:
+    Scratch space
+    const Call* call
+
+
+cdef inline void convert_bytes(char* to, const char* x, idx depth, bint widens, int flip,
+                               int zero) noexcept nogil:
+    """Into unsigned bytes or, less their zero, into pairs. The right factor has zeros past `depth`."""
+    cdef vec low, high
+    cdef idx k
+    for k from 0 <= k < depth by (2 * LANES if widens else LANES):
+        low = vxor(vget_bytes(x + k, depth - k), vint(flip))
+        if widens:
+            high = vxor(vget_bytes(x + k + LANES, depth - k - LANES), vint(flip))
+            low, high = vint_subtract(low, vint(zero)), vint_subtract(high, vint(zero))
+            vstore(<real*>(to + 2 * k), vpairs(low, high))
+        else:
+            vput_bytes(to + k, low, round_up(depth, 4) - k)
+
+
+cdef inline outlined rows_worker(void* context, idx start, idx stop, int _thread) noexcept nogil:
+    cdef const Call* call = (<Task*>context).call
+    cdef const View* x = call.views
+    cdef idx depth = x.shape[3], pitch = call.views[1].shape[3] * call.views[1].itemsize, line, count, row
+    cdef int flip = 128 if x.type == INT8 else 0
+    cdef const char* source
+    cdef char* to
+    while start < stop:
+        line, count = start // x.shape[2], min(stop - start, x.shape[2] - start % x.shape[2])
+        source = x.data + x.itemsize * (line // x.shape[1] * x.steps[0] + line % x.shape[1] * x.steps[1]
+                                        + start % x.shape[2] * x.steps[2])
+        to = call.views[1].data + start * pitch
+        if x.type == FLOAT32:
+            narrow_rows(<real*>to, pitch // 4, <const real*>source, x.steps[2], count, depth, call.numbers[0])
+        else:
+            for row in range(count):
+                convert_bytes(to + row * pitch, source + row * x.steps[2], depth, call.views[1].type != UINT8,
+                              flip, <unsigned char>call.views[2].data[0] ^ flip)
+        start += count
+
+
+cdef inline outlined bind_rows(const Call* call, Job* job) noexcept nogil:
+    """Views: an image whose last axis adjoins, its dense rows, and the zero of bytes. Numbers: the block."""
+    cdef idx size = elements_of(call.views), depth = call.views.shape[3]
+    (<Task*>job.arguments).call = call
+    set_work(job, call, 2.0 * size)
+    add_phase(job, rows_worker, size // depth, max(GRAIN // depth, LANES))
+
+
+cdef inline outlined panels_worker(void* context, idx start, idx stop, int _thread) noexcept nogil:
+    cdef const Call* call = (<Task*>context).call
+    cdef idx padded = round_up(call.numbers[1], LANES), taps = call.numbers[2], depth = call.numbers[3]
+    cdef idx panels = ceil_div(padded, PANEL), task, column
+    for task in range(start, stop):
+        column = task // panels * padded + task % panels * PANEL
+        narrow_panels(<real*>call.views[1].data + column * taps * column_words(depth),
+                      <real*>call.views[0].data + column * taps * depth,
+                      min(PANEL, padded - task % panels * PANEL), taps, depth)
+
+
+cdef inline outlined bind_panels(const Call* call, Job* job) noexcept nogil:
+    """Views: the packed floats and the result. Numbers: the matrices, their columns, taps and depth."""
+    (<Task*>job.arguments).call = call
+    set_work(job, call, 2.0 * elements_of(call.views))
+    add_phase(job, panels_worker, call.numbers[0] * ceil_div(call.numbers[1], PANEL), 1)

@@ -1,0 +1,168 @@
+# The product of rows and panels of integers, with a block of the result in the registers.
+
+from fastnorm._native.common.counting cimport ceil_div
+from fastnorm._native.common.lookahead cimport Lookahead, fetch_some
+from fastnorm._native.common.narrow cimport block_of_terms, column_words, words_for
+from fastnorm._native.common.product cimport BLOCK_ROWS, BLOCK_VECTORS, PANEL, Product
+from fastnorm._native.simd.integer cimport HAS_BYTE_DOT, vdot_bytes, vdot_pairs, vnibbles, vto_real, vword
+from fastnorm._native.simd.vector cimport (
+    LANES, idx, prefetch_far, real, vec, vfma, vload, vsplat, vstore, vzero)
+from fastnorm._native.system.job cimport outlined
+
+# The first two have units, and give floats. NIBBLES are the right factor's: after its units a block has
+# their offsets, and then four steps in each word. The others give exact sums of int32.
+cdef enum Format:
+    NARROW, NIBBLES, PAIRS, BYTES
+
+cdef enum:
+    MOST_ROWS = 240
+
+cdef struct Factors:
+    Format format
+    const real** left  # [tap][row], with two more rows that can be read
+    const real* right  # [panel][tap][block][word][column]
+    real* result  # [row][column], with room for two more rows
+    idx rows, columns, pitch, taps, tap_pitch
+    idx depth, block, column_size  # the last counts a column's words
+    Lookahead* lookahead  # may be null
+
+# What the microkernel sums: `steps` words from `left_at` on, of each of `taps` taps.
+cdef struct Piece:
+    const real** left
+    const real* right
+    real* result
+    const char* ahead
+    idx left_at, steps, taps, ahead_step
+    bint accumulates
+
+
+cdef inline void add_step(int format, int rows, int vectors, vec* sums, const real** left, idx at,
+                          const vec* factors) noexcept nogil:
+    cdef vec word
+    cdef int i, j
+    for i in range(rows):
+        word = vword(left[i] + at)
+        for j in range(vectors):
+            if format == BYTES:
+                sums[i * vectors + j] = vdot_bytes(sums[i * vectors + j], word, factors[j])
+            else:
+                sums[i * vectors + j] = vdot_pairs(sums[i * vectors + j], word, factors[j])
+
+
+cdef inline void microkernel(int format, int rows, int vectors, const Factors* all, const Piece* piece,
+                             idx row) noexcept nogil:
+    cdef vec sums[BLOCK_ROWS * BLOCK_VECTORS]
+    cdef vec factors[BLOCK_VECTORS]
+    cdef const real* left[BLOCK_ROWS]
+    cdef idx width = vectors * LANES, steps = piece.steps, ahead_step = piece.ahead_step, tap, k
+    cdef const real* head = piece.right
+    cdef const real* right = head + (width if format == NARROW else 2 * width if format == NIBBLES else 0)
+    cdef const char* ahead = piece.ahead
+    cdef real* result = piece.result + row * all.pitch
+    cdef vec value, unit
+    cdef int i, j, place
+    for i in range(rows):
+        for j in range(vectors):
+            sums[i * vectors + j] = vzero()
+    for tap in range(piece.taps if format >= PAIRS else 1):
+        for i in range(rows):
+            left[i] = piece.left[tap * all.tap_pitch + row + i] + piece.left_at
+        for k from 0 <= k < steps by (4 if format == NIBBLES else 1):
+            for place in range(4 if format == NIBBLES else 1):
+                for j in range(vectors):
+                    factors[j] = vload(right + j * LANES)
+                    if format == NIBBLES:
+                        factors[j] = vnibbles(factors[j], place, vload(head + width + j * LANES))
+                add_step(format, rows, vectors, sums, left, k + place, factors)
+            prefetch_far(ahead)
+            if vectors * sizeof(vec) > 128:
+                prefetch_far(ahead + (ahead_step >> 1))
+            right, ahead = right + width, ahead + ahead_step
+    for i in range(rows):
+        if format < PAIRS:
+            unit = vsplat(left[i][all.block >> 1])
+        for j in range(vectors):
+            value = sums[i * vectors + j]
+            if format < PAIRS:
+                value = vfma(vto_real(value) * vload(head + j * LANES), unit,
+                             vload(result + j * LANES) if piece.accumulates else vzero())
+            vstore(result + j * LANES, value)
+        result += all.pitch
+
+
+cdef inline void sum_rows(int format, int vectors, const Factors* all, Piece* piece) noexcept nogil:
+    """The blocks of rows share fetching the next piece."""
+    cdef idx row = 0, left_over, words = piece.taps * piece.steps // (4 if format == NIBBLES else 1)
+    piece.ahead_step = ceil_div(vectors * sizeof(vec), ceil_div(all.rows, BLOCK_ROWS))
+    while row < all.rows:
+        left_over = all.rows - row
+        if all.lookahead:
+            fetch_some(all.lookahead)
+        if left_over > 8 or 4 < left_over <= 6:
+            microkernel(format, 6, vectors, all, piece, row)
+            row += 6
+        elif left_over > 1:
+            microkernel(format, 4, vectors, all, piece, row)
+            row += 4
+        else:
+            microkernel(format, 1, vectors, all, piece, row)
+            row += 1
+        piece.ahead += words * piece.ahead_step
+
+
+cdef inline void sum_panel(int format, const Factors* all, Piece* piece, idx width) noexcept nogil:
+    if width == PANEL:
+        sum_rows(format, BLOCK_VECTORS, all, piece)
+    elif BLOCK_VECTORS > 2 and width == 3 * LANES:
+        sum_rows(format, 3, all, piece)
+    elif BLOCK_VECTORS > 2 and width == 2 * LANES:
+        sum_rows(format, 2, all, piece)
+    else:
+        sum_rows(format, 1, all, piece)
+
+
+cdef inline outlined sum_piece(const Factors* all, Piece* piece, idx width) noexcept nogil:
+    if all.format == NARROW:
+        sum_panel(NARROW, all, piece, width)
+    elif all.format == NIBBLES:
+        sum_panel(NIBBLES, all, piece, width)
+    elif HAS_BYTE_DOT and all.format == BYTES:
+        sum_panel(BYTES, all, piece, width)
+    else:
+        sum_panel(PAIRS, all, piece, width)
+
+
+cdef inline outlined multiply_integers(const Factors* all) noexcept nogil:
+    """Panel by panel, so that the right factor is read in the order in which it lies."""
+    cdef idx size = all.block // 2 + 1 if all.format == NARROW else all.block // 8 + 2
+    cdef idx column, width, tap, first
+    cdef Piece piece = Piece(all.left, all.right, NULL, NULL, 0, all.column_size // all.taps, all.taps, 0,
+                             False)
+    for column from 0 <= column < all.columns by PANEL:
+        width, piece.result = min(PANEL, all.columns - column), all.result + column
+        if all.format >= PAIRS:
+            piece.ahead = <const char*>(piece.right + all.column_size * width)
+            sum_piece(all, &piece, width)
+            piece.right += all.column_size * width
+            continue
+        piece.taps, piece.accumulates = 1, False
+        for tap in range(all.taps):
+            piece.left, piece.left_at = all.left + tap * all.tap_pitch, 0
+            for first from 0 <= first < all.depth by all.block:
+                piece.steps = words_for(min(all.block, all.depth - first))
+                piece.ahead = <const char*>(piece.right + max(size, 64) * width)
+                sum_piece(all, &piece, width)
+                piece.right, piece.accumulates = piece.right + size * width, True
+                piece.left_at += all.block // 2 + LANES
+
+
+cdef inline outlined multiply_narrow(const Product* product, int _form) noexcept nogil:
+    """In place of the product of floats. The result needs room for two more rows."""
+    cdef const real* left[MOST_ROWS + BLOCK_ROWS]
+    cdef idx row
+    for row in range(product.rows + 2):
+        left[row] = product.left + product.starts[min(row, product.rows - 1)]
+    cdef Factors all = Factors(NARROW, &left[0], product.right, product.result, product.rows, product.columns,
+                               product.pitch, 1, 0, product.depth, block_of_terms(product.depth),
+                               column_words(product.depth), product.lookahead)
+    multiply_integers(&all)

@@ -1,0 +1,143 @@
+# Floats as 16-bit integers, in the layout of _native/common/narrow.pxd.
+#
+# No input can overflow a sum. A block of a row is scaled to a length of at most ROW_LENGTH, and a block of a
+# column to at most COLUMN_LENGTH. Rounding moves each of at most 256 terms by under 1, and so a length by
+# under 16, and the scale's own rounding adds under 1. By Cauchy-Schwarz a sum of any of the products is then
+# below 32717 * 65017 < 2^31, and no term of a row passes 32717. A column's scale keeps its terms within
+# ROW_LENGTH too. A block that is not finite gets NaN as its unit, whatever its integers are.
+
+from libc.math cimport INFINITY, NAN, sqrt
+
+from fastnorm._native.common.counting cimport round_up
+from fastnorm._native.common.narrow cimport block_of_terms
+from fastnorm._native.common.product cimport PANEL
+from fastnorm._native.simd.bits cimport vand, vany, vint, vis_less, vxor
+from fastnorm._native.simd.integer cimport vpairs, vround_low
+from fastnorm._native.simd.vector cimport (
+    LANES, idx, real, vabs, vat_least, vec, vfma, vload, vload_some, vsplat, vsqrt, vstore, vsums, vzero)
+from fastnorm._native.system.job cimport outlined
+
+cdef enum:
+    ROW_LENGTH = 32700
+    COLUMN_LENGTH = 65000
+
+
+cdef inline vec is_unsure(vec squares) noexcept nogil:
+    """Where a float32 sum of squares may have overflowed or vanished."""
+    return vxor(vand(vis_less(vsplat(1e-30), squares), vis_less(squares, vsplat(INFINITY))), vint(-1))
+
+
+cdef inline outlined measure_widely(real* unit, const real* x, idx step, idx terms,
+                                    double length) noexcept nogil:
+    """A unit is never so small that its reciprocal overflows, but it is 0 for zeros."""
+    cdef double squares = 0, largest = 0
+    cdef idx k
+    for k in range(terms):
+        squares += <double>x[k * step] * x[k * step]
+        largest = max(largest, x[k * step], -x[k * step])
+    unit[0] = 0 if squares == 0 else NAN if not squares < INFINITY else max(
+        sqrt(squares) / length, largest / <double>ROW_LENGTH, 2e-38)
+
+
+cdef inline vec scales_for(const real* units) noexcept nogil:
+    return vsplat(1) / vat_least(vsplat(2e-38), vload(units))
+
+
+cdef inline vec pair_of(vec low, vec high, vec scale) noexcept nogil:
+    return vpairs(vround_low(low * scale), vround_low(high * scale))
+
+
+cdef inline void measure_rows(real* units, const real* x, idx pitch, idx rows, idx terms) noexcept nogil:
+    """Up to LANES of them."""
+    cdef vec squares[LANES]
+    cdef real sums[LANES]
+    cdef vec even, odd, term, sizes = vzero()
+    cdef idx whole = terms // (2 * LANES) * (2 * LANES), row, k
+    for row in range(LANES):
+        even, odd = vsplat(row >= rows), vzero()
+        for k from 0 <= k < (whole if row < rows else 0) by 2 * LANES:
+            term = vload(x + row * pitch + k)
+            even = vfma(term, term, even)
+            term = vload(x + row * pitch + k + LANES)
+            odd = vfma(term, term, odd)
+        for k from whole <= k < (terms if row < rows else 0) by LANES:
+            term = vload_some(x + row * pitch + k, terms - k)
+            even = vfma(term, term, even)
+        squares[row] = even + odd
+    term = vsums(squares)
+    vstore(units, vsqrt(term) * vsplat(1.0 / <double>ROW_LENGTH))
+    if vany(is_unsure(term)):
+        vstore(sums, term)
+        for row in range(rows):
+            if not 1e-30 < sums[row] < INFINITY:
+                sizes = vzero()
+                for k from 0 <= k < terms by LANES:
+                    sizes = sizes + vabs(vload_some(x + row * pitch + k, terms - k))
+                # Zeros are common, and their unit is right already.
+                if vany(vis_less(vzero(), sizes)):
+                    measure_widely(units + row, x + row * pitch, 1, terms, ROW_LENGTH)
+
+
+cdef inline outlined narrow_rows(real* to, idx to_pitch, const real* x, idx pitch, idx rows, idx depth,
+                                 idx block) noexcept nogil:
+    cdef real units[LANES]
+    cdef real scales[LANES]
+    cdef idx top, first, terms, whole, row, k, at
+    cdef const real* source
+    cdef real* words
+    cdef vec scale
+    for top from 0 <= top < rows by LANES:
+        at = 0
+        for first from 0 <= first < depth by block:
+            terms = min(block, depth - first)
+            whole = terms // (2 * LANES) * (2 * LANES)
+            measure_rows(units, x + top * pitch + first, pitch, min(LANES, rows - top), terms)
+            vstore(scales, scales_for(units))
+            for row in range(min(LANES, rows - top)):
+                source, words = x + (top + row) * pitch + first, to + (top + row) * to_pitch + at
+                scale = vsplat(scales[row])
+                for k from 0 <= k < whole by 2 * LANES:
+                    vstore(words + (k >> 1), pair_of(vload(source + k), vload(source + k + LANES), scale))
+                if whole < terms:
+                    vstore(words + (whole >> 1), pair_of(
+                        vload_some(source + whole, terms - whole),
+                        vload_some(source + whole + LANES, terms - whole - LANES)
+                        if whole + LANES < terms else vzero(), scale))
+                words[block >> 1] = units[row]
+            at += (block >> 1) + LANES
+
+
+cdef inline void narrow_columns(real* to, const real* x, idx width, idx terms) noexcept nogil:
+    """One vector of a panel's columns, over one block."""
+    cdef vec squares = vzero(), largest = vzero(), term, scale
+    cdef real sums[LANES]
+    cdef idx k, first, i
+    for k in range(terms):
+        term = vload(x + k * width)
+        squares, largest = vfma(term, term, squares), vat_least(vabs(term), largest)
+    vstore(to, vat_least(largest * vsplat(1.0 / <double>ROW_LENGTH),
+                         vsqrt(squares) * vsplat(1.0 / <double>COLUMN_LENGTH)))
+    if vany(is_unsure(squares)):
+        vstore(sums, squares)
+        for i in range(LANES):
+            if to[i] != 0 and not 1e-30 < sums[i] < INFINITY:
+                measure_widely(to + i, x + i, width, terms, COLUMN_LENGTH)
+    scale = scales_for(to)
+    for first from 0 <= first < terms by 2 * LANES:
+        for k in range(first, first + LANES):
+            to += width
+            vstore(to, pair_of(vload(x + k * width) if k < terms else vzero(),
+                               vload(x + (k + LANES) * width) if k + LANES < terms else vzero(), scale))
+
+
+cdef inline outlined narrow_panels(real* to, const real* packed, idx columns, idx taps,
+                                   idx depth) noexcept nogil:
+    cdef idx padded = round_up(columns, LANES), block = block_of_terms(depth), panel, width, first, c, _tap
+    for panel from 0 <= panel < padded by PANEL:
+        width = min(PANEL, padded - panel)
+        for _tap in range(taps):
+            for first from 0 <= first < depth by block:
+                for c from 0 <= c < width by LANES:
+                    narrow_columns(to + c, packed + first * width + c, width, min(block, depth - first))
+                to += (block // 2 + 1) * width
+            packed += depth * width

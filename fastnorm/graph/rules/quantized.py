@@ -1,0 +1,183 @@
+"""Products between a Dequantize and a Quantize run on their integers. Other conversions are written out."""
+
+from typing import Any
+
+import numpy as np
+
+from fastnorm.arrays.arguments import FLOAT32
+from fastnorm.graph.constants import stored
+from fastnorm.graph.ir import Node, Value
+from fastnorm.graph.patterns import Capture, Pattern, op, scalar
+from fastnorm.graph.rewrite import Match, Rule
+from fastnorm.graph.rules.broadcasts import varying_axes
+from fastnorm.graph.rules.norms import UNACTIVATED
+from fastnorm.jobs.convolver import Geometry
+from fastnorm.jobs.integers import Rounding
+from fastnorm.operand.syntax import apply
+from fastnorm.operators.images import CONV
+from fastnorm.operators.products import EXACT_MATMUL
+from fastnorm.operators.quantized import DEQUANTIZE, INTEGER_PRODUCT
+
+_INT32 = np.dtype(np.int32)
+_GAINS, _BIAS, _RESIDUAL = 4, 5, 6
+
+
+def _varies_only_along(value: Any, axis: int, rank: int) -> bool:
+    return len(value.shape) <= rank and set(varying_axes(value.shape, rank)) <= {axis}
+
+
+def _has_kernel(x: Value, zero: Value, weight: Value, weight_zero: Value, geometry: Geometry | None) -> bool:
+    return (
+        all(one.dtype.itemsize == 1 and one.dtype.kind in "iu" for one in (x, weight))
+        and (x.dtype, weight.dtype) == (zero.dtype, weight_zero.dtype)
+        and zero.like.size == 1
+        and x.like.size != 0
+        and weight.data is not None
+        and weight_zero.data is not None
+        and (geometry.groups == 1 if geometry else weight.data.ndim == 2 and x.like.ndim > 0)
+        and _varies_only_along(weight_zero, 0 if geometry else 1, weight.data.ndim)
+    )
+
+
+def integer_product(x: Any, zero: Any, weight: Any, weight_zero: Any, geometry: Geometry | None) -> Any:
+    """The exact sums of a matrix product or a convolution of traced bytes, as int32."""
+    if _has_kernel(x.value, zero.value, weight.value, weight_zero.value, geometry):
+        options = {"geometry": geometry, "dtype": _INT32, "rounding": Rounding(), **UNACTIVATED}
+        return apply(INTEGER_PRODUCT, x, weight, weight_zero, zero, None, None, None, **options)
+    # Floats hold these sums exactly.
+    terms = weight.size // weight.shape[0] if geometry else x.shape[-1]
+    dtype = FLOAT32 if type(terms) is int and terms <= 256 else np.dtype(float)
+    a, b = x.astype(dtype) - zero.astype(dtype), weight.astype(dtype) - weight_zero.astype(dtype)
+    options = {"geometry": geometry, "algorithm": "direct", "precision": "high", "nhwc": False, **UNACTIVATED}
+    return (apply(CONV, a, b, None, None, **options) if geometry else apply(EXACT_MATMUL, a, b)).astype(
+        _INT32
+    )
+
+
+def _before_view(match: Match) -> Any:
+    view, (x, *parameters) = match.node("view"), match.node("converted").inputs
+    moved = [match.apply(view.operator, [x], view.options)]
+    for one in parameters:
+        if one.like.size == 1:
+            moved.append(match.traced(one).reshape(()))
+        elif one.data is not None and x.data is not None:
+            moved.append(stored(view.operator.run(np.broadcast_to(one.data, x.shape), **view.options)))
+        else:
+            return None
+    return match.apply(DEQUANTIZE, moved, {})
+
+
+def _on_integers(match: Match) -> Any:
+    node = match.node("product")
+    (x, scale, zero), (weight, scales, zeros) = match.node("left").inputs, match.node("right").inputs
+    geometry, bias = node.options.get("geometry"), node.inputs[2] if node.operator is CONV else None
+    if not _has_kernel(x, zero, weight, zeros, geometry) or scale.like.size != 1:
+        return None
+    if not _varies_only_along(scales, 0 if geometry else 1, weight.like.ndim):
+        return None
+    gains = match.traced(scale).reshape(()) * match.traced(scales).reshape(-1)
+    options = {"geometry": geometry, "dtype": FLOAT32, "rounding": Rounding(), **UNACTIVATED}
+    return match.apply(INTEGER_PRODUCT, (x, weight, zeros, zero, gains, bias, None), options)
+
+
+def _open_product(match: Match, dtype: np.dtype) -> Node | None:
+    node, result = match.node("product"), match["product"]
+    return (
+        node if result.dtype == dtype and len(result.users) == 1 and not node.options["activation"] else None
+    )
+
+
+def _as_floats(match: Match) -> Any:
+    node = _open_product(match, _INT32)
+    if node is None or match.root.dtype != FLOAT32:
+        return None
+    return match.apply(node.operator, node.inputs, node.options | {"dtype": FLOAT32})
+
+
+def _by_column(match: Match) -> Any:
+    node, other, rank = _open_product(match, FLOAT32), match["other"], match.root.like.ndim
+    if node is None or other.dtype != FLOAT32 or other is match["product"] or node.inputs[_BIAS]:
+        return None
+    place = _GAINS if match.node("arithmetic").operator.name == "multiply" else _BIAS
+    if node.inputs[place] or not _varies_only_along(other, 1 if node.options["geometry"] else rank - 1, rank):
+        return None
+    inputs = node.inputs.copy()
+    inputs[place] = match.traced(other).reshape(-1)
+    return match.apply(node.operator, inputs, node.options)
+
+
+def _grid(match: Match, name: str) -> tuple[float, int] | None:
+    """The scale and the zero point of a conversion of bytes, if they are constant numbers."""
+    _, scale, zero = match.node(name).inputs
+    step, level = scalar(scale), scalar(zero)
+    return (
+        (step, int(level)) if step and step > 0 and level is not None and zero.dtype.itemsize == 1 else None
+    )
+
+
+def _limits(match: Match, zero: int) -> tuple[int, int]:
+    limits = np.iinfo(match.root.dtype)
+    return 0 if "relu" in match else limits.min - zero, limits.max - zero
+
+
+def _as_bytes(match: Match) -> Any:
+    node, grid = _open_product(match, FLOAT32), _grid(match, "quantize")
+    if node is None or grid is None:
+        return None
+    (step, zero), gains, bias = grid, match.traced(node.inputs[_GAINS]), match.traced(node.inputs[_BIAS])
+    gains = np.float32([1 / step]) if gains is None else gains / step
+    inputs = *node.inputs[:_GAINS], gains, None if bias is None else bias / step, None
+    options = {"dtype": match.root.dtype, "rounding": Rounding(zero, _limits(match, zero))}
+    return match.apply(node.operator, inputs, node.options | options)
+
+
+def _with_residual(match: Match) -> Any:
+    own, other, result = (_grid(match, name) for name in ("own", "other", "quantize"))
+    node, residual = match.node("product"), match.node("other").inputs[0]
+    if not (own and other and result) or node.inputs[_RESIDUAL] or residual.shape != match["product"].shape:
+        return None
+    is_alone = (
+        all(len(match[name].users) == 1 for name in ("product", "own", "sum")) and residual.data is None
+    )
+    if not is_alone or own[1] != node.options["rounding"].zero or residual is match["product"]:
+        return None
+    (step, zero), limits = result, node.options["rounding"].limits
+    rounding = Rounding(zero, limits, own[0] / step, other[0] / step, other[1], _limits(match, zero))
+    options = {"dtype": match.root.dtype, "rounding": rounding}
+    return match.apply(node.operator, (*node.inputs[:_RESIDUAL], residual), node.options | options)
+
+
+def _quantizing(pattern: Pattern) -> Pattern:
+    return op("quantize", pattern | op("maximum", pattern, 0.0).named("relu")).named("quantize")
+
+
+def _dequantized(match: Match) -> Any:
+    x, scale, zero = map(match.traced, match.node("converted").inputs)
+    is_zero = zero.value.data is not None and not zero.value.data.any()
+    return (x.astype(FLOAT32) if is_zero else x.astype(FLOAT32) - zero.astype(FLOAT32)) * scale
+
+
+def _dequantized_bias(match: Match) -> Any:
+    return _dequantized(match) if match.node("converted").inputs[0].dtype.itemsize > 1 else None
+
+
+def _quantized(match: Match) -> Any:
+    x, scale, zero = map(match.traced, match.node("converted").inputs)
+    limits = np.iinfo(zero.dtype)
+    return (np.rint(x / scale) + zero.astype(FLOAT32)).clip(limits.min, limits.max).astype(zero.dtype)
+
+
+_converted, _product = op("dequantize").named("converted"), op("integer_product").named("product")
+_factors = op("dequantize").named("left"), op("dequantize").named("right")
+_sum = op("dequantize", _product).named("own") + op("dequantize").named("other")
+
+RULES = [
+    Rule(_converted, _dequantized_bias),
+    Rule(op("reshape transpose", _converted).named("view"), _before_view, shares=True),
+    Rule(op("matmul conv2d", *_factors).named("product"), _on_integers, shares=True),
+    Rule(op("astype", _product), _as_floats),
+    Rule(op("multiply add", _product, Capture("other")).named("arithmetic"), _by_column),
+    Rule(_quantizing(_product), _as_bytes),
+    Rule(_quantizing(_sum.named("sum")), _with_residual, shares=True),
+]
+WRITING_RULES = [Rule(_converted, _dequantized), Rule(op("quantize").named("converted"), _quantized)]

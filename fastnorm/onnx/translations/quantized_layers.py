@@ -1,0 +1,83 @@
+"""ONNX Runtime's operators on bytes. Each is a standard one between Dequantize and Quantize."""
+
+from typing import Any
+
+import numpy as np
+
+from fastnorm.onnx.translations.table import Context, standard, translates
+
+
+def _floats(context: Context, x: Any, scale: Any, zero: Any, axis: int = 1) -> Any:
+    return standard("DequantizeLinear", context, x, scale, zero, axis=axis)
+
+
+def _bytes(context: Context, x: Any, scale: Any, zero: Any, like: Any) -> Any:
+    zero = context.full((), np.zeros((), like.dtype)) if zero is None else zero
+    return standard("QuantizeLinear", context, x, scale, zero)
+
+
+def _of_two(name: str) -> None:
+    @translates(f"com.microsoft.QLinear{name}")
+    def translate(context: Context, *inputs: Any) -> Any:
+        a, b = _floats(context, *inputs[:3]), _floats(context, *inputs[3:6])
+        scale, zero = (*inputs[6:], None)[:2]
+        return _bytes(context, standard(name, context, a, b), scale, zero, inputs[0])
+
+
+def _of_one(name: str, *attributes: str, **limits: Any) -> None:
+    @translates(f"com.microsoft.QLinear{name}", attributes=[*attributes, *limits], **limits)
+    def translate(context: Context, x: Any, *grids: Any, opset: int = 0, **given: Any) -> Any:
+        given.pop("channels_last", None)
+        x_scale, x_zero, scale, zero = (*grids, None)[:4]
+        floats = standard(
+            name, context._replace(opset=opset or 13), _floats(context, x, x_scale, x_zero), **given
+        )
+        return _bytes(context, floats, scale, zero, x)
+
+
+_of_two("Add")
+_of_two("Mul")
+_of_one("Sigmoid")
+_of_one("LeakyRelu", "alpha")
+_of_one("Softmax", "axis", "opset")
+_of_one("GlobalAveragePool", channels_last=(0,))
+_of_one(
+    "AveragePool",
+    "auto_pad",
+    "ceil_mode",
+    "count_include_pad",
+    "kernel_shape",
+    "pads",
+    "strides",
+    channels_last=(0,),
+)
+
+
+@translates("com.microsoft.QLinearConcat", keeps_type=False)
+def _concat(context: Context, scale: Any, zero: Any, *parts: Any, axis: int) -> Any:
+    floats = [_floats(context, *parts[first : first + 3]) for first in range(0, len(parts), 3)]
+    return _bytes(context, standard("Concat", context, *floats, axis=axis), scale, zero, parts[0])
+
+
+@translates("com.microsoft.QGemm", keeps_type=False)
+def _gemm(
+    context: Context,
+    a: Any,
+    a_scale: Any,
+    a_zero: Any,
+    b: Any,
+    b_scale: Any,
+    b_zero: Any,
+    bias: Any = None,
+    scale: Any = None,
+    zero: Any = None,
+    *,
+    alpha: float = 1.0,
+    transA: int = 0,
+    transB: int = 0,
+) -> Any:
+    sums = standard("MatMulInteger", context, a.T if transA else a, b.T if transB else b, a_zero, b_zero)
+    gains = alpha * a_scale.reshape(()) * b_scale
+    floats = sums.astype(np.float32) * gains
+    floats = floats if bias is None else floats + bias.astype(np.float32) * gains
+    return floats if scale is None else _bytes(context, floats, scale, zero, a)

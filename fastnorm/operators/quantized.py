@@ -1,0 +1,121 @@
+"""The operators of quantized models. Only plans have them."""
+
+from typing import Any
+
+import numpy as np
+
+from fastnorm.arrays.arguments import FLOAT32
+from fastnorm.arrays.region import broadcast_shapes, placeholder
+from fastnorm.jobs import integer_weights, integers, pointwise
+from fastnorm.jobs.convolver import Geometry
+from fastnorm.jobs.images import caller_axes, kernel_shape
+from fastnorm.jobs.integer_weights import IntegerWeights
+from fastnorm.jobs.queue import Array, Epilogue, Queue
+from fastnorm.operators.base import Layout, Operator, like
+from fastnorm.operators.products import MATMUL
+
+# With fewer channels, a row of taps is summed as one.
+_FEWEST_IN_A_TAP = 16
+
+
+def _converted(x: Array, scale: Array, zero: Array, dtype: np.dtype) -> Array:
+    if broadcast_shapes(x.shape, scale.shape, zero.shape) != x.shape:
+        raise ValueError(
+            f"scales of shape {scale.shape} and zero points of {zero.shape} do not fit {x.shape}"
+        )
+    return like(x, dtype)
+
+
+# The inputs are x, a scale and a zero point. What no product takes in, graph/rules/quantized.py writes out.
+QUANTIZE = Operator("quantize", None, lambda x, scale, zero: _converted(x, scale, zero, zero.dtype))
+DEQUANTIZE = Operator("dequantize", None, lambda x, scale, zero: _converted(x, scale, zero, FLOAT32))
+
+
+def _infer(x: Array, weight: Array, *_: Any, geometry: Geometry | None, dtype: np.dtype, **__: Any) -> Array:
+    if geometry is None:
+        return like(MATMUL.infer(x, weight), dtype)
+    return placeholder(geometry.output_shape("conv2d", kernel_shape("conv2d", x.shape, False)), dtype)
+
+
+def _prepare(
+    _: Array, weight: np.ndarray, zeros: np.ndarray, *, geometry: Geometry | None, **__: Any
+) -> IntegerWeights:
+    if geometry is None:
+        return integer_weights.exact(weight.T[:, None], zeros)
+    across = geometry.windows[1]
+    joins = geometry.channels < _FEWEST_IN_A_TAP and across.dilation == 1
+    depth = geometry.channels * (across.size if joins else 1)
+    return integer_weights.exact(caller_axes(weight, True).reshape(len(weight), -1, depth), zeros)
+
+
+def _job(
+    queue: Queue,
+    x: Array,
+    _weight: Array,
+    _weight_zero: Array,
+    x_zero: Array,
+    gains: Array | None,
+    bias: Array | None,
+    residual: Array | None,
+    *,
+    geometry: Geometry | None,
+    dtype: np.dtype,
+    rounding: integers.Rounding,
+    activation: str | None,
+    negative_slope: float,
+    prepared: IntegerWeights,
+    out: Array,
+    epilogue: Epilogue | None = None,
+) -> None:
+    if geometry:
+        x, out = caller_axes(x, True), caller_axes(out, True)
+        residual = None if residual is None else caller_axes(residual, True)
+        epilogue = epilogue and epilogue._replace(
+            operands=[caller_axes(one, True) for one in epilogue.operands]
+        )
+    fused = pointwise.fused(activation, negative_slope)
+    finish = integers.Finish(gains, bias, residual, fused, epilogue, rounding)
+    integers.convolve(queue, x, x_zero, prepared, geometry.windows if geometry else None, out, finish)
+
+
+# (x - x_zero) times (weight - weight_zero), by a matrix product or, with a `geometry`, a convolution. Its
+# inputs are x, the constants weight and weight_zero, the number x_zero, and gains, a bias and a residual
+# or None. As int32 it is the exact sums. Floats and bytes are as jobs.integers has them.
+INTEGER_PRODUCT = Operator(
+    "integer_product",
+    None,
+    _infer,
+    prepare=_prepare,
+    job=_job,
+    takes_epilogue=True,
+    layout=lambda options: Layout.CHANNELS if options["geometry"] else Layout.C_ORDER,
+)
+
+
+def _nibble_job(
+    queue: Queue,
+    x: Array,
+    _codes: Array,
+    _table: Array,
+    bias: Array | None,
+    *,
+    activation: str | None,
+    negative_slope: float,
+    prepared: IntegerWeights,
+    out: Array,
+    epilogue: Epilogue | None = None,
+) -> None:
+    finish = integers.Finish(None, bias, None, pointwise.fused(activation, negative_slope), epilogue)
+    integers.convolve(queue, x, None, prepared, None, out, finish)
+
+
+# A linear layer with 4-bit weights. Its constant `table` holds the blocks' scales and then zero points.
+NIBBLE_PRODUCT = Operator(
+    "nibble_product",
+    None,
+    lambda x, codes, *_, **__: like(x, shape=(*x.shape[:-1], len(codes))),
+    prepare=lambda x, codes, table, **_: integer_weights.nibbles(codes, table[0], table[1], x.shape[-1]),
+    job=_nibble_job,
+    takes_epilogue=True,
+    layout=Layout.C_ORDER,
+)
