@@ -5,9 +5,8 @@ import onnx
 
 
 def model_of(signature, body, opset=18, **weights):
-    model = onnx.parser.parse_model(
-        f'<ir_version: 10, opset_import: ["" : {opset}]> g {signature} {{ {body} }}'
-    )
+    imports = f'"" : {opset}' + ', "com.microsoft" : 1' * ("com.microsoft" in body)
+    model = onnx.parser.parse_model(f"<ir_version: 10, opset_import: [{imports}]> g {signature} {{ {body} }}")
     model.graph.initializer.extend(
         onnx.numpy_helper.from_array(np.asarray(one), name) for name, one in weights.items()
     )
