@@ -51,7 +51,8 @@ cdef inline void multiply_position(const Winograd* job, Product* product, idx ch
     """For the chunk of output channels from `channel` on."""
     product.columns = product.pitch = round_up(min(CHUNK, job.last.out.channels - channel), LANES)
     product.left = inputs + position * job.input_plane
-    product.right = job.filters + (channel * positions_of(job) + position * product.columns) * job.filter_depth
+    product.right = job.filters + job.filter_depth * (
+        channel * positions_of(job) + position * product.columns)
     product.result = products + position * job.product_plane
     if job.sgemm:
         multiply_with_blas(product, <Sgemm>job.sgemm, job.input_pitch)

@@ -1,15 +1,17 @@
-"""With precision="high", an output is a plain sum of its own products, however the call is made."""
+"""A precision reaches the kernels, however the call is made."""
 
 import pickle
 
 import numpy as np
 import onnx
+import oracles
 import pytest
 from arrays import assert_same_bits, normal
 from onnx_files import model_of
 
 import fastnorm as fn
 from fastnorm.cli import main
+from fastnorm.jobs import integer_weights
 
 WEIGHT = normal((64, 64, 3, 3))
 MODEL = model_of("(float[n, 64, h, w] x) => (float y)", "y = Conv<pads=[1, 1, 1, 1]>(x, w)", w=WEIGHT)
@@ -61,6 +63,16 @@ def test_a_huge_pixel_leaves_other_windows_alone(call, tmp_path, monkeypatch):
     assert changed["high"] == 9 < changed["default"]
 
 
+@pytest.mark.parametrize("name", [name for name in CALLS if name != "exact"])
+def test_fast_rounds_to_16_bits(name, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(integer_weights, "_NARROWING_GAINS", True)
+    x = normal((1, 64, 24, 24))
+    exact = oracles.conv2d(x, WEIGHT, padding=1)
+    errors = [np.linalg.norm(np.asarray(CALLS[name](p, x)) - exact) for p in ("default", "fast")]
+    assert 10 * errors[0] < errors[1] < 3e-3 * np.linalg.norm(exact)
+
+
 @pytest.mark.parametrize("wrap", [lambda f: f, fn.compile], ids=["alone", "nested"])
 def test_products_are_plain_sums(wrap):
     x = normal((40, 200)) * np.float32(10.0) ** np.linspace(-12, 12, 200, dtype="f")
@@ -75,6 +87,8 @@ def test_wrong_choices():
         convolve(x, algorithm="winograd", precision="high")
     with pytest.raises(ValueError, match="'winograd' cannot go with precision 'high'"):
         fn.compile(lambda x: convolve(x, algorithm="winograd"), precision="high")(x)
+    with pytest.raises(ValueError, match="exact=True cannot go with precision 'fast'"):
+        CALLS["exact"]("fast", x)
     for call in ("conv2d", "prepared", "compiled", "ONNX"):
         with pytest.raises(ValueError, match="precision must be one of"):
             CALLS[call]("highest", x)

@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 from arrays import DTYPES, assert_same_bits
 
+from fastnorm._native.system._cpu import WITH_VNNI
 from fastnorm.runtime import isa
 
 INTEGERS = tuple(np.dtype(f"{kind}{size}") for kind in "iu" for size in (1, 2, 4, 8))
@@ -20,6 +21,13 @@ SPECIAL = [0.0, -0.0, np.inf, -np.inf, np.nan, 1, -1, 0.5, -0.5, 1.5, 2.5, 2, -2
 @pytest.fixture(params=isa.AVAILABLE)
 def each_isa(request):
     isa.select(request.param)
+
+
+@pytest.fixture(
+    params=[*((name, False) for name in isa.AVAILABLE), *((name, True) for name in WITH_VNNI)], ids=str
+)
+def each_integer_isa(request):
+    isa.select(*request.param)
 
 
 def values(rng, shape, dtype, special=False):

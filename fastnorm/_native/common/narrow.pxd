@@ -1,7 +1,7 @@
 # Factors as 16-bit integers, for clients of the product. The code is in blas/integers/, and comes by address.
 #
 # Terms are cut into blocks, each with a unit of its own. A word of 32 bits pairs the terms k and k + LANES.
-# A block of a row is its words and then, in a whole vector, its unit. A block of a panel starts with the units.
+# A block of a row is its words and then, in a whole vector, its unit. A panel's starts with the units.
 
 from fastnorm._native.common.counting cimport ceil_div, even_share, round_up
 from fastnorm._native.common.product cimport MOST_TERMS, Multiply

@@ -89,7 +89,8 @@ cdef inline void rescale(const Layer* job, real* sums, elem* out, idx rows, idx 
     cdef idx out_step = job.call.views[<int>OUT].steps[0], pitch = job.pitch, c, row
     cdef vec excess, gain, value
     for c from 0 <= c < columns by LANES:
-        excess, gain = excess_of(job, first + c, columns - c), by_column(job, GAINS, first + c, columns - c, 1)
+        excess = excess_of(job, first + c, columns - c)
+        gain = by_column(job, GAINS, first + c, columns - c, 1)
         for row in range(rows):
             value = vint_subtract(vload(sums + row * pitch + c), excess)
             if out:
@@ -103,12 +104,14 @@ cdef inline void round_to_bytes(bint mixes, idx lanes, const Layer* job, const r
     """One vector of columns."""
     cdef const View* views = job.call.views
     cdef const double* reals = job.call.reals
-    cdef idx pitch = job.pitch, step = views[<int>OUT].steps[0], other_step = views[<int>RESIDUAL].steps[0], row
+    cdef idx step = views[<int>OUT].steps[0], other_step = views[<int>RESIDUAL].steps[0]
+    cdef idx pitch = job.pitch, row
     cdef char* out = views[<int>OUT].data + top * step + first
     cdef const char* other = views[<int>RESIDUAL].data + top * other_step + first if mixes else NULL
     cdef vec excess = excess_of(job, first, lanes), zero = vint(-job.call.numbers[<int>OUT_ZERO]), value
     cdef vec gain = by_column(job, GAINS, first, lanes, 1), bias = by_column(job, BIAS, first, lanes, 0)
-    cdef vec low = vsplat(reals[<int>LOW]), high = vsplat(reals[<int>HIGH]), offset = vsplat(reals[<int>OFFSET])
+    cdef vec low = vsplat(reals[<int>LOW]), high = vsplat(reals[<int>HIGH])
+    cdef vec offset = vsplat(reals[<int>OFFSET])
     cdef vec own_gain = vsplat(reals[<int>OWN_GAIN]), other_gain = vsplat(reals[<int>RESIDUAL_GAIN])
     cdef vec mixed_low = vsplat(reals[<int>MIXED_LOW]), mixed_high = vsplat(reals[<int>MIXED_HIGH])
     cdef vec flip = vint(128 if mixes and views[<int>RESIDUAL].type == INT8 else 0)

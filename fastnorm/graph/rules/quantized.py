@@ -41,6 +41,7 @@ def _has_kernel(x: Value, zero: Value, weight: Value, weight_zero: Value, geomet
 
 def integer_product(x: Any, zero: Any, weight: Any, weight_zero: Any, geometry: Geometry | None) -> Any:
     """The exact sums of a matrix product or a convolution of traced bytes, as int32."""
+    options: dict[str, Any]
     if _has_kernel(x.value, zero.value, weight.value, weight_zero.value, geometry):
         options = {"geometry": geometry, "dtype": _INT32, "rounding": Rounding(), **UNACTIVATED}
         return apply(INTEGER_PRODUCT, x, weight, weight_zero, zero, None, None, None, **options)
@@ -125,7 +126,7 @@ def _as_bytes(match: Match) -> Any:
     if node is None or grid is None:
         return None
     (step, zero), gains, bias = grid, match.traced(node.inputs[_GAINS]), match.traced(node.inputs[_BIAS])
-    gains = np.float32([1 / step]) if gains is None else gains / step
+    gains = np.full(1, 1 / step, FLOAT32) if gains is None else gains / step
     inputs = *node.inputs[:_GAINS], gains, None if bias is None else bias / step, None
     options = {"dtype": match.root.dtype, "rounding": Rounding(zero, _limits(match, zero))}
     return match.apply(node.operator, inputs, node.options | options)

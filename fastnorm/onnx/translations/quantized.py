@@ -190,7 +190,7 @@ def _qlinear_conv(
 
 def _halves(packed: Any, count: int) -> Any:
     """Along the last axis, the low half of each byte first."""
-    return np.stack([packed & 15, packed >> 4], -1).reshape(*packed.shape[:-1], -1)[..., :count]
+    return np.stack([packed % 16, packed // 16], -1).reshape(*packed.shape[:-1], -1)[..., :count]
 
 
 # The accuracy level says how coarse x may become, and 16 bits with a scale for each block are finer than any.

@@ -1,0 +1,168 @@
+"""Quantized operators against int64 and float64 arithmetic, on every instruction set."""
+
+import itertools
+import pickle
+
+import numpy as np
+import pytest
+from arrays import assert_same_bits, assert_within, normal
+from machines import each_integer_isa  # noqa: F401
+from onnx_files import model_of
+from oracles import conv2d
+from plans import steps
+
+import fastnorm as fn
+
+pytestmark = pytest.mark.usefixtures("each_integer_isa")
+PAIRS = list(itertools.product(["uint8", "int8"], repeat=2))
+
+
+def integers(shape, dtype, seed=0):
+    """Half of them are at the ends of the range, where vpmaddubsw would saturate."""
+    rng, info = np.random.default_rng(seed), np.iinfo(dtype)
+    ends, others = rng.choice([info.min, info.max], shape), rng.integers(info.min, info.max, shape)
+    return np.where(rng.random(shape) < 0.5, ends, others).astype(dtype)
+
+
+def loaded(inputs, output, body, precision="default", **weights):
+    model = model_of(f"({inputs}) => ({output} y)", body, 21, **weights)
+    return fn.onnx.load(model.SerializeToString(), precision=precision)
+
+
+def levels(floats, zero):
+    return (np.rint(floats) + int(zero)).clip(np.iinfo(zero.dtype).min, np.iinfo(zero.dtype).max)
+
+
+def assert_levels(found, exact):
+    """Float32 may round a value at half a level the other way."""
+    assert_within(found, exact, 1)
+    assert (found != exact).mean() < 0.01 and len(np.unique(found)) > 20
+
+
+@pytest.mark.parametrize(("left", "right"), PAIRS)
+@pytest.mark.parametrize(("depth", "columns"), [(1, 1), (7, 17), (64, 100), (301, 65), (4099, 33)])
+def test_matrix_sums_are_exact(left, right, depth, columns):
+    weight, x_zero = integers((depth, columns), right), integers((), left, 2)
+    for zeros in (np.zeros((), right), np.array(100, right), integers((columns,), right, 3)):
+        body = "y = MatMulInteger(x, w, a, b)"
+        constant = loaded(f"{left}[n, m, {depth}] x", "int32", body, w=weight, a=x_zero, b=zeros)
+        given = loaded(f"{left}[n, m, k] x, {right}[k, c] w", "int32", body, a=x_zero, b=zeros)
+        for rows in ((1, 1), (2, 5), (1, 130), (3, 0)):
+            x = integers((*rows, depth), left, 1)
+            exact = (x.astype(int) - x_zero) @ (weight.astype(int) - zeros)
+            assert_same_bits(constant(x), exact.astype(np.int32))
+        assert_same_bits(given(x := integers((2, 5, depth), left), weight), constant(x))
+
+
+@pytest.mark.parametrize(("left", "right"), PAIRS)
+@pytest.mark.parametrize(
+    ("channels", "size", "stride", "dilation", "groups"),
+    [
+        (3, 7, 2, 1, 1),
+        (5, 3, 1, 2, 1),
+        (18, 3, 1, 1, 1),
+        (64, 1, 2, 1, 1),
+        (40, 3, 2, 1, 40),
+        (80, 3, 1, 1, 2),
+    ],
+)
+def test_convolution_sums_are_exact(left, right, channels, size, stride, dilation, groups):
+    weight, zero = integers((40, channels // groups, size, size), right), integers((), left, 2)
+    window = f"strides=[{stride}, {stride}], dilations=[{dilation}, {dilation}], group={groups}"
+    body = f"y = ConvInteger<pads={[size // 2] * 4}, {window}>(x, w, a, b)"
+    for zeros in (np.zeros((), right), integers((40,), right, 3)):
+        model = loaded(f"{left}[n, {channels}, h, v] x", "int32", body, w=weight, a=zero, b=zeros)
+        for batch, height, width in ((2, 9, 14), (1, 5, 6)):
+            x = integers((batch, channels, height, width), left, 1)
+            factors = x.astype(float) - zero, weight.astype(float) - zeros.reshape(-1, 1, 1, 1)
+            exact = conv2d(*factors, None, stride=stride, padding=size // 2, dilation=dilation, groups=groups)
+            assert_same_bits(model(x), exact.astype(np.int32))
+
+
+@pytest.mark.parametrize("dtype", ["uint8", "int8"])
+def test_a_residual_block_between_conversions_is_one_step(dtype):
+    weight, bias = integers((24, 24, 3, 3), "int8"), np.arange(-12, 12, dtype=np.int32) * 900
+    scales, zero = np.linspace(1e-3, 2e-3, 24, dtype="f"), np.array(100, dtype)
+    body = """floats = DequantizeLinear(x, s, z)
+        filters = DequantizeLinear<axis=0>(w, ws)
+        shifts = DequantizeLinear<axis=0>(b, bs)
+        sums = Conv<pads=[1, 1, 1, 1]>(floats, filters, shifts)
+        rounded = QuantizeLinear(sums, t, z)
+        again = DequantizeLinear(rounded, t, z)
+        both = Add(again, floats)
+        positive = Relu(both)
+        y = QuantizeLinear(positive, u, low)"""
+    s, t, u, low = np.float32(0.113), np.float32(1.07), np.float32(0.31), np.array(3, dtype)
+    grids = {"s": s, "t": t, "u": u, "z": zero, "low": low, "ws": scales, "bs": scales * s}
+    model = loaded(f"{dtype}[n, 24, h, v] x", dtype, body, w=weight, b=bias, **grids)
+    x = integers((2, 24, 11, 9), dtype, 1)
+    floats = (x - 100.0) * s
+    sums = conv2d(floats, weight * scales.reshape(-1, 1, 1, 1).astype(float), bias * scales * s, padding=1)
+    exact = levels(np.maximum((levels(sums / t, zero) - 100) * t + floats, 0) / u, low)
+    assert (model(x) != exact).mean() < 0.01 and len(np.unique(exact)) > 50
+    assert [one for one in steps(model.explain({"x": x})) if one != "copy"] == ["integer_product"]
+    assert_same_bits(pickle.loads(pickle.dumps(model))(x), model(x))
+
+
+@pytest.mark.parametrize(("left", "right"), PAIRS)
+def test_qlinear_operators(left, right):
+    zero, weight_zero, scales = np.array(60, left), np.array(5, right), np.linspace(0.01, 0.02, 20, dtype="f")
+    grids = {"s": np.float32(0.5), "z": zero, "ws": scales, "wz": weight_zero, "t": np.float32(20)}
+    x, weight = integers((2, 33, 8, 33), left, 1), integers((20, 33, 1, 1), right)
+    floats, filters = (x - 60.0) * 0.5, (weight - 5.0) * scales.reshape(-1, 1, 1, 1)
+    inputs, given = f"{left}[n, 33, 8, 33] x", "x, s, z, w, ws, wz, t, z"
+    bias = np.arange(20, dtype=np.int32) * 1000
+    model = loaded(inputs, left, f"y = QLinearConv({given}, b)", w=weight, b=bias, **grids)
+    assert_levels(model(x), levels(conv2d(floats, filters, bias * 0.5 * scales) / 20, zero))
+    model = loaded(inputs, left, f"y = QLinearMatMul({given})", w=weight[:, :, 0, 0].T, **grids)
+    assert_levels(model(x), levels(floats @ filters[:, :, 0, 0].T / 20, zero))
+
+
+def test_a_dynamically_quantized_layer():
+    weight, bias = integers((96, 50), "int8"), normal((50,))
+    body = """bytes, scale, zero = DynamicQuantizeLinear(x)
+        sums = MatMulInteger(bytes, w, zero)
+        floats = Cast<to=1>(sums)
+        gain = Mul(scale, ws)
+        scaled = Mul(floats, gain)
+        y = Add(scaled, b)"""
+    model = loaded("float[n, 96] x", "float", body, w=weight, ws=np.float32(0.01), b=bias)
+    # On these grids quantizing loses nothing.
+    for low, step in ((-100, 0.25), (0, 2), (-255, 2**-20), (0, 0)):
+        x = (integers((30, 96), "uint8") + float(low)) * step
+        exact = x @ (weight * 0.01) + bias
+        assert_within(model(x.astype("f")), exact, 1e-6 * abs(exact).max())
+    assert steps(model.explain({"x": x.astype("f")}))[-1] == "integer_product"
+
+
+@pytest.mark.parametrize("precision", ["high", "default"])
+@pytest.mark.parametrize(("depth", "block"), [(32, 32), (100, 16), (200, 32), (300, 128), (1100, 512)])
+@pytest.mark.parametrize("has_zeros", [False, True])
+def test_four_bit_weights(depth, block, has_zeros, precision):
+    rng, blocks, columns = np.random.default_rng(depth), -(-depth // block), 70
+    codes, zeros = (
+        rng.integers(16, size=(columns, blocks, block)),
+        rng.integers(16, size=(columns, blocks + 1)),
+    )
+    scales, bias = normal((columns, blocks)), normal((columns,))
+
+    def packed(halves):
+        return (halves[..., :-1:2] | halves[..., 1::2] << 4).astype(np.uint8)
+
+    options = f"K={depth}, N={columns}, bits=4, block_size={block}"
+    body = f"""y = com.microsoft.MatMulNBits<{options}>(x, w, s, {"z" if has_zeros else '""'}, "", b)"""
+    weights = {"w": packed(codes), "s": scales.ravel(), "z": packed(zeros).ravel(), "b": bias}
+    model = loaded(f"float[n, {depth}] x", "float", body, precision, **weights)
+    weight = (codes - (zeros[:, :blocks, None] if has_zeros else 8)) * scales[..., None].astype(float)
+    weight = weight.reshape(columns, -1)[:, :depth]
+    for rows in (1, 3, 50):
+        x = normal((rows, depth))
+        norms = np.outer(np.linalg.norm(x, axis=1), np.linalg.norm(weight, axis=1))
+        assert_within(model(x), x @ weight.T + bias, (2e-6 if precision == "high" else 1e-4) * norms)
+    assert ("nibble_product" in model.explain({"x": x})) == (precision == "default" and block > 16)
+
+
+def test_scales_that_do_not_fit_are_named():
+    model = loaded("uint8[2, 3] x", "float", "y = DequantizeLinear(x, s)", s=np.ones(4, "f"))
+    with pytest.raises(ValueError, match=r"DequantizeLinear.*does not fit axis 1"):
+        model(np.zeros((2, 3), np.uint8))
