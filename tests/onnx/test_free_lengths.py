@@ -10,27 +10,9 @@ import numpy as np
 import oracles
 import pytest
 from arrays import assert_same_bits, normal
-from onnx_files import model_of
+from onnx_files import load
 
 import fastnorm as fn
-from fastnorm.onnx import _stages
-
-
-@pytest.fixture
-def prepared(monkeypatch):
-    """The stages that have been prepared."""
-    stages, prepare = [], _stages.Stage.__init__
-
-    def counted(self, *arguments):
-        prepare(self, *arguments)
-        stages.append(self)
-
-    monkeypatch.setattr(_stages.Stage, "__init__", counted)
-    return stages
-
-
-def load(*arguments, **weights):
-    return fn.onnx.load(model_of(*arguments, **weights).SerializeToString())
 
 
 def close(found, expected):

@@ -4,13 +4,7 @@ import ml_dtypes
 import numpy as np
 import pytest
 from arrays import assert_within, normal
-from onnx_files import model_of
-
-import fastnorm as fn
-
-
-def load(signature, body, opset=18, **weights):
-    return fn.onnx.load(model_of(signature, body, opset, **weights).SerializeToString())
+from onnx_files import load
 
 
 @pytest.mark.parametrize(

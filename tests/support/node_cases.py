@@ -1,6 +1,7 @@
 """Runs ONNX's own node tests. As a script, it prints the table that the docs show."""
 
 import collections
+import re
 import warnings
 
 import numpy as np
@@ -12,6 +13,8 @@ from fastnorm.onnx.translations.table import TRANSLATIONS
 
 # Here fastnorm gives the answer of PyTorch and ONNX Runtime, which is not the standard's.
 LEFT_OUT = {"test_resize_downsample_scales_linear_align_corners"}
+# These expect the very numbers that NumPy's global generator drew.
+RANDOM = re.compile(r"test_(bernoulli|random|multinomial|training_dropout(?!_zero_ratio))")
 
 
 def cases_by_operator():
@@ -19,7 +22,7 @@ def cases_by_operator():
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
         cases = collect_testcases(None)
-    for case in (case for case in cases if case.name not in LEFT_OUT):
+    for case in (case for case in cases if case.name not in LEFT_OUT and not RANDOM.match(case.name)):
         operators = [node.op_type for node in case.model.graph.node]
         if len(operators) == 1 and operators[0] in TRANSLATIONS and "expanded" not in case.name:
             found[operators[0]].append(case)
@@ -50,8 +53,10 @@ def refusal(case):
             else:
                 # ONNX's own runner allows bfloat16 as much.
                 rtol = max(case.rtol, 2**-6) if result.dtype.kind == "V" else case.rtol
+                # These expect a rounding error of 2e-7 where the answer is 0.
+                atol = 1e-6 if case.name.startswith("test_dft_inverse") else case.atol
                 np.testing.assert_allclose(
-                    result.astype(float), expected.astype(float), rtol, case.atol, err_msg=case.name
+                    result.astype(float), expected.astype(float), rtol, atol, err_msg=case.name
                 )
     return None
 

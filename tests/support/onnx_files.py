@@ -3,6 +3,8 @@
 import numpy as np
 import onnx
 
+import fastnorm as fn
+
 
 def model_of(signature, body, opset=18, **weights):
     imports = f'"" : {opset}' + ', "com.microsoft" : 1' * ("com.microsoft" in body)
@@ -11,3 +13,7 @@ def model_of(signature, body, opset=18, **weights):
         onnx.numpy_helper.from_array(np.asarray(one), name) for name, one in weights.items()
     )
     return model
+
+
+def load(*arguments, **weights):
+    return fn.onnx.load(model_of(*arguments, **weights).SerializeToString())

@@ -9,7 +9,10 @@ from fastnorm.onnx.translations import (  # noqa: F401
     norms,
     quantized,
     quantized_layers,
+    random,
     resize,
+    selection,
     shapes,
+    signals,
     windows,
 )

@@ -21,6 +21,9 @@ _SAME_TYPE = {
         name: name.lower()
         for name in "Abs Ceil Floor Exp Log Sqrt Reciprocal Sign Sin Cos Tan Sinh Cosh Tanh".split()
     },
+    **{f"A{name}": f"arc{name}" for name in "sin cos tan sinh cosh tanh".split()},
+    **{f"Bitwise{name}": f"bitwise_{name.lower()}" for name in ("And", "Or", "Xor", "Not")},
+    **{"Log1p": "log1p", "Expm1": "expm1"},
     **{
         "Add": "add",
         "Sub": "subtract",
@@ -209,7 +212,7 @@ def _position(name: str) -> Callable[..., Any]:
         context: Context, x: Any, *, axis: int = 0, keepdims: int = 1, select_last_index: int = 0
     ) -> Any:
         found = getattr(np.flip(x, axis) if select_last_index else x, name)(axis, keepdims=bool(keepdims))
-        last = context.trace.lengths([x.shape[axis] - 1]).reshape(())
+        last = context.number(x.shape[axis] - 1)
         return (last - found if select_last_index else found).astype(np.int64)
 
     return translate

@@ -25,6 +25,10 @@ def element_type(code: int) -> np.dtype | None:
     return dtype if dtype is not None and is_real(dtype) else None
 
 
+def is_known_type(code: int) -> bool:
+    return element_type(code) is not None
+
+
 def _is_supported(array: np.ndarray) -> bool:
     return is_real(array.dtype)
 
@@ -40,7 +44,7 @@ translates("Squeeze")(
 )
 translates("Expand")(lambda _, x, shape: np.broadcast_to(x, broadcast_shapes(x.shape, listed(shape))))
 translates("Tile")(lambda _, x, repeats: np.tile(x, listed(repeats)))
-translates("Size", keeps_type=False)(lambda context, x: context.trace.lengths([x.size]).reshape(()))
+translates("Size", keeps_type=False)(lambda context, x: context.number(x.size))
 translates("Shape", keeps_type=False)(
     lambda context, x, *, start=0, end=None: context.trace.lengths(x.shape[start:end])
 )
@@ -48,7 +52,7 @@ translates("Shape", keeps_type=False)(
 translates("CastLike", keeps_type=False)(
     lambda _, x, other, *, saturate=1, round_mode="up": apply(ROUNDING_CAST, x, dtype=other.dtype)
 )
-translates("Cast", keeps_type=False, to=lambda code: element_type(code) is not None)(
+translates("Cast", keeps_type=False, to=is_known_type)(
     lambda _, x, *, to, saturate=1, round_mode="up": apply(ROUNDING_CAST, x, dtype=element_type(to))
 )
 
@@ -89,23 +93,8 @@ def _range(context: Context, start: Any, limit: Any, delta: Any, *, stash_type: 
     first, last, step = start.item(), limit.item(), delta.item()
     require(step, "delta must not be 0")
     places = context.arange(max(-((first - last) // step), 0))
-    offset, spacing = (context.trace.lengths([one]).reshape(()) for one in (first, step))
+    offset, spacing = map(context.number, (first, step))
     return (places * spacing + offset).astype(start.dtype, copy=False)
-
-
-@translates("Dropout")
-def _dropout(
-    context: Context,
-    x: Any,
-    given: Any = None,
-    training_mode: Any = None,
-    *,
-    ratio: float = 0.5,
-    seed: int = 0,
-) -> Any:
-    drops = any(listed(training_mode)) and any(listed(given) or [ratio])
-    require(not drops, "dropping at random, in training mode, is not supported")
-    return x, context.full(x.shape, np.ones((), bool))
 
 
 @translates("Reshape")

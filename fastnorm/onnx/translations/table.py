@@ -34,6 +34,10 @@ class Context(NamedTuple):
         """It takes no memory."""
         return np.broadcast_to(self.trace.constant(np.asarray(value).reshape(())), shape)
 
+    def number(self, length: int) -> Any:
+        """A scalar of int64, which leaves a free length free."""
+        return self.trace.lengths([length]).reshape(())
+
     def arange(self, count: int) -> Any:
         self.reserve(8 * count)
         if is_free(count):

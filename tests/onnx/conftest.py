@@ -1,0 +1,16 @@
+import pytest
+
+from fastnorm.onnx import _stages
+
+
+@pytest.fixture
+def prepared(monkeypatch):
+    """The stages that have been prepared."""
+    stages, prepare = [], _stages.Stage.__init__
+
+    def counted(self, *arguments):
+        prepare(self, *arguments)
+        stages.append(self)
+
+    monkeypatch.setattr(_stages.Stage, "__init__", counted)
+    return stages
