@@ -1,6 +1,7 @@
 """Runs ONNX models on the graph behind :func:`fastnorm.compile`. It needs the ``onnx`` extra."""
 
 from fastnorm.onnx._model import Model, load
+from fastnorm.onnx._session import InferenceSession, SessionOptions
 
-__all__ = ["Model", "load"]
-Model.__module__ = load.__module__ = __name__
+__all__ = ["InferenceSession", "Model", "SessionOptions", "load"]
+InferenceSession.__module__ = Model.__module__ = SessionOptions.__module__ = load.__module__ = __name__

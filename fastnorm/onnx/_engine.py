@@ -9,7 +9,7 @@ from typing import Any, Self
 import numpy as np
 from numpy.typing import ArrayLike
 
-from fastnorm.arrays.arguments import choice, integer, real_array
+from fastnorm.arrays.arguments import choice, integer, is_float, real_array
 from fastnorm.arrays.memory import lies_in, order_of
 from fastnorm.graph.cache import PlanCache
 from fastnorm.graph.plan.native import Arrays, Timing
@@ -34,6 +34,24 @@ def _weight_bytes(contents: Contents) -> int:
     return inner + sum(one.nbytes for one in arrays.values())
 
 
+def _as_array(name: str, given: ArrayLike, dtype: np.dtype | None) -> np.ndarray:
+    """Python's numbers have no dtype, so they take the input's, unless an integer could not hold them."""
+    array = real_array("run", f"input {name!r}", given)
+    if dtype is None or type(given) not in (list, tuple, float, int, bool):
+        return array
+    with np.errstate(all="ignore"):
+        cast = array.astype(dtype, copy=False)
+    if not (is_float(dtype) or np.array_equal(cast, array)):
+        raise TypeError(f"input {name!r} must have dtype {dtype}, which cannot hold the numbers given")
+    return cast
+
+
+def _fits(array: np.ndarray, shape: tuple[int | str, ...]) -> bool:
+    if not shape:  # applications pass a scalar as a vector of one, which ONNX Runtime lets through
+        return array.size == 1
+    return len(shape) == array.ndim and all(isinstance(a, str) or a == b for a, b in zip(shape, array.shape))
+
+
 def _run(stage: Stage, arrays: Arrays, room: Budget) -> Results | None:
     return stage.plan.run(arrays, room)
 
@@ -47,10 +65,12 @@ class Engine:
         self._routes: PlanCache[tuple[list[str], Stages]] = PlanCache()
 
     @classmethod
-    def load(cls, source: Source, memory_limit: int, precision: str) -> Self:
+    def load(
+        cls, source: Source, memory_limit: int, precision: str, reader: Callable[[Source], Contents] = read
+    ) -> Self:
         choice("load", "precision", precision, PRECISIONS)
         memory_limit = integer("load", "memory_limit", memory_limit, 0, sys.maxsize)
-        engine = cls(read(source), memory_limit, precision)
+        engine = cls(reader(source), memory_limit, precision)
         engine.shelf.adopt(engine.contents.weights.values())
         return engine
 
@@ -158,13 +178,10 @@ class Engine:
         if problems:
             raise ValueError(f"{'; '.join(problems)}; the model's inputs are {list(self.input_names)}")
         for name, (dtype, shape) in ((name, one) for name, one in declared.items() if name in given):
-            array = real_array("run", f"input {name!r}", given[name])
+            array = _as_array(name, given[name], dtype)
             if dtype is None or array.dtype.newbyteorder("=") != dtype:
                 raise TypeError(f"input {name!r} must have dtype {dtype}, not {array.dtype}")
-            if shape is not None and (
-                len(shape) != array.ndim
-                or any(isinstance(a, int) and a != b for a, b in zip(shape, array.shape))
-            ):
+            if shape is not None and not _fits(array, shape):
                 raise ValueError(f"input {name!r} must have shape {shape}, not {array.shape}")
             if not lies_in(array, dtype, order_of(array)):
                 copied += array.nbytes

@@ -50,6 +50,9 @@ class Contents(NamedTuple):
     outputs: list[str]
     weights: dict[str, np.ndarray]
     steps: list[Step]  # each after those that it reads from
+    # What the file says of its outputs and of itself. Branches and the pickles of 0.1.0 have neither.
+    output_types: Sequence[tuple[Any, Any]] = ()
+    metadata: dict[str, Any] | None = None
 
 
 def _parse(file: BinaryIO) -> tuple[onnx.ModelProto, list[Span | None]]:
@@ -105,7 +108,7 @@ class _Reader:
                 self.problems.append(f"weights of type {onnx.TensorProto.DataType.Name(tensor.data_type)}")
         return Contents(
             opset,
-            {renamed(value.name): _input(value) for value in graph.input},
+            {renamed(value.name): type_of(value) for value in graph.input},
             [renamed(value.name) for value in graph.output],
             {
                 renamed(tensor.name): self._value(tensor) if array is None else array
@@ -159,7 +162,7 @@ class _Reader:
         return min(max(opset, FIRST_OPSET), onnx.defs.onnx_opset_version())
 
 
-def _input(value: onnx.ValueInfoProto) -> Input:
+def type_of(value: onnx.ValueInfoProto) -> Input:
     tensor = value.type.tensor_type
     lengths = [
         one.dim_value if one.HasField("dim_value") and one.dim_value >= 0 else one.dim_param or "?"
@@ -214,6 +217,17 @@ def _in_order(contents: Contents) -> list[Step]:
         ) from None
 
 
+def _metadata(model: onnx.ModelProto) -> dict[str, Any]:
+    return {
+        "producer_name": model.producer_name,
+        "graph_name": model.graph.name,
+        "domain": model.domain,
+        "description": model.doc_string,
+        "graph_description": model.graph.doc_string,
+        "custom_metadata_map": {one.key: one.value for one in model.metadata_props},
+    } | ({"version": model.model_version} if model.HasField("model_version") else {})
+
+
 def _contents(file: BinaryIO, path: Path | None) -> Contents:
     model, spans = _parse(file)
     lifted = [
@@ -228,7 +242,8 @@ def _contents(file: BinaryIO, path: Path | None) -> Contents:
     require(not reader.problems, f"not supported: {'; '.join(dict.fromkeys(reader.problems))}")
     for node in reader.nodes:
         _check_against_standard(node)
-    return contents._replace(steps=_in_order(contents))
+    output_types = [(one.dtype, one.shape) for one in map(type_of, model.graph.output)]
+    return contents._replace(steps=_in_order(contents), output_types=output_types, metadata=_metadata(model))
 
 
 def read(source: Source) -> Contents:

@@ -1,6 +1,8 @@
 """The public face of a loaded model."""
 
 from collections.abc import Mapping, Sequence
+from copy import deepcopy
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -8,6 +10,19 @@ from numpy.typing import ArrayLike
 
 from fastnorm.onnx._engine import Engine
 from fastnorm.onnx._file import Contents, Input, Source, Step
+from fastnorm.onnx._signature import Metadata, NodeArg, described, outputs_of
+from fastnorm.runtime.threads import on_threads
+
+PROVIDER = "CPUExecutionProvider"
+MEMORY_LIMIT = 4 << 30
+
+
+def either(function: str, **spellings: Any) -> Any:
+    """The argument that has two names: ONNX Runtime's and ours."""
+    given = [one for one in spellings.values() if one is not None]
+    if len(given) != 1:
+        raise TypeError(f"{function}: give {' or '.join(spellings)}{', not both' if given else ''}")
+    return given[0]
 
 
 def _stored(contents: Contents) -> dict[str, Any]:
@@ -51,15 +66,62 @@ class Model:
         The inputs that must be given, and the outputs, in the file's order.
     """
 
-    def __init__(self, engine: Engine) -> None:
-        self._engine = engine
+    def __init__(self, engine: Engine, threads: int = 0) -> None:
+        self._engine, self._threads = engine, threads
         self.input_names, self.output_names = engine.input_names, tuple(engine.contents.outputs)
 
     def run(
-        self, output_names: Sequence[str] | None, input_feed: Mapping[str, ArrayLike]
+        self,
+        output_names: Sequence[str] | None,
+        input_feed: Mapping[str, ArrayLike] | None = None,
+        run_options: Any = None,
+        *,
+        feed: Mapping[str, ArrayLike] | None = None,
     ) -> list[np.ndarray]:
-        """Return the named outputs, or all for None, as ONNX Runtime's ``run`` does."""
+        """Return the named outputs, or all for None, as ONNX Runtime's ``run`` does.
+
+        `feed` is another name for `input_feed`. An array must have its input's dtype; a list is given it.
+        Of ONNX Runtime's ``RunOptions``, ``terminate`` is read, as the run starts.
+        """
+        if feed is not None or input_feed is None:
+            input_feed = either("run", input_feed=input_feed, feed=feed)
+        if run_options is not None:
+            if not hasattr(run_options, "terminate"):
+                raise TypeError(f"run: run_options must be RunOptions, not {type(run_options).__name__}")
+            if run_options.terminate:
+                raise RuntimeError("run: run_options.terminate is set")
+        if self._threads:
+            return on_threads(self._threads, self._engine.run, output_names, input_feed)
         return self._engine.run(output_names, input_feed)
+
+    def get_inputs(self) -> list[NodeArg]:
+        """The inputs that must be given. Each has a `name`, a `type` and a `shape`.
+
+        A type reads ``"tensor(float)"``. In a shape, a free length is its name, or None if it has none.
+        """
+        return [described(name, self._engine.contents.inputs[name]) for name in self.input_names]
+
+    def get_overridable_initializers(self) -> list[NodeArg]:
+        """The inputs that have a default, in the same form."""
+        contents = self._engine.contents
+        return [described(name, one) for name, one in contents.inputs.items() if name in contents.weights]
+
+    def get_outputs(self) -> list[NodeArg]:
+        """The outputs, in the same form."""
+        return list(map(described, self.output_names, self._output_types))
+
+    @cached_property
+    def _output_types(self) -> list[Input]:
+        return outputs_of(self._engine.contents)
+
+    def get_modelmeta(self) -> Metadata:
+        """The file's `custom_metadata_map`, `producer_name`, `graph_name`, `domain`, `version`,
+        `description` and `graph_description`."""
+        return Metadata(**deepcopy(self._engine.contents.metadata or {}))
+
+    def get_providers(self) -> list[str]:
+        """Always ``["CPUExecutionProvider"]``."""
+        return [PROVIDER]
 
     def __call__(self, *inputs: ArrayLike) -> Any:
         """Run on the inputs in order. Returns the output, or a tuple if there are several."""
@@ -78,6 +140,7 @@ class Model:
             "contents": _stored(engine.whole_contents()),
             "memory_limit": engine.budget.limit,
             "precision": engine.precision,
+            "threads": self._threads,
         }
 
     def __setstate__(self, state: dict[str, Any]) -> None:
@@ -85,14 +148,22 @@ class Model:
             engine = Engine(state["_contents"], state["_memory_limit"], "default")
         else:
             engine = Engine(_restored(state["contents"]), state["memory_limit"], state["precision"])
-        Model.__init__(self, engine)
+        Model.__init__(self, engine, state.get("threads", 0))
 
 
-def load(path_or_bytes: Source, *, memory_limit: int = 4 << 30, precision: str = "default") -> Model:
+def load(
+    path_or_bytes: Source | None = None,
+    *,
+    source: Source | None = None,
+    memory_limit: int = MEMORY_LIMIT,
+    precision: str = "default",
+) -> Model:
     """Load an ONNX model. Everything in it that is not supported is named in one ValueError.
 
+    The model is a path, bytes or a ``ModelProto``; `source` is another name for that argument.
     A run that would need more than `memory_limit` bytes, besides the weights, raises MemoryError
     before it allocates them. `precision` is ``"high"``, ``"default"`` or ``"fast"``; see
     :doc:`accuracy`.
     """
-    return Model(Engine.load(path_or_bytes, memory_limit, precision))
+    source = either("load", path_or_bytes=path_or_bytes, source=source)
+    return Model(Engine.load(source, memory_limit, precision))

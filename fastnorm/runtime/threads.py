@@ -2,12 +2,15 @@
 
 import math
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from numbers import Integral
 from pathlib import Path
+from typing import Any, TypeVar
 
 from fastnorm._imports import threadpoolctl
 from fastnorm._native.system import _team
+
+Result = TypeVar("Result")
 
 
 class _Controller(threadpoolctl.LibController):
@@ -81,6 +84,15 @@ def set_num_threads(n: int) -> None:
 def get_num_threads() -> int:
     """Return the most threads that a kernel uses, within any ``threadpool_limits``."""
     return _team.size()
+
+
+def on_threads(count: int, function: Callable[..., Result], *arguments: Any) -> Result:
+    """Call it with a team of `count`, whatever the process's is. Other callers keep theirs."""
+    before = _team.swap_own_size(count)
+    try:
+        return function(*arguments)
+    finally:
+        _team.swap_own_size(before)
 
 
 threadpoolctl.register(_Controller)

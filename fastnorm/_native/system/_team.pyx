@@ -27,13 +27,14 @@ cdef extern from "<pthread.h>" nogil:
 cdef extern from * nogil:
     """
     static _Thread_local struct Caller {
-        int limit, stranded, losses;
+        int limit, own_size, stranded, losses;
         double lost, alone_until, alone_work;
         void *crew;
     } caller;
     """
     struct Caller:
         int limit  # on the team; 0 for none
+        int own_size  # in place of the process's count and the limit; 0 for none
         bint stranded  # OpenMP would wait for helpers that a fork left behind
         # A helper may be asleep, or share a core with its caller; the team is then slower than one
         # thread. After a few such losses in a row, the caller works alone for a while.
@@ -100,7 +101,9 @@ if pause_openmp == NULL:
 
 
 cdef int allowed() noexcept nogil:
-    return 1 if caller.stranded else min(thread_count, caller.limit) if caller.limit else thread_count
+    if caller.stranded:
+        return 1
+    return caller.own_size or (min(thread_count, caller.limit) if caller.limit else thread_count)
 
 
 cdef double now() noexcept nogil:
@@ -317,6 +320,13 @@ def set_size(int count):
 def set_limit(count):
     """Hold the calling thread's kernels to `count` threads. The full size lifts the limit."""
     caller.limit = max(count, 1) if count < thread_count else 0
+
+
+def swap_own_size(int count):
+    """Give the calling thread a team of `count`, or the usual one for 0. Returns what it had."""
+    before = caller.own_size
+    caller.own_size = min(count, MOST_THREADS) if WITH_OPENMP else 0
+    return before
 
 
 def cpus():

@@ -1,0 +1,179 @@
+"""Stand-ins for ONNX Runtime's session and its options."""
+
+import sys
+import warnings
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from fastnorm.arrays.arguments import integer, real_array
+from fastnorm.onnx._engine import Engine
+from fastnorm.onnx._file import Contents, Source, read
+from fastnorm.onnx._model import MEMORY_LIMIT, PROVIDER, Model, either
+
+Providers = Sequence[str | tuple[str, Mapping[Any, Any]]] | None
+ProviderOptions = Sequence[Mapping[Any, Any]] | None
+
+# The entries that change ONNX Runtime's results on a CPU, and their defaults. Its options cannot list theirs.
+_ENTRIES_WITH_EFFECT = {
+    "mlas.enable_gemm_fastmath_arm64_bfloat16": "0",
+    "mlas.qnbit.force_fp32": "0",
+    "mlas.use_lut_gemm": "0",
+    "optimization.enable_cast_chain_elimination": "0",
+    "optimization.enable_gelu_approximation": "0",
+    "session.disable_quant_qdq": "0",
+    "session.enable_quant_qdq_cleanup": "0",
+    "session.gqa_value_layout": "BNSH",
+    "session.qdq_matmulnbits_accuracy_level": "4",
+    "session.set_denormal_as_zero": "0",
+    "session.x64quantprecision": "0",
+}
+_KEYWORDS_WITHOUT_EFFECT = {"disabled_optimizers", "enable_fallback"}
+
+
+@dataclass(slots=True, eq=False)
+class SessionOptions:
+    """Has the attributes of ONNX Runtime's. `intra_op_num_threads` is the session's thread count.
+
+    With 0, the session follows :func:`~fastnorm.set_num_threads`. The other attributes tune ONNX Runtime
+    and do nothing here; a session warns of those that ask for a file.
+    """
+
+    intra_op_num_threads: int = 0
+    inter_op_num_threads: int = 0
+    enable_cpu_mem_arena: bool = True
+    enable_mem_pattern: bool = True
+    enable_mem_reuse: bool = True
+    enable_profiling: bool = False
+    execution_mode: Any = 0
+    execution_order: Any = 0
+    graph_optimization_level: Any = 99
+    log_severity_level: int = -1
+    log_verbosity_level: int = 0
+    logid: str = ""
+    optimized_model_filepath: str = ""
+    profile_file_prefix: str = "onnxruntime_profile_"
+    use_deterministic_compute: bool = False
+    use_per_session_threads: bool = True
+    _entries: dict[str, str] = field(default_factory=dict, init=False, repr=False)
+    _lengths: dict[int | str, int] = field(default_factory=dict, init=False, repr=False)
+    _weights: dict[str, np.ndarray] = field(default_factory=dict, init=False, repr=False)
+
+    def add_session_config_entry(self, key: str, value: str) -> None:
+        """A session warns of an entry that would change ONNX Runtime's results."""
+        self._entries[key] = value
+
+    def get_session_config_entry(self, key: str) -> str:
+        """Raises RuntimeError if it was not added."""
+        if key not in self._entries:
+            raise RuntimeError(f"the options have no entry {key!r}")
+        return self._entries[key]
+
+    def add_free_dimension_override_by_name(self, name: str, length: int) -> None:
+        """Fix the inputs' free lengths of that name."""
+        self._lengths[name] = integer("add_free_dimension_override_by_name", "length", length, 0)
+
+    def add_initializer(self, name: str, value: ArrayLike) -> None:
+        """Use a copy of an array or an ``OrtValue`` in place of the file's weight of that name."""
+        self._weights[name] = real_array("add_initializer", "value", value).copy()
+
+
+def _read_with(options: SessionOptions, source: Source) -> Contents:
+    contents = read(source)
+    for name, new in options._weights.items():
+        old = contents.weights.get(name)
+        if old is None or (old.dtype, old.shape) != (new.dtype, new.shape):
+            raise ValueError(f"the model has no weight {name!r} of dtype {new.dtype} and shape {new.shape}")
+        # The model may give up the pages of its weights.
+        contents.weights[name] = new.copy()
+    for name, (_, shape) in contents.inputs.items():
+        fixed = shape and tuple(options._lengths.get(length, length) for length in shape)
+        contents.inputs[name] = contents.inputs[name]._replace(shape=fixed)
+    return contents
+
+
+def _unmet_options(options: Any) -> Iterator[str]:
+    yield from (name for name in ("enable_profiling", "optimized_model_filepath") if getattr(options, name))
+    for key, default in _ENTRIES_WITH_EFFECT.items():
+        with suppress(RuntimeError):
+            if (value := options.get_session_config_entry(key)) != default:
+                yield f"{key}={value}"
+    if getattr(options, "has_providers", bool)():
+        yield "the providers in sess_options"
+
+
+def _unmet_providers(providers: Providers, provider_options: ProviderOptions) -> Iterator[str]:
+    """The options of ONNX Runtime's own CPU provider concern only its memory."""
+    if providers is None:
+        return
+    providers = [providers] if isinstance(providers, str) else list(providers)
+    if provider_options is not None and len(provider_options) != len(providers):
+        raise ValueError("providers and provider_options must have the same length")
+    for provider in providers:
+        name = provider[0] if isinstance(provider, tuple) and len(provider) == 2 else provider
+        if not isinstance(name, str):
+            raise ValueError(f"a provider must be a name or a (name, options) tuple, not {provider!r}")
+        # Azure's is in get_available_providers() of every CPU build, and runs no standard operator.
+        if name not in (PROVIDER, "AzureExecutionProvider"):
+            yield name
+
+
+def _warn_of(unmet: Sequence[str]) -> None:
+    if unmet:
+        warnings.warn(f"fastnorm runs on its own CPU kernels, and ignores {', '.join(unmet)}", stacklevel=3)
+
+
+class InferenceSession(Model):
+    """A :class:`Model` that is made as ONNX Runtime's session is.
+
+    The model is a path, bytes or a ``ModelProto``; `source` is another name for that argument.
+    `sess_options` are ONNX Runtime's or a :class:`SessionOptions`, and their thread count holds for this
+    session alone. A warning names each provider but the CPU's, and each option that would change ONNX
+    Runtime's results. Its own options do not show what ``add_initializer`` or a free dimension override
+    gave them: use :class:`SessionOptions` for those. `memory_limit` and `precision` are :func:`load`'s.
+    """
+
+    def __init__(
+        self,
+        path_or_bytes: Source | None = None,
+        sess_options: Any = None,
+        providers: Providers = None,
+        provider_options: ProviderOptions = None,
+        *,
+        source: Source | None = None,
+        memory_limit: int = MEMORY_LIMIT,
+        precision: str = "default",
+        **others: Any,
+    ) -> None:
+        name, options = "InferenceSession", SessionOptions() if sess_options is None else sess_options
+        source = either(name, path_or_bytes=path_or_bytes, source=source)
+        if not hasattr(options, "intra_op_num_threads"):
+            raise TypeError(f"{name}: sess_options must be SessionOptions, not {type(options).__name__}")
+        # ONNX Runtime takes a negative count, and applications mean its default by it.
+        threads = max(integer(name, "intra_op_num_threads", options.intra_op_num_threads, -sys.maxsize), 0)
+        keywords = [f"the argument {one}" for one in others if one not in _KEYWORDS_WITHOUT_EFFECT]
+        _warn_of([*_unmet_providers(providers, provider_options), *_unmet_options(options), *keywords])
+        reader = partial(_read_with, options) if isinstance(options, SessionOptions) else read
+        super().__init__(Engine.load(source, memory_limit, precision, reader), threads)
+        self._options = options
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        self._options = SessionOptions(self._threads)
+
+    def get_session_options(self) -> Any:
+        """The options that it was made with. Changing them no longer affects it."""
+        return self._options
+
+    def get_provider_options(self) -> dict[str, dict[str, str]]:
+        """The CPU provider has none."""
+        return {PROVIDER: {}}
+
+    def set_providers(self, providers: Providers = None, provider_options: ProviderOptions = None) -> None:
+        """Warn of each provider but the CPU's."""
+        _warn_of(list(_unmet_providers(providers, provider_options)))
