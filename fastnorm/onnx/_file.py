@@ -23,10 +23,10 @@ from fastnorm.onnx._functions import Body, Node, inlined, standard_opset
 from fastnorm.onnx._weights import array_of, lifted_array
 from fastnorm.onnx._wire import Span, without_weights
 from fastnorm.onnx.translations.shapes import element_type
-from fastnorm.onnx.translations.table import TRANSLATIONS, require
+from fastnorm.onnx.translations.table import TRANSLATIONS, require, translation_at
 
-Source = str | os.PathLike[str] | bytes | bytearray | memoryview
-FIRST_OPSET = 11
+Source = str | os.PathLike[str] | bytes | bytearray | memoryview | onnx.ModelProto
+FIRST_OPSET = 6
 _ANY_TENSOR = onnx.helper.make_attribute("value", onnx.numpy_helper.from_array(np.zeros(1)))
 
 
@@ -136,10 +136,8 @@ class _Reader:
         is_standard = "." not in operator
         if is_standard and node.opset is None:
             raise ValueError(f"{operator} node {node.name!r}: the standard opset is not imported")
-        opset, translation = (
-            self._opset(operator, node.opset or 0) if is_standard else 0,
-            TRANSLATIONS[operator],
-        )
+        opset = self._opset(operator, node.opset or 0) if is_standard else 0
+        translation = translation_at(operator, opset)
         attributes = {name: self._value(one) for name, one in node.attributes.items()}
         for name, body in node.branches.items():
             attributes[name] = self._branch(body)
@@ -247,6 +245,7 @@ def _contents(file: BinaryIO, path: Path | None) -> Contents:
 
 
 def read(source: Source) -> Contents:
+    source = source.SerializeToString() if isinstance(source, onnx.ModelProto) else source
     path = None if isinstance(source, bytes | bytearray | memoryview) else Path(source).absolute()
     try:
         with path.open("rb") if path else io.BytesIO(source) as file:  # type: ignore[arg-type]

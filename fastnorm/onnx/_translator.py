@@ -10,7 +10,7 @@ import numpy as np
 from fastnorm.graph.ir import Value, blamed
 from fastnorm.graph.trace import Trace, Tracer, ValuesNeeded
 from fastnorm.onnx._file import Contents, Step
-from fastnorm.onnx.translations.table import TRANSLATIONS, Context, Inline
+from fastnorm.onnx.translations.table import Context, Inline, translation_at
 
 # Even if it takes no memory, a larger value may keep a run busy for hours.
 _MOST_ELEMENTS = 1 << 38
@@ -52,7 +52,7 @@ class Translator:
             self._trace.answers.clear()
 
     def _take(self, step: Step) -> None:
-        trace, translation = self._trace, TRANSLATIONS[step.operator]
+        trace, translation = self._trace, translation_at(step.operator, step.opset or self._opset)
         inputs: list[Any] = [self.value(name) if name else None for name in step.inputs]
         context = Context(step.opset or self._opset, len(step.outputs), trace, self._branch)
         made = translation.function(context, *inputs, **step.attributes)

@@ -25,15 +25,16 @@ def load(model, **options):
 
 
 def test_all_that_is_unsupported_is_named_at_once():
-    body = """a = Det(x) b = Resize<mode="cubic", antialias=1>(a, "", x) c, d = MaxPool<kernel_shape=[2]>(b)
+    body = """a = StringNormalizer(x) b = Resize<mode="area", nearest_mode="even">(a, "", x)
+        c, d, g, h = BatchNormalization(b, b, b, b, b)
         e = Relu<strength=2>(c) f = com.example.Relu(e) y = Cast<to=8>(f)"""
     with pytest.raises(ValueError) as error:
         load(model_of(SIGNATURE, body))
     for words in (
-        "Det",
-        "mode='cubic'",
-        "antialias=1",
-        "MaxPool with 2 outputs",
+        "StringNormalizer",
+        "mode='area'",
+        "nearest_mode='even'",
+        "BatchNormalization with 4 outputs",
         "strength",
         "com.example.Relu",
         "to=8",
@@ -49,7 +50,7 @@ def test_all_that_is_unsupported_is_named_at_once():
         ("y = Relu(x) y = Neg(x)", 18, "made twice"),
         ("y = Add(x)", 18, "input size 1"),
         ("y = Concat(x, x)", 18, "axis"),
-        ("y = Relu(x)", 9, "opset 9"),
+        ("y = Relu(x)", 5, "opset 5"),
         ("y = Relu(x)", 999, "opset 999"),
     ],
 )

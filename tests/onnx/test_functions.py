@@ -51,9 +51,9 @@ def test_a_function_runs_in_its_own_opset():
 
 
 def test_an_early_opset_serves_for_operators_that_have_not_changed():
-    assert_within(load("y = f.N(x)", function("N (a) => (b) { b = Neg(a) }", '"" : 9'))(X), -X, 0)
-    with pytest.raises(ValueError, match="opset 9"):
-        load("y = f.Soft(x)", function(SOFT, '"" : 9'))
+    assert_within(load("y = f.N(x)", function("N (a) => (b) { b = Identity(a) }", '"" : 1'))(X), X, 0)
+    with pytest.raises(ValueError, match="opset 5"):
+        load("y = f.N(x)", function("N (a) => (b) { b = Neg(a) }", '"" : 5'))
 
 
 @pytest.mark.parametrize("imports", ['"" : 11, "" : 13', '"" : 13, "" : 11', '"" : 11, "ai.onnx" : 13'])

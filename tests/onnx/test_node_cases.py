@@ -19,10 +19,9 @@ def test_every_refusal_says_what_is_not_supported(refusals):
 
 
 def test_every_operator_passes_some_cases(refusals):
-    # The cases of the logical operators declare opsets before 11.
     # Other domains and the random operators have none.
     failing = {operator for operator in TRANSLATIONS if None not in refusals.get(operator, [None])}
-    assert failing <= {"And", "Or", "Xor", "Not"}
+    assert not failing
 
 
 def test_norms_and_convolutions_pass(refusals):

@@ -12,7 +12,12 @@ import fastnorm.onnx
 from fastnorm.onnx.translations.table import TRANSLATIONS
 
 # Here fastnorm gives the answer of PyTorch and ONNX Runtime, which is not the standard's.
-LEFT_OUT = {"test_resize_downsample_scales_linear_align_corners"}
+LEFT_OUT = {
+    "test_averagepool_3d_dilations_large_count_include_pad_is_1_ceil_mode_is_True",
+    "test_maxunpool_export_with_output_shape",
+    "test_resize_downsample_scales_cubic_align_corners",
+    "test_resize_downsample_scales_linear_align_corners",
+}
 # These expect the very numbers that NumPy's global generator drew.
 RANDOM = re.compile(r"test_(bernoulli|random|multinomial|training_dropout(?!_zero_ratio))")
 

@@ -1,4 +1,4 @@
-"""The five normalization operators."""
+"""The normalization operators."""
 
 from typing import Any
 
@@ -6,7 +6,7 @@ import numpy as np
 from numpy.lib.array_utils import normalize_axis_index
 
 from fastnorm import functional
-from fastnorm.onnx.translations.table import Context, require, translates, widened
+from fastnorm.onnx.translations.table import Context, require, standard, translates, widened
 from fastnorm.operand.syntax import apply
 from fastnorm.operators import norms
 
@@ -76,6 +76,20 @@ def _group_norm(
     if context.opset < 21:
         scale, bias = (np.repeat(one, x.shape[1] // num_groups) for one in (scale, bias))
     return functional.group_norm(x, num_groups, scale, bias, eps=epsilon) if x.size else x
+
+
+@translates("LRN")
+def _local_response_norm(
+    context: Context, x: Any, *, size: int, alpha: float = 1e-4, beta: float = 0.75, bias: float = 1.0
+) -> Any:
+    require(x.ndim >= 2, f"x must have at least 2 axes, not shape {x.shape}")
+    if not x.size:
+        return x
+    window = {"kernel_shape": [size, 1], "pads": [(size - 1) // 2, 0, size // 2, 0], "count_include_pad": 1}
+    squares = (x * x).reshape(x.shape[0], 1, x.shape[1], -1)
+    base = bias + alpha * standard("AveragePool", context, squares, **window).reshape(x.shape)
+    # Nearly every model has this power, and two roots are quicker.
+    return x / (np.sqrt(base * np.sqrt(base)) if beta == 0.75 else base**beta)
 
 
 def _trailing_axes(x: Any, axis: int) -> tuple[int, ...] | int:

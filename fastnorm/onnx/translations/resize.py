@@ -1,4 +1,4 @@
-"""Resize, nearest and linear."""
+"""Resize. Nearest and plain linear run on the kernel, and the rest as gathers."""
 
 import math
 from collections.abc import Sequence
@@ -8,8 +8,9 @@ import numpy as np
 from numpy.lib.array_utils import normalize_axis_tuple
 
 from fastnorm.arrays.arguments import integer, is_float
-from fastnorm.arrays.lengths import is_free, scaled
+from fastnorm.arrays.lengths import is_free, nominal, scaled
 from fastnorm.jobs.resize import ROUNDINGS, Stretch
+from fastnorm.onnx.translations.resampling import Filter, along, coordinates, filtered, nearest
 from fastnorm.onnx.translations.table import Context, listed, require, translates
 from fastnorm.operand.syntax import apply
 from fastnorm.operators.images import RESIZE
@@ -21,7 +22,9 @@ _MODES = (
     "align_corners",
     "asymmetric",
     "tf_half_pixel_for_nn",
+    "tf_crop_and_resize",
 )
+_NUDGE = 2.0**-12
 
 
 def _stretch(length: int, size: int, scale: float | None, mode: str, rounding: str | None) -> Stretch:
@@ -29,11 +32,11 @@ def _stretch(length: int, size: int, scale: float | None, mode: str, rounding: s
         length,
         integer("the node", "each size", size, 1),
         scale,
-        offset=0.0 if mode in ("asymmetric", "align_corners") else 0.5,
+        offset=0.0 if mode in ("asymmetric", "align_corners", "tf_crop_and_resize") else 0.5,
         shift=0.5 if mode == "tf_half_pixel_for_nn" else 0.0,
         rounding=rounding,
         # The standard divides by length * scale - 1; ONNX Runtime and PyTorch round that down first, as here.
-        corners=mode == "align_corners",
+        corners=mode in ("align_corners", "tf_crop_and_resize"),
         divides=True,
         symmetric=mode == "half_pixel_symmetric",
         lone_is_first=mode == "pytorch_half_pixel",
@@ -72,17 +75,57 @@ def _along_two_axes(x: Any, axes: list[int], stretches: tuple[Stretch, ...]) -> 
     return np.moveaxis(resized.reshape(moved.shape[:-2] + resized.shape[2:]), (-2, -1), axes)
 
 
-# The region and the other attributes concern only cubic mode and tf_crop_and_resize, which are refused.
+def _by_kernel(x: Any, changed: dict[int, Stretch], rounding: str | None) -> Any:
+    # It takes two axes at a time, so a vector gets another.
+    front = int(x.ndim == 1)
+    x, changed = x[None] if front else x, {axis + front: one for axis, one in changed.items()}
+    while changed:
+        two = sorted(sorted(range(x.ndim), key=lambda axis: axis in changed)[-2:])
+        kept = [Stretch(x.shape[axis], x.shape[axis], rounding=rounding) for axis in two]
+        x = _along_two_axes(x, two, tuple(map(changed.pop, two, kept)))
+    return x[0] if front else x
+
+
+def _by_gathers(
+    context: Context, x: Any, changed: dict[int, Stretch], kind: Filter, regions: dict[int, Any], fill: float
+) -> Any:
+    places = {axis: coordinates(context, one, regions.get(axis)) for axis, one in changed.items()}
+    # A gather along the last axis moves single elements, so it goes where there are fewest.
+    shrinks = sum(nominal(one.size) - nominal(one.length) for one in changed.values()) < 0
+    for axis in sorted(changed, reverse=not shrinks):
+        if rounding := changed[axis].rounding:
+            x = nearest(context, x, axis, places[axis], rounding)
+        else:
+            x = filtered(context, x, axis, changed[axis], places[axis], kind)
+    for axis in regions:
+        is_inside = (places[axis] >= 0) & (places[axis] <= context.number(changed[axis].length - 1))
+        x = np.where(along(is_inside, axis, x.ndim), x, np.array(fill).astype(x.dtype))
+    return x
+
+
+def _regions(roi: Any, axes: Sequence[int]) -> dict[int, Any]:
+    """Those that may be less or more than their whole axis."""
+    require(roi is not None and roi.shape == (2 * len(axes),), f"roi must have {2 * len(axes)} values")
+    pairs = zip(axes, (roi[one :: len(axes)].astype(np.float64) for one in range(len(axes))))
+    return {axis: pair for axis, pair in pairs if pair.value.data is None or listed(pair) != [0, 1]}
+
+
+def _as_integers(y: Any, dtype: np.dtype, truncates: bool) -> Any:
+    """ONNX Runtime truncates a plain linear resize, and rounds an antialiased one."""
+    # The nudge keeps an even area from losing a level to rounding errors.
+    whole = np.where(y < 0, np.ceil(y - _NUDGE), np.floor(y + _NUDGE)) if truncates else np.floor(y + 0.5)
+    return whole.clip(np.iinfo(dtype).min, np.iinfo(dtype).max).astype(dtype)
+
+
 @translates(
     "Resize",
-    antialias=(0,),
-    mode=("nearest", "linear"),
+    mode=("nearest", "linear", "cubic"),
     coordinate_transformation_mode=_MODES,
     nearest_mode=ROUNDINGS,
     keep_aspect_ratio_policy=("stretch", "not_larger", "not_smaller"),
 )
 def _resize(
-    _: Context,
+    context: Context,
     x: Any,
     roi: Any = None,
     scales: Any = None,
@@ -99,7 +142,7 @@ def _resize(
     nearest_mode: str = "round_prefer_floor",
 ) -> Any:
     require(
-        is_float(x.dtype) or (mode == "nearest" and x.dtype.itemsize <= 4),
+        is_float(x.dtype) or mode == "nearest" or (x.dtype != bool and x.dtype.itemsize <= 4),
         f"{mode} resize of {x.dtype} is not supported",
     )
     chosen = normalize_axis_tuple(axes or range(x.ndim), x.ndim)
@@ -111,22 +154,22 @@ def _resize(
     if 0 in shape:
         return np.empty(shape, x.dtype)
     require(x.size, "an empty axis cannot be resized")
-    options = coordinate_transformation_mode, nearest_mode if mode == "nearest" else None
+    rounding = nearest_mode if mode == "nearest" else None
+    crops = coordinate_transformation_mode == "tf_crop_and_resize"
+    regions = _regions(roi, chosen) if crops else {}
     changed = {
-        axis: _stretch(x.shape[axis], size, scale, *options)
+        axis: _stretch(x.shape[axis], size, scale, coordinate_transformation_mode, rounding)
         for axis, size, scale in zip(chosen, *found)
-        if _changes(axis, x.ndim, x.shape[axis], size, scale)
+        if axis in regions or _changes(axis, x.ndim, x.shape[axis], size, scale)
     }
-    # The kernel takes two axes at a time, so a vector gets another.
-    front = int(x.ndim == 1)
-    x, changed = x[None] if front else x, {axis + front: one for axis, one in changed.items()}
-    while changed:
-        two = sorted(sorted(range(x.ndim), key=lambda axis: axis in changed)[-2:])
-        x = _along_two_axes(
-            x,
-            two,
-            tuple(
-                changed.pop(axis, Stretch(x.shape[axis], x.shape[axis], rounding=options[1])) for axis in two
-            ),
-        )
-    return x[0] if front else x
+    if crops:  # a lone output lies in the middle, also of a whole axis
+        regions = dict.fromkeys(changed, (0.0, 1.0)) | regions
+    is_plain = not crops and (rounding or (mode == "linear" and not antialias))
+    is_exact = is_float(x.dtype) or (rounding and (crops or x.dtype.itemsize == 8))
+    y = x if is_exact else x.astype(np.promote_types(x.dtype, np.float32))
+    if is_plain and is_float(y.dtype):
+        y = _by_kernel(y, changed, rounding)
+    else:
+        kind = Filter(cubic_coeff_a if mode == "cubic" else None, bool(antialias), bool(exclude_outside))
+        y = _by_gathers(context, y, changed, kind, regions, extrapolation_value)
+    return y if is_exact or rounding else _as_integers(y, x.dtype, mode == "linear" and not antialias)

@@ -71,6 +71,13 @@ class Translation(NamedTuple):
 
 
 TRANSLATIONS: dict[str, Translation] = {}
+# For the operators that had another form: the opset that ended it, and its translation.
+_EARLY: dict[str, tuple[int, Translation]] = {}
+
+
+def translation_at(operator: str, opset: int) -> Translation:
+    end, early = _EARLY.get(operator, (0, TRANSLATIONS[operator]))
+    return early if opset < end else TRANSLATIONS[operator]
 
 
 def translates(
@@ -78,13 +85,21 @@ def translates(
     outputs: int | None = None,
     keeps_type: bool = True,
     attributes: Sequence[str] = (),
+    before: int = 0,
     **limits: Any,
 ) -> Callable[[Function], Function]:
-    """Register a function. Its keyword-only parameters and `attributes` are those that it understands."""
+    """Register a function. Its keyword-only parameters and `attributes` are those that it understands.
+
+    With `before`, it is for the form that the operator had before that opset.
+    """
 
     def register(function: Function) -> Function:
         known = [*inspect.getfullargspec(function).kwonlyargs, *attributes]
-        TRANSLATIONS[name] = Translation(function, known, limits, outputs, keeps_type)
+        translation = Translation(function, known, limits, outputs, keeps_type)
+        if before:
+            _EARLY[name] = before, translation
+        else:
+            TRANSLATIONS[name] = translation
         return function
 
     return register
