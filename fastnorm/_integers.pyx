@@ -11,7 +11,7 @@ cdef narrow.Narrowing functions
 functions.multiply, functions.rows, functions.panels = microkernel.multiply_narrow, narrow_rows, narrow_panels
 
 NARROW, NIBBLES = <int>microkernel.NARROW, <int>microkernel.NIBBLES
-PAIRS, BYTES = <int>microkernel.PAIRS, <int>microkernel.BYTES
+PAIRS, BYTES, DEPTHWISE = <int>microkernel.PAIRS, <int>microkernel.BYTES, <int>microkernel.DEPTHWISE
 has_byte_dot = <bint>HAS_BYTE_DOT
 narrowing = <size_t>&functions
 layer = <size_t>bind_layer

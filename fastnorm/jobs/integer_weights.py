@@ -85,6 +85,14 @@ def exact(weight: np.ndarray, zero: np.ndarray) -> IntegerWeights:
     return IntegerWeights(module, kind, _by_panel(words), depth, module.block_of_terms(depth), size, sums)
 
 
+def depthwise(weight: np.ndarray, zero: np.ndarray) -> IntegerWeights:
+    """From bytes with the axes (channel, tap)."""
+    module, (channels, taps) = isa.integers(), weight.shape
+    terms = np.ascontiguousarray(weight, np.int32) - zero.reshape(-1, 1)
+    block, sums = module.block_of_terms(channels), terms.sum(1, np.int32)
+    return IntegerWeights(module, module.DEPTHWISE, _by_panel(terms & 0xFFFF), channels, block, taps, sums)
+
+
 def nibbles(codes: np.ndarray, scales: np.ndarray, zeros: np.ndarray, depth: int) -> IntegerWeights:
     """`codes` has the axes (output, block, byte), with the earlier term in a byte's low half."""
     module, (columns, blocks, size) = isa.integers(), codes.shape

@@ -62,7 +62,7 @@ def _matrix(queue: Queue, array: Array) -> Array:
 def _rows(queue: Queue, x: Array, zero: Array | None, weights: IntegerWeights) -> Array:
     module, depth = weights.module, weights.depth
     x = x if _adjoins(x) else copied(queue, x, x.dtype)
-    if weights.format != module.BYTES:
+    if weights.format < module.BYTES:
         rows = queue.empty((*x.shape[:3], module.row_words(depth, weights.block)), FLOAT32)
     elif x.dtype == _UINT8 and x.shape[-1] % 4 == 0:
         return x
@@ -99,7 +99,7 @@ def convolve(
 ) -> None:
     """`zero` is that of an `x` of bytes. Without `windows` it is a linear layer, of any rank."""
     module, (down, across), columns = weights.module, windows or (_POINT, _POINT), out.shape[-1]
-    queue.note("int8" if weights.format == module.BYTES else "int16")
+    queue.note("int8" if weights.format >= module.BYTES else "int16")
     x = x if windows else _matrix(queue, x)[None, None]
     height, width = out.shape[1:3] if windows else x.shape[1:3]
     if down.size == across.size == 1 and not (down.padding or across.padding):

@@ -42,6 +42,8 @@ def _prepare(
 ) -> IntegerWeights:
     if geometry is None:
         return integer_weights.exact(weight.T[:, None], zeros)
+    if geometry.groups > 1:
+        return integer_weights.depthwise(weight.reshape(len(weight), -1), zeros)
     across = geometry.windows[1]
     joins = geometry.channels < _FEWEST_IN_A_TAP and across.dilation == 1
     depth = geometry.channels * (across.size if joins else 1)

@@ -63,14 +63,17 @@ def test_matrix_sums_are_exact(left, right, depth, columns):
         (18, 3, 1, 1, 1),
         (64, 1, 2, 1, 1),
         (40, 3, 2, 1, 40),
+        (150, 5, 1, 2, 150),
+        (3, 1, 1, 1, 3),
         (80, 3, 1, 1, 2),
     ],
 )
 def test_convolution_sums_are_exact(left, right, channels, size, stride, dilation, groups):
-    weight, zero = integers((40, channels // groups, size, size), right), integers((), left, 2)
+    outputs = groups if groups == channels else 40
+    weight, zero = integers((outputs, channels // groups, size, size), right), integers((), left, 2)
     window = f"strides=[{stride}, {stride}], dilations=[{dilation}, {dilation}], group={groups}"
     body = f"y = ConvInteger<pads={[size // 2] * 4}, {window}>(x, w, a, b)"
-    for zeros in (np.zeros((), right), integers((40,), right, 3)):
+    for zeros in (np.zeros((), right), integers((outputs,), right, 3)):
         model = loaded(f"{left}[n, {channels}, h, v] x", "int32", body, w=weight, a=zero, b=zeros)
         for batch, height, width in ((2, 9, 14), (1, 5, 6)):
             x = integers((batch, channels, height, width), left, 1)

@@ -74,7 +74,11 @@ FN_INLINE vec vnibbles(vec words, int place, vec offsets) {
 FN_INLINE vec vget_bytes(const void *p, idx count) {
     fn_bytes bytes = {0};
     if (FN_LIKELY(count >= LANES)) memcpy(&bytes, p, LANES);
+#if defined(FN_AVX512)
+    else if (count > 0) bytes = (fn_bytes)_mm_maskz_loadu_epi8((1u << count) - 1, p);
+#else
     else for (idx i = 0; i < count; i++) bytes[i] = ((const uint8_t *)p)[i];
+#endif
 #if defined(FN_AVX512)
     return (vec)_mm512_cvtepu8_epi32((__m128i)bytes);
 #elif defined(FN_AVX2)
@@ -96,7 +100,11 @@ FN_INLINE void vput_bytes(void *p, vec v, idx count) {
     fn_bytes bytes = __builtin_convertvector((ivec)v, fn_bytes);
 #endif
     if (FN_LIKELY(count >= LANES)) memcpy(p, &bytes, LANES);
+#if defined(FN_AVX512)
+    else if (count > 0) _mm_mask_storeu_epi8(p, (1u << count) - 1, (__m128i)bytes);
+#else
     else for (idx i = 0; i < count; i++) ((uint8_t *)p)[i] = bytes[i];
+#endif
 }
 
 #endif

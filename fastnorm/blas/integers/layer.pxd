@@ -19,9 +19,11 @@ from fastnorm._native.simd.vector cimport (
 from fastnorm._native.system.job cimport (
     FLOAT32, INT8, INT32, MOST_AXES, Call, Job, Program, Scratch, View, add_phase, outlined, scratch_of,
     set_work)
-from fastnorm.blas.integers.microkernel cimport BYTES, MOST_ROWS, PAIRS, Factors, Format, multiply_integers
+from fastnorm.blas.integers.depthwise cimport multiply_depthwise
+from fastnorm.blas.integers.microkernel cimport (
+    BYTES, DEPTHWISE, MOST_ROWS, PAIRS, Factors, Format, multiply_integers)
 
-# The result and the residual are matrices. The sums of the right factor's columns are for BYTES alone.
+# The result and the residual are matrices. The sums of the right factor's columns are for rows of bytes.
 cdef enum:
     X, RIGHT, OUT, RESIDUAL, BIAS, GAINS, X_ZERO, COLUMN_SUMS
 
@@ -43,7 +45,7 @@ cdef struct Layer:
 cdef inline int zero_of(const Layer* job) noexcept nogil:
     """What stands for zero among unsigned bytes."""
     cdef const View* zero = &job.call.views[<int>X_ZERO]
-    if job.call.numbers[<int>FORMAT] != BYTES:
+    if job.call.numbers[<int>FORMAT] < BYTES:
         return 0
     return <unsigned char>zero.data[0] ^ (128 if zero.type == INT8 else 0)
 
@@ -53,22 +55,23 @@ cdef inline void list_places(const Layer* job, const real** places, const real* 
     cdef const View* x = &job.call.views[<int>X]
     cdef idx height = job.call.numbers[<int>HEIGHT], width = job.call.numbers[<int>WIDTH]
     cdef idx n = first // width // height, top = first // width % height, left = first % width
-    cdef idx row, i, j, y, at
+    cdef idx stride = job.across.stride, step = x.steps[2] * x.itemsize, row = 0, run, i, j, k, y, at
+    cdef size_t length
     cdef const real** place
     cdef const char* line
-    for row in range(count):
-        place = places + row
+    while row < count:
+        run, place = min(count - row, width - left), places + row
         for i in range(job.down.size):
             y = origin(&job.down, top) + i * job.down.dilation
-            line = x.data + (n * x.steps[0] + y * x.steps[1]) * x.itemsize if 0 <= y < x.shape[1] else NULL
+            length = x.shape[2] if 0 <= y < x.shape[1] else 0
+            line = x.data + (n * x.steps[0] + (y if length else 0) * x.steps[1]) * x.itemsize
             for j in range(job.across.size):
                 at = origin(&job.across, left) + j * job.across.dilation
-                place[0] = (<const real*>(line + at * x.steps[2] * x.itemsize)
-                            if line and 0 <= at < x.shape[2] else padding)
+                for k in range(run):
+                    place[k] = <const real*>(line + at * step) if <size_t>at < length else padding
+                    at += stride
                 place += job.tap_pitch
-        left += 1
-        if left == width:
-            n, top, left = n + (top + 1) // height, (top + 1) % height, 0
+        row, n, top, left = row + run, n + (top + 1) // height, (top + 1) % height, 0
     for i in range(job.taps):
         for row in range(count, count + 2):
             places[i * job.tap_pitch + row] = padding
@@ -185,7 +188,10 @@ cdef inline outlined layer_worker(void* context, idx start, idx stop, int thread
             columns = min(widest, end - first)
             all.right = <real*>job.call.views[<int>RIGHT].data + first * all.column_size
             all.columns = round_up(columns, LANES)
-            multiply_integers(&all)
+            if all.format == DEPTHWISE:
+                multiply_depthwise(&all, first, columns)
+            else:
+                multiply_integers(&all)
             for row from 0 <= row < all.rows by 48:
                 finish(job, all.result + row * job.pitch, top + row, min(48, all.rows - row), first, columns)
             first += columns
@@ -199,7 +205,8 @@ cdef inline outlined bind_layer(const Call* call, Job* base) noexcept nogil:
     job.across = window_of(call.numbers + <int>WINDOWS + 4)
     job.rows, job.columns = call.views[<int>OUT].shape[0], call.views[<int>OUT].shape[1]
     job.taps = job.down.size * job.across.size
-    cdef double each = 1 + job.taps * depth / 32.0 + (call.program.cost if call.program else 0)
+    cdef idx terms = job.taps * (8 if call.numbers[<int>FORMAT] == DEPTHWISE else depth)
+    cdef double each = 1 + terms / 32.0 + (call.program.cost if call.program else 0)
     cdef int team = set_work(base, call, job.columns * (job.rows * each + size))
     # A block's rows are read again for each panel, and so should stay in the second cache.
     cdef idx most = clamp(call.l2_bytes // 3 // (depth * 2 * min(job.taps, 2)), 48, MOST_ROWS // 2)

@@ -10,9 +10,10 @@ from fastnorm._native.simd.vector cimport (
 from fastnorm._native.system.job cimport outlined
 
 # The first two have units, and give floats. NIBBLES are the right factor's: after its units a block has
-# their offsets, and then four steps in each word. The others give exact sums of int32.
+# their offsets, and then four steps in each word. The others give exact sums of int32, the last two
+# of rows of unsigned bytes.
 cdef enum Format:
-    NARROW, NIBBLES, PAIRS, BYTES
+    NARROW, NIBBLES, PAIRS, BYTES, DEPTHWISE
 
 cdef enum:
     MOST_ROWS = 240

@@ -26,6 +26,10 @@ def _varies_only_along(value: Any, axis: int, rank: int) -> bool:
     return len(value.shape) <= rank and set(varying_axes(value.shape, rank)) <= {axis}
 
 
+def _is_dense_or_depthwise(geometry: Geometry) -> bool:
+    return geometry.groups == 1 or geometry.groups == geometry.channels == geometry.outputs
+
+
 def _has_kernel(x: Value, zero: Value, weight: Value, weight_zero: Value, geometry: Geometry | None) -> bool:
     return (
         all(one.dtype.itemsize == 1 and one.dtype.kind in "iu" for one in (x, weight))
@@ -34,7 +38,7 @@ def _has_kernel(x: Value, zero: Value, weight: Value, weight_zero: Value, geomet
         and x.like.size != 0
         and weight.data is not None
         and weight_zero.data is not None
-        and (geometry.groups == 1 if geometry else weight.data.ndim == 2 and x.like.ndim > 0)
+        and (_is_dense_or_depthwise(geometry) if geometry else weight.data.ndim == 2 and x.like.ndim > 0)
         and _varies_only_along(weight_zero, 0 if geometry else 1, weight.data.ndim)
     )
 

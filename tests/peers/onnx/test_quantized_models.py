@@ -105,4 +105,4 @@ def test_it_agrees_within_the_rounding(network, quantize, tmp_path):
         for found, expected, unrounded in zip(*(one.run(None, feed) for one in (model, peer, floats))):
             assert np.linalg.norm(found - expected) < 0.5 * np.linalg.norm(expected - unrounded)
     text = model.explain(feed)
-    assert text.count("_product") == (4 if network is Convolutional else 2) and "NumPy" not in text, text
+    assert text.count("_product") == (5 if network is Convolutional else 2) and "NumPy" not in text, text

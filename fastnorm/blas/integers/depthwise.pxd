@@ -1,0 +1,43 @@
+# Exact sums of each channel's own taps. A word of the right factor is one weight, in its low half.
+
+from fastnorm._native.common.product cimport PANEL
+from fastnorm._native.simd.integer cimport vdot_pairs, vget_bytes
+from fastnorm._native.simd.vector cimport LANES, idx, real, vec, vload, vstore, vzero
+from fastnorm._native.system.job cimport outlined
+from fastnorm.blas.integers.microkernel cimport Factors
+
+cdef enum:
+    # Independent sums. Factors has room for two rows past the last.
+    CHAINS = 3
+
+
+cdef inline void sum_channels(idx lanes, idx taps, const Factors* all, const real* weights, idx width,
+                              real* result, idx channel) noexcept nogil:
+    cdef idx rows = all.rows, pitch = all.pitch, tap_pitch = all.tap_pitch, row, tap, i
+    cdef const char** places = <const char**>all.left
+    cdef vec sums[CHAINS]
+    cdef vec weight
+    for row from 0 <= row < rows by CHAINS:
+        for i in range(CHAINS):
+            sums[i] = vzero()
+        for tap in range(taps):
+            weight = vload(weights + tap * width)
+            for i in range(CHAINS):
+                sums[i] = vdot_pairs(
+                    sums[i], vget_bytes(places[tap * tap_pitch + row + i] + channel, lanes), weight)
+        for i in range(CHAINS):
+            vstore(result + (row + i) * pitch, sums[i])
+
+
+cdef inline outlined multiply_depthwise(const Factors* all, idx first, idx channels) noexcept nogil:
+    cdef idx c, panel, width
+    cdef const real* weights
+    for c from 0 <= c < channels by LANES:
+        panel = c // PANEL * PANEL
+        width, weights = min(PANEL, all.columns - panel), all.right + panel * all.taps + c - panel
+        if channels - c < LANES:
+            sum_channels(channels - c, all.taps, all, weights, width, all.result + c, first + c)
+        elif all.taps == 9:
+            sum_channels(LANES, 9, all, weights, width, all.result + c, first + c)
+        else:
+            sum_channels(LANES, all.taps, all, weights, width, all.result + c, first + c)
