@@ -1,0 +1,73 @@
+"""Convolutions."""
+
+# mypy cannot see that only arrays get past has_operand.
+# mypy: disable-error-code="arg-type, return-value"
+
+from __future__ import annotations
+
+import numpy as np
+
+from fastnorm.arrays.arguments import Pair
+from fastnorm.jobs import convolution
+from fastnorm.operand.calls import has_operand, on_operands
+from fastnorm.operand.hints import Array, Input
+
+
+def conv2d(
+    x: Input[Array],
+    weight: Input[Array],
+    bias: Input[Array] | None = None,
+    *,
+    stride: int | Pair = 1,
+    padding: int | Pair | str = 0,
+    dilation: int | Pair = 1,
+    groups: int = 1,
+    algorithm: str = "auto",
+    precision: str = "default",
+    channel_axis: int = 1,
+    activation: str | None = None,
+    negative_slope: float = 0.01,
+    out: Array | np.ndarray | None = None,
+) -> Array:
+    """Convolve a batch of images, as PyTorch's ``conv2d`` does.
+
+    Each call prepares the filters again; :class:`PreparedConv2d` does so once.
+
+    Parameters
+    ----------
+    weight
+        Of shape (out, in / groups, height, width), whatever `channel_axis` is.
+    padding
+        Zeros on each side: a number, a pair, ``"same"`` or ``"valid"``.
+    algorithm
+        ``"winograd"`` needs 3x3 filters, stride, dilation and groups of 1, and input that is not
+        float64. It spreads a NaN or an infinity over a tile of up to 6x6 outputs; ``"direct"`` does
+        not. ``"auto"`` takes the faster.
+    precision
+        With ``"high"``, each output is a plain sum of its own products, so Winograd's method is not used.
+        With ``"fast"``, float32 input is multiplied as 16-bit integers where that is quicker.
+        See :doc:`accuracy`.
+
+    Examples
+    --------
+    >>> fn.conv2d(np.ones((1, 1, 2, 3), np.float32), np.ones((1, 1, 3, 3)), padding=1)
+    array([[[[4., 6., 4.],
+             [4., 6., 4.]]]], dtype=float32)
+    """
+    if has_operand(x, weight, bias, stride, padding, dilation, negative_slope, out):
+        return on_operands(convolution.conv2d, locals())
+    return convolution.conv2d(
+        x,
+        weight,
+        bias,
+        stride=stride,
+        padding=padding,
+        dilation=dilation,
+        groups=groups,
+        algorithm=algorithm,
+        precision=precision,
+        channel_axis=channel_axis,
+        activation=activation,
+        negative_slope=negative_slope,
+        out=out,
+    )
