@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -28,6 +28,7 @@ from fastnorm.jobs.images import (
     has_channels_last,
     image,
     kernel_axes,
+    kernel_shape,
 )
 from fastnorm.jobs.machine import run_program
 from fastnorm.jobs.queue import NOW, Array, Epilogue, Queue
@@ -149,6 +150,12 @@ def resize(
     return stretched(
         NOW, source, stretches("resize", source.array.shape[2:], size, scale, mode, align_corners), out
     )
+
+
+def resize_options(shape: Shape, channel_axis: int, **how: Any) -> dict[str, Any]:
+    """The operator's, from the function's."""
+    nhwc = has_channels_last("resize", channel_axis)
+    return {"axes": tuple(stretches("resize", kernel_shape("resize", shape, nhwc)[2:], **how)), "nhwc": nhwc}
 
 
 def _arguments(axes: Sequence[Stretch], planar: bool) -> tuple[tuple[int, ...], tuple[float, ...]]:

@@ -1,11 +1,12 @@
 """Layers with PyTorch's constructor arguments and state-dict keys. They take arrays or Tensors."""
 
 from fastnorm.nn._activations import GELU, Flatten, Identity, LeakyReLU, ReLU, Sigmoid, SiLU
-from fastnorm.nn._images import AdaptiveAvgPool2d, AvgPool2d, MaxPool2d, Upsample
+from fastnorm.nn._images import AdaptiveAvgPool2d, AvgPool2d, MaxPool2d
 from fastnorm.nn._linear import Linear
 from fastnorm.nn._module import KeyReport as KeyReport
 from fastnorm.nn._module import Module, ModuleList, Sequential
 from fastnorm.nn._norms import BatchNorm1d, BatchNorm2d, GroupNorm, InstanceNorm2d, LayerNorm, RMSNorm
+from fastnorm.nn._upsample import Upsample
 from fastnorm.nn._weighted import Conv2d
 
 __all__ = [

@@ -10,6 +10,7 @@ from fastnorm.jobs.images import has_channels_last, kernel_shape
 from fastnorm.operand.syntax import NEVER_OPERANDS, Operand, leader
 from fastnorm.operators import images, norms
 from fastnorm.operators.base import Operator, Options, like
+from fastnorm.operators.resize import RESIZE
 
 OnArrays = Callable[..., object]
 # From a call's arguments by name, to an operator's inputs and options.
@@ -88,13 +89,18 @@ def _plane_call(name: str, describe: Callable[..., Sequence[object]]) -> Transla
     return translate
 
 
+def _resize_call(named: Options) -> tuple[Sequence[object], Options]:
+    (x,) = operands("resize", named, ("x",))
+    return (x,), resize.resize_options(x.shape, **named)
+
+
 def _norm_call(name: str) -> Translation:
     return lambda named: (operands(name, named, norms.INPUT_NAMES[name]), named)
 
 
 _ROUTES: dict[OnArrays, tuple[Operator, Translation]] = {
     convolution.conv2d: (images.CONV, _conv_call),
-    resize.resize: (images.RESIZE, _plane_call("resize", resize.stretches)),
+    resize.resize: (RESIZE, _resize_call),
     pooling.max_pool2d: (images.MAX_POOL, _plane_call("max_pool2d", pooling.sweeps)),
     pooling.avg_pool2d: (images.AVG_POOL, _plane_call("avg_pool2d", pooling.sweeps)),
     batch_norms.channel_norm: (norms.CHANNEL_NORM, _norm_call("channel_norm")),

@@ -1,4 +1,4 @@
-"""Convolution, resize and pooling. `nhwc` says whether the shapes have the channels last."""
+"""Convolution and pooling. `nhwc` says whether the shapes have the channels last."""
 
 from collections.abc import Sequence
 from functools import partial
@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from fastnorm.arrays.arguments import COMPUTE_TYPES, Pair, Shape, float_type, shaped
+from fastnorm.arrays.arguments import Pair, Shape, float_type, shaped
 from fastnorm.arrays.lengths import same
 from fastnorm.arrays.region import placeholder
 from fastnorm.jobs import pointwise as _pointwise
@@ -16,7 +16,6 @@ from fastnorm.jobs.filters import Filters
 from fastnorm.jobs.images import caller_axes, caller_shape, image, kernel_axes, kernel_shape
 from fastnorm.jobs.pooling import Sweep, divisors, pool_gradient, pooled
 from fastnorm.jobs.queue import NOW, Array, Epilogue, Queue
-from fastnorm.jobs.resize import Stretch, resize_gradient, sources, stretched
 from fastnorm.operators.base import FULL_PRECISION, Gradients, Hlo, Layout, Operator, Options
 from fastnorm.operators.elementwise import before_activation, lower_activation, widened
 from fastnorm.runtime.precision import at_precision
@@ -184,48 +183,6 @@ CONV_TRANSPOSE = Operator(
 
 def _infer_planes(x: np.ndarray, plane: Sequence[int], nhwc: bool) -> np.ndarray:
     return _image_like(x, (*kernel_axes(x, nhwc).shape[:2], *plane), nhwc)
-
-
-def _lower_resize(result: np.ndarray, x: Hlo, axes: Sequence[Stretch], nhwc: bool) -> Hlo:
-    tables = [sources(one, COMPUTE_TYPES[result.dtype]) for one in axes]
-    if all(
-        np.array_equal(table.before, np.arange(one.length)) and not np.any(table.fraction)
-        for one, table in zip(axes, tables)
-    ):
-        # As in the kernel, an infinity or a NaN then stays in its own pixel.
-        return x.astype(result.dtype)
-    x = widened(kernel_axes(x, nhwc))
-    for axis in (3, 2):
-        before, after, fraction = tables[axis - 2]
-        if fraction is None:
-            x = np.take(x, before, axis)
-        else:
-            weight = fraction if axis == 3 else fraction[:, None]
-            x = np.take(x, before, axis) * (1 - weight) + np.take(x, after, axis) * weight
-    return caller_axes(x, nhwc).astype(result.dtype)
-
-
-def _resize_job(
-    queue: Queue,
-    x: Array,
-    axes: Sequence[Stretch],
-    nhwc: bool,
-    out: Array = None,
-    epilogue: Epilogue | None = None,
-) -> Array:
-    return stretched(queue, image(queue, "resize", x, nhwc), axes, out, epilogue)
-
-
-RESIZE = Operator(
-    "resize",
-    partial(_resize_job, NOW),
-    lambda x, axes, nhwc: _infer_planes(x, [axis.size for axis in axes], nhwc),
-    lambda grad, _, x, axes, nhwc: (resize_gradient(image(NOW, "resize", grad, nhwc), axes),),
-    _lower_resize,
-    job=_resize_job,
-    takes_epilogue=True,
-    strided=True,
-)
 
 
 def _lower_pool(

@@ -13,6 +13,7 @@ from fastnorm.jobs.queue import NOW, Epilogue
 from fastnorm.jobs.resize import stretches
 from fastnorm.jobs.terms import Term
 from fastnorm.operators import images, norms
+from fastnorm.operators.resize import RESIZE
 
 FLOAT32 = np.dtype(np.float32)
 ORDERS = [(0, 1, 2, 3), (0, 2, 3, 1), (2, 1, 0, 3)]
@@ -143,7 +144,7 @@ def test_an_epilogue_meets_each_element_once(name, shape, order, threads):
 
 def resizing(**options):
     options = {"size": None, "scale": None, "mode": "bilinear", "align_corners": False, **options}
-    return images.RESIZE, lambda plane: stretches("resize", plane, **options), {}
+    return RESIZE, lambda plane: stretches("resize", plane, **options), {}
 
 
 def pooling(operator, **options):

@@ -13,7 +13,7 @@ from fastnorm.jobs.resize import ROUNDINGS, Stretch
 from fastnorm.onnx.translations.resampling import Filter, along, coordinates, filtered, nearest
 from fastnorm.onnx.translations.table import Context, listed, require, translates
 from fastnorm.operand.syntax import apply
-from fastnorm.operators.images import RESIZE
+from fastnorm.operators.resize import RESIZE
 
 _MODES = (
     "half_pixel",
