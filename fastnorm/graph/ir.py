@@ -144,10 +144,13 @@ class Graph:
     def of_lengths(self, lengths: np.ndarray, dtype: np.dtype) -> Value:
         """From an array of objects."""
         if dtype.kind == "b" or not is_free(*lengths.flat):
-            return self.constant(lengths.astype(dtype))
-        value = Value(like(np.empty(lengths.shape, dtype)))
-        value.lengths = lengths
-        return value
+            return self.constant(constants.interned(lengths.astype(dtype), private=True))
+        # Equal ones are one value, so that every layer's mask is the same few steps.
+        key = dtype, lengths.shape, *map_lengths(Length.frozen, lengths.ravel().tolist())
+        if key not in self._known:
+            self._known[key] = [Value(like(np.empty(lengths.shape, dtype)))]
+            self._known[key][0].lengths = lengths
+        return self._known[key][0]
 
     def unrounded(self, value: Value) -> Value:
         return self._unrounded.get(value, value)

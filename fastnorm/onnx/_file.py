@@ -133,7 +133,9 @@ class _Reader:
         if operator not in TRANSLATIONS:
             self.problems.append(f"operator {operator}")
             return Step(operator, node.name, inputs, outputs, {})
-        is_standard = "." not in operator
+        # ONNX Runtime's optimizer writes its layer norms in the standard's domain, whatever the opset.
+        is_borrowed = operator.endswith("LayerNormalization") and not _schema(operator, node.opset or 0)
+        is_standard = "." not in operator and not is_borrowed
         if is_standard and node.opset is None:
             raise ValueError(f"{operator} node {node.name!r}: the standard opset is not imported")
         opset = self._opset(operator, node.opset or 0) if is_standard else 0

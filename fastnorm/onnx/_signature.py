@@ -59,7 +59,7 @@ def _node(step: Step) -> onnx.NodeProto:
 
 def _outline(contents: Contents) -> onnx.ModelProto:
     """The steps that ONNX has rules for. The large weights are inputs."""
-    opset = max((step.opset for step in contents.steps), default=0) or contents.opset
+    opset = contents.opset
     constants, nodes = dict(contents.weights), []
     for step in contents.steps:
         if step.operator == "Constant" and "value" in step.attributes:

@@ -10,6 +10,7 @@ from fastnorm.graph.ir import Node, Value
 from fastnorm.graph.patterns import Capture, op, reshaped
 from fastnorm.graph.plan.fusion import Chain
 from fastnorm.graph.rewrite import Match, Rule
+from fastnorm.jobs.machine import MOST_TERMS
 from fastnorm.jobs.matmul import attention
 from fastnorm.jobs.queue import Array, Queue
 from fastnorm.operators.base import Layout, Operator, like
@@ -62,8 +63,13 @@ def _adjustment(match: Match) -> tuple[Chain | None, list[Value], Value] | None:
         return scoring.options.get("epilogue"), scoring.inputs[2:], match["scoring"]
     node, result = match.node("adjusted"), match["adjusted"]
     chain, first = node.options["chain"], node.inputs[0]
-    if "epilogue" in scoring.options or first.shape != result.shape or chain.compute != result.dtype:
+    if first.shape != result.shape or chain.compute != result.dtype:
         return None
+    # Where heads share keys, a reshape parts the scores' scale from their mask.
+    if earlier := scoring.options.get("epilogue"):
+        if len(earlier.dtypes) > 1 or len(earlier.terms) + len(chain.terms) > MOST_TERMS:
+            return None
+        chain = chain.after(earlier)
     return chain, node.inputs[1:], result
 
 

@@ -29,6 +29,18 @@ class Chain:
     def names(self) -> list[str]:
         return [term.name for term in self.terms if term.name != "constant"]
 
+    def after(self, first: "Chain") -> "Chain":
+        """It takes the result of a chain with one operand in place of its own first."""
+        operands, count = len(self.dtypes), len(first.terms)
+        early = [0, *range(operands, operands + count)]
+        late = [early[-1], *range(1, operands), *range(early[-1] + 1, early[-1] + 1 + len(self.terms))]
+        terms = [
+            term._replace(arguments=tuple(places[one] for one in term.arguments))
+            for chain, places in ((first, early), (self, late))
+            for term in chain.terms
+        ]
+        return Chain(terms, self.dtypes, self.compute)
+
     def as_epilogue(self, operands: Sequence[Array], result: Array) -> Epilogue:
         program = machine.assemble(self.terms, self.dtypes, self.compute, epilogue=True)
         return Epilogue(program, [broadcast_to(one, result.shape) for one in operands])

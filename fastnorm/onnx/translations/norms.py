@@ -92,7 +92,7 @@ def _local_response_norm(
     return x / (np.sqrt(base * np.sqrt(base)) if beta == 0.75 else base**beta)
 
 
-def _trailing_axes(x: Any, axis: int) -> tuple[int, ...] | int:
+def trailing_axes(x: Any, axis: int) -> tuple[int, ...] | int:
     first = normalize_axis_index(axis, x.ndim)
     return -1 if first == x.ndim - 1 else tuple(range(first, x.ndim))
 
@@ -109,7 +109,7 @@ def _layer_norm(
     epsilon: float = 1e-5,
     stash_type: int = 1,
 ) -> Any:
-    options = {"axis": _trailing_axes(x, axis), "eps": epsilon}
+    options = {"axis": trailing_axes(x, axis), "eps": epsilon}
     statistics = []
     if context.outputs == 1:
         y = apply(norms.LAYER_NORM, x, None, None, **options)
@@ -124,4 +124,4 @@ def _layer_norm(
 def _rms_norm(
     _: Context, x: Any, scale: Any, *, axis: int = -1, epsilon: float = 1e-5, stash_type: int = 1
 ) -> Any:
-    return functional.rms_norm(x, axis=_trailing_axes(x, axis), eps=epsilon).astype(scale.dtype) * scale
+    return functional.rms_norm(x, axis=trailing_axes(x, axis), eps=epsilon).astype(scale.dtype) * scale

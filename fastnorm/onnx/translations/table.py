@@ -8,7 +8,7 @@ import numpy as np
 
 from fastnorm.arrays.arguments import is_float
 from fastnorm.arrays.lengths import is_free
-from fastnorm.graph.trace import Trace
+from fastnorm.graph.trace import Trace, Tracer
 from fastnorm.operand.syntax import apply
 from fastnorm.operators.reductions import CUMSUM
 
@@ -41,8 +41,8 @@ class Context(NamedTuple):
     def arange(self, count: int) -> Any:
         self.reserve(8 * count)
         if is_free(count):
-            return apply(CUMSUM, self.full([count], np.ones((), np.int64)), axis=0) - 1
-        return self.trace.made(np.arange(count))
+            return apply(CUMSUM, np.broadcast_to(self.number(1), [count]), axis=0) - 1
+        return Tracer(self.trace, self.trace.graph.made(np.arange(count)))
 
 
 class Inline(NamedTuple):
