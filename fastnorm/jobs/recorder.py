@@ -126,9 +126,22 @@ class Recorder:
         yield
         self._add("loop end", start, (), ())
         head.target, self._in_loop = len(self.steps), False
+        self._outlast(start)
+
+    @contextmanager
+    def repeat(self, condition: Region) -> Iterator[None]:
+        """The steps inside are taken for as long as `condition` holds before them."""
+        test, start = self._add("skip unless", None, [condition], ()), len(self.steps) - 1
+        yield
+        self._add("skip", start, (), ())
+        test.target = len(self.steps)
+        self._outlast(start)
+
+    def _outlast(self, start: int) -> None:
+        """What the steps from `start` on read from earlier ones must last through all their turns."""
         for buffer in (one.buffer for step in self.steps[start:] for one in step.arrays if one is not None):
             if isinstance(buffer, Buffer) and (buffer.first or 0) < start:
-                buffer.last = head.target - 1
+                buffer.last = len(self.steps) - 1
 
     def keep(self, region: Region) -> None:
         """Start its life now, so that it outlasts each turn of the next loop."""

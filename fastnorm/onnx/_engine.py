@@ -150,8 +150,17 @@ class Engine:
             arrays = arrays + results
             for one in results:
                 taken += one.nbytes
+            if stage.loop:
+                results = stage.loop.results(arrays, partial(self._run_body, taken))
+                arrays, taken = arrays + results, taken + sum(one.nbytes for one in results)
             stage, results = self._take(stage.following(arrays), stage.rest, arrays, taken, action)
         return results
+
+    def _run_body(
+        self, taken: int, stages: Stages, start: Callable[[], Start], arrays: Results, held: int
+    ) -> Results:
+        stage, results = self._take(stages, start, arrays, taken + held, _run)
+        return self._finish(stage, arrays, results, taken + held, _run)
 
     def _take(
         self, stages: Stages, start: Start | Callable[[], Start], arrays: Arrays, taken: int, action: Action

@@ -4,7 +4,7 @@ import graphlib
 import io
 import itertools
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from functools import cache
 from pathlib import Path
 from typing import Any, BinaryIO, NamedTuple
@@ -50,9 +50,10 @@ class Contents(NamedTuple):
     outputs: list[str]
     weights: dict[str, np.ndarray]
     steps: list[Step]  # each after those that it reads from
-    # What the file says of its outputs and of itself. Branches and the pickles of 0.1.0 have neither.
+    # What the file says of its outputs and of itself. The pickles of 0.1.0 have neither.
     output_types: Sequence[tuple[Any, Any]] = ()
     metadata: dict[str, Any] | None = None
+    parameters: Sequence[tuple[str, int]] = ()  # of a loop's body, each with its declared rank
 
 
 def _parse(file: BinaryIO) -> tuple[onnx.ModelProto, list[Span | None]]:
@@ -115,15 +116,26 @@ class _Reader:
                 for tensor, array in itertools.zip_longest(graph.initializer, lifted)
             },
             list(map(self._step, nodes)),
+            [(one.dtype, one.shape) for one in map(type_of, graph.output)],
         )
 
     def _branch(self, body: Body) -> Contents:
         """Its inputs are the values that it reads from the graphs around it."""
         branch = self.graph(body)
-        made = {"", *branch.weights, *(name for step in branch.steps for name in step.outputs)}
+        self.need_tensors("a loop's state", body.graph.input)
+        own = {name: one for name, one in branch.inputs.items() if name not in branch.weights}
+        made = {"", *own, *branch.weights, *(name for step in branch.steps for name in step.outputs)}
         used = [*(name for step in branch.steps for name in step.inputs), *branch.outputs]
-        branch = branch._replace(inputs={name: Input(None, None) for name in used if name not in made})
-        return branch._replace(steps=_in_order(branch))
+        inputs = {name: Input(None, None) for name in used if name not in made}
+        return branch._replace(
+            inputs=inputs,
+            steps=_in_order(branch._replace(inputs=own | inputs)),
+            parameters=[(name, len(one.shape or ())) for name, one in own.items()],
+        )
+
+    def need_tensors(self, what: str, values: Iterable[onnx.ValueInfoProto]) -> None:
+        others = [one.name for one in values if one.type.WhichOneof("value") not in (None, "tensor_type")]
+        self.problems += [f"{what} {name!r}, which is no tensor" for name in others]
 
     def _step(self, node: Node) -> Step:
         operator, inputs, outputs = node.operator, list(node.inputs), list(node.outputs)
@@ -178,7 +190,10 @@ def _check_against_standard(node: Node) -> None:
         require(len(node.inputs) == 1 and node.inputs[0], f"{what} must have one input")
         require(len(node.branches) == 2, f"{what} must have two branches")
         return
-    require(not node.branches, f"{what} takes no graph as an attribute")
+    graphs = ["body"] * (node.operator in ("Loop", "Scan"))
+    require(
+        list(node.branches) == graphs, f"{what} takes {'a body' if graphs else 'no graph'} as an attribute"
+    )
     assert node.opset is not None
     # The checker rejects this group norm, and exporters write constants in the forms of later opsets.
     if node.operator == "Constant" or (node.operator == "GroupNormalization" and 18 <= node.opset < 21):
@@ -188,6 +203,7 @@ def _check_against_standard(node: Node) -> None:
         # It would look for a tensor's file in the working directory.
         proto.attribute.append(_ANY_TENSOR if attribute.type == attribute.TENSOR else attribute)
         proto.attribute[-1].name = name
+    proto.attribute.extend(onnx.helper.make_attribute(name, onnx.GraphProto(name=name)) for name in graphs)
     context = onnx.checker.C.CheckerContext()
     context.ir_version, context.opset_imports = onnx.IR_VERSION, {"": node.opset}
     try:
@@ -239,11 +255,11 @@ def _contents(file: BinaryIO, path: Path | None) -> Contents:
     reader.problems += [
         f"the type of input {name!r}" for name, one in contents.inputs.items() if one.dtype is None
     ]
+    reader.need_tensors("the output", model.graph.output)
     require(not reader.problems, f"not supported: {'; '.join(dict.fromkeys(reader.problems))}")
     for node in reader.nodes:
         _check_against_standard(node)
-    output_types = [(one.dtype, one.shape) for one in map(type_of, model.graph.output)]
-    return contents._replace(steps=_in_order(contents), output_types=output_types, metadata=_metadata(model))
+    return contents._replace(steps=_in_order(contents), metadata=_metadata(model))
 
 
 def read(source: Source) -> Contents:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -10,10 +10,15 @@ import numpy as np
 from fastnorm.graph.ir import Value, blamed
 from fastnorm.graph.trace import Trace, Tracer, ValuesNeeded
 from fastnorm.onnx._file import Contents, Step
-from fastnorm.onnx.translations.table import Context, Inline, translation_at
+from fastnorm.onnx.translations.table import Context, Deferred, Inline, require, translation_at
 
 # Even if it takes no memory, a larger value may keep a run busy for hours.
 _MOST_ELEMENTS = 1 << 38
+
+
+def for_each_tensor(function: Callable[[Any], Any], value: Any) -> Any:
+    """A value is a tensor, or a list of them."""
+    return list(map(function, value)) if isinstance(value, list) else function(value)
 
 
 class Translator:
@@ -23,11 +28,12 @@ class Translator:
         opset: int,
         steps: Sequence[Step],
         weights: Mapping[str, np.ndarray],
-        values: dict[str, Tracer],
+        values: dict[str, Any],
     ) -> None:
         self._trace, self._opset = trace, opset
         self.weights, self.values = dict(weights), values
         self._waiting = list(reversed(steps))
+        self.deferred: tuple[Step, Deferred] | None = None
 
     @property
     def remaining(self) -> list[Step]:
@@ -38,9 +44,15 @@ class Translator:
             self.values[name] = self._trace.constant(self.weights[name])
         return self.values[name]
 
+    def tensor(self, name: str) -> Tracer:
+        require(
+            not isinstance(self.value(name), list), f"a sequence, {name!r}, is not supported as an output"
+        )
+        return self.value(name)
+
     def translate(self) -> None:
-        """After ValuesNeeded, the step that raised it is the first that remains."""
-        while self._waiting:
+        """It stops after a deferred step. After ValuesNeeded, the step that raised it remains."""
+        while self._waiting and not self.deferred:
             step = self._waiting[-1]
             origin = self._trace.graph.origin = f"{step.operator} node {step.name!r}"
             try:
@@ -56,6 +68,10 @@ class Translator:
         inputs: list[Any] = [self.value(name) if name else None for name in step.inputs]
         context = Context(step.opset or self._opset, len(step.outputs), trace, self._branch)
         made = translation.function(context, *inputs, **step.attributes)
+        if isinstance(made, Deferred):
+            require(not trace.depth, "a loop that ends a stage cannot be in a body")
+            self.deferred = self._waiting.pop(), made
+            return
         results = (
             made.graph.outputs if isinstance(made, Inline) else made if isinstance(made, tuple) else [made]
         )
@@ -66,6 +82,9 @@ class Translator:
             self._inline(step, made.graph)
             return
         for place, (name, result) in enumerate(zip(step.outputs, results)):
+            if isinstance(result, list):
+                self.values[name] = result
+                continue
             result = result if isinstance(result, Tracer) else trace.made(result)
             if translation.keeps_type and not place:
                 result = result.astype(inputs[0].dtype, copy=False)
@@ -91,8 +110,12 @@ class Translator:
         renames = [Step("Identity", step.name, [a], [b], {}) for a, b in zip(branch.outputs, step.outputs)]
         self._waiting += reversed([*branch.steps, *renames])
 
-    def _branch(self, branch: Contents, trace: Trace) -> list[Tracer]:
-        values = {name: Tracer(trace, trace.value_of(self.value(name))) for name in branch.inputs}
+    def _branch(self, branch: Contents, trace: Trace, *parameters: Tracer) -> list[Tracer]:
+        def captured(outer: Tracer) -> Tracer:
+            return Tracer(trace, trace.value_of(outer))
+
+        values = {name: for_each_tensor(captured, self.value(name)) for name in branch.inputs}
+        values |= {name: one for (name, _), one in zip(branch.parameters, parameters, strict=True)}
         inner = Translator(trace, self._opset, branch.steps, branch.weights, values)
         inner.translate()
-        return list(map(inner.value, branch.outputs))
+        return list(map(inner.tensor, branch.outputs))

@@ -1,4 +1,5 @@
-"""Operators that run a body: one of two by a condition, or one for each element of sequences.
+"""Operators that run a body: one of two by a condition, one for each element of sequences, or one while
+a condition holds.
 
 Their `job` gets each body as a function that queues its Jobs, from arrays to the arrays of its results.
 """
@@ -44,6 +45,16 @@ def _in_turn(sequence: Array) -> Region:
     return element
 
 
+def _hand_on(
+    queue: Recorder, results: list[Array], states: Sequence[Region], others: Sequence[Region]
+) -> None:
+    """A result may be one of the old states."""
+    old = {id(state.buffer) for state in states}
+    results = [copied(queue, one, one.dtype) if id(as_region(one).buffer) in old else one for one in results]
+    for to, result in zip((*states, *others), results):
+        copy(queue, to, result)
+
+
 def _scan(
     queue: Recorder, *inputs: Array, bodies: Sequence[Body], states: int, sequences: int, out: Any
 ) -> None:
@@ -54,12 +65,7 @@ def _scan(
     with queue.loop(inputs[states].shape[0]):
         elements = map(_in_turn, inputs[states : states + sequences])
         results = bodies[0](*out[:states], *elements, *inputs[states + sequences :])
-        old = {id(state.buffer) for state in out[:states]}
-        results = [
-            copied(queue, one, one.dtype) if id(as_region(one).buffer) in old else one for one in results
-        ]
-        for to, result in zip((*out[:states], *map(_in_turn, out[states:])), results):
-            copy(queue, to, result)
+        _hand_on(queue, results, out[:states], [*map(_in_turn, out[states:])])
 
 
 def _infer_scan(*inputs: Any, bodies: Sequence[Any], states: int, sequences: int) -> tuple[Any, ...]:
@@ -71,3 +77,21 @@ def _infer_scan(*inputs: Any, bodies: Sequence[Any], states: int, sequences: int
 # The inputs are the initial states, sequences along their first axes, and whatever else the body reads.
 # The body gives the new states, and then values that are stacked.
 SCAN = Operator("scan", None, _infer_scan, job=_scan, layout=Layout.C_ORDER, has_bodies=True)
+
+
+def _while(queue: Recorder, *inputs: Array, bodies: Sequence[Body], states: int, out: Any) -> None:
+    for state, initial in zip(out, inputs):
+        copy(queue, state, initial)
+    with queue.repeat(out[0]):
+        _hand_on(queue, bodies[0](*out, *inputs[states:]), out, ())
+
+
+# The inputs are the initial states, of which the first is the condition, and whatever else the body reads.
+WHILE = Operator(
+    "while",
+    None,
+    lambda *inputs, bodies, states: tuple(map(like, inputs[:states])),
+    job=_while,
+    layout=Layout.C_ORDER,
+    has_bodies=True,
+)

@@ -1,53 +1,122 @@
-"""Attention as an encoder uses it, without a cache of earlier keys."""
+"""Attention, with or without a cache of earlier keys, and rotary embeddings."""
 
+from functools import reduce
 from typing import Any
 
 import numpy as np
 
-from fastnorm.arrays.arguments import COMPUTE_TYPES
-from fastnorm.onnx.translations.table import Context, require, translates
+from fastnorm.onnx.translations.table import Context, require, translates, widened
 
 
 def _by_head(x: Any, heads: int) -> Any:
-    x = x.astype(COMPUTE_TYPES[x.dtype], copy=False)
+    require(
+        x.ndim == 4 or (x.ndim == 3 and heads > 0), f"shape {x.shape} needs 4 axes, or 3 and a head count"
+    )
     return x if x.ndim == 4 else x.reshape(*x.shape[:2], heads, x.shape[2] // heads).swapaxes(1, 2)
 
 
-@translates("Attention", outputs=1, qk_matmul_output_mode=(0,), softcap=(0,), softmax_precision=(1,))
+def _in_reach(context: Context, lengths: Any, offset: Any, behind: int, ahead: int) -> list[Any]:
+    """Masks of the keys that are at most so far from each query. A negative distance is no limit."""
+    if max(behind, ahead) < 0:
+        return []
+    queries, keys = context.arange(lengths[0])[:, None] + offset, context.arange(lengths[1])
+    return [keys >= queries - behind] * (behind >= 0) + [keys - ahead <= queries] * (ahead >= 0)
+
+
+def _to_length(mask: Any, length: int) -> Any:
+    """Keys past a mask's end are hidden."""
+    widths = [(0, 0)] * (mask.ndim - 1) + [(0, length - mask.shape[-1])]
+    require(widths[-1][1] >= 0, f"a mask of shape {mask.shape} does not fit {length} keys")
+    return np.pad(mask, widths, constant_values=mask.dtype != bool and -np.inf) if widths[-1][1] else mask
+
+
+@translates("Attention", qk_matmul_output_mode=(0, 1, 2, 3), softmax_precision=(1, 10, 11, 16))
 def _attention(
     context: Context,
     query: Any,
     key: Any,
     value: Any,
     mask: Any = None,
-    *cache: Any,
+    past_key: Any = None,
+    past_value: Any = None,
+    filled: Any = None,
+    *,
     is_causal: int = 0,
     kv_num_heads: int = 0,
+    left_window_size: int = -1,
     q_num_heads: int = 0,
     qk_matmul_output_mode: int = 0,
+    right_window_size: int = -1,
     scale: float | None = None,
     softcap: float = 0.0,
     softmax_precision: int = 1,
 ) -> Any:
-    require(all(one is None for one in cache), "a cache of keys and values is not supported")
-    q, k, v = _by_head(query, q_num_heads), _by_head(key, kv_num_heads), _by_head(value, kv_num_heads)
-    shape = (*q.shape[:3], v.shape[3]) if query.ndim == 4 else (*query.shape[:2], q.shape[1] * v.shape[3])
-    if 0 in shape:
-        return np.empty(shape, query.dtype)
-    if q.shape[1] != k.shape[1]:
-        k, v = (np.repeat(one, q.shape[1] // one.shape[1], 1) for one in (k, v))
-    scores = q @ k.mT * (q.shape[-1] ** -0.5 if scale is None else scale)
-    seen: Any = None
-    if is_causal:
-        places = [context.arange(length) for length in scores.shape[2:]]
-        scores = np.where(seen := places[0][:, None] >= places[1], scores, -np.inf)
-    if mask is not None:
-        require(mask.shape[-1] == k.shape[2], "a mask that is shorter than the keys is not supported")
-        scores = np.where(mask, scores, -np.inf) if mask.dtype == bool else scores + mask
-        allowed = mask if mask.dtype == bool else mask != -np.inf
-        seen = allowed if seen is None else seen & allowed
-    mixed = scores.softmax() @ v
-    if mask is not None:
-        # A query whose keys are all masked gives zeros.
-        mixed = np.where(seen.any(-1, keepdims=True), mixed, 0)
-    return mixed if query.ndim == 4 else mixed.swapaxes(1, 2).reshape(shape)
+    require((past_key is None) == (past_value is None), "past_key and past_value must be given together")
+    require(past_key is None or filled is None, "nonpad_kv_seqlen cannot be given with past_key")
+    q, keys, values = map(_by_head, (query, key, value), (q_num_heads, kv_num_heads, kv_num_heads))
+    offset: Any = context.number(0 if past_key is None else past_key.shape[2])
+    if past_key is not None:
+        keys, values = np.concatenate([past_key, keys], 2), np.concatenate([past_value, values], 2)
+    (batch, heads, count, width), (_, groups, length, _), depth = q.shape, keys.shape, values.shape[3]
+    require(groups and not heads % groups, f"{heads} heads of queries cannot share {groups} of keys")
+    shape = (batch, heads, count, depth) if query.ndim == 4 else (batch, count, heads * depth)
+    if 0 in (*shape, length):
+        zero = np.zeros((), query.dtype)
+        shown = [context.full((batch, heads, count, length), zero)] if context.outputs > 3 else []
+        return context.full(shape, zero), keys, values, *shown
+    dtype = np.result_type(
+        *(widened(one).dtype for one in (q, values)), "f8" if softmax_precision == 11 else "f4"
+    )
+    q, k, v = (one.astype(dtype, copy=False) for one in (q, keys, values))
+    # The heads that share keys are rows of one product.
+    rows = batch, groups, heads // groups * count
+    q = (q * (width**-0.5 if scale is None else scale)).reshape(*rows, width)
+    raw = (q @ k.mT).reshape(batch, heads, count, length)
+    scores = capped = softcap * np.tanh(raw / softcap) if softcap > 0 else raw
+    masks = []
+    if filled is not None:
+        filled = filled.reshape(batch, 1, 1, 1)
+        masks, offset = [context.arange(length) < filled], filled - context.number(count)
+    masks += _in_reach(
+        context, (count, length), offset, left_window_size, 0 if is_causal else right_window_size
+    )
+    mask = None if mask is None else _to_length(mask, length)
+    if is_added := mask is not None and mask.dtype != bool:
+        scores = scores + mask.astype(dtype, copy=False)
+    elif mask is not None:
+        masks.append(mask)
+    if masks:
+        scores = np.where(reduce(np.logical_and, masks), scores, -np.inf)
+    weights = scores.softmax()
+    mixed = (weights.reshape(*rows, length) @ v).reshape(batch, heads, count, depth)
+    if mask is not None or filled is not None or left_window_size >= 0:
+        # A query whose keys are all hidden gives zeros.
+        sees = reduce(np.logical_and, masks + [mask != -np.inf] * is_added).any(-1, keepdims=True)
+        mixed, weights = np.where(sees, mixed, 0), np.where(sees, weights, 0)
+    shown = (raw, capped, scores, weights)[qk_matmul_output_mode].astype(query.dtype, copy=False)
+    return mixed if query.ndim == 4 else mixed.swapaxes(1, 2).reshape(shape), keys, values, shown
+
+
+@translates("RotaryEmbedding")
+def _rotary_embedding(
+    _: Context,
+    x: Any,
+    cos: Any,
+    sin: Any,
+    positions: Any = None,
+    *,
+    interleaved: int = 0,
+    num_heads: int = 0,
+    rotary_embedding_dim: int = 0,
+) -> Any:
+    heads = _by_head(x, num_heads)
+    heads, beside = (heads, np.s_[:, None]) if x.ndim == 4 else (heads.swapaxes(1, 2), np.s_[:, :, None])
+    turned = rotary_embedding_dim or heads.shape[3]
+    fits = all(2 * one.shape[-1] == turned and one.ndim == 2 + (positions is None) for one in (cos, sin))
+    require(fits and turned <= heads.shape[3], f"caches of shape {cos.shape} do not fit {turned} elements")
+    cos, sin = ((one if positions is None else one[positions])[beside] for one in (cos, sin))
+    axis, pairs = (-1, (turned // 2, 2)) if interleaved else (-2, (2, turned // 2))
+    a, b = np.moveaxis(heads[..., :turned].reshape(*heads.shape[:3], *pairs), axis, 0)
+    parts = [cos * a - sin * b, sin * a + cos * b]
+    parts = [np.stack(parts, -1).reshape(*heads.shape[:3], turned)] if interleaved else parts
+    return np.concatenate([*parts, heads[..., turned:]], -1).reshape(x.shape)

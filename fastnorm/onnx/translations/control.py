@@ -7,6 +7,13 @@ from fastnorm.onnx.translations.table import Context, Inline, require, translate
 from fastnorm.operand.syntax import apply
 from fastnorm.operators.control import IF
 
+# What tracing a body raises if it needs elements, or does not fit these inputs.
+NOT_A_STEP = ValueError, TypeError, MemoryError
+
+
+def have_one_shape(a: Any, b: Any) -> bool:
+    return len(a.shape) == len(b.shape) and all(map(same, a.shape, b.shape))
+
 
 def _as_step(context: Context, condition: Any, branches: tuple[Any, Any]) -> tuple[Any, ...]:
     dtypes = []
@@ -21,8 +28,7 @@ def _as_step(context: Context, condition: Any, branches: tuple[Any, Any]) -> tup
 
     (first, first_reads), (second, second_reads) = map(body_of, branches)
     require(dtypes[0] == dtypes[1], "the branches' types differ")
-    for a, b in zip(first.outputs, second.outputs):
-        require(len(a.shape) == len(b.shape) and all(map(same, a.shape, b.shape)), "their shapes differ")
+    require(all(map(have_one_shape, first.outputs, second.outputs)), "their shapes differ")
     inputs = condition.astype(bool, copy=False).reshape(()), *first_reads, *second_reads
     made = apply(IF, *inputs, bodies=(first, second), split=len(first_reads))
     return tuple(one.astype(dtype, copy=False) for one, dtype in zip(made, dtypes[0]))
@@ -33,7 +39,7 @@ def _if(context: Context, condition: Any, *_: Any, then_branch: Any, else_branch
     if not context.trace.knows(condition.value):
         try:
             return _as_step(context, condition, (then_branch, else_branch))
-        except (ValueError, TypeError, MemoryError):
+        except NOT_A_STEP:
             # The branch that is not taken may not fit these inputs. The plan then ends at the condition.
             pass
     return Inline(then_branch if condition.item() else else_branch)

@@ -22,7 +22,7 @@ class Context(NamedTuple):
     opset: int
     outputs: int
     trace: Trace
-    translate: Callable[[Any, Trace], list[Any]]  # gives the outputs of a branch, within a body's trace
+    translate: Callable[..., list[Any]]  # from a branch, a body's trace and its parameters to its outputs
 
     def reserve(self, size: int) -> None:
         """Refuse a number of bytes over the memory limit."""
@@ -49,6 +49,17 @@ class Inline(NamedTuple):
     """In place of outputs: the steps of this graph take the node's place."""
 
     graph: Any
+
+
+class Deferred(NamedTuple):
+    """In place of outputs: a stage ends here, and ``run(turn, *inputs)`` makes them from arrays.
+
+    ``turn(parameters, held)`` runs the body, while so many bytes are held.
+    """
+
+    body: Any
+    inputs: list[Any]
+    run: Function
 
 
 class Translation(NamedTuple):
