@@ -10,6 +10,7 @@ import numpy as np
 from fastnorm.arrays.arguments import is_float
 from fastnorm.jobs.pooling import Sweep, sweep_of
 from fastnorm.onnx.translations.arithmetic import mean
+from fastnorm.onnx.translations.resampling import float_indices
 from fastnorm.onnx.translations.table import Context, listed, require, standard, translates
 from fastnorm.onnx.translations.windows import AUTO_PADS, Numbers, as_image, like_input, paddings_of, per_axis
 from fastnorm.operand.syntax import apply
@@ -25,19 +26,20 @@ class _Axis(NamedTuple):
     number: int
     sweep: Sweep  # whose size is the span of a window
     dilation: int
+    rounds_up: bool
 
     def taps(self, x: Any, fill: Any) -> list[Any]:
         """For each place in a window, its values in all windows."""
-        length, span, stride, before, _, outputs = self.sweep
+        _, span, stride, before, after, outputs = self.sweep
         require(
             span <= _MOST_TAPS * self.dilation,
             f"a window of over {_MOST_TAPS} values a side is not supported",
         )
         reach = (outputs - 1) * stride + 1
         widths = [(0, 0)] * x.ndim
-        # Enough for any length, so that a free one takes no guard.
-        widths[self.number] = before, self.sweep.padding_after + stride - 1
-        if before or reach + span - 1 > length:
+        # Enough for any length, so that one plan takes them all.
+        widths[self.number] = before, after + (stride - 1) * self.rounds_up
+        if any(widths[self.number]):
             x = np.pad(x, widths, constant_values=fill)
         whole = [slice(None)] * self.number
         return [x[(*whole, slice(at, at + reach, stride))] for at in range(0, span, self.dilation)]
@@ -67,15 +69,13 @@ def _axes(
     )
     rounds_up = bool(ceil_mode) and not auto_pad.startswith("SAME")
     # ONNX's shape inference and ONNX Runtime round towards zero: up, for a window longer than its axis.
-    sweeps = [
-        sweep_of(length, span, step, *padding, rounds_up or length + sum(padding) < span)
-        for length, span, step, padding in zip(lengths, spans, steps, paddings)
-    ]
+    ups = [rounds_up or length + sum(pair) < span for length, pair, span in zip(lengths, paddings, spans)]
+    sweeps = list(map(sweep_of, lengths, spans, steps, *zip(*paddings), ups))
     require(
         all(one.outputs >= 0 < one.length for one in sweeps),
         f"kernel_shape {kernel_shape} does not fit shape {x.shape}",
     )
-    return [_Axis(number, *one) for number, one in enumerate(zip(sweeps, gaps), 2)]
+    return [_Axis(number, *one) for number, one in enumerate(zip(sweeps, gaps, ups), 2)]
 
 
 def _nothing(context: Context, x: Any, axes: Sequence[_Axis]) -> Any:
@@ -102,12 +102,15 @@ def _maxima_and_places(context: Context, x: Any, axes: Sequence[_Axis], by_colum
     """A place is a flat index into x. Of equal maxima, the first in C order counts."""
     plane, pixels = x.shape[2:], math.prod(x.shape[2:])
     starts = context.arange(x.shape[0] * x.shape[1]) * context.number(pixels)
-    places, nowhere = context.arange(pixels).reshape(1, 1, *plane), context.number(pixels - 1)
-    for axis in reversed(axes):
+    # As floats, the places are chosen in the same pass as the maxima.
+    places = float_indices(context, pixels).reshape(1, 1, *plane)
+    nowhere = context.number(pixels - 1).astype(places.dtype)
+    for axis in axes:
         taps = axis.taps(x, -np.inf)
         x = reduce(np.maximum, taps)
         found = zip(taps, axis.taps(places, nowhere))
         places = reduce(np.minimum, (np.where((one == x) | np.isnan(one), at, nowhere) for one, at in found))
+    places = places.astype(np.int64)
     if by_columns:
         places = context.arange(pixels).reshape(plane[::-1]).transpose().ravel()[places]
     return x, places + starts.reshape(*x.shape[:2], *[1] * len(plane))
@@ -134,7 +137,7 @@ def _counts(context: Context, axis: _Axis, dtype: np.dtype, include_pad: bool) -
     sweep = axis.sweep
     if include_pad:
         sweep = sweep._replace(length=sweep.length + sweep.padding + sweep.padding_after, padding=0)
-    return _Axis(0, sweep, axis.dilation).sums(context.full([sweep.length], np.ones((), dtype)))
+    return axis._replace(number=0, sweep=sweep).sums(context.full([sweep.length], np.ones((), dtype)))
 
 
 @translates("AveragePool", attributes=_WINDOW, auto_pad=AUTO_PADS)

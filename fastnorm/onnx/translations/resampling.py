@@ -1,4 +1,4 @@
-"""Resize along one axis as a weighted sum of gathers, for what the kernel lacks.
+"""Resize along one axis as weighted sums of gathered values, for what the kernel lacks.
 
 The weights are arithmetic on lengths, so they fold into constants unless a length is free.
 """
@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from fastnorm.arrays.arguments import is_float
 from fastnorm.jobs.resize import ROUNDINGS, Stretch
 from fastnorm.onnx.translations.table import Context
 
@@ -34,6 +35,11 @@ def _real(context: Context, length: int) -> Any:
     return context.number(length).astype(np.float64)
 
 
+def float_indices(context: Context, count: int) -> Any:
+    """In the narrowest float that holds them all."""
+    return context.arange(count).astype(np.float32 if count <= 1 << 24 else np.float64)
+
+
 def coordinates(context: Context, stretch: Stretch, region: Any = None) -> Any:
     """Where each output lies among the inputs. `region` has the fractions at which a crop starts and ends."""
     at = context.arange(stretch.size).astype(np.float64)
@@ -54,7 +60,7 @@ def along(vector: Any, axis: int, rank: int) -> Any:
     return vector.reshape(*vector.shape, *[1] * (rank - 1 - axis))
 
 
-def _taken(context: Context, x: Any, axis: int, places: Any) -> Any:
+def taken(context: Context, x: Any, axis: int, places: Any) -> Any:
     """Beyond its ends, the axis repeats them."""
     inside = np.minimum(np.maximum(places.astype(np.int64), 0), context.number(x.shape[axis] - 1))
     return x[(*[slice(None)] * axis, inside)]
@@ -62,20 +68,50 @@ def _taken(context: Context, x: Any, axis: int, places: Any) -> Any:
 
 def nearest(context: Context, x: Any, axis: int, where: Any, rounding: str) -> Any:
     rounds_up, nudge = ROUNDINGS[rounding]
-    return _taken(context, x, axis, (np.ceil if rounds_up else np.floor)(where + nudge))
+    return taken(context, x, axis, (np.ceil if rounds_up else np.floor)(where + nudge))
 
 
-def filtered(context: Context, x: Any, axis: int, stretch: Stretch, where: Any, kind: Filter) -> Any:
-    length, size, scale = stretch[:3]
-    reach, width = kind.radius, 1.0
-    if kind.antialias:  # the filter is as much wider as the axis shrinks
-        reach = math.ceil(reach / min(scale, 1)) if scale else reach * -(-length // size)
-        width = max(1 / scale, 1) if scale else np.maximum(_real(context, length) / _real(context, size), 1)
-    places = np.floor(where) + (context.arange(2 * reach) - context.number(reach - 1))[:, None]
-    weights = kind.weights(abs(places - where) / width)
+def _weights(context: Context, kind: Filter, length: int, places: Any, where: Any, width: Any) -> Any:
+    """The taps are along the last axis of `places`."""
+    weights = kind.weights(abs(places - where[..., None]) / width)
     if kind.exclude_outside:
         weights = np.where((places >= 0) & (places < _real(context, length)), weights, 0)
-    weights = along((weights / weights.sum(0)).astype(x.dtype), axis, x.ndim)
-    if kind.antialias:  # the number of taps may be free
-        return (_taken(context, x, axis, places) * weights).sum(axis)
-    return reduce(np.add, (_taken(context, x, axis, places[tap]) * weights[tap] for tap in range(2 * reach)))
+    return weights / weights.sum(-1, keepdims=True)
+
+
+def computed_in(x: Any) -> np.dtype:
+    return x.dtype if is_float(x.dtype) else np.promote_types(x.dtype, np.float32)
+
+
+def interpolated(context: Context, x: Any, axis: int, where: Any, kind: Filter) -> Any:
+    places = np.floor(where)[:, None] + np.arange(1 - kind.radius, 1 + kind.radius)
+    weights = _weights(context, kind, x.shape[axis], places, where, 1).astype(computed_in(x))
+    terms = (
+        taken(context, x, axis, places[:, tap]) * along(weights[:, tap].copy(), axis, x.ndim)
+        for tap in range(2 * kind.radius)
+    )
+    return reduce(np.add, terms)
+
+
+def _inputs_between(stretch: Stretch, steps: int) -> int:
+    """How far apart two outputs lie at most, that are so many steps apart."""
+    if stretch.corners:
+        return -(-steps * (stretch.length - 1) // max(stretch.size - 1, 1))
+    return math.ceil(steps / stretch.scale) if stretch.scale else -(-steps * stretch.length // stretch.size)
+
+
+def antialiased(
+    context: Context, x: Any, axis: int, stretch: Stretch, where: Any, kind: Filter, band: int
+) -> Any:
+    """The filter is as much wider as the axis shrinks. Each `band` of outputs is one matrix product."""
+    length, size, scale = stretch[:3]
+    reach = math.ceil(kind.radius / min(scale, 1)) if scale else kind.radius * -(-length // size)
+    width = max(1 / scale, 1) if scale else np.maximum(_real(context, length) / _real(context, size), 1)
+    bands, taps = -(-size // band), 2 * reach + _inputs_between(stretch, band - 1)
+    where = taken(context, where, 0, context.arange(bands * band)).reshape(bands, band)
+    places = np.floor(where[:, :1]) + (context.arange(taps) - context.number(reach - 1))
+    weights = _weights(context, kind, length, places[:, None], where, width).astype(computed_in(x))
+    x = np.moveaxis(x, axis, 0)
+    rows = taken(context, x, 0, places).astype(weights.dtype, copy=False)
+    y = weights @ rows.reshape(bands, taps, math.prod(x.shape[1:]))
+    return np.moveaxis(y.reshape(bands * band, *x.shape[1:])[:size], 0, axis)

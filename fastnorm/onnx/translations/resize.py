@@ -10,10 +10,21 @@ from numpy.lib.array_utils import normalize_axis_tuple
 from fastnorm.arrays.arguments import integer, is_float
 from fastnorm.arrays.lengths import is_free, nominal, scaled
 from fastnorm.jobs.resize import ROUNDINGS, Stretch
-from fastnorm.onnx.translations.resampling import Filter, along, coordinates, filtered, nearest
+from fastnorm.onnx.translations.resampling import (
+    Filter,
+    along,
+    antialiased,
+    computed_in,
+    coordinates,
+    float_indices,
+    interpolated,
+    nearest,
+    taken,
+)
 from fastnorm.onnx.translations.table import Context, listed, require, translates
 from fastnorm.operand.syntax import apply
 from fastnorm.operators.resize import RESIZE
+from fastnorm.runtime.precision import demand
 
 _MODES = (
     "half_pixel",
@@ -24,7 +35,7 @@ _MODES = (
     "tf_half_pixel_for_nn",
     "tf_crop_and_resize",
 )
-_NUDGE = 2.0**-12
+_NUDGE, _BAND = 2.0**-12, 12
 
 
 def _stretch(length: int, size: int, scale: float | None, mode: str, rounding: str | None) -> Stretch:
@@ -86,17 +97,39 @@ def _by_kernel(x: Any, changed: dict[int, Stretch], rounding: str | None) -> Any
     return x[0] if front else x
 
 
+def _in_turn(changed: dict[int, Stretch]) -> list[int]:
+    """A gather along the last axis moves single elements, so it goes where there are fewest."""
+    grows = sum(nominal(one.size) - nominal(one.length) for one in changed.values()) >= 0
+    return sorted(changed, reverse=grows)
+
+
+def _picked(context: Context, x: Any, changed: dict[int, Stretch]) -> Any:
+    """Nearest, for other types than floats. The kernel resizes the indices, so it picks the same pixels."""
+    for axis in _in_turn(changed):
+        indices = float_indices(context, x.shape[axis])
+        x = taken(context, x, axis, _by_kernel(indices, {0: changed[axis]}, changed[axis].rounding))
+    return x
+
+
 def _by_gathers(
     context: Context, x: Any, changed: dict[int, Stretch], kind: Filter, regions: dict[int, Any], fill: float
 ) -> Any:
+    # A pass over the channels is too dear to take just because their new number is free.
+    changed = {
+        axis: one
+        for axis, one in changed.items()
+        if axis in regions or one.scale or is_free(one.length) or one.size != one.length
+    }
     places = {axis: coordinates(context, one, regions.get(axis)) for axis, one in changed.items()}
-    # A gather along the last axis moves single elements, so it goes where there are fewest.
-    shrinks = sum(nominal(one.size) - nominal(one.length) for one in changed.values()) < 0
-    for axis in sorted(changed, reverse=not shrinks):
+    for axis in _in_turn(changed):
         if rounding := changed[axis].rounding:
             x = nearest(context, x, axis, places[axis], rounding)
+        elif kind.antialias:
+            # A NaN reaches all outputs of its band. Those of a crop lie at distances that data decides.
+            band = 1 if regions or demand.precision == "high" else _BAND
+            x = antialiased(context, x, axis, changed[axis], places[axis], kind, band)
         else:
-            x = filtered(context, x, axis, changed[axis], places[axis], kind)
+            x = interpolated(context, x, axis, places[axis], kind)
     for axis in regions:
         is_inside = (places[axis] >= 0) & (places[axis] <= context.number(changed[axis].length - 1))
         x = np.where(along(is_inside, axis, x.ndim), x, np.array(fill).astype(x.dtype))
@@ -164,12 +197,12 @@ def _resize(
     }
     if crops:  # a lone output lies in the middle, also of a whole axis
         regions = dict.fromkeys(changed, (0.0, 1.0)) | regions
-    is_plain = not crops and (rounding or (mode == "linear" and not antialias))
-    is_exact = is_float(x.dtype) or (rounding and (crops or x.dtype.itemsize == 8))
-    y = x if is_exact else x.astype(np.promote_types(x.dtype, np.float32))
-    if is_plain and is_float(y.dtype):
-        y = _by_kernel(y, changed, rounding)
-    else:
+    is_bilinear = mode == "linear" and not antialias
+    if crops or not (rounding or is_bilinear):
         kind = Filter(cubic_coeff_a if mode == "cubic" else None, bool(antialias), bool(exclude_outside))
-        y = _by_gathers(context, y, changed, kind, regions, extrapolation_value)
-    return y if is_exact or rounding else _as_integers(y, x.dtype, mode == "linear" and not antialias)
+        y = _by_gathers(context, x, changed, kind, regions, extrapolation_value)
+    elif rounding and not is_float(x.dtype):
+        y = _picked(context, x, changed)
+    else:
+        y = _by_kernel(x.astype(computed_in(x), copy=False), changed, rounding)
+    return y if y.dtype == x.dtype else _as_integers(y, x.dtype, is_bilinear)
