@@ -81,6 +81,19 @@ def test_products_are_plain_sums(wrap):
     assert_same_bits(wrap(fn.compile(lambda x: x @ identity, precision="high"))(x), x)
 
 
+@pytest.mark.parametrize("stride", [1, 2])
+def test_fast_transposed_windows_that_do_not_overlap_take_a_bias(stride, monkeypatch):
+    monkeypatch.setattr(integer_weights, "_NARROWING_GAINS", True)
+    x, weight, bias = normal((2, 64, 3, 5)), normal((64, 50, stride, stride)), normal((50,))
+    # The convolution after it asks for the channels last.
+    body = f"r = ConvTranspose<strides={[stride] * 2}>(x, w, b)  y = Conv(r, one)"
+    one = np.eye(50, dtype="f")[..., None, None]
+    model = model_of("(float[n, 64, h, v] x) => (float y)", body, one=one, w=weight, b=bias)
+    exact = np.einsum("nchw,coij->nohiwj", x, weight, dtype=float).reshape(2, 50, 3 * stride, -1)
+    found = fn.onnx.load(model.SerializeToString(), precision="fast")(x)
+    np.testing.assert_allclose(found, exact + bias[:, None, None], 0, 0.01)
+
+
 def test_wrong_choices():
     x = normal((1, 64, 8, 8))
     with pytest.raises(ValueError, match="'winograd' cannot go with precision 'high'"):

@@ -269,7 +269,7 @@ class Convolver:
         self, queue: Queue, x: Array, residual: Array, out: Array, epilogue: Epilogue | None
     ) -> bool:
         x, residual, out, epilogue = self._with_channels_last(x, residual, out, epilogue)
-        bias = self.filters.bias_in(queue, FLOAT32)
+        bias = self.filters.bias_in(queue, FLOAT32).reshape(-1)
         bias = bias.copy() if queue is NOW else bias  # `out` may share its memory
         finish = integers.Finish(None, bias, residual, self.activation, epilogue)
         integers.convolve(queue, x, None, self.filters.narrowed(queue), self.geometry.windows, out, finish)

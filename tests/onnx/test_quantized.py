@@ -165,6 +165,70 @@ def test_four_bit_weights(depth, block, has_zeros, precision):
     assert ("nibble_product" in model.explain({"x": x})) == (precision == "default" and block > 16)
 
 
+@pytest.mark.parametrize("bits", [2, 8])
+@pytest.mark.parametrize("has_zeros", [False, True])
+def test_weights_of_other_widths(bits, has_zeros):
+    rng, scales, x = np.random.default_rng(bits), normal((5, 3)), normal((4, 90))
+    codes, zeros = rng.integers(2**bits, size=(5, 3, 32)), rng.integers(2**bits, size=(5, 4))
+
+    def packed(fields):
+        by_byte = fields.reshape(*fields.shape[:-1], -1, 8 // bits)
+        return (by_byte << np.arange(0, 8, bits)).sum(-1).astype(np.uint8)
+
+    body = f"y = com.microsoft.MatMulNBits<K=90, N=5, bits={bits}, block_size=32>(x, w, s{', z' * has_zeros})"
+    model = loaded("float[n, 90] x", "float", body, w=packed(codes), s=scales, z=packed(zeros)[:, :3])
+    weight = (codes - (zeros[:, :3, None] if has_zeros else 2 ** (bits - 1))) * scales[..., None]
+    exact = x @ weight.reshape(5, -1)[:, :90].T
+    assert_within(model(x), exact, 2e-6 * abs(exact).max())
+
+
+def test_long_sums_of_dequantized_values_do_not_overflow():
+    body = "a = DequantizeLinear(x, s)  b = DequantizeLinear(w, s)  y = MatMul(a, b)"
+    model = loaded("uint8[n, 40000] x", "float", body, w=np.full((40000, 3), 255, "u1"), s=np.float32(1))
+    np.testing.assert_allclose(model(np.full((2, 40000), 255, "u1")), 40000 * 255.0**2, 1e-4)
+
+
+def test_an_addend_with_more_axes_is_no_bias():
+    x, weight, addend = (
+        integers((3, 4, 2, 2), "uint8"),
+        integers((3, 4, 1, 1), "int8"),
+        normal((1, 3, 1, 1, 1)),
+    )
+    body = "a = DequantizeLinear(x, s)  b = DequantizeLinear(w, s)  c = Conv(a, b)  y = Add(c, d)"
+    model = loaded("uint8[3, 4, 2, 2] x", "float", body, w=weight, s=np.float32(2**-7), d=addend)
+    assert_within(model(x), conv2d(x / 128, weight / 128) + addend, 1e-5)
+
+
+def test_onnx_runtimes_own_conversions_and_where():
+    body = """bytes = com.microsoft.QuantizeLinear(x, s, z)
+        chosen = com.microsoft.QLinearWhere(mask, bytes, s, z, w, t, z, s, z)
+        y = com.microsoft.DequantizeLinear(chosen, s, z)"""
+    grids = {"s": np.float32(0.5), "t": np.float32(2), "z": np.uint8(100)}
+    model = loaded("float[3] x", "float", body, mask=[True, False, True], w=np.uint8([0, 97, 0]), **grids)
+    assert model(np.float32([1.4, 1, -70])).tolist() == [1.5, -6, -50]
+
+
+@pytest.mark.parametrize("opset", [11, 13])
+def test_softmax_of_bytes_is_along_the_last_axis(opset):
+    body = f"y = com.microsoft.QLinearSoftmax<opset={opset}>(x, s, z, s, z)"
+    model = loaded("uint8[2, 3, 4] x", "uint8", body, s=np.float32(2**-8), z=np.uint8(0))
+    assert (model(np.zeros((2, 3, 4), np.uint8)) == 64).all()
+
+
+@pytest.mark.parametrize("grid", [(2,), (2, 20)])
+def test_an_lstm_with_weights_of_bytes(grid):
+    stored, floats = {"b": normal((2, 40))}, {}
+    for seed, (name, depth) in enumerate([("w", 7), ("r", 5)]):
+        codes, zeros = integers((2, depth, 20), "int8", seed), integers(grid, "int8", seed + 2)
+        scales = normal(grid, seed=name) / 300
+        stored |= {name: codes, f"{name}s": scales, f"{name}z": zeros}
+        floats[name] = ((codes.astype("f") - zeros.reshape(2, 1, -1)) * scales.reshape(2, 1, -1)).mT
+    call, x = 'LSTM<hidden_size=5, direction="bidirectional">(x, w, r, b', normal((6, 3, 7))
+    body = f'y = com.microsoft.DynamicQuantize{call}, "", "", "", "", ws, wz, rs, rz)'
+    plain = loaded("float[t, n, 7] x", "float", f"y = {call})", b=stored["b"], **floats)
+    assert_within(loaded("float[t, n, 7] x", "float", body, **stored)(x), plain(x), 1e-6)
+
+
 def test_scales_that_do_not_fit_are_named():
     model = loaded("uint8[2, 3] x", "float", "y = DequantizeLinear(x, s)", s=np.ones(4, "f"))
     with pytest.raises(ValueError, match=r"DequantizeLinear.*does not fit axis 1"):

@@ -20,6 +20,8 @@ from fastnorm.operators.quantized import DEQUANTIZE, INTEGER_PRODUCT
 
 _INT32 = np.dtype(np.int32)
 _GAINS, _BIAS, _RESIDUAL = 4, 5, 6
+# More products of bytes may overflow int32, where the floats that they stand for would not.
+_MOST_TERMS = 2**31 // 255**2
 
 
 def _varies_only_along(value: Any, axis: int, rank: int) -> bool:
@@ -80,6 +82,8 @@ def _on_integers(match: Match) -> Any:
         return None
     if not _varies_only_along(scales, 0 if geometry else 1, weight.like.ndim):
         return None
+    if weight.like.size // weight.shape[0 if geometry else 1] > _MOST_TERMS:
+        return None
     gains = match.traced(scale).reshape(()) * match.traced(scales).reshape(-1)
     options = {"geometry": geometry, "dtype": FLOAT32, "rounding": Rounding(), **UNACTIVATED}
     return match.apply(INTEGER_PRODUCT, (x, weight, zeros, zero, gains, bias, None), options)
@@ -100,7 +104,7 @@ def _as_floats(match: Match) -> Any:
 
 
 def _by_column(match: Match) -> Any:
-    node, other, rank = _open_product(match, FLOAT32), match["other"], match.root.like.ndim
+    node, other, rank = _open_product(match, FLOAT32), match["other"], match["product"].like.ndim
     if node is None or other.dtype != FLOAT32 or other is match["product"] or node.inputs[_BIAS]:
         return None
     place = _GAINS if match.node("arithmetic").operator.name == "multiply" else _BIAS

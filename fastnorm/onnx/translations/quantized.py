@@ -47,6 +47,7 @@ def _quantized(x: Any, scale: Any, zero: Any) -> Any:
 
 
 # Saturation concerns only 8-bit floats, which are refused.
+@translates("com.microsoft.QuantizeLinear", keeps_type=False, output_dtype=(0,), precision=(0,))
 @translates("QuantizeLinear", keeps_type=False, output_dtype=_is_type("iu"), precision=(0, 1))
 def _quantize(
     context: Context,
@@ -64,6 +65,7 @@ def _quantize(
     return _quantized(x, _along(scale, x, axis, block_size), _along(zero, x, axis, block_size))
 
 
+@translates("com.microsoft.DequantizeLinear", keeps_type=False, output_dtype=(0,))
 @translates("DequantizeLinear", keeps_type=False, output_dtype=_is_type("fV"))
 def _dequantize(
     context: Context,
@@ -188,13 +190,14 @@ def _qlinear_conv(
     )
 
 
-def _halves(packed: Any, count: int) -> Any:
-    """Along the last axis, the low half of each byte first."""
-    return np.stack([packed % 16, packed // 16], -1).reshape(*packed.shape[:-1], -1)[..., :count]
+def _fields(packed: Any, bits: int, count: int) -> Any:
+    """Along the last axis, the lowest bits of each byte first."""
+    fields = [packed // 2**shift % 2**bits for shift in range(0, 8, bits)] if bits < 8 else [packed]
+    return np.stack(fields, -1).reshape(*packed.shape[:-1], -1)[..., :count]
 
 
 # The accuracy level says how coarse x may become, and 16 bits with a scale for each block are finer than any.
-@translates("com.microsoft.MatMulNBits", bits=(4,), block_size=[2**power for power in range(4, 17)])
+@translates("com.microsoft.MatMulNBits", bits=(2, 4, 8), block_size=[2**power for power in range(4, 17)])
 def _matmul_nbits(
     context: Context,
     x: Any,
@@ -213,18 +216,23 @@ def _matmul_nbits(
     require(order is None, "g_idx is not supported")
     require(x.shape[-1:] == (K,) and codes.dtype == np.uint8, f"A must have {K} columns, and B be of uint8")
     blocks = -(-K // block_size)
-    codes, scales = codes.reshape(N, blocks, block_size // 2), scales.reshape(N, blocks).astype(FLOAT32)
+    codes, scales = (
+        codes.reshape(N, blocks, block_size * bits // 8),
+        scales.reshape(N, blocks).astype(FLOAT32),
+    )
     is_whole = zeros is None or zeros.dtype == np.uint8
     if zeros is None:
-        zeros = context.full((N, blocks), np.full((), 8, FLOAT32))
-    zeros = (_halves(zeros.reshape(N, -1), blocks) if zeros.dtype == np.uint8 else zeros).astype(FLOAT32)
+        zeros = context.full((N, blocks), np.full((), 2 ** (bits - 1), FLOAT32))
+    zeros = (_fields(zeros.reshape(N, -1), bits, blocks) if zeros.dtype == np.uint8 else zeros).astype(
+        FLOAT32
+    )
     known = [one.value.data for one in (codes, scales, zeros)]
     suits_kernel = is_whole and block_size >= 32 and x.dtype.itemsize <= 4 and demand.precision != "high"
-    if suits_kernel and K and all(one is not None for one in known):
+    if suits_kernel and bits == 4 and K and all(one is not None for one in known):
         table = context.trace.made(np.stack([known[1], known[2].reshape(N, blocks)]))
         return apply(
             NIBBLE_PRODUCT, x, codes, table, None if bias is None else bias.reshape(N), **UNACTIVATED
         )
-    weight = (_halves(codes, block_size).astype(FLOAT32) - zeros.reshape(N, blocks, 1)) * scales[..., None]
-    product = x @ weight.reshape(N, -1)[:, :K].T
+    weight = _fields(codes, bits, block_size).astype(FLOAT32) - zeros.reshape(N, blocks, 1)
+    product = x @ (weight * scales[..., None]).reshape(N, -1)[:, :K].T
     return product if bias is None else product + bias

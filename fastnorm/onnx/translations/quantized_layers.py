@@ -28,6 +28,8 @@ def _of_one(name: str, *attributes: str, **limits: Any) -> None:
     @translates(f"com.microsoft.QLinear{name}", attributes=[*attributes, *limits], **limits)
     def translate(context: Context, x: Any, *grids: Any, opset: int = 0, **given: Any) -> Any:
         given.pop("channels_last", None)
+        # Unlike Softmax's own, this default does not change with the opset.
+        given = {"axis": -1, **given} if name == "Softmax" else given
         x_scale, x_zero, scale, zero = (*grids, None)[:4]
         floats = standard(
             name, context._replace(opset=opset or 13), _floats(context, x, x_scale, x_zero), **given
@@ -57,6 +59,35 @@ _of_one(
 def _concat(context: Context, scale: Any, zero: Any, *parts: Any, axis: int) -> Any:
     floats = [_floats(context, *parts[first : first + 3]) for first in range(0, len(parts), 3)]
     return _bytes(context, standard("Concat", context, *floats, axis=axis), scale, zero, parts[0])
+
+
+@translates("com.microsoft.QLinearWhere", keeps_type=False)
+def _where(context: Context, condition: Any, *inputs: Any) -> Any:
+    a, b = _floats(context, *inputs[:3]), _floats(context, *inputs[3:6])
+    scale, zero = inputs[6:]
+    return _bytes(context, np.where(condition, a, b), scale, zero, inputs[0])
+
+
+def _gate_weights(context: Context, weight: Any, scale: Any, zero: Any) -> Any:
+    """They are stored transposed, with one scale for each direction or for each of its columns."""
+    ways, _, columns = weight.shape
+    scales, zeros = (
+        np.broadcast_to(one.reshape(ways, -1), (ways, columns)).reshape(-1) for one in (scale, zero)
+    )
+    rows = weight.mT.reshape(ways * columns, -1)
+    return _floats(context, rows, scales, zeros, axis=0).reshape(ways, columns, -1)
+
+
+# The input and the state stay floats, where ONNX Runtime rounds them to bytes.
+@translates(
+    "com.microsoft.DynamicQuantizeLSTM",
+    attributes=["clip", "direction", "hidden_size", "input_forget"],
+    direction=("forward", "reverse", "bidirectional"),
+    input_forget=(0,),
+)
+def _lstm(context: Context, x: Any, weight: Any, recurrence: Any, *inputs: Any, **given: Any) -> Any:
+    weights = _gate_weights(context, weight, *inputs[5:7]), _gate_weights(context, recurrence, *inputs[7:])
+    return standard("LSTM", context, x, *weights, *inputs[:5], **given)
 
 
 @translates("com.microsoft.QGemm", keeps_type=False)
