@@ -138,6 +138,8 @@ class Graph:
         """`array` must never change."""
         key = constants.address(array)
         if key not in self._known:
+            if self.shelf:
+                self.shelf.fetch(array)
             self._known[key] = [Value(like(array), data=array)]
         return self._known[key][0]
 

@@ -1,7 +1,7 @@
 """Keeps one form of a model's weights: once a weight is packed, its own pages go back to the system.
 
 The array keeps its address, by which plans share the packed form. Whatever reads weights (a further
-preparation, a pickle) does so while the shelf is open, when they have been unpacked again.
+preparation, a pickle) does so while the shelf is open, and fetches each, which unpacks it again.
 """
 
 import os
@@ -55,8 +55,9 @@ class Shelf:
     def open(self) -> Iterator[None]:
         with _lock:
             try:
-                for key in list(self._dropped):
-                    self.fetch(self._copies[key].array)
+                # New constants are compared with these.
+                for array in list(self.interned.values()):
+                    self.fetch(array)
                 yield
             finally:
                 for key in self._copies:

@@ -78,6 +78,8 @@ class Engine:
         """With copies of the weights that the shelf may drop."""
         with self.shelf.open():
             weights = self.contents.weights.items()
+            for _, one in weights:
+                self.shelf.fetch(one)
             copies = {name: one.copy() if self.shelf.may_drop(one) else one for name, one in weights}
         return self.contents._replace(weights=copies)
 

@@ -14,6 +14,7 @@ from arrays import assert_same_bits, normal
 from onnx_files import model_of
 
 import fastnorm as fn
+from fastnorm.onnx import _stages
 
 A, B, C, TABLE = (normal((384, 384), seed=seed) / 20 for seed in "abct")
 FILTERS = normal((96, 64, 3, 3)) / 24
@@ -58,6 +59,20 @@ def test_weights_that_were_packed_serve_further_plans_and_pickles(path):
     for one in (pickle.loads(pickle.dumps(model)), copy.copy(model), model):
         for names in (["q"], ["raw"], ["z", "y"], ["y", "z"]):
             check(one, *names)
+
+
+def test_a_weight_stays_packed_until_a_further_plan_reads_it(path, monkeypatch):
+    model, seen, prepare = fn.onnx.load(path), [], _stages.Stage.__init__
+    check(model, "y", "z")
+    filters = model._engine.contents.weights["filters"]
+
+    def watched(*arguments):
+        seen.append((filters == 0).mean() > 0.9)
+        prepare(*arguments)
+
+    monkeypatch.setattr(_stages.Stage, "__init__", watched)
+    check(model, "q")
+    assert seen == [True]
 
 
 def test_threads_prepare_beside_those_that_run(path):
