@@ -99,3 +99,23 @@ def test_a_transposed_convolution_takes_in_a_bias_and_a_norm():
     spread = np.einsum("nchw,coij->nohiwj", x.astype(float), weight).reshape(2, 6, 6, 8)
     assert_within(model(x), np.maximum((spread + shift - mean) / np.sqrt(var) * gain + bias, 0), 2e-5)
     assert steps(model.explain({"x": x})) == ["conv_transpose2d"]
+
+
+@each_layout
+@pytest.mark.parametrize(
+    ("shape", "options"),
+    [
+        ((1, 20, 1, 7), {"padding": (0, 3)}),
+        ((3, 20, 5, 5), {"padding": (1, 4), "dilation": (1, 2), "stride": (2, 1)}),
+        ((4, 20, 2, 6), {"padding": "same"}),
+    ],
+    ids=str,
+)
+def test_a_wide_filter_with_few_outputs_is_split_into_its_columns(layout, shape, options):
+    x, filters, bias = layout(normal((2, 20, 9, 12))), normal(shape) / 20, normal(shape[:1])
+
+    def layer(x):
+        return fn.conv2d(x, filters, bias, **options)
+
+    assert f"const{[shape[0] * shape[3], 20, shape[2], 1]}" in checked_plan(layer, x)
+    assert_within(fn.compile(layer)(x), oracles.conv2d(x, filters, bias, **options), 1e-5)

@@ -8,7 +8,7 @@ PASSES = [
     quantized.RULES,
     quantized.WRITING_RULES,
     IDIOMS,
-    [*weights.RESIDUAL_RULES, *neighbours.SCALE_RULES],
+    [*weights.RESIDUAL_RULES, *neighbours.SCALE_RULES, *neighbours.SPLITTING_RULES],
     [*neighbours.RULES, *products.RULES, *activations.FUSING_RULES, *views.RULES],
     neighbours.MERGING_RULES,
 ]

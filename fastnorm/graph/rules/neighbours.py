@@ -1,6 +1,7 @@
 """What convolutions and products take in from the steps before and beside them."""
 
 import math
+from functools import reduce
 from typing import Any
 
 import numpy as np
@@ -9,8 +10,13 @@ from fastnorm.graph.constants import stored
 from fastnorm.graph.ir import Node, Value
 from fastnorm.graph.patterns import Capture, op, reshaped, scalar
 from fastnorm.graph.rewrite import Match, Rule
+from fastnorm.jobs.images import Window
 from fastnorm.operators.products import KERNEL_MATMUL, LINEAR
 from fastnorm.operators.shapes import BROADCAST
+
+_FEW_OUTPUTS, _MANY_CHANNELS = 4, 16
+# Of filters. Narrower ones gain little, or have Winograd's algorithm.
+_WIDE, _WIDEST = 5, 16
 
 
 def _is_zeros(value: Value) -> bool:
@@ -38,6 +44,28 @@ def _padded(match: Match) -> Any:
     geometry = geometry._replace(windows=tuple(windows), padding_after=tuple(ends))
     image = match.traced(x) if x.like.ndim == 4 else match.traced(x)[:, :, None]
     return match.apply(conv.operator, [image, *conv.inputs[1:]], conv.options | {"geometry": geometry})
+
+
+def _columns_as_outputs(match: Match) -> Any:
+    """So few outputs leave most of a vector empty. Each column of the filters gets outputs of its own."""
+    conv = match.node("conv")
+    (x, weight, bias, residual), options = conv.inputs, conv.options
+    (down, across), (below, after), channels, outputs, groups = geometry = options["geometry"]
+    if outputs > _FEW_OUTPUTS or channels < _MANY_CHANNELS or not _WIDE <= across.size <= _WIDEST:
+        return None
+    if (groups, across.stride) != (1, 1) or residual or options["nhwc"] or options["activation"]:
+        return None
+    if weight.data is None or match.root.dtype.itemsize < 4 or min(across.padding, after) < 0:
+        return None
+    filters = np.moveaxis(match.traced(weight), 3, 0).reshape(across.size * outputs, channels, down.size, 1)
+    geometry = geometry._replace(
+        windows=(down, Window(1, 1, 1, 0)), padding_after=(below, 0), outputs=across.size * outputs
+    )
+    columns = match.apply(conv.operator, [x, filters, None, None], options | {"geometry": geometry})
+    padded, width = np.pad(columns, [(0, 0)] * 3 + [(across.padding, after)]), match.root.shape[3]
+    parts = enumerate(np.split(padded, across.size, 1))
+    total = reduce(np.add, (part[..., at * across.dilation :][..., :width] for at, part in parts))
+    return total + match.traced(bias).astype(total.dtype)[:, None, None] if bias else total
 
 
 def _by_group(match: Match) -> Any:
@@ -117,6 +145,7 @@ RULES = [
     Rule(op("conv2d", reshaped(op("concatenate").named("join"))).named("conv"), _padded),
     Rule(op("matmul", Capture("left"), _heads | op("transpose", _heads).named("swapped")), _by_group),
 ]
+SPLITTING_RULES = [Rule(op("conv2d").named("conv"), _columns_as_outputs)]
 _left = Capture("left")
 SCALE_RULES = [
     Rule(
