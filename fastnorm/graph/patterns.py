@@ -118,7 +118,7 @@ def _each(patterns: Sequence[Pattern], values: Sequence[Value], so_far: Bindings
     if not patterns:
         yield so_far
         return
-    for found in patterns[0].matches(values[0], so_far):
+    for found in patterns[0].matches(values[0], so_far) if values else ():
         yield from _each(patterns[1:], values[1:], found)
 
 

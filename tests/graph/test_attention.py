@@ -25,6 +25,13 @@ def repeated(x, copies):
     return np.broadcast_to(x[:, :, None], (batch, heads, copies, *matrix)).reshape(batch, -1, *matrix)
 
 
+def exported_keys(k):
+    """As PyTorch's exporter repeats and transposes them."""
+    batch, heads, length, depth = k.shape
+    copies = np.broadcast_to(k[:, :, None], (batch, heads, 2, length, depth))
+    return copies.reshape(-1, length, depth).mT.reshape(batch, -1, depth, length)
+
+
 def flat(x):
     return x.reshape(-1, *x.shape[2:])
 
@@ -40,6 +47,15 @@ SPELLINGS = {
     "shared keys": lambda q, k, v, mask: softmax(q @ k[:, :1].mT + mask) @ v,
     "shared keys and values": lambda q, k, v, mask: softmax(q @ k[:, :1].mT + mask) @ v[:, :1],
     "grouped": lambda q, k, v, mask: softmax(q @ repeated(k[:, :2], 2).mT + mask) @ repeated(v[:, :2], 2),
+    "grouped and chosen": lambda q, k, v, mask: (
+        softmax(np.where(mask > -1, q @ repeated(k[:, :2], 2).mT * 0.3, -1e9)) @ repeated(v[:, :2], 2)
+    ),
+    "grouped with two masks": lambda q, k, v, mask: (
+        softmax(np.where(mask > 1, mask[:1], q @ repeated(k[:, :2], 2).mT)) @ repeated(v[:, :2], 2)
+    ),
+    "grouped by the exporter": lambda q, k, v, mask: (
+        softmax(q @ exported_keys(k[:, :2]) + mask) @ repeated(v[:, :2], 2)
+    ),
 }
 
 
@@ -61,7 +77,7 @@ def test_each_spelling_is_one_step(name, sizes):
         found = steps(compiled.explain(*arrays))
         assert found.count("attention") == 1 and not {"matmul", "softmax"} & set(found), found
         assert found.count("multiply") <= 1
-        assert name != "grouped" or found == ["attention"]
+        assert name not in ("grouped", "grouped by the exporter") or found == ["attention"]
 
 
 @pytest.mark.filterwarnings("ignore:invalid value")

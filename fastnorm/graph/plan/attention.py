@@ -43,7 +43,9 @@ ATTENTION = Operator(
 )
 
 _scores = op("matmul").named("scoring")
-_adjusted = _scores | op("elementwise", reshaped(_scores)).named("adjusted")
+_operand, _masks = reshaped(_scores).named("operand"), (Capture("a mask"), Capture("another mask"))
+_first, _second, _third = (op("elementwise", *_masks[:place], _operand) for place in range(3))
+_adjusted = _scores | (_first | _second | _third).named("adjusted")
 _weights = op("softmax", reshaped(_adjusted).named("logits")).named("softmax")
 _cleared = op("elementwise", _weights).named("cleared")
 _MIXED = op("matmul", reshaped(_weights | _cleared).named("weights"), Capture("values")).named("mixing")
@@ -62,7 +64,9 @@ def _adjustment(match: Match) -> tuple[Chain | None, list[Value], Value] | None:
     if "adjusted" not in match:
         return scoring.options.get("epilogue"), scoring.inputs[2:], match["scoring"]
     node, result = match.node("adjusted"), match["adjusted"]
-    chain, first = node.options["chain"], node.inputs[0]
+    first, operands = match["operand"], list(node.inputs)
+    place = operands.index(first)
+    chain, operands[place] = node.options["chain"].leading_with(place), operands[0]
     if first.shape != result.shape or chain.compute != result.dtype:
         return None
     # Where heads share keys, a reshape parts the scores' scale from their mask.
@@ -70,7 +74,7 @@ def _adjustment(match: Match) -> tuple[Chain | None, list[Value], Value] | None:
         if len(earlier.dtypes) > 1 or len(earlier.terms) + len(chain.terms) > MOST_TERMS:
             return None
         chain = chain.after(earlier)
-    return chain, node.inputs[1:], result
+    return chain, operands[1:], result
 
 
 def _attention(match: Match) -> Any:

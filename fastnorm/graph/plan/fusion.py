@@ -29,6 +29,16 @@ class Chain:
     def names(self) -> list[str]:
         return [term.name for term in self.terms if term.name != "constant"]
 
+    def leading_with(self, operand: int) -> "Chain":
+        """That operand and the first change places."""
+        places = {0: operand, operand: 0}
+        terms = [
+            term._replace(arguments=tuple(places.get(one, one) for one in term.arguments))
+            for term in self.terms
+        ]
+        dtypes = [self.dtypes[places.get(place, place)] for place in range(len(self.dtypes))]
+        return Chain(terms, dtypes, self.compute)
+
     def after(self, first: "Chain") -> "Chain":
         """It takes the result of a chain with one operand in place of its own first."""
         operands, count = len(self.dtypes), len(first.terms)

@@ -74,15 +74,15 @@ def _by_group(match: Match) -> Any:
     if shared.like.ndim != 5 or repeated.like.ndim != 5 or left.like.ndim != 4:
         return None
     batch, groups, copies, *matrix = repeated.shape
-    if shared.shape != (batch, groups, 1, *matrix) or match["heads"].shape != (
-        batch,
-        groups * copies,
-        *matrix,
-    ):
+    # PyTorch's exporter makes the heads one batch to transpose them.
+    heads = (batch * groups * copies,) if "unflattened" in match else (batch, groups * copies)
+    if shared.shape != (batch, groups, 1, *matrix) or match["heads"].shape != (*heads, *matrix):
+        return None
+    if "unflattened" in match and match["unflattened"].shape != (batch, groups * copies, *matrix[::-1]):
         return None
     right = match.traced(shared)
     if "swapped" in match:
-        if match.node("swapped").options["axes"] != (0, 1, 3, 2):
+        if match.node("swapped").options["axes"] != (*range(len(heads)), len(heads) + 1, len(heads)):
             return None
         right = right.mT
     if left.shape[:2] != (batch, groups * copies):
@@ -140,10 +140,14 @@ def _side_by_side(match: Match) -> Any:
 
 
 _heads = op("reshape", op("broadcast_to", Capture("shared")).named("repeated")).named("heads")
+_swapped = op("transpose", _heads).named("swapped")
 
 RULES = [
     Rule(op("conv2d", reshaped(op("concatenate").named("join"))).named("conv"), _padded),
-    Rule(op("matmul", Capture("left"), _heads | op("transpose", _heads).named("swapped")), _by_group),
+    Rule(
+        op("matmul", Capture("left"), _heads | _swapped | op("reshape", _swapped).named("unflattened")),
+        _by_group,
+    ),
 ]
 SPLITTING_RULES = [Rule(op("conv2d").named("conv"), _columns_as_outputs)]
 _left = Capture("left")
