@@ -171,6 +171,7 @@ class _Reader:
         if 0 < opset < FIRST_OPSET and (schema := _schema(operator, FIRST_OPSET)):
             opset = FIRST_OPSET if schema.since_version <= opset else opset
         self.problems += _opset_problem(opset)
+        self.problems += ["Scan of opset 8, with a batch axis"] * ((operator, opset) == ("Scan", 8))
         return min(max(opset, FIRST_OPSET), onnx.defs.onnx_opset_version())
 
 

@@ -56,6 +56,7 @@ def test_an_early_form(opset, body, expected):
     ("opset", "body", "words"),
     [
         (11, "y = Clip<min=0.0>(x)", "attribute min"),
+        (8, 'y = Scan<num_scan_inputs=1, body=b (float a) => (float r) { r = Neg(a) }>("", x)', "load.*Scan"),
         (10, "y = Clip(x, c)", "input size 2"),
         (7, "y = Add<broadcast=1, axis=1>(x, c)", "attribute axis"),
         (10, 'y = Resize<mode="cubic">(x, scales)', "mode='cubic'"),

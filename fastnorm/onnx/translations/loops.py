@@ -168,7 +168,6 @@ def _scan(
     scan_output_axes: Any = None,
     scan_output_directions: Any = None,
 ) -> Any:
-    require(context.opset >= 9, "Scan with a batch axis, as in opset 8, is not supported")
     own = _own_inputs(body, inputs)
     count = len(own) - num_scan_inputs
     require(0 <= count < len(own), f"num_scan_inputs must be from 1 to {len(own)}, not {num_scan_inputs}")

@@ -128,6 +128,7 @@ def _convolved(
         options = {"geometry": geometry, "algorithm": "auto", "nhwc": False, **UNACTIVATED}
         return apply(images.CONV, x, weight, bias, None, **options)
     filters, channels, taps, *plane = weight.shape
+    require(x.shape[1] == channels * group, f"x must have {channels * group} channels, not {x.shape[1]}")
     room = x.shape[2] + sum(paddings[0]) - (taps - 1) * gaps[0]
     require(room > 0, f"weights of shape {weight.shape} do not fit shape {x.shape}")
     starts = context.arange(-(-room // steps[0])) * steps[0] - context.number(paddings[0][0])
