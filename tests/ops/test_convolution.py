@@ -217,3 +217,10 @@ def test_depthwise_runs_of_pixels(width, stride):
         options = {"kernel": (int(rng.integers(1, 6)), width), "dilation": (int(rng.integers(1, 3)), 1)}
         case = Case("conv2d", groups=channels, stride=(2, stride), padding=(4, padding), **options)
         case.check_guarded(LAYOUTS["last"](normal((2, channels, 5, pixels))))
+
+
+@pytest.mark.parametrize("activation", [None, "relu", "silu"])
+@pytest.mark.parametrize(("width", "stride"), [(3, 1), (7, 1), (5, 2)])
+def test_depthwise_runs_of_whole_vectors_beyond_the_cache(width, stride, activation):
+    case = Case("conv2d", kernel=(width, width), groups=144, stride=stride, padding=1, activation=activation)
+    case.check_guarded(LAYOUTS["last"](normal((1, 144, 9, 205))))

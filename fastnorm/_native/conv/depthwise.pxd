@@ -31,6 +31,7 @@ cdef struct Depthwise:
     idx block_rows, blocks_down, blocks_across  # of a plane
     idx task_pixels  # if the channels are last
     idx piece  # in tasks
+    bint is_large  # for the second cache
 
 
 cdef inline void convolve_plane(const Depthwise* job, const real* patch, idx step, idx n, idx channel,

@@ -2,6 +2,7 @@
 #
 # The sums of a run of pixels stay in registers, so that each input is loaded once for a row of the window.
 
+from fastnorm._native.common.activation cimport IDENTITY, RELU, RELU6, Activation, activate
 from fastnorm._native.common.counting cimport clamp, even_share
 from fastnorm._native.common.finishing cimport Rows, finish_rows
 from fastnorm._native.common.image cimport Image, address, size_of
@@ -9,15 +10,16 @@ from fastnorm._native.common.window cimport origin, taps_inside
 from fastnorm._native.conv.depthwise cimport Depthwise, add_depthwise_phase, start_depthwise
 from fastnorm._native.conv.epilogue cimport residual_at, set_work_each
 from fastnorm._native.simd.vector cimport (
-    LANES, REGISTERS, elem, idx, likely, real, vec, vfma, vget, vload_some, vstore, vzero)
+    LANES, LINE_ELEMS, REGISTERS, elem, idx, likely, prefetch, real, vec, vfma, vget, vload, vload_some,
+    vput, vstore, vzero)
 from fastnorm._native.system.job cimport GRAIN, Call, Job, outlined
 
 cdef enum:
     # Common widths are multiples of 7.
     RUN = 7 * (REGISTERS // 16)
     WIDEST_WINDOW = 7
-    # A third of the most that a run reads. The compiler unrolls no longer loop.
-    COLUMNS = 11
+    # A ninth of the most that a run reads. GCC 12 unrolls no longer loop over the widest window.
+    COLUMNS = 4
     # Channels whose sums are finished together.
     BAND = 128
     BAND_VECTORS = BAND // LANES
@@ -27,6 +29,13 @@ cdef struct Run:
     const real* weights
     idx rows, row_step, pixel_step, channels
     unsigned long long present  # a bit for each column that is not padding
+    # What the next run is the first to read, and this one's outputs. The processor foresees neither.
+    const elem* coming  # null if the image is in a cache
+    elem* out
+    idx count, out_step
+    const real* bias
+    int kind  # of the activation
+    bint is_direct  # the sums are finished in their registers
 
 
 cdef inline void add_columns(int size, int stride, int first, vec* sums, const vec* weights,
@@ -45,25 +54,61 @@ cdef inline void add_columns(int size, int stride, int first, vec* sums, const v
         source += step
 
 
-cdef inline void sum_run(int size, int stride, const Run* run, idx channel, idx lanes,
+cdef inline void add_third(int size, int stride, int first, vec* sums, const vec* weights,
+                           const elem* source, idx step, unsigned long long present,
+                           idx lanes) noexcept nogil:
+    add_columns(size, stride, first, sums, weights, source, step, present, lanes)
+    add_columns(size, stride, first + COLUMNS, sums, weights, source, step, present, lanes)
+    add_columns(size, stride, first + 2 * COLUMNS, sums, weights, source, step, present, lanes)
+
+
+cdef inline void fetch_share(const elem* start, int pixels, idx channel) noexcept nogil:
+    """Each vector of channels fetches its share of some pixels, in the order of memory."""
+    cdef int i
+    for i from 0 <= i < pixels * LANES by LINE_ELEMS:
+        prefetch(start + channel * pixels + i)
+
+
+cdef inline void write_run(const Run* run, const vec* sums, idx channel, int kind) noexcept nogil:
+    cdef vec bias = vload(run.bias + channel)
+    cdef elem* out = run.out + channel
+    cdef int i
+    for i in range(RUN):
+        if likely(i < run.count):
+            vput(out, activate(sums[i] + bias, Activation(kind, 0)), LANES)
+        out += run.out_step
+
+
+cdef inline void sum_run(int size, int stride, const Run* run, idx channel, bint is_whole,
                          real* to) noexcept nogil:
     cdef vec sums[RUN]
     cdef vec weights[WIDEST_WINDOW]
     cdef const elem* source
     cdef unsigned long long present = run.present
-    cdef idx row, step = run.pixel_step
+    cdef idx row, step = run.pixel_step, lanes = LANES if is_whole else run.channels % LANES
     cdef int i, tap
+    if run.coming:
+        for i in range(stride):
+            fetch_share(run.coming - i * run.row_step, RUN * stride, channel)
+        fetch_share(run.out, RUN, channel)
     for i in range(RUN):
         sums[i] = vzero()
     for row in range(run.rows):
         source = run.source + row * run.row_step + channel
         for tap in range(size):
             weights[tap] = vload_some(run.weights + (row * size + tap) * run.channels + channel, lanes)
-        add_columns(size, stride, 0, sums, weights, source, step, present, lanes)
-        add_columns(size, stride, COLUMNS, sums, weights, source, step, present, lanes)
-        add_columns(size, stride, 2 * COLUMNS, sums, weights, source, step, present, lanes)
-    for i in range(RUN):
-        vstore(to + i * BAND, sums[i])
+        add_third(size, stride, 0, sums, weights, source, step, present, lanes)
+        add_third(size, stride, 3 * COLUMNS, sums, weights, source, step, present, lanes)
+        add_third(size, stride, 6 * COLUMNS, sums, weights, source, step, present, lanes)
+    if not (is_whole and run.is_direct):
+        for i in range(RUN):
+            vstore(to + i * BAND, sums[i])
+    elif run.kind == IDENTITY:
+        write_run(run, sums, channel, IDENTITY)
+    elif run.kind == RELU:
+        write_run(run, sums, channel, RELU)
+    else:
+        write_run(run, sums, channel, RELU6)
 
 
 cdef inline void convolve_rows(int size, int stride, const Depthwise* job, idx start,
@@ -71,10 +116,13 @@ cdef inline void convolve_rows(int size, int stride, const Depthwise* job, idx s
     cdef const Image* out = &job.last.out
     cdef const Image* image = &job.x
     cdef vec sums[RUN * BAND_VECTORS]
-    cdef Run run = Run(NULL, NULL, 0, job.down.dilation * image.row_step, image.pixel_step, image.channels, 0)
+    cdef Run run = Run(NULL, NULL, 0, job.down.dilation * image.row_step, image.pixel_step, image.channels, 0,
+                       NULL, NULL, 0, out.pixel_step, job.last.bias, job.last.activation.kind, False)
     cdef Rows rows = Rows(<real*>sums, NULL, NULL, NULL, 0, 0, BAND, job.last.residual.pixel_step,
                           out.pixel_step)
     cdef idx row, n, y, x, top, bottom, left, first, c, whole, pixels = even_share(out.width, RUN)
+    run.is_direct = run.kind in (IDENTITY, RELU, RELU6) and not (
+        job.last.residual.data or image.channels % LANES)
     for row in range(start, stop):
         n, y = row // out.height, row % out.height
         top, bottom = taps_inside(&job.down, y, image.height)
@@ -84,13 +132,19 @@ cdef inline void convolve_rows(int size, int stride, const Depthwise* job, idx s
             run.present = ((1ULL << clamp(image.width - left, 0, (rows.count - 1) * stride + size)) - 1
                            & ~((1ULL << clamp(-left, 0, 63)) - 1))
             run.source = address(image, n, 0, origin(&job.down, y) + top * job.down.dilation, left)
+            if job.is_large:
+                run.coming = (run.source + (run.rows - 1) * run.row_step
+                              + ((rows.count - 1) * stride + size) * run.pixel_step)
+            run.out, run.count = address(out, n, 0, y, x), rows.count
             for first from 0 <= first < image.channels by BAND:
                 rows.columns = min(BAND, image.channels - first)
                 whole = rows.columns // LANES * LANES
                 for c from 0 <= c < whole by LANES:
-                    sum_run(size, stride, &run, first + c, LANES, <real*>sums + c)
+                    sum_run(size, stride, &run, first + c, True, <real*>sums + c)
                 if whole < rows.columns:
-                    sum_run(size, stride, &run, first + whole, rows.columns % LANES, <real*>sums + whole)
+                    sum_run(size, stride, &run, first + whole, False, <real*>sums + whole)
+                if run.is_direct:
+                    continue
                 rows.bias, rows.out = job.last.bias + first, address(out, n, first, y, x)
                 rows.residual = residual_at(&job.last, n, first, y, x)
                 finish_rows(&rows, job.last.activation)
@@ -119,4 +173,5 @@ cdef inline outlined bind_depthwise_runs(const Call* call, Job* job) noexcept no
     cdef idx tasks = out.batch * out.height
     set_work_each(job, call, &depthwise.last, 1.5 + depthwise.down.size * depthwise.across.size / 8.0)
     depthwise.task_pixels = out.width
+    depthwise.is_large = size_of(&depthwise.x) * <idx>sizeof(elem) > call.l2_bytes // 2
     add_depthwise_phase(job, runs_worker, tasks, GRAIN * tasks // size_of(out))
