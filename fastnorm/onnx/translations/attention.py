@@ -5,14 +5,8 @@ from typing import Any
 
 import numpy as np
 
+from fastnorm.onnx.translations.heads import by_head, by_token, rotated, shared_product
 from fastnorm.onnx.translations.table import Context, require, translates, widened
-
-
-def _by_head(x: Any, heads: int) -> Any:
-    require(
-        x.ndim == 4 or (x.ndim == 3 and heads > 0), f"shape {x.shape} needs 4 axes, or 3 and a head count"
-    )
-    return x if x.ndim == 4 else x.reshape(*x.shape[:2], heads, x.shape[2] // heads).swapaxes(1, 2)
 
 
 def _in_reach(context: Context, lengths: Any, offset: Any, behind: int, ahead: int) -> list[Any]:
@@ -53,12 +47,11 @@ def _attention(
 ) -> Any:
     require((past_key is None) == (past_value is None), "past_key and past_value must be given together")
     require(past_key is None or filled is None, "nonpad_kv_seqlen cannot be given with past_key")
-    q, keys, values = map(_by_head, (query, key, value), (q_num_heads, kv_num_heads, kv_num_heads))
+    q, keys, values = map(by_head, (query, key, value), (q_num_heads, kv_num_heads, kv_num_heads))
     offset: Any = context.number(0 if past_key is None else past_key.shape[2])
     if past_key is not None:
         keys, values = np.concatenate([past_key, keys], 2), np.concatenate([past_value, values], 2)
-    (batch, heads, count, width), (_, groups, length, _), depth = q.shape, keys.shape, values.shape[3]
-    require(groups and not heads % groups, f"{heads} heads of queries cannot share {groups} of keys")
+    (batch, heads, count, width), length, depth = q.shape, keys.shape[2], values.shape[3]
     shape = (batch, heads, count, depth) if query.ndim == 4 else (batch, count, heads * depth)
     if 0 in (*shape, length):
         zero = np.zeros((), query.dtype)
@@ -68,10 +61,7 @@ def _attention(
         *(widened(one).dtype for one in (q, values)), "f8" if softmax_precision == 11 else "f4"
     )
     q, k, v = (one.astype(dtype, copy=False) for one in (q, keys, values))
-    # The heads that share keys are rows of one product.
-    rows = batch, groups, heads // groups * count
-    q = (q * (width**-0.5 if scale is None else scale)).reshape(*rows, width)
-    raw = (q @ k.mT).reshape(batch, heads, count, length)
+    raw = shared_product(q * (width**-0.5 if scale is None else scale), k.mT)
     scores = capped = softcap * np.tanh(raw / softcap) if softcap > 0 else raw
     masks = []
     if filled is not None:
@@ -88,13 +78,13 @@ def _attention(
     if masks:
         scores = np.where(reduce(np.logical_and, masks), scores, -np.inf)
     weights = scores.softmax()
-    mixed = (weights.reshape(*rows, length) @ v).reshape(batch, heads, count, depth)
+    mixed = shared_product(weights, v)
     if mask is not None or filled is not None or left_window_size >= 0:
         # A query whose keys are all hidden gives zeros.
         sees = reduce(np.logical_and, masks + [mask != -np.inf] * is_added).any(-1, keepdims=True)
         mixed, weights = np.where(sees, mixed, 0), np.where(sees, weights, 0)
     shown = (raw, capped, scores, weights)[qk_matmul_output_mode].astype(query.dtype, copy=False)
-    return mixed if query.ndim == 4 else mixed.swapaxes(1, 2).reshape(shape), keys, values, shown
+    return mixed if query.ndim == 4 else by_token(mixed), keys, values, shown
 
 
 @translates("RotaryEmbedding")
@@ -109,14 +99,10 @@ def _rotary_embedding(
     num_heads: int = 0,
     rotary_embedding_dim: int = 0,
 ) -> Any:
-    heads = _by_head(x, num_heads)
-    heads, beside = (heads, np.s_[:, None]) if x.ndim == 4 else (heads.swapaxes(1, 2), np.s_[:, :, None])
+    heads = by_head(x, num_heads)
     turned = rotary_embedding_dim or heads.shape[3]
     fits = all(2 * one.shape[-1] == turned and one.ndim == 2 + (positions is None) for one in (cos, sin))
     require(fits and turned <= heads.shape[3], f"caches of shape {cos.shape} do not fit {turned} elements")
-    cos, sin = ((one if positions is None else one[positions])[beside] for one in (cos, sin))
-    axis, pairs = (-1, (turned // 2, 2)) if interleaved else (-2, (2, turned // 2))
-    a, b = np.moveaxis(heads[..., :turned].reshape(*heads.shape[:3], *pairs), axis, 0)
-    parts = [cos * a - sin * b, sin * a + cos * b]
-    parts = [np.stack(parts, -1).reshape(*heads.shape[:3], turned)] if interleaved else parts
-    return np.concatenate([*parts, heads[..., turned:]], -1).reshape(x.shape)
+    cos, sin = (one if positions is None else one[positions] for one in (cos, sin))
+    y = rotated(heads, cos, sin, interleaved)
+    return y if x.ndim == 4 else by_token(y)

@@ -6,7 +6,7 @@ import numpy as np
 
 from fastnorm.onnx.translations.fused_layers import plus
 from fastnorm.onnx.translations.heads import attended, by_head, by_token
-from fastnorm.onnx.translations.table import Context, require, standard, translates, widened
+from fastnorm.onnx.translations.table import Context, require, standard, translates
 
 _MASKING = ["mask_filter_value", "scale", "unidirectional"]
 _LOWEST = np.finfo(np.float32).min
@@ -42,7 +42,7 @@ def _mixed(
 ) -> Any:
     """Masks are added to the scores, so a query with no key left still has weights."""
     batch, tokens, keys = q.shape[0], q.shape[2], k.shape[2]
-    zero, terms = np.zeros((), q.dtype), [] if bias is None else [widened(bias)]
+    zero, terms = np.float32(0), [] if bias is None else [bias]
     if mask is not None:
         terms.append(np.where(_kept(context, mask, batch, keys), zero, mask_filter_value))
     if unidirectional and tokens > 1:
@@ -60,7 +60,7 @@ def _mixed(
 
 
 def _after(past: Any, new: Any) -> Any:
-    return new if past is None else np.concatenate([widened(past), new], 2)
+    return new if past is None else np.concatenate([past, new], 2)
 
 
 def _of_projections(
@@ -84,7 +84,7 @@ def _of_projections(
         k, v = _after(past[0], k), _after(past[1], v)
     present = np.stack([k, v]) if context.outputs > 1 else None
     y = _mixed(context, q, k, v, k.shape[2] - q.shape[2], mask, bias, **masking)
-    return y if present is None else (y, present.astype(qkv.dtype, copy=False))
+    return y if present is None else (y, present)
 
 
 # ONNX Runtime has no rotation here on a CPU either.
@@ -174,4 +174,4 @@ def _multi_head_attention(
     q, k, v = (by_head(one, num_heads) for one in parts)
     k, v, earlier = _after(past_key, k), _after(past_value, v), 0 if past_key is None else past_key.shape[2]
     y = _mixed(context, q, k, v, earlier, mask, attention_bias, **masking)
-    return y, k.astype(query.dtype, copy=False), v.astype(query.dtype, copy=False)
+    return y, k, v

@@ -190,7 +190,9 @@ def _embed_norm(
     require((segment_ids is None) == (segments is None), "segment_ids and segment_embedding go together")
     batch, tokens = ids.shape
     if position_ids is None:
-        require(tokens <= len(positions), f"{tokens} tokens are more than the {len(positions)} positions")
+        require(
+            tokens <= positions.shape[0], f"{tokens} tokens need more than {positions.shape[0]} positions"
+        )
     total = rows_of(context, words, ids) + (
         positions[:tokens] if position_ids is None else rows_of(context, positions, position_ids)
     )

@@ -60,7 +60,7 @@ def _cache(context: Context, past: Any, new: Any, earlier: Any, length: int) -> 
         return fresh if old is None else np.where(is_old[:, :, part], old, fresh)
 
     # Each part is written where it belongs, so the cache is copied once.
-    known = rows(slice(past.shape[2]), widened(past))
+    known = rows(slice(past.shape[2]), past)
     return (
         known
         if length == past.shape[2]
@@ -144,8 +144,8 @@ def _group_query_attention(
     seen = seen & (keys <= places) if causal else seen
     seen = seen & (keys > places - local_window_size) if local_window_size >= 0 else seen
     # Unlike -inf, this leaves finite weights to a padding token whose window holds no key.
-    hidden = np.where(seen, np.zeros((), q.dtype), np.finfo(q.dtype).min)
-    hidden = hidden if bias is None else hidden + widened(bias)[..., :total]
+    hidden = np.where(seen, np.float32(0), np.finfo(np.float32).min)
+    hidden = hidden if bias is None else hidden + bias[..., :total]
     if sinks is None and smooth_softmax == 1:
         sinks = context.full([1], np.zeros((), q.dtype))
 
@@ -154,4 +154,4 @@ def _group_query_attention(
         return scores.softmax() if sinks is None else _with_sinks(scores, sinks)
 
     y = by_token(attended(q, k[:, :, :total], v[:, :, :total], scale or None, weigh))
-    return y, k.astype(query.dtype, copy=False), v.astype(query.dtype, copy=False)
+    return y, k, v

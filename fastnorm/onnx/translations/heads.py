@@ -10,9 +10,9 @@ from fastnorm.onnx.translations.table import require, widened
 
 def by_head(x: Any, heads: int) -> Any:
     if x.ndim == 4:
-        return widened(x)
+        return x
     require(x.ndim == 3 and heads > 0 == x.shape[2] % heads, f"shape {x.shape} does not hold {heads} heads")
-    return widened(x).reshape(*x.shape[:2], heads, x.shape[2] // heads).swapaxes(1, 2)
+    return x.reshape(*x.shape[:2], heads, x.shape[2] // heads).swapaxes(1, 2)
 
 
 def by_token(x: Any) -> Any:
@@ -20,7 +20,7 @@ def by_token(x: Any) -> Any:
     return x.swapaxes(1, 2).reshape(batch, tokens, heads * size)
 
 
-def _product(left: Any, right: Any) -> Any:
+def shared_product(left: Any, right: Any) -> Any:
     """The heads on the left that share one on the right are rows of one product."""
     (batch, heads, rows, depth), groups = left.shape, right.shape[1]
     require(groups and not heads % groups, f"{heads} heads of queries cannot share {groups} of keys")
@@ -31,16 +31,35 @@ def _product(left: Any, right: Any) -> Any:
 def attended(q: Any, k: Any, v: Any, scale: float | None, weigh: Callable[[Any], Any]) -> Any:
     """`weigh` makes weights of scores. Elementwise steps and then a softmax become one kernel."""
     require(q.shape[0] == k.shape[0] and k.shape[:3] == v.shape[:3], "queries, keys and values do not match")
-    return _product(weigh(_product(q, k.mT) * (q.shape[3] ** -0.5 if scale is None else scale)), v)
+    q, k, v = map(widened, (q, k, v))
+    return shared_product(
+        weigh(shared_product(q, k.mT) * (q.shape[3] ** -0.5 if scale is None else scale)), v
+    )
+
+
+def _partners(x: Any, interleaved: int) -> Any:
+    """Each feature's place has the other of its pair."""
+    if not interleaved:
+        return np.flip(x, -2)
+    # Flipping pairs would leave the kernels rows of two elements.
+    places = np.arange(x.shape[-1])
+    return np.where(
+        places % 2 == 0,
+        np.concatenate([x[..., 1:], x[..., :1]], -1),
+        np.concatenate([x[..., -1:], x[..., :-1]], -1),
+    )
 
 
 def rotated(x: Any, cos: Any, sin: Any, interleaved: int) -> Any:
     """Turn pairs of each head's first features. `cos` and `sin` have the axes batch, token and pair."""
-    pairs, axis = cos.shape[-1], -1 if interleaved else -2
+    pairs, cos, sin = cos.shape[-1], cos[:, None], sin[:, None]
     require(2 * pairs <= x.shape[3], f"{pairs} angles are too many for a head of {x.shape[3]}")
-    split = (pairs, 2) if interleaved else (2, pairs)
-    cos, sin = (np.expand_dims(widened(one), (1, axis)) for one in (cos, sin))
-    signs = np.array([-1, 1] if interleaved else [[-1], [1]], sin.dtype)
-    part = x[..., : 2 * pairs].reshape(*x.shape[:3], *split)
-    turned = (part * cos + np.flip(part, axis) * (sin * signs)).reshape(*x.shape[:3], 2 * pairs)
-    return turned if 2 * pairs == x.shape[3] else np.concatenate([turned, x[..., 2 * pairs :]], -1)
+    part, rest = np.split(x, [2 * pairs], -1)
+    if interleaved:
+        a, b = part[..., ::2], part[..., 1::2]
+        turned = np.stack([a * cos - b * sin, b * cos + a * sin], -1)
+    else:
+        halves, signs = part.reshape(*x.shape[:3], 2, pairs), np.array([[-1], [1]], sin.dtype)
+        turned = halves * cos[..., None, :] + np.flip(halves, -2) * (sin[..., None, :] * signs)
+    turned = turned.reshape(part.shape)
+    return np.concatenate([turned, rest], -1) if rest.shape[3] else turned

@@ -158,7 +158,7 @@ def test_embed_layer_norm(changes):
 
 @pytest.mark.parametrize("ids", [IDS + 1, IDS - 1, np.tile(IDS, 2)])
 def test_an_embedding_out_of_range_is_an_error(ids):
-    with pytest.raises(ValueError, match=r"out of range|more than the 6 positions"):
+    with pytest.raises(ValueError, match=r"out of range|more than 6 positions"):
         run("EmbedLayerNormalization", embedding_inputs(ids, mask=None))
 
 
@@ -320,3 +320,29 @@ def test_a_length_beyond_the_cache_is_an_error(last, total):
     inputs = [*grouped_inputs(1, 6, [7])[:5], ints([last]), ints(total)]
     with pytest.raises(ValueError, match=r"out of range|must be from 1 to 7"):
         run("GroupQueryAttention", inputs, "ykv", num_heads=HEADS, kv_num_heads=2)
+
+
+@pytest.mark.parametrize("call", ["prompt", "ragged token", "chunk"])
+def test_float16_is_float32_rounded(call):
+    q, k, v, *pasts = (inputs := grouped_inputs(*CALLS[call]))[:5]
+    for operator, arrays, attributes in (
+        (
+            "GroupQueryAttention",
+            inputs + [one.array for one in angles(8)],
+            {"kv_num_heads": 2, "do_rotary": 1},
+        ),
+        ("MultiHeadAttention", [k, k, v, None, ints([1] * len(q)), None, *pasts], {"unidirectional": 1}),
+    ):
+        halves = [one if one is None or one.dtype.kind == "i" else one.astype("e") for one in arrays]
+        attributes["num_heads"] = arrays[0].shape[2] // SIZE
+        results = (run(operator, given, "ykv", **attributes) for given in (halves, arrays))
+        for found, expected in zip(*results, strict=True):
+            assert found.dtype == np.float16
+            np.testing.assert_allclose(found, expected, atol=0.01)
+
+
+def test_the_standard_rotary_embedding_with_free_lengths():
+    x, (cos, sin), positions = floats(2, 5, WIDTH), angles(8), IDS.astype(np.int64)
+    model, feed = model_and_feed("RotaryEmbedding", [x, cos, sin, positions], opset=23, num_heads=HEADS)
+    model.graph.node[0].domain = ""
+    checked_against_runtime(model, feed)
