@@ -223,7 +223,8 @@ def test_an_lstm_with_weights_of_bytes(grid):
         scales = normal(grid, seed=name) / 300
         stored |= {name: codes, f"{name}s": scales, f"{name}z": zeros}
         floats[name] = ((codes.astype("f") - zeros.reshape(2, 1, -1)) * scales.reshape(2, 1, -1)).mT
-    call, x = 'LSTM<hidden_size=5, direction="bidirectional">(x, w, r, b', normal((6, 3, 7))
+    names, x = ", ".join(['"Sigmoid", "Tanh", "Tanh"'] * 2), normal((6, 3, 7))
+    call = f'LSTM<hidden_size=5, direction="bidirectional", activations=[{names}]>(x, w, r, b'
     body = f'y = com.microsoft.DynamicQuantize{call}, "", "", "", "", ws, wz, rs, rz)'
     plain = loaded("float[t, n, 7] x", "float", f"y = {call})", b=stored["b"], **floats)
     assert_within(loaded("float[t, n, 7] x", "float", body, **stored)(x), plain(x), 1e-6)

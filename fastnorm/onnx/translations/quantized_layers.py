@@ -4,7 +4,10 @@ from typing import Any
 
 import numpy as np
 
-from fastnorm.onnx.translations.table import Context, standard, translates
+from fastnorm.onnx.translations import recurrent  # noqa: F401
+from fastnorm.onnx.translations.table import TRANSLATIONS, Context, standard, translates
+
+_LSTM = TRANSLATIONS["LSTM"]
 
 
 def _floats(context: Context, x: Any, scale: Any, zero: Any, axis: int = 1) -> Any:
@@ -79,12 +82,7 @@ def _gate_weights(context: Context, weight: Any, scale: Any, zero: Any) -> Any:
 
 
 # The input and the state stay floats, where ONNX Runtime rounds them to bytes.
-@translates(
-    "com.microsoft.DynamicQuantizeLSTM",
-    attributes=["clip", "direction", "hidden_size", "input_forget"],
-    direction=("forward", "reverse", "bidirectional"),
-    input_forget=(0,),
-)
+@translates("com.microsoft.DynamicQuantizeLSTM", None, True, _LSTM.attributes, **_LSTM.limits)
 def _lstm(context: Context, x: Any, weight: Any, recurrence: Any, *inputs: Any, **given: Any) -> Any:
     weights = _gate_weights(context, weight, *inputs[5:7]), _gate_weights(context, recurrence, *inputs[7:])
     return standard("LSTM", context, x, *weights, *inputs[:5], **given)
