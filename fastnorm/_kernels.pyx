@@ -8,6 +8,7 @@ cimport numpy as cnp
 from libc.math cimport INFINITY
 
 from fastnorm._native.common.activation_passes cimport bind_activation, bind_activation_backward
+from fastnorm._native.images.halving cimport bind_halving_backward
 from fastnorm._native.images.pooling cimport bind_pool
 from fastnorm._native.images.resize cimport bind_resize
 from fastnorm._native.images.scatter cimport bind_pool_backward, bind_resize_backward
@@ -33,6 +34,7 @@ resize_backward = <size_t>bind_resize_backward
 resize_sources = <size_t>bind_sources
 pool = <size_t>bind_pool
 pool_backward = <size_t>bind_pool_backward
+halving_backward = <size_t>bind_halving_backward
 pool_divisors = <size_t>bind_divisors
 add_and_activate = <size_t>bind_activation
 activation_backward = <size_t>bind_activation_backward

@@ -220,7 +220,8 @@ cdef inline outlined start_strip(const Strip* strip) noexcept nogil:
     clear_tables(strip, strip.tables, TABLES)
     if norm.given:
         for group in range(groups):
-            strip.moments[group] = given_moments(norm, channel_of(strip, group * span))
+            strip.moments[group] = given_moments(
+                norm, strip.first_group + group if norm.grad else channel_of(strip, group * span))
         return
     sample_columns(strip, strip.part_sums)
     for group in range(groups):

@@ -40,7 +40,7 @@ cdef struct Norm:
     bint centred  # false for RMS norm
     Activation activation
     bint stream
-    # Read for each channel if `given`; otherwise written for each group.
+    # Read if `given`, for each channel or, in the backward pass, each group; otherwise written for each group.
     real* mean
     real* var
     bint given

@@ -182,7 +182,7 @@ cdef inline void measure(Group* group) noexcept nogil:
     cdef idx count = job.pieces * job.length
     cdef Sums sums
     if norm.given:
-        group.moments = given_moments(norm, group.channel)
+        group.moments = given_moments(norm, group.index if norm.grad else group.channel)
         return
     start_moments(group)
     while True:

@@ -26,6 +26,13 @@ FN_INLINE real vlargest(vec v) { FN_FOLD(v, vmax); }
 #define FN_EVEN(i) (2 * i)
 #define FN_ODD(i) (2 * i + 1)
 
+/* For lanes in pairs: each one's partner; the even lanes, with zeros between; the first half, each lane twice. */
+#define FN_EVEN_OR_OTHER(i) (i + i % 2 * LANES)
+#define FN_HALVED(i) (i / 2)
+FN_INLINE vec vpartners(vec v) { return FN_SHUFFLE(v, v, FN_ACROSS_1); }
+FN_INLINE vec vevens(vec v) { return FN_SHUFFLE(v, vzero(), FN_EVEN_OR_OTHER); }
+FN_INLINE vec vdoubled(vec v) { return FN_SHUFFLE(v, v, FN_HALVED); }
+
 /* Lane i is the sum of rows[i], of which there are LANES. They are overwritten. */
 FN_INLINE vec vsums(vec *rows) {
 #pragma GCC unroll 4
