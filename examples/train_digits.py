@@ -3,6 +3,7 @@
 import numpy as np
 from sklearn.datasets import load_digits
 from sklearn.model_selection import train_test_split
+from tqdm import tqdm
 
 import fastnorm as fn
 from fastnorm import nn
@@ -24,30 +25,28 @@ def digits() -> list[np.ndarray]:
     return train_test_split(np.float32(data.images[:, None] / 16), data.target, random_state=0)
 
 
-def cross_entropy(logits: fn.Tensor, labels: np.ndarray) -> fn.Tensor:
-    shifted = logits - logits.detach().max(1, keepdims=True)
-    return (shifted.exp().sum(1).log() - shifted[np.arange(len(labels)), labels]).mean()
-
-
-def step(model: nn.Module, images: np.ndarray, labels: np.ndarray, rate: float = RATE) -> float:
+def step(model: nn.Module, optimizer: fn.optim.Optimizer, images: np.ndarray, labels: np.ndarray) -> float:
     """One step of gradient descent. Returns the loss before it."""
-    model.zero_grad()
-    loss = cross_entropy(model(fn.Tensor(images)), labels)
+    optimizer.zero_grad()
+    loss = fn.cross_entropy(model(fn.Tensor(images)), labels)
     loss.backward()
-    with fn.no_grad():
-        for parameter in model.parameters():
-            parameter -= rate * parameter.grad
+    optimizer.step()
     return loss.item()
 
 
 def main() -> float:
     np.random.seed(0)
     model, (images, held_out, labels, answers) = network(), digits()
-    for epoch in range(EPOCHS):
-        batches = np.array_split(np.random.permutation(len(images)), len(images) // BATCH)
-        loss = np.mean([step(model.train(), images[batch], labels[batch]) for batch in batches])
-        accuracy = np.mean(model.eval()(held_out).argmax(1) == answers)
-        print(f"epoch {epoch + 1:2}: loss {loss:.4f}, held-out accuracy {accuracy:.1%}")
+    optimizer, steps = fn.optim.SGD(model.parameters(), RATE), len(images) // BATCH
+    with tqdm(total=EPOCHS * steps, unit="step", disable=None) as bar:
+        for epoch in range(EPOCHS):
+            losses = []
+            model.train()
+            for batch in np.array_split(np.random.permutation(len(images)), steps):
+                losses.append(step(model, optimizer, images[batch], labels[batch]))
+                bar.update()
+            accuracy = np.mean(model.eval()(held_out).argmax(1) == answers)
+            bar.write(f"epoch {epoch + 1:2}: loss {np.mean(losses):.4f}, held-out accuracy {accuracy:.1%}")
     return accuracy
 
 

@@ -2,26 +2,34 @@
 
 from typing import TYPE_CHECKING
 
-from fastnorm import _imports, _old_names, nn  # noqa: F401
+from fastnorm import _imports, _old_names, nn, optim  # noqa: F401
 from fastnorm.functional import (
     add_layer_norm,
     add_rms_norm,
+    attention,
     avg_pool2d,
     batch_norm,
     batch_norm_backward,
     batch_norm_train,
+    binary_cross_entropy,
+    binary_cross_entropy_with_logits,
     channel_norm,
     conv2d,
+    cross_entropy,
     group_norm,
     group_norm_backward,
     instance_norm,
     instance_norm_backward,
     layer_norm,
     layer_norm_backward,
+    linear,
+    log_softmax,
     max_pool2d,
+    mse_loss,
     resize,
     rms_norm,
     rms_norm_backward,
+    softmax,
     update_running_stats,
 )
 from fastnorm.graph.compiled import compile
@@ -39,13 +47,17 @@ __all__ = [
     "Tensor",
     "add_layer_norm",
     "add_rms_norm",
+    "attention",
     "avg_pool2d",
     "batch_norm",
     "batch_norm_backward",
     "batch_norm_train",
+    "binary_cross_entropy",
+    "binary_cross_entropy_with_logits",
     "channel_norm",
     "compile",
     "conv2d",
+    "cross_entropy",
     "get_num_threads",
     "group_norm",
     "group_norm_backward",
@@ -53,20 +65,25 @@ __all__ = [
     "instance_norm_backward",
     "layer_norm",
     "layer_norm_backward",
+    "linear",
+    "log_softmax",
     "max_pool2d",
+    "mse_loss",
     "nn",
     "no_grad",
+    "optim",
     "release_memory",
     "resize",
     "rms_norm",
     "rms_norm_backward",
     "runtime_info",
     "set_num_threads",
+    "softmax",
     "update_running_stats",
 ]
 
 # Pickles name the public place, so that the private modules are free to move.
-for _name in {*__all__, "BatchNormResult"} - {"nn"}:
+for _name in {*__all__, "BatchNormResult"} - {"nn", "optim"}:
     globals()[_name].__module__ = __name__
 
 if TYPE_CHECKING:

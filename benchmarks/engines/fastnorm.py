@@ -77,7 +77,8 @@ def network(job: Job) -> Iterator[Runner]:
 
 def training_step(job: Job) -> Iterator[Runner]:
     step, model = networks.example("train_digits")["step"], networks.module(job.options["name"])
-    yield Runner(partial(step, model, *job.arrays.values(), networks.RATE), np.atleast_1d)
+    optimizer = fn.optim.SGD(model.parameters(), networks.RATE)
+    yield Runner(partial(step, model, optimizer, *job.arrays.values()), np.atleast_1d)
 
 
 def program(job: Job) -> Iterator[Runner]:

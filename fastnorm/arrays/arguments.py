@@ -117,11 +117,15 @@ def epsilon(function: str, eps: float, *, zero_allowed: bool = True) -> float:
     return eps
 
 
+def fraction(function: str, name: str, value: float) -> float:
+    value = finite_number(function, name, value)
+    if not 0 <= value <= 1:
+        raise ValueError(f"{function}: {name} must be from 0 to 1, not {value}")
+    return value
+
+
 def momentum_of(function: str, momentum: float) -> float:
-    momentum = finite_number(function, "momentum", momentum)
-    if not 0 <= momentum <= 1:
-        raise ValueError(f"{function}: momentum must be from 0 to 1, not {momentum}")
-    return momentum
+    return fraction(function, "momentum", momentum)
 
 
 def integer(function: str, name: str, value: Any, least: int, most: int = LARGEST_EXTENT) -> int:

@@ -1,6 +1,14 @@
 """The public functions. Arrays go straight to their Jobs; Tensors and traced values go to an operator."""
 
 from fastnorm.functional.convolutions import conv2d as conv2d
+from fastnorm.functional.layers import attention as attention
+from fastnorm.functional.layers import linear as linear
+from fastnorm.functional.layers import log_softmax as log_softmax
+from fastnorm.functional.layers import softmax as softmax
+from fastnorm.functional.losses import binary_cross_entropy as binary_cross_entropy
+from fastnorm.functional.losses import binary_cross_entropy_with_logits as binary_cross_entropy_with_logits
+from fastnorm.functional.losses import cross_entropy as cross_entropy
+from fastnorm.functional.losses import mse_loss as mse_loss
 from fastnorm.functional.norm_gradients import batch_norm_backward as batch_norm_backward
 from fastnorm.functional.norm_gradients import group_norm_backward as group_norm_backward
 from fastnorm.functional.norm_gradients import instance_norm_backward as instance_norm_backward

@@ -80,6 +80,8 @@ class Hlo(Operand):
         return lifted
 
     def _apply(self, operator: Operator, inputs: Sequence[Any], options: Options) -> Any:
+        if operator.expand:
+            return operator.expand(*map(self._lift, inputs), **options)
         if operator.lower is None:
             raise TypeError(f"stablehlo: {operator.name} has no StableHLO form")
         operands = list(map(self._lift, inputs))

@@ -216,11 +216,13 @@ class Tracer(Normalizable):
             raise TypeError("compile: a traced value was kept, and used after its function had returned")
         # A plan prepares its own filters.
         options = {name: one for name, one in options.items() if name != "prepared"}
-        results = trace.graph.add(
-            operator, [None if one is None else trace.value_of(one) for one in inputs], options
-        )
+        values = [None if one is None else trace.value_of(one) for one in inputs]
         # An array that is indexed by a Tensor gives an array.
         kind = Tensor if Tensor in map(kind_of, inputs[:1] if operator is GATHER else inputs) else np.ndarray
+        if operator.expand and not trace.graph.exact:
+            operator.infer(*[one and one.like for one in values], **options)
+            return operator.expand(*[one and Tracer(trace, one, None, kind) for one in values], **options)
+        results = trace.graph.add(operator, values, options)
         if len(results) > 1 or operator.has_bodies:
             return tuple(Tracer(trace, value, None, kind) for value in results)
         result = Tracer(trace, results[0], None, kind)
@@ -319,8 +321,9 @@ class Tracer(Normalizable):
     __index__ = _needs_elements("__index__", "use as an integer")
     __array__ = _needs_elements(
         "__array__",
-        "np.asarray, a write into a plain array, "
-        "or use as a mask or an array's index (fn.Tensor(table)[index] can be traced),",
+        "np.asarray (write np.asarray(x, like=x)), "
+        "indexing a plain array (write np.asarray(table, like=ids)[ids]), "
+        "use as a mask (write np.where), or a write into a plain array",
     )
     item = _needs_elements("item", "item()")
     tolist = _needs_elements("tolist", "tolist()")

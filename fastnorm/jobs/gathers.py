@@ -2,9 +2,13 @@
 
 from collections.abc import Sequence
 
+import numpy as np
+
+from fastnorm._native.system._launch import MOST_AXES
 from fastnorm.arrays.arguments import FLOAT64
 from fastnorm.jobs.copies import is_plain
-from fastnorm.jobs.queue import Array, Queue
+from fastnorm.jobs.queue import NOW, Array, Queue
+from fastnorm.jobs.reductions import total
 from fastnorm.runtime import isa
 
 
@@ -17,3 +21,23 @@ def can_gather(x: Array, indices: Sequence[Array]) -> bool:
 def gather(queue: Queue, x: Array, indices: Sequence[Array], out: Array) -> None:
     """``out[...] = x[*indices]``, in one dtype. An index out of range is an IndexError when the Job runs."""
     queue.launch(isa.elementwise[FLOAT64].gather, (out, x, *indices))
+
+
+def rows_at(table: np.ndarray, places: np.ndarray) -> np.ndarray:
+    """``table[places]`` for a matrix, in C order."""
+    if not (places.size and places.ndim < MOST_AXES and can_gather(table, [places])):
+        return np.take(table, places, 0)
+    out = NOW.empty((*places.shape, table.shape[1]), table.dtype)
+    gather(NOW, table, [places], out)
+    return out
+
+
+def rows_summed(rows: np.ndarray, places: np.ndarray, count: int) -> np.ndarray:
+    """A matrix of `count` rows, each the accurate sum of the `rows` that have its place."""
+    sums, order = np.zeros((count, rows.shape[1]), rows.dtype), np.argsort(places, stable=True)
+    read, starts, repeats = np.unique(places[order], return_index=True, return_counts=True)
+    # Places that come equally often are summed together. Of n rows, that makes under sqrt(2n) rounds.
+    for times in np.unique(repeats):
+        alike = repeats == times
+        sums[read[alike]] = total(rows_at(rows, order[starts[alike, None] + np.arange(times)]), (1,))[:, 0]
+    return sums

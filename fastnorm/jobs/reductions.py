@@ -59,17 +59,24 @@ def reduce(queue: Queue, name: str, x: Array, axes: Sequence[int], out: Array, d
     queue.launch(module.reduce, arrays, numbers, (float(ddof),))
 
 
+def reduced(name: str, x: np.ndarray, axes: Sequence[int], dtype: np.dtype) -> np.ndarray:
+    """`reduce` into a new array that lies in memory as `x` does."""
+    if not can_reduce(name, x):
+        return getattr(x, name)(tuple(axes), keepdims=True).astype(dtype)
+    shape = list(x.shape)
+    for axis in axes:
+        shape[axis] = 1
+    out = NOW.empty(tuple(shape), dtype, None if x.flags.c_contiguous else order_of(x))
+    reduce(NOW, name, x, axes, out)
+    return out
+
+
 def total(x: np.ndarray, axes: Sequence[int]) -> np.ndarray:
     """An accurate sum of floats in any layout, which keeps the axes. Half floats give float32."""
     dtype = FLOAT32 if x.itemsize == 2 else x.dtype
     if x.size < _FEW_TERMS or not can_reduce("sum", x):
-        return np.asarray(np.sum(x, tuple(axes), FLOAT64, keepdims=True), dtype)
-    shape = list(x.shape)
-    for axis in axes:
-        shape[axis] = 1
-    out = NOW.empty(tuple(shape), dtype, order_of(x))
-    reduce(NOW, "sum", x, axes, out)
-    return out
+        return np.asarray(x.sum(tuple(axes), FLOAT64, keepdims=True), dtype)
+    return reduced("sum", x, axes, dtype)
 
 
 def cumsum(queue: Queue, x: Array, axis: int, out: Array) -> None:

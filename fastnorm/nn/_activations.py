@@ -1,22 +1,34 @@
 """Layers that take each element on its own."""
 
+import itertools
 import math
 from typing import Any
 
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_index
+from numpy.typing import DTypeLike
 
-from fastnorm.arrays.arguments import choice, finite_number, flag, floats, integer
-from fastnorm.nn._module import Module
+from fastnorm.arrays.arguments import choice, finite_number, flag, floats, fraction, integer
+from fastnorm.nn._module import Module, for_input
+from fastnorm.nn._parameters import filled, parameter_type
 from fastnorm.operand.syntax import Operand, apply
+from fastnorm.operators.base import along
 from fastnorm.operators.elementwise import ACTIVATIONS
+from fastnorm.operators.formulas import DROPOUT, HARDSWISH, KEPT, PRELU, RELU6, compute_type
 from fastnorm.tensor.tensor import Tensor
 
+_OPERATORS = ACTIVATIONS | {one.name: one for one in (DROPOUT, HARDSWISH, PRELU, RELU6)}
+_draws = itertools.count()
 
-def _activate(name: str, x: Any, inplace: bool = False, **options: float) -> Any:
+
+def _input(name: str, x: Any) -> Any:
+    return x if isinstance(x, Operand) else floats(name, "x", x)
+
+
+def _activate(name: str, x: Any, inplace: bool = False, *others: Any, **options: float) -> Any:
     if inplace and isinstance(x, Tensor):
-        return x._update(ACTIVATIONS[name], (x,), options)
-    return apply(ACTIVATIONS[name], x if isinstance(x, Operand) else floats(name, "x", x), **options)
+        return x._update(_OPERATORS[name], (x, *others), options)
+    return apply(_OPERATORS[name], _input(name, x), *others, **options)
 
 
 class ReLU(Module):
@@ -38,6 +50,67 @@ class LeakyReLU(Module):
 
     def forward(self, x: Any) -> Any:
         return _activate("leaky_relu", x, self.inplace, negative_slope=self.negative_slope)
+
+
+class ReLU6(Module):
+    """``min(max(x, 0), 6)``."""
+
+    def __init__(self, inplace: bool = False) -> None:
+        self.inplace = flag("ReLU6", "inplace", inplace)
+
+    def forward(self, x: Any) -> Any:
+        return _activate("relu6", x, self.inplace)
+
+
+class Hardswish(Module):
+    """``x * relu6(x + 3) / 6``."""
+
+    def __init__(self, inplace: bool = False) -> None:
+        self.inplace = flag("Hardswish", "inplace", inplace)
+
+    def forward(self, x: Any) -> Any:
+        return _activate("hardswish", x, self.inplace)
+
+
+class PReLU(Module):
+    """:class:`LeakyReLU` that learns its slope: a single one, or one for each channel along axis 1."""
+
+    def __init__(
+        self,
+        num_parameters: int = 1,
+        init: float = 0.25,
+        device: object = None,
+        dtype: DTypeLike | None = None,
+    ) -> None:
+        self.num_parameters = integer("PReLU", "num_parameters", num_parameters, 1)
+        self.init = finite_number("PReLU", "init", init)
+        self.weight = filled(num_parameters, init, parameter_type("PReLU", device, dtype))
+
+    def forward(self, x: Any) -> Any:
+        x = _input("PReLU", x)
+        (slopes,) = for_input(x, self.weight)
+        if slopes.size > 1 and x.shape[1:2] != slopes.shape:
+            raise ValueError(f"PReLU: x must have length {slopes.size} on axis 1, not shape {x.shape}")
+        return _activate("prelu", x, False, along(slopes, [1] if slopes.size > 1 else [], x.shape))
+
+
+class Dropout(Module):
+    """In training mode, zeroes each element with probability `p`, and divides the others by ``1 - p``.
+
+    ``np.random.seed`` fixes its choices.
+    """
+
+    def __init__(self, p: float = 0.5, inplace: bool = False) -> None:
+        self.p, self.inplace = fraction("Dropout", "p", p), flag("Dropout", "inplace", inplace)
+
+    def forward(self, x: Any) -> Any:
+        x, rate = _input("Dropout", x), fraction("Dropout", "p", self.p)
+        if not (self.training and rate):
+            return x
+        kept = apply(KEPT, x, rate=rate, draw=next(_draws))
+        return _activate(
+            "dropout", x, self.inplace, kept, np.array(rate < 1 and 1 / (1 - rate), compute_type(x))
+        )
 
 
 class SiLU(Module):

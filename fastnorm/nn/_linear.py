@@ -4,11 +4,15 @@ from typing import Any
 
 from numpy.typing import DTypeLike
 
-from fastnorm.arrays.arguments import flag, float_type, floats, integer
+from fastnorm import _imports
+from fastnorm.arrays.arguments import flag, integer
+from fastnorm.functional.inputs import operand
+from fastnorm.functional.layers import checked_linear
 from fastnorm.nn._module import Module, for_input
 from fastnorm.nn._parameters import parameter_type, uniform
-from fastnorm.operand.syntax import Operand, apply
-from fastnorm.operators.products import KERNEL_MATMUL
+from fastnorm.operand.syntax import apply
+from fastnorm.operators.layers import EMBEDDING
+from fastnorm.tensor.tensor import Tensor
 
 
 class Linear(Module):
@@ -29,13 +33,42 @@ class Linear(Module):
         self.bias = uniform(out_features, in_features, dtype) if flag("Linear", "bias", bias) else None
 
     def forward(self, x: Any) -> Any:
-        x = x.astype(float_type(x.dtype), copy=False) if isinstance(x, Operand) else floats("Linear", "x", x)
-        weight, bias = for_input(x, self.weight, self.bias)
-        if x.shape[-1:] != weight.shape[1:]:
-            raise ValueError(
-                f"Linear: x must have {weight.shape[1]} features in its last axis, not shape {x.shape}"
-            )
-        product = apply(KERNEL_MATMUL, x, weight.astype(x.dtype, copy=False).T)
-        return (product if bias is None else product + bias.astype(x.dtype, copy=False)).astype(
-            x.dtype, copy=False
-        )
+        return checked_linear("Linear", x, *for_input(x, self.weight, self.bias))
+
+
+class Embedding(Module):
+    """A row of `weight` for each integer. The row `padding_idx` starts as zeros, and gets no gradient.
+
+    `max_norm`, `scale_grad_by_freq` and `sparse` are not supported.
+    """
+
+    def __init__(
+        self,
+        num_embeddings: int,
+        embedding_dim: int,
+        padding_idx: int | None = None,
+        max_norm: None = None,
+        norm_type: float = 2.0,
+        scale_grad_by_freq: bool = False,
+        sparse: bool = False,
+        *,
+        device: object = None,
+        dtype: DTypeLike | None = None,
+    ) -> None:
+        name = "Embedding"
+        self.num_embeddings = rows = integer(name, "num_embeddings", num_embeddings, 1)
+        self.embedding_dim = integer(name, "embedding_dim", embedding_dim, 1)
+        if max_norm is not None or scale_grad_by_freq or sparse:
+            raise ValueError(f"{name}: max_norm, scale_grad_by_freq and sparse are not supported")
+        dtype, self.padding_idx = parameter_type(name, device, dtype), None
+        table = _imports.load("numpy.random").standard_normal((rows, embedding_dim)).astype(dtype)
+        if padding_idx is not None:
+            self.padding_idx = integer(name, "padding_idx", padding_idx, -rows, rows - 1) % rows
+            table[self.padding_idx] = 0
+        self.weight = Tensor(table, requires_grad=True)
+
+    def forward(self, x: Any) -> Any:
+        ids = operand("Embedding", "x", x)
+        if ids.dtype.kind not in "iu":
+            raise TypeError(f"Embedding: x must hold integers, not {ids.dtype}")
+        return apply(EMBEDDING, *for_input(ids, self.weight), ids, padding=self.padding_idx)

@@ -3,6 +3,7 @@
 import inspect
 import itertools
 import math
+import string
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import cache
@@ -16,6 +17,7 @@ from fastnorm.arrays.lengths import is_free, lengths_in
 from fastnorm.arrays.region import broadcast_to, placeholder
 from fastnorm.operand.trees import leaves_of
 from fastnorm.operators.base import Operator, like
+from fastnorm.operators.einsum import EINSUM, is_equation
 from fastnorm.operators.elementwise import WHERE, of_ufunc
 from fastnorm.operators.products import DOT
 from fastnorm.operators.shapes import BROADCAST, CONCATENATE
@@ -57,7 +59,9 @@ def _by_method(name: str) -> Callable[[Any, Any, Any], Any]:
     return answer
 
 
-for _name in "sum prod mean var std max min any all argmax argmin squeeze swapaxes ravel astype".split():
+for (
+    _name
+) in "sum prod mean var std max min any all argmax argmin squeeze swapaxes ravel astype cumsum".split():
     FUNCTIONS[getattr(np, _name)] = _by_method(_name)
 FUNCTIONS[np.amax], FUNCTIONS[np.amin] = FUNCTIONS[np.max], FUNCTIONS[np.min]
 
@@ -144,6 +148,41 @@ def _dot(operand: Any, a: Any, b: Any) -> Any:
     dtype = np.dot(np.zeros(1, a.dtype), np.zeros(1, b.dtype)).dtype
     product = operand._apply(DOT if a.ndim and b.ndim else _DOT_BY_SCALAR, (a, b), {})
     return product.astype(dtype, copy=False)
+
+
+def _spelled(sublist: Any) -> str:
+    letters = string.ascii_uppercase + string.ascii_lowercase
+    if not all(one is Ellipsis or 0 <= one < len(letters) for one in sublist):
+        raise ValueError(f"einsum: a subscript must be from 0 to {len(letters) - 1}, unlike in {sublist}")
+    return "".join("..." if one is Ellipsis else letters[one] for one in sublist)
+
+
+@_answers(np.einsum)
+def _einsum(operand: Any, *arguments: Any, optimize: Any = False) -> Any:
+    equation, *inputs = arguments
+    if not isinstance(equation, str):
+        inputs, output = list(arguments[:-1:2]), f"->{_spelled(arguments[-1])}" if len(arguments) % 2 else ""
+        equation = ",".join(map(_spelled, arguments[1::2])) + output
+    if not is_equation(equation):
+        raise ValueError(f"einsum: {equation!r} is not an equation")
+    inputs = [as_operand("einsum", one) for one in inputs]
+    return operand._apply(EINSUM, inputs, {"equation": equation, "optimize": optimize})
+
+
+_answers(np.tril)(lambda _, m, k=0: np.where(np.tri(*m.shape[-2:], k=k, dtype=bool), m, np.zeros(1, m.dtype)))
+_answers(np.triu)(
+    lambda _, m, k=0: np.where(np.tri(*m.shape[-2:], k=k - 1, dtype=bool), np.zeros(1, m.dtype), m)
+)
+
+
+# NumPy asks only if it is given ``like=``.
+@_answers(np.asarray, np.asanyarray)
+def _asarray(operand: Any, a: Any, dtype: Any = None, order: None = None, *, copy: None = None) -> Any:
+    if order is not None or copy is not None:
+        return NotImplemented
+    a = as_operand("asarray", a)
+    a = a._as_array() if hasattr(a, "_apply") else operand._lift(a)
+    return a if dtype is None else a.astype(dtype, copy=False)
 
 
 @_answers(np.broadcast_to)

@@ -398,6 +398,11 @@ class Operand:
     def argmin(self, axis: int | None = None, *, keepdims: bool = False) -> Self:
         return self._position(reductions.ARGMIN, axis, keepdims)
 
+    def cumsum(self, axis: int | None = None, dtype: DTypeLike | None = None) -> Self:
+        x, axis = (self.ravel(), axis or 0) if axis is None or not self.ndim else (self, axis)
+        x = x.astype(np.zeros(1, x.dtype).cumsum(dtype=dtype).dtype, copy=False)
+        return x._apply(reductions.CUMSUM, (x,), {"axis": normalize_axis_index(axis, x.ndim)})
+
     def clip(self, min: Any = None, max: Any = None) -> Self:
         return FUNCTIONS[np.clip](self, (self, min, max), {})
 

@@ -49,6 +49,8 @@ class Operator:
     ``job(queue, *inputs, out)`` queues the Jobs that write the results, which may have any strides. It
     answers NotImplemented, before it queues any, for what it leaves to `run`.
     ``on_lengths(*inputs)`` is `run` for arrays of objects, which are ints and Lengths.
+    ``saving(*inputs)`` is `run` for the tape: it also returns what `gradient` takes as ``saved``.
+    ``expand(*inputs)`` writes it with other operators, in which form plans and StableHLO have it.
 
     The other fields are its traits. The passes of a plan ask for these, and name no operator.
     """
@@ -61,6 +63,8 @@ class Operator:
     prepare: Callable[..., Any] | None = None
     job: Callable[..., Any] | None = None
     on_lengths: Callable[..., Any] | None = None
+    saving: Callable[..., tuple[Any, Any]] | None = None
+    expand: Callable[..., Any] | None = None
     keeps_inputs: bool = False
     keeps_result: bool = False
     term: str | None = None  # it is elementwise, and the machine knows it by this name

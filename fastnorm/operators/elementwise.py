@@ -8,15 +8,14 @@ from typing import Any
 
 import numpy as np
 
-from fastnorm.arrays.arguments import COMPUTE_TYPES, FLOAT32, NO_ACTIVATION, float_type, is_float
+from fastnorm.arrays.arguments import COMPUTE_TYPES, float_type, is_float
 from fastnorm.arrays.region import broadcast_shapes
+from fastnorm.jobs import large_arrays
 from fastnorm.jobs import pointwise as _pointwise
 from fastnorm.jobs.copies import copy, deliver
+from fastnorm.jobs.formulas import evaluate
 from fastnorm.jobs.queue import NOW
 from fastnorm.operators.base import EVERY_INPUT, Gradients, Hlo, Layout, Operator, float_like, placeholder
-
-# Below this many elements, NumPy's one thread adds faster than the kernel.
-_THREADED_SUM = 1 << 16
 
 
 def _tied(grad: np.ndarray, wins: np.ndarray, ties: np.ndarray) -> np.ndarray:
@@ -31,13 +30,23 @@ def _flat(g: np.ndarray, *_: np.ndarray) -> np.ndarray:
     return np.zeros_like(g)
 
 
+def _same(g: np.ndarray, *_: np.ndarray) -> np.ndarray:
+    return g
+
+
+def _divisor_gradient(g: np.ndarray, _: np.ndarray, a: np.ndarray, b: np.ndarray) -> np.ndarray:
+    return -g * (a // b)
+
+
+# These take no pass, or an operation that the machine lacks.
+_IN_NUMPY = _flat, _same, _divisor_gradient
 # By name: what the gradients read, then one for each input, from the gradient g, the result y and the inputs.
 _GRADIENTS: dict[str, tuple[Any, ...]] = {
-    "add": ("", lambda g, y, a, b: g, lambda g, y, a, b: g),
-    "subtract": ("", lambda g, y, a, b: g, lambda g, y, a, b: -g),
+    "add": ("", _same, _same),
+    "subtract": ("", _same, lambda g, y, a, b: -g),
     "multiply": ("inputs", lambda g, y, a, b: g * b, lambda g, y, a, b: g * a),
     "divide": ("inputs", lambda g, y, a, b: g / b, lambda g, y, a, b: -g * (a / b) / b),
-    "remainder": ("inputs", lambda g, y, a, b: g, lambda g, y, a, b: -g * (a // b)),
+    "remainder": ("inputs", _same, _divisor_gradient),
     "floor_divide": ("", _flat, _flat),
     "power": ("inputs result", _base_gradient, lambda g, y, a, b: np.where(a == 0, 0, g * y * np.log(a))),
     "maximum": (
@@ -50,7 +59,7 @@ _GRADIENTS: dict[str, tuple[Any, ...]] = {
         lambda g, y, a, b: _tied(g, a < b, a == b),
         lambda g, y, a, b: _tied(g, b < a, a == b),
     ),
-    "positive": ("", lambda g, y, x: g),
+    "positive": ("", _same),
     "negative": ("", lambda g, y, x: -g),
     "absolute": ("inputs", lambda g, y, x: g * np.sign(x)),
     "square": ("inputs", lambda g, y, x: 2 * g * x),
@@ -229,15 +238,11 @@ def _lower_ufunc(ufunc: np.ufunc, result: np.ndarray, *inputs: Hlo) -> Hlo:
     return lower(*operands).astype(result.dtype)
 
 
-def _add(a: np.ndarray, b: np.ndarray, out: np.ndarray | None = None) -> np.ndarray:
-    if (
-        a.size >= _THREADED_SUM
-        and a.dtype == b.dtype == FLOAT32
-        and (a.shape, a.strides) == (b.shape, b.strides)
-        and (out is None or out.dtype == FLOAT32)
-    ):
-        return _pointwise.activate(a, b, NO_ACTIVATION, out)
-    return np.add(a, b, out=out)
+def _by_rule(rule: Callable[..., np.ndarray], grad: np.ndarray, *others: np.ndarray) -> np.ndarray:
+    """One threaded pass, for a large gradient."""
+    if grad.size < large_arrays.MANY or rule in _IN_NUMPY or any(one.dtype != grad.dtype for one in others):
+        return rule(grad, *others)
+    return evaluate(rule, COMPUTE_TYPES[grad.dtype], grad, *others)
 
 
 _ON_OBJECTS = "add subtract multiply floor_divide remainder negative absolute maximum minimum"
@@ -257,12 +262,13 @@ def of_ufunc(ufunc: np.ufunc) -> Operator:
         return placeholder(broadcast_shapes(*(x.shape for x in inputs)), dtype)
 
     def gradient(*arrays: np.ndarray) -> Gradients:
-        return [partial(rule, *arrays) for rule in rules]
+        return [partial(_by_rule, rule, *arrays) for rule in rules]
 
+    is_exact = ufunc in large_arrays.ARITHMETIC | large_arrays.COMPARISONS
     lowers = name in _INSTRUCTIONS or name in _COMPARISONS or name in _COMPOSITES
     return Operator(
         name,
-        _add if ufunc is np.add else ufunc,
+        partial(large_arrays.of_elements, ufunc) if is_exact else ufunc,
         infer,
         gradient if rules else None,
         partial(_lower_ufunc, ufunc) if lowers else None,
@@ -284,14 +290,14 @@ def _lower_where(result: np.ndarray, condition: Hlo, *choices: Hlo) -> Hlo:
 
 WHERE = Operator(
     "where",
-    np.where,
+    large_arrays.where,
     lambda condition, a, b: placeholder(
         broadcast_shapes(condition.shape, a.shape, b.shape), np.result_type(a.dtype, b.dtype)
     ),
     lambda g, _, condition, a, b: (
         None,
-        lambda: np.where(condition, g, 0),
-        lambda: np.where(condition, 0, g),
+        lambda: large_arrays.where(condition, g, np.zeros((), g.dtype)),
+        lambda: large_arrays.where(condition, np.zeros((), g.dtype), g),
     ),
     _lower_where,
     on_lengths=lambda condition, a, b: np.where(condition.astype(bool), a, b),

@@ -6,10 +6,11 @@ from typing import Any
 
 import numpy as np
 
-from fastnorm.arrays.arguments import is_float
+from fastnorm.arrays.arguments import COMPUTE_TYPES, is_float
 from fastnorm.arrays.region import placeholder
-from fastnorm.jobs import reductions
-from fastnorm.jobs.queue import Array, Queue
+from fastnorm.jobs import large_arrays, reductions
+from fastnorm.jobs.formulas import evaluate
+from fastnorm.jobs.queue import NOW, Array, Queue
 from fastnorm.operators.base import (
     Gradients,
     Hlo,
@@ -40,8 +41,7 @@ def _reduction(
 ) -> Operator:
     name = function.__name__
 
-    def run(x: np.ndarray, axes: Axes, **options: Any) -> np.ndarray:
-        return getattr(x, name)(axes, keepdims=True, **options)
+    run = partial(large_arrays.reduction, name)
 
     def infer(x: np.ndarray, axes: Axes, **_: Any) -> np.ndarray:
         return placeholder(reduced_shape(x.shape, axes), run(np.zeros(1, x.dtype), (0,)).dtype)
@@ -157,9 +157,13 @@ def _lower_softmax(result: np.ndarray, x: Hlo, axis: int) -> Hlo:
     return (powers / powers.sum(axis, keepdims=True)).astype(result.dtype)
 
 
+def _softmax_rule(y: Any, grad: Any, mean: Any) -> Any:
+    return y * (grad - mean)
+
+
 def _softmax_gradient(grad: np.ndarray, y: np.ndarray, _: np.ndarray, axis: int) -> Gradients:
-    grad = wide(grad)
-    return (y * (grad - (grad * y).sum(axis, keepdims=True)),)
+    products = evaluate(np.multiply, COMPUTE_TYPES[y.dtype], y, grad)
+    return (evaluate(_softmax_rule, products, y, grad, reductions.total(products, (axis,))),)
 
 
 SOFTMAX = Operator(
@@ -174,10 +178,31 @@ SOFTMAX = Operator(
     strided=True,
 )
 
+
+def _cumsum_gradient(grad: np.ndarray, _: np.ndarray, x: np.ndarray, axis: int) -> Gradients:
+    backwards, sums = np.flip(grad, axis), np.empty_like(grad, order="C")
+    if not reductions.can_reduce("sum", grad):
+        return (np.flip(wide(backwards).cumsum(axis), axis),)
+    reductions.cumsum(NOW, backwards, axis, np.flip(sums, axis))
+    return (sums,)
+
+
+def _lower_cumsum(result: np.ndarray, x: Hlo, axis: int) -> Hlo:
+    if not x.size:
+        return x
+    x = widened(x) if is_float(x.dtype) else x
+    window = reduced_shape(x.shape, other_axes(x.ndim, [axis]))
+    padding = np.array([(length - 1, 0) for length in window])
+    sums = x.emit("reduce_window", x, x, x.constant(0), body="add", window_dimensions=window, padding=padding)
+    return sums.astype(result.dtype)
+
+
 CUMSUM = Operator(
     "cumsum",
     lambda x, axis: np.cumsum(x, axis, x.dtype),
     lambda x, axis: like(x),
+    _cumsum_gradient,
+    _lower_cumsum,
     job=lambda queue, x, axis, out: (
         NotImplemented if x.dtype == bool else reductions.cumsum(queue, x, axis, out)
     ),

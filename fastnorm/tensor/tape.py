@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from fastnorm.jobs.large_arrays import of_elements
 from fastnorm.operators.base import Operator, Options, like, sum_to_shape
 
 _numbers = itertools.count()
@@ -81,7 +82,7 @@ def backward(start: Source, grad: np.ndarray) -> dict[Leaf, np.ndarray]:
         if owner not in sums and isinstance(owner, Step):
             heapq.heappush(latest, (-owner.number, owner))
         grads = sums.setdefault(owner, {})
-        grads[index] = np.asarray(grads[index] + grad) if index in grads else grad
+        grads[index] = np.asarray(of_elements(np.add, grads[index], grad)) if index in grads else grad
 
     add(start, grad)
     with np.errstate(all="ignore"):

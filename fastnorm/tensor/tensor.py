@@ -10,6 +10,7 @@ import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
 from fastnorm.arrays.arguments import COMPUTE_TYPES, is_float, is_real, real_array, shaped
+from fastnorm.jobs.large_arrays import of_elements
 from fastnorm.operand.in_place import Normalizable
 from fastnorm.operand.syntax import NEVER_OPERANDS, Operand
 from fastnorm.operand.trees import leaves_of, map_leaves
@@ -59,6 +60,7 @@ class Tensor(Normalizable):
     """
 
     __slots__ = ("__weakref__", "_array", "_owned", "_source")
+    __hash__ = object.__hash__
     _sums_widely = True
     _owned: bool  # fastnorm allocated the memory
     _source: tape.Source | None
@@ -116,6 +118,9 @@ class Tensor(Normalizable):
         self._owned = True
         return self
 
+    def _is_leaf(self) -> bool:
+        return self._source is None or isinstance(self._source[0], tape.Leaf)
+
     def _is_writable(self) -> bool:
         """Ask before putting the array anywhere, since that counts as sharing it."""
         return self._owned and modes.watch is None and is_alone(self)
@@ -131,12 +136,17 @@ class Tensor(Normalizable):
             else:
                 arrays.append(value)
                 sources.append(None)
-        result = operator.run(*arrays, **options)
+        records = any(sources) and modes.recording
+        if records and operator.saving:
+            result, saved = operator.saving(*arrays, **options)
+            options = options | {"saved": saved}
+        else:
+            result = operator.run(*arrays, **options)
         several = isinstance(result, tuple)
         if not several:
             result = np.asarray(result)
         step = None
-        if any(sources) and modes.recording and (several or is_float(result.dtype)):
+        if records and (several or is_float(result.dtype)):
             if operator.gradient is None:
                 raise _no_gradient(operator.name)
             step = tape.Step(operator, options, arrays, sources, result)
@@ -276,7 +286,7 @@ class Tensor(Normalizable):
                 if modes.watch is not None:
                     modes.watch.add(leaf, "grad", leaf.grad)
                 if leaf.grad is not None:
-                    found = np.asarray(leaf.grad._array + found)
+                    found = np.asarray(of_elements(np.add, leaf.grad._array, found))
                 leaf.grad = fresh(found if found.base is None else found.copy("K"))
 
     def detach(self) -> Tensor:

@@ -103,7 +103,7 @@ def _reads_stale_view(x):
         (np.sort, "numpy.sort"),
         (np.add.accumulate, "add.accumulate"),
         (lambda x: np.sum(x, where=True), "numpy.sum with where"),
-        (lambda x: x.cumsum(), "cumsum"),
+        (lambda x: x.cumprod(), "cumprod"),
         (_writes_to_argument, "write into an argument"),
         (_reads_stale_view, "after a write"),
         (lambda x: (one for one in x), "generator"),

@@ -14,7 +14,7 @@ import fastnorm as fn
 
 X = normal((1, 4, 3, 3))
 PUBLIC = {
-    *(f"{module.__name__} {name}" for module in (fn, fn.nn, fn.onnx) for name in module.__all__),
+    *(f"{module.__name__} {name}" for module in (fn, fn.nn, fn.optim, fn.onnx) for name in module.__all__),
     "fastnorm BatchNormResult",
     "fastnorm.nn KeyReport",
 }
@@ -39,7 +39,9 @@ def trained():
 
 
 SAMPLES = {
-    "names": lambda: [getattr(one, name) for one in (fn, fn.nn, fn.onnx) for name in {*one.__all__} - {"nn"}],
+    "names": lambda: [
+        getattr(one, name) for one in (fn, fn.nn, fn.onnx) for name in {*one.__all__} - {"nn", "optim"}
+    ],
     "layers": lambda: [
         used(getattr(fn.nn, name)(*arguments, **options), normal(shape))
         for name, arguments, options, shape in LAYERS

@@ -9,6 +9,7 @@ import fastnorm as fn
 
 ROWS, IMAGE, CHANNELS = (4, 6), (2, 4, 7, 6), (4,)
 INDEX, MASK = np.array([2, 0, 2, -1]), np.array([True, False, True, True])
+LABELS = np.arange(2 * 7 * 6).reshape(2, 7, 6) % 4
 
 
 def _layer(layer):
@@ -69,10 +70,37 @@ EXPRESSIONS = {
     "assignment": (_assigned, ROWS, ROWS),
     "masked assignment": (_masked, ROWS),
     "softmax": (lambda a: (e := np.exp(a - a.max(0, keepdims=True))) / e.sum(0, keepdims=True), ROWS),
+    "einsum": (lambda a, b: np.einsum("...ij,kj,i->k...", a, b, a[0, :, 0]), (3, 4, 6), (5, 6)),
+    "einsum with a diagonal": (lambda a, b: np.einsum("iij,jk->ji", a, b), (4, 4, 6), (1, 3)),
+    "cumsum": (lambda a: np.cumsum(a, 0) * a.cumsum(-1) + a.cumsum()[:6], ROWS),
+    "triangles": (lambda a: np.triu(a, 1) - np.tril(a, -1) * np.tril(a[0, 0])[:4], (2, 4, 6)),
+    "linear": (fn.linear, (2, 4, 6), (3, 6), (3,)),
+    "fn.softmax": (lambda a: fn.softmax(a, 1), IMAGE),
+    "log_softmax": (lambda a: fn.log_softmax(a, 1), IMAGE),
+    "attention": (fn.attention, (2, 3, 4, 6), (2, 1, 5, 6), (5, 3), (3, 1, 5)),
+    "masked attention": (lambda *a: fn.attention(*a, MASK[::-1] & (INDEX < 1), causal=True), *[ROWS] * 3),
+    "cross_entropy": (lambda a: fn.cross_entropy(a, INDEX, ignore_index=-1), ROWS),
+    "smoothed cross_entropy": (
+        lambda a, w: fn.cross_entropy(a, LABELS, _positive(w), ignore_index=1, label_smoothing=0.2),
+        IMAGE,
+        CHANNELS,
+    ),
+    "cross_entropy of probabilities": (
+        lambda a, b: fn.cross_entropy(a, fn.softmax(b), reduction="none", channel_axis=-1),
+        IMAGE,
+        IMAGE,
+    ),
+    "mse_loss": (fn.mse_loss, ROWS, ROWS),
+    "binary_cross_entropy": (lambda a, b, w: fn.binary_cross_entropy(fn.softmax(a), b, w), ROWS, ROWS, (6,)),
+    "binary_cross_entropy_with_logits": (
+        lambda a, b, w, p: fn.binary_cross_entropy_with_logits(a, b, w, pos_weight=p, reduction="sum"),
+        *(ROWS, ROWS, (4, 1), (6,)),
+    ),
     **{
         name: (_layer(getattr(fn.nn, name)()), IMAGE)
         for name in ("ReLU", "LeakyReLU", "SiLU", "GELU", "Sigmoid", "Flatten")
     },
+    "ReLU6 and Hardswish": (lambda a: fn.nn.ReLU6()(a * 5) + fn.nn.Hardswish()(a * 3), IMAGE),
     "tanh GELU": (_layer(fn.nn.GELU("tanh")), ROWS),
     "layer_norm": (fn.layer_norm, ROWS, (6,), (6,)),
     "layer_norm over two axes": (lambda x, w: fn.layer_norm(x, w, axis=(1, 3)), IMAGE, (4, 6)),

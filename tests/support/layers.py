@@ -32,6 +32,10 @@ LAYERS = [
     ("Upsample", ((5, 13),), {"mode": "bilinear", "align_corners": True}, IMAGE),
     ("Upsample", (), {"scale_factor": 1.7, "mode": "bilinear", "recompute_scale_factor": True}, IMAGE),
     ("LeakyReLU", (0.2,), {}, IMAGE),
+    ("PReLU", (), {}, IMAGE),
+    ("PReLU", (4, 0.1), {}, IMAGE),
+    ("Dropout", (0.0,), {}, IMAGE),
+    *((name, (), {}, IMAGE) for name in ("ReLU6", "Hardswish")),
     ("GELU", ("tanh",), {}, IMAGE),
     *((name, (), {}, IMAGE) for name in ("ReLU", "SiLU", "GELU", "Sigmoid", "Identity", "Flatten")),
 ]

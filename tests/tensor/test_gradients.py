@@ -171,7 +171,7 @@ def test_a_marked_tensor_changes_only_under_no_grad():
     "call",
     [
         np.sort,
-        np.cumsum,
+        np.cumprod,
         np.arctan,
         np.linalg.norm,
         np.add.reduce,

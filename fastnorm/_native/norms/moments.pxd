@@ -40,7 +40,7 @@ cdef struct Norm:
     bint centred  # false for RMS norm
     Activation activation
     bint stream
-    # Read if `given`, for each channel or, in the backward pass, each group; otherwise written for each group.
+    # Written for each group, unless `given`. Then they are read for each channel or, backward, each group.
     real* mean
     real* var
     bint given

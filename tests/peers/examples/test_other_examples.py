@@ -33,6 +33,7 @@ def test_training_follows_pytorch_for_20_steps():
     ours, (images, _, labels, _) = digits.network(), digits.digits()
     theirs = twin(ours)
     optimizer = torch.optim.SGD(theirs.parameters(), digits.RATE)
+    own = fn.optim.SGD(ours.parameters(), digits.RATE)
     for batch in np.arange(20 * 32).reshape(20, 32):
         optimizer.zero_grad()
         loss = torch.nn.functional.cross_entropy(
@@ -40,7 +41,7 @@ def test_training_follows_pytorch_for_20_steps():
         )
         loss.backward()
         optimizer.step()
-        assert digits.step(ours, images[batch], labels[batch]) == pytest.approx(loss.item(), rel=2e-3)
+        assert digits.step(ours, own, images[batch], labels[batch]) == pytest.approx(loss.item(), rel=2e-3)
     assert_close(list(ours.state_dict().values()), list(theirs.state_dict().values()), 2e-3)
 
 

@@ -1,0 +1,133 @@
+"""Linear layers, softmax and attention."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+
+from fastnorm._native.system._launch import MOST_AXES
+from fastnorm.arrays.arguments import axis_index, finite_number, flag, float_type, is_float
+from fastnorm.arrays.memory import check_out
+from fastnorm.functional.inputs import check_broadcast, delivered, operand
+from fastnorm.operand.calls import has_operand
+from fastnorm.operand.hints import Array, Input
+from fastnorm.operand.syntax import apply
+from fastnorm.operators.attention import ATTEND, scores_shape
+from fastnorm.operators.layers import AFFINE
+from fastnorm.operators.losses import LOG_SOFTMAX
+from fastnorm.operators.reductions import SOFTMAX
+
+
+def checked_linear(name: str, x: Any, weight: Any, bias: Any) -> Any:
+    rows, matrix = operand(name, "x", x), operand(name, "weight", weight)
+    shift = None if bias is None else operand(name, "bias", bias)
+    if matrix.ndim != 2:
+        raise ValueError(f"{name}: weight must have the 2 axes (out, in), not shape {matrix.shape}")
+    if rows.shape[-1:] != matrix.shape[1:]:
+        raise ValueError(
+            f"{name}: x must have {matrix.shape[1]} features in its last axis, not shape {rows.shape}"
+        )
+    if shift is not None and shift.shape != matrix.shape[:1]:
+        raise ValueError(f"{name}: bias must have shape {matrix.shape[:1]}, not {shift.shape}")
+    return apply(AFFINE, rows, matrix, shift)
+
+
+def linear(
+    x: Input[Array],
+    weight: Input[Array],
+    bias: Input[Array] | None = None,
+    *,
+    out: Array | np.ndarray | None = None,
+) -> Array:
+    """Return ``x @ weight.T + bias``. `weight` has the axes (out, in).
+
+    Examples
+    --------
+    >>> fn.linear(np.float32([1, 2]), [[1, 0], [1, 1], [0, 3]], [0, 0, 10])
+    array([ 1.,  3., 16.], dtype=float32)
+    """
+    return delivered("linear", checked_linear("linear", x, weight, bias), out)
+
+
+def softmax(x: Input[Array], axis: int = -1, *, out: Array | np.ndarray | None = None) -> Array:
+    """Return ``exp(x) / sum(exp(x))`` along `axis`, without overflow.
+
+    Examples
+    --------
+    >>> fn.softmax(np.float32([1000, 1000, -np.inf]))
+    array([0.5, 0.5, 0. ], dtype=float32)
+    """
+    name = "softmax"
+    logits = operand(name, "x", x)
+    axis = axis_index(name, "axis", axis, logits.ndim)
+    if out is None or has_operand(logits, out):
+        return delivered(name, apply(SOFTMAX, logits, axis=axis), out)
+    check_out(name, out, logits.shape, float_type(logits.dtype))
+    return SOFTMAX.run(logits, axis, out)
+
+
+def log_softmax(x: Input[Array], axis: int = -1, *, out: Array | np.ndarray | None = None) -> Array:
+    """Return the logarithm of :func:`softmax`, which stays finite where that rounds to 0."""
+    name = "log_softmax"
+    logits = operand(name, "x", x)
+    return delivered(name, apply(LOG_SOFTMAX, logits, axis=axis_index(name, "axis", axis, logits.ndim)), out)
+
+
+def _checked_scores(q: Any, k: Any, v: Any) -> tuple[int, ...]:
+    shapes = f"{q.shape}, {k.shape} and {v.shape}"
+    if not all(2 <= one.ndim <= MOST_AXES for one in (q, k, v)):
+        raise ValueError(f"attention: q, k and v must have 2 to {MOST_AXES} axes, not shapes {shapes}")
+    if not q.shape[-1] or q.shape[-1] != k.shape[-1] or k.shape[-2] != v.shape[-2]:
+        raise ValueError(
+            "attention: q, k and v must have the shapes (..., queries, depth), (..., keys, depth) and "
+            f"(..., keys, width), with a depth of 1 or more, not {shapes}"
+        )
+    try:
+        return scores_shape(q, k, v)
+    except ValueError:
+        raise ValueError(f"attention: the leading axes of {shapes} do not broadcast") from None
+
+
+def attention(
+    q: Input[Array],
+    k: Input[Array],
+    v: Input[Array],
+    mask: Input[Array] | None = None,
+    *,
+    causal: bool = False,
+    scale: float | None = None,
+    out: Array | np.ndarray | None = None,
+) -> Array:
+    """Return ``softmax(q @ k.mT * scale + mask) @ v``, as PyTorch's ``scaled_dot_product_attention`` does.
+
+    Parameters
+    ----------
+    q, k, v
+        Of shapes (..., queries, depth), (..., keys, depth) and (..., keys, width). Leading axes broadcast.
+    mask
+        Broadcasts to (..., queries, keys). Bools say which keys a query may see; floats are added to the
+        scores. A query that sees no key gives zeros.
+    causal
+        Query `i` sees no key after the `i`-th.
+    scale
+        Defaults to ``1 / sqrt(depth)``.
+
+    Examples
+    --------
+    >>> q = np.zeros((3, 1), np.float32)
+    >>> fn.attention(q, q, [[3], [6], [9]], causal=True).ravel()
+    array([3. , 4.5, 6. ], dtype=float32)
+    """
+    name = "attention"
+    queries, keys, values = operand(name, "q", q), operand(name, "k", k), operand(name, "v", v)
+    shape, causal = _checked_scores(queries, keys, values), flag(name, "causal", causal)
+    scale = queries.shape[-1] ** -0.5 if scale is None else finite_number(name, "scale", scale)
+    masking = None if mask is None else operand(name, "mask", mask)
+    if masking is not None:
+        if masking.dtype != bool and not is_float(masking.dtype):
+            raise TypeError(f"{name}: mask must hold bools or floats, not {masking.dtype}")
+        check_broadcast(name, "mask", masking, shape)
+    if 0 in shape or not values.size:
+        return delivered(name, (queries @ keys.mT @ values).astype(float_type(queries.dtype)), out)
+    return delivered(name, apply(ATTEND, queries, keys, values, masking, causal=causal, scale=scale), out)

@@ -1,0 +1,193 @@
+"""Losses, with PyTorch's meaning. Each has the dtype that its first argument gives."""
+
+from __future__ import annotations
+
+import sys
+from typing import Any
+
+import numpy as np
+
+from fastnorm.arrays.arguments import axis_index, choice, float_type, fraction, integer, is_float
+from fastnorm.functional.inputs import check_broadcast, delivered, operand
+from fastnorm.operand.hints import Array, Input
+from fastnorm.operand.syntax import Operand, apply, leader
+from fastnorm.operators import losses
+from fastnorm.operators.base import Operator, along
+from fastnorm.operators.formulas import compute_type
+
+REDUCTIONS = ("mean", "sum", "none")
+
+
+def _known(value: Any) -> Any:
+    """A Tensor's array. Traced values stay as they are."""
+    return value.numpy() if isinstance(value, Operand) and not value._priority else value
+
+
+def _summed(each: Any, axes: tuple[int, ...], divisor: Any = 1) -> Any:
+    divisor = divisor if isinstance(divisor, Operand) else np.asarray(divisor)
+    return apply(losses.SHARE, each, divisor, axes=axes)
+
+
+def _finished(function: str, x: Any, each: Any, reduction: str, count: Any, out: Any) -> Any:
+    choice(function, "reduction", reduction, REDUCTIONS)
+    if reduction != "none":
+        each = _summed(each, tuple(range(each.ndim)), count if reduction == "mean" else 1)
+    return delivered(function, each.astype(float_type(x.dtype), copy=False), out)
+
+
+def _class_losses(x: Any, axis: int, share: Any, weight: Any, smoothing: float) -> Any:
+    """Summed over the classes, each with its `share` of what smoothing leaves."""
+    dtype = compute_type(x)
+    log_p = apply(losses.LOG_SOFTMAX, x.astype(dtype, copy=False), axis=axis)
+    weight = np.ones((), dtype) if weight is None else along(weight, [axis], x.shape)
+    smoothed = np.array(1 - smoothing, dtype), np.array(smoothing / x.shape[axis], dtype)
+    return _summed(apply(losses.WEIGHTED_SURPRISE, log_p, share, weight, *smoothed), (axis,))
+
+
+def _usable_labels(labels: Any, classes: int, ignore_index: int) -> tuple[Any, Any]:
+    """With 0 for those that are ignored, and whether each counts."""
+    labels = _known(labels)
+    counts = labels != ignore_index
+    labels = np.where(counts, labels, 0).astype(np.int64, copy=False)
+    if isinstance(labels, Operand):
+        # A plan's gather refuses what is out of range, but counts a negative index from the end.
+        return np.where(labels < 0, labels - classes, labels), counts
+    if labels.size and labels.view(np.uint64).max() >= classes:
+        wrong = labels.min() if labels.min() < 0 else labels.max()
+        raise IndexError(f"cross_entropy: label {wrong} is out of range for {classes} classes")
+    return labels, np.asarray(counts)
+
+
+def _label_losses(x: Any, axis: int, target: Any, weight: Any, ignore_index: int, smoothing: float) -> Any:
+    """Each position's loss, and the sum of their weights."""
+    shape = (*target.shape[:axis], 1, *target.shape[axis:])
+    labels, counts = _usable_labels(target.reshape(shape), x.shape[axis], ignore_index)
+    each, shares = apply(losses.SURPRISE, x, labels, counts, axis=axis), counts
+    if weight is not None:
+        table = labels._lift(weight) if isinstance(labels, Operand) and type(weight) is np.ndarray else weight
+        shares = np.where(counts, table.astype(each.dtype)[labels], 0)
+        each = each * shares
+    if smoothing:
+        evenly = _class_losses(x, axis, np.zeros((), each.dtype), weight, smoothing).reshape(shape)
+        each = each * (1 - smoothing) + np.where(counts, evenly, 0)
+    return each.reshape(target.shape), shares.sum()
+
+
+def cross_entropy(
+    logits: Input[Array],
+    target: Input[Array],
+    weight: Input[Array] | None = None,
+    *,
+    ignore_index: int = -100,
+    reduction: str = "mean",
+    label_smoothing: float = 0.0,
+    channel_axis: int = 1,
+    out: Array | np.ndarray | None = None,
+) -> Array:
+    """Return the cross entropy of ``softmax(logits)`` with `target`.
+
+    Parameters
+    ----------
+    logits
+        Of any rank, with the classes along `channel_axis`. A vector is a single sample.
+    target
+        Integer labels, in the shape of `logits` without that axis; or probabilities, in its whole shape.
+        A label that is out of range raises IndexError.
+    weight
+        One for each class. With labels, the mean is weighted by it too.
+    ignore_index
+        A label that adds nothing to the loss, or to its mean's divisor.
+    reduction
+        ``"mean"``, ``"sum"``, or ``"none"`` for each position's loss.
+    label_smoothing
+        This share of each target is spread evenly over the classes.
+
+    Examples
+    --------
+    >>> fn.cross_entropy(np.float32([[0, 0], [5, -5]]), [1, -100]).round(4)
+    np.float32(0.6931)
+    """
+    name = "cross_entropy"
+    x, wanted = operand(name, "logits", logits), operand(name, "target", target)
+    axis = axis_index(name, "channel_axis", 0 if x.ndim == 1 == channel_axis else channel_axis, x.ndim)
+    ignore_index = integer(name, "ignore_index", ignore_index, -sys.maxsize - 1, sys.maxsize)
+    smoothing = fraction(name, "label_smoothing", label_smoothing)
+    positions = x.shape[:axis] + x.shape[axis + 1 :]
+    weights = None if weight is None else operand(name, "weight", weight)
+    if not x.shape[axis]:
+        raise ValueError(f"{name}: logits of shape {x.shape} have no classes")
+    if weights is not None and weights.shape != (x.shape[axis],):
+        raise ValueError(f"{name}: weight must have shape {(x.shape[axis],)}, not {weights.shape}")
+    if type(x) is np.ndarray and (other := leader([wanted, weights])) is not None:
+        x = other._lift(x)
+    if is_float(wanted.dtype) and wanted.shape == x.shape:
+        each = _class_losses(x, axis, wanted, weights, smoothing)
+        return _finished(name, x, each, reduction, each.size, out)
+    if wanted.dtype.kind not in "iu" or wanted.shape != positions:
+        raise (ValueError if wanted.shape not in (positions, x.shape) else TypeError)(
+            f"{name}: target must be integer labels of shape {positions} or float probabilities of shape "
+            f"{x.shape}, not {wanted.dtype} of shape {wanted.shape}"
+        )
+    each, count = _label_losses(x, axis, wanted, weights, ignore_index, smoothing)
+    return _finished(name, x, each, reduction, count, out)
+
+
+def _by_element(operator: Operator, x: Any, target: Any, reduction: str, out: Any, **weights: Any) -> Any:
+    name = operator.name
+    x, target = operand(name, "x", x), operand(name, "target", target)
+    if target.shape != x.shape:
+        raise ValueError(f"{name}: target must have shape {x.shape}, not {target.shape}")
+    inputs = [x, target]
+    for key, weight in weights.items():
+        inputs.append(np.ones((), np.float32) if weight is None else operand(name, key, weight))
+        check_broadcast(name, key, inputs[-1], x.shape)
+    return _finished(name, x, apply(operator, *inputs), reduction, x.size, out)
+
+
+def mse_loss(
+    x: Input[Array], target: Input[Array], *, reduction: str = "mean", out: Array | np.ndarray | None = None
+) -> Array:
+    """Return the mean of ``(x - target) ** 2``; or its ``"sum"``, or with ``"none"`` each element's.
+
+    Examples
+    --------
+    >>> fn.mse_loss(np.float32([1, 2]), [1, 5])
+    np.float32(4.5)
+    """
+    return _by_element(losses.SQUARED_ERROR, x, target, reduction, out)
+
+
+def binary_cross_entropy(
+    x: Input[Array],
+    target: Input[Array],
+    weight: Input[Array] | None = None,
+    *,
+    reduction: str = "mean",
+    out: Array | np.ndarray | None = None,
+) -> Array:
+    """Return the mean of ``-weight * (target * log(x) + (1 - target) * log(1 - x))``.
+
+    As in PyTorch, the logarithms are at least -100. `x` must be from 0 to 1; compiled, others give NaN.
+    """
+    name = "binary_cross_entropy"
+    probabilities = operand(name, "x", x)
+    known = _known(probabilities)
+    if isinstance(known, np.ndarray) and known.size and (known.min() < 0 or known.max() > 1):
+        raise ValueError(f"{name}: x must hold probabilities, not values from {known.min()} to {known.max()}")
+    return _by_element(losses.BINARY_ENTROPY, probabilities, target, reduction, out, weight=weight)
+
+
+def binary_cross_entropy_with_logits(
+    x: Input[Array],
+    target: Input[Array],
+    weight: Input[Array] | None = None,
+    *,
+    pos_weight: Input[Array] | None = None,
+    reduction: str = "mean",
+    out: Array | np.ndarray | None = None,
+) -> Array:
+    """:func:`binary_cross_entropy` of ``sigmoid(x)``, accurate for any `x`.
+
+    `pos_weight` multiplies the term of the positive targets. Both weights broadcast to `x`.
+    """
+    return _by_element(losses.LOGIT_ENTROPY, x, target, reduction, out, weight=weight, pos_weight=pos_weight)

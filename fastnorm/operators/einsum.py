@@ -1,0 +1,155 @@
+"""Einsum, as a chain of matrix products."""
+
+import math
+import re
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from fastnorm.arrays.arguments import is_float
+from fastnorm.arrays.region import broadcast_shapes, placeholder
+from fastnorm.jobs.matmul import matmul
+from fastnorm.operators.base import Gradients, Operator
+
+# The axes of an ellipsis get the characters from here on, which no equation has.
+_FIRST_UNNAMED = 0x100
+_TERM = r"[a-zA-Z]*(\.\.\.[a-zA-Z]*)?"
+# With fewer terms, NumPy's loop is done before the products are set up.
+_MANY_TERMS = 1 << 15
+
+
+def is_equation(equation: str) -> bool:
+    """Well formed, and with no label twice in the output."""
+    equation = equation.replace(" ", "")
+    is_formed = re.fullmatch(f"{_TERM}(,{_TERM})*(->{_TERM})?", equation)
+    return bool(is_formed) and not re.search(r">.*(\w).*\1", equation)
+
+
+def _labels(equation: str, inputs: Sequence[Any]) -> tuple[list[str], str]:
+    """A character for each axis of the inputs, and of the output."""
+
+    def spelled(term: str, count: int) -> str:
+        return term.replace("...", "".join(chr(_FIRST_UNNAMED + axis) for axis in reversed(range(count))))
+
+    left, arrow, output = equation.replace(" ", "").partition("->")
+    given, ranks = left.split(","), [one.ndim for one in inputs]
+    counts = [rank - len(term.replace("...", "")) for term, rank in zip(given, ranks)]
+    if not arrow:
+        output = "..." + "".join(sorted(one for one in left if one.isalpha() and left.count(one) == 1))
+    terms, output = list(map(spelled, given, counts)), spelled(output, max(counts))
+    if len(given) != len(ranks) or list(map(len, terms)) != ranks or not set(output) <= set("".join(terms)):
+        raise ValueError(f"{equation!r} does not fit inputs with {ranks} axes")
+    return terms, output
+
+
+def _lengths(terms: Sequence[str], inputs: Sequence[Any]) -> dict[str, int]:
+    lengths: dict[str, int] = {}
+    for term, one in zip(terms, inputs):
+        for label, length in zip(term, one.shape):
+            if length != one.shape[term.index(label)]:
+                raise ValueError(f"the axes {label!r} of {one.shape} differ in length")
+            (lengths[label],) = broadcast_shapes([length], [lengths.get(label, 1)])
+    return lengths
+
+
+def _grouped(x: Any, labels: str, *groups: str) -> Any:
+    """With one axis for each group of labels, and summed over the labels in none."""
+    kept = "".join(groups)
+    shape = [math.prod(x.shape[labels.index(one)] for one in group) for group in groups]
+    others = tuple(axis for axis, one in enumerate(labels) if one not in kept)
+    if others:
+        # In 16 bits, sums stall.
+        x = (x.astype(np.float32) if is_float(x.dtype) and x.dtype.itemsize == 2 else x).sum(
+            others, keepdims=True
+        )
+    return x.transpose([*map(labels.index, kept), *others]).reshape(shape)
+
+
+def _diagonal(x: Any, labels: str, lengths: dict[str, int], arange: Callable[[int], Any]) -> tuple[Any, str]:
+    """With each label once, at its full length."""
+    for label in dict.fromkeys(one for one in labels if labels.count(one) > 1):
+        axes = [axis for axis, one in enumerate(labels) if one == label]
+        x = np.moveaxis(x, axes, range(len(axes)))[(arange(x.shape[axes[0]]),) * len(axes)]
+        labels = label + labels.replace(label, "")
+    return np.broadcast_to(x, [lengths[label] for label in labels]), labels
+
+
+def _contracted(
+    terms: Sequence[str], output: str, inputs: Sequence[Any], multiply: Any, arange: Any = np.arange
+) -> Any:
+    lengths = _lengths(terms, inputs)
+    (x, labels), *others = (_diagonal(one, term, lengths, arange) for one, term in zip(inputs, terms))
+    while others:
+        # One that shares no label would make an outer product, so it waits.
+        other, term = others.pop(
+            next((at for at, (_, one) in enumerate(others) if set(one) & set(labels)), 0)
+        )
+        needed = output + "".join(later for _, later in others)
+        batch = "".join(one for one in labels if one in term and one in needed)
+        inner = "".join(one for one in labels if one in term and one not in needed)
+        rows = "".join(one for one in labels if one not in term and one in needed)
+        columns = "".join(one for one in term if one not in labels and one in needed)
+        product = multiply(
+            _grouped(x, labels, batch, rows, inner), _grouped(other, term, batch, inner, columns)
+        )
+        labels = batch + rows + columns
+        x = product.reshape([lengths[label] for label in labels])
+    return _grouped(x, labels, *output)
+
+
+def by_products(equation: str, inputs: Sequence[Any], arange: Callable[[int], Any] = np.arange) -> Any:
+    """Of arrays or operands. Sums of half floats give float32."""
+    return _contracted(*_labels(equation, inputs), inputs, np.matmul, arange)
+
+
+def _infer(*inputs: np.ndarray, equation: str, **_: Any) -> np.ndarray:
+    terms, output = _labels(equation, inputs)
+    lengths = _lengths(terms, inputs)
+    if "->" in equation and max(lengths, default="") > max(output + "z"):
+        raise ValueError(f"einsum: the output of {equation!r} lacks the '...' of its inputs")
+    return placeholder([lengths[label] for label in output], np.result_type(*(one.dtype for one in inputs)))
+
+
+def _run(*inputs: np.ndarray, equation: str, optimize: Any) -> np.ndarray:
+    result = np.asarray(np.einsum(equation, *inputs, optimize=optimize))
+    return result.copy("K") if any(np.may_share_memory(result, one) for one in inputs) else result
+
+
+def _saving(*inputs: np.ndarray, equation: str, optimize: Any) -> tuple[np.ndarray, None]:
+    """Training is owed speed, and not NumPy's bits."""
+    dtype, (terms, output) = _infer(*inputs, equation=equation).dtype, _labels(equation, inputs)
+    if len(inputs) == 1 or math.prod(_lengths(terms, inputs).values()) < _MANY_TERMS:
+        return _run(*inputs, equation=equation, optimize=optimize), None
+    found = _contracted(terms, output, [one.astype(dtype, copy=False) for one in inputs], matmul)
+    return found.astype(dtype, copy=False), None
+
+
+def _gradient(grad: np.ndarray, _: Any, *inputs: np.ndarray, equation: str, **__: Any) -> Gradients:
+    terms, output = _labels(equation, inputs)
+
+    def of_input(place: int) -> np.ndarray:
+        x, term, others = inputs[place], terms[place], [*terms[:place], *terms[place + 1 :], output]
+        factors = [
+            one.astype(grad.dtype, copy=False) for one in (*inputs[:place], *inputs[place + 1 :], grad)
+        ]
+        own = {label: length for label, length in zip(term, x.shape) if length != 1}
+        known = _lengths(others, factors)
+        found = _contracted(others[::-1], "".join(one for one in own if one in known), factors[::-1], matmul)
+        found = found.reshape([known.get(one, 1) if one in own else 1 for one in dict.fromkeys(term)])
+        if len(set(term)) == len(term):
+            return np.broadcast_to(found, x.shape)
+        dx, numbers = np.zeros(x.shape, found.dtype), [term.index(label) for label in term]
+        np.einsum(dx, numbers, list(dict.fromkeys(numbers)))[...] = found
+        return dx
+
+    return [partial(of_input, place) for place in range(len(inputs))]
+
+
+def _expand(*inputs: Any, equation: str, **_: Any) -> Any:
+    dtype = np.result_type(*(one.dtype for one in inputs))
+    return by_products(equation, [one.astype(dtype, copy=False) for one in inputs]).astype(dtype)
+
+
+EINSUM = Operator("einsum", _run, _infer, _gradient, saving=_saving, expand=_expand, keeps_inputs=True)

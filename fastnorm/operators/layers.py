@@ -1,0 +1,94 @@
+"""Linear layers and embeddings as single steps of the tape."""
+
+import math
+from typing import Any
+
+import numpy as np
+
+from fastnorm.arrays.arguments import NO_ACTIVATION, float_type
+from fastnorm.arrays.region import placeholder
+from fastnorm.jobs.gathers import rows_at, rows_summed
+from fastnorm.jobs.matmul import linear, matmul
+from fastnorm.jobs.packing import in_type
+from fastnorm.jobs.queue import NOW
+from fastnorm.jobs.reductions import total
+from fastnorm.operators.base import Gradients, Operator
+from fastnorm.operators.formulas import compute_type
+from fastnorm.operators.products import KERNEL_MATMUL
+
+
+def _rows(x: np.ndarray) -> np.ndarray:
+    return x.reshape(math.prod(x.shape[:-1]), x.shape[-1])
+
+
+def _affine(x: np.ndarray, weight: np.ndarray, bias: np.ndarray | None) -> np.ndarray:
+    out = NOW.empty((*x.shape[:-1], len(weight)), float_type(x.dtype))
+    if out.size and weight.size:
+        linear(NOW, _rows(x), weight, bias, None, NO_ACTIVATION, _rows(out))
+    else:
+        out[...] = 0 if bias is None else bias
+    return out
+
+
+def _affine_gradient(grad: np.ndarray, _: Any, x: np.ndarray, weight: np.ndarray, __: Any) -> Gradients:
+    dtype = compute_type(grad)
+    rows = in_type(NOW, _rows(grad), dtype)
+    return (
+        lambda: matmul(rows, in_type(NOW, weight, dtype), NOW.empty((len(rows), x.shape[-1]), dtype)).reshape(
+            x.shape
+        ),
+        lambda: matmul(rows.T, in_type(NOW, _rows(x), dtype)),
+        lambda: total(rows, (0,))[0],
+    )
+
+
+def _expand_affine(x: Any, weight: Any, bias: Any) -> Any:
+    x = x.astype(float_type(x.dtype), copy=False)
+    product = x._apply(KERNEL_MATMUL, (x, weight.astype(x.dtype, copy=False).T), {})
+    return (product if bias is None else product + bias.astype(x.dtype, copy=False)).astype(
+        x.dtype, copy=False
+    )
+
+
+# x @ weight.T + bias
+AFFINE = Operator(
+    "affine",
+    _affine,
+    lambda x, weight, bias: placeholder((*x.shape[:-1], weight.shape[0]), float_type(x.dtype)),
+    _affine_gradient,
+    expand=_expand_affine,
+    keeps_inputs=True,
+)
+
+
+def _embed(table: np.ndarray, ids: np.ndarray, padding: int | None) -> np.ndarray:
+    if ids.size and not 0 <= ids.min() <= ids.max() < len(table):
+        wrong = ids.min() if ids.min() < 0 else ids.max()
+        raise IndexError(f"Embedding: index {wrong} is out of range for {len(table)} rows")
+    return rows_at(table, ids)
+
+
+def _embedding_gradient(
+    grad: np.ndarray, _: Any, table: np.ndarray, ids: np.ndarray, padding: int | None
+) -> Gradients:
+    sums = rows_summed(_rows(grad), ids.ravel(), len(table))
+    if padding is not None:
+        sums[padding] = 0
+    return (sums,)
+
+
+def _expand_embedding(table: Any, ids: Any, padding: int | None) -> Any:
+    # A gather would count a negative index from the end.
+    ids = ids.astype(np.int64, copy=False)
+    return table[np.where(ids < 0, ids - len(table), ids)]
+
+
+# The row `padding` gets no gradient.
+EMBEDDING = Operator(
+    "embedding",
+    _embed,
+    lambda table, ids, padding: placeholder((*ids.shape, table.shape[1]), table.dtype),
+    _embedding_gradient,
+    expand=_expand_embedding,
+    keeps_inputs=True,
+)

@@ -1,0 +1,185 @@
+"""What all optimizers share: parameter groups, state, and writing to a parameter."""
+
+import copy
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any
+
+import numpy as np
+
+from fastnorm.arrays.arguments import COMPUTE_TYPES, finite_number, flag, float_type, is_float, shaped
+from fastnorm.jobs.formulas import Formula, evaluate
+from fastnorm.tensor.dlpack import imported
+from fastnorm.tensor.modes import modes, setting
+from fastnorm.tensor.tensor import Tensor
+
+Group = dict[str, Any]
+Parameters = Iterable[Tensor] | Iterable[tuple[str, Tensor]] | Iterable[Group]
+
+
+def options_among(arguments: dict[str, Any]) -> Group:
+    """A constructor's options, from its ``locals()``."""
+    return {name: one for name, one in arguments.items() if name not in ("self", "params", "__class__")}
+
+
+def slope(p: Any, grad: Any, decay: Any, maximizes: bool, decays: bool) -> Any:
+    """Of what is minimized, the penalty on the weights included."""
+    grad = -grad if maximizes else grad
+    return grad + decay * p if decays else grad
+
+
+def state_type(parameter: Tensor) -> np.dtype:
+    return COMPUTE_TYPES[float_type(parameter.dtype)]
+
+
+def numbers(parameter: Tensor, *values: float) -> list[np.ndarray]:
+    """As operands, so that a new learning rate needs no new program."""
+    dtype = state_type(parameter)
+    return [np.array(value, dtype) for value in values]
+
+
+def move(parameter: Tensor, formula: Formula, *operands: np.ndarray) -> None:
+    """``parameter = formula(parameter, *operands)``, in place if nothing else can see its memory."""
+    result = parameter._array if parameter._is_writable() else float_type(parameter.dtype)
+    parameter._array, parameter._owned = evaluate(formula, result, parameter._array, *operands), True
+
+
+class Optimizer:
+    """The base of the optimizers.
+
+    `params` are Tensors, pairs of a name and a Tensor, or groups: dicts with ``"params"`` and any options of
+    their own. `foreach`, `fused` and `capturable` are accepted and change nothing.
+
+    Attributes
+    ----------
+    param_groups
+        A dict of options for each group. A change, such as a new ``"lr"``, holds from the next step.
+    state
+        For each parameter, a dict of arrays. Those of half types are float32.
+    """
+
+    def __init__(self, params: Parameters, defaults: Group) -> None:
+        self.defaults = defaults
+        self.param_groups: list[Group] = []
+        self.state: dict[Tensor, dict[str, Any]] = defaultdict(dict)
+        groups: list[Any] = self._listed(params)
+        if not groups:
+            raise ValueError(f"{self._name}: params is empty")
+        for group in groups if isinstance(groups[0], dict) else [{"params": groups}]:
+            self.add_param_group(group)
+
+    @property
+    def _name(self) -> str:
+        return type(self).__name__
+
+    def _listed(self, params: Any) -> list[Any]:
+        # A set's order changes from run to run, and a state dict knows parameters by their places.
+        if isinstance(params, Tensor | set | Mapping) or not isinstance(params, Iterable):
+            raise TypeError(
+                f"{self._name}: params must be a sequence of Tensors, not {type(params).__name__}"
+            )
+        return list(params)
+
+    def _check_range(self, group: Group, *names: str) -> None:
+        for name in names:
+            if finite_number(self._name, name, group[name]) < 0:
+                raise ValueError(f"{self._name}: {name} must not be negative, and is {group[name]}")
+
+    def _check(self, group: Group) -> None:
+        self._check_range(group, "lr", "weight_decay")
+        flag(self._name, "maximize", group["maximize"])
+        if group["differentiable"]:
+            raise ValueError(f"{self._name}: differentiable=True is not supported")
+
+    def _update(self, parameter: Tensor, grad: np.ndarray, group: Group) -> None:
+        raise NotImplementedError
+
+    def _parameters(self) -> list[Tensor]:
+        return [parameter for group in self.param_groups for parameter in group["params"]]
+
+    def add_param_group(self, param_group: Group) -> None:
+        """Add parameters, with the constructor's value for each option that the dict lacks."""
+        if not isinstance(param_group, dict) or "params" not in param_group:
+            raise TypeError(f"{self._name}: a parameter group must be a dict with the key 'params'")
+        group, given = self.defaults | param_group, param_group["params"]
+        params = [given] if isinstance(given, Tensor) else self._listed(given)
+        if params and all(isinstance(one, tuple) for one in params):
+            group["param_names"], params = map(list, zip(*params))
+        for one in params:
+            if not isinstance(one, Tensor) or not is_float(one.dtype):
+                found = f"a Tensor of {one.dtype}" if isinstance(one, Tensor) else type(one).__name__
+                raise TypeError(f"{self._name}: each parameter must be a Tensor of floats, not {found}")
+            if not one._is_leaf():
+                raise ValueError(f"{self._name}: a parameter must not be computed from marked Tensors")
+        if len(set(every := self._parameters() + params)) < len(every):
+            raise ValueError(f"{self._name}: a parameter appears more than once")
+        self._check(group)
+        self.param_groups.append(group | {"params": params})
+
+    def zero_grad(self, set_to_none: bool = True) -> None:
+        """Clear the gradients, or fill those that exist with zeros."""
+        for parameter in self._parameters():
+            parameter.grad = None if set_to_none or parameter.grad is None else np.zeros_like(parameter.grad)
+
+    def step(self, closure: Callable[[], Any] | None = None) -> Any:
+        """Update each parameter that has a gradient. `closure` is called first, and its result returned."""
+        if modes.watch is not None:
+            raise TypeError(f"compile: {self._name}.step cannot be traced; call it outside the function")
+        loss = None
+        if closure is not None:
+            with setting("recording", True):
+                loss = closure()
+        for group in self.param_groups:
+            self._check(group)
+        for group in self.param_groups:
+            for parameter in group["params"]:
+                if (grad := parameter.grad) is not None:
+                    self._update(parameter, grad._array, group)
+        return loss
+
+    def state_dict(self) -> dict[str, Any]:
+        """A copy of the state and the options, in PyTorch's form, with parameters known by their numbers."""
+        places = {parameter: place for place, parameter in enumerate(self._parameters())}
+        groups = [group | {"params": [places[one] for one in group["params"]]} for group in self.param_groups]
+        state = {place: self.state[one] for one, place in places.items() if self.state.get(one)}
+        return copy.deepcopy({"state": state, "param_groups": groups})
+
+    def _loaded(self, parameter: Tensor, key: str, value: Any) -> np.ndarray:
+        array = value.numpy() if isinstance(value, Tensor) else imported(value)
+        if key == "step":
+            return shaped("load_state_dict", key, array, ()).astype(float)
+        return shaped("load_state_dict", key, array, parameter.shape).astype(state_type(parameter))
+
+    def _state_keys(self, group: Group) -> set[str]:
+        """What a parameter's state has, once it has any."""
+        raise NotImplementedError
+
+    def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
+        """Copy in what `state_dict` gave, here or in PyTorch. If anything is wrong, nothing is loaded."""
+        if not isinstance(state_dict, Mapping) or not {"state", "param_groups"} <= state_dict.keys():
+            raise ValueError("load_state_dict: an optimizer's state dict has 'state' and 'param_groups'")
+        saved = state_dict["param_groups"]
+        sizes, found = ([len(group["params"]) for group in groups] for groups in (self.param_groups, saved))
+        if sizes != found:
+            raise ValueError(f"load_state_dict: the groups must have {sizes} parameters, not {found}")
+        groups, state = [], defaultdict(dict)
+        for ours, theirs in zip(self.param_groups, saved):
+            groups.append(group := ours | copy.deepcopy(theirs) | {"params": ours["params"]})
+            self._check(group)
+            for parameter, number in zip(ours["params"], theirs["params"]):
+                entries = {
+                    key: one for key, one in state_dict["state"].get(number, {}).items() if one is not None
+                }
+                if entries and (missing := self._state_keys(group) - entries.keys()):
+                    raise ValueError(
+                        f"load_state_dict: parameter {number} lacks {', '.join(sorted(missing))}"
+                    )
+                if entries:
+                    state[parameter] = {
+                        key: self._loaded(parameter, key, one) for key, one in entries.items()
+                    }
+        self.param_groups, self.state = groups, state
+
+    def __repr__(self) -> str:
+        options = ", ".join(f"{name}={value!r}" for name, value in self.defaults.items())
+        return f"{self._name}({len(self._parameters())} parameters, {options})"

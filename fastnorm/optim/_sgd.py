@@ -1,0 +1,95 @@
+"""Stochastic gradient descent."""
+
+from functools import cache
+from typing import Any
+
+import numpy as np
+
+from fastnorm.arrays.arguments import finite_number, flag
+from fastnorm.jobs.formulas import Formula, evaluate
+from fastnorm.optim._optimizer import (
+    Group,
+    Optimizer,
+    Parameters,
+    move,
+    numbers,
+    options_among,
+    slope,
+    state_type,
+)
+from fastnorm.tensor.tensor import Tensor
+
+
+def _along_velocity(p: Any, velocity: Any, rate: Any) -> Any:
+    return p - rate * velocity
+
+
+@cache
+def _formulas(*kind: bool) -> dict[str, Formula]:
+    """All start with the parameter, its gradient and the weight decay."""
+    return {
+        "plain": lambda p, g, decay, rate: p - rate * slope(p, g, decay, *kind),
+        "first velocity": lambda p, g, decay: slope(p, g, decay, *kind),
+        "velocity": lambda p, g, decay, v, momentum, share: momentum * v + share * slope(p, g, decay, *kind),
+        "nesterov": lambda p, g, decay, v, momentum, rate: (
+            p - rate * (slope(p, g, decay, *kind) + momentum * v)
+        ),
+    }
+
+
+class SGD(Optimizer):
+    """Gradient descent, with or without momentum.
+
+    Examples
+    --------
+    >>> w = fn.Tensor(np.float32([1, 2]), requires_grad=True)
+    >>> optimizer = fn.optim.SGD([w], lr=0.25)
+    >>> (w * w).sum().backward()
+    >>> optimizer.step()
+    >>> w
+    Tensor([0.5, 1. ], dtype=float32, requires_grad=True)
+    """
+
+    def __init__(
+        self,
+        params: Parameters,
+        lr: float = 1e-3,
+        momentum: float = 0,
+        dampening: float = 0,
+        weight_decay: float = 0,
+        nesterov: bool = False,
+        *,
+        maximize: bool = False,
+        foreach: bool | None = None,
+        differentiable: bool = False,
+        fused: bool | None = None,
+    ) -> None:
+        super().__init__(params, options_among(locals()))
+
+    def _check(self, group: Group) -> None:
+        super()._check(group)
+        self._check_range(group, "momentum")
+        dampening = finite_number(self._name, "dampening", group["dampening"])
+        if flag(self._name, "nesterov", group["nesterov"]) and (dampening or not group["momentum"]):
+            raise ValueError(f"{self._name}: nesterov needs a momentum, and no dampening")
+
+    def _state_keys(self, group: Group) -> set[str]:
+        return {"momentum_buffer"}
+
+    def _update(self, parameter: Tensor, grad: np.ndarray, group: Group) -> None:
+        formulas = _formulas(bool(group["maximize"]), bool(group["weight_decay"]))
+        decay, rate = numbers(parameter, group["weight_decay"], group["lr"])
+        if not group["momentum"]:
+            return move(parameter, formulas["plain"], grad, decay, rate)
+        state = self.state[parameter]
+        momentum, share = numbers(parameter, group["momentum"], 1 - group["dampening"])
+        if (velocity := state.get("momentum_buffer")) is None:
+            velocity = evaluate(
+                formulas["first velocity"], state_type(parameter), parameter._array, grad, decay
+            )
+            state["momentum_buffer"] = velocity
+        else:
+            evaluate(formulas["velocity"], velocity, parameter._array, grad, decay, velocity, momentum, share)
+        if group["nesterov"]:
+            return move(parameter, formulas["nesterov"], grad, decay, velocity, momentum, rate)
+        return move(parameter, _along_velocity, velocity, rate)
