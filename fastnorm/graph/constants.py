@@ -10,7 +10,7 @@ import numpy as np
 
 from fastnorm.arrays.arguments import is_real
 from fastnorm.arrays.lengths import map_lengths
-from fastnorm.arrays.memory import is_dense, memory_order
+from fastnorm.arrays.memory import is_dense, memory_order, owner_of
 from fastnorm.operators.base import Operator, Options
 from fastnorm.runtime import isa
 from fastnorm.runtime.budget import Budget
@@ -100,7 +100,9 @@ def preparation(
     x, *weights = inputs
     options = {name: one for name, one in options.items() if name != "epilogue"}
     kernels = x.dtype, isa.current(), isa.uses_vnni(), demand.precision
-    key = operator, repr(map_lengths(lambda _: None, options)), kernels, *map(address, weights)
+    # Borrowed memory that has been written to comes back under a new owner.
+    places = [None if one is None else (address(one), id(owner_of(one))) for one in weights]
+    key = operator, repr(map_lengths(lambda _: None, options)), kernels, *places
     if found := _preparations.get(key):
         return found
     if budget and not budget.has_room(size := _LARGEST_FORM * weights[0].nbytes):

@@ -8,7 +8,7 @@ from fastnorm._native.system._launch import MOST_AXES
 from fastnorm.arrays.arguments import FLOAT32, FLOAT64
 from fastnorm.graph.ir import Node, Value
 from fastnorm.graph.patterns import Capture, op, reshaped
-from fastnorm.graph.plan.fusion import Chain
+from fastnorm.graph.plan.fusion import CHAIN, Chain
 from fastnorm.graph.rewrite import Match, Rule
 from fastnorm.jobs.machine import MOST_TERMS
 from fastnorm.jobs.matmul import attention
@@ -81,11 +81,7 @@ def _attention(match: Match) -> Any:
     scoring, mixing, logits = match.node("scoring"), match.node("mixing"), match["logits"]
     shape, factors = match["scoring"].shape, [*scoring.inputs[:2], match["values"]]
     found = _adjustment(match)
-    if (
-        not found
-        or "epilogue" in mixing.options
-        or ("cleared" in match and not _clears_nans(match.node("cleared")))
-    ):
+    if not found or ("cleared" in match and not _clears_nans(match.node("cleared"))):
         return None
     chain, operands, adjusted = found
     if (
@@ -100,6 +96,8 @@ def _attention(match: Match) -> Any:
         return None
     options = {"on_scores": chain, "scores": adjusted.shape, "clears_nans": "cleared" in match}
     (made,) = match.trace.graph.append(ATTENTION, [*factors, *operands], options, [match.root.like])
+    if after := mixing.options.get("epilogue"):
+        (made,) = match.trace.graph.append(CHAIN, [made, *mixing.inputs[2:]], {"chain": after}, [made.like])
     return match.traced(made)
 
 

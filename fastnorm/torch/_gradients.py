@@ -1,0 +1,124 @@
+"""Calls that record gradients. Most never ask for them: they are of a model that lacks ``no_grad``.
+
+So the results come from a plan, and a backward pass runs the graph again in PyTorch. After the first,
+the graph counts as one that is being trained, and PyTorch runs it from the start.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import fx
+
+from fastnorm.torch._captured import examples_of, inputs_of, results_of, shared_results
+from fastnorm.torch._report import reported
+
+
+def _needs_gradient(value: Any) -> bool:
+    return isinstance(value, torch.Tensor) and value.requires_grad
+
+
+def _switches(graph: fx.Graph) -> list[fx.Node]:
+    return graph.find_nodes(op="call_function", target=torch._C._set_grad_enabled)
+
+
+def are_recorded(module: fx.GraphModule) -> bool:
+    """Whether a call may add to autograd's graph."""
+    is_enabled = torch.is_grad_enabled() or any(one.args[0] for one in _switches(module.graph))
+    return is_enabled and any(map(_needs_gradient, examples_of(module.graph.nodes)))
+
+
+def drop_switches(graph: fx.Graph) -> None:
+    for node in _switches(graph):
+        graph.erase_node(node)
+
+
+def obstacle(module: fx.GraphModule) -> str | None:
+    """Why a backward pass could not take up what a plan has left."""
+    if not (torch.is_grad_enabled() and all(one.args[0] for one in _switches(module.graph)[-1:])):
+        return "turns that on or off"
+    if torch.is_autocast_enabled("cpu"):
+        return "autocast is on"
+    inputs, outputs = (
+        [one for one in values if isinstance(one, torch.Tensor)]
+        for values in (examples_of(inputs_of(module)), results_of(module))
+    )
+    if any(one.device.type != "cpu" or one.layout != torch.strided for one in (*inputs, *outputs)):
+        return "a tensor is sparse or not on the CPU"
+    if not any(map(_needs_gradient, inputs)) or any(one.is_leaf and one.requires_grad for one in outputs):
+        return "makes or returns a leaf"
+    if any("autograd" in str(one.target) or "hook" in str(one.target) for one in _calls(module)):
+        return "has its own use of autograd"
+    if any(results_of(module)[at].requires_grad for at in shared_results(module)):
+        return "a result shares memory with another, or with an input"
+    return None
+
+
+def _calls(module: fx.GraphModule) -> list[fx.Node]:
+    return [node for node in module.graph.nodes if node.op.startswith("call")]
+
+
+def in_pytorch(module: fx.GraphModule, reason: str) -> Callable[..., Any]:
+    return reported(module.forward, [f"all of a graph: it records gradients, and {reason}"])
+
+
+class Deferred:
+    """Runs `inference`, and leaves the recording of `module` until its gradients are asked for."""
+
+    def __init__(self, module: fx.GraphModule, inference: Callable[..., Any]) -> None:
+        self.module, self.inference = module, inference
+        self.training: Callable[..., Any] | None = None
+        self.differentiable = list(map(_needs_gradient, results_of(module)))
+        inputs = inputs_of(module)
+        self.tensors = [at for at, one in enumerate(examples_of(inputs)) if isinstance(one, torch.Tensor)]
+        # The caller may write into these before the backward pass, where eager PyTorch would not mind.
+        self._copied = [
+            at
+            for at in self.tensors
+            if not inputs[at].meta.get("tensor_dict", {}).get("_dynamo_static_input_type")
+            and not isinstance(inputs[at].meta["example_value"], torch.nn.Parameter)
+        ]
+
+    def __call__(self, *arguments: Any) -> Any:
+        if self.training:
+            return self.training(*arguments)
+        kept = list(arguments)
+        for at in self._copied:
+            kept[at] = kept[at].clone()
+        return _Recomputed.apply(self, arguments, *kept)
+
+
+class _Recomputed(torch.autograd.Function):
+    @staticmethod
+    def forward(context: Any, graph: Deferred, arguments: Sequence[Any], *kept: Any) -> tuple[Any, ...]:
+        context.graph, context.numbers = graph, [None if torch.is_tensor(one) else one for one in kept]
+        context.save_for_backward(*(kept[at] for at in graph.tensors))
+        context.set_materialize_grads(False)
+        results = list(graph.inference(*arguments))
+        for at, result in enumerate(results):
+            if graph.differentiable[at]:
+                results[at] = result.detach()  # autograd forbids writes into a view that is made here
+        context.mark_non_differentiable(
+            *(one for one, is_so in zip(results, graph.differentiable) if not is_so and torch.is_tensor(one))
+        )
+        return tuple(results)
+
+    @staticmethod
+    @torch.compiler.disable
+    def backward(context: Any, *gradients: Any) -> tuple[Any, ...]:
+        graph, arguments, is_nested = context.graph, list(context.numbers), torch.is_grad_enabled()
+        graph.training = graph.training or in_pytorch(graph.module, "they have been asked for")
+        with torch.enable_grad(), torch.autocast("cpu", enabled=False):
+            for at, tensor in zip(graph.tensors, context.saved_tensors):
+                # A view stops the inner pass short of the tensor's hooks, and of its own history.
+                arguments[at] = tensor.view_as(tensor)
+            results = graph.module.forward(*arguments)
+        pairs = [(result, one) for result, one in zip(results, gradients) if one is not None]
+        wanted = [at for at in graph.tensors if context.needs_input_grad[2 + at]]
+        found: dict[int, Any] = {}
+        if pairs:
+            outputs, seeds = zip(*pairs)
+            inputs = [arguments[at] for at in wanted]
+            inner = torch.autograd.grad(outputs, inputs, seeds, create_graph=is_nested, allow_unused=True)
+            found = dict(zip(wanted, inner))
+        return None, None, *map(found.get, range(len(arguments)))

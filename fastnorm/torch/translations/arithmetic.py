@@ -1,0 +1,143 @@
+"""Elementwise operators. Their operands are cast to the type that PyTorch computes in, not NumPy's."""
+
+from typing import Any
+
+import numpy as np
+import torch
+from torch import fx
+
+from fastnorm import _imports
+from fastnorm.arrays.arguments import is_float
+from fastnorm.graph.trace import Tracer
+from fastnorm.operand.syntax import apply
+from fastnorm.operators.elementwise import ACTIVATIONS, ROUNDING_CAST
+from fastnorm.torch._tensors import DTYPES, hint
+from fastnorm.torch.translations.table import TRANSLATIONS, Call, Function, require, translates
+
+_SAME_NAME = "abs ceil cos exp expm1 floor log log1p maximum minimum reciprocal sin sqrt tanh trunc"
+_UFUNCS = {name: name for name in _SAME_NAME.split()} | {
+    "neg": "negative",
+    "round": "rint",
+    "clamp_min clamp_min.Tensor": "maximum",
+    "clamp_max clamp_max.Tensor": "minimum",
+    "bitwise_not": "invert",
+    **{f"bitwise_{one}.Tensor bitwise_{one}.Scalar": f"bitwise_{one}" for one in ("and", "or", "xor")},
+    **{f"logical_{one}": f"logical_{one}" for one in ("and", "or", "xor", "not")},
+}
+_COMPARISONS = {
+    "eq": np.equal,
+    "ne": np.not_equal,
+    "lt": np.less,
+    "le": np.less_equal,
+    "gt": np.greater,
+    "ge": np.greater_equal,
+}
+
+
+def _by_ufunc(ufunc: np.ufunc) -> Function:
+    return lambda call, *inputs: ufunc(*map(call.operand, inputs))
+
+
+def _comparison(ufunc: np.ufunc) -> Function:
+    def translate(call: Call, a: Any, b: Any) -> Any:
+        examples = fx.node.map_arg(call.node.args, lambda node: hint(node.meta["val"]))
+        dtype = DTYPES[torch.result_type(*examples)]
+        # A number is rounded to a half type before it is compared.
+        return ufunc(*(call.operand(_rounded(call.operand(one, dtype), dtype), dtype) for one in (a, b)))
+
+    return translate
+
+
+def _rounded(x: Any, dtype: np.dtype) -> Any:
+    return x if x.dtype == dtype else apply(ROUNDING_CAST, x, dtype=dtype)
+
+
+for _names, _ufunc in _UFUNCS.items():
+    translates(_names)(_by_ufunc(getattr(np, _ufunc)))
+for _name, _test in _COMPARISONS.items():
+    translates(f"{_name}.Tensor {_name}.Scalar")(_comparison(_test))
+for _name in ("silu", "sigmoid"):
+    translates(_name)(lambda call, x, name=_name: getattr(call.operand(x), name)())
+
+translates("isnan")(lambda _, x: np.isnan(x))
+translates("isinf")(lambda _, x: np.isinf(x))
+translates("sign sgn")(lambda call, x: call.operand(x > 0) - call.operand(x < 0))
+translates("rsqrt")(lambda call, x: 1 / np.sqrt(call.operand(x)))
+translates("log2")(lambda call, x: np.log(call.operand(x)) * float(1 / np.log(2)))
+translates("log10")(lambda call, x: np.log(call.operand(x)) * float(1 / np.log(10)))
+translates("erf")(lambda call, x: _imports.load("scipy.special").erf(call.operand(x)))
+translates("leaky_relu")(lambda call, x, slope: call.operand(x).leaky_relu(slope))
+translates("_prelu_kernel")(lambda _, x, slope: np.where(x < 0, x * slope, x))
+translates("hardsigmoid")(lambda call, x: (call.operand(x) + 3).clip(0, 6) / 6)
+translates("hardswish")(lambda call, x: call.operand(x) * (call.operand(x) + 3).clip(0, 6) / 6)
+translates("where.self")(lambda call, test, a, b: np.where(test, call.operand(a), call.operand(b)))
+translates("masked_fill.Scalar masked_fill.Tensor")(
+    lambda call, x, mask, value: np.where(mask, call.operand(value), call.operand(x))
+)
+translates("_to_copy")(lambda call, x: _rounded(x, call.dtype))
+TRANSLATIONS["prims.convert_element_type.default"] = lambda call, x, _: _rounded(x, call.dtype)
+
+
+def _is_one(value: Any) -> bool:
+    return type(value) in (int, float) and value == 1
+
+
+@translates("mul.Tensor mul.Scalar")
+def _scaled(call: Call, x: Any, factor: Any) -> Any:
+    return call.operand(x) if _is_one(factor) else call.operand(x) * call.operand(factor)
+
+
+@translates("div.Tensor div.Scalar true_divide.Tensor")
+def _true_divide(call: Call, x: Any, divisor: Any) -> Any:
+    return call.operand(x) if _is_one(divisor) else call.operand(x) / call.operand(divisor)
+
+
+translates("add.Tensor add.Scalar")(lambda call, a, b, alpha: call.operand(a) + _scaled(call, b, alpha))
+translates("sub.Tensor sub.Scalar")(lambda call, a, b, alpha: call.operand(a) - _scaled(call, b, alpha))
+translates("rsub.Tensor rsub.Scalar")(lambda call, a, b, alpha: call.operand(b) - _scaled(call, a, alpha))
+
+
+@translates("relu")
+def _relu(call: Call, x: Any) -> Any:
+    return np.maximum(call.operand(x), 0)
+
+
+@translates("gelu")
+def _gelu(call: Call, x: Any, *, approximate: str) -> Any:
+    return apply(ACTIVATIONS["gelu" if approximate == "none" else "gelu_tanh"], call.operand(x))
+
+
+@translates("clamp clamp.Tensor hardtanh")
+def _clamp(call: Call, x: Any, low: Any, high: Any) -> Any:
+    x = call.operand(x)
+    x = x if low is None else np.maximum(x, call.operand(low))
+    return x if high is None else np.minimum(x, call.operand(high))
+
+
+@translates("pow.Tensor_Scalar pow.Tensor_Tensor pow.Scalar")
+def _power(call: Call, base: Any, exponent: Any) -> Any:
+    base = call.operand(base)
+    if type(exponent) in (int, float) and exponent in (2, 3):
+        return base * base if exponent == 2 else base * base * base
+    require(is_float(call.dtype), "it is a power of integers")
+    if type(exponent) is float and abs(exponent) == 0.5:
+        return np.sqrt(base) if exponent > 0 else 1 / np.sqrt(base)
+    return np.power(base, call.operand(exponent))
+
+
+def _divided(call: Call, a: Any, b: Any) -> tuple[Any, Any]:
+    require(is_float(call.dtype) or not (isinstance(b, Tracer) or b == 0), "an integer divisor may be zero")
+    return call.operand(a), call.operand(b)
+
+
+translates("floor_divide")(lambda call, a, b: np.floor_divide(*_divided(call, a, b)))
+translates("remainder.Scalar remainder.Tensor")(lambda call, a, b: np.remainder(*_divided(call, a, b)))
+translates("fmod.Scalar fmod.Tensor")(lambda call, a, b: np.fmod(*_divided(call, a, b)))
+
+
+@translates("div.Tensor_mode div.Scalar_mode")
+def _divide(call: Call, a: Any, b: Any, *, rounding_mode: str | None) -> Any:
+    a, b = _divided(call, a, b)
+    if rounding_mode != "trunc":
+        return a // b if rounding_mode else a / b
+    return np.trunc(a / b) if is_float(call.dtype) else (a - np.fmod(a, b)) // b

@@ -1,0 +1,131 @@
+"""Matrix products, attention and norms."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import torch
+
+from fastnorm import functional
+from fastnorm.arrays.arguments import is_float
+from fastnorm.graph.trace import Tracer
+from fastnorm.operators.shapes import BROADCAST
+from fastnorm.torch.translations.table import Call, before_reshape, require, translates
+
+
+def check_product(call: Call) -> None:
+    require(is_float(call.dtype), "it is a product of integers")
+    require(
+        call.dtype.name != "bfloat16" or not torch.cpu._is_avx512_bf16_supported(),
+        "PyTorch multiplies in bfloat16 on this CPU, and fastnorm would in float32",
+    )
+
+
+def _affine(call: Call, product: Any, added: Any, alpha: Any, beta: Any) -> Any:
+    product = product if alpha == 1 else product * call.operand(alpha)
+    return product if beta == 0 else product + (added if beta == 1 else added * call.operand(beta))
+
+
+@translates("addmm")
+def _addmm(call: Call, added: Any, a: Any, b: Any, *, beta: Any, alpha: Any) -> Any:
+    check_product(call)
+    # PyTorch flattens a batch for its product. Undone, the steps on both sides can be fused with it.
+    whole = before_reshape(a)
+    rows = whole if whole.shape[-1:] == a.shape[1:] and (added is None or added.ndim < 2) else a
+    return _affine(call, rows @ b, added, alpha, beta).reshape(a.shape[0], b.shape[1])
+
+
+translates("mm")(lambda call, a, b: _addmm(call, None, a, b, beta=0, alpha=1))
+
+
+@translates("bmm mv dot")
+def _product(call: Call, a: Any, b: Any) -> Any:
+    check_product(call)
+    left, right = map(before_reshape, (a, b))
+    batch = next((one.shape[:-2] for one, flat in ((left, a), (right, b)) if _is_batched(one, flat)), None)
+    if batch is None:
+        return a @ b
+    product = a.reshape(*batch, *a.shape[1:]) @ b.reshape(*batch, *b.shape[1:])
+    return product.reshape(*a.shape[:2], b.shape[2])
+
+
+def _is_batched(whole: Any, flat: Any) -> bool:
+    return flat.ndim == 3 < whole.ndim and whole.shape[-2:] == flat.shape[1:]
+
+
+translates("baddbmm")(
+    lambda call, added, a, b, *, beta, alpha: _affine(call, _product(call, a, b), added, alpha, beta)
+)
+
+
+def _unrepeated(x: Any) -> Any:
+    """Keys or values whose heads were each repeated for a group of queries, with each head once."""
+    whole = before_reshape(x)
+    if node := whole.value.made_by(BROADCAST):
+        source = Tracer(x._trace, node.inputs[0])
+        if source.shape == (x.shape[0], whole.shape[1], 1, *x.shape[2:]):
+            return source[:, :, 0]
+    return x
+
+
+def _by_group(x: Any, groups: int, is_lone: bool) -> Any:
+    """With its axis of heads as two, or as the groups and the rows if it has one row."""
+    batch, heads, rows, columns = (1,) * (4 - x.ndim) + x.shape
+    parts = (1, 1) if heads == 1 else (groups, heads // groups)
+    return x.reshape(batch, *parts, *(() if is_lone else (rows,)), columns)
+
+
+@translates("_scaled_dot_product_flash_attention_for_cpu")
+def _attention(
+    call: Call, q: Any, k: Any, v: Any, dropout: float, is_causal: bool, *, attn_mask: Any, scale: Any
+) -> Any:
+    check_product(call)
+    if _unrepeated(k).shape[1] == _unrepeated(v).shape[1]:
+        k, v = _unrepeated(k), _unrepeated(v)
+    shape, shared = q.shape, k.shape[1]
+    if scale != 1:
+        q = call.operand(q) * (shape[3] ** -0.5 if scale is None else scale)
+    mask = None if attn_mask is None else call.operand(attn_mask)
+    if shape[1] != shared:
+        # A group's queries are rows of one product if there is one of each, and otherwise a batch.
+        is_lone = shape[2] == 1 and not is_causal
+        q, mask = (one if one is None else _by_group(one, shared, is_lone) for one in (q, mask))
+        k, v = (one if is_lone else one[:, :, None] for one in (k, v))
+    scores = call.operand(q) @ call.operand(k).mT
+    scores = scores if mask is None else scores + mask
+    if is_causal:
+        seen = call.arange(shape[2])[:, None] >= call.arange(k.shape[-2])
+        scores, mask = (one if one is None else np.where(seen, one, -np.inf) for one in (scores, mask))
+    mixed = scores.softmax() @ call.operand(v)
+    if mask is not None:
+        # A query whose keys are all masked gives zeros.
+        mixed = np.where(mask.max(-1, keepdims=True) == -np.inf, 0, mixed)
+    return [mixed.reshape(*shape[:3], v.shape[-1])]
+
+
+@translates("native_layer_norm")
+def _layer_norm(_: Call, x: Any, shape: Sequence[Any], weight: Any, bias: Any, eps: float) -> Any:
+    axis = -1 if len(shape) == 1 else tuple(range(x.ndim - len(shape), x.ndim))
+    return [functional.layer_norm(x, weight, bias, axis=axis, eps=eps)]
+
+
+@translates("native_group_norm")
+def _group_norm(_: Call, x: Any, weight: Any, bias: Any, *rest: Any) -> Any:
+    *__, groups, eps = rest
+    return [functional.group_norm(x, groups, weight, bias, eps=eps)]
+
+
+@translates("_native_batch_norm_legit_no_training")
+def _batch_norm(_: Call, x: Any, weight: Any, bias: Any, mean: Any, var: Any, __: float, eps: float) -> Any:
+    return [functional.batch_norm(x, mean, var, weight, bias, eps=eps)]
+
+
+@translates("_native_batch_norm_legit.no_stats")
+def _batch_norm_alone(_: Call, x: Any, weight: Any, bias: Any, training: bool, __: float, eps: float) -> Any:
+    """PyTorch's instance norm is this, of one sample that has the channels of all."""
+    whole = before_reshape(x)
+    if not (x.shape[0] == 1 and x.ndim > 2 and whole.ndim == x.ndim and whole.shape[2:] == x.shape[2:]):
+        return [functional.batch_norm_train(x, weight, bias, eps=eps)[0]]
+    y, shape = functional.instance_norm(whole, eps=eps), whole.shape[:2] + (1,) * (x.ndim - 2)
+    y = y if weight is None else y * weight.reshape(shape)
+    return [(y if bias is None else y + bias.reshape(shape)).reshape(x.shape)]

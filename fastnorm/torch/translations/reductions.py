@@ -1,0 +1,97 @@
+"""Sums, extremes and softmax."""
+
+import math
+from typing import Any
+
+import numpy as np
+
+from fastnorm.arrays.arguments import is_float
+from fastnorm.operand.syntax import apply
+from fastnorm.operators.reductions import CUMSUM
+from fastnorm.torch.translations.table import Call, Function, require, translates
+
+
+def _axes(x: Any, dim: Any) -> tuple[int, ...] | None:
+    """To PyTorch, an empty list means all."""
+    require(x.size != 0, "the tensor is empty")
+    return None if dim is None or dim == [] or not x.ndim else tuple(np.atleast_1d(dim).tolist())
+
+
+def _reduction(name: str) -> Function:
+    def translate(call: Call, x: Any, dim: Any = None, keepdim: bool = False) -> Any:
+        return getattr(call.operand(x), name)(_axes(x, dim), keepdims=keepdim)
+
+    return translate
+
+
+for _name, _operators in {
+    "sum": "sum sum.dim_IntList",
+    "mean": "mean mean.dim",
+    "prod": "prod prod.dim_int",
+    "max": "max amax",
+    "min": "min amin",
+    "any": "any any.dim",
+    "all": "all all.dim",
+}.items():
+    translates(_operators)(_reduction(_name))
+
+
+def _position(name: str) -> Function:
+    return lambda _, x, dim, keepdim: getattr(x, name)(dim, keepdims=keepdim)
+
+
+def _extreme(name: str) -> Function:
+    return lambda call, *arguments: [
+        _reduction(name)(call, *arguments),
+        _position(f"arg{name}")(call, *arguments),
+    ]
+
+
+for _name in ("max", "min"):
+    translates(f"arg{_name}")(_position(f"arg{_name}"))
+    translates(f"{_name}.dim")(_extreme(_name))
+
+
+@translates("var.correction")
+def _variance(call: Call, x: Any, dim: Any, *, correction: float | None, keepdim: bool) -> Any:
+    return call.operand(x).var(_axes(x, dim), ddof=1 if correction is None else correction, keepdims=keepdim)
+
+
+translates("std.correction")(lambda *arguments, **options: np.sqrt(_variance(*arguments, **options)))
+translates("var_mean.correction")(
+    lambda call, x, dim, **options: [
+        _variance(call, x, dim, **options),
+        _reduction("mean")(call, x, dim, options["keepdim"]),
+    ]
+)
+
+
+@translates("linalg_vector_norm")
+def _norm(call: Call, x: Any, order: float, dim: Any, keepdim: bool) -> Any:
+    require(order in (1, 2, math.inf), f"its order is {order}")
+    x, axes = call.operand(x), _axes(x, dim)
+    if order == 2:
+        return np.sqrt((x * x).sum(axes, keepdims=keepdim))
+    return abs(x).sum(axes, keepdims=keepdim) if order == 1 else abs(x).max(axes, keepdims=keepdim)
+
+
+@translates("cumsum")
+def _cumsum(call: Call, x: Any, dim: int) -> Any:
+    # PyTorch keeps the running sum of floats in float64.
+    wide = np.dtype(float) if is_float(call.dtype) else call.dtype
+    return apply(CUMSUM, call.operand(call.operand(x), wide), axis=dim % x.ndim)
+
+
+translates("_softmax")(lambda call, x, dim, _: call.operand(x).softmax(dim))
+
+
+@translates("_safe_softmax")
+def _safe_softmax(call: Call, x: Any, dim: int, _: Any) -> Any:
+    x = call.operand(x)
+    return np.where(x.max(dim, keepdims=True) == -np.inf, 0, x.softmax(dim))
+
+
+@translates("_log_softmax")
+def _log_softmax(call: Call, x: Any, dim: int, _: bool) -> Any:
+    shifted = call.operand(x) - call.operand(x).max(dim, keepdims=True)
+    return shifted - np.log(np.exp(shifted).sum(dim, keepdims=True))

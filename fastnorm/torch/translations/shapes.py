@@ -1,0 +1,171 @@
+"""Operators that make or rearrange values. Which of them share memory is the partition's concern."""
+
+import itertools
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from fastnorm.arrays.arguments import is_float
+from fastnorm.arrays.lengths import LONGEST, is_free
+from fastnorm.arrays.region import slice_range
+from fastnorm.torch._tensors import hint
+from fastnorm.torch.translations.table import Call, along, require, translates
+
+translates("alias clone detach lift_fresh_copy")(lambda _, x: x)
+translates("view _unsafe_view")(lambda _, x, shape: x.reshape(shape))
+translates("permute")(lambda _, x, axes: x.transpose(axes))
+translates("t")(lambda _, x: x.T)
+translates("transpose.int")(lambda _, x, a, b: x.swapaxes(a, b))
+translates("unsqueeze")(lambda _, x, dim: np.expand_dims(x, dim))
+translates("select.int")(lambda _, x, dim, index: along(x, dim, index))
+translates("unbind.int")(lambda _, x, dim: [along(x, dim, at) for at in range(x.shape[dim])])
+translates("flip")(lambda _, x, dims: np.flip(x, tuple(dims)))
+translates("repeat")(lambda _, x, counts: np.tile(x, list(counts)))
+translates("stack")(lambda call, parts, dim: np.stack(list(map(call.operand, parts)), dim))
+translates("copy")(lambda _, x, source, non_blocking: np.broadcast_to(source, x.shape))
+
+translates("scalar_tensor")(lambda call, value: call.full((), value))
+translates("full")(lambda call, shape, value: call.full(shape, value))
+translates("new_full")(lambda call, _, shape, value: call.full(shape, value))
+translates("full_like fill.Scalar fill.Tensor")(lambda call, x, value: call.full(x.shape, value))
+for _name, _value in {"zeros": 0, "ones": 1, "empty": 0}.items():
+    _made = "empty.memory_format" if _name == "empty" else _name
+    translates(_made)(lambda call, shape, value=_value: call.full(shape, value))
+    translates(f"new_{_name}")(lambda call, _, shape, value=_value: call.full(shape, value))
+    translates(f"{_name}_like")(lambda call, x, value=_value: call.full(x.shape, value))
+
+
+@translates("arange.start arange.start_step")
+def _arange(call: Call, start: Any, end: Any, step: Any = 1) -> Any:
+    if float in map(type, (start, end, step)):
+        require(is_float(call.dtype), "it steps through integers by floats")
+        count = math.ceil((end - start) / step)
+    else:
+        count = -((start - end) // step)
+    wide = np.dtype(float if is_float(call.dtype) else np.int64)
+    places = call.operand(call.arange(count), wide)
+    places = places if not is_free(step) and step == 1 else places * call.operand(step, wide)
+    return places if not is_free(start) and start == 0 else places + call.operand(start, wide)
+
+
+translates("arange")(lambda call, end: _arange(call, 0, end))
+
+
+@translates("squeeze squeeze.dim squeeze.dims")
+def _squeeze(_: Call, x: Any, dims: Any = None) -> Any:
+    chosen = range(x.ndim) if dims is None else np.atleast_1d(dims) % max(x.ndim, 1)
+    return x.reshape([length for axis, length in enumerate(x.shape) if axis not in chosen or length != 1])
+
+
+@translates("expand")
+def _expand(_: Call, x: Any, shape: Sequence[Any], *, implicit: bool) -> Any:
+    own = (None,) * (len(shape) - x.ndim) + x.shape
+    return np.broadcast_to(x, [old if new == -1 else new for old, new in zip(own, shape)])
+
+
+@translates("as_strided")
+def _as_strided(call: Call, x: Any, shape: Sequence[Any], strides: Sequence[Any], offset: Any) -> Any:
+    """PyTorch's pooling gives a mean the strides of channels-last in this way."""
+    source = call.node.args[0].meta["val"]
+    alike = (
+        length == 1 or (not is_free(new) and new == hint(old))
+        for length, old, new in zip(shape, source.stride(), strides)
+    )
+    require(offset is None and tuple(shape) == x.shape and all(alike), "it reads memory in another order")
+    return x
+
+
+def _span(start: Any, end: Any, step: Any) -> slice:
+    return slice(start, None if not is_free(end) and end is not None and end > LONGEST else end, step)
+
+
+translates("slice.Tensor")(lambda _, x, dim, *bounds: along(x, dim, _span(*bounds)))
+
+
+@translates("split_with_sizes")
+def _split_with_sizes(_: Call, x: Any, sizes: Sequence[Any], dim: int) -> Any:
+    ends = [0, *itertools.accumulate(sizes)]
+    return [along(x, dim, slice(start, end)) for start, end in itertools.pairwise(ends)]
+
+
+@translates("split.Tensor unsafe_split.Tensor")
+def _split(call: Call, x: Any, size: Any, dim: int) -> Any:
+    return [along(x, dim, slice(at * size, (at + 1) * size)) for at in range(len(call.node.meta["val"]))]
+
+
+@translates("cat")
+def _concatenate(call: Call, parts: Sequence[Any], dim: int) -> Any:
+    # An empty vector goes with tensors of any shape.
+    kept = [one.astype(call.dtype, copy=False) for one in parts if one.ndim > 1 or one.shape[0] != 0]
+    return np.concatenate(kept, dim) if len(kept) > 1 else (kept or parts)[0]
+
+
+@translates("slice_scatter")
+def _slice_scatter(call: Call, x: Any, source: Any, dim: int, *bounds: Any) -> Any:
+    start, count, step = slice_range(_span(*bounds), x.shape[dim])
+    require(step == 1, "its slice has a step")
+    parts = along(x, dim, slice(start)), source, along(x, dim, slice(start + count, None))
+    return _concatenate(call, [one for one in parts if one.shape[dim] != 0] or [x], dim)
+
+
+@translates("select_scatter")
+def _select_scatter(call: Call, x: Any, source: Any, dim: int, index: Any) -> Any:
+    start = index + x.shape[dim] if index < 0 else index
+    return _slice_scatter(call, x, np.expand_dims(source, dim), dim, start, start + 1, 1)
+
+
+def _unwrapped(call: Call, indices: Any, length: Any) -> Any:
+    """Where PyTorch takes no negative index, one becomes an index that is too large."""
+    return np.where(indices < 0, call.operand(length, indices.dtype), indices)
+
+
+translates("embedding")(lambda call, table, indices, *_: table[_unwrapped(call, indices, table.shape[0])])
+translates("index_select")(
+    lambda call, x, dim, indices: along(x, dim, _unwrapped(call, indices.ravel(), x.shape[dim]))
+)
+
+
+@translates("index.Tensor _unsafe_index.Tensor")
+def _index(_: Call, x: Any, indices: Sequence[Any]) -> Any:
+    require(all(one is None or one.dtype.kind == "i" for one in indices), "it is indexed by a mask")
+    return x[tuple(slice(None) if one is None else one for one in indices)]
+
+
+@translates("gather")
+def _gather(call: Call, x: Any, dim: int, indices: Any, *, sparse_grad: bool) -> Any:
+    key = [
+        np.expand_dims(call.arange(length), tuple(range(1, x.ndim - axis)))
+        for axis, length in enumerate(indices.shape)
+    ]
+    key[dim] = _unwrapped(call, indices, x.shape[dim])
+    return x[tuple(key)]
+
+
+def _triangle(call: Call, x: Any, diagonal: Any, keeps: np.ufunc) -> Any:
+    rows, columns = map(call.arange, x.shape[-2:])
+    return np.where(keeps(columns, rows[:, None] + call.operand(diagonal, rows.dtype)), x, call.full((), 0))
+
+
+translates("tril")(lambda call, x, diagonal: _triangle(call, x, diagonal, np.less_equal))
+translates("triu")(lambda call, x, diagonal: _triangle(call, x, diagonal, np.greater_equal))
+
+
+def pad_widths(x: Any, amounts: Sequence[Any]) -> list[tuple[Any, Any]]:
+    """PyTorch lists them from the last axis back."""
+    return [(0, 0)] * (x.ndim - len(amounts) // 2) + list(zip(amounts[::2], amounts[1::2]))[::-1]
+
+
+@translates("constant_pad_nd")
+def _pad(call: Call, x: Any, amounts: Sequence[Any], value: Any) -> Any:
+    widths = pad_widths(x, amounts)
+    if any(one > 0 for one in amounts):
+        x = np.pad(x, [(max(a, 0), max(b, 0)) for a, b in widths], constant_values=call.full((), value))
+    return x[tuple(slice(max(-a, 0), min(b, 0) or None) for a, b in widths)]
+
+
+for _name, _mode in {"reflection": "reflect", "replication": "edge"}.items():
+    translates(" ".join(f"{_name}_pad{rank}d" for rank in (1, 2, 3)))(
+        lambda _, x, amounts, mode=_mode: np.pad(x, pad_widths(x, amounts), mode)
+    )

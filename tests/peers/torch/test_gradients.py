@@ -1,0 +1,86 @@
+"""Calls that record gradients."""
+
+import copy
+
+import pytest
+import torch
+from torch import nn
+from torch_backend import assert_alike, compiled, fallbacks
+
+
+@pytest.fixture(autouse=True)
+def _recording(_fresh_compiler):
+    with torch.enable_grad():
+        yield
+
+
+class Network(nn.Module):
+    def __init__(self, between=None):
+        super().__init__()
+        self.first, self.between, self.last = nn.Linear(6, 8), between or nn.Tanh(), nn.Linear(8, 3)
+
+    def forward(self, x):
+        hidden = self.between(self.first(x))
+        with torch.no_grad():
+            scale = hidden.abs().mean()
+        return self.last(hidden * scale), hidden, scale
+
+
+def gradients(model, function, x):
+    model.zero_grad()
+    torch.manual_seed(1)
+    x = x.clone().requires_grad_()
+    y, _, scale = function(inner := x * 2)
+    assert not scale.requires_grad
+    y.mul_(3).square().sum().backward()
+    return y, inner, x.grad, [one.grad for one in model.parameters()], model.state_dict()
+
+
+def test_a_plan_runs_until_gradients_are_asked_for():
+    model, x = Network().eval(), torch.randn(4, 5, 6)
+    fast, twin, like = compiled(model), copy.deepcopy(model), x.clone().requires_grad_() * 2
+    assert fallbacks(fast, like) == []
+    for _ in range(2):
+        assert_alike(gradients(model, fast, x), gradients(twin, twin, x))
+    assert "have been asked for" in fallbacks(fast, like)[0]
+
+
+@pytest.mark.parametrize(
+    ("layer", "reason"), [(nn.Dropout(), "random numbers"), (nn.BatchNorm1d(8), "writes into")], ids=str
+)
+def test_training_with_side_effects(layer, reason):
+    model, x = Network(layer), torch.randn(4, 6)
+    fast, twin = compiled(model), copy.deepcopy(model)
+    assert_alike(gradients(model, fast, x), gradients(twin, twin, x))
+    assert reason in fallbacks(fast, x)[0]
+
+
+def test_second_derivatives_and_hooks():
+    model, results = Network(), []
+    for function in compiled(model), model:
+        x, seen = torch.linspace(-1, 1, 12).reshape(2, 6).requires_grad_(), []
+        hook = model.first.weight.register_hook(seen.append)
+        (slope,) = torch.autograd.grad(function(x)[0].sum(), x, create_graph=True)
+        results.append([slope, torch.autograd.grad(slope.square().sum(), model.first.weight), seen])
+        hook.remove()
+    assert_alike(*results)
+
+
+def test_an_input_may_be_written_before_the_backward_pass():
+    bias, x = nn.Parameter(torch.zeros(3)), torch.zeros(3)
+    y = compiled(lambda x: (x + bias).exp())(x)
+    x += 1
+    y.sum().backward()
+    assert bias.grad.tolist() == [1, 1, 1]
+
+
+def test_results_that_share_memory():
+    def function(x):
+        y = x.exp()
+        return y, y[:, 0]
+
+    x = torch.zeros(2, 2, requires_grad=True)
+    whole, column = compiled(lambda x: function(x + 0))(x)
+    (whole.sum() + column.sum()).backward()
+    assert x.grad.tolist() == [[2, 1], [2, 1]]
+    assert column.data_ptr() == whole.data_ptr()
