@@ -13,7 +13,7 @@ from torch._functorch.aot_autograd import make_boxed_func
 from fastnorm.arrays.arguments import choice
 from fastnorm.runtime.precision import PRECISIONS
 from fastnorm.torch import _gradients
-from fastnorm.torch._captured import in_eager_layout
+from fastnorm.torch._captured import in_eager_layout, inputs_of, is_weight
 from fastnorm.torch._partition import partitioned, side_effect
 from fastnorm.torch._whole import keep_whole
 from fastnorm.torch.translations import DECOMPOSED
@@ -53,6 +53,8 @@ def _inference(
         weights = torch._guards.TracingContext.get().fw_metadata.static_input_indices
         return make_boxed_func(partitioned(aten, weights, precision))
 
+    for node in filter(is_weight, inputs_of(module)):
+        node.meta.setdefault("tensor_dict", {}).setdefault("_dynamo_static_input_type", "unguarded")
     keep_whole(module.graph)
     module.recompile()
     decompositions = get_decompositions([getattr(torch.ops.aten, name) for name in DECOMPOSED])

@@ -17,6 +17,12 @@ def inputs_of(module: fx.GraphModule) -> list[fx.Node]:
     return module.graph.find_nodes(op="placeholder")
 
 
+def is_weight(node: fx.Node) -> bool:
+    """Dynamo marks a module's parameters and buffers, but not a parameter that is a function's argument."""
+    is_marked = node.meta.get("tensor_dict", {}).get("_dynamo_static_input_type")
+    return bool(is_marked) or isinstance(node.meta.get("example_value"), torch.nn.Parameter)
+
+
 def results_of(module: fx.GraphModule) -> list[Any]:
     return examples_of(module.graph.output_node().args[0])
 

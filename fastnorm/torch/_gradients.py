@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import fx
 
-from fastnorm.torch._captured import examples_of, inputs_of, results_of, shared_results
+from fastnorm.torch._captured import examples_of, inputs_of, is_weight, results_of, shared_results
 from fastnorm.torch._report import reported
 
 
@@ -72,12 +72,7 @@ class Deferred:
         inputs = inputs_of(module)
         self.tensors = [at for at, one in enumerate(examples_of(inputs)) if isinstance(one, torch.Tensor)]
         # The caller may write into these before the backward pass, where eager PyTorch would not mind.
-        self._copied = [
-            at
-            for at in self.tensors
-            if not inputs[at].meta.get("tensor_dict", {}).get("_dynamo_static_input_type")
-            and not isinstance(inputs[at].meta["example_value"], torch.nn.Parameter)
-        ]
+        self._copied = [at for at in self.tensors if not is_weight(inputs[at])]
 
     def __call__(self, *arguments: Any) -> Any:
         if self.training:

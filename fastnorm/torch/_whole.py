@@ -30,7 +30,7 @@ def _interpolate(
         for one in (size, scale_factor)
     )
     options = mode, align_corners, recompute_scale_factor, antialias
-    if mode == "area" or any(isinstance(one, torch.Tensor) for one in size or scales):
+    if mode == "area" or any(isinstance(one, torch.Tensor) for one in size or scales or ()):
         return functional.interpolate(input, size, scales, *options)
     return torch.ops.fastnorm.interpolate(input, size, scales and list(map(float, scales)), *options)
 
