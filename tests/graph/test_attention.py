@@ -112,3 +112,12 @@ def test_weights_that_are_returned_are_kept():
 def test_a_softmax_down_the_columns_is_no_attention():
     text = checked_plan(lambda q, k, v, _: softmax((q @ k.mT).mT).mT @ v, *inputs(9, 11))
     assert "attention" not in steps(text)
+
+
+def test_a_scale_and_a_mask_on_either_side_of_a_reshape():
+    def grouped(q, k, v, mask):
+        scores = (q.reshape(2, 2, 15, 8) @ k.mT).reshape(2, 6, 5, 7)
+        return softmax(3 * np.tanh(scores / 3) + mask).reshape(2, 2, 15, 7) @ v
+
+    arrays = map(normal, [(2, 6, 5, 8), (2, 2, 7, 8), (2, 2, 7, 4), (2, 1, 5, 7)])
+    assert steps(checked_plan(grouped, *arrays)) == ["attention"]

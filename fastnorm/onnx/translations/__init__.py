@@ -6,6 +6,7 @@ from fastnorm.onnx.translations import (  # noqa: F401
     control,
     early,
     einsum,
+    embeddings,
     fused_attention,
     fused_layers,
     grouped_attention,

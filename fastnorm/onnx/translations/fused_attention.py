@@ -135,8 +135,8 @@ def _quantized_attention(
     past_present_share_buffer: int = 0,
     **masking: Any,
 ) -> Any:
-    sums = standard("MatMulInteger", context, x, weights, x_zero, weight_zero)
-    qkv = plus(sums.astype(bias.dtype) * (x_scale * weight_scale), bias)
+    factors = x, weights, x_scale, weight_scale, x_zero, weight_zero
+    qkv = standard("com.microsoft.MatMulIntegerToFloat", context, *factors, bias)
     return _of_projections(context, qkv, None, num_heads, mask, past, None, **masking)
 
 

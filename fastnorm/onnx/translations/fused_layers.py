@@ -26,13 +26,6 @@ def plus(x: Any, bias: Any) -> Any:
     return x + bias
 
 
-def rows_of(context: Context, table: Any, indices: Any) -> Any:
-    """A negative index is out of range."""
-    require(indices.dtype.kind == "i", f"indices must be integers, not {indices.dtype}")
-    indices = indices.astype(np.int64, copy=False)
-    return np.take(table, np.where(indices < 0, indices - context.number(table.shape[0]), indices), 0)
-
-
 translates("com.microsoft.Gelu")(lambda context, x: standard("Gelu", context, x))
 translates("com.microsoft.BiasGelu")(lambda context, x, bias: standard("Gelu", context, plus(x, bias)))
 translates("com.microsoft.FastGelu")(
@@ -116,6 +109,29 @@ def _fused_matmul(
     return product if alpha == 1 else product * alpha
 
 
+@translates("com.microsoft.MatMulIntegerToFloat", keeps_type=False)
+def _integers_to_float(
+    context: Context,
+    a: Any,
+    b: Any,
+    a_scale: Any,
+    b_scale: Any,
+    a_zero: Any = None,
+    b_zero: Any = None,
+    bias: Any = None,
+) -> Any:
+    sums = standard("MatMulInteger", context, a, b, a_zero, b_zero)
+    return plus(sums.astype(a_scale.dtype) * (a_scale * b_scale), bias)
+
+
+@translates("com.microsoft.DynamicQuantizeMatMul")
+def _dynamic_matmul(
+    context: Context, x: Any, b: Any, b_scale: Any, b_zero: Any = None, bias: Any = None
+) -> Any:
+    a, a_scale, a_zero = standard("DynamicQuantizeLinear", context, x)
+    return _integers_to_float(context, a, b, a_scale, b_scale, a_zero, b_zero, bias)
+
+
 def _inverse_root(squares: Any, axes: Any, epsilon: float) -> Any:
     return (1 / np.sqrt(squares.mean(axes, keepdims=True) + epsilon)).astype(np.float32)
 
@@ -168,34 +184,3 @@ def _skip_simplified_norm(
         return y
     mean = context.full((*x.shape[:-1], 1), np.zeros((), np.float32))
     return y, mean, _inverse_root(np.square(widened(total)), -1, epsilon), total
-
-
-@translates("com.microsoft.EmbedLayerNormalization", keeps_type=False)
-def _embed_norm(
-    context: Context,
-    ids: Any,
-    segment_ids: Any,
-    words: Any,
-    positions: Any,
-    segments: Any,
-    gamma: Any,
-    beta: Any,
-    mask: Any = None,
-    position_ids: Any = None,
-    *,
-    epsilon: float = 1e-12,
-    mask_index_type: int = 1,
-) -> Any:
-    require(ids.ndim == 2, f"input_ids must have 2 axes, not shape {ids.shape}")
-    require((segment_ids is None) == (segments is None), "segment_ids and segment_embedding go together")
-    batch, tokens = ids.shape
-    if position_ids is None:
-        require(
-            tokens <= positions.shape[0], f"{tokens} tokens need more than {positions.shape[0]} positions"
-        )
-    total = rows_of(context, words, ids) + (
-        positions[:tokens] if position_ids is None else rows_of(context, positions, position_ids)
-    )
-    total = total if segments is None else total + rows_of(context, segments, segment_ids)
-    lengths = context.full([batch], np.zeros((), np.int32)) if mask is None else (mask == 1).sum(1)
-    return functional.layer_norm(total, gamma, beta, eps=epsilon), lengths.astype(np.int32), total

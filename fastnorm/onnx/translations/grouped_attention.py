@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from fastnorm.onnx.translations.fused_layers import rows_of
+from fastnorm.onnx.translations.embeddings import rows_of
 from fastnorm.onnx.translations.heads import attended, by_head, by_token, rotated
 from fastnorm.onnx.translations.table import Context, require, translates, widened
 
@@ -76,7 +76,8 @@ def _earlier(context: Context, last: Any, tokens: int, most: int) -> Any:
 def _with_sinks(scores: Any, sinks: Any) -> Any:
     """A sink is a key without a value."""
     column = np.broadcast_to(widened(sinks).reshape(-1, 1, 1), (*scores.shape[:3], 1))
-    return np.concatenate([scores, column], -1).softmax()[..., :-1]
+    logits: Any = np.concatenate([scores, column], -1)
+    return logits.softmax()[..., :-1]
 
 
 _UNSUPPORTED: dict[str, Any] = {
