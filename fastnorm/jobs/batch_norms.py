@@ -1,6 +1,5 @@
 """Batch and channel norm: one mean, spread, weight and bias for each channel."""
 
-import math
 import sys
 from typing import Generic, NamedTuple, TypeVar
 
@@ -17,7 +16,7 @@ from fastnorm.arrays.arguments import (
     momentum_of,
     shaped,
 )
-from fastnorm.jobs.norm_gradients import differentiate
+from fastnorm.jobs.norm_gradients import differentiate, survived_rounding
 from fastnorm.jobs.norm_layout import by_channel, channel_count
 from fastnorm.jobs.normalize import normalize, required
 from fastnorm.jobs.queue import NOW
@@ -162,14 +161,6 @@ def update_running_stats(
     return blend(running_mean, mean, 1.0), blend(running_var, var, correction)
 
 
-def _survived_rounding(mean: np.ndarray, var: np.ndarray, eps: float) -> bool:
-    """Whether statistics, as their dtype holds them, still normalize every channel accurately."""
-    deviation = np.sqrt(np.abs(var)).astype(float) + math.sqrt(eps)
-    # Far from zero the mean's last place is too coarse; the variance can overflow, or vanish beside eps.
-    least = np.maximum(np.abs(mean) / 8, math.sqrt(np.finfo(var.dtype).tiny))
-    return bool(((least < deviation) & (deviation < math.inf)).all())
-
-
 def batch_norm_backward(
     grad: ArrayLike,
     x: ArrayLike,
@@ -193,6 +184,6 @@ def batch_norm_backward(
         channel_count(name, x.shape, channel_axis)
     layout, eps = by_channel(name, x, channel_axis), epsilon(name, eps, zero_allowed=False)
     mean, var = required(NOW, name, "mean", mean, layout), required(NOW, name, "var", var, layout)
-    if training and not _survived_rounding(mean, var, eps):
+    if training and not survived_rounding(mean, var, eps):
         return differentiate(name, layout, grad, x, weight, eps)
     return differentiate(name, layout, grad, x, weight, eps, mean=mean, var=var, frozen=not training)

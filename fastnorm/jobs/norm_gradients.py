@@ -1,5 +1,6 @@
 """The backward pass of every norm."""
 
+import math
 from typing import Any
 
 import numpy as np
@@ -28,6 +29,14 @@ def _slabs(layout: Layout) -> int:
     if layout.kernel == "norm_over_axes":
         return min(_MOST_SLABS, -(-outer * inner // _SLAB_ROWS))
     return 1 if layout.kernel == "norm_by_channel" else outer
+
+
+def survived_rounding(mean: np.ndarray, var: np.ndarray, eps: float) -> bool:
+    """Whether statistics, as their dtype holds them, still normalize every channel accurately."""
+    deviation = np.sqrt(np.abs(var)).astype(float) + math.sqrt(eps)
+    # Far from zero the mean's last place is too coarse; the variance can overflow, or vanish beside eps.
+    least = np.maximum(np.abs(mean) / 8, math.sqrt(np.finfo(var.dtype).tiny))
+    return bool(((least < deviation) & (deviation < math.inf)).all())
 
 
 def _kernel_gradients(

@@ -27,6 +27,7 @@ from fastnorm.arrays.region import Region, placeholder
 from fastnorm.jobs import batch_norms, group_norms, layer_norms
 from fastnorm.jobs import norm_layout as _norm_layout
 from fastnorm.jobs.copies import copied, deliver
+from fastnorm.jobs.norm_gradients import differentiate, survived_rounding
 from fastnorm.jobs.normalize import add_and_normalize, normalize, required
 from fastnorm.jobs.queue import NOW, Array, Epilogue, Queue
 from fastnorm.operators.base import (
@@ -43,6 +44,8 @@ from fastnorm.operators.base import (
 from fastnorm.operators.elementwise import before_activation, lower_activation, widened
 
 _ACTIVATION = ("activation", "negative_slope")
+# Elements. The backward kernel measures short rows while they are in its registers.
+_FEWEST_SAVED, _SMALLEST_SAVED_GROUP = 1 << 17, 257
 
 
 class Grouping(NamedTuple):
@@ -237,7 +240,8 @@ def _through_activation(
 ) -> Callable[..., Gradients]:
     def whole(grad: Any, result: Any, *inputs: Any, **options: Any) -> Gradients:
         activation, slope = (options.pop(name, None) for name in _ACTIVATION)
-        plain = partial(_runner(function), *inputs, **options)
+        given = {name: one for name, one in options.items() if name != "saved"}
+        plain = partial(_runner(function), *inputs, **given)
         if not isinstance(grad, tuple):
             return gradient(
                 before_activation(grad, result, plain, activation, slope), result, *inputs, **options
@@ -249,11 +253,39 @@ def _through_activation(
     return whole
 
 
-def _by_kernel(backward: Callable[..., Any]) -> Callable[..., Gradients]:
-    def gradient(grad: np.ndarray, _: Any, x: np.ndarray, weight: Any, *__: Any, **options: Any) -> Gradients:
-        return backward(grad, x, weight=weight, **options)
+def _saving(function: Callable[..., Any]) -> Callable[..., tuple[Any, Any]]:
+    """Keeps the statistics, in the kernel's order, where checking them costs less than measuring again."""
+    name = function.__name__
 
-    return gradient
+    def saving(x: np.ndarray, weight: Any, bias: Any = None, **options: Any) -> tuple[Any, Any]:
+        if x.size >= _FEWEST_SAVED:
+            x, centred = floats(name, "x", x), "rms" not in name
+            layout, (view, axes, _) = _layout(name, x, options), grouping(name, x.shape, options)
+            if (count := count_over(view, axes)) >= _SMALLEST_SAVED_GROUP:
+                mean, var = np.empty((2, x.size // count), layout.compute)
+                fused = fused_activation(name, options.get("activation"), options.get("negative_slope", 0.0))
+                eps = epsilon(name, options["eps"])
+                result = normalize(NOW, name, layout, x, weight, bias, eps, None, centred, fused, mean, var)
+                return result, (mean, var) if survived_rounding(mean, var, eps) else None
+        return _runner(function)(x, weight, *[bias] * (name != "rms_norm"), **options), None
+
+    return saving
+
+
+def _measured_gradient(
+    name: str,
+    grad: np.ndarray,
+    _: Any,
+    x: np.ndarray,
+    weight: Any,
+    *__: Any,
+    saved: Any = None,
+    **options: Any,
+) -> Gradients:
+    x, eps = floats(name, "x", x), epsilon(name, options["eps"])
+    return differentiate(
+        name, _layout(name, x, options), grad, x, weight, eps, "rms" not in name, *saved or ()
+    )
 
 
 def _with_residual(backward: Callable[..., Any]) -> Callable[..., Gradients]:
@@ -313,9 +345,10 @@ def _channel_gradient(
 def _norm(
     function: Callable[..., Any],
     inputs: str,
-    gradient: Callable[..., Gradients],
+    gradient: Callable[..., Gradients] | None = None,
     lower: Callable[..., Any] | None = None,
 ) -> Operator:
+    """Without a `gradient` of its own, it measures its input and saves what it found."""
     name, names = function.__name__, inputs.split()
     several = "residual" in names or name == "batch_norm_train"
     INPUT_NAMES[name] = ("x", *names)
@@ -323,9 +356,10 @@ def _norm(
         name,
         _runner(function),
         partial(_infer, name, names),
-        _through_activation(function, gradient),
+        _through_activation(function, gradient or partial(_measured_gradient, name)),
         lower or partial(_lower_with_residual if several else _lower, name),
         job=partial(_job, name),
+        saving=None if gradient else _saving(function),
         keeps_inputs=True,
         keeps_result=several,
         overwrites=() if several else (0,),
@@ -334,12 +368,10 @@ def _norm(
 
 
 INPUT_NAMES: dict[str, tuple[str, ...]] = {}
-LAYER_NORM = _norm(layer_norms.layer_norm, "weight bias", _by_kernel(layer_norms.layer_norm_backward))
-RMS_NORM = _norm(layer_norms.rms_norm, "weight", _by_kernel(layer_norms.rms_norm_backward))
-GROUP_NORM = _norm(group_norms.group_norm, "weight bias", _by_kernel(group_norms.group_norm_backward))
-INSTANCE_NORM = _norm(
-    group_norms.instance_norm, "weight bias", _by_kernel(group_norms.instance_norm_backward)
-)
+LAYER_NORM = _norm(layer_norms.layer_norm, "weight bias")
+RMS_NORM = _norm(layer_norms.rms_norm, "weight")
+GROUP_NORM = _norm(group_norms.group_norm, "weight bias")
+INSTANCE_NORM = _norm(group_norms.instance_norm, "weight bias")
 ADD_LAYER_NORM = _norm(
     layer_norms.add_layer_norm, "residual weight bias", _with_residual(layer_norms.layer_norm_backward)
 )

@@ -285,3 +285,53 @@ def avg_pool2d(
     x, window = _pixels(x, channel_axis), (kernel_size, stride, padding, ceil_mode)
     counts = _pool(np.add, np.ones((1, *x.shape[1:3], 1)), *window, int(count_include_pad), 0)
     return np.moveaxis(_pool(np.add, x, *window, 0, 0) / counts, -1, channel_axis)
+
+
+def log_softmax(x, axis):
+    shifted = x.astype(float) - x.astype(float).max(axis, keepdims=True)
+    return shifted - np.log(np.exp(shifted).sum(axis, keepdims=True))
+
+
+def cross_entropy(x, target, weight, ignore_index=-100, reduction="mean", label_smoothing=0.0):
+    log_p, classes = np.moveaxis(log_softmax(x, 1), 1, -1), x.shape[1]
+    if target.dtype.kind == "f":
+        shares, counts, divisor = np.moveaxis(target.astype(float), 1, -1), True, x.size // classes
+    else:
+        shares, counts = target[..., None] == np.arange(classes), target != ignore_index
+        divisor = ((shares * weight).sum(-1) * counts).sum()
+    each = -(log_p * weight * (shares * (1 - label_smoothing) + label_smoothing / classes)).sum(-1) * counts
+    return each if reduction == "none" else each.sum() / (divisor if reduction == "mean" else 1)
+
+
+def attention(q, k, v, mask=None, causal=False, scale=None):
+    scores = q.astype(float) @ k.astype(float).mT * (q.shape[-1] ** -0.5 if scale is None else scale)
+    if mask is not None:
+        scores = np.where(mask, scores, -np.inf) if mask.dtype == bool else scores + mask
+    if causal:
+        scores = np.where(np.tri(*scores.shape[-2:], dtype=bool), scores, -np.inf)
+    sees = (scores > -np.inf).any(-1, keepdims=True)
+    return (np.exp(log_softmax(np.where(sees, scores, 0), -1)) * sees) @ v.astype(float)
+
+
+def sgd(p, grads, lr, momentum=0, dampening=0, weight_decay=0, nesterov=False, maximize=False):
+    p, velocity = p.astype(float), None
+    for grad in grads:
+        slope = grad.astype(float) * (-1 if maximize else 1) + weight_decay * p
+        velocity = (
+            slope if velocity is None or not momentum else momentum * velocity + (1 - dampening) * slope
+        )
+        p = p - lr * (slope + momentum * velocity if nesterov else velocity)
+    return p
+
+
+def adam(
+    p, grads, lr, decoupled, betas=(0.9, 0.999), eps=1e-8, weight_decay=0, amsgrad=False, maximize=False
+):
+    p, mean, square, peak = p.astype(float), 0, 0, 0
+    for step, grad in enumerate(grads, 1):
+        slope = grad.astype(float) * (-1 if maximize else 1) + (0 if decoupled else weight_decay * p)
+        mean, square = betas[0] * mean + (1 - betas[0]) * slope, betas[1] * square + (1 - betas[1]) * slope**2
+        peak = np.maximum(peak, square) if amsgrad else square
+        p = p * (1 - lr * weight_decay) if decoupled else p
+        p = p - lr * mean / (1 - betas[0] ** step) / (np.sqrt(peak / (1 - betas[1] ** step)) + eps)
+    return p
