@@ -44,22 +44,28 @@ def _class_losses(x: Any, axis: int, share: Any, weight: Any, smoothing: float) 
     return _summed(apply(losses.WEIGHTED_SURPRISE, log_p, share, weight, *smoothed), (axis,))
 
 
+def _in_range(labels: np.ndarray, classes: int) -> bool:
+    return not labels.size or np.maximum.reduce(labels.view(np.uint64), None) < classes
+
+
 def _usable_labels(labels: Any, classes: int, ignore_index: int) -> tuple[Any, Any]:
-    """With 0 for those that are ignored, and whether each counts."""
-    labels = _known(labels)
+    """With 0 for those that are ignored, and whether each counts: a single True if all do."""
+    labels = _known(labels).astype(np.int64, copy=False)
+    if type(labels) is np.ndarray and not 0 <= ignore_index < classes and _in_range(labels, classes):
+        return labels, np.array(True)
     counts = labels != ignore_index
-    labels = np.where(counts, labels, 0).astype(np.int64, copy=False)
+    labels = np.where(counts, labels, 0)
     if isinstance(labels, Operand):
         # A plan's gather refuses what is out of range, but counts a negative index from the end.
         return np.where(labels < 0, labels - classes, labels), counts
-    if labels.size and labels.view(np.uint64).max() >= classes:
+    if not _in_range(labels, classes):
         wrong = labels.min() if labels.min() < 0 else labels.max()
         raise IndexError(f"cross_entropy: label {wrong} is out of range for {classes} classes")
-    return labels, np.asarray(counts)
+    return labels, counts
 
 
 def _label_losses(x: Any, axis: int, target: Any, weight: Any, ignore_index: int, smoothing: float) -> Any:
-    """Each position's loss, and the sum of their weights."""
+    """Each position's loss, with length 1 along the axis, and the sum of their weights."""
     shape = (*target.shape[:axis], 1, *target.shape[axis:])
     labels, counts = _usable_labels(target.reshape(shape), x.shape[axis], ignore_index)
     each, shares = apply(losses.SURPRISE, x, labels, counts, axis=axis), counts
@@ -70,7 +76,7 @@ def _label_losses(x: Any, axis: int, target: Any, weight: Any, ignore_index: int
     if smoothing:
         evenly = _class_losses(x, axis, np.zeros((), each.dtype), weight, smoothing).reshape(shape)
         each = each * (1 - smoothing) + np.where(counts, evenly, 0)
-    return each.reshape(target.shape), shares.sum()
+    return each, shares.sum() if shares.ndim else each.size
 
 
 def cross_entropy(
@@ -129,7 +135,7 @@ def cross_entropy(
             f"{x.shape}, not {wanted.dtype} of shape {wanted.shape}"
         )
     each, count = _label_losses(x, axis, wanted, weights, ignore_index, smoothing)
-    return _finished(name, x, each, reduction, count, out)
+    return _finished(name, x, each.reshape(positions) if reduction == "none" else each, reduction, count, out)
 
 
 def _by_element(operator: Operator, x: Any, target: Any, reduction: str, out: Any, **weights: Any) -> Any:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from functools import lru_cache
+from operator import attrgetter
 from typing import Any
 
 import numpy as np
@@ -30,6 +31,8 @@ _TRUTHS = {
     "bitwise_and",
     "bitwise_or",
 }
+_dtype_of, _shape_of, _is_aligned = map(attrgetter, ("dtype", "shape", "flags.aligned"))
+_broadcast = lru_cache(256)(lambda shapes: broadcast_shapes(*shapes))
 
 
 class _Element(NDArrayOperatorsMixin):
@@ -68,9 +71,7 @@ def _program(formula: Formula, dtypes: tuple[np.dtype, ...], epilogue: bool, _is
 
 
 def _result_for(operands: Sequence[np.ndarray], dtype: np.dtype) -> np.ndarray:
-    shape = operands[0].shape
-    if any(one.ndim and one.shape != shape for one in operands):
-        shape = broadcast_shapes(*(one.shape for one in operands))
+    shape = _broadcast(tuple(map(_shape_of, operands)))
     for one in operands:
         if one.shape == shape and one.flags.c_contiguous:
             break
@@ -87,8 +88,8 @@ def evaluate(formula: Formula, result: np.ndarray | np.dtype, *operands: np.ndar
     """
     out = result if isinstance(result, np.ndarray) else _result_for(operands, result)
     arrays = (out, *operands)
-    program = _program(formula, tuple([one.dtype for one in arrays]), False, isa.current())
-    if program is None or out.ndim > MOST_AXES or not all([one.flags.aligned for one in arrays]):
+    program = _program(formula, tuple(map(_dtype_of, arrays)), False, isa.current())
+    if program is None or out.ndim > MOST_AXES or not all(map(_is_aligned, arrays)):
         with np.errstate(all="ignore"):
             out[...] = formula(*(one.astype(FLOAT64) for one in operands))
     elif out.size:

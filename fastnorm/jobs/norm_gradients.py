@@ -9,9 +9,11 @@ from numpy.typing import ArrayLike
 from fastnorm.arrays.arguments import COMPUTE_TYPES, FLOAT32, FLOAT64, shaped
 from fastnorm.arrays.memory import lies_in
 from fastnorm.jobs.copies import copied, copy
+from fastnorm.jobs.formulas import evaluate
 from fastnorm.jobs.norm_layout import Layout
 from fastnorm.jobs.normalize import in_result_order, launch_norm, optional
 from fastnorm.jobs.queue import NOW
+from fastnorm.jobs.terms import BOOL
 
 # Sums over rows for the weights' gradients are shared out in slabs of at least this many rows.
 _SLAB_ROWS = 32
@@ -22,6 +24,7 @@ _LARGEST_SAFE_SUM = {FLOAT32: 1e28, FLOAT64: 1e290}
 _SMALLEST_SAFE_EPS = 1e-60
 # Taken off the exponent of a float64 gradient whose sums overflow.
 _HEADROOM = 128
+_LEAST_DEVIATION = {dtype: np.array(math.sqrt(np.finfo(dtype).tiny)) for dtype in (FLOAT32, FLOAT64)}
 
 
 def _slabs(layout: Layout) -> int:
@@ -31,12 +34,16 @@ def _slabs(layout: Layout) -> int:
     return 1 if layout.kernel == "norm_by_channel" else outer
 
 
-def survived_rounding(mean: np.ndarray, var: np.ndarray, eps: float) -> bool:
-    """Whether statistics, as their dtype holds them, still normalize every channel accurately."""
-    deviation = np.sqrt(np.abs(var)).astype(float) + math.sqrt(eps)
+def _is_usable(mean: Any, var: Any, root_eps: Any, least: Any) -> Any:
+    deviation = np.sqrt(abs(var)) + root_eps
     # Far from zero the mean's last place is too coarse; the variance can overflow, or vanish beside eps.
-    least = np.maximum(np.abs(mean) / 8, math.sqrt(np.finfo(var.dtype).tiny))
-    return bool(((least < deviation) & (deviation < math.inf)).all())
+    return (np.maximum(abs(mean) / 8, least) < deviation) & (deviation < math.inf)
+
+
+def survived_rounding(mean: np.ndarray, var: np.ndarray, eps: float) -> bool:
+    """Whether statistics, as their dtype holds them, still normalize every group accurately."""
+    usable = evaluate(_is_usable, BOOL, mean, var, np.array(math.sqrt(eps)), _LEAST_DEVIATION[var.dtype])
+    return 0 not in usable.tobytes()
 
 
 def _kernel_gradients(
@@ -95,7 +102,9 @@ def differentiate(
     arguments = layout, grad, x, weight, eps, centred, mean, var, frozen
     dx, sums = results = _kernel_gradients(*arguments)
     # Reading all of dx would cost every call another pass.
-    if x.size and not (eps > _SMALLEST_SAFE_EPS and np.abs(sums).max() < _LARGEST_SAFE_SUM[layout.compute]):
+    if x.size and not (
+        eps > _SMALLEST_SAFE_EPS and np.maximum.reduce(abs(sums), None) < _LARGEST_SAFE_SUM[layout.compute]
+    ):
         _repair_overflow(results, *arguments)
     dweight, dbias = sums[0], sums[1]
     if layout.weight_order:

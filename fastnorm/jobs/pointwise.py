@@ -1,5 +1,7 @@
 """Activations and sums on their own. Callers have checked the arguments."""
 
+from functools import lru_cache
+
 import numpy as np
 
 from fastnorm._native.system._launch import MOST_AXES
@@ -11,6 +13,7 @@ from fastnorm.runtime.isa import kernels
 
 # Only plans have the last three.
 _KINDS = {name: kind for kind, name in enumerate((*ACTIVATIONS, "gelu_tanh", "relu6", "hard_swish"))}
+_order = lru_cache(256)(memory_order)
 
 
 def fused(activation: str | None, negative_slope: float) -> FusedActivation:
@@ -48,7 +51,7 @@ def activate(
     x: np.ndarray, other: np.ndarray | None, activation: FusedActivation, out: np.ndarray | None = None
 ) -> np.ndarray:
     """``activation(x + other)``; `other` is None or has the shape of `x`."""
-    dtype, order = float_type(x.dtype), memory_order(x.shape, x.strides)
+    dtype, order = float_type(x.dtype), _order(x.shape, x.strides)
     x, other = dense(NOW, x, dtype, order), None if other is None else dense(NOW, other, dtype, order)
     result = _destination(x, order, out, other)
     launch_activation(NOW, x, other, result, activation)
@@ -56,7 +59,7 @@ def activate(
 
 
 def activation_gradient(grad: np.ndarray, x: np.ndarray, activation: FusedActivation) -> np.ndarray:
-    dtype, order = float_type(x.dtype), memory_order(x.shape, x.strides)
+    dtype, order = float_type(x.dtype), _order(x.shape, x.strides)
     dx = NOW.empty(x.shape, dtype, order)
     if x.size:
         arrays = _viewable(dense(NOW, x, dtype, order), dense(NOW, grad, dtype, order), dx)

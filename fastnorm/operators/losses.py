@@ -1,17 +1,18 @@
 """Log-softmax, each element's loss, and the sum of those. Losses of half types are float32 until that sum."""
 
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
 
-from fastnorm.arrays.arguments import FLOAT32, FLOAT64, float_type
+from fastnorm.arrays.arguments import FLOAT32, FLOAT64, Shape, float_type
 from fastnorm.arrays.memory import order_of
 from fastnorm.arrays.region import placeholder
 from fastnorm.jobs import gathers
 from fastnorm.jobs.formulas import evaluate
 from fastnorm.jobs.queue import NOW
 from fastnorm.jobs.reductions import reduced, total
-from fastnorm.operators.base import Gradients, Operator, float_like, other_axes, reduced_shape
+from fastnorm.operators.base import Gradients, Operator, float_like, other_axes
 from fastnorm.operators.formulas import compute_type, of_formula
 
 Axes = tuple[int, ...]
@@ -64,9 +65,14 @@ LOG_SOFTMAX = Operator(
 )
 
 
+@lru_cache(16)
+def _places(shape: Shape) -> tuple[np.ndarray, ...]:
+    return np.indices(shape, sparse=True)
+
+
 def _at_labels(labels: Any, axis: int) -> tuple[Any, ...]:
     """The index of each label's logit. The labels have length 1 along the classes' axis."""
-    places = np.indices(labels.shape, sparse=True)
+    places = _places(labels.shape)
     return (*places[:axis], labels, *places[axis + 1 :])
 
 
@@ -193,8 +199,13 @@ def _share(x: np.ndarray, divisor: np.ndarray, axes: Axes) -> np.ndarray:
 def _share_gradient(
     grad: np.ndarray, y: np.ndarray, x: np.ndarray, divisor: np.ndarray, axes: Axes
 ) -> Gradients:
-    each = np.asarray(grad / divisor, x.dtype)
-    return np.broadcast_to(each.reshape(reduced_shape(x.shape, axes)), x.shape), lambda: -each * y
+    each = np.asarray(grad / divisor, x.dtype, "C")
+    steps = iter(each.strides)
+    # np.broadcast_to takes longer than a small loss.
+    spread = np.ndarray(
+        x.shape, x.dtype, each, 0, [0 if one in axes else next(steps) for one in range(x.ndim)]
+    )
+    return spread, lambda: -each * y
 
 
 # The accurate sum over the axes, which go, by a divisor.

@@ -305,6 +305,8 @@ def _training_gradient(
 ) -> Gradients:
     (grad, of_mean, of_var), (_, mean, var) = grads, results
     dx, dweight, dbias = batch_norms.batch_norm_backward(grad, x, mean, var, weight, **options)
+    if of_mean is None and of_var is None:
+        return dx, dweight, dbias
     axes = grouping("batch_norm_train", x.shape, options).axes
     count, spread = count_over(x.shape, axes), reduced_shape(x.shape, axes)
     if of_mean is not None:

@@ -73,15 +73,14 @@ class Adam(Optimizer):
 
     def _update(self, parameter: Tensor, grad: np.ndarray, group: Group) -> None:
         state, (first, second) = self.state[parameter], map(float, group["betas"])
+        dtype = state_type(parameter)
         for key in sorted(self._state_keys(group) - state.keys()):
-            state[key] = (
-                np.zeros(()) if key == "step" else np.zeros_like(parameter._array, state_type(parameter))
-            )
+            state[key] = np.zeros(()) if key == "step" else np.zeros_like(parameter._array, dtype)
         state["step"] += 1
         steps, rate, decay = state["step"].item(), float(group["lr"]), float(group["weight_decay"])
         shrink, decay = (1 - rate * decay, 0.0) if self._decouples(group) else (1.0, decay)
         of_mean, of_square = _averages(bool(group["maximize"]), bool(decay))
-        penalty, share, *blend = numbers(parameter, decay, 1 - first, second, 1 - second)
+        penalty, share, *blend = numbers(dtype, decay, 1 - first, second, 1 - second)
         mean, square = state["exp_avg"], state["exp_avg_sq"]
         evaluate(of_mean, mean, mean, share, parameter._array, grad, penalty)
         evaluate(of_square, square, square, *blend, parameter._array, grad, penalty)
@@ -89,7 +88,7 @@ class Adam(Optimizer):
             square = evaluate(np.maximum, state["max_exp_avg_sq"], state["max_exp_avg_sq"], square)
         # The averages started at zero. Correcting the numbers for that saves a division of each element.
         root = math.sqrt(1 - second**steps)
-        corrected = numbers(parameter, shrink, rate * root / (1 - first**steps), group["eps"] * root)
+        corrected = numbers(dtype, shrink, rate * root / (1 - first**steps), float(group["eps"]) * root)
         move(parameter, _descent, mean, square, *corrected)
 
 

@@ -1,8 +1,10 @@
 """What all optimizers share: parameter groups, state, and writing to a parameter."""
 
 import copy
+import operator
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
@@ -32,9 +34,9 @@ def state_type(parameter: Tensor) -> np.dtype:
     return COMPUTE_TYPES[float_type(parameter.dtype)]
 
 
-def numbers(parameter: Tensor, *values: float) -> list[np.ndarray]:
-    """As operands, so that a new learning rate needs no new program."""
-    dtype = state_type(parameter)
+@lru_cache(64)
+def numbers(dtype: np.dtype, *values: float) -> list[np.ndarray]:
+    """As operands, so that a new learning rate needs no new program. A group's parameters share them."""
     return [np.array(value, dtype) for value in values]
 
 
@@ -60,6 +62,7 @@ class Optimizer:
 
     def __init__(self, params: Parameters, defaults: Group) -> None:
         self.defaults = defaults
+        self._checked: list[Any] = []  # the options as of the last step
         self.param_groups: list[Group] = []
         self.state: dict[Tensor, dict[str, Any]] = defaultdict(dict)
         groups: list[Any] = self._listed(params)
@@ -129,8 +132,11 @@ class Optimizer:
         if closure is not None:
             with setting("recording", True):
                 loss = closure()
-        for group in self.param_groups:
-            self._check(group)
+        options = [one for group in self.param_groups for one in group.values()]
+        if len(options) != len(self._checked) or any(map(operator.is_not, options, self._checked)):
+            for group in self.param_groups:
+                self._check(group)
+            self._checked = options
         for group in self.param_groups:
             for parameter in group["params"]:
                 if (grad := parameter.grad) is not None:

@@ -78,15 +78,14 @@ class SGD(Optimizer):
 
     def _update(self, parameter: Tensor, grad: np.ndarray, group: Group) -> None:
         formulas = _formulas(bool(group["maximize"]), bool(group["weight_decay"]))
-        decay, rate = numbers(parameter, group["weight_decay"], group["lr"])
+        dtype = state_type(parameter)
+        decay, rate = numbers(dtype, float(group["weight_decay"]), float(group["lr"]))
         if not group["momentum"]:
             return move(parameter, formulas["plain"], grad, decay, rate)
         state = self.state[parameter]
-        momentum, share = numbers(parameter, group["momentum"], 1 - group["dampening"])
+        momentum, share = numbers(dtype, float(group["momentum"]), 1 - float(group["dampening"]))
         if (velocity := state.get("momentum_buffer")) is None:
-            velocity = evaluate(
-                formulas["first velocity"], state_type(parameter), parameter._array, grad, decay
-            )
+            velocity = evaluate(formulas["first velocity"], dtype, parameter._array, grad, decay)
             state["momentum_buffer"] = velocity
         else:
             evaluate(formulas["velocity"], velocity, parameter._array, grad, decay, velocity, momentum, share)
