@@ -9,6 +9,7 @@ import numpy as np
 
 from fastnorm.arrays.arguments import axis_index, choice, float_type, fraction, integer, is_float
 from fastnorm.functional.inputs import check_broadcast, delivered, operand
+from fastnorm.operand.calls import has_operand
 from fastnorm.operand.hints import Array, Input
 from fastnorm.operand.syntax import Operand, apply, leader
 from fastnorm.operators import losses
@@ -20,7 +21,7 @@ REDUCTIONS = ("mean", "sum", "none")
 
 def _known(value: Any) -> Any:
     """A Tensor's array. Traced values stay as they are."""
-    return value.numpy() if isinstance(value, Operand) and not value._priority else value
+    return value.numpy() if has_operand(value) and not value._priority else value
 
 
 def _summed(each: Any, axes: tuple[int, ...], divisor: Any = 1) -> Any:
@@ -55,7 +56,7 @@ def _usable_labels(labels: Any, classes: int, ignore_index: int) -> tuple[Any, A
         return labels, np.array(True)
     counts = labels != ignore_index
     labels = np.where(counts, labels, 0)
-    if isinstance(labels, Operand):
+    if has_operand(labels):
         # A plan's gather refuses what is out of range, but counts a negative index from the end.
         return np.where(labels < 0, labels - classes, labels), counts
     if not _in_range(labels, classes):
@@ -70,7 +71,7 @@ def _label_losses(x: Any, axis: int, target: Any, weight: Any, ignore_index: int
     labels, counts = _usable_labels(target.reshape(shape), x.shape[axis], ignore_index)
     each, shares = apply(losses.SURPRISE, x, labels, counts, axis=axis), counts
     if weight is not None:
-        table = labels._lift(weight) if isinstance(labels, Operand) and type(weight) is np.ndarray else weight
+        table = labels._lift(weight) if has_operand(labels) and type(weight) is np.ndarray else weight
         shares = np.where(counts, table.astype(each.dtype)[labels], 0)
         each = each * shares
     if smoothing:

@@ -6,7 +6,7 @@ import numpy as np
 
 from fastnorm._native.system._launch import MOST_AXES
 from fastnorm.arrays.arguments import FLOAT64
-from fastnorm.jobs.copies import is_plain
+from fastnorm.jobs.copies import copy, is_plain
 from fastnorm.jobs.queue import NOW, Array, Queue
 from fastnorm.jobs.reductions import total
 from fastnorm.runtime import isa
@@ -34,7 +34,8 @@ def rows_at(table: np.ndarray, places: np.ndarray) -> np.ndarray:
 
 def rows_summed(rows: np.ndarray, places: np.ndarray, count: int) -> np.ndarray:
     """A matrix of `count` rows, each the accurate sum of the `rows` that have its place."""
-    sums, order = np.zeros((count, rows.shape[1]), rows.dtype), np.argsort(places, stable=True)
+    sums, order = NOW.empty((count, rows.shape[1]), rows.dtype), np.argsort(places, stable=True)
+    copy(NOW, sums, np.zeros((), rows.dtype))
     read, starts, repeats = np.unique(places[order], return_index=True, return_counts=True)
     # Places that come equally often are summed together. Of n rows, that makes under sqrt(2n) rounds.
     for times in np.unique(repeats):

@@ -169,10 +169,12 @@ def _einsum(operand: Any, *arguments: Any, optimize: Any = False) -> Any:
     return operand._apply(EINSUM, inputs, {"equation": equation, "optimize": optimize})
 
 
-_answers(np.tril)(lambda _, m, k=0: np.where(np.tri(*m.shape[-2:], k=k, dtype=bool), m, np.zeros(1, m.dtype)))
-_answers(np.triu)(
-    lambda _, m, k=0: np.where(np.tri(*m.shape[-2:], k=k - 1, dtype=bool), np.zeros(1, m.dtype), m)
-)
+def _lower_part(m: Any, k: int) -> np.ndarray:
+    return np.tri(m.shape[-2:][0], m.shape[-1], k, bool)
+
+
+_answers(np.tril)(lambda _, m, k=0: np.where(_lower_part(m, k), m, np.zeros(1, m.dtype)))
+_answers(np.triu)(lambda _, m, k=0: np.where(_lower_part(m, k - 1), np.zeros(1, m.dtype), m))
 
 
 # NumPy asks only if it is given ``like=``.

@@ -9,6 +9,7 @@ from fastnorm.arrays.arguments import FLOAT32, FLOAT64, Shape, float_type
 from fastnorm.arrays.memory import order_of
 from fastnorm.arrays.region import placeholder
 from fastnorm.jobs import gathers
+from fastnorm.jobs.copies import copied
 from fastnorm.jobs.formulas import evaluate
 from fastnorm.jobs.queue import NOW
 from fastnorm.jobs.reductions import reduced, total
@@ -18,6 +19,7 @@ from fastnorm.operators.formulas import compute_type, of_formula
 Axes = tuple[int, ...]
 # float32 tells this many classes apart.
 _MOST_IN_FLOAT32 = 2**24
+_SHORT_LINE = 16
 
 
 def _power(x: Any, peak: Any) -> Any:
@@ -83,6 +85,9 @@ def _surprise(picked: Any, peak: Any, sums: Any, counts: Any) -> Any:
 def _saving_surprises(x: np.ndarray, labels: np.ndarray, counts: np.ndarray, axis: int) -> tuple[Any, Any]:
     if not x.size:
         return np.empty(labels.shape, compute_type(x)), None
+    if x.shape[axis] < _SHORT_LINE < x.size // _SHORT_LINE**2 and x.strides[axis] == x.itemsize:
+        # So few classes would leave most lanes empty.
+        x = copied(NOW, x, x.dtype, (axis, *other_axes(x.ndim, [axis])))
     peak, powers, sums = _softmax_parts(x, axis)
     picked, places = NOW.empty(labels.shape, x.dtype, order_of(peak)), _at_labels(labels, axis)
     if gathers.can_gather(x, places):
@@ -117,7 +122,7 @@ def _expand_surprise(x: Any, labels: Any, counts: Any, axis: int) -> Any:
 # -log_softmax(x) at each label, or 0 where it does not count.
 SURPRISE = Operator(
     "cross_entropy",
-    lambda *inputs, axis: _saving_surprises(*inputs, axis=axis)[0],
+    lambda *inputs, **options: _saving_surprises(*inputs, **options)[0],
     lambda x, labels, counts, axis: placeholder(labels.shape, compute_type(x)),
     _surprise_gradient,
     saving=_saving_surprises,
@@ -173,7 +178,7 @@ def _of_logits(x: Any, target: Any, weight: Any, boost: Any) -> Any:
 
 
 def _logits_rule(g: Any, x: Any, target: Any, weight: Any, boost: Any) -> Any:
-    return g * weight * ((1 - target) / (1 + np.exp(-x)) - boost * target / (1 + np.exp(x)))
+    return g * weight * ((1 - target + boost * target) / (1 + np.exp(-x)) - boost * target)
 
 
 LOGIT_ENTROPY = of_formula(

@@ -168,7 +168,8 @@ class Optimizer:
         sizes, found = ([len(group["params"]) for group in groups] for groups in (self.param_groups, saved))
         if sizes != found:
             raise ValueError(f"load_state_dict: the groups must have {sizes} parameters, not {found}")
-        groups, state = [], defaultdict(dict)
+        groups: list[Group] = []
+        state: dict[Tensor, dict[str, Any]] = defaultdict(dict)
         for ours, theirs in zip(self.param_groups, saved):
             groups.append(group := ours | copy.deepcopy(theirs) | {"params": ours["params"]})
             self._check(group)

@@ -10,6 +10,7 @@ import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
 from fastnorm.arrays.arguments import COMPUTE_TYPES, is_float, is_real, real_array, shaped
+from fastnorm.arrays.memory import owner_of
 from fastnorm.jobs.large_arrays import of_elements
 from fastnorm.operand.in_place import Normalizable
 from fastnorm.operand.syntax import NEVER_OPERANDS, Operand
@@ -287,7 +288,9 @@ class Tensor(Normalizable):
                     modes.watch.add(leaf, "grad", leaf.grad)
                 if leaf.grad is not None:
                     found = np.asarray(of_elements(np.add, leaf.grad._array, found))
-                leaf.grad = fresh(found if found.base is None else found.copy("K"))
+                # A part of a larger array would keep it all alive, and the caller's own is read-only here.
+                is_whole = found.flags.writeable and owner_of(found).nbytes == found.nbytes
+                leaf.grad = fresh(found if is_whole else found.copy("K"))
 
     def detach(self) -> Tensor:
         """The same values, cut off from gradients."""
