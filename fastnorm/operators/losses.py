@@ -6,7 +6,6 @@ from typing import Any
 import numpy as np
 
 from fastnorm.arrays.arguments import FLOAT32, FLOAT64, Shape, float_type
-from fastnorm.arrays.memory import order_of
 from fastnorm.arrays.region import placeholder
 from fastnorm.jobs import gathers
 from fastnorm.jobs.copies import copied
@@ -19,7 +18,8 @@ from fastnorm.operators.formulas import compute_type, of_formula
 Axes = tuple[int, ...]
 # float32 tells this many classes apart.
 _MOST_IN_FLOAT32 = 2**24
-_SHORT_LINE = 16
+# Reading every class is then quicker than a gather.
+_FEW_CLASSES, _MANY_LABELS = 16, 1024
 
 
 def _power(x: Any, peak: Any) -> Any:
@@ -78,6 +78,15 @@ def _at_labels(labels: Any, axis: int) -> tuple[Any, ...]:
     return (*places[:axis], labels, *places[axis + 1 :])
 
 
+def _classes(x: np.ndarray, axis: int) -> np.ndarray:
+    numbers = np.arange(x.shape[axis], dtype=FLOAT32 if x.shape[axis] <= _MOST_IN_FLOAT32 else FLOAT64)
+    return numbers.reshape(-1, *[1] * (x.ndim - 1 - axis))
+
+
+def _if_label(x: Any, classes: Any, labels: Any) -> Any:
+    return np.where(classes == labels, x, 0)
+
+
 def _surprise(picked: Any, peak: Any, sums: Any, counts: Any) -> Any:
     return np.where(counts > 0, np.log(sums) + (peak - picked), 0)
 
@@ -85,15 +94,16 @@ def _surprise(picked: Any, peak: Any, sums: Any, counts: Any) -> Any:
 def _saving_surprises(x: np.ndarray, labels: np.ndarray, counts: np.ndarray, axis: int) -> tuple[Any, Any]:
     if not x.size:
         return np.empty(labels.shape, compute_type(x)), None
-    if x.shape[axis] < _SHORT_LINE < x.size // _SHORT_LINE**2 and x.strides[axis] == x.itemsize:
-        # So few classes would leave most lanes empty.
+    are_few = x.shape[axis] < _FEW_CLASSES and labels.size >= _MANY_LABELS
+    if are_few and x.strides[axis] == x.itemsize:
+        # They would leave most lanes empty.
         x = copied(NOW, x, x.dtype, (axis, *other_axes(x.ndim, [axis])))
     peak, powers, sums = _softmax_parts(x, axis)
-    picked, places = NOW.empty(labels.shape, x.dtype, order_of(peak)), _at_labels(labels, axis)
-    if gathers.can_gather(x, places):
-        gathers.gather(NOW, x, places, picked)
+    if are_few or not gathers.can_gather(x, [labels]):
+        picked = total(evaluate(_if_label, powers.dtype, x, _classes(x, axis), labels), (axis,))
     else:
-        picked = x[places]
+        picked = NOW.empty(labels.shape, x.dtype)
+        gathers.gather(NOW, x, _at_labels(labels, axis), picked)
     return evaluate(_surprise, sums.dtype, picked, peak, sums, counts), (powers, sums)
 
 
@@ -106,10 +116,8 @@ def _surprise_gradient(
 ) -> Gradients:
     if not x.size:
         return (np.empty(x.shape, x.dtype),)
-    (powers, sums), count = saved, x.shape[axis]
-    classes = np.arange(count, dtype=FLOAT32 if count <= _MOST_IN_FLOAT32 else FLOAT64)
-    classes = classes.reshape(-1, *[1] * (x.ndim - 1 - axis))
-    return (evaluate(_surprise_rule, powers, powers, grad, sums, classes, labels, counts),)
+    powers, sums = saved
+    return (evaluate(_surprise_rule, powers, powers, grad, sums, _classes(x, axis), labels, counts),)
 
 
 def _expand_surprise(x: Any, labels: Any, counts: Any, axis: int) -> Any:

@@ -9,7 +9,7 @@ from cases import each_isa
 import fastnorm as fn
 from fastnorm import nn
 
-LABELS = np.random.default_rng(0).integers(5, size=(3, 7, 9, 4))
+LABELS = np.random.default_rng(0).integers(5, size=(3, 7, 9, 6))
 WEIGHT = 1 + normal(5) ** 2
 
 
@@ -23,13 +23,18 @@ def assert_accurate(found, exact, dtype):
 @each_layout
 @pytest.mark.parametrize("reduction", ["mean", "sum", "none"])
 @pytest.mark.parametrize("smoothing", [0, 0.3])
-def test_cross_entropy(dtype, layout, reduction, smoothing):
+@pytest.mark.parametrize("batch", [1, 3])
+def test_cross_entropy(dtype, layout, reduction, smoothing, batch):
     x, options = (
-        layout(normal((3, 5, 7, 9, 4), dtype)),
+        layout(normal((batch, 5, 7, 9, 6), dtype)),
         {"reduction": reduction, "label_smoothing": smoothing},
     )
     shares = fn.softmax(normal(x.shape, seed="shares"), 1)
-    for target, weight in [(LABELS, None), (LABELS.astype(np.uint8), WEIGHT), (shares, WEIGHT)]:
+    for target, weight in [
+        (LABELS[:batch], None),
+        (LABELS[:batch].astype(np.uint8), WEIGHT),
+        (shares, WEIGHT),
+    ]:
         exact = oracles.cross_entropy(x, target, 1 if weight is None else weight.astype(float), 2, **options)
         layer = nn.CrossEntropyLoss(weight, ignore_index=2, **options)
         for _ in each_isa():
