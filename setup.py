@@ -19,6 +19,7 @@ SUPPORT_MODULES = [f"_native/system/{name}" for name in ("_cpu", "_pool", "_team
 SUPPORT_MODULES += ["jobs/_runner"]
 KERNEL_MODULES = {
     "_elementwise": ["float32", "float64"],
+    "_indexing": ["float32", "float64"],
     "_kernels": ["float32", "float64", "float16", "bfloat16"],
     "_integers": ["float32"],
     "_products": ["float32", "float64"],

@@ -19,6 +19,7 @@ except ModuleNotFoundError as error:
     ) from error
 from google.protobuf.message import DecodeError
 
+from fastnorm.onnx._appends import with_appends_stacked
 from fastnorm.onnx._functions import Body, Node, inlined, standard_opset
 from fastnorm.onnx._weights import array_of, lifted_array
 from fastnorm.onnx._wire import Span, without_weights
@@ -115,14 +116,13 @@ class _Reader:
                 renamed(tensor.name): self._value(tensor) if array is None else array
                 for tensor, array in itertools.zip_longest(graph.initializer, lifted)
             },
-            list(map(self._step, nodes)),
+            [step for node in nodes for step in self._steps(node)],
             [(one.dtype, one.shape) for one in map(type_of, graph.output)],
         )
 
     def _branch(self, body: Body) -> Contents:
         """Its inputs are the values that it reads from the graphs around it."""
         branch = self.graph(body)
-        self.need_tensors("a loop's state", body.graph.input)
         own = {name: one for name, one in branch.inputs.items() if name not in branch.weights}
         made = {"", *own, *branch.weights, *(name for step in branch.steps for name in step.outputs)}
         used = [*(name for step in branch.steps for name in step.inputs), *branch.outputs]
@@ -136,6 +136,16 @@ class _Reader:
     def need_tensors(self, what: str, values: Iterable[onnx.ValueInfoProto]) -> None:
         others = [one.name for one in values if one.type.WhichOneof("value") not in (None, "tensor_type")]
         self.problems += [f"{what} {name!r}, which is no tensor" for name in others]
+
+    def _steps(self, node: Node) -> list[Step]:
+        steps = [self._step(node)]
+        if node.operator == "Loop" and (body := node.branches.get("body")):
+            steps = with_appends_stacked(steps[0])
+            left = dict(steps[0].attributes["body"].parameters)
+            self.need_tensors(
+                "a Loop's state", (one for one in body.graph.input if body.renamed(one.name) in left)
+            )
+        return steps
 
     def _step(self, node: Node) -> Step:
         operator, inputs, outputs = node.operator, list(node.inputs), list(node.outputs)

@@ -23,6 +23,7 @@ from fastnorm.graph.shelf import Shelf
 from fastnorm.graph.trace import Trace, Tracer, ValuesNeeded
 from fastnorm.onnx._file import Contents, Input, Step
 from fastnorm.onnx._translator import Translator, for_each_tensor
+from fastnorm.onnx.translations.sequences import elements
 from fastnorm.onnx.translations.table import Deferred
 from fastnorm.runtime.budget import Budget
 
@@ -213,10 +214,11 @@ class DeferredLoop:
         self._origin, self._count = f"{step.operator} node {step.name!r}", len(step.outputs)
         self._own, self._read = [number_of(one.value) for one in deferred.inputs], []
         inputs, weights = {name: Input(None, None) for name, _ in body.parameters}, dict(body.weights)
-        tensors, joins = {}, []
+        tensors: dict[str, Tracer] = {}
+        joins: list[Step] = []
         for name in body.inputs:
             if isinstance(outer := translator.value(name), list):
-                parts = {f"{name}[{number}]": one for number, one in enumerate(outer)}
+                parts = {f"{name}[{number}]": one for number, one in enumerate(elements(outer))}
                 joins.append(Step("SequenceConstruct", name, list(parts), [name], {}))
                 tensors |= parts
             else:

@@ -10,15 +10,17 @@ import numpy as np
 from fastnorm.graph.ir import Value, blamed
 from fastnorm.graph.trace import Trace, Tracer, ValuesNeeded
 from fastnorm.onnx._file import Contents, Step
-from fastnorm.onnx.translations.table import Context, Deferred, Inline, require, translation_at
+from fastnorm.onnx.translations.table import Context, Deferred, Inline, Then, require, translation_at
 
 # Even if it takes no memory, a larger value may keep a run busy for hours.
 _MOST_ELEMENTS = 1 << 38
+# The one attribute of a step that finishes another: its function.
+_REST = "<rest>"
 
 
 def for_each_tensor(function: Callable[[Any], Any], value: Any) -> Any:
     """A value is a tensor, or a list of them."""
-    return list(map(function, value)) if isinstance(value, list) else function(value)
+    return type(value)(map(function, value)) if isinstance(value, list) else function(value)
 
 
 class Translator:
@@ -67,7 +69,13 @@ class Translator:
         trace, translation = self._trace, translation_at(step.operator, step.opset or self._opset)
         inputs: list[Any] = [self.value(name) if name else None for name in step.inputs]
         context = Context(step.opset or self._opset, len(step.outputs), trace, self._branch)
-        made = translation.function(context, *inputs, **step.attributes)
+        attributes = dict(step.attributes)
+        made = attributes.pop(_REST, translation.function)(context, *inputs, **attributes)
+        if isinstance(made, Then):
+            names = [f"{step.outputs}[{number}]" for number in range(len(made.values))]
+            self.values.update(zip(names, made.values))
+            self._waiting[-1] = step._replace(inputs=names, attributes={_REST: made.function})
+            return
         if isinstance(made, Deferred):
             require(not trace.depth, "a loop that ends a stage cannot be in a body")
             self.deferred = self._waiting.pop(), made

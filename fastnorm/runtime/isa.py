@@ -26,6 +26,7 @@ class _Variants(dict[np.dtype, Any]):
 
 
 elementwise = _Variants("_elementwise")
+indexing = _Variants("_indexing")
 kernels = _Variants("_kernels")
 products = _Variants("_products")
 convolution = _Variants("_convolution")
@@ -57,7 +58,7 @@ def select(name: str, with_vnni: bool = True) -> None:
         problem = "which this CPU lacks" if name in _NAMES else "which is no instruction set of fastnorm's"
         raise ValueError(f"FASTNORM_ISA is {name!r}, {problem}; choose from {', '.join(AVAILABLE)}")
     _current, _with_vnni = name, with_vnni
-    for variants in (elementwise, kernels, products, convolution, winograd):
+    for variants in (elementwise, indexing, kernels, products, convolution, winograd):
         variants.clear()
 
 

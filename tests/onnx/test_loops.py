@@ -1,6 +1,7 @@
 """Loop and Scan, both as one step and turn by turn between stages."""
 
 import _thread
+import gc
 import pickle
 import threading
 
@@ -117,7 +118,9 @@ def test_loops_within_loops(stacks):
 
 
 @pytest.mark.parametrize("stacks", [False, True])
-def test_an_endless_loop_answers_an_interrupt(stacks):
+def test_an_endless_loop_answers_an_interrupt(request, stacks):
+    gc.disable()  # Python drops an interrupt that lands in one of the collector's callbacks
+    request.addfinalizer(gc.enable)
     model = load("(float[4] x, bool k) => (float[] y)", loop(", k, x", "go = Identity(c) t = Neg(s)", stacks))
     with pytest.raises(KeyboardInterrupt):
         threading.Timer(0.2, _thread.interrupt_main).start()
@@ -166,7 +169,33 @@ def test_sequences_pass_through_stages_and_into_bodies():
         y, z = model(x, np.int64(place))
         assert_within(y, x[1:].sum(0) + 2 * x[place], 1e-5)
         assert np.array_equal(z.T, [*x[1:], x[place]])
-    with pytest.raises(IndexError, match="position 5 is out of range"):
+    with pytest.raises(IndexError, match="5 is out of range"):
         model(x, np.int64(5))
     with pytest.raises(ValueError, match="not supported: the output 'y', which is no tensor"):
         load("(float[4] x) => (seq(float[]) y)", "y = SplitToSequence(x)")
+
+
+@pytest.mark.parametrize("steps", ["go = Identity(c)", "go = Less(i, n)"])
+def test_a_list_that_a_loop_appends_to_keeps_a_free_length(prepared, steps):
+    body = f"""first = SequenceConstruct(x)
+        list, last = Loop<body = b (int64 i, bool c, seq(float[]) old, float[] s) =>
+            (bool go, seq(float[]) new, float[] t) {{ {steps} t = Add(s, x) new = SequenceInsert(old, t) }}
+        >(n, , first, x)
+        y = ConcatFromSequence<axis=1>(list)"""
+    model, x = load("(float[2, 3] x, int64 n) => (float[] y)", body), normal((2, 3))
+    for count in (3, 8, 5, 0):
+        assert_within(model(x, np.int64(count)), np.hstack([x * (1 + one) for one in range(count + 1)]), 1e-5)
+    assert len(prepared) <= 4
+    with pytest.raises(ValueError, match="not supported: a Loop's state 'old'"):
+        load("(float[2, 3] x, int64 n) => (float[] y)", body.replace("(old, t)", "(old, t, i)"))
+
+
+def test_a_large_weight_serves_both_a_stage_and_a_body():
+    steps = "go = Identity(c) p = MatMul(s, w) t = Concat<axis=0>(s, p)"
+    w, x = normal((256, 256)) / 16, normal((1, 256))
+    model = load(
+        "(float[n, 256] x) => (float[] y)", f"h = MatMul(x, w) {loop('two, , h', steps)}", w=w, two=2
+    )
+    powers = [x @ np.linalg.matrix_power(w.astype(float), one) for one in (1, 2, 2, 3)]
+    for one in (model, model, pickle.loads(pickle.dumps(model))):
+        assert_within(one(x), np.concatenate(powers), 1e-4)

@@ -52,7 +52,8 @@ def test_views_and_fused_values_take_no_room(lengths):
 @pytest.mark.parametrize("lengths", [(6, 800), (800, 6)])
 def test_a_branch_too_large_to_run_need_not_be_taken(lengths):
     body = """y = If<
-        then_branch = a () => (float p) { t = Transpose(x) u = MatMul(x, t) v = Softmax(u) p = MatMul(v, x) },
+        then_branch = a () => (float p) { t = Transpose(x) u = MatMul(x, t) v = Softmax(u)
+            w = Mul(v, u) p = MatMul(w, x) },
         else_branch = b () => (float q) { q = Neg(x) }
     >(c)"""
     model = load("(float[n, 1] x, bool c) => (float y)", body)

@@ -11,6 +11,8 @@ from onnx_files import load
     ("equation", "shapes"),
     [
         ("ij,jk", [(2, 3), (3, 4)]),
+        ("ii", [(3, 3)]),
+        ("ijiji,kjk->ki", [(2, 3, 2, 3, 2), (4, 3, 4)]),
         ("ba", [(2, 3)]),
         ("i,i", [(3,), (3,)]),
         (",ij->j", [(), (2, 3)]),
@@ -27,7 +29,7 @@ def test_einsum(equation, shapes):
     assert_within(found, np.einsum(equation, *arrays), 1e-4)
 
 
-@pytest.mark.parametrize("equation", ["ii->i", "ij->ii", "i.j", "ij->k", "i", "ij,jk"])
+@pytest.mark.parametrize("equation", ["iii->i", "ij->ii", "i.j", "ij->k", "i", "ij,jk"])
 def test_an_einsum_that_is_refused(equation):
     with pytest.raises(ValueError, match="Einsum"):
         load("(float[2,2] x) => (float[] y)", f'y = Einsum<equation="{equation}">(x)')(normal((2, 2)))
@@ -47,7 +49,7 @@ def test_branches_read_the_values_around_them():
 
 
 def test_a_branch_is_checked_when_it_is_loaded():
-    for operator, words in (("Det", "operator Det"), ("Add", "input size 1")):
+    for operator, words in (("StringNormalizer", "operator StringNormalizer"), ("Add", "input size 1")):
         with pytest.raises(ValueError, match=words):
             load("(float[3] x, bool c) => (float[] y)", CHOICE.format(operator))
 

@@ -20,6 +20,13 @@ LEFT_OUT = {
 }
 # These expect the very numbers that NumPy's global generator drew.
 RANDOM = re.compile(r"test_(bernoulli|random|multinomial|training_dropout(?!_zero_ratio))")
+# This release numbers Attention's modes the other way round, and lets bytes wrap where they should saturate.
+SINCE_CORRECTED = re.compile(r"qk_matmul_(bias|softcap)|qlinearmatmul_.D_int8")
+
+
+def _counts(name):
+    is_outdated = onnx.__version__.startswith("1.21.") and SINCE_CORRECTED.search(name)
+    return not (name in LEFT_OUT or RANDOM.match(name) or is_outdated)
 
 
 def cases_by_operator():
@@ -27,7 +34,7 @@ def cases_by_operator():
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
         cases = collect_testcases(None)
-    for case in (case for case in cases if case.name not in LEFT_OUT and not RANDOM.match(case.name)):
+    for case in (case for case in cases if _counts(case.name)):
         operators = [node.op_type for node in case.model.graph.node]
         if len(operators) == 1 and operators[0] in TRANSLATIONS and "expanded" not in case.name:
             found[operators[0]].append(case)

@@ -10,9 +10,9 @@ from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
 
 from fastnorm import _imports
 from fastnorm.arrays.arguments import is_float
-from fastnorm.onnx.translations.table import Context, listed, require, translates, widened
+from fastnorm.onnx.translations.table import Context, listed, require, standard, translates, widened
 from fastnorm.operand.syntax import apply
-from fastnorm.operators.base import Layout, Operator, float_like
+from fastnorm.operators.base import Layout, Operator, float_like, like
 from fastnorm.operators.elementwise import ACTIVATIONS
 from fastnorm.operators.reductions import CUMSUM, extremes
 
@@ -57,6 +57,9 @@ for _name, _ufunc in (_SAME_TYPE | _TESTS).items():
 translates("Erf")(lambda _, x: apply(_ERF, x))
 translates("Div")(lambda _, a, b: a / b if is_float(a.dtype) else (a - np.fmod(a, b)) // b)
 translates("Mod")(lambda _, a, b, *, fmod=0: np.fmod(a, b) if fmod else a % b)
+translates("BitShift", direction=("LEFT", "RIGHT"))(
+    lambda _, x, bits, *, direction: (np.left_shift if direction == "LEFT" else np.right_shift)(x, bits)
+)
 translates("Sum")(lambda _, *terms: reduce(np.add, terms))
 translates("Mean")(lambda _, *terms: reduce(np.add, map(widened, terms)) / len(terms))
 translates("Max")(lambda _, *terms: reduce(np.maximum, terms))
@@ -117,6 +120,9 @@ translates("HardSwish")(lambda _, x: x * (x / 6 + 0.5).clip(0, 1))
 translates("Elu")(lambda _, x, *, alpha=1.0: _elu(x, alpha))
 translates("Celu")(lambda _, x, *, alpha=1.0: _elu(x, alpha, alpha))
 translates("Selu")(lambda _, x, *, alpha=1.6732632423543772, gamma=1.0507009873554805: gamma * _elu(x, alpha))
+translates("Shrink")(
+    lambda _, x, *, bias=0.0, lambd=0.5: np.where(x < -lambd, x + bias, np.where(x > lambd, x - bias, 0))
+)
 translates("Softplus")(lambda _, x: _softplus(x))
 translates("Softsign")(lambda _, x: x / (1 + abs(x)))
 translates("Mish")(lambda _, x: x * np.tanh(_softplus(x)))
@@ -127,6 +133,12 @@ def _gelu(_: Context, x: Any, *, approximate: str = "none") -> Any:
     return apply(ACTIVATIONS["gelu" if approximate == "none" else "gelu_tanh"], x)
 
 
+translates("SwiGLU")(lambda context, a, b, *, alpha=1.0: standard("Swish", context, a, alpha=alpha) * b)
+translates("GeGLU", approximate=("none", "tanh"))(
+    lambda context, a, b, *, approximate="none": _gelu(context, a, approximate=approximate) * b
+)
+
+
 def _log_sum_exp(x: Any, axes: Any, keepdims: bool = True) -> Any:
     x = x.astype(np.result_type(x.dtype, np.float32))
     peak = _extreme("max", x, axes, True)
@@ -135,7 +147,7 @@ def _log_sum_exp(x: Any, axes: Any, keepdims: bool = True) -> Any:
     return total + peak.reshape(total.shape)
 
 
-def _log_softmax(x: Any, axis: int) -> Any:
+def _log_softmax(_: Context, x: Any, axis: int) -> Any:
     x = widened(x)
     shifted = x - _extreme("max", x, axis, True)
     # The largest element's 1 stays out of the sum, where it would round small terms away.
@@ -143,19 +155,19 @@ def _log_softmax(x: Any, axis: int) -> Any:
     return shifted - np.log1p(others + ((shifted == 0).sum(axis, keepdims=True) - 1).astype(x.dtype))
 
 
-def _along_one_axis(function: Callable[[Any, int], Any]) -> Callable[..., Any]:
+def along_one_axis(function: Callable[[Context, Any, int], Any]) -> Callable[..., Any]:
     def translate(context: Context, x: Any, *, axis: int | None = None) -> Any:
         if context.opset >= 13:
-            return function(x, -1 if axis is None else axis)
+            return function(context, x, -1 if axis is None else axis)
         # Before opset 13, all axes from `axis` on count as one.
         axis = normalize_axis_index(1 if axis is None else axis, x.ndim)
-        return function(x.reshape(*x.shape[:axis], math.prod(x.shape[axis:])), -1).reshape(x.shape)
+        return function(context, x.reshape(*x.shape[:axis], math.prod(x.shape[axis:])), -1).reshape(x.shape)
 
     return translate
 
 
-translates("Softmax")(_along_one_axis(lambda x, axis: x.softmax(axis)))
-translates("LogSoftmax")(_along_one_axis(_log_softmax))
+translates("Softmax")(along_one_axis(lambda _, x, axis: x.softmax(axis)))
+translates("LogSoftmax")(along_one_axis(_log_softmax))
 
 
 def _extreme(name: str, x: Any, axes: Any, keepdims: bool) -> Any:
@@ -224,13 +236,53 @@ for _name in ("ArgMax", "ArgMin"):
     translates(_name, keeps_type=False)(_position(_name.lower()))
 
 
-@translates("CumSum")
-def _cumsum(_: Context, x: Any, axis: Any, *, exclusive: int = 0, reverse: int = 0) -> Any:
-    axis = normalize_axis_index(axis.item(), x.ndim)
-    sums = apply(CUMSUM, widened(np.flip(x, axis) if reverse else x), axis=axis)
-    if exclusive:
-        sums = np.split(np.pad(sums, [(int(one == axis), 0) for one in range(x.ndim)]), [-1], axis)[0]
-    return np.flip(sums, axis) if reverse else sums
+@translates("LpNormalization", p=(1, 2))
+def _lp_normalization(_: Context, x: Any, *, axis: int = -1, p: int = 2) -> Any:
+    norm = _REDUCTIONS[f"L{p}"](x, axis, True)
+    return x / np.where(norm == 0, np.inf, norm)
+
+
+@translates("MeanVarianceNormalization")
+def _mean_variance_normalization(_: Context, x: Any, *, axes: Any = (0, 2, 3), epsilon: float = 1e-9) -> Any:
+    axes = tuple(axes) or None
+    centred = widened(x) - mean(x, axes, True)
+    return centred / (np.sqrt(mean(centred * centred, axes, True)) + epsilon)
+
+
+def _accumulation(ufunc: np.ufunc) -> Operator:
+    return Operator(
+        ufunc.__name__ + ".accumulate",
+        lambda x, axis: ufunc.accumulate(x, axis, x.dtype),
+        lambda x, axis: like(x),
+    )
+
+
+def _cumulative(operator: Operator, neutral: int) -> Callable[..., Any]:
+    def translate(_: Context, x: Any, axis: Any, *, exclusive: int = 0, reverse: int = 0) -> Any:
+        axis = normalize_axis_index(axis.item(), x.ndim)
+        totals = apply(operator, widened(np.flip(x, axis) if reverse else x), axis=axis)
+        if exclusive:
+            widths = [(int(one == axis), 0) for one in range(x.ndim)]
+            totals = np.split(np.pad(totals, widths, constant_values=neutral), [-1], axis)[0]
+        return np.flip(totals, axis) if reverse else totals
+
+    return translate
+
+
+_LOG_CUMSUM_EXP = _accumulation(np.logaddexp)
+translates("CumSum")(_cumulative(CUMSUM, 0))
+translates("CumProd")(_cumulative(_accumulation(np.multiply), 1))
+translates("LogCumSumExp")(
+    lambda _, x, *, axis=0: apply(_LOG_CUMSUM_EXP, x.astype(float), axis=normalize_axis_index(axis, x.ndim))
+)
+
+_DETERMINANT = Operator("det", np.linalg.det, lambda x: like(x, shape=x.shape[:-2]))
+
+
+@translates("Det")
+def _det(_: Context, x: Any) -> Any:
+    require(x.ndim > 1 and x.shape[-1] == x.shape[-2], f"shape {x.shape} is not that of square matrices")
+    return apply(_DETERMINANT, x)
 
 
 @translates("Gemm")

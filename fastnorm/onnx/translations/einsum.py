@@ -15,10 +15,10 @@ _TERM = r"[a-zA-Z]*(\.\.\.[a-zA-Z]*)?"
 
 
 def _is_supported(equation: str) -> bool:
-    """Well formed, and with no diagonals."""
+    """Well formed, and with no label twice in the output."""
     equation = equation.replace(" ", "")
     return bool(re.fullmatch(f"{_TERM}(,{_TERM})*(->{_TERM})?", equation)) and not re.search(
-        r"(\w)[\w.]*\1", equation
+        r">.*(\w).*\1", equation
     )
 
 
@@ -50,9 +50,24 @@ def _grouped(x: Any, labels: str, *groups: str) -> Any:
     return x.transpose([*map(labels.index, kept), *others]).reshape(shape)
 
 
+def _diagonal(context: Context, x: Any, labels: str) -> tuple[Any, str]:
+    """With each label once."""
+    for label in dict.fromkeys(one for one in labels if labels.count(one) > 1):
+        axes = [axis for axis, one in enumerate(labels) if one == label]
+        length = x.shape[axes[0]]
+        require(
+            all(x.shape[axis] == length for axis in axes), f"the axes {label!r} of {x.shape} differ in length"
+        )
+        x = np.moveaxis(x, axes, range(len(axes)))[(context.arange(length),) * len(axes)]
+        labels = label + labels.replace(label, "")
+    return x, labels
+
+
 @translates("Einsum", equation=_is_supported)
-def _einsum(_: Context, *inputs: Any, equation: str) -> Any:
+def _einsum(context: Context, *inputs: Any, equation: str) -> Any:
     terms, output = _labels(equation, [one.ndim for one in inputs])
+    pairs = [_diagonal(context, *one) for one in zip(inputs, terms)]
+    inputs, terms = tuple(one for one, _ in pairs), [term for _, term in pairs]
     lengths: dict[str, int] = {}
     for term, one in zip(terms, inputs):
         for label, length in zip(term, one.shape):

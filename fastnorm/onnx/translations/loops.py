@@ -6,6 +6,7 @@ Any other is deferred. It ends a stage, and its body is then run turn by turn, a
 import itertools
 from collections.abc import Callable, Iterable, Sequence
 from functools import partial
+from operator import attrgetter
 from typing import Any
 
 import numpy as np
@@ -20,6 +21,7 @@ from fastnorm.operators.control import SCAN, WHILE
 Turn = Callable[[Sequence[np.ndarray], int], list[np.ndarray]]
 # Of an array, besides its elements.
 _ARRAY_BYTES = 256
+_BYTES = attrgetter("nbytes")
 
 
 def _scans(graph: Graph) -> bool:
@@ -28,23 +30,30 @@ def _scans(graph: Graph) -> bool:
     )
 
 
-class _Body:
-    """``turn(trace, *states, *elements)`` gives the new states, and then what is stacked."""
+class TracedBody:
+    """``turn(trace, *states, *elements)`` gives the new states, and then what is stacked.
+
+    The elements are those of `sequences`, along their first axes.
+    """
 
     def __init__(
-        self, context: Context, turn: Callable[..., list[Any]], states: Sequence[Any], elements: Sequence[Any]
+        self,
+        context: Context,
+        turn: Callable[..., list[Any]],
+        states: Sequence[Any],
+        sequences: Sequence[Any] = (),
     ) -> None:
-        self._context, self._states, given = context, states, [*states, *elements]
+        self._context, self._states, self._sequences = context, states, sequences
+        given = [*states, *(context.full(one.shape[1:], np.zeros((), one.dtype)) for one in sequences)]
 
         def widely(trace: Any, *values: Any) -> list[Any]:
-            results = turn(trace, *(a.astype(b.dtype, copy=False) for a, b in zip(values, given)))
-            self._results = results
-            for old, new in zip(states, results):
+            self._results = turn(trace, *(a.astype(b.dtype, copy=False) for a, b in zip(values, given)))
+            for old, new in zip(states, self._results):
                 require(old.dtype == new.dtype and have_one_shape(old, new), "a state changes its shape")
-            return list(map(widened, results))
+            return list(map(widened, self._results))
 
         self._graph, self._read = context.trace.body(widely, *map(widened, given))
-        require(not (elements and _scans(self._graph)), "the runner advances through one loop only")
+        require(not (sequences and _scans(self._graph)), "the runner advances through one loop only")
 
     def _step(self, operator: Any, sequences: Sequence[Any], /, **options: int) -> list[Any]:
         inputs = *map(widened, (*self._states, *sequences)), *self._read
@@ -54,8 +63,9 @@ class _Body:
     def while_first_state(self) -> list[Any]:
         return self._step(WHILE, ())
 
-    def over(self, sequences: Sequence[Any]) -> list[Any]:
-        if sequences[0].shape[0]:
+    def scan(self, *others: Any) -> list[Any]:
+        """Over its sequences, or over others with such elements."""
+        if (sequences := others or self._sequences)[0].shape[0]:
             return self._step(SCAN, sequences, sequences=len(sequences))
         stacked = self._results[len(self._states) :]
         return [
@@ -71,14 +81,22 @@ def _in_turns(
     count, held = len(states), 0
     rows: list[list[np.ndarray]] = []
     for given in parameters(states):
-        results = turn(given, held + sum(one.nbytes for one in states))
+        results = turn(given, held + sum(map(_BYTES, states)))
         states[:] = results[:count]
         if row := results[count:]:
             rows.append(row)
-            held += sum(2 * one.nbytes + _ARRAY_BYTES for one in row)  # stacking copies them
+            held += 2 * sum(map(_BYTES, row)) + _ARRAY_BYTES * len(row)  # stacking copies them
     if rows:
-        return [*states, *map(np.stack, zip(*rows))]
+        return [*states, *map(_stacked, zip(*rows))]
     return [*states, *itertools.starmap(_never_made, body.output_types[count:])]
+
+
+def _stacked(parts: Sequence[np.ndarray]) -> np.ndarray:
+    require(
+        len({one.shape for one in parts}) == 1,
+        "stacking values that do not have the same shape at each turn is not supported",
+    )
+    return np.array(parts)
 
 
 def _never_made(dtype: Any, shape: Any) -> np.ndarray:
@@ -93,10 +111,12 @@ def _head(body: Any, number: Any, going: Any) -> list[Any]:
 
 def _loop_in_turns(body: Any, turn: Turn, most: Any, going: Any, *initial: Any) -> list[np.ndarray]:
     def parameters(states: list[Any]) -> Iterable[Any]:
+        counter, true = _head(body, np.array(0), np.array(True))
         for number in range(most.item()):
             if not states[0].item():
                 return
-            yield *_head(body, np.array(number), np.array(True)), *states[1:]
+            counter.fill(number)  # no result shares its memory
+            yield counter, true, *states[1:]
 
     return _in_turns(body, turn, [going, *initial], parameters)[1:]
 
@@ -117,10 +137,10 @@ def _traced_loop(
         return results
 
     if len(body.outputs) == 1 + len(states):
-        traced = _Body(context, until_done, [going & (most > 0), context.number(0), *states], ())
+        traced = TracedBody(context, until_done, [going & (most > 0), context.number(0), *states])
         return lambda: traced.while_first_state()[2:]
-    traced = _Body(context, counted, states, [context.number(0)])
-    return lambda: traced.over([context.arange(np.where(going, np.maximum(most, 0), 0).item())])
+    traced = TracedBody(context, counted, states, [context.arange(1)])
+    return lambda: traced.scan(context.arange(np.where(going, np.maximum(most, 0), 0).item()))
 
 
 def _own_inputs(body: Any, inputs: Sequence[Any]) -> Sequence[Any]:
@@ -187,9 +207,8 @@ def _scan(
 
         return arranged(_in_turns(body, turn, list(arrays[:count]), parameters))
 
-    elements = [context.full(one.shape[1:], np.zeros((), one.dtype)) for one in sequences]
     try:
-        traced = _Body(context, partial(context.translate, body), own[:count], elements)
+        traced = TracedBody(context, partial(context.translate, body), own[:count], sequences)
     except NOT_A_STEP:
         return Deferred(body, [*own[:count], *sequences], in_turns)
-    return arranged(traced.over(sequences))
+    return arranged(traced.scan())

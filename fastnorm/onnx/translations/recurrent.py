@@ -6,9 +6,8 @@ from typing import Any
 
 import numpy as np
 
+from fastnorm.onnx.translations.loops import TracedBody
 from fastnorm.onnx.translations.table import Context, Function, require, standard, translates, widened
-from fastnorm.operand.syntax import apply
-from fastnorm.operators.control import SCAN
 
 _DIRECTIONS = {"forward": [False], "reverse": [True], "bidirectional": [False, True]}
 # For each activation, how many of alpha and beta it takes.
@@ -98,9 +97,7 @@ def _one_direction(
         pairs = [*zip(states, values), (states[0], 0)]
         return [new if lengths is None else np.where(values[-1], new, old) for new, old in pairs]
 
-    body, read = context.trace.body(turn, *initial, *(one[0] for one in sequences))
-    options = {"bodies": (body,), "states": count, "sequences": len(sequences)}
-    *final, outputs = apply(SCAN, *initial, *sequences, *read, **options)
+    *final, outputs = TracedBody(context, turn, initial, sequences).scan()
     return [outputs[::-1] if backwards else outputs, *final]
 
 
@@ -143,10 +140,8 @@ def _layer(make_cell: Function, gates: int, states: int, usual: list[str]) -> Fu
         ]
         bias = zeros(len(ways), 2 * gates * size) if bias is None else bias
         for way, backwards in enumerate(ways):
-            w, r, b, *rest = (
-                None if one is None else widened(one[way])
-                for one in (weight, recurrence, bias, *initial, *others[states:])
-            )
+            w, r, b = (widened(one[way]) for one in (weight, recurrence, bias))
+            rest = [None if one is None else widened(one[way]) for one in (*initial, *others[states:])]
             own = functions[way * each : (way + 1) * each]
             shift, cell = make_cell(r.T, b.reshape(2, -1), own, clip, *rest[states:], **options)
             found.append(

@@ -1,6 +1,7 @@
-"""Sequences of tensors. Each is a Python list, so a plan holds for one length of it."""
+"""Sequences of tensors. Each is a Python list, so a plan holds for one length of it at a time."""
 
 import itertools
+import math
 from typing import Any
 
 import numpy as np
@@ -11,47 +12,94 @@ from fastnorm.onnx.translations.table import Context, listed, require, translate
 _LONGEST = 1 << 12
 
 
-def _place(sequence: list[Any], position: Any, last: int) -> int:
+class _Stacks(list[Any]):
+    """A sequence as stacks of its tensors, whose lengths may be free."""
+
+
+def _require_few(count: int) -> None:
+    require(count <= _LONGEST, f"a sequence of more than {_LONGEST} tensors is not supported")
+
+
+def elements(sequence: list[Any]) -> list[Any]:
+    require(isinstance(sequence, list), "it needs a sequence, not a tensor")
+    if not isinstance(sequence, _Stacks):
+        return sequence
+    _require_few(sum(one.shape[0] for one in sequence))
+    return [one[row, ...] for one in sequence for row in range(one.shape[0])]
+
+
+def _stacks(sequence: list[Any]) -> list[Any]:
+    return sequence if isinstance(sequence, _Stacks) else [one[None] for one in elements(sequence)]
+
+
+def _place(count: int, position: Any, last: int) -> int:
     place = last if position is None else int(position.item())
-    if not -len(sequence) <= place <= last or last < 0:
-        raise IndexError(f"position {place} is out of range for a sequence of {len(sequence)}")
-    return place + len(sequence) if place < 0 else place
+    if not -count <= place <= last or last < 0:
+        raise IndexError(f"position {place} is out of range for a sequence of {count}")
+    return place + count if place < 0 else place
 
 
 translates("SequenceEmpty", keeps_type=False)(lambda _, *, dtype=1: [])
 translates("SequenceConstruct", keeps_type=False)(lambda _, *parts: list(parts))
-translates("SequenceLength", keeps_type=False)(lambda context, sequence: context.number(len(sequence)))
-translates("SequenceAt", keeps_type=False)(
-    lambda _, sequence, position: sequence[_place(sequence, position, len(sequence) - 1)]
-)
-translates("ConcatFromSequence", keeps_type=False)(
-    lambda _, sequence, *, axis, new_axis=0: (np.stack if new_axis else np.concatenate)(sequence, axis)
+translates("SequenceLength", keeps_type=False)(
+    lambda context, sequence: context.number(sum(one.shape[0] for one in _stacks(sequence)))
 )
 
 
+@translates("SequenceAt", keeps_type=False)
+def _at(_: Context, sequence: list[Any], position: Any) -> Any:
+    if isinstance(sequence, _Stacks) and len(sequence) == 1:
+        return sequence[0][position.reshape(())]
+    parts = elements(sequence)
+    return parts[_place(len(parts), position, len(parts) - 1)]
+
+
+@translates("ConcatFromSequence", keeps_type=False)
+def _concat(_: Context, sequence: list[Any], *, axis: int, new_axis: int = 0) -> Any:
+    require(stacks := _stacks(sequence), "the sequence is empty")
+    axis = normalize_axis_index(axis, stacks[0].ndim - (not new_axis))
+    parts = [np.moveaxis(one, 0, axis) for one in stacks]
+    if not new_axis:
+        parts = [
+            one.reshape(*one.shape[:axis], math.prod(one.shape[axis : axis + 2]), *one.shape[axis + 2 :])
+            for one in parts
+        ]
+    return np.concatenate(parts, axis)
+
+
+# No file may have `stacked`. It marks the rows that a Loop has appended.
 @translates("SequenceInsert", keeps_type=False)
-def _insert(_: Context, sequence: list[Any], x: Any, position: Any = None) -> Any:
-    place = _place(sequence, position, len(sequence))
-    return [*sequence[:place], x, *sequence[place:]]
+def _insert(_: Context, sequence: list[Any], x: Any, position: Any = None, *, stacked: int = 0) -> Any:
+    if stacked:
+        return _Stacks([*_stacks(sequence), x]) if x.shape[0] else sequence
+    parts = elements(sequence)
+    place = _place(len(parts), position, len(parts))
+    return [*parts[:place], x, *parts[place:]]
 
 
 @translates("SequenceErase", keeps_type=False)
 def _erase(_: Context, sequence: list[Any], position: Any = None) -> Any:
-    place = _place(sequence, position, len(sequence) - 1)
-    return sequence[:place] + sequence[place + 1 :]
+    parts = elements(sequence)
+    place = _place(len(parts), position, len(parts) - 1)
+    return parts[:place] + parts[place + 1 :]
 
 
 @translates("SplitToSequence", keeps_type=False)
 def _split(_: Context, x: Any, split: Any = None, *, axis: int = 0, keepdims: int = 1) -> Any:
     length, sizes = x.shape[normalize_axis_index(axis, x.ndim)], [1] if split is None else listed(split)
-    if split is None or not split.ndim:
+    # The standard would ignore keepdims beside a split of 1, but PyTorch and ONNX Runtime do not.
+    is_even = split is None or not split.ndim
+    if is_even and sizes == [1] and length:
+        return _Stacks(
+            [np.moveaxis(np.expand_dims(x, axis % x.ndim + 1) if keepdims else x, axis % x.ndim, 0)]
+        )
+    if is_even:
         require(sizes[0] > 0, f"the length of a part must be positive, not {sizes[0]}")
         count = int(-(-length // sizes[0]))
-        require(count <= _LONGEST, f"a sequence of more than {_LONGEST} tensors is not supported")
+        _require_few(count)
         sizes = sizes * (count - 1) + [length - sizes[0] * (count - 1)] * bool(count)
     require(
         sum(sizes) == length and min([0, *sizes]) == 0,
         f"parts of {sizes} do not make up a length of {length}",
     )
-    parts = np.split(x, list(itertools.accumulate(sizes))[:-1], axis)[: len(sizes)]
-    return parts if keepdims or split is not None else [one.squeeze(axis) for one in parts]
+    return np.split(x, list(itertools.accumulate(sizes))[:-1], axis)[: len(sizes)]

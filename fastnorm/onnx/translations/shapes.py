@@ -143,64 +143,44 @@ def _slice(_: Context, x: Any, starts: Any, ends: Any, axes: Any = None, steps: 
     return x[tuple(key)]
 
 
-def _check_indices(indices: Any) -> None:
-    require(indices.dtype.kind in "iu", f"indices must be integers, not {indices.dtype}")
-
-
-def _check_places(x: Any, indices: Any) -> None:
-    """The last axis of `indices` holds places along the first axes of x."""
-    _check_indices(indices)
-    require(
-        indices.ndim and indices.shape[-1] <= x.ndim,
-        f"indices of shape {indices.shape} do not fit shape {x.shape}",
+@translates("OneHot", keeps_type=False)
+def _one_hot(context: Context, indices: Any, depth: Any, values: Any, *, axis: int = -1) -> Any:
+    count, axis = depth.astype(np.int64, copy=False).item(), normalize_axis_index(axis, indices.ndim + 1)
+    require(count > 0 and values.shape == (2,), "it needs a positive depth, and two values")
+    places = np.expand_dims(indices.astype(np.int64, copy=False), axis)
+    places = np.where(places < 0, places + context.number(count), places)
+    return np.where(
+        places == context.arange(count).reshape(count, *[1] * (indices.ndim - axis)), values[1], values[0]
     )
 
 
-@translates("Gather")
-def _gather(_: Context, x: Any, indices: Any, *, axis: int = 0) -> Any:
-    _check_indices(indices)
-    is_known_integer = indices.ndim == 0 and indices.value.data is not None
-    return np.take(x, int(indices) if is_known_integer else indices, axis)
+@translates("EyeLike", keeps_type=False, dtype=is_known_type)
+def _eye_like(context: Context, x: Any, *, dtype: Any = None, k: int = 0) -> Any:
+    require(x.ndim == 2, f"x must be a matrix, not of shape {x.shape}")
+    rows, columns = map(context.arange, x.shape)
+    return (columns - rows[:, None] == k).astype(x.dtype if dtype is None else element_type(dtype))
 
 
-@translates("GatherElements")
-def _gather_elements(context: Context, x: Any, indices: Any, *, axis: int = 0) -> Any:
-    _check_indices(indices)
-    require(indices.ndim == x.ndim, f"indices of shape {indices.shape} do not fit shape {x.shape}")
-    if not indices.size:
-        return np.empty(indices.shape, x.dtype)
-    key = [
-        context.arange(length).reshape(length, *[1] * (x.ndim - 1 - one))
-        for one, length in enumerate(indices.shape)
-    ]
-    key[normalize_axis_index(axis, x.ndim)] = indices
-    return x[tuple(key)]
+@translates("CenterCropPad")
+def _center_crop_pad(context: Context, x: Any, shape: Any, *, axes: Any = None) -> Any:
+    key, widths = [slice(None)] * x.ndim, [(0, 0)] * x.ndim
+    for axis, length in zip(normalize_axis_tuple(axes or range(x.ndim), x.ndim), listed(shape), strict=True):
+        require(length >= 0, f"a length must not be negative, and one is {length}")
+        if (excess := x.shape[axis] - length) >= 0:
+            key[axis] = slice(excess // 2, excess // 2 + length)
+        else:
+            widths[axis] = -excess // 2, -excess - -excess // 2
+    return np.pad(x[tuple(key)], widths)
 
 
-@translates("GatherND", batch_dims=(0,))
-def _gather_nd(_: Context, x: Any, indices: Any, *, batch_dims: int = 0) -> Any:
-    _check_places(x, indices)
-    if not indices.shape[-1]:
-        return np.broadcast_to(x, indices.shape[:-1] + x.shape)
-    return x[tuple(indices[..., axis] for axis in range(indices.shape[-1]))]
+_BIT_CAST = Operator("bit_cast", lambda x, dtype: x.view(dtype).copy(), like, moves=True)
 
 
-def _scatter(x: np.ndarray, indices: np.ndarray, updates: np.ndarray) -> np.ndarray:
-    result = x.copy("K")
-    result[tuple(np.moveaxis(indices, -1, 0))] = updates
-    return result
-
-
-_SCATTER = Operator("scatter", _scatter, lambda x, indices, updates: like(x), moves=True)
-
-
-# PyTorch exports an assignment to a slice as this.
-@translates("ScatterND", reduction=("none",))
-def _scatter_nd(_: Context, x: Any, indices: Any, updates: Any, *, reduction: str = "none") -> Any:
-    _check_places(x, indices)
-    expected = indices.shape[:-1] + x.shape[indices.shape[-1] :]
-    require(updates.shape == expected, f"updates must have shape {expected}, not {updates.shape}")
-    return apply(_SCATTER, x, indices, updates)
+@translates("BitCast", keeps_type=False, to=is_known_type)
+def _bit_cast(_: Context, x: Any, *, to: int) -> Any:
+    dtype = np.dtype(element_type(to))
+    require(dtype.itemsize == x.dtype.itemsize, f"{x.dtype} and {dtype} differ in size")
+    return apply(_BIT_CAST, apply(ROUNDING_CAST, x, dtype=x.dtype), dtype=dtype)
 
 
 @translates("Trilu")
@@ -211,20 +191,6 @@ def _trilu(context: Context, x: Any, k: Any = None, *, upper: int = 1) -> Any:
     rows, columns = (context.arange(length) for length in x.shape[-2:])
     diagonal = rows[:, None] + (0 if k is None else k.reshape(()).clip(-LONGEST, LONGEST))
     return np.where(columns >= diagonal if upper else columns <= diagonal, x, np.zeros((), x.dtype))
-
-
-def _nonzero(mask: np.ndarray, count: int) -> np.ndarray:
-    places = np.nonzero(np.atleast_1d(mask))
-    return places[0][None] if mask.ndim == 1 else np.array(places, np.int64)[: mask.ndim]
-
-
-_NONZERO = Operator("nonzero", _nonzero, lambda mask, count: like(mask, np.int64, (mask.ndim, count)))
-
-
-@translates("NonZero", keeps_type=False)
-def _non_zero(_: Context, x: Any) -> Any:
-    mask = x.astype(bool, copy=False)
-    return apply(_NONZERO, mask, count=mask.sum().item())
 
 
 @translates("Pad", mode=("constant", "reflect", "edge", "wrap"))

@@ -48,7 +48,7 @@ def _transformed(x: Any, length: int, inverse: bool, onesided: bool, window: Any
     if is_free(length, given) or max(length, given) > _LONGEST_PRODUCT:
         return apply(_FFT, x if window is None else x * window[:, None], **options)
     count = given * int(parts)
-    matrix = x._lift(_fft(np.eye(count).reshape(count, given, -1), **options).astype(x.dtype))
+    matrix = x._lift(_fft(np.eye(count).reshape(count, given, -1), length, inverse, onesided).astype(x.dtype))
     matrix = matrix.reshape(given, -1) if window is None else matrix.reshape(given, -1) * window[:, None]
     product = apply(EXACT_MATMUL, x.reshape(math.prod(batch), count), matrix.reshape(count, -1))
     return product.reshape(*batch, *_spectrum_shape(length, inverse, onesided))

@@ -51,6 +51,16 @@ class Inline(NamedTuple):
     graph: Any
 
 
+class Then(NamedTuple):
+    """In place of outputs: ``function(context, *values)`` makes them, as a step of its own.
+
+    If that asks for elements, the next stage does not compute the values again.
+    """
+
+    function: Function
+    values: Sequence[Any]
+
+
 class Deferred(NamedTuple):
     """In place of outputs: a stage ends here, and ``run(turn, *inputs)`` makes them from arrays.
 

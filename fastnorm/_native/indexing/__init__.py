@@ -1,0 +1,1 @@
+"""Kernels whose reads or writes go where the data says."""

@@ -1,0 +1,76 @@
+"""Ranking, scattering and sampling. Callers have checked the shapes. Most results must be in C order."""
+
+from collections.abc import Sequence
+
+from fastnorm.arrays.arguments import FLOAT32, FLOAT64
+from fastnorm.arrays.region import broadcast_to
+from fastnorm.jobs.copies import copied, copy, dense
+from fastnorm.jobs.queue import Array, Queue
+from fastnorm.jobs.terms import INT64
+from fastnorm.runtime import isa
+
+
+def _with_dense_rows(queue: Queue, x: Array) -> Array:
+    return x if x.strides[-1] == x.itemsize or x.shape[-1] == 1 else copied(queue, x, x.dtype)
+
+
+def top(queue: Queue, x: Array, count: int, largest: bool, out: Sequence[Array]) -> object:
+    """The best of each row of a matrix, in order, and their places."""
+    if x.dtype != FLOAT32 or x.shape[1] >= 1 << 32:
+        return NotImplemented
+    queue.launch(isa.indexing[FLOAT32].top, (*out, _with_dense_rows(queue, x)), (largest,))
+    return None
+
+
+def suppress(queue: Queue, *inputs: Array | None, most: int, centred: bool, out: Sequence[Array]) -> None:
+    """From boxes, scores and two thresholds to the places kept for each image and class, and their counts."""
+    queue.launch(isa.indexing[FLOAT32].suppress, (*out, *inputs), (centred,))
+
+
+def scatter(queue: Queue, x: Array, places: Array, updates: Array, reduction: str, out: Array) -> object:
+    """Along the second of three axes. `out` may have any strides, and may be `x`."""
+    if reduction != "none" and x.dtype not in (FLOAT32, FLOAT64):
+        return NotImplemented
+    if out is not x:
+        copy(queue, out, x)
+    module = isa.indexing[FLOAT64 if x.itemsize == 8 else FLOAT32]
+    arrays = out, broadcast_to(places, updates.shape), updates
+    queue.launch(module.scatter, arrays, (module.COMBINATIONS[reduction],))
+    return None
+
+
+def sample(
+    queue: Queue,
+    x: Array,
+    places: Array,
+    out: Array,
+    mode: str = "linear",
+    padding: str = "zeros",
+    aligned: bool = False,
+    in_pixels: bool = False,
+) -> None:
+    """Images have their channels last, after at most four axes of pixels. Places go by image and point."""
+    module = isa.indexing[x.dtype]
+    numbers = module.MODES[mode], module.PADDINGS[padding], aligned, in_pixels
+    queue.launch(module.sample, (out, _with_dense_rows(queue, x), places), numbers)
+
+
+def align_regions(
+    queue: Queue,
+    x: Array,
+    boxes: Array,
+    images: Array,
+    bins: tuple[int, int],
+    samples: int,
+    half_pixel: bool,
+    largest: bool,
+    scale: float,
+    out: Array,
+) -> None:
+    arrays = (
+        out,
+        _with_dense_rows(queue, x),
+        dense(queue, boxes, x.dtype, (0, 1)),
+        dense(queue, images, INT64, (0,)),
+    )
+    queue.launch(isa.indexing[x.dtype].align_regions, arrays, (samples, half_pixel, largest), (scale,))
