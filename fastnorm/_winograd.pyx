@@ -6,18 +6,22 @@ channels; a planar image is transposed a strip at a time. With dilation d, the p
 apart form d * d independent images, the phases.
 
 Where there are too few tiles for that, the whole team takes all of them through each stage in turn.
+
+In a volume, the planes under a filter count as further channels. A task takes its block through a run of
+planes, and keeps the transformed ones in a ring of slots, so that each is transformed once.
 """
 
 from fastnorm._native.common.counting cimport ceil_div, clamp, even_share, round_up
 from fastnorm._native.common.cutting cimport split_range
-from fastnorm._native.common.image cimport Image
+from fastnorm._native.common.image cimport Image, source_plane, stack_of
 from fastnorm._native.common.lookahead cimport MOST_REGIONS, Lookahead, clear_lookahead, expect, spread_over
 from fastnorm._native.common.narrow cimport Narrowing, block_of_terms, column_words
 from fastnorm._native.common.product cimport (
-    BLOCK_ROWS, CHUNK, MOST_TERMS, NO_TAPS, Multiply, Product, steps_of)
+    BLOCK_ROWS, CHUNK, MOST_TERMS, NO_TAPS, TAPS_LEFT, Multiply, Product, steps_of)
 from fastnorm._native.common.window cimport Window, window_of
 from fastnorm._native.conv.epilogue cimport (
-    FILTERS_VIEW, OWN_NUMBERS, WINDOW_ACROSS, WINDOW_DOWN, follow_box, set_work_each, start_convolution)
+    FILTERS_VIEW, OWN_NUMBERS, WINDOW_ACROSS, WINDOW_DEEP, WINDOW_DOWN, follow_box, set_work_each,
+    start_convolution)
 from fastnorm._native.conv.winograd_strips cimport (
     MOST_TILES, READ_PIXELS, STRIP_CHANNELS, STRIP_PITCH, WRITTEN_PIXELS, Run, Winograd, list_runs,
     read_tiles, write_tiles)
@@ -29,6 +33,7 @@ from fastnorm.blas.sgemm cimport Sgemm, multiply_with_blas
 cdef enum:
     MOST_SCRATCH = 12 << 20
     MOST_SHARED = 32 << 20
+    STRIP_SIZE = MOST_POINTS * STRIP_PITCH
 
 
 cdef inline idx odd_lines(idx reals) noexcept nogil:
@@ -40,10 +45,35 @@ cdef inline idx positions_of(const Winograd* job) noexcept nogil:
     return (job.tile + 2) * (job.tile + 2)
 
 
-cdef inline Product product_of(const Winograd* job, idx tiles, Lookahead* ahead) noexcept nogil:
+cdef inline idx terms_of(const Winograd* job) noexcept nogil:
+    return job.x.channels * job.stack.window.size
+
+
+cdef inline idx taps_size(const Winograd* job) noexcept nogil:
+    """In reals. They follow the strip in a thread's scratch."""
+    return 2 * round_up(terms_of(job), STRIP_CHANNELS) if job.stack.window.size > 1 else 0
+
+
+cdef inline idx slot_of(const Winograd* job, idx layer, idx turn) noexcept nogil:
+    return (layer + turn) % job.stack.window.size * job.slot_pitch
+
+
+cdef const idx* list_taps(const Winograd* job, real* strip, idx turn) noexcept nogil:
+    """Where each (channel, layer) lies in a tile's slots. An image needs no list."""
+    cdef idx layers = job.stack.window.size, layer, slot, channel
+    cdef idx* taps = <idx*>(strip + <idx>STRIP_SIZE) if layers > 1 else NULL
+    for layer in range(layers if taps else 0):
+        slot = slot_of(job, layer, turn)
+        for channel in range(job.x.channels):
+            taps[channel * layers + layer] = slot + channel
+    return taps
+
+
+cdef inline Product product_of(const Winograd* job, idx tiles, const idx* taps,
+                               Lookahead* ahead) noexcept nogil:
     # The largest tile magnifies rounding most, so its sums are kept short.
-    return Product(NULL, &job.starts[0], NULL, NULL, NULL, tiles, job.x.channels, 0, 0,
-                   even_share(job.x.channels, 96 if job.tile == 6 else MOST_TERMS), False, ahead, NULL)
+    return Product(NULL, &job.starts[0], taps, NULL, NULL, tiles, terms_of(job), 0, 0,
+                   even_share(terms_of(job), 96 if job.tile == 6 else MOST_TERMS), False, ahead, NULL)
 
 
 cdef inline void multiply_position(const Winograd* job, Product* product, idx channel, idx position,
@@ -57,7 +87,7 @@ cdef inline void multiply_position(const Winograd* job, Product* product, idx ch
     if job.sgemm:
         multiply_with_blas(product, <Sgemm>job.sgemm, job.input_pitch)
     else:
-        job.multiply(product, NO_TAPS)
+        job.multiply(product, TAPS_LEFT if product.taps else NO_TAPS)
 
 
 cdef inline void narrow_position(const Winograd* job, real* inputs, idx position, idx tiles) noexcept nogil:
@@ -84,31 +114,37 @@ cdef void expect_tiles(const Winograd* job, Lookahead* ahead, idx first, idx cou
         tiles = min(count, job.tiles_across - column)
         if tiles and output:
             expect(ahead, &job.last.out, n, 0, job.last.out.channels, y, tile, column * tile, tiles * tile)
-        elif tiles:
+        elif tiles and (n := source_plane(&job.stack, &job.x, n, job.stack.window.size - 1)) >= 0:
             expect(ahead, &job.x, n, 0, job.x.channels, y - job.pad_top, tile + 2,
-                   column * tile - job.pad_left,
-                   tiles * tile + 2)
+                   column * tile - job.pad_left, tiles * tile + 2)
         first, count = first + tiles, count - tiles
 
 
-cdef void convolve_block(const Winograd* job, idx block, idx split, real* strip) noexcept nogil:
-    cdef idx positions = positions_of(job), first_tile = block * job.block_tiles
-    cdef idx tiles = min(job.block_tiles, job.tiles - first_tile), r, c, position, first, stop
-    cdef real* inputs = strip + MOST_POINTS * STRIP_PITCH
+cdef inline idx plane_tiles(const Winograd* job) noexcept nogil:
+    return job.tiles // job.last.out.batch
+
+
+cdef void convolve_block(const Winograd* job, idx first_tile, idx tiles, idx turn, idx split,
+                         real* strip) noexcept nogil:
+    """After turn 0, the slots still hold the planes that the turn before read."""
+    cdef idx positions = positions_of(job), layers = job.stack.window.size, layer, r, c, position, first, stop
+    cdef idx following = first_tile + (plane_tiles(job) if job.turns else tiles)
+    cdef real* inputs = strip + <idx>STRIP_SIZE + taps_size(job)
     cdef real* products = inputs + positions * job.input_plane
     cdef Run runs[MOST_TILES]
     cdef Lookahead ahead
     cdef idx run_count = list_runs(job, first_tile, tiles, READ_PIXELS // job.tile, runs)
-    cdef Product product = product_of(job, tiles, &ahead)
-    for c from 0 <= c < job.x.channels by STRIP_CHANNELS:
-        for r in range(run_count):
-            read_tiles(job, &runs[r], c, strip, inputs)
+    cdef Product product = product_of(job, tiles, list_taps(job, strip, turn), &ahead)
+    for layer in range(layers - 1 if turn else 0, layers):
+        for c from 0 <= c < job.x.channels by STRIP_CHANNELS:
+            for r in range(run_count):
+                read_tiles(job, &runs[r], layer, c, strip, inputs + slot_of(job, layer, turn))
     for position in range(positions if job.narrowing else 0):
         narrow_position(job, inputs, position, tiles)
     first, stop = split_range(job.last.out.channels, CHUNK, split, job.splits)
     run_count = list_runs(job, first_tile, tiles, WRITTEN_PIXELS // job.tile, runs)
     clear_lookahead(&ahead, job.l2_bytes)
-    expect_tiles(job, &ahead, first_tile + tiles, min(tiles, job.tiles - first_tile - tiles), False)
+    expect_tiles(job, &ahead, following, clamp(job.tiles - following, 0, tiles), False)
     if stop - first == job.last.out.channels:
         expect_tiles(job, &ahead, first_tile, tiles, True)
     spread_over(&ahead, positions * steps_of(&product, stop - first))
@@ -125,9 +161,22 @@ cdef void convolve_block(const Winograd* job, idx block, idx split, real* strip)
 
 cdef void block_worker(void* context, idx start, idx stop, int thread) noexcept nogil:
     cdef const Winograd* job = <Winograd*>context
-    cdef idx task
+    cdef idx task, first
     for task in range(start, stop):
-        convolve_block(job, task % job.blocks, task // job.blocks, <real*>scratch_of(&job.space, thread))
+        first = task % job.blocks * job.block_tiles
+        convolve_block(job, first, min(job.block_tiles, job.tiles - first), 0, task // job.blocks,
+                       <real*>scratch_of(&job.space, thread))
+
+
+cdef void ring_worker(void* context, idx start, idx stop, int thread) noexcept nogil:
+    cdef const Winograd* job = <Winograd*>context
+    cdef idx depth = job.last.out.depth, each = plane_tiles(job), task, first, top, plane, turn
+    for task in range(start, stop):
+        first, top = task % job.blocks * job.block_tiles, task // job.blocks % job.segments * job.turns
+        plane = task // job.blocks // job.segments * depth + top
+        for turn in range(min(job.turns, depth - top)):
+            convolve_block(job, (plane + turn) * each + first, min(job.block_tiles, each - first), turn, 0,
+                           <real*>scratch_of(&job.space, thread))
 
 
 cdef inline idx strips_of(const Winograd* job, idx pixels, idx channels) noexcept nogil:
@@ -153,11 +202,13 @@ cdef inline real* shared_products(const Winograd* job, idx chunk) noexcept nogil
 
 cdef void input_stage(void* context, idx start, idx stop, int thread) noexcept nogil:
     cdef const Winograd* job = <Winograd*>context
-    cdef idx task, channel
+    cdef idx task, channel, layer
     cdef Run tiles
     for task in range(start, stop):
         channel = find_strip(job, task, READ_PIXELS, job.x.channels, &tiles)
-        read_tiles(job, &tiles, channel, <real*>scratch_of(&job.space, thread), <real*>job.space.shared)
+        for layer in range(job.stack.window.size):
+            read_tiles(job, &tiles, layer, channel, <real*>scratch_of(&job.space, thread),
+                       <real*>job.space.shared + slot_of(job, layer, 0))
 
 
 cdef void narrowing_stage(void* context, idx start, idx stop, int _thread) noexcept nogil:
@@ -167,14 +218,15 @@ cdef void narrowing_stage(void* context, idx start, idx stop, int _thread) noexc
         narrow_position(job, <real*>job.space.shared, position, job.tiles)
 
 
-cdef void product_stage(void* context, idx start, idx stop, int _thread) noexcept nogil:
+cdef void product_stage(void* context, idx start, idx stop, int thread) noexcept nogil:
     cdef const Winograd* job = <Winograd*>context
     cdef idx positions = positions_of(job), task, chunk, first, pitch
+    cdef const idx* taps = list_taps(job, <real*>scratch_of(&job.space, thread), 0)
     cdef Product product
     for task in range(start, stop):
         chunk, first = task // job.blocks // positions, task % job.blocks * job.block_tiles
         pitch = round_up(min(CHUNK, job.last.out.channels - chunk * CHUNK), LANES)
-        product = product_of(job, min(job.block_tiles, job.tiles - first), NULL)
+        product = product_of(job, min(job.block_tiles, job.tiles - first), taps, NULL)
         multiply_position(job, &product, chunk * CHUNK, task // job.blocks % positions,
                           <real*>job.space.shared + first * job.input_pitch,
                           shared_products(job, chunk) + first * pitch)
@@ -198,11 +250,11 @@ cdef void output_stage(void* context, idx start, idx stop, int thread) noexcept 
 
 cdef inline bint has_few_tiles(const Winograd* job, int team) noexcept nogil:
     """Too few for each thread to have a block that repays reading all the filters."""
-    return job.tiles < team * (12 if job.x.channels * job.last.out.channels <= 1 << 14 else 24)
+    return job.tiles < team * (12 if terms_of(job) * job.last.out.channels <= 1 << 14 else 24)
 
 
 cdef idx block_size(const Winograd* job, int team) noexcept nogil:
-    cdef idx channels = job.x.channels, outputs = job.last.out.channels, tiles = job.tiles
+    cdef idx channels = terms_of(job), outputs = job.last.out.channels, tiles = job.tiles
     cdef idx tile_bytes = sizeof(real) * positions_of(job) * (channels + min(outputs, CHUNK))
     # Half the cache, unless so few tiles would leave the products waiting for the filters.
     cdef idx most = max(job.l2_bytes // 2 // tile_bytes // BLOCK_ROWS,
@@ -239,6 +291,20 @@ cdef idx lay_out_planes(Winograd* job, idx tiles, idx chunks) noexcept nogil:
     return positions_of(job) * (job.input_plane + chunks * job.product_plane) * sizeof(real)
 
 
+cdef bint cut_into_rings(Winograd* job, int team) noexcept nogil:
+    """Unless a plane has so few tiles that a block within one would not repay reading the filters."""
+    cdef idx each = plane_tiles(job), depth = job.last.out.depth
+    cdef const Window* deep = &job.stack.window
+    if deep.size == 1 or deep.stride != 1 or deep.dilation != 1 or each < min(job.block_tiles, 24):
+        return False
+    job.block_tiles = min(round_up(even_share(each, job.block_tiles), 2), job.block_tiles)
+    job.blocks = ceil_div(each, job.block_tiles)
+    job.segments = ceil_div(8 * team, job.last.out.batch // depth * job.blocks)
+    job.turns = ceil_div(depth, min(job.segments, depth))
+    job.segments = ceil_div(depth, job.turns)
+    return True
+
+
 cdef void bind_convolve(const Call* call, Job* job) noexcept nogil:
     """Its own numbers are the tile and the addresses of the matrix product, BLAS's and a Narrowing."""
     cdef Winograd* winograd = <Winograd*>job.arguments
@@ -246,7 +312,8 @@ cdef void bind_convolve(const Call* call, Job* job) noexcept nogil:
     cdef Window down = window_of(call.numbers + WINDOW_DOWN), across = window_of(call.numbers + WINDOW_ACROSS)
     cdef idx tile = call.numbers[OWN_NUMBERS], d = down.dilation, i
     start_convolution(call, job, &winograd.x, &winograd.last)
-    cdef idx channels = winograd.x.channels, chunks = ceil_div(out.channels, CHUNK)
+    winograd.stack, winograd.turns = stack_of(call.numbers + WINDOW_DEEP, &winograd.x, out), 0
+    cdef idx channels = terms_of(winograd), chunks = ceil_div(out.channels, CHUNK)
     cdef int team = set_work_each(job, call, &winograd.last, 4 + channels / 4.0)
     winograd.filters, winograd.l2_bytes = <const real*>call.views[FILTERS_VIEW].data, call.l2_bytes
     winograd.multiply = <Multiply>call.numbers[OWN_NUMBERS + 1]
@@ -258,10 +325,11 @@ cdef void bind_convolve(const Call* call, Job* job) noexcept nogil:
     winograd.pad_top, winograd.pad_left = down.padding, across.padding
     winograd.tiles_down, winograd.tiles_across = ceil_div(out.height, tile * d), ceil_div(out.width, tile * d)
     cdef idx tiles = out.batch * d * d * winograd.tiles_down * winograd.tiles_across
-    winograd.tiles, winograd.input_pitch = tiles, round_up(channels, STRIP_CHANNELS)
+    winograd.tiles, winograd.slot_pitch = tiles, round_up(winograd.x.channels, STRIP_CHANNELS)
+    winograd.input_pitch = winograd.stack.window.size * winograd.slot_pitch
     if winograd.input_pitch % 256 == 0:
         winograd.input_pitch += STRIP_CHANNELS
-    job.thread_bytes = MOST_POINTS * STRIP_PITCH * sizeof(real)
+    job.thread_bytes = (<idx>STRIP_SIZE + taps_size(winograd)) * sizeof(real)
     # BLAS may round differently for another block size, and the bits must not follow the threads.
     if (team > 2 and not winograd.sgemm and has_few_tiles(winograd, team)
             and lay_out_planes(winograd, tiles, chunks) <= MOST_SHARED):
@@ -269,17 +337,21 @@ cdef void bind_convolve(const Call* call, Job* job) noexcept nogil:
         winograd.block_tiles = round_up(even_share(tiles, MOST_TILES), BLOCK_ROWS)
         winograd.blocks = ceil_div(tiles, winograd.block_tiles)
         job.shared_bytes = lay_out_planes(winograd, tiles, chunks)
-        add_phase(job, input_stage, strips_of(winograd, READ_PIXELS, channels), 2)
+        add_phase(job, input_stage, strips_of(winograd, READ_PIXELS, winograd.x.channels), 2)
         if winograd.narrowing:
             add_phase(job, narrowing_stage, positions_of(winograd), 1)
         add_phase(job, product_stage, chunks * positions_of(winograd) * winograd.blocks, 1)
         add_phase(job, output_stage, strips_of(winograd, WRITTEN_PIXELS, out.channels), 2)
     else:
         winograd.block_tiles = block_size(winograd, 2 if winograd.sgemm else team)
-        winograd.blocks = ceil_div(tiles, winograd.block_tiles)
-        winograd.splits = splits_for(out.channels, winograd.blocks, team)
+        if cut_into_rings(winograd, team):
+            winograd.splits = 1
+            add_phase(job, ring_worker, out.batch // out.depth * winograd.segments * winograd.blocks, 1)
+        else:
+            winograd.blocks = ceil_div(tiles, winograd.block_tiles)
+            winograd.splits = splits_for(out.channels, winograd.blocks, team)
+            add_phase(job, block_worker, winograd.blocks * winograd.splits, 1)
         job.thread_bytes += lay_out_planes(winograd, winograd.block_tiles, 1)
-        add_phase(job, block_worker, winograd.blocks * winograd.splits, 1)
     for i in range(winograd.block_tiles):
         winograd.starts[i] = i * winograd.input_pitch
 

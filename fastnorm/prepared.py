@@ -13,7 +13,7 @@ from fastnorm.jobs.filters import Filters
 from fastnorm.operand.calls import apply_call, conv_options, operands
 from fastnorm.operand.hints import Array, Input
 from fastnorm.operand.syntax import Operand, leader
-from fastnorm.operators.images import CONV
+from fastnorm.operators.convolutions import CONV
 
 
 class PreparedConv2d:

@@ -2,6 +2,7 @@
 
 import math
 import sys
+from collections.abc import Sequence
 from numbers import Integral, Real
 from typing import Any
 
@@ -13,6 +14,7 @@ from fastnorm.arrays.lengths import Length
 
 Shape = tuple[int, ...]
 Pair = tuple[int, int]
+Sizes = int | Sequence[int]
 FusedActivation = tuple[int, float]
 
 FLOAT32, FLOAT64 = np.dtype(np.float32), np.dtype(np.float64)
@@ -152,11 +154,14 @@ def pair(function: str, name: str, value: Any, least: int) -> Pair:
     return integer(function, name, down, least), integer(function, name, across, least)
 
 
-def window_pair(function: str, name: str, value: Any, least: int) -> Pair:
-    """As in PyTorch, a sequence of one number also serves both axes."""
-    return pair(
-        function, name, value * 2 if isinstance(value, tuple | list) and len(value) == 1 else value, least
-    )
+def window_values(function: str, name: str, value: Any, least: int, rank: int = 2) -> Shape:
+    """One for each spatial axis. As in PyTorch, a number or a sequence of one serves them all."""
+    if not (isinstance(value, tuple | list) or (isinstance(value, np.ndarray) and value.ndim)):
+        return (integer(function, name, value, least),) * rank
+    if len(value) not in (1, rank):
+        counts = ("one number", "one number or two", "one number or three")[rank - 1]
+        raise ValueError(f"{function}: {name} must be {counts}, not {value!r}")
+    return tuple([integer(function, name, one, least) for one in value]) * (rank // len(value))
 
 
 def axis_index(function: str, name: str, axis: Any, rank: int) -> int:

@@ -1,6 +1,8 @@
 """The public functions. Arrays go straight to their Jobs; Tensors and traced values go to an operator."""
 
+from fastnorm.functional.convolutions import conv1d as conv1d
 from fastnorm.functional.convolutions import conv2d as conv2d
+from fastnorm.functional.convolutions import conv3d as conv3d
 from fastnorm.functional.layers import attention as attention
 from fastnorm.functional.layers import linear as linear
 from fastnorm.functional.layers import log_softmax as log_softmax
@@ -24,6 +26,13 @@ from fastnorm.functional.norms import instance_norm as instance_norm
 from fastnorm.functional.norms import layer_norm as layer_norm
 from fastnorm.functional.norms import rms_norm as rms_norm
 from fastnorm.functional.norms import update_running_stats as update_running_stats
+from fastnorm.functional.pools import avg_pool1d as avg_pool1d
 from fastnorm.functional.pools import avg_pool2d as avg_pool2d
+from fastnorm.functional.pools import avg_pool3d as avg_pool3d
+from fastnorm.functional.pools import max_pool1d as max_pool1d
 from fastnorm.functional.pools import max_pool2d as max_pool2d
+from fastnorm.functional.pools import max_pool3d as max_pool3d
 from fastnorm.functional.resizing import resize as resize
+from fastnorm.functional.transposed import conv_transpose1d as conv_transpose1d
+from fastnorm.functional.transposed import conv_transpose2d as conv_transpose2d
+from fastnorm.functional.transposed import conv_transpose3d as conv_transpose3d

@@ -7,8 +7,9 @@ from __future__ import annotations
 
 import numpy as np
 
-from fastnorm.arrays.arguments import Pair
+from fastnorm.arrays.arguments import Pair, Sizes
 from fastnorm.jobs import convolution
+from fastnorm.operand import windows
 from fastnorm.operand.calls import has_operand, on_operands
 from fastnorm.operand.hints import Array, Input
 
@@ -71,3 +72,57 @@ def conv2d(
         negative_slope=negative_slope,
         out=out,
     )
+
+
+def conv1d(
+    x: Input[Array],
+    weight: Input[Array],
+    bias: Input[Array] | None = None,
+    *,
+    stride: Sizes = 1,
+    padding: Sizes | str = 0,
+    dilation: Sizes = 1,
+    groups: int = 1,
+    algorithm: str = "auto",
+    precision: str = "default",
+    channel_axis: int = 1,
+    activation: str | None = None,
+    negative_slope: float = 0.01,
+    out: Array | np.ndarray | None = None,
+) -> Array:
+    """Convolve a batch of signals, of shape (batch, channels, length). See :func:`conv2d`.
+
+    Examples
+    --------
+    >>> fn.conv1d(np.float32([[[1, 2, 4, 8]]]), [[[-1, 1]]])
+    array([[[1., 2., 4.]]], dtype=float32)
+    """
+    return windows.convolution(1, locals())
+
+
+def conv3d(
+    x: Input[Array],
+    weight: Input[Array],
+    bias: Input[Array] | None = None,
+    *,
+    stride: Sizes = 1,
+    padding: Sizes | str = 0,
+    dilation: Sizes = 1,
+    groups: int = 1,
+    algorithm: str = "auto",
+    precision: str = "default",
+    channel_axis: int = 1,
+    activation: str | None = None,
+    negative_slope: float = 0.01,
+    out: Array | np.ndarray | None = None,
+) -> Array:
+    """Convolve a batch of volumes, of shape (batch, channels, depth, height, width). See :func:`conv2d`.
+
+    Winograd's method runs within each plane, so the filters may have any depth. ``"fast"`` stays float32.
+
+    Examples
+    --------
+    >>> fn.conv3d(np.ones((1, 2, 3, 3, 4), np.float32), np.ones((1, 2, 3, 3, 3)))
+    array([[[[[54., 54.]]]]], dtype=float32)
+    """
+    return windows.convolution(3, locals())

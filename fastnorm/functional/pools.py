@@ -7,10 +7,12 @@ from __future__ import annotations
 
 import numpy as np
 
-from fastnorm.arrays.arguments import Pair
+from fastnorm.arrays.arguments import Pair, Sizes
 from fastnorm.jobs import pooling
+from fastnorm.operand import windows
 from fastnorm.operand.calls import has_operand, on_operands
 from fastnorm.operand.hints import Array, Input
+from fastnorm.operators.pools import AVG_POOLS, MAX_POOLS
 
 
 def max_pool2d(
@@ -73,3 +75,85 @@ def avg_pool2d(
         channel_axis=channel_axis,
         out=out,
     )
+
+
+def max_pool1d(
+    x: Input[Array],
+    kernel_size: Sizes,
+    *,
+    stride: Sizes | None = None,
+    padding: Sizes = 0,
+    ceil_mode: bool = False,
+    channel_axis: int = 1,
+    out: Array | np.ndarray | None = None,
+) -> Array:
+    """As :func:`max_pool2d`, for a batch of signals.
+
+    Examples
+    --------
+    >>> fn.max_pool1d(np.float32([[[1, 3, 2, 0]]]), 2)
+    array([[[3., 2.]]], dtype=float32)
+    """
+    return windows.pooling(MAX_POOLS, 1, locals())
+
+
+def avg_pool1d(
+    x: Input[Array],
+    kernel_size: Sizes,
+    *,
+    stride: Sizes | None = None,
+    padding: Sizes = 0,
+    ceil_mode: bool = False,
+    count_include_pad: bool = True,
+    channel_axis: int = 1,
+    out: Array | np.ndarray | None = None,
+) -> Array:
+    """As :func:`avg_pool2d`, for a batch of signals.
+
+    Examples
+    --------
+    >>> fn.avg_pool1d(np.float32([[[1, 3, 2, 0]]]), 2)
+    array([[[2., 1.]]], dtype=float32)
+    """
+    return windows.pooling(AVG_POOLS, 1, locals())
+
+
+def max_pool3d(
+    x: Input[Array],
+    kernel_size: Sizes,
+    *,
+    stride: Sizes | None = None,
+    padding: Sizes = 0,
+    ceil_mode: bool = False,
+    channel_axis: int = 1,
+    out: Array | np.ndarray | None = None,
+) -> Array:
+    """As :func:`max_pool2d`, for a batch of volumes.
+
+    Examples
+    --------
+    >>> fn.max_pool3d(np.arange(8, dtype=np.float32).reshape(1, 1, 2, 2, 2), 2)
+    array([[[[[7.]]]]], dtype=float32)
+    """
+    return windows.pooling(MAX_POOLS, 3, locals())
+
+
+def avg_pool3d(
+    x: Input[Array],
+    kernel_size: Sizes,
+    *,
+    stride: Sizes | None = None,
+    padding: Sizes = 0,
+    ceil_mode: bool = False,
+    count_include_pad: bool = True,
+    channel_axis: int = 1,
+    out: Array | np.ndarray | None = None,
+) -> Array:
+    """As :func:`avg_pool2d`, for a batch of volumes.
+
+    Examples
+    --------
+    >>> fn.avg_pool3d(np.arange(8, dtype=np.float32).reshape(1, 1, 2, 2, 2), 2)
+    array([[[[[3.5]]]]], dtype=float32)
+    """
+    return windows.pooling(AVG_POOLS, 3, locals())

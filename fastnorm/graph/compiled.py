@@ -184,10 +184,11 @@ def _strides(array: np.ndarray) -> Shape:
 
 def _image_order(call: _Call, result: Value) -> Order | None:
     """Images come back in the layout of the first that was given, as they do uncompiled."""
-    if result.like.ndim != 4 or not follows_a_choice(result):
+    ndim = result.like.ndim
+    if ndim not in (3, 4, 5) or not follows_a_choice(result):
         return None
-    given = next((order_of(one) for one in call.arrays if one.ndim == 4), None)
-    return given if given == channels_last(4) else (0, 1, 2, 3)
+    given = next((order_of(one) for one in call.arrays if one.ndim == ndim), None)
+    return given if given == channels_last(ndim) else tuple(range(ndim))
 
 
 class _Program:

@@ -2,25 +2,27 @@
 
 import itertools
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
 
-from fastnorm.arrays.arguments import COMPUTE_TYPES, NO_ACTIVATION, Pair
+from fastnorm.arrays.arguments import COMPUTE_TYPES, NO_ACTIVATION, FusedActivation, Shape
+from fastnorm.arrays.memory import overlaps
 from fastnorm.arrays.region import broadcast_to
-from fastnorm.jobs.convolver import Convolver, Geometry
-from fastnorm.jobs.copies import copy
+from fastnorm.jobs.convolver import Convolver
+from fastnorm.jobs.copies import copied, copy
 from fastnorm.jobs.filters import Filters
+from fastnorm.jobs.geometry import POINT, Geometry
 from fastnorm.jobs.images import Destination, Window, caller_axes, image, kernel_axes
 from fastnorm.jobs.machine import run_program
+from fastnorm.jobs.pointwise import launch_activation
 from fastnorm.jobs.queue import NOW, Array, Epilogue, Queue
 from fastnorm.jobs.winograd import in_vectors
 from fastnorm.runtime import isa
 
 # Tasks of the filters' gradient that keep many threads busy.
 _TASKS = 16
-_POINT = Window(1, 1, 1, 0)
 
 
 class _Phase(NamedTuple):
@@ -53,23 +55,24 @@ def swapped_filters(weight: np.ndarray, groups: int) -> np.ndarray:
     return grouped.swapaxes(1, 2).reshape(groups * channels, outputs // groups, *sizes)
 
 
-def _phase_filters(filters: Filters, groups: int, down: _Phase, across: _Phase) -> Filters:
+def _phase_filters(filters: Filters, groups: int, phases: Sequence[_Phase]) -> Filters:
     def cut() -> Filters:
         outputs, channels, *sizes = filters.weight.shape
         grouped = filters.weight.reshape(groups, outputs // groups, channels, *sizes).swapaxes(1, 2)
-        shape = (groups * channels, outputs // groups, down.window.size, across.window.size)
-        return Filters(grouped[..., slice(*down.taps), slice(*across.taps)], filters.bias, shape)
+        shape = (groups * channels, outputs // groups, *(one.window.size for one in phases))
+        return Filters(grouped[(..., *(slice(*one.taps) for one in phases))], filters.bias, shape)
 
-    return filters.part((groups, down.taps, across.taps), cut)
+    return filters.part((groups, *(one.taps for one in phases)), cut)
 
 
-def _row_filters(filters: Filters, row: int) -> Filters:
+def _row_filters(filters: Filters, row: Shape) -> Filters:
     """One row of the window as a 1x1 convolution, whose outputs are (column, channel)."""
 
     def cut() -> Filters:
-        outputs, channels, _, width = filters.weight.shape
+        outputs, channels, *others, width = filters.weight.shape
         bias = None if filters.bias is None else broadcast_to(filters.bias, (width, channels))
-        return Filters(filters.weight[:, :, row].transpose(), bias, (width * channels, outputs, 1, 1))
+        shape = width * channels, outputs, *[1] * (len(others) + 1)
+        return Filters(filters.weight[(..., *row, slice(None))].transpose(), bias, shape)
 
     return filters.part(row, cut)
 
@@ -80,8 +83,16 @@ def _tiles_rows(geometry: Geometry, x: Array, results: list[Array]) -> bool:
     return (
         geometry.groups == 1
         and all(one[1:] == (one.size, 1, 0) and length == sources * one.size for one, sources, length in axes)
-        and all(one.shape[1] == 1 or one.strides[3] == one.shape[1] * one.strides[1] for one in results)
+        and all(one.shape[1] == 1 or one.strides[-1] == one.shape[1] * one.strides[1] for one in results)
     )
+
+
+def _fill_with_bias(queue: Queue, out: Array, bias: Array | None, activation: FusedActivation) -> None:
+    values = np.zeros(1, out.dtype) if bias is None else bias
+    if activation[0]:
+        values = copied(queue, values, COMPUTE_TYPES[out.dtype])
+        launch_activation(queue, values, None, values, activation)
+    copy(queue, out, values[(..., *[None] * (out.ndim - 2))])
 
 
 def transposed_convolution(
@@ -89,41 +100,49 @@ def transposed_convolution(
     x: Array,
     filters: Filters,
     geometry: Geometry,
-    plane: Pair,
+    plane: Shape,
     out: Array | None = None,
     epilogue: Epilogue | None = None,
+    *,
+    function: str = "conv2d",
+    nhwc: bool = False,
+    activation: FusedActivation = NO_ACTIVATION,
+    algorithm: str = "auto",
+    precision: str = "default",
 ) -> Array:
-    """`geometry` is that of the convolution from planes of the size `plane` to `x`."""
-    source = image(queue, "conv2d", x, False)
-    x, (down, across), (batch, _, height, width) = source.array, geometry.windows, source.array.shape
-    to = Destination(queue, "conv2d", source, (batch, geometry.channels, *plane), out, any_layout=True)
-    results = [to.array, *(epilogue.operands if epilogue else ())]
+    """`geometry` is that of the convolution from the spatial lengths `plane` to `x`."""
+    source, windows = image(queue, function, x, nhwc, geometry.ndim), geometry.windows
+    x, (batch, _, *lengths) = source.array, source.array.shape
+    to = Destination(queue, function, source, (batch, geometry.channels, *plane), out, any_layout=True)
+    results = [to.array, *(kernel_axes(one, nhwc) for one in (epilogue.operands if epilogue else ()))]
+    if queue is NOW and out is not None and overlaps(out, filters.weight, filters.bias):
+        filters = Filters(filters.weight.copy(), None if filters.bias is None else filters.bias.copy())
 
     def convolve(part: Filters, inner: Geometry, x: Array, pieces: list[Array]) -> None:
         following = epilogue and epilogue._replace(operands=pieces[1:])
-        Convolver("conv2d", part, inner, NO_ACTIVATION).job(queue, x, None, pieces[0], following)
+        convolver = Convolver(function, part, inner, activation, algorithm, False, precision)
+        convolver.job(queue, x, None, pieces[0], following)
 
     if _tiles_rows(geometry, x, results):
-        inner = Geometry((_POINT, _POINT), (0, 0), geometry.outputs, across.size * geometry.channels, 1)
-        shape = (batch, height, down.size, width, inner.outputs)
-        runs = [caller_axes(one, True).reshape(shape) for one in results]
-        for row in range(down.size):
-            convolve(
-                _row_filters(filters, row), inner, x, [kernel_axes(one[:, :, row], True) for one in runs]
-            )
+        run, rank = windows[-1].size * geometry.channels, len(windows)
+        inner = Geometry((POINT,) * rank, (0,) * rank, geometry.outputs, run, 1)
+        for row in np.ndindex(*(one.size for one in windows[:-1])):
+            key = slice(None), *(slice(at, None, one.size) for at, one in zip(row, windows))
+            runs = [caller_axes(one, True)[key].reshape(batch, *lengths, run) for one in results]
+            convolve(_row_filters(filters, row), inner, x, [kernel_axes(one, True) for one in runs])
         return to.result()
-    phases = list(itertools.product(*map(_phases, geometry.windows, plane, (height, width))))
+    every_phase = list(itertools.product(*map(_phases, windows, plane, lengths)))
     afterwards = None
-    if len(phases) < down.stride * across.stride:
-        copy(queue, to.array, np.zeros((), x.dtype) if filters.bias is None else filters.bias[:, None, None])
+    if len(every_phase) < math.prod(one.stride for one in windows):
+        _fill_with_bias(queue, to.array, filters.bias, activation)
         afterwards, epilogue = epilogue, None
-    for rows, columns in phases:
-        windows, after = (rows.window, columns.window), (rows.padding_after, columns.padding_after)
+    for phases in every_phase:
+        inputs, _, firsts, inner_windows, after = zip(*phases)
         convolve(
-            _phase_filters(filters, geometry.groups, rows, columns),
-            Geometry(windows, after, geometry.outputs, geometry.channels, geometry.groups),
-            x[:, :, rows.first_source :, columns.first_source :],
-            [one[:, :, rows.inputs, columns.inputs] for one in results],
+            _phase_filters(filters, geometry.groups, phases),
+            Geometry(inner_windows, after, geometry.outputs, geometry.channels, geometry.groups),
+            x[(..., *(slice(first, None) for first in firsts))],
+            [one[(..., *inputs)] for one in results],
         )
     if afterwards:
         run_program(queue, afterwards.program, results)
@@ -131,10 +150,10 @@ def transposed_convolution(
 
 
 def filter_gradient(grad: np.ndarray, x: np.ndarray, geometry: Geometry) -> np.ndarray:
-    source = image(NOW, "conv2d", x, False)
-    dtype, groups, (down, across) = source.array.dtype, geometry.groups, geometry.windows
-    gradient = image(NOW, "conv2d", grad.astype(dtype, copy=False), False)
-    outputs, depth = geometry.outputs // groups, geometry.channels // groups * down.size * across.size
+    source = image(NOW, "conv2d", x, False, geometry.ndim)
+    dtype, groups, sizes = source.array.dtype, geometry.groups, [one.size for one in geometry.windows]
+    gradient = image(NOW, "conv2d", grad.astype(dtype, copy=False), False, geometry.ndim)
+    outputs, depth = geometry.outputs // groups, geometry.channels // groups * math.prod(sizes)
     products = isa.products[COMPUTE_TYPES[dtype]]
     chunks = -(-outputs // products.chunk)
     # The slabs follow the shape alone, so that the bits do not follow the threads.
@@ -143,7 +162,7 @@ def filter_gradient(grad: np.ndarray, x: np.ndarray, geometry: Geometry) -> np.n
         (slabs, groups, chunks, depth + 1, min(products.chunk, in_vectors(outputs))), COMPUTE_TYPES[dtype]
     )
     if len(x):
-        numbers = (source.planar, gradient.planar, *down, *across, products.product)
+        numbers = (source.planar, gradient.planar, *geometry.window_numbers(), products.product)
         NOW.launch(isa.convolution[dtype].filter_gradient, (source.array, gradient.array, sums), numbers)
     by_output = sums.sum(axis=0)[:, :, :depth].swapaxes(2, 3).reshape(groups, -1, depth)[:, :outputs]
-    return by_output.reshape(geometry.outputs, -1, down.size, across.size)
+    return by_output.reshape(geometry.outputs, -1, *sizes)

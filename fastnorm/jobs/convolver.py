@@ -1,7 +1,8 @@
 """A convolution's options, and the choice of its kernel."""
 
-from functools import lru_cache
-from typing import Any, NamedTuple
+import math
+from functools import lru_cache, partial
+from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -11,26 +12,24 @@ from fastnorm.arrays.arguments import (
     COMPUTE_TYPES,
     FLOAT32,
     FLOAT64,
+    NO_ACTIVATION,
     FusedActivation,
-    Pair,
     Shape,
     choice,
     floats,
     fused_activation,
-    integer,
     shaped,
-    window_pair,
 )
-from fastnorm.arrays.lengths import nominal, same
+from fastnorm.arrays.lengths import nominal
 from fastnorm.arrays.memory import overlaps, overlaps_askew
 from fastnorm.arrays.region import Region
 from fastnorm.jobs import integers
 from fastnorm.jobs import winograd as _winograd
-from fastnorm.jobs.copies import copied
+from fastnorm.jobs.copies import copied, copy, deliver
 from fastnorm.jobs.filters import Filters, by_output, by_tap, narrow_transformed, packed, transformed
+from fastnorm.jobs.geometry import POINT, Geometry, geometry_of
 from fastnorm.jobs.images import (
     Destination,
-    Window,
     caller_axes,
     caller_shape,
     fitted,
@@ -54,59 +53,6 @@ _TRANSPOSE_COST = 12
 _FEW_PIXELS = 16
 
 
-class Geometry(NamedTuple):
-    windows: tuple[Window, Window]
-    padding_after: Pair
-    channels: int
-    outputs: int
-    groups: int
-
-    def output_shape(self, function: str, shape: Shape) -> Shape:
-        batch, channels, height, width = shape
-        if channels != self.channels and not same(channels, self.channels):
-            raise ValueError(f"{function}: x must have {self.channels} channels, not {channels}")
-        (down, across), (below, right) = self.windows, self.padding_after
-        rows = (height + down.padding + below - (down.size - 1) * down.dilation - 1) // down.stride + 1
-        columns = (
-            width + across.padding + right - (across.size - 1) * across.dilation - 1
-        ) // across.stride + 1
-        if rows < 1 or columns < 1 or height < 1 or width < 1:
-            raise ValueError(
-                f"{function}: x's plane of {height}x{width} must, with its padding, hold the "
-                f"{down.size}x{across.size} filter at dilation {down.dilation, across.dilation}"
-            )
-        return batch, self.outputs, rows, columns
-
-
-def geometry_of(
-    function: str, weight_shape: Shape, stride: Any = 1, padding: Any = 0, dilation: Any = 1, groups: int = 1
-) -> Geometry:
-    if len(weight_shape) != 4 or 0 in weight_shape:
-        raise ValueError(
-            f"{function}: weight must have the 4 axes (out, in / groups, height, width), none empty, "
-            f"not shape {weight_shape}"
-        )
-    outputs, group_channels, *sizes = map(int, weight_shape)
-    strides, dilations = (
-        window_pair(function, "stride", stride, 1),
-        window_pair(function, "dilation", dilation, 1),
-    )
-    groups = integer(function, "groups", groups, 1)
-    if outputs % groups:
-        raise ValueError(f"{function}: groups must divide the {outputs} output channels, not be {groups}")
-    if not isinstance(padding, str):
-        totals = [2 * one for one in window_pair(function, "padding", padding, 0)]
-    elif choice(function, "padding", padding, ("same", "valid")):
-        totals = [0, 0]
-    elif strides == (1, 1):
-        totals = [(size - 1) * step for size, step in zip(sizes, dilations)]
-    else:
-        raise ValueError(f"{function}: padding 'same' needs stride 1, not {stride}")
-    down, across = map(Window, sizes, strides, dilations, [total // 2 for total in totals])
-    after = (totals[0] - down.padding, totals[1] - across.padding)
-    return Geometry((down, across), after, group_channels * groups, outputs, groups)
-
-
 class Convolver:
     """Runs one convolution. In a plan, nominal lengths choose the kernel, so one form serves every shape."""
 
@@ -124,13 +70,13 @@ class Convolver:
         self.activation, self.algorithm, self.nhwc = activation, algorithm, nhwc
         self._precision = precision
         self.effective_precision()
-        down, across = geometry.windows
+        self._deep, down, across = (POINT, *geometry.windows)[-3:]
         self._suits_winograd = (
             down[:3] == across[:3] == (3, 1, down.dilation)
             and geometry.groups == 1
-            and geometry.channels <= _winograd.MOST_CHANNELS
+            and geometry.channels * self._deep.size <= _winograd.MOST_CHANNELS
         )
-        self._is_depthwise = 1 < geometry.groups == geometry.channels == geometry.outputs
+        self._is_depthwise = geometry.is_depthwise
         if algorithm == "winograd" and not (self._suits_winograd and down.dilation == 1):
             raise ValueError(
                 f"{function}: algorithm 'winograd' needs 3x3 filters, stride, dilation and groups of 1 and "
@@ -138,7 +84,7 @@ class Convolver:
                 f"{down.stride, across.stride}, dilation {down.dilation, across.dilation} and "
                 f"{geometry.groups} groups"
             )
-        self._numbers = (activation[0], *down, *across)
+        self._numbers = (activation[0], *geometry.window_numbers())
 
     @classmethod
     def checked(
@@ -152,21 +98,23 @@ class Convolver:
         channel_axis: int = 1,
         activation: str | None = None,
         negative_slope: float = 0.01,
+        rank: int = 2,
         **geometry: Any,
     ) -> "Convolver":
         weight = floats(function, "weight", weight)
         choice(function, "algorithm", algorithm, ("auto", "winograd", "direct"))
         choice(function, "precision", precision, PRECISIONS)
-        found = geometry_of(function, weight.shape, **geometry)
-        bias = None if bias is None else shaped(function, "bias", bias, weight.shape[:1])
+        found = geometry_of(function, weight.shape, rank=rank, **geometry)
+        length = found.channels if "output_padding" in geometry else found.outputs
+        bias = None if bias is None else shaped(function, "bias", bias, (length,))
         fused = fused_activation(function, activation, negative_slope)
         return cls(
             function,
-            Filters(weight, bias),
+            Filters(weight[:, :, None] if rank == 1 else weight, bias),
             found,
             fused,
             algorithm,
-            has_channels_last(function, channel_axis),
+            has_channels_last(function, channel_axis, rank + 2),
             precision,
         )
 
@@ -190,7 +138,7 @@ class Convolver:
         epilogue: Epilogue | None = None,
     ) -> Array:
         function, nhwc, geometry = self.function, self.nhwc, self.geometry
-        source = image(queue, function, x, nhwc)
+        source = image(queue, function, x, nhwc, geometry.ndim)
         dtype, shape = source.array.dtype, geometry.output_shape(function, source.array.shape)
         if self.algorithm == "winograd" and dtype == FLOAT64:
             raise ValueError(f"{function}: algorithm 'winograd' computes in float32, but x is float64")
@@ -203,11 +151,18 @@ class Convolver:
                 residual = residual.copy("K")
         if shape[0] == 0:
             return to.result()
+        if (
+            self._is_depthwise
+            and geometry.ndim == 5
+            and (self._deep, geometry.padding_after[0]) != (POINT, 0)
+        ):
+            self._layer_by_layer(queue, source.array, residual, to, epilogue)
+            return to.result()
         if queue is not NOW:
             shape = tuple(max(nominal(length), 1) for length in shape)
         precision = self.effective_precision()
         algorithm = "direct" if precision == "high" else self.algorithm
-        narrows = precision == "fast" and geometry.groups == 1
+        narrows = precision == "fast" and geometry.groups == 1 and geometry.ndim == 4
         narrows = narrows and narrowing_pays(geometry.channels, geometry.outputs, dtype)
         by_winograd = algorithm == "winograd" or (
             algorithm == "auto"
@@ -224,7 +179,9 @@ class Convolver:
             ):
                 return to.result()
         compute = COMPUTE_TYPES[dtype]
-        with_blas = by_winograd and not narrows and blas.backend(isa.current()) == "blas"
+        with_blas = (
+            by_winograd and not narrows and self._deep.size == 1 and blas.backend(isa.current()) == "blas"
+        )
         if by_winograd:
             kernel, own = isa.winograd[dtype].convolve, _winograd.choose_tile(*self._phases(shape), narrows)
             filters = self.filters.form(
@@ -241,8 +198,9 @@ class Convolver:
         program = None
         if epilogue:
             followed = [to.array, *(kernel_axes(one, nhwc) for one in epilogue.operands)]
-            # The outputs of a dilated tile are no box.
-            if not by_winograd or geometry.windows[0].dilation == 1:
+            # The outputs of a dilated tile are no box, nor are the rows of a volume's channel one span.
+            is_dilated = by_winograd and geometry.windows[-1].dilation > 1
+            if not (is_dilated or (self._is_depthwise and to.planar and geometry.ndim == 5)):
                 arrays, program = arrays + followed, epilogue.program
         if with_blas:
             with queue.within(blas.single_threaded_sgemm) as sgemm:
@@ -257,6 +215,39 @@ class Convolver:
         if epilogue and program is None:
             run_program(queue, epilogue.program, followed)
         return to.result()
+
+    def _layer_by_layer(
+        self, queue: Queue, x: Array, residual: Array | None, to: Destination, epilogue: Epilogue | None
+    ) -> None:
+        """A volume's depthwise convolution is a sum of those of its planes, one for each layer of taps."""
+        (layers, stride, dilation, before), geometry, out = self._deep, self.geometry, to.array
+        dtype, order, span = (
+            COMPUTE_TYPES[x.dtype],
+            image_order(to.planar, 5),
+            (out.shape[2] - 1) * stride + 1,
+        )
+        end = before + x.shape[2]
+        depth = end + max(geometry.padding_after[0], 0)
+        padded = queue.empty((*x.shape[:2], depth, *x.shape[3:]), dtype, order)
+        for margin in (padded[:, :, :before], padded[:, :, end:]):
+            copy(queue, margin, np.zeros((), dtype))
+        copy(queue, padded[:, :, before:end], x)
+        in_place = out.dtype == dtype and not (queue is NOW and overlaps(out, self.filters.weight))
+        total = out if in_place else queue.empty(out.shape, dtype, order)
+        flat = geometry._replace(
+            windows=(POINT, *geometry.windows[1:]), padding_after=(0, *geometry.padding_after[1:])
+        )
+        for layer in range(layers):
+            filters = self.filters.part(("layer", layer), partial(self.filters.layer, layer))
+            activation = self.activation if layer == layers - 1 else NO_ACTIVATION
+            planes = padded[:, :, layer * dilation : layer * dilation + span : stride]
+            Convolver(self.function, filters, flat, activation).job(queue, planes, residual, total)
+            residual = total
+        deliver(queue, total, out)
+        if epilogue:
+            run_program(
+                queue, epilogue.program, [out, *(kernel_axes(one, self.nhwc) for one in epilogue.operands)]
+            )
 
     def _with_channels_last(
         self, x: Array, residual: Array, out: Array, epilogue: Epilogue | None
@@ -279,8 +270,8 @@ class Convolver:
         self, queue: Queue, x: Array, residual: Array, out: Array, epilogue: Epilogue | None, algorithm: str
     ) -> bool:
         """Run a 1x1 convolution as a linear layer, if its pixels are the rows of a matrix."""
-        (down, across), after, channels, outputs, groups = self.geometry
-        if (down.size, across.size, groups, down.padding, across.padding, *after) != (1, 1, 1, 0, 0, 0, 0):
+        windows, after, channels, outputs, groups = self.geometry
+        if groups != 1 or any((one.size, one.padding, end) != (1, 0, 0) for one, end in zip(windows, after)):
             return False
         if x.dtype != FLOAT32 or Region in (type(self.filters.weight), type(self.filters.bias)):
             return False
@@ -290,31 +281,32 @@ class Convolver:
         pairs = algorithm == "auto" and pairs_pay(pixels, channels, outputs, x.dtype)
         if not pairs and pixels > _FEW_PIXELS:
             return False
-        x = x[:, :, :: down.stride, :: across.stride]
-        x = x if is_matrix(x) else copied(queue, x, x.dtype, image_order(False))
+        x = x[(..., *(slice(None, None, one.stride) for one in windows))]
+        x = x if is_matrix(x) else copied(queue, x, x.dtype, image_order(False, x.ndim))
         x, residual, out, epilogue = self._with_channels_last(x, residual, out, epilogue)
         linear(queue, x, self.filters.as_matrix(pairs), None, residual, self.activation, out, epilogue)
         return True
 
     def _phases(self, shape: Shape) -> Shape:
         """The sizes of the undilated convolution that Winograd runs for a result of this shape."""
-        (batch, outputs, height, width), step = shape, self.geometry.windows[0].dilation
-        return batch * step**2, self.geometry.channels, outputs, -(-height // step), -(-width // step)
+        (batch, outputs, *planes, height, width), step = shape, self.geometry.windows[-1].dilation
+        channels = self.geometry.channels * self._deep.size
+        return batch * math.prod(planes) * step**2, channels, outputs, -(-height // step), -(-width // step)
 
     def _direct_kernel(
         self, queue: Queue, dtype: np.dtype, shape: Shape, from_planes: bool, to_planes: bool
     ) -> tuple[int, Array]:
         """And the filters that it reads."""
         module, compute, form = isa.convolution[dtype], COMPUTE_TYPES[dtype], self.filters.form
-        (down, across), _, channels, outputs, groups = self.geometry
+        (*_, down, across), _, channels, outputs, groups = self.geometry
         if self._is_depthwise:
             kernel = module.depthwise_3x3 if down[:2] == across[:2] == (3, 1) else module.depthwise
             if not from_planes and across.size in (3, 5, 7) and across.stride <= 2 and across.dilation == 1:
                 kernel = module.depthwise_runs
             return kernel, form(queue, compute, by_output if from_planes else by_tap)
         if from_planes and to_planes and down[1:3] == across[1:3] == (1, 1):
-            depth = channels // groups * down.size * across.size
-            if _rows_pay(depth, outputs // groups, across.size - 1, shape[2], shape[3]):
+            depth = channels // groups * self._deep.size * down.size * across.size
+            if _rows_pay(depth, outputs // groups, across.size - 1, shape[-2], shape[-1]):
                 return module.direct_rows, form(queue, compute, by_output)
         return module.direct, form(queue, compute, packed, groups)
 

@@ -32,6 +32,7 @@ def _unpack_filters(module: ModuleType, filters: np.ndarray, weight: np.ndarray)
 
 
 def transformed(queue: Queue, weight: Array, tile: int, with_blas: bool) -> Array:
+    weight = weight.reshape(weight.shape[0], -1, 3, 3)
     filters = panels(queue, weight.shape[0], weight.shape[1] * (tile + 2) ** 2, weight.dtype)
     queue.launch(isa.products[weight.dtype].transform_filters, (weight, filters), (tile, with_blas))
     return filters
@@ -128,6 +129,11 @@ class Filters:
             else:
                 self._biases[dtype] = contiguous(queue, self.bias, dtype)
         return self._biases[dtype]
+
+    def layer(self, number: int) -> "Filters":
+        """One plane of a volume's filters. The first has the bias."""
+        shape = *self._shape[:2], 1, *self._shape[3:]
+        return Filters(self.weight[..., number, :, :], None if number else self.bias, shape)
 
     def part(self, key: Hashable, make: Callable[[], "Filters"]) -> "Filters":
         """Filters that are cut from these, and live as long."""

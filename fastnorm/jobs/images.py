@@ -1,4 +1,7 @@
-"""Images as the kernels see them: axes (batch, channel, row, pixel), planar or channels-last in memory."""
+"""Images as the kernels see them: axes (batch, channel, row, pixel), planar or channels-last in memory.
+
+A volume has an axis of planes before its rows.
+"""
 
 from typing import NamedTuple
 
@@ -10,6 +13,11 @@ from fastnorm.arrays.memory import Order, check_out, overlaps
 from fastnorm.arrays.region import Region
 from fastnorm.jobs.copies import copied, deliver
 from fastnorm.jobs.queue import NOW, Array, Queue
+
+SPATIAL_NAMES = {1: "length", 2: "height, width", 3: "depth, height, width"}
+# By the number of axes.
+_CHANNELS_LAST = {ndim: (0, *range(2, ndim), 1) for ndim in (3, 4, 5)}
+_CHANNELS_FIRST = {ndim: (0, ndim - 1, *range(1, ndim - 1)) for ndim in (3, 4, 5)}
 
 
 class Window(NamedTuple):
@@ -27,64 +35,70 @@ class Image(NamedTuple):
     nhwc: bool  # the caller's shapes have the channels last
 
 
-def has_channels_last(function: str, channel_axis: int) -> bool:
-    if integer(function, "channel_axis", channel_axis, -4, 3) % 2 == 0:
+def has_channels_last(function: str, channel_axis: int, ndim: int = 4) -> bool:
+    axis = integer(function, "channel_axis", channel_axis, -ndim, ndim - 1) % ndim
+    if axis not in (1, ndim - 1):
         raise ValueError(f"{function}: channel_axis must be 1 or -1, not {channel_axis}")
-    return channel_axis % 4 == 3
+    return axis != 1
 
 
-def kernel_shape(function: str, shape: Shape, nhwc: bool) -> Shape:
-    if len(shape) != 4:
-        axes = "batch, height, width, channels" if nhwc else "batch, channels, height, width"
-        raise ValueError(f"{function}: x must have the 4 axes ({axes}), not shape {shape}")
-    return (shape[0], shape[3], shape[1], shape[2]) if nhwc else shape
+def kernel_shape(function: str, shape: Shape, nhwc: bool, ndim: int = 4) -> Shape:
+    if len(shape) != ndim:
+        spatial = SPATIAL_NAMES[ndim - 2]
+        axes = f"batch, {spatial}, channels" if nhwc else f"batch, channels, {spatial}"
+        raise ValueError(f"{function}: x must have the {ndim} axes ({axes}), not shape {shape}")
+    return (shape[0], shape[-1], *shape[1:-1]) if nhwc else shape
 
 
 def caller_shape(shape: Shape, nhwc: bool) -> Shape:
-    return (shape[0], shape[2], shape[3], shape[1]) if nhwc else shape
+    return (shape[0], *shape[2:], shape[1]) if nhwc else shape
 
 
 def kernel_axes(array: Array, nhwc: bool) -> Array:
-    return array.transpose(0, 3, 1, 2) if nhwc else array
+    return array.transpose(_CHANNELS_FIRST[array.ndim]) if nhwc else array
 
 
 def caller_axes(array: Array, nhwc: bool) -> Array:
-    return array.transpose(0, 2, 3, 1) if nhwc else array
+    return array.transpose(_CHANNELS_LAST[array.ndim]) if nhwc else array
 
 
-def image_order(planar: bool) -> Order:
-    return (0, 1, 2, 3) if planar else (0, 2, 3, 1)
+def image_order(planar: bool, ndim: int = 4) -> Order:
+    return tuple(range(ndim)) if planar else _CHANNELS_LAST[ndim]
 
 
 def is_planar(array: Array, otherwise: bool) -> bool:
     """Whether the channels lie further apart than the pixels, if the shape lets strides tell."""
-    _, channels, height, width = array.shape
-    if channels in (0, 1) or height * width in (0, 1):
+    shape, inner = array.shape, array.ndim - 1
+    while inner > 1 and shape[inner] == 1:
+        inner -= 1
+    if inner == 1 or shape[1] == 1 or 0 in shape[1:]:
         return otherwise
-    return not 0 < abs(nominal(array.strides[1])) < abs(nominal(array.strides[2 if width == 1 else 3]))
+    return not 0 < abs(nominal(array.strides[1])) < abs(nominal(array.strides[inner]))
 
 
 def fits(array: Array, dtype: np.dtype, planar: bool) -> bool:
     """Whether a kernel can use the array as it lies. Only the innermost axis has to be dense."""
-    axis = 3 if planar else 1
+    axis = -1 if planar else 1
     adjacent = array.strides[axis] == array.itemsize or array.shape[axis] == 1
     return adjacent and array.dtype == dtype and array.flags.aligned
 
 
 def is_matrix(array: Array) -> bool:
     """Whether each pixel's channels adjoin, and the pixels of a plane lie evenly apart."""
-    (_, channels, height, width), (_, step, down, across) = array.shape, array.strides
+    (_, channels, *_, height, width), (_, step, *_, down, across) = array.shape, array.strides
     return (channels == 1 or step == array.itemsize) and (1 in (height, width) or down == width * across)
 
 
 def fitted(queue: Queue, array: Array, dtype: np.dtype, planar: bool) -> Array:
-    return array if fits(array, dtype, planar) else copied(queue, array, dtype, image_order(planar))
+    return (
+        array if fits(array, dtype, planar) else copied(queue, array, dtype, image_order(planar, array.ndim))
+    )
 
 
-def image(queue: Queue, function: str, x: Array, nhwc: bool) -> Image:
+def image(queue: Queue, function: str, x: Array, nhwc: bool, ndim: int = 4) -> Image:
     if type(x) is not Region:
         x = floats(function, "x", x)
-    kernel_shape(function, x.shape, nhwc)
+    kernel_shape(function, x.shape, nhwc, ndim)
     x = kernel_axes(x, nhwc)
     planar = is_planar(x, not nhwc)
     dtype = float_type(x.dtype) if type(x) is Region else x.dtype
@@ -94,7 +108,7 @@ def image(queue: Queue, function: str, x: Array, nhwc: bool) -> Image:
 def gradient_images(grad: Array, shape: Shape, planar: bool) -> tuple[Array, Array]:
     """`grad` in its compute type, and zeros of `shape` for a kernel to add it onto."""
     dtype = COMPUTE_TYPES[grad.dtype]
-    dx = NOW.empty(shape, dtype, image_order(planar))
+    dx = NOW.empty(shape, dtype, image_order(planar, len(shape)))
     dx.fill(0)
     return fitted(NOW, grad, dtype, planar), dx
 
@@ -122,7 +136,8 @@ class Destination:
                 self.planar = is_planar(self.array, source.planar)
             if fits(self.array, dtype, self.planar) and not overlaps(out, source.array):
                 return
-        order = ((0, 3, 1, 2) if self.planar else None) if nhwc else image_order(self.planar)
+        ndim = len(shape)
+        order = (_CHANNELS_FIRST[ndim] if self.planar else None) if nhwc else image_order(self.planar, ndim)
         self._result = queue.empty(caller_shape(shape, nhwc), dtype, order)
         self.array = kernel_axes(self._result, nhwc)
 

@@ -8,12 +8,13 @@ from fastnorm.arrays.arguments import FLOAT32, NO_ACTIVATION, FusedActivation
 from fastnorm.arrays.memory import overlaps_askew
 from fastnorm.arrays.region import NeedsCopy, Region, as_region, broadcast_to
 from fastnorm.jobs.copies import copied, copy
+from fastnorm.jobs.geometry import POINT
 from fastnorm.jobs.images import Window
 from fastnorm.jobs.integer_weights import IntegerWeights
 from fastnorm.jobs.packing import contiguous
 from fastnorm.jobs.queue import NOW, Array, Epilogue, Queue
 
-_UINT8, _POINT = np.dtype(np.uint8), Window(1, 1, 1, 0)
+_UINT8 = np.dtype(np.uint8)
 
 
 class Rounding(NamedTuple):
@@ -93,19 +94,19 @@ def convolve(
     x: Array,
     zero: Array | None,
     weights: IntegerWeights,
-    windows: tuple[Window, Window] | None,
+    windows: tuple[Window, ...] | None,
     out: Array,
     finish: Finish,
 ) -> None:
     """`zero` is that of an `x` of bytes. Without `windows` it is a linear layer, of any rank."""
-    module, (down, across), columns = weights.module, windows or (_POINT, _POINT), out.shape[-1]
+    module, (down, across), columns = weights.module, windows or (POINT, POINT), out.shape[-1]
     queue.note("int8" if weights.format >= module.BYTES else "int16")
     x = x if windows else _matrix(queue, x)[None, None]
     height, width = out.shape[1:3] if windows else x.shape[1:3]
     if down.size == across.size == 1 and not (down.padding or across.padding):
-        x, down, across = x[:, :: down.stride, :: across.stride], _POINT, _POINT
+        x, down, across = x[:, :: down.stride, :: across.stride], POINT, POINT
     if weights.depth != x.shape[-1]:
-        x, across = _with_joined_taps(queue, x, zero, across, width), _POINT
+        x, across = _with_joined_taps(queue, x, zero, across, width), POINT
     rows = _rows(queue, x, zero, weights)
     result = out if _as_matrix(queue, out) is not None else queue.empty(out.shape, out.dtype)
     residual = finish.residual

@@ -6,7 +6,9 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import ArrayLike
 
-from fastnorm.arrays.arguments import Pair, Shape, flag, window_pair
+from fastnorm.arrays.arguments import COMPUTE_TYPES, Pair, Shape, Sizes, flag, window_values
+from fastnorm.arrays.memory import lies_in
+from fastnorm.jobs.copies import deliver, dense
 from fastnorm.jobs.images import (
     Destination,
     Image,
@@ -15,6 +17,7 @@ from fastnorm.jobs.images import (
     gradient_images,
     has_channels_last,
     image,
+    image_order,
 )
 from fastnorm.jobs.queue import NOW, Array, Queue
 from fastnorm.runtime.isa import kernels
@@ -40,31 +43,28 @@ def sweep_of(length: int, size: int, stride: int, padding: int, padding_after: i
 
 
 def window_options(
-    function: str, kernel_size: int | Pair, stride: int | Pair | None, padding: int | Pair
-) -> tuple[Pair, Pair, Pair]:
-    sizes, paddings = (
-        window_pair(function, "kernel_size", kernel_size, 1),
-        window_pair(function, "padding", padding, 0),
-    )
-    if paddings[0] > sizes[0] // 2 or paddings[1] > sizes[1] // 2:
+    function: str, kernel_size: Sizes, stride: Sizes | None, padding: Sizes, rank: int = 2
+) -> tuple[Shape, Shape, Shape]:
+    sizes = window_values(function, "kernel_size", kernel_size, 1, rank)
+    paddings = window_values(function, "padding", padding, 0, rank)
+    if any(one > size // 2 for one, size in zip(paddings, sizes)):
         raise ValueError(f"{function}: padding must be at most half of kernel_size {sizes}, not {paddings}")
-    return sizes, sizes if stride is None else window_pair(function, "stride", stride, 1), paddings
+    return sizes, sizes if stride is None else window_values(function, "stride", stride, 1, rank), paddings
 
 
 def sweeps(
-    function: str,
-    plane: Shape,
-    kernel_size: int | Pair,
-    stride: int | Pair | None,
-    padding: int | Pair,
-    ceil_mode: bool,
+    function: str, plane: Shape, kernel_size: Sizes, stride: Sizes | None, padding: Sizes, ceil_mode: bool
 ) -> list[Sweep]:
     ceil_mode = flag(function, "ceil_mode", ceil_mode)
-    sizes, strides, paddings = window_options(function, kernel_size, stride, padding)
-    found = list(map(sweep_of, plane, sizes, strides, paddings, paddings, (ceil_mode, ceil_mode)))
-    if plane[0] < 1 or plane[1] < 1 or found[0].outputs < 1 or found[1].outputs < 1:
+    sizes, strides, paddings = window_options(function, kernel_size, stride, padding, len(plane))
+    found = list(map(sweep_of, plane, sizes, strides, paddings, paddings, [ceil_mode] * len(plane)))
+    if any(one.length < 1 or one.outputs < 1 for one in found):
         raise ValueError(f"{function}: kernel_size {kernel_size} does not fit x's padded plane of {plane}")
     return found
+
+
+def unpooled(length: int) -> Sweep:
+    return Sweep(length, 1, 1, 0, 0, length)
 
 
 def divisors(sweep: Sweep, count_include_pad: bool, dtype: np.dtype) -> np.ndarray:
@@ -120,6 +120,31 @@ def _numbers(axes: Sequence[Sweep], planar: bool, count_include_pad: bool | None
     return *axes[0], *axes[1], planar, count_include_pad is not None, bool(count_include_pad)
 
 
+def _pool(
+    queue: Queue, x: Array, out: Array, axes: Sequence[Sweep], planar: bool, average: bool | None
+) -> None:
+    """In a volume, plane by plane."""
+    queue.launch(kernels[x.dtype].pool, (x, out), _numbers(axes, planar, average))
+
+
+def _pooled_planes(
+    queue: Queue, x: Array, axes: Sequence[Sweep], planar: bool, average: bool | None
+) -> Array:
+    shape = *x.shape[:3], axes[1].outputs, axes[2].outputs
+    planes = queue.empty(shape, x.dtype, image_order(planar, 5))
+    _pool(queue, x, planes, axes[1:], planar, average)
+    return planes
+
+
+def _as_rows(volume: Array) -> Array:
+    """An image with a row for each plane of a dense volume."""
+    return volume.reshape(*volume.shape[:3], volume.shape[3] * volume.shape[4])
+
+
+def _across_planes(axes: Sequence[Sweep]) -> tuple[Sweep, Sweep]:
+    return axes[0], unpooled(axes[1].outputs * axes[2].outputs)
+
+
 def pooled(
     queue: Queue,
     function: str,
@@ -129,19 +154,41 @@ def pooled(
     count_include_pad: bool | None = None,
 ) -> Array:
     """Averages, unless `count_include_pad` is None."""
-    x, (down, across) = source.array, axes
-    to = Destination(queue, function, source, (*x.shape[:2], down.outputs, across.outputs), out)
-    if to.array.size:
-        queue.launch(kernels[x.dtype].pool, (x, to.array), _numbers(axes, to.planar, count_include_pad))
+    x, planar = source.array, source.planar
+    to = Destination(queue, function, source, (*x.shape[:2], *[one.outputs for one in axes]), out)
+    if to.array.size and len(axes) == 2:
+        _pool(queue, x, to.array, axes, planar, count_include_pad)
+    elif to.array.size:
+        # An average of half floats would otherwise be rounded twice.
+        dtype, order = (
+            x.dtype if count_include_pad is None else COMPUTE_TYPES[x.dtype],
+            image_order(planar, 5),
+        )
+        planes = _pooled_planes(queue, fitted(queue, x, dtype, planar), axes, planar, count_include_pad)
+        result = to.array if lies_in(to.array, dtype, order) else queue.empty(to.array.shape, dtype, order)
+        _pool(queue, _as_rows(planes), _as_rows(result), _across_planes(axes), planar, count_include_pad)
+        deliver(queue, result, to.array)
     return to.result()
+
+
+def _spread(
+    grad: np.ndarray, x: np.ndarray, axes: Sequence[Sweep], planar: bool, average: bool | None
+) -> Array:
+    wide, dx = gradient_images(grad, x.shape, planar)
+    if dx.size:
+        arrays = fitted(NOW, x, dx.dtype, planar), wide, dx
+        NOW.launch(kernels[dx.dtype].pool_backward, arrays, _numbers(axes, planar, average))
+    return dx
 
 
 def pool_gradient(
     grad: np.ndarray, source: Image, axes: Sequence[Sweep], count_include_pad: bool | None
 ) -> np.ndarray:
     """`grad` has the kernels' axes."""
-    wide, dx = gradient_images(grad, source.array.shape, source.planar)
-    if dx.size:
-        arrays = fitted(NOW, source.array, dx.dtype, source.planar), wide, dx
-        NOW.launch(kernels[dx.dtype].pool_backward, arrays, _numbers(axes, source.planar, count_include_pad))
-    return caller_axes(dx, source.nhwc)
+    x, planar = source.array, source.planar
+    if len(axes) == 3 and x.size:
+        planes = _pooled_planes(NOW, x, axes, planar, count_include_pad)
+        rows = _as_rows(dense(NOW, grad, grad.dtype, image_order(planar, 5)))
+        grad = _spread(rows, _as_rows(planes), _across_planes(axes), planar, count_include_pad)
+        grad = grad.reshape(planes.shape)
+    return caller_axes(_spread(grad, x, axes[-2:], planar, count_include_pad), source.nhwc)

@@ -13,24 +13,61 @@ from fastnorm.nn._activations import (
     Sigmoid,
     SiLU,
 )
-from fastnorm.nn._images import AdaptiveAvgPool2d, AvgPool2d, MaxPool2d
+from fastnorm.nn._convolutions import (
+    Conv1d,
+    Conv2d,
+    Conv3d,
+    ConvTranspose1d,
+    ConvTranspose2d,
+    ConvTranspose3d,
+)
 from fastnorm.nn._linear import Embedding, Linear
 from fastnorm.nn._losses import BCELoss, BCEWithLogitsLoss, CrossEntropyLoss, MSELoss
 from fastnorm.nn._module import KeyReport as KeyReport
 from fastnorm.nn._module import Module, ModuleList, Sequential
-from fastnorm.nn._norms import BatchNorm1d, BatchNorm2d, GroupNorm, InstanceNorm2d, LayerNorm, RMSNorm
+from fastnorm.nn._norms import (
+    BatchNorm1d,
+    BatchNorm2d,
+    BatchNorm3d,
+    GroupNorm,
+    InstanceNorm1d,
+    InstanceNorm2d,
+    InstanceNorm3d,
+    LayerNorm,
+    RMSNorm,
+)
+from fastnorm.nn._pools import (
+    AdaptiveAvgPool1d,
+    AdaptiveAvgPool2d,
+    AdaptiveAvgPool3d,
+    AvgPool1d,
+    AvgPool2d,
+    AvgPool3d,
+    MaxPool1d,
+    MaxPool2d,
+    MaxPool3d,
+)
 from fastnorm.nn._upsample import Upsample
-from fastnorm.nn._weighted import Conv2d
 
 __all__ = [
     "GELU",
+    "AdaptiveAvgPool1d",
     "AdaptiveAvgPool2d",
+    "AdaptiveAvgPool3d",
+    "AvgPool1d",
     "AvgPool2d",
+    "AvgPool3d",
     "BCELoss",
     "BCEWithLogitsLoss",
     "BatchNorm1d",
     "BatchNorm2d",
+    "BatchNorm3d",
+    "Conv1d",
     "Conv2d",
+    "Conv3d",
+    "ConvTranspose1d",
+    "ConvTranspose2d",
+    "ConvTranspose3d",
     "CrossEntropyLoss",
     "Dropout",
     "Embedding",
@@ -38,12 +75,16 @@ __all__ = [
     "GroupNorm",
     "Hardswish",
     "Identity",
+    "InstanceNorm1d",
     "InstanceNorm2d",
+    "InstanceNorm3d",
     "LayerNorm",
     "LeakyReLU",
     "Linear",
     "MSELoss",
+    "MaxPool1d",
     "MaxPool2d",
+    "MaxPool3d",
     "Module",
     "ModuleList",
     "PReLU",

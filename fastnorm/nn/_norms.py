@@ -179,8 +179,14 @@ class BatchNorm2d(_BatchNorm):
     _ranks = (4,)
 
 
-class InstanceNorm2d(_RunningNorm):
-    """:func:`~fastnorm.instance_norm` of images."""
+class BatchNorm3d(_BatchNorm):
+    """Batch norm of volumes. See :class:`BatchNorm2d`."""
+
+    _ranks = (5,)
+
+
+class _InstanceNorm(_RunningNorm):
+    _ndim: int  # with the batch axis
 
     def __init__(
         self,
@@ -194,7 +200,7 @@ class InstanceNorm2d(_RunningNorm):
         *,
         bias: bool = True,
     ) -> None:
-        num_features, self.affine = integer("InstanceNorm2d", "num_features", num_features, 1), affine
+        num_features, self.affine = integer(type(self).__name__, "num_features", num_features, 1), affine
         self._start(
             num_features,
             eps,
@@ -204,26 +210,43 @@ class InstanceNorm2d(_RunningNorm):
         )
 
     def forward(self, x: Any) -> Any:
-        x = self._with_channels(x, -3, (3, 4))
-        if x.ndim == 3:
+        name, ndim = type(self).__name__, self._ndim
+        x = self._with_channels(x, 1 - ndim, (ndim - 1, ndim))
+        if x.ndim < ndim:
             return self.forward(x[None])[0]
         if x.shape[1] != self.num_features:
-            message = f"InstanceNorm2d: x has {x.shape[1]} channels, but num_features is {self.num_features}"
+            message = f"{name}: x has {x.shape[1]} channels, but num_features is {self.num_features}"
             warnings.warn(message, stacklevel=3)
         if self.track_running_stats and not self.training:
             if self.running_mean is None:
-                raise ValueError(
-                    "InstanceNorm2d: track_running_stats is set, but there are no running statistics"
-                )
+                raise ValueError(f"{name}: track_running_stats is set, but there are no running statistics")
             return self._with_running_statistics(x)
         self._require_spread(x, count := math.prod(x.shape[2:]))
         output = functional.instance_norm(x, *for_input(x, self.weight, self.bias), eps=self.eps)
         # As in PyTorch, statistics that exist follow every measurement, even with tracking switched off.
         if self.running_mean is not None and len(x):
             blend = partial(self._blend, self.momentum or 0.0, count)
-            wide = x.astype(np.float64)
-            when_known(blend, wide.mean((0, 2, 3)), wide.var((2, 3)).mean(0))
+            wide, axes = x.astype(np.float64), tuple(range(2, ndim))
+            when_known(blend, wide.mean((0, *axes)), wide.var(axes).mean(0))
         return output
+
+
+class InstanceNorm1d(_InstanceNorm):
+    """:func:`~fastnorm.instance_norm` of signals."""
+
+    _ndim = 3
+
+
+class InstanceNorm2d(_InstanceNorm):
+    """:func:`~fastnorm.instance_norm` of images."""
+
+    _ndim = 4
+
+
+class InstanceNorm3d(_InstanceNorm):
+    """:func:`~fastnorm.instance_norm` of volumes."""
+
+    _ndim = 5
 
 
 class GroupNorm(_Norm):

@@ -1,6 +1,7 @@
 """What a public function does with Tensors and traced values: it hands them to its operator."""
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 from fastnorm.arrays.arguments import ACTIVATIONS, flag, real_array
@@ -8,8 +9,10 @@ from fastnorm.jobs import batch_norms, convolution, group_norms, layer_norms, po
 from fastnorm.jobs.convolver import Convolver
 from fastnorm.jobs.images import has_channels_last, kernel_shape
 from fastnorm.operand.syntax import NEVER_OPERANDS, Operand, leader
-from fastnorm.operators import images, norms
+from fastnorm.operators import norms
 from fastnorm.operators.base import Operator, Options, like
+from fastnorm.operators.convolutions import CONV
+from fastnorm.operators.pools import AVG_POOLS, MAX_POOLS
 from fastnorm.operators.resize import RESIZE
 
 OnArrays = Callable[..., object]
@@ -24,7 +27,7 @@ def has_operand(*values: object) -> bool:
     return False
 
 
-def _shown(value: Any) -> Any:
+def shown(value: Any) -> Any:
     return like(value._array) if isinstance(value, Operand) else value
 
 
@@ -38,7 +41,7 @@ def apply_call(
             f"{operator.name}: beside a Tensor or a traced value, out must be one too, "
             f"not {type(out).__name__}"
         )
-    result = operator.infer(*map(_shown, inputs), **options)
+    result = operator.infer(*map(shown, inputs), **options)
     if isinstance(result, tuple):
         results = operand._apply(operator, inputs, options)
         out[...] = results[0]
@@ -75,18 +78,15 @@ def conv_options(convolver: Convolver) -> Options:
 
 def _conv_call(named: Options) -> tuple[Sequence[object], Options]:
     x, weight, bias = operands("conv2d", named, ("x", "weight", "bias"))
-    convolver = Convolver.checked("conv2d", _shown(weight), _shown(bias), **named)
+    convolver = Convolver.checked("conv2d", shown(weight), shown(bias), **named)
     return (x, weight, bias, None), conv_options(convolver)
 
 
-def _plane_call(name: str, describe: Callable[..., Sequence[object]]) -> Translation:
-    def translate(named: Options) -> tuple[Sequence[object], Options]:
-        (x,), nhwc = operands(name, named, ("x",)), has_channels_last(name, named.pop("channel_axis"))
-        options = {key: flag(name, key, named.pop(key)) for key in named.keys() & {"count_include_pad"}}
-        axes = tuple(describe(name, kernel_shape(name, x.shape, nhwc)[2:], **named))
-        return (x,), {"axes": axes, "nhwc": nhwc, **options}
-
-    return translate
+def pool_call(name: str, rank: int, named: Options) -> tuple[Sequence[object], Options]:
+    (x,), nhwc = operands(name, named, ("x",)), has_channels_last(name, named.pop("channel_axis"), rank + 2)
+    options = {key: flag(name, key, named.pop(key)) for key in named.keys() & {"count_include_pad"}}
+    axes = tuple(pooling.sweeps(name, kernel_shape(name, x.shape, nhwc, rank + 2)[2:], **named))
+    return (x,), {"axes": axes, "nhwc": nhwc, **options}
 
 
 def _resize_call(named: Options) -> tuple[Sequence[object], Options]:
@@ -99,10 +99,10 @@ def _norm_call(name: str) -> Translation:
 
 
 _ROUTES: dict[OnArrays, tuple[Operator, Translation]] = {
-    convolution.conv2d: (images.CONV, _conv_call),
+    convolution.conv2d: (CONV, _conv_call),
     resize.resize: (RESIZE, _resize_call),
-    pooling.max_pool2d: (images.MAX_POOL, _plane_call("max_pool2d", pooling.sweeps)),
-    pooling.avg_pool2d: (images.AVG_POOL, _plane_call("avg_pool2d", pooling.sweeps)),
+    pooling.max_pool2d: (MAX_POOLS[2], partial(pool_call, "max_pool2d", 2)),
+    pooling.avg_pool2d: (AVG_POOLS[2], partial(pool_call, "avg_pool2d", 2)),
     batch_norms.channel_norm: (norms.CHANNEL_NORM, _norm_call("channel_norm")),
     batch_norms.batch_norm: (norms.BATCH_NORM, _norm_call("batch_norm")),
     batch_norms.batch_norm_train: (norms.BATCH_NORM_TRAIN, _norm_call("batch_norm_train")),

@@ -7,7 +7,7 @@ import numpy as np
 from fastnorm.arrays.arguments import FLOAT32
 from fastnorm.arrays.region import broadcast_shapes, placeholder
 from fastnorm.jobs import integer_weights, integers, pointwise
-from fastnorm.jobs.convolver import Geometry
+from fastnorm.jobs.geometry import Geometry
 from fastnorm.jobs.images import caller_axes, kernel_shape
 from fastnorm.jobs.integer_weights import IntegerWeights
 from fastnorm.jobs.queue import Array, Epilogue, Queue

@@ -12,7 +12,7 @@ from fastnorm.jobs.pooling import sweep_of
 from fastnorm.jobs.queue import NOW, Epilogue
 from fastnorm.jobs.resize import stretches
 from fastnorm.jobs.terms import Term
-from fastnorm.operators import images, norms
+from fastnorm.operators import norms, pools
 from fastnorm.operators.resize import RESIZE
 
 FLOAT32 = np.dtype(np.float32)
@@ -155,8 +155,8 @@ IMAGES = {
     "by a scale": resizing(scale=2.0),
     "nearest": resizing(size=(50, 33), mode="nearest"),
     "corners": resizing(size=(5, 7), align_corners=True),
-    "max": pooling(images.MAX_POOL),
-    "average": pooling(images.AVG_POOL, count_include_pad=False),
+    "max": pooling(pools.MAX_POOLS[2]),
+    "average": pooling(pools.AVG_POOLS[2], count_include_pad=False),
 }
 
 

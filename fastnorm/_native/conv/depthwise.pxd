@@ -2,7 +2,7 @@
 
 from fastnorm._native.common.activation cimport Activation
 from fastnorm._native.common.counting cimport ceil_div, even_share, round_up
-from fastnorm._native.common.image cimport Image, address, next_pixel, size_of
+from fastnorm._native.common.image cimport Image, Stack, address, next_pixel, size_of
 from fastnorm._native.common.rows cimport fill
 from fastnorm._native.common.window cimport Window, origin, taps_inside, window_of
 from fastnorm._native.conv.epilogue cimport (
@@ -161,6 +161,7 @@ cdef inline outlined followed_worker(void* context, idx start, idx stop, int thr
 cdef inline Depthwise* start_depthwise(const Call* call, Job* job) noexcept nogil:
     cdef Depthwise* depthwise = <Depthwise*>job.arguments
     start_convolution(call, job, &depthwise.x, &depthwise.last)
+    depthwise.patch.stack = Stack(Window(1, 1, 1, 0), 0)
     depthwise.down = window_of(call.numbers + WINDOW_DOWN)
     depthwise.across = window_of(call.numbers + WINDOW_ACROSS)
     depthwise.filters, depthwise.blocks_across = <const real*>call.views[FILTERS_VIEW].data, 1

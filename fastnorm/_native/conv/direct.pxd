@@ -2,14 +2,14 @@
 
 from fastnorm._native.common.counting cimport ceil_div, even_share, round_up
 from fastnorm._native.common.cutting cimport Cut, Extent, refine_cut, split_range
-from fastnorm._native.common.image cimport Image, address
+from fastnorm._native.common.image cimport Image, address, source_plane, stack_of
 from fastnorm._native.common.lookahead cimport Lookahead, clear_lookahead, expect, spread_over
 from fastnorm._native.common.product cimport (
     CHUNK, MOST_TERMS, NO_TAPS, PANEL, TAPS_LEFT, Multiply, Product, steps_of)
 from fastnorm._native.common.window cimport Window, origin, reach, window_of
 from fastnorm._native.conv.epilogue cimport (
-    FILTERS_VIEW, OWN_NUMBERS, WINDOW_ACROSS, WINDOW_DOWN, Epilogue, emit, follow_box, follow_pixels,
-    set_work_each, start_convolution)
+    FILTERS_VIEW, OWN_NUMBERS, WINDOW_ACROSS, WINDOW_DEEP, WINDOW_DOWN, Epilogue, emit, follow_box,
+    follow_pixels, set_work_each, start_convolution)
 from fastnorm._native.conv.patch cimport (
     Patch, PatchAxis, add_tap_list, block_bytes, block_capacity, choose_patch, copy_patch, list_pixels,
     plan_patch)
@@ -37,7 +37,7 @@ cdef struct Place:
 
 cdef inline Place place_of(const Direct* job, idx task) noexcept nogil:
     # Blocks vary fastest, so that a thread keeps to the same filters.
-    cdef idx blocks = job.x.batch * job.blocks_down * job.blocks_across
+    cdef idx blocks = job.last.out.batch * job.blocks_down * job.blocks_across
     cdef idx part = task // blocks, block = task % blocks
     cdef idx top = block // job.blocks_across % job.blocks_down * job.patch.y.outputs
     cdef idx left = block % job.blocks_across * job.patch.x.outputs
@@ -66,8 +66,9 @@ cdef inline outlined expect_around(const Direct* job, Lookahead* ahead, Place at
     clear_lookahead(ahead, job.l2_bytes)
     expect(ahead, &job.last.out, at.n, at.group * job.group_outputs + first, stop - first, at.top, at.rows,
            at.left, at.columns)
-    if down.segments == across.segments == 1:
-        expect(ahead, &job.x, at.n, at.group * job.patch.channels, job.patch.channels,
+    cdef idx source = source_plane(&job.patch.stack, &job.x, at.n, job.patch.stack.window.size - 1)
+    if down.segments == across.segments == 1 and source >= 0:
+        expect(ahead, &job.x, source, at.group * job.patch.channels, job.patch.channels,
                origin(&down.window, top), reach(&down.window, down.outputs), origin(&across.window, left),
                reach(&across.window, across.outputs))
     spread_over(ahead, steps)
@@ -143,7 +144,8 @@ cdef inline outlined start_direct(const Call* call, Job* job, Window down, Windo
     direct.filters, direct.l2_bytes = <const real*>call.views[FILTERS_VIEW].data, call.l2_bytes
     direct.groups, direct.multiply = call.numbers[OWN_NUMBERS], <Multiply>call.numbers[OWN_NUMBERS + 1]
     direct.group_outputs = out.channels // direct.groups
-    direct.depth = x.channels // direct.groups * down.size * across.size
+    direct.patch.stack = stack_of(call.numbers + WINDOW_DEEP, x, out)
+    direct.depth = x.channels // direct.groups * direct.patch.stack.window.size * down.size * across.size
     direct.folded = (is_pointwise(&down, out.height, x.height) and is_pointwise(&across, out.width, x.width)
                      and spans_rows(x, x.width) and spans_rows(out, x.width)
                      and spans_rows(&direct.last.residual, x.width))
@@ -156,7 +158,8 @@ cdef inline outlined start_direct(const Call* call, Job* job, Window down, Windo
 cdef inline outlined cut_blocks(Direct* job, int team, idx width_multiple) noexcept nogil:
     """Make the patch smaller, or split the output channels, until every thread has as much to do."""
     cdef Patch* patch = &job.patch
-    cdef idx height = job.last.out.height, width = job.last.out.width, images = job.x.batch * job.groups
+    cdef idx height = job.last.out.height, width = job.last.out.width
+    cdef idx images = job.last.out.batch * job.groups
     cdef idx rows = patch.y.outputs, columns = patch.x.outputs
     cdef Cut cut = Cut(rows if rows > 1 else columns, 1)
     cdef Extent extent = Extent(images * height, width, width_multiple, 1, job.group_outputs, 6, 4)
@@ -179,7 +182,7 @@ cdef inline outlined cut_blocks(Direct* job, int team, idx width_multiple) noexc
 
 cdef inline void add_blocks(Job* job, Worker worker) noexcept nogil:
     cdef const Direct* direct = <Direct*>job.arguments
-    cdef idx blocks = direct.x.batch * direct.blocks_down * direct.blocks_across
+    cdef idx blocks = direct.last.out.batch * direct.blocks_down * direct.blocks_across
     if direct.form != NO_TAPS:
         add_tap_list(job)
     add_phase(job, worker, blocks * direct.groups * direct.splits, 1)
@@ -193,9 +196,10 @@ cdef inline outlined bind_direct(const Call* call, Job* job) noexcept nogil:
     cdef idx height = direct.last.out.height, width = direct.last.out.width
     choose_patch(&direct.patch, down, across, height, width, x.channels // direct.groups, x.planar,
                  call.l2_bytes)
-    direct.in_place = not (IS_HALF or x.planar or needs_padding(&down, height, x.height)
+    direct.in_place = not (IS_HALF or x.planar or direct.patch.stack.outputs
+                           or needs_padding(&down, height, x.height)
                            or needs_padding(&across, width, x.width))
-    direct.form = NO_TAPS if down.size == across.size == 1 and not x.planar else TAPS_LEFT
+    direct.form = NO_TAPS if direct.depth == direct.patch.channels and not x.planar else TAPS_LEFT
     cut_blocks(direct, job.team, LANES if x.planar or direct.last.out.planar else 2)
     job.thread_bytes = block_bytes(&direct.patch)
     add_blocks(job, direct_worker)

@@ -78,13 +78,13 @@ cdef inline outlined bind_direct_rows(const Call* call, Job* job) noexcept nogil
     cdef idx channels = x.channels // direct.groups
     cdef idx height = direct.last.out.height, width = direct.last.out.width
     # As many as stay in the cache, but few enough that a small image still makes several blocks.
-    cdef idx pixels = call.l2_bytes // 4 // (channels * down.size * <idx>sizeof(real))
+    cdef idx pixels = call.l2_bytes // 4 // (direct.depth // across.size * <idx>sizeof(real))
     pixels = clamp(min(pixels, height * width // 12) // 64, 1, 16) * 64
     cdef idx columns = min(round_up(even_share(width, pixels), 64), width)
     plan_patch(patch, down, across, even_share(height, pixels // columns), columns, channels, True)
     # In place, no vector may pass the end of a row, and the channels must spread over the cache's sets.
     direct.in_place = (not IS_HALF and height == 1 and width % LANES == 0 and direct.depth == channels
-                       and not needs_padding(&down, height, x.height)
+                       and not patch.stack.outputs and not needs_padding(&down, height, x.height)
                        and not needs_padding(&across, width, x.width)
                        and x.channel_step * sizeof(real) % 512 != 0)
     direct.form = TAPS_RIGHT

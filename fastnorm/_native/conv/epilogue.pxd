@@ -25,9 +25,10 @@ cdef enum:
     X_PLANAR = 0
     OUT_PLANAR = 1
     ACTIVATION_KIND = 2
-    WINDOW_DOWN = 3
-    WINDOW_ACROSS = 7
-    OWN_NUMBERS = 11
+    WINDOW_DEEP = 3
+    WINDOW_DOWN = 7
+    WINDOW_ACROSS = 11
+    OWN_NUMBERS = 15
 
 
 cdef inline outlined start_convolution(const Call* call, Job* job, Image* x, Epilogue* last) noexcept nogil:
@@ -51,22 +52,24 @@ cdef inline int set_work_each(Job* job, const Call* call, const Epilogue* last, 
 cdef inline outlined follow_box(const Epilogue* last, idx n, idx channel, idx channels, idx top, idx rows,
                                 idx left, idx columns) noexcept nogil:
     """Run the program, which must be there, over outputs that have just been written."""
-    cdef idx[4] first = [n, channel, top, left]
-    cdef idx[4] counts = [1, channels, rows, columns]
+    cdef idx[5] first = [n // last.out.depth, channel, n % last.out.depth, 0, 0]
+    cdef idx[5] counts = [1, channels, 1, 0, 0]
+    cdef int y = last.program_views.rank - 2
+    first[y], first[y + 1], counts[y], counts[y + 1] = top, left, rows, columns
     last.program.over_box(last.program, last.program_views, first, counts)
 
 
 cdef inline outlined follow_pixels(const Epilogue* last, idx channel, idx channels, idx start,
                                    idx stop) noexcept nogil:
     """The same for pixels that are numbered through the whole batch."""
-    cdef idx first[4]
-    cdef idx counts[4]
+    cdef idx first[5]
+    cdef idx counts[5]
     first[1], counts[1] = channel, channels
-    over_span(last.program, last.program_views, first, counts, 0b1101, start, stop)
+    over_span(last.program, last.program_views, first, counts, 0b11101, start, stop)
 
 
 cdef inline outlined follow_rows(const Epilogue* last, idx start, idx stop) noexcept nogil:
-    """The same for rows that are numbered through all planes."""
+    """The same for rows that are numbered through all planes, but not those of a volume."""
     cdef idx first[4]
     cdef idx counts[4]
     first[3], counts[3] = 0, last.out.width

@@ -3,7 +3,7 @@
 # A task sums one chunk of output channels over one slab, a fixed range of blocks of pixels.
 
 from fastnorm._native.common.counting cimport ceil_div, even_share, round_up
-from fastnorm._native.common.image cimport Image, address, image_of, size_of
+from fastnorm._native.common.image cimport Image, address, image_of, size_of, stack_of
 from fastnorm._native.common.product cimport CHUNK, PANEL, TAPS_LEFT, Multiply, Product
 from fastnorm._native.common.rows cimport transpose_square
 from fastnorm._native.common.window cimport window_of
@@ -63,7 +63,7 @@ cdef inline outlined add_block(const FilterGradient* job, idx block, idx group, 
 
 cdef inline outlined filter_gradient_worker(void* context, idx start, idx stop, int thread) noexcept nogil:
     cdef const FilterGradient* job = <FilterGradient*>context
-    cdef idx blocks = job.x.batch * job.blocks_down * job.blocks_across, task, slab, block
+    cdef idx blocks = job.grad.batch * job.blocks_down * job.blocks_across, task, slab, block
     for task in range(start, stop):
         slab = task // job.chunks // job.groups
         for block in range(blocks * slab // job.slabs, blocks * (slab + 1) // job.slabs):
@@ -72,15 +72,16 @@ cdef inline outlined filter_gradient_worker(void* context, idx start, idx stop, 
 
 
 cdef inline outlined bind_filter_gradient(const Call* call, Job* job) noexcept nogil:
-    """Views: x, the result's gradient, and sums to add to. Numbers: two layouts, two windows, the product."""
+    """Views: x, the result's gradient, and sums to add to. Numbers: 2 layouts, 3 windows, the product."""
     cdef FilterGradient* gradient = <FilterGradient*>job.arguments
     cdef Image x = image_of(&call.views[0], call.numbers[0]), grad = image_of(&call.views[1], call.numbers[1])
     cdef const idx* shape = &call.views[2].shape[0]
     gradient.x, gradient.grad, gradient.sums = x, grad, <real*>call.views[2].data
     gradient.slabs, gradient.groups, gradient.chunks = shape[0], shape[1], shape[2]
     gradient.depth, gradient.pitch = shape[3] - 1, shape[4]
-    gradient.group_outputs, gradient.multiply = grad.channels // gradient.groups, <Multiply>call.numbers[10]
-    choose_patch(&gradient.patch, window_of(call.numbers + 2), window_of(call.numbers + 6), grad.height,
+    gradient.group_outputs, gradient.multiply = grad.channels // gradient.groups, <Multiply>call.numbers[14]
+    gradient.patch.stack = stack_of(call.numbers + 2, &x, &grad)
+    choose_patch(&gradient.patch, window_of(call.numbers + 6), window_of(call.numbers + 10), grad.height,
                  grad.width, x.channels // gradient.groups, x.planar, call.l2_bytes)
     gradient.blocks_down = ceil_div(grad.height, gradient.patch.y.outputs)
     gradient.blocks_across = ceil_div(grad.width, gradient.patch.x.outputs)

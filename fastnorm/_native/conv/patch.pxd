@@ -1,7 +1,7 @@
 # A patch: the padded input that a block of outputs reads, copied into scratch in its own layout.
 
 from fastnorm._native.common.counting cimport even_share, round_up
-from fastnorm._native.common.image cimport Image, address
+from fastnorm._native.common.image cimport Image, Stack, address, source_plane
 from fastnorm._native.common.product cimport CHUNK
 from fastnorm._native.common.rows cimport fill, widen, widen_padded
 from fastnorm._native.common.window cimport Window, origin, reach
@@ -19,7 +19,8 @@ cdef struct PatchAxis:
 
 cdef struct Patch:
     PatchAxis y, x
-    idx channels, channel_pitch
+    Stack stack  # set before the patch is planned
+    idx channels, channel_pitch, layer_pitch  # there is a layer for each tap of the stack
     idx size  # in reals, with room for whole vectors past the end
 
 # How the arguments of a Job that reads patches begin.
@@ -50,7 +51,8 @@ cdef inline outlined plan_patch(Patch* patch, Window y, Window x, idx rows, idx 
     patch.x = patch_axis(x, columns, 1 if planar else off_power_of_two(channels))
     patch.y = patch_axis(y, rows, extent(&patch.x))
     patch.channel_pitch = off_power_of_two(extent(&patch.y)) if planar else 1
-    patch.size = channels * patch.channel_pitch if planar else extent(&patch.y)
+    patch.layer_pitch = channels * patch.channel_pitch if planar else extent(&patch.y)
+    patch.size = patch.stack.window.size * patch.layer_pitch
     patch.size = round_up(patch.size + (2 + (patch.x.output_pitch if planar else 0)) * LANES, 16)
 
 
@@ -106,9 +108,8 @@ cdef inline void copy_pixel_row(real* to, const elem* row, const Image* image, c
             to += axis.pitch
 
 
-cdef inline outlined copy_patch(real* to, const Patch* patch, const Image* image, idx n, idx first_channel,
+cdef inline outlined copy_layer(real* to, const Patch* patch, const Image* image, idx n, idx first_channel,
                                 idx top, idx left) noexcept nogil:
-    """Copy the patch for the block of outputs at (top, left). Each store may spill into the next."""
     cdef PatchAxis rows = patch.y, columns = patch.x
     cdef idx first_y = origin(&rows.window, top), first_x = origin(&columns.window, left)
     cdef idx plane, segment, i, y
@@ -129,21 +130,38 @@ cdef inline outlined copy_patch(real* to, const Patch* patch, const Image* image
                 row += rows.pitch
 
 
+cdef inline void copy_patch(real* to, const Patch* patch, const Image* image, idx n, idx first_channel,
+                            idx top, idx left) noexcept nogil:
+    """Copy the patch for the block of outputs at (top, left). Each store may spill into the next."""
+    cdef idx layer, source
+    for layer in range(patch.stack.window.size):
+        source = source_plane(&patch.stack, image, n, layer)
+        if source < 0:
+            fill(to + layer * patch.layer_pitch, patch.layer_pitch, vzero())
+        else:
+            copy_layer(to + layer * patch.layer_pitch, patch, image, source, first_channel, top, left)
+
+
+cdef inline idx terms_of(const Patch* patch) noexcept nogil:
+    return patch.channels * patch.stack.window.size * patch.y.window.size * patch.x.window.size
+
+
 cdef inline outlined list_taps(void* context, idx _start, idx _stop, int _thread) noexcept nogil:
     cdef const Patch* patch = &(<Patched*>context).patch
     cdef idx* taps = <idx*>(<Patched*>context).space.shared
-    cdef idx channel, y, x
+    cdef idx channel, layer, corner, y, x
     for channel in range(patch.channels):
-        for y in range(patch.y.window.size):
-            for x in range(patch.x.window.size):
-                taps[0] = channel * patch.channel_pitch + y * patch.y.tap_pitch + x * patch.x.tap_pitch
-                taps += 1
+        for layer in range(patch.stack.window.size):
+            corner = channel * patch.channel_pitch + layer * patch.layer_pitch
+            for y in range(patch.y.window.size):
+                for x in range(patch.x.window.size):
+                    taps[0] = corner + y * patch.y.tap_pitch + x * patch.x.tap_pitch
+                    taps += 1
 
 
 cdef inline void add_tap_list(Job* job) noexcept nogil:
     """A phase that writes, for each (channel, tap), its place in the patch into the shared scratch."""
-    cdef const Patch* patch = &(<Patched*>job.arguments).patch
-    job.shared_bytes = patch.channels * patch.y.window.size * patch.x.window.size * sizeof(idx)
+    job.shared_bytes = terms_of(&(<Patched*>job.arguments).patch) * sizeof(idx)
     add_phase(job, list_taps, 1, 1)
 
 

@@ -1,7 +1,7 @@
 # Taking runs of Winograd tiles from an image through the input transform, and back through the output's.
 
 from fastnorm._native.common.counting cimport count_below, round_up
-from fastnorm._native.common.image cimport Image, address
+from fastnorm._native.common.image cimport Image, Stack, address, source_plane
 from fastnorm._native.common.narrow cimport Narrowing
 from fastnorm._native.common.product cimport Multiply
 from fastnorm._native.common.rows cimport fill
@@ -24,6 +24,7 @@ cdef enum:
 cdef struct Winograd:
     Scratch space
     Image x
+    Stack stack
     Epilogue last
     const real* filters
     Multiply multiply
@@ -35,8 +36,10 @@ cdef struct Winograd:
     idx pad_top, pad_left
     idx dilation
     idx tiles_down, tiles_across, tiles, block_tiles, blocks, splits
-    # Transformed inputs and products are both [position][tile][channel].
-    idx input_pitch, input_plane, product_plane
+    idx turns, segments  # of a volume: the planes that a task takes its block through, and such runs
+    # Transformed inputs are [position][tile][slot][channel], with a slot for each tap of the stack.
+    # Products are [position][tile][channel].
+    idx slot_pitch, input_pitch, input_plane, product_plane
     idx starts[MOST_TILES]
 
 # Tiles side by side in one row of an image, from the output (y, x) on.
@@ -87,15 +90,18 @@ cdef inline outlined transpose_strip(real* strip, idx rows, idx pixels, idx chan
                     vstore(corner + i * STRIP_CHANNELS, square[i])
 
 
-cdef inline void transform_columns_in(int tile, const Winograd* job, const Run* tiles, idx channel,
-                                      idx channels, real* strip) noexcept nogil:
+cdef inline void transform_columns_in(int tile, const Winograd* job, const Run* tiles, idx layer,
+                                      idx channel, idx channels, real* strip) noexcept nogil:
     """Fill the strip, transformed down its columns, which neighbouring tiles share."""
     cdef Image image = job.x
     cdef idx left = tiles.x - job.pad_left, y = tiles.y - job.pad_top, width = tiles.tiles * tile + 2
     cdef idx d = job.dilation, start = count_below(0, left, d, width), x, c, i
     cdef idx pixels = count_below(image.width, left, d, width) - start
     cdef idx top = count_below(0, y, d, tile + 2), bottom = count_below(image.height, y, d, tile + 2)
-    cdef const elem* source = address(&image, tiles.n, channel, y, left + start * d)
+    cdef idx plane = source_plane(&job.stack, &job.x, tiles.n, layer)
+    if plane < 0:
+        plane = pixels = 0
+    cdef const elem* source = address(&image, plane, channel, y, left + start * d)
     cdef real* to = strip + start * STRIP_CHANNELS
     if image.planar:
         # Lanes run along the row, so that each plane is read in order; the squares are turned after.
@@ -116,13 +122,13 @@ cdef inline void transform_columns_in(int tile, const Winograd* job, const Run* 
              vzero())
 
 
-cdef inline void transform_strip_in(int tile, const Winograd* job, const Run* tiles, idx channel, real* strip,
-                                    real* inputs) noexcept nogil:
+cdef inline void transform_strip_in(int tile, const Winograd* job, const Run* tiles, idx layer, idx channel,
+                                    real* strip, real* inputs) noexcept nogil:
     cdef vec values[MOST_POINTS]
     cdef idx channels = min(STRIP_CHANNELS, job.x.channels - channel), count = tiles.tiles, c, t, i, j
     cdef idx pitch = job.input_pitch, plane = job.input_plane
     cdef real* to = inputs + tiles.first * pitch + channel
-    transform_columns_in(tile, job, tiles, channel, channels, strip)
+    transform_columns_in(tile, job, tiles, layer, channel, channels, strip)
     for i in range(tile + 2):
         for t in range(count):
             for c from 0 <= c < channels by LANES:
@@ -146,14 +152,15 @@ cdef inline void transform_strip_out(int tile, real* strip, idx tiles, idx chann
             transform_output(tile, column, STRIP_PITCH, column, STRIP_PITCH)
 
 
-cdef inline outlined read_tiles(const Winograd* job, const Run* tiles, idx channel, real* strip,
+cdef inline outlined read_tiles(const Winograd* job, const Run* tiles, idx layer, idx channel, real* strip,
                                 real* inputs) noexcept nogil:
+    """`inputs` is the start of the slot for this layer of the stack."""
     if job.tile == 2:
-        transform_strip_in(2, job, tiles, channel, strip, inputs)
+        transform_strip_in(2, job, tiles, layer, channel, strip, inputs)
     elif job.tile == 4:
-        transform_strip_in(4, job, tiles, channel, strip, inputs)
+        transform_strip_in(4, job, tiles, layer, channel, strip, inputs)
     else:
-        transform_strip_in(6, job, tiles, channel, strip, inputs)
+        transform_strip_in(6, job, tiles, layer, channel, strip, inputs)
 
 
 cdef inline outlined write_tiles(const Winograd* job, const Run* tiles, idx channel, real* strip,

@@ -19,9 +19,9 @@ def _options(node: Node) -> Iterator[str]:
     options = node.options
     if geometry := options.get("geometry"):
         sizes, strides, dilations, _ = zip(*geometry.windows)
-        yield "{}x{}".format(*sizes)
+        yield "x".join(map(str, sizes))
         yield from (
-            f"{name}={one}" for name, one in (("stride", strides), ("dilation", dilations)) if one != (1, 1)
+            f"{name}={one}" for name, one in (("stride", strides), ("dilation", dilations)) if max(one) > 1
         )
         yield from [f"groups={geometry.groups}"] * (geometry.groups > 1)
     yield from ["residual"] * bool(node.operator.prepare and 3 in node.operator.overwrites and node.inputs[3])

@@ -10,6 +10,7 @@ from fastnorm.arrays.arguments import is_float
 from fastnorm.graph.patterns import Capture, Pattern, op, reciprocal, reshaped, scalar, scaled, squared
 from fastnorm.graph.rewrite import Match, Rule
 from fastnorm.graph.rules.broadcasts import padded
+from fastnorm.graph.rules.products import PRODUCTS
 from fastnorm.operators.base import reduced_shape
 from fastnorm.operators.elementwise import ACTIVATIONS
 from fastnorm.operators.norms import CHANNEL_NORM
@@ -98,7 +99,7 @@ def _up_to(pattern: Pattern, limit: float) -> Pattern:
     return op("minimum", op("relu", pattern), limit)
 
 
-_product = op("conv2d linear integer_product nibble_product").named("producer")
+_product = op(f"{PRODUCTS} integer_product nibble_product").named("producer")
 _norm = op("channel_norm batch_norm batch_norm_train group_norm instance_norm").named("producer")
 _sixths = _up_to(_product + 3.0, 6.0)
 _HARD_SWISH = _product * (_up_to(scaled(_product, 1 / 6) + 0.5, 1.0) | scaled(_sixths, 1 / 6)) | scaled(

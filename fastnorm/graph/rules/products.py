@@ -10,12 +10,19 @@ from fastnorm.graph.patterns import Capture, op
 from fastnorm.graph.rewrite import Match, Rule
 from fastnorm.graph.rules.broadcasts import as_parameter, varies_within
 from fastnorm.graph.rules.norms import UNACTIVATED
-from fastnorm.operators.base import Options
-from fastnorm.operators.images import CONV_TRANSPOSE
+from fastnorm.operators.base import Operator, Options
+from fastnorm.operators.convolutions import CONVOLUTIONS, TRANSPOSED
 from fastnorm.operators.norms import BATCH_NORM
 from fastnorm.operators.products import KERNEL_MATMUL, LINEAR
 
-_product, _other = op("conv2d conv_transpose2d linear").named("product"), Capture("other")
+
+def _names(operators: dict[int, Operator]) -> str:
+    return " ".join(one.name for one in operators.values())
+
+
+# Those that take a residual and an activation.
+PRODUCTS = f"linear {_names(CONVOLUTIONS)}"
+_product, _other = op(f"{PRODUCTS} {_names(TRANSPOSED)}").named("product"), Capture("other")
 
 
 def _linear(match: Match) -> Any:
@@ -50,7 +57,7 @@ def _with_affine(match: Match, gain: Any, shift: Any, options: Options) -> Any:
     """``product * gain + shift``, given in float64 for each output channel."""
     node, compute = match.node("product"), COMPUTE_TYPES[match.root.dtype]
     x, weight, bias, *rest = node.inputs
-    axis = int(node.operator is CONV_TRANSPOSE)  # of the weight's output channels
+    axis = int(node.operator in TRANSPOSED.values())  # of the weight's output channels
     if axis and (options.get("activation") or node.options["geometry"].groups > 1):
         return None
     graph = match.trace.graph
@@ -115,5 +122,5 @@ RULES = [
     Rule(op("matmul").named("matmul"), _by_kernel),
     Rule(op("batch_norm channel_norm", _product).named("norm"), _after_norm),
     Rule(op("add subtract multiply divide", _product, _other).named("arithmetic"), _after_arithmetic),
-    Rule(op("conv2d linear").named("product") + _other, _with_residual),
+    Rule(op(PRODUCTS).named("product") + _other, _with_residual),
 ]

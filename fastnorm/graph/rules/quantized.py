@@ -11,10 +11,10 @@ from fastnorm.graph.patterns import Capture, Pattern, op, scalar
 from fastnorm.graph.rewrite import Match, Rule
 from fastnorm.graph.rules.broadcasts import varying_axes
 from fastnorm.graph.rules.norms import UNACTIVATED
-from fastnorm.jobs.convolver import Geometry
+from fastnorm.jobs.geometry import Geometry
 from fastnorm.jobs.integers import Rounding
 from fastnorm.operand.syntax import apply
-from fastnorm.operators.images import CONV
+from fastnorm.operators.convolutions import CONV
 from fastnorm.operators.products import EXACT_MATMUL
 from fastnorm.operators.quantized import DEQUANTIZE, INTEGER_PRODUCT
 

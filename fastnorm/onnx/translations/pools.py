@@ -1,4 +1,4 @@
-"""Pooling. A window is pooled one or two axes at a time, which gives the same as all at once."""
+"""Pooling. A window can be pooled a few axes at a time, which gives the same as all at once."""
 
 import math
 from collections.abc import Sequence
@@ -8,14 +8,14 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from fastnorm.arrays.arguments import is_float
-from fastnorm.jobs.pooling import Sweep, sweep_of
+from fastnorm.jobs.pooling import Sweep, sweep_of, unpooled
 from fastnorm.onnx.translations.arithmetic import mean
 from fastnorm.onnx.translations.resampling import float_indices
 from fastnorm.onnx.translations.table import Context, listed, require, standard, translates
 from fastnorm.onnx.translations.windows import AUTO_PADS, Numbers, as_image, like_input, paddings_of, per_axis
 from fastnorm.operand.syntax import apply
-from fastnorm.operators import images
 from fastnorm.operators.base import Operator
+from fastnorm.operators.pools import AVG_POOLS, MAX_POOLS
 
 _WINDOW = "auto_pad", "ceil_mode", "dilations", "kernel_shape", "pads", "strides"
 # Where the kernels do not serve, each place of a window along an axis is an operand of its own.
@@ -88,13 +88,13 @@ def _is_dilated(axes: Sequence[_Axis]) -> bool:
     return any(axis.dilation > 1 for axis in axes)
 
 
-def _by_kernel(operator: Operator, x: Any, sweeps: Sequence[Sweep], **options: bool) -> Any:
-    if x.ndim == 4:
-        return apply(operator, x, axes=tuple(sweeps), nhwc=False, **options)
+def _by_kernel(operators: dict[int, Operator], x: Any, sweeps: Sequence[Sweep], **options: bool) -> Any:
+    if x.ndim <= 5:
+        return apply(operators[x.ndim - 2], x, axes=tuple(sweeps), nhwc=False, **options)
     batch, channels, depth, *plane = x.shape
-    planes = _by_kernel(operator, x.reshape(batch, channels * depth, *plane), sweeps[1:], **options)
+    planes = _by_kernel(operators, x.reshape(batch, channels * depth, *plane), sweeps[1:], **options)
     rows = planes.reshape(batch, channels, depth, pixels := math.prod(planes.shape[2:]))
-    pooled = _by_kernel(operator, rows, (sweeps[0], sweep_of(pixels, 1, 1, 0, 0, False)), **options)
+    pooled = _by_kernel(operators, rows, (sweeps[0], unpooled(pixels)), **options)
     return pooled.reshape(*pooled.shape[:3], *planes.shape[2:])
 
 
@@ -126,7 +126,7 @@ def _max_pool(context: Context, x: Any, *, storage_order: int = 0, **window: Any
             like_input(one, x) for one in _maxima_and_places(context, image, axes, bool(storage_order))
         )
     if not _is_dilated(axes):
-        return like_input(_by_kernel(images.MAX_POOL, image, [axis.sweep for axis in axes]), x)
+        return like_input(_by_kernel(MAX_POOLS, image, [axis.sweep for axis in axes]), x)
     for axis in axes:
         image = reduce(np.maximum, axis.taps(image, -np.inf))
     return like_input(image, x)
@@ -147,7 +147,7 @@ def _average_pool(context: Context, x: Any, *, count_include_pad: int = 0, **win
         return nothing
     if not _is_dilated(axes):
         sweeps = [axis.sweep for axis in axes]
-        return like_input(_by_kernel(images.AVG_POOL, image, sweeps, count_include_pad=include_pad), x)
+        return like_input(_by_kernel(AVG_POOLS, image, sweeps, count_include_pad=include_pad), x)
     for axis in axes:
         counts = np.maximum(_counts(context, axis, x.dtype, include_pad), 1)
         image = axis.sums(image) / counts.reshape(-1, *[1] * (image.ndim - 1 - axis.number))

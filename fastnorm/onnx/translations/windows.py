@@ -7,10 +7,10 @@ import numpy as np
 
 from fastnorm.arrays.arguments import LARGEST_EXTENT, Pair, integer
 from fastnorm.graph.rules.norms import UNACTIVATED
-from fastnorm.jobs.convolver import Geometry, geometry_of
+from fastnorm.jobs.geometry import Geometry, geometry_of
 from fastnorm.onnx.translations.table import Context, require, translates
 from fastnorm.operand.syntax import apply
-from fastnorm.operators import images
+from fastnorm.operators.convolutions import CONVOLUTIONS, TRANSPOSED
 
 Numbers = list[int] | None
 AUTO_PADS = "NOTSET", "VALID", "SAME_UPPER", "SAME_LOWER"
@@ -78,11 +78,11 @@ def _windows(
 
 
 def _geometry(weight: Any, steps: Any, gaps: Any, group: int, paddings: Sequence[Pair]) -> Geometry:
-    geometry = geometry_of("conv2d", weight.shape, steps, 0, gaps, group)
-    down, across = (
+    geometry = geometry_of(f"conv{len(steps)}d", weight.shape, steps, 0, gaps, group, len(steps))
+    windows = tuple(
         window._replace(padding=before) for window, (before, _) in zip(geometry.windows, paddings)
     )
-    return geometry._replace(windows=(down, across), padding_after=(paddings[0][1], paddings[1][1]))
+    return geometry._replace(windows=windows, padding_after=tuple(after for _, after in paddings))
 
 
 def conv_geometry(
@@ -122,11 +122,11 @@ def _convolved(
 ) -> Any:
     """`axes` has the stride, the dilation and the paddings of each."""
     steps, gaps, paddings = zip(*axes)
-    if x.ndim == 4:
+    if x.ndim <= 5:
         geometry = _geometry(weight, steps, gaps, group, paddings)
         _check_bias(bias, geometry.outputs)
         options = {"geometry": geometry, "algorithm": "auto", "nhwc": False, **UNACTIVATED}
-        return apply(images.CONV, x, weight, bias, None, **options)
+        return apply(CONVOLUTIONS[x.ndim - 2], x, weight, bias, None, **options)
     filters, channels, taps, *plane = weight.shape
     require(x.shape[1] == channels * group, f"x must have {channels * group} channels, not {x.shape[1]}")
     room = x.shape[2] + sum(paddings[0]) - (taps - 1) * gaps[0]
@@ -165,10 +165,10 @@ def _transposed(
 ) -> Any:
     """`axes` has the stride, the dilation, the paddings and the output's length of each."""
     steps, gaps, paddings, lengths = zip(*axes)
-    if x.ndim == 4:
+    if x.ndim <= 5:
         geometry = _geometry(weight, steps, gaps, group, paddings)
         _check_bias(bias, geometry.channels)
-        return apply(images.CONV_TRANSPOSE, x, weight, bias, geometry=geometry, plane=lengths)
+        return apply(TRANSPOSED[x.ndim - 2], x, weight, bias, geometry=geometry, plane=lengths)
     channels, filters, taps, *plane = weight.shape
     ends = context.arange(lengths[0]) + context.number(paddings[0][0])
     spread = ends[:, None] - context.arange(taps) * gaps[0]

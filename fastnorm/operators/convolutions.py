@@ -1,0 +1,188 @@
+"""Convolutions. `nhwc` says whether the shapes have the channels last. A signal is an image of one row."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from fastnorm.arrays.arguments import Shape, float_type, shaped
+from fastnorm.arrays.lengths import same
+from fastnorm.arrays.region import placeholder
+from fastnorm.jobs.convolution_gradients import filter_gradient, swapped_filters, transposed_convolution
+from fastnorm.jobs.convolver import Convolver
+from fastnorm.jobs.filters import Filters
+from fastnorm.jobs.geometry import Geometry
+from fastnorm.jobs.images import caller_axes, caller_shape, kernel_axes, kernel_shape
+from fastnorm.jobs.pointwise import fused
+from fastnorm.jobs.queue import NOW, Array, Epilogue, Queue
+from fastnorm.jobs.reductions import total
+from fastnorm.operators.base import FULL_PRECISION, Gradients, Hlo, Layout, Operator, Options
+from fastnorm.operators.elementwise import before_activation, lower_activation, widened
+
+
+def _image_like(x: np.ndarray, shape: Shape, nhwc: bool) -> np.ndarray:
+    return placeholder(caller_shape(shape, nhwc), float_type(x.dtype))
+
+
+def _conv_job(
+    name: str,
+    queue: Queue,
+    x: Array,
+    weight: Array,
+    bias: Array | None,
+    residual: Array | None,
+    *,
+    geometry: Geometry,
+    algorithm: str,
+    nhwc: bool,
+    activation: str | None,
+    negative_slope: float,
+    precision: str = "default",
+    prepared: Filters | None = None,
+    out: Array | None = None,
+    epilogue: Epilogue | None = None,
+) -> Array:
+    filters, last = prepared or Filters(weight, bias), fused(activation, negative_slope)
+    convolver = Convolver(name, filters, geometry, last, algorithm, nhwc, precision)
+    return convolver.job(queue, x, residual, out, epilogue)
+
+
+def _transposed_job(
+    name: str,
+    queue: Queue,
+    x: Array,
+    weight: Array,
+    bias: Array | None,
+    *,
+    geometry: Geometry,
+    plane: Shape,
+    activation: str | None = None,
+    negative_slope: float = 0.0,
+    prepared: Filters | None = None,
+    out: Array | None = None,
+    epilogue: Epilogue | None = None,
+    **options: Any,
+) -> Array:
+    filters, last = prepared or Filters(weight, bias), fused(activation, negative_slope)
+    return transposed_convolution(
+        queue, x, filters, geometry, plane, out, epilogue, function=name, activation=last, **options
+    )
+
+
+def _infer_conv(
+    name: str, x: Array, _: Any, __: Any, residual: Array | None, geometry: Geometry, nhwc: bool, **___: Any
+) -> np.ndarray:
+    result = _image_like(
+        x, geometry.output_shape(name, kernel_shape(name, x.shape, nhwc, geometry.ndim)), nhwc
+    )
+    if residual is not None and not (
+        residual.ndim == x.ndim and all(map(same, residual.shape, result.shape))
+    ):
+        shaped(name, "residual", residual, result.shape)
+    return result
+
+
+def _infer_transposed(
+    _: str, x: Array, *__: Any, geometry: Geometry, plane: Shape, nhwc: bool = False, **___: Any
+) -> np.ndarray:
+    return _image_like(x, (x.shape[0], geometry.channels, *plane), nhwc)
+
+
+def _gradient(
+    job: Callable[..., Array], grad: np.ndarray, result: Array, *inputs: Any, **options: Any
+) -> Gradients:
+    """The gradient of a convolution's input is the transposed one, and the other way round."""
+    geometry, nhwc, is_transposed = options["geometry"], options["nhwc"], "plane" in options
+    unactivated = partial(job, NOW, *inputs, **options | {"activation": None, "prepared": None})
+    grad = before_activation(grad, result, unactivated, options["activation"], options["negative_slope"])
+    planes, x, filters = kernel_axes(grad, nhwc), kernel_axes(inputs[0], nhwc), Filters(inputs[1], None)
+    precision = "high" if options.get("precision") == "high" else "default"
+
+    def of_x() -> np.ndarray:
+        if is_transposed:
+            dx = Convolver("backward", filters, geometry, fused(None, 0), precision=precision)(planes)
+        else:
+            dx = transposed_convolution(NOW, planes, filters, geometry, x.shape[2:], precision=precision)
+        return caller_axes(dx, nhwc)
+
+    of_weight = partial(filter_gradient, *((x, planes) if is_transposed else (planes, x)), geometry)
+    return (of_x, of_weight, lambda: total(planes, (0, *range(2, x.ndim))).ravel(), grad)[: len(inputs)]
+
+
+def _lowered(
+    result: np.ndarray, x: Hlo, weight: Hlo, bias: Hlo, residual: Hlo, options: Options, **windows: Any
+) -> Hlo:
+    nhwc, rank = options.get("nhwc", False), result.ndim - 2
+    x, axes = widened(kernel_axes(x, nhwc)), ", ".join(map(str, range(rank)))
+    sums = x.emit(
+        "convolution",
+        placeholder(kernel_axes(result, nhwc).shape, x.dtype),
+        x,
+        weight.astype(x.dtype),
+        dimension_numbers=f"#stablehlo.conv<[b, f, {axes}]x[o, i, {axes}]->[b, f, {axes}]>",
+        feature_group_count=options["geometry"].groups,
+        batch_group_count=1,
+        precision_config=FULL_PRECISION,
+        **windows,
+    )
+    sums = caller_axes(sums if bias is None else sums + bias.astype(x.dtype).reshape(-1, *[1] * rank), nhwc)
+    if residual is not None:
+        sums = sums + residual.astype(x.dtype)
+    return lower_activation(result, sums, options.get("activation"), options.get("negative_slope", 0.0))
+
+
+def _lower_conv(result: np.ndarray, x: Hlo, weight: Hlo, bias: Hlo, residual: Hlo, **options: Any) -> Hlo:
+    _, strides, dilations, paddings = zip(*options["geometry"].windows)
+    padding = np.array([paddings, options["geometry"].padding_after]).T
+    windows = {"window_strides": strides, "rhs_dilation": dilations, "padding": padding}
+    return _lowered(result, x, weight, bias, residual, options, **windows)
+
+
+def _lower_transposed(result: np.ndarray, x: Hlo, weight: Hlo, bias: Hlo, **options: Any) -> Hlo:
+    geometry, lengths = options["geometry"], kernel_axes(x, options.get("nhwc", False)).shape[2:]
+    sizes, strides, dilations, paddings = zip(*geometry.windows)
+    before = (np.array(sizes) - 1) * dilations - paddings
+    after = np.array(options["plane"]) + paddings - (np.array(lengths) - 1) * strides - 1
+    filters = np.flip(swapped_filters(weight, geometry.groups), tuple(range(2, weight.ndim)))
+    windows = {"lhs_dilation": strides, "rhs_dilation": dilations, "padding": np.array([before, after]).T}
+    return _lowered(result, x, filters, bias, None, options, **windows)
+
+
+def _layout(options: Options) -> Layout:
+    """Most convolutions read either layout and write either, at no cost."""
+    return Layout.FIRST if options["geometry"].is_depthwise or options.get("nhwc") else Layout.CHANNELS
+
+
+def _by_rank(
+    stem: str,
+    job: Callable[..., Array],
+    infer: Callable[..., Array],
+    lower: Callable[..., Hlo],
+    **traits: Any,
+) -> dict[int, Operator]:
+    names = {rank: f"{stem}{rank}d" for rank in (1, 2, 3)}
+    return {
+        rank: Operator(
+            name,
+            partial(job, name, NOW),
+            partial(infer, name),
+            partial(_gradient, partial(job, name)),
+            lower,
+            lambda _, weight, bias, **__: Filters(weight, bias),
+            partial(job, name),
+            keeps_inputs=True,
+            takes_epilogue=True,
+            layout=_layout,
+            strided=True,
+            **traits,
+        )
+        for rank, name in names.items()
+    }
+
+
+# By the number of spatial axes.
+CONVOLUTIONS = _by_rank("conv", _conv_job, _infer_conv, _lower_conv, overwrites=(3,))
+# `geometry` is that of the convolution from the result's spatial lengths, `plane`, to the input.
+TRANSPOSED = _by_rank("conv_transpose", _transposed_job, _infer_transposed, _lower_transposed)
+CONV = CONVOLUTIONS[2]

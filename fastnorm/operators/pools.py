@@ -1,0 +1,69 @@
+"""Pooling. `nhwc` says whether the shapes have the channels last. A signal is an image of one row."""
+
+from collections.abc import Sequence
+from functools import partial, reduce
+from typing import Any
+
+import numpy as np
+
+from fastnorm.arrays.arguments import float_type
+from fastnorm.arrays.region import placeholder
+from fastnorm.jobs.images import caller_axes, caller_shape, image, kernel_axes
+from fastnorm.jobs.pooling import Sweep, divisors, pool_gradient, pooled
+from fastnorm.jobs.queue import NOW, Array, Queue
+from fastnorm.operators.base import Gradients, Hlo, Operator
+from fastnorm.operators.elementwise import widened
+
+
+def _infer(x: np.ndarray, axes: Sequence[Sweep], nhwc: bool, **_: Any) -> np.ndarray:
+    shape = *kernel_axes(x, nhwc).shape[:2], *(axis.outputs for axis in axes)
+    return placeholder(caller_shape(shape, nhwc), float_type(x.dtype))
+
+
+def _lower_pool(
+    result: np.ndarray, x: Hlo, axes: Sequence[Sweep], nhwc: bool, count_include_pad: bool | None = None
+) -> Hlo:
+    x = widened(kernel_axes(x, nhwc))
+    padding = [
+        (one.padding, (one.outputs - 1) * one.stride + one.size - one.length - one.padding) for one in axes
+    ]
+    total = x.emit(
+        "reduce_window",
+        placeholder(kernel_axes(result, nhwc).shape, x.dtype),
+        x,
+        x.constant(-np.inf if count_include_pad is None else 0),
+        body="maximum" if count_include_pad is None else "add",
+        window_dimensions=(1, 1, *(one.size for one in axes)),
+        window_strides=(1, 1, *(one.stride for one in axes)),
+        padding=np.maximum([(0, 0), (0, 0), *padding], 0),
+    )
+    if count_include_pad is not None:
+        total = total / reduce(np.multiply.outer, [divisors(one, count_include_pad, x.dtype) for one in axes])
+    return caller_axes(total, nhwc).astype(result.dtype)
+
+
+def _pool(name: str) -> Operator:
+    def job(
+        queue: Queue, x: Array, axes: Sequence[Sweep], nhwc: bool, out: Array = None, **options: bool
+    ) -> Array:
+        return pooled(queue, name, image(queue, name, x, nhwc, x.ndim), axes, out, **options)
+
+    def gradient(
+        grad: np.ndarray,
+        _: Any,
+        x: np.ndarray,
+        axes: Sequence[Sweep],
+        nhwc: bool,
+        count_include_pad: Any = None,
+    ) -> Gradients:
+        source = image(NOW, name, x, nhwc, x.ndim)
+        return (pool_gradient(kernel_axes(grad, nhwc), source, axes, count_include_pad),)
+
+    return Operator(
+        name, partial(job, NOW), _infer, gradient, _lower_pool, job=job, keeps_inputs=True, strided=True
+    )
+
+
+# By the number of spatial axes.
+MAX_POOLS = {rank: _pool(f"max_pool{rank}d") for rank in (1, 2, 3)}
+AVG_POOLS = {rank: _pool(f"avg_pool{rank}d") for rank in (1, 2, 3)}
