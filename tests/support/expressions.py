@@ -8,6 +8,7 @@ from arrays import normal
 import fastnorm as fn
 
 ROWS, IMAGE, CHANNELS = (4, 6), (2, 4, 7, 6), (4,)
+VOLUME = (2, 2, 4, 3, 5)
 INDEX, MASK = np.array([2, 0, 2, -1]), np.array([True, False, True, True])
 LABELS = np.arange(2 * 7 * 6).reshape(2, 7, 6) % 4
 
@@ -135,6 +136,25 @@ EXPRESSIONS = {
     ),
     "depthwise conv2d": (lambda *a: fn.conv2d(*a, padding="same", groups=4), IMAGE, (4, 1, 2, 3), CHANNELS),
     "NHWC conv2d": (lambda *a: fn.conv2d(*a, stride=2, channel_axis=-1), IMAGE, (3, 6, 1, 1)),
+    "conv1d": (lambda *a: fn.conv1d(*a, stride=2, padding=2, groups=2), (2, 4, 9), (6, 2, 3), (6,)),
+    "conv3d": (lambda *a: fn.conv3d(*a, padding=1, activation="silu"), VOLUME, (3, 2, 3, 3, 3), (3,)),
+    "depthwise conv3d": (lambda *a: fn.conv3d(*a, stride=(2, 1, 1), groups=2), VOLUME, (2, 1, 2, 1, 3)),
+    "conv_transpose1d": (lambda *a: fn.conv_transpose1d(*a, stride=3, channel_axis=-1), (2, 5, 3), (3, 4, 2)),
+    "conv_transpose2d": (
+        lambda *a: fn.conv_transpose2d(
+            *a, stride=2, padding=1, output_padding=(1, 0), groups=2, activation="gelu"
+        ),
+        IMAGE,
+        (4, 3, 3, 2),
+        (6,),
+    ),
+    "conv_transpose3d": (lambda *a: fn.conv_transpose3d(*a, stride=2), VOLUME, (2, 3, 2, 2, 2), (3,)),
+    "pools of signals": (lambda x: fn.max_pool1d(x, 3, stride=2) * fn.avg_pool1d(x, 2), (2, 3, 9)),
+    "max_pool3d": (lambda x: fn.max_pool3d(x, 2, padding=1), VOLUME),
+    "avg_pool3d": (
+        lambda x: fn.avg_pool3d(x, 2, padding=1, count_include_pad=False, channel_axis=-1),
+        VOLUME,
+    ),
     "PreparedConv2d": (
         lambda x, r: fn.PreparedConv2d(normal((4, 4, 3, 3)), padding=1, activation="gelu")(x, residual=r),
         IMAGE,

@@ -2,7 +2,7 @@
 
 import pytest
 
-IMAGE = (3, 4, 9, 8)
+SIGNAL, IMAGE, VOLUME = (3, 4, 11), (3, 4, 9, 8), (2, 4, 5, 6, 4)
 LAYERS = [
     ("Conv2d", (4, 6, 3), {"padding": "same"}, IMAGE),
     ("Conv2d", (4, 6, (3, 2), 2, 1, (1, 2), 2, False), {}, IMAGE),
@@ -11,6 +11,18 @@ LAYERS = [
         for mode in ("reflect", "replicate", "circular")
     ),
     ("Conv2d", (4, 6, 1), {}, IMAGE[1:]),
+    ("Conv1d", (4, 6, 3, 2), {"padding": 2, "padding_mode": "reflect"}, SIGNAL),
+    ("Conv1d", (4, 6, 4), {"padding": "same"}, SIGNAL[1:]),
+    ("Conv3d", (4, 6, 3), {"padding": 1}, VOLUME),
+    ("Conv3d", (4, 2, (1, 2, 3)), {"padding": (0, 1, 2), "padding_mode": "replicate"}, VOLUME[1:]),
+    ("ConvTranspose1d", (4, 6, 4, 2, 1, 1, 2), {}, SIGNAL),
+    ("ConvTranspose2d", (4, 6, 3, 2), {"dilation": 2, "bias": False}, IMAGE[1:]),
+    ("ConvTranspose3d", (4, 2, 2, 2), {}, VOLUME),
+    ("BatchNorm3d", (4,), {}, VOLUME),
+    ("InstanceNorm1d", (4,), {}, SIGNAL[1:]),
+    ("InstanceNorm3d", (4,), {"affine": True, "track_running_stats": True}, VOLUME),
+    *((f"{kind}Pool1d", (3,), {}, SIGNAL) for kind in ("Max", "Avg", "AdaptiveAvg")),
+    *((f"{kind}Pool3d", ((2, 3, 1),), {}, VOLUME) for kind in ("Max", "Avg", "AdaptiveAvg")),
     ("Linear", (8, 5), {}, IMAGE),
     ("Linear", (8, 5, False), {}, (8,)),
     ("BatchNorm1d", (4,), {}, (5, 4)),
