@@ -13,19 +13,18 @@ planes, and keeps the transformed ones in a ring of slots, so that each is trans
 
 from fastnorm._native.common.counting cimport ceil_div, clamp, even_share, round_up
 from fastnorm._native.common.cutting cimport split_range
-from fastnorm._native.common.image cimport Image, source_plane, stack_of
+from fastnorm._native.common.image cimport Image, source_plane
 from fastnorm._native.common.lookahead cimport MOST_REGIONS, Lookahead, clear_lookahead, expect, spread_over
-from fastnorm._native.common.narrow cimport Narrowing, block_of_terms, column_words
+from fastnorm._native.common.narrow cimport block_of_terms
 from fastnorm._native.common.product cimport (
-    BLOCK_ROWS, CHUNK, MOST_TERMS, NO_TAPS, TAPS_LEFT, Multiply, Product, steps_of)
-from fastnorm._native.common.window cimport Window, window_of
-from fastnorm._native.conv.epilogue cimport (
-    FILTERS_VIEW, OWN_NUMBERS, WINDOW_ACROSS, WINDOW_DEEP, WINDOW_DOWN, follow_box, set_work_each,
-    start_convolution)
+    BLOCK_ROWS, CHUNK, MOST_TERMS, NO_TAPS, TAPS_LEFT, Product, steps_of)
+from fastnorm._native.common.window cimport Window
+from fastnorm._native.conv.epilogue cimport follow_box, set_work_each
+from fastnorm._native.conv.winograd_gradient cimport bind_gradient
 from fastnorm._native.conv.winograd_strips cimport (
-    MOST_TILES, READ_PIXELS, STRIP_CHANNELS, STRIP_PITCH, WRITTEN_PIXELS, Run, Winograd, list_runs,
-    read_tiles, write_tiles)
-from fastnorm._native.conv.winograd_transforms cimport MOST_POINTS
+    MOST_TILES, READ_PIXELS, STRIP_CHANNELS, STRIP_SIZE, WRITTEN_PIXELS, Run, Winograd, find_strip, list_runs,
+    odd_lines, read_tiles, start_winograd, strips_of, terms_of, write_tiles)
+from fastnorm._native.conv.winograd_transforms cimport MOST_POINTS, filter_matrix
 from fastnorm._native.simd.vector cimport LANES, idx, real
 from fastnorm._native.system.job cimport Call, Job, add_phase, scratch_of
 from fastnorm.blas.sgemm cimport Sgemm, multiply_with_blas
@@ -33,20 +32,10 @@ from fastnorm.blas.sgemm cimport Sgemm, multiply_with_blas
 cdef enum:
     MOST_SCRATCH = 12 << 20
     MOST_SHARED = 32 << 20
-    STRIP_SIZE = MOST_POINTS * STRIP_PITCH
-
-
-cdef inline idx odd_lines(idx reals) noexcept nogil:
-    """An odd number of cache lines, so that rows at this pitch spread over the cache's sets."""
-    return (ceil_div(reals, STRIP_CHANNELS) | 1) * STRIP_CHANNELS
 
 
 cdef inline idx positions_of(const Winograd* job) noexcept nogil:
     return (job.tile + 2) * (job.tile + 2)
-
-
-cdef inline idx terms_of(const Winograd* job) noexcept nogil:
-    return job.x.channels * job.stack.window.size
 
 
 cdef inline idx taps_size(const Winograd* job) noexcept nogil:
@@ -179,22 +168,6 @@ cdef void ring_worker(void* context, idx start, idx stop, int thread) noexcept n
                            <real*>scratch_of(&job.space, thread))
 
 
-cdef inline idx strips_of(const Winograd* job, idx pixels, idx channels) noexcept nogil:
-    """How many cover all tiles, in runs of at most `pixels`."""
-    cdef idx runs = job.tiles // job.tiles_across * ceil_div(job.tiles_across, pixels // job.tile)
-    return runs * ceil_div(channels, STRIP_CHANNELS)
-
-
-cdef idx find_strip(const Winograd* job, idx number, idx pixels, idx channels, Run* tiles) noexcept nogil:
-    """Returns its first channel."""
-    cdef idx deep = ceil_div(channels, STRIP_CHANNELS), most = pixels // job.tile
-    cdef idx across = ceil_div(job.tiles_across, most), column = number // deep % across * most
-    cdef idx first = number // deep // across * job.tiles_across + column
-    list_runs(job, first, min(most, job.tiles_across - column), most, tiles)
-    tiles.first = first
-    return number % deep * STRIP_CHANNELS
-
-
 cdef inline real* shared_products(const Winograd* job, idx chunk) noexcept nogil:
     """They lie after the transformed inputs."""
     return <real*>job.space.shared + positions_of(job) * (job.input_plane + chunk * job.product_plane)
@@ -306,29 +279,12 @@ cdef bint cut_into_rings(Winograd* job, int team) noexcept nogil:
 
 
 cdef void bind_convolve(const Call* call, Job* job) noexcept nogil:
-    """Its own numbers are the tile and the addresses of the matrix product, BLAS's and a Narrowing."""
     cdef Winograd* winograd = <Winograd*>job.arguments
     cdef const Image* out = &winograd.last.out
-    cdef Window down = window_of(call.numbers + WINDOW_DOWN), across = window_of(call.numbers + WINDOW_ACROSS)
-    cdef idx tile = call.numbers[OWN_NUMBERS], d = down.dilation, i
-    start_convolution(call, job, &winograd.x, &winograd.last)
-    winograd.stack, winograd.turns = stack_of(call.numbers + WINDOW_DEEP, &winograd.x, out), 0
-    cdef idx channels = terms_of(winograd), chunks = ceil_div(out.channels, CHUNK)
-    cdef int team = set_work_each(job, call, &winograd.last, 4 + channels / 4.0)
-    winograd.filters, winograd.l2_bytes = <const real*>call.views[FILTERS_VIEW].data, call.l2_bytes
-    winograd.multiply = <Multiply>call.numbers[OWN_NUMBERS + 1]
-    winograd.sgemm, winograd.filter_depth = call.numbers[OWN_NUMBERS + 2], channels
-    winograd.narrowing = <const Narrowing*>call.numbers[OWN_NUMBERS + 3]
-    if winograd.narrowing:
-        winograd.multiply, winograd.filter_depth = winograd.narrowing.multiply, column_words(channels)
-    winograd.tile, winograd.dilation = tile, d
-    winograd.pad_top, winograd.pad_left = down.padding, across.padding
-    winograd.tiles_down, winograd.tiles_across = ceil_div(out.height, tile * d), ceil_div(out.width, tile * d)
-    cdef idx tiles = out.batch * d * d * winograd.tiles_down * winograd.tiles_across
-    winograd.tiles, winograd.slot_pitch = tiles, round_up(winograd.x.channels, STRIP_CHANNELS)
-    winograd.input_pitch = winograd.stack.window.size * winograd.slot_pitch
-    if winograd.input_pitch % 256 == 0:
-        winograd.input_pitch += STRIP_CHANNELS
+    start_winograd(call, job, winograd)
+    cdef idx tiles = winograd.tiles, rows = tiles // winograd.tiles_across, i
+    cdef idx chunks = ceil_div(out.channels, CHUNK)
+    cdef int team = set_work_each(job, call, &winograd.last, 4 + terms_of(winograd) / 4.0)
     job.thread_bytes = (<idx>STRIP_SIZE + taps_size(winograd)) * sizeof(real)
     # BLAS may round differently for another block size, and the bits must not follow the threads.
     if (team > 2 and not winograd.sgemm and has_few_tiles(winograd, team)
@@ -337,11 +293,11 @@ cdef void bind_convolve(const Call* call, Job* job) noexcept nogil:
         winograd.block_tiles = round_up(even_share(tiles, MOST_TILES), BLOCK_ROWS)
         winograd.blocks = ceil_div(tiles, winograd.block_tiles)
         job.shared_bytes = lay_out_planes(winograd, tiles, chunks)
-        add_phase(job, input_stage, strips_of(winograd, READ_PIXELS, winograd.x.channels), 2)
+        add_phase(job, input_stage, strips_of(winograd, rows, READ_PIXELS, winograd.x.channels), 2)
         if winograd.narrowing:
             add_phase(job, narrowing_stage, positions_of(winograd), 1)
         add_phase(job, product_stage, chunks * positions_of(winograd) * winograd.blocks, 1)
-        add_phase(job, output_stage, strips_of(winograd, WRITTEN_PIXELS, out.channels), 2)
+        add_phase(job, output_stage, strips_of(winograd, rows, WRITTEN_PIXELS, out.channels), 2)
     else:
         winograd.block_tiles = block_size(winograd, 2 if winograd.sgemm else team)
         if cut_into_rings(winograd, team):
@@ -357,3 +313,11 @@ cdef void bind_convolve(const Call* call, Job* job) noexcept nogil:
 
 
 convolve = <size_t>bind_convolve
+gradient = <size_t>bind_gradient
+
+
+def filter_transform(int tile):
+    """The matrix that takes 3 taps to tile + 2 points, as a flat list."""
+    cdef double matrix[MOST_POINTS * 3]
+    filter_matrix(tile, matrix)
+    return [matrix[i] for i in range(3 * (tile + 2))]

@@ -52,3 +52,17 @@ def choose_tile(
 def pays(batch: int, channels: int, outputs: int, height: int, width: int) -> bool:
     direct = 9 * channels * in_vectors(outputs) * max(batch * height * width, _FETCH_COST)
     return min(_cost(tile, batch, channels, outputs, height, width) for tile in (2, 4, 6)) < direct
+
+
+@lru_cache(256)
+def gradient_pays(batch: int, channels: int, layers: int, outputs: int, height: int, width: int) -> bool:
+    """For the filters' gradient, with tiles of 4. Its values pass through memory between the stages."""
+    tiles, terms, columns = (
+        _tile_count(4, batch, height, width),
+        layers * in_vectors(channels),
+        in_vectors(outputs),
+    )
+    cost = 36 * (terms * columns * (tiles + _LARGE_FETCH_COST) + _TRANSFORM_COST * (terms + columns) * tiles)
+    return (
+        layers * channels <= MOST_CHANNELS and cost < 9 * layers * channels * columns * batch * height * width
+    )

@@ -9,14 +9,15 @@ import numpy as np
 from fastnorm.arrays.arguments import Shape, float_type, shaped
 from fastnorm.arrays.lengths import same
 from fastnorm.arrays.region import placeholder
-from fastnorm.jobs.convolution_gradients import filter_gradient, swapped_filters, transposed_convolution
 from fastnorm.jobs.convolver import Convolver
+from fastnorm.jobs.filter_gradient import filter_gradient
 from fastnorm.jobs.filters import Filters
 from fastnorm.jobs.geometry import Geometry
 from fastnorm.jobs.images import caller_axes, caller_shape, kernel_axes, kernel_shape
 from fastnorm.jobs.pointwise import fused
 from fastnorm.jobs.queue import NOW, Array, Epilogue, Queue
 from fastnorm.jobs.reductions import total
+from fastnorm.jobs.transposed import swapped_filters, transposed_convolution
 from fastnorm.operators.base import FULL_PRECISION, Gradients, Hlo, Layout, Operator, Options
 from fastnorm.operators.elementwise import before_activation, lower_activation, widened
 
@@ -106,7 +107,8 @@ def _gradient(
             dx = transposed_convolution(NOW, planes, filters, geometry, x.shape[2:], precision=precision)
         return caller_axes(dx, nhwc)
 
-    of_weight = partial(filter_gradient, *((x, planes) if is_transposed else (planes, x)), geometry)
+    is_plain = precision == "high" or options["algorithm"] == "direct"
+    of_weight = partial(filter_gradient, *((x, planes) if is_transposed else (planes, x)), geometry, is_plain)
     return (of_x, of_weight, lambda: total(planes, (0, *range(2, x.ndim))).ravel(), grad)[: len(inputs)]
 
 

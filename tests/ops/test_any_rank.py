@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 import window_oracles
-from arrays import DTYPES, assert_same_bits, assert_within, normal
+from arrays import DTYPES, LAYOUTS, assert_same_bits, assert_within, normal
 from machines import ROUNDS, SEED, each_isa, scattered  # noqa: F401
 from onnx_files import model_of
 from plans import steps
@@ -13,7 +13,7 @@ import fastnorm as fn
 
 def assert_close(found, exact, dtype, label):
     rounding = 2**-8 if dtype.itemsize == 2 else 0
-    bound = (1e-13 if dtype == float else 2e-5) * abs(exact).max() + rounding * abs(exact)
+    bound = (1e-13 if dtype.itemsize == 8 else 2e-5) * abs(exact).max() + rounding * abs(exact)
     assert found.dtype == dtype, label
     assert_within(found, exact, bound, label)
 
@@ -165,3 +165,25 @@ SIGNAL, FILTERS = np.ones((1, 2, 5), "f"), np.ones((2, 2, 3), "f")
 def test_errors(call, message):
     with pytest.raises(ValueError, match=message):
         call()
+
+
+@pytest.mark.usefixtures("each_isa")
+@pytest.mark.parametrize(
+    ("shape", "outputs", "layers"),
+    [((9, 40, 13, 18), 70, ()), ((2, 130, 70, 67), 33, ()), ((2, 24, 9, 30, 21), 40, (3,))],
+)
+def test_the_filters_gradient_by_winograd(shape, outputs, layers):
+    rng, x, rank = np.random.default_rng(0), normal(shape), len(shape) - 2
+    grad, ones = normal((shape[0], outputs, *shape[2:])), (1,) * rank
+    exact = window_oracles.conv(x.swapaxes(0, 1), grad.swapaxes(0, 1), None, ones, ones, ones, 1).swapaxes(0, 1)
+
+    def gradient(x, grad, **options):
+        weight = fn.Tensor(np.zeros((outputs, shape[1], *layers, 3, 3), "f"), requires_grad=True)
+        getattr(fn, f"conv{rank}d")(x, weight, padding=1, **options).backward(grad)
+        return np.asarray(weight.grad)
+
+    for layout in LAYOUTS.values():
+        assert_close(found := gradient(layout(x), scattered(rng, layout(grad))), exact, x.dtype, shape)
+    assert (found != gradient(x, grad, precision="high")).mean() > 0.5
+    fn.set_num_threads(7)
+    assert_same_bits(gradient(x, grad), found)

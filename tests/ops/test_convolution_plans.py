@@ -11,13 +11,13 @@ import fastnorm as fn
 from fastnorm.arrays.lengths import Scope
 from fastnorm.arrays.memory import dense_strides, order_of
 from fastnorm.arrays.region import broadcast_to
-from fastnorm.jobs.convolution_gradients import swapped_filters, transposed_convolution
 from fastnorm.jobs.convolver import Convolver, geometry_of
 from fastnorm.jobs.filters import Filters
 from fastnorm.jobs.machine import Term, assemble
 from fastnorm.jobs.matmul import matmul_job
 from fastnorm.jobs.queue import NOW, Epilogue
 from fastnorm.jobs.recorder import Recorder
+from fastnorm.jobs.transposed import swapped_filters, transposed_convolution
 
 # The channels, the weight's shape and the options, for each kernel.
 KERNELS = {

@@ -1,15 +1,17 @@
 # Taking runs of Winograd tiles from an image through the input transform, and back through the output's.
 
-from fastnorm._native.common.counting cimport count_below, round_up
-from fastnorm._native.common.image cimport Image, Stack, address, source_plane
-from fastnorm._native.common.narrow cimport Narrowing
+from fastnorm._native.common.counting cimport ceil_div, count_below, round_up
+from fastnorm._native.common.image cimport Image, Stack, address, source_plane, stack_of
+from fastnorm._native.common.narrow cimport Narrowing, column_words
 from fastnorm._native.common.product cimport Multiply
 from fastnorm._native.common.rows cimport fill
-from fastnorm._native.conv.epilogue cimport Epilogue, emit
+from fastnorm._native.common.window cimport Window, window_of
+from fastnorm._native.conv.epilogue cimport (
+    FILTERS_VIEW, OWN_NUMBERS, WINDOW_ACROSS, WINDOW_DEEP, WINDOW_DOWN, Epilogue, emit, start_convolution)
 from fastnorm._native.conv.winograd_transforms cimport MOST_POINTS, transform_input, transform_output
 from fastnorm._native.simd.vector cimport (
     LANES, elem, idx, likely, real, vec, vget, vget_spaced, vload, vstore, vtranspose, vzero)
-from fastnorm._native.system.job cimport Scratch, outlined
+from fastnorm._native.system.job cimport Call, Job, Scratch, outlined
 
 cdef enum:
     # A strip is [row][pixel][channel]: a run of tiles, one cache line of channels deep.
@@ -19,6 +21,7 @@ cdef enum:
     # Whole vectors, and whole tiles of any size.
     WRITTEN_PIXELS = 48
     STRIP_PITCH = (STRIP_PIXELS + LANES + 1) * STRIP_CHANNELS
+    STRIP_SIZE = 8 * STRIP_PITCH  # a row for each point of the largest tile
     MOST_TILES = 96
 
 cdef struct Winograd:
@@ -59,6 +62,53 @@ cdef inline idx list_runs(const Winograd* job, idx first, idx count, idx most, R
         listed += 1
         done += tiles
     return listed
+
+
+cdef inline idx odd_lines(idx reals) noexcept nogil:
+    """An odd number of cache lines, so that rows at this pitch spread over the cache's sets."""
+    return (ceil_div(reals, STRIP_CHANNELS) | 1) * STRIP_CHANNELS
+
+
+cdef inline idx terms_of(const Winograd* job) noexcept nogil:
+    return job.x.channels * job.stack.window.size
+
+
+cdef inline idx strips_of(const Winograd* job, idx rows, idx pixels, idx channels) noexcept nogil:
+    """How many cover these rows of tiles, in runs of at most `pixels`."""
+    return rows * ceil_div(job.tiles_across, pixels // job.tile) * ceil_div(channels, STRIP_CHANNELS)
+
+
+cdef inline idx find_strip(const Winograd* job, idx number, idx pixels, idx channels,
+                           Run* tiles) noexcept nogil:
+    """Returns its first channel."""
+    cdef idx deep = ceil_div(channels, STRIP_CHANNELS), most = pixels // job.tile
+    cdef idx across = ceil_div(job.tiles_across, most), column = number // deep % across * most
+    cdef idx first = number // deep // across * job.tiles_across + column
+    list_runs(job, first, min(most, job.tiles_across - column), most, tiles)
+    tiles.first = first
+    return number % deep * STRIP_CHANNELS
+
+
+cdef inline outlined start_winograd(const Call* call, Job* base, Winograd* job) noexcept nogil:
+    """Its own numbers are the tile and the addresses of the matrix product, BLAS's and a Narrowing."""
+    cdef const Image* out = &job.last.out
+    cdef Window down = window_of(call.numbers + WINDOW_DOWN), across = window_of(call.numbers + WINDOW_ACROSS)
+    cdef idx tile = call.numbers[OWN_NUMBERS], d = down.dilation
+    start_convolution(call, base, &job.x, &job.last)
+    job.stack, job.turns = stack_of(call.numbers + WINDOW_DEEP, &job.x, out), 0
+    job.filters, job.l2_bytes = <const real*>call.views[FILTERS_VIEW].data, call.l2_bytes
+    job.multiply = <Multiply>call.numbers[OWN_NUMBERS + 1]
+    job.sgemm, job.filter_depth = call.numbers[OWN_NUMBERS + 2], terms_of(job)
+    job.narrowing = <const Narrowing*>call.numbers[OWN_NUMBERS + 3]
+    if job.narrowing:
+        job.multiply, job.filter_depth = job.narrowing.multiply, column_words(terms_of(job))
+    job.tile, job.dilation, job.pad_top, job.pad_left = tile, d, down.padding, across.padding
+    job.tiles_down, job.tiles_across = ceil_div(out.height, tile * d), ceil_div(out.width, tile * d)
+    job.tiles = out.batch * d * d * job.tiles_down * job.tiles_across
+    job.slot_pitch = round_up(job.x.channels, STRIP_CHANNELS)
+    job.input_pitch = job.stack.window.size * job.slot_pitch
+    if job.input_pitch % 256 == 0:
+        job.input_pitch += STRIP_CHANNELS
 
 
 cdef inline void transform_column(int tile, const elem* source, idx row_step, idx top, idx bottom, idx step,

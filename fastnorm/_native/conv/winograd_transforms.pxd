@@ -84,6 +84,21 @@ cdef inline void transform_output(int tile, const real* source, idx source_pitch
         vstore(to + i * pitch, outputs[i])
 
 
+cdef inline void transform_gradient(int tile, const vec* d, real* to, idx pitch) noexcept nogil:
+    """The transpose of the output transform: `tile` values give tile + 2."""
+    cdef vec even, odd
+    cdef int pair, i
+    vstore(to, d[0])
+    for pair in range(tile // 2):
+        even, odd = d[tile - 2], d[tile - 1]
+        for i in range(tile - 4, -1, -2):
+            even = add_multiple(d[i], squared(tile, pair), even)
+            odd = add_multiple(d[i + 1], squared(tile, pair), odd)
+        vstore(to + (2 * pair + 1) * pitch, add_multiple(even, point(tile, pair), odd))
+        vstore(to + (2 * pair + 2) * pitch, add_multiple(even, -point(tile, pair), odd))
+    vstore(to + (tile + 1) * pitch, d[tile - 1])
+
+
 cdef inline outlined filter_matrix(int tile, double* matrix) noexcept nogil:
     """Fill matrix[point][tap]: the point's powers over the product of its distances to the others."""
     cdef double points[MOST_POINTS]

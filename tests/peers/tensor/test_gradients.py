@@ -22,7 +22,7 @@ def gradients(function, arrays):
 
 @each_layout
 @pytest.mark.parametrize("seed", range(25))
-def test_convolution_gradients_match_pytorch(seed, layout):
+def test_transposed_match_pytorch(seed, layout):
     rng = np.random.default_rng(seed)
     groups, size, stride, dilation, padding = (
         int(rng.choice([1, 1, 3])),

@@ -1,4 +1,4 @@
-"""The gradients of a convolution. That of its input is also the transposed convolution."""
+"""Transposed convolution, which is also the gradient of a convolution's input."""
 
 import itertools
 import math
@@ -18,11 +18,6 @@ from fastnorm.jobs.images import Destination, Window, caller_axes, image, kernel
 from fastnorm.jobs.machine import run_program
 from fastnorm.jobs.pointwise import launch_activation
 from fastnorm.jobs.queue import NOW, Array, Epilogue, Queue
-from fastnorm.jobs.winograd import in_vectors
-from fastnorm.runtime import isa
-
-# Tasks of the filters' gradient that keep many threads busy.
-_TASKS = 16
 
 
 class _Phase(NamedTuple):
@@ -147,22 +142,3 @@ def transposed_convolution(
     if afterwards:
         run_program(queue, afterwards.program, results)
     return to.result()
-
-
-def filter_gradient(grad: np.ndarray, x: np.ndarray, geometry: Geometry) -> np.ndarray:
-    source = image(NOW, "conv2d", x, False, geometry.ndim)
-    dtype, groups, sizes = source.array.dtype, geometry.groups, [one.size for one in geometry.windows]
-    gradient = image(NOW, "conv2d", grad.astype(dtype, copy=False), False, geometry.ndim)
-    outputs, depth = geometry.outputs // groups, geometry.channels // groups * math.prod(sizes)
-    products = isa.products[COMPUTE_TYPES[dtype]]
-    chunks = -(-outputs // products.chunk)
-    # The slabs follow the shape alone, so that the bits do not follow the threads.
-    slabs = max(_TASKS // (groups * chunks), 1)
-    sums = np.zeros(
-        (slabs, groups, chunks, depth + 1, min(products.chunk, in_vectors(outputs))), COMPUTE_TYPES[dtype]
-    )
-    if len(x):
-        numbers = (source.planar, gradient.planar, *geometry.window_numbers(), products.product)
-        NOW.launch(isa.convolution[dtype].filter_gradient, (source.array, gradient.array, sums), numbers)
-    by_output = sums.sum(axis=0)[:, :, :depth].swapaxes(2, 3).reshape(groups, -1, depth)[:, :outputs]
-    return by_output.reshape(geometry.outputs, -1, *sizes)
