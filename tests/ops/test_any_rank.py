@@ -175,7 +175,9 @@ def test_errors(call, message):
 def test_the_filters_gradient_by_winograd(shape, outputs, layers):
     rng, x, rank = np.random.default_rng(0), normal(shape), len(shape) - 2
     grad, ones = normal((shape[0], outputs, *shape[2:])), (1,) * rank
-    exact = window_oracles.conv(x.swapaxes(0, 1), grad.swapaxes(0, 1), None, ones, ones, ones, 1).swapaxes(0, 1)
+    exact = window_oracles.conv(x.swapaxes(0, 1), grad.swapaxes(0, 1), None, ones, ones, ones, 1).swapaxes(
+        0, 1
+    )
 
     def gradient(x, grad, **options):
         weight = fn.Tensor(np.zeros((outputs, shape[1], *layers, 3, 3), "f"), requires_grad=True)

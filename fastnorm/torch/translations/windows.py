@@ -3,14 +3,16 @@
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
+
 from fastnorm import functional
 from fastnorm.arrays.arguments import is_float
 from fastnorm.arrays.lengths import is_free
 from fastnorm.graph.rules.norms import UNACTIVATED
 from fastnorm.graph.trace import Tracer
-from fastnorm.jobs.convolver import Geometry, geometry_of
+from fastnorm.jobs.geometry import Geometry, geometry_of
 from fastnorm.operand.syntax import apply
-from fastnorm.operators import images
+from fastnorm.operators.convolutions import CONVOLUTIONS, TRANSPOSED
 from fastnorm.operators.shapes import BROADCAST, CONCATENATE
 from fastnorm.torch.translations.layers import check_product
 from fastnorm.torch.translations.table import TRANSLATIONS, Call, require, translates
@@ -44,7 +46,7 @@ def _unpadded(x: Any, geometry: Geometry) -> tuple[Any, Geometry]:
         windows[axis - 2] = windows[axis - 2]._replace(padding=windows[axis - 2].padding + low)
         after[axis - 2] += high
         x = Tracer(x._trace, middle)
-    return x, geometry._replace(windows=(windows[0], windows[1]), padding_after=(after[0], after[1]))
+    return x, geometry._replace(windows=tuple(windows), padding_after=tuple(after))
 
 
 @translates("convolution")
@@ -61,55 +63,57 @@ def _convolution(
     groups: int,
 ) -> Any:
     check_product(call)
-    image, filters = _as_image(x), _as_image(weight)
-    steps = _pair(x, stride, 1), _pair(x, padding, 0), _pair(x, dilation, 1)
-    geometry = geometry_of("convolution", filters.shape, *steps, groups)
+    require(is_float(x.dtype), "it is of integers")
+    rank, extras = x.ndim - 2, output_padding if transposed else None
+    geometry = geometry_of("convolution", weight.shape, stride, padding, dilation, groups, rank, extras)
+    image, filters = (one[:, :, None] if rank == 1 else one for one in (x, weight))
     if transposed:
-        extras = _pair(x, output_padding, 0)
-        after = tuple(window.padding - extra for window, extra in zip(geometry.windows, extras))
-        plane = tuple(
-            (length - 1) * window.stride + (window.size - 1) * window.dilation + 1 - window.padding - end
-            for length, window, end in zip(image.shape[2:], geometry.windows, after)
-        )
-        geometry = geometry._replace(padding_after=(after[0], after[1]))
-        y = apply(images.CONV_TRANSPOSE, image, filters, bias, geometry=geometry, plane=plane)
+        plane = geometry.spread_to("convolution", image.shape)
+        y = apply(TRANSPOSED[image.ndim - 2], image, filters, bias, geometry=geometry, plane=plane)
     else:
         image, geometry = _unpadded(image, geometry)
         options = {"geometry": geometry, "algorithm": "auto", "nhwc": False, **UNACTIVATED}
-        y = apply(images.CONV, image, filters, bias, None, **options)
-    return y[:, :, 0] if x.ndim == 3 else y
+        y = apply(CONVOLUTIONS[image.ndim - 2], image, filters, bias, None, **options)
+    return y[:, :, 0] if rank == 1 else y
 
 
-def _pooled(function: Any, x: Any, size: Any, stride: Any, padding: Any, **options: bool) -> Any:
+def _pooled(function: Any, rank: int, x: Any, size: Any, stride: Any, padding: Any, **options: bool) -> Any:
     require(is_float(x.dtype), "it is of integers")
-    size, stride, padding = ((one[0], one[-1]) for one in (size, stride or size, padding))
-    y = function(x if x.ndim == 4 else x[None], size, stride=stride, padding=padding, **options)
-    return y if x.ndim == 4 else y[0]
+    y = function(
+        x if x.ndim == rank + 2 else x[None], size, stride=stride or size, padding=padding, **options
+    )
+    return y if x.ndim == rank + 2 else y[0]
 
 
-@translates("max_pool2d_with_indices")
-def _max_pool(_: Call, x: Any, size: Any, stride: Any, padding: Any, dilation: Any, ceil_mode: bool) -> Any:
-    require(set(dilation) == {1}, "it is dilated")
-    return [_pooled(functional.max_pool2d, x, size, stride, padding, ceil_mode=ceil_mode)]
+def _tiles(x: Any, lengths: Sequence[Any]) -> tuple[Any, tuple[int, ...]]:
+    """With each pooled axis cut in two, and the axes within a window."""
+    rank = len(lengths)
+    require(not any(length % one for length, one in zip(x.shape[-rank:], lengths)), "its windows overlap")
+    cuts = [part for length, one in zip(x.shape[-rank:], lengths) for part in (one, length // one)]
+    return x.reshape(*x.shape[:-rank], *cuts), tuple(range(1 - 2 * rank, 0, 2))
 
 
-@translates("avg_pool2d")
-def _average_pool(
-    _: Call, x: Any, size: Any, stride: Any, padding: Any, ceil_mode: bool, counts_padding: bool, divisor: Any
-) -> Any:
-    require(divisor is None, "it has a divisor of its own")
-    options = {"ceil_mode": ceil_mode, "count_include_pad": counts_padding}
-    return _pooled(functional.avg_pool2d, x, size, stride, padding, **options)
+def _pools(rank: int, maximum: Any, average: Any) -> None:
+    @translates(f"max_pool{rank}d_with_indices")
+    def max_pool(
+        _: Call, x: Any, size: Any, stride: Any, padding: Any, dilation: Any, ceil_mode: bool
+    ) -> Any:
+        require(set(dilation) == {1}, "it is dilated")
+        return [_pooled(maximum, rank, x, size, stride, padding, ceil_mode=ceil_mode)]
+
+    @translates(f"avg_pool{rank}d")
+    def average_pool(
+        _: Call, x: Any, size: Any, stride: Any, padding: Any, ceil_mode: bool, padded: bool, divisor: Any
+    ) -> Any:
+        require(divisor is None, "it has a divisor of its own")
+        return _pooled(average, rank, x, size, stride, padding, ceil_mode=ceil_mode, count_include_pad=padded)
+
+    translates(f"_adaptive_avg_pool{rank}d")(lambda call, x, size: np.mean(*_tiles(call.operand(x), size)))
+    translates(f"adaptive_max_pool{rank}d")(lambda _, x, size: [np.max(*_tiles(x, size))])
 
 
-def _tiles(x: Any, plane: Sequence[Any]) -> Any:
-    require(not any(length % one for length, one in zip(x.shape[-2:], plane)), "its windows overlap")
-    (height, width), (rows, columns) = x.shape[-2:], plane
-    return x.reshape(*x.shape[:-2], rows, height // rows, columns, width // columns)
-
-
-translates("_adaptive_avg_pool2d")(lambda call, x, plane: _tiles(call.operand(x), plane).mean((-3, -1)))
-translates("adaptive_max_pool2d")(lambda _, x, plane: [_tiles(x, plane).max((-3, -1))])
+_pools(2, functional.max_pool2d, functional.avg_pool2d)
+_pools(3, functional.max_pool3d, functional.avg_pool3d)
 
 
 def _interpolate(

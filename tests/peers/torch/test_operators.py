@@ -96,11 +96,16 @@ def test_images(layout):
             F.conv_transpose2d(x, w, b, 2, 1, 1),
             F.conv1d(x[:, :, 0], w[:, :, 0], b, 2, 1),
             F.conv_transpose1d(x[:, :, 0], w[:, :, 0], b, 3, 1, 2),
+            F.conv3d(volume := torch.stack([x, -x, x * x], 2), cube := torch.stack([w, -w], 2), b, 1, 1),
+            F.conv_transpose3d(volume, cube, b, 2),
         ]
         pooled = [
             F.max_pool2d(x, 3, 2, 1, ceil_mode=True),
             F.max_pool1d(x[:, :, 0].contiguous(), 2),
             F.avg_pool2d(x, 3, 2, 1, count_include_pad=False),
+            F.max_pool3d(volume, 2),
+            F.avg_pool3d(volume, 3, 2, 1),
+            F.adaptive_avg_pool3d(volume, (1, 3, 4)),
             F.adaptive_avg_pool2d(x, 1),
             F.adaptive_avg_pool2d(x, (3, 4)),
         ]
