@@ -45,6 +45,7 @@ bench: $(VENV)/built $(VENV)/with-test $(VENV)/with-peers $(VENV)/with-bench
 	PYTHONPATH=$(abspath $(VENV))/exporters $(BIN)/python -m benchmarks.models.fetch
 	$(BIN)/python -m benchmarks.models --write
 	$(BIN)/python -m benchmarks.models.plans --write
+	PYTHONPATH=$(abspath $(VENV))/exporters $(BIN)/python -m benchmarks.backend --write
 
 sanitize: $(VENV)/built $(VENV)/with-test
 	tools/sanitize $(BIN)/python $(ARGS)

@@ -20,9 +20,13 @@ from fastnorm.torch.translations import DECOMPOSED
 
 
 def backend(
-    module: fx.GraphModule, examples: Sequence[Any], *, options: Mapping[str, Any] | None = None
+    module: fx.GraphModule,
+    examples: Sequence[Any],
+    *,
+    options: Mapping[str, Any] | None = None,
+    mode: str | None = None,
 ) -> Callable[..., Any]:
-    """Compile one of Dynamo's graphs. The only option is ``"precision"``, as in :func:`fastnorm.compile`."""
+    """Compile one of Dynamo's graphs. The only option is ``"precision"``; Inductor's `mode` has no effect."""
     others = dict(options or {})
     precision = others.pop("precision", "default")
     choice("torch.compile", "precision", precision, PRECISIONS)

@@ -18,6 +18,13 @@ def _needs_gradient(value: Any) -> bool:
     return isinstance(value, torch.Tensor) and value.requires_grad
 
 
+def _views(results: Sequence[Any]) -> dict[int, int]:
+    """From the place of each result that is a view of another, to the place of that one."""
+    places = {id(one): at for at, one in enumerate(results) if _needs_gradient(one)}
+    bases = {at: results[at]._base for at in places.values()}
+    return {at: places[id(base)] for at, base in bases.items() if id(base) in places}
+
+
 def _switches(graph: fx.Graph) -> list[fx.Node]:
     return graph.find_nodes(op="call_function", target=torch._C._set_grad_enabled)
 
@@ -49,8 +56,10 @@ def obstacle(module: fx.GraphModule) -> str | None:
         return "makes or returns a leaf"
     if any("autograd" in str(one.target) or "hook" in str(one.target) for one in _calls(module)):
         return "has its own use of autograd"
-    if any(results_of(module)[at].requires_grad for at in shared_results(module)):
-        return "a result shares memory with another, or with an input"
+    views = _views(results_of(module))
+    apart = set(shared_results(module)).difference(views, views.values())
+    if any(results_of(module)[at].requires_grad for at in apart):
+        return "a result shares memory with an input, or with one that it is no view of"
     return None
 
 
@@ -69,7 +78,7 @@ class Deferred:
         self.module, self.inference = module, inference
         self.training: Callable[..., Any] | None = None
         self.differentiable = list(map(_needs_gradient, results_of(module)))
-        inputs = inputs_of(module)
+        self._views, inputs = _views(results_of(module)), inputs_of(module)
         self.tensors = [at for at, one in enumerate(examples_of(inputs)) if isinstance(one, torch.Tensor)]
         # The caller may write into these before the backward pass, where eager PyTorch would not mind.
         self._copied = [at for at in self.tensors if not is_weight(inputs[at])]
@@ -80,7 +89,11 @@ class Deferred:
         kept = list(arguments)
         for at in self._copied:
             kept[at] = kept[at].clone()
-        return _Recomputed.apply(self, arguments, *kept)
+        results = list(_Recomputed.apply(self, arguments, *kept))
+        for at, base in self._views.items():
+            view = results[at]
+            results[at] = results[base].as_strided(view.shape, view.stride(), view.storage_offset())
+        return results
 
 
 class _Recomputed(torch.autograd.Function):

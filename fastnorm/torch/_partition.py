@@ -8,6 +8,7 @@ would give them, and results share memory just as they would there.
 import operator
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable
+from functools import partial
 from typing import Any
 
 import torch
@@ -20,34 +21,54 @@ from fastnorm.torch._translator import example_of, is_length, refusal
 
 _ATTENTION = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu.default
 _COPY = torch.ops.aten.copy_.default
+_IN_PLACE = {
+    torch.ops.aten.index_copy.default: torch.ops.aten.index_copy_.default,
+    torch.ops.aten.index_put.default: torch.ops.aten.index_put_.default,
+}
 _GIVEN = "placeholder", "get_attr"
 
 
-def is_random(node: fx.Node) -> bool:
+def _is_random(node: fx.Node) -> bool:
     # That attention has the tag for its dropout, which it does not take on the CPU.
     return node.target is not _ATTENTION and torch.Tag.nondeterministic_seeded in getattr(
         node.target, "tags", ()
     )
 
 
-def written_inputs(graph: fx.Graph) -> list[fx.Node]:
-    nodes = (node for node in graph.nodes if isinstance(node.target, torch._ops.OpOverload))
-    return [node.args[0] for node in nodes if node.target._schema.is_mutable]
+def _writes(node: fx.Node) -> bool:
+    return isinstance(node.target, torch._ops.OpOverload) and node.target._schema.is_mutable
+
+
+def _written_inputs(graph: fx.Graph) -> list[fx.Node]:
+    return [node.args[0] for node in graph.nodes if _writes(node)]
+
+
+def _write_in_place(graph: fx.Graph) -> None:
+    """AOTAutograd makes two whole copies of a write into an input, such as a cache of keys."""
+    for copy in graph.find_nodes(op="call_function", target=_COPY):
+        target, changed = copy.args[:2]
+        if (
+            changed.target in _IN_PLACE
+            and target.op == "placeholder"
+            and set(target.users) == {copy, changed}
+            and changed.args[0] is target
+            and target not in tree_leaves(changed.args[1:])
+            and graph.output_node() not in changed.users
+        ):
+            changed.target = _IN_PLACE[changed.target]
+            copy.replace_all_uses_with(changed)
+            graph.erase_node(copy)
 
 
 def side_effect(aten: fx.Graph) -> str | None:
     """Why running the graph again would not be the same."""
-    if written_inputs(aten):
+    if _written_inputs(aten):
         return "writes into an input or a buffer"
-    if any(map(is_random, aten.nodes)):
+    if any(map(_is_random, aten.nodes)):
         return "draws random numbers"
     if any(isinstance(node.target, torch._ops.HigherOrderOperator) for node in aten.nodes):
         return "has a subgraph or an operator with effects"
     return None
-
-
-def _source(node: fx.Node) -> fx.Node:
-    return node.args[0] if node.target is operator.getitem else node
 
 
 def _is_view(node: fx.Node) -> bool:
@@ -65,31 +86,33 @@ class _Stages:
         self.of: dict[fx.Node, int] = {}
         # Those that follow from weights and lengths alone. Each segment makes its own, to fold them.
         self.constant = set(weights)
-        ready: dict[fx.Node, int] = {}
-        latest = 1  # PyTorch's nodes keep their order, since they may have effects
+        self._ready: dict[fx.Node, int] = {}
+        self._latest = 1  # PyTorch's nodes keep their order, since they may have effects
         for node in graph.nodes:
-            stage = max(map(ready.__getitem__, node.all_input_nodes), default=0)
-            source = _source(node)
-            if node.op != "call_function":
-                pass
-            elif source is not node:
-                self.of |= {node: stage} if source in self.of else {}
-            elif reason := refusal(node):
-                self.reasons[node] = reason
-                if node.target._schema.is_mutable if hasattr(node.target, "_schema") else False:
-                    stage = max(ready.values())  # after all that read what it overwrites
-                self.of[node] = latest = stage = max(latest, stage | 1)
-            elif not (_is_view(node) or is_length(node)):
-                self.of[node] = stage = stage + stage % 2
-            ready[node] = stage
-            if isinstance(example_of(node), torch.SymInt) and node.op == "placeholder":
+            self._ready[node] = max(map(self._ready.__getitem__, node.all_input_nodes), default=0)
+            if node.op == "call_function":
+                self._place(node, self._ready[node])
+            elif node.op == "placeholder" and isinstance(example_of(node), torch.SymInt):
                 self.constant.add(node)
-            elif node.op == "call_function" and source not in self.reasons:
-                self.constant |= {node} if self.constant.issuperset(node.all_input_nodes) else set()
 
-    def is_remade(self, node: fx.Node) -> bool:
-        """Whether a segment that reads it computes it too."""
-        return node.op not in _GIVEN and (node not in self.of or node in self.constant)
+    def _place(self, node: fx.Node, earliest: int) -> None:
+        source = node.args[0] if node.target is operator.getitem else node
+        if source is not node:
+            if source in self.of:
+                self.of[node] = earliest
+        elif reason := refusal(node):
+            # A write comes after all that read what it overwrites.
+            earliest = max(self._ready.values()) if _writes(node) else earliest
+            self._latest = max(self._latest, earliest | 1)
+            self.reasons[node], self.of[node] = reason, self._latest
+        elif not (_is_view(node) or is_length(node)):
+            self.of[node] = earliest + earliest % 2
+        self._ready[node] = self.of.get(node, earliest)
+        if source not in self.reasons and self.constant.issuperset(node.all_input_nodes):
+            self.constant.add(node)
+
+    def is_computed_in(self, stage: int, node: fx.Node) -> bool:
+        return node.op not in _GIVEN and (self.of.get(node, stage) == stage or node in self.constant)
 
 
 def _reach(
@@ -118,10 +141,10 @@ def _fallbacks(stages: _Stages) -> list[str]:
 
 def partitioned(module: fx.GraphModule, static: Collection[int], precision: str) -> Callable[..., Any]:
     """`static` are the places of the parameters and buffers among the inputs."""
-    graph = module.graph
+    _write_in_place(graph := module.graph)
     inputs, position = graph.find_nodes(op="placeholder"), {node: at for at, node in enumerate(graph.nodes)}
     candidates = [*(inputs[at] for at in static), *graph.find_nodes(op="get_attr")]
-    weights = set(filter(_has_fixed_shape, candidates)) - set(written_inputs(graph))
+    weights = set(filter(_has_fixed_shape, candidates)) - set(_written_inputs(graph))
     stages = _Stages(graph, weights)
     by_stage: dict[int, list[fx.Node]] = defaultdict(list)
     for node, stage in stages.of.items():
@@ -136,8 +159,7 @@ def partitioned(module: fx.GraphModule, static: Collection[int], precision: str)
     segments = {}
     for stage in sorted((stage for stage in by_stage if not stage % 2), reverse=True):
         if outputs := [node for node in by_stage[stage] if node in needed]:
-            own = set(by_stage[stage])
-            inside, outside = _reach(outputs, lambda node, own=own: node in own or stages.is_remade(node))  # type: ignore[misc]
+            inside, outside = _reach(outputs, partial(stages.is_computed_in, stage))
             needed |= outside
             sources = ordered(outside & weights), ordered(outside - weights)
             segments[stage] = Segment(*sources, ordered(inside), outputs, precision)

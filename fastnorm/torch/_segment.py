@@ -12,7 +12,7 @@ from torch import fx
 from fastnorm.arrays.lengths import Scope
 from fastnorm.arrays.memory import dense_strides, lies_in, order_of
 from fastnorm.arrays.region import Region
-from fastnorm.graph.cache import MOST_PLANS
+from fastnorm.graph.cache import MOST_PLANS, PlanCache
 from fastnorm.graph.ir import Graph
 from fastnorm.graph.plan import Plan
 from fastnorm.graph.trace import Trace, Tracer
@@ -20,7 +20,7 @@ from fastnorm.runtime.precision import at_precision
 from fastnorm.runtime.threads import get_num_threads, on_threads
 from fastnorm.torch._report import listener, log, note_fallback
 from fastnorm.torch._tensors import as_array, as_tensor, hint, order_in_memory
-from fastnorm.torch._translator import REFUSALS, example_of, translated
+from fastnorm.torch._translator import example_of, translated
 from fastnorm.torch._weights import Watch
 
 # Weights that change twice running within this many calls cost more to pack than that saves.
@@ -37,6 +37,7 @@ class _Instance:
         self.watch = Watch([weights[at] for at in self.fixed])
         self.plans: tuple[Plan, ...] = ()
         self.calls = 0
+        self.failures: PlanCache[str] = PlanCache()  # by the inputs' shapes, and the numbers
         self.references: list[weakref.ref[torch.Tensor]] = []
 
 
@@ -114,7 +115,7 @@ class Segment:
         threads = min(get_num_threads(), torch.get_num_threads())
         try:
             plan, results = on_threads(threads, self._results, instance, arrays)
-        except REFUSALS as error:
+        except (ValueError, IndexError) as error:
             # Mostly an index that is out of range, for which PyTorch has its own error.
             log.info("in PyTorch: one call: %s", error)
             note_fallback(f"this call: {error}")
@@ -136,8 +137,14 @@ class Segment:
             for at in copied:
                 arrays[at] = arrays[at].copy()
             return self._results(instance, arrays)
-        with np.errstate(all="ignore"), at_precision(self._precision):
-            plan = self._plan(instance, arrays)
+        key = tuple(one.shape or one.item() for one in arrays)
+        if reason := instance.failures.get(key):
+            raise ValueError(reason)
+        try:
+            with np.errstate(all="ignore"), at_precision(self._precision):
+                plan = self._plan(instance, arrays)
+        except Exception as error:
+            raise ValueError(instance.failures.put(key, f"no plan could be made: {error!r}")) from error
         instance.plans = plan, *instance.plans[: MOST_PLANS - 1]
         results = plan.run(arrays)
         assert results is not None, "the plan was made for these arrays"

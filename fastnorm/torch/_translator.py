@@ -16,7 +16,7 @@ from fastnorm.torch._tensors import DTYPES, hint
 from fastnorm.torch.translations.table import TRANSLATIONS, Call, require
 
 # What a translation raises for arguments that it does not take.
-REFUSALS = ValueError, TypeError, LookupError, ArithmeticError
+_REFUSALS = ValueError, TypeError, LookupError, ArithmeticError
 # The result's own dtype, and where it is stored, tell all that these do.
 _UNREAD = {"dtype", "layout", "device", "pin_memory", "memory_format", "non_blocking"}
 _ON_LENGTHS: dict[Any, Callable[..., Any]] = {
@@ -100,6 +100,6 @@ def refusal(node: fx.Node) -> str | None:
     try:
         with np.errstate(all="ignore"):
             _try(node)
-    except REFUSALS as error:
+    except _REFUSALS as error:
         return str(error)
     return None

@@ -17,7 +17,6 @@ from fastnorm.torch.translations.table import TRANSLATIONS, Call, Function, requ
 _SAME_NAME = "abs ceil cos exp expm1 floor log log1p maximum minimum reciprocal sin sqrt tanh trunc"
 _UFUNCS = {name: name for name in _SAME_NAME.split()} | {
     "neg": "negative",
-    "round": "rint",
     "clamp_min clamp_min.Tensor": "maximum",
     "clamp_max clamp_max.Tensor": "minimum",
     "bitwise_not": "invert",
@@ -59,6 +58,7 @@ for _name, _test in _COMPARISONS.items():
 for _name in ("silu", "sigmoid"):
     translates(_name)(lambda call, x, name=_name: getattr(call.operand(x), name)())
 
+translates("round")(lambda call, x: np.rint(x) if is_float(x.dtype) else x)
 translates("isnan")(lambda _, x: np.isnan(x))
 translates("isinf")(lambda _, x: np.isinf(x))
 translates("sign sgn")(lambda call, x: call.operand(x > 0) - call.operand(x < 0))

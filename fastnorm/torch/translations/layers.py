@@ -1,6 +1,7 @@
 """Matrix products, attention and norms."""
 
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -107,6 +108,34 @@ def _attention(
 def _layer_norm(_: Call, x: Any, shape: Sequence[Any], weight: Any, bias: Any, eps: float) -> Any:
     axis = -1 if len(shape) == 1 else tuple(range(x.ndim - len(shape), x.ndim))
     return [functional.layer_norm(x, weight, bias, axis=axis, eps=eps)]
+
+
+@translates("_transformer_encoder_layer_fwd")
+def _encoder_layer(call: Call, x: Any, width: int, heads: int, *rest: Any) -> Any:
+    """What ``nn.TransformerEncoderLayer`` calls in place of its parts, where no gradient is needed."""
+    check_product(call)
+    (uses_gelu, norms_first, eps), (mask, mask_kind) = rest[4:7], rest[15:]
+    weights = rest[:4] + rest[7:15]
+    project, mix, first_norm, second_norm, widen, narrow = zip(weights[::2], weights[1::2])
+
+    def linear(x: Any, layer: Any) -> Any:
+        return x @ layer[0].T + layer[1]
+
+    def attend(x: Any) -> Any:
+        by_head = linear(x, project).reshape(*x.shape[:2], 3, heads, width // heads).transpose(2, 0, 3, 1, 4)
+        scores = (by_head[0] * (width // heads) ** -0.5) @ by_head[1].mT
+        if mask is not None:
+            # Kind 1 has a row for each sequence. Any number but 0 hides its key.
+            scores = np.where((mask[:, None, None] if mask_kind == 1 else mask) != 0, -np.inf, scores)
+        return linear((scores.softmax() @ by_head[2]).swapaxes(1, 2).reshape(x.shape), mix)
+
+    def feed_forward(x: Any) -> Any:
+        return linear(linear(x, widen).gelu() if uses_gelu else linear(x, widen).relu(), narrow)
+
+    for block, norm in (attend, first_norm), (feed_forward, second_norm):
+        normalized = partial(functional.layer_norm, weight=norm[0], bias=norm[1], eps=eps)
+        x = x + block(normalized(x)) if norms_first else normalized(x + block(x))
+    return x
 
 
 @translates("native_group_norm")

@@ -19,6 +19,7 @@ def _axes(x: Any, dim: Any) -> tuple[int, ...] | None:
 
 def _reduction(name: str) -> Function:
     def translate(call: Call, x: Any, dim: Any = None, keepdim: bool = False) -> Any:
+        require(dim != [] or name not in ("any", "all"), "it has no axes")
         return getattr(call.operand(x), name)(_axes(x, dim), keepdims=keepdim)
 
     return translate
@@ -30,8 +31,8 @@ for _name, _operators in {
     "prod": "prod prod.dim_int",
     "max": "max amax",
     "min": "min amin",
-    "any": "any any.dim",
-    "all": "all all.dim",
+    "any": "any any.dim any.dims",
+    "all": "all all.dim all.dims",
 }.items():
     translates(_operators)(_reduction(_name))
 

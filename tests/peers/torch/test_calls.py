@@ -121,6 +121,19 @@ def test_inputs_are_written_as_they_are_eagerly():
     assert_alike([compiled(function)(*ours), ours], [function(*theirs), theirs])
 
 
+def test_a_cache_is_written_in_place():
+    def function(cache, at, x):
+        return cache.index_copy_(1, at, x.exp()).sum(1), cache[0], cache
+
+    fast, ours, theirs = compiled(function), torch.zeros(2, 6, 3), torch.zeros(2, 6, 3)
+    for at in torch.arange(3)[:, None]:
+        x = torch.randn(2, 1, 3)
+        assert_alike([fast(ours, at, x), ours], [function(theirs, at, x), theirs])
+    assert fast(ours, at, x)[2] is ours
+    reading = compiled(lambda cache: cache.index_copy_(1, at, x.exp()).sum(1))
+    assert "index_copy_." in fallbacks(reading, ours)[0]
+
+
 def test_results_never_change_afterwards():
     fast = compiled(lambda x: (x.exp(), torch.ones(3)))
     first = fast(torch.zeros(3))

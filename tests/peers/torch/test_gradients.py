@@ -74,13 +74,15 @@ def test_an_input_may_be_written_before_the_backward_pass():
     assert bias.grad.tolist() == [1, 1, 1]
 
 
-def test_results_that_share_memory():
-    def function(x):
-        y = x.exp()
-        return y, y[:, 0]
-
-    x = torch.zeros(2, 2, requires_grad=True)
-    whole, column = compiled(lambda x: function(x + 0))(x)
-    (whole.sum() + column.sum()).backward()
-    assert x.grad.tolist() == [[2, 1], [2, 1]]
-    assert column.data_ptr() == whole.data_ptr()
+@pytest.mark.parametrize(
+    ("function", "falls_back"),
+    [(lambda x: ((y := x * 2), y[:, 1]), False), (lambda x: ((y := x * 2)[1], y[:, 1]), True)],
+)
+def test_results_that_share_memory(function, falls_back):
+    fast, found = compiled(function), []
+    assert bool(fallbacks(fast, torch.ones(2, 2, requires_grad=True))) == falls_back
+    for one in fast, function:
+        first, second = one(x := torch.ones(2, 2, requires_grad=True))
+        first.mul_(3)
+        found.append([second, torch.autograd.grad(second.sum(), x)])
+    assert_alike(*found)

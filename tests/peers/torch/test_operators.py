@@ -163,6 +163,19 @@ def test_attention(queries):
     )
 
 
+@pytest.mark.parametrize("options", [{}, {"norm_first": True, "activation": "gelu"}], ids=str)
+def test_pytorchs_own_encoder_layer(options):
+    layer = torch.nn.TransformerEncoderLayer(16, 4, 24, batch_first=True, **options).eval()
+    for one in layer.parameters():
+        one += torch.randn_like(one) / 4
+
+    def every(x, padding, later):
+        return layer(x), layer(x, later), layer(x, None, padding), layer(x, later, padding)
+
+    padding, later = torch.arange(5) > torch.tensor([[2], [3]]), torch.ones(5, 5, dtype=bool).triu(1)
+    assert_runs_whole(every, torch.randn(2, 5, 16), padding, later)
+
+
 def test_one_image_from_tokens_has_the_layout_that_it_has_eagerly():
     def decode(tokens, w):
         return F.conv2d(tokens.transpose(1, 2).reshape(1, 8, 6, 6) + 1, w)

@@ -1,0 +1,1 @@
+"""``torch.compile(model, backend="fastnorm")`` beside eager PyTorch and Inductor."""

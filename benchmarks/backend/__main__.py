@@ -1,0 +1,92 @@
+"""Time torch.compile with fastnorm beside eager PyTorch and Inductor, checking every result first."""
+
+import argparse
+import sys
+import tempfile
+
+from .. import results, tables
+from ..columns import FASTNORM
+from ..measure import FAILED, WRONG, Cells, complain, interleaved
+from ..model import Column, Ratio
+from ..models.measure import relative_error
+from ..processes import EngineError, Workers, available_cpus
+from ..records import conditions, ratios_of
+from .catalog import MODELS
+
+EAGER = Column("eager", "eager")
+INDUCTOR = Column("Inductor", "inductor", env=(("TORCHINDUCTOR_FREEZING", "1"),))
+COLUMNS = EAGER, INDUCTOR, FASTNORM
+RATIOS = Ratio("vs eager", FASTNORM, (EAGER,)), Ratio("vs Inductor", FASTNORM, (INDUCTOR,))
+TOLERANCE = 5e-4
+NOTE = (
+    "The weights are seeded, the inputs are contiguous, and every call is under ``no_grad``. Inductor has "
+    "freezing on, which lets it fold and pack weights. Results are checked against eager PyTorch's."
+)
+
+
+def parse() -> argparse.Namespace:
+    parser = argparse.ArgumentParser(prog="python -m benchmarks.backend", description=__doc__)
+    text = f"any of {', '.join(MODELS)} (default: all)"
+    parser.add_argument("--model", nargs="+", action="extend", choices=MODELS, metavar="NAME", help=text)
+    parser.add_argument("--rounds", type=int, default=5, metavar="N", help="(default: 5)")
+    parser.add_argument("--threads", type=int, default=available_cpus(), metavar="N", help="for every engine")
+    parser.add_argument("--write", action="store_true", help="replace docs/results/backend.rst")
+    options = parser.parse_args()
+    if options.rounds < 1 or options.threads < 1:
+        parser.error("--rounds and --threads must be at least 1")
+    return options
+
+
+def measured(workers: Workers, name: str, rounds: int) -> tuple[Cells, Cells]:
+    """The milliseconds of a call, and the seconds of the first."""
+    title, (expected, seconds) = MODELS[name].title, workers.call(EAGER, "start", name)
+    first: Cells = {EAGER.title: seconds}
+    problems: Cells = {}
+    for column in COLUMNS[1:]:
+        try:
+            found, first[column.title] = workers.call(column, "start", name)
+        except EngineError as error:
+            problems[column.title] = FAILED
+            complain(title, column, error)
+            continue
+        if not (distance := relative_error(found, expected)) <= TOLERANCE:
+            problems[column.title] = WRONG
+            complain(title, column, f"error {distance:.1e}, above {TOLERANCE:.0e}")
+    right = [column for column in COLUMNS if column.title not in problems]
+    for line in workers.call(FASTNORM, "fallbacks") if FASTNORM in right else ():
+        complain(title, FASTNORM, line)
+    return problems | interleaved(workers, title, right, rounds), first
+
+
+def main() -> None:
+    options, times, firsts = parse(), {}, {}
+    # An empty cache, so that Inductor's first call is a first one.
+    with (
+        tempfile.TemporaryDirectory() as cache,
+        Workers(options.threads, {"TORCHINDUCTOR_CACHE_DIR": cache}, f"{__package__}.worker") as workers,
+    ):
+        for name in dict.fromkeys(options.model or MODELS):
+            print(f"{(title := MODELS[name].title)} ...", file=sys.stderr)
+            times[title], firsts[title] = measured(workers, name, options.rounds)
+        versions = workers.call(EAGER, "version")
+    titles = [column.title for column in COLUMNS]
+    starts = tables.grid(titles, firsts, lambda seconds: f"{seconds:.1f}")
+    record = conditions(options.threads, versions) | {
+        "title": "torch.compile",
+        "note": NOTE,
+        "command": "python -m benchmarks.backend",
+        "rounds": options.rounds,
+        "columns": titles,
+        "ms": times,
+        "ratios": ratios_of(RATIOS, times),
+    }
+    caption = "The first call, which compiles, in seconds:"
+    print(tables.suite_text(record), "", caption, *tables.aligned(starts), sep="\n")
+    if options.write:
+        results.write("backend.rst", f"{tables.suite_rst(record)}\n{caption}\n\n{tables.rst_table(starts)}\n")
+    if failed := [title for title, cells in times.items() if isinstance(cells[FASTNORM.title], str)]:
+        sys.exit(f"fastnorm failed or was wrong: {', '.join(failed)}.")
+
+
+if __name__ == "__main__":
+    main()
