@@ -34,13 +34,17 @@ def tokens(batch, length):
     return torch.randn(batch, length, 32), torch.rand(batch, length) > 0.2
 
 
-def test_the_name_needs_no_import_and_onnx_is_not_loaded():
+def test_the_name_needs_no_import_and_the_threads_are_pytorchs():
     source = """
-        import sys, torch
+        import os, sys, torch
         print(torch.compile(lambda x: x.relu() + 1, backend="fastnorm")(torch.tensor([-1.0, 2.0])).tolist())
         print("fastnorm.torch" in sys.modules, "fastnorm.onnx" in sys.modules)
+        torch.set_num_threads(2)
+        in_turn, x = torch.compile(lambda x: (x @ x).sort()[0] @ x, backend="fastnorm"), torch.ones(300, 300)
+        teams = {(in_turn(x).sum().item(), *os.listdir("/proc/self/task")) for _ in range(5)}
+        print(len(teams))
     """
-    assert python(source).splitlines() == ["[1.0, 3.0]", "True False"]
+    assert python(source, FASTNORM_NUM_THREADS="4").splitlines() == ["[1.0, 3.0]", "True False", "1"]
 
 
 def test_models_reach_the_fused_kernels():
