@@ -8,7 +8,7 @@ from numpy.typing import ArrayLike
 
 from fastnorm.arrays.arguments import COMPUTE_TYPES, Pair, Shape, Sizes, flag, window_values
 from fastnorm.arrays.memory import lies_in
-from fastnorm.jobs.copies import deliver, dense
+from fastnorm.jobs.copies import copied, deliver, dense
 from fastnorm.jobs.images import (
     Destination,
     Image,
@@ -21,6 +21,8 @@ from fastnorm.jobs.images import (
 )
 from fastnorm.jobs.queue import NOW, Array, Queue
 from fastnorm.runtime.isa import kernels
+
+_FEWEST_TURNED = 8
 
 
 class Sweep(NamedTuple):
@@ -174,6 +176,15 @@ def pooled(
 def _spread(
     grad: np.ndarray, x: np.ndarray, axes: Sequence[Sweep], planar: bool, average: bool | None
 ) -> Array:
+    dtype, order = COMPUTE_TYPES[grad.dtype], image_order(planar, x.ndim)
+    if x.size and average is None and all(one == (2 * one.outputs, 2, 2, 0, 0, one.outputs) for one in axes):
+        dx = NOW.empty(x.shape, dtype, order)
+        arrays = fitted(NOW, x, dtype, planar), fitted(NOW, grad, dtype, planar), dx
+        NOW.launch(kernels[dtype].halving_backward, arrays, (planar,))
+        return dx
+    if planar and x.shape[1] >= _FEWEST_TURNED:
+        # The kernel's lanes are channels, and it has only one for planes.
+        return copied(NOW, _spread(grad, x, axes, False, average), dtype, order)
     wide, dx = gradient_images(grad, x.shape, planar)
     if dx.size:
         arrays = fitted(NOW, x, dx.dtype, planar), wide, dx

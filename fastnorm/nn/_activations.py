@@ -40,6 +40,9 @@ class ReLU(Module):
     def forward(self, x: Any) -> Any:
         return _activate("relu", x, self.inplace)
 
+    def _as_activation(self) -> dict[str, Any]:
+        return {"activation": "relu"}
+
 
 class LeakyReLU(Module):
     """``x * negative_slope`` where `x` is negative, and otherwise `x`."""
@@ -50,6 +53,9 @@ class LeakyReLU(Module):
 
     def forward(self, x: Any) -> Any:
         return _activate("leaky_relu", x, self.inplace, negative_slope=self.negative_slope)
+
+    def _as_activation(self) -> dict[str, Any]:
+        return {"activation": "leaky_relu", "negative_slope": self.negative_slope}
 
 
 class ReLU6(Module):

@@ -1,5 +1,6 @@
 """Convolution layers."""
 
+import copy
 import math
 from collections.abc import Sequence
 from typing import Any, ClassVar
@@ -7,8 +8,9 @@ from typing import Any, ClassVar
 import numpy as np
 from numpy.typing import DTypeLike
 
-from fastnorm.arrays.arguments import Sizes, choice, flag, integer, real_array, window_values
+from fastnorm.arrays.arguments import COMPUTE_TYPES, Sizes, choice, flag, integer, real_array, window_values
 from fastnorm.jobs.convolver import Convolver
+from fastnorm.jobs.filters import Filters
 from fastnorm.jobs.geometry import geometry_of
 from fastnorm.nn._module import Module, for_input
 from fastnorm.nn._parameters import parameter_type, uniform
@@ -69,11 +71,18 @@ class _Convolution(Module):
         # Holding the arrays makes them shared, so changed weights are other arrays.
         now: tuple[Any, ...] = (self._version, *for_input(None, self.weight, self.bias))
         prepared = self._prepared
-        if now[0] is not prepared[0] or now[1] is not prepared[1] or now[2] is not prepared[2]:
+        same_options = now[0] is prepared[0] and prepared[3] is not None
+        if same_options and now[1] is prepared[1] and now[2] is prepared[2]:
+            return prepared[3]
+        if same_options and now[1].dtype in COMPUTE_TYPES:
+            # After a step of training only the values are new, and nothing needs checking.
+            convolver = copy.copy(prepared[3])
+            convolver.filters = Filters(now[1].reshape(convolver.filters.weight.shape), now[2])
+        else:
             geometry = self._geometry() | ({} if self.padding_mode == "zeros" else {"padding": 0})
             convolver = Convolver.checked(type(self).__name__, *now[1:], **geometry)
-            vars(self)["_prepared"] = prepared = (*now, convolver)
-        return prepared[3]
+        vars(self)["_prepared"] = (*now, convolver)
+        return convolver
 
     def _convolved(self, x: Any, convolver: Convolver) -> Any:
         x = x if isinstance(x, Operand) else real_array(convolver.function, "x", x)

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple, Self, TypeVar
 import numpy as np
 from numpy.typing import ArrayLike
 
-from fastnorm.arrays.arguments import flag, real_array
+from fastnorm.arrays.arguments import FLOAT32, FLOAT64, flag, real_array
 from fastnorm.operand.syntax import Operand
 from fastnorm.tensor.dlpack import imported
 from fastnorm.tensor.modes import modes
@@ -229,6 +229,20 @@ class ModuleList(Module):
         return ModuleList(modules.values())
 
 
+def _are_one_pass(first: Module, second: Module, x: Any) -> bool:
+    """Whether they are a norm and a ReLU as fastnorm has them, and one kernel gives the bits of the two."""
+    return (
+        hasattr(first, "_normalized")
+        and hasattr(second, "_as_activation")
+        and type(x) in (np.ndarray, Tensor)
+        and x.dtype in (FLOAT32, FLOAT64)
+        and modes.watch is None
+        and all(
+            type(one).__module__ == "fastnorm.nn" and "forward" not in vars(one) for one in (first, second)
+        )
+    )
+
+
 class Sequential(ModuleList):
     """Modules applied in turn. A single dict gives them names in place of numbers."""
 
@@ -243,6 +257,11 @@ class Sequential(ModuleList):
         return Sequential(modules)
 
     def forward(self, x: Any) -> Any:
-        for module in self:
-            x = module(x)
+        waiting: list[Any] = list(self)[::-1]
+        while waiting:
+            module = waiting.pop()
+            if waiting and _are_one_pass(module, waiting[-1], x):
+                x = module._normalized(x, **waiting.pop()._as_activation())
+            else:
+                x = module(x)
         return x

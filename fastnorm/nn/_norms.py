@@ -54,7 +54,17 @@ class _Norm(Module):
         return x
 
 
-class _RunningNorm(_Norm):
+class _ChannelNorm(_Norm):
+    """A norm whose kernel can apply the activation that follows it."""
+
+    def _normalized(self, x: Any, **activation: Any) -> Any:
+        raise NotImplementedError
+
+    def forward(self, x: Any) -> Any:
+        return self._normalized(x)
+
+
+class _RunningNorm(_ChannelNorm):
     """A norm that can keep running statistics, and use them in evaluation mode."""
 
     running_mean: Any
@@ -78,9 +88,9 @@ class _RunningNorm(_Norm):
             Tensor(one) if tracks else None for one in starts
         )
 
-    def _with_running_statistics(self, x: Any) -> Any:
+    def _with_running_statistics(self, x: Any, **activation: Any) -> Any:
         state = for_input(x, self.running_mean, self.running_var, self.weight, self.bias)
-        return functional.batch_norm(x, *state, eps=self.eps)
+        return functional.batch_norm(x, *state, eps=self.eps, **activation)
 
     def _with_channels(self, x: Any, axis: int, ranks: Sequence[int]) -> Any:
         """As in PyTorch, a layer without state takes any number of channels."""
@@ -147,14 +157,14 @@ class _BatchNorm(_RunningNorm):
         if count and self.running_mean is not None:
             self._blend(momentum, count, mean, var)
 
-    def forward(self, x: Any) -> Any:
+    def _normalized(self, x: Any, **activation: Any) -> Any:
         x = self._with_channels(x, 1, self._ranks)
         if not self.training and self.running_mean is not None:
-            return self._with_running_statistics(x)
+            return self._with_running_statistics(x, **activation)
         count, affine = x.size // max(x.shape[1], 1), for_input(x, self.weight, self.bias)
         self._require_spread(x, count)
         if count:
-            output, mean, var = functional.batch_norm_train(x, *affine, eps=self.eps)
+            output, mean, var = functional.batch_norm_train(x, *affine, eps=self.eps, **activation)
         else:
             # As in PyTorch, an empty batch is counted, but leaves the running statistics alone.
             zeros = np.zeros(x.shape[1])
@@ -209,20 +219,22 @@ class _InstanceNorm(_RunningNorm):
             self._make_affine(num_features, affine, bias, device, dtype),
         )
 
-    def forward(self, x: Any) -> Any:
+    def _normalized(self, x: Any, **activation: Any) -> Any:
         name, ndim = type(self).__name__, self._ndim
         x = self._with_channels(x, 1 - ndim, (ndim - 1, ndim))
         if x.ndim < ndim:
-            return self.forward(x[None])[0]
+            return self._normalized(x[None], **activation)[0]
         if x.shape[1] != self.num_features:
             message = f"{name}: x has {x.shape[1]} channels, but num_features is {self.num_features}"
-            warnings.warn(message, stacklevel=3)
+            warnings.warn(message, stacklevel=4)
         if self.track_running_stats and not self.training:
             if self.running_mean is None:
                 raise ValueError(f"{name}: track_running_stats is set, but there are no running statistics")
-            return self._with_running_statistics(x)
+            return self._with_running_statistics(x, **activation)
         self._require_spread(x, count := math.prod(x.shape[2:]))
-        output = functional.instance_norm(x, *for_input(x, self.weight, self.bias), eps=self.eps)
+        output = functional.instance_norm(
+            x, *for_input(x, self.weight, self.bias), eps=self.eps, **activation
+        )
         # As in PyTorch, statistics that exist follow every measurement, even with tracking switched off.
         if self.running_mean is not None and len(x):
             blend = partial(self._blend, self.momentum or 0.0, count)
@@ -249,7 +261,7 @@ class InstanceNorm3d(_InstanceNorm):
     _ndim = 5
 
 
-class GroupNorm(_Norm):
+class GroupNorm(_ChannelNorm):
     """:func:`~fastnorm.group_norm` with its own weights."""
 
     def __init__(
@@ -272,9 +284,10 @@ class GroupNorm(_Norm):
         self.eps, self.affine = epsilon("GroupNorm", eps), affine
         self._make_affine(num_channels, affine, bias, device, dtype)
 
-    def forward(self, x: Any) -> Any:
+    def _normalized(self, x: Any, **activation: Any) -> Any:
         x = self._checked(x, {} if self.weight is None else {1: self.num_channels})
-        return functional.group_norm(x, self.num_groups, *for_input(x, self.weight, self.bias), eps=self.eps)
+        affine = for_input(x, self.weight, self.bias)
+        return functional.group_norm(x, self.num_groups, *affine, eps=self.eps, **activation)
 
 
 class _TrailingNorm(_Norm):

@@ -134,3 +134,30 @@ def test_an_empty_batch_leaves_the_running_statistics_alone():
     result.sum().backward()
     assert result.shape == (0, 2, 3, 3)
     assert layer.running_var.tolist() == [1, 1] and layer.weight.grad.tolist() == [0, 0]
+
+
+@pytest.mark.parametrize("training", [False, True])
+@pytest.mark.parametrize("activation", [nn.ReLU(), nn.LeakyReLU(0.3), nn.LeakyReLU(-0.3)], ids=repr)
+@pytest.mark.parametrize(
+    "make", [lambda: nn.BatchNorm2d(4), lambda: nn.InstanceNorm2d(4), lambda: nn.GroupNorm(2, 4)]
+)
+def test_a_norm_and_a_relu_in_a_sequential_give_the_bits_of_the_two(make, activation, training):
+    apart, found = make().train(training), []
+    for function in (lambda x: activation(apart(x)), nn.Sequential(make(), activation).train(training)):
+        (y := function(x := fn.Tensor(normal(IMAGE), requires_grad=True))).backward(
+            normal(IMAGE, seed="grad")
+        )
+        found.append((y.numpy(), x.grad.numpy()))
+    for one, other in zip(*found):
+        assert_same_bits(one, other)
+
+
+def test_a_sequential_calls_a_forward_that_was_replaced():
+    class Negating(nn.ReLU):
+        def forward(self, x):
+            return -x
+
+    patched, x = nn.ReLU(), normal(IMAGE)
+    patched.forward = np.negative
+    for layer in (Negating(), patched):
+        assert_same_bits(nn.Sequential(nn.GroupNorm(2, 4), layer)(x), -fn.group_norm(x, 2))

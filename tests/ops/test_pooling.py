@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from arrays import FLOAT32, assert_same_bits, each_dtype, each_layout, normal
+from arrays import FLOAT32, assert_same_bits, assert_within, each_dtype, each_layout, normal
 from cases import Case, each, each_isa
 
 import fastnorm as fn
@@ -63,3 +63,22 @@ def test_padding_never_wins_a_maximum(layout):
 @each_layout
 def test_a_global_average_does_not_drift(layout):
     Case("avg_pool2d", kernel_size=700).check(layout(normal((1, 2, 700, 700)) * 0.01 + 100.1))
+
+
+@each_dtype
+@each_layout
+@pytest.mark.parametrize("shape", [(2, 19, 6, 38), (3, 2, 2, 2), (1, 9, 5, 7), (2, 17, 4, 2, 18)])
+def test_the_first_maximum_of_each_window_takes_the_gradient(dtype, layout, shape):
+    x, rank = layout(normal(shape).round().astype(dtype)), len(shape) - 2
+    halves = [length // 2 for length in shape[2:]]
+    grad, exact, open_windows = normal((*shape[:2], *halves), dtype), np.zeros(shape), True
+    corners = [
+        (..., *(slice(at, 2 * half, 2) for at, half in zip(corner, halves)))
+        for corner in np.ndindex((2,) * rank)
+    ]
+    for corner in corners:
+        wins = open_windows & (x[corner] == np.max([x[one] for one in corners], 0))
+        exact[corner], open_windows = np.where(wins, grad, 0), open_windows & ~wins
+    for isa in each_isa():
+        getattr(fn, f"max_pool{rank}d")(tensor := fn.Tensor(x, requires_grad=True), 2).backward(grad)
+        assert_within(tensor.grad.numpy(), exact, 0, isa)
