@@ -13,7 +13,7 @@ import numpy as np
 from .model import Arrays, Case
 from .oracle import ROOT
 
-SHAPES = {"U-Net": (1, 16, 336, 256), "ResNet-18": (1, 3, 224, 224), "MiniLM": (1, 128)}
+SHAPES = {"U-Net": (1, 16, 336, 256), "ResNet-18": (1, 3, 224, 224), "MiniLM": (1, 128), "3-D U-Net": (1, 1, 64, 96, 96)}
 # Small, so that the weights stay as they began however many steps are timed.
 RATE = 1e-6
 FILES = ROOT / "build" / "benchmarks"
@@ -31,6 +31,8 @@ def module(name: str) -> Any:
         resnet = example("resnet18")
         return resnet["ResNet18"](resnet["load_weights"]())
     np.random.seed(0)
+    if name == "3-D U-Net":
+        return example("unet3d")["UNet3d"]()
     return example("train_digits")["network"]() if name == "digits" else _wider_network()
 
 
@@ -128,11 +130,14 @@ def network(name: str) -> Case:
 
 def _loss(x: np.ndarray, labels: np.ndarray, name: str) -> np.ndarray:
     logits = _in_float64(x, name)
-    return np.mean(np.log(np.exp(logits).sum(1)) - logits[np.arange(len(labels)), labels], keepdims=True)
+    picked = np.take_along_axis(logits, labels[:, None], 1)[:, 0]
+    return np.mean(np.log(np.exp(logits).sum(1)) - picked)[None]
 
 
 def training_step(name: str, shape: tuple[int, ...]) -> Case:
     def make(rng: np.random.Generator) -> Arrays:
-        return {"x": rng.standard_normal(shape, np.float32), "labels": rng.integers(10, size=shape[0])}
+        # A volume has a label for each voxel.
+        classes, size = (3, (shape[0], *shape[2:])) if len(shape) == 5 else (10, shape[0])
+        return {"x": rng.standard_normal(shape, np.float32), "labels": rng.integers(classes, size=size)}
 
     return Case(f"{name} at {'x'.join(map(str, shape))}", "training_step", make, {"name": name}, oracle=_loss)

@@ -175,12 +175,24 @@ SUITES = [
         "are checked against PyTorch in float64, and MiniLM's against ONNX's reference evaluator. ncnn runs "
         "the two convolutional networks, converted from PyTorch by pnnx.",
     ),
+    Suite(
+        "volumes",
+        "A 3-D U-Net",
+        [network("3-D U-Net")],
+        (c.COMPILED, c.ONNX, c.LAYERS, *c.FRAMEWORKS),
+        [
+            Ratio("compiled vs fastest peer", c.COMPILED, c.FRAMEWORKS),
+            Ratio("ONNX vs fastest peer", c.ONNX, c.FRAMEWORKS),
+        ],
+        note="Five levels of 16 to 256 channels, with seeded weights: ``examples/unet3d.py``.",
+    ),
     contest(
         "training",
         "A training step",
         [
             training_step("digits", (32, 1, 8, 8)),
             training_step("3 stages of 64 to 256 channels", (32, 3, 32, 32)),
+            training_step("3-D U-Net", (1, 1, 64, 96, 96)),
         ],
         c.PYTORCH,
         ours=(c.FASTNORM, c.FASTNORM_CL),

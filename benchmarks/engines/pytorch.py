@@ -115,8 +115,9 @@ def rms_norm_backward(grad: Tensor, x: Tensor, weight: Tensor) -> Calls:
 
 
 def _module(name: str, x: Tensor) -> torch.nn.Module:
-    layout = torch.contiguous_format if x.is_contiguous() else torch.channels_last
-    return networks.torch_module(name).to(memory_format=layout)
+    """By the strides, since one channel is contiguous in either layout."""
+    last = torch.channels_last_3d if x.ndim == 5 else torch.channels_last
+    return networks.torch_module(name).to(memory_format=last if x.stride(1) == 1 else torch.contiguous_format)
 
 
 def network(x: Tensor, name: str) -> Calls:

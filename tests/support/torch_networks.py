@@ -45,4 +45,14 @@ def _unet(self, x):
     return self.mask(x)
 
 
-FORWARDS = {"Block": _block, "ResNet18": _resnet, "UNet": _unet}
+def _unet3d(self, x):
+    skips = []
+    for encoder in self.encoders:
+        skips.append(encoder(self.down(skips[-1]) if skips else x))
+    x = skips.pop()
+    for decoder in self.decoders:
+        x = decoder(torch.cat([self.up(x), skips.pop()], 1))
+    return self.classes(x)
+
+
+FORWARDS = {"UNet3d": _unet3d, "Block": _block, "ResNet18": _resnet, "UNet": _unet}
