@@ -59,6 +59,18 @@ def resize(shape: Shape, size: tuple[int, int], *, align_corners: bool = False) 
     return Case(name, "resize", lambda rng: {"x": normal(rng, *shape)}, options, tolerance=1e-3)
 
 
+def photo(shape: Shape, size: tuple[int, int], mode: str = "bilinear", dtype: str = "uint8") -> Case:
+    def make(rng: np.random.Generator) -> Arrays:
+        # Waves under a little noise, on which OpenCV's other filter gives nearly the same.
+        rows, columns = np.ogrid[: shape[0], : shape[1]]
+        waves = (110 + 100 * np.sin(rows / 90) * np.cos(columns / 70)).astype(np.uint8)
+        x = waves.reshape(shape[:2] + (1,) * len(shape[2:])) + rng.integers(0, 16, shape, np.uint8)
+        return {"x": x.astype(dtype, copy=False)}
+
+    name = f"{label(shape)} to {label(size)}, {mode}" + (f", {dtype}" if dtype != "uint8" else "")
+    return Case(name, "resize_image", make, {"size": size, "mode": mode}, tolerance=2 / 255)
+
+
 def pool(op: str, shape: Shape, kernel: int, stride: int, padding: int = 0) -> Case:
     name = f"{op} {kernel}x{kernel}, stride {stride}, {label(shape)}"
     options = {"kernel_size": kernel, "stride": stride, "padding": padding}

@@ -26,6 +26,8 @@ PYTORCH = (TORCH, Column("PyTorch cl", "pytorch", channels_last=True))
 ONNXRUNTIME = Column("ORT", "onnxruntime")
 OPENVINO = Column("OpenVINO", "openvino")
 FRAMEWORKS = (*PYTORCH, ONNXRUNTIME, OPENVINO)
+OPENCV = Column("OpenCV", "opencv", tolerance=0.05)
+PILLOW = Column("Pillow", "pillow")
 NCNN = Column("ncnn", "ncnn")
 
 NUMPY = Column("NumPy", "numpy")
@@ -43,6 +45,7 @@ LEGEND = {
     TENSOR.title: "the same call on a Tensor",
     LAYER_NORM.title: "fastnorm's layer norm of the same array",
     ONNXRUNTIME.title: "ONNX Runtime",
+    OPENCV.title: "``INTER_AREA``, its only antialiased filter, whatever the case's mode",
     NUMPY.title: "plain NumPy, which is no peer",
     COPY.title: "a threaded copy that moves as many bytes",
     PEAK.title: "a direct convolution's arithmetic at the rate of a large sgemm (Winograd does less)",

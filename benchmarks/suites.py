@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from . import columns as c
-from .cases import conv, in_turn, norm, pool, resize
+from .cases import conv, in_turn, norm, photo, pool, resize
 from .model import Case, Column, Ratio, Suite
 from .networks import network, training_step
 from .programs import elementwise, tiny_steps
@@ -73,6 +73,24 @@ SUITES = [
             resize((1, 3, 720, 1280), (512, 512)),
             resize((1, 32, 50, 70), (133, 171)),
         ],
+    ),
+    contest(
+        "photos",
+        "Photographs",
+        [
+            photo((3000, 4000, 3), (224, 224)),
+            photo((3000, 4000, 3), (768, 1024), "lanczos"),
+            photo((2160, 3840, 3), (1080, 1920)),
+            photo((1080, 1920, 3), (720, 1280), "bicubic"),
+            photo((1200, 1600, 3), (336, 448), "bicubic"),
+            photo((1080, 1920, 4), (360, 640)),
+            photo((2048, 2048), (600, 600)),
+            photo((1000, 1000, 3), (384, 384), dtype="float32"),
+        ],
+        (c.OPENCV, c.TORCH, c.PILLOW),
+        ours=(c.FASTNORM,),
+        shown=(),
+        note="All are antialiased, and uint8 unless named. Each engine starts from its own kind of image.",
     ),
     Suite(
         "channel_norm",

@@ -63,6 +63,10 @@ def conv2d(job: Job) -> Iterator[Runner]:
     yield _runner(job, partial(conv, _input(job)))
 
 
+def resize_image(job: Job) -> Iterator[Runner]:
+    yield Runner(partial(fn.resize_image, job.arrays["x"], **job.options))
+
+
 def network(job: Job) -> Iterator[Runner]:
     name, variant = job.options["name"], job.column.variant
     if variant == "onnx":
@@ -102,5 +106,5 @@ def in_turn(job: Job) -> Iterator[Runner]:
 
 
 OPS = dict.fromkeys(dir(fn), function) | {
-    one.__name__: one for one in (conv2d, in_turn, network, program, training_step)
+    one.__name__: one for one in (conv2d, in_turn, network, program, resize_image, training_step)
 }

@@ -46,6 +46,13 @@ def resize(x: Tensor, size: tuple[int, int], align_corners: bool) -> Calls:
     yield partial(functional.interpolate, x, size, mode="bilinear", align_corners=align_corners)
 
 
+def resize_image(x: Tensor, size: tuple[int, int], mode: str) -> Calls:
+    batch, shape = x.view(1, *x.shape[:2], -1).permute(0, 3, 1, 2), (*size, *x.shape[2:])
+    yield (
+        lambda: functional.interpolate(batch, size, mode=mode, antialias=True).permute(0, 2, 3, 1).view(shape)
+    )
+
+
 def max_pool2d(x: Tensor, **window: int) -> Calls:
     yield partial(functional.max_pool2d, x, **window)
 
@@ -160,7 +167,7 @@ def _runners(calls: Callable[..., Calls], job: Job) -> Iterator[Runner]:
 OPS = {
     calls.__name__: partial(_runners, calls)
     for calls in (
-        *(conv2d, resize, max_pool2d, avg_pool2d),
+        *(conv2d, resize, resize_image, max_pool2d, avg_pool2d),
         *(layer_norm, rms_norm, group_norm, instance_norm, batch_norm, batch_norm_train),
         *(layer_norm_backward, rms_norm_backward, group_norm_backward, instance_norm_backward),
         *(batch_norm_backward, network, training_step),

@@ -33,6 +33,7 @@ from fastnorm.functional.pools import max_pool1d as max_pool1d
 from fastnorm.functional.pools import max_pool2d as max_pool2d
 from fastnorm.functional.pools import max_pool3d as max_pool3d
 from fastnorm.functional.resizing import resize as resize
+from fastnorm.functional.resizing import resize_image as resize_image
 from fastnorm.functional.transposed import conv_transpose1d as conv_transpose1d
 from fastnorm.functional.transposed import conv_transpose2d as conv_transpose2d
 from fastnorm.functional.transposed import conv_transpose3d as conv_transpose3d

@@ -5,36 +5,75 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+
 import numpy as np
 
-from fastnorm.arrays.arguments import Pair
+from fastnorm.jobs import photos
 from fastnorm.jobs import resize as resizing
-from fastnorm.jobs.resize import Scale
-from fastnorm.operand.calls import has_operand, on_operands
+from fastnorm.jobs.stretches import Scale, Size
+from fastnorm.operand.calls import has_operand, on_operands, resized_image
 from fastnorm.operand.hints import Array, Input
 
 
 def resize(
     x: Input[Array],
-    size: int | Pair | None = None,
+    size: Size | None = None,
     *,
     scale: Scale | None = None,
     mode: str = "bilinear",
     align_corners: bool = False,
+    antialias: bool = False,
     channel_axis: int = 1,
     out: Array | np.ndarray | None = None,
 ) -> Array:
-    """Resize a batch of images to `size` (height, width), or by `scale`, as PyTorch's ``interpolate`` does.
+    """Resize a batch of signals, images or volumes to `size`, or by `scale`, like PyTorch's ``interpolate``.
 
-    `mode` is ``"bilinear"`` or ``"nearest"``. There is no antialiasing.
+    `mode` is ``"linear"`` for 3 axes, ``"bilinear"`` or ``"bicubic"`` for 4, ``"trilinear"`` for 5, or
+    ``"nearest"`` for any of them. With `antialias`, the filter is as much wider as an axis shrinks.
 
     Examples
     --------
     >>> fn.resize(np.float32([[[[0, 4]]]]), (1, 5), align_corners=True)
     array([[[[0., 1., 2., 3., 4.]]]], dtype=float32)
+    >>> fn.resize(np.ones((1, 8, 4, 6, 6), np.float32), scale=2, mode="trilinear").shape
+    (1, 8, 8, 12, 12)
     """
     if has_operand(x, size, scale, out):
         return on_operands(resizing.resize, locals())
     return resizing.resize(
-        x, size, scale=scale, mode=mode, align_corners=align_corners, channel_axis=channel_axis, out=out
+        x,
+        size,
+        scale=scale,
+        mode=mode,
+        align_corners=align_corners,
+        antialias=antialias,
+        channel_axis=channel_axis,
+        out=out,
     )
+
+
+def resize_image(
+    image: Input[Array],
+    size: Sequence[int],
+    *,
+    mode: str = "bilinear",
+    antialias: bool = True,
+    out: Array | np.ndarray | None = None,
+) -> Array:
+    """Resize one image to `size` (height, width), as Pillow does, and keep its dtype.
+
+    `image` has the axes (height, width) or (height, width, channels), and holds uint8, uint16 or floats.
+    `mode` is ``"bilinear"``, ``"bicubic"``, ``"lanczos"`` or ``"nearest"``, which copies values of any type.
+    Each channel is resized on its own, alpha too. Without `antialias`, the filters are as in :func:`resize`.
+
+    Examples
+    --------
+    >>> fn.resize_image(np.uint8([[0, 0, 255, 255]]), (1, 2))
+    array([[ 36, 219]], dtype=uint8)
+    >>> fn.resize_image(np.array([[7, 9]]), (1, 4), mode="nearest")
+    array([[7, 7, 9, 9]])
+    """
+    if has_operand(image, out):
+        return resized_image(image, size, mode, antialias, out)
+    return photos.resize_image(image, size, mode=mode, antialias=antialias, out=out)

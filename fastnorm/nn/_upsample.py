@@ -5,17 +5,17 @@ from typing import Any
 import numpy as np
 
 from fastnorm import functional
-from fastnorm.arrays.arguments import Pair
-from fastnorm.jobs.resize import Scale, stretches
+from fastnorm.arrays.arguments import Shape
+from fastnorm.jobs.stretches import Scale, Size, is_sequence, ranks_of, stretches
 from fastnorm.nn._module import Module
 
 
 class Upsample(Module):
-    """:func:`~fastnorm.resize`, in mode ``"nearest"`` or ``"bilinear"``."""
+    """:func:`~fastnorm.resize`, without `antialias`."""
 
     def __init__(
         self,
-        size: int | Pair | None = None,
+        size: Size | None = None,
         scale_factor: Scale | None = None,
         mode: str = "nearest",
         align_corners: bool | None = None,
@@ -23,13 +23,15 @@ class Upsample(Module):
     ) -> None:
         self.size, self.scale_factor, self.mode = size, scale_factor, mode
         self.align_corners, self.recompute_scale_factor = align_corners, recompute_scale_factor
-        self._sizes((1024, 1024))
+        ranks = ranks_of("Upsample", mode)
+        given: Any = scale_factor if size is None else size
+        self._sizes((1024,) * (len(given) if is_sequence(given) and len(given) in ranks else ranks[0]))
 
-    def _sizes(self, plane: tuple[int, ...]) -> Pair:
-        down, across = stretches(
+    def _sizes(self, plane: Shape) -> list[int]:
+        axes = stretches(
             "Upsample", plane, self.size, self.scale_factor, self.mode, self.align_corners or False
         )
-        return down.size, across.size
+        return [axis.size for axis in axes]
 
     def forward(self, x: Any) -> Any:
         size, scale = (

@@ -5,7 +5,7 @@ from functools import partial
 from typing import Any
 
 from fastnorm.arrays.arguments import ACTIVATIONS, flag, real_array
-from fastnorm.jobs import batch_norms, convolution, group_norms, layer_norms, pooling, resize
+from fastnorm.jobs import batch_norms, convolution, group_norms, layer_norms, photos, pooling, resize
 from fastnorm.jobs.convolver import Convolver
 from fastnorm.jobs.images import has_channels_last, kernel_shape
 from fastnorm.operand.syntax import NEVER_OPERANDS, Operand, leader
@@ -13,7 +13,7 @@ from fastnorm.operators import norms
 from fastnorm.operators.base import Operator, Options, like
 from fastnorm.operators.convolutions import CONV
 from fastnorm.operators.pools import AVG_POOLS, MAX_POOLS
-from fastnorm.operators.resize import RESIZE
+from fastnorm.operators.resize import RESIZE, RESIZE_IMAGE
 
 OnArrays = Callable[..., object]
 # From a call's arguments by name, to an operator's inputs and options.
@@ -31,23 +31,27 @@ def shown(value: Any) -> Any:
     return like(value._array) if isinstance(value, Operand) else value
 
 
+def _check_out(name: str, out: object, dtype: object = None) -> None:
+    if not isinstance(out, Operand):
+        raise TypeError(
+            f"{name}: beside a Tensor or a traced value, out must be one too, not {type(out).__name__}"
+        )
+    if dtype is not None and dtype != out.dtype:
+        raise TypeError(f"{name}: out must have dtype {dtype}, not {out.dtype}")
+
+
 def apply_call(
-    operand: Operand, operator: Operator, inputs: Sequence[object], options: Options, out: object
+    operand: Operand, operator: Operator, inputs: Sequence[object], options: Options, out: Any
 ) -> Any:
     if out is None:
         return operand._apply(operator, inputs, options)
-    if not isinstance(out, Operand):
-        raise TypeError(
-            f"{operator.name}: beside a Tensor or a traced value, out must be one too, "
-            f"not {type(out).__name__}"
-        )
+    _check_out(operator.name, out)
     result = operator.infer(*map(shown, inputs), **options)
     if isinstance(result, tuple):
         results = operand._apply(operator, inputs, options)
         out[...] = results[0]
         return out, *results[1:]
-    if result.dtype != out.dtype:
-        raise TypeError(f"{operator.name}: out must have dtype {result.dtype}, not {out.dtype}")
+    _check_out(operator.name, out, result.dtype)
     return out._update(operator, inputs, options)
 
 
@@ -126,6 +130,20 @@ def on_operands(function: OnArrays, named: Options) -> Any:
         return result
     (operator, translate), out = _ROUTES[function], named.pop("out", None)
     return apply_call(operand, operator, *translate(named), out)
+
+
+def resized_image(image: Any, size: Sequence[int], mode: str, antialias: bool, out: Any) -> Any:
+    operand, (image,) = leader((image, out)), operands("resize_image", {"image": image}, ("image",))
+    options = photos.photo_options(image.shape, image.dtype, size, mode, antialias)
+    if mode != "nearest":
+        return apply_call(operand, RESIZE_IMAGE, (image,), options, out)
+    rows, columns = map(photos.nearest_sources, options["axes"])
+    if out is None:
+        return image[rows[:, None], columns]
+    _check_out("resize_image", out, image.dtype)
+    out._check_update("resize_image", like(image, shape=photos.resized_shape(image.shape, options["axes"])))
+    out[...] = image[rows[:, None], columns]
+    return out
 
 
 def without_gradient(function: OnArrays, named: Options) -> Any:

@@ -2,61 +2,79 @@
 
 from collections.abc import Sequence
 from functools import partial
+from typing import Any
 
 import numpy as np
 
-from fastnorm.arrays.arguments import COMPUTE_TYPES, float_type
+from fastnorm.arrays.arguments import COMPUTE_TYPES, FLOAT32, float_type
 from fastnorm.arrays.region import placeholder
-from fastnorm.jobs.images import caller_axes, image, kernel_axes
-from fastnorm.jobs.queue import NOW, Array, Epilogue, Queue
-from fastnorm.jobs.resize import Stretch, resize_gradient, sources, stretched
-from fastnorm.operators.base import Hlo, Operator
-from fastnorm.operators.elementwise import widened
+from fastnorm.jobs.images import caller_axes, caller_shape, image, kernel_axes
+from fastnorm.jobs.photos import as_batch, filtered, resized_shape
+from fastnorm.jobs.queue import NOW
+from fastnorm.jobs.resampling import tap_table
+from fastnorm.jobs.resize import resize_gradient, stretched
+from fastnorm.jobs.stretches import LINEAR, Filter, Stretch
+from fastnorm.operators.base import Gradients, Hlo, Layout, Operator
 
 
-def _lower_resize(result: np.ndarray, x: Hlo, axes: Sequence[Stretch], nhwc: bool) -> Hlo:
-    tables = [sources(one, COMPUTE_TYPES[result.dtype]) for one in axes]
-    if all(
-        np.array_equal(table.before, np.arange(one.length)) and not np.any(table.fraction)
-        for one, table in zip(axes, tables)
-    ):
-        # As in the kernel, an infinity or a NaN then stays in its own pixel.
-        return x.astype(result.dtype)
-    x = widened(kernel_axes(x, nhwc))
-    for axis in (3, 2):
-        before, after, fraction = tables[axis - 2]
-        if fraction is None:
-            x = np.take(x, before, axis)
-        else:
-            weight = fraction if axis == 3 else fraction[:, None]
-            x = np.take(x, before, axis) * (1 - weight) + np.take(x, after, axis) * weight
+def _lower_axis(x: Hlo, axis: int, stretch: Stretch, kind: Filter) -> Hlo:
+    places, weights = tap_table(stretch, kind, x.dtype)
+    if places.shape[1] == 1:
+        return np.take(x, places[:, 0], axis)
+    return (np.take(x, places, axis) * weights.reshape(*weights.shape, *[1] * (x.ndim - 1 - axis))).sum(
+        axis + 1
+    )
+
+
+def _lower(result: np.ndarray, x: Hlo, axes: Sequence[Stretch], nhwc: bool, kind: Filter = LINEAR) -> Hlo:
+    x = kernel_axes(x, nhwc).astype(COMPUTE_TYPES[result.dtype])
+    for axis in reversed(range(len(axes))):
+        x = _lower_axis(x, 2 + axis, axes[axis], kind)
     return caller_axes(x, nhwc).astype(result.dtype)
 
 
-def _resize_job(
-    queue: Queue,
-    x: Array,
-    axes: Sequence[Stretch],
-    nhwc: bool,
-    out: Array = None,
-    epilogue: Epilogue | None = None,
-) -> Array:
-    return stretched(queue, image(queue, "resize", x, nhwc), axes, out, epilogue)
+def _infer(x: np.ndarray, axes: Sequence[Stretch], nhwc: bool, kind: Filter = LINEAR) -> np.ndarray:
+    shape = (*kernel_axes(x, nhwc).shape[:2], *[axis.size for axis in axes])
+    return placeholder(caller_shape(shape, nhwc), float_type(x.dtype))
 
 
-def _infer(x: np.ndarray, axes: Sequence[Stretch], nhwc: bool) -> np.ndarray:
-    sizes = [axis.size for axis in axes]
-    shape = (x.shape[0], *sizes, x.shape[-1]) if nhwc else (*x.shape[:2], *sizes)
-    return placeholder(shape, float_type(x.dtype))
+def _gradient(
+    grad: np.ndarray, *_: Any, axes: Sequence[Stretch], nhwc: bool, kind: Filter = LINEAR
+) -> Gradients:
+    return (resize_gradient(image(NOW, "resize", grad, nhwc, grad.ndim), axes, kind),)
 
 
 RESIZE = Operator(
     "resize",
-    partial(_resize_job, NOW),
+    partial(stretched, NOW),
     _infer,
-    lambda grad, _, x, axes, nhwc: (resize_gradient(image(NOW, "resize", grad, nhwc), axes),),
-    _lower_resize,
-    job=_resize_job,
+    _gradient,
+    _lower,
+    job=stretched,
     takes_epilogue=True,
+    strided=True,
+)
+
+
+def _lower_image(result: np.ndarray, x: Hlo, axes: Sequence[Stretch], kind: Filter) -> Hlo:
+    is_integer, x = x.dtype.kind == "u", x.astype(COMPUTE_TYPES.get(result.dtype, FLOAT32))
+    for axis in (1, 0):
+        x = _lower_axis(x, axis, axes[axis], kind)
+        x = x.clip(0, np.iinfo(result.dtype).max) if is_integer else x
+    return (np.rint(x) if is_integer else x).astype(result.dtype)
+
+
+def _image_gradient(grad: np.ndarray, _: Any, x: np.ndarray, **options: Any) -> Gradients:
+    return (_gradient(as_batch(grad), nhwc=True, **options)[0].reshape(x.shape),)
+
+
+RESIZE_IMAGE = Operator(
+    "resize_image",
+    partial(filtered, NOW),
+    lambda x, axes, kind: placeholder(resized_shape(x.shape, axes), x.dtype.newbyteorder("=")),
+    _image_gradient,
+    _lower_image,
+    job=filtered,
+    layout=Layout.C_ORDER,
     strided=True,
 )

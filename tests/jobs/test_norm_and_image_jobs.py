@@ -10,7 +10,7 @@ from fastnorm.arrays.region import Region, placeholder
 from fastnorm.jobs.machine import assemble
 from fastnorm.jobs.pooling import sweep_of
 from fastnorm.jobs.queue import NOW, Epilogue
-from fastnorm.jobs.resize import stretches
+from fastnorm.jobs.stretches import stretches
 from fastnorm.jobs.terms import Term
 from fastnorm.operators import norms, pools
 from fastnorm.operators.resize import RESIZE

@@ -50,7 +50,7 @@ def test_layers_give_the_bits_of_the_functions():
         lambda: nn.RMSNorm(4, float("nan")),
         lambda: nn.MaxPool2d(2, dilation=2),
         lambda: nn.Upsample(4, 2),
-        lambda: nn.Upsample(4, mode="bicubic"),
+        lambda: nn.Upsample(4, mode="area"),
         lambda: nn.GELU("fast"),
     ],
 )

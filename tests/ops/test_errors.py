@@ -112,7 +112,9 @@ def test_too_few_or_too_many_axes(case):
     unfit = [X[0, 0, 0, 0]]
     if not case.is_over_axes:
         unfit.append(X[0, 0, 0])
-    if case in IMAGE_OPERATIONS:
+    if case.options.get("mode") == "nearest":
+        unfit += [X[0, 0], X[None, None]]
+    elif case in IMAGE_OPERATIONS:
         unfit += [X[0], X[None]]
     for x in unfit:
         assert_refused(case, ValueError, "x|axis|channel_axis|grad|residual", x=x)

@@ -170,6 +170,7 @@ IMAGE_OPERATIONS = [
     *CONVOLUTIONS,
     Case("resize", scale=1.5),
     Case("resize", scale=2, mode="nearest"),
+    Case("resize", scale=1.5, mode="bicubic", antialias=True),
     Case("max_pool2d", kernel_size=3, stride=1, padding=1),
     Case("avg_pool2d", kernel_size=3, stride=2, padding=1),
 ]

@@ -163,6 +163,13 @@ EXPRESSIONS = {
     "resize": (lambda x: fn.resize(x, (11, 4)), IMAGE),
     "aligned resize": (lambda x: fn.resize(x, scale=2, align_corners=True, channel_axis=-1), IMAGE),
     "nearest resize": (lambda x: fn.resize(x, scale=1.5, mode="nearest"), IMAGE),
+    "bicubic resize": (lambda x: fn.resize(x, (11, 4), mode="bicubic"), IMAGE),
+    "antialiased resize": (lambda x: fn.resize(x, (3, 2), antialias=True, channel_axis=-1), IMAGE),
+    "linear resize": (lambda x: fn.resize(x, 11, mode="linear", align_corners=True), (2, 3, 5)),
+    "trilinear resize": (lambda x: fn.resize(x, scale=2, mode="trilinear", channel_axis=-1), (1, 2, 3, 2, 5)),
+    "nearest resize of a volume": (lambda x: fn.resize(x, (5, 2, 4), mode="nearest"), (2, 2, 2, 5, 3)),
+    "resize_image": (lambda x: fn.resize_image(x, (4, 9), mode="lanczos"), (7, 6, 3)),
+    "nearest resize_image": (lambda x: fn.resize_image(x, (7, 4), mode="nearest"), ROWS),
     "max_pool2d": (lambda x: fn.max_pool2d(x, 3, stride=2, padding=1, ceil_mode=True), IMAGE),
     "avg_pool2d": (
         lambda x: fn.avg_pool2d(x, (2, 3), padding=1, ceil_mode=True, count_include_pad=False),

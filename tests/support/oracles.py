@@ -6,6 +6,7 @@ Functions are named and called like the public ones, less `out`. Every result is
 import math
 
 import numpy as np
+import scipy.sparse
 from numpy.lib.array_utils import normalize_axis_tuple
 
 
@@ -241,18 +242,65 @@ def _nearest_sources(length, size, scale):
     return np.minimum((np.arange(size, dtype=np.float32) * step).astype(np.intp), length - 1)
 
 
-def resize(x, size=None, *, scale=None, mode="bilinear", align_corners=False, channel_axis=1):
+def _filter_weights(mode, distance, antialias):
+    if mode == "lanczos":
+        return np.where(distance < 3, np.sinc(distance) * np.sinc(distance / 3), 0)
+    if mode != "bicubic":
+        return np.maximum(1 - distance, 0)
+    a = -0.5 if antialias else -0.75
+    near, far = np.polyval([a + 2, -a - 3, 0, 1], distance), a * np.polyval([1, -5, 8, -4], distance)
+    return np.select([distance <= 1, distance < 2], [near, far])
+
+
+def _filtered(x, axis, size, mode, antialias, align_corners=False, scale=None):
+    """One axis, as a product with the matrix of all weights."""
+    length = x.shape[axis]
+    if size == length and (antialias or not scale):
+        return x
+    step = (length - 1) / (size - 1) if size > 1 else 0
+    step = step if align_corners else 1 / scale if scale else length / size
+    offset = 0 if align_corners and not antialias else 0.5
+    centres = (np.arange(size) + offset) * step - offset
+    width = max(step, 1) if antialias else 1
+    places = np.floor(centres).astype(int)[:, None] + np.arange(-int(3 * width) - 1, int(3 * width) + 2)
+    weights = _filter_weights(mode, np.abs(places - centres[:, None]) / width, antialias)
+    # Antialiasing drops what lies beyond the ends; otherwise they repeat.
+    inside = places.clip(0, length - 1)
+    weights *= (places == inside) | (not antialias)
+    weights /= weights.sum(1, keepdims=True)
+    rows, taps = weights.nonzero()
+    matrix = scipy.sparse.csr_array((weights[rows, taps], (rows, inside[rows, taps])), (size, length))
+    x = np.moveaxis(x, axis, 0)
+    return np.moveaxis((matrix @ x.reshape(length, x.size // length)).reshape(size, *x.shape[1:]), 0, axis)
+
+
+def resize(
+    x, size=None, *, scale=None, mode="bilinear", align_corners=False, antialias=False, channel_axis=1
+):
     x = _pixels(x, channel_axis)
-    for axis, wanted, factor in zip((1, 2), _pair(size), _pair(scale)):
+    sizes, scales = (one if np.ndim(one) else [one] * (x.ndim - 2) for one in (size, scale))
+    for axis, (wanted, factor) in enumerate(zip(sizes, scales), 1):
         length = x.shape[axis]
         wanted = math.floor(length * factor) if wanted is None else wanted
         if mode == "nearest":
             x = x.take(_nearest_sources(length, wanted, factor), axis)
+        elif antialias or mode == "bicubic":
+            x = _filtered(x, axis, wanted, mode, antialias, align_corners, factor)
         else:
             before, after, fraction = bilinear_sources(length, wanted, align_corners, factor)
             fraction = _along(fraction, axis, x)
             x = x.take(before, axis) * (1 - fraction) + x.take(after, axis) * fraction
     return np.moveaxis(x, -1, channel_axis)
+
+
+def resize_image(x, size, *, mode="bilinear", antialias=True):
+    """Not rounded. Integers are clipped after each pass, and those come in Pillow's order."""
+    lost_rows, lost_columns = np.subtract(x.shape[:2], size)
+    y = x if x.dtype.kind == "u" else x.astype(np.float64)
+    for axis in (0, 1) if lost_rows > max(0, 2 * lost_columns) else (1, 0):
+        y = _filtered(y, axis, size[axis], mode, antialias)
+        y = y.clip(0, np.iinfo(x.dtype).max) if x.dtype.kind == "u" else y
+    return y
 
 
 def _pool(combine, x, kernel_size, stride, padding, ceil_mode, border, beyond):

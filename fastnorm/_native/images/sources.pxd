@@ -15,6 +15,7 @@ cdef struct Stretch:
     # Nearest adds `nudge` to the coordinate, and rounds that up or down.
     bint nearest, rounds_up
     double nudge
+    double shrinkage  # by which antialiasing widens a filter
 
 cdef struct Sources:
     idx* before
@@ -23,12 +24,12 @@ cdef struct Sources:
 
 
 cdef inline outlined read_stretch(Stretch* to, const Call* call, int axis) noexcept nogil:
-    """The numbers and reals are those of fastnorm.jobs.resize.Stretch."""
+    """The numbers and reals are those of fastnorm.jobs.stretches.Stretch."""
     cdef const idx* numbers = call.numbers + axis * STRETCH_NUMBERS
     cdef const double* reals = call.reals + axis * STRETCH_REALS
     cdef double length = numbers[0], size = numbers[1], scale = reals[0]
     cdef bint divides = numbers[2], corners = numbers[3], symmetric = numbers[4], lone_is_first = numbers[5]
-    to[0] = Stretch(numbers[0], numbers[1], 1, 1, reals[1], reals[2], numbers[6], numbers[7], reals[3])
+    to[0] = Stretch(numbers[0], numbers[1], 1, 1, reals[1], reals[2], numbers[6], numbers[7], reals[3], 1)
     if divides:
         to.divisor = scale if scale else size / length
     if to.divisor == 1 if divides else length == size:
@@ -44,6 +45,11 @@ cdef inline outlined read_stretch(Stretch* to, const Call* call, int axis) noexc
     elif symmetric:
         # Measured from the middle, a coordinate that lies on a pixel comes out exact.
         to.offset, to.shift = (1 - size) / 2, (length - size) / 2
+    to.shrinkage = (1 / scale if scale else length / size) if divides else to.step
+
+
+cdef inline double coordinate(const Stretch* axis, idx output) noexcept nogil:
+    return (output + axis.offset) * axis.step / axis.divisor - axis.offset + axis.shift
 
 
 cdef inline bint is_unchanged(const Stretch* axis) noexcept nogil:
@@ -66,7 +72,7 @@ cdef inline outlined fill_sources(Sources to, const Stretch* stretch, idx first,
             index = <idx>place
             to.before[i] = to.after[i] = index + (axis.rounds_up and index < place)
         else:
-            place = max(0.0, (first + i + axis.offset) * axis.step / axis.divisor - axis.offset + axis.shift)
+            place = max(0.0, coordinate(&axis, first + i))
             index = <idx>min(last, place)
             to.before[i], to.after[i], to.fraction[i] = index, min(index + 1, axis.length - 1), place - index
 

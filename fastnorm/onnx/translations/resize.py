@@ -1,4 +1,4 @@
-"""Resize. Nearest and plain linear run on the kernel, and the rest as gathers."""
+"""Resize. It runs on the kernels, except that a crop runs as gathers."""
 
 import math
 from collections.abc import Sequence
@@ -9,9 +9,8 @@ from numpy.lib.array_utils import normalize_axis_tuple
 
 from fastnorm.arrays.arguments import integer, is_float
 from fastnorm.arrays.lengths import is_free, nominal, scaled
-from fastnorm.jobs.resize import ROUNDINGS, Stretch
+from fastnorm.jobs.stretches import LINEAR, ROUNDINGS, Filter, Stretch
 from fastnorm.onnx.translations.resampling import (
-    Filter,
     along,
     antialiased,
     computed_in,
@@ -24,7 +23,6 @@ from fastnorm.onnx.translations.resampling import (
 from fastnorm.onnx.translations.table import Context, listed, require, translates
 from fastnorm.operand.syntax import apply
 from fastnorm.operators.resize import RESIZE
-from fastnorm.runtime.precision import demand
 
 _MODES = (
     "half_pixel",
@@ -35,7 +33,7 @@ _MODES = (
     "tf_half_pixel_for_nn",
     "tf_crop_and_resize",
 )
-_NUDGE, _BAND = 2.0**-12, 12
+_NUDGE = 2.0**-12
 
 
 def _stretch(length: int, size: int, scale: float | None, mode: str, rounding: str | None) -> Stretch:
@@ -79,21 +77,23 @@ def _sizes_and_scales(
     return [math.floor(scale * length + 0.5) for length in lengths], [scale] * len(lengths)
 
 
-def _along_two_axes(x: Any, axes: list[int], stretches: tuple[Stretch, ...]) -> Any:
-    moved = np.moveaxis(x, axes, (-2, -1))
-    image = moved if moved.ndim == 4 else moved.reshape(1, math.prod(moved.shape[:-2]), *moved.shape[-2:])
-    resized = apply(RESIZE, image, axes=stretches, nhwc=False)
-    return np.moveaxis(resized.reshape(moved.shape[:-2] + resized.shape[2:]), (-2, -1), axes)
+def _along_axes(x: Any, axes: list[int], stretches: tuple[Stretch, ...], kind: Filter) -> Any:
+    last = tuple(range(-len(axes), 0))
+    moved = np.moveaxis(x, axes, last)
+    others, plane = moved.shape[: last[0]], moved.shape[last[0] :]
+    image = moved if len(others) == 2 else moved.reshape(1, math.prod(others), *plane)
+    resized = apply(RESIZE, image, axes=stretches, nhwc=False, kind=kind)
+    return np.moveaxis(resized.reshape(others + resized.shape[2:]), last, axes)
 
 
-def _by_kernel(x: Any, changed: dict[int, Stretch], rounding: str | None) -> Any:
-    # It takes two axes at a time, so a vector gets another.
-    front = int(x.ndim == 1)
+def _by_kernel(x: Any, changed: dict[int, Stretch], rounding: str | None, kind: Filter = LINEAR) -> Any:
+    # It takes two axes at a time, or three of a volume. So a vector gets another.
+    front, count = int(x.ndim == 1), 2 if x.ndim < 5 else 3
     x, changed = x[None] if front else x, {axis + front: one for axis, one in changed.items()}
     while changed:
-        two = sorted(sorted(range(x.ndim), key=lambda axis: axis in changed)[-2:])
-        kept = [Stretch(x.shape[axis], x.shape[axis], rounding=rounding) for axis in two]
-        x = _along_two_axes(x, two, tuple(map(changed.pop, two, kept)))
+        some = sorted(sorted(range(x.ndim), key=lambda axis: axis in changed)[-count:])
+        kept = [Stretch(x.shape[axis], x.shape[axis], rounding=rounding) for axis in some]
+        x = _along_axes(x, some, tuple(map(changed.pop, some, kept)), kind)
     return x[0] if front else x
 
 
@@ -114,20 +114,12 @@ def _picked(context: Context, x: Any, changed: dict[int, Stretch]) -> Any:
 def _by_gathers(
     context: Context, x: Any, changed: dict[int, Stretch], kind: Filter, regions: dict[int, Any], fill: float
 ) -> Any:
-    # A pass over the channels is too dear to take just because their new number is free.
-    changed = {
-        axis: one
-        for axis, one in changed.items()
-        if axis in regions or one.scale or is_free(one.length) or one.size != one.length
-    }
-    places = {axis: coordinates(context, one, regions.get(axis)) for axis, one in changed.items()}
+    places = {axis: coordinates(context, one, regions[axis]) for axis, one in changed.items()}
     for axis in _in_turn(changed):
         if rounding := changed[axis].rounding:
             x = nearest(context, x, axis, places[axis], rounding)
         elif kind.antialias:
-            # A NaN reaches all outputs of its band. Those of a crop lie at distances that data decides.
-            band = 1 if regions or demand.precision == "high" else _BAND
-            x = antialiased(context, x, axis, changed[axis], places[axis], kind, band)
+            x = antialiased(context, x, axis, changed[axis], places[axis], kind)
         else:
             x = interpolated(context, x, axis, places[axis], kind)
     for axis in regions:
@@ -198,11 +190,19 @@ def _resize(
     if crops:  # a lone output lies in the middle, also of a whole axis
         regions = dict.fromkeys(changed, (0.0, 1.0)) | regions
     is_bilinear = mode == "linear" and not antialias
-    if crops or not (rounding or is_bilinear):
-        kind = Filter(cubic_coeff_a if mode == "cubic" else None, bool(antialias), bool(exclude_outside))
+    kind = Filter(1 + (mode == "cubic"), bool(antialias), bool(exclude_outside), cubic_coeff_a)
+    if rounding or is_bilinear:
+        kind = LINEAR
+    else:  # a pass over the channels is too dear to take just because their new number is free
+        changed = {
+            axis: one
+            for axis, one in changed.items()
+            if axis in regions or one.scale or is_free(one.length) or one.size != one.length
+        }
+    if crops:
         y = _by_gathers(context, x, changed, kind, regions, extrapolation_value)
     elif rounding and not is_float(x.dtype):
         y = _picked(context, x, changed)
     else:
-        y = _by_kernel(x.astype(computed_in(x), copy=False), changed, rounding)
+        y = _by_kernel(x.astype(computed_in(x), copy=False), changed, rounding, kind)
     return y if y.dtype == x.dtype else _as_integers(y, x.dtype, is_bilinear)

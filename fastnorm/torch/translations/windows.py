@@ -11,6 +11,7 @@ from fastnorm.arrays.lengths import is_free
 from fastnorm.graph.rules.norms import UNACTIVATED
 from fastnorm.graph.trace import Tracer
 from fastnorm.jobs.geometry import Geometry, geometry_of
+from fastnorm.jobs.stretches import MODE_RANKS
 from fastnorm.operand.syntax import apply
 from fastnorm.operators.convolutions import CONVOLUTIONS, TRANSPOSED
 from fastnorm.operators.shapes import BROADCAST, CONCATENATE
@@ -119,14 +120,12 @@ _pools(3, functional.max_pool3d, functional.avg_pool3d)
 def _interpolate(
     _: Call, x: Any, size: Any, scales: Any, mode: str, corners: Any, recomputes: Any, antialias: bool
 ) -> Any:
-    require(mode in ("nearest", "linear", "bilinear"), f"its mode is {mode!r}")
-    require(not antialias, "it is antialiased")
-    image, mode = _as_image(x), "nearest" if mode == "nearest" else "bilinear"
+    require(mode in MODE_RANKS, f"its mode is {mode!r}")
     if scales and recomputes:
         size, scales = [int(length * scale) for length, scale in zip(x.shape[2:], scales)], None
-    size, scales = (one and _pair(x, one, 1) for one in (size, scales))
-    y = functional.resize(image, size, scale=scales, mode=mode, align_corners=bool(corners))
-    return y[:, :, 0] if x.ndim == 3 else y
+    return functional.resize(
+        x, size, scale=scales, mode=mode, align_corners=bool(corners), antialias=antialias
+    )
 
 
 TRANSLATIONS["fastnorm.interpolate.default"] = _interpolate

@@ -1,4 +1,4 @@
-"""Resize against PyTorch's interpolate."""
+"""Resize against PyTorch's interpolate and Pillow."""
 
 import itertools
 
@@ -10,6 +10,7 @@ from arrays import (
     each_layout,
     normal,
 )
+from PIL import Image
 
 import fastnorm as fn
 
@@ -41,3 +42,44 @@ def test_nearest_picks_the_pixels_that_pytorch_picks():
         x = np.arange(length, dtype=FLOAT32).reshape(1, 1, 1, -1)
         theirs = torch.nn.functional.interpolate(torch.from_numpy(x), (1, size))
         assert fn.resize(x, (1, size), mode="nearest").tolist() == theirs.tolist(), (length, size)
+
+
+FILTERS = [
+    ((23,), {"mode": "linear"}),
+    ((7, 13, 9), {"mode": "trilinear"}),
+    ((13, 23), {"mode": "bicubic"}),
+    ((13, 23), {"mode": "bicubic", "antialias": True}),
+    ((13, 23), {"mode": "bilinear", "antialias": True}),
+]
+FILTERS += [(plane, options | {"align_corners": True}) for plane, options in FILTERS]
+FILTERS += [((23,), {"mode": "nearest"}), ((7, 13, 9), {"mode": "nearest"})]
+
+
+@pytest.mark.parametrize(("plane", "options"), FILTERS, ids=str)
+@each_layout
+def test_values_and_gradients_of_every_filter_follow_pytorch(plane, options, layout):
+    requests = [{"size": size} for size in (1, 2, 9, 13, 30)]
+    requests += [{"scale": scale} for scale in (2, 0.5, 1.3, 0.37, (1.7, 0.6, 1)[: len(plane)])]
+    # Where a scale keeps the length, PyTorch's other modes disagree with themselves.
+    requests += [{"scale": 1.05}] * (options["mode"] != "nearest" and "antialias" not in options)
+    x = layout(normal((2, 5, *plane)))
+    for request in requests:
+        ours, theirs = fn.Tensor(x, requires_grad=True), torch.tensor(x, requires_grad=True)
+        y = fn.resize(ours, **request, **options)
+        z = torch.nn.functional.interpolate(theirs, request.get("size"), request.get("scale"), **options)
+        np.testing.assert_allclose(y.detach(), z.detach(), atol=2e-5, err_msg=str(request))
+        y.backward(normal(y.shape))
+        z.backward(torch.tensor(normal(y.shape)))
+        np.testing.assert_allclose(ours.grad, theirs.grad, atol=1e-4, err_msg=str(request))
+
+
+@pytest.mark.parametrize("mode", ["bilinear", "bicubic", "lanczos", "nearest"])
+def test_photographs_are_within_two_levels_of_pillow(mode):
+    rng = np.random.default_rng(0)
+    for _ in range(150):
+        # Black and white noise, on which the filters overshoot most.
+        x = 255 * rng.integers(0, 2, (*rng.integers(1, 400, 2), 3), np.uint8)
+        height, width = rng.integers(1, rng.choice([20, 200, 500]), 2).tolist()
+        theirs = np.asarray(Image.fromarray(x).resize((width, height), Image.Resampling[mode.upper()]))
+        errors = abs(fn.resize_image(x, (height, width), mode=mode).astype(int) - theirs)
+        assert errors.max() <= (0 if mode == "nearest" else 2), (x.shape, height, width)

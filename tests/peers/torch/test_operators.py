@@ -115,6 +115,10 @@ def test_images(layout):
             F.interpolate(x, scale_factor=1.7, mode="bilinear", recompute_scale_factor=True),
             F.interpolate(x, (5, 17), mode="bilinear", align_corners=True),
             F.interpolate(x[:, :, 0], 7, mode="linear"),
+            F.interpolate(x, (5, 17), mode="bicubic"),
+            F.interpolate(x, (3, 4), mode="bilinear", antialias=True),
+            F.interpolate(x[None], scale_factor=2, mode="trilinear"),
+            F.interpolate(x[None], scale_factor=2),
             F.pixel_shuffle(x, 2),
         ]
         normalized = [

@@ -1,0 +1,157 @@
+/* Unsigned samples of 1 or 2 bytes. Float64 builds compile this, but never call it. */
+#ifndef FASTNORM_PIXELS_H
+#define FASTNORM_PIXELS_H
+
+#if defined(FN_FLOAT64)
+#include "bits.h"
+#define vhalf_word(words, high) (words)
+#define vget_samples(p, size, count) vzero()
+#define vput_samples(p, size, v, count) (void)(v)
+#define vevery_other_byte(v, odd) (v)
+#define vjoin_bytes(sums, shift) (sums)[0]
+#define vdot_pairs(sum, a, b) ((sum) + (a) * (b))
+#define vpairs vor
+#define vhigh_pairs vor
+#define vorder_words vor
+#define vorder_bytes vor
+#define vtent vor
+#define vadd_share(sum, v, odd, weight) ((sum) + (v) * (weight))
+#define vjoin_shares vor
+#define vtent_down(a, b, c, d) ((a) + (b) + (c) + (d))
+#define vnarrow_shorts vor
+#else
+#include "integer.h"
+
+typedef uint16_t fn_samples __attribute__((vector_size(2 * LANES)));
+typedef uint16_t fn_words16 __attribute__((vector_size(VECTOR_BYTES)));
+
+/* The low or the high uint16 of each lane, as a real. */
+FN_INLINE vec vhalf_word(vec words, int high) {
+    return vto_real((vec)(high ? (fn_unsigned)words >> 16 : (fn_unsigned)words & 0xffff));
+}
+
+/* Up to `count` samples of `size` bytes, as reals; other lanes are zero. */
+FN_INLINE vec vget_samples(const void *p, int size, idx count) {
+    if (size == 1) return vto_real(vget_bytes(p, count));
+    fn_samples samples = {0};
+    if (FN_LIKELY(count >= LANES)) memcpy(&samples, p, sizeof samples);
+    else memcpy(&samples, p, 2 * count);
+    return vto_real((vec)__builtin_convertvector(samples, ivec));
+}
+
+/* Rounds up to `count` lanes, which must be in range. */
+FN_INLINE void vput_samples(void *p, int size, vec v, idx count) {
+    if (size == 1) return vput_bytes(p, vround_low(v), count);
+    fn_samples samples = __builtin_convertvector((ivec)vround_low(v), fn_samples);
+    if (FN_LIKELY(count >= LANES)) memcpy(p, &samples, sizeof samples);
+    else memcpy(p, &samples, 2 * count);
+}
+
+/* The even or the odd bytes, as int16. */
+FN_INLINE vec vevery_other_byte(vec v, int odd) {
+    return (vec)(odd ? (fn_words16)v >> 8 : (fn_words16)v & 0xff);
+}
+
+/* The high halves of the lanes of both. */
+FN_INLINE vec vhigh_pairs(vec low, vec high) {
+    return (vec)(((fn_unsigned)low >> 16) | ((fn_unsigned)high & 0xffff0000));
+}
+
+/* Lane i is lane order[i]. */
+FN_INLINE vec vorder_words(vec v, vec order) {
+#ifdef __clang__
+#define FN_ORDERED(i) ((ivec)v)[((ivec)order)[i]]
+    return (vec)(ivec){FN_EACH(FN_ORDERED)};
+#else
+    return (vec)__builtin_shuffle((ivec)v, (ivec)order);
+#endif
+}
+
+/* Within each 16 bytes, byte i is byte order[i]. */
+FN_INLINE vec vorder_bytes(vec v, vec order) {
+#if defined(FN_AVX2) || defined(FN_AVX512)
+    return (vec)FN_X86(shuffle_epi8)((fn_whole)v, (fn_whole)order);
+#elif defined(__aarch64__) && !defined(FN_TWIN)
+    return (vec)vqtbl1q_u8((uint8x16_t)v, (uint8x16_t)order);
+#else
+    uint8_t from[VECTOR_BYTES], at[VECTOR_BYTES], to[VECTOR_BYTES];
+    memcpy(from, &v, sizeof v), memcpy(at, &order, sizeof v);
+#pragma GCC unroll 1
+    for (int i = 0; i < VECTOR_BYTES; i++) to[i] = from[i / 16 * 16 + at[i]];
+    return vload((real *)to);
+#endif
+}
+
+/* Byte k of each lane is that lane of sums[k] >> shift, clipped. */
+FN_INLINE vec vjoin_bytes(const vec *sums, int shift) {
+#if defined(FN_AVX2) || defined(FN_AVX512)
+#define FN_SHIFTED(k) FN_X86(srav_epi32)((fn_whole)sums[k], (fn_whole)vint(shift))
+#define FN_ACROSS_BYTES(i) 0x0c080400 + i % 4 * 0x01010101
+    fn_whole low = FN_X86(packs_epi32)(FN_SHIFTED(0), FN_SHIFTED(1));
+    fn_whole high = FN_X86(packs_epi32)(FN_SHIFTED(2), FN_SHIFTED(3));
+    return vorder_bytes((vec)FN_X86(packus_epi16)(low, high), (vec)(ivec){FN_EACH(FN_ACROSS_BYTES)});
+#else
+    fn_unsigned joined = {0};
+    for (int k = 0; k < 4; k++) {
+        ivec whole = (ivec)sums[k] >> shift;
+        joined |= (fn_unsigned)(((whole & (whole > 0)) | (whole > 255)) & 255) << 8 * k;
+    }
+    return (vec)joined;
+#endif
+}
+
+/* Of the two bytes in each int16 of both, (first + 3 second + 3 third + fourth) / 8, rounded. */
+FN_INLINE vec vtent(vec a, vec b) {
+#if defined(FN_AVX2) || defined(FN_AVX512)
+    fn_words16 sum = (fn_words16)FN_X86(maddubs_epi16)((fn_whole)a, FN_X86(set1_epi16)(0x0301))
+                     + (fn_words16)FN_X86(maddubs_epi16)((fn_whole)b, FN_X86(set1_epi16)(0x0103));
+    return (vec)FN_X86(mulhrs_epi16)((fn_whole)sum, FN_X86(set1_epi16)(1 << 12));
+#else
+    fn_words16 x = (fn_words16)a, y = (fn_words16)b, sum = (x & 255) + 3 * ((x >> 8) + (y & 255)) + (y >> 8);
+    return (vec)((sum + 4) >> 3);
+#endif
+}
+
+/* The same of four vectors of bytes, byte by byte. */
+FN_INLINE vec vtent_down(vec a, vec b, vec c, vec d) {
+#if defined(FN_X86)
+#define FN_ZIP(half, x, y) (vec)FN_X86(unpack##half##_epi8)((fn_whole)x, (fn_whole)y)
+#define FN_TENT(half) (fn_whole)vtent(FN_ZIP(half, a, b), FN_ZIP(half, c, d))
+    return (vec)FN_X86(packus_epi16)(FN_TENT(lo), FN_TENT(hi));
+#else
+#define FN_TENT(odd) \
+    ((FN_BYTES(a, odd) + 3 * (FN_BYTES(b, odd) + FN_BYTES(c, odd)) + FN_BYTES(d, odd) + 4) >> 3)
+#define FN_BYTES(v, odd) (fn_words16)vevery_other_byte(v, odd)
+    return (vec)(FN_TENT(0) | FN_TENT(1) << 8);
+#endif
+}
+
+/* Adds weight / 65536 of the even or the odd bytes to sums that have 8 binary places in each uint16. */
+FN_INLINE vec vadd_share(vec sum, vec v, int odd, vec weight) {
+    fn_words16 value = odd ? (fn_words16)v & 0xff00 : (fn_words16)v << 8;
+#ifdef FN_X86
+    return (vec)((fn_words16)sum + (fn_words16)FN_X86(mulhi_epu16)((fn_whole)value, (fn_whole)weight));
+#else
+    fn_unsigned both = (fn_unsigned)value, factor = (fn_unsigned)weight & 0xffff;
+    return (vec)((fn_words16)sum + (fn_words16)vhigh_pairs((vec)((both & 0xffff) * factor), (vec)((both >> 16) * factor)));
+#endif
+}
+
+/* The whole parts of such sums, as bytes. */
+FN_INLINE vec vjoin_shares(vec even, vec odd) { return (vec)((fn_words16)even >> 8 | ((fn_words16)odd & 0xff00)); }
+
+/* The int16 of a and then of b, which are below 256, as bytes. */
+FN_INLINE vec vnarrow_shorts(vec a, vec b) {
+#ifdef FN_X86
+#define FN_UNZIPPED(i) (i % (LANES / 2) / 2 * 4 + i / (LANES / 2) * 2 + i % 2)
+    vec zipped = (vec)FN_X86(packus_epi16)((fn_whole)a, (fn_whole)b);
+    return FN_SHUFFLE(zipped, zipped, FN_UNZIPPED);
+#else
+    typedef uint8_t half __attribute__((vector_size(VECTOR_BYTES / 2)));
+    half both[2] = {__builtin_convertvector((fn_words16)a, half), __builtin_convertvector((fn_words16)b, half)};
+    return vload((real *)both);
+#endif
+}
+#endif
+
+#endif

@@ -1,0 +1,120 @@
+"""Resize of one image with the axes (height, width) or (height, width, channels), which keeps its dtype."""
+
+from typing import Any
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from fastnorm.arrays.arguments import FLOAT32, Shape, as_array, choice, flag, is_float, is_masked, pair
+from fastnorm.arrays.lengths import nominal
+from fastnorm.arrays.memory import check_out, lies_in, overlaps
+from fastnorm.jobs.copies import deliver, is_plain
+from fastnorm.jobs.images import Destination, Image, is_planar, kernel_axes
+from fastnorm.jobs.queue import NOW, Array, Queue
+from fastnorm.jobs.resampling import resample
+from fastnorm.jobs.stretches import Filter, Size, Stretch, is_sequence, usual_filter
+from fastnorm.runtime import isa
+
+_NAME = "resize_image"
+_MODES = "bilinear", "bicubic", "lanczos", "nearest"
+
+
+def photo_options(shape: Shape, dtype: np.dtype, size: Size, mode: str, antialias: bool) -> dict[str, Any]:
+    choice(_NAME, "mode", mode, _MODES)
+    if len(shape) not in (2, 3):
+        raise ValueError(
+            f"{_NAME}: image must have the axes (height, width) or (height, width, channels), not shape "
+            f"{shape}; resize takes a batch"
+        )
+    if 0 in shape[:2]:
+        raise ValueError(f"{_NAME}: image must have at least one row and one column, not shape {shape}")
+    if not is_sequence(size):
+        raise TypeError(f"{_NAME}: size must be (height, width), not {size!r}")
+    if not (mode == "nearest" or is_float(dtype) or (dtype.kind == "u" and dtype.itemsize <= 2)):
+        raise TypeError(
+            f"{_NAME}: image must hold uint8, uint16 or floats, not {dtype}; mode 'nearest' takes any type"
+        )
+    axes = tuple(Stretch(*axis, offset=0.5) for axis in zip(shape, pair(_NAME, "size", size, 1)))
+    return {"axes": axes, "kind": usual_filter(mode, flag(_NAME, "antialias", antialias))}
+
+
+def resized_shape(shape: Shape, axes: tuple[Stretch, ...]) -> Shape:
+    return axes[0].size, axes[1].size, *shape[2:]
+
+
+def as_batch(image: Array) -> Array:
+    """With the channels last."""
+    return image[None] if image.ndim == 3 else image[None, :, :, None]
+
+
+def _goes_down_first(dtype: np.dtype, axes: tuple[Stretch, ...], kind: Filter) -> bool:
+    (height, new_height, *_), (width, new_width, *_) = axes
+    if dtype.kind != "u" or new_width == width:
+        return False
+    if kind.radius > 1:
+        # What overshoots is clipped between the passes, so their order is Pillow's.
+        return height - new_height > max(0, 2 * (width - new_width))
+    # The pass down is the cheaper one for bytes, except beside that which halves rows.
+    return dtype.itemsize == 1 and kind.antialias and 2 * height >= 5 * new_height and width != 2 * new_width
+
+
+def _resized_down(queue: Queue, image: Array, down: Stretch, kind: Filter) -> Array:
+    """In the order in which pixels and channels lie, so that each row is one run."""
+    forwards = (
+        slice(None),
+        *(slice(None, None, -1 if nominal(step) < 0 else 1) for step in image.strides[1:]),
+    )
+    return filtered(queue, image[forwards], (down, Stretch(image.shape[1], image.shape[1])), kind)[forwards]
+
+
+def filtered(queue: Queue, image: Array, axes: tuple[Stretch, ...], kind: Filter, out: Array = None) -> Array:
+    dtype, shape = image.dtype.newbyteorder("="), resized_shape(image.shape, axes)
+    out = queue.empty(shape, dtype) if out is None else out
+    check_out(_NAME, out, shape, dtype)
+    if 0 not in shape:
+        if _goes_down_first(dtype, axes, kind):
+            image, axes = _resized_down(queue, image, axes[0], kind), (Stretch(shape[0], shape[0]), axes[1])
+        x, batch = kernel_axes(as_batch(image), True), as_batch(out)
+        source = Image(x if x.dtype.isnative else x.astype(dtype), is_planar(x, False), True)
+        to = Destination(queue, _NAME, source, kernel_axes(batch, True).shape, batch)
+        resample(queue, source.array, to.array, to.planar, axes, kind)
+        to.result()
+    return out
+
+
+def nearest_sources(axis: Stretch) -> np.ndarray:
+    """The pixel under each centre. Pillow adds the steps up, which decides where a centre is on an edge."""
+    steps = np.full(int(axis.size), int(axis.length) / int(axis.size))
+    steps[0] /= 2
+    return np.minimum(steps.cumsum().astype(np.intp), int(axis.length) - 1)
+
+
+def _picked(image: np.ndarray, axes: tuple[Stretch, ...], out: np.ndarray | None) -> np.ndarray:
+    shape, (rows, columns) = resized_shape(image.shape, axes), map(nearest_sources, axes)
+    if out is not None:
+        check_out(_NAME, out, shape, image.dtype)
+    if not (is_plain(image) and image.size):
+        if out is None:
+            return image[rows[:, None], columns]
+        out[...] = image[rows[:, None], columns]
+        return out
+    direct = (
+        out is not None and lies_in(out, image.dtype, tuple(range(out.ndim))) and not overlaps(out, image)
+    )
+    result = out if direct else NOW.empty(shape, image.dtype)
+    NOW.launch(isa.resampling[FLOAT32].picking, (as_batch(image)[0], as_batch(result)[0], rows, columns))
+    return deliver(NOW, result, out)
+
+
+def resize_image(
+    image: ArrayLike, size: Size, *, mode: str, antialias: bool, out: np.ndarray | None = None
+) -> np.ndarray:
+    if is_masked(image):
+        raise TypeError(f"{_NAME}: image is a masked array; fill it first, with its filled method")
+    array = as_array(image)
+    options = photo_options(array.shape, array.dtype, size, mode, antialias)
+    return (
+        _picked(array, options["axes"], out)
+        if mode == "nearest"
+        else filtered(NOW, array, out=out, **options)
+    )

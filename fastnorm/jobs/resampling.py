@@ -1,0 +1,78 @@
+"""Resize of one to three axes by any filter, and its gradient; see separable.pxd."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from fastnorm.arrays.arguments import COMPUTE_TYPES, FLOAT32
+from fastnorm.arrays.lengths import nominal
+from fastnorm.jobs.copies import copied, copy
+from fastnorm.jobs.images import fits, image_order
+from fastnorm.jobs.queue import NOW, Array, Queue
+from fastnorm.jobs.stretches import Filter, Stretch, kernel_arguments
+from fastnorm.runtime import isa
+
+_PLANAR, _THIN, _DEEP = range(3)
+# Up to so many channels, or so many samples from a pixel to the next, the lanes run across rows.
+_MOST_THIN = 4
+
+
+def _arguments(axes: Sequence[Stretch], kind: Filter) -> tuple[tuple[int, ...], tuple[float, ...]]:
+    numbers, reals = kernel_arguments(axes)
+    return (*numbers, *kind[:3]), (*reals, kind.cubic)
+
+
+def tap_table(stretch: Stretch, kind: Filter, dtype: np.dtype) -> tuple[np.ndarray, np.ndarray]:
+    """The kernel's own inputs and weights, by output and tap. A short window repeats its last input."""
+    kernel, arguments = isa.resampling[dtype].taps, _arguments([stretch], kind)
+    firsts, counts = np.empty((2, stretch.size), np.intp)
+    NOW.launch(kernel, (firsts, counts, None), *arguments)
+    weights = np.zeros((stretch.size, counts.max()), dtype)
+    NOW.launch(kernel, (firsts, counts, weights), *arguments)
+    return firsts[:, None] + np.minimum(np.arange(counts.max()), counts[:, None] - 1), weights
+
+
+def _is_readable(x: Array, layout: int) -> bool:
+    if layout == _DEEP:
+        return fits(x, x.dtype, False)
+    channels = 1 if layout == _PLANAR else x.shape[1]
+    extent = (channels - 1) * abs(x.strides[1]) + x.itemsize if channels > 1 else x.itemsize
+    # Only integers are read backwards.
+    step = abs(x.strides[-1]) if x.dtype.kind == "u" else x.strides[-1]
+    is_broadcast = channels > 1 and x.strides[1] == 0
+    return x.flags.aligned and not is_broadcast and extent <= step <= _MOST_THIN * x.itemsize
+
+
+def _as_volume(array: Array, planar: bool) -> Array:
+    if array.ndim > 3:
+        return array if array.ndim == 5 else array[:, :, None]
+    # Signals lie side by side as rows.
+    if planar and nominal(array.shape[1]) >= nominal(array.shape[0]):
+        return array[:, None, None]
+    return array.transpose(1, 0, 2)[None, :, None]
+
+
+def resample(
+    queue: Queue,
+    x: Array,
+    out: Array,
+    planar: bool,
+    axes: Sequence[Stretch],
+    kind: Filter,
+    backward: bool = False,
+) -> None:
+    """Both have the kernels' axes, and `out` fits. The dtype is a float, uint8 or uint16."""
+    layout = _PLANAR if planar else _THIN if x.shape[1] <= _MOST_THIN else _DEEP
+    dtype, order = COMPUTE_TYPES.get(out.dtype, out.dtype), image_order(planar, x.ndim)
+    if x.dtype != dtype or not _is_readable(x, layout):
+        x = copied(queue, x, dtype, order)
+    # Bytes are written by whole rows.
+    has_gaps = dtype.itemsize == 1 and layout == _THIN and out.strides[-1] != out.shape[1]
+    result = out if out.dtype == dtype and not has_gaps else queue.empty(out.shape, dtype, order)
+    views = _as_volume(x, planar), _as_volume(result, planar)
+    kept = [Stretch(length, length) for length in views[0].shape[2 : 5 - len(axes)]]
+    numbers, reals = _arguments([*kept, *axes], kind)
+    kernel = isa.resampling[COMPUTE_TYPES.get(dtype, FLOAT32)].separable
+    queue.launch(kernel, views, (*numbers, layout, backward), reals)
+    if result is not out:
+        copy(queue, out, result)
