@@ -13,7 +13,12 @@ import numpy as np
 from .model import Arrays, Case
 from .oracle import ROOT
 
-SHAPES = {"U-Net": (1, 16, 336, 256), "ResNet-18": (1, 3, 224, 224), "MiniLM": (1, 128), "3-D U-Net": (1, 1, 64, 96, 96)}
+SHAPES = {
+    "U-Net": (1, 16, 336, 256),
+    "ResNet-18": (1, 3, 224, 224),
+    "MiniLM": (1, 128),
+    "3-D U-Net": (1, 1, 64, 96, 96),
+}
 # Small, so that the weights stay as they began however many steps are timed.
 RATE = 1e-6
 FILES = ROOT / "build" / "benchmarks"

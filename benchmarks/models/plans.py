@@ -41,7 +41,10 @@ def _unet() -> Subject:
 def _share_outside_kernels(run: Callable[[], Any], profile: Callable[[int], list[Timing]]) -> float:
     """The whole call and its steps are timed in the same run, so that noise cancels."""
     seconds, plain_run, shares = np.zeros(1 << 16), Plan.run, []
-    with mock.patch.object(Plan, "run", lambda *given: plain_run(*given, seconds)):
+    run()
+    with mock.patch.object(
+        Plan, "run", lambda plan, arrays, budget=None: plain_run(plan, arrays, budget, seconds)
+    ):
         for _ in range(3 * RUNS):
             seconds.fill(0)
             start = time.perf_counter()
