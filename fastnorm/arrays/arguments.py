@@ -54,6 +54,8 @@ def as_array(value: Any) -> np.ndarray:
 
 
 def real_array(function: str, name: str, value: ArrayLike) -> np.ndarray:
+    if type(value) is np.ndarray and value.dtype in COMPUTE_TYPES:
+        return value
     if is_masked(value):
         raise TypeError(f"{function}: {name} is a masked array; fill it first, with its filled method")
     try:

@@ -1,7 +1,7 @@
 """Batch and channel norm: one mean, spread, weight and bias for each channel."""
 
 import sys
-from typing import Generic, NamedTuple, TypeVar
+from typing import Any, Generic, NamedTuple, TypeVar
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -16,6 +16,7 @@ from fastnorm.arrays.arguments import (
     momentum_of,
     shaped,
 )
+from fastnorm.jobs.formulas import evaluate
 from fastnorm.jobs.norm_gradients import differentiate, survived_rounding
 from fastnorm.jobs.norm_layout import by_channel, channel_count
 from fastnorm.jobs.normalize import normalize, required
@@ -154,11 +155,18 @@ def update_running_stats(
     running_var = shaped(name, "running_var", running_var, shape)
     mean, var = shaped(name, "mean", mean, shape), shaped(name, "var", var, shape)
     correction = 1.0 if count is None else count / (integer(name, "count", count, 2, sys.maxsize) - 1)
+    return blended(running_mean, mean, momentum, 1, dtype), blended(
+        running_var, var, momentum, correction, dtype
+    )
 
-    def blend(old: np.ndarray, new: np.ndarray, factor: float) -> np.ndarray:
-        return ((1 - momentum) * old.astype(float) + momentum * factor * new.astype(float)).astype(dtype)
 
-    return blend(running_mean, mean, 1.0), blend(running_var, var, correction)
+def _blend(old: Any, new: Any, kept: Any, share: Any) -> Any:
+    return kept * old + share * new
+
+
+def blended(old: np.ndarray, new: np.ndarray, momentum: float, factor: float, dtype: np.dtype) -> np.ndarray:
+    """In float64, with `new` times `factor`."""
+    return evaluate(_blend, dtype, old, new, np.array(1.0 - momentum), np.array(float(momentum * factor)))
 
 
 def batch_norm_backward(

@@ -3,6 +3,7 @@
 import itertools
 import math
 from collections.abc import Iterator, Sequence
+from functools import lru_cache
 from typing import NamedTuple
 
 import numpy as np
@@ -41,6 +42,18 @@ def _phases(window: Window, length: int, sources: int) -> Iterator[_Phase]:
             after = (length - first + stride - 1) // stride + (taps - 1) * step + offset - sources
             inner = Window(taps, 1, step if taps > 1 else 1, max(-offset, 0))
             yield _Phase(slice(first, None, stride), (last, None, -period), max(offset, 0), inner, after)
+
+
+@lru_cache(256)
+def _turned(geometry: Geometry, plane: Shape, lengths: Shape) -> tuple[Geometry, Sequence[_Phase]] | None:
+    """The convolution of the whole source that gives the whole result, if there is one."""
+    if any(one.stride != 1 for one in geometry.windows):
+        return None
+    phases = next(itertools.product(*map(_phases, geometry.windows, plane, lengths)), None)
+    if phases is None or any(one.first_source for one in phases):
+        return None
+    *_, windows, after = zip(*phases)
+    return Geometry(windows, after, geometry.outputs, geometry.channels, geometry.groups), phases
 
 
 def swapped_filters(weight: np.ndarray, groups: int) -> np.ndarray:
@@ -106,6 +119,11 @@ def transposed_convolution(
     precision: str = "default",
 ) -> Array:
     """`geometry` is that of the convolution from the spatial lengths `plane` to `x`."""
+    is_plain = queue is NOW and out is None and not (epilogue or nhwc) and x.ndim == geometry.ndim
+    if is_plain and (turned := _turned(geometry, tuple(plane), x.shape[2:])):
+        # As the gradient of most layers is: one convolution, with no phases to put together.
+        part = _phase_filters(filters, geometry.groups, turned[1])
+        return Convolver(function, part, turned[0], activation, algorithm, False, precision)(x)
     source, windows = image(queue, function, x, nhwc, geometry.ndim), geometry.windows
     x, (batch, _, *lengths) = source.array, source.array.shape
     to = Destination(queue, function, source, (batch, geometry.channels, *plane), out, any_layout=True)

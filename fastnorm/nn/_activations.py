@@ -165,7 +165,8 @@ class Flatten(Module):
         self.end_dim = integer("Flatten", "end_dim", end_dim, -64)
 
     def forward(self, x: Any) -> Any:
-        shape = np.shape(x) or (1,)
+        x = x if isinstance(x, Operand) else np.asanyarray(x)
+        shape = x.shape or (1,)
         start, last = (
             normalize_axis_index(axis, len(shape), "Flatten") for axis in (self.start_dim, self.end_dim)
         )
@@ -173,4 +174,4 @@ class Flatten(Module):
             raise ValueError(
                 f"Flatten: start_dim {self.start_dim} comes after end_dim {self.end_dim} in shape {shape}"
             )
-        return np.reshape(x, (*shape[:start], math.prod(shape[start : last + 1]), *shape[last + 1 :]))
+        return x.reshape((*shape[:start], math.prod(shape[start : last + 1]), *shape[last + 1 :]))

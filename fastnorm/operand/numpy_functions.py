@@ -24,7 +24,15 @@ from fastnorm.operators.shapes import BROADCAST, CONCATENATE
 
 # Each takes the operand that NumPy asked, and the call's arguments. It may answer NotImplemented.
 FUNCTIONS: dict[Callable[..., Any], Callable[[Any, Any, Any], Any]] = {}
-_signature = cache(inspect.signature)
+
+
+@cache
+def _takes(function: Callable[..., Any], count: int, *keywords: str) -> bool:
+    try:
+        inspect.signature(function).bind(*range(count), **dict.fromkeys(keywords))
+    except TypeError:
+        return False
+    return True
 
 
 def _answers(*functions: Callable[..., Any]) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
@@ -32,9 +40,7 @@ def _answers(*functions: Callable[..., Any]) -> Callable[[Callable[..., Any]], C
 
     def register(implementation: Callable[..., Any]) -> Callable[..., Any]:
         def answer(operand: Any, arguments: Any, keywords: Any) -> Any:
-            try:
-                _signature(implementation).bind(operand, *arguments, **keywords)
-            except TypeError:
+            if not _takes(implementation, 1 + len(arguments), *keywords):
                 return NotImplemented
             return implementation(operand, *arguments, **keywords)
 
@@ -48,9 +54,7 @@ def _by_method(name: str) -> Callable[[Any, Any, Any], Any]:
     def answer(operand: Any, arguments: Any, keywords: Any) -> Any:
         x = arguments[0] if arguments else None
         x = operand._lift(x) if isinstance(x, np.ndarray) else x
-        try:
-            _signature(getattr(type(operand), name)).bind(*arguments, **keywords)
-        except TypeError:
+        if not _takes(getattr(type(operand), name), len(arguments), *keywords):
             return NotImplemented
         return (
             getattr(x, name)(*arguments[1:], **keywords) if isinstance(x, type(operand)) else NotImplemented

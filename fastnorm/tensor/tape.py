@@ -3,14 +3,21 @@
 import heapq
 import itertools
 from collections.abc import Sequence
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
 
+from fastnorm.arrays.region import placeholder
 from fastnorm.jobs.large_arrays import of_elements
-from fastnorm.operators.base import Operator, Options, like, sum_to_shape
+from fastnorm.operators.base import Operator, Options, sum_to_shape
 
 _numbers = itertools.count()
+_placeholder = lru_cache(256)(placeholder)
+
+
+def _outline(array: np.ndarray) -> np.ndarray:
+    return _placeholder(array.shape, array.dtype)
 
 
 class Leaf:
@@ -39,9 +46,9 @@ class Step:
     ) -> None:
         self.operator, self.options, self.sources, self.number = operator, options, sources, next(_numbers)
         self.inputs: Sequence[Any] = (
-            inputs if operator.keeps_inputs else [None if one is None else like(one) for one in inputs]
+            inputs if operator.keeps_inputs else [None if one is None else _outline(one) for one in inputs]
         )
-        self.result = result if operator.keeps_result or options.get("activation") else like(result)
+        self.result = result if operator.keeps_result or options.get("activation") else _outline(result)
 
     def gradients(self, grads: dict[int, np.ndarray]) -> list[tuple[Source, np.ndarray]]:
         """Of the inputs that want one. This frees what the step saved."""
@@ -52,8 +59,10 @@ class Step:
         passed = []
         for source, x, dx in zip(self.sources, self.inputs, found):
             if source is not None and dx is not None:
-                dx = sum_to_shape(np.asarray(dx() if callable(dx) else dx), x.shape)
-                passed.append((source, np.asarray(dx, x.dtype)))
+                dx = dx() if callable(dx) else dx
+                if type(dx) is not np.ndarray or dx.shape != x.shape or dx.dtype is not x.dtype:
+                    dx = np.asarray(sum_to_shape(np.asarray(dx), x.shape), x.dtype)
+                passed.append((source, dx))
         self.inputs, self.result, self.sources, self.options = (), None, (), {}
         return passed
 
