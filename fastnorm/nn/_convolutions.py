@@ -79,7 +79,9 @@ class _Convolution(Module):
             convolver = copy.copy(prepared[3])
             convolver.filters = Filters(now[1].reshape(convolver.filters.weight.shape), now[2])
         else:
-            geometry = self._geometry() | ({} if self.padding_mode == "zeros" else {"padding": 0})
+            geometry = self._geometry()
+            if self.padding_mode != "zeros":
+                geometry["padding"] = 0
             convolver = Convolver.checked(type(self).__name__, *now[1:], **geometry)
         vars(self)["_prepared"] = (*now, convolver)
         return convolver

@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
 
-from fastnorm.arrays.arguments import real_array
+from fastnorm.arrays.arguments import is_real, real_array
 from fastnorm.arrays.lengths import is_free, lengths_in
 from fastnorm.arrays.region import broadcast_to, placeholder
 from fastnorm.operand.trees import leaves_of
@@ -63,9 +63,7 @@ def _by_method(name: str) -> Callable[[Any, Any, Any], Any]:
     return answer
 
 
-for (
-    _name
-) in "sum prod mean var std max min any all argmax argmin squeeze swapaxes ravel astype cumsum".split():
+for _name in "sum prod mean var std max min any all argmax argmin squeeze swapaxes ravel astype".split():
     FUNCTIONS[getattr(np, _name)] = _by_method(_name)
 FUNCTIONS[np.amax], FUNCTIONS[np.amin] = FUNCTIONS[np.max], FUNCTIONS[np.min]
 
@@ -169,11 +167,20 @@ def _einsum(operand: Any, *arguments: Any, optimize: Any = False) -> Any:
         equation = ",".join(map(_spelled, arguments[1::2])) + output
     if not is_equation(equation):
         raise ValueError(f"einsum: {equation!r} is not an equation")
+    if any(isinstance(one, np.ndarray | np.generic | complex) and np.iscomplexobj(one) for one in inputs):
+        return NotImplemented
     inputs = [as_operand("einsum", one) for one in inputs]
     return operand._apply(EINSUM, inputs, {"equation": equation, "optimize": optimize})
 
 
+@_answers(np.cumsum)
+def _cumsum(_: Any, a: Any, axis: int | None = None, dtype: Any = None) -> Any:
+    return a.cumsum(axis, dtype) if dtype is None or is_real(np.dtype(dtype)) else NotImplemented
+
+
 def _lower_part(m: Any, k: int) -> np.ndarray:
+    if not m.ndim:
+        raise TypeError("triu and tril need at least one axis")
     return np.tri(m.shape[-2:][0], m.shape[-1], k, bool)
 
 

@@ -47,7 +47,7 @@ def move(parameter: Tensor, formula: Formula, *operands: np.ndarray) -> None:
 
 
 class Optimizer:
-    """The base of the optimizers.
+    """The base of the optimizers. A subclass passes its options as `defaults`, and defines ``step``.
 
     `params` are Tensors, pairs of a name and a Tensor, or groups: dicts with ``"params"`` and any options of
     their own. `foreach`, `fused` and `capturable` are accepted and change nothing.
@@ -89,9 +89,9 @@ class Optimizer:
                 raise ValueError(f"{self._name}: {name} must not be negative, and is {group[name]}")
 
     def _check(self, group: Group) -> None:
-        self._check_range(group, "lr", "weight_decay")
-        flag(self._name, "maximize", group["maximize"])
-        if group["differentiable"]:
+        self._check_range(group, *group.keys() & {"lr", "weight_decay"})
+        flag(self._name, "maximize", group.get("maximize", False))
+        if group.get("differentiable"):
             raise ValueError(f"{self._name}: differentiable=True is not supported")
 
     def _update(self, parameter: Tensor, grad: np.ndarray, group: Group) -> None:
@@ -158,7 +158,7 @@ class Optimizer:
 
     def _state_keys(self, group: Group) -> set[str]:
         """What a parameter's state has, once it has any."""
-        raise NotImplementedError
+        return set()
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
         """Copy in what `state_dict` gave, here or in PyTorch. If anything is wrong, nothing is loaded."""

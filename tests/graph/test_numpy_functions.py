@@ -58,3 +58,8 @@ def test_asarray_names_the_way_round():
     with pytest.raises(TypeError, match=r"np.asarray\(x, like=x\)"):
         fn.compile(lambda x: np.asarray(x))(X)
     assert_same_bits(fn.compile(lambda x: np.asarray(x, float, like=x))(X), X.astype(float))
+
+
+def test_numpy_still_does_a_tensors_complex_sums():
+    for function in (lambda x: np.einsum("ij,jk", x, X * 1j), lambda x: np.cumsum(x, dtype=complex)):
+        np.testing.assert_array_equal(function(fn.Tensor(X)), function(X))

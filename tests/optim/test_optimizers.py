@@ -137,3 +137,16 @@ def test_a_wrong_state_dict_loads_nothing():
         with pytest.raises(ValueError, match="load_state_dict"):
             optimizer.load_state_dict(state)
     assert optimizer.state_dict()["param_groups"] == good["param_groups"]
+
+
+def test_a_subclass_needs_only_its_step():
+    class Signs(optim.Optimizer):
+        def step(self):
+            with fn.no_grad():
+                for tensor in self.param_groups[0]["params"]:
+                    tensor -= self.param_groups[0]["lr"] * np.sign(tensor.grad)
+
+    optimizer = Signs([parameter()], {"lr": 2})
+    optimizer.load_state_dict(optimizer.state_dict())
+    found, (grad,) = descend(optimizer, [0])
+    assert_same_bits(found, normal(SHAPE) - 2 * np.sign(grad))
