@@ -19,16 +19,6 @@ from fastnorm.torch.translations.layers import check_product
 from fastnorm.torch.translations.table import TRANSLATIONS, Call, require, translates
 
 
-def _as_image(x: Any) -> Any:
-    require(x.ndim in (3, 4), f"it has {x.ndim - 2} spatial axes")
-    require(is_float(x.dtype), "it is of integers")
-    return x[:, :, None] if x.ndim == 3 else x
-
-
-def _pair(x: Any, values: Sequence[Any], default: int) -> tuple[Any, Any]:
-    return (default if x.ndim == 3 else values[0], values[-1])
-
-
 def _zeros_along(value: Any, axis: int) -> int | None:
     """Its length, if it is a border of zeros."""
     known = node.inputs[0].data if (node := value.made_by(BROADCAST)) else value.data
@@ -120,6 +110,7 @@ _pools(3, functional.max_pool3d, functional.avg_pool3d)
 def _interpolate(
     _: Call, x: Any, size: Any, scales: Any, mode: str, corners: Any, recomputes: Any, antialias: bool
 ) -> Any:
+    require(is_float(x.dtype), "it is of integers")
     require(mode in MODE_RANKS, f"its mode is {mode!r}")
     if scales and recomputes:
         size, scales = [int(length * scale) for length, scale in zip(x.shape[2:], scales)], None

@@ -119,6 +119,8 @@ def test_images(layout):
             F.interpolate(x, (3, 4), mode="bilinear", antialias=True),
             F.interpolate(x[None], scale_factor=2, mode="trilinear"),
             F.interpolate(x[None], scale_factor=2),
+            F.interpolate(x, (5, 17), mode="bicubic"),
+            F.interpolate(x, scale_factor=0.6, mode="bilinear", antialias=True),
             F.pixel_shuffle(x, 2),
         ]
         normalized = [
