@@ -228,8 +228,14 @@ class Graph:
         elif operator.has_bodies or (operator.moves and unrounded == list(inputs)):
             return None
         else:
+            # NumPy's functions of bytes give float16.
+            of_bytes = not any(one and _is_half(one.dtype) for one in inputs)
+            if of_bytes and not operator.term:
+                return None
             inputs = [
-                self.add(CAST, [one], {"dtype": FLOAT32})[0] if one and _is_half(one.dtype) else one
+                self.add(CAST, [one], {"dtype": FLOAT32})[0]
+                if one and (of_bytes or _is_half(one.dtype))
+                else one
                 for one in unrounded
             ]
             wide = self.add(operator, inputs, options)

@@ -33,7 +33,7 @@ class PackedWeights(NamedTuple):
         return self._unpack
 
     def _unpack(self, weight: np.ndarray) -> None:
-        matrix = weight[(..., *[0] * (weight.ndim - 2))]
+        matrix = weight.squeeze(tuple(range(2, weight.ndim)))
         unpack(self.module, self.weight, matrix, self.module.slab_for(matrix.shape[1]), self.units)
 
 

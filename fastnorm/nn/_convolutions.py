@@ -144,7 +144,8 @@ class _Transposed(_Convolution):
             extras = [size - one for size, one in zip(wanted, least)]
             if len(extras) != rank or not all(0 <= one < step for one, step in zip(extras, self.stride)):
                 raise ValueError(f"{name}: output_size must be within a stride of {least}, not {output_size}")
-            geometry = geometry_of(name, self.weight.shape, **self._geometry() | {"output_padding": extras})
+            options: dict[str, Any] = self._geometry() | {"output_padding": extras}
+            geometry = geometry_of(name, self.weight.shape, **options)
             convolver = Convolver(name, convolver.filters, geometry, convolver.activation)
         return self._convolved(x, convolver)
 

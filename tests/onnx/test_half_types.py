@@ -56,3 +56,8 @@ def test_a_cast_still_rounds():
     body = "h = Cast<to=10>(x)  a = Abs(h)  y = Cast<to=1>(a)"
     model = fn.onnx.load(model_of("(float[n] x) => (float y)", body).SerializeToString())
     np.testing.assert_array_equal(model(np.float32([2049, -1e5, 1e-9])), [2048, np.inf, 0])
+
+
+def test_a_function_of_bytes_is_computed_in_float32():
+    model = fn.onnx.load(model_of("(uint8[n] x) => (uint8 y)", "y = Round(x)"))
+    np.testing.assert_array_equal(model(np.uint8([0, 7, 255])), [0, 7, 255])

@@ -82,7 +82,7 @@ def _gate_weights(context: Context, weight: Any, scale: Any, zero: Any) -> Any:
 
 
 # The input and the state stay floats, where ONNX Runtime rounds them to bytes.
-@translates("com.microsoft.DynamicQuantizeLSTM", None, True, _LSTM.attributes, **_LSTM.limits)
+@translates("com.microsoft.DynamicQuantizeLSTM", None, True, _LSTM.attributes, **_LSTM.limits)  # type: ignore[arg-type]
 def _lstm(context: Context, x: Any, weight: Any, recurrence: Any, *inputs: Any, **given: Any) -> Any:
     weights = _gate_weights(context, weight, *inputs[5:7]), _gate_weights(context, recurrence, *inputs[7:])
     return standard("LSTM", context, x, *weights, *inputs[:5], **given)

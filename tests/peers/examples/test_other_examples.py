@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 import torch
 from arrays import each_layout, normal
+from onnx_peers import export
 from plans import EXAMPLES, assert_close, example, steps
 from processes import output_of
 from torch_networks import twin
@@ -21,6 +22,17 @@ def test_the_unet_matches_pytorch_in_float64(layout):
     with fn.no_grad():
         for result in (model(x), model(fn.Tensor(x)), fn.compile(model)(x)):
             assert_close(result, exact, 1e-4)
+
+
+def test_the_3d_unet_matches_pytorch_in_float64(tmp_path):
+    np.random.seed(0)
+    model, x = example("unet3d").UNet3d(), normal((2, 1, 32, 16, 48))
+    exported = fn.onnx.load(export(twin(model), x, tmp_path / "unet.onnx", free_axes=[0, 2, 3, 4]))
+    exact = twin(model).double()(torch.tensor(x).double()).detach().float()
+    with fn.no_grad():
+        for result in (model(x), fn.compile(model)(x), exported(x)):
+            assert_close(result, exact, 3e-4)
+    assert "NumPy" not in exported.explain({"x": x})
 
 
 def test_training_reaches_95_percent():
