@@ -31,6 +31,13 @@ def _masked(a):
     return a
 
 
+def _einsum(equation, *arrays):
+    """NumPy's takes no bfloat16."""
+    return np.einsum(
+        equation, *(one.astype(np.float32) if one.dtype.itemsize == 2 else one for one in arrays)
+    )
+
+
 def _positive(x):
     return x * x + 0.5
 
@@ -71,8 +78,8 @@ EXPRESSIONS = {
     "assignment": (_assigned, ROWS, ROWS),
     "masked assignment": (_masked, ROWS),
     "softmax": (lambda a: (e := np.exp(a - a.max(0, keepdims=True))) / e.sum(0, keepdims=True), ROWS),
-    "einsum": (lambda a, b: np.einsum("...ij,kj,i->k...", a, b, a[0, :, 0]), (3, 4, 6), (5, 6)),
-    "einsum with a diagonal": (lambda a, b: np.einsum("iij,jk->ji", a, b), (4, 4, 6), (1, 3)),
+    "einsum": (lambda a, b: _einsum("...ij,kj,i->k...", a, b, a[0, :, 0]), (3, 4, 6), (5, 6)),
+    "einsum with a diagonal": (lambda a, b: _einsum("iij,jk->ji", a, b), (4, 4, 6), (1, 3)),
     "cumsum": (lambda a: np.cumsum(a, 0) * a.cumsum(-1) + a.cumsum()[:6], ROWS),
     "triangles": (lambda a: np.triu(a, 1) - np.tril(a, -1) * np.tril(a[0, 0])[:4], (2, 4, 6)),
     "linear": (fn.linear, (2, 4, 6), (3, 6), (3,)),
