@@ -54,8 +54,8 @@ def _goes_down_first(dtype: np.dtype, axes: tuple[Stretch, ...], kind: Filter) -
     if kind.radius > 1:
         # What overshoots is clipped between the passes, so their order is Pillow's.
         return height - new_height > max(0, 2 * (width - new_width))
-    # The pass down is the cheaper one for bytes, except beside that which halves rows.
-    return dtype.itemsize == 1 and kind.antialias and 2 * height >= 5 * new_height and width != 2 * new_width
+    # The pass down is the cheaper one for bytes.
+    return dtype.itemsize == 1 and kind.antialias and height > 2 * new_height
 
 
 def _resized_down(queue: Queue, image: Array, down: Stretch, kind: Filter) -> Array:

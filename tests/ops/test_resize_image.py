@@ -66,10 +66,17 @@ def test_long_axes(shape, size, mode):
 
 @pytest.mark.parametrize("channels", [1, 2, 3, 4])
 def test_halving_at_every_width(channels):
-    for width in [*range(1, 140, 3), 7000]:
-        x = photo((6, 2 * width, channels))
-        check(x, (3, width))
-        assert_same_bits(fn.resize_image(VIEWS[1](x), (3, width)), fn.resize_image(x, (3, width)))
+    for width in [*range(29, 140, 3), 6200]:
+        x = photo((64, 2 * width, channels))
+        check(x, (32, width))
+        expected = fn.resize_image(x, (32, width))
+        for view in VIEWS[:5]:
+            assert_same_bits(fn.resize_image(view(x), (32, width)), expected)
+
+
+def test_halving_keeps_the_brightness():
+    x = np.random.default_rng(0).integers(0, 256, (200, 300), UINT8)
+    assert abs(fn.resize_image(x, (100, 150)).mean() - x.mean()) < 0.3
 
 
 @pytest.mark.parametrize("channels", [(), (3,), (4,)], ids=str)

@@ -10,7 +10,7 @@ from fastnorm._native.images.across cimport Across, read_edges, write_squares
 from fastnorm._native.images.taps cimport Taps
 from fastnorm._native.simd.bits cimport vint
 from fastnorm._native.simd.pixels cimport (
-    vdot_pairs, vevery_other_byte, vjoin_bytes, vnarrow_shorts, vorder_bytes, vorder_words, vtent)
+    vdot_pairs, vevery_other_byte, vjoin_bytes, vorder_bytes, vorder_words)
 from fastnorm._native.simd.vector cimport LANES, idx, prefetch_far, real, vec, vload, vstore, vtranspose
 from fastnorm._native.system.job cimport outlined
 
@@ -23,7 +23,8 @@ cdef struct Quad:
 cdef struct Bytes:
     idx part, quad_bytes, room
     int shift  # the weights' binary places
-    bint halves  # by a bilinear filter, which needs no transposing
+    bint halves  # see halving.pxd
+    idx made  # the bytes that halving makes of two parts
     int32_t spreading[16]
     int32_t closing[16]
     char pairing[64]
@@ -38,14 +39,16 @@ cdef inline idx block_bytes(const Bytes* job) noexcept nogil:
 cdef inline outlined plan_orders(Bytes* job, const Across* rows) noexcept nogil:
     """`pairing` also puts pixels and channels in order. It gives a lane two pairs, interleaved or in turn."""
     cdef int step = rows.pixel_step, words = job.part // 4, parts = LANES // 4, i, pair, second, sample
+    cdef int pixels = job.part // (2 * step), channels = rows.channels, made = pixels * channels // 2
+    job.made = 4 * made
     for i in range(LANES):
         job.spreading[i] = (parts - 1 - i // 4 if rows.mirrored else i // 4) * words + i % 4
-        job.closing[i] = (i // words * 4 + i % words) % LANES
+        job.closing[i] = (i // made * 4 + i % made) % LANES
     for i in range(16):
         pair, second = (i // 2, i % 2) if job.halves else (i // 4 * 2 + i % 2, i // 2 % 2)
         sample = (pair // step * 2 + second) * step + rows.first_channel + pair % step * rows.channel_step
         job.pairing[i] = (job.part - 1 - sample if rows.mirrored else sample) & 15
-        job.packing[i] = (i + 2 * (i >= 6)) & 15
+        job.packing[i] = (i // channels // pixels * 8 + i // channels % pixels * step + i % channels) & 15
     for i in range(16, 4 * LANES):
         job.pairing[i], job.packing[i] = job.pairing[i - 16], job.packing[i - 16]
 
@@ -156,56 +159,3 @@ cdef inline outlined filter_byte_rows(const Bytes* job, const Across* across, re
         filter_quads(job, across, to, rows, 3)
     else:
         filter_quads(job, across, to, rows, 4)
-
-
-cdef inline void halve_pixel(const Across* across, unsigned char* to, const char* row, idx x) noexcept nogil:
-    cdef Taps taps = across.columns[x]
-    cdef const unsigned char* source = <unsigned char*>row + taps.first * across.channels
-    cdef idx channel, tap
-    cdef real total
-    source += across.first_channel
-    for channel in range(across.channels):
-        total = 0.5
-        for tap in range(taps.count):
-            total += taps.weights[tap] * source[tap * across.channels + channel * across.channel_step]
-        to[x * across.channels + channel] = <unsigned char>total
-
-
-cdef inline void halve_blocks(const Bytes* job, char* to, const char* source, idx count, idx pair,
-                              bint has_gaps) noexcept nogil:
-    """Makes `count` bytes, which are at least a block."""
-    cdef vec spreading = vload(<const real*>job.spreading), pairing = vload(<const real*>job.pairing)
-    cdef vec closing = vload(<const real*>job.closing), packing = vload(<const real*>job.packing), result
-    cdef vec pairs[4]
-    cdef idx block = (3 if has_gaps else 4) * LANES, at = 0
-    cdef int i
-    while at < count:
-        at = min(at, count - block)
-        for i in range(4):
-            pairs[i] = vload(<const real*>(source + 2 * at + i // 2 * block + i % 2 * pair))
-            pairs[i] = vorder_bytes(vorder_words(pairs[i], spreading) if has_gaps else pairs[i], pairing)
-        prefetch_far(source + 2 * at + 4096)
-        prefetch_far(source + 2 * at + 4096 + block)
-        result = vnarrow_shorts(vtent(pairs[0], pairs[1]), vtent(pairs[2], pairs[3]))
-        vstore(<real*>(to + at), vorder_words(vorder_bytes(result, packing), closing) if has_gaps else result)
-        # All stores but the first and the last then fill whole vectors of the ring.
-        at += block if has_gaps or at or count == block else block - <size_t>to % sizeof(vec)
-
-
-cdef inline outlined halve_row(const Bytes* job, const Across* across, real* to,
-                               const char* row) noexcept nogil:
-    """The same bits as filter_byte_rows. The pixels at the ends of the row are left to scalar code."""
-    cdef idx channels = across.channels, first = across.columns.first == 0, x
-    cdef idx start = across.columns[min(first, across.pixels - 1)].first * channels
-    cdef idx spare = across.samples - start - 2 * channels - (4 * LANES - block_bytes(job))
-    cdef idx count = min(across.pixels - first, spare // (2 * channels))
-    if count * channels < block_bytes(job):
-        count = 0
-    elif channels == 3:
-        halve_blocks(job, <char*>to + first * 3, row + start, count * 3, 6, True)
-    else:
-        halve_blocks(job, <char*>to + first * channels, row + start, count * channels, 2 * channels, False)
-    if first:
-        halve_pixel(across, <unsigned char*>to, row, 0)
-    for x in range(first + count, across.pixels):
-        halve_pixel(across, <unsigned char*>to, row, x)

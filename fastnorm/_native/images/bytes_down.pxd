@@ -6,7 +6,7 @@ from libc.string cimport memcpy
 from fastnorm._native.images.taps cimport LINEAR, Filter, Taps
 from fastnorm._native.simd.bits cimport vint
 from fastnorm._native.simd.pixels cimport (
-    vadd_share, vdot_pairs, vevery_other_byte, vhigh_pairs, vjoin_bytes, vjoin_shares, vpairs, vtent_down)
+    vadd_share, vdot_pairs, vevery_other_byte, vhigh_pairs, vjoin_bytes, vjoin_shares, vpairs)
 from fastnorm._native.simd.vector cimport idx, prefetch, real, vec, vload, vstore
 from fastnorm._native.system.job cimport outlined
 
@@ -19,16 +19,6 @@ cdef inline bint sums_in_shorts(const Filter* kind) noexcept nogil:
 cdef inline vec bytes_at(const real* row, idx at) noexcept nogil:
     prefetch(<const char*>row + at + 384)
     return vload(<const real*>(<const char*>row + at))
-
-
-cdef inline void sum_tents(char* to, const real** rows, idx last) noexcept nogil:
-    cdef const real* four[4]
-    cdef idx whole = sizeof(vec), start, at
-    memcpy(four, rows, sizeof(four))
-    for start from 0 <= start < last + whole by whole:
-        at = min(start, last)
-        vstore(<real*>(to + at), vtent_down(bytes_at(four[0], at), bytes_at(four[1], at),
-                                            bytes_at(four[2], at), bytes_at(four[3], at)))
 
 
 cdef inline void sum_shares(char* to, const real** rows, Taps taps, idx last) noexcept nogil:
@@ -85,13 +75,10 @@ cdef inline outlined write_byte_row(char* out, const real** rows, Taps taps, idx
     cdef idx last = count - <idx>sizeof(vec)
     cdef vec short_row
     cdef char* to = out if last >= 0 else <char*>&short_row
-    cdef const real* weights = taps.weights
     if taps.count == 1:
         to = <char*>rows[0]
     elif not sums_in_shorts(kind):
         sum_pairs(to, rows, taps, max(last, 0), kind.places)
-    elif taps.count == 4 and weights[0] == weights[3] == 0.125 and weights[1] == weights[2]:
-        sum_tents(to, rows, max(last, 0))
     else:
         sum_shares(to, rows, taps, max(last, 0))
     if to != out:

@@ -8,8 +8,9 @@ from fastnorm._native.common.rows cimport worth_streaming
 from fastnorm._native.common.sharing cimport cuts_for
 from fastnorm._native.images.across cimport (
     Across, clipped, filter_deep_row, filter_thin_rows, is_integer, square_samples)
-from fastnorm._native.images.bytes cimport Bytes, Quad, fill_quad, filter_byte_rows, halve_row, plan_orders
+from fastnorm._native.images.bytes cimport Bytes, Quad, fill_quad, filter_byte_rows, plan_orders
 from fastnorm._native.images.bytes_down cimport sums_in_shorts, write_byte_row
+from fastnorm._native.images.halving cimport MARGIN, halve_band, is_halved
 from fastnorm._native.images.sources cimport STRETCH_NUMBERS, is_unchanged
 from fastnorm._native.images.taps cimport (
     LINEAR, Filter, Taps, fill_taps, fit_int16, read_filter, span_of, taps_bytes, transpose_taps)
@@ -143,8 +144,6 @@ cdef inline outlined resample_band(const Separable* job, const Across* across, c
                 filter_deep_row(across, ring + free * across.pitch, group[0])
             elif IS_DOUBLE or not job.in_bytes:
                 filter_thin_rows(across, ring + free * across.pitch, group)
-            elif bytes.halves:
-                halve_row(bytes, across, ring + free * across.pitch, group[0])
             else:
                 filter_byte_rows(bytes, across, ring + free * across.pitch, group)
             held += job.group
@@ -200,7 +199,10 @@ cdef inline outlined separable_worker(void* context, idx start, idx stop, int th
         bytes.quads, rows = quad_of(job, x), min(job.band_rows, job.out.shape[ROW] - y)
         source = place_of(&job.x, n, plane, across.slices.first, 0, 0) + job.start
         out = place_of(&job.out, n, plane, z, y, x)
-        if not IS_DOUBLE and job.only_down and across.pixels * across.channels >= 4 * LANES:
+        if not IS_DOUBLE and job.in_bytes and bytes.halves:
+            halve_band(&bytes, &across, source, job.x.steps[ROW], out, job.out.steps[ROW],
+                       table_in_use(job, 1) + y, rows, &job.filters[1])
+        elif not IS_DOUBLE and job.only_down and across.pixels * across.channels >= 4 * LANES:
             sum_source_rows(job, source + x * across.channels, out, table_in_use(job, 1) + y, rows,
                             across.pixels * across.channels, <const real**>across.ring)
         else:
@@ -235,8 +237,7 @@ cdef inline void plan_bytes(Separable* job, Job* base) noexcept nogil:
         job.filters[1].places = 16
     fit_int16(along)
     bytes.part, bytes.shift = 12 if across.pixel_step == 3 else 16, along.places
-    bytes.halves = (along.radius == LINEAR and along.width == 2 and along.axis.length == 2 * along.axis.size
-                    and across.pixel_step == across.channels and not across.mirrored)
+    bytes.halves = is_halved(along) and is_halved(&job.filters[1])
     job.only_down = (is_unchanged(&along.axis) and across.pixel_step == across.channels
                      and across.channel_step == 1 and not across.mirrored)
     plan_orders(bytes, across)
@@ -252,7 +253,7 @@ cdef inline void plan_tasks(Separable* job, int team) noexcept nogil:
     cdef idx channels = across.channels, width = job.out.shape[PIXEL], height = job.out.shape[ROW]
     cdef idx window = span_of(&job.filters[1], 1, job.backward), square = square_samples(across)
     cdef idx to_a_real = 4 if job.in_bytes else 1
-    job.group = 1 if job.deep or (job.in_bytes and job.bytes.halves) else LANES
+    job.group = 1 if job.deep else LANES
     across.ahead = job.group * job.x.steps[ROW] * across.size
     job.ring_rows = round_up(window + job.group - 1, job.group)
     cdef idx pixels = min(STRIP_SAMPLES, RING_SAMPLES // job.ring_rows) * to_a_real // channels
@@ -263,6 +264,8 @@ cdef inline void plan_tasks(Separable* job, int team) noexcept nogil:
     if job.deep:
         job.ring_reals = round_up(
             span_of(&job.filters[2], job.strip_pixels, job.backward) * channels + LANES, 16)
+    elif job.in_bytes and job.bytes.halves:
+        job.ring_reals = round_up(job.strip_pixels * across.pixel_step // 2 + 2 * MARGIN, 16)
     elif not job.in_bytes:
         across.ring_pixels = round_up(
             span_of(&job.filters[2], 1, job.backward) + ceil_div(square, across.pixel_step), square)

@@ -17,7 +17,7 @@
 #define vtent vor
 #define vadd_share(sum, v, odd, weight) ((sum) + (v) * (weight))
 #define vjoin_shares vor
-#define vtent_down(a, b, c, d) ((a) + (b) + (c) + (d))
+#define vaverage_bytes vor
 #define vnarrow_shorts vor
 #else
 #include "integer.h"
@@ -100,29 +100,23 @@ FN_INLINE vec vjoin_bytes(const vec *sums, int shift) {
 #endif
 }
 
-/* Of the two bytes in each int16 of both, (first + 3 second + 3 third + fourth) / 8, rounded. */
+/* Of the two bytes in each int16 of both, (first + 3 second + 3 third + fourth) / 8, rounded down. */
 FN_INLINE vec vtent(vec a, vec b) {
 #if defined(FN_AVX2) || defined(FN_AVX512)
     fn_words16 sum = (fn_words16)FN_X86(maddubs_epi16)((fn_whole)a, FN_X86(set1_epi16)(0x0301))
                      + (fn_words16)FN_X86(maddubs_epi16)((fn_whole)b, FN_X86(set1_epi16)(0x0103));
-    return (vec)FN_X86(mulhrs_epi16)((fn_whole)sum, FN_X86(set1_epi16)(1 << 12));
 #else
     fn_words16 x = (fn_words16)a, y = (fn_words16)b, sum = (x & 255) + 3 * ((x >> 8) + (y & 255)) + (y >> 8);
-    return (vec)((sum + 4) >> 3);
 #endif
+    return (vec)(sum >> 3);
 }
 
-/* The same of four vectors of bytes, byte by byte. */
-FN_INLINE vec vtent_down(vec a, vec b, vec c, vec d) {
-#if defined(FN_X86)
-#define FN_ZIP(half, x, y) (vec)FN_X86(unpack##half##_epi8)((fn_whole)x, (fn_whole)y)
-#define FN_TENT(half) (fn_whole)vtent(FN_ZIP(half, a, b), FN_ZIP(half, c, d))
-    return (vec)FN_X86(packus_epi16)(FN_TENT(lo), FN_TENT(hi));
+/* Byte by byte, rounded up. */
+FN_INLINE vec vaverage_bytes(vec a, vec b) {
+#ifdef FN_X86
+    return (vec)FN_X86(avg_epu8)((fn_whole)a, (fn_whole)b);
 #else
-#define FN_TENT(odd) \
-    ((FN_BYTES(a, odd) + 3 * (FN_BYTES(b, odd) + FN_BYTES(c, odd)) + FN_BYTES(d, odd) + 4) >> 3)
-#define FN_BYTES(v, odd) (fn_words16)vevery_other_byte(v, odd)
-    return (vec)(FN_TENT(0) | FN_TENT(1) << 8);
+    return (vec)((fn_unsigned)vor(a, b) - ((fn_unsigned)vxor(a, b) >> 1 & 0x7f7f7f7f));
 #endif
 }
 

@@ -17,5 +17,5 @@ cdef extern from "simd/pixels.h" nogil:
     vec vadd_share(vec sum, vec, bint odd, vec weight)
     vec vjoin_shares(vec even, vec odd)
     vec vtent(vec, vec)
-    vec vtent_down(vec, vec, vec, vec)
+    vec vaverage_bytes(vec, vec)
     vec vnarrow_shorts(vec, vec)
