@@ -6,7 +6,6 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from fastnorm.arrays.arguments import FLOAT32, Shape, as_array, choice, flag, is_float, is_masked, pair
-from fastnorm.arrays.lengths import nominal
 from fastnorm.arrays.memory import check_out, lies_in, overlaps
 from fastnorm.jobs.copies import deliver, is_plain
 from fastnorm.jobs.images import Destination, Image, is_planar, kernel_axes
@@ -47,33 +46,11 @@ def as_batch(image: Array) -> Array:
     return image[None] if image.ndim == 3 else image[None, :, :, None]
 
 
-def _goes_down_first(dtype: np.dtype, axes: tuple[Stretch, ...], kind: Filter) -> bool:
-    (height, new_height, *_), (width, new_width, *_) = axes
-    if dtype.kind != "u" or new_width == width:
-        return False
-    if kind.radius > 1:
-        # What overshoots is clipped between the passes, so their order is Pillow's.
-        return height - new_height > max(0, 2 * (width - new_width))
-    # The pass down is the cheaper one for bytes.
-    return dtype.itemsize == 1 and kind.antialias and height > 2 * new_height
-
-
-def _resized_down(queue: Queue, image: Array, down: Stretch, kind: Filter) -> Array:
-    """In the order in which pixels and channels lie, so that each row is one run."""
-    forwards = (
-        slice(None),
-        *(slice(None, None, -1 if nominal(step) < 0 else 1) for step in image.strides[1:]),
-    )
-    return filtered(queue, image[forwards], (down, Stretch(image.shape[1], image.shape[1])), kind)[forwards]
-
-
 def filtered(queue: Queue, image: Array, axes: tuple[Stretch, ...], kind: Filter, out: Array = None) -> Array:
     dtype, shape = image.dtype.newbyteorder("="), resized_shape(image.shape, axes)
     out = queue.empty(shape, dtype) if out is None else out
     check_out(_NAME, out, shape, dtype)
     if 0 not in shape:
-        if _goes_down_first(dtype, axes, kind):
-            image, axes = _resized_down(queue, image, axes[0], kind), (Stretch(shape[0], shape[0]), axes[1])
         x, batch = kernel_axes(as_batch(image), True), as_batch(out)
         source = Image(x if x.dtype.isnative else x.astype(dtype), is_planar(x, False), True)
         to = Destination(queue, _NAME, source, kernel_axes(batch, True).shape, batch)

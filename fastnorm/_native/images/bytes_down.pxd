@@ -3,6 +3,7 @@
 from libc.stdint cimport int16_t, int32_t
 from libc.string cimport memcpy
 
+from fastnorm._native.common.counting cimport clamp
 from fastnorm._native.images.taps cimport LINEAR, Filter, Taps
 from fastnorm._native.simd.bits cimport vint
 from fastnorm._native.simd.pixels cimport (
@@ -16,12 +17,12 @@ cdef inline bint sums_in_shorts(const Filter* kind) noexcept nogil:
     return kind.radius == LINEAR and kind.pitch <= 128
 
 
-cdef inline vec bytes_at(const real* row, idx at) noexcept nogil:
-    prefetch(<const char*>row + at + 384)
-    return vload(<const real*>(<const char*>row + at))
+cdef inline vec bytes_at(const char* row, idx at) noexcept nogil:
+    prefetch(row + at + 384)
+    return vload(<const real*>(row + at))
 
 
-cdef inline void sum_shares(char* to, const real** rows, Taps taps, idx last) noexcept nogil:
+cdef inline void sum_shares(char* to, const char** rows, Taps taps, idx last) noexcept nogil:
     cdef int32_t* weights = <int32_t*>(rows + taps.count)
     cdef vec even[4]
     cdef vec odd[4]
@@ -45,7 +46,7 @@ cdef inline void sum_shares(char* to, const real** rows, Taps taps, idx last) no
             vstore(<real*>(to + at[i]), vjoin_shares(even[i], odd[i]))
 
 
-cdef inline void sum_pairs(char* to, const real** rows, Taps taps, idx last, int shift) noexcept nogil:
+cdef inline void sum_pairs(char* to, const char** rows, Taps taps, idx last, int shift) noexcept nogil:
     cdef int16_t* weights = <int16_t*>(rows + taps.count + 1)
     cdef vec sums[4]
     cdef vec halves[2]
@@ -60,8 +61,8 @@ cdef inline void sum_pairs(char* to, const real** rows, Taps taps, idx last, int
         for i in range(4):
             sums[i] = vint(1 << (shift - 1))
         for tap from 0 <= tap < taps.count by 2:
-            above = vload(<const real*>(<const char*>rows[tap] + at))
-            below = vload(<const real*>(<const char*>rows[tap + 1] + at))
+            above = vload(<const real*>(rows[tap] + at))
+            below = vload(<const real*>(rows[tap + 1] + at))
             halves[0], halves[1] = vpairs(above, below), vhigh_pairs(above, below)
             for i in range(4):
                 sums[i] = vdot_pairs(sums[i], vevery_other_byte(halves[i // 2], i % 2),
@@ -69,17 +70,28 @@ cdef inline void sum_pairs(char* to, const real** rows, Taps taps, idx last, int
         vstore(<real*>(to + at), vjoin_bytes(sums, shift))
 
 
-cdef inline outlined write_byte_row(char* out, const real** rows, Taps taps, idx count,
+cdef inline void sum_few(char* to, const char** rows, Taps taps, idx count, const Filter* kind) noexcept nogil:
+    """Less than a vector, with the bits of the other two."""
+    cdef int shift = 8 if sums_in_shorts(kind) else kind.places, total, weight, used
+    cdef idx at, tap
+    for at in range(count):
+        total, used = 1 << (shift - 1), 0
+        for tap in range(taps.count):
+            weight = <int>(taps.weights[tap] * (1 << kind.places))
+            total += min(weight, 65535) * <unsigned char>rows[tap][at] >> (kind.places - shift)
+            used += weight != 0
+        to[at] = clamp((total + (used // 2 if shift == 8 else 0)) >> shift, 0, 255)
+
+
+cdef inline outlined write_byte_row(char* out, const char** rows, Taps taps, idx count,
                                     const Filter* kind) noexcept nogil:
-    """After `rows` there is room for one more, and for the weights. At least a vector of each is readable."""
+    """After `rows` there is room for one more, and for the weights."""
     cdef idx last = count - <idx>sizeof(vec)
-    cdef vec short_row
-    cdef char* to = out if last >= 0 else <char*>&short_row
     if taps.count == 1:
-        to = <char*>rows[0]
-    elif not sums_in_shorts(kind):
-        sum_pairs(to, rows, taps, max(last, 0), kind.places)
+        memcpy(out, rows[0], count)
+    elif last < 0:
+        sum_few(out, rows, taps, count, kind)
+    elif sums_in_shorts(kind):
+        sum_shares(out, rows, taps, last)
     else:
-        sum_shares(to, rows, taps, max(last, 0))
-    if to != out:
-        memcpy(out, to, count)
+        sum_pairs(out, rows, taps, last, kind.places)

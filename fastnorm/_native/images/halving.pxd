@@ -6,16 +6,12 @@
 from libc.string cimport memcpy
 
 from fastnorm._native.images.across cimport Across
+from fastnorm._native.images.bands cimport MARGIN, Band, bytes_under_strip, sum_source_rows
 from fastnorm._native.images.bytes cimport Bytes, block_bytes
-from fastnorm._native.images.bytes_down cimport write_byte_row
 from fastnorm._native.images.taps cimport LINEAR, Filter, Taps
 from fastnorm._native.simd.pixels cimport vaverage_bytes, vnarrow_shorts, vorder_bytes, vorder_words, vtent
 from fastnorm._native.simd.vector cimport LANES, idx, prefetch_far, real, vec, vload, vstore
 from fastnorm._native.system.job cimport outlined
-
-cdef enum:
-    # In bytes: no vector is longer.
-    MARGIN = 64
 
 
 cdef inline bint is_halved(const Filter* kind) noexcept nogil:
@@ -80,34 +76,28 @@ cdef inline void halve_end(const Across* across, char* to, const char* row, Taps
         to[channel] = <unsigned char>total
 
 
-cdef inline outlined halve_band(const Bytes* job, const Across* across, const char* source, idx row_step,
-                                char* out, idx out_step, const Taps* taps, idx rows,
-                                const Filter* down) noexcept nogil:
-    cdef const Taps* columns = across.columns
-    cdef const Taps* last = columns + across.pixels - 1
-    cdef idx step = across.pixel_step, stop = min((last.first + last.count) * step, across.samples)
-    cdef idx first = min(columns.first * step, stop - MARGIN)
-    cdef idx before = (columns.first if columns.first else -1) * step
-    cdef idx lowest = 1 - stop if across.mirrored else first, y, i
-    cdef const real* window[6]
+cdef inline outlined halve_band(const Band* band) noexcept nogil:
+    cdef const Across* across = &band.across
+    cdef const Taps* first = across.columns
+    cdef const Taps* last = first + across.pixels - 1
+    cdef idx before = (first.first if first.first else -1) * across.pixel_step, lowest, count, y
     cdef const char* top
     cdef char* middle
-    for y in range(rows):
-        top = source + taps[y].first * row_step + lowest
-        middle = <char*>across.ring + 3 * MARGIN + <size_t>top % MARGIN
-        if taps[y].count == 4:
-            average_rows(middle, top, row_step, stop - first)
+    cdef char* out
+    lowest, count = bytes_under_strip(across)
+    for y in range(band.rows):
+        top, out = band.source + band.taps[y].first * band.row_bytes + lowest, band.out + y * band.out_row_bytes
+        middle = band.middle + <size_t>top % MARGIN
+        if band.taps[y].count == 4:
+            average_rows(middle, top, band.row_bytes, count)
         else:
-            for i in range(3):
-                window[i] = <const real*>(top + i * row_step)
-            write_byte_row(middle, window, taps[y], stop - first, down)
+            sum_source_rows(band, middle, across.slices, band.taps[y], lowest, count)
         middle -= lowest
-        if across.mirrored or job.made < 16:
-            halve_row(job, across, out, middle + (-before if across.mirrored else before), True)
+        if across.mirrored or band.bytes.made < 16:
+            halve_row(&band.bytes, across, out, middle + (-before if across.mirrored else before), True)
         else:
-            halve_row(job, across, out, middle + before, False)
-        if columns.count == 3:
-            halve_end(across, out, middle, columns[0])
+            halve_row(&band.bytes, across, out, middle + before, False)
+        if first.count == 3:
+            halve_end(across, out, middle, first[0])
         if last.count == 3:
             halve_end(across, out + (across.pixels - 1) * across.channels, middle, last[0])
-        out += out_step

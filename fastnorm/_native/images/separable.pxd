@@ -1,22 +1,20 @@
 # Resize of up to three axes by tables of taps, and its gradient.
 #
-# A task makes a band of a strip of one slice. Slices are blended as they are read, rows are filtered
-# into a ring (across.pxd), and each row of the result is a sum of the ring's rows.
+# Slices are blended as they are read. The pass along the rows is dearer than that down the columns,
+# so it runs where there are fewer rows.
 
 from fastnorm._native.common.counting cimport ceil_div, clamp, even_share, round_up
 from fastnorm._native.common.rows cimport worth_streaming
 from fastnorm._native.common.sharing cimport cuts_for
-from fastnorm._native.images.across cimport (
-    Across, clipped, filter_deep_row, filter_thin_rows, is_integer, square_samples)
-from fastnorm._native.images.bytes cimport Bytes, Quad, fill_quad, filter_byte_rows, plan_orders
-from fastnorm._native.images.bytes_down cimport sums_in_shorts, write_byte_row
-from fastnorm._native.images.halving cimport MARGIN, halve_band, is_halved
-from fastnorm._native.images.sources cimport STRETCH_NUMBERS, is_unchanged
+from fastnorm._native.images.across cimport Across, is_integer, square_samples
+from fastnorm._native.images.bands cimport MARGIN, Band, across_then_down, down_then_across
+from fastnorm._native.images.bytes cimport Bytes, Quad, fill_quad, plan_orders
+from fastnorm._native.images.bytes_down cimport sums_in_shorts
+from fastnorm._native.images.halving cimport halve_band, is_halved
+from fastnorm._native.images.sources cimport STRETCH_NUMBERS
 from fastnorm._native.images.taps cimport (
     LINEAR, Filter, Taps, fill_taps, fit_int16, read_filter, span_of, taps_bytes, transpose_taps)
-from fastnorm._native.simd.pixels cimport vput_samples
-from fastnorm._native.simd.vector cimport (
-    IS_DOUBLE, LANES, elem, idx, real, stream_fence, vec, vfma, vload, vsplat, vwrite)
+from fastnorm._native.simd.vector cimport IS_DOUBLE, LANES, idx, real, stream_fence
 from fastnorm._native.system.job cimport (
     GRAIN, Call, Job, Scratch, View, add_phase, elements_of, outlined, scratch_of, set_work)
 
@@ -29,8 +27,9 @@ cdef enum:
     PLANAR, THIN, DEEP
 
 cdef enum:
-    STRIP_SAMPLES = 1536
-    RING_SAMPLES = 65536
+    STRIP_BYTES = 6144
+    SOURCE_BYTES = 12288  # of a row under a strip
+    RING_BYTES = 262144
     COLUMN_VECTORS = 256
     TABLE_TASKS = 16
 
@@ -39,15 +38,12 @@ cdef struct Separable:
     View x, out
     Filter filters[3]
     idx table_offsets[3]
-    Across across
-    Bytes bytes
     idx quads_offset
-    bint backward, deep, in_bytes, stream
-    bint only_down  # bytes need no pass along the rows
+    Band band
+    bint backward, down_first
     idx start  # bytes from a row's first pixel to the first sample that is read
     idx planes, strip_pixels, strips, band_rows, bands
-    idx group, ring_rows  # rows are filtered `group` at a time
-    idx ring_reals, sums_reals
+    idx column_reals, sums_reals, window_taps  # of a thread's scratch
 
 
 cdef inline Taps* forward_table(const Separable* job, int axis) noexcept nogil:
@@ -80,99 +76,14 @@ cdef inline outlined transposing_worker(void* context, idx start, idx stop, int 
 
 
 cdef inline Quad* quad_of(const Separable* job, idx x) noexcept nogil:
-    return <Quad*>(job.space.shared + job.quads_offset + x // 4 * job.bytes.quad_bytes)
+    return <Quad*>(job.space.shared + job.quads_offset + x // 4 * job.band.bytes.quad_bytes)
 
 
 cdef inline outlined quads_worker(void* context, idx start, idx stop, int _thread) noexcept nogil:
     cdef const Separable* job = <Separable*>context
     cdef idx x
     for x from 4 * start <= x < 4 * stop by 4:
-        fill_quad(quad_of(job, x), forward_table(job, 2) + x, job.out.shape[PIXEL] - x, job.bytes.shift)
-
-
-cdef inline void sum_down(const Separable* job, char* out, const real** rows, Taps taps, idx at, idx count,
-                          int vectors, int size) noexcept nogil:
-    cdef vec sums[4]
-    cdef idx tap
-    cdef int i
-    for i in range(vectors):
-        sums[i] = vsplat(-0.0)
-    for tap in range(taps.count):
-        for i in range(vectors):
-            sums[i] = vfma(vload(rows[tap] + at + i * LANES), vsplat(taps.weights[tap]), sums[i])
-    for i in range(vectors):
-        if size < 4:
-            vput_samples(out + i * LANES * size, size, clipped(sums[i], vsplat(job.across.white)), count)
-        else:
-            vwrite(<elem*>out + i * LANES, sums[i], count, job.stream)
-
-
-cdef inline void write_row(const Separable* job, char* out, const real** rows, Taps taps, idx pixels,
-                           int size) noexcept nogil:
-    cdef idx channels = job.across.channels, step = job.out.steps[PIXEL], first, at
-    cdef idx run = pixels * channels if step == channels else channels
-    for first from 0 <= first < pixels * channels by run:
-        at = 0
-        while at + 4 * LANES <= run:
-            sum_down(job, out + at * size, rows, taps, first + at, LANES, 4, size)
-            at += 4 * LANES
-        while at < run:
-            sum_down(job, out + at * size, rows, taps, first + at, run - at, 1, size)
-            at += LANES
-        out += step * size
-
-
-cdef inline outlined resample_band(const Separable* job, const Across* across, const Bytes* bytes,
-                                   const char* source, char* out, const Taps* taps, idx count,
-                                   real* ring) noexcept nogil:
-    """The ring takes only the rows that some window has. `held` counts them from this window's first."""
-    cdef const char* group[LANES]
-    cdef const real** window = <const real**>(ring + job.ring_rows * across.pitch)
-    cdef const Taps* wanting = taps
-    cdef const Taps* end = taps + count
-    cdef idx row_bytes = job.x.steps[ROW] * across.size
-    cdef idx row = 0, held = 0, oldest = 0, free = 0, passed, i, slot
-    while taps < end:
-        while held < taps.count:
-            for i in range(job.group):
-                while wanting < end and max(row, wanting.first) >= wanting.first + wanting.count:
-                    wanting += 1
-                if wanting < end:
-                    row = max(row, wanting.first) + 1
-                group[i] = source + (row - 1) * row_bytes
-            if job.deep:
-                filter_deep_row(across, ring + free * across.pitch, group[0])
-            elif IS_DOUBLE or not job.in_bytes:
-                filter_thin_rows(across, ring + free * across.pitch, group)
-            else:
-                filter_byte_rows(bytes, across, ring + free * across.pitch, group)
-            held += job.group
-            free = 0 if free + job.group == job.ring_rows else free + job.group
-        for i in range(taps.count):
-            slot = oldest + i
-            window[i] = ring + (slot if slot < job.ring_rows else slot - job.ring_rows) * across.pitch
-        if not is_integer(across):
-            write_row(job, out, window, taps[0], across.pixels, sizeof(real))
-        elif job.in_bytes:
-            write_byte_row(out, window, taps[0], across.pixels * across.channels, &job.filters[1])
-        elif across.size == 1:
-            write_row(job, out, window, taps[0], across.pixels, 1)
-        else:
-            write_row(job, out, window, taps[0], across.pixels, 2)
-        passed = min(taps[1].first - taps.first, taps.count) if taps + 1 < end else 0
-        held, oldest = held - passed, oldest + passed
-        oldest -= job.ring_rows if oldest >= job.ring_rows else 0
-        out += job.out.steps[ROW] * across.size
-        taps += 1
-
-
-cdef inline outlined sum_source_rows(const Separable* job, const char* source, char* out, const Taps* taps,
-                                     idx rows, idx count, const real** window) noexcept nogil:
-    cdef idx y, i
-    for y in range(rows):
-        for i in range(taps[y].count):
-            window[i] = <const real*>(source + (taps[y].first + i) * job.x.steps[ROW])
-        write_byte_row(out + y * job.out.steps[ROW], window, taps[y], count, &job.filters[1])
+        fill_quad(quad_of(job, x), forward_table(job, 2) + x, job.out.shape[PIXEL] - x, job.band.bytes.shift)
 
 
 cdef inline char* place_of(const View* view, idx n, idx plane, idx z, idx y, idx x) noexcept nogil:
@@ -180,15 +91,24 @@ cdef inline char* place_of(const View* view, idx n, idx plane, idx z, idx y, idx
                                         + z * view.steps[SLICE] + y * view.steps[ROW] + x * view.steps[PIXEL])
 
 
+cdef inline idx share_scratch(const Separable* job, Band* band, char* memory) noexcept nogil:
+    """Returns its size."""
+    band.across.ring = <real*>memory
+    band.across.sums = band.across.ring + job.column_reals
+    band.ring = band.across.sums + job.sums_reals
+    band.middle = <char*>(band.ring + band.ring_rows * band.across.pitch) + 3 * MARGIN
+    band.window = <const char**>(band.middle + band.group * band.middle_bytes)
+    band.weights = <real*>(band.window + 2 * (job.window_taps + 1))
+    return <char*>(band.weights + job.window_taps) - memory
+
+
 cdef inline outlined separable_worker(void* context, idx start, idx stop, int thread) noexcept nogil:
     cdef const Separable* job = <Separable*>context
-    cdef Across across = job.across
-    cdef Bytes bytes = job.bytes
-    cdef idx task, rest, x, y, z, n, plane, rows
-    cdef const char* source
-    cdef char* out
-    across.ring = <real*>scratch_of(&job.space, thread)
-    across.sums = across.ring + job.ring_reals
+    cdef Band band = job.band
+    cdef Across* across = &band.across
+    cdef idx task, rest, x, y, z, n, plane
+    share_scratch(job, &band, <char*>scratch_of(&job.space, thread))
+    band.down = &job.filters[1]
     for task in range(start, stop):
         x, rest = task % job.strips * job.strip_pixels, task // job.strips
         y, rest = rest % job.bands * job.band_rows, rest // job.bands
@@ -196,31 +116,29 @@ cdef inline outlined separable_worker(void* context, idx start, idx stop, int th
         plane, n = rest % job.planes, rest // job.planes
         across.slices, across.columns = table_in_use(job, 0)[z], table_in_use(job, 2) + x
         across.pixels = min(job.strip_pixels, job.out.shape[PIXEL] - x)
-        bytes.quads, rows = quad_of(job, x), min(job.band_rows, job.out.shape[ROW] - y)
-        source = place_of(&job.x, n, plane, across.slices.first, 0, 0) + job.start
-        out = place_of(&job.out, n, plane, z, y, x)
-        if not IS_DOUBLE and job.in_bytes and bytes.halves:
-            halve_band(&bytes, &across, source, job.x.steps[ROW], out, job.out.steps[ROW],
-                       table_in_use(job, 1) + y, rows, &job.filters[1])
-        elif not IS_DOUBLE and job.only_down and across.pixels * across.channels >= 4 * LANES:
-            sum_source_rows(job, source + x * across.channels, out, table_in_use(job, 1) + y, rows,
-                            across.pixels * across.channels, <const real**>across.ring)
+        band.bytes.quads = quad_of(job, x)
+        band.taps, band.rows = table_in_use(job, 1) + y, min(job.band_rows, job.out.shape[ROW] - y)
+        band.source = place_of(&job.x, n, plane, across.slices.first, 0, 0) + job.start
+        band.out = place_of(&job.out, n, plane, z, y, x)
+        if not IS_DOUBLE and band.bytes.halves:
+            halve_band(&band)
+        elif job.down_first:
+            down_then_across(&band)
         else:
-            resample_band(job, &across, &bytes, source, out, table_in_use(job, 1) + y, rows,
-                          across.sums + job.sums_reals)
-    if job.stream:
+            across_then_down(&band)
+    if band.stream:
         stream_fence()
 
 
 cdef inline void describe_rows(Separable* job, int layout) noexcept nogil:
-    cdef Across* across = &job.across
+    cdef Across* across = &job.band.across
     cdef idx channels = 1 if layout == PLANAR else job.x.shape[CHANNEL], size = job.x.itemsize
     cdef idx channel_step = job.x.steps[CHANNEL] if channels > 1 else 1
     cdef idx extent = (channels - 1) * max(channel_step, -channel_step) + 1
     cdef idx pixel_step = job.x.steps[PIXEL] if job.x.shape[PIXEL] > 1 else extent
-    cdef idx direction = -1 if pixel_step < 0 and not job.deep else 1
+    cdef idx direction = -1 if pixel_step < 0 else 1
     across.channels, across.size, across.white = channels, size, 255 if size == 1 else 65535
-    across.clips = is_integer(across) and not job.in_bytes and job.filters[2].radius != LINEAR
+    across.clips = is_integer(across) and not job.band.in_bytes and job.filters[2].radius != LINEAR
     across.mirrored, across.slice_bytes = direction < 0, job.x.steps[SLICE] * size
     across.pixel_step, across.channel_step = direction * pixel_step, direction * channel_step
     across.first_channel = extent - 1 if across.channel_step < 0 else 0
@@ -228,9 +146,17 @@ cdef inline void describe_rows(Separable* job, int layout) noexcept nogil:
     job.start, job.planes = -direction * across.first_channel * size, job.x.shape[CHANNEL] // channels
 
 
+cdef inline bint goes_down_first(const Separable* job) noexcept nogil:
+    cdef idx lost_rows = job.x.shape[ROW] - job.out.shape[ROW]
+    if is_integer(&job.band.across) and job.filters[1].radius != LINEAR:
+        # What overshoots is clipped between the passes, so their order is Pillow's.
+        return lost_rows > max(0, 2 * (job.x.shape[PIXEL] - job.out.shape[PIXEL]))
+    return lost_rows > 0
+
+
 cdef inline void plan_bytes(Separable* job, Job* base) noexcept nogil:
-    cdef Bytes* bytes = &job.bytes
-    cdef const Across* across = &job.across
+    cdef Bytes* bytes = &job.band.bytes
+    cdef const Across* across = &job.band.across
     cdef Filter* along = &job.filters[2]
     fit_int16(&job.filters[1])
     if sums_in_shorts(&job.filters[1]):
@@ -238,42 +164,49 @@ cdef inline void plan_bytes(Separable* job, Job* base) noexcept nogil:
     fit_int16(along)
     bytes.part, bytes.shift = 12 if across.pixel_step == 3 else 16, along.places
     bytes.halves = is_halved(along) and is_halved(&job.filters[1])
-    job.only_down = (is_unchanged(&along.axis) and across.pixel_step == across.channels
-                     and across.channel_step == 1 and not across.mirrored)
     plan_orders(bytes, across)
     bytes.quad_bytes, job.quads_offset = sizeof(Quad) + 16 * (along.pitch // 2 + 1), base.shared_bytes
     base.shared_bytes += ceil_div(along.axis.size, 4) * bytes.quad_bytes
     # Beyond its room, a block is written, and a window's pairs are read with weights of zero.
     bytes.room = max(span_of(along, 4, False) // 2 + 2, COLUMN_VECTORS // across.pixel_step)
-    job.ring_reals = ((bytes.room + along.pitch // 2 + 1) * across.pixel_step + 2 * LANES) * LANES
+    job.column_reals = ((bytes.room + along.pitch // 2 + 1) * across.pixel_step + 2 * LANES) * LANES
 
 
-cdef inline void plan_tasks(Separable* job, int team) noexcept nogil:
-    cdef Across* across = &job.across
-    cdef idx channels = across.channels, width = job.out.shape[PIXEL], height = job.out.shape[ROW]
-    cdef idx window = span_of(&job.filters[1], 1, job.backward), square = square_samples(across)
-    cdef idx to_a_real = 4 if job.in_bytes else 1
-    job.group = 1 if job.deep else LANES
-    across.ahead = job.group * job.x.steps[ROW] * across.size
-    job.ring_rows = round_up(window + job.group - 1, job.group)
-    cdef idx pixels = min(STRIP_SAMPLES, RING_SAMPLES // job.ring_rows) * to_a_real // channels
-    job.strip_pixels = round_up(even_share(width, max(pixels, 4 if job.deep else 64)), 1 if job.deep else 16)
+cdef inline void plan_strips(Separable* job) noexcept nogil:
+    cdef Band* band = &job.band
+    cdef Across* across = &band.across
+    cdef const Filter* along = &job.filters[2]
+    cdef idx channels = across.channels, width = job.out.shape[PIXEL], square = square_samples(across)
+    cdef idx window = span_of(&job.filters[1], 1, job.backward), size = 1 if band.in_bytes else sizeof(real)
+    cdef idx source_pixel = across.pixel_step * across.size
+    band.group = 1 if band.deep or band.bytes.halves else LANES
+    band.ring_rows = band.group if job.down_first else round_up(window + band.group - 1, band.group)
+    job.window_taps = window * span_of(&job.filters[0], 1, job.backward)
+    cdef idx pixels = min(STRIP_BYTES, RING_BYTES // band.ring_rows) // (size * channels)
+    if job.down_first:
+        pixels = min(pixels, SOURCE_BYTES * width // (job.x.shape[PIXEL] * source_pixel))
+    job.strip_pixels = round_up(even_share(width, max(pixels, 8 if band.deep else 64)), 1 if band.deep else 16)
     job.strips = ceil_div(width, job.strip_pixels)
-    across.pitch = (ceil_div(job.strip_pixels * channels // to_a_real + LANES, 16) | 1) * 16
-    job.sums_reals = 0 if job.deep else channels * LANES * LANES
-    if job.deep:
-        job.ring_reals = round_up(
-            span_of(&job.filters[2], job.strip_pixels, job.backward) * channels + LANES, 16)
-    elif job.in_bytes and job.bytes.halves:
-        job.ring_reals = round_up(job.strip_pixels * across.pixel_step // 2 + 2 * MARGIN, 16)
-    elif not job.in_bytes:
+    cdef idx sources = span_of(along, job.strip_pixels, job.backward)
+    across.pitch = (ceil_div(job.strip_pixels * channels * size // sizeof(real) + LANES, 16) | 1) * 16
+    across.ahead = 4 * MARGIN if job.down_first else band.group * band.row_bytes
+    band.middle_bytes = (sources * source_pixel // MARGIN + 6 | 1) * MARGIN if job.down_first else 0
+    job.sums_reals = 0 if band.deep else channels * LANES * LANES
+    if band.deep:
+        job.column_reals = round_up(sources * channels + LANES, 16)
+    elif not band.in_bytes:
         across.ring_pixels = round_up(
-            span_of(&job.filters[2], 1, job.backward) + ceil_div(square, across.pixel_step), square)
-        job.ring_reals = across.ring_pixels * across.pixel_step * LANES
-    # Each band filters a window of rows again.
+            span_of(along, 1, job.backward) + ceil_div(square, across.pixel_step), square)
+        job.column_reals = across.ring_pixels * across.pixel_step * LANES
+
+
+cdef inline void plan_bands(Separable* job, int team) noexcept nogil:
+    cdef idx height = job.out.shape[ROW], group = job.band.group
     cdef idx tasks = job.out.shape[BATCH] * job.planes * job.out.shape[SLICE] * job.strips
-    cdef idx cheap_cuts = job.x.shape[ROW] // (8 * (window + job.group))
+    # Where the pass along the rows comes first, each band filters a window of rows again.
+    cdef idx cheap_cuts = height // group if job.down_first else job.x.shape[ROW] // (4 * job.band.ring_rows)
     job.band_rows = ceil_div(height, clamp(cheap_cuts, ceil_div(team, tasks), cuts_for(tasks, team)))
+    job.band_rows = round_up(job.band_rows, group if job.down_first else 1)
     job.bands = ceil_div(height, job.band_rows)
 
 
@@ -283,29 +216,33 @@ cdef inline outlined bind_separable(const Call* call, Job* base) noexcept nogil:
     cdef const idx* numbers = call.numbers + 3 * STRETCH_NUMBERS + 3
     cdef const View* out = &job.out
     cdef int axis
-    job.x, job.out, job.deep, job.backward = call.views[0], call.views[1], numbers[0] == DEEP, numbers[1]
+    cdef Band* band = &job.band
+    job.x, job.out, band.deep, job.backward = call.views[0], call.views[1], numbers[0] == DEEP, numbers[1]
     for axis in range(3):
         read_filter(&job.filters[axis], call, axis, 3)
         job.table_offsets[axis] = base.shared_bytes
         base.shared_bytes += taps_bytes(&job.filters[axis], job.filters[axis].axis.size)
         if job.backward:
             base.shared_bytes += taps_bytes(&job.filters[axis], job.filters[axis].axis.length)
-    job.in_bytes = not IS_DOUBLE and job.x.itemsize == 1 and not job.deep
-    job.quads_offset = job.bytes.quad_bytes = job.only_down = 0
+    band.in_bytes = not IS_DOUBLE and job.x.itemsize == 1 and not band.deep
+    band.row_bytes, band.out_row_bytes = job.x.steps[ROW] * job.x.itemsize, out.steps[ROW] * out.itemsize
+    band.out_pixel_step = out.steps[PIXEL]
+    job.quads_offset = band.bytes.quad_bytes = band.bytes.halves = 0
     describe_rows(job, numbers[0])
-    if not IS_DOUBLE and job.in_bytes:
+    job.down_first = goes_down_first(job)
+    if not IS_DOUBLE and band.in_bytes:
         plan_bytes(job, base)
-    plan_tasks(job, set_work(base, call, elements_of(&job.x) + elements_of(out)))
-    job.stream = not is_integer(&job.across) and worth_streaming(
+    plan_strips(job)
+    plan_bands(job, set_work(base, call, elements_of(&job.x) + elements_of(out)))
+    base.thread_bytes = share_scratch(job, band, <char*>job)
+    band.stream = not is_integer(&band.across) and worth_streaming(
         call, out.data, elements_of(out),
         out.steps[BATCH] | out.steps[SLICE] | out.steps[ROW] | out.steps[PIXEL if numbers[0] else CHANNEL])
-    base.thread_bytes = ((job.ring_reals + job.sums_reals + job.ring_rows * job.across.pitch) * sizeof(real)
-                         + 2 * (job.ring_rows + 1) * sizeof(real*))
     add_phase(base, taps_worker, TABLE_TASKS, 1)
     if job.backward:
         add_phase(base, transposing_worker, 3, 1)
-    elif job.in_bytes and not job.bytes.halves:
+    elif band.in_bytes and not band.bytes.halves:
         add_phase(base, quads_worker, ceil_div(out.shape[PIXEL], 4), 64)
     add_phase(base, separable_worker,
               out.shape[BATCH] * job.planes * out.shape[SLICE] * job.bands * job.strips,
-              GRAIN // (job.band_rows * job.strip_pixels * job.across.channels))
+              GRAIN // (job.band_rows * job.strip_pixels * band.across.channels))
