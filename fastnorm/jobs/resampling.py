@@ -36,7 +36,9 @@ def _is_readable(x: Array, layout: int) -> bool:
     if layout == _DEEP:
         # What lies between the pixels may be summed with them.
         pixel = x.shape[1] * x.itemsize
-        return fits(x, x.dtype, False) and (x.strides[-1] == pixel or pixel < x.strides[-1] <= _MOST_THIN * pixel)
+        return fits(x, x.dtype, False) and (
+            x.strides[-1] == pixel or pixel < x.strides[-1] <= _MOST_THIN * pixel
+        )
     channels = 1 if layout == _PLANAR else x.shape[1]
     extent = (channels - 1) * abs(x.strides[1]) + x.itemsize if channels > 1 else x.itemsize
     # Only integers are read backwards.

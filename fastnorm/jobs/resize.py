@@ -112,19 +112,21 @@ def stretched(
     to = Destination(queue, "resize", source, (*x.shape[:2], *[axis.size for axis in axes]), out)
     if not x.size:
         return to.result()
-    followed = [to.array, *(kernel_axes(one, nhwc) for one in epilogue.operands)] if epilogue else []
+    arrays = [x, to.array, *(kernel_axes(one, nhwc) for one in (epilogue.operands if epilogue else ()))]
+    if len(axes) == 1 and kind == LINEAR:  # signals are images of one row
+        arrays, axes = [one[:, :, None] for one in arrays], (Stretch(1, 1, rounding=axes[0].rounding), *axes)
     if not has_own_kernel(axes, kind):
         resample(queue, x, to.array, to.planar, axes, kind)
     # A row of one plane is too short to start a program for.
     elif epilogue and not to.planar:
         queue.launch(
-            kernels[x.dtype].resize, (x, to.array, *followed), *_arguments(axes, False), epilogue.program
+            kernels[x.dtype].resize, arrays[:2] + arrays[1:], *_arguments(axes, False), epilogue.program
         )
         return to.result()
     else:
-        queue.launch(kernels[x.dtype].resize, (x, to.array), *_arguments(axes, to.planar))
+        queue.launch(kernels[x.dtype].resize, arrays[:2], *_arguments(axes, to.planar))
     if epilogue:
-        run_program(queue, epilogue.program, followed)
+        run_program(queue, epilogue.program, arrays[1:])
     return to.result()
 
 

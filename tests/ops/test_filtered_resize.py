@@ -93,6 +93,16 @@ def test_a_volume_is_written_into_its_part_of_a_concatenation():
     assert not joined[..., :5].any() and not joined[..., 25:].any()
 
 
+@pytest.mark.parametrize(("shape", "mode"), [((2, 9, 30), "linear"), ((2, 9, 3, 4, 5), "trilinear")])
+@each_layout
+def test_what_follows_in_a_plan_is_applied(shape, mode, layout):
+    def function(x, gain):
+        return np.maximum(fn.resize(x, scale=2, mode=mode) * gain, 0)
+
+    x, gain = layout(normal(shape)), normal((9, *[1] * (len(shape) - 2)))
+    assert_same_bits(fn.compile(function)(x, gain), function(x, gain))
+
+
 @pytest.mark.parametrize(
     ("shape", "options", "message"),
     [

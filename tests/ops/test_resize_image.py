@@ -74,6 +74,14 @@ def test_halving_at_every_width(channels):
             assert_same_bits(fn.resize_image(view(x), (32, width)), expected)
 
 
+@pytest.mark.parametrize("dtype", [UINT8, UINT16, FLOAT32], ids=str)
+def test_one_channel_of_several_at_every_width(dtype):
+    for width in range(20, 90):
+        x = photo((2, width, 3), dtype)[..., 2]
+        check(x, (2, 2))
+        check(x[:, ::-1], (2, 2))
+
+
 def test_halving_keeps_the_brightness():
     x = np.random.default_rng(0).integers(0, 256, (200, 300), UINT8)
     assert abs(fn.resize_image(x, (100, 150)).mean() - x.mean()) < 0.3

@@ -190,7 +190,7 @@ cdef inline outlined filter_thin_rows(const Across* job, real* to, const char** 
     cdef idx x = 0, summed = 0, ready, most
     while x < job.pixels:
         while read < (taps[x].first + taps[x].count) * step:
-            if read + square <= taps[x].first * step:
+            if read + square <= taps[x].first * step or read >= job.samples:
                 pass
             elif is_integer(job):
                 read_shorts(job, job.ring + slot * LANES, rows, read)
@@ -238,6 +238,9 @@ cdef inline outlined filter_deep_row(const Across* job, real* to, const char* ro
                  run * channels)
     sum_vectors(to, channels, job.ring, channels, LANES, origin, sources + 1, job.columns, job.pixels,
                 (channels + LANES - 1) // LANES)
-    if job.clips:
-        for at from 0 <= at < job.pixels * channels by LANES:
-            vstore(to + at, clipped(vload(to + at), vsplat(job.white)))
+
+
+cdef inline void clip_row(const Across* job, real* row) noexcept nogil:
+    cdef idx at
+    for at from 0 <= at < job.pixels * job.channels by LANES:
+        vstore(row + at, clipped(vload(row + at), vsplat(job.white)))

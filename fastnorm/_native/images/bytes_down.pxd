@@ -70,7 +70,8 @@ cdef inline void sum_pairs(char* to, const char** rows, Taps taps, idx last, int
         vstore(<real*>(to + at), vjoin_bytes(sums, shift))
 
 
-cdef inline void sum_few(char* to, const char** rows, Taps taps, idx count, const Filter* kind) noexcept nogil:
+cdef inline void sum_few(char* to, const char** rows, Taps taps, idx count,
+                         const Filter* kind) noexcept nogil:
     """Less than a vector, with the bits of the other two."""
     cdef int shift = 8 if sums_in_shorts(kind) else kind.places, total, weight, used
     cdef idx at, tap

@@ -6,7 +6,7 @@
 from libc.string cimport memcpy
 
 from fastnorm._native.images.across cimport Across
-from fastnorm._native.images.bands cimport MARGIN, Band, bytes_under_strip, sum_source_rows
+from fastnorm._native.images.bands cimport MARGIN, Band, sum_source_rows
 from fastnorm._native.images.bytes cimport Bytes, block_bytes
 from fastnorm._native.images.taps cimport LINEAR, Filter, Taps
 from fastnorm._native.simd.pixels cimport vaverage_bytes, vnarrow_shorts, vorder_bytes, vorder_words, vtent
@@ -80,18 +80,18 @@ cdef inline outlined halve_band(const Band* band) noexcept nogil:
     cdef const Across* across = &band.across
     cdef const Taps* first = across.columns
     cdef const Taps* last = first + across.pixels - 1
-    cdef idx before = (first.first if first.first else -1) * across.pixel_step, lowest, count, y
+    cdef idx before = (first.first if first.first else -1) * across.pixel_step, lowest = band.lowest, y
     cdef const char* top
     cdef char* middle
     cdef char* out
-    lowest, count = bytes_under_strip(across)
     for y in range(band.rows):
-        top, out = band.source + band.taps[y].first * band.row_bytes + lowest, band.out + y * band.out_row_bytes
+        top = band.source + band.taps[y].first * band.row_bytes + lowest
+        out = band.out + y * band.out_row_bytes
         middle = band.middle + <size_t>top % MARGIN
         if band.taps[y].count == 4:
-            average_rows(middle, top, band.row_bytes, count)
+            average_rows(middle, top, band.row_bytes, band.source_bytes)
         else:
-            sum_source_rows(band, middle, across.slices, band.taps[y], lowest, count)
+            sum_source_rows(band, middle, across.slices, band.taps[y])
         middle -= lowest
         if across.mirrored or band.bytes.made < 16:
             halve_row(&band.bytes, across, out, middle + (-before if across.mirrored else before), True)

@@ -7,10 +7,11 @@ from fastnorm._native.common.counting cimport ceil_div, clamp, even_share, round
 from fastnorm._native.common.rows cimport worth_streaming
 from fastnorm._native.common.sharing cimport cuts_for
 from fastnorm._native.images.across cimport Across, is_integer, square_samples
-from fastnorm._native.images.bands cimport MARGIN, Band, across_then_down, down_then_across
+from fastnorm._native.images.bands cimport MARGIN, Band, across_then_down, bytes_under_strip, down_then_across
 from fastnorm._native.images.bytes cimport Bytes, Quad, fill_quad, plan_orders
 from fastnorm._native.images.bytes_down cimport sums_in_shorts
 from fastnorm._native.images.halving cimport halve_band, is_halved
+from fastnorm._native.images.near cimport NEAR_ROWS, Gathering, fill_gathering, table_reals
 from fastnorm._native.images.sources cimport STRETCH_NUMBERS
 from fastnorm._native.images.taps cimport (
     LINEAR, Filter, Taps, fill_taps, fit_int16, read_filter, span_of, taps_bytes, transpose_taps)
@@ -30,6 +31,7 @@ cdef enum:
     STRIP_BYTES = 6144
     SOURCE_BYTES = 12288  # of a row under a strip
     RING_BYTES = 262144
+    NEAR_TAPS = 12
     COLUMN_VECTORS = 256
     TABLE_TASKS = 16
 
@@ -38,7 +40,7 @@ cdef struct Separable:
     View x, out
     Filter filters[3]
     idx table_offsets[3]
-    idx quads_offset
+    idx quads_offset, gatherings_offset, near_offset
     Band band
     bint backward, down_first
     idx start  # bytes from a row's first pixel to the first sample that is read
@@ -86,6 +88,22 @@ cdef inline outlined quads_worker(void* context, idx start, idx stop, int _threa
         fill_quad(quad_of(job, x), forward_table(job, 2) + x, job.out.shape[PIXEL] - x, job.band.bytes.shift)
 
 
+cdef inline Gathering* gathering_of(const Separable* job, idx vector) noexcept nogil:
+    return <Gathering*>(job.space.shared + job.gatherings_offset) + vector
+
+
+cdef inline real* near_table_of(const Separable* job, idx vector) noexcept nogil:
+    return <real*>(job.space.shared + job.near_offset) + vector * table_reals(job.band.near_taps)
+
+
+cdef inline outlined gatherings_worker(void* context, idx start, idx stop, int _thread) noexcept nogil:
+    cdef const Separable* job = <Separable*>context
+    cdef idx vector
+    for vector in range(start, stop):
+        fill_gathering(gathering_of(job, vector), near_table_of(job, vector), &job.band.across,
+                       table_in_use(job, 2), vector * LANES, job.out.shape[PIXEL] * job.band.across.channels)
+
+
 cdef inline char* place_of(const View* view, idx n, idx plane, idx z, idx y, idx x) noexcept nogil:
     return view.data + view.itemsize * (n * view.steps[BATCH] + plane * view.steps[CHANNEL]
                                         + z * view.steps[SLICE] + y * view.steps[ROW] + x * view.steps[PIXEL])
@@ -109,6 +127,7 @@ cdef inline outlined separable_worker(void* context, idx start, idx stop, int th
     cdef idx task, rest, x, y, z, n, plane
     share_scratch(job, &band, <char*>scratch_of(&job.space, thread))
     band.down = &job.filters[1]
+    band.one = 1
     for task in range(start, stop):
         x, rest = task % job.strips * job.strip_pixels, task // job.strips
         y, rest = rest % job.bands * job.band_rows, rest // job.bands
@@ -116,7 +135,12 @@ cdef inline outlined separable_worker(void* context, idx start, idx stop, int th
         plane, n = rest % job.planes, rest // job.planes
         across.slices, across.columns = table_in_use(job, 0)[z], table_in_use(job, 2) + x
         across.pixels = min(job.strip_pixels, job.out.shape[PIXEL] - x)
-        band.bytes.quads = quad_of(job, x)
+        band.lowest, band.source_bytes = bytes_under_strip(across)
+        if band.near:
+            band.gatherings = gathering_of(job, x * across.channels // LANES)
+            band.near_table = near_table_of(job, x * across.channels // LANES)
+        elif band.in_bytes:
+            band.bytes.quads = quad_of(job, x)
         band.taps, band.rows = table_in_use(job, 1) + y, min(job.band_rows, job.out.shape[ROW] - y)
         band.source = place_of(&job.x, n, plane, across.slices.first, 0, 0) + job.start
         band.out = place_of(&job.out, n, plane, z, y, x)
@@ -172,6 +196,21 @@ cdef inline void plan_bytes(Separable* job, Job* base) noexcept nogil:
     job.column_reals = ((bytes.room + along.pitch // 2 + 1) * across.pixel_step + 2 * LANES) * LANES
 
 
+cdef inline idx plan_near(Separable* job, Job* base) noexcept nogil:
+    """Returns the number of vectors in a row of results, or 0 if their sources lie too far apart."""
+    cdef Band* band = &job.band
+    cdef idx samples = job.out.shape[PIXEL] * band.across.channels, vectors = ceil_div(samples, LANES)
+    band.near_taps = span_of(&job.filters[2], 1, job.backward)
+    band.near = (not (band.deep or band.in_bytes) and band.near_taps <= NEAR_TAPS
+                 and 2 * band.across.samples <= 7 * samples)
+    if not band.near:
+        return 0
+    job.near_offset = base.shared_bytes
+    job.gatherings_offset = job.near_offset + vectors * table_reals(band.near_taps) * sizeof(real)
+    base.shared_bytes = job.gatherings_offset + vectors * sizeof(Gathering)
+    return vectors
+
+
 cdef inline void plan_strips(Separable* job) noexcept nogil:
     cdef Band* band = &job.band
     cdef Across* across = &band.across
@@ -179,21 +218,25 @@ cdef inline void plan_strips(Separable* job) noexcept nogil:
     cdef idx channels = across.channels, width = job.out.shape[PIXEL], square = square_samples(across)
     cdef idx window = span_of(&job.filters[1], 1, job.backward), size = 1 if band.in_bytes else sizeof(real)
     cdef idx source_pixel = across.pixel_step * across.size
-    band.group = 1 if band.deep or band.bytes.halves else LANES
+    band.group = 1 if band.deep or band.bytes.halves else NEAR_ROWS if band.near else LANES
     band.ring_rows = band.group if job.down_first else round_up(window + band.group - 1, band.group)
     job.window_taps = window * span_of(&job.filters[0], 1, job.backward)
     cdef idx pixels = min(STRIP_BYTES, RING_BYTES // band.ring_rows) // (size * channels)
     if job.down_first:
         pixels = min(pixels, SOURCE_BYTES * width // (job.x.shape[PIXEL] * source_pixel))
-    job.strip_pixels = round_up(even_share(width, max(pixels, 8 if band.deep else 64)), 1 if band.deep else 16)
+    job.strip_pixels = even_share(width, max(pixels, 8 if band.deep else 64))
+    job.strip_pixels = round_up(job.strip_pixels, 1 if band.deep else 16)
     job.strips = ceil_div(width, job.strip_pixels)
     cdef idx sources = span_of(along, job.strip_pixels, job.backward)
     across.pitch = (ceil_div(job.strip_pixels * channels * size // sizeof(real) + LANES, 16) | 1) * 16
     across.ahead = 4 * MARGIN if job.down_first else band.group * band.row_bytes
-    band.middle_bytes = (sources * source_pixel // MARGIN + 6 | 1) * MARGIN if job.down_first else 0
+    band.middle_bytes = (sources * source_pixel // MARGIN + 14 | 1) * MARGIN if job.down_first else 0
     job.sums_reals = 0 if band.deep else channels * LANES * LANES
     if band.deep:
         job.column_reals = round_up(sources * channels + LANES, 16)
+    elif band.near:
+        band.near_pitch = round_up(sources * across.pixel_step, 16) + 48
+        job.column_reals = NEAR_ROWS * band.near_pitch + 16 * (2 * band.near_taps + 8)
     elif not band.in_bytes:
         across.ring_pixels = round_up(
             span_of(along, 1, job.backward) + ceil_div(square, across.pixel_step), square)
@@ -232,6 +275,7 @@ cdef inline outlined bind_separable(const Call* call, Job* base) noexcept nogil:
     job.down_first = goes_down_first(job)
     if not IS_DOUBLE and band.in_bytes:
         plan_bytes(job, base)
+    cdef idx near_vectors = plan_near(job, base)
     plan_strips(job)
     plan_bands(job, set_work(base, call, elements_of(&job.x) + elements_of(out)))
     base.thread_bytes = share_scratch(job, band, <char*>job)
@@ -243,6 +287,8 @@ cdef inline outlined bind_separable(const Call* call, Job* base) noexcept nogil:
         add_phase(base, transposing_worker, 3, 1)
     elif band.in_bytes and not band.bytes.halves:
         add_phase(base, quads_worker, ceil_div(out.shape[PIXEL], 4), 64)
+    if band.near:
+        add_phase(base, gatherings_worker, near_vectors, 64)
     add_phase(base, separable_worker,
               out.shape[BATCH] * job.planes * out.shape[SLICE] * job.bands * job.strips,
               GRAIN // (job.band_rows * job.strip_pixels * band.across.channels))

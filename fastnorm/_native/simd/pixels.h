@@ -33,10 +33,16 @@ FN_INLINE vec vhalf_word(vec words, int high) {
 /* Up to `count` samples of `size` bytes, as reals; other lanes are zero. */
 FN_INLINE vec vget_samples(const void *p, int size, idx count) {
     if (size == 1) return vto_real(vget_bytes(p, count));
-    fn_samples samples = {0};
+    fn_samples samples, tail = {0};
     if (FN_LIKELY(count >= LANES)) memcpy(&samples, p, sizeof samples);
-    else memcpy(&samples, p, 2 * count);
+    else memcpy(&tail, p, 2 * count), samples = tail;
+#if defined(FN_AVX512)
+    return vto_real((vec)_mm512_cvtepu16_epi32((__m256i)samples));
+#elif defined(FN_AVX2)
+    return vto_real((vec)_mm256_cvtepu16_epi32((__m128i)samples));
+#else
     return vto_real((vec)__builtin_convertvector(samples, ivec));
+#endif
 }
 
 /* Rounds up to `count` lanes, which must be in range. */
@@ -44,7 +50,7 @@ FN_INLINE void vput_samples(void *p, int size, vec v, idx count) {
     if (size == 1) return vput_bytes(p, vround_low(v), count);
     fn_samples samples = __builtin_convertvector((ivec)vround_low(v), fn_samples);
     if (FN_LIKELY(count >= LANES)) memcpy(p, &samples, sizeof samples);
-    else memcpy(p, &samples, 2 * count);
+    else memcpy(p, (fn_samples[]){samples}, 2 * count);
 }
 
 /* The even or the odd bytes, as int16. */
