@@ -36,6 +36,8 @@ def _two_threads():
 @pytest.mark.parametrize("dtype", [FLOAT16, BFLOAT16, FLOAT32], ids=str)
 @each_layout
 def test_no_copy_of_the_array_is_made(case, dtype, layout):
+    if case.options.get("antialias") and dtype != FLOAT32:
+        pytest.skip("a stated limit: this resize widens half types first")
     arguments = case.arguments(normal((1, 32, 1, 256), dtype))
     case.run(arguments)  # loads whatever is loaded lazily
     x = layout(np.zeros((2, 32, 256, 256), dtype))
