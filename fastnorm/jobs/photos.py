@@ -67,19 +67,20 @@ def nearest_sources(axis: Stretch) -> np.ndarray:
 
 
 def _picked(image: np.ndarray, axes: tuple[Stretch, ...], out: np.ndarray | None) -> np.ndarray:
-    shape, (rows, columns) = resized_shape(image.shape, axes), map(nearest_sources, axes)
+    shape = resized_shape(image.shape, axes)
+    if not (is_plain(image) and image.size):
+        out = np.empty(shape, image.dtype) if out is None else out
+        check_out(_NAME, out, shape, image.dtype)
+        out[...] = image[np.ix_(*map(nearest_sources, axes))]
+        return out
     if out is not None:
         check_out(_NAME, out, shape, image.dtype)
-    if not (is_plain(image) and image.size):
-        if out is None:
-            return image[rows[:, None], columns]
-        out[...] = image[rows[:, None], columns]
-        return out
     direct = (
         out is not None and lies_in(out, image.dtype, tuple(range(out.ndim))) and not overlaps(out, image)
     )
     result = out if direct else NOW.empty(shape, image.dtype)
-    NOW.launch(isa.resampling[FLOAT32].picking, (as_batch(image)[0], as_batch(result)[0], rows, columns))
+    views = as_batch(image)[0], as_batch(result)[0], *map(nearest_sources, axes)
+    NOW.launch(isa.resampling[FLOAT32].picking, views)
     return deliver(NOW, result, out)
 
 

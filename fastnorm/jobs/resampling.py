@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from fastnorm.arrays.arguments import COMPUTE_TYPES, FLOAT32
+from fastnorm.arrays.arguments import COMPUTE_TYPES, FLOAT32, FLOAT64
 from fastnorm.arrays.lengths import nominal
 from fastnorm.jobs.copies import copied, copy
 from fastnorm.jobs.images import fits, image_order
@@ -15,6 +15,8 @@ from fastnorm.runtime import isa
 _PLANAR, _THIN, _DEEP = range(3)
 # Up to so many channels, or so many samples from a pixel to the next, the lanes run across rows.
 _MOST_THIN = 4
+# An axis that shrinks more is summed in float64.
+_MOST_NARROW_SHRINKAGE = 1024
 
 
 def _arguments(axes: Sequence[Stretch], kind: Filter) -> tuple[tuple[int, ...], tuple[float, ...]]:
@@ -68,6 +70,12 @@ def resample(
     """Both have the kernels' axes, and `out` fits. The dtype is a float, uint8 or uint16."""
     layout = _PLANAR if planar else _THIN if x.shape[1] <= _MOST_THIN else _DEEP
     dtype, order = COMPUTE_TYPES.get(out.dtype, out.dtype), image_order(planar, x.ndim)
+    if (
+        kind.antialias
+        and dtype == FLOAT32
+        and any(nominal(one.length) > _MOST_NARROW_SHRINKAGE * nominal(one.size) for one in axes)
+    ):
+        dtype = FLOAT64
     if x.dtype != dtype or not _is_readable(x, layout):
         x = copied(queue, x, dtype, order)
     # Bytes are written by whole rows.

@@ -55,7 +55,15 @@ def sources(stretch: Stretch, dtype: np.dtype) -> Sources:
     return found
 
 
-def resize_options(shape: Shape, mode: str, channel_axis: int, antialias: bool, **how: Any) -> dict[str, Any]:
+def resize_options(
+    shape: Shape,
+    size: Size | None,
+    scale: Scale | None,
+    mode: str,
+    align_corners: bool,
+    antialias: bool,
+    channel_axis: int,
+) -> dict[str, Any]:
     """The operator's, from the function's."""
     ranks = ranks_of("resize", mode)
     ndim = len(shape) if len(shape) - 2 in ranks else ranks[0] + 2
@@ -65,9 +73,8 @@ def resize_options(shape: Shape, mode: str, channel_axis: int, antialias: bool, 
             f"use mode {('linear', 'bilinear', 'trilinear')[len(shape) - 3]!r}"
         )
     nhwc, antialias = has_channels_last("resize", channel_axis, ndim), flag("resize", "antialias", antialias)
-    axes = stretches(
-        "resize", kernel_shape("resize", shape, nhwc, ndim)[2:], mode=mode, antialias=antialias, **how
-    )
+    plane = kernel_shape("resize", shape, nhwc, ndim)[2:]
+    axes = stretches("resize", plane, size, scale, mode, align_corners, antialias)
     return {"axes": tuple(axes), "nhwc": nhwc, "kind": usual_filter(mode, antialias)}
 
 
@@ -83,9 +90,7 @@ def resize(
     out: np.ndarray | None = None,
 ) -> np.ndarray:
     x = floats("resize", "x", x)
-    options = resize_options(
-        x.shape, mode, channel_axis, antialias, size=size, scale=scale, align_corners=align_corners
-    )
+    options = resize_options(x.shape, size, scale, mode, align_corners, antialias, channel_axis)
     return stretched(NOW, x, out=out, **options)
 
 
@@ -112,7 +117,9 @@ def stretched(
     to = Destination(queue, "resize", source, (*x.shape[:2], *[axis.size for axis in axes]), out)
     if not x.size:
         return to.result()
-    arrays = [x, to.array, *(kernel_axes(one, nhwc) for one in (epilogue.operands if epilogue else ()))]
+    arrays = [x, to.array]
+    if epilogue:
+        arrays += [kernel_axes(one, nhwc) for one in epilogue.operands]
     if len(axes) == 1 and kind == LINEAR:  # signals are images of one row
         arrays, axes = [one[:, :, None] for one in arrays], (Stretch(1, 1, rounding=axes[0].rounding), *axes)
     if not has_own_kernel(axes, kind):

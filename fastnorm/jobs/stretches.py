@@ -13,6 +13,8 @@ Size = int | Sequence[int]
 Scale = float | Sequence[float]
 # The numbers of spatial axes that each mode takes.
 MODE_RANKS = {"bilinear": (2,), "nearest": (2, 1, 3), "linear": (1,), "trilinear": (3,), "bicubic": (2,)}
+_MODES = tuple(MODE_RANKS)
+_SEQUENCES = tuple, list
 _COUNTS = "one number", "one number or two", "one number or three"
 
 
@@ -68,16 +70,20 @@ def usual_filter(mode: str, antialias: bool) -> Filter:
     """PyTorch's, which with antialiasing is Pillow's."""
     if mode == "bicubic":
         return Filter(2, antialias, antialias, -0.5 if antialias else -0.75)
-    return Filter(3 if mode == "lanczos" else 1, antialias, antialias)
+    if mode == "lanczos":
+        return Filter(3, antialias, antialias)
+    return Filter(1, True, True) if antialias else LINEAR
 
 
 def kernel_arguments(axes: Sequence[Stretch]) -> tuple[tuple[int, ...], tuple[float, ...]]:
-    numbers, reals = zip(*map(Stretch.arguments, axes))
-    return sum(numbers, ()), sum(reals, ())
+    numbers, reals = axes[0].arguments()
+    for more_numbers, more_reals in map(Stretch.arguments, axes[1:]):
+        numbers, reals = numbers + more_numbers, reals + more_reals
+    return numbers, reals
 
 
 def is_sequence(value: object) -> bool:
-    return isinstance(value, tuple | list) or (isinstance(value, np.ndarray) and value.ndim > 0)
+    return isinstance(value, _SEQUENCES) or (isinstance(value, np.ndarray) and value.ndim > 0)
 
 
 def _for_each_axis(function: str, name: str, value: Any, rank: int) -> Sequence[Any]:
@@ -103,7 +109,7 @@ def _scaled_length(length: int, scale: float) -> int:
 
 
 def ranks_of(function: str, mode: str) -> Shape:
-    choice(function, "mode", mode, tuple(MODE_RANKS))
+    choice(function, "mode", mode, _MODES)
     return MODE_RANKS[mode]
 
 

@@ -58,7 +58,9 @@ RESIZE = Operator(
 
 def _lower_image(result: np.ndarray, x: Hlo, axes: Sequence[Stretch], kind: Filter) -> Hlo:
     is_integer, x = x.dtype.kind == "u", x.astype(COMPUTE_TYPES.get(result.dtype, FLOAT32))
-    for axis in (1, 0):
+    lost_rows, lost_columns = (axis.length - axis.size for axis in axes)
+    # Clipping makes the order matter, so it is the kernel's.
+    for axis in (0, 1) if lost_rows > max(0, 2 * lost_columns) else (1, 0):
         x = _lower_axis(x, axis, axes[axis], kind)
         x = x.clip(0, np.iinfo(result.dtype).max) if is_integer else x
     return (np.rint(x) if is_integer else x).astype(result.dtype)

@@ -82,6 +82,10 @@ def test_one_channel_of_several_at_every_width(dtype):
         check(x[:, ::-1], (2, 2))
 
 
+def test_a_window_of_a_million_floats():
+    check(photo((2, 1_000_000), FLOAT32), (1, 1))
+
+
 def test_halving_keeps_the_brightness():
     x = np.random.default_rng(0).integers(0, 256, (200, 300), UINT8)
     assert abs(fn.resize_image(x, (100, 150)).mean() - x.mean()) < 0.3

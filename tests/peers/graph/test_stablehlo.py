@@ -30,6 +30,16 @@ def test_every_expression_lowers(name):
     assert "custom_call" not in checked_text(function, *arrays)
 
 
+@pytest.mark.parametrize("mode", ["bilinear", "lanczos", "nearest"])
+def test_a_photograph_of_bytes(mode):
+    photo = np.random.default_rng(0).integers(0, 256, (20, 30, 3), np.uint8)
+    # The kernel also rounds between its two passes, which may move a result by a level.
+    for size in ((9, 13), (13, 41)):
+        checked_text(
+            lambda x, size=size: fn.resize_image(x, size, mode=mode) / 255, photo, tolerance=1.1 / 255
+        )
+
+
 def per_channel(p):
     return p[:, None, None]
 
