@@ -23,7 +23,7 @@ cdef struct Quad:
 cdef struct Bytes:
     idx part, quad_bytes, room
     int shift  # the weights' binary places
-    bint halves  # see halving.pxd
+    bint halves  # see tents.pxd
     idx made  # the bytes that halving makes of two parts
     int32_t spreading[16]
     int32_t closing[16]

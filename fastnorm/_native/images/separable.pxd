@@ -10,11 +10,11 @@ from fastnorm._native.images.across cimport Across, is_integer, square_samples
 from fastnorm._native.images.bands cimport MARGIN, Band, across_then_down, bytes_under_strip, down_then_across
 from fastnorm._native.images.bytes cimport Bytes, Quad, fill_quad, plan_orders
 from fastnorm._native.images.bytes_down cimport sums_in_shorts
-from fastnorm._native.images.halving cimport halve_band, is_halved
 from fastnorm._native.images.near cimport NEAR_ROWS, Gathering, fill_gathering, table_reals
 from fastnorm._native.images.sources cimport STRETCH_NUMBERS
 from fastnorm._native.images.taps cimport (
     LINEAR, Filter, Taps, fill_taps, fit_int16, read_filter, span_of, taps_bytes, transpose_taps)
+from fastnorm._native.images.tents cimport halve_band, is_halved
 from fastnorm._native.simd.vector cimport IS_DOUBLE, LANES, idx, real, stream_fence
 from fastnorm._native.system.job cimport (
     GRAIN, Call, Job, Scratch, View, add_phase, elements_of, outlined, scratch_of, set_work)
