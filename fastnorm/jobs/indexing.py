@@ -1,17 +1,21 @@
-"""Ranking, scattering and sampling. Callers have checked the shapes. Most results must be in C order."""
+"""Ranking, scattering, sampling and rotating. Callers check shapes. Most results must be in C order."""
 
 from collections.abc import Sequence
 
 from fastnorm.arrays.arguments import FLOAT32, FLOAT64
 from fastnorm.arrays.region import broadcast_to
-from fastnorm.jobs.copies import copied, copy, dense
+from fastnorm.jobs.copies import copied, copy, deliver, dense
 from fastnorm.jobs.queue import Array, Queue
 from fastnorm.jobs.terms import INT64
 from fastnorm.runtime import isa
 
 
+def _has_dense_rows(x: Array) -> bool:
+    return x.strides[-1] == x.itemsize or x.shape[-1] == 1
+
+
 def _with_dense_rows(queue: Queue, x: Array) -> Array:
-    return x if x.strides[-1] == x.itemsize or x.shape[-1] == 1 else copied(queue, x, x.dtype)
+    return x if _has_dense_rows(x) else copied(queue, x, x.dtype)
 
 
 def top(queue: Queue, x: Array, count: int, largest: bool, out: Sequence[Array]) -> object:
@@ -74,3 +78,11 @@ def align_regions(
         dense(queue, images, INT64, (0,)),
     )
     queue.launch(isa.indexing[x.dtype].align_regions, arrays, (samples, half_pixel, largest), (scale,))
+
+
+def rotate(queue: Queue, x: Array, cos: Array, sin: Array, interleaved: bool, out: Array) -> None:
+    """All have four axes, and the angles broadcast over the first three. `out` may have any strides."""
+    result = out if _has_dense_rows(out) else queue.empty(out.shape, out.dtype, None)
+    angles = (broadcast_to(_with_dense_rows(queue, one), (*x.shape[:3], one.shape[3])) for one in (cos, sin))
+    queue.launch(isa.indexing[x.dtype].rotate, (result, _with_dense_rows(queue, x), *angles), (interleaved,))
+    deliver(queue, result, out)

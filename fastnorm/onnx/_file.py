@@ -172,7 +172,8 @@ class _Reader:
                 default = declared.default_value
                 if node.attributes[name].type == default.type and attributes[name] == self._value(default):
                     del attributes[name]
-        self.problems += [f"{operator} {one}" for one in translation.unsupported(attributes, len(outputs))]
+        unsupported = translation.unsupported(attributes, inputs, len(outputs))
+        self.problems += [f"{operator} {one}" for one in unsupported]
         self.nodes += [node._replace(opset=opset)] * is_standard
         return Step(operator, node.name, inputs, outputs, attributes, opset)
 

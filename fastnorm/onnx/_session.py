@@ -1,5 +1,6 @@
 """Stand-ins for ONNX Runtime's session and its options."""
 
+import os
 import sys
 import warnings
 from collections.abc import Iterator, Mapping, Sequence
@@ -160,15 +161,23 @@ class InferenceSession(Model):
         _warn_of([*_unmet_providers(providers, provider_options), *_unmet_options(options), *keywords])
         reader = partial(_read_with, options) if isinstance(options, SessionOptions) else read
         super().__init__(Engine.load(source, memory_limit, precision, reader), threads)
-        self._options = options
+        self._remember(options, os.fspath(source) if isinstance(source, str | os.PathLike) else None)
+
+    def _remember(self, options: Any, path: str | None) -> None:
+        """Under ONNX Runtime's private names, which libraries such as kokoro-onnx and insightface read."""
+        self._sess_options, self._model_path = options, path
+        self._providers, self._provider_options = self.get_providers(), self.get_provider_options()
+
+    def __getstate__(self) -> dict[str, Any]:
+        return super().__getstate__() | {"path": self._model_path}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
-        self._options = SessionOptions(self._threads)
+        self._remember(SessionOptions(self._threads), state.get("path"))
 
     def get_session_options(self) -> Any:
         """The options that it was made with. Changing them no longer affects it."""
-        return self._options
+        return self._sess_options
 
     def get_provider_options(self) -> dict[str, dict[str, str]]:
         """The CPU provider has none."""
@@ -177,3 +186,12 @@ class InferenceSession(Model):
     def set_providers(self, providers: Providers = None, provider_options: ProviderOptions = None) -> None:
         """Warn of each provider but the CPU's."""
         _warn_of(list(_unmet_providers(providers, provider_options)))
+
+    def disable_fallback(self) -> None:
+        """There is no other provider to fall back on, so this and its opposite change nothing."""
+
+    enable_fallback = disable_fallback
+
+    def end_profiling(self) -> str:
+        """No profile is written, so its file's name is empty."""
+        return ""

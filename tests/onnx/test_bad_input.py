@@ -192,3 +192,13 @@ def test_without_the_onnx_package_the_message_says_how_to_get_it():
         with contextlib.redirect_stderr(sys.stdout):
             fastnorm.cli.main(["explain", "m.onnx"])"""
     assert "pip install onnx" in python(source)
+
+
+def test_inputs_that_are_not_supported_are_named_at_loading():
+    body = """
+        a = com.microsoft.Attention<num_heads=1>(x, x, x, , , , x)
+        b = com.microsoft.MultiHeadAttention<num_heads=1>(x, x, x, , , , , , , x)
+        y = com.microsoft.GroupQueryAttention<num_heads=1, kv_num_heads=1>(x, x, x, , , x, x, , , , , , x)
+    """
+    with pytest.raises(ValueError, match="Attention with more than 6 inputs.*than 8 inputs.*than 12 inputs"):
+        load(model_of("(float[1,1,16] x) => (float[] y)", body))

@@ -1,4 +1,4 @@
-"""Ranking, scattering and sampling: free lengths, ties, empty inputs and bad indices."""
+"""Ranking, scattering, sampling and rotating: free lengths, ties, empty inputs and bad indices."""
 
 import numpy as np
 import pytest
@@ -190,3 +190,48 @@ def test_lengths_that_depend_on_the_values(prepared):
     for x, expected in [([5, 2, 5, 1, 2, 9], [5, 2]), ([3, 8, 8, 7, 7, 1, 1], [8, 7, 1])]:
         assert model(np.array(x)).tolist() == expected
     assert len(prepared) == 3 and model(np.array([4])).size == model(np.zeros(0, np.int64)).size == 0
+
+
+def rotated(x, cos, sin, interleaved):
+    pairs, y = cos.shape[-1], x.astype(float)
+    a, b = np.arange(2 * pairs).reshape(pairs, 2).T if interleaved else np.arange(2 * pairs).reshape(2, pairs)
+    turned = (y[..., a] + 1j * y[..., b]) * (cos.astype(float) + 1j * sin)[:, None]
+    y[..., a], y[..., b] = turned.real, turned.imag
+    return y
+
+
+@pytest.mark.parametrize("interleaved", [0, 1])
+@pytest.mark.parametrize(
+    ("name", "pairs", "size"), [("float", 1, 2), ("float", 19, 59), ("double", 16, 32), ("float16", 5, 12)]
+)
+def test_rotary_embedding_takes_heads_in_any_order(each_isa, interleaved, name, pairs, size):
+    model = load(
+        f"({name}[n,3,t,{size}] x, {name}[n,t,{pairs}] cos, {name}[n,t,{pairs}] sin) => ({name}[] y)",
+        f"y = RotaryEmbedding<interleaved={interleaved}, rotary_embedding_dim={2 * pairs}>(x, cos, sin)",
+        opset=23,
+    )
+    for batch, tokens in [(2, 401), (1, 1), (2, 0)]:
+        x, angles = normal((batch, 3, tokens, size)).astype(TYPES[name]), normal((batch, tokens, pairs))
+        cos, sin = (turn(angles).astype(x.dtype) for turn in (np.cos, np.sin))
+        for given in (x, x.swapaxes(1, 2).copy().swapaxes(1, 2), np.asfortranarray(x)):
+            y = on_one_and_many_threads(model, given, cos, np.asfortranarray(sin))
+            assert y.dtype == x.dtype
+            assert_within(y, rotated(x, cos, sin, interleaved), 8 * np.finfo(x.dtype).eps)
+
+
+@pytest.mark.parametrize(
+    ("name", "body", "most"),
+    [
+        ("int64[1,3]", "y = RotaryEmbedding<num_heads=1>(x, table, table, given)", 4),
+        ("int64[3]", "y = ReverseSequence(x, given)", 1),
+        ("int32[3]", "y = GRU<hidden_size=2>(x, w, w, , given)", 1),
+    ],
+)
+def test_positions_and_lengths_do_not_count_from_the_end(name, body, most):
+    weights = {"table": normal((5, 1)), "w": normal((1, 6, 2))}
+    model = load(f"(float[t,3,2] x, {name} given) => (float[] y)", body, opset=23, **weights)
+    x, shape = normal((1, 3, 2)), model.get_inputs()[1].shape
+    assert np.isfinite(model(x, np.full(shape, most).tolist())).all()
+    for wrong in (-1, most + 1):
+        with pytest.raises(IndexError, match="out of range"):
+            model(x, np.full(shape, wrong).tolist())

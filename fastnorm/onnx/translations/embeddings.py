@@ -6,14 +6,8 @@ from typing import Any
 import numpy as np
 
 from fastnorm import functional
+from fastnorm.onnx.translations.gathers import rows_of
 from fastnorm.onnx.translations.table import Context, require, standard, translates
-
-
-def rows_of(context: Context, table: Any, indices: Any) -> Any:
-    """A negative index is out of range."""
-    require(indices.dtype.kind == "i", f"indices must be integers, not {indices.dtype}")
-    indices = indices.astype(np.int64, copy=False)
-    return np.take(table, np.where(indices < 0, indices - context.number(table.shape[0]), indices), 0)
 
 
 def _embedded(

@@ -10,7 +10,6 @@ from fastnorm.onnx.translations.table import Context, require, standard, transla
 
 _MASKING = ["mask_filter_value", "scale", "unidirectional"]
 _LOWEST = np.finfo(np.float32).min
-_SHARED_CACHE = "a cache that shares its buffer with its output is not supported"
 
 
 def _kept(context: Context, mask: Any, batch: int, keys: int) -> Any:
@@ -88,7 +87,9 @@ def _of_projections(
 
 
 # ONNX Runtime has no rotation here on a CPU either.
-@translates("com.microsoft.Attention", attributes=_MASKING, do_rotary=(0,), past_present_share_buffer=(0,))
+@translates(
+    "com.microsoft.Attention", inputs=6, attributes=_MASKING, do_rotary=(0,), past_present_share_buffer=(0,)
+)
 def _attention(
     context: Context,
     x: Any,
@@ -97,8 +98,7 @@ def _attention(
     mask: Any = None,
     past: Any = None,
     attention_bias: Any = None,
-    past_length: Any = None,
-    *,
+    *_left_out: None,
     num_heads: int,
     qkv_hidden_sizes: list[int] | None = None,
     do_rotary: int = 0,
@@ -106,7 +106,6 @@ def _attention(
     past_present_share_buffer: int = 0,
     **masking: Any,
 ) -> Any:
-    require(past_length is None, _SHARED_CACHE)
     qkv = plus(x @ weights, bias)
     return _of_projections(context, qkv, qkv_hidden_sizes, num_heads, mask, past, attention_bias, **masking)
 
@@ -150,7 +149,7 @@ def _unpacked(query: Any, key: Any, value: Any) -> list[Any]:
     return parts
 
 
-@translates("com.microsoft.MultiHeadAttention", outputs=3, attributes=_MASKING)
+@translates("com.microsoft.MultiHeadAttention", inputs=8, outputs=3, attributes=_MASKING)
 def _multi_head_attention(
     context: Context,
     query: Any,
@@ -161,11 +160,10 @@ def _multi_head_attention(
     attention_bias: Any = None,
     past_key: Any = None,
     past_value: Any = None,
-    *sharing: Any,
+    *_left_out: None,
     num_heads: int,
     **masking: Any,
 ) -> Any:
-    require(all(one is None for one in sharing), _SHARED_CACHE)
     parts = _unpacked(query, key, value)
     if bias is not None:
         biases = np.split(bias, [parts[0].shape[2], 2 * parts[0].shape[2]])

@@ -16,6 +16,18 @@ def check_indices(indices: Any) -> None:
     require(indices.dtype.kind in "iu", f"indices must be integers, not {indices.dtype}")
 
 
+def rows_of(context: Context, table: Any, indices: Any) -> Any:
+    """A negative index is out of range."""
+    require(indices.dtype.kind == "i", f"indices must be integers, not {indices.dtype}")
+    indices = indices.astype(np.int64, copy=False)
+    return np.take(table, np.where(indices < 0, indices - context.number(table.shape[0]), indices), 0)
+
+
+def up_to(context: Context, counts: Any, most: int) -> Any:
+    """The same counts. Looking them up makes one that is negative or above `most` an error."""
+    return rows_of(context, context.arange(most + 1), counts)
+
+
 def _ranges(context: Context, shape: Sequence[int], count: int) -> list[Any]:
     """The indices along each of the first axes of a shape, which broadcast to it."""
     return [
@@ -79,7 +91,7 @@ def _reverse_sequence(
         f"lengths of shape {lengths.shape} do not fit axis {batch_axis} of {x.shape}",
     )
     x = x.swapaxes(0, time_axis)
-    times, items = _ranges(context, x.shape[:2], 2)
+    (times, items), lengths = _ranges(context, x.shape[:2], 2), up_to(context, lengths, x.shape[0])
     return x[np.where(times < lengths, lengths - 1 - times, times), items].swapaxes(0, time_axis)
 
 

@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from fastnorm.onnx.translations.embeddings import rows_of
+from fastnorm.onnx.translations.gathers import rows_of, up_to
 from fastnorm.onnx.translations.heads import attended, by_head, by_token, rotated
 from fastnorm.onnx.translations.table import Context, require, translates, widened
 
@@ -68,11 +68,6 @@ def _cache(context: Context, past: Any, new: Any, earlier: Any, length: int) -> 
     )
 
 
-def _earlier(context: Context, last: Any, tokens: int, most: int) -> Any:
-    """How many tokens each sequence has had. Looking that up makes a count above `most` an error."""
-    return rows_of(context, context.arange(most + 1), last - context.number(tokens - 1))
-
-
 def _with_sinks(scores: Any, sinks: Any) -> Any:
     """A sink is a key without a value."""
     column = np.broadcast_to(widened(sinks).reshape(-1, 1, 1), (*scores.shape[:3], 1))
@@ -89,7 +84,9 @@ _UNSUPPORTED: dict[str, Any] = {
 }
 
 
-@translates("com.microsoft.GroupQueryAttention", outputs=3, attributes=list(_UNSUPPORTED), **_UNSUPPORTED)
+@translates(
+    "com.microsoft.GroupQueryAttention", inputs=12, outputs=3, attributes=list(_UNSUPPORTED), **_UNSUPPORTED
+)
 def _group_query_attention(
     context: Context,
     query: Any,
@@ -104,7 +101,7 @@ def _group_query_attention(
     position_ids: Any = None,
     bias: Any = None,
     sinks: Any = None,
-    *others: Any,
+    *_left_out: None,
     num_heads: int,
     kv_num_heads: int,
     causal: int = 1,
@@ -116,7 +113,6 @@ def _group_query_attention(
     softcap: float = 0.0,
     **_: Any,
 ) -> Any:
-    require(all(one is None for one in others), "inputs after head_sink are not supported")
     if key is None:
         q, k, v = np.split(by_head(query, num_heads + 2 * kv_num_heads), [num_heads, -kv_num_heads], 1)
     else:
@@ -130,7 +126,7 @@ def _group_query_attention(
     )
     last = seqlens_k.reshape(batch).astype(np.int64)
     # A prompt starts at 0, and may be padded at its end.
-    earlier = None if total == tokens else _earlier(context, last, tokens, total - tokens)
+    earlier = None if total == tokens else up_to(context, last - context.number(tokens - 1), total - tokens)
     places = context.arange(tokens)[None] if earlier is None else context.arange(tokens) + earlier[:, None]
     if do_rotary:
         require(cos is not None and sin is not None, "do_rotary needs cos_cache and sin_cache")
@@ -141,7 +137,7 @@ def _group_query_attention(
     k, v = (_cache(context, *pair, earlier, max(total, stored)) for pair in ((past_key, k), (past_value, v)))
 
     keys, places = context.arange(total), places[:, None, :, None]
-    seen = keys <= _earlier(context, last, 1, total - 1)[:, None, None, None]
+    seen = keys <= up_to(context, last, total - 1)[:, None, None, None]
     seen = seen & (keys <= places) if causal else seen
     seen = seen & (keys > places - local_window_size) if local_window_size >= 0 else seen
     # Unlike -inf, this leaves finite weights to a padding token whose window holds no key.

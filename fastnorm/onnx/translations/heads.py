@@ -3,9 +3,14 @@
 from collections.abc import Callable
 from typing import Any
 
-import numpy as np
-
+from fastnorm.arrays.arguments import is_float
+from fastnorm.arrays.lengths import same
+from fastnorm.jobs import indexing
 from fastnorm.onnx.translations.table import require, widened
+from fastnorm.operand.syntax import apply
+from fastnorm.operators.base import Layout, Operator, like
+
+_ROTATE = Operator("rotate", None, lambda x, *_, **__: like(x), job=indexing.rotate, layout=Layout.ROWS)
 
 
 def by_head(x: Any, heads: int) -> Any:
@@ -37,29 +42,16 @@ def attended(q: Any, k: Any, v: Any, scale: float | None, weigh: Callable[[Any],
     )
 
 
-def _partners(x: Any, interleaved: int) -> Any:
-    """Each feature's place has the other of its pair."""
-    if not interleaved:
-        return np.flip(x, -2)
-    # Flipping pairs would leave the kernels rows of two elements.
-    places = np.arange(x.shape[-1])
-    return np.where(
-        places % 2 == 0,
-        np.concatenate([x[..., 1:], x[..., :1]], -1),
-        np.concatenate([x[..., -1:], x[..., :-1]], -1),
-    )
-
-
 def rotated(x: Any, cos: Any, sin: Any, interleaved: int) -> Any:
     """Turn pairs of each head's first features. `cos` and `sin` have the axes batch, token and pair."""
-    pairs, cos, sin = cos.shape[-1], cos[:, None], sin[:, None]
-    require(2 * pairs <= x.shape[3], f"{pairs} angles are too many for a head of {x.shape[3]}")
-    part, rest = np.split(x, [2 * pairs], -1)
-    if interleaved:
-        a, b = part[..., ::2], part[..., 1::2]
-        turned = np.stack([a * cos - b * sin, b * cos + a * sin], -1)
-    else:
-        halves, signs = part.reshape(*x.shape[:3], 2, pairs), np.array([[-1], [1]], sin.dtype)
-        turned = halves * cos[..., None, :] + np.flip(halves, -2) * (sin[..., None, :] * signs)
-    turned = turned.reshape(part.shape)
-    return np.concatenate([turned, rest], -1) if rest.shape[3] else turned
+    require(is_float(x.dtype), f"it turns floats, not {x.dtype}")
+    require(
+        cos.ndim == 3
+        and cos.shape == sin.shape
+        and all(same(a, b) or a == 1 for a, b in zip(cos.shape, x.shape[::2]))
+        and 2 * cos.shape[2] <= x.shape[3],
+        f"angles of shape {cos.shape} do not fit heads of {x.shape}",
+    )
+    wide = widened(x)
+    angles = (one.astype(wide.dtype, copy=False)[:, None] for one in (cos, sin))
+    return apply(_ROTATE, wide, *angles, interleaved=bool(interleaved)).astype(x.dtype, copy=False)

@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from fastnorm.onnx.translations.gathers import up_to
 from fastnorm.onnx.translations.loops import TracedBody
 from fastnorm.onnx.translations.table import Context, Function, require, standard, translates, widened
 
@@ -130,7 +131,8 @@ def _layer(make_cell: Function, gates: int, states: int, usual: list[str]) -> Fu
         x, size, ways = time_first(x), recurrence.shape[-1], _DIRECTIONS[direction]
         expected, each = (len(ways), gates * (hidden_size or size), hidden_size or size), len(usual)
         require(recurrence.shape == expected, f"R must have shape {expected}, not {recurrence.shape}")
-        require(x.ndim == 3 and x.shape[0], "the sequence is empty, or has not 3 axes")
+        require(x.ndim == 3, f"X must have 3 axes, not shape {x.shape}")
+        lengths = None if lengths is None else up_to(context, lengths, x.shape[0])
         functions = _activations(context, activations or usual * 2, activation_alpha, activation_beta)
         require(len(functions) >= each * len(ways), f"it needs {each} activations for each direction")
         shape, found = (len(ways), x.shape[1], size), []

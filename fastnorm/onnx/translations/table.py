@@ -77,16 +77,20 @@ class Translation(NamedTuple):
     attributes: list[str]
     # For each attribute that is supported only in part: its values, or a test of them.
     limits: dict[str, Container[Any] | Callable[[Any], bool]]
+    # How many are supported, if the operator may have more.
+    inputs: int | None
     outputs: int | None
     keeps_type: bool  # the first output has the dtype of the first input
 
-    def unsupported(self, attributes: dict[str, Any], outputs: int) -> Iterator[str]:
+    def unsupported(self, attributes: dict[str, Any], inputs: Sequence[str], outputs: int) -> Iterator[str]:
         for name, value in attributes.items():
             limit = self.limits.get(name, lambda _: True)
             if name not in self.attributes:
                 yield f"attribute {name}"
             elif not (limit(value) if callable(limit) else value in limit):
                 yield f"attribute {name}={value!r}"
+        if self.inputs and any(inputs[self.inputs :]):
+            yield f"with more than {self.inputs} inputs"
         if self.outputs and outputs > self.outputs:
             yield f"with {outputs} outputs"
 
@@ -107,6 +111,7 @@ def translates(
     keeps_type: bool = True,
     attributes: Sequence[str] = (),
     before: int = 0,
+    inputs: int | None = None,
     **limits: Any,
 ) -> Callable[[Function], Function]:
     """Register a function. Its keyword-only parameters and `attributes` are those that it understands.
@@ -116,7 +121,7 @@ def translates(
 
     def register(function: Function) -> Function:
         known = [*inspect.getfullargspec(function).kwonlyargs, *attributes]
-        translation = Translation(function, known, limits, outputs, keeps_type)
+        translation = Translation(function, known, limits, inputs, outputs, keeps_type)
         if before:
             _EARLY[name] = before, translation
         else:

@@ -1,5 +1,7 @@
 """Our session takes what ONNX Runtime's takes, and tells what it tells."""
 
+import pickle
+
 import numpy as np
 import onnx
 import onnxruntime
@@ -90,3 +92,17 @@ def test_their_options_are_read(path):
         session = InferenceSession(path, options)
     with pytest.raises(RuntimeError, match="terminate"):
         session.run(None, FEED, run_options)
+
+
+def test_it_has_what_libraries_use_beyond_the_documented(path):
+    """kokoro-onnx reads the path, and insightface the providers."""
+
+    def used(session):
+        session.disable_fallback()
+        session.enable_fallback()
+        assert session._sess_options.intra_op_num_threads == 0
+        return session._model_path, session._providers, session._provider_options, session.end_profiling()
+
+    for source in (path, str(path), path.read_bytes()):
+        ours, expected = InferenceSession(source), used(onnxruntime.InferenceSession(source))
+        assert used(ours) == used(pickle.loads(pickle.dumps(ours))) == expected
