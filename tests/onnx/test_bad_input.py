@@ -200,5 +200,5 @@ def test_inputs_that_are_not_supported_are_named_at_loading():
         b = com.microsoft.MultiHeadAttention<num_heads=1>(x, x, x, , , , , , , x)
         y = com.microsoft.GroupQueryAttention<num_heads=1, kv_num_heads=1>(x, x, x, , , x, x, , , , , , x)
     """
-    with pytest.raises(ValueError, match="Attention with more than 6 inputs.*than 8 inputs.*than 12 inputs"):
+    with pytest.raises(ValueError, match=r"Attention with more than 6 inputs.*than 8 inputs.*than 12 inputs"):
         load(model_of("(float[1,1,16] x) => (float[] y)", body))
