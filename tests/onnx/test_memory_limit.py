@@ -72,3 +72,10 @@ def test_other_plans_are_dropped_to_make_room():
     assert model._engine.budget.left() < 0.7 * LIMIT
     feed["z"] = normal(LIMIT // 5)
     np.testing.assert_array_equal(model.run(["y"], feed)[0], -feed["z"])
+
+
+def test_the_rows_that_top_k_sorts_count():
+    model = load("(int64[n] x) => (int64[] y)", "y, places = TopK(x, k)", k=[2])
+    assert model(np.arange(9)).tolist() == [8, 7]
+    with pytest.raises(MemoryError, match="memory_limit"):
+        model(np.arange(LIMIT // 8))

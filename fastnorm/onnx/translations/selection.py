@@ -9,7 +9,7 @@ from numpy.lib.array_utils import normalize_axis_index
 from fastnorm.arrays.lengths import LONGEST, same
 from fastnorm.jobs import indexing
 from fastnorm.onnx.translations.arithmetic import along_one_axis
-from fastnorm.onnx.translations.table import Context, Then, require, translates
+from fastnorm.onnx.translations.table import Context, Then, require, translates, widened
 from fastnorm.operand.syntax import apply
 from fastnorm.operators.base import Layout, Operator, like
 
@@ -37,10 +37,12 @@ def _top_k(_: Context, x: Any, k: Any, *, axis: int = -1, largest: int = 1, sort
     count, length = k.item(), x.shape[normalize_axis_index(axis, x.ndim)]
     require(0 <= count <= length, f"k must be from 0 to {length}, not {count}")
     lines = x.swapaxes(axis, -1)
+    # NumPy sorts whole rows of the types that have no kernel. As results, those count against the limit.
+    ranked = count if widened(x).dtype == np.float32 else length
     found = apply(
-        _TOP, lines.reshape(math.prod(lines.shape[:-1]), length), count=count, largest=bool(largest)
+        _TOP, lines.reshape(math.prod(lines.shape[:-1]), length), count=ranked, largest=bool(largest)
     )
-    return tuple(one.reshape(*lines.shape[:-1], count).swapaxes(axis, -1) for one in found)
+    return tuple(one[:, :count].reshape(*lines.shape[:-1], count).swapaxes(axis, -1) for one in found)
 
 
 @translates("Hardmax")
