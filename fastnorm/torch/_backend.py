@@ -41,9 +41,11 @@ def backend(
     with torch.set_grad_enabled(torch.is_grad_enabled() and not records):
         run, aten = _inference(module, examples, precision)
     if effect := side_effect(aten):
-        return _gradients.in_pytorch(original, effect) if records else run
-    run = in_eager_layout(run, original, examples)
-    return _gradients.Deferred(original, run) if records else run
+        run = _gradients.in_pytorch(original, effect) if records else run
+    else:
+        run = in_eager_layout(run, original, examples)
+        run = _gradients.Deferred(original, run) if records else run
+    return _gradients.with_tangents(run, original)
 
 
 def _inference(

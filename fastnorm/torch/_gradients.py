@@ -5,13 +5,15 @@ the graph counts as one that is being trained, and PyTorch runs it from the star
 """
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import torch
 from torch import fx
+from torch.autograd import forward_ad
 
 from fastnorm.torch._captured import examples_of, inputs_of, is_weight, results_of, shared_results
-from fastnorm.torch._report import reported
+from fastnorm.torch._report import note_fallback, reported
 
 
 def _needs_gradient(value: Any) -> bool:
@@ -71,24 +73,40 @@ def in_pytorch(module: fx.GraphModule, reason: str) -> Callable[..., Any]:
     return reported(module.forward, [f"all of a graph: it records gradients, and {reason}"])
 
 
+def _noted(module: fx.GraphModule, reason: str, *arguments: Any) -> Any:
+    note_fallback(f"this call: {reason}")
+    return module.forward(*arguments)
+
+
+def with_tangents(run: Callable[..., Any], module: fx.GraphModule) -> Callable[..., Any]:
+    """A plan would drop those of forward-mode differentiation, which ``no_grad`` does not turn off."""
+    dual = partial(_noted, module, "forward-mode differentiation is on")
+    return lambda *arguments: (run if forward_ad._current_level < 0 else dual)(*arguments)
+
+
 class Deferred:
     """Runs `inference`, and leaves the recording of `module` until its gradients are asked for."""
 
     def __init__(self, module: fx.GraphModule, inference: Callable[..., Any]) -> None:
         self.module, self.inference = module, inference
         self.training: Callable[..., Any] | None = None
+        self._hooked = partial(_noted, module, "hooks on saved tensors, such as a checkpoint's, are active")
         self.differentiable = list(map(_needs_gradient, results_of(module)))
         self._views, inputs = _views(results_of(module)), inputs_of(module)
         self.tensors = [at for at, one in enumerate(examples_of(inputs)) if isinstance(one, torch.Tensor)]
         # The caller may write into these before the backward pass, where eager PyTorch would not mind.
-        self._copied = [at for at in self.tensors if not is_weight(inputs[at])]
+        self._copied = {at for at in self.tensors if not is_weight(inputs[at])}
 
     def __call__(self, *arguments: Any) -> Any:
         if self.training:
             return self.training(*arguments)
+        if torch._C._autograd._top_saved_tensors_default_hooks(True):
+            # A checkpoint calls again in the backward pass, and the same tensors must then be saved.
+            return self._hooked(*arguments)
         kept = list(arguments)
-        for at in self._copied:
-            kept[at] = kept[at].clone()
+        for at in self.tensors:
+            if at in self._copied or kept[at].is_inference():  # autograd refuses to save those
+                kept[at] = kept[at].clone()
         results = list(_Recomputed.apply(self, arguments, *kept))
         for at, base in self._views.items():
             view = results[at]

@@ -4,6 +4,7 @@ A tensor's version misses writes through ``.data`` and those of fused optimizers
 has none. So a weight's storage is *sealed*: it is marked as copy-on-write, with no second owner. Any of
 PyTorch's writes then lifts the mark, and copies nothing. Memory that PyTorch shares with others (NumPy, a
 mapped file, another process) may be written behind its back, so there we compare samples too.
+A sealed storage that is resized can never be written again, so small buffers are compared whole instead.
 """
 
 import os
@@ -50,8 +51,9 @@ class Weight:
     def __init__(self, tensor: torch.Tensor) -> None:
         self.alias, self.place = tensor.detach(), _place(tensor)
         self.array, self.is_stale = as_array(self.alias), False
-        with suppress(RuntimeError):  # the memory is not from PyTorch's allocator
-            torch._lazy_clone(self.alias)
+        if isinstance(tensor, torch.nn.Parameter) or tensor.numel() > _LARGEST_COMPARED:
+            with suppress(RuntimeError):  # the memory is not from PyTorch's allocator
+                torch._lazy_clone(self.alias)
         self.was_sealed = is_sealed(self.alias)
         self.is_shared = not (self.was_sealed and tensor.untyped_storage().resizable())
         self.version = _version(tensor)

@@ -1,10 +1,13 @@
 """Calls that record gradients."""
 
 import copy
+from functools import partial
 
 import pytest
 import torch
 from torch import nn
+from torch.autograd import forward_ad
+from torch.utils.checkpoint import checkpoint
 from torch_backend import assert_alike, compiled, fallbacks
 
 
@@ -86,3 +89,29 @@ def test_results_that_share_memory(function, falls_back):
         first.mul_(3)
         found.append([second, torch.autograd.grad(second.sum(), x)])
     assert_alike(*found)
+
+
+def test_a_checkpoint_around_the_compiled_model():
+    model = Network()
+    twin, x = copy.deepcopy(model), torch.randn(4, 6)
+    checkpointed = partial(checkpoint, compiled(model), use_reentrant=False)
+    assert_alike(gradients(model, checkpointed, x), gradients(twin, twin, x))
+
+
+@pytest.mark.parametrize("records", [False, True])
+def test_forward_mode_after_a_plain_call(records):
+    model, x = nn.Linear(6, 3), torch.randn(4, 6)
+    fast = compiled(model)
+    with torch.set_grad_enabled(records):
+        fast(x)
+        with forward_ad.dual_level():
+            dual = forward_ad.make_dual(x, torch.ones(4, 6))
+            assert_alike(*(forward_ad.unpack_dual(one(dual)).tangent for one in (fast, model)))
+
+
+def test_a_frozen_layer_that_was_made_in_inference_mode():
+    with torch.inference_mode():
+        frozen = nn.Linear(6, 3).requires_grad_(False)
+    bias = nn.Parameter(torch.zeros(3))
+    compiled(lambda x: frozen(x) + bias)(torch.randn(4, 6)).sum().backward()
+    assert bias.grad.tolist() == [4, 4, 4]

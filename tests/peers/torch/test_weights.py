@@ -106,3 +106,11 @@ def test_a_dead_models_weights_are_freed(records):
     del model
     gc.collect()
     assert storage() is None
+
+
+def test_weights_can_be_resized_as_documented():
+    model = network()
+    compiled(model)(torch.randn(2, 8, 3, 3))
+    model[3].weight.data_ptr()
+    for one in model[1].running_mean, model[3].weight.detach():
+        assert one.resize_(10_000).fill_(1).sum() == 10_000
