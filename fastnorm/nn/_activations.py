@@ -40,6 +40,8 @@ class ReLU(Module):
     def forward(self, x: Any) -> Any:
         return _activate("relu", x, self.inplace)
 
+    _original_forward = forward
+
     def _as_activation(self) -> dict[str, Any]:
         return {"activation": "relu"}
 
@@ -53,6 +55,8 @@ class LeakyReLU(Module):
 
     def forward(self, x: Any) -> Any:
         return _activate("leaky_relu", x, self.inplace, negative_slope=self.negative_slope)
+
+    _original_forward = forward
 
     def _as_activation(self) -> dict[str, Any]:
         return {"activation": "leaky_relu", "negative_slope": self.negative_slope}

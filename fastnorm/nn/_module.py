@@ -52,6 +52,8 @@ class Module(Watched):
     def __call__(self, *arguments: Any, **keywords: Any) -> Any:
         return self.forward(*arguments, **keywords)
 
+    _original_call = __call__
+
     def _changed(self) -> None:
         attributes(self)["_version"] = object()
 
@@ -229,7 +231,7 @@ class ModuleList(Module):
         return ModuleList(modules.values())
 
 
-def _are_one_pass(first: Module, second: Module, x: Any) -> bool:
+def _are_one_pass(first: Any, second: Any, x: Any) -> bool:
     """Whether they are a norm and a ReLU as fastnorm has them, and one kernel gives the bits of the two."""
     return (
         hasattr(first, "_normalized")
@@ -238,7 +240,10 @@ def _are_one_pass(first: Module, second: Module, x: Any) -> bool:
         and x.dtype in (FLOAT32, FLOAT64)
         and modes.watch is None
         and all(
-            type(one).__module__ == "fastnorm.nn" and "forward" not in vars(one) for one in (first, second)
+            # A subclass or a hook, on the layer or on its class, must be called.
+            type(one).__module__ == "fastnorm.nn"
+            and (one.forward, one.__call__) == (one._original_forward, one._original_call)
+            for one in (first, second)
         )
     )
 

@@ -63,6 +63,8 @@ class _ChannelNorm(_Norm):
     def forward(self, x: Any) -> Any:
         return self._normalized(x)
 
+    _original_forward = forward
+
 
 class _RunningNorm(_ChannelNorm):
     """A norm that can keep running statistics, and use them in evaluation mode."""

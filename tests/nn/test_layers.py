@@ -161,3 +161,11 @@ def test_a_sequential_calls_a_forward_that_was_replaced():
     patched.forward = np.negative
     for layer in (Negating(), patched):
         assert_same_bits(nn.Sequential(nn.GroupNorm(2, 4), layer)(x), -fn.group_norm(x, 2))
+
+
+@pytest.mark.parametrize("method", ["forward", "__call__"])
+@pytest.mark.parametrize("kind", [nn.GroupNorm, nn.ReLU])
+def test_a_sequential_calls_a_hook_on_a_class(monkeypatch, kind, method):
+    layers, original, x = nn.Sequential(nn.GroupNorm(2, 4), nn.ReLU()), getattr(kind, method), normal(IMAGE)
+    monkeypatch.setattr(kind, method, lambda self, x: original(self, -x))
+    assert_same_bits(layers(x), layers[1](layers[0](x)))
