@@ -164,6 +164,16 @@ def mse_loss(
     return _by_element(losses.SQUARED_ERROR, x, target, reduction, out)
 
 
+def _probabilities(function: str, name: str, values: Any) -> Any:
+    values = operand(function, name, values)
+    if isinstance(known := _known(values), np.ndarray) and known.size:
+        # Unlike min and max, these see past a NaN.
+        least, most = np.fmin.reduce(known, None), np.fmax.reduce(known, None)
+        if least < 0 or most > 1:
+            raise ValueError(f"{function}: {name} must hold probabilities, not values from {least} to {most}")
+    return values
+
+
 def binary_cross_entropy(
     x: Input[Array],
     target: Input[Array],
@@ -174,14 +184,12 @@ def binary_cross_entropy(
 ) -> Array:
     """Return the mean of ``-weight * (target * log(x) + (1 - target) * log(1 - x))``.
 
-    As in PyTorch, the logarithms are at least -100. `x` must be from 0 to 1; compiled, others give NaN.
+    As in PyTorch, the logarithms are at least -100. `x` and `target` must be from 0 to 1. Compiled code does
+    not check that: there, another `x` gives NaN.
     """
     name = "binary_cross_entropy"
-    probabilities = operand(name, "x", x)
-    known = _known(probabilities)
-    if isinstance(known, np.ndarray) and known.size and (known.min() < 0 or known.max() > 1):
-        raise ValueError(f"{name}: x must hold probabilities, not values from {known.min()} to {known.max()}")
-    return _by_element(losses.BINARY_ENTROPY, probabilities, target, reduction, out, weight=weight)
+    pair = _probabilities(name, "x", x), _probabilities(name, "target", target)
+    return _by_element(losses.BINARY_ENTROPY, *pair, reduction, out, weight=weight)
 
 
 def binary_cross_entropy_with_logits(

@@ -165,3 +165,11 @@ X = np.zeros((2, 5), np.float32)
 def test_bad_arguments(call, error, words):
     with pytest.raises(error, match=words):
         call()
+
+
+@pytest.mark.parametrize("wrong", [np.uint8([0, 255]), [-1, 1], np.float16([np.nan, 2])])
+def test_binary_cross_entropy_takes_only_probabilities(wrong):
+    with pytest.raises(ValueError, match="target must hold probabilities"):
+        fn.binary_cross_entropy([0.5, 0.5], wrong)
+    with pytest.raises(ValueError, match="x must hold probabilities"):
+        fn.binary_cross_entropy(wrong, [0, 1])
