@@ -150,7 +150,10 @@ class Optimizer:
         state = {place: self.state[one] for one, place in places.items() if self.state.get(one)}
         return copy.deepcopy({"state": state, "param_groups": groups})
 
-    def _loaded(self, parameter: Tensor, key: str, value: Any) -> np.ndarray:
+    def _loaded(self, parameter: Tensor, group: Group, key: str, value: Any) -> Any:
+        if key not in self._state_keys(group):
+            # A subclass's own, which may be anything.
+            return copy.deepcopy(value if isinstance(value, Tensor) else imported(value))
         array = value.numpy() if isinstance(value, Tensor) else imported(value)
         if key == "step":
             return shaped("load_state_dict", key, array, ()).astype(float)
@@ -183,7 +186,7 @@ class Optimizer:
                     )
                 if entries:
                     state[parameter] = {
-                        key: self._loaded(parameter, key, one) for key, one in entries.items()
+                        key: self._loaded(parameter, group, key, one) for key, one in entries.items()
                     }
         self.param_groups, self.state = groups, state
 

@@ -150,3 +150,14 @@ def test_a_subclass_needs_only_its_step():
     optimizer.load_state_dict(optimizer.state_dict())
     found, (grad,) = descend(optimizer, [0])
     assert_same_bits(found, normal(SHAPE) - 2 * np.sign(grad))
+
+
+def test_a_subclass_gets_its_own_state_back():
+    source, target = (optim.Optimizer([parameter()], {}) for _ in range(2))
+    kept = {"step": 3, "phase": "warm", "rows": np.arange(2), "mean": parameter()}
+    source.state[source.param_groups[0]["params"][0]] = kept
+    target.load_state_dict(saved := source.state_dict())
+    saved["state"][0]["rows"] += 1
+    (found,) = target.state.values()
+    assert list(map(type, found.values())) == [int, str, np.ndarray, fn.Tensor]
+    assert (found["step"], found["phase"], found["rows"].tolist()) == (3, "warm", [0, 1])
