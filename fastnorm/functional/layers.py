@@ -129,5 +129,7 @@ def attention(
             raise TypeError(f"{name}: mask must hold bools or floats, not {masking.dtype}")
         check_broadcast(name, "mask", masking, shape)
     if 0 in shape or not values.size:
-        return delivered(name, (queries @ keys.mT @ values).astype(float_type(queries.dtype)), out)
+        # Nothing is summed, but every input gets a gradient of zeros.
+        scores = queries @ keys.mT if masking is None else queries @ keys.mT + masking
+        return delivered(name, (scores @ values).astype(float_type(queries.dtype)), out)
     return delivered(name, apply(ATTEND, queries, keys, values, masking, causal=causal, scale=scale), out)

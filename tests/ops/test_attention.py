@@ -77,3 +77,9 @@ def test_a_plan_has_it_as_one_step(mask):
     x = normal((2, 3, 30, 20))
     found = steps(fn.compile(fn.attention).explain(x, x, x, mask, causal=True))
     assert "attention" in found and "softmax" not in found
+
+
+def test_an_empty_batch_gives_the_mask_a_gradient_of_zeros():
+    x, mask = np.ones((0, 2, 4)), fn.Tensor(np.ones((2, 2)), requires_grad=True)
+    fn.attention(x, x, x, mask).sum().backward()
+    assert mask.grad.tolist() == [[0, 0], [0, 0]]
