@@ -99,7 +99,12 @@ EXPRESSIONS = {
         IMAGE,
     ),
     "mse_loss": (fn.mse_loss, ROWS, ROWS),
-    "binary_cross_entropy": (lambda a, b, w: fn.binary_cross_entropy(fn.softmax(a), b, w), ROWS, ROWS, (6,)),
+    "binary_cross_entropy": (
+        lambda a, b, w: fn.binary_cross_entropy(fn.softmax(a), fn.softmax(b), w),
+        ROWS,
+        ROWS,
+        (6,),
+    ),
     "binary_cross_entropy_with_logits": (
         lambda a, b, w, p: fn.binary_cross_entropy_with_logits(a, b, w, pos_weight=p, reduction="sum"),
         *(ROWS, ROWS, (4, 1), (6,)),
