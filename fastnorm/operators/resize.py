@@ -12,7 +12,7 @@ from fastnorm.jobs.images import caller_axes, caller_shape, image, kernel_axes
 from fastnorm.jobs.photos import as_batch, filtered, resized_shape
 from fastnorm.jobs.queue import NOW
 from fastnorm.jobs.resampling import tap_table
-from fastnorm.jobs.resize import resize_gradient, stretched
+from fastnorm.jobs.resize import has_own_kernel, resize_gradient, sources, stretched
 from fastnorm.jobs.stretches import LINEAR, Filter, Stretch
 from fastnorm.operators.base import Gradients, Hlo, Layout, Operator
 
@@ -26,10 +26,31 @@ def _lower_axis(x: Hlo, axis: int, stretch: Stretch, kind: Filter) -> Hlo:
     )
 
 
+def _lower_plane(x: Hlo, axes: Sequence[Stretch]) -> Hlo:
+    """As in its kernel, a NaN reaches even the neighbours that give it no weight, unless nothing moves."""
+    tables = [sources(one, x.dtype) for one in axes]
+    if all(
+        np.array_equal(table.before, np.arange(one.length)) and not np.any(table.fraction)
+        for one, table in zip(axes, tables)
+    ):
+        return x
+    for axis in (3, 2):
+        before, after, fraction = tables[axis - 2]
+        if fraction is None:
+            x = np.take(x, before, axis)
+        else:
+            weight = fraction if axis == 3 else fraction[:, None]
+            x = np.take(x, before, axis) * (1 - weight) + np.take(x, after, axis) * weight
+    return x
+
+
 def _lower(result: np.ndarray, x: Hlo, axes: Sequence[Stretch], nhwc: bool, kind: Filter = LINEAR) -> Hlo:
     x = kernel_axes(x, nhwc).astype(COMPUTE_TYPES[result.dtype])
-    for axis in reversed(range(len(axes))):
-        x = _lower_axis(x, 2 + axis, axes[axis], kind)
+    if has_own_kernel(axes, kind):
+        x = _lower_plane(x, axes)
+    else:
+        for axis in reversed(range(len(axes))):
+            x = _lower_axis(x, 2 + axis, axes[axis], kind)
     return caller_axes(x, nhwc).astype(result.dtype)
 
 
