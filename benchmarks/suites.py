@@ -86,6 +86,8 @@ SUITES = [
             photo((1080, 1920, 4), (360, 640)),
             photo((2048, 2048), (600, 600)),
             photo((1000, 1000, 3), (384, 384), dtype="float32"),
+            photo((2160, 3840, 3), (1080, 1920), "bicubic"),
+            photo((2048, 2048), (1024, 1024), dtype="float32"),
         ],
         (c.OPENCV, c.TORCH, c.PILLOW),
         ours=(c.FASTNORM,),

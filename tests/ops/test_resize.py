@@ -115,3 +115,8 @@ def test_large_images(shape, size, mode, layout):
 )
 def test_random_sizes(shape, size, mode, dtype, layout):
     Case("resize", size=size, **mode).check(LAYOUTS[layout](normal(shape, dtype)))
+
+
+def test_an_infinity_in_a_signal_stays_infinite():
+    found = fn.resize(np.float32([[[0, 4, np.inf, 8, 12]]]), 10, mode="linear")
+    np.testing.assert_array_equal(found[0, 0], [0, 1, 3, *[np.inf] * 4, 9, 11, 12])
