@@ -8,6 +8,8 @@ class Model:
     title: str
     tolerance: float = 5e-4  # of each output's relative L2 error against ONNX Runtime's
     quantized: bool = False  # summarized apart from the float models
+    # It rounds the length of its output from floats, so a coarser precision may give another length.
+    rounds_lengths: bool = False
 
 
 MODELS = {
@@ -33,5 +35,5 @@ MODELS = {
     "dinov2": Model("DINOv2"),
     "whisper": Model("Whisper's encoder"),
     "smollm2": Model("SmolLM2"),
-    "piper": Model("Piper"),
+    "piper": Model("Piper", rounds_lengths=True),
 }

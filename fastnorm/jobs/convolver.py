@@ -168,7 +168,7 @@ class Convolver:
             algorithm == "auto"
             and self._suits_winograd
             and dtype != FLOAT64
-            and _winograd.pays(*self._phases(shape))
+            and _winograd.pays(*self._phases(shape), queue is not NOW)
         )
         if not by_winograd:
             operands = queue, source.array, residual, to.array, epilogue
@@ -183,7 +183,8 @@ class Convolver:
             by_winograd and not narrows and self._deep.size == 1 and blas.backend(isa.current()) == "blas"
         )
         if by_winograd:
-            kernel, own = isa.winograd[dtype].convolve, _winograd.choose_tile(*self._phases(shape), narrows)
+            kernel = isa.winograd[dtype].convolve
+            own = _winograd.choose_tile(*self._phases(shape), narrows, queue is not NOW)
             filters = self.filters.form(
                 queue, compute, narrow_transformed if narrows else transformed, own, with_blas
             )

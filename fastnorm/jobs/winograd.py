@@ -10,7 +10,7 @@ _FETCH_COST = 14
 _TRANSFORM_COST = 24
 # Channels times outputs. Tiles of 2, 4 and 6 take 1.8, 4 and 7 times the weights' memory, and must earn it.
 _LARGE_FILTERS, _HANDICAPS = 1 << 16, {2: 1.0, 4: 1.1, 6: 1.4}
-# Such filters do not stay in any cache, either.
+# In a whole model such filters do not stay in any cache, either.
 _LARGE_FETCH_COST = 28
 
 
@@ -26,9 +26,9 @@ def in_vectors(channels: int) -> int:
     return _ceil_div(channels, 16) * 16
 
 
-def _cost(tile: int, batch: int, channels: int, outputs: int, height: int, width: int) -> int:
+def _cost(tile: int, batch: int, channels: int, outputs: int, height: int, width: int, in_plan: bool) -> int:
     tiles = _tile_count(tile, batch, height, width)
-    fetch = _LARGE_FETCH_COST if channels * outputs >= 4 * _LARGE_FILTERS else _FETCH_COST
+    fetch = _LARGE_FETCH_COST if in_plan and channels * outputs >= 4 * _LARGE_FILTERS else _FETCH_COST
     products = channels * in_vectors(outputs) * max(tiles, fetch)
     transforms = _TRANSFORM_COST * (in_vectors(channels) + in_vectors(outputs)) * tiles
     return (tile + 2) ** 2 * (products + transforms)
@@ -36,22 +36,28 @@ def _cost(tile: int, batch: int, channels: int, outputs: int, height: int, width
 
 @lru_cache(256)
 def choose_tile(
-    batch: int, channels: int, outputs: int, height: int, width: int, narrows: bool = False
+    batch: int,
+    channels: int,
+    outputs: int,
+    height: int,
+    width: int,
+    narrows: bool = False,
+    in_plan: bool = False,
 ) -> int:
     """Tiles of 6 would magnify the rounding of 16-bit integers too much."""
     costs: dict[int, float] = {
-        tile: _cost(tile, batch, channels, outputs, height, width)
+        tile: _cost(tile, batch, channels, outputs, height, width, in_plan)
         for tile in ((2, 4) if narrows else (2, 4, 6))
     }
-    if channels * outputs >= _LARGE_FILTERS:
+    if in_plan and channels * outputs >= _LARGE_FILTERS:
         costs = {tile: cost * _HANDICAPS[tile] for tile, cost in costs.items()}
     return min(costs, key=costs.__getitem__)
 
 
 @lru_cache(256)
-def pays(batch: int, channels: int, outputs: int, height: int, width: int) -> bool:
+def pays(batch: int, channels: int, outputs: int, height: int, width: int, in_plan: bool) -> bool:
     direct = 9 * channels * in_vectors(outputs) * max(batch * height * width, _FETCH_COST)
-    return min(_cost(tile, batch, channels, outputs, height, width) for tile in (2, 4, 6)) < direct
+    return min(_cost(tile, batch, channels, outputs, height, width, in_plan) for tile in (2, 4, 6)) < direct
 
 
 @lru_cache(256)
