@@ -22,7 +22,8 @@ _LONGEST_PRODUCT = 128
 
 
 def _fft(x: np.ndarray, length: int, inverse: bool, onesided: bool) -> np.ndarray:
-    values = x[..., 0] if x.shape[-1] == 1 else np.ascontiguousarray(x).view(f"c{2 * x.itemsize}")[..., 0]
+    # Flattened, since SciPy refuses a stride of half a complex number, even on an axis of length 1.
+    values = x[..., 0] if x.shape[-1] == 1 else x.ravel().view(f"c{2 * x.itemsize}").reshape(x.shape[:-1])
     transform = getattr(_imports.load("scipy.fft"), "i" * inverse + "r" * onesided + "fft")
     return np.ascontiguousarray(transform(values, length))[..., None].view(x.dtype)
 
