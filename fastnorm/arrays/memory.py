@@ -23,6 +23,10 @@ def order_of(array: Any) -> Order:
     return memory_order(array.shape, array.strides)
 
 
+def channels_last(rank: int) -> Order:
+    return (0, *range(2, rank), 1)
+
+
 def dense_strides(shape: Shape, itemsize: int, order: Order | None = None) -> Shape:
     strides, step = [0] * len(shape), itemsize
     for axis in reversed(order or range(len(shape))):

@@ -13,12 +13,12 @@ from typing import Any, Concatenate, Generic, ParamSpec, Protocol, Self, TypeVar
 import numpy as np
 
 from fastnorm.arrays.arguments import Shape, choice, flag, real_array
-from fastnorm.arrays.memory import Order, dense_strides, memory_order, order_of
+from fastnorm.arrays.memory import Order, channels_last, dense_strides, memory_order, order_of
 from fastnorm.graph import constants
 from fastnorm.graph.cache import PlanCache
 from fastnorm.graph.ir import Graph, Value
 from fastnorm.graph.plan import ExactPlan, Plan
-from fastnorm.graph.plan.layouts import channels_last, follows_a_choice
+from fastnorm.graph.plan.layouts import follows_a_choice
 from fastnorm.graph.rewrite import rewrite
 from fastnorm.graph.rules import IDIOMS
 from fastnorm.graph.stablehlo import module_text

@@ -9,14 +9,14 @@ import numpy as np
 
 from fastnorm.arrays.arguments import COMPUTE_TYPES, Shape, float_type, floats, integer
 from fastnorm.arrays.lengths import nominal
-from fastnorm.arrays.memory import Order, check_out, overlaps
+from fastnorm.arrays.memory import Order, channels_last, check_out, overlaps
 from fastnorm.arrays.region import Region
 from fastnorm.jobs.copies import copied, deliver
 from fastnorm.jobs.queue import NOW, Array, Queue
 
 SPATIAL_NAMES = {1: "length", 2: "height, width", 3: "depth, height, width"}
 # By the number of axes.
-_CHANNELS_LAST = {ndim: (0, *range(2, ndim), 1) for ndim in (3, 4, 5)}
+_CHANNELS_LAST = {ndim: channels_last(ndim) for ndim in (3, 4, 5)}
 _CHANNELS_FIRST = {ndim: (0, ndim - 1, *range(1, ndim - 1)) for ndim in (3, 4, 5)}
 
 

@@ -7,10 +7,9 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 from fastnorm.arrays.arguments import Shape
-from fastnorm.arrays.memory import order_of
+from fastnorm.arrays.memory import channels_last, order_of
 from fastnorm.graph.ir import Node, Value
 from fastnorm.graph.patterns import scalar
-from fastnorm.graph.plan.layouts import channels_last
 from fastnorm.jobs.queue import Array
 from fastnorm.runtime.budget import in_bytes
 

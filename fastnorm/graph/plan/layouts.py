@@ -4,7 +4,7 @@ import math
 from collections.abc import Mapping, Sequence
 
 from fastnorm.arrays.lengths import nominal
-from fastnorm.arrays.memory import Order, dense_strides, is_dense, order_of
+from fastnorm.arrays.memory import Order, channels_last, dense_strides, is_dense, order_of
 from fastnorm.arrays.region import NeedsCopy, Region
 from fastnorm.graph.ir import Node, Value
 from fastnorm.jobs.queue import Array
@@ -16,10 +16,6 @@ _FEWEST_CHANNELS_LAST = 8
 _PLANAR_COST = 0.6
 # Nodes that one choice looks ahead over.
 _HORIZON = 24
-
-
-def channels_last(rank: int) -> Order:
-    return (0, *range(2, rank), 1)
 
 
 def layout_of(node: Node) -> Layout:

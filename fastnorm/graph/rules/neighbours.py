@@ -10,7 +10,7 @@ from fastnorm.graph.constants import stored
 from fastnorm.graph.ir import Node, Value
 from fastnorm.graph.patterns import Capture, op, reshaped, scalar
 from fastnorm.graph.rewrite import Match, Rule
-from fastnorm.jobs.images import Window
+from fastnorm.jobs.geometry import POINT
 from fastnorm.operators.products import KERNEL_MATMUL, LINEAR
 from fastnorm.operators.shapes import BROADCAST
 
@@ -19,7 +19,7 @@ _FEW_OUTPUTS, _MANY_CHANNELS = 4, 16
 _WIDE, _WIDEST = 5, 16
 
 
-def _is_zeros(value: Value) -> bool:
+def is_zeros(value: Value) -> bool:
     source = value.node.inputs[0] if value.made_by(BROADCAST) and value.node else value
     return source.data is not None and not stored(source.data).any()
 
@@ -36,7 +36,7 @@ def _padded(match: Match) -> Any:
     if len(join.inputs) != 3 or side not in (0, 1):
         return None
     before, x, after = join.inputs
-    if not (_is_zeros(before) and _is_zeros(after)) or x.dtype != match["join"].dtype or x.like.size == 0:
+    if not (is_zeros(before) and is_zeros(after)) or x.dtype != match["join"].dtype or x.like.size == 0:
         return None
     windows, ends = list(geometry.windows), list(geometry.padding_after)
     windows[side] = windows[side]._replace(padding=windows[side].padding + before.shape[join.options["axis"]])
@@ -59,7 +59,7 @@ def _columns_as_outputs(match: Match) -> Any:
         return None
     filters = np.moveaxis(match.traced(weight), 3, 0).reshape(across.size * outputs, channels, down.size, 1)
     geometry = geometry._replace(
-        windows=(down, Window(1, 1, 1, 0)), padding_after=(below, 0), outputs=across.size * outputs
+        windows=(down, POINT), padding_after=(below, 0), outputs=across.size * outputs
     )
     columns = match.apply(conv.operator, [x, filters, None, None], options | {"geometry": geometry})
     padded, width = np.pad(columns, [(0, 0)] * 3 + [(across.padding, after)]), match.root.shape[3]

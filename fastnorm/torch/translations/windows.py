@@ -8,21 +8,21 @@ import numpy as np
 from fastnorm import functional
 from fastnorm.arrays.arguments import is_float
 from fastnorm.arrays.lengths import is_free
+from fastnorm.graph.rules.neighbours import is_zeros
 from fastnorm.graph.rules.norms import UNACTIVATED
 from fastnorm.graph.trace import Tracer
 from fastnorm.jobs.geometry import Geometry, geometry_of
 from fastnorm.jobs.stretches import MODE_RANKS
 from fastnorm.operand.syntax import apply
 from fastnorm.operators.convolutions import CONVOLUTIONS, TRANSPOSED
-from fastnorm.operators.shapes import BROADCAST, CONCATENATE
+from fastnorm.operators.shapes import CONCATENATE
 from fastnorm.torch.translations.layers import check_product
 from fastnorm.torch.translations.table import TRANSLATIONS, Call, require, translates
 
 
 def _zeros_along(value: Any, axis: int) -> int | None:
     """Its length, if it is a border of zeros."""
-    known = node.inputs[0].data if (node := value.made_by(BROADCAST)) else value.data
-    is_zero = value.shape[axis] == 0 or (known is not None and not known.any())
+    is_zero = value.shape[axis] == 0 or is_zeros(value)
     return value.shape[axis] if is_zero and not is_free(value.shape[axis]) else None
 
 
