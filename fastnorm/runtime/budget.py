@@ -4,6 +4,8 @@ import weakref
 
 import numpy as np
 
+from fastnorm._native.system._pool import Tally
+
 # The limit leaves out the weights, in all the forms that they are folded and packed into.
 _FORMS_OF_WEIGHTS = 10
 
@@ -21,10 +23,10 @@ class Budget:
     def __init__(self, limit: int, weight_bytes: int = 0) -> None:
         self.limit, self._allowance = limit, _FORMS_OF_WEIGHTS * weight_bytes
         self._held: dict[int, int] = {}
-        self._total = 0
+        self._tally = Tally()
 
     def left(self) -> int:
-        return self.limit - max(self._total - self._allowance, 0)
+        return self.limit - max(self._tally.total - self._allowance, 0)
 
     def refusal(self, size: int) -> MemoryError:
         return MemoryError(
@@ -39,17 +41,17 @@ class Budget:
 
     def has_room(self, size: int) -> bool:
         """For a new constant."""
-        return self._total + size <= self.limit + self._allowance
+        return self._tally.total + size <= self.limit + self._allowance
 
     def hold(self, array: np.ndarray) -> None:
         owner = array.base if isinstance(array.base, np.ndarray) else array
         if owner.nbytes >= 4096 and id(owner) not in self._held:
             self._held[id(owner)] = owner.nbytes
             weakref.finalize(owner, self._release, id(owner)).atexit = False
-            self._total += owner.nbytes
+            self._tally.add(owner.nbytes)
 
     def _release(self, key: int) -> None:
-        self._total -= self._held.pop(key)
+        self._tally.add(-self._held.pop(key))
 
 
 class Room(Budget):

@@ -1,6 +1,7 @@
 """The pool that results and scratch come from."""
 
 import pickle
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -65,6 +66,23 @@ def test_many_small_buffers():
     del results
     assert 0 < _pool.held_bytes() < 200 * X[:48].nbytes
     assert_same_bits(fn.layer_norm(X[:47]), expected)
+
+
+def test_no_two_threads_get_one_buffer():
+    def holds_its_own(mark):
+        for turn in range(3000):
+            ends = _pool.empty((8192 + 1024 * (turn % 3),), FLOAT32)[::4096]
+            ends[:] = mark
+            if turn % 500 == mark:
+                fn.release_memory()
+            if (ends != mark).any():
+                return False
+        return True
+
+    with ThreadPoolExecutor(8) as threads:
+        assert all(threads.map(holds_its_own, range(8)))
+    fn.release_memory()
+    assert _pool.held_bytes() == 0
 
 
 @pytest.mark.parametrize(

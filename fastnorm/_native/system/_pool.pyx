@@ -1,7 +1,7 @@
 """A capped pool of workspaces, and of aligned buffers that NumPy gets through an allocator (NEP 49).
 
 A fresh large buffer costs a page fault for each page, often more than the kernel that fills it.
-NumPy calls an allocator with the GIL held, which guards the pool.
+A mutex guards the idle lists, since a free-threaded Python has no GIL to do it.
 """
 
 cimport numpy as cnp
@@ -46,6 +46,19 @@ cdef extern from "numpy/arrayobject.h":
     object PyDataMem_SetHandler(object handler)
     cnp.npy_intp PyDataType_ELSIZE(cnp.dtype)
 
+cdef extern from "<pthread.h>" nogil:
+    """
+    static pthread_mutex_t pool_mutex = PTHREAD_MUTEX_INITIALIZER;
+    static void lock(void) { pthread_mutex_lock(&pool_mutex); }
+    static void unlock(void) { pthread_mutex_unlock(&pool_mutex); }
+    #define hold_lock_over_forks() pthread_atfork(lock, unlock, unlock)
+    #define add_atomically(place, amount) __atomic_fetch_add(place, amount, __ATOMIC_RELAXED)
+    """
+    void lock()
+    void unlock()
+    void hold_lock_over_forks()
+    void add_atomically(Py_ssize_t* place, Py_ssize_t amount)
+
 cdef enum:
     SLOTS = 64
     CACHE_LINE = 64
@@ -67,6 +80,8 @@ cdef int idle_space_count = 0
 cdef size_t idle_bytes = 0
 cdef size_t limit = 0
 cdef bint poisoning = False
+
+hold_lock_over_forks()
 
 
 cdef size_t size_class(size_t size) noexcept:
@@ -123,15 +138,17 @@ cdef bint suits_better(size_t used, size_t other, size_t size) noexcept:
 
 cdef int take_workspace(Workspace* space, size_t size) except -1:
     cdef int slot, best = -1
+    lock()
     for slot in reversed(range(idle_space_count)):
         if idle_spaces[slot].reserved >= size and (
                 best < 0 or suits_better(idle_spaces[slot].used, idle_spaces[best].used, size)):
             best = slot
     if best >= 0:
         space[0] = remove_space(best)
-    elif SANITIZED or not reserve(space, max(<size_t>SMALLEST_RESERVATION,
-                                             size // HUGE_PAGE * 4 * HUGE_PAGE)):
-        trim(0)
+    unlock()
+    cdef size_t ample = max(<size_t>SMALLEST_RESERVATION, size // HUGE_PAGE * 4 * HUGE_PAGE)
+    if best < 0 and (SANITIZED or not reserve(space, ample)):
+        shrink(0)
         if not reserve(space, size):
             raise MemoryError(f"cannot allocate {size} bytes")
     grow_workspace(space, size)
@@ -152,10 +169,12 @@ cdef void return_workspace(Workspace* space) noexcept:
     if space.data and (SANITIZED or space.used > limit):
         unmap(space[0])
     elif space.data:
+        lock()
         trim(limit - space.used)
         idle_spaces[idle_space_count] = space[0]
         idle_space_count += 1
         idle_bytes += space.used
+        unlock()
     space[0] = Workspace(NULL, 0, 0)
 
 
@@ -171,16 +190,27 @@ cdef void trim(size_t most_bytes) noexcept:
         unmap(remove_space(0))
 
 
+cdef void shrink(size_t most_bytes) noexcept:
+    lock()
+    trim(most_bytes)
+    unlock()
+
+
 cdef void* acquire(void* _context, size_t size) noexcept:
     cdef void* data = NULL
     cdef int slot
     size = size_class(size)
+    lock()
     for slot in reversed(range(idle_count)):
         if idle[slot].size == size:
-            return remove(slot)
+            data = remove(slot)
+            break
+    unlock()
+    if data:
+        return data
     cdef size_t alignment = HUGE_PAGE if size >= HUGE_PAGE else PAGE
     if posix_memalign(&data, alignment, size):
-        trim(0)
+        shrink(0)
         if posix_memalign(&data, alignment, size):
             return NULL
     if size >= HUGE_PAGE:
@@ -195,10 +225,12 @@ cdef void give_back(void* _context, void* data, size_t size) noexcept:
     if data == NULL or size > limit or size < SMALLEST_POOLED or <size_t>data % PAGE:
         free(data)
         return
+    lock()
     trim(limit - size)
     idle[idle_count] = Buffer(data, size)
     idle_count += 1
     idle_bytes += size
+    unlock()
 
 
 cdef void* acquire_zeroed(void* _context, size_t count, size_t size) noexcept:
@@ -266,11 +298,11 @@ cdef cnp.ndarray empty_with_strides(cnp.dtype dtype, int rank, cnp.npy_intp* len
 def set_limit(size_t most_bytes):
     global limit
     limit = most_bytes
-    trim(limit)
+    shrink(limit)
 
 
 def release():
-    trim(0)
+    shrink(0)
 
 
 def held_bytes():
@@ -290,3 +322,12 @@ def discard(cnp.ndarray array):
     start += -start % page
     if start < stop:
         madvise(<void*>start, stop - start, MADV_DONTNEED)
+
+
+cdef class Tally:
+    """A count of bytes that threads and finalizers may change at once, with no lock for a fork to strand."""
+
+    cdef readonly Py_ssize_t total
+
+    def add(self, Py_ssize_t size):
+        add_atomically(&self.total, size)
