@@ -32,5 +32,9 @@ def store(measured: dict[str, Record]) -> None:
     for name, record in records.items():
         write(f"{name}.rst", tables.suite_rst(record))
     write("summary.rst", tables.summary_rst(list(records.values())))
-    speed_ups = [one for one in records.values() if one["ratios"] and not one["ratios"][0].get("cost")]
-    chart.draw(speed_ups, FOLDER / "speedup.svg")
+    firsts = [(one["title"], one["ratios"][0]) for one in records.values() if one["ratios"]]
+    chart.draw(
+        [(f"{suite}\n{one['title']}", one["cases"].values()) for suite, one in firsts if one["contest"]],
+        "fastnorm's speed-up (bar: geometric mean; dot: one case)",
+        FOLDER / "speedup.svg",
+    )

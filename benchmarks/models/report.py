@@ -44,19 +44,23 @@ def _reasons(measured: Rows) -> list[str]:
     return [f"- {line}" for line in dict.fromkeys(found)]
 
 
+def _origin(row: Record) -> str:
+    return f"{tables.provenance(row['conditions'])} Rounds: {row['rounds']}."
+
+
 def _origins(measured: Rows) -> list[str]:
-    """One sentence for rows that were all measured alike; otherwise one for each group, which it names."""
-    groups: dict[str, dict[str, list[str]]] = {}
+    """How the rows were measured. A model is named only if it differs from most in its table."""
+    subjects: dict[str, list[str]] = {}
     for figure, rows in measured.items():
+        models: dict[str, list[str]] = {}
         for model, row in rows.items():
-            origin = f"{tables.provenance(row['conditions'])} Rounds: {row['rounds']}."
-            groups.setdefault(origin, {}).setdefault(FIGURES[figure].title, []).append(MODELS[model].title)
-    if len(groups) == 1:
-        return list(groups)
-    return [
-        " ".join([origin, *(f"{figure}: {'; '.join(models)}." for figure, models in members.items())])
-        for origin, members in groups.items()
-    ]
+            models.setdefault(_origin(row), []).append(MODELS[model].title)
+        for place, origin in enumerate(sorted(models, key=lambda one: -len(models[one]))):
+            named = f" of {'; '.join(models[origin])}" if place else ""
+            subjects.setdefault(origin, []).append(f"*{FIGURES[figure].title}*{named}")
+    if len(subjects) == 1:
+        return list(subjects)
+    return [f"{', '.join(names)}: {origin}" for origin, names in subjects.items()]
 
 
 def text(measured: Rows, threads: int) -> str:
@@ -94,8 +98,17 @@ def _rst(measured: Rows) -> str:
     )
 
 
+def _draw(rows: dict[str, Record]) -> None:
+    from .. import chart  # only here is matplotlib needed
+
+    for ratio in _as_suite("speed", rows)["ratios"]:
+        ranked = sorted(ratio["cases"].items(), key=lambda case: -case[1])
+        caption = "fastnorm's speed-up over the faster of ONNX Runtime and OpenVINO"
+        chart.draw([(model, [value]) for model, value in ranked], caption, results.FOLDER / "models.svg")
+
+
 def store(measured: Rows) -> None:
-    """Merge rows into the stored ones, then render the pages from those."""
+    """Merge rows into the stored ones, then render the pages and the chart from those."""
     stored, merged = results.read(STORED), {}
     for figure in FIGURES:
         rows = stored.get(figure, {}) | measured.get(figure, {})
@@ -107,3 +120,4 @@ def store(measured: Rows) -> None:
             pages.setdefault(FIGURES[figure].page, {})[figure] = rows
     for page, figures in pages.items():
         results.write(page, _rst(figures))
+    _draw(merged["speed"])
