@@ -34,6 +34,8 @@ MODELS = {
     "vit": Model("ViT"),
     "dinov2": Model("DINOv2"),
     "whisper": Model("Whisper's encoder"),
+    "wav2vec2": Model("wav2vec 2.0"),
     "smollm2": Model("SmolLM2"),
+    "t5_decoder": Model("Flan-T5's decoder"),
     "piper": Model("Piper", rounds_lengths=True),
 }

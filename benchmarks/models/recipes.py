@@ -144,6 +144,17 @@ def whisper(path: Path) -> Feeds:
     return _exported(transformers.WhisperModel.from_pretrained(source).encoder, mel, path)
 
 
+def wav2vec2(path: Path) -> Feeds:
+    source = "facebook/wav2vec2-base-960h"
+    extract, speech = transformers.Wav2Vec2FeatureExtractor.from_pretrained(source), np.tile(_speech(), 2)
+    feeds = [
+        {"x": extract(speech[:length], sampling_rate=SPEECH_RATE, return_tensors="np").input_values}
+        for length in (48000, 39000, 56500, 21000, 63000, 44100)
+    ]
+    export(transformers.Wav2Vec2ForCTC.from_pretrained(source), feeds[0], path, free={"x": {1: "samples"}})
+    return feeds
+
+
 def _sentences() -> Feeds:
     tokenize = transformers.AutoTokenizer.from_pretrained(MINILM)
     feeds = []
@@ -234,4 +245,40 @@ def smollm2(path: Path) -> Feeds:
     export(
         network, feeds[0], path, step, outputs=["logits", *(f"present.{part}" for part in parts)], free=free
     )
+    return feeds
+
+
+def t5_decoder(path: Path) -> Feeds:
+    """One token, given the keys and values of the earlier ones and of the encoder's result."""
+    source = "google/flan-t5-small"
+    network = transformers.T5ForConditionalGeneration.from_pretrained(source)
+    tokens = torch.tensor([transformers.AutoTokenizer.from_pretrained(source)(samples.PROSE[:800]).input_ids])
+    prompt, layers, lengths = tokens[:, :128], range(network.config.num_decoder_layers), range(32, 38)
+    parts = [f"{side}.{kind}" for side in ("decoder", "encoder") for kind in ("key", "value")]
+    past_names = [f"past_key_values.{layer}.{part}" for layer in layers for part in parts]
+
+    def step(network: nn.Module, ids: Any, mask: Any, encoded: Any, *past: Any) -> tuple[Any, ...]:
+        cache = transformers.EncoderDecoderCache([past[4 * layer :][:4] for layer in layers])
+        logits = network(None, mask, ids, encoder_outputs=[encoded], past_key_values=cache).logits
+        return logits, *(one for own in cache.self_attention_cache.layers for one in (own.keys, own.values))
+
+    with torch.no_grad():
+        first = network(prompt, decoder_input_ids=tokens[:, : max(lengths)], use_cache=True)
+    past = [one for layer in first.past_key_values for one in layer if one is not None]
+    feeds = [
+        {
+            "input_ids": tokens[:, length : length + 1].numpy(),
+            "encoder_attention_mask": np.ones(prompt.shape, np.int64),
+            "encoder_hidden_states": first.encoder_last_hidden_state.numpy(),
+            **{
+                name: (one[:, :, :length] if "decoder" in name else one).contiguous().numpy()
+                for name, one in zip(past_names, past, strict=True)
+            },
+        }
+        for length in lengths
+    ]
+    free = {name: {1: "prompt"} for name in ("encoder_attention_mask", "encoder_hidden_states")}
+    free |= {name: {2: "past" if "decoder" in name else "prompt"} for name in past_names}
+    present = [f"present.{layer}.{part}" for layer in layers for part in parts[:2]]
+    export(network, feeds[0], path, step, outputs=["logits", *present], free=free)
     return feeds
