@@ -25,6 +25,8 @@ Feeds = list[Arrays]
 MINILM, MINILM_ONNX = "sentence-transformers/all-MiniLM-L6-v2", "Xenova/all-MiniLM-L6-v2"
 PIPER = "rhasspy/piper-voices", "en/en_US/ljspeech/medium/en_US-ljspeech-medium.onnx"
 PIPER_RATE, SPEECH_RATE = 22050, 16000
+FREE_IMAGE = {"x": {0: "batch", 2: "height", 3: "width"}}
+PICTURE_SIZES = (384, 512), (352, 480), (416, 544), (333, 500), (480, 360), (320, 448)
 
 
 def _exported(network: nn.Module, x: np.ndarray, path: Path, *call: Any, dynamo: bool = False) -> Feeds:
@@ -90,6 +92,56 @@ def convnext(path: Path, dynamo: bool = False) -> Feeds:
 
 mobilenet_dynamo = partial(mobilenet, dynamo=True)
 convnext_dynamo = partial(convnext, dynamo=True)
+
+
+def detr(path: Path) -> Feeds:
+    # The checkpoint has timm's names for its backbone. transformers' own ResNet is the same network.
+    names = {r"model\.conv1": "model.embedder.embedder.convolution"}
+    names[r"model\.bn1"] = "model.embedder.embedder.normalization"
+    for ours, theirs, place in (("convolution", "conv", 0), ("normalization", "bn", 1)):
+        for stage in range(4):
+            old, new = rf"layer{stage + 1}\.(\d)", rf"encoder.stages.{stage}.layers.\1"
+            names |= {rf"{old}\.{theirs}{one + 1}": f"{new}.layer.{one}.{ours}" for one in range(3)}
+            names[rf"{old}\.downsample\.{place}"] = f"{new}.shortcut.{ours}"
+    network, report = transformers.DetrForObjectDetection.from_pretrained(
+        "facebook/detr-resnet-50",
+        config=transformers.DetrConfig(
+            num_labels=91, backbone_config=transformers.ResNetConfig(out_features=["stage4"])
+        ),
+        key_mapping=names,
+        output_loading_info=True,
+    )
+    assert not report["missing_keys"], report["missing_keys"]
+    feeds = [{"x": samples.photograph(*size)} for size in PICTURE_SIZES]
+    outputs = "logits", "boxes"
+    export(network, feeds[0], path, lambda network, x: network(x)[:2], outputs=outputs, free=FREE_IMAGE)
+    return feeds
+
+
+def segformer(path: Path) -> Feeds:
+    config = transformers.SegformerConfig(num_labels=150)
+    network = seeded(partial(transformers.SegformerForSemanticSegmentation, config))
+    feeds = [{"x": samples.photograph(*size)} for size in PICTURE_SIZES]
+    export(network, feeds[0], path, free=FREE_IMAGE)
+    return feeds
+
+
+def diffusion(path: Path) -> Feeds:
+    from diffusers import UNet2DConditionModel
+
+    blocks = {
+        "down_block_types": ["CrossAttnDownBlock2D", "CrossAttnDownBlock2D", "DownBlock2D"],
+        "up_block_types": ["UpBlock2D", "CrossAttnUpBlock2D", "CrossAttnUpBlock2D"],
+    }
+    sizes = {"block_out_channels": (160, 320, 320), "layers_per_block": 1, "cross_attention_dim": 768}
+    network = seeded(partial(UNet2DConditionModel, attention_head_dim=4, **sizes, **blocks))
+    normal = partial(np.random.default_rng(0).standard_normal, dtype=np.float32)
+    # A batch of two, as with guidance.
+    step, text = np.array([500], np.float32), normal((2, 77, 768))
+    planes = (32, 32), (24, 32), (32, 40), (28, 28), (40, 24), (24, 24)
+    feeds = [{"x": normal((2, 4, *plane)), "step": step, "text": text} for plane in planes]
+    export(network, feeds[0], path, free=FREE_IMAGE | {"text": {0: "batch"}})
+    return feeds
 
 
 def ocr_detector(path: Path) -> Feeds:
