@@ -16,10 +16,11 @@ from fastnorm.arrays.memory import order_of
 from fastnorm.arrays.region import broadcast_shapes
 from fastnorm.jobs.machine import assemble, run_program
 from fastnorm.jobs.queue import NOW, Epilogue
-from fastnorm.jobs.terms import BOOL, Term
+from fastnorm.jobs.terms import BOOL, Term, compute_type
 from fastnorm.runtime import isa
 
-# It may use numbers, np.where and the ufuncs in terms.py. Its arguments are floats, whatever the arrays hold.
+# It may use numbers, np.where and ufuncs; with one that terms.py lacks, it runs in NumPy.
+# Its arguments are floats, whatever the arrays hold.
 Formula = Callable[..., Any]
 _TRUTHS = {
     "less",
@@ -59,14 +60,18 @@ class _Element(NDArrayOperatorsMixin):
 
 @lru_cache(512)
 def _program(formula: Formula, dtypes: tuple[np.dtype, ...], epilogue: bool, _isa: str) -> np.ndarray | None:
-    """`dtypes` are the result's and then the operands'. None if one has the other byte order."""
+    """`dtypes` are the result's and then the operands'. None if the machine cannot do it."""
     if not all(dtype.isnative for dtype in dtypes):
         return None
     (result, *operands), compute = dtypes, FLOAT64 if FLOAT64 in dtypes else FLOAT32
     terms: list[Term] = []
     count = len(operands)
     elements = [_Element(terms, count, compute, Term("astype", (one,), compute)) for one in range(count)]
-    elements[0].apply("astype", [formula(*elements)], result)
+    found = formula(*elements)
+    for name, arguments, *_ in terms:
+        if name not in _TRUTHS and compute_type(name, [compute] * len(arguments), compute) is None:
+            return None
+    elements[0].apply("astype", [found], result)
     return assemble(terms, operands, compute, epilogue=epilogue)
 
 

@@ -2,8 +2,8 @@
 
 import numpy as np
 import pytest
-import scipy.special
 from arrays import normal
+from scipy.special import erf, expit, log_softmax, softmax
 
 import fastnorm as fn
 
@@ -42,7 +42,12 @@ def _positive(x):
     return x * x + 0.5
 
 
-# By name: the function, then the shape of each argument.
+def _binary_entropy(p, target, weight, boost=1):
+    return -weight * (boost * target * np.log(p) + (1 - target) * np.log(1 - p))
+
+
+# By name: the function, its oracle if it has one here, and the shape of each argument. NumPy's functions are
+# their own oracles, and those of the norms, convolutions, pools and resizing are in cases.py.
 EXPRESSIONS = {
     "arithmetic": (lambda a, b: (a + b) * a - 2 / _positive(b) + -a / 3, ROWS, (6,)),
     "outer broadcast": (lambda a, b: a - b, (4, 1), (2, 1, 6)),
@@ -50,7 +55,7 @@ EXPRESSIONS = {
     "powers": (lambda a, b: _positive(a) ** b + a**2 + a**3 + _positive(a) ** -1 + 2.0**a, ROWS, ROWS),
     "roots and logs": (lambda a: np.sqrt(_positive(a)) + np.log(_positive(a)) + np.log1p(a * a), ROWS),
     "exponentials": (lambda a: np.exp(a) + np.expm1(a) * np.tanh(a) + np.sin(a) * np.cos(a), ROWS),
-    "special": (lambda a: scipy.special.erf(a) * scipy.special.expit(a * 2), ROWS),
+    "special": (lambda a: erf(a) * expit(a * 2), ROWS),
     "steps": (
         lambda a, b: a % _positive(b) + a // _positive(b) + np.floor(a) * np.sign(a) + abs(a),
         ROWS,
@@ -82,10 +87,17 @@ EXPRESSIONS = {
     "einsum with a diagonal": (lambda a, b: _einsum("iij,jk->ji", a, b), (4, 4, 6), (1, 3)),
     "cumsum": (lambda a: np.cumsum(a, 0) * a.cumsum(-1) + a.cumsum()[:6], ROWS),
     "triangles": (lambda a: np.triu(a, 1) - np.tril(a, -1) * np.tril(a[0, 0])[:4], (2, 4, 6)),
-    "linear": (fn.linear, (2, 4, 6), (3, 6), (3,)),
-    "fn.softmax": (lambda a: fn.softmax(a, 1), IMAGE),
-    "log_softmax": (lambda a: fn.log_softmax(a, 1), IMAGE),
-    "attention": (fn.attention, (2, 3, 4, 6), (2, 1, 5, 6), (5, 3), (3, 1, 5)),
+    "linear": (fn.linear, lambda x, w, b: x @ w.T + b, (2, 4, 6), (3, 6), (3,)),
+    "fn.softmax": (lambda a: fn.softmax(a, 1), lambda a: softmax(a, 1), IMAGE),
+    "log_softmax": (lambda a: fn.log_softmax(a, 1), lambda a: log_softmax(a, 1), IMAGE),
+    "attention": (
+        fn.attention,
+        lambda q, k, v, mask: softmax(q @ k.mT / 6**0.5 + mask, -1) @ v,
+        (2, 3, 4, 6),
+        (2, 1, 5, 6),
+        (5, 3),
+        (3, 1, 5),
+    ),
     "masked attention": (lambda *a: fn.attention(*a, MASK[::-1] & (INDEX < 1), causal=True), *[ROWS] * 3),
     "cross_entropy": (lambda a: fn.cross_entropy(a, INDEX, ignore_index=-1), ROWS),
     "smoothed cross_entropy": (
@@ -98,22 +110,27 @@ EXPRESSIONS = {
         IMAGE,
         IMAGE,
     ),
-    "mse_loss": (fn.mse_loss, ROWS, ROWS),
+    "mse_loss": (fn.mse_loss, lambda a, b: np.mean((a - b) ** 2), ROWS, ROWS),
     "binary_cross_entropy": (
         lambda a, b, w: fn.binary_cross_entropy(fn.softmax(a), fn.softmax(b), w),
+        lambda a, b, w: _binary_entropy(softmax(a, -1), softmax(b, -1), w).mean(),
         ROWS,
         ROWS,
         (6,),
     ),
     "binary_cross_entropy_with_logits": (
         lambda a, b, w, p: fn.binary_cross_entropy_with_logits(a, b, w, pos_weight=p, reduction="sum"),
+        lambda a, b, w, p: _binary_entropy(expit(a), b, w, p).sum(),
         *(ROWS, ROWS, (4, 1), (6,)),
     ),
-    **{
-        name: (_layer(getattr(fn.nn, name)()), IMAGE)
-        for name in ("ReLU", "LeakyReLU", "SiLU", "GELU", "Sigmoid", "Flatten")
-    },
-    "ReLU6 and Hardswish": (lambda a: fn.nn.ReLU6()(a * 5) + fn.nn.Hardswish()(a * 3), IMAGE),
+    "ReLU": (_layer(fn.nn.ReLU()), lambda a: np.maximum(a, 0), IMAGE),
+    "LeakyReLU": (_layer(fn.nn.LeakyReLU()), lambda a: np.maximum(a, a / 100), IMAGE),
+    "SiLU": (_layer(fn.nn.SiLU()), lambda a: a * expit(a), IMAGE),
+    "GELU": (_layer(fn.nn.GELU()), lambda a: a * (1 + erf(a / 2**0.5)) / 2, IMAGE),
+    "Sigmoid": (_layer(fn.nn.Sigmoid()), expit, IMAGE),
+    "Flatten": (_layer(fn.nn.Flatten()), lambda a: a.reshape(2, -1), IMAGE),
+    "ReLU6": (lambda a: fn.nn.ReLU6()(a * 5), lambda a: np.clip(a * 5, 0, 6), IMAGE),
+    "Hardswish": (lambda a: fn.nn.Hardswish()(a * 3), lambda a: 1.5 * a * np.clip(a + 1, 0, 2), IMAGE),
     "tanh GELU": (_layer(fn.nn.GELU("tanh")), ROWS),
     "layer_norm": (fn.layer_norm, ROWS, (6,), (6,)),
     "layer_norm over two axes": (lambda x, w: fn.layer_norm(x, w, axis=(1, 3)), IMAGE, (4, 6)),
@@ -193,6 +210,12 @@ EXPRESSIONS = {
 each_expression = pytest.mark.parametrize("name", EXPRESSIONS)
 
 
+def oracle(name):
+    """Without one, the function itself, which then holds float32 to float64."""
+    return [one for one in EXPRESSIONS[name] if callable(one)][-1]
+
+
 def expression(name, dtype):
-    function, *shapes = EXPRESSIONS[name]
+    function, *rest = EXPRESSIONS[name]
+    shapes = [one for one in rest if not callable(one)]
     return function, [np.asarray(normal(shape, dtype, seed=place)) for place, shape in enumerate(shapes)]

@@ -16,9 +16,10 @@ from arrays import (
     normal,
 )
 from cases import each_isa
-from expressions import each_expression, expression
+from expressions import each_expression, expression, oracle
 
 import fastnorm as fn
+from fastnorm.jobs import large_arrays
 
 
 def gradients(function, arrays):
@@ -26,6 +27,14 @@ def gradients(function, arrays):
     result = function(*tensors)
     result.backward(normal(result.shape, FLOAT64, "grad"))
     return [tensor.grad.numpy() for tensor in tensors]
+
+
+@each_expression
+def test_results_match_the_oracle(name):
+    for dtype, tolerance in ((FLOAT32, 2e-5), (FLOAT64, 1e-12)):
+        function, arrays = expression(name, dtype)
+        expected = np.asarray(oracle(name)(*(one.astype(float) for one in arrays)))
+        assert_within(np.asarray(function(*arrays)), expected, tolerance * (1 + np.abs(expected).max()))
 
 
 @each_expression
@@ -63,6 +72,15 @@ def test_float32_gradients_follow_float64_in_both_layouts(name):
             for grad, expected in zip(gradients(function, list(map(layout, arrays))), exact):
                 assert grad.dtype == FLOAT32
                 assert_within(grad, expected, 2e-5 * (1 + np.abs(expected).max()), isa)
+
+
+@each_expression
+def test_threaded_gradients_follow_numpys(name, monkeypatch):
+    function, arrays = expression(name, FLOAT64)
+    small = gradients(function, arrays)
+    monkeypatch.setattr(large_arrays, "MANY", 1)
+    for grad, expected in zip(gradients(function, arrays), small):
+        np.testing.assert_allclose(grad, expected, rtol=1e-11, atol=1e-12)
 
 
 def network(x, filters, gain):

@@ -5,7 +5,6 @@ import oracles
 import pytest
 from arrays import FLOAT32, FLOAT64, assert_same_bits, assert_within, channels_last, each_layout, normal
 from cases import each_isa
-from expressions import expression
 
 import fastnorm as fn
 from fastnorm.jobs import large_arrays
@@ -54,21 +53,6 @@ def test_an_update_that_reads_its_own_memory():
     t -= t.T
     t += t[0]
     assert_same_bits(t.numpy(), (y := x * x - (x * x).T) + y[0])
-
-
-@pytest.mark.parametrize(
-    "name",
-    ["arithmetic", "powers", "roots and logs", "exponentials", "special", "steps", "extremes", "where"],
-)
-def test_threaded_gradients_follow_numpys(name):
-    function, arrays = expression(name, FLOAT64)
-    found = []
-    for copies in (1, large_arrays.MANY // arrays[0].size + 1):
-        tensors = [fn.Tensor(np.tile(one, (copies, 1, 1)), requires_grad=True) for one in arrays]
-        function(*tensors).sum().backward()
-        found.append([one.grad.numpy()[-1] for one in tensors])
-    for small, large in zip(*found):
-        assert_within(large, small, 1e-12 * (1 + abs(small)))
 
 
 NORMS = [
