@@ -24,6 +24,7 @@ from fastnorm.graph.rules import IDIOMS
 from fastnorm.graph.stablehlo import module_text
 from fastnorm.graph.trace import GradientsNeeded, Trace, Tracer, kind_of
 from fastnorm.operand.trees import leaves_of, map_leaves
+from fastnorm.runtime.collector import collecting_rarely
 from fastnorm.runtime.precision import PRECISIONS, at_precision, demand
 from fastnorm.tensor.dlpack import imported
 from fastnorm.tensor.modes import modes, no_grad
@@ -282,7 +283,8 @@ class Compiled(Generic[_Given, _Result]):
         if program is None or not program.is_current():
             watch = Watch(constants.snapshot)
             try:
-                program = _Program(self._traced(call, watch), call, watch)
+                with collecting_rarely():
+                    program = _Program(self._traced(call, watch), call, watch)
             except GradientsNeeded:
                 program = _Recording(watch)
             cache.put(key, program)

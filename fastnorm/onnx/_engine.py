@@ -17,6 +17,7 @@ from fastnorm.graph.shelf import Shelf
 from fastnorm.onnx._file import Contents, Source, read
 from fastnorm.onnx._stages import Stage, Stages, Start, first_start
 from fastnorm.runtime.budget import Budget, Room
+from fastnorm.runtime.collector import collecting_rarely
 from fastnorm.runtime.precision import PRECISIONS, at_precision
 
 Feed = Mapping[str, ArrayLike]
@@ -70,7 +71,8 @@ class Engine:
     ) -> Self:
         choice("load", "precision", precision, PRECISIONS)
         memory_limit = integer("load", "memory_limit", memory_limit, 0, sys.maxsize)
-        engine = cls(reader(source), memory_limit, precision)
+        with collecting_rarely():
+            engine = cls(reader(source), memory_limit, precision)
         engine.shelf.adopt(engine.contents.weights.values())
         return engine
 
@@ -171,7 +173,7 @@ class Engine:
         for stage in stages:
             if (results := action(stage, arrays, room)) is not None:
                 return stage, results
-        with np.errstate(all="ignore"), at_precision(self.precision), self.shelf.open():
+        with np.errstate(all="ignore"), at_precision(self.precision), self.shelf.open(), collecting_rarely():
             start = start() if callable(start) else start
             stage = Stage(start, arrays, self.contents.opset, self.budget, self.shelf)
         if (results := action(stages.add(stage), arrays, room)) is None:

@@ -4,7 +4,7 @@ import graphlib
 import io
 import itertools
 import os
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Hashable, Iterable, Iterator, Sequence
 from functools import cache
 from pathlib import Path
 from typing import Any, BinaryIO, NamedTuple
@@ -20,14 +20,16 @@ except ModuleNotFoundError as error:
 from google.protobuf.message import DecodeError
 
 from fastnorm.onnx._appends import with_appends_stacked
-from fastnorm.onnx._functions import Body, Node, inlined, standard_opset
+from fastnorm.onnx._functions import TENSOR, Body, Node, inlined, standard_opset
 from fastnorm.onnx._weights import array_of, lifted_array
 from fastnorm.onnx._wire import Span, without_weights
 from fastnorm.onnx.translations.shapes import element_type
 from fastnorm.onnx.translations.table import TRANSLATIONS, require, translation_at
 
 Source = str | os.PathLike[str] | bytes | bytearray | memoryview | onnx.ModelProto
-FIRST_OPSET = 6
+FIRST_OPSET, _LAST_OPSET = 6, onnx.defs.onnx_opset_version()
+# Equal attributes of up to this many bytes are decoded and checked once.
+_LARGEST_SHARED = 256
 _ANY_TENSOR = onnx.helper.make_attribute("value", onnx.numpy_helper.from_array(np.zeros(1)))
 
 
@@ -74,10 +76,15 @@ def _schema(operator: str, opset: int) -> Any:
     return onnx.defs.get_schema(operator, opset) if onnx.defs.has(operator, opset) else None
 
 
+@cache
+def _defaults(operator: str, opset: int) -> dict[str, onnx.AttributeProto]:
+    declared = getattr(_schema(operator, opset), "attributes", {})
+    return {name: one.default_value for name, one in declared.items()}
+
+
 def _opset_problem(opset: int) -> Iterator[str]:
-    latest = onnx.defs.onnx_opset_version()
-    if not FIRST_OPSET <= opset <= latest:
-        yield f"opset {opset} (only {FIRST_OPSET} to {latest} are)"
+    if not FIRST_OPSET <= opset <= _LAST_OPSET:
+        yield f"opset {opset} (only {FIRST_OPSET} to {_LAST_OPSET} are)"
 
 
 class _Reader:
@@ -86,21 +93,29 @@ class _Reader:
     def __init__(self, path: Path | None) -> None:
         self._path = path
         self.problems: list[str] = []
-        self.nodes: list[Node] = []
+        self.forms: dict[Hashable, Node] = {}  # the first standard node of each form
         # By the id of a message, which is held so that the id stays its own. Calls of a function share these.
         self._decoded: dict[int, tuple[Any, Any]] = {}
+        self._attributes: dict[Hashable, Any] = {}
 
     def _value(self, value: Any) -> Any:
         if isinstance(value, list):
             return list(map(self._value, value))
-        if not isinstance(value, onnx.TensorProto | onnx.AttributeProto):
+        if not isinstance(value, onnx.TensorProto):
             return value.decode(errors="replace") if isinstance(value, bytes) else value
         if id(value) not in self._decoded:
-            if isinstance(value, onnx.TensorProto):
-                self._decoded[id(value)] = value, array_of(value, self._path)
-            else:
-                self._decoded[id(value)] = value, self._value(onnx.helper.get_attribute_value(value))
+            self._decoded[id(value)] = value, array_of(value, self._path)
         return self._decoded[id(value)][1]
+
+    def _attribute(self, message: onnx.AttributeProto) -> tuple[Hashable, Any]:
+        """What tells it from others, and its value."""
+        if id(message) not in self._decoded:
+            data = message.SerializeToString()
+            key = data if len(data) <= _LARGEST_SHARED else id(message)
+            if key not in self._attributes:
+                self._attributes[key] = key, self._value(onnx.helper.get_attribute_value(message))
+            self._decoded[id(message)] = message, self._attributes[key]
+        return self._decoded[id(message)][1]
 
     def graph(self, body: Body, opset: int = 0, lifted: Sequence[np.ndarray | None] = ()) -> Contents:
         graph, renamed, nodes = body
@@ -114,7 +129,7 @@ class _Reader:
             [renamed(value.name) for value in graph.output],
             {
                 renamed(tensor.name): self._value(tensor) if array is None else array
-                for tensor, array in itertools.zip_longest(graph.initializer, lifted)
+                for tensor, array in itertools.zip_longest(graph.initializer[:], lifted)
             },
             [step for node in nodes for step in self._steps(node)],
             [(one.dtype, one.shape) for one in map(type_of, graph.output)],
@@ -162,28 +177,36 @@ class _Reader:
             raise ValueError(f"{operator} node {node.name!r}: the standard opset is not imported")
         opset = self._opset(operator, node.opset or 0) if is_standard else 0
         translation = translation_at(operator, opset)
-        attributes = {name: self._value(one) for name, one in node.attributes.items()}
+        attributes, form = (
+            {},
+            [operator, opset, *map(bool, inputs), None, *map(bool, node.outputs), *node.branches],
+        )
+        for name, message in node.attributes.items():
+            key, attributes[name] = self._attribute(message)
+            form.append((name, message.type == TENSOR or key))
         for name, body in node.branches.items():
             attributes[name] = self._branch(body)
             inputs += attributes[name].inputs
         # An attribute that is not supported does no harm at its default.
-        for name, declared in getattr(_schema(operator, opset), "attributes", {}).items():
-            if name in node.attributes and name not in translation.attributes:
-                default = declared.default_value
-                if node.attributes[name].type == default.type and attributes[name] == self._value(default):
-                    del attributes[name]
-        unsupported = translation.unsupported(attributes, inputs, len(outputs))
-        self.problems += [f"{operator} {one}" for one in unsupported]
-        self.nodes += [node._replace(opset=opset)] * is_standard
+        for name, message in node.attributes.items():
+            default = None if name in translation.attributes else _defaults(operator, opset).get(name)
+            if default and message.type == default.type and attributes[name] == self._attribute(default)[1]:
+                del attributes[name]
+        for one in translation.unsupported(attributes, inputs, len(outputs)):
+            self.problems.append(f"{operator} {one}")
+        if is_standard and (key := tuple(form)) not in self.forms:
+            self.forms[key] = node._replace(opset=opset)
         return Step(operator, node.name, inputs, outputs, attributes, opset)
 
     def _opset(self, operator: str, opset: int) -> int:
         """An early opset will do for operators that had not changed by the first supported."""
+        if FIRST_OPSET <= opset <= _LAST_OPSET and operator != "Scan":
+            return opset
         if 0 < opset < FIRST_OPSET and (schema := _schema(operator, FIRST_OPSET)):
             opset = FIRST_OPSET if schema.since_version <= opset else opset
         self.problems += _opset_problem(opset)
         self.problems += ["Scan of opset 8, with a batch axis"] * ((operator, opset) == ("Scan", 8))
-        return min(max(opset, FIRST_OPSET), onnx.defs.onnx_opset_version())
+        return min(max(opset, FIRST_OPSET), _LAST_OPSET)
 
 
 def type_of(value: onnx.ValueInfoProto) -> Input:
@@ -213,7 +236,7 @@ def _check_against_standard(node: Node) -> None:
     proto = onnx.NodeProto(op_type=node.operator, input=node.inputs, output=node.outputs)
     for name, attribute in node.attributes.items():
         # It would look for a tensor's file in the working directory.
-        proto.attribute.append(_ANY_TENSOR if attribute.type == attribute.TENSOR else attribute)
+        proto.attribute.append(_ANY_TENSOR if attribute.type == TENSOR else attribute)
         proto.attribute[-1].name = name
     proto.attribute.extend(onnx.helper.make_attribute(name, onnx.GraphProto(name=name)) for name in graphs)
     context = onnx.checker.C.CheckerContext()
@@ -228,15 +251,17 @@ def _in_order(contents: Contents) -> list[Step]:
     steps, makers = contents.steps, dict.fromkeys(["", *contents.inputs, *contents.weights], -1)
     for number, step in enumerate(steps):
         for name in filter(None, step.outputs):
-            require(name not in makers, f"the value {name!r} is made twice")
+            if name in makers:
+                raise ValueError(f"the value {name!r} is made twice")
             makers[name] = number
     require(all(contents.outputs), "an output has no name")
     for name in (*contents.outputs, *(name for step in steps for name in step.inputs)):
-        require(name in makers, f"nothing makes the value {name!r}")
-    needs = {number: [makers[name] for name in step.inputs] for number, step in enumerate(steps)}
+        if name not in makers:
+            raise ValueError(f"nothing makes the value {name!r}")
     # The file's own order, where it is valid, keeps fewer values alive at once.
-    if all(maker < number for number, found in needs.items() for maker in found):
+    if all(makers[name] < number for number, step in enumerate(steps) for name in step.inputs):
         return steps
+    needs = {number: [makers[name] for name in step.inputs] for number, step in enumerate(steps)}
     try:
         return [steps[number] for number in graphlib.TopologicalSorter(needs).static_order() if number >= 0]
     except graphlib.CycleError as error:
@@ -269,7 +294,7 @@ def _contents(file: BinaryIO, path: Path | None) -> Contents:
     ]
     reader.need_tensors("the output", model.graph.output)
     require(not reader.problems, f"not supported: {'; '.join(dict.fromkeys(reader.problems))}")
-    for node in reader.nodes:
+    for node in reader.forms.values():
         _check_against_standard(node)
     return contents._replace(steps=_in_order(contents), metadata=_metadata(model))
 

@@ -19,6 +19,7 @@ _MOST_NODES, _BYTES_A_NODE = 200_000, 256
 _DEEPEST = 100
 _LONGEST_NAME = 200
 _TOO_MANY = f"local functions that expand to more than {_MOST_NODES} nodes are not supported"
+GRAPH, TENSOR = AttributeProto.GRAPH, AttributeProto.TENSOR
 Key = tuple[str, str, str]
 
 
@@ -69,7 +70,7 @@ def _nested(nodes: Iterable[onnx.NodeProto]) -> Iterator[onnx.NodeProto]:
 
 
 def _name(node: onnx.NodeProto) -> str:
-    return node.name or ", ".join(filter(None, node.output))
+    return node.name or ", ".join(filter(None, node.output[:]))
 
 
 def _type_name(attribute: AttributeProto) -> str:
@@ -78,12 +79,14 @@ def _type_name(attribute: AttributeProto) -> str:
 
 def _attributes(node: onnx.NodeProto, scope: _Scope) -> dict[str, tuple[AttributeProto, _Scope]]:
     """One that refers to an attribute that the call does not have is left out."""
-    found, what = {}, f"{node.op_type} node {scope.call + _name(node)!r}"
-    require(len({one.name for one in node.attribute}) == len(node.attribute), f"{what} repeats an attribute")
-    for one in node.attribute:
-        if not one.ref_attr_name:
-            found[one.name] = one, scope
-            continue
+    # A slice of a repeated field is several times as quick as a loop over it.
+    attributes = node.attribute[:]
+    found = {one.name: (one, scope) for one in attributes if not one.ref_attr_name}
+    if len(found) == len(attributes):
+        return found
+    what = f"{node.op_type} node {scope.call + _name(node)!r}"
+    require(len({one.name for one in attributes}) == len(attributes), f"{what} repeats an attribute")
+    for one in (one for one in attributes if one.ref_attr_name):
         require(scope.call, f"{what} refers to the attribute {one.ref_attr_name!r} outside a function")
         if given := scope.attributes.get(one.ref_attr_name):
             require(
@@ -133,7 +136,7 @@ class _Inliner:
 
     def body(self, graph: onnx.GraphProto, scope: _Scope, depth: int) -> Body:
         self._count(scope, len(graph.initializer) + len(graph.output))
-        return Body(graph, scope.renamed, self._nodes(graph.node, scope, depth))
+        return Body(graph, scope.renamed, self._nodes(graph.node[:], scope, depth))
 
     def _count(self, scope: _Scope, nodes: int) -> None:
         self._added += nodes if scope.call else 0
@@ -143,17 +146,23 @@ class _Inliner:
         require(depth <= _DEEPEST, f"functions and branches nested over {_DEEPEST} deep are not supported")
         nodes = []
         for proto in protos:
-            key, given = _key(proto), _attributes(proto, scope)
-            plain = {name: one for name, (one, _) in given.items() if one.type != AttributeProto.GRAPH}
+            key, given, inputs, outputs = (
+                _key(proto),
+                _attributes(proto, scope),
+                proto.input[:],
+                proto.output[:],
+            )
+            plain = {name: one for name, (one, _) in given.items() if one.type != GRAPH}
             if scope.call:
-                size = sum(len(name) + 8 for name in (proto.name, *proto.input, *proto.output, *given))
-                size += sum(one.ByteSize() for one in plain.values() if one.type != AttributeProto.TENSOR)
+                names = proto.name, *inputs, *outputs, *given
+                size = sum(map(len, names)) + 8 * len(names)
+                size += sum(one.ByteSize() for one in plain.values() if one.type != TENSOR)
                 self._count(scope, 1 + size // _BYTES_A_NODE)
             node = Node(
                 f"{key[0]}.{key[1]}" if key[0] else key[1],
                 scope.call + _name(proto),
-                list(map(scope.renamed, proto.input)),
-                list(map(scope.renamed, proto.output)),
+                list(map(scope.renamed, inputs)),
+                list(map(scope.renamed, outputs)),
                 plain,
                 {},
                 scope.opset,
@@ -181,19 +190,19 @@ class _Inliner:
             ("out", call.outputs, function.output),
         ):
             require(len(actual) <= len(formal), f"{what} {len(formal)} {kind}puts, not {len(actual)}")
-        defaults = {one.name: one for one in function.attribute_proto}
-        unknown = given.keys() - {*function.attribute, *defaults}
+        defaults = {one.name: one for one in function.attribute_proto[:]}
+        unknown = given.keys() - {*function.attribute[:], *defaults}
         require(not unknown, f"{what} no attribute {', '.join(sorted(unknown))}")
-        names = dict(itertools.zip_longest(function.input, call.inputs, fillvalue="")) | {"": ""}
-        opset = standard_opset(function.opset_import) or self._opset
+        names = dict(itertools.zip_longest(function.input[:], call.inputs, fillvalue="")) | {"": ""}
+        opset = standard_opset(function.opset_import[:]) or self._opset
         scope = _Scope(opset, self._renamer(names), f"{call.name[-_LONGEST_NAME:]}/", dict(given))
         self._count(scope, (len(names) + len(function.attribute) + len(defaults)) // 16)
         for name, default in defaults.items():
             scope.attributes.setdefault(name, (default, scope))
-        nodes = self._nodes(function.node, scope, depth)
+        nodes = self._nodes(function.node[:], scope, depth)
         made = {*call.inputs, *(name for node in nodes for name in node.outputs)} - {""}
         # An output may also be an input, or another output.
-        for formal_name, name in zip(function.output, call.outputs):
+        for formal_name, name in zip(function.output[:], call.outputs):
             if name:
                 require(
                     names.get(formal_name) in made, f"{what} nothing that makes its output {formal_name!r}"

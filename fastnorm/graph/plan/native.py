@@ -19,6 +19,7 @@ from fastnorm.graph.rules import PASSES
 from fastnorm.graph.trace import Trace
 from fastnorm.jobs.recorder import Recorder
 from fastnorm.runtime.budget import Budget
+from fastnorm.runtime.collector import collecting_rarely
 from fastnorm.runtime.precision import at_precision
 
 Arrays = Sequence[np.ndarray]
@@ -62,7 +63,7 @@ class Plan:
         )
         inputs = [recorder.input(value.shape, value.dtype, one) for value, one in zip(graph.inputs, strides)]
         outputs: list[Region] = []
-        with graph.scope.cautious(), at_precision(graph.precision):
+        with graph.scope.cautious(), at_precision(graph.precision), collecting_rarely():
             self._refusals = _optimize(graph)
             orders = {value: order for value in graph.outputs if (order := wanted(value))}
             schedule = Schedule(graph, recorder, labels, self._preparations, orders)

@@ -2,6 +2,7 @@
 
 import itertools
 import math
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
@@ -17,6 +18,7 @@ from fastnorm.operators.base import Operator, like
 from fastnorm.operators.elementwise import ROUNDING_CAST
 
 
+@lru_cache(64)
 def element_type(code: int) -> np.dtype | None:
     """None for the types that fastnorm does not compute in."""
     dtype = (
