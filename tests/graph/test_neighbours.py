@@ -25,6 +25,18 @@ def test_zeros_around_an_image_are_the_convolutions_padding(layout, widths):
     assert "concatenate" in steps(checked_plan(lambda x: padded(x, 1), x))
 
 
+@pytest.mark.parametrize("channel_axis", [1, -1])
+@pytest.mark.parametrize(("rank", "groups"), [(1, 1), (3, 1), (3, 4)])
+def test_zeros_around_a_signal_or_a_volume_are_padding_too(rank, groups, channel_axis):
+    widths, filters = [(0, 0), *[(0, 1), (4, 0), (1, 2)][:rank]], normal((4, 4 // groups, *[3] * rank))
+    widths.insert(channel_axis % (rank + 2), (0, 0))
+    convolve, x = getattr(fn, f"conv{rank}d"), np.moveaxis(normal((2, 4, *[5] * rank)), 1, channel_axis)
+    text = checked_plan(
+        lambda x: convolve(np.pad(x, widths), filters, groups=groups, channel_axis=channel_axis), x
+    )
+    assert steps(text) == [f"conv{rank}d"]
+
+
 def test_zeros_among_the_channels_are_no_padding():
     text = checked_plan(
         lambda x: fn.conv2d(np.pad(x, [(0, 0), (1, 1), (0, 0), (0, 0)]), FILTERS), normal((1, 18, 5, 5))

@@ -19,30 +19,30 @@ _FEW_OUTPUTS, _MANY_CHANNELS = 4, 16
 _WIDE, _WIDEST = 5, 16
 
 
-def is_zeros(value: Value) -> bool:
+def _is_zeros(value: Value) -> bool:
     source = value.node.inputs[0] if value.made_by(BROADCAST) and value.node else value
     return source.data is not None and not stored(source.data).any()
 
 
 def _padded(match: Match) -> Any:
-    conv, join = match.node("conv"), match.node("join")
-    geometry, nhwc = conv.options["geometry"], conv.options["nhwc"]
-    # A 1-D convolution reads its input as one row.
-    axis = join.options["axis"] + conv.inputs[0].like.ndim - match["join"].like.ndim
-    lengths = [one for one in conv.inputs[0].shape[:2] + conv.inputs[0].shape[3:]]
-    if conv.inputs[0] is not match["join"] and (nhwc or tuple(lengths) != match["join"].shape or axis != 3):
+    """Zeros that were put around the input, as "same" padding at a stride does."""
+    conv, join, shape = match.node("conv"), match.node("join"), match["join"].shape
+    geometry, axis, first = conv.options["geometry"], join.options["axis"], 1 if conv.options["nhwc"] else 2
+    # A signal is read as an image of one row.
+    is_signal = conv.inputs[0] is not match["join"]
+    if is_signal and conv.inputs[0].shape != (*shape[:first], 1, *shape[first:]):
         return None
-    side = axis - (1 if nhwc else 2)
-    if len(join.inputs) != 3 or side not in (0, 1):
+    side = axis - first + is_signal
+    if len(join.inputs) != 3 or not is_signal <= side < len(geometry.windows):
         return None
     before, x, after = join.inputs
-    if not (is_zeros(before) and is_zeros(after)) or x.dtype != match["join"].dtype or x.like.size == 0:
+    if not (_is_zeros(before) and _is_zeros(after)) or x.dtype != match["join"].dtype or x.like.size == 0:
         return None
     windows, ends = list(geometry.windows), list(geometry.padding_after)
-    windows[side] = windows[side]._replace(padding=windows[side].padding + before.shape[join.options["axis"]])
-    ends[side] += after.shape[join.options["axis"]]
+    windows[side] = windows[side]._replace(padding=windows[side].padding + before.shape[axis])
+    ends[side] += after.shape[axis]
     geometry = geometry._replace(windows=tuple(windows), padding_after=tuple(ends))
-    image = match.traced(x) if x.like.ndim == 4 else match.traced(x)[:, :, None]
+    image = np.expand_dims(match.traced(x), first) if is_signal else x
     return match.apply(conv.operator, [image, *conv.inputs[1:]], conv.options | {"geometry": geometry})
 
 
@@ -143,7 +143,7 @@ _heads = op("reshape", op("broadcast_to", Capture("shared")).named("repeated")).
 _swapped = op("transpose", _heads).named("swapped")
 
 RULES = [
-    Rule(op("conv2d", reshaped(op("concatenate").named("join"))).named("conv"), _padded),
+    Rule(op("conv1d conv2d conv3d", reshaped(op("concatenate").named("join"))).named("conv"), _padded),
     Rule(
         op("matmul", Capture("left"), _heads | _swapped | op("reshape", _swapped).named("unflattened")),
         _by_group,

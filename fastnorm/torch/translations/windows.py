@@ -7,37 +7,13 @@ import numpy as np
 
 from fastnorm import functional
 from fastnorm.arrays.arguments import is_float
-from fastnorm.arrays.lengths import is_free
-from fastnorm.graph.rules.neighbours import is_zeros
 from fastnorm.graph.rules.norms import UNACTIVATED
-from fastnorm.graph.trace import Tracer
-from fastnorm.jobs.geometry import Geometry, geometry_of
+from fastnorm.jobs.geometry import geometry_of
 from fastnorm.jobs.stretches import MODE_RANKS
 from fastnorm.operand.syntax import apply
 from fastnorm.operators.convolutions import CONVOLUTIONS, TRANSPOSED
-from fastnorm.operators.shapes import CONCATENATE
 from fastnorm.torch.translations.layers import check_product
 from fastnorm.torch.translations.table import TRANSLATIONS, Call, require, translates
-
-
-def _zeros_along(value: Any, axis: int) -> int | None:
-    """Its length, if it is a border of zeros."""
-    is_zero = value.shape[axis] == 0 or is_zeros(value)
-    return value.shape[axis] if is_zero and not is_free(value.shape[axis]) else None
-
-
-def _unpadded(x: Any, geometry: Geometry) -> tuple[Any, Geometry]:
-    """Takes in zeros that were put around the image, as "same" padding at a stride does."""
-    windows, after = list(geometry.windows), list(geometry.padding_after)
-    while (node := x.value.made_by(CONCATENATE)) and len(node.inputs) == 3 and node.options["axis"] > 1:
-        axis, (first, middle, last) = node.options["axis"], node.inputs
-        low, high = _zeros_along(first, axis), _zeros_along(last, axis)
-        if low is None or high is None or middle.like.size == 0:
-            break
-        windows[axis - 2] = windows[axis - 2]._replace(padding=windows[axis - 2].padding + low)
-        after[axis - 2] += high
-        x = Tracer(x._trace, middle)
-    return x, geometry._replace(windows=tuple(windows), padding_after=tuple(after))
 
 
 @translates("convolution")
@@ -62,7 +38,6 @@ def _convolution(
         plane = geometry.spread_to("convolution", image.shape)
         y = apply(TRANSPOSED[image.ndim - 2], image, filters, bias, geometry=geometry, plane=plane)
     else:
-        image, geometry = _unpadded(image, geometry)
         options = {"geometry": geometry, "algorithm": "auto", "nhwc": False, **UNACTIVATED}
         y = apply(CONVOLUTIONS[image.ndim - 2], image, filters, bias, None, **options)
     return y[:, :, 0] if rank == 1 else y
