@@ -7,7 +7,7 @@ import numpy as np
 from fastnorm import functional
 from fastnorm.onnx.translations.norms import trailing_axes
 from fastnorm.onnx.translations.table import Context, require, standard, translates, widened
-from fastnorm.onnx.translations.windows import LIMITS
+from fastnorm.onnx.translations.windows import FLAT_CONV
 
 # With the names of their parameters, in FusedConv's order.
 _ACTIVATIONS = {
@@ -42,12 +42,7 @@ def _activated(context: Context, x: Any, name: str, parameters: dict[str, float]
     return standard(name, context, x, **parameters) if name else x
 
 
-@translates(
-    "com.microsoft.FusedConv",
-    attributes=["dilations", "group", "pads", "strides", "auto_pad", "kernel_shape"],
-    activation=_ACTIVATIONS,
-    **LIMITS,
-)
+@translates("com.microsoft.FusedConv", activation=_ACTIVATIONS, **FLAT_CONV)
 def _fused_conv(
     context: Context,
     x: Any,

@@ -10,7 +10,7 @@ from fastnorm.graph.rules.norms import UNACTIVATED
 from fastnorm.graph.rules.quantized import integer_product
 from fastnorm.onnx.translations.shapes import element_type
 from fastnorm.onnx.translations.table import Context, require, translates
-from fastnorm.onnx.translations.windows import LIMITS, Numbers, as_image, conv_geometry, like_input
+from fastnorm.onnx.translations.windows import FLAT_CONV, ConvAttributes, as_image, conv_geometry, like_input
 from fastnorm.operand.syntax import apply
 from fastnorm.operators.quantized import DEQUANTIZE, NIBBLE_PRODUCT, QUANTIZE
 from fastnorm.runtime.precision import demand
@@ -131,37 +131,22 @@ def _qlinear_matmul(
     return _requantized(_matmul_integer(context, a, b, a_zero, b_zero), None, gains, scale, zero)
 
 
-def _sums(context: Context, x: Any, weight: Any, zero: Any, weight_zero: Any, window: tuple[Any, ...]) -> Any:
-    geometry, zero, filters = (
-        conv_geometry(x, weight, *window),
-        _zero(context, zero, x.dtype),
-        as_image(weight),
-    )
+def _sums(context: Context, x: Any, weight: Any, zero: Any, weight_zero: Any, **attributes: Any) -> Any:
+    geometry = conv_geometry(x, weight, ConvAttributes(**attributes))
+    zero, filters = _zero(context, zero, x.dtype), as_image(weight)
     require(zero.size == 1, "x must have one zero point")
     zeros = _along(_zero(context, weight_zero, weight.dtype), filters, 0)
     return integer_product(as_image(x), zero.reshape(()), filters, zeros, geometry)
 
 
-@translates("ConvInteger", keeps_type=False, **LIMITS)
+@translates("ConvInteger", keeps_type=False, **FLAT_CONV)
 def _conv_integer(
-    context: Context,
-    x: Any,
-    weight: Any,
-    zero: Any = None,
-    weight_zero: Any = None,
-    *,
-    auto_pad: str = "NOTSET",
-    dilations: Numbers = None,
-    group: int = 1,
-    kernel_shape: Numbers = None,
-    pads: Numbers = None,
-    strides: Numbers = None,
+    context: Context, x: Any, weight: Any, zero: Any = None, weight_zero: Any = None, **attributes: Any
 ) -> Any:
-    window = auto_pad, dilations, group, kernel_shape, pads, strides
-    return like_input(_sums(context, x, weight, zero, weight_zero, window), x)
+    return like_input(_sums(context, x, weight, zero, weight_zero, **attributes), x)
 
 
-@translates("QLinearConv", keeps_type=False, **LIMITS)
+@translates("QLinearConv", keeps_type=False, **FLAT_CONV)
 def _qlinear_conv(
     context: Context,
     x: Any,
@@ -173,17 +158,9 @@ def _qlinear_conv(
     scale: Any,
     zero: Any,
     bias: Any = None,
-    *,
-    auto_pad: str = "NOTSET",
-    dilations: Numbers = None,
-    group: int = 1,
-    kernel_shape: Numbers = None,
-    pads: Numbers = None,
-    strides: Numbers = None,
+    **attributes: Any,
 ) -> Any:
-    sums = _sums(
-        context, x, weight, x_zero, weight_zero, (auto_pad, dilations, group, kernel_shape, pads, strides)
-    )
+    sums = _sums(context, x, weight, x_zero, weight_zero, **attributes)
     gains = x_scale.reshape(()) * _along(weight_scale, sums, 1)
     return like_input(
         _requantized(sums, None if bias is None else _along(bias, sums, 1), gains, scale, zero), x

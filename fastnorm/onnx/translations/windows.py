@@ -1,7 +1,7 @@
 """Convolution, and the windows that pooling shares. One dimension is run as a single row of two."""
 
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -14,7 +14,25 @@ from fastnorm.operators.convolutions import CONVOLUTIONS, TRANSPOSED
 
 Numbers = list[int] | None
 AUTO_PADS = "NOTSET", "VALID", "SAME_UPPER", "SAME_LOWER"
-LIMITS: dict[str, Any] = {"auto_pad": AUTO_PADS, "kernel_shape": lambda shape: len(shape) <= 2}
+
+
+class ConvAttributes(NamedTuple):
+    """What every kind of convolution has."""
+
+    auto_pad: str = "NOTSET"
+    dilations: Numbers = None
+    group: int = 1
+    kernel_shape: Numbers = None
+    pads: Numbers = None
+    strides: Numbers = None
+
+
+# For `translates`, where only signals and images are supported.
+FLAT_CONV: dict[str, Any] = {
+    "attributes": ConvAttributes._fields,
+    "auto_pad": AUTO_PADS,
+    "kernel_shape": lambda shape: len(shape) <= 2,
+}
 
 
 def as_image(x: Any) -> Any:
@@ -63,18 +81,16 @@ def paddings_of(
     ]
 
 
-def _windows(
-    x: Any, weight: Any, kernel_shape: Numbers, strides: Numbers, dilations: Numbers
-) -> tuple[list[int], list[int], list[int]]:
+def _windows(x: Any, weight: Any, given: ConvAttributes) -> tuple[list[int], list[int], list[int]]:
     """The strides, the dilations and the spans."""
     require(weight.ndim == x.ndim, f"weights of shape {weight.shape} do not fit shape {x.shape}")
     require(
-        not kernel_shape or tuple(kernel_shape) == weight.shape[2:],
-        f"kernel_shape {kernel_shape} is not that of the weights, {weight.shape}",
+        not given.kernel_shape or tuple(given.kernel_shape) == weight.shape[2:],
+        f"kernel_shape {given.kernel_shape} is not that of the weights, {weight.shape}",
     )
-    gaps = per_axis(x, "dilations", dilations, 1)
+    gaps = per_axis(x, "dilations", given.dilations, 1)
     spans = [(size - 1) * gap + 1 for size, gap in zip(as_image(weight).shape[2:], gaps)]
-    return per_axis(x, "strides", strides, 1), gaps, spans
+    return per_axis(x, "strides", given.strides, 1), gaps, spans
 
 
 def _geometry(weight: Any, steps: Any, gaps: Any, group: int, paddings: Sequence[Pair]) -> Geometry:
@@ -85,19 +101,11 @@ def _geometry(weight: Any, steps: Any, gaps: Any, group: int, paddings: Sequence
     return geometry._replace(windows=windows, padding_after=tuple(after for _, after in paddings))
 
 
-def conv_geometry(
-    x: Any,
-    weight: Any,
-    auto_pad: str,
-    dilations: Numbers,
-    group: int,
-    kernel_shape: Numbers,
-    pads: Numbers,
-    strides: Numbers,
-) -> Geometry:
+def conv_geometry(x: Any, weight: Any, given: ConvAttributes) -> Geometry:
     require(x.ndim <= 4, f"only 1 or 2 spatial axes are supported, not shape {x.shape}")
-    steps, gaps, spans = _windows(x, weight, kernel_shape, strides, dilations)
-    return _geometry(as_image(weight), steps, gaps, group, paddings_of(x, spans, steps, auto_pad, pads))
+    steps, gaps, spans = _windows(x, weight, given)
+    paddings = paddings_of(x, spans, steps, given.auto_pad, given.pads)
+    return _geometry(as_image(weight), steps, gaps, given.group, paddings)
 
 
 def _by_planes(context: Context, convolve: Callable[[Any], Any], x: Any, places: Any) -> Any:
@@ -141,23 +149,11 @@ def _convolved(
     )
 
 
-@translates("Conv", auto_pad=AUTO_PADS)
-def _conv(
-    context: Context,
-    x: Any,
-    weight: Any,
-    bias: Any = None,
-    *,
-    auto_pad: str = "NOTSET",
-    dilations: Numbers = None,
-    group: int = 1,
-    kernel_shape: Numbers = None,
-    pads: Numbers = None,
-    strides: Numbers = None,
-) -> Any:
-    steps, gaps, spans = _windows(x, weight, kernel_shape, strides, dilations)
-    axes = list(zip(steps, gaps, paddings_of(x, spans, steps, auto_pad, pads)))
-    return like_input(_convolved(context, as_image(x), as_image(weight), bias, group, axes), x)
+@translates("Conv", attributes=ConvAttributes._fields, auto_pad=AUTO_PADS)
+def _conv(context: Context, x: Any, weight: Any, bias: Any = None, **attributes: Any) -> Any:
+    steps, gaps, spans = _windows(x, weight, given := ConvAttributes(**attributes))
+    axes = list(zip(steps, gaps, paddings_of(x, spans, steps, given.auto_pad, given.pads)))
+    return like_input(_convolved(context, as_image(x), as_image(weight), bias, given.group, axes), x)
 
 
 def _transposed(
@@ -181,34 +177,29 @@ def _transposed(
     )
 
 
-@translates("ConvTranspose", auto_pad=AUTO_PADS)
+@translates("ConvTranspose", attributes=ConvAttributes._fields, auto_pad=AUTO_PADS)
 def _conv_transpose(
     context: Context,
     x: Any,
     weight: Any,
     bias: Any = None,
     *,
-    auto_pad: str = "NOTSET",
-    dilations: Numbers = None,
-    group: int = 1,
-    kernel_shape: Numbers = None,
     output_padding: Numbers = None,
     output_shape: Numbers = None,
-    pads: Numbers = None,
-    strides: Numbers = None,
+    **attributes: Any,
 ) -> Any:
-    steps, gaps, spans = _windows(x, weight, kernel_shape, strides, dilations)
+    steps, gaps, spans = _windows(x, weight, given := ConvAttributes(**attributes))
     require(x.shape[1] == weight.shape[0], f"x must have {weight.shape[0]} channels, not {x.shape[1]}")
     lengths = as_image(x).shape[2:]
     reached = [(length - 1) * step + span for length, step, span in zip(lengths, steps, spans)]
     full = [end + extra for end, extra in zip(reached, per_axis(x, "output_padding", output_padding, 0))]
-    if output_shape or auto_pad.startswith("SAME"):
+    if output_shape or given.auto_pad.startswith("SAME"):
         same = [length * step for length, step in zip(lengths, steps)]
         plane = per_axis(x, "output_shape", output_shape[2 - x.ndim :], 1) if output_shape else same
-        paddings = [_shared_out(whole - wanted, auto_pad) for whole, wanted in zip(full, plane)]
+        paddings = [_shared_out(whole - wanted, given.auto_pad) for whole, wanted in zip(full, plane)]
     else:
-        paddings = _explicit(x, pads if auto_pad == "NOTSET" else None)
+        paddings = _explicit(x, given.pads if given.auto_pad == "NOTSET" else None)
         plane = [whole - sum(padding) for whole, padding in zip(full, paddings)]
     paddings = [(before, end - before - size) for (before, _), end, size in zip(paddings, reached, plane)]
     axes = list(zip(steps, gaps, paddings, (_extent("the output's size", length, 1) for length in plane)))
-    return like_input(_transposed(context, as_image(x), as_image(weight), bias, group, axes), x)
+    return like_input(_transposed(context, as_image(x), as_image(weight), bias, given.group, axes), x)
