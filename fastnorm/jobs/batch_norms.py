@@ -43,15 +43,6 @@ def channel_norm(
     negative_slope: float = 0.01,
     out: np.ndarray | None = None,
 ) -> np.ndarray:
-    """Return ``(x - mean[c]) / divisor[c] * weight[c] + bias[c]``, bit for bit as NumPy gives it.
-
-    Examples
-    --------
-    >>> x = np.float32([[1, 2], [5, 8]])
-    >>> fn.channel_norm(x, [3, 4], [2, 2], [1, 1], [0, 0], activation="relu", out=x)
-    array([[0., 0.],
-           [1., 2.]], dtype=float32)
-    """
     name = "channel_norm"
     x, fused = floats(name, "x", x), fused_activation(name, activation, negative_slope)
     layout = by_channel(name, x, channel_axis)
@@ -87,7 +78,6 @@ def batch_norm(
     negative_slope: float = 0.01,
     out: np.ndarray | None = None,
 ) -> np.ndarray:
-    """Return ``(x - mean[c]) / sqrt(var[c] + eps) * weight[c] + bias[c]``. `x` has rank 2 or more."""
     name = "batch_norm"
     x, fused = floats(name, "x", x), fused_activation(name, activation, negative_slope)
     layout, eps = by_channel(name, x, channel_axis), epsilon(name, eps, zero_allowed=False)
@@ -108,20 +98,6 @@ def batch_norm_train(
     negative_slope: float = 0.01,
     out: np.ndarray | None = None,
 ) -> BatchNormResult[np.ndarray]:
-    """Normalize each channel by the batch's own statistics.
-
-    Returns
-    -------
-    output, mean, var
-        A named tuple. `var` is the population variance. Both statistics are float32, or float64
-        for float64 input.
-
-    Examples
-    --------
-    >>> result = fn.batch_norm_train(np.float32([[1], [2], [3], [4]]))
-    >>> result.mean, result.var
-    (array([2.5], dtype=float32), array([1.25], dtype=float32))
-    """
     name = "batch_norm_train"
     x, fused = floats(name, "x", x), fused_activation(name, activation, negative_slope)
     channel_count(name, x.shape, channel_axis)
@@ -140,15 +116,6 @@ def update_running_stats(
     momentum: float = 0.1,
     count: int | None = None,
 ) -> tuple[np.ndarray, np.ndarray]:
-    """Return the new running ``(mean, var)``: ``(1 - momentum) * old + momentum * new``.
-
-    With `count`, the number of values in a channel, `var` is first made unbiased, as in PyTorch.
-
-    Examples
-    --------
-    >>> fn.update_running_stats([0.0], [1.0], [2.5], [1.25], count=4)
-    (array([0.25]), array([1.06666667]))
-    """
     name = "update_running_stats"
     running_mean, momentum = floats(name, "running_mean", running_mean), momentum_of(name, momentum)
     shape, dtype = running_mean.shape, COMPUTE_TYPES[running_mean.dtype]
@@ -180,12 +147,6 @@ def batch_norm_backward(
     training: bool = True,
     channel_axis: int = 1,
 ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """Return ``(dx, dweight, dbias)`` for batch norm without an activation.
-
-    With `training`, `mean` and `var` are those that :func:`batch_norm_train` returned, and `dx`
-    includes their dependence on `x`; where their dtype cannot hold them well, `x` is measured again.
-    Otherwise they are constants, as in :func:`batch_norm`.
-    """
     name = "batch_norm_backward"
     x, training = floats(name, "x", x), flag(name, "training", training)
     if training:

@@ -22,13 +22,6 @@ def group_norm(
     negative_slope: float = 0.01,
     out: np.ndarray | None = None,
 ) -> np.ndarray:
-    """Normalize each sample's channels in `num_groups` equal groups. `x` has rank 2 or more.
-
-    Examples
-    --------
-    >>> fn.group_norm(np.float32([[1, 3, 10, 30]]), 2, activation="relu").round(4)
-    array([[0., 1., 0., 1.]], dtype=float32)
-    """
     name = "group_norm"
     x, fused = floats(name, "x", x), fused_activation(name, activation, negative_slope)
     layout = by_group(name, x, channel_axis, num_groups)
@@ -46,7 +39,6 @@ def instance_norm(
     negative_slope: float = 0.01,
     out: np.ndarray | None = None,
 ) -> np.ndarray:
-    """Normalize each channel of each sample on its own. `x` has rank 3 or more."""
     name = "instance_norm"
     x, fused = floats(name, "x", x), fused_activation(name, activation, negative_slope)
     layout = by_instance(name, x, channel_axis)
@@ -62,7 +54,6 @@ def group_norm_backward(
     eps: float = 1e-5,
     channel_axis: int = 1,
 ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """Return ``(dx, dweight, dbias)`` for :func:`group_norm` without an activation."""
     name = "group_norm_backward"
     x = floats(name, "x", x)
     return differentiate(
@@ -78,7 +69,6 @@ def instance_norm_backward(
     eps: float = 1e-5,
     channel_axis: int = 1,
 ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """Return ``(dx, dweight, dbias)`` for :func:`instance_norm` without an activation."""
     name = "instance_norm_backward"
     x = floats(name, "x", x)
     return differentiate(name, by_instance(name, x, channel_axis), grad, x, weight, epsilon(name, eps))

@@ -22,15 +22,6 @@ def layer_norm(
     eps: float = 1e-5,
     out: np.ndarray | None = None,
 ) -> np.ndarray:
-    """Return ``(x - mean) / sqrt(var + eps) * weight + bias``, with the statistics taken over `axis`.
-
-    `weight` and `bias` have the shape of the normalized axes, in ascending order.
-
-    Examples
-    --------
-    >>> fn.layer_norm(np.float32([1e20, -1e20, 1e20, -1e20])).round(4)
-    array([ 1., -1.,  1., -1.], dtype=float32)
-    """
     name = "layer_norm"
     x = floats(name, "x", x)
     if (
@@ -49,13 +40,6 @@ def rms_norm(
     eps: float = 1e-5,
     out: np.ndarray | None = None,
 ) -> np.ndarray:
-    """Return ``x / sqrt(mean(x ** 2) + eps) * weight``, with the mean taken over `axis`.
-
-    Examples
-    --------
-    >>> fn.rms_norm(np.float16([300, -300]))
-    array([ 1., -1.], dtype=float16)
-    """
     name = "rms_norm"
     x = floats(name, "x", x)
     if (
@@ -75,7 +59,6 @@ def add_layer_norm(
     axis: Axes = -1,
     eps: float = 1e-5,
 ) -> tuple[np.ndarray, np.ndarray]:
-    """Return ``(layer_norm(x + residual), x + residual)`` in one pass. `residual` has the shape of `x`."""
     name = "add_layer_norm"
     x = floats(name, "x", x)
     return add_and_normalize(
@@ -86,7 +69,6 @@ def add_layer_norm(
 def add_rms_norm(
     x: ArrayLike, residual: ArrayLike, weight: ArrayLike | None = None, *, axis: Axes = -1, eps: float = 1e-5
 ) -> tuple[np.ndarray, np.ndarray]:
-    """Return ``(rms_norm(x + residual), x + residual)`` in one pass. `residual` has the shape of `x`."""
     name = "add_rms_norm"
     x = floats(name, "x", x)
     return add_and_normalize(
@@ -97,7 +79,6 @@ def add_rms_norm(
 def layer_norm_backward(
     grad: ArrayLike, x: ArrayLike, weight: ArrayLike | None = None, *, axis: Axes = -1, eps: float = 1e-5
 ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """Return ``(dx, dweight, dbias)``, given the gradient `grad` of :func:`layer_norm`'s result."""
     name = "layer_norm_backward"
     x = floats(name, "x", x)
     return differentiate(name, over_axes(name, x, axis), grad, x, weight, epsilon(name, eps))
@@ -106,7 +87,6 @@ def layer_norm_backward(
 def rms_norm_backward(
     grad: ArrayLike, x: ArrayLike, weight: ArrayLike | None = None, *, axis: Axes = -1, eps: float = 1e-5
 ) -> tuple[np.ndarray, np.ndarray]:
-    """Return ``(dx, dweight)``, given the gradient `grad` of :func:`rms_norm`'s result."""
     name = "rms_norm_backward"
     x = floats(name, "x", x)
     return differentiate(name, over_axes(name, x, axis), grad, x, weight, epsilon(name, eps), False)[:2]

@@ -86,13 +86,6 @@ def max_pool2d(
     channel_axis: int = 1,
     out: np.ndarray | None = None,
 ) -> np.ndarray:
-    """Take the maximum of each window; a NaN in it gives NaN. `stride` defaults to `kernel_size`.
-
-    Examples
-    --------
-    >>> fn.max_pool2d(np.float32([[[[1, 2, 3], [4, 5, 6]]]]), 2, ceil_mode=True)
-    array([[[[5., 6.]]]], dtype=float32)
-    """
     name = "max_pool2d"
     source = image(NOW, name, x, has_channels_last(name, channel_axis))
     return pooled(
@@ -111,7 +104,6 @@ def avg_pool2d(
     channel_axis: int = 1,
     out: np.ndarray | None = None,
 ) -> np.ndarray:
-    """Take the mean of each window, counting padding as zeros if `count_include_pad`."""
     name = "avg_pool2d"
     source = image(NOW, name, x, has_channels_last(name, channel_axis))
     axes = sweeps(name, source.array.shape[2:], kernel_size, stride, padding, ceil_mode)
