@@ -11,8 +11,9 @@ from fastnorm.arrays.arguments import Pair
 from fastnorm.jobs.convolver import Convolver
 from fastnorm.jobs.filters import Filters
 from fastnorm.operand.calls import apply_call, conv_options, operands
+from fastnorm.operand.dispatch import leader
 from fastnorm.operand.hints import Array, Input
-from fastnorm.operand.syntax import Operand, leader
+from fastnorm.operand.syntax import Operand
 from fastnorm.operators.convolutions import CONV
 
 

@@ -15,9 +15,18 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-# From each product of atoms, which are numbered, to its coefficient.
-Terms = dict[tuple[int, ...], int]
-Frozen = tuple[tuple[tuple[int, ...], int], ...]
+from fastnorm.arrays.polynomials import (
+    Frozen,
+    Terms,
+    degree,
+    equation,
+    evaluated,
+    exact_quotient,
+    frozen,
+    plus,
+    times,
+)
+
 LONGEST = 2**31 - 1
 # Multiplying out grows exponentially, so a product past these takes one factor at its value.
 _MOST_TERMS, _HIGHEST_DEGREE = 4096, 32
@@ -33,57 +42,8 @@ class Atom(NamedTuple):
     high: int
 
 
-def _sum(a: Terms, b: Terms, factor: int = 1) -> Terms:
-    total = dict(a)
-    for product, coefficient in b.items():
-        if found := total.pop(product, 0) + factor * coefficient:
-            total[product] = found
-    return total
-
-
-def _product(a: Terms, b: Terms) -> Terms:
-    total: Terms = {}
-    for (left, one), (right, other) in itertools.product(a.items(), b.items()):
-        key = tuple(sorted(left + right))
-        total[key] = total.get(key, 0) + one * other
-    return {key: one for key, one in total.items() if one}
-
-
-def _degree(terms: Terms) -> int:
-    return max(map(len, terms), default=0)
-
-
 def _in_int64(number: int) -> int:
     return max(-(2**63), min(number, 2**63 - 1))
-
-
-def _exact_quotient(a: Terms, b: Terms) -> Terms | None:
-    def leading(terms: Terms) -> tuple[int, ...]:
-        return max(terms, key=lambda product: (len(product), product[::-1]))
-
-    quotient, lead = {}, leading(b)
-    while a:
-        rest = list(top := leading(a))
-        if a[top] % b[lead] or any(rest.count(atom) < lead.count(atom) for atom in lead):
-            return None
-        for atom in lead:
-            rest.remove(atom)
-        quotient[tuple(rest)] = factor = a[top] // b[lead]
-        a = _sum(a, _product({tuple(rest): factor}, b), -1)
-    return quotient
-
-
-def _frozen(terms: Terms) -> Frozen:
-    return tuple(sorted(terms.items()))
-
-
-def _equation(terms: Terms) -> Frozen:
-    """The same for both signs."""
-    return min(_frozen(terms), _frozen(_sum({}, terms, -1)))
-
-
-def _evaluated(terms: Terms, value_of: Callable[[int], int]) -> int:
-    return sum(factor * math.prod(map(value_of, product)) for product, factor in terms.items())
 
 
 def _float32_floor(length: int, scale: float) -> int:
@@ -121,10 +81,10 @@ class Scope:
         length = self.length(self._atom(Atom(kind, place, nominal, low, LONGEST), hint))
         terms: Terms = {(self._numbers[kind, place],): 1}
         if low <= hint <= LONGEST:
-            self.guards[">=", _frozen(_sum(terms, {(): -low}))] = None
-            self.guards[">=", _frozen(_sum({(): LONGEST}, terms, -1))] = None
+            self.guards[">=", frozen(plus(terms, {(): -low}))] = None
+            self.guards[">=", frozen(plus({(): LONGEST}, terms, -1))] = None
             return length
-        self.guards["==", _frozen(_sum(terms, {(): hint}, -1))] = None
+        self.guards["==", frozen(plus(terms, {(): hint}, -1))] = None
         return hint
 
     def at(self, arrays: Sequence[np.ndarray]) -> Scope:
@@ -167,8 +127,8 @@ class Scope:
         for product, factor in terms.items():
             term: Terms = {(): factor}
             for atom in product:
-                term = _product(term, self._replaced.get(atom, {(atom,): 1}))
-            total = _sum(total, term)
+                term = times(term, self._replaced.get(atom, {(atom,): 1}))
+            total = plus(total, term)
         return self._simplified(total)
 
     def length(self, terms: Terms) -> Any:
@@ -176,10 +136,10 @@ class Scope:
         return Length(self, terms) if any(terms) else terms.get((), 0)
 
     def hint(self, terms: Terms) -> int:
-        return _evaluated(terms, self.hints.__getitem__)
+        return evaluated(terms, self.hints.__getitem__)
 
     def nominal(self, terms: Terms) -> int:
-        return _evaluated(self._simplified(terms), lambda atom: self.atoms[atom].nominal)
+        return evaluated(self._simplified(terms), lambda atom: self.atoms[atom].nominal)
 
     def _bounds(self, terms: Terms) -> tuple[int, int]:
         low, high = 0, 0
@@ -194,7 +154,7 @@ class Scope:
         terms = self._simplified(terms)
         if not any(terms):
             return not terms
-        key = _equation(terms)
+        key = equation(terms)
         if key in self._zeros:
             return True
         if self.is_cautious and not insists:
@@ -218,9 +178,9 @@ class Scope:
                 continue
             last = max(atom for product in terms for atom in product)
             if not abs(factor := terms.get((last,), 0)) == 1 == sum(last in product for product in terms):
-                self._zeros[_equation(terms)] = None
+                self._zeros[equation(terms)] = None
                 continue
-            self._replaced[last] = _sum({(last,): 1}, terms, -factor)
+            self._replaced[last] = plus({(last,): 1}, terms, -factor)
             for known in [one for one in self._zeros if self._is_stale(dict(one))]:
                 del self._zeros[known]
                 waiting.append(dict(known))
@@ -228,7 +188,7 @@ class Scope:
                 if self._is_stale(dict(a)) or (kind == "quotient" and self._is_stale(dict(b))):
                     before = self._results.pop((kind, a, b))
                     now = self.quotient(dict(a), dict(b)) if kind == "quotient" else self.scaled(dict(a), b)
-                    waiting.append(_sum(now, before, -1))
+                    waiting.append(plus(now, before, -1))
 
     def is_negative(self, terms: Terms) -> bool:
         terms = self._simplified(terms)
@@ -236,24 +196,24 @@ class Scope:
         if low >= 0 or high < 0:
             return high < 0
         holds = self.hint(terms) < 0
-        self.guards[">=", _frozen(_sum({(): -1}, terms, -1) if holds else terms)] = None
+        self.guards[">=", frozen(plus({(): -1}, terms, -1) if holds else terms)] = None
         return holds
 
     def product(self, a: Terms, b: Terms) -> Terms:
-        is_large = len(a) * len(b) > _MOST_TERMS or _degree(a) + _degree(b) > _HIGHEST_DEGREE
+        is_large = len(a) * len(b) > _MOST_TERMS or degree(a) + degree(b) > _HIGHEST_DEGREE
         if is_large and any(a):
             value: Terms = {(): self.hint(b)}
-            self.is_zero(_sum(b, value, -1), insists=True)
+            self.is_zero(plus(b, value, -1), insists=True)
             b = value
-        return _product(a, b)
+        return times(a, b)
 
     def quotient(self, a: Terms, b: Terms) -> Terms:
         a, b = self._simplified(a), self._simplified(b)
         if self.is_zero(b, insists=True):
             raise ZeroDivisionError("a length is divided by zero")
-        if (exact := _exact_quotient(a, b)) is not None:
+        if (exact := exact_quotient(a, b)) is not None:
             return exact
-        result = self._results["quotient", _frozen(a), _frozen(b)] = self._floor(a, b)
+        result = self._results["quotient", frozen(a), frozen(b)] = self._floor(a, b)
         return result
 
     def _floor(self, a: Terms, b: Terms) -> Terms:
@@ -263,11 +223,11 @@ class Scope:
             return self._quotient_atom(a, b, low, reach)
         divisor = b[()]
         if divisor < 0:
-            a, divisor = _sum({}, a, -1), -divisor
+            a, divisor = plus({}, a, -1), -divisor
         whole = {
             key: one // divisor for key, one in a.items() if not (key and one % divisor) and one // divisor
         }
-        rest = _sum(a, whole, -divisor)
+        rest = plus(a, whole, -divisor)
         if not any(rest):
             return whole
         common = math.gcd(divisor, *(one for key, one in rest.items() if key))
@@ -278,15 +238,13 @@ class Scope:
             # (x // m + k) // n is (x + k m) // (m n), so that all spellings of two halvings agree.
             above, below = map(dict, inner.operands)
             if not any(below):
-                merged = self.quotient(_sum(above, below, rest.get((), 0)), {(): below[()] * divisor})
-                return _sum(whole, merged)
+                merged = self.quotient(plus(above, below, rest.get((), 0)), {(): below[()] * divisor})
+                return plus(whole, merged)
         low, high = self._bounds(rest)
-        return _sum(whole, self._quotient_atom(rest, {(): divisor}, low // divisor, high // divisor))
+        return plus(whole, self._quotient_atom(rest, {(): divisor}, low // divisor, high // divisor))
 
     def _quotient_atom(self, a: Terms, b: Terms, low: int, high: int) -> Terms:
-        atom = Atom(
-            "quotient", (_frozen(a), _frozen(b)), self.nominal(a) // (self.nominal(b) or 1), low, high
-        )
+        atom = Atom("quotient", (frozen(a), frozen(b)), self.nominal(a) // (self.nominal(b) or 1), low, high)
         return self._atom(atom, self.hint(a) // self.hint(b))
 
     def scaled(self, terms: Terms, scale: float) -> Terms:
@@ -296,8 +254,8 @@ class Scope:
             return {(): value} if value else {}
         nominal = _float32_floor(_in_int64(self.nominal(terms)), scale)
         high = math.ceil(2 * scale * _in_int64(self._bounds(terms)[1]))
-        result = self._atom(Atom("scaled", (_frozen(terms), scale), nominal, 0, high), value)
-        self._results["scaled", _frozen(terms), scale] = result
+        result = self._atom(Atom("scaled", (frozen(terms), scale), nominal, 0, high), value)
+        self._results["scaled", frozen(terms), scale] = result
         return result
 
 
@@ -342,7 +300,7 @@ def _ordering(name: str, sign: int, margin: int) -> Callable[..., Any]:
         if (terms := _terms_of(other)) is None:
             return getattr(float(self), name)(other) if isinstance(other, float) else NotImplemented
         return self.scope.is_negative(
-            _sum({(): -margin} if margin else {}, _sum(self.terms, terms, -1), sign)
+            plus({(): -margin} if margin else {}, plus(self.terms, terms, -1), sign)
         )
 
     return _remembered(method)
@@ -356,18 +314,18 @@ class Length:
     def __init__(self, scope: Scope, terms: Terms) -> None:
         self.scope, self.terms = scope, terms
 
-    __add__, __radd__ = _arithmetic("add", lambda _, a, b: _sum(a, b))
-    __sub__, __rsub__ = _arithmetic("sub", lambda _, a, b: _sum(a, b, -1))
+    __add__, __radd__ = _arithmetic("add", lambda _, a, b: plus(a, b))
+    __sub__, __rsub__ = _arithmetic("sub", lambda _, a, b: plus(a, b, -1))
     __mul__, __rmul__ = _arithmetic("mul", Scope.product)
     __floordiv__, __rfloordiv__ = _arithmetic("floordiv", Scope.quotient)
     __mod__, __rmod__ = _arithmetic(
-        "mod", lambda scope, a, b: _sum(a, scope.product(scope.quotient(a, b), b), -1)
+        "mod", lambda scope, a, b: plus(a, scope.product(scope.quotient(a, b), b), -1)
     )
     __lt__, __le__ = _ordering("__lt__", 1, 0), _ordering("__le__", 1, 1)
     __gt__, __ge__ = _ordering("__gt__", -1, 0), _ordering("__ge__", -1, 1)
 
     def frozen(self) -> Frozen:
-        return _frozen(self.terms)
+        return frozen(self.terms)
 
     def __neg__(self) -> Any:
         return 0 - self
@@ -395,7 +353,7 @@ class Length:
             return False
         if (terms := _terms_of(other)) is None:
             return int(self) == other if isinstance(other, float) else NotImplemented
-        return self.terms == terms or self.scope.is_zero(_sum(self.terms, terms, -1))
+        return self.terms == terms or self.scope.is_zero(plus(self.terms, terms, -1))
 
     def __bool__(self) -> bool:
         return not self.scope.is_zero(self.terms, insists=True)
@@ -425,7 +383,7 @@ def is_free(*lengths: Any) -> bool:
 
 def is_modest(length: Any) -> bool:
     """Whether further arithmetic on it, and binding it, are cheap."""
-    return type(length) is not Length or (len(length.terms) <= 32 and _degree(length.terms) <= 8)
+    return type(length) is not Length or (len(length.terms) <= 32 and degree(length.terms) <= 8)
 
 
 def map_lengths(function: Callable[[Length], Any], tree: Any) -> Any:

@@ -10,8 +10,9 @@ import numpy as np
 from fastnorm.arrays.arguments import axis_index, choice, float_type, fraction, integer, is_float
 from fastnorm.functional.inputs import check_broadcast, delivered, operand
 from fastnorm.operand.calls import has_operand
+from fastnorm.operand.dispatch import leader
 from fastnorm.operand.hints import Array, Input
-from fastnorm.operand.syntax import Operand, apply, leader
+from fastnorm.operand.syntax import Operand, apply
 from fastnorm.operators import losses
 from fastnorm.operators.base import Operator, along
 from fastnorm.operators.formulas import compute_type

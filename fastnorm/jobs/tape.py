@@ -4,7 +4,8 @@ from typing import Any
 
 import numpy as np
 
-from fastnorm.arrays.lengths import Frozen, Length, Scope
+from fastnorm.arrays.lengths import Length, Scope
+from fastnorm.arrays.polynomials import Frozen
 from fastnorm.jobs._runner import OPERATIONS
 
 

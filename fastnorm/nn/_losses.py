@@ -8,7 +8,7 @@ from numpy.typing import ArrayLike
 from fastnorm.arrays.arguments import choice, fraction, integer
 from fastnorm.functional import losses
 from fastnorm.nn._module import Module, for_input
-from fastnorm.operand.syntax import leader
+from fastnorm.operand.dispatch import leader
 from fastnorm.tensor.tensor import Tensor
 
 

@@ -8,7 +8,8 @@ from fastnorm.arrays.arguments import ACTIVATIONS, flag, real_array
 from fastnorm.jobs import batch_norms, convolution, group_norms, layer_norms, photos, pooling, resize
 from fastnorm.jobs.convolver import Convolver
 from fastnorm.jobs.images import has_channels_last, kernel_shape
-from fastnorm.operand.syntax import NEVER_OPERANDS, Operand, leader
+from fastnorm.operand.dispatch import NEVER_OPERANDS, leader
+from fastnorm.operand.syntax import Operand
 from fastnorm.operators import norms
 from fastnorm.operators.base import Operator, Options, like
 from fastnorm.operators.convolutions import CONV

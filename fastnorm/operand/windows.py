@@ -7,7 +7,8 @@ from fastnorm.jobs.convolver import Convolver
 from fastnorm.jobs.images import kernel_shape
 from fastnorm.jobs.pooling import unpooled
 from fastnorm.operand.calls import apply_call, conv_options, operands, pool_call, shown
-from fastnorm.operand.syntax import Operand, leader
+from fastnorm.operand.dispatch import leader
+from fastnorm.operand.syntax import Operand
 from fastnorm.operators.base import Operator, Options
 from fastnorm.operators.convolutions import CONVOLUTIONS, TRANSPOSED
 

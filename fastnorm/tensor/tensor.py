@@ -12,8 +12,9 @@ from numpy.typing import ArrayLike, DTypeLike
 from fastnorm.arrays.arguments import COMPUTE_TYPES, is_float, is_real, real_array, shaped
 from fastnorm.arrays.memory import owner_of
 from fastnorm.jobs.large_arrays import of_elements
+from fastnorm.operand.dispatch import NEVER_OPERANDS
 from fastnorm.operand.in_place import Normalizable
-from fastnorm.operand.syntax import NEVER_OPERANDS, Operand
+from fastnorm.operand.syntax import Operand
 from fastnorm.operand.trees import leaves_of, map_leaves
 from fastnorm.operators.base import Operator, Options
 from fastnorm.operators.elementwise import CAST

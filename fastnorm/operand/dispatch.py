@@ -1,0 +1,181 @@
+"""NumPy's protocols: which operand answers a call, and the hooks by which each kind does."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
+
+import numpy as np
+
+from fastnorm.arrays.arguments import Shape, is_float
+from fastnorm.operand.numpy_functions import FUNCTIONS, as_operand
+from fastnorm.operand.trees import leaves_of
+from fastnorm.operators.base import Operator, Options
+from fastnorm.operators.elementwise import loop_types, of_ufunc
+from fastnorm.operators.products import MATMUL
+
+PLAIN = {int, float, bool, np.ndarray}
+# Looking a type up here is quicker than an isinstance that fails.
+NEVER_OPERANDS = PLAIN | {type(None), str, tuple}
+_ORDERINGS = {np.equal, np.not_equal, np.less, np.less_equal, np.greater, np.greater_equal}
+
+
+def _holds(dtype: np.dtype, number: int) -> bool:
+    bits = 8 * dtype.itemsize
+    return number >> bits == 0 if dtype.kind == "u" else number >> (bits - 1) in (0, -1)
+
+
+def ufunc_inputs(ufunc: np.ufunc, inputs: Sequence[Any]) -> Sequence[Any]:
+    """Arrays and operands, with Python's numbers in the dtype that NumPy would give them."""
+    if all(isinstance(one, Dispatcher) or type(one) is np.ndarray for one in inputs):
+        return inputs
+    inputs = [
+        one if isinstance(one, Dispatcher) or type(one) in (int, float) else as_operand(ufunc.__name__, one)
+        for one in inputs
+    ]
+    dtypes = loop_types(ufunc, tuple(getattr(one, "dtype", type(one)) for one in inputs))
+    if ufunc in _ORDERINGS and dtypes[0].kind in "iu":
+        # An integer beyond the other side's range can still be compared with it.
+        dtypes = tuple(
+            np.min_scalar_type(one) if type(one) is int and not _holds(dtype, one) else dtype
+            for one, dtype in zip(inputs, dtypes)
+        )
+    return [np.array(one, dtype) if type(one) in (int, float) else one for one, dtype in zip(inputs, dtypes)]
+
+
+def overrides(kind: type, protocol: str) -> bool:
+    """Whether another library's type has its own answer to one of NumPy's protocols."""
+    usual = getattr(np.ndarray, protocol)
+    return getattr(kind, protocol, usual) is not usual and not issubclass(kind, Dispatcher)
+
+
+def _foreign_answer(protocol: str, values: Sequence[Any], *call: Any, **keywords: Any) -> Any:
+    """Other types come first. One that declines may still convert to an array."""
+    for value in values:
+        if (
+            type(value) not in PLAIN
+            and not isinstance(value, Dispatcher)
+            and overrides(type(value), protocol)
+        ):
+            answer = getattr(type(value), protocol)(value, *call, **keywords)
+            if answer is not NotImplemented:
+                return answer
+    return NotImplemented
+
+
+class Dispatcher:
+    """The half of Operand that NumPy calls."""
+
+    __slots__ = ()
+    # Has the shape and the dtype; only a Tensor's has values too.
+    _array: np.ndarray
+    # Where kinds of operand meet, the highest applies the operator.
+    _priority = 0
+
+    def _apply(self, operator: Operator, inputs: Sequence[Any], options: Options) -> Any:
+        raise NotImplementedError
+
+    def _update(self, operator: Operator, inputs: Sequence[Any], options: Options) -> Any:
+        """Apply an operator and take on its result, as ``out=self`` does."""
+        raise NotImplementedError
+
+    def _unsupported(
+        self, name: str, function: Callable[..., Any], arguments: Sequence[Any], keywords: Options
+    ) -> Any:
+        """Answer a call that no operator stands for."""
+        raise NotImplementedError
+
+    @property
+    def _sums_widely(self) -> bool:
+        """Whether half types are summed in float32. NumPy's sums stall, in bfloat16 after 256 terms."""
+        return False
+
+    def detach(self) -> Any:
+        raise NotImplementedError
+
+    def _adopt(self, array: np.ndarray) -> Any:
+        """What `zeros_like` and its kin give for their new array."""
+        return array
+
+    def _beside(self, tensors: Sequence[Any]) -> list[Any]:
+        """A layer's Tensors, in the form that goes with this input."""
+        return list(tensors)
+
+    def _call(self, function: Callable[..., Any], named: Options) -> Any:
+        """A shortcut for a public function, past its operator."""
+        return NotImplemented
+
+    def _call_in_place(self, function: Callable[..., Any], named: Options) -> Any:
+        """The same for ``function(self, **named, out=self)``."""
+        return NotImplemented
+
+    def _check_update(self, name: str, result: np.ndarray) -> None:
+        if result.shape != self.shape:
+            raise ValueError(
+                f"{name}: a result of shape {result.shape} cannot be written into shape {self.shape}"
+            )
+        both_float = is_float(result.dtype) and is_float(self.dtype)
+        if not (both_float or np.can_cast(result.dtype, self.dtype, "same_kind")):
+            raise TypeError(
+                f"{name}: a result of dtype {result.dtype} cannot be written into dtype {self.dtype}"
+            )
+
+    def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, **keywords: Any) -> Any:
+        outs = keywords.get("out", ())
+        answer = _foreign_answer("__array_ufunc__", (*inputs, *outs), ufunc, method, *inputs, **keywords)
+        if answer is not NotImplemented:
+            return answer
+        plain = method == "__call__" and ufunc.nout == 1 and keywords.keys() <= {"out"}
+        if not (
+            plain
+            and (ufunc is np.matmul or not ufunc.signature)
+            and all(isinstance(out, Dispatcher) for out in outs)
+        ):
+            name = ufunc.__name__ if method == "__call__" else f"{ufunc.__name__}.{method}"
+            return leader([*inputs, *outs, self])._unsupported(name, getattr(ufunc, method), inputs, keywords)
+        operator = MATMUL if ufunc is np.matmul else of_ufunc(ufunc)
+        return (outs[0]._update if outs else self._apply)(operator, ufunc_inputs(ufunc, inputs), {})
+
+    def __array_function__(
+        self, function: Callable[..., Any], types: Any, arguments: Any, keywords: Any
+    ) -> Any:
+        if any(getattr(kind, "_priority", 0) > self._priority for kind in types):
+            return NotImplemented
+        if len(types) > 1 and any(overrides(kind, "__array_function__") for kind in types):
+            values = leaves_of((arguments, keywords))
+            answer = _foreign_answer("__array_function__", values, function, types, arguments, keywords)
+            if answer is not NotImplemented:
+                return answer
+        result = FUNCTIONS[function](self, arguments, keywords) if function in FUNCTIONS else NotImplemented
+        if result is NotImplemented:
+            return self._unsupported(
+                f"{function.__module__}.{function.__name__}", function, arguments, keywords
+            )
+        return result
+
+    @property
+    def shape(self) -> Shape:
+        return self._array.shape
+
+    @property
+    def dtype(self) -> np.dtype:
+        return self._array.dtype
+
+    @property
+    def ndim(self) -> int:
+        return self._array.ndim
+
+    @property
+    def size(self) -> int:
+        return self._array.size
+
+
+def leader(values: Iterable[object]) -> Any:
+    """The operand that applies an operator to these values, or None if all are plain."""
+    found = None
+    for value in values:
+        if type(value) in NEVER_OPERANDS:
+            continue
+        if isinstance(value, Dispatcher) and (found is None or value._priority > found._priority):
+            found = value
+    return found
