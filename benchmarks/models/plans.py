@@ -14,6 +14,7 @@ import numpy as np
 import fastnorm as fn
 from fastnorm.graph.compiled import _Call
 from fastnorm.graph.plan.native import Plan, Timing
+from fastnorm.onnx.inspection import step_times
 
 from .. import networks, records, results, tables
 from .cache import feeds_of, path_of
@@ -27,7 +28,7 @@ Subject = tuple[Callable[[], Any], Callable[[int], list[Timing]]]
 
 def _model(name: str) -> Subject:
     model, feed = fn.onnx.load(path_of(name)), feeds_of(name)[0]
-    return partial(model.run, None, feed), partial(model._engine.profile, feed)
+    return partial(model.run, None, feed), partial(step_times, model, feed)
 
 
 def _unet() -> Subject:

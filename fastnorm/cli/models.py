@@ -17,12 +17,13 @@ from typing import BinaryIO
 
 import numpy as np
 
-from fastnorm.onnx._engine import Engine
+from fastnorm.onnx import Model, load
+from fastnorm.onnx.inspection import declared_inputs, step_times
 
 _PROFILED_RUNS = 9
 
 
-def _read_inputs(model: Engine, path: Path) -> dict[str, np.ndarray]:
+def _read_inputs(model: Model, path: Path) -> dict[str, np.ndarray]:
     try:
         with path.open("rb") as file:
             found = np.load(file)
@@ -38,11 +39,10 @@ def _read_inputs(model: Engine, path: Path) -> dict[str, np.ndarray]:
     return {model.input_names[0]: arrays}
 
 
-def _stand_ins(model: Engine) -> dict[str, np.ndarray]:
+def _stand_ins(model: Model) -> dict[str, np.ndarray]:
     """Ones, in the declared shapes. A free length is 1 for the batch, and otherwise 224."""
     feed = {}
-    for name in model.input_names:
-        dtype, shape = model.contents.inputs[name]
+    for name, (dtype, shape) in declared_inputs(model).items():
         lengths = [
             (224 if axis else 1) if isinstance(length, str) else length
             for axis, length in enumerate(shape or ())
@@ -53,8 +53,8 @@ def _stand_ins(model: Engine) -> dict[str, np.ndarray]:
     return feed
 
 
-def _model_and_feed(arguments: argparse.Namespace) -> tuple[Engine, dict[str, np.ndarray]]:
-    model = Engine.load(arguments.model, arguments.memory_limit << 20, arguments.precision)
+def _model_and_feed(arguments: argparse.Namespace) -> tuple[Model, dict[str, np.ndarray]]:
+    model = load(arguments.model, memory_limit=arguments.memory_limit << 20, precision=arguments.precision)
     return model, _read_inputs(model, arguments.input) if arguments.input else _stand_ins(model)
 
 
@@ -84,8 +84,8 @@ def _replacing(path: Path) -> Iterator[BinaryIO]:
 def run(arguments: argparse.Namespace) -> None:
     (model, feed), path = _model_and_feed(arguments), arguments.output
     by_name = path.suffix.lower() == ".npz"
-    if not by_name and len(model.contents.outputs) > 1:
-        raise ValueError(f"the model has the outputs {model.contents.outputs}; name an .npz file for them")
+    if not by_name and len(model.output_names) > 1:
+        raise ValueError(f"the model has the outputs {list(model.output_names)}; name an .npz file for them")
     # An .npy file would hold bfloat16 as bytes of no type.
     results = [one.astype(np.float32) if one.dtype.kind == "V" else one for one in model.run(None, feed)]
     if not by_name:
@@ -95,7 +95,7 @@ def run(arguments: argparse.Namespace) -> None:
         return
     # np.savez would take an output named "file" for its own parameter.
     with _replacing(path) as file, zipfile.ZipFile(file, "w") as archive:
-        for name, result in dict(zip(model.contents.outputs, results)).items():
+        for name, result in dict(zip(model.output_names, results)).items():
             with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
                 np.save(member, result)
 
@@ -107,7 +107,7 @@ def explain(arguments: argparse.Namespace) -> None:
 
 def profile(arguments: argparse.Namespace) -> None:
     model, feed = _model_and_feed(arguments)
-    runs = [model.profile(feed) for _ in range(_PROFILED_RUNS)]
+    runs = [step_times(model, feed) for _ in range(_PROFILED_RUNS)]
     rows = [(times[0].label, statistics.median(one.seconds for one in times)) for times in zip(*runs)]
     total = sum(seconds for _, seconds in rows)
     print(f"{'ms':>9} {'share':>6}  step")
