@@ -2,13 +2,16 @@
 PYTHON ?= python3
 # For the install from a git URL, in `make packages`.
 GIT_PYTHON ?= $(PYTHON)
+# For `make soak`.
+MINUTES ?= 10
+PROCESSES ?= 2
 VENV ?= .venv
 BIN := $(VENV)/bin
 # cython-lint calls pycodestyle by name.
 export PATH := $(abspath $(BIN)):$(PATH)
 SOURCES := setup.py pyproject.toml $(shell find fastnorm -name '*.pyx' -o -name '*.pxd' -o -name '*.h')
 
-.PHONY: demo resnet18 test test-peers lint docs bench sanitize portability packages
+.PHONY: demo resnet18 test test-peers lint docs bench sanitize soak portability packages
 
 demo: $(VENV)/built
 	$(BIN)/fastnorm demo
@@ -48,7 +51,10 @@ bench: $(VENV)/built $(VENV)/with-test $(VENV)/with-peers $(VENV)/with-bench
 	PYTHONPATH=$(abspath $(VENV))/exporters $(BIN)/python -m benchmarks.backend --write
 
 sanitize: $(VENV)/built $(VENV)/with-test
-	tools/sanitize $(BIN)/python $(ARGS)
+	tools/sanitize $(BIN)/python $(abspath $(BIN))/pytest --capture sys --numprocesses 2 --dist loadfile $(ARGS)
+
+soak: $(VENV)/built $(VENV)/with-test $(VENV)/with-peers
+	tools/sanitize $(BIN)/python tools/soak $(abspath $(BIN))/python $(MINUTES) $(PROCESSES)
 
 portability: $(VENV)/built $(VENV)/with-test
 	tools/check-portability $(BIN)/python

@@ -2,6 +2,7 @@
 
 import os
 import platform
+import re
 import shlex
 import sys
 import tempfile
@@ -42,6 +43,8 @@ FLAGS += ["-fno-strict-aliasing", "-Wno-psabi", "-Wno-unused-function", "-Wno-at
 FLAGS += ["-Werror=implicit-function-declaration"]
 # These come last, and so can override the others, which CFLAGS cannot.
 EXTRA_FLAGS = shlex.split(os.environ.get("FASTNORM_CFLAGS", ""))
+# Only the kernel modules whose names match are built, such as "avx512.*float32".
+WANTED_VARIANTS = re.compile(os.environ.get("FASTNORM_VARIANTS", ""))
 MACROS = [
     ("NPY_NO_DEPRECATED_API", "NPY_2_0_API_VERSION"),
     ("NPY_TARGET_VERSION", "NPY_2_0_API_VERSION"),
@@ -90,16 +93,13 @@ def extensions() -> list[Extension]:
     dots = [variant("_integers", isa, "float32") for isa in DOT_TARGETS if len(TARGETS) > 1]
     for module in dots:
         module.optional = True
-    return (
-        support
-        + dots
-        + [
-            variant(module, isa, dtype)
-            for module, dtypes in KERNEL_MODULES.items()
-            for isa in TARGETS
-            for dtype in dtypes
-        ]
-    )
+    variants = [
+        variant(module, isa, dtype)
+        for module, dtypes in KERNEL_MODULES.items()
+        for isa in TARGETS
+        for dtype in dtypes
+    ]
+    return support + [module for module in dots + variants if WANTED_VARIANTS.search(module.name)]
 
 
 class BuildKernels(build_ext):

@@ -1,3 +1,5 @@
+import os
+
 import hypothesis
 import pytest
 
@@ -8,8 +10,9 @@ from fastnorm.runtime import isa
 
 pytest.register_assert_rewrite("arrays", "cases", "processes", "plans", "onnx_peers")
 
+SEED, ROUNDS = int(os.getenv("FASTNORM_TEST_SEED", "0")), float(os.getenv("FASTNORM_TEST_ROUNDS", "1"))
 hypothesis.settings.register_profile(
-    "seeded", derandomize=True, deadline=None, database=None, max_examples=40
+    "seeded", derandomize=not SEED, deadline=None, database=None, max_examples=round(40 * ROUNDS)
 )
 hypothesis.settings.load_profile("seeded")
 
@@ -17,6 +20,12 @@ hypothesis.settings.load_profile("seeded")
 _pool.set_poisoning(True)
 # A test on 7 threads must really run on 7, however few the cores.
 _team.set_adapting(False)
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_configure(config):
+    if SEED:
+        config.option.hypothesis_seed = str(SEED)
 
 
 @pytest.fixture(autouse=True)

@@ -10,6 +10,7 @@ from libc.string cimport memcpy
 from fastnorm._native.system._pool cimport Workspace, empty_with_strides, return_workspace, take_workspace
 from fastnorm._native.system._team cimport now
 from fastnorm._native.system.job cimport Call, Job, Scratch, add_phase
+from fastnorm._native.system.sanitizer cimport SANITIZED, set_usable
 from fastnorm.jobs cimport binding, walk as walks
 from fastnorm.jobs.binding cimport Event, Gap, Row, evaluate, lay_out
 from fastnorm.jobs.walk cimport Operand, Step, Walk, address_of, after, axes_of, go_on
@@ -202,6 +203,22 @@ cdef class Run:
             shape[axis] = self.walk.registers[axes_of(operand)[axis].length]
             strides[axis] = self.walk.registers[axes_of(operand)[axis].stride]
 
+    cdef int take_arena_with_margins(self) except -1:
+        """No two buffers share memory, and each is followed by some that the sanitizer guards."""
+        cdef const Event* events = <const Event*>words(self.routine.events)
+        cdef int64_t size, total = 64
+        cdef Py_ssize_t at
+        for at in range(self.routine.events.shape[0]):
+            if not events[at].ends:
+                size, self.offsets[events[at].buffer] = self.walk.registers[events[at].size], total
+                total += (size + min(size, 1 << 16) + 256) // 64 * 64
+        take_workspace(&self.arena, total)
+        set_usable(self.arena.data, total, False)
+        for at in range(self.routine.events.shape[0]):
+            size = self.walk.registers[events[at].size]
+            set_usable(self.arena.data + self.offsets[events[at].buffer], size, True)
+        return 0
+
     cdef list allocate(self, budget):
         cdef const Operand* port = self.output_ports
         cdef const Event* event = <const Event*>words(self.routine.events)
@@ -213,7 +230,9 @@ cdef class Run:
             raise MemoryError(f"cannot allocate {self.peak:.0f} bytes") if budget is None else budget.refusal(
                 int(self.peak))
         self.walk.most_scratch = <Py_ssize_t>(room - self.peak)
-        if self.arena_size:
+        if SANITIZED:
+            self.take_arena_with_margins()
+        elif self.arena_size:
             take_workspace(&self.arena, self.arena_size)
         for _ in range(self.routine.events.shape[0]):
             self.walk.addresses[event.buffer] = (

@@ -4,6 +4,7 @@ from cython.parallel cimport prange
 from posix.time cimport CLOCK_MONOTONIC, clock_gettime, timespec
 
 from fastnorm._native.system.job cimport Phase, Scratch
+from fastnorm._native.system.sanitizer cimport SANITIZED, set_usable
 
 cdef extern from "system/threading.h" nogil:
     bint WITH_OPENMP
@@ -257,15 +258,29 @@ cdef inline unsigned long start_job(Job* job, char* scratch, long long* bad_inde
     return mode
 
 
+cdef void set_margins_usable(const Job* job, char* scratch, bint usable) noexcept nogil:
+    """Those after the shared scratch, and after each thread's."""
+    cdef Py_ssize_t size
+    cdef int part
+    for part in range(job.team + 1):
+        size = job.thread_bytes if part else job.shared_bytes
+        set_usable(scratch + size, in_lines(size) - size, usable)
+        scratch += in_lines(size)
+
+
 cdef long long perform(Job* job, char* scratch) noexcept nogil:
     """Run a bound Job, alone unless within `with_team`. Returns an index that was out of range, or 0."""
     cdef long long bad_index = 0
     cdef unsigned long mode = start_job(job, scratch, &bad_index)
     cdef const Phase* phase
     cdef int number
+    if SANITIZED:
+        set_margins_usable(job, scratch, False)
     for number in range(job.phase_count):
         phase = &job.phases[number]
         run(phase.worker, job.arguments, phase.tasks, phase.grain, job.team)
+    if SANITIZED:
+        set_margins_usable(job, scratch, True)
     if job.flushes:
         set_float_mode(mode)
     return bad_index
