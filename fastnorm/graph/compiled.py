@@ -344,14 +344,24 @@ class Compiled(Generic[_Given, _Result]):
         return name if found is self else (again, (self._function, self._exact))
 
 
+class _OnAnyArray(Protocol):
+    """A generic function, as fastnorm's own are. mypy cannot carry its type variable into a Compiled."""
+
+    def __call__(self, x: np.ndarray | Tensor | list[float], /, *more: Any, **named: Any) -> object: ...
+
+
 class _Decorator(Protocol):
     def __call__(self, function: Callable[_Given, _Result]) -> Compiled[_Given, _Result]: ...
 
 
 @overload
-def compile(
+def compile(  # type: ignore[overload-overlap]
     function: Callable[_Given, _Result], exact: bool = False, *, precision: str = "default"
 ) -> Compiled[_Given, _Result]: ...
+@overload
+def compile(
+    function: _OnAnyArray, exact: bool = False, *, precision: str = "default"
+) -> Compiled[..., Any]: ...
 @overload
 def compile(function: None = None, exact: bool = False, *, precision: str = "default") -> _Decorator: ...
 def compile(

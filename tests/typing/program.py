@@ -66,6 +66,9 @@ def compiling_keeps_types() -> None:
     assert_type(bare.explain(x), str)
     assert_type(Block().forward.stablehlo(t), str)
     assert_type(fn.compile(fn.nn.ReLU()).explain(x), str)
+    assert_type(fn.compile(fn.layer_norm).explain(x), str)
+    fn.compile(fn.add_rms_norm)(x, x)
+    fn.compile(fn.softmax, exact=True)(t, axis=0).relu()
     assert_type(fn.onnx.load(b"").explain({"x": x}), str)
 
 
