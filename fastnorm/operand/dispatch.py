@@ -93,6 +93,10 @@ class Dispatcher:
     def detach(self) -> Any:
         raise NotImplementedError
 
+    def _lift(self, array: np.ndarray) -> Any:
+        """An array as an operand of this kind."""
+        raise NotImplementedError
+
     def _adopt(self, array: np.ndarray) -> Any:
         """What `zeros_like` and its kin give for their new array."""
         return array
