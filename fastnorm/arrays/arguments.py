@@ -42,7 +42,7 @@ def is_real(dtype: np.dtype) -> bool:
     return dtype.kind in "biu" or is_float(dtype)
 
 
-def as_array(value: Any) -> np.ndarray:
+def as_array(value: object) -> np.ndarray:
     """``np.asarray``, also of the bfloat16 tensors that PyTorch does not convert."""
     try:
         return np.asarray(value)
@@ -142,7 +142,7 @@ def integer(function: str, name: str, value: Any, least: int, most: int = LARGES
     return value
 
 
-def two_values(function: str, name: str, value: Any) -> tuple[Any, Any]:
+def two_values(function: str, name: str, value: object) -> tuple[Any, Any]:
     """A value for the rows and one for the columns; a single one serves both."""
     if not (isinstance(value, tuple | list) or (isinstance(value, np.ndarray) and value.ndim)):
         return value, value
@@ -151,12 +151,12 @@ def two_values(function: str, name: str, value: Any) -> tuple[Any, Any]:
     return value[0], value[1]
 
 
-def pair(function: str, name: str, value: Any, least: int) -> Pair:
+def pair(function: str, name: str, value: object, least: int) -> Pair:
     down, across = two_values(function, name, value)
     return integer(function, name, down, least), integer(function, name, across, least)
 
 
-def window_values(function: str, name: str, value: Any, least: int, rank: int = 2) -> Shape:
+def window_values(function: str, name: str, value: object, least: int, rank: int = 2) -> Shape:
     """One for each spatial axis. As in PyTorch, a number or a sequence of one serves them all."""
     if not (isinstance(value, tuple | list) or (isinstance(value, np.ndarray) and value.ndim)):
         return (integer(function, name, value, least),) * rank
@@ -166,19 +166,19 @@ def window_values(function: str, name: str, value: Any, least: int, rank: int = 
     return tuple([integer(function, name, one, least) for one in value]) * (rank // len(value))
 
 
-def axis_index(function: str, name: str, axis: Any, rank: int) -> int:
+def axis_index(function: str, name: str, axis: object, rank: int) -> int:
     if rank == 0:
         raise ValueError(f"{function}: x must have at least one axis, not shape ()")
     return integer(function, name, axis, -rank, rank - 1) % rank
 
 
-def flag(function: str, name: str, value: Any) -> bool:
+def flag(function: str, name: str, value: object) -> bool:
     if not isinstance(value, Integral | np.bool_) or value not in (0, 1):
         raise TypeError(f"{function}: {name} must be True or False, not {value!r}")
     return bool(value)
 
 
-def choice(function: str, name: str, value: Any, choices: tuple[Any, ...]) -> int:
+def choice(function: str, name: str, value: object, choices: tuple[Any, ...]) -> int:
     if not isinstance(value, str | None) or value not in choices:
         raise ValueError(f"{function}: {name} must be one of {', '.join(map(repr, choices))}, not {value!r}")
     return choices.index(value)

@@ -51,10 +51,12 @@ class _Element(NDArrayOperatorsMixin):
     def apply(self, name: str, arguments: Sequence[Any], dtype: np.dtype) -> _Element:
         return _Element(*self._program, Term(name, tuple(map(self._number_of, arguments)), dtype))
 
-    def __array_ufunc__(self, ufunc: np.ufunc, _: str, /, *arguments: Any, **__: Any) -> _Element:
+    def __array_ufunc__(self, ufunc: np.ufunc, _: str, /, *arguments: Any, **__: object) -> _Element:
         return self.apply(ufunc.__name__, arguments, BOOL if ufunc.__name__ in _TRUTHS else self._compute)
 
-    def __array_function__(self, function: Formula, _: Any, arguments: Sequence[Any], __: Any) -> _Element:
+    def __array_function__(
+        self, function: Formula, _: object, arguments: Sequence[Any], __: object
+    ) -> _Element:
         return self.apply(function.__name__, arguments, self._compute)
 
 

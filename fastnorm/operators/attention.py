@@ -85,7 +85,7 @@ def _blocks(inputs: tuple[Any, ...], causal: bool, scale: float, step: int) -> I
         yield _Block(rows, reach, q[rows], k[reach], v[reach], adjust, None if seen is None else seen[rows])
 
 
-def _infer(q: np.ndarray, k: np.ndarray, v: np.ndarray, *_: Any, **__: Any) -> np.ndarray:
+def _infer(q: np.ndarray, k: np.ndarray, v: np.ndarray, *_: object, **__: object) -> np.ndarray:
     return placeholder((*scores_shape(q, k, v)[:-1], v.shape[-1]), float_type(q.dtype))
 
 

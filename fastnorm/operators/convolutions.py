@@ -72,7 +72,14 @@ def _transposed_job(
 
 
 def _infer_conv(
-    name: str, x: Array, _: Any, __: Any, residual: Array | None, geometry: Geometry, nhwc: bool, **___: Any
+    name: str,
+    x: Array,
+    _: object,
+    __: object,
+    residual: Array | None,
+    geometry: Geometry,
+    nhwc: bool,
+    **___: object,
 ) -> np.ndarray:
     result = _image_like(
         x, geometry.output_shape(name, kernel_shape(name, x.shape, nhwc, geometry.ndim)), nhwc
@@ -85,7 +92,7 @@ def _infer_conv(
 
 
 def _infer_transposed(
-    _: str, x: Array, *__: Any, geometry: Geometry, plane: Shape, nhwc: bool = False, **___: Any
+    _: str, x: Array, *__: object, geometry: Geometry, plane: Shape, nhwc: bool = False, **___: object
 ) -> np.ndarray:
     return _image_like(x, (x.shape[0], geometry.channels, *plane), nhwc)
 

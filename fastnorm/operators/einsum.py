@@ -104,7 +104,7 @@ def by_products(equation: str, inputs: Sequence[Any], arange: Callable[[int], An
     return _contracted(*_labels(equation, inputs), inputs, np.matmul, arange)
 
 
-def _infer(*inputs: np.ndarray, equation: str, **_: Any) -> np.ndarray:
+def _infer(*inputs: np.ndarray, equation: str, **_: object) -> np.ndarray:
     terms, output = _labels(equation, inputs)
     lengths = _lengths(terms, inputs)
     if "->" in equation and max(lengths, default="") > max(output + "z"):
@@ -126,7 +126,7 @@ def _saving(*inputs: np.ndarray, equation: str, optimize: Any) -> tuple[np.ndarr
     return found.astype(dtype, copy=False), None
 
 
-def _gradient(grad: np.ndarray, _: Any, *inputs: np.ndarray, equation: str, **__: Any) -> Gradients:
+def _gradient(grad: np.ndarray, _: object, *inputs: np.ndarray, equation: str, **__: object) -> Gradients:
     terms, output = _labels(equation, inputs)
 
     def of_input(place: int) -> np.ndarray:
@@ -147,7 +147,7 @@ def _gradient(grad: np.ndarray, _: Any, *inputs: np.ndarray, equation: str, **__
     return [partial(of_input, place) for place in range(len(inputs))]
 
 
-def _expand(*inputs: Any, equation: str, **_: Any) -> Any:
+def _expand(*inputs: Any, equation: str, **_: object) -> Any:
     dtype = np.result_type(*(one.dtype for one in inputs))
     return by_products(equation, [one.astype(dtype, copy=False) for one in inputs]).astype(dtype)
 

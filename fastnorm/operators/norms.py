@@ -275,10 +275,10 @@ def _saving(function: Callable[..., Any]) -> Callable[..., tuple[Any, Any]]:
 def _measured_gradient(
     name: str,
     grad: np.ndarray,
-    _: Any,
+    _: object,
     x: np.ndarray,
     weight: Any,
-    *__: Any,
+    *__: object,
     saved: Any = None,
     **options: Any,
 ) -> Gradients:
@@ -290,7 +290,7 @@ def _measured_gradient(
 
 def _with_residual(backward: Callable[..., Any]) -> Callable[..., Gradients]:
     def gradient(
-        grads: Any, results: Any, _x: Any, _residual: Any, weight: Any, *_: Any, **options: Any
+        grads: Any, results: Any, _x: Any, _residual: Any, weight: Any, *_: object, **options: Any
     ) -> Gradients:
         dx, *of_affine = backward(grads[0], results[1], weight, **options)
         if grads[1] is not None:
@@ -301,7 +301,7 @@ def _with_residual(backward: Callable[..., Any]) -> Callable[..., Gradients]:
 
 
 def _training_gradient(
-    grads: Any, results: Any, x: np.ndarray, weight: Any, _: Any, **options: Any
+    grads: Any, results: Any, x: np.ndarray, weight: Any, _: object, **options: Any
 ) -> Gradients:
     (grad, of_mean, of_var), (_, mean, var) = grads, results
     dx, dweight, dbias = batch_norms.batch_norm_backward(grad, x, mean, var, weight, **options)
@@ -319,7 +319,7 @@ def _training_gradient(
 
 
 def _inference_gradient(
-    grad: np.ndarray, _: Any, x: np.ndarray, mean: Any, var: Any, weight: Any, __: Any, **options: Any
+    grad: np.ndarray, _: object, x: np.ndarray, mean: Any, var: Any, weight: Any, __: object, **options: Any
 ) -> Gradients:
     dx, dweight, dbias = batch_norms.batch_norm_backward(
         grad, x, mean, var, weight, training=False, **options
@@ -330,7 +330,14 @@ def _inference_gradient(
 
 
 def _channel_gradient(
-    grad: np.ndarray, _: Any, x: np.ndarray, mean: Any, divisor: Any, weight: Any, __: Any, **options: Any
+    grad: np.ndarray,
+    _: object,
+    x: np.ndarray,
+    mean: Any,
+    divisor: Any,
+    weight: Any,
+    __: object,
+    **options: Any,
 ) -> Gradients:
     # Batch norm divides by a power of two near the divisor, whose own square may not fit the dtype.
     most = np.finfo(COMPUTE_TYPES[grad.dtype]).maxexp // 2 - 32

@@ -15,7 +15,7 @@ from fastnorm.operators.base import Gradients, Hlo, Operator
 from fastnorm.operators.elementwise import widened
 
 
-def _infer(x: np.ndarray, axes: Sequence[Sweep], nhwc: bool, **_: Any) -> np.ndarray:
+def _infer(x: np.ndarray, axes: Sequence[Sweep], nhwc: bool, **_: object) -> np.ndarray:
     shape = *kernel_axes(x, nhwc).shape[:2], *(axis.outputs for axis in axes)
     return placeholder(caller_shape(shape, nhwc), float_type(x.dtype))
 
@@ -50,7 +50,7 @@ def _pool(name: str) -> Operator:
 
     def gradient(
         grad: np.ndarray,
-        _: Any,
+        _: object,
         x: np.ndarray,
         axes: Sequence[Sweep],
         nhwc: bool,

@@ -122,7 +122,7 @@ def _linear(x: np.ndarray, weight: np.ndarray, *added: Any, out: Array = None, *
 
 
 def _prepare_linear(
-    x: Array, weight: np.ndarray, bias: np.ndarray | None, **_: Any
+    x: Array, weight: np.ndarray, bias: np.ndarray | None, **_: object
 ) -> PackedWeights | IntegerWeights:
     columns, depth = weight.shape
     if demand.precision == "fast" and narrowing_pays(depth, columns, x.dtype):

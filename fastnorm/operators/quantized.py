@@ -1,7 +1,5 @@
 """The operators of quantized models. Only plans have them."""
 
-from typing import Any
-
 import numpy as np
 
 from fastnorm.arrays.arguments import FLOAT32
@@ -31,14 +29,16 @@ QUANTIZE = Operator("quantize", None, lambda x, scale, zero: _converted(x, scale
 DEQUANTIZE = Operator("dequantize", None, lambda x, scale, zero: _converted(x, scale, zero, FLOAT32))
 
 
-def _infer(x: Array, weight: Array, *_: Any, geometry: Geometry | None, dtype: np.dtype, **__: Any) -> Array:
+def _infer(
+    x: Array, weight: Array, *_: object, geometry: Geometry | None, dtype: np.dtype, **__: object
+) -> Array:
     if geometry is None:
         return like(MATMUL.infer(x, weight), dtype)
     return placeholder(geometry.output_shape("conv2d", kernel_shape("conv2d", x.shape, False)), dtype)
 
 
 def _prepare(
-    _: Array, weight: np.ndarray, zeros: np.ndarray, *, geometry: Geometry | None, **__: Any
+    _: Array, weight: np.ndarray, zeros: np.ndarray, *, geometry: Geometry | None, **__: object
 ) -> IntegerWeights:
     if geometry is None:
         return integer_weights.exact(weight.T[:, None], zeros)

@@ -43,7 +43,7 @@ def _reduction(
 
     run = partial(large_arrays.reduction, name)
 
-    def infer(x: np.ndarray, axes: Axes, **_: Any) -> np.ndarray:
+    def infer(x: np.ndarray, axes: Axes, **_: object) -> np.ndarray:
         return placeholder(reduced_shape(x.shape, axes), run(np.zeros(1, x.dtype), (0,)).dtype)
 
     return Operator(

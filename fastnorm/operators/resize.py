@@ -60,7 +60,7 @@ def _infer(x: np.ndarray, axes: Sequence[Stretch], nhwc: bool, kind: Filter = LI
 
 
 def _gradient(
-    grad: np.ndarray, *_: Any, axes: Sequence[Stretch], nhwc: bool, kind: Filter = LINEAR
+    grad: np.ndarray, *_: object, axes: Sequence[Stretch], nhwc: bool, kind: Filter = LINEAR
 ) -> Gradients:
     return (resize_gradient(image(NOW, "resize", grad, nhwc, grad.ndim), axes, kind),)
 
@@ -87,7 +87,7 @@ def _lower_image(result: np.ndarray, x: Hlo, axes: Sequence[Stretch], kind: Filt
     return (np.rint(x) if is_integer else x).astype(result.dtype)
 
 
-def _image_gradient(grad: np.ndarray, _: Any, x: np.ndarray, **options: Any) -> Gradients:
+def _image_gradient(grad: np.ndarray, _: object, x: np.ndarray, **options: Any) -> Gradients:
     return (_gradient(as_batch(grad), nhwc=True, **options)[0].reshape(x.shape),)
 
 

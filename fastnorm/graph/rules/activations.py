@@ -11,6 +11,7 @@ from fastnorm.graph.patterns import Capture, Pattern, op, reciprocal, reshaped, 
 from fastnorm.graph.rewrite import Match, Rule
 from fastnorm.graph.rules.broadcasts import padded
 from fastnorm.graph.rules.products import PRODUCTS
+from fastnorm.graph.trace import Tracer
 from fastnorm.operators.base import reduced_shape
 from fastnorm.operators.elementwise import ACTIVATIONS
 from fastnorm.operators.norms import CHANNEL_NORM
@@ -66,7 +67,7 @@ _powers = op("exp", x - reshaped(op("max", x).named("max")).named("max as used")
 _SOFTMAX = _powers / reshaped(op("sum", _powers).named("sum")).named("sum as used")
 
 
-def _softmax(match: Match) -> Any:
+def _softmax(match: Match) -> Tracer | None:
     shape, axes = match["x"].shape, match.node("sum").options["axes"]
     if len(axes) != 1 or match.node("max").options["axes"] != axes or not is_float(match["x"].dtype):
         return None
@@ -74,7 +75,7 @@ def _softmax(match: Match) -> Any:
     return match.cast("x").softmax(axes[0]) if used == {reduced_shape(shape, axes)} else None
 
 
-def _fused(match: Match) -> Any:
+def _fused(match: Match) -> Tracer | None:
     producer, activation = match.node("producer"), match.node("activation")
     if not is_float(match["producer"].dtype):
         return None

@@ -11,6 +11,7 @@ from fastnorm.graph.ir import Node, Value
 from fastnorm.graph.patterns import Capture, Pattern, is_near, op, reciprocal, reshaped, scalar, squared
 from fastnorm.graph.rewrite import Match, Rule, require
 from fastnorm.graph.rules.broadcasts import as_parameter, padded, varies_within, varying_axes
+from fastnorm.graph.trace import Tracer
 from fastnorm.operators import norms
 from fastnorm.operators.base import Operator, Options, count_over, other_axes, reduced_shape
 
@@ -148,7 +149,7 @@ def _scaled(match: Match, normalized: Any) -> Any:
     return normalized * weight
 
 
-def _measuring(match: Match) -> Any:
+def _measuring(match: Match) -> Tracer | None:
     if not _applies(match):
         return None
     axes, source = _checked_axes(match), match.cast("x")
@@ -182,7 +183,7 @@ def _channel_axis(statistic: Value, whole: Shape) -> int | None:
     return axes[0] if len(axes) == 1 and axes[0] and varies_within(statistic.shape, axes, whole) else None
 
 
-def _given_statistics(match: Match) -> Any:
+def _given_statistics(match: Match) -> Tracer | None:
     shape = match["x"].shape
     axis = _channel_axis(match["mean"], shape) if _applies(match) and "eps" in match else None
     if axis is None or match["variance"].like.size != shape[axis]:
@@ -197,7 +198,7 @@ def _given_statistics(match: Match) -> Any:
     return _scaled(match, match.apply(norms.BATCH_NORM, (match.cast("x"), mean, var, None, None), options))
 
 
-def _given_divisor(match: Match) -> Any:
+def _given_divisor(match: Match) -> Tracer | None:
     source, mean, divisor = match["x"], match["mean"], match["divisor"]
     alike = source.dtype == mean.dtype == divisor.dtype and source.dtype in (FLOAT32, FLOAT64)
     axis = (
@@ -231,7 +232,7 @@ def _groups(view: Shape, kept: Axes, shape: Shape) -> tuple[int, int] | None:
     return (min(fitting, key=lambda one: abs(one - kept[1])), groups) if fitting else None
 
 
-def _grouped(match: Match) -> Any:
+def _grouped(match: Match) -> Tracer | None:
     """A norm of each (sample, group) of a view that splits the channels into groups."""
     node, shape, view = match.node("norm"), match.root.shape, match["norm"].shape
     kept = other_axes(len(view), moment_axes(node))

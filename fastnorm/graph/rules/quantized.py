@@ -11,6 +11,7 @@ from fastnorm.graph.patterns import Capture, Pattern, op, scalar
 from fastnorm.graph.rewrite import Match, Rule
 from fastnorm.graph.rules.broadcasts import varying_axes
 from fastnorm.graph.rules.norms import UNACTIVATED
+from fastnorm.graph.trace import Tracer
 from fastnorm.jobs.geometry import Geometry
 from fastnorm.jobs.integers import Rounding
 from fastnorm.operand.syntax import apply
@@ -61,7 +62,7 @@ def integer_product(x: Any, zero: Any, weight: Any, weight_zero: Any, geometry: 
     )
 
 
-def _before_view(match: Match) -> Any:
+def _before_view(match: Match) -> Tracer | None:
     view, (x, *parameters) = match.node("view"), match.node("converted").inputs
     moved = [match.apply(view.operator, [x], view.options)]
     for one in parameters:
@@ -74,7 +75,7 @@ def _before_view(match: Match) -> Any:
     return match.apply(DEQUANTIZE, moved, {})
 
 
-def _on_integers(match: Match) -> Any:
+def _on_integers(match: Match) -> Tracer | None:
     node = match.node("product")
     (x, scale, zero), (weight, scales, zeros) = match.node("left").inputs, match.node("right").inputs
     geometry, bias = node.options.get("geometry"), node.inputs[2] if node.operator is CONV else None
@@ -96,14 +97,14 @@ def _open_product(match: Match, dtype: np.dtype) -> Node | None:
     )
 
 
-def _as_floats(match: Match) -> Any:
+def _as_floats(match: Match) -> Tracer | None:
     node = _open_product(match, _INT32)
     if node is None or match.root.dtype != FLOAT32:
         return None
     return match.apply(node.operator, node.inputs, node.options | {"dtype": FLOAT32})
 
 
-def _by_column(match: Match) -> Any:
+def _by_column(match: Match) -> Tracer | None:
     node, other, rank = _open_product(match, FLOAT32), match["other"], match["product"].like.ndim
     if node is None or other.dtype != FLOAT32 or other is match["product"] or node.inputs[_BIAS]:
         return None
@@ -129,7 +130,7 @@ def _limits(match: Match, zero: int) -> tuple[int, int]:
     return 0 if "relu" in match else limits.min - zero, limits.max - zero
 
 
-def _as_bytes(match: Match) -> Any:
+def _as_bytes(match: Match) -> Tracer | None:
     node, grid = _open_product(match, FLOAT32), _grid(match, "quantize")
     if node is None or grid is None:
         return None
@@ -140,7 +141,7 @@ def _as_bytes(match: Match) -> Any:
     return match.apply(node.operator, inputs, node.options | options)
 
 
-def _with_residual(match: Match) -> Any:
+def _with_residual(match: Match) -> Tracer | None:
     own, other, result = (_grid(match, name) for name in ("own", "other", "quantize"))
     node, residual = match.node("product"), match.node("other").inputs[0]
     if not (own and other and result) or node.inputs[_RESIDUAL] or residual.shape != match["product"].shape:
@@ -160,17 +161,17 @@ def _quantizing(pattern: Pattern) -> Pattern:
     return op("quantize", pattern | op("maximum", pattern, 0.0).named("relu")).named("quantize")
 
 
-def _dequantized(match: Match) -> Any:
+def _dequantized(match: Match) -> Tracer | None:
     x, scale, zero = map(match.traced, match.node("converted").inputs)
     is_zero = zero.value.data is not None and not zero.value.data.any()
     return (x.astype(FLOAT32) if is_zero else x.astype(FLOAT32) - zero.astype(FLOAT32)) * scale
 
 
-def _dequantized_bias(match: Match) -> Any:
+def _dequantized_bias(match: Match) -> Tracer | None:
     return _dequantized(match) if match.node("converted").inputs[0].dtype.itemsize > 1 else None
 
 
-def _quantized(match: Match) -> Any:
+def _quantized(match: Match) -> Tracer | None:
     x, scale, zero = map(match.traced, match.node("converted").inputs)
     limits = np.iinfo(zero.dtype)
     return (np.rint(x / scale) + zero.astype(FLOAT32)).clip(limits.min, limits.max).astype(zero.dtype)

@@ -9,6 +9,7 @@ from fastnorm.graph.patterns import Capture, op
 from fastnorm.graph.rewrite import Match, Refusal, Rule, may_depend_on, require
 from fastnorm.graph.rules.broadcasts import as_parameter, varies_within
 from fastnorm.graph.rules.norms import moment_axes, readings, with_statistics
+from fastnorm.graph.trace import Tracer
 from fastnorm.operators import norms
 from fastnorm.operators.base import Operator, Options
 
@@ -37,7 +38,7 @@ def _is_neutral(value: Value | None, number: float) -> bool:
     return bool(np.all((value.data == number) & (np.signbit(value.data) == np.signbit(number))))
 
 
-def _absorbed(match: Match) -> Any:
+def _absorbed(match: Match) -> Tracer | None:
     node, name = match.node("norm"), "weight" if "weight" in match else "bias"
     result, parameter = match["norm"], match[name]
     is_parameter = parameter.like.size != result.like.size or result.like.size in result.shape
@@ -67,7 +68,7 @@ def _absorbed(match: Match) -> Any:
     return match.redo(node, operator, list(inputs.values()), options)
 
 
-def _after_sum(match: Match) -> Any:
+def _after_sum(match: Match) -> Tracer | None:
     node, total = match.node("norm"), match.node("total")
     alike = all((one.shape, one.dtype) == (match.root.shape, match.root.dtype) for one in total.inputs)
     shared = len(match["total"].users) > 1 or match["total"] in node.inputs[1:]

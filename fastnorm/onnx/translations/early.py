@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_index
 
+from fastnorm.graph.trace import Tracer
 from fastnorm.onnx.translations.table import Context, listed, require, standard, translates
 
 Floats = list[float] | None
@@ -24,7 +25,7 @@ def _from_axis(b: Any, axis: int, rank: int) -> Any:
 
 
 def _broadcasting(name: str) -> Callable[..., Any]:
-    def translate(context: Context, a: Any, b: Any, *, axis: int | None = None, broadcast: int = 0) -> Any:
+    def translate(context: Context, a: Tracer, b: Any, *, axis: int | None = None, broadcast: int = 0) -> Any:
         return standard(
             name, context, a, _from_axis(b, axis, a.ndim) if broadcast and axis is not None else b
         )
@@ -37,7 +38,7 @@ for _name in _BROADCASTING:
 
 
 @translates("PRelu", before=7)
-def _prelu(context: Context, x: Any, slope: Any) -> Any:
+def _prelu(context: Context, x: Tracer, slope: Tracer) -> Any:
     return standard("PRelu", context, x, _from_axis(slope, 1, x.ndim) if slope.ndim == 1 < x.ndim else slope)
 
 
@@ -49,7 +50,7 @@ def _gemm(context: Context, *inputs: Any, broadcast: int = 0, **attributes: Any)
 # With one output it takes the given statistics, whatever is_test says.
 @translates("BatchNormalization", outputs=1, attributes=("epsilon", "momentum"), before=9)
 def _batch_norm(
-    context: Context, x: Any, *parameters: Any, is_test: int = 0, spatial: int = 1, **attributes: Any
+    context: Context, x: Tracer, *parameters: Any, is_test: int = 0, spatial: int = 1, **attributes: Any
 ) -> Any:
     if spatial:
         return standard("BatchNormalization", context, x, *parameters, **attributes)
@@ -58,27 +59,27 @@ def _batch_norm(
 
 
 @translates("Dropout", before=10)
-def _dropout(context: Context, x: Any, *, is_test: int = 0, ratio: float = 0.5) -> Any:
+def _dropout(context: Context, x: Tracer, *, is_test: int = 0, ratio: float = 0.5) -> Any:
     return x, context.full(x.shape, np.ones((), x.dtype))
 
 
 @translates("Slice", before=10)
-def _slice(context: Context, x: Any, *, starts: list[int], ends: list[int], axes: Any = None) -> Any:
+def _slice(context: Context, x: Tracer, *, starts: list[int], ends: list[int], axes: Any = None) -> Any:
     return standard("Slice", context, x, *_inputs(context, np.int64, starts, ends, axes))
 
 
 @translates("TopK", before=10)
-def _top_k(context: Context, x: Any, *, k: int, axis: int = -1) -> Any:
+def _top_k(context: Context, x: Tracer, *, k: int, axis: int = -1) -> Any:
     return standard("TopK", context, x, *_inputs(context, np.int64, [k]), axis=axis)
 
 
 @translates("Clip", before=11)
-def _clip(context: Context, x: Any, *, min: float | None = None, max: float | None = None) -> Any:
+def _clip(context: Context, x: Tracer, *, min: float | None = None, max: float | None = None) -> Any:
     return standard("Clip", context, x, *_inputs(context, x.dtype, min, max))
 
 
 @translates("Pad", before=11, mode=("constant", "reflect", "edge"))
-def _pad(context: Context, x: Any, *, pads: list[int], mode: str = "constant", value: float = 0.0) -> Any:
+def _pad(context: Context, x: Tracer, *, pads: list[int], mode: str = "constant", value: float = 0.0) -> Any:
     inputs = *_inputs(context, np.int64, pads), *_inputs(context, x.dtype, value)
     return standard("Pad", context, x, *inputs, mode=mode)
 
@@ -86,7 +87,7 @@ def _pad(context: Context, x: Any, *, pads: list[int], mode: str = "constant", v
 @translates("Resize", before=11, mode=_RESIZE_MODES)
 @translates("Upsample", mode=_RESIZE_MODES)
 def _upsample(
-    context: Context, x: Any, given: Any = None, *, mode: str = "nearest", scales: Floats = None
+    context: Context, x: Tracer, given: Tracer | None = None, *, mode: str = "nearest", scales: Floats = None
 ) -> Any:
     factors = scales or listed(given)
     require(len(factors) == x.ndim, f"scales must have {x.ndim} values, not {len(factors)}")

@@ -4,6 +4,7 @@ from typing import Any
 
 import numpy as np
 
+from fastnorm.graph.trace import Tracer
 from fastnorm.onnx.translations.fused_layers import plus
 from fastnorm.onnx.translations.heads import attended, by_head, by_token
 from fastnorm.onnx.translations.table import Context, require, standard, translates
@@ -12,7 +13,7 @@ _MASKING = ["mask_filter_value", "scale", "unidirectional"]
 _LOWEST = np.finfo(np.float32).min
 
 
-def _kept(context: Context, mask: Any, batch: int, keys: int) -> Any:
+def _kept(context: Context, mask: Tracer, batch: int, keys: int) -> Any:
     """Which keys count, with the axes of the scores."""
     if mask.ndim in (2, 3):
         return mask[:, None] > 0 if mask.ndim == 3 else mask[:, None, None] > 0
@@ -28,8 +29,8 @@ def _kept(context: Context, mask: Any, batch: int, keys: int) -> Any:
 
 def _mixed(
     context: Context,
-    q: Any,
-    k: Any,
+    q: Tracer,
+    k: Tracer,
     v: Any,
     earlier: int,
     mask: Any,
@@ -64,11 +65,11 @@ def _after(past: Any, new: Any) -> Any:
 
 def _of_projections(
     context: Context,
-    qkv: Any,
+    qkv: Tracer,
     sizes: list[int] | None,
     heads: int,
     mask: Any,
-    past: Any,
+    past: Tracer | None,
     bias: Any,
     **masking: Any,
 ) -> Any:
@@ -92,12 +93,12 @@ def _of_projections(
 )
 def _attention(
     context: Context,
-    x: Any,
-    weights: Any,
-    bias: Any = None,
-    mask: Any = None,
-    past: Any = None,
-    attention_bias: Any = None,
+    x: Tracer,
+    weights: Tracer,
+    bias: Tracer | None = None,
+    mask: Tracer | None = None,
+    past: Tracer | None = None,
+    attention_bias: Tracer | None = None,
     *_left_out: None,
     num_heads: int,
     qkv_hidden_sizes: list[int] | None = None,
@@ -119,15 +120,15 @@ def _attention(
 )
 def _quantized_attention(
     context: Context,
-    x: Any,
-    weights: Any,
-    bias: Any,
-    x_scale: Any,
-    weight_scale: Any,
-    mask: Any = None,
-    x_zero: Any = None,
-    weight_zero: Any = None,
-    past: Any = None,
+    x: Tracer,
+    weights: Tracer,
+    bias: Tracer,
+    x_scale: Tracer,
+    weight_scale: Tracer,
+    mask: Tracer | None = None,
+    x_zero: Tracer | None = None,
+    weight_zero: Tracer | None = None,
+    past: Tracer | None = None,
     *,
     num_heads: int,
     do_rotary: int = 0,
@@ -152,14 +153,14 @@ def _unpacked(query: Any, key: Any, value: Any) -> list[Any]:
 @translates("com.microsoft.MultiHeadAttention", inputs=8, outputs=3, attributes=_MASKING)
 def _multi_head_attention(
     context: Context,
-    query: Any,
-    key: Any = None,
-    value: Any = None,
-    bias: Any = None,
-    mask: Any = None,
-    attention_bias: Any = None,
-    past_key: Any = None,
-    past_value: Any = None,
+    query: Tracer,
+    key: Tracer | None = None,
+    value: Tracer | None = None,
+    bias: Tracer | None = None,
+    mask: Tracer | None = None,
+    attention_bias: Tracer | None = None,
+    past_key: Tracer | None = None,
+    past_value: Tracer | None = None,
     *_left_out: None,
     num_heads: int,
     **masking: Any,

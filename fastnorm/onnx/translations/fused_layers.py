@@ -5,6 +5,7 @@ from typing import Any
 import numpy as np
 
 from fastnorm import functional
+from fastnorm.graph.trace import Tracer
 from fastnorm.onnx.translations.norms import trailing_axes
 from fastnorm.onnx.translations.table import Context, require, standard, translates, widened
 from fastnorm.onnx.translations.windows import FLAT_CONV
@@ -36,7 +37,7 @@ translates("com.microsoft.QuickGelu")(
 )
 
 
-def _activated(context: Context, x: Any, name: str, parameters: dict[str, float]) -> Any:
+def _activated(context: Context, x: Tracer, name: str, parameters: dict[str, float]) -> Any:
     if name == "Clip":
         return x.clip(parameters.get("min"), parameters.get("max"))
     return standard(name, context, x, **parameters) if name else x
@@ -45,10 +46,10 @@ def _activated(context: Context, x: Any, name: str, parameters: dict[str, float]
 @translates("com.microsoft.FusedConv", activation=_ACTIVATIONS, **FLAT_CONV)
 def _fused_conv(
     context: Context,
-    x: Any,
-    weight: Any,
-    bias: Any = None,
-    residual: Any = None,
+    x: Tracer,
+    weight: Tracer,
+    bias: Tracer | None = None,
+    residual: Tracer | None = None,
     *,
     activation: str = "",
     activation_params: list[float] | None = None,
@@ -91,8 +92,8 @@ def _factor(x: Any, transposes: int, rows_first: int) -> Any:
 @translates("com.microsoft.FusedMatMul")
 def _fused_matmul(
     _: Context,
-    a: Any,
-    b: Any,
+    a: Tracer,
+    b: Tracer,
     *,
     alpha: float = 1.0,
     transA: int = 0,
@@ -107,13 +108,13 @@ def _fused_matmul(
 @translates("com.microsoft.MatMulIntegerToFloat", keeps_type=False)
 def _integers_to_float(
     context: Context,
-    a: Any,
-    b: Any,
-    a_scale: Any,
-    b_scale: Any,
-    a_zero: Any = None,
-    b_zero: Any = None,
-    bias: Any = None,
+    a: Tracer,
+    b: Tracer,
+    a_scale: Tracer,
+    b_scale: Tracer,
+    a_zero: Tracer | None = None,
+    b_zero: Tracer | None = None,
+    bias: Tracer | None = None,
 ) -> Any:
     sums = standard("MatMulInteger", context, a, b, a_zero, b_zero)
     return plus(sums.astype(a_scale.dtype) * (a_scale * b_scale), bias)
@@ -121,7 +122,12 @@ def _integers_to_float(
 
 @translates("com.microsoft.DynamicQuantizeMatMul")
 def _dynamic_matmul(
-    context: Context, x: Any, b: Any, b_scale: Any, b_zero: Any = None, bias: Any = None
+    context: Context,
+    x: Tracer,
+    b: Tracer,
+    b_scale: Tracer,
+    b_zero: Tracer | None = None,
+    bias: Tracer | None = None,
 ) -> Any:
     a, a_scale, a_zero = standard("DynamicQuantizeLinear", context, x)
     return _integers_to_float(context, a, b, a_scale, b_scale, a_zero, b_zero, bias)
@@ -134,7 +140,7 @@ def _inverse_root(squares: Any, axes: Any, epsilon: float) -> Any:
 # It is in the standard's domain, though not in the standard.
 @translates("SimplifiedLayerNormalization", keeps_type=False, stash_type=(1,))
 def _simplified_norm(
-    context: Context, x: Any, scale: Any, *, axis: int = -1, epsilon: float = 1e-5, stash_type: int = 1
+    context: Context, x: Tracer, scale: Tracer, *, axis: int = -1, epsilon: float = 1e-5, stash_type: int = 1
 ) -> Any:
     y = standard("RMSNormalization", context, x, scale, axis=axis, epsilon=epsilon)
     if context.outputs == 1:
@@ -153,11 +159,11 @@ def _skip_sum(x: Any, skip: Any, bias: Any) -> Any:
 @translates("com.microsoft.SkipLayerNormalization")
 def _skip_norm(
     context: Context,
-    x: Any,
-    skip: Any,
-    gamma: Any,
-    beta: Any = None,
-    bias: Any = None,
+    x: Tracer,
+    skip: Tracer,
+    gamma: Tracer,
+    beta: Tracer | None = None,
+    bias: Tracer | None = None,
     *,
     epsilon: float = 1e-12,
 ) -> Any:
@@ -171,7 +177,13 @@ def _skip_norm(
 
 @translates("com.microsoft.SkipSimplifiedLayerNormalization")
 def _skip_simplified_norm(
-    context: Context, x: Any, skip: Any, gamma: Any, bias: Any = None, *, epsilon: float = 1e-12
+    context: Context,
+    x: Tracer,
+    skip: Tracer,
+    gamma: Tracer,
+    bias: Tracer | None = None,
+    *,
+    epsilon: float = 1e-12,
 ) -> Any:
     total = _skip_sum(x, skip, bias)
     y = functional.rms_norm(total, gamma, eps=epsilon)

@@ -127,7 +127,7 @@ def _traced_loop(
     def turn(trace: Any, number: Any, *values: Any) -> list[Any]:
         return context.translate(body, trace, *_head(body, number, trace.constant(np.array(True))), *values)
 
-    def until_done(trace: Any, _: Any, number: Any, *values: Any) -> list[Any]:
+    def until_done(trace: Any, _: object, number: Any, *values: Any) -> list[Any]:
         goes_on, *results = turn(trace, number, *values)
         return [goes_on.reshape(()).astype(bool, copy=False) & (number + 1 < most), number + 1, *results]
 

@@ -6,6 +6,7 @@ import numpy as np
 from numpy.lib.array_utils import normalize_axis_index
 
 from fastnorm import functional
+from fastnorm.graph.trace import Tracer
 from fastnorm.onnx.translations.table import Context, require, standard, translates, widened
 from fastnorm.operand.syntax import apply
 from fastnorm.operators import norms
@@ -30,11 +31,11 @@ def _written_out(x: Any, scale: Any, bias: Any, statistics: Any, epsilon: float)
 @translates("BatchNormalization", outputs=3)
 def _batch_norm(
     context: Context,
-    x: Any,
-    scale: Any,
-    bias: Any,
-    mean: Any,
-    var: Any,
+    x: Tracer,
+    scale: Tracer,
+    bias: Tracer,
+    mean: Tracer,
+    var: Tracer,
     *,
     epsilon: float = 1e-5,
     momentum: float = 0.9,
@@ -58,7 +59,7 @@ def _batch_norm(
 
 
 @translates("InstanceNormalization")
-def _instance_norm(_: Context, x: Any, scale: Any, bias: Any, *, epsilon: float = 1e-5) -> Any:
+def _instance_norm(_: Context, x: Tracer, scale: Tracer, bias: Tracer, *, epsilon: float = 1e-5) -> Any:
     return functional.instance_norm(x, scale, bias, eps=epsilon) if x.size else x
 
 
@@ -80,7 +81,7 @@ def _group_norm(
 
 @translates("LRN")
 def _local_response_norm(
-    context: Context, x: Any, *, size: int, alpha: float = 1e-4, beta: float = 0.75, bias: float = 1.0
+    context: Context, x: Tracer, *, size: int, alpha: float = 1e-4, beta: float = 0.75, bias: float = 1.0
 ) -> Any:
     require(x.ndim >= 2, f"x must have at least 2 axes, not shape {x.shape}")
     if not x.size:
@@ -101,9 +102,9 @@ def trailing_axes(x: Any, axis: int) -> tuple[int, ...] | int:
 @translates("LayerNormalization", stash_type=_STASH_TYPES)
 def _layer_norm(
     context: Context,
-    x: Any,
-    scale: Any,
-    bias: Any = None,
+    x: Tracer,
+    scale: Tracer,
+    bias: Tracer | None = None,
     *,
     axis: int = -1,
     epsilon: float = 1e-5,
@@ -122,6 +123,6 @@ def _layer_norm(
 
 @translates("RMSNormalization", keeps_type=False, stash_type=_STASH_TYPES)
 def _rms_norm(
-    _: Context, x: Any, scale: Any, *, axis: int = -1, epsilon: float = 1e-5, stash_type: int = 1
+    _: Context, x: Tracer, scale: Tracer, *, axis: int = -1, epsilon: float = 1e-5, stash_type: int = 1
 ) -> Any:
     return functional.rms_norm(x, axis=trailing_axes(x, axis), eps=epsilon).astype(scale.dtype) * scale

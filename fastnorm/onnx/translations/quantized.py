@@ -8,6 +8,7 @@ from numpy.lib.array_utils import normalize_axis_index
 from fastnorm.arrays.arguments import FLOAT32, is_float
 from fastnorm.graph.rules.norms import UNACTIVATED
 from fastnorm.graph.rules.quantized import integer_product
+from fastnorm.graph.trace import Tracer
 from fastnorm.onnx.translations.shapes import element_type
 from fastnorm.onnx.translations.table import Context, require, translates
 from fastnorm.onnx.translations.windows import FLAT_CONV, ConvAttributes, as_image, conv_geometry, like_input
@@ -51,9 +52,9 @@ def _quantized(x: Any, scale: Any, zero: Any) -> Any:
 @translates("QuantizeLinear", keeps_type=False, output_dtype=_is_type("iu"), precision=(0, 1))
 def _quantize(
     context: Context,
-    x: Any,
-    scale: Any,
-    zero: Any = None,
+    x: Tracer,
+    scale: Tracer,
+    zero: Tracer | None = None,
     *,
     axis: int = 1,
     block_size: int = 0,
@@ -69,9 +70,9 @@ def _quantize(
 @translates("DequantizeLinear", keeps_type=False, output_dtype=_is_type("fV"))
 def _dequantize(
     context: Context,
-    x: Any,
-    scale: Any,
-    zero: Any = None,
+    x: Tracer,
+    scale: Tracer,
+    zero: Tracer | None = None,
     *,
     axis: int = 1,
     block_size: int = 0,
@@ -84,7 +85,7 @@ def _dequantize(
 
 
 @translates("DynamicQuantizeLinear", keeps_type=False)
-def _dynamic_quantize(context: Context, x: Any) -> Any:
+def _dynamic_quantize(context: Context, x: Tracer) -> Any:
     ends = x if x.size else context.full((), np.zeros((), x.dtype))
     low, high = np.minimum(ends.min(), 0), np.maximum(ends.max(), 0)
     scale = np.where(high == low, 1, (high - low) / 255)
@@ -100,7 +101,9 @@ def _by_row(parameter: Any) -> Any:
 
 
 @translates("MatMulInteger", keeps_type=False)
-def _matmul_integer(context: Context, a: Any, b: Any, a_zero: Any = None, b_zero: Any = None) -> Any:
+def _matmul_integer(
+    context: Context, a: Tracer, b: Tracer, a_zero: Tracer | None = None, b_zero: Tracer | None = None
+) -> Any:
     b_zero = _zero(context, b_zero, b.dtype)
     b_zero = b_zero.reshape(()) if b_zero.size == 1 else b_zero
     return integer_product(a, _by_row(_zero(context, a_zero, a.dtype)), b, b_zero, None)
@@ -117,21 +120,23 @@ def _requantized(sums: Any, bias: Any, gains: Any, scale: Any, zero: Any) -> Any
 @translates("QLinearMatMul", keeps_type=False)
 def _qlinear_matmul(
     context: Context,
-    a: Any,
-    a_scale: Any,
-    a_zero: Any,
-    b: Any,
-    b_scale: Any,
-    b_zero: Any,
-    scale: Any,
-    zero: Any,
+    a: Tracer,
+    a_scale: Tracer,
+    a_zero: Tracer | None,
+    b: Tracer,
+    b_scale: Tracer,
+    b_zero: Tracer | None,
+    scale: Tracer,
+    zero: Tracer | None,
 ) -> Any:
     b_scale = b_scale.reshape(()) if b_scale.size == 1 else b_scale
     gains = _by_row(a_scale).astype(FLOAT32) * b_scale.astype(FLOAT32)
     return _requantized(_matmul_integer(context, a, b, a_zero, b_zero), None, gains, scale, zero)
 
 
-def _sums(context: Context, x: Any, weight: Any, zero: Any, weight_zero: Any, **attributes: Any) -> Any:
+def _sums(
+    context: Context, x: Tracer, weight: Tracer, zero: Tracer | None, weight_zero: Any, **attributes: Any
+) -> Any:
     geometry = conv_geometry(x, weight, ConvAttributes(**attributes))
     zero, filters = _zero(context, zero, x.dtype), as_image(weight)
     require(zero.size == 1, "x must have one zero point")
@@ -141,7 +146,12 @@ def _sums(context: Context, x: Any, weight: Any, zero: Any, weight_zero: Any, **
 
 @translates("ConvInteger", keeps_type=False, **FLAT_CONV)
 def _conv_integer(
-    context: Context, x: Any, weight: Any, zero: Any = None, weight_zero: Any = None, **attributes: Any
+    context: Context,
+    x: Tracer,
+    weight: Tracer,
+    zero: Tracer | None = None,
+    weight_zero: Tracer | None = None,
+    **attributes: Any,
 ) -> Any:
     return like_input(_sums(context, x, weight, zero, weight_zero, **attributes), x)
 
@@ -149,15 +159,15 @@ def _conv_integer(
 @translates("QLinearConv", keeps_type=False, **FLAT_CONV)
 def _qlinear_conv(
     context: Context,
-    x: Any,
-    x_scale: Any,
-    x_zero: Any,
-    weight: Any,
-    weight_scale: Any,
-    weight_zero: Any,
-    scale: Any,
-    zero: Any,
-    bias: Any = None,
+    x: Tracer,
+    x_scale: Tracer,
+    x_zero: Tracer | None,
+    weight: Tracer,
+    weight_scale: Tracer,
+    weight_zero: Tracer | None,
+    scale: Tracer,
+    zero: Tracer | None,
+    bias: Tracer | None = None,
     **attributes: Any,
 ) -> Any:
     sums = _sums(context, x, weight, x_zero, weight_zero, **attributes)

@@ -4,17 +4,18 @@ from typing import Any
 
 import numpy as np
 
+from fastnorm.graph.trace import Tracer
 from fastnorm.onnx.translations import recurrent  # noqa: F401
 from fastnorm.onnx.translations.table import TRANSLATIONS, Context, standard, translates
 
 _LSTM = TRANSLATIONS["LSTM"]
 
 
-def _floats(context: Context, x: Any, scale: Any, zero: Any, axis: int = 1) -> Any:
+def _floats(context: Context, x: Tracer, scale: Any, zero: Any, axis: int = 1) -> Any:
     return standard("DequantizeLinear", context, x, scale, zero, axis=axis)
 
 
-def _bytes(context: Context, x: Any, scale: Any, zero: Any, like: Any) -> Any:
+def _bytes(context: Context, x: Tracer, scale: Any, zero: Any, like: Tracer) -> Any:
     zero = context.full((), np.zeros((), like.dtype)) if zero is None else zero
     return standard("QuantizeLinear", context, x, scale, zero)
 
@@ -29,7 +30,7 @@ def _of_two(name: str) -> None:
 
 def _of_one(name: str, *attributes: str, **limits: Any) -> None:
     @translates(f"com.microsoft.QLinear{name}", attributes=[*attributes, *limits], **limits)
-    def translate(context: Context, x: Any, *grids: Any, opset: int = 0, **given: Any) -> Any:
+    def translate(context: Context, x: Tracer, *grids: Any, opset: int = 0, **given: Any) -> Any:
         given.pop("channels_last", None)
         # Unlike Softmax's own, this default does not change with the opset.
         given = {"axis": -1, **given} if name == "Softmax" else given
@@ -59,19 +60,19 @@ _of_one(
 
 
 @translates("com.microsoft.QLinearConcat", keeps_type=False)
-def _concat(context: Context, scale: Any, zero: Any, *parts: Any, axis: int) -> Any:
+def _concat(context: Context, scale: Tracer, zero: Tracer | None, *parts: Any, axis: int) -> Any:
     floats = [_floats(context, *parts[first : first + 3]) for first in range(0, len(parts), 3)]
     return _bytes(context, standard("Concat", context, *floats, axis=axis), scale, zero, parts[0])
 
 
 @translates("com.microsoft.QLinearWhere", keeps_type=False)
-def _where(context: Context, condition: Any, *inputs: Any) -> Any:
+def _where(context: Context, condition: Tracer, *inputs: Any) -> Any:
     a, b = _floats(context, *inputs[:3]), _floats(context, *inputs[3:6])
     scale, zero = inputs[6:]
     return _bytes(context, np.where(condition, a, b), scale, zero, inputs[0])
 
 
-def _gate_weights(context: Context, weight: Any, scale: Any, zero: Any) -> Any:
+def _gate_weights(context: Context, weight: Tracer, scale: Any, zero: Any) -> Any:
     """They are stored transposed, with one scale for each direction or for each of its columns."""
     ways, _, columns = weight.shape
     scales, zeros = (
@@ -83,7 +84,7 @@ def _gate_weights(context: Context, weight: Any, scale: Any, zero: Any) -> Any:
 
 # The input and the state stay floats, where ONNX Runtime rounds them to bytes.
 @translates("com.microsoft.DynamicQuantizeLSTM", None, True, _LSTM.attributes, **_LSTM.limits)  # type: ignore[arg-type]
-def _lstm(context: Context, x: Any, weight: Any, recurrence: Any, *inputs: Any, **given: Any) -> Any:
+def _lstm(context: Context, x: Tracer, weight: Tracer, recurrence: Tracer, *inputs: Any, **given: Any) -> Any:
     weights = _gate_weights(context, weight, *inputs[5:7]), _gate_weights(context, recurrence, *inputs[7:])
     return standard("LSTM", context, x, *weights, *inputs[:5], **given)
 
@@ -91,15 +92,15 @@ def _lstm(context: Context, x: Any, weight: Any, recurrence: Any, *inputs: Any, 
 @translates("com.microsoft.QGemm", keeps_type=False)
 def _gemm(
     context: Context,
-    a: Any,
-    a_scale: Any,
-    a_zero: Any,
-    b: Any,
-    b_scale: Any,
-    b_zero: Any,
-    bias: Any = None,
-    scale: Any = None,
-    zero: Any = None,
+    a: Tracer,
+    a_scale: Tracer,
+    a_zero: Tracer | None,
+    b: Tracer,
+    b_scale: Tracer,
+    b_zero: Tracer | None,
+    bias: Tracer | None = None,
+    scale: Tracer | None = None,
+    zero: Tracer | None = None,
     *,
     alpha: float = 1.0,
     transA: int = 0,

@@ -7,6 +7,7 @@ from weakref import WeakKeyDictionary
 import numpy as np
 
 from fastnorm.arrays.arguments import FLOAT32, FLOAT64, is_float
+from fastnorm.graph.trace import Tracer
 from fastnorm.jobs.queue import Array
 from fastnorm.jobs.recorder import Recorder
 from fastnorm.onnx.translations.shapes import element_type, is_known_type
@@ -36,7 +37,7 @@ def _draw(context: Context, distribution: str, shape: Any, dtype: np.dtype, seed
         fresh = np.random.default_rng(np.float64(seed).view(np.uint64))
         stream = _streams.setdefault(graph.shelf, {}).setdefault((graph.origin, seed), fresh)
 
-    def fill(arrays: list[np.ndarray], _: Any) -> None:
+    def fill(arrays: list[np.ndarray], _: object) -> None:
         # An unseeded generator that was kept would repeat itself in forked processes.
         getattr(np.random.default_rng(stream), distribution)(dtype=arrays[0].dtype, out=arrays[0])
 
@@ -62,7 +63,7 @@ def _normal(
 
 @translates("RandomNormalLike", keeps_type=False, dtype=is_known_type)
 def _normal_like(
-    context: Context, x: Any, *, dtype: Any = None, mean: float = 0.0, scale: float = 1.0, seed: Any = None
+    context: Context, x: Tracer, *, dtype: Any = None, mean: float = 0.0, scale: float = 1.0, seed: Any = None
 ) -> Any:
     return _random("standard_normal", context, x.shape, _type_for(x, dtype), seed, scale, mean)
 
@@ -76,18 +77,20 @@ def _uniform(
 
 @translates("RandomUniformLike", keeps_type=False, dtype=is_known_type)
 def _uniform_like(
-    context: Context, x: Any, *, dtype: Any = None, low: float = 0.0, high: float = 1.0, seed: Any = None
+    context: Context, x: Tracer, *, dtype: Any = None, low: float = 0.0, high: float = 1.0, seed: Any = None
 ) -> Any:
     return _random("random", context, x.shape, _type_for(x, dtype), seed, high - low, low)
 
 
 @translates("Bernoulli", keeps_type=False, dtype=is_known_type)
-def _bernoulli(context: Context, x: Any, *, dtype: Any = None, seed: Any = None) -> Any:
+def _bernoulli(context: Context, x: Tracer, *, dtype: Any = None, seed: Any = None) -> Any:
     return (_draw(context, "random", x.shape, x.dtype, seed) < widened(x)).astype(_type_for(x, dtype))
 
 
 @translates("Multinomial", keeps_type=False, dtype=(6, 7))
-def _multinomial(context: Context, x: Any, *, dtype: int = 6, sample_size: int = 1, seed: Any = None) -> Any:
+def _multinomial(
+    context: Context, x: Tracer, *, dtype: int = 6, sample_size: int = 1, seed: Any = None
+) -> Any:
     require(x.ndim == 2 and x.shape[1], f"x must be a matrix with a column for each class, not {x.shape}")
     ends = apply(CUMSUM, x.astype(FLOAT64).softmax(), axis=1)[:, None]
     drawn = _draw(context, "random", (x.shape[0], sample_size, 1), FLOAT64, seed)
@@ -97,9 +100,9 @@ def _multinomial(context: Context, x: Any, *, dtype: int = 6, sample_size: int =
 @translates("Dropout")
 def _dropout(
     context: Context,
-    x: Any,
-    given: Any = None,
-    training_mode: Any = None,
+    x: Tracer,
+    given: Tracer | None = None,
+    training_mode: Tracer | None = None,
     *,
     ratio: float = 0.5,
     seed: int | None = None,

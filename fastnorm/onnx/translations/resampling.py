@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from fastnorm.arrays.arguments import is_float
+from fastnorm.graph.trace import Tracer
 from fastnorm.jobs.stretches import ROUNDINGS, Filter, Stretch
 from fastnorm.onnx.translations.table import Context
 
@@ -44,13 +45,13 @@ def along(vector: Any, axis: int, rank: int) -> Any:
     return vector.reshape(*vector.shape, *[1] * (rank - 1 - axis))
 
 
-def taken(context: Context, x: Any, axis: int, places: Any) -> Any:
+def taken(context: Context, x: Tracer, axis: int, places: Tracer) -> Any:
     """Beyond its ends, the axis repeats them."""
     inside = np.minimum(np.maximum(places.astype(np.int64), 0), context.number(x.shape[axis] - 1))
     return x[(*[slice(None)] * axis, inside)]
 
 
-def nearest(context: Context, x: Any, axis: int, where: Any, rounding: str) -> Any:
+def nearest(context: Context, x: Tracer, axis: int, where: Any, rounding: str) -> Any:
     rounds_up, nudge = ROUNDINGS[rounding]
     return taken(context, x, axis, (np.ceil if rounds_up else np.floor)(where + nudge))
 
@@ -67,7 +68,7 @@ def computed_in(x: Any) -> np.dtype:
     return x.dtype if is_float(x.dtype) else np.promote_types(x.dtype, np.float32)
 
 
-def interpolated(context: Context, x: Any, axis: int, where: Any, kind: Filter) -> Any:
+def interpolated(context: Context, x: Tracer, axis: int, where: Any, kind: Filter) -> Any:
     places = np.floor(where)[:, None] + np.arange(1 - kind.radius, 1 + kind.radius)
     weights = _weights(context, kind, x.shape[axis], places, where, 1).astype(computed_in(x))
     terms = (
@@ -77,7 +78,7 @@ def interpolated(context: Context, x: Any, axis: int, where: Any, kind: Filter) 
     return reduce(np.add, terms)
 
 
-def antialiased(context: Context, x: Any, axis: int, stretch: Stretch, where: Any, kind: Filter) -> Any:
+def antialiased(context: Context, x: Tracer, axis: int, stretch: Stretch, where: Any, kind: Filter) -> Any:
     """The filter is as much wider as the axis shrinks, so the number of taps may be free."""
     length, size, scale = stretch[:3]
     reach = math.ceil(kind.radius / min(scale, 1)) if scale else kind.radius * -(-length // size)

@@ -9,6 +9,7 @@ from numpy.lib.array_utils import normalize_axis_tuple
 
 from fastnorm.arrays.arguments import integer, is_float
 from fastnorm.arrays.lengths import is_free, nominal, scaled
+from fastnorm.graph.trace import Tracer
 from fastnorm.jobs.stretches import LINEAR, ROUNDINGS, Filter, Stretch
 from fastnorm.onnx.translations.resampling import (
     along,
@@ -103,7 +104,7 @@ def _in_turn(changed: dict[int, Stretch]) -> list[int]:
     return sorted(changed, reverse=grows)
 
 
-def _picked(context: Context, x: Any, changed: dict[int, Stretch]) -> Any:
+def _picked(context: Context, x: Tracer, changed: dict[int, Stretch]) -> Any:
     """Nearest, for other types than floats. The kernel resizes the indices, so it picks the same pixels."""
     for axis in _in_turn(changed):
         indices = float_indices(context, x.shape[axis])
@@ -151,10 +152,10 @@ def _as_integers(y: Any, dtype: np.dtype, truncates: bool) -> Any:
 )
 def _resize(
     context: Context,
-    x: Any,
-    roi: Any = None,
-    scales: Any = None,
-    sizes: Any = None,
+    x: Tracer,
+    roi: Tracer | None = None,
+    scales: Tracer | None = None,
+    sizes: Tracer | None = None,
     *,
     antialias: int = 0,
     axes: list[int] | None = None,

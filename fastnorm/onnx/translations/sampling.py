@@ -8,6 +8,7 @@ import numpy as np
 
 from fastnorm.arrays.arguments import is_float
 from fastnorm.arrays.lengths import same
+from fastnorm.graph.trace import Tracer
 from fastnorm.jobs import indexing
 from fastnorm.onnx.translations.gathers import check_indices
 from fastnorm.onnx.translations.scatters import window_starts
@@ -48,8 +49,8 @@ def _channels_last(x: Any) -> Any:
 @translates("GridSample", mode=_MODES, padding_mode=("zeros", "border", "reflection"))
 def _grid_sample(
     _: Context,
-    x: Any,
-    grid: Any,
+    x: Tracer,
+    grid: Tracer,
     *,
     align_corners: int = 0,
     mode: str = "linear",
@@ -73,7 +74,7 @@ def _grid_sample(
 
 
 @translates("AffineGrid")
-def _affine_grid(context: Context, theta: Any, size: Any, *, align_corners: int = 0) -> Any:
+def _affine_grid(context: Context, theta: Tracer, size: Tracer, *, align_corners: int = 0) -> Any:
     lengths, theta = listed(size)[2:], widened(theta)
     rank = len(lengths)
     require(theta.shape[1:] == (rank, rank + 1), f"theta of shape {theta.shape} does not fit {rank} axes")
@@ -95,9 +96,9 @@ def _affine_grid(context: Context, theta: Any, size: Any, *, align_corners: int 
 )
 def _roi_align(
     context: Context,
-    x: Any,
-    boxes: Any,
-    numbers: Any,
+    x: Tracer,
+    boxes: Tracer,
+    numbers: Tracer,
     *,
     coordinate_transformation_mode: str = "half_pixel",
     mode: str = "avg",
@@ -156,7 +157,9 @@ _POOL_REGIONS = Operator(
 
 
 @translates("MaxRoiPool", pooled_shape=lambda shape: np.shape(shape) == (2,) and min(shape) > 0)
-def _max_roi_pool(_: Context, x: Any, boxes: Any, *, pooled_shape: Any, spatial_scale: float = 1.0) -> Any:
+def _max_roi_pool(
+    _: Context, x: Tracer, boxes: Tracer, *, pooled_shape: Any, spatial_scale: float = 1.0
+) -> Any:
     require(x.ndim == 4 and boxes.shape[1:] == (5,), f"boxes of shape {boxes.shape} do not fit {x.shape}")
     return apply(_POOL_REGIONS, x, boxes, bins=tuple(pooled_shape), scale=spatial_scale)
 

@@ -7,6 +7,7 @@ import numpy as np
 from numpy.lib.array_utils import normalize_axis_index
 
 from fastnorm.arrays.lengths import LONGEST, same
+from fastnorm.graph.trace import Tracer
 from fastnorm.jobs import indexing
 from fastnorm.onnx.translations.arithmetic import along_one_axis
 from fastnorm.onnx.translations.table import Context, Then, require, translates, widened
@@ -33,7 +34,7 @@ _TOP = Operator(
 
 
 @translates("TopK")
-def _top_k(_: Context, x: Any, k: Any, *, axis: int = -1, largest: int = 1, sorted: int = 1) -> Any:
+def _top_k(_: Context, x: Tracer, k: Tracer, *, axis: int = -1, largest: int = 1, sorted: int = 1) -> Any:
     count, length = k.item(), x.shape[normalize_axis_index(axis, x.ndim)]
     require(0 <= count <= length, f"k must be from 0 to {length}, not {count}")
     lines = x.swapaxes(axis, -1)
@@ -47,7 +48,7 @@ def _top_k(_: Context, x: Any, k: Any, *, axis: int = -1, largest: int = 1, sort
 
 @translates("Hardmax")
 @along_one_axis
-def _hardmax(context: Context, x: Any, axis: int) -> Any:
+def _hardmax(context: Context, x: Tracer, axis: int) -> Any:
     places = (
         context.arange(x.shape[axis]).reshape(-1, *[1] * (x.ndim - 1 - axis % x.ndim)) if x.size else None
     )
@@ -63,13 +64,13 @@ _NONZERO = Operator("nonzero", _nonzero, lambda mask, count: like(mask, np.int64
 
 
 @translates("NonZero", keeps_type=False)
-def _non_zero(_: Context, x: Any) -> Any:
+def _non_zero(_: Context, x: Tracer) -> Any:
     mask = x.astype(bool, copy=False)
     return apply(_NONZERO, mask, count=mask.sum().item())
 
 
 @translates("Compress")
-def _compress(context: Context, x: Any, condition: Any, *, axis: int | None = None) -> Any:
+def _compress(context: Context, x: Tracer, condition: Tracer, *, axis: int | None = None) -> Any:
     require(condition.ndim == 1, f"the condition must have one axis, not shape {condition.shape}")
     return np.take(x, _non_zero(context, condition)[0], axis)
 
@@ -94,14 +95,14 @@ def _unique(_: Context, x: Any, *, axis: int | None = None, sorted: int = 1) -> 
     rows = x.ravel() if axis is None else np.moveaxis(x, axis, 0)
     rows = rows.reshape(rows.shape[0], math.prod(rows.shape[1:]))
 
-    def trimmed(_: Context, x: Any, firsts: Any, inverse: Any, counts: Any) -> Any:
+    def trimmed(_: Context, x: Tracer, firsts: Any, inverse: Any, counts: Any) -> Any:
         count = (counts > 0).sum().item()
         return np.take(x, firsts[:count], axis), firsts[:count], inverse, counts[:count]
 
     return Then(trimmed, (x, *apply(_DISTINCT, rows, sorts=bool(sorted))))
 
 
-def _infer_kept(boxes: Any, scores: Any, *_: Any, most: int, centred: bool) -> tuple[Any, Any]:
+def _infer_kept(boxes: Any, scores: Any, *_: object, most: int, centred: bool) -> tuple[Any, Any]:
     return like(boxes, np.int32, (*scores.shape[:2], most)), like(boxes, np.int64, scores.shape[:2])
 
 
@@ -121,11 +122,11 @@ def _list_kept(_: Context, places: Any, counts: Any) -> Any:
 @translates("NonMaxSuppression", keeps_type=False, center_point_box=(0, 1))
 def _non_max_suppression(
     context: Context,
-    boxes: Any,
-    scores: Any,
-    limit: Any = None,
-    overlap: Any = None,
-    lowest: Any = None,
+    boxes: Tracer,
+    scores: Tracer,
+    limit: Tracer | None = None,
+    overlap: Tracer | None = None,
+    lowest: Tracer | None = None,
     *,
     center_point_box: int = 0,
 ) -> Any:

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_index
 
+from fastnorm.graph.trace import Tracer
 from fastnorm.onnx.translations.table import Context, listed, require, translates
 
 _LONGEST = 1 << 12
@@ -47,7 +48,7 @@ translates("SequenceLength", keeps_type=False)(
 
 
 @translates("SequenceAt", keeps_type=False)
-def _at(_: Context, sequence: list[Any], position: Any) -> Any:
+def _at(_: Context, sequence: list[Any], position: Tracer) -> Any:
     if isinstance(sequence, _Stacks) and len(sequence) == 1:
         return sequence[0][position.reshape(())]
     parts = elements(sequence)
@@ -69,7 +70,7 @@ def _concat(_: Context, sequence: list[Any], *, axis: int, new_axis: int = 0) ->
 
 # No file may have `stacked`. It marks the rows that a Loop has appended.
 @translates("SequenceInsert", keeps_type=False)
-def _insert(_: Context, sequence: list[Any], x: Any, position: Any = None, *, stacked: int = 0) -> Any:
+def _insert(_: Context, sequence: list[Any], x: Tracer, position: Any = None, *, stacked: int = 0) -> Any:
     if stacked:
         return _Stacks([*_stacks(sequence), x]) if x.shape[0] else sequence
     parts = elements(sequence)

@@ -9,6 +9,7 @@ from numpy.lib.array_utils import normalize_axis_index
 from fastnorm import _imports
 from fastnorm.arrays.lengths import is_free, same
 from fastnorm.arrays.region import Region, as_region
+from fastnorm.graph.trace import Tracer
 from fastnorm.jobs.copies import copy
 from fastnorm.jobs.queue import Array, Queue
 from fastnorm.onnx.translations.shapes import element_type, is_known_type
@@ -58,9 +59,9 @@ def _transformed(x: Any, length: int, inverse: bool, onesided: bool, window: Any
 @translates("DFT")
 def _dft(
     context: Context,
-    x: Any,
-    length: Any = None,
-    given_axis: Any = None,
+    x: Tracer,
+    length: Tracer | None = None,
+    given_axis: Tracer | None = None,
     *,
     axis: int = 1,
     inverse: int = 0,
@@ -117,19 +118,19 @@ def _window(context: Context, size: Any, periodic: int, code: int, *weights: flo
 
 
 @translates("HannWindow", keeps_type=False, output_datatype=is_known_type)
-def _hann(context: Context, size: Any, *, periodic: int = 1, output_datatype: int = 1) -> Any:
+def _hann(context: Context, size: Tracer, *, periodic: int = 1, output_datatype: int = 1) -> Any:
     return _window(context, size, periodic, output_datatype, 0.5, -0.5)
 
 
 @translates("BlackmanWindow", keeps_type=False, output_datatype=is_known_type)
-def _blackman(context: Context, size: Any, *, periodic: int = 1, output_datatype: int = 1) -> Any:
+def _blackman(context: Context, size: Tracer, *, periodic: int = 1, output_datatype: int = 1) -> Any:
     return _window(context, size, periodic, output_datatype, 0.42, -0.5, 0.08)
 
 
 @translates("HammingWindow", keeps_type=False, output_datatype=is_known_type)
 def _hamming(
     context: Context,
-    size: Any,
+    size: Tracer,
     *,
     alpha: float = 0.54,
     beta: float = 0.46,
@@ -142,7 +143,14 @@ def _hamming(
 
 @translates("MelWeightMatrix", keeps_type=False, output_datatype=is_known_type)
 def _mel_weights(
-    context: Context, bands: Any, length: Any, rate: Any, low: Any, high: Any, *, output_datatype: int = 1
+    context: Context,
+    bands: Tracer,
+    length: Tracer,
+    rate: Tracer,
+    low: Tracer,
+    high: Tracer,
+    *,
+    output_datatype: int = 1,
 ) -> Any:
     count, points = bands.item(), length.item()
     require(count >= 0 and points >= 0, "the number of bands and the length must not be negative")

@@ -4,6 +4,7 @@ from typing import Any
 
 import numpy as np
 
+from fastnorm.graph.trace import Tracer
 from fastnorm.onnx.translations.loops import TracedBody
 from fastnorm.onnx.translations.table import Context, require, standard, translates, widened
 
@@ -11,10 +12,10 @@ from fastnorm.onnx.translations.table import Context, require, standard, transla
 @translates("CausalConvWithState", activation=("none", "silu", "swish"), dilation=range(1, 1 << 31))
 def _causal_conv(
     context: Context,
-    x: Any,
-    weight: Any,
-    bias: Any = None,
-    past: Any = None,
+    x: Tracer,
+    weight: Tracer,
+    bias: Tracer | None = None,
+    past: Tracer | None = None,
     *,
     activation: str = "none",
     dilation: int = 1,
@@ -33,12 +34,12 @@ def _causal_conv(
 @translates("LinearAttention", update_rule=("linear", "gated", "delta", "gated_delta"))
 def _linear_attention(
     context: Context,
-    query: Any,
-    key: Any,
-    value: Any,
-    past: Any = None,
-    decay: Any = None,
-    beta: Any = None,
+    query: Tracer,
+    key: Tracer,
+    value: Tracer,
+    past: Tracer | None = None,
+    decay: Tracer | None = None,
+    beta: Tracer | None = None,
     *,
     chunk_size: int = 64,
     kv_num_heads: int,
@@ -65,7 +66,7 @@ def _linear_attention(
     sequences += [] if beta is None else [by_time(beta, beta.shape[-1])]
     past = context.full((batch, heads, width, depth), np.zeros((), query.dtype)) if past is None else past
 
-    def turn(_: Any, state: Any, q: Any, k: Any, v: Any, *rates: Any) -> list[Any]:
+    def turn(_: object, state: Any, q: Any, k: Any, v: Any, *rates: Any) -> list[Any]:
         state = state if decay is None else state * rates[0]
         state = state + k.mT * (v if beta is None else rates[-1] * (v - k @ state))
         return [state, q @ state, *[state] * (context.outputs > 2)]

@@ -7,6 +7,7 @@ import numpy as np
 
 from fastnorm.arrays.arguments import LARGEST_EXTENT, Pair, integer
 from fastnorm.graph.rules.norms import UNACTIVATED
+from fastnorm.graph.trace import Tracer
 from fastnorm.jobs.geometry import Geometry, geometry_of
 from fastnorm.onnx.translations.table import Context, require, translates
 from fastnorm.operand.syntax import apply
@@ -126,7 +127,7 @@ def _check_bias(bias: Any, channels: int) -> None:
 
 
 def _convolved(
-    context: Context, x: Any, weight: Any, bias: Any, group: int, axes: Sequence[tuple[int, int, Pair]]
+    context: Context, x: Tracer, weight: Tracer, bias: Any, group: int, axes: Sequence[tuple[int, int, Pair]]
 ) -> Any:
     """`axes` has the stride, the dilation and the paddings of each."""
     steps, gaps, paddings = zip(*axes)
@@ -150,7 +151,7 @@ def _convolved(
 
 
 @translates("Conv", attributes=ConvAttributes._fields, auto_pad=AUTO_PADS)
-def _conv(context: Context, x: Any, weight: Any, bias: Any = None, **attributes: Any) -> Any:
+def _conv(context: Context, x: Tracer, weight: Tracer, bias: Tracer | None = None, **attributes: Any) -> Any:
     steps, gaps, spans = _windows(x, weight, given := ConvAttributes(**attributes))
     axes = list(zip(steps, gaps, paddings_of(x, spans, steps, given.auto_pad, given.pads)))
     return like_input(_convolved(context, as_image(x), as_image(weight), bias, given.group, axes), x)
@@ -180,9 +181,9 @@ def _transposed(
 @translates("ConvTranspose", attributes=ConvAttributes._fields, auto_pad=AUTO_PADS)
 def _conv_transpose(
     context: Context,
-    x: Any,
-    weight: Any,
-    bias: Any = None,
+    x: Tracer,
+    weight: Tracer,
+    bias: Tracer | None = None,
     *,
     output_padding: Numbers = None,
     output_shape: Numbers = None,
