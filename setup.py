@@ -24,6 +24,7 @@ KERNEL_MODULES = {
     "_kernels": ["float32", "float64", "float16", "bfloat16"],
     "_integers": ["float32"],
     "_products": ["float32", "float64"],
+    "_recurrent": ["float32"],
     "_resampling": ["float32", "float64"],
     "_convolution": ["float32", "float64", "float16", "bfloat16"],
     "_winograd": ["float32", "float16", "bfloat16"],

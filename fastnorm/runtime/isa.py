@@ -29,6 +29,7 @@ elementwise = _Variants("_elementwise")
 indexing = _Variants("_indexing")
 kernels = _Variants("_kernels")
 products = _Variants("_products")
+recurrent = _Variants("_recurrent")
 resampling = _Variants("_resampling")
 convolution = _Variants("_convolution")
 winograd = _Variants("_winograd")
@@ -59,7 +60,7 @@ def select(name: str, with_vnni: bool = True) -> None:
         problem = "which this CPU lacks" if name in _NAMES else "which is no instruction set of fastnorm's"
         raise ValueError(f"FASTNORM_ISA is {name!r}, {problem}; choose from {', '.join(AVAILABLE)}")
     _current, _with_vnni = name, with_vnni
-    for variants in (elementwise, indexing, kernels, products, resampling, convolution, winograd):
+    for variants in (elementwise, indexing, kernels, products, recurrent, resampling, convolution, winograd):
         variants.clear()
 
 

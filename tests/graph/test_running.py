@@ -96,8 +96,8 @@ def test_ctrl_c_is_answered_between_steps():
         import numpy as np, fastnorm as fn, fastnorm.onnx
         from onnx_files import model_of
 
-        weights = {"w": np.ones((1, 4096, 1), "f"), "r": np.zeros((1, 4096, 1024), "f")}
-        text = model_of("(float[t, b, 1] x) => (float h)", ", h = LSTM<hidden_size=1024>(x, w, r)", **weights)
+        weights = {"w": np.ones((1, 2048, 1), "f"), "r": np.zeros((1, 2048, 2048), "f")}
+        text = model_of("(float[t, b, 1] x) => (float h)", ", h = RNN<hidden_size=2048>(x, w, r)", **weights)
         model = fn.onnx.load(text.SerializeToString(), memory_limit=1 << 40)
         short = model(np.ones((2, 1, 1), "f"))
         seen = []

@@ -1,4 +1,4 @@
-"""LSTM, GRU and RNN. Each direction is one step, whose body is a cell."""
+"""LSTM, GRU and RNN. The usual layers have a kernel; in any other, each direction is a step with a body."""
 
 from collections.abc import Callable, Sequence
 from functools import partial
@@ -6,9 +6,13 @@ from typing import Any
 
 import numpy as np
 
+from fastnorm.arrays.arguments import FLOAT32
+from fastnorm.jobs import recurrent
 from fastnorm.onnx.translations.gathers import up_to
 from fastnorm.onnx.translations.loops import TracedBody
 from fastnorm.onnx.translations.table import Context, Function, require, standard, translates, widened
+from fastnorm.operand.syntax import apply
+from fastnorm.operators.base import Layout, Operator, like
 
 _DIRECTIONS = {"forward": [False], "reverse": [True], "bidirectional": [False, True]}
 # For each activation, how many of alpha and beta it takes.
@@ -25,6 +29,15 @@ _SPELLINGS = {name.lower(): name for name in _ACTIVATIONS}
 
 # From the projected input and the states to the new states, of which the first is also the output.
 Cell = Callable[..., list[Any]]
+
+
+def _infer_cells(projected: Any, _: Any, __: Any, ___: Any, *states: Any, reverses: bool) -> tuple[Any, ...]:
+    return like(projected, shape=(projected.shape[0], *states[0].shape)), *map(like, states)
+
+
+_CELLS = Operator(
+    "recurrent", None, _infer_cells, prepare=recurrent.pack_cells, job=recurrent.cells, layout=Layout.ROWS
+)
 
 
 def _activate(context: Context, name: str, numbers: Any, x: Any, clip: float | None = None) -> Any:
@@ -102,8 +115,28 @@ def _one_direction(
     return [outputs[::-1] if backwards else outputs, *final]
 
 
-def _layer(make_cell: Function, gates: int, states: int, usual: list[str]) -> Function:
-    """`make_cell` gives the bias of the input's projection, and the cell."""
+def _by_kernel(
+    x: Any, weight: Any, recurrence: Any, bias: Any, lengths: Any, initial: list[Any], reverses: bool
+) -> Any:
+    ways, rows, _ = recurrence.shape
+    require(
+        weight.shape[:-1] == (ways, rows), f"W of shape {weight.shape} does not fit R's {recurrence.shape}"
+    )
+    require(lengths is None or lengths.size in (1, x.shape[1]), "it needs a length for each sequence")
+    shift, bias = bias.reshape(ways, 2, rows).swapaxes(0, 1)
+    projected = x @ weight.reshape(ways * rows, -1).T + shift.ravel()
+    projected = projected.reshape(*x.shape[:2], ways, rows).swapaxes(1, 2)
+    lengths = None if lengths is None else np.broadcast_to(lengths, x.shape[1:2])
+    return apply(_CELLS, projected, recurrence, bias, lengths, *initial, reverses=reverses)
+
+
+def _layer(
+    make_cell: Function, gates: int, states: int, usual: list[str], of_kernel: dict[str, int] | None = None
+) -> Function:
+    """`make_cell` gives the bias of the input's projection, and the cell.
+
+    `of_kernel` are the options, other than 0, of the form that has a kernel.
+    """
 
     def translate(
         context: Context,
@@ -141,15 +174,26 @@ def _layer(make_cell: Function, gates: int, states: int, usual: list[str]) -> Fu
             for one in (*others, None, None)[:states]
         ]
         bias = zeros(len(ways), 2 * gates * size) if bias is None else bias
-        for way, backwards in enumerate(ways):
-            w, r, b = (widened(one[way]) for one in (weight, recurrence, bias))
-            rest = [None if one is None else widened(one[way]) for one in (*initial, *others[states:])]
-            own = functions[way * each : (way + 1) * each]
-            shift, cell = make_cell(r.T, b.reshape(2, -1), own, clip, *rest[states:], **options)
-            found.append(
-                _one_direction(context, cell, widened(x) @ w.T + shift, rest[:states], lengths, backwards)
-            )
-        outputs, *final = (np.stack(parts, -3).astype(x.dtype, copy=False) for parts in zip(*found))
+        dtype, peepholes = x.dtype, [widened(one) for one in others[states:] if one is not None]
+        x, weight, recurrence, bias, *initial = map(widened, (x, weight, recurrence, bias, *initial))
+        names = [_SPELLINGS[one.lower()] for one in activations or usual * 2][: each * len(ways)]
+        if (
+            (names, clip, len(peepholes)) == (usual * len(ways), None, 0)
+            and {name: one for name, one in options.items() if one} == of_kernel
+            and all(one.dtype == FLOAT32 and one.size for one in (x, weight, recurrence, bias, *initial))
+            and all(one.value.data is not None for one in (recurrence, bias))
+        ):
+            results = _by_kernel(x, weight, recurrence, bias, lengths, initial, ways[0])
+        else:
+            for way, backwards in enumerate(ways):
+                own, b = functions[way * each : (way + 1) * each], bias[way].reshape(2, -1)
+                shift, cell = make_cell(
+                    recurrence[way].T, b, own, clip, *(one[way] for one in peepholes), **options
+                )
+                projected, first = x @ weight[way].T + shift, [one[way] for one in initial]
+                found.append(_one_direction(context, cell, projected, first, lengths, backwards))
+            results = [np.stack(parts, -3) for parts in zip(*found)]
+        outputs, *final = (one.astype(dtype, copy=False) for one in results)
         return outputs.transpose(2, 0, 1, 3) if layout else outputs, *map(time_first, final)
 
     return translate
@@ -161,6 +205,8 @@ _recurrent = partial(
     direction=tuple(_DIRECTIONS),
     layout=(0, 1),
 )
-_recurrent("LSTM", attributes=["input_forget"])(_layer(_lstm, 4, 2, ["Sigmoid", "Tanh", "Tanh"]))
-_recurrent("GRU", attributes=["linear_before_reset"])(_layer(_gru, 3, 1, ["Sigmoid", "Tanh"]))
+_recurrent("LSTM", attributes=["input_forget"])(_layer(_lstm, 4, 2, ["Sigmoid", "Tanh", "Tanh"], {}))
+_recurrent("GRU", attributes=["linear_before_reset"])(
+    _layer(_gru, 3, 1, ["Sigmoid", "Tanh"], {"linear_before_reset": 1})
+)
 _recurrent("RNN")(_layer(_rnn, 1, 1, ["Tanh"]))

@@ -1,0 +1,1 @@
+"""Layers whose every turn needs the one before."""

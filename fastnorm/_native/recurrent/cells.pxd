@@ -1,0 +1,192 @@
+# An LSTM or a GRU over whole sequences, in float32.
+#
+# A block is one vector of hidden units. Its gates' weights lie together, so that it takes a turn from the
+# product to the new state while its sums are at hand.
+
+from fastnorm._native.common.counting cimport ceil_div, clamp
+from fastnorm._native.elementwise.functions cimport hyperbolic_tangent, logistic
+from fastnorm._native.simd.vector cimport (
+    LANES, REGISTERS, elem, idx, real, vec, vfma, vload, vload_some, vput, vsplat, vzero)
+from fastnorm._native.system._team cimport run
+from fastnorm._native.system.job cimport (
+    WORK_PER_THREAD, Call, Job, Scratch, View, add_phase, outlined, set_work)
+
+cdef enum:
+    OUTPUTS, HIDDEN, CELL, PROJECTED, INITIAL, WEIGHTS, LENGTHS
+
+cdef enum:
+    GRU_GATES = 3
+    LSTM_GATES = 4
+    # Of the batch, with all their sums in registers.
+    MOST_ROWS = 2 + REGISTERS // 32 * 4
+
+cdef struct Cells:
+    Scratch space
+    const View* views
+    idx turns, ways, rows, size, blocks
+    idx row_parts, block_parts
+    int gates
+    bint reverses  # the first way goes backwards, as a second always does
+
+# Where one direction is.
+cdef struct Turn:
+    const Cells* job
+    idx way, number
+
+
+cdef inline real* row_of(const View* view, idx way, idx row) noexcept nogil:
+    return <real*>view.data + way * view.steps[view.rank - 3] + row * view.steps[view.rank - 2]
+
+
+cdef inline void sum_with(int rows, int gates, vec* to, const real** states, const real* weights,
+                          idx size) noexcept nogil:
+    cdef vec sums[MOST_ROWS * LSTM_GATES]
+    cdef vec factors[LSTM_GATES]
+    cdef int i, j
+    cdef idx k
+    for i in range(rows):
+        for j in range(gates):
+            sums[i * gates + j] = vload(weights + j * LANES)
+    for k in range(size):
+        weights += gates * LANES
+        for j in range(gates):
+            factors[j] = vload(weights + j * LANES)
+        for i in range(rows):
+            for j in range(gates):
+                sums[i * gates + j] = vfma(vsplat(states[i][k]), factors[j], sums[i * gates + j])
+    for i in range(rows * gates):
+        to[i] = sums[i]
+
+
+cdef inline void sum_gates(int gates, idx rows, vec* to, const real** states, const real* weights,
+                           idx size) noexcept nogil:
+    """An odd number of rows, but for 1, is rounded up."""
+    if rows == 1:
+        sum_with(1, gates, to, states, weights, size)
+    elif rows == 2 or MOST_ROWS == 2:
+        sum_with(2, gates, to, states, weights, size)
+    elif rows <= 4:
+        sum_with(4, gates, to, states, weights, size)
+    else:
+        sum_with(MOST_ROWS, gates, to, states, weights, size)
+
+
+cdef inline vec next_of_lstm(const vec* sums, const real* projected, idx size, idx lanes,
+                             real* cell) noexcept nogil:
+    cdef vec into = logistic(sums[0] + vload_some(projected, lanes))
+    cdef vec out = logistic(sums[1] + vload_some(projected + size, lanes))
+    cdef vec forget = logistic(sums[2] + vload_some(projected + 2 * size, lanes))
+    cdef vec new = hyperbolic_tangent(sums[3] + vload_some(projected + 3 * size, lanes))
+    new = vfma(forget, vload_some(cell, lanes), into * new)
+    vput(<elem*>cell, new, lanes)
+    return out * hyperbolic_tangent(new)
+
+
+cdef inline vec next_of_gru(const vec* sums, const real* projected, idx size, idx lanes,
+                            const real* state) noexcept nogil:
+    cdef vec update = logistic(sums[0] + vload_some(projected, lanes))
+    cdef vec reset = logistic(sums[1] + vload_some(projected + size, lanes))
+    cdef vec new = hyperbolic_tangent(vfma(reset, sums[2], vload_some(projected + 2 * size, lanes)))
+    return vfma(update, vload_some(state, lanes) - new, new)
+
+
+cdef inline outlined turn_block(const Turn* turn, idx block, idx top, idx rows) noexcept nogil:
+    """A row's state is its output of the turn before, or else the initial one."""
+    cdef const Cells* job = turn.job
+    cdef const View* views = job.views
+    cdef const View* counts = &views[<int>LENGTHS]
+    cdef bint backwards = job.reverses or turn.way
+    cdef idx time = job.turns - 1 - turn.number if backwards else turn.number
+    cdef idx before = time + 1 if backwards else time - 1, step = views[<int>OUTPUTS].steps[0]
+    cdef idx size = job.size, unit = block * LANES, lanes = size - unit, i, row
+    cdef const real* weights = (<const real*>views[<int>WEIGHTS].data
+                                + (turn.way * job.blocks + block) * (size + 1) * job.gates * LANES)
+    cdef const real* states[MOST_ROWS]
+    cdef const real* projected
+    cdef idx lengths[MOST_ROWS]
+    cdef vec sums[MOST_ROWS * LSTM_GATES]
+    cdef vec new
+    for i in range(rows + rows % 2):
+        row = top + min(i, rows - 1)
+        lengths[i] = (<const long long*>counts.data)[row * counts.steps[0]] if counts.data else job.turns
+        states[i] = (row_of(&views[<int>OUTPUTS], turn.way, row) + before * step if 0 <= before < lengths[i]
+                     else row_of(&views[<int>INITIAL], turn.way, row))
+    if job.gates == LSTM_GATES:
+        sum_gates(LSTM_GATES, rows, sums, states, weights, size)
+    else:
+        sum_gates(GRU_GATES, rows, sums, states, weights, size)
+    for i in range(rows):
+        row, new = top + i, vzero()
+        projected = row_of(&views[<int>PROJECTED], turn.way, row) + time * views[<int>PROJECTED].steps[0]
+        if time < lengths[i] and job.gates == LSTM_GATES:
+            new = next_of_lstm(sums + i * LSTM_GATES, projected + unit, size, lanes,
+                               row_of(&views[<int>CELL], turn.way, row) + unit)
+        elif time < lengths[i]:
+            new = next_of_gru(sums + i * GRU_GATES, projected + unit, size, lanes, states[i] + unit)
+        vput(<elem*>(row_of(&views[<int>OUTPUTS], turn.way, row) + time * step + unit), new, lanes)
+        if lengths[i] == 0:
+            new = vload_some(states[i] + unit, lanes)
+        if time == (0 if backwards else max(lengths[i] - 1, 0)):
+            vput(<elem*>(row_of(&views[<int>HIDDEN], turn.way, row) + unit), new, lanes)
+
+
+cdef inline outlined turn_parts(void* context, idx start, idx stop, int _thread) noexcept nogil:
+    """Every other turn takes the blocks backwards, and so begins with the weights that the cache kept."""
+    cdef const Turn* turn = <Turn*>context
+    cdef const Cells* job = turn.job
+    cdef idx part, first, last, top, bottom, block, row
+    for part in range(start, stop):
+        first, last = part // job.row_parts, part % job.row_parts
+        top, bottom = job.rows * last // job.row_parts, job.rows * (last + 1) // job.row_parts
+        first, last = job.blocks * first // job.block_parts, job.blocks * (first + 1) // job.block_parts
+        for block in range(first, last):
+            for row from top <= row < bottom by MOST_ROWS:
+                turn_block(turn, first + last - 1 - block if turn.number % 2 else block, row,
+                           min(MOST_ROWS, bottom - row))
+
+
+cdef inline outlined turn_apart(void* context, idx start, idx stop, int thread) noexcept nogil:
+    """A task takes some rows of one direction through all turns."""
+    cdef Turn turn = Turn(<Cells*>context, 0, 0)
+    cdef idx task, number
+    for task in range(start, stop):
+        for number in range(turn.job.turns):
+            turn.way, turn.number = task // turn.job.row_parts, number
+            turn_parts(&turn, task % turn.job.row_parts, task % turn.job.row_parts + 1, thread)
+
+
+cdef inline outlined turn_together(void* context, idx _start, idx _stop, int _thread) noexcept nogil:
+    """The team shares out each turn."""
+    cdef Turn turn = Turn(<Cells*>context, 0, 0)
+    cdef idx way, number
+    for way in range(turn.job.ways):
+        for number in range(turn.job.turns):
+            turn.way, turn.number = way, number
+            run(turn_parts, &turn, turn.job.row_parts * turn.job.block_parts, 1, turn.job.space.team)
+
+
+cdef inline outlined bind_cells(const Call* call, Job* base) noexcept nogil:
+    """Views, whose last axes are the way, the row and a dense one: the outputs by time; the final states; the
+    cells, which it updates, or none for a GRU; the projected inputs by time; the initial states. Then the
+    packed weights, and the rows' lengths or none. Numbers: whether the first way goes backwards.
+    """
+    cdef Cells* job = <Cells*>base.arguments
+    cdef const idx* shape = call.views[<int>OUTPUTS].shape
+    job.views, job.reverses = call.views, call.numbers[0]
+    job.turns, job.ways, job.rows, job.size = shape[0], shape[1], shape[2], shape[3]
+    job.gates = LSTM_GATES if call.views[<int>CELL].data else GRU_GATES
+    job.blocks, base.flushes = ceil_div(job.size, LANES), True
+    # Fetching the weights takes as long as using them on 8 rows.
+    cdef double weights = <double>job.gates * job.size * job.size
+    cdef double each = weights * (8 + job.rows) / 16 + 4.0 * job.gates * job.size * job.rows
+    cdef idx team = set_work(base, call, each * job.turns * job.ways)
+    cdef idx sharing = <idx>min(<double>team, each / <double>WORK_PER_THREAD)
+    cdef idx groups = ceil_div(job.rows, MOST_ROWS)
+    if sharing > job.ways * groups or (sharing > 1 and weights * sizeof(real) > call.l2_bytes):
+        job.block_parts = min(sharing, job.blocks)
+        job.row_parts = clamp(sharing // job.block_parts, 1, groups)
+        base.inner_tasks = job.row_parts * job.block_parts
+        add_phase(base, turn_together, 1, 1)
+    else:
+        job.block_parts, job.row_parts = 1, min(ceil_div(team, job.ways), job.rows)
+        add_phase(base, turn_apart, job.ways * job.row_parts, 1)
