@@ -7,29 +7,18 @@ from dataclasses import replace
 from . import records, results, tables
 from .columns import TORCH
 from .model import Suite
-from .processes import Workers, available_cpus
+from .options import add_names, parsed
+from .processes import Workers
 from .suites import AVX2_ENV, SUITES, held_to_avx2
 
 
 def parse() -> argparse.Namespace:
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
-    names = {
-        "--suite": [suite.name for suite in SUITES],
-        "--engine": sorted({column.engine for suite in SUITES for column in suite.columns}),
-    }
-    for flag, choices in names.items():
-        text = f"any of {', '.join(choices)} (default: all)"
-        parser.add_argument(flag, nargs="+", action="extend", choices=choices, metavar="NAME", help=text)
+    add_names(parser, "--suite", [suite.name for suite in SUITES])
+    add_names(parser, "--engine", sorted({column.engine for suite in SUITES for column in suite.columns}))
     parser.add_argument("--match", default="", metavar="TEXT", help="only cases whose name holds this text")
-    parser.add_argument(
-        "--rounds", type=int, default=5, metavar="N", help="the best median counts (default: 5)"
-    )
-    parser.add_argument("--threads", type=int, default=available_cpus(), metavar="N", help="for every engine")
     parser.add_argument("--avx2", action="store_true", help="compare with PyTorch, both held to AVX2")
-    parser.add_argument("--write", action="store_true", help="store and render the figures in docs/results")
-    options = parser.parse_args()
-    if options.rounds < 1 or options.threads < 1:
-        parser.error("--rounds and --threads must be at least 1")
+    options = parsed(parser, "store and render the figures in docs/results")
     if options.write and (options.engine or options.match):
         parser.error("--write stores whole suites, so it cannot go with --engine or --match")
     return options

@@ -9,7 +9,8 @@ from ..columns import FASTNORM
 from ..measure import FAILED, WRONG, Cells, complain, interleaved
 from ..model import Column, Ratio
 from ..models.measure import relative_error
-from ..processes import EngineError, Workers, available_cpus
+from ..options import add_names, parsed
+from ..processes import EngineError, Workers
 from ..records import conditions, ratios_of
 from .catalog import MODELS
 
@@ -26,15 +27,8 @@ NOTE = (
 
 def parse() -> argparse.Namespace:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.backend", description=__doc__)
-    text = f"any of {', '.join(MODELS)} (default: all)"
-    parser.add_argument("--model", nargs="+", action="extend", choices=MODELS, metavar="NAME", help=text)
-    parser.add_argument("--rounds", type=int, default=5, metavar="N", help="(default: 5)")
-    parser.add_argument("--threads", type=int, default=available_cpus(), metavar="N", help="for every engine")
-    parser.add_argument("--write", action="store_true", help="replace docs/results/backend.rst")
-    options = parser.parse_args()
-    if options.rounds < 1 or options.threads < 1:
-        parser.error("--rounds and --threads must be at least 1")
-    return options
+    add_names(parser, "--model", MODELS)
+    return parsed(parser, "replace docs/results/backend.rst")
 
 
 def measured(workers: Workers, name: str, rounds: int) -> tuple[Cells, Cells]:

@@ -6,7 +6,8 @@ from subprocess import CalledProcessError
 
 from ..columns import FAST, FASTNORM
 from ..measure import FAILED, WRONG
-from ..processes import EngineError, available_cpus
+from ..options import add_names, parsed
+from ..processes import EngineError
 from . import report
 from .cache import FOLDER
 from .catalog import MODELS
@@ -17,16 +18,9 @@ from .measure import Trial
 def parse() -> argparse.Namespace:
     cache = f"The models are kept in {FOLDER}; FASTNORM_BENCH_MODELS names another folder."
     parser = argparse.ArgumentParser(prog="python -m benchmarks.models", description=__doc__, epilog=cache)
-    for flag, choices in {"--model": MODELS, "--figure": FIGURES}.items():
-        text = f"any of {', '.join(choices)} (default: all)"
-        parser.add_argument(flag, nargs="+", action="extend", choices=choices, metavar="NAME", help=text)
-    parser.add_argument("--rounds", type=int, default=5, metavar="N", help="for each figure (default: 5)")
-    parser.add_argument("--threads", type=int, default=available_cpus(), metavar="N", help="for every engine")
-    parser.add_argument("--write", action="store_true", help="merge the rows into those in docs/results")
-    options = parser.parse_args()
-    if options.rounds < 1 or options.threads < 1:
-        parser.error("--rounds and --threads must be at least 1")
-    return options
+    add_names(parser, "--model", MODELS)
+    add_names(parser, "--figure", FIGURES)
+    return parsed(parser, "merge the rows into those in docs/results")
 
 
 def main() -> None:

@@ -4,8 +4,6 @@ The array keeps its address, by which plans share the packed form. Whatever read
 preparation, a pickle) does so while the shelf is open, and fetches each, which unpacks it again.
 """
 
-import os
-import threading
 from collections.abc import Callable, Hashable, Iterable, Iterator
 from contextlib import contextmanager
 from typing import NamedTuple
@@ -15,10 +13,10 @@ import numpy as np
 
 from fastnorm._native.system import _pool
 from fastnorm.arrays.memory import is_dense, order_of, owner_of
+from fastnorm.tensor.modes import fork_safe_lock
 
 _SMALLEST_DROPPED = 1 << 17
-_lock = threading.RLock()
-os.register_at_fork(before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_lock.release)
+_lock = fork_safe_lock()
 
 
 class _Copy(NamedTuple):

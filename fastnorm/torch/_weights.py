@@ -7,8 +7,6 @@ mapped file, another process) may be written behind its back, so there we compar
 A sealed storage that is resized can never be written again, so small buffers are compared whole instead.
 """
 
-import os
-import threading
 import weakref
 from collections.abc import Sequence
 from contextlib import suppress
@@ -17,12 +15,12 @@ import numpy as np
 import torch
 from torch._C import _is_cow_tensor as is_sealed
 
+from fastnorm.tensor.modes import fork_safe_lock
 from fastnorm.torch._tensors import as_array
 
 # A weight of up to this many elements is compared whole, and a larger one at about `_SAMPLES` places.
 _LARGEST_COMPARED, _SAMPLES = 4096, 128
-_lock = threading.RLock()
-os.register_at_fork(before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_lock.release)
+_lock = fork_safe_lock()
 
 
 def _version(tensor: torch.Tensor) -> int | None:

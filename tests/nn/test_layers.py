@@ -5,7 +5,7 @@ import pickle
 import numpy as np
 import pytest
 from arrays import assert_same_bits, normal
-from layers import IMAGE, each_layer
+from layers import IMAGE, each_layer, small_network
 from plans import assert_close
 
 import fastnorm as fn
@@ -87,12 +87,6 @@ def test_conv2d_prepares_its_filters_once_and_again_when_they_change():
             layer(x)
             change()
             assert_same_bits(layer(x), fn.conv2d(x, layer.weight.numpy(), layer.bias.numpy()))
-
-
-def small_network(package):
-    return package.Sequential(
-        package.Conv2d(4, 6, 3), package.Sequential(package.BatchNorm2d(6), package.ReLU())
-    )
 
 
 def test_every_bad_key_is_named_and_nothing_is_loaded():

@@ -54,3 +54,9 @@ LAYERS = [
 each_layer = pytest.mark.parametrize(
     ("name", "arguments", "options", "shape"), LAYERS, ids=lambda one: str(one)[:20]
 )
+
+
+def small_network(package):
+    return package.Sequential(
+        package.Conv2d(4, 6, 3), package.Sequential(package.BatchNorm2d(6), package.ReLU())
+    )

@@ -5,14 +5,11 @@ import tracemalloc
 import ml_dtypes
 import numpy as np
 import pytest
+from tensors import marked
 
 import fastnorm as fn
 
 each_half = pytest.mark.parametrize("dtype", [np.float16, ml_dtypes.bfloat16])
-
-
-def marked(values, dtype=np.float64):
-    return fn.Tensor(np.array(values, dtype), requires_grad=True)
 
 
 @pytest.mark.parametrize(

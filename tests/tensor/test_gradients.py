@@ -17,16 +17,10 @@ from arrays import (
 )
 from cases import each_isa
 from expressions import each_expression, expression, oracle
+from tensors import gradients
 
 import fastnorm as fn
 from fastnorm.jobs import large_arrays
-
-
-def gradients(function, arrays):
-    tensors = [fn.Tensor(array, requires_grad=True) for array in arrays]
-    result = function(*tensors)
-    result.backward(normal(result.shape, FLOAT64, "grad"))
-    return [tensor.grad.numpy() for tensor in tensors]
 
 
 @each_expression

@@ -5,7 +5,7 @@ import inspect
 import pytest
 import torch
 from arrays import normal
-from layers import IMAGE, LAYERS, each_layer
+from layers import IMAGE, LAYERS, each_layer, small_network
 from plans import assert_close
 from safetensors.numpy import load_file, save_file
 from safetensors.torch import save_file as save_from_torch
@@ -45,12 +45,6 @@ def test_constructors_take_pytorchs_arguments(name):
         for package in (nn, torch.nn)
     )
     assert [one for one in ours if one[0] != "unbiased_running_var"] == theirs
-
-
-def small_network(package):
-    return package.Sequential(
-        package.Conv2d(4, 6, 3), package.Sequential(package.BatchNorm2d(6), package.ReLU())
-    )
 
 
 def test_a_pytorch_checkpoint_loads_as_it_is_and_ours_saves(tmp_path):

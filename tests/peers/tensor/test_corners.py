@@ -3,12 +3,7 @@
 import numpy as np
 import pytest
 import torch
-
-import fastnorm as fn
-
-
-def marked(values, dtype=np.float64):
-    return fn.Tensor(np.array(values, dtype), requires_grad=True)
+from tensors import marked
 
 
 @pytest.mark.parametrize("name", ["prod", "std"])

@@ -9,15 +9,9 @@ from arrays import (
     each_layout,
     normal,
 )
+from tensors import gradients
 
 import fastnorm as fn
-
-
-def gradients(function, arrays):
-    tensors = [fn.Tensor(array, requires_grad=True) for array in arrays]
-    result = function(*tensors)
-    result.backward(normal(result.shape, FLOAT64, "grad"))
-    return [tensor.grad.numpy() for tensor in tensors]
 
 
 @each_layout
