@@ -2,6 +2,7 @@
 
 from fastnorm._native.conv.depthwise cimport bind_depthwise
 from fastnorm._native.conv.depthwise_3x3 cimport bind_depthwise_3x3
+from fastnorm._native.conv.depthwise_bands cimport bind_depthwise_bands
 from fastnorm._native.conv.depthwise_runs cimport bind_depthwise_runs
 from fastnorm._native.conv.direct cimport bind_direct
 from fastnorm._native.conv.direct_rows cimport bind_direct_rows
@@ -11,5 +12,6 @@ direct = <size_t>bind_direct
 direct_rows = <size_t>bind_direct_rows
 depthwise = <size_t>bind_depthwise
 depthwise_3x3 = <size_t>bind_depthwise_3x3
+depthwise_bands = <size_t>bind_depthwise_bands
 depthwise_runs = <size_t>bind_depthwise_runs
 filter_gradient = <size_t>bind_filter_gradient

@@ -17,13 +17,14 @@ from fastnorm._native.common.image cimport Image, source_plane
 from fastnorm._native.common.lookahead cimport MOST_REGIONS, Lookahead, clear_lookahead, expect, spread_over
 from fastnorm._native.common.narrow cimport block_of_terms
 from fastnorm._native.common.product cimport (
-    BLOCK_ROWS, CHUNK, MOST_TERMS, NO_TAPS, TAPS_LEFT, Product, steps_of)
+    BLOCK_ROWS, CHUNK, MOST_TERMS, NO_TAPS, PANEL, TAPS_LEFT, Product, steps_of)
 from fastnorm._native.common.window cimport Window
 from fastnorm._native.conv.epilogue cimport follow_box, set_work_each
 from fastnorm._native.conv.winograd_gradient cimport bind_gradient
+from fastnorm._native.conv.winograd_products cimport multiply_strips
 from fastnorm._native.conv.winograd_strips cimport (
-    MOST_TILES, READ_PIXELS, STRIP_CHANNELS, STRIP_SIZE, WRITTEN_PIXELS, Run, Winograd, find_strip, list_runs,
-    odd_lines, read_tiles, start_winograd, strips_of, terms_of, write_tiles)
+    MOST_TILES, READ_PIXELS, SHORT_RUN, STRIP_CHANNELS, STRIP_SIZE, WRITTEN_PIXELS, Run, Winograd, find_strip,
+    list_runs, odd_lines, read_tiles, start_winograd, strips_of, terms_of, write_tiles)
 from fastnorm._native.conv.winograd_transforms cimport MOST_POINTS, filter_matrix
 from fastnorm._native.simd.vector cimport LANES, idx, real
 from fastnorm._native.system.job cimport Call, Job, add_phase, scratch_of
@@ -61,19 +62,24 @@ cdef const idx* list_taps(const Winograd* job, real* strip, idx turn) noexcept n
 cdef inline Product product_of(const Winograd* job, idx tiles, const idx* taps,
                                Lookahead* ahead) noexcept nogil:
     # The largest tile magnifies rounding most, so its sums are kept short.
+    cdef idx block = even_share(terms_of(job), 96 if job.tile == 6 else MOST_TERMS)
     return Product(NULL, &job.starts[0], taps, NULL, NULL, tiles, terms_of(job), 0, 0,
-                   even_share(terms_of(job), 96 if job.tile == 6 else MOST_TERMS), False, ahead, NULL)
+                   round_up(block, STRIP_CHANNELS), False, ahead, NULL)
 
 
 cdef inline void multiply_position(const Winograd* job, Product* product, idx channel, idx position,
                                    const real* inputs, real* products) noexcept nogil:
     """For the chunk of output channels from `channel` on."""
+    cdef bint overflows
     product.columns = product.pitch = round_up(min(CHUNK, job.last.out.channels - channel), LANES)
     product.left = inputs + position * job.input_plane
     product.right = job.filters + job.filter_depth * (
         channel * positions_of(job) + position * product.columns)
     product.result = products + position * job.product_plane
-    if job.sgemm:
+    if job.by_strips:
+        overflows = positions_of(job) * job.input_plane * <idx>sizeof(real) > job.l2_bytes // 2
+        multiply_strips(product, job.strip_pitch, job.input_plane if overflows else 0)
+    elif job.sgemm:
         multiply_with_blas(product, <Sgemm>job.sgemm, job.input_pitch)
     else:
         job.multiply(product, TAPS_LEFT if product.taps else NO_TAPS)
@@ -122,7 +128,9 @@ cdef void convolve_block(const Winograd* job, idx first_tile, idx tiles, idx tur
     cdef real* products = inputs + positions * job.input_plane
     cdef Run runs[MOST_TILES]
     cdef Lookahead ahead
-    cdef idx run_count = list_runs(job, first_tile, tiles, READ_PIXELS // job.tile, runs)
+    cdef bint is_tall = job.by_strips and job.last.out.channels <= PANEL // 2
+    cdef idx run_pixels = <idx>READ_PIXELS if job.x.planar else <idx>SHORT_RUN
+    cdef idx run_count = list_runs(job, first_tile, tiles, run_pixels // job.tile, runs)
     cdef Product product = product_of(job, tiles, list_taps(job, strip, turn), &ahead)
     for layer in range(layers - 1 if turn else 0, layers):
         for c from 0 <= c < job.x.channels by STRIP_CHANNELS:
@@ -136,7 +144,8 @@ cdef void convolve_block(const Winograd* job, idx first_tile, idx tiles, idx tur
     expect_tiles(job, &ahead, following, clamp(job.tiles - following, 0, tiles), False)
     if stop - first == job.last.out.channels:
         expect_tiles(job, &ahead, first_tile, tiles, True)
-    spread_over(&ahead, positions * steps_of(&product, stop - first))
+    spread_over(&ahead, positions * steps_of(&product, stop - first) // (2 if is_tall else 1))
+    product.lookahead = &ahead if ahead.lines else NULL
     while first < stop:
         for position in range(positions):
             multiply_position(job, &product, first, position, inputs, products)
@@ -260,6 +269,9 @@ cdef idx splits_for(idx columns, idx blocks, int team) noexcept nogil:
 cdef idx lay_out_planes(Winograd* job, idx tiles, idx chunks) noexcept nogil:
     """Returns the bytes that the transformed inputs and the products take."""
     job.input_plane = odd_lines(tiles * job.input_pitch)
+    if job.by_strips:
+        job.strip_pitch = odd_lines(tiles * STRIP_CHANNELS)
+        job.input_plane = odd_lines(job.slot_pitch // STRIP_CHANNELS * job.strip_pitch)
     job.product_plane = odd_lines((tiles + 2) * min(CHUNK, round_up(job.last.out.channels, LANES)))
     return positions_of(job) * (job.input_plane + chunks * job.product_plane) * sizeof(real)
 
@@ -282,6 +294,8 @@ cdef void bind_convolve(const Call* call, Job* job) noexcept nogil:
     cdef Winograd* winograd = <Winograd*>job.arguments
     cdef const Image* out = &winograd.last.out
     start_winograd(call, job, winograd)
+    if not (winograd.sgemm or winograd.narrowing or winograd.stack.window.size > 1):
+        winograd.by_strips, winograd.input_pitch = True, STRIP_CHANNELS
     cdef idx tiles = winograd.tiles, rows = tiles // winograd.tiles_across, i
     cdef idx chunks = ceil_div(out.channels, CHUNK)
     cdef int team = set_work_each(job, call, &winograd.last, 4 + terms_of(winograd) / 4.0)

@@ -51,6 +51,8 @@ from fastnorm.runtime.precision import PRECISIONS, effective
 _TRANSPOSE_COST = 12
 # The product has methods of its own for so few rows.
 _FEW_PIXELS = 16
+# With so few, finishing the sums in their registers saves more than pairing the terms.
+_FEW_CHANNELS = 128
 
 
 class Convolver:
@@ -279,7 +281,9 @@ class Convolver:
         if not all(one is None or is_matrix(one) for one in (x, residual, out)):
             return False
         pixels = nominal(out.size) // outputs
-        pairs = algorithm == "auto" and pairs_pay(pixels, channels, outputs, x.dtype)
+        pairs = (
+            algorithm == "auto" and channels > _FEW_CHANNELS and pairs_pay(pixels, channels, outputs, x.dtype)
+        )
         if not pairs and pixels > _FEW_PIXELS:
             return False
         x = x[(..., *(slice(None, None, one.stride) for one in windows))]
@@ -303,7 +307,8 @@ class Convolver:
         if self._is_depthwise:
             kernel = module.depthwise_3x3 if down[:2] == across[:2] == (3, 1) else module.depthwise
             if not from_planes and across.size in (3, 5, 7) and across.stride <= 2 and across.dilation == 1:
-                kernel = module.depthwise_runs
+                is_square = down[:3] == across[:3] and across.size == 3
+                kernel = module.depthwise_bands if is_square else module.depthwise_runs
             return kernel, form(queue, compute, by_output if from_planes else by_tap)
         if from_planes and to_planes and down[1:3] == across[1:3] == (1, 1):
             depth = channels // groups * self._deep.size * down.size * across.size

@@ -1,5 +1,6 @@
 """Convolution of every geometry, and PreparedConv2d."""
 
+import itertools
 import pickle
 
 import numpy as np
@@ -224,3 +225,20 @@ def test_depthwise_runs_of_pixels(width, stride):
 def test_depthwise_runs_of_whole_vectors_beyond_the_cache(width, stride, activation):
     case = Case("conv2d", kernel=(width, width), groups=144, stride=stride, padding=1, activation=activation)
     case.check_guarded(LAYOUTS["last"](normal((1, 144, 9, 205))))
+
+
+@pytest.mark.parametrize("stride", [1, 2])
+@pytest.mark.parametrize("activation", [None, "leaky_relu", "gelu"])
+def test_depthwise_bands_of_rows(stride, activation):
+    for channels, size, padding in ((16, (14, 70), 1), (37, (9, 31), 0), (144, (3, 15), 2), (300, (6, 1), 7)):
+        case = Case("conv2d", groups=channels, stride=stride, padding=padding, activation=activation)
+        case.check_guarded(LAYOUTS["last"](normal((2, channels, *size))))
+
+
+@pytest.mark.parametrize("activation", ["leaky_relu", "silu"])
+@each_layout
+def test_every_block_of_a_product_of_few_terms(activation, layout):
+    for rows, columns in itertools.product((1, 5, 8, 13, 19), (15, 30, 48, 61, 79)):
+        outputs, width = (rows, columns) if layout is not LAYOUTS["last"] else (columns, rows)
+        case = Case("conv2d", kernel=(1, 1 + rows % 2), outputs=outputs, activation=activation)
+        case.check_guarded(layout(normal((1, 3, 1, width + rows % 2))))

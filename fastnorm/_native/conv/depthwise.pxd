@@ -13,6 +13,17 @@ from fastnorm._native.simd.vector cimport (
     LANES, elem, idx, real, vec, vfma, vget, vload_some, vload_strided, vsplat, vzero)
 from fastnorm._native.system.job cimport GRAIN, Call, Job, Scratch, Worker, add_phase, outlined, scratch_of
 
+cdef extern from * nogil:
+    """
+    /* Or else the compiler loads it again for each use. */
+    #if defined(FN_AVX512) || defined(FN_AVX2)
+    FN_INLINE vec held(vec v) { __asm__("" : "+v"(v)); return v; }
+    #else
+    #define held(v) (v)
+    #endif
+    """
+    vec held(vec)
+
 cdef enum:
     # Independent sums, to hide the latency of the multiply-add.
     CHAINS = 4
@@ -29,7 +40,7 @@ cdef struct Depthwise:
     const real* filters  # planar: [channel][tap]; otherwise [tap][channel]
     Worker worker
     idx block_rows, blocks_down, blocks_across  # of a plane
-    idx task_pixels  # if the channels are last
+    idx task_pixels, splits  # if the channels are last
     idx piece  # in tasks
     bint is_large  # for the second cache
 

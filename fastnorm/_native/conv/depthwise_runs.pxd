@@ -7,7 +7,7 @@ from fastnorm._native.common.counting cimport clamp, even_share
 from fastnorm._native.common.finishing cimport Rows, finish_rows
 from fastnorm._native.common.image cimport Image, address, size_of
 from fastnorm._native.common.window cimport origin, taps_inside
-from fastnorm._native.conv.depthwise cimport Depthwise, add_depthwise_phase, start_depthwise
+from fastnorm._native.conv.depthwise cimport Depthwise, add_depthwise_phase, held, start_depthwise
 from fastnorm._native.conv.epilogue cimport residual_at, set_work_each
 from fastnorm._native.simd.vector cimport (
     LANES, LINE_ELEMS, REGISTERS, elem, idx, likely, prefetch, real, vec, vfma, vget, vload, vload_some,
@@ -46,7 +46,7 @@ cdef inline void add_columns(int size, int stride, int first, vec* sums, const v
     source += first * step
     for column in range(first, first + COLUMNS):
         if column < (RUN - 1) * stride + size and likely(present >> column & 1):
-            value = vget(source, lanes)
+            value = held(vget(source, lanes))
             for tap in range(size):
                 output = (column - tap) // stride
                 if column >= tap and (column - tap) % stride == 0 and output < RUN:

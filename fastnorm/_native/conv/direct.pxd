@@ -2,18 +2,19 @@
 
 from fastnorm._native.common.counting cimport ceil_div, even_share, round_up
 from fastnorm._native.common.cutting cimport Cut, Extent, refine_cut, split_range
-from fastnorm._native.common.image cimport Image, address, source_plane, stack_of
+from fastnorm._native.common.image cimport Image, address, size_of, source_plane, stack_of
 from fastnorm._native.common.lookahead cimport Lookahead, clear_lookahead, expect, spread_over
 from fastnorm._native.common.product cimport (
     CHUNK, MOST_TERMS, NO_TAPS, PANEL, TAPS_LEFT, Multiply, Product, steps_of)
 from fastnorm._native.common.window cimport Window, origin, reach, window_of
 from fastnorm._native.conv.epilogue cimport (
     FILTERS_VIEW, OWN_NUMBERS, WINDOW_ACROSS, WINDOW_DEEP, WINDOW_DOWN, Epilogue, emit, follow_box,
-    follow_pixels, set_work_each, start_convolution)
+    follow_pixels, residual_at, set_work_each, start_convolution)
 from fastnorm._native.conv.patch cimport (
     Patch, PatchAxis, add_tap_list, block_bytes, block_capacity, choose_patch, copy_patch, list_pixels,
     plan_patch)
-from fastnorm._native.simd.vector cimport IS_HALF, LANES, idx, real
+from fastnorm._native.conv.shallow cimport Shallow, blocks_of, is_shallow, write_plain, write_taps_left
+from fastnorm._native.simd.vector cimport IS_HALF, LANES, elem, idx, real
 from fastnorm._native.system.job cimport Call, Job, Scratch, Worker, add_phase, outlined, scratch_of
 
 cdef struct Direct:
@@ -23,6 +24,7 @@ cdef struct Direct:
     Epilogue last
     bint in_place  # the input serves as its own patch
     bint folded  # each plane is taken as one row
+    bint is_large  # for the third cache; only then does looking ahead repay a shallow product
     int form
     Multiply multiply
     const real* filters  # [group][panel][channel, tap][output channel]; unpacked for direct_rows.pxd
@@ -112,11 +114,44 @@ cdef inline outlined direct_block(const Direct* job, Place at, real* products) n
         first += CHUNK
 
 
+cdef inline outlined shallow_block(const Direct* job, Place at, real* scratch) noexcept nogil:
+    cdef const Patch* patch = &job.patch
+    cdef const Epilogue* last = &job.last
+    cdef idx* starts = <idx*>scratch
+    cdef idx rows = at.rows, columns = at.columns, first, stop, y
+    first, stop = split_range(job.group_outputs, PANEL, at.split, job.splits)
+    cdef idx channel = at.group * job.group_outputs + first
+    cdef Shallow product = Shallow(
+        read_patch(job, at, <real*>(starts + block_capacity(patch))), NULL, <idx*>job.space.shared,
+        job.filters + (at.group * round_up(job.group_outputs, LANES) + first) * job.depth,
+        last.bias + channel, NULL, NULL, 0, job.depth, stop - first, last.residual.pixel_step,
+        last.out.pixel_step, last.activation, NULL)
+    cdef Lookahead ahead
+    if job.is_large:
+        product.lookahead = &ahead
+        expect_around(job, &ahead, at, first, stop, blocks_of(rows * columns, stop - first))
+    list_pixels(starts, patch, rows, columns)
+    if spans_rows(&last.out, columns) and spans_rows(&last.residual, columns):
+        rows, columns = 1, rows * columns
+    for y in range(rows):
+        product.starts, product.rows = starts + y * columns, columns
+        product.out = address(&last.out, at.n, channel, at.top + y, at.left)
+        product.residual = residual_at(last, at.n, channel, at.top + y, at.left)
+        if job.form == NO_TAPS:
+            write_plain(&product)
+        else:
+            write_taps_left(&product)
+    follow_block(job, at, channel, stop - first)
+
+
 cdef inline outlined direct_worker(void* context, idx start, idx stop, int thread) noexcept nogil:
     cdef const Direct* job = <Direct*>context
     cdef idx task
     for task in range(start, stop):
-        direct_block(job, place_of(job, task), <real*>scratch_of(&job.space, thread))
+        if is_shallow(job.depth) and not job.last.out.planar:
+            shallow_block(job, place_of(job, task), <real*>scratch_of(&job.space, thread))
+        else:
+            direct_block(job, place_of(job, task), <real*>scratch_of(&job.space, thread))
 
 
 cdef inline outlined read_in_place(Patch* patch, const Image* x) noexcept nogil:
@@ -149,6 +184,7 @@ cdef inline outlined start_direct(const Call* call, Job* job, Window down, Windo
     direct.folded = (is_pointwise(&down, out.height, x.height) and is_pointwise(&across, out.width, x.width)
                      and spans_rows(x, x.width) and spans_rows(out, x.width)
                      and spans_rows(&direct.last.residual, x.width))
+    direct.is_large = (size_of(x) + size_of(out)) * <idx>sizeof(elem) > call.l3_bytes // 2
     if direct.folded:
         x.width = out.width = x.height * x.width
         x.height = out.height = 1

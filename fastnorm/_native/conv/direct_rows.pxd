@@ -15,8 +15,13 @@ from fastnorm._native.conv.direct cimport (
     start_direct)
 from fastnorm._native.conv.epilogue cimport WINDOW_ACROSS, WINDOW_DOWN, Epilogue, finish, residual_at
 from fastnorm._native.conv.patch cimport Patch, plan_patch
+from fastnorm._native.conv.shallow cimport Shallow, blocks_of, is_shallow, write_taps_right
 from fastnorm._native.simd.vector cimport IS_HALF, LANES, elem, idx, real, vec, vload, vsplat
 from fastnorm._native.system.job cimport Call, Job, outlined, scratch_of
+
+cdef enum:
+    # Each is a stream of writes, of which the processor follows only so many.
+    PLANES_AT_ONCE = 18
 
 
 cdef inline idx flat_length(const Patch* patch, idx rows, idx columns) noexcept nogil:
@@ -62,11 +67,43 @@ cdef inline outlined rows_block(const Direct* job, Place at, real* products) noe
         first += CHUNK
 
 
+cdef inline outlined shallow_rows(const Direct* job, Place at, real* scratch) noexcept nogil:
+    cdef const Epilogue* last = &job.last
+    cdef const real* patch = read_patch(job, at, scratch)
+    cdef idx starts[PLANES_AT_ONCE]
+    cdef Shallow product = Shallow(NULL, &starts[0], <idx*>job.space.shared, NULL, NULL, NULL, NULL, 0,
+                                   job.depth, at.columns, last.residual.channel_step, last.out.channel_step,
+                                   last.activation, NULL)
+    cdef Lookahead ahead
+    cdef idx first, stop, channel, i, y
+    for i in range(PLANES_AT_ONCE):
+        starts[i] = i * job.depth
+    first, stop = split_range(job.group_outputs, PANEL, at.split, job.splits)
+    if job.is_large:
+        product.lookahead = &ahead
+        expect_around(job, &ahead, at, first, stop, at.rows * blocks_of(stop - first, at.columns))
+    while first < stop:
+        channel, product.rows = at.group * job.group_outputs + first, min(PLANES_AT_ONCE, stop - first)
+        product.left, product.bias = job.filters + channel * job.depth, last.bias + channel
+        for y in range(at.rows):
+            product.right = patch + y * job.patch.y.output_pitch
+            product.out = address(&last.out, at.n, channel, at.top + y, at.left)
+            product.residual = residual_at(last, at.n, channel, at.top + y, at.left)
+            write_taps_right(&product)
+        follow_block(job, at, channel, product.rows)
+        first += PLANES_AT_ONCE
+
+
 cdef inline outlined rows_worker(void* context, idx start, idx stop, int thread) noexcept nogil:
     cdef const Direct* job = <Direct*>context
     cdef idx task
+    # Short rows that are taken one by one would leave too many lanes idle.
+    cdef bint fills_lanes = 8 * job.patch.x.outputs >= 7 * round_up(job.patch.x.outputs, LANES)
     for task in range(start, stop):
-        rows_block(job, place_of(job, task), <real*>scratch_of(&job.space, thread))
+        if is_shallow(job.depth) and fills_lanes:
+            shallow_rows(job, place_of(job, task), <real*>scratch_of(&job.space, thread))
+        else:
+            rows_block(job, place_of(job, task), <real*>scratch_of(&job.space, thread))
 
 
 cdef inline outlined bind_direct_rows(const Call* call, Job* job) noexcept nogil:

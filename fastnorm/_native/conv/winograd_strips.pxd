@@ -1,16 +1,21 @@
 # Taking runs of Winograd tiles from an image through the input transform, and back through the output's.
 
+from fastnorm._native.common.activation cimport Activation
 from fastnorm._native.common.counting cimport ceil_div, count_below, round_up
-from fastnorm._native.common.image cimport Image, Stack, address, source_plane, stack_of
+from fastnorm._native.common.image cimport Image, Stack, address, size_of, source_plane, stack_of
 from fastnorm._native.common.narrow cimport Narrowing, column_words
 from fastnorm._native.common.product cimport Multiply
 from fastnorm._native.common.rows cimport fill
 from fastnorm._native.common.window cimport Window, window_of
 from fastnorm._native.conv.epilogue cimport (
-    FILTERS_VIEW, OWN_NUMBERS, WINDOW_ACROSS, WINDOW_DEEP, WINDOW_DOWN, Epilogue, emit, start_convolution)
-from fastnorm._native.conv.winograd_transforms cimport MOST_POINTS, transform_input, transform_output
+    FILTERS_VIEW, OWN_NUMBERS, WINDOW_ACROSS, WINDOW_DEEP, WINDOW_DOWN, Epilogue, emit, residual_at,
+    start_convolution)
+from fastnorm._native.conv.rectifying cimport activate_cheaply, is_smooth
+from fastnorm._native.conv.winograd_transforms cimport (
+    MOST_POINTS, transform_input, transform_output, untransform)
 from fastnorm._native.simd.vector cimport (
-    LANES, elem, idx, likely, real, vec, vget, vget_spaced, vload, vstore, vtranspose, vzero)
+    LANES, elem, idx, likely, prefetch_far, real, vec, vget, vget_spaced, vload, vput, vstore, vtranspose,
+    vzero)
 from fastnorm._native.system.job cimport Call, Job, Scratch, outlined
 
 cdef enum:
@@ -18,6 +23,8 @@ cdef enum:
     STRIP_CHANNELS = 16
     STRIP_PIXELS = 64
     READ_PIXELS = STRIP_PIXELS - 2
+    # A channels-last run is short, so that its strip stays in the first cache.
+    SHORT_RUN = 24
     # Whole vectors, and whole tiles of any size.
     WRITTEN_PIXELS = 48
     STRIP_PITCH = (STRIP_PIXELS + LANES + 1) * STRIP_CHANNELS
@@ -35,14 +42,17 @@ cdef struct Winograd:
     idx filter_depth  # words in a column of the filters
     size_t sgemm  # BLAS's product, if that is to be used instead
     idx l2_bytes
+    bint is_large  # the input, for the second cache
     int tile
     idx pad_top, pad_left
     idx dilation
     idx tiles_down, tiles_across, tiles, block_tiles, blocks, splits
     idx turns, segments  # of a volume: the planes that a task takes its block through, and such runs
-    # Transformed inputs are [position][tile][slot][channel], with a slot for each tap of the stack.
+    # Transformed inputs are [position][strip][tile][channel] for winograd_products.pxd. For other products
+    # they are [position][tile][slot][channel], with a slot for each tap of the stack.
     # Products are [position][tile][channel].
-    idx slot_pitch, input_pitch, input_plane, product_plane
+    bint by_strips
+    idx slot_pitch, strip_pitch, input_pitch, input_plane, product_plane
     idx starts[MOST_TILES]
 
 # Tiles side by side in one row of an image, from the output (y, x) on.
@@ -109,6 +119,8 @@ cdef inline outlined start_winograd(const Call* call, Job* base, Winograd* job) 
     job.input_pitch = job.stack.window.size * job.slot_pitch
     if job.input_pitch % 256 == 0:
         job.input_pitch += STRIP_CHANNELS
+    job.is_large = size_of(&job.x) * <idx>sizeof(elem) > 2 * call.l2_bytes
+    job.by_strips, job.strip_pitch = False, STRIP_CHANNELS
 
 
 cdef inline void transform_column(int tile, const elem* source, idx row_step, idx top, idx bottom, idx step,
@@ -153,6 +165,7 @@ cdef inline void transform_columns_in(int tile, const Winograd* job, const Run* 
         plane = pixels = 0
     cdef const elem* source = address(&image, plane, channel, y, left + start * d)
     cdef real* to = strip + start * STRIP_CHANNELS
+    cdef bint fetches_next = job.is_large and channel + STRIP_CHANNELS < image.channels
     if image.planar:
         # Lanes run along the row, so that each plane is read in order; the squares are turned after.
         for c in range(round_up(channels, LANES)):
@@ -163,6 +176,9 @@ cdef inline void transform_columns_in(int tile, const Winograd* job, const Run* 
         transpose_strip(to, tile + 2, pixels, channels)
     else:
         for x in range(pixels):
+            if fetches_next:
+                for i in range(tile + 2):
+                    prefetch_far(source + (x * image.pixel_step + i * image.row_step) * d + channels)
             for c from 0 <= c < channels by LANES:
                 transform_column(tile, source + x * d * image.pixel_step + c, image.row_step * d, top, bottom,
                                  1, channels - c, to + x * STRIP_CHANNELS + c)
@@ -177,7 +193,7 @@ cdef inline void transform_strip_in(int tile, const Winograd* job, const Run* ti
     cdef vec values[MOST_POINTS]
     cdef idx channels = min(STRIP_CHANNELS, job.x.channels - channel), count = tiles.tiles, c, t, i, j
     cdef idx pitch = job.input_pitch, plane = job.input_plane
-    cdef real* to = inputs + tiles.first * pitch + channel
+    cdef real* to = inputs + tiles.first * pitch + channel // STRIP_CHANNELS * job.strip_pitch
     transform_columns_in(tile, job, tiles, layer, channel, channels, strip)
     for i in range(tile + 2):
         for t in range(count):
@@ -187,19 +203,55 @@ cdef inline void transform_strip_in(int tile, const Winograd* job, const Run* ti
                 transform_input(tile, values, to + i * (tile + 2) * plane + t * pitch + c, plane)
 
 
-cdef inline void transform_strip_out(int tile, real* strip, idx tiles, idx channels, const real* products,
-                                     idx pitch, idx plane) noexcept nogil:
-    cdef idx x, c, t, i
+cdef inline void finish_columns(int tile, const Winograd* job, const Run* tiles, idx channel,
+                                const real* strip) noexcept nogil:
+    """Transform a vector of channels down the strip's columns, straight into a channels-last result."""
+    cdef const Epilogue* last = &job.last
+    cdef Activation activation = last.activation
+    cdef idx d = job.dilation, rows = count_below(last.out.height, tiles.y, d, tile), x
+    cdef idx step = d * last.out.pixel_step, row_step = d * last.out.row_step
+    cdef idx residual_step = d * last.residual.pixel_step, residual_row_step = d * last.residual.row_step
+    cdef elem* out = address(&last.out, tiles.n, channel, tiles.y, tiles.x)
+    cdef const elem* residual = residual_at(last, tiles.n, channel, tiles.y, tiles.x)
+    cdef vec bias = vload(last.bias + channel)
+    cdef vec values[MOST_POINTS]
+    cdef int i
+    for x in range(count_below(last.out.width, tiles.x, d, tiles.tiles * tile)):
+        untransform(tile, strip + x * STRIP_CHANNELS, STRIP_PITCH, values)
+        for i in range(tile):
+            values[i] = values[i] + bias
+        if residual:
+            for i in range(tile):
+                if likely(i < rows):
+                    values[i] = values[i] + vget(residual + x * residual_step + i * residual_row_step, LANES)
+        activate_cheaply(tile, 1, values, activation)
+        for i in range(tile):
+            if likely(i < rows):
+                vput(out + x * step + i * row_step, values[i], LANES)
+
+
+cdef inline void transform_strip_out(int tile, const Winograd* job, const Run* run, idx channel, real* strip,
+                                     const real* products, idx pitch) noexcept nogil:
+    cdef const Image* out = &job.last.out
+    cdef idx channels = min(STRIP_CHANNELS, out.channels - channel), plane = job.product_plane
+    cdef idx tiles = run.tiles, d = job.dilation, x, c, t, i
     cdef real* column
     for i in range(tile + 2):
         for t in range(tiles):
             for c from 0 <= c < channels by LANES:
                 transform_output(tile, products + i * (tile + 2) * plane + t * pitch + c, plane,
                                  strip + i * STRIP_PITCH + t * tile * STRIP_CHANNELS + c, STRIP_CHANNELS)
+    if not (out.planar or channels % LANES or is_smooth(job.last.activation)):
+        for c from 0 <= c < channels by LANES:
+            finish_columns(tile, job, run, channel + c, strip + c)
+        return
     for c from 0 <= c < channels by LANES:
         for x in range(tiles * tile):
             column = strip + x * STRIP_CHANNELS + c
             transform_output(tile, column, STRIP_PITCH, column, STRIP_PITCH)
+    for i in range(count_below(out.height, run.y, d, tile)):
+        emit(&job.last, strip + i * STRIP_PITCH, STRIP_CHANNELS, run.n, channel, channels, run.y + i * d,
+             run.x, count_below(out.width, run.x, d, tiles * tile), d)
 
 
 cdef inline outlined read_tiles(const Winograd* job, const Run* tiles, idx layer, idx channel, real* strip,
@@ -215,15 +267,10 @@ cdef inline outlined read_tiles(const Winograd* job, const Run* tiles, idx layer
 
 cdef inline outlined write_tiles(const Winograd* job, const Run* tiles, idx channel, real* strip,
                                  const real* products, idx pitch) noexcept nogil:
-    cdef const Image* out = &job.last.out
-    cdef idx channels = min(STRIP_CHANNELS, out.channels - channel), d = job.dilation, i
     products += tiles.first * pitch
     if job.tile == 2:
-        transform_strip_out(2, strip, tiles.tiles, channels, products, pitch, job.product_plane)
+        transform_strip_out(2, job, tiles, channel, strip, products, pitch)
     elif job.tile == 4:
-        transform_strip_out(4, strip, tiles.tiles, channels, products, pitch, job.product_plane)
+        transform_strip_out(4, job, tiles, channel, strip, products, pitch)
     else:
-        transform_strip_out(6, strip, tiles.tiles, channels, products, pitch, job.product_plane)
-    for i in range(count_below(out.height, tiles.y, d, job.tile)):
-        emit(&job.last, strip + i * STRIP_PITCH, STRIP_CHANNELS, tiles.n, channel, channels, tiles.y + i * d,
-             tiles.x, count_below(out.width, tiles.x, d, tiles.tiles * job.tile), d)
+        transform_strip_out(6, job, tiles, channel, strip, products, pitch)

@@ -61,10 +61,8 @@ cdef inline void transform_input(int tile, const vec* d, real* to, idx pitch) no
     vstore(to + (tile + 1) * pitch, without_roots(tile, -1, d + 1))
 
 
-cdef inline void transform_output(int tile, const real* source, idx source_pitch, real* to,
-                                  idx pitch) noexcept nogil:
-    """tile + 2 products give `tile` outputs; `to` may be `source`."""
-    cdef vec outputs[MOST_POINTS]
+cdef inline void untransform(int tile, const real* source, idx source_pitch, vec* outputs) noexcept nogil:
+    """tile + 2 products give `tile` outputs."""
     cdef vec plus, minus, term
     cdef double power
     cdef int pair, i
@@ -80,6 +78,14 @@ cdef inline void transform_output(int tile, const real* source, idx source_pitch
             else:
                 outputs[i] = add_multiple(outputs[i], power, term)
             power *= point(tile, pair)
+
+
+cdef inline void transform_output(int tile, const real* source, idx source_pitch, real* to,
+                                  idx pitch) noexcept nogil:
+    """`to` may be `source`."""
+    cdef vec outputs[MOST_POINTS]
+    cdef int i
+    untransform(tile, source, source_pitch, outputs)
     for i in range(tile):
         vstore(to + i * pitch, outputs[i])
 

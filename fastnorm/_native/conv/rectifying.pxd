@@ -1,0 +1,28 @@
+# The cheap activations, for a block of sums that are still in their registers.
+
+from fastnorm._native.common.activation cimport (
+    HARD_SWISH, IDENTITY, LEAKY_RELU, RELU, RELU6, Activation, activate)
+from fastnorm._native.simd.vector cimport real, vec
+
+
+cdef inline bint is_smooth(Activation activation) noexcept nogil:
+    return activation.kind not in (IDENTITY, RELU, LEAKY_RELU, RELU6, HARD_SWISH)
+
+
+cdef inline void activate_each(int rows, int vectors, vec* sums, int kind, real slope) noexcept nogil:
+    cdef int i, j
+    for i in range(rows):
+        for j in range(vectors):
+            sums[i * vectors + j] = activate(sums[i * vectors + j], Activation(kind, slope))
+
+
+cdef inline void activate_cheaply(int rows, int vectors, vec* sums, Activation activation) noexcept nogil:
+    """With one test of the kind for all of them. A smooth activation is left out."""
+    if activation.kind == RELU:
+        activate_each(rows, vectors, sums, RELU, 0)
+    elif activation.kind == RELU6:
+        activate_each(rows, vectors, sums, RELU6, 0)
+    elif activation.kind == HARD_SWISH:
+        activate_each(rows, vectors, sums, HARD_SWISH, 0)
+    elif activation.kind == LEAKY_RELU:
+        activate_each(rows, vectors, sums, LEAKY_RELU, activation.slope)

@@ -1,0 +1,119 @@
+# Winograd's product at one position, of transformed inputs that lie as [strip][tile][channel].
+#
+# That is the order in which they are both written and read, which matters because they overflow the
+# second cache. And the tiles are at fixed offsets, so a narrow block can be tall and fill the registers.
+
+from fastnorm._native.common.counting cimport ceil_div
+from fastnorm._native.common.lookahead cimport fetch_some
+from fastnorm._native.common.product cimport BLOCK_ROWS, BLOCK_VECTORS, PANEL, Product
+from fastnorm._native.conv.winograd_strips cimport STRIP_CHANNELS
+from fastnorm._native.simd.vector cimport (
+    CACHE_LINE, LANES, idx, prefetch_far, real, vec, vfma, vload, vsplat, vstore, vzero)
+from fastnorm._native.system.job cimport outlined
+
+cdef struct Piece:
+    const real* left
+    const real* right
+    real* result
+    const char* ahead
+    idx depth, strip_pitch, pitch, ahead_step, left_ahead
+    bint accumulates
+
+
+cdef inline void multiply_block(int rows, int vectors, Piece* piece) noexcept nogil:
+    """Moves the piece on to the next block."""
+    cdef vec sums[BLOCK_ROWS * BLOCK_VECTORS]
+    cdef vec factors[BLOCK_VECTORS]
+    cdef const real* strip = piece.left
+    cdef const real* right = piece.right
+    cdef const real* left
+    cdef const real* end
+    cdef real* result = piece.result
+    cdef idx remaining = piece.depth
+    cdef vec value
+    cdef int i, j
+    for i in range(rows):
+        for j in range(vectors):
+            sums[i * vectors + j] = vzero()
+    while True:
+        left, end = strip, strip + min(remaining, STRIP_CHANNELS)
+        if piece.left_ahead:
+            for i in range(rows):
+                prefetch_far(strip + piece.left_ahead + i * STRIP_CHANNELS)
+        while True:
+            for j in range(vectors):
+                factors[j] = vload(right + j * LANES)
+            prefetch_far(piece.ahead)
+            # With few tiles, one fetch for each term would skip lines of a wide panel.
+            if vectors * sizeof(vec) > 2 * CACHE_LINE:
+                prefetch_far(piece.ahead + (piece.ahead_step >> 1))
+            for i in range(rows):
+                value = vsplat(left[i * STRIP_CHANNELS])
+                for j in range(vectors):
+                    sums[i * vectors + j] = vfma(value, factors[j], sums[i * vectors + j])
+            left, right, piece.ahead = left + 1, right + vectors * LANES, piece.ahead + piece.ahead_step
+            if left == end:
+                break
+        strip, remaining = strip + piece.strip_pitch, remaining - STRIP_CHANNELS
+        if remaining <= 0:
+            break
+    if piece.accumulates:
+        for i in range(rows):
+            for j in range(vectors):
+                sums[i * vectors + j] = sums[i * vectors + j] + vload(result + j * LANES)
+            result += piece.pitch
+    for i in range(rows):
+        for j in range(vectors):
+            vstore(piece.result + j * LANES, sums[i * vectors + j])
+        piece.result += piece.pitch
+    piece.left += rows * STRIP_CHANNELS
+
+
+cdef inline void multiply_panel(int vectors, const Product* product, idx column, idx strip_pitch,
+                                idx left_ahead) noexcept nogil:
+    cdef int tall = min(BLOCK_ROWS * BLOCK_VECTORS // vectors, 12)
+    cdef idx width = vectors * LANES, first, rows
+    cdef Piece piece
+    piece.strip_pitch, piece.pitch, piece.left_ahead = strip_pitch, product.pitch, left_ahead
+    piece.ahead_step = ceil_div(width * sizeof(real), ceil_div(product.rows, tall))
+    for first from 0 <= first < product.depth by product.depth_block:
+        piece.depth, piece.accumulates = min(product.depth_block, product.depth - first), first > 0
+        piece.left = product.left + first // STRIP_CHANNELS * strip_pitch
+        piece.right = product.right + column * product.depth + first * width
+        piece.result = product.result + column
+        # Filters lie in the order of use, so the blocks share fetching the next piece.
+        piece.ahead, rows = <const char*>(piece.right + max(piece.depth, 64) * width), product.rows
+        while rows > 0:
+            if product.lookahead:
+                fetch_some(product.lookahead)
+            if tall > 6 and rows >= tall - 1:
+                multiply_block(tall, vectors, &piece)
+                rows -= tall
+            elif rows > 8 or 4 < rows <= 6:
+                multiply_block(6, vectors, &piece)
+                rows -= 6
+            elif rows > 2:
+                multiply_block(4, vectors, &piece)
+                rows -= 4
+            else:
+                multiply_block(2, vectors, &piece)
+                rows -= 2
+
+
+cdef inline outlined multiply_strips(const Product* product, idx strip_pitch, idx left_ahead) noexcept nogil:
+    """The depth's blocks are whole strips. It may read and write one row more than there are.
+
+    Unless `left_ahead` is 0, it fetches the inputs that lie so much further on.
+    """
+    cdef idx column, vectors
+    for column from 0 <= column < product.columns by PANEL:
+        vectors = (product.columns - column) // LANES
+        if vectors >= BLOCK_VECTORS:
+            multiply_panel(BLOCK_VECTORS, product, column, strip_pitch, left_ahead)
+        elif BLOCK_VECTORS > 2 and vectors == 3:
+            multiply_panel(3, product, column, strip_pitch, left_ahead)
+        elif BLOCK_VECTORS > 2 and vectors == 2:
+            multiply_panel(2, product, column, strip_pitch, left_ahead)
+        else:
+            multiply_panel(1, product, column, strip_pitch, left_ahead)
+        left_ahead = 0
