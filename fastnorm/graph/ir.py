@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import heapq
 from collections.abc import Hashable, Iterable, Sequence
+from operator import attrgetter
 from typing import Any
 
 import numpy as np
@@ -22,6 +23,7 @@ from fastnorm.runtime.precision import PRECISIONS, demand
 _LARGEST_FOLDED = 1 << 16
 # Longer arrays that are made of lengths are computed at each run.
 MOST_LENGTHS = 64
+_users = attrgetter("users")
 _RETURN = Operator("return", None, tuple)
 
 
@@ -37,21 +39,15 @@ def blamed(origin: str, error: Exception) -> ValueError:
 class Value:
     """An input, a result of a node, a constant (which has `data`) or a small array of `lengths`."""
 
-    __slots__ = ("data", "lengths", "like", "node", "users")
+    __slots__ = ("data", "dtype", "lengths", "like", "node", "shape", "users")
 
     def __init__(self, like: np.ndarray, node: Node | None = None, data: np.ndarray | None = None) -> None:
         self.like, self.node, self.data = like, node, data
+        self.shape: Shape = like.shape
+        self.dtype: np.dtype = like.dtype
         self.lengths: np.ndarray | None = None  # of objects, each an int or a Length
         # Each with the places among its inputs where this value stands.
         self.users: dict[Node, list[int]] = {}
-
-    @property
-    def shape(self) -> Shape:
-        return self.like.shape
-
-    @property
-    def dtype(self) -> np.dtype:
-        return self.like.dtype
 
     @property
     def elements(self) -> np.ndarray | None:
@@ -86,7 +82,7 @@ class Node:
     @property
     def operands(self) -> list[Value]:
         """The inputs that are not None, each once."""
-        return [value for value in dict.fromkeys(self.inputs) if value is not None]
+        return list(filter(None, dict.fromkeys(self.inputs)))
 
 
 def _is_half(dtype: np.dtype) -> bool:
@@ -325,7 +321,7 @@ class Graph:
     def clear(self) -> None:
         """Break its cycles, so that constants which no plan needs are freed at once."""
         for node in (*self.nodes, self.end):
-            for value in (*node.operands, *node.results):
+            for value in filter(None, node.inputs + node.results):
                 value.users, value.node = {}, None
             node.inputs, node.results = [], []
         self.nodes.clear()
@@ -336,7 +332,7 @@ class Graph:
         waiting = list(nodes)
         while waiting:
             node = waiting.pop()
-            if node and node.alive and not any(value.users for value in node.results):
+            if node and node.alive and not any(map(_users, node.results)):
                 node.alive = False
                 for value in node.operands:
                     del value.users[node]
@@ -351,18 +347,21 @@ class Graph:
 
     def ordered(self) -> list[Node]:
         """The live nodes, in the program's order as far as their inputs allow."""
-        missing = {
-            node: sum(value.node is not None for value in node.operands) for node in self.nodes if node.alive
-        }
-        ready = sorted((node.position, node) for node, count in missing.items() if not count)
-        order = []
-        while ready:
-            order.append(heapq.heappop(ready)[1])
-            for user in (user for value in order[-1].results for user in value.users if user is not self.end):
-                missing[user] -= 1
-                if not missing[user]:
-                    heapq.heappush(ready, (user.position, user))
-        return order
+        order: dict[Node, None] = {}
+        held_up: dict[Node, list[Node]] = {}  # by a node that comes later in the program
+        released: list[tuple[tuple[int, int], Node]] = []
+        waiting = sorted(filter(attrgetter("alive"), self.nodes), key=attrgetter("position"), reverse=True)
+        while released or waiting:
+            node = heapq.heappop(released)[1] if released else waiting.pop()
+            for value in node.inputs:
+                if value and value.node and value.node not in order:
+                    held_up.setdefault(value.node, []).append(node)
+                    break
+            else:
+                order[node] = None
+                for user in held_up.pop(node, ()):
+                    heapq.heappush(released, (user.position, user))
+        return list(order)
 
 
 def _settled(result: Any) -> Any:

@@ -9,10 +9,35 @@ from typing import NamedTuple
 import numpy as np
 
 from fastnorm.arrays.arguments import is_float
-from fastnorm.graph.ir import Value
+from fastnorm.graph.ir import Node, Value
 
 
-class Bindings(NamedTuple):
+_SKETCHED_INPUTS = 4
+_NUMBER = "a number"
+
+
+class Sketch(NamedTuple):
+    """So little of a node that most are alike, yet enough to rule out most patterns."""
+
+    name: str  # of its operator
+    is_term: bool = True
+    commutes: bool = True
+    inputs: tuple[str, ...] = ()  # the names of the first few
+
+
+def sketch_of(node: Node) -> tuple[str, bool, bool, tuple[str, ...]]:
+    """As a plain tuple, which is quicker to make."""
+    operator, inputs = node.operator, []
+    for one in node.inputs[:_SKETCHED_INPUTS]:
+        if one and one.node:
+            inputs.append(one.node.operator.name)
+        else:
+            inputs.append(_NUMBER if one and one.data is not None and one.data.size == 1 else "")
+    return operator.name, bool(operator.term), operator.commutes, tuple(inputs)
+
+
+@dataclass(slots=True)
+class Bindings:
     named: dict[str, Value]
     inside: tuple[Value, ...]  # the results of the nodes that were matched
 
@@ -21,9 +46,8 @@ class Pattern:
     def matches(self, value: Value, so_far: Bindings) -> Iterator[Bindings]:
         raise NotImplementedError
 
-    def roots(self) -> frozenset[str]:
-        """The operators that can make a value that matches."""
-        return frozenset()
+    def may_match(self, sketch: Sketch) -> bool:
+        return True
 
     def named(self, name: str) -> Pattern:
         return Capture(name, self)
@@ -47,7 +71,7 @@ class Pattern:
         return op("power", self, other)
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Capture(Pattern):
     """Any value, or any that matches `pattern`. A name stands for the same value wherever it appears."""
 
@@ -59,11 +83,11 @@ class Capture(Pattern):
             for found in self.pattern.matches(value, so_far) if self.pattern else [so_far]:
                 yield Bindings({**found.named, self.name: value}, found.inside)
 
-    def roots(self) -> frozenset[str]:
-        return self.pattern.roots() if self.pattern else frozenset()
+    def may_match(self, sketch: Sketch) -> bool:
+        return not self.pattern or self.pattern.may_match(sketch)
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class _Either(Pattern):
     choices: tuple[Pattern, ...]
 
@@ -71,11 +95,11 @@ class _Either(Pattern):
         for choice in self.choices:
             yield from choice.matches(value, so_far)
 
-    def roots(self) -> frozenset[str]:
-        return frozenset().union(*(choice.roots() for choice in self.choices))
+    def may_match(self, sketch: Sketch) -> bool:
+        return any(choice.may_match(sketch) for choice in self.choices)
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class _Number(Pattern):
     number: float
 
@@ -83,8 +107,11 @@ class _Number(Pattern):
         if is_near(value, self.number):
             yield so_far
 
+    def may_match(self, sketch: Sketch) -> bool:
+        return sketch.name == _NUMBER
 
-@dataclass(frozen=True)
+
+@dataclass(frozen=True, eq=False)
 class _Op(Pattern):
     names: frozenset[str]
     operands: tuple[Pattern, ...]
@@ -97,8 +124,11 @@ class _Op(Pattern):
             if node.operator.commutes:
                 yield from _each(self.operands, node.inputs[::-1], so_far)
 
-    def roots(self) -> frozenset[str]:
-        return self.names
+    def may_match(self, sketch: Sketch) -> bool:
+        return sketch.name in self.names and any(
+            all(one.may_match(Sketch(name)) for one, name in zip(self.operands, inputs))
+            for inputs in (sketch.inputs, sketch.inputs[::-1])[: 1 + sketch.commutes]
+        )
 
 
 class _Elementwise(Pattern):
@@ -106,11 +136,10 @@ class _Elementwise(Pattern):
         if value.node and value.node.operator.term:
             yield Bindings(so_far.named, (*so_far.inside, value))
 
-    def roots(self) -> frozenset[str]:
-        return frozenset([ANY_TERM])
+    def may_match(self, sketch: Sketch) -> bool:
+        return sketch.is_term
 
 
-ANY_TERM = "any elementwise operator"
 ELEMENTWISE = _Elementwise()
 
 

@@ -1,10 +1,11 @@
 """Applies rules to a graph, in one pass from its inputs to its outputs."""
 
 from collections.abc import Callable, Sequence
+from functools import lru_cache
 from typing import Any, NamedTuple
 
 from fastnorm.graph.ir import Node, Value
-from fastnorm.graph.patterns import ANY_TERM, Bindings, Pattern
+from fastnorm.graph.patterns import Bindings, Pattern, Sketch, sketch_of
 from fastnorm.graph.trace import Trace, Tracer, describe
 from fastnorm.operators.base import Operator, Options
 from fastnorm.operators.shapes import RESHAPE
@@ -27,8 +28,7 @@ class Match:
 
     def __init__(self, trace: Trace, root: Value, bindings: Bindings) -> None:
         self.trace, self.root, self.named = trace, root, bindings.named
-        self._inside = dict.fromkeys(bindings.inside)
-        self._nodes = {value.node for value in bindings.inside}
+        self._inside = bindings.inside
         self.replacements: dict[Value, Tracer] = {}
 
     def __contains__(self, name: str) -> bool:
@@ -66,12 +66,14 @@ class Match:
         return [value, *reshapes]
 
     def is_used_outside(self, value: Value) -> bool:
-        return any(user not in self._nodes for one in self._with_reshapes(value) for user in one.users)
+        nodes = {one.node for one in self._inside}
+        return any(user not in nodes for one in self._with_reshapes(value) for user in one.users)
 
     def require_closed(self) -> None:
         supplied = {self.root, *(one for value in self.replacements for one in self._with_reshapes(value))}
+        nodes = {one.node for one in self._inside}
         for value in self._inside:
-            if value not in supplied and not self._nodes.issuperset(value.users):
+            if value not in supplied and not nodes.issuperset(value.users):
                 assert value.node is not None
                 raise Refusal(f"the result of its {value.node.operator.name} is returned or used outside it")
 
@@ -125,7 +127,8 @@ def _try(rule: Rule, match: Match) -> bool:
         graph.drop_unused([old.node for old in fitted])
         return True
     finally:
-        graph.drop_unused(graph.nodes[first_new:])
+        if len(graph.nodes) > first_new:
+            graph.drop_unused(graph.nodes[first_new:])
 
 
 def _visit(trace: Trace, root: Value, rules: Sequence[Rule]) -> str | None:
@@ -143,20 +146,31 @@ def _visit(trace: Trace, root: Value, rules: Sequence[Rule]) -> str | None:
     return None
 
 
+@lru_cache(32)
+def _index(rules: tuple[Rule, ...], exact: bool) -> Callable[[tuple[Any, ...]], list[Rule]]:
+    """From the sketch of a node to the rules that are worth a try."""
+
+    @lru_cache(4096)
+    def by_root(name: str, is_term: bool) -> list[Rule]:
+        root = Sketch(name, is_term)
+        return [one for one in rules if (one.exact or not exact) and one.pattern.may_match(root)]
+
+    @lru_cache(4096)
+    def fitting(sketch: tuple[Any, ...]) -> list[Rule]:
+        return [one for one in by_root(*sketch[:2]) if one.pattern.may_match(Sketch(*sketch))]
+
+    return fitting
+
+
 def rewrite(trace: Trace, rules: Sequence[Rule]) -> list[str]:
     """Returns why each near match was refused."""
     graph, refusals = trace.graph, {}
-    by_root: dict[str, list[Rule]] = {}
-    for rule in rules:
-        for name in rule.pattern.roots() if rule.exact or not graph.exact else ():
-            by_root.setdefault(name, []).append(rule)
+    rules_for = _index(tuple(rules), graph.exact)
     waiting = graph.ordered()[::-1]
     while waiting:
-        node, first_new = waiting.pop(), len(graph.nodes)
-        if node.alive and node.results[0].like.size != 0:
-            graph.rewriting = node
-            names = node.operator.name, node.operator.term and ANY_TERM
-            fitting = [rule for name in names if name for rule in by_root.get(name, ())]
+        node = waiting.pop()
+        if node.alive and (fitting := rules_for(sketch_of(node))) and 0 not in node.results[0].shape:
+            graph.rewriting, first_new = node, len(graph.nodes)
             if refusal := _visit(trace, node.results[0], fitting):
                 refusals[node] = refusal
             waiting += reversed(graph.nodes[first_new:])
