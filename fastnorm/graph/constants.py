@@ -10,7 +10,7 @@ import numpy as np
 
 from fastnorm.arrays.arguments import is_real
 from fastnorm.arrays.lengths import map_lengths
-from fastnorm.arrays.memory import is_dense, memory_order, owner_of
+from fastnorm.arrays.memory import is_dense, memory_order, owner_of, start_of
 from fastnorm.operators.base import Operator, Options
 from fastnorm.runtime import isa
 from fastnorm.runtime.budget import Budget
@@ -79,7 +79,7 @@ def snapshot(source: Any) -> Callable[[], bool]:
 
 def address(array: np.ndarray | None) -> Hashable:
     """Tells constants apart for as long as they live."""
-    return None if array is None else (array.ctypes.data, array.shape, array.strides, array.dtype)
+    return None if array is None else (start_of(array), array.shape, array.strides, array.dtype)
 
 
 class Preparation:

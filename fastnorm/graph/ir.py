@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from fastnorm.arrays.arguments import FLOAT32, Shape, is_float
-from fastnorm.arrays.lengths import Length, Scope, is_free, is_modest, lengths_in, map_lengths
+from fastnorm.arrays.lengths import Scope, is_free, is_modest, key_of, lengths_in
 from fastnorm.graph import constants
 from fastnorm.graph.shelf import Shelf
 from fastnorm.operators.base import Operator, Options, like
@@ -144,7 +144,7 @@ class Graph:
         if dtype.kind == "b" or not is_free(*lengths.flat):
             return self.constant(constants.interned(lengths.astype(dtype), private=True))
         # Equal ones are one value, so that every layer's mask is the same few steps.
-        key = dtype, lengths.shape, *map_lengths(Length.frozen, lengths.ravel().tolist())
+        key = dtype, lengths.shape, key_of(lengths.ravel().tolist())
         if key not in self._known:
             self._known[key] = [Value(like(np.empty(lengths.shape, dtype)))]
             self._known[key][0].lengths = lengths
@@ -190,8 +190,7 @@ class Graph:
         # NumPy rounds the product of an array with itself differently from that of two equal ones.
         if self.finished or self.exact or operator is ASSIGN:
             return self.append(operator, inputs, options, likes)
-        text = repr(map_lengths(Length.frozen, options) if free else options)
-        key = operator, text, frozenset(inputs) if operator.commutes else tuple(inputs)
+        key = operator, key_of(options), frozenset(inputs) if operator.commutes else tuple(inputs)
         if key not in self._known:
             self._known[key] = self.append(operator, inputs, options, likes)
         return self._known[key]

@@ -5,8 +5,10 @@ from typing import Any
 import numpy as np
 
 from fastnorm.arrays.lengths import Length, Scope
-from fastnorm.arrays.polynomials import Frozen
 from fastnorm.jobs._runner import OPERATIONS
+
+# Each product of atoms, and its coefficient.
+Frozen = tuple[tuple[tuple[int, ...], int], ...]
 
 
 def table(rows: Any, width: int) -> np.ndarray:

@@ -76,7 +76,7 @@ class Plan:
         self._sources = np.array([step.source.number for step in recorder.steps], np.intp)
         self.fits = self._routine.fits
         graph.clear()
-        graph.scope.answers.clear()
+        graph.scope.forget()
 
     def run(self, arrays: Arrays, budget: Budget | None = None, *timing: Any) -> list[np.ndarray] | None:
         """None if the plan is not for such arrays."""
