@@ -17,7 +17,13 @@ class Region:
     advance: Any
     flags: SimpleNamespace
     def __init__(
-        self, shape: _Shape, dtype: np.dtype, strides: _Shape, buffer: Any = None, offset: Any = 0, advance: Any = 0
+        self,
+        shape: _Shape,
+        dtype: np.dtype,
+        strides: _Shape,
+        buffer: Any = None,
+        offset: Any = 0,
+        advance: Any = 0,
     ) -> None: ...
     @property
     def ndim(self) -> int: ...

@@ -9,7 +9,7 @@ from weakref import WeakValueDictionary
 import numpy as np
 
 from fastnorm.arrays.arguments import is_real
-from fastnorm.arrays.lengths import map_lengths
+from fastnorm.arrays.lengths import key_of, map_lengths
 from fastnorm.arrays.memory import is_dense, memory_order, owner_of, start_of
 from fastnorm.operators.base import Operator, Options
 from fastnorm.runtime import isa
@@ -102,7 +102,7 @@ def preparation(
     kernels = x.dtype, isa.current(), isa.uses_vnni(), demand.precision
     # Borrowed memory that has been written to comes back under a new owner.
     places = [None if one is None else (address(one), id(owner_of(one))) for one in weights]
-    key = operator, repr(map_lengths(lambda _: None, options)), kernels, *places
+    key = operator, key_of(map_lengths(lambda _: None, options)), kernels, *places
     if found := _preparations.get(key):
         return found
     if budget and not budget.has_room(size := _LARGEST_FORM * weights[0].nbytes):

@@ -11,8 +11,11 @@ import numpy as np
 
 from fastnorm.arrays.arguments import FLOAT32, Shape, is_float
 from fastnorm.arrays.lengths import Scope, is_free, is_modest, key_of, lengths_in
+from fastnorm.arrays.memory import order_of
 from fastnorm.graph import constants
 from fastnorm.graph.shelf import Shelf
+from fastnorm.jobs.copies import copied
+from fastnorm.jobs.queue import NOW
 from fastnorm.operators.base import Operator, Options, like
 from fastnorm.operators.elementwise import CAST
 from fastnorm.operators.shapes import ASSIGN, RESHAPE, SLICE, TRANSPOSE
@@ -23,7 +26,7 @@ from fastnorm.runtime.precision import PRECISIONS, demand
 _LARGEST_FOLDED = 1 << 16
 # Longer arrays that are made of lengths are computed at each run.
 MOST_LENGTHS = 64
-_users = attrgetter("users")
+_shape, _users = attrgetter("shape"), attrgetter("users")
 _RETURN = Operator("return", None, tuple)
 
 
@@ -133,11 +136,11 @@ class Graph:
     def constant(self, array: np.ndarray) -> Value:
         """`array` must never change."""
         key = constants.address(array)
-        if key not in self._known:
+        if not (known := self._known.get(key)):
             if self.shelf:
                 self.shelf.fetch(array)
-            self._known[key] = [Value(like(array), data=array)]
-        return self._known[key][0]
+            known = self._known[key] = [Value(like(array), data=array)]
+        return known[0]
 
     def of_lengths(self, lengths: np.ndarray, dtype: np.dtype) -> Value:
         """From an array of objects."""
@@ -159,8 +162,7 @@ class Graph:
         likes = found if isinstance(found, tuple) else (found,)
         if self.widens and not self.finished and (made := self._widened(operator, inputs, options, likes)):
             return made
-        free = self.scope.atoms and (lengths_in(options) or any(is_free(*one.shape) for one in likes))
-        if free:
+        if self.scope.atoms and lengths_in((options, *map(_shape, likes))):
             likes = tuple(map(_settled, likes))
         elif self._folds(operator, inputs, likes):
             if not any(one.size for one in likes):
@@ -177,7 +179,8 @@ class Graph:
                 {"axes": tuple(earlier.options["axes"][one] for one in options["axes"])},
             )
         with self.scope.cautious():
-            if not self.exact and inputs and _only_reshapes(operator, inputs[0], likes[0], options):
+            may_reshape = (operator.is_view or operator.term == "astype") and not self.exact
+            if may_reshape and _only_reshapes(operator, inputs[0], likes[0], options):
                 earlier = inputs[0].made_by(RESHAPE)
                 operator, inputs, options = (
                     RESHAPE,
@@ -191,9 +194,9 @@ class Graph:
         if self.finished or self.exact or operator is ASSIGN:
             return self.append(operator, inputs, options, likes)
         key = operator, key_of(options), frozenset(inputs) if operator.commutes else tuple(inputs)
-        if key not in self._known:
-            self._known[key] = self.append(operator, inputs, options, likes)
-        return self._known[key]
+        if not (known := self._known.get(key)):
+            known = self._known[key] = self.append(operator, inputs, options, likes)
+        return known
 
     def append(
         self, operator: Operator, inputs: Sequence[Any], options: Options, likes: Iterable[np.ndarray]
@@ -211,9 +214,10 @@ class Graph:
     def _widened(
         self, operator: Operator, inputs: Sequence[Any], options: Options, likes: Sequence[np.ndarray]
     ) -> list[Value] | None:
-        if not any(value and _is_half(value.dtype) for value in inputs) and not any(
-            _is_half(one.dtype) for one in likes
-        ):
+        for one in (*inputs, *likes):
+            if one is not None and one.dtype.itemsize == 2 and is_float(one.dtype):
+                break
+        else:
             return None
         unrounded = [value and self.unrounded(value) for value in inputs]
         if operator.term == "astype":
@@ -260,13 +264,19 @@ class Graph:
 
     def _fold(self, operator: Operator, arrays: list[Any], options: Options) -> list[Value]:
         assert operator.run is not None
+        if operator is CAST and _is_half(arrays[0].dtype) and options["dtype"] == FLOAT32:
+            return [self._widened_constant(arrays[0])]
         found = operator.run(*arrays, **options)
         if operator.is_view and np.may_share_memory(found, arrays[0]):
             return [self.constant(found)]
-        made = [self.made(np.asarray(one)) for one in (found if isinstance(found, tuple) else (found,))]
-        if self.shelf and operator is CAST and _is_half(arrays[0].dtype) and found.dtype == FLOAT32:
-            self.shelf.note_part(arrays[0], np.asarray(made[0].data))
-        return made
+        return [self.made(np.asarray(one)) for one in (found if isinstance(found, tuple) else (found,))]
+
+    def _widened_constant(self, half: np.ndarray) -> Value:
+        """The kernel is quicker than NumPy, but an exact graph owes NumPy's memory order."""
+        wide = self.made(half.astype(FLOAT32) if self.exact else copied(NOW, half, FLOAT32, order_of(half)))
+        if self.shelf:
+            self.shelf.note_part(half, np.asarray(wide.data))
+        return wide
 
     def made(self, array: np.ndarray) -> Value:
         """A constant from a new array, which nothing else holds."""
@@ -374,7 +384,4 @@ def _only_reshapes(operator: Operator, x: Value, result: np.ndarray, options: Op
         return moved == sorted(moved)
     if operator is SLICE and any((getattr(part, "step", None) or 1) < 0 for part in options["key"]):
         return False
-    return (operator.is_view or operator.term == "astype") and (result.size, result.dtype) == (
-        x.like.size,
-        x.dtype,
-    )
+    return result.dtype == x.dtype and result.size == x.like.size

@@ -11,7 +11,6 @@ import numpy as np
 from fastnorm.arrays.arguments import is_float
 from fastnorm.graph.ir import Node, Value
 
-
 _SKETCHED_INPUTS = 4
 _NUMBER = "a number"
 

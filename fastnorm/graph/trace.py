@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from operator import attrgetter
 from typing import Any
 
 import numpy as np
@@ -46,7 +47,7 @@ def describe(value: Value) -> str:
     return f"{value.dtype}{list(value.shape)}"
 
 
-@dataclass
+@dataclass(slots=True)
 class _Memory:
     """What an array would share with its views, if NumPy ran the function."""
 
@@ -170,6 +171,11 @@ class Tracer(Normalizable):
     def _array(self) -> np.ndarray:  # type: ignore[override]
         return self._value.like
 
+    # Translations ask for these all the time, and here no Python runs.
+    shape = property(attrgetter("_value.shape"))
+    dtype = property(attrgetter("_value.dtype"))
+    ndim = property(attrgetter("_value.like.ndim"))
+
     @property
     def value(self) -> Value:
         if self._writes != self._memory.writes:
@@ -211,11 +217,12 @@ class Tracer(Normalizable):
     def _apply(self, operator: Operator, inputs: Sequence[Any], options: Options) -> Any:
         trace = self._trace
         for one in inputs:
-            trace = one._trace if isinstance(one, Tracer) and one._trace.depth > trace.depth else trace
+            if type(one) is Tracer and one._trace.depth > trace.depth:
+                trace = one._trace
         if trace.graph.finished and not trace.graph.rewriting:
             raise TypeError("compile: a traced value was kept, and used after its function had returned")
         # A plan prepares its own filters.
-        options = {name: one for name, one in options.items() if name != "prepared"}
+        (options := dict(options)).pop("prepared", None)
         values = [None if one is None else trace.value_of(one) for one in inputs]
         # An array that is indexed by a Tensor gives an array.
         kind = Tensor if Tensor in map(kind_of, inputs[:1] if operator is GATHER else inputs) else np.ndarray
@@ -225,12 +232,12 @@ class Tracer(Normalizable):
         results = trace.graph.add(operator, values, options)
         if len(results) > 1 or operator.has_bodies:
             return tuple(Tracer(trace, value, None, kind) for value in results)
-        result = Tracer(trace, results[0], None, kind)
         if operator.is_view and self._kind is np.ndarray:
             result = Tracer(trace, results[0], self._memory)
             result._slice_of = (self, options["key"]) if operator is SLICE else None
-        keeps_kind = operator.is_view or operator is CAST
-        is_array = operator in (WHERE, BROADCAST) or (keeps_kind and self._kind is np.ndarray)
+            return result
+        result = Tracer(trace, results[0], None, kind)
+        is_array = operator in (WHERE, BROADCAST) or (operator is CAST and self._kind is np.ndarray)
         return result if is_array else result._as_scalar()
 
     def _as_scalar(self) -> Tracer:

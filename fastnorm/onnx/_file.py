@@ -21,7 +21,7 @@ from google.protobuf.message import DecodeError
 
 from fastnorm.onnx._appends import with_appends_stacked
 from fastnorm.onnx._functions import TENSOR, Body, Node, inlined, standard_opset
-from fastnorm.onnx._weights import array_of, lifted_array
+from fastnorm.onnx._weights import Tensors
 from fastnorm.onnx._wire import Span, without_weights
 from fastnorm.onnx.translations.shapes import element_type
 from fastnorm.onnx.translations.table import TRANSLATIONS, require, translation_at
@@ -90,8 +90,8 @@ def _opset_problem(opset: int) -> Iterator[str]:
 class _Reader:
     """Turns graphs into Contents, and gathers all in them that is not supported."""
 
-    def __init__(self, path: Path | None) -> None:
-        self._path = path
+    def __init__(self, tensors: Tensors) -> None:
+        self._tensors = tensors
         self.problems: list[str] = []
         self.forms: dict[Hashable, Node] = {}  # the first standard node of each form
         # By the id of a message, which is held so that the id stays its own. Calls of a function share these.
@@ -104,7 +104,7 @@ class _Reader:
         if not isinstance(value, onnx.TensorProto):
             return value.decode(errors="replace") if isinstance(value, bytes) else value
         if id(value) not in self._decoded:
-            self._decoded[id(value)] = value, array_of(value, self._path)
+            self._decoded[id(value)] = value, self._tensors.array_of(value)
         return self._decoded[id(value)][1]
 
     def _attribute(self, message: onnx.AttributeProto) -> tuple[Hashable, Any]:
@@ -281,12 +281,12 @@ def _metadata(model: onnx.ModelProto) -> dict[str, Any]:
     } | ({"version": model.model_version} if model.HasField("model_version") else {})
 
 
-def _contents(file: BinaryIO, path: Path | None) -> Contents:
+def _contents(file: BinaryIO, tensors: Tensors) -> Contents:
     model, spans = _parse(file)
     lifted = [
-        span and lifted_array(tensor, file, span) for tensor, span in zip(model.graph.initializer, spans)
+        span and tensors.lifted(tensor, file, span) for tensor, span in zip(model.graph.initializer[:], spans)
     ]
-    opset, reader = standard_opset(model.opset_import), _Reader(path)
+    opset, reader = standard_opset(model.opset_import), _Reader(tensors)
     reader.problems += () if opset is None or 0 < opset < FIRST_OPSET else _opset_problem(opset)
     contents = reader.graph(inlined(model), max(opset or 0, FIRST_OPSET), lifted)
     reader.problems += [
@@ -303,7 +303,7 @@ def read(source: Source) -> Contents:
     source = source.SerializeToString() if isinstance(source, onnx.ModelProto) else source
     path = None if isinstance(source, bytes | bytearray | memoryview) else Path(source).absolute()
     try:
-        with path.open("rb") if path else io.BytesIO(source) as file:  # type: ignore[arg-type]
-            return _contents(file if file.seekable() else io.BytesIO(file.read()), path)
+        with path.open("rb") if path else io.BytesIO(source) as file, Tensors(path) as tensors:  # type: ignore[arg-type]
+            return _contents(file if file.seekable() else io.BytesIO(file.read()), tensors)
     except (ValueError, TypeError, KeyError, onnx.checker.ValidationError) as error:
         raise ValueError(f"cannot load {source if path else 'the model'!s}: {error}") from None

@@ -7,13 +7,15 @@ loop whose shapes change or depend on elements. The next then takes that loop's 
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from functools import partial
+from operator import attrgetter
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from fastnorm.arrays.lengths import Scope, as_objects, is_free, map_lengths, same
+from fastnorm.arrays.lengths import LONGEST, Scope, as_objects, is_free, map_lengths, same
 from fastnorm.arrays.memory import dense_strides, order_of
 from fastnorm.arrays.region import Region
 from fastnorm.graph.cache import MOST_PLANS, PlanCache
@@ -29,6 +31,8 @@ from fastnorm.runtime.budget import Budget
 
 # What free lengths are taken to be, where a choice must be the same for all of them.
 _USUAL_BATCH, _USUAL_LENGTH = 2, 256
+# Each may double the number of plans.
+_MOST_SWITCHES = 2
 
 
 class _Carried(NamedTuple):
@@ -66,6 +70,16 @@ def _layout(scope: Scope, number: int, array: np.ndarray, labels: Any, named: di
     return Region(tuple(shape), array.dtype, dense_strides(tuple(shape), array.itemsize, order))
 
 
+def _only_picks_a_branch(contents: Contents, name: str, array: np.ndarray) -> bool:
+    """Such as a sample rate. As a free length it leaves a guard, and the other branch is not prepared."""
+    if array.ndim or array.dtype.kind != "i" or abs(array.item()) > LONGEST:
+        return False
+    readers = [step for step in contents.steps if name in step.inputs]
+    if [step.operator for step in readers] != ["Equal"]:
+        return False
+    return {step.operator for step in contents.steps if readers[0].outputs[0] in step.inputs} == {"If"}
+
+
 def first_start(contents: Contents, feed: Mapping[str, np.ndarray], outputs: Sequence[str]) -> Start:
     scope = Scope()
     named: dict[str, Any] = {}
@@ -74,6 +88,10 @@ def first_start(contents: Contents, feed: Mapping[str, np.ndarray], outputs: Seq
         for number, (name, array) in enumerate(feed.items())
     ]
     values: dict[str, Any] = {name: _Carried(number) for number, name in enumerate(feed)}
+    switches = (name for name, array in feed.items() if _only_picks_a_branch(contents, name, array))
+    for name in itertools.islice(switches, _MOST_SWITCHES):
+        symbol = scope.symbol("element", (values[name].source, 0), feed[name].item(), _USUAL_LENGTH)
+        values[name] = _Carried(as_objects([symbol]).reshape(()), feed[name].dtype)
     return Start(scope, inputs, list(feed), values, [], contents.steps, contents.weights, outputs)
 
 
@@ -142,7 +160,7 @@ class Stage:
             )
 
         steps, answers, results = translator.remaining, [], []
-        read = dict.fromkeys([*(name for step in steps for name in step.inputs), *start.outputs])
+        read = dict.fromkeys(itertools.chain(*map(attrgetter("inputs"), steps), start.outputs))
         values = {
             name: for_each_tensor(carried, translator.values[name])
             for name in read

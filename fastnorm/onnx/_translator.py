@@ -94,22 +94,22 @@ class Translator:
                 self.values[name] = result
                 continue
             result = result if isinstance(result, Tracer) else trace.made(result)
-            if translation.keeps_type and not place:
+            if translation.keeps_type and not place and result.dtype != inputs[0].dtype:
                 result = result.astype(inputs[0].dtype, copy=False)
             self._check_size(context, result.value)
             self.values[name] = result
 
     def _check_size(self, context: Context, value: Value) -> None:
         """Few are refused here. A value may be a view or be fused away, and a run counts what is left."""
-        graph, size = self._trace.graph, value.like.nbytes
+        graph, like = self._trace.graph, value.like
         if value.data is not None:
             if 0 in value.data.strides:  # folding may write out its repeats
-                context.reserve(size)
-        elif graph.scope.value(value.like.size) > _MOST_ELEMENTS:
-            context.reserve(size)
-        elif self._trace.depth and graph.budget and size > graph.budget.limit:
+                context.reserve(like.nbytes)
+        elif graph.scope.value(like.size) > _MOST_ELEMENTS:
+            context.reserve(like.nbytes)
+        elif self._trace.depth and graph.budget and like.nbytes > graph.budget.limit:
             # A step has room for both branches, so this If ends a stage. The comparison is a guard.
-            raise graph.budget.refusal(graph.scope.value(size))
+            raise graph.budget.refusal(graph.scope.value(like.nbytes))
 
     def _inline(self, step: Step, branch: Contents) -> None:
         for name in branch.weights:

@@ -12,7 +12,9 @@ from google.protobuf.message import DecodeError
 # The field numbers of ModelProto.graph, GraphProto.initializer and TensorProto.raw_data.
 _GRAPH, _INITIALIZER, _RAW_DATA = 7, 5, 9
 _VARINT, _SIZED, _FIXED_SIZES = 0, 2, {1: 8, 5: 4}
-_SMALLEST_LIFTED = 1 << 16
+SMALLEST_LIFTED = 1 << 16
+# Bytes of a field's number and size, and those that are read at once.
+_LONGEST_HEAD, _WINDOW = 20, 4096
 
 
 class Span(NamedTuple):
@@ -20,14 +22,13 @@ class Span(NamedTuple):
     size: int
 
 
-def _read_number(file: BinaryIO) -> int:
+def _number_at(data: bytes, at: int) -> tuple[int, int]:
+    """It, and where it ends."""
     number = 0
-    for shift in range(0, 70, 7):
-        if not (byte := file.read(1)):
-            break
-        number |= (byte[0] & 127) << shift
-        if byte[0] < 128:
-            return number
+    for place, byte in enumerate(data[at : at + 10]):
+        number |= (byte & 127) << 7 * place
+        if byte < 128:
+            return number, at + place + 1
     raise DecodeError
 
 
@@ -35,20 +36,24 @@ def _encoded(number: int) -> bytes:
     return bytes([number]) if number < 128 else bytes([number & 127 | 128]) + _encoded(number >> 7)
 
 
-def _fields(file: BinaryIO, span: Span) -> Iterator[tuple[int, int, Span]]:
-    """For each field that has a size: its number, where it starts, and its contents."""
+def _fields(file: BinaryIO, span: Span, field: int) -> Iterator[tuple[int, Span]]:
+    """For each one with that number: where it starts, and its contents."""
     at, end = span.start, sum(span)
+    window, first = b"", at
     while at < end:
-        file.seek(at)
-        number, kind = divmod(_read_number(file), 8)
-        if not number or kind not in (_VARINT, _SIZED, *_FIXED_SIZES):
+        if at + _LONGEST_HEAD > first + len(window):
+            window, first = _read(file, at, at + _WINDOW), at
+        tag, after = _number_at(window, at - first)
+        if tag & 7 in (_VARINT, _SIZED):
+            size, after = _number_at(window, after)
+            size *= tag & 7 == _SIZED
+        else:
+            size = _FIXED_SIZES.get(tag & 7, end)
+        start, at = at, first + after + size
+        if tag < 8 or at > end:
             raise DecodeError
-        size = _FIXED_SIZES.get(kind) or _read_number(file) * (kind == _SIZED)
-        start, contents = at, Span(file.tell(), size)
-        if (at := sum(contents)) > end:
-            raise DecodeError
-        if kind == _SIZED:
-            yield number, start, contents
+        if tag == 8 * field + _SIZED:
+            yield start, Span(at - size, size)
 
 
 def _read(file: BinaryIO, start: int, stop: int) -> bytes:
@@ -56,12 +61,12 @@ def _read(file: BinaryIO, start: int, stop: int) -> bytes:
     return file.read(stop - start)
 
 
-def _rewritten(file: BinaryIO, span: Span, field: int, change: Callable[[Span], bytes]) -> bytes:
+def _rewritten(file: BinaryIO, span: Span, field: int, change: Callable[[Span], bytes | None]) -> bytes:
+    """`change` gives None for contents that stay."""
     pieces: list[bytes] = []
     kept = span.start
-    for number, start, contents in _fields(file, span):
-        if number == field:
-            changed = change(contents)
+    for start, contents in _fields(file, span, field):
+        if (changed := change(contents)) is not None:
             pieces += _read(file, kept, start), _encoded(8 * field + _SIZED), _encoded(len(changed)), changed
             kept = sum(contents)
     return b"".join([*pieces, _read(file, kept, sum(span))])
@@ -71,18 +76,16 @@ def without_weights(file: BinaryIO) -> tuple[bytes, list[Span | None]]:
     """The rest of the model and, for each initializer of its main graph, where any lifted data lies."""
     lifted: list[Span | None] = []
 
-    def data(span: Span) -> bytes:
-        lifted[-1] = span if span.size >= _SMALLEST_LIFTED else None
-        return b"" if lifted[-1] else _read(file, span.start, sum(span))
+    def data(span: Span) -> bytes | None:
+        lifted[-1] = span if span.size >= SMALLEST_LIFTED else None
+        return b"" if lifted[-1] else None
 
-    def tensor(span: Span) -> bytes:
+    def tensor(span: Span) -> bytes | None:
         lifted.append(None)
-        if span.size < _SMALLEST_LIFTED:
-            return _read(file, span.start, sum(span))
-        return _rewritten(file, span, _RAW_DATA, data)
+        return None if span.size < SMALLEST_LIFTED else _rewritten(file, span, _RAW_DATA, data)
 
     size = file.seek(0, os.SEEK_END)
-    if size < 16 * _SMALLEST_LIFTED:
+    if size < 16 * SMALLEST_LIFTED:
         return _read(file, 0, size), []
     return _rewritten(
         file, Span(0, size), _GRAPH, lambda span: _rewritten(file, span, _INITIALIZER, tensor)
