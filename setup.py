@@ -18,6 +18,8 @@ from setuptools.errors import CompileError, LinkError
 GENERATED = Path("build/generated")
 SUPPORT_MODULES = [f"_native/system/{name}" for name in ("_cpu", "_pool", "_team", "_launch")]
 SUPPORT_MODULES += ["jobs/_runner"]
+# These work on Python's objects, where further optimization only lengthens the build.
+OBJECT_MODULES = [f"arrays/{name}" for name in ("lengths", "memory", "region")]
 KERNEL_MODULES = {
     "_elementwise": ["float32", "float64"],
     "_indexing": ["float32", "float64"],
@@ -85,11 +87,12 @@ def variant(module: str, isa: str, dtype: str) -> Extension:
 
 def extensions() -> list[Extension]:
     sources = [f"fastnorm/{module}.pyx" for module in KERNEL_MODULES]
-    sources += [f"fastnorm/{module}.pyx" for module in SUPPORT_MODULES]
+    sources += [f"fastnorm/{module}.pyx" for module in SUPPORT_MODULES + OBJECT_MODULES]
     cythonize(sources, build_dir=str(GENERATED), compiler_directives=DIRECTIVES, quiet=True)
     support = [
-        extension(f"fastnorm.{module.replace('/', '.')}", GENERATED / f"fastnorm/{module}.c", [], [])
-        for module in SUPPORT_MODULES
+        extension(f"fastnorm.{module.replace('/', '.')}", GENERATED / f"fastnorm/{module}.c", flags, [])
+        for modules, flags in ((SUPPORT_MODULES, []), (OBJECT_MODULES, ["-O1"]))
+        for module in modules
     ]
     dots = [variant("_integers", isa, "float32") for isa in DOT_TARGETS if len(TARGETS) > 1]
     for module in dots:

@@ -27,7 +27,7 @@ cdef enum Question:
     ADD, SUBTRACT, MULTIPLY, DIVIDE, MODULO, LESS, AT_MOST, EQUAL, QUESTIONS
 
 # Of the same with floats.
-cdef tuple METHODS = ("__add__", "__sub__", "__mul__", "__floordiv__", "__mod__", "__lt__", "__le__", "__eq__")
+cdef list METHODS = "__add__ __sub__ __mul__ __floordiv__ __mod__ __lt__ __le__ __eq__".split()
 cdef object ndarray = np.ndarray, dtype_class = np.dtype
 
 # What is no polynomial. Its kind is "axis" or "element", of an input; "quotient"; or "scaled", by a float32.
@@ -99,9 +99,9 @@ cdef class Scope:
     def at(self, arrays):
         """A copy for another call, whose inputs must pass the guards."""
         cdef Scope scope = Scope()
-        scope.atoms, scope.nominals, scope.guards = self.atoms.copy(), self.nominals.copy(), self.guards.copy()
+        scope.atoms, scope.nominals = self.atoms.copy(), self.nominals.copy()
         scope.numbers, scope.replaced = self.numbers.copy(), self.replaced.copy()
-        scope.zeros, scope.results = self.zeros.copy(), self.results.copy()
+        scope.zeros, scope.results, scope.guards = self.zeros.copy(), self.results.copy(), self.guards.copy()
         for kind, (a, b), _, _ in self.atoms:
             if kind in ("axis", "element"):
                 scope.hints.append(arrays[a].shape[b] if kind == "axis" else arrays[a].item(b))
