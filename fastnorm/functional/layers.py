@@ -14,9 +14,9 @@ from fastnorm.operand.calls import has_operand
 from fastnorm.operand.hints import Array, Input
 from fastnorm.operand.syntax import apply
 from fastnorm.operators.attention import ATTEND, scores_shape
+from fastnorm.operators.base import Operator
 from fastnorm.operators.layers import AFFINE
-from fastnorm.operators.losses import LOG_SOFTMAX
-from fastnorm.operators.reductions import SOFTMAX
+from fastnorm.operators.reductions import LOG_SOFTMAX, SOFTMAX
 
 
 def checked_linear(name: str, x: Any, weight: Any, bias: Any) -> Any:
@@ -50,6 +50,16 @@ def linear(
     return delivered("linear", checked_linear("linear", x, weight, bias), out)
 
 
+def _along_lines(operator: Operator, x: Any, axis: int, out: Any) -> Any:
+    name = operator.name
+    logits = operand(name, "x", x)
+    axis = axis_index(name, "axis", axis, logits.ndim)
+    if out is None or has_operand(logits, out):
+        return delivered(name, apply(operator, logits, axis=axis), out)
+    check_out(name, out, logits.shape, float_type(logits.dtype))
+    return operator.run(logits, axis, out)
+
+
 def softmax(x: Input[Array], axis: int = -1, *, out: Array | np.ndarray | None = None) -> Array:
     """Return ``exp(x) / sum(exp(x))`` along `axis`, without overflow.
 
@@ -58,20 +68,12 @@ def softmax(x: Input[Array], axis: int = -1, *, out: Array | np.ndarray | None =
     >>> fn.softmax(np.float32([1000, 1000, -np.inf]))
     array([0.5, 0.5, 0. ], dtype=float32)
     """
-    name = "softmax"
-    logits = operand(name, "x", x)
-    axis = axis_index(name, "axis", axis, logits.ndim)
-    if out is None or has_operand(logits, out):
-        return delivered(name, apply(SOFTMAX, logits, axis=axis), out)
-    check_out(name, out, logits.shape, float_type(logits.dtype))
-    return SOFTMAX.run(logits, axis, out)
+    return _along_lines(SOFTMAX, x, axis, out)
 
 
 def log_softmax(x: Input[Array], axis: int = -1, *, out: Array | np.ndarray | None = None) -> Array:
     """Return the logarithm of :func:`softmax`, which stays finite where that rounds to 0."""
-    name = "log_softmax"
-    logits = operand(name, "x", x)
-    return delivered(name, apply(LOG_SOFTMAX, logits, axis=axis_index(name, "axis", axis, logits.ndim)), out)
+    return _along_lines(LOG_SOFTMAX, x, axis, out)
 
 
 def _checked_scores(q: Any, k: Any, v: Any) -> tuple[int, ...]:

@@ -85,20 +85,22 @@ def cumsum(queue: Queue, x: Array, axis: int, out: Array) -> None:
     queue.launch(_build(lanes).cumsum, (out, x), (axis, int(lanes == INT64)))
 
 
-def softmax(queue: Queue, x: Array, axis: int, out: Array) -> None:
+def softmax(queue: Queue, x: Array, axis: int, out: Array, logarithm: bool = False) -> None:
     """`out` may be `x`."""
-    queue.launch(_build(lanes_for(out.dtype)).softmax, (out, x), (axis,))
+    queue.launch(_build(lanes_for(out.dtype)).softmax, (out, x), (axis, logarithm))
 
 
-def softmax_now(x: np.ndarray, axis: int, out: np.ndarray | None = None) -> np.ndarray:
+def softmax_now(
+    x: np.ndarray, axis: int, out: np.ndarray | None = None, logarithm: bool = False
+) -> np.ndarray:
     """For any real array at all. The result lies in memory as `x` does."""
     dtype, result = float_type(x.dtype), out
     if result is None or result.dtype != dtype or not is_plain(result) or overlaps_askew(result, x):
-        result = NOW.empty(x.shape, dtype, order_of(x))
+        result = NOW.empty(x.shape, dtype, None if x.flags.c_contiguous else order_of(x))
     if x.size and is_plain(x):
-        softmax(NOW, x, axis, result)
+        softmax(NOW, x, axis, result, logarithm)
     elif x.size:
         lines = copied(NOW, x, dtype).reshape(-1, x.shape[axis], x[(0,) * (axis + 1)].size)
-        softmax(NOW, lines, 1, lines)
+        softmax(NOW, lines, 1, lines, logarithm)
         result[...] = lines.reshape(x.shape)
     return deliver(NOW, result, out)

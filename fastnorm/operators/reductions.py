@@ -1,6 +1,7 @@
 """Reductions, which keep their axes with length 1, softmax and cumulative sums."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -176,6 +177,30 @@ SOFTMAX = Operator(
     keeps_result=True,
     overwrites=(0,),
     strided=True,
+)
+
+
+def _lower_log_softmax(result: np.ndarray, x: Hlo, axis: int) -> Hlo:
+    if x.size:
+        x = widened(x)
+        x = x - x.max(axis, keepdims=True)
+        x = x - np.log(np.exp(x).sum(axis, keepdims=True))
+    return x.astype(result.dtype)
+
+
+def _log_softmax_rule(grad: Any, y: Any, sums: Any) -> Any:
+    return grad - np.exp(y) * sums
+
+
+LOG_SOFTMAX = replace(
+    SOFTMAX,
+    name="log_softmax",
+    run=partial(reductions.softmax_now, logarithm=True),
+    gradient=lambda g, y, _, axis: (
+        evaluate(_log_softmax_rule, y.dtype, g, y, reductions.total(g, (axis,))),
+    ),
+    lower=_lower_log_softmax,
+    job=partial(reductions.softmax, logarithm=True),
 )
 
 

@@ -1,6 +1,7 @@
 """Reductions, softmax, cumulative sums and gathers, against NumPy in float64."""
 
 import numpy as np
+import oracles
 import pytest
 from arrays import DTYPES, FLOAT32, FLOAT64, assert_same_bits, assert_within, each_dtype, last_place
 from machines import (
@@ -129,6 +130,27 @@ def test_softmax():
         out[...] = x
         reductions.softmax(NOW, out, axis, out)
         assert_within(out, *expected)
+
+
+def test_log_softmax():
+    for rng, x, axis in cases(100, DTYPES, True):
+        out = on_1_and_7_threads(rng, x, lambda out: reductions.softmax(NOW, x, axis, out, True))  # noqa: B023
+        exact = oracles.log_softmax(x, axis)
+        with np.errstate(over="ignore"):
+            exact = np.where(np.isinf(exact.astype(x.dtype)), -np.inf, exact)
+        assert_within(
+            out, exact, bound(exact, x.dtype, 2 * abs(exact) + 2 + x.shape[axis] / 8 * (x.dtype == FLOAT64))
+        )
+
+
+@pytest.mark.parametrize("dtype", [FLOAT32, FLOAT64], ids=str)
+@pytest.mark.parametrize("order", "CF")
+def test_log_softmax_keeps_small_terms_beside_the_peak(dtype, order):
+    x = np.full((40, 70), -50, dtype, order)
+    np.fill_diagonal(x, 0)
+    x[1, 17], x[2, 3], x[3, 5], x[4, 5], x[5] = 0, 0, np.nan, np.inf, -np.inf
+    peaks = np.diagonal(fn.log_softmax(x))
+    np.testing.assert_allclose(peaks[:6], [-69 * np.exp(-50), *[-np.log(2)] * 2, *[np.nan] * 3], rtol=1e-6)
 
 
 def test_softmax_of_arrays_that_no_kernel_views():

@@ -1,14 +1,16 @@
-# Softmax and cumulative sums: each line along one axis becomes a line of the result, which may be itself.
+# Softmax, its logarithm and cumulative sums: each line along one axis becomes a line of the result, which may
+# be itself.
 
-from libc.math cimport INFINITY
+from libc.math cimport INFINITY, log1p
 from libc.stdint cimport uint64_t
 
 from fastnorm._native.common.activation cimport exp_negative
-from fastnorm._native.common.counting cimport ceil_div, clamp
+from fastnorm._native.common.counting cimport ceil_div, clamp, round_up
 from fastnorm._native.common.rows cimport fill
 from fastnorm._native.elementwise.axes cimport (
     RESULT, SOURCE, WIDEST, Axes, add_to, all_totals, block_of, choose_axes, goes_along, load_totals,
     store_totals)
+from fastnorm._native.elementwise.functions cimport logarithm_of_one_plus
 from fastnorm._native.elementwise.tiles cimport SLACK, Format, format_of_view, read_tile, write_tile
 from fastnorm._native.elementwise.walk cimport next_digit
 from fastnorm._native.simd.vector cimport (
@@ -79,6 +81,16 @@ cdef inline void clear(double* totals, idx count) noexcept nogil:
         store_totals(totals + at, all_totals(0))
 
 
+cdef inline void largest_of_columns(const Sheet* sheet, real* largest) noexcept nogil:
+    cdef const real* x
+    cdef idx row, at, width = sheet.columns
+    fill(largest, width, vsplat(-INFINITY))
+    for row in range(sheet.rows):
+        x = sheet.x + row * sheet.x_pitch
+        for at from 0 <= at < width by LANES:
+            vstore(largest + at, vat_least(vload_some(x + at, width - at), vload(largest + at)))
+
+
 cdef inline outlined softmax_columns(const Sheet* sheet) noexcept nogil:
     cdef real largest[WIDEST]
     cdef double sums[WIDEST]
@@ -87,12 +99,8 @@ cdef inline outlined softmax_columns(const Sheet* sheet) noexcept nogil:
     cdef const real* x
     cdef idx row, at, width = sheet.columns
     cdef vec value
-    fill(largest, width, vsplat(-INFINITY))
+    largest_of_columns(sheet, largest)
     clear(sums, width)
-    for row in range(sheet.rows):
-        x = sheet.x + row * sheet.x_pitch
-        for at from 0 <= at < width by LANES:
-            vstore(largest + at, vat_least(vload_some(x + at, width - at), vload(largest + at)))
     for row in range(sheet.rows):
         x, out = sheet.x + row * sheet.x_pitch, sheet.out + row * sheet.out_pitch
         for at from 0 <= at < width by LANES:
@@ -105,6 +113,68 @@ cdef inline outlined softmax_columns(const Sheet* sheet) noexcept nogil:
         out = sheet.out + row * sheet.out_pitch
         for at from 0 <= at < width by LANES:
             vput(<elem*>(out + at), vload_some(out + at, width - at) * vload(scales + at), width - at)
+
+
+cdef inline vec power_less_peak(vec shifted, vec* owed) noexcept nogil:
+    """The 1 of a lane's first peak would round small terms away, so it is left out. `owed` starts at 1."""
+    cdef vec paid = vless(shifted, vzero(), vzero(), owed[0])
+    owed[0] = owed[0] - paid
+    return exp_negative(shifted) - paid
+
+
+cdef inline void log_softmax_row(const real* x, real* out, idx length) noexcept nogil:
+    cdef vec largest = vsplat(largest_of(x, length)), owed = vsplat(1), total, last = vsplat(-INFINITY)
+    cdef idx first, at, whole = length // LANES * LANES, rest = length - whole
+    if rest:
+        last = vless(vzero(), vkeep(owed, rest), vload_some(x + whole, rest) - largest, last)
+    cdef double sum = vsum(power_less_peak(last, &owed))
+    for first from 0 <= first < whole by 16 * LANES:
+        total = vzero()
+        for at from first <= at < min(first + 16 * LANES, whole) by LANES:
+            total = total + power_less_peak(vload(x + at) - largest, &owed)
+        sum += vsum(total)
+    total = vsplat(log1p(sum + (LANES - 1 - vsum(owed))))
+    for at from 0 <= at < whole by LANES:
+        vstore(out + at, vload(x + at) - largest - total)
+    if rest:
+        vput(<elem*>(out + whole), last - total, rest)
+
+
+cdef inline outlined log_softmax_rows(const Sheet* sheet) noexcept nogil:
+    cdef idx row
+    for row in range(sheet.rows):
+        log_softmax_row(sheet.x + row * sheet.x_pitch, sheet.out + row * sheet.out_pitch, sheet.columns)
+
+
+cdef inline outlined log_softmax_columns(const Sheet* sheet) noexcept nogil:
+    cdef real largest[WIDEST]
+    cdef real logarithms[WIDEST]
+    cdef real debts[WIDEST]
+    cdef double sums[WIDEST]
+    cdef real* out
+    cdef const real* x
+    cdef idx row, at, width = sheet.columns
+    cdef vec shifted, owed
+    largest_of_columns(sheet, largest)
+    clear(sums, width)
+    fill(debts, width, vsplat(1))
+    for row in range(sheet.rows):
+        x = sheet.x + row * sheet.x_pitch
+        for at from 0 <= at < width by LANES:
+            shifted, owed = vload_some(x + at, width - at) - vload(largest + at), vload(debts + at)
+            add_to(sums + at, vwiden(power_less_peak(shifted, &owed)))
+            vstore(debts + at, owed)
+    if IS_DOUBLE:
+        for at in range(round_up(width, LANES)):
+            logarithms[at] = log1p(sums[at])
+    else:
+        for at from 0 <= at < width by LANES:
+            vstore(logarithms + at, logarithm_of_one_plus(vnarrow(load_totals(sums + at))))
+    for row in range(sheet.rows):
+        x, out = sheet.x + row * sheet.x_pitch, sheet.out + row * sheet.out_pitch
+        for at from 0 <= at < width by LANES:
+            shifted = vload_some(x + at, width - at) - vload(largest + at)
+            vput(<elem*>(out + at), shifted - vload(logarithms + at), width - at)
 
 
 cdef inline outlined cumsum_rows(const Sheet* sheet) noexcept nogil:
@@ -203,8 +273,11 @@ cdef inline void bind_lines(const Call* call, Job* base, Transform of_rows, Tran
 
 
 cdef inline outlined bind_softmax(const Call* call, Job* job) noexcept nogil:
-    """Views: result, source. Numbers: the axis."""
-    bind_lines(call, job, softmax_rows, softmax_columns, False)
+    """Views: result, source. Numbers: the axis, and whether the logarithm is wanted."""
+    if call.numbers[1]:
+        bind_lines(call, job, log_softmax_rows, log_softmax_columns, False)
+    else:
+        bind_lines(call, job, softmax_rows, softmax_columns, False)
 
 
 cdef inline outlined bind_cumsum(const Call* call, Job* job) noexcept nogil:

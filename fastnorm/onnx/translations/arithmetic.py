@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
 
-from fastnorm import _imports
+from fastnorm import _imports, functional
 from fastnorm.arrays.arguments import is_float
 from fastnorm.onnx.translations.table import Context, listed, require, standard, translates, widened
 from fastnorm.operand.syntax import apply
@@ -147,14 +147,6 @@ def _log_sum_exp(x: Any, axes: Any, keepdims: bool = True) -> Any:
     return total + peak.reshape(total.shape)
 
 
-def _log_softmax(_: Context, x: Any, axis: int) -> Any:
-    x = widened(x)
-    shifted = x - _extreme("max", x, axis, True)
-    # The largest element's 1 stays out of the sum, where it would round small terms away.
-    others = np.where(shifted == 0, 0, np.exp(shifted)).sum(axis, keepdims=True)
-    return shifted - np.log1p(others + ((shifted == 0).sum(axis, keepdims=True) - 1).astype(x.dtype))
-
-
 def along_one_axis(function: Callable[[Context, Any, int], Any]) -> Callable[..., Any]:
     def translate(context: Context, x: Any, *, axis: int | None = None) -> Any:
         if context.opset >= 13:
@@ -167,7 +159,7 @@ def along_one_axis(function: Callable[[Context, Any, int], Any]) -> Callable[...
 
 
 translates("Softmax")(along_one_axis(lambda _, x, axis: x.softmax(axis)))
-translates("LogSoftmax")(along_one_axis(_log_softmax))
+translates("LogSoftmax")(along_one_axis(lambda _, x, axis: functional.log_softmax(widened(x), axis)))
 
 
 def _extreme(name: str, x: Any, axes: Any, keepdims: bool) -> Any:

@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from fastnorm import functional
 from fastnorm.arrays.arguments import is_float
 from fastnorm.operand.syntax import apply
 from fastnorm.operators.reductions import CUMSUM
@@ -84,15 +85,10 @@ def _cumsum(call: Call, x: Any, dim: int) -> Any:
 
 
 translates("_softmax")(lambda call, x, dim, _: call.operand(x).softmax(dim))
+translates("_log_softmax")(lambda call, x, dim, _: functional.log_softmax(call.operand(x), dim))
 
 
 @translates("_safe_softmax")
 def _safe_softmax(call: Call, x: Any, dim: int, _: Any) -> Any:
     x = call.operand(x)
     return np.where(x.max(dim, keepdims=True) == -np.inf, 0, x.softmax(dim))
-
-
-@translates("_log_softmax")
-def _log_softmax(call: Call, x: Any, dim: int, _: bool) -> Any:
-    shifted = call.operand(x) - call.operand(x).max(dim, keepdims=True)
-    return shifted - np.log(np.exp(shifted).sum(dim, keepdims=True))
