@@ -121,3 +121,16 @@ def test_a_scale_and_a_mask_on_either_side_of_a_reshape():
 
     arrays = map(normal, [(2, 6, 5, 8), (2, 2, 7, 8), (2, 2, 7, 4), (2, 1, 5, 7)])
     assert steps(checked_plan(grouped, *arrays)) == ["attention"]
+
+
+@pytest.mark.parametrize("shape", [(3, 5, 5), (8, 1, 1, 5), (8, 3, 5, 5)], ids=str)
+@pytest.mark.parametrize("images", [1, 2])
+def test_a_bias_of_the_heads_and_a_mask_of_the_windows(shape, images):
+    def shifted(q, k, v, bias, mask):
+        scores = (q @ k.mT * 0.3 + bias).reshape(images, -1, 3, 5, 5)
+        return softmax((scores + mask).reshape(8, 3, 5, 5)) @ v
+
+    arrays = [
+        normal(one, seed=at) for at, one in enumerate([(8, 3, 5, 6)] * 3 + [shape, (8 // images, 1, 5, 5)])
+    ]
+    assert steps(checked_plan(shifted, *arrays)) == ["attention"]

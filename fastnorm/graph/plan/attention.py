@@ -5,12 +5,14 @@ from typing import Any
 import numpy as np
 
 from fastnorm._native.system._launch import MOST_AXES
-from fastnorm.arrays.arguments import FLOAT32, FLOAT64
+from fastnorm.arrays.arguments import FLOAT32, FLOAT64, Shape
+from fastnorm.arrays.memory import dense_strides
+from fastnorm.arrays.region import NeedsCopy, Region, broadcast_to
 from fastnorm.graph.ir import Node, Value
 from fastnorm.graph.patterns import Capture, op, reshaped
 from fastnorm.graph.plan.fusion import CHAIN, Chain
 from fastnorm.graph.rewrite import Match, Rule
-from fastnorm.jobs.machine import MOST_TERMS, run_program
+from fastnorm.jobs.machine import MOST_OPERANDS, MOST_TERMS, run_program
 from fastnorm.jobs.matmul import attention
 from fastnorm.jobs.queue import Array, Epilogue, Queue
 from fastnorm.operators.base import Layout, Operator, like
@@ -61,6 +63,18 @@ def _clears_nans(node: Node) -> bool:
     return is_zero and terms == [("isnan", (0,)), ("constant", ()), ("where", (1, 2, 0))]
 
 
+def _reshaped_alike(match: Match, operand: Value, old: Shape, new: Shape) -> Value | None:
+    """What broadcasts to the `new` shape as the operand does to the `old`, if a reshape gives it."""
+    dense = Region(
+        operand.shape, operand.dtype, dense_strides(operand.shape, operand.dtype.itemsize), operand
+    )
+    try:
+        strides = broadcast_to(dense, old).reshape(new).strides
+    except NeedsCopy:
+        return None
+    return match.traced(operand).reshape([1 if step == 0 else one for one, step in zip(new, strides)]).value
+
+
 def _adjustment(match: Match) -> tuple[Chain | None, list[Value], Value] | None:
     """The one chain on the scores, its other operands, and its result."""
     scoring = match.node("scoring")
@@ -72,9 +86,15 @@ def _adjustment(match: Match) -> tuple[Chain | None, list[Value], Value] | None:
     chain, operands[place] = node.options["chain"].leading_with(place), operands[0]
     if first.shape != result.shape or chain.compute != result.dtype:
         return None
-    # Where heads share keys, a reshape parts the scores' scale from their mask.
+    # Where heads share keys or windows share masks, a reshape parts a scale or bias from the mask.
     if earlier := scoring.options.get("epilogue"):
-        if len(earlier.dtypes) > 1 or len(earlier.terms) + len(chain.terms) > MOST_TERMS:
+        for operand in scoring.inputs[2:]:
+            operands.append(_reshaped_alike(match, operand, match["scoring"].shape, result.shape))
+        if (
+            None in operands
+            or len(operands) > MOST_OPERANDS
+            or len(earlier.terms) + len(chain.terms) > MOST_TERMS
+        ):
             return None
         chain = chain.after(earlier)
     return chain, operands[1:], result

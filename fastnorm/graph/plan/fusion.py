@@ -40,16 +40,16 @@ class Chain:
         return Chain(terms, dtypes, self.compute)
 
     def after(self, first: "Chain") -> "Chain":
-        """It takes the result of a chain with one operand in place of its own first."""
-        operands, count = len(self.dtypes), len(first.terms)
-        early = [0, *range(operands, operands + count)]
-        late = [early[-1], *range(1, operands), *range(early[-1] + 1, early[-1] + 1 + len(self.terms))]
+        """It takes another's result in place of its first operand. That one's further operands go last."""
+        dtypes, own = [*self.dtypes, *first.dtypes[1:]], len(self.dtypes)
+        early = [0, *range(own, len(dtypes) + len(first.terms))]
+        late = [early[-1], *range(1, own), *range(early[-1] + 1, early[-1] + 1 + len(self.terms))]
         terms = [
             term._replace(arguments=tuple(places[one] for one in term.arguments))
             for chain, places in ((first, early), (self, late))
             for term in chain.terms
         ]
-        return Chain(terms, self.dtypes, self.compute)
+        return Chain(terms, dtypes, self.compute)
 
     def as_epilogue(self, operands: Sequence[Array], result: Array) -> Epilogue:
         program = machine.assemble(self.terms, self.dtypes, self.compute, epilogue=True)

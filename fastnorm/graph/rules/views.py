@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 
 from fastnorm.graph.ir import Node, Value
-from fastnorm.graph.patterns import ELEMENTWISE
+from fastnorm.graph.patterns import ELEMENTWISE, Capture, op
 from fastnorm.graph.rewrite import Match, Rule
 from fastnorm.graph.rules.broadcasts import padded
 from fastnorm.operators.shapes import RESHAPE, TRANSPOSE
@@ -58,4 +58,8 @@ def _before_view(match: Match) -> Any:
     return made.transpose(axes) if axes else made.reshape(shape)
 
 
-RULES = [Rule(ELEMENTWISE.named("arithmetic"), _before_view)]
+RULES = [
+    Rule(ELEMENTWISE.named("arithmetic"), _before_view),
+    # The arithmetic that was between them may have moved.
+    Rule(op("reshape", op("reshape", Capture("x"))), lambda match: match.traced(match["x"]), shares=True),
+]
