@@ -19,6 +19,7 @@ from fastnorm.operand.trees import leaves_of
 from fastnorm.operators.base import Operator, like
 from fastnorm.operators.einsum import EINSUM, is_equation
 from fastnorm.operators.elementwise import WHERE, of_ufunc
+from fastnorm.operators.padding import PAD
 from fastnorm.operators.products import DOT
 from fastnorm.operators.shapes import BROADCAST, CONCATENATE
 
@@ -345,9 +346,11 @@ def _pad(_: Any, array: Any, pad_width: Any, mode: Any = "constant", *, constant
     if mode not in ("constant", "edge", "reflect", "symmetric", "wrap") or np.ndim(constant_values):
         return NotImplemented
     original, pairs = array, _pad_widths(pad_width, array.ndim)
+    fill = constant_values if hasattr(constant_values, "_apply") else np.asarray(constant_values)
+    if mode == "constant" and lengths_in(pairs) and array.size:
+        return array._apply(PAD, (array, fill.astype(array.dtype)), {"widths": tuple(map(tuple, pairs))})
     if not any(map(any, pairs)):
         array = np.copy(array)
-    fill = constant_values if hasattr(constant_values, "_apply") else np.asarray(constant_values)
     for axis, widths in enumerate(pairs):
         if any(widths) and mode == "constant":
             shapes = [(*array.shape[:axis], width, *array.shape[axis + 1 :]) for width in widths]

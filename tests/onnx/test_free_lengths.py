@@ -291,3 +291,28 @@ def test_plans_with_folded_tables_are_kept_side_by_side(prepared):
         x, z = normal((3, 1)), normal((rows, 1))
         close(model(x, z), (x + z) * np.sin(np.arange(4096)))
     assert len(prepared) == 2
+
+
+def test_padding_that_may_be_none_takes_one_plan(prepared):
+    body = """
+        size = Shape(x)  odd = Mod(size, multiples)  before = Div(odd, two)
+        pads = Concat<axis=0>(before, odd)
+        y = Pad(x, pads, seven)  zeros = Pad(x, pads)  z = Conv<strides=[2, 2]>(zeros, filters)
+    """
+    numbers = {"multiples": [1, 1, 4, 3], "two": 2, "seven": np.float32(7), "filters": FILTERS}
+    model = load("(float[n, 16, h, w] x) => (float y, float z)", body, **numbers)
+    for height, width in [(8, 6), (9, 6), (10, 7), (11, 8), (4, 5)]:
+        x = normal((2, 16, height, width))
+        widths = [(odd // 2, odd) for odd in (0, 0, height % 4, width % 3)]
+        y, z = model(x)
+        assert_same_bits(y, np.pad(x, widths, constant_values=7))
+        close(z, oracles.conv2d(np.pad(x, widths), FILTERS, stride=2))
+    assert len(prepared) == 1 and model.explain({"x": x}).count("pad x") == 1
+
+
+def test_a_range_of_floats_up_to_a_length_takes_no_stage(prepared):
+    body = "size = Shape(x)  n = Squeeze(size)  end = Cast<to=1>(n)  y = Range(start, end, step)"
+    model = load("(float[n] x) => (float y)", body, start=np.float32(-3), step=np.float32(2))
+    for count in (5, 8, 1):
+        assert_same_bits(model(normal((count,))), np.arange(-3, count, 2, dtype=np.float32))
+    assert len(prepared) == 1

@@ -15,7 +15,7 @@ from fastnorm.arrays.region import broadcast_shapes
 from fastnorm.onnx.translations.table import Context, listed, require, translates
 from fastnorm.operand.syntax import apply
 from fastnorm.operators.base import Operator, like
-from fastnorm.operators.elementwise import ROUNDING_CAST
+from fastnorm.operators.elementwise import CAST, ROUNDING_CAST
 
 
 @lru_cache(64)
@@ -88,11 +88,24 @@ def _float_range(context: Context, first: Any, last: Any, step: Any) -> Any:
     return context.arange(count).astype(np.float64) * step + first
 
 
+def _whole_number(number: Any) -> Any:
+    """A float's value, if that is an integer or a length and is known before any step runs."""
+    value = number.value
+    if cast := value.made_by(CAST) or value.made_by(ROUNDING_CAST):
+        value = cast.inputs[0]
+    found = None if value.elements is None else value.elements.item()
+    if type(found) is float:
+        found = int(found) if found.is_integer() else None
+    exact = 2 << np.finfo(number.dtype).nmant if number.dtype.kind == "f" else 0
+    return found if found is not None and -exact < found < exact else None
+
+
 @translates("Range", stash_type=(1,))
 def _range(context: Context, start: Any, limit: Any, delta: Any, *, stash_type: int = 1) -> Any:
-    if is_float(start.dtype):
-        return _float_range(context, *(one.reshape(()).astype(np.float64) for one in (start, limit, delta)))
-    first, last, step = start.item(), limit.item(), delta.item()
+    ends = start, limit, delta
+    first, last, step = wholes = [_whole_number(one) if is_float(start.dtype) else one.item() for one in ends]
+    if any(one is None for one in wholes):
+        return _float_range(context, *(one.reshape(()).astype(np.float64) for one in ends))
     require(step, "delta must not be 0")
     places = context.arange(max(-((first - last) // step), 0))
     offset, spacing = map(context.number, (first, step))
@@ -207,8 +220,9 @@ def _pad(
     widths, kept = [(0, 0)] * x.ndim, [slice(None)] * x.ndim
     for axis, before, after in zip(chosen, amounts, amounts[len(chosen) :]):
         widths[axis] = max(before, 0), max(after, 0)
-        kept[axis] = slice(max(-before, 0), min(after, 0) or None)
-        cropped = max(-before, 0) + max(-after, 0)
+        # Only ever ask whether an amount is negative, so that one of 0 takes no other plan.
+        kept[axis] = slice(-min(0, before), after if after < 0 else None)
+        cropped = -min(0, before) - min(0, after)
         require(
             cropped <= x.shape[axis] + sum(widths[axis]) * (mode == "constant"),
             f"pads {amounts} remove too much",

@@ -160,9 +160,9 @@ def pad_widths(x: Any, amounts: Sequence[Any]) -> list[tuple[Any, Any]]:
 @translates("constant_pad_nd")
 def _pad(call: Call, x: Any, amounts: Sequence[Any], value: Any) -> Any:
     widths = pad_widths(x, amounts)
-    if any(one > 0 for one in amounts):
+    if any(one >= 0 if is_free(one) else one > 0 for one in amounts):
         x = np.pad(x, [(max(a, 0), max(b, 0)) for a, b in widths], constant_values=call.full((), value))
-    return x[tuple(slice(max(-a, 0), min(b, 0) or None) for a, b in widths)]
+    return x[tuple(slice(-min(0, a), b if b < 0 else None) for a, b in widths)]
 
 
 for _name, _mode in {"reflection": "reflect", "replication": "edge"}.items():
