@@ -1,6 +1,18 @@
 """The rewrite rules, in passes. Within a pass, the more specific rule comes first."""
 
-from fastnorm.graph.rules import activations, neighbours, norms, products, quantized, views, weights
+from fastnorm.graph.rules import (
+    activations,
+    joins,
+    mixing,
+    neighbours,
+    norms,
+    padding,
+    products,
+    quantized,
+    splitting,
+    views,
+    weights,
+)
 
 # What was written out becomes one operator.
 IDIOMS = [*norms.RULES, *weights.RULES, *activations.RULES]
@@ -8,7 +20,8 @@ PASSES = [
     quantized.RULES,
     quantized.WRITING_RULES,
     IDIOMS,
-    [*weights.RESIDUAL_RULES, *neighbours.SCALE_RULES, *neighbours.SPLITTING_RULES],
-    [*neighbours.RULES, *products.RULES, *activations.FUSING_RULES, *views.RULES],
-    neighbours.MERGING_RULES,
+    [*weights.RESIDUAL_RULES, *neighbours.SCALE_RULES, *splitting.COLUMN_RULES],
+    [*padding.RULES, *neighbours.RULES, *products.RULES, *activations.FUSING_RULES, *views.RULES],
+    [*mixing.RULES, *splitting.RULES, *joins.RULES],
+    [*neighbours.MERGING_RULES, *mixing.BROADCASTING_RULES, *joins.NORM_RULES],
 ]

@@ -1,71 +1,14 @@
-"""What convolutions and products take in from the steps before and beside them."""
+"""What products take in from the steps before and beside them."""
 
 import math
-from functools import reduce
 from typing import Any
 
 import numpy as np
 
-from fastnorm.graph.constants import stored
 from fastnorm.graph.ir import Node, Value
-from fastnorm.graph.patterns import Capture, op, reshaped, scalar
+from fastnorm.graph.patterns import Capture, op, scalar
 from fastnorm.graph.rewrite import Match, Rule
-from fastnorm.jobs.geometry import POINT
 from fastnorm.operators.products import KERNEL_MATMUL, LINEAR
-from fastnorm.operators.shapes import BROADCAST
-
-_FEW_OUTPUTS, _MANY_CHANNELS = 4, 16
-# Of filters. Narrower ones gain little, or have Winograd's algorithm.
-_WIDE, _WIDEST = 5, 16
-
-
-def _is_zeros(value: Value) -> bool:
-    source = value.node.inputs[0] if value.made_by(BROADCAST) and value.node else value
-    return source.data is not None and not stored(source.data).any()
-
-
-def _padded(match: Match) -> Any:
-    """Zeros that were put around the input, as "same" padding at a stride does."""
-    conv, join, shape = match.node("conv"), match.node("join"), match["join"].shape
-    geometry, axis, first = conv.options["geometry"], join.options["axis"], 1 if conv.options["nhwc"] else 2
-    # A signal is read as an image of one row.
-    is_signal = conv.inputs[0] is not match["join"]
-    if is_signal and conv.inputs[0].shape != (*shape[:first], 1, *shape[first:]):
-        return None
-    side = axis - first + is_signal
-    if len(join.inputs) != 3 or not is_signal <= side < len(geometry.windows):
-        return None
-    before, x, after = join.inputs
-    if not (_is_zeros(before) and _is_zeros(after)) or x.dtype != match["join"].dtype or x.like.size == 0:
-        return None
-    windows, ends = list(geometry.windows), list(geometry.padding_after)
-    windows[side] = windows[side]._replace(padding=windows[side].padding + before.shape[axis])
-    ends[side] += after.shape[axis]
-    geometry = geometry._replace(windows=tuple(windows), padding_after=tuple(ends))
-    image = np.expand_dims(match.traced(x), first) if is_signal else x
-    return match.apply(conv.operator, [image, *conv.inputs[1:]], conv.options | {"geometry": geometry})
-
-
-def _columns_as_outputs(match: Match) -> Any:
-    """So few outputs leave most of a vector empty. Each column of the filters gets outputs of its own."""
-    conv = match.node("conv")
-    (x, weight, bias, residual), options = conv.inputs, conv.options
-    (down, across), (below, after), channels, outputs, groups = geometry = options["geometry"]
-    if outputs > _FEW_OUTPUTS or channels < _MANY_CHANNELS or not _WIDE <= across.size <= _WIDEST:
-        return None
-    if (groups, across.stride) != (1, 1) or residual or options["nhwc"] or options["activation"]:
-        return None
-    if weight.data is None or match.root.dtype.itemsize < 4 or min(across.padding, after) < 0:
-        return None
-    filters = np.moveaxis(match.traced(weight), 3, 0).reshape(across.size * outputs, channels, down.size, 1)
-    geometry = geometry._replace(
-        windows=(down, POINT), padding_after=(below, 0), outputs=across.size * outputs
-    )
-    columns = match.apply(conv.operator, [x, filters, None, None], options | {"geometry": geometry})
-    padded, width = np.pad(columns, [(0, 0)] * 3 + [(across.padding, after)]), match.root.shape[3]
-    parts = enumerate(np.split(padded, across.size, 1))
-    total = reduce(np.add, (part[..., at * across.dilation :][..., :width] for at, part in parts))
-    return total + match.traced(bias).astype(total.dtype)[:, None, None] if bias else total
 
 
 def _by_group(match: Match) -> Any:
@@ -143,13 +86,11 @@ _heads = op("reshape", op("broadcast_to", Capture("shared")).named("repeated")).
 _swapped = op("transpose", _heads).named("swapped")
 
 RULES = [
-    Rule(op("conv1d conv2d conv3d", reshaped(op("concatenate").named("join"))).named("conv"), _padded),
     Rule(
         op("matmul", Capture("left"), _heads | _swapped | op("reshape", _swapped).named("unflattened")),
         _by_group,
     ),
 ]
-SPLITTING_RULES = [Rule(op("conv2d").named("conv"), _columns_as_outputs)]
 _left = Capture("left")
 SCALE_RULES = [
     Rule(

@@ -1,0 +1,152 @@
+"""What a plan makes of the blocks of vision models: pyramids, dense blocks, groups and great dilations."""
+
+import numpy as np
+import oracles
+import pytest
+from arrays import assert_within, each_layout, normal
+from plans import checked_plan, steps
+
+import fastnorm as fn
+
+
+def filters(outputs, channels, size=1):
+    return normal((outputs, channels, size, size)) / np.float32(size * channels**0.5)
+
+
+@each_layout
+@pytest.mark.parametrize("mode", ["nearest", "bilinear", "bicubic"])
+@pytest.mark.parametrize("skips", [0, 1, 2])
+def test_channels_are_mixed_before_they_are_enlarged(layout, mode, skips):
+    weight, bias = filters(24, 64 + 40 + 8 * skips), normal((24,))
+
+    def head(small, pixel, skip, residual):
+        a, b = (fn.resize(one, (10, 13), mode=mode) for one in (small, pixel))
+        joined = np.concatenate([*[skip][:skips], a, b, *[-skip][: skips // 2]], 1)
+        y = fn.conv2d(joined, weight, bias) + residual
+        return np.where(y > 0, y, y * np.float32(0.2))
+
+    shapes = (2, 64, 4, 5), (2, 40, 1, 1), (2, 8, 10, 13), (2, 24, 10, 13)
+    arrays = [layout(normal(one)) for one in shapes]
+    text = checked_plan(head, *arrays)
+    assert "const[24, 64, 1, 1]" in text and steps(text).count("resize") == 1
+    assert "const[24, 64, 1, 1]" not in fn.compile(head, precision="high").explain(*arrays)
+
+
+def test_channels_are_not_mixed_before_a_resize_that_shrinks_or_is_shared():
+    weight, x = filters(24, 64), normal((1, 64, 8, 8))
+    for f in (
+        lambda x: fn.conv2d(fn.resize(x, scale=0.5), weight),
+        lambda x: (fn.conv2d(large := fn.resize(x, scale=2), weight), large),
+    ):
+        assert steps(checked_plan(f, x))[:2] == ["resize", "conv2d"]
+
+
+@pytest.mark.parametrize("channel_axis", [1, -1])
+@pytest.mark.parametrize(("padding", "first"), [(0, "avg_pool2d"), (1, "conv2d")])
+def test_channels_are_mixed_after_an_average_without_zeros(channel_axis, padding, first):
+    weight, bias, x = filters(32, 64), normal((32,)), np.moveaxis(normal((2, 64, 9, 8)), 1, channel_axis)
+
+    def transition(x):
+        y = fn.conv2d(x, weight, bias, channel_axis=channel_axis)
+        return fn.avg_pool2d(y, 2, padding=padding, channel_axis=channel_axis)
+
+    assert steps(checked_plan(transition, x))[0] == first
+
+
+def test_two_linear_layers_are_one_if_that_is_smaller():
+    wide, back, bias, weight = normal((8, 40)) / 3, normal((40, 8)) / 6, normal((40,)), filters(20, 40)
+    tokens, image = normal((2, 48, 8)), normal((2, 20, 6, 8))
+
+    def decoded(x, residual, planes=lambda y: y.mT.reshape(2, 40, 6, 8)):
+        return np.maximum(fn.conv2d(planes(x @ wide + bias), weight, bias[:20]) + residual, 0)
+
+    assert "conv2d" not in steps(checked_plan(decoded, tokens, image))
+    # Here the channels are not the first layer's outputs, and then the pixels are in another order.
+    for planes in (lambda y: y.reshape(2, 40, 6, 8), lambda y: y.reshape(2, 8, 6, 40).transpose(0, 3, 2, 1)):
+        assert "conv2d" in steps(checked_plan(lambda x, r: decoded(x, r, planes), tokens, image))  # noqa: B023
+    assert steps(checked_plan(lambda x: (x @ wide + bias) @ back, tokens)) == ["linear"]
+    assert steps(checked_plan(lambda x: x @ back @ wide, normal((96, 40)))) == ["linear"] * 2
+
+
+def parts_joined(text):
+    return [line.split("->")[0].count("%") for line in text.splitlines() if line.startswith("concatenate")]
+
+
+def placed(text):
+    """The steps that compute their results in a concatenation."""
+    return [line.split()[0] for line in text.splitlines() if "written into" in line]
+
+
+@each_layout
+def test_a_dense_block_grows_in_one_buffer(layout):
+    numbers = abs(normal((4, 64))) + np.float32(0.5)
+
+    def block(x):
+        parts = [fn.conv2d(x, filters(16, 5))]
+        for width in (16, 32, 48):
+            y = fn.batch_norm(np.concatenate(parts, 1), *numbers[:, :width], activation="relu")
+            parts.append(fn.conv2d(y, filters(16, width, 3), padding=1))
+        return fn.conv2d(np.concatenate(parts, 1), filters(8, 64))
+
+    text = checked_plan(block, layout(normal((2, 5, 7, 9))))
+    assert (
+        placed(text) == ["conv2d"] * 4 and parts_joined(text) == [2] * 3 and "batch_norm" not in steps(text)
+    )
+
+
+@pytest.mark.parametrize(
+    ("cuts", "parts"), [((0, 16, 16, 32), 2), ((2, 9, 9, 20), 2), ((0, 9, 10, 32), 3), ((16, 32, 0, 16), 3)]
+)
+def test_neighbouring_pieces_are_joined_as_one(cuts, parts):
+    def block(x):
+        y = fn.conv2d(x, filters(32, 5))
+        a, b = y[:, cuts[0] : cuts[1]], y[:, cuts[2] : cuts[3]]
+        return np.concatenate([a, b, fn.conv2d(b, filters(16, b.shape[1], 3), padding=1)], 1)
+
+    text = checked_plan(block, normal((2, 5, 7, 9)))
+    assert parts_joined(text) == [parts]
+
+
+def test_pieces_that_differ_along_another_axis_stay_apart():
+    checked_plan(lambda x: np.concatenate([x[:2, :3], x[2:, 3:]], 1), normal((4, 6)))
+    checked_plan(lambda x: np.concatenate([x[::-1, :3], x[:, 3:]], 1), normal((4, 6)))
+
+
+def test_zeros_are_padding_across_a_transpose():
+    def layer(x):
+        planes = np.pad(x, [(0, 0), (0, 1), (1, 2), (0, 0)]).transpose(0, 3, 1, 2)
+        return fn.conv2d(planes, filters(16, 8, 3), stride=2).transpose(0, 2, 3, 1)
+
+    assert steps(checked_plan(layer, normal((2, 9, 12, 8)))) == ["conv2d"]
+
+
+@each_layout
+@pytest.mark.parametrize(
+    ("plane", "options", "count"),
+    [
+        ((9, 11), {"dilation": 12, "padding": 12}, 1),
+        ((9, 11), {"dilation": 8, "padding": 8}, 9),
+        ((9, 30), {"dilation": 8, "padding": 8}, 3),
+        ((9, 9), {"dilation": 8, "padding": (9, 8), "stride": (1, 2)}, 5),
+        ((2, 2), {"dilation": 5, "padding": 9}, 1),
+        ((1, 1), {"padding": 1}, 1),
+    ],
+    ids=str,
+)
+def test_taps_that_meet_only_padding_are_left_out(layout, plane, options, count):
+    x, weight, bias = layout(normal((2, 20, *plane))), filters(24, 20, 3), normal((24,))
+    exact = oracles.conv2d(x, weight, bias, **options)
+    residual = layout(normal(exact.shape))
+    compiled = fn.compile(lambda x, r: np.maximum(fn.conv2d(x, weight, bias, **options) + r, 0))
+    assert_within(compiled(x, residual), np.maximum(exact + residual, 0), 1e-5)
+    assert steps(compiled.explain(x, residual)).count("conv2d") == count
+
+
+@each_layout
+def test_wide_groups_are_convolved_one_by_one(layout):
+    x, weight, bias = layout(normal((1, 64, 20, 24))), filters(80, 32, 3), normal((80,))
+    residual = layout(normal((1, 80, 20, 24)))
+    compiled = fn.compile(lambda x, r: np.maximum(fn.conv2d(x, weight, bias, padding=1, groups=2) + r, 0))
+    exact = np.maximum(oracles.conv2d(x, weight, bias, padding=1, groups=2) + residual, 0)
+    assert_within(compiled(x, residual), exact, 1e-4)
+    assert steps(compiled.explain(x, residual)).count("conv2d") == 2
