@@ -45,6 +45,7 @@ SPELLINGS = {
         softmax(flat((flat(q) @ flat(k).mT).reshape(*q.shape[:3], -1) + mask)) @ flat(v)
     ),
     "with arithmetic after it": lambda q, k, v, mask: np.where(mask[..., :1] < 0, 0, softmax(q @ k.mT) @ v),
+    "scaled and shifted after it": lambda q, k, v, mask: softmax(q @ k.mT) @ v * 2 + mask[..., :1],
     "shared keys": lambda q, k, v, mask: softmax(q @ k[:, :1].mT + mask) @ v,
     "shared keys and values": lambda q, k, v, mask: softmax(q @ k[:, :1].mT + mask) @ v[:, :1],
     "grouped": lambda q, k, v, mask: softmax(q @ repeated(k[:, :2], 2).mT + mask) @ repeated(v[:, :2], 2),

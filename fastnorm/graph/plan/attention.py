@@ -12,9 +12,9 @@ from fastnorm.graph.ir import Node, Value
 from fastnorm.graph.patterns import Capture, op, reshaped
 from fastnorm.graph.plan.fusion import CHAIN, Chain
 from fastnorm.graph.rewrite import Match, Rule
-from fastnorm.jobs.machine import MOST_OPERANDS, MOST_TERMS, run_program
+from fastnorm.jobs.machine import MOST_OPERANDS, MOST_TERMS
 from fastnorm.jobs.matmul import attention
-from fastnorm.jobs.queue import Array, Epilogue, Queue
+from fastnorm.jobs.queue import Array, Queue
 from fastnorm.operators.base import Layout, Operator, like
 
 
@@ -28,13 +28,10 @@ def _job(
     scores: Any,
     clears_nans: bool,
     out: Array,
-    epilogue: Epilogue | None = None,
 ) -> None:
     operands = np.zeros((), out.dtype), *operands
     adjust = on_scores.as_epilogue(operands, like(out, shape=scores)) if on_scores else None
     attention(queue, queries, keys, values, out, adjust, clears_nans)
-    if epilogue:
-        run_program(queue, epilogue.program, [out, *epilogue.operands])
 
 
 # Its further inputs are the other operands of the chain `on_scores`, which sees the scores in that shape.
@@ -118,8 +115,6 @@ def _attention(match: Match) -> Any:
     ):
         return None
     options = {"on_scores": chain, "scores": adjusted.shape, "clears_nans": "cleared" in match}
-    if "epilogue" in mixing.options:
-        options["epilogue"], operands = mixing.options["epilogue"], [*operands, *mixing.inputs[2:]]
     (made,) = match.trace.graph.append(ATTENTION, [*factors, *operands], options, [match.root.like])
     if after := mixing.options.get("epilogue"):
         (made,) = match.trace.graph.append(CHAIN, [made, *mixing.inputs[2:]], {"chain": after}, [made.like])
