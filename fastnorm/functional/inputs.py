@@ -6,6 +6,7 @@ from fastnorm.arrays.arguments import Shape, real_array
 from fastnorm.arrays.memory import check_out
 from fastnorm.jobs.copies import deliver
 from fastnorm.jobs.queue import NOW
+from fastnorm.operand.calls import check_operand_out
 from fastnorm.operand.syntax import Operand
 from fastnorm.operators.base import like
 from fastnorm.operators.elementwise import CAST
@@ -35,8 +36,6 @@ def delivered(function: str, result: Any, out: Any) -> Any:
             check_out(function, like(out), result.shape, result.dtype)
         return out._update(CAST, (result,), {"dtype": out.dtype})
     if isinstance(result, Operand):
-        raise TypeError(
-            f"{function}: beside a Tensor or a traced value, out must be one too, not {type(out).__name__}"
-        )
+        check_operand_out(function, out)
     check_out(function, out, result.shape, result.dtype)
     return deliver(NOW, result, out)

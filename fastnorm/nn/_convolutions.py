@@ -1,6 +1,5 @@
 """Convolution layers."""
 
-import copy
 import math
 from collections.abc import Sequence
 from typing import Any, ClassVar
@@ -76,8 +75,9 @@ class _Convolution(Module):
             return prepared[3]
         if same_options and now[1].dtype in COMPUTE_TYPES:
             # After a step of training only the values are new, and nothing needs checking.
-            convolver = copy.copy(prepared[3])
-            convolver.filters = Filters(now[1].reshape(convolver.filters.weight.shape), now[2])
+            old = prepared[3]
+            filters = Filters(now[1].reshape(old.filters.weight.shape), now[2])
+            convolver = Convolver(old.function, filters, old.geometry, old.activation)
         else:
             geometry = self._geometry()
             if self.padding_mode != "zeros":

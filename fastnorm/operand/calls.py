@@ -5,7 +5,7 @@ from functools import partial
 from typing import Any
 
 from fastnorm.arrays.arguments import ACTIVATIONS, flag, real_array
-from fastnorm.jobs import batch_norms, convolution, group_norms, layer_norms, photos, pooling, resize
+from fastnorm.jobs import convolution, photos, pooling, resize
 from fastnorm.jobs.convolver import Convolver
 from fastnorm.jobs.images import has_channels_last, kernel_shape
 from fastnorm.operand.dispatch import NEVER_OPERANDS, leader
@@ -32,7 +32,7 @@ def shown(value: Any) -> Any:
     return like(value._array) if isinstance(value, Operand) else value
 
 
-def _check_out(name: str, out: object, dtype: object = None) -> None:
+def check_operand_out(name: str, out: object, dtype: object = None) -> None:
     if not isinstance(out, Operand):
         raise TypeError(
             f"{name}: beside a Tensor or a traced value, out must be one too, not {type(out).__name__}"
@@ -46,13 +46,13 @@ def apply_call(
 ) -> Any:
     if out is None:
         return operand._apply(operator, inputs, options)
-    _check_out(operator.name, out)
+    check_operand_out(operator.name, out)
     result = operator.infer(*map(shown, inputs), **options)
     if isinstance(result, tuple):
         results = operand._apply(operator, inputs, options)
         out[...] = results[0]
         return out, *results[1:]
-    _check_out(operator.name, out, result.dtype)
+    check_operand_out(operator.name, out, result.dtype)
     return out._update(operator, inputs, options)
 
 
@@ -108,15 +108,7 @@ _ROUTES: dict[OnArrays, tuple[Operator, Translation]] = {
     resize.resize: (RESIZE, _resize_call),
     pooling.max_pool2d: (MAX_POOLS[2], partial(pool_call, "max_pool2d", 2)),
     pooling.avg_pool2d: (AVG_POOLS[2], partial(pool_call, "avg_pool2d", 2)),
-    batch_norms.channel_norm: (norms.CHANNEL_NORM, _norm_call("channel_norm")),
-    batch_norms.batch_norm: (norms.BATCH_NORM, _norm_call("batch_norm")),
-    batch_norms.batch_norm_train: (norms.BATCH_NORM_TRAIN, _norm_call("batch_norm_train")),
-    group_norms.group_norm: (norms.GROUP_NORM, _norm_call("group_norm")),
-    group_norms.instance_norm: (norms.INSTANCE_NORM, _norm_call("instance_norm")),
-    layer_norms.layer_norm: (norms.LAYER_NORM, _norm_call("layer_norm")),
-    layer_norms.rms_norm: (norms.RMS_NORM, _norm_call("rms_norm")),
-    layer_norms.add_layer_norm: (norms.ADD_LAYER_NORM, _norm_call("add_layer_norm")),
-    layer_norms.add_rms_norm: (norms.ADD_RMS_NORM, _norm_call("add_rms_norm")),
+    **{function: (operator, _norm_call(operator.name)) for function, operator in norms.BY_FUNCTION.items()},
 }
 
 
@@ -141,7 +133,7 @@ def resized_image(image: Any, size: Sequence[int], mode: str, antialias: bool, o
     rows, columns = map(photos.nearest_sources, options["axes"])
     if out is None:
         return image[rows[:, None], columns]
-    _check_out("resize_image", out, image.dtype)
+    check_operand_out("resize_image", out, image.dtype)
     out._check_update("resize_image", like(image, shape=photos.resized_shape(image.shape, options["axes"])))
     out[...] = image[rows[:, None], columns]
     return out

@@ -361,7 +361,7 @@ def _norm(
     name, names = function.__name__, inputs.split()
     several = "residual" in names or name == "batch_norm_train"
     INPUT_NAMES[name] = ("x", *names)
-    return Operator(
+    BY_FUNCTION[function] = operator = Operator(
         name,
         _runner(function),
         partial(_infer, name, names),
@@ -374,9 +374,12 @@ def _norm(
         overwrites=() if several else (0,),
         takes_epilogue=not several,
     )
+    return operator
 
 
 INPUT_NAMES: dict[str, tuple[str, ...]] = {}
+# From the function on arrays. A public function finds its operator here.
+BY_FUNCTION: dict[Callable[..., Any], Operator] = {}
 LAYER_NORM = _norm(layer_norms.layer_norm, "weight bias")
 RMS_NORM = _norm(layer_norms.rms_norm, "weight")
 GROUP_NORM = _norm(group_norms.group_norm, "weight bias")

@@ -16,9 +16,8 @@ def root(array: np.ndarray) -> Any:
 
 
 def _counts(holder: Any) -> tuple[int, int]:
-    return sys.getrefcount(holder._array), 0 if holder._array.base is None else sys.getrefcount(
-        holder._array.base
-    )
+    of_base = 0 if holder._array.base is None else sys.getrefcount(holder._array.base)
+    return sys.getrefcount(holder._array), of_base
 
 
 _ALONE = {_counts(SimpleNamespace(_array=np.empty(2))), _counts(SimpleNamespace(_array=np.empty(2)[1:]))}
