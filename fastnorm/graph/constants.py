@@ -2,7 +2,7 @@
 
 import math
 import zlib
-from collections.abc import Callable, Hashable, MutableMapping, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 from weakref import WeakValueDictionary
 
@@ -11,6 +11,7 @@ import numpy as np
 from fastnorm.arrays.arguments import is_real
 from fastnorm.arrays.lengths import key_of, map_lengths
 from fastnorm.arrays.memory import is_dense, memory_order, owner_of, start_of
+from fastnorm.graph.shelf import Shelf
 from fastnorm.operators.base import Operator, Options
 from fastnorm.runtime import isa
 from fastnorm.runtime.budget import Budget
@@ -33,18 +34,23 @@ def same_bits(a: np.ndarray, b: np.ndarray) -> bool:
     return a.dtype == b.dtype and np.array_equal(a.view(bits), b.view(bits))
 
 
-def interned(
-    array: np.ndarray, *, private: bool, among: MutableMapping[Hashable, np.ndarray] = _arrays
-) -> np.ndarray:
+def interned(array: np.ndarray, *, private: bool, shelf: Shelf | None = None) -> np.ndarray:
     """An equal array that nothing writes to. A `private` one can serve as it is."""
     core = stored(array) if 0 in array.strides else array
     samples = core.flat[:: math.ceil(core.size / _SAMPLES) or 1].tobytes()
     key: Hashable = core.shape, core.dtype, memory_order(core.shape, core.strides), samples
+    among = shelf.interned if shelf else _arrays
+
+    def equals(known: np.ndarray) -> bool:
+        if shelf:
+            shelf.fetch(known)
+        return core.size <= _SAMPLES or same_bits(known, core)
+
     known = among.get(key)
-    if known is not None and not same_bits(known, core):
+    if known is not None and not equals(known):
         key = key, zlib.crc32(np.ravel(core, "K").view(np.uint8).data)
         known = among.get(key)
-        known = known if known is not None and same_bits(known, core) else None
+        known = known if known is not None and equals(known) else None
     if known is None:
         known = among[key] = core if private else core.copy("K")
     return known if known.shape == array.shape else np.broadcast_to(known, array.shape)

@@ -280,11 +280,9 @@ class Graph:
 
     def made(self, array: np.ndarray) -> Value:
         """A constant from a new array, which nothing else holds."""
+        array = constants.interned(array, private=True, shelf=self.shelf)
         if self.shelf:
-            array = constants.interned(array, private=True, among=self.shelf.interned)
             self.shelf.adopt([array])
-        else:
-            array = constants.interned(array, private=True)
         if self.budget:
             self.budget.hold(array)
         return self.constant(array)

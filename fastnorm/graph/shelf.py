@@ -53,9 +53,6 @@ class Shelf:
     def open(self) -> Iterator[None]:
         with _lock:
             try:
-                # New constants are compared with these.
-                for array in list(self.interned.values()):
-                    self.fetch(array)
                 yield
             finally:
                 for key in self._copies:

@@ -12,7 +12,7 @@ import numpy as np
 from fastnorm._native.system._launch import MOST_AXES, MOST_NUMBERS, MOST_VIEWS, element_type
 from fastnorm.arrays.arguments import Shape
 from fastnorm.arrays.lengths import Scope
-from fastnorm.arrays.memory import Order, dense_strides
+from fastnorm.arrays.memory import Order, dense_strides, start_of
 from fastnorm.arrays.region import Region, as_region
 from fastnorm.jobs._runner import KINDS, Routine, write_numbers
 from fastnorm.jobs.queue import Array
@@ -208,7 +208,7 @@ class _Assembly:
         tape.add_guards()
         ports = [word for region in (*inputs, *outputs) for word in self._operand(region)]
         for step in steps:
-            target, program = step.target, 0 if step.program is None else step.program.ctypes.data
+            target, program = step.target, 0 if step.program is None else start_of(step.program)
             if step.kind == "python":
                 target = len(functions)
                 functions.append((step.target, [None if one is None else one.dtype for one in step.arrays]))
@@ -224,7 +224,7 @@ class _Assembly:
             registers=table(tape.values, 1),
             symbols=table(tape.symbols, 4),
             tape=table(tape.rows, 4),
-            addresses=np.array([0 if one is None else one.ctypes.data for one in constants], np.uintp),
+            addresses=np.array([0 if one is None else start_of(one) for one in constants], np.uintp),
             events=table(events, 3),
             ports=table(ports, 1),
             steps=table(rows, 7),

@@ -19,6 +19,7 @@ except ModuleNotFoundError as error:
     ) from error
 from google.protobuf.message import DecodeError
 
+from fastnorm.arrays.arguments import is_real
 from fastnorm.onnx._appends import with_appends_stacked
 from fastnorm.onnx._functions import TENSOR, Body, Node, inlined, standard_opset
 from fastnorm.onnx._weights import Tensors
@@ -120,20 +121,36 @@ class _Reader:
     def graph(self, body: Body, opset: int = 0, lifted: Sequence[np.ndarray | None] = ()) -> Contents:
         graph, renamed, nodes = body
         self.problems += ["sparse weights"] * bool(graph.sparse_initializer)
-        for tensor in graph.initializer:
+        for tensor in graph.initializer[:]:
             if element_type(tensor.data_type) is None:
                 self.problems.append(f"weights of type {onnx.TensorProto.DataType.Name(tensor.data_type)}")
-        return Contents(
-            opset,
-            {renamed(value.name): type_of(value) for value in graph.input},
-            [renamed(value.name) for value in graph.output],
-            {
-                renamed(tensor.name): self._value(tensor) if array is None else array
-                for tensor, array in itertools.zip_longest(graph.initializer[:], lifted)
-            },
-            [step for node in nodes for step in self._steps(node)],
-            [(one.dtype, one.shape) for one in map(type_of, graph.output)],
-        )
+        inputs, steps = {renamed(value.name): type_of(value) for value in graph.input}, []
+        weights = {
+            renamed(tensor.name): self._value(tensor) if array is None else array
+            for tensor, array in itertools.zip_longest(graph.initializer[:], lifted)
+        }
+        for node in nodes:
+            constant = self._constant(node) if node.operator == "Constant" else None
+            if constant is None or node.outputs[0] in weights or node.outputs[0] in inputs:
+                steps += self._steps(node)
+            else:
+                weights[node.outputs[0]] = constant
+        outputs = [renamed(value.name) for value in graph.output]
+        types = [(one.dtype, one.shape) for one in map(type_of, graph.output)]
+        return Contents(opset, inputs, outputs, weights, steps, types)
+
+    def _constant(self, node: Node) -> np.ndarray | None:
+        """Half of an exporter's nodes are Constants. One of the usual form is a weight, and takes no step."""
+        is_usual = len(node.outputs) == len(node.attributes) == 1 and node.outputs[0] and not node.inputs
+        if (
+            is_usual
+            and not node.branches
+            and "value" in node.attributes
+            and FIRST_OPSET <= (node.opset or 0) <= _LAST_OPSET
+        ):
+            _, value = self._attribute(node.attributes["value"])
+            return value if type(value) is np.ndarray and is_real(value.dtype) else None
+        return None
 
     def _branch(self, body: Body) -> Contents:
         """Its inputs are the values that it reads from the graphs around it."""

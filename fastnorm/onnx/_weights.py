@@ -45,6 +45,14 @@ def _weights_file(location: str, model: Path) -> Path:
     return path
 
 
+def _stored(tensor: onnx.TensorProto) -> np.ndarray:
+    data, dims, dtype = tensor.raw_data, tensor.dims[:], element_type(tensor.data_type)
+    is_plain = data and dtype is not None and min(dims, default=0) >= 0 and not tensor.HasField("segment")
+    if is_plain and len(data) == math.prod(dims) * np.dtype(dtype).itemsize:
+        return np.ndarray(dims, dtype, data)
+    return onnx.numpy_helper.to_array(tensor)
+
+
 def _fill(name: str, memory: np.ndarray, file: Any, start: int) -> None:
     while memory.size:
         if isinstance(file, io.BytesIO):
@@ -120,7 +128,7 @@ class Tensors:
 
     def array_of(self, tensor: onnx.TensorProto) -> np.ndarray:
         if not onnx.external_data_helper.uses_external_data(tensor):
-            return onnx.numpy_helper.to_array(tensor)
+            return _stored(tensor)
         place = onnx.external_data_helper.ExternalDataInfo(tensor)
         file, dtype = self._file(place.location), element_type(tensor.data_type)
         if dtype is None:

@@ -316,3 +316,18 @@ def test_a_range_of_floats_up_to_a_length_takes_no_stage(prepared):
     for count in (5, 8, 1):
         assert_same_bits(model(normal((count,))), np.arange(-3, count, 2, dtype=np.float32))
     assert len(prepared) == 1
+
+
+def test_a_rate_that_picks_a_branch_takes_a_plan_for_each_answer(prepared):
+    model = load(
+        "(float[n] x, int64 rate) => (float y)",
+        """is_high = Equal(rate, high)
+        y = If(is_high)<then_branch = g () => (float a) { a = Neg(x) },
+                        else_branch = g () => (float b) { b = Add(x, x) }>""",
+        high=np.array(16000),
+    )
+    x = np.arange(3, dtype=np.float32)
+    for rate in (8000, 16000, 0, -5, 16000, 44100):
+        assert model(x, np.array(rate)).tolist() == (-x if rate == 16000 else 2 * x).tolist()
+    assert len(prepared) == 2
+    assert model(x, np.array(2**32 + 16000)).tolist() == (2 * x).tolist()

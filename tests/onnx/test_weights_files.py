@@ -91,3 +91,19 @@ def test_the_tensor_of_an_attribute(tmp_path, dtype):
     assert weights.stat().st_size >= 7 * dtype.itemsize
     for found, expected in zip(fastnorm.onnx.load(path)(), ([7, 7], WEIGHT)):
         assert_same_bits(found, np.array(expected, dtype))
+
+
+@pytest.mark.parametrize("place", ["inside", "one file", "a file each"])
+def test_many_weights_and_one_that_is_read_in_pieces(tmp_path, place):
+    weights = {f"w{number}": normal((17_000 if number else 2_200_000,), seed=number) for number in range(40)}
+    model = model_of("() => (float y)", f"y = Concat<axis=0>({', '.join(weights)})", **weights)
+    options = {"save_as_external_data": place != "inside", "all_tensors_to_one_file": place == "one file"}
+    onnx.save(model, tmp_path / "model.onnx", **options)
+    assert_same_bits(fastnorm.onnx.load(tmp_path / "model.onnx")(), np.concatenate(list(weights.values())))
+
+
+def test_a_file_that_shrinks_while_it_is_read(tmp_path, monkeypatch):
+    onnx.save(model_of("() => (float y)", "y = Neg(w)", w=normal((300_000,))), tmp_path / "model.onnx")
+    monkeypatch.setattr(os, "preadv", lambda *_: 0)
+    with pytest.raises(ValueError, match="the data of 'w' is truncated"):
+        fastnorm.onnx.load(tmp_path / "model.onnx")

@@ -6,6 +6,8 @@ import copy
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from fastnorm.arrays.arguments import Shape
 from fastnorm.arrays.memory import channels_last, order_of
 from fastnorm.graph.ir import Node, Value
@@ -38,11 +40,13 @@ class Label(NamedTuple):
     """Its lengths may be free, so it becomes text only for a call."""
 
     head: str
-    results: list[tuple[str, Shape]]
+    results: list[tuple[str, np.dtype, Shape]]
     notes: list[str]
 
     def text(self, length_of: Callable[[Any], int] = int) -> str:
-        results = ", ".join(f"{name}{list(map(length_of, shape))}" for name, shape in self.results)
+        results = ", ".join(
+            f"{name} {dtype}{list(map(length_of, shape))}" for name, dtype, shape in self.results
+        )
         return "; ".join([f"{self.head} -> {results}", *[", ".join(self.notes)] * bool(self.notes)])
 
 
@@ -94,6 +98,6 @@ class Labels:
         if outs and outs[0].ndim > 3 and order_of(outs[0]) == channels_last(outs[0].ndim):
             notes.append("channels-last")
         head = f"{self._indent}{name} {', '.join(self._name(value) for value in node.inputs if value)}"
-        results = [(f"{self._name(value)} {value.dtype}", value.shape) for value in node.results]
+        results = [(self._name(value), value.dtype, value.shape) for value in node.results]
         self.labels.append(Label(head, results, notes + [note] * bool(note)))  # type: ignore[list-item]
         return len(self.labels) - 1
