@@ -101,10 +101,21 @@ def test_neighbouring_pieces_are_joined_as_one(cuts, parts):
     def block(x):
         y = fn.conv2d(x, filters(32, 5))
         a, b = y[:, cuts[0] : cuts[1]], y[:, cuts[2] : cuts[3]]
-        return np.concatenate([a, b, fn.conv2d(b, filters(16, b.shape[1], 3), padding=1)], 1)
+        joined = np.concatenate([a, b, fn.conv2d(b, filters(16, b.shape[1], 3), padding=1)], 1)
+        return fn.conv2d(joined, filters(8, joined.shape[1]))
 
     text = checked_plan(block, normal((2, 5, 7, 9)))
-    assert parts_joined(text) == [parts]
+    assert parts_joined(text) == [parts] and len(placed(text)) == 1 + (cuts == (0, 16, 16, 32))
+
+
+@each_layout
+@pytest.mark.parametrize("mode", ["reflect", "edge", "wrap"])
+def test_an_image_is_computed_within_its_padding(layout, mode):
+    def padded(x):
+        y = np.pad(fn.conv2d(x, filters(16, 5)), [(0, 0), (0, 0), (2, 1), (1, 3)], mode)
+        return fn.conv2d(y, filters(16, 16, 3))
+
+    assert placed(checked_plan(padded, layout(normal((2, 5, 7, 9))))) == ["conv2d"]
 
 
 def test_pieces_that_differ_along_another_axis_stay_apart():

@@ -57,6 +57,22 @@ def _fills_buffer(array: Array) -> bool:
     )
 
 
+def _is_read_with_gaps(value: Value, region: Region) -> bool:
+    """Whether every step that reads it, also through views, is as quick if it lies so."""
+    waiting = [(value, region)]
+    while waiting:
+        value, region = waiting.pop()
+        for user in value.users:
+            if user.operator.is_view:
+                try:
+                    waiting.append((user.results[0], user.operator.run(region, **user.options)))
+                except NeedsCopy:
+                    return False
+            elif not user.operator.strided:
+                return False
+    return True
+
+
 class Schedule:
     """`preparations` gathers the forms of weights that the Jobs read."""
 
@@ -177,7 +193,7 @@ class Schedule:
         else:
             region = self._places[whole]
         piece = region[part_keys(joiner.inputs, joiner.options["axis"])[place]]
-        strided = all(one.operator.strided for one in (node, *part.users))
+        strided = node.operator.strided and _is_read_with_gaps(part, piece)
         if not (lies_in(piece, part.dtype, order) or (strided and order_of(piece)[-1] == order[-1])):
             return False
         if is_new:
