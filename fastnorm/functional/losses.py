@@ -52,16 +52,16 @@ def _in_range(labels: np.ndarray, classes: int) -> bool:
 
 def _usable_labels(labels: Any, classes: int, ignore_index: int) -> tuple[Any, Any]:
     """With 0 for those that are ignored, and whether each counts: a single True if all do."""
-    labels = _known(labels).astype(np.int64, copy=False)
+    given = _known(labels)
+    labels = given.astype(np.int64, copy=False)
     if type(labels) is np.ndarray and not 0 <= ignore_index < classes and _in_range(labels, classes):
         return labels, np.array(True)
-    counts = labels != ignore_index
+    # The largest of uint64 have become negative.
+    counts = labels != ignore_index if ignore_index >= 0 or given.dtype.kind == "i" else np.array(True)
     labels = np.where(counts, labels, 0)
-    if has_operand(labels):
-        # A plan's gather refuses what is out of range, but counts a negative index from the end.
-        return np.where(labels < 0, labels - classes, labels), counts
-    if not _in_range(labels, classes):
-        wrong = labels.min() if labels.min() < 0 else labels.max()
+    # In a plan, the gather of the labels' logits checks them.
+    if not (has_operand(labels) or _in_range(labels, classes)):
+        wrong = given.flat[labels.view(np.uint64).argmax()]
         raise IndexError(f"cross_entropy: label {wrong} is out of range for {classes} classes")
     return labels, counts
 

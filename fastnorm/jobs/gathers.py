@@ -18,9 +18,18 @@ def can_gather(x: Array, indices: Sequence[Array]) -> bool:
     )
 
 
-def gather(queue: Queue, x: Array, indices: Sequence[Array], out: Array) -> None:
-    """``out[...] = x[*indices]``, in one dtype. An index out of range is an IndexError when the Job runs."""
-    queue.launch(isa.elementwise[FLOAT64].gather, (out, x, *indices))
+def refuse_negative(indices: np.ndarray) -> None:
+    """For a step in NumPy, which would count them from the end."""
+    if indices.size and (least := indices.astype(np.int64, copy=False).min()) < 0:
+        raise IndexError(f"index {least} is out of range")
+
+
+def gather(queue: Queue, x: Array, indices: Sequence[Array], out: Array, wraps: bool = False) -> None:
+    """``out[...] = x[*indices]``, in one dtype. An index out of range is an IndexError when the Job runs.
+
+    So is a negative one, unless it `wraps`.
+    """
+    queue.launch(isa.elementwise[FLOAT64].gather, (out, x, *indices), (wraps,))
 
 
 def rows_at(table: np.ndarray, places: np.ndarray) -> np.ndarray:

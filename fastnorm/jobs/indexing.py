@@ -31,7 +31,9 @@ def suppress(queue: Queue, *inputs: Array | None, most: int, centred: bool, out:
     queue.launch(isa.indexing[FLOAT32].suppress, (*out, *inputs), (centred,))
 
 
-def scatter(queue: Queue, x: Array, places: Array, updates: Array, reduction: str, out: Array) -> object:
+def scatter(
+    queue: Queue, x: Array, places: Array, updates: Array, reduction: str, wraps: bool, out: Array
+) -> object:
     """Along the second of three axes. `out` may have any strides, and may be `x`."""
     if reduction != "none" and x.dtype not in (FLOAT32, FLOAT64):
         return NotImplemented
@@ -39,7 +41,7 @@ def scatter(queue: Queue, x: Array, places: Array, updates: Array, reduction: st
         copy(queue, out, x)
     module = isa.indexing[FLOAT64 if x.itemsize == 8 else FLOAT32]
     arrays = out, broadcast_to(places, updates.shape), updates
-    queue.launch(module.scatter, arrays, (module.COMBINATIONS[reduction],))
+    queue.launch(module.scatter, arrays, (module.COMBINATIONS[reduction], wraps))
     return None
 
 

@@ -15,6 +15,7 @@ from fastnorm.jobs.reductions import total
 from fastnorm.operators.base import Gradients, Operator
 from fastnorm.operators.formulas import compute_type
 from fastnorm.operators.products import KERNEL_MATMUL
+from fastnorm.operators.shapes import GATHER
 
 
 def _rows(x: np.ndarray) -> np.ndarray:
@@ -77,18 +78,12 @@ def _embedding_gradient(
     return (sums,)
 
 
-def _expand_embedding(table: Any, ids: Any, padding: int | None) -> Any:
-    # A gather would count a negative index from the end.
-    ids = ids.astype(np.int64, copy=False)
-    return table[np.where(ids < 0, ids - len(table), ids)]
-
-
 # The row `padding` gets no gradient.
 EMBEDDING = Operator(
     "embedding",
     _embed,
     lambda table, ids, padding: placeholder((*ids.shape, table.shape[1]), table.dtype),
     _embedding_gradient,
-    expand=_expand_embedding,
+    expand=lambda table, ids, padding: table._apply(GATHER, (table, ids), {"wraps": False}),
     keeps_inputs=True,
 )

@@ -14,6 +14,7 @@ from fastnorm.jobs.queue import NOW
 from fastnorm.jobs.reductions import reduced, total
 from fastnorm.operators.base import Gradients, Operator, float_like, other_axes
 from fastnorm.operators.formulas import compute_type, of_formula
+from fastnorm.operators.shapes import GATHER
 
 Axes = tuple[int, ...]
 # float32 tells this many classes apart.
@@ -124,7 +125,7 @@ def _expand_surprise(x: Any, labels: Any, counts: Any, axis: int) -> Any:
     x = x.astype(compute_type(x), copy=False)
     peak = x.max(axis, keepdims=True)
     sums = _power(x, peak).sum(axis, keepdims=True)
-    return _surprise(x[_at_labels(labels, axis)], peak, sums, counts)
+    return _surprise(x._apply(GATHER, (x, *_at_labels(labels, axis)), {"wraps": False}), peak, sums, counts)
 
 
 # -log_softmax(x) at each label, or 0 where it does not count.

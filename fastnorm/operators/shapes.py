@@ -97,23 +97,25 @@ SLICE = _view(
 )
 
 
-def _gather(x: np.ndarray, *indices: np.ndarray) -> np.ndarray:
+def _gather(x: np.ndarray, *indices: np.ndarray, wraps: bool = True) -> np.ndarray:
+    for one in () if wraps else indices:
+        gathers.refuse_negative(one)
     # NumPy takes a 0-d index as a plain integer, and then gives a view.
     return x[tuple(map(np.atleast_1d, indices))].reshape(_infer_gather(x, *indices).shape)
 
 
-def _gather_lengths(x: Any, *indices: np.ndarray) -> Any:
+def _gather_lengths(x: Any, *indices: np.ndarray, wraps: bool = True) -> Any:
     """A free index takes a step, or the plan would hold for one value of it alone."""
-    if any(is_free(*one.flat) for one in indices):
+    if any(is_free(*one.flat) for one in indices) or not (wraps or all(np.all(one >= 0) for one in indices)):
         return NotImplemented
     return x[(*(one.astype(int) for one in indices), ...)]
 
 
-def _gather_job(queue: Queue, x: Array, *indices: Array, out: Array) -> Any:
-    return gathers.gather(queue, x, indices, out) if gathers.can_gather(x, indices) else NotImplemented
+def _gather_job(queue: Queue, x: Array, *indices: Array, out: Array, wraps: bool = True) -> Any:
+    return gathers.gather(queue, x, indices, out, wraps) if gathers.can_gather(x, indices) else NotImplemented
 
 
-def _infer_gather(x: np.ndarray, *indices: np.ndarray) -> np.ndarray:
+def _infer_gather(x: np.ndarray, *indices: np.ndarray, wraps: bool = True) -> np.ndarray:
     return placeholder(broadcast_shapes(*(one.shape for one in indices)) + x.shape[len(indices) :], x.dtype)
 
 
@@ -143,7 +145,7 @@ def _gather_gradient(grad: np.ndarray, _: np.ndarray, x: np.ndarray, *indices: n
     return dx, *others
 
 
-def _lower_gather(result: np.ndarray, x: Hlo, *indices: Hlo) -> Hlo:
+def _lower_gather(result: np.ndarray, x: Hlo, *indices: Hlo, wraps: bool = True) -> Hlo:
     if not result.size:
         return np.broadcast_to(x.constant(0), result.shape)
     if not x.size:
@@ -151,7 +153,10 @@ def _lower_gather(result: np.ndarray, x: Hlo, *indices: Hlo) -> Hlo:
     count = len(indices)
     rank = result.ndim - (x.ndim - count)
     signed = [index.astype(np.int64) for index in indices]
-    wrapped = [np.where(index < 0, index + length, index) for index, length in zip(signed, x.shape)]
+    wrapped = [
+        np.where(index < 0, index + length, index) if wraps else index
+        for index, length in zip(signed, x.shape)
+    ]
     places = np.stack([np.broadcast_to(index, result.shape[:rank]) for index in wrapped], -1)
     leading = list(range(count))
     numbers = (
@@ -163,7 +168,7 @@ def _lower_gather(result: np.ndarray, x: Hlo, *indices: Hlo) -> Hlo:
     )
 
 
-# Indexes the leading axes with integer arrays.
+# Indexes the leading axes with integer arrays. Plans may ask that no negative index `wraps` to the end.
 GATHER = Operator(
     "gather",
     _gather,

@@ -22,6 +22,7 @@ cdef struct Gather:
     Scratch space
     const View* source
     bint by_element  # the indices change along a row of a tile
+    bint wraps  # a negative index counts from the end
     Walk walk
 
 
@@ -30,15 +31,16 @@ cdef inline bint find_offsets(const Gather* job, const Tile* tile, idx columns, 
     cdef const Walk* walk = &job.walk
     cdef int64_t indices[2 * ROOM]
     cdef int64_t index
-    cdef idx at, length, stride
+    cdef idx at, length, wrap, stride
     cdef int array
     for array in range(FIRST_INDEX, walk.arrays):
         read_tile(<real*>indices, tile.data[array], &walk.formats[array], tile.rows, columns,
                   walk.steps[walk.row_axis][array], walk.steps[0][array], <real*>indices + ROOM)
         length = job.source.shape[array - FIRST_INDEX]
+        wrap = length if job.wraps else 0
         stride = job.source.steps[array - FIRST_INDEX] * job.source.itemsize
         for at in range(tile.rows * columns):
-            index = indices[at] + (length if indices[at] < 0 else 0)
+            index = indices[at] + (wrap if indices[at] < 0 else 0)
             if <uint64_t>index >= <uint64_t>length:
                 job.space.bad_index[0] = indices[at]
                 return False
@@ -85,7 +87,9 @@ cdef inline outlined gather_worker(void* arguments, Py_ssize_t start, Py_ssize_t
 
 
 cdef inline outlined bind_gather(const Call* call, Job* base) noexcept nogil:
-    """Views: result, source, and the indices, which broadcast to the result's leading axes."""
+    """Views: result, source, and the indices, which broadcast to the result's leading axes. Numbers:
+    whether a negative index counts from the end.
+    """
     cdef Gather* job = <Gather*>base.arguments
     cdef View views[MOST_ARRAYS]
     cdef int array, axis, indexed = call.view_count - FIRST_INDEX, others = call.views[1].rank - indexed
@@ -98,7 +102,7 @@ cdef inline outlined bind_gather(const Call* call, Job* base) noexcept nogil:
             views[array].shape[views[array].rank] = 1
             views[array].rank += 1
     lay_out(&job.walk, views, call.view_count, <const idx*>call.views.shape, True)
-    job.source, job.by_element = &call.views[1], False
+    job.source, job.by_element, job.wraps = &call.views[1], False, call.numbers[0]
     for array in range(FIRST_INDEX, call.view_count):
         job.by_element |= job.walk.steps[0][array] != 0
     # This keeps a tile within the capacity of a buffer.

@@ -99,7 +99,7 @@ cdef inline outlined regions_worker(void* arguments, idx start, idx stop, int _t
     for task in range(start, stop):
         box = <const real*>call.views[2].data + task // height * 4
         image = (<int64_t*>call.views[3].data)[task // height]
-        if <uint64_t>image >= <uint64_t>x.shape[0]:
+        if <uint64_t>image >= <uint64_t>x.shape[0]:  # none counts from the end
             job.space.bad_index[0] = image
             return
         rows = samples_of(box[1], box[3], task % height, height, x.shape[1], call)

@@ -15,6 +15,7 @@ cdef struct Scattering:
     const View* views
     Combination how
     idx width, blocks
+    idx wrap  # what is added to a negative place
 
 
 cdef inline vec combined(vec old, vec new, Combination how) noexcept nogil:
@@ -50,11 +51,11 @@ cdef inline bint scatter_block(const Scattering* job, idx task, idx size, Combin
     cdef const char* new = updates.data + (sheet * updates.steps[0] + first * updates.steps[2]) * size
     cdef char* start = out.data + (sheet * out.steps[0] + first * out.steps[2]) * size
     cdef char* to
-    cdef int64_t place
+    cdef int64_t place, wrap = job.wrap
     for _row in range(updates.shape[1]):
         for column in range(1 if by_row else width):
             place = given[column * places.steps[2]]
-            place += out.shape[1] if place < 0 else 0
+            place += wrap if place < 0 else 0
             if <uint64_t>place >= <uint64_t>out.shape[1]:
                 job.space.bad_index[0] = given[column * places.steps[2]]
                 return False
@@ -83,11 +84,14 @@ cdef inline outlined scatter_worker(void* arguments, idx start, idx stop, int _t
 
 
 cdef inline outlined bind_scatter(const Call* call, Job* base) noexcept nogil:
-    """Views: out; places, of int64; updates. Numbers: the Combination. Only REPLACE takes any type."""
+    """Views: out; places, of int64; updates. Numbers: the Combination; whether a negative place counts from
+    the end. Only REPLACE takes any type.
+    """
     cdef Scattering* job = <Scattering*>base.arguments
     cdef idx sheets = call.views[2].shape[0], columns = call.views[2].shape[2]
     cdef idx parts = ceil_div(set_work(base, call, 4.0 * elements_of(call.views + 2)), sheets)
     job.views, job.how = call.views, <Combination>call.numbers[0]
+    job.wrap = call.views.shape[1] if call.numbers[1] else 0
     job.width = ceil_div(columns, 64 * parts) * 64
     job.blocks = ceil_div(columns, job.width)
     base.team = <int>min(base.team, sheets * job.blocks)

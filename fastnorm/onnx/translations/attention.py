@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from fastnorm.onnx.translations.gathers import rows_of
+from fastnorm.onnx.translations.gathers import rows_of, up_to
 from fastnorm.onnx.translations.heads import by_head, by_token, rotated, shared_product
 from fastnorm.onnx.translations.table import Context, require, translates, widened
 
@@ -66,7 +66,7 @@ def _attention(
     scores = capped = softcap * np.tanh(raw / softcap) if softcap > 0 else raw
     masks = []
     if filled is not None:
-        filled = filled.reshape(batch, 1, 1, 1)
+        filled = up_to(context, filled, length).reshape(batch, 1, 1, 1)
         masks, offset = [context.arange(length) < filled], filled - context.number(count)
     masks += _in_reach(
         context, (count, length), offset, left_window_size, 0 if is_causal else right_window_size
@@ -104,6 +104,6 @@ def _rotary_embedding(
     turned = rotary_embedding_dim or heads.shape[3]
     fits = all(2 * one.shape[-1] == turned and one.ndim == 2 + (positions is None) for one in (cos, sin))
     require(fits and turned <= heads.shape[3], f"caches of shape {cos.shape} do not fit {turned} elements")
-    cos, sin = (one if positions is None else rows_of(context, one, positions) for one in (cos, sin))
+    cos, sin = (one if positions is None else rows_of(one, positions) for one in (cos, sin))
     y = rotated(heads, cos, sin, interleaved)
     return y if x.ndim == 4 else by_token(y)

@@ -20,9 +20,9 @@ def _embedded(
     require((segment_ids is None) == (segments is None), "segment_ids and segment_embedding go together")
     (batch, tokens), most = ids.shape, positions.shape[0]
     require(position_ids is not None or tokens <= most, f"{tokens} tokens need more than {most} positions")
-    places = positions[:tokens] if position_ids is None else rows_of(context, positions, position_ids)
-    total = as_floats(0, rows_of(context, words, ids)) + as_floats(1, places)
-    total = total if segments is None else total + as_floats(2, rows_of(context, segments, segment_ids))
+    places = positions[:tokens] if position_ids is None else rows_of(positions, position_ids)
+    total = as_floats(0, rows_of(words, ids)) + as_floats(1, places)
+    total = total if segments is None else total + as_floats(2, rows_of(segments, segment_ids))
     lengths = context.full([batch], np.zeros((), np.int32)) if mask is None else (mask == 1).sum(1)
     y = functional.layer_norm(total, as_floats(3, gamma), as_floats(4, beta), eps=epsilon)
     return y, lengths.astype(np.int32), total

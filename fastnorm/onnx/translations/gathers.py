@@ -6,26 +6,31 @@ from typing import Any
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_index
 
+from fastnorm.jobs.gathers import refuse_negative
 from fastnorm.jobs.matmul import matmul
 from fastnorm.onnx.translations.table import Context, require, translates
 from fastnorm.operand.syntax import apply
 from fastnorm.operators.base import Operator, like
+from fastnorm.operators.shapes import GATHER
 
 
 def check_indices(indices: Any) -> None:
-    require(indices.dtype.kind in "iu", f"indices must be integers, not {indices.dtype}")
+    """The largest of uint64 would pass for negative."""
+    is_fit = indices.dtype.kind in "iu" and indices.dtype != np.uint64
+    require(is_fit, f"indices must be integers that int64 holds, not {indices.dtype}")
 
 
-def rows_of(context: Context, table: Any, indices: Any) -> Any:
-    """A negative index is out of range."""
-    require(indices.dtype.kind == "i", f"indices must be integers, not {indices.dtype}")
-    indices = indices.astype(np.int64, copy=False)
-    return np.take(table, np.where(indices < 0, indices - context.number(table.shape[0]), indices), 0)
+def rows_of(table: Any, *indices: Any) -> Any:
+    """``table[*indices]``, but a negative index is out of range."""
+    for one in indices:
+        check_indices(one)
+    require(table.ndim >= len(indices), f"shape {table.shape} has too few axes for its indices")
+    return apply(GATHER, table, *indices, wraps=False)
 
 
 def up_to(context: Context, counts: Any, most: int) -> Any:
     """The same counts. Looking them up makes one that is negative or above `most` an error."""
-    return rows_of(context, context.arange(most + 1), counts)
+    return rows_of(context.arange(most + 1), counts)
 
 
 def _ranges(context: Context, shape: Sequence[int], count: int) -> list[Any]:
@@ -96,6 +101,7 @@ def _reverse_sequence(
 
 
 def _grouped_product(x: np.ndarray, weights: np.ndarray, groups: np.ndarray) -> np.ndarray:
+    refuse_negative(groups)
     result = np.empty((*groups.shape, weights.shape[2]), x.dtype)
     for group in np.unique(groups):
         rows, choices = np.nonzero(groups == group)

@@ -9,9 +9,9 @@ from fastnorm.onnx.translations.heads import attended, by_head, by_token, rotate
 from fastnorm.onnx.translations.table import Context, require, translates, widened
 
 
-def _at_positions(context: Context, x: Any, positions: Any, cos: Any, sin: Any, interleaved: int) -> Any:
+def _at_positions(x: Any, positions: Any, cos: Any, sin: Any, interleaved: int) -> Any:
     require(cos.ndim == 2 and cos.shape == sin.shape, "cos_cache and sin_cache must be matrices of one shape")
-    return rotated(x, rows_of(context, cos, positions), rows_of(context, sin, positions), interleaved)
+    return rotated(x, rows_of(cos, positions), rows_of(sin, positions), interleaved)
 
 
 def _positions(context: Context, given: Any, tokens: int) -> Any:
@@ -38,7 +38,7 @@ def _rotary_embedding(
     pairs = (rotary_embedding_dim or heads.shape[3]) // 2
     require(pairs <= cos.shape[-1], f"cos_cache must have {pairs} columns, not {cos.shape[-1]}")
     positions = _positions(context, position_ids, heads.shape[2])
-    y = _at_positions(context, heads, positions, cos[:, :pairs], sin[:, :pairs], interleaved)
+    y = _at_positions(heads, positions, cos[:, :pairs], sin[:, :pairs], interleaved)
     return y if x.ndim == 4 else by_token(y)
 
 
@@ -133,7 +133,7 @@ def _group_query_attention(
         positions = places if position_ids is None else position_ids
         if earlier is None and position_ids is not None:  # a prompt counts on from the first
             positions = places + position_ids.ravel()[:1]
-        q, k = (_at_positions(context, one, positions, cos, sin, rotary_interleaved) for one in (q, k))
+        q, k = (_at_positions(one, positions, cos, sin, rotary_interleaved) for one in (q, k))
     k, v = (_cache(context, *pair, earlier, max(total, stored)) for pair in ((past_key, k), (past_value, v)))
 
     keys, places = context.arange(total), places[:, None, :, None]

@@ -11,7 +11,8 @@ from fastnorm.arrays.arguments import is_float
 from fastnorm.jobs.pooling import Sweep, sweep_of, unpooled
 from fastnorm.onnx.translations.arithmetic import mean
 from fastnorm.onnx.translations.resampling import float_indices
-from fastnorm.onnx.translations.table import Context, listed, require, standard, translates
+from fastnorm.onnx.translations.scatters import scattered
+from fastnorm.onnx.translations.table import Context, listed, require, translates
 from fastnorm.onnx.translations.windows import AUTO_PADS, Numbers, as_image, like_input, paddings_of, per_axis
 from fastnorm.operand.syntax import apply
 from fastnorm.operators.base import Operator
@@ -185,8 +186,9 @@ def _max_unpool(
     plane = [(length - 1) * step + size - sum(padding) for length, size, step, padding in axes]
     shape = listed(output_shape) or [*x.shape[:2], *plane[2 - x.ndim :]]
     require(all(length >= 0 for length in shape), f"the output cannot have shape {shape}")
-    zeros = context.full([math.prod(shape)], np.zeros((), x.dtype))
-    return standard("ScatterND", context, zeros, places.reshape(x.size, 1), x.ravel()).reshape(shape)
+    require(math.prod(shape) or not x.size, f"an output of shape {shape} has no place for any index")
+    zeros, column = context.full([1, math.prod(shape), 1], np.zeros((), x.dtype)), (1, x.size, 1)
+    return scattered(context, zeros, places.reshape(column), x.reshape(column), wraps=False).reshape(shape)
 
 
 def _spatial(x: Any) -> tuple[int, ...]:

@@ -10,6 +10,7 @@ from numpy.lib.array_utils import normalize_axis_index
 from fastnorm.arrays.arguments import is_float
 from fastnorm.arrays.lengths import same
 from fastnorm.jobs import indexing
+from fastnorm.jobs.gathers import refuse_negative
 from fastnorm.onnx.translations.gathers import check_indices, check_places, grid_of
 from fastnorm.onnx.translations.table import Context, listed, require, translates, widened
 from fastnorm.operand.syntax import apply
@@ -19,7 +20,11 @@ _COMBINATIONS = {"add": np.add, "mul": np.multiply, "max": np.maximum, "min": np
 _REDUCTIONS = "none", "mean", *_COMBINATIONS
 
 
-def _in_numpy(x: np.ndarray, places: np.ndarray, updates: np.ndarray, reduction: str) -> np.ndarray:
+def _in_numpy(
+    x: np.ndarray, places: np.ndarray, updates: np.ndarray, reduction: str, wraps: bool
+) -> np.ndarray:
+    if not wraps:
+        refuse_negative(places)
     result = x.copy()
     if updates.size:
         key = np.arange(len(x))[:, None, None], places, np.arange(x.shape[2])
@@ -40,15 +45,20 @@ _SCATTER = Operator(
 )
 
 
-def _scattered(context: Context, x: Any, places: Any, updates: Any, reduction: str = "none") -> Any:
+def scattered(
+    context: Context, x: Any, places: Any, updates: Any, reduction: str = "none", wraps: bool = True
+) -> Any:
+    check_indices(places)
     require(updates.dtype == x.dtype, f"updates must have dtype {x.dtype}, not {updates.dtype}")
     if reduction != "mean":
-        return apply(_SCATTER, x, places.astype(np.int64, copy=False), updates, reduction=reduction)
+        return apply(
+            _SCATTER, x, places.astype(np.int64, copy=False), updates, reduction=reduction, wraps=wraps
+        )
     # The old element counts as one more update. Integers' sums must not wrap.
     dtype = widened(x).dtype if is_float(x.dtype) else np.dtype(f"{x.dtype.kind}8")
-    sums = _scattered(context, x.astype(dtype), places, updates.astype(dtype), "add")
+    sums = scattered(context, x.astype(dtype), places, updates.astype(dtype), "add")
     ones, more = (context.full(one.shape, np.ones((), dtype)) for one in (x, updates))
-    counts = _scattered(context, ones, places, more, "add")
+    counts = scattered(context, ones, places, more, "add")
     return sums / counts if is_float(dtype) else sums // counts
 
 
@@ -78,7 +88,7 @@ def _scatter_nd(context: Context, x: Any, indices: Any, updates: Any, *, reducti
     places = _flat_places(context, [indices[..., axis] for axis in range(depth)], lengths)
     parts = (x, lengths, row), (np.broadcast_to(places, batch), batch, ()), (updates, batch, row)
     x3, places, updates = (one.reshape(1, math.prod(a), math.prod(b)) for one, a, b in parts)
-    return _scattered(context, x3, places, updates, reduction).reshape(x.shape)
+    return scattered(context, x3, places, updates, reduction).reshape(x.shape)
 
 
 @translates("Scatter")
@@ -99,7 +109,7 @@ def _scatter_elements(
     else:
         places = _flat_places(context, grid_of(context, indices, axis), x.shape)
         parts = [one.reshape(1, one.size, 1) for one in (x, places, updates)]
-    return _scattered(context, parts[0], parts[1], parts[2], reduction).reshape(x.shape)
+    return scattered(context, parts[0], parts[1], parts[2], reduction).reshape(x.shape)
 
 
 @translates("TensorScatter", mode=("linear", "circular"))
@@ -121,10 +131,10 @@ def _tensor_scatter(
     places = context.arange(count) + (0 if starts is None else starts.reshape(batch, 1, 1))
     if mode == "circular":
         places = places % context.number(length)
-    elif starts is not None:  # they do not count from the end
-        places = np.where(places < 0, places - context.number(length), places)
     places = np.broadcast_to(places, (batch, math.prod(others), count)).reshape(-1, count, 1)
-    return _scattered(context, _around(cache, axis), places, _around(update, axis)).reshape(cache.shape)
+    return scattered(context, _around(cache, axis), places, _around(update, axis), wraps=False).reshape(
+        cache.shape
+    )
 
 
 def window_starts(
@@ -169,7 +179,7 @@ def _col2im(
     )
     planes = x.shape[0], x.shape[1] // taps
     zeros = context.full((math.prod(planes), math.prod(padded), 1), np.zeros((), x.dtype))
-    sums = _scattered(
+    sums = scattered(
         context, zeros, places.reshape(1, -1, 1), x.reshape(zeros.shape[0], places.size, 1), "add"
     )
     return sums.reshape(*planes, *padded)[..., *(slice(a, a + b) for a, b in zip(pads, image))]

@@ -189,10 +189,29 @@ def test_one_image_from_tokens_has_the_layout_that_it_has_eagerly():
     assert_runs_whole(decode, torch.randn(1, 36, 8), torch.randn(8, 8, 3, 3))
 
 
-@pytest.mark.parametrize("index", [-1, 4])
-def test_an_index_out_of_range_is_pytorchs_error(index):
-    with pytest.raises(IndexError, match="index out of range in self"):
-        compiled(lambda at, table: F.embedding(at, table))(torch.tensor([0, index]), torch.randn(4, 3))
+INDEXED = {
+    "embedding": lambda x, at: F.embedding(at, x),
+    "index_select": lambda x, at: x.index_select(1, at),
+    "gather": lambda x, at: x.gather(1, at[:, None]),
+    "subscript": lambda x, at: x[:, at],
+    "two axes": lambda x, at: x[at, at],
+    "labels": F.cross_entropy,
+}
+
+
+@pytest.mark.parametrize("name", INDEXED)
+def test_an_index_out_of_range_is_pytorchs_error(name):
+    function, x = INDEXED[name], torch.randn(4, 4)
+    fast = compiled(function)
+    for index in (3, 4, -1, -5, 2**32, -(2**63), 0):
+        at = torch.tensor([0, 1, 2, index])
+        try:
+            expected = function(x, at)
+        except (IndexError, RuntimeError):
+            with pytest.raises((IndexError, RuntimeError), match=r"out of (range|bounds|DATA bounds)"):
+                fast(x, at)
+        else:
+            assert_alike(fast(x, at), expected)
 
 
 def test_empty_tensors():
