@@ -10,6 +10,7 @@ import numpy as np
 from fastnorm.graph.ir import Value, blamed
 from fastnorm.graph.trace import Trace, Tracer, ValuesNeeded
 from fastnorm.onnx._file import Contents, Step
+from fastnorm.onnx._misfits import in_plain_words
 from fastnorm.onnx.translations.table import Context, Deferred, Inline, Then, require, translation_at
 
 # Even if it takes no memory, a larger value may keep a run busy for hours.
@@ -62,7 +63,8 @@ class Translator:
             except ValuesNeeded:
                 raise
             except (ValueError, TypeError, LookupError, ArithmeticError, AttributeError) as error:
-                raise blamed(origin, error) from error
+                inputs = [self.values.get(name) for name in step.inputs]
+                raise blamed(origin, in_plain_words(error, inputs, step.attributes)) from error
             self._trace.answers.clear()
 
     def _take(self, step: Step) -> None:
