@@ -1,6 +1,7 @@
-"""Entry points of ranking, scattering, sampling and rotating. They trust their arguments."""
+"""Entry points of ranking, scattering, sampling, rotating and bags. They trust their arguments."""
 
 from fastnorm._native.indexing cimport sampling, scattering
+from fastnorm._native.indexing.bags cimport bind_bags
 from fastnorm._native.indexing.ranking cimport bind_suppress, bind_top
 from fastnorm._native.indexing.regions cimport bind_regions
 from fastnorm._native.indexing.rotation cimport bind_rotate
@@ -10,6 +11,7 @@ scatter = <size_t>scattering.bind_scatter
 sample = <size_t>sampling.bind_sample
 align_regions = <size_t>bind_regions
 rotate = <size_t>bind_rotate
+bags = <size_t>bind_bags
 if not IS_DOUBLE:
     top = <size_t>bind_top
     suppress = <size_t>bind_suppress

@@ -12,6 +12,7 @@ from typing import Any
 import numpy as np
 
 from fastnorm.graph.ir import Graph
+from fastnorm.onnx.translations.bags import bags_of
 from fastnorm.onnx.translations.control import NOT_A_STEP, have_one_shape
 from fastnorm.onnx.translations.table import Context, Deferred, require, translates, widened
 from fastnorm.operand.syntax import apply
@@ -162,6 +163,8 @@ def _loop(context: Context, *inputs: Any, body: Any) -> Any:
         if going is None
         else going.reshape(()).astype(bool, copy=False)
     )
+    if (bags := bags_of(context, body, most, going, states, inputs[2 + len(states) :])) is not None:
+        return bags
     try:
         require(limit is not None or len(body.outputs) == 1 + len(states), "its results have no known length")
         finish = _traced_loop(context, body, states, most, going)

@@ -10,6 +10,8 @@ import torch
 from fastnorm import functional
 from fastnorm.arrays.arguments import is_float
 from fastnorm.graph.trace import Tracer
+from fastnorm.operand.syntax import apply
+from fastnorm.operators.bags import BAGS, can_bag
 from fastnorm.operators.shapes import BROADCAST
 from fastnorm.torch.translations.table import Call, before_reshape, require, translates
 
@@ -102,6 +104,17 @@ def _attention(
         # A query whose keys are all masked gives zeros.
         mixed = np.where(mask.max(-1, keepdims=True) == -np.inf, 0, mixed)
     return [mixed.reshape(*shape[:3], v.shape[-1])]
+
+
+@translates("_embedding_bag _embedding_bag_forward_only")
+def _embedding_bag(call: Call, table: Any, indices: Any, offsets: Any, _: bool, mode: int, *rest: Any) -> Any:
+    __, weights, has_last_offset, padding = rest
+    require(mode < 2 and padding < 0, "it takes the largest of each bag, or has a padding index")
+    require(can_bag(table, indices, weights), "its table is empty or of a half type")
+    if not has_last_offset:
+        offsets = np.concatenate([offsets, call.trace.lengths([indices.size])])
+    bounds = offsets[:-1], offsets[1:]
+    return [apply(BAGS, table, indices, *bounds, weights, averages=mode == 1, wraps=False)]
 
 
 @translates("native_layer_norm")
