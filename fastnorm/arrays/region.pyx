@@ -232,5 +232,6 @@ def broadcast_to(array, shape):
     for length, stride, new in zip(region.shape, region.strides, shape[max(added, 0) :]):
         if added < 0 or not (_is_one(length) or same(length, new) or same(length, 1)):
             raise ValueError(f"shape {array.shape} cannot be broadcast to {tuple(shape)}")
-        strides.append(stride if length == new else 0)
+        # Asking whether a free length is 1 would cost a guard.
+        strides.append(stride if (_is_one(new) if _is_one(length) else length == new) else 0)
     return region._view(shape, strides)

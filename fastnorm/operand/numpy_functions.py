@@ -292,7 +292,7 @@ def _repeat(_: Any, a: Any, repeats: Any, axis: int | None = None) -> Any:
 def _tile(_: Any, A: Any, reps: Any) -> Any:
     counts = reps if lengths_in(reps) else np.atleast_1d(reps).tolist()
     x = _at_least(len(counts), A)
-    if all(count == 1 for count in counts):
+    if not lengths_in(counts) and all(count == 1 for count in counts):
         return np.copy(x)
     pairs = list(zip([1] * (x.ndim - len(counts)) + counts, x.shape))
     spaced = x.reshape([one for length in x.shape for one in (1, length)])

@@ -331,3 +331,13 @@ def test_a_rate_that_picks_a_branch_takes_a_plan_for_each_answer(prepared):
         assert model(x, np.array(rate)).tolist() == (-x if rate == 16000 else 2 * x).tolist()
     assert len(prepared) == 2
     assert model(x, np.array(2**32 + 16000)).tolist() == (2 * x).tolist()
+
+
+@pytest.mark.parametrize("operator", ["Expand", "Tile"])
+@pytest.mark.parametrize("batches", [(1, 3), (3, 1)])
+def test_repeating_for_each_of_a_batch_takes_one_plan(prepared, operator, batches):
+    body = f"n = Shape<end=1>(x)  to = Concat<axis=0>(n, one)  all = {operator}(row, to)  y = Add(x, all)"
+    model = load("(float[n, 4] x) => (float y)", body, row=(row := normal((1, 4))), one=[1])
+    for count in batches:
+        assert_same_bits(model(x := normal((count, 4))), x + row)
+    assert len(prepared) == 1
