@@ -64,7 +64,9 @@ def _kernel_gradients(
         grad = dx
     shape = [layout.weight_shape[axis] for axis in layout.weight_order or range(len(layout.weight_shape))]
     slabs = _slabs(layout) or 1
-    slab_sums = np.zeros((slabs, 2, *shape), COMPUTE_TYPES[x.dtype])
+    # Unlike NumPy's zeros, these start on a cache line.
+    slab_sums = NOW.empty((slabs, 2, *shape), COMPUTE_TYPES[x.dtype])
+    slab_sums.fill(0)
     arrays = x, dx, weight, None, mean, var, grad, slab_sums.ravel()
     launch_norm(NOW, layout, arrays, (centred, 0, mean is not None, False, frozen, slabs), (eps, 0.0))
     return dx, slab_sums[0] if slabs == 1 else slab_sums[0].copy()

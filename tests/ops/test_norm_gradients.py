@@ -66,12 +66,22 @@ def test_long_groups_and_many_groups(arrangement, shape):
     "arrangement", [a for a in ARRANGEMENTS if not a.function.startswith(("add_", "batch"))], ids=repr
 )
 @pytest.mark.parametrize(
-    ("dtype", "mean", "spread"), [(FLOAT32, 1e6, 1), (FLOAT32, 0, 1e25), (FLOAT64, 0, 1e200)], ids=str
+    ("dtype", "mean", "spread", "slope"),
+    [
+        (FLOAT32, 1e6, 1, 1),
+        (FLOAT32, 0, 1e25, 1),
+        (FLOAT64, 0, 1e200, 1),
+        # The products of x and the gradient overflow, and vanish.
+        (FLOAT32, 0, 1e16, 1e24),
+        (FLOAT32, 0, 1e-14, 1e-31),
+    ],
+    ids=str,
 )
-def test_hard_inputs(arrangement, dtype, mean, spread):
+def test_hard_inputs(arrangement, dtype, mean, spread, slope):
     rows = (normal((3, 778), FLOAT64) * spread + mean).astype(dtype)
-    case = arrangement.case(rows).backward()
+    case = arrangement.case(rows).backward().but(eps=min(1e-5, spread) ** 2)
     arguments = case.arguments(arrangement.place(rows))
+    arguments["grad"] = arguments["grad"] * dtype.type(slope)
     expected = case.run(arguments, oracles)
     for name in each_isa():
         for gradient, exact in zip(case.run(arguments), expected, strict=True):

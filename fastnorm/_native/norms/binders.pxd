@@ -9,7 +9,7 @@ from fastnorm._native.norms.columns cimport Columns, plan_strips
 from fastnorm._native.norms.columns_backward cimport bind_backward_columns
 from fastnorm._native.norms.columns_forward cimport bind_forward_columns
 from fastnorm._native.norms.moments cimport Norm, set_norm_work, streams
-from fastnorm._native.norms.runs cimport Runs, cut_runs
+from fastnorm._native.norms.runs cimport NEAR, Runs, cut_runs
 from fastnorm._native.norms.runs_backward cimport bind_backward_runs
 from fastnorm._native.norms.runs_forward cimport bind_forward_runs
 from fastnorm._native.simd.vector cimport elem, idx, real
@@ -57,6 +57,9 @@ cdef inline outlined bind_runs(const Call* call, Job* job, idx groups, idx piece
     runs.norm.stream = streams(call, &runs.norm, elements, length)
     set_norm_work(job, call, &runs.norm, elements)
     cut_runs(runs)
+    # Fetching the next group keeps the memory busy in both directions, if the cache can hold it until then.
+    cdef idx held = pieces * length * sizeof(elem)
+    runs.ahead = group_step if 2 * held <= call.l2_bytes and (runs.norm.grad or not runs.norm.given) else NEAR
     if runs.norm.grad:
         bind_backward_runs(job)
     else:

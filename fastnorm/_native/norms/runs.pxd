@@ -18,6 +18,8 @@ cdef enum:
     ITEM = 8192
     # A second pass over more elements than this is costly.
     LONG_GROUP = 16384
+    # Elements that the memory delivers while one is awaited.
+    NEAR = 512
 
 cdef struct Runs:
     Scratch space
@@ -28,6 +30,7 @@ cdef struct Runs:
     bint along_row
     idx period, piece_channels
     idx cuts, items, slab_groups
+    idx ahead  # from what is being written to the sources that are fetched meanwhile
     int inner_team  # above 1 if one task takes all groups, and shares out the items of each
 
 cdef struct Group:
@@ -91,6 +94,8 @@ cdef inline outlined add_pairwise(Sums* total, const Sums* sums, idx count) noex
 
 cdef inline Sums pairwise_sum(const Sums* sums, idx count) noexcept nogil:
     cdef Sums total
+    if count == 1:
+        return sums[0]
     add_pairwise(&total, sums, count)
     return total
 
@@ -162,11 +167,14 @@ cdef inline outlined measure_items(void* context, idx start, idx stop, int _thre
 cdef inline outlined sample_pivot(Group* group) noexcept nogil:
     cdef const Runs* job = group.job
     cdef const elem* x = source_of(&job.norm) + group.offset
-    cdef idx count = job.pieces * job.length, i, at
+    cdef idx step = (job.pieces * job.length // SAMPLES - 1) | 1, at = 0, _i
+    cdef idx pieces = step // job.length, rest = step % job.length
     cdef double mean = 0
-    for i in range(SAMPLES):
-        at = i * ((count // SAMPLES - 1) | 1) % count
-        mean += get(x + at // job.length * job.piece_step + at % job.length) / <double>SAMPLES
+    for _i in range(SAMPLES):
+        mean += get(x + at) / <double>SAMPLES
+        x, at = x + pieces * job.piece_step, at + rest
+        if at >= job.length:
+            x, at = x + job.piece_step, at - job.length
     group.moments.pivot = mean
 
 
@@ -176,21 +184,29 @@ cdef inline void start_moments(Group* group) noexcept nogil:
         sample_pivot(group)
 
 
-cdef inline void measure(Group* group) noexcept nogil:
+cdef inline void finish_measuring(Group* group) noexcept nogil:
     cdef const Runs* job = group.job
-    cdef const Norm* norm = &job.norm
     cdef idx count = job.pieces * job.length
     cdef Sums sums
-    if norm.given:
-        group.moments = given_moments(norm, group.index if norm.grad else group.channel)
-        return
-    start_moments(group)
-    while True:
+    while group.moments.passes:
         if job.items == 1:
-            sums = measure_run(&group.moments, source_of(norm) + group.offset, count, 0)
+            sums = measure_run(&group.moments, source_of(&job.norm) + group.offset, count, 0)
         else:
             each_item(measure_items, group)
             sums = pairwise_sum(group.item_sums, job.items)
-        if settle(&group.moments, sums, count, norm):
-            break
-    report(&group.moments, norm, group.index)
+        settle(&group.moments, sums, count, &job.norm)
+
+
+cdef inline void measure(Group* group) noexcept nogil:
+    cdef const Norm* norm = &group.job.norm
+    if norm.given:
+        group.moments = given_moments(norm, group.channel)
+    else:
+        start_moments(group)
+        finish_measuring(group)
+        report(&group.moments, norm, group.index)
+
+
+cdef inline idx lanes_to_align(const elem* out, idx length) noexcept nogil:
+    """How many elements of a long run to write first, so that no vector after them straddles two lines."""
+    return -(<size_t>out // sizeof(elem)) % LANES if length >= 16 * LANES else 0

@@ -3,11 +3,12 @@
 from fastnorm._native.common.counting cimport ceil_div, round_up
 from fastnorm._native.common.rows cimport fill
 from fastnorm._native.common.sharing cimport shares_evenly
+from fastnorm._native.norms.correlation cimport correlate, weights_along
 from fastnorm._native.norms.gradients cimport add_merging, add_to, gradient_means, input_gradient
 from fastnorm._native.norms.moments cimport Affine, Norm, Sums, affine_terms, apply, splat_terms, weight_of
 from fastnorm._native.norms.runs cimport (
-    LONG_GROUP, Group, Item, Runs, add_terms, each_item, item_at, measure, next_item, pairwise_sum,
-    scratch_for, start_group, sum_run)
+    LONG_GROUP, NEAR, Group, Item, Runs, add_terms, each_item, item_at, lanes_to_align, pairwise_sum,
+    scratch_for, start_group)
 from fastnorm._native.norms.short_rows cimport RowMoments, has_short_rows, measure_short_rows, row_map
 from fastnorm._native.simd.vector cimport (
     CACHE_LINE, LANES, LINE_ELEMS, elem, idx, likely, prefetch_far, real, stream_fence, vec, vfma, vget,
@@ -18,57 +19,68 @@ cdef enum:
     # Rows summed in scratch before they join their slab's sums.
     ROW_BATCH = 32
 
+# What the gradient of one run is made from.
+cdef struct Slope:
+    Affine map
+    vec mean, mean_product, rstd, weight
+    const elem* x
+    const elem* grad
+    elem* out
+    # If the weights run along it. The first may be null.
+    const real* weights
+    real* dweight
+    real* dbias
 
-cdef inline outlined correlate_items(void* context, idx start, idx stop, int _thread) noexcept nogil:
-    cdef Group* group = <Group*>context
+
+cdef inline void write_vector(const Slope* run, idx at, idx count, bint along_row, bint frozen,
+                              bint stream) noexcept nogil:
+    cdef vec dy = vget(run.grad + at, count), weight = run.weight
+    cdef vec normalized = vzero() if frozen else apply(vget(run.x + at, count), &run.map)
+    if along_row:
+        add_to(run.dweight + at, dy * normalized, count)
+        add_to(run.dbias + at, dy, count)
+        if run.weights:
+            weight = vload_some(run.weights + at, count)
+    vwrite(run.out + at, input_gradient(dy * weight, normalized, run.mean, run.mean_product, run.rstd), count,
+           stream)
+
+
+cdef inline void write_gradient(const Group* group, Item item, bint along_row, bint stream) noexcept nogil:
     cdef const Norm* norm = &group.job.norm
-    cdef Affine map = splat_terms(affine_terms(&group.moments, 1, 0))
-    cdef Item item
-    cdef idx i
-    for i in range(start, stop):
-        item = item_at(group, i)
-        group.item_sums[i] = sum_run(
-            map, norm.x + item.offset, norm.grad + item.offset,
-            norm.weight + item.weight if group.job.along_row and norm.weight else NULL, item.length,
-            next_item(group.job), True)
-
-
-cdef inline void write_gradient(const Group* group, Item item, bint along_row) noexcept nogil:
-    cdef const Norm* norm = &group.job.norm
-    cdef Affine map = splat_terms(affine_terms(&group.moments, 1, 0))
-    cdef vec mean = vsplat(group.means.first), mean_product = vsplat(group.means.second)
-    cdef vec rstd = vsplat(group.moments.rstd * group.moments.scale)
-    cdef vec weight = vsplat(1 if along_row else weight_of(norm, item.weight)), dy, normalized
-    cdef const real* weights = norm.weight + item.weight if along_row and norm.weight else NULL
-    cdef real* dweight = group.row_sums + item.weight if along_row else NULL
-    cdef real* dbias = dweight + group.job.length if along_row else NULL
-    cdef const elem* x = norm.x + item.offset
-    cdef const elem* grad = norm.grad + item.offset
-    cdef elem* out = norm.out + item.offset
-    cdef idx at, count, ahead = min(group.job.length, LONG_GROUP) if along_row else 16 * LINE_ELEMS
-    cdef bint stream = norm.stream, frozen = not along_row and norm.frozen
-    for at from 0 <= at < item.length by LANES:
-        count = item.length - at
-        prefetch_far(x + at + ahead)
-        prefetch_far(grad + at + ahead)
-        dy = vget(grad + at, count)
-        normalized = vzero() if frozen else apply(vget(x + at, count), &map)
-        if along_row:
-            add_to(dweight + at, dy * normalized, count)
-            add_to(dbias + at, dy, count)
-            if weights:
-                weight = vload_some(weights + at, count)
-        vwrite(out + at, input_gradient(dy * weight, normalized, mean, mean_product, rstd), count, stream)
+    cdef Slope run
+    run.map = splat_terms(affine_terms(&group.moments, 1, 0))
+    run.mean, run.mean_product = vsplat(group.means.first), vsplat(group.means.second)
+    run.rstd = vsplat(group.moments.rstd * group.moments.scale)
+    run.weight, run.weights = vsplat(1 if along_row else weight_of(norm, item.weight)), NULL
+    run.x, run.grad, run.out = norm.x + item.offset, norm.grad + item.offset, norm.out + item.offset
+    if along_row:
+        run.weights, run.dweight = weights_along(group.job, item), group.row_sums + item.weight
+        run.dbias = run.dweight + group.job.length
+    cdef idx at = 0 if along_row else lanes_to_align(run.out, item.length), ahead = group.job.ahead, _i
+    cdef bint frozen = not along_row and norm.frozen
+    if at:
+        write_vector(&run, 0, at, along_row, frozen, False)
+    while at + LINE_ELEMS <= item.length:
+        prefetch_far(run.x + at + ahead)
+        prefetch_far(run.grad + at + ahead)
+        for _i in range(LINE_ELEMS // LANES):
+            write_vector(&run, at, LANES, along_row, frozen, stream)
+            at += LANES
+    while at < item.length:
+        write_vector(&run, at, item.length - at, along_row, frozen, stream)
+        at += LANES
 
 
 cdef inline outlined write_gradient_items(void* context, idx start, idx stop, int _thread) noexcept nogil:
     cdef const Group* group = <Group*>context
     cdef idx i
     for i in range(start, stop):
-        if group.job.along_row:
-            write_gradient(group, item_at(group, i), True)
+        if not group.job.along_row:
+            write_gradient(group, item_at(group, i), False, group.job.norm.stream)
+        elif group.job.norm.stream:
+            write_gradient(group, item_at(group, i), True, True)
         else:
-            write_gradient(group, item_at(group, i), False)
+            write_gradient(group, item_at(group, i), True, False)
     if group.job.norm.stream and group.job.inner_team > 1:
         stream_fence()
 
@@ -91,8 +103,7 @@ cdef inline outlined backward_group(const Runs* job, idx index, real* row_sums, 
     cdef Group group
     cdef Sums sums
     start_group(&group, job, index, thread)
-    measure(&group)
-    each_item(correlate_items, &group)
+    correlate(&group)
     sums = pairwise_sum(group.item_sums, job.items) if job.along_row else weigh_channels(&group, index)
     group.means = gradient_means(sums, job.pieces * job.length, &job.norm)
     group.row_sums = row_sums
@@ -155,7 +166,7 @@ cdef inline outlined backward_row_slab(const Runs* job, idx slab, int thread) no
     cdef idx start = slab * job.slab_groups, stop = min(start + job.slab_groups, job.groups)
     cdef idx size = 2 * job.length, first, at
     cdef real* slab_sums = job.norm.slab_sums + slab * size
-    cdef real* batch_sums = <real*>(<Sums*>scratch_for(job, thread) + round_up(job.items, 4))
+    cdef real* batch_sums = <real*>(<Sums*>scratch_for(job, thread) + round_up(2 * job.items, 4))
     backward_rows(job, start, min(start + ROW_BATCH, stop), slab_sums, thread)
     for first from start + ROW_BATCH <= first < stop by ROW_BATCH:
         fill(batch_sums, size, vzero())
@@ -186,12 +197,13 @@ cdef inline outlined backward_all_slabs(void* context, idx _start, idx _stop, in
 
 cdef inline void bind_backward_runs(Job* job) noexcept nogil:
     cdef Runs* runs = <Runs*>job.arguments
-    cdef idx size = runs.pieces * runs.length, scratch = runs.items * sizeof(Sums)
+    cdef idx size = runs.pieces * runs.length, scratch = 2 * runs.items * sizeof(Sums)
     runs.slab_groups = ceil_div(runs.groups, runs.norm.slabs) if runs.along_row else 1
     if runs.slab_groups > ROW_BATCH:
         scratch += 2 * runs.length * sizeof(real) + 2 * CACHE_LINE
     cdef idx slabs = slab_count(runs)
     if size > 2 * LONG_GROUP and runs.items > slabs and not shares_evenly(slabs, job.team):
+        runs.ahead = NEAR
         runs.inner_team, job.inner_tasks, job.shared_bytes = job.team, runs.items, scratch
         add_phase(job, backward_all_slabs, 1, 1)
     else:

@@ -7,7 +7,7 @@ from fastnorm._native.common.sharing cimport shares_evenly
 from fastnorm._native.norms.moments cimport (
     EPILOGUE_PIECE, Moments, Sums, given_moments, report, run_epilogue, settle)
 from fastnorm._native.norms.runs cimport (
-    ITEM, Group, Runs, measure_items, pairwise_sum, start_group, start_moments)
+    ITEM, NEAR, Group, Runs, measure_items, pairwise_sum, start_group, start_moments)
 from fastnorm._native.norms.runs_write cimport (
     add_items, finish_items, finishes_by_item, forward_groups, write_items)
 from fastnorm._native.norms.short_rows cimport forward_short_rows, has_short_rows
@@ -100,6 +100,7 @@ cdef inline void bind_forward_runs(Job* job) noexcept nogil:
         job.thread_bytes = runs.items * sizeof(Sums) if runs.items > 1 else 0
         add_phase(job, groups_worker, runs.groups, GRAIN // size if job.team > 1 else 1)
         return
+    runs.ahead = NEAR
     job.shared_bytes = runs.groups * sizeof(Moments) + items * sizeof(Sums)
     grain = GRAIN // min(runs.length, ITEM)
     if runs.norm.residual:

@@ -1,13 +1,13 @@
 # The forward pass over whole groups of runs.
 
-from fastnorm._native.common.activation cimport LEAKY_RELU, Activation, activate, rectify
+from fastnorm._native.common.activation cimport IDENTITY, LEAKY_RELU, Activation, activate, rectify
 from fastnorm._native.norms.moments cimport (
     EPILOGUE_PIECE, Affine, Norm, affine_terms, apply, channel_terms, divide_exactly, run_epilogue,
     splat_terms)
 from fastnorm._native.norms.runs cimport (
-    ITEM, LONG_GROUP, Group, Item, Runs, item_at, measure, source_of, start_group)
+    ITEM, LONG_GROUP, Group, Item, Runs, item_at, lanes_to_align, measure, source_of, start_group)
 from fastnorm._native.simd.vector cimport (
-    LANES, LINE_ELEMS, elem, idx, prefetch, prefetch_far, real, vec, vfma, vget, vload_some, vput, vwrite)
+    LANES, LINE_ELEMS, elem, idx, prefetch_far, real, vec, vfma, vget, vload_some, vput, vwrite)
 from fastnorm._native.system.job cimport outlined
 
 cdef enum:
@@ -69,23 +69,42 @@ cdef inline outlined write_row_items(const Group* group, idx start, idx stop) no
         write_row(map, x, weight, bias, out, length, next, False)
 
 
-cdef inline void write_plane(Affine map, const elem* x, elem* out, idx length, Activation activation,
-                             bint divides, bint stream) noexcept nogil:
-    cdef idx at = 0, _i
+cdef inline void write_rest(const Affine* map, const elem* x, elem* out, idx at, idx stop,
+                            Activation activation, bint divides, bint stream) noexcept nogil:
     cdef vec value
-    if activation.kind <= LEAKY_RELU:
-        while at + LINE_ELEMS <= length:
-            prefetch(x + at + 16 * LINE_ELEMS)
-            for _i in range(LINE_ELEMS // LANES):
-                value = vget(x + at, LANES)
-                value = divide_exactly(value, &map) if divides else apply(value, &map)
-                vwrite(out + at, rectify(value, activation), LANES, stream)
-                at += LANES
-    while at < length:
-        value = vget(x + at, length - at)
-        value = divide_exactly(value, &map) if divides else apply(value, &map)
-        vwrite(out + at, activate(value, activation), length - at, stream)
+    while at < stop:
+        value = vget(x + at, stop - at)
+        value = divide_exactly(value, map) if divides else apply(value, map)
+        vwrite(out + at, activate(value, activation), stop - at, stream)
         at += LANES
+
+
+cdef inline idx write_lines(const Affine* map, const elem* x, elem* out, idx at, idx length, idx ahead,
+                            Activation activation, bint divides, bint stream) noexcept nogil:
+    """Returns where it stopped."""
+    cdef vec value
+    cdef idx _i
+    while at + LINE_ELEMS <= length:
+        prefetch_far(x + at + ahead)
+        for _i in range(LINE_ELEMS // LANES):
+            value = vget(x + at, LANES)
+            value = divide_exactly(value, map) if divides else apply(value, map)
+            vwrite(out + at, rectify(value, activation), LANES, stream)
+            at += LANES
+    return at
+
+
+cdef inline void write_plane(Affine map, const elem* x, elem* out, idx length, idx ahead,
+                             Activation activation, bint divides, bint stream) noexcept nogil:
+    cdef idx at = 0
+    if activation.kind <= LEAKY_RELU:
+        at = lanes_to_align(out, length)
+        write_rest(&map, x, out, 0, at, activation, divides, False)
+        if activation.kind == IDENTITY and not stream:
+            at = write_lines(&map, x, out, at, length, ahead, Activation(IDENTITY, 0), divides, False)
+        else:
+            at = write_lines(&map, x, out, at, length, ahead, activation, divides, stream)
+    write_rest(&map, x, out, at, length, activation, divides, stream)
 
 
 cdef inline outlined write_plane_items(const Group* group, idx start, idx stop) noexcept nogil:
@@ -97,11 +116,11 @@ cdef inline outlined write_plane_items(const Group* group, idx start, idx stop) 
         item = item_at(group, i)
         map = splat_terms(channel_terms(&group.moments, norm, item.weight))
         if norm.divides:
-            write_plane(map, norm.x + item.offset, norm.out + item.offset, item.length, norm.activation,
-                        True, norm.stream)
+            write_plane(map, norm.x + item.offset, norm.out + item.offset, item.length, group.job.ahead,
+                        norm.activation, True, norm.stream)
         else:
-            write_plane(map, norm.x + item.offset, norm.out + item.offset, item.length, norm.activation,
-                        False, norm.stream)
+            write_plane(map, norm.x + item.offset, norm.out + item.offset, item.length, group.job.ahead,
+                        norm.activation, False, norm.stream)
 
 
 cdef inline idx batch_of(const Runs* job) noexcept nogil:
