@@ -1,7 +1,4 @@
 # Bilinear and nearest resize, from tables that give each output row and column its sources.
-#
-# A thread keeps the two weighted halves, a * (1 - wx) and b * wx, of the last two source rows
-# that it read. Output rows are made from those, in the order of operations that the docs promise.
 
 from libc.string cimport memcpy
 
@@ -9,19 +6,24 @@ from fastnorm._native.common.counting cimport ceil_div, clamp, even_share, round
 from fastnorm._native.common.image cimport Image, address, image_of, size_of
 from fastnorm._native.common.rows cimport widen, worth_streaming
 from fastnorm._native.common.sharing cimport cuts_for, set_light_work
+from fastnorm._native.images.resize_rows cimport (
+    EXACT, NEAREST, SUMMED, Between, Blending, Lanes, blend_gathered, blend_pixels, enlarge_band, gather_row,
+    permute_rows)
 from fastnorm._native.images.sources cimport (
     STRETCH_NUMBERS, Sources, Stretch, fill_tables, is_unchanged, read_stretch, sources_of, table_bytes,
     table_of, table_tasks)
-from fastnorm._native.simd.vector cimport (
-    IS_HALF, LANES, elem, idx, lane, real, stream_fence, vec, vgather, vgather_near, vget, vload, vput,
-    vsplat, vstore, vwrite)
+from fastnorm._native.simd.vector cimport IS_HALF, LANES, elem, idx, lane, real, stream_fence
 from fastnorm._native.system.job cimport (
     GRAIN, Call, Job, Program, Scratch, View, add_phase, outlined, scratch_of)
 
 cdef enum:
-    # Output elements side by side in one task, so that the kept rows stay in the first cache.
+    # Output elements side by side in one task, so that their tables stay in the first cache.
     BLOCK_ELEMENTS = 1024
     BLOCK_SOURCES = 8192
+    BAND_ELEMENTS = 4096
+    DEEP_BLOCK_ELEMENTS = 4096
+    # Rows that are written side by side. A processor combines the streamed writes of only a few.
+    MOST_ROWS = 4
 
 cdef struct Resize:
     Scratch space
@@ -30,6 +32,7 @@ cdef struct Resize:
     Sources rows, columns  # each worker fills them into its own copy
     idx depth  # adjacent channels: 1 for planar images
     bint gathers  # lanes run along the row, since the channels would not fill them
+    Blending blends
     bint stream
     const Program* program  # may be null
     const View* program_views
@@ -37,179 +40,144 @@ cdef struct Resize:
 
 cdef struct Block:
     idx first, pixels, first_source, sources
-    int spread  # each vector's sources lie within this many vectors: 1, 2, 4, or 0 for more
-    bint in_place  # gathers read the image's own rows
+    Lanes lanes
     real* source_row
-    lane* bases  # for each vector, where its sources start
-    lane* before
-    lane* after
-    real* fraction
-    real* kept  # [two rows][before, after][pitch]
+    # Where no permutation reaches the sources, the last two rows that were gathered are kept.
+    real* kept[2]
+    const elem* kept_rows[2]
+
+
+cdef inline int spread_of(const Resize* job, idx widest) noexcept nogil:
+    """Narrower vectors have no permutation by a table."""
+    cdef int spread = 1 if widest <= LANES else 2 if widest <= 2 * LANES else 4
+    cdef bint fits = widest <= 4 * LANES and (spread == 1 or spread * LANES <= job.x.width * job.depth)
+    return spread if LANES >= 8 and fits and job.x.pixel_step == job.out.pixel_step == job.depth else 0
 
 
 cdef inline outlined plan_block(const Resize* job, Block* block, idx first) noexcept nogil:
     cdef const Sources* columns = &job.columns
-    cdef idx pixels = min(job.block_pixels, job.out.width - first), last_source = 0, at = 0, x, c, i
+    cdef Lanes* lanes = &block.lanes
+    cdef idx pixels = min(job.block_pixels, job.out.width - first), depth = job.depth, at = 0, x, c, i
     cdef idx widest = 0
     cdef lane base
-    block.first, block.pixels, block.first_source = first, pixels, job.x.width
-    block.in_place = False
+    block.first, block.pixels, block.first_source = first, pixels, columns.before[first]
     if not job.gathers:
         return
+    block.sources = columns.after[first + pixels - 1] - block.first_source + 1
     for x in range(first, first + pixels):
-        block.first_source = min(block.first_source, columns.before[x])
-        last_source = max(last_source, columns.after[x])
-    block.sources = last_source - block.first_source + 1
-    for x in range(first, first + pixels):
-        for c in range(job.depth):
-            block.before[at] = (columns.before[x] - block.first_source) * job.depth + c
-            block.after[at] = (columns.after[x] - block.first_source) * job.depth + c
-            block.fraction[at] = columns.fraction[x] if columns.fraction else 0
+        for c in range(depth):
+            lanes.before[at] = (columns.before[x] - block.first_source) * depth + c
+            lanes.after[at] = (columns.after[x] - block.first_source) * depth + c
+            lanes.fraction[at] = columns.fraction[x] if columns.fraction else 0
             at += 1
     for i in range(at, round_up(at, LANES)):
-        block.before[i], block.after[i], block.fraction[i] = block.before[at - 1], block.after[at - 1], 0
+        lanes.before[i], lanes.after[i], lanes.fraction[i] = lanes.before[at - 1], lanes.after[at - 1], 0
     for x from 0 <= x < at by LANES:
+        base = lanes.bases[x // LANES] = lanes.before[x] // depth * depth
         for i in range(x, x + LANES):
-            widest = max(widest, block.after[i] - block.before[x] // job.depth * job.depth + 1)
-    block.spread = 1 if widest <= LANES else 2 if widest <= 2 * LANES else 4 if widest <= 4 * LANES else 0
-    cdef idx first_base = -block.first_source * job.depth
-    cdef idx last_base = first_base + job.x.width * job.depth - block.spread * LANES
-    block.in_place = not IS_HALF and job.x.pixel_step == job.depth and last_base >= first_base
+            widest = max(widest, lanes.after[i] - base + 1)
+    lanes.spread, lanes.readable = spread_of(job, widest), min(job.x.width * depth, LANES)
+    # No vector may be read past the row's end.
+    cdef idx last_base = (job.x.width - block.first_source) * depth - lanes.spread * lanes.readable
     for x from 0 <= x < at by LANES:
-        base = block.before[x] // job.depth * job.depth
-        # No vector may be read past the row's end.
-        base = block.bases[x // LANES] = min(base, last_base) if block.in_place else base
+        base = lanes.bases[x // LANES] = min(lanes.bases[x // LANES], last_base)
         for i in range(x, x + LANES):
-            block.before[i] -= base
-            block.after[i] -= base
+            lanes.before[i] -= base
+            lanes.after[i] -= base
 
 
-cdef inline void gather_row(const Block* block, const real* row, real* to, idx count, idx pitch, int spread,
-                            bint blends) noexcept nogil:
-    cdef const lane* bases = block.bases
-    cdef const lane* before = block.before
-    cdef const lane* after = block.after
-    cdef const real* fractions = block.fraction
-    cdef const real* source
-    cdef vec a, b, fraction
-    cdef idx at
-    for at from 0 <= at < count by LANES:
-        source = row + bases[<size_t>at // LANES]
-        a = vgather_near(source, before + at, spread) if spread else vgather(source, before + at)
-        if blends:
-            b = vgather_near(source, after + at, spread) if spread else vgather(source, after + at)
-            fraction = vload(fractions + at)
-            a = a * (vsplat(1) - fraction)
-            vstore(to + pitch + at, b * fraction)
-        vstore(to + at, a)
-
-
-cdef inline void gather_any_row(const Block* block, const real* row, real* to, idx count, idx pitch,
-                                bint blends) noexcept nogil:
-    if block.spread == 1:
-        gather_row(block, row, to, count, pitch, 1, blends)
-    elif block.spread == 2:
-        gather_row(block, row, to, count, pitch, 2, blends)
-    elif block.spread == 4:
-        gather_row(block, row, to, count, pitch, 4, blends)
+cdef inline outlined keep_row(const Resize* job, Block* block, const elem* row, int slot) noexcept nogil:
+    cdef idx depth = job.depth, step = job.x.pixel_step, x
+    cdef const real* source = block.source_row
+    if step != depth:
+        for x in range(block.sources):
+            widen(block.source_row + x * depth, row + x * step, depth)
+    elif IS_HALF:
+        widen(block.source_row, row, block.sources * depth)
     else:
-        gather_row(block, row, to, count, pitch, 0, blends)
+        source = <const real*>row
+    gather_row(block.kept[slot], job.pitch, source, block.lanes, block.pixels * depth, job.blends)
+    block.kept_rows[slot] = row
 
 
-cdef inline outlined resample_row(const Resize* job, const Block* block, const elem* row,
-                                  real* to) noexcept nogil:
-    cdef idx depth = job.depth, step = job.x.pixel_step, pitch = job.pitch, x, c
-    cdef bint blends = job.columns.fraction != NULL
-    cdef const elem* before
-    cdef const elem* after
-    cdef vec fraction, rest
-    if job.gathers:
-        if step == depth:
-            widen(block.source_row, row + block.first_source * step, block.sources * depth)
-        else:
-            for x in range(block.sources):
-                widen(block.source_row + x * depth, row + (block.first_source + x) * step, depth)
-        gather_any_row(block, block.source_row, to, block.pixels * depth, pitch, blends)
-        return
-    for x in range(block.first, block.first + block.pixels):
-        before, after = row + job.columns.before[x] * step, row + job.columns.after[x] * step
-        if blends:
-            fraction = vsplat(job.columns.fraction[x])
-            rest = vsplat(1) - fraction
-            for c from 0 <= c < depth by LANES:
-                vstore(to + c, vget(before + c, depth - c) * rest)
-                vstore(to + pitch + c, vget(after + c, depth - c) * fraction)
-        else:
-            widen(to, before, depth)
-        to += depth
+cdef inline void write_gathered(const Resize* job, Block* block, Between to, Blending blends) noexcept nogil:
+    cdef idx elements = block.pixels * job.depth, first
+    cdef idx run = elements if job.out.pixel_step == job.depth else job.depth
+    cdef int above = to.above == block.kept_rows[1], below = above if to.below == to.above else 1 - above
+    if to.above != block.kept_rows[above]:
+        keep_row(job, block, to.above, above)
+    if to.below != block.kept_rows[below]:
+        keep_row(job, block, to.below, below)
+    for first from 0 <= first < elements by run:
+        blend_gathered(to, block.kept[above], block.kept[below], job.pitch, first, run, blends)
+        to.out += job.out.pixel_step
 
 
-cdef inline void load_row(const Resize* job, const Block* block, const elem* row, real* to) noexcept nogil:
-    if block.in_place:
-        gather_any_row(block, <const real*>row + block.first_source * job.depth, to, block.pixels * job.depth,
-                       job.pitch, job.columns.fraction != NULL)
-    else:
-        resample_row(job, block, row, to)
-
-
-cdef inline vec blend(const real* above, const real* below, idx pitch, vec rest, vec fraction) noexcept nogil:
-    return (vload(above) * rest + vload(above + pitch) * rest
-            + vload(below) * fraction + vload(below + pitch) * fraction)
-
-
-cdef inline void blend_rows(elem* out, const real* above, const real* below, idx pitch, idx count,
-                            real weight, bint stream) noexcept nogil:
-    cdef vec fraction = vsplat(weight), rest = vsplat(1) - fraction
-    cdef idx at = 0
-    while at + LANES <= count:
-        vwrite(out + at, blend(above + at, below + at, pitch, rest, fraction), LANES, stream)
-        at += LANES
-    if at < count:
-        # Overlap the last whole vector if there is one.
-        at = max(count - LANES, 0) if not stream else at
-        vput(out + at, blend(above + at, below + at, pitch, rest, fraction), count - at)
-
-
-cdef inline outlined follow_row(const Resize* job, idx n, idx channel, idx y, idx x,
-                                idx pixels) noexcept nogil:
+cdef inline outlined follow_rows(const Resize* job, idx n, idx channel, idx y, idx rows, idx x,
+                                 idx pixels) noexcept nogil:
     cdef idx[4] first = [n, channel, y, x]
-    cdef idx[4] counts = [1, job.depth, 1, pixels]
+    cdef idx[4] counts = [1, job.depth, rows, pixels]
     job.program.over_box(job.program, job.program_views, first, counts)
 
 
-cdef inline outlined resize_band(const Resize* job, const Block* block, idx plane, idx top) noexcept nogil:
-    cdef idx planes_per_image = job.planes // job.x.batch
-    cdef idx n = plane // planes_per_image, channel = plane % planes_per_image, y, x, at
-    cdef const elem* source = address(&job.x, n, channel, 0, 0)
-    cdef bint stream = job.stream
-    cdef idx pitch = job.pitch, row_step = job.out.row_step, pixel_step = job.out.pixel_step
-    cdef idx runs = 1 if pixel_step == job.depth else block.pixels, count = block.pixels * job.depth // runs
+cdef inline void write_band(const Resize* job, Block* block, idx plane, idx top, int spread,
+                            Blending blends) noexcept nogil:
+    """A `spread` below zero has the lanes along the channels."""
+    cdef idx planes_per_image = job.planes // job.x.batch, bottom = min(top + job.band_rows, job.out.height)
+    cdef idx n = plane // planes_per_image, channel = plane % planes_per_image, y = top, end
+    cdef const elem* source = address(&job.x, n, channel, 0, block.first_source if spread >= 0 else 0)
     cdef Sources rows = job.rows
-    cdef real* above = block.kept
-    cdef real* below = block.kept + 2 * pitch
-    cdef const real* lower
-    cdef idx above_row = -1, below_row = -1
-    cdef elem* out = address(&job.out, n, channel, top, block.first)
-    for y in range(top, min(top + job.band_rows, job.out.height)):
-        if rows.before[y] == below_row:
-            above, below, above_row, below_row = below, above, below_row, -1
-        elif rows.before[y] != above_row:
-            above_row = rows.before[y]
-            load_row(job, block, source + above_row * job.x.row_step, above)
-        if rows.after[y] != below_row and rows.after[y] != above_row:
-            below_row = rows.after[y]
-            load_row(job, block, source + below_row * job.x.row_step, below)
-        lower = above if rows.after[y] == above_row else below
-        for x in range(runs):
-            if rows.fraction:
-                blend_rows(out + x * pixel_step, above + x * count, lower + x * count, pitch, count,
-                           rows.fraction[y], stream)
-            else:
-                for at from 0 <= at < count by LANES:
-                    vwrite(out + x * pixel_step + at, vload(above + x * count + at), count - at, stream)
+    cdef Sources columns = table_of(&job.space, job.axes, 1, block.first)
+    cdef idx step = job.x.row_step, elements = block.pixels * job.depth
+    cdef Lanes lanes = block.lanes
+    cdef Between to
+    to.out, to.row_step = address(&job.out, n, channel, top, block.first), job.out.row_step
+    to.stream = job.stream
+    if spread == 1 and job.out.height > job.x.height:
+        to.above, to.rows = source, bottom - top
+        enlarge_band(to, table_of(&job.space, job.axes, 0, top), step, lanes, elements, blends)
         if job.program:
-            follow_row(job, n, channel, y, block.first, block.pixels)
-        out += row_step
+            follow_rows(job, n, channel, top, to.rows, block.first, block.pixels)
+        return
+    while y < bottom:
+        end = y + 1
+        while end < bottom and rows.before[end] == rows.before[y] and end - y < MOST_ROWS:
+            end += 1
+        to.above, to.below = source + rows.before[y] * step, source + rows.after[y] * step
+        to.rows, to.fractions = end - y, rows.fraction + y if blends else NULL
+        if spread > 0:
+            permute_rows(to, lanes, elements, spread, blends)
+        elif spread == 0:
+            write_gathered(job, block, to, blends)
+        else:
+            blend_pixels(to, columns, block.pixels, job.depth, job.x.pixel_step, job.out.pixel_step, blends)
+        if job.program:
+            follow_rows(job, n, channel, y, to.rows, block.first, block.pixels)
+        y, to.out = end, to.out + to.rows * to.row_step
+
+
+cdef inline void write_any_band(const Resize* job, Block* block, idx plane, idx top,
+                                Blending blends) noexcept nogil:
+    if not job.gathers:
+        write_band(job, block, plane, top, -1, blends)
+    elif LANES < 8 or block.lanes.spread == 0:
+        block.kept_rows[0] = block.kept_rows[1] = NULL
+        write_band(job, block, plane, top, 0, blends)
+    elif block.lanes.spread == 1:
+        write_band(job, block, plane, top, 1, blends)
+    elif block.lanes.spread == 2:
+        write_band(job, block, plane, top, 2, blends)
+    else:
+        write_band(job, block, plane, top, 4, blends)
+
+
+cdef inline outlined resize_band(const Resize* job, Block* block, idx plane, idx top) noexcept nogil:
+    if job.blends == EXACT:
+        write_any_band(job, block, plane, top, EXACT)
+    elif job.blends == SUMMED:
+        write_any_band(job, block, plane, top, SUMMED)
+    else:
+        write_any_band(job, block, plane, top, NEAREST)
 
 
 cdef inline Block* block_of(const Resize* job, int thread) noexcept nogil:
@@ -231,9 +199,9 @@ cdef inline outlined resize_worker(void* context, idx start, idx stop, int threa
     cdef real* memory = <real*>scratch_of(&job.space, thread)
     cdef idx pitch = job.pitch, per_block = job.planes * job.bands, task, first
     cdef Block* block = block_of(job, thread)
-    block.kept, block.fraction = memory, memory + 4 * pitch
-    block.before, block.after = <lane*>(memory + 5 * pitch), <lane*>(memory + 6 * pitch)
-    block.bases, block.source_row = <lane*>(memory + 7 * pitch), memory + 8 * pitch
+    block.kept[0], block.kept[1], block.lanes.fraction = memory, memory + 2 * pitch, memory + 4 * pitch
+    block.lanes.before, block.lanes.after = <lane*>(memory + 5 * pitch), <lane*>(memory + 6 * pitch)
+    block.lanes.bases, block.source_row = <lane*>(memory + 7 * pitch), memory + 8 * pitch
     for task in range(start, stop):
         first = task // per_block * job.block_pixels
         if first != block.first:
@@ -255,7 +223,7 @@ cdef inline outlined copy_worker(void* context, idx start, idx stop, int _thread
                    address(&job.x, plane // per_image, plane % per_image, y, x),
                    pixels * job.depth * sizeof(elem))
         if job.program:
-            follow_row(job, plane // per_image, plane % per_image, y, 0, width)
+            follow_rows(job, plane // per_image, plane % per_image, y, 1, 0, width)
 
 
 cdef inline idx widest_source_span(const Stretch* axis, idx block_pixels) noexcept nogil:
@@ -272,22 +240,25 @@ cdef inline idx widest_source_span(const Stretch* axis, idx block_pixels) noexce
 cdef inline void plan_resize(Resize* job, const Call* call, int team) noexcept nogil:
     cdef Image x = job.x, out = job.out
     job.gathers = job.depth < LANES
-    job.block_pixels = max(BLOCK_ELEMENTS // job.depth, 1)
+    job.block_pixels = max(DEEP_BLOCK_ELEMENTS // job.depth, 1)
     if job.gathers:
-        job.block_pixels = clamp(BLOCK_SOURCES * out.width // (x.width * job.depth), 1, job.block_pixels)
+        job.block_pixels = clamp(BLOCK_SOURCES * out.width // (x.width * job.depth), 1,
+                                 BLOCK_ELEMENTS // job.depth)
     job.block_pixels = even_share(out.width, job.block_pixels)
     if job.gathers and job.block_pixels > 16:
         job.block_pixels = round_up(job.block_pixels, 16)
-    job.pitch = (ceil_div(job.block_pixels * job.depth + LANES, 16) | 1) * 16
-    job.source_pitch = 0
+    job.pitch = job.source_pitch = 0
     if job.gathers:
+        job.pitch = (ceil_div(job.block_pixels * job.depth + LANES, 16) | 1) * 16
         job.source_pitch = round_up(widest_source_span(&job.axes[1], job.block_pixels) * job.depth
                                     + 4 * LANES, 16)
     cdef idx block_elements = min(job.block_pixels, out.width) * job.depth
     cdef idx strips = ceil_div(out.width, job.block_pixels) * job.planes
     # Each band reads its first source rows again.
     cdef idx rows = max(ceil_div(out.height, cuts_for(strips, team)), 8)
-    job.band_rows = even_share(out.height, min(2 * GRAIN // block_elements, rows))
+    # Where it is written in strips, a band stays in the first cache.
+    cdef idx band_elements = BAND_ELEMENTS if job.gathers and out.height > x.height else 2 * GRAIN
+    job.band_rows = even_share(out.height, min(max(band_elements // block_elements, 8), rows))
     job.bands = ceil_div(out.height, job.band_rows)
     job.stream = not job.program and worth_streaming(
         call, out.data, size_of(&out),
@@ -303,6 +274,7 @@ cdef inline outlined bind_resize(const Call* call, Job* job) noexcept nogil:
     read_stretch(&resize.axes[0], call, 0)
     read_stretch(&resize.axes[1], call, 1)
     resize.x, resize.out, resize.depth = x, out, 1 if planar else x.channels
+    resize.blends = NEAREST if resize.axes[1].nearest else EXACT if resize.axes[1].corners else SUMMED
     resize.program, resize.program_views = call.program, call.program_views
     resize.planes = x.batch * x.channels if planar else x.batch
     set_light_work(job, call, size_of(&out) + min(size_of(&x), 4 * size_of(&out)))

@@ -16,6 +16,7 @@ cdef struct Stretch:
     bint nearest, rounds_up
     double nudge
     double shrinkage  # by which antialiasing widens a filter
+    bint corners
 
 cdef struct Sources:
     idx* before
@@ -29,7 +30,8 @@ cdef inline outlined read_stretch(Stretch* to, const Call* call, int axis) noexc
     cdef const double* reals = call.reals + axis * STRETCH_REALS
     cdef double length = numbers[0], size = numbers[1], scale = reals[0]
     cdef bint divides = numbers[2], corners = numbers[3], symmetric = numbers[4], lone_is_first = numbers[5]
-    to[0] = Stretch(numbers[0], numbers[1], 1, 1, reals[1], reals[2], numbers[6], numbers[7], reals[3], 1)
+    to[0] = Stretch(numbers[0], numbers[1], 1, 1, reals[1], reals[2], numbers[6], numbers[7], reals[3], 1,
+                    corners)
     if divides:
         to.divisor = scale if scale else size / length
     if to.divisor == 1 if divides else length == size:
