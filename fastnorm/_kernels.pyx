@@ -9,7 +9,7 @@ from libc.math cimport INFINITY
 
 from fastnorm._native.common.activation_passes cimport bind_activation, bind_activation_backward
 from fastnorm._native.images.halving cimport bind_halving_backward
-from fastnorm._native.images.pooling cimport bind_pool
+from fastnorm._native.images.pools cimport bind_pool
 from fastnorm._native.images.resize cimport bind_resize
 from fastnorm._native.images.scatter cimport bind_pool_backward, bind_resize_backward
 from fastnorm._native.images.sources cimport bind_sources
@@ -54,7 +54,18 @@ cdef inline char* data_of(array) noexcept:
     return NULL if array is None else cnp.PyArray_BYTES(<cnp.ndarray>array)
 
 
-def normalize_plain_rows(cnp.ndarray x, weight, bias, axis, eps, bint centred):
+cdef inline bint is_plain_twin(out, cnp.ndarray x) noexcept:
+    return (is_plain(out) and cnp.PyArray_ISWRITEABLE(<cnp.ndarray>out)
+            and cnp.PyArray_TYPE(<cnp.ndarray>out) == cnp.PyArray_TYPE(x)
+            and cnp.PyArray_SAMESHAPE(<cnp.ndarray>out, x))
+
+
+cdef inline bint lies_apart(out, array) noexcept:
+    return (array is None or data_of(out) + cnp.PyArray_NBYTES(<cnp.ndarray>out) <= data_of(array)
+            or data_of(array) + cnp.PyArray_NBYTES(<cnp.ndarray>array) <= data_of(out))
+
+
+def normalize_plain_rows(cnp.ndarray x, weight, bias, axis, eps, bint centred, out=None):
     """The commonest call of layer and RMS norm, checked here because Python would take longer than a row.
 
     `x` is an array of this build's dtype. Returns None if anything else is out of the ordinary.
@@ -64,7 +75,11 @@ def normalize_plain_rows(cnp.ndarray x, weight, bias, axis, eps, bint centred):
             and is_plain_weights(bias, length) and type(axis) is int and axis == -1
             and type(eps) is float and 0 < <double>eps < INFINITY):
         return None
-    out = empty((<object>x).shape, x.descr)
+    if out is None:
+        out = empty((<object>x).shape, x.descr)
+    elif not (is_plain_twin(out, x) and (out is x or lies_apart(out, x)) and lies_apart(out, weight)
+              and lies_apart(out, bias)):
+        return None
     cdef View views[NORM_VIEWS]
     cdef idx numbers[NORM_NUMBERS]
     cdef double reals[2]

@@ -2,9 +2,10 @@
 
 import math
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import lru_cache
 from numbers import Integral, Real
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -25,6 +26,24 @@ ACTIVATIONS = (None, "relu", "leaky_relu", "silu", "gelu", "sigmoid")
 NO_ACTIVATION = (0, 0.0)
 # Sizes, strides and paddings below this cannot overflow the kernels' 64-bit products.
 LARGEST_EXTENT = 2**31 - 1
+_Checked = TypeVar("_Checked")
+_SIMPLE = frozenset({int, float, bool, str, type(None)})
+_JUST_INT = frozenset({int})
+
+
+def remembering(check: Callable[..., _Checked]) -> Callable[..., _Checked]:
+    """Keeps the answers for simple values and tuples of ints, since a check can outlast a small kernel."""
+    remembered = lru_cache(256, typed=True)(check)
+
+    def checked(*values: Any) -> _Checked:
+        for value in values:
+            if type(value) not in _SIMPLE and not (
+                type(value) is tuple and _JUST_INT.issuperset(map(type, value))
+            ):
+                return check(*values)
+        return remembered(*values)
+
+    return checked
 
 
 def is_masked(value: object) -> bool:
@@ -173,6 +192,8 @@ def axis_index(function: str, name: str, axis: object, rank: int) -> int:
 
 
 def flag(function: str, name: str, value: object) -> bool:
+    if type(value) is bool:
+        return value
     if not isinstance(value, Integral | np.bool_) or value not in (0, 1):
         raise TypeError(f"{function}: {name} must be True or False, not {value!r}")
     return bool(value)

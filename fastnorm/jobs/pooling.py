@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import ArrayLike
 
-from fastnorm.arrays.arguments import COMPUTE_TYPES, Pair, Shape, Sizes, flag, window_values
+from fastnorm.arrays.arguments import COMPUTE_TYPES, Pair, Shape, Sizes, flag, remembering, window_values
 from fastnorm.arrays.memory import lies_in
 from fastnorm.jobs.copies import copied, deliver, dense
 from fastnorm.jobs.images import (
@@ -56,13 +56,16 @@ def window_options(
 
 def sweeps(
     function: str, plane: Shape, kernel_size: Sizes, stride: Sizes | None, padding: Sizes, ceil_mode: bool
-) -> list[Sweep]:
+) -> tuple[Sweep, ...]:
     ceil_mode = flag(function, "ceil_mode", ceil_mode)
     sizes, strides, paddings = window_options(function, kernel_size, stride, padding, len(plane))
-    found = list(map(sweep_of, plane, sizes, strides, paddings, paddings, [ceil_mode] * len(plane)))
+    found = tuple(map(sweep_of, plane, sizes, strides, paddings, paddings, [ceil_mode] * len(plane)))
     if any(one.length < 1 or one.outputs < 1 for one in found):
         raise ValueError(f"{function}: kernel_size {kernel_size} does not fit x's padded plane of {plane}")
     return found
+
+
+_remembered_sweeps = remembering(sweeps)
 
 
 def unpooled(length: int) -> Sweep:
@@ -88,9 +91,8 @@ def max_pool2d(
 ) -> np.ndarray:
     name = "max_pool2d"
     source = image(NOW, name, x, has_channels_last(name, channel_axis))
-    return pooled(
-        NOW, name, source, sweeps(name, source.array.shape[2:], kernel_size, stride, padding, ceil_mode), out
-    )
+    axes = _remembered_sweeps(name, source.array.shape[2:], kernel_size, stride, padding, ceil_mode)
+    return pooled(NOW, name, source, axes, out)
 
 
 def avg_pool2d(
@@ -106,7 +108,7 @@ def avg_pool2d(
 ) -> np.ndarray:
     name = "avg_pool2d"
     source = image(NOW, name, x, has_channels_last(name, channel_axis))
-    axes = sweeps(name, source.array.shape[2:], kernel_size, stride, padding, ceil_mode)
+    axes = _remembered_sweeps(name, source.array.shape[2:], kernel_size, stride, padding, ceil_mode)
     return pooled(NOW, name, source, axes, out, flag(name, "count_include_pad", count_include_pad))
 
 

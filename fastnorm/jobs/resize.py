@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import ArrayLike
 
-from fastnorm.arrays.arguments import COMPUTE_TYPES, FLOAT64, Shape, flag, floats
+from fastnorm.arrays.arguments import COMPUTE_TYPES, FLOAT64, Shape, flag, floats, remembering
 from fastnorm.jobs.images import (
     Destination,
     Image,
@@ -78,6 +78,9 @@ def resize_options(
     return {"axes": tuple(axes), "nhwc": nhwc, "kind": usual_filter(mode, antialias)}
 
 
+_remembered_options = remembering(resize_options)
+
+
 def resize(
     x: ArrayLike,
     size: Size | None = None,
@@ -90,7 +93,7 @@ def resize(
     out: np.ndarray | None = None,
 ) -> np.ndarray:
     x = floats("resize", "x", x)
-    options = resize_options(x.shape, size, scale, mode, align_corners, antialias, channel_axis)
+    options = _remembered_options(x.shape, size, scale, mode, align_corners, antialias, channel_axis)
     return stretched(NOW, x, out=out, **options)
 
 

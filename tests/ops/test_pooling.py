@@ -16,6 +16,8 @@ GEOMETRIES = {
         (1, 3, 11, 50),
         {"kernel_size": (2, 5), "stride": (1, 3), "padding": (1, 2), "ceil_mode": True},
     ),
+    "small planes": ((3, 50, 6, 9), {"kernel_size": 3, "stride": 1, "padding": 1}),
+    "much overlap": ((2, 150, 7, 70), {"kernel_size": (5, 7), "stride": (1, 2), "padding": (2, 3)}),
     "sparse": ((1, 2, 9, 200), {"kernel_size": 1, "stride": (4, 7)}),
     "global": ((2, 300, 7, 7), {"kernel_size": 7}),
     "large window": ((1, 3, 150, 170), {"kernel_size": (130, 70), "stride": (9, 40), "padding": (0, 30)}),
@@ -44,13 +46,21 @@ def test_every_length_between_guards(case, dtype):
 
 
 @each(POOLS[:2])
-@pytest.mark.parametrize("kernel_size", [3, (2, 70)], ids=str)
+@pytest.mark.parametrize("kernel_size", [2, 3, 7, (2, 70)], ids=str)
 @each_layout
 def test_nan_and_infinity_reach_only_their_windows(case, kernel_size, layout):
     x = normal((1, 4, 6, 150))
     x[0, 0, 0, 0] = x[0, 0, 3, 77] = x[0, 0, -1, -1] = np.nan
-    x[0, 1, 2, 5], x[0, 2] = np.inf, -np.inf
+    x[0, 1, 2, 5], x[0, 2], x[0, 3, 1, 8:10] = np.inf, -np.inf, (np.inf, -np.inf)
     case.but(kernel_size=kernel_size, stride=2, padding=1).check(layout(x))
+
+
+def test_a_window_that_was_right_does_not_excuse_an_equal_one_of_another_type():
+    x = normal((1, 1, 4, 4))
+    for right, wrong in ((1, True), (2, 2.0), ((2, 1), (2, True))):
+        fn.max_pool2d(x, right)
+        with pytest.raises(TypeError, match="kernel_size must be an integer"):
+            fn.max_pool2d(x, wrong)
 
 
 @each_layout
