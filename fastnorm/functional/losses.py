@@ -16,6 +16,7 @@ from fastnorm.operand.syntax import Operand, apply
 from fastnorm.operators import losses
 from fastnorm.operators.base import Operator, along
 from fastnorm.operators.formulas import compute_type
+from fastnorm.operators.reductions import LOG_SOFTMAX
 
 REDUCTIONS = ("mean", "sum", "none")
 
@@ -40,7 +41,7 @@ def _finished(function: str, x: Any, each: Any, reduction: str, count: Any, out:
 def _class_losses(x: Any, axis: int, share: Any, weight: Any, smoothing: float) -> Any:
     """Summed over the classes, each with its `share` of what smoothing leaves."""
     dtype = compute_type(x)
-    log_p = apply(losses.LOG_SOFTMAX, x.astype(dtype, copy=False), axis=axis)
+    log_p = apply(LOG_SOFTMAX, x.astype(dtype, copy=False), axis=axis)
     weight = np.ones((), dtype) if weight is None else along(weight, [axis], x.shape)
     smoothed = np.array(1 - smoothing, dtype), np.array(smoothing / x.shape[axis], dtype)
     return _summed(apply(losses.WEIGHTED_SURPRISE, log_p, share, weight, *smoothed), (axis,))
@@ -206,4 +207,6 @@ def binary_cross_entropy_with_logits(
 
     `pos_weight` multiplies the term of the positive targets. Both weights broadcast to `x`.
     """
+    if weight is None and pos_weight is None:
+        return _by_element(losses.PLAIN_LOGIT_ENTROPY, x, target, reduction, out)
     return _by_element(losses.LOGIT_ENTROPY, x, target, reduction, out, weight=weight, pos_weight=pos_weight)

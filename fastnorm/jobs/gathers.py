@@ -5,11 +5,14 @@ from collections.abc import Sequence
 import numpy as np
 
 from fastnorm._native.system._launch import MOST_AXES
-from fastnorm.arrays.arguments import FLOAT64
-from fastnorm.jobs.copies import copy, is_plain
+from fastnorm.arrays.arguments import COMPUTE_TYPES, FLOAT64
+from fastnorm.jobs.copies import copied, copy, dense, is_plain
+from fastnorm.jobs.indexing import scatter
 from fastnorm.jobs.queue import NOW, Array, Queue
-from fastnorm.jobs.reductions import total
 from fastnorm.runtime import isa
+
+# A sum of more rows than this is taken in float64.
+_MOST_NARROW_TERMS = 8
 
 
 def can_gather(x: Array, indices: Sequence[Array]) -> bool:
@@ -33,21 +36,29 @@ def gather(queue: Queue, x: Array, indices: Sequence[Array], out: Array, wraps: 
 
 
 def rows_at(table: np.ndarray, places: np.ndarray) -> np.ndarray:
-    """``table[places]`` for a matrix, in C order."""
+    """``table[places]`` for a matrix, in C order. No place may be negative."""
     if not (places.size and places.ndim < MOST_AXES and can_gather(table, [places])):
+        refuse_negative(places)
         return np.take(table, places, 0)
     out = NOW.empty((*places.shape, table.shape[1]), table.dtype)
     gather(NOW, table, [places], out)
     return out
 
 
+def _added_up(rows: np.ndarray, places: np.ndarray, count: int) -> np.ndarray:
+    sums = NOW.empty((1, count, rows.shape[1]), rows.dtype)
+    copy(NOW, sums, np.zeros((), rows.dtype))
+    if rows.size:
+        scatter(NOW, sums, places[None, :, None], rows[None], "add", False, sums)
+    return sums[0]
+
+
 def rows_summed(rows: np.ndarray, places: np.ndarray, count: int) -> np.ndarray:
     """A matrix of `count` rows, each the accurate sum of the `rows` that have its place."""
-    sums, order = NOW.empty((count, rows.shape[1]), rows.dtype), np.argsort(places, stable=True)
-    copy(NOW, sums, np.zeros((), rows.dtype))
-    read, starts, repeats = np.unique(places[order], return_index=True, return_counts=True)
-    # Places that come equally often are summed together. Of n rows, that makes under sqrt(2n) rounds.
-    for times in np.unique(repeats):
-        alike = repeats == times
-        sums[read[alike]] = total(rows_at(rows, order[starts[alike, None] + np.arange(times)]), (1,))[:, 0]
+    rows, places = dense(NOW, rows, COMPUTE_TYPES[rows.dtype], (0, 1)), places.astype(np.int64)
+    sums, is_frequent = _added_up(rows, places, count), np.bincount(places) > _MOST_NARROW_TERMS
+    if rows.dtype != FLOAT64 and (frequent := is_frequent.nonzero()[0]).size:
+        (chosen,) = is_frequent[places].nonzero()
+        wide = copied(NOW, rows_at(rows, chosen), FLOAT64)
+        sums[frequent] = _added_up(wide, frequent.searchsorted(places[chosen]), frequent.size)
     return sums

@@ -63,10 +63,11 @@ AFFINE = Operator(
 
 
 def _embed(table: np.ndarray, ids: np.ndarray, padding: int | None) -> np.ndarray:
-    if ids.size and not 0 <= ids.min() <= ids.max() < len(table):
+    try:
+        return rows_at(table, ids)
+    except IndexError:
         wrong = ids.min() if ids.min() < 0 else ids.max()
-        raise IndexError(f"Embedding: index {wrong} is out of range for {len(table)} rows")
-    return rows_at(table, ids)
+        raise IndexError(f"Embedding: index {wrong} is out of range for {len(table)} rows") from None
 
 
 def _embedding_gradient(

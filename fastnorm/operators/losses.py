@@ -1,19 +1,21 @@
-"""Log-softmax, each element's loss, and the sum of those. Losses of half types are float32 until that sum."""
+"""Each element's loss, and the sum of those. Losses of half types are float32 until that sum."""
 
 from functools import lru_cache
 from typing import Any
 
 import numpy as np
 
-from fastnorm.arrays.arguments import FLOAT32, FLOAT64, Shape, float_type
+from fastnorm.arrays.arguments import FLOAT32, FLOAT64, Shape
+from fastnorm.arrays.memory import order_of
 from fastnorm.arrays.region import placeholder
 from fastnorm.jobs import gathers
 from fastnorm.jobs.copies import copied
 from fastnorm.jobs.formulas import evaluate
 from fastnorm.jobs.queue import NOW
-from fastnorm.jobs.reductions import reduced, total
-from fastnorm.operators.base import Gradients, Operator, float_like, other_axes
+from fastnorm.jobs.reductions import softmax_now, total
+from fastnorm.operators.base import Gradients, Operator, other_axes
 from fastnorm.operators.formulas import compute_type, of_formula
+from fastnorm.operators.reductions import LOG_SOFTMAX
 from fastnorm.operators.shapes import GATHER
 
 Axes = tuple[int, ...]
@@ -21,51 +23,6 @@ Axes = tuple[int, ...]
 _MOST_IN_FLOAT32 = 2**24
 # Reading every class is then quicker than a gather.
 _FEW_CLASSES, _MANY_LABELS = 16, 1024
-
-
-def _power(x: Any, peak: Any) -> Any:
-    return np.exp(x - peak)
-
-
-def _shifted(x: Any, peak: Any, logarithm: Any) -> Any:
-    return x - peak - logarithm
-
-
-def _softmax_parts(x: np.ndarray, axis: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """The largest along the axis, the powers relative to that, and their sum."""
-    peak = reduced("max", x, (axis,), x.dtype)
-    powers = evaluate(_power, compute_type(x), x, peak)
-    return peak, powers, reduced("sum", powers, (axis,), powers.dtype)
-
-
-def _log_softmax(x: np.ndarray, axis: int) -> np.ndarray:
-    if not x.size:
-        return x.astype(float_type(x.dtype))
-    peak, powers, sums = _softmax_parts(x, axis)
-    result = powers if powers.dtype == x.dtype else float_type(x.dtype)
-    return evaluate(_shifted, result, x, peak, evaluate(np.log, sums, sums))
-
-
-def _expand_log_softmax(x: Any, axis: int) -> Any:
-    shifted = x.astype(compute_type(x), copy=False)
-    if x.size:
-        shifted = shifted - shifted.max(axis, keepdims=True)
-        shifted = shifted - np.log(np.exp(shifted).sum(axis, keepdims=True))
-    return shifted.astype(float_type(x.dtype))
-
-
-def _log_softmax_rule(g: Any, y: Any, sums: Any) -> Any:
-    return g - np.exp(y) * sums
-
-
-LOG_SOFTMAX = Operator(
-    "log_softmax",
-    _log_softmax,
-    lambda x, axis: float_like(x),
-    lambda g, y, _, axis: (evaluate(_log_softmax_rule, y.dtype, g, y, total(g, (axis,))),),
-    expand=_expand_log_softmax,
-    keeps_result=True,
-)
 
 
 @lru_cache(16)
@@ -88,28 +45,32 @@ def _if_label(x: Any, classes: Any, labels: Any) -> Any:
     return np.where(classes == labels, x, 0)
 
 
-def _surprise(picked: Any, peak: Any, sums: Any, counts: Any) -> Any:
-    return np.where(counts > 0, np.log(sums) + (peak - picked), 0)
+def _surprise(log_p: Any, counts: Any) -> Any:
+    return np.where(counts > 0, 0 - log_p, 0)
 
 
 def _saving_surprises(x: np.ndarray, labels: np.ndarray, counts: np.ndarray, axis: int) -> tuple[Any, Any]:
+    dtype = compute_type(x)
     if not x.size:
-        return np.empty(labels.shape, compute_type(x)), None
+        return np.empty(labels.shape, dtype), None
     are_few = x.shape[axis] < _FEW_CLASSES and labels.size >= _MANY_LABELS
-    if are_few and x.strides[axis] == x.itemsize:
-        # They would leave most lanes empty.
-        x = copied(NOW, x, x.dtype, (axis, *other_axes(x.ndim, [axis])))
-    peak, powers, sums = _softmax_parts(x, axis)
-    if are_few or not gathers.can_gather(x, [labels]):
-        picked = total(evaluate(_if_label, powers.dtype, x, _classes(x, axis), labels), (axis,))
+    # Few classes side by side would leave most lanes empty.
+    order = (axis, *other_axes(x.ndim, [axis])) if are_few and x.strides[axis] == x.itemsize else None
+    if order or x.dtype != dtype:
+        x = copied(NOW, x, dtype, order or order_of(x))
+        log_p = softmax_now(x, axis, x, logarithm=True)
     else:
-        picked = NOW.empty(labels.shape, x.dtype)
-        gathers.gather(NOW, x, _at_labels(labels, axis), picked)
-    return evaluate(_surprise, sums.dtype, picked, peak, sums, counts), (powers, sums)
+        log_p = softmax_now(x, axis, logarithm=True)
+    if are_few or not gathers.can_gather(log_p, [labels]):
+        picked = total(evaluate(_if_label, dtype, log_p, _classes(x, axis), labels), (axis,))
+    else:
+        picked = NOW.empty(labels.shape, dtype)
+        gathers.gather(NOW, log_p, _at_labels(labels, axis), picked)
+    return evaluate(_surprise, picked, picked, counts), log_p
 
 
-def _surprise_rule(powers: Any, g: Any, sums: Any, classes: Any, labels: Any, counts: Any) -> Any:
-    return (powers / sums - (classes == labels)) * np.where(counts > 0, g, 0)
+def _surprise_rule(log_p: Any, g: Any, classes: Any, labels: Any, counts: Any) -> Any:
+    return (np.exp(log_p) - (classes == labels)) * np.where(counts > 0, g, 0)
 
 
 def _surprise_gradient(
@@ -117,15 +78,12 @@ def _surprise_gradient(
 ) -> Gradients:
     if not x.size:
         return (np.empty(x.shape, x.dtype),)
-    powers, sums = saved
-    return (evaluate(_surprise_rule, powers, powers, grad, sums, _classes(x, axis), labels, counts),)
+    return (evaluate(_surprise_rule, saved, saved, grad, _classes(x, axis), labels, counts),)
 
 
 def _expand_surprise(x: Any, labels: Any, counts: Any, axis: int) -> Any:
-    x = x.astype(compute_type(x), copy=False)
-    peak = x.max(axis, keepdims=True)
-    sums = _power(x, peak).sum(axis, keepdims=True)
-    return _surprise(x._apply(GATHER, (x, *_at_labels(labels, axis)), {"wraps": False}), peak, sums, counts)
+    log_p = x._apply(LOG_SOFTMAX, (x.astype(compute_type(x), copy=False),), {"axis": axis})
+    return _surprise(x._apply(GATHER, (log_p, *_at_labels(labels, axis)), {"wraps": False}), counts)
 
 
 # -log_softmax(x) at each label, or 0 where it does not count.
@@ -197,6 +155,16 @@ LOGIT_ENTROPY = of_formula(
     lambda g, x, target, weight, boost: g * weight * (boost * _softplus(-x) - _softplus(x)),
     lambda g, x, target, weight, boost: _of_logits(x, target, g, boost),
     lambda g, x, target, weight, boost: g * weight * target * _softplus(-x),
+    widens=True,
+)
+
+
+# The same without weights, which is a fifth quicker.
+PLAIN_LOGIT_ENTROPY = of_formula(
+    "binary_cross_entropy_with_logits",
+    lambda x, target: x * np.where(x > 0, 1 - target, -target) + np.log1p(np.exp(-abs(x))),
+    lambda g, x, target: g * (1 / (1 + np.exp(-x)) - target),
+    lambda g, x, target: -g * x,
     widens=True,
 )
 

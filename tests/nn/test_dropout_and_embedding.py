@@ -51,6 +51,12 @@ def test_embedding_sums_the_gradients_of_repeated_rows(dtype):
     assert layer(3).shape == (24,) and layer(ids[:0]).shape == (0, 70, 24)
 
 
+def test_a_very_frequent_row_keeps_its_accuracy():
+    layer, ids = nn.Embedding(3, 2), np.r_[0, [2] * 2**18]
+    layer(fn.Tensor(ids)).backward(np.full((len(ids), 2), 0.1, np.float32))
+    np.testing.assert_allclose(layer.weight.grad.numpy()[:, 1], [0.1, 0, 0.1 * 2**18], rtol=1e-7)
+
+
 @pytest.mark.parametrize("index", [-1, 5])
 def test_embedding_refuses_an_index_out_of_range(index):
     layer = nn.Embedding(5, 2)

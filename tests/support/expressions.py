@@ -123,6 +123,12 @@ EXPRESSIONS = {
         lambda a, b, w, p: _binary_entropy(expit(a), b, w, p).sum(),
         *(ROWS, ROWS, (4, 1), (6,)),
     ),
+    "binary_cross_entropy_with_logits, unweighted": (
+        fn.binary_cross_entropy_with_logits,
+        lambda a, b: _binary_entropy(expit(a), b, 1).mean(),
+        ROWS,
+        ROWS,
+    ),
     "ReLU": (_layer(fn.nn.ReLU()), lambda a: np.maximum(a, 0), IMAGE),
     "LeakyReLU": (_layer(fn.nn.LeakyReLU()), lambda a: np.maximum(a, a / 100), IMAGE),
     "SiLU": (_layer(fn.nn.SiLU()), lambda a: a * expit(a), IMAGE),
