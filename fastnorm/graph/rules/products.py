@@ -23,6 +23,7 @@ def _names(operators: dict[int, Operator]) -> str:
 # Those that take a residual and an activation.
 PRODUCTS = f"linear {_names(CONVOLUTIONS)}"
 _product, _other = op(f"{PRODUCTS} {_names(TRANSPOSED)}").named("product"), Capture("other")
+_MANY_TERMS = 256
 
 
 def _linear(match: Match) -> Any:
@@ -99,6 +100,11 @@ def _after_arithmetic(match: Match) -> Any:
     other, axes, shape = match["other"], [_output_axis(match.node("product"))], match["product"].shape
     if not _is_open(match) or other.data is None or not varies_within(other.shape, axes, shape):
         return None
+    node, name = match.node("product"), match.node("arithmetic").operator.name
+    # A model would keep the weights beside their scaled copy, to spare the epilogue of a long sum one term.
+    is_deep = node.operator is LINEAR and node.inputs[0].shape[-1] >= _MANY_TERMS
+    if is_deep and match.trace.graph.shelf and name in ("multiply", "divide") and other.data.size > 1:
+        return None
     values = as_parameter(other.data, axes, shape).astype(float)
     with np.errstate(all="ignore"):
         affine = {
@@ -107,7 +113,7 @@ def _after_arithmetic(match: Match) -> Any:
             "multiply": (values, 0),
             "divide": (1 / values, 0),
         }
-    return _with_affine(match, *affine[match.node("arithmetic").operator.name], {})
+    return _with_affine(match, *affine[name], {})
 
 
 def _with_residual(match: Match) -> Any:
