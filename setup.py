@@ -17,7 +17,7 @@ from setuptools.errors import CompileError, LinkError
 
 GENERATED = Path("build/generated")
 SUPPORT_MODULES = [f"_native/system/{name}" for name in ("_cpu", "_pool", "_team", "_launch")]
-SUPPORT_MODULES += ["jobs/_runner"]
+SUPPORT_MODULES += ["jobs/_remainders", "jobs/_runner"]
 # These work on Python's objects, where further optimization only lengthens the build.
 OBJECT_MODULES = [f"arrays/{name}" for name in ("lengths", "memory", "region")]
 KERNEL_MODULES = {

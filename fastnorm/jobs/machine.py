@@ -1,11 +1,13 @@
 """The elementwise machine: a chain of terms becomes a program, run as a Job or as the epilogue of one."""
 
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
+from weakref import WeakValueDictionary
 
 import numpy as np
 
 from fastnorm._native.system._launch import MOST_VIEWS
 from fastnorm.arrays.arguments import FLOAT32, FLOAT64
+from fastnorm.arrays.lengths import key_of
 from fastnorm.jobs.lowering import Lowering, Value
 from fastnorm.jobs.queue import Array, Queue
 from fastnorm.jobs.terms import BOOL, INT64, Term, compute_type
@@ -25,6 +27,8 @@ _MIRRORS |= {name: name for name in _COMMUTATIVE.split()}
 _COSTS = dict.fromkeys("silu gelu sigmoid gelu_tanh exp expm1 log log1p tanh erf expit sin cos".split(), 3.0)
 _COSTS |= dict.fromkeys("power int_floor_divide int_remainder int_fmod".split(), 10.0)
 _CHEAP = 0.2
+# A model's layers repeat the same few.
+_programs: WeakValueDictionary[Hashable, np.ndarray] = WeakValueDictionary()
 
 
 def _schedule(value: Value, steps: dict[Value, tuple[str, tuple[Value, ...]]]) -> None:
@@ -45,6 +49,15 @@ def assemble(
 
     A program holds addresses, so it is good in this process only.
     """
+    key = isa.current(), key_of((terms, operand_dtypes, compute, epilogue))
+    if (program := _programs.get(key)) is None:
+        program = _programs[key] = _assembled(terms, operand_dtypes, compute, epilogue)
+    return program
+
+
+def _assembled(
+    terms: Sequence[Term], operand_dtypes: Sequence[np.dtype], compute: np.dtype, epilogue: bool
+) -> np.ndarray:
     compute = FLOAT32 if compute == BOOL else np.dtype(compute)
     module, views = (
         isa.elementwise[FLOAT32 if compute == FLOAT32 else FLOAT64],

@@ -1,0 +1,2 @@
+missing: int
+remainders: int
