@@ -9,7 +9,7 @@ import numpy as np
 
 from fastnorm.graph.ir import Value, blamed
 from fastnorm.graph.trace import Trace, Tracer, ValuesNeeded
-from fastnorm.onnx._file import Contents, Step
+from fastnorm.onnx._file import Contents, Input, Step
 from fastnorm.onnx._misfits import in_plain_words
 from fastnorm.onnx.translations.table import Context, Deferred, Inline, Then, require, translation_at
 
@@ -17,6 +17,7 @@ from fastnorm.onnx.translations.table import Context, Deferred, Inline, Then, re
 _MOST_ELEMENTS = 1 << 38
 # The one attribute of a step that finishes another: its function.
 _REST = "<rest>"
+_SCALED = "Resize", "Upsample"
 
 
 def for_each_tensor(function: Callable[[Any], Any], value: Any) -> Any:
@@ -60,12 +61,24 @@ class Translator:
             origin = self._trace.graph.origin = f"{step.operator} node {step.name!r}"
             try:
                 self._take(step)
-            except ValuesNeeded:
-                raise
+            except ValuesNeeded as need:
+                if not self._sets_apart(step, need.value):
+                    raise
             except (ValueError, TypeError, LookupError, ArithmeticError, AttributeError) as error:
                 inputs = [self.values.get(name) for name in step.inputs]
                 raise blamed(origin, in_plain_words(error, inputs, step.attributes)) from error
             self._trace.answers.clear()
+
+    def _sets_apart(self, step: Step, needed: Value) -> bool:
+        """Floats that a step asks for are constants of a plan. If it is a model of its own, the steps after
+        it need no new plan for each of their values."""
+        is_last = len(self._waiting) == 1
+        if step.operator not in _SCALED or needed.dtype.kind == "i" or is_last or self._trace.depth:
+            return False
+        inputs = dict.fromkeys(filter(None, step.inputs), Input(None, None))
+        alone = Contents(self._opset, inputs, step.outputs, {}, [step])
+        self.deferred = self._waiting.pop(), Deferred(alone, [], lambda turn: turn([], 0))
+        return True
 
     def _take(self, step: Step) -> None:
         trace, translation = self._trace, translation_at(step.operator, step.opset or self._opset)

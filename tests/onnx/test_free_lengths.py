@@ -341,3 +341,20 @@ def test_repeating_for_each_of_a_batch_takes_one_plan(prepared, operator, batche
     for count in batches:
         assert_same_bits(model(x := normal((count, 4))), x + row)
     assert len(prepared) == 1
+
+
+def test_new_scales_prepare_only_their_resize_again(prepared):
+    weight = normal((4, 3, 1, 1))
+    model = load(
+        "(float[1, 3, h, w] x, float[4] given) => (float y)",
+        """scales = Abs(given)  a = Neg(x)  b = Resize<mode="nearest">(a, , scales)  y = Conv(b, weight)""",
+        weight=weight,
+    )
+    for count, (side, scale) in enumerate([(5, 2), (7, 3), (6, 4)], 1):
+        x = normal((1, 3, side, side + 4))
+        expected = oracles.conv2d(-x.repeat(scale, 2).repeat(scale, 3), weight)
+        close(model(x, np.float32([1, 1, scale, scale])), expected)
+        # Before and after it, and the stage that asks for the scales.
+        assert len(prepared) == 3 + count
+    with pytest.raises(ValueError, match=r"Resize node .* scales must be positive"):
+        model(x, np.zeros(4, np.float32))
