@@ -1,9 +1,11 @@
-"""Winograd convolution: 3x3, stride 1. Images have the axes (batch, channel, row, pixel).
+"""Winograd convolution. Images have the axes (batch, channel, row, pixel).
 
 A thread takes a block of tiles through the input transform, one matrix product for each position
 in a tile, and the output transform, so the intermediate values stay in its cache. Lanes run across
 channels; a planar image is transposed a strip at a time. With dilation d, the pixels that lie d
 apart form d * d independent images, the phases.
+
+A larger or strided window is a sum of 3x3 parts, each over its own shifted, thinned view of the image.
 
 Where there are too few tiles for that, the whole team takes all of them through each stage in turn.
 
@@ -24,7 +26,8 @@ from fastnorm._native.conv.winograd_gradient cimport bind_gradient
 from fastnorm._native.conv.winograd_products cimport multiply_strips
 from fastnorm._native.conv.winograd_strips cimport (
     MOST_TILES, READ_PIXELS, SHORT_RUN, STRIP_CHANNELS, STRIP_SIZE, WRITTEN_PIXELS, Run, Winograd, find_strip,
-    list_runs, odd_lines, read_tiles, start_winograd, strips_of, terms_of, write_tiles)
+    is_split, list_runs, odd_lines, read_tiles, reads_along_rows, start_winograd, strips_of, terms_of,
+    write_tiles)
 from fastnorm._native.conv.winograd_transforms cimport MOST_POINTS, filter_matrix
 from fastnorm._native.simd.vector cimport LANES, idx, real
 from fastnorm._native.system.job cimport Call, Job, add_phase, scratch_of
@@ -110,8 +113,8 @@ cdef void expect_tiles(const Winograd* job, Lookahead* ahead, idx first, idx cou
         if tiles and output:
             expect(ahead, &job.last.out, n, 0, job.last.out.channels, y, tile, column * tile, tiles * tile)
         elif tiles and (n := source_plane(&job.stack, &job.x, n, job.stack.window.size - 1)) >= 0:
-            expect(ahead, &job.x, n, 0, job.x.channels, y - job.pad_top, tile + 2,
-                   column * tile - job.pad_left, tiles * tile + 2)
+            expect(ahead, &job.x, n, 0, job.x.channels, y - job.down.padding, tile + 2,
+                   column * tile - job.across.padding, tiles * tile + 2)
         first, count = first + tiles, count - tiles
 
 
@@ -129,7 +132,7 @@ cdef void convolve_block(const Winograd* job, idx first_tile, idx tiles, idx tur
     cdef Run runs[MOST_TILES]
     cdef Lookahead ahead
     cdef bint is_tall = job.by_strips and job.last.out.channels <= PANEL // 2
-    cdef idx run_pixels = <idx>READ_PIXELS if job.x.planar else <idx>SHORT_RUN
+    cdef idx run_pixels = <idx>READ_PIXELS if reads_along_rows(job) else <idx>SHORT_RUN
     cdef idx run_count = list_runs(job, first_tile, tiles, run_pixels // job.tile, runs)
     cdef Product product = product_of(job, tiles, list_taps(job, strip, turn), &ahead)
     for layer in range(layers - 1 if turn else 0, layers):
@@ -141,7 +144,8 @@ cdef void convolve_block(const Winograd* job, idx first_tile, idx tiles, idx tur
     first, stop = split_range(job.last.out.channels, CHUNK, split, job.splits)
     run_count = list_runs(job, first_tile, tiles, WRITTEN_PIXELS // job.tile, runs)
     clear_lookahead(&ahead, job.l2_bytes)
-    expect_tiles(job, &ahead, following, clamp(job.tiles - following, 0, tiles), False)
+    if not is_split(job):
+        expect_tiles(job, &ahead, following, clamp(job.tiles - following, 0, tiles), False)
     if stop - first == job.last.out.channels:
         expect_tiles(job, &ahead, first_tile, tiles, True)
     spread_over(&ahead, positions * steps_of(&product, stop - first) // (2 if is_tall else 1))
@@ -241,6 +245,9 @@ cdef idx block_size(const Winograd* job, int team) noexcept nogil:
     # Half the cache, unless so few tiles would leave the products waiting for the filters.
     cdef idx most = max(job.l2_bytes // 2 // tile_bytes // BLOCK_ROWS,
                         4 if channels * outputs <= 1 << 16 else 6)
+    if positions_of(job) * channels * outputs * <idx>sizeof(real) <= job.l2_bytes // 2:
+        # The filters stay in the cache beside a small block, and then nothing waits.
+        most = max(job.l2_bytes // 4 // tile_bytes // BLOCK_ROWS // 2 * 2, 2)
     most = clamp(min(most * BLOCK_ROWS, MOST_SCRATCH // tile_bytes), 1, MOST_TILES)
     cdef idx blocks = ceil_div(tiles, most)
     if blocks >= 8 * team:

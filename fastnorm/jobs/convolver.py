@@ -44,6 +44,7 @@ from fastnorm.jobs.machine import run_program
 from fastnorm.jobs.matmul import linear
 from fastnorm.jobs.packing import pairs_pay
 from fastnorm.jobs.queue import NOW, Array, Epilogue, Queue
+from fastnorm.jobs.window_parts import part_offsets, transformed_parts
 from fastnorm.runtime import isa
 from fastnorm.runtime.precision import PRECISIONS, effective
 
@@ -53,6 +54,8 @@ _TRANSPOSE_COST = 12
 _FEW_PIXELS = 16
 # With so few, finishing the sums in their registers saves more than pairing the terms.
 _FEW_CHANNELS = 128
+# The most that conv/shallow.pxd sums.
+_FEW_TERMS = 256
 
 
 class Convolver:
@@ -78,6 +81,10 @@ class Convolver:
             and geometry.groups == 1
             and geometry.channels * self._deep.size <= _winograd.MOST_CHANNELS
         )
+        splits = min(down.size, across.size) > 1 == down.dilation == across.dilation == geometry.groups
+        self._parts = 0
+        if splits and geometry.ndim == 4 and not self._suits_winograd:
+            self._parts = math.prod(len(part_offsets(*one[:2])) for one in (down, across))
         self._is_depthwise = geometry.is_depthwise
         if algorithm == "winograd" and not (self._suits_winograd and down.dilation == 1):
             raise ValueError(
@@ -166,13 +173,8 @@ class Convolver:
         algorithm = "direct" if precision == "high" else self.algorithm
         narrows = precision == "fast" and geometry.groups == 1 and geometry.ndim == 4
         narrows = narrows and narrowing_pays(geometry.channels, geometry.outputs, dtype)
-        by_winograd = algorithm == "winograd" or (
-            algorithm == "auto"
-            and self._suits_winograd
-            and dtype != FLOAT64
-            and _winograd.pays(*self._phases(shape), queue is not NOW)
-        )
-        if not by_winograd:
+        tile = self._tile(shape, algorithm, narrows, queue is not NOW) if dtype != FLOAT64 else 0
+        if not tile:
             operands = queue, source.array, residual, to.array, epilogue
             if (
                 self._on_integers(*operands)
@@ -182,14 +184,13 @@ class Convolver:
                 return to.result()
         compute = COMPUTE_TYPES[dtype]
         with_blas = (
-            by_winograd and not narrows and self._deep.size == 1 and blas.backend(isa.current()) == "blas"
+            tile > 0 and not narrows and self._deep.size == 1 and blas.backend(isa.current()) == "blas"
         )
-        if by_winograd:
-            kernel = isa.winograd[dtype].convolve
-            own = _winograd.choose_tile(*self._phases(shape), narrows, queue is not NOW)
-            filters = self.filters.form(
-                queue, compute, narrow_transformed if narrows else transformed, own, with_blas
-            )
+        if tile:
+            kernel, own = isa.winograd[dtype].convolve, tile
+            make = transformed_parts if self._parts else narrow_transformed if narrows else transformed
+            strides = [one.stride for one in geometry.windows if self._parts]
+            filters = self.filters.form(queue, compute, make, tile, with_blas, *strides)
         else:
             kernel, filters = self._direct_kernel(queue, dtype, shape, source.planar, to.planar)
             own = geometry.groups
@@ -202,7 +203,7 @@ class Convolver:
         if epilogue:
             followed = [to.array, *(kernel_axes(one, nhwc) for one in epilogue.operands)]
             # The outputs of a dilated tile are no box, nor are the rows of a volume's channel one span.
-            is_dilated = by_winograd and geometry.windows[-1].dilation > 1
+            is_dilated = tile and geometry.windows[-1].dilation > 1
             if not (is_dilated or (self._is_depthwise and to.planar and geometry.ndim == 5)):
                 arrays, program = arrays + followed, epilogue.program
         if with_blas:
@@ -218,6 +219,19 @@ class Convolver:
         if epilogue and program is None:
             run_program(queue, epilogue.program, followed)
         return to.result()
+
+    def _tile(self, shape: Shape, algorithm: str, narrows: bool, in_plan: bool) -> int:
+        """Winograd's, or 0 for a direct sum."""
+        if algorithm == "direct":
+            return 0
+        if self._suits_winograd:
+            sizes = self._phases(shape)
+            pays = algorithm == "winograd" or _winograd.pays(*sizes, in_plan)
+            return _winograd.choose_tile(*sizes, narrows, in_plan) if pays else 0
+        if self._parts and not narrows:
+            taps = math.prod(one.size for one in self.geometry.windows)
+            return _winograd.tile_for_parts(*self._phases(shape), self._parts, taps, in_plan)
+        return 0
 
     def _layer_by_layer(
         self, queue: Queue, x: Array, residual: Array | None, to: Destination, epilogue: Epilogue | None
@@ -310,9 +324,13 @@ class Convolver:
                 is_square = down[:3] == across[:3] and across.size == 3
                 kernel = module.depthwise_bands if is_square else module.depthwise_runs
             return kernel, form(queue, compute, by_output if from_planes else by_tap)
-        if from_planes and to_planes and down[1:3] == across[1:3] == (1, 1):
-            depth = channels // groups * self._deep.size * down.size * across.size
-            if _rows_pay(depth, outputs // groups, across.size - 1, shape[-2], shape[-1]):
+        depth = channels // groups * self._deep.size * down.size * across.size
+        (height, width), halo = shape[-2:], (across.size - 1) * across.dilation
+        # These are taken row by row.
+        is_halving = down.stride == across.stride == 2 and depth <= _FEW_TERMS and dtype == compute
+        if from_planes and to_planes and (down.stride == across.stride == 1 or is_halving):
+            halo = -width % 16 if is_halving else halo * (height > 1)
+            if down.dilation == 1 and _rows_pay(depth, outputs // groups, halo, height, width):
                 return module.direct_rows, form(queue, compute, by_output)
         return module.direct, form(queue, compute, packed, groups)
 

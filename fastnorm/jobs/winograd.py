@@ -12,6 +12,10 @@ _TRANSFORM_COST = 24
 _LARGE_FILTERS, _HANDICAPS = 1 << 16, {2: 1.0, 4: 1.1, 6: 1.4}
 # In a whole model such filters do not stay in any cache, either.
 _LARGE_FETCH_COST = 28
+# A split window must cost at most this share of its direct sum, to be worth the memory and the rounding.
+_SPLITTING_GAIN = 0.9
+# Transformed filters of so few values may be any multiple of the weights' size.
+_SMALL_FORM = 1 << 18
 
 
 def _ceil_div(a: int, b: int) -> int:
@@ -58,6 +62,22 @@ def choose_tile(
 def pays(batch: int, channels: int, outputs: int, height: int, width: int, in_plan: bool) -> bool:
     direct = 9 * channels * in_vectors(outputs) * max(batch * height * width, _FETCH_COST)
     return min(_cost(tile, batch, channels, outputs, height, width, in_plan) for tile in (2, 4, 6)) < direct
+
+
+@lru_cache(256)
+def tile_for_parts(
+    batch: int, channels: int, outputs: int, height: int, width: int, parts: int, taps: int, in_plan: bool
+) -> int:
+    """For a window that is split into 3x3 parts; 0 if a direct sum is better."""
+    terms = channels * parts
+    # Between these, a channels-last image could be read neither across its channels nor along its rows.
+    if (channels > 4 and channels % 16) or terms > MOST_CHANNELS or terms * outputs > 2 * _LARGE_FILTERS:
+        return 0
+    costs = {0: _SPLITTING_GAIN * taps * channels * in_vectors(outputs) * batch * height * width}
+    for tile in (4, 6):
+        if (tile + 2) ** 2 * terms * outputs <= max(7 * taps * channels * outputs, _SMALL_FORM):
+            costs[tile] = _cost(tile, batch, terms, outputs, height, width, in_plan)
+    return min(costs, key=costs.__getitem__)
 
 
 @lru_cache(256)

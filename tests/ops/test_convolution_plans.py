@@ -27,6 +27,7 @@ KERNELS = {
     "grouped": (6, (12, 1, 3, 3), {"groups": 6, "padding": 1}),
     "winograd": (40, (70, 40, 3, 3), {"padding": 1}),
     "dilated": (40, (40, 40, 3, 3), {"padding": 2, "dilation": 2}),
+    "parts": (16, (64, 16, 5, 5), {"padding": 2}),
     "depthwise": (20, (20, 1, 5, 5), {"groups": 20, "padding": 2}),
     "depthwise 3x3": (20, (20, 1, 3, 3), {"groups": 20, "padding": 1}),
 }

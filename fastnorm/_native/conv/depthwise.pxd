@@ -200,12 +200,12 @@ cdef inline outlined bind_depthwise(const Call* call, Job* job) noexcept nogil:
         add_depthwise_phase(job, depthwise_pixel_worker, out.batch * height * width, GRAIN // out.channels)
         return
     cdef idx columns = min(width, round_up(even_share(width, 256), LANES)), rows = min(height, 256)
-    plan_patch(patch, down, across, rows, columns, 1, True)
+    plan_patch(patch, down, across, rows, columns, 1, True, False)
     while patch.size > PLANE_PATCH and rows > 2 * CHAINS:
         rows = round_up(ceil_div(rows, 2), CHAINS)
-        plan_patch(patch, down, across, rows, columns, 1, True)
+        plan_patch(patch, down, across, rows, columns, 1, True, False)
     if patch.size * sizeof(real) > 8 << 20:
-        plan_patch(patch, down, across, 1, min(width, LANES), 1, True)
+        plan_patch(patch, down, across, 1, min(width, LANES), 1, True, False)
     depthwise.block_rows, depthwise.blocks_down = patch.y.outputs, ceil_div(height, patch.y.outputs)
     depthwise.blocks_across = ceil_div(width, patch.x.outputs)
     job.thread_bytes = patch.size * sizeof(real)

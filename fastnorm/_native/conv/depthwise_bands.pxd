@@ -10,9 +10,9 @@ from fastnorm._native.common.image cimport Image, address, size_of
 from fastnorm._native.common.window cimport origin
 from fastnorm._native.conv.depthwise cimport Depthwise, held, start_depthwise
 from fastnorm._native.conv.epilogue cimport follow_box, residual_at, set_work_each
-from fastnorm._native.conv.rectifying cimport activate_cheaply, is_smooth
+from fastnorm._native.conv.rectifying cimport activate_cheaply, activate_in_place, is_smooth
 from fastnorm._native.simd.vector cimport (
-    LANES, REGISTERS, elem, idx, likely, vec, vfma, vget, vload_some, vput, vzero)
+    IS_HALF, LANES, REGISTERS, elem, idx, likely, vec, vfma, vget, vload_some, vput, vzero)
 from fastnorm._native.system.job cimport GRAIN, Call, Job, add_phase, outlined
 
 cdef enum:
@@ -102,7 +102,8 @@ cdef inline void walk_band(int stride, const Band* band, const Depthwise* job, i
 cdef inline void walk_channels(int stride, const Band* given, const Depthwise* job, idx first,
                                idx stop) noexcept nogil:
     cdef Band band = given[0]
-    cdef bint is_plain = not (band.residual or is_smooth(band.activation))
+    cdef idx start = first, row
+    cdef bint is_plain = not band.residual and not (IS_HALF and is_smooth(band.activation))
     if is_plain and band.top == 0 and band.bottom == (BAND_ROWS // stride - 1) * stride + 3:
         while first + LANES <= stop:
             walk_band(stride, &band, job, first, True, True, LANES)
@@ -112,6 +113,9 @@ cdef inline void walk_channels(int stride, const Band* given, const Depthwise* j
         first += LANES
     if first < stop:
         walk_band(stride, &band, job, first, False, is_plain, stop - first)
+    for row in range(band.rows if is_plain and is_smooth(band.activation) else 0):
+        activate_in_place(band.out + row * band.out_row_step + start, band.pixels, band.out_pixel_step,
+                          stop - start, band.activation)
 
 
 cdef inline outlined walk_every_pixel(const Band* band, const Depthwise* job, idx first,

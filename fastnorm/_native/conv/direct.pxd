@@ -5,7 +5,7 @@ from fastnorm._native.common.cutting cimport Cut, Extent, refine_cut, split_rang
 from fastnorm._native.common.image cimport Image, address, size_of, source_plane, stack_of
 from fastnorm._native.common.lookahead cimport Lookahead, clear_lookahead, expect, spread_over
 from fastnorm._native.common.product cimport (
-    CHUNK, MOST_TERMS, NO_TAPS, PANEL, TAPS_LEFT, Multiply, Product, steps_of)
+    CHUNK, MOST_TERMS, NO_TAPS, PANEL, TAPS_LEFT, TAPS_RIGHT, Multiply, Product, steps_of)
 from fastnorm._native.common.window cimport Window, origin, reach, window_of
 from fastnorm._native.conv.epilogue cimport (
     FILTERS_VIEW, OWN_NUMBERS, WINDOW_ACROSS, WINDOW_DEEP, WINDOW_DOWN, Epilogue, emit, follow_box,
@@ -209,7 +209,8 @@ cdef inline outlined cut_blocks(Direct* job, int team, idx width_multiple) noexc
         rows = cut.block
     else:
         columns = cut.block
-    plan_patch(patch, patch.y.window, patch.x.window, rows, columns, patch.channels, job.x.planar)
+    plan_patch(patch, patch.y.window, patch.x.window, rows, columns, patch.channels, job.x.planar,
+               job.form == TAPS_RIGHT)
     if job.in_place:
         read_in_place(patch, &job.x)
     job.blocks_down, job.blocks_across = ceil_div(height, rows), ceil_div(width, columns)

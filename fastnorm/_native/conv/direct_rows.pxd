@@ -1,7 +1,7 @@
-# Direct convolution of planar images at stride 1, with the lanes along the rows.
+# Direct convolution of planar images, with the lanes along the rows.
 #
-# It needs no transposing, and wastes no lanes on few output channels. The patch is taken as one long
-# row, so the places between its rows are computed too, and dropped.
+# It needs no transposing, and wastes no lanes on few output channels. Unless the product is shallow, the
+# patch is taken as one long row, so the places between its rows are computed too, and dropped.
 
 from fastnorm._native.common.activation cimport Activation
 from fastnorm._native.common.counting cimport clamp, even_share, round_up
@@ -98,9 +98,10 @@ cdef inline outlined rows_worker(void* context, idx start, idx stop, int thread)
     cdef const Direct* job = <Direct*>context
     cdef idx task
     # Short rows that are taken one by one would leave too many lanes idle.
+    cdef bint is_strided = job.patch.y.window.stride * job.patch.x.window.stride > 1
     cdef bint fills_lanes = 8 * job.patch.x.outputs >= 7 * round_up(job.patch.x.outputs, LANES)
     for task in range(start, stop):
-        if is_shallow(job.depth) and fills_lanes:
+        if is_shallow(job.depth) and (fills_lanes or is_strided):
             shallow_rows(job, place_of(job, task), <real*>scratch_of(&job.space, thread))
         else:
             rows_block(job, place_of(job, task), <real*>scratch_of(&job.space, thread))
@@ -115,12 +116,14 @@ cdef inline outlined bind_direct_rows(const Call* call, Job* job) noexcept nogil
     cdef idx channels = x.channels // direct.groups
     cdef idx height = direct.last.out.height, width = direct.last.out.width
     # As many as stay in the cache, but few enough that a small image still makes several blocks.
-    cdef idx pixels = call.l2_bytes // 4 // (direct.depth // across.size * <idx>sizeof(real))
+    cdef idx copies = direct.depth // across.size if across.stride == 1 else direct.depth
+    cdef idx pixels = call.l2_bytes // 4 // (copies * <idx>sizeof(real))
     pixels = clamp(min(pixels, height * width // 12) // 64, 1, 16) * 64
     cdef idx columns = min(round_up(even_share(width, pixels), 64), width)
-    plan_patch(patch, down, across, even_share(height, pixels // columns), columns, channels, True)
+    plan_patch(patch, down, across, even_share(height, pixels // columns), columns, channels, True, True)
     # In place, no vector may pass the end of a row, and the channels must spread over the cache's sets.
     direct.in_place = (not IS_HALF and height == 1 and width % LANES == 0 and direct.depth == channels
+                       and across.stride == 1
                        and not patch.stack.outputs and not needs_padding(&down, height, x.height)
                        and not needs_padding(&across, width, x.width)
                        and x.channel_step * sizeof(real) % 512 != 0)

@@ -1,9 +1,10 @@
 # The last pass of a convolution: bias, residual, activation, the way into the result's layout, and a program.
 
-from fastnorm._native.common.activation cimport LEAKY_RELU, Activation, activate, rectify
+from fastnorm._native.common.activation cimport Activation, activate
 from fastnorm._native.common.finishing cimport Rows, finish_rows
 from fastnorm._native.common.image cimport Image, address, image_of, size_of
 from fastnorm._native.common.spans cimport over_span
+from fastnorm._native.conv.rectifying cimport activate_cheaply, is_smooth
 from fastnorm._native.simd.vector cimport (
     IS_DOUBLE, LANES, elem, idx, real, vec, vget, vget_spaced, vload, vload_some, vput, vput_spaced,
     vtranspose)
@@ -95,10 +96,20 @@ cdef inline void emit_pixels(const Epilogue* last, const real* block, idx pitch,
     finish_rows(&rows, last.activation)
 
 
+cdef inline void write_square(const Epilogue* last, elem* out, const elem* residual, vec* square,
+                              idx pixels) noexcept nogil:
+    cdef idx step = last.out.channel_step, residual_step = last.residual.channel_step, i
+    if residual:
+        for i in range(LANES):
+            square[i] = square[i] + vget(residual + i * residual_step, pixels)
+    activate_cheaply(LANES, 1, square, last.activation)
+    for i in range(LANES):
+        vput(out + i * step, square[i], pixels)
+
+
 cdef inline outlined emit_planes(const Epilogue* last, const real* block, idx pitch, idx n, idx first_channel,
                                  idx channels, idx y, idx x, idx pixels, idx spacing) noexcept nogil:
-    cdef Activation activation = last.activation
-    cdef idx step = last.out.channel_step, residual_step = last.residual.channel_step
+    cdef bint is_plain = spacing == 1 and not is_smooth(last.activation)
     cdef vec square[LANES]
     cdef vec spilled[LANES]
     cdef vec bias
@@ -113,12 +124,10 @@ cdef inline outlined emit_planes(const Epilogue* last, const real* block, idx pi
             for i in range(LANES):
                 square[i] = vload(block + (p + i) * pitch + c) + bias
             vtranspose(square)
-            if min(channels - c, pixels - p) >= LANES and activation.kind <= LEAKY_RELU and spacing == 1:
-                if residual:
-                    for i in range(LANES):
-                        square[i] = square[i] + vget(residual + i * residual_step + p, LANES)
-                for i in range(LANES):
-                    vput(out + i * step + p, rectify(square[i], activation), LANES)
+            if is_plain and min(channels - c, pixels - p) >= LANES:
+                write_square(last, out + p, residual + p if residual else NULL, square, LANES)
+            elif is_plain and channels - c >= LANES and sizeof(vec) == 64:  # AVX-512 has quick masked stores
+                write_square(last, out + p, residual + p if residual else NULL, square, pixels - p)
             else:
                 # A copy, because a variable index would keep `square` out of registers.
                 for i in range(LANES):

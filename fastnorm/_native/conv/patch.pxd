@@ -5,7 +5,8 @@ from fastnorm._native.common.image cimport Image, Stack, address, source_plane
 from fastnorm._native.common.product cimport CHUNK
 from fastnorm._native.common.rows cimport fill, widen, widen_padded
 from fastnorm._native.common.window cimport Window, origin, reach
-from fastnorm._native.simd.vector cimport LANES, elem, get, idx, real, vzero
+from fastnorm._native.conv.spacing cimport widen_spaced
+from fastnorm._native.simd.vector cimport LANES, elem, idx, real, vzero
 from fastnorm._native.system.job cimport Job, Scratch, add_phase, outlined
 
 # One axis of a patch. It holds the whole span of the input or, where stride or dilation would
@@ -29,9 +30,9 @@ cdef struct Patched:
     Patch patch
 
 
-cdef inline PatchAxis patch_axis(Window window, idx outputs, idx pitch) noexcept nogil:
+cdef inline PatchAxis patch_axis(Window window, idx outputs, idx pitch, bint parts_strides) noexcept nogil:
     cdef idx span = reach(&window, outputs)
-    if span <= window.size * outputs:
+    if span <= window.size * outputs and not (parts_strides and window.stride > 1):
         return PatchAxis(window, outputs, 1, span, 1, pitch, window.stride * pitch, window.dilation * pitch)
     return PatchAxis(window, outputs, window.size, outputs, window.stride, pitch, pitch, outputs * pitch)
 
@@ -46,10 +47,11 @@ cdef inline idx off_power_of_two(idx pitch) noexcept nogil:
 
 
 cdef inline outlined plan_patch(Patch* patch, Window y, Window x, idx rows, idx columns, idx channels,
-                                bint planar) noexcept nogil:
+                                bint planar, bint along_rows) noexcept nogil:
+    """For lanes `along_rows`, each tap's inputs must adjoin."""
     patch.channels = channels
-    patch.x = patch_axis(x, columns, 1 if planar else off_power_of_two(channels))
-    patch.y = patch_axis(y, rows, extent(&patch.x))
+    patch.x = patch_axis(x, columns, 1 if planar else off_power_of_two(channels), along_rows)
+    patch.y = patch_axis(y, rows, extent(&patch.x), False)
     patch.channel_pitch = off_power_of_two(extent(&patch.y)) if planar else 1
     patch.layer_pitch = channels * patch.channel_pitch if planar else extent(&patch.y)
     patch.size = patch.stack.window.size * patch.layer_pitch
@@ -62,11 +64,12 @@ cdef inline outlined choose_patch(Patch* patch, Window down, Window across, idx 
     cdef idx pixels = 192, columns
     while pixels >= 16:
         columns = width if width <= pixels else min(round_up(even_share(width, pixels), 16), width)
-        plan_patch(patch, down, across, even_share(height, pixels // columns), columns, channels, planar)
+        plan_patch(patch, down, across, even_share(height, pixels // columns), columns, channels, planar,
+                   False)
         if patch.size * <idx>sizeof(real) <= (l2_bytes // 3 if pixels > 48 else 8 << 20):
             return
         pixels //= 2
-    plan_patch(patch, down, across, 1, 1, channels, planar)
+    plan_patch(patch, down, across, 1, 1, channels, planar, False)
 
 
 cdef inline idx block_capacity(const Patch* patch) noexcept nogil:
@@ -80,14 +83,9 @@ cdef inline idx block_bytes(const Patch* patch) noexcept nogil:
 
 cdef inline void copy_planar_row(real* to, const elem* row, idx width, const PatchAxis* axis,
                                  idx first) noexcept nogil:
-    cdef idx i, x, _segment
+    cdef idx _segment
     for _segment in range(axis.segments):
-        if axis.source_step == 1:
-            widen_padded(to, row, width, first, axis.length, vzero())
-        else:
-            for i in range(axis.length):
-                x = first + i * axis.source_step
-                to[i] = get(row + x) if 0 <= x < width else 0
+        widen_spaced(to, row, 1, width, first, axis.source_step, axis.length)
         to += axis.length
         first += axis.window.dilation
 
@@ -166,7 +164,7 @@ cdef inline void add_tap_list(Job* job) noexcept nogil:
 
 
 cdef inline void list_pixels(idx* places, const Patch* patch, idx rows, idx columns) noexcept nogil:
-    cdef idx y, x
+    cdef idx down = patch.y.output_pitch, across = patch.x.output_pitch, y, x
     for y in range(rows):
         for x in range(columns):
-            places[y * columns + x] = y * patch.y.output_pitch + x * patch.x.output_pitch
+            places[y * columns + x] = y * down + x * across

@@ -2,12 +2,12 @@
 #
 # A pass of its own over the sums would take as long as they do, and leave the multipliers idle.
 
-from fastnorm._native.common.activation cimport Activation, activate
+from fastnorm._native.common.activation cimport Activation
 from fastnorm._native.common.counting cimport ceil_div
 from fastnorm._native.common.lookahead cimport Lookahead, fetch_some
 from fastnorm._native.common.product cimport (
     BLOCK_ROWS, BLOCK_VECTORS, MOST_TERMS, NO_TAPS, PANEL, TAPS_LEFT, TAPS_RIGHT)
-from fastnorm._native.conv.rectifying cimport activate_cheaply, is_smooth
+from fastnorm._native.conv.rectifying cimport activate_cheaply, activate_in_place, is_smooth
 from fastnorm._native.simd.vector cimport (
     IS_HALF, LANES, elem, idx, likely, prefetch_far, real, vec, vfma, vget, vload, vload_some, vput, vsplat,
     vzero)
@@ -39,14 +39,6 @@ cdef inline bint is_shallow(idx depth) noexcept nogil:
 cdef inline idx blocks_of(idx rows, idx columns) noexcept nogil:
     """At least so many steps are given to a Lookahead."""
     return ceil_div(rows, TALL_ROWS) * ceil_div(columns, PANEL)
-
-
-cdef inline outlined activate_in_place(elem* out, idx rows, idx step, idx columns,
-                                       Activation activation) noexcept nogil:
-    cdef idx i, j
-    for i in range(rows):
-        for j from 0 <= j < columns by LANES:
-            vput(out + i * step + j, activate(vget(out + i * step + j, columns - j), activation), columns - j)
 
 
 cdef inline void add_terms(int rows, int vectors, int form, const Shallow* product, idx row,

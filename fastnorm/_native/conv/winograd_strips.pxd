@@ -6,11 +6,12 @@ from fastnorm._native.common.image cimport Image, Stack, address, size_of, sourc
 from fastnorm._native.common.narrow cimport Narrowing, column_words
 from fastnorm._native.common.product cimport Multiply
 from fastnorm._native.common.rows cimport fill
-from fastnorm._native.common.window cimport Window, window_of
+from fastnorm._native.common.window cimport Window, origin, window_of
 from fastnorm._native.conv.epilogue cimport (
     FILTERS_VIEW, OWN_NUMBERS, WINDOW_ACROSS, WINDOW_DEEP, WINDOW_DOWN, Epilogue, emit, residual_at,
     start_convolution)
 from fastnorm._native.conv.rectifying cimport activate_cheaply, is_smooth
+from fastnorm._native.conv.spacing cimport widen_spaced
 from fastnorm._native.conv.winograd_transforms cimport (
     MOST_POINTS, transform_input, transform_output, untransform)
 from fastnorm._native.simd.vector cimport (
@@ -22,6 +23,7 @@ cdef enum:
     # A strip is [row][pixel][channel]: a run of tiles, one cache line of channels deep.
     STRIP_CHANNELS = 16
     STRIP_PIXELS = 64
+    STRIP_VECTORS = STRIP_PIXELS // LANES
     READ_PIXELS = STRIP_PIXELS - 2
     # A channels-last run is short, so that its strip stays in the first cache.
     SHORT_RUN = 24
@@ -44,7 +46,9 @@ cdef struct Winograd:
     idx l2_bytes
     bint is_large  # the input, for the second cache
     int tile
-    idx pad_top, pad_left
+    # Any window but 3x3 at stride 1 is split into such parts, which count as further channels of x.
+    Window down, across
+    idx parts_across, part_channels
     idx dilation
     idx tiles_down, tiles_across, tiles, block_tiles, blocks, splits
     idx turns, segments  # of a volume: the planes that a task takes its block through, and such runs
@@ -83,6 +87,33 @@ cdef inline idx terms_of(const Winograd* job) noexcept nogil:
     return job.x.channels * job.stack.window.size
 
 
+cdef inline idx parts_of(const Window* window) noexcept nogil:
+    """A part has three taps that lie a stride apart."""
+    return window.size // (3 * window.stride) * window.stride + min(window.size % (3 * window.stride),
+                                                                    window.stride)
+
+
+cdef inline idx part_origin(const Window* window, idx part, idx output) noexcept nogil:
+    return origin(window, output) + part // window.stride * 3 * window.stride + part % window.stride
+
+
+cdef inline bint is_split(const Winograd* job) noexcept nogil:
+    return job.x.channels > job.part_channels or job.down.stride * job.across.stride > 1
+
+
+cdef inline bint reads_along_rows(const Winograd* job) noexcept nogil:
+    return job.x.planar or (is_split(job) and job.part_channels % STRIP_CHANNELS != 0)
+
+
+cdef inline (idx, idx, idx) find_source(const Winograd* job, const Run* tiles, idx channel) noexcept nogil:
+    """The image's own channel, and the row and the column of the run's first input."""
+    if not is_split(job):
+        return channel, tiles.y - job.down.padding, tiles.x - job.across.padding
+    cdef idx part = channel // job.part_channels
+    return (channel % job.part_channels, part_origin(&job.down, part // job.parts_across, tiles.y),
+            part_origin(&job.across, part % job.parts_across, tiles.x))
+
+
 cdef inline idx strips_of(const Winograd* job, idx rows, idx pixels, idx channels) noexcept nogil:
     """How many cover these rows of tiles, in runs of at most `pixels`."""
     return rows * ceil_div(job.tiles_across, pixels // job.tile) * ceil_div(channels, STRIP_CHANNELS)
@@ -105,6 +136,9 @@ cdef inline outlined start_winograd(const Call* call, Job* base, Winograd* job) 
     cdef Window down = window_of(call.numbers + WINDOW_DOWN), across = window_of(call.numbers + WINDOW_ACROSS)
     cdef idx tile = call.numbers[OWN_NUMBERS], d = down.dilation
     start_convolution(call, base, &job.x, &job.last)
+    job.is_large = size_of(&job.x) * <idx>sizeof(elem) > 2 * call.l2_bytes
+    job.parts_across, job.part_channels = parts_of(&across), job.x.channels
+    job.x.channels *= parts_of(&down) * job.parts_across
     job.stack, job.turns = stack_of(call.numbers + WINDOW_DEEP, &job.x, out), 0
     job.filters, job.l2_bytes = <const real*>call.views[FILTERS_VIEW].data, call.l2_bytes
     job.multiply = <Multiply>call.numbers[OWN_NUMBERS + 1]
@@ -112,14 +146,13 @@ cdef inline outlined start_winograd(const Call* call, Job* base, Winograd* job) 
     job.narrowing = <const Narrowing*>call.numbers[OWN_NUMBERS + 3]
     if job.narrowing:
         job.multiply, job.filter_depth = job.narrowing.multiply, column_words(terms_of(job))
-    job.tile, job.dilation, job.pad_top, job.pad_left = tile, d, down.padding, across.padding
+    job.tile, job.dilation, job.down, job.across = tile, d, down, across
     job.tiles_down, job.tiles_across = ceil_div(out.height, tile * d), ceil_div(out.width, tile * d)
     job.tiles = out.batch * d * d * job.tiles_down * job.tiles_across
     job.slot_pitch = round_up(job.x.channels, STRIP_CHANNELS)
     job.input_pitch = job.stack.window.size * job.slot_pitch
     if job.input_pitch % 256 == 0:
         job.input_pitch += STRIP_CHANNELS
-    job.is_large = size_of(&job.x) * <idx>sizeof(elem) > 2 * call.l2_bytes
     job.by_strips, job.strip_pitch = False, STRIP_CHANNELS
 
 
@@ -127,13 +160,23 @@ cdef inline void transform_column(int tile, const elem* source, idx row_step, id
                                   idx count, real* to) noexcept nogil:
     """Transform one vector down the rows [top, bottom) of a tile; the other rows are padding."""
     cdef vec values[MOST_POINTS]
+    cdef vec spaced[MOST_POINTS]
     cdef idx i
     if likely(step == 1 and count >= LANES and bottom - top == tile + 2):
         for i in range(tile + 2):
             values[i] = vget(source + i * row_step, LANES)
+    elif likely(step == 1 and bottom - top == tile + 2):
+        for i in range(tile + 2):
+            values[i] = vget(source + i * row_step, count)
+    elif step == 1:
+        for i in range(tile + 2):
+            values[i] = vget(source + i * row_step, count) if top <= i < bottom else vzero()
     else:
         for i in range(tile + 2):
-            values[i] = vget_spaced(source + i * row_step, step, count) if top <= i < bottom else vzero()
+            spaced[i] = vget_spaced(source + i * row_step, step, count) if top <= i < bottom else vzero()
+        # A copy, because that loop is too long to unroll and would keep `values` out of registers.
+        for i in range(tile + 2):
+            values[i] = spaced[i]
     transform_input(tile, values, to, STRIP_PITCH)
 
 
@@ -156,21 +199,23 @@ cdef inline void transform_columns_in(int tile, const Winograd* job, const Run* 
                                       idx channel, idx channels, real* strip) noexcept nogil:
     """Fill the strip, transformed down its columns, which neighbouring tiles share."""
     cdef Image image = job.x
-    cdef idx left = tiles.x - job.pad_left, y = tiles.y - job.pad_top, width = tiles.tiles * tile + 2
-    cdef idx d = job.dilation, start = count_below(0, left, d, width), x, c, i
-    cdef idx pixels = count_below(image.width, left, d, width) - start
-    cdef idx top = count_below(0, y, d, tile + 2), bottom = count_below(image.height, y, d, tile + 2)
+    cdef idx width = tiles.tiles * tile + 2, left, y, x, c, i
+    channel, y, left = find_source(job, tiles, channel)
+    cdef idx d = job.dilation * job.across.stride, start = count_below(0, left, d, width)
+    cdef idx pixels = count_below(image.width, left, d, width) - start, down = job.dilation * job.down.stride
+    cdef idx top = count_below(0, y, down, tile + 2), bottom = count_below(image.height, y, down, tile + 2)
+    cdef idx row_step = image.row_step * down
     cdef idx plane = source_plane(&job.stack, &job.x, tiles.n, layer)
     if plane < 0:
         plane = pixels = 0
     cdef const elem* source = address(&image, plane, channel, y, left + start * d)
     cdef real* to = strip + start * STRIP_CHANNELS
-    cdef bint fetches_next = job.is_large and channel + STRIP_CHANNELS < image.channels
+    cdef bint fetches_next = job.is_large and channel + STRIP_CHANNELS < job.part_channels
     if image.planar:
         # Lanes run along the row, so that each plane is read in order; the squares are turned after.
         for c in range(round_up(channels, LANES)):
             for x from 0 <= x < pixels by LANES:
-                transform_column(tile, source + c * image.channel_step + x * d, image.row_step * d, top,
+                transform_column(tile, source + c * image.channel_step + x * d, row_step, top,
                                  bottom if c < channels else top, d, pixels - x,
                                  to + (x + c % LANES) * STRIP_CHANNELS + c // LANES * LANES)
         transpose_strip(to, tile + 2, pixels, channels)
@@ -178,14 +223,47 @@ cdef inline void transform_columns_in(int tile, const Winograd* job, const Run* 
         for x in range(pixels):
             if fetches_next:
                 for i in range(tile + 2):
-                    prefetch_far(source + (x * image.pixel_step + i * image.row_step) * d + channels)
+                    prefetch_far(source + x * d * image.pixel_step + i * row_step + channels)
             for c from 0 <= c < channels by LANES:
-                transform_column(tile, source + x * d * image.pixel_step + c, image.row_step * d, top, bottom,
-                                 1, channels - c, to + x * STRIP_CHANNELS + c)
+                transform_column(tile, source + x * d * image.pixel_step + c, row_step, top, bottom, 1,
+                                 channels - c, to + x * STRIP_CHANNELS + c)
     for i in range(tile + 2 if pixels < width else 0):
         fill(strip + i * STRIP_PITCH, start * STRIP_CHANNELS, vzero())
         fill(to + i * STRIP_PITCH + pixels * STRIP_CHANNELS, (width - start - pixels) * STRIP_CHANNELS,
              vzero())
+
+
+cdef inline outlined gather_rows(const Winograd* job, const Run* tiles, idx channel,
+                                 real* rows) noexcept nogil:
+    """What a run reads of one channel of one part."""
+    cdef const Image* image = &job.x
+    cdef idx width = tiles.tiles * job.tile + 2, y, left, i
+    channel, y, left = find_source(job, tiles, channel)
+    for i in range(job.tile + 2):
+        if 0 <= y < image.height:
+            widen_spaced(rows + i * STRIP_PIXELS, address(image, tiles.n, channel, y, 0), image.pixel_step,
+                         image.width, left, job.across.stride, width)
+        else:
+            fill(rows + i * STRIP_PIXELS, width, vzero())
+        y += job.down.stride
+
+
+cdef inline void transform_parts_in(int tile, const Winograd* job, const Run* tiles, idx channel,
+                                    idx channels, real* strip) noexcept nogil:
+    """As transform_columns_in, where each channel may be of another part."""
+    cdef vec rows[MOST_POINTS * STRIP_VECTORS + 1]
+    cdef vec values[MOST_POINTS]
+    cdef idx width = tiles.tiles * tile + 2, c, x, i
+    # Lanes past the last channel are never multiplied, so they may repeat it.
+    for c in range(round_up(channels, LANES)):
+        if c < channels:
+            gather_rows(job, tiles, channel + c, <real*>rows)
+        for x from 0 <= x < width by LANES:
+            for i in range(tile + 2):
+                values[i] = vload(<real*>rows + i * STRIP_PIXELS + x)
+            transform_input(tile, values, strip + (x + c % LANES) * STRIP_CHANNELS + c // LANES * LANES,
+                            STRIP_PITCH)
+    transpose_strip(strip, tile + 2, width, channels)
 
 
 cdef inline void transform_strip_in(int tile, const Winograd* job, const Run* tiles, idx layer, idx channel,
@@ -194,7 +272,10 @@ cdef inline void transform_strip_in(int tile, const Winograd* job, const Run* ti
     cdef idx channels = min(STRIP_CHANNELS, job.x.channels - channel), count = tiles.tiles, c, t, i, j
     cdef idx pitch = job.input_pitch, plane = job.input_plane
     cdef real* to = inputs + tiles.first * pitch + channel // STRIP_CHANNELS * job.strip_pitch
-    transform_columns_in(tile, job, tiles, layer, channel, channels, strip)
+    if is_split(job) and reads_along_rows(job):
+        transform_parts_in(tile, job, tiles, channel, channels, strip)
+    else:
+        transform_columns_in(tile, job, tiles, layer, channel, channels, strip)
     for i in range(tile + 2):
         for t in range(count):
             for c from 0 <= c < channels by LANES:
