@@ -82,9 +82,16 @@ def align_regions(
     queue.launch(isa.indexing[x.dtype].align_regions, arrays, (samples, half_pixel, largest), (scale,))
 
 
-def rotate(queue: Queue, x: Array, cos: Array, sin: Array, interleaved: bool, out: Array) -> None:
-    """All have four axes, and the angles broadcast over the first three. `out` may have any strides."""
+def rotate(
+    queue: Queue, x: Array, cos: Array, sin: Array, interleaved: bool, out: Array, scale: float = 1.0
+) -> None:
+    """All have four axes, and the angles broadcast over the first three. `out` may have any strides.
+
+    Halves may have an angle for each feature, not each pair, and then also a `scale`.
+    """
     result = out if _has_dense_rows(out) else queue.empty(out.shape, out.dtype, None)
     angles = (broadcast_to(_with_dense_rows(queue, one), (*x.shape[:3], one.shape[3])) for one in (cos, sin))
-    queue.launch(isa.indexing[x.dtype].rotate, (result, _with_dense_rows(queue, x), *angles), (interleaved,))
+    queue.launch(
+        isa.indexing[x.dtype].rotate, (result, _with_dense_rows(queue, x), *angles), (interleaved,), (scale,)
+    )
     deliver(queue, result, out)

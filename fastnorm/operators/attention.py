@@ -10,11 +10,12 @@ from numpy.lib.stride_tricks import sliding_window_view
 from fastnorm.arrays.arguments import Shape, float_type
 from fastnorm.arrays.region import broadcast_shapes, placeholder
 from fastnorm.jobs.formulas import Formula, as_epilogue, evaluate
+from fastnorm.jobs.indexing import rotate
 from fastnorm.jobs.matmul import attention, matmul, matmul_job
 from fastnorm.jobs.packing import in_type
 from fastnorm.jobs.queue import NOW, Epilogue
 from fastnorm.jobs.reductions import softmax, total
-from fastnorm.operators.base import Gradients, Operator
+from fastnorm.operators.base import Gradients, Layout, Operator, like
 from fastnorm.operators.formulas import compute_type
 
 _BLOCK_QUERIES = 192
@@ -149,3 +150,5 @@ def _expand(q: Any, k: Any, v: Any, mask: Any, causal: bool, scale: float) -> An
 
 # No input is empty.
 ATTEND = Operator("attend", _attend, _infer, _gradient, expand=_expand, keeps_inputs=True, keeps_result=True)
+# Rotary embedding, which only plans have.
+ROTATE = Operator("rotate", None, lambda x, *_, **__: like(x), job=rotate, layout=Layout.ROWS)

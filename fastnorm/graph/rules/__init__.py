@@ -2,6 +2,7 @@
 
 from fastnorm.graph.rules import (
     activations,
+    heads,
     joins,
     mixing,
     neighbours,
@@ -20,8 +21,8 @@ PASSES = [
     quantized.RULES,
     quantized.WRITING_RULES,
     IDIOMS,
-    [*weights.RESIDUAL_RULES, *neighbours.SCALE_RULES, *splitting.COLUMN_RULES],
+    [*weights.RESIDUAL_RULES, *neighbours.SCALE_RULES, *splitting.COLUMN_RULES, *heads.RULES],
     [*padding.RULES, *neighbours.RULES, *products.RULES, *activations.FUSING_RULES, *views.RULES],
-    [*mixing.RULES, *splitting.RULES, *joins.RULES],
+    [*mixing.RULES, *splitting.RULES, *joins.RULES, *heads.LATE_RULES],
     [*neighbours.MERGING_RULES, *mixing.BROADCASTING_RULES, *joins.NORM_RULES],
 ]

@@ -12,7 +12,7 @@ from fastnorm.operators.base import along
 from fastnorm.operators.shapes import CONCATENATE, SLICE
 
 
-def _span(part: Value, axis: int) -> tuple[Value, Any, Any] | None:
+def span_of(part: Value, axis: int) -> tuple[Value, Any, Any] | None:
     """What it is cut from along this axis alone, and where it starts and stops."""
     if not (node := part.made_by(SLICE)):
         return None
@@ -32,7 +32,7 @@ def _rejoined(match: Match) -> Any:
     join = match.node("join")
     axis, parts = join.options["axis"], join.inputs[:1]
     for part in join.inputs[1:]:
-        a, b = _span(parts[-1], axis), _span(part, axis)
+        a, b = span_of(parts[-1], axis), span_of(part, axis)
         if a and b and a[0] is b[0] and a[2] == b[1]:
             parts[-1] = match.traced(a[0])[(*[slice(None)] * axis, slice(a[1], b[2]))].value
         else:

@@ -5,12 +5,9 @@ from typing import Any
 
 from fastnorm.arrays.arguments import is_float
 from fastnorm.arrays.lengths import same
-from fastnorm.jobs import indexing
 from fastnorm.onnx.translations.table import require, widened
 from fastnorm.operand.syntax import apply
-from fastnorm.operators.base import Layout, Operator, like
-
-_ROTATE = Operator("rotate", None, lambda x, *_, **__: like(x), job=indexing.rotate, layout=Layout.ROWS)
+from fastnorm.operators.attention import ROTATE
 
 
 def by_head(x: Any, heads: int) -> Any:
@@ -54,4 +51,4 @@ def rotated(x: Any, cos: Any, sin: Any, interleaved: int) -> Any:
     )
     wide = widened(x)
     angles = (one.astype(wide.dtype, copy=False)[:, None] for one in (cos, sin))
-    return apply(_ROTATE, wide, *angles, interleaved=bool(interleaved)).astype(x.dtype, copy=False)
+    return apply(ROTATE, wide, *angles, interleaved=bool(interleaved)).astype(x.dtype, copy=False)
