@@ -15,14 +15,8 @@ from fastnorm.onnx.translations.scatters import window_starts
 from fastnorm.onnx.translations.table import Context, listed, require, translates, widened
 from fastnorm.operand.syntax import apply
 from fastnorm.operators.base import Layout, Operator, like
+from fastnorm.operators.sampling import SAMPLE, sampled
 
-_SAMPLE = Operator(
-    "sample",
-    None,
-    lambda x, places, **_: like(x, shape=(*places.shape[:2], x.shape[-1])),
-    job=indexing.sample,
-    layout=Layout.C_ORDER,
-)
 _ALIGN_REGIONS = Operator(
     "roi_align",
     None,
@@ -61,16 +55,7 @@ def _grid_sample(
         grid.ndim == x.ndim and same(grid.shape[0], x.shape[0]) and same(grid.shape[-1], rank),
         f"a grid of shape {grid.shape} does not fit shape {x.shape}",
     )
-    places = grid.astype(images.dtype, copy=False).reshape(x.shape[0], math.prod(grid.shape[1:-1]), rank)
-    found = apply(
-        _SAMPLE,
-        images,
-        places[..., ::-1],
-        mode=_MODES[mode],
-        padding=padding_mode,
-        aligned=bool(align_corners),
-    )
-    return np.moveaxis(found.reshape(*grid.shape[:-1], x.shape[1]), -1, 1)
+    return sampled(images, grid, _MODES[mode], padding_mode, bool(align_corners))
 
 
 @translates("AffineGrid")
@@ -198,7 +183,7 @@ def _deform_conv(
     usual = np.stack(starts, rank).astype(images.dtype).reshape(taps, rank, points)
     places = offsets.astype(images.dtype, copy=False).reshape(sets, taps, rank, points) + usual
     patches = apply(
-        _SAMPLE, images, np.moveaxis(places, 3, 1).reshape(sets, points * taps, rank), in_pixels=True
+        SAMPLE, images, np.moveaxis(places, 3, 1).reshape(sets, points * taps, rank), in_pixels=True
     )
     patches = patches.reshape(batch, offset_group, points, taps, images.shape[-1])
     if mask is not None:

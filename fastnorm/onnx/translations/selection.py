@@ -10,40 +10,17 @@ from fastnorm.arrays.lengths import LONGEST, same
 from fastnorm.graph.trace import Tracer
 from fastnorm.jobs import indexing
 from fastnorm.onnx.translations.arithmetic import along_one_axis
-from fastnorm.onnx.translations.table import Context, Then, require, translates, widened
+from fastnorm.onnx.translations.table import Context, Then, require, translates
 from fastnorm.operand.syntax import apply
 from fastnorm.operators.base import Layout, Operator, like
-
-
-def _top(x: np.ndarray, count: int, largest: bool) -> tuple[np.ndarray, np.ndarray]:
-    """Of equal elements the first comes first, and NaN is the largest."""
-    if largest:
-        places = x.shape[-1] - 1 - np.argsort(x[..., ::-1], stable=True)[..., ::-1][..., :count]
-    else:
-        places = np.argsort(x, stable=True)[..., :count]
-    return np.take_along_axis(x, places, -1), places
-
-
-_TOP = Operator(
-    "top_k",
-    _top,
-    lambda x, count, largest: tuple(like(x, one, (*x.shape[:-1], count)) for one in (x.dtype, np.int64)),
-    job=indexing.top,
-    layout=Layout.C_ORDER,
-)
+from fastnorm.operators.ranking import top_k
 
 
 @translates("TopK")
 def _top_k(_: Context, x: Tracer, k: Tracer, *, axis: int = -1, largest: int = 1, sorted: int = 1) -> Any:
     count, length = k.item(), x.shape[normalize_axis_index(axis, x.ndim)]
     require(0 <= count <= length, f"k must be from 0 to {length}, not {count}")
-    lines = x.swapaxes(axis, -1)
-    # NumPy sorts whole rows of the types that have no kernel. As results, those count against the limit.
-    ranked = count if widened(x).dtype == np.float32 else length
-    found = apply(
-        _TOP, lines.reshape(math.prod(lines.shape[:-1]), length), count=ranked, largest=bool(largest)
-    )
-    return tuple(one[:, :count].reshape(*lines.shape[:-1], count).swapaxes(axis, -1) for one in found)
+    return top_k(x, count, axis, bool(largest))
 
 
 @translates("Hardmax")

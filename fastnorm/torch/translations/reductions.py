@@ -8,6 +8,7 @@ import numpy as np
 from fastnorm import functional
 from fastnorm.arrays.arguments import is_float
 from fastnorm.operand.syntax import apply
+from fastnorm.operators.ranking import top_k
 from fastnorm.operators.reductions import CUMSUM
 from fastnorm.torch.translations.table import Call, Function, require, translates
 
@@ -52,6 +53,13 @@ def _extreme(name: str) -> Function:
 for _name in ("max", "min"):
     translates(f"arg{_name}")(_position(f"arg{_name}"))
     translates(f"{_name}.dim")(_extreme(_name))
+
+
+@translates("topk")
+def _top(call: Call, x: Any, count: int, dim: int, largest: bool, _: bool) -> Any:
+    require(x.ndim and x.size != 0 and count != 0, "it ranks nothing")
+    require((x := call.operand(x)).dtype == np.float32, f"it ranks {x.dtype}")
+    return top_k(x, count, dim, largest)
 
 
 @translates("var.correction")

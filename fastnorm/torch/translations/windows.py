@@ -1,4 +1,4 @@
-"""Convolution, pooling and resizing. One dimension is run as a single row of two."""
+"""Convolution, pooling, resizing and sampling. One dimension is run as a single row of two."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -12,8 +12,12 @@ from fastnorm.jobs.geometry import geometry_of
 from fastnorm.jobs.stretches import MODE_RANKS
 from fastnorm.operand.syntax import apply
 from fastnorm.operators.convolutions import CONVOLUTIONS, TRANSPOSED
+from fastnorm.operators.sampling import sampled
 from fastnorm.torch.translations.layers import check_product
-from fastnorm.torch.translations.table import TRANSLATIONS, Call, require, translates
+from fastnorm.torch.translations.table import TRANSLATIONS, Call, along, require, translates
+
+# Along an axis, where each is a step of its own.
+_MOST_WINDOWS = 16
 
 
 @translates("convolution")
@@ -51,12 +55,17 @@ def _pooled(function: Any, rank: int, x: Any, size: Any, stride: Any, padding: A
     return y if x.ndim == rank + 2 else y[0]
 
 
-def _tiles(x: Any, lengths: Sequence[Any]) -> tuple[Any, tuple[int, ...]]:
-    """With each pooled axis cut in two, and the axes within a window."""
-    rank = len(lengths)
-    require(not any(length % one for length, one in zip(x.shape[-rank:], lengths)), "its windows overlap")
-    cuts = [part for length, one in zip(x.shape[-rank:], lengths) for part in (one, length // one)]
-    return x.reshape(*x.shape[:-rank], *cuts), tuple(range(1 - 2 * rank, 0, 2))
+def _adaptive(reduce: Any, x: Any, counts: Sequence[Any]) -> Any:
+    """Pool the last axes to these lengths."""
+    rank, lengths = len(counts), x.shape[-len(counts) :]
+    if not any(length % count for length, count in zip(lengths, counts)):
+        cuts = [part for length, count in zip(lengths, counts) for part in (count, length // count)]
+        return reduce(x.reshape(*x.shape[:-rank], *cuts), tuple(range(1 - 2 * rank, 0, 2)))
+    require(max(counts) <= _MOST_WINDOWS, f"over {_MOST_WINDOWS} of its windows overlap")
+    for axis, length, count in zip(range(-rank, 0), lengths, counts):
+        windows = (slice(one * length // count, -(-(one + 1) * length // count)) for one in range(count))
+        x = np.concatenate([reduce(along(x, axis, one), axis, keepdims=True) for one in windows], axis)
+    return x
 
 
 def _pools(rank: int, maximum: Any, average: Any) -> None:
@@ -74,8 +83,8 @@ def _pools(rank: int, maximum: Any, average: Any) -> None:
         require(divisor is None, "it has a divisor of its own")
         return _pooled(average, rank, x, size, stride, padding, ceil_mode=ceil_mode, count_include_pad=padded)
 
-    translates(f"_adaptive_avg_pool{rank}d")(lambda call, x, size: np.mean(*_tiles(call.operand(x), size)))
-    translates(f"adaptive_max_pool{rank}d")(lambda _, x, size: [np.max(*_tiles(x, size))])
+    translates(f"_adaptive_avg_pool{rank}d")(lambda call, x, size: _adaptive(np.mean, call.operand(x), size))
+    translates(f"adaptive_max_pool{rank}d")(lambda _, x, size: [_adaptive(np.max, x, size)])
 
 
 _pools(2, functional.max_pool2d, functional.avg_pool2d)
@@ -95,3 +104,9 @@ def _interpolate(
 
 
 TRANSLATIONS["fastnorm.interpolate.default"] = _interpolate
+
+
+@translates("grid_sampler_2d grid_sampler_3d")
+def _grid_sample(call: Call, x: Any, grid: Any, mode: int, padding: int, aligned: bool) -> Any:
+    names = ("linear", "nearest", "cubic")[mode], ("zeros", "border", "reflection")[padding]
+    return sampled(np.moveaxis(call.operand(x), 1, -1), grid, *names, aligned)

@@ -220,3 +220,28 @@ def test_empty_tensors():
 
     arguments = torch.randn(0, 3), torch.randn(2, 3)
     assert_alike(compiled(every)(*arguments), every(*arguments))
+
+
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_what_detectors_and_segmenters_use(dynamic):
+    def every(x, grid, volume):
+        sampled = [
+            F.grid_sample(x, grid[..., :2], mode, padding, aligned)
+            for mode in ("bilinear", "nearest", "bicubic")
+            for padding, aligned in (
+                ("zeros", False),
+                ("border", True),
+                ("reflection", False),
+                ("reflection", True),
+            )
+        ]
+        pooled = (
+            F.adaptive_avg_pool2d(x, (3, 6)),
+            F.adaptive_avg_pool2d(x, (2, 9)),
+            F.adaptive_max_pool2d(x, 4),
+        )
+        ranked = x.topk(3), x.flatten(1).topk(20, largest=False), x.topk(2, 1)
+        return sampled, F.grid_sample(volume, grid[:, None], align_corners=False), pooled, ranked
+
+    arrays = torch.randn(2, 5, 11, 8), torch.randn(2, 4, 7, 3), torch.randn(2, 3, 4, 5, 6)
+    assert_runs_whole(every, *arrays, dynamic=dynamic)
