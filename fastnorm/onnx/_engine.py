@@ -24,6 +24,7 @@ Feed = Mapping[str, ArrayLike]
 Results = list[np.ndarray]
 # What a call does with each stage. It gives None if the stage is not for such arrays.
 Action = Callable[[Stage, Arrays, Budget], Results | None]
+_NO_ROUTE: tuple[list[str], Stages] = [], Stages()
 
 
 def _weight_bytes(contents: Contents) -> int:
@@ -88,18 +89,18 @@ class Engine:
     def run(self, wanted: Sequence[str] | None, feed: Feed) -> Results:
         # A plan that takes these very arrays has checked all that `_checked` does.
         if type(feed) is dict and (wanted is None or type(wanted) is list):
-            names, stages = self._routes.get((tuple(wanted or ()), *feed)) or ((), ())
-            arrays: list[Any] = [feed[name] for name in names]
+            names, stages = self._routes.get((tuple(wanted or ()), *feed)) or _NO_ROUTE
+            arrays: list[Any] = list(map(feed.__getitem__, names))
             stage: Stage | None
             try:
-                for stage in stages:
+                for stage in stages.prepared:
                     if (results := stage.plan.run(arrays, self.budget)) is not None:
                         return (
                             results if stage.rest is None else self._finish(stage, arrays, results, 0, _run)
                         )
             except MemoryError:
                 pass  # `_call` may make room
-            stages, stage = (), None  # or they could not be freed
+            stages, stage = _NO_ROUTE[1], None  # or they could not be freed
         return self._call(wanted, feed, _run)
 
     def explain(self, feed: Feed) -> str:
@@ -170,7 +171,7 @@ class Engine:
         self, stages: Stages, start: Start | Callable[[], Start], arrays: Arrays, taken: int, action: Action
     ) -> tuple[Stage, Results]:
         room = Room(self.budget, taken)
-        for stage in stages:
+        for stage in stages.prepared:
             if (results := action(stage, arrays, room)) is not None:
                 return stage, results
         with np.errstate(all="ignore"), at_precision(self.precision), self.shelf.open(), collecting_rarely():

@@ -194,6 +194,9 @@ class _Inliner:
         unknown = given.keys() - {*function.attribute[:], *defaults}
         require(not unknown, f"{what} no attribute {', '.join(sorted(unknown))}")
         names = dict(itertools.zip_longest(function.input[:], call.inputs, fillvalue="")) | {"": ""}
+        outputs = [(formal, name) for formal, name in zip(function.output[:], call.outputs) if name]
+        for formal_name, name in outputs:
+            names.setdefault(formal_name, name)
         opset = standard_opset(function.opset_import[:]) or self._opset
         scope = _Scope(opset, self._renamer(names), f"{call.name[-_LONGEST_NAME:]}/", dict(given))
         self._count(scope, (len(names) + len(function.attribute) + len(defaults)) // 16)
@@ -201,12 +204,10 @@ class _Inliner:
             scope.attributes.setdefault(name, (default, scope))
         nodes = self._nodes(function.node[:], scope, depth)
         made = {*call.inputs, *(name for node in nodes for name in node.outputs)} - {""}
-        # An output may also be an input, or another output.
-        for formal_name, name in zip(function.output[:], call.outputs):
-            if name:
-                require(
-                    names.get(formal_name) in made, f"{what} nothing that makes its output {formal_name!r}"
-                )
+        for formal_name, name in outputs:
+            require(names[formal_name] in made, f"{what} nothing that makes its output {formal_name!r}")
+            # An output may also be an input, or another output.
+            if names[formal_name] != name:
                 nodes.append(Node("Identity", call.name, [names[formal_name]], [name], {}, {}, opset))
         return nodes
 

@@ -8,7 +8,7 @@ loop whose shapes change or depend on elements. The next then takes that loop's 
 from __future__ import annotations
 
 import itertools
-from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from functools import partial
 from operator import attrgetter
 from typing import Any, NamedTuple
@@ -212,9 +212,6 @@ class Stages:
 
     def __init__(self) -> None:
         self.prepared: tuple[Stage, ...] = ()
-
-    def __iter__(self) -> Iterator[Stage]:
-        return iter(self.prepared)
 
     def add(self, stage: Stage) -> Stage:
         self.prepared = (stage, *self.prepared[: MOST_PLANS - 1])

@@ -16,6 +16,7 @@ from fastnorm.graph.cache import MOST_PLANS, PlanCache
 from fastnorm.graph.ir import Graph
 from fastnorm.graph.plan import Plan
 from fastnorm.graph.trace import Trace, Tracer
+from fastnorm.runtime.collector import collecting_rarely
 from fastnorm.runtime.precision import at_precision
 from fastnorm.runtime.threads import get_num_threads, on_threads
 from fastnorm.torch._report import listener, log, note_fallback
@@ -150,6 +151,7 @@ class Segment:
         assert results is not None, "the plan was made for these arrays"
         return plan, results
 
+    @collecting_rarely()
     def _plan(self, instance: _Instance, arrays: list[np.ndarray]) -> Plan:
         trace = Trace(graph := Graph(widens=True))
         nodes = [*self.inputs, *(self.weights[at] for at in instance.live)]
