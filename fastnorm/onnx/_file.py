@@ -194,10 +194,10 @@ class _Reader:
             raise ValueError(f"{operator} node {node.name!r}: the standard opset is not imported")
         opset = self._opset(operator, node.opset or 0) if is_standard else 0
         translation = translation_at(operator, opset)
-        attributes, form = (
-            {},
-            [operator, opset, *map(bool, inputs), None, *map(bool, node.outputs), *node.branches],
-        )
+        attributes = {}
+        # All that the standard's checker looks at.
+        form: list[Hashable] = [operator, opset, *map(bool, inputs), None, *map(bool, node.outputs)]
+        form += node.branches
         for name, message in node.attributes.items():
             key, attributes[name] = self._attribute(message)
             form.append((name, message.type == TENSOR or key))
