@@ -2,10 +2,16 @@
 
 from fastnorm._native.simd.bits cimport vat_most
 from fastnorm._native.simd.vector cimport (
-    IS_DOUBLE, likely, real, vabs, vat_least, vec, vfma, vless, vrelu, vsplat, vto_exponent, vzero)
+    IS_DOUBLE, REGISTERS, likely, real, vabs, vat_least, vec, vfma, vless, vrelu, vsplat, vto_exponent,
+    vzero)
 
 cdef enum:
     IDENTITY, RELU, LEAKY_RELU, SILU, GELU, SIGMOID, GELU_TANH, RELU6, HARD_SWISH
+
+cdef enum:
+    # The functions named in the plural work on up to so many vectors in place, a step of each in turn. One
+    # vector's chain of steps is longer than the processor looks ahead, and would leave it half idle.
+    ABREAST = REGISTERS // 8
 
 cdef struct Activation:
     int kind
@@ -42,39 +48,84 @@ cdef extern from * nogil:
     int TERMS(const real*)
 
 
+cdef inline void polynomials(const real* coefficients, int terms, vec* x, int count) noexcept nogil:
+    cdef vec values[ABREAST]
+    cdef int i, term
+    for i in range(count):
+        values[i] = vsplat(coefficients[0])
+    for term in range(1, terms):
+        for i in range(count):
+            values[i] = vfma(values[i], x[i], vsplat(coefficients[term]))
+    for i in range(count):
+        x[i] = values[i]
+
+
 cdef inline vec polynomial(const real* coefficients, int terms, vec x) noexcept nogil:
-    cdef vec value = vsplat(coefficients[0])
-    cdef int i
-    for i in range(1, terms):
-        value = vfma(value, x, vsplat(coefficients[i]))
-    return value
+    polynomials(coefficients, terms, &x, 1)
+    return x
 
 
-cdef inline vec exp_negative(vec x) noexcept nogil:
+cdef inline void exps_negative(vec* x, int count) noexcept nogil:
     """exp(x) for x <= 0; zero where it would be subnormal."""
     cdef vec lowest = vsplat(-708.0 if IS_DOUBLE else -87.0)
     # Adding this rounds to an integer and leaves it, with the exponent's bias, in the low bits.
     cdef vec rounder = vsplat(1.5 * 2.0 ** 52 + 1023 if IS_DOUBLE else 1.5 * 2.0 ** 23 + 127)
-    cdef vec shifted = vfma(x, vsplat(1.4426950408889634), rounder)
-    cdef vec power = shifted - rounder
+    cdef vec shifted[ABREAST]
+    cdef vec rests[ABREAST]
+    cdef int i
+    for i in range(count):
+        shifted[i] = vfma(x[i], vsplat(1.4426950408889634), rounder)
     # ln 2 in two parts; the first is short enough for its product to be exact.
-    cdef vec rest = vfma(power, vsplat(-0.693145751953125), x)
-    rest = vfma(power, vsplat(-1.4286068203094173e-06), rest)
-    cdef vec value = polynomial(INVERSE_FACTORIAL, TERMS(INVERSE_FACTORIAL), rest)
-    return vless(x, lowest, vzero(), value * vto_exponent(shifted))
+    for i in range(count):
+        rests[i] = vfma(shifted[i] - rounder, vsplat(-0.693145751953125), x[i])
+    for i in range(count):
+        rests[i] = vfma(shifted[i] - rounder, vsplat(-1.4286068203094173e-06), rests[i])
+    polynomials(INVERSE_FACTORIAL, TERMS(INVERSE_FACTORIAL), rests, count)
+    for i in range(count):
+        x[i] = vless(x[i], lowest, vzero(), rests[i] * vto_exponent(shifted[i]))
+
+
+cdef inline vec exp_negative(vec x) noexcept nogil:
+    exps_negative(&x, 1)
+    return x
+
+
+cdef inline void sigmoids(vec* x, int count) noexcept nogil:
+    cdef vec one = vsplat(1)
+    cdef vec small[ABREAST]
+    cdef int i
+    for i in range(count):
+        small[i] = -vabs(x[i])
+    exps_negative(small, count)
+    for i in range(count):
+        x[i] = vless(x[i], vzero(), small[i], one) / (one + small[i])
 
 
 cdef inline vec sigmoid(vec x) noexcept nogil:
-    cdef vec one = vsplat(1), small = exp_negative(-vabs(x))
-    return vless(x, vzero(), small, one) / (one + small)
+    sigmoids(&x, 1)
+    return x
+
+
+cdef inline void normal_cdfs(vec* x, int count) noexcept nogil:
+    cdef vec one = vsplat(1), tail
+    cdef vec t[ABREAST]
+    cdef vec fits[ABREAST]
+    cdef vec bells[ABREAST]
+    cdef int i
+    for i in range(count):
+        t[i], bells[i] = one / vfma(vabs(x[i]), vsplat(0.25), one), x[i] * x[i] * vsplat(-0.5)
+    exps_negative(bells, count)
+    for i in range(count):
+        fits[i] = t[i] - vsplat(0.5)
+    polynomials(NORMAL_TAIL, TERMS(NORMAL_TAIL), fits, count)
+    for i in range(count):
+        tail = t[i] * fits[i] * bells[i]
+        x[i] = vless(x[i], vzero(), tail, one - tail)
 
 
 cdef inline vec normal_cdf(vec x) noexcept nogil:
-    cdef vec one = vsplat(1)
-    cdef vec t = one / vfma(vabs(x), vsplat(0.25), one)
-    cdef vec tail = t * polynomial(NORMAL_TAIL, TERMS(NORMAL_TAIL), t - vsplat(0.5))
-    tail = tail * exp_negative(x * x * vsplat(-0.5))
-    return vless(x, vzero(), tail, one - tail)
+    normal_cdfs(&x, 1)
+    return x
 
 
 cdef inline vec tanh_gate(vec x, real cubic) noexcept nogil:
@@ -82,11 +133,23 @@ cdef inline vec tanh_gate(vec x, real cubic) noexcept nogil:
     return x * vfma(x * x, vsplat(cubic * 1.5957691216057308 * 0.044715), vsplat(1.5957691216057308))
 
 
-cdef inline vec smooth_activation(vec x, int kind) noexcept nogil:
-    cdef vec gate = tanh_gate(x, 1) if kind == GELU_TANH else x
-    gate = normal_cdf(x) if kind == GELU else sigmoid(gate)
+cdef inline void smooth_activations(vec* x, int count, int kind) noexcept nogil:
+    cdef vec gates[ABREAST]
+    cdef int i
+    for i in range(count):
+        gates[i] = tanh_gate(x[i], 1) if kind == GELU_TANH else x[i]
+    if kind == GELU:
+        normal_cdfs(gates, count)
+    else:
+        sigmoids(gates, count)
     # The floor makes -inf give zero, not NaN.
-    return gate if kind == SIGMOID else gate * vat_least(vsplat(-1000), x)
+    for i in range(count):
+        x[i] = gates[i] if kind == SIGMOID else gates[i] * vat_least(vsplat(-1000), x[i])
+
+
+cdef inline vec smooth_activation(vec x, int kind) noexcept nogil:
+    smooth_activations(&x, 1, kind)
+    return x
 
 
 cdef inline vec rectify(vec x, Activation activation) noexcept nogil:

@@ -1,7 +1,10 @@
 # The last pass over a product's sums: bias, residual and activation, into rows of the result.
 
-from fastnorm._native.common.activation cimport HARD_SWISH, IDENTITY, RELU, RELU6, Activation, activate
-from fastnorm._native.simd.vector cimport LANES, elem, idx, real, vec, vget, vload, vload_some, vput
+from fastnorm._native.common.activation cimport (
+    ABREAST, GELU, GELU_TANH, HARD_SWISH, IDENTITY, RELU, RELU6, SILU, Activation, activate,
+    smooth_activations)
+from fastnorm._native.simd.vector cimport (
+    LANES, LINE_ELEMS, elem, idx, prefetch_far, real, vec, vget, vload, vload_some, vput)
 from fastnorm._native.system.job cimport outlined
 
 cdef struct Rows:
@@ -12,36 +15,63 @@ cdef struct Rows:
     idx count, columns, pitch, residual_step, out_step
 
 
-cdef inline void finish_vector(const Rows* rows, idx at, idx lanes, Activation activation) noexcept nogil:
+cdef inline Rows some_rows(const Rows* rows, idx first, idx count) noexcept nogil:
+    cdef Rows some = rows[0]
+    some.sums, some.out, some.count = some.sums + first * some.pitch, some.out + first * some.out_step, count
+    if some.residual:
+        some.residual += first * some.residual_step
+    return some
+
+
+cdef inline void prefetch_rows(const Rows* rows) noexcept nogil:
+    cdef idx row, at
+    for row in range(rows.count):
+        for at from 0 <= at < rows.columns by LINE_ELEMS:
+            prefetch_far(rows.out + row * rows.out_step + at)
+            if rows.residual:
+                prefetch_far(rows.residual + row * rows.residual_step + at)
+
+
+cdef inline vec total_at(const Rows* rows, idx at, idx lanes) noexcept nogil:
     cdef vec value = vload(rows.sums + at)
     if rows.bias:
         value = value + vload_some(rows.bias + at, lanes)
-    if rows.residual:
-        value = value + vget(rows.residual + at, lanes)
-    vput(rows.out + at, activate(value, activation), lanes)
+    return value + vget(rows.residual + at, lanes) if rows.residual else value
 
 
-cdef inline void finish_with(Rows rows, Activation activation) noexcept nogil:
+cdef inline void finish_with(Rows rows, Activation activation, bint is_smooth) noexcept nogil:
     cdef idx whole = rows.columns // LANES * LANES, at, _row
+    cdef idx together = rows.columns // (ABREAST * LANES) * (ABREAST * LANES) if is_smooth else 0
+    cdef vec values[ABREAST]
+    cdef int i
     for _row in range(rows.count):
-        for at from 0 <= at < whole by LANES:
-            finish_vector(&rows, at, LANES, activation)
+        for at from 0 <= at < together by ABREAST * LANES:
+            for i in range(ABREAST):
+                values[i] = total_at(&rows, at + i * LANES, LANES)
+            smooth_activations(values, ABREAST, activation.kind)
+            for i in range(ABREAST):
+                vput(rows.out + at + i * LANES, values[i], LANES)
+        for at from together <= at < whole by LANES:
+            vput(rows.out + at, activate(total_at(&rows, at, LANES), activation), LANES)
         if whole < rows.columns:
-            finish_vector(&rows, whole, rows.columns - whole, activation)
+            vput(rows.out + whole, activate(total_at(&rows, whole, rows.columns - whole), activation),
+                 rows.columns - whole)
         rows.sums, rows.out = rows.sums + rows.pitch, rows.out + rows.out_step
         if rows.residual:
             rows.residual += rows.residual_step
 
 
 cdef inline outlined finish_rows(const Rows* rows, Activation activation) noexcept nogil:
-    """The cheapest activations get loops of their own."""
+    """The commonest activations get loops of their own."""
     if activation.kind == IDENTITY:
-        finish_with(rows[0], Activation(IDENTITY, 0))
+        finish_with(rows[0], Activation(IDENTITY, 0), False)
     elif activation.kind == RELU:
-        finish_with(rows[0], Activation(RELU, 0))
+        finish_with(rows[0], Activation(RELU, 0), False)
     elif activation.kind == RELU6:
-        finish_with(rows[0], Activation(RELU6, 0))
+        finish_with(rows[0], Activation(RELU6, 0), False)
     elif activation.kind == HARD_SWISH:
-        finish_with(rows[0], Activation(HARD_SWISH, 0))
+        finish_with(rows[0], Activation(HARD_SWISH, 0), False)
+    elif activation.kind == GELU:
+        finish_with(rows[0], Activation(GELU, 0), True)
     else:
-        finish_with(rows[0], activation)
+        finish_with(rows[0], activation, SILU <= activation.kind <= GELU_TANH)
