@@ -3,19 +3,21 @@
 
 from libc.string cimport memcpy
 
+from fastnorm._native.common.activation cimport ABREAST, exp_negative, exps_negative
 from fastnorm._native.common.counting cimport ceil_div, clamp, even_share, round_up
 from fastnorm._native.common.narrow cimport Narrowing, block_of_terms, column_words, row_words
 from fastnorm._native.common.product cimport BLOCK_ROWS, CHUNK, NO_TAPS, Product
 from fastnorm._native.common.rows cimport fill
 from fastnorm._native.common.spans cimport over_span
-from fastnorm._native.elementwise.lines cimport softmax_row
-from fastnorm._native.simd.vector cimport LANES, idx, real, vzero
+from fastnorm._native.elementwise.lines cimport largest_of
+from fastnorm._native.simd.vector cimport (
+    LANES, idx, real, vec, vkeep, vload, vload_some, vsplat, vstore, vsum, vzero)
 from fastnorm._native.system.job cimport (
     MOST_AXES, MOST_VIEWS, Call, Job, Program, Scratch, View, add_phase, outlined, scratch_of, set_work)
 from fastnorm.blas.matmul cimport (
-    BIAS, LEFT, MOST_ROWS, OUT, RIGHT, SKEW, Matmul, Tile, choose_method, find_tile, gather_rows,
+    BIAS, BY_BLOCKS, LEFT, MOST_ROWS, OUT, RIGHT, SKEW, Matmul, Tile, choose_method, find_tile, gather_rows,
     lay_out_scratch, sum_tile, write_tile)
-from fastnorm.blas.pack cimport pack_right
+from fastnorm.blas.pack cimport Packing, pack_chunk, pack_right
 
 cdef enum:
     QUERIES, KEYS, VALUES, RESULT
@@ -62,37 +64,50 @@ cdef inline idx chunks_of(const Attention* job) noexcept nogil:
     return ceil_div(job.scoring.columns, CHUNK) + ceil_div(job.mixing.columns, CHUNK)
 
 
-cdef inline outlined narrowing_worker(void* context, idx start, idx stop, int thread) noexcept nogil:
+cdef inline real* shared_part(const Attention* job, idx matrix) noexcept nogil:
+    return <real*>job.space.shared + matrix * job.matrix_words
+
+
+cdef inline outlined packing_worker(void* context, idx start, idx stop, int thread) noexcept nogil:
     """A task is a chunk of the columns of one matrix's keys, or of its values."""
     cdef const Attention* job = <Attention*>context
     cdef real* floats = <real*>scratch_of(&job.space, thread)
     cdef const Matmul* product
     cdef idx task, column, columns
     cdef real* to
+    cdef Packing packing
     cdef Tile tile
     for task in range(start, stop):
         product, column = &job.scoring, task % chunks_of(job) * CHUNK
-        to = <real*>job.space.shared + task // chunks_of(job) * job.matrix_words
+        to = shared_part(job, task // chunks_of(job))
         if column >= product.columns:
             product, column, to = &job.mixing, column - round_up(product.columns, CHUNK), to + job.key_words
         find_tile(product, task // chunks_of(job) * product.blocks, &tile)
-        columns = min(CHUNK, product.columns - column)
-        pack_right(floats, tile.corners[<int>RIGHT] + column * product.column_step,
-                   product.row_steps[<int>RIGHT], product.column_step, product.depth, columns)
-        job.narrowing.panels(to + column * column_words(product.depth), floats, columns, 1, product.depth)
+        if job.narrowing:
+            columns = min(CHUNK, product.columns - column)
+            pack_right(floats, tile.corners[<int>RIGHT] + column * product.column_step,
+                       product.row_steps[<int>RIGHT], product.column_step, product.depth, columns)
+            job.narrowing.panels(to + column * column_words(product.depth), floats, columns, 1, product.depth)
+            continue
+        packing.source, packing.packed, packing.slab = tile.corners[<int>RIGHT], to, product.slab
+        packing.columns, packing.depth, packing.units = product.columns, product.depth, NULL
+        packing.column_step, packing.depth_step = product.column_step, product.row_steps[<int>RIGHT]
+        pack_chunk(&packing, column)
 
 
-cdef inline outlined multiply(const Attention* job, const Matmul* matmul, const Tile* tile, real* sums,
+cdef inline outlined multiply(const Attention* job, const Matmul* matmul, Tile* tile, real* sums,
                               real* narrowed, idx pitch, idx right_at) noexcept nogil:
-    """With integers, the rows go to `narrowed`, and the matrix's right factor is at `right_at`."""
+    """A right factor that was packed is at `right_at`. With integers, the rows go to `narrowed`."""
+    if matmul.packed or job.narrowing:
+        tile.corners[<int>RIGHT] = shared_part(job, tile.matrix) + right_at
     if not job.narrowing:
         sum_tile(matmul, tile, sums)
         return
     cdef idx starts[MOST_ROWS]
     cdef idx row
     cdef Product product = Product(
-        narrowed, &starts[0], NULL, <real*>job.space.shared + tile.matrix * job.matrix_words + right_at, sums,
-        tile.rows, matmul.depth, round_up(matmul.columns, LANES), matmul.pitch, 0, False, NULL, NULL)
+        narrowed, &starts[0], NULL, tile.corners[<int>RIGHT], sums, tile.rows, matmul.depth,
+        round_up(matmul.columns, LANES), matmul.pitch, 0, False, NULL, NULL)
     for row in range(tile.rows):
         starts[row] = row * pitch
     job.narrowing.rows(narrowed, pitch, tile.corners[<int>LEFT], matmul.row_steps[<int>LEFT], tile.rows,
@@ -104,27 +119,65 @@ cdef inline idx query_words(const Attention* job) noexcept nogil:
     return row_words(job.scoring.depth, block_of_terms(job.scoring.depth))
 
 
+cdef inline double exponentiate(real* scores, idx length, real largest) noexcept nogil:
+    """Into weights, whose sum it returns. The row has whole vectors."""
+    cdef idx whole = length // (ABREAST * LANES) * (ABREAST * LANES), first, at
+    cdef vec values[ABREAST]
+    cdef vec total = vzero()
+    cdef double sum = 0
+    cdef int i
+    for first from 0 <= first < whole by 32 * LANES:
+        for at from first <= at < min(first + 32 * LANES, whole) by ABREAST * LANES:
+            for i in range(ABREAST):
+                values[i] = vload(scores + at + i * LANES) - vsplat(largest)
+            exps_negative(values, ABREAST)
+            for i in range(ABREAST):
+                total = total + values[i]
+                vstore(scores + at + i * LANES, values[i])
+        if first + 32 * LANES < whole:
+            sum, total = sum + vsum(total), vzero()
+    for at from whole <= at < length by LANES:
+        values[0] = vkeep(exp_negative(vload_some(scores + at, length - at) - vsplat(largest)), length - at)
+        total = total + values[0]
+        vstore(scores + at, values[0])
+    return sum + vsum(total)
+
+
+cdef inline outlined weigh(const Attention* job, const Tile* tile, real* scores, real* shares) noexcept nogil:
+    """Softmax but for its last step: the results are fewer than the weights, so they take the `shares`."""
+    cdef real largest = largest_of(scores, tile.columns), following = 0
+    cdef idx row
+    for row in range(tile.rows):
+        # A row ahead, so that nothing waits for it.
+        if row + 1 < tile.rows:
+            following = largest_of(scores + job.scoring.pitch, tile.columns)
+        shares[row] = 1 / exponentiate(scores, tile.columns, largest)
+        if job.clears_nans and shares[row] != shares[row]:
+            fill(scores, tile.columns, vzero())
+            shares[row] = 0
+        scores, largest = scores + job.scoring.pitch, following
+
+
 cdef inline outlined attention_worker(void* context, idx start, idx stop, int thread) noexcept nogil:
     cdef const Attention* job = <Attention*>context
     cdef real* scores = <real*>scratch_of(&job.space, thread)
-    cdef real* weights
-    cdef idx task, row
+    cdef real* sums = scores + job.mixing_at
+    cdef real shares[MOST_ROWS]
+    cdef idx task, row, at
     cdef Tile tile
     for task in range(start, stop):
         find_tile(&job.scoring, task, &tile)
         multiply(job, &job.scoring, &tile, scores, scores + job.mixing_at, query_words(job), 0)
         if job.program:
             adjust_scores(job, &tile, scores)
-        for row in range(tile.rows):
-            weights = scores + row * job.scoring.pitch
-            softmax_row(weights, weights, tile.columns)
-            # If one weight is NaN, all are.
-            if job.clears_nans and weights[0] != weights[0]:
-                fill(weights, tile.columns, vzero())
+        weigh(job, &tile, scores, shares)
         find_tile(&job.mixing, task, &tile)
         tile.corners[<int>LEFT] = scores
-        multiply(job, &job.mixing, &tile, scores + job.mixing_at, scores, job.scoring.pitch, job.key_words)
-        write_tile(&job.mixing, &tile, scores + job.mixing_at)
+        multiply(job, &job.mixing, &tile, sums, scores, job.scoring.pitch, job.key_words)
+        for row in range(tile.rows):
+            for at from row * job.mixing.pitch <= at < row * job.mixing.pitch + tile.columns by LANES:
+                vstore(sums + at, vload(sums + at) * vsplat(shares[row]))
+        write_tile(&job.mixing, &tile, sums)
 
 
 cdef inline void start_product(Matmul* product, View* views, const View* left, const View* right,
@@ -144,17 +197,17 @@ cdef inline idx cut_alike(Matmul* product, idx block_rows) noexcept nogil:
     return lay_out_scratch(product) + product.pitch
 
 
-cdef inline void use_integers(Attention* job, Job* base, idx matrices, size_t narrowing) noexcept nogil:
+cdef inline void choose_packing(Attention* job, size_t narrowing, idx blocks) noexcept nogil:
+    """Keys and values are packed beforehand to become integers, or if many blocks of queries read them."""
     cdef idx depth = job.scoring.depth, length = job.scoring.columns
-    job.narrowing = NULL
-    if not narrowing or job.scoring.left_step != 1 or min(job.scoring.rows, length) < FEWEST_NARROWED:
-        return
-    job.narrowing, job.key_words = <const Narrowing*>narrowing, round_up(length, LANES) * column_words(depth)
-    job.matrix_words = job.key_words + round_up(job.mixing.columns, LANES) * column_words(length)
-    base.shared_bytes = matrices * job.matrix_words * sizeof(real)
-    base.thread_bytes = max(base.thread_bytes + job.scoring.block_rows * query_words(job) * sizeof(real),
-                            max(depth, length) * CHUNK * sizeof(real))
-    add_phase(base, narrowing_worker, matrices * chunks_of(job), 1)
+    cdef idx keys = round_up(length, LANES), outputs = round_up(job.mixing.columns, LANES)
+    job.narrowing, job.matrix_words = NULL, 0
+    if narrowing and job.scoring.left_step == 1 and min(job.scoring.rows, length) >= FEWEST_NARROWED:
+        job.narrowing, job.key_words = <const Narrowing*>narrowing, keys * column_words(depth)
+        job.matrix_words = job.key_words + outputs * column_words(length)
+    elif blocks > 2 and job.scoring.method == job.mixing.method == BY_BLOCKS:
+        job.scoring.packed = job.mixing.packed = True
+        job.key_words, job.matrix_words = keys * depth, keys * depth + outputs * length
 
 
 cdef inline outlined bind_attention(const Call* call, Job* base) noexcept nogil:
@@ -185,7 +238,12 @@ cdef inline outlined bind_attention(const Call* call, Job* base) noexcept nogil:
            and rows >= (blocks + 1) * 2 * BLOCK_ROWS):
         blocks += 1
     cdef idx block_rows = min(round_up(even_share(rows, ceil_div(rows, blocks)), BLOCK_ROWS), rows)
+    choose_packing(job, call.numbers[1], ceil_div(rows, block_rows))
     job.mixing_at = cut_alike(&job.scoring, block_rows)
-    base.thread_bytes = (job.mixing_at + cut_alike(&job.mixing, block_rows)) * sizeof(real)
-    use_integers(job, base, matrices, call.numbers[1])
+    cdef idx words = job.mixing_at + cut_alike(&job.mixing, block_rows)
+    if job.narrowing:
+        words = max(words + block_rows * query_words(job), max(job.scoring.depth, length) * CHUNK)
+    base.thread_bytes, base.shared_bytes = words * sizeof(real), matrices * job.matrix_words * sizeof(real)
+    if job.matrix_words:
+        add_phase(base, packing_worker, matrices * chunks_of(job), 1)
     add_phase(base, attention_worker, matrices * job.scoring.blocks, 1)

@@ -5,17 +5,18 @@
 from fastnorm._native.common.activation cimport Activation
 from fastnorm._native.common.counting cimport ceil_div, clamp, even_share, round_up
 from fastnorm._native.common.cutting cimport Cut, Extent, refine_cut, split_range
-from fastnorm._native.common.finishing cimport Rows, finish_rows
+from fastnorm._native.common.finishing cimport Rows, finish_rows, some_rows
 from fastnorm._native.common.product cimport BLOCK_ROWS, CHUNK, PANEL, Product
 from fastnorm._native.common.rows cimport fill
 from fastnorm._native.common.spans cimport over_span
 from fastnorm._native.simd.vector cimport IS_DOUBLE, LANES, elem, idx, real, vsplat, vzero
 from fastnorm._native.system.job cimport (
-    MOST_AXES, Call, Job, Program, Scratch, View, add_phase, outlined, scratch_of, set_work)
+    MOST_AXES, Call, Job, Program, Scratch, View, Worker, add_phase, outlined, scratch_of, set_work)
 from fastnorm.blas.few_rows cimport DOTS, FEW_ROWS, SUMS, Thin, sweep_lines, sweep_panels, take_dots
 from fastnorm.blas.microkernel cimport multiply_plain
 from fastnorm.blas.pack cimport copy_left, pack_right, slab_of
-from fastnorm.blas.paired cimport PAIRED_ROWS, Scaled, multiply_paired, paired_scratch, unscale
+from fastnorm.blas.paired cimport (
+    PAIRED_ROWS, Scaled, ScaledRows, multiply_paired, paired_scratch, scale_rows, scaled_rows, unscale)
 
 cdef enum:
     MOST_ROWS = 240
@@ -27,6 +28,8 @@ cdef enum:
     FOLLOWED = 8192
     # With fewer, the product waits for the right factor either way.
     FEWEST_PAIRED_ROWS = 16
+    # Threads that can remember which rows they have scaled.
+    REMEMBERING = 256
 
 cdef enum:
     LEFT, RIGHT, RESIDUAL, OUT, BIAS, UNITS
@@ -50,6 +53,11 @@ cdef struct Matmul:
     idx block_rows, blocks, splits, pitch
     idx left_at, right_at  # where their copies lie in a thread's scratch, after the sums
 
+# A Job of its own. A thread scales a block of rows once for all the panels that it takes in a row.
+cdef struct Linear:
+    Matmul matmul
+    idx held[REMEMBERING]  # the block in each one's scratch, or -1
+
 # A task's part of one matrix of the batch.
 cdef struct Tile:
     real* corners[OUT + 1]
@@ -66,9 +74,12 @@ cdef inline void find_tile(const Matmul* job, idx task, Tile* tile) noexcept nog
     cdef const View* out = &job.views[OUT]
     cdef idx block = 0, split = 0, stop, place
     cdef int axis, i
-    # Blocks vary fastest, so that a thread keeps to the same columns of the right factor.
+    # A thread keeps to the rows that it has scaled, or else to the same columns of the right factor.
     if job.blocks * job.splits > 1:
-        block, split = task % job.blocks, task // job.blocks % job.splits
+        if job.method == BY_PAIRS:
+            block, split = task // job.splits % job.blocks, task % job.splits
+        else:
+            block, split = task % job.blocks, task // job.blocks % job.splits
         task //= job.blocks * job.splits
     tile.first, stop = split_range(job.columns, PANEL, split, job.splits)
     tile.matrix, tile.top, tile.columns = task, block * job.block_rows, stop - tile.first
@@ -105,9 +116,10 @@ cdef inline outlined sum_few_rows(const Matmul* job, const Tile* tile, real* sum
             take_dots(&thin)
 
 
-cdef inline const real* packed_slab(const Matmul* job, idx first, idx column) noexcept nogil:
-    return (<const real*>job.views[RIGHT].data + first * round_up(job.columns, LANES)
-            + column * min(job.slab, job.depth - first))
+cdef inline const real* packed_slab(const Matmul* job, const Tile* tile, idx first,
+                                    idx column) noexcept nogil:
+    return (tile.corners[RIGHT] + first * round_up(job.columns, LANES)
+            + (tile.first + column) * min(job.slab, job.depth - first))
 
 
 cdef inline outlined sum_blocks(const Matmul* job, const Tile* tile, real* sums) noexcept nogil:
@@ -131,12 +143,12 @@ cdef inline outlined sum_blocks(const Matmul* job, const Tile* tile, real* sums)
             product.left = sums + job.left_at
         if swept:
             thin.left, thin.depth = product.left, product.depth
-            thin.right = packed_slab(job, first, tile.first)
+            thin.right = packed_slab(job, tile, first, 0)
             sweep_panels(&thin)
         if job.packed:
-            product.right, product.result = packed_slab(job, first, tile.first + swept), sums + swept
+            product.right, product.result = packed_slab(job, tile, first, swept), sums + swept
             product.columns = round_up(tile.columns - swept, LANES)
-            product.following = (packed_slab(job, first + job.slab, tile.first + swept)
+            product.following = (packed_slab(job, tile, first + job.slab, swept)
                                  if first + job.slab < job.depth else NULL)
             multiply_plain(&product)
             continue
@@ -148,46 +160,62 @@ cdef inline outlined sum_blocks(const Matmul* job, const Tile* tile, real* sums)
             multiply_plain(&product)
 
 
+cdef inline Rows rows_of(const Matmul* job, const Tile* tile, const real* sums, idx column,
+                         idx columns) noexcept nogil:
+    """Where some of the tile's columns go."""
+    cdef idx first = tile.first + column
+    cdef Rows rows = Rows(sums + column, NULL, NULL, NULL, tile.rows, columns, job.pitch,
+                          job.row_steps[RESIDUAL], job.row_steps[OUT])
+    rows.out = <elem*>(tile.corners[OUT] + first)
+    if job.views[BIAS].data:
+        rows.bias = <real*>job.views[BIAS].data + first
+    if job.views[RESIDUAL].data:
+        rows.residual = <elem*>(tile.corners[RESIDUAL] + first)
+    return rows
+
+
+cdef inline void write_pairs(const Matmul* job, const Tile* tile, real* sums, bint is_held) noexcept nogil:
+    cdef idx padded = round_up(job.columns, LANES), c
+    cdef Scaled right = Scaled(tile.corners[RIGHT], job.units, job.units + padded, padded, job.depth,
+                               job.slab)
+    cdef ScaledRows left = scaled_rows(tile.corners[LEFT], tile.rows, job.row_steps[LEFT],
+                                       ceil_div(job.depth, job.slab), sums + job.left_at)
+    cdef Rows target
+    if not is_held:
+        scale_rows(&left, job.depth, job.slab)
+    for c from 0 <= c < tile.columns by PANEL:
+        target = rows_of(job, tile, sums, c, min(PANEL, tile.columns - c))
+        multiply_paired(&left, &right, tile.first + c, sums, &target, job.activation)
+
+
 cdef inline outlined sum_tile(const Matmul* job, const Tile* tile, real* sums) noexcept nogil:
-    cdef idx padded = round_up(job.columns, LANES), row
-    cdef Scaled right = Scaled(<const real*>job.views[RIGHT].data, job.units, job.units + padded, padded,
-                               job.depth, job.slab, tile.first, tile.columns)
-    if not IS_DOUBLE and job.method == BY_PAIRS:
-        multiply_paired(tile.corners[LEFT], tile.rows, job.row_steps[LEFT], &right, sums, job.pitch,
-                        sums + job.left_at)
-    elif job.method == BY_BLOCKS:
+    cdef idx row
+    if job.method == BY_BLOCKS:
         sum_blocks(job, tile, sums)
         for row in range(tile.rows if job.units else 0):
-            unscale(sums + row * job.pitch, &right, 1, 0, False)
+            unscale(sums + row * job.pitch, job.units + tile.first, tile.columns)
     else:
         sum_few_rows(job, tile, sums)
 
 
-cdef inline void write_rows(const Matmul* job, const Tile* tile, const real* sums, idx start,
-                            idx stop) noexcept nogil:
-    cdef Rows rows = Rows(sums + start * job.pitch, NULL, NULL, NULL, stop - start, tile.columns, job.pitch,
-                          job.row_steps[RESIDUAL], job.row_steps[OUT])
-    rows.out = <elem*>(tile.corners[OUT] + start * rows.out_step + tile.first)
-    if job.views[BIAS].data:
-        rows.bias = <real*>job.views[BIAS].data + tile.first
-    if job.views[RESIDUAL].data:
-        rows.residual = <elem*>(tile.corners[RESIDUAL] + start * rows.residual_step + tile.first)
-    finish_rows(&rows, job.activation)
-
-
-cdef inline outlined write_tile(const Matmul* job, const Tile* tile, const real* sums) noexcept nogil:
+cdef inline void follow_rows(const Matmul* job, const Tile* tile, idx start, idx stop) noexcept nogil:
     cdef int last = job.views[OUT].rank - 1
-    cdef idx piece = 1 + FOLLOWED // tile.columns if job.program else tile.rows, start, stop
     cdef idx before = tile.matrix * job.rows + tile.top
     cdef idx first[MOST_AXES]
     cdef idx counts[MOST_AXES]
+    if job.program:
+        first[last], counts[last] = tile.first, tile.columns
+        over_span(job.program, job.program_views, first, counts, (1 << last) - 1, before + start,
+                  before + stop)
+
+
+cdef inline outlined write_tile(const Matmul* job, const Tile* tile, const real* sums) noexcept nogil:
+    cdef idx piece = 1 + FOLLOWED // tile.columns if job.program else tile.rows, start
+    cdef Rows all = rows_of(job, tile, sums, 0, tile.columns), rows
     for start from 0 <= start < tile.rows by piece:
-        stop = min(start + piece, tile.rows)
-        write_rows(job, tile, sums, start, stop)
-        if job.program:
-            first[last], counts[last] = tile.first, tile.columns
-            over_span(job.program, job.program_views, first, counts, (1 << last) - 1, before + start,
-                      before + stop)
+        rows = some_rows(&all, start, min(piece, tile.rows - start))
+        finish_rows(&rows, job.activation)
+        follow_rows(job, tile, start, start + rows.count)
 
 
 cdef inline outlined matmul_worker(void* context, idx start, idx stop, int thread) noexcept nogil:
@@ -199,6 +227,18 @@ cdef inline outlined matmul_worker(void* context, idx start, idx stop, int threa
         find_tile(job, task, &tile)
         sum_tile(job, &tile, sums)
         write_tile(job, &tile, sums)
+
+
+cdef inline outlined paired_worker(void* context, idx start, idx stop, int thread) noexcept nogil:
+    cdef const Matmul* job = <Matmul*>context
+    cdef idx task, unknown = -1
+    cdef idx* held = &(<Linear*>context).held[thread] if thread < REMEMBERING else &unknown
+    cdef Tile tile
+    for task in range(start, stop):
+        find_tile(job, task, &tile)
+        write_pairs(job, &tile, <real*>scratch_of(&job.space, thread), held[0] == task // job.splits)
+        held[0] = task // job.splits
+        follow_rows(job, &tile, 0, tile.rows)
 
 
 cdef inline idx gather_rows(Matmul* job, int kept_axes) noexcept nogil:
@@ -234,18 +274,26 @@ cdef inline void cut_tiles(Matmul* job, idx matrices, int team, idx l2_bytes) no
     cdef Cut cut = Cut(job.rows, 1 if job.columns <= widest else ceil_div(job.columns, widest))
     cdef Extent extent = Extent(matrices, job.rows, job.rows if few else 2, 1, job.columns,
                                 6 if job.packed else 16, 4)
-    cdef idx multiple = <idx>PAIRED_ROWS if job.method == BY_PAIRS else <idx>BLOCK_ROWS
-    if job.method == BY_PAIRS:
-        extent.left_cost = 16
     if job.rows > 48:
         most = clamp(l2_bytes * 7 // 10 // ((job.slab + widest) * <idx>sizeof(real)), 48, MOST_ROWS)
-        cut.block = min(round_up(even_share(job.rows, most), multiple), job.rows)
+        cut.block = min(round_up(even_share(job.rows, most), BLOCK_ROWS), job.rows)
     if team > 1:
         refine_cut(&cut, &extent, team)
     job.block_rows, job.splits = cut.block, cut.splits
     job.blocks = 1 if cut.block == job.rows else ceil_div(job.rows, cut.block)
     widest = job.columns if cut.splits == 1 else ceil_div(ceil_div(job.columns, PANEL), cut.splits) * PANEL
     job.pitch = round_up(widest, 16) + SKEW
+
+
+cdef inline void cut_pairs(Matmul* job, idx matrices, int team, idx l2_bytes) noexcept nogil:
+    """A block's scaled rows stay in the second cache. Narrow tasks cost nothing, and even out the team."""
+    cdef idx most = clamp(l2_bytes // 3 // (job.depth * <idx>sizeof(real)), 80, MOST_ROWS)
+    cdef Cut cut = Cut(min(round_up(even_share(job.rows, most), PAIRED_ROWS), job.rows), 1)
+    cdef Extent extent = Extent(matrices, job.rows, 1, 1, job.columns, 6, 24)
+    refine_cut(&cut, &extent, team)
+    job.block_rows, job.blocks, job.pitch = cut.block, ceil_div(job.rows, cut.block), 0
+    # A program is quicker over longer rows.
+    job.splits = max(cut.splits, ceil_div(job.columns, 2 * PANEL if job.program else PANEL))
 
 
 cdef inline void choose_method(Matmul* job) noexcept nogil:
@@ -255,7 +303,7 @@ cdef inline void choose_method(Matmul* job) noexcept nogil:
     job.left_step = step_along(left, 0) if job.depth > 1 else 1
     job.column_step = step_along(&job.views[RIGHT], 0) if job.columns > 1 else 1
     job.method, job.slab = BY_BLOCKS, slab_of(job.depth)
-    if job.units and job.rows >= FEWEST_PAIRED_ROWS and job.left_step == 1:
+    if not IS_DOUBLE and job.units and job.rows >= FEWEST_PAIRED_ROWS and job.left_step == 1:
         job.method = BY_PAIRS
     elif job.rows <= FEW_ROWS and not job.packed:
         if job.row_steps[RIGHT] == 1 and (job.columns == 1 or job.column_step != 1):
@@ -267,8 +315,8 @@ cdef inline void choose_method(Matmul* job) noexcept nogil:
 cdef inline idx lay_out_scratch(Matmul* job) noexcept nogil:
     """Returns the reals that a thread needs."""
     if job.method == BY_PAIRS:
-        job.left_at = (job.block_rows + PAIRED_ROWS) * job.pitch
-        return job.left_at + paired_scratch(job.block_rows)
+        job.left_at = (job.block_rows + PAIRED_ROWS) * PANEL
+        return job.left_at + paired_scratch(job.block_rows, ceil_div(job.depth, job.slab))
     # Rows that lie a large power of two apart would crowd into a few cache sets.
     job.copies_left = job.method != BY_LINES and (job.left_step != 1 or (
         job.block_rows > 48 and job.pitch > 128 and job.row_steps[LEFT] * sizeof(real) % 2048 == 0))
@@ -287,13 +335,20 @@ cdef inline outlined bind_matmul(const Call* call, Job* job) noexcept nogil:
     matmul.views, matmul.program, matmul.program_views = call.views, call.program, call.program_views
     matmul.activation, matmul.packed = Activation(call.numbers[0], call.reals[0]), call.numbers[1]
     matmul.units = <const real*>call.views[UNITS].data
-    cdef idx matrices = gather_rows(matmul, 0)
+    cdef idx matrices = gather_rows(matmul, 0), thread
     choose_method(matmul)
     cdef double each = 1 + matmul.depth / 16.0 + (call.program.cost if call.program else 0)
     # Fetching the right factor takes as long as using it on 16 rows.
     set_work(job, call, <double>matrices * matmul.columns * (matmul.rows * each + matmul.depth))
-    cut_tiles(matmul, matrices, job.team, call.l2_bytes)
+    cdef bint pairs = not IS_DOUBLE and matmul.method == BY_PAIRS
+    if pairs:
+        cut_pairs(matmul, matrices, job.team, call.l2_bytes)
+        for thread in range(min(job.team, REMEMBERING)):
+            (<Linear*>matmul).held[thread] = -1
+    else:
+        cut_tiles(matmul, matrices, job.team, call.l2_bytes)
     job.thread_bytes = lay_out_scratch(matmul) * sizeof(real)
     # As in a convolution, for trained weights.
     job.flushes = matmul.packed and not IS_DOUBLE
-    add_phase(job, matmul_worker, matrices * matmul.blocks * matmul.splits, 1)
+    add_phase(job, <Worker>paired_worker if pairs else <Worker>matmul_worker,
+              matrices * matmul.blocks * matmul.splits, 1)

@@ -19,8 +19,14 @@ cdef inline outlined pack_rows(real* panel, idx width, const real* matrix, idx s
                                idx depth) noexcept nogil:
     """Transpose up to LANES rows of matrix[row][k] into panel[k][width], filling with zeros."""
     cdef vec square[LANES]
-    cdef idx k, i
-    for k from 0 <= k < depth by LANES:
+    cdef idx whole = depth // LANES * LANES if rows >= LANES else 0, k, i
+    for k from 0 <= k < whole by LANES:
+        for i in range(LANES):
+            square[i] = vload(matrix + i * step + k)
+        vtranspose(square)
+        for i in range(LANES):
+            vstore(panel + (k + i) * width, square[i])
+    for k from whole <= k < depth by LANES:
         for i in range(LANES):
             square[i] = vload_some(matrix + i * step + k, depth - k) if i < rows else vzero()
         vtranspose(square)
@@ -71,19 +77,23 @@ cdef inline idx slab_of(idx depth) noexcept nogil:
     return depth if depth <= MOST_TERMS else round_up(even_share(depth, MOST_TERMS), 16)
 
 
+cdef inline outlined pack_chunk(const Packing* job, idx column) noexcept nogil:
+    cdef idx padded = round_up(job.columns, LANES), first, depth, c
+    cdef Scaled scaled = Scaled(job.packed, job.units, job.units + padded, padded, job.depth, job.slab)
+    for first from 0 <= first < job.depth by job.slab:
+        depth = min(job.slab, job.depth - first)
+        pack_right(job.packed + first * padded + column * depth,
+                   job.source + first * job.depth_step + column * job.column_step, job.depth_step,
+                   job.column_step, depth, min(CHUNK, job.columns - column))
+    if job.units:
+        for c from column <= c < min(column + CHUNK, padded) by LANES:
+            scale_columns(&scaled, c)
+
+
 cdef inline outlined weights_worker(void* context, idx start, idx stop, int _thread) noexcept nogil:
-    cdef const Packing* job = <Packing*>context
-    cdef idx padded = round_up(job.columns, LANES), column, first, depth, c
-    cdef Scaled scaled = Scaled(job.packed, job.units, job.units + padded, padded, job.depth, job.slab, 0, 0)
-    for column from start * CHUNK <= column < stop * CHUNK by CHUNK:
-        for first from 0 <= first < job.depth by job.slab:
-            depth = min(job.slab, job.depth - first)
-            pack_right(job.packed + first * padded + column * depth,
-                       job.source + first * job.depth_step + column * job.column_step, job.depth_step,
-                       job.column_step, depth, min(CHUNK, job.columns - column))
-        if job.units:
-            for c from column <= c < min(column + CHUNK, padded) by LANES:
-                scale_columns(&scaled, c)
+    cdef idx chunk
+    for chunk in range(start, stop):
+        pack_chunk(<Packing*>context, chunk * CHUNK)
 
 
 cdef inline outlined bind_pack_weights(const Call* call, Job* job) noexcept nogil:

@@ -6,14 +6,16 @@
 # both kinds of unit busy. Rows and columns are first scaled by powers of two to a length near 1, so that
 # neither drowns the other. The right factor keeps the layout of pack.pxd.
 
-from libc.math cimport INFINITY, NAN, frexp, ldexp
+from libc.math cimport INFINITY, NAN
 
+from fastnorm._native.common.activation cimport Activation
 from fastnorm._native.common.counting cimport ceil_div, round_up
+from fastnorm._native.common.finishing cimport Rows, finish_rows, prefetch_rows, some_rows
 from fastnorm._native.common.product cimport BLOCK_VECTORS, PANEL
 from fastnorm._native.simd.bits cimport vany, vis_unequal
 from fastnorm._native.simd.vector cimport (
-    LANES, idx, prefetch_far, real, vec, vfma, vload, vload_some, vnarrow, vsplat, vstore, vsum, vwiden,
-    vzero, wide)
+    LANES, idx, prefetch_far, real, vec, vfma, vload, vload_some, vnarrow, vsplat, vstore, vsum,
+    vwiden, vzero, wide)
 from fastnorm._native.system.job cimport outlined
 
 cdef extern from * nogil:
@@ -28,18 +30,46 @@ cdef enum:
     # A slab's row is copied in three parts, this far apart: the pairs' two halves, and the plain terms.
     PART = 96
     ROW_PITCH = 3 * PART
+    # The microkernel fetches the next rows in two halves, since deep ones overflow the second cache.
+    HALF_BLOCK = PAIRED_ROWS * ROW_PITCH // 2
 
-# A packed right factor, from some column on.
+# A packed right factor.
 cdef struct Scaled:
-    const real* packed  # all of it
+    const real* packed
     const real* units  # what each column was divided by
     const real* excesses  # its sum of b1 b2
     idx padded, depth, slab
-    idx first, columns
 
 cdef struct RowScale:
     real scale, unit, excess
     bint is_odd  # it has an infinity, or its length is near an end of the number range
+
+# A block of the left factor's rows, and their scaled copy.
+cdef struct ScaledRows:
+    const real* source
+    idx count, step
+    real* terms  # [slab][row][ROW_PITCH]
+    RowScale* scales
+
+# What the microkernel sums: a few rows and one panel, over one slab.
+cdef struct Piece:
+    const real* left
+    const real* right
+    const real* earlier  # the sums of the slabs before, if there are any
+    real* result  # both in rows of PANEL
+    idx depth
+    const char* ahead
+    idx ahead_step, next_step
+
+
+cdef inline float power_of_two(int exponent) noexcept nogil:
+    cdef unsigned bits = (exponent + 127) << 23
+    return (<float*>&bits)[0]
+
+
+cdef inline idx paired_rows(idx rows) noexcept nogil:
+    """How many to take of the `rows` that are left. From 12 on, fives and fours make up any number."""
+    return 5 if rows >= 20 or (rows > 4 and rows % 4) else 4
 
 
 cdef inline real* panel_of(const Scaled* right, idx first, idx column) noexcept nogil:
@@ -66,10 +96,9 @@ cdef inline outlined scale_columns(const Scaled* right, idx column) noexcept nog
             excess = excess + vwiden(vload(terms + k * width)) * vwiden(vload(terms + (third + k) * width))
     for i in range(LANES):
         square = (<double*>&squares)[i]
-        frexp(square, &exponent)
-        exponent = max(exponent >> 1, -120)
-        scales[i] = ldexp(1, -exponent)
-        units[i] = NAN if not square < 1e60 else ldexp(1, exponent) if square else 0
+        exponent = min(max(((<long long*>&square)[0] >> 52) - 1022 >> 1, -120), 120)
+        scales[i] = power_of_two(-exponent)
+        units[i] = NAN if not square < 1e60 else power_of_two(exponent) if square else 0
     term = vwiden(vload(scales))
     vstore(<real*>right.excesses + column, vnarrow(excess * term * term))
     for first from 0 <= first < right.depth by right.slab:
@@ -104,14 +133,13 @@ cdef inline RowScale measure_row(const real* row, idx depth) noexcept nogil:
     if not 1e-30 < square < INFINITY:
         # A zero unit gives zeros, and keeps a NaN.
         return RowScale(0, 0, 0, square == square and not is_zero(row, depth))
-    # Half the exponent, by its field.
-    cdef unsigned unit = ((((<unsigned*>&square)[0] >> 23) + 128) >> 1) << 23, scale = (254 << 23) - unit
-    return RowScale((<float*>&scale)[0], (<float*>&unit)[0], 0, False)
+    cdef int exponent = ((<int*>&square)[0] >> 23) - 126 >> 1
+    return RowScale(power_of_two(-exponent), power_of_two(exponent), 0, False)
 
 
-cdef inline void copy_row(real* to, const real* row, idx depth, RowScale* found) noexcept nogil:
-    cdef vec scale = vsplat(found.scale), excess = vzero(), one, other
+cdef inline vec copy_terms(real* to, const real* row, idx depth, vec scale) noexcept nogil:
     cdef idx third = depth // 3, k
+    cdef vec excess = vzero(), one, other
     for k from 0 <= k < third by LANES:
         one, other = vload_some(row + k, third - k) * scale, vload_some(row + third + k, third - k) * scale
         excess = vfma(one, other, excess)
@@ -119,7 +147,36 @@ cdef inline void copy_row(real* to, const real* row, idx depth, RowScale* found)
         vstore(to + PART + k, other)
     for k from 2 * third <= k < depth by LANES:
         vstore(to + 2 * PART + k - 2 * third, vload_some(row + k, depth - k) * scale)
-    found.excess += vsum(excess)
+    return excess
+
+
+cdef inline idx paired_scratch(idx rows, idx slabs) noexcept nogil:
+    """In reals. The microkernel may read a few rows more, and ignores what it finds."""
+    return ((rows * slabs + PAIRED_ROWS) * ROW_PITCH
+            + round_up((rows + PAIRED_ROWS) * sizeof(RowScale) // sizeof(real), LANES))
+
+
+cdef inline ScaledRows scaled_rows(const real* source, idx count, idx step, idx slabs,
+                                   real* scratch) noexcept nogil:
+    return ScaledRows(source, count, step, scratch,
+                      <RowScale*>(scratch + (count * slabs + PAIRED_ROWS) * ROW_PITCH))
+
+
+cdef inline outlined scale_rows(const ScaledRows* left, idx depth, idx slab) noexcept nogil:
+    cdef idx row, first
+    cdef real* to
+    cdef vec excess
+    left.scales[0] = measure_row(left.source, depth)
+    for row in range(left.count):
+        # A row ahead, so that nothing waits for its scale.
+        if row + 1 < left.count:
+            left.scales[row + 1] = measure_row(left.source + (row + 1) * left.step, depth)
+        to, excess = left.terms + row * ROW_PITCH, vzero()
+        for first from 0 <= first < depth by slab:
+            excess = excess + copy_terms(to, left.source + row * left.step + first, min(slab, depth - first),
+                                         vsplat(left.scales[row].scale))
+            to += left.count * ROW_PITCH
+        left.scales[row].excess = vsum(excess)
 
 
 cdef inline void add_plain(int rows, int vectors, vec* sums, const real* left,
@@ -135,13 +192,16 @@ cdef inline void add_plain(int rows, int vectors, vec* sums, const real* left,
             sums[i * vectors + j] = vfma(value, factors[j], sums[i * vectors + j])
 
 
-cdef inline void microkernel(int rows, int vectors, const real* left, const real* right, idx depth,
-                             real* result, idx pitch, bint accumulates, const char* ahead,
-                             idx ahead_step) noexcept nogil:
+cdef inline void microkernel(int rows, int vectors, const Piece* piece) noexcept nogil:
     cdef vec sums[PAIRED_ROWS * BLOCK_VECTORS]
     cdef vec ones[BLOCK_VECTORS]
     cdef vec others[BLOCK_VECTORS]
-    cdef idx third = depth // 3, _k
+    cdef idx depth = piece.depth, third = depth // 3, ahead_step = piece.ahead_step, _k
+    cdef idx next_step = piece.next_step
+    cdef const real* left = piece.left
+    cdef const real* right = piece.right
+    cdef const char* ahead = piece.ahead
+    cdef const real* next_rows = left + rows * ROW_PITCH
     cdef const real* second = opaque(right + third * vectors * LANES)
     cdef const real* plain = opaque(right + 2 * third * vectors * LANES)
     cdef vec one, other
@@ -158,104 +218,125 @@ cdef inline void microkernel(int rows, int vectors, const real* left, const real
                 sums[i * vectors + j] = vfma(one + others[j], other + ones[j], sums[i * vectors + j])
         prefetch_far(ahead)
         prefetch_far(ahead + (ahead_step >> 1))
+        prefetch_far(next_rows)
+        prefetch_far(next_rows + HALF_BLOCK)
         add_plain(rows, vectors, sums, left + 2 * PART, plain)
-        left, ahead = left + 1, ahead + ahead_step
+        left, ahead, next_rows = left + 1, ahead + ahead_step, next_rows + next_step
         right, second, plain = right + vectors * LANES, second + vectors * LANES, plain + vectors * LANES
     for _k in range(depth - 3 * third):
         add_plain(rows, vectors, sums, left + 2 * PART, plain)
         left, plain = left + 1, plain + vectors * LANES
+    cdef real* result = piece.result
+    cdef const real* earlier = piece.earlier
     for i in range(rows):
         for j in range(vectors):
-            if accumulates:
-                sums[i * vectors + j] = sums[i * vectors + j] + vload(result + i * pitch + j * LANES)
-            vstore(result + i * pitch + j * LANES, sums[i * vectors + j])
+            if earlier:
+                sums[i * vectors + j] = sums[i * vectors + j] + vload(earlier + i * PANEL + j * LANES)
+            vstore(result + i * PANEL + j * LANES, sums[i * vectors + j])
 
 
-cdef inline void multiply_panel(int vectors, const real* left, idx rows, const real* right, idx depth,
-                                real* result, idx pitch, bint accumulates, const char* ahead) noexcept nogil:
-    """The blocks of rows share fetching the next panel."""
-    cdef idx step = ceil_div(3 * PANEL * sizeof(real), ceil_div(rows, PAIRED_ROWS)), taken
+cdef inline void sum_rows(int vectors, Piece* piece, idx rows) noexcept nogil:
+    cdef idx taken
     while rows > 0:
-        taken = 5 if rows >= 20 or (rows > 4 and rows % 4) else 4
+        taken = paired_rows(rows)
         if taken == 5:
-            microkernel(5, vectors, left, right, depth, result, pitch, accumulates, ahead, step)
+            microkernel(5, vectors, piece)
         else:
-            microkernel(4, vectors, left, right, depth, result, pitch, accumulates, ahead, step)
-        rows, left, result = rows - taken, left + taken * ROW_PITCH, result + taken * pitch
-        ahead += depth // 3 * step
+            microkernel(4, vectors, piece)
+        piece.left, piece.result = piece.left + min(taken, rows) * ROW_PITCH, piece.result + taken * PANEL
+        if piece.earlier:
+            piece.earlier += taken * PANEL
+        piece.ahead, rows = piece.ahead + piece.depth // 3 * piece.ahead_step, rows - taken
 
 
-cdef inline outlined multiply_slab(const real* left, idx rows, const Scaled* right, idx first, real* sums,
-                                   idx pitch) noexcept nogil:
-    cdef idx depth = min(right.slab, right.depth - first), padded = round_up(right.columns, LANES), c
-    cdef const real* panel
-    cdef const char* ahead
-    for c from 0 <= c < padded by PANEL:
-        panel = panel_of(right, first, right.first + c)
-        ahead = <const char*>(panel + PANEL * depth)
-        if c + PANEL >= padded:
-            ahead = <const char*>(panel_of(right, first + depth, right.first) if first + depth < right.depth
-                                  else panel_of(right, 0, right.first + padded))
-        if padded - c >= PANEL:
-            multiply_panel(BLOCK_VECTORS, left, rows, panel, depth, sums + c, pitch, first, ahead)
-        elif BLOCK_VECTORS > 2 and padded - c == 3 * LANES:
-            multiply_panel(3, left, rows, panel, depth, sums + c, pitch, first, ahead)
-        elif BLOCK_VECTORS > 2 and padded - c == 2 * LANES:
-            multiply_panel(2, left, rows, panel, depth, sums + c, pitch, first, ahead)
-        else:
-            multiply_panel(1, left, rows, panel, depth, sums + c, pitch, first, ahead)
+cdef inline outlined sum_piece(Piece* piece, idx rows, idx width) noexcept nogil:
+    """It moves on past those rows."""
+    if width == PANEL:
+        sum_rows(BLOCK_VECTORS, piece, rows)
+    elif BLOCK_VECTORS > 2 and width == 3 * LANES:
+        sum_rows(3, piece, rows)
+    elif BLOCK_VECTORS > 2 and width == 2 * LANES:
+        sum_rows(2, piece, rows)
+    else:
+        sum_rows(1, piece, rows)
 
 
-cdef inline outlined multiply_odd_row(const real* row, const Scaled* right, real* sums) noexcept nogil:
+cdef inline outlined multiply_odd_row(const real* row, const Scaled* right, idx panel,
+                                      real* sums) noexcept nogil:
     """Plainly, with the columns as they were."""
-    cdef idx c, panel, width, first, k
+    cdef idx width = min(PANEL, right.padded - panel), c, first, k
     cdef vec unit, total, part
     cdef const real* terms
-    for c from right.first <= c < right.first + right.columns by LANES:
-        panel, unit, total = c // PANEL * PANEL, vload(right.units + c), vzero()
-        width = min(PANEL, right.padded - panel)
+    for c from 0 <= c < width by LANES:
+        unit, total = vload(right.units + panel + c), vzero()
         for first from 0 <= first < right.depth by right.slab:
-            terms, part = panel_of(right, first, panel) + c - panel, vzero()
+            terms, part = panel_of(right, first, panel) + c, vzero()
             for k in range(min(right.slab, right.depth - first)):
                 part = vfma(vsplat(row[first + k]), vload(terms + k * width) * unit, part)
             total = total + part
-        vstore(sums + c - right.first, total)
+        vstore(sums + c, total)
 
 
-cdef inline outlined unscale(real* sums, const Scaled* right, real unit, real excess,
-                             bint is_paired) noexcept nogil:
-    cdef const real* units = right.units + right.first
-    cdef const real* excesses = right.excesses + right.first
+cdef inline void unscale(real* sums, const real* units, idx columns) noexcept nogil:
+    """For plain sums over scaled columns."""
     cdef idx c
-    cdef vec value
-    for c from 0 <= c < right.columns by LANES:
-        value = vload(sums + c)
-        if is_paired:
-            value = value - (vload(excesses + c) + vsplat(excess))
-        vstore(sums + c, value * vload(units + c) * vsplat(unit))
+    for c from 0 <= c < columns by LANES:
+        vstore(sums + c, vload(sums + c) * vload(units + c))
 
 
-cdef inline idx paired_scratch(idx rows) noexcept nogil:
-    """In reals."""
-    return (rows + PAIRED_ROWS) * ROW_PITCH + round_up(rows * sizeof(RowScale) // sizeof(real), LANES)
+cdef inline void correct_row(idx width, real* sums, const real* units, const real* excesses,
+                             RowScale found) noexcept nogil:
+    cdef idx c
+    for c from 0 <= c < width by LANES:
+        vstore(sums + c, (vload(sums + c) - (vload(excesses + c) + vsplat(found.excess))) * vload(units + c)
+               * vsplat(found.unit))
 
 
-cdef inline outlined multiply_paired(const real* left, idx rows, idx row_step, const Scaled* right,
-                                     real* sums, idx pitch, real* scratch) noexcept nogil:
-    """`sums` has room for PAIRED_ROWS more rows."""
-    cdef RowScale* scales = <RowScale*>(scratch + (rows + PAIRED_ROWS) * ROW_PITCH)
-    cdef idx row, first, k
-    for k from rows * ROW_PITCH <= k < (rows + PAIRED_ROWS) * ROW_PITCH by LANES:
-        vstore(scratch + k, vzero())
-    for first from 0 <= first < right.depth by right.slab:
-        for row in range(rows):
-            if not first:
-                scales[row] = measure_row(left + row * row_step, right.depth)
-            copy_row(scratch + row * ROW_PITCH, left + row * row_step + first,
-                     min(right.slab, right.depth - first), scales + row)
-        multiply_slab(scratch, rows, right, first, sums, pitch)
-    for row in range(rows):
-        if scales[row].is_odd:
-            multiply_odd_row(left + row * row_step, right, sums + row * pitch)
+cdef inline void correct_rows(const ScaledRows* left, idx top, idx rows, const Scaled* right, idx panel,
+                              real* sums) noexcept nogil:
+    """From paired sums of scaled terms to the true ones."""
+    cdef const real* units = right.units + panel
+    cdef const real* excesses = right.excesses + panel
+    cdef idx width = right.padded - panel, row
+    for row in range(top, top + rows):
+        if left.scales[row].is_odd:
+            multiply_odd_row(left.source + row * left.step, right, panel, sums)
+        elif width >= PANEL:
+            correct_row(PANEL, sums, units, excesses, left.scales[row])
         else:
-            unscale(sums + row * pitch, right, scales[row].unit, scales[row].excess, True)
+            correct_row(width, sums, units, excesses, left.scales[row])
+        sums += PANEL
+
+
+cdef inline outlined multiply_paired(const ScaledRows* left, const Scaled* right, idx panel, real* sums,
+                                     const Rows* target, Activation activation) noexcept nogil:
+    """The panel that starts at the column `panel`. `sums` is scratch for PAIRED_ROWS more rows of PANEL.
+
+    Each few rows are finished as soon as they are summed, so that the next product hides their writing.
+    """
+    cdef idx width = min(PANEL, right.padded - panel), first = 0, row = 0
+    cdef Piece piece
+    cdef Rows rows
+    # The blocks of rows share fetching the next piece of the right factor.
+    piece.left, piece.ahead_step = left.terms, ceil_div(3 * PANEL * sizeof(real),
+                                                        ceil_div(left.count, PAIRED_ROWS))
+    piece.next_step = ceil_div(HALF_BLOCK, right.slab // 3 + 1)
+    while True:
+        piece.right, piece.depth = panel_of(right, first, panel), min(right.slab, right.depth - first)
+        piece.result, piece.earlier = sums, NULL
+        if first:
+            piece.earlier = sums
+        first += piece.depth
+        if first == right.depth:
+            break
+        piece.ahead = <const char*>panel_of(right, first, panel)
+        sum_piece(&piece, left.count, width)
+    piece.ahead = <const char*>panel_of(right, 0, panel + PANEL)
+    while row < left.count:
+        rows = some_rows(target, row, min(paired_rows(left.count - row), left.count - row))
+        rows.sums, rows.pitch, piece.result = sums, PANEL, sums
+        prefetch_rows(&rows)
+        sum_piece(&piece, rows.count, width)
+        correct_rows(left, row, rows.count, right, panel, sums)
+        finish_rows(&rows, activation)
+        row += rows.count

@@ -8,6 +8,7 @@ from machines import each_isa  # noqa: F401
 import fastnorm as fn
 from fastnorm.jobs.matmul import linear
 from fastnorm.jobs.packing import pack_weights
+from fastnorm.jobs.pointwise import fused
 from fastnorm.jobs.queue import NOW
 
 pytestmark = pytest.mark.usefixtures("each_isa")
@@ -53,6 +54,17 @@ def test_hostile_rows_and_columns(depth):
     check(kinds([1, 1e-30, 1e-17, 1e12, 1e24]), kinds([0.1, 1]))
     check(kinds([1e30]), kinds([1e-9]))
     check(kinds([1]), kinds([1e-25, 1e20]))
+
+
+@pytest.mark.parametrize("threads", [1, 3])
+def test_a_batch_with_gaps_takes_bias_residual_and_activation(threads):
+    """Its matrices cannot be taken as one, so a thread meets the same rows of several."""
+    fn.set_num_threads(threads)
+    x, weight, bias = normal((3, 300, 400))[:, :263], normal((150, 400)) / 20, normal((150,))
+    out = normal((3, 263, 150), seed="residual").copy()
+    exact = np.maximum(x.astype(float) @ weight.T + bias + out, 0)
+    linear(NOW, x, pack_weights(weight, bias, FLOAT32, True), None, out, fused("relu", 0), out)
+    assert_within(out, exact, 2e-5)
 
 
 def test_it_rounds_differently_from_plain_sums():

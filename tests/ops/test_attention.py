@@ -62,6 +62,14 @@ def test_the_same_bits_on_any_number_of_threads():
             assert_same_bits(one, other, isa)
 
 
+@pytest.mark.parametrize(("queries", "keys"), [(500, 70), (481, 600)])
+def test_many_blocks_of_queries_share_their_packed_keys(queries, keys):
+    arrays = factors(queries, keys, np.float32)
+    exact = oracles.attention(*arrays, None, False)
+    for isa in each_isa():
+        assert_within(fn.attention(*arrays), exact, 2 * bound_for(exact, arrays[0].dtype), isa)
+
+
 def test_a_nan_stays_in_its_query():
     q, k, v = factors(5, 6, np.float32)
     q[0, 0, 2, 0] = np.nan
