@@ -72,6 +72,16 @@ def test_hostile_rows_and_columns(depth):
     check(scaled(1e-30), scaled(1e20, 1e26))
 
 
+@pytest.mark.parametrize("depth", [64, 90, 128, 200, 256, 700])
+def test_many_rows_get_the_bits_that_each_gets_alone(depth):
+    """Some processors pair the terms of many rows. Lone outliers make the largest sum of a pair."""
+    outliers = np.eye(depth, dtype=FLOAT32)[np.random.default_rng(depth).permutation(depth)]
+    x, weight = (np.concatenate([normal((17, depth), seed=seed), outliers, -outliers]) for seed in "xw")
+    layer = fn.compile(lambda x: x @ weight.T, precision="fast")
+    assert_same_bits(layer(x), np.concatenate([layer(x[at : at + 7]) for at in range(0, len(x), 7)]))
+    check(x, weight)
+
+
 @pytest.mark.parametrize(("left", "right"), [(1e-34, 1e10), (1e10, 1e-34), (1e37, 1e-10), (1e-10, 5e31)])
 def test_the_ends_of_the_number_range(left, right):
     check(normal((9, 300)) * np.float32(left), normal((50, 300)) * np.float32(right))

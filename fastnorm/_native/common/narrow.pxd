@@ -1,7 +1,8 @@
 # Factors as 16-bit integers, for clients of the product. The code is in blas/integers/, and comes by address.
 #
 # Terms are cut into blocks, each with a unit of its own. A word of 32 bits pairs the terms k and k + LANES.
-# A block of a row is its words and then, in a whole vector, its unit. A panel's starts with the units.
+# A block of a row is its words and then, in a whole vector, its unit and its excess (see blas/paired.pxd).
+# A panel's starts with the units and the excesses.
 
 from fastnorm._native.common.counting cimport ceil_div, even_share, round_up
 from fastnorm._native.common.product cimport MOST_TERMS, Multiply
@@ -30,4 +31,4 @@ cdef inline idx row_words(idx depth, idx block) noexcept nogil:
 
 cdef inline idx column_words(idx depth) noexcept nogil:
     cdef idx block = block_of_terms(depth)
-    return ceil_div(depth, block) * (block // 2 + 1)
+    return ceil_div(depth, block) * (block // 2 + 2)

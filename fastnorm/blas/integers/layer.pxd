@@ -9,7 +9,7 @@ from fastnorm._native.common.counting cimport ceil_div, clamp, even_share, round
 from fastnorm._native.common.cutting cimport Cut, Extent, refine_cut, split_range
 from fastnorm._native.common.finishing cimport Rows, finish_rows
 from fastnorm._native.common.narrow cimport row_words
-from fastnorm._native.common.product cimport BLOCK_ROWS, PANEL
+from fastnorm._native.common.product cimport BLOCK_ROWS, BLOCK_VECTORS, PANEL
 from fastnorm._native.common.spans cimport over_span
 from fastnorm._native.common.window cimport Window, origin, window_of
 from fastnorm._native.simd.bits cimport vat_most, vint, vint_multiply, vint_subtract, vxor
@@ -102,43 +102,58 @@ cdef inline void rescale(const Layer* job, real* sums, elem* out, idx rows, idx 
                 vstore(sums + row * pitch + c, vto_real(value) * gain)
 
 
-cdef inline void round_to_bytes(bint mixes, idx lanes, const Layer* job, const real* sums, idx top, idx rows,
-                                idx first) noexcept nogil:
-    """One vector of columns."""
+cdef inline void round_to_bytes(bint mixes, int vectors, idx lanes, const Layer* job, const real* sums,
+                                idx top, idx rows, idx first) noexcept nogil:
     cdef const View* views = job.call.views
     cdef const double* reals = job.call.reals
     cdef idx step = views[<int>OUT].steps[0], other_step = views[<int>RESIDUAL].steps[0]
     cdef idx pitch = job.pitch, row
     cdef char* out = views[<int>OUT].data + top * step + first
     cdef const char* other = views[<int>RESIDUAL].data + top * other_step + first if mixes else NULL
-    cdef vec excess = excess_of(job, first, lanes), zero = vint(-job.call.numbers[<int>OUT_ZERO]), value
-    cdef vec gain = by_column(job, GAINS, first, lanes, 1), bias = by_column(job, BIAS, first, lanes, 0)
+    cdef vec zero = vint(-job.call.numbers[<int>OUT_ZERO]), value
     cdef vec low = vsplat(reals[<int>LOW]), high = vsplat(reals[<int>HIGH])
     cdef vec offset = vsplat(reals[<int>OFFSET])
     cdef vec own_gain = vsplat(reals[<int>OWN_GAIN]), other_gain = vsplat(reals[<int>RESIDUAL_GAIN])
     cdef vec mixed_low = vsplat(reals[<int>MIXED_LOW]), mixed_high = vsplat(reals[<int>MIXED_HIGH])
     cdef vec flip = vint(128 if mixes and views[<int>RESIDUAL].type == INT8 else 0)
+    cdef vec excesses[BLOCK_VECTORS]
+    cdef vec gains[BLOCK_VECTORS]
+    cdef vec biases[BLOCK_VECTORS]
+    cdef vec values[BLOCK_VECTORS]
+    cdef int j
+    for j in range(vectors):
+        excesses[j] = excess_of(job, first + j * LANES, lanes)
+        gains[j] = by_column(job, GAINS, first + j * LANES, lanes, 1)
+        biases[j] = by_column(job, BIAS, first + j * LANES, lanes, 0)
     for row in range(rows):
-        value = vfma(vto_real(vint_subtract(vload(sums + row * pitch), excess)), gain, bias)
-        value = vround_low(vat_most(high, vat_least(low, value)))
-        if mixes:
-            value = vfma(value - vround_low(vzero()), own_gain, vfma(
-                vto_real(vxor(vget_bytes(other + row * other_step, lanes), flip)), other_gain, offset))
-            value = vround_low(vat_most(mixed_high, vat_least(mixed_low, value)))
-        vput_bytes(out + row * step, vint_subtract(value, zero), lanes)
+        for j in range(vectors):
+            value = vto_real(vint_subtract(vload(sums + row * pitch + j * LANES), excesses[j]))
+            values[j] = vfma(value, gains[j], biases[j])
+        for j in range(vectors):
+            values[j] = vround_low(vat_most(high, vat_least(low, values[j])))
+        for j in range(vectors if mixes else 0):
+            value = vto_real(vxor(vget_bytes(other + row * other_step + j * LANES, lanes), flip))
+            values[j] = vfma(values[j] - vround_low(vzero()), own_gain, vfma(value, other_gain, offset))
+        for j in range(vectors if mixes else 0):
+            values[j] = vround_low(vat_most(mixed_high, vat_least(mixed_low, values[j])))
+        for j in range(vectors):
+            vput_bytes(out + row * step + j * LANES, vint_subtract(values[j], zero), lanes)
 
 
 cdef inline outlined requantize(const Layer* job, const real* sums, idx top, idx rows, idx first,
                                 idx columns) noexcept nogil:
     cdef bint mixes = job.call.views[<int>RESIDUAL].data != NULL
-    cdef idx c
-    for c from 0 <= c < columns by LANES:
-        if columns - c < LANES:
-            round_to_bytes(mixes, columns - c, job, sums + c, top, rows, first + c)
-        elif mixes:
-            round_to_bytes(True, LANES, job, sums + c, top, rows, first + c)
+    cdef idx whole = columns // PANEL * PANEL, c
+    for c from 0 <= c < whole by PANEL:
+        if mixes:
+            round_to_bytes(True, BLOCK_VECTORS, LANES, job, sums + c, top, rows, first + c)
         else:
-            round_to_bytes(False, LANES, job, sums + c, top, rows, first + c)
+            round_to_bytes(False, BLOCK_VECTORS, LANES, job, sums + c, top, rows, first + c)
+    for c from whole <= c < columns by LANES:
+        if columns - c < LANES:
+            round_to_bytes(mixes, 1, columns - c, job, sums + c, top, rows, first + c)
+        else:
+            round_to_bytes(mixes, 1, LANES, job, sums + c, top, rows, first + c)
 
 
 cdef inline outlined finish(const Layer* job, real* sums, idx top, idx rows, idx first,

@@ -4,10 +4,27 @@ from fastnorm._native.common.counting cimport ceil_div
 from fastnorm._native.common.lookahead cimport Lookahead, fetch_some
 from fastnorm._native.common.narrow cimport block_of_terms, column_words, words_for
 from fastnorm._native.common.product cimport BLOCK_ROWS, BLOCK_VECTORS, PANEL, Product
+from fastnorm._native.simd.bits cimport vint_subtract
 from fastnorm._native.simd.integer cimport HAS_BYTE_DOT, vdot_bytes, vdot_pairs, vnibbles, vto_real, vword
 from fastnorm._native.simd.vector cimport (
     LANES, idx, prefetch_far, real, vec, vfma, vload, vsplat, vstore, vzero)
 from fastnorm._native.system.job cimport outlined
+from fastnorm.blas.paired cimport PAIRED_ROWS, opaque, paired_rows
+
+# Zen adds integers in twice as many units as multiply them. Without VNNI, the sums keep those busy already.
+cdef extern from * nogil:
+    """
+    #if defined(FN_VNNI) && defined(FN_AVX512)
+    #define pairs_words() __builtin_cpu_is("amd")
+    #else
+    #define pairs_words() 0
+    #endif
+    static const real NO_SUMS[REGISTERS / 8 * LANES] __attribute__((aligned(CACHE_LINE)));
+    #define vadd_halves(a, b) ((vec)((fn_shorts)(a) + (fn_shorts)(b)))
+    """
+    bint pairs_words()
+    const real* NO_SUMS
+    vec vadd_halves(vec, vec)
 
 # The first two have units, and give floats. NIBBLES are the right factor's: after its units a block has
 # their offsets, and then four steps in each word. The others give exact sums of int32, the last two
@@ -17,6 +34,7 @@ cdef enum Format:
 
 cdef enum:
     MOST_ROWS = 240
+    FEWEST_PAIRED_ROWS = 12
 
 cdef struct Factors:
     Format format
@@ -50,6 +68,27 @@ cdef inline void add_step(int format, int rows, int vectors, vec* sums, const re
                 sums[i * vectors + j] = vdot_pairs(sums[i * vectors + j], word, factors[j])
 
 
+cdef inline void store_sums(int format, int rows, int vectors, const Factors* all, const Piece* piece,
+                            idx row, const vec* sums, const real** left) noexcept nogil:
+    cdef idx pitch = all.pitch, units_at = all.block >> 1
+    cdef real* result = piece.result + row * pitch
+    cdef const real* units = piece.right
+    # The first block adds zeros. With a branch, the compiler would keep the sums in memory.
+    cdef const real* earlier = result if piece.accumulates else NO_SUMS
+    cdef idx earlier_pitch = pitch if piece.accumulates else 0
+    cdef vec value, unit
+    cdef int i, j
+    for i in range(rows):
+        if format < PAIRS:
+            unit = vsplat(left[i][units_at])
+        for j in range(vectors):
+            value = sums[i * vectors + j]
+            if format < PAIRS:
+                value = vfma(vto_real(value) * vload(units + j * LANES), unit, vload(earlier + j * LANES))
+            vstore(result + j * LANES, value)
+        result, earlier = result + pitch, earlier + earlier_pitch
+
+
 cdef inline void microkernel(int format, int rows, int vectors, const Factors* all, const Piece* piece,
                              idx row) noexcept nogil:
     cdef vec sums[BLOCK_ROWS * BLOCK_VECTORS]
@@ -57,10 +96,8 @@ cdef inline void microkernel(int format, int rows, int vectors, const Factors* a
     cdef const real* left[BLOCK_ROWS]
     cdef idx width = vectors * LANES, steps = piece.steps, ahead_step = piece.ahead_step, tap, k
     cdef const real* head = piece.right
-    cdef const real* right = head + (width if format == NARROW else 2 * width if format == NIBBLES else 0)
+    cdef const real* right = head + (2 * width if format < PAIRS else 0)
     cdef const char* ahead = piece.ahead
-    cdef real* result = piece.result + row * all.pitch
-    cdef vec value, unit
     cdef int i, j, place
     for i in range(rows):
         for j in range(vectors):
@@ -79,16 +116,64 @@ cdef inline void microkernel(int format, int rows, int vectors, const Factors* a
             if vectors * sizeof(vec) > 128:
                 prefetch_far(ahead + (ahead_step >> 1))
             right, ahead = right + width, ahead + ahead_step
+    store_sums(format, rows, vectors, all, piece, row, sums, left)
+
+
+cdef inline void paired_microkernel(int rows, int vectors, const Factors* all, const Piece* piece,
+                                    idx row) noexcept nogil:
+    """As in blas/paired.pxd. Sums of integers may wrap on the way, and still end as the plain ones do."""
+    cdef vec sums[PAIRED_ROWS * BLOCK_VECTORS]
+    cdef vec ones[BLOCK_VECTORS]
+    cdef vec others[BLOCK_VECTORS]
+    cdef const real* left[PAIRED_ROWS]
+    cdef idx width = vectors * LANES, steps = piece.steps, third = steps // 3, k
+    cdef idx ahead_step = piece.ahead_step
+    cdef const real* right = piece.right + 2 * width
+    cdef const real* second = opaque(right + third * width)
+    cdef const real* plain = opaque(right + 2 * third * width)
+    cdef const char* ahead = piece.ahead
+    cdef vec one, other
+    cdef int i, j
     for i in range(rows):
-        if format < PAIRS:
-            unit = vsplat(left[i][all.block >> 1])
+        left[i] = piece.left[row + i] + piece.left_at
+        one = vint_subtract(vzero(), vword(left[i] + (all.block >> 1) + 1))
         for j in range(vectors):
-            value = sums[i * vectors + j]
-            if format < PAIRS:
-                value = vfma(vto_real(value) * vload(head + j * LANES), unit,
-                             vload(result + j * LANES) if piece.accumulates else vzero())
-            vstore(result + j * LANES, value)
-        result += all.pitch
+            sums[i * vectors + j] = vint_subtract(one, vload(piece.right + width + j * LANES))
+    for k in range(third):
+        for j in range(vectors):
+            ones[j], others[j] = vload(right + j * LANES), vload(second + j * LANES)
+        for i in range(rows):
+            one, other = vword(left[i] + k), vword(left[i] + (third + k))
+            for j in range(vectors):
+                sums[i * vectors + j] = vdot_pairs(sums[i * vectors + j], vadd_halves(one, others[j]),
+                                                   vadd_halves(other, ones[j]))
+        prefetch_far(ahead)
+        prefetch_far(ahead + (ahead_step >> 1))
+        for j in range(vectors):
+            ones[j] = vload(plain + j * LANES)
+        add_step(NARROW, rows, vectors, sums, left, 2 * third + k, ones)
+        right, second, plain, ahead = right + width, second + width, plain + width, ahead + ahead_step
+    for k in range(3 * third, steps):
+        for j in range(vectors):
+            ones[j] = vload(plain + j * LANES)
+        add_step(NARROW, rows, vectors, sums, left, k, ones)
+        plain += width
+    store_sums(NARROW, rows, vectors, all, piece, row, sums, left)
+
+
+cdef inline void sum_paired_rows(int vectors, const Factors* all, Piece* piece) noexcept nogil:
+    cdef idx row = 0
+    piece.ahead_step = ceil_div(3 * vectors * sizeof(vec), ceil_div(all.rows, PAIRED_ROWS))
+    while row < all.rows:
+        if all.lookahead:
+            fetch_some(all.lookahead)
+        if paired_rows(all.rows - row) == 5:
+            paired_microkernel(5, vectors, all, piece, row)
+            row += 5
+        else:
+            paired_microkernel(4, vectors, all, piece, row)
+            row += 4
+        piece.ahead += piece.steps // 3 * piece.ahead_step
 
 
 cdef inline void sum_rows(int format, int vectors, const Factors* all, Piece* piece) noexcept nogil:
@@ -122,20 +207,43 @@ cdef inline void sum_panel(int format, const Factors* all, Piece* piece, idx wid
         sum_rows(format, 1, all, piece)
 
 
-cdef inline outlined sum_piece(const Factors* all, Piece* piece, idx width) noexcept nogil:
-    if all.format == NARROW:
-        sum_panel(NARROW, all, piece, width)
-    elif all.format == NIBBLES:
-        sum_panel(NIBBLES, all, piece, width)
-    elif HAS_BYTE_DOT and all.format == BYTES:
+# Each form has a function of its own, which leaves the compiler more registers for it.
+cdef inline outlined sum_narrow(const Factors* all, Piece* piece, idx width) noexcept nogil:
+    sum_panel(NARROW, all, piece, width)
+
+
+cdef inline outlined sum_paired(const Factors* all, Piece* piece, idx width) noexcept nogil:
+    if width == PANEL:
+        sum_paired_rows(BLOCK_VECTORS, all, piece)
+    elif BLOCK_VECTORS > 2 and width == 3 * LANES:
+        sum_paired_rows(3, all, piece)
+    else:
+        sum_paired_rows(2, all, piece)
+
+
+cdef inline outlined sum_nibbles(const Factors* all, Piece* piece, idx width) noexcept nogil:
+    sum_panel(NIBBLES, all, piece, width)
+
+
+cdef inline outlined sum_exactly(const Factors* all, Piece* piece, idx width) noexcept nogil:
+    if HAS_BYTE_DOT and all.format == BYTES:
         sum_panel(BYTES, all, piece, width)
     else:
         sum_panel(PAIRS, all, piece, width)
 
 
+cdef inline void sum_block(const Factors* all, Piece* piece, idx width) noexcept nogil:
+    if all.format == NIBBLES:
+        sum_nibbles(all, piece, width)
+    elif pairs_words() and all.rows >= FEWEST_PAIRED_ROWS and width > LANES:
+        sum_paired(all, piece, width)
+    else:
+        sum_narrow(all, piece, width)
+
+
 cdef inline outlined multiply_integers(const Factors* all) noexcept nogil:
     """Panel by panel, so that the right factor is read in the order in which it lies."""
-    cdef idx size = all.block // 2 + 1 if all.format == NARROW else all.block // 8 + 2
+    cdef idx size = all.block // 2 + 2 if all.format == NARROW else all.block // 8 + 2
     cdef idx column, width, tap, first
     cdef Piece piece = Piece(all.left, all.right, NULL, NULL, 0, all.column_size // all.taps, all.taps, 0,
                              False)
@@ -143,7 +251,7 @@ cdef inline outlined multiply_integers(const Factors* all) noexcept nogil:
         width, piece.result = min(PANEL, all.columns - column), all.result + column
         if all.format >= PAIRS:
             piece.ahead = <const char*>(piece.right + all.column_size * width)
-            sum_piece(all, &piece, width)
+            sum_exactly(all, &piece, width)
             piece.right += all.column_size * width
             continue
         piece.taps, piece.accumulates = 1, False
@@ -152,7 +260,7 @@ cdef inline outlined multiply_integers(const Factors* all) noexcept nogil:
             for first from 0 <= first < all.depth by all.block:
                 piece.steps = words_for(min(all.block, all.depth - first))
                 piece.ahead = <const char*>(piece.right + max(size, 64) * width)
-                sum_piece(all, &piece, width)
+                sum_block(all, &piece, width)
                 piece.right, piece.accumulates = piece.right + size * width, True
                 piece.left_at += all.block // 2 + LANES
 

@@ -5,21 +5,30 @@
 # under 16, and the scale's own rounding adds under 1. By Cauchy-Schwarz a sum of any of the products is then
 # below 32717 * 65017 < 2^31, and no term of a row passes 32717. A column's scale keeps its terms within
 # ROW_LENGTH too. A block that is not finite gets NaN as its unit, whatever its integers are.
+#
+# Where the product pairs its words, a row's term is added to a column's, so each gets half of that range.
 
 from libc.math cimport INFINITY, NAN, sqrt
 
 from fastnorm._native.common.counting cimport round_up
-from fastnorm._native.common.narrow cimport block_of_terms
+from fastnorm._native.common.narrow cimport block_of_terms, words_for
 from fastnorm._native.common.product cimport PANEL
-from fastnorm._native.simd.bits cimport vand, vany, vint, vis_less, vxor
-from fastnorm._native.simd.integer cimport vpairs, vround_low
+from fastnorm._native.simd.bits cimport vand, vany, vint, vint_add, vis_less, vxor
+from fastnorm._native.simd.integer cimport vdot_pairs, vpairs, vround_low
 from fastnorm._native.simd.vector cimport (
-    LANES, idx, real, vabs, vat_least, vec, vfma, vload, vload_some, vsplat, vsqrt, vstore, vsums, vzero)
+    LANES, idx, prefetch_far, real, vabs, vat_least, vec, vfma, vload, vload_some, vsplat, vsqrt, vstore,
+    vsums, vtranspose, vzero)
 from fastnorm._native.system.job cimport outlined
+from fastnorm.blas.integers.microkernel cimport pairs_words
 
 cdef enum:
     ROW_LENGTH = 32700
     COLUMN_LENGTH = 65000
+    ROWS_AHEAD = 4
+
+
+cdef inline real largest_term() noexcept nogil:
+    return ROW_LENGTH // 2 if pairs_words() else <int>ROW_LENGTH
 
 
 cdef inline vec is_unsure(vec squares) noexcept nogil:
@@ -36,7 +45,7 @@ cdef inline outlined measure_widely(real* unit, const real* x, idx step, idx ter
         squares += <double>x[k * step] * x[k * step]
         largest = max(largest, x[k * step], -x[k * step])
     unit[0] = 0 if squares == 0 else NAN if not squares < INFINITY else max(
-        sqrt(squares) / length, largest / <double>ROW_LENGTH, 2e-38)
+        sqrt(squares) / length, largest / largest_term(), 2e-38)
 
 
 cdef inline vec scales_for(const real* units) noexcept nogil:
@@ -60,12 +69,23 @@ cdef inline void measure_rows(real* units, const real* x, idx pitch, idx rows, i
             even = vfma(term, term, even)
             term = vload(x + row * pitch + k + LANES)
             odd = vfma(term, term, odd)
+            prefetch_far(x + (row + ROWS_AHEAD) * pitch + k)
+            prefetch_far(x + (row + ROWS_AHEAD) * pitch + k + LANES)
         for k from whole <= k < (terms if row < rows else 0) by LANES:
             term = vload_some(x + row * pitch + k, terms - k)
             even = vfma(term, term, even)
         squares[row] = even + odd
-    term = vsums(squares)
-    vstore(units, vsqrt(term) * vsplat(1.0 / <double>ROW_LENGTH))
+    if pairs_words():
+        # No term's square is above the sum in its lane.
+        vtranspose(squares)
+        even, odd = squares[0], squares[0]
+        for row in range(1, LANES):
+            even, odd = even + squares[row], vat_least(squares[row], odd)
+        term = even
+        vstore(units, vat_least(vsqrt(odd) * vsplat(2), vsqrt(term)) * vsplat(1.0 / <double>ROW_LENGTH))
+    else:
+        term = vsums(squares)
+        vstore(units, vsqrt(term) * vsplat(1.0 / <double>ROW_LENGTH))
     if vany(is_unsure(term)):
         vstore(sums, term)
         for row in range(rows):
@@ -76,6 +96,27 @@ cdef inline void measure_rows(real* units, const real* x, idx pitch, idx rows, i
                 # Zeros are common, and their unit is right already.
                 if vany(vis_less(vzero(), sizes)):
                     measure_widely(units + row, x + row * pitch, 1, terms, ROW_LENGTH)
+
+
+cdef inline void add_excesses(real* words, idx pitch, idx rows, idx terms, idx place) noexcept nogil:
+    """Of up to LANES rows, at `place` in each."""
+    cdef vec excesses[LANES]
+    cdef real totals[LANES]
+    cdef idx third = words_for(terms) // 3, row, k
+    cdef vec total
+    for row in range(LANES):
+        total = vzero()
+        for k from 0 <= k < (third if row < rows else 0) by LANES:
+            total = vdot_pairs(total, vload_some(words + row * pitch + k, third - k),
+                               vload(words + row * pitch + third + k))
+        excesses[row] = total
+    vtranspose(excesses)
+    total = excesses[0]
+    for row in range(1, LANES):
+        total = vint_add(total, excesses[row])
+    vstore(totals, total)
+    for row in range(rows):
+        (<int*>words)[row * pitch + place] = (<int*>totals)[row]
 
 
 cdef inline outlined narrow_rows(real* to, idx to_pitch, const real* x, idx pitch, idx rows, idx depth,
@@ -104,6 +145,9 @@ cdef inline outlined narrow_rows(real* to, idx to_pitch, const real* x, idx pitc
                         vload_some(source + whole + LANES, terms - whole - LANES)
                         if whole + LANES < terms else vzero(), scale))
                 words[block >> 1] = units[row]
+            if pairs_words():
+                add_excesses(to + top * to_pitch + at, to_pitch, min(LANES, rows - top), terms,
+                             (block >> 1) + 1)
             at += (block >> 1) + LANES
 
 
@@ -115,19 +159,25 @@ cdef inline void narrow_columns(real* to, const real* x, idx width, idx terms) n
     for k in range(terms):
         term = vload(x + k * width)
         squares, largest = vfma(term, term, squares), vat_least(vabs(term), largest)
-    vstore(to, vat_least(largest * vsplat(1.0 / <double>ROW_LENGTH),
+    vstore(to, vat_least(largest * vsplat(1.0 / largest_term()),
                          vsqrt(squares) * vsplat(1.0 / <double>COLUMN_LENGTH)))
     if vany(is_unsure(squares)):
         vstore(sums, squares)
         for i in range(LANES):
             if to[i] != 0 and not 1e-30 < sums[i] < INFINITY:
                 measure_widely(to + i, x + i, width, terms, COLUMN_LENGTH)
+    cdef real* words = to + 2 * width
     scale = scales_for(to)
     for first from 0 <= first < terms by 2 * LANES:
         for k in range(first, first + LANES):
-            to += width
-            vstore(to, pair_of(vload(x + k * width) if k < terms else vzero(),
-                               vload(x + (k + LANES) * width) if k + LANES < terms else vzero(), scale))
+            vstore(words + (k - (first >> 1)) * width,
+                   pair_of(vload(x + k * width) if k < terms else vzero(),
+                           vload(x + (k + LANES) * width) if k + LANES < terms else vzero(), scale))
+    cdef idx third = words_for(terms) // 3
+    cdef vec excess = vzero()
+    for k in range(third if pairs_words() else 0):
+        excess = vdot_pairs(excess, vload(words + k * width), vload(words + (third + k) * width))
+    vstore(to + width, excess)
 
 
 cdef inline outlined narrow_panels(real* to, const real* packed, idx columns, idx taps,
@@ -139,5 +189,5 @@ cdef inline outlined narrow_panels(real* to, const real* packed, idx columns, id
             for first from 0 <= first < depth by block:
                 for c from 0 <= c < width by LANES:
                     narrow_columns(to + c, packed + first * width + c, width, min(block, depth - first))
-                to += (block // 2 + 1) * width
+                to += (block // 2 + 2) * width
             packed += depth * width
