@@ -4,7 +4,7 @@
 # indices, which stand still along the others.
 
 from libc.stdint cimport int64_t, uint64_t
-from libc.string cimport memcpy
+from libc.string cimport memcpy, memset
 
 from fastnorm._native.elementwise.copying cimport move_bytes
 from fastnorm._native.elementwise.instructions cimport MOST_ARRAYS
@@ -26,25 +26,30 @@ cdef struct Gather:
     Walk walk
 
 
-cdef inline bint find_offsets(const Gather* job, const Tile* tile, idx columns, idx* offsets) noexcept nogil:
-    """In bytes. Returns False if an index is out of range."""
+cdef inline bint find_offsets(const Gather* job, const Tile* tile, bint by_element,
+                              idx* offsets) noexcept nogil:
+    """In bytes, by the indices that change along a row or by the others. False if one is out of range."""
     cdef const Walk* walk = &job.walk
     cdef int64_t indices[2 * ROOM]
     cdef int64_t index
-    cdef idx at, length, wrap, stride
+    cdef idx at, length, wrap, stride, columns = tile.columns if by_element else 1
+    cdef idx count = tile.rows * columns
     cdef int array
+    memset(offsets, 0, count * sizeof(idx))
     for array in range(FIRST_INDEX, walk.arrays):
+        if (walk.steps[0][array] != 0) != by_element:
+            continue
         read_tile(<real*>indices, tile.data[array], &walk.formats[array], tile.rows, columns,
                   walk.steps[walk.row_axis][array], walk.steps[0][array], <real*>indices + ROOM)
         length = job.source.shape[array - FIRST_INDEX]
         wrap = length if job.wraps else 0
         stride = job.source.steps[array - FIRST_INDEX] * job.source.itemsize
-        for at in range(tile.rows * columns):
+        for at in range(count):
             index = indices[at] + (wrap if indices[at] < 0 else 0)
             if <uint64_t>index >= <uint64_t>length:
                 job.space.bad_index[0] = indices[at]
                 return False
-            offsets[at] = index * stride + (offsets[at] if array > FIRST_INDEX else 0)
+            offsets[at] += index * stride
     return True
 
 
@@ -61,6 +66,7 @@ cdef inline outlined gather_worker(void* arguments, Py_ssize_t start, Py_ssize_t
     cdef const Walk* walk = &job.walk
     cdef const idx* steps = walk.steps[0]
     cdef idx offsets[ROOM]
+    cdef idx row_offsets[ROOM]
     cdef idx number, row, columns, size = job.source.itemsize
     cdef const idx* found
     cdef char* to
@@ -68,14 +74,16 @@ cdef inline outlined gather_worker(void* arguments, Py_ssize_t start, Py_ssize_t
     cdef Tile tile
     for number in range(start, stop):
         locate(walk, number, &tile)
-        columns = tile.columns if job.by_element else 1
-        if not find_offsets(job, &tile, columns, offsets):
+        columns, offsets[0] = tile.columns if job.by_element else 0, 0
+        if not find_offsets(job, &tile, False, row_offsets):
+            return
+        if job.by_element and not find_offsets(job, &tile, True, offsets):
             return
         for row in range(tile.rows):
             to, found = tile.data[0] + row * walk.steps[walk.row_axis][0] * size, offsets + row * columns
-            source = tile.data[1] + row * walk.steps[walk.row_axis][1] * size
+            source = tile.data[1] + row * walk.steps[walk.row_axis][1] * size + row_offsets[row]
             if not job.by_element and steps[0] == 1 and steps[1] == 1:
-                move_bytes(to, source + found[0], tile.columns * size, False)
+                move_bytes(to, source, tile.columns * size, False)
             elif size == 4:
                 take_elements(to, steps[0], source, steps[1], found, job.by_element, tile.columns, 4)
             elif size == 8:
