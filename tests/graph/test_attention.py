@@ -135,3 +135,13 @@ def test_a_bias_of_the_heads_and_a_mask_of_the_windows(shape, images):
         normal(one, seed=at) for at, one in enumerate([(8, 3, 5, 6)] * 3 + [shape, (8 // images, 1, 5, 5)])
     ]
     assert steps(checked_plan(shifted, *arrays)) == ["attention"]
+
+
+def test_layers_share_one_copy_of_a_bias_that_has_its_heads_innermost():
+    def twice(q, k, v, bias):
+        for _ in range(2):
+            q = softmax(q @ k.mT + np.broadcast_to(bias.transpose(2, 0, 1), (2, 4, 5, 7))) @ v
+        return q
+
+    text = checked_plan(twice, *inputs(5, 7, width=24)[:3], normal((5, 7, 4)))
+    assert steps(text) == ["copy", "attention", "attention"] and "float32[4, 5, 7]" in text

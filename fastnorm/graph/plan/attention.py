@@ -12,10 +12,12 @@ from fastnorm.graph.ir import Node, Value
 from fastnorm.graph.patterns import Capture, op, reshaped
 from fastnorm.graph.plan.fusion import CHAIN, Chain
 from fastnorm.graph.rewrite import Match, Rule
+from fastnorm.jobs.copies import copy
 from fastnorm.jobs.machine import MOST_OPERANDS, MOST_TERMS
 from fastnorm.jobs.matmul import attention
 from fastnorm.jobs.queue import Array, Queue
 from fastnorm.operators.base import Layout, Operator, like
+from fastnorm.operators.shapes import BROADCAST
 
 
 def _job(
@@ -42,6 +44,23 @@ ATTENTION = Operator(
     job=_job,
     layout=Layout.ROWS,
     strided=True,
+)
+
+
+def _with_dense_rows(x: Region) -> Region:
+    if x.strides[-1] not in (0, x.itemsize):
+        raise NeedsCopy
+    return x
+
+
+# A view, unless the elements of a row lie apart.
+_IN_ROWS = Operator(
+    "copy",
+    _with_dense_rows,
+    like,
+    job=lambda queue, x, out: copy(queue, out, x),
+    is_view=True,
+    layout=Layout.C_ORDER,
 )
 
 _scores = op("matmul").named("scoring")
@@ -97,6 +116,15 @@ def _adjustment(match: Match) -> tuple[Chain | None, list[Value], Value] | None:
     return chain, operands[1:], result
 
 
+def _in_rows(match: Match, mask: Value) -> Value:
+    """A bias that is looked up for all heads at once has those innermost. All layers share one copy of it."""
+    mask = node.inputs[0] if (node := mask.made_by(BROADCAST)) else mask
+    if mask.shape[-1:] in ((), (1,)):
+        return mask
+    earlier = next((user.results for user in mask.users if user.operator is _IN_ROWS), None)
+    return (earlier or match.trace.graph.append(_IN_ROWS, [mask], {}, [mask.like]))[0]
+
+
 def _attention(match: Match) -> Any:
     scoring, mixing, logits = match.node("scoring"), match.node("mixing"), match["logits"]
     shape, factors = match["scoring"].shape, [*scoring.inputs[:2], match["values"]]
@@ -115,6 +143,7 @@ def _attention(match: Match) -> Any:
     ):
         return None
     options = {"on_scores": chain, "scores": adjusted.shape, "clears_nans": "cleared" in match}
+    operands = [_in_rows(match, one) for one in operands]
     (made,) = match.trace.graph.append(ATTENTION, [*factors, *operands], options, [match.root.like])
     if after := mixing.options.get("epilogue"):
         (made,) = match.trace.graph.append(CHAIN, [made, *mixing.inputs[2:]], {"chain": after}, [made.like])
