@@ -373,7 +373,10 @@ class Graph:
 
 def _settled(result: Any) -> Any:
     """A length that is 0 in the call at hand is so in all that take the plan."""
-    return like(result, shape=[one + 0 if one > 0 else int(one) for one in result.shape])
+    shape = [one + 0 if one > 0 else int(one) for one in result.shape]
+    if any(type(one) is int and one < 0 for one in shape):
+        raise ValueError(f"shape {tuple(map(int, shape))} has a negative length")
+    return like(result, shape=shape)
 
 
 def _only_reshapes(operator: Operator, x: Value, result: np.ndarray, options: Options) -> bool:

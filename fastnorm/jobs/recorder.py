@@ -78,7 +78,8 @@ class Recorder:
     ) -> None:
         # The runner has no room for more.
         assert len(arrays) <= MOST_VIEWS and len(numbers) <= MOST_NUMBERS
-        assert all(one is None or one.ndim <= MOST_AXES for one in arrays)
+        if any(one is not None and one.ndim > MOST_AXES for one in arrays):
+            raise ValueError(f"an array of more than {MOST_AXES} axes is not supported here")
         step = self._add("kernel", kernel, arrays, numbers)
         step.reals, step.program = reals, program
 

@@ -93,6 +93,9 @@ class Translator:
             return
         if isinstance(made, Deferred):
             require(not trace.depth, "a loop that ends a stage cannot be in a body")
+            require(
+                all(isinstance(one, Tracer) for one in made.inputs), "each of its inputs must be a tensor"
+            )
             self.deferred = self._waiting.pop(), made
             return
         results = (

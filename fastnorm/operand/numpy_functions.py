@@ -281,10 +281,11 @@ def _take(operand: Any, a: Any, indices: Any, axis: int | None = None) -> Any:
 @_answers(np.repeat)
 def _repeat(_: Any, a: Any, repeats: Any, axis: int | None = None) -> Any:
     a, axis = (a.ravel(), 0) if axis is None or not a.ndim else (a, axis)
-    if type(repeats) is int and repeats > 0 and is_free(*a.shape):
+    # A graph must not take memory for the indices of a result that it may yet refuse.
+    if type(repeats) is int and repeats > 0 and (is_free(*a.shape) or a.shape[axis] * repeats > 1 << 16):
         before, (length, *after) = a.shape[:axis], a.shape[axis:]
         spread = np.broadcast_to(a.reshape(*before, length, 1, *after), (*before, length, repeats, *after))
-        return spread.reshape(*before, length * repeats, *after)
+        return spread.reshape(*before, length * repeats, *after).copy()
     return np.take(a, np.repeat(np.arange(a.shape[axis]), repeats), axis)
 
 

@@ -95,7 +95,12 @@ class Schedule:
         self._places.update(zip(self._graph.inputs, inputs))
         outer = self._recorder.source
         for node in self._graph.ordered():
-            self._add(node)
+            try:
+                self._add(node)
+            except (ValueError, IndexError) as error:
+                if node.origin is None:
+                    raise
+                raise blamed(node.origin, error) from error
             for buffer in map(self._buffer, node.operands):
                 if buffer in self._readers:
                     self._readers[buffer] -= 1

@@ -5,6 +5,7 @@ from typing import Any
 import numpy as np
 
 from fastnorm.arrays.arguments import FLOAT32
+from fastnorm.arrays.region import broadcast_shapes
 from fastnorm.graph.constants import stored
 from fastnorm.graph.ir import Node, Value
 from fastnorm.graph.patterns import Capture, Pattern, op, scalar
@@ -49,6 +50,9 @@ def _has_kernel(x: Value, zero: Value, weight: Value, weight_zero: Value, geomet
 def integer_product(x: Any, zero: Any, weight: Any, weight_zero: Any, geometry: Geometry | None) -> Any:
     """The exact sums of a matrix product or a convolution of traced bytes, as int32."""
     options: dict[str, Any]
+    for values, zeros in ((x, zero), (weight, weight_zero)):
+        if broadcast_shapes(values.shape, zeros.shape) != values.shape:
+            raise ValueError(f"zero points of shape {zeros.shape} do not fit shape {values.shape}")
     if _has_kernel(x.value, zero.value, weight.value, weight_zero.value, geometry):
         options = {"geometry": geometry, "dtype": _INT32, "rounding": Rounding(), **UNACTIVATED}
         return apply(INTEGER_PRODUCT, x, weight, weight_zero, zero, None, None, None, **options)

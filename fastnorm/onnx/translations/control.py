@@ -1,7 +1,9 @@
 """If, as a step with two bodies where it can be one."""
 
+from collections.abc import Sequence
 from typing import Any
 
+from fastnorm._native.system._launch import MOST_AXES
 from fastnorm.arrays.lengths import same
 from fastnorm.onnx.translations.table import Context, Inline, require, translates, widened
 from fastnorm.operand.syntax import apply
@@ -13,6 +15,11 @@ NOT_A_STEP = ValueError, TypeError, MemoryError
 
 def have_one_shape(a: Any, b: Any) -> bool:
     return len(a.shape) == len(b.shape) and all(map(same, a.shape, b.shape))
+
+
+def are_copied_by_kernel(values: Sequence[Any]) -> bool:
+    """Also once they are stacked."""
+    return all(len(one.shape) < MOST_AXES for one in values)
 
 
 def _as_step(context: Context, condition: Any, branches: tuple[Any, Any]) -> tuple[Any, ...]:
@@ -29,6 +36,7 @@ def _as_step(context: Context, condition: Any, branches: tuple[Any, Any]) -> tup
     (first, first_reads), (second, second_reads) = map(body_of, branches)
     require(dtypes[0] == dtypes[1], "the branches' types differ")
     require(all(map(have_one_shape, first.outputs, second.outputs)), "their shapes differ")
+    require(are_copied_by_kernel(first.outputs), "a result has too many axes")
     inputs = condition.astype(bool, copy=False).reshape(()), *first_reads, *second_reads
     made = apply(IF, *inputs, bodies=(first, second), split=len(first_reads))
     return tuple(one.astype(dtype, copy=False) for one, dtype in zip(made, dtypes[0]))

@@ -13,7 +13,7 @@ import numpy as np
 
 from fastnorm.graph.ir import Graph
 from fastnorm.onnx.translations.bags import bags_of
-from fastnorm.onnx.translations.control import NOT_A_STEP, have_one_shape
+from fastnorm.onnx.translations.control import NOT_A_STEP, are_copied_by_kernel, have_one_shape
 from fastnorm.onnx.translations.table import Context, Deferred, require, translates, widened
 from fastnorm.operand.syntax import apply
 from fastnorm.operators.control import SCAN, WHILE
@@ -54,6 +54,7 @@ class TracedBody:
             return list(map(widened, self._results))
 
         self._graph, self._read = context.trace.body(widely, *map(widened, given))
+        require(are_copied_by_kernel([*given, *self._results]), "a value has too many axes")
         require(not (sequences and _scans(self._graph)), "the runner advances through one loop only")
 
     def _step(self, operator: Any, sequences: Sequence[Any], /, **options: int) -> list[Any]:
@@ -157,6 +158,7 @@ def _own_inputs(body: Any, inputs: Sequence[Any]) -> Sequence[Any]:
 def _loop(context: Context, *inputs: Any, body: Any) -> Any:
     limit, going, *states = _own_inputs(body, inputs)
     require(len(body.outputs) > max(len(states), context.outputs), "its body has too few outputs")
+    require(limit is None or limit.dtype.kind in "iu", "the number of turns must be an integer")
     most = context.trace.constant(np.array(2**63 - 1)) if limit is None else limit.reshape(())
     going = (
         context.trace.constant(np.array(True))

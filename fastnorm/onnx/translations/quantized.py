@@ -200,6 +200,7 @@ def _matmul_nbits(
     accuracy_level: int = 0,
     bits: int = 4,
 ) -> Any:
+    require(is_float(x.dtype), f"A must be of floats, not {x.dtype}")
     require(order is None, "g_idx is not supported")
     require(x.shape[-1:] == (K,) and codes.dtype == np.uint8, f"A must have {K} columns, and B be of uint8")
     blocks = -(-K // block_size)

@@ -7,6 +7,7 @@ import numpy as np
 from numpy.lib.array_utils import normalize_axis_index
 
 from fastnorm import _imports
+from fastnorm.arrays.arguments import is_float
 from fastnorm.arrays.lengths import is_free, same
 from fastnorm.arrays.region import Region, as_region
 from fastnorm.graph.trace import Tracer
@@ -44,6 +45,7 @@ _FFT = Operator(
 def _transformed(x: Any, length: int, inverse: bool, onesided: bool, window: Any = None) -> Any:
     """Along the axis before the last, which is cut or padded to the length."""
     (*batch, given, parts), options = x.shape, {"length": length, "inverse": inverse, "onesided": onesided}
+    require(is_float(x.dtype), f"the signal must be of floats, not {x.dtype}")
     require(same(parts, 1) or same(parts, 2), f"the last axis must have length 1 or 2, not {parts}")
     require(length > 0 and given > 0, "the signal and the transform must not be empty")
     require(inverse or not onesided or same(parts, 1), "a complex signal has no one-sided transform")

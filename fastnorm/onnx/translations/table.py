@@ -72,6 +72,16 @@ class Deferred(NamedTuple):
     run: Function
 
 
+def _is_within(value: Any, limit: Container[Any] | Callable[[Any], bool]) -> bool:
+    """The attribute may be of any type."""
+    try:
+        if isinstance(limit, range):  # it would compare anything else with each of its numbers
+            return isinstance(value, int) and value in limit
+        return limit(value) if callable(limit) else value in limit
+    except (TypeError, ValueError, AttributeError):
+        return False
+
+
 class Translation(NamedTuple):
     function: Function
     attributes: list[str]
@@ -84,10 +94,9 @@ class Translation(NamedTuple):
 
     def unsupported(self, attributes: dict[str, Any], inputs: Sequence[str], outputs: int) -> Iterator[str]:
         for name, value in attributes.items():
-            limit = self.limits.get(name, lambda _: True)
             if name not in self.attributes:
                 yield f"attribute {name}"
-            elif not (limit(value) if callable(limit) else value in limit):
+            elif name in self.limits and not _is_within(value, self.limits[name]):
                 yield f"attribute {name}={value!r}"
         if self.inputs and any(inputs[self.inputs :]):
             yield f"with more than {self.inputs} inputs"
