@@ -1,6 +1,7 @@
 """Runs ONNX's own node tests. As a script, it prints the table that the docs show."""
 
 import collections
+import functools
 import re
 import warnings
 
@@ -29,6 +30,7 @@ def _counts(name):
     return not (name in LEFT_OUT or RANDOM.match(name) or is_outdated)
 
 
+@functools.cache
 def cases_by_operator():
     found = collections.defaultdict(list)
     with warnings.catch_warnings():
@@ -45,6 +47,21 @@ def cases_by_operator():
 
 def _array(value):
     return onnx.numpy_helper.to_array(value) if isinstance(value, onnx.TensorProto) else np.asarray(value)
+
+
+def models_and_feeds():
+    """For each operator, its cases that take tensors alone."""
+    return [
+        [
+            (
+                case.model,
+                {one.name: _array(x) for one, x in zip(case.model.graph.input, case.data_sets[0][0])},
+            )
+            for case in cases
+            if all(one.type.HasField("tensor_type") for one in case.model.graph.input)
+        ]
+        for cases in cases_by_operator().values()
+    ]
 
 
 def refusal(case):

@@ -1,20 +1,20 @@
 """Random small graphs with free lengths agree with ONNX Runtime at several shapes, also lengths of 1."""
 
 import inspect
-import os
 import re
 
 import numpy as np
 import onnx
 import onnx_recipes
 from arrays import assert_same_bits, assert_within
+from fuzzing import assert_no_fault
+from machines import ROUNDS, SEED
 from onnx_builder import RUNS
 
 import fastnorm.onnx
 from fastnorm.onnx.translations.table import TRANSLATIONS
 
-SEED = int(os.environ.get("FASTNORM_TEST_SEED", "0"))
-GRAPHS = 300 * int(os.environ.get("FASTNORM_TEST_ROUNDS", "1"))
+GRAPHS = 300 * ROUNDS
 
 
 def check(builder):
@@ -38,12 +38,19 @@ def check(builder):
 
 
 def test_random_graphs():
-    unseen = TRANSLATIONS.keys() & set(re.findall(r"\w+", inspect.getsource(onnx_recipes))) - {"Constant"}
-    assert len(unseen) > 100
+    source = "".join(map(inspect.getsource, onnx_recipes.FAMILIES))
+    unseen = TRANSLATIONS.keys() & set(re.findall(r"\w+", source)) - {"Constant"}
+    assert len(unseen) > 140
     for number in range(GRAPHS + 3000):
         builder = onnx_recipes.random_graph([SEED, number])
         check(builder)
-        unseen -= {node.op_type for node in builder.nodes}
+        unseen -= {word for node in builder.nodes for word in re.findall(r'op_type: "(\w+)', str(node))}
         if number >= GRAPHS and not unseen:
             break
     assert not unseen, "these recipes never fit"
+
+
+def test_damaged_graphs(tmp_path):
+    builders = [onnx_recipes.random_graph([SEED, number, 1]) for number in range(50 * ROUNDS)]
+    groups = [[(one.finished()[0], {x.name: x.arrays[0] for x in one.inputs})] for one in builders]
+    assert_no_fault(tmp_path / "corpus", groups, SEED, 300 * ROUNDS)
