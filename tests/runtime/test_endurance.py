@@ -1,31 +1,21 @@
 """Long runs, little memory, and arrays past 2^31 elements."""
 
 import os
-import sys
 
 import numpy as np
 import pytest
 from arrays import FLOAT16, FLOAT32, assert_same_bits, assert_within, channels_last, normal
 from cases import Case
-from processes import python
+from processes import MEGABYTES, measures_memory, python
 
 import fastnorm as fn
 
-measures_memory = pytest.mark.skipif(
-    sys.platform != "linux" or "asan" in os.getenv("LD_PRELOAD", ""),
-    reason="reads /proc, and needs the real malloc",
-)
 huge = pytest.mark.skipif(not os.getenv("FASTNORM_TEST_HUGE"), reason="needs 14 GB; set FASTNORM_TEST_HUGE=1")
-PRELUDE = """
-        import re, resource, numpy as np, fastnorm as fn
-        def megabytes(kind):
-            return int(re.search(kind + r":\\s*(\\d+)", open("/proc/self/status").read())[1]) / 1024
-"""
 
 
 @measures_memory
 def test_memory_stays_flat_over_100_000_calls():
-    source = f"""{PRELUDE}
+    source = f"""{MEGABYTES}
         rng, conv = np.random.default_rng(0), fn.PreparedConv2d(np.ones((8, 8, 3, 3)), padding=1)
         whole, compiled = rng.standard_normal((1, 8, 80, 80), np.float32), fn.compile(lambda x: conv(x) + x)
         def backward(x):
@@ -47,7 +37,7 @@ def test_memory_stays_flat_over_100_000_calls():
 
 @measures_memory
 def test_a_call_too_large_for_a_memory_cap_raises_and_the_next_one_works():
-    source = f"""{PRELUDE}
+    source = f"""{MEGABYTES}
         small = np.random.default_rng(0).standard_normal((1, 8, 128, 128), np.float32)
         large, filters = np.broadcast_to(small, (2000, 8, 128, 128)), np.ones((8, 8, 3, 3))
         calls = [

@@ -10,6 +10,16 @@ from pathlib import Path
 import pytest
 
 TUNING_PREFIXES = ("FASTNORM_", "OMP_", "GOMP_", "KMP_", "OPENBLAS_")
+measures_memory = pytest.mark.skipif(
+    sys.platform != "linux" or "asan" in os.getenv("LD_PRELOAD", ""),
+    reason="reads /proc, and needs the real malloc",
+)
+# The start of a source for `python`.
+MEGABYTES = """
+        import re, resource, numpy as np, fastnorm as fn
+        def megabytes(kind):
+            return int(re.search(kind + r":\\s*(\\d+)", open("/proc/self/status").read())[1]) / 1024
+"""
 
 
 def run(*command, timeout=60, **variables):
