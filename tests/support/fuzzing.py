@@ -18,13 +18,12 @@ from collections import Counter
 import numpy as np
 import onnx
 from damage import damaged, pick
-from processes import run
+from processes import IS_SANITIZED, run
 
 import fastnorm.onnx
 from fastnorm._native.system import _pool
 from fastnorm.runtime import isa
 
-IS_SANITIZED = "asan" in os.getenv("LD_PRELOAD", "")
 SECONDS, MEMORY_LIMIT, MEGABYTES = 20 if IS_SANITIZED else 5, 16 << 20, 1024
 LARGEST_MODEL = 100_000
 CLEAR = re.compile(

@@ -10,8 +10,9 @@ from pathlib import Path
 import pytest
 
 TUNING_PREFIXES = ("FASTNORM_", "OMP_", "GOMP_", "KMP_", "OPENBLAS_")
+IS_SANITIZED = "asan" in os.getenv("LD_PRELOAD", "")
 measures_memory = pytest.mark.skipif(
-    sys.platform != "linux" or "asan" in os.getenv("LD_PRELOAD", ""),
+    sys.platform != "linux" or IS_SANITIZED,
     reason="reads /proc, and needs the real malloc",
 )
 # The start of a source for `python`.
