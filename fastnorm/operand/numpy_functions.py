@@ -296,8 +296,10 @@ def _tile(_: Any, A: Any, reps: Any) -> Any:
     if not lengths_in(counts) and all(count == 1 for count in counts):
         return np.copy(x)
     pairs = list(zip([1] * (x.ndim - len(counts)) + counts, x.shape))
-    spaced = x.reshape([one for length in x.shape for one in (1, length)])
-    repeated: Any = np.broadcast_to(spaced, [one for pair in pairs for one in pair])
+    # Without the axes of length 1, few enough are left for a kernel.
+    axes = [one for count, length in pairs for one in ((1, count), (length, length))]
+    axes = [one for one in axes if is_free(one[1]) or one[1] != 1]
+    repeated: Any = np.broadcast_to(x.reshape([one[0] for one in axes]), [one[1] for one in axes])
     return repeated.copy().reshape([*map(math.prod, pairs)])._in_c_order()
 
 

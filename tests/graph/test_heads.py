@@ -60,3 +60,20 @@ def test_heads_become_a_batch_without_a_copy():
     assert steps(checked_plan(scored, x)) == ["matmul"]
     checked_plan(lambda x, y: flat(by_head(x))[:1] @ flat(by_head(y)).mT + 1, x, x)
     checked_plan(lambda x, y: flat(by_head(x)[:1, :1]) @ y, x, normal((3, 18, 2)))
+
+
+def test_heads_of_sequences_that_come_time_first_are_not_copied():
+    def scored(x):
+        q, k = (one.reshape(5, 8, 3).swapaxes(0, 1).reshape(2, 4, 5, 3) for one in np.split(x, 2, -1))
+        return q @ k.mT
+
+    x = normal((5, 2, 24))
+    assert steps(checked_plan(scored, x)) == ["matmul"]
+    for shape in (4, 6, 2, 5), (2, 4, 1, 30), (8, 6, 5, 1), (1, 2, 2, 2, 5, 6):
+        checked_plan(lambda x, shape=shape: x.reshape(5, 8, 6).swapaxes(0, 1).reshape(shape) + 1, x)
+
+
+def test_angles_repeated_for_pairs_and_weights_of_an_einsum_have_kernels():
+    assert "NumPy" not in checked_plan(lambda x: np.tile(x, (1, 1, 1, 1, 2)), normal((2, 5, 1, 8, 1)))
+    weight = normal((1, 1, 6, 4))
+    assert steps(checked_plan(lambda x: x @ weight, normal((2, 5, 6)))) == ["linear"]

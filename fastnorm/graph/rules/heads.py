@@ -1,5 +1,7 @@
 """What exported attention does to its heads: it turns them by their positions, and makes them one batch."""
 
+import math
+from itertools import accumulate
 from typing import Any
 
 from fastnorm._native.system._launch import MOST_AXES
@@ -86,12 +88,20 @@ def _arithmetic_by_head(match: Match) -> Any:
     return _by_head(match, next(made, None))
 
 
-def _transposed_by_head(match: Match) -> Any:
-    """PyTorch's exporter makes the heads one batch to transpose them."""
-    whole = _unflattened(_unswapped(match["swapped"]))
-    if whole is None or match.root.shape != (*whole.shape[:-2], *match["swapped"].shape[1:]):
+def _split_before_transpose(match: Match) -> Any:
+    """Axes that are merged only to be transposed, and then parted again, are never merged."""
+    axes, lengths = match.node("moved").options["axes"], list(match.root.shape)
+    parts: dict[int, list[Any]] = {axis: [] for axis in range(len(axes))}
+    for axis, length in zip(axes, match["moved"].shape):
+        while lengths and math.prod(parts[axis]) != length:
+            parts[axis].append(lengths.pop(0))
+        if math.prod(parts[axis]) != length:
+            return None
+    if lengths or not len(axes) < match.root.like.ndim <= MOST_AXES:
         return None
-    return match.traced(whole).mT
+    starts = [0, *accumulate(map(len, parts.values()))]
+    split = match.traced(match["x"]).reshape([one for part in parts.values() for one in part])
+    return split.transpose([one for axis in axes for one in range(starts[axis], starts[axis + 1])])
 
 
 _join = op("concatenate", op("negative", Capture("second")), Capture("first")).named("join")
@@ -104,5 +114,9 @@ RULES = [
 # Once scales and other arithmetic have moved.
 LATE_RULES = [
     Rule(op("rotate").named("rotation") * Capture("scale"), _scaled_rotation),
-    Rule(op("reshape", op("transpose").named("swapped")), _transposed_by_head, shares=True),
+    Rule(
+        op("reshape", op("transpose", op("reshape", Capture("x"))).named("moved")),
+        _split_before_transpose,
+        shares=True,
+    ),
 ]

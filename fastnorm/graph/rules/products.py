@@ -1,5 +1,6 @@
 """What convolutions and products with constant weights take in from the steps after them."""
 
+import math
 from typing import Any
 
 import numpy as np
@@ -28,11 +29,18 @@ _MANY_TERMS = 256
 
 def _linear(match: Match) -> Any:
     x, weight = match["x"], match["weight"]
-    if weight.data is None or weight.data.ndim != 2 or not weight.data.size:
+    # An einsum gives its weights a batch of one.
+    if (
+        weight.data is None
+        or weight.data.ndim < 2
+        or not 0 < weight.data.size == math.prod(weight.shape[-2:])
+    ):
         return None
     if not (is_float(x.dtype) and x.dtype == weight.dtype == match.root.dtype):
         return None
-    return match.apply(LINEAR, (x, match.traced(weight).T, None, None), UNACTIVATED)
+    return match.apply(
+        LINEAR, (x, match.traced(weight).reshape(weight.shape[-2:]).T, None, None), UNACTIVATED
+    )
 
 
 def _by_kernel(match: Match) -> Any:
