@@ -161,18 +161,13 @@ def integer(function: str, name: str, value: Any, least: int, most: int = LARGES
     return value
 
 
-def two_values(function: str, name: str, value: object) -> tuple[Any, Any]:
+def pair(function: str, name: str, value: object, least: int) -> Pair:
     """A value for the rows and one for the columns; a single one serves both."""
     if not (isinstance(value, tuple | list) or (isinstance(value, np.ndarray) and value.ndim)):
-        return value, value
+        value = value, value
     if len(value) != 2:
         raise ValueError(f"{function}: {name} must be one number or two, not {value!r}")
-    return value[0], value[1]
-
-
-def pair(function: str, name: str, value: object, least: int) -> Pair:
-    down, across = two_values(function, name, value)
-    return integer(function, name, down, least), integer(function, name, across, least)
+    return integer(function, name, value[0], least), integer(function, name, value[1], least)
 
 
 def window_values(function: str, name: str, value: object, least: int, rank: int = 2) -> Shape:

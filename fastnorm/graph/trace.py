@@ -10,14 +10,15 @@ from typing import Any
 import numpy as np
 
 from fastnorm.arrays.arguments import is_real, real_array
-from fastnorm.arrays.lengths import as_objects
+from fastnorm.arrays.lengths import as_objects, is_free
 from fastnorm.graph import constants
 from fastnorm.graph.ir import Graph, Value
 from fastnorm.operand.in_place import Normalizable
 from fastnorm.operand.numpy_functions import ORDER_AS_PAD
-from fastnorm.operand.syntax import Operand
+from fastnorm.operand.syntax import Operand, apply
 from fastnorm.operators.base import Operator, Options
 from fastnorm.operators.elementwise import CAST, WHERE
+from fastnorm.operators.reductions import CUMSUM
 from fastnorm.operators.shapes import ASSIGN, BROADCAST, GATHER, SLICE, Key
 from fastnorm.tensor.modes import modes
 from fastnorm.tensor.tensor import Tensor, fresh
@@ -85,6 +86,12 @@ class Trace:
     def lengths(self, lengths: Sequence[Any]) -> Tracer:
         """A vector of int64."""
         return Tracer(self, self.graph.of_lengths(as_objects(lengths), np.dtype(np.int64)))
+
+    def arange(self, count: int) -> Any:
+        """It leaves a free count free."""
+        if not is_free(count):
+            return Tracer(self, self.graph.made(np.arange(count)))
+        return apply(CUMSUM, np.broadcast_to(self.lengths([1]).reshape(()), [count]), axis=0) - 1
 
     def knows(self, value: Value) -> bool:
         return value.elements is not None or bool(self.answers)

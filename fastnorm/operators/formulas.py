@@ -18,6 +18,10 @@ def compute_type(x: Any) -> np.dtype:
     return COMPUTE_TYPES[float_type(x.dtype)]
 
 
+def softplus(x: Any) -> Any:
+    return np.maximum(x, 0) + np.log1p(np.exp(-abs(x)))
+
+
 def of_formula(name: str, formula: Formula, *rules: Formula, widens: bool = False) -> Operator:
     """A rule gives an input's gradient, from the result's and the inputs. Those past the rules have none.
 

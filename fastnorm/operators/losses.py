@@ -14,11 +14,10 @@ from fastnorm.jobs.formulas import evaluate
 from fastnorm.jobs.queue import NOW
 from fastnorm.jobs.reductions import softmax_now, total
 from fastnorm.operators.base import Gradients, Operator, other_axes
-from fastnorm.operators.formulas import compute_type, of_formula
-from fastnorm.operators.reductions import LOG_SOFTMAX
+from fastnorm.operators.formulas import compute_type, of_formula, softplus
+from fastnorm.operators.reductions import LOG_SOFTMAX, Axes
 from fastnorm.operators.shapes import GATHER
 
-Axes = tuple[int, ...]
 # float32 tells this many classes apart.
 _MOST_IN_FLOAT32 = 2**24
 # Reading every class is then quicker than a gather.
@@ -135,10 +134,6 @@ BINARY_ENTROPY = of_formula(
 )
 
 
-def _softplus(x: Any) -> Any:
-    return np.maximum(x, 0) + np.log1p(np.exp(-abs(x)))
-
-
 def _of_logits(x: Any, target: Any, weight: Any, boost: Any) -> Any:
     rest = np.log1p(np.exp(-abs(x)))
     return ((1 - target) * (np.maximum(x, 0) + rest) + boost * target * (np.maximum(-x, 0) + rest)) * weight
@@ -152,9 +147,9 @@ LOGIT_ENTROPY = of_formula(
     "binary_cross_entropy_with_logits",
     _of_logits,
     _logits_rule,
-    lambda g, x, target, weight, boost: g * weight * (boost * _softplus(-x) - _softplus(x)),
+    lambda g, x, target, weight, boost: g * weight * (boost * softplus(-x) - softplus(x)),
     lambda g, x, target, weight, boost: _of_logits(x, target, g, boost),
-    lambda g, x, target, weight, boost: g * weight * target * _softplus(-x),
+    lambda g, x, target, weight, boost: g * weight * target * softplus(-x),
     widens=True,
 )
 

@@ -14,6 +14,7 @@ from fastnorm.onnx.translations.table import Context, listed, require, standard,
 from fastnorm.operand.syntax import apply
 from fastnorm.operators.base import Layout, Operator, float_like, like
 from fastnorm.operators.elementwise import ACTIVATIONS
+from fastnorm.operators.formulas import softplus
 from fastnorm.operators.reductions import CUMSUM, extremes
 
 _SAME_TYPE = {
@@ -105,10 +106,6 @@ def _elu(x: Any, alpha: float, width: float = 1) -> Any:
     return np.where(x < 0, alpha * np.expm1(np.minimum(x, 0) / width), x)
 
 
-def _softplus(x: Any) -> Any:
-    return np.maximum(x, 0) + np.log1p(np.exp(-abs(x)))
-
-
 translates("Relu")(lambda _, x: np.maximum(x, 0))
 translates("LeakyRelu")(lambda _, x, *, alpha=0.01: x.leaky_relu(alpha))
 translates("PRelu")(lambda _, x, slope: np.where(x < 0, x * slope, x))
@@ -123,9 +120,9 @@ translates("Selu")(lambda _, x, *, alpha=1.6732632423543772, gamma=1.05070098735
 translates("Shrink")(
     lambda _, x, *, bias=0.0, lambd=0.5: np.where(x < -lambd, x + bias, np.where(x > lambd, x - bias, 0))
 )
-translates("Softplus")(lambda _, x: _softplus(x))
+translates("Softplus")(lambda _, x: softplus(x))
 translates("Softsign")(lambda _, x: x / (1 + abs(x)))
-translates("Mish")(lambda _, x: x * np.tanh(_softplus(x)))
+translates("Mish")(lambda _, x: x * np.tanh(softplus(x)))
 
 
 @translates("Gelu", approximate=("none", "tanh"))

@@ -7,10 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from fastnorm.arrays.arguments import is_float
-from fastnorm.arrays.lengths import is_free
-from fastnorm.graph.trace import Trace, Tracer
-from fastnorm.operand.syntax import apply
-from fastnorm.operators.reductions import CUMSUM
+from fastnorm.graph.trace import Trace
 
 Function = Callable[..., Any]
 _LONGEST_LIST = 1 << 16
@@ -40,9 +37,7 @@ class Context(NamedTuple):
 
     def arange(self, count: int) -> Any:
         self.reserve(8 * count)
-        if is_free(count):
-            return apply(CUMSUM, np.broadcast_to(self.number(1), [count]), axis=0) - 1
-        return Tracer(self.trace, self.trace.graph.made(np.arange(count)))
+        return self.trace.arange(count)
 
 
 class Inline(NamedTuple):

@@ -97,7 +97,7 @@ def _attention(
     scores = call.operand(q) @ call.operand(k).mT
     scores = scores if mask is None else scores + mask
     if is_causal:
-        seen = call.arange(shape[2])[:, None] >= call.arange(k.shape[-2])
+        seen = call.trace.arange(shape[2])[:, None] >= call.trace.arange(k.shape[-2])
         scores, mask = (one if one is None else np.where(seen, one, -np.inf) for one in (scores, mask))
     mixed = scores.softmax() @ call.operand(v)
     if mask is not None:

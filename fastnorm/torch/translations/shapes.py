@@ -45,7 +45,7 @@ def _arange(call: Call, start: Any, end: Any, step: Any = 1) -> Any:
     else:
         count = -((start - end) // step)
     wide = np.dtype(float if is_float(call.dtype) else np.int64)
-    places = call.operand(call.arange(count), wide)
+    places = call.operand(call.trace.arange(count), wide)
     places = places if not is_free(step) and step == 1 else places * call.operand(step, wide)
     return places if not is_free(start) and start == 0 else places + call.operand(start, wide)
 
@@ -136,7 +136,7 @@ def _index(_: Call, x: Any, indices: Sequence[Any]) -> Any:
 @translates("gather")
 def _gather(call: Call, x: Any, dim: int, indices: Any, *, sparse_grad: bool) -> Any:
     key = [
-        np.expand_dims(call.arange(length), tuple(range(1, x.ndim - axis)))
+        np.expand_dims(call.trace.arange(length), tuple(range(1, x.ndim - axis)))
         for axis, length in enumerate(indices.shape)
     ]
     key[dim] = _unwrapped(call, indices, x.shape[dim])
@@ -144,7 +144,7 @@ def _gather(call: Call, x: Any, dim: int, indices: Any, *, sparse_grad: bool) ->
 
 
 def _triangle(call: Call, x: Any, diagonal: Any, keeps: np.ufunc) -> Any:
-    rows, columns = map(call.arange, x.shape[-2:])
+    rows, columns = map(call.trace.arange, x.shape[-2:])
     return np.where(keeps(columns, rows[:, None] + call.operand(diagonal, rows.dtype)), x, call.full((), 0))
 
 

@@ -9,8 +9,6 @@ from torch import fx
 from fastnorm.arrays.arguments import COMPUTE_TYPES
 from fastnorm.arrays.lengths import is_free
 from fastnorm.graph.trace import Trace, Tracer
-from fastnorm.operand.syntax import apply
-from fastnorm.operators.reductions import CUMSUM
 from fastnorm.operators.shapes import RESHAPE
 
 Function = Callable[..., Any]
@@ -34,11 +32,6 @@ class Call(NamedTuple):
 
     def full(self, shape: Sequence[Any], value: Any) -> Any:
         return np.broadcast_to(self.operand(value).astype(self.dtype, copy=False), shape)
-
-    def arange(self, count: Any) -> Any:
-        if not is_free(count):
-            return Tracer(self.trace, self.trace.graph.made(np.arange(count)))
-        return apply(CUMSUM, np.broadcast_to(self.operand(1, np.dtype(np.int64)), [count]), axis=0) - 1
 
 
 def translates(names: str) -> Callable[[Function], Function]:
