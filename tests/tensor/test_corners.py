@@ -139,3 +139,12 @@ def test_sums_of_half_types_do_not_stall(dtype):
     for mean in (lambda t: t.mean(0), lambda t: t.sum(0) / 8192, fn.compile(lambda t: t.mean(0))):
         assert mean(ones).tolist() == [1, 1]
     assert ones.sum(0).dtype == ones.var(0).dtype == dtype
+
+
+@pytest.mark.parametrize("name", ["gelu", "sigmoid", "silu", "leaky_relu", "rms_norm", "instance_norm"])
+def test_a_method_in_place_gives_what_its_function_does(name):
+    x = np.linspace(-3, 4, 24, dtype=np.float32).reshape(2, 3, 4)
+    t = fn.Tensor(x) + 0
+    expected = getattr(fn if "norm" in name else fn.Tensor, name)(t).numpy()
+    assert getattr(t, f"{name}_")() is t
+    np.testing.assert_array_equal(t.numpy(), expected)
