@@ -158,12 +158,44 @@ cdef inline outlined weigh(const Attention* job, const Tile* tile, real* scores,
         scores, largest = scores + job.scoring.pitch, following
 
 
+cdef inline vec scale_row(real* row, idx length, real factor) noexcept nogil:
+    """Returns zeros if the row is finite."""
+    cdef vec value, faults = vzero()
+    cdef idx at
+    for at from 0 <= at < length by LANES:
+        value = vload_some(row + at, length - at)
+        faults = faults + (value - value)
+        vstore(row + at, value * vsplat(factor))
+    return faults
+
+
+cdef inline outlined mix(const Attention* job, Tile* tile, real* weights, real* sums,
+                         real* shares) noexcept nogil:
+    """A row that overflows is summed again, with its weights divided first."""
+    cdef idx pitch = job.mixing.pitch, row
+    cdef vec faults
+    cdef int attempt
+    tile.corners[<int>LEFT] = weights
+    for attempt in range(2):
+        multiply(job, &job.mixing, tile, sums, weights, job.scoring.pitch, job.key_words)
+        faults = vzero()
+        for row in range(tile.rows):
+            faults = faults + scale_row(sums + row * pitch, tile.columns, shares[row])
+        # Narrowing has overwritten the weights.
+        if attempt or job.narrowing or vsum(faults) == 0:
+            return
+        for row in range(tile.rows):
+            if vsum(scale_row(sums + row * pitch, tile.columns, 1)) != 0:
+                scale_row(weights + row * job.scoring.pitch, job.scoring.columns, shares[row])
+                shares[row] = 1
+
+
 cdef inline outlined attention_worker(void* context, idx start, idx stop, int thread) noexcept nogil:
     cdef const Attention* job = <Attention*>context
     cdef real* scores = <real*>scratch_of(&job.space, thread)
     cdef real* sums = scores + job.mixing_at
     cdef real shares[MOST_ROWS]
-    cdef idx task, row, at
+    cdef idx task
     cdef Tile tile
     for task in range(start, stop):
         find_tile(&job.scoring, task, &tile)
@@ -172,11 +204,7 @@ cdef inline outlined attention_worker(void* context, idx start, idx stop, int th
             adjust_scores(job, &tile, scores)
         weigh(job, &tile, scores, shares)
         find_tile(&job.mixing, task, &tile)
-        tile.corners[<int>LEFT] = scores
-        multiply(job, &job.mixing, &tile, sums, scores, job.scoring.pitch, job.key_words)
-        for row in range(tile.rows):
-            for at from row * job.mixing.pitch <= at < row * job.mixing.pitch + tile.columns by LANES:
-                vstore(sums + at, vload(sums + at) * vsplat(shares[row]))
+        mix(job, &tile, scores, sums, shares)
         write_tile(&job.mixing, &tile, sums)
 
 
@@ -232,7 +260,8 @@ cdef inline outlined bind_attention(const Call* call, Job* base) noexcept nogil:
     choose_method(&job.mixing)
     cdef double terms = (job.scoring.depth + job.mixing.columns) / 16.0
     cdef int team = set_work(base, call, <double>matrices * length * (rows * (3 + terms) + 8 * terms))
-    cdef idx most = clamp(call.l2_bytes // 2 // (length * <idx>sizeof(real)), 4 * BLOCK_ROWS, MOST_ROWS)
+    # The scores share the second cache with the keys and values.
+    cdef idx most = clamp(call.l2_bytes // 3 // (length * <idx>sizeof(real)), 5 * BLOCK_ROWS, MOST_ROWS)
     cdef idx blocks = ceil_div(rows, most)
     while (matrices * blocks < 8 * team and matrices * blocks % team
            and rows >= (blocks + 1) * 2 * BLOCK_ROWS):

@@ -70,6 +70,12 @@ def test_many_blocks_of_queries_share_their_packed_keys(queries, keys):
         assert_within(fn.attention(*arrays), exact, 2 * bound_for(exact, arrays[0].dtype), isa)
 
 
+def test_the_mean_of_huge_values_does_not_overflow():
+    q, k, v = factors(9, 300, np.float32)
+    q, v = q * np.linspace(0, 9, 9, dtype=q.dtype)[:, None], (4 + np.tanh(v)) * np.float32(5e37)
+    np.testing.assert_allclose(fn.attention(q, k, v), oracles.attention(q, k, v, None, False), 1e-5)
+
+
 def test_a_nan_stays_in_its_query():
     q, k, v = factors(5, 6, np.float32)
     q[0, 0, 2, 0] = np.nan
