@@ -12,6 +12,8 @@ cdef enum:
     DOTS = SUMS + LANES // 16 * SUMS  # at least a vector of them
     # Lines of the right factor that are streamed side by side.
     STREAMS = 8
+    # How far ahead a panel is fetched. Much further, and it would be another thread's.
+    NEAR_BYTES = 2048
 
 # sums += left @ right, where `sums` has whole vectors, and an even number of rows if it has several.
 cdef struct Thin:
@@ -79,7 +81,7 @@ cdef inline outlined sweep_panels(const Thin* thin) noexcept nogil:
     cdef idx c
     for c from 0 <= c < thin.columns by SUMS * LANES:
         add_lines(1, SUMS, thin, 0, thin.depth, c, LANES, thin.right + c * thin.depth, PANEL * thin.depth,
-                  SUMS * LANES * thin.depth)
+                  NEAR_BYTES // sizeof(real))
 
 
 cdef inline void add_terms(int rows, vec* sums, const real** left, const real** right, idx k,

@@ -27,7 +27,7 @@ cdef enum:
     # Outputs that a program follows at a time.
     FOLLOWED = 8192
     # With fewer, the product waits for the right factor either way.
-    FEWEST_PAIRED_ROWS = 16
+    FEWEST_PAIRED_ROWS = 24
     # Threads that can remember which rows they have scaled.
     REMEMBERING = 256
 
@@ -270,7 +270,9 @@ cdef inline idx gather_rows(Matmul* job, int kept_axes) noexcept nogil:
 cdef inline void cut_tiles(Matmul* job, idx matrices, int team, idx l2_bytes) noexcept nogil:
     """A slab of a block's left factor stays in the second cache, and so do its sums."""
     cdef bint few = job.rows <= FEW_ROWS
-    cdef idx widest = (4096 if job.rows == 1 else 1024) if few else 256 if job.packed else 128, most
+    # Memory limits these, and is quickest in long runs.
+    cdef bint streams = few or (job.packed and job.rows < FEWEST_PAIRED_ROWS)
+    cdef idx widest = (4096 if job.rows == 1 else 1024) if streams else 256 if job.packed else 128, most
     cdef Cut cut = Cut(job.rows, 1 if job.columns <= widest else ceil_div(job.columns, widest))
     cdef Extent extent = Extent(matrices, job.rows, job.rows if few else 2, 1, job.columns,
                                 6 if job.packed else 16, 4)

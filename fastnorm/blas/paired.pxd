@@ -14,7 +14,7 @@ from fastnorm._native.common.finishing cimport Rows, finish_rows, prefetch_rows,
 from fastnorm._native.common.product cimport BLOCK_VECTORS, PANEL
 from fastnorm._native.simd.bits cimport vany, vis_unequal
 from fastnorm._native.simd.vector cimport (
-    LANES, idx, prefetch_far, real, vec, vfma, vload, vload_some, vnarrow, vsplat, vstore, vsum,
+    CACHE_LINE, LANES, idx, prefetch_far, real, vec, vfma, vload, vload_some, vnarrow, vsplat, vstore, vsum,
     vwiden, vzero, wide)
 from fastnorm._native.system.job cimport outlined
 
@@ -179,6 +179,15 @@ cdef inline outlined scale_rows(const ScaledRows* left, idx depth, idx slab) noe
         left.scales[row].excess = vsum(excess)
 
 
+cdef inline void fetch_ahead(const char* ahead, idx size) noexcept nogil:
+    """A step's share of the next piece of the right factor, which is larger the fewer rows there are."""
+    prefetch_far(ahead)
+    prefetch_far(ahead + (size >> 1))
+    if size > 2 * CACHE_LINE:
+        prefetch_far(ahead + (size >> 2))
+        prefetch_far(ahead + size - (size >> 2))
+
+
 cdef inline void add_plain(int rows, int vectors, vec* sums, const real* left,
                            const real* right) noexcept nogil:
     cdef vec factors[BLOCK_VECTORS]
@@ -216,8 +225,7 @@ cdef inline void microkernel(int rows, int vectors, const Piece* piece) noexcept
             one, other = vsplat(left[i * ROW_PITCH]), vsplat(left[i * ROW_PITCH + PART])
             for j in range(vectors):
                 sums[i * vectors + j] = vfma(one + others[j], other + ones[j], sums[i * vectors + j])
-        prefetch_far(ahead)
-        prefetch_far(ahead + (ahead_step >> 1))
+        fetch_ahead(ahead, ahead_step)
         prefetch_far(next_rows)
         prefetch_far(next_rows + HALF_BLOCK)
         add_plain(rows, vectors, sums, left + 2 * PART, plain)

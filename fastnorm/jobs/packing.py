@@ -17,7 +17,7 @@ from fastnorm.runtime.precision import demand
 
 _CACHE_LINE = 64
 # Rows, terms and columns. With fewer, scaling and correcting the rows costs what the pairs save.
-_FEWEST_PAIRED = 16, 96, 96
+_FEWEST_PAIRED = 24, 96, 96
 
 
 class PackedWeights(NamedTuple):

@@ -28,7 +28,7 @@ def check(x, weight):
 
 def test_any_sizes():
     rng = np.random.default_rng(0)
-    for rows in (1, 5, 15, *range(16, 27), 197, 251):
+    for rows in (1, 5, 23, *range(24, 35), 197, 251):
         depth, columns = rng.choice([1, 2, 3, 47, 96, 256, 257, 700]), rng.choice([1, 16, 33, 48, 150, 300])
         check(normal((rows, depth)), normal((columns, depth), seed="weight"))
     check(normal((40, 600))[:, ::2], normal((70, 300)))

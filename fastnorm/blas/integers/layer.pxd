@@ -15,7 +15,8 @@ from fastnorm._native.common.window cimport Window, origin, window_of
 from fastnorm._native.simd.bits cimport vat_most, vint, vint_multiply, vint_subtract, vxor
 from fastnorm._native.simd.integer cimport vget_bytes, vput_bytes, vround_low, vto_real
 from fastnorm._native.simd.vector cimport (
-    LANES, elem, idx, real, vat_least, vec, vfma, vload, vload_some, vput, vsplat, vstore, vzero)
+    CACHE_LINE, LANES, elem, idx, prefetch_far, real, vat_least, vec, vfma, vload, vload_some, vput, vsplat,
+    vstore, vzero)
 from fastnorm._native.system.job cimport (
     FLOAT32, INT8, INT32, MOST_AXES, Call, Job, Program, Scratch, View, add_phase, outlined, scratch_of,
     set_work)
@@ -126,6 +127,10 @@ cdef inline void round_to_bytes(bint mixes, int vectors, idx lanes, const Layer*
         gains[j] = by_column(job, GAINS, first + j * LANES, lanes, 1)
         biases[j] = by_column(job, BIAS, first + j * LANES, lanes, 0)
     for row in range(rows):
+        # The processor does not foresee what later panels will need of so many rows.
+        prefetch_far(out + row * step + 2 * CACHE_LINE)
+        if mixes:
+            prefetch_far(other + row * other_step + 2 * CACHE_LINE)
         for j in range(vectors):
             value = vto_real(vint_subtract(vload(sums + row * pitch + j * LANES), excesses[j]))
             values[j] = vfma(value, gains[j], biases[j])

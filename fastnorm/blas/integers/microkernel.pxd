@@ -9,7 +9,7 @@ from fastnorm._native.simd.integer cimport HAS_BYTE_DOT, vdot_bytes, vdot_pairs,
 from fastnorm._native.simd.vector cimport (
     LANES, idx, prefetch_far, real, vec, vfma, vload, vsplat, vstore, vzero)
 from fastnorm._native.system.job cimport outlined
-from fastnorm.blas.paired cimport PAIRED_ROWS, opaque, paired_rows
+from fastnorm.blas.paired cimport PAIRED_ROWS, fetch_ahead, opaque, paired_rows
 
 # Zen adds integers in twice as many units as multiply them. Without VNNI, the sums keep those busy already.
 cdef extern from * nogil:
@@ -147,8 +147,7 @@ cdef inline void paired_microkernel(int rows, int vectors, const Factors* all, c
             for j in range(vectors):
                 sums[i * vectors + j] = vdot_pairs(sums[i * vectors + j], vadd_halves(one, others[j]),
                                                    vadd_halves(other, ones[j]))
-        prefetch_far(ahead)
-        prefetch_far(ahead + (ahead_step >> 1))
+        fetch_ahead(ahead, ahead_step)
         for j in range(vectors):
             ones[j] = vload(plain + j * LANES)
         add_step(NARROW, rows, vectors, sums, left, 2 * third + k, ones)
