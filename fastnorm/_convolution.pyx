@@ -7,6 +7,7 @@ from fastnorm._native.conv.depthwise_runs cimport bind_depthwise_runs
 from fastnorm._native.conv.direct cimport bind_direct
 from fastnorm._native.conv.direct_rows cimport bind_direct_rows
 from fastnorm._native.conv.filter_gradient cimport bind_filter_gradient
+from fastnorm._native.conv.narrow_groups cimport bind_narrow_groups
 
 direct = <size_t>bind_direct
 direct_rows = <size_t>bind_direct_rows
@@ -14,4 +15,5 @@ depthwise = <size_t>bind_depthwise
 depthwise_3x3 = <size_t>bind_depthwise_3x3
 depthwise_bands = <size_t>bind_depthwise_bands
 depthwise_runs = <size_t>bind_depthwise_runs
+narrow_groups = <size_t>bind_narrow_groups
 filter_gradient = <size_t>bind_filter_gradient

@@ -26,7 +26,15 @@ from fastnorm.arrays.region import Region
 from fastnorm.jobs import integers
 from fastnorm.jobs import winograd as _winograd
 from fastnorm.jobs.copies import copied, copy, deliver
-from fastnorm.jobs.filters import Filters, by_output, by_tap, narrow_transformed, packed, transformed
+from fastnorm.jobs.filters import (
+    Filters,
+    by_output,
+    by_shift,
+    by_tap,
+    narrow_transformed,
+    packed,
+    transformed,
+)
 from fastnorm.jobs.geometry import POINT, Geometry, geometry_of
 from fastnorm.jobs.images import (
     Destination,
@@ -52,6 +60,8 @@ from fastnorm.runtime.precision import PRECISIONS, effective
 _TRANSPOSE_COST = 12
 # The product has methods of its own for so few rows.
 _FEW_PIXELS = 16
+# Widths that have a kernel of their own, if they fit in a vector.
+_NARROW_GROUPS = 4, 8
 # With so few, finishing the sums in their registers saves more than pairing the terms.
 _FEW_CHANNELS = 128
 # The most that conv/shallow.pxd sums.
@@ -324,6 +334,10 @@ class Convolver:
                 is_square = down[:3] == across[:3] and across.size == 3
                 kernel = module.depthwise_bands if is_square else module.depthwise_runs
             return kernel, form(queue, compute, by_output if from_planes else by_tap)
+        if groups > 1 and channels == outputs and channels // groups in _NARROW_GROUPS and not from_planes:
+            is_known = type(self.filters.weight) is not Region
+            if is_known and channels // groups <= isa.products[compute].lanes and self.geometry.ndim == 4:
+                return module.narrow_groups, form(queue, compute, by_shift)
         depth = channels // groups * self._deep.size * down.size * across.size
         (height, width), halo = shape[-2:], (across.size - 1) * across.dilation
         # These are taken row by row.

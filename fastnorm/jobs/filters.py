@@ -59,6 +59,19 @@ def by_tap(queue: Queue, weight: Array) -> Array:
     return contiguous(queue, weight.reshape(weight.shape[0], -1).transpose(), weight.dtype)
 
 
+def by_shift(queue: Queue, weight: np.ndarray) -> Array:
+    """For narrow_groups.pxd: what each channel c gives to the output ``c ^ shift``."""
+    (channels, width), blocks = weight.shape[:2], -(-len(weight) // 16)
+    channel, shifts = (
+        np.arange(channels)[:, None],
+        np.zeros((blocks * 16, width, weight[0, 0].size), weight.dtype),
+    )
+    shifts[:channels] = weight.reshape(channels, width, -1)[channel ^ np.arange(width), channel % width]
+    filters = panels(queue, blocks * 16, shifts[0].size, weight.dtype)
+    filters[...] = shifts.reshape(blocks, 16, width // 4, 4, -1).transpose(0, 2, 4, 3, 1).ravel()
+    return filters
+
+
 class Filters:
     """Borrows the weights, and makes each form once. Past a cap it keeps only those that a plan holds.
 
