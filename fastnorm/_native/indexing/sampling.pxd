@@ -1,10 +1,24 @@
 # Samples of images at places that the data gives. Pixels are dense rows of channels, here and in results.
 
 from libc.math cimport fabs, floor, fmod, rint
+from libc.stdlib cimport labs
 
 from fastnorm._native.common.counting cimport clamp
-from fastnorm._native.simd.vector cimport LANES, elem, idx, real, vec, vload_some, vput, vsplat, vzero
+from fastnorm._native.simd.vector cimport (
+    LANES, elem, idx, lane, real, vabs, vec, vgather, vget_spaced, vless, vload_some, vput, vput_spaced,
+    vrelu, vsplat, vzero)
 from fastnorm._native.system.job cimport GRAIN, Call, Job, Scratch, View, add_phase, outlined, set_work
+
+cdef extern from * nogil:
+    """
+    FN_INLINE vec truncated(vec v) { return __builtin_convertvector(__builtin_convertvector(v, ivec), vec); }
+    FN_INLINE void store_indices(lane *to, vec v) {
+        ivec indices = __builtin_convertvector(v, ivec);
+        memcpy(to, &indices, sizeof indices);
+    }
+    """
+    vec truncated(vec)
+    void store_indices(lane* to, vec)
 
 # By the pixels that they read along an axis.
 cdef enum Mode:
@@ -18,6 +32,7 @@ cdef enum Padding:
 cdef enum:
     MOST_RANK = 4
     MOST_TAPS = 256
+    FEW_CHANNELS = 4
 
 # A coordinate c lies at (c + shift) * scale - margin, in pixels.
 cdef struct Axis:
@@ -35,6 +50,10 @@ cdef struct Sampling:
 cdef struct Tap:
     idx offset
     real weight
+
+# One for each lane. An offset is always inside, and `misses` is positive where the tap is a zero.
+cdef struct Taps:
+    vec offsets, weights, misses
 
 
 cdef inline real near_image(const Sampling* job, real place, idx length) noexcept nogil:
@@ -133,10 +152,65 @@ cdef inline void sample_points(const Sampling* job, idx start, idx stop, int ran
             image, point = image + 1, 0
 
 
+cdef inline void find_pairs(Taps* taps, const Sampling* job, const Axis* axis,
+                            vec coordinates) noexcept nogil:
+    cdef vec place = (coordinates + vsplat(axis.shift)) * vsplat(axis.scale) - vsplat(axis.margin)
+    cdef vec low = vsplat(-3), high = vsplat(axis.length + 2), last = vsplat(axis.length - 1), at, inside
+    place = vless(low, place, vless(place, high, place, high), low)
+    at = truncated(place)
+    at = vless(place, at, at - vsplat(1), at)
+    cdef int number
+    taps[1].weights = place - at
+    taps[0].weights = vsplat(1) - taps[1].weights
+    for number in range(2):
+        inside = vless(at, last, vrelu(at), last)
+        taps[number].offsets = inside * vsplat(axis.step)
+        taps[number].misses = vabs(at - inside) if job.padding == ZEROS else vzero()
+        at = at + vsplat(1)
+
+
+cdef inline outlined sample_thin(const Sampling* job, idx start, idx stop) noexcept nogil:
+    """Linear samples of planes with few channels. The lanes run along the points."""
+    cdef View x = job.views[1], places = job.views[2]
+    cdef idx image, point, count, channel, channels = x.shape[3]
+    cdef const real* coordinates
+    cdef Taps down[2]
+    cdef Taps across[2]
+    cdef lane offsets[4][LANES]
+    cdef vec total, values
+    cdef int i
+    while start < stop:
+        image, point = start // places.shape[1], start % places.shape[1]
+        count = min(<idx>LANES, stop - start, places.shape[1] - point)
+        coordinates = <const real*>places.data + image * places.steps[0] + point * places.steps[1]
+        find_pairs(down, job, &job.axes[0], vget_spaced(<const elem*>coordinates, places.steps[1], count))
+        coordinates += places.steps[2]
+        find_pairs(across, job, &job.axes[1], vget_spaced(<const elem*>coordinates, places.steps[1], count))
+        for i in range(4):
+            store_indices(offsets[i], down[i // 2].offsets + across[i % 2].offsets)
+        for channel in range(channels):
+            total = vzero()
+            for i in range(4):
+                values = vgather(<const real*>x.data + image * x.steps[0] + channel, offsets[i])
+                values = vless(vzero(), down[i // 2].misses + across[i % 2].misses, vzero(), values)
+                total += values * (down[i // 2].weights * across[i % 2].weights)
+            vput_spaced(<elem*>job.views.data + start * channels + channel, channels, total, count)
+        start += count
+
+
+cdef inline bint is_thin(const Sampling* job) noexcept nogil:
+    """Its offsets must be whole numbers in a float."""
+    cdef const Axis* axes = job.axes
+    cdef idx span = axes[0].length * (labs(axes[0].step) + 1) + axes[1].length * (labs(axes[1].step) + 1)
+    return job.views[1].shape[3] <= FEW_CHANNELS and job.padding != REFLECTION and span < 1 << 23
+
+
 cdef inline outlined sample_worker(void* arguments, idx start, idx stop, int _thread) noexcept nogil:
     cdef const Sampling* job = <Sampling*>arguments
     cdef int rank = job.views[1].rank - 2
-    if rank == 2 and job.mode == LINEAR:
+    if rank == 2 and job.mode == LINEAR and is_thin(job):
+        sample_thin(job, start, stop)
+    elif rank == 2 and job.mode == LINEAR:
         sample_points(job, start, stop, 2, LINEAR)
     elif rank == 2 and job.mode == CUBIC:
         sample_points(job, start, stop, 2, CUBIC)
