@@ -8,17 +8,25 @@ from typing import NamedTuple
 
 import numpy as np
 
-from fastnorm.arrays.arguments import COMPUTE_TYPES, NO_ACTIVATION, FusedActivation, Shape
+from fastnorm.arrays.arguments import COMPUTE_TYPES, FLOAT64, NO_ACTIVATION, FusedActivation, Shape
+from fastnorm.arrays.lengths import nominal
 from fastnorm.arrays.memory import overlaps
-from fastnorm.arrays.region import broadcast_to
+from fastnorm.arrays.region import Region, broadcast_to
 from fastnorm.jobs.convolver import Convolver
 from fastnorm.jobs.copies import copied, copy
 from fastnorm.jobs.filters import Filters
 from fastnorm.jobs.geometry import POINT, Geometry
-from fastnorm.jobs.images import Destination, Window, caller_axes, image, kernel_axes
+from fastnorm.jobs.images import Destination, Window, caller_axes, image, image_order, kernel_axes
 from fastnorm.jobs.machine import run_program
 from fastnorm.jobs.pointwise import launch_activation
 from fastnorm.jobs.queue import NOW, Array, Epilogue, Queue
+from fastnorm.jobs.winograd import in_vectors
+from fastnorm.runtime.precision import effective
+
+# A 3x3 window costs as much as so many taps, where there are pixels enough to repay its larger filters.
+_WINOGRAD_TAPS, _MANY_PIXELS = 3, 512
+# In multiply-adds for each element.
+_COPY_COST = 30
 
 
 class _Phase(NamedTuple):
@@ -95,6 +103,50 @@ def _tiles_rows(geometry: Geometry, x: Array, results: list[Array]) -> bool:
     )
 
 
+def _shared_window(window: Window) -> tuple[Window, int]:
+    """The window of sources that all phases between them read, and its padding after."""
+    size, stride, _, padding = window
+    before, after = (size - 1 - padding) // stride, (stride - 1 + padding) // stride
+    return Window(before + 1 + after, 1, 1, before), after
+
+
+def _all_phases(filters: Filters, geometry: Geometry) -> Filters:
+    """One convolution over the shared windows, whose outputs are (row's phase, column's phase, channel)."""
+
+    def spread() -> Filters:
+        weight = filters.weight
+        for axis, one in enumerate(geometry.windows, -2):
+            size, _, _, before = _shared_window(one)[0]
+            taps = np.arange(one.stride)[:, None] + one.padding - (np.arange(size) - before) * one.stride
+            weight = np.pad(weight, [(0, 0)] * (weight.ndim + axis) + [(0, 1)] + [(0, 0)] * (-1 - axis))
+            weight = np.moveaxis(
+                weight.take(np.where((taps < 0) | (taps >= one.size), one.size, taps), axis), axis - 1, 1
+            )
+        # Now (source channel, column's phase, row's phase, channel, row, column).
+        weight = weight.transpose(2, 1, 3, 0, 4, 5)
+        bias = None if filters.bias is None else np.tile(filters.bias, weight.shape[0] * weight.shape[1])
+        return Filters(weight.reshape(-1, *weight.shape[3:]), bias)
+
+    return filters.part("all phases", spread)
+
+
+def _phases_go_together(geometry: Geometry, x: Array, plane: Shape) -> bool:
+    """Together they may fill the vectors that few channels leave empty, or suit Winograd's algorithm."""
+    windows, _, channels, depth, groups = geometry
+    if groups > 1 or len(windows) > 2 or any(one.dilation > 1 or one.padding >= one.size for one in windows):
+        return False
+    if any(length != one.stride * sources for one, length, sources in zip(windows, plane, x.shape[2:])):
+        return False
+    sizes, outputs = (
+        [_shared_window(one)[0].size for one in windows],
+        channels * math.prod(one.stride for one in windows),
+    )
+    is_large = nominal(x.size) >= _MANY_PIXELS * depth
+    taps = _WINOGRAD_TAPS if sizes == [3, 3] and is_large and x.dtype != FLOAT64 else math.prod(sizes)
+    apart = math.prod(one.size for one in windows) * depth * in_vectors(channels)
+    return taps * depth * in_vectors(outputs) + _COPY_COST * outputs < apart
+
+
 def _fill_with_bias(queue: Queue, out: Array, bias: Array | None, activation: FusedActivation) -> None:
     values = np.zeros(1, out.dtype) if bias is None else bias
     if activation[0]:
@@ -143,6 +195,22 @@ def transposed_convolution(
             key = slice(None), *(slice(at, None, one.size) for at, one in zip(row, windows))
             runs = [caller_axes(one, True)[key].reshape(batch, *lengths, run) for one in results]
             convolve(_row_filters(filters, row), inner, x, [kernel_axes(one, True) for one in runs])
+        return to.result()
+    # Its filters take time to make, and their zeros would carry a NaN further than plain sums do.
+    may_spread = queue is not NOW and algorithm == "auto" and effective(precision) != "high"
+    is_known = Region not in (type(filters.weight), type(filters.bias))
+    if may_spread and is_known and _phases_go_together(geometry, x, plane):
+        (down, across), channels = (one.stride for one in windows), geometry.channels
+        inner = Geometry(*zip(*map(_shared_window, windows)), geometry.outputs, down * across * channels, 1)
+        sums = queue.empty((batch, inner.outputs, *lengths), x.dtype, image_order(to.planar))
+        Convolver(
+            function, _all_phases(filters, geometry), inner, activation, algorithm, False, precision
+        ).job(queue, x, None, sums)
+        for row, column in np.ndindex(down, across):
+            first = (row * across + column) * channels
+            copy(queue, to.array[:, :, row::down, column::across], sums[:, first : first + channels])
+        if epilogue:
+            run_program(queue, epilogue.program, results)
         return to.result()
     every_phase = list(itertools.product(*map(_phases, windows, plane, lengths)))
     afterwards = None

@@ -3,8 +3,9 @@
 import numpy as np
 import oracles
 import pytest
-from arrays import assert_within, each_layout, normal
+from arrays import assert_within, channels_last, each_layout, normal
 from plans import checked_plan, steps
+from window_oracles import conv_transpose
 
 import fastnorm as fn
 
@@ -161,3 +162,45 @@ def test_wide_groups_are_convolved_one_by_one(layout):
     exact = np.maximum(oracles.conv2d(x, weight, bias, padding=1, groups=2) + residual, 0)
     assert_within(compiled(x, residual), exact, 1e-4)
     assert steps(compiled.explain(x, residual)).count("conv2d") == 2
+
+
+@each_layout
+@pytest.mark.parametrize("width", [4, 8])
+def test_narrow_groups_keep_a_nan_to_themselves(layout, width):
+    x, weight, bias = channels_last(normal((2, 72, 6, 50))), filters(72, width, 3), normal((72,))
+    x[0, 9, 3, 3], residual, options = np.nan, layout(normal(x.shape)), {"padding": 1, "groups": 72 // width}
+    compiled = fn.compile(lambda x, r: np.tanh(fn.conv2d(x, weight, bias, **options) + r) * r)
+    exact = np.tanh(oracles.conv2d(x, weight, bias, **options) + residual) * residual
+    np.testing.assert_allclose(compiled(x, residual), exact, atol=1e-5)
+    assert np.isnan(exact).sum() == 9 * width
+
+
+@each_layout
+@pytest.mark.parametrize(
+    ("shape", "stride", "padding", "extra"),
+    [
+        ((32, 16, 4, 4), (2, 2), (1, 1), 0),
+        ((32, 3, 3, 3), (2, 2), (1, 1), 1),
+        ((32, 1, 6, 5), (2, 3), (2, 1), 0),
+    ],
+    ids=str,
+)
+def test_the_phases_of_a_transposed_convolution_as_one(layout, shape, stride, padding, extra):
+    x, weight, bias = layout(normal((2, 32, 15, 19))), normal(shape) / 10, normal(shape[1:2])
+    options = {"stride": stride, "padding": padding, "output_padding": extra}
+    exact = conv_transpose(x, weight, bias, stride, padding, (1, 1), 1, (extra, extra))
+    compiled = fn.compile(lambda x: np.tanh(fn.conv_transpose2d(x, weight, bias, **options)))
+    assert_within(compiled(x), np.tanh(exact), 1e-4)
+
+
+def test_a_detectors_boxes_are_written_in_the_order_of_its_result():
+    def head(x):
+        y = (
+            fn.conv2d(x, filters(3 * 12, 5))
+            .transpose(0, 2, 3, 1)
+            .reshape(2, 7, 9, 3, 12)
+            .transpose(0, 3, 1, 2, 4)
+        )
+        return np.concatenate([y[..., :4] * 2, y[..., 4:]], 4).reshape(2, -1, 12)
+
+    assert steps(checked_plan(head, normal((2, 5, 7, 9)))) == ["conv2d", "multiply", "concatenate"]

@@ -97,7 +97,11 @@ class Layouts:
             return tuple(range(rank))
         if layout is Layout.FIRST:
             return _followed(alike[0]) if alike[0] is inputs[0] else tuple(range(rank))
-        return self._wanted.get(result) or _followed(max(alike, key=_stored_size))
+        order, plain = self._wanted.get(result) or _followed(max(alike, key=_stored_size)), tuple(range(rank))
+        if order == plain or order[-1] != rank - 1 or result in self._wanted:
+            return order
+        # Rows can go anywhere at little cost, which may spare a reshape its copy.
+        return min((order, plain), key=lambda one: self._cost(result, _laid_out(result, one)))
 
     def _cost(self, value: Value, region: Region) -> float:
         """The copies that the steps after it would need, if the value lay so."""
