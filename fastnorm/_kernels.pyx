@@ -11,7 +11,8 @@ from fastnorm._native.common.activation_passes cimport bind_activation, bind_act
 from fastnorm._native.images.halving cimport bind_halving_backward
 from fastnorm._native.images.pools cimport bind_pool
 from fastnorm._native.images.resize cimport bind_resize
-from fastnorm._native.images.scatter cimport bind_pool_backward, bind_resize_backward
+from fastnorm._native.images.scatter cimport bind_pool_backward
+from fastnorm._native.images.signals cimport bind_signals_backward
 from fastnorm._native.images.sources cimport bind_sources
 from fastnorm._native.images.sweeps cimport bind_divisors
 from fastnorm._native.norms.binders cimport (
@@ -30,7 +31,7 @@ norm_by_channel = <size_t>bind_by_channel
 norm_planar_groups = <size_t>bind_planar_groups
 norm_channels_last_groups = <size_t>bind_channels_last_groups
 resize = <size_t>bind_resize
-resize_backward = <size_t>bind_resize_backward
+signals_backward = <size_t>bind_signals_backward
 resize_sources = <size_t>bind_sources
 pool = <size_t>bind_pool
 pool_backward = <size_t>bind_pool_backward

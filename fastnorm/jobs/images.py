@@ -7,12 +7,12 @@ from typing import NamedTuple
 
 import numpy as np
 
-from fastnorm.arrays.arguments import COMPUTE_TYPES, Shape, float_type, floats, integer
+from fastnorm.arrays.arguments import Shape, float_type, floats, integer
 from fastnorm.arrays.lengths import nominal
 from fastnorm.arrays.memory import Order, channels_last, check_out, overlaps
 from fastnorm.arrays.region import Region
 from fastnorm.jobs.copies import copied, deliver
-from fastnorm.jobs.queue import NOW, Array, Queue
+from fastnorm.jobs.queue import Array, Queue
 
 SPATIAL_NAMES = {1: "length", 2: "height, width", 3: "depth, height, width"}
 # By the number of axes.
@@ -103,14 +103,6 @@ def image(queue: Queue, function: str, x: Array, nhwc: bool, ndim: int = 4) -> I
     planar = is_planar(x, not nhwc)
     dtype = float_type(x.dtype) if type(x) is Region else x.dtype
     return Image(fitted(queue, x, dtype, planar), planar, nhwc)
-
-
-def gradient_images(grad: Array, shape: Shape, planar: bool) -> tuple[Array, Array]:
-    """`grad` in its compute type, and zeros of `shape` for a kernel to add it onto."""
-    dtype = COMPUTE_TYPES[grad.dtype]
-    dx = NOW.empty(shape, dtype, image_order(planar, len(shape)))
-    dx.fill(0)
-    return fitted(NOW, grad, dtype, planar), dx
 
 
 class Destination:

@@ -14,7 +14,6 @@ from fastnorm.jobs.images import (
     Image,
     caller_axes,
     fitted,
-    gradient_images,
     has_channels_last,
     image,
     image_order,
@@ -179,9 +178,10 @@ def _spread(
     if planar and x.shape[1] >= _FEWEST_TURNED:
         # The kernel's lanes are channels, and it has only one for planes.
         return copied(NOW, _spread(grad, x, axes, False, average), dtype, order)
-    wide, dx = gradient_images(grad, x.shape, planar)
+    dx = NOW.empty(x.shape, dtype, order)
+    dx.fill(0)
     if dx.size:
-        arrays = fitted(NOW, x, dx.dtype, planar), wide, dx
+        arrays = fitted(NOW, x, dtype, planar), fitted(NOW, grad, dtype, planar), dx
         NOW.launch(kernels[dx.dtype].pool_backward, arrays, _numbers(axes, planar, average))
     return dx
 

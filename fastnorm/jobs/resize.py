@@ -12,7 +12,7 @@ from fastnorm.jobs.images import (
     Destination,
     Image,
     caller_axes,
-    gradient_images,
+    fitted,
     has_channels_last,
     image,
     image_order,
@@ -37,6 +37,8 @@ from fastnorm.runtime.isa import kernels
 
 # With more outputs than this to an input, a gradient is summed in float64.
 _LONGEST_NARROW_SUM = 32
+# More signals than this repay the tables of the filtered resize.
+_MOST_LONE_SIGNALS = 12
 
 
 class Sources(NamedTuple):
@@ -142,29 +144,16 @@ def stretched(
     return to.result()
 
 
-def _nearest_gradient(grad: np.ndarray, axes: Sequence[Stretch], dx: np.ndarray) -> None:
-    """Not by the float64 kernel, which may round a coordinate to another input than the forward pass did."""
-    (rows, row_starts), (columns, column_starts) = (
-        np.unique(sources(axis, COMPUTE_TYPES[grad.dtype]).before, return_index=True) for axis in axes
-    )
-    for row, band in zip(rows, np.split(grad, row_starts[1:], 2)):
-        dx[:, :, row, columns] = np.add.reduceat(band.sum(2, FLOAT64), column_starts, 2)
-
-
 def resize_gradient(grad: Image, axes: Sequence[Stretch], kind: Filter) -> np.ndarray:
-    shape = (*grad.array.shape[:2], *(axis.length for axis in axes))
+    array, planar = grad.array, grad.planar
+    shape = (*array.shape[:2], *(axis.length for axis in axes))
     is_long = math.prod(max(1, axis.size / axis.length) for axis in axes) > _LONGEST_NARROW_SUM
-    if not has_own_kernel(axes, kind):
-        dtype = FLOAT64 if is_long else COMPUTE_TYPES[grad.array.dtype]
-        dx = NOW.empty(shape, dtype, image_order(grad.planar, len(shape)))
-        if dx.size:
-            resample(NOW, grad.array, dx, grad.planar, axes, kind, backward=True)
-        return caller_axes(dx, grad.nhwc)
-    nearest = all(axis.rounding for axis in axes)
-    array = grad.array.astype(FLOAT64, copy=False) if is_long and not nearest else grad.array
-    wide, dx = gradient_images(array, shape, grad.planar)
-    if dx.size and is_long and nearest:
-        _nearest_gradient(wide, axes, dx)
+    dtype = FLOAT64 if is_long else COMPUTE_TYPES[array.dtype]
+    dx = NOW.empty(shape, dtype, image_order(planar, len(shape)))
+    if len(axes) == 1 and kind == LINEAR and 0 < shape[0] * shape[1] <= _MOST_LONE_SIGNALS:
+        dx.fill(0)
+        arrays = dx, fitted(NOW, array, dtype, planar)
+        NOW.launch(kernels[dtype].signals_backward, arrays, *axes[0].arguments())
     elif dx.size:
-        NOW.launch(kernels[dx.dtype].resize_backward, (dx, wide), *_arguments(axes, grad.planar))
+        resample(NOW, array, dx, planar, axes, kind, backward=True)
     return caller_axes(dx, grad.nhwc)

@@ -44,6 +44,17 @@ def test_the_gradient_is_the_transpose(call, layout):
         assert abs(error) < 1e-5 * (1 + np.linalg.norm(terms)), name
 
 
+@pytest.mark.parametrize("size", [3, 1700, 5000, 13001, 200_000])
+@pytest.mark.parametrize("mode", ["linear", "nearest"])
+@each_layout
+def test_a_few_long_signals_get_the_gradient_of_many(size, mode, layout):
+    grad = normal((1, 2, size))
+    few, many = (fn.Tensor(layout(normal((count, 2, 5000))), requires_grad=True) for count in (1, 7))
+    fn.resize(few, size, mode=mode).backward(layout(grad))
+    fn.resize(many, size, mode=mode).backward(grad.repeat(7, 0))
+    np.testing.assert_allclose(few.grad.numpy(), many.grad.numpy()[:1], atol=1e-5)
+
+
 LARGE = [
     ((1, 2, 300, 4000), {"size": (37, 1900), "antialias": True}),
     ((1, 3, 3000, 9), {"size": (2, 5), "antialias": True, "mode": "bicubic"}),

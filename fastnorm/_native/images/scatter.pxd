@@ -1,4 +1,4 @@
-# The gradients of pooling and resize, which add each output's gradient back onto its sources.
+# The gradient of pooling, which adds each output's gradient back onto its sources.
 #
 # A task has one plane, or one vector of channels, to itself. The sums start at zero, and are in the
 # compute type, so only the float32 and float64 builds are called.
@@ -9,11 +9,9 @@ from fastnorm._native.common.counting cimport ceil_div
 from fastnorm._native.common.image cimport Image, address, image_of, size_of
 from fastnorm._native.common.window cimport origin, taps_inside
 from fastnorm._native.images.pooling cimport Pooling, start_pooling
-from fastnorm._native.images.sources cimport (
-    STRETCH_NUMBERS, Sources, Stretch, fill_tables, read_stretch, table_bytes, table_of)
 from fastnorm._native.simd.vector cimport (
     IS_HALF, LANES, elem, get, idx, put, real, vec, vfirst, vget, vless, vmax, vput, vsplat, vzero)
-from fastnorm._native.system.job cimport Call, Job, Scratch, add_phase, outlined, set_work
+from fastnorm._native.system.job cimport Call, Job, add_phase, outlined, set_work
 
 cdef struct Channels:
     idx n, first, count
@@ -94,64 +92,3 @@ cdef inline outlined bind_pool_backward(const Call* call, Job* job) noexcept nog
     unpooling.dx = image_of(&call.views[2], unpooling.forward.x.planar)
     set_work(job, call, 8.0 * size_of(&unpooling.dx))
     add_phase(job, unpool_worker, channel_tasks(&unpooling.dx), 1)
-
-
-cdef struct Unresizing:
-    Scratch space
-    Image grad, dx
-    Stretch axes[2]
-    Sources rows, columns
-
-
-cdef inline void unresize_row(const Unresizing* job, Channels at, idx y, idx to, real weight,
-                              bint planar) noexcept nogil:
-    cdef vec grad, share
-    cdef idx x
-    for x in range(job.grad.width):
-        grad = read_at(&job.grad, at, y, x, planar) * vsplat(weight)
-        if job.columns.fraction:
-            share = grad * vsplat(job.columns.fraction[x])
-            add_at(&job.dx, at, to, job.columns.after[x], share, planar)
-            grad = grad - share
-        add_at(&job.dx, at, to, job.columns.before[x], grad, planar)
-
-
-cdef inline void unresize(const Unresizing* job, Channels at, bint planar) noexcept nogil:
-    cdef real fraction
-    cdef idx y
-    for y in range(job.grad.height):
-        fraction = job.rows.fraction[y] if job.rows.fraction else 0
-        unresize_row(job, at, y, job.rows.before[y], 1 - fraction, planar)
-        if fraction:
-            unresize_row(job, at, y, job.rows.after[y], fraction, planar)
-
-
-cdef inline outlined unresize_worker(void* context, idx start, idx stop, int _thread) noexcept nogil:
-    cdef Unresizing job = (<Unresizing*>context)[0]
-    cdef idx task
-    for task in range(start, stop):
-        if job.dx.planar:
-            unresize(&job, channels_at(&job.dx, task), True)
-        else:
-            unresize(&job, channels_at(&job.dx, task), False)
-
-
-cdef inline outlined tables_worker(void* context, idx _start, idx _stop, int _thread) noexcept nogil:
-    cdef Unresizing* job = <Unresizing*>context
-    job.rows, job.columns = table_of(&job.space, job.axes, 0, 0), table_of(&job.space, job.axes, 1, 0)
-    fill_tables(&job.space, job.axes, 0, 1, 1)
-
-
-cdef inline outlined bind_resize_backward(const Call* call, Job* job) noexcept nogil:
-    """As bind_resize, with the views dx and the gradient."""
-    cdef Unresizing* resize = <Unresizing*>job.arguments
-    cdef bint planar = call.numbers[2 * STRETCH_NUMBERS]
-    if IS_HALF:
-        return
-    resize.dx, resize.grad = image_of(&call.views[0], planar), image_of(&call.views[1], planar)
-    read_stretch(&resize.axes[0], call, 0)
-    read_stretch(&resize.axes[1], call, 1)
-    set_work(job, call, 8.0 * size_of(&resize.grad))
-    job.shared_bytes = table_bytes(resize.axes)
-    add_phase(job, tables_worker, 1, 1)
-    add_phase(job, unresize_worker, channel_tasks(&resize.dx), 1)
