@@ -65,13 +65,26 @@ def test_long_axes(shape, size, mode):
 
 
 @pytest.mark.parametrize("channels", [1, 2, 3, 4])
-def test_halving_at_every_width(channels):
+@pytest.mark.parametrize("mode", MODES[:2])
+def test_halving_at_every_width(channels, mode):
     for width in [*range(29, 140, 3), 6200]:
         x = photo((64, 2 * width, channels))
-        check(x, (32, width))
-        expected = fn.resize_image(x, (32, width))
-        for view in VIEWS[:5]:
-            assert_same_bits(fn.resize_image(view(x), (32, width)), expected)
+        check(x, (32, width), mode=mode)
+        for name in each_isa():
+            expected = fn.resize_image(x, (32, width), mode=mode)
+            for view in VIEWS[:5]:
+                assert_same_bits(fn.resize_image(view(x), (32, width), mode=mode), expected, name)
+
+
+@pytest.mark.parametrize("dtype", [UINT16, FLOAT32, np.dtype(np.float64)], ids=str)
+@each_mode
+def test_halving_grey_at_every_width(dtype, mode):
+    for width in [*range(31, 70, 3), 1537, 6200]:
+        x = photo((9, 2 * width), dtype)
+        check(x, (4, width), mode=mode)
+        for name in each_isa():
+            found = [fn.resize_image(one, (4, width), mode=mode) for one in (x, VIEWS[4](x))]
+            assert_same_bits(*found, name)
 
 
 @pytest.mark.parametrize("dtype", [UINT8, UINT16, FLOAT32], ids=str)

@@ -4,7 +4,7 @@ from fastnorm._native.images.across cimport (
     Across, clip_row, filter_deep_row, filter_thin_rows, is_integer, read_run)
 from fastnorm._native.images.bytes cimport Bytes, filter_byte_rows
 from fastnorm._native.images.bytes_down cimport write_byte_row
-from fastnorm._native.images.down cimport write_runs
+from fastnorm._native.images.down cimport Advance, write_runs
 from fastnorm._native.images.near cimport NEAR_ROWS, Gathering, filter_near_rows
 from fastnorm._native.images.taps cimport Filter, Taps
 from fastnorm._native.simd.vector cimport IS_DOUBLE, idx, real
@@ -24,6 +24,7 @@ cdef struct Band:
     idx near_taps, near_pitch
     idx group, ring_rows  # rows are filtered `group` at a time
     idx row_bytes, out_row_bytes, out_pixel_step
+    idx row_advance  # about so many source rows lie between the starts of two windows
     idx middle_bytes  # from one of the middle rows to the next
     # The rest is a task's own.
     const char* source
@@ -82,7 +83,8 @@ cdef inline void write_row(const Band* band, idx y, Taps taps) noexcept nogil:
         write_byte_row(out, band.window, taps, count, band.down)
     else:
         write_runs(out, band.across.size, band.window, sizeof(real), taps, count,
-                   count if band.out_pixel_step == channels else channels, band.out_pixel_step, band.stream)
+                   count if band.out_pixel_step == channels else channels, band.out_pixel_step,
+                   Advance(0, 0), band.stream)
 
 
 cdef inline outlined across_then_down(const Band* band) noexcept nogil:
@@ -116,6 +118,7 @@ cdef inline outlined sum_source_rows(const Band* band, char* to, Taps slices, Ta
     """Samples are summed as they lie, whatever their order, and with any that lie between the pixels."""
     cdef Taps both = Taps(0, 0, band.weights)
     cdef idx size = band.across.size, count = band.source_bytes, z, y
+    cdef Advance advance = Advance(band.row_advance, band.row_advance * band.row_bytes)
     for z in range(slices.count):
         for y in range(taps.count):
             band.window[both.count] = (band.source + z * band.across.slice_bytes
@@ -126,7 +129,7 @@ cdef inline outlined sum_source_rows(const Band* band, char* to, Taps slices, Ta
         write_byte_row(to, band.window, both, count, band.down)
     else:
         count >>= (size > 1) + (size > 2) + (size > 4)
-        write_runs(to, size, band.window, size, both, count, count, 0, False)
+        write_runs(to, size, band.window, size, both, count, count, 0, advance, False)
 
 
 cdef inline outlined down_then_across(Band* band) noexcept nogil:

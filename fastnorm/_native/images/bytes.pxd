@@ -24,6 +24,7 @@ cdef struct Bytes:
     idx part, quad_bytes, room
     int shift  # the weights' binary places
     bint halves  # see tents.pxd
+    bint splines  # it halves, but see splines.pxd
     idx made  # the bytes that halving makes of two parts
     int32_t spreading[16]
     int32_t closing[16]

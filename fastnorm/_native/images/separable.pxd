@@ -10,8 +10,10 @@ from fastnorm._native.images.across cimport Across, is_integer, square_samples
 from fastnorm._native.images.bands cimport MARGIN, Band, across_then_down, bytes_under_strip, down_then_across
 from fastnorm._native.images.bytes cimport Bytes, Quad, fill_quad, plan_orders
 from fastnorm._native.images.bytes_down cimport sums_in_shorts
+from fastnorm._native.images.grey_halves cimport halve_grey_band, has_even_windows
 from fastnorm._native.images.near cimport NEAR_ROWS, Gathering, fill_gathering, table_reals
 from fastnorm._native.images.sources cimport STRETCH_NUMBERS
+from fastnorm._native.images.splines cimport SPLINE_ROWS, halve_by_splines, is_halved_by_splines, pairs_pitch
 from fastnorm._native.images.taps cimport (
     LINEAR, Filter, Taps, fill_taps, fit_int16, read_filter, span_of, taps_bytes, transpose_taps)
 from fastnorm._native.images.tents cimport halve_band, is_halved
@@ -42,7 +44,7 @@ cdef struct Separable:
     idx table_offsets[3]
     idx quads_offset, gatherings_offset, near_offset
     Band band
-    bint backward, down_first
+    bint backward, down_first, halves_grey
     idx start  # bytes from a row's first pixel to the first sample that is read
     idx planes, strip_pixels, strips, band_rows, bands
     idx column_reals, sums_reals, window_taps  # of a thread's scratch
@@ -144,8 +146,12 @@ cdef inline outlined separable_worker(void* context, idx start, idx stop, int th
         band.taps, band.rows = table_in_use(job, 1) + y, min(job.band_rows, job.out.shape[ROW] - y)
         band.source = place_of(&job.x, n, plane, across.slices.first, 0, 0) + job.start
         band.out = place_of(&job.out, n, plane, z, y, x)
-        if not IS_DOUBLE and band.bytes.halves:
+        if not IS_DOUBLE and band.bytes.splines:
+            halve_by_splines(&band, y)
+        elif not IS_DOUBLE and band.bytes.halves:
             halve_band(&band)
+        elif job.halves_grey:
+            halve_grey_band(&band, job.filters[2].radius)
         elif job.down_first:
             down_then_across(&band)
         else:
@@ -187,7 +193,9 @@ cdef inline void plan_bytes(Separable* job, Job* base) noexcept nogil:
         job.filters[1].places = 16
     fit_int16(along)
     bytes.part, bytes.shift = 12 if across.pixel_step == 3 else 16, along.places
-    bytes.halves = is_halved(along) and is_halved(&job.filters[1])
+    bytes.splines = (is_halved_by_splines(along) and is_halved_by_splines(&job.filters[1])
+                     and across.pixel_step == across.channels and not (across.mirrored or job.down_first))
+    bytes.halves = bytes.splines or (is_halved(along) and is_halved(&job.filters[1]))
     plan_orders(bytes, across)
     bytes.quad_bytes, job.quads_offset = sizeof(Quad) + 16 * (along.pitch // 2 + 1), base.shared_bytes
     base.shared_bytes += ceil_div(along.axis.size, 4) * bytes.quad_bytes
@@ -201,7 +209,7 @@ cdef inline idx plan_near(Separable* job, Job* base) noexcept nogil:
     cdef Band* band = &job.band
     cdef idx samples = job.out.shape[PIXEL] * band.across.channels, vectors = ceil_div(samples, LANES)
     band.near_taps = span_of(&job.filters[2], 1, job.backward)
-    band.near = (not (band.deep or band.in_bytes) and band.near_taps <= NEAR_TAPS
+    band.near = (not (band.deep or band.in_bytes or job.halves_grey) and band.near_taps <= NEAR_TAPS
                  and 2 * band.across.samples <= 7 * samples)
     if not band.near:
         return 0
@@ -218,7 +226,7 @@ cdef inline void plan_strips(Separable* job) noexcept nogil:
     cdef idx channels = across.channels, width = job.out.shape[PIXEL], square = square_samples(across)
     cdef idx window = span_of(&job.filters[1], 1, job.backward), size = 1 if band.in_bytes else sizeof(real)
     cdef idx source_pixel = across.pixel_step * across.size
-    band.group = 1 if band.deep or band.bytes.halves else NEAR_ROWS if band.near else LANES
+    band.group = NEAR_ROWS if band.near else 1 if band.deep or band.bytes.halves or job.halves_grey else LANES
     band.ring_rows = band.group if job.down_first else round_up(window + band.group - 1, band.group)
     job.window_taps = window * span_of(&job.filters[0], 1, job.backward)
     cdef idx pixels = min(STRIP_BYTES, RING_BYTES // band.ring_rows) // (size * channels)
@@ -237,6 +245,8 @@ cdef inline void plan_strips(Separable* job) noexcept nogil:
     elif band.near:
         band.near_pitch = round_up(sources * across.pixel_step, 16) + 48
         job.column_reals = NEAR_ROWS * band.near_pitch + 16 * (2 * band.near_taps + 8)
+    elif band.bytes.splines:
+        job.column_reals = SPLINE_ROWS * pairs_pitch(job.strip_pixels * channels) // sizeof(real)
     elif not band.in_bytes:
         across.ring_pixels = round_up(
             span_of(along, 1, job.backward) + ceil_div(square, across.pixel_step), square)
@@ -269,10 +279,13 @@ cdef inline outlined bind_separable(const Call* call, Job* base) noexcept nogil:
             base.shared_bytes += taps_bytes(&job.filters[axis], job.filters[axis].axis.length)
     band.in_bytes = not IS_DOUBLE and job.x.itemsize == 1 and not band.deep
     band.row_bytes, band.out_row_bytes = job.x.steps[ROW] * job.x.itemsize, out.steps[ROW] * out.itemsize
-    band.out_pixel_step = out.steps[PIXEL]
-    job.quads_offset = band.bytes.quad_bytes = band.bytes.halves = 0
+    band.out_pixel_step, band.row_advance = out.steps[PIXEL], ceil_div(job.x.shape[ROW], out.shape[ROW])
+    job.quads_offset = band.bytes.quad_bytes = band.bytes.halves = band.bytes.splines = 0
     describe_rows(job, numbers[0])
     job.down_first = goes_down_first(job)
+    job.halves_grey = (job.down_first and has_even_windows(&job.filters[2])
+                       and band.across.pixel_step == band.out_pixel_step == 1
+                       and not (job.backward or band.in_bytes or band.across.clips or band.across.mirrored))
     if not IS_DOUBLE and band.in_bytes:
         plan_bytes(job, base)
     cdef idx near_vectors = plan_near(job, base)
