@@ -204,3 +204,13 @@ def test_a_detectors_boxes_are_written_in_the_order_of_its_result():
         return np.concatenate([y[..., :4] * 2, y[..., 4:]], 4).reshape(2, -1, 12)
 
     assert steps(checked_plan(head, normal((2, 5, 7, 9)))) == ["conv2d", "multiply", "concatenate"]
+
+
+@each_layout
+def test_a_pixel_shuffle_leaves_the_channels_last(layout):
+    def upscale(x):
+        y = np.maximum(fn.conv2d(x, filters(8 * 6, 5, 3), normal((48,)), padding=1), 0)
+        y = y.reshape(2, 8, 2, 3, 7, 9).transpose(0, 1, 4, 2, 5, 3).reshape(2, 8, 14, 27)
+        return fn.conv2d(y, filters(3, 8))
+
+    assert "float32[2, 14, 27, 8]" in checked_plan(upscale, layout(normal((2, 5, 7, 9))))

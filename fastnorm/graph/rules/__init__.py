@@ -10,6 +10,7 @@ from fastnorm.graph.rules import (
     padding,
     products,
     quantized,
+    shuffles,
     splitting,
     views,
     weights,
@@ -23,6 +24,6 @@ PASSES = [
     IDIOMS,
     [*weights.RESIDUAL_RULES, *neighbours.SCALE_RULES, *splitting.COLUMN_RULES, *heads.RULES],
     [*padding.RULES, *neighbours.RULES, *products.RULES, *activations.FUSING_RULES, *views.RULES],
-    [*mixing.RULES, *splitting.RULES, *joins.RULES, *heads.LATE_RULES],
+    [*mixing.RULES, *shuffles.RULES, *splitting.RULES, *joins.RULES, *heads.LATE_RULES],
     [*neighbours.MERGING_RULES, *mixing.BROADCASTING_RULES, *joins.NORM_RULES],
 ]
