@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import heapq
-from collections.abc import Hashable, Iterable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
+from functools import partial
 from operator import attrgetter
 from typing import Any
 
@@ -118,6 +119,8 @@ class Graph:
         self.rewriting: Node | None = None
         self.origin: str | None = None  # of new nodes, unless they replace one
         self._known: dict[Hashable, list[Value]] = {}
+        self._added: dict[Hashable, tuple[list[Value], Options]] = {}
+        self._order: list[Node] | None = None  # until the graph changes
         self._unrounded: dict[Value, Value] = {}
 
     @property
@@ -158,6 +161,23 @@ class Graph:
 
     def add(self, operator: Operator, inputs: Sequence[Any], options: Options) -> list[Value]:
         self._precisions.add(demand.precision)
+        # Each layer of a model repeats the same arithmetic on shapes, which is then not even inferred.
+        return self._once(self._simplified, operator, inputs, options)
+
+    def _once(
+        self, make: Callable[..., list[Value]], operator: Operator, inputs: Sequence[Any], options: Options
+    ) -> list[Value]:
+        # A rewrite changes nodes' inputs, and the repr of an assignment's key may leave out elements.
+        # NumPy rounds the product of an array with itself differently from that of two equal ones.
+        if self.finished or self.exact or operator is ASSIGN:
+            return make(operator, inputs, options)
+        key = operator, key_of(options), frozenset(inputs) if operator.commutes else tuple(inputs)
+        if not (known := self._added.get(key)):
+            # The key may name an option by its address.
+            known = self._added[key] = make(operator, inputs, options), options
+        return known[0]
+
+    def _simplified(self, operator: Operator, inputs: Sequence[Any], options: Options) -> list[Value]:
         found = operator.infer(*[value and value.like for value in inputs], **options)
         likes = found if isinstance(found, tuple) else (found,)
         if self.widens and not self.finished and (made := self._widened(operator, inputs, options, likes)):
@@ -173,14 +193,15 @@ class Graph:
             value := self._from_lengths(operator, inputs, options, likes[0])
         ):
             return [value]
-        if not self.exact and operator is TRANSPOSE and (earlier := inputs[0].made_by(TRANSPOSE)):
+        if self.exact or not (operator.is_view or operator.term == "astype"):
+            return self.append(operator, inputs, options, likes)
+        if operator is TRANSPOSE and (earlier := inputs[0].made_by(TRANSPOSE)):
             inputs, options = (
                 earlier.inputs,
                 {"axes": tuple(earlier.options["axes"][one] for one in options["axes"])},
             )
         with self.scope.cautious():
-            may_reshape = (operator.is_view or operator.term == "astype") and not self.exact
-            if may_reshape and _only_reshapes(operator, inputs[0], likes[0], options):
+            if _only_reshapes(operator, inputs[0], likes[0], options):
                 earlier = inputs[0].made_by(RESHAPE)
                 operator, inputs, options = (
                     RESHAPE,
@@ -189,14 +210,7 @@ class Graph:
                 )
                 if inputs[0].shape == likes[0].shape:
                     return [inputs[0]]
-        # A rewrite changes nodes' inputs, and the repr of an assignment's key may leave out elements.
-        # NumPy rounds the product of an array with itself differently from that of two equal ones.
-        if self.finished or self.exact or operator is ASSIGN:
-            return self.append(operator, inputs, options, likes)
-        key = operator, key_of(options), frozenset(inputs) if operator.commutes else tuple(inputs)
-        if not (known := self._known.get(key)):
-            known = self._known[key] = self.append(operator, inputs, options, likes)
-        return known
+        return self._once(partial(self.append, likes=likes), operator, inputs, options)
 
     def append(
         self, operator: Operator, inputs: Sequence[Any], options: Options, likes: Iterable[np.ndarray]
@@ -209,6 +223,7 @@ class Graph:
         node.origin = self.rewriting.origin if self.rewriting else self.origin
         node.results = [Value(one, node) for one in likes]
         self.nodes.append(node)
+        self._order = None
         return node.results
 
     def _widened(
@@ -322,6 +337,7 @@ class Graph:
         self.end, self.finished = Node(_RETURN, outputs, {}, (len(self.nodes), 0)), True
         self.origin = None
         self._known.clear()
+        self._added.clear()
         self._unrounded.clear()
         self.drop_unused(self.nodes)
 
@@ -331,7 +347,7 @@ class Graph:
             for value in filter(None, node.inputs + node.results):
                 value.users, value.node = {}, None
             node.inputs, node.results = [], []
-        self.nodes.clear()
+        self.nodes, self._order = [], None
         self._known.clear()
 
     def drop_unused(self, nodes: Iterable[Node | None]) -> None:
@@ -340,13 +356,13 @@ class Graph:
         while waiting:
             node = waiting.pop()
             if node and node.alive and not any(map(_users, node.results)):
-                node.alive = False
+                node.alive, self._order = False, None
                 for value in node.operands:
                     del value.users[node]
                     waiting.append(value.node)
 
     def replace(self, old: Value, new: Value) -> None:
-        users, old.users = old.users, {}
+        users, old.users, self._order = old.users, {}, None
         for user, places in users.items():
             new.users.setdefault(user, []).extend(places)
             for place in places:
@@ -354,6 +370,11 @@ class Graph:
 
     def ordered(self) -> list[Node]:
         """The live nodes, in the program's order as far as their inputs allow."""
+        if self._order is None:
+            self._order = self._sorted()
+        return self._order.copy()
+
+    def _sorted(self) -> list[Node]:
         order: dict[Node, None] = {}
         held_up: dict[Node, list[Node]] = {}  # by a node that comes later in the program
         released: list[tuple[tuple[int, int], Node]] = []

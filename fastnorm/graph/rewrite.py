@@ -147,8 +147,8 @@ def _visit(trace: Trace, root: Value, rules: Sequence[Rule]) -> str | None:
 
 
 @lru_cache(32)
-def _index(rules: tuple[Rule, ...], exact: bool) -> Callable[[tuple[Any, ...]], list[Rule]]:
-    """From the sketch of a node to the rules that are worth a try."""
+def _index(rules: tuple[Rule, ...], exact: bool) -> Callable[[Node], list[Rule]]:
+    """From a node to the rules that are worth a try."""
 
     @lru_cache(4096)
     def by_root(name: str, is_term: bool) -> list[Rule]:
@@ -159,7 +159,7 @@ def _index(rules: tuple[Rule, ...], exact: bool) -> Callable[[tuple[Any, ...]], 
     def fitting(sketch: tuple[Any, ...]) -> list[Rule]:
         return [one for one in by_root(*sketch[:2]) if one.pattern.may_match(Sketch(*sketch))]
 
-    return fitting
+    return lambda node: by_root(node.operator.name, bool(node.operator.term)) and fitting(sketch_of(node))
 
 
 def rewrite(trace: Trace, rules: Sequence[Rule]) -> list[str]:
@@ -169,7 +169,7 @@ def rewrite(trace: Trace, rules: Sequence[Rule]) -> list[str]:
     waiting = graph.ordered()[::-1]
     while waiting:
         node = waiting.pop()
-        if node.alive and (fitting := rules_for(sketch_of(node))) and 0 not in node.results[0].shape:
+        if node.alive and (fitting := rules_for(node)) and 0 not in node.results[0].shape:
             graph.rewriting, first_new = node, len(graph.nodes)
             if refusal := _visit(trace, node.results[0], fitting):
                 refusals[node] = refusal

@@ -69,6 +69,7 @@ class Trace:
         self.effects: list[Effect] = []
         self.answers: list[np.ndarray] = []
         self._captured: dict[Value, Value] = {}
+        self._scalars: dict[tuple[np.dtype, bytes], Value] = {}
 
     def input(self, array: np.ndarray, kind: type = np.ndarray) -> Tracer:
         return Tracer(self, self.graph.input(array), _Memory(is_argument=True), kind)
@@ -139,6 +140,10 @@ class Trace:
                 return self.graph.constant(operand._read())
             operand = operand._read()
         array = real_array("compile", "a constant", operand)
+        if not array.ndim:
+            if (key := (array.dtype, array.tobytes())) not in self._scalars:
+                self._scalars[key] = self.graph.constant(constants.interned(array, private=False))
+            return self._scalars[key]
         return self.graph.constant(
             constants.laid_out_alike(array) if self.graph.exact else constants.interned(array, private=False)
         )

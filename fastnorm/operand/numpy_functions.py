@@ -132,8 +132,9 @@ def _clip(
     if low is not None:
         # All three decide the dtype, which the first step must already have.
         low, high = (one if type(one) in (int, float) else as_operand("clip", one) for one in (low, high))
-        shown = (one if type(one) in (int, float) else np.zeros(1, one.dtype) for one in (a, low, high))
-        a = a.astype(np.clip(*shown).dtype, copy=False)
+        if a.dtype.kind != "f" or any(getattr(one, "dtype", a.dtype) != a.dtype for one in (low, high)):
+            shown = (one if type(one) in (int, float) else np.zeros(1, one.dtype) for one in (a, low, high))
+            a = a.astype(np.clip(*shown).dtype, copy=False)
         a = np.maximum(a, low, out=out if out is a and out is not high else None)
     return np.minimum(a, high, out=out)
 
