@@ -13,10 +13,12 @@ from fastnorm.arrays.region import Region
 from fastnorm.jobs.integer_weights import IntegerWeights, narrow_panels, narrowed
 from fastnorm.jobs.packing import PackedWeights, contiguous, pack_weights, panels, queue_for, unpack
 from fastnorm.jobs.queue import NOW, Array, Queue
+from fastnorm.jobs.remainders import restorer
 from fastnorm.runtime import isa
 
 # Times the weights' own size, for all the forms that are kept between calls.
 _MOST_KEPT = 8.5
+_SMALLEST_RESTORED = 1 << 20
 
 
 def packed(queue: Queue, weight: Array, groups: int) -> Array:
@@ -70,6 +72,10 @@ def by_shift(queue: Queue, weight: np.ndarray) -> Array:
     filters = panels(queue, blocks * 16, shifts[0].size, weight.dtype)
     filters[...] = shifts.reshape(blocks, 16, width // 4, 4, -1).transpose(0, 2, 4, 3, 1).ravel()
     return filters
+
+
+def _is_worth_restoring(weight: np.ndarray) -> bool:
+    return weight.dtype == FLOAT32 and weight.flags.carray and weight.nbytes >= _SMALLEST_RESTORED
 
 
 class Filters:
@@ -133,6 +139,8 @@ class Filters:
         for (module, make, options), form in self._kept:
             if (make, options) == (packed, (1,)) and self.weight.flags.c_contiguous:
                 return partial(_unpack_filters, module, form)
+            if make is transformed and not options[1] and _is_worth_restoring(self.weight):
+                return restorer(self.weight.reshape(self._shape), form, module, options[0])
         return None
 
     def bias_in(self, queue: Queue, dtype: np.dtype) -> Array:
