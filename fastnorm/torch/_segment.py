@@ -36,7 +36,8 @@ class _Instance:
     def __init__(self, weights: Sequence[torch.Tensor], live: Sequence[int]) -> None:
         self.live, self.fixed = live, sorted(set(range(len(weights))).difference(live))
         self.watch = Watch([weights[at] for at in self.fixed])
-        self.plans: tuple[Plan, ...] = ()
+        # Each with the bits of the floats that it takes as constants, by their places among the inputs.
+        self.plans: tuple[tuple[Plan, dict[int, bytes]], ...] = ()
         self.calls = 0
         self.failures: PlanCache[str] = PlanCache()  # by the inputs' shapes, and the numbers
         self.references: list[weakref.ref[torch.Tensor]] = []
@@ -87,6 +88,10 @@ def _is_free(example: torch.Tensor) -> bool:
     return any(type(one) is not int for one in (*example.shape, *example.stride()))
 
 
+def _is_python_float(example: Any) -> bool:
+    return torch.is_tensor(example) and (example.ndim, example.dtype) == (0, torch.float64)
+
+
 class Segment:
     """`nodes` give `outputs` from `weights` and `inputs`, which are tensors and lengths."""
 
@@ -102,6 +107,8 @@ class Segment:
         self._nodes, self._precision, self._instances = nodes, precision, _Instances()
         examples = list(map(example_of, inputs))
         self._free = [at for at, one in enumerate(examples) if torch.is_tensor(one) and _is_free(one)]
+        # With dynamic=True, Dynamo passes even a norm's eps as a tensor. Each is a constant until it changes.
+        self._floats = [at for at, one in enumerate(examples) if _is_python_float(one)]
         results = list(map(example_of, outputs))
         self._orders = list(map(order_in_memory, results))
         self._strides = [None if _is_free(one) else one.stride() for one in results]
@@ -129,8 +136,10 @@ class Segment:
         ]
 
     def _results(self, instance: _Instance, arrays: list[np.ndarray]) -> tuple[Plan, list[np.ndarray]]:
-        for plan in instance.plans:
-            if (results := plan.run(arrays)) is not None:
+        for plan, floats in instance.plans:
+            if changed := floats and {at for at, bits in floats.items() if arrays[at].tobytes() != bits}:
+                self._floats = [at for at in self._floats if at not in changed]
+            elif (results := plan.run(arrays)) is not None:
                 return plan, results
         # Each length of a gap would need a plan of its own.
         gapped = [at for at in self._free if not lies_in(arrays[at], arrays[at].dtype, order_of(arrays[at]))]
@@ -141,18 +150,19 @@ class Segment:
         key = tuple(one.shape or one.item() for one in arrays)
         if reason := instance.failures.get(key):
             raise ValueError(reason)
+        floats = {at: arrays[at].tobytes() for at in self._floats}
         try:
             with np.errstate(all="ignore"), at_precision(self._precision):
-                plan = self._plan(instance, arrays)
+                plan = self._plan(instance, arrays, list(floats))
         except Exception as error:
             raise ValueError(instance.failures.put(key, f"no plan could be made: {error!r}")) from error
-        instance.plans = plan, *instance.plans[: MOST_PLANS - 1]
+        instance.plans = (plan, floats), *instance.plans[: MOST_PLANS - 1]
         results = plan.run(arrays)
         assert results is not None, "the plan was made for these arrays"
         return plan, results
 
     @collecting_rarely()
-    def _plan(self, instance: _Instance, arrays: list[np.ndarray]) -> Plan:
+    def _plan(self, instance: _Instance, arrays: list[np.ndarray], floats: list[int]) -> Plan:
         trace = Trace(graph := Graph(widens=True))
         nodes = [*self.inputs, *(self.weights[at] for at in instance.live)]
         layouts, lengths = _layouts(graph.scope, list(map(example_of, nodes)), arrays)
@@ -160,6 +170,7 @@ class Segment:
             node: Tracer(trace, graph.input(layout)) for node, layout in zip(nodes, layouts)
         }
         values |= {nodes[at]: length for at, length in lengths.items()}
+        values |= {nodes[at]: trace.constant(arrays[at].copy()) for at in floats}
         for at, weight in zip(instance.fixed, instance.watch.weights):
             values[self.weights[at]] = trace.constant(weight.array)
         for node in self._nodes:
