@@ -77,3 +77,11 @@ def test_angles_repeated_for_pairs_and_weights_of_an_einsum_have_kernels():
     assert "NumPy" not in checked_plan(lambda x: np.tile(x, (1, 1, 1, 1, 2)), normal((2, 5, 1, 8, 1)))
     weight = normal((1, 1, 6, 4))
     assert steps(checked_plan(lambda x: x @ weight, normal((2, 5, 6)))) == ["linear"]
+
+
+def test_heads_are_joined_without_a_copy_after_arithmetic_on_them():
+    def attend(x, gate):
+        q = by_head(x)
+        return (fn.softmax(q @ q.mT) @ q * gate).swapaxes(1, 2).reshape(x.shape)
+
+    assert steps(checked_plan(attend, normal((2, 5, 24)), normal((2, 1, 5, 1)))) == ["attention", "multiply"]

@@ -35,6 +35,10 @@ def follows_a_choice(value: Value) -> bool:
     return False
 
 
+def _keeps_order(node: Node, rank: int) -> bool:
+    return layout_of(node) is Layout.LARGEST and node.results[0].like.ndim == rank
+
+
 def _laid_out(value: Value, order: Order) -> Region:
     return Region(value.shape, value.dtype, dense_strides(value.shape, value.dtype.itemsize, order), value)
 
@@ -84,9 +88,13 @@ class Layouts:
                 ),
             )
         if layout is Layout.ROWS:
+            # Arithmetic in between keeps the order.
+            later = [
+                one for user in result.users if _keeps_order(user, rank) for one in user.results[0].users
+            ]
             moves = [
                 user.options["axes"]
-                for user in result.users
+                for user in (*result.users, *later)
                 if user.operator.is_view and "axes" in user.options
             ]
             choices = [tuple(range(rank)), *(axes for axes in moves if axes[-1] == rank - 1)]

@@ -103,7 +103,8 @@ def _is_inf(_: Context, x: Any, *, detect_negative: int = 1, detect_positive: in
 
 
 def _elu(x: Any, alpha: float, width: float = 1) -> Any:
-    return np.where(x < 0, alpha * np.expm1(np.minimum(x, 0) / width), x)
+    tail = np.expm1(np.minimum(x, 0) if width == 1 else np.minimum(x, 0) / width)
+    return np.where(x < 0, tail if alpha == 1 else alpha * tail, x)
 
 
 translates("Relu")(lambda _, x: np.maximum(x, 0))

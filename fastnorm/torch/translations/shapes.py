@@ -10,6 +10,8 @@ import numpy as np
 from fastnorm.arrays.arguments import is_float
 from fastnorm.arrays.lengths import LONGEST, is_free
 from fastnorm.arrays.region import slice_range
+from fastnorm.operand.syntax import apply
+from fastnorm.operators.shapes import GATHER
 from fastnorm.torch._tensors import hint
 from fastnorm.torch.translations.table import Call, along, require, translates
 
@@ -121,7 +123,7 @@ def _unwrapped(call: Call, indices: Any, length: Any) -> Any:
     return np.where(indices < 0, call.operand(length, indices.dtype), indices)
 
 
-translates("embedding")(lambda call, table, indices, *_: table[_unwrapped(call, indices, table.shape[0])])
+translates("embedding")(lambda _, table, indices, *__: apply(GATHER, table, indices, wraps=False))
 translates("index_select")(
     lambda call, x, dim, indices: along(x, dim, _unwrapped(call, indices.ravel(), x.shape[dim]))
 )
