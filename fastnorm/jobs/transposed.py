@@ -201,7 +201,8 @@ def transposed_convolution(
     is_known = Region not in (type(filters.weight), type(filters.bias))
     if may_spread and is_known and _phases_go_together(geometry, x, plane):
         (down, across), channels = (one.stride for one in windows), geometry.channels
-        inner = Geometry(*zip(*map(_shared_window, windows)), geometry.outputs, down * across * channels, 1)
+        shared, after = zip(*map(_shared_window, windows))
+        inner = Geometry(shared, after, geometry.outputs, down * across * channels, 1)
         sums = queue.empty((batch, inner.outputs, *lengths), x.dtype, image_order(to.planar))
         Convolver(
             function, _all_phases(filters, geometry), inner, activation, algorithm, False, precision

@@ -92,7 +92,9 @@ def _before_resizes(match: Match) -> Any:
     if not any(moved) or (all(moved) and activation not in (None, *ACTIVATIONS)):
         return None
     ends = list(accumulate(int(one.shape[axis]) for one in parts))
-    terms, rest, rest_weights = [match.traced(residual)] if residual else [], [], []
+    terms = [match.traced(residual)] if residual else []
+    rest: list[Any] = []
+    rest_weights: list[np.ndarray] = []
     for part, filters, moves in zip(parts, np.split(weight.data, ends[:-1], 1), moved):
         if moves:
             # A resize's weights sum to 1, so it keeps a bias.
