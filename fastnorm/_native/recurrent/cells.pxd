@@ -6,7 +6,7 @@
 from fastnorm._native.common.counting cimport ceil_div, clamp
 from fastnorm._native.elementwise.functions cimport hyperbolic_tangent, logistic
 from fastnorm._native.simd.vector cimport (
-    LANES, REGISTERS, elem, idx, real, vec, vfma, vload, vload_some, vput, vsplat, vzero)
+    LANES, REGISTERS, elem, idx, prefetch_far, real, vec, vfma, vload, vload_some, vput, vsplat, vzero)
 from fastnorm._native.system._team cimport run
 from fastnorm._native.system.job cimport (
     WORK_PER_THREAD, Call, Job, Scratch, View, add_phase, outlined, set_work)
@@ -98,11 +98,11 @@ cdef inline outlined turn_block(const Turn* turn, idx block, idx top, idx rows) 
     cdef bint backwards = job.reverses or turn.way
     cdef idx time = job.turns - 1 - turn.number if backwards else turn.number
     cdef idx before = time + 1 if backwards else time - 1, step = views[<int>OUTPUTS].steps[0]
-    cdef idx size = job.size, unit = block * LANES, lanes = size - unit, i, row
+    cdef idx size = job.size, unit = block * LANES, lanes = size - unit, i, row, gate
     cdef const real* weights = (<const real*>views[<int>WEIGHTS].data
                                 + (turn.way * job.blocks + block) * (size + 1) * job.gates * LANES)
     cdef const real* states[MOST_ROWS]
-    cdef const real* projected
+    cdef const real* projected[MOST_ROWS]
     cdef idx lengths[MOST_ROWS]
     cdef vec sums[MOST_ROWS * LSTM_GATES]
     cdef vec new
@@ -111,18 +111,23 @@ cdef inline outlined turn_block(const Turn* turn, idx block, idx top, idx rows) 
         lengths[i] = (<const long long*>counts.data)[row * counts.steps[0]] if counts.data else job.turns
         states[i] = (row_of(&views[<int>OUTPUTS], turn.way, row) + before * step if 0 <= before < lengths[i]
                      else row_of(&views[<int>INITIAL], turn.way, row))
+        # These lie far apart, and arrive while the product runs.
+        projected[i] = (row_of(&views[<int>PROJECTED], turn.way, row) + time * views[<int>PROJECTED].steps[0]
+                        + unit)
+        for gate in range(job.gates):
+            prefetch_far(projected[i] + gate * size)
+        prefetch_far(row_of(&views[<int>OUTPUTS], turn.way, row) + time * step + unit)
     if job.gates == LSTM_GATES:
         sum_gates(LSTM_GATES, rows, sums, states, weights, size)
     else:
         sum_gates(GRU_GATES, rows, sums, states, weights, size)
     for i in range(rows):
         row, new = top + i, vzero()
-        projected = row_of(&views[<int>PROJECTED], turn.way, row) + time * views[<int>PROJECTED].steps[0]
         if time < lengths[i] and job.gates == LSTM_GATES:
-            new = next_of_lstm(sums + i * LSTM_GATES, projected + unit, size, lanes,
+            new = next_of_lstm(sums + i * LSTM_GATES, projected[i], size, lanes,
                                row_of(&views[<int>CELL], turn.way, row) + unit)
         elif time < lengths[i]:
-            new = next_of_gru(sums + i * GRU_GATES, projected + unit, size, lanes, states[i] + unit)
+            new = next_of_gru(sums + i * GRU_GATES, projected[i], size, lanes, states[i] + unit)
         vput(<elem*>(row_of(&views[<int>OUTPUTS], turn.way, row) + time * step + unit), new, lanes)
         if lengths[i] == 0:
             new = vload_some(states[i] + unit, lanes)
