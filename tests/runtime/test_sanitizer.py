@@ -9,6 +9,7 @@ from processes import IS_SANITIZED, run
 PRELUDE = """
 import numpy as np, fastnorm as fn
 from fastnorm.arrays.lengths import Scope
+from fastnorm.arrays.region import Region
 from fastnorm.jobs.copies import copy
 from fastnorm.jobs.queue import NOW
 from fastnorm.jobs.recorder import Recorder
@@ -22,7 +23,7 @@ OVERRUNS = {
     "arena": """
         plan = Recorder(Scope())
         first, second, out = (plan.empty((32,), FLOAT32) for _ in range(3))
-        copy(plan, first._view([32 + extra], [4]), ones[: 32 + extra])
+        copy(plan, Region((32 + extra,), FLOAT32, (4,), first.buffer), ones[: 32 + extra])
         copy(plan, second, first)
         copy(plan, out, second)
         plan.finish([], [out]).run([])

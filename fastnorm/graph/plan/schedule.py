@@ -23,7 +23,7 @@ from fastnorm.jobs.queue import Array
 from fastnorm.jobs.recorder import Buffer, Recorder, Source
 from fastnorm.operators.base import Layout, Operator, Options
 from fastnorm.operators.elementwise import CAST
-from fastnorm.operators.shapes import part_keys
+from fastnorm.operators.shapes import Key, part_keys
 
 # Of concatenations within concatenations.
 _HIGHEST_NESTING = 64
@@ -89,6 +89,7 @@ class Schedule:
         self._places: dict[Value, Array] = {}
         # For each buffer made here, the nodes that have yet to read it.
         self._readers: Counter[Buffer] = Counter()
+        self._part_keys: dict[Node, list[Key]] = {}
         self._placed_parts: dict[Node, set[int]] = {}
 
     def record(self, *inputs: Array) -> list[Array]:
@@ -197,7 +198,9 @@ class Schedule:
             region = self._recorder.empty(whole.shape, whole.dtype, self._wanted.get(whole, order))
         else:
             region = self._places[whole]
-        piece = region[part_keys(joiner.inputs, joiner.options["axis"])[place]]
+        if joiner not in self._part_keys:
+            self._part_keys[joiner] = part_keys(joiner.inputs, joiner.options["axis"])
+        piece = region[self._part_keys[joiner][place]]
         strided = node.operator.strided and _is_read_with_gaps(part, piece)
         if not (lies_in(piece, part.dtype, order) or (strided and order_of(piece)[-1] == order[-1])):
             return False
