@@ -148,3 +148,14 @@ def test_onnx(case, is_constant):
 
     model = loaded(f"{case.dtype}[] i")
     check(case, function)
+
+
+@pytest.mark.parametrize(
+    "call", ["Gather(x, i)", "GatherND(x, i)", "GatherElements(x, i)", "ScatterElements(x, i, u)"]
+)
+def test_an_empty_axis_has_no_index_0(call):
+    """Kernels report a wrong index as a number other than 0."""
+    model = fn.onnx.load(model_of("(float[] x, int64[] i) => (float[] y)", f"y = {call}", u=normal((1, 1))))
+    model(normal((2, 1)), np.zeros((1, 1), int))
+    with pytest.raises(IndexError, match="node 'y': index 0 is out of "):
+        model(normal((0, 1)), np.zeros((1, 1), int))

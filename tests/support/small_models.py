@@ -58,6 +58,9 @@ _BODIES = [
     _loop("go = Identity(c) p = MatMul(s, wf4_4) r = Gather(wf4_4, i) t = Add(p, r)", stacks=True),
     _loop("t = Add(s, s) m = ReduceMax<keepdims=0>(t) go = Greater(m, scale)"),
     _loop("go = Identity(c) t = Concat<axis=0>(s, xf4)"),
+    """y = Loop<body = b (int64 i, bool c) => (bool c, float[4] u) { s = Gather(xl2, i) e = Gather(wl2, i)
+        p = Unsqueeze(s, first) q = Unsqueeze(e, first) r = Slice(xl6, p, q, first) t = Gather(wf3_4, r)
+        u = ReduceSum<keepdims=0>(t, first) }>(two, yes)""",
     """z, y = Scan<num_scan_inputs=1, body = d (float[] a, float[] e) => (float[] f, float[] g)
         { f = Add(a, e) g = Neg(f) }>(xf4, xf3_4)""",
     """m = ReduceSum<keepdims=0>(xf3_4) c = Greater(m, scale) y = If<then_branch = t () => (float[] a)

@@ -186,7 +186,6 @@ def _max_unpool(
     plane = [(length - 1) * step + size - sum(padding) for length, size, step, padding in axes]
     shape = listed(output_shape) or [*x.shape[:2], *plane[2 - x.ndim :]]
     require(all(length >= 0 for length in shape), f"the output cannot have shape {shape}")
-    require(math.prod(shape) or not x.size, f"an output of shape {shape} has no place for any index")
     zeros, column = context.full([1, math.prod(shape), 1], np.zeros((), x.dtype)), (1, x.size, 1)
     return scattered(context, zeros, places.reshape(column), x.reshape(column), wraps=False).reshape(shape)
 

@@ -50,6 +50,8 @@ def scattered(
 ) -> Any:
     check_indices(places)
     require(updates.dtype == x.dtype, f"updates must have dtype {x.dtype}, not {updates.dtype}")
+    if updates.size and not x.size:  # a step with an empty result is never run
+        raise IndexError("index 0 is out of range, as is any other: the axis is empty")
     if reduction != "mean":
         return apply(
             _SCATTER, x, places.astype(np.int64, copy=False), updates, reduction=reduction, wraps=wraps

@@ -195,6 +195,7 @@ INDEXED = {
     "gather": lambda x, at: x.gather(1, at[:, None]),
     "subscript": lambda x, at: x[:, at],
     "two axes": lambda x, at: x[at, at],
+    "bags": lambda x, at: F.embedding_bag(at.view(2, 2), x),
     "labels": F.cross_entropy,
 }
 
@@ -208,7 +209,9 @@ def test_an_index_out_of_range_is_pytorchs_error(name):
         try:
             expected = function(x, at)
         except (IndexError, RuntimeError):
-            with pytest.raises((IndexError, RuntimeError), match=r"out of (range|bounds|DATA bounds)"):
+            with pytest.raises(
+                (IndexError, RuntimeError), match=r"out of .*(range|bounds)|valid range|idx|index_size"
+            ):
                 fast(x, at)
         else:
             assert_alike(fast(x, at), expected)
