@@ -122,12 +122,70 @@ def growth() -> tables.Rows:
     return rows
 
 
+def _chain(node: str, count: int) -> str:
+    """Each node makes v{j} from v{i}."""
+    nodes = " ".join(node.format(i=number, j=number + 1) for number in range(count))
+    return f"v0 = Identity(x) {nodes} y = Identity(v{count})"
+
+
+def _branches(count: int) -> str:
+    nodes = " ".join(f"k{i} = Constant<value_float={i}.5>() a{i} = Pow(x, k{i})" for i in range(count))
+    return f"{nodes} y = Concat<axis=0>({', '.join(f'a{i}' for i in range(count))})"
+
+
+_LAYER = "a{i} = MatMul(v{i}, w) b{i} = Relu(a{i}) c{i} = Add(b{i}, v{i}) v{j} = LayerNormalization(c{i}, g)"
+_STAGE = "a{i} = NonZero(v{i}) b{i} = Cast<to=1>(a{i}) c{i} = ReduceMax(b{i}) v{j} = Add(x, c{i})"
+_LOOP = """n = Shape<end=1>(x) z, y = Loop<body = b (int64 i, bool c, float[] s) =>
+    (bool c, float[] t, float[] u) { r = Gather(x, i) t = Add(s, r) u = Sin(t) }>(n, , g)"""
+# By what grows: its usual count, and for any count a graph and the rows of its input.
+MODELS: dict[str, tuple[int, Callable[[int], tuple[str, int]]]] = {
+    "layers": (30, lambda count: (_chain(_LAYER, count), 64)),
+    "rows through a layer": (10_000, lambda count: (_chain(_LAYER, 1), count)),
+    "branches that join": (100, lambda count: (_branches(count), 64)),
+    "stages": (10, lambda count: (_chain(_STAGE, count), 64)),
+    "turns of a loop": (3000, lambda count: (_LOOP, count)),
+    "steps of an LSTM": (
+        1000,
+        lambda count: ("a = Unsqueeze(x, one) y = LSTM<hidden_size=16>(a, p, q)", count),
+    ),
+}
+
+
+def _model_seconds(body: str, rows: int) -> tuple[float, float]:
+    """To the first result, and of a later run."""
+    import onnx
+
+    rng = np.random.default_rng(0)
+    shapes = {"x": (rows, 64), "w": (64, 64), "g": (64,), "p": (1, 64, 64), "q": (1, 64, 16)}
+    arrays: dict[str, Any] = {name: rng.random(shape, np.float32) for name, shape in shapes.items()}
+    x, head = arrays.pop("x"), '<ir_version: 10, opset_import: ["" : 18]> g (float[n, 64] x) => (float[] y)'
+    proto = onnx.parser.parse_model(f"{head} {{ {body} }}")
+    for name, array in (arrays | {"one": np.array([1])}).items():
+        proto.graph.initializer.append(onnx.numpy_helper.from_array(array, name))
+    firsts = []
+    for _ in range(3):
+        start = time.perf_counter()
+        (model := fn.onnx.load(proto))(x)
+        firsts.append(time.perf_counter() - start)
+    return min(firsts), median_seconds(partial(model, x))
+
+
+def model_growth() -> tables.Rows:
+    rows = [["an ONNX model with", "first result (ms)", "at 10x", "run (ms)", "at 10x"]]
+    for name, (count, make) in MODELS.items():
+        pairs = zip(*(_model_seconds(*make(one)) for one in (count, 10 * count)))
+        rows.append(
+            [f"{count:,} {name}", *(tables.milliseconds(1e3 * one) for pair in pairs for one in pair)]
+        )
+    return rows
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.resources", description=__doc__)
     parser.add_argument("--write", action="store_true", help="render the tables in docs/results")
     write = parser.parse_args().write
     origin = f"Measured on {datetime.date.today()} on {records.hardware()}. Command: ``{parser.prog}``."
-    for table in (growth, compile_times, cold_starts):
+    for table in (growth, model_growth, compile_times, cold_starts):
         rows = table()
         print(*tables.aligned(rows), "", sep="\n", flush=True)
         if write:
