@@ -3,11 +3,11 @@
 # A vector walks down a planar image, or along a channels-last one. At each step it loads three
 # inputs from across its path, and adds them to the three outputs that they touch.
 
-from fastnorm._native.common.activation cimport Activation, activate
+from fastnorm._native.common.activation cimport IDENTITY, RELU, Activation, activate
 from fastnorm._native.common.counting cimport ceil_div, clamp, count_below
 from fastnorm._native.common.image cimport Image, address, size_of
 from fastnorm._native.common.window cimport Window, origin, taps_inside
-from fastnorm._native.conv.depthwise cimport Depthwise, add_depthwise_phase, start_depthwise
+from fastnorm._native.conv.depthwise cimport Depthwise, add_depthwise_phase, held, start_depthwise
 from fastnorm._native.conv.epilogue cimport residual_at, set_work_each
 from fastnorm._native.simd.vector cimport (
     LANES, elem, idx, likely, vec, vfma, vget, vget_lanes, vload_some, vput, vsplat)
@@ -28,29 +28,60 @@ cdef struct Walk:
     idx out_step, residual_step, outputs, lanes
 
 
+cdef inline vec take_step(const Walk* walk, const elem* source, const vec* weights, vec* sums, vec bias,
+                          bint whole) noexcept nogil:
+    """Returns a finished sum. weights[3 * i + j] is for load j, at step i from the output's own."""
+    cdef vec oldest = sums[0], middle = sums[1], newest = bias, value
+    cdef int j
+    for j in range(3):
+        if whole:
+            value = held(vget(source + j * walk.across, LANES))
+        else:
+            value = vget_lanes(source + j * walk.across, walk.low[j], walk.high[j])
+        newest = vfma(value, weights[j], newest)
+        middle = vfma(value, weights[3 + j], middle)
+        oldest = vfma(value, weights[6 + j], oldest)
+    sums[0], sums[1] = middle, newest
+    return oldest
+
+
+cdef inline void stride_on(int kind, const Walk* walk, idx first, idx stop, const vec* weights, vec* sums,
+                           vec bias, bint whole) noexcept nogil:
+    """Steps that neither meet padding nor add a residual, and so test nothing."""
+    cdef const elem* source = walk.source + first * walk.step
+    cdef elem* out = walk.out + (first - 2) * walk.out_step
+    cdef idx _step
+    for _step in range(first, stop):
+        vput(out, activate(take_step(walk, source, weights, sums, bias, whole), Activation(kind, 0)),
+             LANES if whole else walk.lanes)
+        source, out = source + walk.step, out + walk.out_step
+
+
 cdef inline void walk_with(const Walk* walk, const vec* weights, vec bias, Activation activation,
                            bint whole) noexcept nogil:
-    """weights[3 * i + j] is for load j, at step i from the output's own."""
-    cdef vec oldest = bias, middle = bias, newest, value
-    cdef idx i, j
-    for i in range(walk.outputs + 2):
-        newest = bias
+    cdef vec sums[2]
+    cdef vec value
+    cdef idx i = 0, first = max(walk.start, 2)
+    cdef bint is_plain = not walk.residual and activation.kind <= RELU and first < walk.stop
+    sums[0] = sums[1] = bias
+    while i < walk.outputs + 2:
+        if is_plain and i == first:
+            if activation.kind == RELU:
+                stride_on(RELU, walk, first, walk.stop, weights, sums, bias, whole)
+            else:
+                stride_on(IDENTITY, walk, first, walk.stop, weights, sums, bias, whole)
+            i = walk.stop
+            continue
         if likely(walk.start <= i < walk.stop):
-            for j in range(3):
-                if whole:
-                    value = vget(walk.source + i * walk.step + j * walk.across, LANES)
-                else:
-                    value = vget_lanes(walk.source + i * walk.step + j * walk.across, walk.low[j],
-                                       walk.high[j])
-                newest = vfma(value, weights[j], newest)
-                middle = vfma(value, weights[3 + j], middle)
-                oldest = vfma(value, weights[6 + j], oldest)
+            value = take_step(walk, walk.source + i * walk.step, weights, sums, bias, whole)
+        else:
+            value, sums[0], sums[1] = sums[0], sums[1], bias
         if likely(i >= 2):
             if walk.residual:
-                oldest = oldest + vget(walk.residual + (i - 2) * walk.residual_step, walk.lanes)
-            vput(walk.out + (i - 2) * walk.out_step, activate(oldest, activation),
+                value = value + vget(walk.residual + (i - 2) * walk.residual_step, walk.lanes)
+            vput(walk.out + (i - 2) * walk.out_step, activate(value, activation),
                  LANES if whole else walk.lanes)
-        oldest, middle = middle, newest
+        i += 1
 
 
 cdef inline void take_walk(const Walk* walk, const vec* weights, vec bias,

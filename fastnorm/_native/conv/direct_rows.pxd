@@ -97,11 +97,12 @@ cdef inline outlined shallow_rows(const Direct* job, Place at, real* scratch) no
 cdef inline outlined rows_worker(void* context, idx start, idx stop, int thread) noexcept nogil:
     cdef const Direct* job = <Direct*>context
     cdef idx task
-    # Short rows that are taken one by one would leave too many lanes idle.
+    cdef idx columns = job.patch.x.outputs
     cdef bint is_strided = job.patch.y.window.stride * job.patch.x.window.stride > 1
-    cdef bint fills_lanes = 8 * job.patch.x.outputs >= 7 * round_up(job.patch.x.outputs, LANES)
+    # Short rows that are taken one by one, or very few outputs, would leave too much of a block idle.
+    cdef bint fills_blocks = job.group_outputs > 2 and 8 * columns >= 7 * round_up(columns, LANES)
     for task in range(start, stop):
-        if is_shallow(job.depth) and (fills_lanes or is_strided):
+        if is_shallow(job.depth) and (fills_blocks or is_strided):
             shallow_rows(job, place_of(job, task), <real*>scratch_of(&job.space, thread))
         else:
             rows_block(job, place_of(job, task), <real*>scratch_of(&job.space, thread))
