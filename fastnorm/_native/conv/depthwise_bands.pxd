@@ -115,7 +115,7 @@ cdef inline void walk_channels(int stride, const Band* given, const Depthwise* j
         walk_band(stride, &band, job, first, False, is_plain, stop - first)
     for row in range(band.rows if is_plain and is_smooth(band.activation) else 0):
         activate_in_place(band.out + row * band.out_row_step + start, band.pixels, band.out_pixel_step,
-                          stop - start, band.activation)
+                          stop - start, band.activation.kind)
 
 
 cdef inline outlined walk_every_pixel(const Band* band, const Depthwise* job, idx first,

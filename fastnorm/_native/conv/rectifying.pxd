@@ -1,7 +1,7 @@
 # Activating a block of sums: the cheap kinds in its registers, and the smooth ones once it is written.
 
 from fastnorm._native.common.activation cimport (
-    HARD_SWISH, IDENTITY, LEAKY_RELU, RELU, RELU6, Activation, activate)
+    ABREAST, HARD_SWISH, IDENTITY, LEAKY_RELU, RELU, RELU6, Activation, activate, smooth_activations)
 from fastnorm._native.simd.vector cimport LANES, elem, idx, real, vec, vget, vput
 from fastnorm._native.system.job cimport outlined
 
@@ -29,9 +29,23 @@ cdef inline void activate_cheaply(int rows, int vectors, vec* sums, Activation a
         activate_each(rows, vectors, sums, LEAKY_RELU, activation.slope)
 
 
-cdef inline outlined activate_in_place(elem* out, idx rows, idx step, idx columns,
-                                       Activation activation) noexcept nogil:
-    cdef idx i, j
-    for i in range(rows):
-        for j from 0 <= j < columns by LANES:
-            vput(out + i * step + j, activate(vget(out + i * step + j, columns - j), activation), columns - j)
+cdef inline void activate_rows(int rows, elem* out, idx step, idx columns, int kind) noexcept nogil:
+    cdef vec values[ABREAST]
+    cdef idx column
+    cdef int i
+    for column from 0 <= column < columns by LANES:
+        for i in range(rows):
+            values[i] = vget(out + i * step + column, columns - column)
+        smooth_activations(values, rows, kind)
+        for i in range(rows):
+            vput(out + i * step + column, values[i], columns - column)
+
+
+cdef inline outlined activate_in_place(elem* out, idx rows, idx step, idx columns, int kind) noexcept nogil:
+    """A smooth activation."""
+    while rows >= ABREAST:
+        activate_rows(ABREAST, out, step, columns, kind)
+        rows, out = rows - ABREAST, out + ABREAST * step
+    while rows:
+        activate_rows(1, out, step, columns, kind)
+        rows, out = rows - 1, out + step

@@ -110,7 +110,7 @@ cdef inline void write_block(int rows, int vectors, int form, const Shallow* pro
     finish_sums(rows, vectors, form, product, row, column, sums, count, columns - (vectors - 1) * LANES)
     if is_smooth(product.activation):
         activate_in_place(product.out + row * product.out_step + column, count, product.out_step, columns,
-                          product.activation)
+                          product.activation.kind)
 
 
 cdef inline void write_panel(int vectors, int form, const Shallow* product, idx column) noexcept nogil:

@@ -10,13 +10,13 @@ from fastnorm._native.common.window cimport Window, origin, window_of
 from fastnorm._native.conv.epilogue cimport (
     FILTERS_VIEW, OWN_NUMBERS, WINDOW_ACROSS, WINDOW_DEEP, WINDOW_DOWN, Epilogue, emit, residual_at,
     start_convolution)
-from fastnorm._native.conv.rectifying cimport activate_cheaply, is_smooth
+from fastnorm._native.conv.rectifying cimport activate_cheaply, activate_in_place, is_smooth
 from fastnorm._native.conv.spacing cimport widen_spaced
 from fastnorm._native.conv.winograd_transforms cimport (
     MOST_POINTS, transform_input, transform_output, untransform)
 from fastnorm._native.simd.vector cimport (
-    LANES, elem, idx, likely, prefetch_far, real, vec, vget, vget_spaced, vload, vput, vstore, vtranspose,
-    vzero)
+    IS_HALF, LANES, elem, idx, likely, prefetch_far, real, vec, vget, vget_spaced, vload, vput, vstore,
+    vtranspose, vzero)
 from fastnorm._native.system.job cimport Call, Job, Scratch, outlined
 
 cdef enum:
@@ -322,9 +322,13 @@ cdef inline void transform_strip_out(int tile, const Winograd* job, const Run* r
             for c from 0 <= c < channels by LANES:
                 transform_output(tile, products + i * (tile + 2) * plane + t * pitch + c, plane,
                                  strip + i * STRIP_PITCH + t * tile * STRIP_CHANNELS + c, STRIP_CHANNELS)
-    if not (out.planar or channels % LANES or is_smooth(job.last.activation)):
+    if not (out.planar or channels % LANES or (IS_HALF and is_smooth(job.last.activation))):
         for c from 0 <= c < channels by LANES:
             finish_columns(tile, job, run, channel + c, strip + c)
+        for i in range(count_below(out.height, run.y, d, tile) if is_smooth(job.last.activation) else 0):
+            activate_in_place(address(out, run.n, channel, run.y + i * d, run.x),
+                              count_below(out.width, run.x, d, tiles * tile), d * out.pixel_step, channels,
+                              job.last.activation.kind)
         return
     for c from 0 <= c < channels by LANES:
         for x in range(tiles * tile):
