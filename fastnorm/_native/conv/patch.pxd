@@ -61,9 +61,12 @@ cdef inline outlined plan_patch(Patch* patch, Window y, Window x, idx rows, idx 
 cdef inline outlined choose_patch(Patch* patch, Window down, Window across, idx height, idx width,
                                   idx channels, bint planar, idx l2_bytes) noexcept nogil:
     """The largest that leaves room in the cache for the filters, but not too small to repay reading them."""
-    cdef idx pixels = 192, columns
+    cdef idx pixels = 192, columns, widest
+    # Rows that share inputs are copied together, unless that would leave their runs of memory short.
+    cdef bint is_squat = planar or channels < 16 or down.size <= down.stride or height == 1
     while pixels >= 16:
-        columns = width if width <= pixels else min(round_up(even_share(width, pixels), 16), width)
+        widest = pixels if is_squat else min(pixels, 64)
+        columns = width if width <= widest else min(round_up(even_share(width, widest), 16), width)
         plan_patch(patch, down, across, even_share(height, pixels // columns), columns, channels, planar,
                    False)
         if patch.size * <idx>sizeof(real) <= (l2_bytes // 3 if pixels > 48 else 8 << 20):
