@@ -9,6 +9,7 @@ from fastnorm._native.common.cutting cimport split_range
 from fastnorm._native.common.image cimport Image, address, size_of
 from fastnorm._native.common.window cimport origin
 from fastnorm._native.conv.depthwise cimport Depthwise, held, start_depthwise
+from fastnorm._native.conv.depthwise_runs cimport bind_depthwise_runs
 from fastnorm._native.conv.epilogue cimport follow_box, residual_at, set_work_each
 from fastnorm._native.conv.rectifying cimport activate_cheaply, activate_in_place, is_smooth
 from fastnorm._native.simd.vector cimport (
@@ -16,7 +17,7 @@ from fastnorm._native.simd.vector cimport (
 from fastnorm._native.system.job cimport GRAIN, Call, Job, add_phase, outlined
 
 cdef enum:
-    BAND_ROWS = REGISTERS // 8
+    BAND_ROWS = 4
     # A walk is short, so that the lines beside its own are still at hand for the next vector.
     WALK_PIXELS = 14
     WALK_ELEMENTS = 1024
@@ -155,6 +156,9 @@ cdef inline outlined bands_worker(void* context, idx start, idx stop, int _threa
 
 
 cdef inline outlined bind_depthwise_bands(const Call* call, Job* job) noexcept nogil:
+    if REGISTERS < 32:  # the weights would not stay in them
+        bind_depthwise_runs(call, job)
+        return
     cdef Depthwise* depthwise = start_depthwise(call, job)
     cdef const Image* out = &depthwise.last.out
     cdef int team = set_work_each(job, call, &depthwise.last, 2)
