@@ -50,7 +50,7 @@ from fastnorm.jobs.images import (
 from fastnorm.jobs.integer_weights import narrowing_pays
 from fastnorm.jobs.machine import run_program
 from fastnorm.jobs.matmul import linear
-from fastnorm.jobs.packing import pairs_pay
+from fastnorm.jobs.packing import contiguous, pairs_pay
 from fastnorm.jobs.queue import NOW, Array, Epilogue, Queue
 from fastnorm.jobs.window_parts import part_offsets, transformed_parts
 from fastnorm.runtime import isa
@@ -64,8 +64,11 @@ _FEW_PIXELS = 16
 _NARROW_GROUPS = 4, 8
 # With so few, finishing the sums in their registers saves more than pairing the terms.
 _FEW_CHANNELS = 128
-# The most that conv/shallow.pxd sums.
+# The most that are summed without a break.
 _FEW_TERMS = 256
+_FEW_OUTPUTS = 4
+# Of summing a vector's lanes, in multiply-adds of vectors.
+_FOLDING_COST = 4
 
 
 class Convolver:
@@ -183,7 +186,12 @@ class Convolver:
         algorithm = "direct" if precision == "high" else self.algorithm
         narrows = precision == "fast" and geometry.groups == 1 and geometry.ndim == 4
         narrows = narrows and narrowing_pays(geometry.channels, geometry.outputs, dtype)
-        tile = self._tile(shape, algorithm, narrows, queue is not NOW) if dtype != FLOAT64 else 0
+        # Winograd's lanes run across the outputs, so very few are better summed directly.
+        is_thin = algorithm != "winograd" and geometry.groups == 1 and geometry.outputs <= _FEW_OUTPUTS
+        by_dots = is_thin and not source.planar and self._dots_pay(shape[-1], dtype)
+        by_rows = is_thin and source.planar and to.planar and self._goes_along_rows(shape, dtype)
+        is_direct = dtype == FLOAT64 or by_dots or by_rows
+        tile = 0 if is_direct else self._tile(shape, algorithm, narrows, queue is not NOW)
         if not tile:
             operands = queue, source.array, residual, to.array, epilogue
             if (
@@ -201,6 +209,9 @@ class Convolver:
             make = transformed_parts if self._parts else narrow_transformed if narrows else transformed
             strides = [one.stride for one in geometry.windows if self._parts]
             filters = self.filters.form(queue, compute, make, tile, with_blas, *strides)
+        elif by_dots:
+            kernel, own = isa.convolution[dtype].few_outputs, 0
+            filters = self.filters.form(queue, compute, _by_output_and_tap)
         else:
             kernel, filters = self._direct_kernel(queue, dtype, shape, source.planar, to.planar)
             own = geometry.groups
@@ -229,6 +240,26 @@ class Convolver:
         if epilogue and program is None:
             run_program(queue, epilogue.program, followed)
         return to.result()
+
+    def _goes_along_rows(self, shape: Shape, dtype: np.dtype) -> bool:
+        """Whether a direct sum from planes to planes has its lanes along the rows."""
+        (*_, down, across), _, channels, outputs, groups = self.geometry
+        depth, (height, width) = channels // groups * self._deep.size * down.size * across.size, shape[-2:]
+        if down.stride == across.stride == 1:
+            halo = (across.size - 1) * across.dilation if height > 1 else 0
+        elif down.stride == across.stride == 2 and depth <= _FEW_TERMS and dtype == COMPUTE_TYPES[dtype]:
+            halo = -width % 16  # it is taken row by row
+        else:
+            return False
+        return down.dilation == 1 and _rows_pay(depth, outputs // groups, halo, height, width)
+
+    def _dots_pay(self, width: int, dtype: np.dtype) -> bool:
+        """Whether a channels-last image is convolved faster with the lanes across its channels."""
+        windows, _, channels, outputs, _ = self.geometry
+        lanes, taps = isa.products[COMPUTE_TYPES[dtype]].lanes, math.prod(one.size for one in windows)
+        terms = taps * -(-channels // lanes)
+        dots = (terms + _FOLDING_COST) * outputs * (width + -width % lanes)
+        return terms <= _FEW_TERMS and dots < taps * channels * -(-outputs // lanes) * width
 
     def _tile(self, shape: Shape, algorithm: str, narrows: bool, in_plan: bool) -> int:
         """Winograd's, or 0 for a direct sum."""
@@ -338,15 +369,13 @@ class Convolver:
             is_known = type(self.filters.weight) is not Region
             if is_known and channels // groups <= isa.products[compute].lanes and self.geometry.ndim == 4:
                 return module.narrow_groups, form(queue, compute, by_shift)
-        depth = channels // groups * self._deep.size * down.size * across.size
-        (height, width), halo = shape[-2:], (across.size - 1) * across.dilation
-        # These are taken row by row.
-        is_halving = down.stride == across.stride == 2 and depth <= _FEW_TERMS and dtype == compute
-        if from_planes and to_planes and (down.stride == across.stride == 1 or is_halving):
-            halo = -width % 16 if is_halving else halo * (height > 1)
-            if down.dilation == 1 and _rows_pay(depth, outputs // groups, halo, height, width):
-                return module.direct_rows, form(queue, compute, by_output)
+        if from_planes and to_planes and self._goes_along_rows(shape, dtype):
+            return module.direct_rows, form(queue, compute, by_output)
         return module.direct, form(queue, compute, packed, groups)
+
+
+def _by_output_and_tap(queue: Queue, weight: Array) -> Array:
+    return contiguous(queue, weight.reshape(*weight.shape[:2], -1).swapaxes(1, 2), weight.dtype)
 
 
 @lru_cache(256)

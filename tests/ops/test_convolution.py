@@ -245,3 +245,10 @@ def test_every_block_of_a_product_of_few_terms(activation, layout):
         outputs, width = (rows, columns) if layout is not LAYOUTS["last"] else (columns, rows)
         case = Case("conv2d", kernel=(1, 1 + rows % 2), outputs=outputs, activation=activation)
         case.check_guarded(layout(normal((1, 3, 1, width + rows % 2))))
+
+
+@pytest.mark.parametrize(("kernel", "padding"), [((3, 3), 1), ((1, 1), 0), ((2, 7), (0, 40))], ids=str)
+def test_planes_at_stride_2_with_the_lanes_along_the_rows(kernel, padding):
+    case = Case("conv2d", kernel=kernel, stride=2, padding=padding, outputs=7, algorithm="direct")
+    for width in (31, 32, 63, 96, 2101):
+        case.check_guarded(normal((2, 3, 5, width)))

@@ -23,6 +23,7 @@ from fastnorm.jobs.transposed import swapped_filters, transposed_convolution
 KERNELS = {
     "direct": (5, (70, 5, 3, 2), {"stride": 2, "padding": 1}),
     "pointwise": (24, (70, 24, 1, 1), {}),
+    "few outputs": (32, (3, 32, 3, 3), {"padding": 1}),
     "rows": (6, (2, 6, 5, 5), {"padding": 2}),
     "grouped": (6, (12, 1, 3, 3), {"groups": 6, "padding": 1}),
     "winograd": (40, (70, 40, 3, 3), {"padding": 1}),
