@@ -358,3 +358,13 @@ def test_new_scales_prepare_only_their_resize_again(prepared):
         assert len(prepared) == 3 + count
     with pytest.raises(ValueError, match=r"Resize node .* scales must be positive"):
         model(x, np.zeros(4, np.float32))
+
+
+def test_a_dilation_past_the_image_leaves_the_centre_of_a_filter(prepared):
+    body = "y = Conv<dilations=[12, 12], pads=[12, 12, 12, 12]>(x, filters)"
+    model = load("(float[n, 16, h, w] x) => (float y)", body, filters=FILTERS)
+    for plane, window in [((5, 12), "1x1"), ((12, 3), "1x1"), ((9, 13), "1x3"), ((13, 30), "3x3")]:
+        x = normal((2, 16, *plane))
+        close(model(x), oracles.conv2d(x, FILTERS, padding=12, dilation=12))
+        assert window in model.explain({"x": x})
+    assert len(prepared) == 3

@@ -11,6 +11,7 @@ from fastnorm.graph.ir import Node
 from fastnorm.graph.patterns import op
 from fastnorm.graph.rewrite import Match, Rule
 from fastnorm.jobs.geometry import POINT
+from fastnorm.jobs.images import Window
 from fastnorm.runtime.precision import effective
 
 _FEW_OUTPUTS, _MANY_CHANNELS = 4, 16
@@ -20,6 +21,7 @@ _WIDE, _WIDEST = 5, 16
 _WIDE_GROUP, _LARGE_GROUP = 24, 1 << 19
 # Of the taps along an axis, those that meet the image. With more, Winograd's algorithm spares as much.
 _MOST_LIVE_TAPS = 0.6
+_GREAT_DILATION = 12
 
 
 def _columns_as_outputs(match: Match) -> Any:
@@ -74,28 +76,37 @@ def _by_groups(match: Match) -> Any:
     )
 
 
+def _bands(window: Window, length: Any, outputs: Any) -> list[tuple[Any, Any, list[int]]]:
+    """Ranges of outputs, each with the taps that meet the image. There are none if too many do."""
+    size, _, dilation, before = window
+    if is_free(length, outputs, before):
+        # The last comparison is a guard, so it is made only where the centre alone is likely to remain.
+        is_centred = dilation >= _GREAT_DILATION and before == dilation and outputs == length
+        return [(0, outputs, [1])] if is_centred and length <= dilation else []
+    starts = (before - tap * dilation for tap in range(size))
+    live = [range(max(start, 0), min(start + length, outputs)) for start in starts]
+    if sum(map(len, live)) > _MOST_LIVE_TAPS * size * outputs:
+        return []
+    edges = sorted({0, outputs, *(end for one in live if one for end in (one.start, one.stop))})
+    bands = [
+        (start, stop, [tap for tap in range(size) if start in live[tap]]) for start, stop in pairwise(edges)
+    ]
+    return bands if all(taps for *_, taps in bands) else []
+
+
 def _by_bands(match: Match, side: int) -> Any:
     """At a great dilation most taps meet only padding. Each band of outputs gets just its own taps."""
     conv = match.node("conv")
     (x, weight, bias, residual), options = conv.inputs, conv.options
     geometry, axis = options["geometry"], side + (1 if options["nhwc"] else 2)
-    (size, stride, dilation, before), length = geometry.windows[side], x.shape[axis]
-    outputs = match.root.shape[axis]
-    if (size, stride, geometry.groups) != (3, 1, 1) or is_free(length, outputs, before):
+    size, stride, dilation, before = geometry.windows[side]
+    if (size, stride, geometry.groups) != (3, 1, 1) or options["algorithm"] == "winograd":
         return None
-    # The outputs for which each tap is inside.
-    live = [
-        range(max(start, 0), min(start + length, outputs))
-        for start in (before - tap * dilation for tap in range(size))
-    ]
-    if sum(map(len, live)) > _MOST_LIVE_TAPS * size * outputs or options["algorithm"] == "winograd":
-        return None
-    edges = sorted({0, outputs, *(end for one in live if one for end in (one.start, one.stop))})
-    bands = {band: [tap for tap in range(size) if band[0] in live[tap]] for band in pairwise(edges)}
-    if not all(bands.values()) or not _has_room(match, conv, 2 * size):
+    bands = _bands(geometry.windows[side], x.shape[axis], match.root.shape[axis])
+    if not bands or not _has_room(match, conv, 2 * size):
         return None
     parts, leading = [], [slice(None)] * axis
-    for (start, stop), taps in bands.items():
+    for start, stop, taps in bands:
         windows, after = list(geometry.windows), list(geometry.padding_after)
         windows[side] = POINT._replace(size=len(taps), dilation=dilation if taps[1:] else 1)
         after[side] = 0
