@@ -13,23 +13,20 @@ from posix.mman cimport (
 from posix.stdlib cimport posix_memalign
 from posix.unistd cimport _SC_PAGESIZE, sysconf
 
+from fastnorm._native.system.sanitizer cimport SANITIZED
+
 cnp.import_array()
 
 cdef extern from "numpy/arrayobject.h":
     """
     #include <sys/mman.h>
-    #ifdef MADV_HUGEPAGE
+    /* In the sanitizer's heap, each advice splits a mapping, until the process may have no more. */
+    #if defined(MADV_HUGEPAGE) && !defined(__SANITIZE_ADDRESS__)
     #define ask_for_huge_pages(data, size) madvise(data, size, MADV_HUGEPAGE)
     #else
     #define ask_for_huge_pages(data, size)
     #endif
-    #ifdef __SANITIZE_ADDRESS__
-    #define SANITIZED 1
-    #else
-    #define SANITIZED 0
-    #endif
     """
-    bint SANITIZED
     void ask_for_huge_pages(void* data, size_t size)
 
     ctypedef struct PyDataMemAllocator:
