@@ -66,7 +66,7 @@ cdef inline bint lies_apart(out, array) noexcept:
             or data_of(array) + cnp.PyArray_NBYTES(<cnp.ndarray>array) <= data_of(out))
 
 
-def normalize_plain_rows(cnp.ndarray x, weight, bias, axis, eps, bint centred, out=None):
+def normalize_plain_rows(cnp.ndarray x, weight, bias, axis, eps, bint centred, out):
     """The commonest call of layer and RMS norm, checked here because Python would take longer than a row.
 
     `x` is an array of this build's dtype. Returns None if anything else is out of the ordinary.

@@ -24,10 +24,7 @@ def layer_norm(
 ) -> np.ndarray:
     name = "layer_norm"
     x = floats(name, "x", x)
-    if (
-        out is None
-        and (result := kernels[x.dtype].normalize_plain_rows(x, weight, bias, axis, eps, True)) is not None
-    ):
+    if (result := kernels[x.dtype].normalize_plain_rows(x, weight, bias, axis, eps, True, out)) is not None:
         return result
     return normalize(NOW, name, over_axes(name, x, axis), x, weight, bias, epsilon(name, eps), out)
 
@@ -42,10 +39,7 @@ def rms_norm(
 ) -> np.ndarray:
     name = "rms_norm"
     x = floats(name, "x", x)
-    if (
-        out is None
-        and (result := kernels[x.dtype].normalize_plain_rows(x, weight, None, axis, eps, False)) is not None
-    ):
+    if (result := kernels[x.dtype].normalize_plain_rows(x, weight, None, axis, eps, False, out)) is not None:
         return result
     return normalize(NOW, name, over_axes(name, x, axis), x, weight, None, epsilon(name, eps), out, False)
 

@@ -125,7 +125,8 @@ cdef inline outlined write_plane_items(const Group* group, idx start, idx stop) 
 
 cdef inline idx batch_of(const Runs* job) noexcept nogil:
     """Short groups are measured several at a time, so that their square roots overlap."""
-    return GROUP_BATCH if job.pieces * job.length <= 256 else 1
+    cdef idx size = job.pieces * job.length
+    return GROUP_BATCH if size <= 256 else 2 if size <= 2048 and job.items == 1 else 1
 
 
 cdef inline void write_items(Group* group, idx start, idx stop) noexcept nogil:
