@@ -18,6 +18,8 @@ from fastnorm._native.system.job cimport Job, add_phase, outlined
 cdef enum:
     # The sources of a task, whose strips are taken in turn. The next task's are fetched meanwhile.
     BAND_ELEMENTS = 4096
+    # Its results, which share the first cache with them.
+    BAND_RESULTS = 1536
 
 # In shared scratch, after the counts.
 cdef struct Orders:
@@ -188,13 +190,15 @@ cdef inline void bind_strips(Job* job) noexcept nogil:
     pool.block_columns = round_up(even_share(width, BAND_ELEMENTS // stride), pool.strip_columns)
     pool.blocks = ceil_div(width, pool.block_columns)
     cdef idx strips = pool.x.batch * pool.x.channels * pool.blocks
-    cdef idx rows = max(BAND_ELEMENTS // (min(pool.block_columns, width) * stride * pool.down.stride), 4)
+    cdef idx results = min(BAND_ELEMENTS // (stride * pool.down.stride), BAND_RESULTS)
+    cdef idx rows = max(results // min(pool.block_columns, width), 4)
     rows = min(rows, ceil_div(pool.out.height, cuts_for(strips, job.team)))
     pool.band_rows = even_share(pool.out.height, rows)
     pool.bands = ceil_div(pool.out.height, pool.band_rows)
     pool.band_planes = 1
     if pool.blocks == pool.bands == 1:
-        pool.band_planes = max(BAND_ELEMENTS // (pool.x.height * pool.x.width), 1)
+        pool.band_planes = clamp(BAND_ELEMENTS // (pool.x.height * pool.x.width), 1,
+                                 BAND_RESULTS // (pool.out.height * width))
     pool.ahead = BAND_ELEMENTS // 4
     if pool.blocks == 1:
         rows = pool.band_planes * min(pool.band_rows * pool.down.stride, pool.x.height)

@@ -44,9 +44,9 @@ cdef inline void weigh_pair(vec* pair, vec left, vec right, vec fraction, Blendi
     pair[0], pair[1] = left if blends == EXACT else vfma(right, fraction, left), right * fraction
 
 
-cdef inline void write_vectors(elem* out, const vec* corners, const real* weight, int vectors, idx last_count,
+cdef inline void write_vectors(elem* out, const vec* corners, real weight, int vectors, idx last_count,
                                Blending blends, bint stream) noexcept nogil:
-    cdef vec fraction = vsplat(weight[0] if blends else 0), rest = vsplat(1) - fraction, value
+    cdef vec fraction = vsplat(weight), rest = vsplat(1) - fraction, value
     cdef int i
     for i in range(vectors):
         value = corners[0]
@@ -62,11 +62,13 @@ cdef inline void write_columns(const Between* to, idx at, const vec* corners, in
                                Blending blends) noexcept nogil:
     cdef elem* out = to.out + at
     cdef idx y = 0
+    cdef real weight
     while True:
+        weight = to.fractions[y] if blends else 0
         if to.stream:
-            write_vectors(out, corners, to.fractions + y, vectors, last_count, blends, True)
+            write_vectors(out, corners, weight, vectors, last_count, blends, True)
         else:
-            write_vectors(out, corners, to.fractions + y, vectors, last_count, blends, False)
+            write_vectors(out, corners, weight, vectors, last_count, blends, False)
         y, out = y + 1, out + to.row_step
         if y == to.rows:
             return
@@ -98,7 +100,7 @@ cdef inline void permute_rows(Between to, Lanes lanes, idx count, int spread, Bl
     cdef real fraction = to.fractions[0] if blends else 0
     while to.rows == 1 and not to.stream and at + LANES <= count:
         permute_corners(corners, &to, &lanes, at, spread, blends)
-        write_vectors(to.out + at, corners, &fraction, 1, LANES, blends, False)
+        write_vectors(to.out + at, corners, fraction, 1, LANES, blends, False)
         at += LANES
     while at < count:
         permute_corners(corners, &to, &lanes, at, spread, blends)
@@ -131,7 +133,7 @@ cdef inline void enlarge_strip(Between to, Sources rows, idx step, const Lanes* 
                 permute_pair(corners + 4 * i + 2, to.above + below * step, lanes, at + i * LANES, 1, blends)
         for i from 0 <= i < (0 if stream else vectors) by LINE_ELEMS // LANES:
             prefetch(out + i * LANES + to.rows * to.row_step)
-        write_vectors(out, corners, rows.fraction + y, vectors, last_count, blends, stream)
+        write_vectors(out, corners, rows.fraction[y] if blends else 0, vectors, last_count, blends, stream)
         out += to.row_step
 
 
@@ -171,16 +173,26 @@ cdef inline void gather_row(real* to, idx pitch, const real* row, Lanes lanes, i
         vstore(to + at, pair[0])
 
 
+cdef inline void blend_kept(const Between* to, const real* above, const real* below, idx pitch, idx at,
+                            int vectors, idx count, Blending blends) noexcept nogil:
+    cdef vec corners[4 * MOST_TOGETHER]
+    cdef int i
+    for i in range(vectors):
+        corners[4 * i] = vload(above + at + i * LANES)
+        corners[4 * i + 1] = vload(above + pitch + at + i * LANES)
+        corners[4 * i + 2] = vload(below + at + i * LANES)
+        corners[4 * i + 3] = vload(below + pitch + at + i * LANES)
+    write_columns(to, at, corners, vectors, count, blends)
+
+
 cdef inline void blend_gathered(Between to, const real* above, const real* below, idx pitch, idx first,
                                 idx count, Blending blends) noexcept nogil:
-    cdef vec corners[4]
-    cdef idx at
-    for at from 0 <= at < count by LANES:
-        corners[0] = vload(above + first + at)
-        if blends:
-            corners[1] = vload(above + pitch + first + at)
-            corners[2], corners[3] = vload(below + first + at), vload(below + pitch + first + at)
-        write_columns(&to, at, corners, 1, count - at, blends)
+    cdef int vectors = together(blends)
+    cdef idx whole = count - count % (vectors * LANES), at
+    for at from 0 <= at < whole by vectors * LANES:
+        blend_kept(&to, above + first, below + first, pitch, at, vectors, LANES, blends)
+    for at from whole <= at < count by LANES:
+        blend_kept(&to, above + first, below + first, pitch, at, 1, count - at, blends)
 
 
 cdef inline void blend_channels(const Between* to, idx before, idx after, vec fraction, idx at, int vectors,
