@@ -59,7 +59,8 @@ class Start(NamedTuple):
 def _layout(scope: Scope, number: int, array: np.ndarray, labels: Any, named: dict[str, Any]) -> Region:
     """Free lengths of one name are one length, for as long as they are equal."""
     shape = []
-    for axis, label in enumerate(labels or ["?"] * array.ndim):
+    # A scalar may come with axes of length 1.
+    for axis, label in enumerate(["?"] * array.ndim if labels is None else labels or array.shape):
         length: Any = array.shape[axis]
         if isinstance(label, str) and length:
             length = scope.symbol("axis", (number, axis), length, _USUAL_LENGTH if axis else _USUAL_BATCH)

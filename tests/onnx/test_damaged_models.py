@@ -46,6 +46,13 @@ def test_a_loop_over_more_axes_than_a_kernel_takes():
     assert np.array_equal(load("(float[] x) => (float[] y)", body, n=1)(x), 2 * x)
 
 
+def test_a_scalar_that_came_as_a_vector_of_one_is_still_no_vector():
+    model = load("(float x) => (float[] y)", "y = Neg(x)")
+    assert model(np.float32([1])) == -1
+    with pytest.raises(ValueError, match=r"'x' must have shape \(\)"):
+        model(np.float32([1, 2]))
+
+
 def test_small_models(tmp_path):
     assert_no_fault(tmp_path / "corpus", [[one] for one in MODELS_AND_FEEDS], SEED, 400 * ROUNDS)
 
