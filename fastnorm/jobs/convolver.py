@@ -29,6 +29,7 @@ from fastnorm.jobs.copies import copied, copy, deliver
 from fastnorm.jobs.filters import (
     Filters,
     by_output,
+    by_output_and_tap,
     by_shift,
     by_tap,
     narrow_transformed,
@@ -38,6 +39,7 @@ from fastnorm.jobs.filters import (
 from fastnorm.jobs.geometry import POINT, Geometry, geometry_of
 from fastnorm.jobs.images import (
     Destination,
+    Image,
     caller_axes,
     caller_shape,
     fitted,
@@ -50,9 +52,9 @@ from fastnorm.jobs.images import (
 from fastnorm.jobs.integer_weights import narrowing_pays
 from fastnorm.jobs.machine import run_program
 from fastnorm.jobs.matmul import linear
-from fastnorm.jobs.packing import contiguous, pairs_pay
+from fastnorm.jobs.packing import pairs_pay
 from fastnorm.jobs.queue import NOW, Array, Epilogue, Queue
-from fastnorm.jobs.window_parts import part_offsets, transformed_parts
+from fastnorm.jobs.window_parts import has_finite_sum, part_offsets, transformed_parts
 from fastnorm.runtime import isa
 from fastnorm.runtime.precision import PRECISIONS, effective
 
@@ -200,6 +202,30 @@ class Convolver:
                 else queue is not NOW and self._as_product(*operands, algorithm)
             ):
                 return to.result()
+        bias = self.filters.bias_in(queue, COMPUTE_TYPES[dtype])
+        launch = partial(self._launch, queue, source, bias, residual, to, out, epilogue, shape)
+        if tile and self._parts:
+            # Only 3x3 windows may spread a NaN or an infinity over a tile.
+            queue.choose(has_finite_sum(queue, source.array), partial(launch, tile), launch)
+        else:
+            launch(tile, narrows, by_dots)
+        return to.result()
+
+    def _launch(
+        self,
+        queue: Queue,
+        source: Image,
+        bias: Array,
+        residual: Array | None,
+        to: Destination,
+        out: Array | None,
+        epilogue: Epilogue | None,
+        shape: Shape,
+        tile: int = 0,
+        narrows: bool = False,
+        by_dots: bool = False,
+    ) -> None:
+        dtype, geometry, nhwc = source.array.dtype, self.geometry, self.nhwc
         compute = COMPUTE_TYPES[dtype]
         with_blas = (
             tile > 0 and not narrows and self._deep.size == 1 and blas.backend(isa.current()) == "blas"
@@ -211,11 +237,10 @@ class Convolver:
             filters = self.filters.form(queue, compute, make, tile, with_blas, *strides)
         elif by_dots:
             kernel, own = isa.convolution[dtype].few_outputs, 0
-            filters = self.filters.form(queue, compute, _by_output_and_tap)
+            filters = self.filters.form(queue, compute, by_output_and_tap)
         else:
             kernel, filters = self._direct_kernel(queue, dtype, shape, source.planar, to.planar)
             own = geometry.groups
-        bias = self.filters.bias_in(queue, compute)
         if out is not None and queue is NOW:
             filters, bias = (one.copy() if overlaps(out, one) else one for one in (filters, bias))
         arrays = [source.array, filters, bias, residual, to.array]
@@ -239,7 +264,6 @@ class Convolver:
             queue.launch(kernel, arrays, (*numbers, 0, 0), self.activation[1:], program)
         if epilogue and program is None:
             run_program(queue, epilogue.program, followed)
-        return to.result()
 
     def _goes_along_rows(self, shape: Shape, dtype: np.dtype) -> bool:
         """Whether a direct sum from planes to planes has its lanes along the rows."""
@@ -372,10 +396,6 @@ class Convolver:
         if from_planes and to_planes and self._goes_along_rows(shape, dtype):
             return module.direct_rows, form(queue, compute, by_output)
         return module.direct, form(queue, compute, packed, groups)
-
-
-def _by_output_and_tap(queue: Queue, weight: Array) -> Array:
-    return contiguous(queue, weight.reshape(*weight.shape[:2], -1).swapaxes(1, 2), weight.dtype)
 
 
 @lru_cache(256)

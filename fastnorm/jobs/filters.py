@@ -61,6 +61,10 @@ def by_tap(queue: Queue, weight: Array) -> Array:
     return contiguous(queue, weight.reshape(weight.shape[0], -1).transpose(), weight.dtype)
 
 
+def by_output_and_tap(queue: Queue, weight: Array) -> Array:
+    return contiguous(queue, weight.reshape(*weight.shape[:2], -1).swapaxes(1, 2), weight.dtype)
+
+
 def by_shift(queue: Queue, weight: np.ndarray) -> Array:
     """For narrow_groups.pxd: what each channel c gives to the output ``c ^ shift``."""
     (channels, width), blocks = weight.shape[:2], -(-len(weight) // 16)

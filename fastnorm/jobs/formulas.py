@@ -15,7 +15,7 @@ from fastnorm.arrays.arguments import FLOAT32, FLOAT64, Shape
 from fastnorm.arrays.memory import order_of
 from fastnorm.arrays.region import broadcast_shapes
 from fastnorm.jobs.machine import assemble, run_program
-from fastnorm.jobs.queue import NOW, Epilogue
+from fastnorm.jobs.queue import NOW, Array, Epilogue, Queue
 from fastnorm.jobs.terms import BOOL, Term, compute_type
 from fastnorm.runtime import isa
 
@@ -102,6 +102,14 @@ def evaluate(formula: Formula, result: np.ndarray | np.dtype, *operands: np.ndar
     elif out.size:
         run_program(NOW, program, arrays)
     return out
+
+
+def launch(queue: Queue, formula: Formula, out: Array, *operands: Array) -> None:
+    """On any queue, for what the machine is known to take."""
+    arrays = (out, *operands)
+    program = _program(formula, tuple(map(_dtype_of, arrays)), False, isa.current())
+    assert program is not None
+    run_program(queue, program, arrays)
 
 
 def as_epilogue(formula: Formula, shape: Shape, dtype: np.dtype, *operands: np.ndarray) -> Epilogue:

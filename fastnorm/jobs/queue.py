@@ -1,6 +1,6 @@
 """Where Jobs go. The code that makes them is the same for an eager call and for a plan."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from typing import Any, NamedTuple, Protocol
 
@@ -36,6 +36,9 @@ class Queue(Protocol):
     def within(self, context: AbstractContextManager[Any]) -> AbstractContextManager[Any]:
         """For a context that the Jobs launched inside it must run in."""
 
+    def choose(self, condition: Array, if_true: Callable[[], None], if_false: Callable[[], None]) -> None:
+        """The Jobs that one of the two launches, by an array of one bool."""
+
     def note(self, text: str) -> None:
         """For the explanation of the step that is being queued."""
 
@@ -48,6 +51,9 @@ class _Now:
 
     def within(self, context: AbstractContextManager[Any]) -> AbstractContextManager[Any]:
         return context
+
+    def choose(self, condition: Array, if_true: Callable[[], None], if_false: Callable[[], None]) -> None:
+        (if_true if condition else if_false)()
 
     def note(self, text: str) -> None:
         pass

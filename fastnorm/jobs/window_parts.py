@@ -4,14 +4,30 @@ import itertools
 
 import numpy as np
 
+from fastnorm.arrays.arguments import FLOAT32
+from fastnorm.jobs import formulas
 from fastnorm.jobs.copies import copy
 from fastnorm.jobs.filters import transformed
 from fastnorm.jobs.queue import Array, Queue
+from fastnorm.jobs.reductions import reduce
+from fastnorm.jobs.terms import BOOL
 
 
 def part_offsets(size: int, stride: int) -> list[int]:
     """The first taps of the parts that a window splits into, each of three taps a stride apart."""
     return [tap for tap in range(size) if tap % (3 * stride) < stride]
+
+
+def _is_finite(x: Array) -> Array:
+    return x - x == 0
+
+
+def has_finite_sum(queue: Queue, x: Array) -> Array:
+    """One bool, which is false if `x` holds a NaN or an infinity."""
+    total, is_finite = (queue.empty((1,) * x.ndim, dtype) for dtype in (FLOAT32, BOOL))
+    reduce(queue, "sum", x, range(x.ndim), total)
+    formulas.launch(queue, _is_finite, is_finite, total)
+    return is_finite
 
 
 def transformed_parts(queue: Queue, weight: Array, tile: int, with_blas: bool, *strides: int) -> Array:

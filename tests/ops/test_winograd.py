@@ -127,3 +127,18 @@ def test_large_windows_are_split_within_the_error_bound(channels, size, stride):
     exact, found = oracles.conv2d(x, weight, **options), fn.conv2d(x, weight, **options)
     assert_within(found, exact, 2e-5 * np.abs(exact).max())
     assert not np.array_equal(found, fn.conv2d(x, weight, precision="high", **options))
+
+
+@pytest.mark.parametrize("bad", [np.nan, np.inf])
+@pytest.mark.parametrize("wrap", [lambda function: function, fn.compile], ids=["eager", "compiled"])
+@each_layout
+def test_split_windows_keep_a_nan_to_the_windows_that_hold_it(monkeypatch, bad, wrap, layout):
+    monkeypatch.setattr(_winograd, "tile_for_parts", lambda *_: 6)
+    x, weight, bias = layout(normal((1, 16, 20, 20))), normal((24, 16, 5, 5)), normal((24,))
+    convolve = wrap(lambda x: fn.conv2d(x, weight, bias, padding=2) * 2)
+    clean = convolve(x)
+    x[0, 3, 9, 9] = bad
+    found, reached = convolve(x), np.zeros(clean.shape, bool)
+    reached[..., 7:12, 7:12] = True
+    assert np.array_equal(~np.isfinite(found), reached)
+    assert_within(found[~reached], clean[~reached], 2e-5 * np.abs(clean).max())
