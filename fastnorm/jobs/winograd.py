@@ -68,16 +68,20 @@ def pays(batch: int, channels: int, outputs: int, height: int, width: int, in_pl
 def tile_for_parts(
     batch: int, channels: int, outputs: int, height: int, width: int, parts: int, taps: int, in_plan: bool
 ) -> int:
-    """For a window that is split into 3x3 parts; 0 if a direct sum is better."""
+    """For a window that is split into 3x3 parts; 0 if a direct sum is better.
+
+    Tiles of 6 gain little more, and have three to six times the error.
+    """
     terms = channels * parts
     # Between these, a channels-last image could be read neither across its channels nor along its rows.
     if (channels > 4 and channels % 16) or terms > MOST_CHANNELS or terms * outputs > 2 * _LARGE_FILTERS:
         return 0
-    costs = {0: _SPLITTING_GAIN * taps * channels * in_vectors(outputs) * batch * height * width}
-    for tile in (4, 6):
-        if (tile + 2) ** 2 * terms * outputs <= max(7 * taps * channels * outputs, _SMALL_FORM):
-            costs[tile] = _cost(tile, batch, terms, outputs, height, width, in_plan)
-    return min(costs, key=costs.__getitem__)
+    if 36 * terms * outputs > max(7 * taps * channels * outputs, _SMALL_FORM):
+        return 0
+    direct = taps * channels * in_vectors(outputs) * batch * height * width
+    # So few channels are transformed along their rows, for less than `_cost` counts.
+    share = 1 if channels <= 4 else _SPLITTING_GAIN
+    return 4 if _cost(4, batch, terms, outputs, height, width, in_plan) < share * direct else 0
 
 
 @lru_cache(256)

@@ -98,15 +98,14 @@ def test_the_tiles_are_different_algorithms(monkeypatch):
     assert len(results) == 4
 
 
-@pytest.mark.parametrize("size", [4, 6], ids="F{}".format)
 @pytest.mark.parametrize(
     ("kernel", "stride", "padding"),
     [((7, 7), 2, 3), ((5, 5), 1, 2), ((2, 2), 1, 0), ((2, 3), (2, 1), 9), ((11, 4), (4, 3), (2, 0))],
     ids=str,
 )
 @each_layout
-def test_windows_that_are_split_into_parts(monkeypatch, gemm, size, kernel, stride, padding, layout):
-    monkeypatch.setattr(_winograd, "tile_for_parts", lambda *_: size)
+def test_windows_that_are_split_into_parts(monkeypatch, gemm, kernel, stride, padding, layout):
+    monkeypatch.setattr(_winograd, "tile_for_parts", lambda *_: 4)
     case = Case("conv2d", kernel=kernel, stride=stride, padding=padding, outputs=21, activation="relu")
     for shape in ((2, 3, 19, 141), (1, 32, 12, 29), (1, 1, 11, 40)):
         case.check_guarded(layout(normal(shape)))
@@ -115,7 +114,7 @@ def test_windows_that_are_split_into_parts(monkeypatch, gemm, size, kernel, stri
 @pytest.mark.parametrize("dtype", [FLOAT16, BFLOAT16], ids=str)
 @each_layout
 def test_split_windows_on_halves(monkeypatch, dtype, layout):
-    monkeypatch.setattr(_winograd, "tile_for_parts", lambda *_: 6)
+    monkeypatch.setattr(_winograd, "tile_for_parts", lambda *_: 4)
     for shape in ((1, 3, 15, 75), (1, 16, 9, 40)):
         Case("conv2d", kernel=(7, 7), stride=2, padding=3).check_guarded(layout(normal(shape, dtype)))
 
@@ -125,7 +124,7 @@ def test_large_windows_are_split_within_the_error_bound(channels, size, stride):
     x, weight = normal((1, channels, 72, 72)), normal((64, channels, size, size))
     options = {"stride": stride, "padding": size // 2}
     exact, found = oracles.conv2d(x, weight, **options), fn.conv2d(x, weight, **options)
-    assert_within(found, exact, 2e-5 * np.abs(exact).max())
+    assert_within(found, exact, 5e-6 * np.abs(exact).max())
     assert not np.array_equal(found, fn.conv2d(x, weight, precision="high", **options))
 
 
@@ -133,7 +132,7 @@ def test_large_windows_are_split_within_the_error_bound(channels, size, stride):
 @pytest.mark.parametrize("wrap", [lambda function: function, fn.compile], ids=["eager", "compiled"])
 @each_layout
 def test_split_windows_keep_a_nan_to_the_windows_that_hold_it(monkeypatch, bad, wrap, layout):
-    monkeypatch.setattr(_winograd, "tile_for_parts", lambda *_: 6)
+    monkeypatch.setattr(_winograd, "tile_for_parts", lambda *_: 4)
     x, weight, bias = layout(normal((1, 16, 20, 20))), normal((24, 16, 5, 5)), normal((24,))
     convolve = wrap(lambda x: fn.conv2d(x, weight, bias, padding=2) * 2)
     clean = convolve(x)

@@ -88,7 +88,7 @@ class Case:
     def _magnitude(self, exact, position, arguments):
         """What the rounding errors of a result are relative to."""
         if self.function == "conv2d":
-            is_direct = arguments.get("algorithm") == "direct" or 1 in arguments["weight"].shape[2:]
+            is_direct = arguments.get("algorithm") == "direct" or arguments["weight"].shape[2:] != (3, 3)
             return (2 if is_direct else 10) * (1 + np.abs(exact).max(initial=0, where=np.isfinite(exact)))
         if self.is_backward and position == 0:
             return 4 * (1 + np.abs(exact).max(initial=0, where=np.isfinite(exact)))
