@@ -69,6 +69,8 @@ _FEW_CHANNELS = 128
 # The most that are summed without a break.
 _FEW_TERMS = 256
 _FEW_OUTPUTS = 4
+# Terms times their dilation. A patch along the rows holds all the inputs between its taps.
+_WIDEST_SPAN = 1 << 20
 # Of summing a vector's lanes, in multiply-adds of vectors.
 _FOLDING_COST = 4
 
@@ -275,7 +277,8 @@ class Convolver:
             halo = -width % 16  # it is taken row by row
         else:
             return False
-        return down.dilation == 1 and _rows_pay(depth, outputs // groups, halo, height, width)
+        fits = down.dilation == 1 and depth * across.dilation <= _WIDEST_SPAN
+        return fits and _rows_pay(depth, outputs // groups, halo, height, width)
 
     def _dots_pay(self, width: int, dtype: np.dtype) -> bool:
         """Whether a channels-last image is convolved faster with the lanes across its channels."""

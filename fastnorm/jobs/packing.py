@@ -18,6 +18,8 @@ from fastnorm.runtime.precision import demand
 _CACHE_LINE = 64
 # Rows, terms and columns. With fewer, scaling and correcting the rows costs what the pairs save.
 _FEWEST_PAIRED = 24, 96, 96
+# Each thread scales a copy of 80 whole rows, which must stay within its share of scratch.
+_MOST_PAIRED_TERMS = 1 << 15
 
 
 class PackedWeights(NamedTuple):
@@ -82,6 +84,7 @@ def pairs_pay(rows: int, depth: int, columns: int, dtype: np.dtype) -> bool:
     return (
         suits
         and demand.precision != "high"
+        and depth <= _MOST_PAIRED_TERMS
         and all(a >= b for a, b in zip((rows, depth, columns), _FEWEST_PAIRED))
     )
 

@@ -5,17 +5,22 @@ import tracemalloc
 import numpy as np
 import oracles
 import pytest
-from arrays import BFLOAT16, FLOAT16, FLOAT32, LAYOUTS, assert_within, each_layout, normal
+from arrays import BFLOAT16, FLOAT16, FLOAT32, LAYOUTS, assert_within, channels_last, each_layout, normal
 from cases import GRADIENTS, IMAGE_OPERATIONS, NORMS, Case, each
 from processes import python
 
 import fastnorm as fn
+from fastnorm._native.system import _pool
 
 MB = 1 << 20
 
 
 def measure(call):
-    """The results of a call, and the most bytes that it held besides them."""
+    """The results of a call, and the most bytes that it held besides them.
+
+    tracemalloc does not see scratch, but that waits in the pool afterwards.
+    """
+    fn.release_memory()
     tracemalloc.start()
     try:
         results = call()
@@ -24,7 +29,7 @@ def measure(call):
         tracemalloc.stop()
     held = sum(result.nbytes for result in results)
     assert peak >= held, "tracemalloc does not see the library's buffers"
-    return results, peak - held
+    return results, max(peak - held, _pool.held_bytes())
 
 
 @pytest.fixture(autouse=True)
@@ -66,19 +71,29 @@ def test_a_norm_in_place_allocates_nothing_large(case, layout):
         ((1, 256, 200, 200), {"outputs": 4, "dilation": 60}),
         ((1, 64, 400, 400), {"outputs": 4, "kernel": (1, 1), "stride": 50}),
         ((1, 2, 3, 2_000_000), {"groups": 2}),
+        ((1, 64, 1, 100_000), {"outputs": 1, "kernel": (1, 127), "dilation": (1, 700), "padding": 0}),
     ],
     ids=str,
 )
 @each_layout
 def test_convolution_scratch_is_at_most_16_mb_a_thread(shape, options, layout):
     x = layout(np.zeros(shape, FLOAT32))
-    arguments = Case("conv2d", padding=1, **options).arguments(x)
+    arguments = Case("conv2d", **{"padding": 1} | options).arguments(x)
     del arguments["x"]
     conv = fn.PreparedConv2d(**arguments)
     fn.set_num_threads(1)
     conv(x)  # prepares the filters
     _, extra = measure(lambda: [conv(x)])
     assert extra <= 16 * MB
+
+
+def test_a_plan_s_deepest_product_keeps_to_that_too():
+    x, weight = channels_last(np.ones((1, 50_000, 8, 10), FLOAT32)), np.ones((96, 50_000, 1, 1), FLOAT32)
+    conv = fn.compile(lambda x: fn.conv2d(x, weight))
+    fn.set_num_threads(1)
+    conv(x)
+    (output,), extra = measure(lambda: [conv(x)])
+    assert extra <= 16 * MB and (output == 50_000).all()
 
 
 @pytest.mark.parametrize("layout", LAYOUTS)
