@@ -30,6 +30,13 @@ cdef inline idx bound_of(const View* bounds, idx bag, idx length) noexcept nogil
     return clamp(given + length if given < 0 else given, 0, length)
 
 
+cdef inline bint is_in_line(const Bags* job, idx bag, idx length) noexcept nogil:
+    """Whether its bounds could be those of bags that share out all the indices."""
+    cdef int64_t start = number_at(&job.views[<int>STARTS], bag), end = number_at(&job.views[<int>ENDS], bag)
+    return (0 <= start <= end <= length and (bag > 0 or start == 0)
+            and (bag < job.views.shape[0] - 1 or end == length))
+
+
 cdef inline bint find_rows(const Bags* job, idx first, idx count, const real** rows) noexcept nogil:
     """Returns False if an index is out of range."""
     cdef const View* table = &job.views[<int>TABLE]
@@ -57,6 +64,9 @@ cdef inline outlined bags_worker(void* arguments, idx start, idx stop, int _thre
     cdef real* out
     cdef vec total
     for bag in range(start, stop):
+        if not (job.wraps or is_in_line(job, bag, length)):
+            job.space.bad_index[0] = number_at(&job.views[<int>ENDS], bag) or -1
+            return
         out = <real*>job.views.data + bag * job.views.steps[0]
         begin = bound_of(&job.views[<int>STARTS], bag, length)
         end = max(bound_of(&job.views[<int>ENDS], bag, length), begin)
@@ -80,6 +90,7 @@ cdef inline outlined bags_worker(void* arguments, idx start, idx stop, int _thre
 cdef inline outlined bind_bags(const Call* call, Job* base) noexcept nogil:
     """Views: the result and the table, with dense rows; indices, starts and ends, of int64; a weight for each
     index, or none. Numbers: whether it takes means, and whether a negative index counts from the end.
+    If it does not, as in PyTorch, the bags must also share out the indices in order.
     """
     cdef Bags* job = <Bags*>base.arguments
     cdef idx bags = call.views.shape[0]

@@ -109,4 +109,8 @@ TRANSLATIONS["fastnorm.interpolate.default"] = _interpolate
 @translates("grid_sampler_2d grid_sampler_3d")
 def _grid_sample(call: Call, x: Any, grid: Any, mode: int, padding: int, aligned: bool) -> Any:
     names = ("linear", "nearest", "cubic")[mode], ("zeros", "border", "reflection")[padding]
+    if names == ("nearest", "reflection"):
+        # PyTorch reflects a point before it rounds it, and the kernel after, which differs at ties.
+        grid = call.operand(grid) - 4 * np.rint(call.operand(grid) / 4)
+        grid, names = np.where(abs(grid) > 1, 2 * np.sign(grid) - grid, grid), ("nearest", "border")
     return sampled(np.moveaxis(call.operand(x), 1, -1), grid, *names, aligned)
