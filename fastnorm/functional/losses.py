@@ -62,7 +62,7 @@ def _usable_labels(labels: Any, classes: int, ignore_index: int) -> tuple[Any, A
     labels = np.where(counts, labels, 0)
     # In a plan, the gather of the labels' logits checks them.
     if not (has_operand(labels) or _in_range(labels, classes)):
-        wrong = given.flat[labels.view(np.uint64).argmax()]
+        wrong = given.ravel()[labels.view(np.uint64).argmax()]
         raise IndexError(f"cross_entropy: label {wrong} is out of range for {classes} classes")
     return labels, counts
 

@@ -37,7 +37,8 @@ def same_bits(a: np.ndarray, b: np.ndarray) -> bool:
 def interned(array: np.ndarray, *, private: bool, shelf: Shelf | None = None) -> np.ndarray:
     """An equal array that nothing writes to. A `private` one can serve as it is."""
     core = stored(array) if 0 in array.strides else array
-    samples = core.flat[:: math.ceil(core.size / _SAMPLES) or 1].tobytes()
+    elements = (core.squeeze() if core.size else core.ravel()).flat  # it takes at most 32 axes
+    samples = elements[:: math.ceil(core.size / _SAMPLES) or 1].tobytes()
     key: Hashable = core.shape, core.dtype, memory_order(core.shape, core.strides), samples
     among = shelf.interned if shelf else _arrays
 

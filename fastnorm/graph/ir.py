@@ -147,7 +147,7 @@ class Graph:
 
     def of_lengths(self, lengths: np.ndarray, dtype: np.dtype) -> Value:
         """From an array of objects."""
-        if dtype.kind == "b" or not is_free(*lengths.flat):
+        if dtype.kind == "b" or not is_free(*lengths.ravel()):
             return self.constant(constants.interned(lengths.astype(dtype), private=True))
         # Equal ones are one value, so that every layer's mask is the same few steps.
         key = dtype, lengths.shape, key_of(lengths.ravel().tolist())
@@ -327,9 +327,9 @@ class Graph:
         if result.dtype.kind == "i":
             limit = 1 << 8 * result.itemsize - 1
             # A step is always right, so choosing one takes no guard.
-            if not all(is_modest(one) and -limit <= self.scope.value(one) < limit for one in lengths.flat):
+            if not all(is_modest(one) and -limit <= self.scope.value(one) < limit for one in lengths.ravel()):
                 return None
-            if not all(-limit <= one < limit for one in lengths.flat):  # guards against overflow
+            if not all(-limit <= one < limit for one in lengths.ravel()):  # guards against overflow
                 return None
         return self.of_lengths(lengths, result.dtype)
 

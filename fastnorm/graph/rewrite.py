@@ -49,6 +49,11 @@ class Match:
         """A named value, in the dtype of the result."""
         return self.traced(self[name]).astype(self.root.dtype, copy=False)
 
+    def has_room(self, *weights: Value, copies: int = 2) -> bool:
+        """For new constants that are made from these."""
+        budget = self.trace.graph.budget
+        return not budget or budget.has_room(copies * sum(one.like.nbytes for one in weights))
+
     def apply(self, operator: Operator, inputs: Sequence[Any], options: Options) -> Any:
         inputs = [self.traced(one) if isinstance(one, Value) else one for one in inputs]
         return self.traced(self.root)._apply(operator, inputs, options)

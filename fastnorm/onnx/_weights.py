@@ -89,7 +89,7 @@ class Tensors:
         while fill := self._pieces.get():
             try:
                 fill()
-            except (OSError, ValueError) as error:
+            except Exception as error:  # or a piece of a weight would stay unread
                 self._errors.append(error)
 
     def _finish(self) -> None:

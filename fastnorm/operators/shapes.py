@@ -106,7 +106,9 @@ def _gather(x: np.ndarray, *indices: np.ndarray, wraps: bool = True) -> np.ndarr
 
 def _gather_lengths(x: Any, *indices: np.ndarray, wraps: bool = True) -> Any:
     """A free index takes a step, or the plan would hold for one value of it alone."""
-    if any(is_free(*one.flat) for one in indices) or not (wraps or all(np.all(one >= 0) for one in indices)):
+    if any(is_free(*one.ravel()) for one in indices) or not (
+        wraps or all(np.all(one >= 0) for one in indices)
+    ):
         return NotImplemented
     return x[(*(one.astype(int) for one in indices), ...)]
 

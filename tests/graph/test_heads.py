@@ -85,3 +85,8 @@ def test_heads_are_joined_without_a_copy_after_arithmetic_on_them():
         return (fn.softmax(q @ q.mT) @ q * gate).swapaxes(1, 2).reshape(x.shape)
 
     assert steps(checked_plan(attend, normal((2, 5, 24)), normal((2, 1, 5, 1)))) == ["attention", "multiply"]
+
+
+def test_heads_without_features_give_zeros():
+    q, k = normal((2, 3, 4, 0)), normal((6, 0, 5))
+    checked_plan(lambda q, k: q.reshape(6, 4, 0) @ k, q, k)

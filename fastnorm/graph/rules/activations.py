@@ -49,7 +49,7 @@ def _keeps_negative_zero(match: Match) -> bool:
     assert match.root.node is not None
     # Long enough for NumPy's vector loop and its remainder.
     zeros = np.full(67, -0.0, match["x"].dtype)
-    operands = (zeros if one.data is None else one.data.flat[0] for one in match.root.node.inputs)
+    operands = (zeros if one.data is None else one.data.ravel()[0] for one in match.root.node.inputs)
     return bool(np.signbit(np.maximum(*operands)).any())
 
 

@@ -63,7 +63,7 @@ def _in_batch(match: Match, value: Value, batch: Shape) -> Any:
 
 def _by_head(match: Match, whole: Value | None) -> Any:
     node = match.node("step")
-    if whole is None or match.root.shape[:-2] != (whole.like.size // (whole.shape[-2] * whole.shape[-1]),):
+    if whole is None or match.root.shape[:-2] != (math.prod(whole.shape[:-2]),):
         return None
     return match.apply(
         node.operator, [_in_batch(match, one, whole.shape[:-2]) for one in node.inputs], node.options

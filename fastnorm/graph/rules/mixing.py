@@ -34,12 +34,11 @@ _FEWEST_MERGED_ROWS = 64
 def _may_change(match: Match, layer: Node) -> bool:
     """Whether its sums may be reordered, and there is room for new weights."""
     x, weight, bias, _ = layer.inputs
-    budget = match.trace.graph.budget
     return (
         effective(layer.options.get("precision", "default")) != "high"
         and {x.dtype, weight.dtype, match.root.dtype} in ({FLOAT32}, {FLOAT64})
         and all(one is None or one.data is not None for one in (weight, bias))
-        and (not budget or budget.has_room(2 * weight.like.nbytes))
+        and match.has_room(weight)
     )
 
 

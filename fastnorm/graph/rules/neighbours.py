@@ -67,7 +67,7 @@ def _side_by_side(match: Match) -> Any:
     if len(layers) < 2 or layers[0] is not match.root.node:
         return None
     weights, biases = zip(*(one.inputs[1:3] for one in layers))
-    if graph.budget and not graph.budget.has_room(2 * sum(one.like.nbytes for one in weights)):
+    if not match.has_room(*weights):
         return None
     weight = graph.made(np.concatenate([one.data for one in weights]))
     parts = [bias.data if bias else np.zeros(one.shape[0], one.dtype) for bias, one in zip(biases, weights)]

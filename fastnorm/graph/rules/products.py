@@ -72,7 +72,7 @@ def _with_affine(match: Match, gain: Any, shift: Any, options: Options) -> Any:
     graph = match.trace.graph
     if any(one and one.data is None for one in (weight, bias)):
         return None
-    if graph.budget and not graph.budget.has_room(2 * weight.like.nbytes):
+    if not match.has_room(weight):
         return None
     with np.errstate(all="ignore"):
         biases = (bias.data.astype(float) if bias else np.zeros(weight.shape[axis])) * gain + shift

@@ -24,9 +24,7 @@ def _by_runs(match: Match) -> Any:
         return None
     if conv.options["nhwc"] or conv.options["geometry"].groups > 1 or residual:
         return None
-    if any(one and one.data is None for one in (weight, bias)):
-        return None
-    if graph.budget and not graph.budget.has_room(2 * weight.like.nbytes):
+    if any(one and one.data is None for one in (weight, bias)) or not match.has_room(weight):
         return None
     order = np.arange(weight.shape[0]).reshape(channels, -1).T.ravel()
     weight, bias = (one and graph.made(one.data[order]) for one in (weight, bias))

@@ -48,8 +48,7 @@ def _columns_as_outputs(match: Match) -> Any:
 
 def _has_room(match: Match, conv: Node, copies: int) -> bool:
     """For so many copies of its weights, which must be constants."""
-    weight, budget = conv.inputs[1], match.trace.graph.budget
-    return weight.data is not None and (not budget or budget.has_room(copies * weight.like.nbytes))
+    return conv.inputs[1].data is not None and match.has_room(conv.inputs[1], copies=copies)
 
 
 def _by_groups(match: Match) -> Any:
