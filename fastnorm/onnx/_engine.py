@@ -2,7 +2,7 @@
 
 import gc
 import sys
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from functools import partial
 from typing import Any, Self
 
@@ -27,13 +27,18 @@ Action = Callable[[Stage, Arrays, Budget], Results | None]
 _NO_ROUTE: tuple[list[str], Stages] = [], Stages()
 
 
-def _weight_bytes(contents: Contents) -> int:
-    attributes = [one for step in contents.steps for one in step.attributes.values()]
-    arrays = {
-        id(one): one for one in (*contents.weights.values(), *attributes) if isinstance(one, np.ndarray)
-    }
-    inner = sum(_weight_bytes(one) for one in attributes if isinstance(one, Contents))
-    return inner + sum(one.nbytes for one in arrays.values())
+def _inner_arrays(contents: Contents) -> Iterator[np.ndarray]:
+    """Those in attributes and in branches."""
+    for one in (one for step in contents.steps for one in step.attributes.values()):
+        if isinstance(one, Contents):
+            yield from (*one.weights.values(), *_inner_arrays(one))
+        elif isinstance(one, np.ndarray):
+            yield one
+
+
+def _by_id(arrays: Iterable[np.ndarray]) -> dict[int, np.ndarray]:
+    """All calls of a local function share its constants."""
+    return {id(one): one for one in arrays}
 
 
 def _as_array(name: str, given: ArrayLike, dtype: np.dtype | None) -> np.ndarray:
@@ -60,7 +65,8 @@ def _run(stage: Stage, arrays: Arrays, room: Budget) -> Results | None:
 
 class Engine:
     def __init__(self, contents: Contents, memory_limit: int, precision: str) -> None:
-        self.precision, self.shelf = precision, Shelf(weight_bytes := _weight_bytes(contents))
+        arrays = _by_id([*contents.weights.values(), *_inner_arrays(contents)]).values()
+        self.precision, self.shelf = precision, Shelf(weight_bytes := sum(one.nbytes for one in arrays))
         self.contents, self.budget = contents, Budget(memory_limit, weight_bytes)
         self.input_names = tuple(name for name in contents.inputs if name not in contents.weights)
         # By the outputs and the inputs of a call: the inputs in the file's order, and the first stages.
@@ -74,17 +80,19 @@ class Engine:
         memory_limit = integer("load", "memory_limit", memory_limit, 0, sys.maxsize)
         with collecting_rarely():
             engine = cls(reader(source), memory_limit, precision)
-        engine.shelf.adopt(engine.contents.weights.values())
+        # A pickle takes the inner ones as they are.
+        inner = _by_id(_inner_arrays(engine.contents))
+        engine.shelf.adopt(one for one in engine.contents.weights.values() if id(one) not in inner)
         return engine
 
     def whole_contents(self) -> Contents:
         """With copies of the weights that the shelf may drop."""
+        weights, copies = self.contents.weights, {}
         with self.shelf.open():
-            weights = self.contents.weights.items()
-            for _, one in weights:
+            for key, one in _by_id(weights.values()).items():
                 self.shelf.fetch(one)
-            copies = {name: one.copy() if self.shelf.may_drop(one) else one for name, one in weights}
-        return self.contents._replace(weights=copies)
+                copies[key] = one.copy() if self.shelf.may_drop(one) else one
+        return self.contents._replace(weights={name: copies[id(one)] for name, one in weights.items()})
 
     def run(self, wanted: Sequence[str] | None, feed: Feed) -> Results:
         # A plan that takes these very arrays has checked all that `_checked` does.

@@ -121,3 +121,25 @@ def test_weights_come_back_from_their_winograd_form(kind, side):
         assert (model._engine.contents.weights["w"] == 0).mean() > 0.9
     assert_same_bits(pickle.loads(pickle.dumps(model)).run(["y"], feed)[0], y)
     assert model.run(["raw"], feed)[0].tobytes() == weight.tobytes()
+
+
+@pytest.mark.parametrize("last", ["u = l.f(b)", "u = Identity(b)"])
+def test_a_constant_that_calls_of_a_function_share_is_pickled_whole_and_once(last):
+    weight, x = normal((256, 256)) / 16, normal((3, 256))
+    proto = onnx.parser.parse_model(f"""
+        <ir_version: 10, opset_import: ["" : 18, "l" : 1]> g (float[n, 256] x, bool c) => (float[] y) {{
+            a = l.f(x) b = l.f(a)
+            y = If(c)<then_branch = t () => (float[] u) {{ {last} }},
+                else_branch = e () => (float[] v) {{ v = Neg(b) }}>
+        }}
+        <domain: "l", opset_import: ["" : 18]> f (a) => (b) {{
+            w = Constant<value = float[1] {{1}}>() b = MatMul(a, w)
+        }}""")
+    tensor = onnx.helper.make_tensor("w", onnx.TensorProto.FLOAT, weight.shape, weight.ravel().tolist())
+    proto.functions[0].node[0].attribute[0].t.CopyFrom(tensor)
+    model, exact = fn.onnx.load(proto), x.astype(float) @ weight @ weight
+    exact = exact @ weight if "l.f" in last else exact
+    np.testing.assert_allclose(model(x, np.array(True)), exact, atol=1e-4)
+    stored = pickle.dumps(model)
+    assert len(stored) < 1.5 * weight.nbytes
+    np.testing.assert_allclose(pickle.loads(stored)(x, np.array(True)), exact, atol=1e-4)
