@@ -1,5 +1,7 @@
 """Matrix products and linear layers on fastnorm's own threads. Callers have checked the shapes."""
 
+from typing import NamedTuple
+
 import numpy as np
 
 from fastnorm._native.system._launch import MOST_AXES
@@ -80,6 +82,21 @@ def matmul(a: np.ndarray, b: np.ndarray, out: np.ndarray | None = None) -> np.nd
     return out
 
 
+# A key that is moved down by this much, as the oldest exporters do, is worth trying to leave out.
+HIDDEN_SCORE = -9999.0
+# No score that the kernel leaves out overflows if it grows by this factor.
+MOST_GAIN = 1e6
+
+
+class Hiding(NamedTuple):
+    """The last thing done to an attention's scores: a mask is added to them, or selects among them."""
+
+    mask: int = 0  # among the epilogue's operands; 0 for none
+    by_true: bool = False  # which of a mask's bools hides a key
+    score: float = HIDDEN_SCORE  # what bools put there, or what a mask of floats is below
+    gain: float = 1.0  # the most by which a score has grown when floats are added to it
+
+
 def attention(
     queue: Queue,
     queries: Array,
@@ -88,6 +105,7 @@ def attention(
     out: Array,
     adjust: Epilogue | None,
     clears_nans: bool,
+    hiding: Hiding,
 ) -> None:
     """``softmax(adjust(queries @ keys)) @ values``, in float32 or float64."""
     result = out if _has_rows(out, out.dtype) else queue.empty(out.shape, out.dtype)
@@ -102,10 +120,11 @@ def attention(
         and min(nominal(keys.shape[-1]), nominal(out.shape[-2])) >= isa.products[out.dtype].fewest_narrowed
     ):
         queue.note("int16")
-        numbers = clears_nans, isa.integers().narrowing
+        narrowing = isa.integers().narrowing
     else:
-        numbers = clears_nans, 0
-    queue.launch(isa.products[out.dtype].attention, arrays, numbers, (), program)
+        narrowing = 0
+    numbers, reals = (clears_nans, narrowing, hiding.mask, hiding.by_true), (hiding.score, hiding.gain)
+    queue.launch(isa.products[out.dtype].attention, arrays, numbers, reals, program)
     deliver(queue, result, out)
 
 

@@ -11,7 +11,7 @@ from fastnorm.arrays.arguments import Shape, float_type
 from fastnorm.arrays.region import broadcast_shapes, placeholder
 from fastnorm.jobs.formulas import Formula, as_epilogue, evaluate
 from fastnorm.jobs.indexing import rotate
-from fastnorm.jobs.matmul import attention, matmul, matmul_job
+from fastnorm.jobs.matmul import MOST_GAIN, Hiding, attention, matmul, matmul_job
 from fastnorm.jobs.packing import in_type
 from fastnorm.jobs.queue import NOW, Epilogue
 from fastnorm.jobs.reductions import softmax, total
@@ -63,6 +63,7 @@ class _Block(NamedTuple):
     k: np.ndarray
     v: np.ndarray
     adjust: Epilogue
+    hiding: Hiding
     seen: np.ndarray | None  # None if every query sees a key
 
 
@@ -77,13 +78,19 @@ def _blocks(inputs: tuple[Any, ...], causal: bool, scale: float, step: int) -> I
         seen = None if seen.all() else np.broadcast_to(seen, (*batch, queries, 1))
     masks += [_earlier(queries, keys)] if causal else []
     formula = _adjustment(*(one.dtype == bool for one in masks))
+    hiding = Hiding()
+    if masks and masks[-1].dtype == bool:
+        hiding = Hiding(1 + len(masks), score=-np.inf)
+    elif masks and abs(scale) <= MOST_GAIN:
+        hiding = Hiding(2, gain=abs(scale))
     for start in range(0, queries, step):
         stop = min(start + step, queries)
         count = min(stop, keys) if causal else keys
         rows, reach = np.s_[..., start:stop, :], np.s_[..., :count, :]
         operands = np.array(scale, dtype), *(one[..., start:stop, :count] for one in masks)
         adjust = as_epilogue(formula, (*batch, stop - start, count), dtype, *operands)
-        yield _Block(rows, reach, q[rows], k[reach], v[reach], adjust, None if seen is None else seen[rows])
+        sees = None if seen is None else seen[rows]
+        yield _Block(rows, reach, q[rows], k[reach], v[reach], adjust, hiding, sees)
 
 
 def _infer(q: np.ndarray, k: np.ndarray, v: np.ndarray, *_: object, **__: object) -> np.ndarray:
@@ -95,7 +102,7 @@ def _attend(*inputs: Any, causal: bool, scale: float) -> np.ndarray:
     out = NOW.empty(result.shape, compute_type(result))
     for block in _blocks(inputs, causal, scale, _BLOCK_QUERIES if causal else out.shape[-2]):
         mixed = out[block.rows]
-        attention(NOW, block.q, block.k.mT, block.v, mixed, block.adjust, False)
+        attention(NOW, block.q, block.k.mT, block.v, mixed, block.adjust, False, block.hiding)
         if block.seen is not None:
             evaluate(_only_where, mixed, mixed, block.seen)
     return in_type(NOW, out, result.dtype)

@@ -145,3 +145,73 @@ def test_layers_share_one_copy_of_a_bias_that_has_its_heads_innermost():
 
     text = checked_plan(twice, *inputs(5, 7, width=24)[:3], normal((5, 7, 4)))
     assert steps(text) == ["copy", "attention", "attention"] and "float32[4, 5, 7]" in text
+
+
+LOWEST = float(np.finfo(FLOAT32).min)
+MASKINGS = {
+    "shown": lambda scores, seen, _: np.where(seen, scores * 0.5, -np.inf),
+    "hidden": lambda scores, seen, _: np.where(~seen, -1e9, scores),
+    "added": lambda scores, _, mask: scores / 3 + mask,
+    "capped": lambda scores, _, mask: mask + np.tanh(scores / 9) * 9,
+    "added first": lambda scores, _, mask: (scores + mask) * 0.5,
+}
+
+
+def masked(name):
+    return lambda q, k, v, seen, mask: softmax(MASKINGS[name](q @ k.mT, seen, mask)) @ v
+
+
+def hiding_inputs(kind, queries, keys, low, dtype=FLOAT32):
+    q, k, v = (one[:, :2] for one in inputs(queries, keys, 8, 72, dtype)[:3])
+    places, ends = np.arange(keys), np.reshape([keys // 3, keys - 70], (2, 1, 1, 1))
+    causal = np.tri(queries, keys, 5, bool)
+    seen = {"causal": causal, "padded": places < ends, "with blind rows": causal & (places > ends // 4)}[kind]
+    return q, k, v, seen, np.where(seen, 0, low).astype(dtype)
+
+
+def assert_as_if_no_key_were_skipped(name, arrays):
+    with np.errstate(all="ignore"):
+        exact = masked(name)(*(one if one.dtype == bool else one.astype(float) for one in arrays))
+    compiled, is_finite = fn.compile(masked(name)), np.isfinite(exact)
+    fn.set_num_threads(1)
+    found = compiled(*arrays)
+    assert np.array_equal(np.isfinite(found), is_finite)
+    np.testing.assert_allclose(found[is_finite], exact[is_finite], atol=2e-5)
+    for threads in (3, 16):
+        fn.set_num_threads(threads)
+        assert_same_bits(compiled(*arrays), found, threads)
+
+
+@pytest.mark.parametrize("name", MASKINGS)
+@pytest.mark.parametrize("kind", ["causal", "padded", "with blind rows"])
+def test_keys_that_a_block_of_queries_cannot_see(name, kind):
+    for _ in each_isa() if kind == "causal" else [None]:
+        assert_as_if_no_key_were_skipped(name, hiding_inputs(kind, 300, 330, LOWEST))
+    assert_as_if_no_key_were_skipped(name, hiding_inputs(kind, 90, 333, -np.inf))
+    assert_as_if_no_key_were_skipped(name, hiding_inputs(kind, 150, 150, -1e4, FLOAT64))
+
+
+@pytest.mark.parametrize("name", ["shown", "added", "added first"])
+@pytest.mark.parametrize("queries", [40, 300])
+def test_a_hidden_key_that_is_not_finite_spoils_what_it_does_in_numpy(name, queries):
+    for place, value in ((1, np.nan), (1, np.inf), (2, np.nan), (2, np.inf), (4, np.nan)):
+        arrays = hiding_inputs("causal", queries, 330, -np.inf)
+        arrays[place][(3, -20) if place == 4 else (1, 1, -2, 5)] = value
+        assert_as_if_no_key_were_skipped(name, arrays)
+
+
+@pytest.mark.parametrize("queries", [40, 300])
+def test_a_score_may_outweigh_its_mask(queries):
+    q, k, *others = hiding_inputs("causal", queries, 330, -1e4)
+    q[..., 0], k[0, 1, -1, 0] = 1, 1e5
+    assert_as_if_no_key_were_skipped("added", (q, k, *others))
+
+
+@pytest.mark.parametrize("causal", [False, True])
+def test_padding_that_is_given_to_the_function(causal):
+    q, k, v, seen, mask = hiding_inputs("padded", 300, 330, -np.inf)
+    allowed = seen & np.tri(300, 330, dtype=bool) if causal else seen
+    exact = softmax(np.where(allowed, q.astype(float) @ k.mT / 8**0.5, -np.inf)) @ v
+    for attend in (fn.attention, fn.compile(lambda *arrays, causal: fn.attention(*arrays, causal=causal))):
+        for one in (seen, mask):
+            np.testing.assert_allclose(attend(q, k, v, one, causal=causal), exact, atol=2e-5)

@@ -14,10 +14,44 @@ from fastnorm.graph.plan.fusion import CHAIN, Chain
 from fastnorm.graph.rewrite import Match, Rule
 from fastnorm.jobs.copies import copy
 from fastnorm.jobs.machine import MOST_OPERANDS, MOST_TERMS
-from fastnorm.jobs.matmul import attention
+from fastnorm.jobs.matmul import HIDDEN_SCORE, MOST_GAIN, Hiding, attention
 from fastnorm.jobs.queue import Array, Queue
 from fastnorm.operators.base import Layout, Operator, like
 from fastnorm.operators.shapes import BROADCAST
+
+
+def _number(chain: Chain, place: int) -> float:
+    """NaN unless the value at that place is a constant."""
+    term = chain.terms[place - len(chain.dtypes)] if place >= len(chain.dtypes) else None
+    return float(term.number) if term and term.name == "constant" else np.nan
+
+
+def _gain(chain: Chain, place: int) -> float:
+    """How many times larger than the score the value at that place can be. NaN if that is not known."""
+    if place < len(chain.dtypes):
+        return 1.0 if place == 0 else np.nan
+    term, gain = chain.terms[place - len(chain.dtypes)], np.nan
+    if term.name == "tanh":
+        gain = _gain(chain, term.arguments[0])
+    elif term.name == "multiply":
+        scaled, factor = sorted(term.arguments, key=lambda one: not np.isnan(_number(chain, one)))
+        gain = _gain(chain, scaled) * abs(_number(chain, factor))
+    elif term.name == "divide":
+        gain = _gain(chain, term.arguments[0]) / (abs(_number(chain, term.arguments[1])) or np.nan)
+    return gain if gain <= MOST_GAIN else np.nan
+
+
+def _hiding(chain: Chain) -> Hiding:
+    """The mask that the chain applies last, if it alone shows which scores are not needed."""
+    last, masks = chain.terms[-1], range(1, len(chain.dtypes))
+    if last.name == "where" and (mask := last.arguments[0]) in masks and chain.dtypes[mask].kind == "b":
+        for by_true, place in zip((True, False), last.arguments[1:]):
+            if (score := _number(chain, place)) < HIDDEN_SCORE:
+                return Hiding(mask, by_true, score)
+    for mask, scores in (last.arguments, last.arguments[::-1]) if last.name == "add" else ():
+        if mask in masks and chain.dtypes[mask] == chain.compute and (gain := _gain(chain, scores)) >= 0:
+            return Hiding(mask, gain=gain)
+    return Hiding()
 
 
 def _job(
@@ -33,7 +67,9 @@ def _job(
 ) -> None:
     operands = np.zeros((), out.dtype), *operands
     adjust = on_scores.as_epilogue(operands, like(out, shape=scores)) if on_scores else None
-    attention(queue, queries, keys, values, out, adjust, clears_nans)
+    attention(
+        queue, queries, keys, values, out, adjust, clears_nans, _hiding(on_scores) if on_scores else Hiding()
+    )
 
 
 # Its further inputs are the other operands of the chain `on_scores`, which sees the scores in that shape.
