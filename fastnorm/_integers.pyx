@@ -1,6 +1,7 @@
 """Products of integers. Besides the instruction sets, it is built for each with its dot products (VNNI)."""
 
 from fastnorm._native.common cimport narrow
+from fastnorm._native.images.pool_bytes cimport bind_byte_pool
 from fastnorm._native.simd.integer cimport HAS_BYTE_DOT
 from fastnorm.blas.integers cimport microkernel
 from fastnorm.blas.integers.factors cimport bind_panels, bind_rows
@@ -17,6 +18,7 @@ narrowing = <size_t>&functions
 layer = <size_t>bind_layer
 rows = <size_t>bind_rows
 panels = <size_t>bind_panels
+max_pool = <size_t>bind_byte_pool
 
 
 def block_of_terms(Py_ssize_t depth):

@@ -1,4 +1,4 @@
-"""Convolutions and linear layers on the product of integers. Here images have their channels last."""
+"""Convolutions, linear layers and max pooling of integers. Here images have their channels last."""
 
 from typing import NamedTuple
 
@@ -12,7 +12,9 @@ from fastnorm.jobs.geometry import POINT
 from fastnorm.jobs.images import Window
 from fastnorm.jobs.integer_weights import IntegerWeights
 from fastnorm.jobs.packing import contiguous
+from fastnorm.jobs.pooling import Sweep
 from fastnorm.jobs.queue import NOW, Array, Epilogue, Queue
+from fastnorm.runtime import isa
 
 _UINT8 = np.dtype(np.uint8)
 
@@ -130,5 +132,13 @@ def convolve(
         (slope, *rounding.limits, *mixing, *rounding.mixed_limits),
         finish.epilogue.program if finish.epilogue else None,
     )
+    if result is not out:
+        copy(queue, out, result)
+
+
+def max_pool(queue: Queue, x: Array, axes: tuple[Sweep, ...], out: Array) -> None:
+    result = out if _adjoins(out) else queue.empty(out.shape, out.dtype)
+    windows = [number for axis in axes for number in (axis.size, axis.stride, axis.padding)]
+    queue.launch(isa.integers().max_pool, (x if _adjoins(x) else copied(queue, x, x.dtype), result), windows)
     if result is not out:
         copy(queue, out, result)

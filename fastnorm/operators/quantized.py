@@ -1,5 +1,7 @@
 """The operators of quantized models. Only plans have them."""
 
+from collections.abc import Sequence
+
 import numpy as np
 
 from fastnorm.arrays.arguments import FLOAT32
@@ -8,12 +10,15 @@ from fastnorm.jobs import integer_weights, integers, pointwise
 from fastnorm.jobs.geometry import Geometry
 from fastnorm.jobs.images import caller_axes, kernel_shape
 from fastnorm.jobs.integer_weights import IntegerWeights
+from fastnorm.jobs.pooling import Sweep
 from fastnorm.jobs.queue import Array, Epilogue, Queue
 from fastnorm.operators.base import Layout, Operator, like
 from fastnorm.operators.products import MATMUL
 
 # With fewer channels, a row of taps is summed as one.
 _FEWEST_IN_A_TAP = 16
+# Channels, as in pool_bytes.pxd.
+_FEWEST_POOLED = 16
 
 
 def _converted(x: Array, scale: Array, zero: Array, dtype: np.dtype) -> Array:
@@ -91,6 +96,24 @@ INTEGER_PRODUCT = Operator(
     job=_job,
     takes_epilogue=True,
     layout=lambda options: Layout.CHANNELS if options["geometry"] else Layout.C_ORDER,
+)
+
+
+def pools_as_bytes(x: Array, axes: Sequence[Sweep]) -> bool:
+    """Windows that overlap much are quicker as floats, which are pooled an axis at a time."""
+    if x.ndim != 4 or x.dtype.itemsize != 1 or x.dtype.kind not in "iu" or x.size == 0:
+        return False
+    return x.shape[1] >= _FEWEST_POOLED and all(axis.size <= 5 * axis.stride for axis in axes)
+
+
+BYTE_MAX_POOL = Operator(
+    "byte_max_pool",
+    None,
+    lambda x, axes: like(x, shape=(*x.shape[:2], *(axis.outputs for axis in axes))),
+    job=lambda queue, x, axes, out: integers.max_pool(
+        queue, caller_axes(x, True), axes, caller_axes(out, True)
+    ),
+    layout=Layout.CHANNELS,
 )
 
 

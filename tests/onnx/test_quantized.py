@@ -234,3 +234,29 @@ def test_scales_that_do_not_fit_are_named():
     model = loaded("uint8[2, 3] x", "float", "y = DequantizeLinear(x, s)", s=np.ones(4, "f"))
     with pytest.raises(ValueError, match=r"DequantizeLinear.*does not fit axis 1"):
         model(np.zeros((2, 3), np.uint8))
+
+
+@pytest.mark.parametrize("dtype", ["uint8", "int8"])
+@pytest.mark.parametrize("channels", [16, 37, 150])
+def test_max_pooling_stays_in_bytes(dtype, channels):
+    pool = "MaxPool<kernel_shape=[3, 2], strides=[2, 1], pads=[1, 0, 1, 1], ceil_mode=1>"
+    between = f"a = DequantizeLinear(x, s, z) b = {pool}(a) y = QuantizeLinear(b, s, z)"
+    inputs, zero = f"{dtype}[n, {channels}, h, w] x", np.array(7, dtype)
+    for body in (f"y = {pool}(x)", between):
+        model = loaded(inputs, dtype, body, s=np.float32(0.3), z=zero)
+        for plane in ((9, 11), (8, 3)):
+            x = integers((2, channels, *plane), dtype) // 2
+            padded = np.pad(x.astype(int), [(0, 0), (0, 0), (1, 2), (0, 1)], constant_values=-999)
+            exact = np.lib.stride_tricks.sliding_window_view(padded, (3, 2), (2, 3))[:, :, ::2].max((4, 5))
+            assert_same_bits(model(x), exact.astype(dtype))
+        assert steps(model.explain({"x": x})) == ["byte_max_pool"]
+
+
+@pytest.mark.parametrize(("scale", "other"), [(-0.5, -0.5), (0.5, 2.0)])
+def test_max_pooling_between_other_scales(scale, other):
+    body = "a = DequantizeLinear(x, s, z) b = MaxPool<kernel_shape=[1, 4]>(a) y = QuantizeLinear(b, t, z)"
+    x, zero = integers((1, 20, 5, 4), "uint8"), np.array(7, "uint8")
+    model = loaded("uint8[1, 20, 5, 4] x", "uint8", body, s=np.float32(scale), t=np.float32(other), z=zero)
+    assert_same_bits(
+        model(x), levels(((x - 7.0) * scale).max(3, keepdims=True) / other, zero).astype("uint8")
+    )

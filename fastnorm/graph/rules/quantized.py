@@ -18,7 +18,7 @@ from fastnorm.jobs.integers import Rounding
 from fastnorm.operand.syntax import apply
 from fastnorm.operators.convolutions import CONV
 from fastnorm.operators.products import EXACT_MATMUL
-from fastnorm.operators.quantized import DEQUANTIZE, INTEGER_PRODUCT
+from fastnorm.operators.quantized import BYTE_MAX_POOL, DEQUANTIZE, INTEGER_PRODUCT, pools_as_bytes
 
 _INT32 = np.dtype(np.int32)
 _GAINS, _BIAS, _RESIDUAL = 4, 5, 6
@@ -161,6 +161,20 @@ def _with_residual(match: Match) -> Tracer | None:
     return match.apply(node.operator, (*node.inputs[:_RESIDUAL], residual), node.options | options)
 
 
+def _pooled_first(match: Match) -> Tracer | None:
+    options, (x, *parameters) = match.node("pool").options, match.node("converted").inputs
+    if options["nhwc"] or not _grid(match, "converted") or not pools_as_bytes(x.like, options["axes"]):
+        return None
+    pooled = match.apply(BYTE_MAX_POOL, [x], {"axes": options["axes"]})
+    return match.apply(DEQUANTIZE, [pooled, *parameters], {})
+
+
+def _unconverted(match: Match) -> Tracer | None:
+    x, grid = match.node("converted").inputs[0], _grid(match, "converted")
+    is_exact = grid and grid == _grid(match, "quantize") and 1e-30 < grid[0] < 1e30
+    return match.traced(x) if is_exact and x.dtype == match.root.dtype else None
+
+
 def _quantizing(pattern: Pattern) -> Pattern:
     return op("quantize", pattern | op("maximum", pattern, 0.0).named("relu")).named("quantize")
 
@@ -188,6 +202,8 @@ _sum = op("dequantize", _product).named("own") + op("dequantize").named("other")
 RULES = [
     Rule(_converted, _dequantized_bias),
     Rule(op("reshape transpose", _converted).named("view"), _before_view, shares=True),
+    Rule(op("max_pool2d", _converted).named("pool"), _pooled_first, shares=True),
+    Rule(op("quantize", _converted).named("quantize"), _unconverted, shares=True),
     Rule(op("matmul conv2d", *_factors).named("product"), _on_integers, shares=True),
     Rule(op("astype", _product), _as_floats),
     Rule(op("multiply add", _product, Capture("other")).named("arithmetic"), _by_column),

@@ -17,6 +17,7 @@ from fastnorm.onnx.translations.windows import AUTO_PADS, Numbers, as_image, lik
 from fastnorm.operand.syntax import apply
 from fastnorm.operators.base import Operator
 from fastnorm.operators.pools import AVG_POOLS, MAX_POOLS
+from fastnorm.operators.quantized import BYTE_MAX_POOL, pools_as_bytes
 
 _WINDOW = "auto_pad", "ceil_mode", "dilations", "kernel_shape", "pads", "strides"
 # Where the kernels do not serve, each place of a window along an axis is an operand of its own.
@@ -127,7 +128,10 @@ def _max_pool(context: Context, x: Any, *, storage_order: int = 0, **window: Any
             like_input(one, x) for one in _maxima_and_places(context, image, axes, bool(storage_order))
         )
     if not _is_dilated(axes):
-        return like_input(_by_kernel(MAX_POOLS, image, [axis.sweep for axis in axes]), x)
+        sweeps = tuple(axis.sweep for axis in axes)
+        if pools_as_bytes(x, sweeps):
+            return apply(BYTE_MAX_POOL, x, axes=sweeps)
+        return like_input(_by_kernel(MAX_POOLS, image, sweeps), x)
     for axis in axes:
         image = reduce(np.maximum, axis.taps(image, -np.inf))
     return like_input(image, x)
