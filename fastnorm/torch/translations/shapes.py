@@ -39,10 +39,15 @@ for _name, _value in {"zeros": 0, "ones": 1, "empty": 0}.items():
     translates(f"{_name}_like")(lambda call, x, value=_value: call.full(x.shape, value))
 
 
+def _is_whole(number: Any) -> bool:
+    return type(number) is float and number.is_integer() and abs(number) < 2**53
+
+
 @translates("arange.start arange.start_step")
 def _arange(call: Call, start: Any, end: Any, step: Any = 1) -> Any:
+    start, end, step = (int(one) if _is_whole(one) else one for one in (start, end, step))
     if float in map(type, (start, end, step)):
-        require(is_float(call.dtype), "it steps through integers by floats")
+        require(is_float(call.dtype), "it steps through integers by fractions")
         count = math.ceil((end - start) / step)
     else:
         count = -((start - end) // step)
@@ -53,6 +58,11 @@ def _arange(call: Call, start: Any, end: Any, step: Any = 1) -> Any:
 
 
 translates("arange")(lambda call, end: _arange(call, 0, end))
+
+
+@translates("eye eye.m")
+def _eye(call: Call, rows: Any, columns: Any = None) -> Any:
+    return call.trace.arange(rows)[:, None] == call.trace.arange(rows if columns is None else columns)
 
 
 @translates("squeeze squeeze.dim squeeze.dims")

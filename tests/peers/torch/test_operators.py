@@ -64,6 +64,8 @@ def test_shapes_and_indices(dynamic):
         made = (
             torch.arange(x.shape[1]),
             torch.arange(1, x.shape[2], 2.0),
+            torch.arange(x.shape[2], -3, -2.0, dtype=torch.int64),
+            *(torch.eye(x.shape[1]), torch.eye(3, x.shape[2], dtype=torch.int32)),
             x.new_ones(x.shape[1:]),
             x.shape[0] * x,
         )
