@@ -32,7 +32,19 @@ def counted(table, reduction="ReduceSum", factor="weights", axis="first"):
     return load(INPUTS, steps, table=table, **NUMBERS)
 
 
-def while_less(table, factor="weights"):
+SUM = "r = ReduceSum(some, first)"
+MEAN = """final = Sub(count, one) is_last = Equal(at, final)
+    r = If(is_last)<
+        then_branch = l () => (float[] q) {
+            total = ReduceSum(some, first) n = Shape<start=0, end=1>(ids) rest = Sub(n, s)
+            nought = CastLike(zero, rest) has_any = Greater(rest, nought)
+            q = If(has_any)<
+                then_branch = d () => (float[] d1) { by = Cast<to=1>(rest) d1 = Div(total, by) },
+                else_branch = k () => (float[] k1) { k1 = Identity(total) }> },
+        else_branch = o () => (float[] o1) { o1 = ReduceMean(some, first) }>"""
+
+
+def while_less(table, factor="weights", reduction=SUM):
     steps = f"""rows = Gather(table, ids) weights = Unsqueeze(w, second)
         weighted = {f"Mul(rows, {factor})" if factor else "Identity(rows)"}
         size = Size(offsets) count = Sub(size, one) any = Less(zero, count) none = SequenceEmpty()
@@ -43,7 +55,7 @@ def while_less(table, factor="weights"):
             row = If(empty)<
                 then_branch = t () => (float[] z) <float[1,3] z = {{0, 0, 0}}> {{ }},
                 else_branch = f () => (float[] r) {{
-                    some = Slice(weighted, s, e) r = ReduceSum(some, first) }}>
+                    some = Slice(weighted, s, e) {reduction} }}>
             new = SequenceInsert(old, row) next = Add(at, one) go = Less(next, count)
         }}>(, any, none, zero)
         y = ConcatFromSequence<axis=0>(all)"""
@@ -75,6 +87,14 @@ def test_a_counted_loop_over_bags_is_one_step(width):
 @pytest.mark.parametrize("factor", ["weights", None])
 def test_a_loop_that_appends_bags_is_one_step(factor):
     check(while_less(table := normal((50, 3)), factor), table, is_weighted=bool(factor))
+
+
+def test_a_loop_that_appends_means_is_one_step():
+    model = while_less(table := normal((50, 3)), None, MEAN)
+    check(model, table, is_weighted=False, averages=True)
+    # The exporter divides the last bag by all the indices that are left.
+    y = model(np.arange(9), normal((9,)), np.array([0, 2, 5]))
+    assert_within(y, np.array([table[:2].mean(0, float), table[2:5].sum(0, float) / 7]), 1e-6)
 
 
 def test_bounds_are_those_of_slices():

@@ -63,10 +63,17 @@ _WEIGHTED = f"Mul({_ROWS},Unsqueeze(Slice({{weights}},{_BOUNDS}),[1]))"
 _COUNTED = [_pattern(f"<True|going> Reduce<Sum|Mean>({one},[0],keepdims=0)") for one in (_ROWS, _WEIGHTED)]
 _AT = "Reshape(state,[-1])"
 _RUN = f"Slice({{offsets}},{_AT},Add({_AT},1)),Slice({{offsets}},Add({_AT},1),Add({_AT},2))"
-_WHILE = _pattern(
-    f"Less(Add(state,1),{{count}}) Add(state,1) "
-    f"If(Equal({_RUN}),ReduceSum(Slice({{rows}},{_RUN}),[0]),zeros[{{width}}])"
+_SUM = f"ReduceSum(Slice({{rows}},{_RUN}),[0])"
+# The last bag's sum is divided by the number of all the indices from its start on.
+_REST = f"Sub(<Shape({{listed}},end=1,start=0)|<[|>{{length}}<]|>>,Slice({{offsets}},{_AT},Add({_AT},1)))"
+_MEAN = (
+    f"If(Equal(state,<Sub({{count}},1)|{{last}}>),{_SUM.replace('Sum', 'Mean')},"
+    f"If(Greater({_REST},<CastLike(0,{_REST})|0>),{_SUM},Div({_SUM},Cast({_REST},to=1))))"
 )
+_WHILE = [
+    _pattern(f"Less(Add(state,1),{{count}}) Add(state,1) If(Equal({_RUN}),{one},zeros[{{width}}])")
+    for one in (_SUM, _MEAN)
+]
 
 
 def bags_of(
@@ -79,13 +86,14 @@ def bags_of(
     names = {name: _literal(one.value.data) or key for name, (key, one) in zip(body.inputs, outer.items())}
     names |= {name: text for (name, _), text in zip(body.parameters, ("turn", "going", "state"))}
     text = " ".join(_spelled(body, names))
-    if not (found := next(filter(None, (one.fullmatch(text) for one in (*_COUNTED, _WHILE))), None)):
+    if not (found := next(filter(None, (one.fullmatch(text) for one in (*_COUNTED, *_WHILE))), None)):
         return None
     values = {
         name: outer[key] if key in outer else context.number(int(key))
         for name, key in found.groupdict().items()
+        if key
     }
-    if found.re is _WHILE:
+    if found.re in _WHILE:
         return _while_less(context, most, going, states[0], **values)
     return None if states else _counted(context, most, going, "ReduceMean" in text, **values)
 
@@ -123,8 +131,28 @@ def _sources(context: Context, rows: Any) -> tuple[Any, Any, Any]:
     return rows, context.arange(rows.shape[0]), None
 
 
+def _divisor(
+    context: Context, bags: Any, offsets: Any, last: Any = None, listed: Any = None, length: Any = None
+) -> Any:
+    """Of the last bag's sum. None if the loop singles out another bag."""
+    if last is not None and (last.value.elements is None or last.size != 1 or last.item() != bags - 1):
+        return None
+    if (length.size != 1 or length.ndim > 1) if listed is None else listed.ndim == 0:
+        return None
+    total = length if listed is None else context.number(listed.shape[0])
+    return np.maximum(total - offsets[bags - 1 : bags], 1)
+
+
 def _while_less(
-    context: Context, most: Any, going: Any, first: Any, count: Any, offsets: Any, rows: Any, width: Any
+    context: Context,
+    most: Any,
+    going: Any,
+    first: Any,
+    count: Any,
+    offsets: Any,
+    rows: Any,
+    width: Any,
+    **of_mean: Any,
 ) -> Any:
     known = [one.value.elements is not None and one.ndim == 0 for one in (most, going, first, count, width)]
     if not (all(known) and _are_bounds(offsets) and going.item() and first.item() == 0):
@@ -136,5 +164,11 @@ def _while_less(
     if not can_bag(table, indices, weights):
         return None
     bounds = offsets[:bags], offsets[1 : bags + 1]
-    sums = apply(BAGS, table, indices, *bounds, weights, averages=False, wraps=True)
-    return count.astype(first.dtype), sums[:, None]
+    result = apply(BAGS, table, indices, *bounds, weights, averages=bool(of_mean), wraps=True)
+    if of_mean:
+        if (divisor := _divisor(context, bags, offsets, **of_mean)) is None:
+            return None
+        last = apply(BAGS, table, indices, *(one[-1:] for one in bounds), weights, averages=False, wraps=True)
+        is_last = context.arange(bags)[:, None] == context.number(bags - 1)
+        result = np.where(is_last, last / divisor.astype(last.dtype), result)
+    return count.astype(first.dtype), result[:, None]
