@@ -78,25 +78,56 @@ cdef inline idx chunks_of(const Attention* job) noexcept nogil:
     return ceil_div(job.scoring.columns, CHUNK) + ceil_div(job.mixing.columns, CHUNK)
 
 
+cdef inline bint has_own_keys(const Attention* job, int axis) noexcept nogil:
+    """Or its own values: whether they are not both broadcast along this axis of the batch."""
+    cdef int from_last = job.scoring_views[<int>OUT].rank - 1 - axis
+    return (step_along(&job.scoring_views[<int>RIGHT], from_last) != 0
+            or step_along(&job.mixing_views[<int>RIGHT], from_last) != 0)
+
+
+cdef inline idx part_of(const Attention* job, idx matrix) noexcept nogil:
+    """Matrices with the same keys and values share one packed part."""
+    cdef idx part = 0, count = 1, length
+    cdef int axis
+    for axis in range(job.scoring.batch_axes - 1, -1, -1):
+        length = job.scoring_views[<int>OUT].shape[axis]
+        if has_own_keys(job, axis):
+            part, count = part + matrix % length * count, count * length
+        matrix //= length
+    return part
+
+
+cdef inline idx first_matrix_of(const Attention* job, idx part) noexcept nogil:
+    cdef idx matrix = 0, count = 1, length
+    cdef int axis
+    for axis in range(job.scoring.batch_axes - 1, -1, -1):
+        length = job.scoring_views[<int>OUT].shape[axis]
+        if has_own_keys(job, axis):
+            matrix, part = matrix + part % length * count, part // length
+        count *= length
+    return matrix
+
+
 cdef inline real* shared_part(const Attention* job, idx matrix) noexcept nogil:
-    return <real*>job.space.shared + matrix * job.matrix_words
+    return <real*>job.space.shared + part_of(job, matrix) * job.matrix_words
 
 
 cdef inline outlined packing_worker(void* context, idx start, idx stop, int thread) noexcept nogil:
-    """A task is a chunk of the columns of one matrix's keys, or of its values."""
+    """A task is a chunk of the columns of one part's keys, or of its values."""
     cdef const Attention* job = <Attention*>context
     cdef real* floats = <real*>scratch_of(&job.space, thread)
     cdef const Matmul* product
-    cdef idx task, column, columns
+    cdef idx task, matrix, column, columns
     cdef real* to
     cdef Packing packing
     cdef Tile tile
     for task in range(start, stop):
         product, column = &job.scoring, task % chunks_of(job) * CHUNK
-        to = shared_part(job, task // chunks_of(job))
+        matrix = first_matrix_of(job, task // chunks_of(job))
+        to = shared_part(job, matrix)
         if column >= product.columns:
             product, column, to = &job.mixing, column - round_up(product.columns, CHUNK), to + job.key_words
-        find_tile(product, task // chunks_of(job) * product.blocks, &tile)
+        find_tile(product, matrix * product.blocks, &tile)
         if job.narrowing:
             columns = min(CHUNK, product.columns - column)
             pack_right(floats, tile.corners[<int>RIGHT] + column * product.column_step,
@@ -388,11 +419,12 @@ cdef inline outlined bind_attention(const Call* call, Job* base) noexcept nogil:
     cdef idx words = job.mixing_at + cut_alike(&job.mixing, block_rows)
     if job.narrowing:
         words = max(words + block_rows * query_words(job), max(job.scoring.depth, length) * CHUNK)
-    base.thread_bytes, base.shared_bytes = words * sizeof(real), matrices * job.matrix_words * sizeof(real)
+    cdef idx parts = part_of(job, matrices - 1) + 1
+    base.thread_bytes, base.shared_bytes = words * sizeof(real), parts * job.matrix_words * sizeof(real)
     if job.hiding.mask:
         job.shown_at = round_up(base.shared_bytes, sizeof(Shown))
         base.shared_bytes = job.shown_at + own_rows(job.hiding.mask) * sizeof(Shown)
         add_phase(base, mask_worker, own_rows(job.hiding.mask), 1 + GRAIN // length)
     if job.matrix_words:
-        add_phase(base, packing_worker, matrices * chunks_of(job), 1)
+        add_phase(base, packing_worker, parts * chunks_of(job), 1)
     add_phase(base, attention_worker, matrices * job.scoring.blocks, 1)

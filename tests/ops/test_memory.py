@@ -96,6 +96,17 @@ def test_a_plan_s_deepest_product_keeps_to_that_too():
     assert extra <= 16 * MB and (output == 50_000).all()
 
 
+@pytest.mark.parametrize("precision", ["default", "fast"])
+def test_attention_packs_keys_that_are_broadcast_once(precision):
+    q, k, v = normal((12, 2, 2, 100, 64)), normal((2, 1, 3000, 64), seed="k"), normal((3000, 64), seed="v")
+    attend = fn.compile(fn.attention, precision=precision)
+    attend(q, k, v)
+    (output,), extra = measure(lambda: [attend(q, k, v)])
+    assert extra <= 8 * MB
+    exact = oracles.attention(q[::5, ..., :3, :], k, v, None, False)
+    assert_within(output[::5, ..., :3, :], exact, 2e-4 if precision == "fast" else 2e-6)
+
+
 @pytest.mark.parametrize("layout", LAYOUTS)
 def test_an_image_whose_unfolded_form_would_pass_2_to_the_31(layout):
     x, weight = LAYOUTS[layout](normal((1, 4, 1400, 1400))), normal((2, 4, 17, 17)) / 34
