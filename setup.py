@@ -60,6 +60,7 @@ DIRECTIVES = {
     "wraparound": False,
     "cdivision": True,
     "binding": False,
+    "freethreading_compatible": True,
 }
 
 
@@ -88,6 +89,7 @@ def variant(module: str, isa: str, dtype: str) -> Extension:
 def extensions() -> list[Extension]:
     sources = [f"fastnorm/{module}.pyx" for module in KERNEL_MODULES]
     sources += [f"fastnorm/{module}.pyx" for module in SUPPORT_MODULES + OBJECT_MODULES]
+    # It misses ``from package cimport module`` as a dependency, so sources name modules in full.
     cythonize(sources, build_dir=str(GENERATED), compiler_directives=DIRECTIVES, quiet=True)
     support = [
         extension(f"fastnorm.{module.replace('/', '.')}", GENERATED / f"fastnorm/{module}.c", flags, [])

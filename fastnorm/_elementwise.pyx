@@ -6,7 +6,8 @@ ElementType. They trust their arguments, which fastnorm.jobs checks.
 
 from libc.string cimport memcpy
 
-from fastnorm._native.elementwise cimport folds, instructions as ops
+cimport fastnorm._native.elementwise.folds as folds
+cimport fastnorm._native.elementwise.instructions as ops
 from fastnorm._native.elementwise.copying cimport bind_copy
 from fastnorm._native.elementwise.gathering cimport bind_gather
 from fastnorm._native.elementwise.instructions cimport CHUNK, Code, Instruction, constants_of

@@ -1,9 +1,9 @@
 """Products of integers. Besides the instruction sets, it is built for each with its dot products (VNNI)."""
 
-from fastnorm._native.common cimport narrow
 from fastnorm._native.images.pool_bytes cimport bind_byte_pool
+cimport fastnorm._native.common.narrow as narrow
 from fastnorm._native.simd.integer cimport HAS_BYTE_DOT
-from fastnorm.blas.integers cimport microkernel
+cimport fastnorm.blas.integers.microkernel as microkernel
 from fastnorm.blas.integers.factors cimport bind_panels, bind_rows
 from fastnorm.blas.integers.layer cimport bind_layer
 from fastnorm.blas.integers.narrowing cimport narrow_panels, narrow_rows

@@ -11,7 +11,8 @@ from fastnorm._native.system._pool cimport Workspace, empty_with_strides, return
 from fastnorm._native.system._team cimport now
 from fastnorm._native.system.job cimport Call, Job, Scratch, add_phase
 from fastnorm._native.system.sanitizer cimport SANITIZED, set_usable
-from fastnorm.jobs cimport binding, walk as walks
+cimport fastnorm.jobs.binding as binding
+cimport fastnorm.jobs.walk as walks
 from fastnorm.jobs.binding cimport Event, Gap, Row, evaluate, lay_out
 from fastnorm.jobs.walk cimport Operand, Step, Walk, address_of, after, axes_of, go_on
 

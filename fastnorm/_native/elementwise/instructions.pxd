@@ -6,8 +6,8 @@
 from libc cimport math
 from libc.stdint cimport int64_t, uint8_t, uint64_t
 
-from fastnorm._native.common cimport activation
-from fastnorm._native.elementwise cimport functions
+cimport fastnorm._native.common.activation as activation
+cimport fastnorm._native.elementwise.functions as functions
 from fastnorm._native.elementwise.tiles cimport READERS, WRITERS
 from fastnorm._native.simd.bits cimport (
     vand, vany, vat_most, vint, vint_add, vint_is_equal, vint_is_less, vint_multiply, vint_subtract,

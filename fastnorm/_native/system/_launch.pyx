@@ -2,7 +2,7 @@
 
 cimport numpy as cnp
 
-from fastnorm._native.system cimport job as jobs
+cimport fastnorm._native.system.job as jobs
 from fastnorm._native.system._pool cimport Workspace, poison, return_workspace, take_workspace
 from fastnorm._native.system._team cimport allowed, deserves_team, perform, scratch_bytes, with_team
 from fastnorm._native.system.job cimport Job, Program, View, bind
