@@ -18,16 +18,16 @@ def part_offsets(size: int, stride: int) -> list[int]:
     return [tap for tap in range(size) if tap % (3 * stride) < stride]
 
 
-def _is_finite(x: Array) -> Array:
-    return x - x == 0
+def _is_modest(x: Array) -> Array:
+    return abs(x) < 1e15
 
 
-def has_finite_sum(queue: Queue, x: Array) -> Array:
-    """One bool, which is false if `x` holds a NaN or an infinity."""
-    total, is_finite = (queue.empty((1,) * x.ndim, dtype) for dtype in (FLOAT32, BOOL))
+def has_modest_sum(queue: Queue, x: Array) -> Array:
+    """One bool, which is false if `x` holds a NaN, an infinity, or a mark for no data such as 1e30."""
+    total, is_modest = (queue.empty((1,) * x.ndim, dtype) for dtype in (FLOAT32, BOOL))
     reduce(queue, "sum", x, range(x.ndim), total)
-    formulas.launch(queue, _is_finite, is_finite, total)
-    return is_finite
+    formulas.launch(queue, _is_modest, is_modest, total)
+    return is_modest
 
 
 def transformed_parts(queue: Queue, weight: Array, tile: int, with_blas: bool, *strides: int) -> Array:

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import fastnorm as fn
-from fastnorm.arrays.lengths import Length, Scope
+from fastnorm.arrays.lengths import Scope
 from fastnorm.arrays.memory import dense_strides
 from fastnorm.arrays.region import Region, placeholder
 from fastnorm.jobs.machine import assemble
@@ -47,7 +47,7 @@ class Interpreter:
         self.scope.guards.clear()
 
     def value(self, length):
-        return self.scope.hint(length.terms) if type(length) is Length else length
+        return self.scope.value(length)
 
     def empty(self, shape, dtype, order=None):
         region = Region(tuple(shape), dtype, dense_strides(shape, dtype.itemsize, order))

@@ -128,7 +128,7 @@ def test_large_windows_are_split_within_the_error_bound(channels, size, stride):
     assert not np.array_equal(found, fn.conv2d(x, weight, precision="high", **options))
 
 
-@pytest.mark.parametrize("bad", [np.nan, np.inf])
+@pytest.mark.parametrize("bad", [np.nan, np.inf, -1e30])
 @pytest.mark.parametrize("wrap", [lambda function: function, fn.compile], ids=["eager", "compiled"])
 @each_layout
 def test_split_windows_keep_a_nan_to_the_windows_that_hold_it(monkeypatch, bad, wrap, layout):
@@ -139,5 +139,5 @@ def test_split_windows_keep_a_nan_to_the_windows_that_hold_it(monkeypatch, bad, 
     x[0, 3, 9, 9] = bad
     found, reached = convolve(x), np.zeros(clean.shape, bool)
     reached[..., 7:12, 7:12] = True
-    assert np.array_equal(~np.isfinite(found), reached)
+    assert np.array_equal(~(np.abs(found) < 1e20), reached)
     assert_within(found[~reached], clean[~reached], 2e-5 * np.abs(clean).max())

@@ -1,6 +1,7 @@
 """One model at many shapes: on eight threads at once, and for long."""
 
 import sys
+import sysconfig
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -51,4 +52,5 @@ def test_memory_is_flat_over_differing_shapes(name, count):
         print(*held() - before)
     """
     megabytes, objects = map(float, python(source, timeout=600, FASTNORM_NUM_THREADS="1").split())
-    assert megabytes < 4 and objects < 1000
+    # A free-threaded Python has another allocator, which keeps more pages.
+    assert megabytes < (16 if sysconfig.get_config_var("Py_GIL_DISABLED") else 4) and objects < 1000

@@ -200,7 +200,7 @@ cdef inline outlined sample_thin(const Sampling* job, idx start, idx stop) noexc
 
 cdef inline bint is_thin(const Sampling* job) noexcept nogil:
     """Its offsets must be whole numbers in a float."""
-    cdef const Axis* axes = job.axes
+    cdef const Axis* axes = &job.axes[0]
     cdef idx span = axes[0].length * (labs(axes[0].step) + 1) + axes[1].length * (labs(axes[1].step) + 1)
     return job.views[1].shape[3] <= FEW_CHANNELS and job.padding != REFLECTION and span < 1 << 23
 

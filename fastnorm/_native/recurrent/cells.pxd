@@ -176,7 +176,7 @@ cdef inline outlined bind_cells(const Call* call, Job* base) noexcept nogil:
     packed weights, and the rows' lengths or none. Numbers: whether the first way goes backwards.
     """
     cdef Cells* job = <Cells*>base.arguments
-    cdef const idx* shape = call.views[<int>OUTPUTS].shape
+    cdef const idx* shape = &call.views[<int>OUTPUTS].shape[0]
     job.views, job.reverses = call.views, call.numbers[0]
     job.turns, job.ways, job.rows, job.size = shape[0], shape[1], shape[2], shape[3]
     job.gates = LSTM_GATES if call.views[<int>CELL].data else GRU_GATES

@@ -74,7 +74,7 @@ cdef inline void store_sums(int format, int rows, int vectors, const Factors* al
     cdef real* result = piece.result + row * pitch
     cdef const real* units = piece.right
     # The first block adds zeros. With a branch, the compiler would keep the sums in memory.
-    cdef const real* earlier = result if piece.accumulates else NO_SUMS
+    cdef const real* earlier = result if piece.accumulates else <real*>NO_SUMS
     cdef idx earlier_pitch = pitch if piece.accumulates else 0
     cdef vec value, unit
     cdef int i, j
