@@ -2,7 +2,7 @@
 
 from fastnorm._native.images.pool_bytes cimport bind_byte_pool
 cimport fastnorm._native.common.narrow as narrow
-from fastnorm._native.simd.integer cimport HAS_BYTE_DOT
+from fastnorm._native.simd.integer cimport BYTE_DOT_SATURATES, HAS_BYTE_DOT
 cimport fastnorm.blas.integers.microkernel as microkernel
 from fastnorm.blas.integers.factors cimport bind_panels, bind_rows
 from fastnorm.blas.integers.layer cimport bind_layer
@@ -13,7 +13,7 @@ functions.multiply, functions.rows, functions.panels = microkernel.multiply_narr
 
 NARROW, NIBBLES = <int>microkernel.NARROW, <int>microkernel.NIBBLES
 PAIRS, BYTES, DEPTHWISE = <int>microkernel.PAIRS, <int>microkernel.BYTES, <int>microkernel.DEPTHWISE
-has_byte_dot = <bint>HAS_BYTE_DOT
+has_byte_dot, byte_dot_saturates = <bint>HAS_BYTE_DOT, <bint>BYTE_DOT_SATURATES
 narrowing = <size_t>&functions
 layer = <size_t>bind_layer
 rows = <size_t>bind_rows

@@ -24,6 +24,7 @@ class IntegerWeights(NamedTuple):
     block: int
     column_size: int  # in words
     column_sums: np.ndarray | None = None
+    saturates: bool = False  # the sums need blas/integers/saturation.pxd
 
     def unpacker(self) -> None:
         """Weights cannot be had back from it."""
@@ -71,18 +72,31 @@ def _by_panel(words: np.ndarray) -> np.ndarray:
     return packed
 
 
-def exact(weight: np.ndarray, zero: np.ndarray) -> IntegerWeights:
-    """From bytes with the axes (output, tap, term), and what stands for zero in each output's."""
+def _can_saturate(words: np.ndarray) -> bool:
+    """Whether any two neighbours, times 255, overflow int16."""
+    for part in np.array_split(words, -(-words.size // 2**18)):
+        sums = np.add(part[..., ::2], part[..., 1::2], dtype=np.int16)
+        if sums.size and (sums.min() < -128 or sums.max() > 128):
+            return True
+    return False
+
+
+def exact(weight: np.ndarray, zero: np.ndarray, rows_are_small: bool) -> IntegerWeights:
+    """From bytes with the axes (output, tap, term), and what stands for zero in each output's.
+
+    `rows_are_small` says that most of the other factor will be near its lowest value. It only affects speed.
+    """
     module, depth, zero = isa.integers(), weight.shape[2], zero.reshape(-1, 1, 1)
     terms = weight if weight.dtype == np.int8 and not zero.any() else weight.astype(np.int16) - zero
-    sums = None
+    block = module.block_of_terms(depth)
     if module.has_byte_dot and terms.min() >= -128 and terms.max() < 128:
-        kind, words = module.BYTES, np.ascontiguousarray(_padded(terms, 4), np.int8)
-        sums = terms.sum((1, 2), np.int32)
-    else:
-        kind, words = module.PAIRS, np.ascontiguousarray(_in_pairs(terms), np.int16)
-    size = words[0].nbytes // 4
-    return IntegerWeights(module, kind, _by_panel(words), depth, module.block_of_terms(depth), size, sums)
+        words = np.ascontiguousarray(_padded(terms, 4), np.int8)
+        saturates = module.byte_dot_saturates and _can_saturate(words)
+        if rows_are_small or not saturates:
+            size, sums = words[0].nbytes // 4, terms.sum((1, 2), np.int32)
+            return IntegerWeights(module, module.BYTES, _by_panel(words), depth, block, size, sums, saturates)
+    words = np.ascontiguousarray(_in_pairs(terms), np.int16)
+    return IntegerWeights(module, module.PAIRS, _by_panel(words), depth, block, words[0].nbytes // 4)
 
 
 def depthwise(weight: np.ndarray, zero: np.ndarray) -> IntegerWeights:

@@ -128,7 +128,7 @@ def convolve(
     queue.launch(
         module.layer,
         arrays,
-        (weights.format, *sizes, kind, rounding.zero, *down, *across),
+        (weights.format, weights.saturates, *sizes, kind, rounding.zero, *down, *across),
         (slope, *rounding.limits, *mixing, *rounding.mixed_limits),
         finish.epilogue.program if finish.epilogue else None,
     )

@@ -79,7 +79,7 @@ def in_type(queue: Queue, array: Array, dtype: np.dtype) -> Array:
 
 
 def pairs_pay(rows: int, depth: int, columns: int, dtype: np.dtype) -> bool:
-    """With 16 registers the paired product gains too little."""
+    """With 16 registers the paired product gains too little on Zen 4, and loses on Zen 3."""
     suits = _cpu.HAS_ADDERS and isa.current() == "avx512" and COMPUTE_TYPES[dtype] == FLOAT32
     return (
         suits

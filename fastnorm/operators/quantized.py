@@ -43,16 +43,22 @@ def _infer(
 
 
 def _prepare(
-    _: Array, weight: np.ndarray, zeros: np.ndarray, *, geometry: Geometry | None, **__: object
+    _: Array,
+    weight: np.ndarray,
+    zeros: np.ndarray,
+    *,
+    geometry: Geometry | None,
+    is_small: bool,
+    **__: object,
 ) -> IntegerWeights:
     if geometry is None:
-        return integer_weights.exact(weight.T[:, None], zeros)
+        return integer_weights.exact(weight.T[:, None], zeros, is_small)
     if geometry.groups > 1:
         return integer_weights.depthwise(weight.reshape(len(weight), -1), zeros)
     across = geometry.windows[1]
     joins = geometry.channels < _FEWEST_IN_A_TAP and across.dilation == 1
     depth = geometry.channels * (across.size if joins else 1)
-    return integer_weights.exact(caller_axes(weight, True).reshape(len(weight), -1, depth), zeros)
+    return integer_weights.exact(caller_axes(weight, True).reshape(len(weight), -1, depth), zeros, is_small)
 
 
 def _job(
@@ -66,6 +72,7 @@ def _job(
     residual: Array | None,
     *,
     geometry: Geometry | None,
+    is_small: bool,
     dtype: np.dtype,
     rounding: integers.Rounding,
     activation: str | None,
@@ -88,6 +95,7 @@ def _job(
 # (x - x_zero) times (weight - weight_zero), by a matrix product or, with a `geometry`, a convolution. Its
 # inputs are x, the constants weight and weight_zero, the number x_zero, and gains, a bias and a residual
 # or None. As int32 it is the exact sums. Floats and bytes are as jobs.integers has them.
+# `is_small` is a guess that most of x is near its lowest value.
 INTEGER_PRODUCT = Operator(
     "integer_product",
     None,

@@ -24,6 +24,11 @@ def integers(shape, dtype, seed=0):
     return np.where(rng.random(shape) < 0.5, ends, others).astype(dtype)
 
 
+def zero_points(dtype):
+    """With the first, AVX2 multiplies bytes and mends the sums. With the second it widens them."""
+    return np.array(np.iinfo(dtype).min + 3, dtype), np.array(np.iinfo(dtype).max - 20, dtype)
+
+
 def loaded(inputs, output, body, precision="default", **weights):
     model = model_of(f"({inputs}) => ({output} y)", body, 21, **weights)
     return fn.onnx.load(model.SerializeToString(), precision=precision)
@@ -42,8 +47,9 @@ def assert_levels(found, exact):
 @pytest.mark.parametrize(("left", "right"), PAIRS)
 @pytest.mark.parametrize(("depth", "columns"), [(1, 1), (7, 17), (64, 100), (301, 65), (4099, 33)])
 def test_matrix_sums_are_exact(left, right, depth, columns):
-    weight, x_zero = integers((depth, columns), right), integers((), left, 2)
-    for zeros in (np.zeros((), right), np.array(100, right), integers((columns,), right, 3)):
+    weight = integers((depth, columns), right)
+    all_zeros = np.zeros((), right), np.array(128).astype(right), integers((columns,), right, 3)
+    for x_zero, zeros in itertools.product(zero_points(left), all_zeros):
         body = "y = MatMulInteger(x, w, a, b)"
         constant = loaded(f"{left}[n, m, {depth}] x", "int32", body, w=weight, a=x_zero, b=zeros)
         given = loaded(f"{left}[n, m, k] x, {right}[k, c] w", "int32", body, a=x_zero, b=zeros)
@@ -52,6 +58,16 @@ def test_matrix_sums_are_exact(left, right, depth, columns):
             exact = (x.astype(int) - x_zero) @ (weight.astype(int) - zeros)
             assert_same_bits(constant(x), exact.astype(np.int32))
         assert_same_bits(given(x := integers((2, 5, depth), left), weight), constant(x))
+
+
+@pytest.mark.parametrize("weights", [(64, 64), (-64, -64), (64, 65), (-65, -64), (127, 127), (-128, -128)])
+@pytest.mark.parametrize("zero", zero_points("uint8"))
+def test_neighbours_at_the_edge_of_saturating(weights, zero):
+    weight, x = np.zeros((68, 200), np.int8), np.zeros((300, 68), np.uint8)
+    weight[66:, -1] = weights
+    x[::60, 66:] = (128, 128), (128, 129), (255, 1), (255, 2), (255, 255)
+    model = loaded("uint8[n, 68] x", "int32", "y = MatMulInteger(x, w, a)", w=weight, a=zero)
+    assert_same_bits(model(x), ((x.astype(int) - zero) @ weight).astype(np.int32))
 
 
 @pytest.mark.parametrize(("left", "right"), PAIRS)
@@ -70,10 +86,12 @@ def test_matrix_sums_are_exact(left, right, depth, columns):
 )
 def test_convolution_sums_are_exact(left, right, channels, size, stride, dilation, groups):
     outputs = groups if groups == channels else 40
-    weight, zero = integers((outputs, channels // groups, size, size), right), integers((), left, 2)
+    weight = integers((outputs, channels // groups, size, size), right)
     window = f"strides=[{stride}, {stride}], dilations=[{dilation}, {dilation}], group={groups}"
     body = f"y = ConvInteger<pads={[size // 2] * 4}, {window}>(x, w, a, b)"
-    for zeros in (np.zeros((), right), integers((outputs,), right, 3)):
+    for zero, zeros in itertools.product(
+        zero_points(left), (np.zeros((), right), integers((outputs,), right, 3))
+    ):
         model = loaded(f"{left}[n, {channels}, h, v] x", "int32", body, w=weight, a=zero, b=zeros)
         for batch, height, width in ((2, 9, 14), (1, 5, 6)):
             x = integers((batch, channels, height, width), left, 1)

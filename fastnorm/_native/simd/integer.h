@@ -39,13 +39,44 @@ FN_INLINE vec vdot_pairs(vec sum, vec a, vec b) {
 #endif
 }
 
-/* The same for unsigned bytes in `a` and signed ones in `b`. Only VNNI has it: vpmaddubsw saturates. */
+/* The same for unsigned bytes in `a` and signed ones in `b`. Without VNNI, each two products saturate. */
 #ifdef FN_VNNI
 #define HAS_BYTE_DOT 1
 FN_INLINE vec vdot_bytes(vec sum, vec a, vec b) { return FN_ADD_TO(FN_VNNI "vpdpbusd", sum, a, b); }
+#elif defined(FN_AVX2)
+#define HAS_BYTE_DOT 1
+#define BYTE_DOT_SATURATES 1
+static const ivec FN_ONES = {0x10001, 0x10001, 0x10001, 0x10001, 0x10001, 0x10001, 0x10001, 0x10001};
+
+/* The ones stay in memory, since the microkernel has no register left for them. */
+FN_INLINE vec vdot_bytes(vec sum, vec a, vec b) {
+    vec halves = (vec)_mm256_maddubs_epi16((fn_whole)a, (fn_whole)b);
+    __asm__("vpmaddwd %2, %1, %1; vpaddd %1, %0, %0" : "+x"(sum), "+x"(halves) : "m"(FN_ONES));
+    return sum;
+}
+
+/* Adds what vdot_bytes loses, which fits in int16. */
+FN_INLINE vec vdot_lost(vec sum, vec a, vec b) {
+    __m256i even = _mm256_maddubs_epi16((fn_whole)((fn_unsigned)a & 0x00ff00ff), (fn_whole)b);
+    __m256i odd = _mm256_maddubs_epi16((fn_whole)((fn_unsigned)a & 0xff00ff00), (fn_whole)b);
+    __m256i lost = _mm256_sub_epi16(_mm256_add_epi16(even, odd), _mm256_adds_epi16(even, odd));
+    return vdot_pairs(sum, (vec)lost, (vec)FN_ONES);
+}
+
+/* A bit for each lane in which two bytes add up to more than 256. No others can saturate. */
+FN_INLINE unsigned vlarge_bytes(vec a) {
+    fn_shorts sums = (fn_shorts)_mm256_maddubs_epi16((fn_whole)a, _mm256_set1_epi8(1));
+    return _mm256_movemask_ps((vec)((ivec)(sums > 256) != 0));
+}
 #else
 #define HAS_BYTE_DOT 0
 #define vdot_bytes(sum, a, b) (sum)
+#endif
+
+#ifndef BYTE_DOT_SATURATES
+#define BYTE_DOT_SATURATES 0
+#define vdot_lost(sum, a, b) (sum)
+#define vlarge_bytes(a) 0u
 #endif
 
 /* Four bytes, at any address, in every lane. */

@@ -5,9 +5,12 @@ from fastnorm._native.simd.vector cimport idx, vec
 cdef extern from "simd/integer.h" nogil:
     enum:
         HAS_BYTE_DOT
+        BYTE_DOT_SATURATES
 
     vec vdot_pairs(vec sum, vec, vec)
     vec vdot_bytes(vec sum, vec unsigned_bytes, vec signed_bytes)
+    vec vdot_lost(vec sum, vec unsigned_bytes, vec signed_bytes)
+    unsigned vlarge_bytes(vec)
     vec vword(const void*)
     vec vto_real(vec)
     vec vround_low(vec)

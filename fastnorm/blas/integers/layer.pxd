@@ -13,7 +13,7 @@ from fastnorm._native.common.product cimport BLOCK_ROWS, BLOCK_VECTORS, PANEL
 from fastnorm._native.common.spans cimport over_span
 from fastnorm._native.common.window cimport Window, origin, window_of
 from fastnorm._native.simd.bits cimport vat_most, vint, vint_multiply, vint_subtract, vxor
-from fastnorm._native.simd.integer cimport vget_bytes, vput_bytes, vround_low, vto_real
+from fastnorm._native.simd.integer cimport BYTE_DOT_SATURATES, vget_bytes, vput_bytes, vround_low, vto_real
 from fastnorm._native.simd.vector cimport (
     CACHE_LINE, LANES, elem, idx, prefetch_far, real, vat_least, vec, vfma, vload, vload_some, vput, vsplat,
     vstore, vzero)
@@ -23,13 +23,14 @@ from fastnorm._native.system.job cimport (
 from fastnorm.blas.integers.depthwise cimport multiply_depthwise
 from fastnorm.blas.integers.microkernel cimport (
     BYTES, DEPTHWISE, MOST_ROWS, PAIRS, Factors, Format, multiply_integers)
+from fastnorm.blas.integers.saturation cimport mend_sums, suspect_all
 
 # The result and the residual are matrices. The sums of the right factor's columns are for rows of bytes.
 cdef enum:
     X, RIGHT, OUT, RESIDUAL, BIAS, GAINS, X_ZERO, COLUMN_SUMS
 
 cdef enum:
-    FORMAT, DEPTH, BLOCK, COLUMN_SIZE, HEIGHT, WIDTH, ACTIVATION, OUT_ZERO, WINDOWS
+    FORMAT, SATURATES, DEPTH, BLOCK, COLUMN_SIZE, HEIGHT, WIDTH, ACTIVATION, OUT_ZERO, WINDOWS
 
 # The reals. Bytes are rounded within the first limits; with a residual, mixed and rounded within the second.
 cdef enum:
@@ -40,7 +41,7 @@ cdef struct Layer:
     const Call* call
     Window down, across
     idx rows, columns, taps, block_rows, blocks, splits, pitch, tap_pitch
-    idx places_at, padding_at, padding_bytes  # in a thread's scratch, after the sums
+    idx places_at, suspects_at, padding_at, padding_bytes  # in a thread's scratch, after the sums
 
 
 cdef inline int zero_of(const Layer* job) noexcept nogil:
@@ -198,11 +199,15 @@ cdef inline outlined layer_worker(void* context, idx start, idx stop, int thread
                                <real*>scratch, 0, 0, job.pitch, job.taps, job.tap_pitch, numbers[<int>DEPTH],
                                numbers[<int>BLOCK], numbers[<int>COLUMN_SIZE], NULL)
     cdef idx task, top, first, end, row, columns, widest = job.pitch - 16
+    cdef idx* suspects = <idx*>(scratch + job.suspects_at)
+    cdef bint mends = BYTE_DOT_SATURATES and numbers[<int>SATURATES]
     memset(scratch + job.padding_at, zero_of(job), job.padding_bytes)
     for task in range(start, stop):
         top = task % job.blocks * job.block_rows
         all.rows = min(job.block_rows, job.rows - top)
         list_places(job, all.left, <real*>(scratch + job.padding_at), top, all.rows)
+        if mends:
+            suspect_all(&all, suspects)
         first, end = split_range(job.columns, PANEL, task // job.blocks, job.splits)
         while first < end:
             columns = min(widest, end - first)
@@ -212,6 +217,8 @@ cdef inline outlined layer_worker(void* context, idx start, idx stop, int thread
                 multiply_depthwise(&all, first, columns)
             else:
                 multiply_integers(&all)
+            if mends:
+                mend_sums(&all, suspects)
             for row from 0 <= row < all.rows by 48:
                 finish(job, all.result + row * job.pitch, top + row, min(48, all.rows - row), first, columns)
             first += columns
@@ -239,7 +246,9 @@ cdef inline outlined bind_layer(const Call* call, Job* base) noexcept nogil:
                                          job.columns // (cut.splits * 4 * PANEL)))
     job.pitch, job.tap_pitch = (64 if job.rows > 8 else 512) + 16, job.block_rows + 2
     job.places_at = (job.block_rows + 2) * job.pitch * sizeof(real)
-    job.padding_at = round_up(job.places_at + job.taps * job.tap_pitch * sizeof(real*), 64)
+    job.suspects_at = job.places_at + job.taps * job.tap_pitch * sizeof(real*)
+    cdef idx suspects = job.taps * job.tap_pitch if call.numbers[<int>SATURATES] else 0
+    job.padding_at = round_up(job.suspects_at + suspects * sizeof(idx), 64)
     job.padding_bytes = row_words(depth, call.numbers[<int>BLOCK]) * sizeof(real)
     base.thread_bytes, base.flushes = job.padding_at + job.padding_bytes, True
     add_phase(base, layer_worker, job.blocks * job.splits, 1)

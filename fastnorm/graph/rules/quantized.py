@@ -47,6 +47,12 @@ def _has_kernel(x: Value, zero: Value, weight: Value, weight_zero: Value, geomet
     )
 
 
+def _options(zero: Value, geometry: Geometry | None, dtype: np.dtype) -> dict[str, Any]:
+    # A zero point this low means that the values come from a ReLU or the like.
+    is_small = zero.data is not None and bool(zero.data.max() < np.iinfo(zero.dtype).min + 32)
+    return {"geometry": geometry, "is_small": is_small, "dtype": dtype, "rounding": Rounding(), **UNACTIVATED}
+
+
 def integer_product(x: Any, zero: Any, weight: Any, weight_zero: Any, geometry: Geometry | None) -> Any:
     """The exact sums of a matrix product or a convolution of traced bytes, as int32."""
     options: dict[str, Any]
@@ -54,7 +60,7 @@ def integer_product(x: Any, zero: Any, weight: Any, weight_zero: Any, geometry: 
         if broadcast_shapes(values.shape, zeros.shape) != values.shape:
             raise ValueError(f"zero points of shape {zeros.shape} do not fit shape {values.shape}")
     if _has_kernel(x.value, zero.value, weight.value, weight_zero.value, geometry):
-        options = {"geometry": geometry, "dtype": _INT32, "rounding": Rounding(), **UNACTIVATED}
+        options = _options(zero.value, geometry, _INT32)
         return apply(INTEGER_PRODUCT, x, weight, weight_zero, zero, None, None, None, **options)
     # Floats hold these sums exactly.
     terms = weight.size // weight.shape[0] if geometry else x.shape[-1]
@@ -90,7 +96,7 @@ def _on_integers(match: Match) -> Tracer | None:
     if weight.like.size // weight.shape[0 if geometry else 1] > _MOST_TERMS:
         return None
     gains = match.traced(scale).reshape(()) * match.traced(scales).reshape(-1)
-    options = {"geometry": geometry, "dtype": FLOAT32, "rounding": Rounding(), **UNACTIVATED}
+    options = _options(zero, geometry, FLOAT32)
     return match.apply(INTEGER_PRODUCT, (x, weight, zeros, zero, gains, bias, None), options)
 
 
