@@ -43,6 +43,9 @@ def test_every_length_between_guards(case, dtype):
         window = case.but(kernel_size=3, stride=1 + length // 2 % 2, padding=1)
         window.check_guarded(normal((1, 1, 2, length), dtype))
         window.but(channel_axis=-1).check_guarded(normal((1, 2, 2, length), dtype))
+    for length in range(2, 70):
+        halving = case.but(kernel_size=2, stride=2, padding=0, ceil_mode=length % 3 == 0)
+        halving.check_guarded(normal((2, 2, 4 + length % 5, length), dtype))
 
 
 @each(POOLS[:2])
@@ -53,6 +56,8 @@ def test_nan_and_infinity_reach_only_their_windows(case, kernel_size, layout):
     x[0, 0, 0, 0] = x[0, 0, 3, 77] = x[0, 0, -1, -1] = np.nan
     x[0, 1, 2, 5], x[0, 2], x[0, 3, 1, 8:10] = np.inf, -np.inf, (np.inf, -np.inf)
     case.but(kernel_size=kernel_size, stride=2, padding=1).check(layout(x))
+    if kernel_size == 2:
+        case.but(kernel_size=2, stride=2, padding=0).check(layout(x))
 
 
 def test_a_window_that_was_right_does_not_excuse_an_equal_one_of_another_type():

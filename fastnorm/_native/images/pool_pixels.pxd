@@ -9,7 +9,8 @@ from fastnorm._native.common.window cimport origin, reach
 from fastnorm._native.images.pooling cimport (
     LONGEST_SUM, Pooling, add_pool_phase, combine, combine_hastily, has_nan, neutral, reduce_vectors)
 from fastnorm._native.simd.vector cimport (
-    LANES, LINE_ELEMS, elem, idx, real, vec, vget, vload, vnarrow, vput, vsplat, vstore, vwiden, vzero, wide)
+    LANES, LINE_ELEMS, elem, idx, real, vadd_to_sum, vec, vfinish_sum, vget, vload, vput, vsplat, vstart_sum,
+    vstore, vzero, wide_sum)
 from fastnorm._native.system.job cimport Job, outlined, scratch_of
 
 cdef enum:
@@ -39,11 +40,12 @@ cdef inline void pool_vectors(const Pooling* job, elem* out, const elem* corner,
 cdef inline outlined average_widely(const Pooling* job, elem* out, const elem* corner, idx rows, idx columns,
                                     real divisor, idx count) noexcept nogil:
     """For windows so large that their sums would lose digits."""
-    cdef wide total = vwiden(vzero())
-    cdef idx y
-    for y in range(rows):
-        total += vwiden(reduce_vectors(corner + y * job.x.row_step, columns, job.x.pixel_step, count, True))
-    vput(out, vnarrow(total) / vsplat(divisor), count)
+    cdef wide_sum total = vstart_sum(vzero())
+    cdef idx _y
+    for _y in range(rows):
+        total = vadd_to_sum(total, reduce_vectors(corner, columns, job.x.pixel_step, count, True))
+        corner += job.x.row_step
+    vput(out, vfinish_sum(total) / vsplat(divisor), count)
 
 
 cdef inline void pool_pixel(const Pooling* job, idx n, idx y, idx x, idx first, idx stop,

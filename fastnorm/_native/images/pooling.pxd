@@ -7,7 +7,8 @@ from fastnorm._native.common.window cimport Window
 from fastnorm._native.images.sweeps cimport SWEEP_NUMBERS, Sweep, fill_counts, sweep_of, trimmed_window
 from fastnorm._native.simd.bits cimport vany, vis_unequal
 from fastnorm._native.simd.vector cimport (
-    elem, idx, real, vat_least, vec, vget, vmax, vnarrow, vsplat, vwiden, vzero, wide)
+    elem, idx, real, vadd_to_sum, vat_least, vec, vfinish_sum, vget, vmax, vsplat, vstart_sum, vzero,
+    wide_sum)
 from fastnorm._native.system.job cimport GRAIN, Call, Job, Scratch, Worker, add_phase, outlined
 
 cdef enum:
@@ -57,11 +58,11 @@ cdef inline vec reduce_vectors(const elem* x, idx vectors, idx step, idx count, 
 
 
 cdef inline outlined long_sum(vec* sum, const elem* x, idx vectors, idx step, idx count) noexcept nogil:
-    cdef wide total = vwiden(vget(x, count))
+    cdef wide_sum total = vstart_sum(vget(x, count))
     cdef idx i
     for i in range(1, vectors):
-        total = total + vwiden(vget(x + i * step, count))
-    sum[0] = vnarrow(total)
+        total = vadd_to_sum(total, vget(x + i * step, count))
+    sum[0] = vfinish_sum(total)
 
 
 cdef inline outlined counts_worker(void* context, idx _start, idx _stop, int _thread) noexcept nogil:

@@ -4,6 +4,7 @@ from fastnorm._native.common.image cimport size_of
 from fastnorm._native.common.sharing cimport set_light_work
 from fastnorm._native.images.pool_pixels cimport bind_pixels
 from fastnorm._native.images.pool_planes cimport bind_planes
+from fastnorm._native.images.pool_quads cimport bind_quads, suits_quads
 from fastnorm._native.images.pool_strips cimport bind_strips, suits_strips
 from fastnorm._native.images.pooling cimport Pooling, start_pooling
 from fastnorm._native.simd.vector cimport idx
@@ -17,6 +18,8 @@ cdef inline outlined bind_pool(const Call* call, Job* job) noexcept nogil:
     set_light_work(job, call, <double>size_of(&pool.out) * (1 + taps / 2.0))
     if not pool.x.planar:
         bind_pixels(job)
+    elif suits_quads(pool):
+        bind_quads(job)
     elif suits_strips(pool):
         bind_strips(job)
     else:

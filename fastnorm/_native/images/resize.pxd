@@ -70,6 +70,9 @@ cdef inline outlined plan_block(const Resize* job, Block* block, idx first) noex
             lanes.after[at] = (columns.after[x] - block.first_source) * depth + c
             lanes.fraction[at] = columns.fraction[x] if columns.fraction else 0
             at += 1
+    lanes.adjoining = 0
+    while lanes.adjoining < at and lanes.after[lanes.adjoining] == lanes.before[lanes.adjoining] + 1:
+        lanes.adjoining += 1
     for i in range(at, round_up(at, LANES)):
         lanes.before[i], lanes.after[i], lanes.fraction[i] = lanes.before[at - 1], lanes.after[at - 1], 0
     for x from 0 <= x < at by LANES:

@@ -4,8 +4,8 @@
 
 from fastnorm._native.images.sources cimport Sources
 from fastnorm._native.simd.vector cimport (
-    LANES, LINE_ELEMS, REGISTERS, elem, idx, lane, prefetch, real, vec, vfma, vgather, vgather_near, vget,
-    vload, vsplat, vstore, vwrite)
+    GATHERS_PAIRS, LANES, LINE_ELEMS, REGISTERS, elem, idx, lane, prefetch, real, vec, vfma, vgather,
+    vgather_near, vgather_pairs, vget, vload, vsplat, vstore, vwrite)
 
 cdef enum:
     MOST_TOGETHER = 4
@@ -32,6 +32,7 @@ cdef struct Lanes:
     real* fraction
     int spread  # each vector's sources lie within this many vectors: 1, 2, 4, or 0 for more
     idx readable  # lanes of each of those
+    idx adjoining  # so many elements, from the first on, have their two sources side by side
 
 
 cdef inline int together(Blending blends) noexcept nogil:
@@ -87,6 +88,12 @@ cdef inline void permute_pair(vec* pair, const elem* row, const Lanes* lanes, id
                    vload(lanes.fraction + at), blends)
 
 
+cdef inline void gather_pair(vec* pair, const real* row, const Lanes* lanes, idx at,
+                             Blending blends) noexcept nogil:
+    vgather_pairs(row + lanes.bases[<size_t>at // LANES], lanes.before + at, pair, pair + 1)
+    weigh_pair(pair, pair[0], pair[1], vload(lanes.fraction + at), blends)
+
+
 cdef inline void permute_corners(vec* corners, const Between* to, const Lanes* lanes, idx at, int spread,
                                  Blending blends) noexcept nogil:
     permute_pair(corners, to.above, lanes, at, spread, blends)
@@ -98,6 +105,11 @@ cdef inline void permute_rows(Between to, Lanes lanes, idx count, int spread, Bl
     cdef vec corners[4]
     cdef idx at = 0
     cdef real fraction = to.fractions[0] if blends else 0
+    while GATHERS_PAIRS and blends and spread == 4 and to.rows == 1 and at + LANES <= lanes.adjoining:
+        gather_pair(corners, <const real*>to.above, &lanes, at, blends)
+        gather_pair(corners + 2, <const real*>to.below, &lanes, at, blends)
+        write_vectors(to.out + at, corners, fraction, 1, LANES, blends, to.stream)
+        at += LANES
     while to.rows == 1 and not to.stream and at + LANES <= count:
         permute_corners(corners, &to, &lanes, at, spread, blends)
         write_vectors(to.out + at, corners, fraction, 1, LANES, blends, False)
@@ -166,9 +178,14 @@ cdef inline void gather_row(real* to, idx pitch, const real* row, Lanes lanes, i
     cdef idx at
     for at from 0 <= at < count by LANES:
         source = row + lanes.bases[<size_t>at // LANES]
-        pair[0] = vgather(source, lanes.before + at)
+        if blends and at + LANES <= lanes.adjoining:
+            gather_pair(pair, row, &lanes, at, blends)
+        elif blends:
+            weigh_pair(pair, vgather(source, lanes.before + at), vgather(source, lanes.after + at),
+                       vload(lanes.fraction + at), blends)
+        else:
+            pair[0] = vgather(source, lanes.before + at)
         if blends:
-            weigh_pair(pair, pair[0], vgather(source, lanes.after + at), vload(lanes.fraction + at), blends)
             vstore(to + pitch + at, pair[1])
         vstore(to + at, pair[0])
 

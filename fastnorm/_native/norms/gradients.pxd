@@ -8,12 +8,14 @@ from libc.string cimport memcpy
 from fastnorm._native.common.counting cimport ceil_div
 from fastnorm._native.norms.moments cimport Norm, Sums
 from fastnorm._native.simd.vector cimport (
-    LANES, idx, likely, real, vec, vfma, vload, vload_some, vnarrow, vstore, vwiden, wide)
+    LANES, idx, likely, real, vadd_to_sum, vec, vfinish_sum, vfma, vload, vload_some, vstart_sum, vstore,
+    wide_sum)
 from fastnorm._native.system.job cimport Job, Scratch, add_phase, outlined
 
 cdef enum:
     # Weights whose slabs one task adds up.
     MERGED_AT_ONCE = 1024
+    MERGED_VECTORS = MERGED_AT_ONCE // LANES
 
 # How the arguments of every norm begin.
 cdef struct NormArguments:
@@ -48,15 +50,19 @@ cdef inline outlined merge_slabs(void* context, idx start, idx stop, int _thread
     """Put their sum in the first."""
     cdef const Norm* norm = &(<NormArguments*>context).norm
     cdef real* sums = norm.slab_sums
-    cdef wide total
-    cdef idx size = norm.slab_size, at, slab
-    cdef real merged[LANES]
-    for at from start * MERGED_AT_ONCE <= at < min(stop * MERGED_AT_ONCE, size) by LANES:
-        total = vwiden(vload_some(sums + at, size - at))
-        for slab in range(1, norm.slabs):
-            total = total + vwiden(vload_some(sums + slab * size + at, size - at))
-        vstore(merged, vnarrow(total))
-        memcpy(sums + at, merged, min(size - at, LANES) * sizeof(real))
+    cdef wide_sum totals[MERGED_VECTORS]
+    cdef real merged[MERGED_AT_ONCE]
+    cdef idx size = norm.slab_size, first, count, at, slab
+    cdef vec terms
+    for first from start * MERGED_AT_ONCE <= first < stop * MERGED_AT_ONCE by MERGED_AT_ONCE:
+        count = min(size - first, MERGED_AT_ONCE)
+        for slab in range(norm.slabs):
+            for at from 0 <= at < count by LANES:
+                terms = vload_some(sums + slab * size + first + at, count - at)
+                totals[at // LANES] = vadd_to_sum(totals[at // LANES], terms) if slab else vstart_sum(terms)
+        for at from 0 <= at < count by LANES:
+            vstore(merged + at, vfinish_sum(totals[at // LANES]))
+        memcpy(sums + first, merged, count * sizeof(real))
 
 
 cdef inline void add_merging(Job* job, const Norm* norm) noexcept nogil:

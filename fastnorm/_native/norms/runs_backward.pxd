@@ -7,12 +7,13 @@ from fastnorm._native.norms.correlation cimport correlate, weights_along
 from fastnorm._native.norms.gradients cimport add_merging, add_to, gradient_means, input_gradient
 from fastnorm._native.norms.moments cimport Affine, Norm, Sums, affine_terms, apply, splat_terms, weight_of
 from fastnorm._native.norms.runs cimport (
-    LONG_GROUP, NEAR, Group, Item, Runs, add_terms, each_item, item_at, lanes_to_align, pairwise_sum,
-    scratch_for, start_group)
-from fastnorm._native.norms.short_rows cimport RowMoments, has_short_rows, measure_short_rows, row_map
+    LONG_GROUP, NEAR, Group, Item, Runs, each_item, item_at, lanes_to_align, pairwise_sum, scratch_for,
+    start_group)
+from fastnorm._native.norms.short_rows cimport RowMoments, has_short_rows, measure_short_rows
+from fastnorm._native.norms.short_rows_backward cimport backward_short_rows
 from fastnorm._native.simd.vector cimport (
-    CACHE_LINE, LANES, LINE_ELEMS, elem, idx, likely, prefetch_far, real, stream_fence, vec, vfma, vget,
-    vload, vload_some, vput, vsplat, vstore, vsums, vwrite, vzero)
+    CACHE_LINE, LANES, LINE_ELEMS, elem, idx, prefetch_far, real, stream_fence, vec, vget, vload, vload_some,
+    vsplat, vwrite, vzero)
 from fastnorm._native.system.job cimport GRAIN, Job, add_phase, outlined
 
 cdef enum:
@@ -110,53 +111,17 @@ cdef inline outlined backward_group(const Runs* job, idx index, real* row_sums, 
     each_item(write_gradient_items, &group)
 
 
-cdef inline outlined backward_short_rows(const Runs* job, idx first, idx rows, real* sums,
-                                         int thread) noexcept nogil:
-    """Up to LANES rows, whose weights' gradients are added to `sums`."""
-    cdef Norm norm = job.norm
-    cdef RowMoments m
-    cdef Affine map
-    cdef vec firsts[LANES]
-    cdef vec seconds[LANES]
-    cdef real means[2][LANES]
-    cdef vec total, product, weight, dy, normalized, dweight, dbias
-    cdef idx length = job.length, i, at, row, count
-    cdef const elem* x = norm.x + first * length
-    cdef const elem* grad = norm.grad + first * length
-    cdef elem* out = norm.out + first * length
-    measure_short_rows(&m, job, first, rows)
-    for i in range(LANES):
-        map, row, total, product = row_map(&m, i), min(i, rows - 1) * length, vzero(), vzero()
-        for at from 0 <= at < length by LANES:
-            prefetch_far(x + row + at + LANES * length)
-            prefetch_far(grad + row + at + LANES * length)
-            add_terms(&total, &product, &map, x + row, grad + row, norm.weight, at, length - at, True)
-        firsts[i], seconds[i] = total, product
-    vstore(means[0], vsums(firsts) / vsplat(length) if norm.centred else vzero())
-    vstore(means[1], vsums(seconds) / vsplat(length))
-    for at from 0 <= at < length by LANES:
-        count, dweight, dbias = length - at, vzero(), vzero()
-        weight = vload_some(norm.weight + at, count) if norm.weight else vsplat(1)
-        for i in range(rows):
-            if likely(m.rstd[i] != 0):
-                map, row = row_map(&m, i), i * length + at
-                dy, normalized = vget(grad + row, count), apply(vget(x + row, count), &map)
-                dweight, dbias = vfma(dy, normalized, dweight), dbias + dy
-                vput(out + row, input_gradient(dy * weight, normalized, vsplat(means[0][i]),
-                                               vsplat(means[1][i]), map.gain), count)
-        add_to(sums + at, dweight, count)
-        add_to(sums + length + at, dbias, count)
-    for i in range(rows):
-        if m.rstd[i] == 0:
-            backward_group(job, first + i, sums, thread)
-
-
 cdef inline outlined backward_rows(const Runs* job, idx start, idx stop, real* sums,
                                    int thread) noexcept nogil:
-    cdef idx row
+    cdef RowMoments m
+    cdef idx row, i
     if has_short_rows(job):
         for row from start <= row < stop by LANES:
-            backward_short_rows(job, row, min(LANES, stop - row), sums, thread)
+            measure_short_rows(&m, job, row, min(LANES, stop - row))
+            backward_short_rows(job, &m, row, min(LANES, stop - row), sums)
+            for i in range(min(LANES, stop - row)):
+                if m.rstd[i] == 0:
+                    backward_group(job, row + i, sums, thread)
     else:
         for row in range(start, stop):
             backward_group(job, row, sums, thread)

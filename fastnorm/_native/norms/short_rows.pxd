@@ -13,6 +13,8 @@ from fastnorm._native.system.job cimport outlined
 
 cdef enum:
     LONGEST_SHORT_ROW = 16 * LANES
+    # Rows that share a loop, which is too short to pay for itself on one.
+    TOGETHER = 4 - 2 * (LANES == 2)
 
 # For each row. The mean is pivot + offset; an rstd of 0 marks a row that is left over.
 cdef struct RowMoments:
@@ -26,28 +28,50 @@ cdef inline bint has_short_rows(const Runs* job) noexcept nogil:
     return job.along_row and job.length <= LONGEST_SHORT_ROW
 
 
+cdef inline void add_deviations(vec* firsts, vec* seconds, const vec* pivots, const elem** rows, idx at,
+                                idx count, bint centred, bint squares) noexcept nogil:
+    cdef vec value
+    cdef int i
+    for i in range(TOGETHER):
+        value = vget(rows[i] + at, count)
+        if centred and squares:
+            value = vkeep(value - pivots[i], count)
+        if centred:
+            firsts[i] = firsts[i] + value
+        if squares:
+            seconds[i] = vfma(value, value, seconds[i])
+
+
+cdef inline void sum_rows(vec* firsts, vec* seconds, const RowMoments* m, const elem* x, idx rows, idx length,
+                          bint centred, bint squares) noexcept nogil:
+    """With `squares`, the sums of x - pivot and of its square. Without, those of x."""
+    cdef vec first[TOGETHER]
+    cdef vec second[TOGETHER]
+    cdef vec pivots[TOGETHER]
+    cdef const elem* starts[TOGETHER]
+    cdef idx whole = length - <size_t>length % LANES, top, at
+    cdef int i
+    for top from 0 <= top < LANES by TOGETHER:
+        for i in range(TOGETHER):
+            starts[i], first[i], second[i] = x + min(top + i, rows - 1) * length, vzero(), vzero()
+            pivots[i] = vsplat(m.pivot[top + i] if squares else 0)
+        for at from 0 <= at < whole by LANES:
+            add_deviations(first, second, pivots, starts, at, LANES, centred, squares)
+        if whole < length:
+            add_deviations(first, second, pivots, starts, whole, <size_t>length % LANES, centred, squares)
+        for i in range(TOGETHER):
+            firsts[top + i], seconds[top + i] = first[i], second[i]
+
+
 cdef inline void measure_rows(RowMoments* m, const Norm* norm, const elem* x, idx rows, idx length,
                               bint centred) noexcept nogil:
     cdef vec firsts[LANES]
     cdef vec seconds[LANES]
-    cdef vec share = vsplat(1.0 / length), offset = vzero(), first, second, pivot, value
-    cdef const elem* row
-    cdef idx i, at
-    for i in range(LANES if centred else 0):
-        row, first = x + min(i, rows - 1) * length, vzero()
-        for at from 0 <= at < length by LANES:
-            first = first + vget(row + at, length - at)
-        firsts[i] = first
+    cdef vec share = vsplat(1.0 / length), offset = vzero()
+    if centred:
+        sum_rows(firsts, seconds, m, x, rows, length, True, False)
     vstore(m.pivot, vsums(firsts) * share if centred else vzero())
-    for i in range(LANES):
-        row, first, second, pivot = x + min(i, rows - 1) * length, vzero(), vzero(), vsplat(m.pivot[i])
-        for at from 0 <= at < length by LANES:
-            value = vget(row + at, length - at)
-            if centred:
-                value = vkeep(value - pivot, length - at)
-                first = first + value
-            second = vfma(value, value, second)
-        firsts[i], seconds[i] = first, second
+    sum_rows(firsts, seconds, m, x, rows, length, centred, True)
     if centred:
         offset = vsums(firsts) * share
     cdef vec var = vsums(seconds) * share - offset * offset, spread = var + vsplat(norm.eps)

@@ -26,6 +26,9 @@ FN_INLINE real vlargest(vec v) { FN_FOLD(v, vmax); }
 #define FN_EVEN(i) (2 * i)
 #define FN_ODD(i) (2 * i + 1)
 
+/* The even or the odd lanes of a followed by b. */
+FN_INLINE vec vunzip(vec a, vec b, int odd) { return odd ? FN_SHUFFLE(a, b, FN_ODD) : FN_SHUFFLE(a, b, FN_EVEN); }
+
 /* For lanes in pairs: each one's partner; the even lanes, with zeros between; the first half, each lane twice. */
 #define FN_EVEN_OR_OTHER(i) (i + i % 2 * LANES)
 #define FN_HALVED(i) (i / 2)
@@ -35,6 +38,15 @@ FN_INLINE vec vdoubled(vec v) { return FN_SHUFFLE(v, v, FN_HALVED); }
 
 /* Lane i is the sum of rows[i], of which there are LANES. They are overwritten. */
 FN_INLINE vec vsums(vec *rows) {
+#if defined(FN_AVX2) && !IS_DOUBLE
+    /* The same order, but only the last round crosses the two halves. */
+#pragma GCC unroll 6
+    for (int i = 0; i < 6; i++) {
+        vec a = rows[i < 4 ? 2 * i : 2 * i - 8], b = rows[i < 4 ? 2 * i + 1 : 2 * i - 7];
+        rows[i % 4] = _mm256_shuffle_ps(a, b, 0x88) + _mm256_shuffle_ps(a, b, 0xdd);
+    }
+    return _mm256_blend_ps(rows[0], rows[1], 0xf0) + _mm256_permute2f128_ps(rows[0], rows[1], 0x21);
+#endif
 #pragma GCC unroll 4
     for (int round = 1; round <= __builtin_ctz(LANES); round++) {
         int pairs = LANES >> round;
@@ -60,6 +72,28 @@ FN_INLINE vec vgather(const real *p, const lane *at) {
 #define FN_AT(i) p[at[i]]
     return (vec){FN_EACH(FN_AT)};
 }
+
+/* vgather of p and of p + 1. */
+FN_INLINE void vgather_pairs(const real *p, const lane *at, vec *firsts, vec *seconds) {
+#if defined(FN_AVX2) && !IS_DOUBLE
+    typedef double __attribute__((aligned(4), may_alias)) pair;
+#define FN_PAIR_AT(i) _mm256_set1_pd(*(const pair *)(p + at[i]))
+#define FN_FOUR_PAIRS(i) \
+    (vec)_mm256_blend_pd(_mm256_blend_pd(FN_PAIR_AT(i), FN_PAIR_AT(i + 1), 2), \
+                         _mm256_blend_pd(FN_PAIR_AT(i + 4), FN_PAIR_AT(i + 5), 8), 12)
+    vec a = FN_FOUR_PAIRS(0), b = FN_FOUR_PAIRS(2);
+    *firsts = _mm256_shuffle_ps(a, b, 0x88), *seconds = _mm256_shuffle_ps(a, b, 0xdd);
+#else
+    *firsts = vgather(p, at), *seconds = vgather(p + 1, at);
+#endif
+}
+
+/* Whether that beats vgather_near of four vectors. */
+#if defined(FN_AVX2) && !IS_DOUBLE && !IS_HALF
+#define GATHERS_PAIRS 1
+#else
+#define GATHERS_PAIRS 0
+#endif
 
 /* vgather where the first `vectors` vectors at p are readable and hold every index: 1, 2 or 4. */
 FN_INLINE vec vgather_near(const real *p, const lane *at, int vectors) {

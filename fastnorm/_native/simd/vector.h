@@ -185,6 +185,26 @@ FN_INLINE unsigned flush_subnormals(void) {
 FN_INLINE wide vwiden(vec v) { return __builtin_convertvector(v, wide); }
 FN_INLINE vec vnarrow(wide v) { return __builtin_convertvector(v, vec); }
 
+/* A running sum in float64. Across a loop, GCC moves a `wide` through general registers. */
+typedef double fn_doubles __attribute__((vector_size(VECTOR_BYTES)));
+typedef struct { fn_doubles low, high; } wide_sum;
+
+FN_INLINE wide_sum vstart_sum(vec v) {
+    union { wide whole; wide_sum halves; } terms = {.halves = {{0}, {0}}};
+    terms.whole = vwiden(v);
+    return terms.halves;
+}
+
+FN_INLINE wide_sum vadd_to_sum(wide_sum sum, vec v) {
+    wide_sum terms = vstart_sum(v);
+    return (wide_sum){sum.low + terms.low, sum.high + terms.high};
+}
+
+FN_INLINE vec vfinish_sum(wide_sum sum) {
+    union { wide_sum halves; wide whole; } terms = {sum};
+    return vnarrow(terms.whole);
+}
+
 #include "memory.h"
 #include "shuffle.h"
 

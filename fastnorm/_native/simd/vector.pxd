@@ -9,12 +9,15 @@ cdef extern from "simd/vector.h" nogil:
     ctypedef double wide
     ctypedef struct elem:
         pass
+    ctypedef struct wide_sum:
+        pass
 
     enum:
         LANES
         REGISTERS
         IS_DOUBLE
         IS_HALF
+        GATHERS_PAIRS
         CACHE_LINE
         LINE_ELEMS
 
@@ -37,6 +40,9 @@ cdef extern from "simd/vector.h" nogil:
     vec vto_exponent(vec)
     wide vwiden(vec)
     vec vnarrow(wide)
+    wide_sum vstart_sum(vec)
+    wide_sum vadd_to_sum(wide_sum, vec)
+    vec vfinish_sum(wide_sum)
 
     vec vload(const real*)
     vec vload_some(const real*, idx count)
@@ -55,10 +61,12 @@ cdef extern from "simd/vector.h" nogil:
     real vsum(vec)
     vec vsums(vec* rows)
     real vlargest(vec)
+    vec vunzip(vec, vec, bint odd)
     vec vpartners(vec)
     vec vevens(vec)
     vec vdoubled(vec)
     vec vload_strided(const real*, idx step)
     vec vgather(const real*, const lane* at)
+    void vgather_pairs(const real*, const lane* at, vec* firsts, vec* seconds)
     vec vgather_near(const real*, const lane* at, int vectors)
     void vtranspose(vec* rows)
