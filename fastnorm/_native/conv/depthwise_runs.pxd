@@ -48,8 +48,8 @@ cdef inline void add_columns(int size, int stride, int first, vec* sums, const v
         if column < (RUN - 1) * stride + size and likely(present >> column & 1):
             value = held(vget(source, lanes))
             for tap in range(size):
-                output = (column - tap) // stride
-                if column >= tap and (column - tap) % stride == 0 and output < RUN:
+                output = min((column - tap) // stride, RUN - 1)
+                if column >= tap and output * stride == column - tap:
                     sums[output] = vfma(value, weights[tap], sums[output])
         source += step
 

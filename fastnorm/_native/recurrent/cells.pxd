@@ -66,7 +66,7 @@ cdef inline void sum_gates(int gates, idx rows, vec* to, const real** states, co
     elif rows == 2 or MOST_ROWS == 2:
         sum_with(2, gates, to, states, weights, size)
     elif rows <= 4:
-        sum_with(4, gates, to, states, weights, size)
+        sum_with(min(4, MOST_ROWS), gates, to, states, weights, size)
     else:
         sum_with(MOST_ROWS, gates, to, states, weights, size)
 

@@ -75,7 +75,7 @@ FN_INLINE unsigned vlarge_bytes(vec a) {
 
 #ifndef BYTE_DOT_SATURATES
 #define BYTE_DOT_SATURATES 0
-#define vdot_lost(sum, a, b) (sum)
+#define vdot_lost(sum, a, b) ((void)(b), sum)
 #define vlarge_bytes(a) 0u
 #endif
 

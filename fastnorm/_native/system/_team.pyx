@@ -283,6 +283,7 @@ cdef long long perform(Job* job, char* scratch) noexcept nogil:
         set_margins_usable(job, scratch, True)
     if job.flushes:
         set_float_mode(mode)
+    (<Scratch*>job.arguments).bad_index = NULL
     return bad_index
 
 
