@@ -54,7 +54,7 @@ from fastnorm.jobs.machine import run_program
 from fastnorm.jobs.matmul import linear
 from fastnorm.jobs.packing import pairs_pay
 from fastnorm.jobs.queue import NOW, Array, Epilogue, Queue
-from fastnorm.jobs.window_parts import has_modest_sum, part_offsets, transformed_parts
+from fastnorm.jobs.window_parts import has_modest_spread, part_offsets, transformed_parts
 from fastnorm.runtime import isa
 from fastnorm.runtime.precision import PRECISIONS, effective
 
@@ -208,7 +208,7 @@ class Convolver:
         launch = partial(self._launch, queue, source, bias, residual, to, out, epilogue, shape)
         if tile and self._parts:
             # Only 3x3 windows may spread a NaN or an infinity over a tile.
-            queue.choose(has_modest_sum(queue, source.array), partial(launch, tile), launch)
+            queue.choose(has_modest_spread(queue, source.array), partial(launch, tile), launch)
         else:
             launch(tile, narrows, by_dots)
         return to.result()

@@ -59,6 +59,12 @@ def reduce(queue: Queue, name: str, x: Array, axes: Sequence[int], out: Array, d
     queue.launch(module.reduce, arrays, numbers, (float(ddof),))
 
 
+def rough_spread(queue: Queue, x: Array, out: Array) -> None:
+    """The sum of all squared deviations from the mean. It takes one pass, and so cancels at a large mean."""
+    module, zero = _build(out.dtype), np.zeros(out.shape, out.dtype)
+    queue.launch(module.reduce, (out, x, zero), (2**x.ndim - 1, module.FOLDS["spread"], 0, 0, 0), (0.0,))
+
+
 def reduced(name: str, x: np.ndarray, axes: Sequence[int], dtype: np.dtype) -> np.ndarray:
     """`reduce` into a new array that lies in memory as `x` does."""
     if not can_reduce(name, x):

@@ -136,7 +136,7 @@ def test_split_windows_keep_a_nan_to_the_windows_that_hold_it(monkeypatch, bad, 
     x, weight, bias = layout(normal((1, 16, 20, 20))), normal((24, 16, 5, 5)), normal((24,))
     convolve = wrap(lambda x: fn.conv2d(x, weight, bias, padding=2) * 2)
     clean = convolve(x)
-    x[0, 3, 9, 9] = bad
+    x[0, 3:5, 9, 9] = bad, -bad
     found, reached = convolve(x), np.zeros(clean.shape, bool)
     reached[..., 7:12, 7:12] = True
     assert np.array_equal(~(np.abs(found) < 1e20), reached)
