@@ -17,7 +17,7 @@ def select(name: str | None) -> None:
 
 
 def backend(isa: str) -> str:
-    """BLAS, except where the microkernel measures faster; see docs/performance.rst."""
+    """BLAS, except where the microkernel measures faster; see docs/kernels.rst."""
     return _forced or ("blas" if isa == "baseline" else "native")
 
 

@@ -58,6 +58,8 @@ def _prepare(
     across = geometry.windows[1]
     joins = geometry.channels < _FEWEST_IN_A_TAP and across.dilation == 1
     depth = geometry.channels * (across.size if joins else 1)
+    # So few channels are a photograph's.
+    is_small = is_small and geometry.channels > 4
     return integer_weights.exact(caller_axes(weight, True).reshape(len(weight), -1, depth), zeros, is_small)
 
 

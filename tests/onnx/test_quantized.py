@@ -70,6 +70,14 @@ def test_neighbours_at_the_edge_of_saturating(weights, zero):
     assert_same_bits(model(x), ((x.astype(int) - zero) @ weight).astype(np.int32))
 
 
+@pytest.mark.parametrize("share", [0.02, 0.2])
+def test_a_convolution_with_a_few_high_bytes(share):
+    weight, x = integers((70, 22, 3, 3), "int8"), integers((2, 22, 9, 14), "uint8")
+    x[np.random.default_rng(1).random(x.shape) > share**0.5] = 0
+    model = loaded("uint8[2, 22, 9, 14] x", "int32", "y = ConvInteger<pads=[1, 1, 1, 1]>(x, w)", w=weight)
+    assert_same_bits(model(x), conv2d(x.astype(float), weight, None, padding=1).astype(np.int32))
+
+
 @pytest.mark.parametrize(("left", "right"), PAIRS)
 @pytest.mark.parametrize(
     ("channels", "size", "stride", "dilation", "groups"),

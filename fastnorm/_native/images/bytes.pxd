@@ -4,7 +4,7 @@
 # its own, as in across.pxd. As in Pillow, the results are rounded and clipped to bytes.
 
 from libc.stdint cimport int16_t, int32_t
-from libc.string cimport memcpy, memmove, memset
+from libc.string cimport memmove, memset
 
 from fastnorm._native.images.across cimport Across, read_edges, write_squares
 from fastnorm._native.images.taps cimport Taps

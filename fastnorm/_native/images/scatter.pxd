@@ -10,7 +10,7 @@ from fastnorm._native.common.image cimport Image, address, image_of, size_of
 from fastnorm._native.common.window cimport origin, taps_inside
 from fastnorm._native.images.pooling cimport Pooling, start_pooling
 from fastnorm._native.simd.vector cimport (
-    IS_HALF, LANES, elem, get, idx, put, real, vec, vfirst, vget, vless, vmax, vput, vsplat, vzero)
+    IS_HALF, LANES, elem, get, idx, put, vec, vfirst, vget, vless, vmax, vput, vsplat, vzero)
 from fastnorm._native.system.job cimport Call, Job, add_phase, outlined, set_work
 
 cdef struct Channels:

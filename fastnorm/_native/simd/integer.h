@@ -9,6 +9,7 @@
 #endif
 
 typedef int16_t fn_shorts __attribute__((vector_size(VECTOR_BYTES)));
+typedef uint16_t fn_unsigned_shorts __attribute__((vector_size(VECTOR_BYTES)));
 typedef uint8_t fn_bytes __attribute__((vector_size(LANES)));
 #ifdef FN_X86
 typedef long long fn_whole __attribute__((vector_size(VECTOR_BYTES), may_alias));
@@ -99,6 +100,17 @@ FN_INLINE vec vpairs(vec low, vec high) {
 /* The nibble at `place` of each int16, less `offsets`. */
 FN_INLINE vec vnibbles(vec words, int place, vec offsets) {
     return (vec)((fn_shorts)(((fn_unsigned)words >> 4 * place) & 0x000f000f) - (fn_shorts)offsets);
+}
+
+/* The even or the odd bytes, as int16. */
+FN_INLINE vec vunsigned_bytes(vec v, int odd) {
+    return (vec)(odd ? (fn_unsigned_shorts)v >> 8 : (fn_unsigned_shorts)v & 255);
+}
+
+FN_INLINE vec vsigned_bytes(vec v, int odd) {
+    /* Or else the microkernel keeps what it loaded for the even ones, and runs out of registers. */
+    __asm__ volatile("" ::: "memory");
+    return (vec)((fn_shorts)((fn_unsigned_shorts)v << (odd ? 0 : 8)) >> 8);
 }
 
 /* Up to `count` unsigned bytes, as integers; other lanes are zero. */

@@ -16,5 +16,7 @@ cdef extern from "simd/integer.h" nogil:
     vec vround_low(vec)
     vec vpairs(vec low, vec high)
     vec vnibbles(vec words, int place, vec offsets)
+    vec vunsigned_bytes(vec, bint odd)
+    vec vsigned_bytes(vec, bint odd)
     vec vget_bytes(const void*, idx count)
     void vput_bytes(void*, vec, idx count)

@@ -168,20 +168,6 @@ FN_INLINE vec vto_exponent(vec v) {
     return IS_DOUBLE ? (vec)((bits64)v << 52) : (vec)((bits32)v << 23);
 }
 
-/* Sets flush-to-zero and denormals-are-zero for this thread, and returns the mode to restore.
- * Only x86 is known to need it, and float64 is chosen for exactness. */
-#if defined(FN_X86) && !IS_DOUBLE
-FN_INLINE unsigned flush_subnormals(void) {
-    unsigned mode = _mm_getcsr();
-    _mm_setcsr(mode | 0x8040);
-    return mode;
-}
-#define restore_subnormals(mode) _mm_setcsr(mode)
-#else
-#define flush_subnormals() 0
-#define restore_subnormals(mode) (void)(mode)
-#endif
-
 FN_INLINE wide vwiden(vec v) { return __builtin_convertvector(v, wide); }
 FN_INLINE vec vnarrow(wide v) { return __builtin_convertvector(v, vec); }
 

@@ -24,8 +24,6 @@ cdef extern from "simd/vector.h" nogil:
     bint likely "FN_LIKELY"(bint)
     void prefetch(const void*)
     void prefetch_far(const void*)
-    unsigned int flush_subnormals()
-    void restore_subnormals(unsigned int mode)
 
     vec vsplat(real)
     vec vzero()

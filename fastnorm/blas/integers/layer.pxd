@@ -18,12 +18,11 @@ from fastnorm._native.simd.vector cimport (
     CACHE_LINE, LANES, elem, idx, prefetch_far, real, vat_least, vec, vfma, vload, vload_some, vput, vsplat,
     vstore, vzero)
 from fastnorm._native.system.job cimport (
-    FLOAT32, INT8, INT32, MOST_AXES, Call, Job, Program, Scratch, View, add_phase, outlined, scratch_of,
-    set_work)
+    FLOAT32, INT8, INT32, MOST_AXES, Call, Job, Scratch, View, add_phase, outlined, scratch_of, set_work)
 from fastnorm.blas.integers.depthwise cimport multiply_depthwise
 from fastnorm.blas.integers.microkernel cimport (
     BYTES, DEPTHWISE, MOST_ROWS, PAIRS, Factors, Format, multiply_integers)
-from fastnorm.blas.integers.saturation cimport mend_sums, suspect_all
+from fastnorm.blas.integers.saturation cimport find_suspects, mend_sums
 
 # The result and the residual are matrices. The sums of the right factor's columns are for rows of bytes.
 cdef enum:
@@ -207,7 +206,7 @@ cdef inline outlined layer_worker(void* context, idx start, idx stop, int thread
         all.rows = min(job.block_rows, job.rows - top)
         list_places(job, all.left, <real*>(scratch + job.padding_at), top, all.rows)
         if mends:
-            suspect_all(&all, suspects)
+            find_suspects(&all, suspects)
         first, end = split_range(job.columns, PANEL, task // job.blocks, job.splits)
         while first < end:
             columns = min(widest, end - first)

@@ -5,7 +5,9 @@ from fastnorm._native.common.lookahead cimport Lookahead, fetch_some
 from fastnorm._native.common.narrow cimport block_of_terms, column_words, words_for
 from fastnorm._native.common.product cimport BLOCK_ROWS, BLOCK_VECTORS, PANEL, Product
 from fastnorm._native.simd.bits cimport vint_subtract
-from fastnorm._native.simd.integer cimport HAS_BYTE_DOT, vdot_bytes, vdot_pairs, vnibbles, vto_real, vword
+from fastnorm._native.simd.integer cimport (
+    BYTE_DOT_SATURATES, HAS_BYTE_DOT, vdot_bytes, vdot_pairs, vnibbles, vsigned_bytes, vto_real,
+    vunsigned_bytes, vword)
 from fastnorm._native.simd.vector cimport (
     LANES, idx, prefetch_far, real, vec, vfma, vload, vsplat, vstore, vzero)
 from fastnorm._native.system.job cimport outlined
@@ -27,10 +29,10 @@ cdef extern from * nogil:
     vec vadd_halves(vec, vec)
 
 # The first two have units, and give floats. NIBBLES are the right factor's: after its units a block has
-# their offsets, and then four steps in each word. The others give exact sums of int32, the last two
-# of rows of unsigned bytes.
+# their offsets, and then four steps in each word. The others give exact sums of int32, the last three
+# of rows of unsigned bytes. SPLIT_BYTES takes the factors of BYTES, and widens the even and the odd ones.
 cdef enum Format:
-    NARROW, NIBBLES, PAIRS, BYTES, DEPTHWISE
+    NARROW, NIBBLES, PAIRS, BYTES, SPLIT_BYTES, DEPTHWISE
 
 cdef enum:
     MOST_ROWS = 240
@@ -56,11 +58,13 @@ cdef struct Piece:
 
 
 cdef inline void add_step(int format, int rows, int vectors, vec* sums, const real** left, idx at,
-                          const vec* factors) noexcept nogil:
+                          const vec* factors, bint odd) noexcept nogil:
     cdef vec word
     cdef int i, j
     for i in range(rows):
         word = vword(left[i] + at)
+        if format == SPLIT_BYTES:
+            word = vunsigned_bytes(word, odd)
         for j in range(vectors):
             if format == BYTES:
                 sums[i * vectors + j] = vdot_bytes(sums[i * vectors + j], word, factors[j])
@@ -106,12 +110,14 @@ cdef inline void microkernel(int format, int rows, int vectors, const Factors* a
         for i in range(rows):
             left[i] = piece.left[tap * all.tap_pitch + row + i] + piece.left_at
         for k from 0 <= k < steps by (4 if format == NIBBLES else 1):
-            for place in range(4 if format == NIBBLES else 1):
+            for place in range(4 if format == NIBBLES else 2 if format == SPLIT_BYTES else 1):
                 for j in range(vectors):
                     factors[j] = vload(right + j * LANES)
                     if format == NIBBLES:
                         factors[j] = vnibbles(factors[j], place, vload(head + width + j * LANES))
-                add_step(format, rows, vectors, sums, left, k + place, factors)
+                    elif format == SPLIT_BYTES:
+                        factors[j] = vsigned_bytes(factors[j], place)
+                add_step(format, rows, vectors, sums, left, k + place * (format == NIBBLES), factors, place)
             prefetch_far(ahead)
             if vectors * sizeof(vec) > 128:
                 prefetch_far(ahead + (ahead_step >> 1))
@@ -150,12 +156,12 @@ cdef inline void paired_microkernel(int rows, int vectors, const Factors* all, c
         fetch_ahead(ahead, ahead_step)
         for j in range(vectors):
             ones[j] = vload(plain + j * LANES)
-        add_step(NARROW, rows, vectors, sums, left, 2 * third + k, ones)
+        add_step(NARROW, rows, vectors, sums, left, 2 * third + k, ones, False)
         right, second, plain, ahead = right + width, second + width, plain + width, ahead + ahead_step
     for k in range(3 * third, steps):
         for j in range(vectors):
             ones[j] = vload(plain + j * LANES)
-        add_step(NARROW, rows, vectors, sums, left, k, ones)
+        add_step(NARROW, rows, vectors, sums, left, k, ones, False)
         plain += width
     store_sums(NARROW, rows, vectors, all, piece, row, sums, left)
 
@@ -227,6 +233,8 @@ cdef inline outlined sum_nibbles(const Factors* all, Piece* piece, idx width) no
 cdef inline outlined sum_exactly(const Factors* all, Piece* piece, idx width) noexcept nogil:
     if HAS_BYTE_DOT and all.format == BYTES:
         sum_panel(BYTES, all, piece, width)
+    elif BYTE_DOT_SATURATES and all.format == SPLIT_BYTES:
+        sum_panel(SPLIT_BYTES, all, piece, width)
     else:
         sum_panel(PAIRS, all, piece, width)
 

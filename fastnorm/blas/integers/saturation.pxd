@@ -6,10 +6,15 @@ from fastnorm._native.common.product cimport PANEL
 from fastnorm._native.simd.integer cimport vdot_lost, vlarge_bytes, vword
 from fastnorm._native.simd.vector cimport LANES, idx, real, vec, vload, vload_some, vstore
 from fastnorm._native.system.job cimport outlined
-from fastnorm.blas.integers.microkernel cimport Factors
+from fastnorm.blas.integers.microkernel cimport BYTES, SPLIT_BYTES, Factors
 
 cdef extern from * nogil:
     int lowest_bit "__builtin_ctz"(unsigned)
+    int count_bits "__builtin_popcount"(unsigned)
+
+cdef enum:
+    # Mending more words than one in so many is slower than SPLIT_BYTES, which never saturates.
+    WORDS_PER_MENDED = 8
 
 
 cdef inline void mend_step(const Factors* all, real* sums, vec word, idx step) noexcept nogil:
@@ -22,29 +27,32 @@ cdef inline void mend_step(const Factors* all, real* sums, vec word, idx step) n
             vstore(sums + panel + c, vdot_lost(vload(sums + panel + c), word, vload(right + c)))
 
 
-cdef inline outlined mend_sums(const Factors* all, idx* suspects) noexcept nogil:
-    """`suspects` starts with its count. Those in which no bytes are large are struck off it."""
-    cdef idx steps = all.column_size // all.taps, kept = 0, i, tap, row, k, at
+cdef inline outlined mend_sums(const Factors* all, const idx* suspects) noexcept nogil:
+    cdef idx steps = all.column_size // all.taps, i, tap, row, k, at
     cdef const real* left
     cdef unsigned large
-    cdef bint stays
     for i in range(1, suspects[0] + 1):
         tap, row = suspects[i] >> 8, suspects[i] & 255
-        left, stays = all.left[tap * all.tap_pitch + row], False
+        left = all.left[tap * all.tap_pitch + row]
         for k from 0 <= k < steps by LANES:
             large = vlarge_bytes(vload_some(left + k, steps - k))
             while large:
-                at, large, stays = k + lowest_bit(large), large & large - 1, True
+                at, large = k + lowest_bit(large), large & large - 1
                 mend_step(all, all.result + row * all.pitch, vword(left + at), tap * steps + at)
-        suspects[kept + 1] = suspects[i]
-        kept += stays
-    suspects[0] = kept
 
 
-cdef inline void suspect_all(const Factors* all, idx* suspects) noexcept nogil:
-    """Each is a tap and, in its low byte, a row."""
-    cdef idx tap, row
-    suspects[0] = all.taps * all.rows
+cdef inline outlined find_suspects(Factors* all, idx* suspects) noexcept nogil:
+    """Lists their count, and then each one's tap and, in the low byte, its row. It also sets the format."""
+    cdef idx steps = all.column_size // all.taps, words = 0, before, tap, row, k
+    cdef const real* left
+    all.format, suspects[0] = BYTES, 0
     for tap in range(all.taps):
         for row in range(all.rows):
-            suspects[1 + tap * all.rows + row] = tap << 8 | row
+            left, before = all.left[tap * all.tap_pitch + row], words
+            for k from 0 <= k < steps by LANES:
+                words += count_bits(vlarge_bytes(vload_some(left + k, steps - k)))
+            suspects[suspects[0] + 1] = tap << 8 | row
+            suspects[0] += words > before
+        if words * WORDS_PER_MENDED > all.rows * all.column_size:
+            all.format, suspects[0] = SPLIT_BYTES, 0
+            return
