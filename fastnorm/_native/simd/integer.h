@@ -77,7 +77,7 @@ FN_INLINE unsigned vlarge_bytes(vec a) {
 #ifndef BYTE_DOT_SATURATES
 #define BYTE_DOT_SATURATES 0
 #define vdot_lost(sum, a, b) ((void)(b), sum)
-#define vlarge_bytes(a) 0u
+#define vlarge_bytes(a) ((void)(a), 0u)
 #endif
 
 /* Four bytes, at any address, in every lane. */
