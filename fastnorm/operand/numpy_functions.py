@@ -329,7 +329,7 @@ def _pad_widths(pad_width: Any, rank: int) -> list[list[int]]:
 
 
 def _edges(x: Any, axis: int, widths: Sequence[int], mode: str) -> list[Any] | None:
-    """What goes before and after, if both are views. A plan copies those faster than it gathers."""
+    """What goes before and after, if both are views. Those are copied faster than they are gathered."""
     length, skipped, (before, after) = x.shape[axis], int(mode == "reflect"), widths
     if not length or (mode != "edge" and not all(one <= length - skipped for one in (before, after))):
         return None
@@ -366,7 +366,7 @@ def _pad(_: Any, array: Any, pad_width: Any, mode: Any = "constant", *, constant
             )
             before, after = (np.broadcast_to(filler, shape) for shape in shapes)
             array = np.concatenate([before, array, after], axis)
-        elif any(widths) and array._priority and (edges := _edges(array, axis, widths, mode)):
+        elif any(widths) and (edges := _edges(array, axis, widths, mode)):
             array = np.concatenate([edges[0], array, edges[1]], axis)
         elif any(widths):
             array = _along(array, axis, np.pad(np.arange(array.shape[axis]), widths, mode))

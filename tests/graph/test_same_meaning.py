@@ -95,12 +95,13 @@ def test_a_result_is_a_real_array(function, x, exact):
 
 @pytest.mark.parametrize("mode", ["constant", "edge", "reflect", "symmetric", "wrap"])
 @pytest.mark.parametrize("order", [(0, 1, 2), (2, 1, 0), (1, 2, 0)])
-def test_an_exact_sum_of_a_pad_has_numpys_bits(mode, order):
-    x = normal((40, 30, 20)).transpose(order)
+@pytest.mark.parametrize("kind", [np.asarray, fn.Tensor])
+def test_an_exact_sum_of_a_pad_has_the_uncompiled_bits(mode, order, kind):
+    x = kind(normal((40, 30, 20)).transpose(order))
     for width in (0, 1):
         function = lambda x, width=width: [np.pad(x, width, mode).sum(axis) for axis in range(3)]  # noqa: E731
         for result, expected in zip(fn.compile(function, exact=True)(x), function(x)):
-            assert_same_bits(result, expected)
+            assert_same_bits(np.asarray(result), np.asarray(expected))
 
 
 @each_dtype
