@@ -384,4 +384,6 @@ class Program:
 
     def tolerance(self, name):
         """How far a result may be from NumPy's, if fused steps round differently."""
-        return 4 * self.epsilons[name] * self.scales[name] * (4 if self.epsilons[name] < 1e-6 else 1)
+        # NumPy's own long products drift, where their factors have gaps.
+        drift = max(1, max(max(one.shape, default=1) for one in self.arguments) ** 0.5 / 100)
+        return 4 * self.epsilons[name] * self.scales[name] * (4 * drift if self.epsilons[name] < 1e-6 else 1)
