@@ -39,7 +39,6 @@ docs: $(VENV)/built $(VENV)/with-lint
 bench: $(VENV)/built $(VENV)/with-test $(VENV)/with-peers $(VENV)/with-bench
 	$(BIN)/pip uninstall --quiet --yes openvino-telemetry
 	$(BIN)/python -m benchmarks --write
-	$(BIN)/python -m benchmarks --write --avx2 --suite conv3x3 norm_forward
 	$(BIN)/python -m benchmarks.accuracy --write
 	$(BIN)/python -m benchmarks.resources --write
 # transformers needs an older tokenizers than the examples do, so the exporters get a folder of their own.
