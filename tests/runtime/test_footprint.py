@@ -1,7 +1,9 @@
 """What models and plans keep in memory, measured in a fresh process."""
 
 import pytest
-from processes import python
+from processes import measures_memory, python
+
+pytestmark = measures_memory
 
 MEASURE = """
 import gc

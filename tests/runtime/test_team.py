@@ -4,7 +4,7 @@ import platform
 import sys
 
 import pytest
-from processes import python
+from processes import IS_SANITIZED, python
 
 pytestmark = pytest.mark.skipif(
     sys.platform != "linux", reason="uses affinity, /proc and the C library's fenv_t"
@@ -38,6 +38,7 @@ def test_the_callers_mode_gives_the_same_bits_on_any_thread_count(bits):
     assert python(source) == "True True True"
 
 
+@pytest.mark.skipif(IS_SANITIZED, reason="sanitized calls outlast the time for which a team is left out")
 def test_a_team_on_one_core_is_left_out_and_tried_again():
     source = """
         import os, re, time, pathlib, numpy as np
