@@ -163,6 +163,14 @@ def test_boxes_of_any_size_take_little_time():
     assert abs(model(normal((1, 2, 5, 5)), boxes, np.zeros(5, np.int64))).max() < 1e-9
 
 
+def test_a_count_of_boxes_that_is_no_integer_is_named():
+    signature = "(float[1, 5, 4] boxes, float[1, 1, 5] scores) => (int64[] y)"
+    with pytest.raises(ValueError, match="max_output_boxes_per_class must be an integer"):
+        load(signature, "y = NonMaxSuppression(boxes, scores, most)", most=np.float64([3]))(
+            normal((1, 5, 4)), normal((1, 1, 5))
+        )
+
+
 def test_non_max_suppression(each_isa, prepared):
     body = "y = NonMaxSuppression(boxes, scores, most, overlap, lowest)"
     numbers = {"most": [2**63 - 1], "overlap": np.float32([0.2]), "lowest": np.float32([0])}

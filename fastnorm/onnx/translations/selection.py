@@ -112,6 +112,7 @@ def _non_max_suppression(
         f"boxes of shape {boxes.shape} do not fit scores of {scores.shape}",
     )
     require(scores.shape[2] <= LONGEST, f"more than {LONGEST} boxes are not supported")
+    require(limit is None or limit.dtype.kind in "iu", "max_output_boxes_per_class must be an integer")
     most = 0 if limit is None else min(scores.shape[2], limit.item())
     if most <= 0 or not scores.size:
         return np.empty((0, 3), np.int64)
