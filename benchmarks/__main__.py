@@ -19,8 +19,8 @@ def parse() -> argparse.Namespace:
     parser.add_argument("--match", default="", metavar="TEXT", help="only cases whose name holds this text")
     parser.add_argument("--avx2", action="store_true", help="compare with PyTorch, both held to AVX2")
     options = parsed(parser, "store and render the figures in docs/results")
-    if options.write and (options.engine or options.match or options.avx2):
-        parser.error("--write stores whole suites, so it cannot go with --engine, --match or --avx2")
+    if options.write and (options.engine or options.match):
+        parser.error("--write stores whole suites, so it cannot go with --engine or --match")
     return options
 
 

@@ -5,7 +5,7 @@ import json
 from . import tables
 from .oracle import ROOT
 from .records import Record
-from .suites import SUITES
+from .suites import SUITES, held_to_avx2
 
 FOLDER = ROOT / "docs" / "results"
 FIGURES = "benchmarks.json"
@@ -26,7 +26,8 @@ def store(measured: dict[str, Record]) -> None:
     from . import chart  # only here is matplotlib needed
 
     merged = read(FIGURES) | measured
-    records = {suite.name: merged[suite.name] for suite in SUITES if suite.name in merged}
+    names = [suite.name for suite in (*SUITES, *map(held_to_avx2, SUITES))]
+    records = {name: merged[name] for name in names if name in merged}
     write(FIGURES, json.dumps(records, indent=1) + "\n")
     for name, record in records.items():
         write(f"{name}.rst", tables.suite_rst(record))
