@@ -53,7 +53,7 @@ FN_INLINE vec vsums(vec *rows) {
 #pragma GCC unroll 8
         for (int i = 0; i < pairs; i++) {
             vec a = rows[2 * i], b = rows[2 * i + 1];
-            rows[i] = FN_SHUFFLE(a, b, FN_EVEN) + FN_SHUFFLE(a, b, FN_ODD);
+            rows[i] = vunzip(a, b, 0) + vunzip(a, b, 1);
         }
     }
     return rows[0];
@@ -63,7 +63,7 @@ FN_INLINE vec vsums(vec *rows) {
 FN_INLINE vec vload_strided(const real *p, idx step) {
 #define FN_STEPPED(i) p[i * step]
     if (step == 1) return vload(p);
-    if (step == 2) return FN_SHUFFLE(vload(p), vload(p + LANES), FN_EVEN);
+    if (step == 2) return vunzip(vload(p), vload(p + LANES), 0);
     return (vec){FN_EACH(FN_STEPPED)};
 }
 
