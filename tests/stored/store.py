@@ -11,6 +11,7 @@ from pathlib import Path
 
 import ml_dtypes
 import numpy as np
+import onnx
 import signatures
 import stored_code
 from arrays import normal
@@ -32,7 +33,8 @@ def calls(*cases):
 
 def layer(name, arguments, options, shape):
     made, x = getattr(fn.nn, name)(*arguments, **options), normal(shape)
-    x = x[:2, :, :4, :4] if x.ndim == 4 and "Norm2d" in name else x[:1] if x.ndim == 4 else x
+    if x.ndim == 4 and "3d" not in name:
+        x = x[:2, :, :4, :4] if "Norm2d" in name else x[:1]
     made.load_state_dict({key: normal(one.shape, seed=key) for key, one in made.named_parameters()}, False)
     made(x := np.sign(x))  # moves the running statistics; signs compress well
     return made.eval(), x
@@ -68,6 +70,59 @@ def models():
     yield model("(float[] x, int64[2] s) => (float[] y)", "y = Reshape(x, s)"), X, np.array([6, 6])
 
 
+def nested_models():
+    """Bodies, local functions and integers, each of which the reader keeps in a form of its own."""
+    appends = """e = SequenceEmpty() z, s = Loop<body = b (int64 i, bool c, float[3] a, seq(float[3]) t) =>
+        (bool d, float[3] n, seq(float[3]) u) { d = Identity(c) n = Add(a, w) u = SequenceInsert(t, n) }
+        >(m, "", x, e) y = ConcatFromSequence<axis=0, new_axis=1>(s)"""
+    scan = """z, y = Scan<num_scan_inputs=1, body = b (float[3] a, float[3] r) => (float[3] n, float[3] o) {
+        n = Add(a, r) o = Mul(n, w) }>(w, x)"""
+    function = """<ir_version: 10, opset_import: ["" : 18, "f" : 1]> g (float[1,4,3,3] x) => (float[] y) {
+        a = f.Soft<slope=2.0>(x) y = Softmax(a) }
+        <domain: "f", opset_import: ["" : 11]> Soft <slope> (a) => (c) {
+        b = LeakyRelu<alpha: float = @slope>(a) c = Softmax(b) }"""
+    quantized = """q = QuantizeLinear(x, s, z) a = DequantizeLinear(q, s, z) b = DequantizeLinear(w, s)
+        c = MatMul(a, b) y = com.microsoft.Gelu(c)"""
+    w, levels = normal(3), np.arange(-3, 3, dtype=np.int8).reshape(3, 2)
+    yield model("(float[3] x, int64 m) => (float[] y, float[] z)", appends, w=w), X[0, 0, 0], np.array(3)
+    yield model("(float[t,3] x) => (float[] y, float[] z)", scan, w=w), X[0, 0]
+    yield fn.onnx.load(onnx.parser.parse_model(function)), X
+    yield (
+        model("(float[3,3] x) => (float[] y)", quantized, s=np.float32(0.25), z=np.uint8(9), w=levels),
+        X[0, 0],
+    )
+
+
+def session():
+    proto = model_of("(float[n,3] x, float[3] w) => (float[n,3] y)", "y = Mul(x, w)", w=normal(3))
+    onnx.helper.set_model_props(proto, {"labels": "cat dog"})
+    options = fn.onnx.SessionOptions(intra_op_num_threads=1)
+    options.add_initializer("w", np.float32([1, 2, 3]))
+    options.add_free_dimension_override_by_name("n", 3)
+    options.add_session_config_entry("session.use_env_allocators", "1")
+    return proto.SerializeToString(), options, fn.onnx.InferenceSession(proto, options, precision="high")
+
+
+def trainings():
+    """Each a network and its optimizer in mid-training, their state dicts, and the weights a step later."""
+
+    def step(network, optimizer):
+        optimizer.zero_grad()
+        fn.nn.CrossEntropyLoss()(network(fn.Tensor(np.array([0, 2, 1]))), [1, 0, 1]).backward()
+        optimizer.step()
+
+    for kind, options in (("SGD", {"momentum": 0.9}), ("Adam", {"amsgrad": True}), ("AdamW", {})):
+        network = fn.nn.Sequential(fn.nn.Embedding(3, 4), fn.nn.Linear(4, 2))
+        optimizer = getattr(fn.optim, kind)(network.parameters(), lr=0.1, **options)
+        step(network, optimizer)
+        stored = (
+            pickle.dumps((network, optimizer)),
+            pickle.dumps((network.state_dict(), optimizer.state_dict())),
+        )
+        step(network, optimizer)
+        yield kind, *stored, network.state_dict()
+
+
 def samples():
     conv = fn.PreparedConv2d(normal((2, 4, 3, 3)), normal(2), padding="same", algorithm="winograd")
     strided = fn.PreparedConv2d(
@@ -90,11 +145,20 @@ def samples():
             (block, X), (stored_code.CompiledBlock(), X), (sequence, X), (sequence[1:], X), (block.forward, X)
         ),
         "prepared": calls((conv, X), (strided, normal((1, 5, 4, 2)))),
-        "models": calls(*models()),
+        "models": calls(*models(), *nested_models()),
+        "session": session(),
+        "trainings": list(trainings()),
+        "losses": calls(
+            (fn.nn.CrossEntropyLoss(np.float32([1, 2, 3]), label_smoothing=0.1), X[0, 0], [0, 2, 1]),
+            (fn.nn.MSELoss(reduction="sum"), X, X * 2),
+            (fn.nn.BCELoss(), 1 / (1 + X * X), (X > 0).astype(np.float32)),
+            (fn.nn.BCEWithLogitsLoss(reduction="none"), X, (X > 0).astype(np.float32)),
+        ),
         "compiled": calls(
             (stored_code.decorated, X),
             *((fn.compile(one), X) for one in (stored_code.plain, block, block.forward, conv, fn.layer_norm)),
             (fn.compile(stored_code.plain, exact=True), X),
+            (fn.compile(conv, precision="fast"), X),
         ),
         "exact": (fn.compile(stored_code.plain, exact=True), fn.compile(exact=True)),
         "tensors": [(fn.Tensor(one), one, False) for one in arrays]
@@ -108,9 +172,9 @@ def samples():
         "state": (sequence.eval().state_dict(), X, sequence(X)),
         "names": {
             f"{module.__name__}:{name}": getattr(module, name)
-            for module in (fn, fn.nn, fn.onnx)
+            for module in (fn, fn.nn, fn.optim, fn.onnx)
             for name in module.__all__
-            if name != "nn"
+            if name not in ("nn", "optim")
         },
     }
 

@@ -1,4 +1,4 @@
-"""What release 0.1.0 pickled opens, and does what it did then. store.py made the samples."""
+"""What each release pickled opens, and does what it did then. store.py made the samples."""
 
 import gzip
 import pickle
@@ -13,6 +13,8 @@ from arrays import assert_same_bits, normal
 
 import fastnorm as fn
 
+FOLDERS = sorted(Path(__file__).parent.glob("[0-9]*"))
+
 
 @pytest.fixture(autouse=True)
 def _restore_bfloat16():
@@ -23,8 +25,16 @@ def _restore_bfloat16():
     dtype.__setstate__(state)
 
 
-def stored(name):
-    return pickle.loads(gzip.decompress((Path(__file__).parent / f"0.1.0/{name}.pickle.gz").read_bytes()))
+@pytest.fixture(params=FOLDERS, ids=lambda folder: folder.name)
+def stored(request):
+    def sample(name):
+        return pickle.loads(gzip.decompress((request.param / f"{name}.pickle.gz").read_bytes()))
+
+    return sample
+
+
+# 0.1.0 had no sessions, optimizers or losses.
+since_second_release = pytest.mark.parametrize("stored", FOLDERS[1:], indirect=True, ids=lambda one: one.name)
 
 
 def assert_as_before(found, expected):
@@ -39,14 +49,14 @@ def assert_as_before(found, expected):
 
 
 @pytest.mark.parametrize("name", ["layers", "networks", "prepared", "models", "compiled"])
-def test_a_callable_gives_its_result_and_pickles_again(name):
+def test_a_callable_gives_its_result_and_pickles_again(stored, name):
     for unused, arguments, expected, used in stored(name):
         for function in map(pickle.loads, (unused, used)):
             assert_as_before(function(*arguments), expected)
             assert_as_before(pickle.loads(pickle.dumps(function))(*arguments), expected)
 
 
-def test_layers_still_train_and_compile():
+def test_layers_still_train_and_compile(stored):
     for _, (x,), expected, used in stored("layers"):
         layer = pickle.loads(used)
         assert_as_before(fn.compile(layer)(x), expected)
@@ -55,13 +65,13 @@ def test_layers_still_train_and_compile():
         assert layer.load_state_dict(layer.state_dict()) == ([], [])
 
 
-def test_a_shared_layer_stays_shared():
+def test_a_shared_layer_stays_shared(stored):
     block = pickle.loads(stored("networks")[0][0])
     assert block.tied is block.layers[0]
 
 
-def test_a_model_keeps_its_names_and_limit_and_takes_other_inputs():
-    first, second, network, lstm, reshape = (pickle.loads(used) for *_, used in stored("models"))
+def test_a_model_keeps_its_names_and_limit_and_takes_other_inputs(stored):
+    first, second, network, lstm, reshape = (pickle.loads(used) for *_, used in stored("models")[:5])
     assert (lstm.input_names, lstm.output_names) == (("x",), ("y", "h"))
     assert lstm.run(["y"], {"x": normal((7, 1, 3))})[0].shape == (7, 2, 1, 2)
     assert reshape(normal(8), np.array([2, 4])).shape == (2, 4)
@@ -71,13 +81,13 @@ def test_a_model_keeps_its_names_and_limit_and_takes_other_inputs():
         network(np.zeros((1, 4, 1500, 1500), np.float32))
 
 
-def test_exact_stays_exact():
+def test_exact_stays_exact(stored):
     (compiled, decorator), x = stored("exact"), normal((50, 300))
     for function in (compiled, decorator(stored_code.plain)):
         assert_same_bits(function(x), stored_code.plain(x))
 
 
-def test_tensors():
+def test_tensors(stored):
     for tensor, array, requires_grad in stored("tensors"):
         assert type(tensor) is fn.Tensor and tensor.requires_grad == requires_grad
         assert_same_bits(tensor.numpy(), array)
@@ -86,7 +96,7 @@ def test_tensors():
         assert tensor.numpy().all()
 
 
-def test_named_results():
+def test_named_results(stored):
     x, of_array, of_tensor, report = stored("results")
     for result, now in ((of_array, fn.batch_norm_train(x)), (of_tensor, fn.batch_norm_train(fn.Tensor(x)))):
         assert result._fields == ("output", "mean", "var")
@@ -94,13 +104,43 @@ def test_named_results():
     assert (report.missing_keys, report.unexpected_keys) == (["weight"], ["extra"])
 
 
-def test_a_state_dict():
+def test_a_state_dict(stored):
     state, x, expected = stored("state")
     network = fn.nn.Sequential(fn.nn.BatchNorm2d(4), fn.nn.ReLU(), fn.nn.Linear(3, 2)).eval()
     assert network.load_state_dict(state) == ([], [])
     assert_as_before(network(x), expected)
 
 
-def test_public_functions_and_classes():
+def test_public_functions_and_classes(stored):
     for name, one in stored("names").items():
         assert one is pkgutil.resolve_name(name)
+
+
+@since_second_release
+def test_losses(stored):
+    test_a_callable_gives_its_result_and_pickles_again(stored, "losses")
+
+
+@since_second_release
+def test_a_session_and_its_options(stored):
+    source, options, session = stored("session")
+    for one in (session, fn.onnx.InferenceSession(source, options)):
+        assert_same_bits(one(np.ones((3, 3), np.float32)), np.float32([[1, 2, 3]] * 3))
+        assert one.get_inputs()[0].shape == [3, 3]
+        assert one.get_modelmeta().custom_metadata_map == {"labels": "cat dog"}
+        assert one.get_session_options().intra_op_num_threads == 1
+    assert options.get_session_config_entry("session.use_env_allocators") == "1"
+
+
+@since_second_release
+def test_training_goes_on_from_a_pickle_or_from_state_dicts(stored):
+    for kind, whole, states, expected in stored("trainings"):
+        network = fn.nn.Sequential(fn.nn.Embedding(3, 4), fn.nn.Linear(4, 2))
+        fresh = network, getattr(fn.optim, kind)(network.parameters(), lr=5.0)
+        for one, state in zip(fresh, pickle.loads(states), strict=True):
+            one.load_state_dict(state)
+        for network, optimizer in (pickle.loads(whole), fresh):
+            optimizer.zero_grad()
+            fn.cross_entropy(network(fn.Tensor(np.array([0, 2, 1]))), [1, 0, 1]).backward()
+            optimizer.step()
+            assert_as_before(tuple(network.state_dict().values()), tuple(expected.values()))

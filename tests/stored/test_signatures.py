@@ -1,4 +1,4 @@
-"""Every call that release 0.1.0 took is still taken, and means the same."""
+"""Every call that a release took is still taken, and means the same."""
 
 import json
 from pathlib import Path
@@ -29,13 +29,14 @@ def breaks(old, new):
     return found + [one[0] for one in new if one not in matched and len(one) == 2 and "VAR" not in one[1]]
 
 
-def test_no_signature_of_the_release_is_broken():
-    released = json.loads((Path(__file__).parent / "0.1.0/signatures.json").read_text())
+@pytest.mark.parametrize("folder", sorted(Path(__file__).parent.glob("[0-9]*")), ids=lambda one: one.name)
+def test_no_signature_of_a_release_is_broken(folder):
+    released = json.loads((folder / "signatures.json").read_text())
     current = signatures.functions() | signatures.commands()
     assert [name for name in released if name not in current] == []
     for name, old in released.items():
         function = name.replace("Tensor.", "").removesuffix("_")
-        if name.endswith("_norm_"):
+        if name.endswith("_norm_") and folder.name == "0.1.0":
             # It passed all that it got on to the function, between x and out.
             released[name] = [old[0], *released[function][1:-1]]
     broken = {name: breaks(old, current[name] or []) for name, old in released.items() if old is not None}

@@ -37,7 +37,7 @@ def _members(kind):
 def functions():
     """By name, the parameters of each function, class and method; None for any other attribute."""
     found = {"Compiled": type(fn.compile(abs))}
-    for module in (fn, fn.nn, fastnorm.onnx):
+    for module in (fn, fn.nn, fn.optim, fastnorm.onnx):
         found |= {f"{module.__name__}.{name}": getattr(module, name) for name in module.__all__}
     listed = {}
     for name, one in found.items():
