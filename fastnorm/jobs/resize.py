@@ -76,7 +76,7 @@ def resize_options(
         )
     nhwc, antialias = has_channels_last("resize", channel_axis, ndim), flag("resize", "antialias", antialias)
     plane = kernel_shape("resize", shape, nhwc, ndim)[2:]
-    axes = stretches("resize", plane, size, scale, mode, align_corners, antialias)
+    axes = stretches("resize", plane, size, scale, mode, align_corners, antialias, shape[-1] if nhwc else 1)
     return {"axes": tuple(axes), "nhwc": nhwc, "kind": usual_filter(mode, antialias)}
 
 

@@ -16,6 +16,9 @@ MODE_RANKS = {"bilinear": (2,), "nearest": (2, 1, 3), "linear": (1,), "trilinear
 _MODES = tuple(MODE_RANKS)
 _SEQUENCES = tuple, list
 _COUNTS = "one number", "one number or two", "one number or three"
+# PyTorch has a second nearest kernel, for images whose new height and width add up to at most the first
+# number, and for channels-last arrays with more channels than the second.
+_SMALL_IMAGE, _FEW_CHANNELS = 128, 3
 
 
 class Stretch(NamedTuple):
@@ -113,6 +116,21 @@ def ranks_of(function: str, mode: str) -> Shape:
     return MODE_RANKS[mode]
 
 
+def _nearest(plane: Shape, sizes: Sequence[int], scales: Sequence[float | None], depth: int) -> list[Stretch]:
+    """Where a scale such as 1.2 or 2.2 keeps or doubles a length, PyTorch's second kernel ignores it."""
+    axes = []
+    for length, size, scale in zip(plane, sizes, scales):
+        axis = Stretch(length, size, scale, rounding="floor")
+        if scale and 1 < scale < 3 and scale != 2 and size == int(scale) * length:
+            is_small = len(plane) == 2 and sum(sizes) <= _SMALL_IMAGE
+            if is_small or (len(plane) > 1 and depth > _FEW_CHANNELS):
+                axis = axis._replace(scale=None)
+            else:
+                axis = axis._replace(divides=scale < 2)
+        axes.append(axis)
+    return axes
+
+
 def stretches(
     function: str,
     plane: Shape,
@@ -121,7 +139,9 @@ def stretches(
     mode: str,
     align_corners: bool,
     antialias: bool = False,
+    depth: int = 1,
 ) -> list[Stretch]:
+    """`depth` is the number of channels if they come last, and otherwise 1."""
     nearest, corners = mode == "nearest", flag(function, "align_corners", align_corners)
     if nearest and (corners or antialias):
         name = "align_corners" if corners else "antialias"
@@ -140,8 +160,10 @@ def stretches(
     else:
         scales = given = _scales(function, scale, len(plane))
         sizes = [integer(function, "size * scale", one, 1) for one in map(_scaled_length, plane, given)]
+    if nearest:
+        return _nearest(plane, sizes, scales, depth)
     # PyTorch's antialiasing measures from the pixels' centres even with align_corners.
-    offset, rounding = 0.0 if nearest or (corners and not antialias) else 0.5, "floor" if nearest else None
+    offset = 0.0 if corners and not antialias else 0.5
     # Only its plain bicubic resamples an axis whose length stays under a scale such as 1.05.
     divides = mode == "bicubic" and not (antialias or corners)
     return [
@@ -151,9 +173,8 @@ def stretches(
             scale,
             offset,
             -0.5 * (corners and antialias and size == 1),
-            rounding,
-            corners,
-            divides,
+            corners=corners,
+            divides=divides,
         )
         for length, size, scale in zip(plane, sizes, scales)
     ]

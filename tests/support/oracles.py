@@ -234,9 +234,9 @@ def bilinear_sources(length, size, align_corners, scale=None):
     return before, np.minimum(before + 1, length - 1), coordinate - before
 
 
-def _nearest_sources(length, size, scale):
+def _nearest_sources(length, size, scale, repeats):
     """PyTorch's rule, which is defined by float32 arithmetic."""
-    if size in (length, 2 * length):
+    if size in (length, 2 * length) and (repeats or not scale):
         return np.arange(size) * length // size
     step = np.float32(1 / scale) if scale else np.float32(length) / np.float32(size)
     return np.minimum((np.arange(size, dtype=np.float32) * step).astype(np.intp), length - 1)
@@ -279,11 +279,14 @@ def resize(
 ):
     x = _pixels(x, channel_axis)
     sizes, scales = (one if np.ndim(one) else [one] * (x.ndim - 2) for one in (size, scale))
+    if size is None:
+        sizes = [math.floor(length * factor) for length, factor in zip(x.shape[1:], scales)]
+    is_deep = x.ndim > 3 and channel_axis != 1 and x.shape[-1] > 3
+    repeats = is_deep or (x.ndim == 4 and sum(sizes) <= 128)
     for axis, (wanted, factor) in enumerate(zip(sizes, scales), 1):
         length = x.shape[axis]
-        wanted = math.floor(length * factor) if wanted is None else wanted
         if mode == "nearest":
-            x = x.take(_nearest_sources(length, wanted, factor), axis)
+            x = x.take(_nearest_sources(length, wanted, factor, repeats), axis)
         elif antialias or mode == "bicubic":
             x = _filtered(x, axis, wanted, mode, antialias, align_corners, factor)
         else:

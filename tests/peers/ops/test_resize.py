@@ -44,6 +44,33 @@ def test_nearest_picks_the_pixels_that_pytorch_picks():
         assert fn.resize(x, (1, size), mode="nearest").tolist() == theirs.tolist(), (length, size)
 
 
+@pytest.mark.parametrize(
+    "plane", [(3,), (3, 3), (4, 3), (61, 3), (62, 3), (120, 3), (40, 40), (3, 3, 3)], ids=str
+)
+@pytest.mark.parametrize("scale", [2.2, 2.02, 1.3, 1.02])
+@pytest.mark.parametrize(("channels", "channel_axis"), [(1, 1), (4, 1), (3, -1), (4, -1), (20, -1)])
+def test_nearest_follows_pytorch_where_a_scale_keeps_or_doubles_a_length(
+    plane, scale, channels, channel_axis
+):
+    x = np.moveaxis(normal((2, channels, *plane)), 1, channel_axis).copy()
+    theirs = torch.nn.functional.interpolate(torch.tensor(x).movedim(channel_axis, 1), scale_factor=scale)
+    theirs = theirs.movedim(1, channel_axis).numpy()
+
+    def resize(x):
+        return fn.resize(x, scale=scale, mode="nearest", channel_axis=channel_axis)
+
+    np.testing.assert_array_equal(resize(x), theirs)
+    np.testing.assert_array_equal(fn.compile(resize)(x), theirs)
+    if channel_axis == 1:
+        np.testing.assert_array_equal(fn.nn.Upsample(scale_factor=scale)(x), theirs)
+    # PyTorch's backward pass ignores such a scale even where its forward pass does not.
+    places = fn.Tensor(np.arange(x.size, dtype=FLOAT32).reshape(x.shape), requires_grad=True)
+    picked = resize(places)
+    picked.sum().backward()
+    counts = np.bincount(np.asarray(picked.detach(), int).ravel(), minlength=x.size)
+    np.testing.assert_array_equal(np.ravel(places.grad), counts)
+
+
 FILTERS = [
     ((23,), {"mode": "linear"}),
     ((7, 13, 9), {"mode": "trilinear"}),
