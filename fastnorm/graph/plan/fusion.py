@@ -9,6 +9,7 @@ from fastnorm._native.system._launch import MOST_AXES
 from fastnorm.arrays.arguments import FLOAT32, FLOAT64
 from fastnorm.arrays.region import broadcast_to
 from fastnorm.graph.ir import Graph, Node, Value
+from fastnorm.graph.rules import folding
 from fastnorm.jobs import machine
 from fastnorm.jobs.machine import Term
 from fastnorm.jobs.queue import Array, Epilogue, Queue
@@ -132,6 +133,14 @@ def _groups(nodes: Sequence[Node]) -> list[_Group]:
     return groups[::-1]
 
 
+def _works_near_zero(node: Node) -> bool:
+    """Whether its constants suggest subnormal values, which a convolution's or linear layer's step drops."""
+    constants = [one.data for one in node.operands if one.data is not None and one.dtype == FLOAT32]
+    if node.operator.term in ("multiply", "divide"):
+        return any(map(folding.is_extreme, constants))
+    return any(one.size == 1 and folding.is_lost_in(one, 0) for one in constants)
+
+
 def _hosts(value: Value, group: _Group) -> bool:
     node, result = value.node, group.nodes[0].results[0]
     return bool(
@@ -142,6 +151,7 @@ def _hosts(value: Value, group: _Group) -> bool:
         and value.shape == result.shape
         and value.dtype == result.dtype == group.compute in (FLOAT32, FLOAT64)
         and all(user in group.nodes for user in value.users)
+        and not (node.operator.prepare and any(map(_works_near_zero, group.nodes)))
     )
 
 

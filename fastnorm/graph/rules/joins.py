@@ -2,13 +2,11 @@
 
 from typing import Any
 
-import numpy as np
-
 from fastnorm.arrays.region import slice_range
 from fastnorm.graph.ir import Value
 from fastnorm.graph.patterns import op
 from fastnorm.graph.rewrite import Match, Rule
-from fastnorm.operators.base import along
+from fastnorm.graph.rules.norms import as_arithmetic
 from fastnorm.operators.shapes import CONCATENATE, SLICE
 
 
@@ -62,26 +60,7 @@ def _grown(match: Match) -> Any:
 def _norm_of_part(match: Match) -> Any:
     """The norm's kernel needs a dense input, which would keep this one out of its concatenation."""
     norm = match.node("norm")
-    (x, *numbers), options = norm.inputs, norm.options
-    if not any(one.operator.joins for one in x.users) or options["activation"] not in (None, "relu"):
-        return None
-    if (
-        x.dtype != match.root.dtype
-        or x.dtype.itemsize < 4
-        or any(one and one.data is None for one in numbers)
-    ):
-        return None
-    mean, var, weight, bias = (
-        one.data.astype(float) if one else np.full(numbers[0].shape, unset)
-        for one, unset in zip(numbers, (0, 1, 1, 0))
-    )
-    with np.errstate(all="ignore"):
-        mean, gain, bias = (
-            along(one.astype(x.dtype), [options["channel_axis"] % x.like.ndim], x.shape)
-            for one in (mean, weight / np.sqrt(var + options["eps"]), bias)
-        )
-    y = (match.traced(x) - mean) * gain + bias
-    return y.relu() if options["activation"] else y
+    return as_arithmetic(match, norm) if any(one.operator.joins for one in norm.inputs[0].users) else None
 
 
 _join = op("concatenate").named("join")

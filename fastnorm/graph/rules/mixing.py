@@ -2,7 +2,8 @@
 
 import math
 from functools import reduce
-from itertools import accumulate
+from itertools import accumulate, compress
+from operator import add
 from typing import Any
 
 import numpy as np
@@ -14,7 +15,9 @@ from fastnorm.arrays.region import NeedsCopy, Region
 from fastnorm.graph.ir import Node, Value
 from fastnorm.graph.patterns import op
 from fastnorm.graph.rewrite import Match, Rule
-from fastnorm.graph.rules.norms import UNACTIVATED
+from fastnorm.graph.rules import folding
+from fastnorm.graph.rules.norms import UNACTIVATED, activated
+from fastnorm.graph.trace import Tracer
 from fastnorm.jobs.geometry import POINT
 from fastnorm.jobs.images import caller_axes, kernel_axes
 from fastnorm.jobs.matmul import matmul
@@ -39,6 +42,8 @@ def _may_change(match: Match, layer: Node) -> bool:
         and {x.dtype, weight.dtype, match.root.dtype} in ({FLOAT32}, {FLOAT64})
         and all(one is None or one.data is not None for one in (weight, bias))
         and match.has_room(weight)
+        and not (bias and folding.is_large(bias.data))
+        and not folding.has_exact_sums(weight.data)
     )
 
 
@@ -78,34 +83,49 @@ def _is_better_resized_last(part: Value, conv: Node) -> bool:
     return spared > 0 and gain > outputs * (_RESAMPLING_COST + _SUM_COST)
 
 
+def _headroom(weight: np.ndarray) -> float:
+    """A power of two to divide the weights by, so that no sum overflows where the data hold -3.4e38.
+
+    A resize would carry an infinity, as NaN, even to pixels that give it no weight.
+    """
+    return 2.0 ** np.clip(np.frexp(np.abs(weight).sum(1, float).max())[1] + 1, 0, 100).item()
+
+
 def _before_resizes(match: Match) -> Any:
     """Of images that were enlarged and perhaps joined, as in a feature pyramid."""
     conv = match.node("conv")
     (x, weight, bias, residual), axis = conv.inputs, 3 if conv.options["nhwc"] else 1
     join = x.made_by(CONCATENATE)
     parts = join.inputs if join and join.options["axis"] == axis and _is_private(x) else [x]
+    moved = [_is_better_resized_last(one, conv) for one in parts]
+    if not any(moved) or (all(moved) and conv.options["activation"] not in (None, *ACTIVATIONS)):
+        return None
     if not _mixes_channels(match, conv) or any(one.dtype != x.dtype for one in parts):
         return None
-    moved = [_is_better_resized_last(one, conv) for one in parts]
-    activation, slope = conv.options["activation"], conv.options["negative_slope"]
-    if not any(moved) or (all(moved) and activation not in (None, *ACTIVATIONS)):
+    picks = all(axis.rounding for part in compress(parts, moved) for axis in part.node.options["axes"])
+    headroom = 1.0 if picks else _headroom(weight.data)
+    shrunk = folding.scaled_within_range(weight.data, 1 / headroom, x.dtype)
+    if shrunk is None or folding.is_extreme(headroom):
         return None
+    bias = match.traced(bias) / headroom if bias else None
     ends = list(accumulate(int(one.shape[axis]) for one in parts))
-    terms = [match.traced(residual)] if residual else []
+    terms: list[Tracer] = []
     rest: list[Any] = []
     rest_weights: list[np.ndarray] = []
-    for part, filters, moves in zip(parts, np.split(weight.data, ends[:-1], 1), moved):
+    for part, start, end, moves in zip(parts, [0, *ends], ends, moved):
+        filters = (shrunk if moves else weight.data)[:, start:end]
         if moves:
             # A resize's weights sum to 1, so it keeps a bias.
             small = _mixed(match, conv, part.node.inputs[0], filters.copy(), bias, None, **UNACTIVATED)
             terms, bias = [*terms, match.apply(RESIZE, [small], part.node.options)], None
         else:
             rest, rest_weights = [*rest, match.traced(part)], [*rest_weights, filters]
-    total = reduce(np.add, terms)
+    total = reduce(add, terms)
+    total = total if headroom == 1 else total * headroom
+    total = total + match.traced(residual) if residual else total
     if rest:
         return _mixed(match, conv, np.concatenate(rest, axis), np.concatenate(rest_weights, 1), None, total)
-    options = {"negative_slope": slope} if activation == "leaky_relu" else {}
-    return match.apply(ACTIVATIONS[activation], [total], options) if activation else total
+    return activated(match, total, conv.options)
 
 
 def _repeated_pixel(match: Match) -> Any:
@@ -130,6 +150,9 @@ def _after_pool(match: Match) -> Any:
     if pool.options["nhwc"] != conv.options["nhwc"] or spared <= 0:
         return None
     if channels * outputs * spared < (channels - outputs) * _RESAMPLING_COST:
+        return None
+    # A window's sum may overflow in a channel that a weight of 0 leaves out.
+    if not conv.inputs[1].data.all():
         return None
     pooled = match.apply(pool.operator, conv.inputs[:1], pool.options)
     return match.apply(CONV, [pooled, *conv.inputs[1:]], conv.options)
@@ -161,7 +184,7 @@ def _merged(match: Match) -> Any:
     x, weight, bias, residual = second.inputs
     is_last = second.operator is LINEAR or second.options["nhwc"]
     first = _linear_behind(x, is_last)
-    if not (first and _is_linear(first) and _may_change(match, first) and _mixes_channels(match, second)):
+    if not (first and _is_linear(first) and _mixes_channels(match, second) and _may_change(match, first)):
         return None
     source, inner, inner_bias, _ = first.inputs
     (outputs, middle), channels = weight.shape[:2], inner.shape[1]
@@ -169,11 +192,13 @@ def _merged(match: Match) -> Any:
     if rows < _FEWEST_MERGED_ROWS or channels * outputs >= middle * (channels + outputs):
         return None
     outer = weight.data.reshape(outputs, middle)
+    if folding.may_underflow(outer, inner.data) or folding.is_extreme(outer):
+        return None
     with np.errstate(all="ignore"):
         biases = np.zeros(outputs) + (bias.data if bias else 0)
-        biases += (outer * inner_bias.data.astype(float)).sum(1) if inner_bias else 0
-        numbers = np.array(matmul(outer, inner.data)), biases.astype(x.dtype)
-    if not all(np.isfinite(one).all() for one in numbers):
+        carried = (outer * inner_bias.data.astype(float)).sum(1) if inner_bias else 0
+        numbers = np.array(matmul(outer, inner.data)), (biases + carried).astype(x.dtype)
+    if folding.is_lost_in(biases, carried) or not all(np.isfinite(one).all() for one in numbers):
         return None
     rows_shape = x.shape[:-1] if is_last else (x.shape[0], *x.shape[2:])
     added = match.traced(residual)

@@ -8,6 +8,7 @@ import numpy as np
 from fastnorm.graph.ir import Node, Value
 from fastnorm.graph.patterns import Capture, op, scalar
 from fastnorm.graph.rewrite import Match, Rule
+from fastnorm.graph.rules.folding import has_exact_sums
 from fastnorm.operators.products import KERNEL_MATMUL, LINEAR
 
 
@@ -65,6 +66,9 @@ def _side_by_side(match: Match) -> Any:
     x, graph = match["x"], match.trace.graph
     layers = sorted((one for one in x.users if _is_plain_linear(one, x)), key=lambda one: one.position)
     if len(layers) < 2 or layers[0] is not match.root.node:
+        return None
+    # How a product is summed depends on all its weights, and a table of integers must stay exact.
+    if any(has_exact_sums(one.inputs[1].data) for one in layers):
         return None
     weights, biases = zip(*(one.inputs[1:3] for one in layers))
     if not match.has_room(*weights):

@@ -13,7 +13,8 @@ from fastnorm.graph.rewrite import Match, Rule, require
 from fastnorm.graph.rules.broadcasts import as_parameter, padded, varies_within, varying_axes
 from fastnorm.graph.trace import Tracer
 from fastnorm.operators import norms
-from fastnorm.operators.base import Operator, Options, count_over, other_axes, reduced_shape
+from fastnorm.operators.base import Operator, Options, along, count_over, other_axes, reduced_shape
+from fastnorm.operators.elementwise import ACTIVATIONS
 
 Axes = tuple[int, ...]
 UNACTIVATED = {"activation": None, "negative_slope": 0.01}
@@ -90,6 +91,31 @@ def moment_axes(node: Node) -> Axes:
 
 def with_statistics(operator: Operator, options: Options, wanted: bool) -> Options:
     return options | {"statistics": True} if wanted and operator is not norms.BATCH_NORM_TRAIN else options
+
+
+def activated(match: Match, y: Tracer, options: Options) -> Tracer:
+    """With the activation that a step's options name, as a step of its own."""
+    name = options["activation"]
+    slope = {"negative_slope": options["negative_slope"]} if name == "leaky_relu" else {}
+    return match.apply(ACTIVATIONS[name], [y], slope) if name else y
+
+
+@np.errstate(all="ignore")
+def as_arithmetic(match: Match, norm: Node) -> Tracer | None:
+    """A batch norm with constant statistics as elementwise steps, which can be another step's epilogue."""
+    (source, *numbers), options = norm.inputs, norm.options
+    dtype = source.dtype
+    if dtype != match.root.dtype or dtype.itemsize < 4 or any(one and one.data is None for one in numbers):
+        return None
+    mean, var, weight, bias = (
+        one.data.astype(float) if one else np.full(numbers[0].shape, unset)
+        for one, unset in zip(numbers, (0, 1, 1, 0))
+    )
+    mean, gain, bias = (
+        along(one.astype(dtype), [options["channel_axis"] % source.like.ndim], source.shape)
+        for one in (mean, weight / np.sqrt(var + options["eps"]), bias)
+    )
+    return activated(match, (match.traced(source) - mean) * gain + bias, options)
 
 
 def _root_shape(match: Match) -> Shape | None:

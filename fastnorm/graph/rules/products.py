@@ -4,13 +4,16 @@ import math
 from typing import Any
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from fastnorm.arrays.arguments import COMPUTE_TYPES, is_float
 from fastnorm.graph.ir import Node
 from fastnorm.graph.patterns import Capture, op
 from fastnorm.graph.rewrite import Match, Rule
+from fastnorm.graph.rules import folding
 from fastnorm.graph.rules.broadcasts import as_parameter, varies_within
-from fastnorm.graph.rules.norms import UNACTIVATED
+from fastnorm.graph.rules.norms import UNACTIVATED, as_arithmetic
+from fastnorm.graph.trace import Tracer
 from fastnorm.operators.base import Operator, Options
 from fastnorm.operators.convolutions import CONVOLUTIONS, TRANSPOSED
 from fastnorm.operators.norms import BATCH_NORM
@@ -62,66 +65,79 @@ def _is_open(match: Match) -> bool:
     )
 
 
-def _with_affine(match: Match, gain: Any, shift: Any, options: Options) -> Any:
-    """``product * gain + shift``, given in float64 for each output channel."""
+def _may_fold(match: Match, activation: str | None) -> bool:
+    """Whether the product has constant weights that could be scaled, and could take this activation."""
+    node = match.node("product")
+    if node.operator in TRANSPOSED.values() and (activation or node.options["geometry"].groups > 1):
+        return False
+    constant = all(one is None or one.data is not None for one in node.inputs[1:3])
+    return constant and _is_open(match) and match.has_room(node.inputs[1])
+
+
+def _bias_of(match: Match) -> np.ndarray:
+    node = match.node("product")
+    bias = node.inputs[2]
+    return bias.data.astype(float) if bias else np.zeros(match["product"].shape[_output_axis(node)])
+
+
+def _folded(match: Match, gain: ArrayLike, biases: np.ndarray, options: Options) -> Tracer | None:
+    """The product with its weights times `gain` and with these biases, both in float64 for each output."""
     node, compute = match.node("product"), COMPUTE_TYPES[match.root.dtype]
-    x, weight, bias, *rest = node.inputs
+    x, weight, _, *rest = node.inputs
     axis = int(node.operator in TRANSPOSED.values())  # of the weight's output channels
-    if axis and (options.get("activation") or node.options["geometry"].groups > 1):
+    if not folding.largest(biases) <= np.finfo(compute).max or folding.is_extreme(gain):
         return None
-    graph = match.trace.graph
-    if any(one and one.data is None for one in (weight, bias)):
-        return None
-    if not match.has_room(weight):
-        return None
-    with np.errstate(all="ignore"):
-        biases = (bias.data.astype(float) if bias else np.zeros(weight.shape[axis])) * gain + shift
-        biases = biases.astype(compute)
-        if np.any(gain != 1):
-            gains = np.reshape(gain, (-1, *[1] * (weight.like.ndim - 1 - axis)))
-            weight = np.multiply(
-                weight.data, gains, out=np.empty_like(weight.data, compute), casting="unsafe"
-            )
-            if not np.isfinite(weight).all():
-                return None
-            weight = graph.made(weight)
-    if not np.isfinite(biases).all():
-        return None
-    return match.apply(node.operator, (x, weight, biases, *rest), node.options | ({} if axis else options))
+    if np.any(np.not_equal(gain, 1)):
+        if folding.has_exact_sums(weight.data.swapaxes(0, axis)):
+            return None
+        gains = np.reshape(gain, (-1, *[1] * (weight.like.ndim - 1 - axis)))
+        if (scaled := folding.scaled_within_range(weight.data, gains, compute)) is None:
+            return None
+        weight = match.trace.graph.made(scaled)
+    inputs = x, weight, biases.astype(compute), *rest
+    return match.apply(node.operator, inputs, node.options | ({} if axis else options))
 
 
-def _after_norm(match: Match) -> Any:
+@np.errstate(all="ignore")
+def _after_norm(match: Match) -> Tracer | None:
     norm = match.node("norm")
     same_axis = norm.options["channel_axis"] % match.root.like.ndim == _output_axis(match.node("product"))
-    if not (_is_open(match) and same_axis) or any(one and one.data is None for one in norm.inputs[1:]):
+    if not (same_axis and _may_fold(match, norm.options["activation"])):
+        return None
+    if any(one and one.data is None for one in norm.inputs[1:]):
         return None
     mean, spread, weight, bias = (
         one.data.astype(float) if one else unset for one, unset in zip(norm.inputs[1:], (0, 1, 1, 0))
     )
-    with np.errstate(all="ignore"):
-        gain = weight / (np.sqrt(spread + norm.options["eps"]) if norm.operator is BATCH_NORM else spread)
-        shift = bias - mean * gain
-    return _with_affine(match, gain, shift, {name: norm.options[name] for name in UNACTIVATED})
+    divisor = np.sqrt(spread + norm.options["eps"]) if norm.operator is BATCH_NORM else spread
+    offset, options = (_bias_of(match) - mean) / divisor, {name: norm.options[name] for name in UNACTIVATED}
+    made = (
+        None
+        if folding.is_large(offset)
+        else _folded(match, weight / divisor, offset * weight + bias, options)
+    )
+    return as_arithmetic(match, norm) if made is None and norm.operator is BATCH_NORM else made
 
 
-def _after_arithmetic(match: Match) -> Any:
+@np.errstate(all="ignore")
+def _after_arithmetic(match: Match) -> Tracer | None:
     other, axes, shape = match["other"], [_output_axis(match.node("product"))], match["product"].shape
-    if not _is_open(match) or other.data is None or not varies_within(other.shape, axes, shape):
+    if other.data is None or not varies_within(other.shape, axes, shape) or not _may_fold(match, None):
         return None
     node, name = match.node("product"), match.node("arithmetic").operator.name
-    # A model would keep the weights beside their scaled copy, to spare the epilogue of a long sum one term.
-    is_deep = node.operator is LINEAR and node.inputs[0].shape[-1] >= _MANY_TERMS
-    if is_deep and match.trace.graph.shelf and name in ("multiply", "divide") and other.data.size > 1:
-        return None
-    values = as_parameter(other.data, axes, shape).astype(float)
-    with np.errstate(all="ignore"):
-        affine = {
-            "add": (1, values),
-            "subtract": (1, -values),
-            "multiply": (values, 0),
-            "divide": (1 / values, 0),
-        }
-    return _with_affine(match, *affine[name], {})
+    values, bias = as_parameter(other.data, axes, shape).astype(float), _bias_of(match)
+    if name in ("add", "subtract"):
+        if folding.is_lost_in(values, bias):
+            return None
+        gain, biases = np.ones(()), bias + values if name == "add" else bias - values
+    else:
+        # A model would keep the weights beside their scaled copy, to spare a long sum's epilogue one term.
+        is_deep = node.operator is LINEAR and node.inputs[0].shape[-1] >= _MANY_TERMS
+        if is_deep and match.trace.graph.shelf and other.data.size > 1:
+            return None
+        gain = values if name == "multiply" else 1 / values
+        biases = bias * gain
+    return None if folding.is_large(bias) or folding.is_large(biases) else _folded(match, gain, biases, {})
 
 
 def _with_residual(match: Match) -> Any:
@@ -134,7 +150,7 @@ def _with_residual(match: Match) -> Any:
 RULES = [
     Rule(op("matmul", Capture("x"), Capture("weight")), _linear),
     Rule(op("matmul").named("matmul"), _by_kernel),
-    Rule(op("batch_norm channel_norm", _product).named("norm"), _after_norm),
+    Rule(op("batch_norm channel_norm", _product).named("norm"), _after_norm, shares=True),
     Rule(op("add subtract multiply divide", _product, _other).named("arithmetic"), _after_arithmetic),
     Rule(op(PRODUCTS).named("product") + _other, _with_residual),
 ]

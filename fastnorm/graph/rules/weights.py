@@ -4,9 +4,11 @@ from typing import Any
 
 import numpy as np
 
+from fastnorm.arrays.arguments import COMPUTE_TYPES
 from fastnorm.graph.ir import Node, Value
 from fastnorm.graph.patterns import Capture, op
 from fastnorm.graph.rewrite import Match, Refusal, Rule, may_depend_on, require
+from fastnorm.graph.rules import folding
 from fastnorm.graph.rules.broadcasts import as_parameter, varies_within
 from fastnorm.graph.rules.norms import moment_axes, readings, with_statistics
 from fastnorm.graph.trace import Tracer
@@ -38,6 +40,24 @@ def _is_neutral(value: Value | None, number: float) -> bool:
     return bool(np.all((value.data == number) & (np.signbit(value.data) == np.signbit(number))))
 
 
+@np.errstate(all="ignore")
+def _combined(
+    weight: Value | None, bias: Value | None, name: str, new: Value, dtype: np.dtype
+) -> dict[str, np.ndarray] | None:
+    """The norm's constants with a further weight or bias in them, for which a half type is too narrow."""
+    if new.data is None:
+        return None
+    values, offsets = np.asarray(new.data, float), np.asarray(bias.data if bias else 0, float)
+    if folding.is_large(offsets):
+        return None
+    if name == "bias":
+        return None if folding.is_lost_in(values, offsets) else {"bias": (offsets + values).astype(dtype)}
+    gains = folding.scaled_within_range(values, np.asarray(weight.data if weight else 1, float), dtype)
+    if gains is None or folding.is_extreme(gains) or folding.is_large(offsets * values):
+        return None
+    return {"weight": gains} | ({"bias": (offsets * values).astype(dtype)} if bias else {})
+
+
 def _absorbed(match: Match) -> Tracer | None:
     node, name = match.node("norm"), "weight" if "weight" in match else "bias"
     result, parameter = match["norm"], match[name]
@@ -58,13 +78,15 @@ def _absorbed(match: Match) -> Tracer | None:
     require(match.root.dtype == result.dtype, f"it makes the result {match.root.dtype}")
     operator, options, axes = _reading_for(node, parameter)
     new = as_parameter(match.cast(name), axes, result.shape)
+    # The kernels multiply the weight by 1 / std first, which may leave the range where the result does not.
+    if name == "weight" and parameter.data is not None and folding.is_extreme(parameter.data):
+        return None
     if unset:
         inputs[name] = new
-    elif name == "bias":
-        inputs["bias"] = match.traced(bias) + new
+    elif changes := _combined(weight, bias, name, new.value, COMPUTE_TYPES[result.dtype]):
+        inputs |= changes
     else:
-        inputs["weight"] = new if weight is None else match.traced(weight) * new
-        inputs |= {"bias": match.traced(bias) * new} if bias else {}
+        return None
     return match.redo(node, operator, list(inputs.values()), options)
 
 

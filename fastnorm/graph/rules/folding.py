@@ -1,0 +1,78 @@
+"""Which constants a rule may combine or move, if the result is to be as right as the steps that were written.
+
+A rule cannot see the data, so it goes by what the constants say about them. Those of trained networks
+nearly always pass. Where a rule declines, the arithmetic stays, mostly as the epilogue of the step before it.
+"""
+
+import math
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from fastnorm.graph.constants import stored
+
+# A larger offset may be what centres large data, such as timestamps. Rounding it once more would then
+# cost the small differences their digits.
+_LARGEST_OFFSET = 128
+# A factor beyond this or its reciprocal may take ordinary values out of float32's range.
+_LARGEST_GAIN = 2.0**40
+# A number this much smaller than the one that it is added to loses half its digits.
+_LEAST_SHARE = 2.0**-12
+# Weights that are written by hand, such as counts or difference filters, are whole multiples of this.
+_COARSE_STEP = 2.0**-8
+_SAMPLED_WEIGHTS = 8
+
+
+def largest(values: ArrayLike) -> float:
+    """The largest magnitude, or NaN if there is one."""
+    return float(np.abs(stored(np.asarray(values))).max(initial=0))
+
+
+def is_large(offsets: ArrayLike) -> bool:
+    return not largest(offsets) <= _LARGEST_OFFSET
+
+
+def is_extreme(gains: ArrayLike) -> bool:
+    """A few tiny gains among ordinary ones, as dead channels have, do not count."""
+    size = largest(gains)
+    return size != 0 and not 1 / _LARGEST_GAIN <= size <= _LARGEST_GAIN
+
+
+def is_lost_in(shift: ArrayLike, bias: ArrayLike) -> bool:
+    """Whether it is an epsilon, which counts where the data cancel the bias but would round away in it."""
+    return 0 < largest(shift) < max(_LEAST_SHARE * largest(bias), float(np.finfo(np.float32).tiny))
+
+
+def _are_coarse(rows: np.ndarray) -> np.ndarray:
+    with np.errstate(all="ignore"):
+        steps = rows.astype(float) / _COARSE_STEP
+        return (steps == np.rint(steps)).reshape(len(rows), -1).all(1)
+
+
+def has_exact_sums(weight: np.ndarray) -> bool:
+    """Whether an output, along the first axis, has weights so plain that its sum may not round."""
+    if not weight.size:
+        return False
+    rows = weight[_are_coarse(weight[:, :_SAMPLED_WEIGHTS])]
+    rows = rows[rows.any(tuple(range(1, rows.ndim)))]
+    return bool(rows.size and _are_coarse(rows).any())
+
+
+def scaled_within_range(values: np.ndarray, gains: ArrayLike, dtype: np.dtype) -> np.ndarray | None:
+    """Their product, or None if it overflows, or makes a value subnormal: the kernels take those as zero."""
+    tiny = np.finfo(dtype).tiny
+    with np.errstate(all="ignore"):
+        scaled = np.multiply(values, gains, out=np.empty_like(values, dtype), casting="unsafe")
+        sizes = np.abs(scaled)
+        if not np.isfinite(sizes.max(initial=0)):
+            return None
+        if sizes.min(initial=1) >= tiny:
+            return scaled
+        return None if ((sizes < tiny) & (np.abs(values) >= tiny) & np.not_equal(gains, 0)).any() else scaled
+
+
+def may_underflow(left: np.ndarray, right: np.ndarray) -> bool:
+    """Whether the largest weight of a row of `left`, times that of a column of `right`, is near subnormal."""
+    rows, columns = np.abs(left).max(1), np.abs(right).max(0)
+    least = math.prod(float(one.min(initial=np.inf, where=one > 0)) for one in (rows, columns))
+    return least < float(np.finfo(left.dtype).tiny) * _LARGEST_GAIN
