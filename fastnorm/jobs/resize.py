@@ -126,8 +126,7 @@ def stretched(
     if epilogue:
         arrays += [kernel_axes(one, nhwc) for one in epilogue.operands]
     if len(axes) == 1 and kind == LINEAR:  # signals are images of one row
-        # The row is blended with itself by halves, since a weight of 0 would turn infinity into NaN.
-        row = Stretch(1, 1, scale=2.0, shift=0.5, rounding=axes[0].rounding, divides=True)
+        row = Stretch(1, 1, rounding=axes[0].rounding)
         arrays, axes = [one[:, :, None] for one in arrays], (row, *axes)
     if not has_own_kernel(axes, kind):
         resample(queue, x, to.array, to.planar, axes, kind)

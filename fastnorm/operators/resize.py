@@ -27,16 +27,10 @@ def _lower_axis(x: Hlo, axis: int, stretch: Stretch, kind: Filter) -> Hlo:
 
 
 def _lower_plane(x: Hlo, axes: Sequence[Stretch]) -> Hlo:
-    """As in its kernel, a NaN reaches even the neighbours that give it no weight, unless nothing moves."""
-    tables = [sources(one, x.dtype) for one in axes]
-    if all(
-        np.array_equal(table.before, np.arange(one.length)) and not np.any(table.fraction)
-        for one, table in zip(axes, tables)
-    ):
-        return x
+    """As in its kernel, along an axis that changes a NaN reaches even neighbours that give it no weight."""
     for axis in (3, 2):
-        before, after, fraction = tables[axis - 2]
-        if fraction is None:
+        before, after, fraction = sources(axes[axis - 2], x.dtype)
+        if fraction is None or np.array_equal(before, after):
             x = np.take(x, before, axis)
         else:
             weight = fraction if axis == 3 else fraction[:, None]

@@ -73,6 +73,10 @@ cdef inline outlined fill_sources(Sources to, const Stretch* stretch, idx first,
             place = min(last, <double>rough)
             index = <idx>place
             to.before[i] = to.after[i] = index + (axis.rounds_up and index < place)
+        elif is_unchanged(&axis):
+            # A neighbour's NaN must not come in with a weight of 0. Halves also keep an infinity, but
+            # they would change the bits that are promised with align_corners.
+            to.before[i], to.after[i], to.fraction[i] = first + i, first + i, 0 if axis.corners else 0.5
         else:
             place = max(0.0, coordinate(&axis, first + i))
             index = <idx>min(last, place)

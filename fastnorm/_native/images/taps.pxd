@@ -2,7 +2,7 @@
 #
 # Neither end of the windows ever moves back. A gradient is the same sum by the transposed table.
 
-from libc.math cimport M_PI, NAN, cos, fabs, floor, sin
+from libc.math cimport M_PI, NAN, ceil, cos, fabs, floor, sin
 
 from fastnorm._native.common.counting cimport clamp, round_up
 from fastnorm._native.images.sources cimport (
@@ -99,7 +99,8 @@ cdef inline outlined fill_taps(Taps* table, real* weights, const Filter* shared,
             table[i], own[0] = Taps(sources_of(&kind.axis, i)[0] if kind.axis.nearest else i, 1, own), 1
             continue
         centre = coordinate(&kind.axis, i)
-        low, high = <idx>floor(centre - reach) + 1, <idx>floor(centre + reach)
+        # A tap at either end of the filter has no weight, but would still bring in a NaN.
+        low, high = <idx>floor(centre - reach) + 1, <idx>ceil(centre + reach) - 1
         first = clamp(low, 0, last)
         table[i] = Taps(first, clamp(high, 0, last) - first + 1, own)
         # Where an axis shrinks by a whole number, all windows inside it have the same weights.
