@@ -9,7 +9,8 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from fastnorm.jobs import photos
+from fastnorm.functional.inputs import delivered
+from fastnorm.jobs import photos, pillow
 from fastnorm.jobs import resize as resizing
 from fastnorm.jobs.stretches import Scale, Size
 from fastnorm.operand.calls import has_operand, on_operands, resized_image
@@ -65,7 +66,11 @@ def resize_image(
 
     `image` has the axes (height, width) or (height, width, channels), and holds uint8, uint16 or floats.
     `mode` is ``"bilinear"``, ``"bicubic"``, ``"lanczos"`` or ``"nearest"``, which copies values of any type.
-    Each channel is resized on its own, alpha too. Without `antialias`, the filters are as in :func:`resize`.
+    Without `antialias`, the filters are as in :func:`resize`.
+
+    An array's channels are resized each on its own, as in OpenCV: a fourth is not taken for alpha.
+    A Pillow image gives the array of what its own ``resize`` gives. So RGBA and LA weight their colours by
+    alpha, and P and 1 always take the nearest pixel. PA is refused unless `mode` is ``"nearest"``.
 
     Examples
     --------
@@ -74,6 +79,10 @@ def resize_image(
     >>> fn.resize_image(np.array([[7, 9]]), (1, 4), mode="nearest")
     array([[7, 7, 9, 9]])
     """
+    if pillow.is_pillow_image(image):
+        if has_operand(out):
+            return delivered("resize_image", resize_image(image, size, mode=mode, antialias=antialias), out)
+        return pillow.resize_image(image, size, mode=mode, antialias=antialias, out=out)
     if has_operand(image, out):
         return resized_image(image, size, mode, antialias, out)
     return photos.resize_image(image, size, mode=mode, antialias=antialias, out=out)

@@ -110,3 +110,53 @@ def test_photographs_are_within_two_levels_of_pillow(mode):
         theirs = np.asarray(Image.fromarray(x).resize((width, height), Image.Resampling[mode.upper()]))
         errors = abs(fn.resize_image(x, (height, width), mode=mode).astype(int) - theirs)
         assert errors.max() <= (0 if mode == "nearest" else 2), (x.shape, height, width)
+
+
+@pytest.mark.parametrize("scale", [(1, 2), (2, 1), (1, 0.5), (0.5, 1)], ids=str)
+@pytest.mark.parametrize("align_corners", [False, True])
+@each_layout
+def test_a_nan_stays_in_its_place_along_an_axis_that_keeps_its_length(scale, align_corners, layout):
+    x = normal((1, 20, 12, 34))
+    x[:, :, 5, 7] = x[:, :, -1, -1] = np.nan
+    theirs = torch.nn.functional.interpolate(torch.tensor(x), None, scale, "bilinear", align_corners)
+    np.testing.assert_allclose(
+        fn.resize(layout(x), scale=scale, align_corners=align_corners), theirs, atol=2e-5
+    )
+
+
+def pillow_image(kind, size=(46, 38)):
+    count = len(Image.new(kind, size).tobytes())
+    data = normal(count // 4) if kind == "F" else np.random.default_rng(0).integers(0, 256, count, np.uint8)
+    if kind == "I":
+        data = (normal(count // 4) * 1e8).astype(np.int32)
+    return Image.frombytes(kind, size, data.tobytes())
+
+
+@pytest.mark.parametrize("mode", ["bilinear", "bicubic", "lanczos", "nearest"])
+@pytest.mark.parametrize("kind", Image.MODES)
+def test_a_pillow_image_of_any_mode_gives_what_pillow_gives(kind, mode):
+    image = pillow_image(kind)
+    if kind == "PA" and mode != "nearest":
+        with pytest.raises(ValueError, match="mode PA"):
+            fn.resize_image(image, (9, 9), mode=mode)
+        return
+    # Pillow's filters misread the byte order of these two.
+    same = Image.fromarray(np.asarray(image).astype("<u2")) if kind in ("I;16B", "I;16N") else image
+    for size in (19, 23), (38, 46), (57, 69), (11, 90), (7, 5):
+        theirs = np.asarray(same.resize(size[::-1], Image.Resampling[mode.upper()]))
+        ours = fn.resize_image(image, size, mode=mode)
+        assert (ours.shape, ours.dtype.name) == (theirs.shape, theirs.dtype.name)
+        assert ours.flags.writeable
+        out = np.empty_like(ours)
+        assert fn.resize_image(image, size, mode=mode, out=out) is out and np.array_equal(out, ours)
+        errors = (ours - theirs).view(np.int8) if kind == "LAB" else ours.astype(float) - theirs
+        exact = mode == "nearest" or kind in ("1", "P", "RGBA", "LA")
+        assert abs(errors).max() <= (0 if exact else 1e-5 if kind == "F" else 2), size
+
+
+@pytest.mark.parametrize("antialias", [False, True])
+def test_white_beside_transparent_stays_white_in_an_image_but_not_in_an_array(antialias):
+    pixels = np.uint8([[[255] * 4, [0] * 4]])
+    found = fn.resize_image(Image.fromarray(pixels), (1, 1), antialias=antialias)
+    np.testing.assert_allclose(found.ravel(), [255, 255, 255, 128], atol=1)
+    np.testing.assert_allclose(fn.resize_image(pixels, (1, 1), antialias=antialias), 128, atol=1)
