@@ -43,6 +43,10 @@ CASES = {
         lambda x: fn.batch_norm(fn.conv2d(x, FILTERS * F(1e-10)), ZEROS, ONES, DEAD, activation="silu"),
         IMAGE * F(1e20),
     ),
+    "a dead channel beside a bias": (
+        lambda x: fn.batch_norm(x @ (WEIGHTS * F(1e-10)), ZEROS, ONES, DEAD, ONES / 100),
+        ROWS * F(1e37),
+    ),
     "a tiny gain after a transposed convolution": (
         lambda x: fn.conv_transpose2d(x, FILTERS * F(1e-10)) * DEAD[:, None, None],
         IMAGE * F(1e20),
@@ -112,12 +116,14 @@ def test_a_convolution_before_a_resize_keeps_a_mark_from_pixels_that_give_it_no_
     assert_as_written(lambda x: function(x)[:, :, 0], x)
 
 
-def test_a_layer_with_a_dead_channel_is_still_one_step():
+@pytest.mark.parametrize("bias", [0, 0.1])
+def test_a_dead_channel_takes_no_step_and_beside_a_bias_no_epilogue(bias):
     def function(x):
-        y = fn.batch_norm(fn.conv2d(x, FILTERS * DEAD[:, None, None, None]), ONES, ONES, DEAD, ONES)
+        y = fn.batch_norm(fn.conv2d(x, FILTERS * DEAD[:, None, None, None]), ZEROS, ONES, DEAD, bias * ONES)
         return np.maximum(y + x, 0)
 
-    assert steps(fn.compile(function).explain(IMAGE)) == ["conv2d"]
+    text = fn.compile(function).explain(IMAGE)
+    assert steps(text) == ["conv2d"] and ("then" in text) == (not bias)
     assert_as_written(function, IMAGE)
 
 

@@ -58,8 +58,19 @@ def has_exact_sums(weight: np.ndarray) -> bool:
     return bool(rows.size and _are_coarse(rows).any())
 
 
-def scaled_within_range(values: np.ndarray, gains: ArrayLike, dtype: np.dtype) -> np.ndarray | None:
-    """Their product, or None if it overflows, or makes a value subnormal: the kernels take those as zero."""
+def negligible_weights(biases: np.ndarray, terms: int, dtype: np.dtype) -> np.ndarray:
+    """For each output, the size of weights whose products no finite input could make show beside its bias."""
+    limits = np.finfo(dtype)
+    return np.abs(biases) * (float(limits.eps) / max(terms, 1) / float(limits.max))
+
+
+def scaled_within_range(
+    values: np.ndarray, gains: ArrayLike, dtype: np.dtype, negligible: ArrayLike = 0
+) -> np.ndarray | None:
+    """Their product, or None if it overflows or loses a value that is not `negligible`.
+
+    A value that becomes subnormal is lost, since the kernels take those as zero.
+    """
     tiny = np.finfo(dtype).tiny
     with np.errstate(all="ignore"):
         scaled = np.multiply(values, gains, out=np.empty_like(values, dtype), casting="unsafe")
@@ -68,7 +79,9 @@ def scaled_within_range(values: np.ndarray, gains: ArrayLike, dtype: np.dtype) -
             return None
         if sizes.min(initial=1) >= tiny:
             return scaled
-        return None if ((sizes < tiny) & (np.abs(values) >= tiny) & np.not_equal(gains, 0)).any() else scaled
+        # With a gain of 0, the quotient is infinite or NaN, and nothing is lost.
+        lost = (sizes < tiny) & (np.abs(values) > np.maximum(np.divide(negligible, np.abs(gains)), tiny))
+        return None if lost.any() else scaled
 
 
 def may_underflow(left: np.ndarray, right: np.ndarray) -> bool:

@@ -90,8 +90,11 @@ def _folded(match: Match, gain: ArrayLike, biases: np.ndarray, options: Options)
     if np.any(np.not_equal(gain, 1)):
         if folding.has_exact_sums(weight.data.swapaxes(0, axis)):
             return None
-        gains = np.reshape(gain, (-1, *[1] * (weight.like.ndim - 1 - axis)))
-        if (scaled := folding.scaled_within_range(weight.data, gains, compute)) is None:
+        negligible = folding.negligible_weights(biases, weight.like.size // len(biases), compute)
+        gains, negligible = (
+            np.reshape(one, (-1, *[1] * (weight.like.ndim - 1 - axis))) for one in (gain, negligible)
+        )
+        if (scaled := folding.scaled_within_range(weight.data, gains, compute, negligible)) is None:
             return None
         weight = match.trace.graph.made(scaled)
     inputs = x, weight, biases.astype(compute), *rest
