@@ -9,8 +9,9 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from fastnorm.functional import pillow
 from fastnorm.functional.inputs import delivered
-from fastnorm.jobs import photos, pillow
+from fastnorm.jobs import photos
 from fastnorm.jobs import resize as resizing
 from fastnorm.jobs.stretches import Scale, Size
 from fastnorm.operand.calls import has_operand, on_operands, resized_image
@@ -79,10 +80,8 @@ def resize_image(
     >>> fn.resize_image(np.array([[7, 9]]), (1, 4), mode="nearest")
     array([[7, 7, 9, 9]])
     """
-    if pillow.is_pillow_image(image):
-        if has_operand(out):
-            return delivered("resize_image", resize_image(image, size, mode=mode, antialias=antialias), out)
-        return pillow.resize_image(image, size, mode=mode, antialias=antialias, out=out)
+    if image_mode := pillow.mode_of(image):
+        return delivered("resize_image", pillow.resize_image(image, image_mode, size, mode, antialias), out)
     if has_operand(image, out):
         return resized_image(image, size, mode, antialias, out)
     return photos.resize_image(image, size, mode=mode, antialias=antialias, out=out)

@@ -14,6 +14,7 @@ import numpy as np
 
 from fastnorm.arrays.arguments import Shape, choice, flag, real_array
 from fastnorm.arrays.memory import Order, channels_last, dense_strides, memory_order, order_of
+from fastnorm.functional.pillow import mode_of
 from fastnorm.graph import constants
 from fastnorm.graph.cache import PlanCache
 from fastnorm.graph.ir import Graph, Value
@@ -114,7 +115,7 @@ class _Call:
         if isinstance(value, tuple | list):
             return type(value), *map(self._key, value)
         if _is_array_like(value):
-            return self._key(_as_array(value))
+            return *self._key(_as_array(value)), mode_of(value)
         kind = type(value)
         may_own = self.owner is None or self.owner is value
         if may_own and kind.__hash__ is object.__hash__ and kind.__weakrefoffset__:
@@ -141,9 +142,14 @@ class _Traced:
         self.trace = Trace(Graph(exact))
         self.returned: list[Value] = []
         self._gives_tensors = bool(call.tensors)
-        arguments, keywords = call.with_arrays(lambda one, array: self.trace.input(array, kind_of(one)))
+        arguments, keywords = call.with_arrays(self._input)
         with watch.reading():
             self.tree = map_leaves(self._slot, function(*arguments, **keywords))
+
+    def _input(self, argument: object, array: np.ndarray) -> Tracer:
+        traced = self.trace.input(array, kind_of(argument))
+        self.trace.image_modes[traced.value] = mode_of(argument)
+        return traced
 
     def _slot(self, result: Any) -> Any:
         if not _is_array(result):

@@ -68,6 +68,7 @@ class Trace:
         self.depth: int = parent.depth + 1 if parent else 0
         self.effects: list[Effect] = []
         self.answers: list[np.ndarray] = []
+        self.image_modes: dict[Value, str | None] = {}  # of inputs that are Pillow images
         self._captured: dict[Value, Value] = {}
         self._scalars: dict[tuple[np.dtype, bytes], Value] = {}
 
@@ -182,6 +183,10 @@ class Tracer(Normalizable):
     @property
     def _array(self) -> np.ndarray:  # type: ignore[override]
         return self._value.like
+
+    @property
+    def _image_mode(self) -> str | None:
+        return self._trace.image_modes.get(self._value)
 
     # Translations ask for these all the time, and here no Python runs.
     shape = property(attrgetter("_value.shape"))

@@ -72,6 +72,11 @@ class Dispatcher:
     # Where kinds of operand meet, the highest applies the operator.
     _priority = 0
 
+    @property
+    def _image_mode(self) -> str | None:
+        """The mode of the Pillow image that it stands for, if any."""
+        return None
+
     def _apply(self, operator: Operator, inputs: Sequence[Any], options: Options) -> Any:
         raise NotImplementedError
 

@@ -160,3 +160,21 @@ def test_white_beside_transparent_stays_white_in_an_image_but_not_in_an_array(an
     found = fn.resize_image(Image.fromarray(pixels), (1, 1), antialias=antialias)
     np.testing.assert_allclose(found.ravel(), [255, 255, 255, 128], atol=1)
     np.testing.assert_allclose(fn.resize_image(pixels, (1, 1), antialias=antialias), 128, atol=1)
+
+
+def test_a_compiled_function_follows_the_mode_of_each_image():
+    compiled = fn.compile(lambda image: fn.resize_image(image, (20, 30), antialias=False))
+    for kind in "L", "P", "1", "RGB", "LAB", "CMYK", "RGBA", "LA", "I":
+        image = pillow_image(kind)
+        np.testing.assert_array_equal(
+            compiled(image), fn.resize_image(image, (20, 30), antialias=False), kind
+        )
+    with pytest.raises(ValueError, match="mode PA"):
+        compiled(pillow_image("PA"))
+
+
+def test_colours_are_weighted_with_the_rounding_of_pillow():
+    image = pillow_image("RGBA")
+    weighted = fn.resize_image(image.convert("RGBa"), (20, 30), antialias=False)
+    theirs = Image.frombytes("RGBa", (30, 20), weighted.tobytes()).convert("RGBA")
+    np.testing.assert_array_equal(fn.resize_image(image, (20, 30), antialias=False), theirs)
