@@ -7,6 +7,7 @@ cimport fastnorm.blas.integers.microkernel as microkernel
 from fastnorm.blas.integers.factors cimport bind_panels, bind_rows
 from fastnorm.blas.integers.layer cimport bind_layer
 from fastnorm.blas.integers.narrowing cimport narrow_panels, narrow_rows
+from fastnorm.blas.nibbles cimport bind_nibble_layer
 
 cdef narrow.Narrowing functions
 functions.multiply, functions.rows, functions.panels = microkernel.multiply_narrow, narrow_rows, narrow_panels
@@ -16,6 +17,7 @@ PAIRS, BYTES, DEPTHWISE = <int>microkernel.PAIRS, <int>microkernel.BYTES, <int>m
 has_byte_dot, byte_dot_saturates = <bint>HAS_BYTE_DOT, <bint>BYTE_DOT_SATURATES
 narrowing = <size_t>&functions
 layer = <size_t>bind_layer
+nibble_layer = <size_t>bind_nibble_layer
 rows = <size_t>bind_rows
 panels = <size_t>bind_panels
 max_pool = <size_t>bind_byte_pool

@@ -48,7 +48,7 @@ def _adjoins(array: Array) -> bool:
     return (array.strides[-1] == array.itemsize or array.shape[-1] == 1) and array.flags.aligned
 
 
-def _as_matrix(queue: Queue, array: Array) -> Array | None:
+def as_matrix(queue: Queue, array: Array) -> Array | None:
     """A view with adjoining columns, if there is one."""
     try:
         matrix = as_region(array).reshape(-1, array.shape[-1])
@@ -57,9 +57,9 @@ def _as_matrix(queue: Queue, array: Array) -> Array | None:
     return None if not _adjoins(array) else array.reshape(matrix.shape) if queue is NOW else matrix
 
 
-def _matrix(queue: Queue, array: Array) -> Array:
-    found = _as_matrix(queue, array)
-    return _as_matrix(queue, copied(queue, array, array.dtype)) if found is None else found
+def matrix_of(queue: Queue, array: Array) -> Array:
+    found = as_matrix(queue, array)
+    return as_matrix(queue, copied(queue, array, array.dtype)) if found is None else found
 
 
 def _rows(queue: Queue, x: Array, zero: Array | None, weights: IntegerWeights) -> Array:
@@ -103,22 +103,22 @@ def convolve(
     """`zero` is that of an `x` of bytes. Without `windows` it is a linear layer, of any rank."""
     module, (down, across), columns = weights.module, windows or (POINT, POINT), out.shape[-1]
     queue.note("int8" if weights.format >= module.BYTES else "int16")
-    x = x if windows else _matrix(queue, x)[None, None]
+    x = x if windows else matrix_of(queue, x)[None, None]
     height, width = out.shape[1:3] if windows else x.shape[1:3]
     if down.size == across.size == 1 and not (down.padding or across.padding):
         x, down, across = x[:, :: down.stride, :: across.stride], POINT, POINT
     if weights.depth != x.shape[-1]:
         x, across = _with_joined_taps(queue, x, zero, across, width), POINT
     rows = _rows(queue, x, zero, weights)
-    result = out if _as_matrix(queue, out) is not None else queue.empty(out.shape, out.dtype)
+    result = out if as_matrix(queue, out) is not None else queue.empty(out.shape, out.dtype)
     residual = finish.residual
     if residual is not None:
-        residual = _matrix(queue, residual.copy() if overlaps_askew(result, residual) else residual)
+        residual = matrix_of(queue, residual.copy() if overlaps_askew(result, residual) else residual)
     bias, gains = (
         None if one is None else contiguous(queue, broadcast_to(one, (columns,)), FLOAT32)
         for one in (finish.bias, finish.gains)
     )
-    arrays = [rows, weights.panels, _as_matrix(queue, result), residual, bias, gains, zero]
+    arrays = [rows, weights.panels, as_matrix(queue, result), residual, bias, gains, zero]
     arrays += [weights.column_sums, *([result, *finish.epilogue.operands] if finish.epilogue else ())]
     (kind, slope), rounding = finish.activation, finish.rounding
     # The kernel reads signed bytes as unsigned ones that are 128 higher.

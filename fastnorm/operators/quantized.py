@@ -6,19 +6,23 @@ import numpy as np
 
 from fastnorm.arrays.arguments import FLOAT32
 from fastnorm.arrays.region import broadcast_shapes, placeholder
-from fastnorm.jobs import integer_weights, integers, pointwise
+from fastnorm.jobs import integer_weights, integers, nibbles, pointwise
 from fastnorm.jobs.geometry import Geometry
 from fastnorm.jobs.images import caller_axes, kernel_shape
 from fastnorm.jobs.integer_weights import IntegerWeights
+from fastnorm.jobs.nibbles import NibbleWeights
 from fastnorm.jobs.pooling import Sweep
 from fastnorm.jobs.queue import Array, Epilogue, Queue
 from fastnorm.operators.base import Layout, Operator, like
 from fastnorm.operators.products import MATMUL
+from fastnorm.runtime.precision import demand
 
 # With fewer channels, a row of taps is summed as one.
 _FEWEST_IN_A_TAP = 16
 # Channels, as in pool_bytes.pxd.
 _FEWEST_POOLED = 16
+# The integer product reads whole vectors of pairs from each block of 4-bit weights.
+_SMALLEST_INTEGER_BLOCK = 32
 
 
 def _converted(x: Array, scale: Array, zero: Array, dtype: np.dtype) -> Array:
@@ -127,6 +131,15 @@ BYTE_MAX_POOL = Operator(
 )
 
 
+def _prepare_nibbles(
+    x: Array, codes: np.ndarray, table: np.ndarray, *, may_quantize: bool, **_: object
+) -> IntegerWeights | NibbleWeights:
+    quantizes = demand.precision == "fast" or (may_quantize and demand.precision != "high")
+    if quantizes and 2 * codes.shape[2] >= _SMALLEST_INTEGER_BLOCK:
+        return integer_weights.nibbles(codes, table[0], table[1], x.shape[-1])
+    return nibbles.pack(codes, table[0], table[1])
+
+
 def _nibble_job(
     queue: Queue,
     x: Array,
@@ -134,22 +147,28 @@ def _nibble_job(
     _table: Array,
     bias: Array | None,
     *,
+    may_quantize: bool,
     activation: str | None,
     negative_slope: float,
-    prepared: IntegerWeights,
+    prepared: IntegerWeights | NibbleWeights,
     out: Array,
     epilogue: Epilogue | None = None,
 ) -> None:
-    finish = integers.Finish(None, bias, None, pointwise.fused(activation, negative_slope), epilogue)
-    integers.convolve(queue, x, None, prepared, None, out, finish)
+    fused = pointwise.fused(activation, negative_slope)
+    if isinstance(prepared, NibbleWeights):
+        nibbles.linear(queue, x, prepared, bias, fused, out, epilogue)
+    else:
+        finish = integers.Finish(None, bias, None, fused, epilogue)
+        integers.convolve(queue, x, None, prepared, None, out, finish)
 
 
 # A linear layer with 4-bit weights. Its constant `table` holds the blocks' scales and then zero points.
+# `may_quantize` says that the model allows x to be rounded to integers.
 NIBBLE_PRODUCT = Operator(
     "nibble_product",
     None,
     lambda x, codes, *_, **__: like(x, shape=(*x.shape[:-1], len(codes))),
-    prepare=lambda x, codes, table, **_: integer_weights.nibbles(codes, table[0], table[1], x.shape[-1]),
+    prepare=_prepare_nibbles,
     job=_nibble_job,
     takes_epilogue=True,
     layout=Layout.C_ORDER,

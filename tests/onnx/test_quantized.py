@@ -164,11 +164,12 @@ def test_a_dynamically_quantized_layer():
     assert steps(model.explain({"x": x.astype("f")}))[-1] == "integer_product"
 
 
-@pytest.mark.parametrize("precision", ["high", "default"])
-@pytest.mark.parametrize(("depth", "block"), [(32, 32), (100, 16), (200, 32), (300, 128), (1100, 512)])
+@pytest.mark.parametrize("precision", ["high", "default", "fast"])
+@pytest.mark.parametrize("level", [0, 4])
+@pytest.mark.parametrize(("depth", "block"), [(32, 32), (100, 16), (200, 32), (304, 128), (1100, 512)])
 @pytest.mark.parametrize("has_zeros", [False, True])
-def test_four_bit_weights(depth, block, has_zeros, precision):
-    rng, blocks, columns = np.random.default_rng(depth), -(-depth // block), 70
+def test_four_bit_weights(depth, block, has_zeros, level, precision):
+    rng, blocks, columns = np.random.default_rng(depth), -(-depth // block), 270
     codes, zeros = (
         rng.integers(16, size=(columns, blocks, block)),
         rng.integers(16, size=(columns, blocks + 1)),
@@ -178,17 +179,68 @@ def test_four_bit_weights(depth, block, has_zeros, precision):
     def packed(halves):
         return (halves[..., :-1:2] | halves[..., 1::2] << 4).astype(np.uint8)
 
-    options = f"K={depth}, N={columns}, bits=4, block_size={block}"
+    options = f"K={depth}, N={columns}, bits=4, block_size={block}, accuracy_level={level}"
     body = f"""y = com.microsoft.MatMulNBits<{options}>(x, w, s, {"z" if has_zeros else '""'}, "", b)"""
     weights = {"w": packed(codes), "s": scales.ravel(), "z": packed(zeros).ravel(), "b": bias}
     model = loaded(f"float[n, {depth}] x", "float", body, precision, **weights)
     weight = (codes - (zeros[:, :blocks, None] if has_zeros else 8)) * scales[..., None].astype(float)
     weight = weight.reshape(columns, -1)[:, :depth]
-    for rows in (1, 3, 50):
+    quantizes = block > 16 and (
+        precision == "fast" or (level, precision, block <= 256) == (4, "default", True)
+    )
+    for rows in (1, 2, 3, 4, 5, 251):
         x = normal((rows, depth))
         norms = np.outer(np.linalg.norm(x, axis=1), np.linalg.norm(weight, axis=1))
-        assert_within(model(x), x @ weight.T + bias, (2e-6 if precision == "high" else 1e-4) * norms)
-    assert ("nibble_product" in model.explain({"x": x})) == (precision == "default" and block > 16)
+        terms = abs(x) @ abs(weight.T) + abs(bias)
+        assert_within(model(x), x @ weight.T + bias, 1e-4 * norms if quantizes else 1e-6 * terms)
+    text = model.explain({"x": x})
+    assert steps(text) == ["nibble_product"] and ("int16" in text) == quantizes
+
+
+def four_bit_layer(codes, scales, level=0, after="y = Identity(p)"):
+    columns, depth = codes.shape
+    options = f"K={depth}, N={columns}, bits=4, block_size=32, accuracy_level={level}"
+    body = f"p = com.microsoft.MatMulNBits<{options}>(x, w, s)  {after}"
+    packed = (codes[:, ::2] | codes[:, 1::2] << 4).astype(np.uint8).reshape(columns, -1, 16)
+    return loaded(f"float[n, m, {depth}] x", "float", body, w=packed, s=np.float32(scales))
+
+
+@pytest.mark.parametrize("level", [0, 1, 2, 3])
+@pytest.mark.parametrize("rows", [1, 4, 9])
+def test_a_huge_input_whose_four_bit_weight_is_zero(level, rows):
+    codes, x = np.full((3, 32), 9), np.full((1, rows, 32), 0.25, "f")
+    codes[:, 5], x[..., 5] = 8, 3e4
+    assert (four_bit_layer(codes, [1, 1, 1], level)(x) == 7.75).all()
+
+
+@pytest.mark.parametrize("rows", [1, 2, 4, 9])
+@pytest.mark.parametrize("special", [np.nan, np.inf, -np.inf, 3e38])
+def test_four_bit_sums_are_finite_where_plain_ones_are(rows, special):
+    codes, x = np.random.default_rng(0).integers(16, size=(40, 64)), normal((1, rows, 64))
+    x[0, 0, 37] = special
+    with np.errstate(invalid="ignore"):
+        exact = (x[:, :, None].astype(float) * ((codes - 8) / 64)).sum(-1)
+    np.testing.assert_allclose(four_bit_layer(codes, [1 / 64] * 80)(x), exact, 1e-5, 1e-5)
+
+
+def test_four_bit_weights_take_an_epilogue_and_outlast_packing():
+    codes, scales = np.random.default_rng(0).integers(16, size=(520, 512)), normal((520, 16)) / 50
+    model = four_bit_layer(codes, scales.ravel(), after="r = Relu(p)  y = Mul(r, r)")
+    for shape in ((2, 7), (1, 1), (1, 300)):
+        x = normal((*shape, 512))
+        exact = np.maximum(x @ ((codes - 8) * scales.astype(float).repeat(32, 1)).T, 0) ** 2
+        assert_within(model(x), exact, 1e-4)
+    assert steps(model.explain({"x": x}))[0].startswith("nibble_product")
+    assert_same_bits(pickle.loads(pickle.dumps(model))(x), model(x))
+
+
+def test_four_bit_weights_whose_terms_name_their_blocks():
+    rng, scales, x = np.random.default_rng(0), normal((5, 2)), normal((3, 64))
+    codes, order = rng.integers(16, size=(5, 64)), rng.integers(2, size=64).astype(np.int32)
+    packed = (codes[:, ::2] | codes[:, 1::2] << 4).astype(np.uint8).reshape(5, 2, 16)
+    body = "y = com.microsoft.MatMulNBits<K=64, N=5, bits=4, block_size=32>(x, w, s, z, g)"
+    model = loaded("float[n, 64] x", "float", body, w=packed, s=scales, z=np.full(5, 0x93, "u1"), g=order)
+    assert_within(model(x), x @ ((codes - np.array([3, 9])[order]) * scales[:, order]).T, 1e-4)
 
 
 @pytest.mark.parametrize("bits", [2, 8])
@@ -286,3 +338,72 @@ def test_max_pooling_between_other_scales(scale, other):
     assert_same_bits(
         model(x), levels(((x - 7.0) * scale).max(3, keepdims=True) / other, zero).astype("uint8")
     )
+
+
+@pytest.mark.parametrize("dtype", ["uint8", "int8"])
+@pytest.mark.parametrize(("outputs", "groups"), [(5, 1), (4, 4), (6, 2)])
+def test_convolutions_of_volumes(dtype, outputs, groups):
+    weight, zero = integers((outputs, 4 // groups, 3, 2, 3), "int8"), np.array(100, dtype)
+    window = f"<pads=[1, 0, 1, 2, 1, 0], strides=[2, 1, 2], dilations=[2, 1, 1], group={groups}>"
+    inputs, bias = f"{dtype}[n, 4, d, h, v] x", np.arange(outputs, dtype=np.int32) * 999
+    sums = loaded(inputs, "int32", f"y = ConvInteger{window}(x, w, z)", w=weight, z=zero)
+    grids = {"s": np.float32(0.02), "z": zero, "wz": np.int8(0), "t": np.float32(1)}
+    body = f"y = QLinearConv{window}(x, s, z, w, s, wz, t, z, b)"
+    rounded = loaded(inputs, dtype, body, w=weight, b=bias, **grids)
+    for shape in ((2, 4, 7, 6, 9), (1, 4, 10, 8, 8)):
+        x = integers(shape, dtype, 1)
+        padded = np.pad(x.astype(int) - 100, [(0, 0), (0, 0), (1, 2), (0, 1), (1, 0)])
+        windows = np.lib.stride_tricks.sliding_window_view(padded, (5, 2, 3), (2, 3, 4))
+        parts = zip(np.split(windows[:, :, ::2, :, ::2, ::2], groups, 1), np.split(weight, groups))
+        exact = np.concatenate([np.einsum("ncdhvijk,ocijk->nodhv", *pair) for pair in parts], 1)
+        assert_same_bits(sums(x), exact.astype(np.int32))
+        assert_levels(rounded(x), levels((exact + bias.reshape(-1, 1, 1, 1)) * 0.02**2, zero))
+    text = sums.explain({"x": x})
+    assert "in NumPy" not in text and ("integer_product" in text) == (groups != 2)
+
+
+@pytest.mark.parametrize("channels_last", [0, 1])
+def test_an_average_of_bytes_counts_all_of_a_window_that_overhangs(channels_last):
+    window = "kernel_shape=[3, 2], strides=[2, 2], ceil_mode=1, count_include_pad=1"
+    body = f"y = com.microsoft.QLinearAveragePool<{window}, channels_last={channels_last}>(x, s, z, s, z)"
+    model = loaded("uint8[n, a, b, c] x", "uint8", body, s=np.float32(1), z=np.uint8(10))
+    axes = (0, 2, 3, 1) if channels_last else (0, 1, 2, 3)
+    exact = np.tile(np.uint8([[70, 40], [50, 30]]), (1, 5, 1, 1))
+    assert_same_bits(model(np.full((1, 5, 4, 3), 70, "u1").transpose(axes)), exact.transpose(axes))
+
+
+def test_sums_that_fit_float16_only_once_they_are_scaled():
+    sums, x = "p = MatMulInteger(x, w)  h = Cast<to=10>(p)", np.full((2, 8), 200, "u1")
+    weights = {"w": np.full((8, 3), 100, "u1"), "s": np.float16(0.001)}
+    assert_within(
+        loaded("uint8[n, 8] x", "float16", f"{sums} y = Mul(h, s)", **weights)(x), np.full((2, 3), 160.0), 0.2
+    )
+    unscaled = loaded("uint8[n, 8] x", "float", f"{sums} t = Transpose(h) y = Cast<to=1>(t)", **weights)
+    assert np.isinf(unscaled(x)).all()
+
+
+@pytest.mark.parametrize("dtype", ["uint8", "int8", "int16"])
+def test_values_that_have_no_level(dtype):
+    model = loaded("float[n] x", dtype, "y = QuantizeLinear(x, s, z)", s=np.float32(1), z=np.array(7, dtype))
+    info = np.iinfo(dtype)
+    assert model(np.float32([np.nan, -np.inf, np.inf])).tolist() == [info.min, info.min, info.max]
+
+
+def test_a_huge_bias_is_added_to_the_exact_sum():
+    weights = {"w": np.full((1, 1001, 1, 1), 255, "u1"), "b": np.int32([3 - 1001 * 255**2])}
+    body = "y = QLinearConv(x, s, z, w, s, z, s, z, b)"
+    model = loaded("uint8[1, 1001, 1, 1] x", "uint8", body, s=np.float32(1), z=np.uint8(0), **weights)
+    assert model(weights["w"]).item() == 3
+
+
+def test_scales_whose_product_underflows():
+    body = "a = DequantizeLinear(x, s)  b = DequantizeLinear(w, s)  y = MatMul(a, b)"
+    model = loaded("uint8[n, 300] x", "float", body, w=np.full((300, 3), 100, "u1"), s=np.float32(1e-20))
+    np.testing.assert_allclose(model(np.full((2, 300), 200, "u1")), 6e-34, 1e-5)
+
+
+def test_wide_integers_are_subtracted_and_summed_exactly():
+    model = loaded("int32[n] x", "float", "y = DequantizeLinear(x, s, z)", s=np.float32(1), z=np.int32(2**24))
+    assert model(np.int32([2**24 + 1])).item() == 1
+    model, x = loaded("uint8[n] x", "int32", "y = MatMulInteger(x, x)"), np.full(40000, 255, "u1")
+    assert model(x).item() == 40000 * 255**2 - 2**32

@@ -97,6 +97,9 @@ FN_INLINE vec vpairs(vec low, vec high) {
     return (vec)(((fn_unsigned)low & 0xffff) | ((fn_unsigned)high << 16));
 }
 
+/* The high half of each lane, moved into its low half. */
+FN_INLINE vec vhigh_halves(vec words) { return (vec)((fn_unsigned)words >> 16); }
+
 /* The nibble at `place` of each int16, less `offsets`. */
 FN_INLINE vec vnibbles(vec words, int place, vec offsets) {
     return (vec)((fn_shorts)(((fn_unsigned)words >> 4 * place) & 0x000f000f) - (fn_shorts)offsets);

@@ -15,6 +15,7 @@ cdef extern from "simd/integer.h" nogil:
     vec vto_real(vec)
     vec vround_low(vec)
     vec vpairs(vec low, vec high)
+    vec vhigh_halves(vec words)
     vec vnibbles(vec words, int place, vec offsets)
     vec vunsigned_bytes(vec, bint odd)
     vec vsigned_bytes(vec, bint odd)

@@ -67,9 +67,17 @@ def integer_product(x: Any, zero: Any, weight: Any, weight_zero: Any, geometry: 
     dtype = FLOAT32 if type(terms) is int and terms <= 256 else np.dtype(float)
     a, b = x.astype(dtype) - zero.astype(dtype), weight.astype(dtype) - weight_zero.astype(dtype)
     options = {"geometry": geometry, "algorithm": "direct", "precision": "high", "nhwc": False, **UNACTIVATED}
-    return (apply(CONV, a, b, None, None, **options) if geometry else apply(EXACT_MATMUL, a, b)).astype(
-        _INT32
-    )
+    sums = apply(CONV, a, b, None, None, **options) if geometry else apply(EXACT_MATMUL, a, b)
+    # Sums that overflow wrap around, as the kernel's do.
+    return (sums if dtype == FLOAT32 else sums.astype(np.int64)).astype(_INT32)
+
+
+def _is_out_of_range(gains: Tracer, scales: Tracer) -> bool:
+    """Whether folding other factors into constant `scales` gave gains that overflowed or underflowed."""
+    if gains.value.data is None or scales.value.data is None:
+        return False
+    is_tiny = (abs(gains.value.data) < np.finfo(FLOAT32).tiny) & (scales.value.data != 0)
+    return bool(is_tiny.any() or not np.isfinite(gains.value.data).all())
 
 
 def _before_view(match: Match) -> Tracer | None:
@@ -95,7 +103,10 @@ def _on_integers(match: Match) -> Tracer | None:
         return None
     if weight.like.size // weight.shape[0 if geometry else 1] > _MOST_TERMS:
         return None
-    gains = match.traced(scale).reshape(()) * match.traced(scales).reshape(-1)
+    by_column = match.traced(scales).reshape(-1)
+    gains = match.traced(scale).reshape(()) * by_column
+    if _is_out_of_range(gains, by_column):
+        return None
     options = _options(zero, geometry, FLOAT32)
     return match.apply(INTEGER_PRODUCT, (x, weight, zeros, zero, gains, bias, None), options)
 
@@ -145,8 +156,10 @@ def _as_bytes(match: Match) -> Tracer | None:
     if node is None or grid is None:
         return None
     (step, zero), gains, bias = grid, match.traced(node.inputs[_GAINS]), match.traced(node.inputs[_BIAS])
-    gains = np.full(1, 1 / step, FLOAT32) if gains is None else gains / step
-    inputs = *node.inputs[:_GAINS], gains, None if bias is None else bias / step, None
+    gains = match.trace.constant(np.ones(1, FLOAT32)) if gains is None else gains
+    if _is_out_of_range(levels := gains / step, gains):
+        return None
+    inputs = *node.inputs[:_GAINS], levels, None if bias is None else bias / step, None
     options = {"dtype": match.root.dtype, "rounding": Rounding(zero, _limits(match, zero))}
     return match.apply(node.operator, inputs, node.options | options)
 
@@ -188,17 +201,22 @@ def _quantizing(pattern: Pattern) -> Pattern:
 def _dequantized(match: Match) -> Tracer | None:
     x, scale, zero = map(match.traced, match.node("converted").inputs)
     is_zero = zero.value.data is not None and not zero.value.data.any()
-    return (x.astype(FLOAT32) if is_zero else x.astype(FLOAT32) - zero.astype(FLOAT32)) * scale
+    if is_zero:
+        return x.astype(FLOAT32) * scale
+    exact = FLOAT32 if x.dtype.itemsize <= 2 else np.dtype(np.int64)
+    return (x.astype(exact) - zero.astype(exact)).astype(FLOAT32, copy=False) * scale
 
 
 def _dequantized_bias(match: Match) -> Tracer | None:
     return _dequantized(match) if match.node("converted").inputs[0].dtype.itemsize > 1 else None
 
 
-def _quantized(match: Match) -> Tracer | None:
+def _quantized(match: Match) -> Any:
     x, scale, zero = map(match.traced, match.node("converted").inputs)
     limits = np.iinfo(zero.dtype)
-    return (np.rint(x / scale) + zero.astype(FLOAT32)).clip(limits.min, limits.max).astype(zero.dtype)
+    levels = np.rint(x / scale) + zero.astype(FLOAT32)
+    # A NaN gets the lowest level, as in ONNX Runtime.
+    return np.minimum(np.where(levels > limits.min, levels, limits.min), limits.max).astype(zero.dtype)
 
 
 _converted, _product = op("dequantize").named("converted"), op("integer_product").named("product")

@@ -1,6 +1,8 @@
 """Quantizing, dequantizing, and products of integers."""
 
-from typing import Any
+import operator
+from functools import reduce
+from typing import Any, cast
 
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_index
@@ -11,10 +13,20 @@ from fastnorm.graph.rules.quantized import integer_product
 from fastnorm.graph.trace import Tracer
 from fastnorm.onnx.translations.shapes import element_type
 from fastnorm.onnx.translations.table import Context, require, translates
-from fastnorm.onnx.translations.windows import FLAT_CONV, ConvAttributes, as_image, conv_geometry, like_input
+from fastnorm.onnx.translations.windows import (
+    AUTO_PADS,
+    ConvAttributes,
+    as_image,
+    conv_geometry,
+    like_input,
+    paddings_of,
+    per_axis,
+)
 from fastnorm.operand.syntax import apply
 from fastnorm.operators.quantized import DEQUANTIZE, NIBBLE_PRODUCT, QUANTIZE
-from fastnorm.runtime.precision import demand
+
+# In levels of the result. Float32 holds a bias up to this size to within a 256th of a level.
+_LARGEST_FLOAT_BIAS = 2**16
 
 
 def _is_type(kinds: str) -> Any:
@@ -109,11 +121,20 @@ def _matmul_integer(
     return integer_product(a, _by_row(_zero(context, a_zero, a.dtype)), b, b_zero, None)
 
 
-def _requantized(sums: Any, bias: Any, gains: Any, scale: Any, zero: Any) -> Any:
+def _may_add_as_floats(bias: Tracer, gains: Tracer) -> bool:
+    """A product takes in a bias of floats. Rounding a huge one would move a sum that it cancels by levels."""
+    levels = (bias.astype(FLOAT32) * gains).value.data
+    return levels is not None and bool((abs(levels) < _LARGEST_FLOAT_BIAS).all())
+
+
+def requantized(sums: Any, bias: Any, gains: Any, scale: Any, zero: Any) -> Any:
+    """Quantize ``(sums + bias) * gains``, where the sums and the bias are integers."""
     require(scale.size == zero.size == 1, "a result with several scales is not supported")
     gains = gains / scale.astype(FLOAT32).reshape(())
-    levels = sums.astype(FLOAT32) * gains
-    levels = levels if bias is None else levels + bias.astype(FLOAT32) * gains
+    if bias is not None and _may_add_as_floats(bias, gains):
+        levels = sums.astype(FLOAT32) * gains + bias.astype(FLOAT32) * gains
+    else:
+        levels = (sums if bias is None else sums + bias).astype(FLOAT32) * gains
     return _quantized(levels, gains._lift(np.ones((), FLOAT32)), zero.reshape(()))
 
 
@@ -131,20 +152,59 @@ def _qlinear_matmul(
 ) -> Any:
     b_scale = b_scale.reshape(()) if b_scale.size == 1 else b_scale
     gains = _by_row(a_scale).astype(FLOAT32) * b_scale.astype(FLOAT32)
-    return _requantized(_matmul_integer(context, a, b, a_zero, b_zero), None, gains, scale, zero)
+    return requantized(_matmul_integer(context, a, b, a_zero, b_zero), None, gains, scale, zero)
+
+
+def _sums_by_planes(
+    x: Tracer, weight: Tracer, zero: Tracer, weight_zero: Tracer, given: ConvAttributes
+) -> Tracer:
+    """Convolve with one axis fewer for each tap along the first spatial axis, and add up the results."""
+    shape = given.kernel_shape or weight.shape[2:]
+    require(weight.ndim == x.ndim, f"weights of shape {weight.shape} do not fit shape {x.shape}")
+    require(
+        tuple(shape) == weight.shape[2:], f"kernel_shape {shape} is not that of the weights, {weight.shape}"
+    )
+    steps, gaps = per_axis(x, "strides", given.strides, 1), per_axis(x, "dilations", given.dilations, 1)
+    spans = [(size - 1) * gap + 1 for size, gap in zip(shape, gaps)]
+    first, *others = paddings_of(x, spans, steps, given.auto_pad, given.pads)
+    pads = [pair[side] for side in (0, 1) for pair in others]
+    inner = ConvAttributes("NOTSET", gaps[1:], given.group, None, pads, steps[1:])
+    if given.auto_pad.startswith("SAME"):
+        inner = inner._replace(auto_pad=given.auto_pad, pads=None)
+    batch, channels, depth, *plane = x.shape
+    before, after = (np.broadcast_to(zero, (batch, channels, count, *plane)) for count in first)
+    padded, room = np.concatenate([before, x, after], 2), depth + sum(first) - spans[0] + 1
+    require(room > 0 and weight.size, f"weights of shape {weight.shape} do not fit shape {x.shape}")
+    outputs = (room - 1) // steps[0] + 1
+
+    def of_tap(tap: int) -> Tracer:
+        planes = padded[:, :, tap * gaps[0] : tap * gaps[0] + room : steps[0]].swapaxes(1, 2)
+        images = cast(Tracer, planes.reshape(batch * outputs, channels, *plane))
+        return _image_sums(images, weight[:, :, tap], zero, weight_zero, inner)
+
+    sums = reduce(operator.add, map(of_tap, range(shape[0])))
+    return sums.reshape(batch, outputs, *sums.shape[1:]).swapaxes(1, 2)
+
+
+def _image_sums(
+    x: Tracer, weight: Tracer, zero: Tracer, weight_zero: Tracer, given: ConvAttributes
+) -> Tracer:
+    """The result of a signal is an image of one row."""
+    if x.ndim > 4:
+        return _sums_by_planes(x, weight, zero, weight_zero, given)
+    geometry, filters = conv_geometry(x, weight, given), as_image(weight)
+    return integer_product(as_image(x), zero, filters, _along(weight_zero, filters, 0), geometry)
 
 
 def _sums(
     context: Context, x: Tracer, weight: Tracer, zero: Tracer | None, weight_zero: Any, **attributes: Any
 ) -> Any:
-    geometry = conv_geometry(x, weight, ConvAttributes(**attributes))
-    zero, filters = _zero(context, zero, x.dtype), as_image(weight)
+    zero, weight_zero = _zero(context, zero, x.dtype), _zero(context, weight_zero, weight.dtype)
     require(zero.size == 1, "x must have one zero point")
-    zeros = _along(_zero(context, weight_zero, weight.dtype), filters, 0)
-    return integer_product(as_image(x), zero.reshape(()), filters, zeros, geometry)
+    return _image_sums(x, weight, zero.reshape(()), weight_zero, ConvAttributes(**attributes))
 
 
-@translates("ConvInteger", keeps_type=False, **FLAT_CONV)
+@translates("ConvInteger", keeps_type=False, attributes=ConvAttributes._fields, auto_pad=AUTO_PADS)
 def _conv_integer(
     context: Context,
     x: Tracer,
@@ -156,7 +216,7 @@ def _conv_integer(
     return like_input(_sums(context, x, weight, zero, weight_zero, **attributes), x)
 
 
-@translates("QLinearConv", keeps_type=False, **FLAT_CONV)
+@translates("QLinearConv", keeps_type=False, attributes=ConvAttributes._fields, auto_pad=AUTO_PADS)
 def _qlinear_conv(
     context: Context,
     x: Tracer,
@@ -172,9 +232,8 @@ def _qlinear_conv(
 ) -> Any:
     sums = _sums(context, x, weight, x_zero, weight_zero, **attributes)
     gains = x_scale.reshape(()) * _along(weight_scale, sums, 1)
-    return like_input(
-        _requantized(sums, None if bias is None else _along(bias, sums, 1), gains, scale, zero), x
-    )
+    bias = None if bias is None else _along(bias, sums, 1)
+    return like_input(requantized(sums, bias, gains, scale, zero), x)
 
 
 def _fields(packed: Any, bits: int, count: int) -> Any:
@@ -183,7 +242,6 @@ def _fields(packed: Any, bits: int, count: int) -> Any:
     return np.stack(fields, -1).reshape(*packed.shape[:-1], -1)[..., :count]
 
 
-# The accuracy level says how coarse x may become, and 16 bits with a scale for each block are finer than any.
 @translates("com.microsoft.MatMulNBits", bits=(2, 4, 8), block_size=[2**power for power in range(4, 17)])
 def _matmul_nbits(
     context: Context,
@@ -201,7 +259,6 @@ def _matmul_nbits(
     bits: int = 4,
 ) -> Any:
     require(is_float(x.dtype), f"A must be of floats, not {x.dtype}")
-    require(order is None, "g_idx is not supported")
     require(x.shape[-1:] == (K,) and codes.dtype == np.uint8, f"A must have {K} columns, and B be of uint8")
     blocks = -(-K // block_size)
     codes, scales = (
@@ -215,12 +272,18 @@ def _matmul_nbits(
         FLOAT32
     )
     known = [one.value.data for one in (codes, scales, zeros)]
-    suits_kernel = is_whole and block_size >= 32 and x.dtype.itemsize <= 4 and demand.precision != "high"
-    if suits_kernel and bits == 4 and K and all(one is not None for one in known):
+    suits_kernel = bits == 4 and is_whole and order is None and x.dtype.itemsize <= 4
+    if suits_kernel and K and N and all(one is not None for one in known):
         table = context.trace.made(np.stack([known[1], known[2].reshape(N, blocks)]))
-        return apply(
-            NIBBLE_PRODUCT, x, codes, table, None if bias is None else bias.reshape(N), **UNACTIVATED
-        )
-    weight = _fields(codes, bits, block_size).astype(FLOAT32) - zeros.reshape(N, blocks, 1)
-    product = x @ (weight * scales[..., None]).reshape(N, -1)[:, :K].T
+        bias = None if bias is None else bias.reshape(N)
+        # Only level 4 allows x to be rounded, and ONNX Runtime does so only for blocks up to this size.
+        may_quantize = accuracy_level == 4 and block_size <= 256
+        return apply(NIBBLE_PRODUCT, x, codes, table, bias, may_quantize=may_quantize, **UNACTIVATED)
+    levels, zeros = _fields(codes, bits, block_size).astype(FLOAT32), zeros.reshape(N, blocks)
+    if order is None:
+        weight = ((levels - zeros[..., None]) * scales[..., None]).reshape(N, blocks * block_size)[:, :K]
+    else:
+        # `order` names the block whose scale and zero point each term has.
+        weight = (levels.reshape(N, blocks * block_size)[:, :K] - zeros[:, order[:K]]) * scales[:, order[:K]]
+    product = x @ weight.T
     return product if bias is None else product + bias

@@ -1,12 +1,16 @@
 """ONNX Runtime's operators on bytes. Each is a standard one between Dequantize and Quantize."""
 
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import numpy as np
 
 from fastnorm.graph.trace import Tracer
 from fastnorm.onnx.translations import recurrent  # noqa: F401
+from fastnorm.onnx.translations.quantized import requantized
 from fastnorm.onnx.translations.table import TRANSLATIONS, Context, standard, translates
+from fastnorm.onnx.translations.windows import AUTO_PADS, Numbers, as_image, like_input, paddings_of, per_axis
 
 _LSTM = TRANSLATIONS["LSTM"]
 
@@ -28,17 +32,52 @@ def _of_two(name: str) -> None:
         return _bytes(context, standard(name, context, a, b), scale, zero, inputs[0])
 
 
-def _of_one(name: str, *attributes: str, **limits: Any) -> None:
+def _average_pool(
+    context: Context,
+    x: Tracer,
+    *,
+    kernel_shape: Numbers,
+    auto_pad: str = "NOTSET",
+    ceil_mode: int = 0,
+    count_include_pad: int = 0,
+    pads: Numbers = None,
+    strides: Numbers = None,
+) -> Tracer:
+    """Unlike AveragePool, `count_include_pad` here also counts the part of a window beyond the padding."""
+    window = {"kernel_shape": kernel_shape, "auto_pad": auto_pad, "pads": pads, "strides": strides}
+    means = standard(
+        "AveragePool", context, x, ceil_mode=ceil_mode, count_include_pad=count_include_pad, **window
+    )
+    if not count_include_pad:
+        return means
+    sizes, steps = per_axis(x, "kernel_shape", kernel_shape, 1), per_axis(x, "strides", strides, 1)
+    means, paddings = as_image(means), paddings_of(x, sizes, steps, auto_pad, pads)
+    for axis, (size, step, padding) in enumerate(zip(sizes, steps, paddings), 2):
+        length = as_image(x).shape[axis] + sum(padding)
+        if size > 1 and (ceil_mode or length < size):
+            counts = np.minimum(context.number(length) - context.arange(means.shape[axis]) * step, size)
+            means = means * (counts.astype(np.float32) / size).reshape(-1, *[1] * (means.ndim - 1 - axis))
+    return like_input(means, x)
+
+
+def _of_one(
+    name: str, *attributes: str, function: Callable[..., Tracer] | None = None, **limits: Any
+) -> None:
+    """`function` takes the place of the standard operator of that name."""
+    on_floats = function or partial(standard, name)
+
     @translates(f"com.microsoft.QLinear{name}", attributes=[*attributes, *limits], **limits)
     def translate(context: Context, x: Tracer, *grids: Any, opset: int = 0, **given: Any) -> Any:
-        given.pop("channels_last", None)
+        channels_last = given.pop("channels_last", 0)
         # Unlike Softmax's own, this default does not change with the opset.
         given = {"axis": -1, **given} if name == "Softmax" else given
         x_scale, x_zero, scale, zero = (*grids, None)[:4]
-        floats = standard(
-            name, context._replace(opset=opset or 13), _floats(context, x, x_scale, x_zero), **given
+        x = x.transpose(0, x.ndim - 1, *range(1, x.ndim - 1)) if channels_last else x
+        floats = _floats(context, x, x_scale, x_zero)
+        result = _bytes(
+            context, on_floats(context._replace(opset=opset or 13), floats, **given), scale, zero, x
         )
-        return _bytes(context, floats, scale, zero, x)
+        return np.moveaxis(result, 1, -1) if channels_last else result
 
 
 _of_two("Add")
@@ -46,16 +85,17 @@ _of_two("Mul")
 _of_one("Sigmoid")
 _of_one("LeakyRelu", "alpha")
 _of_one("Softmax", "axis", "opset")
-_of_one("GlobalAveragePool", channels_last=(0,))
+_of_one("GlobalAveragePool", "channels_last")
 _of_one(
     "AveragePool",
-    "auto_pad",
     "ceil_mode",
+    "channels_last",
     "count_include_pad",
     "kernel_shape",
     "pads",
     "strides",
-    channels_last=(0,),
+    function=_average_pool,
+    auto_pad=AUTO_PADS,
 )
 
 
@@ -108,6 +148,8 @@ def _gemm(
 ) -> Any:
     sums = standard("MatMulInteger", context, a.T if transA else a, b.T if transB else b, a_zero, b_zero)
     gains = alpha * a_scale.reshape(()) * b_scale
+    if scale is not None:
+        zero = context.full((), np.zeros((), a.dtype)) if zero is None else zero
+        return requantized(sums, bias, gains, scale, zero)
     floats = sums.astype(np.float32) * gains
-    floats = floats if bias is None else floats + bias.astype(np.float32) * gains
-    return floats if scale is None else _bytes(context, floats, scale, zero, a)
+    return floats if bias is None else floats + bias.astype(np.float32) * gains

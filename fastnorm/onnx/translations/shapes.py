@@ -12,6 +12,7 @@ from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
 from fastnorm.arrays.arguments import is_float, is_real
 from fastnorm.arrays.lengths import LONGEST
 from fastnorm.arrays.region import broadcast_shapes
+from fastnorm.onnx.translations.casts import cast
 from fastnorm.onnx.translations.table import Context, listed, require, translates
 from fastnorm.operand.syntax import apply
 from fastnorm.operators.base import Operator, like
@@ -52,10 +53,10 @@ translates("Shape", keeps_type=False)(
 )
 # Saturation and the rounding mode concern only 8-bit floats, which are refused.
 translates("CastLike", keeps_type=False)(
-    lambda _, x, other, *, saturate=1, round_mode="up": apply(ROUNDING_CAST, x, dtype=other.dtype)
+    lambda _, x, other, *, saturate=1, round_mode="up": cast(x, other.dtype)
 )
 translates("Cast", keeps_type=False, to=is_known_type)(
-    lambda _, x, *, to, saturate=1, round_mode="up": apply(ROUNDING_CAST, x, dtype=element_type(to))
+    lambda _, x, *, to, saturate=1, round_mode="up": cast(x, np.dtype(element_type(to)))
 )
 
 

@@ -1,0 +1,31 @@
+"""Where a Cast to a half type rounds, in a graph that computes those types in float32."""
+
+import numpy as np
+
+from fastnorm.arrays.arguments import is_float
+from fastnorm.graph.ir import Value
+from fastnorm.graph.trace import Tracer
+from fastnorm.operand.syntax import apply
+from fastnorm.operators.elementwise import CAST, ROUNDING_CAST
+
+
+def _is_half(dtype: np.dtype) -> bool:
+    return dtype.itemsize == 2 and is_float(dtype)
+
+
+def _holds_cast_integers(value: Value) -> bool:
+    while value.node and (value.node.operator.moves or value.node.operator.is_view or value.made_by(CAST)):
+        value = value.node.inputs[0]
+    return value.dtype.kind in "iu"
+
+
+def cast(x: Tracer, dtype: np.dtype) -> Tracer:
+    """Integers reach arithmetic unrounded, as in ONNX Runtime, and are rounded if they are only cast again.
+
+    Quantized models cast sums to float16 that only fit in it once they are scaled.
+    """
+    if _is_half(dtype) and x.dtype.kind in "iu" and x.value.data is None:
+        return x.astype(dtype)
+    if _is_half(x.dtype) and _holds_cast_integers(x.value):
+        x = apply(ROUNDING_CAST, x, dtype=x.dtype)
+    return apply(ROUNDING_CAST, x, dtype=dtype)
