@@ -37,7 +37,7 @@ def main() -> None:
             continue
         for figure, row in rows.items():
             measured[figure][name] = row
-        columns = (HIGH, FASTNORM) if MODELS[name].rounds_lengths else (HIGH, FASTNORM, FAST)
+        columns = HIGH, FASTNORM, FAST
         ours = [row["cells"].get(column.title) for row in rows.values() for column in columns]
         if WRONG in ours or FAILED in ours:
             failed.append(name)

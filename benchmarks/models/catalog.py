@@ -8,8 +8,6 @@ class Model:
     title: str
     tolerance: float = 5e-4  # of each output's relative L2 error against ONNX Runtime's
     quantized: bool = False  # summarized apart from the float models
-    # It rounds the length of its output from floats, so a coarser precision may give another length.
-    rounds_lengths: bool = False
 
 
 MODELS = {
@@ -40,5 +38,5 @@ MODELS = {
     "wav2vec2": Model("wav2vec 2.0"),
     "smollm2": Model("SmolLM2"),
     "t5_decoder": Model("Flan-T5's decoder"),
-    "piper": Model("Piper", rounds_lengths=True),
+    "piper": Model("Piper"),
 }

@@ -17,6 +17,7 @@ from fastnorm.arrays.memory import Order, channels_last, dense_strides, memory_o
 from fastnorm.functional.pillow import mode_of
 from fastnorm.graph import constants
 from fastnorm.graph.cache import PlanCache
+from fastnorm.graph.deciding import mark_traced
 from fastnorm.graph.ir import Graph, Value
 from fastnorm.graph.plan import ExactPlan, Plan
 from fastnorm.graph.plan.layouts import follows_a_choice
@@ -204,6 +205,8 @@ class _Program:
         self._effects = [(action, len(values)) for action, values in trace.effects]
         trace.graph.finish([*traced.returned, *(value for _, values in trace.effects for value in values)])
         graph, names = trace.graph, [f"arg{number}" for number in range(len(call.arrays))]
+        if graph.precision == "fast":
+            mark_traced(graph)
         self.plan: Plan | ExactPlan = (
             ExactPlan(graph, names)
             if graph.exact

@@ -63,7 +63,7 @@ class Value:
 
 
 class Node:
-    __slots__ = ("alive", "inputs", "operator", "options", "origin", "position", "results")
+    __slots__ = ("alive", "decides", "inputs", "operator", "options", "origin", "position", "results")
 
     def __init__(
         self, operator: Operator, inputs: Sequence[Any], options: Options, position: tuple[int, int]
@@ -71,6 +71,7 @@ class Node:
         self.operator, self.inputs, self.options, self.position = operator, list(inputs), options, position
         self.results: list[Value] = []
         self.alive = True
+        self.decides = False  # a length or an index; see graph/deciding.py
         self.origin: str | None = None  # what it was made for, such as a node of an ONNX file
         for place, value in enumerate(inputs):
             if value is not None:
@@ -118,6 +119,7 @@ class Graph:
         # New nodes take the place in the program of the one that they replace.
         self.rewriting: Node | None = None
         self.origin: str | None = None  # of new nodes, unless they replace one
+        self.deciding = False  # likewise
         self._known: dict[Hashable, list[Value]] = {}
         self._added: dict[Hashable, tuple[list[Value], Options]] = {}
         self._order: list[Node] | None = None  # until the graph changes
@@ -221,6 +223,7 @@ class Graph:
             operator, inputs, options, (self.rewriting.position[0] if self.rewriting else number, number)
         )
         node.origin = self.rewriting.origin if self.rewriting else self.origin
+        node.decides = self.rewriting.decides if self.rewriting else self.deciding
         node.results = [Value(one, node) for one in likes]
         self.nodes.append(node)
         self._order = None
@@ -335,7 +338,7 @@ class Graph:
 
     def finish(self, outputs: Sequence[Value]) -> None:
         self.end, self.finished = Node(_RETURN, outputs, {}, (len(self.nodes), 0)), True
-        self.origin = None
+        self.origin, self.deciding = None, False
         self._known.clear()
         self._added.clear()
         self._unrounded.clear()

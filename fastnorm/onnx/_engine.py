@@ -14,6 +14,7 @@ from fastnorm.arrays.memory import lies_in, order_of
 from fastnorm.graph.cache import PlanCache
 from fastnorm.graph.plan.native import Arrays, Timing
 from fastnorm.graph.shelf import Shelf
+from fastnorm.onnx._deciding import with_deciding_steps
 from fastnorm.onnx._file import Contents, Source, read
 from fastnorm.onnx._stages import Stage, Stages, Start, first_start
 from fastnorm.runtime.budget import Budget, Room
@@ -68,6 +69,7 @@ class Engine:
         arrays = _by_id([*contents.weights.values(), *_inner_arrays(contents)]).values()
         self.precision, self.shelf = precision, Shelf(weight_bytes := sum(one.nbytes for one in arrays))
         self.contents, self.budget = contents, Budget(memory_limit, weight_bytes)
+        self._marked = with_deciding_steps(contents) if precision == "fast" else contents
         self.input_names = tuple(name for name in contents.inputs if name not in contents.weights)
         # By the outputs and the inputs of a call: the inputs in the file's order, and the first stages.
         self._routes: PlanCache[tuple[list[str], Stages]] = PlanCache()
@@ -153,7 +155,7 @@ class Engine:
         key = outputs if wanted else (), *given
         _, stages = self._routes.get(key) or self._routes.put(key, (list(feed), Stages()))
         arrays = list(feed.values())
-        start = partial(first_start, self.contents, feed, outputs)
+        start = partial(first_start, self._marked, feed, outputs)
         stage, results = self._take(stages, start, arrays, taken, action)
         return self._finish(stage, arrays, results, taken, action)
 

@@ -41,6 +41,7 @@ class Step(NamedTuple):
     outputs: list[str]
     attributes: dict[str, Any]
     opset: int = 0  # a local function has its own; 0 stands for the model's
+    decides: bool = False  # a length or an index; see _deciding.py
 
 
 class Input(NamedTuple):

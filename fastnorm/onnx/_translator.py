@@ -59,6 +59,7 @@ class Translator:
         while self._waiting and not self.deferred:
             step = self._waiting[-1]
             origin = self._trace.graph.origin = f"{step.operator} node {step.name!r}"
+            self._trace.graph.deciding = step.decides
             try:
                 self._take(step)
             except ValuesNeeded as need:

@@ -28,3 +28,14 @@ def at_precision(precision: str) -> Iterator[None]:
         yield
     finally:
         demand.precision = before
+
+
+@contextmanager
+def without_fast() -> Iterator[None]:
+    """Inside it, the default holds in place of "fast"."""
+    before = demand.precision
+    demand.precision = "default" if before == "fast" else before
+    try:
+        yield
+    finally:
+        demand.precision = before

@@ -19,6 +19,7 @@ from fastnorm.graph.trace import Trace, Tracer
 from fastnorm.runtime.collector import collecting_rarely
 from fastnorm.runtime.precision import at_precision
 from fastnorm.runtime.threads import get_num_threads, on_threads
+from fastnorm.torch._deciding import decides
 from fastnorm.torch._report import listener, log, note_fallback
 from fastnorm.torch._tensors import as_array, as_tensor, hint, order_in_memory
 from fastnorm.torch._translator import example_of, translated
@@ -174,6 +175,7 @@ class Segment:
         for at, weight in zip(instance.fixed, instance.watch.weights):
             values[self.weights[at]] = trace.constant(weight.array)
         for node in self._nodes:
+            graph.deciding = decides(node)
             values[node] = translated(trace, node, values)
         graph.finish([values[node].value for node in self.outputs])
         return Plan(

@@ -9,6 +9,7 @@ import numpy as np
 from fastnorm.arrays.memory import Order
 from fastnorm.arrays.region import Region
 from fastnorm.graph import constants
+from fastnorm.graph.deciding import spread_marks
 from fastnorm.graph.ir import Graph, Value
 from fastnorm.graph.plan import attention
 from fastnorm.graph.plan.explain import Labels, explanation
@@ -36,6 +37,7 @@ def _optimize(graph: Graph) -> list[str]:
     refusals = [refusal for rules in PASSES for refusal in rewrite(Trace(graph), rules)]
     fuse(graph)
     refusals += rewrite(Trace(graph), attention.RULES)
+    spread_marks(graph)
     for node in graph.ordered():
         refusals += [one for body in node.options.get("bodies", ()) for one in _optimize(body)]
     return refusals

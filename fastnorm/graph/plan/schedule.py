@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import nullcontext
 from functools import partial
 from typing import Any
 
@@ -24,6 +25,7 @@ from fastnorm.jobs.recorder import Buffer, Recorder, Source
 from fastnorm.operators.base import Layout, Operator, Options
 from fastnorm.operators.elementwise import CAST
 from fastnorm.operators.shapes import Key, part_keys
+from fastnorm.runtime.precision import without_fast
 
 # Of concatenations within concatenations.
 _HIGHEST_NESTING = 64
@@ -97,7 +99,8 @@ class Schedule:
         outer = self._recorder.source
         for node in self._graph.ordered():
             try:
-                self._add(node)
+                with without_fast() if node.decides else nullcontext():
+                    self._add(node)
             except (ValueError, IndexError) as error:
                 if node.origin is None:
                     raise

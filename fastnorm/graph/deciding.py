@@ -1,0 +1,102 @@
+"""Finds the steps that decide a length or an index, which keep the default precision under "fast".
+
+A small error before a rounding may change the result by a whole unit, such as a frame of speech. So all that
+a length or an index is computed from decides it. The search ends at a selection, such as a comparison, an
+argmax or a suppression, since it only changes between candidates that were about as good.
+
+A rounded value that is returned, or compared by order, may be a length as well. Pixels and samples are not,
+and those are told by their narrow integers.
+
+Each front end searches its own graph, since that may be cut into several plans, and marks the nodes.
+"""
+
+from collections.abc import Callable, Hashable, Iterable, Sequence
+from enum import Enum, auto
+from typing import TypeVar
+
+import numpy as np
+
+from fastnorm.arrays.arguments import is_float
+from fastnorm.graph.ir import Graph, Node, Value
+from fastnorm.operators.shapes import GATHER
+
+_Value = TypeVar("_Value", bound=Hashable)
+_ROUNDINGS = {"floor", "ceil", "rint", "round", "trunc", "floor_divide"}
+_ORDERINGS = {"less", "less_equal", "greater", "greater_equal"}
+_TOTALS = {"sum", "cumsum", "max", "min"}
+
+
+class Role(Enum):
+    """How a value comes from its sources."""
+
+    ROUNDS = auto()
+    CARRIES = auto()  # a count among the sources may still be one: arithmetic, totals and moves
+    COMPUTES = auto()  # layers, and casts to narrow integers
+    SELECTS = auto()
+
+
+def deciding_values(
+    origin: Callable[[_Value], tuple[Role, Sequence[_Value]]],
+    lengths: Iterable[_Value],
+    candidates: Iterable[_Value],
+) -> set[_Value]:
+    """Return all that `lengths` are computed from, and all that is rounded on the way to `candidates`."""
+    waiting = [*((one, True) for one in lengths), *((one, False) for one in candidates)]
+    seen = set(waiting)
+    while waiting:
+        value, decides = waiting.pop()
+        role, sources = origin(value)
+        if role is not Role.SELECTS and (decides or role is not Role.COMPUTES):
+            found = {(one, decides or role is Role.ROUNDS) for one in sources} - seen
+            seen |= found
+            waiting += found
+    return {value for value, decides in seen if decides and origin(value)[0] is not Role.SELECTS}
+
+
+def role_of_cast(dtype: np.dtype) -> Role:
+    if dtype.kind in "iu":
+        return Role.ROUNDS if dtype.itemsize >= 4 else Role.COMPUTES
+    return Role.SELECTS if dtype.kind == "b" else Role.CARRIES
+
+
+def _carries(node: Node) -> bool:
+    operator = node.operator
+    return bool(operator.term or operator.is_view or operator.moves or operator.name in _TOTALS)
+
+
+def _origin(value: Value) -> tuple[Role, Sequence[Value]]:
+    node = value.node
+    if node is None or value.dtype.kind == "b":
+        return Role.SELECTS, ()
+    if value.dtype.kind in "iu" and any(is_float(one.dtype) for one in node.operands):
+        return role_of_cast(value.dtype) if node.operator.term == "astype" else Role.SELECTS, node.operands
+    if node.operator.name in _ROUNDINGS:
+        return Role.ROUNDS, node.operands
+    return Role.CARRIES if _carries(node) else Role.COMPUTES, node.operands
+
+
+def mark_traced(graph: Graph) -> None:
+    """Mark the nodes of a finished graph that is a whole function."""
+    lengths, candidates = [], list(graph.outputs)
+    for node in graph.ordered():
+        if node.operator.name in _ORDERINGS:
+            candidates += node.operands
+        elif node.operator is GATHER or not _carries(node):
+            lengths += [one for one in node.inputs[1:] if one and one.dtype.kind in "iu"]
+    for value in deciding_values(_origin, lengths, candidates):
+        assert value.node is not None
+        value.node.decides = True
+
+
+def spread_marks(graph: Graph) -> None:
+    """Mark what marked nodes read floats from. Rewriting may have merged that with unmarked work."""
+    for node in reversed(graph.ordered()):
+        if node.decides:
+            if node.options.get("precision") == "fast":
+                node.options = node.options | {"precision": "default"}
+            for value in node.operands:
+                if value.node and is_float(value.dtype):
+                    value.node.decides = True
+            for body in node.options.get("bodies", ()):
+                for inner in body.ordered():
+                    inner.decides = True
