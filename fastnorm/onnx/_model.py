@@ -17,14 +17,6 @@ PROVIDER = "CPUExecutionProvider"
 MEMORY_LIMIT = 4 << 30
 
 
-def either(function: str, **spellings: Any) -> Any:
-    """The argument that has two names: ONNX Runtime's and ours."""
-    given = [one for one in spellings.values() if one is not None]
-    if len(given) != 1:
-        raise TypeError(f"{function}: give {' or '.join(spellings)}{', not both' if given else ''}")
-    return given[0]
-
-
 def _stored(contents: Contents) -> dict[str, Any]:
     """In Python's and NumPy's types alone. A dict among the attributes is a branch."""
     steps = [
@@ -73,18 +65,14 @@ class Model:
     def run(
         self,
         output_names: Sequence[str] | None,
-        input_feed: Mapping[str, ArrayLike] | None = None,
+        input_feed: Mapping[str, ArrayLike],
         run_options: Any = None,
-        *,
-        feed: Mapping[str, ArrayLike] | None = None,
     ) -> list[np.ndarray]:
         """Return the named outputs, or all for None, as ONNX Runtime's ``run`` does.
 
-        `feed` is another name for `input_feed`. An array must have its input's dtype; a list is given it.
-        Of ONNX Runtime's ``RunOptions``, ``terminate`` is read, as the run starts.
+        An array must have its input's dtype; a list is given it. Of ONNX Runtime's ``RunOptions``,
+        ``terminate`` is read, as the run starts.
         """
-        if feed is not None or input_feed is None:
-            input_feed = either("run", input_feed=input_feed, feed=feed)
         if run_options is not None:
             if not hasattr(run_options, "terminate"):
                 raise TypeError(f"run: run_options must be RunOptions, not {type(run_options).__name__}")
@@ -151,19 +139,12 @@ class Model:
         Model.__init__(self, engine, state.get("threads", 0))
 
 
-def load(
-    path_or_bytes: Source | None = None,
-    *,
-    source: Source | None = None,
-    memory_limit: int = MEMORY_LIMIT,
-    precision: str = "default",
-) -> Model:
+def load(path_or_bytes: Source, *, memory_limit: int = MEMORY_LIMIT, precision: str = "default") -> Model:
     """Load an ONNX model. Everything in it that is not supported is named in one ValueError.
 
-    The model is a path, bytes or a ``ModelProto``; `source` is another name for that argument.
+    The model is a path, bytes or a ``ModelProto``.
     A run that would need more than `memory_limit` bytes, besides the weights, raises MemoryError
     before it allocates them. `precision` is ``"high"``, ``"default"`` or ``"fast"``; see
     :doc:`accuracy`.
     """
-    source = either("load", path_or_bytes=path_or_bytes, source=source)
-    return Model(Engine.load(source, memory_limit, precision))
+    return Model(Engine.load(path_or_bytes, memory_limit, precision))

@@ -15,7 +15,7 @@ from numpy.typing import ArrayLike
 from fastnorm.arrays.arguments import integer, real_array
 from fastnorm.onnx._engine import Engine
 from fastnorm.onnx._file import Contents, Source, read
-from fastnorm.onnx._model import MEMORY_LIMIT, PROVIDER, Model, either
+from fastnorm.onnx._model import MEMORY_LIMIT, PROVIDER, Model
 
 Providers = Sequence[str | tuple[str, Mapping[Any, Any]]] | None
 ProviderOptions = Sequence[Mapping[Any, Any]] | None
@@ -132,7 +132,7 @@ def _warn_of(unmet: Sequence[str]) -> None:
 class InferenceSession(Model):
     """A :class:`Model` that is made as ONNX Runtime's session is.
 
-    The model is a path, bytes or a ``ModelProto``; `source` is another name for that argument.
+    The model is a path, bytes or a ``ModelProto``.
     `sess_options` are ONNX Runtime's or a :class:`SessionOptions`, and their thread count holds for this
     session alone. A warning names each provider but the CPU's, and each option that would change ONNX
     Runtime's results. Its own options do not show what ``add_initializer`` or a free dimension override
@@ -141,18 +141,16 @@ class InferenceSession(Model):
 
     def __init__(
         self,
-        path_or_bytes: Source | None = None,
+        path_or_bytes: Source,
         sess_options: Any = None,
         providers: Providers = None,
         provider_options: ProviderOptions = None,
         *,
-        source: Source | None = None,
         memory_limit: int = MEMORY_LIMIT,
         precision: str = "default",
         **others: Any,
     ) -> None:
         name, options = "InferenceSession", SessionOptions() if sess_options is None else sess_options
-        source = either(name, path_or_bytes=path_or_bytes, source=source)
         if not hasattr(options, "intra_op_num_threads"):
             raise TypeError(f"{name}: sess_options must be SessionOptions, not {type(options).__name__}")
         # ONNX Runtime takes a negative count, and applications mean its default by it.
@@ -160,8 +158,9 @@ class InferenceSession(Model):
         keywords = [f"the argument {one}" for one in others if one not in _KEYWORDS_WITHOUT_EFFECT]
         _warn_of([*_unmet_providers(providers, provider_options), *_unmet_options(options), *keywords])
         reader = partial(_read_with, options) if isinstance(options, SessionOptions) else read
-        super().__init__(Engine.load(source, memory_limit, precision, reader), threads)
-        self._remember(options, os.fspath(source) if isinstance(source, str | os.PathLike) else None)
+        super().__init__(Engine.load(path_or_bytes, memory_limit, precision, reader), threads)
+        is_path = isinstance(path_or_bytes, str | os.PathLike)
+        self._remember(options, os.fspath(path_or_bytes) if is_path else None)
 
     def _remember(self, options: Any, path: str | None) -> None:
         """Under ONNX Runtime's private names, which libraries such as kokoro-onnx and insightface read."""

@@ -33,12 +33,12 @@ def listed(arguments):
 
 
 @pytest.mark.parametrize("make", [load, InferenceSession])
-def test_either_name_of_an_argument_will_do(make):
-    for model in (make(BYTES), make(source=BYTES), make(path_or_bytes=BYTES)):
+def test_the_arguments_have_onnx_runtimes_names(make):
+    for model in (make(BYTES), make(path_or_bytes=BYTES)):
         assert results(model) == [[[2, 4]], -3]
-    assert model.run(["j"], feed=FEED) == model.run(output_names=["j"], input_feed=FEED) == [-3]
-    for call in (make, lambda: make(BYTES, source=BYTES), lambda: model.run(None, FEED, feed=FEED)):
-        with pytest.raises(TypeError, match="give"):
+    assert model.run(output_names=["j"], input_feed=FEED) == [-3]
+    for call in (lambda: make(source=BYTES), lambda: model.run(None, feed=FEED)):
+        with pytest.raises(TypeError, match="argument"):
             call()
 
 

@@ -1,4 +1,4 @@
-"""Every call that a release took is still taken, and means the same."""
+"""Every call that a release took is still taken, and means the same, unless it is listed here."""
 
 import json
 from pathlib import Path
@@ -7,6 +7,16 @@ import pytest
 import signatures
 
 ONLY, EITHER, KEYWORD = "POSITIONAL_ONLY", "POSITIONAL_OR_KEYWORD", "KEYWORD_ONLY"
+# The parameters that were changed on purpose, by the release that had them.
+INTENDED_BREAKS = {
+    "0.2.0": {
+        # The second names are gone, and so the first ones have no default.
+        "fastnorm.onnx.InferenceSession": ["path_or_bytes", "source"],
+        "fastnorm.onnx.InferenceSession.run": ["input_feed", "feed"],
+        "fastnorm.onnx.Model.run": ["input_feed", "feed"],
+        "fastnorm.onnx.load": ["path_or_bytes", "source"],
+    },
+}
 
 
 def breaks(old, new):
@@ -40,7 +50,7 @@ def test_no_signature_of_a_release_is_broken(folder):
             # It passed all that it got on to the function, between x and out.
             released[name] = [old[0], *released[function][1:-1]]
     broken = {name: breaks(old, current[name] or []) for name, old in released.items() if old is not None}
-    assert {name: found for name, found in broken.items() if found} == {}
+    assert {name: found for name, found in broken.items() if found} == INTENDED_BREAKS.get(folder.name, {})
 
 
 @pytest.mark.parametrize(
