@@ -1,4 +1,4 @@
-"""Puts the bodies of a model's local functions in place of their calls.
+"""Puts the bodies of a model's local functions in place of their calls, and gives every value its own name.
 
 onnx.inliner drops default attributes and opsets, checks no call, and expands without limit.
 """
@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Callable, Iterable, Iterator
+from functools import cached_property
 from typing import NamedTuple
 
 import onnx
@@ -40,7 +41,7 @@ class Body(NamedTuple):
 
 
 class _Scope(NamedTuple):
-    """The main graph, or one call of a function."""
+    """The main graph, one call of a function, or a graph that is an attribute."""
 
     opset: int | None
     renamed: Callable[[str], str]
@@ -62,11 +63,11 @@ def _key(node: onnx.NodeProto) -> Key:
     return _domain(node.domain), node.op_type, node.overload
 
 
-def _nested(nodes: Iterable[onnx.NodeProto]) -> Iterator[onnx.NodeProto]:
+def nested(nodes: Iterable[onnx.NodeProto]) -> Iterator[onnx.NodeProto]:
     for node in nodes:
         yield node
         for attribute in node.attribute:
-            yield from _nested(attribute.g.node)
+            yield from nested(attribute.g.node)
 
 
 def _name(node: onnx.NodeProto) -> str:
@@ -103,23 +104,38 @@ class _Inliner:
         require(len(self._functions) == len(model.functions), "a local function is defined twice")
         self._opset, self._added = standard_opset(model.opset_import), 0
         self._sizes: dict[Key, int | None] = {}
-        graph, nodes = model.graph, list(_nested(model.graph.node)) if model.functions else []
+        self._graph, self._numbers = model.graph, itertools.count()
+        nodes = nested(model.graph.node) if model.functions else ()
         # Counting first refuses most files at once. The count while expanding is the complete one.
         require(sum(self._size(node, 0) - 1 for node in nodes) <= _MOST_NODES, _TOO_MANY)
-        self._taken = {name for node in nodes for name in (*node.input, *node.output)}
-        self._taken.update(one.name for one in (*graph.input, *graph.output, *graph.initializer))
-        self._numbers = itertools.count()
+
+    @cached_property
+    def _taken(self) -> set[str]:
+        graph = self._graph
+        names = {name for node in nested(graph.node) for name in node.input[:] + node.output[:]}
+        return names | {one.name for one in (*graph.input, *graph.output, *graph.initializer)}
+
+    def _new_name(self, name: str) -> str:
+        while (new := f"{name[:_LONGEST_NAME]}#{next(self._numbers)}") in self._taken:
+            pass
+        return new
 
     def _renamer(self, names: dict[str, str]) -> Callable[[str], str]:
         """Gives each value that is not among `names` a name that no other has."""
 
         def renamed(name: str) -> str:
-            while name not in names:
-                if (new := f"{name[:_LONGEST_NAME]}#{next(self._numbers)}") not in self._taken:
-                    names[name] = new
+            if name not in names:
+                names[name] = self._new_name(name)
             return names[name]
 
         return renamed
+
+    def _inner_renamer(self, graph: onnx.GraphProto, outer: Callable[[str], str]) -> Callable[[str], str]:
+        """A graph's inputs, weights and results hide the values of those names in the graphs around it."""
+        own = [one.name for one in graph.input[:] + graph.initializer[:]]
+        own += [name for node in graph.node[:] for name in node.output[:]]
+        names = {name: self._new_name(name) for name in own if name}
+        return lambda name: names.get(name) or outer(name)
 
     def _size(self, node: onnx.NodeProto, depth: int) -> int:
         if (key := _key(node)) not in self._functions:
@@ -128,14 +144,14 @@ class _Inliner:
         if key not in self._sizes:
             self._sizes[key] = None
             self._sizes[key] = 1 + sum(
-                self._size(one, depth + 1) for one in _nested(self._functions[key].node)
+                self._size(one, depth + 1) for one in nested(self._functions[key].node)
             )
         if (size := self._sizes[key]) is None:
             raise ValueError(f"{node.op_type} node {_name(node)!r}: a local function may not call itself")
         return size
 
     def body(self, graph: onnx.GraphProto, scope: _Scope, depth: int) -> Body:
-        self._count(scope, len(graph.initializer) + len(graph.output))
+        self._count(scope, len(graph.input) + len(graph.initializer) + len(graph.output))
         return Body(graph, scope.renamed, self._nodes(graph.node[:], scope, depth))
 
     def _count(self, scope: _Scope, nodes: int) -> None:
@@ -172,7 +188,8 @@ class _Inliner:
                 continue
             for name, (one, home) in given.items():
                 if name not in plain:
-                    inside = home._replace(call=home.call or scope.call)
+                    renamed = self._inner_renamer(one.g, home.renamed)
+                    inside = home._replace(renamed=renamed, call=home.call or scope.call)
                     node.branches[name] = self.body(one.g, inside, depth + 1)
             nodes.append(node)
         return nodes
