@@ -1,6 +1,7 @@
 """The commands that take an ONNX model."""
 
 import argparse
+import io
 import os
 import shutil
 import statistics
@@ -16,6 +17,7 @@ from types import SimpleNamespace
 from typing import BinaryIO
 
 import numpy as np
+from numpy.lib.npyio import NpzFile
 
 from fastnorm.onnx import Model, load
 from fastnorm.onnx.inspection import declared_inputs, step_times
@@ -23,12 +25,25 @@ from fastnorm.onnx.inspection import declared_inputs, step_times
 _PROFILED_RUNS = 9
 
 
+def _wanted_members(model: Model, path: Path, archive: NpzFile) -> dict[str, np.ndarray]:
+    """An archive may hold more than the inputs, such as labels. Those members are not read."""
+    inputs = {*model.input_names, *(one.name for one in model.get_overridable_initializers())}
+    others = [name for name in archive if name not in inputs]
+    if not all(name in archive for name in model.input_names):
+        others = []  # one of them may be misspelled, and the model's error names it
+    elif others:
+        print(f"fastnorm: {path} also holds {others}, which the model does not take", file=sys.stderr)
+    return {name: archive[name] if name in inputs else np.empty(0) for name in archive if name not in others}
+
+
 def _read_inputs(model: Model, path: Path) -> dict[str, np.ndarray]:
     try:
         with path.open("rb") as file:
-            found = np.load(file)
-            arrays = found if isinstance(found, np.ndarray) else dict(found)
-    except (ValueError, EOFError, SyntaxError, TokenError, zipfile.BadZipFile, zlib.error):
+            found = np.load(file if file.seekable() else io.BytesIO(file.read()))
+            arrays = found if isinstance(found, np.ndarray) else _wanted_members(model, path, found)
+    except (ValueError, EOFError, SyntaxError, TokenError, zipfile.BadZipFile, zlib.error) as error:
+        if str(error).startswith("Object arrays"):
+            raise ValueError(f"an input in {path} holds Python objects, not numbers") from None
         raise ValueError(f"{path} is truncated, or is not an .npy or .npz file of numbers") from None
     if isinstance(arrays, dict):
         return arrays

@@ -11,7 +11,8 @@ from google.protobuf.message import DecodeError
 
 # The field numbers of ModelProto.graph, GraphProto.initializer and TensorProto.raw_data.
 _GRAPH, _INITIALIZER, _RAW_DATA = 7, 5, 9
-_VARINT, _SIZED, _FIXED_SIZES = 0, 2, {1: 8, 5: 4}
+_VARINT, _SIZED, _GROUP_START, _GROUP_END = 0, 2, 3, 4
+_FIXED_SIZES = {1: 8, _GROUP_START: 0, _GROUP_END: 0, 5: 4}
 SMALLEST_LIFTED = 1 << 16
 # Bytes of a field's number and size, and those that are read at once.
 _LONGEST_HEAD, _WINDOW = 20, 4096
@@ -37,9 +38,9 @@ def _encoded(number: int) -> bytes:
 
 
 def _fields(file: BinaryIO, span: Span, field: int) -> Iterator[tuple[int, Span]]:
-    """For each one with that number: where it starts, and its contents."""
+    """For each one with that number: where it starts, and its contents. Those within groups do not count."""
     at, end = span.start, sum(span)
-    window, first = b"", at
+    window, first, groups = b"", at, 0
     while at < end:
         if at + _LONGEST_HEAD > first + len(window):
             window, first = _read(file, at, at + _WINDOW), at
@@ -50,9 +51,10 @@ def _fields(file: BinaryIO, span: Span, field: int) -> Iterator[tuple[int, Span]
         else:
             size = _FIXED_SIZES.get(tag & 7, end)
         start, at = at, first + after + size
-        if tag < 8 or at > end:
+        groups += (tag & 7 == _GROUP_START) - (tag & 7 == _GROUP_END)
+        if tag < 8 or at > end or groups < 0:
             raise DecodeError
-        if tag == 8 * field + _SIZED:
+        if tag == 8 * field + _SIZED and not groups:
             yield start, Span(at - size, size)
 
 

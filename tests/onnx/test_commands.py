@@ -1,5 +1,6 @@
 """fastnorm run, explain and profile."""
 
+import os
 import re
 
 import numpy as np
@@ -39,6 +40,25 @@ def test_run_several_arrays():
     with np.load("out.npz") as results:
         assert_same_bits(results["file"], X + X[0])
         assert_same_bits(results["y"], -X)
+
+
+def test_an_array_from_a_pipe(tmp_path):
+    reading, writing = os.pipe()
+    with open(writing, "wb") as pipe:
+        pipe.write((tmp_path / "x.npy").read_bytes())
+    with open(reading):
+        assert main(["run", "one.onnx", f"/dev/fd/{reading}", "-o", "y.npy"]) == 0
+    assert_same_bits(np.load("y.npy"), np.sqrt(abs(X)))
+
+
+def test_an_archive_may_hold_more_than_the_inputs(capsys):
+    np.savez("x.npz", x=X, labels=np.array([{}, None]))
+    assert main(["run", "one.onnx", "x.npz", "-o", "y.npy"]) == 0
+    assert "labels" in capsys.readouterr().err
+    assert_same_bits(np.load("y.npy"), np.sqrt(abs(X)))
+    np.savez("x.npz", x=np.array([{}, None]))
+    assert main(["run", "one.onnx", "x.npz", "-o", "y.npy"]) == 1
+    assert "holds Python objects" in capsys.readouterr().err
 
 
 def test_explain_and_profile(capsys):

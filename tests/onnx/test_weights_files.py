@@ -107,3 +107,13 @@ def test_a_file_that_shrinks_while_it_is_read(tmp_path, monkeypatch):
     monkeypatch.setattr(os, "preadv", lambda *_: 0)
     with pytest.raises(ValueError, match="the data of 'w' is truncated"):
         fastnorm.onnx.load(tmp_path / "model.onnx")
+
+
+def test_an_unknown_group_in_a_large_file_is_skipped():
+    weight = normal((1 << 17, 3))
+    model = model_of("(float[3] x) => (float[] y)", "y = Add(x, w)", w=weight)
+    # Field 100 is a group. It holds another, and fields with the numbers of a graph, a weight and its data.
+    group = b"\xa3\x06" + b"\x0b\x08\x01\x0c" + b"\x3a\x01\xff\x2a\x01\xff\x4a\x01\xff" + b"\xa4\x06"
+    for message in (model, model.graph, model.graph.initializer[0]):
+        message.MergeFromString(group)
+    assert_same_bits(fastnorm.onnx.load(model.SerializeToString())(X), X + weight)
