@@ -73,5 +73,8 @@ class Tape:
             if relation == ">=":
                 # Models compare lengths with int64's ends. A smaller margin only makes the guard stricter.
                 terms = tuple((product, one if product else min(one, 1 << 62)) for product, one in terms)
+            elif ((), 1 << 63) in terms:
+                # A comparison with the lowest int64 adds a number that int64 holds only in two halves.
+                terms = (*(term for term in terms if term[0]), ((), 1 << 62), ((), 1 << 62))
             register = self._polynomial(terms)
             self.rows.append((OPERATIONS[relation], register, register, register))

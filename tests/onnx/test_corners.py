@@ -26,6 +26,73 @@ def run(request):
     return run
 
 
+@pytest.mark.parametrize("dtype", [np.float16, ml_dtypes.bfloat16, np.float32, np.float64])
+def test_a_bound_that_clip_lacks_is_the_largest_number(run, dtype):
+    x, largest = np.array([np.inf, -np.inf, 1], dtype), ml_dtypes.finfo(dtype).max
+    assert_same_bits(run("y = Clip(x, b)", x=x, b=dtype(0)), np.array([largest, 0, 1], dtype))
+    assert_same_bits(run("y = Clip(x, , b)", x=x, b=dtype(0)), np.array([0, -largest, 0], dtype))
+
+
+@pytest.mark.parametrize(
+    ("name", "x", "expected"),
+    [
+        ("L2", np.int32([50000, 50000]), 70710),
+        ("L2", np.int64([3 << 32, 4 << 32]), 5 << 32),
+        ("L2", np.int32([2e9, 2e9]), 2**31 - 1),
+        ("LogSum", np.int64([2**62, 2**62]), 43),
+        ("Sum", np.int32([2e9, 2e9, -2e9]), 2e9),
+        ("Sum", np.int32([-2e9, -2e9]), -(2**31)),
+        ("Sum", np.uint32([3e9, 3e9]), 2**32 - 1),
+        ("L1", np.int32([-(2**31)]), 2**31 - 1),
+        ("L1", np.int64([-(2**60), 1]), 2**60 + 1),
+        ("SumSquare", np.int32([50000, 50000]), 2**31 - 1),
+        ("Prod", np.int64([-(2**32), 2**32]), -(2**63)),
+        ("Prod", np.int64([2**60 + 1, 2]), 2**61 + 2),
+    ],
+)
+def test_integer_reductions_do_not_wrap(run, name, x, expected):
+    assert_same_bits(run(f"y = Reduce{name}(x)", x=x), np.array([expected], x.dtype))
+
+
+@pytest.mark.parametrize("step", [-(2**63), 1 - 2**63, 2**63 - 1])
+@pytest.mark.parametrize("dtype", ["uint8", "float32"])
+def test_a_slice_with_the_ends_of_int64(run, step, dtype):
+    x, end = np.arange(12, dtype=dtype).reshape(4, 3), -(2**63) if step < 0 else 2**63 - 1
+    assert_same_bits(run("y = Slice(x, s, e, a, t)", x=x, s=[2], e=[end], a=[0], t=[step]), x[2:3])
+
+
+@pytest.mark.parametrize("stash_type", [0, 1, 10, 11, 16])
+@pytest.mark.parametrize(
+    "norm",
+    [
+        "LayerNormalization<",
+        "RMSNormalization<",
+        "SimplifiedLayerNormalization<",
+        "GroupNormalization<num_groups=1,",
+    ],
+)
+def test_a_norm_takes_any_stash_type(run, norm, stash_type):
+    bias = ", b" * norm.startswith("Group")
+    arrays = {"x": np.float32([[[3], [-3]]]), "s": np.float32([2, 2]), "b": np.float32([0, 0])}
+    arrays["x"] = arrays["x"] if bias else arrays["x"][..., 0]
+    y = run(f"y = {norm}stash_type={stash_type}>(x, s{bias})", 23, **arrays)
+    assert y.dtype == np.float32
+    assert_within(y.ravel(), np.float64([2, -2]), 1e-5)
+
+
+@pytest.mark.parametrize("junk", [np.nan, np.inf, 3e38])
+@pytest.mark.parametrize("queries", [1, 20])
+def test_attention_does_not_read_the_slots_that_are_not_filled(run, junk, queries):
+    q, (k, v), filled = normal((3, 4, queries, 8)), normal((2, 3, 2, 40, 8)), [0, 7, 33]
+    expected = np.zeros(q.shape)
+    for row, count in enumerate(filled):
+        keys, values = (one[row, :, :count].repeat(2, 0).astype(float) for one in (k, v))
+        weights = np.exp(q[row] @ keys.swapaxes(1, 2) / 8**0.5)
+        expected[row] = weights / weights.sum(-1, keepdims=True) @ values
+        k[row, :, count:] = v[row, :, count:] = junk
+    assert_within(run("y = Attention(q, k, v, , , , n)", 24, q=q, k=k, v=v, n=filled), expected, 1e-5)
+
+
 @pytest.mark.parametrize(
     ("base", "exponent", "expected"),
     [

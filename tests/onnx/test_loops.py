@@ -202,10 +202,10 @@ def test_a_large_weight_serves_both_a_stage_and_a_body():
 
 
 @pytest.mark.parametrize(("layer", "gates"), [("RNN", 1), ("GRU", 3), ("LSTM", 4)])
-def test_a_recurrent_layer_keeps_its_state_over_an_empty_sequence(layer, gates):
+def test_a_recurrent_layer_gives_zeros_for_an_empty_sequence(layer, gates):
     body = f'y, last = {layer}<hidden_size=2, direction="bidirectional">(x, w, w, , , first)'
     signature = "(float[t,n,2] x, float[2,n,2] first) => (float[] y, float[] last)"
     model, first = load(signature, body, w=normal((2, 2 * gates, 2))), normal((2, 3, 2))
     assert model(normal((4, 3, 2)), first)[0].shape == (4, 2, 3, 2)
     y, last = model(normal((0, 3, 2)), first)
-    assert y.shape == (0, 2, 3, 2) and np.array_equal(last, first)
+    assert y.shape == (0, 2, 3, 2) and np.array_equal(last, np.zeros_like(first))

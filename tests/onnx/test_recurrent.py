@@ -34,6 +34,9 @@ def expected(layer, direction, x, lengths, h0, c0, w, r, b):
             new, old = w[way] @ x[time, row] + of_input, r[way] @ hidden[at] + of_state
             hidden[at], cell[at] = turn(layer, new, old, hidden[at], cell[at])
             y[time, way, row] = hidden[at]
+    hidden[:, lengths == 0] = 0
+    if layer == "LSTM":
+        cell[:, lengths == 0] = 0
     return y, hidden, cell
 
 

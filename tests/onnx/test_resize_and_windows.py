@@ -62,7 +62,12 @@ def test_bytes_are_clipped_and_an_even_area_stays_even(mode, antialias):
     model = resizer(f'mode="{mode}", antialias={antialias}', "uint8")
     x = np.uint8(normal((1, 3, 11, 30)) > 0) * np.uint8(255)
     below = 0.5 * (mode == "linear" and not antialias)  # that one is truncated
-    assert_within(model(x, [1, 3, 23, 13]), resized(x, (23, 13), mode, antialias).clip(0, 255) - below, 0.501)
+    # With antialiasing the rows are resized first, and are bytes before the columns are.
+    rows = model(x, [1, 3, 11, 13]) if antialias else x
+    for source, size in ((x, (11, 13)), (rows, (23, 13))):
+        assert_within(
+            model(x, [1, 3, *size]), resized(source, size, mode, antialias).clip(0, 255) - below, 0.501
+        )
     for level in (1, 77, 255):
         assert (model(np.full_like(x, level), [1, 3, 23, 13]) == level).all()
 

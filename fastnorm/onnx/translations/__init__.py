@@ -7,6 +7,7 @@ from fastnorm.onnx.translations import (  # noqa: F401
     early,
     einsum,
     embeddings,
+    experimental,
     fused_attention,
     fused_layers,
     gathers,

@@ -10,7 +10,8 @@ from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
 
 from fastnorm import _imports, functional
 from fastnorm.arrays.arguments import is_float
-from fastnorm.onnx.translations.table import Context, listed, require, standard, translates, widened
+from fastnorm.graph.trace import Tracer
+from fastnorm.onnx.translations.table import Context, listed, require, standard, translates, where, widened
 from fastnorm.operand.syntax import apply
 from fastnorm.operators.base import Layout, Operator, float_like, like
 from fastnorm.operators.elementwise import ACTIVATIONS
@@ -94,7 +95,14 @@ def _pow(_: Context, base: Any, exponent: Any) -> Any:
 
 @translates("Clip")
 def _clip(_: Context, x: Any, low: Any = None, high: Any = None) -> Any:
-    return x.clip(*(None if bound is None else bound.reshape(()) for bound in (low, high)))
+    bounds = [None if bound is None else bound.reshape(()) for bound in (low, high)]
+    if is_float(x.dtype):
+        # A bound that is left out is the largest finite number, so infinities are clipped too.
+        largest = np.nextafter(np.array(np.inf, x.dtype), np.zeros((), x.dtype))
+        bounds = [
+            np.asarray(limit) if one is None else one for one, limit in zip(bounds, (-largest, largest))
+        ]
+    return x.clip(*bounds)
 
 
 @translates("IsInf", keeps_type=False)
@@ -179,21 +187,70 @@ def _sum_of_squares(x: Any, axes: Any, keepdims: bool) -> Any:
     return (x * x).sum(axes, keepdims=keepdims)
 
 
-_REDUCTIONS: dict[str, Callable[[Any, Any, bool], Any]] = {
-    "Sum": lambda x, axes, keep: widened(x).sum(axes, keepdims=keep),
+Reduction = Callable[[Any, Any, bool], Any]
+
+
+def _saturated(total: Tracer, exact: Tracer) -> Tracer:
+    """`exact`, or the nearest integer of its type where the float64 `total` shows that it has wrapped."""
+    limits = np.iinfo(exact.dtype)
+    lowest, highest = np.array([limits.min, limits.max], exact.dtype)
+    # Wrapping moves a value by at least the range of its type, and rounding by far less.
+    has_wrapped = abs(total - exact.astype(np.float64)) > float(limits.max) / 2
+    return where(has_wrapped, where(total < 0, lowest, highest), exact)
+
+
+def _is_of_lengths(x: Tracer) -> bool:
+    """Arithmetic on free lengths takes no step, as long as it stays in integers."""
+    return x.value.elements is not None and x.value.data is None
+
+
+def _saturating(reduction: Reduction) -> Reduction:
+    """As in ONNX Runtime, an integer result that its type cannot hold does not wrap."""
+
+    def reduced(x: Tracer, axes: tuple[int, ...], keepdims: bool) -> Tracer:
+        if x.dtype.kind not in "iu" or _is_of_lengths(x):
+            return reduction(x, axes, keepdims)
+        exact = reduction(x, axes, keepdims).astype(x.dtype, copy=False)
+        return _saturated(reduction(x.astype(np.float64), axes, keepdims), exact)
+
+    return reduced
+
+
+def _sum(x: Tracer, axes: tuple[int, ...], keepdims: bool) -> Tracer:
+    """Integers are summed in 64 bits. Counting is common, so those sums get no second pass as floats."""
+    total = widened(x).sum(axes, keepdims=keepdims)
+    if x.dtype.kind not in "iu" or x.dtype.itemsize == 8 or _is_of_lengths(x):
+        return total
+    return total.clip(np.iinfo(x.dtype).min, np.iinfo(x.dtype).max)
+
+
+def _as_floats(x: Tracer) -> Tracer:
+    return widened(x) if is_float(x.dtype) else x.astype(np.float64)
+
+
+def _l2_norm(x: Tracer, axes: tuple[int, ...] | int, keepdims: bool) -> Tracer:
+    norm = np.sqrt(_sum_of_squares(_as_floats(x), axes, keepdims))
+    if is_float(x.dtype):
+        return norm
+    highest = np.array(np.iinfo(x.dtype).max, x.dtype)
+    return where(norm < float(highest), norm.astype(x.dtype), highest)
+
+
+_REDUCTIONS: dict[str, Reduction] = {
+    "Sum": _sum,
     "Mean": mean,
-    "Prod": lambda x, axes, keep: widened(x).prod(axes, keepdims=keep),
+    "Prod": _saturating(lambda x, axes, keep: widened(x).prod(axes, keepdims=keep)),
     "Max": lambda x, axes, keep: _extreme("max", x, axes, keep),
     "Min": lambda x, axes, keep: _extreme("min", x, axes, keep),
-    "L1": lambda x, axes, keep: abs(widened(x)).sum(axes, keepdims=keep),
-    "L2": lambda x, axes, keep: np.sqrt(_sum_of_squares(x, axes, keep)),
-    "SumSquare": _sum_of_squares,
-    "LogSum": lambda x, axes, keep: np.log(widened(x).sum(axes, keepdims=keep)),
+    "L1": _saturating(lambda x, axes, keep: abs(widened(x)).sum(axes, keepdims=keep)),
+    "L2": _l2_norm,
+    "SumSquare": _saturating(_sum_of_squares),
+    "LogSum": lambda x, axes, keep: np.log(_as_floats(x).sum(axes, keepdims=keep)),
     "LogSumExp": _log_sum_exp,
 }
 
 
-def _reduction(function: Callable[[Any, Any, bool], Any]) -> Callable[..., Any]:
+def _reduction(function: Reduction) -> Callable[..., Any]:
     def translate(
         _: Context,
         x: Any,

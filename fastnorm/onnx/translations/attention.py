@@ -5,9 +5,11 @@ from typing import Any
 
 import numpy as np
 
+from fastnorm.graph.trace import Trace, Tracer
+from fastnorm.onnx.translations.control import if_step
 from fastnorm.onnx.translations.gathers import rows_of, up_to
 from fastnorm.onnx.translations.heads import by_head, by_token, rotated, shared_product
-from fastnorm.onnx.translations.table import Context, require, translates, widened
+from fastnorm.onnx.translations.table import Context, require, translates, where, widened
 
 
 def _in_reach(context: Context, lengths: Any, offset: Any, behind: int, ahead: int) -> list[Any]:
@@ -25,7 +27,12 @@ def _to_length(mask: Any, length: int) -> Any:
     return np.pad(mask, widths, constant_values=mask.dtype != bool and -np.inf) if widths[-1][1] else mask
 
 
-@translates("Attention", qk_matmul_output_mode=(0, 1, 2, 3), softmax_precision=(1, 10, 11, 16))
+def _inside(body: Trace, outer: Tracer) -> Tracer:
+    """What is computed from this belongs to the body."""
+    return Tracer(body, body.value_of(outer))
+
+
+@translates("Attention", qk_matmul_output_mode=(0, 1, 2, 3), softmax_precision=(0, 1, 10, 11, 16))
 def _attention(
     context: Context,
     query: Any,
@@ -56,14 +63,12 @@ def _attention(
     shape = (batch, heads, count, depth) if query.ndim == 4 else (batch, count, heads * depth)
     if 0 in (*shape, length):
         zero = np.zeros((), query.dtype)
-        shown = [context.full((batch, heads, count, length), zero)] if context.outputs > 3 else []
-        return context.full(shape, zero), keys, values, *shown
+        no_scores = [context.full((batch, heads, count, length), zero)] if context.outputs > 3 else []
+        return context.full(shape, zero), keys, values, *no_scores
     dtype = np.result_type(
         *(widened(one).dtype for one in (q, values)), "f8" if softmax_precision == 11 else "f4"
     )
     q, k, v = (one.astype(dtype, copy=False) for one in (q, keys, values))
-    raw = shared_product(q * (width**-0.5 if scale is None else scale), k.mT)
-    scores = capped = softcap * np.tanh(raw / softcap) if softcap > 0 else raw
     masks = []
     if filled is not None:
         filled = up_to(context, filled, length).reshape(batch, 1, 1, 1)
@@ -72,19 +77,35 @@ def _attention(
         context, (count, length), offset, left_window_size, 0 if is_causal else right_window_size
     )
     mask = None if mask is None else _to_length(mask, length)
-    if is_added := mask is not None and mask.dtype != bool:
-        scores = scores + mask.astype(dtype, copy=False)
-    elif mask is not None:
+    is_added = mask is not None and mask.dtype != bool
+    if mask is not None and not is_added:
         masks.append(mask)
-    if masks:
-        scores = np.where(reduce(np.logical_and, masks), scores, -np.inf)
-    weights = scores.softmax()
-    mixed = shared_product(weights, v)
+    kept, sees = reduce(np.logical_and, masks) if masks else None, None
     if mask is not None or filled is not None or left_window_size >= 0:
         # A query whose keys are all hidden gives zeros.
         sees = reduce(np.logical_and, masks + [mask != -np.inf] * is_added).any(-1, keepdims=True)
-        mixed, weights = np.where(sees, mixed, 0), np.where(sees, weights, 0)
-    shown = (raw, capped, scores, weights)[qk_matmul_output_mode].astype(query.dtype, copy=False)
+
+    def attend(q: Tracer, v: Tracer) -> tuple[Tracer, Tracer]:
+        """The mixed values, and the scores that the last output shows."""
+        raw = shared_product(q * (width**-0.5 if scale is None else scale), k.mT)
+        capped = softcap * np.tanh(raw / softcap) if softcap > 0 else raw
+        scores = capped + mask.astype(dtype, copy=False) if is_added else capped
+        scores = scores if kept is None else where(kept, scores, -np.inf)
+        weights = scores.softmax()
+        mixed = shared_product(weights, v)
+        if sees is not None:
+            mixed, weights = where(sees, mixed, 0), where(sees, weights, 0)
+        return mixed, (raw, capped, scores, weights)[qk_matmul_output_mode].astype(query.dtype, copy=False)
+
+    def without_unfilled(trace: Trace) -> list[Tracer]:
+        return [attend(_inside(trace, q), where(masks[0].mT, _inside(trace, v), 0))[0]]
+
+    mixed, shown = attend(q, v)
+    if filled is not None:
+        # The slots that are not filled may hold anything, and a weight of 0 does not hide a NaN. Clearing
+        # them would double the time for a token, so that is done only if the result has a NaN.
+        branches = without_unfilled, lambda trace: [_inside(trace, mixed)]
+        (mixed,) = if_step(context, (mixed != mixed).any(), branches)
     return mixed if query.ndim == 4 else by_token(mixed), keys, values, shown
 
 

@@ -1,16 +1,19 @@
 """If, as a step with two bodies where it can be one."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 from fastnorm._native.system._launch import MOST_AXES
 from fastnorm.arrays.lengths import same
+from fastnorm.graph.trace import Trace, Tracer
 from fastnorm.onnx.translations.table import Context, Inline, require, translates, widened
 from fastnorm.operand.syntax import apply
 from fastnorm.operators.control import IF
 
 # What tracing a body raises if it needs elements, or does not fit these inputs.
 NOT_A_STEP = ValueError, TypeError, MemoryError
+Branch = Callable[[Trace], list[Tracer]]
 
 
 def have_one_shape(a: Any, b: Any) -> bool:
@@ -22,12 +25,13 @@ def are_copied_by_kernel(values: Sequence[Any]) -> bool:
     return all(len(one.shape) < MOST_AXES for one in values)
 
 
-def _as_step(context: Context, condition: Any, branches: tuple[Any, Any]) -> tuple[Any, ...]:
+def if_step(context: Context, condition: Tracer, branches: Sequence[Branch]) -> tuple[Tracer, ...]:
+    """The results of the first branch if the condition holds, and otherwise of the second."""
     dtypes = []
 
-    def body_of(branch: Any) -> Any:
+    def body_of(branch: Branch) -> Any:
         def results(trace: Any) -> list[Any]:
-            outputs = context.translate(branch, trace)
+            outputs = branch(trace)
             dtypes.append([one.dtype for one in outputs])
             return list(map(widened, outputs))
 
@@ -46,7 +50,9 @@ def _as_step(context: Context, condition: Any, branches: tuple[Any, Any]) -> tup
 def _if(context: Context, condition: Any, *_: Any, then_branch: Any, else_branch: Any) -> Any:
     if not context.trace.knows(condition.value):
         try:
-            return _as_step(context, condition, (then_branch, else_branch))
+            return if_step(
+                context, condition, [partial(context.translate, one) for one in (then_branch, else_branch)]
+            )
         except NOT_A_STEP:
             # The branch that is not taken may not fit these inputs. The plan then ends at the condition.
             pass

@@ -47,6 +47,8 @@ def _mixed(
         terms.append(np.where(_kept(context, mask, batch, keys), zero, mask_filter_value))
     if unidirectional and tokens > 1:
         last = context.arange(tokens)[:, None] + context.number(earlier)
+        if keys > earlier + tokens:  # ONNX Runtime hides nothing from the last query
+            last = np.where(last == context.number(earlier + tokens - 1), context.number(keys), last)
         terms.append(np.where(context.arange(keys) <= last, zero, _LOWEST))
 
     def weigh(scores: Any) -> Any:

@@ -6,15 +6,15 @@ import numpy as np
 
 from fastnorm import functional
 from fastnorm.graph.trace import Tracer
-from fastnorm.onnx.translations.norms import trailing_axes
+from fastnorm.onnx.translations.norms import STASH_TYPES, trailing_axes
 from fastnorm.onnx.translations.table import Context, require, standard, translates, widened
-from fastnorm.onnx.translations.windows import FLAT_CONV
+from fastnorm.onnx.translations.windows import AUTO_PADS, ConvAttributes
 
 # With the names of their parameters, in FusedConv's order.
 _ACTIVATIONS = {
     **dict.fromkeys(["", "Relu", "Sigmoid", "Tanh", "Softplus", "Softsign", "HardSwish"], ()),
     **dict.fromkeys(["LeakyRelu", "Elu", "ThresholdedRelu"], ("alpha",)),
-    "HardSigmoid": ("alpha", "beta"),
+    **dict.fromkeys(["HardSigmoid", "ScaledTanh", "ParametricSoftplus"], ("alpha", "beta")),
     "Selu": ("alpha", "gamma"),
     "Clip": ("min", "max"),
 }
@@ -43,7 +43,9 @@ def _activated(context: Context, x: Tracer, name: str, parameters: dict[str, flo
     return standard(name, context, x, **parameters) if name else x
 
 
-@translates("com.microsoft.FusedConv", activation=_ACTIVATIONS, **FLAT_CONV)
+@translates(
+    "com.microsoft.FusedConv", activation=_ACTIVATIONS, attributes=ConvAttributes._fields, auto_pad=AUTO_PADS
+)
 def _fused_conv(
     context: Context,
     x: Tracer,
@@ -75,11 +77,8 @@ def _fused_conv(
     activation=_ACTIVATIONS.keys() - {"Clip"},
 )
 def _fused_gemm(context: Context, *inputs: Any, activation: str = "", **given: Any) -> Any:
-    parameters = {
-        key.removeprefix("activation_"): given.pop(key)
-        for key in list(given)
-        if key.startswith("activation_")
-    }
+    numbers = {name: given.pop(f"activation_{name}", None) for name in ("alpha", "beta", "gamma")}
+    parameters = {name: numbers[name] for name in _ACTIVATIONS[activation] if numbers[name] is not None}
     return _activated(context, standard("Gemm", context, *inputs, **given), activation, parameters)
 
 
@@ -138,11 +137,11 @@ def _inverse_root(squares: Any, axes: Any, epsilon: float) -> Any:
 
 
 # It is in the standard's domain, though not in the standard.
-@translates("SimplifiedLayerNormalization", keeps_type=False, stash_type=(1,))
+@translates("SimplifiedLayerNormalization", keeps_type=False, stash_type=STASH_TYPES)
 def _simplified_norm(
     context: Context, x: Tracer, scale: Tracer, *, axis: int = -1, epsilon: float = 1e-5, stash_type: int = 1
 ) -> Any:
-    y = standard("RMSNormalization", context, x, scale, axis=axis, epsilon=epsilon)
+    y = standard("RMSNormalization", context, x, scale, axis=axis, epsilon=epsilon, stash_type=stash_type)
     if context.outputs == 1:
         return y
     return y, _inverse_root(np.square(widened(x)), trailing_axes(x, axis), epsilon)

@@ -82,10 +82,16 @@ _UNSUPPORTED: dict[str, Any] = {
     "qk_output": (0,),
     "sliding_window_cache": (0,),
 }
+# These matter only with the weights of the heads' norms, which are inputs that are refused.
+_WITHOUT_EFFECT = "qk_norm_epsilon", "q_norm_epsilon", "k_norm_epsilon"
 
 
 @translates(
-    "com.microsoft.GroupQueryAttention", inputs=12, outputs=3, attributes=list(_UNSUPPORTED), **_UNSUPPORTED
+    "com.microsoft.GroupQueryAttention",
+    inputs=12,
+    outputs=3,
+    attributes=[*_UNSUPPORTED, *_WITHOUT_EFFECT],
+    **_UNSUPPORTED,
 )
 def _group_query_attention(
     context: Context,
@@ -137,18 +143,20 @@ def _group_query_attention(
     k, v = (_cache(context, *pair, earlier, max(total, stored)) for pair in ((past_key, k), (past_value, v)))
 
     keys, places = context.arange(total), places[:, None, :, None]
-    seen = keys <= up_to(context, last, total - 1)[:, None, None, None]
+    seen = is_filled = keys <= up_to(context, last, total - 1)[:, None, None, None]
     seen = seen & (keys <= places) if causal else seen
     seen = seen & (keys > places - local_window_size) if local_window_size >= 0 else seen
-    # Unlike -inf, this leaves finite weights to a padding token whose window holds no key.
-    hidden = np.where(seen, np.float32(0), np.finfo(np.float32).min)
-    hidden = hidden if bias is None else hidden + bias[..., :total]
+    # A weight of 0 does not hide a NaN in a prompt's padding. After a prompt, `_cache` has put zeros there.
+    values = np.where(is_filled.mT, v[:, :, :total], 0) if earlier is None else v[:, :, :total]
     if sinks is None and smooth_softmax == 1:
         sinks = context.full([1], np.zeros((), q.dtype))
 
     def weigh(scores: Any) -> Any:
-        scores = (np.tanh(scores / softcap) * softcap if softcap > 0 else scores) + hidden
+        scores = np.tanh(scores / softcap) * softcap if softcap > 0 else scores
+        scores = scores if bias is None else scores + bias[..., :total]
+        # Unlike -inf, this leaves finite weights to a padding token whose window holds no key.
+        scores = np.where(seen, scores, np.finfo(np.float32).min)
         return scores.softmax() if sinks is None else _with_sinks(scores, sinks)
 
-    y = by_token(attended(q, k[:, :, :total], v[:, :, :total], scale or None, weigh))
+    y = by_token(attended(q, k[:, :, :total], values, scale or None, weigh))
     return y, k, v

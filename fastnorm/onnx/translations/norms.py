@@ -4,15 +4,28 @@ from typing import Any
 
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_index
+from onnx import TensorProto
 
 from fastnorm import functional
 from fastnorm.graph.trace import Tracer
+from fastnorm.onnx.translations.shapes import element_type
 from fastnorm.onnx.translations.table import Context, require, standard, translates, widened
 from fastnorm.operand.syntax import apply
 from fastnorm.operators import norms
 
-# The kernels take statistics in float32 or better.
-_STASH_TYPES = (1,)
+# Old exporters wrote the undefined type.
+STASH_TYPES = (
+    TensorProto.UNDEFINED,
+    TensorProto.FLOAT,
+    TensorProto.FLOAT16,
+    TensorProto.DOUBLE,
+    TensorProto.BFLOAT16,
+)
+
+
+def _stashed(x: Tracer, stash_type: int) -> Tracer:
+    """The kernels take statistics in float32 or better, which is enough for every type but double."""
+    return x.astype(np.float64, copy=False) if stash_type == TensorProto.DOUBLE else x
 
 
 def _written_out(x: Any, scale: Any, bias: Any, statistics: Any, epsilon: float) -> tuple[Any, Any, Any]:
@@ -63,7 +76,7 @@ def _instance_norm(_: Context, x: Tracer, scale: Tracer, bias: Tracer, *, epsilo
     return functional.instance_norm(x, scale, bias, eps=epsilon) if x.size else x
 
 
-@translates("GroupNormalization", stash_type=_STASH_TYPES)
+@translates("GroupNormalization", stash_type=STASH_TYPES)
 def _group_norm(
     context: Context,
     x: Any,
@@ -76,7 +89,9 @@ def _group_norm(
 ) -> Any:
     if context.opset < 21:
         scale, bias = (np.repeat(one, x.shape[1] // num_groups) for one in (scale, bias))
-    return functional.group_norm(x, num_groups, scale, bias, eps=epsilon) if x.size else x
+    return (
+        functional.group_norm(_stashed(x, stash_type), num_groups, scale, bias, eps=epsilon) if x.size else x
+    )
 
 
 @translates("LRN")
@@ -99,7 +114,7 @@ def trailing_axes(x: Any, axis: int) -> tuple[int, ...] | int:
 
 
 # A scale may be broadcast in any way, so it is multiplied in, and fused by the rules where it fits.
-@translates("LayerNormalization", stash_type=_STASH_TYPES)
+@translates("LayerNormalization", keeps_type=False, stash_type=STASH_TYPES)
 def _layer_norm(
     context: Context,
     x: Tracer,
@@ -111,18 +126,22 @@ def _layer_norm(
     stash_type: int = 1,
 ) -> Any:
     options = {"axis": trailing_axes(x, axis), "eps": epsilon}
-    statistics = []
+    x, statistics = _stashed(x, stash_type), []
     if context.outputs == 1:
         y = apply(norms.LAYER_NORM, x, None, None, **options)
     else:
         y, mean, var = apply(norms.LAYER_NORM, x, None, None, **options, statistics=True)
         shape = mean.shape + (1,) * (x.ndim - mean.ndim)
-        statistics = [one.reshape(shape).astype(np.float32) for one in (mean, 1 / np.sqrt(var + epsilon))]
-    return y * scale if bias is None else y * scale + bias, *statistics
+        dtype = element_type(stash_type or TensorProto.FLOAT)
+        statistics = [one.reshape(shape).astype(dtype) for one in (mean, 1 / np.sqrt(var + epsilon))]
+    # In ONNX Runtime's form from before opset 17, x may have another type than the scale and the result.
+    y = y.astype(scale.dtype, copy=False) * scale
+    return y if bias is None else y + bias, *statistics
 
 
-@translates("RMSNormalization", keeps_type=False, stash_type=_STASH_TYPES)
+@translates("RMSNormalization", keeps_type=False, stash_type=STASH_TYPES)
 def _rms_norm(
     _: Context, x: Tracer, scale: Tracer, *, axis: int = -1, epsilon: float = 1e-5, stash_type: int = 1
 ) -> Any:
-    return functional.rms_norm(x, axis=trailing_axes(x, axis), eps=epsilon).astype(scale.dtype) * scale
+    y = functional.rms_norm(_stashed(x, stash_type), axis=trailing_axes(x, axis), eps=epsilon)
+    return y.astype(scale.dtype) * scale

@@ -145,6 +145,12 @@ def _counts(context: Context, axis: _Axis, dtype: np.dtype, include_pad: bool) -
     return axis._replace(number=0, sweep=sweep).sums(context.full([sweep.length], np.ones((), dtype)))
 
 
+def _padded_to_window(sweep: Sweep) -> Sweep:
+    """Before opset 19, ONNX Runtime divides by the size of a window that is longer than its padded axis."""
+    missing = sweep.size - sweep.length - sweep.padding
+    return sweep._replace(padding_after=max(sweep.padding_after, missing))
+
+
 @translates("AveragePool", attributes=_WINDOW, auto_pad=AUTO_PADS)
 def _average_pool(context: Context, x: Any, *, count_include_pad: int = 0, **window: Any) -> Any:
     axes, image, include_pad = _axes(x, **window), as_image(x), bool(count_include_pad)
@@ -152,6 +158,8 @@ def _average_pool(context: Context, x: Any, *, count_include_pad: int = 0, **win
         return nothing
     if not _is_dilated(axes):
         sweeps = [axis.sweep for axis in axes]
+        if include_pad and context.opset < 19 and not window.get("ceil_mode"):
+            sweeps = list(map(_padded_to_window, sweeps))
         return like_input(_by_kernel(AVG_POOLS, image, sweeps, count_include_pad=include_pad), x)
     for axis in axes:
         counts = np.maximum(_counts(context, axis, x.dtype, include_pad), 1)

@@ -242,7 +242,12 @@ def _fields(packed: Any, bits: int, count: int) -> Any:
     return np.stack(fields, -1).reshape(*packed.shape[:-1], -1)[..., :count]
 
 
-@translates("com.microsoft.MatMulNBits", bits=(2, 4, 8), block_size=[2**power for power in range(4, 17)])
+@translates(
+    "com.microsoft.MatMulNBits",
+    bits=(2, 4, 8),
+    block_size=[2**power for power in range(4, 17)],
+    weight_prepacked=(0,),
+)
 def _matmul_nbits(
     context: Context,
     x: Any,
@@ -257,6 +262,7 @@ def _matmul_nbits(
     block_size: int,
     accuracy_level: int = 0,
     bits: int = 4,
+    weight_prepacked: int = 0,
 ) -> Any:
     require(is_float(x.dtype), f"A must be of floats, not {x.dtype}")
     require(x.shape[-1:] == (K,) and codes.dtype == np.uint8, f"A must have {K} columns, and B be of uint8")

@@ -42,10 +42,7 @@ _CELLS = Operator(
 
 def _activate(context: Context, name: str, numbers: Any, x: Any, clip: float | None = None) -> Any:
     x = x if clip is None else x.clip(-clip, clip)
-    alpha, beta = numbers.get("alpha", 1.0), numbers.get("beta", float(name == "ScaledTanh"))
-    if name == "Affine":
-        return alpha * x + beta
-    return alpha * np.tanh(beta * x) if name == "ScaledTanh" else standard(name, context, x, **numbers)
+    return standard(name, context, x, **numbers)
 
 
 def _activations(context: Context, names: Sequence[str], alphas: Any, betas: Any) -> list[Function]:
@@ -194,6 +191,11 @@ def _layer(
                 found.append(_one_direction(context, cell, projected, first, lengths, backwards))
             results = [np.stack(parts, -3) for parts in zip(*found)]
         outputs, *final = (one.astype(dtype, copy=False) for one in results)
+        # The standard leaves open the final state of an empty sequence. ONNX Runtime gives zeros.
+        if not x.shape[0]:
+            final = [context.full(shape, np.zeros((), dtype))] * states
+        elif lengths is not None:
+            final = [np.where(lengths.reshape(-1, 1) > 0, one, 0) for one in final]
         return outputs.transpose(2, 0, 1, 3) if layout else outputs, *map(time_first, final)
 
     return translate

@@ -182,6 +182,9 @@ def _resize(
     require(x.size, "an empty axis cannot be resized")
     rounding = nearest_mode if mode == "nearest" else None
     crops = coordinate_transformation_mode == "tf_crop_and_resize"
+    # As in ONNX Runtime and PyTorch, scales that are too near 1 to add a pixel change nothing.
+    if not crops and all(one and 1 <= one < 2 for one in found[1]) and tuple(shape) == x.shape:
+        return x
     regions = _regions(roi, chosen) if crops else {}
     changed = {
         axis: _stretch(x.shape[axis], size, scale, coordinate_transformation_mode, rounding)
@@ -204,6 +207,12 @@ def _resize(
         y = _by_gathers(context, x, changed, kind, regions, extrapolation_value)
     elif rounding and not is_float(x.dtype):
         y = _picked(context, x, changed)
+    elif antialias and not is_float(x.dtype):
+        # As in ONNX Runtime and Pillow, the pixels are integers again after each axis.
+        y = x
+        for axis in sorted(changed, reverse=True):
+            resized = _by_kernel(y.astype(computed_in(x)), {axis: changed[axis]}, None, kind)
+            y = _as_integers(resized, x.dtype, False)
     else:
         y = _by_kernel(x.astype(computed_in(x), copy=False), changed, rounding, kind)
     return y if y.dtype == x.dtype else _as_integers(y, x.dtype, is_bilinear)

@@ -68,7 +68,10 @@ def _affine_grid(context: Context, theta: Tracer, size: Tracer, *, align_corners
     total = columns[:, :, rank]
     for axis, count in enumerate(lengths):
         steps, length = (one.astype(theta.dtype) for one in (context.arange(count), context.number(count)))
-        line = (2 * steps / np.maximum(length - 1, 1) if align_corners else (2 * steps + 1) / length) - 1
+        if align_corners:  # the standard leaves a lone pixel open, and ONNX Runtime puts it at 1
+            line = np.where(length > 1, 2 * steps / (length - 1) - 1, 1)
+        else:
+            line = (2 * steps + 1) / length - 1
         total = total + columns[:, :, rank - 1 - axis] * line.reshape(count, *[1] * (rank - 1 - axis))
     return np.moveaxis(total, 1, -1)
 

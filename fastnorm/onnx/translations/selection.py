@@ -49,7 +49,8 @@ def _non_zero(_: Context, x: Tracer) -> Any:
 @translates("Compress")
 def _compress(context: Context, x: Tracer, condition: Tracer, *, axis: int | None = None) -> Any:
     require(condition.ndim == 1, f"the condition must have one axis, not shape {condition.shape}")
-    return np.take(x, _non_zero(context, condition)[0], axis)
+    length = x.size if axis is None else x.shape[normalize_axis_index(axis, x.ndim)]
+    return np.take(x, _non_zero(context, condition[:length])[0], axis)
 
 
 def _distinct(rows: np.ndarray, sorts: bool) -> tuple[np.ndarray, ...]:

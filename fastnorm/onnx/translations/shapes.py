@@ -101,7 +101,8 @@ def _whole_number(number: Any) -> Any:
     return found if found is not None and -exact < found < exact else None
 
 
-@translates("Range", stash_type=(1,))
+# Floats are counted out in float64, which is enough for every stash_type.
+@translates("Range")
 def _range(context: Context, start: Any, limit: Any, delta: Any, *, stash_type: int = 1) -> Any:
     ends = start, limit, delta
     first, last, step = wholes = [_whole_number(one) if is_float(start.dtype) else one.item() for one in ends]
@@ -147,6 +148,11 @@ def _split(
     return tuple(np.split(x, list(itertools.accumulate(sizes))[:-1], axis))
 
 
+# ONNX Runtime reads these ends as "all the way", also when it goes backwards.
+_UNBOUNDED = 2**31 - 1, 2**63 - 1
+_LONGEST_STEP = 2**40
+
+
 @translates("Slice")
 def _slice(_: Context, x: Any, starts: Any, ends: Any, axes: Any = None, steps: Any = None) -> Any:
     key, count = [slice(None)] * x.ndim, starts.size
@@ -154,6 +160,10 @@ def _slice(_: Context, x: Any, starts: Any, ends: Any, axes: Any = None, steps: 
     for axis, start, end, step in zip(
         chosen, listed(starts), listed(ends), listed(steps) or [1] * count, strict=True
     ):
+        if step < 0 < end and end in _UNBOUNDED:
+            end = None
+        # A larger step takes the same one element, and its strides could overflow.
+        step = min(max(step, -_LONGEST_STEP), _LONGEST_STEP)
         # Going backwards, ONNX moves a start before the first element onto it; Python takes nothing.
         key[axis] = slice(max(start, -x.shape[axis]), end, step)
     return x[tuple(key)]

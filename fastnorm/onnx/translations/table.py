@@ -2,12 +2,13 @@
 
 import inspect
 from collections.abc import Callable, Container, Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from fastnorm.arrays.arguments import is_float
-from fastnorm.graph.trace import Trace
+from fastnorm.graph.trace import Trace, Tracer
 
 Function = Callable[..., Any]
 _LONGEST_LIST = 1 << 16
@@ -151,6 +152,11 @@ def listed(value: Any) -> list[Any]:
 def widened(x: Any) -> Any:
     """In 16 bits, sums stall and overflow on the way to a result that would fit."""
     return x.astype(np.float32) if is_float(x.dtype) and x.dtype.itemsize == 2 else x
+
+
+def where(condition: Tracer, chosen: Tracer | ArrayLike, other: Tracer | ArrayLike) -> Tracer:
+    """``np.where``, whose annotations do not know that it gives a Tracer for one."""
+    return cast(Tracer, np.where(condition, chosen, other))
 
 
 def require(condition: object, problem: str) -> None:

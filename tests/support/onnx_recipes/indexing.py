@@ -71,7 +71,7 @@ def by_values(g):
         count = g.pick(g.ints([1]), vector(g, g.node("Min", length_of(g, x, axis), g.ints(3))))
         move(g, name, x, count, axis=axis, largest=maybe(g, 0, 1), outputs=2)
     elif name == "Compress":
-        move(g, name, x, g.input([x.lengths[axis]], "bool"), axis=axis)
+        move(g, name, x, g.input([g.pick(x.lengths[axis], g.free["h"])], "bool"), axis=axis)
     elif name == "Unique":
         move(g, name, x, axis=maybe(g, axis), sorted=maybe(g, 0, 1), outputs=4)
     else:

@@ -29,13 +29,7 @@ def pool(g):
     x = some(g, "f", [3, 4, 4], empty=False)
     name = g.pick("MaxPool", "MaxPool", "AveragePool", "AveragePool", "GlobalMaxPool", "GlobalAveragePool")
     options = windows(g, x, False)
-    # See the table of differences in the docs.
-    may_overhang = g.opset < 19 and any(stride > 1 for stride in options["strides"] or ())
-    pads = options.get("pads") or [0] * 2 * (x.ndim - 2)
-    sides = zip(options["kernel_shape"], pads, pads[x.ndim - 2 :])
-    if not may_overhang or all(size <= 1 + before + after for size, before, after in sides):
-        options["count_include_pad"] = maybe(g, 0, 1)
-    g.node(name, x, ceil_mode=maybe(g, 0, 1), **options)
+    g.node(name, x, ceil_mode=maybe(g, 0, 1), count_include_pad=maybe(g, 0, 1), **options)
 
 
 def _batch_norm(g, x, training):

@@ -23,7 +23,7 @@ def recurrent(g):
     longest = min(x.lengths[0])
     optional = [
         lambda: weights(2 * gates * size),
-        lambda: g.input([x.lengths[1]], "int32", lambda shape, _: g.rng.integers(1, longest + 1, shape)),
+        lambda: g.input([x.lengths[1]], "int32", lambda shape, _: g.rng.integers(0, longest + 1, shape)),
         *[lambda: g.input([ways, x.lengths[1], size], dtype)] * states,
         *[lambda: weights(3 * size)] * (name == "LSTM"),
     ]

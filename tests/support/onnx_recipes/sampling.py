@@ -17,8 +17,7 @@ def resize(g):
     }
     nothing = g.constant([], "float32") if g.opset < 13 else None
     if g.chance():
-        # With a scale of 2 or more, the shape changes: ONNX Runtime would otherwise copy.
-        scales = [g.pick(0.5, 0.75, 1, 1.5, 2), g.pick(2, 2.5, 3)][:: g.pick(1, -1)]
+        scales = [g.pick(0.5, 0.75, 1, 1.5, 2), g.pick(1.125, 1.5, 2, 2.5, 3)][:: g.pick(1, -1)]
         g.node("Resize", x, nothing, g.constant([1] * (x.ndim - 2) + scales, "float32"), **options)
     else:
         front = g.node("Slice", g.node("Shape", x), g.ints([0]), g.ints([-2]))
@@ -47,9 +46,7 @@ def grid_sample(g):
 def affine_grid(g):
     x = some(g, ranks=[4, 5], empty=False)
     theta = g.input([x.lengths[0], x.ndim - 2, x.ndim - 1], "float32")
-    # See the table of differences in the docs.
-    aligned = g.chance() and min(map(min, x.lengths[2:])) > 1
-    g.node("AffineGrid", theta, g.node("Shape", x), align_corners=int(aligned))
+    g.node("AffineGrid", theta, g.node("Shape", x), align_corners=g.pick(0, 1))
 
 
 @recipe(2)

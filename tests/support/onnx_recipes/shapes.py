@@ -62,9 +62,10 @@ def split(g):
 def constant_slice(g):
     x = some(g, ranks=range(1, 7))
     axes, dtype = some_axes(g, x.ndim), g.pick("int64", "int64", "int32")
-    steps, far = [g.pick(1, 1, 2, 3, -1, -2) for _ in axes], np.iinfo(dtype).max
+    far = np.iinfo(dtype).max
+    steps = [g.pick(1, 1, 2, 3, -1, -2, -far) for _ in axes]
     starts = [g.pick(0, 0, 1, -2, -9) if step > 0 else g.pick(-1, -1, 2, far, -9) for step in steps]
-    ends = [g.pick(far, far, -1, 3) if step > 0 else g.pick(-far, -far, 0, -3) for step in steps]
+    ends = [g.pick(far, far, -1, 3) if step > 0 else g.pick(-far, -far, far, 0, -3) for step in steps]
     move(
         g, "Slice", x, *(g.constant(one, dtype) for one in (starts, ends, axes, steps)[: g.pick(2, 3, 4, 4)])
     )
