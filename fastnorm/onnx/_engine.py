@@ -15,7 +15,7 @@ from fastnorm.graph.cache import PlanCache
 from fastnorm.graph.plan.native import Arrays, Timing
 from fastnorm.graph.shelf import Shelf
 from fastnorm.onnx._deciding import with_deciding_steps
-from fastnorm.onnx._file import Contents, Source, read
+from fastnorm.onnx._file import Contents, OverridesOf, Source, read
 from fastnorm.onnx._stages import Stage, Stages, Start, first_start
 from fastnorm.runtime.budget import Budget, Room
 from fastnorm.runtime.collector import collecting_rarely
@@ -76,12 +76,12 @@ class Engine:
 
     @classmethod
     def load(
-        cls, source: Source, memory_limit: int, precision: str, reader: Callable[[Source], Contents] = read
+        cls, source: Source, memory_limit: int, precision: str, overrides_of: OverridesOf | None = None
     ) -> Self:
         choice("load", "precision", precision, PRECISIONS)
         memory_limit = integer("load", "memory_limit", memory_limit, 0, sys.maxsize)
         with collecting_rarely():
-            engine = cls(reader(source), memory_limit, precision)
+            engine = cls(read(source, overrides_of), memory_limit, precision)
         # A pickle takes the inner ones as they are.
         inner = _by_id(_inner_arrays(engine.contents))
         engine.shelf.adopt(one for one in engine.contents.weights.values() if id(one) not in inner)

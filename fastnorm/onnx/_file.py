@@ -4,7 +4,7 @@ import graphlib
 import io
 import itertools
 import os
-from collections.abc import Hashable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from functools import cache
 from pathlib import Path
 from typing import Any, BinaryIO, NamedTuple
@@ -22,15 +22,20 @@ from google.protobuf.message import DecodeError
 from fastnorm.arrays.arguments import is_real
 from fastnorm.onnx._appends import with_appends_stacked
 from fastnorm.onnx._functions import TENSOR, Body, Node, inlined, standard_opset
+from fastnorm.onnx._overrides import Overrides, apply_overrides
 from fastnorm.onnx._weights import Tensors
 from fastnorm.onnx._wire import Span, without_weights
+from fastnorm.onnx.translations.experimental import EXPERIMENTAL
 from fastnorm.onnx.translations.shapes import element_type
 from fastnorm.onnx.translations.table import TRANSLATIONS, require, translation_at
 
 Source = str | os.PathLike[str] | bytes | bytearray | memoryview | onnx.ModelProto
+OverridesOf = Callable[[onnx.GraphProto], Overrides]
 FIRST_OPSET, _LAST_OPSET = 6, onnx.defs.onnx_opset_version()
 # Equal attributes of up to this many bytes are decoded and checked once.
 _LARGEST_SHARED = 256
+# ONNX Runtime takes these in the standard's domain, also in opsets that lack them.
+_BORROWED = {"LayerNormalization", "SimplifiedLayerNormalization", *EXPERIMENTAL}
 _ANY_TENSOR = onnx.helper.make_attribute("value", onnx.numpy_helper.from_array(np.zeros(1)))
 
 
@@ -63,7 +68,12 @@ class Contents(NamedTuple):
 
 def _parse(file: BinaryIO) -> tuple[onnx.ModelProto, list[Span | None]]:
     pointer = b"version https://git-lfs"
-    require(file.read(len(pointer)) != pointer, "it is a Git LFS pointer, not the model; run git lfs pull")
+    head = file.read(len(pointer))
+    require(head != pointer, "it is a Git LFS pointer, not the model; run git lfs pull")
+    require(
+        head[4:8] != b"ORTM",
+        "it is in ONNX Runtime's own .ort format, which is not supported; load its .onnx file",
+    )
     try:
         data, lifted = without_weights(file)
         model = onnx.load_model_from_string(data)
@@ -188,8 +198,7 @@ class _Reader:
         if operator not in TRANSLATIONS:
             self.problems.append(f"operator {operator}")
             return Step(operator, node.name, inputs, outputs, {})
-        # ONNX Runtime's optimizer writes its layer norms in the standard's domain, whatever the opset.
-        is_borrowed = operator.endswith("LayerNormalization") and not _schema(operator, node.opset or 0)
+        is_borrowed = operator in _BORROWED and not _schema(operator, node.opset or 0)
         is_standard = "." not in operator and not is_borrowed
         if is_standard and node.opset is None:
             raise ValueError(f"{operator} node {node.name!r}: the standard opset is not imported")
@@ -299,10 +308,15 @@ def _metadata(model: onnx.ModelProto) -> dict[str, Any]:
     } | ({"version": model.model_version} if model.HasField("model_version") else {})
 
 
-def _contents(file: BinaryIO, tensors: Tensors) -> Contents:
+def _contents(file: BinaryIO, tensors: Tensors, overrides_of: OverridesOf | None) -> Contents:
     model, spans = _parse(file)
+    overrides = overrides_of(model.graph) if overrides_of else Overrides({}, {})
+    apply_overrides(model.graph, overrides)
     lifted = [
-        span and tensors.lifted(tensor, file, span) for tensor, span in zip(model.graph.initializer[:], spans)
+        overrides.weights[one.name]
+        if one.name in overrides.weights
+        else span and tensors.lifted(one, file, span)
+        for one, span in itertools.zip_longest(model.graph.initializer[:], spans)
     ]
     opset, reader = standard_opset(model.opset_import), _Reader(tensors)
     reader.problems += () if opset is None or 0 < opset < FIRST_OPSET else _opset_problem(opset)
@@ -317,11 +331,11 @@ def _contents(file: BinaryIO, tensors: Tensors) -> Contents:
     return contents._replace(steps=_in_order(contents), metadata=_metadata(model))
 
 
-def read(source: Source) -> Contents:
+def read(source: Source, overrides_of: OverridesOf | None = None) -> Contents:
     source = source.SerializeToString() if isinstance(source, onnx.ModelProto) else source
     path = None if isinstance(source, bytes | bytearray | memoryview) else Path(source).absolute()
     try:
         with path.open("rb") if path else io.BytesIO(source) as file, Tensors(path) as tensors:  # type: ignore[arg-type]
-            return _contents(file if file.seekable() else io.BytesIO(file.read()), tensors)
+            return _contents(file if file.seekable() else io.BytesIO(file.read()), tensors, overrides_of)
     except (ValueError, TypeError, KeyError, onnx.checker.ValidationError) as error:
         raise ValueError(f"cannot load {source if path else 'the model'!s}: {error}") from None

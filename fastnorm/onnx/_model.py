@@ -10,6 +10,7 @@ from numpy.typing import ArrayLike
 
 from fastnorm.onnx._engine import Engine
 from fastnorm.onnx._file import Contents, Input, Source, Step
+from fastnorm.onnx._probes import AdapterProbe, is_from_onnx_runtime
 from fastnorm.onnx._signature import Metadata, NodeArg, described, outputs_of
 from fastnorm.runtime.threads import on_threads
 
@@ -71,16 +72,22 @@ class Model:
         """Return the named outputs, or all for None, as ONNX Runtime's ``run`` does.
 
         An array must have its input's dtype; a list is given it. Of ONNX Runtime's ``RunOptions``,
-        ``terminate`` is read, as the run starts.
+        ``terminate`` is read as the run starts, and active LoRA adapters are applied.
         """
         if run_options is not None:
             if not hasattr(run_options, "terminate"):
                 raise TypeError(f"run: run_options must be RunOptions, not {type(run_options).__name__}")
             if run_options.terminate:
                 raise RuntimeError("run: run_options.terminate is set")
+            if is_from_onnx_runtime(run_options) and (adapted := self._adapters.feed_of(run_options)):
+                input_feed = {**input_feed, **adapted}
         if self._threads:
             return on_threads(self._threads, self._engine.run, output_names, input_feed)
         return self._engine.run(output_names, input_feed)
+
+    @cached_property
+    def _adapters(self) -> AdapterProbe:
+        return AdapterProbe({name: one.dtype for name, one in self._engine.contents.inputs.items()})
 
     def get_inputs(self) -> list[NodeArg]:
         """The inputs that must be given. Each has a `name`, a `type` and a `shape`.

@@ -7,15 +7,20 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import partial
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from numpy.typing import ArrayLike
 
 from fastnorm.arrays.arguments import integer, real_array
 from fastnorm.onnx._engine import Engine
-from fastnorm.onnx._file import Contents, Source, read
+from fastnorm.onnx._file import OverridesOf, Source
 from fastnorm.onnx._model import MEMORY_LIMIT, PROVIDER, Model
+from fastnorm.onnx._overrides import Overrides, free_axes
+from fastnorm.onnx._probes import is_from_onnx_runtime, probed_overrides
+
+if TYPE_CHECKING:
+    from onnx import GraphProto
 
 Providers = Sequence[str | tuple[str, Mapping[Any, Any]]] | None
 ProviderOptions = Sequence[Mapping[Any, Any]] | None
@@ -62,7 +67,7 @@ class SessionOptions:
     use_deterministic_compute: bool = False
     use_per_session_threads: bool = True
     _entries: dict[str, str] = field(default_factory=dict, init=False, repr=False)
-    _lengths: dict[int | str, int] = field(default_factory=dict, init=False, repr=False)
+    _lengths: dict[str, int] = field(default_factory=dict, init=False, repr=False)
     _weights: dict[str, np.ndarray] = field(default_factory=dict, init=False, repr=False)
 
     def add_session_config_entry(self, key: str, value: str) -> None:
@@ -84,18 +89,19 @@ class SessionOptions:
         self._weights[name] = real_array("add_initializer", "value", value).copy()
 
 
-def _read_with(options: SessionOptions, source: Source) -> Contents:
-    contents = read(source)
-    for name, new in options._weights.items():
-        old = contents.weights.get(name)
-        if old is None or (old.dtype, old.shape) != (new.dtype, new.shape):
-            raise ValueError(f"the model has no weight {name!r} of dtype {new.dtype} and shape {new.shape}")
-        # The model may give up the pages of its weights.
-        contents.weights[name] = new.copy()
-    for name, (_, shape) in contents.inputs.items():
-        fixed = shape and tuple(options._lengths.get(length, length) for length in shape)
-        contents.inputs[name] = contents.inputs[name]._replace(shape=fixed)
-    return contents
+def _own_overrides(options: SessionOptions, graph: "GraphProto") -> Overrides:
+    # The model may give up the pages of its weights.
+    weights = {name: one.copy() for name, one in options._weights.items()}
+    names = {key: one.dim_param for key, one in free_axes(graph).items()}
+    return Overrides(
+        weights, {key: options._lengths[one] for key, one in names.items() if one in options._lengths}
+    )
+
+
+def _overrides_of(options: object) -> OverridesOf | None:
+    if isinstance(options, SessionOptions):
+        return partial(_own_overrides, options)
+    return partial(probed_overrides, options) if is_from_onnx_runtime(options) else None
 
 
 def _unmet_options(options: Any) -> Iterator[str]:
@@ -132,11 +138,10 @@ def _warn_of(unmet: Sequence[str]) -> None:
 class InferenceSession(Model):
     """A :class:`Model` that is made as ONNX Runtime's session is.
 
-    The model is a path, bytes or a ``ModelProto``.
-    `sess_options` are ONNX Runtime's or a :class:`SessionOptions`, and their thread count holds for this
-    session alone. A warning names each provider but the CPU's, and each option that would change ONNX
-    Runtime's results. Its own options do not show what ``add_initializer`` or a free dimension override
-    gave them: use :class:`SessionOptions` for those. `memory_limit` and `precision` are :func:`load`'s.
+    The model is a path, bytes or a ``ModelProto``. `sess_options` are ONNX Runtime's or a
+    :class:`SessionOptions`. Their initializers and free dimension overrides are honoured, and their thread
+    count holds for this session alone. A warning names each provider but the CPU's, and each option that
+    would change ONNX Runtime's results. `memory_limit` and `precision` are :func:`load`'s.
     """
 
     def __init__(
@@ -157,10 +162,11 @@ class InferenceSession(Model):
         threads = max(integer(name, "intra_op_num_threads", options.intra_op_num_threads, -sys.maxsize), 0)
         keywords = [f"the argument {one}" for one in others if one not in _KEYWORDS_WITHOUT_EFFECT]
         _warn_of([*_unmet_providers(providers, provider_options), *_unmet_options(options), *keywords])
-        reader = partial(_read_with, options) if isinstance(options, SessionOptions) else read
-        super().__init__(Engine.load(path_or_bytes, memory_limit, precision, reader), threads)
-        is_path = isinstance(path_or_bytes, str | os.PathLike)
-        self._remember(options, os.fspath(path_or_bytes) if is_path else None)
+        super().__init__(
+            Engine.load(path_or_bytes, memory_limit, precision, _overrides_of(sess_options)), threads
+        )
+        path = os.fspath(path_or_bytes) if isinstance(path_or_bytes, str | os.PathLike) else None
+        self._remember(options, path)
 
     def _remember(self, options: Any, path: str | None) -> None:
         """Under ONNX Runtime's private names, which libraries such as kokoro-onnx and insightface read."""
