@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
-import dataclasses
+import enum
 import functools
 import sys
 import weakref
 from collections.abc import Callable
 from contextlib import suppress
+from types import MethodType
 from typing import Any, Concatenate, Generic, ParamSpec, Protocol, Self, TypeVar, overload
 
 import numpy as np
@@ -24,16 +25,19 @@ from fastnorm.graph.plan.layouts import follows_a_choice
 from fastnorm.graph.rewrite import rewrite
 from fastnorm.graph.rules import IDIOMS
 from fastnorm.graph.stablehlo import module_text
+from fastnorm.graph.surroundings import Surroundings
 from fastnorm.graph.trace import GradientsNeeded, Trace, Tracer, kind_of
+from fastnorm.graph.uncompiled import MOST_MISSES, Pause, Recording, Trial, marks_stay, may_record
+from fastnorm.graph.unrepeatable import DRAWS
 from fastnorm.operand.trees import leaves_of, map_leaves
 from fastnorm.runtime.collector import collecting_rarely
 from fastnorm.runtime.precision import PRECISIONS, at_precision, demand
 from fastnorm.tensor.dlpack import imported
 from fastnorm.tensor.modes import modes, no_grad
 from fastnorm.tensor.tensor import Tensor, fresh
-from fastnorm.tensor.watch import Watch, Watched, attributes
+from fastnorm.tensor.watch import Watch, Watched, attributes, dict_of, fields_of
 
-# Other objects stay alive if a Module that their plans watch refers back to them.
+# An owner stays alive if something that its plans watch refers back to it.
 _MOST_OWNERS = 1024
 _ARRAY_PROTOCOLS = "__array__", "__dlpack__", "__array_interface__", "__array_struct__"
 
@@ -76,19 +80,38 @@ def _without_gaps(array: np.ndarray) -> np.ndarray:
     return np.broadcast_to(dense, array.shape)
 
 
+def _state_key(value: object, depth: int = 4) -> object:
+    """Tells apart values that are equal but may give other results, such as 1 and 1.0, or 0.0 and -0.0.
+
+    An object's equality may also leave out attributes. One that is told by its id is kept alive by its plan.
+    """
+    kind = type(value)
+    if isinstance(value, float | np.floating):
+        return kind, repr(value)
+    if kind in (int, bool, str, bytes, type(None)) or isinstance(value, np.generic | np.dtype | enum.Enum):
+        return kind, value
+    if not depth or kind.__hash__ in (None, object.__hash__) or isinstance(value, type):
+        return id(value)
+    if isinstance(value, tuple):
+        return kind, *(_state_key(one, depth - 1) for one in value)
+    state = {} if isinstance(value, MethodType) else (dict_of(value) or {}) | fields_of(value)
+    return kind, value, *((name, _state_key(one, depth - 1)) for name, one in state.items())
+
+
 class _Call:
     """A call's arrays, and a key for everything about it that a plan depends on.
 
     Its `owner` is the first argument that is equal only to itself, such as a method's instance.
     """
 
-    __slots__ = ("arrays", "key", "owner", "tensors", "tree")
+    __slots__ = ("arrays", "has_image_mode", "key", "owner", "tensors", "tree")
 
     def __init__(self, arguments: tuple[Any, ...], keywords: dict[str, Any]) -> None:
         self.tree = arguments, keywords
         self.arrays: list[np.ndarray] = []
         self.tensors: list[Tensor] = []
         self.owner: Any = None
+        self.has_image_mode = False
         self.key = tuple(map(self._key, arguments)), self._key(keywords) if keywords else None
 
     def with_arrays(self, convert: Callable[[Any, np.ndarray], Any]) -> Any:
@@ -116,7 +139,8 @@ class _Call:
         if isinstance(value, tuple | list):
             return type(value), *map(self._key, value)
         if _is_array_like(value):
-            return *self._key(_as_array(value)), mode_of(value)
+            self.has_image_mode |= (mode := mode_of(value)) is not None
+            return *self._key(_as_array(value)), mode
         kind = type(value)
         may_own = self.owner is None or self.owner is value
         if may_own and kind.__hash__ is object.__hash__ and kind.__weakrefoffset__:
@@ -129,23 +153,23 @@ class _Call:
             raise TypeError(
                 f"compile: an argument must be an array or hashable, not {type(value).__name__}"
             ) from error
-        if dataclasses.is_dataclass(value):
-            # Fields of 1 and of 1.0 are equal, but give other dtypes.
-            return kind, value, *(type(getattr(value, one.name, None)) for one in dataclasses.fields(value))
-        # NaN is not equal to itself, and -0.0 is equal to 0.0.
-        return type(value), repr(value) if isinstance(value, float | np.floating) else value
+        return (kind, value) if kind.__hash__ is object.__hash__ else (_state_key(value),)
 
 
 class _Traced:
-    """A function's graph for one kind of call. `watch` learns what has to stay as it is for that to hold."""
+    """A function's graph for one kind of call, and what has to stay as it is for that to hold."""
 
-    def __init__(self, function: Callable[..., Any], call: _Call, exact: bool, watch: Watch) -> None:
+    def __init__(
+        self, function: Callable[..., Any], call: _Call, exact: bool, found: Surroundings, watch: Watch
+    ) -> None:
         self.trace = Trace(Graph(exact))
         self.returned: list[Value] = []
         self._gives_tensors = bool(call.tensors)
         arguments, keywords = call.with_arrays(self._input)
-        with watch.reading():
+        with watch.reading(), found.unrepeatable.tracing():
             self.tree = map_leaves(self._slot, function(*arguments, **keywords))
+        self.guards, self.unrepeatable = found.finish(), found.unrepeatable.reason
+        self.guards.add(watch.unchanged)
 
     def _input(self, argument: object, array: np.ndarray) -> Tracer:
         traced = self.trace.input(array, kind_of(argument))
@@ -200,8 +224,11 @@ def _image_order(call: _Call, result: Value) -> Order | None:
 
 
 class _Program:
-    def __init__(self, traced: _Traced, call: _Call, watch: Watch) -> None:
-        trace, self.is_current, self._tree = traced.trace, watch.unchanged, traced.tree
+    """`misses` counts the plans in a row, this one included, that have served only one call."""
+
+    def __init__(self, traced: _Traced, call: _Call, misses: int) -> None:
+        trace, self._guards, self._tree = traced.trace, traced.guards, traced.tree
+        self.unrepeatable, self.misses = traced.unrepeatable, misses
         self._effects = [(action, len(values)) for action, values in trace.effects]
         trace.graph.finish([*traced.returned, *(value for _, values in trace.effects for value in values)])
         graph, names = trace.graph, [f"arg{number}" for number in range(len(call.arrays))]
@@ -220,6 +247,12 @@ class _Program:
             if not (graph.exact or one.flags.c_contiguous)
         ]
 
+    def is_current(self) -> bool:
+        if self.unrepeatable or not self._guards.hold():
+            return False
+        self.misses = 0
+        return True
+
     def takes(self, arrays: list[np.ndarray]) -> bool:
         return all(
             arrays[number].strides == given or _strides(arrays[number]) == planned
@@ -237,14 +270,31 @@ class _Program:
         )
 
 
-class _Recording:
-    """Marks a kind of call that records gradients, for as long as the Tensors that it read want them."""
+class _Undecided:
+    """Stands for a call that may record gradients, which only running it can tell."""
 
-    def __init__(self, watch: Watch) -> None:
-        self._tensors = watch.trainable
+    def __init__(self, found: Surroundings, misses: int, keep: Callable[[_Entry], object]) -> None:
+        self._same_marks = marks_stay(found.tensors, found.modules)
+        self._guards, self._misses, self._keep = found.finish(), misses, keep
 
-    def is_current(self) -> bool:
-        return not self._tensors or any(getattr(one(), "requires_grad", False) for one in self._tensors)
+    def settle(self, has_recorded: bool) -> None:
+        same_marks, guards = self._same_marks, self._guards
+        self._keep(
+            Recording(same_marks)
+            if has_recorded
+            else Trial(self._misses, lambda: same_marks() and guards.hold())
+        )
+
+
+_Entry = _Program | Recording | Trial | Pause
+
+
+def _as_from_a_plan(result: Any, gives_tensors: bool) -> Any:
+    """A result of the function itself, in the type that a plan gives, and sharing memory with nothing."""
+    if not (_is_array(result) or (gives_tensors and isinstance(result, np.generic))):
+        return _checked(result)
+    array = np.array(result.numpy() if isinstance(result, Tensor) else result)
+    return _Slot(0, result, gives_tensors).wrap(array)
 
 
 _Given = ParamSpec("_Given")
@@ -258,7 +308,7 @@ class Compiled(Generic[_Given, _Result]):
     def __init__(self, function: Callable[..., Any], exact: bool, precision: str) -> None:
         functools.update_wrapper(self, function, updated=())
         self._function, self._exact, self._precision = function, exact, precision
-        self._programs: PlanCache[_Program | _Recording] = PlanCache()
+        self._programs: PlanCache[_Entry] = PlanCache()
         self._by_owner: weakref.WeakKeyDictionary[Any, PlanCache[Any]] = weakref.WeakKeyDictionary()
 
     def _cache(self, owner: Any) -> PlanCache[Any]:
@@ -270,61 +320,104 @@ class Compiled(Generic[_Given, _Result]):
             self._by_owner.popitem()
         return self._by_owner.get(owner) or self._by_owner.setdefault(owner, PlanCache())
 
-    def _traced(self, call: _Call, watch: Watch) -> _Traced:
-        with at_precision(self._precision):
-            return _Traced(self._function, call, self._exact, watch)
+    def _surroundings(self, call: _Call) -> Surroundings:
+        found = Surroundings(call.owner)
+        found.add((self._function, *(one for one in leaves_of(call.tree) if not _is_array_like(one))))
+        return found
 
-    def _program(self, call: _Call) -> _Program | _Recording:
+    def _traced(self, call: _Call, found: Surroundings, watch: Watch) -> _Traced:
+        with at_precision(self._precision):
+            return _Traced(self._function, call, self._exact, found, watch)
+
+    def _program(self, call: _Call, must_trace: bool = True) -> _Entry | _Undecided:
         """The first strides of a kind of call are read in place. All others share a plan, by a copy."""
-        program = self._current(call, False)
+        program = self._current(call, False, must_trace)
         if isinstance(program, _Program) and program.strided and not program.takes(call.arrays):
             for number, *_ in program.strided:
                 call.arrays[number] = _without_gaps(call.arrays[number])
             if not program.takes(call.arrays):
-                return self._current(call, True)
+                return self._current(call, True, must_trace)
         return program
 
-    def _current(self, call: _Call, copied: bool) -> _Program | _Recording:
+    def _current(self, call: _Call, copied: bool, must_trace: bool) -> _Entry | _Undecided:
         cache = self._programs if call.owner is None else self._cache(call.owner)
         function = self if isinstance(call.owner, Watched) else None
-        key = call.key, copied, modes.recording, demand.precision, function
-        program = cache.get(key)
-        if program is None or not program.is_current():
-            watch = Watch(constants.snapshot)
+        key = (
+            call.key,
+            copied,
+            modes.recording,
+            modes.recording and modes.learning,
+            demand.precision,
+            function,
+        )
+        last = cache.get(key)
+        if last is not None and not (must_trace and isinstance(last, Pause)) and last.is_current():
+            return last
+        misses = last.misses if last else 0
+        is_cleared = must_trace or (isinstance(last, Trial) and last.still_holds())
+        if misses >= MOST_MISSES and not (is_cleared or isinstance(last, Pause)):
+            return cache.put(key, Pause(misses))
+        with collecting_rarely():
+            found = self._surroundings(call)
+            # A trace that met a gradient would have to start again, and repeat its side effects.
+            if modes.recording and not is_cleared and may_record(found, bool(call.tensors) or modes.learning):
+                return _Undecided(found, misses + 1, functools.partial(cache.put, key))
+            watch = Watch(found.add)
             try:
-                with collecting_rarely():
-                    program = _Program(self._traced(call, watch), call, watch)
+                return cache.put(key, _Program(self._traced(call, found, watch), call, misses + 1))
             except GradientsNeeded:
-                program = _Recording(watch)
-            cache.put(key, program)
-        return program
+                trainable = [tensor for one in watch.trainable if (tensor := one()) is not None]
+                return cache.put(key, Recording(marks_stay(trainable, found.modules)))
 
-    def __call__(self, /, *arguments: _Given.args, **keywords: _Given.kwargs) -> _Result:
-        if modes.watch is None:
-            call = _Call(arguments, keywords)
-            if not (call.tensors and modes.recording and any(one._source for one in call.tensors)):
-                program = self._program(call)
-                if isinstance(program, _Program):
-                    return program.run(call)
-            if any(map(_is_foreign, leaves_of(call.tree))):
-                arguments, keywords = call.with_arrays(lambda one, array: array if _is_foreign(one) else one)
-        # Inside another trace, or for gradients, the function runs as it is.
+    def _as_written(self, arguments: tuple[Any, ...], keywords: dict[str, Any]) -> Any:
         with at_precision(self._precision):
             return self._function(*arguments, **keywords)
+
+    def __call__(self, /, *arguments: _Given.args, **keywords: _Given.kwargs) -> _Result:
+        if modes.watch is not None:
+            # It becomes a part of the trace that calls it.
+            return self._as_written(arguments, keywords)
+        call, program = _Call(arguments, keywords), None
+        if not (call.tensors and modes.recording and any(one._source for one in call.tensors)):
+            # Only a trace knows a Pillow image's mode, which its array has lost.
+            program = self._program(call, must_trace=call.has_image_mode)
+            if isinstance(program, _Program):
+                return program.run(call)
+        if any(map(_is_foreign, leaves_of(call.tree))):
+            arguments, keywords = call.with_arrays(lambda one, array: array if _is_foreign(one) else one)
+        if program is None or isinstance(program, Recording):
+            return self._as_written(arguments, keywords)
+        earlier, modes.has_recorded = modes.has_recorded, False
+        try:
+            result = self._as_written(arguments, keywords)
+        finally:
+            has_recorded = modes.has_recorded
+            modes.has_recorded |= earlier
+        has_recorded |= modes.recording and any(
+            isinstance(one, Tensor) and one.requires_grad for one in leaves_of(result)
+        )
+        if isinstance(program, _Undecided):
+            program.settle(has_recorded)
+        if has_recorded:
+            return result
+        return map_leaves(lambda one: _as_from_a_plan(one, bool(call.tensors)), result)
 
     def explain(self, /, *arguments: _Given.args, **keywords: _Given.kwargs) -> str:
         """Describe the plan for these arguments: a line a step, then a ``#`` line for each refused match."""
         program = self._program(call := _Call(arguments, keywords))
         if isinstance(program, _Program):
-            return program.plan.explain(call.arrays)
+            note = f"\n# the plan serves one call only: the function {program.unrepeatable}"
+            return program.plan.explain(call.arrays) + (note if program.unrepeatable else "")
         with no_grad():
             return self.explain(*arguments, **keywords)
 
     def stablehlo(self, /, *arguments: _Given.args, **keywords: _Given.kwargs) -> str:
         """Return a StableHLO module whose ``@main`` takes the array arguments in order."""
         with no_grad():
-            watch = Watch(lambda _: lambda: True)
-            traced = self._traced(_Call(arguments, keywords), watch)
+            found = self._surroundings(call := _Call(arguments, keywords))
+            traced = self._traced(call, found, Watch(found.add))
+        if traced.unrepeatable == DRAWS:
+            raise TypeError(f"compile: the function {DRAWS}, which StableHLO would keep as constants")
         traced.trace.graph.finish(traced.returned)
         rewrite(traced.trace, IDIOMS)
         return module_text(traced.trace.graph)
@@ -379,7 +472,7 @@ def compile(
     """Trace a function or Module, and run it by a plan of fused kernels. This is also a decorator.
 
     The function may use NumPy and fastnorm. It is traced once for each combination of shapes, dtypes and
-    other arguments. Arrays that it reads from elsewhere are copied then, as constants.
+    other arguments. It is traced again when anything else that it reads has changed.
     With `exact`, the results have the same bits as without compiling. `precision` is ``"high"``,
     ``"default"`` or ``"fast"``, for all its products and convolutions; see :doc:`accuracy`.
 

@@ -2,13 +2,12 @@
 
 import math
 import zlib
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Hashable, Sequence
 from typing import Any
 from weakref import WeakValueDictionary
 
 import numpy as np
 
-from fastnorm.arrays.arguments import is_real
 from fastnorm.arrays.lengths import key_of, map_lengths
 from fastnorm.arrays.memory import is_dense, memory_order, owner_of, start_of
 from fastnorm.graph.shelf import Shelf
@@ -72,16 +71,6 @@ def laid_out_alike(array: np.ndarray) -> np.ndarray:
     copy = np.flip(copy, tuple(axis for axis, stride in enumerate(core.strides) if stride < 0))
     copy[...] = core
     return np.broadcast_to(copy, array.shape)
-
-
-def snapshot(source: Any) -> Callable[[], bool]:
-    """A test of whether an array, or what converts to one, still has the values that it has now."""
-    array = np.asarray(source)
-    if not is_real(array.dtype) or array.itemsize > 8:
-        kept = array.tobytes()
-        return lambda: np.asarray(source).tobytes() == kept
-    copy = interned(array, private=False)
-    return lambda: same_bits(np.asarray(source), copy)
 
 
 def address(array: np.ndarray | None) -> Hashable:

@@ -20,6 +20,7 @@ from fastnorm.operators.base import Operator, Options
 from fastnorm.operators.elementwise import CAST, WHERE
 from fastnorm.operators.reductions import CUMSUM
 from fastnorm.operators.shapes import ASSIGN, BROADCAST, GATHER, SLICE, Key
+from fastnorm.tensor import callers
 from fastnorm.tensor.modes import modes
 from fastnorm.tensor.tensor import Tensor, fresh
 
@@ -169,7 +170,17 @@ def _augmented(name: str) -> Callable[..., Any]:
 class Tracer(Normalizable):
     """`kind` is what it stands for: an array, a NumPy scalar or a Tensor. Only arrays have views."""
 
-    __slots__ = ("_is_in_c_order", "_kind", "_memory", "_slice_of", "_trace", "_value", "_writes")
+    __slots__ = (
+        "__weakref__",
+        "_is_in_c_order",
+        "_kind",
+        "_memory",
+        "_origin",
+        "_slice_of",
+        "_trace",
+        "_value",
+        "_writes",
+    )
     _priority = 1
 
     def __init__(
@@ -179,6 +190,7 @@ class Tracer(Normalizable):
         self._trace, self._value, self._memory = trace, value, memory or _Memory()
         self._writes = self._memory.writes
         self._slice_of: tuple[Tracer, Key] | None = None
+        self._origin: callers.Origin | None = None
 
     @property
     def _array(self) -> np.ndarray:  # type: ignore[override]
@@ -254,6 +266,8 @@ class Tracer(Normalizable):
             result._slice_of = (self, options["key"]) if operator is SLICE else None
             return result
         result = Tracer(trace, results[0], None, kind)
+        if operator.is_view and kind is Tensor:
+            result._origin = callers.origin_of_view(self, self._origin)
         is_array = operator in (WHERE, BROADCAST) or (operator is CAST and self._kind is np.ndarray)
         return result if is_array else result._as_scalar()
 
@@ -285,6 +299,8 @@ class Tracer(Normalizable):
         return Tracer(self._trace, self.value) if self._kind is np.generic else self
 
     def _update(self, operator: Operator, inputs: Sequence[Any], options: Options) -> Any:
+        if self._origin:
+            callers.check_write(operator.name, self._origin)
         if self._memory.is_argument:
             raise TypeError(
                 f"compile: {operator.name} would write into an argument; "

@@ -9,7 +9,7 @@ from numpy.lib.array_utils import normalize_axis_index
 from numpy.typing import DTypeLike
 
 from fastnorm.arrays.arguments import choice, finite_number, flag, floats, fraction, integer
-from fastnorm.nn._module import Module, for_input
+from fastnorm.nn._module import Module, for_input, learning_input
 from fastnorm.nn._parameters import filled, parameter_type
 from fastnorm.operand.syntax import Operand, apply
 from fastnorm.operators.base import along
@@ -97,7 +97,7 @@ class PReLU(Module):
         self.weight = filled(num_parameters, init, parameter_type("PReLU", device, dtype))
 
     def forward(self, x: Any) -> Any:
-        x = _input("PReLU", x)
+        x = _input("PReLU", learning_input(self, x))
         (slopes,) = for_input(x, self.weight)
         if slopes.size > 1 and x.shape[1:2] != slopes.shape:
             raise ValueError(f"PReLU: x must have length {slopes.size} on axis 1, not shape {x.shape}")

@@ -11,7 +11,7 @@ from fastnorm.arrays.arguments import COMPUTE_TYPES, Sizes, choice, flag, intege
 from fastnorm.jobs.convolver import Convolver
 from fastnorm.jobs.filters import Filters
 from fastnorm.jobs.geometry import geometry_of
-from fastnorm.nn._module import Module, for_input
+from fastnorm.nn._module import Module, for_input, learning_input
 from fastnorm.nn._parameters import parameter_type, uniform
 from fastnorm.operand.syntax import Operand
 from fastnorm.operand.windows import convolved
@@ -87,6 +87,7 @@ class _Convolution(Module):
         return convolver
 
     def _convolved(self, x: Any, convolver: Convolver) -> Any:
+        x = learning_input(self, x)
         x = x if isinstance(x, Operand) else real_array(convolver.function, "x", x)
         if x.ndim == self._rank + 1:
             return self._convolved(np.expand_dims(x, 0), convolver)[0]

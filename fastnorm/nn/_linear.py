@@ -8,10 +8,11 @@ from fastnorm import _imports
 from fastnorm.arrays.arguments import flag, integer
 from fastnorm.functional.inputs import operand
 from fastnorm.functional.layers import checked_linear
-from fastnorm.nn._module import Module, for_input
+from fastnorm.nn._module import Module, for_input, learning_input
 from fastnorm.nn._parameters import parameter_type, uniform
 from fastnorm.operand.syntax import apply
 from fastnorm.operators.layers import EMBEDDING
+from fastnorm.tensor.modes import modes
 from fastnorm.tensor.tensor import Tensor
 
 
@@ -33,12 +34,14 @@ class Linear(Module):
         self.bias = uniform(out_features, in_features, dtype) if flag("Linear", "bias", bias) else None
 
     def forward(self, x: Any) -> Any:
+        x = learning_input(self, x)
         return checked_linear("Linear", x, *for_input(x, self.weight, self.bias))
 
 
 class Embedding(Module):
     """A row of `weight` for each integer. The row `padding_idx` starts as zeros, and gets no gradient.
 
+    In training mode it gives a Tensor even for plain ids, unless no gradient is being recorded.
     `max_norm`, `scale_grad_by_freq` and `sparse` are not supported.
     """
 
@@ -67,8 +70,15 @@ class Embedding(Module):
             table[self.padding_idx] = 0
         self.weight = Tensor(table, requires_grad=True)
 
+    def _records_from_arrays(self) -> bool:
+        # Ids have no gradient of their own, so nobody thinks of making them a Tensor.
+        return self.training and self.weight.requires_grad
+
     def forward(self, x: Any) -> Any:
         ids = operand("Embedding", "x", x)
         if ids.dtype.kind not in "iu":
             raise TypeError(f"Embedding: x must hold integers, not {ids.dtype}")
+        if modes.recording and self._records_from_arrays():
+            return apply(EMBEDDING, self.weight, ids, padding=self.padding_idx)
+        ids = learning_input(self, ids)
         return apply(EMBEDDING, *for_input(ids, self.weight), ids, padding=self.padding_idx)

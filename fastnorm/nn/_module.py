@@ -11,6 +11,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from fastnorm.arrays.arguments import FLOAT32, FLOAT64, flag, real_array
+from fastnorm.operand.numpy_functions import as_operand
 from fastnorm.operand.syntax import Operand
 from fastnorm.tensor.dlpack import imported
 from fastnorm.tensor.modes import modes
@@ -50,7 +51,13 @@ class Module(Watched):
         raise NotImplementedError(f"{type(self).__name__} has no forward method")
 
     def __call__(self, *arguments: Any, **keywords: Any) -> Any:
-        return self.forward(*arguments, **keywords)
+        if modes.learning or Tensor not in map(type, (*arguments, *keywords.values())):
+            return self.forward(*arguments, **keywords)
+        modes.learning = True
+        try:
+            return self.forward(*arguments, **keywords)
+        finally:
+            modes.learning = False
 
     _original_call = __call__
 
@@ -186,6 +193,25 @@ def _entry(key: str, value: ArrayLike, tensor: Tensor) -> np.ndarray:
     array = real_array("load_state_dict", key, value)
     # Old checkpoints, and formats without scalars, give a number the shape (1,). PyTorch loads it.
     return array.reshape(()) if (tensor.shape, array.shape) == ((), (1,)) else array
+
+
+def learning_input(layer: Module, x: Any) -> Any:
+    """The input of a layer with parameters, as a Tensor if the network around the layer was given one.
+
+    An array records nothing, so the layer would be left out while the others learn. Where nothing shows that
+    others do, the parameters are flagged, and an optimizer that finds them left out raises an error.
+    """
+    if not (layer.training or modes.learning) or isinstance(x, Operand) or not modes.recording:
+        return x
+    own = attributes(layer)
+    for name in ("weight", "bias"):
+        if isinstance(tensor := own.get(name), Tensor) and tensor._source is not None:
+            if modes.learning:
+                x = as_operand(type(layer).__name__, x, "x")
+                return x if isinstance(x, Operand) else Tensor(x)
+            if tensor._is_leaf() and layer.training:
+                tensor._source[0].was_bypassed = True
+    return x
 
 
 def for_input(x: object, *tensors: Tensor | None) -> list[Any]:

@@ -21,7 +21,7 @@ from fastnorm.arrays.arguments import (
     momentum_of,
 )
 from fastnorm.jobs.batch_norms import update_running_stats
-from fastnorm.nn._module import Module, for_input
+from fastnorm.nn._module import Module, for_input, learning_input
 from fastnorm.nn._parameters import filled, parameter_type
 from fastnorm.operand.syntax import Operand
 from fastnorm.tensor.modes import when_known
@@ -44,7 +44,7 @@ class _Norm(Module):
         return dtype
 
     def _checked(self, x: Any, lengths: dict[int, int], ranks: Sequence[int] = ()) -> Any:
-        name = type(self).__name__
+        name, x = type(self).__name__, learning_input(self, x)
         x = x if isinstance(x, Operand) else floats(name, "x", x)
         if ranks and x.ndim not in ranks:
             raise ValueError(f"{name}: x must have {' or '.join(map(str, ranks))} axes, not shape {x.shape}")

@@ -124,6 +124,18 @@ class Optimizer:
         for parameter in self._parameters():
             parameter.grad = None if set_to_none or parameter.grad is None else np.zeros_like(parameter.grad)
 
+    def _check_none_is_left_out(self) -> None:
+        left_out = None
+        for parameter in self._parameters():
+            if parameter._source and parameter._is_leaf() and (leaf := parameter._source[0]).was_bypassed:
+                leaf.was_bypassed = False
+                left_out = parameter if leaf.grad is None else left_out
+        if left_out is not None and any(one.grad is not None for one in self._parameters()):
+            raise RuntimeError(
+                f"{self._name}: a parameter of shape {left_out.shape} has no gradient, because its layer was "
+                "given a plain array; pass the layer a Tensor, or call it under no_grad() to freeze it"
+            )
+
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         """Update each parameter that has a gradient. `closure` is called first, and its result returned."""
         if modes.watch is not None:
@@ -137,6 +149,7 @@ class Optimizer:
             for group in self.param_groups:
                 self._check(group)
             self._checked = options
+        self._check_none_is_left_out()
         for group in self.param_groups:
             for parameter in group["params"]:
                 if (grad := parameter.grad) is not None:

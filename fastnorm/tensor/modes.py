@@ -16,6 +16,8 @@ if TYPE_CHECKING:
 
 class _Modes(threading.local):
     recording = True
+    has_recorded = False  # set by every step of the tape
+    learning = False  # within a Module that was given a Tensor
     watch: Watch | None = None  # of the trace
 
 

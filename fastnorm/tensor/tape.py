@@ -11,6 +11,7 @@ import numpy as np
 from fastnorm.arrays.region import placeholder
 from fastnorm.jobs.large_arrays import of_elements
 from fastnorm.operators.base import Operator, Options, sum_to_shape
+from fastnorm.tensor.modes import modes
 
 _numbers = itertools.count()
 _placeholder = lru_cache(256)(placeholder)
@@ -23,10 +24,12 @@ def _outline(array: np.ndarray) -> np.ndarray:
 class Leaf:
     """Where the gradient of a Tensor that the user marked is kept."""
 
-    __slots__ = ("grad",)
+    __slots__ = ("grad", "was_bypassed")
 
     def __init__(self) -> None:
         self.grad: Any = None
+        # Since the optimizer's last step, its layer was training but was given a plain array.
+        self.was_bypassed = False
 
 
 # A leaf, or a step with the number of one of its results.
@@ -45,6 +48,7 @@ class Step:
         result: Any,
     ) -> None:
         self.operator, self.options, self.sources, self.number = operator, options, sources, next(_numbers)
+        modes.has_recorded = True
         self.inputs: Sequence[Any] = (
             inputs if operator.keeps_inputs else [None if one is None else _outline(one) for one in inputs]
         )

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import warnings
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -19,7 +18,7 @@ from fastnorm.operand.trees import leaves_of, map_leaves
 from fastnorm.operators.base import Operator, Options
 from fastnorm.operators.elementwise import CAST
 from fastnorm.operators.shapes import ASSIGN
-from fastnorm.tensor import dlpack, tape
+from fastnorm.tensor import callers, dlpack, tape
 from fastnorm.tensor.modes import fork_safe_lock, modes
 from fastnorm.tensor.storage import is_alone, read_only, root
 
@@ -28,7 +27,7 @@ _grad_lock = fork_safe_lock()
 
 def fresh(array: np.ndarray, owned: bool = True, source: tape.Source | None = None) -> Tensor:
     tensor = object.__new__(Tensor)
-    tensor._array, tensor._owned, tensor._source = array, owned, source
+    tensor._array, tensor._owned, tensor._source, tensor._origin = array, owned, source, None
     if modes.watch is not None:
         modes.watch.made(tensor)
     return tensor
@@ -61,11 +60,12 @@ class Tensor(Normalizable):
     Tensor([0., 4.], dtype=float32)
     """
 
-    __slots__ = ("__weakref__", "_array", "_owned", "_source")
+    __slots__ = ("__weakref__", "_array", "_origin", "_owned", "_source")
     __hash__ = object.__hash__
     _sums_widely = True
     _owned: bool  # fastnorm allocated the memory
     _source: tape.Source | None
+    _origin: callers.Origin | None  # of a view
 
     def __init__(self, array: ArrayLike, requires_grad: bool = False) -> None:
         if isinstance(array, Tensor):
@@ -74,7 +74,7 @@ class Tensor(Normalizable):
             data = real_array("Tensor", "array", dlpack.imported(array))
             # A view of its own, whose shape the caller cannot change.
             self._array, self._owned = data.view(), False
-        self._source = None
+        self._source = self._origin = None
         if modes.watch is not None:
             modes.watch.made(self)
         self.requires_grad = requires_grad
@@ -84,13 +84,22 @@ class Tensor(Normalizable):
             modes.watch.add_tensor(self)
         return self._array
 
-    def _warn_of_lost_gradient(self, instead: str) -> None:
-        if modes.recording and self.requires_grad:
-            warnings.warn(
-                "a Tensor that requires a gradient was converted, and no gradient passes through the result; "
-                f"if that is meant, call {instead} first",
-                stacklevel=3,
+    def _would_lose_gradient(self) -> bool:
+        """After `backward` has passed a result, it has no gradient left to lose."""
+        if not (modes.recording and self.requires_grad and self._source):
+            return False
+        return self._is_leaf() or self._source[0].result is not None
+
+    def _check_conversion(self, instead: str) -> None:
+        if self._would_lose_gradient():
+            raise TypeError(
+                "a Tensor that requires a gradient cannot be converted, since no gradient would pass "
+                f"through the result; if that is meant, call {instead} first"
             )
+
+    def _as_view_of(self, whole: Tensor) -> Tensor:
+        self._origin = callers.origin_of_view(whole, whole._origin)
+        return self
 
     def _own(self) -> None:
         """Stop borrowing."""
@@ -111,6 +120,8 @@ class Tensor(Normalizable):
         return tuple(map(fresh, result)) if isinstance(result, tuple) else fresh(result)
 
     def _call_in_place(self, function: Callable[..., Any], named: Options) -> Any:
+        if self._origin:
+            callers.check_write(function.__name__, self._origin)
         writable = self._is_writable()
         arrays = _on_arrays(named)
         if arrays is None or self._source is not None or self._array.dtype not in COMPUTE_TYPES:
@@ -157,9 +168,12 @@ class Tensor(Normalizable):
                 fresh(one, True, (step, index) if step else None) for index, one in enumerate(result)
             )
         borrowed = operator.is_view and not inputs[0]._owned and root(result) is not result
-        return fresh(result, not borrowed, (step, 0) if step else None)
+        made = fresh(result, not borrowed, (step, 0) if step else None)
+        return made._as_view_of(inputs[0]) if operator.is_view else made
 
     def _update(self, operator: Operator, inputs: Sequence[Any], options: Options) -> Tensor:
+        if self._origin:
+            callers.check_write(operator.name, self._origin)
         writable, dtype, alike = self._is_writable(), self._array.dtype, True
         arrays, sources = [], []
         if not writable:
@@ -231,7 +245,8 @@ class Tensor(Normalizable):
         def wrap(one: object) -> object:
             if not isinstance(one, np.ndarray) or not is_real(one.dtype):
                 return one
-            return fresh(one, one.base is None and not any(one is value for value in values))
+            made = fresh(one, one.base is None and not any(one is value for value in values))
+            return made._as_view_of(self) if root(one) is root(self._array) else made
 
         return result if keywords.get("out") is not None else map_leaves(wrap, result)
 
@@ -295,11 +310,13 @@ class Tensor(Normalizable):
 
     def detach(self) -> Tensor:
         """The same values, cut off from gradients."""
-        return fresh(self._read(), self._owned)
+        return fresh(self._read(), self._owned)._as_view_of(self)
 
     def clone(self) -> Tensor:
         """An independent Tensor, which shares memory until either is written. Gradients pass through it."""
-        return self.reshape(self.shape)
+        made = self.reshape(self.shape)
+        made._origin = None
+        return made
 
     copy = __copy__ = clone
 
@@ -321,7 +338,9 @@ class Tensor(Normalizable):
         return bool(self._read())
 
     def __float__(self) -> float:
-        self._warn_of_lost_gradient("item()")
+        # Like item(), float(t) asks for the value alone. math.exp(t) and its kin do not.
+        if self._source is not None and not callers.is_calling_float():
+            self._check_conversion("item()")
         return float(self.item())
 
     def __int__(self) -> int:
@@ -334,16 +353,17 @@ class Tensor(Normalizable):
         return value in self._read()
 
     def __array__(self, dtype: DTypeLike | None = None, copy: bool | None = None) -> np.ndarray:
-        self._warn_of_lost_gradient("numpy() or detach()")
+        self._check_conversion("numpy() or detach()")
         return np.array(self.numpy(), dtype, copy=copy)
 
     def __dlpack__(self, **options: Any) -> Any:
-        # Older consumers cannot be told that memory is read-only, and PyTorch aborts on negative strides.
-        shares = (options.get("max_version") or (0,)) >= (1,) and min(self._array.strides, default=0) >= 0
-        if not shares and options.get("copy") is False:
-            raise BufferError("Tensor: negative strides, or a consumer older than DLPack 1.0, need a copy")
-        self._warn_of_lost_gradient("detach()")
-        return dlpack.exported(self.numpy() if shares else self._read().copy(), **options)
+        # PyTorch ignores DLPack's read-only flag, and its writes would reach clones and saved values.
+        if options.get("copy") is False:
+            raise BufferError("Tensor: DLPack exports a copy, so copy=False cannot be honoured")
+        self._check_conversion("detach()")
+        return dlpack.exported(
+            self._read().copy("K"), **options | ({"copy": None} if "copy" in options else {})
+        )
 
     def __dlpack_device__(self) -> tuple[int, int]:
         return self._array.__dlpack_device__()

@@ -1,6 +1,5 @@
 """What a trace read of Tensors and Modules, all of which has to stay as it is for its plan to hold."""
 
-import array
 import functools
 import itertools
 import operator
@@ -14,16 +13,15 @@ from typing import Any
 
 import numpy as np
 
-from fastnorm.arrays.arguments import as_array
 from fastnorm.operand.syntax import Operand
 from fastnorm.tensor.modes import fork_safe_lock, modes, setting
 
 MISSING = object()
 # Attributes of a Module that are no part of its state.
 CACHES = frozenset({"_version", "_prepared", "_plans"})
-# How many plain objects deep a Module's attributes are followed. A logger leads to half of the process.
+# How many plain objects deep a Module is searched for traced values. A logger leads to half of the process.
 _DEEPEST_OBJECT = 2
-_CONTAINERS = dict, list, set, frozenset, deque, tuple
+CONTAINERS = dict, list, set, frozenset, deque, tuple
 _watches: set["Watch"] = set()
 _lock = fork_safe_lock()
 
@@ -34,8 +32,12 @@ class Watched:
     # Replaced at every change.
     _version: object = None
 
+    def _records_from_arrays(self) -> bool:
+        """Whether it records gradients even for an input that is no Tensor."""
+        return False
 
-# These never change, report their own reads, or count as constants.
+
+# These hold no traced value, or refuse one themselves.
 _OPAQUE = (
     *(type(None), int, float, str, bytes, np.generic, np.dtype),
     *(Watched, Operand),
@@ -77,7 +79,7 @@ def _wrapped(value: Any) -> list[Any] | None:
     return None
 
 
-def _dict_of(value: Any) -> dict[str, Any] | None:
+def dict_of(value: Any) -> dict[str, Any] | None:
     # Not by getattr, since a __getattr__ may answer to any name.
     kind: Any = type(value)
     with suppress(AttributeError):
@@ -86,7 +88,7 @@ def _dict_of(value: Any) -> dict[str, Any] | None:
     return None
 
 
-def _fields(value: Any) -> dict[str, Any]:
+def fields_of(value: Any) -> dict[str, Any]:
     """The attributes that lie in no dict that can be written: a class's own, or an object's slots."""
     if isinstance(value, type):
         return dict(vars(value))
@@ -118,9 +120,9 @@ def is_traced(value: Any) -> bool:
         if isinstance(one, (*_OPAQUE, type)) or id(one) in seen:
             continue
         seen[id(one)] = one
-        if isinstance(one, _CONTAINERS):
-            waiting += _members(one)
-        waiting += _wrapped(one) or [_dict_of(one), *_fields(one).values()]
+        if isinstance(one, CONTAINERS):
+            waiting += members_of(one)
+        waiting += _wrapped(one) or [dict_of(one), *fields_of(one).values()]
     return False
 
 
@@ -128,12 +130,12 @@ def refusal_to_keep(where: str) -> TypeError:
     return TypeError(f"compile: {where} cannot keep a traced value; return it, and store it after the call")
 
 
-def _members(container: Any) -> list[Any]:
+def members_of(container: Any) -> list[Any]:
     return [*container, *container.values()] if isinstance(container, dict) else list(container)
 
 
-def _holds(container: Any, members: list[Any]) -> bool:
-    now = _members(container)
+def holds(container: Any, members: list[Any]) -> bool:
+    now = members_of(container)
     return len(now) == len(members) and all(map(operator.is_, now, members))
 
 
@@ -146,29 +148,17 @@ def _refill(container: Any, members: list[Any]) -> None:
         (container.update if isinstance(container, set) else container.extend)(members)
 
 
-class _Values:
-    """Converts to an array also where a PyTorch tensor itself refuses to."""
-
-    def __init__(self, source: Any) -> None:
-        self._source = source
-
-    def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
-        source = self._source
-        return as_array(source.detach() if hasattr(type(source), "detach") else source)
-
-
 class Watch:
-    """`snapshot` gives a test of whether an array still has the values that it has now."""
+    """`follow` is given each attribute and borrowed array that is read, to guard what lies within it."""
 
-    def __init__(self, snapshot: Callable[[Any], Callable[[], bool]]) -> None:
-        self._snapshot = snapshot
+    def __init__(self, follow: Callable[[object], None]) -> None:
+        self._follow: Callable[[object], None] | None = follow
         # Three columns, so that one loop in C can compare them.
         self._owners: list[Any] = []
         self._names: list[str] = []
         self._values: list[Any] = []
-        self._containers: list[tuple[Any, list[Any], str]] = []
-        self._arrays: list[Callable[[], bool]] = []
         # Only for the length of the trace.
+        self._containers: list[tuple[Any, list[Any], str]] = []
         self._seen: dict[Any, Any] = {}
         self._depths: dict[int, int] = {}
         self._fields: list[tuple[Any, dict[str, Any], str]] = []
@@ -200,7 +190,13 @@ class Watch:
         if tensor._source is not None:
             self.trainable.append(weakref.ref(tensor))
         if not tensor._owned:
-            self._arrays.append(self._snapshot(tensor._array))
+            self._pass_on(tensor._array)
+
+    def _pass_on(self, value: object) -> None:
+        if self._follow:
+            # What the search itself reads is no part of the trace.
+            with setting("watch", None):
+                self._follow(value)
 
     def add_write(self, module: Watched, name: str) -> None:
         """An object may be stored first, and be given a traced value afterwards."""
@@ -209,10 +205,12 @@ class Watch:
     def add_attribute(self, module: Watched, name: str) -> None:
         own, kind = attributes(module), type(module)
         self.add(module, "_version", own.get("_version"))
+        if self._is_new(module, "__self__"):
+            self._pass_on(module)
         # Nothing reports a read of type(self).name.
         self._add_contents(kind, kind.__name__, -1)
         for one in list(own) if name == "__dict__" else [name]:
-            if one in CACHES:
+            if one in CACHES or not self._is_new(module, f".{one}"):
                 continue
             found = getattr(kind, one, MISSING)
             # A property reports what it reads, and a class method is another object at each read.
@@ -221,15 +219,16 @@ class Watch:
             elif found is getattr(kind, one, MISSING):
                 self.add(kind, one, found)
             self._add_contents(own.get(one, found), f"{kind.__name__}.{one}")
+            self._pass_on(own.get(one, found))
 
     def _add_contents(self, value: Any, where: str, depth: int = 0) -> None:
-        """What can change within an attribute, without its Module's knowing."""
+        """Note the places within an attribute where the trace might leave a traced value."""
         # What was first reached near the limit is followed further when a shorter way turns up.
         if isinstance(value, _OPAQUE) or self._depths.get(id(value), depth + 1) <= depth:
             return
         self._depths[id(value)], is_new = depth, self._is_new(value)
-        if isinstance(value, _CONTAINERS):
-            members = _members(value)
+        if isinstance(value, CONTAINERS):
+            members = members_of(value)
             if is_new and not isinstance(value, tuple | frozenset):
                 self._containers.append((value, members, where))
             for one in members:
@@ -237,20 +236,14 @@ class Watch:
         if isinstance(value, type):
             if depth < _DEEPEST_OBJECT:
                 self._add_class(value, where, depth + 1)
-        elif hasattr(type(value), "__array__") or isinstance(value, bytearray | array.array):
-            # What cannot be converted cannot have become a constant either.
-            with suppress(TypeError, ValueError, RuntimeError):
-                if is_new:
-                    source = value if isinstance(value, np.ndarray) else _Values(value)
-                    self._arrays.append(self._snapshot(source))
         elif wrapped := _wrapped(value):
             for one in wrapped:
                 self._add_contents(one, where, depth)
-        elif depth < _DEEPEST_OBJECT and type(value) not in _CONTAINERS:
-            self._add_contents(_dict_of(value), where, depth + 1)
+        elif depth < _DEEPEST_OBJECT and type(value) not in CONTAINERS:
+            self._add_contents(dict_of(value), where, depth + 1)
             self._add_contents(type(value), where, depth)
-            for name, one in self._note_fields(value, where).items():
-                self._add_field(value, name, one, where, depth + 1)
+            for one in self._note_fields(value, where).values():
+                self._add_contents(one, where, depth + 1)
 
     def _add_class(self, kind: type, where: str, depth: int) -> None:
         """Its data, inherited or not, without methods and Python's own entries."""
@@ -259,28 +252,17 @@ class Watch:
                 continue
             for name, one in self._note_fields(base, where).items():
                 if not (hasattr(type(one), "__get__") or name[:1] == name[-1:] == "_" or name == "_abc_impl"):
-                    self._add_field(kind, name, one, where, depth)
+                    self._add_contents(one, where, depth)
 
     def _note_fields(self, owner: Any, where: str) -> dict[str, Any]:
-        fields = _fields(owner)
+        fields = fields_of(owner)
         if fields and self._is_new(owner, "__slots__"):
             self._fields.append((owner, fields, where))
         return fields
 
-    def _add_field(self, owner: Any, name: str, value: Any, where: str, depth: int) -> None:
-        # An empty slot may raise anything, through __getattr__. A subclass may override the name.
-        with suppress(KeyError):
-            if getattr(owner, name, MISSING) is value:
-                self.add(owner, name, value)
-        self._add_contents(value, where, depth)
-
     def unchanged(self) -> bool:
         now = map(getattr, self._owners, self._names, itertools.repeat(MISSING))
-        return (
-            all(map(operator.is_, now, self._values))
-            and (not self._containers or all(_holds(*one[:2]) for one in self._containers))
-            and all(map(operator.call, self._arrays))
-        )
+        return all(map(operator.is_, now, self._values))
 
     def _take_back_traced(self) -> str | None:
         """Restore whatever was left with a traced value, and name one."""
@@ -288,12 +270,12 @@ class Watch:
         # Those that hold one directly come first, which may leave those around them clean.
         for holds_one in (lambda one: isinstance(one, Operand) and is_traced(one), is_traced):
             for owner, fields, where in reversed(self._fields):
-                for name, now in _fields(owner).items():
+                for name, now in fields_of(owner).items():
                     if now is not fields.get(name, MISSING) and holds_one(now):
                         _put_back(owner, name, fields.get(name, MISSING))
                         found = where
             for container, members, where in reversed(self._containers):
-                if not _holds(container, members) and any(map(holds_one, _members(container))):
+                if not holds(container, members) and any(map(holds_one, members_of(container))):
                     _refill(container, members)
                     found = where
         for module, name, before in reversed(self._writes):
@@ -323,5 +305,6 @@ class Watch:
             raise refusal_to_keep(keeper)
         while self._made:
             self.add_tensor(self._made.popitem()[1])
-        for notes in (self._seen, self._depths, self._fields, self._writes):
+        for notes in (self._seen, self._depths, self._containers, self._fields, self._writes):
             notes.clear()
+        self._follow = None

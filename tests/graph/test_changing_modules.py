@@ -179,7 +179,8 @@ def test_what_was_not_read_may_change_without_a_new_trace():
     layer.history = []
     compiled = fn.compile(lambda x: traces.append(1) or layer(x) + fn.Tensor(X)[0, :2].numpy())
     for _ in range(3):
-        layer.history.append(compiled(X))
+        with fn.no_grad():
+            layer.history.append(compiled(X))
     assert len(traces) == 1
 
 
@@ -294,9 +295,3 @@ def test_caches_in_what_a_module_holds_cause_no_new_trace():
         compiled(IMAGE)
         module.held[0](module.held[1](IMAGE[:, :, :size]))
     assert len(traces) == 1
-
-
-def test_only_the_first_call_that_records_gradients_starts_twice():
-    layer, starts = nn.Linear(4, 2), []
-    compiled = fn.compile(lambda x: starts.append(1) or layer(x))
-    assert [compiled(fn.Tensor(X)).requires_grad and len(starts) for _ in range(3)] == [2, 3, 4]

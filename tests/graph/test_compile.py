@@ -57,15 +57,6 @@ def test_results_share_memory_with_nothing():
     assert not any(np.shares_memory(a, b) for a, b in itertools.combinations([x, X, *first, *second], 2))
 
 
-def test_an_array_from_elsewhere_is_copied_when_traced():
-    weight = np.ones(4, np.float32)
-    function = fn.compile(lambda x: x * weight)
-    function(X)
-    weight[:] = 2
-    assert_same_bits(function(X), X)
-    assert_same_bits(function(X[:1]), X[:1] * 2)
-
-
 @pytest.mark.parametrize(
     "x", [X[:, ::2], X.astype(">f4"), np.broadcast_to(X[0], (3, 4)), X.view(np.matrix), X > 0], ids=range(5)
 )

@@ -50,7 +50,8 @@ def test_a_call_that_records_nothing_is_compiled():
 
     for _ in range(3):
         results = function(X)
-    assert (len(traces), *map(type, results)) == (1, np.ndarray, np.ndarray)
+    # The first call runs uncompiled, and finds that nothing is recorded.
+    assert (len(traces), *map(type, results)) == (2, np.ndarray, np.ndarray)
 
 
 def test_a_result_of_a_tensor_from_elsewhere_has_value_semantics():

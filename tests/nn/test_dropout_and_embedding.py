@@ -41,7 +41,7 @@ def test_embedding_sums_the_gradients_of_repeated_rows(dtype):
     )
     table, seed = layer.weight.numpy(), normal((9, 70, 24), dtype)
     for found in (layer(ids), layer(ids.astype(np.uint8)), fn.compile(layer)(ids)):
-        assert_same_bits(found, table[ids])
+        assert_same_bits(found.numpy(), table[ids])
     layer(fn.Tensor(ids)).backward(seed)
     exact = np.zeros(table.shape)
     np.add.at(exact, ids, seed.astype(float))

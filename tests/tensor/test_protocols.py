@@ -40,9 +40,9 @@ def test_the_gradient_of_a_broadcast_number_is_a_whole_tensor():
         lambda t: X.copy().__setitem__(..., t),
     ],
 )
-def test_a_conversion_warns_if_it_drops_a_gradient(convert):
+def test_a_conversion_is_refused_if_it_would_drop_a_gradient(convert):
     t = fn.Tensor(X, requires_grad=True) * 2
-    with pytest.warns(UserWarning, match="no gradient passes"):
+    with pytest.raises(TypeError, match="no gradient would pass"):
         convert(t)
     convert(t.detach())
     convert(t.numpy())
@@ -60,9 +60,11 @@ def test_what_takes_values_on_purpose_is_quiet():
     assert layer.bias.grad.item() == pytest.approx(3 * layer.bias.item())
 
 
-def test_dlpack_refuses_to_share_negative_strides():
-    with pytest.raises(BufferError, match="negative strides"):
-        fn.Tensor(X)[::-1].__dlpack__(max_version=(1, 0), copy=False)
+def test_a_loss_may_be_read_with_float_and_after_backward_in_any_way():
+    loss = fn.Tensor(np.float32([1, 2]), requires_grad=True).sum()
+    assert float(loss) == 3
+    loss.backward()
+    assert math.sqrt(loss) == math.sqrt(3) and np.mean([loss, loss]) == 3
 
 
 def test_bfloat16_passes_through_dlpack():

@@ -1,0 +1,114 @@
+"""What a function's code may read, found without running it."""
+
+import dis
+import functools
+from dataclasses import dataclass, field
+from types import CodeType
+from typing import NamedTuple
+
+# Calling one of these on a list, set or deque reads nothing of it.
+ADDING_METHODS = frozenset({"append", "appendleft", "extend", "add"})
+_ATTRIBUTE_LOADS = {"LOAD_ATTR", "LOAD_METHOD", "LOAD_SUPER_ATTR", "IMPORT_FROM"}
+_CONSTANT_LOADS = {"LOAD_CONST", "LOAD_SMALL_INT"}
+_GLOBAL_LOADS = {"LOAD_GLOBAL", "LOAD_NAME", "LOAD_FROM_DICT_OR_GLOBALS"}
+_CELL_LOADS = {"LOAD_DEREF", "LOAD_CLASSDEREF", "LOAD_FROM_DICT_OR_DEREF"}
+_PADDING = {"EXTENDED_ARG", "NOP", "PUSH_NULL", "NOT_TAKEN"}
+# These read attributes whose names the code does not show.
+_REFLECTION = {
+    *("getattr", "hasattr", "vars", "dir", "eval", "exec", "__dict__", "__getattribute__", "__getattr__"),
+    *("attrgetter", "methodcaller", "getmembers", "asdict", "astuple", "deepcopy", "dumps"),
+}
+
+
+class Item(NamedTuple):
+    """A subscript by a constant."""
+
+    key: object
+
+
+class Path(NamedTuple):
+    """A variable, and the attributes and items that are at once taken of it, as in ``config.sizes["k"]``."""
+
+    is_global: bool
+    variable: str
+    steps: tuple[str | Item, ...]
+
+
+@dataclass
+class Reads:
+    paths: set[Path] = field(default_factory=set)
+    # Attributes that are read of objects which no path leads to, such as ``self``.
+    names: set[str] = field(default_factory=set)
+    # The same, where the attribute is only added to, as in ``self.log.append(x)``.
+    added_to: set[str] = field(default_factory=set)
+    # Each is a module's name, and the number of dots before it.
+    imports: set[tuple[str, int]] = field(default_factory=set)
+    reflects: bool = False
+
+
+def _steps(code: list[dis.Instruction], place: int) -> tuple[tuple[str | Item, ...], int]:
+    """The steps that start at `place`, and the place after them."""
+    steps: list[str | Item] = []
+    while place + 1 < len(code):
+        one, following = code[place : place + 2]
+        is_subscript = following.opname == "BINARY_SUBSCR" or following.argrepr == "[]"
+        # After a branch, as in ``(a if c else b).k``, the step may be taken of something else too.
+        if one.is_jump_target:
+            break
+        if one.opname in ("LOAD_ATTR", "LOAD_METHOD"):
+            steps.append(one.argval)
+            place += 1
+        elif one.opname in _CONSTANT_LOADS and is_subscript and isinstance(one.argval, str | int):
+            if following.is_jump_target:
+                break
+            steps.append(Item(one.argval))
+            place += 2
+        else:
+            break
+    return tuple(steps), place
+
+
+def _spelled_name(code: list[dis.Instruction], place: int) -> str | None:
+    """The name in ``getattr(a.b, "name")`` or ``getattr(a.b, "name", default)``, whose `a` is at `place`."""
+    _, place = _steps(code, place + 1)
+    rest = code[place : place + 3]
+    if len(rest) < 3 or rest[0].opname != "LOAD_CONST" or not isinstance(rest[0].argval, str):
+        return None
+    is_call = [one.opname in ("PRECALL", "CALL") for one in rest]
+    has_default = rest[1].opname.startswith("LOAD_") and rest[1].opname not in _ATTRIBUTE_LOADS and is_call[2]
+    return rest[0].argval if is_call[1] or has_default else None
+
+
+def _gather(source: CodeType, reads: Reads) -> None:
+    code = [one for one in dis.get_instructions(source) if one.opname not in _PADDING or one.is_jump_target]
+    place = 0
+    while place < len(code):
+        one, place = code[place], place + 1
+        if one.opname in _GLOBAL_LOADS | _CELL_LOADS:
+            steps, place = _steps(code, place)
+            reads.paths.add(Path(one.opname in _GLOBAL_LOADS, one.argval, steps))
+            if one.argval in ("getattr", "hasattr") and (name := _spelled_name(code, place)):
+                reads.names.add(name)
+            else:
+                reads.reflects |= not _REFLECTION.isdisjoint((one.argval, *steps))
+        elif one.opname in _ATTRIBUTE_LOADS:
+            following = code[place]
+            adds = following.opname in _ATTRIBUTE_LOADS and following.argval in ADDING_METHODS
+            (reads.added_to if adds else reads.names).add(one.argval)
+            reads.reflects |= one.argval in _REFLECTION
+        elif one.opname == "IMPORT_NAME":
+            reads.imports.add((one.argval, code[place - 3].argval))
+        elif one.opname == "MATCH_CLASS":
+            reads.reflects = True
+        elif one.opname in ("COMPARE_OP", "CONTAINS_OP"):
+            reads.names.update(("__eq__", "__ne__", "__lt__", "__le__", "__gt__", "__ge__", "__hash__"))
+    for constant in source.co_consts:
+        if isinstance(constant, CodeType):
+            _gather(constant, reads)
+
+
+@functools.lru_cache(4096)
+def reads_of(code: CodeType) -> Reads:
+    """They include those of the functions, classes and comprehensions within it."""
+    _gather(code, reads := Reads())
+    return reads

@@ -1,0 +1,117 @@
+"""Whether memory has been written to, as Linux 6.7 and later can tell without anyone reading it.
+
+The pages are write-protected through userfaultfd in its asynchronous mode. A write then succeeds as usual,
+whoever makes it, and only clears a bit in the page table. The PAGEMAP_SCAN request looks for such pages.
+"""
+
+from __future__ import annotations
+
+import ctypes
+import functools
+import mmap
+import os
+import platform
+import struct
+import sys
+import weakref
+
+from fastnorm.tensor.modes import fork_safe_lock
+
+PAGE = mmap.PAGESIZE
+# From linux/userfaultfd.h and linux/fs.h.
+_USERFAULTFD = {"x86_64": 323, "aarch64": 282}
+_API, _REGISTER, _WRITEPROTECT, _PAGEMAP_SCAN = 0xC018AA3F, 0xC020AA00, 0xC018AA06, 0xC0606610
+_API_VERSION, _USER_MODE_ONLY, _WP_UNPOPULATED, _WP_ASYNC = 0xAA, 1, 1 << 13, 1 << 15
+_REGISTER_MODE_WP, _WRITEPROTECT_MODE_WP, _CHECK_WPASYNC, _PAGE_IS_WRITTEN = 2, 1, 2, 2
+
+_lock = fork_safe_lock()
+
+
+class _Kernel:
+    """This process's connection to its page tables."""
+
+    def __init__(self) -> None:
+        self._libc = ctypes.CDLL(None)
+        self._libc.ioctl.argtypes = ctypes.c_int, ctypes.c_ulong, ctypes.c_char_p
+        # The kernel reports a written range here. Nothing reads it, so threads may share it.
+        self._found = ctypes.create_string_buffer(24)
+        self._faults = self._libc.syscall(_USERFAULTFD[platform.machine()], _USER_MODE_ONLY | os.O_CLOEXEC)
+        if not self._request(self._faults, _API, _API_VERSION, _WP_ASYNC | _WP_UNPOPULATED, 0):
+            if self._faults >= 0:
+                os.close(self._faults)
+            raise OSError("userfaultfd has no asynchronous write protection")
+        self._pagemap = os.open("/proc/self/pagemap", os.O_RDONLY)
+        self.watched: weakref.WeakSet[Pages] = weakref.WeakSet()
+
+    def _request(self, descriptor: int, request: int, *fields: int) -> bool:
+        """Whether the answer is zero. The kernel writes into the structure, so each request has its own."""
+        packed = struct.pack(f"{len(fields)}Q", *fields)
+        return self._libc.ioctl(descriptor, request, ctypes.create_string_buffer(packed)) == 0
+
+    def protect(self, start: int, end: int) -> bool:
+        registered = self._request(self._faults, _REGISTER, start, end - start, _REGISTER_MODE_WP, 0)
+        return registered and self._request(
+            self._faults, _WRITEPROTECT, start, end - start, _WRITEPROTECT_MODE_WP
+        )
+
+    def is_protected(self, start: int, end: int) -> bool:
+        """Whether every page still is. The scan answers with a count of written ranges, or with an error."""
+        where = 96, _CHECK_WPASYNC, start, end, 0, ctypes.addressof(self._found), 1, 1
+        return self._request(self._pagemap, _PAGEMAP_SCAN, *where, 0, _PAGE_IS_WRITTEN, 0, _PAGE_IS_WRITTEN)
+
+
+@functools.cache
+def _kernel() -> _Kernel | None:
+    if sys.platform != "linux" or platform.machine() not in _USERFAULTFD:
+        return None
+    try:
+        return _Kernel()
+    except OSError:
+        return None
+
+
+# A child inherits no protection, and the descriptors that it inherits speak of its parent.
+os.register_at_fork(after_in_child=_kernel.cache_clear)
+
+
+def _is_private(start: int, end: int) -> bool:
+    """Files and shared memory can change without a write through this process's page tables."""
+    with open("/proc/self/maps", "rb") as mappings:
+        for line in mappings:
+            span, permissions, _, _, inode = line.split()[:5]
+            low, high = (int(address, 16) for address in span.split(b"-"))
+            if low <= start < high:
+                if not permissions.endswith(b"p") or inode != b"0":
+                    return False
+                if (start := high) >= end:
+                    return True
+    return False
+
+
+class Pages:
+    """Whole pages of memory, which the caller keeps alive."""
+
+    def __init__(self, kernel: _Kernel, start: int, end: int) -> None:
+        self._kernel, self.start, self.end, self.was_written = kernel, start, end, False
+
+    def untouched(self) -> bool:
+        # The flag is read last, since another thread sets it before it protects the pages again.
+        is_protected = self._kernel is _kernel() and self._kernel.is_protected(self.start, self.end)
+        return is_protected and not self.was_written
+
+
+def watch(start: int, end: int) -> Pages | None:
+    """Start to watch the pages between two aligned addresses, or return None if that cannot be done."""
+    with _lock:
+        if (kernel := _kernel()) is None:
+            return None
+        if not kernel.is_protected(start, end):
+            if not _is_private(start, end):
+                return None
+            # Protecting pages again erases the sign of a write, which their other watchers have yet to see.
+            for other in kernel.watched:
+                other.was_written |= other.start < end and start < other.end
+            if not (kernel.protect(start, end) and kernel.is_protected(start, end)):
+                return None
+        kernel.watched.add(pages := Pages(kernel, start, end))
+        return pages
