@@ -20,7 +20,9 @@ COLUMNS = EAGER, INDUCTOR, FASTNORM
 RATIOS = Ratio("vs eager", FASTNORM, (EAGER,)), Ratio("vs Inductor", FASTNORM, (INDUCTOR,))
 TOLERANCE = 5e-4
 NOTE = (
-    "The weights are seeded, the inputs are contiguous, and every call is under ``no_grad``. Inductor has "
+    "The weights are seeded. ResNet-50, ConvNeXt, BERT, Llama and UNet2D are saved and then loaded by "
+    "``from_pretrained``, so their weights are mapped from a file, as a user's are. "
+    "The inputs are contiguous, and every call is under ``no_grad``. Inductor has "
     "freezing on, which lets it fold and pack weights. Results are checked against eager PyTorch's."
 )
 

@@ -9,6 +9,7 @@ class Model(NamedTuple):
     make: Callable[[Any], Any]  # from the library's module
     inputs: dict[str, tuple[int, ...]]  # their shapes
     library: str = "transformers"
+    is_loaded: bool = False  # by from_pretrained, which maps its weights from a file
 
 
 _IMAGE, _TEXT = {"pixel_values": (1, 3, 224, 224)}, {"input_ids": (1, 128)}
@@ -33,18 +34,25 @@ def _unet(diffusers: Any) -> Any:
 
 MODELS = {
     "resnet50": Model(
-        "ResNet-50, 224x224", lambda library: library.ResNetModel(library.ResNetConfig()), _IMAGE
+        "ResNet-50, 224x224",
+        lambda library: library.ResNetModel(library.ResNetConfig()),
+        _IMAGE,
+        is_loaded=True,
     ),
     "mobilenet": Model(
         "MobileNetV2, 224x224", lambda library: library.MobileNetV2Model(library.MobileNetV2Config()), _IMAGE
     ),
     "convnext": Model(
-        "ConvNeXt-T, 224x224", lambda library: library.ConvNextModel(library.ConvNextConfig()), _IMAGE
+        "ConvNeXt-T, 224x224",
+        lambda library: library.ConvNextModel(library.ConvNextConfig()),
+        _IMAGE,
+        is_loaded=True,
     ),
     "bert": Model(
         "BERT of MiniLM's size, 128 tokens",
         lambda library: library.BertModel(library.BertConfig(**_MINILM)),
         _TEXT,
+        is_loaded=True,
     ),
     "llama": Model(
         "Llama, 6 layers of width 576, 128 tokens",
@@ -52,6 +60,7 @@ MODELS = {
             library.LlamaConfig(num_hidden_layers=6, use_cache=False, **_LLAMA)
         ),
         _TEXT,
+        is_loaded=True,
     ),
     "whisper": Model(
         "Whisper-tiny's encoder, 30 s",
@@ -59,5 +68,7 @@ MODELS = {
         {"input_features": (1, 80, 3000)},
     ),
     "vae": Model("VAE decoder, to 96x96", _decoder, {"sample": (1, 4, 24, 24)}, "diffusers"),
-    "unet": Model("UNet2D, 32x32", _unet, {"sample": (1, 3, 32, 32), "timestep": (1,)}, "diffusers"),
+    "unet": Model(
+        "UNet2D, 32x32", _unet, {"sample": (1, 3, 32, 32), "timestep": (1,)}, "diffusers", is_loaded=True
+    ),
 }

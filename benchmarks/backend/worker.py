@@ -1,6 +1,7 @@
 """The process of one engine. It takes the models in turn, since importing the libraries is slow."""
 
 import importlib
+import tempfile
 import time
 from functools import partial
 
@@ -15,6 +16,13 @@ from ..worker import median_seconds, serve
 from .catalog import MODELS
 
 TOKENS = 1000
+
+
+def _reloaded(network: torch.nn.Module) -> torch.nn.Module:
+    """The mapping outlives the file's name."""
+    with tempfile.TemporaryDirectory() as folder:
+        network.save_pretrained(folder)
+        return type(network).from_pretrained(folder)
 
 
 class Worker:
@@ -32,6 +40,8 @@ class Worker:
         model = MODELS[name]
         torch.compiler.reset()
         network = seeded(partial(model.make, importlib.import_module(model.library)))
+        if model.is_loaded:
+            network = _reloaded(network)
         inputs = {
             key: torch.randint(TOKENS, shape) if key == "input_ids" else torch.randn(shape)
             for key, shape in model.inputs.items()
