@@ -13,6 +13,12 @@ def examples_of(nodes: Iterable[Any]) -> list[Any]:
     return [one.meta.get("example_value") if isinstance(one, fx.Node) else one for one in nodes]
 
 
+def name_of(node: fx.Node) -> str:
+    """That of the function, method or operator that it calls, without an overload's."""
+    name = getattr(node.target, "__name__", node.target) if node.op.startswith("call") else ""
+    return str(name).partition(".")[0]
+
+
 def inputs_of(module: fx.GraphModule) -> list[fx.Node]:
     return module.graph.find_nodes(op="placeholder")
 
@@ -27,7 +33,7 @@ def results_of(module: fx.GraphModule) -> list[Any]:
     return examples_of(module.graph.output_node().args[0])
 
 
-def shared_results(module: fx.GraphModule) -> list[int]:
+def _shared_results(module: fx.GraphModule) -> list[int]:
     """The places of those that share memory with another, or with an input."""
     results = results_of(module)
     storages = [
@@ -57,7 +63,7 @@ def in_eager_layout(
         return run
     with torch.no_grad():
         eager = module.forward(*map(hint, inputs))
-    planar = {at for at in doubted.difference(shared_results(module)) if eager[at].is_contiguous()}
+    planar = {at for at in doubted.difference(_shared_results(module)) if eager[at].is_contiguous()}
     return lambda *arguments: [
         one.contiguous() if at in planar else one for at, one in enumerate(run(*arguments))
     ]

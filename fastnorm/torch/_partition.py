@@ -44,6 +44,14 @@ def _written_inputs(graph: fx.Graph) -> list[fx.Node]:
     return [node.args[0] for node in graph.nodes if _writes(node)]
 
 
+def _is_returned(node: fx.Node) -> bool:
+    """Whether it or a view of it is a result."""
+    return any(
+        user.op == "output" or ((_is_view(user) or user.target is operator.getitem) and _is_returned(user))
+        for user in node.users
+    )
+
+
 def _write_in_place(graph: fx.Graph) -> None:
     """AOTAutograd makes two whole copies of a write into an input, such as a cache of keys."""
     for copy in graph.find_nodes(op="call_function", target=_COPY):
@@ -54,22 +62,19 @@ def _write_in_place(graph: fx.Graph) -> None:
             and set(target.users) == {copy, changed}
             and changed.args[0] is target
             and target not in tree_leaves(changed.args[1:])
-            and graph.output_node() not in changed.users
+            and not _is_returned(changed)
         ):
             changed.target = _IN_PLACE[changed.target]
             copy.replace_all_uses_with(changed)
             graph.erase_node(copy)
 
 
-def side_effect(aten: fx.Graph) -> str | None:
-    """Why running the graph again would not be the same."""
-    if _written_inputs(aten):
-        return "writes into an input or a buffer"
-    if any(map(_is_random, aten.nodes)):
-        return "draws random numbers"
-    if any(isinstance(node.target, torch._ops.HigherOrderOperator) for node in aten.nodes):
-        return "has a subgraph or an operator with effects"
-    return None
+def has_effects(aten: fx.Graph) -> bool:
+    """Whether running the graph one more time could be noticed."""
+    return any(
+        _writes(node) or _is_random(node) or isinstance(node.target, torch._ops.HigherOrderOperator)
+        for node in aten.nodes
+    )
 
 
 def _is_view(node: fx.Node) -> bool:

@@ -32,11 +32,13 @@ _FIRST_PATIENCE = 32
 
 
 class _Instance:
-    """The plans for one set of weights. Those at the places `live` are inputs, and the others constants."""
+    """The plans for one set of weights. Those at the places `live` are inputs, as are the exposed ones."""
 
     def __init__(self, weights: Sequence[torch.Tensor], live: Sequence[int]) -> None:
-        self.live, self.fixed = live, sorted(set(range(len(weights))).difference(live))
-        self.watch = Watch([weights[at] for at in self.fixed])
+        self.watched = sorted(set(range(len(weights))).difference(live))
+        self.watch = Watch([weights[at] for at in self.watched])
+        self.constants = {self.watched[at]: array for at, array in self.watch.arrays.items()}
+        self.live = [at for at in range(len(weights)) if at not in self.constants]
         # Each with the bits of the floats that it takes as constants, by their places among the inputs.
         self.plans: tuple[tuple[Plan, dict[int, bytes]], ...] = ()
         self.calls = 0
@@ -58,21 +60,21 @@ class _Instances:
             self._calls_left -= 1
             if self._calls_left < 0:
                 self._live, self._known, self._patience = [], {}, 2 * self._patience
-        fixed = self._fixed(weights)
-        if instance := self._known.get(key := tuple(map(id, fixed))):
-            if not (changed := instance.watch.changed(fixed)):
+        watched = self._watched(weights)
+        if instance := self._known.get(key := tuple(map(id, watched))):
+            if not (changed := instance.watch.changed(watched)):
                 instance.calls += 1
                 return instance
-            self._drop(key, [instance.fixed[at] for at in changed])
+            self._drop(key, [instance.watched[at] for at in changed])
         instance = _Instance(weights, self._live)
-        key = tuple(id(weights[at]) for at in instance.fixed)
+        key = tuple(id(weights[at]) for at in instance.watched)
         instance.references = [
-            weakref.ref(weights[at], partial(self._drop, key, instance.fixed)) for at in instance.fixed
+            weakref.ref(weights[at], partial(self._drop, key, instance.watched)) for at in instance.watched
         ]
         self._known[key] = instance
         return instance
 
-    def _fixed(self, weights: Sequence[torch.Tensor]) -> Sequence[torch.Tensor]:
+    def _watched(self, weights: Sequence[torch.Tensor]) -> Sequence[torch.Tensor]:
         live = set(self._live)
         return [one for at, one in enumerate(weights) if at not in live] if live else weights
 
@@ -130,6 +132,8 @@ class Segment:
             note_fallback(f"this call: {error}")
             return self._in_pytorch(*weights, *inputs)
         if (lines := listener.get()) is not None:
+            if instance.live:
+                lines.append(f"weights that are read at each call, and not packed: {len(instance.live)}")
             lines.append(plan.explain(arrays))
         return [
             as_tensor(array, strides or dense_strides(array.shape, 1, order))
@@ -172,8 +176,8 @@ class Segment:
         }
         values |= {nodes[at]: length for at, length in lengths.items()}
         values |= {nodes[at]: trace.constant(arrays[at].copy()) for at in floats}
-        for at, weight in zip(instance.fixed, instance.watch.weights):
-            values[self.weights[at]] = trace.constant(weight.array)
+        for at, array in instance.constants.items():
+            values[self.weights[at]] = trace.constant(array)
         for node in self._nodes:
             graph.deciding = decides(node)
             values[node] = translated(trace, node, values)

@@ -7,6 +7,8 @@ import ml_dtypes
 import numpy as np
 import torch
 
+from fastnorm.torch._storages import resizable
+
 _NAMES = "bool uint8 int8 int16 int32 int64 float16 float32 float64"
 DTYPES: dict[torch.dtype, np.dtype] = {getattr(torch, name): np.dtype(name) for name in _NAMES.split()}
 DTYPES[torch.bfloat16] = _BFLOAT16 = np.dtype(ml_dtypes.bfloat16)
@@ -15,11 +17,11 @@ DTYPES[torch.bfloat16] = _BFLOAT16 = np.dtype(ml_dtypes.bfloat16)
 class _Lender:
     """Unlike ``numpy()`` and DLPack, it does not count as a write, and leaves the tensor resizable."""
 
-    __slots__ = ("__array_interface__", "_tensor")
+    __slots__ = ("__array_interface__", "_storage")
 
     def __init__(self, tensor: torch.Tensor) -> None:
         size = tensor.itemsize
-        self._tensor = tensor
+        self._storage = tensor.untyped_storage()
         self.__array_interface__ = {
             "version": 3,
             "data": (tensor.const_data_ptr(), False),
@@ -42,9 +44,9 @@ def as_tensor(array: np.ndarray, strides: Sequence[int]) -> torch.Tensor:
     else:
         tensor = torch.from_numpy(array)
     if tensor.stride() == strides:
-        return tensor
+        return resizable(tensor)
     if all(length == 1 or a == b for length, a, b in zip(array.shape, tensor.stride(), strides)):
-        return tensor.as_strided_(array.shape, strides)
+        return resizable(tensor).as_strided_(array.shape, strides)
     return torch.empty_strided(array.shape, strides, dtype=tensor.dtype, device="cpu").copy_(tensor)
 
 

@@ -1,24 +1,27 @@
 """Takes a node of an ATen graph through its translation, or says why it cannot."""
 
+import math
 import operator
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 import torch
 from torch import fx
+from torch.utils._python_dispatch import _disable_current_modes
 from torch.utils._pytree import tree_leaves
 
 from fastnorm.arrays.region import placeholder
 from fastnorm.graph.ir import Graph
 from fastnorm.graph.trace import Trace, Tracer
 from fastnorm.torch._tensors import DTYPES, hint
-from fastnorm.torch.translations.table import TRANSLATIONS, Call, require
+from fastnorm.torch.translations.table import TRANSLATIONS, Call, require, rounded
 
 # What a translation raises for arguments that it does not take.
 _REFUSALS = ValueError, TypeError, LookupError, ArithmeticError
 # The result's own dtype, and where it is stored, tell all that these do.
 _UNREAD = {"dtype", "layout", "device", "pin_memory", "memory_format", "non_blocking"}
+_LARGEST_TRIED = 1 << 14  # elements
 _ON_LENGTHS: dict[Any, Callable[..., Any]] = {
     **{one: one for one in (operator.add, operator.sub, operator.mul, operator.floordiv, operator.mod)},
     operator.neg: operator.neg,
@@ -54,8 +57,8 @@ def translated(trace: Trace, node: fx.Node, values: Mapping[fx.Node, Any]) -> An
     call = Call(trace, node, DTYPES[examples[0].dtype])
     made = TRANSLATIONS[str(node.target)](call, *arguments, **keywords)
     if isinstance(made, Tracer):
-        return made.astype(call.dtype, copy=False)
-    return [one.astype(DTYPES[example.dtype], copy=False) for one, example in zip(made, examples)]
+        return rounded(made, call.dtype)
+    return [rounded(one, DTYPES[example.dtype]) for one, example in zip(made, examples)]
 
 
 def _check(example: Any) -> None:
@@ -66,6 +69,7 @@ def _check(example: Any) -> None:
     require(example.device.type == "cpu", f"a tensor is on {example.device}")
     require(example.layout == torch.strided and not example.is_nested, "a tensor is not dense")
     require(example.dtype in DTYPES, f"fastnorm does not compute in {example.dtype}")
+    require(not example._is_zerotensor(), "a tensor of zeros has no memory")
     require(not example.is_neg(), "a tensor is lazily negated")
     require(None not in map(hint, example.shape), "a length depends on data")
 
@@ -96,10 +100,45 @@ def _try(node: fx.Node) -> None:
             require(one.shape == _shape(example), f"fastnorm's result would have shape {one.shape}")
 
 
+def _is_ordinary(examples: Sequence[torch.Tensor]) -> bool:
+    return len({one.dtype for one in examples}) == 1 and examples[0].is_floating_point()
+
+
+def _stand_in(node: fx.Node) -> object:
+    example = example_of(node)
+    if not isinstance(example, torch.Tensor):
+        return hint(example)
+    make = torch.empty if example.is_floating_point() else torch.zeros
+    return make(_shape(example), dtype=example.dtype, device="cpu")
+
+
+def _try_in_pytorch(node: fx.Node) -> None:
+    """Tracing lets through some dtypes and numbers that PyTorch's kernels refuse. They must raise as ever.
+
+    Large operators on one float type are not tried, since that would take as long as an eager call.
+    """
+    examples = [
+        one
+        for one in tree_leaves(list(map(example_of, (node, *node.all_input_nodes))))
+        if torch.is_tensor(one)
+    ]
+    if is_length(node) or node.target.is_view:
+        return
+    if _is_ordinary(examples) and max(math.prod(_shape(one)) for one in examples) > _LARGEST_TRIED:
+        return
+    with _disable_current_modes():
+        arguments, keywords = fx.node.map_arg((node.args, node.kwargs), _stand_in)
+        try:
+            node.target(*arguments, **keywords)
+        except RuntimeError as error:
+            raise ValueError(f"PyTorch refuses it: {error}".splitlines()[0]) from error
+
+
 def refusal(node: fx.Node) -> str | None:
     try:
         with np.errstate(all="ignore"):
             _try(node)
+        _try_in_pytorch(node)
     except _REFUSALS as error:
         return str(error)
     return None

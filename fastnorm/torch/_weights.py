@@ -1,109 +1,94 @@
 """Tensors as a plan's constants, and the means to tell when they have changed.
 
-A tensor's version misses writes through ``.data`` and those of fused optimizers, and an inference tensor
-has none. So a weight's storage is *sealed*: it is marked as copy-on-write, with no second owner. Any of
-PyTorch's writes then lifts the mark, and copies nothing. Memory that PyTorch shares with others (NumPy, a
-mapped file, another process) may be written behind its back, so there we compare samples too.
-A sealed storage that is resized can never be written again, so small buffers are compared whole instead.
+A tensor's version misses writes through ``.data`` and those of fused optimizers, and an inference tensor has
+none. So a weight's storage gets a mark, which any of PyTorch's writes lifts. A weight that could be written
+behind PyTorch's back (by NumPy, through DLPack, by another process) is *exposed*, and is never a constant.
 """
 
 import weakref
-from collections.abc import Sequence
-from contextlib import suppress
+from collections.abc import Hashable, Sequence
 
 import numpy as np
 import torch
-from torch._C import _is_cow_tensor as is_sealed
 
 from fastnorm.tensor.modes import fork_safe_lock
+from fastnorm.torch._aliases import Aliases, references
+from fastnorm.torch._mapped import MappedFile, mapped_file
+from fastnorm.torch._storages import Header, header, mapped_whole, owns_memory
 from fastnorm.torch._tensors import as_array
 
-# A weight of up to this many elements is compared whole, and a larger one at about `_SAMPLES` places.
-_LARGEST_COMPARED, _SAMPLES = 4096, 128
 _lock = fork_safe_lock()
 
 
-def _version(tensor: torch.Tensor) -> int | None:
-    return None if tensor.is_inference() else tensor._version
+class _Seal:
+    """A storage with the values that it has now."""
+
+    def __init__(self, storage: torch.UntypedStorage, header: Header, file: MappedFile | None) -> None:
+        header.mark()
+        self.storage, self.header, self.file = storage, header, file
+        self.state = bytes(header)  # a resize changes it too
+        self.is_replaced = False
+        self._arrays: dict[Hashable, np.ndarray] = {}
+
+    def is_intact(self) -> bool:
+        is_unwritten = not self.is_replaced and bytes(self.header) == self.state
+        return is_unwritten and (self.file is None or self.file.is_quiet())
+
+    def array(self, tensor: torch.Tensor) -> np.ndarray:
+        """Plans share the packed forms of one array."""
+        place = tensor.storage_offset(), tensor.dtype, tensor.shape, tensor.stride()
+        return self._arrays.setdefault(place, as_array(tensor))
 
 
-def _samples(array: np.ndarray) -> np.ndarray:
-    if array.size <= _LARGEST_COMPARED:
-        return array
-    rows = array.transpose(np.argsort(array.strides)[::-1])
-    if not rows.flags.c_contiguous:
-        return array
-    step = array.size // _SAMPLES
-    while np.gcd(step, array.size) > 1:  # or all would fall in a few columns
-        step += 1
-    return rows.reshape(-1)[::step]
+_seals: weakref.WeakValueDictionary[int, _Seal] = weakref.WeakValueDictionary()
 
 
-def _place(tensor: torch.Tensor) -> tuple[object, ...]:
-    return tensor.const_data_ptr(), tensor.dtype, tensor.shape, tensor.stride()
-
-
-class Weight:
-    """A tensor with the values that it has now. Plans share the packed forms of one Weight's `array`."""
-
-    def __init__(self, tensor: torch.Tensor) -> None:
-        self.alias, self.place = tensor.detach(), _place(tensor)
-        self.array, self.is_stale = as_array(self.alias), False
-        if isinstance(tensor, torch.nn.Parameter) or tensor.numel() > _LARGEST_COMPARED:
-            with suppress(RuntimeError):  # the memory is not from PyTorch's allocator
-                torch._lazy_clone(self.alias)
-        self.was_sealed = is_sealed(self.alias)
-        self.is_shared = not (self.was_sealed and tensor.untyped_storage().resizable())
-        self.version = _version(tensor)
-        self.samples = _samples(self.array) if self.is_shared else np.empty(0)
-        self.sampled = self.samples.tobytes()
-
-    def holds_for(self, tensor: torch.Tensor) -> bool:
-        return (
-            not self.is_stale
-            and _place(tensor) == self.place
-            and is_sealed(tensor) == self.was_sealed
-            and _version(tensor) == self.version
-            and self.samples.tobytes() == self.sampled
-        )
-
-
-_by_storage: weakref.WeakKeyDictionary[torch.UntypedStorage, weakref.WeakSet[Weight]] = (
-    weakref.WeakKeyDictionary()
-)
-
-
-def _weight_of(tensor: torch.Tensor) -> Weight:
-    with _lock:
-        known = _by_storage.setdefault(tensor.untyped_storage(), weakref.WeakSet())
-        for weight in known:
-            # Sealing again would hide a write from the others that lie in this storage.
-            weight.is_stale = not weight.holds_for(weight.alias)
-        found = next((weight for weight in known if weight.holds_for(tensor)), None) or Weight(tensor)
-        known.add(found)
-        return found
+def _sealed(storage: torch.UntypedStorage, aliases: Aliases) -> _Seal | None:
+    """None if the storage is exposed."""
+    if seal := _seals.get(storage._cdata):
+        if seal.is_intact():
+            return seal
+        seal.is_replaced = True  # or a new mark would hide the write from the plans that hold this seal
+    if (found := header(storage)) is None or not found.can_be_marked():
+        return None
+    file = None if (whole := mapped_whole(found)) is None else mapped_file(whole)
+    if not ((file.is_quiet() if file else owns_memory(found)) and aliases.are_harmless(storage)):
+        return None
+    seal = _seals[storage._cdata] = _Seal(storage, found, file)
+    return seal
 
 
 class Watch:
-    """The weights of one instance of a model."""
+    """The weights of one instance of a model. `arrays` has those that are not exposed, by their places."""
 
     def __init__(self, tensors: Sequence[torch.Tensor]) -> None:
-        self.weights = weights = list(map(_weight_of, tensors))
-        self._addresses = [one.place[0] for one in weights]
-        self._seals = [one.was_sealed for one in weights]
-        self._shared = [(at, one) for at, one in enumerate(weights) if one.is_shared]
+        with _lock:
+            aliases = Aliases(tensors)
+            seals = [_sealed(one.untyped_storage(), aliases) for one in tensors]
+        self._seals = {at: seal for at, seal in enumerate(seals) if seal}
+        self.arrays = {at: seal.array(tensors[at]) for at, seal in self._seals.items()}
+        self._exposed = {at: references(tensors[at]) for at, seal in enumerate(seals) if not seal}
+        self._addresses = list(map(torch.Tensor.const_data_ptr, tensors))
+        self._headers = [one.header for one in self._seals.values()]
+        self._states = b"".join(one.state for one in self._seals.values())
+        self._files = {one.file for one in self._seals.values() if one.file}
 
     def changed(self, tensors: Sequence[torch.Tensor]) -> list[int]:
-        """The places of those that have. Dynamo has checked their shapes, strides and dtypes."""
+        """The places of those that have, or that may no longer be exposed.
+
+        Dynamo has checked their shapes, strides and dtypes.
+        """
+        addresses = list(map(torch.Tensor.const_data_ptr, tensors))
+        freed = [at for at, count in self._exposed.items() if references(tensors[at]) < count]
         if (
-            list(map(torch.Tensor.const_data_ptr, tensors)) == self._addresses
-            and list(map(is_sealed, tensors)) == self._seals
-            and not any([one.is_stale for one in self.weights])
-            and all(
-                (one.version is None or tensors[at]._version == one.version)
-                and one.samples.tobytes() == one.sampled
-                for at, one in self._shared
-            )
+            addresses == self._addresses
+            and b"".join(self._headers) == self._states
+            and not any([one.is_replaced for one in self._seals.values()])
+            and all(map(MappedFile.is_quiet, self._files))
         ):
-            return []
-        return [at for at, one in enumerate(self.weights) if not one.holds_for(tensors[at])]
+            return freed
+        return freed + [
+            at
+            for at, address in enumerate(addresses)
+            if address != self._addresses[at] or (at in self._seals and not self._seals[at].is_intact())
+        ]

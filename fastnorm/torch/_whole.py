@@ -7,6 +7,8 @@ import torch
 from torch import fx
 from torch.nn import functional
 
+from fastnorm.torch._captured import name_of
+
 _library = torch.library.Library("fastnorm", "FRAGMENT")
 _library.define(
     "interpolate(Tensor x, SymInt[]? size, float[]? scales, str mode, bool? align_corners, "
@@ -36,6 +38,8 @@ def _interpolate(
 
 
 def keep_whole(graph: fx.Graph) -> None:
-    """The graph then gives no gradients."""
+    """The operator has no rule for gradients, nor for ``vmap``."""
+    if "_vmap_increment_nesting" in map(name_of, graph.nodes):
+        return
     for node in graph.find_nodes(op="call_function", target=functional.interpolate):
         node.target = _interpolate

@@ -1,5 +1,6 @@
 """Elementwise operators. Their operands are cast to the type that PyTorch computes in, not NumPy's."""
 
+import math
 from typing import Any
 
 import numpy as np
@@ -10,11 +11,11 @@ from fastnorm import _imports
 from fastnorm.arrays.arguments import is_float
 from fastnorm.graph.trace import Tracer
 from fastnorm.operand.syntax import apply
-from fastnorm.operators.elementwise import ACTIVATIONS, ROUNDING_CAST
+from fastnorm.operators.elementwise import ACTIVATIONS
 from fastnorm.torch._tensors import DTYPES, hint
-from fastnorm.torch.translations.table import TRANSLATIONS, Call, Function, require, translates
+from fastnorm.torch.translations.table import TRANSLATIONS, Call, Function, require, rounded, translates
 
-_SAME_NAME = "abs ceil cos exp expm1 floor log log1p maximum minimum reciprocal sin sqrt tanh trunc"
+_SAME_NAME = "abs ceil cos exp expm1 floor log1p maximum minimum reciprocal sin sqrt tanh trunc"
 _UFUNCS = {name: name for name in _SAME_NAME.split()} | {
     "neg": "negative",
     "clamp_min clamp_min.Tensor": "maximum",
@@ -34,21 +35,16 @@ _COMPARISONS = {
 
 
 def _by_ufunc(ufunc: np.ufunc) -> Function:
-    return lambda call, *inputs: ufunc(*map(call.operand, inputs))
+    return lambda call, *inputs: ufunc(*map(call.promoted, inputs))
 
 
 def _comparison(ufunc: np.ufunc) -> Function:
     def translate(call: Call, a: Any, b: Any) -> Any:
         examples = fx.node.map_arg(call.node.args, lambda node: hint(node.meta["val"]))
         dtype = DTYPES[torch.result_type(*examples)]
-        # A number is rounded to a half type before it is compared.
-        return ufunc(*(call.operand(_rounded(call.operand(one, dtype), dtype), dtype) for one in (a, b)))
+        return ufunc(call.promoted(a, dtype), call.promoted(b, dtype))
 
     return translate
-
-
-def _rounded(x: Any, dtype: np.dtype) -> Any:
-    return x if x.dtype == dtype else apply(ROUNDING_CAST, x, dtype=dtype)
 
 
 for _names, _ufunc in _UFUNCS.items():
@@ -63,8 +59,9 @@ translates("isnan")(lambda _, x: np.isnan(x))
 translates("isinf")(lambda _, x: np.isinf(x))
 translates("sign sgn")(lambda call, x: call.operand(x > 0) - call.operand(x < 0))
 translates("rsqrt")(lambda call, x: 1 / np.sqrt(call.operand(x)))
-translates("log2")(lambda call, x: np.log(call.operand(x)) * float(1 / np.log(2)))
-translates("log10")(lambda call, x: np.log(call.operand(x)) * float(1 / np.log(10)))
+translates("log")(lambda call, x: np.log(x) if x.dtype == np.float64 else _logarithm(call, x, math.e))
+translates("log2")(lambda call, x: _logarithm(call, x, 2))
+translates("log10")(lambda call, x: _logarithm(call, x, 10))
 translates("erf")(lambda call, x: _imports.load("scipy.special").erf(call.operand(x)))
 translates("leaky_relu")(lambda call, x, slope: call.operand(x).leaky_relu(slope))
 translates("_prelu_kernel")(lambda _, x, slope: np.where(x < 0, x * slope, x))
@@ -72,29 +69,41 @@ translates("hardsigmoid")(lambda call, x: (call.operand(x) + 3).clip(0, 6) / 6)
 translates("hardswish")(lambda call, x: call.operand(x) * (call.operand(x) + 3).clip(0, 6) / 6)
 translates("where.self")(lambda call, test, a, b: np.where(test, call.operand(a), call.operand(b)))
 translates("masked_fill.Scalar masked_fill.Tensor")(
-    lambda call, x, mask, value: np.where(mask, call.operand(value), call.operand(x))
+    lambda call, x, mask, value: np.where(mask, call.filler(value), call.operand(x))
 )
-translates("_to_copy")(lambda call, x: _rounded(x, call.dtype))
-TRANSLATIONS["prims.convert_element_type.default"] = lambda call, x, _: _rounded(x, call.dtype)
+translates("_to_copy")(lambda call, x: rounded(x, call.dtype))
+TRANSLATIONS["prims.convert_element_type.default"] = lambda call, x, _: rounded(x, call.dtype)
+
+
+def _logarithm(call: Call, x: Any, base: float) -> Any:
+    """Models take its floor for a bucket or a level. Rounded from float64, it is exact at powers."""
+    require(call.dtype != np.float64, "it would not be exact at powers in float64")
+    wide = call.operand(call.operand(x), np.dtype(float))
+    return call.operand(np.log(wide) * (1 / math.log(base)))
 
 
 def _is_one(value: Any) -> bool:
     return type(value) in (int, float) and value == 1
 
 
+def _factor(call: Call, value: Any) -> Any:
+    """PyTorch does not round a single factor or divisor to a half type."""
+    return call.promoted(value) if isinstance(value, Tracer) and value.ndim else call.operand(value)
+
+
 @translates("mul.Tensor mul.Scalar")
 def _scaled(call: Call, x: Any, factor: Any) -> Any:
-    return call.operand(x) if _is_one(factor) else call.operand(x) * call.operand(factor)
+    return call.promoted(x) if _is_one(factor) else call.promoted(x) * _factor(call, factor)
 
 
 @translates("div.Tensor div.Scalar true_divide.Tensor")
 def _true_divide(call: Call, x: Any, divisor: Any) -> Any:
-    return call.operand(x) if _is_one(divisor) else call.operand(x) / call.operand(divisor)
+    return call.promoted(x) if _is_one(divisor) else call.promoted(x) / _factor(call, divisor)
 
 
-translates("add.Tensor add.Scalar")(lambda call, a, b, alpha: call.operand(a) + _scaled(call, b, alpha))
-translates("sub.Tensor sub.Scalar")(lambda call, a, b, alpha: call.operand(a) - _scaled(call, b, alpha))
-translates("rsub.Tensor rsub.Scalar")(lambda call, a, b, alpha: call.operand(b) - _scaled(call, a, alpha))
+translates("add.Tensor add.Scalar")(lambda call, a, b, alpha: call.promoted(a) + _scaled(call, b, alpha))
+translates("sub.Tensor sub.Scalar")(lambda call, a, b, alpha: call.promoted(a) - _scaled(call, b, alpha))
+translates("rsub.Tensor rsub.Scalar")(lambda call, a, b, alpha: call.promoted(b) - _scaled(call, a, alpha))
 
 
 @translates("relu")
@@ -116,28 +125,35 @@ def _clamp(call: Call, x: Any, low: Any, high: Any) -> Any:
 
 @translates("pow.Tensor_Scalar pow.Tensor_Tensor pow.Scalar")
 def _power(call: Call, base: Any, exponent: Any) -> Any:
-    base = call.operand(base)
+    base = call.promoted(base)
     if type(exponent) in (int, float) and exponent in (2, 3):
         return base * base if exponent == 2 else base * base * base
     require(is_float(call.dtype), "it is a power of integers")
-    if type(exponent) is float and abs(exponent) == 0.5:
+    if type(exponent) in (int, float) and exponent == -2:
+        return 1 / (base * base)
+    if type(exponent) is float and abs(exponent) == 0.5 and call.dtype != np.float16:
         return np.sqrt(base) if exponent > 0 else 1 / np.sqrt(base)
-    return np.power(base, call.operand(exponent))
+    return np.power(base, call.promoted(exponent))
 
 
 def _divided(call: Call, a: Any, b: Any) -> tuple[Any, Any]:
     require(is_float(call.dtype) or not (isinstance(b, Tracer) or b == 0), "an integer divisor may be zero")
-    return call.operand(a), call.operand(b)
+    return call.promoted(a), call.promoted(b)
 
 
-translates("floor_divide")(lambda call, a, b: np.floor_divide(*_divided(call, a, b)))
+translates("floor_divide")(lambda call, a, b: _divide(call, a, b, rounding_mode="floor"))
 translates("remainder.Scalar remainder.Tensor")(lambda call, a, b: np.remainder(*_divided(call, a, b)))
 translates("fmod.Scalar fmod.Tensor")(lambda call, a, b: np.fmod(*_divided(call, a, b)))
 
 
 @translates("div.Tensor_mode div.Scalar_mode")
 def _divide(call: Call, a: Any, b: Any, *, rounding_mode: str | None) -> Any:
+    if not rounding_mode:
+        return _true_divide(call, a, b)
+    require(
+        not (is_float(call.dtype) and call.dtype.itemsize == 2), "PyTorch rounds its steps to a half type"
+    )
     a, b = _divided(call, a, b)
-    if rounding_mode != "trunc":
-        return a // b if rounding_mode else a / b
+    if rounding_mode == "floor":
+        return a // b
     return np.trunc(a / b) if is_float(call.dtype) else (a - np.fmod(a, b)) // b

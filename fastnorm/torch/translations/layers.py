@@ -25,6 +25,7 @@ def check_product(call: Call) -> None:
 
 
 def _affine(call: Call, product: Any, added: Any, alpha: Any, beta: Any) -> Any:
+    require(alpha != 0, "with an alpha of 0, PyTorch may not read the factors")
     product = product if alpha == 1 else product * call.operand(alpha)
     return product if beta == 0 else product + (added if beta == 1 else added * call.operand(beta))
 

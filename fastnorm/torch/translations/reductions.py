@@ -64,10 +64,19 @@ def _top(call: Call, x: Any, count: int, dim: int, largest: bool, _: bool) -> An
 
 @translates("var.correction")
 def _variance(call: Call, x: Any, dim: Any, *, correction: float | None, keepdim: bool) -> Any:
-    return call.operand(x).var(_axes(x, dim), ddof=1 if correction is None else correction, keepdims=keepdim)
+    axes, correction = _axes(x, dim), 1 if correction is None else correction
+    count = x.size if axes is None else math.prod(x.shape[axis] for axis in axes)
+    require(count > math.floor(correction), "it has no degrees of freedom")
+    return call.operand(x).var(axes, ddof=correction, keepdims=keepdim)
 
 
-translates("std.correction")(lambda *arguments, **options: np.sqrt(_variance(*arguments, **options)))
+@translates("std.correction")
+def _deviation(call: Call, x: Any, dim: Any, *, correction: float | None, keepdim: bool) -> Any:
+    """PyTorch squares in float64, where no float32 overflows or vanishes."""
+    wide = call._replace(dtype=np.dtype(float))
+    return np.sqrt(_variance(wide, x, dim, correction=correction, keepdim=keepdim))
+
+
 translates("var_mean.correction")(
     lambda call, x, dim, **options: [
         _variance(call, x, dim, **options),

@@ -138,6 +138,14 @@ def test_a_cache_is_written_in_place():
     assert "index_copy_." in fallbacks(reading, ours)[0]
 
 
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+def test_results_can_be_resized(dtype):
+    result = compiled(lambda x: x + 1)(torch.arange(3, dtype=dtype))
+    assert result.resize_(5000)[:3].tolist() == [1, 2, 3]
+    assert result.fill_(2).double().sum() == 10_000
+    assert result.untyped_storage().resize_(0).nbytes() == 0
+
+
 def test_results_never_change_afterwards():
     fast = compiled(lambda x: (x.exp(), torch.ones(3)))
     first = fast(torch.zeros(3))

@@ -39,23 +39,83 @@ def gradients(model, function, x):
     return y, inner, x.grad, [one.grad for one in model.parameters()], model.state_dict()
 
 
-def test_a_plan_runs_until_gradients_are_asked_for():
-    model, x = Network().eval(), torch.randn(4, 5, 6)
-    fast, twin, like = compiled(model), copy.deepcopy(model), x.clone().requires_grad_() * 2
-    assert fallbacks(fast, like) == []
-    for _ in range(2):
-        assert_alike(gradients(model, fast, x), gradients(twin, twin, x))
-    assert "have been asked for" in fallbacks(fast, like)[0]
-
-
-@pytest.mark.parametrize(
-    ("layer", "reason"), [(nn.Dropout(), "random numbers"), (nn.BatchNorm1d(8), "writes into")], ids=str
-)
-def test_training_with_side_effects(layer, reason):
+@pytest.mark.parametrize("layer", [nn.Tanh(), nn.Dropout(), nn.BatchNorm1d(8)], ids=str)
+def test_pytorch_runs_a_call_that_records(layer):
     model, x = Network(layer), torch.randn(4, 6)
     fast, twin = compiled(model), copy.deepcopy(model)
     assert_alike(gradients(model, fast, x), gradients(twin, twin, x))
-    assert reason in fallbacks(fast, x)[0]
+    assert "records gradients" in fallbacks(fast, x)[0]
+
+
+def test_a_plan_runs_where_nothing_is_recorded():
+    model, x = Network(), torch.randn(4, 6)
+    for function in torch.no_grad()(lambda x: model(x)), copy.deepcopy(model).requires_grad_(False):
+        fast = compiled(function)
+        assert fallbacks(fast, x) == []
+        assert_alike(fast(x), model(x))
+        assert torch.is_grad_enabled() and not fast(x)[0].requires_grad
+
+
+def retained(model, y, hidden):
+    hidden.retain_grad()
+    y.sum().backward()
+    return hidden.grad
+
+
+def written_between(model, y, hidden):
+    model.first.weight.data.mul_(2)
+    y.sum().backward()
+
+
+def in_turn(model, y, hidden):
+    hidden.sum().backward(retain_graph=True)
+    y.sum().backward()
+
+
+@pytest.mark.parametrize("go_back", [retained, written_between, in_turn])
+def test_the_first_call_has_all_of_autograd(go_back):
+    model, x, found = Network(), torch.randn(4, 6), []
+    twin = copy.deepcopy(model)
+    for owner, function in (model, compiled(model)), (twin, twin):
+        kept = go_back(owner, *function(x)[:2])
+        found.append([x if kept is None else kept, [one.grad for one in owner.parameters()]])
+    assert_alike(*found)
+
+
+def test_results_of_separate_branches_go_back_in_turn():
+    x = torch.ones(3, requires_grad=True)
+    for result in compiled(lambda x: (x * x, x * x * x))(x):
+        result.sum().backward()
+    assert x.grad.tolist() == [5, 5, 5]
+
+
+def test_a_write_into_an_input_is_recorded():
+    weight, total = torch.ones(3, requires_grad=True), torch.zeros(3)
+    compiled(lambda total: total.add_(weight) is None)(total)
+    total.sum().backward()
+    assert weight.grad.tolist() == [1, 1, 1]
+
+
+TRANSFORMS = {
+    "jvp": lambda function: lambda x: torch.func.jvp(function, (x,), (x.cos(),)),
+    "grad": lambda function: torch.func.grad(lambda x: function(x).square().sum()),
+    "jacfwd": torch.func.jacfwd,
+    "vmap": lambda function: lambda x: torch.func.vmap(function)(torch.stack([x, -x])),
+}
+
+
+@pytest.mark.parametrize("records", [False, True])
+@pytest.mark.parametrize("name", TRANSFORMS)
+def test_transforms_inside_and_outside(name, records):
+    def function(x):
+        return nn.functional.interpolate(x @ w, scale_factor=2.0)
+
+    transform, x, w = TRANSFORMS[name], torch.randn(1, 2, 3), torch.randn(3, 3)
+    with torch.set_grad_enabled(records):
+        expected = transform(function)(x)
+        torch.testing.assert_close(compiled(transform(function))(x), expected)
+        (fast := torch.compile(function, backend="fastnorm"))(x)
+        torch.testing.assert_close(transform(fast)(x), expected)
 
 
 def test_second_derivatives_and_hooks():
@@ -75,20 +135,6 @@ def test_an_input_may_be_written_before_the_backward_pass():
     x += 1
     y.sum().backward()
     assert bias.grad.tolist() == [1, 1, 1]
-
-
-@pytest.mark.parametrize(
-    ("function", "falls_back"),
-    [(lambda x: ((y := x * 2), y[:, 1]), False), (lambda x: ((y := x * 2)[1], y[:, 1]), True)],
-)
-def test_results_that_share_memory(function, falls_back):
-    fast, found = compiled(function), []
-    assert bool(fallbacks(fast, torch.ones(2, 2, requires_grad=True))) == falls_back
-    for one in fast, function:
-        first, second = one(x := torch.ones(2, 2, requires_grad=True))
-        first.mul_(3)
-        found.append([second, torch.autograd.grad(second.sum(), x)])
-    assert_alike(*found)
 
 
 def test_a_checkpoint_around_the_compiled_model():

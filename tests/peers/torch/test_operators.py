@@ -41,7 +41,7 @@ def test_types_are_promoted_as_pytorch_does(dtypes):
     def every(a, b):
         mixed = [getattr(torch, name)(a, other) for name in BINARY for other in (b, b[0], 3, 0.1)]
         chosen = torch.where(a > 3, a, b), torch.maximum(a, b), a.masked_fill(b > 4, 2), torch.cat([a[0], b])
-        return mixed, chosen, a.add(b, alpha=2), a // 2, a % 3, a.sum(), a.cumsum(1), a.bool() & b.bool()
+        return mixed, chosen, a.add(b, alpha=2), b // 2, a % 3, a.sum(), a.cumsum(1), a.bool() & b.bool()
 
     a, b = torch.randint(0, 9, (3, 5)).to(dtypes[0]), torch.randint(1, 9, (5,)).to(dtypes[1])
     assert_runs_whole(every, a, b, tolerance=1e-2 if a.itemsize == 2 else 1e-5)

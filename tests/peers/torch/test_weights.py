@@ -1,12 +1,19 @@
 """Weights are packed once, and every change to them is seen."""
 
+import copy
 import gc
+import os
+import subprocess
+import sys
 import weakref
 
+import numpy as np
 import pytest
 import torch
 from torch import nn
 from torch_backend import assert_alike, compiled
+
+from fastnorm.torch import _storages, explain
 
 
 def network():
@@ -63,7 +70,7 @@ def test_weights_in_numpys_memory():
     array = model.weight.detach().numpy().copy()
     model.weight = nn.Parameter(torch.from_numpy(array))
     fast = compiled(model)
-    for change in (lambda: None, lambda: array.__imul__(2), lambda: model.weight[3, 5].add_(1)):
+    for change in (lambda: None, lambda: array.__imul__(2), lambda: array.__setitem__((3, 5), 9)):
         change()
         for _ in range(5):
             assert_alike(fast(x), model(x))
@@ -108,9 +115,152 @@ def test_a_dead_models_weights_are_freed(records):
     assert storage() is None
 
 
-def test_weights_can_be_resized_as_documented():
+def test_weights_can_be_resized():
+    model, x = network(), torch.randn(2, 8, 3, 3)
+    fast, weight = compiled(model), model[3].weight
+    for _ in range(2):
+        fast(x)
+        size = weight.untyped_storage().nbytes()
+        weight.untyped_storage().resize_(0).resize_(size)
+        weight.normal_()
+        model[1].running_mean.resize_(10_000).fill_(1).resize_(96)
+        assert_alike(fast(x), model(x))
+
+
+def loaded(how, path):
+    """A network whose weights are mapped from a file, and the dict that they came in."""
+    if how == "safetensors":
+        # That library slices a mapped storage in this way.
+        state, path = network().state_dict(), str(path)
+        with open(path, "wb") as file:
+            file.writelines(one.numpy().tobytes() for one in state.values())
+        whole, at = torch.UntypedStorage.from_file(path, False, os.path.getsize(path)), 0
+        for key, one in state.items():
+            state[key] = (
+                torch.empty(0, dtype=one.dtype).set_(whole[at : (at := at + one.nbytes)]).view(one.shape)
+            )
+    else:
+        torch.save(network().state_dict(), path)
+        state = torch.load(path, mmap=how == "mmap")
     model = network()
-    compiled(model)(torch.randn(2, 8, 3, 3))
-    model[3].weight.data_ptr()
-    for one in model[1].running_mean, model[3].weight.detach():
-        assert one.resize_(10_000).fill_(1).sum() == 10_000
+    model.load_state_dict(state, assign=True)
+    return model, state
+
+
+def is_packed(fast, x):
+    return "read at each call" not in explain(fast, x)
+
+
+@pytest.mark.parametrize("how", ["safetensors", "mmap", "read"])
+def test_loaded_weights_are_packed_and_each_write_is_seen(how, tmp_path):
+    (model, state), x = loaded(how, tmp_path / "weights"), torch.randn(2, 8, 3, 3)
+    fast, address = compiled(model), model[3].weight.const_data_ptr()
+    for row, weight in enumerate([model[3].weight, state["3.weight"]] * 2):
+        for _ in range(5):
+            assert is_packed(fast, x)
+        weight.data[row, 7] += 5
+        assert_alike(fast(x), model(x))
+    assert model[3].weight.const_data_ptr() == address
+
+
+@pytest.mark.parametrize("by_mapping", [False, True])
+def test_a_write_into_the_mapped_file(by_mapping, tmp_path):
+    (model, _), x = loaded("safetensors", path := tmp_path / "weights"), torch.randn(2, 8, 3, 3)
+    os.utime(path, (0, 0))
+    fast, mapping = compiled(model), np.memmap(path, np.float32) if by_mapping else None
+    for value in np.float32([3, 4, 5]):
+        before = fast(x)
+        if by_mapping:
+            mapping[-200:-100] = value
+        else:
+            with open(path, "r+b") as file:
+                file.seek(-800, os.SEEK_END)
+                file.write(value.tobytes() * 100)
+        assert_alike(fast(x), model(x))
+        assert not torch.equal(fast(x), before)
+
+
+@pytest.mark.parametrize("is_early", [False, True])
+def test_two_slices_of_one_place_in_a_file(is_early, tmp_path):
+    (path := tmp_path / "weights").write_bytes(bytes(4 * 64 * 96))
+    whole = torch.UntypedStorage.from_file(str(path), False, 4 * 64 * 96)
+    model, x = nn.Linear(96, 64), torch.randn(2, 96)
+    model.weight = nn.Parameter(torch.empty(0).set_(whole[:]).view(64, 96))
+    fast = compiled(model)
+    if not is_early:
+        fast(x)
+    other = torch.empty(0).set_(whole[:])
+    for at in range(3):
+        fast(x)
+        other[at] = 5
+        assert_alike(fast(x), model(x))
+
+
+VIEWS = {
+    "NumPy": lambda weight: weight.detach().numpy(),
+    "DLPack": lambda weight: np.from_dlpack(weight.detach()),
+    "DLPack of the tensor itself": lambda weight: torch.from_dlpack(torch.to_dlpack(weight)),
+}
+
+
+@pytest.mark.parametrize("is_early", [False, True])
+@pytest.mark.parametrize("how", ["mmap", "read"])
+@pytest.mark.parametrize("name", VIEWS)
+def test_writes_through_a_view(name, how, is_early, tmp_path):
+    (model, _), x = loaded(how, tmp_path / "weights"), torch.randn(2, 8, 3, 3)
+    fast = compiled(model)
+    for _ in range(0 if is_early else 5):
+        fast(x)
+    view = VIEWS[name](model[3].weight)
+    for row in range(6):
+        fast(x)
+        view[row, 7] += 5
+        assert_alike(fast(x), model(x))
+    del view
+    assert is_packed(fast, x)
+
+
+def test_a_write_by_another_process():
+    model, x = nn.Linear(96, 64).share_memory(), torch.randn(2, 96)
+    fast = compiled(model)
+    fast(x)
+    descriptor, _ = model.weight.untyped_storage()._share_fd_cpu_()
+    subprocess.run(
+        [sys.executable, "-c", f"import os; os.pwrite({descriptor}, b'AAAA', 28)"],
+        pass_fds=[descriptor],
+        check=True,
+    )
+    assert model.weight[0, 7] > 12
+    assert_alike(fast(x), model(x))
+
+
+def test_a_result_that_a_module_keeps():
+    with torch.inference_mode():
+        model, x = nn.Linear(96, 64), torch.randn(2, 96)
+        del model.weight
+        model.register_buffer("weight", compiled(lambda w: w.sin())(torch.randn(64, 96)))
+        fast = compiled(model)
+        for row in range(4):
+            fast(x)
+            model.weight[row, 7] += 5
+            assert_alike(fast(x), model(x))
+
+
+def test_equal_models_do_not_see_each_others_writes():
+    model, x = network(), torch.randn(2, 8, 3, 3)
+    twin = copy.deepcopy(model)
+    expected = compiled(model)(x)
+    compiled(twin)(x)
+    for one in model.state_dict().values():
+        one.add_(1)
+    assert_alike(compiled(twin)(x), expected)
+
+
+def test_a_pytorch_whose_storages_are_laid_out_differently(monkeypatch):
+    monkeypatch.setattr(_storages, "_IS_KNOWN", False)
+    model, x = network(), torch.randn(2, 8, 3, 3)
+    fast = compiled(model)
+    assert not is_packed(fast, x)
+    model[3].weight.data[5, 7] += 5
+    assert_alike(fast(x), model(x))
+    assert fast(x).resize_(1000).fill_(1).sum() == 1000

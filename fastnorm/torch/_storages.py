@@ -1,0 +1,96 @@
+"""The few members of PyTorch's C++ ``StorageImpl`` that Python has no binding for.
+
+Their places are checked on sample storages at import. If a release of PyTorch has moved them, `header` gives
+None, and the backend is slower but right.
+"""
+
+import ctypes
+import sys
+
+import numpy as np
+import torch
+
+# The two C++ libraries order the members of a unique_ptr differently.
+_OWNER = ("context", "deleter") if sys.platform == "darwin" else ("deleter", "context")
+# The virtual table and the reference counts come first.
+_HEADER_OFFSET = 16
+# PyTorch calls a storage's materializer before it hands out a pointer for writing, and then removes it. So
+# one that does nothing shows whether there was a write. This one needs no GIL and is never unloaded.
+_HARMLESS = ctypes.cast(ctypes.CDLL(None).labs, ctypes.c_void_p).value
+
+
+class Header(ctypes.Structure):
+    _fields_ = (
+        *((name, ctypes.c_size_t) for name in ("data", *_OWNER, "device", "size")),
+        *((name, ctypes.c_bool) for name in ("is_symbolic", "resizable", "is_received", "checks_writes")),
+        ("other_checks", ctypes.c_bool * 3),
+        ("materializer", ctypes.c_size_t),
+        ("allocator", ctypes.c_size_t),
+    )
+
+    def can_be_marked(self) -> bool:
+        return self.materializer in (0, _HARMLESS)
+
+    def mark(self) -> None:
+        """PyTorch lifts the mark at its next write, and when it lends the memory to NumPy or DLPack."""
+        self.materializer, self.checks_writes = _HARMLESS, True
+
+
+def _header(storage: torch.UntypedStorage) -> Header:
+    return Header.from_address(storage._cdata + _HEADER_OFFSET)
+
+
+def _is_laid_out_as_expected() -> bool:
+    tensor = torch.zeros(24, dtype=torch.uint8, device="cpu")
+    storage, borrowed = tensor.untyped_storage(), torch.from_numpy(np.zeros(3)).untyped_storage()
+    own, foreign = _header(storage), _header(borrowed)
+    if not (own.data == own.context == storage.data_ptr() and own.size == foreign.size == 24):
+        return False
+    if not (own.resizable and own.allocator) or foreign.resizable or foreign.allocator:
+        return False
+    unmarked = bytes(own)
+    torch._lazy_clone(tensor)  # copy-on-write is PyTorch's own use of a materializer
+    if not (own.materializer and own.checks_writes):
+        return False
+    tensor.fill_(1)
+    if bytes(own) != unmarked or own.materializer or own.checks_writes:
+        return False
+    own.mark()
+    tensor.fill_(2)
+    return bytes(own) == unmarked
+
+
+# The first import may happen while PyTorch traces with fake tensors.
+with torch._C._DisableTorchDispatch(), torch._C._DisableFuncTorch(), torch._C.DisableTorchFunction():
+    _IS_KNOWN = _is_laid_out_as_expected()
+_own, _mapped = torch.UntypedStorage(8), torch.UntypedStorage.from_file(torch.__file__, False, 8)
+_slice = _own[:4]
+_ALLOCATOR = _header(_own).allocator
+_OWN, _SLICE, _MAPPED = (_header(one).deleter for one in (_own, _slice, _mapped))
+del _own, _slice, _mapped
+
+
+def header(storage: torch.UntypedStorage) -> Header | None:
+    """It is valid for as long as the storage lives."""
+    return _header(storage) if _IS_KNOWN else None
+
+
+def owns_memory(header: Header) -> bool:
+    """Whether its memory is from PyTorch's allocator, and neither borrowed nor shared between processes."""
+    return header.deleter == _OWN
+
+
+def mapped_whole(header: Header) -> torch.UntypedStorage | None:
+    """The mapped file that it is a slice of. safetensors and ``torch.load(mmap=True)`` make such slices."""
+    if header.deleter != _SLICE:
+        return None
+    whole = torch.UntypedStorage._new_with_weak_ptr(header.context)
+    return whole if _header(whole).deleter == _MAPPED else None
+
+
+def resizable(tensor: torch.Tensor) -> torch.Tensor:
+    """A tensor over a new array, made to move into PyTorch's own memory if it is resized."""
+    if (found := header(tensor.untyped_storage())) is None:
+        return tensor.clone()
+    found.allocator, found.resizable = _ALLOCATOR, True
+    return tensor
