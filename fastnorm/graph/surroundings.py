@@ -15,6 +15,7 @@ import functools
 import gc
 import importlib.util
 import io
+import operator
 import os
 import sys
 import types
@@ -83,7 +84,7 @@ def _is_library(module: object) -> bool:
         return package in _LIBRARIES
     # A user's module may have the name of a standard one.
     file = getattr(sys.modules.get(package), "__file__", None)
-    return not file or file.startswith((os.path.dirname(os.__file__), sys.base_exec_prefix))
+    return not (file and file.endswith(".py")) or file.startswith(os.path.dirname(os.__file__))
 
 
 def _is_special(name: str) -> bool:
@@ -146,7 +147,8 @@ class Surroundings:
         # The Tensors that the code can name, and the Modules, which hold further ones.
         self.tensors: list[Tensor] = []
         self.modules: list[Watched] = []
-        self.names: set[str] = set()
+        # Libraries call these on the user's objects: a Module its `forward`, and ``dict`` a mapping's `keys`.
+        self.names = {"forward", "keys"}
         self.makes_tensors = self.reflects = False
         self._owner = owner
         self._added_to: set[str] = set()
@@ -344,6 +346,8 @@ class Surroundings:
                 self._refuse("may read a clock, a file or random numbers", is_suspect(value.func))
             own = dict_of(value)
             self._waiting += [one for one in gc.get_referents(value) if one is not own and one is not kind]
+        elif isinstance(value, operator.attrgetter | operator.methodcaller):
+            self.reflects = True
         elif isinstance(value, weakref.ref):
             self._waiting.append(value())
         elif isinstance(value, contextvars.ContextVar):

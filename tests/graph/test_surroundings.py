@@ -8,6 +8,7 @@ import functools
 import gc
 import itertools
 import logging
+import operator
 import os
 import random
 import sys
@@ -159,6 +160,7 @@ CASES = {
     "slots": held(Slotted, lambda one: one.k),
     "spelled name": held(SimpleNamespace, lambda one: getattr(one, "k", 1)),
     "computed name": held(SimpleNamespace, lambda one: getattr(one, "K".lower())),
+    "getter": held(Slotted, operator.attrgetter("k")),
     "asdict": held(Slotted, lambda one: dataclasses.astuple(one)[0]),
     "thread's": held(threading.local, lambda one: one.k),
     "function's": held(lambda: lambda: None, lambda one: one.k),
@@ -369,10 +371,17 @@ def test_a_value_that_keeps_changing_pauses_compiling_until_it_settles():
     assert compiled(X)[0].tolist() == [99, 198] and not kinds
 
 
-@pytest.mark.parametrize("way", ["argument", "parameter", "embedding", "constant"])
+@pytest.mark.parametrize("way", ["argument", "parameter", "embedding", "constant", "module"])
 def test_a_call_that_records_gradients_has_its_side_effects_once(way):
     linear, table, starts = nn.Linear(2, 2), nn.Embedding(3, 2), []
+
+    class Shift(nn.Module):
+        def forward(self, x):
+            return x + self.shift
+
+    (shift := Shift()).shift = linear.bias
     function, x = {
+        "module": (shift, X),
         "argument": (linear, fn.Tensor(X)),
         "parameter": (lambda x: x * linear.bias, X),
         "embedding": (table, np.array([1])),
