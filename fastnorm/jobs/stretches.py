@@ -48,12 +48,14 @@ class Stretch(NamedTuple):
         return numbers, (scale or 0.0, offset, shift, nudge)
 
 
+# A tie that float32 has missed by up to a millionth is still a tie, as in ONNX Runtime.
+_HALF = 0.5 + 15 * 2.0**-24
 # Whether the coordinate is rounded up, and what is added to it first.
 ROUNDINGS = {
     "floor": (False, 0.0),
     "ceil": (True, 0.0),
-    "round_prefer_floor": (True, -0.5),
-    "round_prefer_ceil": (False, 0.5),
+    "round_prefer_floor": (True, -_HALF),
+    "round_prefer_ceil": (False, _HALF),
 }
 
 

@@ -61,11 +61,20 @@ def test_bytes(kind, size):
     model = model_of(
         "(uint8[1,3,h,w] x) => (uint8[1,3,a,b] y)", f'y = Resize<{kind}>(x, "", "", t)', t=[1, 3, *size]
     )
-    # ONNX Runtime also rounds and clips between the two axes, so these stay clear of the ends.
-    x = np.random.default_rng(0).integers(60, 200, (1, 3, 20, 24), np.uint8)
+    x = np.random.default_rng(0).integers(0, 256, (1, 3, 20, 24), np.uint8)
     (expected,) = onnxruntime.InferenceSession(model.SerializeToString()).run(None, {"x": x})
     errors = fn.onnx.load(model)(x).astype(int) - expected
     assert abs(errors).max() <= 1 and abs(errors.mean()) < 0.2
+
+
+@pytest.mark.parametrize("coordinates", ["asymmetric", "half_pixel"])
+@pytest.mark.parametrize("rounding", ["round_prefer_floor", "round_prefer_ceil"])
+def test_nearest_settles_ties_that_float32_misses(coordinates, rounding):
+    options = f'coordinate_transformation_mode="{coordinates}", nearest_mode="{rounding}"'
+    model = model_of("(float[n] x, int64[1] t) => (float[m] y)", f"y = Resize<{options}>(x, , , t)")
+    lengths = range(1, 41)
+    feeds = [{"x": np.arange(n, dtype=np.float32), "t": np.array([m])} for n in lengths for m in lengths]
+    assert checked_against_runtime(model, *feeds)
 
 
 @pytest.mark.parametrize("mode", ["nearest", "linear"])

@@ -15,6 +15,9 @@ def resize(g):
         "coordinate_transformation_mode": maybe(g, *modes, *["half_pixel_symmetric"] * (g.opset >= 19)),
         "nearest_mode": maybe(g, "floor", "ceil", "round_prefer_floor", "round_prefer_ceil"),
     }
+    # See the table of differences in the docs.
+    if options["coordinate_transformation_mode"] == "half_pixel_symmetric":
+        options["nearest_mode"] = maybe(g, "round_prefer_ceil")
     nothing = g.constant([], "float32") if g.opset < 13 else None
     if g.chance():
         scales = [g.pick(0.5, 0.75, 1, 1.5, 2), g.pick(1.125, 1.5, 2, 2.5, 3)][:: g.pick(1, -1)]
