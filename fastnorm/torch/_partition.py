@@ -16,6 +16,7 @@ from torch import fx
 from torch.utils._pytree import tree_leaves
 
 from fastnorm.torch._deciding import mark_deciding
+from fastnorm.torch._halves import mark_wide_results
 from fastnorm.torch._report import reported
 from fastnorm.torch._segment import Segment
 from fastnorm.torch._translator import example_of, is_length, refusal
@@ -148,6 +149,7 @@ def _fallbacks(stages: _Stages) -> list[str]:
 def partitioned(module: fx.GraphModule, static: Collection[int], precision: str) -> Callable[..., Any]:
     """`static` are the places of the parameters and buffers among the inputs."""
     _write_in_place(graph := module.graph)
+    mark_wide_results(graph)
     if precision == "fast":
         mark_deciding(graph)
     inputs, position = graph.find_nodes(op="placeholder"), {node: at for at, node in enumerate(graph.nodes)}

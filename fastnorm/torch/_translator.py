@@ -3,6 +3,7 @@
 import math
 import operator
 from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -14,6 +15,7 @@ from torch.utils._pytree import tree_leaves
 from fastnorm.arrays.region import placeholder
 from fastnorm.graph.ir import Graph
 from fastnorm.graph.trace import Trace, Tracer
+from fastnorm.torch._halves import stays_wide
 from fastnorm.torch._tensors import DTYPES, hint
 from fastnorm.torch.translations.table import TRANSLATIONS, Call, require, rounded
 
@@ -56,9 +58,10 @@ def translated(trace: Trace, node: fx.Node, values: Mapping[fx.Node, Any]) -> An
     examples = tree_leaves(example_of(node))
     call = Call(trace, node, DTYPES[examples[0].dtype])
     made = TRANSLATIONS[str(node.target)](call, *arguments, **keywords)
+    cast = partial(Tracer.astype, copy=False) if stays_wide(node) else rounded
     if isinstance(made, Tracer):
-        return rounded(made, call.dtype)
-    return [rounded(one, DTYPES[example.dtype]) for one, example in zip(made, examples)]
+        return cast(made, call.dtype)
+    return [cast(one, DTYPES[example.dtype]) for one, example in zip(made, examples)]
 
 
 def _check(example: Any) -> None:

@@ -7,6 +7,8 @@ import torch
 from torch.nn import functional as F
 from torch_backend import assert_alike, assert_runs_whole, compiled
 
+from fastnorm.torch import explain
+
 
 def assert_same_outcome(function, make, **options):
     """The results and the argument afterwards, or the error."""
@@ -87,6 +89,18 @@ def test_half_types_are_rounded_at_each_step(dtype):
     ours, x = torch.ones(3, 40, dtype=dtype), 1000 * torch.randn(40)
     theirs = ours.clone()
     assert_alike([compiled(every)(ours, x), ours], [every(theirs, x), theirs], tolerance=0)
+
+
+def test_a_layers_half_result_is_rounded_if_it_is_stored_and_fused_if_not():
+    def stored(cache, x):
+        return cache.add_(x @ x).float()
+
+    cache, x = torch.ones(8, 8).half(), torch.randn(8, 8).half()
+    assert torch.equal(compiled(stored)(cache, x), cache.float())
+    block = torch.nn.Sequential(torch.nn.Conv2d(8, 8, 1), torch.nn.BatchNorm2d(8), torch.nn.ReLU())
+    image = torch.randn(1, 8, 5, 5).half()
+    steps = explain(assert_runs_whole(block.half().eval(), image, tolerance=1e-2), image)
+    assert "activation=relu" in steps and "batch_norm" not in steps
 
 
 def by_place(x):
