@@ -8,6 +8,7 @@ from fastnorm._native.conv.direct cimport bind_direct
 from fastnorm._native.conv.direct_rows cimport bind_direct_rows
 from fastnorm._native.conv.few_outputs cimport bind_few_outputs
 from fastnorm._native.conv.filter_gradient cimport bind_filter_gradient
+from fastnorm._native.conv.mending cimport bind_mending
 from fastnorm._native.conv.narrow_groups cimport bind_narrow_groups
 
 direct = <size_t>bind_direct
@@ -18,4 +19,5 @@ depthwise_bands = <size_t>bind_depthwise_bands
 depthwise_runs = <size_t>bind_depthwise_runs
 narrow_groups = <size_t>bind_narrow_groups
 few_outputs = <size_t>bind_few_outputs
+mending = <size_t>bind_mending
 filter_gradient = <size_t>bind_filter_gradient

@@ -5,7 +5,8 @@ from fastnorm._native.simd.vector cimport IS_DOUBLE, LANES
 from fastnorm.blas.attention cimport FEWEST_NARROWED, bind_attention
 from fastnorm.blas.matmul cimport bind_matmul
 from fastnorm.blas.microkernel cimport multiply
-from fastnorm.blas.pack cimport bind_pack_filters, bind_pack_weights, slab_of
+from fastnorm.blas.pack cimport bind_pack_filters, bind_pack_weights, bind_scale_weights, slab_of
+from fastnorm.blas.survey cimport bind_survey
 from fastnorm.blas.winograd_filters cimport bind_transform_filters
 
 lanes, panel, chunk = LANES, PANEL, CHUNK
@@ -15,6 +16,8 @@ matmul = <size_t>bind_matmul
 attention = <size_t>bind_attention
 pack_weights = <size_t>bind_pack_weights
 pack_filters = <size_t>bind_pack_filters
+scale_weights = 0 if IS_DOUBLE else <size_t>bind_scale_weights
+survey = 0 if IS_DOUBLE else <size_t>bind_survey
 transform_filters = 0 if IS_DOUBLE else <size_t>bind_transform_filters
 
 

@@ -11,6 +11,8 @@ Where there are too few tiles for that, the whole team takes all of them through
 
 In a volume, the planes under a filter count as further channels. A task takes its block through a run of
 planes, and keeps the transformed ones in a ring of slots, so that each is transformed once.
+
+Uneven tiles are flagged and not written; see winograd_guard.pxd.
 """
 
 from fastnorm._native.common.counting cimport ceil_div, clamp, even_share, round_up
@@ -21,13 +23,16 @@ from fastnorm._native.common.narrow cimport block_of_terms
 from fastnorm._native.common.product cimport (
     BLOCK_ROWS, CHUNK, MOST_TERMS, NO_TAPS, PANEL, TAPS_LEFT, Product, steps_of)
 from fastnorm._native.common.window cimport Window
-from fastnorm._native.conv.epilogue cimport follow_box, set_work_each
+from fastnorm._native.conv.epilogue cimport OWN_VIEWS, follow_box, set_work_each
 from fastnorm._native.conv.winograd_gradient cimport bind_gradient
+from fastnorm._native.conv.winograd_guard cimport flag_uneven, guard_size
 from fastnorm._native.conv.winograd_products cimport multiply_strips
 from fastnorm._native.conv.winograd_strips cimport (
-    MOST_TILES, READ_PIXELS, SHORT_RUN, STRIP_CHANNELS, STRIP_SIZE, WRITTEN_PIXELS, Run, Winograd, find_strip,
+    MOST_TILES, READ_PIXELS, SHORT_RUN, STRIP_CHANNELS, STRIP_SIZE, WRITTEN_PIXELS, Winograd, find_strip,
     is_split, list_runs, odd_lines, read_tiles, reads_along_rows, start_winograd, strips_of, terms_of,
     write_tiles)
+from fastnorm._native.conv.winograd_taps cimport bind_taps
+from fastnorm._native.conv.winograd_tiles cimport Run
 from fastnorm._native.conv.winograd_transforms cimport MOST_POINTS, filter_matrix
 from fastnorm._native.simd.vector cimport LANES, idx, real
 from fastnorm._native.system.job cimport Call, Job, add_phase, scratch_of
@@ -47,6 +52,11 @@ cdef inline idx taps_size(const Winograd* job) noexcept nogil:
     return 2 * round_up(terms_of(job), STRIP_CHANNELS) if job.stack.window.size > 1 else 0
 
 
+cdef inline idx strip_size(const Winograd* job) noexcept nogil:
+    """In reals. The guard uses the same room before the transforms do."""
+    return max(<idx>STRIP_SIZE, guard_size(job))
+
+
 cdef inline idx slot_of(const Winograd* job, idx layer, idx turn) noexcept nogil:
     return (layer + turn) % job.stack.window.size * job.slot_pitch
 
@@ -54,7 +64,7 @@ cdef inline idx slot_of(const Winograd* job, idx layer, idx turn) noexcept nogil
 cdef const idx* list_taps(const Winograd* job, real* strip, idx turn) noexcept nogil:
     """Where each (channel, layer) lies in a tile's slots. An image needs no list."""
     cdef idx layers = job.stack.window.size, layer, slot, channel
-    cdef idx* taps = <idx*>(strip + <idx>STRIP_SIZE) if layers > 1 else NULL
+    cdef idx* taps = <idx*>(strip + strip_size(job)) if layers > 1 else NULL
     for layer in range(layers if taps else 0):
         slot = slot_of(job, layer, turn)
         for channel in range(job.x.channels):
@@ -91,7 +101,7 @@ cdef inline void multiply_position(const Winograd* job, Product* product, idx ch
 cdef inline void narrow_position(const Winograd* job, real* inputs, idx position, idx tiles) noexcept nogil:
     inputs += position * job.input_plane
     job.narrowing.rows(inputs, job.input_pitch, inputs, job.input_pitch, tiles, job.x.channels,
-                       block_of_terms(job.x.channels))
+                       block_of_terms(job.x.channels), job.balance)
 
 
 cdef inline void follow_run(const Winograd* job, const Run* tiles, idx channel, idx channels) noexcept nogil:
@@ -122,27 +132,56 @@ cdef inline idx plane_tiles(const Winograd* job) noexcept nogil:
     return job.tiles // job.last.out.batch
 
 
-cdef void convolve_block(const Winograd* job, idx first_tile, idx tiles, idx turn, idx split,
-                         real* strip) noexcept nogil:
+cdef idx judge_tiles(const Winograd* job, idx first_tile, idx tiles, idx turn, real* scratch,
+                     int* turns_left) noexcept nogil:
+    """Flags the uneven ones, and returns how many are even.
+
+    `turns_left` counts for how many turns each tile will go on reading a plane in which it is uneven.
+    """
+    cdef Run runs[MOST_TILES]
+    cdef idx layers = job.stack.window.size, even = 0, layer, r, t
+    cdef idx run_count = list_runs(job, first_tile, tiles, READ_PIXELS // job.tile, runs, NULL, False)
+    for t in range(tiles):
+        turns_left[t] = max(turns_left[t] - 1, 0) if turn else 0
+    for layer in range(layers - 1 if turn else 0, layers):
+        for r in range(run_count):
+            flag_uneven(job, &runs[r], layer, scratch, turns_left, layer + 1)
+    for t in range(tiles):
+        job.uneven[first_tile + t] = turns_left[t] != 0
+        even += turns_left[t] == 0
+    if even < tiles:
+        job.any_uneven[0] = True
+    return even
+
+
+cdef void convolve_block(const Winograd* job, idx first_tile, idx tiles, idx turn, idx split, real* strip,
+                         int* turns_left) noexcept nogil:
     """After turn 0, the slots still hold the planes that the turn before read."""
     cdef idx positions = positions_of(job), layers = job.stack.window.size, layer, r, c, position, first, stop
     cdef idx following = first_tile + (plane_tiles(job) if job.turns else tiles)
-    cdef real* inputs = strip + <idx>STRIP_SIZE + taps_size(job)
+    cdef real* inputs = strip + strip_size(job) + taps_size(job)
     cdef real* products = inputs + positions * job.input_plane
     cdef Run runs[MOST_TILES]
     cdef Lookahead ahead
     cdef bint is_tall = job.by_strips and job.last.out.channels <= PANEL // 2
     cdef idx run_pixels = <idx>READ_PIXELS if reads_along_rows(job) else <idx>SHORT_RUN
-    cdef idx run_count = list_runs(job, first_tile, tiles, run_pixels // job.tile, runs)
-    cdef Product product = product_of(job, tiles, list_taps(job, strip, turn), &ahead)
+    cdef idx even = judge_tiles(job, first_tile, tiles, turn, strip, turns_left)
+    cdef char* skipped = job.uneven + first_tile if even < tiles else NULL
+    # A ring keeps every tile in its slots, since a later turn may need it.
+    cdef bint is_ring = job.turns != 0
+    cdef idx run_count = list_runs(job, first_tile, tiles, run_pixels // job.tile, runs,
+                                   NULL if is_ring else skipped, True)
+    cdef Product product = product_of(job, tiles if is_ring else even, list_taps(job, strip, turn), &ahead)
     for layer in range(layers - 1 if turn else 0, layers):
         for c from 0 <= c < job.x.channels by STRIP_CHANNELS:
             for r in range(run_count):
                 read_tiles(job, &runs[r], layer, c, strip, inputs + slot_of(job, layer, turn))
+    if not even:
+        return
     for position in range(positions if job.narrowing else 0):
-        narrow_position(job, inputs, position, tiles)
+        narrow_position(job, inputs, position, product.rows)
     first, stop = split_range(job.last.out.channels, CHUNK, split, job.splits)
-    run_count = list_runs(job, first_tile, tiles, WRITTEN_PIXELS // job.tile, runs)
+    run_count = list_runs(job, first_tile, tiles, WRITTEN_PIXELS // job.tile, runs, skipped, not is_ring)
     clear_lookahead(&ahead, job.l2_bytes)
     if not is_split(job):
         expect_tiles(job, &ahead, following, clamp(job.tiles - following, 0, tiles), False)
@@ -163,22 +202,24 @@ cdef void convolve_block(const Winograd* job, idx first_tile, idx tiles, idx tur
 
 cdef void block_worker(void* context, idx start, idx stop, int thread) noexcept nogil:
     cdef const Winograd* job = <Winograd*>context
+    cdef int turns_left[MOST_TILES]
     cdef idx task, first
     for task in range(start, stop):
         first = task % job.blocks * job.block_tiles
         convolve_block(job, first, min(job.block_tiles, job.tiles - first), 0, task // job.blocks,
-                       <real*>scratch_of(&job.space, thread))
+                       <real*>scratch_of(&job.space, thread), turns_left)
 
 
 cdef void ring_worker(void* context, idx start, idx stop, int thread) noexcept nogil:
     cdef const Winograd* job = <Winograd*>context
     cdef idx depth = job.last.out.depth, each = plane_tiles(job), task, first, top, plane, turn
+    cdef int turns_left[MOST_TILES]
     for task in range(start, stop):
         first, top = task % job.blocks * job.block_tiles, task // job.blocks % job.segments * job.turns
         plane = task // job.blocks // job.segments * depth + top
         for turn in range(min(job.turns, depth - top)):
             convolve_block(job, (plane + turn) * each + first, min(job.block_tiles, each - first), turn, 0,
-                           <real*>scratch_of(&job.space, thread))
+                           <real*>scratch_of(&job.space, thread), turns_left)
 
 
 cdef inline real* shared_products(const Winograd* job, idx chunk) noexcept nogil:
@@ -189,9 +230,12 @@ cdef inline real* shared_products(const Winograd* job, idx chunk) noexcept nogil
 cdef void input_stage(void* context, idx start, idx stop, int thread) noexcept nogil:
     cdef const Winograd* job = <Winograd*>context
     cdef idx task, channel, layer
+    cdef int turns_left[MOST_TILES]
     cdef Run tiles
     for task in range(start, stop):
         channel = find_strip(job, task, READ_PIXELS, job.x.channels, &tiles)
+        if channel == 0:
+            judge_tiles(job, tiles.first, tiles.tiles, 0, <real*>scratch_of(&job.space, thread), turns_left)
         for layer in range(job.stack.window.size):
             read_tiles(job, &tiles, layer, channel, <real*>scratch_of(&job.space, thread),
                        <real*>job.space.shared + slot_of(job, layer, 0))
@@ -220,17 +264,23 @@ cdef void product_stage(void* context, idx start, idx stop, int thread) noexcept
 
 cdef void output_stage(void* context, idx start, idx stop, int thread) noexcept nogil:
     cdef const Winograd* job = <Winograd*>context
-    cdef idx outputs = job.last.out.channels, task, channel, chunk, unfollowed = 0
+    cdef idx outputs = job.last.out.channels, task, channel, chunk, unfollowed = 0, run_count, r
     cdef Run tiles
+    cdef Run runs[MOST_TILES]
     for task in range(start, stop):
         channel = find_strip(job, task, WRITTEN_PIXELS, outputs, &tiles)
         chunk = channel // CHUNK
-        write_tiles(job, &tiles, channel, <real*>scratch_of(&job.space, thread),
-                    shared_products(job, chunk) + channel % CHUNK,
-                    round_up(min(CHUNK, outputs - chunk * CHUNK), LANES))
+        run_count = list_runs(job, tiles.first, tiles.tiles, tiles.tiles, runs, job.uneven + tiles.first,
+                               False)
+        for r in range(run_count):
+            runs[r].first += tiles.first
+            write_tiles(job, &runs[r], channel, <real*>scratch_of(&job.space, thread),
+                        shared_products(job, chunk) + channel % CHUNK,
+                        round_up(min(CHUNK, outputs - chunk * CHUNK), LANES))
         unfollowed += STRIP_CHANNELS
         if unfollowed == CHUNK or channel + STRIP_CHANNELS >= outputs or task + 1 == stop:
-            follow_run(job, &tiles, channel + STRIP_CHANNELS - unfollowed, unfollowed)
+            for r in range(run_count):
+                follow_run(job, &runs[r], channel + STRIP_CHANNELS - unfollowed, unfollowed)
             unfollowed = 0
 
 
@@ -298,15 +348,20 @@ cdef bint cut_into_rings(Winograd* job, int team) noexcept nogil:
 
 
 cdef void bind_convolve(const Call* call, Job* job) noexcept nogil:
+    """Its own views are the channels' gains, the tiles' flags, a bool that it sets if it flags any, and the
+    factors that balance the channels before they become integers, which may be left out."""
     cdef Winograd* winograd = <Winograd*>job.arguments
     cdef const Image* out = &winograd.last.out
     start_winograd(call, job, winograd)
+    winograd.gains = <const real*>call.views[OWN_VIEWS].data
+    winograd.uneven, winograd.any_uneven = call.views[OWN_VIEWS + 1].data, call.views[OWN_VIEWS + 2].data
+    winograd.balance = <const real*>call.views[OWN_VIEWS + 3].data
     if not (winograd.sgemm or winograd.narrowing or winograd.stack.window.size > 1):
         winograd.by_strips, winograd.input_pitch = True, STRIP_CHANNELS
     cdef idx tiles = winograd.tiles, rows = tiles // winograd.tiles_across, i
     cdef idx chunks = ceil_div(out.channels, CHUNK)
     cdef int team = set_work_each(job, call, &winograd.last, 4 + terms_of(winograd) / 4.0)
-    job.thread_bytes = (<idx>STRIP_SIZE + taps_size(winograd)) * sizeof(real)
+    job.thread_bytes = (strip_size(winograd) + taps_size(winograd)) * sizeof(real)
     # BLAS may round differently for another block size, and the bits must not follow the threads.
     if (team > 2 and not winograd.sgemm and has_few_tiles(winograd, team)
             and lay_out_planes(winograd, tiles, chunks) <= MOST_SHARED):
@@ -335,6 +390,7 @@ cdef void bind_convolve(const Call* call, Job* job) noexcept nogil:
 
 convolve = <size_t>bind_convolve
 gradient = <size_t>bind_gradient
+gradient_taps = <size_t>bind_taps
 
 
 def filter_transform(int tile):

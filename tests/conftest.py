@@ -1,14 +1,16 @@
 import os
 
 import hypothesis
+import numpy as np
 import pytest
 
 import fastnorm as fn
 from fastnorm import blas
 from fastnorm._native.system import _pool, _team
+from fastnorm.jobs import integer_weights, packing
 from fastnorm.runtime import isa
 
-pytest.register_assert_rewrite("arrays", "cases", "processes", "plans", "onnx_peers")
+pytest.register_assert_rewrite("arrays", "cases", "processes", "plans", "onnx_peers", "hard_data")
 
 SEED, ROUNDS = int(os.getenv("FASTNORM_TEST_SEED", "0")), float(os.getenv("FASTNORM_TEST_ROUNDS", "1"))
 hypothesis.settings.register_profile(
@@ -35,6 +37,19 @@ def _restore_runtime():
     isa.select(instruction_set)
     fn.set_num_threads(threads)
     blas.select(None)
+
+
+@pytest.fixture
+def paired_everywhere(monkeypatch):
+    """Plans use the paired product on any CPU, as they do on those where it is quicker."""
+    monkeypatch.setattr(packing, "_has_room_for_pairs", lambda: True)
+
+
+@pytest.fixture
+def unsurveyed(monkeypatch):
+    """All weights pass for trained and balanced, so that the kernels meet those that are not."""
+    for module in (packing, integer_weights):
+        monkeypatch.setattr(module, "feature_gains", lambda packed: np.ones(packed.features, np.float32))
 
 
 @pytest.fixture(params=["blas", "native"])

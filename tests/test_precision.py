@@ -58,9 +58,10 @@ def test_a_huge_pixel_leaves_other_windows_alone(call, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     x = normal((1, 64, 24, 24))
     expected, x[0, :, 13, 13] = convolve(x, algorithm="direct"), 1e30
-    changed = {p: np.asarray(call(p, x)) for p in ("high", "default")}
-    changed = {p: (abs(y - expected) > 1).any((0, 1)).sum() for p, y in changed.items()}
-    assert changed["high"] == 9 < changed["default"]
+    results = [np.asarray(call(precision, x)) for precision in ("high", "default")]
+    assert [(abs(y - expected) > 1e-3).any((0, 1)).sum() for y in results] == [9, 9]
+    # The default still takes Winograd's method elsewhere.
+    assert (results[0] != results[1]).mean() > 0.5
 
 
 @pytest.mark.parametrize("name", [name for name in CALLS if name != "exact"])

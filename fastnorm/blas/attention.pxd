@@ -2,7 +2,7 @@
 # scores never leave the cache.
 
 from libc.math cimport INFINITY
-from libc.string cimport memcpy
+from libc.string cimport memchr, memcpy
 
 from fastnorm._native.common.activation cimport ABREAST, exp_negative, exps_negative
 from fastnorm._native.common.counting cimport ceil_div, clamp, even_share, round_up
@@ -23,6 +23,7 @@ from fastnorm.blas.matmul cimport (
     lay_out_scratch, packed_slab, step_along, sum_tile, write_tile)
 from fastnorm.blas.microkernel cimport multiply_plain
 from fastnorm.blas.pack cimport Packing, pack_chunk, pack_right
+from fastnorm.blas.survey cimport has_uneven_terms
 
 cdef enum:
     QUERIES, KEYS, VALUES, RESULT
@@ -45,6 +46,7 @@ cdef struct Attention:
     const Narrowing* narrowing  # if the products are of integers
     idx key_words, matrix_words  # of a matrix's keys, and with its values, in the shared scratch
     idx shown_at  # the bytes there before a Shown for each of the mask's own rows
+    idx uneven_at  # and before a flag for each chunk that is narrowed, which is set if it should not be
     idx mixing_at  # in a thread's scratch
 
 # How many of the first keys a block of queries needs.
@@ -132,10 +134,11 @@ cdef inline outlined packing_worker(void* context, idx start, idx stop, int thre
             columns = min(CHUNK, product.columns - column)
             pack_right(floats, tile.corners[<int>RIGHT] + column * product.column_step,
                        product.row_steps[<int>RIGHT], product.column_step, product.depth, columns)
+            job.space.shared[job.uneven_at + task] = has_uneven_terms(floats, columns, product.depth)
             job.narrowing.panels(to + column * column_words(product.depth), floats, columns, 1, product.depth)
             continue
         packing.source, packing.packed, packing.slab = tile.corners[<int>RIGHT], to, product.slab
-        packing.columns, packing.depth, packing.units = product.columns, product.depth, NULL
+        packing.columns, packing.depth = product.columns, product.depth
         packing.column_step, packing.depth_step = product.column_step, product.row_steps[<int>RIGHT]
         pack_chunk(&packing, column)
 
@@ -156,7 +159,7 @@ cdef inline outlined multiply(const Attention* job, const Matmul* matmul, Tile* 
     for row in range(tile.rows):
         starts[row] = row * pitch
     job.narrowing.rows(narrowed, pitch, tile.corners[<int>LEFT], matmul.row_steps[<int>LEFT], tile.rows,
-                       matmul.depth, block_of_terms(matmul.depth))
+                       matmul.depth, block_of_terms(matmul.depth), NULL)
     job.narrowing.multiply(&product, NO_TAPS)
 
 
@@ -316,8 +319,15 @@ cdef inline outlined mix(const Attention* job, Tile* tile, real* weights, real* 
                 shares[row] = 1
 
 
+cdef inline bint needs_floats(const Attention* job, idx matrix) noexcept nogil:
+    """Whether its keys or values are too uneven for the integers that the Job would use."""
+    return job.narrowing != NULL and memchr(
+        job.space.shared + job.uneven_at + part_of(job, matrix) * chunks_of(job), 1, chunks_of(job)) != NULL
+
+
 cdef inline outlined attention_worker(void* context, idx start, idx stop, int thread) noexcept nogil:
     cdef const Attention* job = <Attention*>context
+    cdef Attention in_floats
     cdef real* scores = <real*>scratch_of(&job.space, thread)
     cdef real* sums = scores + job.mixing_at
     cdef real shares[MOST_ROWS]
@@ -325,7 +335,11 @@ cdef inline outlined attention_worker(void* context, idx start, idx stop, int th
     cdef Tile tile
     cdef Reach reach
     for task in range(start, stop):
+        job = <Attention*>context
         find_tile(&job.scoring, task, &tile)
+        if needs_floats(job, tile.matrix):
+            in_floats = job[0]
+            in_floats.narrowing, job = NULL, &in_floats
         reach = Reach(tile.columns, 0, 0)
         if job.hiding.mask:
             find_reach(job, &tile, &reach)
@@ -421,6 +435,9 @@ cdef inline outlined bind_attention(const Call* call, Job* base) noexcept nogil:
         words = max(words + block_rows * query_words(job), max(job.scoring.depth, length) * CHUNK)
     cdef idx parts = part_of(job, matrices - 1) + 1
     base.thread_bytes, base.shared_bytes = words * sizeof(real), parts * job.matrix_words * sizeof(real)
+    if job.narrowing:
+        job.uneven_at = base.shared_bytes
+        base.shared_bytes += parts * chunks_of(job)
     if job.hiding.mask:
         job.shown_at = round_up(base.shared_bytes, sizeof(Shown))
         base.shared_bytes = job.shown_at + own_rows(job.hiding.mask) * sizeof(Shown)

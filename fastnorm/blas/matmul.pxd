@@ -7,7 +7,7 @@ from fastnorm._native.common.counting cimport ceil_div, clamp, even_share, round
 from fastnorm._native.common.cutting cimport Cut, Extent, refine_cut, split_range
 from fastnorm._native.common.finishing cimport Rows, finish_rows, some_rows
 from fastnorm._native.common.product cimport BLOCK_ROWS, CHUNK, PANEL, Product
-from fastnorm._native.common.rows cimport fill
+from fastnorm._native.common.rows cimport fill, scale_terms
 from fastnorm._native.common.spans cimport over_span
 from fastnorm._native.simd.vector cimport IS_DOUBLE, LANES, elem, idx, real, vsplat, vzero
 from fastnorm._native.system.job cimport (
@@ -16,7 +16,8 @@ from fastnorm.blas.few_rows cimport DOTS, FEW_ROWS, SUMS, Thin, sweep_lines, swe
 from fastnorm.blas.microkernel cimport multiply_plain
 from fastnorm.blas.pack cimport copy_left, pack_right, slab_of
 from fastnorm.blas.paired cimport (
-    PAIRED_ROWS, Scaled, ScaledRows, multiply_paired, paired_scratch, scale_rows, scaled_rows, unscale)
+    PAIRED_ROWS, Scaled, ScaledRows, multiply_paired, paired_scratch, scale_rows, scaled_right, scaled_rows,
+    unscale)
 
 cdef enum:
     MOST_ROWS = 240
@@ -44,7 +45,7 @@ cdef struct Matmul:
     const View* program_views
     Activation activation
     bint packed, copies_left
-    const real* units  # if the right factor is scaled: those of its columns, and then their excesses
+    const real* units  # if the right factor is scaled for the paired product; see scaled_right
     int method
     int batch_axes  # the result's other axes, but for its last, are taken together as the rows
     idx rows, columns, depth, slab
@@ -122,6 +123,10 @@ cdef inline const real* packed_slab(const Matmul* job, const Tile* tile, idx fir
             + (tile.first + column) * min(job.slab, job.depth - first))
 
 
+cdef inline Scaled scaled_of(const Matmul* job, const Tile* tile) noexcept nogil:
+    return scaled_right(tile.corners[RIGHT], job.units, job.columns, job.depth, job.slab)
+
+
 cdef inline outlined sum_blocks(const Matmul* job, const Tile* tile, real* sums) noexcept nogil:
     cdef idx starts[MOST_ROWS]
     cdef Product product = Product(NULL, &starts[0], NULL, sums + job.right_at, NULL, tile.rows, 0, 0,
@@ -141,6 +146,9 @@ cdef inline outlined sum_blocks(const Matmul* job, const Tile* tile, real* sums)
             copy_left(sums + job.left_at, job.slab + SKEW, product.left, job.row_steps[LEFT], job.left_step,
                       tile.rows, product.depth)
             product.left = sums + job.left_at
+        if job.units:
+            scale_terms(sums + job.left_at, job.slab + SKEW, product.left, job.slab + SKEW, tile.rows,
+                        product.depth, scaled_of(job, tile).balance + first)
         if swept:
             thin.left, thin.depth = product.left, product.depth
             thin.right = packed_slab(job, tile, first, 0)
@@ -175,14 +183,13 @@ cdef inline Rows rows_of(const Matmul* job, const Tile* tile, const real* sums, 
 
 
 cdef inline void write_pairs(const Matmul* job, const Tile* tile, real* sums, bint is_held) noexcept nogil:
-    cdef idx padded = round_up(job.columns, LANES), c
-    cdef Scaled right = Scaled(tile.corners[RIGHT], job.units, job.units + padded, padded, job.depth,
-                               job.slab)
+    cdef Scaled right = scaled_of(job, tile)
+    cdef idx c
     cdef ScaledRows left = scaled_rows(tile.corners[LEFT], tile.rows, job.row_steps[LEFT],
                                        ceil_div(job.depth, job.slab), sums + job.left_at)
     cdef Rows target
     if not is_held:
-        scale_rows(&left, job.depth, job.slab)
+        scale_rows(&left, &right)
     for c from 0 <= c < tile.columns by PANEL:
         target = rows_of(job, tile, sums, c, min(PANEL, tile.columns - c))
         multiply_paired(&left, &right, tile.first + c, sums, &target, job.activation)
@@ -320,7 +327,7 @@ cdef inline idx lay_out_scratch(Matmul* job) noexcept nogil:
         job.left_at = (job.block_rows + PAIRED_ROWS) * PANEL
         return job.left_at + paired_scratch(job.block_rows, ceil_div(job.depth, job.slab))
     # Rows that lie a large power of two apart would crowd into a few cache sets.
-    job.copies_left = job.method != BY_LINES and (job.left_step != 1 or (
+    job.copies_left = job.method != BY_LINES and (job.left_step != 1 or job.units != NULL or (
         job.block_rows > 48 and job.pitch > 128 and job.row_steps[LEFT] * sizeof(real) % 2048 == 0))
     job.left_at = job.right_at = (job.block_rows + 1) * job.pitch
     if job.copies_left:

@@ -5,14 +5,17 @@ from fastnorm._native.common.product cimport BLOCK_VECTORS, CHUNK, MOST_TERMS, P
 from fastnorm._native.simd.vector cimport (
     LANES, elem, idx, real, vec, vget_spaced, vload, vload_some, vstore, vtranspose, vzero)
 from fastnorm._native.system.job cimport Call, Job, Scratch, View, add_phase, elements_of, outlined, set_work
-from fastnorm.blas.paired cimport Scaled, scale_columns
+from fastnorm.blas.paired cimport Scaled, scale_columns, scaled_right
 
 cdef struct Packing:
     Scratch space
     const real* source
     real* packed
-    real* units  # null, unless the columns are to be scaled
     idx columns, depth, column_step, depth_step, slab
+
+cdef struct Scaling:
+    Scratch space
+    Scaled right
 
 
 cdef inline outlined pack_rows(real* panel, idx width, const real* matrix, idx step, idx rows,
@@ -78,16 +81,12 @@ cdef inline idx slab_of(idx depth) noexcept nogil:
 
 
 cdef inline outlined pack_chunk(const Packing* job, idx column) noexcept nogil:
-    cdef idx padded = round_up(job.columns, LANES), first, depth, c
-    cdef Scaled scaled = Scaled(job.packed, job.units, job.units + padded, padded, job.depth, job.slab)
+    cdef idx padded = round_up(job.columns, LANES), first, depth
     for first from 0 <= first < job.depth by job.slab:
         depth = min(job.slab, job.depth - first)
         pack_right(job.packed + first * padded + column * depth,
                    job.source + first * job.depth_step + column * job.column_step, job.depth_step,
                    job.column_step, depth, min(CHUNK, job.columns - column))
-    if job.units:
-        for c from column <= c < min(column + CHUNK, padded) by LANES:
-            scale_columns(&scaled, c)
 
 
 cdef inline outlined weights_worker(void* context, idx start, idx stop, int _thread) noexcept nogil:
@@ -97,15 +96,29 @@ cdef inline outlined weights_worker(void* context, idx start, idx stop, int _thr
 
 
 cdef inline outlined bind_pack_weights(const Call* call, Job* job) noexcept nogil:
-    """From weight[column][k], with any steps, to packed[slab][panel][k][column], and perhaps to units."""
+    """From weight[column][k], with any steps, to packed[slab][panel][k][column]."""
     cdef const View* weight = &call.views[0]
     cdef Packing* packing = <Packing*>job.arguments
     packing.source, packing.packed = <real*>weight.data, <real*>call.views[1].data
     packing.columns, packing.depth, packing.slab = weight.shape[0], weight.shape[1], slab_of(weight.shape[1])
     packing.column_step, packing.depth_step = weight.steps[0], weight.steps[1]
-    packing.units = <real*>call.views[2].data
     set_work(job, call, elements_of(weight))
     add_phase(job, weights_worker, ceil_div(packing.columns, CHUNK), 1)
+
+
+cdef inline outlined scaling_worker(void* context, idx start, idx stop, int _thread) noexcept nogil:
+    cdef idx vector
+    for vector in range(start, stop):
+        scale_columns(&(<Scaling*>context).right, vector * LANES)
+
+
+cdef inline outlined bind_scale_weights(const Call* call, Job* job) noexcept nogil:
+    """For the paired product. Views: the packed weights and their units. Numbers: the columns and depth."""
+    cdef Scaled* right = &(<Scaling*>job.arguments).right
+    right[0] = scaled_right(<real*>call.views[0].data, <real*>call.views[1].data, call.numbers[0],
+                            call.numbers[1], slab_of(call.numbers[1]))
+    set_work(job, call, elements_of(call.views))
+    add_phase(job, scaling_worker, right.padded // LANES, CHUNK // LANES)
 
 
 cdef inline outlined filters_worker(void* context, idx start, idx stop, int _thread) noexcept nogil:

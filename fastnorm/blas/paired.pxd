@@ -5,8 +5,12 @@
 # The last two terms are summed once for each row and each column. Pairing two thirds of the terms keeps
 # both kinds of unit busy. Rows and columns are first scaled by powers of two to a length near 1, so that
 # neither drowns the other. The right factor keeps the layout of pack.pxd.
+#
+# The error follows those lengths, and not the single products. So the weights must have passed survey.pxd.
+# Each feature is first balanced by a power of two, which makes its weights as large as the others'. A row
+# that a few features then dominate is summed plainly, since an output's weights for those few may be small.
 
-from libc.math cimport INFINITY, NAN
+from libc.math cimport INFINITY
 
 from fastnorm._native.common.activation cimport Activation
 from fastnorm._native.common.counting cimport ceil_div, round_up
@@ -14,8 +18,8 @@ from fastnorm._native.common.finishing cimport Rows, finish_rows, prefetch_rows,
 from fastnorm._native.common.product cimport BLOCK_VECTORS, PANEL
 from fastnorm._native.simd.bits cimport vany, vis_unequal
 from fastnorm._native.simd.vector cimport (
-    CACHE_LINE, LANES, idx, prefetch_far, real, vec, vfma, vload, vload_some, vnarrow, vsplat, vstore, vsum,
-    vwiden, vzero, wide)
+    CACHE_LINE, LANES, idx, prefetch_far, real, vabs, vec, vfma, vload, vload_some, vnarrow, vsplat, vstore,
+    vsum, vwiden, vzero, wide)
 from fastnorm._native.system.job cimport outlined
 
 cdef extern from * nogil:
@@ -32,17 +36,20 @@ cdef enum:
     ROW_PITCH = 3 * PART
     # The microkernel fetches the next rows in two halves, since deep ones overflow the second cache.
     HALF_BLOCK = PAIRED_ROWS * ROW_PITCH // 2
+    # A row is paired only if it is spread as widely as one of this many equal terms.
+    FEWEST_TERMS = 9
 
 # A packed right factor.
 cdef struct Scaled:
     const real* packed
     const real* units  # what each column was divided by
     const real* excesses  # its sum of b1 b2
+    const real* balance  # what each feature's weights were divided by, and so its inputs are multiplied by
     idx padded, depth, slab
 
 cdef struct RowScale:
     real scale, unit, excess
-    bint is_odd  # it has an infinity, or its length is near an end of the number range
+    bint is_odd  # it has an infinity, few terms that count, or a length near an end of the number range
 
 # A block of the left factor's rows, and their scaled copy.
 cdef struct ScaledRows:
@@ -72,13 +79,20 @@ cdef inline idx paired_rows(idx rows) noexcept nogil:
     return 5 if rows >= 20 or (rows > 4 and rows % 4) else 4
 
 
+cdef inline Scaled scaled_right(const real* packed, const real* units, idx columns, idx depth,
+                                idx slab) noexcept nogil:
+    """The columns' excesses follow their units, and the features' balance follows those."""
+    cdef idx padded = round_up(columns, LANES)
+    return Scaled(packed, units, units + padded, units + 2 * padded, padded, depth, slab)
+
+
 cdef inline real* panel_of(const Scaled* right, idx first, idx column) noexcept nogil:
     """From the slab that starts at the term `first`."""
     return <real*>right.packed + first * right.padded + column * min(right.slab, right.depth - first)
 
 
 cdef inline outlined scale_columns(const Scaled* right, idx column) noexcept nogil:
-    """One vector of them. A column that cannot be scaled gets NaN as its unit."""
+    """Balance and scale one vector of them."""
     cdef idx panel = column // PANEL * PANEL, width = min(PANEL, right.padded - panel), first, depth, third, k
     cdef wide squares = vwiden(vzero()), excess = squares, term
     cdef real* units = <real*>right.units + column
@@ -90,6 +104,7 @@ cdef inline outlined scale_columns(const Scaled* right, idx column) noexcept nog
         terms, depth = panel_of(right, first, panel) + column - panel, min(right.slab, right.depth - first)
         third = depth // 3
         for k in range(depth):
+            vstore(terms + k * width, vload(terms + k * width) / vsplat(right.balance[first + k]))
             term = vwiden(vload(terms + k * width))
             squares = squares + term * term
         for k in range(third):
@@ -98,7 +113,7 @@ cdef inline outlined scale_columns(const Scaled* right, idx column) noexcept nog
         square = (<double*>&squares)[i]
         exponent = min(max(((<long long*>&square)[0] >> 52) - 1022 >> 1, -120), 120)
         scales[i] = power_of_two(-exponent)
-        units[i] = NAN if not square < 1e60 else power_of_two(exponent) if square else 0
+        units[i] = power_of_two(exponent) if square else 0
     term = vwiden(vload(scales))
     vstore(<real*>right.excesses + column, vnarrow(excess * term * term))
     for first from 0 <= first < right.depth by right.slab:
@@ -115,38 +130,46 @@ cdef inline bint is_zero(const real* row, idx depth) noexcept nogil:
     return True
 
 
-cdef inline RowScale measure_row(const real* row, idx depth) noexcept nogil:
+cdef inline vec balanced(const real* row, const real* balance, idx k, idx stop) noexcept nogil:
+    return vload_some(row + k, stop - k) * vload_some(balance + k, stop - k)
+
+
+cdef inline RowScale measure_row(const real* row, const real* balance, idx depth) noexcept nogil:
     cdef vec squares[4]
+    cdef vec sizes[4]
     cdef vec term
     cdef idx whole = depth // (4 * LANES) * (4 * LANES), k
     cdef int i
     for i in range(4):
-        squares[i] = vzero()
+        squares[i] = sizes[i] = vzero()
     for k from 0 <= k < whole by 4 * LANES:
         for i in range(4):
-            term = vload(row + k + i * LANES)
-            squares[i] = vfma(term, term, squares[i])
+            term = vload(row + k + i * LANES) * vload(balance + k + i * LANES)
+            squares[i], sizes[i] = vfma(term, term, squares[i]), sizes[i] + vabs(term)
     for k from whole <= k < depth by LANES:
-        term = vload_some(row + k, depth - k)
-        squares[0] = vfma(term, term, squares[0])
+        term = balanced(row, balance, k, depth)
+        squares[0], sizes[0] = vfma(term, term, squares[0]), sizes[0] + vabs(term)
     cdef float square = vsum((squares[0] + squares[1]) + (squares[2] + squares[3]))
-    if not 1e-30 < square < INFINITY:
+    cdef double size = vsum((sizes[0] + sizes[1]) + (sizes[2] + sizes[3]))
+    if not 1e-30 < square < INFINITY or size * size < <double>square * <int>FEWEST_TERMS:
         # A zero unit gives zeros, and keeps a NaN.
         return RowScale(0, 0, 0, square == square and not is_zero(row, depth))
     cdef int exponent = ((<int*>&square)[0] >> 23) - 126 >> 1
     return RowScale(power_of_two(-exponent), power_of_two(exponent), 0, False)
 
 
-cdef inline vec copy_terms(real* to, const real* row, idx depth, vec scale) noexcept nogil:
+cdef inline vec copy_terms(real* to, const real* row, const real* balance, idx depth,
+                           vec scale) noexcept nogil:
     cdef idx third = depth // 3, k
     cdef vec excess = vzero(), one, other
     for k from 0 <= k < third by LANES:
-        one, other = vload_some(row + k, third - k) * scale, vload_some(row + third + k, third - k) * scale
+        one = balanced(row, balance, k, third) * scale
+        other = balanced(row + third, balance + third, k, third) * scale
         excess = vfma(one, other, excess)
         vstore(to + k, one)
         vstore(to + PART + k, other)
     for k from 2 * third <= k < depth by LANES:
-        vstore(to + 2 * PART + k - 2 * third, vload_some(row + k, depth - k) * scale)
+        vstore(to + 2 * PART + k - 2 * third, balanced(row, balance, k, depth) * scale)
     return excess
 
 
@@ -162,19 +185,19 @@ cdef inline ScaledRows scaled_rows(const real* source, idx count, idx step, idx 
                       <RowScale*>(scratch + (count * slabs + PAIRED_ROWS) * ROW_PITCH))
 
 
-cdef inline outlined scale_rows(const ScaledRows* left, idx depth, idx slab) noexcept nogil:
-    cdef idx row, first
+cdef inline outlined scale_rows(const ScaledRows* left, const Scaled* right) noexcept nogil:
+    cdef idx depth = right.depth, slab = right.slab, row, first
     cdef real* to
     cdef vec excess
-    left.scales[0] = measure_row(left.source, depth)
+    left.scales[0] = measure_row(left.source, right.balance, depth)
     for row in range(left.count):
         # A row ahead, so that nothing waits for its scale.
         if row + 1 < left.count:
-            left.scales[row + 1] = measure_row(left.source + (row + 1) * left.step, depth)
+            left.scales[row + 1] = measure_row(left.source + (row + 1) * left.step, right.balance, depth)
         to, excess = left.terms + row * ROW_PITCH, vzero()
         for first from 0 <= first < depth by slab:
-            excess = excess + copy_terms(to, left.source + row * left.step + first, min(slab, depth - first),
-                                         vsplat(left.scales[row].scale))
+            excess = excess + copy_terms(to, left.source + row * left.step + first, right.balance + first,
+                                         min(slab, depth - first), vsplat(left.scales[row].scale))
             to += left.count * ROW_PITCH
         left.scales[row].excess = vsum(excess)
 
@@ -271,18 +294,31 @@ cdef inline outlined sum_piece(Piece* piece, idx rows, idx width) noexcept nogil
 
 cdef inline outlined multiply_odd_row(const real* row, const Scaled* right, idx panel,
                                       real* sums) noexcept nogil:
-    """Plainly, with the columns as they were."""
-    cdef idx width = min(PANEL, right.padded - panel), c, first, k
-    cdef vec unit, total, part
+    """Plainly, with the columns at their own size. The weights are finite, so a term that is zero adds nothing."""
+    cdef idx width = min(PANEL, right.padded - panel), first, k
+    cdef vec totals[BLOCK_VECTORS]
+    cdef vec parts[BLOCK_VECTORS]
+    cdef vec units[BLOCK_VECTORS]
+    cdef vec value, weight
     cdef const real* terms
-    for c from 0 <= c < width by LANES:
-        unit, total = vload(right.units + panel + c), vzero()
-        for first from 0 <= first < right.depth by right.slab:
-            terms, part = panel_of(right, first, panel) + c, vzero()
-            for k in range(min(right.slab, right.depth - first)):
-                part = vfma(vsplat(row[first + k]), vload(terms + k * width) * unit, part)
-            total = total + part
-        vstore(sums + c, total)
+    cdef int j
+    for j in range(BLOCK_VECTORS):
+        totals[j], units[j] = vzero(), vload(right.units + panel + min(j * LANES, width - LANES))
+    for first from 0 <= first < right.depth by right.slab:
+        terms = panel_of(right, first, panel)
+        for j in range(BLOCK_VECTORS):
+            parts[j] = vzero()
+        for k in range(first, min(first + right.slab, right.depth)):
+            if row[k] != 0:
+                value = vsplat(row[k] * right.balance[k])
+                for j in range(BLOCK_VECTORS):
+                    weight = vload(terms + min(j * LANES, width - LANES)) * units[j]
+                    parts[j] = vfma(value, weight, parts[j])
+            terms += width
+        for j in range(BLOCK_VECTORS):
+            totals[j] = totals[j] + parts[j]
+    for j in range(BLOCK_VECTORS):
+        vstore(sums + j * LANES, totals[j])
 
 
 cdef inline void unscale(real* sums, const real* units, idx columns) noexcept nogil:

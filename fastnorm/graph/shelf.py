@@ -66,6 +66,13 @@ class Shelf:
             refill(whole)
             self._dropped.remove(key)
 
+    @contextmanager
+    def lent(self, array: np.ndarray) -> Iterator[None]:
+        """Its elements are there to read, for a step that is prepared during a run."""
+        with self.open():
+            self.fetch(array)
+            yield
+
     def pin(self, array: np.ndarray) -> None:
         """A step reads it as it is."""
         self.fetch(array)

@@ -1,6 +1,8 @@
 """A convolution's options, and the choice of its kernel."""
 
 import math
+from collections.abc import Sequence
+from contextlib import nullcontext
 from functools import lru_cache, partial
 from typing import Any
 
@@ -32,8 +34,6 @@ from fastnorm.jobs.filters import (
     by_output_and_tap,
     by_shift,
     by_tap,
-    narrow_transformed,
-    packed,
     transformed,
 )
 from fastnorm.jobs.geometry import POINT, Geometry, geometry_of
@@ -52,9 +52,10 @@ from fastnorm.jobs.images import (
 from fastnorm.jobs.integer_weights import narrowing_pays
 from fastnorm.jobs.machine import run_program
 from fastnorm.jobs.matmul import linear
-from fastnorm.jobs.packing import pairs_pay
-from fastnorm.jobs.queue import NOW, Array, Epilogue, Queue
-from fastnorm.jobs.window_parts import has_modest_spread, part_offsets, transformed_parts
+from fastnorm.jobs.packing import packed_filters, pairs_pay
+from fastnorm.jobs.queue import NOW, Array, Epilogue, Queue, Work
+from fastnorm.jobs.terms import BOOL
+from fastnorm.jobs.window_parts import part_offsets, transformed_parts
 from fastnorm.runtime import isa
 from fastnorm.runtime.precision import PRECISIONS, effective
 
@@ -196,74 +197,96 @@ class Convolver:
         by_rows = is_thin and source.planar and to.planar and self._goes_along_rows(shape, dtype)
         is_direct = dtype == FLOAT64 or by_dots or by_rows
         tile = 0 if is_direct else self._tile(shape, algorithm, narrows, queue is not NOW)
-        if not tile:
-            operands = queue, source.array, residual, to.array, epilogue
-            if (
-                self._on_integers(*operands)
-                if narrows
-                else queue is not NOW and self._as_product(*operands, algorithm)
-            ):
-                return to.result()
-        bias = self.filters.bias_in(queue, COMPUTE_TYPES[dtype])
-        launch = partial(self._launch, queue, source, bias, residual, to, out, epilogue, shape)
-        if tile and self._parts:
-            # Only 3x3 windows may spread a NaN or an infinity over a tile.
-            queue.choose(has_modest_spread(queue, source.array), partial(launch, tile), launch)
-        else:
-            launch(tile, narrows, by_dots)
+        if narrows and not (self.filters.narrow_tiles(tile) if tile else self.filters.narrowed()):
+            narrows = False
+            tile = 0 if is_direct else self._tile(shape, algorithm, False, queue is not NOW)
+        operands = queue, source.array, residual, to.array, epilogue
+        if tile and (gains := self.filters.tile_gains(queue)) is not None:
+            self._by_tiles(queue, source, residual, to, epilogue, tile, gains, narrows)
+        elif narrows and not tile:
+            self._on_integers(*operands)
+        elif queue is NOW or not self._as_product(*operands, algorithm):
+            self._directly(queue, source, residual, to, epilogue, shape, by_dots)
         return to.result()
 
-    def _launch(
+    def _followed(self, to: Destination, epilogue: Epilogue | None) -> list[Array]:
+        """The arrays of the epilogue's program."""
+        return [to.array, *(kernel_axes(one, self.nhwc) for one in epilogue.operands)] if epilogue else []
+
+    def _bias(self, queue: Queue, to: Destination) -> Array:
+        bias = self.filters.bias_in(queue, COMPUTE_TYPES[to.array.dtype])
+        return bias.copy() if queue is NOW and overlaps(to.array, bias) else bias
+
+    def _directly(
         self,
         queue: Queue,
         source: Image,
-        bias: Array,
         residual: Array | None,
         to: Destination,
-        out: Array | None,
         epilogue: Epilogue | None,
         shape: Shape,
-        tile: int = 0,
-        narrows: bool = False,
-        by_dots: bool = False,
+        by_dots: bool,
     ) -> None:
-        dtype, geometry, nhwc = source.array.dtype, self.geometry, self.nhwc
+        dtype, geometry = source.array.dtype, self.geometry
         compute = COMPUTE_TYPES[dtype]
-        with_blas = (
-            tile > 0 and not narrows and self._deep.size == 1 and blas.backend(isa.current()) == "blas"
-        )
-        if tile:
-            kernel, own = isa.winograd[dtype].convolve, tile
-            make = transformed_parts if self._parts else narrow_transformed if narrows else transformed
-            strides = [one.stride for one in geometry.windows if self._parts]
-            filters = self.filters.form(queue, compute, make, tile, with_blas, *strides)
-        elif by_dots:
-            kernel, own = isa.convolution[dtype].few_outputs, 0
+        if by_dots:
+            kernel = isa.convolution[dtype].few_outputs
             filters = self.filters.form(queue, compute, by_output_and_tap)
         else:
             kernel, filters = self._direct_kernel(queue, dtype, shape, source.planar, to.planar)
-            own = geometry.groups
-        if out is not None and queue is NOW:
-            filters, bias = (one.copy() if overlaps(out, one) else one for one in (filters, bias))
-        arrays = [source.array, filters, bias, residual, to.array]
-        numbers = (source.planar, to.planar, *self._numbers, own, isa.products[compute].product)
-        program = None
+        if queue is NOW and overlaps(to.array, filters):
+            filters = filters.copy()
+        arrays, followed = (
+            [source.array, filters, self._bias(queue, to), residual, to.array],
+            self._followed(to, epilogue),
+        )
+        numbers = source.planar, to.planar, *self._numbers, geometry.groups, isa.products[compute].product
+        # The rows of a volume's channel are not one span.
+        if epilogue and not (self._is_depthwise and to.planar and geometry.ndim == 5):
+            queue.launch(kernel, arrays + followed, numbers, self.activation[1:], epilogue.program)
+            return
+        queue.launch(kernel, arrays, numbers, self.activation[1:])
         if epilogue:
-            followed = [to.array, *(kernel_axes(one, nhwc) for one in epilogue.operands)]
-            # The outputs of a dilated tile are no box, nor are the rows of a volume's channel one span.
-            is_dilated = tile and geometry.windows[-1].dilation > 1
-            if not (is_dilated or (self._is_depthwise and to.planar and geometry.ndim == 5)):
-                arrays, program = arrays + followed, epilogue.program
-        if with_blas:
-            with queue.within(blas.single_threaded_sgemm) as sgemm:
-                queue.launch(kernel, arrays, (*numbers, sgemm, 0), self.activation[1:], program)
-        elif narrows:
+            run_program(queue, epilogue.program, followed)
+
+    def _by_tiles(
+        self,
+        queue: Queue,
+        source: Image,
+        residual: Array | None,
+        to: Destination,
+        epilogue: Epilogue | None,
+        tile: int,
+        gains: Array,
+        narrows: bool,
+    ) -> None:
+        """Winograd's method, and then direct sums for any tiles that it found uneven."""
+        dtype, windows, filters = source.array.dtype, self.geometry.windows, self.filters
+        if queue is NOW and overlaps(to.array, filters.weight):
+            filters = Filters(filters.weight.copy(), None)
+        with_blas = not narrows and self._deep.size == 1 and blas.backend(isa.current()) == "blas"
+        if narrow := narrows and filters.narrow_tiles(tile):
             queue.note("int16")
-            queue.launch(
-                kernel, arrays, (*numbers, 0, isa.integers().narrowing), self.activation[1:], program
-            )
+            (form, balance), narrowing = narrow, isa.integers().narrowing
         else:
-            queue.launch(kernel, arrays, (*numbers, 0, 0), self.activation[1:], program)
+            make, strides = (
+                (transformed_parts, [one.stride for one in windows]) if self._parts else (transformed, [])
+            )
+            form, balance, narrowing = filters.form(queue, FLOAT32, make, tile, with_blas, *strides), None, 0
+        images, _, _, height, width = self._phases(to.array.shape)
+        uneven, flag = queue.empty((images, -(-height // tile), -(-width // tile)), BOOL), queue.flag()
+        followed = self._followed(to, epilogue)
+        # The outputs of a dilated tile are no box.
+        program = epilogue.program if epilogue and windows[-1].dilation == 1 else None
+        x, others = source.array, (self._bias(queue, to), residual, to.array)
+        last = () if program is None else followed
+        numbers, reals = (source.planar, to.planar, *self._numbers, tile), self.activation[1:]
+        with queue.within(blas.single_threaded_sgemm) if with_blas else nullcontext(0) as sgemm:
+            arrays = x, form, *others, gains, uneven, flag, balance, *last
+            own = isa.products[FLOAT32].product, sgemm, narrowing
+            queue.launch(isa.winograd[dtype].convolve, arrays, (*numbers, *own), reals, program)
+        mending = partial(_mending, filters, dtype, numbers, reals, program)
+        queue.rarely(flag, mending, (x, *others, uneven, *last), filters.weight)
         if epilogue and program is None:
             run_program(queue, epilogue.program, followed)
 
@@ -343,13 +366,14 @@ class Convolver:
 
     def _on_integers(
         self, queue: Queue, x: Array, residual: Array, out: Array, epilogue: Epilogue | None
-    ) -> bool:
+    ) -> None:
         x, residual, out, epilogue = self._with_channels_last(x, residual, out, epilogue)
         bias = self.filters.bias_in(queue, FLOAT32).reshape(-1)
         bias = bias.copy() if queue is NOW else bias  # `out` may share its memory
         finish = integers.Finish(None, bias, residual, self.activation, epilogue)
-        integers.convolve(queue, x, None, self.filters.narrowed(queue), self.geometry.windows, out, finish)
-        return True
+        weights = self.filters.narrowed()
+        assert weights is not None
+        integers.convolve(queue, x, None, weights, self.geometry.windows, out, finish)
 
     def _as_product(
         self, queue: Queue, x: Array, residual: Array, out: Array, epilogue: Epilogue | None, algorithm: str
@@ -398,7 +422,21 @@ class Convolver:
                 return module.narrow_groups, form(queue, compute, by_shift)
         if from_planes and to_planes and self._goes_along_rows(shape, dtype):
             return module.direct_rows, form(queue, compute, by_output)
-        return module.direct, form(queue, compute, packed, groups)
+        return module.direct, form(queue, compute, packed_filters, groups)
+
+
+def _mending(
+    filters: Filters,
+    dtype: np.dtype,
+    numbers: Sequence[int],
+    reals: Sequence[float],
+    program: np.ndarray | None,
+    queue: Queue,
+) -> Work:
+    """What sums the uneven tiles directly. Most data has none, so its form of the filters is made late."""
+    kernel, form = isa.convolution[dtype].mending, filters.form(queue, FLOAT32, packed_filters, 1)
+    numbers = *numbers, isa.products[FLOAT32].product
+    return lambda arrays: queue.launch(kernel, (arrays[0], form, *arrays[1:]), numbers, reals, program)
 
 
 @lru_cache(256)

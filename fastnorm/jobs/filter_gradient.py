@@ -1,7 +1,6 @@
 """The gradient of a convolution's filters. Its sums follow the shape alone, and not the threads."""
 
 import math
-from functools import cache
 
 import numpy as np
 
@@ -10,16 +9,17 @@ from fastnorm.jobs import winograd
 from fastnorm.jobs.copies import copied
 from fastnorm.jobs.geometry import Geometry
 from fastnorm.jobs.images import Image, image
-from fastnorm.jobs.matmul import matmul
 from fastnorm.jobs.queue import NOW
 from fastnorm.jobs.winograd import in_vectors
 from fastnorm.runtime import isa
 
 # They keep many threads busy.
 _TASKS = 16
-_TILE, _POSITIONS = 4, 36
+_TILE, _POSITIONS, _SLABS = 4, 36, 8
 # Transformed values in one Job, which should stay in the last cache; and the fewest tiles worth a Job.
 _VALUES_AT_ONCE, _FEWEST_TILES = 1 << 19, 192
+# The share of a channel's gradients, at any one tap, that may be in doubt by chance.
+_MOST_IN_DOUBT = 0.2
 
 
 def _direct(source: Image, gradient: Image, geometry: Geometry) -> np.ndarray:
@@ -33,14 +33,32 @@ def _direct(source: Image, gradient: Image, geometry: Geometry) -> np.ndarray:
     if len(source.array):
         numbers = (source.planar, gradient.planar, *geometry.window_numbers(), products.product)
         NOW.launch(isa.convolution[dtype].filter_gradient, (source.array, gradient.array, sums), numbers)
-    return sums.sum(axis=0)[:, :, :depth].swapaxes(2, 3).reshape(groups, -1, depth)[:, :outputs]
+    by_output = sums.sum(axis=0)[:, :, :depth].swapaxes(2, 3).reshape(groups, -1, depth)[:, :outputs]
+    return by_output.reshape(geometry.outputs, -1, *(one.size for one in geometry.windows))
 
 
-@cache
-def _to_taps() -> np.ndarray:
-    """From the positions in a tile to a filter's 9 taps."""
-    transform = np.reshape(isa.winograd[FLOAT32].filter_transform(_TILE), (-1, 3))
-    return np.kron(transform, transform).T.astype(FLOAT32, "C")
+def _mended(
+    result: np.ndarray,
+    source: Image,
+    gradient: Image,
+    geometry: Geometry,
+    channels: np.ndarray,
+    outputs: np.ndarray,
+) -> np.ndarray:
+    """With direct sums for these input channels and these output channels. See winograd_taps.pxd."""
+    if len(channels) / geometry.channels + len(outputs) / geometry.outputs > 0.5:
+        return _direct(source, gradient, geometry)
+
+    def some(of: Image, chosen: np.ndarray) -> Image:
+        return image(NOW, "conv2d", of.array[:, chosen], False, geometry.ndim)
+
+    if len(channels):
+        result[:, channels] = _direct(
+            some(source, channels), gradient, geometry._replace(channels=len(channels))
+        )
+    if len(outputs):
+        result[outputs] = _direct(source, some(gradient, outputs), geometry._replace(outputs=len(outputs)))
+    return result
 
 
 def _by_winograd(source: Image, gradient: Image, geometry: Geometry) -> np.ndarray:
@@ -52,7 +70,7 @@ def _by_winograd(source: Image, gradient: Image, geometry: Geometry) -> np.ndarr
     )
     (batch, outputs, *planes, height, width), layers = grad.shape, windows[0]
     slot, columns = in_vectors(geometry.channels), outputs + -outputs % products.lanes
-    sums = NOW.empty((_POSITIONS, layers * slot * columns), FLOAT32)
+    sums = NOW.empty((_POSITIONS, layers, slot, columns), FLOAT32)
     rows = batch * math.prod(planes) * -(-height // _TILE)
     tiles = max(_VALUES_AT_ONCE // (_POSITIONS * (layers * slot + columns)), _FEWEST_TILES)
     step = -(-rows // -(-rows * width // (tiles * _TILE)))
@@ -60,8 +78,14 @@ def _by_winograd(source: Image, gradient: Image, geometry: Geometry) -> np.ndarr
     for first in range(0, rows, step):
         part = first, min(step, rows - first)
         NOW.launch(isa.winograd[x.dtype].gradient, (x, sums, None, None, grad), (*numbers, *part), (0.0,))
-    taps = matmul(_to_taps(), sums).reshape(9, layers, slot, columns)
-    return copied(NOW, taps[:, :, : geometry.channels, :outputs].transpose(), FLOAT32)
+    taps = NOW.empty((9, layers, geometry.channels, columns), FLOAT32)
+    by_channel, by_output = np.empty(taps.shape[1:3], FLOAT32), np.empty((_SLABS, 9, columns), FLOAT32)
+    NOW.launch(isa.winograd[FLOAT32].gradient_taps, (sums, taps, by_channel, by_output))
+    result = copied(NOW, taps[..., :outputs].transpose(), FLOAT32)
+    result = result.reshape(outputs, -1, *(one.size for one in geometry.windows))
+    doubted_channels = np.flatnonzero(by_channel.max(0) > _MOST_IN_DOUBT * outputs)
+    doubted_outputs = np.flatnonzero(by_output.sum(0).max(0) > _MOST_IN_DOUBT * by_channel.size)
+    return _mended(result, source, gradient, geometry, doubted_channels, doubted_outputs)
 
 
 def filter_gradient(grad: np.ndarray, x: np.ndarray, geometry: Geometry, is_plain: bool) -> np.ndarray:
@@ -72,4 +96,4 @@ def filter_gradient(grad: np.ndarray, x: np.ndarray, geometry: Geometry, is_plai
     batch, outputs, *planes, height, width = grad.shape
     lengths = batch * math.prod(planes), geometry.channels, math.prod(sizes[:-2]), outputs, height, width
     fast = suits and not is_plain and dtype != FLOAT64 and winograd.gradient_pays(*lengths)
-    return (_by_winograd if fast else _direct)(source, gradient, geometry).reshape(outputs, -1, *sizes)
+    return (_by_winograd if fast else _direct)(source, gradient, geometry)

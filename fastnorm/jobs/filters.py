@@ -1,32 +1,35 @@
 """A convolution's weights, and the forms of them that the kernels read."""
 
+import math
 from collections.abc import Callable, Hashable
 from functools import partial
 from types import ModuleType
-from typing import Any
+from typing import Any, NamedTuple
 from weakref import WeakValueDictionary
 
 import numpy as np
 
 from fastnorm.arrays.arguments import FLOAT32, Shape
 from fastnorm.arrays.region import Region
-from fastnorm.jobs.integer_weights import IntegerWeights, narrow_panels, narrowed
-from fastnorm.jobs.packing import PackedWeights, contiguous, pack_weights, panels, queue_for, unpack
+from fastnorm.jobs.integer_weights import IntegerWeights, balance_for, balanced, narrow_panels, narrowed
+from fastnorm.jobs.packing import (
+    PackedWeights,
+    contiguous,
+    for_survey,
+    pack_weights,
+    packed_filters,
+    panels,
+    queue_for,
+    unpack,
+)
 from fastnorm.jobs.queue import NOW, Array, Queue
 from fastnorm.jobs.remainders import restorer
+from fastnorm.jobs.survey import feature_gains, tile_gains
 from fastnorm.runtime import isa
 
 # Times the weights' own size, for all the forms that are kept between calls.
 _MOST_KEPT = 8.5
 _SMALLEST_RESTORED = 1 << 20
-
-
-def packed(queue: Queue, weight: Array, groups: int) -> Array:
-    outputs = weight.shape[0] // groups
-    depth = weight.size // weight.shape[0]
-    filters = panels(queue, outputs, groups * depth, weight.dtype)
-    queue.launch(isa.products[weight.dtype].pack_filters, (weight.reshape(groups, outputs, depth), filters))
-    return filters
 
 
 def _unpack_filters(module: ModuleType, filters: np.ndarray, weight: np.ndarray) -> None:
@@ -40,10 +43,10 @@ def transformed(queue: Queue, weight: Array, tile: int, with_blas: bool) -> Arra
     return filters
 
 
-def narrow_transformed(queue: Queue, weight: Array, tile: int, with_blas: bool) -> Array:
+def _narrow_transformed(queue: Queue, weight: Array, tile: int) -> Array:
     """Each chunk of outputs has a matrix for each position."""
     (outputs, channels), positions, chunk = weight.shape[:2], (tile + 2) ** 2, isa.products[FLOAT32].chunk
-    floats, words = transformed(queue, weight, tile, with_blas), isa.integers().column_words(channels)
+    floats, words = transformed(queue, weight, tile, False), isa.integers().column_words(channels)
     filters, whole = panels(queue, outputs, words * positions, FLOAT32), outputs // chunk * chunk
     if whole:
         narrow_panels(queue, floats, filters, whole // chunk * positions, chunk, 1, channels)
@@ -78,6 +81,20 @@ def by_shift(queue: Queue, weight: np.ndarray) -> Array:
     return filters
 
 
+class NarrowTiles(NamedTuple):
+    """Winograd's filters as 16-bit integers, and what the channels are multiplied by before rounding."""
+
+    filters: np.ndarray
+    balance: np.ndarray | None
+
+
+def _narrow_tiles(weight: np.ndarray, tile: int) -> NarrowTiles | None:
+    if (gains := feature_gains(for_survey(NOW, weight))) is None:
+        return None
+    balance = balance_for(gains)
+    return NarrowTiles(_narrow_transformed(NOW, balanced(weight, balance), tile), balance)
+
+
 def _is_worth_restoring(weight: np.ndarray) -> bool:
     return weight.dtype == FLOAT32 and weight.flags.carray and weight.nbytes >= _SMALLEST_RESTORED
 
@@ -85,14 +102,20 @@ def _is_worth_restoring(weight: np.ndarray) -> bool:
 class Filters:
     """Borrows the weights, and makes each form once. Past a cap it keeps only those that a plan holds.
 
-    `weight` and `bias` may have any axes that give the right elements in C order.
+    `weight` and `bias` may have any axes that give the right elements in C order. If `weight` was filled
+    up with zeros, then `unfilled` is what it was made from, and is surveyed in its place.
     """
 
-    def __init__(self, weight: Array, bias: Array | None, shape: Shape | None = None) -> None:
+    def __init__(
+        self, weight: Array, bias: Array | None, shape: Shape | None = None, unfilled: Array | None = None
+    ) -> None:
         self.weight, self.bias, self._shape = weight, bias, shape or weight.shape
+        self._unfilled = unfilled
+        self._tile_gains: np.ndarray | None = None
         self._biases: dict[np.dtype, Array] = {}
         self._matrices: dict[Hashable, PackedWeights] = {}
-        self._narrowed: dict[Hashable, IntegerWeights] = {}
+        self._narrowed: dict[Hashable, IntegerWeights | None] = {}
+        self._narrow_tiles: dict[Hashable, NarrowTiles | None] = {}
         self._parts: dict[Hashable, Filters] = {}
         # The latest first. It is replaced and never changed, since several threads may call.
         self._kept: tuple[tuple[Any, Array], ...] = ()
@@ -125,14 +148,34 @@ class Filters:
             self._matrices[key] = pack_weights(self.weight.reshape(self._shape[:2]), bias, FLOAT32, pairs)
         return self._matrices[key]
 
-    def narrowed(self, queue: Queue) -> IntegerWeights:
-        if (found := self._narrowed.get(isa.integers())) is None:
-            queue, (outputs, channels, *_) = queue_for(queue, self.weight), self._shape
-            weight = contiguous(queue, self.weight, FLOAT32).reshape(outputs, channels, -1)
-            found = narrowed(queue, weight.swapaxes(1, 2))
-            if queue is NOW:
-                self._narrowed[isa.integers()] = found
-        return found
+    def _dense(self, queue: Queue) -> Array:
+        return contiguous(queue, self.weight, FLOAT32).reshape(self._shape)
+
+    def tile_gains(self, queue: Queue) -> Array | None:
+        """What Winograd's guard weighs the channels by. None if the filters are known not to suit it."""
+        queue = queue_for(queue, self.weight)
+        if (gains := self._tile_gains) is None:
+            weight = self._dense(queue) if self._unfilled is None else self._unfilled
+            gains = tile_gains(queue, for_survey(queue, weight))
+        if queue is not NOW:
+            return gains
+        self._tile_gains = gains
+        return None if math.isnan(gains[0]) else gains
+
+    def narrowed(self) -> IntegerWeights | None:
+        """For a direct sum of 16-bit integers. None unless the weights are constants that look trained."""
+        key = isa.integers()
+        if key not in self._narrowed:
+            self._narrowed[key] = None if type(self.weight) is Region else narrowed(self._dense(NOW))
+        return self._narrowed[key]
+
+    def narrow_tiles(self, tile: int) -> NarrowTiles | None:
+        """The same for Winograd's method."""
+        key = isa.integers(), tile
+        if key not in self._narrow_tiles:
+            found = None if type(self.weight) is Region else _narrow_tiles(self._dense(NOW), tile)
+            self._narrow_tiles[key] = found
+        return self._narrow_tiles[key]
 
     def unpacker(self) -> Callable[[np.ndarray], None] | None:
         """What writes the weights back from one of their forms, if any keeps them exactly."""
@@ -141,7 +184,7 @@ class Filters:
         for matrix in self._matrices.values():
             return matrix.unpacker()
         for (module, make, options), form in self._kept:
-            if (make, options) == (packed, (1,)) and self.weight.flags.c_contiguous:
+            if (make, options) == (packed_filters, (1,)) and self.weight.flags.c_contiguous:
                 return partial(_unpack_filters, module, form)
             if make is transformed and not options[1] and _is_worth_restoring(self.weight):
                 return restorer(self.weight.reshape(self._shape), form, module, options[0])

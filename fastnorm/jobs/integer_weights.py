@@ -1,17 +1,22 @@
 """Weights as the panels of integers that blas/integers/microkernel.pxd reads."""
 
+import operator
 import platform
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from fastnorm.arrays.arguments import FLOAT32
-from fastnorm.jobs.packing import contiguous, panels
+from fastnorm.jobs import formulas
+from fastnorm.jobs.packing import contiguous, for_survey, packed_filters, panels
 from fastnorm.jobs.queue import NOW, Array, Queue
+from fastnorm.jobs.survey import feature_gains, powers_of_two
 from fastnorm.runtime import isa
 
 # Terms of one tap, and columns. With fewer, narrowing the rows costs what the product saves.
 _FEWEST_NARROWED = 64, 48
+# A feature's gain over the median. Below the second, the feature counts as unread.
+_WIDEST_UNBALANCED, _SMALLEST_BALANCED = 4, 1e-36
 # NEON multiplies int16 no faster than float32.
 _NARROWING_GAINS = platform.machine().lower() in ("x86_64", "amd64")
 
@@ -25,6 +30,7 @@ class IntegerWeights(NamedTuple):
     column_size: int  # in words
     column_sums: np.ndarray | None = None
     saturates: bool = False  # the sums need blas/integers/saturation.pxd
+    balance: np.ndarray | None = None  # what each feature of the other factor is multiplied by
 
     def unpacker(self) -> None:
         """Weights cannot be had back from it."""
@@ -42,15 +48,43 @@ def narrow_panels(
     queue.launch(isa.integers().panels, (packed, to), (count, columns, taps, depth))
 
 
-def narrowed(queue: Queue, weight: Array) -> IntegerWeights:
-    """From floats with the axes (output, tap, term)."""
-    module, (columns, taps, depth) = isa.integers(), weight.shape
-    packed, size = panels(queue, columns, taps * depth, FLOAT32), taps * module.column_words(depth)
-    products = isa.products[FLOAT32]
-    queue.launch(products.pack_filters, (contiguous(queue, weight, FLOAT32).reshape(1, columns, -1), packed))
-    narrow = panels(queue, columns, size, FLOAT32)
-    narrow_panels(queue, packed, narrow, 1, columns, taps, depth)
-    return IntegerWeights(module, module.NARROW, narrow, depth, module.block_of_terms(depth), size)
+def balance_for(gains: np.ndarray) -> np.ndarray | None:
+    """What each feature is multiplied by before it is rounded, or None if the features are alike.
+
+    Only those far from the median are moved: balancing them all doubled ResNet-50's error.
+    """
+    ratios = gains / np.median(gains[gains > 0])
+    is_far = (ratios > _WIDEST_UNBALANCED) | (ratios < 1 / _WIDEST_UNBALANCED)
+    return (
+        np.where(is_far & (ratios > _SMALLEST_BALANCED), powers_of_two(ratios), ~is_far)
+        if is_far.any()
+        else None
+    )
+
+
+def balanced(weight: np.ndarray, balance: np.ndarray | None) -> np.ndarray:
+    """Dense float32 weights with the axes (output, feature, ...), for inputs that are times `balance`."""
+    if balance is None:
+        return contiguous(NOW, weight, FLOAT32)
+    inverse = np.divide(1, balance, out=np.zeros_like(balance), where=balance > 0)
+    out = NOW.empty(weight.shape, FLOAT32)
+    return formulas.evaluate(operator.mul, out, weight, inverse.reshape(-1, *[1] * (weight.ndim - 2)))
+
+
+def narrowed(weight: np.ndarray) -> IntegerWeights | None:
+    """From floats with the axes (output, feature, ...). None unless they look trained."""
+    module, packed = isa.integers(), for_survey(NOW, weight)
+    if (gains := feature_gains(packed)) is None:
+        return None
+    (floats, columns, depth, taps, _), balance = packed, balance_for(gains)
+    if taps > 1 or balance is not None:
+        by_tap = balanced(weight, balance).reshape(columns, depth, taps).swapaxes(1, 2)
+        floats = packed_filters(NOW, contiguous(NOW, by_tap, FLOAT32))
+    size = taps * module.column_words(depth)
+    narrow = panels(NOW, columns, size, FLOAT32)
+    narrow_panels(NOW, floats, narrow, 1, columns, taps, depth)
+    block = module.block_of_terms(depth)
+    return IntegerWeights(module, module.NARROW, narrow, depth, block, size, balance=balance)
 
 
 def _padded(array: np.ndarray, multiple: int) -> np.ndarray:
@@ -66,10 +100,7 @@ def _in_pairs(terms: np.ndarray) -> np.ndarray:
 
 def _by_panel(words: np.ndarray) -> np.ndarray:
     """From a dense array of each column's words. They are moved as floats, which keeps their bits."""
-    words = words.reshape(1, len(words), -1).view(FLOAT32)
-    packed = panels(NOW, *words.shape[1:], FLOAT32)
-    NOW.launch(isa.products[FLOAT32].pack_filters, (words, packed))
-    return packed
+    return packed_filters(NOW, words.reshape(len(words), -1).view(FLOAT32))
 
 
 def _can_saturate(words: np.ndarray) -> bool:

@@ -71,7 +71,7 @@ def _rows(queue: Queue, x: Array, zero: Array | None, weights: IntegerWeights) -
         return x
     else:
         rows = queue.empty((*x.shape[:3], depth + -depth % 4), _UINT8)
-    queue.launch(module.rows, (x, rows, zero), (weights.block,))
+    queue.launch(module.rows, (x, rows, zero, weights.balance), (weights.block,))
     return rows
 
 

@@ -16,8 +16,8 @@ from fastnorm.runtime import isa
 __all__ = ["MOST_OPERANDS", "MOST_TERMS", "Term", "assemble", "compute_type", "run_program"]
 
 MOST_TERMS = 32
-# The result is a view too, and 8 are left to the kernel whose epilogue this is.
-MOST_OPERANDS = MOST_VIEWS - 8 - 1
+# The result is a view too, and 9 are left to the kernel whose epilogue this is.
+MOST_OPERANDS = MOST_VIEWS - 9 - 1
 
 # The same operation with its first and last arguments exchanged.
 _MIRRORS = {"subtract": "subtract_from", "divide": "divide_into", "replace_if_less": "keep_if_less"}

@@ -12,6 +12,7 @@ from fastnorm.arrays.arguments import COMPUTE_TYPES, FLOAT32
 from fastnorm.arrays.region import Region
 from fastnorm.jobs.copies import copied, dense
 from fastnorm.jobs.queue import NOW, Array, Queue
+from fastnorm.jobs.survey import Packed, feature_gains, powers_of_two
 from fastnorm.runtime import isa
 from fastnorm.runtime.precision import demand
 
@@ -20,6 +21,8 @@ _CACHE_LINE = 64
 _FEWEST_PAIRED = 24, 96, 96
 # Each thread scales a copy of 80 whole rows, which must stay within its share of scratch.
 _MOST_PAIRED_TERMS = 1 << 15
+# What a feature's inputs may be multiplied by. Within it, the sum over a scaled column cannot overflow.
+_BALANCE_RANGE = np.float32(2.0**-125), np.float32(2.0**-8)
 
 
 class PackedWeights(NamedTuple):
@@ -48,7 +51,10 @@ def unpack(
         block = to[column : column + module.panel, first : first + slab].T
         size = len(block) * (block.shape[1] + -block.shape[1] % module.lanes)
         found, at = packed[at : at + size].reshape(len(block), -1)[:, : block.shape[1]], at + size
-        block[...] = found if units is None else found * units[column : column + block.shape[1]]
+        if units is not None:
+            balance = units[len(units) - depth :][first : first + slab, None]
+            found = found * units[column : column + block.shape[1]] * balance
+        block[...] = found
 
 
 def queue_for(queue: Queue, array: Array) -> Queue:
@@ -78,25 +84,58 @@ def in_type(queue: Queue, array: Array, dtype: np.dtype) -> Array:
     return copied(queue_for(queue, array), array, dtype)
 
 
-def pairs_pay(rows: int, depth: int, columns: int, dtype: np.dtype) -> bool:
+def _has_room_for_pairs() -> bool:
     """With 16 registers the paired product gains too little on Zen 4, and loses on Zen 3."""
-    suits = _cpu.HAS_ADDERS and isa.current() == "avx512" and COMPUTE_TYPES[dtype] == FLOAT32
+    return _cpu.HAS_ADDERS and isa.current() == "avx512"
+
+
+def pairs_pay(rows: int, depth: int, columns: int, dtype: np.dtype) -> bool:
     return (
-        suits
+        _has_room_for_pairs()
+        and COMPUTE_TYPES[dtype] == FLOAT32
         and demand.precision != "high"
         and depth <= _MOST_PAIRED_TERMS
         and all(a >= b for a, b in zip((rows, depth, columns), _FEWEST_PAIRED))
     )
 
 
+def _scale_for_pairs(module: ModuleType, packed: np.ndarray, columns: int, depth: int) -> np.ndarray | None:
+    """Scales the weights in place, and returns their units. Or it leaves them, and returns None."""
+    gains = feature_gains(Packed(packed, columns, depth, 1, module.slab_for(depth)))
+    if gains is None:
+        return None
+    least, most = _BALANCE_RANGE
+    units = np.empty(2 * len(packed) // depth + depth, FLOAT32)
+    units[-depth:] = np.maximum(powers_of_two(gains), least / most) * most
+    NOW.launch(module.scale_weights, (packed, units), (columns, depth))
+    return units
+
+
+def packed_filters(queue: Queue, weight: Array, groups: int = 1) -> Array:
+    """From dense weights with the axes (output, ...) to [group][panel][term][output]."""
+    outputs = weight.shape[0] // groups
+    depth = weight.size // weight.shape[0]
+    filters = panels(queue, outputs, groups * depth, weight.dtype)
+    queue.launch(isa.products[weight.dtype].pack_filters, (weight.reshape(groups, outputs, depth), filters))
+    return filters
+
+
+def for_survey(queue: Queue, weight: Array) -> Packed:
+    """From weights with the axes (output, feature, ...)."""
+    (outputs, features, *_), depth = weight.shape, weight.size // weight.shape[0]
+    packed = packed_filters(queue, contiguous(queue, weight, FLOAT32))
+    return Packed(packed, outputs, features, depth // features, depth)
+
+
 def pack_weights(
     weight: np.ndarray, bias: np.ndarray | None, dtype: np.dtype, pairs: bool = False
 ) -> PackedWeights:
-    """`weight` has the axes (output, input), and `dtype` is that of the layer's input."""
+    """`weight` has the axes (output, input), and `dtype` is that of the layer's input.
+
+    `pairs` asks for the paired product, which is granted only to weights that look trained.
+    """
     dtype = COMPUTE_TYPES[dtype]
     module, packed = isa.products[dtype], panels(NOW, len(weight), weight.shape[1], dtype)
-    units = panels(NOW, len(weight), 2, dtype) if pairs else None
-    NOW.launch(module.pack_weights, (in_type(NOW, weight, dtype), packed, units))
-    if units is not None and np.isnan(units).any():
-        return pack_weights(weight, bias, dtype)
+    NOW.launch(module.pack_weights, (in_type(NOW, weight, dtype), packed))
+    units = _scale_for_pairs(module, packed, *weight.shape) if pairs else None
     return PackedWeights(module, packed, None if bias is None else bias.astype(dtype, "C"), units)

@@ -12,6 +12,8 @@ from fastnorm.arrays.memory import Order
 
 # A NumPy array or, in a plan, a Region. There a NumPy array is a constant.
 Array = Any
+Work = Callable[[Sequence[Array | None]], None]
+Rare = Callable[["Queue"], Work]
 
 
 class Epilogue(NamedTuple):
@@ -39,6 +41,15 @@ class Queue(Protocol):
     def choose(self, condition: Array, if_true: Callable[[], None], if_false: Callable[[], None]) -> None:
         """The Jobs that one of the two launches, by an array of one bool."""
 
+    def flag(self) -> Array:
+        """An array of one bool, which is false until a Job sets it."""
+
+    def rarely(self, flag: Array, prepare: Rare, arrays: Sequence[Array | None], weight: Array) -> None:
+        """``prepare(queue)(arrays)``, if the flag is set. `prepare` reads `weight`.
+
+        If that is a constant, a plan waits with `prepare` until the first run that needs it.
+        """
+
     def note(self, text: str) -> None:
         """For the explanation of the step that is being queued."""
 
@@ -54,6 +65,13 @@ class _Now:
 
     def choose(self, condition: Array, if_true: Callable[[], None], if_false: Callable[[], None]) -> None:
         (if_true if condition else if_false)()
+
+    def flag(self) -> Array:
+        return np.zeros(1, bool)
+
+    def rarely(self, flag: Array, prepare: Rare, arrays: Sequence[Array | None], weight: Array) -> None:
+        if flag:
+            prepare(self)(arrays)
 
     def note(self, text: str) -> None:
         pass

@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
@@ -15,7 +15,7 @@ from fastnorm.arrays.lengths import Scope
 from fastnorm.arrays.memory import Order, dense_strides, start_of
 from fastnorm.arrays.region import Region, as_region
 from fastnorm.jobs._runner import KINDS, Routine, write_numbers
-from fastnorm.jobs.queue import Array
+from fastnorm.jobs.queue import NOW, Array, Rare, Work
 from fastnorm.jobs.tape import Tape, table
 
 # Takes the arrays and the numbers of a step.
@@ -48,11 +48,31 @@ class Step:
     program: np.ndarray | None = None
 
 
-class Recorder:
-    """`pin` is told of each constant that a step reads."""
+class Keeper(Protocol):
+    """What may take a model's constants out of memory, once they are packed."""
 
-    def __init__(self, scope: Scope, pin: Callable[[np.ndarray], None] | None = None) -> None:
-        self._scope, self._pin = scope, pin
+    def pin(self, array: np.ndarray) -> None: ...
+
+    def lent(self, array: np.ndarray) -> AbstractContextManager[None]: ...
+
+
+class _Deferred:
+    """A step in Python that prepares its work when it first runs."""
+
+    def __init__(self, prepare: Rare, weight: np.ndarray, keeper: Keeper | None) -> None:
+        self._prepare, self._weight, self._keeper = prepare, weight, keeper
+        self._work: Work | None = None
+
+    def __call__(self, arrays: list[Array], _: list[int]) -> None:
+        if self._work is None:
+            with self._keeper.lent(self._weight) if self._keeper else nullcontext():
+                self._work = self._prepare(NOW)
+        self._work(arrays)
+
+
+class Recorder:
+    def __init__(self, scope: Scope, keeper: Keeper | None = None) -> None:
+        self._scope, self._keeper = scope, keeper
         self.source = Source(0)
         self.steps: list[Step] = []
         self.contexts: list[AbstractContextManager[Any]] = []
@@ -119,6 +139,17 @@ class Recorder:
         if_false()
         skip.target = len(self.steps)
 
+    def flag(self) -> Region:
+        return Region((1,), np.dtype(bool), (1,), self.numbers([0]).buffer)
+
+    def rarely(self, flag: Region, prepare: Rare, arrays: Sequence[Array | None], weight: Array) -> None:
+        test = self._add("skip unless", None, [flag], ())
+        if type(weight) is Region:
+            prepare(self)(arrays)
+        else:
+            self._add("python", _Deferred(prepare, weight, self._keeper), arrays, ())
+        test.target = len(self.steps)
+
     @contextmanager
     def loop(self, turns: int) -> Iterator[None]:
         """The steps inside are taken `turns` times."""
@@ -155,8 +186,8 @@ class Recorder:
                     buffer.first = step
                     self._buffers.append(buffer)
                 buffer.last = step
-            elif self._pin and isinstance(buffer, np.ndarray):
-                self._pin(buffer)
+            elif self._keeper and isinstance(buffer, np.ndarray):
+                self._keeper.pin(buffer)
 
     def _add(self, kind: str, target: Any, arrays: Sequence[Array | None], numbers: Sequence[Any]) -> Step:
         regions = [None if one is None else as_region(one) for one in arrays]

@@ -8,11 +8,12 @@ from typing import Any
 
 import numpy as np
 
-from fastnorm.arrays.arguments import FLOAT32, FLOAT64, float_type
+from fastnorm.arrays.arguments import COMPUTE_TYPES, FLOAT32, FLOAT64, float_type
 from fastnorm.arrays.memory import order_of, overlaps_askew
+from fastnorm.jobs import formulas
 from fastnorm.jobs.copies import copied, deliver, is_plain
 from fastnorm.jobs.queue import NOW, Array, Queue
-from fastnorm.jobs.terms import INT64, UINT64, lanes_for
+from fastnorm.jobs.terms import BOOL, INT64, UINT64, lanes_for
 from fastnorm.runtime import isa
 
 # For each, the kernel's fold, and whether that is of the negated values.
@@ -59,10 +60,16 @@ def reduce(queue: Queue, name: str, x: Array, axes: Sequence[int], out: Array, d
     queue.launch(module.reduce, arrays, numbers, (float(ddof),))
 
 
-def rough_spread(queue: Queue, x: Array, out: Array) -> None:
-    """The sum of all squared deviations from the mean. It takes one pass, and so cancels at a large mean."""
-    module, zero = _build(out.dtype), np.zeros(out.shape, out.dtype)
-    queue.launch(module.reduce, (out, x, zero), (2**x.ndim - 1, module.FOLDS["spread"], 0, 0, 0), (0.0,))
+def _is_number(total: Array) -> Array:
+    return total - total == 0
+
+
+def is_finite(queue: Queue, x: Array) -> Array:
+    """One bool, which is false if `x` holds a NaN or an infinity, and also if its sum overflows."""
+    total, answer = (queue.empty((1,) * x.ndim, dtype) for dtype in (COMPUTE_TYPES[x.dtype], BOOL))
+    reduce(queue, "sum", x, range(x.ndim), total)
+    formulas.launch(queue, _is_number, answer, total)
+    return answer
 
 
 def reduced(name: str, x: np.ndarray, axes: Sequence[int], dtype: np.dtype) -> np.ndarray:

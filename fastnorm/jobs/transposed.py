@@ -20,6 +20,7 @@ from fastnorm.jobs.images import Destination, Window, caller_axes, image, image_
 from fastnorm.jobs.machine import run_program
 from fastnorm.jobs.pointwise import launch_activation
 from fastnorm.jobs.queue import NOW, Array, Epilogue, Queue
+from fastnorm.jobs.reductions import is_finite
 from fastnorm.jobs.winograd import in_vectors
 from fastnorm.runtime.precision import effective
 
@@ -125,7 +126,7 @@ def _all_phases(filters: Filters, geometry: Geometry) -> Filters:
         # Now (source channel, column's phase, row's phase, channel, row, column).
         weight = weight.transpose(2, 1, 3, 0, 4, 5)
         bias = None if filters.bias is None else np.tile(filters.bias, weight.shape[0] * weight.shape[1])
-        return Filters(weight.reshape(-1, *weight.shape[3:]), bias)
+        return Filters(weight.reshape(-1, *weight.shape[3:]), bias, unfilled=filters.weight.swapaxes(0, 1))
 
     return filters.part("all phases", spread)
 
@@ -136,6 +137,9 @@ def _phases_go_together(geometry: Geometry, x: Array, plane: Shape) -> bool:
     if groups > 1 or len(windows) > 2 or any(one.dilation > 1 or one.padding >= one.size for one in windows):
         return False
     if any(length != one.stride * sources for one, length, sources in zip(windows, plane, x.shape[2:])):
+        return False
+    # Winograd's guard allows for zeros along one edge of a window, and no more.
+    if any(one.size // one.stride < _shared_window(one)[0].size - 1 for one in windows):
         return False
     sizes, outputs = (
         [_shared_window(one)[0].size for one in windows],
@@ -183,8 +187,10 @@ def transposed_convolution(
     if queue is NOW and out is not None and overlaps(out, filters.weight, filters.bias):
         filters = Filters(filters.weight.copy(), None if filters.bias is None else filters.bias.copy())
 
-    def convolve(part: Filters, inner: Geometry, x: Array, pieces: list[Array]) -> None:
-        following = epilogue and epilogue._replace(operands=pieces[1:])
+    def convolve(
+        part: Filters, inner: Geometry, x: Array, pieces: list[Array], last: Epilogue | None
+    ) -> None:
+        following = last and last._replace(operands=pieces[1:])
         convolver = Convolver(function, part, inner, activation, algorithm, False, precision)
         convolver.job(queue, x, None, pieces[0], following)
 
@@ -194,12 +200,10 @@ def transposed_convolution(
         for row in np.ndindex(*(one.size for one in windows[:-1])):
             key = slice(None), *(slice(at, None, one.size) for at, one in zip(row, windows))
             runs = [caller_axes(one, True)[key].reshape(batch, *lengths, run) for one in results]
-            convolve(_row_filters(filters, row), inner, x, [kernel_axes(one, True) for one in runs])
+            convolve(_row_filters(filters, row), inner, x, [kernel_axes(one, True) for one in runs], epilogue)
         return to.result()
-    # Its filters take time to make, and their zeros would carry a NaN further than plain sums do.
-    may_spread = queue is not NOW and algorithm == "auto" and effective(precision) != "high"
-    is_known = Region not in (type(filters.weight), type(filters.bias))
-    if may_spread and is_known and _phases_go_together(geometry, x, plane):
+
+    def together() -> None:
         (down, across), channels = (one.stride for one in windows), geometry.channels
         shared, after = zip(*map(_shared_window, windows))
         inner = Geometry(shared, after, geometry.outputs, down * across * channels, 1)
@@ -212,20 +216,30 @@ def transposed_convolution(
             copy(queue, to.array[:, :, row::down, column::across], sums[:, first : first + channels])
         if epilogue:
             run_program(queue, epilogue.program, results)
-        return to.result()
-    every_phase = list(itertools.product(*map(_phases, windows, plane, lengths)))
-    afterwards = None
-    if len(every_phase) < math.prod(one.stride for one in windows):
-        _fill_with_bias(queue, to.array, filters.bias, activation)
-        afterwards, epilogue = epilogue, None
-    for phases in every_phase:
-        inputs, _, firsts, inner_windows, after = zip(*phases)
-        convolve(
-            _phase_filters(filters, geometry.groups, phases),
-            Geometry(inner_windows, after, geometry.outputs, geometry.channels, geometry.groups),
-            x[(..., *(slice(first, None) for first in firsts))],
-            [one[(..., *inputs)] for one in results],
-        )
-    if afterwards:
-        run_program(queue, afterwards.program, results)
+
+    def apart() -> None:
+        every_phase = list(itertools.product(*map(_phases, windows, plane, lengths)))
+        leaves_gaps = len(every_phase) < math.prod(one.stride for one in windows)
+        if leaves_gaps:
+            _fill_with_bias(queue, to.array, filters.bias, activation)
+        for phases in every_phase:
+            inputs, _, firsts, inner_windows, after = zip(*phases)
+            convolve(
+                _phase_filters(filters, geometry.groups, phases),
+                Geometry(inner_windows, after, geometry.outputs, geometry.channels, geometry.groups),
+                x[(..., *(slice(first, None) for first in firsts))],
+                [one[(..., *inputs)] for one in results],
+                None if leaves_gaps else epilogue,
+            )
+        if leaves_gaps and epilogue:
+            run_program(queue, epilogue.program, results)
+
+    # The joint filters take time to make, so only a plan has them.
+    may_join = queue is not NOW and algorithm == "auto" and effective(precision) != "high"
+    is_known = Region not in (type(filters.weight), type(filters.bias))
+    if may_join and is_known and _phases_go_together(geometry, x, plane):
+        # They are filled up with zeros, which would carry a NaN or an infinity past its windows.
+        queue.choose(is_finite(queue, x), together, apart)
+    else:
+        apart()
     return to.result()

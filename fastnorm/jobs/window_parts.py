@@ -4,30 +4,14 @@ import itertools
 
 import numpy as np
 
-from fastnorm.arrays.arguments import FLOAT32
-from fastnorm.jobs import formulas
 from fastnorm.jobs.copies import copy
 from fastnorm.jobs.filters import transformed
 from fastnorm.jobs.queue import Array, Queue
-from fastnorm.jobs.reductions import rough_spread
-from fastnorm.jobs.terms import BOOL
 
 
 def part_offsets(size: int, stride: int) -> list[int]:
     """The first taps of the parts that a window splits into, each of three taps a stride apart."""
     return [tap for tap in range(size) if tap % (3 * stride) < stride]
-
-
-def _is_modest(spread: Array) -> Array:
-    return spread < 1e20
-
-
-def has_modest_spread(queue: Queue, x: Array) -> Array:
-    """One bool, which is false if `x` holds a NaN, an infinity, or a mark for no data such as 1e30."""
-    total, is_modest = (queue.empty((1,) * x.ndim, dtype) for dtype in (FLOAT32, BOOL))
-    rough_spread(queue, x, total)
-    formulas.launch(queue, _is_modest, is_modest, total)
-    return is_modest
 
 
 def transformed_parts(queue: Queue, weight: Array, tile: int, with_blas: bool, *strides: int) -> Array:

@@ -125,8 +125,9 @@ def _prepare_linear(
     x: Array, weight: np.ndarray, bias: np.ndarray | None, **_: object
 ) -> PackedWeights | IntegerWeights:
     columns, depth = weight.shape
-    if demand.precision == "fast" and narrowing_pays(depth, columns, x.dtype):
-        return narrowed(NOW, weight[:, None])
+    narrows = demand.precision == "fast" and narrowing_pays(depth, columns, x.dtype)
+    if narrows and (integer_weights := narrowed(weight)):
+        return integer_weights
     # Every plan shares one form, so the rows of the first do not count.
     return pack_weights(weight, bias, x.dtype, pairs_pay(LARGEST_EXTENT, depth, columns, x.dtype))
 

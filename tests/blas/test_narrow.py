@@ -46,6 +46,7 @@ def test_any_sizes():
 
 
 @pytest.mark.parametrize("depth", [64, 256, 257, 11008])
+@pytest.mark.usefixtures("unsurveyed")
 def test_hostile_rows_and_columns(depth):
     """Rows parallel to a column give the largest sums, and terms at half a step the largest roundings."""
     rng = np.random.default_rng(depth)
@@ -73,6 +74,7 @@ def test_hostile_rows_and_columns(depth):
 
 
 @pytest.mark.parametrize("depth", [64, 90, 128, 200, 256, 700])
+@pytest.mark.usefixtures("unsurveyed")
 def test_many_rows_get_the_bits_that_each_gets_alone(depth):
     """Some processors pair the terms of many rows. Lone outliers make the largest sum of a pair."""
     outliers = np.eye(depth, dtype=FLOAT32)[np.random.default_rng(depth).permutation(depth)]
@@ -83,10 +85,12 @@ def test_many_rows_get_the_bits_that_each_gets_alone(depth):
 
 
 @pytest.mark.parametrize(("left", "right"), [(1e-34, 1e10), (1e10, 1e-34), (1e37, 1e-10), (1e-10, 5e31)])
+@pytest.mark.usefixtures("unsurveyed")
 def test_the_ends_of_the_number_range(left, right):
     check(normal((9, 300)) * np.float32(left), normal((50, 300)) * np.float32(right))
 
 
+@pytest.mark.usefixtures("unsurveyed")
 def test_what_is_not_finite_stays_in_its_row_or_column():
     x, weight = normal((40, 300)), normal((100, 300), seed="weight")
     expected = product(x, weight)

@@ -26,6 +26,7 @@ def check(x, weight):
     assert_within(product(x, weight), x64 @ weight64.T, bound, (x.shape, weight.shape))
 
 
+@pytest.mark.usefixtures("unsurveyed")
 def test_any_sizes():
     rng = np.random.default_rng(0)
     for rows in (1, 5, 23, *range(24, 35), 197, 251):
@@ -35,6 +36,7 @@ def test_any_sizes():
 
 
 @pytest.mark.parametrize("depth", [96, 256, 1536, 11008])
+@pytest.mark.usefixtures("unsurveyed")
 def test_hostile_rows_and_columns(depth):
     rng = np.random.default_rng(depth)
 
@@ -97,6 +99,7 @@ def test_the_same_bits_on_any_number_of_threads():
 def test_unpacking_gives_the_weights_back(pairs):
     for shape in ((1, 1), (70, 300), (129, 700)):
         weight = normal(shape) * np.float32(10.0) ** np.arange(-8, 8).repeat(9)[: shape[0], None].astype("f")
+        weight *= 10 ** np.linspace(-6, 6, shape[1], dtype=FLOAT32)
         back = np.empty(shape[::-1], FLOAT32).T
         pack_weights(weight, None, FLOAT32, pairs).unpacker()(back)
         np.testing.assert_array_equal(back, weight)

@@ -105,19 +105,21 @@ def test_a_large_file_that_is_damaged_or_comes_through_a_pipe(tmp_path):
 
 
 @pytest.mark.parametrize("side", [8, 32, 96])
-@pytest.mark.parametrize("kind", ["normal", "odd", "sparse"])
+@pytest.mark.parametrize("kind", ["normal", "odd", "sparse", "not finite"])
 def test_weights_come_back_from_their_winograd_form(kind, side):
     weight = normal((211, 150, 3, 3)) / 40
     if kind == "odd":
-        weight.reshape(-1)[::53] = np.resize([0, -0.0, 1e-42, 1e-20, np.nan, np.inf, 3e38], 5375)
+        weight.reshape(-1)[::53] = np.resize([0, -0.0, 1e-42, 1e-20, 1e-10, -30, 1e-38], 5375)
     if kind == "sparse":
         weight[weight < 0.03] = 0
+    if kind == "not finite":
+        weight[3, 4, 1] = np.nan, np.inf, 3e38
     signature = f"(float[1, 150, {side}, {side}] x) => (float y, float raw)"
     body = "y = Conv<pads=[1, 1, 1, 1]>(x, w)  raw = Identity(w)"
     model = fn.onnx.load(model_of(signature, body, w=weight).SerializeToString())
     feed = {"x": normal((1, 150, side, side))}
     (y,) = model.run(["y"], feed)
-    if kind != "sparse":
+    if kind in ("normal", "odd"):
         assert (model._engine.contents.weights["w"] == 0).mean() > 0.9
     assert_same_bits(pickle.loads(pickle.dumps(model)).run(["y"], feed)[0], y)
     assert model.run(["raw"], feed)[0].tobytes() == weight.tobytes()

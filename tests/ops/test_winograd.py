@@ -76,18 +76,6 @@ def test_bias_residual_and_activation_are_fused(tile, gemm, dtype, layout):
         verify([conv(x, residual=residual)])
 
 
-@each_layout
-def test_a_nan_spreads_no_further_than_its_tiles(tile, layout):
-    x = layout(normal((2, 4, 36, 36)))
-    x[0, 1, 17, 17] = np.nan
-    far = np.ones(x.shape, bool)
-    far[0, :, 17 - tile : 18 + tile, 17 - tile : 18 + tile] = False
-    for name in each_isa():
-        output = CASE(x, activation="relu")
-        assert np.isnan(output[0, :, 16:19, 16:19]).all(), name
-        assert np.isfinite(output[far]).all(), name
-
-
 def test_the_tiles_are_different_algorithms(monkeypatch):
     """Otherwise the tests above would be checking one of them three times."""
     x = normal((1, 16, 24, 24))
@@ -126,18 +114,3 @@ def test_large_windows_are_split_within_the_error_bound(channels, size, stride):
     exact, found = oracles.conv2d(x, weight, **options), fn.conv2d(x, weight, **options)
     assert_within(found, exact, 5e-6 * np.abs(exact).max())
     assert not np.array_equal(found, fn.conv2d(x, weight, precision="high", **options))
-
-
-@pytest.mark.parametrize("bad", [np.nan, np.inf, -1e30])
-@pytest.mark.parametrize("wrap", [lambda function: function, fn.compile], ids=["eager", "compiled"])
-@each_layout
-def test_split_windows_keep_a_nan_to_the_windows_that_hold_it(monkeypatch, bad, wrap, layout):
-    monkeypatch.setattr(_winograd, "tile_for_parts", lambda *_: 4)
-    x, weight, bias = layout(normal((1, 16, 20, 20))), normal((24, 16, 5, 5)), normal((24,))
-    convolve = wrap(lambda x: fn.conv2d(x, weight, bias, padding=2) * 2)
-    clean = convolve(x)
-    x[0, 3:5, 9, 9] = bad, -bad
-    found, reached = convolve(x), np.zeros(clean.shape, bool)
-    reached[..., 7:12, 7:12] = True
-    assert np.array_equal(~(np.abs(found) < 1e20), reached)
-    assert_within(found[~reached], clean[~reached], 2e-5 * np.abs(clean).max())

@@ -8,10 +8,10 @@ ERF = "model_of('(float[] x) => (float[] y)', 'y = Erf(c)', c=np.float32(1)).Ser
 FIRST_CALLS = {
     "norm": (f"fn.layer_norm({X})", "fastnorm._variants._kernels"),
     "winograd": (
-        f"fn.conv2d({X}, np.ones((16, 16, 3, 3)), algorithm='winograd')",
+        f"fn.conv2d({X}, np.full((16, 16, 3, 3), 0.1), algorithm='winograd')",
         "fastnorm._variants._wino",
     ),
-    "sgemm": (f"fn.conv2d({X}, np.ones((16, 16, 3, 3)), algorithm='winograd')", "scipy.linalg"),
+    "sgemm": (f"fn.conv2d({X}, np.full((16, 16, 3, 3), 0.1), algorithm='winograd')", "scipy.linalg"),
     "onnx": ("fn.onnx.load", "fastnorm.onnx._file"),
     "erf": (f"fn.onnx.load(__import__('onnx_files').{ERF})({X})", "scipy.special"),
 }

@@ -10,9 +10,9 @@ from fastnorm._native.simd.vector cimport LANES, idx, real
 
 cdef struct Narrowing:
     Multiply multiply  # of narrow rows and panels
-    # `to` may be `x`, if the pitch is the same and has room.
+    # `to` may be `x`, if the pitch is the same and has room. `balance` is null, or a factor for each term.
     void (*rows)(real* to, idx to_pitch, const real* x, idx pitch, idx rows, idx depth,
-                 idx block) noexcept nogil
+                 idx block, const real* balance) noexcept nogil
     # Of a matrix packed as [panel][tap][k][column].
     void (*panels)(real* to, const real* packed, idx columns, idx taps, idx depth) noexcept nogil
 

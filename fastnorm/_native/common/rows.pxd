@@ -1,7 +1,8 @@
 # Moving runs of elements between arrays and scratch.
 
 from fastnorm._native.common.counting cimport clamp
-from fastnorm._native.simd.vector cimport LANES, elem, idx, real, vec, vget, vstore, vtranspose, vzero
+from fastnorm._native.simd.vector cimport (
+    LANES, elem, idx, real, vec, vget, vload_some, vstore, vtranspose, vzero)
 from fastnorm._native.system.job cimport Call
 
 
@@ -33,6 +34,16 @@ cdef inline void widen_padded(real* to, const elem* row, idx width, idx first, i
     fill(to, start, padding)
     widen(to + start, row + first + start, stop - start)
     fill(to + stop, count - stop, padding)
+
+
+cdef inline void scale_terms(real* to, idx to_pitch, const real* x, idx pitch, idx rows, idx terms,
+                             const real* factors) noexcept nogil:
+    """Copy rows into scratch in whole vectors, with each term times its factor. `to` may be `x`."""
+    cdef idx row, k
+    for row in range(rows):
+        for k from 0 <= k < terms by LANES:
+            vstore(to + row * to_pitch + k,
+                   vload_some(x + row * pitch + k, terms - k) * vload_some(factors + k, terms - k))
 
 
 cdef inline void transpose_square(real* to, idx pitch, const elem* source, idx step, idx channels,

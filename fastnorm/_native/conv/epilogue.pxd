@@ -20,7 +20,7 @@ cdef struct Epilogue:
 
 # Every convolution is called with these views and numbers, and with the activation's slope.
 cdef enum:
-    X_VIEW, FILTERS_VIEW, BIAS_VIEW, RESIDUAL_VIEW, OUT_VIEW
+    X_VIEW, FILTERS_VIEW, BIAS_VIEW, RESIDUAL_VIEW, OUT_VIEW, OWN_VIEWS
 
 cdef enum:
     X_PLANAR = 0

@@ -9,8 +9,9 @@ from fastnorm._native.common.product cimport PANEL, TAPS_LEFT, Product
 from fastnorm._native.common.rows cimport fill, transpose_square
 from fastnorm._native.conv.epilogue cimport OWN_NUMBERS
 from fastnorm._native.conv.winograd_strips cimport (
-    MOST_TILES, READ_PIXELS, STRIP_CHANNELS, STRIP_PITCH, STRIP_SIZE, Run, Winograd, find_strip, odd_lines,
+    MOST_TILES, READ_PIXELS, STRIP_CHANNELS, STRIP_PITCH, STRIP_SIZE, Winograd, find_strip, odd_lines,
     read_tiles, start_winograd, strips_of, terms_of)
+from fastnorm._native.conv.winograd_tiles cimport Run
 from fastnorm._native.conv.winograd_transforms cimport transform_gradient
 from fastnorm._native.simd.vector cimport LANES, elem, idx, real, vec, vget, vload, vstore, vzero
 from fastnorm._native.system.job cimport Call, Job, add_phase, outlined, scratch_of, set_work

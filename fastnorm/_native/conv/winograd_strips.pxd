@@ -12,6 +12,7 @@ from fastnorm._native.conv.epilogue cimport (
     start_convolution)
 from fastnorm._native.conv.rectifying cimport activate_cheaply, activate_in_place, is_smooth
 from fastnorm._native.conv.spacing cimport widen_spaced
+from fastnorm._native.conv.winograd_tiles cimport Run, count_alike, run_at
 from fastnorm._native.conv.winograd_transforms cimport (
     MOST_POINTS, transform_input, transform_output, untransform)
 from fastnorm._native.simd.vector cimport (
@@ -39,8 +40,12 @@ cdef struct Winograd:
     Stack stack
     Epilogue last
     const real* filters
+    const real* gains  # for winograd_guard.pxd, with zeros up to a whole strip
+    char* uneven  # a flag for each tile, which is then left for mending.pxd
+    char* any_uneven
     Multiply multiply
     const Narrowing* narrowing  # if the products are of integers
+    const real* balance  # for that, a factor for each channel; may be null
     idx filter_depth  # words in a column of the filters
     size_t sgemm  # BLAS's product, if that is to be used instead
     idx l2_bytes
@@ -59,21 +64,20 @@ cdef struct Winograd:
     idx slot_pitch, strip_pitch, input_pitch, input_plane, product_plane
     idx starts[MOST_TILES]
 
-# Tiles side by side in one row of an image, from the output (y, x) on.
-cdef struct Run:
-    idx n, y, x, tiles
-    idx first  # within the block
 
-
-cdef inline idx list_runs(const Winograd* job, idx first, idx count, idx most, Run* runs) noexcept nogil:
-    cdef idx done = 0, listed = 0, d = job.dilation, row, column, tiles, phase
+cdef inline idx list_runs(const Winograd* job, idx first, idx count, idx most, Run* runs, const char* skipped,
+                          bint closes_gaps) noexcept nogil:
+    """Leaves out the tiles that have a flag in `skipped`, if that is given."""
+    cdef idx done = 0, kept = 0, listed = 0, row, column, tiles
     while done < count:
         row, column = (first + done) // job.tiles_across, (first + done) % job.tiles_across
         tiles = min(count - done, job.tiles_across - column, most)
-        phase = row // job.tiles_down
-        runs[listed] = Run(phase // d // d, phase // d % d + row % job.tiles_down * job.tile * d,
-                           phase % d + column * job.tile * d, tiles, done)
-        listed += 1
+        if skipped:
+            tiles = count_alike(skipped + done, tiles)
+        if not (skipped and skipped[done]):
+            runs[listed] = run_at(job.tile, job.dilation, job.tiles_down, row, column, tiles,
+                                  kept if closes_gaps else done)
+            listed, kept = listed + 1, kept + tiles
         done += tiles
     return listed
 
@@ -125,7 +129,7 @@ cdef inline idx find_strip(const Winograd* job, idx number, idx pixels, idx chan
     cdef idx deep = ceil_div(channels, STRIP_CHANNELS), most = pixels // job.tile
     cdef idx across = ceil_div(job.tiles_across, most), column = number // deep % across * most
     cdef idx first = number // deep // across * job.tiles_across + column
-    list_runs(job, first, min(most, job.tiles_across - column), most, tiles)
+    list_runs(job, first, min(most, job.tiles_across - column), most, tiles, NULL, False)
     tiles.first = first
     return number % deep * STRIP_CHANNELS
 

@@ -43,7 +43,8 @@ cdef inline outlined rows_worker(void* context, idx start, idx stop, int _thread
                                         + start % x.shape[2] * x.steps[2])
         to = call.views[1].data + start * pitch
         if x.type == FLOAT32:
-            narrow_rows(<real*>to, pitch // 4, <const real*>source, x.steps[2], count, depth, call.numbers[0])
+            narrow_rows(<real*>to, pitch // 4, <const real*>source, x.steps[2], count, depth, call.numbers[0],
+                        <const real*>call.views[3].data)
         else:
             for row in range(count):
                 convert_bytes(to + row * pitch, source + row * x.steps[2], depth, call.views[1].type != UINT8,
@@ -52,7 +53,10 @@ cdef inline outlined rows_worker(void* context, idx start, idx stop, int _thread
 
 
 cdef inline outlined bind_rows(const Call* call, Job* job) noexcept nogil:
-    """Views: an image whose last axis adjoins, its dense rows, and the zero of bytes. Numbers: the block."""
+    """Views: an image whose last axis adjoins, its dense rows, the zero of bytes, and the balance of floats.
+
+    Numbers: the block.
+    """
     cdef idx size = elements_of(call.views), depth = call.views.shape[3]
     (<Task*>job.arguments).call = call
     set_work(job, call, 2.0 * size)

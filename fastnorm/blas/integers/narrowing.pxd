@@ -12,7 +12,8 @@ from libc.math cimport INFINITY, NAN, sqrt
 
 from fastnorm._native.common.counting cimport round_up
 from fastnorm._native.common.narrow cimport block_of_terms, words_for
-from fastnorm._native.common.product cimport PANEL
+from fastnorm._native.common.product cimport MOST_TERMS, PANEL
+from fastnorm._native.common.rows cimport scale_terms
 from fastnorm._native.simd.bits cimport vand, vany, vint, vint_add, vis_less, vxor
 from fastnorm._native.simd.integer cimport vdot_pairs, vpairs, vround_low
 from fastnorm._native.simd.vector cimport (
@@ -120,10 +121,13 @@ cdef inline void add_excesses(real* words, idx pitch, idx rows, idx terms, idx p
 
 
 cdef inline outlined narrow_rows(real* to, idx to_pitch, const real* x, idx pitch, idx rows, idx depth,
-                                 idx block) noexcept nogil:
+                                 idx block, const real* balance) noexcept nogil:
+    cdef real balanced[LANES * MOST_TERMS]
     cdef real units[LANES]
     cdef real scales[LANES]
     cdef idx top, first, terms, whole, row, k, at
+    cdef idx step = MOST_TERMS if balance else pitch
+    cdef const real* corner
     cdef const real* source
     cdef real* words
     cdef vec scale
@@ -132,10 +136,14 @@ cdef inline outlined narrow_rows(real* to, idx to_pitch, const real* x, idx pitc
         for first from 0 <= first < depth by block:
             terms = min(block, depth - first)
             whole = terms // (2 * LANES) * (2 * LANES)
-            measure_rows(units, x + top * pitch + first, pitch, min(LANES, rows - top), terms)
+            corner = x + top * pitch + first
+            if balance:
+                scale_terms(balanced, step, corner, pitch, min(LANES, rows - top), terms, balance + first)
+                corner = balanced
+            measure_rows(units, corner, step, min(LANES, rows - top), terms)
             vstore(scales, scales_for(units))
             for row in range(min(LANES, rows - top)):
-                source, words = x + (top + row) * pitch + first, to + (top + row) * to_pitch + at
+                source, words = corner + row * step, to + (top + row) * to_pitch + at
                 scale = vsplat(scales[row])
                 for k from 0 <= k < whole by 2 * LANES:
                     vstore(words + (k >> 1), pair_of(vload(source + k), vload(source + k + LANES), scale))

@@ -60,7 +60,7 @@ class Plan:
         self._scope = graph.scope
         self._preparations: list[constants.Preparation] = []
         recorder, labels = (
-            Recorder(graph.scope, graph.shelf.pin if graph.shelf else None),
+            Recorder(graph.scope, graph.shelf),
             Labels(dict(zip(graph.inputs, input_names))),
         )
         inputs = [recorder.input(value.shape, value.dtype, one) for value, one in zip(graph.inputs, strides)]

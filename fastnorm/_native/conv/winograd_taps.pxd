@@ -1,0 +1,98 @@
+# From the sums of winograd_gradient.pxd to the gradient of the filters' taps, with a check on its rounding.
+#
+# A tap's gradient errs in proportion to the largest of the 36 sums that it is made from. If it is far smaller
+# than that, then huge inputs that it does not read have cancelled in it, and it is in doubt. Some taps are
+# small by chance, so the doubts are counted for each input channel and for each output channel.
+
+from libc.math cimport INFINITY
+
+from fastnorm._native.common.rows cimport fill
+from fastnorm._native.conv.winograd_gradient cimport POINTS, TILE
+from fastnorm._native.conv.winograd_transforms cimport MOST_POINTS, filter_matrix
+from fastnorm._native.simd.vector cimport (
+    LANES, idx, real, vabs, vat_least, vec, vfma, vless, vload, vsplat, vstore, vsum, vzero)
+from fastnorm._native.system.job cimport Call, Job, Scratch, add_phase, elements_of, outlined, set_work
+
+cdef struct Taps:
+    Scratch space
+    const real* sums  # [position][layer][slot][output]
+    real* taps  # [tap][layer][channel][output]
+    real* channel_doubts  # [layer][channel], of the tap that has the most
+    real* output_doubts  # [slab][tap][output]
+    idx layers, slot, channels, columns, slabs
+    real matrix[POINTS][3]
+    real reach[POINTS]  # the largest factor that each point has in a tap
+
+
+cdef inline vec transform_sums(const Taps* job, const real* sums, vec* taps) noexcept nogil:
+    """Returns the largest term of any tap."""
+    cdef idx plane = job.layers * job.slot * job.columns
+    cdef vec largest = vzero(), in_row, value
+    cdef vec row[3]
+    cdef int i, j, k
+    for k in range(9):
+        taps[k] = vzero()
+    for i in range(POINTS):
+        row[0] = row[1] = row[2] = in_row = vzero()
+        for j in range(POINTS):
+            value = vload(sums + (i * POINTS + j) * plane)
+            in_row = vat_least(in_row, vabs(value) * vsplat(job.reach[j]))
+            for k in range(3):
+                row[k] = vfma(value, vsplat(job.matrix[j][k]), row[k])
+        largest = vat_least(largest, in_row * vsplat(job.reach[i]))
+        for k in range(9):
+            taps[k] = vfma(row[k % 3], vsplat(job.matrix[i][k // 3]), taps[k])
+    return largest
+
+
+cdef inline void finish_channel(const Taps* job, idx row, real* output_doubts) noexcept nogil:
+    cdef const real* sums = job.sums + (row // job.channels * job.slot + row % job.channels) * job.columns
+    cdef idx plane = job.layers * job.channels * job.columns, c
+    cdef vec taps[9]
+    cdef vec doubts[9]
+    cdef vec floor, size, doubt
+    cdef real most = 0
+    cdef int k
+    for k in range(9):
+        doubts[k] = vzero()
+    for c from 0 <= c < job.columns by LANES:
+        floor = transform_sums(job, sums + c, taps) * vsplat(1.0 / 256)
+        for k in range(9):
+            vstore(job.taps + k * plane + row * job.columns + c, taps[k])
+            size = vabs(taps[k])
+            # What is not finite is never left to chance.
+            doubt = vless(size, vsplat(INFINITY), vless(size, floor, vsplat(1), vzero()), vsplat(INFINITY))
+            doubts[k] = doubts[k] + doubt
+            vstore(output_doubts + k * job.columns + c, vload(output_doubts + k * job.columns + c) + doubt)
+    for k in range(9):
+        most = max(most, vsum(doubts[k]))
+    job.channel_doubts[row] = most
+
+
+cdef inline outlined taps_worker(void* context, idx start, idx stop, int _thread) noexcept nogil:
+    cdef const Taps* job = <Taps*>context
+    cdef idx rows = job.layers * job.channels, slab, row
+    for slab in range(start, stop):
+        fill(job.output_doubts + slab * 9 * job.columns, 9 * job.columns, vzero())
+        for row in range(rows * slab // job.slabs, rows * (slab + 1) // job.slabs):
+            finish_channel(job, row, job.output_doubts + slab * 9 * job.columns)
+
+
+cdef inline outlined bind_taps(const Call* call, Job* base) noexcept nogil:
+    """Views: the sums, the taps, and the doubts of the input channels and of the output channels."""
+    cdef Taps* job = <Taps*>base.arguments
+    cdef double matrix[MOST_POINTS * 3]
+    cdef int i, k
+    job.sums, job.taps = <real*>call.views[0].data, <real*>call.views[1].data
+    job.channel_doubts, job.output_doubts = <real*>call.views[2].data, <real*>call.views[3].data
+    job.layers, job.slot, job.columns = call.views[0].shape[1], call.views[0].shape[2], call.views[0].shape[3]
+    job.channels, job.slabs = call.views[1].shape[2], call.views[3].shape[0]
+    filter_matrix(TILE, matrix)
+    for i in range(POINTS):
+        job.reach[i] = 0
+        for k in range(3):
+            job.matrix[i][k] = matrix[3 * i + k]
+            job.reach[i] = max(job.reach[i], job.matrix[i][k], -job.matrix[i][k])
+    set_work(base, call, elements_of(call.views))
+    base.flushes = True
+    add_phase(base, taps_worker, job.slabs, 1)
