@@ -54,8 +54,8 @@ def _costs(suite: str, folder: str, options: argparse.Namespace) -> Iterator[flo
             (old, old_start), (new, new_start) = (workers.call(one, "start", *given) for one in columns)
             before, cost = _cost(workers, columns, options.rounds)
         print(
-            f"{suite:8}{catalog[name].title:52}{before:9.3f} ms {cost:6.3f}x   start {new_start / old_start:.2f}x"
-            f"   results differ by {relative_error(new, old):.1e}",
+            f"{suite:8}{catalog[name].title:52}{before:9.3f} ms {cost:6.3f}x   "
+            f"start {new_start / old_start:.2f}x   results differ by {relative_error(new, old):.1e}",
             flush=True,
         )
         yield cost

@@ -42,8 +42,8 @@ def conv2d(
         Zeros on each side: a number, a pair, ``"same"`` or ``"valid"``.
     algorithm
         ``"winograd"`` needs 3x3 filters, stride, dilation and groups of 1, and input that is not
-        float64. It spreads a NaN or an infinity over a tile of up to 6x6 outputs; ``"direct"`` does
-        not. ``"auto"`` takes the faster.
+        float64. Filters and tiles that it would get wrong are summed directly all the same.
+        ``"direct"`` sums everything so, and ``"auto"`` takes the faster.
     precision
         With ``"high"``, each output is a plain sum of its own products, so Winograd's method is not used.
         With ``"fast"``, float32 input is multiplied as 16-bit integers where that is quicker.
