@@ -6,9 +6,15 @@ from typing import NamedTuple
 import numpy as np
 import onnx
 
-from fastnorm.onnx._functions import nested
 from fastnorm.onnx.translations.shapes import element_type
 from fastnorm.onnx.translations.table import require
+
+_PLAIN_NUMBERS = {
+    ("value_float", onnx.AttributeProto.FLOAT): np.float32,
+    ("value_floats", onnx.AttributeProto.FLOATS): np.float32,
+    ("value_int", onnx.AttributeProto.INT): np.int64,
+    ("value_ints", onnx.AttributeProto.INTS): np.int64,
+}
 
 
 class Overrides(NamedTuple):
@@ -16,15 +22,27 @@ class Overrides(NamedTuple):
     lengths: Mapping[tuple[str, int], int]  # by the name of an input and the number of its axis
 
 
+def _with_numbers_as_tensor(attribute: onnx.AttributeProto) -> onnx.TensorProto:
+    """Rewrites a Constant's plain numbers as a tensor, so that an override can be written over them."""
+    numbers = np.array(
+        onnx.helper.get_attribute_value(attribute), _PLAIN_NUMBERS[attribute.name, attribute.type]
+    )
+    attribute.CopyFrom(onnx.helper.make_attribute("value", onnx.numpy_helper.from_array(numbers)))
+    return attribute.t
+
+
 def stored_tensors(graph: onnx.GraphProto) -> Iterator[tuple[str, onnx.TensorProto]]:
     """All that ONNX Runtime counts as initializers: also Constant nodes, and those in inner graphs."""
     yield from ((one.name, one) for one in graph.initializer[:])
-    for node in nested(graph.node[:]):
+    for node in graph.node[:]:
+        is_constant = node.op_type == "Constant" and node.output
         for attribute in node.attribute[:]:
-            if attribute.type == attribute.GRAPH:
-                yield from ((one.name, one) for one in attribute.g.initializer[:])
-            elif node.op_type == "Constant" and attribute.name == "value" and node.output:
+            if attribute.type == onnx.AttributeProto.GRAPH:
+                yield from stored_tensors(attribute.g)
+            elif is_constant and attribute.name == "value":
                 yield node.output[0], attribute.t
+            elif is_constant and (attribute.name, attribute.type) in _PLAIN_NUMBERS:
+                yield node.output[0], _with_numbers_as_tensor(attribute)
 
 
 def free_axes(graph: onnx.GraphProto) -> dict[tuple[str, int], onnx.TensorShapeProto.Dimension]:

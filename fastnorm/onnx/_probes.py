@@ -25,7 +25,7 @@ if TYPE_CHECKING:
     from onnxruntime import InferenceSession, OrtValue, RunOptions, SessionOptions
 
 # A weight that comes back from a probe in this shape was not replaced.
-_PLACEHOLDER_SHAPE = [0, 7919]
+_PLACEHOLDER_SHAPE = 0, 7919
 _NO_FILE = "no file has this name"
 _MISSING_WEIGHT = re.compile(r"Failed to find existing initializer with name (.+)\.\s*$", re.DOTALL)
 # A probe must not write over the files that the options name, nor log the errors that it is made to cause.
@@ -71,9 +71,16 @@ def _refusals(whose: str) -> Iterator[None]:
 def _probe(
     options: SessionOptions, weights: Sequence[TensorProto], inputs: Sequence[onnx.ValueInfoProto] = ()
 ) -> InferenceSession:
-    outputs = [helper.make_tensor_value_info(one.name, one.data_type, None) for one in weights]
-    graph = helper.make_graph([], "probe", inputs, outputs or inputs, weights)
-    model = helper.make_model(graph, ir_version=8, opset_imports=[helper.make_opsetid("", 13)])
+    model = onnx.ModelProto(ir_version=8, opset_import=[helper.make_opsetid("", 13)])
+    graph = model.graph
+    graph.name = "probe"
+    graph.input.extend(inputs)
+    graph.initializer.extend(weights)
+    # There may be thousands of weights, and onnx.helper takes several times as long over each.
+    for one in weights:
+        graph.output.add(name=one.name).type.tensor_type.elem_type = one.data_type
+    if not weights:
+        graph.output.extend(inputs)
     # A program that switches may have put our session in place of onnxruntime.InferenceSession.
     sessions = import_module("onnxruntime.capi.onnxruntime_inference_collection")
     providers = None if getattr(options, "has_providers", bool)() else ["CPUExecutionProvider"]
@@ -111,11 +118,22 @@ def _array(name: str, value: OrtValue) -> np.ndarray:
 
 
 def _replaced(
-    probe: InferenceSession, names: list[str], options: RunOptions | None = None
+    probe: InferenceSession, names: list[str], has_bfloat16: bool, options: RunOptions | None = None
 ) -> dict[str, np.ndarray]:
+    """Arrays come back several times as quickly as OrtValues, but cannot hold bfloat16."""
     with _refusals("sess_options" if options is None else "run_options"):
-        values = probe.run_with_ort_values(names, {}, options)
-    return {name: _array(name, one) for name, one in zip(names, values) if one.shape() != _PLACEHOLDER_SHAPE}
+        values = (probe.run_with_ort_values if has_bfloat16 else probe.run)(names, {}, options)
+    if not has_bfloat16:
+        return {name: one for name, one in zip(names, values) if one.shape != _PLACEHOLDER_SHAPE}
+    return {
+        name: _array(name, one)
+        for name, one in zip(names, values)
+        if tuple(one.shape()) != _PLACEHOLDER_SHAPE
+    }
+
+
+def _has_bfloat16(weights: Iterable[TensorProto]) -> bool:
+    return TensorProto.BFLOAT16 in {one.data_type for one in weights}
 
 
 def _complaint(options: SessionOptions, weights: Sequence[TensorProto]) -> str:
@@ -170,7 +188,12 @@ def probed_overrides(options: SessionOptions, graph: onnx.GraphProto) -> Overrid
             for name, one in stored_tensors(graph)
             if name and element_type(one.data_type) is not None
         } | {one.name: one for one in supplied}
-        found = _replaced(_probe(options, list(weights.values())), list(weights)) if weights else {}
+        found = {}
+        if weights:
+            probe = _probe(options, list(weights.values()))
+            arrays = _replaced(probe, list(weights), _has_bfloat16(weights.values()))
+            # An array may lie in the memory of the probe or of the caller.
+            found = {name: arrays.pop(name).copy() for name in list(arrays)}
         return Overrides(found, _lengths(options, graph, supplied))
 
 
@@ -186,13 +209,8 @@ class AdapterProbe:
         # A model may have no input, but a probe needs an output.
         weights.append(_placeholder(_NO_FILE, TensorProto.FLOAT))
         self._names = [one.name for one in weights]
-        self._has_bfloat16 = any(one.data_type == TensorProto.BFLOAT16 for one in weights)
+        self._has_bfloat16 = _has_bfloat16(weights)
         self._probe = _probe(_default_options(), weights, inputs)
 
     def feed_of(self, options: RunOptions) -> dict[str, np.ndarray]:
-        if self._has_bfloat16:
-            return _replaced(self._probe, self._names, options)
-        # This is asked at every run, and arrays come back several times as quickly as OrtValues.
-        with _refusals("run_options"):
-            arrays = self._probe.run(self._names, {}, options)
-        return {name: one for name, one in zip(self._names, arrays) if list(one.shape) != _PLACEHOLDER_SHAPE}
+        return _replaced(self._probe, self._names, self._has_bfloat16, options)

@@ -57,6 +57,34 @@ def test_constants_and_the_weights_of_branches_are_initializers_too(options):
     assert InferenceSession(model_of("(bool c) => (float[] y)", body), options)(True).tolist() == [33, 44]
 
 
+@pytest.mark.parametrize(
+    ("attribute", "new"),
+    [
+        ("value_float = 1.0", np.array(5, np.float32)),
+        ("value_floats = [1.0, 2.0]", NEW_W),
+        ("value_int = 1", np.array(5)),
+        ("value_ints = [1, 2]", np.array([5, 6])),
+    ],
+)
+def test_a_constant_of_plain_numbers_is_an_initializer_too(options, attribute, new):
+    # ONNX Runtime would fold the Cast with the value in the file.
+    options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
+    body = f"w = Constant<{attribute}>() y = Cast<to=1>(w)"
+    model = model_of("() => (float[] y)", body).SerializeToString()
+    options.add_initializer("w", weight := value_of(new))
+    for kind in (InferenceSession, onnxruntime.InferenceSession):
+        assert kind(model, options).run(None, {})[0].tolist() == new.tolist()
+    del weight
+
+
+def test_a_session_keeps_its_own_copy_of_an_initializer(options):
+    options.add_initializer("w", weight := value_of(array := NEW_W.copy()))
+    session = InferenceSession(affine(), options)
+    array[:] = 0
+    assert result(session) == [13, 24]
+    del weight
+
+
 def test_a_large_initializer_of_bfloat16(options):
     dtype = onnx.helper.tensor_dtype_to_np_dtype(onnx.TensorProto.BFLOAT16)
     model = model_of("() => (float[] y)", "y = Cast<to=1>(w)", w=np.zeros(1 << 20, dtype))
