@@ -11,6 +11,7 @@ from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
 from fastnorm import _imports, functional
 from fastnorm.arrays.arguments import is_float
 from fastnorm.graph.trace import Tracer
+from fastnorm.onnx.translations.casts import rounded
 from fastnorm.onnx.translations.table import Context, listed, require, standard, translates, where, widened
 from fastnorm.operand.syntax import apply
 from fastnorm.operators.base import Layout, Operator, float_like, like
@@ -58,7 +59,7 @@ for _name, _ufunc in (_SAME_TYPE | _TESTS).items():
     translates(_name, keeps_type=_name in _SAME_TYPE)(_by_ufunc(getattr(np, _ufunc)))
 translates("Erf")(lambda _, x: apply(_ERF, x))
 translates("Div")(lambda _, a, b: a / b if is_float(a.dtype) else (a - np.fmod(a, b)) // b)
-translates("Mod")(lambda _, a, b, *, fmod=0: np.fmod(a, b) if fmod else a % b)
+translates("Mod")(lambda _, a, b, *, fmod=0: (np.fmod if fmod else np.remainder)(rounded(a), rounded(b)))
 translates("BitShift", direction=("LEFT", "RIGHT"))(
     lambda _, x, bits, *, direction: (np.left_shift if direction == "LEFT" else np.right_shift)(x, bits)
 )
@@ -107,7 +108,7 @@ def _clip(_: Context, x: Any, low: Any = None, high: Any = None) -> Any:
 
 @translates("IsInf", keeps_type=False)
 def _is_inf(_: Context, x: Any, *, detect_negative: int = 1, detect_positive: int = 1) -> Any:
-    return np.isinf(x) & np.where(x < 0, bool(detect_negative), bool(detect_positive))
+    return np.isinf(rounded(x)) & np.where(x < 0, bool(detect_negative), bool(detect_positive))
 
 
 def _elu(x: Any, alpha: float, width: float = 1) -> Any:

@@ -19,6 +19,13 @@ def _holds_cast_integers(value: Value) -> bool:
     return value.dtype.kind in "iu"
 
 
+def rounded(x: Tracer) -> Tracer:
+    """Finishes a Cast of integers to a half type, for an operator that reads them in that type."""
+    if _is_half(x.dtype) and _holds_cast_integers(x.value):
+        return apply(ROUNDING_CAST, x, dtype=x.dtype)
+    return x
+
+
 def cast(x: Tracer, dtype: np.dtype) -> Tracer:
     """Integers reach arithmetic unrounded, as in ONNX Runtime, and are rounded if they are only cast again.
 
@@ -26,6 +33,4 @@ def cast(x: Tracer, dtype: np.dtype) -> Tracer:
     """
     if _is_half(dtype) and x.dtype.kind in "iu" and x.value.data is None:
         return x.astype(dtype)
-    if _is_half(x.dtype) and _holds_cast_integers(x.value):
-        x = apply(ROUNDING_CAST, x, dtype=x.dtype)
-    return apply(ROUNDING_CAST, x, dtype=dtype)
+    return apply(ROUNDING_CAST, rounded(x), dtype=dtype)

@@ -89,6 +89,12 @@ def test_an_antialiased_resize_clips_bytes_after_each_axis(mode):
     assert abs(found.astype(int) - expected).max() <= 1 and (found != expected).mean() < 0.02
 
 
+@pytest.mark.parametrize("node", ["IsInf(h)", "Mod<fmod=1>(h, k)", "Mod<fmod=1>(k, h)"])
+def test_integers_cast_to_float16_are_rounded_for_an_operator_that_is_exact(node):
+    feed = {"x": np.int32([160000, 2049, -70000])}
+    np.testing.assert_array_equal(*both(f"h = Cast<to=10>(x) y = {node}", 20, feed, k=np.float16(4096)))
+
+
 def test_a_fused_convolution_of_volumes():
     inputs = [floats(2, 3, 4, 5, 6), Weight(4, 3, 3, 3, 3), Weight(4), floats(2, 4, 4, 5, 6)]
     assert checked("FusedConv", inputs, activation="Relu", kernel_shape=[3] * 3, pads=[1] * 6)
