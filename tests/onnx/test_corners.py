@@ -5,7 +5,7 @@ import numpy as np
 import onnx
 import pytest
 from arrays import assert_same_bits, assert_within, normal
-from onnx_files import model_of
+from onnx_files import load, model_of
 
 import fastnorm.onnx
 
@@ -251,3 +251,11 @@ def test_a_long_sequence_of_an_empty_batch_costs_nothing(run):
 def test_a_symmetric_resize_meets_whole_coordinates(run):
     body = 'y = Resize<coordinate_transformation_mode="half_pixel_symmetric", nearest_mode="ceil">(x, , s)'
     assert run(body, 19, x=np.float32([0, 1, 2]), s=np.float32([1.5])).tolist() == [0, 1, 2, 2]
+
+
+@pytest.mark.parametrize("step", [-1, 1 - 2**63])
+def test_a_backward_slice_to_the_lowest_end_that_is_fed(step):
+    inputs = "float[n] x, int64[1] start, int64[1] end, int64[1] step"
+    model = load(f"({inputs}) => (float[] y)", "y = Slice(x, start, end, , step)")
+    x = np.float32([1, 2, 3])
+    assert model(x, *np.int64([[-1], [-(2**63)], [step]])).tolist() == x[::step].tolist()
