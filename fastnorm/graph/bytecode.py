@@ -2,6 +2,7 @@
 
 import dis
 import functools
+import re
 from dataclasses import dataclass, field
 from types import CodeType
 from typing import NamedTuple
@@ -105,6 +106,10 @@ def _gather(source: CodeType, reads: Reads) -> None:
     for constant in source.co_consts:
         if isinstance(constant, CodeType):
             _gather(constant, reads)
+        elif isinstance(constant, str):
+            # A format string reads attributes too, as in ``"{0.gain}".format(settings)``.
+            for replacement in re.findall(r"\{[^{}]*\}", constant):
+                reads.names.update(re.findall(r"\.(\w+)", replacement))
 
 
 @functools.lru_cache(4096)

@@ -1,6 +1,9 @@
 """Checks, quick enough for every call, that what a function may read is as it was."""
 
+import ctypes
 import operator
+import sys
+from collections import Counter, defaultdict
 from collections.abc import Callable, Collection
 
 import numpy as np
@@ -9,6 +12,37 @@ from fastnorm.graph.trace import Tracer
 from fastnorm.tensor.watch import holds, members_of
 
 _NUMBERS_AND_TEXT = int, float, complex, str, bytes, np.number, np.bool_
+# Smaller dicts may be an object's attributes, which Python writes without raising their version.
+_SMALL_DICT = 64
+
+
+def _version_of(entries: object) -> ctypes.c_uint64:
+    """The number that CPython changes at every write to a dict (PEP 509). It follows the dict's length."""
+    return ctypes.c_uint64.from_address(id(entries) + object.__basicsize__ + ctypes.sizeof(ctypes.c_ssize_t))
+
+
+def _dicts_have_versions() -> bool:
+    if sys.implementation.name != "cpython" or sys.version_info >= (3, 14):
+        return False
+    entries = {"key": 0}
+    before = _version_of(entries).value
+    entries["key"] = 1
+    return _version_of(entries).value != before
+
+
+def _holds_by_version(entries: Collection[object], members: list[object]) -> Callable[[], bool]:
+    """Compare a large dict, such as a vocabulary, only after it was written to."""
+    version, checked = _version_of(entries), None
+
+    def test() -> bool:
+        nonlocal checked
+        if (now := version.value) != checked:
+            if not holds(entries, members):
+                return False
+            checked = now
+        return True
+
+    return test
 
 
 def _is_same(now: object, before: object) -> bool:
@@ -36,7 +70,11 @@ class Guards:
 
     def add_members(self, container: Collection[object]) -> list[object]:
         members = members_of(container)
-        self.add(lambda: holds(container, members))
+        is_large_dict = type(container) in (dict, defaultdict, Counter) and len(container) > _SMALL_DICT
+        if is_large_dict and _dicts_have_versions():
+            self.add(_holds_by_version(container, members))
+        else:
+            self.add(lambda: holds(container, members))
         return members
 
     def hold(self) -> bool:

@@ -11,12 +11,15 @@ from __future__ import annotations
 import array
 import builtins
 import contextvars
+import ctypes
 import functools
 import gc
 import importlib.util
 import io
+import mmap
 import operator
 import os
+import queue
 import sys
 import types
 import weakref
@@ -31,7 +34,7 @@ import numpy as np
 from fastnorm.graph.bytecode import ADDING_METHODS, Item, Path, reads_of
 from fastnorm.graph.guards import Guards
 from fastnorm.graph.snapshots import snapshot
-from fastnorm.graph.unrepeatable import Unrepeatable, is_generator, is_suspect
+from fastnorm.graph.unrepeatable import Unrepeatable, is_generator, is_suspect, may_draw
 from fastnorm.operand.syntax import Operand
 from fastnorm.tensor.tensor import Tensor
 from fastnorm.tensor.watch import CACHES, CONTAINERS, MISSING, Watched, dict_of, fields_of
@@ -46,6 +49,9 @@ _PASSIVE = {
     *("builtins", "abc", "typing", "types", "argparse", "enum", "re", "pathlib", "logging", "io", "_io"),
     *("threading", "_thread", "concurrent", "asyncio", "multiprocessing", "fastnorm", "pytest", "_pytest"),
 }
+# The exceptions: the state of an Event, of a Future and of a value that processes share.
+_STATE = {"threading": ("_flag",), "concurrent": ("_state", "_result"), "multiprocessing": ("_obj",)}
+_CTYPES = ctypes._SimpleCData, ctypes.Array, ctypes.Structure, ctypes.Union
 _CONSTANTS = {
     type(None),
     bool,
@@ -57,7 +63,6 @@ _CONSTANTS = {
     range,
     type(...),
     object,
-    np.ufunc,
     type(np.sum),
 }
 # They keep what they wrap out of sight, but show it to the garbage collector.
@@ -210,6 +215,12 @@ class Surroundings:
     def _visit(self, value: object) -> None:
         # Not isinstance, which a proxy or a mock can mislead.
         kind = type(value)
+        if kind is np.ufunc:
+            # One from np.frompyfunc holds a function.
+            self._waiting += [one for one in gc.get_referents(value) if callable(one)]
+            return
+        if kind not in weakref.ProxyTypes and not self.unrepeatable.may_draw:
+            self.unrepeatable.may_draw = _may_draw(value)
         if kind in weakref.ProxyTypes:
             with suppress(ReferenceError, AttributeError):
                 self._waiting.append(value.__repr__.__self__)  # type: ignore[attr-defined]
@@ -278,6 +289,7 @@ class Surroundings:
         reads = reads_of(function.__code__)
         self.names |= reads.names
         self._added_to |= reads.added_to
+        self.unrepeatable.may_draw |= reads.reflects
         self.reflects |= reads.reflects
         for path in reads.paths:
             if path.is_global:
@@ -312,7 +324,7 @@ class Surroundings:
         return value
 
     def _follow_path(self, value: object, path: Path) -> None:
-        """Modules and dicts are large, so only the entry that the path takes is guarded."""
+        """Modules, dicts and lists are large, so only the entry that the path takes is guarded."""
         steps = list(path.steps)
         while steps:
             step = steps[0]
@@ -321,6 +333,9 @@ class Surroundings:
                 getattr(np, step, None)
             if isinstance(step, Item) and type(value) is dict:
                 value = self._entry(value, step.key)
+            elif isinstance(step, Item) and type(value) is list and step.key in range(len(value)):
+                reader = partial(operator.getitem, value, step.key)
+                self.guards.add(reader, value := reader())
             elif isinstance(step, str) and type(value) is types.ModuleType and step in vars(value):
                 value = self._entry(vars(value), step)
             elif step in ADDING_METHODS and type(value) in _LOGS:
@@ -354,6 +369,10 @@ class Surroundings:
             self._read(partial(_context_value, value))
         elif isinstance(value, Watched):
             self.modules.append(value)
+        elif isinstance(value, _CTYPES):
+            self.guards.add(lambda: bytes(value), bytes(value))
+        elif isinstance(value, queue.SimpleQueue | mmap.mmap):
+            self._refuse("can reach a queue or a mapped file")
         elif _is_array(kind):
             self._visit_array(value)
             if _is_library(kind.__module__) and not isinstance(value, np.ma.MaskedArray):
@@ -400,10 +419,23 @@ class Surroundings:
         elif kind.__module__.partition(".")[0] in _PASSIVE - {"types", "argparse"}:
             for space in spaces:
                 space.is_open, space.live = False, None
+                for name in space.waiting.keys() & _STATE.get(kind.__module__.partition(".")[0], ()):
+                    self._follow(space, name)
         self._namespaces += spaces
         for space in spaces if _is_active(kind) else ():
             for name in list(space.waiting):
                 self._follow(space, name)
+
+
+def _may_draw(value: object) -> bool:
+    """The user's Python code is searched, so only what that reaches can draw."""
+    kind = type(value)
+    if kind is types.FunctionType:
+        return _is_library(value.__module__) and may_draw(value)
+    if issubclass(kind, Watched):
+        return kind._draws
+    # A new layer draws its weights.
+    return (isinstance(value, type) and issubclass(value, Watched)) or may_draw(value)
 
 
 def _is_array(kind: type) -> bool:

@@ -3,6 +3,7 @@
 import pickle
 import random
 import sys
+import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 from types import BuiltinFunctionType, FrameType, FunctionType, ModuleType
@@ -12,6 +13,7 @@ DRAWS = "draws random numbers"
 _SUSPECT_MODULES = (
     *("time", "datetime", "_datetime", "timeit", "uuid", "random", "secrets", "numpy.random"),
     *("io", "_io", "os", "posix", "nt", "pathlib", "numpy.lib._npyio_impl"),
+    *("genericpath", "posixpath", "ntpath", "glob"),
 )
 _SUSPECT_NUMPY = {"load", "loadtxt", "genfromtxt", "fromfile", "memmap"}
 _CLOCKS = "time", "monotonic", "perf_counter", "process_time", "thread_time", "clock_gettime"
@@ -20,6 +22,12 @@ _CALLS = {
     **dict.fromkeys(("now", "utcnow", "today", "localtime", "gmtime", "times"), "reads a clock"),
     **dict.fromkeys(("urandom", "getrandom"), DRAWS),
     **dict.fromkeys(("read", "readline", "readlines", "readinto", "fromfile", "open"), "reads a file"),
+    **dict.fromkeys(("getvalue", "stat", "lstat", "access", "listdir", "scandir"), "reads a file"),
+}
+# Their code draws from no shared generator, but for the suspects and for Modules that say so.
+_NEVER_DRAWING = {
+    *("numpy", "fastnorm", "builtins", "math", "functools", "types", "collections"),
+    *("logging", "threading", "_thread"),
 }
 # What these read does not come back to the function.
 _BYSTANDERS = {
@@ -48,6 +56,11 @@ def is_suspect(value: object) -> bool:
     if module == "numpy":
         return getattr(value, "__name__", None) in _SUSPECT_NUMPY
     return any(module == one or module.startswith(f"{one}.") for one in _SUSPECT_MODULES)
+
+
+def may_draw(value: object) -> bool:
+    """Whether code that cannot be searched, of a library or in C, may draw random numbers."""
+    return _module_of(value).partition(".")[0] not in _NEVER_DRAWING or is_suspect(value)
 
 
 def is_generator(kind: type) -> bool:
@@ -84,6 +97,8 @@ class Unrepeatable:
 
     def __init__(self) -> None:
         self.reason: str | None = None
+        # Whether the function can reach code that may draw from a shared generator.
+        self.may_draw = False
         self._states: dict[int, tuple[object, object]] = {}
         self._has_suspect = self._is_tracing = self._is_listening = False
 
@@ -111,8 +126,8 @@ class Unrepeatable:
 
     @contextmanager
     def tracing(self) -> Iterator[None]:
-        for generator in _shared_generators():
-            self.add_generator(generator)
+        shared = [(one, _state(one)) for one in _shared_generators()]
+        has_other_threads = threading.active_count() > 1
         self._is_tracing = True
         if self._has_suspect:
             self.add_suspect()
@@ -123,7 +138,10 @@ class Unrepeatable:
             if self._is_listening and sys.getprofile() == self._hear:
                 sys.setprofile(None)
         # A generator that is new was imported by the trace, and may have been drawn from.
-        is_new = any(id(one) not in self._states for one in _shared_generators())
-        if is_new or any(_state(generator) != before for generator, before in self._states.values()):
+        is_new = len(_shared_generators()) > len(shared)
+        if has_other_threads and not self.may_draw:
+            # Any draw from a shared generator was another thread's.
+            is_new, shared = False, []
+        if is_new or any(_state(one) != before for one, before in (*shared, *self._states.values())):
             self.reason = DRAWS
         self._states.clear()

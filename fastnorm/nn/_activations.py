@@ -110,6 +110,8 @@ class Dropout(Module):
     ``np.random.seed`` fixes its choices.
     """
 
+    _draws = True
+
     def __init__(self, p: float = 0.5, inplace: bool = False) -> None:
         self.p, self.inplace = fraction("Dropout", "p", p), flag("Dropout", "inplace", inplace)
 

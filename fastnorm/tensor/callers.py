@@ -17,6 +17,7 @@ Place = tuple[CodeType, int]
 Origin = tuple[Place, Place | None, tuple[weakref.ref[object], ...]]
 # One of these ends any statement that could give a value a name.
 _ENDINGS = "STORE_", "POP_TOP", "RETURN_", "YIELD_"
+_VALUE_TAKERS = "float", "isnan", "isinf", "isfinite", "isclose"
 
 
 def _user_frame(through_layers: bool = True) -> FrameType | None:
@@ -94,16 +95,21 @@ def check_write(name: str, origin: Origin) -> None:
 
 
 @functools.lru_cache(1024)
-def _calls_float(place: Place) -> bool:
+def _wants_value(place: Place) -> bool:
     *earlier, call = _split(place)[0]
+    if call.opname == "BINARY_OP":
+        return call.argrepr == "%"
     start = call.positions and (call.positions.lineno, call.positions.col_offset)
     return any(
-        one.argval == "float" and one.positions and (one.positions.lineno, one.positions.col_offset) == start
+        one.opname.startswith("LOAD_")
+        and one.argval in _VALUE_TAKERS
+        and one.positions
+        and (one.positions.lineno, one.positions.col_offset) == start
         for one in earlier
     )
 
 
-def is_calling_float() -> bool:
-    """Whether the user wrote ``float(t)``, rather than passed `t` to something that wants a number."""
+def wants_value_alone() -> bool:
+    """Whether the user wrote ``float(t)``, ``math.isnan(t)`` or ``"%f" % t``, which need no gradient."""
     frame = _user_frame()
-    return frame is not None and _calls_float((frame.f_code, frame.f_lasti))
+    return frame is not None and _wants_value((frame.f_code, frame.f_lasti))

@@ -339,7 +339,7 @@ class Tensor(Normalizable):
 
     def __float__(self) -> float:
         # Like item(), float(t) asks for the value alone. math.exp(t) and its kin do not.
-        if self._source is not None and not callers.is_calling_float():
+        if self._source is not None and not callers.wants_value_alone():
             self._check_conversion("item()")
         return float(self.item())
 

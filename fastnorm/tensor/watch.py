@@ -31,6 +31,8 @@ class Watched:
 
     # Replaced at every change.
     _version: object = None
+    # Whether a call may draw from NumPy's global generator.
+    _draws = False
 
     def _records_from_arrays(self) -> bool:
         """Whether it records gradients even for an input that is no Tensor."""

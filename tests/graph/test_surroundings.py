@@ -6,15 +6,20 @@ import dataclasses
 import datetime
 import functools
 import gc
+import io
 import itertools
 import logging
+import mmap
+import multiprocessing
 import operator
 import os
+import queue
 import random
 import sys
 import threading
 import time
 import weakref
+from concurrent.futures import Future
 from types import ModuleType, SimpleNamespace
 
 import numpy as np
@@ -394,3 +399,80 @@ def test_a_call_that_records_gradients_has_its_side_effects_once(way):
     for _ in range(3):
         compiled(x)
     assert len(starts) == 4
+
+
+def hidden_states():
+    event, future, shared = threading.Event(), Future(), multiprocessing.Value("d", 1)
+    memory, text, plain, gains = mmap.mmap(-1, 8), io.StringIO("1"), Plain(), [1]
+    ufunc, vocabulary = np.frompyfunc(lambda a: a * gains[0], 1, 1), dict.fromkeys(range(500), 1)
+    records = [{"k": 1}, {"k": 2}]
+    return {
+        "event": (event.is_set, event.set),
+        "future": (future.done, lambda: future.set_result(1)),
+        "shared value": (lambda: shared.value, lambda: setattr(shared, "value", 3)),
+        "mmap": (lambda: memory[0], lambda: memory.write(b"3")),
+        "StringIO": (lambda: int(text.getvalue()), lambda: text.write("3")),
+        "format": (lambda: int("{.k}".format(plain)), lambda: setattr(plain, "k", 3)),  # noqa: UP032
+        "frompyfunc": (lambda: ufunc(2), lambda: gains.insert(0, 3)),
+        "large dict": (lambda: sum(vocabulary.values()), lambda: vocabulary.update({7: 3})),
+        "item of a list": (lambda: records[0]["k"], records.reverse),
+    }
+
+
+@pytest.mark.parametrize("name", hidden_states())
+def test_state_that_no_attribute_in_the_code_names(name):
+    read, change = hidden_states()[name]
+    compiled, before = fn.compile(lambda x: x * read()), read()
+    for _ in range(3):
+        assert compiled(X)[0] == before
+    change()
+    assert compiled(X)[0] == read() != before
+
+
+def test_a_queue_and_the_presence_of_a_file(tmp_path):
+    waiting, path = queue.SimpleQueue(), str(tmp_path / "flag")
+    taking, looking = fn.compile(lambda x: x * waiting.get()), fn.compile(lambda x: x * os.path.exists(path))
+    for number in range(3):
+        waiting.put(number)
+        assert taking(X)[0] == number
+    assert looking(X)[0] == 0
+    os.mkdir(path)
+    assert looking(X)[0] == 1
+
+
+@pytest.fixture
+def drawing_thread():
+    """It draws once whenever the first of two locks is released, and then releases the second."""
+    asked, done, stop = threading.Lock(), threading.Lock(), []
+
+    def draw():
+        while asked.acquire() and not stop:
+            np.random.rand()
+            done.release()
+
+    asked.acquire(), done.acquire()
+    (thread := threading.Thread(target=draw)).start()
+    yield asked, done
+    stop.append(True), asked.release(), thread.join()
+
+
+def test_another_threads_draws_are_not_the_functions(drawing_thread):
+    asked, done = drawing_thread
+
+    def doubled(x):
+        asked.release(), done.acquire()
+        return x * 2
+
+    assert "one call only" not in fn.compile(doubled).explain(X)
+
+
+def test_own_draws_are_fresh_beside_another_thread(drawing_thread):
+    dropout, ones = nn.Dropout(), np.ones((64, 2), np.float32)
+    for draw in (
+        lambda: np.random.rand(64),
+        lambda: [random.random()],
+        lambda: dropout(ones),
+        lambda: nn.Linear(2, 2).weight.numpy(),
+    ):
+        compiled = fn.compile(lambda x, draw=draw: x[0] * np.asarray(draw()))
+        assert not np.array_equal(compiled(X), compiled(X))

@@ -1,5 +1,6 @@
 """A write that was meant for a Tensor is made, or refused."""
 
+import math
 import operator
 
 import numpy as np
@@ -83,3 +84,11 @@ def test_dlpack_gives_memory_of_its_own():
     assert not np.shares_memory(np.from_dlpack(t), t.numpy())
     with pytest.raises(BufferError, match="exports a copy"):
         t.__dlpack__(max_version=(1, 0), copy=False)
+
+
+def test_a_loss_can_be_tested_and_formatted_before_its_backward_pass():
+    loss = fn.Tensor(VALUES, requires_grad=True).sum()
+    finite, text = math.isfinite(loss), "%.1f" % loss  # noqa: UP031
+    assert finite and text == "2.0"
+    with pytest.raises(TypeError, match="gradient"):
+        math.isfinite(math.exp(loss))
