@@ -4,12 +4,14 @@ import math
 from typing import Any
 
 import numpy as np
+from torch import fx
 
 from fastnorm import functional
 from fastnorm.arrays.arguments import is_float
 from fastnorm.operand.syntax import apply
 from fastnorm.operators.ranking import top_k
 from fastnorm.operators.reductions import CUMSUM
+from fastnorm.torch._captured import name_of
 from fastnorm.torch.translations.table import Call, Function, require, translates
 
 
@@ -62,7 +64,23 @@ def _top(call: Call, x: Any, count: int, dim: int, largest: bool, _: bool) -> An
     return top_k(x, count, dim, largest)
 
 
-@translates("var.correction")
+def _is_rooted(node: fx.Node, steps: int = 6) -> bool:
+    """Whether the root of this variance is taken, after an epsilon is added, as in a norm."""
+    return steps > 0 and any(
+        name_of(user) in ("sqrt", "rsqrt", "pow")
+        or (
+            (name_of(user) in ("add", "getitem") or getattr(user.target, "is_view", False))
+            and _is_rooted(user, steps - 1)
+        )
+        for user in node.users
+    )
+
+
+def _for_moments(call: Call) -> Call:
+    """PyTorch sums them in float64, where no float32 overflows. A norm is fused only in its own type."""
+    return call if _is_rooted(call.node) else call._replace(dtype=np.dtype(float))
+
+
 def _variance(call: Call, x: Any, dim: Any, *, correction: float | None, keepdim: bool) -> Any:
     axes, correction = _axes(x, dim), 1 if correction is None else correction
     count = x.size if axes is None else math.prod(x.shape[axis] for axis in axes)
@@ -77,12 +95,15 @@ def _deviation(call: Call, x: Any, dim: Any, *, correction: float | None, keepdi
     return np.sqrt(_variance(wide, x, dim, correction=correction, keepdim=keepdim))
 
 
-translates("var_mean.correction")(
-    lambda call, x, dim, **options: [
-        _variance(call, x, dim, **options),
-        _reduction("mean")(call, x, dim, options["keepdim"]),
-    ]
-)
+translates("var.correction")(lambda call, x, dim, **options: _variance(_for_moments(call), x, dim, **options))
+
+
+@translates("var_mean.correction")
+def _moments(call: Call, x: Any, dim: Any, *, correction: float | None, keepdim: bool) -> Any:
+    call = _for_moments(call)
+    x = call.operand(x)
+    variance = _variance(call, x, dim, correction=correction, keepdim=keepdim)
+    return [variance, _reduction("mean")(call, x, dim, keepdim)]
 
 
 @translates("linalg_vector_norm")

@@ -134,3 +134,10 @@ def test_a_result_that_was_copied_into_an_input_is_no_view_of_it():
     x = torch.arange(6.0)
     compiled(copied_back)(x).zero_()
     assert x.tolist() == [0, 9, 2, 3, 4, 5]
+
+
+@pytest.mark.parametrize("mean, deviation", [(3.3e38, 0), (0, 5e18)])
+def test_the_variance_of_huge_values(mean, deviation):
+    x = mean + deviation * torch.randn(2, 64, generator=torch.Generator().manual_seed(0))
+    for function in (lambda x: x.var(-1), lambda x: torch.var_mean(x, 1)):
+        torch.testing.assert_close(compiled(function)(x), function(x))
