@@ -21,6 +21,8 @@ _CACHE_LINE = 64
 _FEWEST_PAIRED = 24, 96, 96
 # Each thread scales a copy of 80 whole rows, which must stay within its share of scratch.
 _MOST_PAIRED_TERMS = 1 << 15
+# Features that an output has only zeros for. With more, huge ones could pass for a well-spread row.
+_MOST_IGNORED = 8
 # What a feature's inputs may be multiplied by. Within it, the sum over a scaled column cannot overflow.
 _BALANCE_RANGE = np.float32(2.0**-125), np.float32(2.0**-8)
 
@@ -99,15 +101,24 @@ def pairs_pay(rows: int, depth: int, columns: int, dtype: np.dtype) -> bool:
     )
 
 
-def _scale_for_pairs(module: ModuleType, packed: np.ndarray, columns: int, depth: int) -> np.ndarray | None:
-    """Scales the weights in place, and returns their units. Or it leaves them, and returns None."""
+def _scale_for_pairs(module: ModuleType, packed: np.ndarray, weight: np.ndarray) -> np.ndarray | None:
+    """Scales the packed weights in place, and returns their units. Or it leaves them, and returns None."""
+    columns, depth = weight.shape
     gains = feature_gains(Packed(packed, columns, depth, 1, module.slab_for(depth)))
     if gains is None:
         return None
+    is_zero = weight == 0
+    unread = is_zero.all(0)
+    if is_zero.any():
+        ignored = is_zero.sum(1)
+        if ignored[ignored < depth].max() - unread.sum() > _MOST_IGNORED:
+            return None
     least, most = _BALANCE_RANGE
     units = np.empty(2 * len(packed) // depth + depth, FLOAT32)
     units[-depth:] = np.maximum(powers_of_two(gains), least / most) * most
     NOW.launch(module.scale_weights, (packed, units), (columns, depth))
+    # The largest inputs would outlast the smallest balance, so a feature without weights gets none.
+    units[-depth:][unread] = 0
     return units
 
 
@@ -137,5 +148,5 @@ def pack_weights(
     dtype = COMPUTE_TYPES[dtype]
     module, packed = isa.products[dtype], panels(NOW, len(weight), weight.shape[1], dtype)
     NOW.launch(module.pack_weights, (in_type(NOW, weight, dtype), packed))
-    units = _scale_for_pairs(module, packed, *weight.shape) if pairs else None
+    units = _scale_for_pairs(module, packed, weight) if pairs else None
     return PackedWeights(module, packed, None if bias is None else bias.astype(dtype, "C"), units)

@@ -71,16 +71,25 @@ def test_the_log_of_a_filter_bank(precision):
 
 @each_precision
 @pytest.mark.parametrize("value", [1.7e9, -3.4e38])
-def test_a_feature_that_no_output_reads_has_no_effect(precision, value):
+@pytest.mark.parametrize("unread", [9, slice(20, 40)], ids=["one", "many"])
+def test_features_that_no_output_reads_have_no_effect(precision, value, unread):
     x, weight = normal((64, 128)), normal((128, 128)) / 11
-    x[:, 9], weight[:, 9] = value, 0
+    x[:, unread], weight[:, unread] = value, 0
     assert_as_right_as_float32(layer(weight, precision)(x), product, x, weight, slack=SLACK[precision])
 
 
-def test_a_feature_that_one_output_does_not_read_has_no_effect_on_it():
-    x, weight = normal((64, 128)), normal((128, 128)) / 11
-    x[:, 9], weight[77, 9] = 1.7e9, 0
-    assert is_paired(weight)
+@pytest.mark.parametrize("value", [np.inf, np.nan])
+def test_zero_weights_still_make_nan_of_what_is_not_finite(value):
+    x, weight = normal((64, 128)), normal((128, 128))
+    x[5, 9], weight[:, 9] = value, 0
+    assert_as_right_as_float32(layer(weight)(x), product, x, weight, slack=2)
+
+
+@pytest.mark.parametrize("count", [1, 8, 9, 16])
+def test_features_that_one_output_does_not_read_have_no_effect_on_it(count):
+    x, weight = normal((64, 1024)), normal((128, 1024)) / 32
+    x[:, :count], weight[77, :count] = 1.7e9, 0
+    assert is_paired(weight) == (count <= 8)
     assert_as_right_as_float32(layer(weight)(x), product, x, weight, slack=2)
 
 
