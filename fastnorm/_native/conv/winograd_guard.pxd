@@ -76,7 +76,7 @@ cdef inline outlined measure_planes(const Winograd* job, const elem* corner, idx
     cdef idx d = job.dilation, row_step = d * job.x.row_step, c, y, x
     cdef idx whole = pixels // LANES * LANES if d == 1 else 0
     cdef int i
-    fill(to, rows * pitch, vzero())
+    fill(to, (rows - 1) * pitch + pixels, vzero())
     for c from 0 <= c < job.part_channels by ABREAST:
         for i in range(ABREAST):
             planes[i] = corner + min(c + i, job.part_channels - 1) * job.x.channel_step
