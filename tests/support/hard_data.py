@@ -94,15 +94,16 @@ def in_unlike_units(rng, x, weight, axis=1, decades=3):
     return x, (weight / _along(rng, weight.shape, 1, lambda _: units)).astype(FLOAT32)
 
 
-def assert_as_right_as_float32(found, oracle, *factors, slack=1.0, label=""):
+def assert_as_right_as_float32(found, oracle, *factors, slack=1.0, sizes=None, label=""):
     """Judge each output against its own terms. `oracle` sums products of the factors, in float64.
 
     A plain float32 sum errs by a few times 2**-24 of the sum of its terms' sizes, and `slack` says how many
     times that `found` may err. Where the terms overflow float32 and only there, the answer is left open.
+    The terms' sizes come from `sizes` in place of the factors, if that is given.
     """
     with np.errstate(all="ignore"):
         exact = oracle(*(np.asarray(one, np.float64) for one in factors))
-        terms = oracle(*(np.where(np.isfinite(one), abs(one), 0).astype(np.float64) for one in factors))
+        terms = oracle(*(np.where(np.isfinite(one), abs(one), 0).astype(float) for one in sizes or factors))
     overflows = terms > 3e38
     found, exact = np.where(overflows, 0, found), np.where(overflows, 0, exact)
     assert_within(found, exact, slack * 1e-6 * terms + 1e-37, label)
