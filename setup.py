@@ -3,6 +3,7 @@
 import os
 import platform
 import re
+import runpy
 import shlex
 import sys
 import tempfile
@@ -16,8 +17,9 @@ from setuptools.command.build_ext import build_ext
 from setuptools.errors import CompileError, LinkError
 
 GENERATED = Path("build/generated")
-SUPPORT_MODULES = [f"_native/system/{name}" for name in ("_cpu", "_pool", "_team", "_launch")]
-SUPPORT_MODULES += ["jobs/_remainders", "jobs/_runner"]
+SIGNATURES = Path("build/signatures")
+SUPPORT_MODULES = [f"_native/runtime/{name}" for name in ("_pool", "_team", "_launch")]
+SUPPORT_MODULES += ["_native/platform/_cpu", "launch/conv/_remainders", "executor/_runner"]
 # These work on Python's objects, where further optimization only lengthens the build.
 OBJECT_MODULES = [f"arrays/{name}" for name in ("lengths", "memory", "region")]
 KERNEL_MODULES = {
@@ -90,7 +92,14 @@ def extensions() -> list[Extension]:
     sources = [f"fastnorm/{module}.pyx" for module in KERNEL_MODULES]
     sources += [f"fastnorm/{module}.pyx" for module in SUPPORT_MODULES + OBJECT_MODULES]
     # It misses ``from package cimport module`` as a dependency, so sources name modules in full.
-    cythonize(sources, build_dir=str(GENERATED), compiler_directives=DIRECTIVES, quiet=True)
+    runpy.run_path("tools/write_signatures.py")["write_pxd_files"](SIGNATURES)
+    cythonize(
+        sources,
+        build_dir=str(GENERATED),
+        include_path=[".", str(SIGNATURES)],
+        compiler_directives=DIRECTIVES,
+        quiet=True,
+    )
     support = [
         extension(f"fastnorm.{module.replace('/', '.')}", GENERATED / f"fastnorm/{module}.c", flags, [])
         for modules, flags in ((SUPPORT_MODULES, []), (OBJECT_MODULES, ["-O1"]))

@@ -43,7 +43,7 @@ from fastnorm.functional import (
     update_running_stats,
 )
 from fastnorm.graph.compiled import compile
-from fastnorm.jobs.batch_norms import BatchNormResult as BatchNormResult
+from fastnorm.launch.norm.batch_norms import BatchNormResult as BatchNormResult
 from fastnorm.prepared import PreparedConv2d
 from fastnorm.runtime import runtime_info
 from fastnorm.runtime.memory import release_memory

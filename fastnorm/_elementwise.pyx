@@ -15,7 +15,7 @@ from fastnorm._native.elementwise.lines cimport bind_cumsum, bind_softmax
 from fastnorm._native.elementwise.machine cimport bind_program, over_box, over_range
 from fastnorm._native.elementwise.reductions cimport bind_reduction
 from fastnorm._native.simd.vector cimport IS_DOUBLE, real
-from fastnorm._native.system.job cimport Call, Job, Program
+from fastnorm._native.runtime.job cimport Call, Job, Program
 
 import numpy as np
 

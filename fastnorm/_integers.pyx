@@ -1,6 +1,6 @@
 """Products of integers. Besides the instruction sets, it is built for each with its dot products (VNNI)."""
 
-from fastnorm._native.images.pool_bytes cimport bind_byte_pool
+from fastnorm._native.pool.bytes cimport bind_byte_pool
 cimport fastnorm._native.common.narrow as narrow
 from fastnorm._native.simd.integer cimport BYTE_DOT_SATURATES, HAS_BYTE_DOT
 cimport fastnorm.blas.integers.microkernel as microkernel

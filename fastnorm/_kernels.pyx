@@ -8,21 +8,21 @@ cimport numpy as cnp
 from libc.math cimport INFINITY
 
 from fastnorm._native.common.activation_passes cimport bind_activation, bind_activation_backward
-from fastnorm._native.images.halving cimport bind_halving_backward
-from fastnorm._native.images.pools cimport bind_pool
-from fastnorm._native.images.resize cimport bind_resize
-from fastnorm._native.images.scatter cimport bind_pool_backward
-from fastnorm._native.images.signals cimport bind_signals_backward
-from fastnorm._native.images.sources cimport bind_sources
-from fastnorm._native.images.sweeps cimport bind_divisors
+from fastnorm._native.pool.max_2x2_gradient cimport bind_halving_backward
+from fastnorm._native.pool.binder cimport bind_pool
+from fastnorm._native.resize.bilinear cimport bind_resize
+from fastnorm._native.pool.gradient cimport bind_pool_backward
+from fastnorm._native.resize.signal_gradient cimport bind_signals_backward
+from fastnorm._native.resize.coordinates cimport bind_sources
+from fastnorm._native.pool.windows cimport bind_divisors
 from fastnorm._native.norms.binders cimport (
     BIASES, CENTRED, INNER, MIDDLE, NORM_NUMBERS, NORM_VIEWS, OUT, OUTER, WEIGHTS, X, bind_by_channel,
     bind_channels_last_groups, bind_over_axes, bind_planar_groups)
 from fastnorm._native.simd.vector cimport IS_DOUBLE, idx
-from fastnorm._native.system._launch cimport run_call, start_call
-from fastnorm._native.system.job cimport Call, View
+from fastnorm._native.runtime._launch cimport run_call, start_call
+from fastnorm._native.runtime.job cimport Call, View
 
-from fastnorm._native.system._pool import empty
+from fastnorm._native.runtime._pool import empty
 
 cnp.import_array()
 

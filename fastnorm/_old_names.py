@@ -4,7 +4,6 @@ These are still where they were. Whoever moves one of their modules adds it to M
 
     fastnorm.graph.cache      PlanCache
     fastnorm.nn._module       KeyReport
-    fastnorm.onnx._file       Contents, Input, Step
     fastnorm.runtime          runtime_info
     fastnorm.runtime.memory   release_memory
     fastnorm.runtime.threads  get_num_threads, set_num_threads
@@ -19,6 +18,7 @@ from fastnorm import _imports
 
 # For each module that is gone, the modules that have its names now.
 MOVED: dict[str, dict[str, str]] = {
+    "fastnorm.onnx._file": dict.fromkeys(("Contents", "Input", "Step"), "fastnorm.onnx.reader.contents"),
     "fastnorm.ops": {},
     "fastnorm.ops.batch_norms": {"BatchNormResult": "fastnorm"},
 }

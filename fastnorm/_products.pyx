@@ -2,7 +2,7 @@
 
 from fastnorm._native.common.product cimport CHUNK, PANEL
 from fastnorm._native.simd.vector cimport IS_DOUBLE, LANES
-from fastnorm.blas.attention cimport FEWEST_NARROWED, bind_attention
+from fastnorm._native.attention.attention cimport FEWEST_NARROWED, bind_attention
 from fastnorm.blas.matmul cimport bind_matmul
 from fastnorm.blas.microkernel cimport multiply
 from fastnorm.blas.pack cimport bind_pack_filters, bind_pack_weights, bind_scale_weights, slab_of

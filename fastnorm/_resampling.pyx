@@ -1,8 +1,8 @@
 """The binders of the filtered resize, as addresses. The float32 build also takes uint8 and uint16."""
 
-from fastnorm._native.images.picking cimport bind_picking
-from fastnorm._native.images.separable cimport bind_separable
-from fastnorm._native.images.taps cimport bind_taps
+from fastnorm._native.resize.nearest_bytes cimport bind_picking
+from fastnorm._native.resize.separable cimport bind_separable
+from fastnorm._native.resize.filter_taps cimport bind_taps
 
 picking = <size_t>bind_picking
 separable = <size_t>bind_separable

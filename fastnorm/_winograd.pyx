@@ -35,7 +35,7 @@ from fastnorm._native.conv.winograd_taps cimport bind_taps
 from fastnorm._native.conv.winograd_tiles cimport Run
 from fastnorm._native.conv.winograd_transforms cimport MOST_POINTS, filter_matrix
 from fastnorm._native.simd.vector cimport LANES, idx, real
-from fastnorm._native.system.job cimport Call, Job, add_phase, scratch_of
+from fastnorm._native.runtime.job cimport Call, Job, add_phase, scratch_of
 from fastnorm.blas.sgemm cimport Sgemm, multiply_with_blas
 
 cdef enum:

@@ -8,8 +8,8 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from fastnorm.arrays.arguments import Pair
-from fastnorm.jobs.convolver import Convolver
-from fastnorm.jobs.filters import Filters
+from fastnorm.launch.conv.convolver import Convolver
+from fastnorm.launch.conv.filters import Filters
 from fastnorm.operand.calls import apply_call, conv_options, operands
 from fastnorm.operand.dispatch import leader
 from fastnorm.operand.hints import Array, Input

@@ -6,8 +6,8 @@ import pytest
 
 import fastnorm as fn
 from fastnorm import blas
-from fastnorm._native.system import _pool, _team
-from fastnorm.jobs import integer_weights, packing
+from fastnorm._native.runtime import _pool, _team
+from fastnorm.launch.matmul import integer_weights, packing
 from fastnorm.runtime import isa
 
 pytest.register_assert_rewrite("arrays", "cases", "processes", "plans", "onnx_peers", "hard_data")

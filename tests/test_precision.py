@@ -11,7 +11,7 @@ from onnx_files import model_of
 
 import fastnorm as fn
 from fastnorm.cli import main
-from fastnorm.jobs import integer_weights
+from fastnorm.launch.matmul import integer_weights
 
 WEIGHT = normal((64, 64, 3, 3))
 MODEL = model_of("(float[n, 64, h, w] x) => (float y)", "y = Conv<pads=[1, 1, 1, 1]>(x, w)", w=WEIGHT)

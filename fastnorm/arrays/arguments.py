@@ -16,14 +16,12 @@ from fastnorm.arrays.lengths import Length
 Shape = tuple[int, ...]
 Pair = tuple[int, int]
 Sizes = int | Sequence[int]
-FusedActivation = tuple[int, float]
 
 FLOAT32, FLOAT64 = np.dtype(np.float32), np.dtype(np.float64)
 # For each dtype that the kernels store, the one that they compute in. bfloat16 joins when first
 # seen, because importing ml_dtypes can take ten times as long as importing NumPy.
 COMPUTE_TYPES: dict[np.dtype, np.dtype] = {FLOAT32: FLOAT32, FLOAT64: FLOAT64, np.dtype(np.float16): FLOAT32}
 ACTIVATIONS = (None, "relu", "leaky_relu", "silu", "gelu", "sigmoid")
-NO_ACTIVATION = (0, 0.0)
 # Sizes, strides and paddings below this cannot overflow the kernels' 64-bit products.
 LARGEST_EXTENT = 2**31 - 1
 _Checked = TypeVar("_Checked")
@@ -198,8 +196,3 @@ def choice(function: str, name: str, value: object, choices: tuple[Any, ...]) ->
     if not isinstance(value, str | None) or value not in choices:
         raise ValueError(f"{function}: {name} must be one of {', '.join(map(repr, choices))}, not {value!r}")
     return choices.index(value)
-
-
-def fused_activation(function: str, activation: str | None, negative_slope: float) -> FusedActivation:
-    kind = choice(function, "activation", activation, ACTIVATIONS)
-    return kind, finite_number(function, "negative_slope", negative_slope)

@@ -3,7 +3,7 @@
 from fastnorm._native.common.product cimport BLOCK_VECTORS, PANEL
 from fastnorm._native.simd.vector cimport (
     CACHE_LINE, LANES, idx, prefetch_far, real, vec, vfma, vload, vload_some, vsplat, vstore, vsums, vzero)
-from fastnorm._native.system.job cimport outlined
+from fastnorm._native.runtime.job cimport outlined
 
 cdef enum:
     FEW_ROWS = 4

@@ -10,7 +10,7 @@ from fastnorm._native.common.product cimport BLOCK_ROWS, CHUNK, PANEL, Product
 from fastnorm._native.common.rows cimport fill, scale_terms
 from fastnorm._native.common.spans cimport over_span
 from fastnorm._native.simd.vector cimport IS_DOUBLE, LANES, elem, idx, real, vsplat, vzero
-from fastnorm._native.system.job cimport (
+from fastnorm._native.runtime.job cimport (
     MOST_AXES, Call, Job, Program, Scratch, View, Worker, add_phase, outlined, scratch_of, set_work)
 from fastnorm.blas.few_rows cimport DOTS, FEW_ROWS, SUMS, Thin, sweep_lines, sweep_panels, take_dots
 from fastnorm.blas.microkernel cimport multiply_plain

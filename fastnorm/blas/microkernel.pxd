@@ -6,7 +6,7 @@ from fastnorm._native.common.product cimport (
     BLOCK_ROWS, BLOCK_VECTORS, NO_TAPS, PANEL, TAPS_LEFT, TAPS_RIGHT, Product)
 from fastnorm._native.simd.vector cimport (
     CACHE_LINE, LANES, idx, prefetch_far, real, vec, vfma, vload, vsplat, vstore, vzero)
-from fastnorm._native.system.job cimport outlined
+from fastnorm._native.runtime.job cimport outlined
 
 
 cdef inline void microkernel(int rows, int vectors, int form, const Product* product, idx row,

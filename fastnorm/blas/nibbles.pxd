@@ -13,7 +13,7 @@ from fastnorm._native.simd.bits cimport vand, vany, vint, vis_unequal, vor
 from fastnorm._native.simd.integer cimport vhigh_halves
 from fastnorm._native.simd.vector cimport (
     LANES, elem, idx, prefetch, prefetch_far, real, vec, vfma, vload, vsplat, vstore, vzero)
-from fastnorm._native.system.job cimport (
+from fastnorm._native.runtime.job cimport (
     MOST_AXES, Call, Job, Scratch, View, add_phase, outlined, scratch_of, set_work)
 
 # The views. The input and the result are matrices.

@@ -4,7 +4,7 @@ from fastnorm._native.common.counting cimport ceil_div, even_share, round_up
 from fastnorm._native.common.product cimport BLOCK_VECTORS, CHUNK, MOST_TERMS, PANEL
 from fastnorm._native.simd.vector cimport (
     LANES, elem, idx, real, vec, vget_spaced, vload, vload_some, vstore, vtranspose, vzero)
-from fastnorm._native.system.job cimport Call, Job, Scratch, View, add_phase, elements_of, outlined, set_work
+from fastnorm._native.runtime.job cimport Call, Job, Scratch, View, add_phase, elements_of, outlined, set_work
 from fastnorm.blas.paired cimport Scaled, scale_columns, scaled_right
 
 cdef struct Packing:

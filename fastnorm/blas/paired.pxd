@@ -20,7 +20,7 @@ from fastnorm._native.simd.bits cimport vany, vis_unequal
 from fastnorm._native.simd.vector cimport (
     CACHE_LINE, LANES, idx, prefetch_far, real, vabs, vec, vfma, vload, vload_some, vnarrow, vsplat, vstore,
     vsum, vwiden, vzero, wide)
-from fastnorm._native.system.job cimport outlined
+from fastnorm._native.runtime.job cimport outlined
 
 cdef extern from * nogil:
     """

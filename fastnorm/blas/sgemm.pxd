@@ -2,7 +2,7 @@
 
 from fastnorm._native.common.product cimport Product
 from fastnorm._native.simd.vector cimport idx
-from fastnorm._native.system.job cimport outlined
+from fastnorm._native.runtime.job cimport outlined
 
 # BLAS's integers have 32 bits or 64, by its build. It takes them by address, so on a little-endian
 # machine a small 64-bit one is right for both.

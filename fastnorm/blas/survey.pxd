@@ -11,7 +11,7 @@ from fastnorm._native.common.product cimport CHUNK, PANEL
 from fastnorm._native.simd.bits cimport vand, vany, vat_most, vis_equal, vis_less, vis_unequal, vor
 from fastnorm._native.simd.vector cimport (
     LANES, idx, real, vabs, vec, vfma, vless, vload, vsplat, vstore, vsum, vzero)
-from fastnorm._native.system.job cimport Call, Job, Scratch, add_phase, outlined, set_work
+from fastnorm._native.runtime.job cimport Call, Job, Scratch, add_phase, outlined, set_work
 
 cdef enum:
     # The terms that one task sums over all the outputs. A slab is a multiple of it, or the whole depth.

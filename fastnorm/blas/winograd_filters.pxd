@@ -4,7 +4,7 @@ from fastnorm._native.common.counting cimport ceil_div, round_up
 from fastnorm._native.common.product cimport CHUNK, PANEL
 from fastnorm._native.conv.winograd_transforms cimport MOST_POINTS, filter_matrix
 from fastnorm._native.simd.vector cimport LANES, idx, real, vload, vnarrow, vstore, vwiden, wide
-from fastnorm._native.system.job cimport (
+from fastnorm._native.runtime.job cimport (
     Call, Job, Scratch, View, add_phase, elements_of, outlined, scratch_of, set_work)
 from fastnorm.blas.pack cimport pack_rows
 

@@ -7,8 +7,8 @@ from functools import partial
 
 import numpy as np
 
-from fastnorm.jobs.layer_norms import layer_norm
-from fastnorm.jobs.resize import resize
+from fastnorm.launch.norm.layer_norms import layer_norm
+from fastnorm.launch.resize.resize import resize
 from fastnorm.prepared import PreparedConv2d
 from fastnorm.runtime import runtime_info
 

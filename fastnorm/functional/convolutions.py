@@ -8,7 +8,7 @@ from __future__ import annotations
 import numpy as np
 
 from fastnorm.arrays.arguments import Pair, Sizes
-from fastnorm.jobs import convolution
+from fastnorm.launch.conv import conv2d as convolution
 from fastnorm.operand import windows
 from fastnorm.operand.calls import has_operand, on_operands
 from fastnorm.operand.hints import Array, Input

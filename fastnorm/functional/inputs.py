@@ -4,8 +4,8 @@ from typing import Any
 
 from fastnorm.arrays.arguments import Shape, real_array
 from fastnorm.arrays.memory import check_out
-from fastnorm.jobs.copies import deliver
-from fastnorm.jobs.queue import NOW
+from fastnorm.executor.queue import NOW
+from fastnorm.launch.elementwise.copies import deliver
 from fastnorm.operand.calls import check_operand_out
 from fastnorm.operand.syntax import Operand
 from fastnorm.operators.base import like

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from fastnorm._native.system._launch import MOST_AXES
+from fastnorm._native.runtime._launch import MOST_AXES
 from fastnorm.arrays.arguments import axis_index, finite_number, flag, float_type, is_float
 from fastnorm.arrays.memory import check_out
 from fastnorm.functional.inputs import check_broadcast, delivered, operand

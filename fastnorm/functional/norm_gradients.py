@@ -5,8 +5,8 @@
 
 from __future__ import annotations
 
-from fastnorm.jobs import batch_norms, group_norms, layer_norms
-from fastnorm.jobs.layer_norms import Axes
+from fastnorm.launch.norm import batch_norms, group_norms, layer_norms
+from fastnorm.launch.norm.layer_norms import Axes
 from fastnorm.operand.calls import has_operand, without_gradient
 from fastnorm.operand.hints import Array, Input
 

@@ -7,9 +7,9 @@ from __future__ import annotations
 
 import numpy as np
 
-from fastnorm.jobs import batch_norms, group_norms, layer_norms
-from fastnorm.jobs.batch_norms import BatchNormResult
-from fastnorm.jobs.layer_norms import Axes
+from fastnorm.launch.norm import batch_norms, group_norms, layer_norms
+from fastnorm.launch.norm.batch_norms import BatchNormResult
+from fastnorm.launch.norm.layer_norms import Axes
 from fastnorm.operand.calls import has_operand, on_operands, running_update
 from fastnorm.operand.hints import Array, Input
 

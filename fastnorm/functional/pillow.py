@@ -9,8 +9,8 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from fastnorm.arrays.arguments import FLOAT64
-from fastnorm.jobs import photos
-from fastnorm.jobs.stretches import Size
+from fastnorm.launch.resize import photos
+from fastnorm.launch.resize.axes import Size
 from fastnorm.operand.calls import resized_image
 from fastnorm.operand.syntax import Operand
 

@@ -8,7 +8,7 @@ from __future__ import annotations
 import numpy as np
 
 from fastnorm.arrays.arguments import Pair, Sizes
-from fastnorm.jobs import pooling
+from fastnorm.launch.pool import pooling
 from fastnorm.operand import windows
 from fastnorm.operand.calls import has_operand, on_operands
 from fastnorm.operand.hints import Array, Input

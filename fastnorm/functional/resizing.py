@@ -11,9 +11,9 @@ import numpy as np
 
 from fastnorm.functional import pillow
 from fastnorm.functional.inputs import delivered
-from fastnorm.jobs import photos
-from fastnorm.jobs import resize as resizing
-from fastnorm.jobs.stretches import Scale, Size
+from fastnorm.launch.resize import photos
+from fastnorm.launch.resize import resize as resizing
+from fastnorm.launch.resize.axes import Scale, Size
 from fastnorm.operand.calls import has_operand, on_operands, resized_image
 from fastnorm.operand.hints import Array, Input
 

@@ -16,19 +16,19 @@ import numpy as np
 from fastnorm.arrays.arguments import Shape, choice, flag, real_array
 from fastnorm.arrays.memory import Order, channels_last, dense_strides, memory_order, order_of
 from fastnorm.functional.pillow import mode_of
-from fastnorm.graph import constants
 from fastnorm.graph.cache import PlanCache
-from fastnorm.graph.deciding import mark_traced
 from fastnorm.graph.ir import Graph, Value
+from fastnorm.graph.passes.deciding import mark_traced
+from fastnorm.graph.passes.layouts import follows_a_choice
+from fastnorm.graph.passes.rewrite import rewrite
 from fastnorm.graph.plan import ExactPlan, Plan
-from fastnorm.graph.plan.layouts import follows_a_choice
-from fastnorm.graph.rewrite import rewrite
 from fastnorm.graph.rules import IDIOMS
 from fastnorm.graph.stablehlo import module_text
-from fastnorm.graph.surroundings import Surroundings
 from fastnorm.graph.trace import GradientsNeeded, Trace, Tracer, kind_of
 from fastnorm.graph.uncompiled import MOST_MISSES, Pause, Recording, Trial, marks_stay, may_record
-from fastnorm.graph.unrepeatable import DRAWS
+from fastnorm.graph.watching.surroundings import Surroundings
+from fastnorm.graph.watching.unrepeatable import DRAWS
+from fastnorm.graph.weights import constants
 from fastnorm.operand.trees import leaves_of, map_leaves
 from fastnorm.runtime.collector import collecting_rarely
 from fastnorm.runtime.precision import PRECISIONS, at_precision, demand

@@ -13,10 +13,10 @@ import numpy as np
 from fastnorm.arrays.arguments import FLOAT32, Shape, is_float
 from fastnorm.arrays.lengths import Scope, is_free, is_modest, key_of, lengths_in
 from fastnorm.arrays.memory import order_of
-from fastnorm.graph import constants
-from fastnorm.graph.shelf import Shelf
-from fastnorm.jobs.copies import copied
-from fastnorm.jobs.queue import NOW
+from fastnorm.executor.queue import NOW
+from fastnorm.graph.weights import constants
+from fastnorm.graph.weights.shelf import Shelf
+from fastnorm.launch.elementwise.copies import copied
 from fastnorm.operators.base import Operator, Options, like
 from fastnorm.operators.elementwise import CAST
 from fastnorm.operators.shapes import ASSIGN, RESHAPE, SLICE, TRANSPOSE
@@ -71,7 +71,7 @@ class Node:
         self.operator, self.inputs, self.options, self.position = operator, list(inputs), options, position
         self.results: list[Value] = []
         self.alive = True
-        self.decides = False  # a length or an index; see graph/deciding.py
+        self.decides = False  # a length or an index; see graph/passes/deciding.py
         self.origin: str | None = None  # what it was made for, such as a node of an ONNX file
         for place, value in enumerate(inputs):
             if value is not None:

@@ -7,8 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from fastnorm.graph import constants
 from fastnorm.graph.ir import Graph, Value
+from fastnorm.graph.weights import constants
 from fastnorm.operand.syntax import Operand
 from fastnorm.operators.base import Operator, Options, like
 

@@ -11,8 +11,8 @@ import numpy as np
 
 from fastnorm.arrays.arguments import is_real, real_array
 from fastnorm.arrays.lengths import as_objects, is_free
-from fastnorm.graph import constants
 from fastnorm.graph.ir import Graph, Value
+from fastnorm.graph.weights import constants
 from fastnorm.operand.in_place import Normalizable
 from fastnorm.operand.numpy_functions import ORDER_AS_PAD
 from fastnorm.operand.syntax import Operand, apply

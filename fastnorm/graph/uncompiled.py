@@ -3,7 +3,7 @@
 import weakref
 from collections.abc import Callable, Sequence
 
-from fastnorm.graph.surroundings import Surroundings
+from fastnorm.graph.watching.surroundings import Surroundings
 from fastnorm.tensor.tensor import Tensor
 from fastnorm.tensor.watch import Watched, attributes
 

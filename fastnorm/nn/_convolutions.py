@@ -8,9 +8,9 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from fastnorm.arrays.arguments import COMPUTE_TYPES, Sizes, choice, flag, integer, real_array, window_values
-from fastnorm.jobs.convolver import Convolver
-from fastnorm.jobs.filters import Filters
-from fastnorm.jobs.geometry import geometry_of
+from fastnorm.launch.conv.convolver import Convolver
+from fastnorm.launch.conv.filters import Filters
+from fastnorm.launch.conv.geometry import geometry_of
 from fastnorm.nn._module import Module, for_input, learning_input
 from fastnorm.nn._parameters import parameter_type, uniform
 from fastnorm.operand.syntax import Operand

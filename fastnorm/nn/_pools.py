@@ -7,8 +7,8 @@ import numpy as np
 
 from fastnorm import functional
 from fastnorm.arrays.arguments import COMPUTE_TYPES, Sizes, flag, integer, window_values
-from fastnorm.jobs.images import kernel_shape
-from fastnorm.jobs.pooling import window_options
+from fastnorm.launch.images import kernel_shape
+from fastnorm.launch.pool.pooling import window_options
 from fastnorm.nn._module import Module
 from fastnorm.operand.syntax import Operand
 

@@ -6,7 +6,7 @@ import numpy as np
 
 from fastnorm import functional
 from fastnorm.arrays.arguments import Shape
-from fastnorm.jobs.stretches import Scale, Size, is_sequence, ranks_of, stretches
+from fastnorm.launch.resize.axes import Scale, Size, is_sequence, ranks_of, stretches
 from fastnorm.nn._module import Module
 
 

@@ -8,10 +8,10 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike
 
-from fastnorm.onnx._engine import Engine
-from fastnorm.onnx._file import Contents, Input, Source, Step
-from fastnorm.onnx._probes import AdapterProbe, is_from_onnx_runtime
-from fastnorm.onnx._signature import Metadata, NodeArg, described, outputs_of
+from fastnorm.onnx.execution.engine import Engine
+from fastnorm.onnx.reader.contents import Contents, Input, Source, Step
+from fastnorm.onnx.reader.probes import AdapterProbe, is_from_onnx_runtime
+from fastnorm.onnx.reader.signature import Metadata, NodeArg, described, outputs_of
 from fastnorm.runtime.threads import on_threads
 
 PROVIDER = "CPUExecutionProvider"

@@ -13,11 +13,11 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from fastnorm.arrays.arguments import integer, real_array
-from fastnorm.onnx._engine import Engine
-from fastnorm.onnx._file import OverridesOf, Source
 from fastnorm.onnx._model import MEMORY_LIMIT, PROVIDER, Model
-from fastnorm.onnx._overrides import Overrides, free_axes
-from fastnorm.onnx._probes import is_from_onnx_runtime, probed_overrides
+from fastnorm.onnx.execution.engine import Engine
+from fastnorm.onnx.reader.contents import OverridesOf, Source
+from fastnorm.onnx.reader.overrides import Overrides, free_axes
+from fastnorm.onnx.reader.probes import is_from_onnx_runtime, probed_overrides
 
 if TYPE_CHECKING:
     from onnx import GraphProto

@@ -5,8 +5,8 @@ from collections.abc import Mapping
 from numpy.typing import ArrayLike
 
 from fastnorm.graph.plan.native import Timing
-from fastnorm.onnx._file import Input
 from fastnorm.onnx._model import Model
+from fastnorm.onnx.reader.contents import Input
 
 
 def declared_inputs(model: Model) -> dict[str, Input]:

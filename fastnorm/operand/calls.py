@@ -5,9 +5,11 @@ from functools import partial
 from typing import Any
 
 from fastnorm.arrays.arguments import ACTIVATIONS, flag, real_array
-from fastnorm.jobs import convolution, photos, pooling, resize
-from fastnorm.jobs.convolver import Convolver
-from fastnorm.jobs.images import has_channels_last, kernel_shape
+from fastnorm.launch.conv import conv2d as convolution
+from fastnorm.launch.conv.convolver import Convolver
+from fastnorm.launch.images import has_channels_last, kernel_shape
+from fastnorm.launch.pool import pooling
+from fastnorm.launch.resize import photos, resize
 from fastnorm.operand.dispatch import NEVER_OPERANDS, leader
 from fastnorm.operand.syntax import Operand
 from fastnorm.operators import norms

@@ -6,8 +6,8 @@ from typing import Self
 
 from numpy.typing import ArrayLike
 
-from fastnorm.jobs import batch_norms, group_norms, layer_norms
-from fastnorm.jobs.layer_norms import Axes
+from fastnorm.launch.norm import batch_norms, group_norms, layer_norms
+from fastnorm.launch.norm.layer_norms import Axes
 from fastnorm.operand.calls import OnArrays, on_operands
 from fastnorm.operand.syntax import Operand
 from fastnorm.operators.base import Options

@@ -3,9 +3,9 @@
 from typing import Any
 
 from fastnorm.arrays.memory import check_out
-from fastnorm.jobs.convolver import Convolver
-from fastnorm.jobs.images import kernel_shape
-from fastnorm.jobs.pooling import unpooled
+from fastnorm.launch.conv.convolver import Convolver
+from fastnorm.launch.images import kernel_shape
+from fastnorm.launch.pool.pooling import unpooled
 from fastnorm.operand.calls import apply_call, conv_options, operands, pool_call, shown
 from fastnorm.operand.dispatch import leader
 from fastnorm.operand.syntax import Operand

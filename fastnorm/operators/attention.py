@@ -9,12 +9,12 @@ from numpy.lib.stride_tricks import sliding_window_view
 
 from fastnorm.arrays.arguments import Shape, float_type
 from fastnorm.arrays.region import broadcast_shapes, placeholder
-from fastnorm.jobs.formulas import Formula, as_epilogue, evaluate
-from fastnorm.jobs.indexing import rotate
-from fastnorm.jobs.matmul import MOST_GAIN, Hiding, attention, matmul, matmul_job
-from fastnorm.jobs.packing import in_type
-from fastnorm.jobs.queue import NOW, Epilogue
-from fastnorm.jobs.reductions import softmax, total
+from fastnorm.executor.queue import NOW, Epilogue
+from fastnorm.launch.elementwise.formulas import Formula, as_epilogue, evaluate
+from fastnorm.launch.elementwise.reductions import softmax, total
+from fastnorm.launch.indexing.indexing import rotate
+from fastnorm.launch.matmul.packing import in_type
+from fastnorm.launch.matmul.products import MOST_GAIN, Hiding, attention, matmul, matmul_job
 from fastnorm.operators.base import Gradients, Layout, Operator, like
 from fastnorm.operators.formulas import compute_type
 

@@ -4,12 +4,12 @@ from typing import Any
 
 from fastnorm.arrays.arguments import FLOAT32, FLOAT64
 from fastnorm.arrays.lengths import same
-from fastnorm.jobs.copies import copied
-from fastnorm.jobs.packing import in_type, queue_for
-from fastnorm.jobs.queue import Array, Queue
-from fastnorm.jobs.terms import INT64
+from fastnorm.executor import kernels
+from fastnorm.executor.queue import Array, Queue
+from fastnorm.launch.elementwise.copies import copied
+from fastnorm.launch.elementwise.terms import INT64
+from fastnorm.launch.matmul.packing import in_type, queue_for
 from fastnorm.operators.base import Layout, Operator, like
-from fastnorm.runtime import isa
 
 
 def can_bag(table: Any, indices: Any, weights: Any) -> bool:
@@ -26,7 +26,7 @@ def _job(queue: Queue, table: Array, *inputs: Array, averages: bool, wraps: bool
     if table.strides[1] != table.itemsize:
         table = copied(queue_for(queue, table), table, table.dtype)
     numbers = (in_type(queue, one, INT64) for one in inputs[:3])
-    queue.launch(isa.indexing[table.dtype].bags, (out, table, *numbers, inputs[3]), (averages, wraps))
+    queue.launch(kernels.indexing[table.dtype].bags, (out, table, *numbers, inputs[3]), (averages, wraps))
 
 
 # The inputs are a table, indices, starts, ends, and weights or None. A row of the result is the sum or the

@@ -12,7 +12,7 @@ from numpy.typing import DTypeLike
 
 from fastnorm.arrays.arguments import Shape, float_type
 from fastnorm.arrays.region import placeholder
-from fastnorm.jobs.reductions import total
+from fastnorm.launch.elementwise.reductions import total
 
 Options = dict[str, Any]
 # For each input: its gradient, a function that computes it if it is wanted, or None.

@@ -9,9 +9,9 @@ from functools import partial
 from typing import Any
 
 from fastnorm.arrays.region import Region, as_region
-from fastnorm.jobs.copies import copied, copy
-from fastnorm.jobs.queue import Array
-from fastnorm.jobs.recorder import Recorder
+from fastnorm.executor.queue import Array
+from fastnorm.executor.recorder import Recorder
+from fastnorm.launch.elementwise.copies import copied, copy
 from fastnorm.operators.base import Layout, Operator, like, placeholder
 
 Body = Callable[..., list[Array]]

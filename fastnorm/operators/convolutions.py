@@ -9,15 +9,15 @@ import numpy as np
 from fastnorm.arrays.arguments import Shape, float_type, shaped
 from fastnorm.arrays.lengths import same
 from fastnorm.arrays.region import placeholder
-from fastnorm.jobs.convolver import Convolver
-from fastnorm.jobs.filter_gradient import filter_gradient
-from fastnorm.jobs.filters import Filters
-from fastnorm.jobs.geometry import Geometry
-from fastnorm.jobs.images import caller_axes, caller_shape, kernel_axes, kernel_shape
-from fastnorm.jobs.pointwise import fused
-from fastnorm.jobs.queue import NOW, Array, Epilogue, Queue
-from fastnorm.jobs.reductions import total
-from fastnorm.jobs.transposed import swapped_filters, transposed_convolution
+from fastnorm.executor.queue import NOW, Array, Epilogue, Queue
+from fastnorm.launch.conv.convolver import Convolver
+from fastnorm.launch.conv.filter_gradient import filter_gradient
+from fastnorm.launch.conv.filters import Filters
+from fastnorm.launch.conv.geometry import Geometry
+from fastnorm.launch.conv.transposed import swapped_filters, transposed_convolution
+from fastnorm.launch.elementwise.activations import fused
+from fastnorm.launch.elementwise.reductions import total
+from fastnorm.launch.images import caller_axes, caller_shape, kernel_axes, kernel_shape
 from fastnorm.operators.base import FULL_PRECISION, Gradients, Hlo, Layout, Operator, Options
 from fastnorm.operators.elementwise import before_activation, lower_activation, widened
 

@@ -10,7 +10,7 @@ import numpy as np
 
 from fastnorm.arrays.arguments import is_float
 from fastnorm.arrays.region import broadcast_shapes, placeholder
-from fastnorm.jobs.matmul import matmul
+from fastnorm.launch.matmul.products import matmul
 from fastnorm.operators.base import Gradients, Operator
 
 # The axes of an ellipsis get the characters from here on, which no equation has.

@@ -10,11 +10,11 @@ import numpy as np
 
 from fastnorm.arrays.arguments import COMPUTE_TYPES, float_type, is_float
 from fastnorm.arrays.region import broadcast_shapes
-from fastnorm.jobs import large_arrays
-from fastnorm.jobs import pointwise as _pointwise
-from fastnorm.jobs.copies import copy, deliver
-from fastnorm.jobs.formulas import evaluate
-from fastnorm.jobs.queue import NOW
+from fastnorm.executor.queue import NOW
+from fastnorm.launch.elementwise import activations as _pointwise
+from fastnorm.launch.elementwise import large_arrays
+from fastnorm.launch.elementwise.copies import copy, deliver
+from fastnorm.launch.elementwise.formulas import evaluate
 from fastnorm.operators.base import EVERY_INPUT, Gradients, Hlo, Layout, Operator, float_like, placeholder
 from fastnorm.operators.ufuncs import UFUNCS, Ufunc, erf, flat, instruction, integer_power, same
 

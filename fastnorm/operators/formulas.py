@@ -8,9 +8,9 @@ import numpy as np
 from fastnorm import _imports
 from fastnorm.arrays.arguments import COMPUTE_TYPES, float_type
 from fastnorm.arrays.region import broadcast_shapes, placeholder
-from fastnorm.jobs.copies import deliver
-from fastnorm.jobs.formulas import Formula, evaluate
-from fastnorm.jobs.queue import NOW
+from fastnorm.executor.queue import NOW
+from fastnorm.launch.elementwise.copies import deliver
+from fastnorm.launch.elementwise.formulas import Formula, evaluate
 from fastnorm.operators.base import Gradients, Operator, like
 
 

@@ -5,13 +5,14 @@ from typing import Any
 
 import numpy as np
 
-from fastnorm.arrays.arguments import NO_ACTIVATION, float_type
+from fastnorm.arrays.arguments import float_type
 from fastnorm.arrays.region import placeholder
-from fastnorm.jobs.gathers import rows_at, rows_summed
-from fastnorm.jobs.matmul import linear, matmul
-from fastnorm.jobs.packing import in_type
-from fastnorm.jobs.queue import NOW
-from fastnorm.jobs.reductions import total
+from fastnorm.executor.queue import NOW
+from fastnorm.launch.elementwise.activations import NO_ACTIVATION
+from fastnorm.launch.elementwise.reductions import total
+from fastnorm.launch.indexing.gathers import rows_at, rows_summed
+from fastnorm.launch.matmul.packing import in_type
+from fastnorm.launch.matmul.products import linear, matmul
 from fastnorm.operators.base import Gradients, Operator
 from fastnorm.operators.formulas import compute_type
 from fastnorm.operators.products import KERNEL_MATMUL

@@ -8,11 +8,11 @@ import numpy as np
 from fastnorm.arrays.arguments import FLOAT32, FLOAT64, Shape
 from fastnorm.arrays.memory import order_of
 from fastnorm.arrays.region import placeholder
-from fastnorm.jobs import gathers
-from fastnorm.jobs.copies import copied
-from fastnorm.jobs.formulas import evaluate
-from fastnorm.jobs.queue import NOW
-from fastnorm.jobs.reductions import softmax_now, total
+from fastnorm.executor.queue import NOW
+from fastnorm.launch.elementwise.copies import copied
+from fastnorm.launch.elementwise.formulas import evaluate
+from fastnorm.launch.elementwise.reductions import softmax_now, total
+from fastnorm.launch.indexing import gathers
 from fastnorm.operators.base import Gradients, Operator, other_axes
 from fastnorm.operators.formulas import compute_type, of_formula, softplus
 from fastnorm.operators.reductions import LOG_SOFTMAX, Axes

@@ -18,18 +18,18 @@ from fastnorm.arrays.arguments import (
     epsilon,
     float_type,
     floats,
-    fused_activation,
     is_real,
     shaped,
 )
 from fastnorm.arrays.memory import lies_in, order_of
 from fastnorm.arrays.region import Region, placeholder
-from fastnorm.jobs import batch_norms, group_norms, layer_norms
-from fastnorm.jobs import norm_layout as _norm_layout
-from fastnorm.jobs.copies import copied, deliver
-from fastnorm.jobs.norm_gradients import differentiate, survived_rounding
-from fastnorm.jobs.normalize import add_and_normalize, normalize, required
-from fastnorm.jobs.queue import NOW, Array, Epilogue, Queue
+from fastnorm.executor.queue import NOW, Array, Epilogue, Queue
+from fastnorm.launch.elementwise.activations import fused_activation
+from fastnorm.launch.elementwise.copies import copied, deliver
+from fastnorm.launch.norm import batch_norms, group_norms, layer_norms
+from fastnorm.launch.norm import layout as _norm_layout
+from fastnorm.launch.norm.gradients import differentiate, survived_rounding
+from fastnorm.launch.norm.normalize import add_and_normalize, normalize, required
 from fastnorm.operators.base import (
     Gradients,
     Hlo,

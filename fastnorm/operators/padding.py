@@ -5,8 +5,8 @@ from typing import Any
 import numpy as np
 
 from fastnorm.arrays.region import placeholder
-from fastnorm.jobs.copies import copy
-from fastnorm.jobs.queue import Array, Queue
+from fastnorm.executor.queue import Array, Queue
+from fastnorm.launch.elementwise.copies import copy
 from fastnorm.operators.base import Operator
 
 # Before and after, for each axis.

@@ -8,9 +8,9 @@ import numpy as np
 
 from fastnorm.arrays.arguments import float_type
 from fastnorm.arrays.region import placeholder
-from fastnorm.jobs.images import caller_axes, caller_shape, image, kernel_axes
-from fastnorm.jobs.pooling import Sweep, divisors, pool_gradient, pooled
-from fastnorm.jobs.queue import NOW, Array, Queue
+from fastnorm.executor.queue import NOW, Array, Queue
+from fastnorm.launch.images import caller_axes, caller_shape, image, kernel_axes
+from fastnorm.launch.pool.pooling import Sweep, divisors, pool_gradient, pooled
 from fastnorm.operators.base import Gradients, Hlo, Operator
 from fastnorm.operators.elementwise import widened
 

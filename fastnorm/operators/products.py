@@ -10,12 +10,12 @@ import numpy as np
 from fastnorm.arrays.arguments import LARGEST_EXTENT, is_float
 from fastnorm.arrays.lengths import same
 from fastnorm.arrays.region import broadcast_shapes
-from fastnorm.jobs import integers
-from fastnorm.jobs import pointwise as _pointwise
-from fastnorm.jobs.integer_weights import IntegerWeights, narrowed, narrowing_pays
-from fastnorm.jobs.matmul import linear, matmul, matmul_job
-from fastnorm.jobs.packing import PackedWeights, pack_weights, pairs_pay
-from fastnorm.jobs.queue import NOW, Array, Epilogue, Queue
+from fastnorm.executor.queue import NOW, Array, Epilogue, Queue
+from fastnorm.launch.elementwise import activations as _pointwise
+from fastnorm.launch.matmul import integers
+from fastnorm.launch.matmul.integer_weights import IntegerWeights, narrowed, narrowing_pays
+from fastnorm.launch.matmul.packing import PackedWeights, pack_weights, pairs_pay
+from fastnorm.launch.matmul.products import linear, matmul, matmul_job
 from fastnorm.operators.base import FULL_PRECISION, Gradients, Hlo, Layout, Operator, placeholder
 from fastnorm.operators.elementwise import loop_types, widened
 from fastnorm.runtime.precision import demand

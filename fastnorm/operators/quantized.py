@@ -6,13 +6,14 @@ import numpy as np
 
 from fastnorm.arrays.arguments import FLOAT32
 from fastnorm.arrays.region import broadcast_shapes, placeholder
-from fastnorm.jobs import integer_weights, integers, nibbles, pointwise
-from fastnorm.jobs.geometry import Geometry
-from fastnorm.jobs.images import caller_axes, kernel_shape
-from fastnorm.jobs.integer_weights import IntegerWeights
-from fastnorm.jobs.nibbles import NibbleWeights
-from fastnorm.jobs.pooling import Sweep
-from fastnorm.jobs.queue import Array, Epilogue, Queue
+from fastnorm.executor.queue import Array, Epilogue, Queue
+from fastnorm.launch.conv.geometry import Geometry
+from fastnorm.launch.elementwise import activations as pointwise
+from fastnorm.launch.images import caller_axes, kernel_shape
+from fastnorm.launch.matmul import integer_weights, integers, nibbles
+from fastnorm.launch.matmul.integer_weights import IntegerWeights
+from fastnorm.launch.matmul.nibbles import NibbleWeights
+from fastnorm.launch.pool.pooling import Sweep
 from fastnorm.operators.base import Layout, Operator, like
 from fastnorm.operators.products import MATMUL
 from fastnorm.runtime.precision import demand

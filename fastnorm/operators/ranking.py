@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from fastnorm.arrays.arguments import COMPUTE_TYPES, FLOAT32
-from fastnorm.jobs import indexing
+from fastnorm.launch.indexing import indexing
 from fastnorm.operators.base import Layout, Operator, like
 
 

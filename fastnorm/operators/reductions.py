@@ -9,9 +9,9 @@ import numpy as np
 
 from fastnorm.arrays.arguments import COMPUTE_TYPES, is_float
 from fastnorm.arrays.region import placeholder
-from fastnorm.jobs import large_arrays, reductions
-from fastnorm.jobs.formulas import evaluate
-from fastnorm.jobs.queue import NOW, Array, Queue
+from fastnorm.executor.queue import NOW, Array, Queue
+from fastnorm.launch.elementwise import large_arrays, reductions
+from fastnorm.launch.elementwise.formulas import evaluate
 from fastnorm.operators.base import (
     Gradients,
     Hlo,

@@ -8,12 +8,12 @@ import numpy as np
 
 from fastnorm.arrays.arguments import COMPUTE_TYPES, FLOAT32, float_type
 from fastnorm.arrays.region import placeholder
-from fastnorm.jobs.images import caller_axes, caller_shape, image, kernel_axes
-from fastnorm.jobs.photos import as_batch, filtered, resized_shape
-from fastnorm.jobs.queue import NOW
-from fastnorm.jobs.resampling import tap_table
-from fastnorm.jobs.resize import has_own_kernel, resize_gradient, sources, stretched
-from fastnorm.jobs.stretches import LINEAR, Filter, Stretch
+from fastnorm.executor.queue import NOW
+from fastnorm.launch.images import caller_axes, caller_shape, image, kernel_axes
+from fastnorm.launch.resize.axes import LINEAR, Filter, Stretch
+from fastnorm.launch.resize.photos import as_batch, filtered, resized_shape
+from fastnorm.launch.resize.resampling import tap_table
+from fastnorm.launch.resize.resize import has_own_kernel, resize_gradient, sources, stretched
 from fastnorm.operators.base import Gradients, Hlo, Layout, Operator
 
 

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from fastnorm.jobs import indexing
+from fastnorm.launch.indexing import indexing
 from fastnorm.operators.base import Layout, Operator, like
 
 SAMPLE = Operator(

@@ -7,14 +7,14 @@ from typing import Any
 
 import numpy as np
 
-from fastnorm._native.system._pool import empty
+from fastnorm._native.runtime._pool import empty
 from fastnorm.arrays.arguments import Shape
 from fastnorm.arrays.lengths import is_free, lengths_in
 from fastnorm.arrays.memory import memory_order
 from fastnorm.arrays.region import broadcast_shapes, broadcast_to, outline
-from fastnorm.jobs import gathers
-from fastnorm.jobs.copies import copy
-from fastnorm.jobs.queue import NOW, Array, Queue
+from fastnorm.executor.queue import NOW, Array, Queue
+from fastnorm.launch.elementwise.copies import copy
+from fastnorm.launch.indexing import gathers
 from fastnorm.operators.base import Gradients, Hlo, Layout, Operator, like, placeholder
 
 Key = tuple[Any, ...]

@@ -9,7 +9,7 @@ import numpy as np
 
 from fastnorm.arrays.arguments import is_float
 from fastnorm.arrays.region import placeholder
-from fastnorm.jobs.formulas import Formula
+from fastnorm.launch.elementwise.formulas import Formula
 from fastnorm.operators.base import Hlo
 
 

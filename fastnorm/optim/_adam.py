@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from fastnorm.arrays.arguments import finite_number, flag
-from fastnorm.jobs.formulas import Formula, evaluate
+from fastnorm.launch.elementwise.formulas import Formula, evaluate
 from fastnorm.optim._optimizer import (
     Group,
     Optimizer,

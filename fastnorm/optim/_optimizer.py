@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from fastnorm.arrays.arguments import COMPUTE_TYPES, finite_number, flag, float_type, is_float, shaped
-from fastnorm.jobs.formulas import Formula, evaluate
+from fastnorm.launch.elementwise.formulas import Formula, evaluate
 from fastnorm.tensor.dlpack import imported
 from fastnorm.tensor.modes import modes, setting
 from fastnorm.tensor.tensor import Tensor

@@ -3,7 +3,7 @@
 from typing import Any
 
 from fastnorm import blas
-from fastnorm._native.system import _cpu
+from fastnorm._native.platform import _cpu
 from fastnorm.runtime import isa, memory, threads
 
 

@@ -4,7 +4,7 @@ import weakref
 
 import numpy as np
 
-from fastnorm._native.system._pool import Tally
+from fastnorm._native.runtime._pool import Tally
 
 # The limit leaves out the weights, in all the forms that they are folded and packed into.
 _FORMS_OF_WEIGHTS = 10

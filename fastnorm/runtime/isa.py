@@ -3,36 +3,35 @@
 import os
 from functools import cache
 from importlib.util import find_spec
-from typing import Any
+from typing import Any, TypeVar, cast
 
 import numpy as np
 
 from fastnorm import _imports
-from fastnorm._native.system import _cpu
+from fastnorm._native.platform import _cpu
 
 AVAILABLE = _cpu.INSTRUCTION_SETS
 _NAMES = ("baseline", "avx2", "avx512")
 
 
-class _Variants(dict[np.dtype, Any]):
+_Kernels = TypeVar("_Kernels")
+_every_module: list["Variants[object]"] = []
+
+
+class Variants(dict[np.dtype, _Kernels]):
     """One kernel module's builds for the current instruction set, by dtype."""
 
     def __init__(self, module: str) -> None:
         self._module = module
+        _every_module.append(cast("Variants[object]", self))
 
-    def __missing__(self, dtype: np.dtype) -> Any:
-        self[dtype] = _imports.load(f"fastnorm._variants.{self._module}_{_current}_{dtype.name}")
+    def __missing__(self, dtype: np.dtype) -> _Kernels:
+        self[dtype] = cast(
+            _Kernels, _imports.load(f"fastnorm._variants.{self._module}_{_current}_{dtype.name}")
+        )
         return self[dtype]
 
 
-elementwise = _Variants("_elementwise")
-indexing = _Variants("_indexing")
-kernels = _Variants("_kernels")
-products = _Variants("_products")
-recurrent = _Variants("_recurrent")
-resampling = _Variants("_resampling")
-convolution = _Variants("_convolution")
-winograd = _Variants("_winograd")
 _current, _with_vnni = AVAILABLE[-1], True
 
 
@@ -60,7 +59,7 @@ def select(name: str, with_vnni: bool = True) -> None:
         problem = "which this CPU lacks" if name in _NAMES else "which is no instruction set of fastnorm's"
         raise ValueError(f"FASTNORM_ISA is {name!r}, {problem}; choose from {', '.join(AVAILABLE)}")
     _current, _with_vnni = name, with_vnni
-    for variants in (elementwise, indexing, kernels, products, recurrent, resampling, convolution, winograd):
+    for variants in _every_module:
         variants.clear()
 
 

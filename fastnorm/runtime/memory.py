@@ -2,7 +2,7 @@
 
 import os
 
-from fastnorm._native.system import _pool
+from fastnorm._native.runtime import _pool
 
 held_bytes = _pool.held_bytes
 

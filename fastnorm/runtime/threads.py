@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from fastnorm._imports import threadpoolctl
-from fastnorm._native.system import _team
+from fastnorm._native.runtime import _team
 
 Result = TypeVar("Result")
 

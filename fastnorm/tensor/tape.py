@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from fastnorm.arrays.region import placeholder
-from fastnorm.jobs.large_arrays import of_elements
+from fastnorm.launch.elementwise.large_arrays import of_elements
 from fastnorm.operators.base import Operator, Options, sum_to_shape
 from fastnorm.tensor.modes import modes
 

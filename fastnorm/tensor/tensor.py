@@ -10,7 +10,7 @@ from numpy.typing import ArrayLike, DTypeLike
 
 from fastnorm.arrays.arguments import COMPUTE_TYPES, is_float, is_real, real_array, shaped
 from fastnorm.arrays.memory import owner_of
-from fastnorm.jobs.large_arrays import of_elements
+from fastnorm.launch.elementwise.large_arrays import of_elements
 from fastnorm.operand.dispatch import NEVER_OPERANDS
 from fastnorm.operand.in_place import Normalizable
 from fastnorm.operand.syntax import Operand

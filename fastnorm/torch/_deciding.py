@@ -1,4 +1,4 @@
-"""Marks the nodes of an ATen graph that decide a length or an index. See fastnorm.graph.deciding."""
+"""Marks the nodes of an ATen graph that decide a length or an index. See fastnorm.graph.passes.deciding."""
 
 import math
 import operator
@@ -7,7 +7,7 @@ from collections.abc import Sequence
 import torch
 from torch import fx
 
-from fastnorm.graph.deciding import Role, deciding_values
+from fastnorm.graph.passes.deciding import Role, deciding_values
 from fastnorm.torch._translator import example_of
 
 _aten = torch.ops.aten

@@ -7,7 +7,7 @@ import pytest
 
 from fastnorm.arrays.lengths import Scope, same, scaled
 from fastnorm.arrays.region import NeedsCopy, Region, as_region, broadcast_shapes
-from fastnorm.jobs.recorder import Recorder
+from fastnorm.executor.recorder import Recorder
 
 ARITHMETIC = [operator.add, operator.sub, operator.mul, operator.floordiv, operator.mod, min, max]
 COMPARISONS = [operator.eq, operator.ne, operator.lt, operator.le, operator.gt, operator.ge]

@@ -1,6 +1,6 @@
 import pytest
 
-from fastnorm.onnx import _stages
+from fastnorm.onnx.execution import stages as _stages
 
 
 @pytest.fixture

@@ -9,7 +9,7 @@ from arrays import FLOAT32, assert_same_bits, normal
 from processes import python
 
 import fastnorm as fn
-from fastnorm._native.system import _pool
+from fastnorm._native.runtime import _pool
 
 X = normal((256, 1024))
 
@@ -93,7 +93,7 @@ def test_no_two_threads_get_one_buffer():
 def test_the_pool_is_capped(variables, cap):
     source = f"""
         import numpy as np, fastnorm as fn
-        from fastnorm._native.system import _pool
+        from fastnorm._native.runtime import _pool
         x = np.ones((2048, 1024), "f")
         results = [fn.layer_norm(x) for _ in range({cap // 8 + 3})]
         del results

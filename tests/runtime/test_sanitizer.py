@@ -10,9 +10,9 @@ PRELUDE = """
 import numpy as np, fastnorm as fn
 from fastnorm.arrays.lengths import Scope
 from fastnorm.arrays.region import Region
-from fastnorm.jobs.copies import copy
-from fastnorm.jobs.queue import NOW
-from fastnorm.jobs.recorder import Recorder
+from fastnorm.launch.elementwise.copies import copy
+from fastnorm.executor.queue import NOW
+from fastnorm.executor.recorder import Recorder
 FLOAT32, ones = np.dtype("f4"), np.ones(10_002, "f4")
 """
 OVERRUNS = {

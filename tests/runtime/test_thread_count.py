@@ -48,7 +48,7 @@ MACHINES = {
 
 @pytest.fixture
 def machine(tmp_path, monkeypatch):
-    monkeypatch.setattr("fastnorm._native.system._team.cpus", lambda: 8)
+    monkeypatch.setattr("fastnorm._native.runtime._team.cpus", lambda: 8)
 
     def with_files(files):
         for name, text in files.items():

@@ -10,7 +10,7 @@ from arrays import BFLOAT16, FLOAT64, assert_same_bits, each_layout, normal
 from cases import EVERYTHING, GRADIENTS, IMAGE_OPERATIONS, NORMS, Case, each, each_arrangement, each_isa
 
 import fastnorm as fn
-from fastnorm.jobs import winograd as _winograd
+from fastnorm.launch.conv import winograd as _winograd
 
 
 def assert_independent_of_threads(case, x):

@@ -21,7 +21,7 @@ from damage import damaged, pick
 from processes import IS_SANITIZED, run
 
 import fastnorm.onnx
-from fastnorm._native.system import _pool
+from fastnorm._native.runtime import _pool
 from fastnorm.runtime import isa
 
 SECONDS, MEMORY_LIMIT, MEGABYTES = 20 if IS_SANITIZED else 5, 16 << 20, 1024

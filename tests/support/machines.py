@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 from arrays import DTYPES, assert_same_bits
 
-from fastnorm._native.system._cpu import WITH_VNNI
+from fastnorm._native.platform._cpu import WITH_VNNI
 from fastnorm.runtime import isa
 
 INTEGERS = tuple(np.dtype(f"{kind}{size}") for kind in "iu" for size in (1, 2, 4, 8))

@@ -20,7 +20,7 @@ from expressions import each_expression, expression, oracle
 from tensors import gradients
 
 import fastnorm as fn
-from fastnorm.jobs import large_arrays
+from fastnorm.launch.elementwise import large_arrays
 
 
 @each_expression

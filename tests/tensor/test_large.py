@@ -7,7 +7,7 @@ from arrays import FLOAT32, FLOAT64, assert_same_bits, assert_within, channels_l
 from cases import each_isa
 
 import fastnorm as fn
-from fastnorm.jobs import large_arrays
+from fastnorm.launch.elementwise import large_arrays
 
 SHAPE = (3, 12, 64, 61)
 

@@ -6,7 +6,7 @@ from fastnorm._native.common.activation cimport (
 from fastnorm._native.common.counting cimport ceil_div
 from fastnorm._native.common.sharing cimport set_light_work
 from fastnorm._native.simd.vector cimport LANES, elem, idx, vabs, vec, vfma, vget, vless, vput, vsplat, vzero
-from fastnorm._native.system.job cimport GRAIN, Call, Job, Scratch, Worker, add_phase, outlined
+from fastnorm._native.runtime.job cimport GRAIN, Call, Job, Scratch, Worker, add_phase, outlined
 
 cdef enum:
     PIECE = 2048

@@ -3,7 +3,7 @@
 from fastnorm._native.common.counting cimport ceil_div, round_up
 from fastnorm._native.common.product cimport PANEL
 from fastnorm._native.simd.vector cimport idx
-from fastnorm._native.system.job cimport outlined
+from fastnorm._native.runtime.job cimport outlined
 
 # A task takes a block of rows and one of `splits` ranges of columns.
 cdef struct Cut:

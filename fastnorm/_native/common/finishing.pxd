@@ -5,7 +5,7 @@ from fastnorm._native.common.activation cimport (
     smooth_activations)
 from fastnorm._native.simd.vector cimport (
     LANES, LINE_ELEMS, elem, idx, prefetch_far, real, vec, vget, vload, vload_some, vput)
-from fastnorm._native.system.job cimport outlined
+from fastnorm._native.runtime.job cimport outlined
 
 cdef struct Rows:
     const real* sums  # in whole vectors

@@ -6,7 +6,7 @@ from libc.string cimport memset
 
 from fastnorm._native.common.window cimport Window, origin, window_of
 from fastnorm._native.simd.vector cimport elem, idx, likely
-from fastnorm._native.system.job cimport View
+from fastnorm._native.runtime.job cimport View
 
 cdef struct Image:
     elem* data

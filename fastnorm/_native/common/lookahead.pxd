@@ -6,7 +6,7 @@
 from fastnorm._native.common.counting cimport ceil_div
 from fastnorm._native.common.image cimport Image, address, size_of
 from fastnorm._native.simd.vector cimport CACHE_LINE, elem, idx, prefetch_far
-from fastnorm._native.system.job cimport outlined
+from fastnorm._native.runtime.job cimport outlined
 
 cdef enum:
     MOST_REGIONS = 4

@@ -3,7 +3,7 @@
 from fastnorm._native.common.counting cimport clamp
 from fastnorm._native.simd.vector cimport (
     LANES, elem, idx, real, vec, vget, vload_some, vstore, vtranspose, vzero)
-from fastnorm._native.system.job cimport Call
+from fastnorm._native.runtime.job cimport Call
 
 
 cdef inline bint worth_streaming(const Call* call, const void* out, idx elements,

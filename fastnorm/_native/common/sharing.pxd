@@ -2,7 +2,7 @@
 
 from fastnorm._native.common.counting cimport ceil_div, round_up
 from fastnorm._native.simd.vector cimport idx
-from fastnorm._native.system.job cimport WORK_PER_THREAD, Call, Job, set_work
+from fastnorm._native.runtime.job cimport WORK_PER_THREAD, Call, Job, set_work
 
 
 cdef inline int set_light_work(Job* job, const Call* call, double work) noexcept nogil:

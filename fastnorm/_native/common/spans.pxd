@@ -1,7 +1,7 @@
 # Running an epilogue over a piece of the result that is no box.
 
 from fastnorm._native.simd.vector cimport idx
-from fastnorm._native.system.job cimport Program, View, outlined
+from fastnorm._native.runtime.job cimport Program, View, outlined
 
 
 cdef inline outlined over_span(const Program* program, const View* views, idx* first, idx* counts,

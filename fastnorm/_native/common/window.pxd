@@ -2,10 +2,7 @@
 
 from fastnorm._native.common.counting cimport ceil_div
 from fastnorm._native.simd.vector cimport idx
-
-cdef struct Window:
-    idx size, stride, dilation
-    idx padding  # before the first value; the output's size implies the padding after the last
+from fastnorm.executor.signatures.base cimport Window
 
 
 cdef inline Window window_of(const idx* fields) noexcept nogil:

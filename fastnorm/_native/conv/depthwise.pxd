@@ -11,7 +11,7 @@ from fastnorm._native.conv.epilogue cimport (
 from fastnorm._native.conv.patch cimport Patch, add_tap_list, copy_patch, plan_patch
 from fastnorm._native.simd.vector cimport (
     LANES, elem, idx, real, vec, vfma, vget, vload_some, vload_strided, vsplat, vzero)
-from fastnorm._native.system.job cimport GRAIN, Call, Job, Scratch, Worker, add_phase, outlined, scratch_of
+from fastnorm._native.runtime.job cimport GRAIN, Call, Job, Scratch, Worker, add_phase, outlined, scratch_of
 
 cdef extern from * nogil:
     """

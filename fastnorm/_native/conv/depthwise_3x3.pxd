@@ -11,7 +11,7 @@ from fastnorm._native.conv.depthwise cimport Depthwise, add_depthwise_phase, hel
 from fastnorm._native.conv.epilogue cimport residual_at, set_work_each
 from fastnorm._native.simd.vector cimport (
     LANES, elem, idx, likely, vec, vfma, vget, vget_lanes, vload_some, vput, vsplat)
-from fastnorm._native.system.job cimport GRAIN, Call, Job, outlined
+from fastnorm._native.runtime.job cimport GRAIN, Call, Job, outlined
 
 cdef enum:
     # Rows of a plane walked at once, few enough to be in the first cache for the next vector.

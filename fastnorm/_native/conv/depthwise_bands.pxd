@@ -14,7 +14,7 @@ from fastnorm._native.conv.epilogue cimport follow_box, residual_at, set_work_ea
 from fastnorm._native.conv.rectifying cimport activate_cheaply, activate_in_place, is_smooth
 from fastnorm._native.simd.vector cimport (
     IS_HALF, LANES, REGISTERS, elem, idx, likely, vec, vfma, vget, vload_some, vput, vzero)
-from fastnorm._native.system.job cimport GRAIN, Call, Job, add_phase, outlined
+from fastnorm._native.runtime.job cimport GRAIN, Call, Job, add_phase, outlined
 
 cdef enum:
     BAND_ROWS = 4

@@ -12,7 +12,7 @@ from fastnorm._native.conv.epilogue cimport residual_at, set_work_each
 from fastnorm._native.simd.vector cimport (
     LANES, LINE_ELEMS, REGISTERS, elem, idx, likely, prefetch, real, vec, vfma, vget, vload, vload_some,
     vput, vstore, vzero)
-from fastnorm._native.system.job cimport GRAIN, Call, Job, outlined
+from fastnorm._native.runtime.job cimport GRAIN, Call, Job, outlined
 
 cdef enum:
     # Common widths are multiples of 7.

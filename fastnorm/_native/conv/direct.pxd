@@ -15,7 +15,7 @@ from fastnorm._native.conv.patch cimport (
     plan_patch)
 from fastnorm._native.conv.shallow cimport Shallow, blocks_of, is_shallow, write_plain, write_taps_left
 from fastnorm._native.simd.vector cimport IS_HALF, LANES, elem, idx, real
-from fastnorm._native.system.job cimport Call, Job, Scratch, Worker, add_phase, outlined, scratch_of
+from fastnorm._native.runtime.job cimport Call, Job, Scratch, Worker, add_phase, outlined, scratch_of
 
 cdef struct Direct:
     Scratch space

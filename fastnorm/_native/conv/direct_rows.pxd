@@ -17,7 +17,7 @@ from fastnorm._native.conv.epilogue cimport WINDOW_ACROSS, WINDOW_DOWN, Epilogue
 from fastnorm._native.conv.patch cimport Patch, plan_patch
 from fastnorm._native.conv.shallow cimport Shallow, blocks_of, is_shallow, write_taps_right
 from fastnorm._native.simd.vector cimport IS_HALF, LANES, elem, idx, real, vec, vload, vsplat
-from fastnorm._native.system.job cimport Call, Job, outlined, scratch_of
+from fastnorm._native.runtime.job cimport Call, Job, outlined, scratch_of
 
 cdef enum:
     # Each is a stream of writes, of which the processor follows only so many.

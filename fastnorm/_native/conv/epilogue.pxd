@@ -8,7 +8,7 @@ from fastnorm._native.conv.rectifying cimport activate_cheaply, is_smooth
 from fastnorm._native.simd.vector cimport (
     IS_DOUBLE, LANES, elem, idx, real, vec, vget, vget_spaced, vload, vload_some, vput, vput_spaced,
     vtranspose)
-from fastnorm._native.system.job cimport Call, Job, Program, View, outlined, set_work
+from fastnorm._native.runtime.job cimport Call, Job, Program, View, outlined, set_work
 
 cdef struct Epilogue:
     Image out

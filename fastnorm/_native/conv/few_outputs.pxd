@@ -13,7 +13,7 @@ from fastnorm._native.conv.epilogue cimport (
 from fastnorm._native.simd.vector cimport (
     LANES, LINE_ELEMS, elem, idx, prefetch_far, real, vec, vfma, vget, vget_spaced, vload_some, vput,
     vput_spaced, vsplat, vsums, vzero)
-from fastnorm._native.system.job cimport Call, Job, Scratch, add_phase, outlined
+from fastnorm._native.runtime.job cimport Call, Job, Scratch, add_phase, outlined
 
 cdef enum:
     # The block of sums that is in the registers.

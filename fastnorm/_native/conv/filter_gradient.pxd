@@ -10,7 +10,7 @@ from fastnorm._native.common.window cimport window_of
 from fastnorm._native.conv.patch cimport (
     Patch, add_tap_list, block_bytes, block_capacity, choose_patch, copy_patch, list_pixels)
 from fastnorm._native.simd.vector cimport IS_DOUBLE, LANES, elem, idx, real, vget, vstore
-from fastnorm._native.system.job cimport Call, Job, Scratch, add_phase, outlined, scratch_of, set_work
+from fastnorm._native.runtime.job cimport Call, Job, Scratch, add_phase, outlined, scratch_of, set_work
 
 cdef struct FilterGradient:
     Scratch space

@@ -11,7 +11,7 @@ from fastnorm._native.conv.patch cimport (
     Patch, add_tap_list, block_bytes, block_capacity, choose_patch, copy_patch, list_pixels, terms_of)
 from fastnorm._native.conv.winograd_tiles cimport Run, count_alike, run_at
 from fastnorm._native.simd.vector cimport LANES, idx, real
-from fastnorm._native.system.job cimport Call, Job, Scratch, add_phase, outlined, scratch_of
+from fastnorm._native.runtime.job cimport Call, Job, Scratch, add_phase, outlined, scratch_of
 
 cdef struct Mending:
     Scratch space

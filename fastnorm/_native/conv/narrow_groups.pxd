@@ -14,7 +14,7 @@ from fastnorm._native.conv.epilogue cimport (
     start_convolution)
 from fastnorm._native.simd.vector cimport (
     LANES, REGISTERS, elem, idx, likely, real, vec, vfma, vget, vload, vstore, vzero)
-from fastnorm._native.system.job cimport GRAIN, Call, Job, Scratch, add_phase, outlined
+from fastnorm._native.runtime.job cimport GRAIN, Call, Job, Scratch, add_phase, outlined
 
 cdef extern from * nogil:
     """

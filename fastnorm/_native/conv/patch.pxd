@@ -7,7 +7,7 @@ from fastnorm._native.common.rows cimport fill, widen, widen_padded
 from fastnorm._native.common.window cimport Window, origin, reach
 from fastnorm._native.conv.spacing cimport widen_spaced
 from fastnorm._native.simd.vector cimport LANES, elem, idx, real, vzero
-from fastnorm._native.system.job cimport Job, Scratch, add_phase, outlined
+from fastnorm._native.runtime.job cimport Job, Scratch, add_phase, outlined
 
 # One axis of a patch. It holds the whole span of the input or, where stride or dilation would
 # leave most of that unread, one segment for each tap.

@@ -3,7 +3,7 @@
 from fastnorm._native.common.activation cimport (
     ABREAST, HARD_SWISH, IDENTITY, LEAKY_RELU, RELU, RELU6, Activation, activate, smooth_activations)
 from fastnorm._native.simd.vector cimport LANES, elem, idx, real, vec, vget, vput
-from fastnorm._native.system.job cimport outlined
+from fastnorm._native.runtime.job cimport outlined
 
 
 cdef inline bint is_smooth(Activation activation) noexcept nogil:

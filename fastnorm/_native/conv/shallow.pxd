@@ -11,7 +11,7 @@ from fastnorm._native.conv.rectifying cimport activate_cheaply, activate_in_plac
 from fastnorm._native.simd.vector cimport (
     IS_HALF, LANES, elem, idx, likely, prefetch_far, real, vec, vfma, vget, vload, vload_some, vput, vsplat,
     vzero)
-from fastnorm._native.system.job cimport outlined
+from fastnorm._native.runtime.job cimport outlined
 
 cdef enum:
     # Of a narrow block, which needs as many sums to hide the multiply-add's latency.

@@ -14,7 +14,7 @@ from fastnorm._native.conv.winograd_strips cimport (
 from fastnorm._native.conv.winograd_tiles cimport Run
 from fastnorm._native.conv.winograd_transforms cimport transform_gradient
 from fastnorm._native.simd.vector cimport LANES, elem, idx, real, vec, vget, vload, vstore, vzero
-from fastnorm._native.system.job cimport Call, Job, add_phase, outlined, scratch_of, set_work
+from fastnorm._native.runtime.job cimport Call, Job, add_phase, outlined, scratch_of, set_work
 
 cdef enum:
     TILE = 4

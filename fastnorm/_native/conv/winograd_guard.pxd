@@ -18,7 +18,7 @@ from fastnorm._native.simd.bits cimport vat_most
 from fastnorm._native.simd.vector cimport (
     LANES, elem, idx, likely, real, vat_least, vec, vfma, vget, vget_spaced, vless, vload, vsplat, vstore,
     vsums, vzero)
-from fastnorm._native.system.job cimport outlined
+from fastnorm._native.runtime.job cimport outlined
 
 cdef enum:
     # Channels of a planar image, or pixels of another, that are measured side by side.

@@ -9,7 +9,7 @@ from fastnorm._native.common.product cimport BLOCK_ROWS, BLOCK_VECTORS, PANEL, P
 from fastnorm._native.conv.winograd_strips cimport STRIP_CHANNELS
 from fastnorm._native.simd.vector cimport (
     CACHE_LINE, LANES, idx, prefetch_far, real, vec, vfma, vload, vsplat, vstore, vzero)
-from fastnorm._native.system.job cimport outlined
+from fastnorm._native.runtime.job cimport outlined
 
 cdef struct Piece:
     const real* left

@@ -18,7 +18,7 @@ from fastnorm._native.conv.winograd_transforms cimport (
 from fastnorm._native.simd.vector cimport (
     IS_HALF, LANES, elem, idx, likely, prefetch_far, real, vec, vget, vget_spaced, vload, vput, vstore,
     vtranspose, vzero)
-from fastnorm._native.system.job cimport Call, Job, Scratch, outlined
+from fastnorm._native.runtime.job cimport Call, Job, Scratch, outlined
 
 cdef enum:
     # A strip is [row][pixel][channel]: a run of tiles, one cache line of channels deep.

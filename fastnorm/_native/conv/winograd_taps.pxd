@@ -11,7 +11,7 @@ from fastnorm._native.conv.winograd_gradient cimport POINTS, TILE
 from fastnorm._native.conv.winograd_transforms cimport MOST_POINTS, filter_matrix
 from fastnorm._native.simd.vector cimport (
     LANES, idx, real, vabs, vat_least, vec, vfma, vless, vload, vsplat, vstore, vsum, vzero)
-from fastnorm._native.system.job cimport Call, Job, Scratch, add_phase, elements_of, outlined, set_work
+from fastnorm._native.runtime.job cimport Call, Job, Scratch, add_phase, elements_of, outlined, set_work
 
 cdef struct Taps:
     Scratch space

@@ -5,7 +5,7 @@
 # of the output transform holds the points' i-th powers. The scale is left to the filter transform.
 
 from fastnorm._native.simd.vector cimport idx, real, vec, vfma, vload, vsplat, vstore
-from fastnorm._native.system.job cimport outlined
+from fastnorm._native.runtime.job cimport outlined
 
 cdef enum:
     MOST_POINTS = 8

@@ -5,7 +5,7 @@ from libc.string cimport memcpy
 
 from fastnorm._native.elementwise.walk cimport next_digit
 from fastnorm._native.simd.vector cimport idx, vwiden, vzero, wide
-from fastnorm._native.system.job cimport MOST_AXES, View, outlined
+from fastnorm._native.runtime.job cimport MOST_AXES, View, outlined
 
 cdef enum:
     RESULT, SOURCE, CENTRE

@@ -6,7 +6,7 @@ from fastnorm._native.elementwise.machine cimport Pass, share_tiles
 from fastnorm._native.elementwise.tiles cimport SLACK, format_of, read_tile, write_tile
 from fastnorm._native.elementwise.walk cimport BUFFER_BYTES, Tile, Walk, lay_out, locate
 from fastnorm._native.simd.vector cimport elem, idx, real, stream_fence, vec, vload, vstore, vwrite
-from fastnorm._native.system.job cimport FLOAT32, FLOAT64, UINT8, UINT16, Call, Job, outlined
+from fastnorm._native.runtime.job cimport FLOAT32, FLOAT64, UINT8, UINT16, Call, Job, outlined
 
 
 cdef inline void move_ends(char* to, const char* source, idx size, idx piece) noexcept nogil:

@@ -11,7 +11,7 @@ from fastnorm._native.simd.bits cimport vand, vany, vis_equal, vis_less, vis_une
 from fastnorm._native.simd.vector cimport (
     IS_DOUBLE, LANES, idx, real, vec, vfma, vkeep, vlargest, vless, vload, vload_some, vmax, vnarrow, vsplat,
     vsum, vwiden, vzero, wide)
-from fastnorm._native.system.job cimport outlined
+from fastnorm._native.runtime.job cimport outlined
 
 cdef enum Fold:
     SUM, SPREAD, PRODUCT, LARGEST, PLACE_OF_LARGEST

@@ -11,7 +11,7 @@ from fastnorm._native.elementwise.instructions cimport MOST_ARRAYS
 from fastnorm._native.elementwise.tiles cimport SLACK, read_tile
 from fastnorm._native.elementwise.walk cimport BUFFER_BYTES, Tile, Walk, cut, lay_out, locate
 from fastnorm._native.simd.vector cimport idx, real
-from fastnorm._native.system.job cimport (
+from fastnorm._native.runtime.job cimport (
     GRAIN, Call, Job, Scratch, View, add_phase, elements_of, outlined, set_work)
 
 cdef enum:

@@ -15,7 +15,7 @@ from fastnorm._native.simd.bits cimport (
 from fastnorm._native.simd.vector cimport (
     IS_DOUBLE, LANES, elem, idx, real, vabs, vat_least, vec, vless, vload, vmax, vrelu, vsplat, vsqrt, vstore,
     vwrite, vzero)
-from fastnorm._native.system.job cimport Binder, Program, outlined
+from fastnorm._native.runtime.job cimport Binder, Program, outlined
 
 cdef extern from *:
     """

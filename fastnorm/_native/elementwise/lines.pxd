@@ -16,7 +16,7 @@ from fastnorm._native.elementwise.walk cimport next_digit
 from fastnorm._native.simd.vector cimport (
     IS_DOUBLE, LANES, LINE_ELEMS, elem, idx, real, vat_least, vec, vkeep, vlargest, vless, vload, vload_some,
     vnarrow, vput, vsplat, vstore, vsum, vwiden, vzero)
-from fastnorm._native.system.job cimport (
+from fastnorm._native.runtime.job cimport (
     GRAIN, Call, Job, Scratch, View, add_phase, outlined, scratch_of, set_work)
 
 # Rows are dense. The lines are either its rows or its columns.

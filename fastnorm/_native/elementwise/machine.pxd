@@ -7,7 +7,7 @@ from fastnorm._native.elementwise.tiles cimport SLACK, read_tile, write_tile
 from fastnorm._native.elementwise.walk cimport (
     POOL_BYTES, Tile, Walk, cut, lay_out, locate, next_digit, step_along)
 from fastnorm._native.simd.vector cimport elem, idx, real, stream_fence, vzero
-from fastnorm._native.system.job cimport (
+from fastnorm._native.runtime.job cimport (
     GRAIN, MOST_AXES, Call, Job, Program, Scratch, View, Worker, add_phase, elements_of, outlined, set_work)
 
 cdef extern from *:

@@ -16,7 +16,7 @@ from fastnorm._native.elementwise.tiles cimport SLACK, Format, format_of_view, r
 from fastnorm._native.elementwise.walk cimport next_digit, rounded_down
 from fastnorm._native.simd.vector cimport (
     IS_DOUBLE, LANES, idx, real, vat_least, vec, vnarrow, vstore, vzero, wide)
-from fastnorm._native.system.job cimport (
+from fastnorm._native.runtime.job cimport (
     GRAIN, Call, Job, Scratch, View, add_phase, outlined, scratch_of, set_work)
 
 cdef enum:

@@ -5,7 +5,7 @@
 from fastnorm._native.common.rows cimport fill, transpose_square, widen
 from fastnorm._native.simd.vector cimport (
     IS_DOUBLE, LANES, elem, idx, real, vec, vget, vload, vput, vsplat, vstore, vtranspose, vwrite, vzero)
-from fastnorm._native.system.job cimport FLOAT32, FLOAT64, INT64, UINT64, ElementType, View, outlined
+from fastnorm._native.runtime.job cimport FLOAT32, FLOAT64, INT64, UINT64, ElementType, View, outlined
 
 cdef extern from "simd/convert.h" nogil:
     ctypedef void (*Conversion)(void* to, const void* source, idx step, idx count) noexcept nogil

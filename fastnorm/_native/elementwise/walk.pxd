@@ -6,7 +6,7 @@ from fastnorm._native.common.counting cimport ceil_div
 from fastnorm._native.elementwise.instructions cimport CHUNK, MOST_ARRAYS
 from fastnorm._native.elementwise.tiles cimport SLACK, Format, format_of_view
 from fastnorm._native.simd.vector cimport LANES, LINE_ELEMS, idx, real
-from fastnorm._native.system.job cimport GRAIN, MOST_AXES, View, outlined
+from fastnorm._native.runtime.job cimport GRAIN, MOST_AXES, View, outlined
 
 cdef enum:
     POOL_BYTES = 36864  # for the buffers of one tile, on the stack

@@ -5,7 +5,7 @@ from libc.stdint cimport int64_t, uint64_t
 from fastnorm._native.common.counting cimport clamp
 from fastnorm._native.simd.vector cimport (
     CACHE_LINE, LANES, elem, idx, prefetch_far, real, vec, vfma, vload_some, vput, vsplat, vzero)
-from fastnorm._native.system.job cimport GRAIN, Call, Job, Scratch, View, add_phase, outlined, set_work
+from fastnorm._native.runtime.job cimport GRAIN, Call, Job, Scratch, View, add_phase, outlined, set_work
 
 cdef enum:
     OUT, TABLE, INDICES, STARTS, ENDS, WEIGHTS

@@ -7,7 +7,7 @@ from libc.string cimport memcpy
 
 from fastnorm._native.simd.vector cimport (
     LANES, idx, real, vat_least, vec, vkeep, vlargest, vless, vload, vload_some, vsplat, vzero)
-from fastnorm._native.system.job cimport (
+from fastnorm._native.runtime.job cimport (
     GRAIN, Call, Job, Scratch, View, add_phase, elements_of, outlined, scratch_of, set_work)
 
 cdef struct Ranking:

@@ -5,7 +5,7 @@ from libc.stdint cimport int64_t, uint64_t
 
 from fastnorm._native.simd.vector cimport (
     LANES, elem, idx, real, vec, vload_some, vmax, vput, vsplat, vzero)
-from fastnorm._native.system.job cimport GRAIN, Call, Job, Scratch, View, add_phase, outlined, set_work
+from fastnorm._native.runtime.job cimport GRAIN, Call, Job, Scratch, View, add_phase, outlined, set_work
 
 cdef struct Regions:
     Scratch space

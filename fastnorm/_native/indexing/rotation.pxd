@@ -2,7 +2,7 @@
 
 from fastnorm._native.simd.vector cimport (
     LANES, elem, idx, real, vdoubled, vec, vevens, vload_some, vpartners, vput, vsplat)
-from fastnorm._native.system.job cimport (
+from fastnorm._native.runtime.job cimport (
     GRAIN, Call, Job, Scratch, View, add_phase, elements_of, outlined, set_work)
 
 cdef struct Rotation:

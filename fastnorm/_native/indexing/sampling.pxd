@@ -7,7 +7,7 @@ from fastnorm._native.common.counting cimport clamp
 from fastnorm._native.simd.vector cimport (
     LANES, elem, idx, lane, real, vabs, vec, vgather, vget_spaced, vless, vload_some, vput, vput_spaced,
     vrelu, vsplat, vzero)
-from fastnorm._native.system.job cimport GRAIN, Call, Job, Scratch, View, add_phase, outlined, set_work
+from fastnorm._native.runtime.job cimport GRAIN, Call, Job, Scratch, View, add_phase, outlined, set_work
 
 cdef extern from * nogil:
     """

@@ -5,7 +5,7 @@ from libc.string cimport memcpy
 
 from fastnorm._native.common.counting cimport ceil_div
 from fastnorm._native.simd.vector cimport LANES, elem, idx, real, vec, vfirst, vload_some, vmax, vput, vsplat
-from fastnorm._native.system.job cimport Call, Job, Scratch, View, add_phase, elements_of, outlined, set_work
+from fastnorm._native.runtime.job cimport Call, Job, Scratch, View, add_phase, elements_of, outlined, set_work
 
 cdef enum Combination:
     REPLACE, ADD, MULTIPLY, LARGER, SMALLER

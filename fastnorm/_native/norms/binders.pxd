@@ -13,7 +13,7 @@ from fastnorm._native.norms.runs cimport NEAR, Runs, cut_runs
 from fastnorm._native.norms.runs_backward cimport bind_backward_runs
 from fastnorm._native.norms.runs_forward cimport bind_forward_runs
 from fastnorm._native.simd.vector cimport elem, idx, real
-from fastnorm._native.system.job cimport Call, Job, View, outlined
+from fastnorm._native.runtime.job cimport Call, Job, View, outlined
 
 cdef enum:
     # The views. The backward pass has its gradient and its slabs' sums as the last two.

@@ -14,8 +14,8 @@ from fastnorm._native.norms.moments cimport (
 from fastnorm._native.simd.vector cimport (
     CACHE_LINE, LANES, LINE_ELEMS, elem, idx, prefetch_far, real, vabs, vec, vfma, vget, vkeep, vless, vload,
     vsplat, vstore, vzero)
-from fastnorm._native.system._team cimport run
-from fastnorm._native.system.job cimport GRAIN, Scratch, Worker, outlined
+from fastnorm._native.runtime._team cimport run
+from fastnorm._native.runtime.job cimport GRAIN, Scratch, Worker, outlined
 
 cdef enum:
     ROWS_AT_ONCE = 8

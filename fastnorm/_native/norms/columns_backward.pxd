@@ -9,7 +9,7 @@ from fastnorm._native.norms.gradients cimport add_merging, gradient_means, input
 from fastnorm._native.norms.moments cimport Affine, Norm, Sums, apply, weight_of
 from fastnorm._native.simd.vector cimport (
     LANES, idx, real, stream_fence, vec, vfma, vget, vkeep, vload, vsplat, vsum, vwrite, vzero)
-from fastnorm._native.system.job cimport GRAIN, Job, add_phase, outlined, scratch_of
+from fastnorm._native.runtime.job cimport GRAIN, Job, add_phase, outlined, scratch_of
 
 
 cdef inline void write_gradient_band(const Strip* strip, Band band, bint down_rows) noexcept nogil:

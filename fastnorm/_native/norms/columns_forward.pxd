@@ -12,7 +12,7 @@ from fastnorm._native.norms.columns cimport (
 from fastnorm._native.norms.moments cimport (
     EPILOGUE_PIECE, Affine, Norm, apply, bias_of, channel_terms, divide_exactly, run_epilogue, weight_of)
 from fastnorm._native.simd.vector cimport LANES, idx, real, stream_fence, vec, vfma, vget, vsplat, vwrite
-from fastnorm._native.system.job cimport GRAIN, Job, add_phase, outlined, scratch_of
+from fastnorm._native.runtime.job cimport GRAIN, Job, add_phase, outlined, scratch_of
 
 cdef enum:
     # Slices start on whole vectors and cache lines of the tables.

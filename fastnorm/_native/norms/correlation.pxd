@@ -10,7 +10,7 @@ from fastnorm._native.norms.runs cimport (
 from fastnorm._native.simd.vector cimport (
     IS_DOUBLE, LANES, REGISTERS, elem, idx, likely, real, vec, vfma, vget, vkeep, vload_some, vsplat, vsum,
     vzero)
-from fastnorm._native.system.job cimport outlined
+from fastnorm._native.runtime.job cimport outlined
 
 cdef enum:
     # Sets of four sums, which fill half the registers. Each lane adds 16 terms, as in runs.pxd.

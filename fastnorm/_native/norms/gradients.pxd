@@ -10,7 +10,7 @@ from fastnorm._native.norms.moments cimport Norm, Sums
 from fastnorm._native.simd.vector cimport (
     LANES, idx, likely, real, vadd_to_sum, vec, vfinish_sum, vfma, vload, vload_some, vstart_sum, vstore,
     wide_sum)
-from fastnorm._native.system.job cimport Job, Scratch, add_phase, outlined
+from fastnorm._native.runtime.job cimport Job, Scratch, add_phase, outlined
 
 cdef enum:
     # Weights whose slabs one task adds up.

@@ -11,7 +11,7 @@ from fastnorm._native.common.activation cimport LEAKY_RELU, Activation
 from fastnorm._native.common.rows cimport worth_streaming
 from fastnorm._native.common.sharing cimport set_light_work
 from fastnorm._native.simd.vector cimport IS_DOUBLE, elem, idx, likely, real, vec, vfma, vsplat
-from fastnorm._native.system.job cimport Call, Job, Program, View, outlined
+from fastnorm._native.runtime.job cimport Call, Job, Program, View, outlined
 
 cdef enum:
     MOST_PASSES = 8

@@ -9,8 +9,8 @@ from fastnorm._native.norms.moments cimport (
 from fastnorm._native.simd.vector cimport (
     LANES, LINE_ELEMS, elem, get, idx, prefetch_far, real, vec, vfma, vget, vkeep, vload_some, vsplat, vsum,
     vzero)
-from fastnorm._native.system._team cimport run
-from fastnorm._native.system.job cimport GRAIN, Scratch, Worker, outlined, scratch_of
+from fastnorm._native.runtime._team cimport run
+from fastnorm._native.runtime.job cimport GRAIN, Scratch, Worker, outlined, scratch_of
 
 cdef enum:
     # Each lane adds 16 terms before the sum moves to a double.

@@ -14,7 +14,7 @@ from fastnorm._native.norms.short_rows_backward cimport backward_short_rows
 from fastnorm._native.simd.vector cimport (
     CACHE_LINE, LANES, LINE_ELEMS, elem, idx, prefetch_far, real, stream_fence, vec, vget, vload, vload_some,
     vsplat, vwrite, vzero)
-from fastnorm._native.system.job cimport GRAIN, Job, add_phase, outlined
+from fastnorm._native.runtime.job cimport GRAIN, Job, add_phase, outlined
 
 cdef enum:
     # Rows summed in scratch before they join their slab's sums.

@@ -12,7 +12,7 @@ from fastnorm._native.norms.runs_write cimport (
     add_items, finish_items, finishes_by_item, forward_groups, write_items)
 from fastnorm._native.norms.short_rows cimport forward_short_rows, has_short_rows
 from fastnorm._native.simd.vector cimport LANES, idx, stream_fence
-from fastnorm._native.system.job cimport GRAIN, Job, add_phase, outlined
+from fastnorm._native.runtime.job cimport GRAIN, Job, add_phase, outlined
 
 
 cdef inline outlined groups_worker(void* context, idx start, idx stop, int thread) noexcept nogil:

@@ -8,7 +8,7 @@ from fastnorm._native.norms.runs cimport (
     ITEM, LONG_GROUP, Group, Item, Runs, item_at, lanes_to_align, measure, source_of, start_group)
 from fastnorm._native.simd.vector cimport (
     LANES, LINE_ELEMS, elem, idx, prefetch_far, real, vec, vfma, vget, vload_some, vput, vwrite)
-from fastnorm._native.system.job cimport outlined
+from fastnorm._native.runtime.job cimport outlined
 
 cdef enum:
     GROUP_BATCH = 8

@@ -9,7 +9,7 @@ from fastnorm._native.norms.runs_write cimport add_run, forward_groups, write_ro
 from fastnorm._native.simd.vector cimport (
     IS_DOUBLE, LANES, elem, idx, likely, real, vat_least, vec, vfma, vget, vkeep, vless, vsplat, vsqrt,
     vstore, vsums, vzero)
-from fastnorm._native.system.job cimport outlined
+from fastnorm._native.runtime.job cimport outlined
 
 cdef enum:
     LONGEST_SHORT_ROW = 16 * LANES

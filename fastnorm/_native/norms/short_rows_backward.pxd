@@ -7,7 +7,7 @@ from fastnorm._native.norms.short_rows cimport RowMoments, row_map
 from fastnorm._native.simd.vector cimport (
     LANES, elem, idx, likely, prefetch, prefetch_far, real, vec, vfma, vget, vload_some, vput, vsplat, vstore,
     vsums, vzero)
-from fastnorm._native.system.job cimport outlined
+from fastnorm._native.runtime.job cimport outlined
 
 cdef enum:
     # Rows in the first pass, and vectors of a row in the second.

@@ -7,12 +7,10 @@ from fastnorm._native.common.counting cimport ceil_div, clamp
 from fastnorm._native.elementwise.functions cimport hyperbolic_tangent, logistic
 from fastnorm._native.simd.vector cimport (
     LANES, REGISTERS, elem, idx, prefetch_far, real, vec, vfma, vload, vload_some, vput, vsplat, vzero)
-from fastnorm._native.system._team cimport run
-from fastnorm._native.system.job cimport (
+from fastnorm._native.runtime._team cimport run
+from fastnorm._native.runtime.job cimport (
     WORK_PER_THREAD, Call, Job, Scratch, View, add_phase, outlined, set_work)
-
-cdef enum:
-    OUTPUTS, HIDDEN, CELL, PROJECTED, INITIAL, WEIGHTS, LENGTHS
+from fastnorm.executor.signatures.recurrent cimport RecurrentCall, read_recurrent_call
 
 cdef enum:
     GRU_GATES = 3
@@ -22,11 +20,10 @@ cdef enum:
 
 cdef struct Cells:
     Scratch space
-    const View* views
+    RecurrentCall call
     idx turns, ways, rows, size, blocks
     idx row_parts, block_parts
     int gates
-    bint reverses  # the first way goes backwards, as a second always does
 
 # Where one direction is.
 cdef struct Turn:
@@ -93,13 +90,13 @@ cdef inline vec next_of_gru(const vec* sums, const real* projected, idx size, id
 cdef inline outlined turn_block(const Turn* turn, idx block, idx top, idx rows) noexcept nogil:
     """A row's state is its output of the turn before, or else the initial one."""
     cdef const Cells* job = turn.job
-    cdef const View* views = job.views
-    cdef const View* counts = &views[<int>LENGTHS]
-    cdef bint backwards = job.reverses or turn.way
+    cdef const RecurrentCall* call = &job.call
+    cdef const View* counts = call.lengths
+    cdef bint backwards = call.reverses or turn.way
     cdef idx time = job.turns - 1 - turn.number if backwards else turn.number
-    cdef idx before = time + 1 if backwards else time - 1, step = views[<int>OUTPUTS].steps[0]
+    cdef idx before = time + 1 if backwards else time - 1, step = call.outputs.steps[0]
     cdef idx size = job.size, unit = block * LANES, lanes = size - unit, i, row, gate
-    cdef const real* weights = (<const real*>views[<int>WEIGHTS].data
+    cdef const real* weights = (<const real*>call.packed_weights.data
                                 + (turn.way * job.blocks + block) * (size + 1) * job.gates * LANES)
     cdef const real* states[MOST_ROWS]
     cdef const real* projected[MOST_ROWS]
@@ -109,14 +106,14 @@ cdef inline outlined turn_block(const Turn* turn, idx block, idx top, idx rows) 
     for i in range(rows + rows % 2):
         row = top + min(i, rows - 1)
         lengths[i] = (<const long long*>counts.data)[row * counts.steps[0]] if counts.data else job.turns
-        states[i] = (row_of(&views[<int>OUTPUTS], turn.way, row) + before * step if 0 <= before < lengths[i]
-                     else row_of(&views[<int>INITIAL], turn.way, row))
+        states[i] = (row_of(call.outputs, turn.way, row) + before * step if 0 <= before < lengths[i]
+                     else row_of(call.initial_hidden, turn.way, row))
         # These lie far apart, and arrive while the product runs.
-        projected[i] = (row_of(&views[<int>PROJECTED], turn.way, row) + time * views[<int>PROJECTED].steps[0]
+        projected[i] = (row_of(call.projected_inputs, turn.way, row) + time * call.projected_inputs.steps[0]
                         + unit)
         for gate in range(job.gates):
             prefetch_far(projected[i] + gate * size)
-        prefetch_far(row_of(&views[<int>OUTPUTS], turn.way, row) + time * step + unit)
+        prefetch_far(row_of(call.outputs, turn.way, row) + time * step + unit)
     if job.gates == LSTM_GATES:
         sum_gates(LSTM_GATES, rows, sums, states, weights, size)
     else:
@@ -125,14 +122,14 @@ cdef inline outlined turn_block(const Turn* turn, idx block, idx top, idx rows) 
         row, new = top + i, vzero()
         if time < lengths[i] and job.gates == LSTM_GATES:
             new = next_of_lstm(sums + i * LSTM_GATES, projected[i], size, lanes,
-                               row_of(&views[<int>CELL], turn.way, row) + unit)
+                               row_of(call.cells, turn.way, row) + unit)
         elif time < lengths[i]:
             new = next_of_gru(sums + i * GRU_GATES, projected[i], size, lanes, states[i] + unit)
-        vput(<elem*>(row_of(&views[<int>OUTPUTS], turn.way, row) + time * step + unit), new, lanes)
+        vput(<elem*>(row_of(call.outputs, turn.way, row) + time * step + unit), new, lanes)
         if lengths[i] == 0:
             new = vload_some(states[i] + unit, lanes)
         if time == (0 if backwards else max(lengths[i] - 1, 0)):
-            vput(<elem*>(row_of(&views[<int>HIDDEN], turn.way, row) + unit), new, lanes)
+            vput(<elem*>(row_of(call.final_hidden, turn.way, row) + unit), new, lanes)
 
 
 cdef inline outlined turn_parts(void* context, idx start, idx stop, int _thread) noexcept nogil:
@@ -171,15 +168,11 @@ cdef inline outlined turn_together(void* context, idx _start, idx _stop, int _th
 
 
 cdef inline outlined bind_cells(const Call* call, Job* base) noexcept nogil:
-    """Views, whose last axes are the way, the row and a dense one: the outputs by time; the final states; the
-    cells, which it updates, or none for a GRU; the projected inputs by time; the initial states. Then the
-    packed weights, and the rows' lengths or none. Numbers: whether the first way goes backwards.
-    """
     cdef Cells* job = <Cells*>base.arguments
-    cdef const idx* shape = &call.views[<int>OUTPUTS].shape[0]
-    job.views, job.reverses = call.views, call.numbers[0]
+    job.call = read_recurrent_call(call)
+    cdef const idx* shape = &job.call.outputs.shape[0]
     job.turns, job.ways, job.rows, job.size = shape[0], shape[1], shape[2], shape[3]
-    job.gates = LSTM_GATES if call.views[<int>CELL].data else GRU_GATES
+    job.gates = LSTM_GATES if job.call.cells.data else GRU_GATES
     job.blocks, base.flushes = ceil_div(job.size, LANES), True
     # Fetching the weights takes as long as using them on 8 rows.
     cdef double weights = <double>job.gates * job.size * job.size

@@ -3,7 +3,7 @@
 from fastnorm._native.common.product cimport PANEL
 from fastnorm._native.simd.integer cimport vdot_pairs, vget_bytes
 from fastnorm._native.simd.vector cimport LANES, idx, real, vec, vload, vstore, vzero
-from fastnorm._native.system.job cimport outlined
+from fastnorm._native.runtime.job cimport outlined
 from fastnorm.blas.integers.microkernel cimport Factors
 
 cdef enum:

@@ -6,7 +6,7 @@ from fastnorm._native.common.product cimport PANEL
 from fastnorm._native.simd.bits cimport vint, vint_subtract, vxor
 from fastnorm._native.simd.integer cimport vget_bytes, vpairs, vput_bytes
 from fastnorm._native.simd.vector cimport LANES, idx, real, vec, vstore
-from fastnorm._native.system.job cimport (
+from fastnorm._native.runtime.job cimport (
     FLOAT32, GRAIN, INT8, UINT8, Call, Job, Scratch, View, add_phase, elements_of, outlined, set_work)
 from fastnorm.blas.integers.narrowing cimport narrow_panels, narrow_rows
 

@@ -17,7 +17,7 @@ from fastnorm._native.simd.integer cimport BYTE_DOT_SATURATES, vget_bytes, vput_
 from fastnorm._native.simd.vector cimport (
     CACHE_LINE, LANES, elem, idx, prefetch_far, real, vat_least, vec, vfma, vload, vload_some, vput, vsplat,
     vstore, vzero)
-from fastnorm._native.system.job cimport (
+from fastnorm._native.runtime.job cimport (
     FLOAT32, INT8, INT32, MOST_AXES, Call, Job, Scratch, View, add_phase, outlined, scratch_of, set_work)
 from fastnorm.blas.integers.depthwise cimport multiply_depthwise
 from fastnorm.blas.integers.microkernel cimport (

@@ -10,7 +10,7 @@ from fastnorm._native.simd.integer cimport (
     vunsigned_bytes, vword)
 from fastnorm._native.simd.vector cimport (
     LANES, idx, prefetch_far, real, vec, vfma, vload, vsplat, vstore, vzero)
-from fastnorm._native.system.job cimport outlined
+from fastnorm._native.runtime.job cimport outlined
 from fastnorm.blas.paired cimport PAIRED_ROWS, fetch_ahead, opaque, paired_rows
 
 # Zen adds integers in twice as many units as multiply them. Without VNNI, the sums keep those busy already.

@@ -19,7 +19,7 @@ from fastnorm._native.simd.integer cimport vdot_pairs, vpairs, vround_low
 from fastnorm._native.simd.vector cimport (
     LANES, idx, prefetch_far, real, vabs, vat_least, vec, vfma, vload, vload_some, vsplat, vsqrt, vstore,
     vsums, vtranspose, vzero)
-from fastnorm._native.system.job cimport outlined
+from fastnorm._native.runtime.job cimport outlined
 from fastnorm.blas.integers.microkernel cimport pairs_words
 
 cdef enum:

@@ -5,7 +5,7 @@
 from fastnorm._native.common.product cimport PANEL
 from fastnorm._native.simd.integer cimport vdot_lost, vlarge_bytes, vword
 from fastnorm._native.simd.vector cimport LANES, idx, real, vec, vload, vload_some, vstore
-from fastnorm._native.system.job cimport outlined
+from fastnorm._native.runtime.job cimport outlined
 from fastnorm.blas.integers.microkernel cimport BYTES, SPLIT_BYTES, Factors
 
 cdef extern from * nogil:

@@ -7,12 +7,12 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from fastnorm.arrays.memory import owner_of
-from fastnorm.graph import constants
 from fastnorm.graph.ir import Graph, Value
+from fastnorm.graph.passes.rewrite import rewrite
 from fastnorm.graph.plan.explain import Labels, explanation
-from fastnorm.graph.rewrite import rewrite
 from fastnorm.graph.rules import PASSES
 from fastnorm.graph.trace import Trace
+from fastnorm.graph.weights import constants
 
 
 class _Call(NamedTuple):

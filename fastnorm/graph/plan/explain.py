@@ -10,9 +10,9 @@ import numpy as np
 
 from fastnorm.arrays.arguments import Shape
 from fastnorm.arrays.memory import channels_last, order_of
+from fastnorm.executor.queue import Array
 from fastnorm.graph.ir import Node, Value
-from fastnorm.graph.patterns import scalar
-from fastnorm.jobs.queue import Array
+from fastnorm.graph.passes.patterns import scalar
 from fastnorm.runtime.budget import in_bytes
 
 

@@ -8,17 +8,17 @@ import numpy as np
 
 from fastnorm.arrays.memory import Order
 from fastnorm.arrays.region import Region
-from fastnorm.graph import constants
-from fastnorm.graph.deciding import spread_marks
+from fastnorm.executor.recorder import Recorder
 from fastnorm.graph.ir import Graph, Value
-from fastnorm.graph.plan import attention
+from fastnorm.graph.passes import attention
+from fastnorm.graph.passes.deciding import spread_marks
+from fastnorm.graph.passes.fusion import fuse
+from fastnorm.graph.passes.rewrite import rewrite
 from fastnorm.graph.plan.explain import Labels, explanation
-from fastnorm.graph.plan.fusion import fuse
 from fastnorm.graph.plan.schedule import Schedule
-from fastnorm.graph.rewrite import rewrite
 from fastnorm.graph.rules import PASSES
 from fastnorm.graph.trace import Trace
-from fastnorm.jobs.recorder import Recorder
+from fastnorm.graph.weights import constants
 from fastnorm.runtime.budget import Budget
 from fastnorm.runtime.collector import collecting_rarely
 from fastnorm.runtime.precision import at_precision

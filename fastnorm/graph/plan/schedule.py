@@ -10,18 +10,18 @@ from typing import Any
 
 import numpy as np
 
-from fastnorm._native.system._launch import MOST_AXES
+from fastnorm._native.runtime._launch import MOST_AXES
 from fastnorm.arrays.lengths import lengths_in, map_lengths
 from fastnorm.arrays.memory import Order, is_dense, lies_in, order_of
 from fastnorm.arrays.region import NeedsCopy, Region, as_region
-from fastnorm.graph import constants
+from fastnorm.executor.queue import Array
+from fastnorm.executor.recorder import Buffer, Recorder, Source
 from fastnorm.graph.ir import Graph, Node, Value, blamed
+from fastnorm.graph.passes.layouts import Layouts, layout_of
 from fastnorm.graph.plan.explain import Labels
-from fastnorm.graph.plan.layouts import Layouts, layout_of
-from fastnorm.jobs.copies import copy
-from fastnorm.jobs.machine import run_program
-from fastnorm.jobs.queue import Array
-from fastnorm.jobs.recorder import Buffer, Recorder, Source
+from fastnorm.graph.weights import constants
+from fastnorm.launch.elementwise.copies import copy
+from fastnorm.launch.elementwise.machine import run_program
 from fastnorm.operators.base import Layout, Operator, Options
 from fastnorm.operators.elementwise import CAST
 from fastnorm.operators.shapes import Key, part_keys

@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 
 from fastnorm.arrays.arguments import is_float
-from fastnorm.graph.patterns import Capture, Pattern, op, reciprocal, reshaped, scalar, scaled, squared
-from fastnorm.graph.rewrite import Match, Rule
+from fastnorm.graph.passes.patterns import Capture, Pattern, op, reciprocal, reshaped, scalar, scaled, squared
+from fastnorm.graph.passes.rewrite import Match, Rule
 from fastnorm.graph.rules.broadcasts import padded
 from fastnorm.graph.rules.products import PRODUCTS
 from fastnorm.graph.trace import Tracer

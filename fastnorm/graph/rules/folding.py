@@ -9,7 +9,7 @@ import math
 import numpy as np
 from numpy.typing import ArrayLike
 
-from fastnorm.graph.constants import stored
+from fastnorm.graph.weights.constants import stored
 
 # A larger offset may be what centres large data, such as timestamps. Rounding it once more would then
 # cost the small differences their digits.

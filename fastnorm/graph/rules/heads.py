@@ -4,11 +4,11 @@ import math
 from itertools import accumulate
 from typing import Any
 
-from fastnorm._native.system._launch import MOST_AXES
+from fastnorm._native.runtime._launch import MOST_AXES
 from fastnorm.arrays.arguments import FLOAT32, FLOAT64, Shape
 from fastnorm.graph.ir import Value
-from fastnorm.graph.patterns import ELEMENTWISE, Capture, op, scalar
-from fastnorm.graph.rewrite import Match, Rule
+from fastnorm.graph.passes.patterns import ELEMENTWISE, Capture, op, scalar
+from fastnorm.graph.passes.rewrite import Match, Rule
 from fastnorm.graph.rules.broadcasts import padded
 from fastnorm.graph.rules.joins import span_of
 from fastnorm.operators.attention import ROTATE

@@ -4,8 +4,8 @@ from typing import Any
 
 from fastnorm.arrays.region import slice_range
 from fastnorm.graph.ir import Value
-from fastnorm.graph.patterns import op
-from fastnorm.graph.rewrite import Match, Rule
+from fastnorm.graph.passes.patterns import op
+from fastnorm.graph.passes.rewrite import Match, Rule
 from fastnorm.graph.rules.norms import as_arithmetic
 from fastnorm.operators.shapes import CONCATENATE, SLICE
 

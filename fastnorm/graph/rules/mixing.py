@@ -13,14 +13,14 @@ from fastnorm.arrays.lengths import nominal
 from fastnorm.arrays.memory import channels_last, dense_strides, lies_in
 from fastnorm.arrays.region import NeedsCopy, Region
 from fastnorm.graph.ir import Node, Value
-from fastnorm.graph.patterns import op
-from fastnorm.graph.rewrite import Match, Rule
+from fastnorm.graph.passes.patterns import op
+from fastnorm.graph.passes.rewrite import Match, Rule
 from fastnorm.graph.rules import folding
 from fastnorm.graph.rules.norms import UNACTIVATED, activated
 from fastnorm.graph.trace import Tracer
-from fastnorm.jobs.geometry import POINT
-from fastnorm.jobs.images import caller_axes, kernel_axes
-from fastnorm.jobs.matmul import matmul
+from fastnorm.launch.conv.geometry import POINT
+from fastnorm.launch.images import caller_axes, kernel_axes
+from fastnorm.launch.matmul.products import matmul
 from fastnorm.operators.convolutions import CONV
 from fastnorm.operators.elementwise import ACTIVATIONS
 from fastnorm.operators.products import LINEAR

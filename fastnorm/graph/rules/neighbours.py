@@ -6,8 +6,8 @@ from typing import Any
 import numpy as np
 
 from fastnorm.graph.ir import Node, Value
-from fastnorm.graph.patterns import Capture, op, scalar
-from fastnorm.graph.rewrite import Match, Rule
+from fastnorm.graph.passes.patterns import Capture, op, scalar
+from fastnorm.graph.passes.rewrite import Match, Rule
 from fastnorm.graph.rules.folding import has_exact_sums
 from fastnorm.operators.products import KERNEL_MATMUL, LINEAR
 

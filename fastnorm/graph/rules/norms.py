@@ -8,8 +8,17 @@ import numpy as np
 from fastnorm.arrays.arguments import FLOAT32, FLOAT64, Shape, is_float
 from fastnorm.arrays.lengths import is_free
 from fastnorm.graph.ir import Node, Value
-from fastnorm.graph.patterns import Capture, Pattern, is_near, op, reciprocal, reshaped, scalar, squared
-from fastnorm.graph.rewrite import Match, Rule, require
+from fastnorm.graph.passes.patterns import (
+    Capture,
+    Pattern,
+    is_near,
+    op,
+    reciprocal,
+    reshaped,
+    scalar,
+    squared,
+)
+from fastnorm.graph.passes.rewrite import Match, Rule, require
 from fastnorm.graph.rules.broadcasts import as_parameter, padded, varies_within, varying_axes
 from fastnorm.graph.trace import Tracer
 from fastnorm.operators import norms

@@ -4,10 +4,10 @@ from typing import Any
 
 import numpy as np
 
-from fastnorm.graph.constants import stored
 from fastnorm.graph.ir import Value
-from fastnorm.graph.patterns import op, reshaped
-from fastnorm.graph.rewrite import Match, Rule
+from fastnorm.graph.passes.patterns import op, reshaped
+from fastnorm.graph.passes.rewrite import Match, Rule
+from fastnorm.graph.weights.constants import stored
 from fastnorm.operators.padding import PAD, Widths
 from fastnorm.operators.shapes import BROADCAST
 

@@ -8,8 +8,8 @@ from numpy.typing import ArrayLike
 
 from fastnorm.arrays.arguments import COMPUTE_TYPES, is_float
 from fastnorm.graph.ir import Node
-from fastnorm.graph.patterns import Capture, op
-from fastnorm.graph.rewrite import Match, Rule
+from fastnorm.graph.passes.patterns import Capture, op
+from fastnorm.graph.passes.rewrite import Match, Rule
 from fastnorm.graph.rules import folding
 from fastnorm.graph.rules.broadcasts import as_parameter, varies_within
 from fastnorm.graph.rules.norms import UNACTIVATED, as_arithmetic

@@ -6,15 +6,15 @@ import numpy as np
 
 from fastnorm.arrays.arguments import FLOAT32
 from fastnorm.arrays.region import broadcast_shapes
-from fastnorm.graph.constants import stored
 from fastnorm.graph.ir import Node, Value
-from fastnorm.graph.patterns import Capture, Pattern, op, scalar
-from fastnorm.graph.rewrite import Match, Rule
+from fastnorm.graph.passes.patterns import Capture, Pattern, op, scalar
+from fastnorm.graph.passes.rewrite import Match, Rule
 from fastnorm.graph.rules.broadcasts import varying_axes
 from fastnorm.graph.rules.norms import UNACTIVATED
 from fastnorm.graph.trace import Tracer
-from fastnorm.jobs.geometry import Geometry
-from fastnorm.jobs.integers import Rounding
+from fastnorm.graph.weights.constants import stored
+from fastnorm.launch.conv.geometry import Geometry
+from fastnorm.launch.matmul.integers import Rounding
 from fastnorm.operand.syntax import apply
 from fastnorm.operators.convolutions import CONV
 from fastnorm.operators.products import EXACT_MATMUL

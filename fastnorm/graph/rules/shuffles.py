@@ -5,8 +5,8 @@ from typing import Any
 import numpy as np
 
 from fastnorm.arrays.lengths import is_free
-from fastnorm.graph.patterns import op
-from fastnorm.graph.rewrite import Match, Rule
+from fastnorm.graph.passes.patterns import op
+from fastnorm.graph.passes.rewrite import Match, Rule
 
 # With fewer, the result is better off in planes.
 _FEWEST_CHANNELS = 8

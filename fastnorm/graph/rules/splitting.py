@@ -7,11 +7,11 @@ from typing import Any
 import numpy as np
 
 from fastnorm.arrays.lengths import is_free, nominal
+from fastnorm.executor.signatures.base import Window
 from fastnorm.graph.ir import Node
-from fastnorm.graph.patterns import op
-from fastnorm.graph.rewrite import Match, Rule
-from fastnorm.jobs.geometry import POINT
-from fastnorm.jobs.images import Window
+from fastnorm.graph.passes.patterns import op
+from fastnorm.graph.passes.rewrite import Match, Rule
+from fastnorm.launch.conv.geometry import POINT
 from fastnorm.runtime.precision import effective
 
 _FEW_OUTPUTS, _MANY_CHANNELS = 4, 16

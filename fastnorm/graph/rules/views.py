@@ -5,8 +5,8 @@ from typing import Any
 import numpy as np
 
 from fastnorm.graph.ir import Node, Value
-from fastnorm.graph.patterns import ELEMENTWISE, Capture, op
-from fastnorm.graph.rewrite import Match, Rule
+from fastnorm.graph.passes.patterns import ELEMENTWISE, Capture, op
+from fastnorm.graph.passes.rewrite import Match, Rule
 from fastnorm.graph.rules.broadcasts import padded
 from fastnorm.operators.shapes import RESHAPE, TRANSPOSE
 

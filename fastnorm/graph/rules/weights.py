@@ -6,8 +6,8 @@ import numpy as np
 
 from fastnorm.arrays.arguments import COMPUTE_TYPES
 from fastnorm.graph.ir import Node, Value
-from fastnorm.graph.patterns import Capture, op
-from fastnorm.graph.rewrite import Match, Refusal, Rule, may_depend_on, require
+from fastnorm.graph.passes.patterns import Capture, op
+from fastnorm.graph.passes.rewrite import Match, Refusal, Rule, may_depend_on, require
 from fastnorm.graph.rules import folding
 from fastnorm.graph.rules.broadcasts import as_parameter, varies_within
 from fastnorm.graph.rules.norms import moment_axes, readings, with_statistics

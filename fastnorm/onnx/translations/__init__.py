@@ -1,32 +1,3 @@
 """One function for each ONNX operator. Importing them fills the table."""
 
-from fastnorm.onnx.translations import (  # noqa: F401
-    arithmetic,
-    attention,
-    control,
-    early,
-    einsum,
-    embeddings,
-    experimental,
-    fused_attention,
-    fused_layers,
-    gathers,
-    grouped_attention,
-    loops,
-    losses,
-    norms,
-    pools,
-    quantized,
-    quantized_layers,
-    random,
-    recurrent,
-    resize,
-    sampling,
-    scatters,
-    selection,
-    sequences,
-    shapes,
-    signals,
-    stateful,
-    windows,
-)
+from fastnorm.onnx.translations import contrib, standard  # noqa: F401

@@ -8,8 +8,8 @@ import numpy as np
 from fastnorm import functional
 from fastnorm.arrays.arguments import is_float
 from fastnorm.graph.rules.norms import UNACTIVATED
-from fastnorm.jobs.geometry import geometry_of
-from fastnorm.jobs.stretches import MODE_RANKS
+from fastnorm.launch.conv.geometry import geometry_of
+from fastnorm.launch.resize.axes import MODE_RANKS
 from fastnorm.operand.syntax import apply
 from fastnorm.operators.convolutions import CONVOLUTIONS, TRANSPOSED
 from fastnorm.operators.sampling import sampled

@@ -18,7 +18,7 @@ def test_pages_of_new_sizes_give_the_same_text_from_the_same_plans():
     ocr = example("ocr")
     pages = [ocr.drawn_page(*size, seed) for seed, size in enumerate([(500, 400), (420, 620)])]
     expected, _ = ocr.read(ocr.reader(onnxruntime.InferenceSession), pages)
-    with mock.patch("fastnorm.onnx._stages.Plan", wraps=Plan) as prepared:
+    with mock.patch("fastnorm.onnx.execution.stages.Plan", wraps=Plan) as prepared:
         found, _ = ocr.read(ocr.reader(fastnorm.onnx.InferenceSession), pages)
     assert found == expected and prepared.call_count == 3
     words = " ".join(line for page in found for line in page).split()

@@ -72,7 +72,7 @@ def decoder():
 
 def test_a_decoder_generates_with_one_plan_for_prompts_and_one_for_tokens():
     ours, theirs = fn.onnx.InferenceSession(decoder()), onnxruntime.InferenceSession(decoder())
-    with mock.patch("fastnorm.onnx._stages.Plan", wraps=Plan) as prepared:
+    with mock.patch("fastnorm.onnx.execution.stages.Plan", wraps=Plan) as prepared:
         for prompt in (5, 9):
             ids = np.arange(2 * prompt).reshape(2, prompt)
             caches = [np.zeros((2, SHARED, 0, SIZE), np.float32)] * len(CACHES)

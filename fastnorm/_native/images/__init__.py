@@ -1,1 +1,0 @@
-"""The inner loops of resize and pooling."""

@@ -1,0 +1,330 @@
+"""A capped pool of workspaces, and of aligned buffers that NumPy gets through an allocator (NEP 49).
+
+A fresh large buffer costs a page fault for each page, often more than the kernel that fills it.
+A mutex guards the idle lists, since a free-threaded Python has no GIL to do it.
+"""
+
+cimport numpy as cnp
+from cpython.pycapsule cimport PyCapsule_New
+from libc.stdlib cimport calloc, free, realloc
+from libc.string cimport memmove, memset
+from posix.mman cimport (
+    MADV_DONTNEED, MAP_ANONYMOUS, MAP_FAILED, MAP_PRIVATE, PROT_READ, PROT_WRITE, madvise, mmap, munmap)
+from posix.stdlib cimport posix_memalign
+from posix.unistd cimport _SC_PAGESIZE, sysconf
+
+from fastnorm._native.platform.sanitizer cimport SANITIZED
+
+cnp.import_array()
+
+cdef extern from "numpy/arrayobject.h":
+    """
+    #include <sys/mman.h>
+    /* In the sanitizer's heap, each advice splits a mapping, until the process may have no more. */
+    #if defined(MADV_HUGEPAGE) && !defined(__SANITIZE_ADDRESS__)
+    #define ask_for_huge_pages(data, size) madvise(data, size, MADV_HUGEPAGE)
+    #else
+    #define ask_for_huge_pages(data, size)
+    #endif
+    """
+    void ask_for_huge_pages(void* data, size_t size)
+
+    ctypedef struct PyDataMemAllocator:
+        void* (*malloc)(void*, size_t) noexcept
+        void* (*calloc)(void*, size_t, size_t) noexcept
+        void* (*realloc)(void*, void*, size_t) noexcept
+        void (*free)(void*, void*, size_t) noexcept
+
+    ctypedef struct PyDataMem_Handler:
+        char name[127]
+        unsigned char version
+        PyDataMemAllocator allocator
+
+    object PyDataMem_SetHandler(object handler)
+    cnp.npy_intp PyDataType_ELSIZE(cnp.dtype)
+
+cdef extern from "<pthread.h>" nogil:
+    """
+    static pthread_mutex_t pool_mutex = PTHREAD_MUTEX_INITIALIZER;
+    static void lock(void) { pthread_mutex_lock(&pool_mutex); }
+    static void unlock(void) { pthread_mutex_unlock(&pool_mutex); }
+    #define hold_lock_over_forks() pthread_atfork(lock, unlock, unlock)
+    #define add_atomically(place, amount) __atomic_fetch_add(place, amount, __ATOMIC_RELAXED)
+    """
+    void lock()
+    void unlock()
+    void hold_lock_over_forks()
+    void add_atomically(Py_ssize_t* place, Py_ssize_t amount)
+
+cdef enum:
+    SLOTS = 64
+    CACHE_LINE = 64
+    PAGE = 4096
+    HUGE_PAGE = 2 << 20
+    # Below this, malloc reuses memory well and is quicker.
+    SMALLEST_POOLED = 32 << 10
+    SMALLEST_RESERVATION = 64 << 20
+
+cdef struct Buffer:
+    void* data
+    size_t size
+
+# The oldest comes first.
+cdef Buffer idle[SLOTS]
+cdef int idle_count = 0
+cdef Workspace idle_spaces[SLOTS]
+cdef int idle_space_count = 0
+cdef size_t idle_bytes = 0
+cdef size_t limit = 0
+cdef bint poisoning = False
+
+hold_lock_over_forks()
+
+
+cdef size_t size_class(size_t size) noexcept:
+    """Round up by at most an eighth, so that near sizes share buffers."""
+    cdef size_t step = CACHE_LINE
+    if SANITIZED:  # the slack would hide a stray write
+        return max(size, <size_t>1)
+    while step <= size // 16:
+        step *= 2
+    return (max(size, <size_t>1) + step - 1) // step * step
+
+
+cdef void* remove(int slot) noexcept:
+    global idle_count, idle_bytes
+    cdef void* data = idle[slot].data
+    idle_bytes -= idle[slot].size
+    idle_count -= 1
+    memmove(idle + slot, idle + slot + 1, (idle_count - slot) * sizeof(Buffer))
+    return data
+
+
+cdef Workspace remove_space(int slot) noexcept:
+    global idle_space_count, idle_bytes
+    cdef Workspace space = idle_spaces[slot]
+    idle_bytes -= space.used
+    idle_space_count -= 1
+    memmove(idle_spaces + slot, idle_spaces + slot + 1, (idle_space_count - slot) * sizeof(Workspace))
+    return space
+
+
+cdef void unmap(Workspace space) noexcept:
+    if SANITIZED:
+        free(space.data)
+    else:
+        munmap(space.data, space.reserved)
+
+
+cdef bint reserve(Workspace* space, size_t size) noexcept:
+    cdef void* data = MAP_FAILED
+    if not SANITIZED:
+        data = mmap(NULL, size, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0)
+    elif posix_memalign(&data, PAGE, size):
+        return False
+    if data != MAP_FAILED:
+        space[0] = Workspace(<char*>data, size, 0)
+        ask_for_huge_pages(data, size)
+    return data != MAP_FAILED
+
+
+cdef bint suits_better(size_t used, size_t other, size_t size) noexcept:
+    """The smallest that needs no new page, or else the one that needs the fewest."""
+    return size <= used < other if other >= size else used > other
+
+
+cdef int take_workspace(Workspace* space, size_t size) except -1:
+    cdef int slot, best = -1
+    lock()
+    for slot in reversed(range(idle_space_count)):
+        if idle_spaces[slot].reserved >= size and (
+                best < 0 or suits_better(idle_spaces[slot].used, idle_spaces[best].used, size)):
+            best = slot
+    if best >= 0:
+        space[0] = remove_space(best)
+    unlock()
+    cdef size_t ample = max(<size_t>SMALLEST_RESERVATION, size // HUGE_PAGE * 4 * HUGE_PAGE)
+    if best < 0 and (SANITIZED or not reserve(space, ample)):
+        shrink(0)
+        if not reserve(space, size):
+            raise MemoryError(f"cannot allocate {size} bytes")
+    grow_workspace(space, size)
+    return 0
+
+
+cdef bint grow_workspace(Workspace* space, size_t size) noexcept nogil:
+    """Returns False if it has no room for `size` bytes."""
+    if size > space.reserved:
+        return False
+    space.used = max(space.used, size)
+    poison(space.data, size)
+    return True
+
+
+cdef void return_workspace(Workspace* space) noexcept:
+    global idle_space_count, idle_bytes
+    if space.data and (SANITIZED or space.used > limit):
+        unmap(space[0])
+    elif space.data:
+        lock()
+        trim(limit - space.used)
+        idle_spaces[idle_space_count] = space[0]
+        idle_space_count += 1
+        idle_bytes += space.used
+        unlock()
+    space[0] = Workspace(NULL, 0, 0)
+
+
+cdef void poison(void* data, size_t size) noexcept nogil:
+    if poisoning:
+        memset(data, 0xff, size)
+
+
+cdef void trim(size_t most_bytes) noexcept:
+    while idle_count and (idle_bytes > most_bytes or idle_count == SLOTS):
+        free(remove(0))
+    while idle_space_count and (idle_bytes > most_bytes or idle_space_count == SLOTS):
+        unmap(remove_space(0))
+
+
+cdef void shrink(size_t most_bytes) noexcept:
+    lock()
+    trim(most_bytes)
+    unlock()
+
+
+cdef void* acquire(void* _context, size_t size) noexcept:
+    cdef void* data = NULL
+    cdef int slot
+    size = size_class(size)
+    lock()
+    for slot in reversed(range(idle_count)):
+        if idle[slot].size == size:
+            data = remove(slot)
+            break
+    unlock()
+    if data:
+        return data
+    cdef size_t alignment = HUGE_PAGE if size >= HUGE_PAGE else PAGE
+    if posix_memalign(&data, alignment, size):
+        shrink(0)
+        if posix_memalign(&data, alignment, size):
+            return NULL
+    if size >= HUGE_PAGE:
+        ask_for_huge_pages(data, size)
+    return data
+
+
+cdef void give_back(void* _context, void* data, size_t size) noexcept:
+    global idle_count, idle_bytes
+    size = size_class(size)
+    # ndarray.resize may have shrunk the buffer or moved it off its alignment.
+    if data == NULL or size > limit or size < SMALLEST_POOLED or <size_t>data % PAGE:
+        free(data)
+        return
+    lock()
+    trim(limit - size)
+    idle[idle_count] = Buffer(data, size)
+    idle_count += 1
+    idle_bytes += size
+    unlock()
+
+
+cdef void* acquire_zeroed(void* _context, size_t count, size_t size) noexcept:
+    return calloc(size_class(count * size), 1)
+
+
+cdef void* change_size(void* _context, void* data, size_t size) noexcept:
+    return realloc(data, size_class(size))
+
+
+cdef PyDataMem_Handler handler
+memmove(handler.name, b"fastnorm", 9)
+handler.version = 1
+handler.allocator.malloc = acquire
+handler.allocator.calloc = acquire_zeroed
+handler.allocator.realloc = change_size
+handler.allocator.free = give_back
+cdef object pool_allocator = PyCapsule_New(&handler, "mem_handler", NULL)
+
+
+cdef extern from "numpy/arrayobject.h":
+    """
+    static PyObject *new_array(PyArray_Descr *dtype, int rank, npy_intp *shape, npy_intp *strides) {
+        Py_INCREF(dtype);
+        return PyArray_NewFromDescr(&PyArray_Type, dtype, rank, shape, strides, NULL, 0, NULL);
+    }
+    """
+    cnp.ndarray new_array(cnp.dtype, int rank, cnp.npy_intp* shape, cnp.npy_intp* strides)
+
+
+cpdef cnp.ndarray empty(tuple shape, cnp.dtype dtype, tuple order=None):
+    """A new array that owns its data. `order` lists its axes from the outermost in memory."""
+    cdef cnp.npy_intp lengths[64]
+    cdef cnp.npy_intp strides[64]
+    cdef int rank = len(shape), position, axis
+    cdef double size = PyDataType_ELSIZE(dtype)
+    if rank > 64:
+        raise ValueError(f"an array has at most 64 axes, not {rank}")
+    for position in reversed(range(rank)):
+        axis = position if order is None else order[position]
+        strides[axis] = <cnp.npy_intp>size
+        size *= max(<double>shape[axis], 1.0)
+        if size > 2.0 ** 52:
+            raise MemoryError(f"cannot allocate an array of shape {shape}")
+        lengths[axis] = shape[axis]
+    return empty_with_strides(dtype, rank, lengths, strides, size)
+
+
+cdef cnp.ndarray empty_with_strides(cnp.dtype dtype, int rank, cnp.npy_intp* lengths, cnp.npy_intp* strides,
+                                    double size):
+    """The strides must leave no gaps in its `size` bytes."""
+    cdef cnp.ndarray array
+    if size < <double>SMALLEST_POOLED:
+        array = new_array(dtype, rank, lengths, strides)
+    else:
+        previous = PyDataMem_SetHandler(pool_allocator)
+        try:
+            array = new_array(dtype, rank, lengths, strides)
+        finally:
+            PyDataMem_SetHandler(previous)
+    poison(cnp.PyArray_DATA(array), cnp.PyArray_NBYTES(array))
+    return array
+
+
+def set_limit(size_t most_bytes):
+    global limit
+    limit = most_bytes
+    shrink(limit)
+
+
+def release():
+    shrink(0)
+
+
+def held_bytes():
+    return idle_bytes
+
+
+def set_poisoning(bint enabled):
+    """For tests: fill every new buffer with NaN, so that a value never written shows."""
+    global poisoning
+    poisoning = enabled
+
+
+def discard(cnp.ndarray array):
+    """Give back the whole pages of a dense array. It can still be written, and its elements are lost."""
+    cdef size_t page = sysconf(_SC_PAGESIZE), start = <size_t>cnp.PyArray_DATA(array)
+    cdef size_t stop = (start + cnp.PyArray_NBYTES(array)) // page * page
+    start += -start % page
+    if start < stop:
+        madvise(<void*>start, stop - start, MADV_DONTNEED)
+
+
+cdef class Tally:
+    """A count of bytes that threads and finalizers may change at once, with no lock for a fork to strand."""
+
+    cdef readonly Py_ssize_t total
+
+    def add(self, Py_ssize_t size):
+        add_atomically(&self.total, size)

@@ -1,0 +1,176 @@
+"""Joins elementwise nodes into programs, and gives each program to the step before it if that takes one."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from fastnorm._native.runtime._launch import MOST_AXES
+from fastnorm.arrays.arguments import FLOAT32, FLOAT64
+from fastnorm.arrays.region import broadcast_to
+from fastnorm.executor.queue import Array, Epilogue, Queue
+from fastnorm.graph.ir import Graph, Node, Value
+from fastnorm.graph.rules import folding
+from fastnorm.launch.elementwise import machine
+from fastnorm.launch.elementwise.machine import Term
+from fastnorm.operators.base import EVERY_INPUT, Layout, Operator
+
+_ANY = np.dtype(bool)
+
+
+@dataclass(frozen=True, eq=False)
+class Chain:
+    """The terms of a program, whose operands have these dtypes."""
+
+    terms: Sequence[Term]
+    dtypes: Sequence[np.dtype]
+    compute: np.dtype
+
+    @property
+    def names(self) -> list[str]:
+        return [term.name for term in self.terms if term.name != "constant"]
+
+    def leading_with(self, operand: int) -> "Chain":
+        """That operand and the first change places."""
+        places = {0: operand, operand: 0}
+        terms = [
+            term._replace(arguments=tuple(places.get(one, one) for one in term.arguments))
+            for term in self.terms
+        ]
+        dtypes = [self.dtypes[places.get(place, place)] for place in range(len(self.dtypes))]
+        return Chain(terms, dtypes, self.compute)
+
+    def after(self, first: "Chain") -> "Chain":
+        """It takes another's result in place of its first operand. That one's further operands go last."""
+        dtypes, own = [*self.dtypes, *first.dtypes[1:]], len(self.dtypes)
+        early = [0, *range(own, len(dtypes) + len(first.terms))]
+        late = [early[-1], *range(1, own), *range(early[-1] + 1, early[-1] + 1 + len(self.terms))]
+        terms = [
+            term._replace(arguments=tuple(places[one] for one in term.arguments))
+            for chain, places in ((first, early), (self, late))
+            for term in chain.terms
+        ]
+        return Chain(terms, dtypes, self.compute)
+
+    def as_epilogue(self, operands: Sequence[Array], result: Array) -> Epilogue:
+        program = machine.assemble(self.terms, self.dtypes, self.compute, epilogue=True)
+        return Epilogue(program, [broadcast_to(one, result.shape) for one in operands])
+
+
+def _queue_chain(queue: Queue, *operands: Array, chain: Chain, out: Array) -> None:
+    machine.run_program(queue, machine.assemble(chain.terms, chain.dtypes, chain.compute), [out, *operands])
+
+
+CHAIN = Operator(
+    "elementwise", None, tuple, job=_queue_chain, layout=Layout.LARGEST, overwrites=EVERY_INPUT, strided=True
+)
+
+
+def _compute_type(node: Node) -> np.dtype | None:
+    result = node.results[0]
+    if not node.operator.term or result.like.ndim > MOST_AXES or result.like.size == 0:
+        return None
+    return machine.compute_type(node.operator.term, [one.dtype for one in node.inputs], result.dtype)
+
+
+def _is_number(value: Value) -> bool:
+    return value.data is not None and value.data.size == 1
+
+
+class _Group:
+    """Nodes of one shape, of which only the last is read from outside."""
+
+    def __init__(self, last: Node, compute: np.dtype) -> None:
+        self.nodes, self.compute = [last], compute
+        self.inputs = dict.fromkeys(last.operands)
+
+    def takes(self, node: Node, compute: np.dtype) -> bool:
+        result = node.results[0]
+        inputs = {one: None for one in (*self.inputs, *node.operands) if one is not result}
+        numbers = sum(map(_is_number, inputs))
+        if (
+            (compute != self.compute and _ANY not in (compute, self.compute))
+            or result.shape != self.nodes[0].results[0].shape
+            or len(inputs) - numbers > machine.MOST_OPERANDS
+            or len(self.nodes) + 1 + numbers > machine.MOST_TERMS
+        ):
+            return False
+        self.nodes.append(node)
+        self.inputs, self.compute = inputs, compute if self.compute == _ANY else self.compute
+        return True
+
+    def chain(self, operands: Sequence[Value]) -> Chain:
+        places = {value: place for place, value in enumerate(operands)}
+        terms: list[Term] = []
+
+        def add(value: Value, term: Term) -> None:
+            places[value] = len(operands) + len(terms)
+            terms.append(term)
+
+        for node in reversed(self.nodes):
+            for value in node.operands:
+                if value not in places and value.data is not None:
+                    add(value, Term("constant", (), value.dtype, value.data.item()))
+            arguments, slope = (
+                tuple(places[one] for one in node.inputs),
+                node.options.get("negative_slope", 0.01),
+            )
+            add(node.results[0], Term(str(node.operator.term), arguments, node.results[0].dtype, slope))
+        return Chain(
+            terms, [one.dtype for one in operands], FLOAT32 if self.compute == _ANY else self.compute
+        )
+
+
+def _groups(nodes: Sequence[Node]) -> list[_Group]:
+    groups: list[_Group] = []
+    group_of: dict[Node, _Group] = {}
+    for node in reversed(nodes):
+        if (compute := _compute_type(node)) is not None:
+            group, *others = {group_of.get(user) for user in node.results[0].users}
+            if others or not (group and group.takes(node, compute)):
+                groups.append(group := _Group(node, compute))
+            group_of[node] = group
+    return groups[::-1]
+
+
+def _works_near_zero(node: Node) -> bool:
+    """Whether its constants suggest subnormal values, which a convolution's or linear layer's step drops."""
+    constants = [one.data for one in node.operands if one.data is not None and one.dtype == FLOAT32]
+    if node.operator.term in ("multiply", "divide"):
+        return any(map(folding.is_extreme, constants))
+    return any(one.size == 1 and folding.is_lost_in(one, 0) for one in constants)
+
+
+def _hosts(value: Value, group: _Group) -> bool:
+    node, result = value.node, group.nodes[0].results[0]
+    return bool(
+        node
+        and node.operator.takes_epilogue
+        and len(node.results) == 1
+        and "epilogue" not in node.options
+        and value.shape == result.shape
+        and value.dtype == result.dtype == group.compute in (FLOAT32, FLOAT64)
+        and all(user in group.nodes for user in value.users)
+        and not (node.operator.prepare and any(map(_works_near_zero, group.nodes)))
+    )
+
+
+def fuse(graph: Graph) -> None:
+    """A node with an ``epilogue`` has that chain's further operands after its own inputs."""
+    for group in _groups(graph.ordered()):
+        last = graph.rewriting = group.nodes[0]
+        # Earlier groups have been replaced since this one was found.
+        inputs = dict.fromkeys(one for node in group.nodes[::-1] for one in node.operands)
+        operands = [one for one in inputs if one.node not in group.nodes and not _is_number(one)]
+        likes = [last.results[0].like]
+        if host := next((one for one in reversed(operands) if _hosts(one, group)), None):
+            assert host.node is not None
+            operands.remove(host)
+            options = host.node.options | {"epilogue": group.chain([host, *operands])}
+            graph.rewriting = host.node
+            (made,) = graph.append(host.node.operator, [*host.node.inputs, *operands], options, likes)
+        else:
+            (made,) = graph.append(CHAIN, operands, {"chain": group.chain(operands)}, likes)
+        graph.replace(last.results[0], made)
+        graph.drop_unused([last])
+    graph.rewriting = None

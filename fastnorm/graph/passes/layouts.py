@@ -1,0 +1,134 @@
+"""Decides in which order each result lies in memory. A poor choice costs only time."""
+
+import math
+from collections.abc import Mapping, Sequence
+
+from fastnorm.arrays.lengths import nominal
+from fastnorm.arrays.memory import Order, channels_last, dense_strides, is_dense, order_of
+from fastnorm.arrays.region import NeedsCopy, Region
+from fastnorm.executor.queue import Array
+from fastnorm.graph.ir import Node, Value
+from fastnorm.operators.base import Layout
+
+# With fewer, a pixel would fill too little of a vector.
+_FEWEST_CHANNELS_LAST = 8
+# Of reading or writing a planar image in a convolution, beside that of a copy.
+_PLANAR_COST = 0.6
+# Nodes that one choice looks ahead over.
+_HORIZON = 24
+
+
+def layout_of(node: Node) -> Layout:
+    layout = node.operator.layout
+    return layout if isinstance(layout, Layout) else layout(node.options)
+
+
+def follows_a_choice(value: Value) -> bool:
+    """Whether its order may come from a step that was free to put the channels last."""
+    waiting, seen = [value], {value}
+    while waiting:
+        if node := waiting.pop().node:
+            if layout_of(node) is Layout.CHANNELS:
+                return True
+            waiting += (new := set(node.operands) - seen)
+            seen |= new
+    return False
+
+
+def _keeps_order(node: Node, rank: int) -> bool:
+    return layout_of(node) is Layout.LARGEST and node.results[0].like.ndim == rank
+
+
+def _laid_out(value: Value, order: Order) -> Region:
+    return Region(value.shape, value.dtype, dense_strides(value.shape, value.dtype.itemsize, order), value)
+
+
+def _lies_in(array: Array, order: Order) -> bool:
+    return is_dense(array.shape, array.strides, array.itemsize, order)
+
+
+def _stored_size(array: Array) -> int:
+    return math.prod(nominal(length) for length, stride in zip(array.shape, array.strides) if stride != 0)
+
+
+def _followed(array: Array) -> Order:
+    """Strides say nothing of where an axis of length 1 goes, so keep it outside innermost channels."""
+    order = order_of(array)
+    if array.ndim > 3 and 1 in array.shape[2:] and order[-1] == 1:
+        long = [axis for axis in order if array.shape[axis] != 1]
+        if long == [axis for axis in channels_last(array.ndim) if axis in long]:
+            return channels_last(array.ndim)
+    return order
+
+
+def _planar_cost(image: Array) -> float:
+    wide = image.ndim > 2 and nominal(image.shape[1]) >= _FEWEST_CHANNELS_LAST
+    return _PLANAR_COST * (wide and image.strides[1] != image.itemsize and math.prod(image.shape[2:]) != 1)
+
+
+class Layouts:
+    """`wanted` are the orders that the graph's outputs must have, if a choice of ours could show in them."""
+
+    def __init__(self, wanted: Mapping[Value, Order]) -> None:
+        self._wanted = wanted
+
+    def order(self, node: Node, result: Value, inputs: Sequence[Array | None]) -> Order:
+        layout, rank = layout_of(node), result.like.ndim
+        alike = [one for one in inputs if one is not None and one.ndim == rank]
+        if layout is Layout.CHANNELS:
+            choices = [channels_last(rank), tuple(range(rank))]
+            choices = choices if nominal(result.shape[1]) >= _FEWEST_CHANNELS_LAST else choices[::-1]
+            beside = [one for one in alike[1:] if type(one) is Region and one.shape == result.shape]
+            return min(
+                choices,
+                key=lambda order: (
+                    self._cost(result, _laid_out(result, order))
+                    + _planar_cost(_laid_out(result, order))
+                    + sum(not _lies_in(one, order) for one in beside)
+                ),
+            )
+        if layout is Layout.ROWS:
+            # Arithmetic in between keeps the order.
+            later = [
+                one for user in result.users if _keeps_order(user, rank) for one in user.results[0].users
+            ]
+            moves = [
+                user.options["axes"]
+                for user in (*result.users, *later)
+                if user.operator.is_view and "axes" in user.options
+            ]
+            choices = [tuple(range(rank)), *(axes for axes in moves if axes[-1] == rank - 1)]
+            return min(
+                choices, key=lambda order: len(choices) > 1 and self._cost(result, _laid_out(result, order))
+            )
+        if layout is Layout.C_ORDER or not alike:
+            return tuple(range(rank))
+        if layout is Layout.FIRST:
+            return _followed(alike[0]) if alike[0] is inputs[0] else tuple(range(rank))
+        order, plain = self._wanted.get(result) or _followed(max(alike, key=_stored_size)), tuple(range(rank))
+        if order == plain or order[-1] != rank - 1 or result in self._wanted:
+            return order
+        # Rows can go anywhere at little cost, which may spare a reshape its copy.
+        return min((order, plain), key=lambda one: self._cost(result, _laid_out(result, one)))
+
+    def _cost(self, value: Value, region: Region) -> float:
+        """The copies that the steps after it would need, if the value lay so."""
+        waiting, cost = [(value, region)], 0.0
+        seen: set[Node] = set()
+        while waiting and len(seen) < _HORIZON:
+            value, region = waiting.pop(0)
+            cost += value in self._wanted and not _lies_in(region, self._wanted[value])
+            for user in (user for user in value.users if user.results and user not in seen):
+                seen.add(user)
+                result, layout = user.results[0], layout_of(user)
+                if user.operator.is_view:
+                    assert user.operator.run is not None
+                    try:
+                        waiting.append((result, user.operator.run(region, **user.options)))
+                    except NeedsCopy:
+                        cost += 1
+                elif layout is Layout.CHANNELS:
+                    cost += _planar_cost(region)
+                elif layout in (Layout.FIRST, Layout.LARGEST) and result.like.ndim == region.ndim:
+                    waiting.append((result, _laid_out(result, _followed(region))))
+        return cost

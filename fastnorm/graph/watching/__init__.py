@@ -1,0 +1,1 @@
+"""Noticing that something which a compiled function read has changed."""

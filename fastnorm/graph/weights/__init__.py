@@ -1,0 +1,1 @@
+"""A graph's constants, and the one copy that is kept of each."""

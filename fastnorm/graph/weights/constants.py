@@ -1,0 +1,106 @@
+"""Arrays that never change. Equal ones share memory, so plans for other shapes cost no more weights."""
+
+import math
+import zlib
+from collections.abc import Hashable, Sequence
+from typing import Any
+from weakref import WeakValueDictionary
+
+import numpy as np
+
+from fastnorm.arrays.lengths import key_of, map_lengths
+from fastnorm.arrays.memory import is_dense, memory_order, owner_of, start_of
+from fastnorm.graph.weights.shelf import Shelf
+from fastnorm.operators.base import Operator, Options
+from fastnorm.runtime import isa
+from fastnorm.runtime.budget import Budget
+from fastnorm.runtime.precision import demand
+
+_SAMPLES = 61
+# Arrays with the same samples, such as nearly all-zero ones, are told apart by a checksum.
+_arrays: WeakValueDictionary[Hashable, np.ndarray] = WeakValueDictionary()
+# Of prepared weights over the weights, at most.
+_LARGEST_FORM = 8
+
+
+def stored(array: np.ndarray) -> np.ndarray:
+    """Without the repeats of broadcasting."""
+    return array[(*(slice(None if stride else 1) for stride in array.strides), ...)]
+
+
+def same_bits(a: np.ndarray, b: np.ndarray) -> bool:
+    bits = f"u{a.itemsize}"
+    return a.dtype == b.dtype and np.array_equal(a.view(bits), b.view(bits))
+
+
+def interned(array: np.ndarray, *, private: bool, shelf: Shelf | None = None) -> np.ndarray:
+    """An equal array that nothing writes to. A `private` one can serve as it is."""
+    core = stored(array) if 0 in array.strides else array
+    elements = (core.squeeze() if core.size else core.ravel()).flat  # it takes at most 32 axes
+    samples = elements[:: math.ceil(core.size / _SAMPLES) or 1].tobytes()
+    key: Hashable = core.shape, core.dtype, memory_order(core.shape, core.strides), samples
+    among = shelf.interned if shelf else _arrays
+
+    def equals(known: np.ndarray) -> bool:
+        if shelf:
+            shelf.fetch(known)
+        return core.size <= _SAMPLES or same_bits(known, core)
+
+    known = among.get(key)
+    if known is not None and not equals(known):
+        key = key, zlib.crc32(np.ravel(core, "K").view(np.uint8).data)
+        known = among.get(key)
+        known = known if known is not None and equals(known) else None
+    if known is None:
+        known = among[key] = core if private else core.copy("K")
+    return known if known.shape == array.shape else np.broadcast_to(known, array.shape)
+
+
+def laid_out_alike(array: np.ndarray) -> np.ndarray:
+    """A constant with gaps and backward axes where `array` has them: they decide how NumPy sums."""
+    core = stored(array)
+    order = memory_order(core.shape, core.strides)
+    if not core.size or is_dense(core.shape, core.strides, core.itemsize, order):
+        return interned(array, private=False)
+    strides, step, adjacent = [0] * core.ndim, core.itemsize, core.itemsize
+    for axis in (axis for axis in reversed(order) if core.shape[axis] > 1):
+        length, stride = core.shape[axis], abs(core.strides[axis])
+        strides[axis] = step + core.itemsize * (stride != adjacent)
+        step, adjacent = strides[axis] * length, stride * length
+    copy = np.ndarray(core.shape, core.dtype, np.empty(step, np.uint8), 0, strides)
+    copy = np.flip(copy, tuple(axis for axis, stride in enumerate(core.strides) if stride < 0))
+    copy[...] = core
+    return np.broadcast_to(copy, array.shape)
+
+
+def address(array: np.ndarray | None) -> Hashable:
+    """Tells constants apart for as long as they live."""
+    return None if array is None else (start_of(array), array.shape, array.strides, array.dtype)
+
+
+class Preparation:
+    """Weights in the form that an operator runs on, shared by the plans that hold it."""
+
+    def __init__(self, prepared: Any, weights: list[np.ndarray | None]) -> None:
+        self.prepared, self._weights = prepared, weights
+
+
+_preparations: WeakValueDictionary[Hashable, Preparation] = WeakValueDictionary()
+
+
+def preparation(
+    operator: Operator, inputs: Sequence[Any], options: Options, budget: Budget | None
+) -> Preparation:
+    """`inputs` are a placeholder, a weight and a bias."""
+    assert operator.prepare is not None
+    x, *weights = inputs
+    options = {name: one for name, one in options.items() if name != "epilogue"}
+    kernels = x.dtype, isa.current(), isa.uses_vnni(), demand.precision
+    # Borrowed memory that has been written to comes back under a new owner.
+    places = [None if one is None else (address(one), id(owner_of(one))) for one in weights]
+    key = operator, key_of(map_lengths(lambda _: None, options)), kernels, *places
+    if found := _preparations.get(key):
+        return found
+    if budget and not budget.has_room(size := _LARGEST_FORM * weights[0].nbytes):
+        raise budget.refusal(size)
+    return _preparations.setdefault(key, Preparation(operator.prepare(x, *weights, **options), weights))

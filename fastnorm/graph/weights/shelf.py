@@ -1,0 +1,100 @@
+"""Keeps one form of a model's weights: once a weight is packed, its own pages go back to the system.
+
+The array keeps its address, by which plans share the packed form. Whatever reads weights (a further
+preparation, a pickle) does so while the shelf is open, and fetches each, which unpacks it again.
+"""
+
+from collections.abc import Callable, Hashable, Iterable, Iterator
+from contextlib import contextmanager
+from typing import NamedTuple
+from weakref import WeakValueDictionary
+
+import numpy as np
+
+from fastnorm._native.runtime import _pool
+from fastnorm.arrays.memory import is_dense, order_of, owner_of
+from fastnorm.tensor.modes import fork_safe_lock
+
+_SMALLEST_DROPPED = 1 << 17
+_lock = fork_safe_lock()
+
+
+class _Copy(NamedTuple):
+    """`refill` writes the elements of `array`, perhaps from those of `source`."""
+
+    array: np.ndarray
+    refill: Callable[[np.ndarray], None]
+    source: np.ndarray | None
+
+
+class Shelf:
+    def __init__(self, weight_bytes: int) -> None:
+        # What was dropped stays on the shelf for good, so the constants made from weights need a bound.
+        self._room = 4 * weight_bytes
+        # A model shares no constant with others, which could not know when it is there.
+        self.interned: WeakValueDictionary[Hashable, np.ndarray] = WeakValueDictionary()
+        # These are by the id of the array that owns the memory.
+        self._droppable: WeakValueDictionary[int, np.ndarray] = WeakValueDictionary()
+        self._pinned: WeakValueDictionary[int, np.ndarray] = WeakValueDictionary()
+        self._copies: dict[int, _Copy] = {}
+        self._parts: dict[int, dict[int, _Copy]] = {}
+        self._dropped: set[int] = set()
+
+    def adopt(self, arrays: Iterable[np.ndarray]) -> None:
+        """Nothing but the model may hold these."""
+        for owner in map(owner_of, arrays):
+            if _SMALLEST_DROPPED <= owner.nbytes <= self._room and not self.may_drop(owner):
+                self._droppable[id(owner)], self._room = owner, self._room - owner.nbytes
+
+    def may_drop(self, array: np.ndarray) -> bool:
+        return id(owner_of(array)) in self._droppable
+
+    @contextmanager
+    def open(self) -> Iterator[None]:
+        with _lock:
+            try:
+                yield
+            finally:
+                for key in self._copies:
+                    self._drop(key)
+
+    def fetch(self, array: np.ndarray) -> None:
+        if (key := id(owner_of(array))) in self._dropped:
+            whole, refill, source = self._copies[key]
+            if source is not None:
+                self.fetch(source)
+            refill(whole)
+            self._dropped.remove(key)
+
+    @contextmanager
+    def lent(self, array: np.ndarray) -> Iterator[None]:
+        """Its elements are there to read, for a step that is prepared during a run."""
+        with self.open():
+            self.fetch(array)
+            yield
+
+    def pin(self, array: np.ndarray) -> None:
+        """A step reads it as it is."""
+        self.fetch(array)
+        self._pinned[id(owner_of(array))] = owner_of(array)
+
+    def note_part(self, part: np.ndarray, piece: np.ndarray) -> None:
+        """`piece`, of a larger constant, is a copy of `part`."""
+        if self.may_drop(piece):
+            copy = _Copy(part, lambda to: np.copyto(to, piece, "unsafe"), piece)
+            self._parts.setdefault(id(owner_of(piece)), {})[id(owner_of(part))] = copy
+
+    def drop(self, array: np.ndarray, refill: Callable[[np.ndarray], None]) -> None:
+        for copy in (_Copy(array, refill, None), *self._parts.get(id(owner_of(array)), {}).values()):
+            one, key = copy.array, id(owner_of(copy.array))
+            is_whole = one.nbytes == owner_of(one).nbytes and is_dense(
+                one.shape, one.strides, one.itemsize, order_of(one)
+            )
+            if is_whole and one.flags.writeable and key in self._droppable:
+                self._copies.setdefault(key, copy)
+                self._drop(key)
+
+    def _drop(self, key: int) -> None:
+        if key not in self._pinned and key not in self._dropped:
+            self._dropped.add(key)
+            _pool.discard(owner_of(self._copies[key].array))

@@ -1,0 +1,1 @@
+"""For each family of kernels: choosing one, preparing its arguments and launching it."""

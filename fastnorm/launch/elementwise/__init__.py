@@ -1,0 +1,1 @@
+"""Launching elementwise programs, copies and reductions."""

@@ -1,0 +1,76 @@
+"""Getting arrays into the dtype and memory order that a kernel needs, and results to where they go."""
+
+from functools import cache
+
+import numpy as np
+
+from fastnorm._native.runtime._launch import MOST_AXES
+from fastnorm.arrays.arguments import FLOAT32, FLOAT64
+from fastnorm.arrays.memory import Order, lies_in
+from fastnorm.executor import kernels
+from fastnorm.executor.queue import NOW, Array, Queue
+from fastnorm.launch.elementwise.terms import INT64, compute_type, is_element_type
+
+# Below this many elements, NumPy is done before a kernel's arguments are checked.
+_SMALL = 4096
+
+
+@cache
+def _lanes(to: np.dtype, source: np.dtype) -> tuple[np.dtype, bool] | None:
+    """The build that copies between two dtypes, and whether it does so in integers."""
+    compute = compute_type("astype", (source,), to)
+    if compute is None:
+        return None
+    if to == source:
+        return FLOAT64 if to.itemsize == 8 else FLOAT32, False
+    return FLOAT64 if compute.itemsize == 8 else FLOAT32, compute == INT64
+
+
+def is_plain(array: Array) -> bool:
+    """Whether a kernel can view it."""
+    return array.ndim <= MOST_AXES and array.flags.aligned and is_element_type(array.dtype)
+
+
+def _suits_kernel(out: np.ndarray, x: np.ndarray) -> bool:
+    return (
+        out.size >= _SMALL
+        and type(out) is type(x) is np.ndarray
+        and is_plain(out)
+        and is_plain(x)
+        and out.flags.writeable
+        and all(stride or length == 1 for stride, length in zip(out.strides, out.shape))
+        and x.ndim <= out.ndim
+        and (x.shape == out.shape or all(a in (1, b) for a, b in zip(x.shape[::-1], out.shape[::-1])))
+        and not np.may_share_memory(out, x)
+    )
+
+
+def copy(queue: Queue, out: Array, x: Array) -> None:
+    """``out[...] = x``, with any strides, broadcasting and change of dtype."""
+    if queue is NOW and not _suits_kernel(out, x):
+        out[...] = x
+        return
+    if type(x) is np.ndarray and not (x.flags.aligned and x.dtype.isnative):
+        x = x.astype(x.dtype.newbyteorder("="))
+    if (lanes := _lanes(out.dtype, x.dtype)) is None:
+        raise TypeError(f"no kernel copies {x.dtype} to {out.dtype}")
+    if 0 not in out.shape:
+        queue.launch(kernels.elementwise[lanes[0]].copy, (out, x), lanes[1:])
+
+
+def copied(queue: Queue, array: Array, dtype: np.dtype, order: Order | None = None) -> Array:
+    result = queue.empty(array.shape, dtype, order)
+    copy(queue, result, array)
+    return result
+
+
+def dense(queue: Queue, array: Array, dtype: np.dtype, order: Order) -> Array:
+    return array if lies_in(array, dtype, order) else copied(queue, array, dtype, order)
+
+
+def deliver(queue: Queue, result: Array, out: Array | None) -> Array:
+    """Move a result into `out`, unless the kernel could write there itself."""
+    if out is None or out is result:
+        return result
+    copy(queue, out, result)
+    return out

@@ -1,0 +1,1 @@
+"""Launching gathers, scatters and sampling."""

@@ -1,0 +1,1 @@
+"""Launching matrix products, and packing their weights."""

@@ -1,0 +1,153 @@
+"""Weights as the panels of integers that blas/integers/microkernel.pxd reads."""
+
+import operator
+import platform
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from fastnorm.arrays.arguments import FLOAT32
+from fastnorm.executor import kernels
+from fastnorm.executor.queue import NOW, Array, Queue
+from fastnorm.launch.elementwise import formulas
+from fastnorm.launch.matmul.packing import contiguous, for_survey, packed_filters, panels
+from fastnorm.launch.matmul.survey import feature_gains, powers_of_two
+from fastnorm.runtime import isa
+
+# Terms of one tap, and columns. With fewer, narrowing the rows costs what the product saves.
+_FEWEST_NARROWED = 64, 48
+# A feature's gain over the median. Below the second, the feature counts as unread.
+_WIDEST_UNBALANCED, _SMALLEST_BALANCED = 4, 1e-36
+# NEON multiplies int16 no faster than float32.
+_NARROWING_GAINS = platform.machine().lower() in ("x86_64", "amd64")
+
+
+class IntegerWeights(NamedTuple):
+    module: Any
+    format: int
+    panels: Array
+    depth: int  # of one tap
+    block: int
+    column_size: int  # in words
+    column_sums: np.ndarray | None = None
+    saturates: bool = False  # the sums need blas/integers/saturation.pxd
+    balance: np.ndarray | None = None  # what each feature of the other factor is multiplied by
+
+    def unpacker(self) -> None:
+        """Weights cannot be had back from it."""
+
+
+def narrowing_pays(depth: int, columns: int, dtype: np.dtype) -> bool:
+    fewest_terms, fewest_columns = _FEWEST_NARROWED
+    return _NARROWING_GAINS and dtype == FLOAT32 and depth >= fewest_terms and columns >= fewest_columns
+
+
+def narrow_panels(
+    queue: Queue, packed: Array, to: Array, count: int, columns: int, taps: int, depth: int
+) -> None:
+    """Of `count` matrices, one after another."""
+    queue.launch(isa.integers().panels, (packed, to), (count, columns, taps, depth))
+
+
+def balance_for(gains: np.ndarray) -> np.ndarray | None:
+    """What each feature is multiplied by before it is rounded, or None if the features are alike.
+
+    Only those far from the median are moved: balancing them all doubled ResNet-50's error.
+    """
+    ratios = gains / np.median(gains[gains > 0])
+    is_far = (ratios > _WIDEST_UNBALANCED) | (ratios < 1 / _WIDEST_UNBALANCED)
+    return (
+        np.where(is_far & (ratios > _SMALLEST_BALANCED), powers_of_two(ratios), ~is_far)
+        if is_far.any()
+        else None
+    )
+
+
+def balanced(weight: np.ndarray, balance: np.ndarray | None) -> np.ndarray:
+    """Dense float32 weights with the axes (output, feature, ...), for inputs that are times `balance`."""
+    if balance is None:
+        return contiguous(NOW, weight, FLOAT32)
+    inverse = np.divide(1, balance, out=np.zeros_like(balance), where=balance > 0)
+    out = NOW.empty(weight.shape, FLOAT32)
+    return formulas.evaluate(operator.mul, out, weight, inverse.reshape(-1, *[1] * (weight.ndim - 2)))
+
+
+def narrowed(weight: np.ndarray) -> IntegerWeights | None:
+    """From floats with the axes (output, feature, ...). None unless they look trained."""
+    module, packed = isa.integers(), for_survey(NOW, weight)
+    if (gains := feature_gains(packed)) is None:
+        return None
+    (floats, columns, depth, taps, _), balance = packed, balance_for(gains)
+    if taps > 1 or balance is not None:
+        by_tap = balanced(weight, balance).reshape(columns, depth, taps).swapaxes(1, 2)
+        floats = packed_filters(NOW, contiguous(NOW, by_tap, FLOAT32))
+    size = taps * module.column_words(depth)
+    narrow = panels(NOW, columns, size, FLOAT32)
+    narrow_panels(NOW, floats, narrow, 1, columns, taps, depth)
+    block = module.block_of_terms(depth)
+    return IntegerWeights(module, module.NARROW, narrow, depth, block, size, balance=balance)
+
+
+def _padded(array: np.ndarray, multiple: int) -> np.ndarray:
+    extra = -array.shape[-1] % multiple
+    return np.pad(array, [(0, 0)] * (array.ndim - 1) + [(0, extra)]) if extra else array
+
+
+def _in_pairs(terms: np.ndarray) -> np.ndarray:
+    """Along the last axis, with term k beside term k + lanes."""
+    lanes = kernels.products[FLOAT32].lanes
+    return _padded(terms, 2 * lanes).reshape(*terms.shape[:-1], -1, 2, lanes).swapaxes(-1, -2)
+
+
+def _by_panel(words: np.ndarray) -> np.ndarray:
+    """From a dense array of each column's words. They are moved as floats, which keeps their bits."""
+    return packed_filters(NOW, words.reshape(len(words), -1).view(FLOAT32))
+
+
+def _can_saturate(words: np.ndarray) -> bool:
+    """Whether any two neighbours, times 255, overflow int16."""
+    for part in np.array_split(words, -(-words.size // 2**18)):
+        sums = np.add(part[..., ::2], part[..., 1::2], dtype=np.int16)
+        if sums.size and (sums.min() < -128 or sums.max() > 128):
+            return True
+    return False
+
+
+def exact(weight: np.ndarray, zero: np.ndarray, rows_are_small: bool) -> IntegerWeights:
+    """From bytes with the axes (output, tap, term), and what stands for zero in each output's.
+
+    `rows_are_small` says that most of the other factor will be near its lowest value. It only affects speed.
+    """
+    module, depth, zero = isa.integers(), weight.shape[2], zero.reshape(-1, 1, 1)
+    terms = weight if weight.dtype == np.int8 and not zero.any() else weight.astype(np.int16) - zero
+    block = module.block_of_terms(depth)
+    if module.has_byte_dot and terms.min() >= -128 and terms.max() < 128:
+        words = np.ascontiguousarray(_padded(terms, 4), np.int8)
+        saturates = module.byte_dot_saturates and _can_saturate(words)
+        if rows_are_small or not saturates:
+            size, sums = words[0].nbytes // 4, terms.sum((1, 2), np.int32)
+            return IntegerWeights(module, module.BYTES, _by_panel(words), depth, block, size, sums, saturates)
+    words = np.ascontiguousarray(_in_pairs(terms), np.int16)
+    return IntegerWeights(module, module.PAIRS, _by_panel(words), depth, block, words[0].nbytes // 4)
+
+
+def depthwise(weight: np.ndarray, zero: np.ndarray) -> IntegerWeights:
+    """From bytes with the axes (channel, tap)."""
+    module, (channels, taps) = isa.integers(), weight.shape
+    terms = np.ascontiguousarray(weight, np.int32) - zero.reshape(-1, 1)
+    block, sums = module.block_of_terms(channels), terms.sum(1, np.int32)
+    return IntegerWeights(module, module.DEPTHWISE, _by_panel(terms & 0xFFFF), channels, block, taps, sums)
+
+
+def nibbles(codes: np.ndarray, scales: np.ndarray, zeros: np.ndarray, depth: int) -> IntegerWeights:
+    """`codes` has the axes (output, block, byte), with the earlier term in a byte's low half."""
+    module, (columns, blocks, size) = isa.integers(), codes.shape
+    terms = np.stack([codes & 15, codes >> 4], -1).reshape(columns, blocks, 2 * size)
+    # No block may be longer than its sums can hold.
+    parts = -(-2 * size // 256)
+    steps = _in_pairs(terms).astype(np.uint16).reshape(columns, blocks * parts, -1, 4, 2)
+    halves = steps[..., 0, :] | steps[..., 1, :] << 4 | steps[..., 2, :] << 8 | steps[..., 3, :] << 12
+    heads = np.stack([scales.astype(FLOAT32).view(np.uint32), zeros.astype(np.uint32) * 0x10001], -1)
+    words = np.concatenate([heads.repeat(parts, 1), np.ascontiguousarray(halves).view(np.uint32)[..., 0]], -1)
+    words = np.ascontiguousarray(words[:, : -(-depth // (2 * size // parts))])
+    return IntegerWeights(module, module.NIBBLES, _by_panel(words), depth, 2 * size // parts, words[0].size)

@@ -1,0 +1,155 @@
+"""The right factor of a matrix product, laid out once for the microkernel."""
+
+import itertools
+from collections.abc import Callable
+from types import ModuleType
+from typing import NamedTuple
+
+import numpy as np
+
+from fastnorm._native.platform import _cpu
+from fastnorm.arrays.arguments import COMPUTE_TYPES, FLOAT32
+from fastnorm.arrays.region import Region
+from fastnorm.executor import kernels
+from fastnorm.executor.queue import NOW, Array, Queue
+from fastnorm.launch.elementwise.copies import copied, dense
+from fastnorm.launch.matmul.survey import Packed, feature_gains, powers_of_two
+from fastnorm.runtime import isa
+from fastnorm.runtime.precision import demand
+
+_CACHE_LINE = 64
+# Rows, terms and columns. With fewer, scaling and correcting the rows costs what the pairs save.
+_FEWEST_PAIRED = 24, 96, 96
+# Each thread scales a copy of 80 whole rows, which must stay within its share of scratch.
+_MOST_PAIRED_TERMS = 1 << 15
+# Features that an output has only zeros for. With more, huge ones could pass for a well-spread row.
+_MOST_IGNORED = 8
+# What a feature's inputs may be multiplied by. Within it, the sum over a scaled column cannot overflow.
+_BALANCE_RANGE = np.float32(2.0**-125), np.float32(2.0**-8)
+
+
+class PackedWeights(NamedTuple):
+    """A linear layer's, as one build of the product reads them. They hold on to no other array."""
+
+    module: ModuleType
+    weight: np.ndarray
+    bias: np.ndarray | None
+    units: np.ndarray | None  # if the columns are scaled for the paired product; see blas/paired.pxd
+
+    def unpacker(self) -> Callable[[np.ndarray], None]:
+        """What writes the weights back, into an array of their shape."""
+        return self._unpack
+
+    def _unpack(self, weight: np.ndarray) -> None:
+        matrix = weight.squeeze(tuple(range(2, weight.ndim)))
+        unpack(self.module, self.weight, matrix, self.module.slab_for(matrix.shape[1]), self.units)
+
+
+def unpack(
+    module: ModuleType, packed: np.ndarray, to: np.ndarray, slab: int, units: np.ndarray | None = None
+) -> None:
+    """From packed[slab][panel][k][column] to[column][k]."""
+    (columns, depth), at = to.shape, 0
+    for first, column in itertools.product(range(0, depth, slab), range(0, columns, module.panel)):
+        block = to[column : column + module.panel, first : first + slab].T
+        size = len(block) * (block.shape[1] + -block.shape[1] % module.lanes)
+        found, at = packed[at : at + size].reshape(len(block), -1)[:, : block.shape[1]], at + size
+        if units is not None:
+            balance = units[len(units) - depth :][first : first + slab, None]
+            found = found * units[column : column + block.shape[1]] * balance
+        block[...] = found
+
+
+def queue_for(queue: Queue, array: Array) -> Queue:
+    """A constant is worked on once, and right away."""
+    return queue if type(array) is Region else NOW
+
+
+def contiguous(queue: Queue, array: Array, dtype: np.dtype) -> Array:
+    if type(array) is not Region:
+        return np.ascontiguousarray(array, dtype) if array.flags.aligned else array.astype(dtype, "C")
+    return dense(queue, array, dtype, tuple(range(array.ndim)))
+
+
+def panels(queue: Queue, columns: int, depth: int, dtype: np.dtype) -> Array:
+    """Room for a packed matrix: whole vectors of columns, from the start of a cache line."""
+    size = (columns + -columns % kernels.products[dtype].lanes) * depth
+    if queue is not NOW:
+        return queue.empty((size,), dtype)
+    memory = NOW.empty((size + _CACHE_LINE,), dtype)
+    first = -memory.ctypes.data % _CACHE_LINE // dtype.itemsize
+    return memory[first : first + size]
+
+
+def in_type(queue: Queue, array: Array, dtype: np.dtype) -> Array:
+    if array.dtype == dtype and array.flags.aligned:
+        return array
+    return copied(queue_for(queue, array), array, dtype)
+
+
+def _has_room_for_pairs() -> bool:
+    """With 16 registers the paired product gains too little on Zen 4, and loses on Zen 3."""
+    return _cpu.HAS_ADDERS and isa.current() == "avx512"
+
+
+def pairs_pay(rows: int, depth: int, columns: int, dtype: np.dtype) -> bool:
+    return (
+        _has_room_for_pairs()
+        and COMPUTE_TYPES[dtype] == FLOAT32
+        and demand.precision != "high"
+        and depth <= _MOST_PAIRED_TERMS
+        and all(a >= b for a, b in zip((rows, depth, columns), _FEWEST_PAIRED))
+    )
+
+
+def _scale_for_pairs(module: ModuleType, packed: np.ndarray, weight: np.ndarray) -> np.ndarray | None:
+    """Scales the packed weights in place, and returns their units. Or it leaves them, and returns None."""
+    columns, depth = weight.shape
+    gains = feature_gains(Packed(packed, columns, depth, 1, module.slab_for(depth)))
+    if gains is None:
+        return None
+    is_zero = weight == 0
+    unread = is_zero.all(0)
+    if is_zero.any():
+        ignored = is_zero.sum(1)
+        if ignored[ignored < depth].max() - unread.sum() > _MOST_IGNORED:
+            return None
+    least, most = _BALANCE_RANGE
+    units = np.empty(2 * len(packed) // depth + depth, FLOAT32)
+    units[-depth:] = np.maximum(powers_of_two(gains), least / most) * most
+    NOW.launch(module.scale_weights, (packed, units), (columns, depth))
+    # The largest inputs would outlast the smallest balance, so a feature without weights gets none.
+    units[-depth:][unread] = 0
+    return units
+
+
+def packed_filters(queue: Queue, weight: Array, groups: int = 1) -> Array:
+    """From dense weights with the axes (output, ...) to [group][panel][term][output]."""
+    outputs = weight.shape[0] // groups
+    depth = weight.size // weight.shape[0]
+    filters = panels(queue, outputs, groups * depth, weight.dtype)
+    queue.launch(
+        kernels.products[weight.dtype].pack_filters, (weight.reshape(groups, outputs, depth), filters)
+    )
+    return filters
+
+
+def for_survey(queue: Queue, weight: Array) -> Packed:
+    """From weights with the axes (output, feature, ...)."""
+    (outputs, features, *_), depth = weight.shape, weight.size // weight.shape[0]
+    packed = packed_filters(queue, contiguous(queue, weight, FLOAT32))
+    return Packed(packed, outputs, features, depth // features, depth)
+
+
+def pack_weights(
+    weight: np.ndarray, bias: np.ndarray | None, dtype: np.dtype, pairs: bool = False
+) -> PackedWeights:
+    """`weight` has the axes (output, input), and `dtype` is that of the layer's input.
+
+    `pairs` asks for the paired product, which is granted only to weights that look trained.
+    """
+    dtype = COMPUTE_TYPES[dtype]
+    module, packed = kernels.products[dtype], panels(NOW, len(weight), weight.shape[1], dtype)
+    NOW.launch(module.pack_weights, (in_type(NOW, weight, dtype), packed))
+    units = _scale_for_pairs(module, packed, weight) if pairs else None
+    return PackedWeights(module, packed, None if bias is None else bias.astype(dtype, "C"), units)

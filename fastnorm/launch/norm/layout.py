@@ -1,0 +1,170 @@
+"""Turns a norm's axes and an array's strides into the kernels' description of its groups."""
+
+import math
+from collections.abc import Callable, Sequence
+from contextlib import nullcontext
+from functools import lru_cache
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from fastnorm.arrays.arguments import COMPUTE_TYPES, Shape, axis_index, integer
+from fastnorm.arrays.lengths import Length
+from fastnorm.arrays.memory import Order, is_dense, memory_order
+from fastnorm.arrays.region import Region
+from fastnorm.executor.queue import Array
+
+# An array's shape, strides and dtype.
+Form = tuple[Shape, Shape, np.dtype]
+
+
+class Layout(NamedTuple):
+    kernel: str  # see _native/norms/binders.pxd
+    sizes: tuple[int, int, int, int]  # outer, middle, inner and span
+    order: Order  # in which the kernel reads and writes
+    ready: bool  # x lies in that order already
+    result_order: Order
+    compute: np.dtype
+    weight_shape: Shape
+    weight_order: Order | None  # if the kernel does not read the weights in C order
+
+
+def _layout(
+    array: Form, kernel: str, sizes: tuple[int, int, int, int], order: Order, weight_axes: Sequence[int]
+) -> Layout:
+    shape, strides, dtype = array
+    ascending = sorted(weight_axes)
+    weight_order = tuple(ascending.index(axis) for axis in order if axis in weight_axes)
+    return Layout(
+        kernel,
+        sizes,
+        order,
+        is_dense(shape, strides, dtype.itemsize, order),
+        memory_order(shape, strides),
+        COMPUTE_TYPES[dtype],
+        tuple(shape[axis] for axis in ascending),
+        None if list(weight_order) == sorted(weight_order) else weight_order,
+    )
+
+
+def _afresh(cached: Callable[..., Layout], x: Region, *options: Any) -> Layout:
+    """Free lengths belong to one plan, and so are not cached. The layout holds whatever their values."""
+    scopes = [length.scope for length in x.shape if isinstance(length, Length)]
+    with scopes[0].cautious() if scopes else nullcontext():
+        return cached.__wrapped__((x.shape, x.strides, x.dtype), *options)  # type: ignore[attr-defined]
+
+
+def _split(shape: Shape, order: Order, middle: Sequence[int]) -> tuple[int, int] | None:
+    """The sizes outside and inside the `middle` axes in memory; None if others lie among them."""
+    long_axes = [axis for axis in order if shape[axis] not in (0, 1)]
+    places = [place for place, axis in enumerate(long_axes) if axis in middle]
+    start, stop = (places[0], places[-1] + 1) if places else (len(long_axes), len(long_axes))
+    if stop - start != len(places):
+        return None
+    return math.prod(shape[a] for a in long_axes[:start]), math.prod(shape[a] for a in long_axes[stop:])
+
+
+def _require_values(function: str, count: int, shape: Shape) -> None:
+    if not count:
+        raise ValueError(f"{function}: x of shape {shape} has no elements to take statistics over")
+
+
+def normalized_axes(function: str, axis: int | Sequence[int], rank: int) -> tuple[int, ...]:
+    axes = [axis_index(function, "axis", one, rank) for one in (axis if isinstance(axis, tuple) else [axis])]
+    if not axes or len(set(axes)) < len(axes):
+        raise ValueError(f"{function}: axis must name one or more axes, each once, not {axis}")
+    return tuple(sorted(axes))
+
+
+def channel_index(function: str, shape: Shape, channel_axis: int, least_rank: int = 2) -> int:
+    if len(shape) < least_rank:
+        raise ValueError(f"{function}: x must have at least {least_rank} axes, not shape {shape}")
+    return axis_index(function, "channel_axis", channel_axis, len(shape))
+
+
+@lru_cache(256, typed=True)
+def _over_axes(array: Form, function: str, axis: Any) -> Layout:
+    shape, strides, _ = array
+    axes = normalized_axes(function, axis, len(shape))
+    count = math.prod(shape[one] for one in axes)
+    _require_values(function, count, shape)
+    order = memory_order(shape, strides)
+    split = _split(shape, order, axes)
+    if split is None:
+        order = tuple(sorted(order, key=lambda one: one in axes))
+    outer, inner = split or (math.prod(shape) // count, 1)
+    return _layout(array, "norm_over_axes", (outer, count, inner, 1), order, axes)
+
+
+def over_axes(function: str, x: Array, axis: Any) -> Layout:
+    """Layer and RMS norm: a weight for each element of a group."""
+    if type(axis) is not int:
+        axis = normalized_axes(function, tuple(axis) if isinstance(axis, list) else axis, x.ndim)
+    if type(x) is Region:
+        return _afresh(_over_axes, x, function, axis)
+    return _over_axes((x.shape, x.strides, x.dtype), function, axis)
+
+
+@lru_cache(256)
+def _by_channel(array: Form, axis: int) -> Layout:
+    shape, strides, _ = array
+    order = memory_order(shape, strides)
+    outer, inner = _split(shape, order, [axis]) or (0, 0)
+    return _layout(array, "norm_by_channel", (outer, shape[axis], inner, 1), order, [axis])
+
+
+def by_channel(function: str, x: Array, channel_axis: int) -> Layout:
+    """Batch and channel norm."""
+    axis = channel_index(function, x.shape, channel_axis)
+    if type(x) is Region:
+        return _afresh(_by_channel, x, axis)
+    return _by_channel((x.shape, x.strides, x.dtype), axis)
+
+
+def channel_count(function: str, shape: Shape, channel_axis: int) -> int:
+    """The number of values in one channel, which statistics need to be at least one."""
+    axis = channel_index(function, shape, channel_axis)
+    count = math.prod(shape[:axis] + shape[axis + 1 :])
+    _require_values(function, count, shape)
+    return count
+
+
+@lru_cache(256)
+def _by_group(array: Form, function: str, axis: int, span: int) -> Layout:
+    shape, strides, _ = array
+    batch, channels, plane = shape[0], shape[axis], math.prod(shape[1:axis] + shape[axis + 1 :])
+    _require_values(function, span * plane, shape)
+    order = memory_order(shape, strides)
+    outer, inner = _split(shape, order, [axis]) or (0, 0)
+    batch_is_outermost = batch in (0, 1) or next(one for one in order if shape[one] not in (0, 1)) == 0
+    sizes = batch, channels, plane, span
+    if batch_is_outermost and inner == 1 and channels != 1:
+        return _layout(array, "norm_channels_last_groups", sizes, order, [axis])
+    if not (batch_is_outermost and (outer == batch or channels == 1)):
+        order = (0, axis, *(one for one in order if one not in (0, axis)))
+    return _layout(array, "norm_planar_groups", sizes, order, [axis])
+
+
+def _sample_channel_index(function: str, shape: Shape, channel_axis: int, least_rank: int) -> int:
+    axis = channel_index(function, shape, channel_axis, least_rank)
+    if axis == 0:
+        raise ValueError(f"{function}: channel_axis must not be {channel_axis}, which is the batch's axis")
+    return axis
+
+
+def by_group(function: str, x: Array, channel_axis: int, num_groups: int) -> Layout:
+    axis = _sample_channel_index(function, x.shape, channel_axis, 2)
+    channels = x.shape[axis]
+    span, left_over = divmod(channels, integer(function, "num_groups", num_groups, 1))
+    if left_over:
+        raise ValueError(f"{function}: num_groups must divide the {channels} channels, not be {num_groups}")
+    if type(x) is Region:
+        return _afresh(_by_group, x, function, axis, span)
+    return _by_group((x.shape, x.strides, x.dtype), function, axis, span)
+
+
+def by_instance(function: str, x: Array, channel_axis: int) -> Layout:
+    axis = _sample_channel_index(function, x.shape, channel_axis, 3)
+    if type(x) is Region:
+        return _afresh(_by_group, x, function, axis, 1)
+    return _by_group((x.shape, x.strides, x.dtype), function, axis, 1)

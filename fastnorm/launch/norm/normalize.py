@@ -1,0 +1,129 @@
+"""The steps that every norm takes from a layout to its kernel."""
+
+from collections.abc import Sequence
+
+from fastnorm._native.runtime._launch import MOST_AXES
+from fastnorm.arrays.arguments import parameter, shaped
+from fastnorm.arrays.memory import check_out, lies_in, overlaps, overlaps_askew
+from fastnorm.arrays.region import Region
+from fastnorm.executor import kernels
+from fastnorm.executor.queue import Array, Epilogue, Queue
+from fastnorm.executor.signatures.base import FusedActivation
+from fastnorm.launch.elementwise.activations import NO_ACTIVATION, launch_activation
+from fastnorm.launch.elementwise.copies import copied, copy, deliver, dense
+from fastnorm.launch.norm.layout import Layout
+
+
+def required(queue: Queue, function: str, name: str, value: Array, layout: Layout) -> Array:
+    """A parameter as the kernel reads it. The shape of a Region has been checked already."""
+    if type(value) is Region:
+        return dense(queue, value, layout.compute, layout.weight_order or tuple(range(value.ndim)))
+    value = parameter(function, name, value, layout.weight_shape, layout.compute)
+    return value if layout.weight_order is None else value.transpose(layout.weight_order).copy()
+
+
+def optional(queue: Queue, function: str, name: str, value: Array | None, layout: Layout) -> Array | None:
+    return None if value is None else required(queue, function, name, value, layout)
+
+
+def in_result_order(queue: Queue, result: Array, layout: Layout) -> Array:
+    if layout.order == layout.result_order:
+        return result
+    return copied(queue, result, result.dtype, layout.result_order)
+
+
+def launch_norm(
+    queue: Queue,
+    layout: Layout,
+    arrays: Sequence[Array | None],
+    options: tuple[int, ...],
+    reals: tuple[float, float],
+    epilogue: Epilogue | None = None,
+) -> None:
+    """The arguments are those in _native/norms/binders.pxd."""
+    x: Array = arrays[0]
+    if not x.size:
+        return
+    kernel, numbers = getattr(kernels.norms_and_images[x.dtype], layout.kernel), layout.sizes + options
+    if epilogue is not None:
+        finished: list[Array] = [arrays[1], *epilogue.operands]
+        arrays = [*arrays, *(one.transpose(layout.order) for one in finished)]
+    elif x.ndim > MOST_AXES:
+        arrays = [None if one is None else one.ravel("K") for one in arrays]
+    queue.launch(kernel, arrays, numbers, reals, None if epilogue is None else epilogue.program)
+
+
+def normalize(
+    queue: Queue,
+    function: str,
+    layout: Layout,
+    x: Array,
+    weight: Array | None,
+    bias: Array | None,
+    eps: float,
+    out: Array | None,
+    centred: bool = True,
+    activation: FusedActivation = NO_ACTIVATION,
+    mean: Array | None = None,
+    var: Array | None = None,
+    given: bool = False,
+    divides: bool = False,
+    epilogue: Epilogue | None = None,
+) -> Array:
+    """Unless `given`, `mean` and `var` receive the groups' statistics, and there is no epilogue."""
+    if weight is not None:
+        weight = required(queue, function, "weight", weight, layout)
+    if bias is not None:
+        bias = required(queue, function, "bias", bias, layout)
+    dtype = x.dtype
+    if out is not None:
+        check_out(function, out, x.shape, dtype)
+    if (
+        out is None
+        or not lies_in(out, dtype, layout.order)
+        or overlaps_askew(out, x)
+        or overlaps(out, weight, bias, mean, var)
+    ):
+        result = queue.empty(x.shape, dtype, layout.order)
+    else:
+        result = out
+    if not layout.ready:
+        # Gathered where the result goes, a strided input costs no more memory.
+        copy(queue, result, x)
+        x = result
+    arrays = x, result, weight, bias, mean, var, None, None
+    options = centred, activation[0], given, divides, False, 0
+    launch_norm(queue, layout, arrays, options, (eps, activation[1]), epilogue)
+    return in_result_order(queue, result, layout) if out is None else deliver(queue, result, out)
+
+
+def add_and_normalize(
+    queue: Queue,
+    function: str,
+    layout: Layout,
+    x: Array,
+    residual: Array,
+    weight: Array | None,
+    bias: Array | None,
+    eps: float,
+    centred: bool,
+    out: tuple[Region, Region] | None = None,
+) -> tuple[Array, Array]:
+    """The norm of the sum, and the sum."""
+    weight = optional(queue, function, "weight", weight, layout)
+    bias = optional(queue, function, "bias", bias, layout)
+    dtype, order = x.dtype, layout.order
+    if type(residual) is not Region:
+        residual = shaped(function, "residual", residual, x.shape)
+    residual = dense(queue, residual, dtype, order)
+    x = x if layout.ready else copied(queue, x, dtype, order)
+    result = out[0] if out and lies_in(out[0], dtype, order) else queue.empty(x.shape, dtype, order)
+    total = out[1] if out and lies_in(out[1], dtype, order) else queue.empty(x.shape, dtype, order)
+    if layout.sizes[2] != 1:
+        launch_activation(queue, x, residual, total, NO_ACTIVATION)
+        x, residual = total, None
+    arrays = x, result, weight, bias, None, None, residual, total
+    launch_norm(queue, layout, arrays, (centred, 0, False, False, False, 0), (eps, 0.0))
+    if out:
+        return deliver(queue, result, out[0]), deliver(queue, total, out[1])
+    return in_result_order(queue, result, layout), in_result_order(queue, total, layout)

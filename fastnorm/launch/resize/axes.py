@@ -1,0 +1,182 @@
+"""How a resize moves along each axis, and by what filter."""
+
+import math
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from fastnorm.arrays.arguments import LARGEST_EXTENT, Shape, choice, finite_number, flag, integer
+from fastnorm.arrays.lengths import is_free
+
+Size = int | Sequence[int]
+Scale = float | Sequence[float]
+# The numbers of spatial axes that each mode takes.
+MODE_RANKS = {"bilinear": (2,), "nearest": (2, 1, 3), "linear": (1,), "trilinear": (3,), "bicubic": (2,)}
+_MODES = tuple(MODE_RANKS)
+_SEQUENCES = tuple, list
+_COUNTS = "one number", "one number or two", "one number or three"
+# PyTorch has a second nearest kernel, for images whose new height and width add up to at most the first
+# number, and for channels-last arrays with more channels than the second.
+_SMALL_IMAGE, _FEW_CHANNELS = 128, 3
+
+
+class Stretch(NamedTuple):
+    """How one axis is resized. Its lengths may be free, so coordinates.pxd works out the step.
+
+    Output i lies at the source coordinate ``(i + offset) / scale - offset + shift``.
+    """
+
+    length: int
+    size: int
+    scale: float | None = None  # None for size / length
+    offset: float = 0.0
+    shift: float = 0.0
+    rounding: str | None = None  # of the coordinate, for nearest: a key of ROUNDINGS
+    corners: bool = False  # the scale is (size - 1) / (length - 1)
+    # ONNX divides by the scale, and leaves an axis alone if that is 1. PyTorch multiplies by the
+    # reciprocal, and leaves an axis alone if its length stays.
+    divides: bool = False
+    symmetric: bool = False  # the shift is what centres the result
+    lone_is_first: bool = False  # a lone output lies at the coordinate 0
+
+    def arguments(self) -> tuple[tuple[int, ...], tuple[float, ...]]:
+        """The kernels' numbers and reals."""
+        length, size, scale, offset, shift, rounding, corners, divides, symmetric, lone_is_first = self
+        rounds_up, nudge = ROUNDINGS[rounding or "floor"]
+        numbers = length, size, divides, corners, symmetric, lone_is_first, rounding is not None, rounds_up
+        return numbers, (scale or 0.0, offset, shift, nudge)
+
+
+# A tie that float32 has missed by up to a millionth is still a tie, as in ONNX Runtime.
+_HALF = 0.5 + 15 * 2.0**-24
+# Whether the coordinate is rounded up, and what is added to it first.
+ROUNDINGS = {
+    "floor": (False, 0.0),
+    "ceil": (True, 0.0),
+    "round_prefer_floor": (True, -_HALF),
+    "round_prefer_ceil": (False, _HALF),
+}
+
+
+class Filter(NamedTuple):
+    """How inputs are weighted, except by a Stretch that rounds; see filter_taps.pxd."""
+
+    radius: int = 1  # 1 is linear, 2 cubic and 3 Lanczos
+    antialias: bool = False  # it is as much wider as the axis shrinks
+    excludes: bool = False  # taps beyond the ends are dropped; otherwise they repeat the ends
+    cubic: float = 0.0  # the coefficient
+
+
+LINEAR = Filter()
+
+
+def usual_filter(mode: str, antialias: bool) -> Filter:
+    """PyTorch's, which with antialiasing is Pillow's."""
+    if mode == "bicubic":
+        return Filter(2, antialias, antialias, -0.5 if antialias else -0.75)
+    if mode == "lanczos":
+        return Filter(3, antialias, antialias)
+    return Filter(1, True, True) if antialias else LINEAR
+
+
+def kernel_arguments(axes: Sequence[Stretch]) -> tuple[tuple[int, ...], tuple[float, ...]]:
+    numbers, reals = axes[0].arguments()
+    for more_numbers, more_reals in map(Stretch.arguments, axes[1:]):
+        numbers, reals = numbers + more_numbers, reals + more_reals
+    return numbers, reals
+
+
+def is_sequence(value: object) -> bool:
+    return isinstance(value, _SEQUENCES) or (isinstance(value, np.ndarray) and value.ndim > 0)
+
+
+def _for_each_axis(function: str, name: str, value: Any, rank: int) -> Sequence[Any]:
+    if not is_sequence(value):
+        return (value,) * rank
+    if len(value) != rank:
+        raise ValueError(f"{function}: {name} must be {_COUNTS[rank - 1]}, not {value!r}")
+    return value
+
+
+def _scales(function: str, scale: Scale, rank: int) -> list[float]:
+    scales = [finite_number(function, "scale", one) for one in _for_each_axis(function, "scale", scale, rank)]
+    if not 0 < min(scales) <= max(scales) <= LARGEST_EXTENT:
+        raise ValueError(f"{function}: scale must be positive and at most {LARGEST_EXTENT}, not {scale}")
+    return scales
+
+
+def _scaled_length(length: int, scale: float) -> int:
+    if is_free(length) and (ratio := scale.as_integer_ratio())[0] < 1 << 22:
+        # The product of the floats is exact.
+        return length * ratio[0] // ratio[1]
+    return math.floor(length * scale)
+
+
+def ranks_of(function: str, mode: str) -> Shape:
+    choice(function, "mode", mode, _MODES)
+    return MODE_RANKS[mode]
+
+
+def _nearest(plane: Shape, sizes: Sequence[int], scales: Sequence[float | None], depth: int) -> list[Stretch]:
+    """Where a scale such as 1.2 or 2.2 keeps or doubles a length, PyTorch's second kernel ignores it."""
+    axes = []
+    for length, size, scale in zip(plane, sizes, scales):
+        axis = Stretch(length, size, scale, rounding="floor")
+        if scale and 1 < scale < 3 and scale != 2 and size == int(scale) * length:
+            is_small = len(plane) == 2 and sum(sizes) <= _SMALL_IMAGE
+            if is_small or (len(plane) > 1 and depth > _FEW_CHANNELS):
+                axis = axis._replace(scale=None)
+            else:
+                axis = axis._replace(divides=scale < 2)
+        axes.append(axis)
+    return axes
+
+
+def stretches(
+    function: str,
+    plane: Shape,
+    size: Size | None,
+    scale: Scale | None,
+    mode: str,
+    align_corners: bool,
+    antialias: bool = False,
+    depth: int = 1,
+) -> list[Stretch]:
+    """`depth` is the number of channels if they come last, and otherwise 1."""
+    nearest, corners = mode == "nearest", flag(function, "align_corners", align_corners)
+    if nearest and (corners or antialias):
+        name = "align_corners" if corners else "antialias"
+        raise ValueError(f"{function}: {name} needs a mode such as 'bilinear', not 'nearest'")
+    if (size is None) == (scale is None):
+        raise ValueError(
+            f"{function}: give either size or scale, not {'neither' if size is None else 'both'}"
+        )
+    if 0 in plane:
+        raise ValueError(f"{function}: x must have at least one row and one column, not {plane}")
+    scales: Sequence[float | None] = (None,) * len(plane)
+    if scale is None:
+        sizes = [
+            integer(function, "size", one, 1) for one in _for_each_axis(function, "size", size, len(plane))
+        ]
+    else:
+        scales = given = _scales(function, scale, len(plane))
+        sizes = [integer(function, "size * scale", one, 1) for one in map(_scaled_length, plane, given)]
+    if nearest:
+        return _nearest(plane, sizes, scales, depth)
+    # PyTorch's antialiasing measures from the pixels' centres even with align_corners.
+    offset = 0.0 if corners and not antialias else 0.5
+    # Only its plain bicubic resamples an axis whose length stays under a scale such as 1.05.
+    divides = mode == "bicubic" and not (antialias or corners)
+    return [
+        Stretch(
+            length,
+            size,
+            scale,
+            offset,
+            -0.5 * (corners and antialias and size == 1),
+            corners=corners,
+            divides=divides,
+        )
+        for length, size, scale in zip(plane, sizes, scales)
+    ]

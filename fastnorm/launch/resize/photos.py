@@ -1,0 +1,98 @@
+"""Resize of one image with the axes (height, width) or (height, width, channels), which keeps its dtype."""
+
+from typing import Any
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from fastnorm.arrays.arguments import FLOAT32, Shape, as_array, choice, flag, is_float, is_masked, pair
+from fastnorm.arrays.memory import check_out, lies_in, overlaps
+from fastnorm.executor import kernels
+from fastnorm.executor.queue import NOW, Array, Queue
+from fastnorm.launch.elementwise.copies import deliver, is_plain
+from fastnorm.launch.images import Destination, Image, is_planar, kernel_axes
+from fastnorm.launch.resize.axes import Filter, Size, Stretch, is_sequence, usual_filter
+from fastnorm.launch.resize.resampling import resample
+
+_NAME = "resize_image"
+_MODES = "bilinear", "bicubic", "lanczos", "nearest"
+
+
+def photo_options(shape: Shape, dtype: np.dtype, size: Size, mode: str, antialias: bool) -> dict[str, Any]:
+    choice(_NAME, "mode", mode, _MODES)
+    if len(shape) not in (2, 3):
+        raise ValueError(
+            f"{_NAME}: image must have the axes (height, width) or (height, width, channels), not shape "
+            f"{shape}; resize takes a batch"
+        )
+    if 0 in shape[:2]:
+        raise ValueError(f"{_NAME}: image must have at least one row and one column, not shape {shape}")
+    if not is_sequence(size):
+        raise TypeError(f"{_NAME}: size must be (height, width), not {size!r}")
+    if not (mode == "nearest" or is_float(dtype) or (dtype.kind == "u" and dtype.itemsize <= 2)):
+        raise TypeError(
+            f"{_NAME}: image must hold uint8, uint16 or floats, not {dtype}; mode 'nearest' takes any type"
+        )
+    axes = tuple(Stretch(*axis, offset=0.5) for axis in zip(shape, pair(_NAME, "size", size, 1)))
+    return {"axes": axes, "kind": usual_filter(mode, flag(_NAME, "antialias", antialias))}
+
+
+def resized_shape(shape: Shape, axes: tuple[Stretch, ...]) -> Shape:
+    return axes[0].size, axes[1].size, *shape[2:]
+
+
+def as_batch(image: Array) -> Array:
+    """With the channels last."""
+    return image[None] if image.ndim == 3 else image[None, :, :, None]
+
+
+def filtered(queue: Queue, image: Array, axes: tuple[Stretch, ...], kind: Filter, out: Array = None) -> Array:
+    dtype, shape = image.dtype.newbyteorder("="), resized_shape(image.shape, axes)
+    out = queue.empty(shape, dtype) if out is None else out
+    check_out(_NAME, out, shape, dtype)
+    if 0 not in shape:
+        x, batch = kernel_axes(as_batch(image), True), as_batch(out)
+        source = Image(x if x.dtype.isnative else x.astype(dtype), is_planar(x, False), True)
+        to = Destination(queue, _NAME, source, kernel_axes(batch, True).shape, batch)
+        resample(queue, source.array, to.array, to.planar, axes, kind)
+        to.result()
+    return out
+
+
+def nearest_sources(axis: Stretch) -> np.ndarray:
+    """The pixel under each centre. Pillow adds the steps up, which decides where a centre is on an edge."""
+    steps = np.full(int(axis.size), int(axis.length) / int(axis.size))
+    steps[0] /= 2
+    return np.minimum(steps.cumsum().astype(np.intp), int(axis.length) - 1)
+
+
+def _picked(image: np.ndarray, axes: tuple[Stretch, ...], out: np.ndarray | None) -> np.ndarray:
+    shape = resized_shape(image.shape, axes)
+    if not (is_plain(image) and image.size):
+        out = np.empty(shape, image.dtype) if out is None else out
+        check_out(_NAME, out, shape, image.dtype)
+        out[...] = image[np.ix_(*map(nearest_sources, axes))]
+        return out
+    if out is not None:
+        check_out(_NAME, out, shape, image.dtype)
+    direct = (
+        out is not None and lies_in(out, image.dtype, tuple(range(out.ndim))) and not overlaps(out, image)
+    )
+    result = out if direct else NOW.empty(shape, image.dtype)
+    views = as_batch(image)[0], as_batch(result)[0], *map(nearest_sources, axes)
+    NOW.launch(kernels.resampling[FLOAT32].picking, views)
+    return deliver(NOW, result, out)
+
+
+def resize_image(
+    image: ArrayLike, size: Size, *, mode: str, antialias: bool, out: np.ndarray | None = None
+) -> np.ndarray:
+    if is_masked(image):
+        raise TypeError(f"{_NAME}: image is a masked array; fill it first, with its filled method")
+    array = as_array(image)
+    options = photo_options(array.shape, array.dtype, size, mode, antialias)
+    return (
+        _picked(array, options["axes"], out)
+        if mode == "nearest"
+        else filtered(NOW, array, out=out, **options)
+    )

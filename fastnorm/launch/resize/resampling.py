@@ -1,0 +1,90 @@
+"""Resize of one to three axes by any filter, and its gradient; see separable.pxd."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from fastnorm.arrays.arguments import COMPUTE_TYPES, FLOAT32, FLOAT64
+from fastnorm.arrays.lengths import nominal
+from fastnorm.executor import kernels
+from fastnorm.executor.queue import NOW, Array, Queue
+from fastnorm.launch.elementwise.copies import copied, copy
+from fastnorm.launch.images import fits, image_order
+from fastnorm.launch.resize.axes import Filter, Stretch, kernel_arguments
+
+_PLANAR, _THIN, _DEEP = range(3)
+# Up to so many channels, or so many samples from a pixel to the next, the lanes run across rows.
+_MOST_THIN = 4
+# An axis that shrinks more is summed in float64.
+_MOST_NARROW_SHRINKAGE = 1024
+
+
+def _arguments(axes: Sequence[Stretch], kind: Filter) -> tuple[tuple[int, ...], tuple[float, ...]]:
+    numbers, reals = kernel_arguments(axes)
+    return (*numbers, *kind[:3]), (*reals, kind.cubic)
+
+
+def tap_table(stretch: Stretch, kind: Filter, dtype: np.dtype) -> tuple[np.ndarray, np.ndarray]:
+    """The kernel's own inputs and weights, by output and tap. A short window repeats its last input."""
+    kernel, arguments = kernels.resampling[dtype].taps, _arguments([stretch], kind)
+    firsts, counts = np.empty((2, stretch.size), np.intp)
+    NOW.launch(kernel, (firsts, counts, None), *arguments)
+    weights = np.zeros((stretch.size, counts.max()), dtype)
+    NOW.launch(kernel, (firsts, counts, weights), *arguments)
+    return firsts[:, None] + np.minimum(np.arange(counts.max()), counts[:, None] - 1), weights
+
+
+def _is_readable(x: Array, layout: int) -> bool:
+    if layout == _DEEP:
+        # What lies between the pixels may be summed with them.
+        pixel = x.shape[1] * x.itemsize
+        return fits(x, x.dtype, False) and (
+            x.strides[-1] == pixel or pixel < x.strides[-1] <= _MOST_THIN * pixel
+        )
+    channels = 1 if layout == _PLANAR else x.shape[1]
+    extent = (channels - 1) * abs(x.strides[1]) + x.itemsize if channels > 1 else x.itemsize
+    # Only integers are read backwards.
+    step = abs(x.strides[-1]) if x.dtype.kind == "u" else x.strides[-1]
+    is_broadcast = channels > 1 and x.strides[1] == 0
+    return x.flags.aligned and not is_broadcast and extent <= step <= _MOST_THIN * x.itemsize
+
+
+def _as_volume(array: Array, planar: bool) -> Array:
+    if array.ndim > 3:
+        return array if array.ndim == 5 else array[:, :, None]
+    # Signals lie side by side as rows.
+    if planar and nominal(array.shape[1]) >= nominal(array.shape[0]):
+        return array[:, None, None]
+    return array.transpose(1, 0, 2)[None, :, None]
+
+
+def resample(
+    queue: Queue,
+    x: Array,
+    out: Array,
+    planar: bool,
+    axes: Sequence[Stretch],
+    kind: Filter,
+    backward: bool = False,
+) -> None:
+    """Both have the kernels' axes, and `out` fits. The dtype is a float, uint8 or uint16."""
+    layout = _PLANAR if planar else _THIN if x.shape[1] <= _MOST_THIN else _DEEP
+    dtype, order = COMPUTE_TYPES.get(out.dtype, out.dtype), image_order(planar, x.ndim)
+    if (
+        kind.antialias
+        and dtype == FLOAT32
+        and any(nominal(one.length) > _MOST_NARROW_SHRINKAGE * nominal(one.size) for one in axes)
+    ):
+        dtype = FLOAT64
+    if x.dtype != dtype or not _is_readable(x, layout):
+        x = copied(queue, x, dtype, order)
+    # Bytes are written by whole rows.
+    has_gaps = dtype.itemsize == 1 and layout == _THIN and out.strides[-1] != out.shape[1]
+    result = out if out.dtype == dtype and not has_gaps else queue.empty(out.shape, dtype, order)
+    views = _as_volume(x, planar), _as_volume(result, planar)
+    kept = [Stretch(length, length) for length in views[0].shape[2 : 5 - len(axes)]]
+    numbers, reals = _arguments([*kept, *axes], kind)
+    kernel = kernels.resampling[COMPUTE_TYPES.get(dtype, FLOAT32)].separable
+    queue.launch(kernel, views, (*numbers, layout, backward), reals)
+    if result is not out:
+        copy(queue, out, result)

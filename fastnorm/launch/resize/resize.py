@@ -1,0 +1,161 @@
+"""Resize of a batch. Bilinear and nearest have a kernel of their own for images."""
+
+import math
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from fastnorm.arrays.arguments import COMPUTE_TYPES, FLOAT64, Shape, flag, floats, remembering
+from fastnorm.executor import kernels
+from fastnorm.executor.queue import NOW, Array, Epilogue, Queue
+from fastnorm.launch.elementwise.machine import run_program
+from fastnorm.launch.images import (
+    Destination,
+    Image,
+    caller_axes,
+    fitted,
+    has_channels_last,
+    image,
+    image_order,
+    kernel_axes,
+    kernel_shape,
+)
+from fastnorm.launch.resize.axes import (
+    LINEAR,
+    Filter,
+    Scale,
+    Size,
+    Stretch,
+    kernel_arguments,
+    ranks_of,
+    stretches,
+    usual_filter,
+)
+from fastnorm.launch.resize.resampling import resample
+
+# With more outputs than this to an input, a gradient is summed in float64.
+_LONGEST_NARROW_SUM = 32
+# More signals than this repay the tables of the filtered resize.
+_MOST_LONE_SIGNALS = 12
+
+
+class Sources(NamedTuple):
+    """For each output along an axis, the two inputs that it lies between, and the second's weight."""
+
+    before: np.ndarray
+    after: np.ndarray
+    fraction: np.ndarray | None
+
+
+def sources(stretch: Stretch, dtype: np.dtype) -> Sources:
+    """The kernel's own table. `dtype` is float32 or float64."""
+    before, after = np.empty((2, stretch.size), np.intp)
+    found = Sources(before, after, None if stretch.rounding else np.empty(stretch.size, dtype))
+    NOW.launch(kernels.norms_and_images[np.dtype(dtype)].resize_sources, found, *stretch.arguments())
+    return found
+
+
+def resize_options(
+    shape: Shape,
+    size: Size | None,
+    scale: Scale | None,
+    mode: str,
+    align_corners: bool,
+    antialias: bool,
+    channel_axis: int,
+) -> dict[str, Any]:
+    """The operator's, from the function's."""
+    ranks = ranks_of("resize", mode)
+    ndim = len(shape) if len(shape) - 2 in ranks else ranks[0] + 2
+    if len(shape) != ndim and len(shape) in (3, 4, 5):
+        raise ValueError(
+            f"resize: x must have {ndim} axes in mode {mode!r}, not shape {shape}; for that, "
+            f"use mode {('linear', 'bilinear', 'trilinear')[len(shape) - 3]!r}"
+        )
+    nhwc, antialias = has_channels_last("resize", channel_axis, ndim), flag("resize", "antialias", antialias)
+    plane = kernel_shape("resize", shape, nhwc, ndim)[2:]
+    axes = stretches("resize", plane, size, scale, mode, align_corners, antialias, shape[-1] if nhwc else 1)
+    return {"axes": tuple(axes), "nhwc": nhwc, "kind": usual_filter(mode, antialias)}
+
+
+_remembered_options = remembering(resize_options)
+
+
+def resize(
+    x: ArrayLike,
+    size: Size | None = None,
+    *,
+    scale: Scale | None = None,
+    mode: str = "bilinear",
+    align_corners: bool = False,
+    antialias: bool = False,
+    channel_axis: int = 1,
+    out: np.ndarray | None = None,
+) -> np.ndarray:
+    x = floats("resize", "x", x)
+    options = _remembered_options(x.shape, size, scale, mode, align_corners, antialias, channel_axis)
+    return stretched(NOW, x, out=out, **options)
+
+
+def has_own_kernel(axes: Sequence[Stretch], kind: Filter) -> bool:
+    return len(axes) == 2 and kind == LINEAR
+
+
+def _arguments(axes: Sequence[Stretch], planar: bool) -> tuple[tuple[int, ...], tuple[float, ...]]:
+    numbers, reals = kernel_arguments(axes)
+    return (*numbers, planar), reals
+
+
+def stretched(
+    queue: Queue,
+    x: Array,
+    axes: Sequence[Stretch],
+    nhwc: bool,
+    kind: Filter = LINEAR,
+    out: Array | None = None,
+    epilogue: Epilogue | None = None,
+) -> Array:
+    source = image(queue, "resize", x, nhwc, 2 + len(axes))
+    x = source.array
+    to = Destination(queue, "resize", source, (*x.shape[:2], *[axis.size for axis in axes]), out)
+    if not x.size:
+        return to.result()
+    arrays = [x, to.array]
+    if epilogue:
+        arrays += [kernel_axes(one, nhwc) for one in epilogue.operands]
+    if len(axes) == 1 and kind == LINEAR:  # signals are images of one row
+        row = Stretch(1, 1, rounding=axes[0].rounding)
+        arrays, axes = [one[:, :, None] for one in arrays], (row, *axes)
+    if not has_own_kernel(axes, kind):
+        resample(queue, x, to.array, to.planar, axes, kind)
+    # A row of one plane is too short to start a program for.
+    elif epilogue and not to.planar:
+        queue.launch(
+            kernels.norms_and_images[x.dtype].resize,
+            arrays[:2] + arrays[1:],
+            *_arguments(axes, False),
+            epilogue.program,
+        )
+        return to.result()
+    else:
+        queue.launch(kernels.norms_and_images[x.dtype].resize, arrays[:2], *_arguments(axes, to.planar))
+    if epilogue:
+        run_program(queue, epilogue.program, arrays[1:])
+    return to.result()
+
+
+def resize_gradient(grad: Image, axes: Sequence[Stretch], kind: Filter) -> np.ndarray:
+    array, planar = grad.array, grad.planar
+    shape = (*array.shape[:2], *(axis.length for axis in axes))
+    is_long = math.prod(max(1, axis.size / axis.length) for axis in axes) > _LONGEST_NARROW_SUM
+    dtype = FLOAT64 if is_long else COMPUTE_TYPES[array.dtype]
+    dx = NOW.empty(shape, dtype, image_order(planar, len(shape)))
+    if len(axes) == 1 and kind == LINEAR and 0 < shape[0] * shape[1] <= _MOST_LONE_SIGNALS:
+        dx.fill(0)
+        arrays = dx, fitted(NOW, array, dtype, planar)
+        NOW.launch(kernels.norms_and_images[dtype].signals_backward, arrays, *axes[0].arguments())
+    elif dx.size:
+        resample(NOW, array, dx, planar, axes, kind, backward=True)
+    return caller_axes(dx, grad.nhwc)

@@ -1,0 +1,1 @@
+"""Turning a model's contents into plans, and running them."""

@@ -1,0 +1,216 @@
+"""Reads the weights, lengths and adapters that were given to ONNX Runtime's own option objects.
+
+Those objects do not show them. So ONNX Runtime is given a probe: a model without nodes, which has the real
+one's names, and whose outputs are its weights. It is imported only once such an object is at hand.
+"""
+
+from __future__ import annotations
+
+import ctypes
+import re
+import threading
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from importlib import import_module
+from typing import TYPE_CHECKING
+
+import numpy as np
+import onnx
+from onnx import TensorProto, helper
+
+from fastnorm.onnx.reader.overrides import Overrides, free_axes, stored_tensors
+from fastnorm.onnx.translations.standard.shapes import element_type
+
+if TYPE_CHECKING:
+    from onnxruntime import InferenceSession, OrtValue, RunOptions, SessionOptions
+
+# A weight that comes back from a probe in this shape was not replaced.
+_PLACEHOLDER_SHAPE = 0, 7919
+_NO_FILE = "no file has this name"
+_MISSING_WEIGHT = re.compile(r"Failed to find existing initializer with name (.+)\.\s*$", re.DOTALL)
+# A probe must not write over the files that the options name, nor log the errors that it is made to cause.
+_QUIET = {"enable_profiling": False, "optimized_model_filepath": "", "log_severity_level": 4}
+_QUIETING = threading.Lock()
+
+
+class _Refusal(ValueError):
+    """ONNX Runtime's errors have no common class."""
+
+
+def is_from_onnx_runtime(options: object) -> bool:
+    return any(kind.__module__.startswith("onnxruntime.") for kind in type(options).__mro__)
+
+
+def _default_options() -> SessionOptions:
+    options = import_module("onnxruntime.capi._pybind_state").SessionOptions()
+    options.intra_op_num_threads, options.log_severity_level = 1, _QUIET["log_severity_level"]
+    return options
+
+
+@contextmanager
+def _quiet(options: SessionOptions) -> Iterator[None]:
+    with _QUIETING:
+        before = {name: getattr(options, name) for name in _QUIET}
+        try:
+            for name, value in _QUIET.items():
+                setattr(options, name, value)
+            yield
+        finally:
+            for name, value in before.items():
+                setattr(options, name, value)
+
+
+@contextmanager
+def _refusals(whose: str) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:
+        raise _Refusal(f"ONNX Runtime refuses the {whose} for this model: {error}") from None
+
+
+def _probe(
+    options: SessionOptions, weights: Sequence[TensorProto], inputs: Sequence[onnx.ValueInfoProto] = ()
+) -> InferenceSession:
+    model = onnx.ModelProto(ir_version=8, opset_import=[helper.make_opsetid("", 13)])
+    graph = model.graph
+    graph.name = "probe"
+    graph.input.extend(inputs)
+    graph.initializer.extend(weights)
+    # There may be thousands of weights, and onnx.helper takes several times as long over each.
+    for one in weights:
+        graph.output.add(name=one.name).type.tensor_type.elem_type = one.data_type
+    if not weights:
+        graph.output.extend(inputs)
+    # A program that switches may have put our session in place of onnxruntime.InferenceSession.
+    sessions = import_module("onnxruntime.capi.onnxruntime_inference_collection")
+    providers = None if getattr(options, "has_providers", bool)() else ["CPUExecutionProvider"]
+    with _refusals("sess_options"):
+        return sessions.InferenceSession(model.SerializeToString(), options, providers, enable_fallback=0)
+
+
+def _placeholder(name: str, data_type: int) -> TensorProto:
+    return TensorProto(name=name, data_type=data_type, dims=_PLACEHOLDER_SHAPE)
+
+
+def _without_file(weights: Iterable[TensorProto]) -> list[TensorProto]:
+    """External weights that only the options can supply."""
+    place = [onnx.StringStringEntryProto(key="location", value=_NO_FILE)]
+    return [
+        TensorProto(
+            name=one.name,
+            data_type=one.data_type,
+            dims=one.dims,
+            data_location=TensorProto.EXTERNAL,
+            external_data=place,
+        )
+        for one in weights
+    ]
+
+
+def _array(name: str, value: OrtValue) -> np.ndarray:
+    """A copy. ``OrtValue.numpy`` has no bfloat16."""
+    dtype = element_type(value.element_type())
+    if dtype is None or value.device_name() != "cpu":
+        raise ValueError(f"the options give {name!r} a type or a device that is not supported")
+    array = np.empty(value.shape(), dtype)
+    ctypes.memmove(array.ctypes.data, value.data_ptr(), array.nbytes)
+    return array
+
+
+def _replaced(
+    probe: InferenceSession, names: list[str], has_bfloat16: bool, options: RunOptions | None = None
+) -> dict[str, np.ndarray]:
+    """Arrays come back several times as quickly as OrtValues, but cannot hold bfloat16."""
+    with _refusals("sess_options" if options is None else "run_options"):
+        values = (probe.run_with_ort_values if has_bfloat16 else probe.run)(names, {}, options)
+    if not has_bfloat16:
+        return {name: one for name, one in zip(names, values) if one.shape != _PLACEHOLDER_SHAPE}
+    return {
+        name: _array(name, one)
+        for name, one in zip(names, values)
+        if tuple(one.shape()) != _PLACEHOLDER_SHAPE
+    }
+
+
+def _has_bfloat16(weights: Iterable[TensorProto]) -> bool:
+    return TensorProto.BFLOAT16 in {one.data_type for one in weights}
+
+
+def _complaint(options: SessionOptions, weights: Sequence[TensorProto]) -> str:
+    try:
+        _probe(options, [_placeholder(_NO_FILE, TensorProto.FLOAT), *weights])
+    except _Refusal as error:
+        return str(error)
+    return ""
+
+
+def _supplied(options: SessionOptions, external: Mapping[str, TensorProto]) -> list[TensorProto]:
+    """The external weights whose data the options have, as a probe must declare them."""
+    complaint = _complaint(options, [])
+    if complaint and not _complaint(options, everything := _without_file(external.values())):
+        return everything
+    # ONNX Runtime names, one at a time, those of add_external_initializers that a model lacks.
+    others, named = dict(external), []
+    while (missing := _MISSING_WEIGHT.search(complaint)) and missing[1] in others:
+        named += _without_file([others.pop(missing[1])])
+        complaint = _complaint(options, named)
+    if complaint:
+        raise _Refusal(complaint)
+    # Options that hold files in memory, or name a folder for them, change how it misses a file.
+    first = _without_file(list(others.values())[:1])
+    if first and _complaint(options, named + first) != _complaint(_default_options(), first):
+        return [*named, *others.values()]
+    return named
+
+
+def _lengths(
+    options: SessionOptions, graph: onnx.GraphProto, supplied: Sequence[TensorProto]
+) -> dict[tuple[str, int], int]:
+    axes = free_axes(graph)
+    names = {name for name, _ in axes} - {one.name for one in graph.initializer[:]}
+    if not names:
+        return {}
+    probe = _probe(options, supplied, [one for one in graph.input if one.name in names])
+    return {
+        (one.name, axis): length
+        for one in probe.get_inputs()
+        for axis, length in enumerate(one.shape)
+        if (one.name, axis) in axes and isinstance(length, int) and length >= 0
+    }
+
+
+def probed_overrides(options: SessionOptions, graph: onnx.GraphProto) -> Overrides:
+    external = {one.name: one for one in graph.initializer[:] if one.data_location == TensorProto.EXTERNAL}
+    with _quiet(options):
+        supplied = _supplied(options, external)
+        weights = {
+            name: _placeholder(name, one.data_type)
+            for name, one in stored_tensors(graph)
+            if name and element_type(one.data_type) is not None
+        } | {one.name: one for one in supplied}
+        found = {}
+        if weights:
+            probe = _probe(options, list(weights.values()))
+            arrays = _replaced(probe, list(weights), _has_bfloat16(weights.values()))
+            # An array may lie in the memory of the probe or of the caller.
+            found = {name: arrays.pop(name).copy() for name in list(arrays)}
+        return Overrides(found, _lengths(options, graph, supplied))
+
+
+class AdapterProbe:
+    """An active LoRA adapter feeds some of a model's inputs, in place of their defaults and of the caller."""
+
+    def __init__(self, dtypes: Mapping[str, np.dtype | None]) -> None:
+        weights = [
+            _placeholder(name, helper.np_dtype_to_tensor_dtype(np.dtype(dtype)))
+            for name, dtype in dtypes.items()
+        ]
+        inputs = [helper.make_tensor_value_info(one.name, one.data_type, None) for one in weights]
+        # A model may have no input, but a probe needs an output.
+        weights.append(_placeholder(_NO_FILE, TensorProto.FLOAT))
+        self._names = [one.name for one in weights]
+        self._has_bfloat16 = _has_bfloat16(weights)
+        self._probe = _probe(_default_options(), weights, inputs)
+
+    def feed_of(self, options: RunOptions) -> dict[str, np.ndarray]:
+        return _replaced(self._probe, self._names, self._has_bfloat16, options)

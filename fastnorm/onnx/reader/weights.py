@@ -1,0 +1,156 @@
+"""Reads tensors, from the model's own file or from files beside it."""
+
+import io
+import math
+import os
+import threading
+from collections.abc import Callable
+from contextlib import suppress
+from functools import partial
+from pathlib import Path
+from queue import SimpleQueue
+from typing import Any, BinaryIO, Self
+
+import numpy as np
+import onnx
+
+from fastnorm._native.runtime import _pool
+from fastnorm.onnx.reader.wire import SMALLEST_LIFTED, Span
+from fastnorm.onnx.translations.standard.shapes import element_type
+from fastnorm.onnx.translations.table import require
+from fastnorm.runtime.threads import get_num_threads
+
+# Most of the time goes to page faults, which a few threads share well.
+_PIECE, _MOST_THREADS = 8 << 20, 8
+# Some models have a file for each weight.
+_MOST_OPEN = 32
+
+
+def _weights_file(location: str, model: Path) -> Path:
+    """A model hub's cache links the model and its weights into one folder, which is the model's too."""
+    folders = model.parent.resolve(), model.resolve().parent
+    require(
+        not os.path.isabs(location) and Path(os.path.normpath(location)).parts[:1] != (os.pardir,),
+        f"its weights file {location!r} is outside the model's folder",
+    )
+    path = next((folder / location for folder in folders if os.path.exists(folder / location)), None)
+    if path is None:
+        raise FileNotFoundError(f"the model's weights file is missing: {model.parent / location}")
+    path = path.resolve()
+    require(
+        any(map(path.is_relative_to, folders)),
+        f"its weights file {location!r} is not allowed: it links to a file outside the model's folder",
+    )
+    require(path.is_file(), f"its weights file {location!r} is not allowed: it is not a regular file")
+    return path
+
+
+def _stored(tensor: onnx.TensorProto) -> np.ndarray:
+    data, dims, dtype = tensor.raw_data, tensor.dims[:], element_type(tensor.data_type)
+    is_plain = data and dtype is not None and min(dims, default=0) >= 0 and not tensor.HasField("segment")
+    if is_plain and len(data) == math.prod(dims) * np.dtype(dtype).itemsize:
+        return np.ndarray(dims, dtype, data)
+    return onnx.numpy_helper.to_array(tensor)
+
+
+def _fill(name: str, memory: np.ndarray, file: Any, start: int) -> None:
+    while memory.size:
+        if isinstance(file, io.BytesIO):
+            file.seek(start)
+            count = file.readinto(memory.data)
+        else:
+            count = os.preadv(file.fileno(), [memory.data], start)
+        require(count, f"the data of {name!r} is truncated")
+        memory, start = memory[count:], start + count
+
+
+class Tensors:
+    """Threads fill the large arrays while the graph is read, and are done when the ``with`` block ends.
+
+    `model` is the path that the model was loaded by. It keeps no hold on its files, which may change or go.
+    """
+
+    def __init__(self, model: Path | None) -> None:
+        self._model = model
+        self._files: dict[str, BinaryIO] = {}
+        self._pieces: SimpleQueue[Callable[[], None] | None] = SimpleQueue()
+        self._threads: list[threading.Thread] = []
+        self._errors: list[Exception] = []
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, kind: type | None, *_: Any) -> None:
+        self._finish()
+        if self._errors and not kind:
+            raise self._errors[0]
+
+    def _work(self) -> None:
+        while fill := self._pieces.get():
+            try:
+                fill()
+            except Exception as error:  # or a piece of a weight would stay unread
+                self._errors.append(error)
+
+    def _finish(self) -> None:
+        for _ in range(len(self._threads) + 1):
+            self._pieces.put(None)
+        self._work()
+        while self._threads:
+            self._threads.pop().join()
+        while self._files:
+            self._files.popitem()[1].close()
+
+    def _read(self, file: BinaryIO, start: int, tensor: onnx.TensorProto, dtype: np.dtype) -> np.ndarray:
+        array = _pool.empty(tuple(tensor.dims), dtype)
+        memory = array.reshape(-1).view(np.uint8)
+        if memory.size < SMALLEST_LIFTED or isinstance(file, io.BytesIO):
+            _fill(tensor.name, memory, file, start)
+            return array
+        for at in range(0, memory.size, _PIECE):
+            self._pieces.put(partial(_fill, tensor.name, memory[at : at + _PIECE], file, start + at))
+            if len(self._threads) + 1 < min(get_num_threads(), _MOST_THREADS):
+                with suppress(RuntimeError):  # no more can start, and so this one does the work
+                    (thread := threading.Thread(target=self._work, daemon=True)).start()
+                    self._threads.append(thread)
+        return array
+
+    def _file(self, location: str) -> BinaryIO:
+        if self._model is None:
+            raise ValueError(
+                f"its weights are in the external file {location!r}, so it must be loaded by its path"
+            )
+        if location not in self._files:
+            if len(self._files) == _MOST_OPEN:
+                self._finish()
+            self._files[location] = _weights_file(location, self._model).open("rb", 0)
+        return self._files[location]
+
+    def array_of(self, tensor: onnx.TensorProto) -> np.ndarray:
+        if not onnx.external_data_helper.uses_external_data(tensor):
+            return _stored(tensor)
+        place = onnx.external_data_helper.ExternalDataInfo(tensor)
+        file, dtype = self._file(place.location), element_type(tensor.data_type)
+        if dtype is None:
+            # Only its type matters: the model is about to be refused for it.
+            return np.empty(0, onnx.helper.tensor_dtype_to_np_dtype(tensor.data_type))
+        start, size = place.offset or 0, math.prod(dims := tensor.dims[:]) * dtype.itemsize
+        require(
+            min(dims, default=0) >= 0
+            and (place.length or size) == size
+            and 0 <= start <= os.fstat(file.fileno()).st_size - size,
+            f"its weights file {place.location!r} is truncated or damaged: it does not hold {tensor.name!r}",
+        )
+        return self._read(file, start, tensor, dtype)
+
+    def lifted(self, tensor: onnx.TensorProto, file: BinaryIO, span: Span) -> np.ndarray | None:
+        """The tensor's data is that span of the model's own file."""
+        if onnx.external_data_helper.uses_external_data(tensor):
+            return None
+        if (dtype := element_type(tensor.data_type)) is None:
+            return np.empty(0)  # the model is about to be refused for its type
+        require(
+            min(tensor.dims, default=0) >= 0 and math.prod(tensor.dims) * dtype.itemsize == span.size,
+            f"the data of {tensor.name!r} does not fit its shape",
+        )
+        return self._read(file, span.start, tensor, dtype)

@@ -1,0 +1,162 @@
+"""ONNX Runtime's operators for decoders: rotary embedding, and attention with a length for each sequence."""
+
+from typing import Any
+
+import numpy as np
+
+from fastnorm.onnx.translations.heads import attended, by_head, by_token, rotated
+from fastnorm.onnx.translations.standard.gathers import rows_of, up_to
+from fastnorm.onnx.translations.table import Context, require, translates, widened
+
+
+def _at_positions(x: Any, positions: Any, cos: Any, sin: Any, interleaved: int) -> Any:
+    require(cos.ndim == 2 and cos.shape == sin.shape, "cos_cache and sin_cache must be matrices of one shape")
+    return rotated(x, rows_of(cos, positions), rows_of(sin, positions), interleaved)
+
+
+def _positions(context: Context, given: Any, tokens: int) -> Any:
+    """A single one is that of the first token."""
+    return given if given.ndim == 2 and given.size != 1 else given.reshape(1, 1) + context.arange(tokens)
+
+
+# ONNX Runtime does not use the scale.
+@translates("com.microsoft.RotaryEmbedding", is_packed_batching=(0,))
+def _rotary_embedding(
+    context: Context,
+    x: Any,
+    position_ids: Any,
+    cos: Any,
+    sin: Any,
+    *,
+    interleaved: int = 0,
+    is_packed_batching: int = 0,
+    num_heads: int = 0,
+    rotary_embedding_dim: int = 0,
+    scale: float = 1.0,
+) -> Any:
+    heads = by_head(x, num_heads or x.shape[-1] // (2 * cos.shape[-1]))
+    pairs = (rotary_embedding_dim or heads.shape[3]) // 2
+    require(pairs <= cos.shape[-1], f"cos_cache must have {pairs} columns, not {cos.shape[-1]}")
+    positions = _positions(context, position_ids, heads.shape[2])
+    y = _at_positions(heads, positions, cos[:, :pairs], sin[:, :pairs], interleaved)
+    return y if x.ndim == 4 else by_token(y)
+
+
+def _cache(context: Context, past: Any, new: Any, earlier: Any, length: int) -> Any:
+    """The first `earlier` rows of each sequence's past, the new rows, and zeros up to `length`."""
+    batch, heads, tokens, size = new.shape
+    if earlier is None:
+        return new if length == tokens else np.pad(new, [(0, 0), (0, 0), (0, length - tokens), (0, 0)])
+    require(past is not None, "total_sequence_length is above the number of tokens, but there is no past")
+    require(past.shape[:2] + past.shape[3:] == (batch, heads, size), f"a past of {past.shape} does not fit")
+    offsets = context.arange(length)[:, None] - earlier[:, None, None, None]
+    if tokens != 1:
+        sequences, each_head = context.arange(batch)[:, None, None], context.arange(heads)[:, None]
+        new = new[sequences, each_head, offsets[..., 0].clip(0, context.number(tokens - 1))]
+    is_old, is_new = offsets < 0, offsets < context.number(tokens)
+
+    def rows(part: slice, old: Any) -> Any:
+        fresh = np.where(is_new[:, :, part], new if tokens == 1 else new[:, :, part], 0)
+        return fresh if old is None else np.where(is_old[:, :, part], old, fresh)
+
+    # Each part is written where it belongs, so the cache is copied once.
+    known = rows(slice(past.shape[2]), past)
+    return (
+        known
+        if length == past.shape[2]
+        else np.concatenate([known, rows(slice(past.shape[2], None), None)], 2)
+    )
+
+
+def _with_sinks(scores: Any, sinks: Any) -> Any:
+    """A sink is a key without a value."""
+    column = np.broadcast_to(widened(sinks).reshape(-1, 1, 1), (*scores.shape[:3], 1))
+    logits: Any = np.concatenate([scores, column], -1)
+    return logits.softmax()[..., :-1]
+
+
+_UNSUPPORTED: dict[str, Any] = {
+    "k_quant_type": ("NONE",),
+    "v_quant_type": ("NONE",),
+    "kv_cache_bit_width": (0,),
+    "qk_output": (0,),
+    "sliding_window_cache": (0,),
+}
+# These matter only with the weights of the heads' norms, which are inputs that are refused.
+_WITHOUT_EFFECT = "qk_norm_epsilon", "q_norm_epsilon", "k_norm_epsilon"
+
+
+@translates(
+    "com.microsoft.GroupQueryAttention",
+    inputs=12,
+    outputs=3,
+    attributes=[*_UNSUPPORTED, *_WITHOUT_EFFECT],
+    **_UNSUPPORTED,
+)
+def _group_query_attention(
+    context: Context,
+    query: Any,
+    key: Any,
+    value: Any,
+    past_key: Any,
+    past_value: Any,
+    seqlens_k: Any,
+    total_sequence_length: Any,
+    cos: Any = None,
+    sin: Any = None,
+    position_ids: Any = None,
+    bias: Any = None,
+    sinks: Any = None,
+    *_left_out: None,
+    num_heads: int,
+    kv_num_heads: int,
+    causal: int = 1,
+    do_rotary: int = 0,
+    local_window_size: int = -1,
+    rotary_interleaved: int = 0,
+    scale: float = 0.0,
+    smooth_softmax: int = 0,
+    softcap: float = 0.0,
+    **_: Any,
+) -> Any:
+    if key is None:
+        q, k, v = np.split(by_head(query, num_heads + 2 * kv_num_heads), [num_heads, -kv_num_heads], 1)
+    else:
+        q, k, v = by_head(query, num_heads), by_head(key, kv_num_heads), by_head(value, kv_num_heads)
+    (batch, _heads, tokens, _size), total = q.shape, total_sequence_length.item()
+    stored = 0 if past_key is None else past_key.shape[2]
+    require(k.shape[2] == tokens, "keys of another length than the queries are not supported")
+    require(
+        tokens <= total <= stored + tokens,
+        f"total_sequence_length must be from {tokens} to {stored + tokens}, not {total}",
+    )
+    last = seqlens_k.reshape(batch).astype(np.int64)
+    # A prompt starts at 0, and may be padded at its end.
+    earlier = None if total == tokens else up_to(context, last - context.number(tokens - 1), total - tokens)
+    places = context.arange(tokens)[None] if earlier is None else context.arange(tokens) + earlier[:, None]
+    if do_rotary:
+        require(cos is not None and sin is not None, "do_rotary needs cos_cache and sin_cache")
+        positions = places if position_ids is None else position_ids
+        if earlier is None and position_ids is not None:  # a prompt counts on from the first
+            positions = places + position_ids.ravel()[:1]
+        q, k = (_at_positions(one, positions, cos, sin, rotary_interleaved) for one in (q, k))
+    k, v = (_cache(context, *pair, earlier, max(total, stored)) for pair in ((past_key, k), (past_value, v)))
+
+    keys, places = context.arange(total), places[:, None, :, None]
+    seen = is_filled = keys <= up_to(context, last, total - 1)[:, None, None, None]
+    seen = seen & (keys <= places) if causal else seen
+    seen = seen & (keys > places - local_window_size) if local_window_size >= 0 else seen
+    # A weight of 0 does not hide a NaN in a prompt's padding. After a prompt, `_cache` has put zeros there.
+    values = np.where(is_filled.mT, v[:, :, :total], 0) if earlier is None else v[:, :, :total]
+    if sinks is None and smooth_softmax == 1:
+        sinks = context.full([1], np.zeros((), q.dtype))
+
+    def weigh(scores: Any) -> Any:
+        scores = np.tanh(scores / softcap) * softcap if softcap > 0 else scores
+        scores = scores if bias is None else scores + bias[..., :total]
+        # Unlike -inf, this leaves finite weights to a padding token whose window holds no key.
+        scores = np.where(seen, scores, np.finfo(np.float32).min)
+        return scores.softmax() if sinks is None else _with_sinks(scores, sinks)
+
+    y = by_token(attended(q, k[:, :, :total], values, scale or None, weigh))
+    return y, k, v

@@ -1,0 +1,130 @@
+"""Operators that read elements where indices say."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from numpy.lib.array_utils import normalize_axis_index
+
+from fastnorm.launch.indexing.gathers import refuse_negative
+from fastnorm.launch.matmul.products import matmul
+from fastnorm.onnx.translations.table import Context, require, translates
+from fastnorm.operand.syntax import apply
+from fastnorm.operators.base import Operator, like
+from fastnorm.operators.shapes import GATHER
+
+
+def check_indices(indices: Any) -> None:
+    """The largest of uint64 would pass for negative."""
+    is_fit = indices.dtype.kind in "iu" and indices.dtype != np.uint64
+    require(is_fit, f"indices must be integers that int64 holds, not {indices.dtype}")
+
+
+def rows_of(table: Any, *indices: Any) -> Any:
+    """``table[*indices]``, but a negative index is out of range."""
+    for one in indices:
+        check_indices(one)
+    require(table.ndim >= len(indices), f"shape {table.shape} has too few axes for its indices")
+    return apply(GATHER, table, *indices, wraps=False)
+
+
+def up_to(context: Context, counts: Any, most: int) -> Any:
+    """The same counts. Looking them up makes one that is negative or above `most` an error."""
+    return rows_of(context.arange(most + 1), counts)
+
+
+def _ranges(context: Context, shape: Sequence[int], count: int) -> list[Any]:
+    """The indices along each of the first axes of a shape, which broadcast to it."""
+    return [
+        context.arange(shape[axis]).reshape(shape[axis], *[1] * (len(shape) - 1 - axis))
+        for axis in range(count)
+    ]
+
+
+def grid_of(context: Context, indices: Any, axis: int) -> list[Any]:
+    """The key of the elements that `indices` pick along one axis."""
+    key = _ranges(context, indices.shape, indices.ndim)
+    return [*key[:axis], indices, *key[axis + 1 :]]
+
+
+def check_places(x: Any, indices: Any, skipped: int = 0) -> None:
+    """The last axis of `indices` holds places along the first axes of x, after those that are skipped."""
+    check_indices(indices)
+    require(
+        indices.ndim and indices.shape[-1] <= x.ndim - skipped,
+        f"indices of shape {indices.shape} do not fit shape {x.shape}",
+    )
+
+
+@translates("Gather")
+def _gather(_: Context, x: Any, indices: Any, *, axis: int = 0) -> Any:
+    check_indices(indices)
+    is_known_integer = indices.ndim == 0 and indices.value.data is not None
+    return np.take(x, int(indices) if is_known_integer else indices, axis)
+
+
+@translates("GatherElements")
+def _gather_elements(context: Context, x: Any, indices: Any, *, axis: int = 0) -> Any:
+    check_indices(indices)
+    require(indices.ndim == x.ndim, f"indices of shape {indices.shape} do not fit shape {x.shape}")
+    if not indices.size:
+        return np.empty(indices.shape, x.dtype)
+    return x[tuple(grid_of(context, indices, normalize_axis_index(axis, x.ndim)))]
+
+
+@translates("GatherND")
+def _gather_nd(context: Context, x: Any, indices: Any, *, batch_dims: int = 0) -> Any:
+    require(
+        0 <= batch_dims < max(min(x.ndim, indices.ndim), 1)
+        and x.shape[:batch_dims] == indices.shape[:batch_dims],
+        f"shapes {x.shape} and {indices.shape} do not share {batch_dims} axes",
+    )
+    check_places(x, indices, batch_dims)
+    key = _ranges(context, indices.shape[:-1], batch_dims) + [
+        indices[..., axis] for axis in range(indices.shape[-1])
+    ]
+    shape = indices.shape[:-1] + x.shape[len(key) :]
+    return np.broadcast_to(x[tuple(key)], shape)
+
+
+@translates("ReverseSequence", batch_axis=(0, 1), time_axis=(0, 1))
+def _reverse_sequence(
+    context: Context, x: Any, lengths: Any, *, batch_axis: int = 1, time_axis: int = 0
+) -> Any:
+    require(
+        batch_axis != time_axis and x.ndim > 1 and lengths.shape == (x.shape[batch_axis],),
+        f"lengths of shape {lengths.shape} do not fit axis {batch_axis} of {x.shape}",
+    )
+    x = x.swapaxes(0, time_axis)
+    (times, items), lengths = _ranges(context, x.shape[:2], 2), up_to(context, lengths, x.shape[0])
+    return x[np.where(times < lengths, lengths - 1 - times, times), items].swapaxes(0, time_axis)
+
+
+def _grouped_product(x: np.ndarray, weights: np.ndarray, groups: np.ndarray) -> np.ndarray:
+    refuse_negative(groups)
+    result = np.empty((*groups.shape, weights.shape[2]), x.dtype)
+    for group in np.unique(groups):
+        rows, choices = np.nonzero(groups == group)
+        result[rows, choices] = matmul(x[rows], weights[group])
+    return result
+
+
+_GROUPED_PRODUCT = Operator(
+    "grouped_matmul",
+    _grouped_product,
+    lambda x, weights, groups: like(x, shape=(*groups.shape, weights.shape[2])),
+)
+
+
+@translates("GroupedMatMul")
+def _grouped_matmul(
+    _: Context, x: Any, weights: Any, groups: Any, bias: Any = None, *, transB: int = 0
+) -> Any:
+    check_indices(groups)
+    weights = weights.mT if transB else weights
+    require(
+        (x.ndim, weights.ndim, groups.ndim) == (2, 3, 2) and x.shape == (groups.shape[0], weights.shape[1]),
+        f"shape {x.shape} does not fit weights of {weights.shape} and indices of {groups.shape}",
+    )
+    product = apply(_GROUPED_PRODUCT, x, weights, groups)
+    return product if bias is None else product + bias[groups]

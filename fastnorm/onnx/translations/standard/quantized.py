@@ -1,0 +1,295 @@
+"""Quantizing, dequantizing, and products of integers."""
+
+import operator
+from functools import reduce
+from typing import Any, cast
+
+import numpy as np
+from numpy.lib.array_utils import normalize_axis_index
+
+from fastnorm.arrays.arguments import FLOAT32, is_float
+from fastnorm.graph.rules.norms import UNACTIVATED
+from fastnorm.graph.rules.quantized import integer_product
+from fastnorm.graph.trace import Tracer
+from fastnorm.onnx.translations.standard.shapes import element_type
+from fastnorm.onnx.translations.standard.windows import (
+    AUTO_PADS,
+    ConvAttributes,
+    as_image,
+    conv_geometry,
+    like_input,
+    paddings_of,
+    per_axis,
+)
+from fastnorm.onnx.translations.table import Context, require, translates
+from fastnorm.operand.syntax import apply
+from fastnorm.operators.quantized import DEQUANTIZE, NIBBLE_PRODUCT, QUANTIZE
+
+# In levels of the result. Float32 holds a bias up to this size to within a 256th of a level.
+_LARGEST_FLOAT_BIAS = 2**16
+
+
+def _is_type(kinds: str) -> Any:
+    return lambda code: not code or ((dtype := element_type(code)) is not None and dtype.kind in kinds)
+
+
+def _zero(context: Context, zero: Any, dtype: Any) -> Any:
+    return context.full((), np.zeros((), dtype)) if zero is None else zero
+
+
+def _along(parameter: Any, x: Any, axis: int, block_size: int = 0) -> Any:
+    """One number, one for each index of the axis, or one for each block of them."""
+    if parameter.size == 1:
+        return parameter.reshape(())
+    axis = normalize_axis_index(axis, x.ndim)
+    if not block_size:
+        require(
+            parameter.shape == x.shape[axis : axis + 1], f"shape {parameter.shape} does not fit axis {axis}"
+        )
+        return parameter.reshape(x.shape[axis], *[1] * (x.ndim - 1 - axis))
+    require(block_size > 0 and parameter.ndim == x.ndim, f"shape {parameter.shape} does not fit blocks")
+    repeated = np.repeat(parameter, min(block_size, x.shape[axis]), axis)
+    return repeated[(*[slice(None)] * axis, slice(x.shape[axis]))]
+
+
+def _quantized(x: Any, scale: Any, zero: Any) -> Any:
+    require(
+        zero.dtype.kind in "iu" and zero.dtype.itemsize <= 2, f"quantizing to {zero.dtype} is not supported"
+    )
+    return apply(QUANTIZE, x.astype(FLOAT32, copy=False), scale.astype(FLOAT32, copy=False), zero)
+
+
+# Saturation concerns only 8-bit floats, which are refused.
+@translates("com.microsoft.QuantizeLinear", keeps_type=False, output_dtype=(0,), precision=(0,))
+@translates("QuantizeLinear", keeps_type=False, output_dtype=_is_type("iu"), precision=(0, 1))
+def _quantize(
+    context: Context,
+    x: Tracer,
+    scale: Tracer,
+    zero: Tracer | None = None,
+    *,
+    axis: int = 1,
+    block_size: int = 0,
+    output_dtype: int = 0,
+    precision: int = 0,
+    saturate: int = 1,
+) -> Any:
+    zero = _zero(context, zero, element_type(output_dtype) if output_dtype else np.uint8)
+    return _quantized(x, _along(scale, x, axis, block_size), _along(zero, x, axis, block_size))
+
+
+@translates("com.microsoft.DequantizeLinear", keeps_type=False, output_dtype=(0,))
+@translates("DequantizeLinear", keeps_type=False, output_dtype=_is_type("fV"))
+def _dequantize(
+    context: Context,
+    x: Tracer,
+    scale: Tracer,
+    zero: Tracer | None = None,
+    *,
+    axis: int = 1,
+    block_size: int = 0,
+    output_dtype: int = 0,
+) -> Any:
+    require(x.dtype.kind in "iu" and is_float(scale.dtype), f"dequantizing {x.dtype} is not supported")
+    scales, zeros = (_along(one, x, axis, block_size) for one in (scale, _zero(context, zero, x.dtype)))
+    floats = apply(DEQUANTIZE, x, scales.astype(FLOAT32, copy=False), zeros)
+    return floats.astype(element_type(output_dtype) if output_dtype else scale.dtype, copy=False)
+
+
+@translates("DynamicQuantizeLinear", keeps_type=False)
+def _dynamic_quantize(context: Context, x: Tracer) -> Any:
+    ends = x if x.size else context.full((), np.zeros((), x.dtype))
+    low, high = np.minimum(ends.min(), 0), np.maximum(ends.max(), 0)
+    scale = np.where(high == low, 1, (high - low) / 255)
+    zero = np.rint(-low / scale).clip(0, 255).astype(np.uint8)
+    return _quantized(x, scale, zero), scale, zero
+
+
+def _by_row(parameter: Any) -> Any:
+    """Of the left factor, whose vector has a number for each row."""
+    if parameter.size == 1:
+        return parameter.reshape(())
+    return parameter[:, None] if parameter.ndim == 1 else parameter
+
+
+@translates("MatMulInteger", keeps_type=False)
+def _matmul_integer(
+    context: Context, a: Tracer, b: Tracer, a_zero: Tracer | None = None, b_zero: Tracer | None = None
+) -> Any:
+    b_zero = _zero(context, b_zero, b.dtype)
+    b_zero = b_zero.reshape(()) if b_zero.size == 1 else b_zero
+    return integer_product(a, _by_row(_zero(context, a_zero, a.dtype)), b, b_zero, None)
+
+
+def _may_add_as_floats(bias: Tracer, gains: Tracer) -> bool:
+    """A product takes in a bias of floats. Rounding a huge one would move a sum that it cancels by levels."""
+    levels = (bias.astype(FLOAT32) * gains).value.data
+    return levels is not None and bool((abs(levels) < _LARGEST_FLOAT_BIAS).all())
+
+
+def requantized(sums: Any, bias: Any, gains: Any, scale: Any, zero: Any) -> Any:
+    """Quantize ``(sums + bias) * gains``, where the sums and the bias are integers."""
+    require(scale.size == zero.size == 1, "a result with several scales is not supported")
+    gains = gains / scale.astype(FLOAT32).reshape(())
+    if bias is not None and _may_add_as_floats(bias, gains):
+        levels = sums.astype(FLOAT32) * gains + bias.astype(FLOAT32) * gains
+    else:
+        levels = (sums if bias is None else sums + bias).astype(FLOAT32) * gains
+    return _quantized(levels, gains._lift(np.ones((), FLOAT32)), zero.reshape(()))
+
+
+@translates("QLinearMatMul", keeps_type=False)
+def _qlinear_matmul(
+    context: Context,
+    a: Tracer,
+    a_scale: Tracer,
+    a_zero: Tracer | None,
+    b: Tracer,
+    b_scale: Tracer,
+    b_zero: Tracer | None,
+    scale: Tracer,
+    zero: Tracer | None,
+) -> Any:
+    b_scale = b_scale.reshape(()) if b_scale.size == 1 else b_scale
+    gains = _by_row(a_scale).astype(FLOAT32) * b_scale.astype(FLOAT32)
+    return requantized(_matmul_integer(context, a, b, a_zero, b_zero), None, gains, scale, zero)
+
+
+def _sums_by_planes(
+    x: Tracer, weight: Tracer, zero: Tracer, weight_zero: Tracer, given: ConvAttributes
+) -> Tracer:
+    """Convolve with one axis fewer for each tap along the first spatial axis, and add up the results."""
+    shape = given.kernel_shape or weight.shape[2:]
+    require(weight.ndim == x.ndim, f"weights of shape {weight.shape} do not fit shape {x.shape}")
+    require(
+        tuple(shape) == weight.shape[2:], f"kernel_shape {shape} is not that of the weights, {weight.shape}"
+    )
+    steps, gaps = per_axis(x, "strides", given.strides, 1), per_axis(x, "dilations", given.dilations, 1)
+    spans = [(size - 1) * gap + 1 for size, gap in zip(shape, gaps)]
+    first, *others = paddings_of(x, spans, steps, given.auto_pad, given.pads)
+    pads = [pair[side] for side in (0, 1) for pair in others]
+    inner = ConvAttributes("NOTSET", gaps[1:], given.group, None, pads, steps[1:])
+    if given.auto_pad.startswith("SAME"):
+        inner = inner._replace(auto_pad=given.auto_pad, pads=None)
+    batch, channels, depth, *plane = x.shape
+    before, after = (np.broadcast_to(zero, (batch, channels, count, *plane)) for count in first)
+    padded, room = np.concatenate([before, x, after], 2), depth + sum(first) - spans[0] + 1
+    require(room > 0 and weight.size, f"weights of shape {weight.shape} do not fit shape {x.shape}")
+    outputs = (room - 1) // steps[0] + 1
+
+    def of_tap(tap: int) -> Tracer:
+        planes = padded[:, :, tap * gaps[0] : tap * gaps[0] + room : steps[0]].swapaxes(1, 2)
+        images = cast(Tracer, planes.reshape(batch * outputs, channels, *plane))
+        return _image_sums(images, weight[:, :, tap], zero, weight_zero, inner)
+
+    sums = reduce(operator.add, map(of_tap, range(shape[0])))
+    return sums.reshape(batch, outputs, *sums.shape[1:]).swapaxes(1, 2)
+
+
+def _image_sums(
+    x: Tracer, weight: Tracer, zero: Tracer, weight_zero: Tracer, given: ConvAttributes
+) -> Tracer:
+    """The result of a signal is an image of one row."""
+    if x.ndim > 4:
+        return _sums_by_planes(x, weight, zero, weight_zero, given)
+    geometry, filters = conv_geometry(x, weight, given), as_image(weight)
+    return integer_product(as_image(x), zero, filters, _along(weight_zero, filters, 0), geometry)
+
+
+def _sums(
+    context: Context, x: Tracer, weight: Tracer, zero: Tracer | None, weight_zero: Any, **attributes: Any
+) -> Any:
+    zero, weight_zero = _zero(context, zero, x.dtype), _zero(context, weight_zero, weight.dtype)
+    require(zero.size == 1, "x must have one zero point")
+    return _image_sums(x, weight, zero.reshape(()), weight_zero, ConvAttributes(**attributes))
+
+
+@translates("ConvInteger", keeps_type=False, attributes=ConvAttributes._fields, auto_pad=AUTO_PADS)
+def _conv_integer(
+    context: Context,
+    x: Tracer,
+    weight: Tracer,
+    zero: Tracer | None = None,
+    weight_zero: Tracer | None = None,
+    **attributes: Any,
+) -> Any:
+    return like_input(_sums(context, x, weight, zero, weight_zero, **attributes), x)
+
+
+@translates("QLinearConv", keeps_type=False, attributes=ConvAttributes._fields, auto_pad=AUTO_PADS)
+def _qlinear_conv(
+    context: Context,
+    x: Tracer,
+    x_scale: Tracer,
+    x_zero: Tracer | None,
+    weight: Tracer,
+    weight_scale: Tracer,
+    weight_zero: Tracer | None,
+    scale: Tracer,
+    zero: Tracer | None,
+    bias: Tracer | None = None,
+    **attributes: Any,
+) -> Any:
+    sums = _sums(context, x, weight, x_zero, weight_zero, **attributes)
+    gains = x_scale.reshape(()) * _along(weight_scale, sums, 1)
+    bias = None if bias is None else _along(bias, sums, 1)
+    return like_input(requantized(sums, bias, gains, scale, zero), x)
+
+
+def _fields(packed: Any, bits: int, count: int) -> Any:
+    """Along the last axis, the lowest bits of each byte first."""
+    fields = [packed // 2**shift % 2**bits for shift in range(0, 8, bits)] if bits < 8 else [packed]
+    return np.stack(fields, -1).reshape(*packed.shape[:-1], -1)[..., :count]
+
+
+@translates(
+    "com.microsoft.MatMulNBits",
+    bits=(2, 4, 8),
+    block_size=[2**power for power in range(4, 17)],
+    weight_prepacked=(0,),
+)
+def _matmul_nbits(
+    context: Context,
+    x: Any,
+    codes: Any,
+    scales: Any,
+    zeros: Any = None,
+    order: Any = None,
+    bias: Any = None,
+    *,
+    K: int,
+    N: int,
+    block_size: int,
+    accuracy_level: int = 0,
+    bits: int = 4,
+    weight_prepacked: int = 0,
+) -> Any:
+    require(is_float(x.dtype), f"A must be of floats, not {x.dtype}")
+    require(x.shape[-1:] == (K,) and codes.dtype == np.uint8, f"A must have {K} columns, and B be of uint8")
+    blocks = -(-K // block_size)
+    codes, scales = (
+        codes.reshape(N, blocks, block_size * bits // 8),
+        scales.reshape(N, blocks).astype(FLOAT32),
+    )
+    is_whole = zeros is None or zeros.dtype == np.uint8
+    if zeros is None:
+        zeros = context.full((N, blocks), np.full((), 2 ** (bits - 1), FLOAT32))
+    zeros = (_fields(zeros.reshape(N, -1), bits, blocks) if zeros.dtype == np.uint8 else zeros).astype(
+        FLOAT32
+    )
+    known = [one.value.data for one in (codes, scales, zeros)]
+    suits_kernel = bits == 4 and is_whole and order is None and x.dtype.itemsize <= 4
+    if suits_kernel and K and N and all(one is not None for one in known):
+        table = context.trace.made(np.stack([known[1], known[2].reshape(N, blocks)]))
+        bias = None if bias is None else bias.reshape(N)
+        # Only level 4 allows x to be rounded, and ONNX Runtime does so only for blocks up to this size.
+        may_quantize = accuracy_level == 4 and block_size <= 256
+        return apply(NIBBLE_PRODUCT, x, codes, table, bias, may_quantize=may_quantize, **UNACTIVATED)
+    levels, zeros = _fields(codes, bits, block_size).astype(FLOAT32), zeros.reshape(N, blocks)
+    if order is None:
+        weight = ((levels - zeros[..., None]) * scales[..., None]).reshape(N, blocks * block_size)[:, :K]
+    else:
+        # `order` names the block whose scale and zero point each term has.
+        weight = (levels.reshape(N, blocks * block_size)[:, :K] - zeros[:, order[:K]]) * scales[:, order[:K]]
+    product = x @ weight.T
+    return product if bias is None else product + bias

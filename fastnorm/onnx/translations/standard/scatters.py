@@ -1,0 +1,187 @@
+"""Operators that write or add elements where indices say. Each scatters along the second of three axes."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from numpy.lib.array_utils import normalize_axis_index
+
+from fastnorm.arrays.arguments import is_float
+from fastnorm.arrays.lengths import same
+from fastnorm.launch.indexing import indexing
+from fastnorm.launch.indexing.gathers import refuse_negative
+from fastnorm.onnx.translations.standard.gathers import check_indices, check_places, grid_of
+from fastnorm.onnx.translations.table import Context, listed, require, translates, widened
+from fastnorm.operand.syntax import apply
+from fastnorm.operators.base import Layout, Operator, like
+
+_COMBINATIONS = {"add": np.add, "mul": np.multiply, "max": np.maximum, "min": np.minimum}
+_REDUCTIONS = "none", "mean", *_COMBINATIONS
+
+
+def _in_numpy(
+    x: np.ndarray, places: np.ndarray, updates: np.ndarray, reduction: str, wraps: bool
+) -> np.ndarray:
+    if not wraps:
+        refuse_negative(places)
+    result = x.copy()
+    if updates.size:
+        key = np.arange(len(x))[:, None, None], places, np.arange(x.shape[2])
+        if reduction == "none":
+            result[key] = updates
+        else:
+            _COMBINATIONS[reduction].at(result, key, updates)
+    return result
+
+
+_SCATTER = Operator(
+    "scatter",
+    _in_numpy,
+    lambda x, *_, **__: like(x),
+    job=indexing.scatter,
+    overwrites=(0,),
+    layout=Layout.C_ORDER,
+)
+
+
+def scattered(
+    context: Context, x: Any, places: Any, updates: Any, reduction: str = "none", wraps: bool = True
+) -> Any:
+    check_indices(places)
+    require(updates.dtype == x.dtype, f"updates must have dtype {x.dtype}, not {updates.dtype}")
+    if updates.size and not x.size:  # a step with an empty result is never run
+        raise IndexError("index 0 is out of range, as is any other: the axis is empty")
+    if reduction != "mean":
+        return apply(
+            _SCATTER, x, places.astype(np.int64, copy=False), updates, reduction=reduction, wraps=wraps
+        )
+    # The old element counts as one more update. Integers' sums must not wrap.
+    dtype = widened(x).dtype if is_float(x.dtype) else np.dtype(f"{x.dtype.kind}8")
+    sums = scattered(context, x.astype(dtype), places, updates.astype(dtype), "add")
+    ones, more = (context.full(one.shape, np.ones((), dtype)) for one in (x, updates))
+    counts = scattered(context, ones, places, more, "add")
+    return sums / counts if is_float(dtype) else sums // counts
+
+
+def _flat_places(context: Context, indices: Sequence[Any], lengths: Sequence[int]) -> Any:
+    """Looking each index up checks its range."""
+    if len(lengths) == 1:
+        return indices[0]
+    total = context.number(0)
+    for index, length in zip(indices, lengths):
+        total = total * context.number(length) + context.arange(length)[index]
+    return total
+
+
+def _around(x: Any, axis: int) -> Any:
+    return x.reshape(math.prod(x.shape[:axis]), x.shape[axis], math.prod(x.shape[axis + 1 :]))
+
+
+# PyTorch exports an assignment to a slice as this.
+@translates("ScatterND", reduction=_REDUCTIONS)
+def _scatter_nd(context: Context, x: Any, indices: Any, updates: Any, *, reduction: str = "none") -> Any:
+    check_places(x, indices)
+    *batch, depth = indices.shape
+    lengths, row = x.shape[: int(depth)], x.shape[int(depth) :]
+    require(updates.shape == (*batch, *row), f"updates must have shape {(*batch, *row)}, not {updates.shape}")
+    if not math.prod(batch):
+        return x
+    places = _flat_places(context, [indices[..., axis] for axis in range(depth)], lengths)
+    parts = (x, lengths, row), (np.broadcast_to(places, batch), batch, ()), (updates, batch, row)
+    x3, places, updates = (one.reshape(1, math.prod(a), math.prod(b)) for one, a, b in parts)
+    return scattered(context, x3, places, updates, reduction).reshape(x.shape)
+
+
+@translates("Scatter")
+@translates("ScatterElements", reduction=_REDUCTIONS)
+def _scatter_elements(
+    context: Context, x: Any, indices: Any, updates: Any, *, axis: int = 0, reduction: str = "none"
+) -> Any:
+    check_indices(indices)
+    axis = normalize_axis_index(axis, x.ndim)
+    require(
+        indices.ndim == x.ndim and indices.shape == updates.shape,
+        f"indices of shape {indices.shape} do not fit shape {x.shape} and updates of {updates.shape}",
+    )
+    if not indices.size:
+        return x
+    if all(same(x.shape[one], indices.shape[one]) for one in range(x.ndim) if one != axis):
+        parts = [_around(one, axis) for one in (x, indices, updates)]
+    else:
+        places = _flat_places(context, grid_of(context, indices, axis), x.shape)
+        parts = [one.reshape(1, one.size, 1) for one in (x, places, updates)]
+    return scattered(context, parts[0], parts[1], parts[2], reduction).reshape(x.shape)
+
+
+@translates("TensorScatter", mode=("linear", "circular"))
+def _tensor_scatter(
+    context: Context, cache: Any, update: Any, starts: Any = None, *, axis: int = -2, mode: str = "linear"
+) -> Any:
+    axis = normalize_axis_index(axis, cache.ndim)
+    (batch, *others), length = cache.shape[:axis] or (0,), cache.shape[axis]
+    require(
+        axis
+        and update.ndim == cache.ndim
+        and update.shape[axis] <= length
+        and update.shape == (batch, *others, update.shape[axis], *cache.shape[axis + 1 :]),
+        f"an update of shape {update.shape} does not fit {cache.shape} along axis {axis}",
+    )
+    if not update.size:
+        return cache
+    count = update.shape[axis]
+    places = context.arange(count) + (0 if starts is None else starts.reshape(batch, 1, 1))
+    if mode == "circular":
+        places = places % context.number(length)
+    places = np.broadcast_to(places, (batch, math.prod(others), count)).reshape(-1, count, 1)
+    return scattered(context, _around(cache, axis), places, _around(update, axis), wraps=False).reshape(
+        cache.shape
+    )
+
+
+def window_starts(
+    context: Context, image: Sequence[int], kernel: Sequence[int], dilations: Any, pads: Any, strides: Any
+) -> list[Any]:
+    """For each axis of the padded image, its places by the axes of the kernel and then of the windows."""
+    rank, found = len(image), []
+    dilations, pads, strides = dilations or [1] * rank, pads or [0] * 2 * rank, strides or [1] * rank
+    fits = len(kernel) == len(dilations) == len(strides) == rank and len(pads) == 2 * rank
+    require(
+        fits and min(*kernel, *dilations, *strides) > 0 <= min(pads), f"its window does not fit {rank} axes"
+    )
+    for axis, (length, size, dilation, stride) in enumerate(zip(image, kernel, dilations, strides)):
+        count = (length + pads[axis] + pads[rank + axis] - dilation * (size - 1) - 1) // stride + 1
+        require(count > 0, f"a window of {list(kernel)} does not fit an image of {list(image)}")
+        taps = (context.arange(size) * dilation).reshape(size, *[1] * (2 * rank - 1 - axis))
+        found.append(taps + (context.arange(count) * stride).reshape(count, *[1] * (rank - 1 - axis)))
+    return found
+
+
+@translates("Col2Im")
+def _col2im(
+    context: Context,
+    x: Any,
+    size: Any,
+    block: Any,
+    *,
+    dilations: Any = None,
+    pads: Any = None,
+    strides: Any = None,
+) -> Any:
+    image, kernel = listed(size), listed(block)
+    starts, pads = (
+        window_starts(context, image, kernel, dilations, pads, strides),
+        pads or [0] * 2 * len(image),
+    )
+    padded = [length + before + after for length, before, after in zip(image, pads, pads[len(image) :])]
+    places, taps = _flat_places(context, starts, padded), math.prod(kernel)
+    require(
+        x.ndim == 3 and not x.shape[1] % taps and same(taps * x.shape[2], places.size),
+        f"columns of shape {x.shape} do not make an image of {image} from blocks of {kernel}",
+    )
+    planes = x.shape[0], x.shape[1] // taps
+    zeros = context.full((math.prod(planes), math.prod(padded), 1), np.zeros((), x.dtype))
+    sums = scattered(
+        context, zeros, places.reshape(1, -1, 1), x.reshape(zeros.shape[0], places.size, 1), "add"
+    )
+    return sums.reshape(*planes, *padded)[..., *(slice(a, a + b) for a, b in zip(pads, image))]

@@ -1,0 +1,172 @@
+"""With precision="fast", products of 16-bit integers keep their bound on every row, and overflow on none."""
+
+import numpy as np
+import pytest
+from arrays import FLOAT32, assert_same_bits, assert_within, normal
+from machines import each_integer_isa  # noqa: F401
+from oracles import conv2d
+
+import fastnorm as fn
+from fastnorm.launch.matmul import integer_weights
+
+pytestmark = pytest.mark.usefixtures("each_integer_isa")
+
+
+@pytest.fixture(autouse=True)
+def _on_any_cpu(monkeypatch):
+    monkeypatch.setattr(integer_weights, "_NARROWING_GAINS", True)
+
+
+def on_integers(function, *arrays):
+    compiled = fn.compile(function, precision="fast")
+    assert "int16" in compiled.explain(*arrays)
+    return compiled(*arrays)
+
+
+def product(x, weight):
+    return on_integers(lambda x: x @ weight.T, x)
+
+
+def check(x, weight):
+    x64, weight64 = x.astype(float), weight.astype(float)
+    bound = 1e-3 * np.outer(np.linalg.norm(x64, axis=1), np.linalg.norm(weight64, axis=1))
+    assert_within(product(x, weight), x64 @ weight64.T, bound, (x.shape, weight.shape))
+
+
+def relative_error(found, exact):
+    return np.linalg.norm(found - exact) / np.linalg.norm(exact)
+
+
+def test_any_sizes():
+    rng = np.random.default_rng(0)
+    for rows in (*range(1, 14), 49, 197, 251):
+        depth, columns = rng.choice([64, 65, 97, 256, 257, 700]), rng.choice([48, 49, 81, 150, 600])
+        check(normal((rows, depth)), normal((columns, depth), seed="weight"))
+    check(normal((40, 600))[:, ::2], normal((70, 300)))
+
+
+@pytest.mark.parametrize("depth", [64, 256, 257, 11008])
+@pytest.mark.usefixtures("unsurveyed")
+def test_hostile_rows_and_columns(depth):
+    """Rows parallel to a column give the largest sums, and terms at half a step the largest roundings."""
+    rng = np.random.default_rng(depth)
+    plain, places = rng.normal(size=(4, depth)), np.arange(depth)
+    kinds = [
+        plain,
+        np.sign(plain),
+        np.ones((1, depth)),
+        -np.ones((1, depth)),
+        plain + 100,
+        plain * np.where(places == rng.integers(depth, size=(4, 1)), 1e6, 1),
+        np.where(places % 256, 0.499 / 32700, 1)[None],
+        np.where(places % 256, 0.501 / 32700, 1)[None],
+        places < np.arange(1, 7)[:, None],
+        0 * plain[:1],
+    ]
+
+    def scaled(*scales):
+        return np.concatenate([one * scale for one in kinds for scale in scales]).astype(FLOAT32)
+
+    check(scaled(1, 1e-30, 1e-17, 1e12, 1e24), scaled(0.1, 1))
+    check(scaled(1e30), scaled(1e-9, 1e-30))
+    check(scaled(1, 1e-3), scaled(1e-25, 1e20))
+    check(scaled(1e-30), scaled(1e20, 1e26))
+
+
+@pytest.mark.parametrize("depth", [64, 90, 128, 200, 256, 700])
+@pytest.mark.usefixtures("unsurveyed")
+def test_many_rows_get_the_bits_that_each_gets_alone(depth):
+    """Some processors pair the terms of many rows. Lone outliers make the largest sum of a pair."""
+    outliers = np.eye(depth, dtype=FLOAT32)[np.random.default_rng(depth).permutation(depth)]
+    x, weight = (np.concatenate([normal((17, depth), seed=seed), outliers, -outliers]) for seed in "xw")
+    layer = fn.compile(lambda x: x @ weight.T, precision="fast")
+    assert_same_bits(layer(x), np.concatenate([layer(x[at : at + 7]) for at in range(0, len(x), 7)]))
+    check(x, weight)
+
+
+@pytest.mark.parametrize(("left", "right"), [(1e-34, 1e10), (1e10, 1e-34), (1e37, 1e-10), (1e-10, 5e31)])
+@pytest.mark.usefixtures("unsurveyed")
+def test_the_ends_of_the_number_range(left, right):
+    check(normal((9, 300)) * np.float32(left), normal((50, 300)) * np.float32(right))
+
+
+@pytest.mark.usefixtures("unsurveyed")
+def test_what_is_not_finite_stays_in_its_row_or_column():
+    x, weight = normal((40, 300)), normal((100, 300), seed="weight")
+    expected = product(x, weight)
+    x[3, 7], x[9, 299], x[11, 100], weight[5, 0] = np.nan, np.inf, -np.inf, np.nan
+    expected[[3, 9, 11]] = expected[:, 5] = np.nan
+    found = product(x, weight)
+    np.testing.assert_array_equal(np.where(np.isfinite(found), found, np.nan), expected)
+
+
+def test_a_layer_with_bias_residual_and_activation():
+    x, weight, bias = normal((2, 37, 96)), normal((96, 96), seed="weight") / 10, normal((96,))
+
+    def layer(x):
+        return np.maximum(x @ weight + bias + x, 0) * x
+
+    assert 1e-5 < relative_error(on_integers(layer, x), layer(x.astype(float))) < 3e-4
+
+
+@pytest.mark.parametrize(
+    ("size", "options"),
+    [
+        (3, {"padding": 1, "algorithm": "winograd"}),
+        (3, {"padding": 2, "dilation": 2}),
+        (3, {"padding": 1, "algorithm": "direct"}),
+        (3, {"padding": 1, "stride": 2}),
+        (1, {}),
+        (1, {"stride": 2}),
+        (5, {"padding": (0, 3), "dilation": (1, 2)}),
+    ],
+)
+@pytest.mark.parametrize("shape", [(2, 64, 9, 13), (1, 300, 7, 7), (1, 70, 30, 21)])
+def test_convolutions(shape, size, options):
+    x, weight, bias = normal(shape), normal((shape[1] + 11, shape[1], size, size)), normal((shape[1] + 11,))
+    exact = conv2d(x, weight, bias, **{key: one for key, one in options.items() if key != "algorithm"})
+    last = np.ascontiguousarray(x.transpose(0, 2, 3, 1))
+    for found in (
+        fn.conv2d(x, weight, bias, precision="fast", **options),
+        fn.PreparedConv2d(weight, bias, precision="fast", channel_axis=-1, **options)(last).transpose(
+            0, 3, 1, 2
+        ),
+        on_integers(lambda x: fn.conv2d(x, weight, bias, **options), x),
+    ):
+        assert 1e-5 < relative_error(found, exact) < 3e-3
+
+
+def attend(q, k, v):
+    scores = q @ k.swapaxes(-1, -2) / 8
+    powers = np.exp(scores - scores.max(-1, keepdims=True))
+    return powers / powers.sum(-1, keepdims=True) @ v
+
+
+@pytest.mark.parametrize(("queries", "keys", "depth"), [(96, 96, 64), (131, 300, 80), (100, 1030, 64)])
+def test_attention(queries, keys, depth):
+    arrays = [normal((2, length, depth), seed=seed) for length, seed in zip((queries, keys, keys), "qkv")]
+    exact = attend(*(one.astype(float) for one in arrays))
+    assert 1e-5 < relative_error(on_integers(attend, *arrays), exact) < 1e-3
+
+
+def test_the_same_bits_on_any_number_of_threads():
+    x, weight, filters = normal((197, 520)), normal((330, 520)), normal((96, 80, 3, 3))
+    image, heads = normal((1, 80, 28, 28)), normal((3, 130, 64))
+
+    def results():
+        convolved = [fn.conv2d(image, filters, precision="fast", stride=stride) for stride in (1, 2)]
+        return [product(x, weight), on_integers(attend, heads, heads * 2, heads + 1), *convolved]
+
+    fn.set_num_threads(1)
+    expected = results()
+    for threads in (2, 7, 64):
+        fn.set_num_threads(threads)
+        for found, one in zip(results(), expected):
+            assert_same_bits(found, one, threads)
+
+
+def test_small_and_float64_products_stay_as_they_are():
+    for x, weight in ((normal((9, 20)), normal((20, 99))), (np.eye(99), normal((99, 99)).astype(float))):
+        compiled = fn.compile(lambda x, weight=weight: x @ weight, precision="fast")
+        assert "int16" not in compiled.explain(x)
+        assert relative_error(compiled(x), x.astype(float) @ weight) < 1e-6

@@ -1,0 +1,118 @@
+"""Matrix products and linear layers, by each method and on any number of threads."""
+
+import itertools
+import weakref
+
+import numpy as np
+import pytest
+from arrays import BFLOAT16, FLOAT16, FLOAT32, FLOAT64, assert_same_bits, assert_within, last_place, normal
+from cases import each_isa
+
+import fastnorm as fn
+from fastnorm.executor.queue import NOW
+from fastnorm.launch.matmul.packing import pack_weights
+from fastnorm.launch.matmul.products import linear, matmul, matmul_job
+
+RELU = (1, 0.0)
+# Either side of the few rows, a vector, a panel, a block of rows and a slab of terms.
+SIZES = [
+    *itertools.product((1, 2, 3, 4, 5, 13), (1, 7, 40), (1, 3, 17, 150)),
+    (1, 2100, 70),
+    (3, 2100, 9),
+    (1, 300, 4200),
+    (4, 20, 1100),
+    (197, 512, 300),
+    (251, 259, 33),
+    (300, 33, 1),
+]
+
+
+def laid_out(x):
+    yield x
+    yield np.ascontiguousarray(x.mT).mT
+    yield np.repeat(x[..., ::-1, :], 2, -1)[..., ::-1, ::2]
+
+
+def assert_product(found, a, b, label="", finish=lambda exact: exact):
+    a, b = a.astype(float), b.astype(float)
+    exact, epsilon = finish(a @ b), 2.0**-52 if found.dtype == FLOAT64 else 2.0**-23
+    assert found.shape == exact.shape
+    assert_within(
+        found, exact, 8 * epsilon * (np.abs(a) @ np.abs(b) + 2) + last_place(exact, found.dtype), label
+    )
+
+
+@pytest.mark.parametrize("dtype", [FLOAT32, FLOAT64], ids=str)
+def test_any_strides(dtype):
+    for rows, depth, columns in SIZES:
+        a, b = normal((rows, depth), dtype), normal((depth, columns), dtype, "b")
+        outs = laid_out(np.empty((rows, columns), dtype))
+        pairs = list(itertools.product(laid_out(a), laid_out(b)))
+        for name, left, right in ((name, *pair) for name in each_isa() for pair in pairs):
+            assert_product(matmul(left, right), a, b, (name, a.shape, left.strides, b.shape, right.strides))
+        for out in outs:
+            assert_product(matmul(a, b, out), a, b, out.strides)
+
+
+@pytest.mark.parametrize(
+    ("left", "right"),
+    [
+        ((9,), (9,)),
+        ((9,), (2, 9, 5)),
+        ((2, 3, 9), (9,)),
+        ((2, 1, 6, 9), (3, 9, 5)),
+        ((2, 3, 4, 1, 9), (2, 3, 1, 9, 20)),
+        ((7, 1, 9), (9, 20)),
+        ((6, 9), (2, 1, 2, 1, 3, 9, 5)),
+    ],
+    ids=str,
+)
+@pytest.mark.parametrize("dtype", [FLOAT32, FLOAT16, BFLOAT16], ids=str)
+def test_batch_axes_broadcast(left, right, dtype):
+    a, b = normal(left, dtype), normal(right, dtype, "b")
+    shape = np.matmul(np.zeros(left), np.zeros(right)).shape
+    for order in itertools.islice(itertools.permutations(range(len(shape))), 24):
+        out = NOW.empty(shape, dtype, order)
+        matmul_job(NOW, a, b, out)
+        assert_product(out, a, b, order)
+
+
+def test_out_may_be_a_factor():
+    a = normal((70, 70))
+    out = a.copy()
+    assert_product(matmul(out, out, out), a, a)
+
+
+@pytest.mark.parametrize("dtype", [FLOAT32, FLOAT64, FLOAT16], ids=str)
+def test_linear_with_bias_residual_and_activation(dtype):
+    for rows, depth, columns in SIZES:
+        x, weight = normal((rows, depth), dtype), normal((columns, depth), dtype, "weight")
+        bias, residual = normal((columns,), dtype, "bias"), normal((rows, columns), dtype, "residual")
+        added = residual.astype(float) + bias
+        for name in each_isa():
+            for given in (weight, *(pack_weights(one, bias, dtype) for one in laid_out(weight))):
+                out = residual.copy()
+                linear(NOW, x, given, bias, out, RELU, out)
+                assert_product(out, x, weight.T, (name, x.shape), lambda y, z=added: np.maximum(y + z, 0))
+
+
+def test_packed_weights_let_go_of_their_source():
+    weight, bias = normal((8, 8)), normal((8,))
+    packed, sources = pack_weights(weight, bias, FLOAT32), [weakref.ref(weight), weakref.ref(bias)]
+    del weight, bias
+    assert packed and [source() for source in sources] == [None, None]
+
+
+@pytest.mark.parametrize("sizes", [(1, 700, 2000), (3, 700, 2000), (197, 512, 330), (50, 300, 40)], ids=str)
+def test_the_same_bits_on_any_number_of_threads(sizes):
+    rows, depth, columns = sizes
+    x, weight = normal((rows, depth)), normal((columns, depth), seed="weight")
+
+    def results(threads):
+        fn.set_num_threads(threads)
+        out = NOW.empty((rows, columns), FLOAT32)
+        linear(NOW, x, pack_weights(weight, None, FLOAT32), None, None, RELU, out)
+        return np.array([out, *(matmul(x, right) for right in laid_out(weight.T.copy()))])
+
+    for threads in (2, 7, 16, 64):
+        assert_same_bits(results(threads), results(1), threads)
