@@ -2,17 +2,18 @@
 
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
-from typing import Any, NamedTuple, Protocol, TypeVar
+from typing import Any, NamedTuple, Protocol, TypeAlias, TypeVar
 
 import numpy as np
 
 from fastnorm._native.runtime import _launch, _pool
 from fastnorm.arrays.arguments import Shape
 from fastnorm.arrays.memory import Order
+from fastnorm.arrays.region import Region
 from fastnorm.executor.signatures.base import Binder
 
 # A NumPy array or, in a plan, a Region. There a NumPy array is a constant.
-Array = Any
+Array: TypeAlias = np.ndarray | Region
 Call = TypeVar("Call", bound=tuple[object, ...])
 Work = Callable[[Sequence[Array | None]], None]
 Rare = Callable[["Queue"], Work]

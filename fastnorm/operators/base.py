@@ -5,7 +5,7 @@ import sys
 from collections.abc import Callable, Container, Sequence
 from dataclasses import dataclass
 from enum import Enum, auto
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 from numpy.typing import DTypeLike
@@ -19,6 +19,10 @@ Options = dict[str, Any]
 Gradients = Sequence[Any]
 # A value in a StableHLO module. It takes NumPy's syntax; see fastnorm.graph.stablehlo.
 Hlo = Any
+
+# An array, or anything that takes NumPy's syntax in its place: a Tensor, a traced value or a placeholder.
+# Code that uses only that syntax is checked as if it had arrays.
+Traced: TypeAlias = np.ndarray
 
 EVERY_INPUT = range(sys.maxsize)
 # Without it, GPUs and TPUs round the factors of a float32 product to 11 or 8 bits.
