@@ -40,6 +40,7 @@ docs: $(VENV)/built $(VENV)/with-lint
 bench: $(VENV)/built $(VENV)/with-test $(VENV)/with-peers $(VENV)/with-bench
 	$(BIN)/pip uninstall --quiet --yes openvino-telemetry
 	$(BIN)/python -m benchmarks --write
+	$(BIN)/python -m benchmarks.calls --write
 	$(BIN)/python -m benchmarks.accuracy --write
 	$(BIN)/python -m benchmarks.resources --write
 # transformers needs an older tokenizers than the examples do, so the exporters get a folder of their own.

@@ -23,7 +23,7 @@ BATCH_SECONDS = 1e-4  # shorter calls are timed in batches, so that the clock's 
 IMAGES = ("x", "grad", "residual")  # the arguments that a channels-last column lays out anew
 
 
-def median_seconds(call: Callable[[], Any]) -> float:
+def median_seconds(call: Callable[[], Any], seconds: float = ROUND_SECONDS) -> float:
     """One round: the median time of a call."""
     samples: list[float] = []
     batch, begin = 1, time.perf_counter()
@@ -35,7 +35,7 @@ def median_seconds(call: Callable[[], Any]) -> float:
         samples.append((end - start) / batch)
         if end - start < BATCH_SECONDS:
             batch *= 2
-        if end - begin > (ROUND_SECONDS if len(samples) >= ROUND_CALLS else SLOW_SECONDS):
+        if end - begin > (seconds if len(samples) >= ROUND_CALLS else SLOW_SECONDS):
             return statistics.median(samples[1:] or samples)  # the first call finds cold caches
 
 

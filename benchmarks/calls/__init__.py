@@ -1,0 +1,1 @@
+"""Every public function and Tensor operation, at three sizes and in four float types."""
