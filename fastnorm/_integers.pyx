@@ -1,21 +1,21 @@
 """Products of integers. Besides the instruction sets, it is built for each with its dot products (VNNI)."""
 
 from fastnorm._native.pool.bytes cimport bind_byte_pool
-cimport fastnorm._native.common.narrow as narrow
+cimport fastnorm._native.common.quantized as quantized
 from fastnorm._native.simd.integer cimport BYTE_DOT_SATURATES, HAS_BYTE_DOT
 cimport fastnorm.blas.integers.microkernel as microkernel
 from fastnorm.blas.integers.factors cimport bind_panels, bind_rows
 from fastnorm.blas.integers.layer cimport bind_layer
-from fastnorm.blas.integers.narrowing cimport narrow_panels, narrow_rows
+from fastnorm.blas.integers.quantize cimport quantize_panels, quantize_rows
 from fastnorm.blas.nibbles cimport bind_nibble_layer
 
-cdef narrow.Narrowing functions
-functions.multiply, functions.rows, functions.panels = microkernel.multiply_narrow, narrow_rows, narrow_panels
+cdef quantized.Quantizer functions
+functions.multiply, functions.rows, functions.panels = microkernel.multiply_int16, quantize_rows, quantize_panels
 
-NARROW, NIBBLES = <int>microkernel.NARROW, <int>microkernel.NIBBLES
+INT16, NIBBLES = <int>microkernel.INT16, <int>microkernel.NIBBLES
 PAIRS, BYTES, DEPTHWISE = <int>microkernel.PAIRS, <int>microkernel.BYTES, <int>microkernel.DEPTHWISE
 has_byte_dot, byte_dot_saturates = <bint>HAS_BYTE_DOT, <bint>BYTE_DOT_SATURATES
-narrowing = <size_t>&functions
+quantizer = <size_t>&functions
 layer = <size_t>bind_layer
 nibble_layer = <size_t>bind_nibble_layer
 rows = <size_t>bind_rows
@@ -24,12 +24,12 @@ max_pool = <size_t>bind_byte_pool
 
 
 def block_of_terms(Py_ssize_t depth):
-    return narrow.block_of_terms(depth)
+    return quantized.block_of_terms(depth)
 
 
 def row_words(Py_ssize_t depth, Py_ssize_t block):
-    return narrow.row_words(depth, block)
+    return quantized.row_words(depth, block)
 
 
 def column_words(Py_ssize_t depth):
-    return narrow.column_words(depth)
+    return quantized.column_words(depth)

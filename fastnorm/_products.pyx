@@ -2,7 +2,7 @@
 
 from fastnorm._native.common.product cimport CHUNK, PANEL
 from fastnorm._native.simd.vector cimport IS_DOUBLE, LANES
-from fastnorm._native.attention.attention cimport FEWEST_NARROWED, bind_attention
+from fastnorm._native.attention.attention cimport FEWEST_QUANTIZED, bind_attention
 from fastnorm.blas.matmul cimport bind_matmul
 from fastnorm.blas.microkernel cimport multiply
 from fastnorm.blas.pack cimport bind_pack_filters, bind_pack_weights, bind_scale_weights, slab_of
@@ -10,7 +10,7 @@ from fastnorm.blas.survey cimport bind_survey
 from fastnorm.blas.winograd_filters cimport bind_transform_filters
 
 lanes, panel, chunk = LANES, PANEL, CHUNK
-fewest_narrowed = FEWEST_NARROWED
+fewest_quantized = FEWEST_QUANTIZED
 product = <size_t>multiply
 matmul = <size_t>bind_matmul
 attention = <size_t>bind_attention

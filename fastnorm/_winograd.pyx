@@ -19,7 +19,7 @@ from fastnorm._native.common.counting cimport ceil_div, clamp, even_share, round
 from fastnorm._native.common.cutting cimport split_range
 from fastnorm._native.common.image cimport Image, source_plane
 from fastnorm._native.common.lookahead cimport MOST_REGIONS, Lookahead, clear_lookahead, expect, spread_over
-from fastnorm._native.common.narrow cimport block_of_terms
+from fastnorm._native.common.quantized cimport block_of_terms
 from fastnorm._native.common.product cimport (
     BLOCK_ROWS, CHUNK, MOST_TERMS, NO_TAPS, PANEL, TAPS_LEFT, Product, steps_of)
 from fastnorm._native.common.window cimport Window

@@ -5,7 +5,7 @@
 from fastnorm._native.common.activation cimport Activation
 from fastnorm._native.common.counting cimport ceil_div, clamp, even_share, round_up
 from fastnorm._native.common.cutting cimport Cut, Extent, refine_cut, split_range
-from fastnorm._native.common.finishing cimport Rows, finish_rows, some_rows
+from fastnorm._native.common.output_stage cimport OutputRows, write_output_rows, some_rows
 from fastnorm._native.common.product cimport BLOCK_ROWS, CHUNK, PANEL, Product
 from fastnorm._native.common.rows cimport fill, scale_terms
 from fastnorm._native.common.spans cimport over_span
@@ -156,7 +156,7 @@ cdef inline outlined sum_blocks(const Matmul* job, const Tile* tile, real* sums)
         if job.packed:
             product.right, product.result = packed_slab(job, tile, first, swept), sums + swept
             product.columns = round_up(tile.columns - swept, LANES)
-            product.following = (packed_slab(job, tile, first + job.slab, swept)
+            product.next_right = (packed_slab(job, tile, first + job.slab, swept)
                                  if first + job.slab < job.depth else NULL)
             multiply_plain(&product)
             continue
@@ -168,11 +168,11 @@ cdef inline outlined sum_blocks(const Matmul* job, const Tile* tile, real* sums)
             multiply_plain(&product)
 
 
-cdef inline Rows rows_of(const Matmul* job, const Tile* tile, const real* sums, idx column,
+cdef inline OutputRows rows_of(const Matmul* job, const Tile* tile, const real* sums, idx column,
                          idx columns) noexcept nogil:
     """Where some of the tile's columns go."""
     cdef idx first = tile.first + column
-    cdef Rows rows = Rows(sums + column, NULL, NULL, NULL, tile.rows, columns, job.pitch,
+    cdef OutputRows rows = OutputRows(sums + column, NULL, NULL, NULL, tile.rows, columns, job.pitch,
                           job.row_steps[RESIDUAL], job.row_steps[OUT])
     rows.out = <elem*>(tile.corners[OUT] + first)
     if job.views[BIAS].data:
@@ -187,7 +187,7 @@ cdef inline void write_pairs(const Matmul* job, const Tile* tile, real* sums, bi
     cdef idx c
     cdef ScaledRows left = scaled_rows(tile.corners[LEFT], tile.rows, job.row_steps[LEFT],
                                        ceil_div(job.depth, job.slab), sums + job.left_at)
-    cdef Rows target
+    cdef OutputRows target
     if not is_held:
         scale_rows(&left, &right)
     for c from 0 <= c < tile.columns by PANEL:
@@ -218,10 +218,10 @@ cdef inline void follow_rows(const Matmul* job, const Tile* tile, idx start, idx
 
 cdef inline outlined write_tile(const Matmul* job, const Tile* tile, const real* sums) noexcept nogil:
     cdef idx piece = 1 + FOLLOWED // tile.columns if job.program else tile.rows, start
-    cdef Rows all = rows_of(job, tile, sums, 0, tile.columns), rows
+    cdef OutputRows all = rows_of(job, tile, sums, 0, tile.columns), rows
     for start from 0 <= start < tile.rows by piece:
         rows = some_rows(&all, start, min(piece, tile.rows - start))
-        finish_rows(&rows, job.activation)
+        write_output_rows(&rows, job.activation)
         follow_rows(job, tile, start, start + rows.count)
 
 

@@ -3,30 +3,27 @@
 from fastnorm._native.common.counting cimport ceil_div
 from fastnorm._native.common.lookahead cimport fetch_some
 from fastnorm._native.common.product cimport (
-    BLOCK_ROWS, BLOCK_VECTORS, NO_TAPS, PANEL, TAPS_LEFT, TAPS_RIGHT, Product)
+    BLOCK_ROWS, BLOCK_VECTORS, NO_TAPS, PANEL, TAPS_LEFT, TAPS_RIGHT, Product, add_term)
 from fastnorm._native.simd.vector cimport (
-    CACHE_LINE, LANES, idx, prefetch_far, real, vec, vfma, vload, vsplat, vstore, vzero)
+    CACHE_LINE, LANES, idx, prefetch_far, real, vec, vload, vstore, vzero)
 from fastnorm._native.runtime.job cimport outlined
 
 
 cdef inline void microkernel(int rows, int vectors, int form, const Product* product, idx row,
                              idx first, idx depth, const real* right, real* result,
                              const char* ahead, idx ahead_step) noexcept nogil:
-    cdef vec sums[BLOCK_ROWS][BLOCK_VECTORS]
-    cdef vec factors[BLOCK_VECTORS]
+    cdef vec sums[BLOCK_ROWS * BLOCK_VECTORS]
     cdef const real* left[BLOCK_ROWS]
     cdef const idx* taps = product.taps
-    cdef idx pitch = product.pitch, k, at
-    cdef vec value
+    cdef idx pitch = product.pitch, k
     cdef int i, j
     for i in range(rows):
         left[i] = product.left + product.starts[min(row + i, product.rows - 1)]
         for j in range(vectors):
-            sums[i][j] = vzero()
+            sums[i * vectors + j] = vzero()
     for k in range(first, first + depth):
-        at = taps[k] if form == TAPS_LEFT else k
-        for j in range(vectors):
-            factors[j] = vload(right + j * LANES + (taps[k] if form == TAPS_RIGHT else 0))
+        add_term(rows, vectors, sums, left, taps[k] if form == TAPS_LEFT else k,
+                 right + (taps[k] if form == TAPS_RIGHT else 0))
         if form != TAPS_RIGHT:
             prefetch_far(ahead)
             # With few rows, one fetch for each k would skip lines of a wide panel.
@@ -34,17 +31,13 @@ cdef inline void microkernel(int rows, int vectors, int form, const Product* pro
                 prefetch_far(ahead + (ahead_step >> 1))
             ahead += ahead_step
             right += vectors * LANES
-        for i in range(rows):
-            value = vsplat(left[i][at])
-            for j in range(vectors):
-                sums[i][j] = vfma(value, factors[j], sums[i][j])
     if first or product.accumulates:
         for i in range(rows):
             for j in range(vectors):
-                sums[i][j] = sums[i][j] + vload(result + i * pitch + j * LANES)
+                sums[i * vectors + j] = sums[i * vectors + j] + vload(result + i * pitch + j * LANES)
     for i in range(rows):
         for j in range(vectors):
-            vstore(result + i * pitch + j * LANES, sums[i][j])
+            vstore(result + i * pitch + j * LANES, sums[i * vectors + j])
 
 
 cdef inline void multiply_panel(int vectors, int form, const Product* product,
@@ -58,8 +51,8 @@ cdef inline void multiply_panel(int vectors, int form, const Product* product,
         depth = min(product.depth_block, product.depth - first)
         # Filters lie in the order of use, so the blocks of rows share fetching the next piece.
         ahead = <const char*>(right + max(depth, 64) * width)
-        if product.following and column + width == product.columns:
-            ahead = <const char*>product.following
+        if product.next_right and column + width == product.columns:
+            ahead = <const char*>product.next_right
         row = 0
         while row < rows:
             result = product.result + row * product.pitch + column
@@ -108,7 +101,7 @@ cdef inline outlined multiply_taps_right(const Product* product) noexcept nogil:
 
 
 cdef inline outlined multiply(const Product* product, int form) noexcept nogil:
-    """result = left @ right."""
+    """Compute ``result = left @ right``."""
     if form == NO_TAPS:
         multiply_plain(product)
     elif form == TAPS_LEFT:

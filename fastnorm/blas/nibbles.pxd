@@ -6,7 +6,7 @@
 from fastnorm._native.common.activation cimport Activation
 from fastnorm._native.common.counting cimport ceil_div, clamp, even_share, round_up
 from fastnorm._native.common.cutting cimport Cut, Extent, refine_cut, split_range
-from fastnorm._native.common.finishing cimport Rows, finish_rows
+from fastnorm._native.common.output_stage cimport OutputRows, write_output_rows
 from fastnorm._native.common.product cimport BLOCK_ROWS, MOST_TERMS, NO_TAPS, PANEL, Multiply, Product
 from fastnorm._native.common.spans cimport over_span
 from fastnorm._native.simd.bits cimport vand, vany, vint, vis_unequal, vor
@@ -164,13 +164,13 @@ cdef inline void write_nibble_tile(const NibbleLayer* job, const real* sums, idx
     cdef const View* out = &call.views[<int>NIBBLE_OUT]
     cdef const real* bias = <real*>call.views[<int>NIBBLE_BIAS].data
     cdef elem* corner = <elem*>out.data + top * out.steps[0] + column
-    cdef Rows tile = Rows(sums, NULL, NULL, corner, rows, columns, TILE_PITCH, 0, out.steps[0])
+    cdef OutputRows tile = OutputRows(sums, NULL, NULL, corner, rows, columns, TILE_PITCH, 0, out.steps[0])
     cdef idx starts[MOST_AXES]
     cdef idx counts[MOST_AXES]
     cdef int last
     if bias:
         tile.bias = bias + column
-    finish_rows(&tile, Activation(call.numbers[<int>NIBBLE_ACTIVATION], call.reals[0]))
+    write_output_rows(&tile, Activation(call.numbers[<int>NIBBLE_ACTIVATION], call.reals[0]))
     if call.program:
         last = call.program_views.rank - 1
         starts[last], counts[last] = column, columns

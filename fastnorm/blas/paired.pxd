@@ -14,7 +14,7 @@ from libc.math cimport INFINITY
 
 from fastnorm._native.common.activation cimport Activation
 from fastnorm._native.common.counting cimport ceil_div, round_up
-from fastnorm._native.common.finishing cimport Rows, finish_rows, prefetch_rows, some_rows
+from fastnorm._native.common.output_stage cimport OutputRows, write_output_rows, prefetch_rows, some_rows
 from fastnorm._native.common.product cimport BLOCK_VECTORS, PANEL
 from fastnorm._native.simd.bits cimport vany, vis_unequal
 from fastnorm._native.simd.vector cimport (
@@ -353,14 +353,14 @@ cdef inline void correct_rows(const ScaledRows* left, idx top, idx rows, const S
 
 
 cdef inline outlined multiply_paired(const ScaledRows* left, const Scaled* right, idx panel, real* sums,
-                                     const Rows* target, Activation activation) noexcept nogil:
+                                     const OutputRows* target, Activation activation) noexcept nogil:
     """The panel that starts at the column `panel`. `sums` is scratch for PAIRED_ROWS more rows of PANEL.
 
     Each few rows are finished as soon as they are summed, so that the next product hides their writing.
     """
     cdef idx width = min(PANEL, right.padded - panel), first = 0, row = 0
     cdef Piece piece
-    cdef Rows rows
+    cdef OutputRows rows
     # The blocks of rows share fetching the next piece of the right factor.
     piece.left, piece.ahead_step = left.terms, ceil_div(3 * PANEL * sizeof(real),
                                                         ceil_div(left.count, PAIRED_ROWS))
@@ -382,5 +382,5 @@ cdef inline outlined multiply_paired(const ScaledRows* left, const Scaled* right
         prefetch_rows(&rows)
         sum_piece(&piece, rows.count, width)
         correct_rows(left, row, rows.count, right, panel, sums)
-        finish_rows(&rows, activation)
+        write_output_rows(&rows, activation)
         row += rows.count

@@ -13,7 +13,7 @@ from fastnorm.arrays.region import broadcast_shapes
 from fastnorm.executor.queue import NOW, Array, Epilogue, Queue
 from fastnorm.launch.elementwise import activations as _pointwise
 from fastnorm.launch.matmul import integers
-from fastnorm.launch.matmul.integer_weights import IntegerWeights, narrowed, narrowing_pays
+from fastnorm.launch.matmul.integer_weights import IntegerWeights, quantize_int16, quantizing_pays
 from fastnorm.launch.matmul.packing import PackedWeights, pack_weights, pairs_pay
 from fastnorm.launch.matmul.products import linear, matmul, matmul_job
 from fastnorm.operators.base import FULL_PRECISION, Gradients, Hlo, Layout, Operator, placeholder
@@ -107,7 +107,7 @@ def _linear_job(
     fused = _pointwise.fused(activation, negative_slope)
     if isinstance(prepared, IntegerWeights):
         integers.convolve(
-            queue, x, None, prepared, None, out, integers.Finish(None, bias, residual, fused, epilogue)
+            queue, x, None, prepared, None, out, integers.OutputStage(None, bias, residual, fused, epilogue)
         )
     else:
         linear(queue, x, prepared or weight, bias, residual, fused, out, epilogue)
@@ -125,8 +125,8 @@ def _prepare_linear(
     x: Array, weight: np.ndarray, bias: np.ndarray | None, **_: object
 ) -> PackedWeights | IntegerWeights:
     columns, depth = weight.shape
-    narrows = demand.precision == "fast" and narrowing_pays(depth, columns, x.dtype)
-    if narrows and (integer_weights := narrowed(weight)):
+    narrows = demand.precision == "fast" and quantizing_pays(depth, columns, x.dtype)
+    if narrows and (integer_weights := quantize_int16(weight)):
         return integer_weights
     # Every plan shares one form, so the rows of the first do not count.
     return pack_weights(weight, bias, x.dtype, pairs_pay(LARGEST_EXTENT, depth, columns, x.dtype))

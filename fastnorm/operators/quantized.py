@@ -95,7 +95,7 @@ def _job(
             operands=[caller_axes(one, True) for one in epilogue.operands]
         )
     fused = pointwise.fused(activation, negative_slope)
-    finish = integers.Finish(gains, bias, residual, fused, epilogue, rounding)
+    finish = integers.OutputStage(gains, bias, residual, fused, epilogue, rounding)
     integers.convolve(queue, x, x_zero, prepared, geometry.windows if geometry else None, out, finish)
 
 
@@ -159,7 +159,7 @@ def _nibble_job(
     if isinstance(prepared, NibbleWeights):
         nibbles.linear(queue, x, prepared, bias, fused, out, epilogue)
     else:
-        finish = integers.Finish(None, bias, None, fused, epilogue)
+        finish = integers.OutputStage(None, bias, None, fused, epilogue)
         integers.convolve(queue, x, None, prepared, None, out, finish)
 
 

@@ -6,7 +6,7 @@ from libc.string cimport memchr, memcpy
 
 from fastnorm._native.common.activation cimport ABREAST, exp_negative, exps_negative
 from fastnorm._native.common.counting cimport ceil_div, clamp, even_share, round_up
-from fastnorm._native.common.narrow cimport Narrowing, block_of_terms, column_words, row_words
+from fastnorm._native.common.quantized cimport Quantizer, block_of_terms, column_words, row_words
 from fastnorm._native.common.product cimport BLOCK_ROWS, CHUNK, NO_TAPS, PANEL, Product
 from fastnorm._native.common.rows cimport fill
 from fastnorm._native.common.spans cimport over_span
@@ -30,7 +30,7 @@ cdef enum:
 
 cdef enum:
     # Queries and keys. With fewer, narrowing costs what it saves.
-    FEWEST_NARROWED = 96
+    FEWEST_QUANTIZED = 96
     # Queries in a block. With fewer, checking the keys that are left out costs what it saves.
     FEWEST_SKIPPING = 12
 
@@ -43,7 +43,7 @@ cdef struct Attention:
     const View* program_views
     bint clears_nans, skips
     Hiding hiding
-    const Narrowing* narrowing  # if the products are of integers
+    const Quantizer* narrowing  # if the products are of integers
     idx key_words, matrix_words  # of a matrix's keys, and with its values, in the shared scratch
     idx shown_at  # the bytes there before a Shown for each of the mask's own rows
     idx uneven_at  # and before a flag for each chunk that is narrowed, which is set if it should not be
@@ -378,8 +378,8 @@ cdef inline void choose_packing(Attention* job, size_t narrowing, idx blocks) no
     cdef idx depth = job.scoring.depth, length = job.scoring.columns
     cdef idx keys = round_up(length, LANES), outputs = round_up(job.mixing.columns, LANES)
     job.narrowing, job.matrix_words = NULL, 0
-    if narrowing and job.scoring.left_step == 1 and min(job.scoring.rows, length) >= FEWEST_NARROWED:
-        job.narrowing, job.key_words = <const Narrowing*>narrowing, keys * column_words(depth)
+    if narrowing and job.scoring.left_step == 1 and min(job.scoring.rows, length) >= FEWEST_QUANTIZED:
+        job.narrowing, job.key_words = <const Quantizer*>narrowing, keys * column_words(depth)
         job.matrix_words = job.key_words + outputs * column_words(length)
     elif blocks > 2 and job.scoring.method == job.mixing.method == BY_BLOCKS:
         job.scoring.packed = job.mixing.packed = True
@@ -397,7 +397,7 @@ cdef inline void choose_skipping(Attention* job, const Call* call, idx block_row
 cdef inline outlined bind_attention(const Call* call, Job* base) noexcept nogil:
     """Views: queries, transposed keys, values, and the result, whose columns adjoin.
 
-    Numbers: whether weights that are NaN become zero, and the address of a Narrowing or 0.
+    Numbers: whether weights that are NaN become zero, and the address of a Quantizer or 0.
     The other numbers, and the reals, are a Hiding, whose mask is one of the program's views or 0.
     The program's first view gives only a shape.
     """

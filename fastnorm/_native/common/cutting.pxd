@@ -38,8 +38,8 @@ cdef inline outlined refine_cut(Cut* cut, const Extent* extent, int team) noexce
         splits = ceil_div(panels, share - 1)
 
 
-cdef inline (idx, idx) split_range(idx columns, idx unit, idx split, idx splits) noexcept nogil:
+cdef inline (idx, idx) split_range(idx columns, idx multiple, idx split, idx splits) noexcept nogil:
     if splits == 1:
         return 0, columns
-    cdef idx units = ceil_div(columns, unit)
-    return units * split // splits * unit, min(units * (split + 1) // splits * unit, columns)
+    cdef idx groups = ceil_div(columns, multiple)
+    return groups * split // splits * multiple, min(groups * (split + 1) // splits * multiple, columns)

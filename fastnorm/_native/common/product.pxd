@@ -2,7 +2,7 @@
 
 from fastnorm._native.common.counting cimport ceil_div
 from fastnorm._native.common.lookahead cimport Lookahead
-from fastnorm._native.simd.vector cimport LANES, REGISTERS, idx, real
+from fastnorm._native.simd.vector cimport LANES, REGISTERS, idx, real, vec, vfma, vload, vsplat
 
 cdef enum:
     # The microkernel's block of the result, which fills the vector registers.
@@ -11,7 +11,7 @@ cdef enum:
     PANEL = BLOCK_VECTORS * LANES
     # The most columns in one product; a multiple of PANEL on every target.
     CHUNK = 64
-    # Summed at a time: few enough for a panel of the right factor to stay in the first cache.
+    # The terms summed at a time, which are few enough for a panel of the right factor to stay in the first cache.
     MOST_TERMS = 256
 
 # Row i of the left factor is at left + starts[i], and the right factor is packed. But `taps` may give
@@ -31,12 +31,29 @@ cdef struct Product:
     idx depth_block  # terms summed at a time; fewer round less
     bint accumulates
     Lookahead* lookahead  # may be null
-    const real* following  # the next product's right factor; null if it lies after this one's
+    const real* next_right  # the next product's right factor; null if it lies after this one's
 
 ctypedef void (*Multiply)(const Product* product, int form) noexcept nogil
 
 
+cdef inline void add_term(int rows, int vectors, vec* sums, const real** left, idx at,
+                          const real* right) noexcept nogil:
+    """Add left[i][at] times up to four vectors of `right` to each row i of a block of sums.
+
+    This is the inner step of every float microkernel. With constant sizes its arrays are all registers.
+    """
+    cdef vec factors[4]
+    cdef vec value
+    cdef int i, j
+    for j in range(vectors):
+        factors[j] = vload(right + j * LANES)
+    for i in range(rows):
+        value = vsplat(left[i][at])
+        for j in range(vectors):
+            sums[i * vectors + j] = vfma(value, factors[j], sums[i * vectors + j])
+
+
 cdef inline idx steps_of(const Product* product, idx columns) noexcept nogil:
-    """How often products of this many columns in all call the microkernel."""
+    """Count the microkernel's calls in products of this many columns in all."""
     return (ceil_div(product.rows, BLOCK_ROWS) * ceil_div(product.depth, product.depth_block)
             * ceil_div(columns, PANEL))

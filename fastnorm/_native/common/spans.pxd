@@ -6,7 +6,7 @@ from fastnorm._native.runtime.job cimport Program, View, outlined
 
 cdef inline outlined over_span(const Program* program, const View* views, idx* first, idx* counts,
                                unsigned axes, idx start, idx stop) noexcept nogil:
-    """Over [start, stop), numbered in C order through the axes whose bits are set in `axes`.
+    """Run it over [start, stop), numbered in C order through the axes whose bits are set in `axes`.
 
     `first` and `counts` give the range along every other axis.
     """

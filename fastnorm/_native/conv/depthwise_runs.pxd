@@ -4,7 +4,7 @@
 
 from fastnorm._native.common.activation cimport IDENTITY, RELU, RELU6, Activation, activate
 from fastnorm._native.common.counting cimport clamp, even_share
-from fastnorm._native.common.finishing cimport Rows, finish_rows
+from fastnorm._native.common.output_stage cimport OutputRows, write_output_rows
 from fastnorm._native.common.image cimport Image, address, size_of
 from fastnorm._native.common.window cimport origin, taps_inside
 from fastnorm._native.conv.depthwise cimport Depthwise, add_depthwise_phase, held, start_depthwise
@@ -118,7 +118,7 @@ cdef inline void convolve_rows(int size, int stride, const Depthwise* job, idx s
     cdef vec sums[RUN * BAND_VECTORS]
     cdef Run run = Run(NULL, NULL, 0, job.down.dilation * image.row_step, image.pixel_step, image.channels, 0,
                        NULL, NULL, 0, out.pixel_step, job.last.bias, job.last.activation.kind, False)
-    cdef Rows rows = Rows(<real*>sums, NULL, NULL, NULL, 0, 0, BAND, job.last.residual.pixel_step,
+    cdef OutputRows rows = OutputRows(<real*>sums, NULL, NULL, NULL, 0, 0, BAND, job.last.residual.pixel_step,
                           out.pixel_step)
     cdef idx row, n, y, x, top, bottom, left, first, c, whole, pixels = even_share(out.width, RUN)
     run.is_direct = run.kind in (IDENTITY, RELU, RELU6) and not (
@@ -147,7 +147,7 @@ cdef inline void convolve_rows(int size, int stride, const Depthwise* job, idx s
                     continue
                 rows.bias, rows.out = job.last.bias + first, address(out, n, first, y, x)
                 rows.residual = residual_at(&job.last, n, first, y, x)
-                finish_rows(&rows, job.last.activation)
+                write_output_rows(&rows, job.last.activation)
 
 
 cdef inline void with_stride(int stride, const Depthwise* job, idx start, idx stop) noexcept nogil:

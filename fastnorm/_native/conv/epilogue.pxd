@@ -1,7 +1,7 @@
 # The last pass of a convolution: bias, residual, activation, the way into the result's layout, and a program.
 
 from fastnorm._native.common.activation cimport Activation, activate
-from fastnorm._native.common.finishing cimport Rows, finish_rows
+from fastnorm._native.common.output_stage cimport OutputRows, write_output_rows
 from fastnorm._native.common.image cimport Image, address, image_of, size_of
 from fastnorm._native.common.spans cimport over_span
 from fastnorm._native.conv.rectifying cimport activate_cheaply, is_smooth
@@ -90,10 +90,10 @@ cdef inline void finish(elem* out, const elem* residual, idx at, vec value, idx 
 
 cdef inline void emit_pixels(const Epilogue* last, const real* block, idx pitch, idx n, idx first_channel,
                              idx channels, idx y, idx x, idx pixels, idx spacing) noexcept nogil:
-    cdef Rows rows = Rows(block, last.bias + first_channel, residual_at(last, n, first_channel, y, x),
+    cdef OutputRows rows = OutputRows(block, last.bias + first_channel, residual_at(last, n, first_channel, y, x),
                           address(&last.out, n, first_channel, y, x), pixels, channels, pitch,
                           spacing * last.residual.pixel_step, spacing * last.out.pixel_step)
-    finish_rows(&rows, last.activation)
+    write_output_rows(&rows, last.activation)
 
 
 cdef inline void write_square(const Epilogue* last, elem* out, const elem* residual, vec* square,

@@ -6,11 +6,10 @@ from fastnorm._native.common.activation cimport Activation
 from fastnorm._native.common.counting cimport ceil_div
 from fastnorm._native.common.lookahead cimport Lookahead, fetch_some
 from fastnorm._native.common.product cimport (
-    BLOCK_ROWS, BLOCK_VECTORS, MOST_TERMS, NO_TAPS, PANEL, TAPS_LEFT, TAPS_RIGHT)
+    BLOCK_ROWS, BLOCK_VECTORS, MOST_TERMS, NO_TAPS, PANEL, TAPS_LEFT, TAPS_RIGHT, add_term)
 from fastnorm._native.conv.rectifying cimport activate_cheaply, activate_in_place, is_smooth
 from fastnorm._native.simd.vector cimport (
-    IS_HALF, LANES, elem, idx, likely, prefetch_far, real, vec, vfma, vget, vload, vload_some, vput, vsplat,
-    vzero)
+    IS_HALF, LANES, elem, idx, likely, prefetch_far, real, vec, vget, vload_some, vput, vsplat, vzero)
 from fastnorm._native.runtime.job cimport outlined
 
 cdef enum:
@@ -43,29 +42,22 @@ cdef inline idx blocks_of(idx rows, idx columns) noexcept nogil:
 
 cdef inline void add_terms(int rows, int vectors, int form, const Shallow* product, idx row,
                            const real* right, vec* sums, const char* ahead, idx ahead_step) noexcept nogil:
-    cdef vec factors[BLOCK_VECTORS]
     cdef const real* left[TALL_ROWS]
     cdef const idx* taps = product.taps
-    cdef idx k = 0, depth = product.depth, at
-    cdef vec value
+    cdef idx k = 0, depth = product.depth
     cdef int i, j
     for i in range(rows):
         left[i] = product.left + product.starts[min(row + i, product.rows - 1)]
         for j in range(vectors):
             sums[i * vectors + j] = vzero()
     while True:
-        at = taps[k] if form == TAPS_LEFT else k
-        for j in range(vectors):
-            factors[j] = vload(right + j * LANES + (taps[k] if form == TAPS_RIGHT else 0))
+        add_term(rows, vectors, sums, left, taps[k] if form == TAPS_LEFT else k,
+                 right + (taps[k] if form == TAPS_RIGHT else 0))
         if form != TAPS_RIGHT:
             right += vectors * LANES
             if vectors == BLOCK_VECTORS:
                 prefetch_far(ahead)
                 ahead += ahead_step
-        for i in range(rows):
-            value = vsplat(left[i][at])
-            for j in range(vectors):
-                sums[i * vectors + j] = vfma(value, factors[j], sums[i * vectors + j])
         k += 1
         if k == depth:
             return

@@ -5,10 +5,10 @@
 
 from fastnorm._native.common.counting cimport ceil_div
 from fastnorm._native.common.lookahead cimport fetch_some
-from fastnorm._native.common.product cimport BLOCK_ROWS, BLOCK_VECTORS, PANEL, Product
+from fastnorm._native.common.product cimport BLOCK_ROWS, BLOCK_VECTORS, PANEL, Product, add_term
 from fastnorm._native.conv.winograd_strips cimport STRIP_CHANNELS
 from fastnorm._native.simd.vector cimport (
-    CACHE_LINE, LANES, idx, prefetch_far, real, vec, vfma, vload, vsplat, vstore, vzero)
+    CACHE_LINE, LANES, idx, prefetch_far, real, vec, vload, vstore, vzero)
 from fastnorm._native.runtime.job cimport outlined
 
 cdef struct Piece:
@@ -23,14 +23,13 @@ cdef struct Piece:
 cdef inline void multiply_block(int rows, int vectors, Piece* piece) noexcept nogil:
     """Moves the piece on to the next block."""
     cdef vec sums[BLOCK_ROWS * BLOCK_VECTORS]
-    cdef vec factors[BLOCK_VECTORS]
+    cdef const real* tiles[BLOCK_ROWS * BLOCK_VECTORS]
     cdef const real* strip = piece.left
     cdef const real* right = piece.right
     cdef const real* left
     cdef const real* end
     cdef real* result = piece.result
     cdef idx remaining = piece.depth
-    cdef vec value
     cdef int i, j
     for i in range(rows):
         for j in range(vectors):
@@ -41,16 +40,13 @@ cdef inline void multiply_block(int rows, int vectors, Piece* piece) noexcept no
             for i in range(rows):
                 prefetch_far(strip + piece.left_ahead + i * STRIP_CHANNELS)
         while True:
-            for j in range(vectors):
-                factors[j] = vload(right + j * LANES)
             prefetch_far(piece.ahead)
             # With few tiles, one fetch for each term would skip lines of a wide panel.
             if vectors * sizeof(vec) > 2 * CACHE_LINE:
                 prefetch_far(piece.ahead + (piece.ahead_step >> 1))
             for i in range(rows):
-                value = vsplat(left[i * STRIP_CHANNELS])
-                for j in range(vectors):
-                    sums[i * vectors + j] = vfma(value, factors[j], sums[i * vectors + j])
+                tiles[i] = left + i * STRIP_CHANNELS
+            add_term(rows, vectors, sums, tiles, 0, right)
             left, right, piece.ahead = left + 1, right + vectors * LANES, piece.ahead + piece.ahead_step
             if left == end:
                 break

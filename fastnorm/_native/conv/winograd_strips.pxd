@@ -3,7 +3,7 @@
 from fastnorm._native.common.activation cimport Activation
 from fastnorm._native.common.counting cimport ceil_div, count_below, round_up
 from fastnorm._native.common.image cimport Image, Stack, address, size_of, source_plane, stack_of
-from fastnorm._native.common.narrow cimport Narrowing, column_words
+from fastnorm._native.common.quantized cimport Quantizer, column_words
 from fastnorm._native.common.product cimport Multiply
 from fastnorm._native.common.rows cimport fill
 from fastnorm._native.common.window cimport Window, origin, window_of
@@ -44,7 +44,7 @@ cdef struct Winograd:
     char* uneven  # a flag for each tile, which is then left for mending.pxd
     char* any_uneven
     Multiply multiply
-    const Narrowing* narrowing  # if the products are of integers
+    const Quantizer* narrowing  # if the products are of integers
     const real* balance  # for that, a factor for each channel; may be null
     idx filter_depth  # words in a column of the filters
     size_t sgemm  # BLAS's product, if that is to be used instead
@@ -135,7 +135,7 @@ cdef inline idx find_strip(const Winograd* job, idx number, idx pixels, idx chan
 
 
 cdef inline outlined start_winograd(const Call* call, Job* base, Winograd* job) noexcept nogil:
-    """Its own numbers are the tile and the addresses of the matrix product, BLAS's and a Narrowing."""
+    """Its own numbers are the tile and the addresses of the matrix product, BLAS's and a Quantizer."""
     cdef const Image* out = &job.last.out
     cdef Window down = window_of(call.numbers + WINDOW_DOWN), across = window_of(call.numbers + WINDOW_ACROSS)
     cdef idx tile = call.numbers[OWN_NUMBERS], d = down.dilation
@@ -147,7 +147,7 @@ cdef inline outlined start_winograd(const Call* call, Job* base, Winograd* job) 
     job.filters, job.l2_bytes = <const real*>call.views[FILTERS_VIEW].data, call.l2_bytes
     job.multiply = <Multiply>call.numbers[OWN_NUMBERS + 1]
     job.sgemm, job.filter_depth = call.numbers[OWN_NUMBERS + 2], terms_of(job)
-    job.narrowing = <const Narrowing*>call.numbers[OWN_NUMBERS + 3]
+    job.narrowing = <const Quantizer*>call.numbers[OWN_NUMBERS + 3]
     if job.narrowing:
         job.multiply, job.filter_depth = job.narrowing.multiply, column_words(terms_of(job))
     job.tile, job.dilation, job.down, job.across = tile, d, down, across

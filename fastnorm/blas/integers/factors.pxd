@@ -1,14 +1,14 @@
 # The Jobs that turn an image into the rows, and packed floats into the panels, that the microkernel reads.
 
 from fastnorm._native.common.counting cimport ceil_div, round_up
-from fastnorm._native.common.narrow cimport column_words
+from fastnorm._native.common.quantized cimport column_words
 from fastnorm._native.common.product cimport PANEL
 from fastnorm._native.simd.bits cimport vint, vint_subtract, vxor
 from fastnorm._native.simd.integer cimport vget_bytes, vpairs, vput_bytes
 from fastnorm._native.simd.vector cimport LANES, idx, real, vec, vstore
 from fastnorm._native.runtime.job cimport (
     FLOAT32, GRAIN, INT8, UINT8, Call, Job, Scratch, View, add_phase, elements_of, outlined, set_work)
-from fastnorm.blas.integers.narrowing cimport narrow_panels, narrow_rows
+from fastnorm.blas.integers.quantize cimport quantize_panels, quantize_rows
 
 cdef struct Task:
     Scratch space
@@ -43,7 +43,7 @@ cdef inline outlined rows_worker(void* context, idx start, idx stop, int _thread
                                         + start % x.shape[2] * x.steps[2])
         to = call.views[1].data + start * pitch
         if x.type == FLOAT32:
-            narrow_rows(<real*>to, pitch // 4, <const real*>source, x.steps[2], count, depth, call.numbers[0],
+            quantize_rows(<real*>to, pitch // 4, <const real*>source, x.steps[2], count, depth, call.numbers[0],
                         <const real*>call.views[3].data)
         else:
             for row in range(count):
@@ -69,7 +69,7 @@ cdef inline outlined panels_worker(void* context, idx start, idx stop, int _thre
     cdef idx panels = ceil_div(padded, PANEL), task, column
     for task in range(start, stop):
         column = task // panels * padded + task % panels * PANEL
-        narrow_panels(<real*>call.views[1].data + column * taps * column_words(depth),
+        quantize_panels(<real*>call.views[1].data + column * taps * column_words(depth),
                       <real*>call.views[0].data + column * taps * depth,
                       min(PANEL, padded - task % panels * PANEL), taps, depth)
 

@@ -7,8 +7,8 @@ from libc.string cimport memset
 from fastnorm._native.common.activation cimport Activation
 from fastnorm._native.common.counting cimport ceil_div, clamp, even_share, round_up
 from fastnorm._native.common.cutting cimport Cut, Extent, refine_cut, split_range
-from fastnorm._native.common.finishing cimport Rows, finish_rows
-from fastnorm._native.common.narrow cimport row_words
+from fastnorm._native.common.output_stage cimport OutputRows, write_output_rows
+from fastnorm._native.common.quantized cimport row_words
 from fastnorm._native.common.product cimport BLOCK_ROWS, BLOCK_VECTORS, PANEL
 from fastnorm._native.common.spans cimport over_span
 from fastnorm._native.common.window cimport Window, origin, window_of
@@ -167,7 +167,7 @@ cdef inline outlined finish(const Layer* job, real* sums, idx top, idx rows, idx
     cdef const View* out = &call.views[<int>OUT]
     cdef const View* residual = &call.views[<int>RESIDUAL]
     cdef char* corner = out.data + (top * out.steps[0] + first) * out.itemsize
-    cdef Rows piece = Rows(sums, NULL, NULL, <elem*>corner, rows, columns, job.pitch, 0, out.steps[0])
+    cdef OutputRows piece = OutputRows(sums, NULL, NULL, <elem*>corner, rows, columns, job.pitch, 0, out.steps[0])
     cdef idx starts[MOST_AXES]
     cdef idx counts[MOST_AXES]
     cdef int last
@@ -183,7 +183,7 @@ cdef inline outlined finish(const Layer* job, real* sums, idx top, idx rows, idx
         if residual.data:
             piece.residual_step = residual.steps[0]
             piece.residual = <elem*>residual.data + top * piece.residual_step + first
-        finish_rows(&piece, Activation(call.numbers[<int>ACTIVATION], call.reals[<int>SLOPE]))
+        write_output_rows(&piece, Activation(call.numbers[<int>ACTIVATION], call.reals[<int>SLOPE]))
     if call.program:
         last = call.program_views.rank - 1
         starts[last], counts[last] = first, columns

@@ -2,7 +2,7 @@
 
 from fastnorm._native.common.counting cimport ceil_div
 from fastnorm._native.common.lookahead cimport Lookahead, fetch_some
-from fastnorm._native.common.narrow cimport block_of_terms, column_words, words_for
+from fastnorm._native.common.quantized cimport block_of_terms, column_words, words_for
 from fastnorm._native.common.product cimport BLOCK_ROWS, BLOCK_VECTORS, PANEL, Product
 from fastnorm._native.simd.bits cimport vint_subtract
 from fastnorm._native.simd.integer cimport (
@@ -32,7 +32,7 @@ cdef extern from * nogil:
 # their offsets, and then four steps in each word. The others give exact sums of int32, the last three
 # of rows of unsigned bytes. SPLIT_BYTES takes the factors of BYTES, and widens the even and the odd ones.
 cdef enum Format:
-    NARROW, NIBBLES, PAIRS, BYTES, SPLIT_BYTES, DEPTHWISE
+    INT16, NIBBLES, PAIRS, BYTES, SPLIT_BYTES, DEPTHWISE
 
 cdef enum:
     MOST_ROWS = 240
@@ -156,14 +156,14 @@ cdef inline void paired_microkernel(int rows, int vectors, const Factors* all, c
         fetch_ahead(ahead, ahead_step)
         for j in range(vectors):
             ones[j] = vload(plain + j * LANES)
-        add_step(NARROW, rows, vectors, sums, left, 2 * third + k, ones, False)
+        add_step(INT16, rows, vectors, sums, left, 2 * third + k, ones, False)
         right, second, plain, ahead = right + width, second + width, plain + width, ahead + ahead_step
     for k in range(3 * third, steps):
         for j in range(vectors):
             ones[j] = vload(plain + j * LANES)
-        add_step(NARROW, rows, vectors, sums, left, k, ones, False)
+        add_step(INT16, rows, vectors, sums, left, k, ones, False)
         plain += width
-    store_sums(NARROW, rows, vectors, all, piece, row, sums, left)
+    store_sums(INT16, rows, vectors, all, piece, row, sums, left)
 
 
 cdef inline void sum_paired_rows(int vectors, const Factors* all, Piece* piece) noexcept nogil:
@@ -214,7 +214,7 @@ cdef inline void sum_panel(int format, const Factors* all, Piece* piece, idx wid
 
 # Each form has a function of its own, which leaves the compiler more registers for it.
 cdef inline outlined sum_narrow(const Factors* all, Piece* piece, idx width) noexcept nogil:
-    sum_panel(NARROW, all, piece, width)
+    sum_panel(INT16, all, piece, width)
 
 
 cdef inline outlined sum_paired(const Factors* all, Piece* piece, idx width) noexcept nogil:
@@ -250,7 +250,7 @@ cdef inline void sum_block(const Factors* all, Piece* piece, idx width) noexcept
 
 cdef inline outlined multiply_integers(const Factors* all) noexcept nogil:
     """Panel by panel, so that the right factor is read in the order in which it lies."""
-    cdef idx size = all.block // 2 + 2 if all.format == NARROW else all.block // 8 + 2
+    cdef idx size = all.block // 2 + 2 if all.format == INT16 else all.block // 8 + 2
     cdef idx column, width, tap, first
     cdef Piece piece = Piece(all.left, all.right, NULL, NULL, 0, all.column_size // all.taps, all.taps, 0,
                              False)
@@ -272,13 +272,13 @@ cdef inline outlined multiply_integers(const Factors* all) noexcept nogil:
                 piece.left_at += all.block // 2 + LANES
 
 
-cdef inline outlined multiply_narrow(const Product* product, int _form) noexcept nogil:
+cdef inline outlined multiply_int16(const Product* product, int _form) noexcept nogil:
     """In place of the product of floats. The result needs room for two more rows."""
     cdef const real* left[MOST_ROWS + BLOCK_ROWS]
     cdef idx row
     for row in range(product.rows + 2):
         left[row] = product.left + product.starts[min(row, product.rows - 1)]
-    cdef Factors all = Factors(NARROW, &left[0], product.right, product.result, product.rows, product.columns,
+    cdef Factors all = Factors(INT16, &left[0], product.right, product.result, product.rows, product.columns,
                                product.pitch, 1, 0, product.depth, block_of_terms(product.depth),
                                column_words(product.depth), product.lookahead)
     multiply_integers(&all)

@@ -45,7 +45,7 @@ from fastnorm.launch.images import (
     kernel_axes,
 )
 from fastnorm.launch.matmul import integers
-from fastnorm.launch.matmul.integer_weights import narrowing_pays
+from fastnorm.launch.matmul.integer_weights import quantizing_pays
 from fastnorm.launch.matmul.packing import packed_filters, pairs_pay
 from fastnorm.launch.matmul.products import linear
 from fastnorm.runtime import isa
@@ -182,7 +182,7 @@ class Convolver:
         precision = self.effective_precision()
         algorithm = "direct" if precision == "high" else self.algorithm
         narrows = precision == "fast" and geometry.groups == 1 and geometry.ndim == 4
-        narrows = narrows and narrowing_pays(geometry.channels, geometry.outputs, dtype)
+        narrows = narrows and quantizing_pays(geometry.channels, geometry.outputs, dtype)
         # Winograd's lanes run across the outputs, so very few are better summed directly.
         is_thin = algorithm != "winograd" and geometry.groups == 1 and geometry.outputs <= _FEW_OUTPUTS
         by_dots = is_thin and not source.planar and self._dots_pay(shape[-1], dtype)
@@ -259,7 +259,7 @@ class Convolver:
         with_blas = not narrows and self._deep.size == 1 and blas.backend(isa.current()) == "blas"
         if narrow := narrows and filters.narrow_tiles(tile):
             queue.note("int16")
-            (form, balance), narrowing = narrow, isa.integers().narrowing
+            (form, balance), narrowing = narrow, isa.integers().quantizer
         else:
             make, strides = (
                 (transformed_parts, [one.stride for one in windows]) if self._parts else (transformed, [])
@@ -362,7 +362,7 @@ class Convolver:
         x, residual, out, epilogue = self._with_channels_last(x, residual, out, epilogue)
         bias = self.filters.bias_in(queue, FLOAT32).reshape(-1)
         bias = bias.copy() if queue is NOW else bias  # `out` may share its memory
-        finish = integers.Finish(None, bias, residual, self.activation, epilogue)
+        finish = integers.OutputStage(None, bias, residual, self.activation, epilogue)
         weights = self.filters.narrowed()
         assert weights is not None
         integers.convolve(queue, x, None, weights, self.geometry.windows, out, finish)

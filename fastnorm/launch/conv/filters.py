@@ -18,8 +18,8 @@ from fastnorm.launch.matmul.integer_weights import (
     IntegerWeights,
     balance_for,
     balanced,
-    narrow_panels,
-    narrowed,
+    quantize_int16,
+    quantize_panels,
 )
 from fastnorm.launch.matmul.packing import (
     PackedWeights,
@@ -56,10 +56,10 @@ def _narrow_transformed(queue: Queue, weight: Array, tile: int) -> Array:
     floats, words = transformed(queue, weight, tile, False), isa.integers().column_words(channels)
     filters, whole = panels(queue, outputs, words * positions, FLOAT32), outputs // chunk * chunk
     if whole:
-        narrow_panels(queue, floats, filters, whole // chunk * positions, chunk, 1, channels)
+        quantize_panels(queue, floats, filters, whole // chunk * positions, chunk, 1, channels)
     if whole < outputs:
         rest = floats[whole * positions * channels :], filters[whole * positions * words :]
-        narrow_panels(queue, *rest, positions, outputs - whole, 1, channels)
+        quantize_panels(queue, *rest, positions, outputs - whole, 1, channels)
     return filters
 
 
@@ -173,7 +173,7 @@ class Filters:
         """For a direct sum of 16-bit integers. None unless the weights are constants that look trained."""
         key = isa.integers()
         if key not in self._narrowed:
-            self._narrowed[key] = None if type(self.weight) is Region else narrowed(self._dense(NOW))
+            self._narrowed[key] = None if type(self.weight) is Region else quantize_int16(self._dense(NOW))
         return self._narrowed[key]
 
     def narrow_tiles(self, tile: int) -> NarrowTiles | None:

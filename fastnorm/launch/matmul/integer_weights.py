@@ -15,11 +15,11 @@ from fastnorm.launch.matmul.survey import feature_gains, powers_of_two
 from fastnorm.runtime import isa
 
 # Terms of one tap, and columns. With fewer, narrowing the rows costs what the product saves.
-_FEWEST_NARROWED = 64, 48
+_FEWEST_QUANTIZED = 64, 48
 # A feature's gain over the median. Below the second, the feature counts as unread.
 _WIDEST_UNBALANCED, _SMALLEST_BALANCED = 4, 1e-36
 # NEON multiplies int16 no faster than float32.
-_NARROWING_GAINS = platform.machine().lower() in ("x86_64", "amd64")
+_INT16_IS_FASTER = platform.machine().lower() in ("x86_64", "amd64")
 
 
 class IntegerWeights(NamedTuple):
@@ -37,12 +37,12 @@ class IntegerWeights(NamedTuple):
         """Weights cannot be had back from it."""
 
 
-def narrowing_pays(depth: int, columns: int, dtype: np.dtype) -> bool:
-    fewest_terms, fewest_columns = _FEWEST_NARROWED
-    return _NARROWING_GAINS and dtype == FLOAT32 and depth >= fewest_terms and columns >= fewest_columns
+def quantizing_pays(depth: int, columns: int, dtype: np.dtype) -> bool:
+    fewest_terms, fewest_columns = _FEWEST_QUANTIZED
+    return _INT16_IS_FASTER and dtype == FLOAT32 and depth >= fewest_terms and columns >= fewest_columns
 
 
-def narrow_panels(
+def quantize_panels(
     queue: Queue, packed: Array, to: Array, count: int, columns: int, taps: int, depth: int
 ) -> None:
     """Of `count` matrices, one after another."""
@@ -72,7 +72,7 @@ def balanced(weight: np.ndarray, balance: np.ndarray | None) -> np.ndarray:
     return formulas.evaluate(operator.mul, out, weight, inverse.reshape(-1, *[1] * (weight.ndim - 2)))
 
 
-def narrowed(weight: np.ndarray) -> IntegerWeights | None:
+def quantize_int16(weight: np.ndarray) -> IntegerWeights | None:
     """From floats with the axes (output, feature, ...). None unless they look trained."""
     module, packed = isa.integers(), for_survey(NOW, weight)
     if (gains := feature_gains(packed)) is None:
@@ -83,9 +83,9 @@ def narrowed(weight: np.ndarray) -> IntegerWeights | None:
         floats = packed_filters(NOW, contiguous(NOW, by_tap, FLOAT32))
     size = taps * module.column_words(depth)
     narrow = panels(NOW, columns, size, FLOAT32)
-    narrow_panels(NOW, floats, narrow, 1, columns, taps, depth)
+    quantize_panels(NOW, floats, narrow, 1, columns, taps, depth)
     block = module.block_of_terms(depth)
-    return IntegerWeights(module, module.NARROW, narrow, depth, block, size, balance=balance)
+    return IntegerWeights(module, module.INT16, narrow, depth, block, size, balance=balance)
 
 
 def _padded(array: np.ndarray, multiple: int) -> np.ndarray:

@@ -34,7 +34,7 @@ class Rounding(NamedTuple):
     mixed_limits: tuple[int, int] = (0, 0)
 
 
-class Finish(NamedTuple):
+class OutputStage(NamedTuple):
     """Floats are ``activation(sums * gains + bias + residual)``."""
 
     gains: Array | None = None
@@ -99,7 +99,7 @@ def convolve(
     weights: IntegerWeights,
     windows: tuple[Window, ...] | None,
     out: Array,
-    finish: Finish,
+    finish: OutputStage,
 ) -> None:
     """`zero` is that of an `x` of bytes. Without `windows` it is a linear layer, of any rank."""
     module, (down, across), columns = weights.module, windows or (POINT, POINT), out.shape[-1]

@@ -13,7 +13,7 @@ from fastnorm.executor.queue import NOW, Array, Epilogue, Queue
 from fastnorm.executor.signatures.base import FusedActivation
 from fastnorm.launch.elementwise.activations import NO_ACTIVATION
 from fastnorm.launch.elementwise.copies import copied, copy, deliver
-from fastnorm.launch.matmul.integer_weights import narrowing_pays
+from fastnorm.launch.matmul.integer_weights import quantizing_pays
 from fastnorm.launch.matmul.packing import PackedWeights, contiguous, in_type
 from fastnorm.runtime import isa
 from fastnorm.runtime.precision import demand
@@ -115,16 +115,16 @@ def attention(
     arrays = [*(in_type(queue, one, out.dtype) for one in (queries, keys, values)), result]
     arrays += adjust.operands if adjust else ()
     program = adjust.program if adjust else None
-    narrows = demand.precision == "fast" and narrowing_pays(
+    narrows = demand.precision == "fast" and quantizing_pays(
         nominal(keys.shape[-2]), nominal(out.shape[-1]), out.dtype
     )
     if (
         narrows
         and min(nominal(keys.shape[-1]), nominal(out.shape[-2]))
-        >= kernels.products[out.dtype].fewest_narrowed
+        >= kernels.products[out.dtype].fewest_quantized
     ):
         queue.note("int16")
-        narrowing = isa.integers().narrowing
+        narrowing = isa.integers().quantizer
     else:
         narrowing = 0
     numbers, reals = (clears_nans, narrowing, hiding.mask, hiding.by_true), (hiding.score, hiding.gain)

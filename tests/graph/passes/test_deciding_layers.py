@@ -8,10 +8,10 @@ from arrays import assert_same_bits, normal
 from onnx_files import model_of
 
 import fastnorm as fn
-from fastnorm.launch.matmul.integer_weights import narrowing_pays
+from fastnorm.launch.matmul.integer_weights import quantizing_pays
 
 pytestmark = pytest.mark.skipif(
-    not narrowing_pays(96, 96, np.dtype("f")), reason='"fast" is the default here'
+    not quantizing_pays(96, 96, np.dtype("f")), reason='"fast" is the default here'
 )
 X, FIRST, SECOND = normal((40, 96)), normal((96, 96), seed="first"), normal((96, 96), seed="second")
 TABLE = normal((9, 96), seed="table")

@@ -14,7 +14,7 @@ pytestmark = pytest.mark.usefixtures("each_integer_isa")
 
 @pytest.fixture(autouse=True)
 def _on_any_cpu(monkeypatch):
-    monkeypatch.setattr(integer_weights, "_NARROWING_GAINS", True)
+    monkeypatch.setattr(integer_weights, "_INT16_IS_FASTER", True)
 
 
 def on_integers(function, *arrays):

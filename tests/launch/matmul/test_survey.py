@@ -9,13 +9,13 @@ from hard_data import assert_as_right_as_float32
 from machines import each_isa  # noqa: F401
 
 import fastnorm as fn
-from fastnorm.launch.matmul.integer_weights import narrowing_pays
+from fastnorm.launch.matmul.integer_weights import quantizing_pays
 from fastnorm.launch.matmul.packing import pack_weights
 
 pytestmark = pytest.mark.usefixtures("each_isa", "paired_everywhere")
 each_precision = pytest.mark.parametrize("precision", ["default", "fast"])
 where_fast_applies = pytest.mark.skipif(
-    not narrowing_pays(128, 128, FLOAT32), reason="int16 is no faster here"
+    not quantizing_pays(128, 128, FLOAT32), reason="int16 is no faster here"
 )
 SLACK = {"default": 2, "fast": 1000}
 

@@ -1,19 +1,19 @@
-# Factors as 16-bit integers, for clients of the product. The code is in blas/integers/, and comes by address.
+# Factors quantized to int16, for clients of the product. The code is in blas/integers/, and comes by address.
 #
-# Terms are cut into blocks, each with a unit of its own. A word of 32 bits pairs the terms k and k + LANES.
-# A block of a row is its words and then, in a whole vector, its unit and its excess (see blas/paired.pxd).
-# A panel's starts with the units and the excesses.
+# Terms are cut into blocks, each with a scale of its own. A word of 32 bits pairs the terms k and k + LANES.
+# A row's block holds its words and then, in a whole vector, its scale and its excess (see blas/paired.pxd).
+# A panel's block starts with the scales and the excesses.
 
 from fastnorm._native.common.counting cimport ceil_div, even_share, round_up
 from fastnorm._native.common.product cimport MOST_TERMS, Multiply
 from fastnorm._native.simd.vector cimport LANES, idx, real
 
-cdef struct Narrowing:
-    Multiply multiply  # of narrow rows and panels
+cdef struct Quantizer:
+    Multiply multiply  # of quantized rows and panels
     # `to` may be `x`, if the pitch is the same and has room. `balance` is null, or a factor for each term.
     void (*rows)(real* to, idx to_pitch, const real* x, idx pitch, idx rows, idx depth,
                  idx block, const real* balance) noexcept nogil
-    # Of a matrix packed as [panel][tap][k][column].
+    # It quantizes a matrix that is packed as [panel][tap][k][column].
     void (*panels)(real* to, const real* packed, idx columns, idx taps, idx depth) noexcept nogil
 
 

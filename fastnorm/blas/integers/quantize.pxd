@@ -1,4 +1,4 @@
-# Floats as 16-bit integers, in the layout of _native/common/narrow.pxd.
+# Floats as 16-bit integers, in the layout of _native/common/quantized.pxd.
 #
 # No input can overflow a sum. A block of a row is scaled to a length of at most ROW_LENGTH, and a block of a
 # column to at most COLUMN_LENGTH. Rounding moves each of at most 256 terms by under 1, and so a length by
@@ -11,7 +11,7 @@
 from libc.math cimport INFINITY, NAN, sqrt
 
 from fastnorm._native.common.counting cimport round_up
-from fastnorm._native.common.narrow cimport block_of_terms, words_for
+from fastnorm._native.common.quantized cimport block_of_terms, words_for
 from fastnorm._native.common.product cimport MOST_TERMS, PANEL
 from fastnorm._native.common.rows cimport scale_terms
 from fastnorm._native.simd.bits cimport vand, vany, vint, vint_add, vis_less, vxor
@@ -120,7 +120,7 @@ cdef inline void add_excesses(real* words, idx pitch, idx rows, idx terms, idx p
         (<int*>words)[row * pitch + place] = (<int*>totals)[row]
 
 
-cdef inline outlined narrow_rows(real* to, idx to_pitch, const real* x, idx pitch, idx rows, idx depth,
+cdef inline outlined quantize_rows(real* to, idx to_pitch, const real* x, idx pitch, idx rows, idx depth,
                                  idx block, const real* balance) noexcept nogil:
     cdef real balanced[LANES * MOST_TERMS]
     cdef real units[LANES]
@@ -188,7 +188,7 @@ cdef inline void narrow_columns(real* to, const real* x, idx width, idx terms) n
     vstore(to + width, excess)
 
 
-cdef inline outlined narrow_panels(real* to, const real* packed, idx columns, idx taps,
+cdef inline outlined quantize_panels(real* to, const real* packed, idx columns, idx taps,
                                    idx depth) noexcept nogil:
     cdef idx padded = round_up(columns, LANES), block = block_of_terms(depth), panel, width, first, c, _tap
     for panel from 0 <= panel < padded by PANEL:

@@ -1,4 +1,4 @@
-# The last pass over a product's sums: bias, residual and activation, into rows of the result.
+# The output stage of a product: it adds the bias and residual to the sums, activates them and writes them.
 
 from fastnorm._native.common.activation cimport (
     ABREAST, GELU, GELU_TANH, HARD_SWISH, IDENTITY, RELU, RELU6, SILU, Activation, activate,
@@ -7,7 +7,7 @@ from fastnorm._native.simd.vector cimport (
     LANES, LINE_ELEMS, elem, idx, prefetch_far, real, vec, vget, vload, vload_some, vput)
 from fastnorm._native.runtime.job cimport outlined
 
-cdef struct Rows:
+cdef struct OutputRows:
     const real* sums  # in whole vectors
     const real* bias  # may be null
     const elem* residual  # may be null
@@ -15,15 +15,15 @@ cdef struct Rows:
     idx count, columns, pitch, residual_step, out_step
 
 
-cdef inline Rows some_rows(const Rows* rows, idx first, idx count) noexcept nogil:
-    cdef Rows some = rows[0]
+cdef inline OutputRows some_rows(const OutputRows* rows, idx first, idx count) noexcept nogil:
+    cdef OutputRows some = rows[0]
     some.sums, some.out, some.count = some.sums + first * some.pitch, some.out + first * some.out_step, count
     if some.residual:
         some.residual += first * some.residual_step
     return some
 
 
-cdef inline void prefetch_rows(const Rows* rows) noexcept nogil:
+cdef inline void prefetch_rows(const OutputRows* rows) noexcept nogil:
     cdef idx row, at
     for row in range(rows.count):
         for at from 0 <= at < rows.columns by LINE_ELEMS:
@@ -32,14 +32,14 @@ cdef inline void prefetch_rows(const Rows* rows) noexcept nogil:
                 prefetch_far(rows.residual + row * rows.residual_step + at)
 
 
-cdef inline vec total_at(const Rows* rows, idx at, idx lanes) noexcept nogil:
+cdef inline vec total_at(const OutputRows* rows, idx at, idx lanes) noexcept nogil:
     cdef vec value = vload(rows.sums + at)
     if rows.bias:
         value = value + vload_some(rows.bias + at, lanes)
     return value + vget(rows.residual + at, lanes) if rows.residual else value
 
 
-cdef inline void finish_with(Rows rows, Activation activation, bint is_smooth) noexcept nogil:
+cdef inline void write_rows_with(OutputRows rows, Activation activation, bint is_smooth) noexcept nogil:
     cdef idx whole = rows.columns // LANES * LANES, at, _row
     cdef idx together = rows.columns // (ABREAST * LANES) * (ABREAST * LANES) if is_smooth else 0
     cdef vec values[ABREAST]
@@ -61,17 +61,17 @@ cdef inline void finish_with(Rows rows, Activation activation, bint is_smooth) n
             rows.residual += rows.residual_step
 
 
-cdef inline outlined finish_rows(const Rows* rows, Activation activation) noexcept nogil:
+cdef inline outlined write_output_rows(const OutputRows* rows, Activation activation) noexcept nogil:
     """The commonest activations get loops of their own."""
     if activation.kind == IDENTITY:
-        finish_with(rows[0], Activation(IDENTITY, 0), False)
+        write_rows_with(rows[0], Activation(IDENTITY, 0), False)
     elif activation.kind == RELU:
-        finish_with(rows[0], Activation(RELU, 0), False)
+        write_rows_with(rows[0], Activation(RELU, 0), False)
     elif activation.kind == RELU6:
-        finish_with(rows[0], Activation(RELU6, 0), False)
+        write_rows_with(rows[0], Activation(RELU6, 0), False)
     elif activation.kind == HARD_SWISH:
-        finish_with(rows[0], Activation(HARD_SWISH, 0), False)
+        write_rows_with(rows[0], Activation(HARD_SWISH, 0), False)
     elif activation.kind == GELU:
-        finish_with(rows[0], Activation(GELU, 0), True)
+        write_rows_with(rows[0], Activation(GELU, 0), True)
     else:
-        finish_with(rows[0], activation, SILU <= activation.kind <= GELU_TANH)
+        write_rows_with(rows[0], activation, SILU <= activation.kind <= GELU_TANH)
