@@ -6,7 +6,7 @@ import numpy as np
 
 from fastnorm import functional
 from fastnorm.arrays.arguments import Shape
-from fastnorm.launch.resize.axes import Scale, Size, is_sequence, ranks_of, stretches
+from fastnorm.launch.resize.axes import Scale, Size, is_sequence, ranks_of, resize_axes
 from fastnorm.nn._module import Module
 
 
@@ -28,7 +28,7 @@ class Upsample(Module):
         self._sizes((1024,) * (len(given) if is_sequence(given) and len(given) in ranks else ranks[0]))
 
     def _sizes(self, plane: Shape) -> list[int]:
-        axes = stretches(
+        axes = resize_axes(
             "Upsample", plane, self.size, self.scale_factor, self.mode, self.align_corners or False
         )
         return [axis.size for axis in axes]

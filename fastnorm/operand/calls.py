@@ -92,7 +92,7 @@ def _conv_call(named: Options) -> tuple[Sequence[object], Options]:
 def pool_call(name: str, rank: int, named: Options) -> tuple[Sequence[object], Options]:
     (x,), nhwc = operands(name, named, ("x",)), has_channels_last(name, named.pop("channel_axis"), rank + 2)
     options = {key: flag(name, key, named.pop(key)) for key in named.keys() & {"count_include_pad"}}
-    axes = tuple(pooling.sweeps(name, kernel_shape(name, x.shape, nhwc, rank + 2)[2:], **named))
+    axes = tuple(pooling.pool_axes(name, kernel_shape(name, x.shape, nhwc, rank + 2)[2:], **named))
     return (x,), {"axes": axes, "nhwc": nhwc, **options}
 
 

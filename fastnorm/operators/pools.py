@@ -10,18 +10,18 @@ from fastnorm.arrays.arguments import float_type
 from fastnorm.arrays.region import placeholder
 from fastnorm.executor.queue import NOW, Array, Queue
 from fastnorm.launch.images import caller_axes, caller_shape, image, kernel_axes
-from fastnorm.launch.pool.pooling import Sweep, divisors, pool_gradient, pooled
+from fastnorm.launch.pool.pooling import PoolAxis, divisors, pool_gradient, pooled
 from fastnorm.operators.base import Gradients, Hlo, Operator
 from fastnorm.operators.elementwise import widened
 
 
-def _infer(x: np.ndarray, axes: Sequence[Sweep], nhwc: bool, **_: object) -> np.ndarray:
+def _infer(x: np.ndarray, axes: Sequence[PoolAxis], nhwc: bool, **_: object) -> np.ndarray:
     shape = *kernel_axes(x, nhwc).shape[:2], *(axis.outputs for axis in axes)
     return placeholder(caller_shape(shape, nhwc), float_type(x.dtype))
 
 
 def _lower_pool(
-    result: np.ndarray, x: Hlo, axes: Sequence[Sweep], nhwc: bool, count_include_pad: bool | None = None
+    result: np.ndarray, x: Hlo, axes: Sequence[PoolAxis], nhwc: bool, count_include_pad: bool | None = None
 ) -> Hlo:
     x = widened(kernel_axes(x, nhwc))
     padding = [
@@ -44,7 +44,7 @@ def _lower_pool(
 
 def _pool(name: str) -> Operator:
     def job(
-        queue: Queue, x: Array, axes: Sequence[Sweep], nhwc: bool, out: Array = None, **options: bool
+        queue: Queue, x: Array, axes: Sequence[PoolAxis], nhwc: bool, out: Array = None, **options: bool
     ) -> Array:
         return pooled(queue, name, image(queue, name, x, nhwc, x.ndim), axes, out, **options)
 
@@ -52,7 +52,7 @@ def _pool(name: str) -> Operator:
         grad: np.ndarray,
         _: object,
         x: np.ndarray,
-        axes: Sequence[Sweep],
+        axes: Sequence[PoolAxis],
         nhwc: bool,
         count_include_pad: Any = None,
     ) -> Gradients:

@@ -13,7 +13,7 @@ from fastnorm.launch.images import caller_axes, kernel_shape
 from fastnorm.launch.matmul import integer_weights, integers, nibbles
 from fastnorm.launch.matmul.integer_weights import IntegerWeights
 from fastnorm.launch.matmul.nibbles import NibbleWeights
-from fastnorm.launch.pool.pooling import Sweep
+from fastnorm.launch.pool.pooling import PoolAxis
 from fastnorm.operators.base import Layout, Operator, like
 from fastnorm.operators.products import MATMUL
 from fastnorm.runtime.precision import demand
@@ -114,7 +114,7 @@ INTEGER_PRODUCT = Operator(
 )
 
 
-def pools_as_bytes(x: Array, axes: Sequence[Sweep]) -> bool:
+def pools_as_bytes(x: Array, axes: Sequence[PoolAxis]) -> bool:
     """Windows that overlap much are quicker as floats, which are pooled an axis at a time."""
     if x.ndim != 4 or x.dtype.itemsize != 1 or x.dtype.kind not in "iu" or x.size == 0:
         return False

@@ -10,14 +10,14 @@ from fastnorm.arrays.arguments import COMPUTE_TYPES, FLOAT32, float_type
 from fastnorm.arrays.region import placeholder
 from fastnorm.executor.queue import NOW
 from fastnorm.launch.images import caller_axes, caller_shape, image, kernel_axes
-from fastnorm.launch.resize.axes import LINEAR, Filter, Stretch
+from fastnorm.launch.resize.axes import LINEAR, Filter, ResizeAxis
 from fastnorm.launch.resize.photos import as_batch, filtered, resized_shape
 from fastnorm.launch.resize.resampling import tap_table
-from fastnorm.launch.resize.resize import has_own_kernel, resize_gradient, sources, stretched
+from fastnorm.launch.resize.resize import has_own_kernel, launch_resize, resize_gradient, sources
 from fastnorm.operators.base import Gradients, Hlo, Layout, Operator
 
 
-def _lower_axis(x: Hlo, axis: int, stretch: Stretch, kind: Filter) -> Hlo:
+def _lower_axis(x: Hlo, axis: int, stretch: ResizeAxis, kind: Filter) -> Hlo:
     places, weights = tap_table(stretch, kind, x.dtype)
     if places.shape[1] == 1:
         return np.take(x, places[:, 0], axis)
@@ -26,7 +26,7 @@ def _lower_axis(x: Hlo, axis: int, stretch: Stretch, kind: Filter) -> Hlo:
     )
 
 
-def _lower_plane(x: Hlo, axes: Sequence[Stretch]) -> Hlo:
+def _lower_plane(x: Hlo, axes: Sequence[ResizeAxis]) -> Hlo:
     """As in its kernel, along an axis that changes a NaN reaches even neighbours that give it no weight."""
     for axis in (3, 2):
         before, after, fraction = sources(axes[axis - 2], x.dtype)
@@ -38,7 +38,7 @@ def _lower_plane(x: Hlo, axes: Sequence[Stretch]) -> Hlo:
     return x
 
 
-def _lower(result: np.ndarray, x: Hlo, axes: Sequence[Stretch], nhwc: bool, kind: Filter = LINEAR) -> Hlo:
+def _lower(result: np.ndarray, x: Hlo, axes: Sequence[ResizeAxis], nhwc: bool, kind: Filter = LINEAR) -> Hlo:
     x = kernel_axes(x, nhwc).astype(COMPUTE_TYPES[result.dtype])
     if has_own_kernel(axes, kind):
         x = _lower_plane(x, axes)
@@ -48,30 +48,30 @@ def _lower(result: np.ndarray, x: Hlo, axes: Sequence[Stretch], nhwc: bool, kind
     return caller_axes(x, nhwc).astype(result.dtype)
 
 
-def _infer(x: np.ndarray, axes: Sequence[Stretch], nhwc: bool, kind: Filter = LINEAR) -> np.ndarray:
+def _infer(x: np.ndarray, axes: Sequence[ResizeAxis], nhwc: bool, kind: Filter = LINEAR) -> np.ndarray:
     shape = (*kernel_axes(x, nhwc).shape[:2], *[axis.size for axis in axes])
     return placeholder(caller_shape(shape, nhwc), float_type(x.dtype))
 
 
 def _gradient(
-    grad: np.ndarray, *_: object, axes: Sequence[Stretch], nhwc: bool, kind: Filter = LINEAR
+    grad: np.ndarray, *_: object, axes: Sequence[ResizeAxis], nhwc: bool, kind: Filter = LINEAR
 ) -> Gradients:
     return (resize_gradient(image(NOW, "resize", grad, nhwc, grad.ndim), axes, kind),)
 
 
 RESIZE = Operator(
     "resize",
-    partial(stretched, NOW),
+    partial(launch_resize, NOW),
     _infer,
     _gradient,
     _lower,
-    job=stretched,
+    job=launch_resize,
     takes_epilogue=True,
     strided=True,
 )
 
 
-def _lower_image(result: np.ndarray, x: Hlo, axes: Sequence[Stretch], kind: Filter) -> Hlo:
+def _lower_image(result: np.ndarray, x: Hlo, axes: Sequence[ResizeAxis], kind: Filter) -> Hlo:
     is_integer, x = x.dtype.kind == "u", x.astype(COMPUTE_TYPES.get(result.dtype, FLOAT32))
     lost_rows, lost_columns = (axis.length - axis.size for axis in axes)
     # Clipping makes the order matter, so it is the kernel's.

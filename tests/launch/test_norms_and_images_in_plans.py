@@ -10,8 +10,8 @@ from fastnorm.arrays.region import Region, placeholder
 from fastnorm.executor.queue import NOW, Epilogue
 from fastnorm.launch.elementwise.machine import assemble
 from fastnorm.launch.elementwise.terms import Term
-from fastnorm.launch.pool.pooling import sweep_of
-from fastnorm.launch.resize.axes import stretches
+from fastnorm.launch.pool.pooling import pool_axis
+from fastnorm.launch.resize.axes import resize_axes
 from fastnorm.operators import norms, pools
 from fastnorm.operators.resize import RESIZE
 
@@ -144,11 +144,11 @@ def test_an_epilogue_meets_each_element_once(name, shape, order, threads):
 
 def resizing(**options):
     options = {"size": None, "scale": None, "mode": "bilinear", "align_corners": False, **options}
-    return RESIZE, lambda plane: stretches("resize", plane, **options), {}
+    return RESIZE, lambda plane: resize_axes("resize", plane, **options), {}
 
 
 def pooling(operator, **options):
-    return operator, lambda plane: [sweep_of(length, 3, 2, 1, 1, True) for length in plane], options
+    return operator, lambda plane: [pool_axis(length, 3, 2, 1, 1, True) for length in plane], options
 
 
 IMAGES = {

@@ -14,7 +14,7 @@ from fastnorm.launch.elementwise.activations import NO_ACTIVATION
 from fastnorm.launch.elementwise.copies import copied, copy
 from fastnorm.launch.matmul.integer_weights import IntegerWeights
 from fastnorm.launch.matmul.packing import contiguous
-from fastnorm.launch.pool.pooling import Sweep
+from fastnorm.launch.pool.pooling import PoolAxis
 from fastnorm.runtime import isa
 
 _UINT8 = np.dtype(np.uint8)
@@ -137,7 +137,7 @@ def convolve(
         copy(queue, out, result)
 
 
-def max_pool(queue: Queue, x: Array, axes: tuple[Sweep, ...], out: Array) -> None:
+def max_pool(queue: Queue, x: Array, axes: tuple[PoolAxis, ...], out: Array) -> None:
     result = out if _adjoins(out) else queue.empty(out.shape, out.dtype)
     windows = [number for axis in axes for number in (axis.size, axis.stride, axis.padding)]
     queue.launch(isa.integers().max_pool, (x if _adjoins(x) else copied(queue, x, x.dtype), result), windows)

@@ -24,7 +24,7 @@ from fastnorm.launch.images import (
 _FEWEST_TURNED = 8
 
 
-class Sweep(NamedTuple):
+class PoolAxis(NamedTuple):
     """How a pooling window moves along one axis."""
 
     length: int
@@ -35,12 +35,14 @@ class Sweep(NamedTuple):
     outputs: int
 
 
-def sweep_of(length: int, size: int, stride: int, padding: int, padding_after: int, ceil_mode: bool) -> Sweep:
+def pool_axis(
+    length: int, size: int, stride: int, padding: int, padding_after: int, ceil_mode: bool
+) -> PoolAxis:
     beyond = padding_after - size + stride
     if ceil_mode:
         # Rounding up may not add a window that holds only padding.
         beyond = min(0, beyond) + stride - 1
-    return Sweep(length, size, stride, padding, padding_after, (length + padding + beyond) // stride)
+    return PoolAxis(length, size, stride, padding, padding_after, (length + padding + beyond) // stride)
 
 
 def window_options(
@@ -53,25 +55,25 @@ def window_options(
     return sizes, sizes if stride is None else window_values(function, "stride", stride, 1, rank), paddings
 
 
-def sweeps(
+def pool_axes(
     function: str, plane: Shape, kernel_size: Sizes, stride: Sizes | None, padding: Sizes, ceil_mode: bool
-) -> tuple[Sweep, ...]:
+) -> tuple[PoolAxis, ...]:
     ceil_mode = flag(function, "ceil_mode", ceil_mode)
     sizes, strides, paddings = window_options(function, kernel_size, stride, padding, len(plane))
-    found = tuple(map(sweep_of, plane, sizes, strides, paddings, paddings, [ceil_mode] * len(plane)))
+    found = tuple(map(pool_axis, plane, sizes, strides, paddings, paddings, [ceil_mode] * len(plane)))
     if any(one.length < 1 or one.outputs < 1 for one in found):
         raise ValueError(f"{function}: kernel_size {kernel_size} does not fit x's padded plane of {plane}")
     return found
 
 
-_remembered_sweeps = remembering(sweeps)
+_remembered_sweeps = remembering(pool_axes)
 
 
-def unpooled(length: int) -> Sweep:
-    return Sweep(length, 1, 1, 0, 0, length)
+def unpooled(length: int) -> PoolAxis:
+    return PoolAxis(length, 1, 1, 0, 0, length)
 
 
-def divisors(sweep: Sweep, count_include_pad: bool, dtype: np.dtype) -> np.ndarray:
+def divisors(sweep: PoolAxis, count_include_pad: bool, dtype: np.dtype) -> np.ndarray:
     """How many values each window averages along the axis, as the kernel counts them."""
     counts = np.empty(sweep.outputs, dtype)
     NOW.launch(kernels.norms_and_images[counts.dtype].pool_divisors, [counts], (*sweep, count_include_pad))
@@ -111,19 +113,19 @@ def avg_pool2d(
     return pooled(NOW, name, source, axes, out, flag(name, "count_include_pad", count_include_pad))
 
 
-def _numbers(axes: Sequence[Sweep], planar: bool, count_include_pad: bool | None) -> tuple[int, ...]:
+def _numbers(axes: Sequence[PoolAxis], planar: bool, count_include_pad: bool | None) -> tuple[int, ...]:
     return *axes[0], *axes[1], planar, count_include_pad is not None, bool(count_include_pad)
 
 
 def _pool(
-    queue: Queue, x: Array, out: Array, axes: Sequence[Sweep], planar: bool, average: bool | None
+    queue: Queue, x: Array, out: Array, axes: Sequence[PoolAxis], planar: bool, average: bool | None
 ) -> None:
     """In a volume, plane by plane."""
     queue.launch(kernels.norms_and_images[x.dtype].pool, (x, out), _numbers(axes, planar, average))
 
 
 def _pooled_planes(
-    queue: Queue, x: Array, axes: Sequence[Sweep], planar: bool, average: bool | None
+    queue: Queue, x: Array, axes: Sequence[PoolAxis], planar: bool, average: bool | None
 ) -> Array:
     shape = *x.shape[:3], axes[1].outputs, axes[2].outputs
     planes = queue.empty(shape, x.dtype, image_order(planar, 5))
@@ -136,7 +138,7 @@ def _as_rows(volume: Array) -> Array:
     return volume.reshape(*volume.shape[:3], volume.shape[3] * volume.shape[4])
 
 
-def _across_planes(axes: Sequence[Sweep]) -> tuple[Sweep, Sweep]:
+def _across_planes(axes: Sequence[PoolAxis]) -> tuple[PoolAxis, PoolAxis]:
     return axes[0], unpooled(axes[1].outputs * axes[2].outputs)
 
 
@@ -144,7 +146,7 @@ def pooled(
     queue: Queue,
     function: str,
     source: Image,
-    axes: Sequence[Sweep],
+    axes: Sequence[PoolAxis],
     out: Array | None,
     count_include_pad: bool | None = None,
 ) -> Array:
@@ -167,7 +169,7 @@ def pooled(
 
 
 def _spread(
-    grad: np.ndarray, x: np.ndarray, axes: Sequence[Sweep], planar: bool, average: bool | None
+    grad: np.ndarray, x: np.ndarray, axes: Sequence[PoolAxis], planar: bool, average: bool | None
 ) -> Array:
     dtype, order = COMPUTE_TYPES[grad.dtype], image_order(planar, x.ndim)
     if x.size and average is None and all(one == (2 * one.outputs, 2, 2, 0, 0, one.outputs) for one in axes):
@@ -187,7 +189,7 @@ def _spread(
 
 
 def pool_gradient(
-    grad: np.ndarray, source: Image, axes: Sequence[Sweep], count_include_pad: bool | None
+    grad: np.ndarray, source: Image, axes: Sequence[PoolAxis], count_include_pad: bool | None
 ) -> np.ndarray:
     """`grad` has the kernels' axes."""
     x, planar = source.array, source.planar

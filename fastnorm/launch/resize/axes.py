@@ -21,7 +21,7 @@ _COUNTS = "one number", "one number or two", "one number or three"
 _SMALL_IMAGE, _FEW_CHANNELS = 128, 3
 
 
-class Stretch(NamedTuple):
+class ResizeAxis(NamedTuple):
     """How one axis is resized. Its lengths may be free, so coordinates.pxd works out the step.
 
     Output i lies at the source coordinate ``(i + offset) / scale - offset + shift``.
@@ -60,7 +60,7 @@ ROUNDINGS = {
 
 
 class Filter(NamedTuple):
-    """How inputs are weighted, except by a Stretch that rounds; see filter_taps.pxd."""
+    """How inputs are weighted, except by a ResizeAxis that rounds; see filter_taps.pxd."""
 
     radius: int = 1  # 1 is linear, 2 cubic and 3 Lanczos
     antialias: bool = False  # it is as much wider as the axis shrinks
@@ -80,9 +80,9 @@ def usual_filter(mode: str, antialias: bool) -> Filter:
     return Filter(1, True, True) if antialias else LINEAR
 
 
-def kernel_arguments(axes: Sequence[Stretch]) -> tuple[tuple[int, ...], tuple[float, ...]]:
+def kernel_arguments(axes: Sequence[ResizeAxis]) -> tuple[tuple[int, ...], tuple[float, ...]]:
     numbers, reals = axes[0].arguments()
-    for more_numbers, more_reals in map(Stretch.arguments, axes[1:]):
+    for more_numbers, more_reals in map(ResizeAxis.arguments, axes[1:]):
         numbers, reals = numbers + more_numbers, reals + more_reals
     return numbers, reals
 
@@ -118,11 +118,13 @@ def ranks_of(function: str, mode: str) -> Shape:
     return MODE_RANKS[mode]
 
 
-def _nearest(plane: Shape, sizes: Sequence[int], scales: Sequence[float | None], depth: int) -> list[Stretch]:
+def _nearest(
+    plane: Shape, sizes: Sequence[int], scales: Sequence[float | None], depth: int
+) -> list[ResizeAxis]:
     """Where a scale such as 1.2 or 2.2 keeps or doubles a length, PyTorch's second kernel ignores it."""
     axes = []
     for length, size, scale in zip(plane, sizes, scales):
-        axis = Stretch(length, size, scale, rounding="floor")
+        axis = ResizeAxis(length, size, scale, rounding="floor")
         if scale and 1 < scale < 3 and scale != 2 and size == int(scale) * length:
             is_small = len(plane) == 2 and sum(sizes) <= _SMALL_IMAGE
             if is_small or (len(plane) > 1 and depth > _FEW_CHANNELS):
@@ -133,7 +135,7 @@ def _nearest(plane: Shape, sizes: Sequence[int], scales: Sequence[float | None],
     return axes
 
 
-def stretches(
+def resize_axes(
     function: str,
     plane: Shape,
     size: Size | None,
@@ -142,7 +144,7 @@ def stretches(
     align_corners: bool,
     antialias: bool = False,
     depth: int = 1,
-) -> list[Stretch]:
+) -> list[ResizeAxis]:
     """`depth` is the number of channels if they come last, and otherwise 1."""
     nearest, corners = mode == "nearest", flag(function, "align_corners", align_corners)
     if nearest and (corners or antialias):
@@ -169,7 +171,7 @@ def stretches(
     # Only its plain bicubic resamples an axis whose length stays under a scale such as 1.05.
     divides = mode == "bicubic" and not (antialias or corners)
     return [
-        Stretch(
+        ResizeAxis(
             length,
             size,
             scale,

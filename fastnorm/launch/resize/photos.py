@@ -11,7 +11,7 @@ from fastnorm.executor import kernels
 from fastnorm.executor.queue import NOW, Array, Queue
 from fastnorm.launch.elementwise.copies import deliver, is_plain
 from fastnorm.launch.images import Destination, Image, is_planar, kernel_axes
-from fastnorm.launch.resize.axes import Filter, Size, Stretch, is_sequence, usual_filter
+from fastnorm.launch.resize.axes import Filter, ResizeAxis, Size, is_sequence, usual_filter
 from fastnorm.launch.resize.resampling import resample
 
 _NAME = "resize_image"
@@ -33,11 +33,11 @@ def photo_options(shape: Shape, dtype: np.dtype, size: Size, mode: str, antialia
         raise TypeError(
             f"{_NAME}: image must hold uint8, uint16 or floats, not {dtype}; mode 'nearest' takes any type"
         )
-    axes = tuple(Stretch(*axis, offset=0.5) for axis in zip(shape, pair(_NAME, "size", size, 1)))
+    axes = tuple(ResizeAxis(*axis, offset=0.5) for axis in zip(shape, pair(_NAME, "size", size, 1)))
     return {"axes": axes, "kind": usual_filter(mode, flag(_NAME, "antialias", antialias))}
 
 
-def resized_shape(shape: Shape, axes: tuple[Stretch, ...]) -> Shape:
+def resized_shape(shape: Shape, axes: tuple[ResizeAxis, ...]) -> Shape:
     return axes[0].size, axes[1].size, *shape[2:]
 
 
@@ -46,7 +46,9 @@ def as_batch(image: Array) -> Array:
     return image[None] if image.ndim == 3 else image[None, :, :, None]
 
 
-def filtered(queue: Queue, image: Array, axes: tuple[Stretch, ...], kind: Filter, out: Array = None) -> Array:
+def filtered(
+    queue: Queue, image: Array, axes: tuple[ResizeAxis, ...], kind: Filter, out: Array = None
+) -> Array:
     dtype, shape = image.dtype.newbyteorder("="), resized_shape(image.shape, axes)
     out = queue.empty(shape, dtype) if out is None else out
     check_out(_NAME, out, shape, dtype)
@@ -59,14 +61,14 @@ def filtered(queue: Queue, image: Array, axes: tuple[Stretch, ...], kind: Filter
     return out
 
 
-def nearest_sources(axis: Stretch) -> np.ndarray:
+def nearest_sources(axis: ResizeAxis) -> np.ndarray:
     """The pixel under each centre. Pillow adds the steps up, which decides where a centre is on an edge."""
     steps = np.full(int(axis.size), int(axis.length) / int(axis.size))
     steps[0] /= 2
     return np.minimum(steps.cumsum().astype(np.intp), int(axis.length) - 1)
 
 
-def _picked(image: np.ndarray, axes: tuple[Stretch, ...], out: np.ndarray | None) -> np.ndarray:
+def _picked(image: np.ndarray, axes: tuple[ResizeAxis, ...], out: np.ndarray | None) -> np.ndarray:
     shape = resized_shape(image.shape, axes)
     if not (is_plain(image) and image.size):
         out = np.empty(shape, image.dtype) if out is None else out

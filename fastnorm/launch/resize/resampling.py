@@ -10,7 +10,7 @@ from fastnorm.executor import kernels
 from fastnorm.executor.queue import NOW, Array, Queue
 from fastnorm.launch.elementwise.copies import copied, copy
 from fastnorm.launch.images import fits, image_order
-from fastnorm.launch.resize.axes import Filter, Stretch, kernel_arguments
+from fastnorm.launch.resize.axes import Filter, ResizeAxis, kernel_arguments
 
 _PLANAR, _THIN, _DEEP = range(3)
 # Up to so many channels, or so many samples from a pixel to the next, the lanes run across rows.
@@ -19,12 +19,12 @@ _MOST_THIN = 4
 _MOST_NARROW_SHRINKAGE = 1024
 
 
-def _arguments(axes: Sequence[Stretch], kind: Filter) -> tuple[tuple[int, ...], tuple[float, ...]]:
+def _arguments(axes: Sequence[ResizeAxis], kind: Filter) -> tuple[tuple[int, ...], tuple[float, ...]]:
     numbers, reals = kernel_arguments(axes)
     return (*numbers, *kind[:3]), (*reals, kind.cubic)
 
 
-def tap_table(stretch: Stretch, kind: Filter, dtype: np.dtype) -> tuple[np.ndarray, np.ndarray]:
+def tap_table(stretch: ResizeAxis, kind: Filter, dtype: np.dtype) -> tuple[np.ndarray, np.ndarray]:
     """The kernel's own inputs and weights, by output and tap. A short window repeats its last input."""
     kernel, arguments = kernels.resampling[dtype].taps, _arguments([stretch], kind)
     firsts, counts = np.empty((2, stretch.size), np.intp)
@@ -63,7 +63,7 @@ def resample(
     x: Array,
     out: Array,
     planar: bool,
-    axes: Sequence[Stretch],
+    axes: Sequence[ResizeAxis],
     kind: Filter,
     backward: bool = False,
 ) -> None:
@@ -82,7 +82,7 @@ def resample(
     has_gaps = dtype.itemsize == 1 and layout == _THIN and out.strides[-1] != out.shape[1]
     result = out if out.dtype == dtype and not has_gaps else queue.empty(out.shape, dtype, order)
     views = _as_volume(x, planar), _as_volume(result, planar)
-    kept = [Stretch(length, length) for length in views[0].shape[2 : 5 - len(axes)]]
+    kept = [ResizeAxis(length, length) for length in views[0].shape[2 : 5 - len(axes)]]
     numbers, reals = _arguments([*kept, *axes], kind)
     kernel = kernels.resampling[COMPUTE_TYPES.get(dtype, FLOAT32)].separable
     queue.launch(kernel, views, (*numbers, layout, backward), reals)

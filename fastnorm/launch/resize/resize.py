@@ -25,12 +25,12 @@ from fastnorm.launch.images import (
 from fastnorm.launch.resize.axes import (
     LINEAR,
     Filter,
+    ResizeAxis,
     Scale,
     Size,
-    Stretch,
     kernel_arguments,
     ranks_of,
-    stretches,
+    resize_axes,
     usual_filter,
 )
 from fastnorm.launch.resize.resampling import resample
@@ -49,7 +49,7 @@ class Sources(NamedTuple):
     fraction: np.ndarray | None
 
 
-def sources(stretch: Stretch, dtype: np.dtype) -> Sources:
+def sources(stretch: ResizeAxis, dtype: np.dtype) -> Sources:
     """The kernel's own table. `dtype` is float32 or float64."""
     before, after = np.empty((2, stretch.size), np.intp)
     found = Sources(before, after, None if stretch.rounding else np.empty(stretch.size, dtype))
@@ -76,7 +76,7 @@ def resize_options(
         )
     nhwc, antialias = has_channels_last("resize", channel_axis, ndim), flag("resize", "antialias", antialias)
     plane = kernel_shape("resize", shape, nhwc, ndim)[2:]
-    axes = stretches("resize", plane, size, scale, mode, align_corners, antialias, shape[-1] if nhwc else 1)
+    axes = resize_axes("resize", plane, size, scale, mode, align_corners, antialias, shape[-1] if nhwc else 1)
     return {"axes": tuple(axes), "nhwc": nhwc, "kind": usual_filter(mode, antialias)}
 
 
@@ -96,22 +96,22 @@ def resize(
 ) -> np.ndarray:
     x = floats("resize", "x", x)
     options = _remembered_options(x.shape, size, scale, mode, align_corners, antialias, channel_axis)
-    return stretched(NOW, x, out=out, **options)
+    return launch_resize(NOW, x, out=out, **options)
 
 
-def has_own_kernel(axes: Sequence[Stretch], kind: Filter) -> bool:
+def has_own_kernel(axes: Sequence[ResizeAxis], kind: Filter) -> bool:
     return len(axes) == 2 and kind == LINEAR
 
 
-def _arguments(axes: Sequence[Stretch], planar: bool) -> tuple[tuple[int, ...], tuple[float, ...]]:
+def _arguments(axes: Sequence[ResizeAxis], planar: bool) -> tuple[tuple[int, ...], tuple[float, ...]]:
     numbers, reals = kernel_arguments(axes)
     return (*numbers, planar), reals
 
 
-def stretched(
+def launch_resize(
     queue: Queue,
     x: Array,
-    axes: Sequence[Stretch],
+    axes: Sequence[ResizeAxis],
     nhwc: bool,
     kind: Filter = LINEAR,
     out: Array | None = None,
@@ -126,7 +126,7 @@ def stretched(
     if epilogue:
         arrays += [kernel_axes(one, nhwc) for one in epilogue.operands]
     if len(axes) == 1 and kind == LINEAR:  # signals are images of one row
-        row = Stretch(1, 1, rounding=axes[0].rounding)
+        row = ResizeAxis(1, 1, rounding=axes[0].rounding)
         arrays, axes = [one[:, :, None] for one in arrays], (row, *axes)
     if not has_own_kernel(axes, kind):
         resample(queue, x, to.array, to.planar, axes, kind)
@@ -146,7 +146,7 @@ def stretched(
     return to.result()
 
 
-def resize_gradient(grad: Image, axes: Sequence[Stretch], kind: Filter) -> np.ndarray:
+def resize_gradient(grad: Image, axes: Sequence[ResizeAxis], kind: Filter) -> np.ndarray:
     array, planar = grad.array, grad.planar
     shape = (*array.shape[:2], *(axis.length for axis in axes))
     is_long = math.prod(max(1, axis.size / axis.length) for axis in axes) > _LONGEST_NARROW_SUM

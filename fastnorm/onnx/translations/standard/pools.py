@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from fastnorm.arrays.arguments import is_float
-from fastnorm.launch.pool.pooling import Sweep, sweep_of, unpooled
+from fastnorm.launch.pool.pooling import PoolAxis, pool_axis, unpooled
 from fastnorm.onnx.translations.standard.arithmetic import mean
 from fastnorm.onnx.translations.standard.resampling import float_indices
 from fastnorm.onnx.translations.standard.scatters import scattered
@@ -33,7 +33,7 @@ _MOST_TAPS = 1024
 
 class _Axis(NamedTuple):
     number: int
-    sweep: Sweep  # whose size is the span of a window
+    sweep: PoolAxis  # whose size is the span of a window
     dilation: int
     rounds_up: bool
 
@@ -79,7 +79,7 @@ def _axes(
     rounds_up = bool(ceil_mode) and not auto_pad.startswith("SAME")
     # ONNX's shape inference and ONNX Runtime round towards zero: up, for a window longer than its axis.
     ups = [rounds_up or length + sum(pair) < span for length, pair, span in zip(lengths, paddings, spans)]
-    sweeps = list(map(sweep_of, lengths, spans, steps, *zip(*paddings), ups))
+    sweeps = list(map(pool_axis, lengths, spans, steps, *zip(*paddings), ups))
     require(
         all(one.outputs >= 0 < one.length for one in sweeps),
         f"kernel_shape {kernel_shape} does not fit shape {x.shape}",
@@ -97,7 +97,7 @@ def _is_dilated(axes: Sequence[_Axis]) -> bool:
     return any(axis.dilation > 1 for axis in axes)
 
 
-def _by_kernel(operators: dict[int, Operator], x: Any, sweeps: Sequence[Sweep], **options: bool) -> Any:
+def _by_kernel(operators: dict[int, Operator], x: Any, sweeps: Sequence[PoolAxis], **options: bool) -> Any:
     if x.ndim <= 5:
         return apply(operators[x.ndim - 2], x, axes=tuple(sweeps), nhwc=False, **options)
     batch, channels, depth, *plane = x.shape
@@ -152,7 +152,7 @@ def _counts(context: Context, axis: _Axis, dtype: np.dtype, include_pad: bool) -
     return axis._replace(number=0, sweep=sweep).sums(context.full([sweep.length], np.ones((), dtype)))
 
 
-def _padded_to_window(sweep: Sweep) -> Sweep:
+def _padded_to_window(sweep: PoolAxis) -> PoolAxis:
     """Before opset 19, ONNX Runtime divides by the size of a window that is longer than its padded axis."""
     missing = sweep.size - sweep.length - sweep.padding
     return sweep._replace(padding_after=max(sweep.padding_after, missing))

@@ -11,7 +11,7 @@ import numpy as np
 
 from fastnorm.arrays.arguments import is_float
 from fastnorm.graph.trace import Tracer
-from fastnorm.launch.resize.axes import ROUNDINGS, Filter, Stretch
+from fastnorm.launch.resize.axes import ROUNDINGS, Filter, ResizeAxis
 from fastnorm.onnx.translations.table import Context
 
 
@@ -33,7 +33,7 @@ def float_indices(context: Context, count: int) -> Any:
     return context.arange(count).astype(np.float32 if count <= 1 << 24 else np.float64)
 
 
-def coordinates(context: Context, stretch: Stretch, region: Any) -> Any:
+def coordinates(context: Context, stretch: ResizeAxis, region: Any) -> Any:
     """Where each output lies among the inputs. `region` has the fractions at which a crop starts and ends."""
     at = context.arange(stretch.size).astype(np.float64)
     length, size = _real(context, stretch.length), _real(context, stretch.size)
@@ -78,7 +78,7 @@ def interpolated(context: Context, x: Tracer, axis: int, where: Any, kind: Filte
     return reduce(np.add, terms)
 
 
-def antialiased(context: Context, x: Tracer, axis: int, stretch: Stretch, where: Any, kind: Filter) -> Any:
+def antialiased(context: Context, x: Tracer, axis: int, stretch: ResizeAxis, where: Any, kind: Filter) -> Any:
     """The filter is as much wider as the axis shrinks, so the number of taps may be free."""
     length, size, scale = stretch[:3]
     reach = math.ceil(kind.radius / min(scale, 1)) if scale else kind.radius * -(-length // size)

@@ -10,7 +10,7 @@ from numpy.lib.array_utils import normalize_axis_tuple
 from fastnorm.arrays.arguments import integer, is_float
 from fastnorm.arrays.lengths import is_free, nominal, scaled
 from fastnorm.graph.trace import Tracer
-from fastnorm.launch.resize.axes import LINEAR, ROUNDINGS, Filter, Stretch
+from fastnorm.launch.resize.axes import LINEAR, ROUNDINGS, Filter, ResizeAxis
 from fastnorm.onnx.translations.standard.resampling import (
     along,
     antialiased,
@@ -37,8 +37,8 @@ _MODES = (
 _NUDGE = 2.0**-12
 
 
-def _stretch(length: int, size: int, scale: float | None, mode: str, rounding: str | None) -> Stretch:
-    return Stretch(
+def _stretch(length: int, size: int, scale: float | None, mode: str, rounding: str | None) -> ResizeAxis:
+    return ResizeAxis(
         length,
         integer("the node", "each size", size, 1),
         scale,
@@ -78,7 +78,7 @@ def _sizes_and_scales(
     return [math.floor(scale * length + 0.5) for length in lengths], [scale] * len(lengths)
 
 
-def _along_axes(x: Any, axes: list[int], stretches: tuple[Stretch, ...], kind: Filter) -> Any:
+def _along_axes(x: Any, axes: list[int], stretches: tuple[ResizeAxis, ...], kind: Filter) -> Any:
     last = tuple(range(-len(axes), 0))
     moved = np.moveaxis(x, axes, last)
     others, plane = moved.shape[: last[0]], moved.shape[last[0] :]
@@ -87,24 +87,24 @@ def _along_axes(x: Any, axes: list[int], stretches: tuple[Stretch, ...], kind: F
     return np.moveaxis(resized.reshape(others + resized.shape[2:]), last, axes)
 
 
-def _by_kernel(x: Any, changed: dict[int, Stretch], rounding: str | None, kind: Filter = LINEAR) -> Any:
+def _by_kernel(x: Any, changed: dict[int, ResizeAxis], rounding: str | None, kind: Filter = LINEAR) -> Any:
     # It takes two axes at a time, or three of a volume. So a vector gets another.
     front, count = int(x.ndim == 1), 2 if x.ndim < 5 else 3
     x, changed = x[None] if front else x, {axis + front: one for axis, one in changed.items()}
     while changed:
         some = sorted(sorted(range(x.ndim), key=lambda axis: axis in changed)[-count:])
-        kept = [Stretch(x.shape[axis], x.shape[axis], rounding=rounding) for axis in some]
+        kept = [ResizeAxis(x.shape[axis], x.shape[axis], rounding=rounding) for axis in some]
         x = _along_axes(x, some, tuple(map(changed.pop, some, kept)), kind)
     return x[0] if front else x
 
 
-def _in_turn(changed: dict[int, Stretch]) -> list[int]:
+def _in_turn(changed: dict[int, ResizeAxis]) -> list[int]:
     """A gather along the last axis moves single elements, so it goes where there are fewest."""
     grows = sum(nominal(one.size) - nominal(one.length) for one in changed.values()) >= 0
     return sorted(changed, reverse=grows)
 
 
-def _picked(context: Context, x: Tracer, changed: dict[int, Stretch]) -> Any:
+def _picked(context: Context, x: Tracer, changed: dict[int, ResizeAxis]) -> Any:
     """Nearest, for other types than floats. The kernel resizes the indices, so it picks the same pixels."""
     for axis in _in_turn(changed):
         indices = float_indices(context, x.shape[axis])
@@ -113,7 +113,12 @@ def _picked(context: Context, x: Tracer, changed: dict[int, Stretch]) -> Any:
 
 
 def _by_gathers(
-    context: Context, x: Any, changed: dict[int, Stretch], kind: Filter, regions: dict[int, Any], fill: float
+    context: Context,
+    x: Any,
+    changed: dict[int, ResizeAxis],
+    kind: Filter,
+    regions: dict[int, Any],
+    fill: float,
 ) -> Any:
     places = {axis: coordinates(context, one, regions[axis]) for axis, one in changed.items()}
     for axis in _in_turn(changed):
