@@ -1,4 +1,4 @@
-"""Builds each kernel module once for every instruction set and dtype."""
+"""Builds each kernel module once for every target and dtype of fastnorm/runtime/targets.py."""
 
 import os
 import platform
@@ -7,6 +7,7 @@ import runpy
 import shlex
 import sys
 import tempfile
+from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -22,24 +23,10 @@ SUPPORT_MODULES = [f"_native/runtime/{name}" for name in ("_pool", "_team", "_la
 SUPPORT_MODULES += ["_native/platform/_cpu", "launch/conv/_remainders", "executor/_runner"]
 # These work on Python's objects, where further optimization only lengthens the build.
 OBJECT_MODULES = [f"arrays/{name}" for name in ("lengths", "memory", "region")]
-KERNEL_MODULES = {
-    "_elementwise": ["float32", "float64"],
-    "_indexing": ["float32", "float64"],
-    "_kernels": ["float32", "float64", "float16", "bfloat16"],
-    "_integers": ["float32"],
-    "_products": ["float32", "float64"],
-    "_recurrent": ["float32"],
-    "_resampling": ["float32", "float64"],
-    "_convolution": ["float32", "float64", "float16", "bfloat16"],
-    "_winograd": ["float32", "float16", "bfloat16"],
-}
-AVX2 = ["-mavx2", "-mfma", "-mf16c"]
-AVX512 = [*AVX2, "-mavx512f", "-mavx512bw", "-mavx512dq", "-mavx512vl"]
-TARGETS: dict[str, list[str]] = {"baseline": []}
-if platform.machine().lower() in ("x86_64", "amd64"):
-    TARGETS |= {"avx2": AVX2, "avx512": AVX512}
-# For the integers' module alone. Compilers before GCC 11 and Clang 12 lack the first, which is then left out.
-DOT_TARGETS = {"avx2_vnni": [*AVX2, "-mavxvnni"], "avx512_vnni": [*AVX512, "-mavx512vnni"]}
+# The package cannot be imported before it is built.
+TABLE = runpy.run_path("fastnorm/runtime/targets.py")
+KERNEL_MODULES = TABLE["KERNEL_MODULES"]
+TARGETS = [target for target in TABLE["TARGETS"] if target.is_built_for(platform.machine())]
 
 # The kernels promise exact bits, so the compiler may not fuse a multiply with an add.
 FLAGS = ["-O3", "-g0", "-ffp-contract=off", "-fno-math-errno", "-fno-tree-vectorize", "-fno-wrapv"]
@@ -77,22 +64,27 @@ def extension(name: str, source: Path, flags: list[str], depends: list[Path]) ->
     )
 
 
-def variant(module: str, isa: str, dtype: str) -> Extension:
-    """A stub that compiles the module's C under another name, for one target and one dtype."""
-    name = f"{module}_{isa}_{dtype}"
-    stub = GENERATED / f"{name}.c"
-    text = f'#define PyInit_{module} PyInit_{name}\n#include "fastnorm/{module}.c"\n'
-    if not stub.exists():
-        stub.write_text(text)
-    flags = [*(TARGETS | DOT_TARGETS)[isa], f"-DFN_{dtype.upper()}"]
-    return extension(f"fastnorm._variants.{name}", stub, flags, [GENERATED / f"fastnorm/{module}.c"])
+def variants(module: str, dtype: str) -> Iterator[Extension]:
+    """Yield a build for each target. Its source is a stub that includes the module's C under another name."""
+    for target in TARGETS:
+        name = target.variant(module, dtype)
+        if module not in target.modules or not WANTED_VARIANTS.search(name):
+            continue
+        stem = name.rpartition(".")[2]
+        stub = GENERATED / f"{stem}.c"
+        if not stub.exists():
+            stub.write_text(f'#define PyInit_{module} PyInit_{stem}\n#include "fastnorm/{module}.c"\n')
+        flags = [*target.flags, f"-DFN_{dtype.upper()}"]
+        variant = extension(name, stub, flags, [GENERATED / f"fastnorm/{module}.c"])
+        variant.optional = target.extends is not None
+        yield variant
 
 
 def extensions() -> list[Extension]:
     sources = [f"fastnorm/{module}.pyx" for module in KERNEL_MODULES]
     sources += [f"fastnorm/{module}.pyx" for module in SUPPORT_MODULES + OBJECT_MODULES]
-    # It misses ``from package cimport module`` as a dependency, so sources name modules in full.
     runpy.run_path("tools/write_signatures.py")["write_pxd_files"](SIGNATURES)
+    # Cython misses ``from package cimport module`` as a dependency, so sources name modules in full.
     cythonize(
         sources,
         build_dir=str(GENERATED),
@@ -105,16 +97,12 @@ def extensions() -> list[Extension]:
         for modules, flags in ((SUPPORT_MODULES, []), (OBJECT_MODULES, ["-O1"]))
         for module in modules
     ]
-    dots = [variant("_integers", isa, "float32") for isa in DOT_TARGETS if len(TARGETS) > 1]
-    for module in dots:
-        module.optional = True
-    variants = [
-        variant(module, isa, dtype)
+    return support + [
+        variant
         for module, dtypes in KERNEL_MODULES.items()
-        for isa in TARGETS
         for dtype in dtypes
+        for variant in variants(module, dtype)
     ]
-    return support + [module for module in dots + variants if WANTED_VARIANTS.search(module.name)]
 
 
 class BuildKernels(build_ext):

@@ -1,31 +1,29 @@
 """Imports that need care: those put off until first use, and one with a side effect."""
 
 import importlib
-
-# A fork takes locks in the reverse order of their hooks. It must take ours before logging's, which a
-# module that is being loaded may be waiting for.
-import logging  # noqa: F401
 import os
-import threading
-from typing import Any
+from types import ModuleType
+from typing import TYPE_CHECKING
 
-_loading = threading.RLock()
-os.register_at_fork(
-    before=_loading.acquire, after_in_parent=_loading.release, after_in_child=_loading.release
-)
+from fastnorm._platform.forks import fork_safe_lock
+
+_loading = fork_safe_lock()
 
 
-def load(name: str) -> Any:
+def load(name: str) -> ModuleType:
     """Import a module. A fork waits for it, since the child would wait for ever on a half-loaded one."""
     with _loading:
         return importlib.import_module(name)
 
 
-def _leaving_unset(variable: str, name: str) -> Any:
+def _load_leaving_unset(name: str, variable: str) -> ModuleType:
     was_set, module = variable in os.environ, load(name)
     if not was_set:
         os.environ.pop(variable, None)
     return module
 
 
-threadpoolctl = _leaving_unset("KMP_DUPLICATE_LIB_OK", "threadpoolctl")
+if TYPE_CHECKING:
+    import threadpoolctl as threadpoolctl
+else:
+    threadpoolctl = _load_leaving_unset("threadpoolctl", "KMP_DUPLICATE_LIB_OK")

@@ -1,13 +1,13 @@
 """SciPy's sgemm, made safe to call from OpenMP threads. SciPy loads on first use."""
 
 import ctypes
-import os
 import threading
 from pathlib import Path
 from typing import Any
 
 from fastnorm import _imports
 from fastnorm._imports import threadpoolctl
+from fastnorm._platform.forks import on_fork
 
 
 def _capsule_address(capsule: object) -> int:
@@ -36,9 +36,7 @@ class _SingleThreadedSgemm:
         self._libraries: list[Any] = []
         self._usual_counts: list[int] = []
         self._users = 0
-        os.register_at_fork(
-            before=self._lock.acquire, after_in_parent=self._lock.release, after_in_child=self._forget_users
-        )
+        on_fork(before=self._lock.acquire, in_parent=self._lock.release, in_child=self._forget_users)
 
     def _load(self, cython_blas: Any) -> None:
         libraries = threadpoolctl.ThreadpoolController().select(user_api="blas").lib_controllers

@@ -8,7 +8,7 @@ from libc.stdint cimport int64_t
 from libc.string cimport memcpy
 
 from fastnorm._native.runtime._pool cimport Workspace, empty_with_strides, return_workspace, take_workspace
-from fastnorm._native.runtime._team cimport now
+from fastnorm._native.platform.clock cimport now
 from fastnorm._native.runtime.job cimport Call, Job, Scratch, add_phase
 from fastnorm._native.platform.sanitizer cimport SANITIZED, set_usable
 cimport fastnorm.executor.arena as binding

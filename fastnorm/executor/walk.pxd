@@ -2,9 +2,10 @@
 
 from libc.stdint cimport int64_t
 
+from fastnorm._native.platform.clock cimport now
 from fastnorm._native.runtime._launch cimport SMALL_SCRATCH, start_call
 from fastnorm._native.runtime._pool cimport Workspace, grow_workspace, poison
-from fastnorm._native.runtime._team cimport deserves_team, now, perform, rehearse, scratch_bytes, with_team
+from fastnorm._native.runtime._team cimport deserves_team, perform, scratch_bytes, simulate, with_team
 from fastnorm._native.runtime.job cimport (
     MOST_NUMBERS, MOST_VIEWS, Binder, Call, ElementType, Job, Program, View, bind, outlined)
 
@@ -133,7 +134,7 @@ cdef inline Stop take_steps(Walk* walk) noexcept nogil:
             return WANTS_SCRATCH
         if walk.rehearsed_threads:
             began = now() - began
-            walk.seconds[walk.at] += began + rehearse(&job, scratch)
+            walk.seconds[walk.at] += began + simulate(&job, scratch)
         else:
             walk.bad_index = perform(&job, scratch)
             if walk.bad_index:

@@ -4,11 +4,12 @@ Nearly all that is made then stays alive, and its number alone would start passe
 """
 
 import gc
-import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-# Of new objects between passes. No one else would choose it, so it also tells that the setting is ours.
+from fastnorm._platform.forks import on_fork
+
+# The count of new objects between passes. No one else would choose it, so it also marks the setting as ours.
 _RARE = 1_000_003
 _usual = gc.get_threshold()[0]
 
@@ -20,7 +21,7 @@ def _restore() -> None:
 
 @contextmanager
 def collecting_rarely() -> Iterator[None]:
-    """Of several threads, the first in puts the setting back. One that the user makes meanwhile stays."""
+    """Of several threads, the first in restores the setting, unless the user has changed it meanwhile."""
     global _usual
     if not 0 < (threshold := gc.get_threshold()[0]) < _RARE:
         yield
@@ -33,4 +34,4 @@ def collecting_rarely() -> Iterator[None]:
         _restore()
 
 
-os.register_at_fork(after_in_child=_restore)
+on_fork(in_child=_restore)

@@ -1,21 +1,36 @@
-"""Picks the instruction set, and loads its kernel modules on first use."""
+"""Picks the instruction set from the table of targets, and loads its kernel modules on first use."""
 
 import os
-from functools import cache
+from collections.abc import Callable
 from importlib.util import find_spec
-from typing import Any, TypeVar, cast
+from types import ModuleType
+from typing import TypeVar, cast
 
 import numpy as np
 
 from fastnorm import _imports
 from fastnorm._native.platform import _cpu
+from fastnorm.runtime.targets import TARGETS
 
-AVAILABLE = _cpu.INSTRUCTION_SETS
-_NAMES = ("baseline", "avx2", "avx512")
-
+_SUPPORTED = [target for target in TARGETS if _cpu.FEATURES.issuperset(target.features)]
+# The instruction sets that this CPU has, from the narrowest to the widest.
+AVAILABLE = tuple(target.name for target in _SUPPORTED if not target.extends)
+# Those for which it also has an extension with dot products of integers.
+WITH_VNNI = tuple(target.extends for target in _SUPPORTED if target.extends and "_integers" in target.modules)
 
 _Kernels = TypeVar("_Kernels")
-_every_module: list["Variants[object]"] = []
+_on_select: list[Callable[[], None]] = []
+_current, _with_extensions = AVAILABLE[-1], True
+
+
+def _load(module: str, dtype: str) -> ModuleType:
+    """Import the module's build for the best extension that has one, or else for the plain target."""
+    for target in reversed(_SUPPORTED):
+        name = target.variant(module, dtype)
+        is_extension = _with_extensions and target.extends == _current and module in target.modules
+        if target.name == _current or (is_extension and find_spec(name)):
+            return _imports.load(name)
+    raise AssertionError(f"{_current} is not among the supported targets")
 
 
 class Variants(dict[np.dtype, _Kernels]):
@@ -23,44 +38,38 @@ class Variants(dict[np.dtype, _Kernels]):
 
     def __init__(self, module: str) -> None:
         self._module = module
-        _every_module.append(cast("Variants[object]", self))
+        _on_select.append(self.clear)
 
     def __missing__(self, dtype: np.dtype) -> _Kernels:
-        self[dtype] = cast(
-            _Kernels, _imports.load(f"fastnorm._variants.{self._module}_{_current}_{dtype.name}")
-        )
-        return self[dtype]
+        kernels = self[dtype] = cast(_Kernels, _load(self._module, dtype.name))
+        return kernels
 
 
-_current, _with_vnni = AVAILABLE[-1], True
+_integers: Variants[ModuleType] = Variants("_integers")
+_FLOAT32 = np.dtype(np.float32)
 
 
 def current() -> str:
     return _current
 
 
-@cache
-def _integers(name: str, with_vnni: bool) -> Any:
-    plain, dotted = (f"fastnorm._variants._integers_{name}{suffix}_float32" for suffix in ("", "_vnni"))
-    return _imports.load(dotted if with_vnni and find_spec(dotted) else plain)
-
-
 def uses_vnni() -> bool:
-    return _with_vnni and _current in _cpu.WITH_VNNI
+    return _with_extensions and _current in WITH_VNNI
 
 
-def integers() -> Any:
-    return _integers(_current, uses_vnni())
+def integers() -> ModuleType:
+    return _integers[_FLOAT32]
 
 
-def select(name: str, with_vnni: bool = True) -> None:
-    global _current, _with_vnni
+def select(name: str, with_extensions: bool = True) -> None:
+    global _current, _with_extensions
     if name not in AVAILABLE:
-        problem = "which this CPU lacks" if name in _NAMES else "which is no instruction set of fastnorm's"
+        is_known = any(target.name == name and not target.extends for target in TARGETS)
+        problem = "which this CPU lacks" if is_known else "which is no instruction set of fastnorm's"
         raise ValueError(f"FASTNORM_ISA is {name!r}, {problem}; choose from {', '.join(AVAILABLE)}")
-    _current, _with_vnni = name, with_vnni
-    for variants in _every_module:
-        variants.clear()
+    _current, _with_extensions = name, with_extensions
+    for forget in _on_select:
+        forget()
 
 
 select(os.environ.get("FASTNORM_ISA") or _current)

@@ -2,15 +2,18 @@
 
 import math
 import os
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from numbers import Integral
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import TypeVar, TypeVarTuple
 
 from fastnorm._imports import threadpoolctl
 from fastnorm._native.runtime import _team
+from fastnorm._platform.cgroups import cpu_quotas
+from fastnorm._platform.forks import on_fork
 
-Result = TypeVar("Result")
+_Result = TypeVar("_Result")
+_Arguments = TypeVarTuple("_Arguments")
 
 
 class _Controller(threadpoolctl.LibController):
@@ -32,34 +35,6 @@ class _Controller(threadpoolctl.LibController):
         return None
 
 
-def _text(path: Path) -> str:
-    try:
-        return os.fsdecode(path.read_bytes())
-    except OSError:
-        return ""
-
-
-def _words(path: Path) -> list[str]:
-    return _text(path).split()
-
-
-def _cgroup_quotas(root: Path) -> Iterator[float]:
-    """The CPU quotas of this process's cgroup and of those above it, in versions 1 and 2."""
-    mount = root / "sys/fs/cgroup"
-    groups = [line.split(":", 2) for line in _text(root / "proc/self/cgroup").split("\n")]
-    paths = [group[2] for group in groups if len(group) == 3 and {"", "cpu"} & set(group[1].split(","))]
-    for path in [Path(path.lstrip("/")) for path in ["", *paths]]:
-        for folder in (path, *path.parents):
-            limits = [_words(mount / folder / "cpu.max")]
-            for controller in (mount / "cpu" / folder, mount / "cpu,cpuacct" / folder):
-                limits.append(
-                    _words(controller / "cpu.cfs_quota_us") + _words(controller / "cpu.cfs_period_us")
-                )
-            for limit in limits:
-                if len(limit) == 2 and all(word.isdecimal() and int(word) for word in limit):
-                    yield int(limit[0]) / int(limit[1])
-
-
 def default_count(environ: Mapping[str, str], root: Path) -> int:
     if ours := environ.get("FASTNORM_NUM_THREADS", "").strip():
         if not (ours.isdecimal() and 1 <= int(ours) <= _team.MAX_THREADS):
@@ -69,7 +44,7 @@ def default_count(environ: Mapping[str, str], root: Path) -> int:
     outermost = environ.get("OMP_NUM_THREADS", "").split(",")[0].strip()
     if outermost.isdecimal() and int(outermost):
         return min(int(outermost), _team.MAX_THREADS)
-    return min(_team.cpus(), _team.MAX_THREADS, *map(math.ceil, _cgroup_quotas(root)))
+    return min(_team.cpus(), _team.MAX_THREADS, *map(math.ceil, cpu_quotas(root)))
 
 
 def set_num_threads(n: int) -> None:
@@ -86,8 +61,8 @@ def get_num_threads() -> int:
     return _team.size()
 
 
-def on_threads(count: int, function: Callable[..., Result], *arguments: Any) -> Result:
-    """Call it with a team of `count`, whatever the process's is. Other callers keep theirs."""
+def on_threads(count: int, function: Callable[[*_Arguments], _Result], *arguments: *_Arguments) -> _Result:
+    """Call `function` with a team of `count`, whatever the process's is. Other callers keep theirs."""
     before = _team.swap_own_size(count)
     try:
         return function(*arguments)
@@ -99,4 +74,4 @@ threadpoolctl.register(_Controller)
 OPENMP: bool = _team.OPENMP
 set_num_threads(default_count(os.environ, Path("/")))
 # libgomp in a forked child would wait forever for its parent's threads.
-os.register_at_fork(before=_team.stop_threads)
+on_fork(before=_team.stop_threads)

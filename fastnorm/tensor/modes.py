@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -22,13 +21,6 @@ class _Modes(threading.local):
 
 
 modes = _Modes()
-
-
-def fork_safe_lock() -> threading.RLock:
-    """A lock that a fork waits for, so that no child finds it held by a thread that it lacks."""
-    lock = threading.RLock()
-    os.register_at_fork(before=lock.acquire, after_in_parent=lock.release, after_in_child=lock.release)
-    return lock
 
 
 @contextmanager

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
+from fastnorm._platform.forks import fork_safe_lock
 from fastnorm.arrays.arguments import COMPUTE_TYPES, is_float, is_real, real_array, shaped
 from fastnorm.arrays.memory import owner_of
 from fastnorm.launch.elementwise.large_arrays import of_elements
@@ -19,7 +20,7 @@ from fastnorm.operators.base import Operator, Options
 from fastnorm.operators.elementwise import CAST
 from fastnorm.operators.shapes import ASSIGN
 from fastnorm.tensor import callers, dlpack, tape
-from fastnorm.tensor.modes import fork_safe_lock, modes
+from fastnorm.tensor.modes import modes
 from fastnorm.tensor.storage import is_alone, read_only, root
 
 _grad_lock = fork_safe_lock()

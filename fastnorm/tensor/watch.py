@@ -13,8 +13,9 @@ from typing import Any
 
 import numpy as np
 
+from fastnorm._platform.forks import fork_safe_lock
 from fastnorm.operand.syntax import Operand
-from fastnorm.tensor.modes import fork_safe_lock, modes, setting
+from fastnorm.tensor.modes import modes, setting
 
 MISSING = object()
 # Attributes of a Module that are no part of its state.

@@ -5,18 +5,18 @@ None, and the backend is slower but right.
 """
 
 import ctypes
-import sys
 
 import numpy as np
 import torch
 
-# The two C++ libraries order the members of a unique_ptr differently.
-_OWNER = ("context", "deleter") if sys.platform == "darwin" else ("deleter", "context")
+from fastnorm._platform.abi import UNIQUE_PTR_MEMBERS, harmless_function
+
+_OWNER = ["context" if member == "pointer" else member for member in UNIQUE_PTR_MEMBERS]
 # The virtual table and the reference counts come first.
 _HEADER_OFFSET = 16
 # PyTorch calls a storage's materializer before it hands out a pointer for writing, and then removes it. So
-# one that does nothing shows whether there was a write. This one needs no GIL and is never unloaded.
-_HARMLESS = ctypes.cast(ctypes.CDLL(None).labs, ctypes.c_void_p).value
+# one that does nothing shows whether there was a write.
+_HARMLESS = harmless_function()
 
 
 class Header(ctypes.Structure):

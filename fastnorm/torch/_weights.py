@@ -11,7 +11,7 @@ from collections.abc import Hashable, Sequence
 import numpy as np
 import torch
 
-from fastnorm.tensor.modes import fork_safe_lock
+from fastnorm._platform.forks import fork_safe_lock
 from fastnorm.torch._aliases import Aliases, references
 from fastnorm.torch._mapped import MappedFile, mapped_file
 from fastnorm.torch._storages import Header, header, mapped_whole, owns_memory

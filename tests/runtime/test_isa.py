@@ -9,7 +9,9 @@ from cases import each_isa
 from processes import import_error, python
 
 import fastnorm as fn
+from fastnorm._native.platform import _cpu
 from fastnorm.runtime import isa
+from fastnorm.runtime.targets import KERNEL_MODULES, TARGETS
 
 NAMES = ("baseline", "avx2", "avx512")
 PRINT_ISA = "import fastnorm; print(fastnorm.runtime_info()['isa'])"
@@ -24,6 +26,8 @@ def test_the_default_is_the_widest_available():
 )
 def test_detection_agrees_with_the_kernel():
     flags = set(Path("/proc/cpuinfo").read_text().split())
+    wanted = {feature for target in TARGETS for feature in target.features}
+    assert wanted & {flag.replace("_", "") for flag in flags} == _cpu.FEATURES
     needs = {
         "baseline": set(),
         "avx2": {"avx2", "fma", "f16c", "bmi2"},
@@ -48,6 +52,27 @@ def test_selecting_changes_the_kernels_that_run():
         assert fn.runtime_info()["isa"] == isa.current() == name
         results.add(fn.layer_norm(x).tobytes())
     assert len(results) == len(isa.AVAILABLE)
+
+
+def test_an_extension_follows_the_target_that_it_extends():
+    for place, target in enumerate(TARGETS):
+        assert set(target.modules) <= set(KERNEL_MODULES)
+        if target.extends:
+            (base,) = (earlier for earlier in TARGETS[:place] if earlier.name == target.extends)
+            assert set(base.features) < set(target.features) and not base.extends
+
+
+@pytest.mark.parametrize(
+    ("is_wanted", "is_built", "expected"),
+    [(True, True, "avx2_vnni"), (True, False, "avx2"), (False, True, "avx2")],
+)
+def test_an_extension_replaces_only_its_own_modules(monkeypatch, is_wanted, is_built, expected):
+    pretended = {"_SUPPORTED": TARGETS, "_current": "avx2", "_with_extensions": is_wanted}
+    for name, value in {**pretended, "find_spec": lambda _: is_built}.items():
+        monkeypatch.setattr(isa, name, value)
+    monkeypatch.setattr(isa._imports, "load", str)
+    assert isa._load("_integers", "float32") == f"fastnorm._variants._integers_{expected}_float32"
+    assert isa._load("_kernels", "float64") == "fastnorm._variants._kernels_avx2_float64"
 
 
 def test_selecting_an_unknown_one_changes_nothing():

@@ -19,7 +19,7 @@ def test_a_libgomp_that_cannot_stop_its_threads(tmp_path):
         import ctypes, os
         old = ctypes.CDLL({str(old)!r})
         import workload
-        assert not hasattr(ctypes.CDLL(workload.fn._native.system._team.__file__), "omp_pause_resource_all")
+        assert not hasattr(ctypes.CDLL(workload.fn._native.runtime._team.__file__), "omp_pause_resource_all")
         expected = workload.digest()
         if (child := os.fork()) == 0:
             os._exit(workload.digest() != expected)

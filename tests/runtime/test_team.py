@@ -17,7 +17,7 @@ def test_the_callers_mode_gives_the_same_bits_on_any_thread_count(bits):
     source = f"""
         import ctypes, numpy as np, fastnorm as fn
         from arrays import normal
-        fn._native.system._team.set_adapting(False)
+        fn._native.runtime._team.set_adapting(False)
         libm, usual, changed = ctypes.CDLL(None), (ctypes.c_uint32 * 8)(), (ctypes.c_uint32 * 8)()
         libm.fegetenv(usual), libm.fegetenv(changed)
         changed[7] |= {bits}
@@ -61,7 +61,7 @@ def test_a_team_on_one_core_is_left_out_and_tried_again():
             return sleeps() - before
 
         adapting, after_a_pause = wakings(1000), wakings(1)
-        fn._native.system._team.set_adapting(False)
+        fn._native.runtime._team.set_adapting(False)
         print(adapting, after_a_pause, wakings(1000))
     """
     output = python(source, FASTNORM_NUM_THREADS="4", OMP_WAIT_POLICY="passive")

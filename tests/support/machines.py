@@ -6,7 +6,6 @@ import numpy as np
 import pytest
 from arrays import DTYPES, assert_same_bits
 
-from fastnorm._native.platform._cpu import WITH_VNNI
 from fastnorm.runtime import isa
 
 INTEGERS = tuple(np.dtype(f"{kind}{size}") for kind in "iu" for size in (1, 2, 4, 8))
@@ -24,7 +23,7 @@ def each_isa(request):
 
 
 @pytest.fixture(
-    params=[*((name, False) for name in isa.AVAILABLE), *((name, True) for name in WITH_VNNI)], ids=str
+    params=[*((name, False) for name in isa.AVAILABLE), *((name, True) for name in isa.WITH_VNNI)], ids=str
 )
 def each_integer_isa(request):
     isa.select(*request.param)

@@ -1,6 +1,6 @@
 # The axes that a reduction keeps, or those that it runs over, and its running totals.
 
-from libc.stdlib cimport labs
+from libc.stdlib cimport llabs
 from libc.string cimport memcpy
 
 from fastnorm._native.elementwise.walk cimport next_digit
@@ -24,7 +24,7 @@ cdef struct Axes:
 
 cdef inline size_t distance(idx step) noexcept nogil:
     """An axis that is broadcast counts as the outermost."""
-    return <size_t>labs(step) - 1
+    return <size_t>llabs(step) - 1
 
 
 cdef inline outlined choose_axes(Axes* axes, const View* views, int arrays, idx chosen) noexcept nogil:

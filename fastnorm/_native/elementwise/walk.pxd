@@ -1,6 +1,6 @@
 # Cutting arrays of one shape into tiles, whose columns run along the memory of the first.
 
-from libc.stdlib cimport labs
+from libc.stdlib cimport llabs
 
 from fastnorm._native.common.counting cimport ceil_div
 from fastnorm._native.elementwise.instructions cimport CHUNK, MOST_ARRAYS
@@ -45,7 +45,7 @@ cdef inline outlined lay_out(Walk* walk, const View* views, int arrays, const id
     for axis in range(views.rank):
         if shape[axis] != 1:
             at = count
-            while at and labs(views.steps[order[at - 1]]) >= labs(views.steps[axis]):
+            while at and llabs(views.steps[order[at - 1]]) >= llabs(views.steps[axis]):
                 order[at] = order[at - 1]
                 at -= 1
             order[at], count = axis, count + 1
@@ -77,7 +77,7 @@ cdef inline int crossing_axis(const Walk* walk) noexcept nogil:
     """The innermost axis of an array that lies in another order; otherwise 0."""
     cdef int array, axis
     for array in range(1, walk.arrays):
-        if labs(walk.steps[0][array]) > 1:
+        if llabs(walk.steps[0][array]) > 1:
             for axis in range(1, walk.rank):
                 if walk.steps[axis][array] == 1 and walk.shape[axis] > 1:
                     return axis

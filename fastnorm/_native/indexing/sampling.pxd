@@ -1,7 +1,7 @@
 # Samples of images at places that the data gives. Pixels are dense rows of channels, here and in results.
 
 from libc.math cimport fabs, floor, fmod, rint
-from libc.stdlib cimport labs
+from libc.stdlib cimport llabs
 
 from fastnorm._native.common.counting cimport clamp
 from fastnorm._native.simd.vector cimport (
@@ -201,7 +201,7 @@ cdef inline outlined sample_thin(const Sampling* job, idx start, idx stop) noexc
 cdef inline bint is_thin(const Sampling* job) noexcept nogil:
     """Its offsets must be whole numbers in a float."""
     cdef const Axis* axes = &job.axes[0]
-    cdef idx span = axes[0].length * (labs(axes[0].step) + 1) + axes[1].length * (labs(axes[1].step) + 1)
+    cdef idx span = axes[0].length * (llabs(axes[0].step) + 1) + axes[1].length * (llabs(axes[1].step) + 1)
     return job.views[1].shape[3] <= FEW_CHANNELS and job.padding != REFLECTION and span < 1 << 23
 
 

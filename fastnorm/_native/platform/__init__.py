@@ -1,1 +1,1 @@
-"""What differs between operating systems and processors."""
+"""What native code asks of the operating system and the processor. fastnorm._platform does so for Python."""

@@ -1,5 +1,4 @@
-INSTRUCTION_SETS: tuple[str, ...]
+FEATURES: frozenset[str]
+HAS_ADDERS: bool
 L2_BYTES: int
 L3_BYTES: int
-HAS_ADDERS: bool
-WITH_VNNI: tuple[str, ...]

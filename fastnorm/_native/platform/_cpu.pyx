@@ -1,31 +1,22 @@
-"""What the processor can run. Built without any optional instruction, so it loads everywhere."""
+"""What the processor can run. This module is built without any optional instruction, so it loads everywhere.
+
+It reads CPUID itself, since GCC 12's ``__builtin_cpu_supports`` finds nothing on Hygon and Centaur.
+"""
 
 cdef extern from *:
     """
     #include <unistd.h>
     #ifdef __x86_64__
     #include <cpuid.h>
-    static int has_f16c(void) {
-        unsigned a, b, c, d;
-        return __get_cpuid(1, &a, &b, &c, &d) && (c & bit_F16C);
+    #define read_cpuid(leaf, subleaf, to) __get_cpuid_count(leaf, subleaf, to, to + 1, to + 2, to + 3)
+    static unsigned read_xcr0(void) {
+        unsigned low, high;
+        __asm__ volatile("xgetbv" : "=a"(low), "=d"(high) : "c"(0));
+        return low;
     }
-    static int has_avx_vnni(void) {
-        unsigned a, b, c, d;
-        int has_leaf = __get_cpuid_count(7, 0, &a, &b, &c, &d) && a;
-        return has_leaf && __get_cpuid_count(7, 1, &a, &b, &c, &d) && (a & 16);
-    }
-    /* These builtins also check that the operating system saves the wide registers. */
-    #define HAS(feature) __builtin_cpu_supports(feature)
-    #define has_avx2() (HAS("avx2") && HAS("fma") && has_f16c())
-    #define has_avx512() (HAS("avx512f") && HAS("avx512bw") && HAS("avx512dq") && HAS("avx512vl"))
-    #define has_avx512_vnni() HAS("avx512vnni")
-    #define is_amd() __builtin_cpu_is("amd")
     #else
-    #define is_amd() 0
-    #define has_avx_vnni() 0
-    #define has_avx512_vnni() 0
-    #define has_avx2() 0
-    #define has_avx512() 0
+    #define read_cpuid(leaf, subleaf, to) 0
+    #define read_xcr0() 0
     #endif
     #ifdef _SC_LEVEL2_CACHE_SIZE
     #define cache_size(level) sysconf(level == 2 ? _SC_LEVEL2_CACHE_SIZE : _SC_LEVEL3_CACHE_SIZE)
@@ -33,20 +24,49 @@ cdef extern from *:
     #define cache_size(level) 0
     #endif
     """
-    bint is_amd()
-    bint has_avx_vnni()
-    bint has_avx512_vnni()
-    bint has_avx2()
-    bint has_avx512()
-    long cache_size(int level)
+    bint read_cpuid(unsigned leaf, unsigned subleaf, unsigned* to)
+    unsigned read_xcr0()
+    Py_ssize_t cache_size(int level)
 
-# From the narrowest to the widest.
-INSTRUCTION_SETS = ("baseline", "avx2", "avx512")[:1 if not has_avx2() else 3 if has_avx512() else 2]
-# Those that have dot products of integers.
-WITH_VNNI = (("avx2",) if has_avx_vnni() else ()) + (("avx512",) if has_avx512_vnni() else ())
+cdef enum:
+    EAX, EBX, ECX, EDX
 
-# Zen adds vectors in two units of their own. Intel does that in its multipliers.
-HAS_ADDERS = is_amd()
+cdef enum:
+    # The bits of XCR0 that say that the system saves these registers when it switches threads.
+    YMM = 0x06
+    ZMM = 0xe6
+    OSXSAVE_BIT = 27
+
+
+cdef unsigned cpuid(unsigned leaf, unsigned subleaf, int register) noexcept:
+    """Return 0 for a leaf that the processor lacks, and on any processor but x86."""
+    cdef unsigned registers[4]
+    # Subleaf 0 gives the number of the last subleaf.
+    if subleaf and cpuid(leaf, 0, EAX) < subleaf:
+        return 0
+    return registers[register] if read_cpuid(leaf, subleaf, registers) else 0
+
+
+cdef bint has_x86_feature(unsigned leaf, unsigned subleaf, int register, int bit, unsigned state) noexcept:
+    cdef unsigned saved = read_xcr0() if cpuid(1, 0, ECX) >> OSXSAVE_BIT & 1 else 0
+    return saved & state == state and cpuid(leaf, subleaf, register) >> bit & 1
+
+
+# The names are those of the table of targets.
+FEATURES = frozenset([name for name, is_present in {
+    "fma": has_x86_feature(1, 0, ECX, 12, YMM),
+    "f16c": has_x86_feature(1, 0, ECX, 29, YMM),
+    "avx2": has_x86_feature(7, 0, EBX, 5, YMM),
+    "avxvnni": has_x86_feature(7, 1, EAX, 4, YMM),
+    "avx512f": has_x86_feature(7, 0, EBX, 16, ZMM),
+    "avx512dq": has_x86_feature(7, 0, EBX, 17, ZMM),
+    "avx512bw": has_x86_feature(7, 0, EBX, 30, ZMM),
+    "avx512vl": has_x86_feature(7, 0, EBX, 31, ZMM),
+    "avx512vnni": has_x86_feature(7, 0, ECX, 11, ZMM),
+}.items() if is_present])
+
+# Zen ("AuthenticAMD") adds vectors in two units of their own. Intel does that in its multipliers.
+HAS_ADDERS = cpuid(0, 0, EBX) == int.from_bytes(b"Auth", "little")
 
 # Where the system does not say, assume a common server core.
 L2_BYTES = max(cache_size(2), 0) or 1 << 20

@@ -6,29 +6,18 @@ A mutex guards the idle lists, since a free-threaded Python has no GIL to do it.
 
 cimport numpy as cnp
 from cpython.pycapsule cimport PyCapsule_New
-from libc.stdlib cimport calloc, free, realloc
 from libc.string cimport memmove, memset
-from posix.mman cimport (
-    MADV_DONTNEED, MAP_ANONYMOUS, MAP_FAILED, MAP_PRIVATE, PROT_READ, PROT_WRITE, madvise, mmap, munmap)
-from posix.stdlib cimport posix_memalign
-from posix.unistd cimport _SC_PAGESIZE, sysconf
 
+from fastnorm._native.platform.memory cimport (
+    allocate_block, allocate_zeroed_block, ask_for_huge_pages, discard_pages, free_block, release_pages,
+    reserve_pages, resize_block)
 from fastnorm._native.platform.sanitizer cimport SANITIZED
+from fastnorm._native.platform.threads cimport (
+    Mutex, add_relaxed, init_mutex, lock_mutex, on_fork, unlock_mutex)
 
 cnp.import_array()
 
 cdef extern from "numpy/arrayobject.h":
-    """
-    #include <sys/mman.h>
-    /* In the sanitizer's heap, each advice splits a mapping, until the process may have no more. */
-    #if defined(MADV_HUGEPAGE) && !defined(__SANITIZE_ADDRESS__)
-    #define ask_for_huge_pages(data, size) madvise(data, size, MADV_HUGEPAGE)
-    #else
-    #define ask_for_huge_pages(data, size)
-    #endif
-    """
-    void ask_for_huge_pages(void* data, size_t size)
-
     ctypedef struct PyDataMemAllocator:
         void* (*malloc)(void*, size_t) noexcept
         void* (*calloc)(void*, size_t, size_t) noexcept
@@ -43,19 +32,6 @@ cdef extern from "numpy/arrayobject.h":
     object PyDataMem_SetHandler(object handler)
     cnp.npy_intp PyDataType_ELSIZE(cnp.dtype)
 
-cdef extern from "<pthread.h>" nogil:
-    """
-    static pthread_mutex_t pool_mutex = PTHREAD_MUTEX_INITIALIZER;
-    static void lock(void) { pthread_mutex_lock(&pool_mutex); }
-    static void unlock(void) { pthread_mutex_unlock(&pool_mutex); }
-    #define hold_lock_over_forks() pthread_atfork(lock, unlock, unlock)
-    #define add_atomically(place, amount) __atomic_fetch_add(place, amount, __ATOMIC_RELAXED)
-    """
-    void lock()
-    void unlock()
-    void hold_lock_over_forks()
-    void add_atomically(Py_ssize_t* place, Py_ssize_t amount)
-
 cdef enum:
     SLOTS = 64
     CACHE_LINE = 64
@@ -65,20 +41,31 @@ cdef enum:
     SMALLEST_POOLED = 32 << 10
     SMALLEST_RESERVATION = 64 << 20
 
-cdef struct Buffer:
+cdef struct IdleBuffer:
     void* data
     size_t size
 
-# The oldest comes first.
-cdef Buffer idle[SLOTS]
+# In both lists, the oldest comes first.
+cdef IdleBuffer idle[SLOTS]
 cdef int idle_count = 0
 cdef Workspace idle_spaces[SLOTS]
 cdef int idle_space_count = 0
 cdef size_t idle_bytes = 0
 cdef size_t limit = 0
 cdef bint poisoning = False
+cdef Mutex mutex
 
-hold_lock_over_forks()
+
+cdef void lock() noexcept nogil:
+    lock_mutex(&mutex)
+
+
+cdef void unlock() noexcept nogil:
+    unlock_mutex(&mutex)
+
+
+init_mutex(&mutex)
+on_fork(lock, unlock, unlock)
 
 
 cdef size_t size_class(size_t size) noexcept:
@@ -96,7 +83,7 @@ cdef void* remove(int slot) noexcept:
     cdef void* data = idle[slot].data
     idle_bytes -= idle[slot].size
     idle_count -= 1
-    memmove(idle + slot, idle + slot + 1, (idle_count - slot) * sizeof(Buffer))
+    memmove(idle + slot, idle + slot + 1, (idle_count - slot) * sizeof(IdleBuffer))
     return data
 
 
@@ -111,26 +98,22 @@ cdef Workspace remove_space(int slot) noexcept:
 
 cdef void unmap(Workspace space) noexcept:
     if SANITIZED:
-        free(space.data)
+        free_block(space.data)
     else:
-        munmap(space.data, space.reserved)
+        release_pages(space.data, space.reserved)
 
 
 cdef bint reserve(Workspace* space, size_t size) noexcept:
-    cdef void* data = MAP_FAILED
-    if not SANITIZED:
-        data = mmap(NULL, size, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0)
-    elif posix_memalign(&data, PAGE, size):
-        return False
-    if data != MAP_FAILED:
+    cdef void* data = allocate_block(size, PAGE) if SANITIZED else reserve_pages(size)
+    if data:
         space[0] = Workspace(<char*>data, size, 0)
         ask_for_huge_pages(data, size)
-    return data != MAP_FAILED
+    return data != NULL
 
 
-cdef bint suits_better(size_t used, size_t other, size_t size) noexcept:
-    """The smallest that needs no new page, or else the one that needs the fewest."""
-    return size <= used < other if other >= size else used > other
+cdef bint suits_better(size_t used, size_t best_used, size_t size) noexcept:
+    """The best workspace is the smallest that needs no new page, or else the one that needs the fewest."""
+    return size <= used < best_used if best_used >= size else used > best_used
 
 
 cdef int take_workspace(Workspace* space, size_t size) except -1:
@@ -153,7 +136,7 @@ cdef int take_workspace(Workspace* space, size_t size) except -1:
 
 
 cdef bint grow_workspace(Workspace* space, size_t size) noexcept nogil:
-    """Returns False if it has no room for `size` bytes."""
+    """Return False if it has no room for `size` bytes."""
     if size > space.reserved:
         return False
     space.used = max(space.used, size)
@@ -182,7 +165,7 @@ cdef void poison(void* data, size_t size) noexcept nogil:
 
 cdef void trim(size_t most_bytes) noexcept:
     while idle_count and (idle_bytes > most_bytes or idle_count == SLOTS):
-        free(remove(0))
+        free_block(remove(0))
     while idle_space_count and (idle_bytes > most_bytes or idle_space_count == SLOTS):
         unmap(remove_space(0))
 
@@ -206,11 +189,11 @@ cdef void* acquire(void* _context, size_t size) noexcept:
     if data:
         return data
     cdef size_t alignment = HUGE_PAGE if size >= HUGE_PAGE else PAGE
-    if posix_memalign(&data, alignment, size):
+    data = allocate_block(size, alignment)
+    if not data:
         shrink(0)
-        if posix_memalign(&data, alignment, size):
-            return NULL
-    if size >= HUGE_PAGE:
+        data = allocate_block(size, alignment)
+    if data and size >= HUGE_PAGE:
         ask_for_huge_pages(data, size)
     return data
 
@@ -220,22 +203,22 @@ cdef void give_back(void* _context, void* data, size_t size) noexcept:
     size = size_class(size)
     # ndarray.resize may have shrunk the buffer or moved it off its alignment.
     if data == NULL or size > limit or size < SMALLEST_POOLED or <size_t>data % PAGE:
-        free(data)
+        free_block(data)
         return
     lock()
     trim(limit - size)
-    idle[idle_count] = Buffer(data, size)
+    idle[idle_count] = IdleBuffer(data, size)
     idle_count += 1
     idle_bytes += size
     unlock()
 
 
 cdef void* acquire_zeroed(void* _context, size_t count, size_t size) noexcept:
-    return calloc(size_class(count * size), 1)
+    return allocate_zeroed_block(size_class(count * size))
 
 
 cdef void* change_size(void* _context, void* data, size_t size) noexcept:
-    return realloc(data, size_class(size))
+    return resize_block(data, size_class(size))
 
 
 cdef PyDataMem_Handler handler
@@ -259,7 +242,7 @@ cdef extern from "numpy/arrayobject.h":
 
 
 cpdef cnp.ndarray empty(tuple shape, cnp.dtype dtype, tuple order=None):
-    """A new array that owns its data. `order` lists its axes from the outermost in memory."""
+    """Return a new array that owns its data. `order` lists its axes from the outermost in memory."""
     cdef cnp.npy_intp lengths[64]
     cdef cnp.npy_intp strides[64]
     cdef int rank = len(shape), position, axis
@@ -314,11 +297,7 @@ def set_poisoning(bint enabled):
 
 def discard(cnp.ndarray array):
     """Give back the whole pages of a dense array. It can still be written, and its elements are lost."""
-    cdef size_t page = sysconf(_SC_PAGESIZE), start = <size_t>cnp.PyArray_DATA(array)
-    cdef size_t stop = (start + cnp.PyArray_NBYTES(array)) // page * page
-    start += -start % page
-    if start < stop:
-        madvise(<void*>start, stop - start, MADV_DONTNEED)
+    discard_pages(cnp.PyArray_DATA(array), cnp.PyArray_NBYTES(array))
 
 
 cdef class Tally:
@@ -327,4 +306,4 @@ cdef class Tally:
     cdef readonly Py_ssize_t total
 
     def add(self, Py_ssize_t size):
-        add_atomically(&self.total, size)
+        add_relaxed(&self.total, size)

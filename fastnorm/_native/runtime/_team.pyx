@@ -1,48 +1,34 @@
 """The OpenMP team that runs every Job: for one phase, or kept awake through a whole plan."""
 
 from cython.parallel cimport prange
-from posix.time cimport CLOCK_MONOTONIC, clock_gettime, timespec
 
-from fastnorm._native.runtime.job cimport Phase, Scratch
+from fastnorm._native.platform.clock cimport now
+from fastnorm._native.platform.float_mode cimport FLUSH_TO_ZERO, FloatMode, get_float_mode, set_float_mode
+from fastnorm._native.platform.openmp cimport (
+    OMP_PAUSE_SOFT, WITH_OPENMP, PauseOpenMP, find_openmp_pause, start_openmp, usable_cpus)
 from fastnorm._native.platform.sanitizer cimport SANITIZED, set_usable
-
-cdef extern from "platform/threading.h" nogil:
-    bint WITH_OPENMP
-    void start_openmp()
-    int usable_cpus()
-    void* find_pause()
-    Py_ssize_t claim(Py_ssize_t* counter, Py_ssize_t amount)
-    long atomic_read(long* place)
-    void atomic_write(long* place, long value)
-    void atomic_add(long* place, long amount)
-    unsigned long FLUSHING
-    unsigned long float_mode()
-    void set_float_mode(unsigned long mode)
-    void wait_a_little(long turn)
-
-cdef extern from "<pthread.h>" nogil:
-    int pthread_atfork(void (*before)() noexcept nogil, void (*in_parent)() noexcept nogil,
-                       void (*in_child)() noexcept nogil)
+from fastnorm._native.platform.threads cimport (
+    add_relaxed, atomic_add, atomic_read, atomic_write, back_off, on_fork)
+from fastnorm._native.runtime.job cimport Phase, Scratch
 
 # OpenMP gives each calling thread a team of its own.
 cdef extern from * nogil:
     """
     static _Thread_local struct Caller {
-        int limit, own_size, stranded, losses;
-        double lost, alone_until, alone_work;
-        void *crew;
+        int limit, own_size, lost_helpers, losses;
+        double seconds_lost, alone_until, alone_work;
+        void *awake;
     } caller;
     """
     struct Caller:
         int limit  # on the team; 0 for none
         int own_size  # in place of the process's count and the limit; 0 for none
-        bint stranded  # OpenMP would wait for helpers that a fork left behind
+        bint lost_helpers  # OpenMP would wait for helpers that a fork left behind
         # A helper may be asleep, or share a core with its caller; the team is then slower than one
         # thread. After a few such losses in a row, the caller works alone for a while.
         int losses
-        double lost  # seconds
-        double alone_until, alone_work
-        void* crew  # the helpers that are being kept awake
+        double seconds_lost, alone_until, alone_work
+        void* awake  # its AwakeTeam, within `with_team`
     Caller caller
 
 cdef enum:
@@ -52,38 +38,37 @@ cdef enum:
     MOST_LOSSES = 3
     # Time alone for each unit of time lost, which bounds the cost of trying again.
     PATIENCE = 24
-    OMP_PAUSE_SOFT = 1
-    # Besides these, a crew's notice is the number of the round that is open.
+    # The values of `open_loop` that are not the number of a loop.
     CLOSED = 0
     DISMISSED = -1
 
-cdef struct Share:
+# The tasks that are left of one thread's share.
+cdef struct TaskRange:
     Py_ssize_t next, stop
-    double busy  # seconds that its thread worked
+    double busy_seconds  # of its thread
     char rest_of_cache_line[40]
 
-cdef struct Round:
+cdef struct ParallelLoop:
     Worker worker
     void* arguments
     Py_ssize_t grain
     int team
-    unsigned long mode
-    char apart[CACHE_LINE]
-    Share shares[MOST_THREADS]
+    FloatMode mode
+    char padding[CACHE_LINE]
+    TaskRange shares[MOST_THREADS]
 
-cdef struct Crew:
-    long notice
-    char apart[CACHE_LINE]
-    long inside  # helpers that may be reading the round
-    char also_apart[CACHE_LINE]
-    long rounds
+# Helpers that spin between one parallel loop and the next.
+cdef struct AwakeTeam:
+    Py_ssize_t open_loop
+    char padding[CACHE_LINE]
+    Py_ssize_t helpers_inside  # those that may be reading `loop`
+    char more_padding[CACHE_LINE]
+    Py_ssize_t loops_opened
     int size
-    double waited  # seconds, by the caller
-    Round round
+    double seconds_waited  # by the caller
+    ParallelLoop loop
 
-ctypedef int (*Pause)(int kind) noexcept nogil
-
-cdef Pause pause_openmp = <Pause>find_pause()
+cdef PauseOpenMP pause_openmp = <PauseOpenMP>find_openmp_pause()
 cdef int thread_count = 1
 cdef bint adapting = True
 
@@ -93,185 +78,183 @@ MAX_THREADS = MOST_THREADS
 start_openmp()
 
 
-cdef void strand() noexcept nogil:
-    caller.stranded = True
+cdef void lose_helpers() noexcept nogil:
+    caller.lost_helpers = True
 
 
 if pause_openmp == NULL:
-    pthread_atfork(NULL, NULL, strand)
+    on_fork(NULL, NULL, lose_helpers)
 
 
 cdef int allowed() noexcept nogil:
-    if caller.stranded:
+    """Return the most threads that the calling thread's kernels may use."""
+    if caller.lost_helpers:
         return 1
     return caller.own_size or (min(thread_count, caller.limit) if caller.limit else thread_count)
 
 
-cdef double now() noexcept nogil:
-    cdef timespec time
-    clock_gettime(CLOCK_MONOTONIC, &time)
-    return time.tv_sec + 1e-9 * time.tv_nsec
-
-
-cdef void keep_record(double lost, double work) noexcept nogil:
-    if lost <= 0:
+cdef void record_loss(double seconds_lost, double work) noexcept nogil:
+    """Note how much slower than one thread the team was. A gain is negative."""
+    if seconds_lost <= 0:
         caller.losses = 0
         return
-    caller.lost = lost + (caller.lost if caller.losses else 0)
+    caller.seconds_lost = seconds_lost + (caller.seconds_lost if caller.losses else 0)
     caller.losses += 1
     if caller.losses == MOST_LOSSES:
         caller.losses, caller.alone_work = 0, 2 * work
-        caller.alone_until = now() + min(PATIENCE * caller.lost, 0.05)
+        caller.alone_until = now() + min(PATIENCE * caller.seconds_lost, 0.05)
 
 
 cdef bint deserves_team(double work) noexcept nogil:
     return not (adapting and work <= caller.alone_work and now() < caller.alone_until)
 
 
-cdef void drain(Round* round, int thread) noexcept nogil:
-    """Do this thread's share, then help with the others'.
+cdef void work_and_steal(ParallelLoop* loop, int thread) noexcept nogil:
+    """Do this thread's share, then steal tasks from the others'.
 
-    Fixed shares keep data in the same core's cache from call to call; helping covers for a
+    Fixed shares keep data in the same core's cache from call to call; stealing covers for a
     thread that woke late or lost its core.
     """
-    cdef Share* share
-    cdef Py_ssize_t start, grain = round.grain
-    cdef int turn
+    cdef TaskRange* share
+    cdef Py_ssize_t start, grain = loop.grain
+    cdef int distance
     cdef double began = now()
     # Rounding and flush-to-zero are set for each thread, and other libraries may share the helpers.
-    cdef unsigned long own_mode = float_mode()
-    set_float_mode(round.mode)
-    for turn in range(round.team):
-        share = &round.shares[(thread + turn) % round.team]
-        start = claim(&share.next, grain)
+    cdef FloatMode own_mode = get_float_mode()
+    set_float_mode(loop.mode)
+    for distance in range(loop.team):
+        share = &loop.shares[(thread + distance) % loop.team]
+        start = add_relaxed(&share.next, grain)
         while start < share.stop:
-            round.worker(round.arguments, start, min(start + grain, share.stop), thread)
-            start = claim(&share.next, grain)
+            loop.worker(loop.arguments, start, min(start + grain, share.stop), thread)
+            start = add_relaxed(&share.next, grain)
     set_float_mode(own_mode)
-    round.shares[thread].busy += now() - began
+    loop.shares[thread].busy_seconds += now() - began
 
 
 cdef inline Py_ssize_t grain_for(Py_ssize_t count, Py_ssize_t wanted, int team) noexcept nogil:
     return max(1, min(wanted, count // team // 4), count // (team * 64))
 
 
-cdef void deal(Round* round, Worker worker, void* arguments, Py_ssize_t count, Py_ssize_t grain,
-               int team) noexcept nogil:
+cdef void share_out(ParallelLoop* loop, Worker worker, void* arguments, Py_ssize_t count, Py_ssize_t grain,
+                    int team) noexcept nogil:
     cdef int thread
-    round.worker, round.arguments, round.team, round.mode = worker, arguments, team, float_mode()
-    round.grain = grain_for(count, grain, team)
+    loop.worker, loop.arguments, loop.team, loop.mode = worker, arguments, team, get_float_mode()
+    loop.grain = grain_for(count, grain, team)
     for thread in range(team):
-        round.shares[thread].next = count * thread // team
-        round.shares[thread].stop = count * (thread + 1) // team
+        loop.shares[thread].next = count * thread // team
+        loop.shares[thread].stop = count * (thread + 1) // team
 
 
-cdef void lead(Crew* crew) noexcept nogil:
+cdef void run_loop(AwakeTeam* awake) noexcept nogil:
     """The caller waits only for helpers that have joined in, never for one to wake."""
-    cdef long turn = 0
-    crew.rounds += 1
-    atomic_write(&crew.notice, crew.rounds)
-    drain(&crew.round, 0)
-    atomic_write(&crew.notice, CLOSED)
+    cdef Py_ssize_t attempts = 0
+    awake.loops_opened += 1
+    atomic_write(&awake.open_loop, awake.loops_opened)
+    work_and_steal(&awake.loop, 0)
+    atomic_write(&awake.open_loop, CLOSED)
     cdef double began = now()
-    while atomic_read(&crew.inside):
-        wait_a_little(turn)
-        turn += 1
-    crew.waited += now() - began
+    while atomic_read(&awake.helpers_inside):
+        back_off(attempts)
+        attempts += 1
+    awake.seconds_waited += now() - began
 
 
-cdef void follow(Crew* crew, int thread) noexcept nogil:
-    cdef long notice, done = CLOSED, turn = 0
+cdef void run_helper(AwakeTeam* awake, int thread) noexcept nogil:
+    """Join each loop that the caller opens, until it dismisses the team."""
+    cdef Py_ssize_t opened, done = CLOSED, attempts = 0
     while True:
-        notice = atomic_read(&crew.notice)
-        if notice == DISMISSED:
+        opened = atomic_read(&awake.open_loop)
+        if opened == DISMISSED:
             return
-        if notice == CLOSED or notice == done:
-            wait_a_little(turn)
-            turn += 1
+        if opened == CLOSED or opened == done:
+            back_off(attempts)
+            attempts += 1
             continue
-        atomic_add(&crew.inside, 1)
-        # If the round is still open, the caller will see this helper before it deals another.
-        if atomic_read(&crew.notice) == notice and thread < crew.round.team:
-            drain(&crew.round, thread)
-        atomic_add(&crew.inside, -1)
-        done, turn = notice, 0
+        atomic_add(&awake.helpers_inside, 1)
+        # If the loop is still open, the caller will see this helper before it shares out another.
+        if atomic_read(&awake.open_loop) == opened and thread < awake.loop.team:
+            work_and_steal(&awake.loop, thread)
+        atomic_add(&awake.helpers_inside, -1)
+        done, attempts = opened, 0
 
 
-cdef double direct(Crew* crew, Body body, void* context) noexcept nogil:
-    """Returns the seconds that the caller worked."""
+cdef double run_caller(AwakeTeam* awake, Body body, void* context) noexcept nogil:
+    """Return the seconds that the caller worked."""
     cdef double began = now()
-    caller.crew = crew
+    caller.awake = awake
     body(context)
-    caller.crew = NULL
-    atomic_write(&crew.notice, DISMISSED)
-    return now() - began - crew.waited
+    caller.awake = NULL
+    atomic_write(&awake.open_loop, DISMISSED)
+    return now() - began - awake.seconds_waited
 
 
 cdef void with_team(Body body, void* context, double work) noexcept nogil:
     """Call `body` on this thread, with the helpers awake for all that it runs. It must not call Python."""
-    cdef Crew crew
-    cdef Share* shares = crew.round.shares
+    cdef AwakeTeam awake
+    cdef TaskRange* shares = awake.loop.shares
     cdef int thread, size = allowed()
-    cdef double began = now(), alone = 0
-    cdef Crew* shared = &crew
-    crew.notice, crew.inside, crew.rounds, crew.size, crew.waited = CLOSED, 0, 0, size, 0
+    cdef double began = now(), seconds_alone = 0
+    cdef AwakeTeam* shared = &awake
+    awake.open_loop, awake.helpers_inside, awake.loops_opened = CLOSED, 0, 0
+    awake.size, awake.seconds_waited = size, 0
     for thread in range(size):
-        shares[thread].busy = 0
-    # Always the full count: libgomp ends the threads that a smaller region leaves out.
+        shares[thread].busy_seconds = 0
+    # The region always has the full count, since libgomp ends the threads that a smaller one leaves out.
     for thread in prange(size, num_threads=size, schedule="static", chunksize=1):
         if thread:
-            follow(shared, thread)
+            run_helper(shared, thread)
         else:
-            shares[0].busy = direct(shared, body, context)
+            shares[0].busy_seconds = run_caller(shared, body, context)
     for thread in range(size):
-        alone += shares[thread].busy
-    keep_record(now() - began - alone, work)
+        seconds_alone += shares[thread].busy_seconds
+    record_loss(now() - began - seconds_alone, work)
 
 
 cdef void run(Worker worker, void* arguments, Py_ssize_t count, Py_ssize_t grain, int team) noexcept nogil:
     """Give the items [0, count) to `team` threads, at least `grain` at a time."""
-    cdef Crew* crew = <Crew*>caller.crew if team > 1 else NULL
-    team = <int>min(team, count, crew.size if crew else 1)
+    cdef AwakeTeam* awake = <AwakeTeam*>caller.awake if team > 1 else NULL
+    team = <int>min(team, count, awake.size if awake else 1)
     if team > 1:
-        deal(&crew.round, worker, arguments, count, grain, team)
-        lead(crew)
+        share_out(&awake.loop, worker, arguments, count, grain, team)
+        run_loop(awake)
     elif count:
         worker(arguments, 0, count, 0)
 
 
-cdef inline Py_ssize_t in_lines(Py_ssize_t size) noexcept nogil:
+cdef inline Py_ssize_t padded_size(Py_ssize_t size) noexcept nogil:
     """The extra lines keep one thread's prefetcher out of its neighbour's memory."""
     return (size + 5 * CACHE_LINE - 1) // CACHE_LINE * CACHE_LINE if size else 0
 
 
 cdef Py_ssize_t scratch_bytes(const Job* job) noexcept nogil:
-    return in_lines(job.shared_bytes) + job.team * in_lines(job.thread_bytes)
+    return padded_size(job.shared_bytes) + job.team * padded_size(job.thread_bytes)
 
 
-cdef inline unsigned long start_job(Job* job, char* scratch, long long* bad_index) noexcept nogil:
-    """Returns the floating-point mode to go back to."""
-    cdef unsigned long mode = float_mode() if job.flushes else 0
-    (<Scratch*>job.arguments)[0] = Scratch(scratch, scratch + in_lines(job.shared_bytes),
-                                           in_lines(job.thread_bytes), job.team, bad_index)
+cdef inline FloatMode start_job(Job* job, char* scratch, long long* bad_index) noexcept nogil:
+    """Return the floating-point mode to go back to."""
+    cdef FloatMode mode = get_float_mode() if job.flushes else 0
+    (<Scratch*>job.arguments)[0] = Scratch(scratch, scratch + padded_size(job.shared_bytes),
+                                           padded_size(job.thread_bytes), job.team, bad_index)
     if job.flushes:
-        set_float_mode(mode | FLUSHING)
+        set_float_mode(mode | FLUSH_TO_ZERO)
     return mode
 
 
 cdef void set_margins_usable(const Job* job, char* scratch, bint usable) noexcept nogil:
-    """Those after the shared scratch, and after each thread's."""
+    """A margin follows the shared scratch, and each thread's."""
     cdef Py_ssize_t size
     cdef int part
     for part in range(job.team + 1):
         size = job.thread_bytes if part else job.shared_bytes
-        set_usable(scratch + size, in_lines(size) - size, usable)
-        scratch += in_lines(size)
+        set_usable(scratch + size, padded_size(size) - size, usable)
+        scratch += padded_size(size)
 
 
 cdef long long perform(Job* job, char* scratch) noexcept nogil:
-    """Run a bound Job, alone unless within `with_team`. Returns an index that was out of range, or 0."""
+    """Run a bound Job, alone unless within `with_team`. Return an index that was out of range, or 0."""
     cdef long long bad_index = 0
-    cdef unsigned long mode = start_job(job, scratch, &bad_index)
+    cdef FloatMode mode = start_job(job, scratch, &bad_index)
     cdef const Phase* phase
     cdef int number
     if SANITIZED:
@@ -287,7 +270,7 @@ cdef long long perform(Job* job, char* scratch) noexcept nogil:
     return bad_index
 
 
-cdef double rehearse_phase(const Phase* phase, void* arguments, int team) noexcept nogil:
+cdef double simulate_phase(const Phase* phase, void* arguments, int team) noexcept nogil:
     cdef double loads[MOST_THREADS]
     cdef double began, longest = 0
     cdef Py_ssize_t grain = grain_for(phase.tasks, phase.grain, team), start
@@ -305,15 +288,15 @@ cdef double rehearse_phase(const Phase* phase, void* arguments, int team) noexce
     return longest
 
 
-cdef double rehearse(Job* job, char* scratch) noexcept nogil:
-    """Run it alone, and return the seconds that its team would take if each task were as quick."""
+cdef double simulate(Job* job, char* scratch) noexcept nogil:
+    """Run a Job alone, and return the seconds that its team would take if each task were as quick."""
     cdef long long bad_index = 0
-    cdef unsigned long mode = start_job(job, scratch, &bad_index)
+    cdef FloatMode mode = start_job(job, scratch, &bad_index)
     cdef double seconds = 0, last = 0
     cdef int number
     for number in range(job.phase_count):
         seconds += last
-        last = rehearse_phase(&job.phases[number], job.arguments, job.team)
+        last = simulate_phase(&job.phases[number], job.arguments, job.team)
     if job.flushes:
         set_float_mode(mode)
     if job.inner_tasks:
@@ -339,14 +322,14 @@ def set_limit(count):
 
 
 def swap_own_size(int count):
-    """Give the calling thread a team of `count`, or the usual one for 0. Returns what it had."""
+    """Give the calling thread a team of `count`, or the usual one for 0. Return what it had."""
     before = caller.own_size
     caller.own_size = min(count, MOST_THREADS) if WITH_OPENMP else 0
     return before
 
 
 def cpus():
-    """Those of the process. OMP_PROC_BIND narrows the calling thread's own affinity to one."""
+    """Return the process's count of CPUs. OMP_PROC_BIND narrows the calling thread's own affinity to one."""
     return usable_cpus()
 
 

@@ -6,8 +6,8 @@ from collections.abc import Callable
 import numpy as np
 from numpy.lib.array_utils import byte_bounds
 
+from fastnorm._platform import pages
 from fastnorm.arrays.arguments import as_array, is_real
-from fastnorm.graph.watching import pages
 from fastnorm.graph.weights import constants
 
 # Up to here, comparing the bytes is as quick as asking the kernel.

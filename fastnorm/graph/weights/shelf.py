@@ -12,8 +12,8 @@ from weakref import WeakValueDictionary
 import numpy as np
 
 from fastnorm._native.runtime import _pool
+from fastnorm._platform.forks import fork_safe_lock
 from fastnorm.arrays.memory import is_dense, order_of, owner_of
-from fastnorm.tensor.modes import fork_safe_lock
 
 _SMALLEST_DROPPED = 1 << 17
 _lock = fork_safe_lock()

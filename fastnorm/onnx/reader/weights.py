@@ -15,6 +15,7 @@ import numpy as np
 import onnx
 
 from fastnorm._native.runtime import _pool
+from fastnorm._platform.files import read_at
 from fastnorm.onnx.reader.wire import SMALLEST_LIFTED, Span
 from fastnorm.onnx.translations.standard.shapes import element_type
 from fastnorm.onnx.translations.table import require
@@ -59,7 +60,7 @@ def _fill(name: str, memory: np.ndarray, file: Any, start: int) -> None:
             file.seek(start)
             count = file.readinto(memory.data)
         else:
-            count = os.preadv(file.fileno(), [memory.data], start)
+            count = read_at(file.fileno(), memory.data, start)
         require(count, f"the data of {name!r} is truncated")
         memory, start = memory[count:], start + count
 

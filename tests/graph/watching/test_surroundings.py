@@ -27,8 +27,8 @@ import pytest
 
 import fastnorm as fn
 from fastnorm import nn
+from fastnorm._platform import pages
 from fastnorm.graph.uncompiled import MOST_MISSES
-from fastnorm.graph.watching import pages
 
 X = np.float32([1, 2])
 K, TABLE, config = 1, {"k": 1, "other": 0}, ModuleType("config")

@@ -15,7 +15,8 @@ import struct
 import sys
 import weakref
 
-from fastnorm.tensor.modes import fork_safe_lock
+from fastnorm._platform.forks import fork_safe_lock, on_fork
+from fastnorm._platform.mappings import is_anonymous
 
 PAGE = mmap.PAGESIZE
 # From linux/userfaultfd.h and linux/fs.h.
@@ -27,7 +28,7 @@ _REGISTER_MODE_WP, _WRITEPROTECT_MODE_WP, _CHECK_WPASYNC, _PAGE_IS_WRITTEN = 2, 
 _lock = fork_safe_lock()
 
 
-class _Kernel:
+class _PageTables:
     """This process's connection to its page tables."""
 
     def __init__(self) -> None:
@@ -61,57 +62,44 @@ class _Kernel:
 
 
 @functools.cache
-def _kernel() -> _Kernel | None:
+def _page_tables() -> _PageTables | None:
     if sys.platform != "linux" or platform.machine() not in _USERFAULTFD:
         return None
     try:
-        return _Kernel()
+        return _PageTables()
     except OSError:
         return None
 
 
 # A child inherits no protection, and the descriptors that it inherits speak of its parent.
-os.register_at_fork(after_in_child=_kernel.cache_clear)
-
-
-def _is_private(start: int, end: int) -> bool:
-    """Files and shared memory can change without a write through this process's page tables."""
-    with open("/proc/self/maps", "rb") as mappings:
-        for line in mappings:
-            span, permissions, _, _, inode = line.split()[:5]
-            low, high = (int(address, 16) for address in span.split(b"-"))
-            if low <= start < high:
-                if not permissions.endswith(b"p") or inode != b"0":
-                    return False
-                if (start := high) >= end:
-                    return True
-    return False
+on_fork(in_child=_page_tables.cache_clear)
 
 
 class Pages:
     """Whole pages of memory, which the caller keeps alive."""
 
-    def __init__(self, kernel: _Kernel, start: int, end: int) -> None:
-        self._kernel, self.start, self.end, self.was_written = kernel, start, end, False
+    def __init__(self, tables: _PageTables, start: int, end: int) -> None:
+        self._tables, self.start, self.end, self.was_written = tables, start, end, False
 
     def untouched(self) -> bool:
         # The flag is read last, since another thread sets it before it protects the pages again.
-        is_protected = self._kernel is _kernel() and self._kernel.is_protected(self.start, self.end)
+        is_protected = self._tables is _page_tables() and self._tables.is_protected(self.start, self.end)
         return is_protected and not self.was_written
 
 
 def watch(start: int, end: int) -> Pages | None:
     """Start to watch the pages between two aligned addresses, or return None if that cannot be done."""
     with _lock:
-        if (kernel := _kernel()) is None:
+        if (tables := _page_tables()) is None:
             return None
-        if not kernel.is_protected(start, end):
-            if not _is_private(start, end):
+        if not tables.is_protected(start, end):
+            # Files and shared memory can change without a write through this process's page tables.
+            if not is_anonymous(start, end):
                 return None
             # Protecting pages again erases the sign of a write, which their other watchers have yet to see.
-            for other in kernel.watched:
-                other.was_written |= other.start < end and start < other.end
-            if not (kernel.protect(start, end) and kernel.is_protected(start, end)):
+            for watcher in tables.watched:
+                watcher.was_written |= watcher.start < end and start < watcher.end
+            if not (tables.protect(start, end) and tables.is_protected(start, end)):
                 return None
-        kernel.watched.add(pages := Pages(kernel, start, end))
+        tables.watched.add(pages := Pages(tables, start, end))
         return pages
