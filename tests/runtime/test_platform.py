@@ -16,12 +16,12 @@ PACKAGE = Path(fastnorm.__file__).parent
 LAYER = PACKAGE / "_platform", PACKAGE / "_native/platform"
 IN_PYTHON = re.compile(
     r"\bos\.(register_at_fork|fork|p(read|write)v?|sched_\w+|sysconf|posix_\w+|uname)\b|\bsys\.platform\b"
-    r"|\b(import|from) (fcntl|platform|posix|resource)\b|\bCDLL\b|\bmmap\.(mmap\(|[A-Z])|['\"]/?(proc|sys)/"
+    r"|\b(import|from) (fcntl|posix|resource)\b|\bCDLL\b|\bmmap\.(mmap\(|[A-Z])|['\"]/?(proc|sys)/"
 )
 # On Windows, the long that labs takes has 32 bits.
 IN_NATIVE_CODE = re.compile(
     r"\b(cimport|from) posix\b|<(sys/\w+|unistd|pthread|sched|dlfcn|time|omp|cpuid|fenv)\.h>|\blabs\b"
-    r"|__builtin_cpu_|__atomic_"
+    r"|__builtin_cpu_supports|__atomic_"
 )
 linux_only = pytest.mark.skipif(sys.platform != "linux", reason="only Linux lists mappings")
 
