@@ -1,7 +1,7 @@
 """Entry points of the elementwise machine, copies, reductions and gathers.
 
 A build computes in float32 or float64, and that for float64 in int64 too. Each reads and writes every
-ElementType. They trust their arguments, which fastnorm.jobs checks.
+ElementType. They trust their arguments, which fastnorm.launch checks.
 """
 
 from libc.string cimport memcpy
@@ -14,6 +14,7 @@ from fastnorm._native.elementwise.instructions cimport CHUNK, Code, Instruction,
 from fastnorm._native.elementwise.lines cimport bind_cumsum, bind_softmax
 from fastnorm._native.elementwise.machine cimport bind_program, over_box, over_range
 from fastnorm._native.elementwise.reductions cimport bind_reduction
+from fastnorm._native.elementwise.summing cimport bind_program_sum
 from fastnorm._native.simd.vector cimport IS_DOUBLE, real
 from fastnorm._native.runtime.job cimport Call, Job, Program
 
@@ -25,6 +26,7 @@ cdef void bind_any_program(const Call* call, Job* job) noexcept nogil:
 
 
 run_program = <size_t>bind_any_program
+sum_program = <size_t>bind_program_sum
 copy = <size_t>bind_copy
 reduce = <size_t>bind_reduction
 softmax = <size_t>bind_softmax
@@ -32,8 +34,8 @@ cumsum = <size_t>bind_cumsum
 if IS_DOUBLE:
     gather = <size_t>bind_gather
 
-FOLDS = dict(sum=folds.SUM, spread=folds.SPREAD, product=folds.PRODUCT, largest=folds.LARGEST,
-             place_of_largest=folds.PLACE_OF_LARGEST)
+FOLDS = dict(sum=folds.SUM, variance=folds.VARIANCE, product=folds.PRODUCT, max=folds.MAX,
+             argmax=folds.ARGMAX)
 NO_SLOT = ops.NO_SLOT
 OPERATIONS = dict(
     finish=ops.FINISH, add=ops.ADD, subtract=ops.SUBTRACT, subtract_from=ops.SUBTRACT_FROM,

@@ -70,7 +70,7 @@ def _reader(record: type) -> Iterator[str]:
 def _lines(module: ModuleType) -> Iterator[str]:
     yield f"# Generated from {module.__name__}.\n"
     yield "from fastnorm._native.runtime.job cimport Call, View"
-    records = [one for one in vars(module).values() if hasattr(one, "kinds")]
+    records = [one for one in vars(module).values() if getattr(one, "kinds", ())]
     for record in records:
         if record.__module__ != module.__name__:
             yield f"from {record.__module__} cimport {record.__name__}"

@@ -2,14 +2,16 @@
 
 from typing import Any
 
+from fastnorm.executor.signatures.elementwise import ElementwiseKernels
+from fastnorm.executor.signatures.indexing import IndexingKernels
 from fastnorm.executor.signatures.recurrent import RecurrentKernels
 from fastnorm.runtime.isa import Variants
 
 convolution: Variants[Any] = Variants("_convolution")
 
-elementwise: Variants[Any] = Variants("_elementwise")
+elementwise: Variants[ElementwiseKernels] = Variants("_elementwise")
 
-indexing: Variants[Any] = Variants("_indexing")
+indexing: Variants[IndexingKernels] = Variants("_indexing")
 
 norms_and_images: Variants[Any] = Variants("_kernels")
 

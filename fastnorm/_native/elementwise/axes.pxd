@@ -3,18 +3,18 @@
 from libc.stdlib cimport llabs
 from libc.string cimport memcpy
 
-from fastnorm._native.elementwise.walk cimport next_digit
+from fastnorm._native.elementwise.tiling cimport next_digit
 from fastnorm._native.simd.vector cimport idx, vwiden, vzero, wide
 from fastnorm._native.runtime.job cimport MOST_AXES, View, outlined
 
 cdef enum:
-    RESULT, SOURCE, CENTRE
+    RESULT, SOURCE, MEAN
 
 cdef enum:
     # Results that a task works on side by side.
     WIDEST = 256
 
-# They go from the source's innermost out, and there is at least one.
+# The axes go from the source's innermost out, and there is at least one.
 cdef struct Axes:
     int rank
     idx count
@@ -27,9 +27,10 @@ cdef inline size_t distance(idx step) noexcept nogil:
     return <size_t>llabs(step) - 1
 
 
-cdef inline outlined choose_axes(Axes* axes, const View* views, int arrays, idx chosen) noexcept nogil:
-    """Sort and merge those that have a bit in `chosen`."""
-    cdef const View* source = views + <int>SOURCE
+cdef inline outlined choose_axes(Axes* axes, const View** views, int arrays,
+                                 idx chosen) noexcept nogil:
+    """Sort and merge the axes that have a bit in `chosen`."""
+    cdef const View* source = views[<int>SOURCE]
     cdef int order[MOST_AXES]
     cdef int axis, at, array, count = 0, rank = 0
     cdef bint joins
@@ -57,7 +58,7 @@ cdef inline outlined choose_axes(Axes* axes, const View* views, int arrays, idx 
 
 
 cdef inline idx offset_in(const Axes* axes, int array, idx inner, idx outer) noexcept nogil:
-    """`outer` numbers the places along all axes but the innermost."""
+    """`outer` numbers the positions along all axes but the innermost."""
     cdef idx offset = inner * axes.steps[0][array]
     cdef int axis = 1
     while outer:
@@ -66,12 +67,12 @@ cdef inline idx offset_in(const Axes* axes, int array, idx inner, idx outer) noe
     return offset
 
 
-cdef inline char* block_of(const Axes* kept, const View* views, int array, idx inner,
+cdef inline char* block_of(const Axes* kept, const View** views, int array, idx inner,
                            idx outer) noexcept nogil:
     return views[array].data + offset_in(kept, array, inner, outer) * views[array].itemsize
 
 
-cdef inline bint goes_along(const Axes* kept, const Axes* reduced, idx lanes) noexcept nogil:
+cdef inline bint vectorizes_along(const Axes* kept, const Axes* reduced, idx lanes) noexcept nogil:
     """Whether vectors lie along the reduced axis, and not across it. A short innermost axis is transposed."""
     cdef bint is_long = reduced.shape[0] >= 2 * lanes
     if distance(reduced.steps[0][<int>SOURCE]) < distance(kept.steps[0][<int>SOURCE]):

@@ -14,22 +14,22 @@ from fastnorm._native.simd.vector cimport (
 from fastnorm._native.runtime.job cimport outlined
 
 cdef enum Fold:
-    SUM, SPREAD, PRODUCT, LARGEST, PLACE_OF_LARGEST
+    SUM, VARIANCE, PRODUCT, MAX, ARGMAX
 
 cdef struct Totals:
     Fold fold
     bint negates, integers
     idx width
     double first[WIDEST]
-    double second[WIDEST]  # the sum of squares, or the place
-    real centres[WIDEST]
+    double second[WIDEST]  # the sum of squares, or the position
+    real means[WIDEST]
 
 
 cdef inline bint beats(double value, double best) noexcept nogil:
     return value > best or (value != value and best == best)
 
 
-cdef inline void merge_one(Totals* totals, idx i, double first, double second) noexcept nogil:
+cdef inline void merge_float(Totals* totals, idx i, double first, double second) noexcept nogil:
     if totals.fold == PRODUCT:
         totals.first[i] *= first
     elif totals.fold < PRODUCT:
@@ -39,19 +39,19 @@ cdef inline void merge_one(Totals* totals, idx i, double first, double second) n
         totals.first[i], totals.second[i] = first, second
 
 
-cdef inline void merge_integer(Totals* totals, idx i, int64_t value, double place) noexcept nogil:
+cdef inline void merge_integer(Totals* totals, idx i, int64_t value, double position) noexcept nogil:
     cdef int64_t* total = <int64_t*>&totals.first[i]
     if totals.fold == SUM:
         total[0] = <uint64_t>total[0] + <uint64_t>value
     elif totals.fold == PRODUCT:
         total[0] = <uint64_t>total[0] * <uint64_t>value
     elif value > total[0]:
-        total[0], totals.second[i] = value, place
+        total[0], totals.second[i] = value, position
 
 
-cdef inline outlined fold_singly(Totals* totals, const real* x, idx length, idx pitch, idx step,
-                                 idx place) noexcept nogil:
-    """For integers, and for products, which might overflow in any order but their own."""
+cdef inline outlined fold_scalars(Totals* totals, const real* x, idx length, idx pitch, idx step,
+                                  idx position) noexcept nogil:
+    """This folds integers, and products, which might overflow in any order but their own."""
     cdef const int64_t* whole = <const int64_t*>x
     cdef idx i, at
     cdef uint64_t total
@@ -66,27 +66,28 @@ cdef inline outlined fold_singly(Totals* totals, const real* x, idx length, idx 
             merge_integer(totals, i, total, 0)
         else:
             for at in range(length):
-                merge_integer(totals, i, whole[i * pitch + at * step] ^ -<int64_t>totals.negates, place + at)
+                merge_integer(totals, i, whole[i * pitch + at * step] ^ -<int64_t>totals.negates,
+                              position + at)
 
 
-cdef inline void take(Fold fold, vec* first, vec* second, vec x, vec given, idx count) noexcept nogil:
-    """`given` is the centre, or the sign that negates."""
+cdef inline void fold_lanes(Fold fold, vec* first, vec* second, vec x, vec operand, idx count) noexcept nogil:
+    """`operand` is the mean, or the sign that negates."""
     if fold == SUM:
         first[0] = first[0] + x
-    elif fold == SPREAD:
-        x = vkeep(x - given, count)
+    elif fold == VARIANCE:
+        x = vkeep(x - operand, count)
         first[0], second[0] = first[0] + x, vfma(x, x, second[0])
     elif count >= LANES:
-        first[0] = vmax(vxor(x, given), first[0])
+        first[0] = vmax(vxor(x, operand), first[0])
     else:
-        first[0] = vmax(vless(vzero(), vkeep(vsplat(1), count), vxor(x, given), first[0]), first[0])
+        first[0] = vmax(vless(vzero(), vkeep(vsplat(1), count), vxor(x, operand), first[0]), first[0])
 
 
 cdef inline vec is_found(vec x, vec best) noexcept nogil:
     return vor(vis_equal(x, best), vis_unequal(x, x))
 
 
-cdef inline idx place_in_run(const real* x, idx length, real best) noexcept nogil:
+cdef inline idx position_in_run(const real* x, idx length, real best) noexcept nogil:
     cdef idx at = 0
     while at + LANES < length and not vany(is_found(vload(x + at), vsplat(best))):
         at += LANES
@@ -96,86 +97,88 @@ cdef inline idx place_in_run(const real* x, idx length, real best) noexcept nogi
 
 
 cdef inline void fold_along(Fold fold, Totals* totals, const real* x, idx length, idx pitch,
-                            idx place) noexcept nogil:
+                            idx position) noexcept nogil:
     """Each result has a run of `length`."""
     cdef vec first[4]
     cdef vec second[4]
-    cdef vec given = vsplat(-0.0 if totals.negates else 0.0)
+    cdef vec operand = vsplat(-0.0 if totals.negates else 0.0)
     cdef idx i, at, k, whole = length // (4 * LANES) * (4 * LANES)
     cdef real best
     for i in range(totals.width):
-        if fold == SPREAD:
-            given = vsplat(totals.centres[i])
+        if fold == VARIANCE:
+            operand = vsplat(totals.means[i])
         for k in range(4):
-            first[k], second[k] = vsplat(-INFINITY if fold == LARGEST else 0), vzero()
+            first[k], second[k] = vsplat(-INFINITY if fold == MAX else 0), vzero()
         for at from 0 <= at < whole by 4 * LANES:
             for k in range(4):
-                take(fold, first + k, second + k, vload(x + at + k * LANES), given, LANES)
+                fold_lanes(fold, first + k, second + k, vload(x + at + k * LANES), operand, LANES)
         for at from whole <= at < length by LANES:
-            take(fold, first, second, vload_some(x + at, length - at), given, length - at)
-        if fold == LARGEST:
+            fold_lanes(fold, first, second, vload_some(x + at, length - at), operand, length - at)
+        if fold == MAX:
             best = vlargest(vmax(vmax(first[0], first[1]), vmax(first[2], first[3])))
             if beats(best, totals.first[i]):
                 totals.first[i] = best
-                if totals.fold == PLACE_OF_LARGEST:
-                    totals.second[i] = place + place_in_run(x, length, -best if totals.negates else best)
+                if totals.fold == ARGMAX:
+                    totals.second[i] = position + position_in_run(x, length, -best if totals.negates
+                                                                  else best)
         else:
             totals.first[i] += vsum((first[0] + first[1]) + (first[2] + first[3]))
-            if fold == SPREAD:
+            if fold == VARIANCE:
                 totals.second[i] += vsum((second[0] + second[1]) + (second[2] + second[3]))
         x += pitch
 
 
 cdef inline void fold_vector(Fold fold, Totals* totals, idx i, idx count, const real* x, idx length,
-                             idx pitch, idx place) noexcept nogil:
-    cdef vec given = vload(&totals.centres[i]) if fold == SPREAD else vsplat(-0.0 if totals.negates else 0.0)
-    cdef vec first = vsplat(-INFINITY if fold == LARGEST else 0), second = vzero(), best, wins
-    cdef wide places
+                             idx pitch, idx position) noexcept nogil:
+    cdef vec operand = vload(&totals.means[i]) if fold == VARIANCE else vsplat(-0.0 if totals.negates
+                                                                               else 0.0)
+    cdef vec first = vsplat(-INFINITY if fold == MAX else 0), second = vzero(), best, wins
+    cdef wide positions
     cdef idx at
     for at in range(length):
-        take(fold, &first, &second, vload_some(x + at * pitch, count), given, LANES)
-    if fold != LARGEST:
+        fold_lanes(fold, &first, &second, vload_some(x + at * pitch, count), operand, LANES)
+    if fold != MAX:
         add_to(&totals.first[i], vwiden(first))
-        if fold == SPREAD:
+        if fold == VARIANCE:
             add_to(&totals.second[i], vwiden(second))
         return
     best = vnarrow(load_totals(&totals.first[i]))
     wins = vor(vis_less(best, first), vand(vis_unequal(first, first), vis_equal(best, best)))
     store_totals(&totals.first[i], vwiden(vselect(wins, first, best)))
-    if totals.fold == PLACE_OF_LARGEST and vany(wins):
-        best, first = vxor(first, given), vsplat(length)
+    if totals.fold == ARGMAX and vany(wins):
+        best, first = vxor(first, operand), vsplat(length)
         for at in range(length - 1, -1, -1):
             first = first - vsplat(1)
             second = vselect(is_found(vload_some(x + at * pitch, count), best), first, second)
-        places = vwiden(second) + <double>place - load_totals(&totals.second[i])
-        add_to(&totals.second[i], places * vwiden(vand(wins, vsplat(1))))
+        positions = vwiden(second) + <double>position - load_totals(&totals.second[i])
+        add_to(&totals.second[i], positions * vwiden(vand(wins, vsplat(1))))
 
 
 cdef inline void fold_across(Fold fold, Totals* totals, const real* x, idx length, idx pitch,
-                             idx place) noexcept nogil:
+                             idx position) noexcept nogil:
     """Each result has a column of `length`."""
     cdef idx i, whole = totals.width // LANES * LANES
     for i from 0 <= i < whole by LANES:
-        fold_vector(fold, totals, i, LANES, x + i, length, pitch, place)
+        fold_vector(fold, totals, i, LANES, x + i, length, pitch, position)
     if whole < totals.width:
-        fold_vector(fold, totals, whole, totals.width % LANES, x + whole, length, pitch, place)
+        fold_vector(fold, totals, whole, totals.width % LANES, x + whole, length, pitch, position)
 
 
 cdef inline void fold_either(Fold fold, bint along, Totals* totals, const real* x, idx length, idx pitch,
-                             idx place) noexcept nogil:
+                             idx position) noexcept nogil:
     if along:
-        fold_along(fold, totals, x, length, pitch, place)
+        fold_along(fold, totals, x, length, pitch, position)
     else:
-        fold_across(fold, totals, x, length, pitch, place)
+        fold_across(fold, totals, x, length, pitch, position)
 
 
 cdef inline outlined fold_tile(Totals* totals, bint along, const real* x, idx length, idx pitch,
-                               idx place) noexcept nogil:
+                               idx position) noexcept nogil:
     if totals.integers or totals.fold == PRODUCT:
-        fold_singly(totals, x, length, pitch if along else 1, 1 if along else pitch, place)
+        fold_scalars(totals, x, length, pitch if along else 1, 1 if along else pitch, position)
     elif totals.fold == SUM:
-        fold_either(SUM, along, totals, x, length, pitch, place)
-    elif totals.fold == SPREAD:
-        fold_either(SPREAD, along, totals, x, length, pitch, place)
+        fold_either(SUM, along, totals, x, length, pitch, position)
+    elif totals.fold == VARIANCE:
+        fold_either(VARIANCE, along, totals, x, length, pitch, position)
     else:
-        fold_either(LARGEST, along, totals, x, length, pitch, place)
+        fold_either(MAX, along, totals, x, length, pitch, position)

@@ -1,6 +1,6 @@
 # Indexing the leading axes of an array. Only the float64 build, whose lanes hold int64, has it.
 #
-# It is a walk over the result, the source, which stands still along the axes of the indices, and the
+# Its tiles cover the result, the source, which stands still along the axes of the indices, and the
 # indices, which stand still along the others.
 
 from libc.stdint cimport int64_t, uint64_t
@@ -9,38 +9,43 @@ from libc.string cimport memcpy, memset
 from fastnorm._native.elementwise.copying cimport move_bytes
 from fastnorm._native.elementwise.instructions cimport MOST_ARRAYS
 from fastnorm._native.elementwise.tiles cimport SLACK, read_tile
-from fastnorm._native.elementwise.walk cimport BUFFER_BYTES, Tile, Walk, cut, lay_out, locate
+from fastnorm._native.elementwise.tiling cimport (
+    BUFFER_BYTES, Tile, Tiling, choose_tiles, coalesce_axes, locate)
 from fastnorm._native.simd.vector cimport idx, real
 from fastnorm._native.runtime.job cimport (
     GRAIN, Call, Job, Scratch, View, add_phase, elements_of, outlined, set_work)
+from fastnorm.executor.signatures.elementwise cimport GatherCall, read_gather_call
 
 cdef enum:
     FIRST_INDEX = 2
     ROOM = BUFFER_BYTES // 8 + SLACK
 
-cdef struct Gather:
+cdef struct GatherJob:
     Scratch space
     const View* source
     bint by_element  # the indices change along a row of a tile
     bint wraps  # a negative index counts from the end
-    Walk walk
+    Tiling tiling
 
 
-cdef inline bint find_offsets(const Gather* job, const Tile* tile, bint by_element,
+cdef inline bint find_offsets(const GatherJob* job, const Tile* tile, bint by_element,
                               idx* offsets) noexcept nogil:
-    """In bytes, by the indices that change along a row or by the others. False if one is out of range."""
-    cdef const Walk* walk = &job.walk
+    """Sums the byte offsets of the indices that change along a row, or else of the others.
+
+    Returns False if an index is out of range.
+    """
+    cdef const Tiling* tiling = &job.tiling
     cdef int64_t indices[2 * ROOM]
     cdef int64_t index
     cdef idx at, length, wrap, stride, columns = tile.columns if by_element else 1
     cdef idx count = tile.rows * columns
     cdef int array
     memset(offsets, 0, count * sizeof(idx))
-    for array in range(FIRST_INDEX, walk.arrays):
-        if (walk.steps[0][array] != 0) != by_element:
+    for array in range(FIRST_INDEX, tiling.arrays):
+        if (tiling.steps[0][array] != 0) != by_element:
             continue
-        read_tile(<real*>indices, tile.data[array], &walk.formats[array], tile.rows, columns,
-                  walk.steps[walk.row_axis][array], walk.steps[0][array], <real*>indices + ROOM)
+        read_tile(<real*>indices, tile.data[array], &tiling.formats[array], tile.rows, columns,
+                  tiling.steps[tiling.row_axis][array], tiling.steps[0][array], <real*>indices + ROOM)
         length = job.source.shape[array - FIRST_INDEX]
         wrap = length if job.wraps else 0
         stride = job.source.steps[array - FIRST_INDEX] * job.source.itemsize
@@ -62,9 +67,9 @@ cdef inline void take_elements(char* to, idx to_step, const char* source, idx st
 
 cdef inline outlined gather_worker(void* arguments, Py_ssize_t start, Py_ssize_t stop,
                                    int _thread) noexcept nogil:
-    cdef const Gather* job = <Gather*>arguments
-    cdef const Walk* walk = &job.walk
-    cdef const idx* steps = walk.steps[0]
+    cdef const GatherJob* job = <GatherJob*>arguments
+    cdef const Tiling* tiling = &job.tiling
+    cdef const idx* steps = tiling.steps[0]
     cdef idx offsets[ROOM]
     cdef idx row_offsets[ROOM]
     cdef idx number, row, columns, size = job.source.itemsize
@@ -73,15 +78,15 @@ cdef inline outlined gather_worker(void* arguments, Py_ssize_t start, Py_ssize_t
     cdef const char* source
     cdef Tile tile
     for number in range(start, stop):
-        locate(walk, number, &tile)
+        locate(tiling, number, &tile)
         columns, offsets[0] = tile.columns if job.by_element else 0, 0
         if not find_offsets(job, &tile, False, row_offsets):
             return
         if job.by_element and not find_offsets(job, &tile, True, offsets):
             return
         for row in range(tile.rows):
-            to, found = tile.data[0] + row * walk.steps[walk.row_axis][0] * size, offsets + row * columns
-            source = tile.data[1] + row * walk.steps[walk.row_axis][1] * size + row_offsets[row]
+            to, found = tile.data[0] + row * tiling.steps[tiling.row_axis][0] * size, offsets + row * columns
+            source = tile.data[1] + row * tiling.steps[tiling.row_axis][1] * size + row_offsets[row]
             if not job.by_element and steps[0] == 1 and steps[1] == 1:
                 move_bytes(to, source, tile.columns * size, False)
             elif size == 4:
@@ -95,26 +100,27 @@ cdef inline outlined gather_worker(void* arguments, Py_ssize_t start, Py_ssize_t
 
 
 cdef inline outlined bind_gather(const Call* call, Job* base) noexcept nogil:
-    """Views: result, source, and the indices, which broadcast to the result's leading axes. Numbers:
-    whether a negative index counts from the end.
-    """
-    cdef Gather* job = <Gather*>base.arguments
+    cdef GatherJob* job = <GatherJob*>base.arguments
+    cdef GatherCall given = read_gather_call(call)
     cdef View views[MOST_ARRAYS]
-    cdef int array, axis, indexed = call.view_count - FIRST_INDEX, others = call.views[1].rank - indexed
-    memcpy(views, call.views, call.view_count * sizeof(View))
-    views[1].rank = others
-    for axis in range(others):
-        views[1].shape[axis] = call.views[1].shape[indexed + axis]
-        views[1].steps[axis] = call.views[1].steps[indexed + axis]
-        for array in range(FIRST_INDEX, call.view_count):
+    cdef int array, axis, indexed = given.indices_count, trailing = given.source.rank - indexed
+    cdef int arrays = FIRST_INDEX + indexed
+    views[0], views[1] = given.out[0], given.source[0]
+    memcpy(&views[<int>FIRST_INDEX], given.indices, indexed * sizeof(View))
+    views[1].rank = trailing
+    for axis in range(trailing):
+        views[1].shape[axis] = given.source.shape[indexed + axis]
+        views[1].steps[axis] = given.source.steps[indexed + axis]
+        for array in range(FIRST_INDEX, arrays):
             views[array].shape[views[array].rank] = 1
             views[array].rank += 1
-    lay_out(&job.walk, views, call.view_count, <const idx*>call.views.shape, True)
-    job.source, job.by_element, job.wraps = &call.views[1], False, call.numbers[0]
-    for array in range(FIRST_INDEX, call.view_count):
-        job.by_element |= job.walk.steps[0][array] != 0
+    coalesce_axes(&job.tiling, views, arrays, <const idx*>given.out.shape, True)
+    job.source, job.by_element, job.wraps = given.source, False, given.wraps
+    for array in range(FIRST_INDEX, arrays):
+        job.by_element |= job.tiling.steps[0][array] != 0
     # This keeps a tile within the capacity of a buffer.
-    job.walk.formats[0].native = False
-    cut(&job.walk)
-    set_work(base, call, elements_of(call.views) * (3.0 if job.by_element else 1.0))
-    add_phase(base, gather_worker, job.walk.tiles, max(GRAIN // (4 * job.walk.rows * job.walk.columns), 1))
+    job.tiling.formats[0].native = False
+    choose_tiles(&job.tiling)
+    set_work(base, call, elements_of(given.out) * (3.0 if job.by_element else 1.0))
+    add_phase(base, gather_worker, job.tiling.tiles, max(GRAIN // (4 * job.tiling.rows * job.tiling.columns),
+                                                         1))

@@ -37,7 +37,7 @@ cdef enum Operation:
     FINISH, ADD, SUBTRACT, SUBTRACT_FROM, MULTIPLY, DIVIDE, DIVIDE_INTO, MAXIMUM, MINIMUM, AT_LEAST, AT_MOST
     RELU, SQUARE, SQRT, AND, OR, XOR, LESS, LESS_EQUAL, EQUAL, NOT_EQUAL
     REPLACE_IF_LESS, KEEP_IF_LESS  # if a < b, take c; or take c unless a < b
-    # These are calls.
+    # These are done in memory, by a call.
     CAST  # to the ElementType `b`, and back
     SILU, GELU, SIGMOID, GELU_TANH, RINT, FLOOR
     EXP, EXPM1, LOG, LOG1P, TANH, ERF, EXPIT, SIN, COS, POWER
@@ -61,29 +61,6 @@ cdef struct Code:
 
 cdef inline real* constants_of(const Code* code) noexcept nogil:
     return <real*>(<char*>code + (sizeof(Code) + 63) // 64 * 64)
-
-
-cdef inline double by_library(int operation, double x, double y) noexcept nogil:
-    if operation == EXP:
-        return math.exp(x)
-    elif operation == EXPM1:
-        return math.expm1(x)
-    elif operation == LOG:
-        return math.log(x)
-    elif operation == LOG1P:
-        return math.log1p(x)
-    elif operation == TANH:
-        return math.tanh(x)
-    elif operation == ERF:
-        return math.erf(x)
-    elif operation == SIN:
-        return math.sin(x)
-    elif operation == COS:
-        return math.cos(x)
-    elif operation == POWER:
-        return math.pow(x, y)
-    y = math.exp(-math.fabs(x))
-    return (y if x < 0 else 1) / (1 + y)
 
 
 cdef inline vec sine_of_any(int operation, const real* angles) noexcept nogil:
@@ -113,9 +90,7 @@ cdef inline vec in_vectors(int operation, const real* lanes, const real* a) noex
         return functions.nearest(x)
     elif operation == FLOOR:
         return functions.round_down(x)
-    if IS_DOUBLE:
-        return x
-    if operation == EXP:
+    elif operation == EXP:
         return functions.exponential(x)
     elif operation == EXPM1:
         return functions.exponential_minus_one(x)
@@ -134,6 +109,12 @@ cdef inline vec in_vectors(int operation, const real* lanes, const real* a) noex
     return sine_of_any(operation, lanes)
 
 
+cdef inline void map_vectors(int operation, real* x, const real* a, idx count) noexcept nogil:
+    cdef idx i
+    for i from 0 <= i < count by LANES:
+        vstore(x + i, in_vectors(operation, x + i, a + i))
+
+
 cdef inline vec of_integers(int operation, vec x, vec a, const real* b, const real* c) noexcept nogil:
     if operation == INT_ADD:
         return vint_add(x, a)
@@ -148,7 +129,7 @@ cdef inline vec of_integers(int operation, vec x, vec a, const real* b, const re
     return vselect(vint_is_less(a, vload(b)), vload(c), x)
 
 
-cdef inline int64_t of_one_integer(int operation, int64_t x, int64_t y) noexcept nogil:
+cdef inline int64_t of_scalar_integers(int operation, int64_t x, int64_t y) noexcept nogil:
     if operation == INT_LEFT_SHIFT:
         return <int64_t>(<uint64_t>x << y) if 0 <= y < 64 else 0
     if operation == INT_RIGHT_SHIFT:
@@ -162,8 +143,8 @@ cdef inline int64_t of_one_integer(int operation, int64_t x, int64_t y) noexcept
     return rest + y if overshot and operation == INT_REMAINDER else rest
 
 
-cdef inline outlined call(const Instruction* instruction, real* x, real** slots, bint integers,
-                          idx count) noexcept nogil:
+cdef inline outlined run_in_memory(const Instruction* instruction, real* x, real** slots, bint integers,
+                                   idx count) noexcept nogil:
     cdef int operation = instruction.operation
     cdef const real* a = slots[instruction.a]
     cdef double narrow[CHUNK]
@@ -173,17 +154,42 @@ cdef inline outlined call(const Instruction* instruction, real* x, real** slots,
         READERS[integers][instruction.b](x, narrow, 1, count)
     elif IS_DOUBLE and operation >= INT_FLOOR_DIVIDE:
         for i in range(count):
-            (<int64_t*>x)[i] = of_one_integer(operation, (<int64_t*>x)[i], (<const int64_t*>a)[i])
+            (<int64_t*>x)[i] = of_scalar_integers(operation, (<int64_t*>x)[i], (<const int64_t*>a)[i])
     elif IS_DOUBLE and operation >= INT_ADD:
         for i from 0 <= i < count by LANES:
             vstore(x + i, of_integers(operation, vload(x + i), vload(a + i), slots[instruction.b] + i,
                                       slots[instruction.c] + i))
-    elif IS_DOUBLE and operation >= EXP:
-        for i in range(count):
-            x[i] = by_library(operation, x[i], a[i])
+    # A loop for each function keeps its constants in registers.
+    elif operation == SILU:
+        map_vectors(SILU, x, a, count)
+    elif operation == GELU:
+        map_vectors(GELU, x, a, count)
+    elif operation == SIGMOID:
+        map_vectors(SIGMOID, x, a, count)
+    elif operation == GELU_TANH:
+        map_vectors(GELU_TANH, x, a, count)
+    elif operation == RINT:
+        map_vectors(RINT, x, a, count)
+    elif operation == FLOOR:
+        map_vectors(FLOOR, x, a, count)
+    elif operation == EXP:
+        map_vectors(EXP, x, a, count)
+    elif operation == EXPM1:
+        map_vectors(EXPM1, x, a, count)
+    elif operation == LOG:
+        map_vectors(LOG, x, a, count)
+    elif operation == LOG1P:
+        map_vectors(LOG1P, x, a, count)
+    elif operation == TANH:
+        map_vectors(TANH, x, a, count)
+    elif operation == ERF:
+        map_vectors(ERF, x, a, count)
+    elif operation == EXPIT:
+        map_vectors(EXPIT, x, a, count)
+    elif operation == POWER:
+        map_vectors(POWER, x, a, count)
     else:
-        for i from 0 <= i < count by LANES:
-            vstore(x + i, in_vectors(operation, x + i, a + i))
+        map_vectors(SIN if operation == SIN else COS, x, a, count)
 
 
 cdef inline vec in_registers(Operation operation, vec x, vec a) noexcept nogil:
@@ -236,11 +242,11 @@ cdef inline void each(Operation operation, vec* x, const real* a) noexcept nogil
 
 cdef inline void choose(bint replaces, vec* x, const real* a, const real* b, const real* c) noexcept nogil:
     cdef int i
-    cdef vec other
+    cdef vec choice
     for i in range(VECTORS):
-        other = vload(c + i * LANES)
-        x[i] = vless(vload(a + i * LANES), vload(b + i * LANES), other if replaces else x[i],
-                     x[i] if replaces else other)
+        choice = vload(c + i * LANES)
+        x[i] = vless(vload(a + i * LANES), vload(b + i * LANES), choice if replaces else x[i],
+                     x[i] if replaces else choice)
 
 
 cdef inline void load(vec* x, const real* source) noexcept nogil:
@@ -256,7 +262,7 @@ cdef inline void store(real* to, const vec* x, bint stream) noexcept nogil:
 
 
 cdef inline void run_chunk(const Code* code, real** slots, idx count, bint stream) noexcept nogil:
-    cdef const Instruction* now = &code.instructions[0]
+    cdef const Instruction* instruction = &code.instructions[0]
     cdef vec x[VECTORS]
     cdef vec spilled[VECTORS]
     cdef const real* a
@@ -264,9 +270,9 @@ cdef inline void run_chunk(const Code* code, real** slots, idx count, bint strea
     for i in range(VECTORS):
         x[i] = vzero()
     while True:
-        operation, a = now.operation, slots[now.a]
-        if now.load != NO_SLOT:
-            load(x, slots[now.load])
+        operation, a = instruction.operation, slots[instruction.a]
+        if instruction.load != NO_SLOT:
+            load(x, slots[instruction.load])
         if operation == FINISH:
             break
         elif operation == ADD:
@@ -310,16 +316,16 @@ cdef inline void run_chunk(const Code* code, real** slots, idx count, bint strea
         elif operation == NOT_EQUAL:
             each(NOT_EQUAL, x, a)
         elif operation == REPLACE_IF_LESS:
-            choose(True, x, a, slots[now.b], slots[now.c])
+            choose(True, x, a, slots[instruction.b], slots[instruction.c])
         elif operation == KEEP_IF_LESS:
-            choose(False, x, a, slots[now.b], slots[now.c])
+            choose(False, x, a, slots[instruction.b], slots[instruction.c])
         else:
             store(<real*>spilled, x, False)
-            call(now, <real*>spilled, slots, code.integers, count)
+            run_in_memory(instruction, <real*>spilled, slots, code.integers, count)
             load(x, <real*>spilled)
-        if now.keep != NO_SLOT:
-            store(slots[now.keep], x, False)
-        now += 1
+        if instruction.keep != NO_SLOT:
+            store(slots[instruction.keep], x, False)
+        instruction += 1
     if stream:
         store(slots[0], x, True)
     else:

@@ -8,56 +8,58 @@ from libc.string cimport memcpy
 
 from fastnorm._native.common.counting cimport ceil_div, clamp, round_up
 from fastnorm._native.elementwise.axes cimport (
-    CENTRE, RESULT, SOURCE, WIDEST, Axes, add_to, all_totals, block_of, choose_axes, goes_along, load_totals,
+    MEAN, RESULT, SOURCE, WIDEST, Axes, add_to, all_totals, block_of, choose_axes, vectorizes_along,
+    load_totals,
     offset_in, store_totals)
 from fastnorm._native.elementwise.folds cimport (
-    LARGEST, PLACE_OF_LARGEST, PRODUCT, SPREAD, SUM, Fold, Totals, fold_tile, merge_integer, merge_one)
+    MAX, ARGMAX, PRODUCT, VARIANCE, SUM, Fold, Totals, fold_tile, merge_integer, merge_float)
 from fastnorm._native.elementwise.tiles cimport SLACK, Format, format_of_view, read_tile, write_tile
-from fastnorm._native.elementwise.walk cimport next_digit, rounded_down
+from fastnorm._native.elementwise.tiling cimport next_digit, rounded_down
 from fastnorm._native.simd.vector cimport (
     IS_DOUBLE, LANES, idx, real, vat_least, vec, vnarrow, vstore, vzero, wide)
 from fastnorm._native.runtime.job cimport (
     GRAIN, Call, Job, Scratch, View, add_phase, outlined, scratch_of, set_work)
+from fastnorm.executor.signatures.elementwise cimport ReduceCall, read_reduce_call
 
 cdef enum:
     TILE = 4096
     ENOUGH_TASKS = 256
     LEAST_PART = 8192  # elements
 
-cdef struct Reduction:
+cdef struct ReductionJob:
     Scratch space
-    const View* views
+    const View* views[3]
     Fold fold
     bint negates, integers, along, buffered
     Axes kept, reduced
-    Format source, result, centre
+    Format source, result, mean
     idx width, blocks  # along the innermost kept axis
-    idx piece  # of the innermost reduced axis, in a tile
-    idx parts, share  # and the terms in each
+    idx tile_terms  # of the innermost reduced axis, in a tile
+    idx parts, part_terms  # the terms of a result are split between so many tasks
     double divisor
 
 
-cdef inline outlined begin(const Reduction* job, Totals* totals, idx inner, idx place) noexcept nogil:
-    cdef double first = -INFINITY if job.fold >= LARGEST else 1 if job.fold == PRODUCT else 0
+cdef inline outlined begin(const ReductionJob* job, Totals* totals, idx inner, idx position) noexcept nogil:
+    cdef double first = -INFINITY if job.fold >= MAX else 1 if job.fold == PRODUCT else 0
     cdef idx i
     totals.fold, totals.negates, totals.integers = job.fold, job.negates, job.integers
     totals.width = min(job.width, job.kept.shape[0] - inner)
     for i from 0 <= i < totals.width by LANES:
         store_totals(&totals.first[i], all_totals(first))
-        store_totals(&totals.second[i], all_totals(place if job.fold == PLACE_OF_LARGEST else 0))
-        vstore(&totals.centres[i], vzero())
+        store_totals(&totals.second[i], all_totals(position if job.fold == ARGMAX else 0))
+        vstore(&totals.means[i], vzero())
     if IS_DOUBLE and job.integers:
         for i in range(totals.width):
-            (<int64_t*>totals.first)[i] = INT64_MIN if job.fold >= LARGEST else <int64_t>first
+            (<int64_t*>totals.first)[i] = INT64_MIN if job.fold >= MAX else <int64_t>first
 
 
-cdef inline outlined finish(const Reduction* job, Totals* totals, idx inner, idx outer) noexcept nogil:
-    cdef char* out = block_of(&job.kept, job.views, RESULT, inner, outer)
+cdef inline outlined finish(const ReductionJob* job, Totals* totals, idx inner, idx outer) noexcept nogil:
+    cdef char* out = block_of(&job.kept, <const View**>job.views, RESULT, inner, outer)
     cdef idx i, step = job.kept.steps[0][<int>RESULT]
-    cdef real* values = totals.centres
+    cdef real* values = totals.means
     cdef wide total
     cdef vec value
-    if job.fold == PLACE_OF_LARGEST:
+    if job.fold == ARGMAX:
         for i in range(totals.width):
             (<int64_t*>out)[i * step] = <int64_t>totals.second[i]
         return
@@ -67,53 +69,54 @@ cdef inline outlined finish(const Reduction* job, Totals* totals, idx inner, idx
     else:
         for i from 0 <= i < totals.width by LANES:
             total = load_totals(&totals.first[i])
-            if job.fold == SPREAD:
-                # This corrects for the rounding of the centre.
+            if job.fold == VARIANCE:
+                # This corrects for the rounding of the mean.
                 total = load_totals(&totals.second[i]) - total / all_totals(job.reduced.count) * total
             value = vnarrow(total if job.divisor == 1 else total / all_totals(job.divisor))
-            value = vat_least(vzero(), value) if job.fold == SPREAD else value
+            value = vat_least(vzero(), value) if job.fold == VARIANCE else value
             vstore(values + i, -value if job.negates else value)
     write_tile(out, values, &job.result, 1, totals.width, 0, step, False)
 
 
-cdef inline void fold_part(const Reduction* job, Totals* totals, const char* x, idx place, idx stop,
+cdef inline void fold_part(const ReductionJob* job, Totals* totals, const char* x, idx position, idx stop,
                            real* buffer) noexcept nogil:
     cdef idx kept_step = job.kept.steps[0][<int>SOURCE], step = job.reduced.steps[0][<int>SOURCE]
-    cdef idx outer = place, length, pitch = kept_step if job.along else step
+    cdef idx outer = position, length, pitch = kept_step if job.along else step
     cdef idx inner = next_digit(&outer, job.reduced.shape[0])
     cdef const char* tile
-    while place < stop:
-        length = min(job.piece, job.reduced.shape[0] - inner, stop - place)
+    while position < stop:
+        length = min(job.tile_terms, job.reduced.shape[0] - inner, stop - position)
         tile = x + offset_in(&job.reduced, SOURCE, inner, outer) * job.source.itemsize
         if job.buffered:
             pitch = length if job.along else totals.width
             read_tile(buffer, tile, &job.source, totals.width if job.along else length, pitch,
                       kept_step if job.along else step, step if job.along else kept_step,
                       buffer + TILE + SLACK)
-        fold_tile(totals, job.along, buffer if job.buffered else <real*>tile, length, pitch, place)
-        place, inner = place + length, inner + length
+        fold_tile(totals, job.along, buffer if job.buffered else <real*>tile, length, pitch, position)
+        position, inner = position + length, inner + length
         if inner == job.reduced.shape[0]:
             inner, outer = 0, outer + 1
 
 
-cdef inline double* partial_totals(const Reduction* job, idx task) noexcept nogil:
+cdef inline double* partial_totals(const ReductionJob* job, idx task) noexcept nogil:
     return <double*>job.space.shared + task * 2 * round_up(job.width, LANES)
 
 
 cdef inline outlined fold_worker(void* arguments, idx start, idx stop, int thread) noexcept nogil:
-    cdef const Reduction* job = <Reduction*>arguments
+    cdef const ReductionJob* job = <ReductionJob*>arguments
     cdef Totals totals
-    cdef idx task, outer, inner, place, size = round_up(job.width, LANES)
+    cdef idx task, outer, inner, position, size = round_up(job.width, LANES)
     for task in range(start, stop):
         outer = task
         inner = next_digit(&outer, job.blocks) * job.width
-        place = next_digit(&outer, job.parts) * job.share
-        begin(job, &totals, inner, place)
-        if job.fold == SPREAD:
-            job.centre.read(totals.centres, block_of(&job.kept, job.views, CENTRE, inner, outer),
-                            job.kept.steps[0][<int>CENTRE], totals.width)
-        fold_part(job, &totals, block_of(&job.kept, job.views, SOURCE, inner, outer), place,
-                  min(place + job.share, job.reduced.count), <real*>scratch_of(&job.space, thread))
+        position = next_digit(&outer, job.parts) * job.part_terms
+        begin(job, &totals, inner, position)
+        if job.fold == VARIANCE:
+            job.mean.read(totals.means,
+                          block_of(&job.kept, <const View**>job.views, MEAN, inner, outer),
+                          job.kept.steps[0][<int>MEAN], totals.width)
+        fold_part(job, &totals, block_of(&job.kept, <const View**>job.views, SOURCE, inner, outer), position,
+                  min(position + job.part_terms, job.reduced.count), <real*>scratch_of(&job.space, thread))
         if job.parts == 1:
             finish(job, &totals, inner, outer)
         else:
@@ -123,7 +126,7 @@ cdef inline outlined fold_worker(void* arguments, idx start, idx stop, int threa
 
 cdef inline outlined merge_worker(void* arguments, Py_ssize_t start, Py_ssize_t stop,
                                   int _thread) noexcept nogil:
-    cdef const Reduction* job = <Reduction*>arguments
+    cdef const ReductionJob* job = <ReductionJob*>arguments
     cdef Totals totals
     cdef idx task, outer, block, part, i, size = round_up(job.width, LANES)
     cdef const double* partial
@@ -141,50 +144,50 @@ cdef inline outlined merge_worker(void* arguments, Py_ssize_t start, Py_ssize_t 
                     add_to(&totals.first[i], load_totals(partial + i))
             else:
                 for i in range(totals.width):
-                    merge_one(&totals, i, partial[i], partial[size + i])
+                    merge_float(&totals, i, partial[i], partial[size + i])
         finish(job, &totals, block * job.width, outer)
 
 
-cdef inline void size_tiles(Reduction* job) noexcept nogil:
+cdef inline void size_tiles(ReductionJob* job) noexcept nogil:
     cdef idx results = job.kept.shape[0], terms = job.reduced.shape[0]
     if not job.along:
         job.width = min(results, WIDEST)
-        job.piece = min(terms, clamp(TILE // job.width, 16, 64))
+        job.tile_terms = min(terms, clamp(TILE // job.width, 16, 64))
     elif job.reduced.steps[0][<int>SOURCE] == 1 or results >= LANES:
-        job.piece = min(terms, 256 * LANES)
-        job.width = min(results, TILE // job.piece, WIDEST)
+        job.tile_terms = min(terms, 256 * LANES)
+        job.width = min(results, TILE // job.tile_terms, WIDEST)
     else:
-        job.width, job.piece = results, min(terms, 256 * LANES, rounded_down(TILE // results, 4 * LANES))
+        job.width, job.tile_terms = results, min(terms, 256 * LANES, rounded_down(TILE // results, 4 * LANES))
 
 
 cdef inline outlined bind_reduction(const Call* call, Job* base) noexcept nogil:
-    """Views: the result, with the reduced axes of length 1; the source; for SPREAD, its means as reals.
-
-    Numbers: a bit for each reduced axis, the Fold, whether it negates, whether lanes hold integers, and
-    whether it averages. Reals: what an average takes off the count.
-    """
-    cdef Reduction* job = <Reduction*>base.arguments
-    job.views, job.fold = call.views, <Fold>call.numbers[1]
-    job.negates, job.integers = call.numbers[2], call.numbers[3]
-    choose_axes(&job.reduced, call.views, call.view_count, call.numbers[0])
-    choose_axes(&job.kept, call.views, call.view_count, ~call.numbers[0])
-    job.divisor = max(job.reduced.count - call.reals[0], 0.0) if call.numbers[4] else 1.0
-    job.result = format_of_view(&call.views[<int>RESULT], job.integers)
-    job.source = format_of_view(&call.views[<int>SOURCE], job.integers)
-    job.centre = format_of_view(&call.views[call.view_count - 1], False)
-    job.along = goes_along(&job.kept, &job.reduced, LANES)
+    cdef ReductionJob* job = <ReductionJob*>base.arguments
+    cdef ReduceCall given = read_reduce_call(call)
+    job.views[<int>RESULT], job.views[<int>SOURCE] = given.out, given.source
+    job.views[<int>MEAN] = given.means
+    job.fold, job.negates, job.integers = <Fold>given.fold, given.negates, given.integer_lanes
+    cdef int arrays = 3 if job.fold == VARIANCE else 2
+    choose_axes(&job.reduced, job.views, arrays, given.axis_mask)
+    choose_axes(&job.kept, job.views, arrays, ~given.axis_mask)
+    job.divisor = max(job.reduced.count - given.ddof, 0.0) if given.averages else 1.0
+    job.result = format_of_view(given.out, job.integers)
+    job.source = format_of_view(given.source, job.integers)
+    if job.fold == VARIANCE:
+        job.mean = format_of_view(given.means, False)
+    job.along = vectorizes_along(&job.kept, &job.reduced, LANES)
     cdef const Axes* inner = &job.reduced if job.along else &job.kept
     job.buffered = not job.source.native or inner.steps[0][<int>SOURCE] != 1
     size_tiles(job)
     job.blocks = ceil_div(job.kept.shape[0], job.width)
     cdef idx blocks = job.blocks * (job.kept.count // job.kept.shape[0]), terms = job.reduced.count
-    job.parts, job.share = 1, terms
+    job.parts, job.part_terms = 1, terms
     if blocks < ENOUGH_TASKS and terms * job.width >= 2 * LEAST_PART:
-        job.share = round_up(max(terms * blocks // ENOUGH_TASKS, LEAST_PART // job.width), job.piece)
-        job.parts = ceil_div(terms, job.share)
+        job.part_terms = round_up(max(terms * blocks // ENOUGH_TASKS, LEAST_PART // job.width),
+                                  job.tile_terms)
+        job.parts = ceil_div(terms, job.part_terms)
     set_work(base, call, job.kept.count * terms * (2.0 if job.integers or job.fold == PRODUCT else 0.5))
     base.thread_bytes = 2 * (TILE + SLACK) * sizeof(real) if job.buffered else 0
-    add_phase(base, fold_worker, blocks * job.parts, max(GRAIN // (job.width * job.share), 1))
+    add_phase(base, fold_worker, blocks * job.parts, max(GRAIN // (job.width * job.part_terms), 1))
     if job.parts > 1:
         base.shared_bytes = blocks * job.parts * 2 * round_up(job.width, LANES) * sizeof(double)
         add_phase(base, merge_worker, blocks, 1)

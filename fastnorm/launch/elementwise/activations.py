@@ -9,6 +9,7 @@ from fastnorm.arrays.arguments import ACTIVATIONS, choice, finite_number, float_
 from fastnorm.arrays.memory import Order, lies_in, memory_order, overlaps_askew
 from fastnorm.executor import kernels
 from fastnorm.executor.queue import NOW, Array, Queue
+from fastnorm.executor.signatures.activations import ActivationBackwardCall, ActivationCall
 from fastnorm.executor.signatures.base import FusedActivation
 from fastnorm.launch.elementwise.copies import deliver, dense
 
@@ -23,46 +24,47 @@ def fused(activation: str | None, negative_slope: float) -> FusedActivation:
 
 
 def fused_activation(function: str, activation: str | None, negative_slope: float) -> FusedActivation:
-    """The same from a user's arguments, which it checks."""
+    """Checks a user's arguments, and returns the activation that they name."""
     kind = choice(function, "activation", activation, ACTIVATIONS)
     return FusedActivation(kind, finite_number(function, "negative_slope", negative_slope))
 
 
-def _viewable(*arrays: Array) -> tuple[Array, ...]:
-    """Dense arrays of one shape, with no more axes than a kernel takes."""
-    if arrays[0].ndim <= MOST_AXES:
-        return arrays
-    return tuple(None if one is None else one.ravel("K") for one in arrays)
+def _viewable(array: Array) -> Array:
+    """Returns a dense array with no more axes than a kernel takes."""
+    return array.ravel("K") if array.ndim > MOST_AXES and isinstance(array, np.ndarray) else array
 
 
 def launch_activation(
-    queue: Queue, x: Array, other: Array | None, out: Array, activation: FusedActivation
+    queue: Queue, x: Array, addend: Array | None, out: Array, activation: FusedActivation
 ) -> None:
-    """``out = activation(x + other)``, for arrays that are dense in one order."""
-    if size := x.size:
-        kernel = kernels.norms_and_images[x.dtype].add_and_activate
-        queue.launch(kernel, _viewable(x, other, out), (size, activation[0]), activation[1:])
+    """Computes ``out = activation(x + addend)``, for arrays that are dense in one order."""
+    if x.size:
+        addend = None if addend is None else _viewable(addend)
+        call = ActivationCall(x=_viewable(x), addend=addend, out=_viewable(out), activation=activation)
+        queue.submit(kernels.norms_and_images[x.dtype].add_and_activate, call)
 
 
-def _destination(x: np.ndarray, order: Order, out: np.ndarray | None, other: np.ndarray | None) -> np.ndarray:
+def _destination(
+    x: np.ndarray, order: Order, out: np.ndarray | None, addend: np.ndarray | None
+) -> np.ndarray:
     if (
         out is None
         or not lies_in(out, x.dtype, order)
         or overlaps_askew(out, x)
-        or overlaps_askew(out, other)
+        or overlaps_askew(out, addend)
     ):
         return NOW.empty(x.shape, x.dtype, order)
     return out
 
 
 def activate(
-    x: np.ndarray, other: np.ndarray | None, activation: FusedActivation, out: np.ndarray | None = None
+    x: np.ndarray, addend: np.ndarray | None, activation: FusedActivation, out: np.ndarray | None = None
 ) -> np.ndarray:
-    """``activation(x + other)``; `other` is None or has the shape of `x`."""
+    """Returns ``activation(x + addend)``. `addend` is None or has the shape of `x`."""
     dtype, order = float_type(x.dtype), _order(x.shape, x.strides)
-    x, other = dense(NOW, x, dtype, order), None if other is None else dense(NOW, other, dtype, order)
-    result = _destination(x, order, out, other)
-    launch_activation(NOW, x, other, result, activation)
+    x, addend = dense(NOW, x, dtype, order), None if addend is None else dense(NOW, addend, dtype, order)
+    result = _destination(x, order, out, addend)
+    launch_activation(NOW, x, addend, result, activation)
     return deliver(NOW, result, out)
 
 
@@ -70,11 +72,11 @@ def activation_gradient(grad: np.ndarray, x: np.ndarray, activation: FusedActiva
     dtype, order = float_type(x.dtype), _order(x.shape, x.strides)
     dx = NOW.empty(x.shape, dtype, order)
     if x.size:
-        arrays = _viewable(dense(NOW, x, dtype, order), dense(NOW, grad, dtype, order), dx)
-        NOW.launch(
-            kernels.norms_and_images[dtype].activation_backward,
-            arrays,
-            (x.size, activation[0]),
-            activation[1:],
+        call = ActivationBackwardCall(
+            x=_viewable(dense(NOW, x, dtype, order)),
+            grad_output=_viewable(dense(NOW, grad, dtype, order)),
+            grad_input=_viewable(dx),
+            activation=activation,
         )
+        NOW.submit(kernels.norms_and_images[dtype].activation_backward, call)
     return dx

@@ -9,6 +9,7 @@ from fastnorm.arrays.arguments import FLOAT32, FLOAT64
 from fastnorm.arrays.memory import Order, lies_in
 from fastnorm.executor import kernels
 from fastnorm.executor.queue import NOW, Array, Queue
+from fastnorm.executor.signatures.elementwise import CopyCall
 from fastnorm.launch.elementwise.terms import INT64, compute_type, is_element_type
 
 # Below this many elements, NumPy is done before a kernel's arguments are checked.
@@ -17,7 +18,7 @@ _SMALL = 4096
 
 @cache
 def _lanes(to: np.dtype, source: np.dtype) -> tuple[np.dtype, bool] | None:
-    """The build that copies between two dtypes, and whether it does so in integers."""
+    """Returns the build that copies between two dtypes, and whether it does so in integers."""
     compute = compute_type("astype", (source,), to)
     if compute is None:
         return None
@@ -27,11 +28,11 @@ def _lanes(to: np.dtype, source: np.dtype) -> tuple[np.dtype, bool] | None:
 
 
 def is_plain(array: Array) -> bool:
-    """Whether a kernel can view it."""
+    """Returns whether a kernel can view the array."""
     return array.ndim <= MOST_AXES and array.flags.aligned and is_element_type(array.dtype)
 
 
-def _suits_kernel(out: np.ndarray, x: np.ndarray) -> bool:
+def _suits_kernel(out: np.ndarray, x: Array) -> bool:
     return (
         out.size >= _SMALL
         and type(out) is type(x) is np.ndarray
@@ -46,8 +47,8 @@ def _suits_kernel(out: np.ndarray, x: np.ndarray) -> bool:
 
 
 def copy(queue: Queue, out: Array, x: Array) -> None:
-    """``out[...] = x``, with any strides, broadcasting and change of dtype."""
-    if queue is NOW and not _suits_kernel(out, x):
+    """Does ``out[...] = x``, with any strides, broadcasting and change of dtype."""
+    if queue is NOW and isinstance(out, np.ndarray) and not _suits_kernel(out, x):
         out[...] = x
         return
     if type(x) is np.ndarray and not (x.flags.aligned and x.dtype.isnative):
@@ -55,7 +56,10 @@ def copy(queue: Queue, out: Array, x: Array) -> None:
     if (lanes := _lanes(out.dtype, x.dtype)) is None:
         raise TypeError(f"no kernel copies {x.dtype} to {out.dtype}")
     if 0 not in out.shape:
-        queue.launch(kernels.elementwise[lanes[0]].copy, (out, x), lanes[1:])
+        build, integer_lanes = lanes
+        queue.submit(
+            kernels.elementwise[build].copy, CopyCall(out=out, source=x, integer_lanes=integer_lanes)
+        )
 
 
 def copied(queue: Queue, array: Array, dtype: np.dtype, order: Order | None = None) -> Array:

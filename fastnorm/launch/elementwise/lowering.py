@@ -36,11 +36,11 @@ _LARGEST_PRODUCT = 8
 
 
 @dataclass(frozen=True, eq=False)
-class Value:
-    """The first argument is in the accumulator. Without arguments, it is a "view" or a "constant"."""
+class MachineValue:
+    """The first argument is in the accumulator. A value without arguments is a "view" or a "constant"."""
 
     operation: str
-    arguments: tuple[Value, ...] = ()
+    arguments: tuple[MachineValue, ...] = ()
     number: int = 0  # of the view, or the ElementType of a cast
     lane: bytes = b""
 
@@ -48,28 +48,30 @@ class Value:
 class Lowering:
     def __init__(self, compute: np.dtype) -> None:
         self._compute, self._integers = compute, compute == INT64
-        self._made: dict[tuple[object, ...], Value] = {}
+        self._made: dict[tuple[object, ...], MachineValue] = {}
 
-    def _make(self, operation: str, *arguments: Value, number: int = 0, lane: bytes = b"") -> Value:
+    def _make(
+        self, operation: str, *arguments: MachineValue, number: int = 0, lane: bytes = b""
+    ) -> MachineValue:
         key = (operation, arguments, number, lane)
-        return self._made.setdefault(key, Value(*key))
+        return self._made.setdefault(key, MachineValue(*key))
 
-    def _constant(self, number: float | np.ndarray) -> Value:
+    def _constant(self, number: float | np.ndarray) -> MachineValue:
         return self._make("constant", lane=np.asarray(number).astype(self._compute).tobytes())
 
-    def _known(self, value: Value) -> float | None:
+    def _known(self, value: MachineValue) -> float | None:
         return np.frombuffer(value.lane, self._compute).item() if value.lane else None
 
-    def _not(self, truth: Value) -> Value:
+    def _not(self, truth: MachineValue) -> MachineValue:
         return self._make("bitwise_xor", truth, self._constant(1))
 
-    def _if_less(self, a: Value, b: Value, yes: Value, no: Value) -> Value:
+    def _if_less(self, a: MachineValue, b: MachineValue, yes: MachineValue, no: MachineValue) -> MachineValue:
         return self._make("int_replace_if_less" if self._integers else "replace_if_less", no, a, b, yes)
 
-    def _truth(self, value: Value, dtype: np.dtype) -> Value:
+    def _truth(self, value: MachineValue, dtype: np.dtype) -> MachineValue:
         return value if dtype == BOOL else self._apply("not_equal", value, self._constant(0))
 
-    def _apply(self, name: str, x: Value, *others: Value) -> Value:
+    def _apply(self, name: str, x: MachineValue, *others: MachineValue) -> MachineValue:
         if name in _FLIPPED:
             return self._apply(_FLIPPED[name], others[0], x)
         if name.startswith(("bitwise_", "logical_")):
@@ -82,7 +84,7 @@ class Lowering:
             return x
         return self._of_integers(name, x, *others) if self._integers else self._of_floats(name, x, *others)
 
-    def _of_integers(self, name: str, x: Value, y: Value | None = None) -> Value:
+    def _of_integers(self, name: str, x: MachineValue, y: MachineValue | None = None) -> MachineValue:
         make, constant, y = self._make, self._constant, y or x
         match name:
             case "negative":
@@ -107,7 +109,7 @@ class Lowering:
                 return x
         return make(f"int_{name}", x, y)
 
-    def _of_floats(self, name: str, x: Value, *others: Value) -> Value:
+    def _of_floats(self, name: str, x: MachineValue, *others: MachineValue) -> MachineValue:
         make, constant, apply = self._make, self._constant, self._apply
         match name:
             case "negative":
@@ -135,7 +137,7 @@ class Lowering:
                 return self._power(x, *others)
         return make(name, x, *others)
 
-    def _extreme(self, name: str, x: Value, y: Value) -> Value:
+    def _extreme(self, name: str, x: MachineValue, y: MachineValue) -> MachineValue:
         """Of two zeros, NumPy gives the second."""
         bounded, first, second = (
             "at_least" if name == "maximum" else "at_most",
@@ -150,7 +152,7 @@ class Lowering:
             self._make("relu", x) if name == "maximum" and y is self._constant(0) else self._make(name, x, y)
         )
 
-    def _power(self, x: Value, y: Value) -> Value:
+    def _power(self, x: MachineValue, y: MachineValue) -> MachineValue:
         exponent = self._known(y)
         if exponent == 0.5:
             return self._make("sqrt", x)
@@ -162,7 +164,9 @@ class Lowering:
             result = self._make("multiply", result, base) if bit == "1" else result
         return result if exponent else self._constant(1)
 
-    def _unrounded(self, term: Term, values: Sequence[Value], dtypes: Sequence[np.dtype]) -> Value:
+    def _unrounded(
+        self, term: Term, values: Sequence[MachineValue], dtypes: Sequence[np.dtype]
+    ) -> MachineValue:
         name = term.name
         if name == "constant":
             with np.errstate(all="ignore"):
@@ -194,13 +198,15 @@ class Lowering:
             return dtypes[0] not in (BOOL, term.dtype) and not widens
         return term.dtype.itemsize < self._compute.itemsize
 
-    def result(self, terms: Sequence[Term], operand_dtypes: Sequence[np.dtype], first_view: int) -> Value:
+    def result(
+        self, terms: Sequence[Term], operand_dtypes: Sequence[np.dtype], first_view: int
+    ) -> MachineValue:
         values = [self._make("view", number=first_view + number) for number in range(len(operand_dtypes))]
         dtypes = [*operand_dtypes, *(term.dtype for term in terms)]
         for number, term in enumerate(terms, 1):
             given = [dtypes[argument] for argument in term.arguments]
             value = self._unrounded(term, [values[argument] for argument in term.arguments], given)
-            # The store rounds the last.
+            # The store rounds the last term.
             if number < len(terms) and self._needs_rounding(term, given):
                 value = self._make("cast", value, number=element_type(term.dtype))
             values.append(value)

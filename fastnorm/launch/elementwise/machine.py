@@ -10,7 +10,8 @@ from fastnorm.arrays.arguments import FLOAT32, FLOAT64
 from fastnorm.arrays.lengths import key_of
 from fastnorm.executor import kernels
 from fastnorm.executor.queue import Array, Queue
-from fastnorm.launch.elementwise.lowering import Lowering, Value
+from fastnorm.executor.signatures.elementwise import ProgramCall
+from fastnorm.launch.elementwise.lowering import Lowering, MachineValue
 from fastnorm.launch.elementwise.terms import BOOL, INT64, Term, compute_type
 from fastnorm.runtime import isa
 
@@ -24,15 +25,16 @@ MOST_OPERANDS = MOST_VIEWS - 9 - 1
 _MIRRORS = {"subtract": "subtract_from", "divide": "divide_into", "replace_if_less": "keep_if_less"}
 _COMMUTATIVE = "add multiply bitwise_and bitwise_or bitwise_xor equal not_equal int_add int_multiply"
 _MIRRORS |= {name: name for name in _COMMUTATIVE.split()}
-# In simple passes over memory.
+# A cost counts simple passes over memory.
 _COSTS = dict.fromkeys("silu gelu sigmoid gelu_tanh exp expm1 log log1p tanh erf expit sin cos".split(), 3.0)
 _COSTS |= dict.fromkeys("power int_floor_divide int_remainder int_fmod".split(), 10.0)
 _CHEAP = 0.2
-# A model's layers repeat the same few.
+_PROGRAM_CALL = ProgramCall()
+# A model's layers repeat the same few programs.
 _programs: WeakValueDictionary[Hashable, np.ndarray] = WeakValueDictionary()
 
 
-def _schedule(value: Value, steps: dict[Value, tuple[str, tuple[Value, ...]]]) -> None:
+def _schedule(value: MachineValue, steps: dict[MachineValue, tuple[str, tuple[MachineValue, ...]]]) -> None:
     """Order the operations so that most find an argument in the accumulator."""
     if value.arguments and value not in steps:
         operation, arguments = value.operation, value.arguments
@@ -64,10 +66,12 @@ def _assembled(
         kernels.elementwise[FLOAT32 if compute == FLOAT32 else FLOAT64],
         len(operand_dtypes) + (not epilogue),
     )
-    steps: dict[Value, tuple[str, tuple[Value, ...]]] = {}
-    _schedule(Value("finish", (Lowering(compute).result(terms, operand_dtypes, int(not epilogue)),)), steps)
+    steps: dict[MachineValue, tuple[str, tuple[MachineValue, ...]]] = {}
+    _schedule(
+        MachineValue("finish", (Lowering(compute).result(terms, operand_dtypes, int(not epilogue)),)), steps
+    )
 
-    last_read: dict[Value, int] = {}
+    last_read: dict[MachineValue, int] = {}
     previous = [None, *steps]
     for at, (_, arguments) in enumerate(steps.values()):
         last_read |= dict.fromkeys(arguments[arguments[0] is previous[at] :], at)
@@ -77,14 +81,16 @@ def _assembled(
     slots |= {value: views + number for number, value in enumerate(constants)}
 
     code = bytearray()
-    temporaries: list[int] = []  # for each, when it is last read
+    temporaries: list[int] = []  # the step at which each is last read
     for at, (value, (operation, (first, *others))) in enumerate(steps.items()):
         if value in last_read:
-            free = next((one for one, until in enumerate(temporaries) if until <= at), len(temporaries))
+            free = next((slot for slot, until in enumerate(temporaries) if until <= at), len(temporaries))
             temporaries[free : free + 1] = [last_read[value]]
             slots[value] = views + len(constants) + free
         fields = (
-            [0, value.number, 0] if operation == "cast" else [*(slots[one] for one in others), 0, 0, 0][:3]
+            [0, value.number, 0]
+            if operation == "cast"
+            else [*(slots[argument] for argument in others), 0, 0, 0][:3]
         )
         load = module.NO_SLOT if first is previous[at] else slots[first]
         code += bytes([module.OPERATIONS[operation], load, slots.get(value, module.NO_SLOT), *fields])
@@ -99,4 +105,4 @@ def run_program(queue: Queue, program: np.ndarray, arrays: Sequence[Array]) -> N
     The result may be the very same array as an operand. An epilogue's operand 0 is not given again.
     """
     # A program brings its own binder, and so any build can start it.
-    queue.launch(kernels.elementwise[FLOAT32].run_program, arrays, (), (), program)
+    queue.submit(kernels.elementwise[FLOAT32].run_program, _PROGRAM_CALL, program, arrays)

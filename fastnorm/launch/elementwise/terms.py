@@ -42,7 +42,7 @@ def lanes_for(dtype: np.dtype) -> np.dtype:
 
 
 def _common_lanes(dtypes: Sequence[np.dtype]) -> np.dtype | None:
-    """Lanes that hold all of them exactly."""
+    """Returns the lanes that hold all the dtypes exactly, if there are any."""
     kinds = {lanes_for(dtype) for dtype in dtypes} - {BOOL}
     if len(kinds) > 1 and INT64 in kinds:
         return None
@@ -64,7 +64,7 @@ def _of_ufunc(name: str, argument_dtypes: Sequence[np.dtype], result_dtype: np.d
 
 
 def compute_type(name: str, argument_dtypes: Sequence[np.dtype], result_dtype: np.dtype) -> np.dtype | None:
-    """float32, float64 or int64; bool if any of them will do; None if the machine cannot do the term."""
+    """Returns float32, float64 or int64; bool if any of them will do; None if the machine lacks the term."""
     if not all(map(is_element_type, (*argument_dtypes, result_dtype))):
         return None
     lanes = lanes_for(result_dtype)
