@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike
 
-from fastnorm.arrays.arguments import Pair
+from fastnorm.arrays.arguments import NEGATIVE_SLOPE, Pair
 from fastnorm.launch.conv.convolver import Convolver
 from fastnorm.launch.conv.filters import Filters
 from fastnorm.operand.calls import apply_call, conv_options, operands
@@ -43,7 +43,7 @@ class PreparedConv2d:
         precision: str = "default",
         channel_axis: int = 1,
         activation: str | None = None,
-        negative_slope: float = 0.01,
+        negative_slope: float = NEGATIVE_SLOPE,
     ) -> None:
         self._options: dict[str, Any] = {
             "stride": stride,
@@ -73,8 +73,8 @@ class PreparedConv2d:
             return result
         x, residual = operands("PreparedConv2d", named, ("x", "residual"), ("residual",))
         filters = convolver.filters
-        options = conv_options(convolver) | {"prepared": filters}
-        return apply_call(operand, CONV, (x, filters.weight, filters.bias, residual), options, out)
+        inputs = x, filters.weight, filters.bias, residual
+        return apply_call(operand, CONV, inputs, conv_options(convolver), out, filters)
 
     def __getstate__(self) -> dict[str, Any]:
         filters = self._convolver.filters

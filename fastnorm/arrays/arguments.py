@@ -21,6 +21,8 @@ FLOAT32, FLOAT64 = np.dtype(np.float32), np.dtype(np.float64)
 # For each dtype that the kernels store, the one that they compute in. bfloat16 joins when first
 # seen, because importing ml_dtypes can take ten times as long as importing NumPy.
 COMPUTE_TYPES: dict[np.dtype, np.dtype] = {FLOAT32: FLOAT32, FLOAT64: FLOAT64, np.dtype(np.float16): FLOAT32}
+# The slope of a leaky ReLU, unless another is given.
+NEGATIVE_SLOPE = 0.01
 ACTIVATIONS = (None, "relu", "leaky_relu", "silu", "gelu", "sigmoid")
 # Sizes, strides and paddings below this cannot overflow the kernels' 64-bit products.
 LARGEST_EXTENT = 2**31 - 1

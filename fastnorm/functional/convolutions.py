@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import numpy as np
 
-from fastnorm.arrays.arguments import Pair, Sizes
+from fastnorm.arrays.arguments import NEGATIVE_SLOPE, Pair, Sizes
 from fastnorm.launch.conv import conv2d as convolution
 from fastnorm.operand import windows
 from fastnorm.operand.calls import has_operand, on_operands
@@ -27,7 +27,7 @@ def conv2d(
     precision: str = "default",
     channel_axis: int = 1,
     activation: str | None = None,
-    negative_slope: float = 0.01,
+    negative_slope: float = NEGATIVE_SLOPE,
     out: Array | np.ndarray | None = None,
 ) -> Array:
     """Convolve a batch of images, as PyTorch's ``conv2d`` does.
@@ -87,7 +87,7 @@ def conv1d(
     precision: str = "default",
     channel_axis: int = 1,
     activation: str | None = None,
-    negative_slope: float = 0.01,
+    negative_slope: float = NEGATIVE_SLOPE,
     out: Array | np.ndarray | None = None,
 ) -> Array:
     """Convolve a batch of signals, of shape (batch, channels, length). See :func:`conv2d`.
@@ -113,7 +113,7 @@ def conv3d(
     precision: str = "default",
     channel_axis: int = 1,
     activation: str | None = None,
-    negative_slope: float = 0.01,
+    negative_slope: float = NEGATIVE_SLOPE,
     out: Array | np.ndarray | None = None,
 ) -> Array:
     """Convolve a batch of volumes, of shape (batch, channels, depth, height, width). See :func:`conv2d`.

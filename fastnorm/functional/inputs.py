@@ -10,6 +10,7 @@ from fastnorm.operand.calls import check_operand_out
 from fastnorm.operand.syntax import Operand
 from fastnorm.operators.base import like
 from fastnorm.operators.elementwise import CAST
+from fastnorm.operators.options import CastOptions
 
 
 def operand(function: str, name: str, value: Any) -> Any:
@@ -34,7 +35,7 @@ def delivered(function: str, result: Any, out: Any) -> Any:
     if isinstance(out, Operand):
         if out.shape != result.shape or out.dtype != result.dtype:
             check_out(function, like(out), result.shape, result.dtype)
-        return out._update(CAST, (result,), {"dtype": out.dtype})
+        return out._update(CAST, (result,), CastOptions(out.dtype))
     if isinstance(result, Operand):
         check_operand_out(function, out)
     check_out(function, out, result.shape, result.dtype)

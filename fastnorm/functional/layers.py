@@ -16,6 +16,7 @@ from fastnorm.operand.syntax import apply
 from fastnorm.operators.attention import ATTEND, scores_shape
 from fastnorm.operators.base import Operator
 from fastnorm.operators.layers import AFFINE
+from fastnorm.operators.options import AttendOptions, AxisOptions
 from fastnorm.operators.reductions import LOG_SOFTMAX, SOFTMAX
 
 
@@ -50,14 +51,14 @@ def linear(
     return delivered("linear", checked_linear("linear", x, weight, bias), out)
 
 
-def _along_lines(operator: Operator, x: Any, axis: int, out: Any) -> Any:
+def _along_lines(operator: Operator[AxisOptions], x: Any, axis: int, out: Any) -> Any:
     name = operator.name
     logits = operand(name, "x", x)
-    axis = axis_index(name, "axis", axis, logits.ndim)
+    options = AxisOptions(axis_index(name, "axis", axis, logits.ndim))
     if out is None or has_operand(logits, out):
-        return delivered(name, apply(operator, logits, axis=axis), out)
+        return delivered(name, apply(operator, logits, options=options), out)
     check_out(name, out, logits.shape, float_type(logits.dtype))
-    return operator.run(logits, axis, out)
+    return operator.run(options, logits, out)
 
 
 def softmax(x: Input[Array], axis: int = -1, *, out: Array | np.ndarray | None = None) -> Array:
@@ -134,4 +135,6 @@ def attention(
         # Nothing is summed, but every input gets a gradient of zeros.
         scores = queries @ keys.mT if masking is None else queries @ keys.mT + masking
         return delivered(name, (scores @ values).astype(float_type(queries.dtype)), out)
-    return delivered(name, apply(ATTEND, queries, keys, values, masking, causal=causal, scale=scale), out)
+    return delivered(
+        name, apply(ATTEND, queries, keys, values, masking, options=AttendOptions(causal, scale)), out
+    )

@@ -16,6 +16,7 @@ from fastnorm.operand.syntax import Operand, apply
 from fastnorm.operators import losses
 from fastnorm.operators.base import Operator, along
 from fastnorm.operators.formulas import compute_type
+from fastnorm.operators.options import AxisOptions, ReduceOptions
 from fastnorm.operators.reductions import LOG_SOFTMAX
 
 REDUCTIONS = ("mean", "sum", "none")
@@ -28,7 +29,7 @@ def _known(value: Any) -> Any:
 
 def _summed(each: Any, axes: tuple[int, ...], divisor: Any = 1) -> Any:
     divisor = divisor if isinstance(divisor, Operand) else np.asarray(divisor)
-    return apply(losses.SHARE, each, divisor, axes=axes)
+    return apply(losses.SHARE, each, divisor, options=ReduceOptions(axes))
 
 
 def _finished(function: str, x: Any, each: Any, reduction: str, count: Any, out: Any) -> Any:
@@ -41,7 +42,7 @@ def _finished(function: str, x: Any, each: Any, reduction: str, count: Any, out:
 def _class_losses(x: Any, axis: int, share: Any, weight: Any, smoothing: float) -> Any:
     """Summed over the classes, each with its `share` of what smoothing leaves."""
     dtype = compute_type(x)
-    log_p = apply(LOG_SOFTMAX, x.astype(dtype, copy=False), axis=axis)
+    log_p = apply(LOG_SOFTMAX, x.astype(dtype, copy=False), options=AxisOptions(axis))
     weight = np.ones((), dtype) if weight is None else along(weight, [axis], x.shape)
     smoothed = np.array(1 - smoothing, dtype), np.array(smoothing / x.shape[axis], dtype)
     return _summed(apply(losses.WEIGHTED_SURPRISE, log_p, share, weight, *smoothed), (axis,))
@@ -71,7 +72,7 @@ def _label_losses(x: Any, axis: int, target: Any, weight: Any, ignore_index: int
     """Each position's loss, with length 1 along the axis, and the sum of their weights."""
     shape = (*target.shape[:axis], 1, *target.shape[axis:])
     labels, counts = _usable_labels(target.reshape(shape), x.shape[axis], ignore_index)
-    each, shares = apply(losses.SURPRISE, x, labels, counts, axis=axis), counts
+    each, shares = apply(losses.SURPRISE, x, labels, counts, options=AxisOptions(axis)), counts
     if weight is not None:
         table = labels._lift(weight) if has_operand(labels) and type(weight) is np.ndarray else weight
         shares = np.where(counts, table.astype(each.dtype)[labels], 0)

@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import numpy as np
 
+from fastnorm.arrays.arguments import NEGATIVE_SLOPE
 from fastnorm.launch.norm import batch_norms, group_norms, layer_norms
 from fastnorm.launch.norm.batch_norms import BatchNormResult
 from fastnorm.launch.norm.layer_norms import Axes
@@ -109,7 +110,7 @@ def group_norm(
     eps: float = 1e-5,
     channel_axis: int = 1,
     activation: str | None = None,
-    negative_slope: float = 0.01,
+    negative_slope: float = NEGATIVE_SLOPE,
     out: Array | np.ndarray | None = None,
 ) -> Array:
     """Normalize each sample's channels in `num_groups` equal groups. `x` has rank 2 or more.
@@ -142,7 +143,7 @@ def instance_norm(
     eps: float = 1e-5,
     channel_axis: int = 1,
     activation: str | None = None,
-    negative_slope: float = 0.01,
+    negative_slope: float = NEGATIVE_SLOPE,
     out: Array | np.ndarray | None = None,
 ) -> Array:
     """Normalize each channel of each sample on its own. `x` has rank 3 or more.
@@ -177,7 +178,7 @@ def batch_norm(
     eps: float = 1e-5,
     channel_axis: int = 1,
     activation: str | None = None,
-    negative_slope: float = 0.01,
+    negative_slope: float = NEGATIVE_SLOPE,
     out: Array | np.ndarray | None = None,
 ) -> Array:
     """Return ``(x - mean[c]) / sqrt(var[c] + eps) * weight[c] + bias[c]``. `x` has rank 2 or more.
@@ -211,7 +212,7 @@ def batch_norm_train(
     eps: float = 1e-5,
     channel_axis: int = 1,
     activation: str | None = None,
-    negative_slope: float = 0.01,
+    negative_slope: float = NEGATIVE_SLOPE,
     out: Array | np.ndarray | None = None,
 ) -> BatchNormResult[Array]:
     """Normalize each channel by the batch's own statistics.
@@ -276,7 +277,7 @@ def channel_norm(
     *,
     channel_axis: int = 1,
     activation: str | None = None,
-    negative_slope: float = 0.01,
+    negative_slope: float = NEGATIVE_SLOPE,
     out: Array | np.ndarray | None = None,
 ) -> Array:
     """Return ``(x - mean[c]) / divisor[c] * weight[c] + bias[c]``, bit for bit as NumPy gives it.

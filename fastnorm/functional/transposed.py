@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import numpy as np
 
-from fastnorm.arrays.arguments import Sizes
+from fastnorm.arrays.arguments import NEGATIVE_SLOPE, Sizes
 from fastnorm.operand import windows
 from fastnorm.operand.hints import Array, Input
 
@@ -23,7 +23,7 @@ def conv_transpose1d(
     precision: str = "default",
     channel_axis: int = 1,
     activation: str | None = None,
-    negative_slope: float = 0.01,
+    negative_slope: float = NEGATIVE_SLOPE,
     out: Array | np.ndarray | None = None,
 ) -> Array:
     """As :func:`conv_transpose2d`, for a batch of signals.
@@ -50,7 +50,7 @@ def conv_transpose2d(
     precision: str = "default",
     channel_axis: int = 1,
     activation: str | None = None,
-    negative_slope: float = 0.01,
+    negative_slope: float = NEGATIVE_SLOPE,
     out: Array | np.ndarray | None = None,
 ) -> Array:
     """Spread each pixel over a window, as PyTorch's ``conv_transpose2d`` does. See :func:`conv2d`.
@@ -87,7 +87,7 @@ def conv_transpose3d(
     precision: str = "default",
     channel_axis: int = 1,
     activation: str | None = None,
-    negative_slope: float = 0.01,
+    negative_slope: float = NEGATIVE_SLOPE,
     out: Array | np.ndarray | None = None,
 ) -> Array:
     """As :func:`conv_transpose2d`, for a batch of volumes.

@@ -6,7 +6,7 @@ import heapq
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from functools import partial
 from operator import attrgetter
-from typing import Any
+from typing import Any, Generic
 
 import numpy as np
 
@@ -17,9 +17,11 @@ from fastnorm.executor.queue import NOW
 from fastnorm.graph.weights import constants
 from fastnorm.graph.weights.shelf import Shelf
 from fastnorm.launch.elementwise.copies import copied
-from fastnorm.operators.base import Operator, Options, like
+from fastnorm.operators.base import Operator, Options, like, only_in_plans
+from fastnorm.operators.chains import Chain
 from fastnorm.operators.elementwise import CAST
-from fastnorm.operators.shapes import ASSIGN, RESHAPE, SLICE, TRANSPOSE
+from fastnorm.operators.options import CastOptions, KeyOptions, ShapeOptions, TransposeOptions
+from fastnorm.operators.shapes import ASSIGN, RESHAPE, TRANSPOSE
 from fastnorm.runtime.budget import Budget
 from fastnorm.runtime.precision import PRECISIONS, demand
 
@@ -28,7 +30,7 @@ _LARGEST_FOLDED = 1 << 16
 # Longer arrays that are made of lengths are computed at each run.
 MOST_LENGTHS = 64
 _shape, _users = attrgetter("shape"), attrgetter("users")
-_RETURN = Operator("return", None, tuple)
+_RETURN = Operator[None]("return", only_in_plans, only_in_plans, inputs=("*outputs",))
 
 
 class OutOfRange(ValueError, IndexError):
@@ -58,18 +60,33 @@ class Value:
         """If they are known before any step runs."""
         return self.lengths if self.data is None else self.data
 
-    def made_by(self, operator: Operator) -> Node | None:
+    def made_by(self, operator: Operator[Options]) -> Node[Options] | None:
         return self.node if self.node and self.node.operator is operator else None
 
 
-class Node:
-    __slots__ = ("alive", "decides", "inputs", "operator", "options", "origin", "position", "results")
+class Node(Generic[Options]):
+    """With an `epilogue`, the further operands of that chain follow its own inputs."""
+
+    __slots__ = (
+        "alive",
+        "bodies",
+        "decides",
+        "epilogue",
+        "inputs",
+        "operator",
+        "options",
+        "origin",
+        "position",
+        "results",
+    )
 
     def __init__(
-        self, operator: Operator, inputs: Sequence[Any], options: Options, position: tuple[int, int]
+        self, operator: Operator[Options], inputs: Sequence[Any], options: Options, position: tuple[int, int]
     ) -> None:
         self.operator, self.inputs, self.options, self.position = operator, list(inputs), options, position
         self.results: list[Value] = []
+        self.epilogue: Chain | None = None
+        self.bodies: Sequence[Graph] = ()
         self.alive = True
         self.decides = False  # a length or an index; see graph/passes/deciding.py
         self.origin: str | None = None  # what it was made for, such as a node of an ONNX file
@@ -77,11 +94,54 @@ class Node:
             if value is not None:
                 value.users.setdefault(self, []).append(place)
 
+    @property
+    def source(self) -> Value:
+        """Its first input."""
+        return self.inputs[0]
+
+    @property
+    def parameters(self) -> list[Any]:
+        """Its inputs after the first, such as a weight and a bias. Any of them may be None."""
+        return self.inputs[1:]
+
+    def input(self, name: str) -> Value:
+        """The input of that name, which must be given."""
+        return self.inputs[self.operator.inputs.index(name)]
+
+    def optional(self, name: str) -> Value | None:
+        """The input of that name, or None if it is not given or the operator has none."""
+        return self.input(name) if name in self.operator.inputs else None
+
+    def inputs_with(self, **changes: object) -> list[object]:
+        """Its inputs, with others in place of those that are named."""
+        inputs = self.inputs.copy()
+        for name, value in changes.items():
+            inputs[self.operator.inputs.index(name)] = value
+        return inputs
+
+    @property
+    def own_count(self) -> int:
+        """How many of the inputs are the operator's, and not the epilogue's."""
+        return len(self.inputs) - (len(self.epilogue.dtypes) - 1 if self.epilogue else 0)
+
+    @property
+    def epilogue_operands(self) -> list[Value]:
+        return self.inputs[self.own_count :]
+
+    @property
+    def weights(self) -> list[Value | None]:
+        """The inputs that its operator packs."""
+        return list(map(self.optional, self.operator.packs))
+
+    @property
+    def has_constant_weights(self) -> bool:
+        return all(weight is None or weight.data is not None for weight in self.weights)
+
     def prepare(self, budget: Budget | None) -> constants.Preparation | None:
-        """Its weights in the form that its kernel reads, if they are constants."""
-        if not self.operator.prepare or any(one and one.data is None for one in self.inputs[1:3]):
+        """Its packed weights, if they are constants."""
+        if not (self.operator.prepare and self.has_constant_weights):
             return None
-        inputs = self.inputs[0].like, *(one and one.data for one in self.inputs[1:3])
+        inputs = self.source.like, *(weight and weight.data for weight in self.weights)
         return constants.preparation(self.operator, inputs, self.options, budget)
 
     @property
@@ -113,7 +173,7 @@ class Graph:
         self.exact, self.widens, self.scope, self.budget = exact, widens, scope or Scope(), budget
         self.inputs: list[Value] = []
         self.nodes: list[Node] = []  # as they were made, dead ones too
-        self.end = Node(_RETURN, (), {}, (0, 0))
+        self.end = Node(_RETURN, (), None, (0, 0))
         self.finished = False
         self._precisions: set[str] = set()
         # New nodes take the place in the program of the one that they replace.
@@ -121,7 +181,7 @@ class Graph:
         self.origin: str | None = None  # of new nodes, unless they replace one
         self.deciding = False  # likewise
         self._known: dict[Hashable, list[Value]] = {}
-        self._added: dict[Hashable, tuple[list[Value], Options]] = {}
+        self._added: dict[Hashable, tuple[list[Value], object]] = {}
         self._order: list[Node] | None = None  # until the graph changes
         self._unrounded: dict[Value, Value] = {}
 
@@ -161,13 +221,31 @@ class Graph:
     def unrounded(self, value: Value) -> Value:
         return self._unrounded.get(value, value)
 
-    def add(self, operator: Operator, inputs: Sequence[Any], options: Options) -> list[Value]:
+    def add(self, operator: Operator[Options], inputs: Sequence[Any], options: Options) -> list[Value]:
         self._precisions.add(demand.precision)
         # Each layer of a model repeats the same arithmetic on shapes, which is then not even inferred.
         return self._once(self._simplified, operator, inputs, options)
 
+    def add_with_bodies(
+        self,
+        operator: Operator[Options],
+        inputs: Sequence[Value | None],
+        options: Options,
+        bodies: Sequence[Graph],
+    ) -> list[Value]:
+        self._precisions.add(demand.precision)
+        results = [[value.like for value in body.outputs] for body in bodies]
+        likes = operator.infer(options, *[value and value.like for value in inputs], bodies=results)
+        if self.scope.atoms and lengths_in(list(map(_shape, likes))):
+            likes = map(_settled, likes)
+        return self.append(operator, inputs, options, likes, bodies=bodies)
+
     def _once(
-        self, make: Callable[..., list[Value]], operator: Operator, inputs: Sequence[Any], options: Options
+        self,
+        make: Callable[..., list[Value]],
+        operator: Operator[Options],
+        inputs: Sequence[Any],
+        options: Options,
     ) -> list[Value]:
         # A rewrite changes nodes' inputs, and the repr of an assignment's key may leave out elements.
         # NumPy rounds the product of an array with itself differently from that of two equal ones.
@@ -179,8 +257,10 @@ class Graph:
             known = self._added[key] = make(operator, inputs, options), options
         return known[0]
 
-    def _simplified(self, operator: Operator, inputs: Sequence[Any], options: Options) -> list[Value]:
-        found = operator.infer(*[value and value.like for value in inputs], **options)
+    def _simplified(
+        self, operator: Operator[Options], inputs: Sequence[Any], options: Options
+    ) -> list[Value]:
+        found = operator.infer(options, *[value and value.like for value in inputs])
         likes = found if isinstance(found, tuple) else (found,)
         if self.widens and not self.finished and (made := self._widened(operator, inputs, options, likes)):
             return made
@@ -197,31 +277,36 @@ class Graph:
             return [value]
         if self.exact or not (operator.is_view or operator.term == "astype"):
             return self.append(operator, inputs, options, likes)
-        if operator is TRANSPOSE and (earlier := inputs[0].made_by(TRANSPOSE)):
-            inputs, options = (
-                earlier.inputs,
-                {"axes": tuple(earlier.options["axes"][one] for one in options["axes"])},
-            )
+        return self._merged_view(operator, inputs[0], options, likes[0])
+
+    def _merged_view(self, operator: Operator, x: Value, options: object, result: np.ndarray) -> list[Value]:
+        """Add a view or a cast. Transposes in a row become one, and so do views that only reshape."""
+        if isinstance(options, TransposeOptions) and (transpose := x.made_by(TRANSPOSE)):
+            x, earlier_axes = transpose.source, transpose.options.axes
+            options = TransposeOptions(tuple(earlier_axes[axis] for axis in options.axes))
         with self.scope.cautious():
-            if _only_reshapes(operator, inputs[0], likes[0], options):
-                earlier = inputs[0].made_by(RESHAPE)
-                operator, inputs, options = (
-                    RESHAPE,
-                    earlier.inputs if earlier else inputs,
-                    {"shape": likes[0].shape},
-                )
-                if inputs[0].shape == likes[0].shape:
-                    return [inputs[0]]
-        return self._once(partial(self.append, likes=likes), operator, inputs, options)
+            if _only_reshapes(x, result, options):
+                x = reshape.source if (reshape := x.made_by(RESHAPE)) else x
+                operator, options = RESHAPE, ShapeOptions(result.shape)
+                if x.shape == result.shape:
+                    return [x]
+        return self._once(partial(self.append, likes=(result,)), operator, [x], options)
 
     def append(
-        self, operator: Operator, inputs: Sequence[Any], options: Options, likes: Iterable[np.ndarray]
+        self,
+        operator: Operator[Options],
+        inputs: Sequence[Any],
+        options: Options,
+        likes: Iterable[np.ndarray],
+        epilogue: Chain | None = None,
+        bodies: Sequence[Graph] = (),
     ) -> list[Value]:
         """Add a node just as it is given."""
         number = len(self.nodes)
         node = Node(
             operator, inputs, options, (self.rewriting.position[0] if self.rewriting else number, number)
         )
+        node.epilogue, node.bodies = epilogue, bodies
         node.origin = self.rewriting.origin if self.rewriting else self.origin
         node.decides = self.rewriting.decides if self.rewriting else self.deciding
         node.results = [Value(one, node) for one in likes]
@@ -230,7 +315,11 @@ class Graph:
         return node.results
 
     def _widened(
-        self, operator: Operator, inputs: Sequence[Any], options: Options, likes: Sequence[np.ndarray]
+        self,
+        operator: Operator[Options],
+        inputs: Sequence[Any],
+        options: Options,
+        likes: Sequence[np.ndarray],
     ) -> list[Value] | None:
         for one in (*inputs, *likes):
             if one is not None and one.dtype.itemsize == 2 and is_float(one.dtype):
@@ -241,8 +330,8 @@ class Graph:
         if operator.term == "astype":
             if operator is not CAST or not _is_half(likes[0].dtype):
                 return None if unrounded[0] is inputs[0] else self.add(operator, unrounded, options)
-            wide = self.add(CAST, unrounded, {"dtype": FLOAT32})
-        elif operator.has_bodies or (operator.moves and unrounded == list(inputs)):
+            wide = self.add(CAST, unrounded, CastOptions(FLOAT32))
+        elif operator.moves and unrounded == list(inputs):
             return None
         else:
             # NumPy's functions of bytes give float16.
@@ -250,7 +339,7 @@ class Graph:
             if of_bytes and not operator.term:
                 return None
             inputs = [
-                self.add(CAST, [one], {"dtype": FLOAT32})[0]
+                self.add(CAST, [one], CastOptions(FLOAT32))[0]
                 if one and (of_bytes or _is_half(one.dtype))
                 else one
                 for one in unrounded
@@ -264,14 +353,14 @@ class Graph:
             return wide
         if (wide, dtype) not in self._known:
             if wide.data is None or wide.data.size > _LARGEST_FOLDED:
-                (value,) = self.append(CAST, [wide], {"dtype": dtype}, [like(wide, dtype)])
+                (value,) = self.append(CAST, [wide], CastOptions(dtype), [like(wide, dtype)])
             else:
                 value = Value(like(wide, dtype), data=wide.data.astype(dtype))
             self._known[wide, dtype], self._unrounded[value] = [value], wide
         return self._known[wide, dtype][0]
 
     def _folds(self, operator: Operator, inputs: Sequence[Any], likes: Sequence[np.ndarray]) -> bool:
-        if operator.run is None or any(value and value.data is None for value in inputs):
+        if not operator.runs_eagerly or any(value and value.data is None for value in inputs):
             return False
         if operator.is_view and (operator is not RESHAPE or inputs[0].data.flags.c_contiguous):
             return True
@@ -280,11 +369,10 @@ class Graph:
             self.budget is None or self.budget.has_room(sum(one.nbytes for one in likes))
         )
 
-    def _fold(self, operator: Operator, arrays: list[Any], options: Options) -> list[Value]:
-        assert operator.run is not None
-        if operator is CAST and _is_half(arrays[0].dtype) and options["dtype"] == FLOAT32:
+    def _fold(self, operator: Operator, arrays: list[Any], options: object) -> list[Value]:
+        if operator is CAST and _is_half(arrays[0].dtype) and options == CastOptions(FLOAT32):
             return [self._widened_constant(arrays[0])]
-        found = operator.run(*arrays, **options)
+        found = operator.run(options, *arrays)
         if operator.is_view and np.may_share_memory(found, arrays[0]):
             return [self.constant(found)]
         return [self.made(np.asarray(one)) for one in (found if isinstance(found, tuple) else (found,))]
@@ -306,7 +394,7 @@ class Graph:
         return self.constant(array)
 
     def _from_lengths(
-        self, operator: Operator, inputs: Sequence[Any], options: Options, result: np.ndarray
+        self, operator: Operator[Options], inputs: Sequence[Any], options: Options, result: np.ndarray
     ) -> Value | None:
         """Arithmetic on shapes, as exporters write it, takes no step."""
         if not operator.on_lengths or any(value.elements is None for value in inputs):
@@ -317,7 +405,7 @@ class Graph:
         ):
             return None
         try:
-            found = operator.on_lengths(*[value.elements.astype(object) for value in inputs], **options)
+            found = operator.on_lengths(options, *[value.elements.astype(object) for value in inputs])
         except ArithmeticError:
             return None
         if found is NotImplemented:
@@ -337,7 +425,7 @@ class Graph:
         return self.of_lengths(lengths, result.dtype)
 
     def finish(self, outputs: Sequence[Value]) -> None:
-        self.end, self.finished = Node(_RETURN, outputs, {}, (len(self.nodes), 0)), True
+        self.end, self.finished = Node(_RETURN, outputs, None, (len(self.nodes), 0)), True
         self.origin, self.deciding = None, False
         self._known.clear()
         self._added.clear()
@@ -403,10 +491,12 @@ def _settled(result: Any) -> Any:
     return like(result, shape=shape)
 
 
-def _only_reshapes(operator: Operator, x: Value, result: np.ndarray, options: Options) -> bool:
-    if operator is TRANSPOSE:
-        moved = [axis for axis in options["axes"] if x.shape[axis] != 1]
+def _only_reshapes(x: Value, result: np.ndarray, options: object) -> bool:
+    if isinstance(options, TransposeOptions):
+        moved = [axis for axis in options.axes if x.shape[axis] != 1]
         return moved == sorted(moved)
-    if operator is SLICE and any((getattr(part, "step", None) or 1) < 0 for part in options["key"]):
+    if isinstance(options, KeyOptions) and any(
+        (getattr(part, "step", None) or 1) < 0 for part in options.key
+    ):
         return False
     return result.dtype == x.dtype and result.size == x.like.size

@@ -79,14 +79,16 @@ class Hlo(Operand):
         lifted.known = array
         return lifted
 
-    def _apply(self, operator: Operator, inputs: Sequence[Any], options: Options) -> Any:
+    def _apply(
+        self, operator: Operator[Options], inputs: Sequence[Any], options: Options, prepared: object = None
+    ) -> Any:
         if operator.expand:
-            return operator.expand(*map(self._lift, inputs), **options)
+            return operator.expand(options, *map(self._lift, inputs))
         if operator.lower is None:
             raise TypeError(f"stablehlo: {operator.name} has no StableHLO form")
         operands = list(map(self._lift, inputs))
-        results = operator.infer(*[None if one is None else one._array for one in operands], **options)
-        return operator.lower(results, *operands, **options)
+        results = operator.infer(options, *[None if one is None else one._array for one in operands])
+        return operator.lower(options, results, *operands)
 
 
 def _types(values: Sequence[Any]) -> str:

@@ -13,13 +13,15 @@ from fastnorm.arrays.arguments import is_real, real_array
 from fastnorm.arrays.lengths import as_objects, is_free
 from fastnorm.graph.ir import Graph, Value
 from fastnorm.graph.weights import constants
+from fastnorm.operand.dispatch import Arguments, leader
 from fastnorm.operand.in_place import Normalizable
-from fastnorm.operand.numpy_functions import ORDER_AS_PAD
 from fastnorm.operand.syntax import Operand, apply
 from fastnorm.operators.base import Operator, Options
 from fastnorm.operators.elementwise import CAST, WHERE
+from fastnorm.operators.options import AxisOptions, CastOptions, Key, KeyOptions
+from fastnorm.operators.padding import ORDER_AS_PAD
 from fastnorm.operators.reductions import CUMSUM
-from fastnorm.operators.shapes import ASSIGN, BROADCAST, GATHER, SLICE, Key
+from fastnorm.operators.shapes import ASSIGN, BROADCAST, GATHER, SLICE
 from fastnorm.tensor import callers
 from fastnorm.tensor.modes import modes
 from fastnorm.tensor.tensor import Tensor, fresh
@@ -94,7 +96,9 @@ class Trace:
         """It leaves a free count free."""
         if not is_free(count):
             return Tracer(self, self.graph.made(np.arange(count)))
-        return apply(CUMSUM, np.broadcast_to(self.lengths([1]).reshape(()), [count]), axis=0) - 1
+        return (
+            apply(CUMSUM, np.broadcast_to(self.lengths([1]).reshape(()), [count]), options=AxisOptions(0)) - 1
+        )
 
     def knows(self, value: Value) -> bool:
         return value.elements is not None or bool(self.answers)
@@ -125,7 +129,7 @@ class Trace:
                     graph.input(outer.like) if outer.data is None else graph.constant(outer.data)
                 )
         inner = self._captured[outer]
-        return inner if outer is declared else graph.add(CAST, [inner], {"dtype": declared.dtype})[0]
+        return inner if outer is declared else graph.add(CAST, [inner], CastOptions(declared.dtype))[0]
 
     def value_of(self, operand: Any) -> Value:
         if isinstance(operand, Tracer):
@@ -215,7 +219,10 @@ class Tracer(Normalizable):
                     "copy one of the two first"
                 )
             whole, key = self._slice_of
-            self._value, self._writes = self._apply(SLICE, [whole], {"key": key}).value, self._memory.writes
+            self._value, self._writes = (
+                self._apply(SLICE, [whole], KeyOptions(key)).value,
+                self._memory.writes,
+            )
         return self._value
 
     @property
@@ -241,29 +248,39 @@ class Tracer(Normalizable):
 
     def _as_padding_of(self, original: Any) -> Tracer:
         follows_numpy = self._trace.graph.exact and self._kind is not Tensor
-        return self._apply(ORDER_AS_PAD, (self, original), {}) if follows_numpy else self
+        return self._apply(ORDER_AS_PAD, (self, original), None) if follows_numpy else self
 
-    def _apply(self, operator: Operator, inputs: Sequence[Any], options: Options) -> Any:
+    def _apply(
+        self,
+        operator: Operator[Options],
+        inputs: Sequence[Any],
+        options: Options,
+        prepared: object = None,
+        bodies: Sequence[Graph] = (),
+    ) -> Any:
         trace = self._trace
         for one in inputs:
             if type(one) is Tracer and one._trace.depth > trace.depth:
                 trace = one._trace
         if trace.graph.finished and not trace.graph.rewriting:
             raise TypeError("compile: a traced value was kept, and used after its function had returned")
-        # A plan prepares its own filters.
-        (options := dict(options)).pop("prepared", None)
         values = [None if one is None else trace.value_of(one) for one in inputs]
         # An array that is indexed by a Tensor gives an array.
         kind = Tensor if Tensor in map(kind_of, inputs[:1] if operator is GATHER else inputs) else np.ndarray
         if operator.expand and not trace.graph.exact:
-            operator.infer(*[one and one.like for one in values], **options)
-            return operator.expand(*[one and Tracer(trace, one, None, kind) for one in values], **options)
-        results = trace.graph.add(operator, values, options)
+            operator.infer(options, *[one and one.like for one in values])
+            return operator.expand(options, *[one and Tracer(trace, one, None, kind) for one in values])
+        graph = trace.graph
+        results = (
+            graph.add_with_bodies(operator, values, options, bodies)
+            if bodies
+            else graph.add(operator, values, options)
+        )
         if len(results) > 1 or operator.has_bodies:
             return tuple(Tracer(trace, value, None, kind) for value in results)
         if operator.is_view and self._kind is np.ndarray:
             result = Tracer(trace, results[0], self._memory)
-            result._slice_of = (self, options["key"]) if operator is SLICE else None
+            result._slice_of = (self, options.key) if isinstance(options, KeyOptions) else None
             return result
         result = Tracer(trace, results[0], None, kind)
         if operator.is_view and kind is Tensor:
@@ -298,7 +315,9 @@ class Tracer(Normalizable):
     def _as_array(self) -> Tracer:
         return Tracer(self._trace, self.value) if self._kind is np.generic else self
 
-    def _update(self, operator: Operator, inputs: Sequence[Any], options: Options) -> Any:
+    def _update(
+        self, operator: Operator[Options], inputs: Sequence[Any], options: Options, prepared: object = None
+    ) -> Any:
         if self._origin:
             callers.check_write(operator.name, self._origin)
         if self._memory.is_argument:
@@ -310,11 +329,11 @@ class Tracer(Normalizable):
         self._check_update(operator.name, result._array)
         changes = [(self, result.astype(self.dtype, copy=False))]
         while whole := changes[-1][0]._slice_of:
-            changes.append((whole[0], self._apply(ASSIGN, (whole[0], changes[-1][1]), {"key": whole[1]})))
+            changes.append((whole[0], self._apply(ASSIGN, (whole[0], changes[-1][1]), KeyOptions(whole[1]))))
         if self._trace.graph.exact:
             # A write keeps the memory order, on which later sums depend. So slices are taken anew.
             if len(changes) == 1 and operator is not ASSIGN:
-                changes = [(self, self._apply(ASSIGN, changes[0], {"key": (...,)}))]
+                changes = [(self, self._apply(ASSIGN, changes[0], KeyOptions((...,))))]
             changes = changes[-1:]
         # Every other view of this memory is now out of date.
         self._memory.writes += 1
@@ -323,7 +342,7 @@ class Tracer(Normalizable):
         return self
 
     def _unsupported(
-        self, name: str, function: Callable[..., Any], arguments: Sequence[Any], keywords: Options
+        self, name: str, function: Callable[..., Any], arguments: Sequence[Any], keywords: Arguments
     ) -> Any:
         options = f" with {', '.join(keywords)}" if keywords else ""
         raise TypeError(f"compile: {name}{options} is not supported on traced values")
@@ -378,3 +397,10 @@ class Tracer(Normalizable):
 
 for _name in ("add", "sub", "mul", "truediv", "floordiv", "mod", "pow", "and", "or", "xor"):
     setattr(Tracer, f"__i{_name}__", _augmented(f"__i{_name}__"))
+
+
+def apply_with_bodies(
+    operator: Operator[Options], inputs: Sequence[object], options: Options, bodies: Sequence[Graph]
+) -> tuple[Tracer, ...]:
+    """Apply an operator that runs other graphs. At least one of the inputs is traced."""
+    return leader(inputs)._apply(operator, inputs, options, bodies=bodies)

@@ -8,16 +8,20 @@ import numpy as np
 from numpy.lib.array_utils import normalize_axis_index
 from numpy.typing import DTypeLike
 
-from fastnorm.arrays.arguments import choice, finite_number, flag, floats, fraction, integer
+from fastnorm.arrays.arguments import NEGATIVE_SLOPE, choice, finite_number, flag, floats, fraction, integer
 from fastnorm.nn._module import Module, for_input, learning_input
 from fastnorm.nn._parameters import filled, parameter_type
 from fastnorm.operand.syntax import Operand, apply
-from fastnorm.operators.base import along
-from fastnorm.operators.elementwise import ACTIVATIONS
+from fastnorm.operators.base import Operator, along
+from fastnorm.operators.elementwise import ACTIVATIONS, USUAL_SLOPE
 from fastnorm.operators.formulas import DROPOUT, HARDSWISH, KEPT, PRELU, RELU6, compute_type
+from fastnorm.operators.options import ActivationOptions, DropoutOptions
 from fastnorm.tensor.tensor import Tensor
 
-_OPERATORS = ACTIVATIONS | {one.name: one for one in (DROPOUT, HARDSWISH, PRELU, RELU6)}
+_OPERATORS: dict[str, Operator] = {
+    **ACTIVATIONS,
+    **{one.name: one for one in (DROPOUT, HARDSWISH, PRELU, RELU6)},
+}
 _draws = itertools.count()
 
 
@@ -25,10 +29,13 @@ def _input(name: str, x: Any) -> Any:
     return x if isinstance(x, Operand) else floats(name, "x", x)
 
 
-def _activate(name: str, x: Any, inplace: bool = False, *others: Any, **options: float) -> Any:
+def _activate(
+    name: str, x: Any, inplace: bool = False, *others: Any, options: ActivationOptions = USUAL_SLOPE
+) -> Any:
+    operator, given = _OPERATORS[name], options if name in ACTIVATIONS else None
     if inplace and isinstance(x, Tensor):
-        return x._update(_OPERATORS[name], (x, *others), options)
-    return apply(_OPERATORS[name], _input(name, x), *others, **options)
+        return x._update(operator, (x, *others), given)
+    return apply(operator, _input(name, x), *others, options=given)
 
 
 class ReLU(Module):
@@ -49,12 +56,12 @@ class ReLU(Module):
 class LeakyReLU(Module):
     """``x * negative_slope`` where `x` is negative, and otherwise `x`."""
 
-    def __init__(self, negative_slope: float = 0.01, inplace: bool = False) -> None:
+    def __init__(self, negative_slope: float = NEGATIVE_SLOPE, inplace: bool = False) -> None:
         self.negative_slope = finite_number("LeakyReLU", "negative_slope", negative_slope)
         self.inplace = flag("LeakyReLU", "inplace", inplace)
 
     def forward(self, x: Any) -> Any:
-        return _activate("leaky_relu", x, self.inplace, negative_slope=self.negative_slope)
+        return _activate("leaky_relu", x, self.inplace, options=ActivationOptions(self.negative_slope))
 
     _original_forward = forward
 
@@ -119,7 +126,7 @@ class Dropout(Module):
         x, rate = _input("Dropout", x), fraction("Dropout", "p", self.p)
         if not (self.training and rate):
             return x
-        kept = apply(KEPT, x, rate=rate, draw=next(_draws))
+        kept = apply(KEPT, x, options=DropoutOptions(rate, next(_draws)))
         return _activate(
             "dropout", x, self.inplace, kept, np.array(rate < 1 and 1 / (1 - rate), compute_type(x))
         )

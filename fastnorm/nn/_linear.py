@@ -12,6 +12,7 @@ from fastnorm.nn._module import Module, for_input, learning_input
 from fastnorm.nn._parameters import parameter_type, uniform
 from fastnorm.operand.syntax import apply
 from fastnorm.operators.layers import EMBEDDING
+from fastnorm.operators.options import EmbeddingOptions
 from fastnorm.tensor.modes import modes
 from fastnorm.tensor.tensor import Tensor
 
@@ -79,6 +80,6 @@ class Embedding(Module):
         if ids.dtype.kind not in "iu":
             raise TypeError(f"Embedding: x must hold integers, not {ids.dtype}")
         if modes.recording and self._records_from_arrays():
-            return apply(EMBEDDING, self.weight, ids, padding=self.padding_idx)
+            return apply(EMBEDDING, self.weight, ids, options=EmbeddingOptions(self.padding_idx))
         ids = learning_input(self, ids)
-        return apply(EMBEDDING, *for_input(ids, self.weight), ids, padding=self.padding_idx)
+        return apply(EMBEDDING, *for_input(ids, self.weight), ids, options=EmbeddingOptions(self.padding_idx))

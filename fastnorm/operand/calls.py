@@ -4,23 +4,31 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
-from fastnorm.arrays.arguments import ACTIVATIONS, flag, real_array
+from fastnorm.arrays.arguments import ACTIVATIONS, Shape, flag, real_array
 from fastnorm.launch.conv import conv2d as convolution
 from fastnorm.launch.conv.convolver import Convolver
 from fastnorm.launch.images import has_channels_last, kernel_shape
 from fastnorm.launch.pool import pooling
 from fastnorm.launch.resize import photos, resize
-from fastnorm.operand.dispatch import NEVER_OPERANDS, leader
+from fastnorm.operand.dispatch import NEVER_OPERANDS, Arguments, leader
 from fastnorm.operand.syntax import Operand
 from fastnorm.operators import norms
 from fastnorm.operators.base import Operator, Options, like
 from fastnorm.operators.convolutions import CONV
+from fastnorm.operators.options import (
+    ConvOptions,
+    ImageResizeOptions,
+    NormOptions,
+    PoolOptions,
+    ResizeOptions,
+    RunningUpdateOptions,
+)
 from fastnorm.operators.pools import AVG_POOLS, MAX_POOLS
 from fastnorm.operators.resize import RESIZE, RESIZE_IMAGE
 
 OnArrays = Callable[..., object]
 # From a call's arguments by name, to an operator's inputs and options.
-Translation = Callable[[Options], tuple[Sequence[object], Options]]
+Translation = Callable[[Arguments], tuple[Sequence[object], object]]
 
 
 def has_operand(*values: object) -> bool:
@@ -44,22 +52,27 @@ def check_operand_out(name: str, out: object, dtype: object = None) -> None:
 
 
 def apply_call(
-    operand: Operand, operator: Operator, inputs: Sequence[object], options: Options, out: Any
+    operand: Operand,
+    operator: Operator[Options],
+    inputs: Sequence[object],
+    options: Options,
+    out: Any,
+    prepared: object = None,
 ) -> Any:
     if out is None:
-        return operand._apply(operator, inputs, options)
+        return operand._apply(operator, inputs, options, prepared)
     check_operand_out(operator.name, out)
-    result = operator.infer(*map(shown, inputs), **options)
+    result = operator.infer(options, *map(shown, inputs))
     if isinstance(result, tuple):
         results = operand._apply(operator, inputs, options)
         out[...] = results[0]
         return out, *results[1:]
     check_operand_out(operator.name, out, result.dtype)
-    return out._update(operator, inputs, options)
+    return out._update(operator, inputs, options, prepared)
 
 
 def operands(
-    function: str, named: Options, names: Sequence[str], optional: Sequence[str] = ("weight", "bias")
+    function: str, named: Arguments, names: Sequence[str], optional: Sequence[str] = ("weight", "bias")
 ) -> list[Any]:
     """Take the inputs out of a call's arguments."""
     found = []
@@ -71,38 +84,34 @@ def operands(
     return found
 
 
-def conv_options(convolver: Convolver) -> Options:
-    kind, slope = convolver.activation
-    return {
-        "geometry": convolver.geometry,
-        "algorithm": convolver.algorithm,
-        "precision": convolver.effective_precision(),
-        "nhwc": convolver.nhwc,
-        "activation": ACTIVATIONS[kind],
-        "negative_slope": slope,
-    }
+def conv_options(convolver: Convolver, plane: Shape = ()) -> ConvOptions:
+    (kind, slope), precision = convolver.activation, convolver.effective_precision()
+    return ConvOptions(
+        convolver.geometry, convolver.nhwc, convolver.algorithm, precision, ACTIVATIONS[kind], slope, plane
+    )
 
 
-def _conv_call(named: Options) -> tuple[Sequence[object], Options]:
+def _conv_call(named: Arguments) -> tuple[Sequence[object], ConvOptions]:
     x, weight, bias = operands("conv2d", named, ("x", "weight", "bias"))
     convolver = Convolver.checked("conv2d", shown(weight), shown(bias), **named)
     return (x, weight, bias, None), conv_options(convolver)
 
 
-def pool_call(name: str, rank: int, named: Options) -> tuple[Sequence[object], Options]:
+def pool_call(name: str, rank: int, named: Arguments) -> tuple[Sequence[object], PoolOptions]:
     (x,), nhwc = operands(name, named, ("x",)), has_channels_last(name, named.pop("channel_axis"), rank + 2)
-    options = {key: flag(name, key, named.pop(key)) for key in named.keys() & {"count_include_pad"}}
+    key = "count_include_pad"
+    include_pad = flag(name, key, named.pop(key)) if key in named else None
     axes = tuple(pooling.pool_axes(name, kernel_shape(name, x.shape, nhwc, rank + 2)[2:], **named))
-    return (x,), {"axes": axes, "nhwc": nhwc, **options}
+    return (x,), PoolOptions(axes, nhwc, include_pad)
 
 
-def _resize_call(named: Options) -> tuple[Sequence[object], Options]:
+def _resize_call(named: Arguments) -> tuple[Sequence[object], ResizeOptions]:
     (x,) = operands("resize", named, ("x",))
-    return (x,), resize.resize_options(x.shape, **named)
+    return (x,), ResizeOptions(**resize.resize_options(x.shape, **named))
 
 
-def _norm_call(name: str) -> Translation:
-    return lambda named: (operands(name, named, norms.INPUT_NAMES[name]), named)
+def _norm_call(operator: Operator[NormOptions]) -> Translation:
+    return lambda named: (operands(operator.name, named, operator.inputs), NormOptions(**named))
 
 
 _ROUTES: dict[OnArrays, tuple[Operator, Translation]] = {
@@ -110,11 +119,11 @@ _ROUTES: dict[OnArrays, tuple[Operator, Translation]] = {
     resize.resize: (RESIZE, _resize_call),
     pooling.max_pool2d: (MAX_POOLS[2], partial(pool_call, "max_pool2d", 2)),
     pooling.avg_pool2d: (AVG_POOLS[2], partial(pool_call, "avg_pool2d", 2)),
-    **{function: (operator, _norm_call(operator.name)) for function, operator in norms.BY_FUNCTION.items()},
+    **{norm.function: (operator, _norm_call(operator)) for operator, norm in norms.NORMS.items()},
 }
 
 
-def on_operands(function: OnArrays, named: Options) -> Any:
+def on_operands(function: OnArrays, named: Arguments) -> Any:
     """What ``function(**named)`` means where some arguments are operands."""
     x = named["x"]
     # The shortcut declines any other kind of operand, so it can do without the search for the leader.
@@ -129,26 +138,28 @@ def on_operands(function: OnArrays, named: Options) -> Any:
 
 def resized_image(image: Any, size: Sequence[int], mode: str, antialias: bool, out: Any) -> Any:
     operand, (image,) = leader((image, out)), operands("resize_image", {"image": image}, ("image",))
-    options = photos.photo_options(image.shape, image.dtype, size, mode, antialias)
+    options = ImageResizeOptions(**photos.photo_options(image.shape, image.dtype, size, mode, antialias))
     if mode != "nearest":
         return apply_call(operand, RESIZE_IMAGE, (image,), options, out)
-    rows, columns = map(photos.nearest_sources, options["axes"])
+    rows, columns = map(photos.nearest_sources, options.axes)
     if out is None:
         return image[rows[:, None], columns]
     check_operand_out("resize_image", out, image.dtype)
-    out._check_update("resize_image", like(image, shape=photos.resized_shape(image.shape, options["axes"])))
+    out._check_update("resize_image", like(image, shape=photos.resized_shape(image.shape, options.axes)))
     out[...] = image[rows[:, None], columns]
     return out
 
 
-def without_gradient(function: OnArrays, named: Options) -> Any:
+def without_gradient(function: OnArrays, named: Arguments) -> Any:
     """The same for a function that has no operator."""
     return leader(named.values())._unsupported(f"fastnorm.{function.__name__}", function, (), named)
 
 
-def running_update(named: Options) -> Any:
+def running_update(named: Arguments) -> Any:
     operand, named = leader(named.values()), named.copy()
-    inputs = operands("update_running_stats", named, ("running_mean", "running_var", "mean", "var"))
+    inputs = operands("update_running_stats", named, norms.RUNNING_UPDATE.inputs)
     # Running statistics are a record, so no gradient passes through them.
     inputs = [one.detach() if isinstance(one, Operand) else one for one in inputs]
-    return operand._apply(norms.RUNNING_UPDATE, inputs, named)
+    return operand._apply(
+        norms.RUNNING_UPDATE, inputs, RunningUpdateOptions(named["momentum"], named["count"])
+    )

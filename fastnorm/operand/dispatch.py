@@ -14,6 +14,8 @@ from fastnorm.operators.base import Operator, Options
 from fastnorm.operators.elementwise import loop_types, of_ufunc
 from fastnorm.operators.products import MATMUL
 
+# The arguments of a call, by name.
+Arguments = dict[str, Any]
 PLAIN = {int, float, bool, np.ndarray}
 # Looking a type up here is quicker than an isinstance that fails.
 NEVER_OPERANDS = PLAIN | {type(None), str, tuple}
@@ -77,15 +79,20 @@ class Dispatcher:
         """The mode of the Pillow image that it stands for, if any."""
         return None
 
-    def _apply(self, operator: Operator, inputs: Sequence[Any], options: Options) -> Any:
+    def _apply(
+        self, operator: Operator[Options], inputs: Sequence[Any], options: Options, prepared: object = None
+    ) -> Any:
+        """`prepared` are packed weights for the operator's `run`. A plan packs its own."""
         raise NotImplementedError
 
-    def _update(self, operator: Operator, inputs: Sequence[Any], options: Options) -> Any:
+    def _update(
+        self, operator: Operator[Options], inputs: Sequence[Any], options: Options, prepared: object = None
+    ) -> Any:
         """Apply an operator and take on its result, as ``out=self`` does."""
         raise NotImplementedError
 
     def _unsupported(
-        self, name: str, function: Callable[..., Any], arguments: Sequence[Any], keywords: Options
+        self, name: str, function: Callable[..., Any], arguments: Sequence[Any], keywords: Arguments
     ) -> Any:
         """Answer a call that no operator stands for."""
         raise NotImplementedError
@@ -110,11 +117,11 @@ class Dispatcher:
         """A layer's Tensors, in the form that goes with this input."""
         return list(tensors)
 
-    def _call(self, function: Callable[..., Any], named: Options) -> Any:
+    def _call(self, function: Callable[..., Any], named: Arguments) -> Any:
         """A shortcut for a public function, past its operator."""
         return NotImplemented
 
-    def _call_in_place(self, function: Callable[..., Any], named: Options) -> Any:
+    def _call_in_place(self, function: Callable[..., Any], named: Arguments) -> Any:
         """The same for ``function(self, **named, out=self)``."""
         return NotImplemented
 
@@ -143,7 +150,7 @@ class Dispatcher:
             name = ufunc.__name__ if method == "__call__" else f"{ufunc.__name__}.{method}"
             return leader([*inputs, *outs, self])._unsupported(name, getattr(ufunc, method), inputs, keywords)
         operator = MATMUL if ufunc is np.matmul else of_ufunc(ufunc)
-        return (outs[0]._update if outs else self._apply)(operator, ufunc_inputs(ufunc, inputs), {})
+        return (outs[0]._update if outs else self._apply)(operator, ufunc_inputs(ufunc, inputs), None)
 
     def __array_function__(
         self, function: Callable[..., Any], types: Any, arguments: Any, keywords: Any

@@ -6,17 +6,18 @@ from typing import Self
 
 from numpy.typing import ArrayLike
 
+from fastnorm.arrays.arguments import NEGATIVE_SLOPE
 from fastnorm.launch.norm import batch_norms, group_norms, layer_norms
 from fastnorm.launch.norm.layer_norms import Axes
 from fastnorm.operand.calls import OnArrays, on_operands
+from fastnorm.operand.dispatch import Arguments
 from fastnorm.operand.syntax import Operand
-from fastnorm.operators.base import Options
 
 
 class Normalizable(Operand):
     __slots__ = ()
 
-    def _normalize(self, function: OnArrays, named: Options) -> Self:
+    def _normalize(self, function: OnArrays, named: Arguments) -> Self:
         del named["self"]
         result = self._call_in_place(function, named)
         return (
@@ -47,7 +48,7 @@ class Normalizable(Operand):
         eps: float = 1e-5,
         channel_axis: int = 1,
         activation: str | None = None,
-        negative_slope: float = 0.01,
+        negative_slope: float = NEGATIVE_SLOPE,
     ) -> Self:
         """:func:`group_norm` in place."""
         return self._normalize(group_norms.group_norm, locals())
@@ -60,7 +61,7 @@ class Normalizable(Operand):
         eps: float = 1e-5,
         channel_axis: int = 1,
         activation: str | None = None,
-        negative_slope: float = 0.01,
+        negative_slope: float = NEGATIVE_SLOPE,
     ) -> Self:
         """:func:`instance_norm` in place."""
         return self._normalize(group_norms.instance_norm, locals())
@@ -75,7 +76,7 @@ class Normalizable(Operand):
         eps: float = 1e-5,
         channel_axis: int = 1,
         activation: str | None = None,
-        negative_slope: float = 0.01,
+        negative_slope: float = NEGATIVE_SLOPE,
     ) -> Self:
         """:func:`batch_norm` in place."""
         return self._normalize(batch_norms.batch_norm, locals())
@@ -89,7 +90,7 @@ class Normalizable(Operand):
         *,
         channel_axis: int = 1,
         activation: str | None = None,
-        negative_slope: float = 0.01,
+        negative_slope: float = NEGATIVE_SLOPE,
     ) -> Self:
         """:func:`channel_norm` in place."""
         return self._normalize(batch_norms.channel_norm, locals())

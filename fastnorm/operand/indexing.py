@@ -6,7 +6,8 @@ from typing import Any
 import numpy as np
 
 from fastnorm.arrays.lengths import Length
-from fastnorm.operators.shapes import GATHER, SLICE, Key
+from fastnorm.operators.options import GatherOptions, Key, KeyOptions
+from fastnorm.operators.shapes import GATHER, SLICE
 
 
 def _is_basic(part: Any) -> bool:
@@ -57,10 +58,10 @@ def _axes_taken(part: Any) -> int:
 
 def subscript(x: Any, key: Any) -> Any:
     if type(key) is int:
-        return x._apply(SLICE, (x,), {"key": (key, Ellipsis)})
+        return x._apply(SLICE, (x,), KeyOptions((key, Ellipsis)))
     parts = _parts(key)
     if all(map(_is_basic, parts)):
-        return x._apply(SLICE, (x,), {"key": tuple(parts)})
+        return x._apply(SLICE, (x,), KeyOptions(tuple(parts)))
     # Beside an array, an integer counts as one too.
     places = [place for place, part in enumerate(parts) if isinstance(part, int) or not _is_basic(part)]
     basic: list[Any] = []
@@ -81,11 +82,11 @@ def subscript(x: Any, key: Any) -> Any:
         axes += range(rank, rank + len(found))
         indices += found
         rank += len(found)
-    sliced = x._apply(SLICE, (x,), {"key": tuple(basic)})
+    sliced = x._apply(SLICE, (x,), KeyOptions(tuple(basic)))
     if any(sliced.shape[axis] != length for axis, length in masked.items()):
         raise IndexError(f"a boolean index does not match the shape {x.shape}")
     sliced = sliced.transpose(*axes, *(axis for axis in range(rank) if axis not in axes))
-    taken = x._apply(GATHER, (sliced, *indices), {})
+    taken = x._apply(GATHER, (sliced, *indices), GatherOptions())
     if places[-1] - places[0] >= len(places):
         return taken
     # Index arrays side by side keep their place among the axes.

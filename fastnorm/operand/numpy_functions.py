@@ -5,7 +5,6 @@ import itertools
 import math
 import string
 from collections.abc import Callable, Sequence
-from dataclasses import replace
 from functools import cache
 from typing import Any
 
@@ -16,11 +15,12 @@ from fastnorm.arrays.arguments import is_real, real_array
 from fastnorm.arrays.lengths import is_free, lengths_in
 from fastnorm.arrays.region import broadcast_to, placeholder
 from fastnorm.operand.trees import leaves_of
-from fastnorm.operators.base import Operator, like
+from fastnorm.operators.base import like
 from fastnorm.operators.einsum import EINSUM, is_equation
-from fastnorm.operators.elementwise import WHERE, of_ufunc
+from fastnorm.operators.elementwise import WHERE
+from fastnorm.operators.options import AxisOptions, EinsumOptions, PadOptions, ShapeOptions
 from fastnorm.operators.padding import PAD
-from fastnorm.operators.products import DOT
+from fastnorm.operators.products import DOT, DOT_BY_SCALAR
 from fastnorm.operators.shapes import BROADCAST, CONCATENATE
 
 # Each takes the operand that NumPy asked, and the call's arguments. It may answer NotImplemented.
@@ -139,10 +139,6 @@ def _clip(
     return np.minimum(a, high, out=out)
 
 
-# A multiplication, but NumPy may give its zeros another sign.
-_DOT_BY_SCALAR = replace(of_ufunc(np.multiply), run=DOT.run, overwrites=(), casts=False)
-
-
 @_answers(np.dot)
 def _dot(operand: Any, a: Any, b: Any) -> Any:
     a, b = as_operand("dot", a), as_operand("dot", b)
@@ -150,7 +146,7 @@ def _dot(operand: Any, a: Any, b: Any) -> Any:
         return NotImplemented
     # Unlike matmul, it keeps bfloat16.
     dtype = np.dot(np.zeros(1, a.dtype), np.zeros(1, b.dtype)).dtype
-    product = operand._apply(DOT if a.ndim and b.ndim else _DOT_BY_SCALAR, (a, b), {})
+    product = operand._apply(DOT if a.ndim and b.ndim else DOT_BY_SCALAR, (a, b), None)
     return product.astype(dtype, copy=False)
 
 
@@ -172,7 +168,7 @@ def _einsum(operand: Any, *arguments: Any, optimize: Any = False) -> Any:
     if any(isinstance(one, np.ndarray | np.generic | complex) and np.iscomplexobj(one) for one in inputs):
         return NotImplemented
     inputs = [as_operand("einsum", one) for one in inputs]
-    return operand._apply(EINSUM, inputs, {"equation": equation, "optimize": optimize})
+    return operand._apply(EINSUM, inputs, EinsumOptions(equation, optimize))
 
 
 @_answers(np.cumsum)
@@ -203,7 +199,7 @@ def _asarray(operand: Any, a: Any, dtype: Any = None, order: None = None, *, cop
 @_answers(np.broadcast_to)
 def _broadcast_to(_: Any, array: Any, shape: Any) -> Any:
     shape = broadcast_to(like(array), tuple(shape) if np.iterable(shape) else (shape,)).shape
-    return array._apply(BROADCAST, (array,), {"shape": shape})
+    return array._apply(BROADCAST, (array,), ShapeOptions(shape))
 
 
 @_answers(np.moveaxis)
@@ -223,7 +219,7 @@ def _where(operand: Any, condition: Any, a: Any, b: Any) -> Any:
     choices = [one if type(one) in (int, float) else as_operand("where", one) for one in (a, b)]
     dtype = np.result_type(*choices)
     choices = [np.array(one, dtype) if type(one) in (int, float) else one for one in choices]
-    return operand._apply(WHERE, (as_operand("where", condition), *choices), {})
+    return operand._apply(WHERE, (as_operand("where", condition), *choices), None)
 
 
 @_answers(np.concatenate)
@@ -231,7 +227,7 @@ def _concatenate(operand: Any, arrays: Sequence[Any], axis: int | None = 0) -> A
     parts = [as_operand("concatenate", part) for part in arrays]
     if axis is None:
         parts, axis = [part.ravel() for part in parts], 0
-    return operand._apply(CONCATENATE, parts, {"axis": normalize_axis_index(axis, parts[0].ndim)})
+    return operand._apply(CONCATENATE, parts, AxisOptions(normalize_axis_index(axis, parts[0].ndim)))
 
 
 _answers(np.stack)(
@@ -304,14 +300,6 @@ def _tile(_: Any, A: Any, reps: Any) -> Any:
     return repeated.copy().reshape([*map(math.prod, pairs)])._in_c_order()
 
 
-def _order_as_pad(padded: np.ndarray, original: np.ndarray) -> np.ndarray:
-    return padded.copy("F" if original.flags.fnc else "C")
-
-
-# The memory order that np.pad gives its result, on which the bits of a later sum depend.
-ORDER_AS_PAD = Operator("copy", _order_as_pad, lambda x, _: like(x), lower=lambda _, x, original: x)
-
-
 def _pad_widths(pad_width: Any, rank: int) -> list[list[int]]:
     if isinstance(pad_width, dict):
         by_axis = {
@@ -352,7 +340,11 @@ def _pad(_: Any, array: Any, pad_width: Any, mode: Any = "constant", *, constant
     original, pairs = array, _pad_widths(pad_width, array.ndim)
     fill = constant_values if hasattr(constant_values, "_apply") else np.asarray(constant_values)
     if mode == "constant" and lengths_in(pairs) and array.size:
-        return array._apply(PAD, (array, fill.astype(array.dtype)), {"widths": tuple(map(tuple, pairs))})
+        return array._apply(
+            PAD,
+            (array, fill.astype(array.dtype)),
+            PadOptions(tuple((before, after) for before, after in pairs)),
+        )
     if not any(map(any, pairs)):
         array = np.copy(array)
     for axis, widths in enumerate(pairs):

@@ -4,19 +4,37 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
 from functools import lru_cache
-from typing import Any, Protocol, Self, TypeVar, cast
+from typing import Any, Protocol, Self, TypeVar, cast, overload
 
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
 from numpy.typing import DTypeLike
 
-from fastnorm.arrays.arguments import finite_number, is_float, is_real
+from fastnorm.arrays.arguments import NEGATIVE_SLOPE, finite_number, is_float, is_real
 from fastnorm.operand.dispatch import PLAIN, Dispatcher, leader, overrides, ufunc_inputs
 from fastnorm.operand.indexing import fixed_key, subscript
 from fastnorm.operand.numpy_functions import FUNCTIONS, as_operand
 from fastnorm.operators import reductions
 from fastnorm.operators.base import Operator, Options, other_axes
-from fastnorm.operators.elementwise import ACTIVATIONS, CAST, of_ufunc
+from fastnorm.operators.elementwise import (
+    CAST,
+    GELU,
+    LEAKY_RELU,
+    RELU,
+    SIGMOID,
+    SILU,
+    USUAL_SLOPE,
+    of_ufunc,
+)
+from fastnorm.operators.options import (
+    ActivationOptions,
+    AxisOptions,
+    CastOptions,
+    KeyOptions,
+    ReduceOptions,
+    ShapeOptions,
+    TransposeOptions,
+)
 from fastnorm.operators.products import MATMUL
 from fastnorm.operators.shapes import ASSIGN, RESHAPE, TRANSPOSE
 
@@ -46,7 +64,7 @@ class _Binary(Protocol):
 
 
 def _unary(ufunc: np.ufunc) -> _Unary:
-    return cast(_Unary, lambda self: self._apply(of_ufunc(ufunc), (self,), {}))
+    return cast(_Unary, lambda self: self._apply(of_ufunc(ufunc), (self,), None))
 
 
 def _binary(ufunc: np.ufunc) -> tuple[_Binary, ...]:
@@ -69,17 +87,17 @@ def _binary(ufunc: np.ufunc) -> tuple[_Binary, ...]:
                 return NotImplemented
             if is_foreign(other):
                 return ufunc(self, other)
-        return self._apply(operator, inputs(self, other), {})
+        return self._apply(operator, inputs(self, other), None)
 
     def reflected(self: Operand, other: Any) -> Any:
         if type(other) not in PLAIN and is_foreign(other):
             return NotImplemented if _wants_reflection(other) else ufunc(other, self)
-        return self._apply(operator, inputs(self, other)[::-1], {})
+        return self._apply(operator, inputs(self, other)[::-1], None)
 
     def in_place(self: Operand, other: Any) -> Any:
         if type(other) not in PLAIN and not isinstance(other, Operand) and is_foreign(other):
             return ufunc(self, other, out=(self,))
-        return self._update(operator, inputs(self, other), {})
+        return self._update(operator, inputs(self, other), None)
 
     return cast(tuple[_Binary, ...], (forward, reflected, in_place))
 
@@ -153,14 +171,14 @@ class Operand(Dispatcher):
         traced = isinstance(key, Operand) and key._priority > 0
         if traced and (key.dtype, key.shape, value.ndim) == (bool, self.shape, 0):
             # It needs no values of the mask, so it can be traced.
-            self._update(CAST, (np.where(key, value.astype(self.dtype), self),), {"dtype": self.dtype})  # type: ignore[call-overload]
+            self._update(CAST, (np.where(key, value.astype(self.dtype), self),), CastOptions(self.dtype))  # type: ignore[call-overload]
         else:
-            self._update(ASSIGN, (self, value), {"key": fixed_key(key)})
+            self._update(ASSIGN, (self, value), KeyOptions(fixed_key(key)))
 
     def astype(self, dtype: DTypeLike, copy: bool = True) -> Self:
         if not is_real(dtype := np.dtype(dtype)):
             raise TypeError(f"astype: dtype must be of floats, integers or bools, not {dtype}")
-        return self if not copy and dtype == self.dtype else self._apply(CAST, (self,), {"dtype": dtype})
+        return self if not copy and dtype == self.dtype else self._apply(CAST, (self,), CastOptions(dtype))
 
     def copy(self) -> Self:
         return self.astype(self.dtype)._in_c_order()
@@ -169,7 +187,7 @@ class Operand(Dispatcher):
         lengths = (
             shape[0] if len(shape) == 1 and type(shape[0]) is not int and np.iterable(shape[0]) else shape
         )
-        return self._apply(RESHAPE, (self,), {"shape": tuple(lengths)})
+        return self._apply(RESHAPE, (self,), ShapeOptions(tuple(lengths)))
 
     def ravel(self) -> Self:
         return self.reshape(self.size)
@@ -183,7 +201,7 @@ class Operand(Dispatcher):
     def transpose(self, *axes: Any) -> Self:
         order = axes[0] if len(axes) == 1 and (axes[0] is None or np.iterable(axes[0])) else axes or None
         order = tuple(range(self.ndim))[::-1] if order is None else normalize_axis_tuple(order, self.ndim)
-        return self._apply(TRANSPOSE, (self,), {"axes": order})
+        return self._apply(TRANSPOSE, (self,), TransposeOptions(order))
 
     def swapaxes(self, axis1: int, axis2: int) -> Self:
         order = list(range(self.ndim))
@@ -200,16 +218,21 @@ class Operand(Dispatcher):
         return self.swapaxes(-1, -2)
 
     def _reduce(
-        self, operator: Operator, axis: Axis, dtype: DTypeLike | None, keepdims: bool, **options: Any
+        self,
+        operator: Operator[ReduceOptions],
+        axis: Axis,
+        dtype: DTypeLike | None,
+        keepdims: bool,
+        ddof: float = 0,
     ) -> Self:
-        axes, others = _reduced_axes(self.ndim, tuple(axis) if isinstance(axis, list) else axis)
+        options, others = _reduced_axes(self.ndim, tuple(axis) if isinstance(axis, list) else axis)
         kept = tuple(map(self.shape.__getitem__, others))
         x = self if dtype is None else self.astype(dtype, copy=False)
         if x._array.itemsize == 2 and x._sums_widely and is_float(x.dtype):
             x, dtype = x.astype(np.float32), x.dtype
-        result = self._apply(operator, (x,), {"axes": axes, **options})
+        result = self._apply(operator, (x,), ReduceOptions(options.axes, ddof) if ddof else options)
         result = result if dtype is None else result.astype(dtype, copy=False)
-        return result if keepdims else result._apply(RESHAPE, (result,), {"shape": kept})
+        return result if keepdims else result._apply(RESHAPE, (result,), ShapeOptions(kept))
 
     def sum(self, axis: Axis = None, dtype: DTypeLike | None = None, *, keepdims: bool = False) -> Self:
         return self._reduce(reductions.SUM, axis, dtype, keepdims)
@@ -242,10 +265,10 @@ class Operand(Dispatcher):
     def all(self, axis: Axis = None, *, keepdims: bool = False) -> Self:
         return (self == 0).sum(axis, keepdims=keepdims) == 0
 
-    def _position(self, operator: Operator, axis: int | None, keepdims: bool) -> Self:
+    def _position(self, operator: Operator[AxisOptions], axis: int | None, keepdims: bool) -> Self:
         if axis is None or (not self.ndim and axis in (0, -1)):
             return self.ravel()._position(operator, 0, False).reshape((1,) * self.ndim if keepdims else ())
-        result = self._apply(operator, (self,), {"axis": normalize_axis_index(axis, self.ndim)})
+        result = self._apply(operator, (self,), AxisOptions(normalize_axis_index(axis, self.ndim)))
         return result if keepdims else result.squeeze(axis)
 
     def argmax(self, axis: int | None = None, *, keepdims: bool = False) -> Self:
@@ -257,63 +280,67 @@ class Operand(Dispatcher):
     def cumsum(self, axis: int | None = None, dtype: DTypeLike | None = None) -> Self:
         x, axis = (self.ravel(), axis or 0) if axis is None or not self.ndim else (self, axis)
         x = x.astype(np.zeros(1, x.dtype).cumsum(dtype=dtype).dtype, copy=False)
-        return x._apply(reductions.CUMSUM, (x,), {"axis": normalize_axis_index(axis, x.ndim)})
+        return x._apply(reductions.CUMSUM, (x,), AxisOptions(normalize_axis_index(axis, x.ndim)))
 
     def clip(self, min: Any = None, max: Any = None) -> Self:
         return FUNCTIONS[np.clip](self, (self, min, max), {})
 
     def softmax(self, axis: int = -1) -> Self:
-        return self._apply(reductions.SOFTMAX, (self,), {"axis": normalize_axis_index(axis, self.ndim)})
+        return self._apply(reductions.SOFTMAX, (self,), AxisOptions(normalize_axis_index(axis, self.ndim)))
 
     def relu(self) -> Self:
         """``max(x, 0)``."""
-        return self._apply(ACTIVATIONS["relu"], (self,), {})
+        return self._apply(RELU, (self,), USUAL_SLOPE)
 
     def relu_(self) -> Self:
-        return self._update(ACTIVATIONS["relu"], (self,), {})
+        return self._update(RELU, (self,), USUAL_SLOPE)
 
     def silu(self) -> Self:
         """``x * sigmoid(x)``."""
-        return self._apply(ACTIVATIONS["silu"], (self,), {})
+        return self._apply(SILU, (self,), USUAL_SLOPE)
 
     def silu_(self) -> Self:
-        return self._update(ACTIVATIONS["silu"], (self,), {})
+        return self._update(SILU, (self,), USUAL_SLOPE)
 
     def gelu(self) -> Self:
         """GELU in its erf form."""
-        return self._apply(ACTIVATIONS["gelu"], (self,), {})
+        return self._apply(GELU, (self,), USUAL_SLOPE)
 
     def gelu_(self) -> Self:
-        return self._update(ACTIVATIONS["gelu"], (self,), {})
+        return self._update(GELU, (self,), USUAL_SLOPE)
 
     def sigmoid(self) -> Self:
         """``1 / (1 + exp(-x))``."""
-        return self._apply(ACTIVATIONS["sigmoid"], (self,), {})
+        return self._apply(SIGMOID, (self,), USUAL_SLOPE)
 
     def sigmoid_(self) -> Self:
-        return self._update(ACTIVATIONS["sigmoid"], (self,), {})
+        return self._update(SIGMOID, (self,), USUAL_SLOPE)
 
-    def leaky_relu(self, negative_slope: float = 0.01) -> Self:
-        return self._apply(ACTIVATIONS["leaky_relu"], (self,), _slope(negative_slope))
+    def leaky_relu(self, negative_slope: float = NEGATIVE_SLOPE) -> Self:
+        return self._apply(LEAKY_RELU, (self,), _slope(negative_slope))
 
-    def leaky_relu_(self, negative_slope: float = 0.01) -> Self:
-        return self._update(ACTIVATIONS["leaky_relu"], (self,), _slope(negative_slope))
+    def leaky_relu_(self, negative_slope: float = NEGATIVE_SLOPE) -> Self:
+        return self._update(LEAKY_RELU, (self,), _slope(negative_slope))
 
 
 @lru_cache(256)
-def _reduced_axes(rank: int, axis: Axis) -> tuple[tuple[int, ...], tuple[int, ...]]:
+def _reduced_axes(rank: int, axis: Axis) -> tuple[ReduceOptions, tuple[int, ...]]:
     """The axes in order, and the others."""
     # NumPy lets a scalar be reduced along the axis that it lacks.
     axis = None if not rank and axis in (0, -1) else axis
     axes = tuple(range(rank) if axis is None else sorted(normalize_axis_tuple(axis, rank)))
-    return axes, other_axes(rank, axes)
+    return ReduceOptions(axes), other_axes(rank, axes)
 
 
-def _slope(negative_slope: float) -> Options:
-    return {"negative_slope": finite_number("leaky_relu", "negative_slope", negative_slope)}
+def _slope(negative_slope: float) -> ActivationOptions:
+    return ActivationOptions(finite_number("leaky_relu", "negative_slope", negative_slope))
 
 
-def apply(operator: Operator, *inputs: Any, **options: Any) -> Any:
+@overload
+def apply(operator: Operator[None], *inputs: object) -> Any: ...
+@overload
+def apply(operator: Operator[Options], *inputs: object, options: Options) -> Any: ...
+def apply(operator: Operator, *inputs: object, options: object = None) -> Any:
     """Apply an operator to operands or to plain arrays."""
     operand = leader(inputs)
-    return operator.run(*inputs, **options) if operand is None else operand._apply(operator, inputs, options)
+    return operator.run(options, *inputs) if operand is None else operand._apply(operator, inputs, options)

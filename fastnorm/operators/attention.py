@@ -9,14 +9,15 @@ from numpy.lib.stride_tricks import sliding_window_view
 
 from fastnorm.arrays.arguments import Shape, float_type
 from fastnorm.arrays.region import broadcast_shapes, placeholder
-from fastnorm.executor.queue import NOW, Epilogue
+from fastnorm.executor.queue import NOW, Array, Epilogue, Queue
 from fastnorm.launch.elementwise.formulas import Formula, as_epilogue, evaluate
 from fastnorm.launch.elementwise.reductions import softmax, total
 from fastnorm.launch.indexing.indexing import rotate
 from fastnorm.launch.matmul.packing import in_type
 from fastnorm.launch.matmul.products import MOST_GAIN, Hiding, attention, matmul, matmul_job
-from fastnorm.operators.base import Gradients, Layout, Operator, like
+from fastnorm.operators.base import Gradients, Layout, Operator, like, only_in_plans
 from fastnorm.operators.formulas import compute_type
+from fastnorm.operators.options import AttendOptions, RotateOptions
 
 _BLOCK_QUERIES = 192
 
@@ -67,7 +68,8 @@ class _Block(NamedTuple):
     seen: np.ndarray | None  # None if every query sees a key
 
 
-def _blocks(inputs: tuple[Any, ...], causal: bool, scale: float, step: int) -> Iterator[_Block]:
+def _blocks(inputs: tuple[Any, ...], options: AttendOptions, step: int) -> Iterator[_Block]:
+    causal, scale = options
     (*factors, mask), dtype = inputs, compute_type(inputs[0])
     *batch, queries, keys = shape = scores_shape(*factors)
     q, k, v = (np.broadcast_to(in_type(NOW, one, dtype), (*batch, *one.shape[-2:])) for one in factors)
@@ -93,14 +95,14 @@ def _blocks(inputs: tuple[Any, ...], causal: bool, scale: float, step: int) -> I
         yield _Block(rows, reach, q[rows], k[reach], v[reach], adjust, hiding, sees)
 
 
-def _infer(q: np.ndarray, k: np.ndarray, v: np.ndarray, *_: object, **__: object) -> np.ndarray:
+def _infer(_: AttendOptions, q: np.ndarray, k: np.ndarray, v: np.ndarray, mask: object) -> np.ndarray:
     return placeholder((*scores_shape(q, k, v)[:-1], v.shape[-1]), float_type(q.dtype))
 
 
-def _attend(*inputs: Any, causal: bool, scale: float) -> np.ndarray:
-    result = _infer(*inputs)
+def _attend(options: AttendOptions, *inputs: Any) -> np.ndarray:
+    result = _infer(options, *inputs)
     out = NOW.empty(result.shape, compute_type(result))
-    for block in _blocks(inputs, causal, scale, _BLOCK_QUERIES if causal else out.shape[-2]):
+    for block in _blocks(inputs, options, _BLOCK_QUERIES if options.causal else out.shape[-2]):
         mixed = out[block.rows]
         attention(NOW, block.q, block.k.mT, block.v, mixed, block.adjust, False, block.hiding)
         if block.seen is not None:
@@ -124,28 +126,29 @@ def _of_scores(block: _Block, grad: np.ndarray, result: np.ndarray) -> tuple[np.
     return weights, evaluate(_score_rule, of_weights, of_weights, weights, mean)
 
 
-def _gradient(grad: np.ndarray, result: np.ndarray, *inputs: Any, causal: bool, scale: float) -> Gradients:
+def _gradient(options: AttendOptions, grad: np.ndarray, result: np.ndarray, *inputs: Any) -> Gradients:
     grad = in_type(NOW, grad, compute_type(grad))
     dq, dk, dv = (np.zeros((*grad.shape[:-2], *one.shape[-2:]), grad.dtype) for one in inputs[:3])
-    for block in _blocks(inputs, causal, scale, _BLOCK_QUERIES):
+    for block in _blocks(inputs, options, _BLOCK_QUERIES):
         weights, of_scores = _of_scores(block, grad, result)
         matmul(of_scores, block.k, dq[block.rows])
         for sums, left, right in ((dk, of_scores, block.q), (dv, weights, grad[block.rows])):
             part = sums[block.keys]
             evaluate(np.add, part, part, matmul(left.mT, right))
     for one in (dq, dk):
-        evaluate(np.multiply, one, one, np.array(scale, grad.dtype))
+        evaluate(np.multiply, one, one, np.array(options.scale, grad.dtype))
 
     def of_mask() -> np.ndarray:
         whole = np.zeros(scores_shape(*inputs[:3]), grad.dtype)
-        for block in _blocks(inputs, causal, scale, _BLOCK_QUERIES):
+        for block in _blocks(inputs, options, _BLOCK_QUERIES):
             whole[block.rows][..., : block.k.shape[-2]] = _of_scores(block, grad, result)[1]
         return whole
 
     return dq, dk, dv, of_mask
 
 
-def _expand(q: Any, k: Any, v: Any, mask: Any, causal: bool, scale: float) -> Any:
+def _expand(options: AttendOptions, q: Any, k: Any, v: Any, mask: Any) -> Any:
+    causal, scale = options
     dtype, shape, compute = float_type(q.dtype), scores_shape(q, k, v), compute_type(q)
     q, k, v = (one.astype(compute, copy=False) for one in (q, k, v))
     masks = [] if mask is None else [mask if mask.dtype == bool else mask.astype(compute, copy=False)]
@@ -156,6 +159,28 @@ def _expand(q: Any, k: Any, v: Any, mask: Any, causal: bool, scale: float) -> An
 
 
 # No input is empty.
-ATTEND = Operator("attend", _attend, _infer, _gradient, expand=_expand, keeps_inputs=True, keeps_result=True)
-# Rotary embedding, which only plans have.
-ROTATE = Operator("rotate", None, lambda x, *_, **__: like(x), job=rotate, layout=Layout.ROWS)
+ATTEND = Operator(
+    "attend",
+    _attend,
+    _infer,
+    _gradient,
+    expand=_expand,
+    inputs=("queries", "keys", "values", "mask"),
+    keeps_inputs=True,
+    keeps_result=True,
+)
+
+
+def _rotate_job(options: RotateOptions, queue: Queue, x: Array, cos: Array, sin: Array, out: Array) -> None:
+    rotate(queue, x, cos, sin, options.interleaved, out, options.scale)
+
+
+# Rotary embedding.
+ROTATE = Operator[RotateOptions](
+    "rotate",
+    only_in_plans,
+    lambda _, x, cos, sin: like(x),
+    job=_rotate_job,
+    inputs=("x", "cos", "sin"),
+    layout=Layout.ROWS,
+)

@@ -4,8 +4,10 @@ from typing import Any
 
 from fastnorm.arrays.arguments import FLOAT32, FLOAT64
 from fastnorm.arrays.lengths import same
+from fastnorm.executor.queue import Array, Queue
 from fastnorm.launch.indexing.bags import embedding_bags
-from fastnorm.operators.base import Layout, Operator, like
+from fastnorm.operators.base import Layout, Operator, like, only_in_plans
+from fastnorm.operators.options import BagOptions
 
 
 def can_bag(table: Any, indices: Any, weights: Any) -> bool:
@@ -18,12 +20,28 @@ def can_bag(table: Any, indices: Any, weights: Any) -> bool:
     )
 
 
-# The inputs are a table, indices, starts, ends, and weights or None. A row of the result is the sum or the
-# mean of ``table[indices[start:end]] * weights[start:end, None]``, and zero if that is empty.
-BAGS = Operator(
+def _job(
+    options: BagOptions,
+    queue: Queue,
+    table: Array,
+    indices: Array,
+    starts: Array,
+    ends: Array,
+    weights: Array | None,
+    out: Array,
+) -> None:
+    embedding_bags(
+        queue, table, indices, starts, ends, weights, averages=options.averages, wraps=options.wraps, out=out
+    )
+
+
+# A row of the result is the sum or the mean of ``table[indices[start:end]] * weights[start:end, None]``,
+# and zero if that is empty. The weights may be None.
+BAGS = Operator[BagOptions](
     "embedding_bags",
-    None,
-    lambda table, _, starts, *__, **___: like(table, shape=(starts.shape[0], table.shape[1])),
-    job=embedding_bags,
+    only_in_plans,
+    lambda _, table, indices, starts, ends, weights: like(table, shape=(starts.shape[0], table.shape[1])),
+    job=_job,
+    inputs=("table", "indices", "starts", "ends", "weights"),
     layout=Layout.ROWS,
 )

@@ -1,11 +1,13 @@
 """What describes an operator, and the placeholders that stand for arrays not yet computed."""
 
+from __future__ import annotations
+
 import math
 import sys
 from collections.abc import Callable, Container, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from enum import Enum, auto
-from typing import Any, TypeAlias
+from typing import Any, Generic, NoReturn, Protocol, TypeAlias, TypeVar
 
 import numpy as np
 from numpy.typing import DTypeLike
@@ -14,7 +16,10 @@ from fastnorm.arrays.arguments import Shape, float_type
 from fastnorm.arrays.region import placeholder
 from fastnorm.launch.elementwise.reductions import total
 
-Options = dict[str, Any]
+# A class of operators/options.py, or None.
+Options = TypeVar("Options")
+_Taken = TypeVar("_Taken", contravariant=True)
+_Result = TypeVar("_Result", covariant=True)
 # For each input: its gradient, a function that computes it if it is wanted, or None.
 Gradients = Sequence[Any]
 # A value in a StableHLO module. It takes NumPy's syntax; see fastnorm.graph.stablehlo.
@@ -24,7 +29,7 @@ Hlo = Any
 # Code that uses only that syntax is checked as if it had arrays.
 Traced: TypeAlias = np.ndarray
 
-EVERY_INPUT = range(sys.maxsize)
+EVERY_INPUT = "*"
 # Without it, GPUs and TPUs round the factors of a float32 product to 11 or 8 bits.
 FULL_PRECISION = "[#stablehlo<precision HIGHEST>, #stablehlo<precision HIGHEST>]"
 
@@ -39,36 +44,51 @@ class Layout(Enum):
     C_ORDER = auto()
 
 
+class Function(Protocol[_Taken, _Result]):
+    """One of an operator's functions. What follows the options differs between operators."""
+
+    def __call__(self, options: _Taken, /, *arguments: Any, **keywords: Any) -> _Result: ...
+
+
+def only_in_plans(*_: object, **__: object) -> NoReturn:
+    """The `run` of an operator that only its `job` computes."""
+    raise TypeError("only a plan can compute this operator")
+
+
 @dataclass(frozen=True, eq=False, repr=False)
-class Operator:
-    """Inputs are arrays or None, and come in order; options come by name.
+class Operator(Generic[Options]):
+    """Each function takes the options first. Inputs are arrays or None, in the order that `inputs` names.
 
-    ``run(*inputs)`` gives a new array, a tuple of them or, if `is_view`, a view of its first input. One that
-    can update a Tensor also takes ``out``. It is None for what only plans have.
-    ``infer(*inputs)`` checks the inputs' shapes and dtypes, and gives placeholders for the results.
-    ``gradient(grad, result, *inputs)`` gets placeholders in place of what the operator does not keep.
-    Its gradients may have shapes that the inputs were broadcast to.
-    ``lower(result, *inputs)`` builds the results from StableHLO values, given the placeholders.
-    ``prepare(x, weight, bias)`` gives what `run` takes as ``prepared``, in place of constant weights.
-    ``job(queue, *inputs, out)`` queues the Jobs that write the results, which may have any strides. It
-    answers NotImplemented, before it queues any, for what it leaves to `run`.
-    ``on_lengths(*inputs)`` is `run` for arrays of objects, which are ints and Lengths.
-    ``saving(*inputs)`` is `run` for the tape: it also returns what `gradient` takes as ``saved``.
-    ``expand(*inputs)`` writes it with other operators, in which form plans and StableHLO have it.
+    ``run(options, *inputs)`` gives a new array, a tuple of them or, if `is_view`, a view of its first
+    input. One that can update a Tensor also takes ``out``.
+    ``infer(options, *inputs)`` checks the inputs' shapes and dtypes, and gives placeholders for the results.
+    ``gradient(options, grad, result, *inputs)`` gets placeholders in place of what the operator does not
+    keep. Its gradients may have shapes that the inputs were broadcast to.
+    ``lower(options, result, *inputs)`` builds the results from StableHLO values, given the placeholders.
+    ``prepare(options, x, *weights)`` packs the constant inputs that `packs` names.
+    ``job(options, queue, *inputs, out)`` queues the Jobs that write the results, which may have any
+    strides. It answers NotImplemented, before it queues any, for what it leaves to `run`. What a plan adds
+    comes by keyword: ``prepared``, ``epilogue``, ``bodies`` and ``placed``. `run` takes ``prepared`` too.
+    ``on_lengths(options, *inputs)`` is `run` for arrays of objects, which are ints and Lengths.
+    ``saving(options, *inputs)`` is `run` for the tape: it also returns what `gradient` takes as ``saved``.
+    ``expand(options, *inputs)`` writes it with other operators, in which form plans and StableHLO have it.
 
-    The other fields are its traits. The passes of a plan ask for these, and name no operator.
+    The other fields are its traits. The name is only for messages and explanations.
     """
 
     name: str
-    run: Any
-    infer: Callable[..., Any]
-    gradient: Callable[..., Gradients] | None = None
-    lower: Callable[..., Any] | None = None
-    prepare: Callable[..., Any] | None = None
-    job: Callable[..., Any] | None = None
-    on_lengths: Callable[..., Any] | None = None
-    saving: Callable[..., tuple[Any, Any]] | None = None
-    expand: Callable[..., Any] | None = None
+    run: Function[Options, Any]
+    infer: Function[Options, Any]
+    gradient: Function[Options, Gradients] | None = None
+    lower: Function[Options, Hlo] | None = None
+    prepare: Function[Options, object] | None = None
+    job: Function[Options, object] | None = None
+    on_lengths: Function[Options, object] | None = None
+    saving: Function[Options, tuple[np.ndarray, object]] | None = None
+    expand: Function[Options, Traced] | None = None
+    inputs: tuple[str, ...] = ("x",)  # a last name with a star stands for any number
+    packs: tuple[str, ...] = ("weight", "bias")
+    variant_of: Operator[Options] | None = None  # a pattern that names that operator finds this one too
     keeps_inputs: bool = False
     keeps_result: bool = False
     term: str | None = None  # it is elementwise, and the machine knows it by this name
@@ -76,12 +96,26 @@ class Operator:
     is_view: bool = False
     moves: bool = False  # values only change places
     joins: bool = False  # its inputs lie side by side in the result, along ``axis``
-    overwrites: Container[int] = ()  # `out` may be one of these inputs, if that has the result's shape
+    overwrites: str | None = None  # `out` may be this input, or any, if that has the result's shape
     casts: bool = False  # `out` may have another dtype of the same kind
     takes_epilogue: bool = False
-    has_bodies: bool = False  # graphs in ``bodies``
+    takes_activation: bool = False  # its options are `Activated`
+    has_bodies: bool = False  # `infer` gets their results as ``bodies``
     layout: Layout | Callable[[Options], Layout] = Layout.FIRST
     strided: bool = False  # as quick with gaps between the runs of its innermost axis
+
+    # These follow from the fields above.
+    family: Operator[Options] = field(init=False)
+    runs_eagerly: bool = field(init=False)
+    overwritable: Container[int] = field(init=False)  # the places of what it `overwrites`
+
+    def __post_init__(self) -> None:
+        places: Container[int] = range(sys.maxsize)
+        if self.overwrites != EVERY_INPUT:
+            places = (self.inputs.index(self.overwrites),) if self.overwrites else ()
+        object.__setattr__(self, "overwritable", places)
+        object.__setattr__(self, "family", self.variant_of or self)
+        object.__setattr__(self, "runs_eagerly", self.run is not only_in_plans)
 
     def __repr__(self) -> str:
         return self.name

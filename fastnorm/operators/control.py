@@ -6,20 +6,29 @@ Their `job` gets each body as a function that queues its Jobs, from arrays to th
 
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import Any
+
+import numpy as np
 
 from fastnorm.arrays.region import Region, as_region
 from fastnorm.executor.queue import Array
 from fastnorm.executor.recorder import Recorder
 from fastnorm.launch.elementwise.copies import copied, copy
-from fastnorm.operators.base import Layout, Operator, like, placeholder
+from fastnorm.operators.base import Layout, Operator, like, only_in_plans, placeholder
+from fastnorm.operators.options import IfOptions, LoopOptions
 
 Body = Callable[..., list[Array]]
 
 
 def _choose(
-    queue: Recorder, condition: Region, *inputs: Array, bodies: Sequence[Body], split: int, out: Any
+    options: IfOptions,
+    queue: Recorder,
+    condition: Region,
+    *inputs: Array,
+    bodies: Sequence[Body],
+    out: Sequence[Region],
 ) -> None:
+    split = options.split
+
     def branch(body: Body, arrays: Sequence[Array]) -> None:
         for to, result in zip(out, body(*arrays)):
             copy(queue, to, result)
@@ -28,11 +37,12 @@ def _choose(
 
 
 # The inputs after the condition are the first body's, up to `split`, and then the second's.
-IF = Operator(
+IF = Operator[IfOptions](
     "if",
-    None,
-    lambda *_, bodies, split: tuple(like(one) for one in bodies[0].outputs),
+    only_in_plans,
+    lambda *_, bodies: tuple(map(like, bodies[0])),
     job=_choose,
+    inputs=("condition", "*captured"),
     layout=Layout.C_ORDER,
     has_bodies=True,
 )
@@ -56,8 +66,9 @@ def _hand_on(
 
 
 def _scan(
-    queue: Recorder, *inputs: Array, bodies: Sequence[Body], states: int, sequences: int, out: Any
+    options: LoopOptions, queue: Recorder, *inputs: Array, bodies: Sequence[Body], out: Sequence[Region]
 ) -> None:
+    states, sequences = options
     for state, initial in zip(out, inputs[:states]):
         copy(queue, state, initial)
     for stacked in out[states:]:
@@ -68,30 +79,44 @@ def _scan(
         _hand_on(queue, results, out[:states], [*map(_in_turn, out[states:])])
 
 
-def _infer_scan(*inputs: Any, bodies: Sequence[Any], states: int, sequences: int) -> tuple[Any, ...]:
-    turns, results = inputs[states].shape[0], bodies[0].outputs
+def _infer_scan(
+    options: LoopOptions, *inputs: np.ndarray, bodies: Sequence[Sequence[np.ndarray]]
+) -> tuple[np.ndarray, ...]:
+    states = options.states
+    turns, results = inputs[states].shape[0], bodies[0]
     stacked = (placeholder((turns, *one.shape), one.dtype) for one in results[states:])
     return *map(like, results[:states]), *stacked
 
 
 # The inputs are the initial states, sequences along their first axes, and whatever else the body reads.
 # The body gives the new states, and then values that are stacked.
-SCAN = Operator("scan", None, _infer_scan, job=_scan, layout=Layout.C_ORDER, has_bodies=True)
+SCAN = Operator(
+    "scan",
+    only_in_plans,
+    _infer_scan,
+    job=_scan,
+    inputs=("*operands",),
+    layout=Layout.C_ORDER,
+    has_bodies=True,
+)
 
 
-def _while(queue: Recorder, *inputs: Array, bodies: Sequence[Body], states: int, out: Any) -> None:
+def _while(
+    options: LoopOptions, queue: Recorder, *inputs: Array, bodies: Sequence[Body], out: Sequence[Region]
+) -> None:
     for state, initial in zip(out, inputs):
         copy(queue, state, initial)
     with queue.repeat(out[0]):
-        _hand_on(queue, bodies[0](*out, *inputs[states:]), out, ())
+        _hand_on(queue, bodies[0](*out, *inputs[options.states :]), out, ())
 
 
 # The inputs are the initial states, of which the first is the condition, and whatever else the body reads.
-WHILE = Operator(
+WHILE = Operator[LoopOptions](
     "while",
-    None,
-    lambda *inputs, bodies, states: tuple(map(like, inputs[:states])),
+    only_in_plans,
+    lambda options, *inputs, bodies: tuple(map(like, inputs[: options.states])),
     job=_while,
+    inputs=("condition", "*operands"),
     layout=Layout.C_ORDER,
     has_bodies=True,
 )

@@ -1,4 +1,4 @@
-"""Convolutions. `nhwc` says whether the shapes have the channels last. A signal is an image of one row."""
+"""Convolutions. A signal is an image of one row."""
 
 from collections.abc import Callable
 from functools import partial
@@ -13,13 +13,13 @@ from fastnorm.executor.queue import NOW, Array, Epilogue, Queue
 from fastnorm.launch.conv.convolver import Convolver
 from fastnorm.launch.conv.filter_gradient import filter_gradient
 from fastnorm.launch.conv.filters import Filters
-from fastnorm.launch.conv.geometry import Geometry
 from fastnorm.launch.conv.transposed import swapped_filters, transposed_convolution
 from fastnorm.launch.elementwise.activations import fused
 from fastnorm.launch.elementwise.reductions import total
 from fastnorm.launch.images import caller_axes, caller_shape, kernel_axes, kernel_shape
-from fastnorm.operators.base import FULL_PRECISION, Gradients, Hlo, Layout, Operator, Options
+from fastnorm.operators.base import FULL_PRECISION, Gradients, Hlo, Layout, Operator
 from fastnorm.operators.elementwise import before_activation, lower_activation, widened
+from fastnorm.operators.options import ConvOptions
 
 
 def _image_like(x: np.ndarray, shape: Shape, nhwc: bool) -> np.ndarray:
@@ -28,22 +28,18 @@ def _image_like(x: np.ndarray, shape: Shape, nhwc: bool) -> np.ndarray:
 
 def _conv_job(
     name: str,
+    options: ConvOptions,
     queue: Queue,
     x: Array,
     weight: Array,
     bias: Array | None,
     residual: Array | None,
     *,
-    geometry: Geometry,
-    algorithm: str,
-    nhwc: bool,
-    activation: str | None,
-    negative_slope: float,
-    precision: str = "default",
     prepared: Filters | None = None,
     out: Array | None = None,
     epilogue: Epilogue | None = None,
 ) -> Array:
+    geometry, nhwc, algorithm, precision, activation, negative_slope, _ = options
     filters, last = prepared or Filters(weight, bias), fused(activation, negative_slope)
     convolver = Convolver(name, filters, geometry, last, algorithm, nhwc, precision)
     return convolver.job(queue, x, residual, out, epilogue)
@@ -51,36 +47,53 @@ def _conv_job(
 
 def _transposed_job(
     name: str,
+    options: ConvOptions,
     queue: Queue,
     x: Array,
     weight: Array,
     bias: Array | None,
     *,
-    geometry: Geometry,
-    plane: Shape,
-    activation: str | None = None,
-    negative_slope: float = 0.0,
     prepared: Filters | None = None,
     out: Array | None = None,
     epilogue: Epilogue | None = None,
-    **options: Any,
 ) -> Array:
+    geometry, nhwc, algorithm, precision, activation, negative_slope, plane = options
     filters, last = prepared or Filters(weight, bias), fused(activation, negative_slope)
     return transposed_convolution(
-        queue, x, filters, geometry, plane, out, epilogue, function=name, activation=last, **options
+        queue,
+        x,
+        filters,
+        geometry,
+        plane,
+        out,
+        epilogue,
+        function=name,
+        nhwc=nhwc,
+        activation=last,
+        algorithm=algorithm,
+        precision=precision,
     )
+
+
+def _run(
+    job: Callable[..., Array],
+    options: ConvOptions,
+    *inputs: Array | None,
+    prepared: Filters | None = None,
+    out: Array | None = None,
+) -> Array:
+    return job(options, NOW, *inputs, prepared=prepared, out=out)
 
 
 def _infer_conv(
     name: str,
-    x: Array,
-    _: object,
-    __: object,
-    residual: Array | None,
-    geometry: Geometry,
-    nhwc: bool,
-    **___: object,
+    options: ConvOptions,
+    x: np.ndarray,
+    _weight: object,
+    _bias: object,
+    residual: np.ndarray | None,
 ) -> np.ndarray:
+    geometry, nhwc = options.geometry, options.nhwc
     result = _image_like(
         x, geometry.output_shape(name, kernel_shape(name, x.shape, nhwc, geometry.ndim)), nhwc
     )
@@ -91,21 +104,25 @@ def _infer_conv(
     return result
 
 
-def _infer_transposed(
-    _: str, x: Array, *__: object, geometry: Geometry, plane: Shape, nhwc: bool = False, **___: object
-) -> np.ndarray:
-    return _image_like(x, (x.shape[0], geometry.channels, *plane), nhwc)
+def _infer_transposed(_: str, options: ConvOptions, x: np.ndarray, *_weights: object) -> np.ndarray:
+    return _image_like(x, (x.shape[0], options.geometry.channels, *options.plane), options.nhwc)
 
 
 def _gradient(
-    job: Callable[..., Array], grad: np.ndarray, result: Array, *inputs: Any, **options: Any
+    job: Callable[..., np.ndarray],
+    options: ConvOptions,
+    grad: np.ndarray,
+    result: np.ndarray,
+    image: np.ndarray,
+    weight: np.ndarray,
+    *added: np.ndarray | None,
 ) -> Gradients:
     """The gradient of a convolution's input is the transposed one, and the other way round."""
-    geometry, nhwc, is_transposed = options["geometry"], options["nhwc"], "plane" in options
-    unactivated = partial(job, NOW, *inputs, **options | {"activation": None, "prepared": None})
-    grad = before_activation(grad, result, unactivated, options["activation"], options["negative_slope"])
-    planes, x, filters = kernel_axes(grad, nhwc), kernel_axes(inputs[0], nhwc), Filters(inputs[1], None)
-    precision = "high" if options.get("precision") == "high" else "default"
+    geometry, nhwc, is_transposed = options.geometry, options.nhwc, bool(options.plane)
+    unactivated = partial(job, options._replace(activation=None), NOW, image, weight, *added)
+    grad = before_activation(grad, result, unactivated, options.activation, options.negative_slope)
+    planes, x, filters = kernel_axes(grad, nhwc), kernel_axes(image, nhwc), Filters(weight, None)
+    precision = "high" if options.precision == "high" else "default"
 
     def of_x() -> np.ndarray:
         if is_transposed:
@@ -114,15 +131,15 @@ def _gradient(
             dx = transposed_convolution(NOW, planes, filters, geometry, x.shape[2:], precision=precision)
         return caller_axes(dx, nhwc)
 
-    is_plain = precision == "high" or options["algorithm"] == "direct"
+    is_plain = precision == "high" or options.algorithm == "direct"
     of_weight = partial(filter_gradient, *((x, planes) if is_transposed else (planes, x)), geometry, is_plain)
-    return (of_x, of_weight, lambda: total(planes, (0, *range(2, x.ndim))).ravel(), grad)[: len(inputs)]
+    return (of_x, of_weight, lambda: total(planes, (0, *range(2, x.ndim))).ravel(), grad)[: 2 + len(added)]
 
 
 def _lowered(
-    result: np.ndarray, x: Hlo, weight: Hlo, bias: Hlo, residual: Hlo, options: Options, **windows: Any
+    result: np.ndarray, x: Hlo, weight: Hlo, bias: Hlo, residual: Hlo, options: ConvOptions, **windows: Any
 ) -> Hlo:
-    nhwc, rank = options.get("nhwc", False), result.ndim - 2
+    nhwc, rank = options.nhwc, result.ndim - 2
     x, axes = widened(kernel_axes(x, nhwc)), ", ".join(map(str, range(rank)))
     sums = x.emit(
         "convolution",
@@ -130,7 +147,7 @@ def _lowered(
         x,
         weight.astype(x.dtype),
         dimension_numbers=f"#stablehlo.conv<[b, f, {axes}]x[o, i, {axes}]->[b, f, {axes}]>",
-        feature_group_count=options["geometry"].groups,
+        feature_group_count=options.geometry.groups,
         batch_group_count=1,
         precision_config=FULL_PRECISION,
         **windows,
@@ -138,60 +155,65 @@ def _lowered(
     sums = caller_axes(sums if bias is None else sums + bias.astype(x.dtype).reshape(-1, *[1] * rank), nhwc)
     if residual is not None:
         sums = sums + residual.astype(x.dtype)
-    return lower_activation(result, sums, options.get("activation"), options.get("negative_slope", 0.0))
+    return lower_activation(result, sums, options.activation, options.negative_slope)
 
 
-def _lower_conv(result: np.ndarray, x: Hlo, weight: Hlo, bias: Hlo, residual: Hlo, **options: Any) -> Hlo:
-    _, strides, dilations, paddings = zip(*options["geometry"].windows)
-    padding = np.array([paddings, options["geometry"].padding_after]).T
+def _lower_conv(
+    options: ConvOptions, result: np.ndarray, x: Hlo, weight: Hlo, bias: Hlo, residual: Hlo
+) -> Hlo:
+    _, strides, dilations, paddings = zip(*options.geometry.windows)
+    padding = np.array([paddings, options.geometry.padding_after]).T
     windows = {"window_strides": strides, "rhs_dilation": dilations, "padding": padding}
     return _lowered(result, x, weight, bias, residual, options, **windows)
 
 
-def _lower_transposed(result: np.ndarray, x: Hlo, weight: Hlo, bias: Hlo, **options: Any) -> Hlo:
-    geometry, lengths = options["geometry"], kernel_axes(x, options.get("nhwc", False)).shape[2:]
+def _lower_transposed(options: ConvOptions, result: np.ndarray, x: Hlo, weight: Hlo, bias: Hlo) -> Hlo:
+    geometry, lengths = options.geometry, kernel_axes(x, options.nhwc).shape[2:]
     sizes, strides, dilations, paddings = zip(*geometry.windows)
     before = (np.array(sizes) - 1) * dilations - paddings
-    after = np.array(options["plane"]) + paddings - (np.array(lengths) - 1) * strides - 1
+    after = np.array(options.plane) + paddings - (np.array(lengths) - 1) * strides - 1
     filters = np.flip(swapped_filters(weight, geometry.groups), tuple(range(2, weight.ndim)))
     windows = {"lhs_dilation": strides, "rhs_dilation": dilations, "padding": np.array([before, after]).T}
     return _lowered(result, x, filters, bias, None, options, **windows)
 
 
-def _layout(options: Options) -> Layout:
+def _layout(options: ConvOptions) -> Layout:
     """Most convolutions read either layout and write either, at no cost."""
-    return Layout.FIRST if options["geometry"].is_depthwise or options.get("nhwc") else Layout.CHANNELS
+    return Layout.FIRST if options.geometry.is_depthwise or options.nhwc else Layout.CHANNELS
 
 
 def _by_rank(
     stem: str,
-    job: Callable[..., Array],
+    job: Callable[..., Any],
     infer: Callable[..., Array],
     lower: Callable[..., Hlo],
-    **traits: Any,
-) -> dict[int, Operator]:
+    inputs: tuple[str, ...],
+) -> dict[int, Operator[ConvOptions]]:
     names = {rank: f"{stem}{rank}d" for rank in (1, 2, 3)}
     return {
-        rank: Operator(
+        rank: Operator[ConvOptions](
             name,
-            partial(job, name, NOW),
+            partial(_run, partial(job, name)),
             partial(infer, name),
             partial(_gradient, partial(job, name)),
             lower,
-            lambda _, weight, bias, **__: Filters(weight, bias),
+            lambda _, x, weight, bias: Filters(weight, bias),
             partial(job, name),
             keeps_inputs=True,
             takes_epilogue=True,
             layout=_layout,
             strided=True,
-            **traits,
+            inputs=inputs,
+            overwrites="residual" if "residual" in inputs else None,
+            takes_activation=True,
         )
         for rank, name in names.items()
     }
 
 
 # By the number of spatial axes.
-CONVOLUTIONS = _by_rank("conv", _conv_job, _infer_conv, _lower_conv, overwrites=(3,))
-# `geometry` is that of the convolution from the result's spatial lengths, `plane`, to the input.
-TRANSPOSED = _by_rank("conv_transpose", _transposed_job, _infer_transposed, _lower_transposed)
+CONVOLUTIONS = _by_rank("conv", _conv_job, _infer_conv, _lower_conv, ("x", "weight", "bias", "residual"))
+TRANSPOSED = _by_rank(
+    "conv_transpose", _transposed_job, _infer_transposed, _lower_transposed, ("x", "weight", "bias")
+)
 CONV = CONVOLUTIONS[2]

@@ -12,6 +12,7 @@ from fastnorm.arrays.arguments import is_float
 from fastnorm.arrays.region import broadcast_shapes, placeholder
 from fastnorm.launch.matmul.products import matmul
 from fastnorm.operators.base import Gradients, Operator
+from fastnorm.operators.options import EinsumOptions
 
 # The axes of an ellipsis get the characters from here on, which no equation has.
 _FIRST_UNNAMED = 0x100
@@ -104,7 +105,8 @@ def by_products(equation: str, inputs: Sequence[Any], arange: Callable[[int], An
     return _contracted(*_labels(equation, inputs), inputs, np.matmul, arange)
 
 
-def _infer(*inputs: np.ndarray, equation: str, **_: object) -> np.ndarray:
+def _infer(options: EinsumOptions, *inputs: np.ndarray) -> np.ndarray:
+    equation = options.equation
     terms, output = _labels(equation, inputs)
     lengths = _lengths(terms, inputs)
     if "->" in equation and max(lengths, default="") > max(output + "z"):
@@ -112,22 +114,24 @@ def _infer(*inputs: np.ndarray, equation: str, **_: object) -> np.ndarray:
     return placeholder([lengths[label] for label in output], np.result_type(*(one.dtype for one in inputs)))
 
 
-def _run(*inputs: np.ndarray, equation: str, optimize: Any) -> np.ndarray:
-    result = np.asarray(np.einsum(equation, *inputs, optimize=optimize))
+def _run(options: EinsumOptions, *inputs: np.ndarray) -> np.ndarray:
+    result = np.asarray(np.einsum(options.equation, *inputs, optimize=options.optimize))
     return result.copy("K") if any(np.may_share_memory(result, one) for one in inputs) else result
 
 
-def _saving(*inputs: np.ndarray, equation: str, optimize: Any) -> tuple[np.ndarray, None]:
+def _saving(options: EinsumOptions, *inputs: np.ndarray) -> tuple[np.ndarray, None]:
     """Training is owed speed, and not NumPy's bits."""
-    dtype, (terms, output) = _infer(*inputs, equation=equation).dtype, _labels(equation, inputs)
+    dtype, (terms, output) = _infer(options, *inputs).dtype, _labels(options.equation, inputs)
     if len(inputs) == 1 or math.prod(_lengths(terms, inputs).values()) < _MANY_TERMS:
-        return _run(*inputs, equation=equation, optimize=optimize), None
+        return _run(options, *inputs), None
     found = _contracted(terms, output, [one.astype(dtype, copy=False) for one in inputs], matmul)
     return found.astype(dtype, copy=False), None
 
 
-def _gradient(grad: np.ndarray, _: object, *inputs: np.ndarray, equation: str, **__: object) -> Gradients:
-    terms, output = _labels(equation, inputs)
+def _gradient(
+    options: EinsumOptions, grad: np.ndarray, _: object, *inputs: np.ndarray, saved: None
+) -> Gradients:
+    terms, output = _labels(options.equation, inputs)
 
     def of_input(place: int) -> np.ndarray:
         x, term, others = inputs[place], terms[place], [*terms[:place], *terms[place + 1 :], output]
@@ -147,9 +151,11 @@ def _gradient(grad: np.ndarray, _: object, *inputs: np.ndarray, equation: str, *
     return [partial(of_input, place) for place in range(len(inputs))]
 
 
-def _expand(*inputs: Any, equation: str, **_: object) -> Any:
+def _expand(options: EinsumOptions, *inputs: Any) -> Any:
     dtype = np.result_type(*(one.dtype for one in inputs))
-    return by_products(equation, [one.astype(dtype, copy=False) for one in inputs]).astype(dtype)
+    return by_products(options.equation, [one.astype(dtype, copy=False) for one in inputs]).astype(dtype)
 
 
-EINSUM = Operator("einsum", _run, _infer, _gradient, saving=_saving, expand=_expand, keeps_inputs=True)
+EINSUM = Operator(
+    "einsum", _run, _infer, _gradient, saving=_saving, expand=_expand, inputs=("*factors",), keeps_inputs=True
+)

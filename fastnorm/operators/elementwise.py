@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from fastnorm import _imports
 from fastnorm.arrays.arguments import COMPUTE_TYPES, float_type, is_float
 from fastnorm.arrays.region import broadcast_shapes
 from fastnorm.executor.queue import NOW
@@ -16,6 +17,7 @@ from fastnorm.launch.elementwise import large_arrays
 from fastnorm.launch.elementwise.copies import copy, deliver
 from fastnorm.launch.elementwise.formulas import evaluate
 from fastnorm.operators.base import EVERY_INPUT, Gradients, Hlo, Layout, Operator, float_like, placeholder
+from fastnorm.operators.options import ActivationOptions, CastOptions
 from fastnorm.operators.ufuncs import UFUNCS, Ufunc, erf, flat, instruction, integer_power, same
 
 
@@ -29,13 +31,16 @@ def loop_types(ufunc: np.ufunc, kinds: tuple[Any, ...]) -> tuple[np.dtype, ...]:
     return ufunc.resolve_dtypes((*kinds, None))
 
 
-def _lower_ufunc(ufunc: np.ufunc, form: str | Callable[..., Hlo], result: np.ndarray, *inputs: Hlo) -> Hlo:
+def _lower_ufunc(
+    ufunc: np.ufunc, form: str | Callable[..., Hlo], _: None, result: np.ndarray, *inputs: Hlo
+) -> Hlo:
     dtypes = loop_types(ufunc, tuple(x.dtype for x in inputs))
     operands: list[Hlo] = [np.broadcast_to(x.astype(dtype), result.shape) for x, dtype in zip(inputs, dtypes)]
     # NumPy computes half types in float32, and rounds once.
     operands = [widened(x) if is_float(x.dtype) else x for x in operands]
     if ufunc is np.power and not is_float(result.dtype):
-        return integer_power(operands[0], operands[1], inputs[1].known)
+        base, exponent = operands
+        return integer_power(base, exponent, inputs[-1].known)
     lower = partial(instruction, form) if isinstance(form, str) else form
     return lower(*operands).astype(result.dtype)
 
@@ -51,29 +56,53 @@ def _by_rule(rule: Callable[..., np.ndarray], grad: np.ndarray, *others: np.ndar
     return evaluate(rule, COMPUTE_TYPES[grad.dtype], grad, *others)
 
 
+def _special(name: str) -> Operator[None]:
+    """A function of SciPy's, which is imported late: most models have it only within an activation."""
+
+    def run(_: None, x: np.ndarray) -> np.ndarray:
+        return getattr(_imports.load("scipy.special"), name)(x).astype(x.dtype)
+
+    return Operator[None](name, run, lambda _, x: float_like(x), term=name, layout=Layout.LARGEST)
+
+
+ERF, EXPIT = _special("erf"), _special("expit")
+_SPECIAL = {operator.term: operator for operator in (ERF, EXPIT)}
+
+
 @cache
-def of_ufunc(ufunc: np.ufunc) -> Operator:
+def of_ufunc(ufunc: np.ufunc) -> Operator[None]:
     """Any elementwise ufunc runs; those in `UFUNCS` also differentiate and lower."""
     name = ufunc.__name__
     form, rules, keeps, commutes, on_lengths = UFUNCS.get(name, Ufunc())
 
-    def infer(*inputs: np.ndarray) -> np.ndarray:
+    def infer(_: None, *inputs: np.ndarray) -> np.ndarray:
         dtype = loop_types(ufunc, tuple(x.dtype for x in inputs))[-1]
         return placeholder(broadcast_shapes(*(x.shape for x in inputs)), dtype)
 
-    def gradient(*arrays: np.ndarray) -> Gradients:
+    def gradient(_: None, *arrays: np.ndarray) -> Gradients:
         return [partial(_by_rule, rule, *arrays) for rule in rules]
 
+    def run(_: None, *inputs: np.ndarray, out: np.ndarray | None = None) -> np.ndarray:
+        return ufunc(*inputs) if out is None else ufunc(*inputs, out=out)
+
+    def run_exactly(_: None, *inputs: np.ndarray, out: np.ndarray | None = None) -> np.ndarray:
+        if out is None:
+            return large_arrays.of_elements(ufunc, *inputs)
+        return large_arrays.of_elements(ufunc, *inputs, out=out)
+
     is_exact = ufunc in large_arrays.ARITHMETIC | large_arrays.COMPARISONS
-    return Operator(
+    of_lengths = ufunc if on_lengths is True else on_lengths
+    return Operator[None](
         name,
-        partial(large_arrays.of_elements, ufunc) if is_exact else ufunc,
+        run_exactly if is_exact else run,
         infer,
         gradient if rules else None,
         partial(_lower_ufunc, ufunc, form) if form else None,
         keeps_inputs="inputs" in keeps,
         keeps_result="result" in keeps,
-        on_lengths=ufunc if on_lengths is True else on_lengths or None,
+        on_lengths=(lambda _, *inputs: of_lengths(*inputs)) if of_lengths else None,
+        inputs=("x",) if ufunc.nin == 1 else ("a", "b"),
+        variant_of=_SPECIAL.get(name),
         term=name,
         commutes=commutes,
         overwrites=EVERY_INPUT,
@@ -82,42 +111,43 @@ def of_ufunc(ufunc: np.ufunc) -> Operator:
     )
 
 
-def _lower_where(result: np.ndarray, condition: Hlo, *choices: Hlo) -> Hlo:
+def _lower_where(_: None, result: np.ndarray, condition: Hlo, *choices: Hlo) -> Hlo:
     operands = [condition.astype(bool), *(choice.astype(result.dtype) for choice in choices)]
     return condition.emit("select", result, *(np.broadcast_to(x, result.shape) for x in operands))
 
 
-WHERE = Operator(
+WHERE = Operator[None](
     "where",
-    large_arrays.where,
-    lambda condition, a, b: placeholder(
+    lambda _, condition, a, b: large_arrays.where(condition, a, b),
+    lambda _, condition, a, b: placeholder(
         broadcast_shapes(condition.shape, a.shape, b.shape), np.result_type(a.dtype, b.dtype)
     ),
-    lambda g, _, condition, a, b: (
+    lambda _, g, result, condition, a, b: (
         None,
         lambda: large_arrays.where(condition, g, np.zeros((), g.dtype)),
         lambda: large_arrays.where(condition, np.zeros((), g.dtype), g),
     ),
     _lower_where,
-    on_lengths=lambda condition, a, b: np.where(condition.astype(bool), a, b),
+    inputs=("condition", "a", "b"),
+    on_lengths=lambda _, condition, a, b: np.where(condition.astype(bool), a, b),
     keeps_inputs=True,
     term="where",
     layout=Layout.LARGEST,
 )
 
-CAST = Operator(
+CAST = Operator[CastOptions](
     "astype",
-    lambda x, dtype, out=None: x.astype(dtype) if out is None else deliver(NOW, x, out),
-    lambda x, dtype: placeholder(x.shape, dtype),
-    lambda grad, _, x, dtype: (grad,),
-    lambda result, x, dtype: x if x.dtype == dtype else x.emit("convert", result, x),
-    job=lambda queue, x, dtype, out: copy(queue, out, x),
-    on_lengths=lambda x, dtype: x,
+    lambda options, x, out=None: x.astype(options.dtype) if out is None else deliver(NOW, x, out),
+    lambda options, x: placeholder(x.shape, options.dtype),
+    lambda _, grad, result, x: (grad,),
+    lambda options, result, x: x if x.dtype == options.dtype else x.emit("convert", result, x),
+    job=lambda _, queue, x, out: copy(queue, out, x),
+    on_lengths=lambda _, x: x,
     term="astype",
     layout=Layout.LARGEST,
 )
 # A graph that computes the half types in float32 still rounds here.
-ROUNDING_CAST = replace(CAST)
+ROUNDING_CAST = replace(CAST, variant_of=CAST)
 
 
 def _sigmoid(x: Hlo) -> Hlo:
@@ -144,22 +174,22 @@ def lower_activation(result: np.ndarray, x: Hlo, activation: str | None, negativ
     return _ACTIVATIONS[activation](widened(x), negative_slope).astype(result.dtype)
 
 
-def _activation(name: str) -> Operator:
-    def run(x: np.ndarray, negative_slope: float = 0.01, out: np.ndarray | None = None) -> np.ndarray:
-        return _pointwise.activate(x, None, _pointwise.fused(name, negative_slope), out)
+def _activation(name: str) -> Operator[ActivationOptions]:
+    def run(options: ActivationOptions, x: np.ndarray, out: np.ndarray | None = None) -> np.ndarray:
+        return _pointwise.activate(x, None, _pointwise.fused(name, options.negative_slope), out)
 
     def gradient(
-        grad: np.ndarray, result: np.ndarray, x: np.ndarray, negative_slope: float = 0.01
+        options: ActivationOptions, grad: np.ndarray, result: np.ndarray, x: np.ndarray
     ) -> Gradients:
         before = result if name == "relu" else x
-        return (_pointwise.activation_gradient(grad, before, _pointwise.fused(name, negative_slope)),)
+        return (_pointwise.activation_gradient(grad, before, _pointwise.fused(name, options.negative_slope)),)
 
-    return Operator(
+    return Operator[ActivationOptions](
         name,
         run,
-        lambda x, negative_slope=0.01: float_like(x),
+        lambda _, x: float_like(x),
         gradient,
-        lambda result, x, negative_slope=0.01: lower_activation(result, x, name, negative_slope),
+        lambda options, result, x: lower_activation(result, x, name, options.negative_slope),
         keeps_inputs=name != "relu",
         keeps_result=name == "relu",
         term=name,
@@ -169,6 +199,9 @@ def _activation(name: str) -> Operator:
 
 
 ACTIVATIONS = {name: _activation(name) for name in _ACTIVATIONS if name}
+RELU, LEAKY_RELU, SIGMOID = ACTIVATIONS["relu"], ACTIVATIONS["leaky_relu"], ACTIVATIONS["sigmoid"]
+SILU, GELU, GELU_TANH = ACTIVATIONS["silu"], ACTIVATIONS["gelu"], ACTIVATIONS["gelu_tanh"]
+USUAL_SLOPE = ActivationOptions()
 
 
 def before_activation(

@@ -12,6 +12,7 @@ from fastnorm.executor.queue import NOW
 from fastnorm.launch.elementwise.copies import deliver
 from fastnorm.launch.elementwise.formulas import Formula, evaluate
 from fastnorm.operators.base import Gradients, Operator, like
+from fastnorm.operators.options import DropoutOptions
 
 
 def compute_type(x: Any) -> np.dtype:
@@ -22,7 +23,7 @@ def softplus(x: Any) -> Any:
     return np.maximum(x, 0) + np.log1p(np.exp(-abs(x)))
 
 
-def of_formula(name: str, formula: Formula, *rules: Formula, widens: bool = False) -> Operator:
+def of_formula(name: str, formula: Formula, *rules: Formula, widens: bool = False) -> Operator[None]:
     """A rule gives an input's gradient, from the result's and the inputs. Those past the rules have none.
 
     The first input decides the result's dtype; if the operator `widens`, half types give float32.
@@ -31,22 +32,23 @@ def of_formula(name: str, formula: Formula, *rules: Formula, widens: bool = Fals
     def result_type(x: Any) -> np.dtype:
         return compute_type(x) if widens else float_type(x.dtype)
 
-    def run(*inputs: np.ndarray, out: np.ndarray | None = None) -> np.ndarray:
+    def run(_: None, *inputs: np.ndarray, out: np.ndarray | None = None) -> np.ndarray:
         if out is inputs[0]:
             return evaluate(formula, out, *inputs)
         return deliver(NOW, evaluate(formula, result_type(inputs[0]), *inputs), out)
 
-    def infer(*inputs: np.ndarray) -> np.ndarray:
+    def infer(_: None, *inputs: np.ndarray) -> np.ndarray:
         return placeholder(broadcast_shapes(*(one.shape for one in inputs)), result_type(inputs[0]))
 
-    def gradient(grad: np.ndarray, _: np.ndarray, *inputs: np.ndarray) -> Gradients:
+    def gradient(_: None, grad: np.ndarray, result: np.ndarray, *inputs: np.ndarray) -> Gradients:
         return [partial(evaluate, rule, compute_type(grad), grad, *inputs) for rule in rules]
 
-    def expand(*inputs: Any) -> Any:
+    def expand(_: None, *inputs: Any) -> Any:
         found = formula(*(one.astype(compute_type(inputs[0]), copy=False) for one in inputs))
         return found.astype(result_type(inputs[0]), copy=False)
 
-    return Operator(name, run, infer, gradient, expand=expand, keeps_inputs=True)
+    names = formula.__code__.co_varnames[: formula.__code__.co_argcount]
+    return Operator(name, run, infer, gradient, expand=expand, inputs=names, keeps_inputs=True)
 
 
 RELU6 = of_formula(
@@ -68,12 +70,12 @@ DROPOUT = of_formula(
 )
 
 
-def _draw_kept(x: np.ndarray, rate: float, draw: int) -> np.ndarray:
+def _draw_kept(options: DropoutOptions, x: np.ndarray) -> np.ndarray:
     # Seeded from NumPy's global generator, which is itself several times slower.
     random = _imports.load("numpy.random")
     bits = random.SFC64(random.randint(2**63, dtype=np.uint64)).random_raw(x.size // 2 + 1)
-    return np.asarray(bits.view(np.uint32)[: x.size].reshape(x.shape) >= round(rate * 2**32))
+    return np.asarray(bits.view(np.uint32)[: x.size].reshape(x.shape) >= round(options.rate * 2**32))
 
 
-# Bools that are false at this `rate`. A plan would take two with the same `draw` for one.
-KEPT = Operator("dropout", _draw_kept, lambda x, rate, draw: like(x, bool))
+# Bools that are false at the given rate.
+KEPT = Operator[DropoutOptions]("dropout", _draw_kept, lambda _, x: like(x, bool))

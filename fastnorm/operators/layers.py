@@ -15,6 +15,7 @@ from fastnorm.launch.matmul.packing import in_type
 from fastnorm.launch.matmul.products import linear, matmul
 from fastnorm.operators.base import Gradients, Operator
 from fastnorm.operators.formulas import compute_type
+from fastnorm.operators.options import EmbeddingOptions, GatherOptions
 from fastnorm.operators.products import KERNEL_MATMUL
 from fastnorm.operators.shapes import GATHER
 
@@ -23,7 +24,7 @@ def _rows(x: np.ndarray) -> np.ndarray:
     return x.reshape(math.prod(x.shape[:-1]), x.shape[-1])
 
 
-def _affine(x: np.ndarray, weight: np.ndarray, bias: np.ndarray | None) -> np.ndarray:
+def _affine(_: None, x: np.ndarray, weight: np.ndarray, bias: np.ndarray | None) -> np.ndarray:
     out = NOW.empty((*x.shape[:-1], len(weight)), float_type(x.dtype))
     if out.size and weight.size:
         linear(NOW, _rows(x), weight, bias, None, NO_ACTIVATION, _rows(out))
@@ -32,7 +33,9 @@ def _affine(x: np.ndarray, weight: np.ndarray, bias: np.ndarray | None) -> np.nd
     return out
 
 
-def _affine_gradient(grad: np.ndarray, _: Any, x: np.ndarray, weight: np.ndarray, __: Any) -> Gradients:
+def _affine_gradient(
+    _: None, grad: np.ndarray, result: object, x: np.ndarray, weight: np.ndarray, bias: object
+) -> Gradients:
     dtype = compute_type(grad)
     rows = in_type(NOW, _rows(grad), dtype)
     return (
@@ -44,26 +47,27 @@ def _affine_gradient(grad: np.ndarray, _: Any, x: np.ndarray, weight: np.ndarray
     )
 
 
-def _expand_affine(x: Any, weight: Any, bias: Any) -> Any:
+def _expand_affine(_: None, x: Any, weight: Any, bias: Any) -> Any:
     x = x.astype(float_type(x.dtype), copy=False)
-    product = x._apply(KERNEL_MATMUL, (x, weight.astype(x.dtype, copy=False).T), {})
+    product = x._apply(KERNEL_MATMUL, (x, weight.astype(x.dtype, copy=False).T), None)
     return (product if bias is None else product + bias.astype(x.dtype, copy=False)).astype(
         x.dtype, copy=False
     )
 
 
 # x @ weight.T + bias
-AFFINE = Operator(
+AFFINE = Operator[None](
     "affine",
     _affine,
-    lambda x, weight, bias: placeholder((*x.shape[:-1], weight.shape[0]), float_type(x.dtype)),
+    lambda _, x, weight, bias: placeholder((*x.shape[:-1], weight.shape[0]), float_type(x.dtype)),
     _affine_gradient,
     expand=_expand_affine,
+    inputs=("x", "weight", "bias"),
     keeps_inputs=True,
 )
 
 
-def _embed(table: np.ndarray, ids: np.ndarray, padding: int | None) -> np.ndarray:
+def _embed(_: EmbeddingOptions, table: np.ndarray, ids: np.ndarray) -> np.ndarray:
     try:
         return rows_at(table, ids)
     except IndexError:
@@ -72,20 +76,20 @@ def _embed(table: np.ndarray, ids: np.ndarray, padding: int | None) -> np.ndarra
 
 
 def _embedding_gradient(
-    grad: np.ndarray, _: Any, table: np.ndarray, ids: np.ndarray, padding: int | None
+    options: EmbeddingOptions, grad: np.ndarray, _: object, table: np.ndarray, ids: np.ndarray
 ) -> Gradients:
     sums = rows_summed(_rows(grad), ids.ravel(), len(table))
-    if padding is not None:
-        sums[padding] = 0
+    if options.padding is not None:
+        sums[options.padding] = 0
     return (sums,)
 
 
-# The row `padding` gets no gradient.
-EMBEDDING = Operator(
+EMBEDDING = Operator[EmbeddingOptions](
     "embedding",
     _embed,
-    lambda table, ids, padding: placeholder((*ids.shape, table.shape[1]), table.dtype),
+    lambda _, table, ids: placeholder((*ids.shape, table.shape[1]), table.dtype),
     _embedding_gradient,
-    expand=lambda table, ids, padding: table._apply(GATHER, (table, ids), {"wraps": False}),
+    expand=lambda _, table, ids: table._apply(GATHER, (table, ids), GatherOptions(wraps=False)),
+    inputs=("table", "ids"),
     keeps_inputs=True,
 )

@@ -15,7 +15,8 @@ from fastnorm.launch.elementwise.reductions import softmax_now, total
 from fastnorm.launch.indexing import gathers
 from fastnorm.operators.base import Gradients, Operator, other_axes
 from fastnorm.operators.formulas import compute_type, of_formula, softplus
-from fastnorm.operators.reductions import LOG_SOFTMAX, Axes
+from fastnorm.operators.options import AxisOptions, GatherOptions, ReduceOptions
+from fastnorm.operators.reductions import LOG_SOFTMAX
 from fastnorm.operators.shapes import GATHER
 
 # float32 tells this many classes apart.
@@ -48,8 +49,10 @@ def _surprise(log_p: Any, counts: Any) -> Any:
     return np.where(counts > 0, 0 - log_p, 0)
 
 
-def _saving_surprises(x: np.ndarray, labels: np.ndarray, counts: np.ndarray, axis: int) -> tuple[Any, Any]:
-    dtype = compute_type(x)
+def _saving_surprises(
+    options: AxisOptions, x: np.ndarray, labels: np.ndarray, counts: np.ndarray
+) -> tuple[Any, Any]:
+    axis, dtype = options.axis, compute_type(x)
     if not x.size:
         return np.empty(labels.shape, dtype), None
     are_few = x.shape[axis] < _FEW_CLASSES and labels.size >= _MANY_LABELS
@@ -73,26 +76,35 @@ def _surprise_rule(log_p: Any, g: Any, classes: Any, labels: Any, counts: Any) -
 
 
 def _surprise_gradient(
-    grad: np.ndarray, _: Any, x: np.ndarray, labels: np.ndarray, counts: np.ndarray, axis: int, saved: Any
+    options: AxisOptions,
+    grad: np.ndarray,
+    _: object,
+    x: np.ndarray,
+    labels: np.ndarray,
+    counts: np.ndarray,
+    saved: Any,
 ) -> Gradients:
     if not x.size:
         return (np.empty(x.shape, x.dtype),)
-    return (evaluate(_surprise_rule, saved, saved, grad, _classes(x, axis), labels, counts),)
+    return (evaluate(_surprise_rule, saved, saved, grad, _classes(x, options.axis), labels, counts),)
 
 
-def _expand_surprise(x: Any, labels: Any, counts: Any, axis: int) -> Any:
-    log_p = x._apply(LOG_SOFTMAX, (x.astype(compute_type(x), copy=False),), {"axis": axis})
-    return _surprise(x._apply(GATHER, (log_p, *_at_labels(labels, axis)), {"wraps": False}), counts)
+def _expand_surprise(options: AxisOptions, x: Any, labels: Any, counts: Any) -> Any:
+    log_p = x._apply(LOG_SOFTMAX, (x.astype(compute_type(x), copy=False),), options)
+    return _surprise(
+        x._apply(GATHER, (log_p, *_at_labels(labels, options.axis)), GatherOptions(wraps=False)), counts
+    )
 
 
 # -log_softmax(x) at each label, or 0 where it does not count.
-SURPRISE = Operator(
+SURPRISE = Operator[AxisOptions](
     "cross_entropy",
-    lambda *inputs, **options: _saving_surprises(*inputs, **options)[0],
-    lambda x, labels, counts, axis: placeholder(labels.shape, compute_type(x)),
+    lambda options, *inputs: _saving_surprises(options, *inputs)[0],
+    lambda _, x, labels, counts: placeholder(labels.shape, compute_type(x)),
     _surprise_gradient,
     saving=_saving_surprises,
     expand=_expand_surprise,
+    inputs=("x", "labels", "counts"),
     keeps_inputs=True,
 )
 
@@ -164,34 +176,35 @@ PLAIN_LOGIT_ENTROPY = of_formula(
 )
 
 
-def _infer_share(x: np.ndarray, _: np.ndarray, axes: Axes) -> np.ndarray:
-    return placeholder([x.shape[axis] for axis in other_axes(x.ndim, axes)], x.dtype)
+def _infer_share(options: ReduceOptions, x: np.ndarray, _: np.ndarray) -> np.ndarray:
+    return placeholder([x.shape[axis] for axis in other_axes(x.ndim, options.axes)], x.dtype)
 
 
 @np.errstate(all="ignore")
-def _share(x: np.ndarray, divisor: np.ndarray, axes: Axes) -> np.ndarray:
-    return np.asarray(total(x, axes).squeeze(axes) / divisor, x.dtype)
+def _share(options: ReduceOptions, x: np.ndarray, divisor: np.ndarray) -> np.ndarray:
+    return np.asarray(total(x, options.axes).squeeze(options.axes) / divisor, x.dtype)
 
 
 def _share_gradient(
-    grad: np.ndarray, y: np.ndarray, x: np.ndarray, divisor: np.ndarray, axes: Axes
+    options: ReduceOptions, grad: np.ndarray, y: np.ndarray, x: np.ndarray, divisor: np.ndarray
 ) -> Gradients:
     each = np.asarray(grad / divisor, x.dtype, "C")
     steps = iter(each.strides)
     # np.broadcast_to takes longer than a small loss.
     spread = np.ndarray(
-        x.shape, x.dtype, each, 0, [0 if one in axes else next(steps) for one in range(x.ndim)]
+        x.shape, x.dtype, each, 0, [0 if one in options.axes else next(steps) for one in range(x.ndim)]
     )
     return spread, lambda: -each * y
 
 
 # The accurate sum over the axes, which go, by a divisor.
-SHARE = Operator(
+SHARE = Operator[ReduceOptions](
     "share",
     _share,
     _infer_share,
     _share_gradient,
-    expand=lambda x, divisor, axes: x.sum(axes) / divisor.astype(x.dtype),
+    inputs=("x", "divisor"),
+    expand=lambda options, x, divisor: x.sum(options.axes) / divisor.astype(x.dtype),
     keeps_inputs=True,
     keeps_result=True,
 )

@@ -1,11 +1,9 @@
-"""The norms. All take moments over some axes and then an affine pass, so they share one description.
-
-With the option ``statistics``, a norm that measures its input also returns the mean and the variance,
-one value for each group in C order.
-"""
+"""The norms. All take moments over some axes and then an affine pass, so they share one description."""
 
 import math
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from enum import Enum, auto
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -34,7 +32,6 @@ from fastnorm.operators.base import (
     Gradients,
     Hlo,
     Operator,
-    Options,
     along,
     count_over,
     float_like,
@@ -42,10 +39,35 @@ from fastnorm.operators.base import (
     reduced_shape,
 )
 from fastnorm.operators.elementwise import before_activation, lower_activation, widened
+from fastnorm.operators.options import NormOptions, RunningUpdateOptions
 
-_ACTIVATION = ("activation", "negative_slope")
 # Elements. The backward kernel measures short rows while they are in its registers.
 _FEWEST_SAVED, _SMALLEST_SAVED_GROUP = 1 << 17, 257
+
+
+class Span(Enum):
+    """Which elements share a mean and a variance."""
+
+    AXES = auto()  # those along the option `axis`
+    GROUP = auto()  # a sample's, in a group of channels
+    INSTANCE = auto()  # a sample's, in one channel
+    BATCH = auto()  # all in one channel
+
+
+@dataclass(frozen=True)
+class Norm:
+    """The traits of a norm, whose `function` is the public one on arrays."""
+
+    function: Callable[..., Any]
+    inputs: tuple[str, ...]
+    span: Span
+    centres: bool = True
+    has_eps: bool = True
+    trains: bool = False  # it always returns its statistics
+
+    @property
+    def name(self) -> str:
+        return self.function.__name__
 
 
 class Grouping(NamedTuple):
@@ -56,26 +78,26 @@ class Grouping(NamedTuple):
     weight_axes: tuple[int, ...]  # of x itself
 
 
-def _layout(name: str, x: np.ndarray, options: Options) -> _norm_layout.Layout:
+def _layout(norm: Norm, x: Array, options: NormOptions) -> _norm_layout.Layout:
     """The kernel's layout. Asking for it checks the options."""
-    if "axis" in options:
-        return _norm_layout.over_axes(name, x, options["axis"])
-    if name == "group_norm":
-        return _norm_layout.by_group(name, x, options["channel_axis"], options["num_groups"])
-    if name == "instance_norm":
-        return _norm_layout.by_instance(name, x, options["channel_axis"])
-    return _norm_layout.by_channel(name, x, options["channel_axis"])
+    if norm.span is Span.AXES:
+        return _norm_layout.over_axes(norm.name, x, options.axis)
+    if norm.span is Span.GROUP:
+        return _norm_layout.by_group(norm.name, x, options.channel_axis, options.num_groups)
+    if norm.span is Span.INSTANCE:
+        return _norm_layout.by_instance(norm.name, x, options.channel_axis)
+    return _norm_layout.by_channel(norm.name, x, options.channel_axis)
 
 
-def grouping(name: str, shape: Shape, options: Options) -> Grouping:
-    if "axis" in options:
-        axis = options["axis"]
-        axes = _norm_layout.normalized_axes(name, tuple(axis) if isinstance(axis, list) else axis, len(shape))
+def grouping(norm: Norm, shape: Shape, options: NormOptions) -> Grouping:
+    if norm.span is Span.AXES:
+        axis = tuple(options.axis) if isinstance(options.axis, list) else options.axis
+        axes = _norm_layout.normalized_axes(norm.name, axis, len(shape))
         return Grouping(shape, axes, axes)
-    channel = options["channel_axis"] % len(shape)
-    if name not in ("group_norm", "instance_norm"):
+    channel = options.channel_axis % len(shape)
+    if norm.span is Span.BATCH:
         return Grouping(shape, other_axes(len(shape), [channel]), (channel,))
-    groups = options.get("num_groups", shape[channel])
+    groups = options.num_groups if norm.span is Span.GROUP else shape[channel]
     view = (*shape[:channel], groups, shape[channel] // groups, *shape[channel + 1 :])
     return Grouping(view, other_axes(len(view), [0, channel]), (channel,))
 
@@ -85,81 +107,88 @@ def _check_shape(name: str, argument: str, value: Array, shape: Shape) -> None:
         shaped(name, argument, value, shape)
 
 
-def _infer(name: str, names: Sequence[str], x: np.ndarray, *others: Any, **options: Any) -> Any:
-    x = placeholder(x.shape, float_type(x.dtype))
-    layout = _layout(name, x, options)
-    for argument, value in zip(names, others):
+def _infer(norm: Norm, options: NormOptions, x: np.ndarray, *others: Any) -> Any:
+    name, x = norm.name, placeholder(x.shape, float_type(x.dtype))
+    layout = _layout(norm, x, options)
+    for argument, value in zip(norm.inputs[1:], others):
         if value is not None or argument not in ("weight", "bias"):
             _check_shape(name, argument, value, x.shape if argument == "residual" else layout.weight_shape)
-    epsilon(name, options.get("eps", 1.0), zero_allowed="batch" not in name)
-    fused_activation(name, options.get("activation"), options.get("negative_slope", 0.0))
-    if name == "batch_norm_train":
-        _norm_layout.channel_count(name, x.shape, options["channel_axis"])
-    elif not options.get("statistics"):
-        return (x, x) if "residual" in names else x
-    view, axes, _ = grouping(name, x.shape, options)
+    if norm.has_eps:
+        epsilon(name, options.eps, zero_allowed=norm.span is not Span.BATCH)
+    fused_activation(name, options.activation, options.negative_slope)
+    if norm.trains:
+        _norm_layout.channel_count(name, x.shape, options.channel_axis)
+    elif not options.statistics:
+        return (x, x) if "residual" in norm.inputs else x
+    view, axes, _ = grouping(norm, x.shape, options)
     statistic = placeholder([view[axis] for axis in other_axes(len(view), axes)], layout.compute)
     return x, statistic, statistic
 
 
 def _job(
-    name: str,
+    norm: Norm,
+    options: NormOptions,
     queue: Queue,
     x: Array,
     *others: Array | None,
     out: Any = None,
     epilogue: Epilogue | None = None,
-    statistics: bool = False,
-    **options: Any,
 ) -> Any:
+    name, centred = norm.name, norm.centres
     if type(x) is not Region:
         x = floats(name, "x", x)
     elif x.dtype != float_type(x.dtype):
         x = copied(queue, x, float_type(x.dtype), order_of(x))
-    layout, inputs = _layout(name, x, options), dict(zip(INPUT_NAMES[name][1:], others))
-    settings = inputs.get("weight"), inputs.get("bias"), float(options.get("eps", 0.0))
-    centred = "rms" not in name
+    layout, inputs = _layout(norm, x, options), dict(zip(norm.inputs[1:], others))
+    settings = inputs.get("weight"), inputs.get("bias"), float(options.eps)
     if "residual" in inputs:
         return add_and_normalize(queue, name, layout, x, inputs["residual"], *settings, centred, out)
-    fused = fused_activation(name, options.get("activation"), options.get("negative_slope", 0.0))
-    norm = partial(normalize, queue, name, layout, x, *settings)
+    fused = fused_activation(name, options.activation, options.negative_slope)
+    launch = partial(normalize, queue, name, layout, x, *settings)
     if "mean" in inputs:
         mean, var = (required(queue, name, one, inputs[one], layout) for one in list(inputs)[:2])
-        return norm(out, True, fused, mean, var, True, "divisor" in inputs, epilogue)
-    if not statistics and name != "batch_norm_train":
-        return norm(out, centred, fused, epilogue=epilogue)
-    view, axes, _ = grouping(name, x.shape, options)
+        return launch(out, True, fused, mean, var, True, "divisor" in inputs, epilogue)
+    if not (options.statistics or norm.trains):
+        return launch(out, centred, fused, epilogue=epilogue)
+    view, axes, _ = grouping(norm, x.shape, options)
     kept = other_axes(len(view), axes)
     shape, order = tuple(view[axis] for axis in kept), tuple(range(len(kept)))
     out = out or (None, np.empty(shape, layout.compute), np.empty(shape, layout.compute))
-    if "axis" in options:
+    if norm.span is Span.AXES:
         # The kernel numbers the groups as they lie in memory.
         order = tuple(kept.index(axis) for axis in layout.order if axis in kept)
     mean, var = (
         one if lies_in(one, layout.compute, order) else queue.empty(shape, layout.compute, order)
         for one in out[1:]
     )
-    output = norm(out[0], centred, fused, mean, var)
+    output = launch(out[0], centred, fused, mean, var)
     return output, deliver(queue, mean, out[1]), deliver(queue, var, out[2])
 
 
-def _runner(function: Callable[..., Any]) -> Callable[..., Any]:
-    def run(x: np.ndarray, *others: Any, statistics: bool = False, **options: Any) -> Any:
-        if statistics:
-            return _job(function.__name__, NOW, x, *others, statistics=True, **options)
-        if "num_groups" in options:
-            return function(x, options.pop("num_groups"), *others, **options)
-        return function(x, *others, **options)
+def _run(
+    norm: Norm, options: NormOptions, x: np.ndarray, *others: np.ndarray | None, **out: np.ndarray
+) -> Any:
+    """Only the norms that add no residual take ``out``."""
+    eps, axis, channel_axis, num_groups, activation, slope, statistics = options
+    if statistics:
+        return _job(norm, options, NOW, x, *others, out=out.get("out"))
+    if norm.span is Span.AXES:
+        return norm.function(x, *others, axis=axis, eps=eps, **out)
+    arguments = (num_groups, *others) if norm.span is Span.GROUP else others
+    keywords = {"eps": eps, **out} if norm.has_eps else out
+    return norm.function(
+        x, *arguments, channel_axis=channel_axis, activation=activation, negative_slope=slope, **keywords
+    )
 
-    return run
 
-
-def _affine(result: np.ndarray, x: Hlo, axes: Sequence[int], weight: Hlo, bias: Hlo, options: Options) -> Hlo:
+def _affine(
+    result: np.ndarray, x: Hlo, axes: Sequence[int], weight: Hlo, bias: Hlo, options: NormOptions
+) -> Hlo:
     if weight is not None:
         x = x * along(weight.astype(x.dtype), axes, x.shape)
     if bias is not None:
         x = x + along(bias.astype(x.dtype), axes, x.shape)
-    return lower_activation(result, x, options.get("activation"), options.get("negative_slope", 0.0))
+    return lower_activation(result, x, options.activation, options.negative_slope)
 
 
 def _rescaled(x: Hlo, axes: Sequence[int], centres: bool, peak: float, least: float) -> tuple[Hlo, Hlo, Hlo]:
@@ -177,10 +206,10 @@ def _rescaled(x: Hlo, axes: Sequence[int], centres: bool, peak: float, least: fl
     return scaled - offset if centres else scaled, (pivot + offset * half_unit) * 2, half_unit * 2
 
 
-def _lower(name: str, results: Any, x: Hlo, weight: Hlo, bias: Hlo = None, **options: Any) -> Any:
-    view, axes, weight_axes = grouping(name, x.shape, options)
-    root_eps = math.sqrt(options["eps"])
-    deviations, mean, unit = _rescaled(widened(x).reshape(view), axes, "rms" not in name, 1, root_eps)
+def _lower(norm: Norm, options: NormOptions, results: Any, x: Hlo, weight: Hlo, bias: Hlo = None) -> Any:
+    view, axes, weight_axes = grouping(norm, x.shape, options)
+    root_eps = math.sqrt(options.eps)
+    deviations, mean, unit = _rescaled(widened(x).reshape(view), axes, norm.centres, 1, root_eps)
     var = np.square(deviations).mean(axes, keepdims=True)
     spread = var + np.square(root_eps / unit)
     normalized = (deviations / np.sqrt(np.where(spread == 0, 1, spread))).reshape(x.shape)
@@ -190,9 +219,11 @@ def _lower(name: str, results: Any, x: Hlo, weight: Hlo, bias: Hlo = None, **opt
     return output, mean.reshape(results[1].shape), (var * unit * unit).reshape(results[1].shape)
 
 
-def _lower_with_residual(name: str, results: Any, x: Hlo, residual: Hlo, *affine: Hlo, **options: Any) -> Any:
+def _lower_with_residual(
+    norm: Norm, options: NormOptions, results: Any, x: Hlo, residual: Hlo, *affine: Hlo
+) -> Any:
     total = x.astype(results[0].dtype) + residual.astype(results[0].dtype)
-    return _lower(name, results[0], total, *affine, **options), total
+    return _lower(norm, options, results[0], total, *affine), total
 
 
 def _batch_norm_operands(x: Hlo, axis: int, weight: Hlo, bias: Hlo) -> list[Hlo]:
@@ -202,11 +233,11 @@ def _batch_norm_operands(x: Hlo, axis: int, weight: Hlo, bias: Hlo) -> list[Hlo]
     ]
 
 
-def _lower_training(results: Any, x: Hlo, weight: Hlo, bias: Hlo, **options: Any) -> Any:
-    eps, axis = float(options["eps"]), options["channel_axis"] % x.ndim
+def _lower_training(norm: Norm, options: NormOptions, results: Any, x: Hlo, weight: Hlo, bias: Hlo) -> Any:
+    eps, axis = float(options.eps), options.channel_axis % x.ndim
     # The instruction's epsilon is a float32, and must be nothing beside a variance that was scaled down.
     if results[1].dtype != FLOAT32 or not 1e-30 < eps <= 1:
-        return _lower("batch_norm_train", results, x, weight, bias, **options)
+        return _lower(norm, options, results, x, weight, bias)
     # XLA subtracts the squared mean from the mean square, which is accurate only for centred input.
     x, mean, unit = _rescaled(widened(x), other_axes(x.ndim, [axis]), True, 2.0**40, 1)
     operands = _batch_norm_operands(x, axis, weight, bias)
@@ -216,8 +247,10 @@ def _lower_training(results: Any, x: Hlo, weight: Hlo, bias: Hlo, **options: Any
     return _affine(results[0], y, (), None, None, options), mean.ravel(), var * unit.ravel() * unit.ravel()
 
 
-def _lower_inference(result: np.ndarray, x: Hlo, mean: Hlo, var: Hlo, *affine: Hlo, **options: Any) -> Hlo:
-    x, eps, axis = widened(x), float(options["eps"]), options["channel_axis"] % x.ndim
+def _lower_inference(
+    _: Norm, options: NormOptions, result: np.ndarray, x: Hlo, mean: Hlo, var: Hlo, *affine: Hlo
+) -> Hlo:
+    x, eps, axis = widened(x), float(options.eps), options.channel_axis % x.ndim
     mean, var, attribute = mean.astype(x.dtype), var.astype(x.dtype), float(np.float32(min(eps, 1e38)))
     if x.dtype != FLOAT32 and attribute != eps:
         # The instruction's epsilon is a float32.
@@ -228,86 +261,95 @@ def _lower_inference(result: np.ndarray, x: Hlo, mean: Hlo, var: Hlo, *affine: H
 
 
 def _lower_channel_norm(
-    result: np.ndarray, x: Hlo, mean: Hlo, divisor: Hlo, *affine: Hlo, **options: Any
+    _: Norm, options: NormOptions, result: np.ndarray, x: Hlo, mean: Hlo, divisor: Hlo, weight: Hlo, bias: Hlo
 ) -> Hlo:
-    x, axes = widened(x), [options["channel_axis"] % x.ndim]
+    x, axes = widened(x), [options.channel_axis % x.ndim]
     mean, divisor = (along(one.astype(x.dtype), axes, x.shape) for one in (mean, divisor))
-    return _affine(result, (x - mean) / divisor, axes, affine[0], affine[1], options)
+    return _affine(result, (x - mean) / divisor, axes, weight, bias, options)
 
 
 def _through_activation(
-    function: Callable[..., Any], gradient: Callable[..., Gradients]
-) -> Callable[..., Gradients]:
-    def whole(grad: Any, result: Any, *inputs: Any, **options: Any) -> Gradients:
-        activation, slope = (options.pop(name, None) for name in _ACTIVATION)
-        given = {name: one for name, one in options.items() if name != "saved"}
-        plain = partial(_runner(function), *inputs, **given)
-        if not isinstance(grad, tuple):
-            return gradient(
-                before_activation(grad, result, plain, activation, slope), result, *inputs, **options
-            )
+    norm: Norm,
+    gradient: Callable[..., Gradients],
+    options: NormOptions,
+    grad: Any,
+    result: Any,
+    *inputs: np.ndarray,
+    **saved: object,
+) -> Gradients:
+    activation, slope = options.activation, options.negative_slope
+
+    def plain() -> Any:
+        return _run(norm, options._replace(activation=None), *inputs)
+
+    if isinstance(grad, tuple):
         first = np.zeros_like(result[0]) if grad[0] is None else grad[0]
-        first = before_activation(first, result[0], lambda: plain()[0], activation, slope)
-        return gradient((first, *grad[1:]), result, *inputs, **options)
+        grad = before_activation(first, result[0], lambda: plain()[0], activation, slope), *grad[1:]
+    else:
+        grad = before_activation(grad, result, plain, activation, slope)
+    return gradient(norm, options, grad, result, *inputs, **saved)
 
-    return whole
 
-
-def _saving(function: Callable[..., Any]) -> Callable[..., tuple[Any, Any]]:
+def _saving(
+    norm: Norm, options: NormOptions, x: np.ndarray, *affine: np.ndarray | None
+) -> tuple[Any, object]:
     """Keeps the statistics, in the kernel's order, where checking them costs less than measuring again."""
-    name = function.__name__
-
-    def saving(x: np.ndarray, weight: Any, bias: Any = None, **options: Any) -> tuple[Any, Any]:
-        if x.size >= _FEWEST_SAVED:
-            x, centred = floats(name, "x", x), "rms" not in name
-            layout, (view, axes, _) = _layout(name, x, options), grouping(name, x.shape, options)
-            if (count := count_over(view, axes)) >= _SMALLEST_SAVED_GROUP:
-                mean, var = np.empty((2, x.size // count), layout.compute)
-                fused = fused_activation(name, options.get("activation"), options.get("negative_slope", 0.0))
-                eps = epsilon(name, options["eps"])
-                result = normalize(NOW, name, layout, x, weight, bias, eps, None, centred, fused, mean, var)
-                return result, (mean, var) if survived_rounding(mean, var, eps) else None
-        return _runner(function)(x, weight, *[bias] * (name != "rms_norm"), **options), None
-
-    return saving
+    if x.size >= _FEWEST_SAVED:
+        name, (weight, bias) = norm.name, (*affine, None)[:2]
+        x, centred = floats(name, "x", x), norm.centres
+        layout, (view, axes, _) = _layout(norm, x, options), grouping(norm, x.shape, options)
+        if (count := count_over(view, axes)) >= _SMALLEST_SAVED_GROUP:
+            mean, var = np.empty((2, x.size // count), layout.compute)
+            fused = fused_activation(name, options.activation, options.negative_slope)
+            eps = epsilon(name, options.eps)
+            result = normalize(NOW, name, layout, x, weight, bias, eps, None, centred, fused, mean, var)
+            return result, (mean, var) if survived_rounding(mean, var, eps) else None
+    return _run(norm, options, x, *affine), None
 
 
 def _measured_gradient(
-    name: str,
+    norm: Norm,
+    options: NormOptions,
     grad: np.ndarray,
     _: object,
     x: np.ndarray,
-    weight: Any,
-    *__: object,
-    saved: Any = None,
-    **options: Any,
+    weight: np.ndarray | None,
+    *_bias: object,
+    saved: tuple[np.ndarray, np.ndarray] | None,
 ) -> Gradients:
-    x, eps = floats(name, "x", x), epsilon(name, options["eps"])
+    x, eps = floats(norm.name, "x", x), epsilon(norm.name, options.eps)
     return differentiate(
-        name, _layout(name, x, options), grad, x, weight, eps, "rms" not in name, *saved or ()
+        norm.name, _layout(norm, x, options), grad, x, weight, eps, norm.centres, *saved or ()
     )
 
 
-def _with_residual(backward: Callable[..., Any]) -> Callable[..., Gradients]:
-    def gradient(
-        grads: Any, results: Any, _x: Any, _residual: Any, weight: Any, *_: object, **options: Any
-    ) -> Gradients:
-        dx, *of_affine = backward(grads[0], results[1], weight, **options)
-        if grads[1] is not None:
-            dx += grads[1]
-        return dx, dx, *of_affine
-
-    return gradient
+def _residual_gradient(
+    norm: Norm,
+    options: NormOptions,
+    grads: Any,
+    results: Any,
+    _x: object,
+    _residual: object,
+    weight: np.ndarray | None,
+    *_bias: object,
+) -> Gradients:
+    backward = layer_norms.layer_norm_backward if norm.centres else layer_norms.rms_norm_backward
+    dx, *of_affine = backward(grads[0], results[1], weight, axis=options.axis, eps=options.eps)
+    if grads[1] is not None:
+        dx += grads[1]
+    return dx, dx, *of_affine
 
 
 def _training_gradient(
-    grads: Any, results: Any, x: np.ndarray, weight: Any, _: object, **options: Any
+    norm: Norm, options: NormOptions, grads: Any, results: Any, x: np.ndarray, weight: Any, _: object
 ) -> Gradients:
     (grad, of_mean, of_var), (_, mean, var) = grads, results
-    dx, dweight, dbias = batch_norms.batch_norm_backward(grad, x, mean, var, weight, **options)
+    dx, dweight, dbias = batch_norms.batch_norm_backward(
+        grad, x, mean, var, weight, eps=options.eps, channel_axis=options.channel_axis
+    )
     if of_mean is None and of_var is None:
         return dx, dweight, dbias
-    axes = grouping("batch_norm_train", x.shape, options).axes
+    axes = grouping(norm, x.shape, options).axes
     count, spread = count_over(x.shape, axes), reduced_shape(x.shape, axes)
     if of_mean is not None:
         dx = dx + of_mean.reshape(spread) / count
@@ -319,17 +361,27 @@ def _training_gradient(
 
 
 def _inference_gradient(
-    grad: np.ndarray, _: object, x: np.ndarray, mean: Any, var: Any, weight: Any, __: object, **options: Any
+    _norm: Norm,
+    options: NormOptions,
+    grad: np.ndarray,
+    _: object,
+    x: np.ndarray,
+    mean: Any,
+    var: Any,
+    weight: Any,
+    __: object,
 ) -> Gradients:
     dx, dweight, dbias = batch_norms.batch_norm_backward(
-        grad, x, mean, var, weight, training=False, **options
+        grad, x, mean, var, weight, eps=options.eps, training=False, channel_axis=options.channel_axis
     )
-    spread = var.astype(float) + options["eps"]
+    spread = var.astype(float) + options.eps
     gain = np.ones_like(spread) if weight is None else weight.astype(float)
     return dx, lambda: -gain / np.sqrt(spread) * dbias, lambda: -gain / 2 * dweight / spread, dweight, dbias
 
 
 def _channel_gradient(
+    _norm: Norm,
+    options: NormOptions,
     grad: np.ndarray,
     _: object,
     x: np.ndarray,
@@ -337,7 +389,6 @@ def _channel_gradient(
     divisor: Any,
     weight: Any,
     __: object,
-    **options: Any,
 ) -> Gradients:
     # Batch norm divides by a power of two near the divisor, whose own square may not fit the dtype.
     most = np.finfo(COMPUTE_TYPES[grad.dtype]).maxexp // 2 - 32
@@ -345,77 +396,91 @@ def _channel_gradient(
     unit = np.ldexp(1.0, np.frexp(divisor)[1].clip(-most, most))
     rest = unit / divisor
     dx, moment, dbias = batch_norms.batch_norm_backward(
-        grad, x, mean, unit * unit, weight * rest, eps=math.ulp(0), training=False, **options
+        grad,
+        x,
+        mean,
+        unit * unit,
+        weight * rest,
+        eps=math.ulp(0),
+        training=False,
+        channel_axis=options.channel_axis,
     )
     dweight = moment * rest
     return dx, -weight * (dbias / divisor), -weight * (dweight / divisor), dweight, dbias
 
 
-def _norm(
-    function: Callable[..., Any],
-    inputs: str,
-    gradient: Callable[..., Gradients] | None = None,
-    lower: Callable[..., Any] | None = None,
-) -> Operator:
+def _operator(
+    norm: Norm, gradient: Callable[..., Gradients] | None = None, lower: Callable[..., Hlo] = _lower
+) -> Operator[NormOptions]:
     """Without a `gradient` of its own, it measures its input and saves what it found."""
-    name, names = function.__name__, inputs.split()
-    several = "residual" in names or name == "batch_norm_train"
-    INPUT_NAMES[name] = ("x", *names)
-    BY_FUNCTION[function] = operator = Operator(
-        name,
-        _runner(function),
-        partial(_infer, name, names),
-        _through_activation(function, gradient or partial(_measured_gradient, name)),
-        lower or partial(_lower_with_residual if several else _lower, name),
-        job=partial(_job, name),
-        saving=None if gradient else _saving(function),
+    several = "residual" in norm.inputs or norm.trains
+    operator = Operator[NormOptions](
+        norm.name,
+        partial(_run, norm),
+        partial(_infer, norm),
+        partial(_through_activation, norm, gradient or _measured_gradient),
+        partial(lower, norm),
+        job=partial(_job, norm),
+        saving=None if gradient else partial(_saving, norm),
+        inputs=norm.inputs,
         keeps_inputs=True,
         keeps_result=several,
-        overwrites=() if several else (0,),
+        overwrites=None if several else "x",
         takes_epilogue=not several,
+        takes_activation=True,
     )
+    NORMS[operator] = norm
     return operator
 
 
-INPUT_NAMES: dict[str, tuple[str, ...]] = {}
-# From the function on arrays. A public function finds its operator here.
-BY_FUNCTION: dict[Callable[..., Any], Operator] = {}
-LAYER_NORM = _norm(layer_norms.layer_norm, "weight bias")
-RMS_NORM = _norm(layer_norms.rms_norm, "weight")
-GROUP_NORM = _norm(group_norms.group_norm, "weight bias")
-INSTANCE_NORM = _norm(group_norms.instance_norm, "weight bias")
-ADD_LAYER_NORM = _norm(
-    layer_norms.add_layer_norm, "residual weight bias", _with_residual(layer_norms.layer_norm_backward)
+NORMS: dict[Operator[NormOptions], Norm] = {}
+_AFFINE = "weight", "bias"
+LAYER_NORM = _operator(Norm(layer_norms.layer_norm, ("x", *_AFFINE), Span.AXES))
+RMS_NORM = _operator(Norm(layer_norms.rms_norm, ("x", "weight"), Span.AXES, centres=False))
+GROUP_NORM = _operator(Norm(group_norms.group_norm, ("x", *_AFFINE), Span.GROUP))
+INSTANCE_NORM = _operator(Norm(group_norms.instance_norm, ("x", *_AFFINE), Span.INSTANCE))
+ADD_LAYER_NORM = _operator(
+    Norm(layer_norms.add_layer_norm, ("x", "residual", *_AFFINE), Span.AXES),
+    _residual_gradient,
+    _lower_with_residual,
 )
-ADD_RMS_NORM = _norm(
-    layer_norms.add_rms_norm, "residual weight", _with_residual(layer_norms.rms_norm_backward)
+ADD_RMS_NORM = _operator(
+    Norm(layer_norms.add_rms_norm, ("x", "residual", "weight"), Span.AXES, centres=False),
+    _residual_gradient,
+    _lower_with_residual,
 )
-CHANNEL_NORM = _norm(
-    batch_norms.channel_norm, "mean divisor weight bias", _channel_gradient, _lower_channel_norm
+CHANNEL_NORM = _operator(
+    Norm(batch_norms.channel_norm, ("x", "mean", "divisor", *_AFFINE), Span.BATCH, has_eps=False),
+    _channel_gradient,
+    _lower_channel_norm,
 )
-BATCH_NORM_TRAIN = _norm(
-    batch_norms.batch_norm_train,
-    "weight bias",
+BATCH_NORM_TRAIN = _operator(
+    Norm(batch_norms.batch_norm_train, ("x", *_AFFINE), Span.BATCH, trains=True),
     _training_gradient,
     _lower_training,
 )
-BATCH_NORM = _norm(
-    batch_norms.batch_norm,
-    "mean var weight bias",
+BATCH_NORM = _operator(
+    Norm(batch_norms.batch_norm, ("x", "mean", "var", *_AFFINE), Span.BATCH),
     _inference_gradient,
     _lower_inference,
 )
 
 
-def _lower_running_update(results: Any, *inputs: Hlo, momentum: float, count: int | None) -> tuple[Hlo, Hlo]:
+def _lower_running_update(options: RunningUpdateOptions, results: Any, *inputs: Hlo) -> tuple[Hlo, Hlo]:
+    momentum, count = options
     old_mean, old_var, mean, var = (one.astype(results[0].dtype) for one in inputs)
     momentum, correction = float(momentum), 1.0 if count is None else float(count / (count - 1))
     return (1 - momentum) * old_mean + momentum * mean, (1 - momentum) * old_var + momentum * correction * var
 
 
-RUNNING_UPDATE = Operator(
+def _update_running(options: RunningUpdateOptions, *inputs: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    return batch_norms.update_running_stats(*inputs, momentum=options.momentum, count=options.samples)
+
+
+RUNNING_UPDATE = Operator[RunningUpdateOptions](
     "update_running_stats",
-    batch_norms.update_running_stats,
-    lambda *inputs, **options: tuple(map(float_like, batch_norms.update_running_stats(*inputs, **options))),
+    _update_running,
+    lambda options, *inputs: tuple(map(float_like, _update_running(options, *inputs))),
     lower=_lower_running_update,
+    inputs=("running_mean", "running_var", "mean", "var"),
 )

@@ -1,23 +1,22 @@
 """Padding by free lengths. A concatenation has no part that may be empty, so it would take a guard."""
 
-from typing import Any
-
 import numpy as np
 
 from fastnorm.arrays.region import placeholder
 from fastnorm.executor.queue import Array, Queue
 from fastnorm.launch.elementwise.copies import copy
-from fastnorm.operators.base import Operator
-
-# Before and after, for each axis.
-Widths = tuple[tuple[Any, Any], ...]
+from fastnorm.operators.base import Operator, like
+from fastnorm.operators.options import PadOptions
 
 
-def _infer(x: np.ndarray, _: np.ndarray, widths: Widths) -> np.ndarray:
-    return placeholder([length + sum(pair) for length, pair in zip(x.shape, widths, strict=True)], x.dtype)
+def _infer(options: PadOptions, x: np.ndarray, _: np.ndarray) -> np.ndarray:
+    return placeholder(
+        [length + sum(pair) for length, pair in zip(x.shape, options.widths, strict=True)], x.dtype
+    )
 
 
-def _job(queue: Queue, x: Array, fill: Array, widths: Widths, out: Array) -> None:
+def _job(options: PadOptions, queue: Queue, x: Array, fill: Array, out: Array) -> None:
+    widths = options.widths
     for axis, (before, after) in enumerate(widths):
         # No Job may be empty, so each margin reaches one element into x's place.
         for width, margin in ((before, slice(before + 1)), (after, slice(before + x.shape[axis] - 1, None))):
@@ -26,12 +25,27 @@ def _job(queue: Queue, x: Array, fill: Array, widths: Widths, out: Array) -> Non
     copy(queue, out[tuple(slice(before, before + one) for one, (before, _) in zip(x.shape, widths))], x)
 
 
-# Its second input is the scalar that fills the margins.
-PAD = Operator(
+# The margins get the scalar `fill`.
+PAD = Operator[PadOptions](
     "pad",
-    lambda x, fill, widths: np.pad(x, widths, constant_values=fill),
+    lambda options, x, fill: np.pad(x, options.widths, constant_values=fill),
     _infer,
     job=_job,
+    inputs=("x", "fill"),
     moves=True,
     strided=True,
+)
+
+
+def _order_as_pad(_: None, padded: np.ndarray, original: np.ndarray) -> np.ndarray:
+    return padded.copy("F" if original.flags.fnc else "C")
+
+
+# The memory order that np.pad gives its result, on which the bits of a later sum depend.
+ORDER_AS_PAD = Operator[None](
+    "copy",
+    _order_as_pad,
+    lambda _, padded, original: like(padded),
+    lower=lambda _, result, padded, original: padded,
+    inputs=("padded", "original"),
 )

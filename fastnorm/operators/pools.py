@@ -1,8 +1,6 @@
-"""Pooling. `nhwc` says whether the shapes have the channels last. A signal is an image of one row."""
+"""Pooling. A signal is an image of one row."""
 
-from collections.abc import Sequence
-from functools import partial, reduce
-from typing import Any
+from functools import reduce
 
 import numpy as np
 
@@ -10,19 +8,20 @@ from fastnorm.arrays.arguments import float_type
 from fastnorm.arrays.region import placeholder
 from fastnorm.executor.queue import NOW, Array, Queue
 from fastnorm.launch.images import caller_axes, caller_shape, image, kernel_axes
-from fastnorm.launch.pool.pooling import PoolAxis, divisors, pool_gradient, pooled
+from fastnorm.launch.pool.pooling import divisors, pool_gradient, pooled
 from fastnorm.operators.base import Gradients, Hlo, Operator
 from fastnorm.operators.elementwise import widened
+from fastnorm.operators.options import PoolOptions
 
 
-def _infer(x: np.ndarray, axes: Sequence[PoolAxis], nhwc: bool, **_: object) -> np.ndarray:
+def _infer(options: PoolOptions, x: np.ndarray) -> np.ndarray:
+    axes, nhwc, _ = options
     shape = *kernel_axes(x, nhwc).shape[:2], *(axis.outputs for axis in axes)
     return placeholder(caller_shape(shape, nhwc), float_type(x.dtype))
 
 
-def _lower_pool(
-    result: np.ndarray, x: Hlo, axes: Sequence[PoolAxis], nhwc: bool, count_include_pad: bool | None = None
-) -> Hlo:
+def _lower_pool(options: PoolOptions, result: np.ndarray, x: Hlo) -> Hlo:
+    axes, nhwc, count_include_pad = options
     x = widened(kernel_axes(x, nhwc))
     padding = [
         (one.padding, (one.outputs - 1) * one.stride + one.size - one.length - one.padding) for one in axes
@@ -42,26 +41,20 @@ def _lower_pool(
     return caller_axes(total, nhwc).astype(result.dtype)
 
 
-def _pool(name: str) -> Operator:
-    def job(
-        queue: Queue, x: Array, axes: Sequence[PoolAxis], nhwc: bool, out: Array = None, **options: bool
-    ) -> Array:
-        return pooled(queue, name, image(queue, name, x, nhwc, x.ndim), axes, out, **options)
+def _pool(name: str) -> Operator[PoolOptions]:
+    def job(options: PoolOptions, queue: Queue, x: Array, out: Array | None) -> Array:
+        axes, nhwc, count_include_pad = options
+        return pooled(queue, name, image(queue, name, x, nhwc, x.ndim), axes, out, count_include_pad)
 
-    def gradient(
-        grad: np.ndarray,
-        _: object,
-        x: np.ndarray,
-        axes: Sequence[PoolAxis],
-        nhwc: bool,
-        count_include_pad: Any = None,
-    ) -> Gradients:
+    def run(options: PoolOptions, x: np.ndarray, out: np.ndarray | None = None) -> Array:
+        return job(options, NOW, x, out)
+
+    def gradient(options: PoolOptions, grad: np.ndarray, _: object, x: np.ndarray) -> Gradients:
+        axes, nhwc, count_include_pad = options
         source = image(NOW, name, x, nhwc, x.ndim)
         return (pool_gradient(kernel_axes(grad, nhwc), source, axes, count_include_pad),)
 
-    return Operator(
-        name, partial(job, NOW), _infer, gradient, _lower_pool, job=job, keeps_inputs=True, strided=True
-    )
+    return Operator(name, run, _infer, gradient, _lower_pool, job=job, keeps_inputs=True, strided=True)
 
 
 # By the number of spatial axes.

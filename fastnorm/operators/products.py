@@ -3,7 +3,6 @@
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
-from typing import Any
 
 import numpy as np
 
@@ -12,16 +11,18 @@ from fastnorm.arrays.lengths import same
 from fastnorm.arrays.region import broadcast_shapes
 from fastnorm.executor.queue import NOW, Array, Epilogue, Queue
 from fastnorm.launch.elementwise import activations as _pointwise
+from fastnorm.launch.indexing.gathers import refuse_negative
 from fastnorm.launch.matmul import integers
 from fastnorm.launch.matmul.integer_weights import IntegerWeights, quantize_int16, quantizing_pays
 from fastnorm.launch.matmul.packing import PackedWeights, pack_weights, pairs_pay
 from fastnorm.launch.matmul.products import linear, matmul, matmul_job
-from fastnorm.operators.base import FULL_PRECISION, Gradients, Hlo, Layout, Operator, placeholder
-from fastnorm.operators.elementwise import loop_types, widened
+from fastnorm.operators.base import FULL_PRECISION, Gradients, Hlo, Layout, Operator, like, placeholder
+from fastnorm.operators.elementwise import loop_types, of_ufunc, widened
+from fastnorm.operators.options import LinearOptions
 from fastnorm.runtime.precision import demand
 
 
-def _infer_matmul(a: np.ndarray, b: np.ndarray) -> np.ndarray:
+def product_like(a: np.ndarray, b: np.ndarray) -> np.ndarray:
     if not (a.ndim and b.ndim) or not same(a.shape[-1], b.shape[-min(b.ndim, 2)]):
         raise ValueError(f"matmul: shapes {a.shape} and {b.shape} do not fit together")
     columns = b.shape[-1:] if b.ndim > 1 else ()
@@ -34,10 +35,15 @@ def _as_matrices(a: Hlo, b: Hlo) -> tuple[Hlo, Hlo]:
 
 
 def _matmul_gradient(
-    product: Callable[..., np.ndarray], grad: np.ndarray, _: np.ndarray, a: np.ndarray, b: np.ndarray
+    product: Callable[..., np.ndarray],
+    _: None,
+    grad: np.ndarray,
+    result: np.ndarray,
+    a: np.ndarray,
+    b: np.ndarray,
 ) -> Gradients:
     left, right = _as_matrices(a, b)
-    grad = grad.reshape(_infer_matmul(left, right).shape)
+    grad = grad.reshape(product_like(left, right).shape)
 
     def of_right() -> np.ndarray:
         if right.ndim == 2 and grad.size and left.size:
@@ -48,11 +54,11 @@ def _matmul_gradient(
     return lambda: product(grad, right.mT), of_right
 
 
-def _lower_matmul(result: np.ndarray, a: Hlo, b: Hlo) -> Hlo:
+def _lower_matmul(_: None, result: np.ndarray, a: Hlo, b: Hlo) -> Hlo:
     left, right = _as_matrices(a.astype(result.dtype), b.astype(result.dtype))
     if is_float(result.dtype):
         left, right = widened(left), widened(right)
-    product = _infer_matmul(left, right)
+    product = product_like(left, right)
     batch = product.shape[:-2] if right.ndim > 2 else ()
     if batch:
         left, right = (np.broadcast_to(side, batch + side.shape[-2:]) for side in (left, right))
@@ -67,44 +73,49 @@ def _lower_matmul(result: np.ndarray, a: Hlo, b: Hlo) -> Hlo:
     return product.reshape(result.shape).astype(result.dtype)
 
 
-MATMUL = Operator(
+MATMUL = Operator[None](
     "matmul",
-    np.matmul,
-    _infer_matmul,
+    lambda _, a, b, out=None: np.matmul(a, b, out),
+    lambda _, a, b: product_like(a, b),
     partial(_matmul_gradient, np.matmul),
     _lower_matmul,
+    inputs=("a", "b"),
     keeps_inputs=True,
     layout=Layout.C_ORDER,
 )
 # The same product where b has one or two axes, but NumPy rounds it differently.
-DOT = replace(MATMUL, run=np.dot)
+DOT = replace(MATMUL, run=lambda _, a, b, out=None: np.dot(a, b, out), variant_of=MATMUL)
+# A multiplication, but NumPy may give its zeros another sign.
+DOT_BY_SCALAR = replace(
+    of_ufunc(np.multiply), run=DOT.run, overwrites=None, casts=False, variant_of=of_ufunc(np.multiply)
+)
 # By fastnorm's own kernel, where nobody is owed NumPy's bits.
 KERNEL_MATMUL = replace(
     MATMUL,
-    run=matmul,
+    run=lambda _, a, b, out=None: matmul(a, b, out),
+    variant_of=MATMUL,
     gradient=partial(_matmul_gradient, matmul),
-    job=matmul_job,
+    job=lambda _, queue, a, b, out, epilogue=None: matmul_job(queue, a, b, out, epilogue),
     takes_epilogue=True,
     layout=Layout.ROWS,
     strided=True,
 )
 # No rule takes it for a linear layer, whose sums might not be plain.
-EXACT_MATMUL = replace(KERNEL_MATMUL, name="exact_matmul")
+EXACT_MATMUL = replace(KERNEL_MATMUL, name="exact_matmul", variant_of=None)
 
 
 def _linear_job(
+    options: LinearOptions,
     queue: Queue,
     x: Array,
     weight: Array,
     bias: Array | None,
     residual: Array | None,
     out: Array,
-    activation: str | None,
-    negative_slope: float,
     prepared: PackedWeights | IntegerWeights | None = None,
     epilogue: Epilogue | None = None,
 ) -> None:
-    fused = _pointwise.fused(activation, negative_slope)
+    fused = _pointwise.fused(options.activation, options.negative_slope)
     if isinstance(prepared, IntegerWeights):
         integers.convolve(
             queue, x, None, prepared, None, out, integers.OutputStage(None, bias, residual, fused, epilogue)
@@ -113,16 +124,24 @@ def _linear_job(
         linear(queue, x, prepared or weight, bias, residual, fused, out, epilogue)
 
 
-def _linear(x: np.ndarray, weight: np.ndarray, *added: Any, out: Array = None, **options: Any) -> np.ndarray:
+def _linear(
+    options: LinearOptions,
+    x: np.ndarray,
+    weight: np.ndarray,
+    bias: np.ndarray | None,
+    residual: np.ndarray | None,
+    out: Array | None = None,
+    prepared: PackedWeights | IntegerWeights | None = None,
+) -> Array:
     if out is None:
         out = NOW.empty((*x.shape[:-1], len(weight)), x.dtype)
     if out.size:
-        _linear_job(NOW, x, weight, added[0], added[1], out, **options)
+        _linear_job(options, NOW, x, weight, bias, residual, out, prepared)
     return out
 
 
 def _prepare_linear(
-    x: Array, weight: np.ndarray, bias: np.ndarray | None, **_: object
+    _: LinearOptions, x: Array, weight: np.ndarray, bias: np.ndarray | None
 ) -> PackedWeights | IntegerWeights:
     columns, depth = weight.shape
     narrows = demand.precision == "fast" and quantizing_pays(depth, columns, x.dtype)
@@ -133,13 +152,34 @@ def _prepare_linear(
 
 
 # activation(x @ weight.T + bias + residual). Only plans have it, and only with constant weights.
-LINEAR = Operator(
+LINEAR = Operator[LinearOptions](
     "linear",
     _linear,
-    lambda x, weight, *_, **__: placeholder((*x.shape[:-1], weight.shape[0]), x.dtype),
+    lambda _, x, weight, bias, residual: placeholder((*x.shape[:-1], weight.shape[0]), x.dtype),
     prepare=_prepare_linear,
     job=_linear_job,
-    overwrites=(3,),
+    inputs=("x", "weight", "bias", "residual"),
+    overwrites="residual",
+    takes_activation=True,
     takes_epilogue=True,
     layout=Layout.C_ORDER,
 )
+
+
+def _grouped_product(_: None, x: np.ndarray, weights: np.ndarray, groups: np.ndarray) -> np.ndarray:
+    refuse_negative(groups)
+    result = np.empty((*groups.shape, weights.shape[2]), x.dtype)
+    for group in np.unique(groups):
+        rows, choices = np.nonzero(groups == group)
+        result[rows, choices] = matmul(x[rows], weights[group])
+    return result
+
+
+# Each row of x times each of the matrices that its row of `groups` chooses.
+GROUPED_PRODUCT = Operator[None](
+    "grouped_matmul",
+    _grouped_product,
+    lambda _, x, weights, groups: like(x, shape=(*groups.shape, weights.shape[2])),
+    inputs=("x", "weights", "groups"),
+)
+DETERMINANT = Operator[None]("det", lambda _, x: np.linalg.det(x), lambda _, x: like(x, shape=x.shape[:-2]))

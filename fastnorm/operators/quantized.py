@@ -7,15 +7,15 @@ import numpy as np
 from fastnorm.arrays.arguments import FLOAT32
 from fastnorm.arrays.region import broadcast_shapes, placeholder
 from fastnorm.executor.queue import Array, Epilogue, Queue
-from fastnorm.launch.conv.geometry import Geometry
 from fastnorm.launch.elementwise import activations as pointwise
 from fastnorm.launch.images import caller_axes, kernel_shape
 from fastnorm.launch.matmul import integer_weights, integers, nibbles
 from fastnorm.launch.matmul.integer_weights import IntegerWeights
 from fastnorm.launch.matmul.nibbles import NibbleWeights
 from fastnorm.launch.pool.pooling import PoolAxis
-from fastnorm.operators.base import Layout, Operator, like
-from fastnorm.operators.products import MATMUL
+from fastnorm.operators.base import Layout, Operator, like, only_in_plans
+from fastnorm.operators.options import BytePoolOptions, IntegerProductOptions, NibbleProductOptions
+from fastnorm.operators.products import product_like
 from fastnorm.runtime.precision import demand
 
 # With fewer channels, a row of taps is summed as one.
@@ -34,28 +34,32 @@ def _converted(x: Array, scale: Array, zero: Array, dtype: np.dtype) -> Array:
     return like(x, dtype)
 
 
-# The inputs are x, a scale and a zero point. What no product takes in, graph/rules/quantized.py writes out.
-QUANTIZE = Operator("quantize", None, lambda x, scale, zero: _converted(x, scale, zero, zero.dtype))
-DEQUANTIZE = Operator("dequantize", None, lambda x, scale, zero: _converted(x, scale, zero, FLOAT32))
+# What no product takes in, graph/rules/quantized.py writes out.
+QUANTIZE = Operator[None](
+    "quantize",
+    only_in_plans,
+    lambda _, x, scale, zero: _converted(x, scale, zero, zero.dtype),
+    inputs=("x", "scale", "zero"),
+)
+DEQUANTIZE = Operator[None](
+    "dequantize",
+    only_in_plans,
+    lambda _, x, scale, zero: _converted(x, scale, zero, FLOAT32),
+    inputs=QUANTIZE.inputs,
+)
 
 
-def _infer(
-    x: Array, weight: Array, *_: object, geometry: Geometry | None, dtype: np.dtype, **__: object
-) -> Array:
+def _infer(options: IntegerProductOptions, x: np.ndarray, weight: np.ndarray, *_: object) -> np.ndarray:
+    geometry, dtype = options.geometry, options.dtype
     if geometry is None:
-        return like(MATMUL.infer(x, weight), dtype)
+        return like(product_like(x, weight), dtype)
     return placeholder(geometry.output_shape("conv2d", kernel_shape("conv2d", x.shape, False)), dtype)
 
 
 def _prepare(
-    _: Array,
-    weight: np.ndarray,
-    zeros: np.ndarray,
-    *,
-    geometry: Geometry | None,
-    is_small: bool,
-    **__: object,
+    options: IntegerProductOptions, _: Array, weight: np.ndarray, zeros: np.ndarray
 ) -> IntegerWeights:
+    geometry, is_small = options.geometry, options.is_small
     if geometry is None:
         return integer_weights.exact(weight.T[:, None], zeros, is_small)
     if geometry.groups > 1:
@@ -69,6 +73,7 @@ def _prepare(
 
 
 def _job(
+    options: IntegerProductOptions,
     queue: Queue,
     x: Array,
     _weight: Array,
@@ -78,39 +83,36 @@ def _job(
     bias: Array | None,
     residual: Array | None,
     *,
-    geometry: Geometry | None,
-    is_small: bool,
-    dtype: np.dtype,
-    rounding: integers.Rounding,
-    activation: str | None,
-    negative_slope: float,
     prepared: IntegerWeights,
     out: Array,
     epilogue: Epilogue | None = None,
 ) -> None:
+    geometry, rounding = options.geometry, options.rounding
     if geometry:
         x, out = caller_axes(x, True), caller_axes(out, True)
         residual = None if residual is None else caller_axes(residual, True)
         epilogue = epilogue and epilogue._replace(
             operands=[caller_axes(one, True) for one in epilogue.operands]
         )
-    fused = pointwise.fused(activation, negative_slope)
+    fused = pointwise.fused(options.activation, options.negative_slope)
     finish = integers.OutputStage(gains, bias, residual, fused, epilogue, rounding)
     integers.convolve(queue, x, x_zero, prepared, geometry.windows if geometry else None, out, finish)
 
 
-# (x - x_zero) times (weight - weight_zero), by a matrix product or, with a `geometry`, a convolution. Its
-# inputs are x, the constants weight and weight_zero, the number x_zero, and gains, a bias and a residual
-# or None. As int32 it is the exact sums. Floats and bytes are as jobs.integers has them.
-# `is_small` is a guess that most of x is near its lowest value.
-INTEGER_PRODUCT = Operator(
+# (x - x_zero) times (weight - weight_zero), by a matrix product or, with a `geometry`, a convolution. The
+# weight and weight_zero are constants, x_zero is a number, and the last three inputs may be None. As int32
+# it is the exact sums. Floats and bytes are as launch.matmul.integers has them.
+INTEGER_PRODUCT = Operator[IntegerProductOptions](
     "integer_product",
-    None,
+    only_in_plans,
     _infer,
     prepare=_prepare,
     job=_job,
+    inputs=("x", "weight", "weight_zero", "x_zero", "gains", "bias", "residual"),
+    packs=("weight", "weight_zero"),
+    takes_activation=True,
     takes_epilogue=True,
-    layout=lambda options: Layout.CHANNELS if options["geometry"] else Layout.C_ORDER,
+    layout=lambda options: Layout.CHANNELS if options.geometry else Layout.C_ORDER,
 )
 
 
@@ -121,41 +123,39 @@ def pools_as_bytes(x: Array, axes: Sequence[PoolAxis]) -> bool:
     return x.shape[1] >= _FEWEST_POOLED and all(axis.size <= 5 * axis.stride for axis in axes)
 
 
-BYTE_MAX_POOL = Operator(
+BYTE_MAX_POOL = Operator[BytePoolOptions](
     "byte_max_pool",
-    None,
-    lambda x, axes: like(x, shape=(*x.shape[:2], *(axis.outputs for axis in axes))),
-    job=lambda queue, x, axes, out: integers.max_pool(
-        queue, caller_axes(x, True), axes, caller_axes(out, True)
+    only_in_plans,
+    lambda options, x: like(x, shape=(*x.shape[:2], *(axis.outputs for axis in options.axes))),
+    job=lambda options, queue, x, out: integers.max_pool(
+        queue, caller_axes(x, True), options.axes, caller_axes(out, True)
     ),
     layout=Layout.CHANNELS,
 )
 
 
 def _prepare_nibbles(
-    x: Array, codes: np.ndarray, table: np.ndarray, *, may_quantize: bool, **_: object
+    options: NibbleProductOptions, x: Array, codes: np.ndarray, table: np.ndarray
 ) -> IntegerWeights | NibbleWeights:
-    quantizes = demand.precision == "fast" or (may_quantize and demand.precision != "high")
+    quantizes = demand.precision == "fast" or (options.may_quantize and demand.precision != "high")
     if quantizes and 2 * codes.shape[2] >= _SMALLEST_INTEGER_BLOCK:
         return integer_weights.nibbles(codes, table[0], table[1], x.shape[-1])
     return nibbles.pack(codes, table[0], table[1])
 
 
 def _nibble_job(
+    options: NibbleProductOptions,
     queue: Queue,
     x: Array,
     _codes: Array,
     _table: Array,
     bias: Array | None,
     *,
-    may_quantize: bool,
-    activation: str | None,
-    negative_slope: float,
     prepared: IntegerWeights | NibbleWeights,
     out: Array,
     epilogue: Epilogue | None = None,
 ) -> None:
-    fused = pointwise.fused(activation, negative_slope)
+    fused = pointwise.fused(options.activation, options.negative_slope)
     if isinstance(prepared, NibbleWeights):
         nibbles.linear(queue, x, prepared, bias, fused, out, epilogue)
     else:
@@ -164,13 +164,15 @@ def _nibble_job(
 
 
 # A linear layer with 4-bit weights. Its constant `table` holds the blocks' scales and then zero points.
-# `may_quantize` says that the model allows x to be rounded to integers.
-NIBBLE_PRODUCT = Operator(
+NIBBLE_PRODUCT = Operator[NibbleProductOptions](
     "nibble_product",
-    None,
-    lambda x, codes, *_, **__: like(x, shape=(*x.shape[:-1], len(codes))),
+    only_in_plans,
+    lambda _, x, codes, table, bias: like(x, shape=(*x.shape[:-1], len(codes))),
     prepare=_prepare_nibbles,
     job=_nibble_job,
+    inputs=("x", "codes", "table", "bias"),
+    packs=("codes", "table"),
+    takes_activation=True,
     takes_epilogue=True,
     layout=Layout.C_ORDER,
 )

@@ -8,10 +8,12 @@ import numpy as np
 from fastnorm.arrays.arguments import COMPUTE_TYPES, FLOAT32
 from fastnorm.launch.indexing import indexing
 from fastnorm.operators.base import Layout, Operator, like
+from fastnorm.operators.options import TopOptions
 
 
-def _top(x: np.ndarray, count: int, largest: bool) -> tuple[np.ndarray, np.ndarray]:
+def _top(options: TopOptions, x: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """Of equal elements the first comes first, and NaN is the largest."""
+    count, largest = options
     if largest:
         places = x.shape[-1] - 1 - np.argsort(x[..., ::-1], stable=True)[..., ::-1][..., :count]
     else:
@@ -19,11 +21,11 @@ def _top(x: np.ndarray, count: int, largest: bool) -> tuple[np.ndarray, np.ndarr
     return np.take_along_axis(x, places, -1), places
 
 
-_TOP = Operator(
+_TOP = Operator[TopOptions](
     "top_k",
     _top,
-    lambda x, count, largest: tuple(like(x, one, (*x.shape[:-1], count)) for one in (x.dtype, np.int64)),
-    job=indexing.top,
+    lambda options, x: tuple(like(x, one, (*x.shape[:-1], options.k)) for one in (x.dtype, np.int64)),
+    job=lambda options, queue, x, out: indexing.top(queue, x, options.k, options.largest, out),
     layout=Layout.C_ORDER,
 )
 
@@ -34,5 +36,5 @@ def top_k(x: Any, count: int, axis: int, largest: bool) -> tuple[Any, ...]:
     # NumPy sorts whole rows of the types that have no kernel. As results, those count against the limit.
     ranked = count if COMPUTE_TYPES.get(x.dtype, x.dtype) == FLOAT32 else length
     rows = lines.reshape(math.prod(lines.shape[:-1]), length)
-    found = x._apply(_TOP, [rows], {"count": ranked, "largest": largest})
+    found = x._apply(_TOP, [rows], TopOptions(ranked, largest))
     return tuple(one[:, :count].reshape(*lines.shape[:-1], count).swapaxes(axis, -1) for one in found)

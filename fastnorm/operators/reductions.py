@@ -24,8 +24,7 @@ from fastnorm.operators.base import (
     wide,
 )
 from fastnorm.operators.elementwise import widened
-
-Axes = tuple[int, ...]
+from fastnorm.operators.options import Axes, AxisOptions, ReduceOptions
 
 
 def _reduce_job(name: str, queue: Queue, x: Array, axes: Axes, out: Array, ddof: float = 0) -> Any:
@@ -39,13 +38,23 @@ def _reduction(
     gradient: Callable[..., Gradients] | None,
     lower: Callable[..., Hlo],
     keeps: bool,
-) -> Operator:
+) -> Operator[ReduceOptions]:
     name = function.__name__
 
-    run = partial(large_arrays.reduction, name)
+    def run(options: ReduceOptions, x: np.ndarray) -> np.ndarray:
+        axes, ddof = options
+        return (
+            large_arrays.reduction(name, x, axes, ddof=ddof)
+            if ddof
+            else large_arrays.reduction(name, x, axes)
+        )
 
-    def infer(x: np.ndarray, axes: Axes, **_: object) -> np.ndarray:
-        return placeholder(reduced_shape(x.shape, axes), run(np.zeros(1, x.dtype), (0,)).dtype)
+    def infer(options: ReduceOptions, x: np.ndarray) -> np.ndarray:
+        dtype = large_arrays.reduction(name, np.zeros(1, x.dtype), (0,)).dtype
+        return placeholder(reduced_shape(x.shape, options.axes), dtype)
+
+    def job(options: ReduceOptions, queue: Queue, x: Array, out: Array) -> object:
+        return _reduce_job(name, queue, x, options.axes, out, options.ddof)
 
     return Operator(
         name,
@@ -53,7 +62,7 @@ def _reduction(
         infer,
         gradient,
         lower,
-        job=partial(_reduce_job, name),
+        job=job,
         on_lengths=run,
         keeps_inputs=keeps,
         keeps_result=keeps,
@@ -66,19 +75,20 @@ def _reduce(instruction: str, x: Hlo, axes: Axes, start: Any) -> Hlo:
     return total.reshape(reduced_shape(x.shape, axes))
 
 
-def _lower_total(instruction: str, start: int, result: np.ndarray, x: Hlo, axes: Axes) -> Hlo:
-    x = x.astype(result.dtype)
+def _lower_total(instruction: str, start: int, options: ReduceOptions, result: np.ndarray, x: Hlo) -> Hlo:
+    axes, x = options.axes, x.astype(result.dtype)
     return _reduce(instruction, widened(x) if is_float(x.dtype) else x, axes, start).astype(result.dtype)
 
 
-def _lower_mean(result: np.ndarray, x: Hlo, axes: Axes, ddof: float = 0) -> Hlo:
+def _lower_mean(options: ReduceOptions, result: np.ndarray, x: Hlo) -> Hlo:
+    axes, ddof = options
     total = _reduce("add", widened(x.astype(result.dtype)), axes, 0)
     return (total / max(count_over(x.shape, axes) - float(ddof), 0)).astype(result.dtype)
 
 
-def _lower_var(result: np.ndarray, x: Hlo, axes: Axes, ddof: float) -> Hlo:
+def _lower_var(options: ReduceOptions, result: np.ndarray, x: Hlo) -> Hlo:
     x = widened(x.astype(result.dtype))
-    return _lower_mean(result, np.square(x - x.mean(axes, keepdims=True)), axes, ddof)
+    return _lower_mean(options, result, np.square(x - x.mean(options.axes, keepdims=True)))
 
 
 def extremes(dtype: np.dtype) -> tuple[Any, Any]:
@@ -87,21 +97,23 @@ def extremes(dtype: np.dtype) -> tuple[Any, Any]:
     return (False, True) if dtype.kind == "b" else (-np.inf, np.inf)
 
 
-def _lower_extreme(instruction: str, _: np.ndarray, x: Hlo, axes: Axes) -> Hlo:
+def _lower_extreme(instruction: str, options: ReduceOptions, _: np.ndarray, x: Hlo) -> Hlo:
+    axes = options.axes
     if not count_over(x.shape, axes):
         raise ValueError(f"stablehlo: shape {x.shape} has no {instruction} over its empty axes {axes}")
     return _reduce(instruction, x, axes, extremes(x.dtype)[instruction == "minimum"])
 
 
-def _var_gradient(grad: np.ndarray, var: np.ndarray, x: np.ndarray, axes: Axes, ddof: float) -> Gradients:
+def _var_gradient(options: ReduceOptions, grad: np.ndarray, var: np.ndarray, x: np.ndarray) -> Gradients:
+    axes, ddof = options
     # Where all values are equal, the root in `std` sends infinity. PyTorch's gradient there is 0.
     x, grad = wide(x), np.where(var == 0, 0, wide(grad))
     return (2 * grad * (x - x.mean(axes, keepdims=True)) / (count_over(x.shape, axes) - ddof),)
 
 
-def _prod_gradient(grad: np.ndarray, _: np.ndarray, x: np.ndarray, axes: Axes) -> Gradients:
+def _prod_gradient(options: ReduceOptions, grad: np.ndarray, _: np.ndarray, x: np.ndarray) -> Gradients:
     """The product of the values before each one, times that of those after. Division would fail at zeros."""
-    kept = other_axes(x.ndim, axes)
+    axes, kept = options.axes, other_axes(x.ndim, options.axes)
     moved = wide(x).transpose(*kept, *axes)
     rows = moved.reshape(count_over(x.shape, kept), count_over(x.shape, axes))
     others = np.ones_like(rows)
@@ -110,18 +122,23 @@ def _prod_gradient(grad: np.ndarray, _: np.ndarray, x: np.ndarray, axes: Axes) -
     return (grad * others.reshape(moved.shape).transpose(np.argsort([*kept, *axes])),)
 
 
-def _extreme_gradient(grad: np.ndarray, result: np.ndarray, x: np.ndarray, axes: Axes) -> Gradients:
+def _extreme_gradient(
+    options: ReduceOptions, grad: np.ndarray, result: np.ndarray, x: np.ndarray
+) -> Gradients:
     chosen, grad = x == result, wide(grad)
-    return (np.where(chosen, grad / chosen.sum(axes, keepdims=True).astype(grad.dtype), 0),)
+    return (np.where(chosen, grad / chosen.sum(options.axes, keepdims=True).astype(grad.dtype), 0),)
 
 
 SUM = _reduction(
-    np.sum, lambda grad, _, x, axes: (np.broadcast_to(grad, x.shape),), partial(_lower_total, "add", 0), False
+    np.sum,
+    lambda options, grad, _, x: (np.broadcast_to(grad, x.shape),),
+    partial(_lower_total, "add", 0),
+    False,
 )
 MEAN = _reduction(
     np.mean,
-    lambda grad, _, x, axes: (
-        np.broadcast_to((wide(grad) / count_over(x.shape, axes)).astype(x.dtype), x.shape),
+    lambda options, grad, _, x: (
+        np.broadcast_to((wide(grad) / count_over(x.shape, options.axes)).astype(x.dtype), x.shape),
     ),
     _lower_mean,
     False,
@@ -132,25 +149,27 @@ MIN = _reduction(np.min, _extreme_gradient, partial(_lower_extreme, "minimum"), 
 PROD = _reduction(np.prod, _prod_gradient, partial(_lower_total, "multiply", 1), True)
 
 
-def _position(function: Callable[..., Any], extreme: str) -> Operator:
-    def lower(result: np.ndarray, x: Hlo, axis: int) -> Hlo:
+def _position(function: Callable[..., Any], extreme: str) -> Operator[AxisOptions]:
+    def lower(options: AxisOptions, result: np.ndarray, x: Hlo) -> Hlo:
+        axis = options.axis
         places = x.emit("iota", placeholder(x.shape, result.dtype), iota_dimension=axis)
         found = (x == getattr(x, extreme)(axis, keepdims=True)) | (x != x)
         return np.where(found, places, x.shape[axis]).min(axis, keepdims=True)
 
-    return Operator(
+    return Operator[AxisOptions](
         function.__name__,
-        lambda x, axis: function(x, axis, keepdims=True),
-        lambda x, axis: placeholder(reduced_shape(x.shape, [axis]), np.intp),
+        lambda options, x: function(x, options.axis, keepdims=True),
+        lambda options, x: placeholder(reduced_shape(x.shape, [options.axis]), np.intp),
         lower=lower,
-        job=lambda queue, x, axis, out: _reduce_job(function.__name__, queue, x, (axis,), out),
+        job=lambda options, queue, x, out: _reduce_job(function.__name__, queue, x, (options.axis,), out),
     )
 
 
 ARGMAX, ARGMIN = _position(np.argmax, "max"), _position(np.argmin, "min")
 
 
-def _lower_softmax(result: np.ndarray, x: Hlo, axis: int) -> Hlo:
+def _lower_softmax(options: AxisOptions, result: np.ndarray, x: Hlo) -> Hlo:
+    axis = options.axis
     if not x.size:
         return x.astype(result.dtype)
     x = widened(x)
@@ -162,25 +181,27 @@ def _softmax_rule(y: Any, grad: Any, mean: Any) -> Any:
     return y * (grad - mean)
 
 
-def _softmax_gradient(grad: np.ndarray, y: np.ndarray, _: np.ndarray, axis: int) -> Gradients:
+def _softmax_gradient(options: AxisOptions, grad: np.ndarray, y: np.ndarray, _: np.ndarray) -> Gradients:
+    axis = options.axis
     products = evaluate(np.multiply, COMPUTE_TYPES[y.dtype], y, grad)
     return (evaluate(_softmax_rule, products, y, grad, reductions.total(products, (axis,))),)
 
 
-SOFTMAX = Operator(
+SOFTMAX = Operator[AxisOptions](
     "softmax",
-    reductions.softmax_now,
-    lambda x, axis: float_like(x),
+    lambda options, x, out=None: reductions.softmax_now(x, options.axis, out),
+    lambda options, x: float_like(x),
     _softmax_gradient,
     _lower_softmax,
-    job=reductions.softmax,
+    job=lambda options, queue, x, out: reductions.softmax(queue, x, options.axis, out),
     keeps_result=True,
-    overwrites=(0,),
+    overwrites="x",
     strided=True,
 )
 
 
-def _lower_log_softmax(result: np.ndarray, x: Hlo, axis: int) -> Hlo:
+def _lower_log_softmax(options: AxisOptions, result: np.ndarray, x: Hlo) -> Hlo:
+    axis = options.axis
     if x.size:
         x = widened(x)
         x = x - x.max(axis, keepdims=True)
@@ -195,16 +216,17 @@ def _log_softmax_rule(grad: Any, y: Any, sums: Any) -> Any:
 LOG_SOFTMAX = replace(
     SOFTMAX,
     name="log_softmax",
-    run=partial(reductions.softmax_now, logarithm=True),
-    gradient=lambda g, y, _, axis: (
-        evaluate(_log_softmax_rule, y.dtype, g, y, reductions.total(g, (axis,))),
+    run=lambda options, x, out=None: reductions.softmax_now(x, options.axis, out, logarithm=True),
+    gradient=lambda options, g, y, _: (
+        evaluate(_log_softmax_rule, y.dtype, g, y, reductions.total(g, (options.axis,))),
     ),
     lower=_lower_log_softmax,
-    job=partial(reductions.softmax, logarithm=True),
+    job=lambda options, queue, x, out: reductions.softmax(queue, x, options.axis, out, logarithm=True),
 )
 
 
-def _cumsum_gradient(grad: np.ndarray, _: np.ndarray, x: np.ndarray, axis: int) -> Gradients:
+def _cumsum_gradient(options: AxisOptions, grad: np.ndarray, _: np.ndarray, x: np.ndarray) -> Gradients:
+    axis = options.axis
     backwards, sums = np.flip(grad, axis), np.empty_like(grad, order="C")
     if not reductions.can_reduce("sum", grad):
         return (np.flip(wide(backwards).cumsum(axis), axis),)
@@ -212,7 +234,8 @@ def _cumsum_gradient(grad: np.ndarray, _: np.ndarray, x: np.ndarray, axis: int) 
     return (sums,)
 
 
-def _lower_cumsum(result: np.ndarray, x: Hlo, axis: int) -> Hlo:
+def _lower_cumsum(options: AxisOptions, result: np.ndarray, x: Hlo) -> Hlo:
+    axis = options.axis
     if not x.size:
         return x
     x = widened(x) if is_float(x.dtype) else x
@@ -222,14 +245,25 @@ def _lower_cumsum(result: np.ndarray, x: Hlo, axis: int) -> Hlo:
     return sums.astype(result.dtype)
 
 
-CUMSUM = Operator(
+CUMSUM = Operator[AxisOptions](
     "cumsum",
-    lambda x, axis: np.cumsum(x, axis, x.dtype),
-    lambda x, axis: like(x),
+    lambda options, x: np.cumsum(x, options.axis, x.dtype),
+    lambda options, x: like(x),
     _cumsum_gradient,
     _lower_cumsum,
-    job=lambda queue, x, axis, out: (
-        NotImplemented if x.dtype == bool else reductions.cumsum(queue, x, axis, out)
+    job=lambda options, queue, x, out: (
+        NotImplemented if x.dtype == bool else reductions.cumsum(queue, x, options.axis, out)
     ),
-    overwrites=(0,),
+    overwrites="x",
 )
+
+
+def _accumulation(ufunc: np.ufunc) -> Operator[AxisOptions]:
+    return Operator[AxisOptions](
+        f"{ufunc.__name__}.accumulate",
+        lambda options, x: ufunc.accumulate(x, options.axis, x.dtype),
+        lambda _, x: like(x),
+    )
+
+
+CUMPROD, LOG_CUMSUM_EXP = _accumulation(np.multiply), _accumulation(np.logaddexp)

@@ -1,20 +1,19 @@
-"""Resize. `nhwc` says whether the shapes have the channels last."""
+"""Resize."""
 
 from collections.abc import Sequence
-from functools import partial
-from typing import Any
 
 import numpy as np
 
 from fastnorm.arrays.arguments import COMPUTE_TYPES, FLOAT32, float_type
 from fastnorm.arrays.region import placeholder
-from fastnorm.executor.queue import NOW
+from fastnorm.executor.queue import NOW, Array, Epilogue, Queue
 from fastnorm.launch.images import caller_axes, caller_shape, image, kernel_axes
-from fastnorm.launch.resize.axes import LINEAR, Filter, ResizeAxis
+from fastnorm.launch.resize.axes import Filter, ResizeAxis
 from fastnorm.launch.resize.photos import as_batch, filtered, resized_shape
 from fastnorm.launch.resize.resampling import tap_table
 from fastnorm.launch.resize.resize import has_own_kernel, launch_resize, resize_gradient, sources
 from fastnorm.operators.base import Gradients, Hlo, Layout, Operator
+from fastnorm.operators.options import ImageResizeOptions, ResizeOptions
 
 
 def _lower_axis(x: Hlo, axis: int, stretch: ResizeAxis, kind: Filter) -> Hlo:
@@ -38,7 +37,8 @@ def _lower_plane(x: Hlo, axes: Sequence[ResizeAxis]) -> Hlo:
     return x
 
 
-def _lower(result: np.ndarray, x: Hlo, axes: Sequence[ResizeAxis], nhwc: bool, kind: Filter = LINEAR) -> Hlo:
+def _lower(options: ResizeOptions, result: np.ndarray, x: Hlo) -> Hlo:
+    axes, nhwc, kind = options
     x = kernel_axes(x, nhwc).astype(COMPUTE_TYPES[result.dtype])
     if has_own_kernel(axes, kind):
         x = _lower_plane(x, axes)
@@ -48,30 +48,37 @@ def _lower(result: np.ndarray, x: Hlo, axes: Sequence[ResizeAxis], nhwc: bool, k
     return caller_axes(x, nhwc).astype(result.dtype)
 
 
-def _infer(x: np.ndarray, axes: Sequence[ResizeAxis], nhwc: bool, kind: Filter = LINEAR) -> np.ndarray:
+def _infer(options: ResizeOptions, x: np.ndarray) -> np.ndarray:
+    axes, nhwc, _ = options
     shape = (*kernel_axes(x, nhwc).shape[:2], *[axis.size for axis in axes])
     return placeholder(caller_shape(shape, nhwc), float_type(x.dtype))
 
 
-def _gradient(
-    grad: np.ndarray, *_: object, axes: Sequence[ResizeAxis], nhwc: bool, kind: Filter = LINEAR
-) -> Gradients:
+def _gradient(options: ResizeOptions, grad: np.ndarray, *_: object) -> Gradients:
+    axes, nhwc, kind = options
     return (resize_gradient(image(NOW, "resize", grad, nhwc, grad.ndim), axes, kind),)
 
 
-RESIZE = Operator(
+def _job(
+    options: ResizeOptions, queue: Queue, x: Array, out: Array | None, epilogue: Epilogue | None = None
+) -> Array:
+    return launch_resize(queue, x, options.axes, options.nhwc, options.kind, out, epilogue)
+
+
+RESIZE = Operator[ResizeOptions](
     "resize",
-    partial(launch_resize, NOW),
+    lambda options, x, out=None: _job(options, NOW, x, out),
     _infer,
     _gradient,
     _lower,
-    job=launch_resize,
+    job=_job,
     takes_epilogue=True,
     strided=True,
 )
 
 
-def _lower_image(result: np.ndarray, x: Hlo, axes: Sequence[ResizeAxis], kind: Filter) -> Hlo:
+def _lower_image(options: ImageResizeOptions, result: np.ndarray, x: Hlo) -> Hlo:
+    axes, kind = options
     is_integer, x = x.dtype.kind == "u", x.astype(COMPUTE_TYPES.get(result.dtype, FLOAT32))
     lost_rows, lost_columns = (axis.length - axis.size for axis in axes)
     # Clipping makes the order matter, so it is the kernel's.
@@ -81,17 +88,17 @@ def _lower_image(result: np.ndarray, x: Hlo, axes: Sequence[ResizeAxis], kind: F
     return (np.rint(x) if is_integer else x).astype(result.dtype)
 
 
-def _image_gradient(grad: np.ndarray, _: object, x: np.ndarray, **options: Any) -> Gradients:
-    return (_gradient(as_batch(grad), nhwc=True, **options)[0].reshape(x.shape),)
+def _image_gradient(options: ImageResizeOptions, grad: np.ndarray, _: object, x: np.ndarray) -> Gradients:
+    return (_gradient(ResizeOptions(options.axes, True, options.kind), as_batch(grad))[0].reshape(x.shape),)
 
 
-RESIZE_IMAGE = Operator(
+RESIZE_IMAGE = Operator[ImageResizeOptions](
     "resize_image",
-    partial(filtered, NOW),
-    lambda x, axes, kind: placeholder(resized_shape(x.shape, axes), x.dtype.newbyteorder("=")),
+    lambda options, x, out=None: filtered(NOW, x, options.axes, options.kind, out),
+    lambda options, x: placeholder(resized_shape(x.shape, options.axes), x.dtype.newbyteorder("=")),
     _image_gradient,
     _lower_image,
-    job=filtered,
+    job=lambda options, queue, x, out: filtered(queue, x, options.axes, options.kind, out),
     layout=Layout.C_ORDER,
     strided=True,
 )

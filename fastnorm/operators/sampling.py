@@ -1,18 +1,27 @@
 """Reading images at places that the data gives. Only plans have it."""
 
+import itertools
 import math
 from typing import Any
 
 import numpy as np
 
+from fastnorm.executor.queue import Array, Queue
 from fastnorm.launch.indexing import indexing
-from fastnorm.operators.base import Layout, Operator, like
+from fastnorm.operators.base import Layout, Operator, like, only_in_plans
+from fastnorm.operators.options import RoiAlignOptions, RoiPoolOptions, SampleOptions
 
-SAMPLE = Operator(
+
+def _sample_job(options: SampleOptions, queue: Queue, x: Array, places: Array, out: Array) -> None:
+    indexing.sample(queue, x, places, out, *options)
+
+
+SAMPLE = Operator[SampleOptions](
     "sample",
-    None,
-    lambda x, places, **_: like(x, shape=(*places.shape[:2], x.shape[-1])),
-    job=indexing.sample,
+    only_in_plans,
+    lambda _, x, places: like(x, shape=(*places.shape[:2], x.shape[-1])),
+    job=_sample_job,
+    inputs=("x", "places"),
     layout=Layout.C_ORDER,
 )
 
@@ -21,5 +30,50 @@ def sampled(images: Any, grid: Any, mode: str, padding: str, aligned: bool) -> A
     """PyTorch's ``grid_sample``, but `images` have their channels last."""
     batch, *plane, rank = grid.shape
     places = grid.astype(images.dtype, copy=False).reshape(batch, math.prod(plane), rank)[..., ::-1]
-    found = images._apply(SAMPLE, [images, places], {"mode": mode, "padding": padding, "aligned": aligned})
+    found = images._apply(SAMPLE, [images, places], SampleOptions(mode, padding, aligned))
     return np.moveaxis(found.reshape(batch, *plane, images.shape[-1]), -1, 1)
+
+
+def _align_job(
+    options: RoiAlignOptions, queue: Queue, x: Array, boxes: Array, images: Array, out: Array
+) -> None:
+    indexing.align_regions(queue, x, boxes, images, *options, out)
+
+
+ROI_ALIGN = Operator[RoiAlignOptions](
+    "roi_align",
+    only_in_plans,
+    lambda options, x, boxes, images: like(x, shape=(boxes.shape[0], *options.bins, x.shape[3])),
+    job=_align_job,
+    inputs=("x", "boxes", "images"),
+    layout=Layout.C_ORDER,
+)
+
+
+def _pool_regions(options: RoiPoolOptions, x: np.ndarray, boxes: np.ndarray) -> np.ndarray:
+    bins, scale = options
+
+    def spans(first: float, last: float, count: int) -> list[slice]:
+        edges = np.arange(count + 1, dtype=np.float32) * (np.float32(max(last - first + 1, 1)) / count)
+        ends = np.clip(np.array([np.floor(edges[:-1]), np.ceil(edges[1:])]) + first, 0, 2.0**62)
+        return list(map(slice, *ends.astype(np.int64)))
+
+    result = np.zeros((len(boxes), x.shape[1], *bins), x.dtype)
+    corners = np.nan_to_num(np.trunc(boxes[:, 1:] * scale + np.copysign(0.5, boxes[:, 1:])))
+    for out, image, (left, top, right, bottom) in zip(result, boxes[:, 0].astype(np.int64), corners):
+        if not 0 <= image < len(x):
+            raise IndexError(f"index {image} is out of range")
+        for (row, rows), (column, columns) in itertools.product(
+            enumerate(spans(top, bottom, bins[0])), enumerate(spans(left, right, bins[1]))
+        ):
+            if (part := x[image, :, rows, columns]).size:
+                out[:, row, column] = part.max((1, 2))
+    return result
+
+
+ROI_POOL = Operator[RoiPoolOptions](
+    "roi_pool",
+    _pool_regions,
+    lambda options, x, boxes: like(x, shape=(boxes.shape[0], x.shape[1], *options.bins)),
+    inputs=("x", "boxes"),
+)

@@ -1,7 +1,7 @@
 """Operators that move values without changing them."""
 
 import math
-from collections.abc import Callable, Container
+from collections.abc import Container
 from dataclasses import replace
 from typing import Any
 
@@ -15,9 +15,16 @@ from fastnorm.arrays.region import broadcast_shapes, broadcast_to, outline
 from fastnorm.executor.queue import NOW, Array, Queue
 from fastnorm.launch.elementwise.copies import copy
 from fastnorm.launch.indexing import gathers
-from fastnorm.operators.base import Gradients, Hlo, Layout, Operator, like, placeholder
-
-Key = tuple[Any, ...]
+from fastnorm.operators.base import Gradients, Hlo, Layout, Operator, Options, like, placeholder
+from fastnorm.operators.options import (
+    AxisOptions,
+    CastOptions,
+    GatherOptions,
+    Key,
+    KeyOptions,
+    ShapeOptions,
+    TransposeOptions,
+)
 
 
 def _stand_in(x: Any, options: Any) -> Any:
@@ -25,53 +32,60 @@ def _stand_in(x: Any, options: Any) -> Any:
     return outline(x) if lengths_in(options) else like(x)
 
 
-def _view(name: str, run: Callable[..., Any], *description: Any, **traits: Any) -> Operator:
-    return replace(Operator(name, run, *description, **traits), on_lengths=run, is_view=True, moves=True)
+def _view(operator: Operator[Options]) -> Operator[Options]:
+    return replace(operator, on_lengths=operator.run, is_view=True, moves=True)
 
 
 RESHAPE = _view(
-    "reshape",
-    lambda x, shape: x.reshape(shape),
-    lambda x, shape: like(_stand_in(x, shape).reshape(shape)),
-    lambda grad, _, x, shape: (grad.reshape(x.shape),),
-    lambda result, x, shape: x if x.shape == result.shape else x.emit("reshape", result, x),
-    job=lambda queue, x, shape, out: copy(queue, out.reshape(x.shape), x),
-    layout=Layout.C_ORDER,
+    Operator[ShapeOptions](
+        "reshape",
+        lambda options, x: x.reshape(options.shape),
+        lambda options, x: like(_stand_in(x, options.shape).reshape(options.shape)),
+        lambda _, grad, result, x: (grad.reshape(x.shape),),
+        lambda _, result, x: x if x.shape == result.shape else x.emit("reshape", result, x),
+        job=lambda _, queue, x, out: copy(queue, out.reshape(x.shape), x),
+        layout=Layout.C_ORDER,
+    )
 )
 
 TRANSPOSE = _view(
-    "transpose",
-    lambda x, axes: x.transpose(axes),
-    lambda x, axes: like(x.transpose(axes)),
-    lambda grad, _, x, axes: (grad.transpose(np.argsort(axes)),),
-    lambda result, x, axes: x.emit("transpose", result, x, permutation=axes),
+    Operator[TransposeOptions](
+        "transpose",
+        lambda options, x: x.transpose(options.axes),
+        lambda options, x: like(x.transpose(options.axes)),
+        lambda options, grad, result, x: (grad.transpose(np.argsort(options.axes)),),
+        lambda options, result, x: x.emit("transpose", result, x, permutation=options.axes),
+    )
 )
 
 
-def _lower_broadcast(result: np.ndarray, x: Hlo, shape: Shape) -> Hlo:
+def _lower_broadcast(options: ShapeOptions, result: np.ndarray, x: Hlo) -> Hlo:
+    shape = options.shape
     axes = tuple(range(len(shape) - x.ndim, len(shape)))
     return x if x.shape == shape else x.emit("broadcast_in_dim", result, x, broadcast_dimensions=axes)
 
 
 BROADCAST = _view(
-    "broadcast_to",
-    lambda x, shape: (np.broadcast_to if type(x) is np.ndarray else broadcast_to)(x, shape),
-    lambda x, shape: like(broadcast_to(like(x), shape)),
-    lambda grad, _, x, shape: (grad,),
-    _lower_broadcast,
+    Operator[ShapeOptions](
+        "broadcast_to",
+        lambda options, x: (np.broadcast_to if type(x) is np.ndarray else broadcast_to)(x, options.shape),
+        lambda options, x: like(broadcast_to(like(x), options.shape)),
+        lambda _, grad, result, x: (grad,),
+        _lower_broadcast,
+    )
 )
 
 
-def _slice_gradient(grad: np.ndarray, _: np.ndarray, x: np.ndarray, key: Key) -> Gradients:
+def _slice_gradient(options: KeyOptions, grad: np.ndarray, _: np.ndarray, x: np.ndarray) -> Gradients:
     dx = np.zeros(x.shape, grad.dtype)
-    dx[key] = grad
+    dx[options.key] = grad
     return (dx,)
 
 
-def _lower_slice(result: np.ndarray, x: Hlo, key: Key) -> Hlo:
+def _lower_slice(options: KeyOptions, result: np.ndarray, x: Hlo) -> Hlo:
     if not result.size:
         return np.broadcast_to(x.constant(0), result.shape)
-    parts = [part for part in key if part is not None]
+    parts: list[Any] = [part for part in options.key if part is not None]
     at = parts.index(Ellipsis)
     parts[at : at + 1] = [slice(None)] * (x.ndim + 1 - len(parts))
     ranges = [
@@ -93,31 +107,41 @@ def _lower_slice(result: np.ndarray, x: Hlo, key: Key) -> Hlo:
 
 # Its key has integers, slices, None and one Ellipsis, which keeps the result an array.
 SLICE = _view(
-    "slice", lambda x, key: x[key], lambda x, key: like(_stand_in(x, key)[key]), _slice_gradient, _lower_slice
+    Operator[KeyOptions](
+        "slice",
+        lambda options, x: x[options.key],
+        lambda options, x: like(_stand_in(x, options.key)[options.key]),
+        _slice_gradient,
+        _lower_slice,
+    )
 )
 
 
-def _gather(x: np.ndarray, *indices: np.ndarray, wraps: bool = True) -> np.ndarray:
-    for one in () if wraps else indices:
+def _gather(options: GatherOptions, x: np.ndarray, *indices: np.ndarray) -> np.ndarray:
+    for one in () if options.wraps else indices:
         gathers.refuse_negative(one)
     # NumPy takes a 0-d index as a plain integer, and then gives a view.
-    return x[tuple(map(np.atleast_1d, indices))].reshape(_infer_gather(x, *indices).shape)
+    return x[tuple(map(np.atleast_1d, indices))].reshape(_infer_gather(options, x, *indices).shape)
 
 
-def _gather_lengths(x: Any, *indices: np.ndarray, wraps: bool = True) -> Any:
+def _gather_lengths(options: GatherOptions, x: Any, *indices: np.ndarray) -> Any:
     """A free index takes a step, or the plan would hold for one value of it alone."""
     if any(is_free(*one.ravel()) for one in indices) or not (
-        wraps or all(np.all(one >= 0) for one in indices)
+        options.wraps or all(np.all(one >= 0) for one in indices)
     ):
         return NotImplemented
     return x[(*(one.astype(int) for one in indices), ...)]
 
 
-def _gather_job(queue: Queue, x: Array, *indices: Array, out: Array, wraps: bool = True) -> Any:
-    return gathers.gather(queue, x, indices, out, wraps) if gathers.can_gather(x, indices) else NotImplemented
+def _gather_job(options: GatherOptions, queue: Queue, x: Array, *indices: Array, out: Array) -> Any:
+    return (
+        gathers.gather(queue, x, indices, out, options.wraps)
+        if gathers.can_gather(x, indices)
+        else NotImplemented
+    )
 
 
-def _infer_gather(x: np.ndarray, *indices: np.ndarray, wraps: bool = True) -> np.ndarray:
+def _infer_gather(_: GatherOptions, x: np.ndarray, *indices: np.ndarray) -> np.ndarray:
     return placeholder(broadcast_shapes(*(one.shape for one in indices)) + x.shape[len(indices) :], x.dtype)
 
 
@@ -130,7 +154,9 @@ def _scattered(grad: np.ndarray, shape: Shape, indices: tuple[np.ndarray, ...]) 
     return sums
 
 
-def _gather_gradient(grad: np.ndarray, _: np.ndarray, x: np.ndarray, *indices: np.ndarray) -> Gradients:
+def _gather_gradient(
+    _: GatherOptions, grad: np.ndarray, result: np.ndarray, x: np.ndarray, *indices: np.ndarray
+) -> Gradients:
     others = [None] * len(indices)
     if not grad.size:
         return np.zeros(x.shape, grad.dtype), *others
@@ -147,7 +173,7 @@ def _gather_gradient(grad: np.ndarray, _: np.ndarray, x: np.ndarray, *indices: n
     return dx, *others
 
 
-def _lower_gather(result: np.ndarray, x: Hlo, *indices: Hlo, wraps: bool = True) -> Hlo:
+def _lower_gather(options: GatherOptions, result: np.ndarray, x: Hlo, *indices: Hlo) -> Hlo:
     if not result.size:
         return np.broadcast_to(x.constant(0), result.shape)
     if not x.size:
@@ -156,7 +182,7 @@ def _lower_gather(result: np.ndarray, x: Hlo, *indices: Hlo, wraps: bool = True)
     rank = result.ndim - (x.ndim - count)
     signed = [index.astype(np.int64) for index in indices]
     wrapped = [
-        np.where(index < 0, index + length, index) if wraps else index
+        np.where(index < 0, index + length, index) if options.wraps else index
         for index, length in zip(signed, x.shape)
     ]
     places = np.stack([np.broadcast_to(index, result.shape[:rank]) for index in wrapped], -1)
@@ -178,6 +204,7 @@ GATHER = Operator(
     _gather_gradient,
     _lower_gather,
     job=_gather_job,
+    inputs=("x", "*indices"),
     keeps_inputs=True,
     on_lengths=_gather_lengths,
     moves=True,
@@ -185,27 +212,29 @@ GATHER = Operator(
 )
 
 
-def _assign(x: np.ndarray, value: np.ndarray, key: Key, out: np.ndarray | None = None) -> np.ndarray:
+def _assign(
+    options: KeyOptions, x: np.ndarray, value: np.ndarray, out: np.ndarray | None = None
+) -> np.ndarray:
     if out is None:
         out = empty(x.shape, x.dtype, memory_order(x.shape, x.strides))
     if out is not x:
         copy(NOW, out, x)
-    out[key] = value
+    out[options.key] = value
     return out
 
 
-def _assign_job(queue: Queue, x: Array, value: Array, key: Key, out: Array) -> Any:
-    if any(isinstance(part, np.ndarray) for part in key):
+def _assign_job(options: KeyOptions, queue: Queue, x: Array, value: Array, out: Array) -> Any:
+    if any(isinstance(part, np.ndarray) for part in options.key):
         return NotImplemented
     if out is not x:
         copy(queue, out, x)
-    target = out[key]
+    target = out[options.key]
     return copy(queue, target, value[(0,) * (value.ndim - target.ndim) + (...,)])
 
 
-def _infer_assign(x: np.ndarray, value: np.ndarray, key: Key) -> np.ndarray:
+def _infer_assign(options: KeyOptions, x: np.ndarray, value: np.ndarray) -> np.ndarray:
     # Elements of no size take NumPy's checks at no cost in memory.
-    np.empty(x.shape, [])[key] = np.empty(value.shape, [])
+    np.empty(x.shape, [])[options.key] = np.empty(value.shape, [])
     return like(x)
 
 
@@ -217,9 +246,9 @@ def _assigned_from(shape: Shape, value_shape: Shape, key: Key) -> np.ndarray:
 
 
 def _assign_gradient(
-    grad: np.ndarray, _: np.ndarray, x: np.ndarray, value: np.ndarray, key: Key
+    options: KeyOptions, grad: np.ndarray, _: np.ndarray, x: np.ndarray, value: np.ndarray
 ) -> Gradients:
-    source = _assigned_from(x.shape, value.shape, key)
+    source = _assigned_from(x.shape, value.shape, options.key)
     changed = source >= 0
     return (
         lambda: np.where(changed, 0, grad),
@@ -227,17 +256,25 @@ def _assign_gradient(
     )
 
 
-def _lower_assign(_: np.ndarray, x: Hlo, value: Hlo, key: Key) -> Hlo:
-    source = _assigned_from(x.shape, value.shape, key)
+def _lower_assign(options: KeyOptions, _: np.ndarray, x: Hlo, value: Hlo) -> Hlo:
+    source = _assigned_from(x.shape, value.shape, options.key)
     return np.where(source >= 0, value.astype(x.dtype).reshape(-1)[source], x) if value.size else x
 
 
 ASSIGN = Operator(
-    "assign", _assign, _infer_assign, _assign_gradient, _lower_assign, job=_assign_job, overwrites=(0,)
+    "assign",
+    _assign,
+    _infer_assign,
+    _assign_gradient,
+    _lower_assign,
+    job=_assign_job,
+    inputs=("x", "value"),
+    overwrites="x",
 )
 
 
-def _infer_concatenation(*parts: np.ndarray, axis: int) -> np.ndarray:
+def _infer_concatenation(options: AxisOptions, *parts: np.ndarray) -> np.ndarray:
+    axis = options.axis
     before, after = parts[0].shape[:axis], parts[0].shape[axis + 1 :]
     if any(
         part.ndim != parts[0].ndim or (part.shape[:axis], part.shape[axis + 1 :]) != (before, after)
@@ -253,46 +290,57 @@ def _infer_concatenation(*parts: np.ndarray, axis: int) -> np.ndarray:
 
 def part_keys(parts: Any, axis: int) -> list[Key]:
     """Where each part lies in the concatenation."""
-    keys, start = [], 0
+    keys: list[Key] = []
+    start = 0
     for part in parts:
         keys.append((*[slice(None)] * axis, slice(start, start + part.shape[axis])))
         start += part.shape[axis]
     return keys
 
 
-def _join(queue: Queue, *parts: Array, axis: int, out: Array, placed: Container[int] = ()) -> Array:
+def _join(
+    options: AxisOptions, queue: Queue, *parts: Array, out: Array, placed: Container[int] = ()
+) -> Array:
     """The parts numbered in `placed` were computed where they belong in `out`."""
-    for number, (part, key) in enumerate(zip(parts, part_keys(parts, axis))):
+    for number, (part, key) in enumerate(zip(parts, part_keys(parts, options.axis))):
         if number not in placed:
             copy(queue, out[key], part)
     return out
 
 
-def _concatenate(*parts: np.ndarray, axis: int) -> np.ndarray:
-    result = _infer_concatenation(*parts, axis=axis)
+def _concatenate(options: AxisOptions, *parts: np.ndarray) -> np.ndarray:
+    result = _infer_concatenation(options, *parts)
     orders = {memory_order(one.shape, one.strides) for one in parts}
     if len(orders) > 1:
         # NumPy's choice of order, on which the bits of a later sum depend.
-        return np.concatenate(parts, axis)
-    return _join(NOW, *parts, axis=axis, out=empty(result.shape, result.dtype, orders.pop()))
+        return np.concatenate(parts, options.axis)
+    return _join(options, NOW, *parts, out=empty(result.shape, result.dtype, orders.pop()))
 
 
-def _lower_concatenation(result: np.ndarray, *parts: Hlo, axis: int) -> Hlo:
+def _lower_concatenation(options: AxisOptions, result: np.ndarray, *parts: Hlo) -> Hlo:
     return parts[0].emit(
-        "concatenate", result, *(part.astype(result.dtype) for part in parts), dimension=axis
+        "concatenate", result, *(part.astype(result.dtype) for part in parts), dimension=options.axis
     )
 
 
-CONCATENATE = Operator(
+CONCATENATE = Operator[AxisOptions](
     "concatenate",
     _concatenate,
     _infer_concatenation,
-    lambda grad, _, *parts, axis: [grad[key] for key in part_keys(parts, axis)],
+    lambda options, grad, _, *parts: [grad[key] for key in part_keys(parts, options.axis)],
     _lower_concatenation,
     job=_join,
-    on_lengths=lambda *parts, axis: np.concatenate(parts, axis),
+    inputs=("*parts",),
+    on_lengths=lambda options, *parts: np.concatenate(parts, options.axis),
     moves=True,
     joins=True,
     layout=Layout.LARGEST,
     strided=True,
+)
+
+BIT_CAST = Operator[CastOptions](
+    "bit_cast",
+    lambda options, x: x.view(options.dtype).copy(),
+    lambda options, x: like(x, options.dtype),
+    moves=True,
 )

@@ -10,7 +10,7 @@ import numpy as np
 
 from fastnorm.arrays.region import placeholder
 from fastnorm.launch.elementwise.large_arrays import of_elements
-from fastnorm.operators.base import Operator, Options, sum_to_shape
+from fastnorm.operators.base import Operator, sum_to_shape
 from fastnorm.tensor.modes import modes
 
 _numbers = itertools.count()
@@ -37,29 +37,35 @@ Source = tuple[Any, int]
 
 
 class Step:
-    __slots__ = ("inputs", "number", "operator", "options", "result", "sources")
+    __slots__ = ("inputs", "number", "operator", "options", "result", "saved", "sources")
 
     def __init__(
         self,
         operator: Operator,
-        options: Options,
+        options: Any,
         inputs: Sequence[Any],
         sources: Sequence[Source | None],
         result: Any,
+        saved: object = None,
     ) -> None:
         self.operator, self.options, self.sources, self.number = operator, options, sources, next(_numbers)
+        self.saved = saved
         modes.has_recorded = True
         self.inputs: Sequence[Any] = (
             inputs if operator.keeps_inputs else [None if one is None else _outline(one) for one in inputs]
         )
-        self.result = result if operator.keeps_result or options.get("activation") else _outline(result)
+        keeps_result = operator.keeps_result or (operator.takes_activation and options.activation)
+        self.result = result if keeps_result else _outline(result)
 
     def gradients(self, grads: dict[int, np.ndarray]) -> list[tuple[Source, np.ndarray]]:
         """Of the inputs that want one. This frees what the step saved."""
         assert self.operator.gradient is not None
         several = isinstance(self.result, tuple)
         grad = tuple(map(grads.get, range(len(self.result)))) if several else grads[0]
-        found = self.operator.gradient(grad, self.result, *self.inputs, **self.options)
+        if self.operator.saving:
+            found = self.operator.gradient(self.options, grad, self.result, *self.inputs, saved=self.saved)
+        else:
+            found = self.operator.gradient(self.options, grad, self.result, *self.inputs)
         passed = []
         for source, x, dx in zip(self.sources, self.inputs, found):
             if source is not None and dx is not None:
@@ -67,7 +73,7 @@ class Step:
                 if type(dx) is not np.ndarray or dx.shape != x.shape or dx.dtype is not x.dtype:
                     dx = np.asarray(sum_to_shape(np.asarray(dx), x.shape), x.dtype)
                 passed.append((source, dx))
-        self.inputs, self.result, self.sources, self.options = (), None, (), {}
+        self.inputs, self.result, self.sources, self.options, self.saved = (), None, (), None, None
         return passed
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -12,12 +13,13 @@ from fastnorm._platform.forks import fork_safe_lock
 from fastnorm.arrays.arguments import COMPUTE_TYPES, is_float, is_real, real_array, shaped
 from fastnorm.arrays.memory import owner_of
 from fastnorm.launch.elementwise.large_arrays import of_elements
-from fastnorm.operand.dispatch import NEVER_OPERANDS
+from fastnorm.operand.dispatch import NEVER_OPERANDS, Arguments
 from fastnorm.operand.in_place import Normalizable
 from fastnorm.operand.syntax import Operand
 from fastnorm.operand.trees import leaves_of, map_leaves
 from fastnorm.operators.base import Operator, Options
 from fastnorm.operators.elementwise import CAST
+from fastnorm.operators.options import CastOptions
 from fastnorm.operators.shapes import ASSIGN
 from fastnorm.tensor import callers, dlpack, tape
 from fastnorm.tensor.modes import modes
@@ -34,7 +36,7 @@ def fresh(array: np.ndarray, owned: bool = True, source: tape.Source | None = No
     return tensor
 
 
-def _on_arrays(named: Options) -> Options | None:
+def _on_arrays(named: Arguments) -> Arguments | None:
     """A call's arguments with arrays for Tensors, or None if it has to go through its operator."""
     if modes.watch is not None or named.get("out") is not None:
         return None
@@ -114,13 +116,13 @@ class Tensor(Normalizable):
         # An array would take the values that are assigned to it, and drop their gradients.
         return fresh(array) if is_real(array.dtype) else array
 
-    def _call(self, function: Callable[..., Any], named: Options) -> Any:
+    def _call(self, function: Callable[..., Any], named: Arguments) -> Any:
         if (arrays := _on_arrays(named)) is None:
             return NotImplemented
         result = function(**arrays)
         return tuple(map(fresh, result)) if isinstance(result, tuple) else fresh(result)
 
-    def _call_in_place(self, function: Callable[..., Any], named: Options) -> Any:
+    def _call_in_place(self, function: Callable[..., Any], named: Arguments) -> Any:
         if self._origin:
             callers.check_write(function.__name__, self._origin)
         writable = self._is_writable()
@@ -139,23 +141,31 @@ class Tensor(Normalizable):
         """Ask before putting the array anywhere, since that counts as sharing it."""
         return self._owned and modes.watch is None and is_alone(self)
 
-    def _apply(self, operator: Operator, inputs: Sequence[Any], options: Options) -> Any:
-        arrays, sources, watch = [], [], modes.watch
+    def _apply(
+        self, operator: Operator[Options], inputs: Sequence[Any], options: Options, prepared: object = None
+    ) -> Any:
+        arrays, has_sources, watch = [], False, modes.watch
         for value in inputs:
             if isinstance(value, Tensor):
                 arrays.append(value._array if watch is None else value._read())
-                sources.append(value._source)
+                has_sources = has_sources or value._source is not None
             elif isinstance(value, Operand):
-                return value._apply(operator, inputs, options)
+                return value._apply(operator, inputs, options, prepared)
             else:
                 arrays.append(value)
-                sources.append(None)
-        records = any(sources) and modes.recording
+        records, saved = has_sources and modes.recording, None
+        result: Any
         if records and operator.saving:
-            result, saved = operator.saving(*arrays, **options)
-            options = options | {"saved": saved}
+            result, saved = operator.saving(options, *arrays)
+        elif prepared is None:
+            result = operator.run(options, *arrays)
         else:
-            result = operator.run(*arrays, **options)
+            result = operator.run(options, *arrays, prepared=prepared)
+        if type(result) is np.ndarray and not records:
+            if not operator.is_view:
+                return fresh(result)
+            (whole,) = inputs
+            return fresh(result, whole._owned or root(result) is result)._as_view_of(whole)
         several = isinstance(result, tuple)
         if not several:
             result = np.asarray(result)
@@ -163,7 +173,8 @@ class Tensor(Normalizable):
         if records and (several or is_float(result.dtype)):
             if operator.gradient is None:
                 raise _no_gradient(operator.name)
-            step = tape.Step(operator, options, arrays, sources, result)
+            sources = [value._source if isinstance(value, Tensor) else None for value in inputs]
+            step = tape.Step(operator, options, arrays, sources, result, saved)
         if several:
             return tuple(
                 fresh(one, True, (step, index) if step else None) for index, one in enumerate(result)
@@ -172,7 +183,9 @@ class Tensor(Normalizable):
         made = fresh(result, not borrowed, (step, 0) if step else None)
         return made._as_view_of(inputs[0]) if operator.is_view else made
 
-    def _update(self, operator: Operator, inputs: Sequence[Any], options: Options) -> Tensor:
+    def _update(
+        self, operator: Operator[Options], inputs: Sequence[Any], options: Options, prepared: object = None
+    ) -> Tensor:
         if self._origin:
             callers.check_write(operator.name, self._origin)
         writable, dtype, alike = self._is_writable(), self._array.dtype, True
@@ -189,44 +202,45 @@ class Tensor(Normalizable):
         if (
             writable
             and alike
-            and 0 in operator.overwrites
+            and 0 in operator.overwritable
             and operator is not ASSIGN
             and inputs[0] is self
             and dtype.kind == "f"
             and not any(sources)
         ):
             # The operator's own checks are enough.
-            operator.run(*arrays, **options, out=self._array)
+            operator.run(options, *arrays, out=self._array)
             return self
         if modes.recording and self._source is not None and isinstance(self._source[0], tape.Leaf):
             raise RuntimeError(
                 f"{operator.name}: a Tensor marked requires_grad can change only under no_grad()"
             )
-        result = operator.infer(*arrays, **options)
+        result = operator.infer(options, *arrays)
         self._check_update(operator.name, result)
         records = modes.recording and any(sources) and is_float(self.dtype)
         # An input is overwritten only if no gradient needs it, and if the rest can still be read.
         if records and (operator.keeps_inputs or operator.gradient is None or result.dtype != self.dtype):
             writable = False
-        if operator is ASSIGN and inputs[1] is self:
+        if operator is ASSIGN and inputs[-1] is self:
             writable = False
         casts = operator.casts and result.dtype != dtype and np.can_cast(result.dtype, dtype, "same_kind")
         casts = casts and not records and modes.watch is None
         if casts or (writable and result.dtype == dtype):
             out = self._array if writable else np.empty_like(self._array)
-            operator.run(*arrays, **options, out=out)
+            run = operator.run if prepared is None else partial(operator.run, prepared=prepared)
+            run(options, *arrays, out=out)
             source = (tape.Step(operator, options, arrays, sources, out), 0) if records else None
             self._array, self._owned = out, True
         else:
-            made = self._apply(operator, inputs, options)
-            made = made if made.dtype == self.dtype else made._apply(CAST, (made,), {"dtype": self.dtype})
+            made = self._apply(operator, inputs, options, prepared)
+            made = made if made.dtype == self.dtype else made._apply(CAST, (made,), CastOptions(self.dtype))
             self._array, self._owned, source = made._array, True, made._source
         if modes.recording:
             self._source = source
         return self
 
     def _unsupported(
-        self, name: str, function: Callable[..., Any], arguments: Sequence[Any], keywords: Options
+        self, name: str, function: Callable[..., Any], arguments: Sequence[Any], keywords: Arguments
     ) -> Any:
         """NumPy does it, on read-only views."""
         values = leaves_of((arguments, keywords))

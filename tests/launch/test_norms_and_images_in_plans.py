@@ -13,6 +13,7 @@ from fastnorm.launch.elementwise.terms import Term
 from fastnorm.launch.pool.pooling import pool_axis
 from fastnorm.launch.resize.axes import resize_axes
 from fastnorm.operators import norms, pools
+from fastnorm.operators.options import NormOptions, PoolOptions, ResizeOptions
 from fastnorm.operators.resize import RESIZE
 
 FLOAT32 = np.dtype(np.float32)
@@ -20,18 +21,18 @@ ORDERS = [(0, 1, 2, 3), (0, 2, 3, 1), (2, 1, 0, 3)]
 SHAPES = [(2, 6, 5, 7), (1, 6, 1, 1), (1, 6, 150, 131), (1, 96, 37, 41), (1, 600, 19, 17), (3, 6, 2, 20000)]
 CHANNELS = {"eps": 1e-5, "channel_axis": 1, "activation": "silu", "negative_slope": 0.0}
 NORMS = {
-    "layer": (norms.LAYER_NORM, {"axis": -1, "eps": 1e-5}),
-    "layer over channels": (norms.LAYER_NORM, {"axis": 1, "eps": 1e-5}),
-    "layer with statistics": (norms.LAYER_NORM, {"axis": (1, 3), "eps": 1e-5, "statistics": True}),
-    "rms": (norms.RMS_NORM, {"axis": (1, 2, 3), "eps": 1e-5}),
-    "residual": (norms.ADD_LAYER_NORM, {"axis": (1, 2, 3), "eps": 1e-5}),
-    "residual over channels": (norms.ADD_RMS_NORM, {"axis": 1, "eps": 1e-5}),
-    "group": (norms.GROUP_NORM, {"num_groups": 3, **CHANNELS}),
-    "group with statistics": (norms.GROUP_NORM, {"num_groups": 2, "statistics": True, **CHANNELS}),
-    "instance": (norms.INSTANCE_NORM, CHANNELS),
-    "batch": (norms.BATCH_NORM, CHANNELS),
-    "training": (norms.BATCH_NORM_TRAIN, CHANNELS),
-    "channel": (norms.CHANNEL_NORM, {"channel_axis": 1}),
+    "layer": (norms.LAYER_NORM, NormOptions(axis=-1, eps=1e-5)),
+    "layer over channels": (norms.LAYER_NORM, NormOptions(axis=1, eps=1e-5)),
+    "layer with statistics": (norms.LAYER_NORM, NormOptions(axis=(1, 3), eps=1e-5, statistics=True)),
+    "rms": (norms.RMS_NORM, NormOptions(axis=(1, 2, 3), eps=1e-5)),
+    "residual": (norms.ADD_LAYER_NORM, NormOptions(axis=(1, 2, 3), eps=1e-5)),
+    "residual over channels": (norms.ADD_RMS_NORM, NormOptions(axis=1, eps=1e-5)),
+    "group": (norms.GROUP_NORM, NormOptions(num_groups=3, **CHANNELS)),
+    "group with statistics": (norms.GROUP_NORM, NormOptions(num_groups=2, statistics=True, **CHANNELS)),
+    "instance": (norms.INSTANCE_NORM, NormOptions(**CHANNELS)),
+    "batch": (norms.BATCH_NORM, NormOptions(**CHANNELS)),
+    "training": (norms.BATCH_NORM_TRAIN, NormOptions(**CHANNELS)),
+    "channel": (norms.CHANNEL_NORM, NormOptions(channel_axis=1)),
 }
 
 
@@ -80,8 +81,8 @@ def several(results):
 
 
 def input_shapes(operator, shape, options):
-    weights = tuple(shape[axis] for axis in norms.grouping(operator.name, shape, options).weight_axes)
-    return [shape if name in ("x", "residual") else weights for name in norms.INPUT_NAMES[operator.name]]
+    weights = tuple(shape[axis] for axis in norms.grouping(norms.NORMS[operator], shape, options).weight_axes)
+    return [shape if name in ("x", "residual") else weights for name in operator.inputs]
 
 
 @pytest.mark.parametrize("order", ORDERS, ids=str)
@@ -94,15 +95,15 @@ def test_norms_on_free_lengths_and_many_threads(name, shape, order):
     shapes = input_shapes(operator, queue.shape, options)
     regions = [queue.holding(inputs[0], queue.shape, order), *map(queue.holding, inputs[1:], shapes[1:])]
     fn.set_num_threads(1)
-    expected = several(operator.run(queue.array(regions[0]), *inputs[1:], **options))
+    expected = several(operator.run(options, queue.array(regions[0]), *inputs[1:]))
     outs = (regions[0],)
     if len(expected) > 1:
-        view, axes, _ = norms.grouping(operator.name, queue.shape, options)
+        view, axes, _ = norms.grouping(norms.NORMS[operator], queue.shape, options)
         kept = tuple(length for axis, length in enumerate(view) if axis not in axes)
         outs = tuple(queue.empty(queue.shape if one.ndim == 4 else kept, FLOAT32) for one in expected)
     fn.set_num_threads(16)
     with queue.scope.cautious():
-        operator.job(queue, *regions, out=outs if len(outs) > 1 else outs[0], **options)
+        operator.job(options, queue, *regions, out=outs if len(outs) > 1 else outs[0])
     assert not queue.scope.guards
     for out, one in zip(outs, expected):
         # An axis that only happens to be 1 may leave the groups in another order than an eager call's.
@@ -122,7 +123,7 @@ def test_norms_have_the_same_bits_on_any_team(name, shape, order):
     found = []
     for threads in (1, 7, 16):
         fn.set_num_threads(threads)
-        found.append([one.tobytes() for one in several(operator.run(x, *others, **options))])
+        found.append([one.tobytes() for one in several(operator.run(options, x, *others))])
     assert found[0] == found[1] == found[2]
 
 
@@ -136,19 +137,21 @@ def test_an_epilogue_meets_each_element_once(name, shape, order, threads):
     operands = [random(shape, seed=2), np.broadcast_to(random((shape[1], 1, 1)), shape)]
     terms = [Term("add", (0, 1), FLOAT32), Term("multiply", (3, 2), FLOAT32)]
     epilogue = Epilogue(assemble(terms, [FLOAT32] * 3, FLOAT32, epilogue=True), operands)
-    expected = (operator.run(x, *others, **options) + operands[0]) * operands[1]
+    expected = (operator.run(options, x, *others) + operands[0]) * operands[1]
     fn.set_num_threads(threads)
-    operator.job(NOW, x, *others, out=x, epilogue=epilogue, **options)
+    operator.job(options, NOW, x, *others, out=x, epilogue=epilogue)
     np.testing.assert_array_equal(x, expected)
 
 
 def resizing(**options):
     options = {"size": None, "scale": None, "mode": "bilinear", "align_corners": False, **options}
-    return RESIZE, lambda plane: resize_axes("resize", plane, **options), {}
+    return RESIZE, lambda plane: ResizeOptions(resize_axes("resize", plane, **options))
 
 
 def pooling(operator, **options):
-    return operator, lambda plane: [pool_axis(length, 3, 2, 1, 1, True) for length in plane], options
+    return operator, lambda plane: PoolOptions(
+        [pool_axis(length, 3, 2, 1, 1, True) for length in plane], **options
+    )
 
 
 IMAGES = {
@@ -164,14 +167,14 @@ IMAGES = {
 @pytest.mark.parametrize("shape", SHAPES[:5], ids=str)
 @pytest.mark.parametrize("name", IMAGES)
 def test_images_on_free_lengths_and_many_threads(name, shape, order):
-    (operator, describe, options), queue, x = IMAGES[name], Interpreter(shape), random(shape, order)
+    (operator, describe), queue, x = IMAGES[name], Interpreter(shape), random(shape, order)
     fn.set_num_threads(1)
-    expected = operator.run(x, axes=describe(shape[2:]), nhwc=False, **options)
-    options = {"axes": describe(queue.shape[2:]), "nhwc": False, **options}
-    out = queue.empty(operator.infer(placeholder(queue.shape, FLOAT32), **options).shape, FLOAT32, order)
+    expected = operator.run(describe(shape[2:]), x)
+    options = describe(queue.shape[2:])
+    out = queue.empty(operator.infer(options, placeholder(queue.shape, FLOAT32)).shape, FLOAT32, order)
     fn.set_num_threads(16)
     with queue.scope.cautious():
-        operator.job(queue, queue.holding(x, queue.shape, order), out=out, **options)
+        operator.job(options, queue, queue.holding(x, queue.shape, order), out=out)
     # All that may be asked is that a scaled length is not too long.
     assert len(queue.scope.guards) == (2 if name == "by a scale" else 0)
     np.testing.assert_allclose(queue.array(out), expected, 1e-6 * (name == "average"), equal_nan=False)
@@ -181,7 +184,7 @@ def test_images_on_free_lengths_and_many_threads(name, shape, order):
 def test_inferring_a_norm_pins_no_length(name):
     (operator, options), queue = NORMS[name], Interpreter(SHAPES[0])
     inputs = [placeholder(one, FLOAT32) for one in input_shapes(operator, queue.shape, options)]
-    assert several(operator.infer(*inputs, **options))[0].shape == queue.shape
+    assert several(operator.infer(options, *inputs))[0].shape == queue.shape
     assert not queue.scope.guards
 
 

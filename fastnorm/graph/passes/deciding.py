@@ -18,12 +18,15 @@ import numpy as np
 
 from fastnorm.arrays.arguments import is_float
 from fastnorm.graph.ir import Graph, Node, Value
+from fastnorm.operators.options import ConvOptions
+from fastnorm.operators.reductions import CUMSUM, MAX, MIN, SUM
 from fastnorm.operators.shapes import GATHER
 
 _Value = TypeVar("_Value", bound=Hashable)
+# These two hold the terms of elementwise operators.
 _ROUNDINGS = {"floor", "ceil", "rint", "round", "trunc", "floor_divide"}
 _ORDERINGS = {"less", "less_equal", "greater", "greater_equal"}
-_TOTALS = {"sum", "cumsum", "max", "min"}
+_TOTALS = {SUM, CUMSUM, MAX, MIN}
 
 
 class Role(Enum):
@@ -61,7 +64,7 @@ def role_of_cast(dtype: np.dtype) -> Role:
 
 def _carries(node: Node) -> bool:
     operator = node.operator
-    return bool(operator.term or operator.is_view or operator.moves or operator.name in _TOTALS)
+    return bool(operator.term or operator.is_view or operator.moves or operator in _TOTALS)
 
 
 def _origin(value: Value) -> tuple[Role, Sequence[Value]]:
@@ -70,7 +73,7 @@ def _origin(value: Value) -> tuple[Role, Sequence[Value]]:
         return Role.SELECTS, ()
     if value.dtype.kind in "iu" and any(is_float(one.dtype) for one in node.operands):
         return role_of_cast(value.dtype) if node.operator.term == "astype" else Role.SELECTS, node.operands
-    if node.operator.name in _ROUNDINGS:
+    if node.operator.term in _ROUNDINGS:
         return Role.ROUNDS, node.operands
     return Role.CARRIES if _carries(node) else Role.COMPUTES, node.operands
 
@@ -79,10 +82,10 @@ def mark_traced(graph: Graph) -> None:
     """Mark the nodes of a finished graph that is a whole function."""
     lengths, candidates = [], list(graph.outputs)
     for node in graph.ordered():
-        if node.operator.name in _ORDERINGS:
+        if node.operator.term in _ORDERINGS:
             candidates += node.operands
         elif node.operator is GATHER or not _carries(node):
-            lengths += [one for one in node.inputs[1:] if one and one.dtype.kind in "iu"]
+            lengths += [one for one in node.parameters if one and one.dtype.kind in "iu"]
     for value in deciding_values(_origin, lengths, candidates):
         assert value.node is not None
         value.node.decides = True
@@ -92,11 +95,11 @@ def spread_marks(graph: Graph) -> None:
     """Mark what marked nodes read floats from. Rewriting may have merged that with unmarked work."""
     for node in reversed(graph.ordered()):
         if node.decides:
-            if node.options.get("precision") == "fast":
-                node.options = node.options | {"precision": "default"}
+            if isinstance(node.options, ConvOptions) and node.options.precision == "fast":
+                node.options = node.options._replace(precision="default")
             for value in node.operands:
                 if value.node and is_float(value.dtype):
                     value.node.decides = True
-            for body in node.options.get("bodies", ()):
+            for body in node.bodies:
                 for inner in body.ordered():
                     inner.decides = True

@@ -1,69 +1,19 @@
 """Joins elementwise nodes into programs, and gives each program to the step before it if that takes one."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 
 import numpy as np
 
 from fastnorm._native.runtime._launch import MOST_AXES
-from fastnorm.arrays.arguments import FLOAT32, FLOAT64
-from fastnorm.arrays.region import broadcast_to
-from fastnorm.executor.queue import Array, Epilogue, Queue
+from fastnorm.arrays.arguments import FLOAT32, FLOAT64, NEGATIVE_SLOPE
 from fastnorm.graph.ir import Graph, Node, Value
 from fastnorm.graph.rules import folding
 from fastnorm.launch.elementwise import machine
 from fastnorm.launch.elementwise.machine import Term
-from fastnorm.operators.base import EVERY_INPUT, Layout, Operator
+from fastnorm.operators.chains import CHAIN, Chain
+from fastnorm.operators.options import ActivationOptions
 
 _ANY = np.dtype(bool)
-
-
-@dataclass(frozen=True, eq=False)
-class Chain:
-    """The terms of a program, whose operands have these dtypes."""
-
-    terms: Sequence[Term]
-    dtypes: Sequence[np.dtype]
-    compute: np.dtype
-
-    @property
-    def names(self) -> list[str]:
-        return [term.name for term in self.terms if term.name != "constant"]
-
-    def leading_with(self, operand: int) -> "Chain":
-        """That operand and the first change places."""
-        places = {0: operand, operand: 0}
-        terms = [
-            term._replace(arguments=tuple(places.get(one, one) for one in term.arguments))
-            for term in self.terms
-        ]
-        dtypes = [self.dtypes[places.get(place, place)] for place in range(len(self.dtypes))]
-        return Chain(terms, dtypes, self.compute)
-
-    def after(self, first: "Chain") -> "Chain":
-        """It takes another's result in place of its first operand. That one's further operands go last."""
-        dtypes, own = [*self.dtypes, *first.dtypes[1:]], len(self.dtypes)
-        early = [0, *range(own, len(dtypes) + len(first.terms))]
-        late = [early[-1], *range(1, own), *range(early[-1] + 1, early[-1] + 1 + len(self.terms))]
-        terms = [
-            term._replace(arguments=tuple(places[one] for one in term.arguments))
-            for chain, places in ((first, early), (self, late))
-            for term in chain.terms
-        ]
-        return Chain(terms, dtypes, self.compute)
-
-    def as_epilogue(self, operands: Sequence[Array], result: Array) -> Epilogue:
-        program = machine.assemble(self.terms, self.dtypes, self.compute, epilogue=True)
-        return Epilogue(program, [broadcast_to(one, result.shape) for one in operands])
-
-
-def _queue_chain(queue: Queue, *operands: Array, chain: Chain, out: Array) -> None:
-    machine.run_program(queue, machine.assemble(chain.terms, chain.dtypes, chain.compute), [out, *operands])
-
-
-CHAIN = Operator(
-    "elementwise", None, tuple, job=_queue_chain, layout=Layout.LARGEST, overwrites=EVERY_INPUT, strided=True
-)
 
 
 def _compute_type(node: Node) -> np.dtype | None:
@@ -111,9 +61,9 @@ class _Group:
             for value in node.operands:
                 if value not in places and value.data is not None:
                     add(value, Term("constant", (), value.dtype, value.data.item()))
-            arguments, slope = (
-                tuple(places[one] for one in node.inputs),
-                node.options.get("negative_slope", 0.01),
+            arguments = tuple(places[one] for one in node.inputs)
+            slope = (
+                node.options.negative_slope if isinstance(node.options, ActivationOptions) else NEGATIVE_SLOPE
             )
             add(node.results[0], Term(str(node.operator.term), arguments, node.results[0].dtype, slope))
         return Chain(
@@ -147,7 +97,7 @@ def _hosts(value: Value, group: _Group) -> bool:
         node
         and node.operator.takes_epilogue
         and len(node.results) == 1
-        and "epilogue" not in node.options
+        and node.epilogue is None
         and value.shape == result.shape
         and value.dtype == result.dtype == group.compute in (FLOAT32, FLOAT64)
         and all(user in group.nodes for user in value.users)
@@ -156,7 +106,6 @@ def _hosts(value: Value, group: _Group) -> bool:
 
 
 def fuse(graph: Graph) -> None:
-    """A node with an ``epilogue`` has that chain's further operands after its own inputs."""
     for group in _groups(graph.ordered()):
         last = graph.rewriting = group.nodes[0]
         # Earlier groups have been replaced since this one was found.
@@ -166,11 +115,11 @@ def fuse(graph: Graph) -> None:
         if host := next((one for one in reversed(operands) if _hosts(one, group)), None):
             assert host.node is not None
             operands.remove(host)
-            options = host.node.options | {"epilogue": group.chain([host, *operands])}
+            extended, epilogue = [*host.node.inputs, *operands], group.chain([host, *operands])
             graph.rewriting = host.node
-            (made,) = graph.append(host.node.operator, [*host.node.inputs, *operands], options, likes)
+            (made,) = graph.append(host.node.operator, extended, host.node.options, likes, epilogue)
         else:
-            (made,) = graph.append(CHAIN, operands, {"chain": group.chain(operands)}, likes)
+            (made,) = graph.append(CHAIN, operands, group.chain(operands), likes)
         graph.replace(last.results[0], made)
         graph.drop_unused([last])
     graph.rewriting = None

@@ -9,6 +9,7 @@ from fastnorm.arrays.region import NeedsCopy, Region
 from fastnorm.executor.queue import Array
 from fastnorm.graph.ir import Node, Value
 from fastnorm.operators.base import Layout
+from fastnorm.operators.options import TransposeOptions
 
 # With fewer, a pixel would fill too little of a vector.
 _FEWEST_CHANNELS_LAST = 8
@@ -93,9 +94,9 @@ class Layouts:
                 one for user in result.users if _keeps_order(user, rank) for one in user.results[0].users
             ]
             moves = [
-                user.options["axes"]
+                user.options.axes
                 for user in (*result.users, *later)
-                if user.operator.is_view and "axes" in user.options
+                if isinstance(user.options, TransposeOptions)
             ]
             choices = [tuple(range(rank)), *(axes for axes in moves if axes[-1] == rank - 1)]
             return min(
@@ -122,9 +123,8 @@ class Layouts:
                 seen.add(user)
                 result, layout = user.results[0], layout_of(user)
                 if user.operator.is_view:
-                    assert user.operator.run is not None
                     try:
-                        waiting.append((result, user.operator.run(region, **user.options)))
+                        waiting.append((result, user.operator.run(user.options, region)))
                     except NeedsCopy:
                         cost += 1
                 elif layout is Layout.CHANNELS:

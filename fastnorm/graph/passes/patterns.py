@@ -2,37 +2,51 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from enum import Enum, auto
 from typing import NamedTuple
 
 import numpy as np
 
 from fastnorm.arrays.arguments import is_float
 from fastnorm.graph.ir import Node, Value
+from fastnorm.operators.base import Operator
+from fastnorm.operators.elementwise import of_ufunc
+from fastnorm.operators.shapes import RESHAPE
 
 _SKETCHED_INPUTS = 4
-_NUMBER = "a number"
+
+
+class Leaf(Enum):
+    """In a sketch, an input that no operator made."""
+
+    NUMBER = auto()
+    OTHER = auto()
+
+
+_NUMBER, _OTHER = Leaf
 
 
 class Sketch(NamedTuple):
     """So little of a node that most are alike, yet enough to rule out most patterns."""
 
-    name: str  # of its operator
+    family: Operator | Leaf
     is_term: bool = True
     commutes: bool = True
-    inputs: tuple[str, ...] = ()  # the names of the first few
+    inputs: tuple[Operator | Leaf, ...] = ()  # what made the first few
 
 
-def sketch_of(node: Node) -> tuple[str, bool, bool, tuple[str, ...]]:
+def sketch_of(node: Node) -> tuple[Operator, bool, bool, tuple[Operator | Leaf, ...]]:
     """As a plain tuple, which is quicker to make."""
-    operator, inputs = node.operator, []
+    operator = node.operator
+    inputs: list[Operator | Leaf] = []
     for one in node.inputs[:_SKETCHED_INPUTS]:
         if one and one.node:
-            inputs.append(one.node.operator.name)
+            inputs.append(one.node.operator.family)
         else:
-            inputs.append(_NUMBER if one and one.data is not None and one.data.size == 1 else "")
-    return operator.name, bool(operator.term), operator.commutes, tuple(inputs)
+            inputs.append(_NUMBER if one and one.data is not None and one.data.size == 1 else _OTHER)
+    return operator.family, bool(operator.term), operator.commutes, tuple(inputs)
 
 
 @dataclass(slots=True)
@@ -55,19 +69,19 @@ class Pattern:
         return _Either((*getattr(self, "choices", [self]), other))
 
     def __add__(self, other: Pattern | float) -> Pattern:
-        return op("add", self, other)
+        return op(np.add, self, other)
 
     def __sub__(self, other: Pattern | float) -> Pattern:
-        return op("subtract", self, other)
+        return op(np.subtract, self, other)
 
     def __mul__(self, other: Pattern | float) -> Pattern:
-        return op("multiply", self, other)
+        return op(np.multiply, self, other)
 
     def __truediv__(self, other: Pattern | float) -> Pattern:
-        return op("divide", self, other)
+        return op(np.divide, self, other)
 
     def __pow__(self, other: float) -> Pattern:
-        return op("power", self, other)
+        return op(np.power, self, other)
 
 
 @dataclass(frozen=True, eq=False)
@@ -107,25 +121,25 @@ class _Number(Pattern):
             yield so_far
 
     def may_match(self, sketch: Sketch) -> bool:
-        return sketch.name == _NUMBER
+        return sketch.family is _NUMBER
 
 
 @dataclass(frozen=True, eq=False)
 class _Op(Pattern):
-    names: frozenset[str]
+    operators: frozenset[Operator]
     operands: tuple[Pattern, ...]
 
     def matches(self, value: Value, so_far: Bindings) -> Iterator[Bindings]:
         node = value.node
-        if node and node.operator.name in self.names and node.results[0] is value:
+        if node and node.operator.family in self.operators and node.results[0] is value:
             so_far = Bindings(so_far.named, (*so_far.inside, value))
             yield from _each(self.operands, node.inputs, so_far)
             if node.operator.commutes:
                 yield from _each(self.operands, node.inputs[::-1], so_far)
 
     def may_match(self, sketch: Sketch) -> bool:
-        return sketch.name in self.names and any(
-            all(one.may_match(Sketch(name)) for one, name in zip(self.operands, inputs))
+        return sketch.family in self.operators and any(
+            all(one.may_match(Sketch(family)) for one, family in zip(self.operands, inputs))
             for inputs in (sketch.inputs, sketch.inputs[::-1])[: 1 + sketch.commutes]
         )
 
@@ -150,10 +164,12 @@ def _each(patterns: Sequence[Pattern], values: Sequence[Value], so_far: Bindings
         yield from _each(patterns[1:], values[1:], found)
 
 
-def op(names: str, *operands: Pattern | float) -> Pattern:
-    """The first result of any of the named operators, whose first inputs match `operands`."""
+def op(operators: Operator | np.ufunc | Iterable[Operator | np.ufunc], *operands: Pattern | float) -> Pattern:
+    """The first result of any of the operators or their variants, whose first inputs match `operands`."""
+    choices = operators if isinstance(operators, Iterable) else [operators]
     return _Op(
-        frozenset(names.split()), tuple(one if isinstance(one, Pattern) else _Number(one) for one in operands)
+        frozenset(of_ufunc(choice) if isinstance(choice, np.ufunc) else choice for choice in choices),
+        tuple(operand if isinstance(operand, Pattern) else _Number(operand) for operand in operands),
     )
 
 
@@ -171,7 +187,7 @@ def is_near(value: Value, number: float) -> bool:
 
 
 def reshaped(pattern: Pattern) -> Pattern:
-    return pattern | op("reshape", pattern)
+    return pattern | op(RESHAPE, pattern)
 
 
 def scaled(pattern: Pattern, factor: float) -> Pattern:
@@ -179,8 +195,8 @@ def scaled(pattern: Pattern, factor: float) -> Pattern:
 
 
 def squared(pattern: Pattern) -> Pattern:
-    return op("square", pattern) | pattern**2.0 | pattern * pattern
+    return op(np.square, pattern) | pattern**2.0 | pattern * pattern
 
 
 def reciprocal(pattern: Pattern) -> Pattern:
-    return op("reciprocal", pattern) | op("divide", 1.0, pattern) | pattern**-1.0
+    return op(np.reciprocal, pattern) | op(np.divide, 1.0, pattern) | pattern**-1.0

@@ -2,12 +2,13 @@
 
 from collections.abc import Callable, Sequence
 from functools import lru_cache
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, overload
 
 from fastnorm.graph.ir import Node, Value
 from fastnorm.graph.passes.patterns import Bindings, Pattern, Sketch, sketch_of
 from fastnorm.graph.trace import Trace, Tracer, describe
 from fastnorm.operators.base import Operator, Options
+from fastnorm.operators.options import Activated
 from fastnorm.operators.shapes import RESHAPE
 
 # A longer search would make compile time grow faster than the graph.
@@ -37,9 +38,20 @@ class Match:
     def __getitem__(self, name: str) -> Value:
         return self.named[name]
 
-    def node(self, name: str) -> Node:
+    @overload
+    def node(self, name: str) -> Node: ...
+    @overload
+    def node(self, name: str, kind: type[Options]) -> Node[Options]: ...
+    def node(self, name: str, kind: type = object) -> Node:
+        """The node that made a named value. Its options must be of the given `kind`."""
         node = self.named[name].node
-        assert node is not None
+        assert node is not None and isinstance(node.options, kind)
+        return node
+
+    def activated(self, name: str) -> Node[Activated]:
+        """The same for a node that can apply an activation."""
+        node = self.node(name)
+        assert node.operator.takes_activation
         return node
 
     def traced(self, value: Value | None) -> Any:
@@ -54,11 +66,11 @@ class Match:
         budget = self.trace.graph.budget
         return not budget or budget.has_room(copies * sum(one.like.nbytes for one in weights))
 
-    def apply(self, operator: Operator, inputs: Sequence[Any], options: Options) -> Any:
+    def apply(self, operator: Operator[Options], inputs: Sequence[Any], options: Options) -> Any:
         inputs = [self.traced(one) if isinstance(one, Value) else one for one in inputs]
         return self.traced(self.root)._apply(operator, inputs, options)
 
-    def redo(self, node: Node, operator: Operator, inputs: Sequence[Any], options: Options) -> Any:
+    def redo(self, node: Node, operator: Operator[Options], inputs: Sequence[Any], options: Options) -> Any:
         """Build a step whose first result is returned, and whose others stand in for those of `node`."""
         made = self.apply(operator, inputs, options)
         if not isinstance(made, tuple):
@@ -67,7 +79,7 @@ class Match:
         return made[0]
 
     def _with_reshapes(self, value: Value) -> list[Value]:
-        reshapes = [one for one in self._inside if (node := one.made_by(RESHAPE)) and node.inputs[0] is value]
+        reshapes = [one for one in self._inside if (node := one.made_by(RESHAPE)) and node.source is value]
         return [value, *reshapes]
 
     def is_used_outside(self, value: Value) -> bool:
@@ -156,15 +168,15 @@ def _index(rules: tuple[Rule, ...], exact: bool) -> Callable[[Node], list[Rule]]
     """From a node to the rules that are worth a try."""
 
     @lru_cache(4096)
-    def by_root(name: str, is_term: bool) -> list[Rule]:
-        root = Sketch(name, is_term)
+    def by_root(family: Operator, is_term: bool) -> list[Rule]:
+        root = Sketch(family, is_term)
         return [one for one in rules if (one.exact or not exact) and one.pattern.may_match(root)]
 
     @lru_cache(4096)
     def fitting(sketch: tuple[Any, ...]) -> list[Rule]:
         return [one for one in by_root(*sketch[:2]) if one.pattern.may_match(Sketch(*sketch))]
 
-    return lambda node: by_root(node.operator.name, bool(node.operator.term)) and fitting(sketch_of(node))
+    return lambda node: by_root(node.operator.family, bool(node.operator.term)) and fitting(sketch_of(node))
 
 
 def rewrite(trace: Trace, rules: Sequence[Rule]) -> list[str]:

@@ -35,17 +35,14 @@ class ExactPlan:
         }
         held = self._peak = 0
         for node in nodes:
-            options, dying = (
-                node.options,
-                [one for one in (*node.operands, *node.results) if last[one] is node],
-            )
+            dying = [one for one in (*node.operands, *node.results) if last[one] is node]
+            run = partial(node.operator.run, node.options)
             if preparation := node.prepare(None):
                 self._preparations.append(preparation)
-                options = options | {"prepared": preparation.prepared}
-            assert node.operator.run is not None
-            self._calls.append(_Call(partial(node.operator.run, **options), node.inputs, node.results, dying))
+                run = partial(run, prepared=preparation.prepared)
+            self._calls.append(_Call(run, node.inputs, node.results, dying))
             if node.operator.is_view:
-                labels.alias(node.results[0], node.inputs[0])
+                labels.alias(node.results[0], node.source)
             else:
                 labels.add(node, ())
             held += sum(map(_own_bytes, node.results))

@@ -13,27 +13,56 @@ from fastnorm.arrays.memory import channels_last, order_of
 from fastnorm.executor.queue import Array
 from fastnorm.graph.ir import Node, Value
 from fastnorm.graph.passes.patterns import scalar
+from fastnorm.launch.conv.geometry import Geometry
+from fastnorm.operators.chains import Chain
+from fastnorm.operators.fused_attention import AttentionOptions
+from fastnorm.operators.norms import NORMS, Span
+from fastnorm.operators.options import (
+    Activated,
+    AxisOptions,
+    BytePoolOptions,
+    ConvOptions,
+    ImageResizeOptions,
+    IntegerProductOptions,
+    NormOptions,
+    ReduceOptions,
+    TransposeOptions,
+)
 from fastnorm.runtime.budget import in_bytes
 
 
-def _options(node: Node) -> Iterator[str]:
-    options = node.options
-    if geometry := options.get("geometry"):
-        sizes, strides, dilations, _ = zip(*geometry.windows)
-        yield "x".join(map(str, sizes))
-        yield from (
-            f"{name}={one}" for name, one in (("stride", strides), ("dilation", dilations)) if max(one) > 1
-        )
-        yield from [f"groups={geometry.groups}"] * (geometry.groups > 1)
-    yield from ["residual"] * bool(node.operator.prepare and 3 in node.operator.overwrites and node.inputs[3])
-    names = ["num_groups", "axis", "channel_axis", "activation"] + ["axes"] * ("nhwc" not in options)
-    yield from (f"{name}={options[name]}" for name in names if options.get(name) is not None)
-    if "eps" in options:
-        yield f"eps={options['eps']:g}"
-    if options.get("on_scores"):
-        yield f"{'+'.join(options['on_scores'].names)} on the scores"
-    if "epilogue" in options:
-        yield f"then {'+'.join(options['epilogue'].names)}"
+def _geometry_notes(geometry: Geometry) -> Iterator[str]:
+    sizes, strides, dilations, _ = zip(*geometry.windows)
+    yield "x".join(map(str, sizes))
+    yield from (
+        f"{name}={one}" for name, one in (("stride", strides), ("dilation", dilations)) if max(one) > 1
+    )
+    yield from [f"groups={geometry.groups}"] * (geometry.groups > 1)
+
+
+def _notes(node: Node) -> Iterator[str]:
+    options: object = node.options
+    norm = NORMS.get(node.operator)
+    if isinstance(options, ConvOptions | IntegerProductOptions) and options.geometry:
+        yield from _geometry_notes(options.geometry)
+    if node.operator.overwrites == "residual" and node.optional("residual"):
+        yield "residual"
+    if norm and isinstance(options, NormOptions):
+        yield from [f"num_groups={options.num_groups}"] * (norm.span is Span.GROUP)
+        yield f"axis={options.axis}" if norm.span is Span.AXES else f"channel_axis={options.channel_axis}"
+    if isinstance(options, Activated) and options.activation:
+        yield f"activation={options.activation}"
+    match options:
+        case AxisOptions():
+            yield f"axis={options.axis}"
+        case ReduceOptions() | TransposeOptions() | BytePoolOptions() | ImageResizeOptions():
+            yield f"axes={options.axes}"
+        case NormOptions() if norm and norm.has_eps:
+            yield f"eps={options.eps:g}"
+        case AttentionOptions() if options.on_scores:
+            yield f"{'+'.join(options.on_scores.names)} on the scores"
+    if node.epilogue:
+        yield f"then {'+'.join(node.epilogue.names)}"
 
 
 class Label(NamedTuple):
@@ -92,9 +121,9 @@ class Labels:
         self.labels[number].notes.append(text)
 
     def add(self, node: Node, outs: Sequence[Array], note: str | None = None, name: str | None = None) -> int:
-        notes, name = list(_options(node)), name or node.operator.name
-        if chain := node.options.get("chain"):
-            name = "+".join(chain.names)
+        notes, name = list(_notes(node)), name or node.operator.name
+        if isinstance(node.options, Chain):
+            name = "+".join(node.options.names)
         if outs and outs[0].ndim > 3 and order_of(outs[0]) == channels_last(outs[0].ndim):
             notes.append("channels-last")
         head = f"{self._indent}{name} {', '.join(self._name(value) for value in node.inputs if value)}"

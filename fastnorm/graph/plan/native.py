@@ -39,7 +39,7 @@ def _optimize(graph: Graph) -> list[str]:
     refusals += rewrite(Trace(graph), attention.RULES)
     spread_marks(graph)
     for node in graph.ordered():
-        refusals += [one for body in node.options.get("bodies", ()) for one in _optimize(body)]
+        refusals += [one for body in node.bodies for one in _optimize(body)]
     return refusals
 
 

@@ -22,9 +22,10 @@ from fastnorm.graph.plan.explain import Labels
 from fastnorm.graph.weights import constants
 from fastnorm.launch.elementwise.copies import copy
 from fastnorm.launch.elementwise.machine import run_program
-from fastnorm.operators.base import Layout, Operator, Options
+from fastnorm.operators.base import Layout
 from fastnorm.operators.elementwise import CAST
-from fastnorm.operators.shapes import Key, part_keys
+from fastnorm.operators.options import CastOptions, Key
+from fastnorm.operators.shapes import part_keys
 from fastnorm.runtime.precision import without_fast
 
 # Of concatenations within concatenations.
@@ -33,18 +34,17 @@ _HIGHEST_NESTING = 64
 
 @np.errstate(all="ignore")
 def _in_numpy(
-    operator: Operator, options: Options, results: int, arrays: list[Any], numbers: list[int]
+    run: Callable[..., Any], casts: bool, options: object, results: int, arrays: list[Any], numbers: list[int]
 ) -> None:
     """The step of an operator that has no Job for its inputs."""
-    assert operator.run is not None
     if numbers:
         values = iter(numbers)
         options = map_lengths(lambda _: next(values), options)
     inputs, outs = arrays[:-results], arrays[-results:]
-    if operator.casts:
-        operator.run(*inputs, **options, out=outs[0])
+    if casts:
+        run(options, *inputs, out=outs[0])
         return
-    found = operator.run(*inputs, **options)
+    found = run(options, *inputs)
     for out, result in zip(outs, found if isinstance(found, tuple) else [found]):
         out[...] = result
 
@@ -67,7 +67,7 @@ def _is_read_with_gaps(value: Value, region: Region) -> bool:
         for user in value.users:
             if user.operator.is_view:
                 try:
-                    waiting.append((user.results[0], user.operator.run(region, **user.options)))
+                    waiting.append((user.results[0], user.operator.run(user.options, region)))
                 except NeedsCopy:
                     return False
             elif not user.operator.strided:
@@ -118,10 +118,10 @@ class Schedule:
         is_alone = _fills_buffer(array) and all(one.buffer is not array.buffer for one in others)
         if is_alone and lies_in(array, array.dtype, order):
             return array
-        node = Node(CAST, [value], {"dtype": value.dtype}, (0, 0))
+        node = Node(CAST, [value], CastOptions(value.dtype), (0, 0))
         node.results, out = [Value(value.like)], self._recorder.empty(value.shape, value.dtype, order)
         self._recorder.source = Source(self._labels.add(node, [out], name="copy"))
-        self._queue(node, [array], [out], {"dtype": value.dtype})
+        self._queue(node, [array], [out])
         return out
 
     def _array(self, value: Value) -> Array:
@@ -159,10 +159,9 @@ class Schedule:
         )
         inputs = [value and self._array(value) for value in node.inputs]
         if operator.is_view:
-            assert operator.run is not None
             try:
-                self._place(result, operator.run(as_region(inputs[0]), **node.options))
-                self._labels.alias(result, node.inputs[0])
+                self._place(result, operator.run(node.options, as_region(inputs[0])))
+                self._labels.alias(result, node.source)
                 return
             except NeedsCopy:
                 pass
@@ -172,8 +171,7 @@ class Schedule:
             self._place(value, self._recorder.empty(value.shape, value.dtype, order), is_new=True)
         outs = [self._places[value] for value in node.results]
         number = self._labels.add(node, outs, note)
-        options = node.options | ({"placed": self._placed_parts[node]} if node in self._placed_parts else {})
-        if not self._queue(node, inputs, outs, options):
+        if not self._queue(node, inputs, outs):
             self._labels.note(number, "in NumPy")
 
     def _place_shared(self, node: Node, inputs: Sequence[Array | None]) -> str | None:
@@ -202,7 +200,7 @@ class Schedule:
         else:
             region = self._places[whole]
         if joiner not in self._part_keys:
-            self._part_keys[joiner] = part_keys(joiner.inputs, joiner.options["axis"])
+            self._part_keys[joiner] = part_keys(joiner.inputs, joiner.options.axis)
         piece = region[self._part_keys[joiner][place]]
         strided = node.operator.strided and _is_read_with_gaps(part, piece)
         if not (lies_in(piece, part.dtype, order) or (strided and order_of(piece)[-1] == order[-1])):
@@ -214,8 +212,8 @@ class Schedule:
         return True
 
     def _dying_input(self, node: Node, inputs: Sequence[Array], order: Order) -> Region | None:
-        result, own = node.results[0], len(node.inputs) - _epilogue_operands(node)
-        places = [place for place in range(own) if place in node.operator.overwrites]
+        result, own = node.results[0], node.own_count
+        places = [place for place in range(own) if place in node.operator.overwritable]
         for value, array in ((node.inputs[place], inputs[place]) for place in places):
             if (
                 _fills_buffer(array)
@@ -227,32 +225,34 @@ class Schedule:
                 return array
         return None
 
-    def _queue(self, node: Node, inputs: list[Any], outs: Sequence[Region], options: Options) -> bool:
+    def _queue(self, node: Node, inputs: list[Any], outs: Sequence[Region]) -> bool:
         """Returns False if NumPy will have to do it."""
-        operator, own = node.operator, len(inputs) - _epilogue_operands(node)
+        operator, options, own = node.operator, node.options, node.own_count
         if all(out.size == 0 for out in outs):
             return True
-        options = dict(options)
-        if "epilogue" in options:
-            options["epilogue"] = options["epilogue"].as_epilogue(inputs[own:], outs[0])
-        if operator.has_bodies:
-            options["bodies"] = [self._body(graph) for graph in options["bodies"]]
+        # What the plan adds to the operator's Job, by keyword.
+        added: dict[str, object] = {}
+        if epilogue := node.epilogue and node.epilogue.as_epilogue(inputs[own:], outs[0]):
+            added["epilogue"] = epilogue
+        if node.bodies:
+            added["bodies"] = [self._body(graph) for graph in node.bodies]
+        if node in self._placed_parts:
+            added["placed"] = self._placed_parts[node]
         if preparation := node.prepare(self._graph.budget):
             self._preparations.append(preparation)
-            options["prepared"] = preparation.prepared
+            added["prepared"] = preparation.prepared
         arrays = [one for one in (*inputs, *outs) if one is not None]
         is_rare = any(one.ndim > MOST_AXES or (one.size == 0 and not operator.joins) for one in arrays)
-        if operator.job and not (is_rare and operator.run):
+        if operator.job and not (is_rare and operator.runs_eagerly):
             out = tuple(outs) if len(outs) > 1 or operator.has_bodies else outs[0]
-            if operator.job(self._recorder, *inputs[:own], **options, out=out) is not NotImplemented:
+            if operator.job(options, self._recorder, *inputs[:own], **added, out=out) is not NotImplemented:
                 if preparation and self._graph.shelf and (unpack := preparation.prepared.unpacker()):
-                    self._graph.shelf.drop(inputs[1], unpack)
+                    self._graph.shelf.drop(inputs[operator.inputs.index(operator.packs[0])], unpack)
                 return True
-        epilogue = options.pop("epilogue", None)
-        options.pop("placed", None)
         # Room for what NumPy allocates, so that it counts.
         room = [] if operator.casts else [self._recorder.empty(out.shape, out.dtype) for out in outs]
-        run = partial(_in_numpy, operator, options, len(outs))
+        eager = partial(operator.run, prepared=preparation.prepared) if preparation else operator.run
+        run = partial(_in_numpy, eager, operator.casts, options, len(outs))
         self._recorder.call(run, [*inputs[:own], *outs], lengths_in(options), room)
         if epilogue:
             run_program(self._recorder, epilogue.program, [outs[0], *epilogue.operands])
@@ -260,7 +260,3 @@ class Schedule:
 
     def _body(self, graph: Graph) -> Callable[..., list[Array]]:
         return Schedule(graph, self._recorder, self._labels.inner(), self._preparations, {}).record
-
-
-def _epilogue_operands(node: Node) -> int:
-    return len(node.options["epilogue"].dtypes) - 1 if "epilogue" in node.options else 0

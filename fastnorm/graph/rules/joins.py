@@ -7,6 +7,8 @@ from fastnorm.graph.ir import Value
 from fastnorm.graph.passes.patterns import op
 from fastnorm.graph.passes.rewrite import Match, Rule
 from fastnorm.graph.rules.norms import as_arithmetic
+from fastnorm.operators.norms import BATCH_NORM
+from fastnorm.operators.options import AxisOptions, NormOptions
 from fastnorm.operators.shapes import CONCATENATE, SLICE
 
 
@@ -14,7 +16,8 @@ def span_of(part: Value, axis: int) -> tuple[Value, Any, Any] | None:
     """What it is cut from along this axis alone, and where it starts and stops."""
     if not (node := part.made_by(SLICE)):
         return None
-    source, key = node.inputs[0], list(node.options["key"])
+    source = node.source
+    key: list[Any] = list(node.options.key)
     if not all(one is Ellipsis or (isinstance(one, slice) and one.step in (None, 1)) for one in key):
         return None
     if any(a != b for one, (a, b) in enumerate(zip(part.shape, source.shape)) if one != axis):
@@ -27,8 +30,8 @@ def span_of(part: Value, axis: int) -> tuple[Value, Any, Any] | None:
 
 def _rejoined(match: Match) -> Any:
     """Neighbouring pieces of one array, as after a split, are one part."""
-    join = match.node("join")
-    axis, parts = join.options["axis"], join.inputs[:1]
+    join = match.node("join", AxisOptions)
+    axis, parts = join.options.axis, join.inputs[:1]
     for part in join.inputs[1:]:
         a, b = span_of(parts[-1], axis), span_of(part, axis)
         if a and b and a[0] is b[0] and a[2] == b[1]:
@@ -42,7 +45,7 @@ def _rejoined(match: Match) -> Any:
 
 def _grown(match: Match) -> Any:
     """In a dense block each concatenation is the one before it, and one more part."""
-    join = match.node("join")
+    join = match.node("join", AxisOptions)
     parts = join.inputs
     while earlier := [
         one
@@ -59,11 +62,11 @@ def _grown(match: Match) -> Any:
 
 def _norm_of_part(match: Match) -> Any:
     """The norm's kernel needs a dense input, which would keep this one out of its concatenation."""
-    norm = match.node("norm")
-    return as_arithmetic(match, norm) if any(one.operator.joins for one in norm.inputs[0].users) else None
+    norm = match.node("norm", NormOptions)
+    return as_arithmetic(match, norm) if any(one.operator.joins for one in norm.source.users) else None
 
 
-_join = op("concatenate").named("join")
+_join = op(CONCATENATE).named("join")
 RULES = [Rule(_join, _rejoined), Rule(_join, _grown)]
 # Once it is known which concatenations are parts of others.
-NORM_RULES = [Rule(op("batch_norm").named("norm"), _norm_of_part)]
+NORM_RULES = [Rule(op(BATCH_NORM).named("norm"), _norm_of_part)]

@@ -4,7 +4,7 @@ import math
 from functools import reduce
 from itertools import accumulate, compress
 from operator import add
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 
@@ -16,29 +16,33 @@ from fastnorm.graph.ir import Node, Value
 from fastnorm.graph.passes.patterns import op
 from fastnorm.graph.passes.rewrite import Match, Rule
 from fastnorm.graph.rules import folding
-from fastnorm.graph.rules.norms import UNACTIVATED, activated
+from fastnorm.graph.rules.norms import activated
 from fastnorm.graph.trace import Tracer
 from fastnorm.launch.conv.geometry import POINT
 from fastnorm.launch.images import caller_axes, kernel_axes
 from fastnorm.launch.matmul.products import matmul
 from fastnorm.operators.convolutions import CONV
 from fastnorm.operators.elementwise import ACTIVATIONS
+from fastnorm.operators.options import ConvOptions, LinearOptions, PoolOptions, ResizeOptions
+from fastnorm.operators.pools import AVG_POOLS
 from fastnorm.operators.products import LINEAR
 from fastnorm.operators.resize import RESIZE
 from fastnorm.operators.shapes import CONCATENATE, RESHAPE, TRANSPOSE
 from fastnorm.runtime.precision import effective
 
+_Layer = TypeVar("_Layer", bound=ConvOptions | LinearOptions)
 # In multiply-adds for each element: writing a resize or a pool, and adding one to a sum.
 _RESAMPLING_COST, _SUM_COST = 30, 15
 # With fewer rows, multiplying two layers' weights would not repay its time.
 _FEWEST_MERGED_ROWS = 64
 
 
-def _may_change(match: Match, layer: Node) -> bool:
+def _may_change(match: Match, layer: Node[_Layer]) -> bool:
     """Whether its sums may be reordered, and there is room for new weights."""
     x, weight, bias, _ = layer.inputs
+    precision = layer.options.precision if isinstance(layer.options, ConvOptions) else "default"
     return (
-        effective(layer.options.get("precision", "default")) != "high"
+        effective(precision) != "high"
         and {x.dtype, weight.dtype, match.root.dtype} in ({FLOAT32}, {FLOAT64})
         and all(one is None or one.data is not None for one in (weight, bias))
         and match.has_room(weight)
@@ -47,9 +51,9 @@ def _may_change(match: Match, layer: Node) -> bool:
     )
 
 
-def _mixes_channels(match: Match, layer: Node) -> bool:
-    if layer.operator is CONV:
-        windows, after, _, _, groups = layer.options["geometry"]
+def _mixes_channels(match: Match, layer: Node[_Layer]) -> bool:
+    if isinstance(layer.options, ConvOptions):
+        windows, after, _, _, groups = layer.options.geometry
         if any((one.size, one.stride, one.padding) != (1, 1, 0) for one in windows):
             return False
         if groups != 1 or after != (0, 0):
@@ -57,28 +61,28 @@ def _mixes_channels(match: Match, layer: Node) -> bool:
     return _may_change(match, layer)
 
 
-def _is_linear(layer: Node) -> bool:
-    return not (layer.options["activation"] or layer.inputs[3])
+def _is_linear(layer: Node[_Layer]) -> bool:
+    return not (layer.options.activation or layer.optional("residual"))
 
 
 def _is_private(value: Value) -> bool:
     return sum(map(len, value.users.values())) == 1
 
 
-def _mixed(match: Match, conv: Node, x: Any, weight: np.ndarray, *added: Any, **options: Any) -> Any:
-    geometry = conv.options["geometry"]._replace(windows=(POINT, POINT), channels=weight.shape[1])
+def _mixed(match: Match, options: ConvOptions, x: Any, weight: np.ndarray, *added: Any) -> Any:
+    geometry = options.geometry._replace(windows=(POINT, POINT), channels=weight.shape[1])
     inputs = x, match.trace.graph.made(weight), *added
-    return match.apply(CONV, inputs, conv.options | {"geometry": geometry} | options)
+    return match.apply(CONV, inputs, options._replace(geometry=geometry))
 
 
-def _is_better_resized_last(part: Value, conv: Node) -> bool:
-    resize, nhwc = part.made_by(RESIZE), conv.options["nhwc"]
-    if not (resize and _is_private(part) and resize.options["nhwc"] == nhwc):
+def _is_better_resized_last(part: Value, conv: Node[ConvOptions]) -> bool:
+    resize, nhwc = part.made_by(RESIZE), conv.options.nhwc
+    if not (resize and _is_private(part) and resize.options.nhwc == nhwc):
         return False
-    if resize.inputs[0].dtype != conv.inputs[0].dtype:
+    if resize.source.dtype != conv.source.dtype:
         return False
-    channels, outputs = nominal(part.shape[3 if nhwc else 1]), conv.options["geometry"].outputs
-    spared = 1 - nominal(resize.inputs[0].like.size) / max(nominal(part.like.size), 1)
+    channels, outputs = nominal(part.shape[3 if nhwc else 1]), conv.options.geometry.outputs
+    spared = 1 - nominal(resize.source.like.size) / max(nominal(part.like.size), 1)
     gain = channels * (outputs * spared + _RESAMPLING_COST)
     return spared > 0 and gain > outputs * (_RESAMPLING_COST + _SUM_COST)
 
@@ -93,16 +97,16 @@ def _headroom(weight: np.ndarray) -> float:
 
 def _before_resizes(match: Match) -> Any:
     """Of images that were enlarged and perhaps joined, as in a feature pyramid."""
-    conv = match.node("conv")
-    (x, weight, bias, residual), axis = conv.inputs, 3 if conv.options["nhwc"] else 1
+    conv = match.node("conv", ConvOptions)
+    (x, weight, bias, residual), axis = conv.inputs, 3 if conv.options.nhwc else 1
     join = x.made_by(CONCATENATE)
-    parts = join.inputs if join and join.options["axis"] == axis and _is_private(x) else [x]
+    parts = join.inputs if join and join.options.axis == axis and _is_private(x) else [x]
     moved = [_is_better_resized_last(one, conv) for one in parts]
-    if not any(moved) or (all(moved) and conv.options["activation"] not in (None, *ACTIVATIONS)):
+    if not any(moved) or (all(moved) and conv.options.activation not in (None, *ACTIVATIONS)):
         return None
     if not _mixes_channels(match, conv) or any(one.dtype != x.dtype for one in parts):
         return None
-    picks = all(axis.rounding for part in compress(parts, moved) for axis in part.node.options["axes"])
+    picks = all(axis.rounding for part in compress(parts, moved) for axis in part.node.options.axes)
     headroom = 1.0 if picks else _headroom(weight.data)
     shrunk = folding.scaled_within_range(weight.data, 1 / headroom, x.dtype)
     if shrunk is None or folding.is_extreme(headroom):
@@ -116,7 +120,9 @@ def _before_resizes(match: Match) -> Any:
         filters = (shrunk if moves else weight.data)[:, start:end]
         if moves:
             # A resize's weights sum to 1, so it keeps a bias.
-            small = _mixed(match, conv, part.node.inputs[0], filters.copy(), bias, None, **UNACTIVATED)
+            small = _mixed(
+                match, conv.options._replace(activation=None), part.node.source, filters.copy(), bias, None
+            )
             terms, bias = [*terms, match.apply(RESIZE, [small], part.node.options)], None
         else:
             rest, rest_weights = [*rest, match.traced(part)], [*rest_weights, filters]
@@ -124,46 +130,46 @@ def _before_resizes(match: Match) -> Any:
     total = total if headroom == 1 else total * headroom
     total = total + match.traced(residual) if residual else total
     if rest:
-        return _mixed(match, conv, np.concatenate(rest, axis), np.concatenate(rest_weights, 1), None, total)
+        return _mixed(
+            match, conv.options, np.concatenate(rest, axis), np.concatenate(rest_weights, 1), None, total
+        )
     return activated(match, total, conv.options)
 
 
 def _repeated_pixel(match: Match) -> Any:
-    resize = match.node("resize")
-    x = resize.inputs[0]
-    if x.dtype != match.root.dtype or any(one.length != 1 for one in resize.options["axes"]):
+    resize = match.node("resize", ResizeOptions)
+    x = resize.source
+    if x.dtype != match.root.dtype or any(one.length != 1 for one in resize.options.axes):
         return None
     return np.broadcast_to(match.traced(x), match.root.shape)
 
 
 def _after_pool(match: Match) -> Any:
-    conv, pool = match.node("conv"), match.node("pool")
+    conv, pool = match.node("conv", ConvOptions), match.node("pool", PoolOptions)
     if not (_mixes_channels(match, conv) and _is_linear(conv)):
         return None
     # Zeros that count in the average would thin the bias.
-    if pool.options["count_include_pad"] and any(
-        one.padding or one.padding_after for one in pool.options["axes"]
-    ):
+    if pool.options.count_include_pad and any(one.padding or one.padding_after for one in pool.options.axes):
         return None
-    channels, outputs = conv.options["geometry"][2:4]
+    channels, outputs = conv.options.geometry[2:4]
     spared = 1 - nominal(match.root.like.size) / max(nominal(match["conv"].like.size), 1)
-    if pool.options["nhwc"] != conv.options["nhwc"] or spared <= 0:
+    if pool.options.nhwc != conv.options.nhwc or spared <= 0:
         return None
     if channels * outputs * spared < (channels - outputs) * _RESAMPLING_COST:
         return None
     # A window's sum may overflow in a channel that a weight of 0 leaves out.
-    if not conv.inputs[1].data.all():
+    if not np.asarray(conv.input("weight").data).all():
         return None
-    pooled = match.apply(pool.operator, conv.inputs[:1], pool.options)
-    return match.apply(CONV, [pooled, *conv.inputs[1:]], conv.options)
+    pooled = match.apply(pool.operator, [conv.source], pool.options)
+    return match.apply(CONV, conv.inputs_with(x=pooled), conv.options)
 
 
-def _linear_behind(x: Value, is_last: bool) -> Node | None:
+def _linear_behind(x: Value, is_last: bool) -> Node[LinearOptions] | None:
     """The linear layer whose rows are those of x, in order. x has the channels last, or on axis 1."""
     views, value = [], x
     while value.node and value.node.operator in (RESHAPE, TRANSPOSE) and _is_private(value):
         views.append(value.node)
-        value = value.node.inputs[0]
+        value = value.node.source
     if not (
         value.made_by(LINEAR) and _is_private(value) and value.shape[-1] == x.shape[-1 if is_last else 1]
     ):
@@ -171,7 +177,7 @@ def _linear_behind(x: Value, is_last: bool) -> Node | None:
     region = Region(value.shape, value.dtype, dense_strides(value.shape, value.dtype.itemsize), value)
     try:
         for view in reversed(views):
-            region = view.operator.run(region, **view.options)
+            region = view.operator.run(view.options, region)
     except NeedsCopy:
         return None
     order = tuple(range(region.ndim)) if is_last else channels_last(region.ndim)
@@ -180,9 +186,9 @@ def _linear_behind(x: Value, is_last: bool) -> Node | None:
 
 def _merged(match: Match) -> Any:
     """Two layers with nothing between them are one, where that has fewer weights."""
-    second = match.node("layer")
+    second: Node[ConvOptions | LinearOptions] = match.node("layer")
     x, weight, bias, residual = second.inputs
-    is_last = second.operator is LINEAR or second.options["nhwc"]
+    is_last = isinstance(second.options, LinearOptions) or second.options.nhwc
     first = _linear_behind(x, is_last)
     if not (first and _is_linear(first) and _mixes_channels(match, second) and _may_change(match, first)):
         return None
@@ -207,15 +213,17 @@ def _merged(match: Match) -> Any:
         *map(match.trace.graph.made, numbers),
         added if added is None else caller_axes(added, not is_last),
     )
-    made = match.apply(LINEAR, inputs, {name: second.options[name] for name in UNACTIVATED})
+    made = match.apply(
+        LINEAR, inputs, LinearOptions(second.options.activation, second.options.negative_slope)
+    )
     return kernel_axes(made, not is_last)
 
 
-_conv = op("conv2d").named("conv")
+_conv = op(CONV).named("conv")
 RULES = [
     Rule(_conv, _before_resizes),
-    Rule(op("avg_pool2d", _conv).named("pool"), _after_pool),
-    Rule(op("linear conv2d").named("layer"), _merged),
+    Rule(op(AVG_POOLS[2], _conv).named("pool"), _after_pool),
+    Rule(op((LINEAR, CONV)).named("layer"), _merged),
 ]
 # Once the convolutions that can have gone before it.
-BROADCASTING_RULES = [Rule(op("resize").named("resize"), _repeated_pixel)]
+BROADCASTING_RULES = [Rule(op(RESIZE).named("resize"), _repeated_pixel)]

@@ -9,7 +9,9 @@ from fastnorm.graph.ir import Node, Value
 from fastnorm.graph.passes.patterns import Capture, op, scalar
 from fastnorm.graph.passes.rewrite import Match, Rule
 from fastnorm.graph.rules.folding import has_exact_sums
-from fastnorm.operators.products import KERNEL_MATMUL, LINEAR
+from fastnorm.operators.options import TransposeOptions
+from fastnorm.operators.products import KERNEL_MATMUL, LINEAR, MATMUL
+from fastnorm.operators.shapes import BROADCAST, RESHAPE, TRANSPOSE
 
 
 def _by_group(match: Match) -> Any:
@@ -26,13 +28,17 @@ def _by_group(match: Match) -> Any:
         return None
     right = match.traced(shared)
     if "swapped" in match:
-        if match.node("swapped").options["axes"] != (*range(len(heads)), len(heads) + 1, len(heads)):
+        if match.node("swapped", TransposeOptions).options.axes != (
+            *range(len(heads)),
+            len(heads) + 1,
+            len(heads),
+        ):
             return None
         right = right.mT
     if left.shape[:2] != (batch, groups * copies):
         return None
     by_group = match.traced(left).reshape(batch, groups, copies, *left.shape[2:])
-    return match.apply(KERNEL_MATMUL, (by_group, right), {})
+    return match.apply(KERNEL_MATMUL, (by_group, right), None)
 
 
 def _scale_on_the_left(match: Match) -> Any:
@@ -54,9 +60,9 @@ def _is_plain_linear(node: Node, x: Value) -> bool:
     """Arithmetic after it is better off as its epilogue."""
     return (
         node.operator is LINEAR
-        and node.inputs[0] is x
-        and not (node.options["activation"] or node.inputs[3])
-        and all(one is None or one.data is not None for one in node.inputs[1:3])
+        and node.source is x
+        and not (node.options.activation or node.optional("residual"))
+        and node.has_constant_weights
         and not all(user.operator.term for user in node.results[0].users)
     )
 
@@ -67,10 +73,10 @@ def _side_by_side(match: Match) -> Any:
     layers = sorted((one for one in x.users if _is_plain_linear(one, x)), key=lambda one: one.position)
     if len(layers) < 2 or layers[0] is not match.root.node:
         return None
+    weights, biases = zip(*(layer.weights for layer in layers))
     # How a product is summed depends on all its weights, and a table of integers must stay exact.
-    if any(has_exact_sums(one.inputs[1].data) for one in layers):
+    if any(has_exact_sums(weight.data) for weight in weights):
         return None
-    weights, biases = zip(*(one.inputs[1:3] for one in layers))
     if not match.has_room(*weights):
         return None
     weight = graph.made(np.concatenate([one.data for one in weights]))
@@ -86,20 +92,20 @@ def _side_by_side(match: Match) -> Any:
     return results[0]
 
 
-_heads = op("reshape", op("broadcast_to", Capture("shared")).named("repeated")).named("heads")
-_swapped = op("transpose", _heads).named("swapped")
+_heads = op(RESHAPE, op(BROADCAST, Capture("shared")).named("repeated")).named("heads")
+_swapped = op(TRANSPOSE, _heads).named("swapped")
 
 RULES = [
     Rule(
-        op("matmul", Capture("left"), _heads | _swapped | op("reshape", _swapped).named("unflattened")),
+        op(MATMUL, Capture("left"), _heads | _swapped | op(RESHAPE, _swapped).named("unflattened")),
         _by_group,
     ),
 ]
 _left = Capture("left")
 SCALE_RULES = [
     Rule(
-        op("matmul", _left * Capture("left scale") | _left, Capture("right") * Capture("scale")),
+        op(MATMUL, _left * Capture("left scale") | _left, Capture("right") * Capture("scale")),
         _scale_on_the_left,
     )
 ]
-MERGING_RULES = [Rule(op("linear", Capture("x")), _side_by_side)]
+MERGING_RULES = [Rule(op(LINEAR, Capture("x")), _side_by_side)]

@@ -22,19 +22,20 @@ from fastnorm.graph.passes.rewrite import Match, Rule, require
 from fastnorm.graph.rules.broadcasts import as_parameter, padded, varies_within, varying_axes
 from fastnorm.graph.trace import Tracer
 from fastnorm.operators import norms
-from fastnorm.operators.base import Operator, Options, along, count_over, other_axes, reduced_shape
-from fastnorm.operators.elementwise import ACTIVATIONS
+from fastnorm.operators.base import Operator, along, count_over, other_axes, reduced_shape
+from fastnorm.operators.elementwise import ACTIVATIONS, CAST
+from fastnorm.operators.options import Activated, ActivationOptions, Axes, NormOptions, ReduceOptions
+from fastnorm.operators.reductions import MEAN, SUM, VAR
+from fastnorm.operators.shapes import RESHAPE
 
-Axes = tuple[int, ...]
-UNACTIVATED = {"activation": None, "negative_slope": 0.01}
 x, eps, scale = Capture("x"), Capture("eps"), Capture("scale")
 # As in x.mean(dtype=np.float32).
-_wide_x = x | op("astype", x).named("wide x")
+_wide_x = x | op(CAST, x).named("wide x")
 
 
 def _average(of: Pattern, name: str) -> Pattern:
-    total = reshaped(op("sum", of).named(f"{name} reduction"))
-    mean = op("mean", of).named(f"{name} reduction")
+    total = reshaped(op(SUM, of).named(f"{name} reduction"))
+    mean = op(MEAN, of).named(f"{name} reduction")
     return (mean | total / Capture(f"{name} count") | total * Capture(f"{name} share")).named(name)
 
 
@@ -43,20 +44,22 @@ def _mean(name: str) -> Pattern:
 
 
 def _mean_square(of: Pattern) -> Pattern:
-    return _average(squared(of) | op("square", op("absolute", of)), "variance")
+    return _average(squared(of) | op(np.square, op(np.absolute, of)), "variance")
 
 
 def _variance(of: Pattern) -> Pattern:
-    var = op("var", of).named("variance reduction").named("variance")
-    return var | op("square", op("sqrt", reshaped(var)))
+    var = op(VAR, of).named("variance reduction").named("variance")
+    return var | op(np.square, op(np.sqrt, reshaped(var)))
 
 
 def _normalized(centred: Pattern, variance: Pattern) -> Pattern:
     """Reshapes keep the order of a statistic's elements, so only its last shape needs checking."""
     spread = reshaped(reshaped(variance) + eps | variance)
-    plain_root = reshaped(op("sqrt", spread) | spread**0.5)
+    plain_root = reshaped(op(np.sqrt, spread) | spread**0.5)
     root = plain_root | reshaped(plain_root + Capture("eps outside"))
-    inverse = reshaped(reciprocal(root) | spread**-0.5 | op("sqrt", reciprocal(spread))).named("root as used")
+    inverse = reshaped(reciprocal(root) | spread**-0.5 | op(np.sqrt, reciprocal(spread))).named(
+        "root as used"
+    )
     root = root.named("root as used")
     gain = reshaped((scale / root | scale * inverse).named("gain")).named("gain as used")
     return (
@@ -78,39 +81,39 @@ _MEASURED = _normalized(
 )
 
 
-def readings(rank: int, axes: Axes) -> list[tuple[Operator, Options]]:
+def readings(rank: int, axes: Axes) -> list[tuple[Operator[NormOptions], NormOptions]]:
     """The norms that take their moments over these axes, the likeliest first."""
     kept = other_axes(rank, axes)
-    layer = norms.LAYER_NORM, {"axis": -1 if axes == (rank - 1,) else axes}
+    layer = norms.LAYER_NORM, NormOptions(axis=-1 if axes == (rank - 1,) else axes)
     if len(kept) == 1 and kept != (0,):
-        return [(norms.BATCH_NORM_TRAIN, {"channel_axis": kept[0], **UNACTIVATED}), layer]
+        return [(norms.BATCH_NORM_TRAIN, NormOptions(channel_axis=kept[0])), layer]
     if len(kept) == 2 and kept[0] == 0:
-        instance = norms.INSTANCE_NORM, {"channel_axis": kept[1], **UNACTIVATED}
+        instance = norms.INSTANCE_NORM, NormOptions(channel_axis=kept[1])
         return [instance, layer] if rank > 3 else [layer, instance]
     return [layer]
 
 
-def moment_axes(node: Node) -> Axes:
+def moment_axes(node: Node[NormOptions]) -> Axes:
     """Of a layer, instance or batch norm."""
-    shape = node.inputs[0].shape
+    shape = node.source.shape
     if node.operator is norms.INSTANCE_NORM:
-        return other_axes(len(shape), [0, node.options["channel_axis"] % len(shape)])
-    return norms.grouping(node.operator.name, shape, node.options).axes
+        return other_axes(len(shape), [0, node.options.channel_axis % len(shape)])
+    return norms.grouping(norms.NORMS[node.operator], shape, node.options).axes
 
 
-def with_statistics(operator: Operator, options: Options, wanted: bool) -> Options:
-    return options | {"statistics": True} if wanted and operator is not norms.BATCH_NORM_TRAIN else options
+def measuring(operator: Operator[NormOptions], options: NormOptions, eps: float, wanted: bool) -> NormOptions:
+    """The options of a reading with this eps, and with the statistics as results if those are `wanted`."""
+    return options._replace(eps=eps, statistics=wanted and not norms.NORMS[operator].trains)
 
 
-def activated(match: Match, y: Tracer, options: Options) -> Tracer:
+def activated(match: Match, y: Tracer, options: Activated) -> Tracer:
     """With the activation that a step's options name, as a step of its own."""
-    name = options["activation"]
-    slope = {"negative_slope": options["negative_slope"]} if name == "leaky_relu" else {}
-    return match.apply(ACTIVATIONS[name], [y], slope) if name else y
+    name = options.activation
+    return match.apply(ACTIVATIONS[name], [y], ActivationOptions(options.negative_slope)) if name else y
 
 
 @np.errstate(all="ignore")
-def as_arithmetic(match: Match, norm: Node) -> Tracer | None:
+def as_arithmetic(match: Match, norm: Node[NormOptions]) -> Tracer | None:
     """A batch norm with constant statistics as elementwise steps, which can be another step's epilogue."""
     (source, *numbers), options = norm.inputs, norm.options
     dtype = source.dtype
@@ -121,8 +124,8 @@ def as_arithmetic(match: Match, norm: Node) -> Tracer | None:
         for one, unset in zip(numbers, (0, 1, 1, 0))
     )
     mean, gain, bias = (
-        along(one.astype(dtype), [options["channel_axis"] % source.like.ndim], source.shape)
-        for one in (mean, weight / np.sqrt(var + options["eps"]), bias)
+        along(one.astype(dtype), [options.channel_axis % source.like.ndim], source.shape)
+        for one in (mean, weight / np.sqrt(var + options.eps), bias)
     )
     return activated(match, (match.traced(source) - mean) * gain + bias, options)
 
@@ -151,12 +154,12 @@ def _epsilon(match: Match) -> float:
 
 
 def _checked_axes(match: Match) -> Axes:
-    shape, axes = match["x"].shape, match.node("variance reduction").options["axes"]
+    shape, axes = match["x"].shape, match.node("variance reduction", ReduceOptions).options.axes
     count = count_over(shape, axes) if "other input" not in match else 0
     require(count, "the variance is not of the same centred input")
     for name in (name for name in ("mean", "second mean", "variance") if name in match):
-        what, options = name.split()[-1], match.node(f"{name} reduction").options
-        require(options["axes"] == axes, "the mean and the variance are over different axes")
+        what, options = name.split()[-1], match.node(f"{name} reduction", ReduceOptions).options
+        require(options.axes == axes, "the mean and the variance are over different axes")
         divisor, share = match.named.get(f"{name} count"), match.named.get(f"{name} share")
         require(not (is_free(count) and (divisor or share)), "the element count is a free length")
         exact = (
@@ -164,7 +167,7 @@ def _checked_axes(match: Match) -> Axes:
             or (is_float(divisor.dtype) and scalar(divisor) == divisor.dtype.type(count))
             or scalar(divisor) == count
         )
-        counted = exact and (not share or is_near(share, 1 / count)) and not options.get("ddof")
+        counted = exact and (not share or is_near(share, 1 / count)) and not options.ddof
         require(counted, f"the {what}'s divisor is not the element count, {count}")
         used = _root_shape(match) if name == "variance" else match[f"{name} as used"].shape
         require(
@@ -202,9 +205,7 @@ def _measuring(match: Match) -> Tracer | None:
         if name in match
     }
     wanted = {value: place for value, place in named.items() if match.is_used_outside(value)}
-    made = match.apply(
-        operator, inputs, with_statistics(operator, options | {"eps": _epsilon(match)}, bool(wanted))
-    )
+    made = match.apply(operator, inputs, measuring(operator, options, _epsilon(match), bool(wanted)))
     match.replacements = {value: made[place] for value, place in wanted.items()}
     return _scaled(match, made[0] if isinstance(made, tuple) else made)
 
@@ -229,7 +230,7 @@ def _given_statistics(match: Match) -> Tracer | None:
         "the mean and the variance are broadcast along different axes",
     )
     mean, var = (match.traced(match[name]).ravel() for name in ("mean", "variance"))
-    options = {"eps": _epsilon(match), "channel_axis": axis, **UNACTIVATED}
+    options = NormOptions(_epsilon(match), channel_axis=axis)
     return _scaled(match, match.apply(norms.BATCH_NORM, (match.cast("x"), mean, var, None, None), options))
 
 
@@ -246,7 +247,7 @@ def _given_divisor(match: Match) -> Tracer | None:
     # Multiplying by 1 and adding -0 change no bit.
     weight, bias = (np.full(mean.like.size, one, source.dtype) for one in (1, -0.0))
     inputs = source, match.traced(mean).ravel(), match.traced(divisor).ravel(), weight, bias
-    return match.apply(norms.CHANNEL_NORM, inputs, {"channel_axis": axis, **UNACTIVATED})
+    return match.apply(norms.CHANNEL_NORM, inputs, NormOptions(channel_axis=axis))
 
 
 def _groups(view: Shape, kept: Axes, shape: Shape) -> tuple[int, int] | None:
@@ -269,11 +270,11 @@ def _groups(view: Shape, kept: Axes, shape: Shape) -> tuple[int, int] | None:
 
 def _grouped(match: Match) -> Tracer | None:
     """A norm of each (sample, group) of a view that splits the channels into groups."""
-    node, shape, view = match.node("norm"), match.root.shape, match["norm"].shape
+    node, shape, view = match.node("norm", NormOptions), match.root.shape, match["norm"].shape
     kept = other_axes(len(view), moment_axes(node))
     found = _groups(view, kept, shape)
     outer = [match.named.get(name) for name in ("weight", "bias")]
-    per_element = node.operator is norms.LAYER_NORM and any(node.inputs[1:])
+    per_element = node.operator is norms.LAYER_NORM and any(node.parameters)
     if (
         not found
         or is_free(found[1], shape[found[0]])
@@ -283,13 +284,13 @@ def _grouped(match: Match) -> Tracer | None:
         return None
     axis, groups = found
     members = shape[axis] // groups
-    parameters = [one and np.repeat(match.traced(one), members) for one in node.inputs[1:]]
+    parameters = [one and np.repeat(match.traced(one), members) for one in node.parameters]
     if any(outer):
         # Applied in the view, where the channels are two axes.
         axes = kept[-1], kept[-1] + 1
         if len(kept) != 2 or view[axes[1] :][:1] != (members,) or len(node.results) > 1:
             return None
-        if any(node.inputs[1:]) or node.options.get("activation"):
+        if any(node.parameters) or node.options.activation:
             return None
         if not all(varies_within(one.shape, axes, view) for one in outer if one):
             return None
@@ -297,16 +298,15 @@ def _grouped(match: Match) -> Tracer | None:
             one and as_parameter(match.traced(one), axes, view).ravel().astype(match.root.dtype, copy=False)
             for one in outer
         ]
-    options = UNACTIVATED | {name: one for name, one in node.options.items() if name != "axis"}
     return match.redo(
         node,
         norms.GROUP_NORM,
-        (match.traced(node.inputs[0]).reshape(shape), *parameters),
-        options | {"num_groups": groups, "channel_axis": axis},
+        (match.traced(node.source).reshape(shape), *parameters),
+        node.options._replace(num_groups=groups, channel_axis=axis),
     )
 
 
-_in_view = op("layer_norm instance_norm").named("norm")
+_in_view = op((norms.LAYER_NORM, norms.INSTANCE_NORM)).named("norm")
 _weighted = _in_view | _in_view * Capture("weight")
 
 RULES = [
@@ -314,5 +314,5 @@ RULES = [
     Rule(_normalized(x, _mean_square(_wide_x)), _measuring, "RMS norm"),
     Rule(_normalized(x - Capture("mean"), Capture("variance")), _given_statistics, "batch norm"),
     Rule((x - Capture("mean")) / Capture("divisor"), _given_divisor, exact=True),
-    Rule(op("reshape", _weighted | _weighted + Capture("bias")), _grouped),
+    Rule(op(RESHAPE, _weighted | _weighted + Capture("bias")), _grouped),
 ]

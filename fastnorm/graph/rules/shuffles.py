@@ -7,22 +7,25 @@ import numpy as np
 from fastnorm.arrays.lengths import is_free
 from fastnorm.graph.passes.patterns import op
 from fastnorm.graph.passes.rewrite import Match, Rule
+from fastnorm.operators.convolutions import CONV
+from fastnorm.operators.options import ConvOptions, TransposeOptions
+from fastnorm.operators.shapes import RESHAPE, TRANSPOSE
 
 # With fewer, the result is better off in planes.
 _FEWEST_CHANNELS = 8
 
 
 def _by_runs(match: Match) -> Any:
-    conv, blocks, graph = match.node("conv"), match["blocks"].shape, match.trace.graph
+    conv, blocks, graph = match.node("conv", ConvOptions), match["blocks"].shape, match.trace.graph
     x, weight, bias, residual = conv.inputs
-    if match.node("moved").options["axes"] != (0, 1, 4, 2, 5, 3) or is_free(*blocks[1:4]):
+    if match.node("moved", TransposeOptions).options.axes != (0, 1, 4, 2, 5, 3) or is_free(*blocks[1:4]):
         return None
     batch, channels, down, across, height, width = blocks
     if match["conv"].shape != (batch, channels * down * across, height, width) or channels < _FEWEST_CHANNELS:
         return None
     if match.root.shape != (batch, channels, height * down, width * across):
         return None
-    if conv.options["nhwc"] or conv.options["geometry"].groups > 1 or residual:
+    if conv.options.nhwc or conv.options.geometry.groups > 1 or residual:
         return None
     if any(one and one.data is None for one in (weight, bias)) or not match.has_room(weight):
         return None
@@ -33,5 +36,5 @@ def _by_runs(match: Match) -> Any:
     return runs.reshape(batch, height * down, width * across, channels).transpose(0, 3, 1, 2)
 
 
-_moved = op("transpose", op("reshape", op("conv2d").named("conv")).named("blocks")).named("moved")
-RULES = [Rule(op("reshape", _moved), _by_runs)]
+_moved = op(TRANSPOSE, op(RESHAPE, op(CONV).named("conv")).named("blocks")).named("moved")
+RULES = [Rule(op(RESHAPE, _moved), _by_runs)]

@@ -8,6 +8,7 @@ from fastnorm.graph.ir import Node, Value
 from fastnorm.graph.passes.patterns import ELEMENTWISE, Capture, op
 from fastnorm.graph.passes.rewrite import Match, Rule
 from fastnorm.graph.rules.broadcasts import padded
+from fastnorm.operators.options import TransposeOptions
 from fastnorm.operators.shapes import RESHAPE, TRANSPOSE
 
 # Views gather in front of the arithmetic that is moved, so with no bound the time would be quadratic.
@@ -18,7 +19,7 @@ def _source(value: Value) -> tuple[Node | None, int]:
     """The step behind a value, and the number of views in between."""
     views = 0
     while views < _MOST_VIEWS and value.node and value.node.operator in (RESHAPE, TRANSPOSE):
-        value, views = value.node.inputs[0], views + 1
+        value, views = value.node.source, views + 1
     return value.node, views
 
 
@@ -36,7 +37,7 @@ def _before_view(match: Match) -> Any:
         return None
     view, shape = viewed.node, match.root.shape
     assert view is not None
-    source, axes = view.inputs[0], view.options.get("axes")
+    source, axes = view.source, view.options.axes if isinstance(view.options, TransposeOptions) else None
     long_axes = [[axis for axis, length in enumerate(one) if length != 1] for one in (shape, source.shape)]
     keeps_axes = [shape[axis] for axis in long_axes[0]] == [source.shape[axis] for axis in long_axes[1]]
 
@@ -61,5 +62,5 @@ def _before_view(match: Match) -> Any:
 RULES = [
     Rule(ELEMENTWISE.named("arithmetic"), _before_view),
     # The arithmetic that was between them may have moved.
-    Rule(op("reshape", op("reshape", Capture("x"))), lambda match: match.traced(match["x"]), shares=True),
+    Rule(op(RESHAPE, op(RESHAPE, Capture("x"))), lambda match: match.traced(match["x"]), shares=True),
 ]

@@ -10,25 +10,28 @@ from fastnorm.graph.passes.patterns import Capture, op
 from fastnorm.graph.passes.rewrite import Match, Refusal, Rule, may_depend_on, require
 from fastnorm.graph.rules import folding
 from fastnorm.graph.rules.broadcasts import as_parameter, varies_within
-from fastnorm.graph.rules.norms import moment_axes, readings, with_statistics
+from fastnorm.graph.rules.norms import measuring, moment_axes, readings
 from fastnorm.graph.trace import Tracer
 from fastnorm.operators import norms
-from fastnorm.operators.base import Operator, Options
+from fastnorm.operators.base import Operator
+from fastnorm.operators.options import NormOptions
 
 _SAME_MOMENTS = norms.LAYER_NORM, norms.INSTANCE_NORM, norms.BATCH_NORM_TRAIN
-_WITH_BIAS = "layer_norm instance_norm group_norm batch_norm_train batch_norm channel_norm"
+_WITH_BIAS = (*_SAME_MOMENTS, norms.GROUP_NORM, norms.BATCH_NORM, norms.CHANNEL_NORM)
 _WITH_RESIDUAL = {norms.LAYER_NORM: norms.ADD_LAYER_NORM, norms.RMS_NORM: norms.ADD_RMS_NORM}
 
 
-def _reading_for(node: Node, parameter: Value) -> tuple[Operator, Options, tuple[int, ...]]:
+def _reading_for(
+    node: Node[NormOptions], parameter: Value
+) -> tuple[Operator[NormOptions], NormOptions, tuple[int, ...]]:
     """The norm with the moments of `node` whose weights lie along the axes that `parameter` does."""
     shape, choices = node.results[0].shape, [(node.operator, node.options)]
-    if node.operator in _SAME_MOMENTS and not any(node.inputs[1:]) and node.options["eps"]:
+    if node.operator in _SAME_MOMENTS and not any(node.parameters) and node.options.eps:
         for operator, options in readings(len(shape), moment_axes(node)):
-            options = with_statistics(operator, options | {"eps": node.options["eps"]}, len(node.results) > 1)
+            options = measuring(operator, options, node.options.eps, len(node.results) > 1)
             choices.append((operator, options))
     for operator, options in choices:
-        axes = norms.grouping(operator.name, shape, options).weight_axes
+        axes = norms.grouping(norms.NORMS[operator], shape, options).weight_axes
         if varies_within(parameter.shape, axes, shape):
             return operator, options, axes
     raise Refusal("it is broadcast along the wrong axis")
@@ -59,14 +62,14 @@ def _combined(
 
 
 def _absorbed(match: Match) -> Tracer | None:
-    node, name = match.node("norm"), "weight" if "weight" in match else "bias"
+    node, name = match.node("norm", NormOptions), "weight" if "weight" in match else "bias"
     result, parameter = match["norm"], match[name]
     is_parameter = parameter.like.size != result.like.size or result.like.size in result.shape
-    if node.options.get("activation") or not is_parameter or len(result.users) > 1 or parameter is result:
+    if node.options.activation or not is_parameter or len(result.users) > 1 or parameter is result:
         return None
     if match.trace.graph.exact and node.operator is not norms.CHANNEL_NORM:
         return None
-    inputs: dict[str, Any] = dict(zip(norms.INPUT_NAMES[node.operator.name], node.inputs))
+    inputs: dict[str, Any] = dict(zip(node.operator.inputs, node.inputs))
     weight, bias = inputs["weight"], inputs.get("bias")
     unset = _is_neutral(bias, -0.0) and (name == "bias" or _is_neutral(weight, 1))
     if not unset and (
@@ -91,16 +94,16 @@ def _absorbed(match: Match) -> Tracer | None:
 
 
 def _after_sum(match: Match) -> Tracer | None:
-    node, total = match.node("norm"), match.node("total")
+    node, total = match.node("norm", NormOptions), match.node("total")
     alike = all((one.shape, one.dtype) == (match.root.shape, match.root.dtype) for one in total.inputs)
-    shared = len(match["total"].users) > 1 or match["total"] in node.inputs[1:]
+    shared = len(match["total"].users) > 1 or match["total"] in node.parameters
     if (
         not alike
         or len(node.results) > 1
-        or (shared and any(may_depend_on(one, total) for one in node.inputs[1:]))
+        or (shared and any(may_depend_on(one, total) for one in node.parameters))
     ):
         return None
-    inputs = [*total.inputs, *node.inputs[1:]]
+    inputs = [*total.inputs, *node.parameters]
     output, match.replacements[match["total"]] = match.apply(
         _WITH_RESIDUAL[node.operator], inputs, node.options
     )
@@ -109,11 +112,13 @@ def _after_sum(match: Match) -> Tracer | None:
 
 RULES = [
     Rule(
-        op(f"{_WITH_BIAS} rms_norm").named("norm") * Capture("weight"),
+        op((*_WITH_BIAS, norms.RMS_NORM)).named("norm") * Capture("weight"),
         _absorbed,
         "a norm's weight",
         exact=True,
     ),
     Rule(op(_WITH_BIAS).named("norm") + Capture("bias"), _absorbed, "a norm's bias", exact=True),
 ]
-RESIDUAL_RULES = [Rule(op("layer_norm rms_norm", op("add").named("total")).named("norm"), _after_sum)]
+RESIDUAL_RULES = [
+    Rule(op((norms.LAYER_NORM, norms.RMS_NORM), op(np.add).named("total")).named("norm"), _after_sum)
+]

@@ -89,12 +89,11 @@ _preparations: WeakValueDictionary[Hashable, Preparation] = WeakValueDictionary(
 
 
 def preparation(
-    operator: Operator, inputs: Sequence[Any], options: Options, budget: Budget | None
+    operator: Operator[Options], inputs: Sequence[Any], options: Options, budget: Budget | None
 ) -> Preparation:
-    """`inputs` are a placeholder, a weight and a bias."""
+    """`inputs` are a placeholder for x, and the constants that the operator packs."""
     assert operator.prepare is not None
     x, *weights = inputs
-    options = {name: one for name, one in options.items() if name != "epilogue"}
     kernels = x.dtype, isa.current(), isa.uses_vnni(), demand.precision
     # Borrowed memory that has been written to comes back under a new owner.
     places = [None if one is None else (address(one), id(owner_of(one))) for one in weights]
@@ -103,4 +102,4 @@ def preparation(
         return found
     if budget and not budget.has_room(size := _LARGEST_FORM * weights[0].nbytes):
         raise budget.refusal(size)
-    return _preparations.setdefault(key, Preparation(operator.prepare(x, *weights, **options), weights))
+    return _preparations.setdefault(key, Preparation(operator.prepare(options, x, *weights), weights))

@@ -8,6 +8,7 @@ from fastnorm.arrays.lengths import same
 from fastnorm.onnx.translations.table import require, widened
 from fastnorm.operand.syntax import apply
 from fastnorm.operators.attention import ROTATE
+from fastnorm.operators.options import RotateOptions
 
 
 def by_head(x: Any, heads: int) -> Any:
@@ -51,4 +52,4 @@ def rotated(x: Any, cos: Any, sin: Any, interleaved: int) -> Any:
     )
     wide = widened(x)
     angles = (one.astype(wide.dtype, copy=False)[:, None] for one in (cos, sin))
-    return apply(ROTATE, wide, *angles, interleaved=bool(interleaved)).astype(x.dtype, copy=False)
+    return apply(ROTATE, wide, *angles, options=RotateOptions(bool(interleaved))).astype(x.dtype, copy=False)

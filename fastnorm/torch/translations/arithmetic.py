@@ -11,7 +11,7 @@ from fastnorm import _imports
 from fastnorm.arrays.arguments import is_float
 from fastnorm.graph.trace import Tracer
 from fastnorm.operand.syntax import apply
-from fastnorm.operators.elementwise import ACTIVATIONS
+from fastnorm.operators.elementwise import GELU, GELU_TANH, USUAL_SLOPE
 from fastnorm.torch._tensors import DTYPES, hint
 from fastnorm.torch.translations.table import TRANSLATIONS, Call, Function, require, rounded, translates
 
@@ -113,7 +113,7 @@ def _relu(call: Call, x: Any) -> Any:
 
 @translates("gelu")
 def _gelu(call: Call, x: Any, *, approximate: str) -> Any:
-    return apply(ACTIVATIONS["gelu" if approximate == "none" else "gelu_tanh"], call.operand(x))
+    return apply(GELU if approximate == "none" else GELU_TANH, call.operand(x), options=USUAL_SLOPE)
 
 
 @translates("clamp clamp.Tensor hardtanh")

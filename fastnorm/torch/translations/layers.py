@@ -12,6 +12,7 @@ from fastnorm.arrays.arguments import is_float
 from fastnorm.graph.trace import Tracer
 from fastnorm.operand.syntax import apply
 from fastnorm.operators.bags import BAGS, can_bag
+from fastnorm.operators.options import BagOptions
 from fastnorm.operators.shapes import BROADCAST
 from fastnorm.torch.translations.table import Call, before_reshape, require, translates
 
@@ -66,7 +67,7 @@ def _unrepeated(x: Any) -> Any:
     """Keys or values whose heads were each repeated for a group of queries, with each head once."""
     whole = before_reshape(x)
     if node := whole.value.made_by(BROADCAST):
-        source = Tracer(x._trace, node.inputs[0])
+        source = Tracer(x._trace, node.source)
         if source.shape == (x.shape[0], whole.shape[1], 1, *x.shape[2:]):
             return source[:, :, 0]
     return x
@@ -115,7 +116,9 @@ def _embedding_bag(call: Call, table: Any, indices: Any, offsets: Any, _: bool, 
     if not has_last_offset:
         offsets = np.concatenate([offsets, call.trace.lengths([indices.size])])
     bounds = offsets[:-1], offsets[1:]
-    return [apply(BAGS, table, indices, *bounds, weights, averages=mode == 1, wraps=False)]
+    return [
+        apply(BAGS, table, indices, *bounds, weights, options=BagOptions(averages=mode == 1, wraps=False))
+    ]
 
 
 @translates("native_layer_norm")

@@ -9,6 +9,7 @@ from torch import fx
 from fastnorm import functional
 from fastnorm.arrays.arguments import is_float
 from fastnorm.operand.syntax import apply
+from fastnorm.operators.options import AxisOptions
 from fastnorm.operators.ranking import top_k
 from fastnorm.operators.reductions import CUMSUM
 from fastnorm.torch._captured import name_of
@@ -119,7 +120,7 @@ def _norm(call: Call, x: Any, order: float, dim: Any, keepdim: bool) -> Any:
 def _cumsum(call: Call, x: Any, dim: int) -> Any:
     # PyTorch keeps the running sum of floats in float64.
     wide = np.dtype(float) if is_float(call.dtype) else call.dtype
-    return apply(CUMSUM, call.operand(call.operand(x), wide), axis=dim % x.ndim)
+    return apply(CUMSUM, call.operand(call.operand(x), wide), options=AxisOptions(dim % x.ndim))
 
 
 translates("_softmax")(lambda call, x, dim, _: call.operand(x).softmax(dim))

@@ -11,6 +11,7 @@ from fastnorm.arrays.arguments import is_float
 from fastnorm.arrays.lengths import LONGEST, is_free
 from fastnorm.arrays.region import slice_range
 from fastnorm.operand.syntax import apply
+from fastnorm.operators.options import GatherOptions
 from fastnorm.operators.shapes import GATHER
 from fastnorm.torch._tensors import hint
 from fastnorm.torch.translations.table import Call, along, require, translates
@@ -133,7 +134,9 @@ def _unwrapped(call: Call, indices: Any, length: Any) -> Any:
     return np.where(indices < 0, call.operand(length, indices.dtype), indices)
 
 
-translates("embedding")(lambda _, table, indices, *__: apply(GATHER, table, indices, wraps=False))
+translates("embedding")(
+    lambda _, table, indices, *__: apply(GATHER, table, indices, options=GatherOptions(wraps=False))
+)
 translates("index_select")(
     lambda call, x, dim, indices: along(x, dim, _unwrapped(call, indices.ravel(), x.shape[dim]))
 )

@@ -13,6 +13,7 @@ from fastnorm.arrays.lengths import LONGEST, is_free
 from fastnorm.graph.trace import Trace, Tracer
 from fastnorm.operand.syntax import apply
 from fastnorm.operators.elementwise import ROUNDING_CAST
+from fastnorm.operators.options import CastOptions
 from fastnorm.operators.shapes import RESHAPE
 
 Function = Callable[..., Any]
@@ -68,7 +69,7 @@ def _holds(dtype: np.dtype, number: Any) -> bool:
 def rounded(x: Any, dtype: np.dtype) -> Any:
     """A graph passes the half types on in float32 unless it is told to round, and PyTorch always rounds."""
     is_exact = x.dtype == dtype and x._trace.graph.unrounded(x.value) is x.value
-    return x if is_exact else apply(ROUNDING_CAST, x, dtype=dtype)
+    return x if is_exact else apply(ROUNDING_CAST, x, options=CastOptions(dtype))
 
 
 def translates(names: str) -> Callable[[Function], Function]:
@@ -90,7 +91,7 @@ def require(condition: object, reason: str) -> None:
 def before_reshape(x: Any) -> Any:
     """What `x` is a reshape of, or itself."""
     node = x.value.made_by(RESHAPE)
-    return Tracer(x._trace, node.inputs[0]) if node else x
+    return Tracer(x._trace, node.source) if node else x
 
 
 def along(x: Any, axis: int, index: Any) -> Any:

@@ -7,11 +7,11 @@ import numpy as np
 
 from fastnorm import functional
 from fastnorm.arrays.arguments import is_float
-from fastnorm.graph.rules.norms import UNACTIVATED
 from fastnorm.launch.conv.geometry import geometry_of
 from fastnorm.launch.resize.axes import MODE_RANKS
 from fastnorm.operand.syntax import apply
 from fastnorm.operators.convolutions import CONVOLUTIONS, TRANSPOSED
+from fastnorm.operators.options import ConvOptions
 from fastnorm.operators.sampling import sampled
 from fastnorm.torch.translations.layers import check_product
 from fastnorm.torch.translations.table import TRANSLATIONS, Call, along, require, translates
@@ -40,10 +40,11 @@ def _convolution(
     image, filters = (one[:, :, None] if rank == 1 else one for one in (x, weight))
     if transposed:
         plane = geometry.spread_to("convolution", image.shape)
-        y = apply(TRANSPOSED[image.ndim - 2], image, filters, bias, geometry=geometry, plane=plane)
+        y = apply(
+            TRANSPOSED[image.ndim - 2], image, filters, bias, options=ConvOptions(geometry, plane=plane)
+        )
     else:
-        options = {"geometry": geometry, "algorithm": "auto", "nhwc": False, **UNACTIVATED}
-        y = apply(CONVOLUTIONS[image.ndim - 2], image, filters, bias, None, **options)
+        y = apply(CONVOLUTIONS[image.ndim - 2], image, filters, bias, None, options=ConvOptions(geometry))
     return y[:, :, 0] if rank == 1 else y
 
 

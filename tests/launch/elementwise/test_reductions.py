@@ -1,5 +1,7 @@
 """Reductions, softmax, cumulative sums and gathers, against NumPy in float64."""
 
+from functools import partial
+
 import numpy as np
 import oracles
 import pytest
@@ -20,6 +22,7 @@ import fastnorm as fn
 from fastnorm.executor.queue import NOW
 from fastnorm.launch.elementwise import reductions
 from fastnorm.operators.base import sum_to_shape
+from fastnorm.operators.options import AxisOptions, GatherOptions, KeyOptions, ShapeOptions
 from fastnorm.operators.shapes import ASSIGN, CONCATENATE, GATHER, RESHAPE
 
 pytestmark = [pytest.mark.usefixtures("each_isa"), pytest.mark.filterwarnings("ignore::RuntimeWarning")]
@@ -170,7 +173,8 @@ def test_gather():
             low, high = max(-length, np.iinfo(dtype).min), min(length - 1, np.iinfo(dtype).max)
             indices.append(scattered(rng, rng.integers(low, high, broadcasting_to(rng, shape), dtype, True)))
         expected = np.asarray(x[tuple(indices)])
-        out = on_1_and_7_threads(rng, expected, lambda out: GATHER.job(NOW, x, *indices, out=out))  # noqa: B023
+        job = partial(GATHER.job, GatherOptions(), NOW, x, *indices)
+        out = on_1_and_7_threads(rng, expected, lambda out, job=job: job(out=out))
         assert_same_bits(out, expected)
 
 
@@ -180,21 +184,21 @@ def test_an_index_out_of_range(index, shape):
     indices = np.zeros(3000, np.int64)
     indices[2500] = index
     with pytest.raises(IndexError):
-        GATHER.job(NOW, np.ones(shape), indices, out=np.empty((3000, *shape[1:])))
+        GATHER.job(GatherOptions(), NOW, np.ones(shape), indices, out=np.empty((3000, *shape[1:])))
 
 
 def test_jobs_that_only_copy():
     rng = np.random.default_rng(SEED)
     x, row = values(rng, (6, 40, 50), FLOAT32), values(rng, (1, 1, 1, 25), FLOAT64)
     out, key = scattered(rng, np.zeros_like(x)), (2, ..., slice(None, None, -2))
-    ASSIGN.job(NOW, x, row, out=out, key=key)
-    assert_same_bits(out, ASSIGN.run(x, row, key))
-    assert ASSIGN.job(NOW, x, row, out=out, key=(np.array([1]), ...)) is NotImplemented
+    ASSIGN.job(KeyOptions(key), NOW, x, row, out=out)
+    assert_same_bits(out, ASSIGN.run(KeyOptions(key), x, row))
+    assert ASSIGN.job(KeyOptions((np.array([1]), ...)), NOW, x, row, out=out) is NotImplemented
 
     out = np.empty((100, 120), FLOAT32)
-    RESHAPE.job(NOW, x.T, out=out, shape=out.shape)
+    RESHAPE.job(ShapeOptions(out.shape), NOW, x.T, out=out)
     assert_same_bits(out, x.T.reshape(out.shape))
 
     out = np.zeros((6, 80, 50))
-    CONCATENATE.job(NOW, x, x[:, :0], x, out=out, axis=1, placed={0})
+    CONCATENATE.job(AxisOptions(1), NOW, x, x[:, :0], x, out=out, placed={0})
     assert_same_bits(out, np.concatenate([np.zeros(x.shape), x], 1))

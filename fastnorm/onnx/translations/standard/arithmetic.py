@@ -8,16 +8,18 @@ from typing import Any
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
 
-from fastnorm import _imports, functional
+from fastnorm import functional
 from fastnorm.arrays.arguments import is_float
 from fastnorm.graph.trace import Tracer
 from fastnorm.onnx.translations.standard.casts import rounded
 from fastnorm.onnx.translations.table import Context, listed, require, standard, translates, where, widened
 from fastnorm.operand.syntax import apply
-from fastnorm.operators.base import Layout, Operator, float_like, like
-from fastnorm.operators.elementwise import ACTIVATIONS
+from fastnorm.operators.base import Operator
+from fastnorm.operators.elementwise import ERF, GELU, GELU_TANH, USUAL_SLOPE
 from fastnorm.operators.formulas import softplus
-from fastnorm.operators.reductions import CUMSUM, extremes
+from fastnorm.operators.options import AxisOptions
+from fastnorm.operators.products import DETERMINANT
+from fastnorm.operators.reductions import CUMPROD, CUMSUM, LOG_CUMSUM_EXP, extremes
 
 _SAME_TYPE = {
     **{
@@ -47,17 +49,9 @@ def _by_ufunc(ufunc: np.ufunc) -> Callable[..., Any]:
     return lambda _, *inputs: ufunc(*inputs)
 
 
-def _erf(x: np.ndarray) -> np.ndarray:
-    # Most models have it only within a GELU, which needs no SciPy.
-    erf = _imports.load("scipy.special").erf
-    return erf(x).astype(x.dtype)
-
-
-_ERF = Operator("erf", _erf, float_like, term="erf", layout=Layout.LARGEST)
-
 for _name, _ufunc in (_SAME_TYPE | _TESTS).items():
     translates(_name, keeps_type=_name in _SAME_TYPE)(_by_ufunc(getattr(np, _ufunc)))
-translates("Erf")(lambda _, x: apply(_ERF, x))
+translates("Erf")(lambda _, x: apply(ERF, x))
 translates("Div")(lambda _, a, b: a / b if is_float(a.dtype) else (a - np.fmod(a, b)) // b)
 translates("Mod")(lambda _, a, b, *, fmod=0: (np.fmod if fmod else np.remainder)(rounded(a), rounded(b)))
 translates("BitShift", direction=("LEFT", "RIGHT"))(
@@ -137,7 +131,7 @@ translates("Mish")(lambda _, x: x * np.tanh(softplus(x)))
 
 @translates("Gelu", approximate=("none", "tanh"))
 def _gelu(_: Context, x: Any, *, approximate: str = "none") -> Any:
-    return apply(ACTIVATIONS["gelu" if approximate == "none" else "gelu_tanh"], x)
+    return apply(GELU if approximate == "none" else GELU_TANH, x, options=USUAL_SLOPE)
 
 
 translates("SwiGLU")(lambda context, a, b, *, alpha=1.0: standard("Swish", context, a, alpha=alpha) * b)
@@ -297,18 +291,10 @@ def _mean_variance_normalization(_: Context, x: Any, *, axes: Any = (0, 2, 3), e
     return centred / (np.sqrt(mean(centred * centred, axes, True)) + epsilon)
 
 
-def _accumulation(ufunc: np.ufunc) -> Operator:
-    return Operator(
-        ufunc.__name__ + ".accumulate",
-        lambda x, axis: ufunc.accumulate(x, axis, x.dtype),
-        lambda x, axis: like(x),
-    )
-
-
-def _cumulative(operator: Operator, neutral: int) -> Callable[..., Any]:
+def _cumulative(operator: Operator[AxisOptions], neutral: int) -> Callable[..., Any]:
     def translate(_: Context, x: Any, axis: Any, *, exclusive: int = 0, reverse: int = 0) -> Any:
         axis = normalize_axis_index(axis.item(), x.ndim)
-        totals = apply(operator, widened(np.flip(x, axis) if reverse else x), axis=axis)
+        totals = apply(operator, widened(np.flip(x, axis) if reverse else x), options=AxisOptions(axis))
         if exclusive:
             widths = [(int(one == axis), 0) for one in range(x.ndim)]
             totals = np.split(np.pad(totals, widths, constant_values=neutral), [-1], axis)[0]
@@ -317,20 +303,19 @@ def _cumulative(operator: Operator, neutral: int) -> Callable[..., Any]:
     return translate
 
 
-_LOG_CUMSUM_EXP = _accumulation(np.logaddexp)
 translates("CumSum")(_cumulative(CUMSUM, 0))
-translates("CumProd")(_cumulative(_accumulation(np.multiply), 1))
+translates("CumProd")(_cumulative(CUMPROD, 1))
 translates("LogCumSumExp")(
-    lambda _, x, *, axis=0: apply(_LOG_CUMSUM_EXP, x.astype(float), axis=normalize_axis_index(axis, x.ndim))
+    lambda _, x, *, axis=0: apply(
+        LOG_CUMSUM_EXP, x.astype(float), options=AxisOptions(normalize_axis_index(axis, x.ndim))
+    )
 )
-
-_DETERMINANT = Operator("det", np.linalg.det, lambda x: like(x, shape=x.shape[:-2]))
 
 
 @translates("Det")
 def _det(_: Context, x: Any) -> Any:
     require(x.ndim > 1 and x.shape[-1] == x.shape[-2], f"shape {x.shape} is not that of square matrices")
-    return apply(_DETERMINANT, x)
+    return apply(DETERMINANT, x)
 
 
 @translates("Gemm")

@@ -10,6 +10,8 @@ from fastnorm.graph.trace import Tracer
 from fastnorm.onnx.translations.table import Context
 from fastnorm.operand.syntax import apply
 from fastnorm.operators.bags import BAGS, can_bag
+from fastnorm.operators.elementwise import of_ufunc
+from fastnorm.operators.options import BagOptions
 from fastnorm.operators.shapes import GATHER
 
 _MOST_STEPS, _LONGEST_TEXT = 40, 2000
@@ -116,15 +118,15 @@ def _counted(
     if not (can_bag(table, indices, weights) and _are_bounds(starts, ends)):
         return None
     turns = context.arange(np.where(going, np.maximum(most, 0), 0).item())
-    return apply(BAGS, table, indices, starts[turns], ends[turns], weights, averages=averages, wraps=True)
+    return apply(BAGS, table, indices, starts[turns], ends[turns], weights, options=BagOptions(averages))
 
 
 def _sources(context: Context, rows: Any) -> tuple[Any, Any, Any]:
     """A table, indices and weights that give these rows, so that they need not be written out."""
-    if (product := rows.value.node) and product.operator.name == "multiply":
+    if product := rows.value.made_by(of_ufunc(np.multiply)):
         taken, weights = product.inputs
         node = taken.made_by(GATHER)
-        if node and node.options.get("wraps", True) and weights.shape == (taken.shape[0], 1):
+        if node and node.options.wraps and weights.shape == (taken.shape[0], 1):
             table, *indices = (Tracer(context.trace, one) for one in node.inputs)
             if len(indices) == 1 and taken.shape == rows.shape:
                 return table, indices[0], Tracer(context.trace, weights)[:, 0]
@@ -164,11 +166,13 @@ def _while_less(
     if not can_bag(table, indices, weights):
         return None
     bounds = offsets[:bags], offsets[1 : bags + 1]
-    result = apply(BAGS, table, indices, *bounds, weights, averages=bool(of_mean), wraps=True)
+    result = apply(BAGS, table, indices, *bounds, weights, options=BagOptions(bool(of_mean)))
     if of_mean:
         if (divisor := _divisor(context, bags, offsets, **of_mean)) is None:
             return None
-        last = apply(BAGS, table, indices, *(one[-1:] for one in bounds), weights, averages=False, wraps=True)
+        last = apply(
+            BAGS, table, indices, *(one[-1:] for one in bounds), weights, options=BagOptions(averages=False)
+        )
         is_last = context.arange(bags)[:, None] == context.number(bags - 1)
         result = np.where(is_last, last / divisor.astype(last.dtype), result)
     return count.astype(first.dtype), result[:, None]

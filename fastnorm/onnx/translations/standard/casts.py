@@ -7,6 +7,7 @@ from fastnorm.graph.ir import Value
 from fastnorm.graph.trace import Tracer
 from fastnorm.operand.syntax import apply
 from fastnorm.operators.elementwise import CAST, ROUNDING_CAST
+from fastnorm.operators.options import CastOptions
 
 
 def _is_half(dtype: np.dtype) -> bool:
@@ -15,14 +16,14 @@ def _is_half(dtype: np.dtype) -> bool:
 
 def _holds_cast_integers(value: Value) -> bool:
     while value.node and (value.node.operator.moves or value.node.operator.is_view or value.made_by(CAST)):
-        value = value.node.inputs[0]
+        value = value.node.source
     return value.dtype.kind in "iu"
 
 
 def rounded(x: Tracer) -> Tracer:
     """Finishes a Cast of integers to a half type, for an operator that reads them in that type."""
     if _is_half(x.dtype) and _holds_cast_integers(x.value):
-        return apply(ROUNDING_CAST, x, dtype=x.dtype)
+        return apply(ROUNDING_CAST, x, options=CastOptions(x.dtype))
     return x
 
 
@@ -33,4 +34,4 @@ def cast(x: Tracer, dtype: np.dtype) -> Tracer:
     """
     if _is_half(dtype) and x.dtype.kind in "iu" and x.value.data is None:
         return x.astype(dtype)
-    return apply(ROUNDING_CAST, rounded(x), dtype=dtype)
+    return apply(ROUNDING_CAST, rounded(x), options=CastOptions(dtype))

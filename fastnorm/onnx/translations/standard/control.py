@@ -6,10 +6,10 @@ from typing import Any
 
 from fastnorm._native.runtime._launch import MOST_AXES
 from fastnorm.arrays.lengths import same
-from fastnorm.graph.trace import Trace, Tracer
+from fastnorm.graph.trace import Trace, Tracer, apply_with_bodies
 from fastnorm.onnx.translations.table import Context, Inline, require, translates, widened
-from fastnorm.operand.syntax import apply
 from fastnorm.operators.control import IF
+from fastnorm.operators.options import IfOptions
 
 # What tracing a body raises if it needs elements, or does not fit these inputs.
 NOT_A_STEP = ValueError, TypeError, MemoryError
@@ -42,7 +42,7 @@ def if_step(context: Context, condition: Tracer, branches: Sequence[Branch]) -> 
     require(all(map(have_one_shape, first.outputs, second.outputs)), "their shapes differ")
     require(are_copied_by_kernel(first.outputs), "a result has too many axes")
     inputs = condition.astype(bool, copy=False).reshape(()), *first_reads, *second_reads
-    made = apply(IF, *inputs, bodies=(first, second), split=len(first_reads))
+    made = apply_with_bodies(IF, inputs, IfOptions(len(first_reads)), (first, second))
     return tuple(one.astype(dtype, copy=False) for one, dtype in zip(made, dtypes[0]))
 
 

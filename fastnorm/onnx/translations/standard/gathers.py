@@ -6,11 +6,10 @@ from typing import Any
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_index
 
-from fastnorm.launch.indexing.gathers import refuse_negative
-from fastnorm.launch.matmul.products import matmul
 from fastnorm.onnx.translations.table import Context, require, translates
 from fastnorm.operand.syntax import apply
-from fastnorm.operators.base import Operator, like
+from fastnorm.operators.options import GatherOptions
+from fastnorm.operators.products import GROUPED_PRODUCT
 from fastnorm.operators.shapes import GATHER
 
 
@@ -25,7 +24,7 @@ def rows_of(table: Any, *indices: Any) -> Any:
     for one in indices:
         check_indices(one)
     require(table.ndim >= len(indices), f"shape {table.shape} has too few axes for its indices")
-    return apply(GATHER, table, *indices, wraps=False)
+    return apply(GATHER, table, *indices, options=GatherOptions(wraps=False))
 
 
 def up_to(context: Context, counts: Any, most: int) -> Any:
@@ -100,22 +99,6 @@ def _reverse_sequence(
     return x[np.where(times < lengths, lengths - 1 - times, times), items].swapaxes(0, time_axis)
 
 
-def _grouped_product(x: np.ndarray, weights: np.ndarray, groups: np.ndarray) -> np.ndarray:
-    refuse_negative(groups)
-    result = np.empty((*groups.shape, weights.shape[2]), x.dtype)
-    for group in np.unique(groups):
-        rows, choices = np.nonzero(groups == group)
-        result[rows, choices] = matmul(x[rows], weights[group])
-    return result
-
-
-_GROUPED_PRODUCT = Operator(
-    "grouped_matmul",
-    _grouped_product,
-    lambda x, weights, groups: like(x, shape=(*groups.shape, weights.shape[2])),
-)
-
-
 @translates("GroupedMatMul")
 def _grouped_matmul(
     _: Context, x: Any, weights: Any, groups: Any, bias: Any = None, *, transB: int = 0
@@ -126,5 +109,5 @@ def _grouped_matmul(
         (x.ndim, weights.ndim, groups.ndim) == (2, 3, 2) and x.shape == (groups.shape[0], weights.shape[1]),
         f"shape {x.shape} does not fit weights of {weights.shape} and indices of {groups.shape}",
     )
-    product = apply(_GROUPED_PRODUCT, x, weights, groups)
+    product = apply(GROUPED_PRODUCT, x, weights, groups)
     return product if bias is None else product + bias[groups]

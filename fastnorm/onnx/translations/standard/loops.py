@@ -12,11 +12,13 @@ from typing import Any
 import numpy as np
 
 from fastnorm.graph.ir import Graph
+from fastnorm.graph.trace import apply_with_bodies
 from fastnorm.onnx.translations.standard.bags import bags_of
 from fastnorm.onnx.translations.standard.control import NOT_A_STEP, are_copied_by_kernel, have_one_shape
 from fastnorm.onnx.translations.table import Context, Deferred, require, translates, widened
-from fastnorm.operand.syntax import apply
+from fastnorm.operators.base import Operator
 from fastnorm.operators.control import SCAN, WHILE
+from fastnorm.operators.options import LoopOptions
 
 # Runs a deferred body on its parameters, while so many more bytes are held.
 Turn = Callable[[Sequence[np.ndarray], int], list[np.ndarray]]
@@ -26,9 +28,7 @@ _BYTES = attrgetter("nbytes")
 
 
 def _scans(graph: Graph) -> bool:
-    return any(
-        node.operator is SCAN or any(map(_scans, node.options.get("bodies", ()))) for node in graph.ordered()
-    )
+    return any(node.operator is SCAN or any(map(_scans, node.bodies)) for node in graph.ordered())
 
 
 class TracedBody:
@@ -57,9 +57,11 @@ class TracedBody:
         require(are_copied_by_kernel([*given, *self._results]), "a value has too many axes")
         require(not (sequences and _scans(self._graph)), "the runner advances through one loop only")
 
-    def _step(self, operator: Any, sequences: Sequence[Any], /, **options: int) -> list[Any]:
+    def _step(self, operator: Operator[LoopOptions], sequences: Sequence[Any]) -> list[Any]:
         inputs = *map(widened, (*self._states, *sequences)), *self._read
-        made = apply(operator, *inputs, bodies=(self._graph,), states=len(self._states), **options)
+        made = apply_with_bodies(
+            operator, inputs, LoopOptions(len(self._states), len(sequences)), (self._graph,)
+        )
         return [one.astype(result.dtype, copy=False) for one, result in zip(made, self._results)]
 
     def while_first_state(self) -> list[Any]:
@@ -68,7 +70,7 @@ class TracedBody:
     def scan(self, *others: Any) -> list[Any]:
         """Over its sequences, or over others with such elements."""
         if (sequences := others or self._sequences)[0].shape[0]:
-            return self._step(SCAN, sequences, sequences=len(sequences))
+            return self._step(SCAN, sequences)
         stacked = self._results[len(self._states) :]
         return [
             *self._states,

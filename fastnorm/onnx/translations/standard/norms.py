@@ -12,6 +12,7 @@ from fastnorm.onnx.translations.standard.shapes import element_type
 from fastnorm.onnx.translations.table import Context, require, standard, translates, widened
 from fastnorm.operand.syntax import apply
 from fastnorm.operators import norms
+from fastnorm.operators.options import NormOptions
 
 # Old exporters wrote the undefined type.
 STASH_TYPES = (
@@ -125,12 +126,12 @@ def _layer_norm(
     epsilon: float = 1e-5,
     stash_type: int = 1,
 ) -> Any:
-    options = {"axis": trailing_axes(x, axis), "eps": epsilon}
+    options = NormOptions(epsilon, axis=trailing_axes(x, axis), statistics=context.outputs != 1)
     x, statistics = _stashed(x, stash_type), []
     if context.outputs == 1:
-        y = apply(norms.LAYER_NORM, x, None, None, **options)
+        y = apply(norms.LAYER_NORM, x, None, None, options=options)
     else:
-        y, mean, var = apply(norms.LAYER_NORM, x, None, None, **options, statistics=True)
+        y, mean, var = apply(norms.LAYER_NORM, x, None, None, options=options)
         shape = mean.shape + (1,) * (x.ndim - mean.ndim)
         dtype = element_type(stash_type or TensorProto.FLOAT)
         statistics = [one.reshape(shape).astype(dtype) for one in (mean, 1 / np.sqrt(var + epsilon))]

@@ -23,6 +23,7 @@ from fastnorm.onnx.translations.standard.windows import (
 from fastnorm.onnx.translations.table import Context, listed, require, translates
 from fastnorm.operand.syntax import apply
 from fastnorm.operators.base import Operator
+from fastnorm.operators.options import BytePoolOptions, PoolOptions
 from fastnorm.operators.pools import AVG_POOLS, MAX_POOLS
 from fastnorm.operators.quantized import BYTE_MAX_POOL, pools_as_bytes
 
@@ -97,13 +98,18 @@ def _is_dilated(axes: Sequence[_Axis]) -> bool:
     return any(axis.dilation > 1 for axis in axes)
 
 
-def _by_kernel(operators: dict[int, Operator], x: Any, sweeps: Sequence[PoolAxis], **options: bool) -> Any:
+def _by_kernel(
+    operators: dict[int, Operator[PoolOptions]],
+    x: Any,
+    sweeps: Sequence[PoolAxis],
+    count_include_pad: bool | None = None,
+) -> Any:
     if x.ndim <= 5:
-        return apply(operators[x.ndim - 2], x, axes=tuple(sweeps), nhwc=False, **options)
+        return apply(operators[x.ndim - 2], x, options=PoolOptions(tuple(sweeps), False, count_include_pad))
     batch, channels, depth, *plane = x.shape
-    planes = _by_kernel(operators, x.reshape(batch, channels * depth, *plane), sweeps[1:], **options)
+    planes = _by_kernel(operators, x.reshape(batch, channels * depth, *plane), sweeps[1:], count_include_pad)
     rows = planes.reshape(batch, channels, depth, pixels := math.prod(planes.shape[2:]))
-    pooled = _by_kernel(operators, rows, (sweeps[0], unpooled(pixels)), **options)
+    pooled = _by_kernel(operators, rows, (sweeps[0], unpooled(pixels)), count_include_pad)
     return pooled.reshape(*pooled.shape[:3], *planes.shape[2:])
 
 
@@ -137,7 +143,7 @@ def _max_pool(context: Context, x: Any, *, storage_order: int = 0, **window: Any
     if not _is_dilated(axes):
         sweeps = tuple(axis.sweep for axis in axes)
         if pools_as_bytes(x, sweeps):
-            return apply(BYTE_MAX_POOL, x, axes=sweeps)
+            return apply(BYTE_MAX_POOL, x, options=BytePoolOptions(sweeps))
         return like_input(_by_kernel(MAX_POOLS, image, sweeps), x)
     for axis in axes:
         image = reduce(np.maximum, axis.taps(image, -np.inf))

@@ -8,7 +8,6 @@ import numpy as np
 from numpy.lib.array_utils import normalize_axis_index
 
 from fastnorm.arrays.arguments import FLOAT32, is_float
-from fastnorm.graph.rules.norms import UNACTIVATED
 from fastnorm.graph.rules.quantized import integer_product
 from fastnorm.graph.trace import Tracer
 from fastnorm.onnx.translations.standard.shapes import element_type
@@ -23,6 +22,7 @@ from fastnorm.onnx.translations.standard.windows import (
 )
 from fastnorm.onnx.translations.table import Context, require, translates
 from fastnorm.operand.syntax import apply
+from fastnorm.operators.options import NibbleProductOptions
 from fastnorm.operators.quantized import DEQUANTIZE, NIBBLE_PRODUCT, QUANTIZE
 
 # In levels of the result. Float32 holds a bias up to this size to within a 256th of a level.
@@ -284,7 +284,7 @@ def _matmul_nbits(
         bias = None if bias is None else bias.reshape(N)
         # Only level 4 allows x to be rounded, and ONNX Runtime does so only for blocks up to this size.
         may_quantize = accuracy_level == 4 and block_size <= 256
-        return apply(NIBBLE_PRODUCT, x, codes, table, bias, may_quantize=may_quantize, **UNACTIVATED)
+        return apply(NIBBLE_PRODUCT, x, codes, table, bias, options=NibbleProductOptions(may_quantize))
     levels, zeros = _fields(codes, bits, block_size).astype(FLOAT32), zeros.reshape(N, blocks)
     if order is None:
         weight = ((levels - zeros[..., None]) * scales[..., None]).reshape(N, blocks * block_size)[:, :K]

@@ -1,33 +1,22 @@
 """Operators that draw new values at every run."""
 
-from collections.abc import Callable
 from typing import Any
 from weakref import WeakKeyDictionary
 
 import numpy as np
 
 from fastnorm.arrays.arguments import FLOAT32, FLOAT64, is_float
-from fastnorm.executor.queue import Array
-from fastnorm.executor.recorder import Recorder
 from fastnorm.graph.trace import Tracer
 from fastnorm.onnx.translations.standard.shapes import element_type, is_known_type
 from fastnorm.onnx.translations.table import Context, listed, require, translates, widened
 from fastnorm.operand.syntax import apply
-from fastnorm.operators.base import Layout, Operator, like
 from fastnorm.operators.elementwise import ROUNDING_CAST
+from fastnorm.operators.options import AxisOptions, CastOptions, DrawOptions
+from fastnorm.operators.random import DRAW
 from fastnorm.operators.reductions import CUMSUM
 
 # By a model's shelf, and then by node and seed: all plans of a model go on with the same streams.
 _streams: WeakKeyDictionary[Any, dict[Any, np.random.Generator]] = WeakKeyDictionary()
-
-
-def _queue_draw(queue: Recorder, _: Array, fill: Callable[..., None], out: Array) -> None:
-    queue.note("in NumPy")
-    queue.call(fill, [out], (), ())
-
-
-# With no `run` it is never folded, and with a `fill` of its own never merged.
-_DRAW = Operator("random", None, lambda x, fill: like(x), job=_queue_draw, layout=Layout.C_ORDER)
 
 
 def _draw(context: Context, distribution: str, shape: Any, dtype: np.dtype, seed: float | None) -> Any:
@@ -41,13 +30,17 @@ def _draw(context: Context, distribution: str, shape: Any, dtype: np.dtype, seed
         # An unseeded generator that was kept would repeat itself in forked processes.
         getattr(np.random.default_rng(stream), distribution)(dtype=arrays[0].dtype, out=arrays[0])
 
-    return apply(_DRAW, context.full(shape, np.zeros((), dtype if dtype == FLOAT64 else FLOAT32)), fill=fill)
+    return apply(
+        DRAW,
+        context.full(shape, np.zeros((), dtype if dtype == FLOAT64 else FLOAT32)),
+        options=DrawOptions(fill),
+    )
 
 
 def _random(distribution: str, context: Context, shape: Any, dtype: Any, seed: Any, *affine: float) -> Any:
     require(is_float(dtype), f"it draws floats, not {dtype}")
     drawn = _draw(context, distribution, shape, dtype, seed) * affine[0] + affine[1]
-    return drawn if drawn.dtype == dtype else apply(ROUNDING_CAST, drawn, dtype=dtype)
+    return drawn if drawn.dtype == dtype else apply(ROUNDING_CAST, drawn, options=CastOptions(dtype))
 
 
 def _type_for(x: Any, code: int | None) -> Any:
@@ -92,7 +85,7 @@ def _multinomial(
     context: Context, x: Tracer, *, dtype: int = 6, sample_size: int = 1, seed: Any = None
 ) -> Any:
     require(x.ndim == 2 and x.shape[1], f"x must be a matrix with a column for each class, not {x.shape}")
-    ends = apply(CUMSUM, x.astype(FLOAT64).softmax(), axis=1)[:, None]
+    ends = apply(CUMSUM, x.astype(FLOAT64).softmax(), options=AxisOptions(1))[:, None]
     drawn = _draw(context, "random", (x.shape[0], sample_size, 1), FLOAT64, seed)
     return (ends <= drawn * ends[..., -1:]).sum(-1).astype(element_type(dtype))
 

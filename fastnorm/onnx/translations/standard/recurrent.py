@@ -7,12 +7,12 @@ from typing import Any
 import numpy as np
 
 from fastnorm.arrays.arguments import FLOAT32
-from fastnorm.launch.matmul import recurrent
 from fastnorm.onnx.translations.standard.gathers import up_to
 from fastnorm.onnx.translations.standard.loops import TracedBody
 from fastnorm.onnx.translations.table import Context, Function, require, standard, translates, widened
 from fastnorm.operand.syntax import apply
-from fastnorm.operators.base import Layout, Operator, like
+from fastnorm.operators.options import RecurrentOptions
+from fastnorm.operators.recurrent import CELLS
 
 _DIRECTIONS = {"forward": [False], "reverse": [True], "bidirectional": [False, True]}
 # For each activation, how many of alpha and beta it takes.
@@ -29,15 +29,6 @@ _SPELLINGS = {name.lower(): name for name in _ACTIVATIONS}
 
 # From the projected input and the states to the new states, of which the first is also the output.
 Cell = Callable[..., list[Any]]
-
-
-def _infer_cells(projected: Any, _: Any, __: Any, ___: Any, *states: Any, reverses: bool) -> tuple[Any, ...]:
-    return like(projected, shape=(projected.shape[0], *states[0].shape)), *map(like, states)
-
-
-_CELLS = Operator(
-    "recurrent", None, _infer_cells, prepare=recurrent.pack_cells, job=recurrent.cells, layout=Layout.ROWS
-)
 
 
 def _activate(context: Context, name: str, numbers: Any, x: Any, clip: float | None = None) -> Any:
@@ -124,7 +115,7 @@ def _by_kernel(
     projected = x @ weight.reshape(ways * rows, -1).T + shift.ravel()
     projected = projected.reshape(*x.shape[:2], ways, rows).swapaxes(1, 2)
     lengths = None if lengths is None else np.broadcast_to(lengths, x.shape[1:2])
-    return apply(_CELLS, projected, recurrence, bias, lengths, *initial, reverses=reverses)
+    return apply(CELLS, projected, recurrence, bias, lengths, *initial, options=RecurrentOptions(reverses))
 
 
 def _layer(

@@ -23,6 +23,7 @@ from fastnorm.onnx.translations.standard.resampling import (
 )
 from fastnorm.onnx.translations.table import Context, listed, require, translates
 from fastnorm.operand.syntax import apply
+from fastnorm.operators.options import ResizeOptions
 from fastnorm.operators.resize import RESIZE
 
 _MODES = (
@@ -83,7 +84,7 @@ def _along_axes(x: Any, axes: list[int], stretches: tuple[ResizeAxis, ...], kind
     moved = np.moveaxis(x, axes, last)
     others, plane = moved.shape[: last[0]], moved.shape[last[0] :]
     image = moved if len(others) == 2 else moved.reshape(1, math.prod(others), *plane)
-    resized = apply(RESIZE, image, axes=stretches, nhwc=False, kind=kind)
+    resized = apply(RESIZE, image, options=ResizeOptions(stretches, kind=kind))
     return np.moveaxis(resized.reshape(others + resized.shape[2:]), last, axes)
 
 

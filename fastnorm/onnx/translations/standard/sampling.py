@@ -1,6 +1,5 @@
 """Operators that read images at places which they are given."""
 
-import itertools
 import math
 from typing import Any
 
@@ -9,21 +8,13 @@ import numpy as np
 from fastnorm.arrays.arguments import is_float
 from fastnorm.arrays.lengths import same
 from fastnorm.graph.trace import Tracer
-from fastnorm.launch.indexing import indexing
 from fastnorm.onnx.translations.standard.gathers import check_indices
 from fastnorm.onnx.translations.standard.scatters import window_starts
 from fastnorm.onnx.translations.table import Context, listed, require, translates, widened
 from fastnorm.operand.syntax import apply
-from fastnorm.operators.base import Layout, Operator, like
-from fastnorm.operators.sampling import SAMPLE, sampled
+from fastnorm.operators.options import RoiAlignOptions, RoiPoolOptions, SampleOptions
+from fastnorm.operators.sampling import ROI_ALIGN, ROI_POOL, SAMPLE, sampled
 
-_ALIGN_REGIONS = Operator(
-    "roi_align",
-    None,
-    lambda x, boxes, _, bins, **__: like(x, shape=(boxes.shape[0], *bins, x.shape[3])),
-    job=indexing.align_regions,
-    layout=Layout.C_ORDER,
-)
 _MODES = {
     "linear": "linear",
     "bilinear": "linear",
@@ -105,43 +96,19 @@ def _roi_align(
     )
     require(min(output_height, output_width) > 0, "the output's height and width must be positive")
     found = apply(
-        _ALIGN_REGIONS,
+        ROI_ALIGN,
         _channels_last(x),
         boxes,
         numbers,
-        bins=(output_height, output_width),
-        samples=sampling_ratio,
-        half_pixel=context.opset >= 16 and coordinate_transformation_mode == "half_pixel",
-        largest=mode == "max",
-        scale=spatial_scale,
+        options=RoiAlignOptions(
+            bins=(output_height, output_width),
+            samples=sampling_ratio,
+            half_pixel=context.opset >= 16 and coordinate_transformation_mode == "half_pixel",
+            largest=mode == "max",
+            scale=spatial_scale,
+        ),
     )
     return np.moveaxis(found, -1, 1)
-
-
-def _pool_regions(x: np.ndarray, boxes: np.ndarray, bins: tuple[int, int], scale: float) -> np.ndarray:
-    def spans(first: float, last: float, count: int) -> list[slice]:
-        edges = np.arange(count + 1, dtype=np.float32) * (np.float32(max(last - first + 1, 1)) / count)
-        ends = np.clip(np.array([np.floor(edges[:-1]), np.ceil(edges[1:])]) + first, 0, 2.0**62)
-        return list(map(slice, *ends.astype(np.int64)))
-
-    result = np.zeros((len(boxes), x.shape[1], *bins), x.dtype)
-    corners = np.nan_to_num(np.trunc(boxes[:, 1:] * scale + np.copysign(0.5, boxes[:, 1:])))
-    for out, image, (left, top, right, bottom) in zip(result, boxes[:, 0].astype(np.int64), corners):
-        if not 0 <= image < len(x):
-            raise IndexError(f"index {image} is out of range")
-        for (row, rows), (column, columns) in itertools.product(
-            enumerate(spans(top, bottom, bins[0])), enumerate(spans(left, right, bins[1]))
-        ):
-            if (part := x[image, :, rows, columns]).size:
-                out[:, row, column] = part.max((1, 2))
-    return result
-
-
-_POOL_REGIONS = Operator(
-    "roi_pool",
-    _pool_regions,
-    lambda x, boxes, bins, scale: like(x, shape=(boxes.shape[0], x.shape[1], *bins)),
-)
 
 
 @translates("MaxRoiPool", pooled_shape=lambda shape: np.shape(shape) == (2,) and min(shape) > 0)
@@ -149,7 +116,7 @@ def _max_roi_pool(
     _: Context, x: Tracer, boxes: Tracer, *, pooled_shape: Any, spatial_scale: float = 1.0
 ) -> Any:
     require(x.ndim == 4 and boxes.shape[1:] == (5,), f"boxes of shape {boxes.shape} do not fit {x.shape}")
-    return apply(_POOL_REGIONS, x, boxes, bins=tuple(pooled_shape), scale=spatial_scale)
+    return apply(ROI_POOL, x, boxes, options=RoiPoolOptions(tuple(pooled_shape), spatial_scale))
 
 
 @translates("DeformConv")
@@ -186,7 +153,10 @@ def _deform_conv(
     usual = np.stack(starts, rank).astype(images.dtype).reshape(taps, rank, points)
     places = offsets.astype(images.dtype, copy=False).reshape(sets, taps, rank, points) + usual
     patches = apply(
-        SAMPLE, images, np.moveaxis(places, 3, 1).reshape(sets, points * taps, rank), in_pixels=True
+        SAMPLE,
+        images,
+        np.moveaxis(places, 3, 1).reshape(sets, points * taps, rank),
+        options=SampleOptions(in_pixels=True),
     )
     patches = patches.reshape(batch, offset_group, points, taps, images.shape[-1])
     if mask is not None:

@@ -9,40 +9,13 @@ from numpy.lib.array_utils import normalize_axis_index
 
 from fastnorm.arrays.arguments import is_float
 from fastnorm.arrays.lengths import same
-from fastnorm.launch.indexing import indexing
-from fastnorm.launch.indexing.gathers import refuse_negative
 from fastnorm.onnx.translations.standard.gathers import check_indices, check_places, grid_of
 from fastnorm.onnx.translations.table import Context, listed, require, translates, widened
 from fastnorm.operand.syntax import apply
-from fastnorm.operators.base import Layout, Operator, like
+from fastnorm.operators.options import ScatterOptions
+from fastnorm.operators.scatter import COMBINATIONS, SCATTER
 
-_COMBINATIONS = {"add": np.add, "mul": np.multiply, "max": np.maximum, "min": np.minimum}
-_REDUCTIONS = "none", "mean", *_COMBINATIONS
-
-
-def _in_numpy(
-    x: np.ndarray, places: np.ndarray, updates: np.ndarray, reduction: str, wraps: bool
-) -> np.ndarray:
-    if not wraps:
-        refuse_negative(places)
-    result = x.copy()
-    if updates.size:
-        key = np.arange(len(x))[:, None, None], places, np.arange(x.shape[2])
-        if reduction == "none":
-            result[key] = updates
-        else:
-            _COMBINATIONS[reduction].at(result, key, updates)
-    return result
-
-
-_SCATTER = Operator(
-    "scatter",
-    _in_numpy,
-    lambda x, *_, **__: like(x),
-    job=indexing.scatter,
-    overwrites=(0,),
-    layout=Layout.C_ORDER,
-)
+_REDUCTIONS = "none", "mean", *COMBINATIONS
 
 
 def scattered(
@@ -54,7 +27,7 @@ def scattered(
         raise IndexError("index 0 is out of range, as is any other: the axis is empty")
     if reduction != "mean":
         return apply(
-            _SCATTER, x, places.astype(np.int64, copy=False), updates, reduction=reduction, wraps=wraps
+            SCATTER, x, places.astype(np.int64, copy=False), updates, options=ScatterOptions(reduction, wraps)
         )
     # The old element counts as one more update. Integers' sums must not wrap.
     dtype = widened(x).dtype if is_float(x.dtype) else np.dtype(f"{x.dtype.kind}8")

@@ -8,12 +8,12 @@ from numpy.lib.array_utils import normalize_axis_index
 
 from fastnorm.arrays.lengths import LONGEST, same
 from fastnorm.graph.trace import Tracer
-from fastnorm.launch.indexing import indexing
 from fastnorm.onnx.translations.standard.arithmetic import along_one_axis
 from fastnorm.onnx.translations.table import Context, Then, require, translates
 from fastnorm.operand.syntax import apply
-from fastnorm.operators.base import Layout, Operator, like
+from fastnorm.operators.options import FoundOptions, SuppressOptions, UniqueOptions
 from fastnorm.operators.ranking import top_k
+from fastnorm.operators.selection import LIST_KEPT, NONZERO, SUPPRESS, UNIQUE
 
 
 @translates("TopK")
@@ -32,18 +32,10 @@ def _hardmax(context: Context, x: Tracer, axis: int) -> Any:
     return x if places is None else places == x.argmax(axis, keepdims=True)
 
 
-def _nonzero(mask: np.ndarray, count: int) -> np.ndarray:
-    places = np.nonzero(np.atleast_1d(mask))
-    return places[0][None] if mask.ndim == 1 else np.array(places, np.int64)[: mask.ndim]
-
-
-_NONZERO = Operator("nonzero", _nonzero, lambda mask, count: like(mask, np.int64, (mask.ndim, count)))
-
-
 @translates("NonZero", keeps_type=False)
 def _non_zero(_: Context, x: Tracer) -> Any:
     mask = x.astype(bool, copy=False)
-    return apply(_NONZERO, mask, count=mask.sum().item())
+    return apply(NONZERO, mask, options=FoundOptions(mask.sum().item()))
 
 
 @translates("Compress")
@@ -51,21 +43,6 @@ def _compress(context: Context, x: Tracer, condition: Tracer, *, axis: int | Non
     require(condition.ndim == 1, f"the condition must have one axis, not shape {condition.shape}")
     length = x.size if axis is None else x.shape[normalize_axis_index(axis, x.ndim)]
     return np.take(x, _non_zero(context, condition[:length])[0], axis)
-
-
-def _distinct(rows: np.ndarray, sorts: bool) -> tuple[np.ndarray, ...]:
-    """For each distinct row its first place and its count, then zeros; and for each row, which it is."""
-    _, firsts, inverse, counts = np.unique(
-        rows, True, True, True, axis=None if rows.shape[1] == 1 else 0, equal_nan=True
-    )
-    if not sorts:
-        order = np.argsort(firsts)
-        firsts, inverse, counts = firsts[order], np.argsort(order)[inverse], counts[order]
-    room = 0, len(rows) - len(firsts)
-    return np.pad(firsts, room), inverse.ravel(), np.pad(counts, room)
-
-
-_DISTINCT = Operator("unique", _distinct, lambda rows, sorts: (like(rows, np.int64, rows.shape[:1]),) * 3)
 
 
 @translates("Unique")
@@ -77,24 +54,11 @@ def _unique(_: Context, x: Any, *, axis: int | None = None, sorted: int = 1) -> 
         count = (counts > 0).sum().item()
         return np.take(x, firsts[:count], axis), firsts[:count], inverse, counts[:count]
 
-    return Then(trimmed, (x, *apply(_DISTINCT, rows, sorts=bool(sorted))))
-
-
-def _infer_kept(boxes: Any, scores: Any, *_: object, most: int, centred: bool) -> tuple[Any, Any]:
-    return like(boxes, np.int32, (*scores.shape[:2], most)), like(boxes, np.int64, scores.shape[:2])
-
-
-def _triples(places: np.ndarray, counts: np.ndarray, total: int) -> np.ndarray:
-    images, classes, ranks = (np.arange(counts.max()) < counts[..., None]).nonzero()
-    return np.array([images, classes, places[images, classes, ranks]]).T
-
-
-_SUPPRESS = Operator("suppress", None, _infer_kept, job=indexing.suppress, layout=Layout.C_ORDER)
-_TRIPLES = Operator("list_kept", _triples, lambda _, counts, total: like(counts, shape=(total, 3)))
+    return Then(trimmed, (x, *apply(UNIQUE, rows, options=UniqueOptions(bool(sorted)))))
 
 
 def _list_kept(_: Context, places: Any, counts: Any) -> Any:
-    return apply(_TRIPLES, places, counts, total=counts.sum().item())
+    return apply(LIST_KEPT, places, counts, options=FoundOptions(counts.sum().item()))
 
 
 @translates("NonMaxSuppression", keeps_type=False, center_point_box=(0, 1))
@@ -121,4 +85,4 @@ def _non_max_suppression(
     require(overlap.value.data is None or 0 <= overlap.item() <= 1, "iou_threshold must be from 0 to 1")
     given = boxes, scores, overlap, None if lowest is None else lowest.reshape(())
     inputs = tuple(None if one is None else one.astype(np.float32, copy=False) for one in given)
-    return Then(_list_kept, apply(_SUPPRESS, *inputs, most=most, centred=bool(center_point_box)))
+    return Then(_list_kept, apply(SUPPRESS, *inputs, options=SuppressOptions(most, bool(center_point_box))))

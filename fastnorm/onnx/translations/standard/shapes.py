@@ -15,8 +15,9 @@ from fastnorm.arrays.region import broadcast_shapes
 from fastnorm.onnx.translations.standard.casts import cast
 from fastnorm.onnx.translations.table import Context, listed, require, translates
 from fastnorm.operand.syntax import apply
-from fastnorm.operators.base import Operator, like
 from fastnorm.operators.elementwise import CAST, ROUNDING_CAST
+from fastnorm.operators.options import CastOptions
+from fastnorm.operators.shapes import BIT_CAST
 
 
 @lru_cache(64)
@@ -93,7 +94,7 @@ def _whole_number(number: Any) -> Any:
     """A float's value, if that is an integer or a length and is known before any step runs."""
     value = number.value
     if cast := value.made_by(CAST) or value.made_by(ROUNDING_CAST):
-        value = cast.inputs[0]
+        value = cast.source
     found = None if value.elements is None else value.elements.item()
     if type(found) is float:
         found = int(found) if found.is_integer() else None
@@ -199,14 +200,11 @@ def _center_crop_pad(context: Context, x: Any, shape: Any, *, axes: Any = None) 
     return np.pad(x[tuple(key)], widths)
 
 
-_BIT_CAST = Operator("bit_cast", lambda x, dtype: x.view(dtype).copy(), like, moves=True)
-
-
 @translates("BitCast", keeps_type=False, to=is_known_type)
 def _bit_cast(_: Context, x: Any, *, to: int) -> Any:
     dtype = np.dtype(element_type(to))
     require(dtype.itemsize == x.dtype.itemsize, f"{x.dtype} and {dtype} differ in size")
-    return apply(_BIT_CAST, apply(ROUNDING_CAST, x, dtype=x.dtype), dtype=dtype)
+    return apply(BIT_CAST, apply(ROUNDING_CAST, x, options=CastOptions(x.dtype)), options=CastOptions(dtype))
 
 
 @translates("Trilu")

@@ -6,56 +6,34 @@ from typing import Any
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_index
 
-from fastnorm import _imports
 from fastnorm.arrays.arguments import is_float
 from fastnorm.arrays.lengths import is_free, same
-from fastnorm.arrays.region import Region, as_region
-from fastnorm.executor.queue import Array, Queue
 from fastnorm.graph.trace import Tracer
-from fastnorm.launch.elementwise.copies import copy
 from fastnorm.onnx.translations.standard.shapes import element_type, is_known_type
 from fastnorm.onnx.translations.table import Context, require, translates, widened
 from fastnorm.operand.syntax import apply
-from fastnorm.operators.base import Layout, Operator, like
+from fastnorm.operators.options import FftOptions, FrameOptions
 from fastnorm.operators.products import EXACT_MATMUL
+from fastnorm.operators.signals import FFT, FRAMES, spectrum_shape
 
 # Up to this length, a matrix product is quicker than an FFT.
 _LONGEST_PRODUCT = 128
 
 
-def _fft(x: np.ndarray, length: int, inverse: bool, onesided: bool) -> np.ndarray:
-    # Flattened, since SciPy refuses a stride of half a complex number, even on an axis of length 1.
-    values = x[..., 0] if x.shape[-1] == 1 else x.ravel().view(f"c{2 * x.itemsize}").reshape(x.shape[:-1])
-    transform = getattr(_imports.load("scipy.fft"), "i" * inverse + "r" * onesided + "fft")
-    return np.ascontiguousarray(transform(values, length))[..., None].view(x.dtype)
-
-
-def _spectrum_shape(length: int, inverse: bool, onesided: bool) -> tuple[int, int]:
-    return (length, 2) if not onesided else (length, 1) if inverse else (length // 2 + 1, 2)
-
-
-_FFT = Operator(
-    "fft",
-    _fft,
-    lambda x, **options: like(x, shape=(*x.shape[:-2], *_spectrum_shape(**options))),
-    layout=Layout.C_ORDER,
-)
-
-
 def _transformed(x: Any, length: int, inverse: bool, onesided: bool, window: Any = None) -> Any:
     """Along the axis before the last, which is cut or padded to the length."""
-    (*batch, given, parts), options = x.shape, {"length": length, "inverse": inverse, "onesided": onesided}
+    (*batch, given, parts), options = x.shape, FftOptions(length, inverse, onesided)
     require(is_float(x.dtype), f"the signal must be of floats, not {x.dtype}")
     require(same(parts, 1) or same(parts, 2), f"the last axis must have length 1 or 2, not {parts}")
     require(length > 0 and given > 0, "the signal and the transform must not be empty")
     require(inverse or not onesided or same(parts, 1), "a complex signal has no one-sided transform")
     if is_free(length, given) or max(length, given) > _LONGEST_PRODUCT:
-        return apply(_FFT, x if window is None else x * window[:, None], **options)
+        return apply(FFT, x if window is None else x * window[:, None], options=options)
     count = given * int(parts)
-    matrix = x._lift(_fft(np.eye(count).reshape(count, given, -1), length, inverse, onesided).astype(x.dtype))
+    matrix = x._lift(FFT.run(options, np.eye(count).reshape(count, given, -1)).astype(x.dtype))
     matrix = matrix.reshape(given, -1) if window is None else matrix.reshape(given, -1) * window[:, None]
     product = apply(EXACT_MATMUL, x.reshape(math.prod(batch), count), matrix.reshape(count, -1))
-    return product.reshape(*batch, *_spectrum_shape(length, inverse, onesided))
+    return product.reshape(*batch, *spectrum_shape(options))
 
 
 @translates("DFT")
@@ -79,23 +57,6 @@ def _dft(
     return np.moveaxis(found, -2, axis)
 
 
-def _queue_frames(queue: Queue, x: Array, length: int, step: int, out: Array) -> None:
-    whole = as_region(x)
-    strides = whole.strides[0], step * whole.strides[1], *whole.strides[1:]
-    copy(queue, out, Region(out.shape, whole.dtype, strides, whole.buffer, whole.offset, whole.advance))
-
-
-_FRAMES = Operator(
-    "frames",
-    None,
-    lambda x, length, step: like(
-        x, shape=(x.shape[0], (x.shape[1] - length) // step + 1, length, x.shape[2])
-    ),
-    job=_queue_frames,
-    layout=Layout.C_ORDER,
-)
-
-
 @translates("STFT")
 def _stft(_: Context, x: Any, step: Any, window: Any = None, length: Any = None, *, onesided: int = 1) -> Any:
     # PyTorch exports a real signal without its last axis.
@@ -107,7 +68,7 @@ def _stft(_: Context, x: Any, step: Any, window: Any = None, length: Any = None,
     if window is not None:
         require(window.ndim == 1 and same(window.size, length), f"the window must have shape ({length},)")
         window = window.astype(x.dtype, copy=False)
-    frames = apply(_FRAMES, x, length=length, step=min(step, x.shape[1]))
+    frames = apply(FRAMES, x, options=FrameOptions(length, min(step, x.shape[1])))
     return _transformed(frames, length, False, bool(onesided), window)
 
 

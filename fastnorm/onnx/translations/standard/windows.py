@@ -6,12 +6,12 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from fastnorm.arrays.arguments import LARGEST_EXTENT, Pair, integer
-from fastnorm.graph.rules.norms import UNACTIVATED
 from fastnorm.graph.trace import Tracer
 from fastnorm.launch.conv.geometry import Geometry, geometry_of
 from fastnorm.onnx.translations.table import Context, require, translates
 from fastnorm.operand.syntax import apply
 from fastnorm.operators.convolutions import CONVOLUTIONS, TRANSPOSED
+from fastnorm.operators.options import ConvOptions
 
 Numbers = list[int] | None
 AUTO_PADS = "NOTSET", "VALID", "SAME_UPPER", "SAME_LOWER"
@@ -134,8 +134,7 @@ def _convolved(
     if x.ndim <= 5:
         geometry = _geometry(weight, steps, gaps, group, paddings)
         _check_bias(bias, geometry.outputs)
-        options = {"geometry": geometry, "algorithm": "auto", "nhwc": False, **UNACTIVATED}
-        return apply(CONVOLUTIONS[x.ndim - 2], x, weight, bias, None, **options)
+        return apply(CONVOLUTIONS[x.ndim - 2], x, weight, bias, None, options=ConvOptions(geometry))
     filters, channels, taps, *plane = weight.shape
     require(x.shape[1] == channels * group, f"x must have {channels * group} channels, not {x.shape[1]}")
     room = x.shape[2] + sum(paddings[0]) - (taps - 1) * gaps[0]
@@ -165,7 +164,7 @@ def _transposed(
     if x.ndim <= 5:
         geometry = _geometry(weight, steps, gaps, group, paddings)
         _check_bias(bias, geometry.channels)
-        return apply(TRANSPOSED[x.ndim - 2], x, weight, bias, geometry=geometry, plane=lengths)
+        return apply(TRANSPOSED[x.ndim - 2], x, weight, bias, options=ConvOptions(geometry, plane=lengths))
     channels, filters, taps, *plane = weight.shape
     ends = context.arange(lengths[0]) + context.number(paddings[0][0])
     spread = ends[:, None] - context.arange(taps) * gaps[0]

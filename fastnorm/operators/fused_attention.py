@@ -1,0 +1,99 @@
+"""Two products and the softmax between them, as the one step that a plan makes of them."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from fastnorm.arrays.arguments import Shape
+from fastnorm.arrays.region import NeedsCopy, Region
+from fastnorm.executor.queue import Array, Queue
+from fastnorm.launch.elementwise.copies import copy
+from fastnorm.launch.matmul.products import HIDDEN_SCORE, MOST_GAIN, Hiding, attention
+from fastnorm.operators.base import Layout, Operator, like, only_in_plans
+from fastnorm.operators.chains import Chain
+
+
+class AttentionOptions(NamedTuple):
+    on_scores: Chain | None
+    scores: Shape  # in which the chain sees them
+    clears_nans: bool
+
+
+def _number(chain: Chain, place: int) -> float:
+    """NaN unless the value at that place is a constant."""
+    term = chain.terms[place - len(chain.dtypes)] if place >= len(chain.dtypes) else None
+    return float(term.number) if term and term.name == "constant" else np.nan
+
+
+def _gain(chain: Chain, place: int) -> float:
+    """How many times larger than the score the value at that place can be. NaN if that is not known."""
+    if place < len(chain.dtypes):
+        return 1.0 if place == 0 else np.nan
+    term, gain = chain.terms[place - len(chain.dtypes)], np.nan
+    if term.name == "tanh":
+        gain = _gain(chain, term.arguments[0])
+    elif term.name == "multiply":
+        scaled, factor = sorted(term.arguments, key=lambda one: not np.isnan(_number(chain, one)))
+        gain = _gain(chain, scaled) * abs(_number(chain, factor))
+    elif term.name == "divide":
+        gain = _gain(chain, term.arguments[0]) / (abs(_number(chain, term.arguments[1])) or np.nan)
+    return gain if gain <= MOST_GAIN else np.nan
+
+
+def _hiding(chain: Chain) -> Hiding:
+    """The mask that the chain applies last, if it alone shows which scores are not needed."""
+    last, masks = chain.terms[-1], range(1, len(chain.dtypes))
+    if last.name == "where" and (mask := last.arguments[0]) in masks and chain.dtypes[mask].kind == "b":
+        for by_true, place in zip((True, False), last.arguments[1:]):
+            if (score := _number(chain, place)) < HIDDEN_SCORE:
+                return Hiding(mask, by_true, score)
+    for mask, scores in (last.arguments, last.arguments[::-1]) if last.name == "add" else ():
+        if mask in masks and chain.dtypes[mask] == chain.compute and (gain := _gain(chain, scores)) >= 0:
+            return Hiding(mask, gain=gain)
+    return Hiding()
+
+
+def _job(
+    options: AttentionOptions,
+    queue: Queue,
+    queries: Array,
+    keys: Array,
+    values: Array,
+    *operands: Array,
+    out: Array,
+) -> None:
+    on_scores, scores, clears_nans = options
+    operands = np.zeros((), out.dtype), *operands
+    adjust = on_scores.as_epilogue(operands, like(out, shape=scores)) if on_scores else None
+    attention(
+        queue, queries, keys, values, out, adjust, clears_nans, _hiding(on_scores) if on_scores else Hiding()
+    )
+
+
+# Its further inputs are the other operands of the chain `on_scores`.
+ATTENTION = Operator[AttentionOptions](
+    "attention",
+    only_in_plans,
+    lambda options, queries, keys, values, *_: like(values, shape=(*options.scores[:-1], values.shape[-1])),
+    job=_job,
+    inputs=("queries", "keys", "values", "*operands"),
+    layout=Layout.ROWS,
+    strided=True,
+)
+
+
+def _with_dense_rows(_: None, x: Region) -> Region:
+    if x.strides[-1] not in (0, x.itemsize):
+        raise NeedsCopy
+    return x
+
+
+# A view, unless the elements of a row lie apart.
+IN_ROWS = Operator[None](
+    "copy",
+    _with_dense_rows,
+    lambda _, x: like(x),
+    job=lambda _, queue, x, out: copy(queue, out, x),
+    is_view=True,
+    layout=Layout.C_ORDER,
+)
