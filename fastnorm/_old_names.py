@@ -18,7 +18,7 @@ from fastnorm import _imports
 
 # For each module that is gone, the modules that have its names now.
 MOVED: dict[str, dict[str, str]] = {
-    "fastnorm.onnx._file": dict.fromkeys(("Contents", "Input", "Step"), "fastnorm.onnx.reader.contents"),
+    "fastnorm.onnx._file": dict.fromkeys(("Contents", "Input", "Step"), "fastnorm.onnx._pickling"),
     "fastnorm.ops": {},
     "fastnorm.ops.batch_norms": {"BatchNormResult": "fastnorm"},
 }

@@ -1,5 +1,12 @@
 """Runs ONNX models on the graph behind :func:`fastnorm.compile`. It needs the ``onnx`` extra."""
 
+try:
+    import onnx as _onnx  # noqa: F401
+except ModuleNotFoundError as error:
+    raise ModuleNotFoundError(
+        "fastnorm.onnx needs the onnx package: pip install onnx", name="onnx"
+    ) from error
+
 from fastnorm.onnx._model import Model, load
 from fastnorm.onnx._session import InferenceSession, SessionOptions
 

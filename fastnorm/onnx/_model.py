@@ -3,51 +3,28 @@
 from collections.abc import Mapping, Sequence
 from copy import deepcopy
 from functools import cached_property
-from typing import Any
+from typing import Any, Protocol
 
 import numpy as np
 from numpy.typing import ArrayLike
 
+from fastnorm.onnx._pickling import ModelState, restored_graph, stored_graph
 from fastnorm.onnx.execution.engine import Engine
-from fastnorm.onnx.reader.contents import Contents, Input, Source, Step
+from fastnorm.onnx.ir import TensorType
+from fastnorm.onnx.reader.files import Source
 from fastnorm.onnx.reader.probes import AdapterProbe, is_from_onnx_runtime
-from fastnorm.onnx.reader.signature import Metadata, NodeArg, described, outputs_of
+from fastnorm.onnx.reader.signature import Metadata, NodeArg, described, output_types_of
 from fastnorm.runtime.threads import on_threads
 
 PROVIDER = "CPUExecutionProvider"
 MEMORY_LIMIT = 4 << 30
 
 
-def _stored(contents: Contents) -> dict[str, Any]:
-    """In Python's and NumPy's types alone. A dict among the attributes is a branch."""
-    steps = [
-        step._asdict()
-        | {
-            "attributes": {
-                key: _stored(one) if isinstance(one, Contents) else one
-                for key, one in step.attributes.items()
-            }
-        }
-        for step in contents.steps
-    ]
-    return contents._asdict() | {
-        "inputs": {name: tuple(one) for name, one in contents.inputs.items()},
-        "steps": steps,
-    }
+class RunOptionsLike(Protocol):
+    """ONNX Runtime's ``RunOptions``."""
 
-
-def _restored(stored: dict[str, Any]) -> Contents:
-    steps = [
-        Step(**step)._replace(
-            attributes={
-                key: _restored(one) if isinstance(one, dict) else one
-                for key, one in step["attributes"].items()
-            }
-        )
-        for step in stored["steps"]
-    ]
-    inputs = {name: Input(*one) for name, one in stored["inputs"].items()}
-    return Contents(**stored)._replace(inputs=inputs, steps=steps)
+    @property
+    def terminate(self) -> bool: ...
 
 
 class Model:
@@ -61,13 +38,13 @@ class Model:
 
     def __init__(self, engine: Engine, threads: int = 0) -> None:
         self._engine, self._threads = engine, threads
-        self.input_names, self.output_names = engine.input_names, tuple(engine.contents.outputs)
+        self.input_names, self.output_names = engine.input_names, tuple(engine.graph.outputs)
 
     def run(
         self,
         output_names: Sequence[str] | None,
         input_feed: Mapping[str, ArrayLike],
-        run_options: Any = None,
+        run_options: RunOptionsLike | None = None,
     ) -> list[np.ndarray]:
         """Return the named outputs, or all for None, as ONNX Runtime's ``run`` does.
 
@@ -87,41 +64,42 @@ class Model:
 
     @cached_property
     def _adapters(self) -> AdapterProbe:
-        return AdapterProbe({name: one.dtype for name, one in self._engine.contents.inputs.items()})
+        return AdapterProbe({name: declared.dtype for name, declared in self._engine.graph.inputs.items()})
 
     def get_inputs(self) -> list[NodeArg]:
         """The inputs that must be given. Each has a `name`, a `type` and a `shape`.
 
         A type reads ``"tensor(float)"``. In a shape, a free length is its name, or None if it has none.
         """
-        return [described(name, self._engine.contents.inputs[name]) for name in self.input_names]
+        return [described(name, self._engine.graph.inputs[name]) for name in self.input_names]
 
     def get_overridable_initializers(self) -> list[NodeArg]:
         """The inputs that have a default, in the same form."""
-        contents = self._engine.contents
-        return [described(name, one) for name, one in contents.inputs.items() if name in contents.weights]
+        graph = self._engine.graph
+        return [described(name, declared) for name, declared in graph.inputs.items() if name in graph.weights]
 
     def get_outputs(self) -> list[NodeArg]:
         """The outputs, in the same form."""
         return list(map(described, self.output_names, self._output_types))
 
     @cached_property
-    def _output_types(self) -> list[Input]:
-        return outputs_of(self._engine.contents)
+    def _output_types(self) -> list[TensorType]:
+        return output_types_of(self._engine.graph)
 
     def get_modelmeta(self) -> Metadata:
         """The file's `custom_metadata_map`, `producer_name`, `graph_name`, `domain`, `version`,
         `description` and `graph_description`."""
-        return Metadata(**deepcopy(self._engine.contents.metadata or {}))
+        return Metadata(**deepcopy(self._engine.graph.metadata or {}))
 
     def get_providers(self) -> list[str]:
         """Always ``["CPUExecutionProvider"]``."""
         return [PROVIDER]
 
-    def __call__(self, *inputs: ArrayLike) -> Any:
+    def __call__(self, *inputs: ArrayLike) -> np.ndarray | Any:
         """Run on the inputs in order. Returns the output, or a tuple if there are several."""
         if len(inputs) != len(self.input_names):
             raise TypeError(f"the model takes the inputs {list(self.input_names)}, not {len(inputs)} of them")
+        # The file decides whether it is a tuple. With Any in its place, callers need not check.
         results = self.run(None, dict(zip(self.input_names, inputs)))
         return results[0] if len(results) == 1 else tuple(results)
 
@@ -129,20 +107,20 @@ class Model:
         """Describe the plan for these inputs, as a compiled function's ``explain`` does."""
         return self._engine.explain(input_feed)
 
-    def __getstate__(self) -> dict[str, Any]:
+    def __getstate__(self) -> ModelState:
         engine = self._engine
         return {
-            "contents": _stored(engine.whole_contents()),
+            "contents": stored_graph(engine.whole_graph()),
             "memory_limit": engine.budget.limit,
             "precision": engine.precision,
             "threads": self._threads,
         }
 
-    def __setstate__(self, state: dict[str, Any]) -> None:
+    def __setstate__(self, state: ModelState) -> None:
         if "_contents" in state:  # as 0.1.0 stored it
             engine = Engine(state["_contents"], state["_memory_limit"], "default")
         else:
-            engine = Engine(_restored(state["contents"]), state["memory_limit"], state["precision"])
+            engine = Engine(restored_graph(state["contents"]), state["memory_limit"], state["precision"])
         Model.__init__(self, engine, state.get("threads", 0))
 
 

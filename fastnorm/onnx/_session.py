@@ -7,23 +7,24 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Protocol, SupportsInt
 
 import numpy as np
 from numpy.typing import ArrayLike
 
 from fastnorm.arrays.arguments import integer, real_array
 from fastnorm.onnx._model import MEMORY_LIMIT, PROVIDER, Model
+from fastnorm.onnx._pickling import ModelState
 from fastnorm.onnx.execution.engine import Engine
-from fastnorm.onnx.reader.contents import OverridesOf, Source
+from fastnorm.onnx.reader.files import OverridesOf, Source
 from fastnorm.onnx.reader.overrides import Overrides, free_axes
 from fastnorm.onnx.reader.probes import is_from_onnx_runtime, probed_overrides
 
 if TYPE_CHECKING:
     from onnx import GraphProto
 
-Providers = Sequence[str | tuple[str, Mapping[Any, Any]]] | None
-ProviderOptions = Sequence[Mapping[Any, Any]] | None
+Providers = Sequence[str | tuple[str, Mapping[str, object]]] | None
+ProviderOptions = Sequence[Mapping[str, object]] | None
 
 # The entries that change ONNX Runtime's results on a CPU, and their defaults. Its options cannot list theirs.
 _ENTRIES_WITH_EFFECT = {
@@ -42,9 +43,23 @@ _ENTRIES_WITH_EFFECT = {
 _KEYWORDS_WITHOUT_EFFECT = {"disabled_optimizers", "enable_fallback"}
 
 
+class SessionOptionsLike(Protocol):
+    """ONNX Runtime's ``SessionOptions``, or fastnorm's."""
+
+    intra_op_num_threads: int
+    inter_op_num_threads: int
+    enable_profiling: bool
+    optimized_model_filepath: str
+    log_severity_level: int
+
+    def add_session_config_entry(self, key: str, value: str, /) -> None: ...
+
+    def get_session_config_entry(self, key: str, /) -> str: ...
+
+
 @dataclass(slots=True, eq=False)
 class SessionOptions:
-    """Has the attributes of ONNX Runtime's. `intra_op_num_threads` is the session's thread count.
+    """It has the attributes of ONNX Runtime's. `intra_op_num_threads` is the session's thread count.
 
     With 0, the session follows :func:`~fastnorm.set_num_threads`. The other attributes tune ONNX Runtime
     and do nothing here; a session warns of those that ask for a file.
@@ -56,9 +71,9 @@ class SessionOptions:
     enable_mem_pattern: bool = True
     enable_mem_reuse: bool = True
     enable_profiling: bool = False
-    execution_mode: Any = 0
-    execution_order: Any = 0
-    graph_optimization_level: Any = 99
+    execution_mode: SupportsInt = 0
+    execution_order: SupportsInt = 0
+    graph_optimization_level: SupportsInt = 99
     log_severity_level: int = -1
     log_verbosity_level: int = 0
     logid: str = ""
@@ -75,7 +90,7 @@ class SessionOptions:
         self._entries[key] = value
 
     def get_session_config_entry(self, key: str) -> str:
-        """Raises RuntimeError if it was not added."""
+        """Raise RuntimeError if the entry was not added."""
         if key not in self._entries:
             raise RuntimeError(f"the options have no entry {key!r}")
         return self._entries[key]
@@ -91,20 +106,20 @@ class SessionOptions:
 
 def _own_overrides(options: SessionOptions, graph: "GraphProto") -> Overrides:
     # The model may give up the pages of its weights.
-    weights = {name: one.copy() for name, one in options._weights.items()}
-    names = {key: one.dim_param for key, one in free_axes(graph).items()}
+    weights = {name: weight.copy() for name, weight in options._weights.items()}
+    names = {key: axis.dim_param for key, axis in free_axes(graph).items()}
     return Overrides(
-        weights, {key: options._lengths[one] for key, one in names.items() if one in options._lengths}
+        weights, {key: options._lengths[name] for key, name in names.items() if name in options._lengths}
     )
 
 
-def _overrides_of(options: object) -> OverridesOf | None:
+def _overrides_of(options: SessionOptionsLike | None) -> OverridesOf | None:
     if isinstance(options, SessionOptions):
         return partial(_own_overrides, options)
     return partial(probed_overrides, options) if is_from_onnx_runtime(options) else None
 
 
-def _unmet_options(options: Any) -> Iterator[str]:
+def _unmet_options(options: SessionOptionsLike) -> Iterator[str]:
     yield from (name for name in ("enable_profiling", "optimized_model_filepath") if getattr(options, name))
     for key, default in _ENTRIES_WITH_EFFECT.items():
         with suppress(RuntimeError):
@@ -147,20 +162,22 @@ class InferenceSession(Model):
     def __init__(
         self,
         path_or_bytes: Source,
-        sess_options: Any = None,
+        sess_options: SessionOptionsLike | None = None,
         providers: Providers = None,
         provider_options: ProviderOptions = None,
         *,
         memory_limit: int = MEMORY_LIMIT,
         precision: str = "default",
-        **others: Any,
+        **kwargs: object,
     ) -> None:
         name, options = "InferenceSession", SessionOptions() if sess_options is None else sess_options
         if not hasattr(options, "intra_op_num_threads"):
             raise TypeError(f"{name}: sess_options must be SessionOptions, not {type(options).__name__}")
         # ONNX Runtime takes a negative count, and applications mean its default by it.
         threads = max(integer(name, "intra_op_num_threads", options.intra_op_num_threads, -sys.maxsize), 0)
-        keywords = [f"the argument {one}" for one in others if one not in _KEYWORDS_WITHOUT_EFFECT]
+        keywords = [
+            f"the argument {keyword}" for keyword in kwargs if keyword not in _KEYWORDS_WITHOUT_EFFECT
+        ]
         _warn_of([*_unmet_providers(providers, provider_options), *_unmet_options(options), *keywords])
         super().__init__(
             Engine.load(path_or_bytes, memory_limit, precision, _overrides_of(sess_options)), threads
@@ -168,19 +185,21 @@ class InferenceSession(Model):
         path = os.fspath(path_or_bytes) if isinstance(path_or_bytes, str | os.PathLike) else None
         self._remember(options, path)
 
-    def _remember(self, options: Any, path: str | None) -> None:
-        """Under ONNX Runtime's private names, which libraries such as kokoro-onnx and insightface read."""
+    def _remember(self, options: SessionOptionsLike, path: str | None) -> None:
+        """Use ONNX Runtime's private names, which libraries such as kokoro-onnx and insightface read."""
         self._sess_options, self._model_path = options, path
         self._providers, self._provider_options = self.get_providers(), self.get_provider_options()
 
-    def __getstate__(self) -> dict[str, Any]:
-        return super().__getstate__() | {"path": self._model_path}
+    def __getstate__(self) -> ModelState:
+        state = super().__getstate__()
+        state["path"] = self._model_path
+        return state
 
-    def __setstate__(self, state: dict[str, Any]) -> None:
+    def __setstate__(self, state: ModelState) -> None:
         super().__setstate__(state)
         self._remember(SessionOptions(self._threads), state.get("path"))
 
-    def get_session_options(self) -> Any:
+    def get_session_options(self) -> SessionOptionsLike:
         """The options that it was made with. Changing them no longer affects it."""
         return self._sess_options
 

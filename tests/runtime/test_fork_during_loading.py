@@ -12,7 +12,7 @@ FIRST_CALLS = {
         "fastnorm._variants._wino",
     ),
     "sgemm": (f"fn.conv2d({X}, np.full((16, 16, 3, 3), 0.1), algorithm='winograd')", "scipy.linalg"),
-    "onnx": ("fn.onnx.load", "fastnorm.onnx.reader.contents"),
+    "onnx": ("fn.onnx.load", "fastnorm.onnx.reader.files"),
     "erf": (f"fn.onnx.load(__import__('onnx_files').{ERF})({X})", "scipy.special"),
 }
 

@@ -1,4 +1,4 @@
-"""Marks the steps that decide a length or an index, over all of a model's stages and bodies.
+"""Marks the nodes that decide a length or an index, over all of a model's stages and bodies.
 
 See fastnorm.graph.passes.deciding.
 """
@@ -7,7 +7,7 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 
 from fastnorm.graph.passes.deciding import Role, deciding_values, role_of_cast
-from fastnorm.onnx.reader.contents import Contents, Step
+from fastnorm.onnx.ir import OnnxGraph, OnnxNode
 from fastnorm.onnx.translations.standard.shapes import element_type
 
 _FIRST, _SECOND, _LATER = slice(1), slice(1, 2), slice(1, None)
@@ -35,64 +35,61 @@ _ROLES = {
 }
 
 
-def _bodies(step: Step) -> dict[str, Contents]:
-    return {name: one for name, one in step.attributes.items() if isinstance(one, Contents)}
+def _all_nodes(graph: OnnxGraph) -> Iterator[OnnxNode]:
+    for node in graph.nodes:
+        yield node
+        for body in node.subgraphs.values():
+            yield from _all_nodes(body)
 
 
-def _all_steps(contents: Contents) -> Iterator[Step]:
-    for step in contents.steps:
-        yield step
-        for body in _bodies(step).values():
-            yield from _all_steps(body)
-
-
-def _role(step: Step, output: int) -> Role:
-    if step.operator == "Cast" and (dtype := element_type(step.attributes.get("to", 0))) is not None:
+def _role(node: OnnxNode, output: int) -> Role:
+    to = node.attributes.get("to")
+    if node.operator == "Cast" and isinstance(to, int) and (dtype := element_type(to)) is not None:
         return role_of_cast(dtype)
-    if output and step.operator in ("TopK", "MaxPool", "Unique"):
+    if output and node.operator in ("TopK", "MaxPool", "Unique"):
         return Role.SELECTS
-    return _ROLES.get(step.operator, Role.COMPUTES)
+    return _ROLES.get(node.operator, Role.COMPUTES)
 
 
-def _links(step: Step) -> Iterator[tuple[str, Role, Sequence[str]]]:
-    """Give each value that the step defines, with its role and its sources."""
-    bodies = _bodies(step).values()
-    for place, name in enumerate(step.outputs):
+def _links(node: OnnxNode) -> Iterator[tuple[str, Role, Sequence[str]]]:
+    """Give each value that the node defines, with its role and its sources."""
+    bodies = node.subgraphs.values()
+    for place, name in enumerate(node.outputs):
         # A Loop's body gives its condition first.
-        at = place + (step.operator == "Loop")
-        inner = [one for body in bodies for one in body.outputs[at : at + 1]]
-        yield name, _role(step, place), inner or step.inputs[: 1 if step.operator == "CastLike" else None]
+        at = place + (node.operator == "Loop")
+        inner = [output for body in bodies for output in body.outputs[at : at + 1]]
+        yield name, _role(node, place), inner or node.inputs[: 1 if node.operator == "CastLike" else None]
     for body in bodies:
         for place, (name, _) in enumerate(body.parameters):
-            at = place - (step.operator == "Loop")
-            yield name, Role.CARRIES, [*step.inputs[place : place + 1], *body.outputs[max(at, 0) : at + 1]]
+            at = place - (node.operator == "Loop")
+            yield name, Role.CARRIES, [*node.inputs[place : place + 1], *body.outputs[max(at, 0) : at + 1]]
 
 
-def _marked(contents: Contents, deciding: set[str]) -> Contents:
-    steps = [
-        step._replace(
-            attributes=step.attributes
-            | {name: _marked(one, deciding) for name, one in _bodies(step).items()},
-            decides=not deciding.isdisjoint(step.outputs),
+def _marked(graph: OnnxGraph, deciding: set[str]) -> OnnxGraph:
+    nodes = [
+        node._replace(
+            attributes=node.attributes
+            | {name: _marked(body, deciding) for name, body in node.subgraphs.items()},
+            decides=not deciding.isdisjoint(node.outputs),
         )
-        for step in contents.steps
+        for node in graph.nodes
     ]
-    return contents._replace(steps=steps)
+    return graph._replace(nodes=nodes)
 
 
-def with_deciding_steps(contents: Contents) -> Contents:
+def with_deciding_nodes(graph: OnnxGraph) -> OnnxGraph:
     # Two bodies may use one name, which then has the sources of both and the role that stops least.
     roles: dict[str, Role] = {}
     sources: dict[str, list[str]] = defaultdict(list)
-    lengths, candidates = [], list(contents.outputs)
-    for step in _all_steps(contents):
-        lengths += step.inputs[_LENGTHS.get(step.operator, slice(0))]
-        candidates += step.inputs if step.operator in _ORDERINGS else ()
-        for name, role, inputs in _links(step):
-            roles[name] = min(role, roles.get(name, role), key=lambda one: one.value)
+    lengths, candidates = [], list(graph.outputs)
+    for node in _all_nodes(graph):
+        lengths += node.inputs[_LENGTHS.get(node.operator, slice(0))]
+        candidates += node.inputs if node.operator in _ORDERINGS else ()
+        for name, role, inputs in _links(node):
+            roles[name] = min(role, roles.get(name, role), key=lambda candidate: candidate.value)
             sources[name] += inputs
     roles.pop("", None)
     deciding = deciding_values(
         lambda name: (roles.get(name, Role.SELECTS), sources[name]), lengths, candidates
     )
-    return _marked(contents, deciding)
+    return _marked(graph, deciding)

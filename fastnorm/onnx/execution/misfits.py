@@ -1,10 +1,12 @@
-"""Words for a node that is so unlike its operator that the translation trips over it."""
+"""Error messages for a node that is so unlike its operator that the translation trips over it."""
 
 import re
 from collections.abc import Mapping, Sequence
-from typing import Any
 
 import numpy as np
+
+from fastnorm.graph.trace import Tracer
+from fastnorm.onnx.ir import Attribute
 
 _LONGEST_TEXT = 400
 
@@ -18,18 +20,20 @@ def _is_explained(error: Exception) -> bool:
     return isinstance(error, TypeError) and bool(re.match(r"\w+: ", str(error)))
 
 
-def _described(value: Any) -> str:
+def _described(value: Tracer | np.ndarray | list[Tracer] | None) -> str:
     if value is None or isinstance(value, list):
         return "none" if value is None else "a sequence"
     return f"{value.dtype}{list(map(int, value.shape))}"
 
 
-def in_plain_words(error: Exception, inputs: Sequence[Any], attributes: Mapping[str, Any]) -> Exception:
+def in_plain_words(
+    error: Exception, inputs: Sequence[Tracer | list[Tracer] | None], attributes: Mapping[str, Attribute]
+) -> Exception:
     if _is_explained(error):
         return error
     given = [*map(_described, inputs)] + [
-        f"{name}={_described(one) if isinstance(one, np.ndarray) else one}"
-        for name, one in attributes.items()
-        if isinstance(one, int | float | str | list | np.ndarray)
+        f"{name}={_described(value) if isinstance(value, np.ndarray) else value}"
+        for name, value in attributes.items()
+        if isinstance(value, int | float | str | list | np.ndarray)
     ]
     return ValueError(f"the operator cannot take ({', '.join(given)[:_LONGEST_TEXT]})")

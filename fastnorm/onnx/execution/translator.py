@@ -1,125 +1,142 @@
-"""Takes a graph's steps through their translations, until one needs elements that only a run can give."""
+"""Takes a graph's nodes through their translations, until one needs elements that only a run can give."""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from typing import TypeAlias
 
 import numpy as np
 
 from fastnorm.graph.ir import Value, blamed
 from fastnorm.graph.trace import Trace, Tracer, ValuesNeeded
 from fastnorm.onnx.execution.misfits import in_plain_words
-from fastnorm.onnx.reader.contents import Contents, Input, Step
-from fastnorm.onnx.translations.table import Context, Deferred, Inline, Then, require, translation_at
+from fastnorm.onnx.execution.positions import NodeList, Position
+from fastnorm.onnx.ir import UNDECLARED, OnnxGraph, OnnxNode
+from fastnorm.onnx.translations.table import (
+    Context,
+    Deferred,
+    Function,
+    Inline,
+    Then,
+    require,
+    translation_at,
+)
 
+# A tensor, or a sequence of tensors.
+OnnxValue: TypeAlias = Tracer | list[Tracer]
 # Even if it takes no memory, a larger value may keep a run busy for hours.
 _MOST_ELEMENTS = 1 << 38
-# The one attribute of a step that finishes another: its function.
-_REST = "<rest>"
-_SCALED = "Resize", "Upsample"
+_RESIZES = "Resize", "Upsample"
 
 
-def for_each_tensor(function: Callable[[Any], Any], value: Any) -> Any:
-    """A value is a tensor, or a list of them."""
-    return type(value)(map(function, value)) if isinstance(value, list) else function(value)
+class _Continuation(NodeList):
+    """The second half of a node whose translation returned a Then. `function` translates it."""
+
+    function: Function
+
+
+def continuation_at(position: Position) -> Function | None:
+    return position.within.function if isinstance(position.within, _Continuation) else None
 
 
 class Translator:
+    """`values` has those that it was given and those that it has made. `resume` finds earlier stages'."""
+
     def __init__(
         self,
         trace: Trace,
         opset: int,
-        steps: Sequence[Step],
+        position: Position,
         weights: Mapping[str, np.ndarray],
-        values: dict[str, Any],
+        values: dict[str, OnnxValue],
+        resume: Callable[[str], OnnxValue | None] = lambda _: None,
     ) -> None:
-        self._trace, self._opset = trace, opset
-        self.weights, self.values = dict(weights), values
-        self._waiting = list(reversed(steps))
-        self.deferred: tuple[Step, Deferred] | None = None
+        self._trace, self._opset, self._weights, self._resume = trace, opset, weights, resume
+        self.position, self.values = position, values
+        self.deferred: tuple[OnnxNode, Deferred] | None = None
+        self._fetched: dict[str, OnnxValue] = {}
 
-    @property
-    def remaining(self) -> list[Step]:
-        return self._waiting[::-1]
-
-    def value(self, name: str) -> Tracer:
-        if name not in self.values:
-            self.values[name] = self._trace.constant(self.weights[name])
-        return self.values[name]
+    def value(self, name: str) -> OnnxValue:
+        if name in (branch_weights := self.position.within.weights):
+            return self._trace.constant(branch_weights[name])
+        if name in self.values:
+            return self.values[name]
+        if name not in self._fetched:
+            resumed = self._resume(name)
+            self._fetched[name] = self._trace.constant(self._weights[name]) if resumed is None else resumed
+        return self._fetched[name]
 
     def tensor(self, name: str) -> Tracer:
-        require(
-            not isinstance(self.value(name), list), f"a sequence, {name!r}, is not supported as an output"
-        )
-        return self.value(name)
+        if isinstance(value := self.value(name), list):
+            raise ValueError(f"a sequence, {name!r}, is not supported as an output")
+        return value
 
     def translate(self) -> None:
-        """It stops after a deferred step. After ValuesNeeded, the step that raised it remains."""
-        while self._waiting and not self.deferred:
-            step = self._waiting[-1]
-            origin = self._trace.graph.origin = f"{step.operator} node {step.name!r}"
-            self._trace.graph.deciding = step.decides
+        """Stop after a deferred node. After ValuesNeeded, `position` is before the node that raised it."""
+        graph = self._trace.graph
+        while (node := self.position.node) and not self.deferred:
+            graph.origin = origin = node.origin
+            graph.deciding = node.decides
+            inputs = [self.value(name) if name else None for name in node.inputs]
             try:
-                self._take(step)
+                self._translate_node(node, inputs)
             except ValuesNeeded as need:
-                if not self._sets_apart(step, need.value):
+                if not self._defers_resize(node, need.value):
                     raise
             except (ValueError, TypeError, LookupError, ArithmeticError, AttributeError) as error:
-                inputs = [self.values.get(name) for name in step.inputs]
-                raise blamed(origin, in_plain_words(error, inputs, step.attributes)) from error
+                raise blamed(origin, in_plain_words(error, inputs, node.attributes)) from error
             self._trace.answers.clear()
 
-    def _sets_apart(self, step: Step, needed: Value) -> bool:
-        """Floats that a step asks for are constants of a plan. If it is a model of its own, the steps after
+    def _defers_resize(self, node: OnnxNode, needed: Value) -> bool:
+        """Floats that a node asks for are constants of a plan. If the node is a model of its own, those after
         it need no new plan for each of their values."""
-        is_last = len(self._waiting) == 1
-        if step.operator not in _SCALED or needed.dtype.kind == "i" or is_last or self._trace.depth:
+        is_last = self.position.advanced().node is None
+        if node.operator not in _RESIZES or needed.dtype.kind == "i" or is_last or self._trace.depth:
             return False
-        inputs = dict.fromkeys(filter(None, step.inputs), Input(None, None))
-        alone = Contents(self._opset, inputs, step.outputs, {}, [step])
-        self.deferred = self._waiting.pop(), Deferred(alone, [], lambda turn: turn([], 0))
+        inputs = dict.fromkeys(filter(None, node.inputs), UNDECLARED)
+        alone = OnnxGraph(self._opset, inputs, node.outputs, {}, [node])
+        self._defer(node, Deferred(alone, [], lambda run_body: run_body([], 0)))
         return True
 
-    def _take(self, step: Step) -> None:
-        trace, translation = self._trace, translation_at(step.operator, step.opset or self._opset)
-        inputs: list[Any] = [self.value(name) if name else None for name in step.inputs]
-        context = Context(step.opset or self._opset, len(step.outputs), trace, self._branch)
-        attributes = dict(step.attributes)
-        made = attributes.pop(_REST, translation.function)(context, *inputs, **attributes)
+    def _defer(self, node: OnnxNode, deferred: Deferred) -> None:
+        # The weights of a branch go out of sight with its last node.
+        self._fetched |= {name: self.value(name) for name in deferred.body.inputs}
+        self.deferred, self.position = (node, deferred), self.position.advanced()
+
+    def _translate_node(self, node: OnnxNode, inputs: Sequence[OnnxValue | None]) -> None:
+        trace, opset = self._trace, node.opset or self._opset
+        translation = translation_at(node.operator, opset)
+        context = Context(opset, len(node.outputs), trace, self._translate_subgraph)
+        made = (continuation_at(self.position) or translation.function)(context, *inputs, **node.attributes)
         if isinstance(made, Then):
-            names = [f"{step.outputs}[{number}]" for number in range(len(made.values))]
-            self.values.update(zip(names, made.values))
-            self._waiting[-1] = step._replace(inputs=names, attributes={_REST: made.function})
+            self._continue(node, made)
             return
         if isinstance(made, Deferred):
             require(not trace.depth, "a loop that ends a stage cannot be in a body")
             require(
-                all(isinstance(one, Tracer) for one in made.inputs), "each of its inputs must be a tensor"
+                all(isinstance(value, Tracer) for value in made.inputs), "each of its inputs must be a tensor"
             )
-            self.deferred = self._waiting.pop(), made
+            self._defer(node, made)
             return
         results = (
             made.graph.outputs if isinstance(made, Inline) else made if isinstance(made, tuple) else [made]
         )
-        if len(results) < len(step.outputs):
-            raise ValueError(f"it makes {len(results)} outputs, not {len(step.outputs)}")
-        self._waiting.pop()
+        if len(results) < len(node.outputs):
+            raise ValueError(f"it makes {len(results)} outputs, not {len(node.outputs)}")
         if isinstance(made, Inline):
-            self._inline(step, made.graph)
+            self._inline(node, made.graph)
             return
-        for place, (name, result) in enumerate(zip(step.outputs, results)):
-            if isinstance(result, list):
-                self.values[name] = result
-                continue
-            result = result if isinstance(result, Tracer) else trace.made(result)
-            if translation.keeps_type and not place and result.dtype != inputs[0].dtype:
-                result = result.astype(inputs[0].dtype, copy=False)
-            self._check_size(context, result.value)
+        for place, (name, result) in enumerate(zip(node.outputs, results)):
+            if not isinstance(result, list):
+                result = result if isinstance(result, Tracer) else trace.made(result)
+                if translation.keeps_type and not place and result.dtype != (dtype := _dtype_of(inputs[0])):
+                    result = result.astype(dtype, copy=False)
+                self._check_size(context, result.value)
             self.values[name] = result
+        self.position = self.position.advanced()
 
     def _check_size(self, context: Context, value: Value) -> None:
-        """Few are refused here. A value may be a view or be fused away, and a run counts what is left."""
+        """Few values are refused here. One may be a view or be fused away, and a run counts what is left."""
         graph, like = self._trace.graph, value.like
         if value.data is not None:
             if 0 in value.data.strides:  # folding may write out its repeats
@@ -130,19 +147,34 @@ class Translator:
             # A step has room for both branches, so this If ends a stage. The comparison is a guard.
             raise graph.budget.refusal(graph.scope.value(like.nbytes))
 
-    def _inline(self, step: Step, branch: Contents) -> None:
-        for name in branch.weights:
-            self.values.pop(name, None)
-        self.weights |= branch.weights
-        renames = [Step("Identity", step.name, [a], [b], {}) for a, b in zip(branch.outputs, step.outputs)]
-        self._waiting += reversed([*branch.steps, *renames])
+    def _continue(self, node: OnnxNode, then: Then) -> None:
+        names = [f"{node.outputs}[{number}]" for number in range(len(then.values))]
+        self.values.update(zip(names, then.values))
+        rest = node._replace(inputs=names, attributes={})
+        continuation = _Continuation([rest], after=self.position.advanced(), key=(self.position.key, None))
+        continuation.function, self.position = then.function, Position(continuation)
 
-    def _branch(self, branch: Contents, trace: Trace, *parameters: Tracer) -> list[Tracer]:
-        def captured(outer: Tracer) -> Tracer:
+    def _inline(self, node: OnnxNode, branch: OnnxGraph) -> None:
+        renames = [
+            OnnxNode("Identity", node.name, [inner], [outer], {})
+            for inner, outer in zip(branch.outputs, node.outputs)
+        ]
+        self.position = self.position.inlining([*branch.nodes, *renames], branch.weights, id(branch))
+
+    def _translate_subgraph(self, subgraph: OnnxGraph, trace: Trace, *parameters: Tracer) -> list[Tracer]:
+        def captured(outer: OnnxValue) -> OnnxValue:
+            if isinstance(outer, list):
+                return type(outer)(Tracer(trace, trace.value_of(tensor)) for tensor in outer)
             return Tracer(trace, trace.value_of(outer))
 
-        values = {name: for_each_tensor(captured, self.value(name)) for name in branch.inputs}
-        values |= {name: one for (name, _), one in zip(branch.parameters, parameters, strict=True)}
-        inner = Translator(trace, self._opset, branch.steps, branch.weights, values)
+        values = {name: captured(self.value(name)) for name in subgraph.inputs}
+        values |= {name: value for (name, _), value in zip(subgraph.parameters, parameters, strict=True)}
+        inner = Translator(trace, self._opset, Position(NodeList(subgraph.nodes)), subgraph.weights, values)
         inner.translate()
-        return list(map(inner.tensor, branch.outputs))
+        return list(map(inner.tensor, subgraph.outputs))
+
+
+def _dtype_of(value: OnnxValue | None) -> np.dtype:
+    if not isinstance(value, Tracer):
+        raise TypeError("a tensor was expected")
+    return value.dtype

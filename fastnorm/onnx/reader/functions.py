@@ -21,33 +21,35 @@ _DEEPEST = 100
 _LONGEST_NAME = 200
 _TOO_MANY = f"local functions that expand to more than {_MOST_NODES} nodes are not supported"
 GRAPH, TENSOR = AttributeProto.GRAPH, AttributeProto.TENSOR
-Key = tuple[str, str, str]
+_FunctionKey = tuple[str, str, str]
 
 
-class Node(NamedTuple):
+class InlinedNode(NamedTuple):
+    """A node whose values have their final names, and whose attributes are not decoded yet."""
+
     operator: str  # with its domain, unless that is the standard one
     name: str
     inputs: list[str]
     outputs: list[str]
     attributes: dict[str, AttributeProto]  # the file's own, shared by all calls; their names may differ
-    branches: dict[str, Body]
+    subgraphs: dict[str, InlinedGraph]
     opset: int | None
 
 
-class Body(NamedTuple):
+class InlinedGraph(NamedTuple):
     graph: onnx.GraphProto
     renamed: Callable[[str], str]  # from the graph's names of values to those in `nodes`
-    nodes: list[Node]
+    nodes: list[InlinedNode]
 
 
-class _Scope(NamedTuple):
+class _Namespace(NamedTuple):
     """The main graph, one call of a function, or a graph that is an attribute."""
 
     opset: int | None
     renamed: Callable[[str], str]
     call: str
     # A graph that is given as an attribute reads the values of the scope where it is written.
-    attributes: dict[str, tuple[AttributeProto, _Scope]]
+    attributes: dict[str, tuple[AttributeProto, _Namespace]]
 
 
 def _domain(domain: str) -> str:
@@ -56,18 +58,18 @@ def _domain(domain: str) -> str:
 
 def standard_opset(imports: Iterable[onnx.OperatorSetIdProto]) -> int | None:
     """Of several imports, the highest version holds."""
-    return max((one.version for one in imports if not _domain(one.domain)), default=None)
+    return max((entry.version for entry in imports if not _domain(entry.domain)), default=None)
 
 
-def _key(node: onnx.NodeProto) -> Key:
+def _key(node: onnx.NodeProto) -> _FunctionKey:
     return _domain(node.domain), node.op_type, node.overload
 
 
-def nested(nodes: Iterable[onnx.NodeProto]) -> Iterator[onnx.NodeProto]:
+def _nested(nodes: Iterable[onnx.NodeProto]) -> Iterator[onnx.NodeProto]:
     for node in nodes:
         yield node
         for attribute in node.attribute:
-            yield from nested(attribute.g.node)
+            yield from _nested(attribute.g.node)
 
 
 def _name(node: onnx.NodeProto) -> str:
@@ -78,42 +80,48 @@ def _type_name(attribute: AttributeProto) -> str:
     return AttributeProto.AttributeType.Name(attribute.type)
 
 
-def _attributes(node: onnx.NodeProto, scope: _Scope) -> dict[str, tuple[AttributeProto, _Scope]]:
-    """One that refers to an attribute that the call does not have is left out."""
+def _attributes(node: onnx.NodeProto, scope: _Namespace) -> dict[str, tuple[AttributeProto, _Namespace]]:
+    """An attribute is left out if it refers to one that the call does not have."""
     # A slice of a repeated field is several times as quick as a loop over it.
     attributes = node.attribute[:]
-    found = {one.name: (one, scope) for one in attributes if not one.ref_attr_name}
+    found = {attribute.name: (attribute, scope) for attribute in attributes if not attribute.ref_attr_name}
     if len(found) == len(attributes):
         return found
     what = f"{node.op_type} node {scope.call + _name(node)!r}"
-    require(len({one.name for one in attributes}) == len(attributes), f"{what} repeats an attribute")
-    for one in (one for one in attributes if one.ref_attr_name):
-        require(scope.call, f"{what} refers to the attribute {one.ref_attr_name!r} outside a function")
-        if given := scope.attributes.get(one.ref_attr_name):
+    require(
+        len({attribute.name for attribute in attributes}) == len(attributes), f"{what} repeats an attribute"
+    )
+    for reference in (reference for reference in attributes if reference.ref_attr_name):
+        require(scope.call, f"{what} refers to the attribute {reference.ref_attr_name!r} outside a function")
+        if given := scope.attributes.get(reference.ref_attr_name):
             require(
-                one.type in (given[0].type, AttributeProto.UNDEFINED),
-                f"{what}: {one.ref_attr_name} must be {_type_name(one)}, not {_type_name(given[0])}",
+                reference.type in (given[0].type, AttributeProto.UNDEFINED),
+                f"{what}: {reference.ref_attr_name} must be {_type_name(reference)}, "
+                f"not {_type_name(given[0])}",
             )
-            found[one.name] = given
+            found[reference.name] = given
     return found
 
 
 class _Inliner:
     def __init__(self, model: onnx.ModelProto) -> None:
-        self._functions = {(_domain(one.domain), one.name, one.overload): one for one in model.functions}
+        self._functions = {
+            (_domain(function.domain), function.name, function.overload): function
+            for function in model.functions
+        }
         require(len(self._functions) == len(model.functions), "a local function is defined twice")
         self._opset, self._added = standard_opset(model.opset_import), 0
-        self._sizes: dict[Key, int | None] = {}
+        self._sizes: dict[_FunctionKey, int | None] = {}
         self._graph, self._numbers = model.graph, itertools.count()
-        nodes = nested(model.graph.node) if model.functions else ()
+        nodes = _nested(model.graph.node) if model.functions else ()
         # Counting first refuses most files at once. The count while expanding is the complete one.
         require(sum(self._size(node, 0) - 1 for node in nodes) <= _MOST_NODES, _TOO_MANY)
 
     @cached_property
     def _taken(self) -> set[str]:
         graph = self._graph
-        names = {name for node in nested(graph.node) for name in node.input[:] + node.output[:]}
-        return names | {one.name for one in (*graph.input, *graph.output, *graph.initializer)}
+        names = {name for node in _nested(graph.node) for name in node.input[:] + node.output[:]}
+        return names | {value.name for value in (*graph.input, *graph.output, *graph.initializer)}
 
     def _new_name(self, name: str) -> str:
         while (new := f"{name[:_LONGEST_NAME]}#{next(self._numbers)}") in self._taken:
@@ -121,7 +129,7 @@ class _Inliner:
         return new
 
     def _renamer(self, names: dict[str, str]) -> Callable[[str], str]:
-        """Gives each value that is not among `names` a name that no other has."""
+        """Return a function that gives each value that is not among `names` a name that no other has."""
 
         def renamed(name: str) -> str:
             if name not in names:
@@ -132,7 +140,7 @@ class _Inliner:
 
     def _inner_renamer(self, graph: onnx.GraphProto, outer: Callable[[str], str]) -> Callable[[str], str]:
         """A graph's inputs, weights and results hide the values of those names in the graphs around it."""
-        own = [one.name for one in graph.input[:] + graph.initializer[:]]
+        own = [value.name for value in graph.input[:] + graph.initializer[:]]
         own += [name for node in graph.node[:] for name in node.output[:]]
         names = {name: self._new_name(name) for name in own if name}
         return lambda name: names.get(name) or outer(name)
@@ -144,21 +152,21 @@ class _Inliner:
         if key not in self._sizes:
             self._sizes[key] = None
             self._sizes[key] = 1 + sum(
-                self._size(one, depth + 1) for one in nested(self._functions[key].node)
+                self._size(inner, depth + 1) for inner in _nested(self._functions[key].node)
             )
         if (size := self._sizes[key]) is None:
             raise ValueError(f"{node.op_type} node {_name(node)!r}: a local function may not call itself")
         return size
 
-    def body(self, graph: onnx.GraphProto, scope: _Scope, depth: int) -> Body:
+    def body(self, graph: onnx.GraphProto, scope: _Namespace, depth: int) -> InlinedGraph:
         self._count(scope, len(graph.input) + len(graph.initializer) + len(graph.output))
-        return Body(graph, scope.renamed, self._nodes(graph.node[:], scope, depth))
+        return InlinedGraph(graph, scope.renamed, self._nodes(graph.node[:], scope, depth))
 
-    def _count(self, scope: _Scope, nodes: int) -> None:
+    def _count(self, scope: _Namespace, nodes: int) -> None:
         self._added += nodes if scope.call else 0
         require(self._added <= _MOST_NODES, _TOO_MANY)
 
-    def _nodes(self, protos: Iterable[onnx.NodeProto], scope: _Scope, depth: int) -> list[Node]:
+    def _nodes(self, protos: Iterable[onnx.NodeProto], scope: _Namespace, depth: int) -> list[InlinedNode]:
         require(depth <= _DEEPEST, f"functions and branches nested over {_DEEPEST} deep are not supported")
         nodes = []
         for proto in protos:
@@ -168,13 +176,13 @@ class _Inliner:
                 proto.input[:],
                 proto.output[:],
             )
-            plain = {name: one for name, (one, _) in given.items() if one.type != GRAPH}
+            plain = {name: attribute for name, (attribute, _) in given.items() if attribute.type != GRAPH}
             if scope.call:
                 names = proto.name, *inputs, *outputs, *given
                 size = sum(map(len, names)) + 8 * len(names)
-                size += sum(one.ByteSize() for one in plain.values() if one.type != TENSOR)
+                size += sum(attribute.ByteSize() for attribute in plain.values() if attribute.type != TENSOR)
                 self._count(scope, 1 + size // _BYTES_A_NODE)
-            node = Node(
+            node = InlinedNode(
                 f"{key[0]}.{key[1]}" if key[0] else key[1],
                 scope.call + _name(proto),
                 list(map(scope.renamed, inputs)),
@@ -186,28 +194,28 @@ class _Inliner:
             if key in self._functions:
                 nodes += self._call(node, self._functions[key], given, depth + 1)
                 continue
-            for name, (one, home) in given.items():
+            for name, (attribute, home) in given.items():
                 if name not in plain:
-                    renamed = self._inner_renamer(one.g, home.renamed)
+                    renamed = self._inner_renamer(attribute.g, home.renamed)
                     inside = home._replace(renamed=renamed, call=home.call or scope.call)
-                    node.branches[name] = self.body(one.g, inside, depth + 1)
+                    node.subgraphs[name] = self.body(attribute.g, inside, depth + 1)
             nodes.append(node)
         return nodes
 
     def _call(
         self,
-        call: Node,
+        call: InlinedNode,
         function: onnx.FunctionProto,
-        given: dict[str, tuple[AttributeProto, _Scope]],
+        given: dict[str, tuple[AttributeProto, _Namespace]],
         depth: int,
-    ) -> list[Node]:
+    ) -> list[InlinedNode]:
         what = f"{call.operator} node {call.name!r}: the function has"
         for kind, actual, formal in (
             ("in", call.inputs, function.input),
             ("out", call.outputs, function.output),
         ):
             require(len(actual) <= len(formal), f"{what} {len(formal)} {kind}puts, not {len(actual)}")
-        defaults = {one.name: one for one in function.attribute_proto[:]}
+        defaults = {default.name: default for default in function.attribute_proto[:]}
         unknown = given.keys() - {*function.attribute[:], *defaults}
         require(not unknown, f"{what} no attribute {', '.join(sorted(unknown))}")
         names = dict(itertools.zip_longest(function.input[:], call.inputs, fillvalue="")) | {"": ""}
@@ -215,7 +223,7 @@ class _Inliner:
         for formal_name, name in outputs:
             names.setdefault(formal_name, name)
         opset = standard_opset(function.opset_import[:]) or self._opset
-        scope = _Scope(opset, self._renamer(names), f"{call.name[-_LONGEST_NAME:]}/", dict(given))
+        scope = _Namespace(opset, self._renamer(names), f"{call.name[-_LONGEST_NAME:]}/", dict(given))
         self._count(scope, (len(names) + len(function.attribute) + len(defaults)) // 16)
         for name, default in defaults.items():
             scope.attributes.setdefault(name, (default, scope))
@@ -225,9 +233,9 @@ class _Inliner:
             require(names[formal_name] in made, f"{what} nothing that makes its output {formal_name!r}")
             # An output may also be an input, or another output.
             if names[formal_name] != name:
-                nodes.append(Node("Identity", call.name, [names[formal_name]], [name], {}, {}, opset))
+                nodes.append(InlinedNode("Identity", call.name, [names[formal_name]], [name], {}, {}, opset))
         return nodes
 
 
-def inlined(model: onnx.ModelProto) -> Body:
-    return _Inliner(model).body(model.graph, _Scope(standard_opset(model.opset_import), str, "", {}), 0)
+def inlined(model: onnx.ModelProto) -> InlinedGraph:
+    return _Inliner(model).body(model.graph, _Namespace(standard_opset(model.opset_import), str, "", {}), 0)

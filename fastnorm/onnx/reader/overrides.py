@@ -23,7 +23,7 @@ class Overrides(NamedTuple):
 
 
 def _with_numbers_as_tensor(attribute: onnx.AttributeProto) -> onnx.TensorProto:
-    """Rewrites a Constant's plain numbers as a tensor, so that an override can be written over them."""
+    """Rewrite a Constant's plain numbers as a tensor, so that an override can be written over them."""
     numbers = np.array(
         onnx.helper.get_attribute_value(attribute), _PLAIN_NUMBERS[attribute.name, attribute.type]
     )
@@ -32,8 +32,8 @@ def _with_numbers_as_tensor(attribute: onnx.AttributeProto) -> onnx.TensorProto:
 
 
 def stored_tensors(graph: onnx.GraphProto) -> Iterator[tuple[str, onnx.TensorProto]]:
-    """All that ONNX Runtime counts as initializers: also Constant nodes, and those in inner graphs."""
-    yield from ((one.name, one) for one in graph.initializer[:])
+    """Yield all that ONNX Runtime counts as initializers, which includes Constant nodes and subgraphs'."""
+    yield from ((tensor.name, tensor) for tensor in graph.initializer[:])
     for node in graph.node[:]:
         is_constant = node.op_type == "Constant" and node.output
         for attribute in node.attribute[:]:
@@ -46,7 +46,7 @@ def stored_tensors(graph: onnx.GraphProto) -> Iterator[tuple[str, onnx.TensorPro
 
 
 def free_axes(graph: onnx.GraphProto) -> dict[tuple[str, int], onnx.TensorShapeProto.Dimension]:
-    """Those of its inputs, with the keys of `Overrides.lengths`."""
+    """Return the free axes of the graph's inputs, with the keys of `Overrides.lengths`."""
     return {
         (value.name, axis): length
         for value in graph.input[:]
@@ -56,7 +56,7 @@ def free_axes(graph: onnx.GraphProto) -> dict[tuple[str, int], onnx.TensorShapeP
 
 
 def apply_overrides(graph: onnx.GraphProto, overrides: Overrides) -> None:
-    """Write them into the graph. Its own initializers may be large, so those are only checked."""
+    """Write the overrides into the graph. Its own initializers may be large, so those are only checked."""
     axes = free_axes(graph) if overrides.lengths else {}
     for key, length in overrides.lengths.items():
         axes[key].dim_value = length

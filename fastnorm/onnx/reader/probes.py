@@ -1,7 +1,7 @@
 """Reads the weights, lengths and adapters that were given to ONNX Runtime's own option objects.
 
 Those objects do not show them. So ONNX Runtime is given a probe: a model without nodes, which has the real
-one's names, and whose outputs are its weights. It is imported only once such an object is at hand.
+one's names, and whose outputs are its weights. ONNX Runtime is imported only once such an object is at hand.
 """
 
 from __future__ import annotations
@@ -77,8 +77,8 @@ def _probe(
     graph.input.extend(inputs)
     graph.initializer.extend(weights)
     # There may be thousands of weights, and onnx.helper takes several times as long over each.
-    for one in weights:
-        graph.output.add(name=one.name).type.tensor_type.elem_type = one.data_type
+    for weight in weights:
+        graph.output.add(name=weight.name).type.tensor_type.elem_type = weight.data_type
     if not weights:
         graph.output.extend(inputs)
     # A program that switches may have put our session in place of onnxruntime.InferenceSession.
@@ -93,22 +93,22 @@ def _placeholder(name: str, data_type: int) -> TensorProto:
 
 
 def _without_file(weights: Iterable[TensorProto]) -> list[TensorProto]:
-    """External weights that only the options can supply."""
+    """Declare external weights that only the options can supply."""
     place = [onnx.StringStringEntryProto(key="location", value=_NO_FILE)]
     return [
         TensorProto(
-            name=one.name,
-            data_type=one.data_type,
-            dims=one.dims,
+            name=weight.name,
+            data_type=weight.data_type,
+            dims=weight.dims,
             data_location=TensorProto.EXTERNAL,
             external_data=place,
         )
-        for one in weights
+        for weight in weights
     ]
 
 
 def _array(name: str, value: OrtValue) -> np.ndarray:
-    """A copy. ``OrtValue.numpy`` has no bfloat16."""
+    """Return a copy. ``OrtValue.numpy`` has no bfloat16."""
     dtype = element_type(value.element_type())
     if dtype is None or value.device_name() != "cpu":
         raise ValueError(f"the options give {name!r} a type or a device that is not supported")
@@ -124,16 +124,16 @@ def _replaced(
     with _refusals("sess_options" if options is None else "run_options"):
         values = (probe.run_with_ort_values if has_bfloat16 else probe.run)(names, {}, options)
     if not has_bfloat16:
-        return {name: one for name, one in zip(names, values) if one.shape != _PLACEHOLDER_SHAPE}
+        return {name: value for name, value in zip(names, values) if value.shape != _PLACEHOLDER_SHAPE}
     return {
-        name: _array(name, one)
-        for name, one in zip(names, values)
-        if tuple(one.shape()) != _PLACEHOLDER_SHAPE
+        name: _array(name, value)
+        for name, value in zip(names, values)
+        if tuple(value.shape()) != _PLACEHOLDER_SHAPE
     }
 
 
 def _has_bfloat16(weights: Iterable[TensorProto]) -> bool:
-    return TensorProto.BFLOAT16 in {one.data_type for one in weights}
+    return TensorProto.BFLOAT16 in {weight.data_type for weight in weights}
 
 
 def _complaint(options: SessionOptions, weights: Sequence[TensorProto]) -> str:
@@ -145,21 +145,21 @@ def _complaint(options: SessionOptions, weights: Sequence[TensorProto]) -> str:
 
 
 def _supplied(options: SessionOptions, external: Mapping[str, TensorProto]) -> list[TensorProto]:
-    """The external weights whose data the options have, as a probe must declare them."""
+    """Return the external weights whose data the options have, as a probe must declare them."""
     complaint = _complaint(options, [])
     if complaint and not _complaint(options, everything := _without_file(external.values())):
         return everything
     # ONNX Runtime names, one at a time, those of add_external_initializers that a model lacks.
-    others, named = dict(external), []
-    while (missing := _MISSING_WEIGHT.search(complaint)) and missing[1] in others:
-        named += _without_file([others.pop(missing[1])])
+    remaining, named = dict(external), []
+    while (missing := _MISSING_WEIGHT.search(complaint)) and missing[1] in remaining:
+        named += _without_file([remaining.pop(missing[1])])
         complaint = _complaint(options, named)
     if complaint:
         raise _Refusal(complaint)
     # Options that hold files in memory, or name a folder for them, change how it misses a file.
-    first = _without_file(list(others.values())[:1])
+    first = _without_file(list(remaining.values())[:1])
     if first and _complaint(options, named + first) != _complaint(_default_options(), first):
-        return [*named, *others.values()]
+        return [*named, *remaining.values()]
     return named
 
 
@@ -167,27 +167,29 @@ def _lengths(
     options: SessionOptions, graph: onnx.GraphProto, supplied: Sequence[TensorProto]
 ) -> dict[tuple[str, int], int]:
     axes = free_axes(graph)
-    names = {name for name, _ in axes} - {one.name for one in graph.initializer[:]}
+    names = {name for name, _ in axes} - {tensor.name for tensor in graph.initializer[:]}
     if not names:
         return {}
-    probe = _probe(options, supplied, [one for one in graph.input if one.name in names])
+    probe = _probe(options, supplied, [value for value in graph.input if value.name in names])
     return {
-        (one.name, axis): length
-        for one in probe.get_inputs()
-        for axis, length in enumerate(one.shape)
-        if (one.name, axis) in axes and isinstance(length, int) and length >= 0
+        (value.name, axis): length
+        for value in probe.get_inputs()
+        for axis, length in enumerate(value.shape)
+        if (value.name, axis) in axes and isinstance(length, int) and length >= 0
     }
 
 
 def probed_overrides(options: SessionOptions, graph: onnx.GraphProto) -> Overrides:
-    external = {one.name: one for one in graph.initializer[:] if one.data_location == TensorProto.EXTERNAL}
+    external = {
+        tensor.name: tensor for tensor in graph.initializer[:] if tensor.data_location == TensorProto.EXTERNAL
+    }
     with _quiet(options):
         supplied = _supplied(options, external)
         weights = {
-            name: _placeholder(name, one.data_type)
-            for name, one in stored_tensors(graph)
-            if name and element_type(one.data_type) is not None
-        } | {one.name: one for one in supplied}
+            name: _placeholder(name, tensor.data_type)
+            for name, tensor in stored_tensors(graph)
+            if name and element_type(tensor.data_type) is not None
+        } | {tensor.name: tensor for tensor in supplied}
         found = {}
         if weights:
             probe = _probe(options, list(weights.values()))
@@ -205,10 +207,10 @@ class AdapterProbe:
             _placeholder(name, helper.np_dtype_to_tensor_dtype(np.dtype(dtype)))
             for name, dtype in dtypes.items()
         ]
-        inputs = [helper.make_tensor_value_info(one.name, one.data_type, None) for one in weights]
+        inputs = [helper.make_tensor_value_info(weight.name, weight.data_type, None) for weight in weights]
         # A model may have no input, but a probe needs an output.
         weights.append(_placeholder(_NO_FILE, TensorProto.FLOAT))
-        self._names = [one.name for one in weights]
+        self._names = [weight.name for weight in weights]
         self._has_bfloat16 = _has_bfloat16(weights)
         self._probe = _probe(_default_options(), weights, inputs)
 

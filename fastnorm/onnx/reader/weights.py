@@ -9,7 +9,7 @@ from contextlib import suppress
 from functools import partial
 from pathlib import Path
 from queue import SimpleQueue
-from typing import Any, BinaryIO, Self
+from typing import BinaryIO, Self
 
 import numpy as np
 import onnx
@@ -22,7 +22,7 @@ from fastnorm.onnx.translations.table import require
 from fastnorm.runtime.threads import get_num_threads
 
 # Most of the time goes to page faults, which a few threads share well.
-_PIECE, _MOST_THREADS = 8 << 20, 8
+_CHUNK, _MOST_THREADS = 8 << 20, 8
 # Some models have a file for each weight.
 _MOST_OPEN = 32
 
@@ -46,7 +46,7 @@ def _weights_file(location: str, model: Path) -> Path:
     return path
 
 
-def _stored(tensor: onnx.TensorProto) -> np.ndarray:
+def _embedded_array(tensor: onnx.TensorProto) -> np.ndarray:
     data, dims, dtype = tensor.raw_data, tensor.dims[:], element_type(tensor.data_type)
     is_plain = data and dtype is not None and min(dims, default=0) >= 0 and not tensor.HasField("segment")
     if is_plain and len(data) == math.prod(dims) * np.dtype(dtype).itemsize:
@@ -54,7 +54,7 @@ def _stored(tensor: onnx.TensorProto) -> np.ndarray:
     return onnx.numpy_helper.to_array(tensor)
 
 
-def _fill(name: str, memory: np.ndarray, file: Any, start: int) -> None:
+def _fill(name: str, memory: np.ndarray, file: BinaryIO, start: int) -> None:
     while memory.size:
         if isinstance(file, io.BytesIO):
             file.seek(start)
@@ -65,37 +65,37 @@ def _fill(name: str, memory: np.ndarray, file: Any, start: int) -> None:
         memory, start = memory[count:], start + count
 
 
-class Tensors:
+class TensorReader:
     """Threads fill the large arrays while the graph is read, and are done when the ``with`` block ends.
 
-    `model` is the path that the model was loaded by. It keeps no hold on its files, which may change or go.
+    `model` is the model's path. A model keeps no hold on its files, which may change or go.
     """
 
     def __init__(self, model: Path | None) -> None:
         self._model = model
         self._files: dict[str, BinaryIO] = {}
-        self._pieces: SimpleQueue[Callable[[], None] | None] = SimpleQueue()
+        self._chunks: SimpleQueue[Callable[[], None] | None] = SimpleQueue()
         self._threads: list[threading.Thread] = []
         self._errors: list[Exception] = []
 
     def __enter__(self) -> Self:
         return self
 
-    def __exit__(self, kind: type | None, *_: Any) -> None:
+    def __exit__(self, kind: type | None, *_: object) -> None:
         self._finish()
         if self._errors and not kind:
             raise self._errors[0]
 
     def _work(self) -> None:
-        while fill := self._pieces.get():
+        while fill := self._chunks.get():
             try:
                 fill()
-            except Exception as error:  # or a piece of a weight would stay unread
+            except Exception as error:  # or a chunk of a weight would stay unread
                 self._errors.append(error)
 
     def _finish(self) -> None:
         for _ in range(len(self._threads) + 1):
-            self._pieces.put(None)
+            self._chunks.put(None)
         self._work()
         while self._threads:
             self._threads.pop().join()
@@ -108,8 +108,8 @@ class Tensors:
         if memory.size < SMALLEST_LIFTED or isinstance(file, io.BytesIO):
             _fill(tensor.name, memory, file, start)
             return array
-        for at in range(0, memory.size, _PIECE):
-            self._pieces.put(partial(_fill, tensor.name, memory[at : at + _PIECE], file, start + at))
+        for at in range(0, memory.size, _CHUNK):
+            self._chunks.put(partial(_fill, tensor.name, memory[at : at + _CHUNK], file, start + at))
             if len(self._threads) + 1 < min(get_num_threads(), _MOST_THREADS):
                 with suppress(RuntimeError):  # no more can start, and so this one does the work
                     (thread := threading.Thread(target=self._work, daemon=True)).start()
@@ -129,7 +129,7 @@ class Tensors:
 
     def array_of(self, tensor: onnx.TensorProto) -> np.ndarray:
         if not onnx.external_data_helper.uses_external_data(tensor):
-            return _stored(tensor)
+            return _embedded_array(tensor)
         place = onnx.external_data_helper.ExternalDataInfo(tensor)
         file, dtype = self._file(place.location), element_type(tensor.data_type)
         if dtype is None:

@@ -11,11 +11,11 @@ from google.protobuf.message import DecodeError
 
 # The field numbers of ModelProto.graph, GraphProto.initializer and TensorProto.raw_data.
 _GRAPH, _INITIALIZER, _RAW_DATA = 7, 5, 9
-_VARINT, _SIZED, _GROUP_START, _GROUP_END = 0, 2, 3, 4
+_VARINT, _LENGTH_DELIMITED, _GROUP_START, _GROUP_END = 0, 2, 3, 4
 _FIXED_SIZES = {1: 8, _GROUP_START: 0, _GROUP_END: 0, 5: 4}
 SMALLEST_LIFTED = 1 << 16
-# Bytes of a field's number and size, and those that are read at once.
-_LONGEST_HEAD, _WINDOW = 20, 4096
+# The most bytes in a field's tag and size, and how many are read at once.
+_LONGEST_HEADER, _WINDOW = 20, 4096
 
 
 class Span(NamedTuple):
@@ -23,8 +23,8 @@ class Span(NamedTuple):
     size: int
 
 
-def _number_at(data: bytes, at: int) -> tuple[int, int]:
-    """It, and where it ends."""
+def _varint_at(data: bytes, at: int) -> tuple[int, int]:
+    """Return the varint that starts at `at`, and the offset after it."""
     number = 0
     for place, byte in enumerate(data[at : at + 10]):
         number |= (byte & 127) << 7 * place
@@ -33,28 +33,28 @@ def _number_at(data: bytes, at: int) -> tuple[int, int]:
     raise DecodeError
 
 
-def _encoded(number: int) -> bytes:
-    return bytes([number]) if number < 128 else bytes([number & 127 | 128]) + _encoded(number >> 7)
+def _as_varint(number: int) -> bytes:
+    return bytes([number]) if number < 128 else bytes([number & 127 | 128]) + _as_varint(number >> 7)
 
 
 def _fields(file: BinaryIO, span: Span, field: int) -> Iterator[tuple[int, Span]]:
-    """For each one with that number: where it starts, and its contents. Those within groups do not count."""
+    """Yield the offset and the payload of each field with that number, except those within groups."""
     at, end = span.start, sum(span)
     window, first, groups = b"", at, 0
     while at < end:
-        if at + _LONGEST_HEAD > first + len(window):
+        if at + _LONGEST_HEADER > first + len(window):
             window, first = _read(file, at, at + _WINDOW), at
-        tag, after = _number_at(window, at - first)
-        if tag & 7 in (_VARINT, _SIZED):
-            size, after = _number_at(window, after)
-            size *= tag & 7 == _SIZED
+        tag, after = _varint_at(window, at - first)
+        if tag & 7 in (_VARINT, _LENGTH_DELIMITED):
+            size, after = _varint_at(window, after)
+            size *= tag & 7 == _LENGTH_DELIMITED
         else:
             size = _FIXED_SIZES.get(tag & 7, end)
         start, at = at, first + after + size
         groups += (tag & 7 == _GROUP_START) - (tag & 7 == _GROUP_END)
         if tag < 8 or at > end or groups < 0:
             raise DecodeError
-        if tag == 8 * field + _SIZED and not groups:
+        if tag == 8 * field + _LENGTH_DELIMITED and not groups:
             yield start, Span(at - size, size)
 
 
@@ -64,18 +64,23 @@ def _read(file: BinaryIO, start: int, stop: int) -> bytes:
 
 
 def _rewritten(file: BinaryIO, span: Span, field: int, change: Callable[[Span], bytes | None]) -> bytes:
-    """`change` gives None for contents that stay."""
+    """Return the message with each such field's payload changed. `change` gives None to keep one."""
     pieces: list[bytes] = []
     kept = span.start
-    for start, contents in _fields(file, span, field):
-        if (changed := change(contents)) is not None:
-            pieces += _read(file, kept, start), _encoded(8 * field + _SIZED), _encoded(len(changed)), changed
-            kept = sum(contents)
+    for start, payload in _fields(file, span, field):
+        if (changed := change(payload)) is not None:
+            pieces += (
+                _read(file, kept, start),
+                _as_varint(8 * field + _LENGTH_DELIMITED),
+                _as_varint(len(changed)),
+                changed,
+            )
+            kept = sum(payload)
     return b"".join([*pieces, _read(file, kept, sum(span))])
 
 
 def without_weights(file: BinaryIO) -> tuple[bytes, list[Span | None]]:
-    """The rest of the model and, for each initializer of its main graph, where any lifted data lies."""
+    """Return the rest of the model, and where the lifted data of each main initializer lies, if any."""
     lifted: list[Span | None] = []
 
     def data(span: Span) -> bytes | None:

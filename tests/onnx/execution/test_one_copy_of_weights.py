@@ -53,7 +53,7 @@ def test_weights_that_were_packed_serve_further_plans_and_pickles(path):
     for file in path.parent.iterdir():
         file.write_bytes(b"")
     check(model, "y", "z")
-    held = model._engine.contents.weights
+    held = model._engine.graph.weights
     assert all((held[name] == 0).mean() > 0.9 for name in ("a", "b", "c", "filters"))
     assert_same_bits(held["table"], TABLE)
     for one in (pickle.loads(pickle.dumps(model)), copy.copy(model), model):
@@ -64,7 +64,7 @@ def test_weights_that_were_packed_serve_further_plans_and_pickles(path):
 def test_a_weight_stays_packed_until_a_further_plan_reads_it(path, monkeypatch):
     model, seen, prepare = fn.onnx.load(path), [], _stages.Stage.__init__
     check(model, "y", "z")
-    filters = model._engine.contents.weights["filters"]
+    filters = model._engine.graph.weights["filters"]
 
     def watched(*arguments):
         seen.append((filters == 0).mean() > 0.9)
@@ -86,7 +86,7 @@ def test_half_weights_come_back_as_they_were():
     data = model_of("(float16[n, 800] x) => (float16 y)", "y = MatMul(x, w)", w=weight).SerializeToString()
     model = fn.onnx.load(data)
     model(weight.T[:20])
-    assert_same_bits(pickle.loads(pickle.dumps(model))._engine.contents.weights["w"], weight)
+    assert_same_bits(pickle.loads(pickle.dumps(model))._engine.graph.weights["w"], weight)
 
 
 def test_a_large_file_that_is_damaged_or_comes_through_a_pipe(tmp_path):
@@ -120,7 +120,7 @@ def test_weights_come_back_from_their_winograd_form(kind, side):
     feed = {"x": normal((1, 150, side, side))}
     (y,) = model.run(["y"], feed)
     if kind in ("normal", "odd"):
-        assert (model._engine.contents.weights["w"] == 0).mean() > 0.9
+        assert (model._engine.graph.weights["w"] == 0).mean() > 0.9
     assert_same_bits(pickle.loads(pickle.dumps(model)).run(["y"], feed)[0], y)
     assert model.run(["raw"], feed)[0].tobytes() == weight.tobytes()
 

@@ -29,10 +29,10 @@ def _spelled(graph: Any, outer: Mapping[str, str]) -> list[str]:
     for name, array in graph.weights.items():
         is_zeros = array.dtype.kind == "f" and array.shape[:-1] == (1,) and not array.any()
         texts[name] = f"zeros[{array.size}]" if is_zeros else _literal(array) or "?"
-    for step in graph.steps[:_MOST_STEPS]:
+    for step in graph.nodes[:_MOST_STEPS]:
         parts = [texts.get(name, "?") for name in step.inputs[: 1 if step.operator == "If" else None]]
         for name, value in sorted(step.attributes.items(), key=lambda item: (item[0] != "axes", item[0])):
-            if hasattr(value, "steps"):
+            if hasattr(value, "nodes"):
                 parts += _spelled(value, texts)
             elif isinstance(value, np.ndarray):
                 parts.append(_literal(value) or "?")

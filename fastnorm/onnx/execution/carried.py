@@ -1,0 +1,228 @@
+"""The values that one stage leaves to later ones: their types while preparing, and their arrays in a run.
+
+Each stage has a Scope of its own, with only the lengths that it reads. A carried type labels its free
+lengths, so that a later stage knows which are equal.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Hashable, Iterable, Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+import numpy as np
+
+from fastnorm.arrays.lengths import as_objects, is_free, key_of, nominal, same
+from fastnorm.arrays.memory import Order, dense_strides, order_of
+from fastnorm.arrays.region import Region
+from fastnorm.graph.ir import MOST_LENGTHS, Value
+from fastnorm.graph.trace import Trace, Tracer
+from fastnorm.onnx.execution.translator import OnnxValue
+from fastnorm.onnx.ir import UNNAMED, DeclaredShape
+
+# What free lengths are taken to be, where a choice must be the same for all of them.
+_NOMINAL_BATCH, _NOMINAL_LENGTH = 2, 256
+
+
+class LengthLabel(NamedTuple):
+    """Within a run, lengths of one label are equal."""
+
+    stage: Hashable
+    number: int
+    nominal: int
+
+
+@dataclass(frozen=True, slots=True)
+class CarriedConstant:
+    data: np.ndarray = field(compare=False)
+    identity: Hashable
+    declared: np.dtype  # a half type, where the data is float32 in its place
+
+
+class CarriedArray(NamedTuple):
+    declared: np.dtype  # likewise
+    shape: tuple[int | LengthLabel, ...]
+    order: Order | None
+    elements: tuple[int | LengthLabel, ...] | None  # if they are lengths, as a Shape's are
+
+
+class CarriedType(NamedTuple):
+    """A stage that was prepared for one type takes any value of an equal type."""
+
+    sequence: type[list[Tracer]] | None  # None for a single tensor
+    # None stands for a deferred loop's result, which may have any dtype and shape.
+    tensors: tuple[CarriedConstant | CarriedArray | None, ...]
+
+
+ANY_TENSOR = CarriedType(None, (None,))
+
+
+class CarriedValue(NamedTuple):
+    name: str
+    type: CarriedType
+    places: Sequence[int]  # of its arrays, among the stage's inputs, its outputs and its loop's results
+
+
+def gives_lengths(answer: np.ndarray) -> bool:
+    """Other elements are constants of the next stage, which is prepared for each of their values."""
+    return answer.dtype.kind == "i" and answer.size <= MOST_LENGTHS
+
+
+class LiveValues:
+    """The carried values of one run. `nbytes` counts each of their arrays once, but not the caller's."""
+
+    def __init__(self, feed: Sequence[np.ndarray]) -> None:
+        self.types: dict[str, CarriedType] = {}
+        self.arrays: dict[str, list[np.ndarray]] = {}
+        self.answers: list[np.ndarray] = []  # the elements that the next node has asked for
+        self.nbytes = 0
+        self.feed, self._references = feed, dict.fromkeys(map(id, feed), 1)
+
+    def update(
+        self,
+        arrays: Sequence[np.ndarray],
+        new: Iterable[CarriedValue],
+        dead: Iterable[str],
+        answers: Iterable[int],
+    ) -> None:
+        """Take over from a stage, whose `arrays` the places refer to."""
+        released, self.answers = self.answers, self._retained(arrays, answers)
+        for name in dead:
+            del self.types[name]
+            released += self.arrays.pop(name)
+        for name, carried_type, places in new:
+            released += self.arrays.get(name, ())
+            self.types[name], self.arrays[name] = carried_type, self._retained(arrays, places)
+        for array in released:
+            if count := self._references.pop(id(array)) - 1:
+                self._references[id(array)] = count
+            else:
+                self.nbytes -= array.nbytes
+
+    def _retained(self, arrays: Sequence[np.ndarray], places: Iterable[int]) -> list[np.ndarray]:
+        retained = [arrays[place] for place in places]
+        for array in retained:
+            if not (count := self._references.get(id(array), 0)):
+                self.nbytes += array.nbytes
+            self._references[id(array)] = count + 1
+        return retained
+
+
+class StageInputs:
+    """Adds the inputs of a stage's graph, each when it is first read."""
+
+    def __init__(self, trace: Trace, live: LiveValues) -> None:
+        self._trace, self._graph, self._live = trace, trace.graph, live
+        self.names: list[str] = []
+        self.strides: list[tuple[int, ...]] = []
+        self.orders: dict[Value, Order | None] = {}
+        self.types: dict[str, CarriedType] = {}  # of the carried values that were read
+        self.first_typed: dict[str, OnnxValue] = {}  # those of them that were ANY_TENSOR
+        self.labelled: dict[LengthLabel, int] = {}
+        self._named: dict[str, int] = {}
+
+    def _add(self, name: str, array: np.ndarray, shape: Sequence[int], order: Order | None) -> Value:
+        strides = dense_strides(tuple(shape), array.itemsize, order)
+        value = self._graph.input(Region(tuple(shape), array.dtype, strides))
+        self.names.append(name)
+        self.strides.append(strides)
+        self.orders[value] = order
+        return value
+
+    def _symbol(self, kind: str, place: int, actual: int, nominal_length: int) -> int:
+        """Return an axis or an element of the input that is added next, as a free length."""
+        return self._graph.scope.symbol(kind, (len(self.names), place), actual, nominal_length)
+
+    def declared(self, name: str, array: np.ndarray, declared: DeclaredShape | None) -> Tracer:
+        """Free lengths of one name are one length, for as long as they are equal."""
+        shape = list(array.shape)
+        # A scalar may come with axes of length 1, which then stay fixed.
+        for axis, label in enumerate([UNNAMED] * array.ndim if declared is None else declared):
+            if isinstance(label, str) and shape[axis]:
+                length = self._symbol("axis", axis, shape[axis], _NOMINAL_LENGTH if axis else _NOMINAL_BATCH)
+                is_known = label != UNNAMED and same(length, self._named.setdefault(label, length))
+                shape[axis] = self._named[label] if is_known else length
+        order = None if array.flags.c_contiguous else order_of(array)
+        return Tracer(self._trace, self._add(name, array, shape, order))
+
+    def elements(self, name: str, array: np.ndarray) -> np.ndarray:
+        """Add an input of a fixed shape, and return its elements: as free lengths, if they can be."""
+        elements = array.copy()
+        if gives_lengths(array):
+            actual = enumerate(array.ravel().tolist())
+            lengths = [self._symbol("element", place, length, _NOMINAL_LENGTH) for place, length in actual]
+            elements = as_objects(lengths).reshape(array.shape)
+        self.declared(name, array, array.shape)
+        return elements
+
+    def resume(self, name: str) -> OnnxValue | None:
+        """Return the value of that name that an earlier stage has left, if there is one."""
+        if (carried_type := self._live.types.get(name)) is None:
+            return None
+        self.types[name], arrays, tensors = carried_type, iter(self._live.arrays[name]), []
+        for tensor in carried_type.tensors:
+            if tensor is None:
+                self.first_typed[name] = result = self.declared(name, next(arrays), None)
+                return result
+            if isinstance(tensor, CarriedConstant):
+                value = self._graph.constant(tensor.data)
+            else:
+                value = self._resumed_array(name, tensor, next(arrays))
+            tensors.append(Tracer(self._trace, value).astype(tensor.declared, copy=False))
+        return carried_type.sequence(tensors) if carried_type.sequence else tensors[0]
+
+    def _resumed_array(self, name: str, tensor: CarriedArray, array: np.ndarray) -> Value:
+        if tensor.elements is None:
+            return self._add(name, array, self._lengths("axis", tensor.shape, array.shape), tensor.order)
+        lengths = self._lengths("element", tensor.elements, array.ravel().tolist())
+        self._add(name, array, array.shape, None)
+        return self._graph.of_lengths(as_objects(lengths).reshape(array.shape), array.dtype)
+
+    def _lengths(self, kind: str, labels: Sequence[int | LengthLabel], actual: Sequence[int]) -> list[int]:
+        for place, label in enumerate(labels):
+            if isinstance(label, LengthLabel) and label not in self.labelled:
+                self.labelled[label] = self._symbol(kind, place, actual[place], label.nominal)
+        return [self.labelled[label] if isinstance(label, LengthLabel) else label for label in labels]
+
+
+class StageOutputs:
+    """Gathers the outputs of a stage that is not the last. `key` tells it from the run's other stages."""
+
+    def __init__(self, trace: Trace, inputs: StageInputs, key: Hashable) -> None:
+        self._graph, self._orders, self._key = trace.graph, inputs.orders, key
+        self._places = {value: place for place, value in enumerate(self._graph.inputs)}
+        # Adding 0 applies the equalities that the stage has learnt.
+        self._labels = {key_of(length + 0): label for label, length in inputs.labelled.items()}
+
+    @property
+    def values(self) -> list[Value]:
+        return list(self._places)[len(self._graph.inputs) :]
+
+    def place_of(self, value: Value) -> int:
+        """Return its number among the inputs and then the outputs, to which it is added if it is new."""
+        return self._places.setdefault(value, len(self._places))
+
+    def carry(self, name: str, value: OnnxValue) -> CarriedValue:
+        places: list[int] = []
+        if isinstance(value, list):
+            tensors = tuple(self._tensor(tensor, places) for tensor in value)
+            return CarriedValue(name, CarriedType(type(value), tensors), places)
+        return CarriedValue(name, CarriedType(None, (self._tensor(value, places),)), places)
+
+    def _tensor(self, tensor: Tracer, places: list[int]) -> CarriedConstant | CarriedArray:
+        value = self._graph.unrounded(tensor.value)
+        if (data := value.data) is not None:
+            identity = (data.dtype, data.shape, data.tobytes()) if data.size <= MOST_LENGTHS else id(data)
+            return CarriedConstant(data, identity, tensor.dtype)
+        places.append(self.place_of(value))
+        elements = None if value.lengths is None else tuple(map(self._label, value.lengths.ravel()))
+        return CarriedArray(
+            tensor.dtype, tuple(map(self._label, value.shape)), self._orders.get(value), elements
+        )
+
+    def _label(self, length: int) -> int | LengthLabel:
+        if not is_free(length := length + 0):
+            return int(length)
+        return self._labels.setdefault(
+            key_of(length), LengthLabel(self._key, len(self._labels), nominal(length))
+        )
