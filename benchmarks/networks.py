@@ -10,6 +10,7 @@ from typing import Any
 
 import numpy as np
 
+from . import gpt
 from .model import Arrays, Case
 from .oracle import ROOT
 
@@ -146,3 +147,37 @@ def training_step(name: str, shape: tuple[int, ...]) -> Case:
         return {"x": rng.standard_normal(shape, np.float32), "labels": rng.integers(classes, size=size)}
 
     return Case(f"{name} at {'x'.join(map(str, shape))}", "training_step", make, {"name": name}, oracle=_loss)
+
+
+def gpt_module() -> Any:
+    from fastnorm import nn
+
+    np.random.seed(0)
+    return gpt.network(nn)
+
+
+def torch_gpt() -> Any:
+    import torch
+
+    twin = gpt.network(torch.nn)
+    twin.load_state_dict({key: torch.tensor(array) for key, array in gpt_module().state_dict().items()})
+    return twin
+
+
+def _gpt_loss(labels: np.ndarray, **inputs: np.ndarray) -> np.ndarray:
+    import torch
+
+    logits = torch_gpt().double()(*map(torch.tensor, inputs.values()))
+    return np.array([torch.nn.functional.cross_entropy(logits, torch.tensor(labels)).item()])
+
+
+def gpt_step(batch: int) -> Case:
+    def make(rng: np.random.Generator) -> Arrays:
+        return {
+            "labels": rng.integers(gpt.VOCABULARY, size=batch * gpt.CONTEXT),
+            "ids": rng.integers(gpt.VOCABULARY, size=(batch, gpt.CONTEXT)),
+            "positions": np.arange(gpt.CONTEXT),
+            "mask": ~np.tri(gpt.CONTEXT, dtype=bool),
+        }
+
+    return Case(f"a small GPT at {batch}x{gpt.CONTEXT}", "gpt_step", make, {}, oracle=_gpt_loss)

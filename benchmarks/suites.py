@@ -6,7 +6,7 @@ from dataclasses import replace
 from . import columns as c
 from .cases import conv, in_turn, norm, photo, pool, resize
 from .model import Case, Column, Ratio, Suite
-from .networks import network, training_step
+from .networks import gpt_step, network, training_step
 from .programs import elementwise, tiny_steps
 
 CONV_PEERS = (*c.FRAMEWORKS, c.NCNN)
@@ -213,11 +213,13 @@ SUITES = [
             training_step("digits", (32, 1, 8, 8)),
             training_step("3 stages of 64 to 256 channels", (32, 3, 32, 32)),
             training_step("3-D U-Net", (1, 1, 64, 96, 96)),
+            gpt_step(8),
         ],
         c.PYTORCH,
         ours=(c.FASTNORM, c.FASTNORM_CL),
         shown=(),
-        note="Forward, cross entropy, backward and a step of gradient descent.",
+        note="Forward, cross entropy, backward and a step of gradient descent. "
+        "The GPT has 4 blocks of width 192, clips its gradients and steps by AdamW.",
     ),
     Suite(
         "tensor",

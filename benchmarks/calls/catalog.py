@@ -101,8 +101,8 @@ CALLS = {
     ),
     "rms_norm_backward": Call(
         "fn.rms_norm_backward(y, x, w)",
-        "torch.autograd.grad(once(lambda: F.rms_norm(x.requires_grad_(), w.shape, w.requires_grad_(), 1e-5)), "
-        "(x, w), y, retain_graph=True)",
+        "torch.autograd.grad(once(lambda: F.rms_norm(x.requires_grad_(), w.shape, w.requires_grad_(), "
+        "1e-5)), (x, w), y, retain_graph=True)",
         ROWS,
     ),
     "group_norm_backward": Call(

@@ -11,7 +11,7 @@ from threadpoolctl import threadpool_info
 
 import fastnorm as fn
 
-from .. import networks, programs
+from .. import gpt, networks, programs
 from ..columns import FAST, FAST_CHANNELS
 from ..model import Job, Runner
 from . import EPS, aligned_empty
@@ -85,6 +85,13 @@ def training_step(job: Job) -> Iterator[Runner]:
     yield Runner(partial(step, model, optimizer, *job.arrays.values()), np.atleast_1d)
 
 
+def gpt_step(job: Job) -> Iterator[Runner]:
+    if not job.column.channels_last:
+        yield Runner(
+            gpt.training_step(fn, networks.gpt_module(), networks.RATE, *job.arrays.values()), np.atleast_1d
+        )
+
+
 def program(job: Job) -> Iterator[Runner]:
     if job.column.variant == "layer_norm":
         yield Runner(partial(fn.layer_norm, job.arrays["x"]), read=None)
@@ -106,5 +113,5 @@ def in_turn(job: Job) -> Iterator[Runner]:
 
 
 OPS = dict.fromkeys(dir(fn), function) | {
-    one.__name__: one for one in (conv2d, in_turn, network, program, resize_image, training_step)
+    one.__name__: one for one in (conv2d, gpt_step, in_turn, network, program, resize_image, training_step)
 }

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from .. import networks
+from .. import gpt, networks
 from ..model import Job, Runner
 from ..oracle import as_tuple
 from . import EPS
@@ -148,6 +148,15 @@ def training_step(x: Tensor, labels: Tensor, name: str) -> Calls:
     yield step
 
 
+def gpt_step(**arrays: Tensor) -> Calls:
+    with torch.inference_mode(False):
+        inputs = [array.clone() for array in arrays.values()]
+        step = torch.inference_mode(False)(
+            gpt.training_step(torch, networks.torch_gpt(), networks.RATE, *inputs)
+        )
+    yield lambda: torch.tensor([step()])
+
+
 def _tensor(array: np.ndarray) -> Tensor:
     if array.dtype == ml_dtypes.bfloat16:
         return torch.from_numpy(array.view(np.int16)).view(torch.bfloat16)
@@ -170,6 +179,6 @@ OPS = {
         *(conv2d, resize, resize_image, max_pool2d, avg_pool2d),
         *(layer_norm, rms_norm, group_norm, instance_norm, batch_norm, batch_norm_train),
         *(layer_norm_backward, rms_norm_backward, group_norm_backward, instance_norm_backward),
-        *(batch_norm_backward, network, training_step),
+        *(batch_norm_backward, gpt_step, network, training_step),
     )
 }

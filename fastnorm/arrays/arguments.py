@@ -72,7 +72,7 @@ def as_array(value: object) -> np.ndarray:
     return np.asarray(value.view(torch.int16)).view(_imports.load("ml_dtypes").bfloat16)
 
 
-def real_array(function: str, name: str, value: ArrayLike) -> np.ndarray:
+def real_array(function: str, name: str, value: object) -> np.ndarray:
     if type(value) is np.ndarray and value.dtype in COMPUTE_TYPES:
         return value
     if is_masked(value):
@@ -96,7 +96,7 @@ def float_type(dtype: np.dtype) -> np.dtype:
     return dtype if dtype.isnative else dtype.newbyteorder()
 
 
-def floats(function: str, name: str, value: ArrayLike) -> np.ndarray:
+def floats(function: str, name: str, value: object) -> np.ndarray:
     """An aligned array of one of the kernels' dtypes, with any strides."""
     if type(value) is np.ndarray and value.dtype in COMPUTE_TYPES and value.flags.aligned:
         return value

@@ -167,6 +167,11 @@ def mse_loss(
     return _by_element(losses.SQUARED_ERROR, x, target, reduction, out)
 
 
+def l1_loss(x: Input[Array], target: Input[Array], *, reduction: str = "mean") -> Array:
+    """What ``nn.L1Loss`` computes."""
+    return _by_element(losses.ABSOLUTE_ERROR, x, target, reduction, None)
+
+
 def _probabilities(function: str, name: str, values: Any) -> Any:
     values = operand(function, name, values)
     if isinstance(known := _known(values), np.ndarray) and known.size:

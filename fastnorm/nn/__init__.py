@@ -1,8 +1,10 @@
 """Layers with PyTorch's constructor arguments and state-dict keys. They take arrays or Tensors."""
 
+from fastnorm.nn import utils as utils
 from fastnorm.nn._activations import (
     GELU,
     Dropout,
+    Dropout2d,
     Flatten,
     Hardswish,
     Identity,
@@ -12,7 +14,9 @@ from fastnorm.nn._activations import (
     ReLU6,
     Sigmoid,
     SiLU,
+    Tanh,
 )
+from fastnorm.nn._attention import MultiheadAttention
 from fastnorm.nn._convolutions import (
     Conv1d,
     Conv2d,
@@ -22,7 +26,7 @@ from fastnorm.nn._convolutions import (
     ConvTranspose3d,
 )
 from fastnorm.nn._linear import Embedding, Linear
-from fastnorm.nn._losses import BCELoss, BCEWithLogitsLoss, CrossEntropyLoss, MSELoss
+from fastnorm.nn._losses import BCELoss, BCEWithLogitsLoss, CrossEntropyLoss, L1Loss, MSELoss
 from fastnorm.nn._module import KeyReport as KeyReport
 from fastnorm.nn._module import Module, ModuleList, Sequential
 from fastnorm.nn._norms import (
@@ -70,6 +74,7 @@ __all__ = [
     "ConvTranspose3d",
     "CrossEntropyLoss",
     "Dropout",
+    "Dropout2d",
     "Embedding",
     "Flatten",
     "GroupNorm",
@@ -78,6 +83,7 @@ __all__ = [
     "InstanceNorm1d",
     "InstanceNorm2d",
     "InstanceNorm3d",
+    "L1Loss",
     "LayerNorm",
     "LeakyReLU",
     "Linear",
@@ -87,6 +93,7 @@ __all__ = [
     "MaxPool3d",
     "Module",
     "ModuleList",
+    "MultiheadAttention",
     "PReLU",
     "RMSNorm",
     "ReLU",
@@ -94,6 +101,7 @@ __all__ = [
     "Sequential",
     "SiLU",
     "Sigmoid",
+    "Tanh",
     "Upsample",
 ]
 

@@ -2,17 +2,28 @@
 
 import itertools
 import math
-from typing import Any
+from typing import TypeVar, cast
 
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_index
 from numpy.typing import DTypeLike
 
-from fastnorm.arrays.arguments import NEGATIVE_SLOPE, choice, finite_number, flag, floats, fraction, integer
-from fastnorm.nn._module import Module, for_input, learning_input
+from fastnorm.arrays.arguments import (
+    NEGATIVE_SLOPE,
+    Shape,
+    choice,
+    finite_number,
+    flag,
+    float_type,
+    floats,
+    fraction,
+    integer,
+)
+from fastnorm.nn._module import Fused, Module, for_input, learning_input
 from fastnorm.nn._parameters import filled, parameter_type
+from fastnorm.operand.hints import Array, Input
 from fastnorm.operand.syntax import Operand, apply
-from fastnorm.operators.base import Operator, along
+from fastnorm.operators.base import Operator, Traced, along
 from fastnorm.operators.elementwise import ACTIVATIONS, USUAL_SLOPE
 from fastnorm.operators.formulas import DROPOUT, HARDSWISH, KEPT, PRELU, RELU6, compute_type
 from fastnorm.operators.options import ActivationOptions, DropoutOptions
@@ -20,22 +31,37 @@ from fastnorm.tensor.tensor import Tensor
 
 _OPERATORS: dict[str, Operator] = {
     **ACTIVATIONS,
-    **{one.name: one for one in (DROPOUT, HARDSWISH, PRELU, RELU6)},
+    **{operator.name: operator for operator in (DROPOUT, HARDSWISH, PRELU, RELU6)},
 }
 _draws = itertools.count()
+_Anything = TypeVar("_Anything")
 
 
-def _input(name: str, x: Any) -> Any:
-    return x if isinstance(x, Operand) else floats(name, "x", x)
+def _input(name: str, x: object) -> Traced:
+    return cast(Traced, x) if isinstance(x, Operand) else floats(name, "x", x)
 
 
 def _activate(
-    name: str, x: Any, inplace: bool = False, *others: Any, options: ActivationOptions = USUAL_SLOPE
-) -> Any:
+    name: str,
+    x: Input[Array],
+    inplace: bool = False,
+    *others: Traced,
+    options: ActivationOptions = USUAL_SLOPE,
+) -> Array:
     operator, given = _OPERATORS[name], options if name in ACTIVATIONS else None
     if inplace and isinstance(x, Tensor):
-        return x._update(operator, (x, *others), given)
+        return cast(Array, x._update(operator, (x, *others), given))
     return apply(operator, _input(name, x), *others, options=given)
+
+
+def dropout(x: Traced, rate: float, inplace: bool = False, draws: Shape | None = None) -> Traced:
+    """`draws` is the shape of the random choices, if they are broadcast."""
+    if not rate:
+        return x
+    # A trace draws anew at each call only for a traced value.
+    shaped = x if draws is None else x[tuple(map(slice, draws))]
+    kept = apply(KEPT, shaped, options=DropoutOptions(rate, next(_draws)))
+    return _activate("dropout", x, inplace, kept, np.array(rate < 1 and 1 / (1 - rate), compute_type(x)))
 
 
 class ReLU(Module):
@@ -44,12 +70,12 @@ class ReLU(Module):
     def __init__(self, inplace: bool = False) -> None:
         self.inplace = flag("ReLU", "inplace", inplace)
 
-    def forward(self, x: Any) -> Any:
+    def forward(self, x: Input[Array]) -> Array:
         return _activate("relu", x, self.inplace)
 
     _original_forward = forward
 
-    def _as_activation(self) -> dict[str, Any]:
+    def _as_activation(self) -> Fused:
         return {"activation": "relu"}
 
 
@@ -60,12 +86,12 @@ class LeakyReLU(Module):
         self.negative_slope = finite_number("LeakyReLU", "negative_slope", negative_slope)
         self.inplace = flag("LeakyReLU", "inplace", inplace)
 
-    def forward(self, x: Any) -> Any:
+    def forward(self, x: Input[Array]) -> Array:
         return _activate("leaky_relu", x, self.inplace, options=ActivationOptions(self.negative_slope))
 
     _original_forward = forward
 
-    def _as_activation(self) -> dict[str, Any]:
+    def _as_activation(self) -> Fused:
         return {"activation": "leaky_relu", "negative_slope": self.negative_slope}
 
 
@@ -75,7 +101,7 @@ class ReLU6(Module):
     def __init__(self, inplace: bool = False) -> None:
         self.inplace = flag("ReLU6", "inplace", inplace)
 
-    def forward(self, x: Any) -> Any:
+    def forward(self, x: Input[Array]) -> Array:
         return _activate("relu6", x, self.inplace)
 
 
@@ -85,7 +111,7 @@ class Hardswish(Module):
     def __init__(self, inplace: bool = False) -> None:
         self.inplace = flag("Hardswish", "inplace", inplace)
 
-    def forward(self, x: Any) -> Any:
+    def forward(self, x: Input[Array]) -> Array:
         return _activate("hardswish", x, self.inplace)
 
 
@@ -103,12 +129,13 @@ class PReLU(Module):
         self.init = finite_number("PReLU", "init", init)
         self.weight = filled(num_parameters, init, parameter_type("PReLU", device, dtype))
 
-    def forward(self, x: Any) -> Any:
-        x = _input("PReLU", learning_input(self, x))
-        (slopes,) = for_input(x, self.weight)
-        if slopes.size > 1 and x.shape[1:2] != slopes.shape:
-            raise ValueError(f"PReLU: x must have length {slopes.size} on axis 1, not shape {x.shape}")
-        return _activate("prelu", x, False, along(slopes, [1] if slopes.size > 1 else [], x.shape))
+    def forward(self, x: Input[Array]) -> Array:
+        values = _input("PReLU", learning_input(self, x))
+        (slopes,), shape = for_input(values, self.weight), values.shape
+        if slopes.size > 1 and shape[1:2] != slopes.shape:
+            raise ValueError(f"PReLU: x must have length {slopes.size} on axis 1, not shape {shape}")
+        slopes = along(slopes, [1] if slopes.size > 1 else [], shape)
+        return cast(Array, _activate("prelu", values, False, slopes))
 
 
 class Dropout(Module):
@@ -120,16 +147,23 @@ class Dropout(Module):
     _draws = True
 
     def __init__(self, p: float = 0.5, inplace: bool = False) -> None:
-        self.p, self.inplace = fraction("Dropout", "p", p), flag("Dropout", "inplace", inplace)
+        name = type(self).__name__
+        self.p, self.inplace = fraction(name, "p", p), flag(name, "inplace", inplace)
 
-    def forward(self, x: Any) -> Any:
-        x, rate = _input("Dropout", x), fraction("Dropout", "p", self.p)
-        if not (self.training and rate):
-            return x
-        kept = apply(KEPT, x, options=DropoutOptions(rate, next(_draws)))
-        return _activate(
-            "dropout", x, self.inplace, kept, np.array(rate < 1 and 1 / (1 - rate), compute_type(x))
-        )
+    def forward(self, x: Input[Array]) -> Array:
+        rate = fraction("Dropout", "p", self.p)
+        return cast(Array, dropout(_input("Dropout", x), rate if self.training else 0, self.inplace))
+
+
+class Dropout2d(Dropout):
+    """:class:`Dropout` of whole channels. As in PyTorch, the channels are axis 1 of 4 axes, or of 3."""
+
+    def forward(self, x: Input[Array]) -> Array:
+        values, rate = _input("Dropout2d", x), fraction("Dropout2d", "p", self.p)
+        if values.ndim not in (3, 4):
+            raise ValueError(f"Dropout2d: x must have 3 or 4 axes, not shape {values.shape}")
+        channels = values.shape[:2] + (1,) * (values.ndim - 2)
+        return cast(Array, dropout(values, rate if self.training else 0, self.inplace, channels))
 
 
 class SiLU(Module):
@@ -138,7 +172,7 @@ class SiLU(Module):
     def __init__(self, inplace: bool = False) -> None:
         self.inplace = flag("SiLU", "inplace", inplace)
 
-    def forward(self, x: Any) -> Any:
+    def forward(self, x: Input[Array]) -> Array:
         return _activate("silu", x, self.inplace)
 
 
@@ -149,15 +183,23 @@ class GELU(Module):
         choice("GELU", "approximate", approximate, ("none", "tanh"))
         self.approximate = approximate
 
-    def forward(self, x: Any) -> Any:
+    def forward(self, x: Input[Array]) -> Array:
         return _activate("gelu" if self.approximate == "none" else "gelu_tanh", x)
 
 
 class Sigmoid(Module):
     """``1 / (1 + exp(-x))``."""
 
-    def forward(self, x: Any) -> Any:
+    def forward(self, x: Input[Array]) -> Array:
         return _activate("sigmoid", x)
+
+
+class Tanh(Module):
+    """The hyperbolic tangent."""
+
+    def forward(self, x: Input[Array]) -> Array:
+        values = _input("Tanh", x)
+        return cast(Array, np.tanh(values.astype(float_type(values.dtype), copy=False)))
 
 
 class Identity(Module):
@@ -166,7 +208,7 @@ class Identity(Module):
     def __init__(self, *_: object, **__: object) -> None:
         pass
 
-    def forward(self, x: Any) -> Any:
+    def forward(self, x: _Anything) -> _Anything:
         return x
 
 
@@ -177,9 +219,9 @@ class Flatten(Module):
         self.start_dim = integer("Flatten", "start_dim", start_dim, -64)
         self.end_dim = integer("Flatten", "end_dim", end_dim, -64)
 
-    def forward(self, x: Any) -> Any:
-        x = x if isinstance(x, Operand) else np.asanyarray(x)
-        shape = x.shape or (1,)
+    def forward(self, x: Input[Array]) -> Array:
+        values = cast(Traced, x) if isinstance(x, Operand) else np.asanyarray(x)
+        shape = values.shape or (1,)
         start, last = (
             normalize_axis_index(axis, len(shape), "Flatten") for axis in (self.start_dim, self.end_dim)
         )
@@ -187,4 +229,6 @@ class Flatten(Module):
             raise ValueError(
                 f"Flatten: start_dim {self.start_dim} comes after end_dim {self.end_dim} in shape {shape}"
             )
-        return x.reshape((*shape[:start], math.prod(shape[start : last + 1]), *shape[last + 1 :]))
+        return cast(
+            Array, values.reshape((*shape[:start], math.prod(shape[start : last + 1]), *shape[last + 1 :]))
+        )

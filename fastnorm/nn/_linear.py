@@ -1,7 +1,5 @@
 """Layers that are one matrix."""
 
-from typing import Any
-
 from numpy.typing import DTypeLike
 
 from fastnorm import _imports
@@ -10,6 +8,7 @@ from fastnorm.functional.inputs import operand
 from fastnorm.functional.layers import checked_linear
 from fastnorm.nn._module import Module, for_input, learning_input
 from fastnorm.nn._parameters import parameter_type, uniform
+from fastnorm.operand.hints import Array, Input
 from fastnorm.operand.syntax import apply
 from fastnorm.operators.layers import EMBEDDING
 from fastnorm.operators.options import EmbeddingOptions
@@ -34,9 +33,9 @@ class Linear(Module):
         self.weight = uniform((out_features, in_features), in_features, dtype)
         self.bias = uniform(out_features, in_features, dtype) if flag("Linear", "bias", bias) else None
 
-    def forward(self, x: Any) -> Any:
-        x = learning_input(self, x)
-        return checked_linear("Linear", x, *for_input(x, self.weight, self.bias))
+    def forward(self, x: Input[Array]) -> Array:
+        given = learning_input(self, x)
+        return checked_linear("Linear", given, *for_input(given, self.weight, self.bias))
 
 
 class Embedding(Module):
@@ -75,7 +74,7 @@ class Embedding(Module):
         # Ids have no gradient of their own, so nobody thinks of making them a Tensor.
         return self.training and self.weight.requires_grad
 
-    def forward(self, x: Any) -> Any:
+    def forward(self, x: Input[Array]) -> Array:
         ids = operand("Embedding", "x", x)
         if ids.dtype.kind not in "iu":
             raise TypeError(f"Embedding: x must hold integers, not {ids.dtype}")

@@ -1,7 +1,6 @@
 """Losses as layers."""
 
 import sys
-from typing import Any
 
 from numpy.typing import ArrayLike
 
@@ -9,6 +8,7 @@ from fastnorm.arrays.arguments import choice, fraction, integer
 from fastnorm.functional import losses
 from fastnorm.nn._module import Module, for_input
 from fastnorm.operand.dispatch import leader
+from fastnorm.operand.hints import Array, Input
 from fastnorm.tensor.tensor import Tensor
 
 
@@ -17,8 +17,10 @@ def _state(values: ArrayLike | None) -> Tensor | None:
 
 
 class _Loss(Module):
-    def _reduce_by(self, size_average: bool | None, reduce: bool | None, reduction: str) -> None:
-        """PyTorch's two older arguments overrule `reduction`."""
+    def __init__(
+        self, size_average: bool | None = None, reduce: bool | None = None, reduction: str = "mean"
+    ) -> None:
+        # PyTorch's two older arguments overrule `reduction`.
         choice(type(self).__name__, "reduction", reduction, losses.REDUCTIONS)
         if size_average is not None or reduce is not None:
             reduction = "none" if reduce is False else "sum" if size_average is False else "mean"
@@ -28,13 +30,15 @@ class _Loss(Module):
 class MSELoss(_Loss):
     """:func:`~fastnorm.mse_loss`."""
 
-    def __init__(
-        self, size_average: bool | None = None, reduce: bool | None = None, reduction: str = "mean"
-    ) -> None:
-        self._reduce_by(size_average, reduce, reduction)
-
-    def forward(self, x: Any, target: Any) -> Any:
+    def forward(self, x: Input[Array], target: Input[Array]) -> Array:
         return losses.mse_loss(x, target, reduction=self.reduction)
+
+
+class L1Loss(_Loss):
+    """The mean of ``abs(x - target)``; or its ``"sum"``, or with ``"none"`` each element's."""
+
+    def forward(self, x: Input[Array], target: Input[Array]) -> Array:
+        return losses.l1_loss(x, target, reduction=self.reduction)
 
 
 class BCELoss(_Loss):
@@ -48,9 +52,9 @@ class BCELoss(_Loss):
         reduction: str = "mean",
     ) -> None:
         self.weight = _state(weight)
-        self._reduce_by(size_average, reduce, reduction)
+        super().__init__(size_average, reduce, reduction)
 
-    def forward(self, x: Any, target: Any) -> Any:
+    def forward(self, x: Input[Array], target: Input[Array]) -> Array:
         (weight,) = for_input(leader([x, target]), self.weight)
         return losses.binary_cross_entropy(x, target, weight, reduction=self.reduction)
 
@@ -67,9 +71,9 @@ class BCEWithLogitsLoss(_Loss):
         pos_weight: ArrayLike | None = None,
     ) -> None:
         self.weight, self.pos_weight = _state(weight), _state(pos_weight)
-        self._reduce_by(size_average, reduce, reduction)
+        super().__init__(size_average, reduce, reduction)
 
-    def forward(self, x: Any, target: Any) -> Any:
+    def forward(self, x: Input[Array], target: Input[Array]) -> Array:
         weight, pos_weight = for_input(leader([x, target]), self.weight, self.pos_weight)
         return losses.binary_cross_entropy_with_logits(
             x, target, weight, pos_weight=pos_weight, reduction=self.reduction
@@ -91,9 +95,9 @@ class CrossEntropyLoss(_Loss):
         name, self.weight = "CrossEntropyLoss", _state(weight)
         self.ignore_index = integer(name, "ignore_index", ignore_index, -sys.maxsize - 1, sys.maxsize)
         self.label_smoothing = fraction(name, "label_smoothing", label_smoothing)
-        self._reduce_by(size_average, reduce, reduction)
+        super().__init__(size_average, reduce, reduction)
 
-    def forward(self, x: Any, target: Any) -> Any:
+    def forward(self, x: Input[Array], target: Input[Array]) -> Array:
         return losses.cross_entropy(
             x,
             target,

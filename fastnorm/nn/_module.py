@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import inspect
 import itertools
-from collections.abc import Iterable, Iterator, Mapping
-from typing import Any, NamedTuple, Self, TypeVar
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from typing import Any, NamedTuple, Self, TypedDict, TypeVar, cast, overload
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -13,6 +13,7 @@ from numpy.typing import ArrayLike
 from fastnorm.arrays.arguments import FLOAT32, FLOAT64, flag, real_array
 from fastnorm.operand.numpy_functions import as_operand
 from fastnorm.operand.syntax import Operand
+from fastnorm.operators.base import Traced
 from fastnorm.tensor.dlpack import imported
 from fastnorm.tensor.modes import modes
 from fastnorm.tensor.tensor import Tensor
@@ -26,6 +27,13 @@ class KeyReport(NamedTuple):
 
     missing_keys: list[str]
     unexpected_keys: list[str]
+
+
+class Fused(TypedDict, total=False):
+    """The keywords by which a norm takes in the activation after it."""
+
+    activation: str
+    negative_slope: float
 
 
 class Module(Watched):
@@ -60,6 +68,7 @@ class Module(Watched):
             modes.learning = False
 
     _original_call = __call__
+    _original_forward = forward
 
     def _changed(self) -> None:
         attributes(self)["_version"] = object()
@@ -92,6 +101,13 @@ class Module(Watched):
     def eval(self) -> Self:
         return self.train(False)
 
+    def apply(self, fn: Callable[[Module], object]) -> Self:
+        """Call `fn` on each child, at any depth, and then on this Module; for instance to set its weights."""
+        for child in {id(child): child for _, child in self._members(Module)}.values():
+            child.apply(fn)
+        fn(self)
+        return self
+
     def _members(self, kind: type[_Member]) -> list[tuple[str, _Member]]:
         return [(name, value) for name, value in attributes(self).items() if isinstance(value, kind)]
 
@@ -115,9 +131,9 @@ class Module(Watched):
     def _tensors(self) -> dict[str, Tensor]:
         modules = self._walk("", None)
         return {
-            f"{path}.{name}" if path else name: one
+            f"{path}.{name}" if path else name: tensor
             for path, module in modules
-            for name, one in module._members(Tensor)
+            for name, tensor in module._members(Tensor)
         }
 
     def named_parameters(self) -> Iterator[tuple[str, Tensor]]:
@@ -180,7 +196,8 @@ class Module(Watched):
             name: vars(self)[name] for name in inspect.signature(type(self)).parameters if name in vars(self)
         }
         shown = (
-            f"{name}={isinstance(one, Tensor) if name == 'bias' else one!r}" for name, one in options.items()
+            f"{name}={isinstance(value, Tensor) if name == 'bias' else value!r}"
+            for name, value in options.items()
         )
         return f"{type(self).__name__}({', '.join(shown)})"
 
@@ -195,7 +212,12 @@ def _entry(key: str, value: ArrayLike, tensor: Tensor) -> np.ndarray:
     return array.reshape(()) if (tensor.shape, array.shape) == ((), (1,)) else array
 
 
-def learning_input(layer: Module, x: Any) -> Any:
+def layer_input(layer: str, name: str, value: object) -> Traced:
+    """A Tensor or a traced value as it is, and anything else as an array of real numbers."""
+    return cast(Traced, value) if isinstance(value, Operand) else real_array(layer, name, value)
+
+
+def learning_input(layer: Module, x: object, parameters: tuple[str, ...] = ("weight", "bias")) -> object:
     """The input of a layer with parameters, as a Tensor if the network around the layer was given one.
 
     An array records nothing, so the layer would be left out while the others learn. Where nothing shows that
@@ -204,7 +226,7 @@ def learning_input(layer: Module, x: Any) -> Any:
     if not (layer.training or modes.learning) or isinstance(x, Operand) or not modes.recording:
         return x
     own = attributes(layer)
-    for name in ("weight", "bias"):
+    for name in parameters:
         if isinstance(tensor := own.get(name), Tensor) and tensor._source is not None:
             if modes.learning:
                 x = as_operand(type(layer).__name__, x, "x")
@@ -228,7 +250,7 @@ class ModuleList(Module):
         for module in modules:
             self.append(module)
 
-    def _put(self, name: str, module: Module) -> None:
+    def _put(self, name: str, module: object) -> None:
         if not isinstance(module, Module):
             raise TypeError(
                 f"{type(self).__name__}: each member must be a Module, not {type(module).__name__}"
@@ -246,7 +268,11 @@ class ModuleList(Module):
     def __len__(self) -> int:
         return len(self._members(Module))
 
-    def __getitem__(self, index: int | slice) -> Any:
+    @overload
+    def __getitem__(self, index: slice) -> ModuleList: ...
+    @overload
+    def __getitem__(self, index: int) -> Any: ...
+    def __getitem__(self, index: int | slice) -> Module:
         members = self._members(Module)
         return self._holding(dict(members[index])) if isinstance(index, slice) else members[index][1]
 
@@ -257,7 +283,7 @@ class ModuleList(Module):
         return ModuleList(modules.values())
 
 
-def _are_one_pass(first: Any, second: Any, x: Any) -> bool:
+def _are_one_pass(first: Module, second: Module, x: Any) -> bool:
     """Whether they are a norm and a ReLU as fastnorm has them, and one kernel gives the bits of the two."""
     return (
         hasattr(first, "_normalized")
@@ -267,9 +293,9 @@ def _are_one_pass(first: Any, second: Any, x: Any) -> bool:
         and modes.watch is None
         and all(
             # A subclass or a hook, on the layer or on its class, must be called.
-            type(one).__module__ == "fastnorm.nn"
-            and (one.forward, one.__call__) == (one._original_forward, one._original_call)
-            for one in (first, second)
+            type(layer).__module__ == "fastnorm.nn"
+            and (layer.forward, layer.__call__) == (layer._original_forward, layer._original_call)
+            for layer in (first, second)
         )
     )
 
@@ -277,7 +303,7 @@ def _are_one_pass(first: Any, second: Any, x: Any) -> bool:
 class Sequential(ModuleList):
     """Modules applied in turn. A single dict gives them names in place of numbers."""
 
-    def __init__(self, *modules: Any) -> None:
+    def __init__(self, *modules: Module | Mapping[str, Module]) -> None:
         named = (
             modules[0] if len(modules) == 1 and isinstance(modules[0], Mapping) else dict(enumerate(modules))
         )

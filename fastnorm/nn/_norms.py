@@ -4,7 +4,7 @@ import math
 import warnings
 from collections.abc import Sequence
 from functools import partial
-from typing import Any
+from typing import Any, Unpack, cast
 
 import numpy as np
 from numpy.typing import DTypeLike
@@ -21,9 +21,11 @@ from fastnorm.arrays.arguments import (
     momentum_of,
 )
 from fastnorm.launch.norm.batch_norms import update_running_stats
-from fastnorm.nn._module import Module, for_input, learning_input
+from fastnorm.nn._module import Fused, Module, for_input, learning_input
 from fastnorm.nn._parameters import filled, parameter_type
+from fastnorm.operand.hints import Array, Input
 from fastnorm.operand.syntax import Operand
+from fastnorm.operators.base import Traced
 from fastnorm.tensor.modes import when_known
 from fastnorm.tensor.tensor import Tensor
 
@@ -43,9 +45,9 @@ class _Norm(Module):
         )
         return dtype
 
-    def _checked(self, x: Any, lengths: dict[int, int], ranks: Sequence[int] = ()) -> Any:
+    def _checked(self, x: object, lengths: dict[int, int], ranks: Sequence[int] = ()) -> Traced:
         name, x = type(self).__name__, learning_input(self, x)
-        x = x if isinstance(x, Operand) else floats(name, "x", x)
+        x = cast(Traced, x) if isinstance(x, Operand) else floats(name, "x", x)
         if ranks and x.ndim not in ranks:
             raise ValueError(f"{name}: x must have {' or '.join(map(str, ranks))} axes, not shape {x.shape}")
         for axis, length in lengths.items():
@@ -57,11 +59,11 @@ class _Norm(Module):
 class _ChannelNorm(_Norm):
     """A norm whose kernel can apply the activation that follows it."""
 
-    def _normalized(self, x: Any, **activation: Any) -> Any:
+    def _normalized(self, given: object, **activation: Unpack[Fused]) -> Traced:
         raise NotImplementedError
 
-    def forward(self, x: Any) -> Any:
-        return self._normalized(x)
+    def forward(self, x: Input[Array]) -> Array:
+        return cast(Array, self._normalized(x))
 
     _original_forward = forward
 
@@ -87,19 +89,19 @@ class _RunningNorm(_ChannelNorm):
             np.array(0),
         )
         self.running_mean, self.running_var, self.num_batches_tracked = (
-            Tensor(one) if tracks else None for one in starts
+            Tensor(start) if tracks else None for start in starts
         )
 
-    def _with_running_statistics(self, x: Any, **activation: Any) -> Any:
+    def _with_running_statistics(self, x: Traced, **activation: Unpack[Fused]) -> Traced:
         state = for_input(x, self.running_mean, self.running_var, self.weight, self.bias)
         return functional.batch_norm(x, *state, eps=self.eps, **activation)
 
-    def _with_channels(self, x: Any, axis: int, ranks: Sequence[int]) -> Any:
+    def _with_channels(self, x: object, axis: int, ranks: Sequence[int]) -> Traced:
         """As in PyTorch, a layer without state takes any number of channels."""
         stateless = self.weight is None and self.bias is None and self.running_mean is None
         return self._checked(x, {} if stateless else {axis: self.num_features}, ranks)
 
-    def _require_spread(self, x: Any, count: int) -> None:
+    def _require_spread(self, x: Traced, count: int) -> None:
         if count == 1:
             raise ValueError(
                 f"{type(self).__name__}: statistics need more than one value a channel, not shape {x.shape}"
@@ -159,8 +161,8 @@ class _BatchNorm(_RunningNorm):
         if count and self.running_mean is not None:
             self._blend(momentum, count, mean, var)
 
-    def _normalized(self, x: Any, **activation: Any) -> Any:
-        x = self._with_channels(x, 1, self._ranks)
+    def _normalized(self, given: object, **activation: Unpack[Fused]) -> Traced:
+        x = self._with_channels(given, 1, self._ranks)
         if not self.training and self.running_mean is not None:
             return self._with_running_statistics(x, **activation)
         count, affine = x.size // max(x.shape[1], 1), for_input(x, self.weight, self.bias)
@@ -221,9 +223,9 @@ class _InstanceNorm(_RunningNorm):
             self._make_affine(num_features, affine, bias, device, dtype),
         )
 
-    def _normalized(self, x: Any, **activation: Any) -> Any:
+    def _normalized(self, given: object, **activation: Unpack[Fused]) -> Traced:
         name, ndim = type(self).__name__, self._ndim
-        x = self._with_channels(x, 1 - ndim, (ndim - 1, ndim))
+        x = self._with_channels(given, 1 - ndim, (ndim - 1, ndim))
         if x.ndim < ndim:
             return self._normalized(x[None], **activation)[0]
         if x.shape[1] != self.num_features:
@@ -286,14 +288,21 @@ class GroupNorm(_ChannelNorm):
         self.eps, self.affine = epsilon("GroupNorm", eps), affine
         self._make_affine(num_channels, affine, bias, device, dtype)
 
-    def _normalized(self, x: Any, **activation: Any) -> Any:
-        x = self._checked(x, {} if self.weight is None else {1: self.num_channels})
+    def _normalized(self, given: object, **activation: Unpack[Fused]) -> Traced:
+        x = self._checked(given, {} if self.weight is None else {1: self.num_channels})
         affine = for_input(x, self.weight, self.bias)
         return functional.group_norm(x, self.num_groups, *affine, eps=self.eps, **activation)
 
 
 class _TrailingNorm(_Norm):
-    def _start(self, normalized_shape: int | Sequence[int], affine: bool, *others: Any) -> None:
+    def _start(
+        self,
+        normalized_shape: int | Sequence[int],
+        affine: bool,
+        bias: bool,
+        device: object,
+        dtype: DTypeLike | None,
+    ) -> None:
         name = type(self).__name__
         lengths = normalized_shape if isinstance(normalized_shape, Sequence) else [normalized_shape]
         self.normalized_shape = tuple(integer(name, "normalized_shape", length, 1) for length in lengths)
@@ -302,9 +311,9 @@ class _TrailingNorm(_Norm):
                 f"{name}: normalized_shape must have at least one axis, not be {normalized_shape}"
             )
         self.elementwise_affine = affine
-        self._make_affine(self.normalized_shape, affine, *others)
+        self._make_affine(self.normalized_shape, affine, bias, device, dtype)
 
-    def _with_axes(self, x: Any) -> tuple[Any, int | tuple[int, ...]]:
+    def _with_axes(self, x: object) -> tuple[Traced, int | tuple[int, ...]]:
         lengths = dict(enumerate(self.normalized_shape, -len(self.normalized_shape)))
         return self._checked(x, lengths), -1 if len(lengths) == 1 else tuple(lengths)
 
@@ -324,9 +333,11 @@ class LayerNorm(_TrailingNorm):
         self.eps = epsilon("LayerNorm", eps)
         self._start(normalized_shape, elementwise_affine, bias, device, dtype)
 
-    def forward(self, x: Any) -> Any:
-        x, axis = self._with_axes(x)
-        return functional.layer_norm(x, *for_input(x, self.weight, self.bias), axis=axis, eps=self.eps)
+    def forward(self, x: Input[Array]) -> Array:
+        values, axis = self._with_axes(x)
+        return functional.layer_norm(
+            values, *for_input(values, self.weight, self.bias), axis=axis, eps=self.eps
+        )
 
 
 class RMSNorm(_TrailingNorm):
@@ -343,7 +354,7 @@ class RMSNorm(_TrailingNorm):
         self.eps = None if eps is None else epsilon("RMSNorm", eps)
         self._start(normalized_shape, elementwise_affine, False, device, dtype)
 
-    def forward(self, x: Any) -> Any:
-        x, axis = self._with_axes(x)
-        eps = float(np.finfo(COMPUTE_TYPES[float_type(x.dtype)]).eps) if self.eps is None else self.eps
-        return functional.rms_norm(x, *for_input(x, self.weight), axis=axis, eps=eps)
+    def forward(self, x: Input[Array]) -> Array:
+        values, axis = self._with_axes(x)
+        eps = float(np.finfo(COMPUTE_TYPES[float_type(values.dtype)]).eps) if self.eps is None else self.eps
+        return functional.rms_norm(values, *for_input(values, self.weight), axis=axis, eps=eps)

@@ -21,7 +21,7 @@ def filled(shape: Shape | int, value: float, dtype: np.dtype, wanted: bool = Tru
     return Tensor(np.full(shape, value, dtype), requires_grad=True) if wanted else None
 
 
-def uniform(shape: Shape | int, fan_in: int, dtype: np.dtype) -> Tensor:
+def uniform(shape: Shape | int, fan_in: float, dtype: np.dtype) -> Tensor:
     """PyTorch's initial weights, from NumPy's global generator so that ``np.random.seed`` fixes them."""
     values = _imports.load("numpy.random").uniform(-1, 1, shape)
     return Tensor((values / fan_in**0.5).astype(dtype), requires_grad=True)

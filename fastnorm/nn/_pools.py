@@ -1,7 +1,7 @@
 """Pooling layers."""
 
-from collections.abc import Sequence
-from typing import Any, ClassVar
+from collections.abc import Callable, Sequence
+from typing import ClassVar, cast
 
 import numpy as np
 
@@ -9,18 +9,20 @@ from fastnorm import functional
 from fastnorm.arrays.arguments import COMPUTE_TYPES, Sizes, flag, integer, window_values
 from fastnorm.launch.images import kernel_shape
 from fastnorm.launch.pool.pooling import window_options
-from fastnorm.nn._module import Module
-from fastnorm.operand.syntax import Operand
+from fastnorm.nn._module import Module, layer_input
+from fastnorm.operand.hints import Array, Input
+from fastnorm.operators.base import Traced
 
 # By the number of spatial axes.
-_MAXIMA: dict[int, Any] = {1: functional.max_pool1d, 2: functional.max_pool2d, 3: functional.max_pool3d}
-_AVERAGES: dict[int, Any] = {1: functional.avg_pool1d, 2: functional.avg_pool2d, 3: functional.avg_pool3d}
+_ByRank = dict[int, Callable[..., Traced]]
+_MAXIMA: _ByRank = {1: functional.max_pool1d, 2: functional.max_pool2d, 3: functional.max_pool3d}
+_AVERAGES: _ByRank = {1: functional.avg_pool1d, 2: functional.avg_pool2d, 3: functional.avg_pool3d}
 
 
 class _Pool(Module):
     _rank: ClassVar[int]
 
-    def _pool(self, x: Any) -> Any:
+    def _pool(self, x: Traced) -> Traced:
         raise NotImplementedError
 
     def _require(self, name: str, value: object, allowed: object) -> None:
@@ -29,9 +31,11 @@ class _Pool(Module):
                 f"{type(self).__name__}: {name} other than {allowed} is not supported, and is {value!r}"
             )
 
-    def forward(self, x: Any) -> Any:
-        is_unbatched = (x.ndim if isinstance(x, Operand) else np.ndim(x)) == self._rank + 1
-        return self._pool(np.expand_dims(x, 0))[0] if is_unbatched else self._pool(x)
+    def forward(self, x: Input[Array]) -> Array:
+        values = layer_input(type(self).__name__, "x", x)
+        return cast(
+            Array, self._pool(values[None])[0] if values.ndim == self._rank + 1 else self._pool(values)
+        )
 
 
 class _Sliding(_Pool):
@@ -42,7 +46,7 @@ class _Sliding(_Pool):
         )
         self.ceil_mode = flag(name, "ceil_mode", ceil_mode)
 
-    def _slide(self, functions: dict[int, Any], x: Any, **options: bool) -> Any:
+    def _slide(self, functions: _ByRank, x: Traced, **options: bool) -> Traced:
         return functions[self._rank](
             x, self.kernel_size, stride=self.stride, padding=self.padding, ceil_mode=self.ceil_mode, **options
         )
@@ -70,7 +74,7 @@ class _MaxPool(_Sliding):
             self._require("dilation", steps, (1,) * self._rank)
         self._require("return_indices", return_indices, False)
 
-    def _pool(self, x: Any) -> Any:
+    def _pool(self, x: Traced) -> Traced:
         self._check(self.dilation, self.return_indices)
         return self._slide(_MAXIMA, x)
 
@@ -91,7 +95,7 @@ class _AvgPool(_Sliding):
         self.count_include_pad = flag(type(self).__name__, "count_include_pad", count_include_pad)
         self._require("divisor_override", divisor_override, None)
 
-    def _pool(self, x: Any) -> Any:
+    def _pool(self, x: Traced) -> Traced:
         self._require("divisor_override", self.divisor_override, None)
         return self._slide(_AVERAGES, x, count_include_pad=self.count_include_pad)
 
@@ -100,13 +104,16 @@ class _AdaptiveAvgPool(_Pool):
     def __init__(self, output_size: int | Sequence[int | None]) -> None:
         self.output_size = self._sizes(output_size)
 
-    def _sizes(self, given: Any) -> tuple[int | None, ...]:
-        name, sizes = type(self).__name__, list(given) if np.ndim(given) else [given] * self._rank
+    def _sizes(self, given: int | Sequence[int | None]) -> tuple[int | None, ...]:
+        name, sizes = (
+            type(self).__name__,
+            list(given) if isinstance(given, Sequence | np.ndarray) else [given] * self._rank,
+        )
         if len(sizes) != self._rank:
             raise ValueError(f"{name}: output_size must be one number or one for each axis, not {given!r}")
-        return tuple(None if one is None else integer(name, "output_size", one, 1) for one in sizes)
+        return tuple(None if size is None else integer(name, "output_size", size, 1) for size in sizes)
 
-    def _pool(self, x: Any) -> Any:
+    def _pool(self, x: Traced) -> Traced:
         plane = kernel_shape(type(self).__name__, np.shape(x), False, self._rank + 2)[2:]
         sizes = [size or length for size, length in zip(self._sizes(self.output_size), plane)]
         x = _AVERAGES[self._rank](

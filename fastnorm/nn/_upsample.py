@@ -2,12 +2,11 @@
 
 from typing import Any
 
-import numpy as np
-
 from fastnorm import functional
 from fastnorm.arrays.arguments import Shape
 from fastnorm.launch.resize.axes import Scale, Size, is_sequence, ranks_of, resize_axes
-from fastnorm.nn._module import Module
+from fastnorm.nn._module import Module, layer_input
+from fastnorm.operand.hints import Array, Input
 
 
 class Upsample(Module):
@@ -33,9 +32,9 @@ class Upsample(Module):
         )
         return [axis.size for axis in axes]
 
-    def forward(self, x: Any) -> Any:
+    def forward(self, x: Input[Array]) -> Array:
         size, scale = (
-            (self._sizes(np.shape(x)[2:]), None)
+            (self._sizes(layer_input("Upsample", "x", x).shape[2:]), None)
             if self.recompute_scale_factor
             else (self.size, self.scale_factor)
         )

@@ -117,6 +117,13 @@ WEIGHTED_SURPRISE = of_formula(
     widens=True,
 )
 
+ABSOLUTE_ERROR = of_formula(
+    "l1_loss",
+    lambda x, target: abs(x - target),
+    lambda g, x, target: g * np.sign(x - target),
+    lambda g, x, target: g * np.sign(target - x),
+    widens=True,
+)
 SQUARED_ERROR = of_formula(
     "mse_loss",
     lambda x, target: np.square(x - target),

@@ -2,12 +2,12 @@
 
 import math
 from functools import cache
-from typing import Any
 
 import numpy as np
 
 from fastnorm.arrays.arguments import finite_number, flag
 from fastnorm.launch.elementwise.formulas import Formula, evaluate
+from fastnorm.operators.base import Traced
 from fastnorm.optim._optimizer import (
     Group,
     Optimizer,
@@ -30,7 +30,7 @@ def _averages(*kind: bool) -> tuple[Formula, Formula]:
     )
 
 
-def _descent(p: Any, mean: Any, square: Any, shrink: Any, rate: Any, eps: Any) -> Any:
+def _descent(p: Traced, mean: Traced, square: Traced, shrink: Traced, rate: Traced, eps: Traced) -> Traced:
     return p * shrink - rate * mean / (np.sqrt(square) + eps)
 
 
@@ -61,7 +61,7 @@ class Adam(Optimizer):
         flag(self._name, "amsgrad", group["amsgrad"])
         betas = group["betas"]
         if np.shape(betas) != (2,) or not all(
-            0 <= finite_number(self._name, "betas", one) < 1 for one in betas
+            0 <= finite_number(self._name, "betas", beta) < 1 for beta in betas
         ):
             raise ValueError(f"{self._name}: betas must be two numbers from 0 to below 1, not {betas}")
 

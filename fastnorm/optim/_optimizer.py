@@ -11,6 +11,7 @@ import numpy as np
 
 from fastnorm.arrays.arguments import COMPUTE_TYPES, finite_number, flag, float_type, is_float, shaped
 from fastnorm.launch.elementwise.formulas import Formula, evaluate
+from fastnorm.operators.base import Traced
 from fastnorm.tensor.dlpack import imported
 from fastnorm.tensor.modes import modes, setting
 from fastnorm.tensor.tensor import Tensor
@@ -19,13 +20,13 @@ Group = dict[str, Any]
 Parameters = Iterable[Tensor] | Iterable[tuple[str, Tensor]] | Iterable[Group]
 
 
-def options_among(arguments: dict[str, Any]) -> Group:
+def options_among(arguments: dict[str, object]) -> Group:
     """A constructor's options, from its ``locals()``."""
-    return {name: one for name, one in arguments.items() if name not in ("self", "params", "__class__")}
+    return {name: value for name, value in arguments.items() if name not in ("self", "params", "__class__")}
 
 
-def slope(p: Any, grad: Any, decay: Any, maximizes: bool, decays: bool) -> Any:
-    """Of what is minimized, the penalty on the weights included."""
+def slope(p: Traced, grad: Traced, decay: Traced, maximizes: bool, decays: bool) -> Traced:
+    """The gradient of what is minimized, with the penalty on the weights."""
     grad = -grad if maximizes else grad
     return grad + decay * p if decays else grad
 
@@ -36,7 +37,7 @@ def state_type(parameter: Tensor) -> np.dtype:
 
 @lru_cache(64)
 def numbers(dtype: np.dtype, *values: float) -> list[np.ndarray]:
-    """As operands, so that a new learning rate needs no new program. A group's parameters share them."""
+    """They become operands that a group's parameters share, so a new learning rate needs no new program."""
     return [np.array(value, dtype) for value in values]
 
 
@@ -62,7 +63,7 @@ class Optimizer:
 
     def __init__(self, params: Parameters, defaults: Group) -> None:
         self.defaults = defaults
-        self._checked: list[Any] = []  # the options as of the last step
+        self._checked: list[object] = []  # the options as of the last step
         self.param_groups: list[Group] = []
         self.state: dict[Tensor, dict[str, Any]] = defaultdict(dict)
         groups: list[Any] = self._listed(params)
@@ -75,7 +76,7 @@ class Optimizer:
     def _name(self) -> str:
         return type(self).__name__
 
-    def _listed(self, params: Any) -> list[Any]:
+    def _listed(self, params: object) -> list[Any]:
         # A set's order changes from run to run, and a state dict knows parameters by their places.
         if isinstance(params, Tensor | set | Mapping) or not isinstance(params, Iterable):
             raise TypeError(
@@ -106,13 +107,17 @@ class Optimizer:
             raise TypeError(f"{self._name}: a parameter group must be a dict with the key 'params'")
         group, given = self.defaults | param_group, param_group["params"]
         params = [given] if isinstance(given, Tensor) else self._listed(given)
-        if params and all(isinstance(one, tuple) for one in params):
+        if params and all(isinstance(entry, tuple) for entry in params):
             group["param_names"], params = map(list, zip(*params))
-        for one in params:
-            if not isinstance(one, Tensor) or not is_float(one.dtype):
-                found = f"a Tensor of {one.dtype}" if isinstance(one, Tensor) else type(one).__name__
+        for parameter in params:
+            if not isinstance(parameter, Tensor) or not is_float(parameter.dtype):
+                found = (
+                    f"a Tensor of {parameter.dtype}"
+                    if isinstance(parameter, Tensor)
+                    else type(parameter).__name__
+                )
                 raise TypeError(f"{self._name}: each parameter must be a Tensor of floats, not {found}")
-            if not one._is_leaf():
+            if not parameter._is_leaf():
                 raise ValueError(f"{self._name}: a parameter must not be computed from marked Tensors")
         if len(set(every := self._parameters() + params)) < len(every):
             raise ValueError(f"{self._name}: a parameter appears more than once")
@@ -130,7 +135,7 @@ class Optimizer:
             if parameter._source and parameter._is_leaf() and (leaf := parameter._source[0]).was_bypassed:
                 leaf.was_bypassed = False
                 left_out = parameter if leaf.grad is None else left_out
-        if left_out is not None and any(one.grad is not None for one in self._parameters()):
+        if left_out is not None and any(parameter.grad is not None for parameter in self._parameters()):
             raise RuntimeError(
                 f"{self._name}: a parameter of shape {left_out.shape} has no gradient, because its layer was "
                 "given a plain array; pass the layer a Tensor, or call it under no_grad() to freeze it"
@@ -144,7 +149,7 @@ class Optimizer:
         if closure is not None:
             with setting("recording", True):
                 loss = closure()
-        options = [one for group in self.param_groups for one in group.values()]
+        options = [value for group in self.param_groups for value in group.values()]
         if len(options) != len(self._checked) or any(map(operator.is_not, options, self._checked)):
             for group in self.param_groups:
                 self._check(group)
@@ -159,11 +164,16 @@ class Optimizer:
     def state_dict(self) -> dict[str, Any]:
         """A copy of the state and the options, in PyTorch's form, with parameters known by their numbers."""
         places = {parameter: place for place, parameter in enumerate(self._parameters())}
-        groups = [group | {"params": [places[one] for one in group["params"]]} for group in self.param_groups]
-        state = {place: self.state[one] for one, place in places.items() if self.state.get(one)}
+        groups = [
+            group | {"params": [places[parameter] for parameter in group["params"]]}
+            for group in self.param_groups
+        ]
+        state = {
+            place: self.state[parameter] for parameter, place in places.items() if self.state.get(parameter)
+        }
         return copy.deepcopy({"state": state, "param_groups": groups})
 
-    def _loaded(self, parameter: Tensor, group: Group, key: str, value: Any) -> Any:
+    def _loaded(self, parameter: Tensor, group: Group, key: str, value: object) -> object:
         if key not in self._state_keys(group):
             # A subclass's own, which may be anything.
             return copy.deepcopy(value if isinstance(value, Tensor) else imported(value))
@@ -191,7 +201,9 @@ class Optimizer:
             self._check(group)
             for parameter, number in zip(ours["params"], theirs["params"]):
                 entries = {
-                    key: one for key, one in state_dict["state"].get(number, {}).items() if one is not None
+                    key: value
+                    for key, value in state_dict["state"].get(number, {}).items()
+                    if value is not None
                 }
                 if entries and (missing := self._state_keys(group) - entries.keys()):
                     raise ValueError(
@@ -199,7 +211,7 @@ class Optimizer:
                     )
                 if entries:
                     state[parameter] = {
-                        key: self._loaded(parameter, group, key, one) for key, one in entries.items()
+                        key: self._loaded(parameter, group, key, value) for key, value in entries.items()
                     }
         self.param_groups, self.state = groups, state
 

@@ -1,12 +1,12 @@
 """Stochastic gradient descent."""
 
 from functools import cache
-from typing import Any
 
 import numpy as np
 
 from fastnorm.arrays.arguments import finite_number, flag
 from fastnorm.launch.elementwise.formulas import Formula, evaluate
+from fastnorm.operators.base import Traced
 from fastnorm.optim._optimizer import (
     Group,
     Optimizer,
@@ -20,7 +20,7 @@ from fastnorm.optim._optimizer import (
 from fastnorm.tensor.tensor import Tensor
 
 
-def _along_velocity(p: Any, velocity: Any, rate: Any) -> Any:
+def _along_velocity(p: Traced, velocity: Traced, rate: Traced) -> Traced:
     return p - rate * velocity
 
 

@@ -46,10 +46,10 @@ LAYERS = [
     ("LeakyReLU", (0.2,), {}, IMAGE),
     ("PReLU", (), {}, IMAGE),
     ("PReLU", (4, 0.1), {}, IMAGE),
-    ("Dropout", (0.0,), {}, IMAGE),
+    *((name, (0.0,), {}, IMAGE) for name in ("Dropout", "Dropout2d")),
     *((name, (), {}, IMAGE) for name in ("ReLU6", "Hardswish")),
     ("GELU", ("tanh",), {}, IMAGE),
-    *((name, (), {}, IMAGE) for name in ("ReLU", "SiLU", "GELU", "Sigmoid", "Identity", "Flatten")),
+    *((name, (), {}, IMAGE) for name in ("ReLU", "SiLU", "GELU", "Sigmoid", "Tanh", "Identity", "Flatten")),
 ]
 each_layer = pytest.mark.parametrize(
     ("name", "arguments", "options", "shape"), LAYERS, ids=lambda one: str(one)[:20]
