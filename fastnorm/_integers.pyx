@@ -1,6 +1,5 @@
 """Products of integers. Besides the instruction sets, it is built for each with its dot products (VNNI)."""
 
-from fastnorm._native.pool.bytes cimport bind_byte_pool
 cimport fastnorm._native.common.quantized as quantized
 from fastnorm._native.simd.integer cimport BYTE_DOT_SATURATES, HAS_BYTE_DOT
 cimport fastnorm.blas.integers.microkernel as microkernel
@@ -20,7 +19,6 @@ layer = <size_t>bind_layer
 nibble_layer = <size_t>bind_nibble_layer
 rows = <size_t>bind_rows
 panels = <size_t>bind_panels
-max_pool = <size_t>bind_byte_pool
 
 
 def block_of_terms(Py_ssize_t depth):

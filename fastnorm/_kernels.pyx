@@ -1,6 +1,6 @@
 """The binders of the norm, resize, pooling and activation kernels, as addresses.
 
-They trust their arguments: fastnorm.jobs checks them and hands over aligned arrays of this build's
+They trust their arguments: fastnorm.launch checks them and hands over aligned arrays of this build's
 dtype, with parameters in its compute type. Images have the axes (batch, channel, row, pixel).
 """
 
@@ -8,34 +8,34 @@ cimport numpy as cnp
 from libc.math cimport INFINITY
 
 from fastnorm._native.common.activation_passes cimport bind_activation, bind_activation_backward
-from fastnorm._native.pool.max_2x2_gradient cimport bind_halving_backward
+from fastnorm._native.norms.binders cimport OVER_AXES, bind_groups, bind_norm, bind_norm_gradient, blank_norm
+from fastnorm._native.norms.moments cimport Norm
 from fastnorm._native.pool.binder cimport bind_pool
-from fastnorm._native.resize.bilinear cimport bind_resize
-from fastnorm._native.pool.gradient cimport bind_pool_backward
-from fastnorm._native.resize.signal_gradient cimport bind_signals_backward
-from fastnorm._native.resize.coordinates cimport bind_sources
+from fastnorm._native.pool.bytes cimport bind_byte_pool
+from fastnorm._native.pool.gradient cimport bind_pool_gradient
+from fastnorm._native.pool.max_2x2_gradient cimport bind_max_2x2_gradient
 from fastnorm._native.pool.windows cimport bind_divisors
-from fastnorm._native.norms.binders cimport (
-    BIASES, CENTRED, INNER, MIDDLE, NORM_NUMBERS, NORM_VIEWS, OUT, OUTER, WEIGHTS, X, bind_by_channel,
-    bind_channels_last_groups, bind_over_axes, bind_planar_groups)
-from fastnorm._native.simd.vector cimport IS_DOUBLE, idx
+from fastnorm._native.resize.bilinear cimport bind_resize
+from fastnorm._native.resize.coordinates cimport bind_sources
+from fastnorm._native.resize.signal_gradient cimport bind_signals_backward
+from fastnorm._native.simd.vector cimport IS_DOUBLE, elem, idx, real
 from fastnorm._native.runtime._launch cimport run_call, start_call
-from fastnorm._native.runtime.job cimport Call, View
+from fastnorm._native.runtime.job cimport Call, Job
+from fastnorm.executor.signatures.norms cimport NormGroups
 
 from fastnorm._native.runtime._pool import empty
 
 cnp.import_array()
 
-norm_over_axes = <size_t>bind_over_axes
-norm_by_channel = <size_t>bind_by_channel
-norm_planar_groups = <size_t>bind_planar_groups
-norm_channels_last_groups = <size_t>bind_channels_last_groups
+norm = <size_t>bind_norm
+norm_gradient = <size_t>bind_norm_gradient
 resize = <size_t>bind_resize
-signals_backward = <size_t>bind_signals_backward
+signal_resize_gradient = <size_t>bind_signals_backward
 resize_sources = <size_t>bind_sources
 pool = <size_t>bind_pool
-pool_backward = <size_t>bind_pool_backward
-halving_backward = <size_t>bind_halving_backward
+byte_max_pool = <size_t>bind_byte_pool
+pool_gradient = <size_t>bind_pool_gradient
+max_pool_2x2_gradient = <size_t>bind_max_2x2_gradient
 pool_divisors = <size_t>bind_divisors
 add_and_activate = <size_t>bind_activation
 activation_backward = <size_t>bind_activation_backward
@@ -66,8 +66,27 @@ cdef inline bint lies_apart(out, array) noexcept:
             or data_of(array) + cnp.PyArray_NBYTES(<cnp.ndarray>array) <= data_of(out))
 
 
+cdef struct PlainRows:
+    Call call
+    elem* x
+    elem* out
+    real* weight
+    real* bias
+    NormGroups groups
+    double eps
+    bint centred
+
+
+cdef void bind_plain_rows(const Call* call, Job* job) noexcept nogil:
+    cdef const PlainRows* rows = <const PlainRows*>call
+    cdef Norm* blank = blank_norm(job)
+    blank.x, blank.out, blank.weight, blank.bias = rows.x, rows.out, rows.weight, rows.bias
+    blank.eps, blank.centred = rows.eps, rows.centred
+    bind_groups(call, job, &rows.groups)
+
+
 def normalize_plain_rows(cnp.ndarray x, weight, bias, axis, eps, bint centred, out):
-    """The commonest call of layer and RMS norm, checked here because Python would take longer than a row.
+    """Runs the commonest call of layer and RMS norm, which Python would take longer than a row to check.
 
     `x` is an array of this build's dtype. Returns None if anything else is out of the ordinary.
     """
@@ -81,20 +100,10 @@ def normalize_plain_rows(cnp.ndarray x, weight, bias, axis, eps, bint centred, o
     elif not (is_plain_twin(out, x) and (out is x or lies_apart(out, x)) and lies_apart(out, weight)
               and lies_apart(out, bias)):
         return None
-    cdef View views[NORM_VIEWS]
-    cdef idx numbers[NORM_NUMBERS]
-    cdef double reals[2]
-    cdef Call call
-    cdef int i
-    for i in range(<int>NORM_VIEWS):
-        views[i].data = NULL
-    for i in range(<int>NORM_NUMBERS):
-        numbers[i] = 0
-    views[X].data, views[OUT].data = data_of(x), data_of(out)
-    views[WEIGHTS].data, views[BIASES].data = data_of(weight), data_of(bias)
-    numbers[OUTER], numbers[MIDDLE], numbers[INNER], numbers[CENTRED] = size // length, length, 1, centred
-    reals[0], reals[1] = eps, 0
-    start_call(&call)
-    call.views, call.numbers, call.reals = views, numbers, reals
-    run_call(bind_over_axes, &call)
+    cdef PlainRows rows
+    start_call(&rows.call)
+    rows.x, rows.out = <elem*>data_of(x), <elem*>data_of(out)
+    rows.weight, rows.bias = <real*>data_of(weight), <real*>data_of(bias)
+    rows.groups, rows.eps, rows.centred = NormGroups(OVER_AXES, size // length, length, 1, 1), eps, centred
+    run_call(bind_plain_rows, &rows.call)
     return out

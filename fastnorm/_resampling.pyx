@@ -1,9 +1,9 @@
 """The binders of the filtered resize, as addresses. The float32 build also takes uint8 and uint16."""
 
-from fastnorm._native.resize.nearest_bytes cimport bind_picking
+from fastnorm._native.resize.nearest_bytes cimport bind_nearest_bytes
 from fastnorm._native.resize.separable cimport bind_separable
 from fastnorm._native.resize.filter_taps cimport bind_taps
 
-picking = <size_t>bind_picking
+nearest_bytes = <size_t>bind_nearest_bytes
 separable = <size_t>bind_separable
 taps = <size_t>bind_taps

@@ -1,11 +1,19 @@
 """The kernel modules. Each is built for every instruction set and several dtypes, and loads on first use."""
 
-from typing import Any
+from typing import Any, Protocol
 
+from fastnorm.executor.signatures.activations import ActivationKernels
 from fastnorm.executor.signatures.elementwise import ElementwiseKernels
 from fastnorm.executor.signatures.indexing import IndexingKernels
+from fastnorm.executor.signatures.norms import NormKernels
+from fastnorm.executor.signatures.pools import PoolKernels
 from fastnorm.executor.signatures.recurrent import RecurrentKernels
+from fastnorm.executor.signatures.resize import ResamplingKernels, ResizeKernels
 from fastnorm.runtime.isa import Variants
+
+
+class NormAndImageKernels(ActivationKernels, NormKernels, PoolKernels, ResizeKernels, Protocol): ...
+
 
 convolution: Variants[Any] = Variants("_convolution")
 
@@ -13,12 +21,12 @@ elementwise: Variants[ElementwiseKernels] = Variants("_elementwise")
 
 indexing: Variants[IndexingKernels] = Variants("_indexing")
 
-norms_and_images: Variants[Any] = Variants("_kernels")
+norms_and_images: Variants[NormAndImageKernels] = Variants("_kernels")
 
 products: Variants[Any] = Variants("_products")
 
 recurrent: Variants[RecurrentKernels] = Variants("_recurrent")
 
-resampling: Variants[Any] = Variants("_resampling")
+resampling: Variants[ResamplingKernels] = Variants("_resampling")
 
 winograd: Variants[Any] = Variants("_winograd")

@@ -26,7 +26,7 @@ from fastnorm.launch.elementwise.activations import fused_activation
 from fastnorm.launch.elementwise.copies import copied, deliver
 from fastnorm.launch.norm import batch_norms, group_norms, layer_norms
 from fastnorm.launch.norm import layout as _norm_layout
-from fastnorm.launch.norm.gradients import differentiate, survived_rounding
+from fastnorm.launch.norm.gradients import differentiate
 from fastnorm.launch.norm.normalize import add_and_normalize, normalize, required
 from fastnorm.operators.base import (
     Gradients,
@@ -303,7 +303,7 @@ def _saving(
             fused = fused_activation(name, options.activation, options.negative_slope)
             eps = epsilon(name, options.eps)
             result = normalize(NOW, name, layout, x, weight, bias, eps, None, centred, fused, mean, var)
-            return result, (mean, var) if survived_rounding(mean, var, eps) else None
+            return result, (mean, var)
     return _run(norm, options, x, *affine), None
 
 
@@ -319,7 +319,7 @@ def _measured_gradient(
 ) -> Gradients:
     x, eps = floats(norm.name, "x", x), epsilon(norm.name, options.eps)
     return differentiate(
-        norm.name, _layout(norm, x, options), grad, x, weight, eps, norm.centres, *saved or ()
+        NOW, norm.name, _layout(norm, x, options), grad, x, weight, eps, norm.centres, *saved or ()
     )
 
 

@@ -52,7 +52,7 @@ def _pool(name: str) -> Operator[PoolOptions]:
     def gradient(options: PoolOptions, grad: np.ndarray, _: object, x: np.ndarray) -> Gradients:
         axes, nhwc, count_include_pad = options
         source = image(NOW, name, x, nhwc, x.ndim)
-        return (pool_gradient(kernel_axes(grad, nhwc), source, axes, count_include_pad),)
+        return (pool_gradient(NOW, kernel_axes(grad, nhwc), source, axes, count_include_pad),)
 
     return Operator(name, run, _infer, gradient, _lower_pool, job=job, keeps_inputs=True, strided=True)
 

@@ -12,6 +12,7 @@ from fastnorm.launch.images import caller_axes, kernel_shape
 from fastnorm.launch.matmul import integer_weights, integers, nibbles
 from fastnorm.launch.matmul.integer_weights import IntegerWeights
 from fastnorm.launch.matmul.nibbles import NibbleWeights
+from fastnorm.launch.pool.bytes import max_pool_bytes
 from fastnorm.launch.pool.pooling import PoolAxis
 from fastnorm.operators.base import Layout, Operator, like, only_in_plans
 from fastnorm.operators.options import BytePoolOptions, IntegerProductOptions, NibbleProductOptions
@@ -127,9 +128,7 @@ BYTE_MAX_POOL = Operator[BytePoolOptions](
     "byte_max_pool",
     only_in_plans,
     lambda options, x: like(x, shape=(*x.shape[:2], *(axis.outputs for axis in options.axes))),
-    job=lambda options, queue, x, out: integers.max_pool(
-        queue, caller_axes(x, True), options.axes, caller_axes(out, True)
-    ),
+    job=lambda options, queue, x, out: max_pool_bytes(queue, x, options.axes, out),
     layout=Layout.CHANNELS,
 )
 

@@ -56,7 +56,7 @@ def _infer(options: ResizeOptions, x: np.ndarray) -> np.ndarray:
 
 def _gradient(options: ResizeOptions, grad: np.ndarray, *_: object) -> Gradients:
     axes, nhwc, kind = options
-    return (resize_gradient(image(NOW, "resize", grad, nhwc, grad.ndim), axes, kind),)
+    return (resize_gradient(NOW, image(NOW, "resize", grad, nhwc, grad.ndim), axes, kind),)
 
 
 def _job(

@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 import fastnorm as fn
+from fastnorm._native.runtime._launch import flatten, launch
 from fastnorm.arrays.lengths import Scope
 from fastnorm.arrays.memory import dense_strides
 from fastnorm.arrays.region import Region, placeholder
@@ -66,8 +67,9 @@ class Interpreter:
         shape, strides = ([*map(self.value, one)] for one in (region.shape, region.strides))
         return np.ndarray(shape, region.dtype, region.buffer, self.value(region.offset), strides)
 
-    def launch(self, kernel, arrays, numbers=(), reals=(), program=None):
-        NOW.launch(kernel, [*map(self.array, arrays)], [*map(self.value, numbers)], reals, program)
+    def submit(self, binder, call, program=None, program_views=()):
+        arrays, numbers, reals = flatten(call, program_views)
+        launch(binder, [*map(self.array, arrays)], [*map(self.value, numbers)], reals, program)
 
 
 def random(shape, order=None, seed=0):

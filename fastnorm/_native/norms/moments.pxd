@@ -1,7 +1,7 @@
 # What every norm shares: a group's mean and variance, right for any finite values.
 #
 # A pass sums d = x * scale - pivot and d^2. Their difference of squares is accurate only if the
-# pivot is near the mean and the squares fit the number format; `settle` checks both and otherwise
+# pivot is near the mean and the squares fit the number format; `finalize` checks both and otherwise
 # asks for another pass with a better pivot or scale. Ordinary data needs one pass.
 
 from libc.float cimport DBL_MAX, FLT_MAX
@@ -10,8 +10,8 @@ from libc.math cimport copysign, fabs, isfinite, ldexp, sqrt
 from fastnorm._native.common.activation cimport LEAKY_RELU, Activation
 from fastnorm._native.common.rows cimport worth_streaming
 from fastnorm._native.common.sharing cimport set_light_work
-from fastnorm._native.simd.vector cimport IS_DOUBLE, elem, idx, likely, real, vec, vfma, vsplat
 from fastnorm._native.runtime.job cimport Call, Job, Program, View, outlined
+from fastnorm._native.simd.vector cimport IS_DOUBLE, elem, idx, likely, real, vec, vfma, vsplat
 
 cdef enum:
     MOST_PASSES = 8
@@ -28,7 +28,7 @@ cdef struct Moments:
     real pivot  # the mean is pivot + offset
     double offset, var
     double rstd  # 1 / sqrt(var + eps)
-    int passes  # 0 once settled
+    int passes  # 0 once they are final
 
 # The arrays and options of one call. Any pointer but x and out may be null.
 cdef struct Norm:
@@ -53,26 +53,30 @@ cdef struct Norm:
     # For the backward pass.
     const elem* grad
     bint frozen  # the statistics do not depend on x
-    real* slab_sums  # [slab][dweight, dbias][weight]; zero at the start
-    idx slabs, slab_size
+    real* slab_sums  # [slab][dweight, dbias][weight]
+    real* dweight
+    real* dbias
+    char* overflowed
+    idx slabs, weights, given_groups
+    double least_deviation, largest_safe_sum
 
 
 cdef inline Moments unmeasured(real pivot) noexcept nogil:
     return Moments(1, pivot, 0, 0, 0, 1)
 
 
-cdef inline bint settle(Moments* m, Sums sums, double count, const Norm* norm) noexcept nogil:
-    """Take the sums of a pass. Returns False if another is needed."""
+cdef inline bint finalize(Moments* moments, Sums sums, double count, const Norm* norm) noexcept nogil:
+    """Takes the sums of a pass. Returns False if another is needed."""
     cdef double share = 1 / count
-    m.offset = sums.first * share if norm.centred else 0
-    m.var = sums.second * share - m.offset * m.offset
-    if likely(m.scale == 1 and 4 * m.offset * m.offset < m.var
-              and smallest_variance() < m.var < 1e300):
-        m.rstd = 1 / sqrt(m.var + norm.eps)
-        m.passes = 0
+    moments.offset = sums.first * share if norm.centred else 0
+    moments.var = sums.second * share - moments.offset * moments.offset
+    if likely(moments.scale == 1 and 4 * moments.offset * moments.offset < moments.var
+              and smallest_variance() < moments.var < 1e300):
+        moments.rstd = 1 / sqrt(moments.var + norm.eps)
+        moments.passes = 0
         return True
-    settle_hard_case(m, sums.second, norm.eps)
-    return m.passes == 0
+    finalize_hard_case(moments, sums.second, norm.eps)
+    return moments.passes == 0
 
 
 cdef inline double smallest_variance() noexcept nogil:
@@ -80,29 +84,30 @@ cdef inline double smallest_variance() noexcept nogil:
     return ldexp(1, -960 if IS_DOUBLE else -100)
 
 
-cdef inline outlined settle_hard_case(Moments* m, double squares, double eps) noexcept nogil:
+cdef inline outlined finalize_hard_case(Moments* moments, double squares, double eps) noexcept nogil:
     # Both scales are fixed: each brings every input that can need it well into range.
     cdef real shrink = ldexp(1, -560 if IS_DOUBLE else -82), grow = ldexp(1, 600 if IS_DOUBLE else 90)
-    cdef real nearer = <real>(m.pivot + m.offset)
-    m.passes += 1
+    cdef real nearer = <real>(moments.pivot + moments.offset)
+    moments.passes += 1
     if not isfinite(squares):
-        if m.scale == 1:
-            m.scale, m.pivot = shrink, 0
+        if moments.scale == 1:
+            moments.scale, moments.pivot = shrink, 0
             return
-    elif nearer != m.pivot and not 4 * m.offset * m.offset < m.var and m.passes < MOST_PASSES:
-        m.pivot = nearer
+    elif (nearer != moments.pivot and not 4 * moments.offset * moments.offset < moments.var
+          and moments.passes < MOST_PASSES):
+        moments.pivot = nearer
         return
-    elif m.scale == 1 and m.var + eps < smallest_variance() and fabs(m.pivot) < 1:
-        m.scale, m.pivot = grow, m.pivot * grow
+    elif moments.scale == 1 and moments.var + eps < smallest_variance() and fabs(moments.pivot) < 1:
+        moments.scale, moments.pivot = grow, moments.pivot * grow
         return
-    m.passes = 0
-    if m.var <= 0:
+    moments.passes = 0
+    if moments.var <= 0:
         # Constant input: any finite rstd gives exactly the bias.
-        m.pivot, m.offset, m.var = m.pivot / m.scale, 0, 0
-        m.scale = 1
-        m.rstd = min(1 / sqrt(eps), 1e300 if IS_DOUBLE else 1e30) if eps > 0 else 0
+        moments.pivot, moments.offset, moments.var = moments.pivot / moments.scale, 0, 0
+        moments.scale = 1
+        moments.rstd = min(1 / sqrt(eps), 1e300 if IS_DOUBLE else 1e30) if eps > 0 else 0
     else:
-        m.rstd = 1 / sqrt(m.var + eps * m.scale * m.scale)
+        moments.rstd = 1 / sqrt(moments.var + eps * moments.scale * moments.scale)
 
 
 cdef inline Moments given_moments(const Norm* norm, idx channel) noexcept nogil:
@@ -113,10 +118,10 @@ cdef inline Moments given_moments(const Norm* norm, idx channel) noexcept nogil:
     return Moments(scale, mean * scale, 0, var, 1 / (scale * sqrt(var + norm.eps)), 0)
 
 
-cdef inline void report(const Moments* m, const Norm* norm, idx group) noexcept nogil:
+cdef inline void report(const Moments* moments, const Norm* norm, idx group) noexcept nogil:
     if norm.mean:
-        norm.mean[group] = (m.pivot + m.offset) / m.scale
-        norm.var[group] = m.var / m.scale / m.scale
+        norm.mean[group] = (moments.pivot + moments.offset) / moments.scale
+        norm.var[group] = moments.var / moments.scale / moments.scale
 
 
 cdef inline double weight_of(const Norm* norm, idx i) noexcept nogil:
@@ -132,33 +137,34 @@ cdef struct Affine:
     vec scale, shift, gain, offset
 
 
-cdef inline vec centre(vec x, const Affine* map) noexcept nogil:
-    return vfma(x, map.scale, map.shift)
+cdef inline vec centre(vec x, const Affine* affine) noexcept nogil:
+    return vfma(x, affine.scale, affine.shift)
 
 
-cdef inline vec apply(vec x, const Affine* map) noexcept nogil:
-    return vfma(centre(x, map), map.gain, map.offset)
+cdef inline vec apply(vec x, const Affine* affine) noexcept nogil:
+    return vfma(centre(x, affine), affine.gain, affine.offset)
 
 
-cdef inline vec divide_exactly(vec x, const Affine* map) noexcept nogil:
-    """channel_norm's formula, with the mean in `shift` and the divisor in `scale`."""
-    return (x - map.shift) / map.scale * map.gain + map.offset
+cdef inline vec divide_exactly(vec x, const Affine* affine) noexcept nogil:
+    """This is channel_norm's formula, with the mean in `shift` and the divisor in `scale`."""
+    return (x - affine.shift) / affine.scale * affine.gain + affine.offset
 
 
-cdef inline (real, real, real, real) affine_terms(const Moments* m, double weight,
+cdef inline (real, real, real, real) affine_terms(const Moments* moments, double weight,
                                                   double bias) noexcept nogil:
-    cdef double gain = m.rstd * weight, largest = DBL_MAX if IS_DOUBLE else FLT_MAX
-    if fabs(gain) > largest and isfinite(m.rstd) and isfinite(weight):
+    cdef double gain = moments.rstd * weight, largest = DBL_MAX if IS_DOUBLE else FLT_MAX
+    if fabs(gain) > largest and isfinite(moments.rstd) and isfinite(weight):
         # Infinity times an x at the mean would be NaN.
         gain = copysign(largest, gain)
-    return m.scale, -m.pivot, <real>gain, <real>(bias - m.offset * gain if m.offset else bias)
+    return moments.scale, -moments.pivot, <real>gain, <real>(bias - moments.offset * gain
+                                                             if moments.offset else bias)
 
 
-cdef inline (real, real, real, real) channel_terms(const Moments* m, const Norm* norm,
+cdef inline (real, real, real, real) channel_terms(const Moments* moments, const Norm* norm,
                                                    idx channel) noexcept nogil:
     if norm.divides:
         return norm.var[channel], norm.mean[channel], norm.weight[channel], norm.bias[channel]
-    return affine_terms(m, weight_of(norm, channel), bias_of(norm, channel))
+    return affine_terms(moments, weight_of(norm, channel), bias_of(norm, channel))
 
 
 cdef inline Affine splat_terms((real, real, real, real) terms) noexcept nogil:

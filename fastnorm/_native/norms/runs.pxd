@@ -5,12 +5,12 @@
 
 from fastnorm._native.common.counting cimport ceil_div
 from fastnorm._native.norms.moments cimport (
-    SAMPLES, Affine, Moments, Norm, Sums, apply, centre, given_moments, report, settle, unmeasured)
+    SAMPLES, Affine, Moments, Norm, Sums, apply, centre, finalize, given_moments, report, unmeasured)
+from fastnorm._native.runtime._team cimport run
+from fastnorm._native.runtime.job cimport GRAIN, Scratch, Worker, outlined, scratch_of
 from fastnorm._native.simd.vector cimport (
     LANES, LINE_ELEMS, elem, get, idx, prefetch_far, real, vec, vfma, vget, vkeep, vload_some, vsplat, vsum,
     vzero)
-from fastnorm._native.runtime._team cimport run
-from fastnorm._native.runtime.job cimport GRAIN, Scratch, Worker, outlined, scratch_of
 
 cdef enum:
     # Each lane adds 16 terms before the sum moves to a double.
@@ -19,7 +19,7 @@ cdef enum:
     # A second pass over more elements than this is costly.
     LONG_GROUP = 16384
     # Elements that the memory delivers while one is awaited.
-    NEAR = 512
+    PREFETCH_DISTANCE = 512
 
 cdef struct Runs:
     Scratch space
@@ -33,7 +33,7 @@ cdef struct Runs:
     idx ahead  # from what is being written to the sources that are fetched meanwhile
     int inner_team  # above 1 if one task takes all groups, and shares out the items of each
 
-cdef struct Group:
+cdef struct RunGroup:
     const Runs* job
     idx index, offset, channel
     Moments moments
@@ -42,7 +42,7 @@ cdef struct Group:
     Sums means
     real* row_sums
 
-cdef struct Item:
+cdef struct RunItem:
     idx offset, length
     idx weight  # index of its first weight
 
@@ -56,22 +56,22 @@ cdef inline void* scratch_for(const Runs* job, int thread) noexcept nogil:
     return <void*>job.space.shared if job.inner_team > 1 else scratch_of(&job.space, thread)
 
 
-cdef inline void start_group(Group* group, const Runs* job, idx index, int thread) noexcept nogil:
+cdef inline void start_group(RunGroup* group, const Runs* job, idx index, int thread) noexcept nogil:
     group.job, group.index, group.offset = job, index, index * job.group_step
     group.channel = 0 if job.along_row else index % job.period * job.piece_channels
     group.item_sums = <Sums*>scratch_for(job, thread)
 
 
-cdef inline Item item_at(const Group* group, idx index) noexcept nogil:
+cdef inline RunItem item_at(const RunGroup* group, idx index) noexcept nogil:
     cdef const Runs* job = group.job
     cdef idx piece = index, first = 0
     if job.cuts > 1:
         piece, first = index // job.cuts, index % job.cuts * ITEM
-    return Item(group.offset + piece * job.piece_step + first, min(ITEM, job.length - first),
-                first if job.along_row else group.channel + (piece if job.piece_channels > 1 else 0))
+    return RunItem(group.offset + piece * job.piece_step + first, min(ITEM, job.length - first),
+                   first if job.along_row else group.channel + (piece if job.piece_channels > 1 else 0))
 
 
-cdef inline void each_item(Worker worker, Group* group) noexcept nogil:
+cdef inline void each_item(Worker worker, RunGroup* group) noexcept nogil:
     cdef const Runs* job = group.job
     if job.inner_team > 1:
         run(worker, group, job.items, GRAIN // job.length, job.inner_team)
@@ -80,12 +80,12 @@ cdef inline void each_item(Worker worker, Group* group) noexcept nogil:
 
 
 cdef inline outlined add_pairwise(Sums* total, const Sums* sums, idx count) noexcept nogil:
-    cdef Sums sum = sums[0], other
+    cdef Sums sum = sums[0], upper
     cdef idx i
     if count > 8:
         add_pairwise(&sum, sums, count // 2)
-        add_pairwise(&other, sums + count // 2, count - count // 2)
-        total[0] = Sums(sum.first + other.first, sum.second + other.second)
+        add_pairwise(&upper, sums + count // 2, count - count // 2)
+        total[0] = Sums(sum.first + upper.first, sum.second + upper.second)
         return
     for i in range(1, count):
         sum = Sums(sum.first + sums[i].first, sum.second + sums[i].second)
@@ -100,22 +100,22 @@ cdef inline Sums pairwise_sum(const Sums* sums, idx count) noexcept nogil:
     return total
 
 
-cdef inline void add_terms(vec* first, vec* second, const Affine* map, const elem* x, const elem* grad,
+cdef inline void add_terms(vec* first, vec* second, const Affine* affine, const elem* x, const elem* grad,
                            const real* weight, idx at, idx count, bint backward) noexcept nogil:
     cdef vec u, v
     if backward:
-        u, v = vget(grad + at, count), vkeep(apply(vget(x + at, count), map), count)
+        u, v = vget(grad + at, count), vkeep(apply(vget(x + at, count), affine), count)
         if weight:
             u = u * vload_some(weight + at, count)
     else:
-        u = v = vkeep(centre(vget(x + at, count), map), count)
+        u = v = vkeep(centre(vget(x + at, count), affine), count)
     first[0] = first[0] + u
     second[0] = vfma(u, v, second[0])
 
 
-cdef inline Sums sum_run(Affine map, const elem* x, const elem* grad, const real* weight, idx length,
+cdef inline Sums sum_run(Affine affine, const elem* x, const elem* grad, const real* weight, idx length,
                          idx ahead, bint backward) noexcept nogil:
-    """Forward: the sums of d and d^2. Backward: of grad * weight, and of that times the normalized x."""
+    """Sums d and d^2 or, backward, grad * weight and that times the normalized x."""
     cdef Sums sums = Sums(0, 0)
     cdef vec first[4]
     cdef vec second[4]
@@ -130,10 +130,10 @@ cdef inline Sums sum_run(Affine map, const elem* x, const elem* grad, const real
                     prefetch_far(x + at + i * LANES + ahead)
                     if backward:
                         prefetch_far(grad + at + i * LANES + ahead)
-                add_terms(first + i, second + i, &map, x, grad, weight, at + i * LANES, LANES, backward)
+                add_terms(first + i, second + i, &affine, x, grad, weight, at + i * LANES, LANES, backward)
             at += 4 * LANES
         while at < stop:
-            add_terms(first, second, &map, x, grad, weight, at, stop - at, backward)
+            add_terms(first, second, &affine, x, grad, weight, at, stop - at, backward)
             at += LANES
         sums.first += vsum((first[0] + first[1]) + (first[2] + first[3]))
         sums.second += vsum((second[0] + second[1]) + (second[2] + second[3]))
@@ -144,19 +144,19 @@ cdef inline const elem* source_of(const Norm* norm) noexcept nogil:
     return <const elem*>norm.total if norm.residual else norm.x
 
 
-cdef inline Sums measure_run(const Moments* m, const elem* x, idx length, idx ahead) noexcept nogil:
-    cdef Affine map = Affine(vsplat(m.scale), vsplat(-m.pivot), vzero(), vzero())
-    return sum_run(map, x, NULL, NULL, length, ahead, False)
+cdef inline Sums measure_run(const Moments* moments, const elem* x, idx length, idx ahead) noexcept nogil:
+    cdef Affine affine = Affine(vsplat(moments.scale), vsplat(-moments.pivot), vzero(), vzero())
+    return sum_run(affine, x, NULL, NULL, length, ahead, False)
 
 
 cdef inline idx next_item(const Runs* job) noexcept nogil:
-    """How far ahead to fetch, or 0. The processor cannot foresee a jump to the next piece."""
+    """Returns how far ahead to fetch, or 0. The processor cannot foresee a jump to the next piece."""
     return job.piece_step if job.cuts == 1 and job.piece_step > job.length else 0
 
 
 cdef inline outlined measure_items(void* context, idx start, idx stop, int _thread) noexcept nogil:
-    cdef Group* group = <Group*>context
-    cdef Item item
+    cdef RunGroup* group = <RunGroup*>context
+    cdef RunItem item
     cdef idx i
     for i in range(start, stop):
         item = item_at(group, i)
@@ -164,7 +164,7 @@ cdef inline outlined measure_items(void* context, idx start, idx stop, int _thre
                                          item.length, next_item(group.job))
 
 
-cdef inline outlined sample_pivot(Group* group) noexcept nogil:
+cdef inline outlined sample_pivot(RunGroup* group) noexcept nogil:
     cdef const Runs* job = group.job
     cdef const elem* x = source_of(&job.norm) + group.offset
     cdef idx step = (job.pieces * job.length // SAMPLES - 1) | 1, at = 0, _i
@@ -178,13 +178,13 @@ cdef inline outlined sample_pivot(Group* group) noexcept nogil:
     group.moments.pivot = mean
 
 
-cdef inline void start_moments(Group* group) noexcept nogil:
+cdef inline void start_moments(RunGroup* group) noexcept nogil:
     group.moments = unmeasured(0)
     if group.job.pieces * group.job.length > LONG_GROUP and group.job.norm.centred:
         sample_pivot(group)
 
 
-cdef inline void finish_measuring(Group* group) noexcept nogil:
+cdef inline void finish_measuring(RunGroup* group) noexcept nogil:
     cdef const Runs* job = group.job
     cdef idx count = job.pieces * job.length
     cdef Sums sums
@@ -194,10 +194,10 @@ cdef inline void finish_measuring(Group* group) noexcept nogil:
         else:
             each_item(measure_items, group)
             sums = pairwise_sum(group.item_sums, job.items)
-        settle(&group.moments, sums, count, &job.norm)
+        finalize(&group.moments, sums, count, &job.norm)
 
 
-cdef inline void measure(Group* group) noexcept nogil:
+cdef inline void measure(RunGroup* group) noexcept nogil:
     cdef const Norm* norm = &group.job.norm
     if norm.given:
         group.moments = given_moments(norm, group.channel)
@@ -208,5 +208,5 @@ cdef inline void measure(Group* group) noexcept nogil:
 
 
 cdef inline idx lanes_to_align(const elem* out, idx length) noexcept nogil:
-    """How many elements of a long run to write first, so that no vector after them straddles two lines."""
+    """Returns how many elements of a long run go first, so that no later vector straddles two lines."""
     return -(<size_t>out // sizeof(elem)) % LANES if length >= 16 * LANES else 0

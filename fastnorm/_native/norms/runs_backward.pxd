@@ -4,39 +4,39 @@ from fastnorm._native.common.counting cimport ceil_div, round_up
 from fastnorm._native.common.rows cimport fill
 from fastnorm._native.common.sharing cimport shares_evenly
 from fastnorm._native.norms.correlation cimport correlate, weights_along
-from fastnorm._native.norms.gradients cimport add_merging, add_to, gradient_means, input_gradient
+from fastnorm._native.norms.gradients cimport add_to, gradient_means, input_gradient
 from fastnorm._native.norms.moments cimport Affine, Norm, Sums, affine_terms, apply, splat_terms, weight_of
 from fastnorm._native.norms.runs cimport (
-    LONG_GROUP, NEAR, Group, Item, Runs, each_item, item_at, lanes_to_align, pairwise_sum, scratch_for,
-    start_group)
+    LONG_GROUP, PREFETCH_DISTANCE, RunGroup, RunItem, Runs, each_item, item_at, lanes_to_align, pairwise_sum,
+    scratch_for, start_group)
 from fastnorm._native.norms.short_rows cimport RowMoments, has_short_rows, measure_short_rows
 from fastnorm._native.norms.short_rows_backward cimport backward_short_rows
+from fastnorm._native.runtime.job cimport GRAIN, Job, add_phase, outlined
 from fastnorm._native.simd.vector cimport (
     CACHE_LINE, LANES, LINE_ELEMS, elem, idx, prefetch_far, real, stream_fence, vec, vget, vload, vload_some,
     vsplat, vwrite, vzero)
-from fastnorm._native.runtime.job cimport GRAIN, Job, add_phase, outlined
 
 cdef enum:
     # Rows summed in scratch before they join their slab's sums.
     ROW_BATCH = 32
 
 # What the gradient of one run is made from.
-cdef struct Slope:
-    Affine map
+cdef struct RunGradient:
+    Affine affine
     vec mean, mean_product, rstd, weight
     const elem* x
     const elem* grad
     elem* out
-    # If the weights run along it. The first may be null.
+    # These are set if the weights run along the row. `weights` may be null.
     const real* weights
     real* dweight
     real* dbias
 
 
-cdef inline void write_vector(const Slope* run, idx at, idx count, bint along_row, bint frozen,
+cdef inline void write_vector(const RunGradient* run, idx at, idx count, bint along_row, bint frozen,
                               bint stream) noexcept nogil:
     cdef vec dy = vget(run.grad + at, count), weight = run.weight
-    cdef vec normalized = vzero() if frozen else apply(vget(run.x + at, count), &run.map)
+    cdef vec normalized = vzero() if frozen else apply(vget(run.x + at, count), &run.affine)
     if along_row:
         add_to(run.dweight + at, dy * normalized, count)
         add_to(run.dbias + at, dy, count)
@@ -46,10 +46,11 @@ cdef inline void write_vector(const Slope* run, idx at, idx count, bint along_ro
            stream)
 
 
-cdef inline void write_gradient(const Group* group, Item item, bint along_row, bint stream) noexcept nogil:
+cdef inline void write_gradient(const RunGroup* group, RunItem item, bint along_row,
+                                bint stream) noexcept nogil:
     cdef const Norm* norm = &group.job.norm
-    cdef Slope run
-    run.map = splat_terms(affine_terms(&group.moments, 1, 0))
+    cdef RunGradient run
+    run.affine = splat_terms(affine_terms(&group.moments, 1, 0))
     run.mean, run.mean_product = vsplat(group.means.first), vsplat(group.means.second)
     run.rstd = vsplat(group.moments.rstd * group.moments.scale)
     run.weight, run.weights = vsplat(1 if along_row else weight_of(norm, item.weight)), NULL
@@ -73,7 +74,7 @@ cdef inline void write_gradient(const Group* group, Item item, bint along_row, b
 
 
 cdef inline outlined write_gradient_items(void* context, idx start, idx stop, int _thread) noexcept nogil:
-    cdef const Group* group = <Group*>context
+    cdef const RunGroup* group = <RunGroup*>context
     cdef idx i
     for i in range(start, stop):
         if not group.job.along_row:
@@ -86,8 +87,8 @@ cdef inline outlined write_gradient_items(void* context, idx start, idx stop, in
         stream_fence()
 
 
-cdef inline Sums weigh_channels(const Group* group, idx index) noexcept nogil:
-    """Record each channel's sums as its weight's gradients, and return the group's weighted sums."""
+cdef inline Sums weighted_channel_sums(const RunGroup* group, idx index) noexcept nogil:
+    """Records each channel's sums as its weight's gradients, and returns the group's weighted sums."""
     cdef const Runs* job = group.job
     cdef idx channels = job.period * job.piece_channels, items = job.items // job.piece_channels, i, channel
     cdef real* dweight = job.norm.slab_sums + index // job.period * 2 * channels
@@ -101,11 +102,11 @@ cdef inline Sums weigh_channels(const Group* group, idx index) noexcept nogil:
 
 
 cdef inline outlined backward_group(const Runs* job, idx index, real* row_sums, int thread) noexcept nogil:
-    cdef Group group
+    cdef RunGroup group
     cdef Sums sums
     start_group(&group, job, index, thread)
     correlate(&group)
-    sums = pairwise_sum(group.item_sums, job.items) if job.along_row else weigh_channels(&group, index)
+    sums = pairwise_sum(group.item_sums, job.items) if job.along_row else weighted_channel_sums(&group, index)
     group.means = gradient_means(sums, job.pieces * job.length, &job.norm)
     group.row_sums = row_sums
     each_item(write_gradient_items, &group)
@@ -113,14 +114,14 @@ cdef inline outlined backward_group(const Runs* job, idx index, real* row_sums, 
 
 cdef inline outlined backward_rows(const Runs* job, idx start, idx stop, real* sums,
                                    int thread) noexcept nogil:
-    cdef RowMoments m
+    cdef RowMoments moments
     cdef idx row, i
     if has_short_rows(job):
         for row from start <= row < stop by LANES:
-            measure_short_rows(&m, job, row, min(LANES, stop - row))
-            backward_short_rows(job, &m, row, min(LANES, stop - row), sums)
+            measure_short_rows(&moments, job, row, min(LANES, stop - row))
+            backward_short_rows(job, &moments, row, min(LANES, stop - row), sums)
             for i in range(min(LANES, stop - row)):
-                if m.rstd[i] == 0:
+                if moments.rstd[i] == 0:
                     backward_group(job, row + i, sums, thread)
     else:
         for row in range(start, stop):
@@ -168,10 +169,9 @@ cdef inline void bind_backward_runs(Job* job) noexcept nogil:
         scratch += 2 * runs.length * sizeof(real) + 2 * CACHE_LINE
     cdef idx slabs = slab_count(runs)
     if size > 2 * LONG_GROUP and runs.items > slabs and not shares_evenly(slabs, job.team):
-        runs.ahead = NEAR
+        runs.ahead = PREFETCH_DISTANCE
         runs.inner_team, job.inner_tasks, job.shared_bytes = job.team, runs.items, scratch
         add_phase(job, backward_all_slabs, 1, 1)
     else:
         job.thread_bytes = scratch
         add_phase(job, backward_slabs, slabs, GRAIN // (size * runs.slab_groups))
-    add_merging(job, &runs.norm)

@@ -7,17 +7,22 @@ from fastnorm._native.common.image cimport address, next_pixel
 from fastnorm._native.common.sharing cimport cuts_for
 from fastnorm._native.common.window cimport origin, reach
 from fastnorm._native.pool.common cimport (
-    LONGEST_SUM, Pooling, add_pool_phase, combine, combine_hastily, has_nan, neutral, reduce_vectors)
+    LONGEST_SUM, Pooling, add_pool_phase, combine, combine_fast, has_nan, identity, reduce_vectors)
+from fastnorm._native.runtime.job cimport Job, outlined, scratch_of
 from fastnorm._native.simd.vector cimport (
     LANES, LINE_ELEMS, elem, idx, real, vadd_to_sum, vec, vfinish_sum, vget, vload, vput, vsplat, vstart_sum,
     vstore, vzero, wide_sum)
-from fastnorm._native.runtime.job cimport Job, outlined, scratch_of
 
 cdef enum:
     # Vectors of one pixel that are reduced together.
     PIXEL_VECTORS = 4
     BLOCK_CHANNELS = 128
     RUN_REALS = 4096
+
+
+cdef inline idx last_vector(idx first, idx stop) noexcept nogil:
+    """The last vector of channels overlaps the one before, since a partial one is slow to load and store."""
+    return max(first, stop - LANES)
 
 
 cdef inline void pool_vectors(const Pooling* job, elem* out, const elem* corner, idx rows, idx columns,
@@ -27,7 +32,7 @@ cdef inline void pool_vectors(const Pooling* job, elem* out, const elem* corner,
     cdef idx y, x, row_step = job.x.row_step, pixel_step = job.x.pixel_step
     cdef int i
     for i in range(vectors):
-        totals[i] = neutral(averages)
+        totals[i] = identity(averages)
     for y in range(rows):
         for x in range(columns):
             tap = corner + y * row_step + x * pixel_step
@@ -37,9 +42,9 @@ cdef inline void pool_vectors(const Pooling* job, elem* out, const elem* corner,
         vput(out + i * LANES, totals[i] / vsplat(divisor) if averages else totals[i], count)
 
 
-cdef inline outlined average_widely(const Pooling* job, elem* out, const elem* corner, idx rows, idx columns,
-                                    real divisor, idx count) noexcept nogil:
-    """For windows so large that their sums would lose digits."""
+cdef inline outlined average_in_float64(const Pooling* job, elem* out, const elem* corner, idx rows,
+                                        idx columns, real divisor, idx count) noexcept nogil:
+    """The sum of a large window would otherwise lose digits."""
     cdef wide_sum total = vstart_sum(vzero())
     cdef idx _y
     for _y in range(rows):
@@ -50,20 +55,22 @@ cdef inline outlined average_widely(const Pooling* job, elem* out, const elem* c
 
 cdef inline void pool_pixel(const Pooling* job, idx n, idx y, idx x, idx first, idx stop,
                             bint averages) noexcept nogil:
-    cdef idx top = max(origin(&job.down, y), 0), left = max(origin(&job.across, x), 0)
-    cdef idx rows = min(origin(&job.down, y) + job.down.size, job.x.height) - top
-    cdef idx columns = min(origin(&job.across, x) + job.across.size, job.x.width) - left
+    cdef idx top = max(origin(&job.vertical, y), 0), left = max(origin(&job.horizontal, x), 0)
+    cdef idx rows = min(origin(&job.vertical, y) + job.vertical.size, job.x.height) - top
+    cdef idx columns = min(origin(&job.horizontal, x) + job.horizontal.size, job.x.width) - left
     cdef const elem* corner = address(&job.x, n, 0, top, left)
     cdef elem* out = address(&job.out, n, 0, y, x)
     cdef real divisor = job.row_counts[y] * job.column_counts[x] if averages else 0
+    cdef idx last = last_vector(first, stop)
     while first < stop:
         if averages and rows * columns > LONGEST_SUM:
-            average_widely(job, out + first, corner + first, rows, columns, divisor, stop - first)
+            average_in_float64(job, out + first, corner + first, rows, columns, divisor, stop - first)
         elif first + PIXEL_VECTORS * LANES <= stop:
             pool_vectors(job, out + first, corner + first, rows, columns, divisor, PIXEL_VECTORS, LANES,
                          averages)
             first += (PIXEL_VECTORS - 1) * LANES
         else:
+            first = min(first, last)
             pool_vectors(job, out + first, corner + first, rows, columns, divisor, 1, stop - first, averages)
         first += LANES
 
@@ -87,7 +94,7 @@ cdef inline outlined pool_pixel_worker(void* context, idx start, idx stop, int _
 
 
 cdef inline vec reduce_column(real* to, const elem* source, idx rows, idx step, int vectors, idx count,
-                              bint averages, bint hasty) noexcept nogil:
+                              bint averages, bint ignores_nan) noexcept nogil:
     """Returns the sum of what it read."""
     cdef vec totals[PIXEL_VECTORS]
     cdef vec sums[PIXEL_VECTORS]
@@ -99,14 +106,14 @@ cdef inline vec reduce_column(real* to, const elem* source, idx rows, idx step, 
     for y in range(1, rows):
         for i in range(vectors):
             value = vget(source + y * step + i * LANES, count)
-            totals[i], sums[i] = combine_hastily(totals[i], value, averages, hasty), sums[i] + value
+            totals[i], sums[i] = combine_fast(totals[i], value, averages, ignores_nan), sums[i] + value
     for i in range(vectors):
         vstore(to + i * LANES, totals[i])
     return sums[0] if vectors == 1 else (sums[0] + sums[1]) + (sums[2] + sums[3])
 
 
 cdef inline void reduce_columns(elem* out, const real* source, idx columns, idx step, real divisor,
-                                int vectors, idx count, bint averages, bint hasty) noexcept nogil:
+                                int vectors, idx count, bint averages, bint ignores_nan) noexcept nogil:
     cdef vec totals[PIXEL_VECTORS]
     cdef idx x
     cdef int i
@@ -114,41 +121,48 @@ cdef inline void reduce_columns(elem* out, const real* source, idx columns, idx 
         totals[i] = vload(source + i * LANES)
     for x in range(1, columns):
         for i in range(vectors):
-            totals[i] = combine_hastily(totals[i], vload(source + x * step + i * LANES), averages, hasty)
+            totals[i] = combine_fast(totals[i], vload(source + x * step + i * LANES), averages, ignores_nan)
     for i in range(vectors):
         vput(out + i * LANES, totals[i] / vsplat(divisor) if averages else totals[i], count)
 
 
 cdef inline bint pool_run(const Pooling* job, real* columns, idx n, idx y, idx first, idx channel,
-                          bint averages, bint hasty) noexcept nogil:
-    """Returns False if it was too hasty."""
+                          bint averages, bint ignores_nan) noexcept nogil:
+    """Returns False if it may have dropped a NaN."""
     cdef idx stop = min(first + job.run_pixels, job.out.width), pitch = job.pitch, _x, x, at, start, taps
     cdef idx channels = min(job.block_columns, job.x.channels - channel)
-    cdef idx whole = channels - channels % (PIXEL_VECTORS * LANES), top = max(origin(&job.down, y), 0)
-    cdef idx rows = min(origin(&job.down, y) + job.down.size, job.x.height) - top
-    cdef idx left = max(origin(&job.across, first), 0), step = job.x.row_step
+    cdef idx whole = channels - channels % (PIXEL_VECTORS * LANES), top = max(origin(&job.vertical, y), 0)
+    cdef idx rows = min(origin(&job.vertical, y) + job.vertical.size, job.x.height) - top
+    cdef idx left = max(origin(&job.horizontal, first), 0), step = job.x.row_step
     cdef const elem* source = address(&job.x, n, channel, top, left)
     cdef elem* out = address(&job.out, n, channel, y, first)
+    cdef idx last = last_vector(0, channels), channel_at
     cdef real* column = columns
     cdef real divisor
     cdef vec sums = vzero()
-    for _x in range(left, min(origin(&job.across, stop - 1) + job.across.size, job.x.width)):
+    for _x in range(left, min(origin(&job.horizontal, stop - 1) + job.horizontal.size, job.x.width)):
         for at from 0 <= at < whole by PIXEL_VECTORS * LANES:
-            sums += reduce_column(column + at, source + at, rows, step, PIXEL_VECTORS, LANES, averages, hasty)
+            sums += reduce_column(column + at, source + at, rows, step, PIXEL_VECTORS, LANES, averages,
+                                  ignores_nan)
         for at from whole <= at < channels by LANES:
-            sums += reduce_column(column + at, source + at, rows, step, 1, channels - at, averages, hasty)
+            channel_at = min(at, last)
+            sums += reduce_column(column + at, source + channel_at, rows, step, 1, channels - channel_at,
+                                  averages, ignores_nan)
         column, source = column + pitch, source + job.x.pixel_step
     for x in range(first, stop):
-        start = max(origin(&job.across, x), 0)
-        taps = min(origin(&job.across, x) + job.across.size, job.x.width) - start
+        start = max(origin(&job.horizontal, x), 0)
+        taps = min(origin(&job.horizontal, x) + job.horizontal.size, job.x.width) - start
         column = columns + (start - left) * pitch
         divisor = job.row_counts[y] * job.column_counts[x] if averages else 0
         for at from 0 <= at < whole by PIXEL_VECTORS * LANES:
-            reduce_columns(out + at, column + at, taps, pitch, divisor, PIXEL_VECTORS, LANES, averages, hasty)
+            reduce_columns(out + at, column + at, taps, pitch, divisor, PIXEL_VECTORS, LANES, averages,
+                           ignores_nan)
         for at from whole <= at < channels by LANES:
-            reduce_columns(out + at, column + at, taps, pitch, divisor, 1, channels - at, averages, hasty)
+            channel_at = min(at, last)
+            reduce_columns(out + channel_at, column + at, taps, pitch, divisor, 1, channels - channel_at,
+                           averages, ignores_nan)
         out += job.out.pixel_step
-    return not (hasty and has_nan(sums))
+    return not (ignores_nan and has_nan(sums))
 
 
 cdef inline outlined pool_run_worker(void* context, idx start, idx stop, int thread) noexcept nogil:
@@ -176,14 +190,15 @@ cdef inline idx cut_channels(Pooling* job, idx pieces, int team) noexcept nogil:
 
 cdef inline void bind_pixels(Job* job) noexcept nogil:
     cdef Pooling* pool = <Pooling*>job.arguments
-    cdef idx rows = pool.x.batch * pool.out.height, size = pool.across.size
-    cdef idx height = pool.down.size
-    if (pool.out.width == 1 or max(size, height) > LONGEST_SUM
-            or 2 * height * size < 3 * ((height + 1) * pool.across.stride + size)):
+    cdef idx rows = pool.x.batch * pool.out.height, size = pool.horizontal.size
+    cdef idx height = pool.vertical.size
+    cdef bint overlaps_much = 2 * height * size >= 3 * ((height + 1) * pool.horizontal.stride + size)
+    if pool.out.width == 1 or max(size, height) > LONGEST_SUM or not overlaps_much:
         add_pool_phase(job, pool_pixel_worker, cut_channels(pool, rows * pool.out.width, job.team))
         return
     pool.pitch = round_up(min(pool.x.channels, BLOCK_CHANNELS), LINE_ELEMS)
-    pool.run_pixels = even_share(pool.out.width, max(RUN_REALS // pool.pitch, 2 * size) // pool.across.stride)
+    pool.run_pixels = even_share(pool.out.width, max(RUN_REALS // pool.pitch,
+                                                     2 * size) // pool.horizontal.stride)
     pool.runs = ceil_div(pool.out.width, pool.run_pixels)
-    job.thread_bytes = reach(&pool.across, pool.run_pixels) * pool.pitch * sizeof(real)
+    job.thread_bytes = reach(&pool.horizontal, pool.run_pixels) * pool.pitch * sizeof(real)
     add_pool_phase(job, pool_run_worker, cut_channels(pool, rows * pool.runs, job.team))

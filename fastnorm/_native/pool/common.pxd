@@ -4,12 +4,13 @@ from libc.math cimport INFINITY
 
 from fastnorm._native.common.image cimport Image, image_of
 from fastnorm._native.common.window cimport Window
-from fastnorm._native.pool.windows cimport SWEEP_NUMBERS, Sweep, fill_counts, sweep_of, trimmed_window
+from fastnorm._native.pool.windows cimport fill_counts, trimmed_window
+from fastnorm._native.runtime.job cimport GRAIN, Job, Scratch, Worker, add_phase, outlined
 from fastnorm._native.simd.bits cimport vany, vis_unequal
 from fastnorm._native.simd.vector cimport (
     elem, idx, real, vadd_to_sum, vat_least, vec, vfinish_sum, vget, vmax, vsplat, vstart_sum, vzero,
     wide_sum)
-from fastnorm._native.runtime.job cimport GRAIN, Call, Job, Scratch, Worker, add_phase, outlined
+from fastnorm.executor.signatures.pools cimport PoolAxis, PoolCall
 
 cdef enum:
     # A sum of more terms would lose digits, and is taken in float64.
@@ -18,8 +19,8 @@ cdef enum:
 cdef struct Pooling:
     Scratch space
     Image x, out
-    Sweep axes[2]
-    Window down, across
+    PoolAxis axes[2]
+    Window vertical, horizontal
     bint averages, counts_padding
     # An average's divisor is the product of these, for its row and its column.
     real* row_counts
@@ -27,9 +28,10 @@ cdef struct Pooling:
     idx block_columns, blocks, band_rows, bands, pitch
     idx run_pixels, runs  # see channels_last.pxd
     idx strip_columns, strip_vectors, band_planes, ahead  # see planar_small.pxd
+    idx interior_start, interior_stop  # see planar_direct.pxd
 
 
-cdef inline vec neutral(bint averages) noexcept nogil:
+cdef inline vec identity(bint averages) noexcept nogil:
     return vzero() if averages else vsplat(-INFINITY)
 
 
@@ -37,9 +39,9 @@ cdef inline vec combine(vec a, vec b, bint averages) noexcept nogil:
     return a + b if averages else vmax(a, b)
 
 
-cdef inline vec combine_hastily(vec a, vec b, bint averages, bint hasty) noexcept nogil:
-    """A hasty maximum is a third of the work, but may drop a NaN. So its caller also sums what it reads."""
-    return vat_least(a, b) if hasty else combine(a, b, averages)
+cdef inline vec combine_fast(vec a, vec b, bint averages, bint ignores_nan) noexcept nogil:
+    """A maximum that may drop a NaN is a third of the work. Its caller finds one by summing the values."""
+    return vat_least(a, b) if ignores_nan else combine(a, b, averages)
 
 
 cdef inline bint has_nan(vec sums) noexcept nogil:
@@ -73,14 +75,12 @@ cdef inline outlined counts_worker(void* context, idx _start, idx _stop, int _th
     fill_counts(job.column_counts, &job.axes[1], job.counts_padding)
 
 
-cdef inline outlined start_pooling(const Call* call, Job* job) noexcept nogil:
-    """The views are x and the result. The numbers are two sweeps, then: planar, averages, padding counts."""
+cdef inline outlined start_pooling(const PoolCall* call, Job* job) noexcept nogil:
     cdef Pooling* pool = <Pooling*>job.arguments
-    cdef const idx* flags = call.numbers + 2 * SWEEP_NUMBERS
-    pool.x, pool.out = image_of(&call.views[0], flags[0]), image_of(&call.views[1], flags[0])
-    pool.axes[0], pool.axes[1] = sweep_of(call.numbers), sweep_of(call.numbers + SWEEP_NUMBERS)
-    pool.down, pool.across = trimmed_window(&pool.axes[0]), trimmed_window(&pool.axes[1])
-    pool.averages, pool.counts_padding = flags[1], flags[2]
+    pool.x, pool.out = image_of(call.x, call.planar), image_of(call.out, call.planar)
+    pool.axes[0], pool.axes[1] = call.rows, call.columns
+    pool.vertical, pool.horizontal = trimmed_window(&call.rows), trimmed_window(&call.columns)
+    pool.averages, pool.counts_padding = call.averages, call.counts_padding
     if pool.averages:
         job.shared_bytes = (pool.out.height + pool.out.width) * sizeof(real)
         add_phase(job, counts_worker, 1, 1)

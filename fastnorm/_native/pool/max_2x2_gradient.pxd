@@ -5,11 +5,12 @@
 
 from fastnorm._native.common.image cimport Image, address, image_of, size_of
 from fastnorm._native.common.sharing cimport set_light_work
+from fastnorm._native.runtime.job cimport GRAIN, Call, Job, Scratch, add_phase, outlined
 from fastnorm._native.simd.vector cimport (
     IS_HALF, LANES, elem, idx, vdoubled, vec, vevens, vget, vless, vmax, vpartners, vput, vzero)
-from fastnorm._native.runtime.job cimport GRAIN, Call, Job, Scratch, add_phase, outlined
+from fastnorm.executor.signatures.pools cimport PoolGradientCall, read_pool_gradient_call
 
-cdef struct Halving:
+cdef struct MaxGradient2x2:
     Scratch space
     Image x, grad, dx
 
@@ -20,7 +21,7 @@ cdef inline vec row_share(vec row, vec largest, vec grad) noexcept nogil:
 
 
 cdef inline outlined planes_worker(void* context, idx start, idx stop, int _thread) noexcept nogil:
-    cdef Halving job = (<Halving*>context)[0]
+    cdef MaxGradient2x2 job = (<MaxGradient2x2*>context)[0]
     cdef idx task, n, channel, y, at, count
     cdef const elem* x
     cdef elem* dx
@@ -41,7 +42,7 @@ cdef inline outlined planes_worker(void* context, idx start, idx stop, int _thre
 
 
 cdef inline outlined rows_worker(void* context, idx start, idx stop, int _thread) noexcept nogil:
-    cdef Halving job = (<Halving*>context)[0]
+    cdef MaxGradient2x2 job = (<MaxGradient2x2*>context)[0]
     cdef idx task, n, y, x, first, count, i
     cdef vec values[4]
     cdef vec largest, grad
@@ -60,16 +61,16 @@ cdef inline outlined rows_worker(void* context, idx start, idx stop, int _thread
                     grad = vless(values[i], largest, grad, vzero())
 
 
-cdef inline outlined bind_halving_backward(const Call* call, Job* job) noexcept nogil:
-    """The views are x, the result's gradient and dx. The number says whether they are planar."""
-    cdef Halving* halving = <Halving*>job.arguments
-    cdef bint planar = call.numbers[0]
+cdef inline outlined bind_max_2x2_gradient(const Call* call, Job* job) noexcept nogil:
+    cdef MaxGradient2x2* pool = <MaxGradient2x2*>job.arguments
+    cdef PoolGradientCall arguments = read_pool_gradient_call(call)
+    cdef bint planar = arguments.forward.planar
     if IS_HALF:
         return
-    halving.x, halving.grad = image_of(&call.views[0], planar), image_of(&call.views[1], planar)
-    halving.dx = image_of(&call.views[2], planar)
-    cdef idx size = size_of(&halving.x)
-    cdef idx tasks = halving.x.batch * (halving.x.channels if planar else halving.grad.height)
+    pool.x, pool.grad = image_of(arguments.forward.x, planar), image_of(arguments.forward.out, planar)
+    pool.dx = image_of(arguments.dx, planar)
+    cdef idx size = size_of(&pool.x)
+    cdef idx tasks = pool.x.batch * (pool.x.channels if planar else pool.grad.height)
     set_light_work(job, call, 2.0 * size)
     if planar:
         add_phase(job, planes_worker, tasks, GRAIN // (size // tasks))

@@ -5,11 +5,11 @@ from fastnorm._native.common.image cimport address
 from fastnorm._native.common.rows cimport fill
 from fastnorm._native.common.sharing cimport cuts_for
 from fastnorm._native.common.window cimport Window, origin, reach
-from fastnorm._native.pool.common cimport Pooling, add_pool_phase, combine, neutral, reduce_vectors
+from fastnorm._native.pool.common cimport Pooling, add_pool_phase, combine, identity, reduce_vectors
+from fastnorm._native.runtime.job cimport Job, outlined, scratch_of
 from fastnorm._native.simd.vector cimport (
     LANES, elem, idx, put, real, vec, vkeep, vlargest, vload, vload_some, vload_strided, vmax, vput, vsplat,
     vstore, vsum)
-from fastnorm._native.runtime.job cimport Job, outlined, scratch_of
 
 cdef enum:
     ROW_REALS = 2048
@@ -27,8 +27,8 @@ cdef inline outlined reduce_window(real* value, const real* row, idx size, bint 
     value[0] = total if averages else vlargest(largest)
 
 
-cdef inline void reduce_down(real* row, const elem* source, idx rows, idx step, idx length,
-                             bint averages) noexcept nogil:
+cdef inline void reduce_vertically(real* row, const elem* source, idx rows, idx step, idx length,
+                                   bint averages) noexcept nogil:
     cdef idx x = 0
     while x + LANES <= length:
         vstore(row + x, reduce_vectors(source + x, rows, step, LANES, averages))
@@ -37,8 +37,8 @@ cdef inline void reduce_down(real* row, const elem* source, idx rows, idx step, 
         vstore(row + x, reduce_vectors(source + x, rows, step, length - x, averages))
 
 
-cdef inline void reduce_across(elem* out, const real* row, idx size, idx stride, idx columns, real row_count,
-                               const real* column_counts, bint averages) noexcept nogil:
+cdef inline void reduce_horizontally(elem* out, const real* row, idx size, idx stride, idx columns,
+                                     real row_count, const real* column_counts, bint averages) noexcept nogil:
     cdef vec total
     cdef idx x, tap
     for x from 0 <= x < columns by LANES:
@@ -53,10 +53,10 @@ cdef inline void reduce_across(elem* out, const real* row, idx size, idx stride,
 cdef inline void pool_band(const Pooling* job, real* band, idx plane, idx top, idx left, idx size, idx stride,
                            bint averages) noexcept nogil:
     """A whole band is stored before it is read, or the unaligned loads would wait for the stores."""
-    cdef Window down = job.down
+    cdef Window vertical = job.vertical
     cdef idx columns = min(job.block_columns, job.out.width - left), step = job.x.row_step
     cdef idx rows = min(job.band_rows, job.out.height - top), pitch = job.pitch, above, below, y, x
-    cdef idx first = origin(&job.across, left), span = reach(&job.across, columns)
+    cdef idx first = origin(&job.horizontal, left), span = reach(&job.horizontal, columns)
     cdef idx start = clamp(-first, 0, span), stop = clamp(job.x.width - first, start, span)
     cdef idx n = plane // job.x.channels, channel = plane % job.x.channels
     cdef const elem* source = address(&job.x, n, channel, 0, first + start)
@@ -65,14 +65,14 @@ cdef inline void pool_band(const Pooling* job, real* band, idx plane, idx top, i
     cdef real* row
     cdef real value
     for y in range(rows):
-        row, above = band + y * pitch, max(origin(&down, top + y), 0)
-        below = min(origin(&down, top + y) + down.size, job.x.height)
-        fill(row, start, neutral(averages))
+        row, above = band + y * pitch, max(origin(&vertical, top + y), 0)
+        below = min(origin(&vertical, top + y) + vertical.size, job.x.height)
+        fill(row, start, identity(averages))
         if below - above == size:
-            reduce_down(row + start, source + above * step, size, step, stop - start, averages)
+            reduce_vertically(row + start, source + above * step, size, step, stop - start, averages)
         else:
-            reduce_down(row + start, source + above * step, below - above, step, stop - start, averages)
-        fill(row + stop, span - stop, neutral(averages))
+            reduce_vertically(row + start, source + above * step, below - above, step, stop - start, averages)
+        fill(row + stop, span - stop, identity(averages))
     for y in range(rows):
         row = band + y * pitch
         if size >= 4 * LANES or (size >= LANES and job.out.width < LANES):
@@ -80,16 +80,16 @@ cdef inline void pool_band(const Pooling* job, real* band, idx plane, idx top, i
                 reduce_window(&value, row + x * stride, size, averages)
                 put(out + x, value / (job.row_counts[top + y] * counts[x]) if averages else value)
         else:
-            reduce_across(out, row, size, stride, columns, job.row_counts[top + y] if averages else 0, counts,
-                          averages)
+            reduce_horizontally(out, row, size, stride, columns, job.row_counts[top + y] if averages else 0,
+                                counts, averages)
         out += job.out.row_step
 
 
 cdef inline void pool_any_band(const Pooling* job, real* band, idx plane, idx top, idx left,
                                bint averages) noexcept nogil:
     """The usual windows get loops of their own."""
-    cdef idx size = job.across.size
-    cdef idx stride = job.across.stride if min(job.block_columns, job.out.width) > 1 else 1
+    cdef idx size = job.horizontal.size
+    cdef idx stride = job.horizontal.stride if min(job.block_columns, job.out.width) > 1 else 1
     if size == stride == 2:
         pool_band(job, band, plane, top, left, 2, 2, averages)
     elif size == 3 and stride == 2:
@@ -115,9 +115,9 @@ cdef inline outlined pool_plane_worker(void* context, idx start, idx stop, int t
 
 cdef inline void bind_planes(Job* job) noexcept nogil:
     cdef Pooling* pool = <Pooling*>job.arguments
-    pool.block_columns = ROW_REALS // pool.across.stride // LANES * LANES or 1
+    pool.block_columns = ROW_REALS // pool.horizontal.stride // LANES * LANES or 1
     pool.blocks = ceil_div(pool.out.width, pool.block_columns)
-    pool.pitch = reach(&pool.across, min(pool.block_columns, round_up(pool.out.width, LANES)))
+    pool.pitch = reach(&pool.horizontal, min(pool.block_columns, round_up(pool.out.width, LANES)))
     pool.pitch = round_up(pool.pitch + 2 * LANES, 16)
     cdef idx strips = pool.x.batch * pool.x.channels * pool.blocks
     cdef idx rows = ceil_div(pool.out.height, cuts_for(strips, job.team))

@@ -9,31 +9,31 @@ from fastnorm._native.common.counting cimport ceil_div, clamp, even_share, round
 from fastnorm._native.common.image cimport address
 from fastnorm._native.common.sharing cimport cuts_for
 from fastnorm._native.common.window cimport Window, origin
-from fastnorm._native.pool.common cimport LONGEST_SUM, Pooling, add_pool_phase, combine_hastily, has_nan
+from fastnorm._native.pool.common cimport LONGEST_SUM, Pooling, add_pool_phase, combine_fast, has_nan
+from fastnorm._native.runtime.job cimport Job, add_phase, outlined
 from fastnorm._native.simd.vector cimport (
     IS_HALF, LANES, elem, idx, lane, likely, prefetch, real, vec, vgather_near, vget_lanes, vless, vload,
     vload_some, vput, vsplat, vzero)
-from fastnorm._native.runtime.job cimport Job, add_phase, outlined
 
 cdef enum:
     # The sources of a task, whose strips are taken in turn. The next task's are fetched meanwhile.
     BAND_ELEMENTS = 4096
-    # Its results, which share the first cache with them.
+    # The results of a task, which share the first cache with them.
     BAND_RESULTS = 1536
 
-# In shared scratch, after the counts.
-cdef struct Orders:
+# They lie in shared scratch, after the counts.
+cdef struct Permutations:
     real ramp[LANES]  # 0, 1, 2, ...
     lane taps[LANES][LANES]
 
-cdef struct Band:
-    const Orders* orders
+cdef struct PlaneBand:
+    const Permutations* permutations
     const elem* source  # its first plane
     elem* out  # its first row
     idx planes, top, bottom, right
     idx size  # from there to the next band
 
-cdef struct Strip:
+cdef struct SourceStrip:
     const elem* source  # in the plane's first row, and maybe in its padding
     idx low[2]  # the lanes of each vector that lie in the image
     idx high[2]
@@ -42,27 +42,27 @@ cdef struct Strip:
 
 cdef inline bint suits_strips(const Pooling* job) noexcept nogil:
     """Narrower vectors have no permutation by a table, and AVX2 has no masked load of halves."""
-    return (LANES >= (16 if IS_HALF else 8) and job.across.size <= LANES and job.across.stride <= LANES
-            and job.down.size <= LONGEST_SUM)
+    return (LANES >= (16 if IS_HALF else 8) and job.horizontal.size <= LANES
+            and job.horizontal.stride <= LANES and job.vertical.size <= LONGEST_SUM)
 
 
 cdef inline idx counts_bytes(const Pooling* job) noexcept nogil:
     return round_up((job.out.height + job.out.width) * sizeof(real), 64) if job.averages else 0
 
 
-cdef inline outlined orders_worker(void* context, idx _start, idx _stop, int _thread) noexcept nogil:
+cdef inline outlined permutations_worker(void* context, idx _start, idx _stop, int _thread) noexcept nogil:
     cdef const Pooling* job = <Pooling*>context
-    cdef Orders* orders = <Orders*>(job.space.shared + counts_bytes(job))
+    cdef Permutations* permutations = <Permutations*>(job.space.shared + counts_bytes(job))
     cdef idx i, tap
     for i in range(LANES):
-        orders.ramp[i] = i
-    for tap in range(job.across.size):
+        permutations.ramp[i] = i
+    for tap in range(job.horizontal.size):
         for i in range(LANES):
-            orders.taps[tap][i] = min(i, job.strip_columns - 1) * job.across.stride + tap
+            permutations.taps[tap][i] = min(i, job.strip_columns - 1) * job.horizontal.stride + tap
 
 
-cdef inline vec reduce_rows(vec* totals, const Strip* strip, idx top, idx rows, int vectors, bint averages,
-                            bint hasty) noexcept nogil:
+cdef inline vec reduce_rows(vec* totals, const SourceStrip* strip, idx top, idx rows, int vectors,
+                            bint averages, bint ignores_nan) noexcept nogil:
     """Returns the sum of what it read."""
     cdef const elem* row = strip.source + top * strip.step
     cdef vec value, sums = vsplat(-0.0)
@@ -78,23 +78,23 @@ cdef inline vec reduce_rows(vec* totals, const Strip* strip, idx top, idx rows, 
             if vectors > 1 and y < strip.stride:
                 prefetch(row + i * LANES + strip.ahead)
             value = vget_lanes(row + i * LANES, strip.low[i], strip.high[i])
-            totals[i], sums = combine_hastily(totals[i], value, averages, hasty), sums + value
+            totals[i], sums = combine_fast(totals[i], value, averages, ignores_nan), sums + value
     return sums
 
 
-cdef inline bint pool_strip(const Pooling* job, const Band* band, idx x, idx height, idx width, int vectors,
-                            bint averages, bint hasty) noexcept nogil:
-    """Returns False if it was too hasty. The next strip may overwrite its last columns."""
-    cdef const Orders* orders = band.orders
-    cdef idx first = origin(&job.across, x), count = band.right - x, above, plane, y, tap, rows
+cdef inline bint pool_strip(const Pooling* job, const PlaneBand* band, idx x, idx height, idx width,
+                            int vectors, bint averages, bint ignores_nan) noexcept nogil:
+    """Returns False if it may have dropped a NaN. The next strip may overwrite its last columns."""
+    cdef const Permutations* permutations = band.permutations
+    cdef idx first = origin(&job.horizontal, x), count = band.right - x, above, plane, y, tap, rows
     cdef vec counts = vload_some(job.column_counts + x, count) if averages else vsplat(1)
-    cdef vec ramp = vload(orders.ramp), sums = vzero(), total, value
+    cdef vec ramp = vload(permutations.ramp), sums = vzero(), total, value
     cdef vec totals[2]
     cdef vec padding[2]
-    cdef Strip strip
+    cdef SourceStrip strip
     cdef elem* out
     cdef int i
-    strip.step, strip.stride, strip.ahead = job.x.row_step, job.down.stride, job.ahead
+    strip.step, strip.stride, strip.ahead = job.x.row_step, job.vertical.stride, job.ahead
     for i in range(vectors):
         strip.low[i] = clamp(-first - i * LANES, 0, LANES)
         strip.high[i] = clamp(job.x.width - first - i * LANES, 0, LANES)
@@ -102,28 +102,29 @@ cdef inline bint pool_strip(const Pooling* job, const Band* band, idx x, idx hei
         padding[i] = vless(ramp, vsplat(strip.low[i]), vsplat(-INFINITY),
                            vless(ramp, vsplat(strip.high[i]), vsplat(-0.0), vsplat(-INFINITY)))
     for plane in range(band.planes):
-        strip.source, above = band.source + plane * job.x.channel_step + first, origin(&job.down, band.top)
+        strip.source, above = band.source + plane * job.x.channel_step + first, origin(&job.vertical,
+                                                                                       band.top)
         out = band.out + plane * job.out.channel_step + x
         for y in range(band.top, band.bottom):
             if likely(0 <= above <= job.x.height - height):
-                sums += reduce_rows(totals, &strip, above, height, vectors, averages, hasty)
+                sums += reduce_rows(totals, &strip, above, height, vectors, averages, ignores_nan)
             else:
                 rows = min(above + height, job.x.height) - max(above, 0)
-                sums += reduce_rows(totals, &strip, max(above, 0), rows, vectors, averages, hasty)
+                sums += reduce_rows(totals, &strip, max(above, 0), rows, vectors, averages, ignores_nan)
             for i in range(0 if averages else vectors):
                 totals[i] = totals[i] + padding[i]
-            total = vgather_near(<real*>totals, orders.taps[0], vectors)
+            total = vgather_near(<real*>totals, permutations.taps[0], vectors)
             for tap in range(1, width):
-                value = vgather_near(<real*>totals, orders.taps[tap], vectors)
-                total = combine_hastily(total, value, averages, hasty)
+                value = vgather_near(<real*>totals, permutations.taps[tap], vectors)
+                total = combine_fast(total, value, averages, ignores_nan)
             prefetch(out + band.size)
             vput(out, total / (vsplat(job.row_counts[y]) * counts) if averages else total, count)
-            above, out = above + job.down.stride, out + job.out.row_step
-    return not (hasty and has_nan(sums))
+            above, out = above + job.vertical.stride, out + job.out.row_step
+    return not (ignores_nan and has_nan(sums))
 
 
-cdef inline outlined pool_strip_with_care(const Pooling* job, Band band, idx x) noexcept nogil:
-    pool_strip(job, &band, x, job.down.size, job.across.size, 2, False, False)
+cdef inline outlined pool_strip_with_nan(const Pooling* job, PlaneBand band, idx x) noexcept nogil:
+    pool_strip(job, &band, x, job.vertical.size, job.horizontal.size, 2, False, False)
 
 
 cdef inline void pool_tasks(const Pooling* shared, idx task, idx stop, idx height, idx width, int vectors,
@@ -131,8 +132,8 @@ cdef inline void pool_tasks(const Pooling* shared, idx task, idx stop, idx heigh
     """Small planes are taken several at a time."""
     cdef Pooling job = shared[0]
     cdef idx plane, channel, left, x
-    cdef Band band
-    band.orders = <Orders*>(job.space.shared + counts_bytes(&job))
+    cdef PlaneBand band
+    band.permutations = <Permutations*>(job.space.shared + counts_bytes(&job))
     while task < stop:
         plane, band.top = task // job.blocks // job.bands, task // job.blocks % job.bands * job.band_rows
         channel, left = plane % job.x.channels, task % job.blocks * job.block_columns
@@ -144,19 +145,19 @@ cdef inline void pool_tasks(const Pooling* shared, idx task, idx stop, idx heigh
         band.size = band.planes * (band.bottom - band.top) * job.out.row_step
         for x from left <= x < band.right by job.strip_columns:
             if not pool_strip(&job, &band, x, height, width, vectors, averages, not averages):
-                pool_strip_with_care(shared, band, x)
+                pool_strip_with_nan(shared, band, x)
         task += band.planes
 
 
 cdef inline void pool_by_window(const Pooling* job, idx start, idx stop, int vectors,
                                 bint averages) noexcept nogil:
     """The usual windows get loops of their own."""
-    if job.down.size == job.across.size == 2:
+    if job.vertical.size == job.horizontal.size == 2:
         pool_tasks(job, start, stop, 2, 2, vectors, averages)
-    elif job.down.size == job.across.size == 3:
+    elif job.vertical.size == job.horizontal.size == 3:
         pool_tasks(job, start, stop, 3, 3, vectors, averages)
     else:
-        pool_tasks(job, start, stop, job.down.size, job.across.size, vectors, averages)
+        pool_tasks(job, start, stop, job.vertical.size, job.horizontal.size, vectors, averages)
 
 
 cdef inline outlined strips_worker(void* context, idx start, idx stop, int _thread) noexcept nogil:
@@ -171,26 +172,26 @@ cdef inline outlined strips_worker(void* context, idx start, idx stop, int _thre
         pool_by_window(job, start, stop, 2, False)
 
 
-cdef inline idx columns_within(const Window* across, int vectors) noexcept nogil:
-    return min((vectors * LANES - across.size) // across.stride + 1, LANES)
+cdef inline idx columns_within(const Window* horizontal, int vectors) noexcept nogil:
+    return min((vectors * LANES - horizontal.size) // horizontal.stride + 1, LANES)
 
 
 cdef inline idx row_cost(const Pooling* job, int vectors) noexcept nogil:
     """Before AVX-512, a permutation of two vectors takes three instructions."""
     cdef idx each_tap = 4 if vectors == 2 and sizeof(vec) < 64 else 2
-    return (ceil_div(job.out.width, columns_within(&job.across, vectors))
-            * (2 * vectors * job.down.size + each_tap * job.across.size + 4))
+    return (ceil_div(job.out.width, columns_within(&job.horizontal, vectors))
+            * (2 * vectors * job.vertical.size + each_tap * job.horizontal.size + 4))
 
 
 cdef inline void bind_strips(Job* job) noexcept nogil:
     cdef Pooling* pool = <Pooling*>job.arguments
-    cdef idx width = pool.out.width, stride = pool.across.stride
+    cdef idx width = pool.out.width, stride = pool.horizontal.stride
     pool.strip_vectors = 1 if row_cost(pool, 1) <= row_cost(pool, 2) else 2
-    pool.strip_columns = columns_within(&pool.across, pool.strip_vectors)
+    pool.strip_columns = columns_within(&pool.horizontal, pool.strip_vectors)
     pool.block_columns = round_up(even_share(width, BAND_ELEMENTS // stride), pool.strip_columns)
     pool.blocks = ceil_div(width, pool.block_columns)
     cdef idx strips = pool.x.batch * pool.x.channels * pool.blocks
-    cdef idx results = min(BAND_ELEMENTS // (stride * pool.down.stride), BAND_RESULTS)
+    cdef idx results = min(BAND_ELEMENTS // (stride * pool.vertical.stride), BAND_RESULTS)
     cdef idx rows = max(results // min(pool.block_columns, width), 4)
     rows = min(rows, ceil_div(pool.out.height, cuts_for(strips, job.team)))
     pool.band_rows = even_share(pool.out.height, rows)
@@ -201,8 +202,8 @@ cdef inline void bind_strips(Job* job) noexcept nogil:
                                  BAND_RESULTS // (pool.out.height * width))
     pool.ahead = BAND_ELEMENTS // 4
     if pool.blocks == 1:
-        rows = pool.band_planes * min(pool.band_rows * pool.down.stride, pool.x.height)
+        rows = pool.band_planes * min(pool.band_rows * pool.vertical.stride, pool.x.height)
         pool.ahead = max(pool.ahead, rows * pool.x.row_step)
-    job.shared_bytes = counts_bytes(pool) + sizeof(Orders)
-    add_phase(job, orders_worker, 1, 1)
+    job.shared_bytes = counts_bytes(pool) + sizeof(Permutations)
+    add_phase(job, permutations_worker, 1, 1)
     add_pool_phase(job, strips_worker, strips * pool.bands)

@@ -7,28 +7,29 @@ from fastnorm._native.common.image cimport Image, address, image_of, size_of
 from fastnorm._native.common.rows cimport widen, worth_streaming
 from fastnorm._native.common.sharing cimport cuts_for, set_light_work
 from fastnorm._native.resize.bilinear_rows cimport (
-    EXACT, NEAREST, SUMMED, Between, Blending, Lanes, blend_gathered, blend_pixels, enlarge_band, gather_row,
-    permute_rows)
+    EXACT, NEAREST, SUMMED, Blending, LaneSources, OutputRows, blend_gathered, blend_pixels, enlarge_band,
+    gather_row, permute_rows)
 from fastnorm._native.resize.coordinates cimport (
-    STRETCH_NUMBERS, Sources, Stretch, fill_tables, is_unchanged, read_stretch, sources_of, table_bytes,
-    table_of, table_tasks)
-from fastnorm._native.simd.vector cimport IS_HALF, LANES, elem, idx, lane, real, stream_fence
+    AxisMap, Sources, fill_tables, is_unchanged, resolve_axis, sources_of, table_bytes, table_of, table_tasks)
 from fastnorm._native.runtime.job cimport (
     GRAIN, Call, Job, Program, Scratch, View, add_phase, outlined, scratch_of)
+from fastnorm._native.simd.vector cimport IS_HALF, LANES, elem, idx, lane, real, stream_fence
+from fastnorm.executor.signatures.resize cimport BilinearCall, read_bilinear_call
 
 cdef enum:
     # Output elements side by side in one task, so that their tables stay in the first cache.
     BLOCK_ELEMENTS = 1024
     BLOCK_SOURCES = 8192
     BAND_ELEMENTS = 4096
-    DEEP_BLOCK_ELEMENTS = 4096
+    CHANNEL_BLOCK_ELEMENTS = 4096
     # Rows that are written side by side. A processor combines the streamed writes of only a few.
     MOST_ROWS = 4
 
 cdef struct Resize:
     Scratch space
     Image x, out
-    Stretch axes[2]
+    AxisMap slices
+    AxisMap axes[2]
     Sources rows, columns  # each worker fills them into its own copy
     idx depth  # adjacent channels: 1 for planar images
     bint gathers  # lanes run along the row, since the channels would not fill them
@@ -38,13 +39,20 @@ cdef struct Resize:
     const View* program_views
     idx block_pixels, band_rows, bands, planes, pitch, source_pitch
 
-cdef struct Block:
+cdef struct ColumnBlock:
     idx first, pixels, first_source, sources
-    Lanes lanes
+    LaneSources lanes
     real* source_row
     # Where no permutation reaches the sources, the last two rows that were gathered are kept.
     real* kept[2]
     const elem* kept_rows[2]
+
+
+cdef inline idx source_image(const Resize* job, idx n) noexcept nogil:
+    """Each slice of a volume is an image of the batch, and is resized from its nearest slice."""
+    if job.x.depth == job.out.depth == 1:
+        return n
+    return n // job.out.depth * job.x.depth + sources_of(&job.slices, n % job.out.depth)[0]
 
 
 cdef inline int spread_of(const Resize* job, idx widest) noexcept nogil:
@@ -54,9 +62,9 @@ cdef inline int spread_of(const Resize* job, idx widest) noexcept nogil:
     return spread if LANES >= 8 and fits and job.x.pixel_step == job.out.pixel_step == job.depth else 0
 
 
-cdef inline outlined plan_block(const Resize* job, Block* block, idx first) noexcept nogil:
+cdef inline outlined plan_block(const Resize* job, ColumnBlock* block, idx first) noexcept nogil:
     cdef const Sources* columns = &job.columns
-    cdef Lanes* lanes = &block.lanes
+    cdef LaneSources* lanes = &block.lanes
     cdef idx pixels = min(job.block_pixels, job.out.width - first), depth = job.depth, at = 0, x, c, i
     cdef idx widest = 0
     cdef lane base
@@ -89,7 +97,8 @@ cdef inline outlined plan_block(const Resize* job, Block* block, idx first) noex
             lanes.after[i] -= base
 
 
-cdef inline outlined keep_row(const Resize* job, Block* block, const elem* row, int slot) noexcept nogil:
+cdef inline outlined keep_row(const Resize* job, ColumnBlock* block, const elem* row,
+                              int slot) noexcept nogil:
     cdef idx depth = job.depth, step = job.x.pixel_step, x
     cdef const real* source = block.source_row
     if step != depth:
@@ -103,7 +112,8 @@ cdef inline outlined keep_row(const Resize* job, Block* block, const elem* row, 
     block.kept_rows[slot] = row
 
 
-cdef inline void write_gathered(const Resize* job, Block* block, Between to, Blending blends) noexcept nogil:
+cdef inline void write_gathered(const Resize* job, ColumnBlock* block, OutputRows to,
+                                Blending blends) noexcept nogil:
     cdef idx elements = block.pixels * job.depth, first
     cdef idx run = elements if job.out.pixel_step == job.depth else job.depth
     cdef int above = to.above == block.kept_rows[1], below = above if to.below == to.above else 1 - above
@@ -116,31 +126,32 @@ cdef inline void write_gathered(const Resize* job, Block* block, Between to, Ble
         to.out += job.out.pixel_step
 
 
-cdef inline outlined follow_rows(const Resize* job, idx n, idx channel, idx y, idx rows, idx x,
-                                 idx pixels) noexcept nogil:
+cdef inline outlined run_epilogue(const Resize* job, idx n, idx channel, idx y, idx rows, idx x,
+                                  idx pixels) noexcept nogil:
     cdef idx[4] first = [n, channel, y, x]
     cdef idx[4] counts = [1, job.depth, rows, pixels]
     job.program.over_box(job.program, job.program_views, first, counts)
 
 
-cdef inline void write_band(const Resize* job, Block* block, idx plane, idx top, int spread,
+cdef inline void write_band(const Resize* job, ColumnBlock* block, idx plane, idx top, int spread,
                             Blending blends) noexcept nogil:
-    """A `spread` below zero has the lanes along the channels."""
-    cdef idx planes_per_image = job.planes // job.x.batch, bottom = min(top + job.band_rows, job.out.height)
+    """A `spread` below zero means that the lanes run along the channels."""
+    cdef idx planes_per_image = job.planes // job.out.batch, bottom = min(top + job.band_rows, job.out.height)
     cdef idx n = plane // planes_per_image, channel = plane % planes_per_image, y = top, end
-    cdef const elem* source = address(&job.x, n, channel, 0, block.first_source if spread >= 0 else 0)
+    cdef const elem* source = address(&job.x, source_image(job, n), channel, 0, block.first_source
+                                      if spread >= 0 else 0)
     cdef Sources rows = job.rows
     cdef Sources columns = table_of(&job.space, job.axes, 1, block.first)
     cdef idx step = job.x.row_step, elements = block.pixels * job.depth
-    cdef Lanes lanes = block.lanes
-    cdef Between to
+    cdef LaneSources lanes = block.lanes
+    cdef OutputRows to
     to.out, to.row_step = address(&job.out, n, channel, top, block.first), job.out.row_step
     to.stream = job.stream
     if spread == 1 and job.out.height > job.x.height:
         to.above, to.rows = source, bottom - top
         enlarge_band(to, table_of(&job.space, job.axes, 0, top), step, lanes, elements, blends)
         if job.program:
-            follow_rows(job, n, channel, top, to.rows, block.first, block.pixels)
+            run_epilogue(job, n, channel, top, to.rows, block.first, block.pixels)
         return
     while y < bottom:
         end = y + 1
@@ -155,11 +166,11 @@ cdef inline void write_band(const Resize* job, Block* block, idx plane, idx top,
         else:
             blend_pixels(to, columns, block.pixels, job.depth, job.x.pixel_step, job.out.pixel_step, blends)
         if job.program:
-            follow_rows(job, n, channel, y, to.rows, block.first, block.pixels)
+            run_epilogue(job, n, channel, y, to.rows, block.first, block.pixels)
         y, to.out = end, to.out + to.rows * to.row_step
 
 
-cdef inline void write_any_band(const Resize* job, Block* block, idx plane, idx top,
+cdef inline void write_any_band(const Resize* job, ColumnBlock* block, idx plane, idx top,
                                 Blending blends) noexcept nogil:
     if not job.gathers:
         write_band(job, block, plane, top, -1, blends)
@@ -174,7 +185,7 @@ cdef inline void write_any_band(const Resize* job, Block* block, idx plane, idx 
         write_band(job, block, plane, top, 4, blends)
 
 
-cdef inline outlined resize_band(const Resize* job, Block* block, idx plane, idx top) noexcept nogil:
+cdef inline outlined resize_band(const Resize* job, ColumnBlock* block, idx plane, idx top) noexcept nogil:
     if job.blends == EXACT:
         write_any_band(job, block, plane, top, EXACT)
     elif job.blends == SUMMED:
@@ -183,8 +194,8 @@ cdef inline outlined resize_band(const Resize* job, Block* block, idx plane, idx
         write_any_band(job, block, plane, top, NEAREST)
 
 
-cdef inline Block* block_of(const Resize* job, int thread) noexcept nogil:
-    return <Block*>(<real*>scratch_of(&job.space, thread) + 8 * job.pitch + job.source_pitch)
+cdef inline ColumnBlock* block_of(const Resize* job, int thread) noexcept nogil:
+    return <ColumnBlock*>(<real*>scratch_of(&job.space, thread) + 8 * job.pitch + job.source_pitch)
 
 
 cdef inline outlined tables_worker(void* context, idx start, idx stop, int _thread) noexcept nogil:
@@ -201,7 +212,7 @@ cdef inline outlined resize_worker(void* context, idx start, idx stop, int threa
     own.rows, own.columns = table_of(&job.space, job.axes, 0, 0), table_of(&job.space, job.axes, 1, 0)
     cdef real* memory = <real*>scratch_of(&job.space, thread)
     cdef idx pitch = job.pitch, per_block = job.planes * job.bands, task, first
-    cdef Block* block = block_of(job, thread)
+    cdef ColumnBlock* block = block_of(job, thread)
     block.kept[0], block.kept[1], block.lanes.fraction = memory, memory + 2 * pitch, memory + 4 * pitch
     block.lanes.before, block.lanes.after = <lane*>(memory + 5 * pitch), <lane*>(memory + 6 * pitch)
     block.lanes.bases, block.source_row = <lane*>(memory + 7 * pitch), memory + 8 * pitch
@@ -217,19 +228,20 @@ cdef inline outlined resize_worker(void* context, idx start, idx stop, int threa
 cdef inline outlined copy_worker(void* context, idx start, idx stop, int _thread) noexcept nogil:
     """A task is a row. Unlike a blend, this leaves an infinity or a NaN in its own pixel."""
     cdef const Resize* job = <Resize*>context
-    cdef idx per_image = job.planes // job.x.batch, width = job.x.width, task, plane, y, x
+    cdef idx per_image = job.planes // job.out.batch, width = job.x.width, task, plane, n, y, x
     cdef idx pixels = width if job.x.pixel_step == job.out.pixel_step == job.depth else 1
     for task in range(start, stop):
         plane, y = task // job.x.height, task % job.x.height
+        n = source_image(job, plane // per_image)
         for x from 0 <= x < width by pixels:
             memcpy(address(&job.out, plane // per_image, plane % per_image, y, x),
-                   address(&job.x, plane // per_image, plane % per_image, y, x),
+                   address(&job.x, n, plane % per_image, y, x),
                    pixels * job.depth * sizeof(elem))
         if job.program:
-            follow_rows(job, plane // per_image, plane % per_image, y, 1, 0, width)
+            run_epilogue(job, plane // per_image, plane % per_image, y, 1, 0, width)
 
 
-cdef inline idx widest_source_span(const Stretch* axis, idx block_pixels) noexcept nogil:
+cdef inline idx widest_source_span(const AxisMap* axis, idx block_pixels) noexcept nogil:
     """The tables never decrease, so a block's ends bound its sources."""
     cdef idx widest = 0, x, last
     if block_pixels >= axis.size and axis.length <= BLOCK_SOURCES:
@@ -243,7 +255,7 @@ cdef inline idx widest_source_span(const Stretch* axis, idx block_pixels) noexce
 cdef inline void plan_resize(Resize* job, const Call* call, int team) noexcept nogil:
     cdef Image x = job.x, out = job.out
     job.gathers = job.depth < LANES
-    job.block_pixels = max(DEEP_BLOCK_ELEMENTS // job.depth, 1)
+    job.block_pixels = max(CHANNEL_BLOCK_ELEMENTS // job.depth, 1)
     if job.gathers:
         job.block_pixels = clamp(BLOCK_SOURCES * out.width // (x.width * job.depth), 1,
                                  BLOCK_ELEMENTS // job.depth)
@@ -265,28 +277,29 @@ cdef inline void plan_resize(Resize* job, const Call* call, int team) noexcept n
     job.bands = ceil_div(out.height, job.band_rows)
     job.stream = not job.program and worth_streaming(
         call, out.data, size_of(&out),
-        out.batch_step | out.row_step | job.block_pixels * out.pixel_step
+        out.batch_step | out.gap | out.row_step | job.block_pixels * out.pixel_step
         | (out.channel_step if x.planar else 0 if out.pixel_step == job.depth else out.pixel_step))
 
 
 cdef inline outlined bind_resize(const Call* call, Job* job) noexcept nogil:
-    """The views are x and the result. After the two stretches, a number says whether they are planar."""
     cdef Resize* resize = <Resize*>job.arguments
-    cdef bint planar = call.numbers[2 * STRETCH_NUMBERS]
-    cdef Image x = image_of(&call.views[0], planar), out = image_of(&call.views[1], planar)
-    read_stretch(&resize.axes[0], call, 0)
-    read_stretch(&resize.axes[1], call, 1)
+    cdef BilinearCall arguments = read_bilinear_call(call)
+    cdef bint planar = arguments.planar
+    cdef Image x = image_of(arguments.x, planar), out = image_of(arguments.out, planar)
+    resolve_axis(&resize.slices, &arguments.slices)
+    resolve_axis(&resize.axes[0], &arguments.rows)
+    resolve_axis(&resize.axes[1], &arguments.columns)
     resize.x, resize.out, resize.depth = x, out, 1 if planar else x.channels
     resize.blends = NEAREST if resize.axes[1].nearest else EXACT if resize.axes[1].corners else SUMMED
     resize.program, resize.program_views = call.program, call.program_views
-    resize.planes = x.batch * x.channels if planar else x.batch
+    resize.planes = out.batch * out.channels if planar else out.batch
     set_light_work(job, call, size_of(&out) + min(size_of(&x), 4 * size_of(&out)))
     if is_unchanged(&resize.axes[0]) and is_unchanged(&resize.axes[1]):
         add_phase(job, copy_worker, resize.planes * x.height, GRAIN // (x.width * resize.depth))
         return
     plan_resize(resize, call, job.team)
     job.shared_bytes = table_bytes(resize.axes)
-    job.thread_bytes = (8 * resize.pitch + resize.source_pitch) * sizeof(real) + sizeof(Block)
+    job.thread_bytes = (8 * resize.pitch + resize.source_pitch) * sizeof(real) + sizeof(ColumnBlock)
     add_phase(job, tables_worker, table_tasks(resize.axes), 1)
     add_phase(job, resize_worker, ceil_div(out.width, resize.block_pixels) * resize.planes * resize.bands,
               GRAIN // (min(resize.block_pixels, out.width) * resize.depth * resize.band_rows))

@@ -8,7 +8,7 @@ from fastnorm._native.simd.vector cimport (
     vgather_near, vgather_pairs, vget, vload, vsplat, vstore, vwrite)
 
 cdef enum:
-    MOST_TOGETHER = 4
+    MOST_VECTORS = 4
 
 # With align_corners, the docs promise the order of operations. Otherwise each row's two corners are
 # summed first, in the place of the left one.
@@ -16,7 +16,7 @@ cdef enum Blending:
     NEAREST, SUMMED, EXACT
 
 # Adjacent rows of the result, from a block's first pixel on.
-cdef struct Between:
+cdef struct OutputRows:
     const elem* above
     const elem* below
     elem* out
@@ -25,7 +25,7 @@ cdef struct Between:
     bint stream
 
 # Where each element of a block's row has its sources, if the lanes run along the row.
-cdef struct Lanes:
+cdef struct LaneSources:
     lane* bases  # for each vector, where its sources start
     lane* before
     lane* after
@@ -35,9 +35,9 @@ cdef struct Lanes:
     idx adjoining  # so many elements, from the first on, have their two sources side by side
 
 
-cdef inline int together(Blending blends) noexcept nogil:
+cdef inline int vectors_at_once(Blending blends) noexcept nogil:
     """So many vectors' corners fill no more than half the registers."""
-    return REGISTERS // 8 if blends == EXACT else MOST_TOGETHER
+    return REGISTERS // 8 if blends == EXACT else MOST_VECTORS
 
 
 cdef inline void weigh_pair(vec* pair, vec left, vec right, vec fraction, Blending blends) noexcept nogil:
@@ -59,7 +59,7 @@ cdef inline void write_vectors(elem* out, const vec* corners, real weight, int v
         corners += 4
 
 
-cdef inline void write_columns(const Between* to, idx at, const vec* corners, int vectors, idx last_count,
+cdef inline void write_columns(const OutputRows* to, idx at, const vec* corners, int vectors, idx last_count,
                                Blending blends) noexcept nogil:
     cdef elem* out = to.out + at
     cdef idx y = 0
@@ -75,33 +75,34 @@ cdef inline void write_columns(const Between* to, idx at, const vec* corners, in
             return
 
 
-cdef inline void permute_pair(vec* pair, const elem* row, const Lanes* lanes, idx at, int spread,
+cdef inline void permute_pair(vec* pair, const elem* row, const LaneSources* lanes, idx at, int spread,
                               Blending blends) noexcept nogil:
-    cdef vec near[4]
+    cdef vec loaded[4]
     cdef int i
     row += lanes.bases[<size_t>at // LANES]
     for i in range(spread):
-        near[i] = vget(row + i * LANES, lanes.readable if spread == 1 else LANES)
-    pair[0] = vgather_near(<real*>near, lanes.before + at, spread)
+        loaded[i] = vget(row + i * LANES, lanes.readable if spread == 1 else LANES)
+    pair[0] = vgather_near(<real*>loaded, lanes.before + at, spread)
     if blends:
-        weigh_pair(pair, pair[0], vgather_near(<real*>near, lanes.after + at, spread),
+        weigh_pair(pair, pair[0], vgather_near(<real*>loaded, lanes.after + at, spread),
                    vload(lanes.fraction + at), blends)
 
 
-cdef inline void gather_pair(vec* pair, const real* row, const Lanes* lanes, idx at,
+cdef inline void gather_pair(vec* pair, const real* row, const LaneSources* lanes, idx at,
                              Blending blends) noexcept nogil:
     vgather_pairs(row + lanes.bases[<size_t>at // LANES], lanes.before + at, pair, pair + 1)
     weigh_pair(pair, pair[0], pair[1], vload(lanes.fraction + at), blends)
 
 
-cdef inline void permute_corners(vec* corners, const Between* to, const Lanes* lanes, idx at, int spread,
-                                 Blending blends) noexcept nogil:
+cdef inline void permute_corners(vec* corners, const OutputRows* to, const LaneSources* lanes, idx at,
+                                 int spread, Blending blends) noexcept nogil:
     permute_pair(corners, to.above, lanes, at, spread, blends)
     if blends:
         permute_pair(corners + 2, to.below, lanes, at, spread, blends)
 
 
-cdef inline void permute_rows(Between to, Lanes lanes, idx count, int spread, Blending blends) noexcept nogil:
+cdef inline void permute_rows(OutputRows to, LaneSources lanes, idx count, int spread,
+                              Blending blends) noexcept nogil:
     cdef vec corners[4]
     cdef idx at = 0
     cdef real fraction = to.fractions[0] if blends else 0
@@ -120,10 +121,10 @@ cdef inline void permute_rows(Between to, Lanes lanes, idx count, int spread, Bl
         at += LANES
 
 
-cdef inline void enlarge_strip(Between to, Sources rows, idx step, const Lanes* lanes, idx at, int vectors,
-                               idx last_count, Blending blends, bint stream) noexcept nogil:
-    """Down a whole band whose rows are stretched, so that the lower corners become the upper ones."""
-    cdef vec corners[4 * MOST_TOGETHER]
+cdef inline void enlarge_strip(OutputRows to, Sources rows, idx step, const LaneSources* lanes, idx at,
+                               int vectors, idx last_count, Blending blends, bint stream) noexcept nogil:
+    """Goes down a whole band that has more rows than its source, so lower corners become upper ones."""
+    cdef vec corners[4 * MOST_VECTORS]
     cdef elem* out = to.out + at
     cdef idx above = -1, below = -1, sources = rows.after[to.rows - 1] - rows.before[0] + 1, y
     cdef int i
@@ -149,12 +150,12 @@ cdef inline void enlarge_strip(Between to, Sources rows, idx step, const Lanes* 
         out += to.row_step
 
 
-cdef inline void enlarge_band(Between to, Sources rows, idx step, Lanes lanes, idx count,
+cdef inline void enlarge_band(OutputRows to, Sources rows, idx step, LaneSources lanes, idx count,
                               Blending blends) noexcept nogil:
     """`to` has all the band's rows, and the source's first as `above`."""
     cdef idx at = 0, last_count
-    cdef int vectors = together(blends)
-    cdef Lanes whole = lanes
+    cdef int vectors = vectors_at_once(blends)
+    cdef LaneSources whole = lanes
     whole.readable = LANES
     while lanes.readable == LANES and count - at > (vectors - 1) * LANES:
         last_count = count - at - (vectors - 1) * LANES
@@ -170,9 +171,9 @@ cdef inline void enlarge_band(Between to, Sources rows, idx step, Lanes lanes, i
         enlarge_strip(to, rows, step, &lanes, at, 1, count - at, blends, False)
 
 
-cdef inline void gather_row(real* to, idx pitch, const real* row, Lanes lanes, idx count,
+cdef inline void gather_row(real* to, idx pitch, const real* row, LaneSources lanes, idx count,
                             Blending blends) noexcept nogil:
-    """Into scratch: the weighted left corners and, `pitch` further on, the right ones."""
+    """Writes the weighted left corners to scratch and, `pitch` further on, the right ones."""
     cdef const real* source
     cdef vec pair[2]
     cdef idx at
@@ -190,9 +191,9 @@ cdef inline void gather_row(real* to, idx pitch, const real* row, Lanes lanes, i
         vstore(to + at, pair[0])
 
 
-cdef inline void blend_kept(const Between* to, const real* above, const real* below, idx pitch, idx at,
+cdef inline void blend_kept(const OutputRows* to, const real* above, const real* below, idx pitch, idx at,
                             int vectors, idx count, Blending blends) noexcept nogil:
-    cdef vec corners[4 * MOST_TOGETHER]
+    cdef vec corners[4 * MOST_VECTORS]
     cdef int i
     for i in range(vectors):
         corners[4 * i] = vload(above + at + i * LANES)
@@ -202,9 +203,9 @@ cdef inline void blend_kept(const Between* to, const real* above, const real* be
     write_columns(to, at, corners, vectors, count, blends)
 
 
-cdef inline void blend_gathered(Between to, const real* above, const real* below, idx pitch, idx first,
+cdef inline void blend_gathered(OutputRows to, const real* above, const real* below, idx pitch, idx first,
                                 idx count, Blending blends) noexcept nogil:
-    cdef int vectors = together(blends)
+    cdef int vectors = vectors_at_once(blends)
     cdef idx whole = count - count % (vectors * LANES), at
     for at from 0 <= at < whole by vectors * LANES:
         blend_kept(&to, above + first, below + first, pitch, at, vectors, LANES, blends)
@@ -212,9 +213,9 @@ cdef inline void blend_gathered(Between to, const real* above, const real* below
         blend_kept(&to, above + first, below + first, pitch, at, 1, count - at, blends)
 
 
-cdef inline void blend_channels(const Between* to, idx before, idx after, vec fraction, idx at, int vectors,
-                                idx count, Blending blends) noexcept nogil:
-    cdef vec corners[4 * MOST_TOGETHER]
+cdef inline void blend_channels(const OutputRows* to, idx before, idx after, vec fraction, idx at,
+                                int vectors, idx count, Blending blends) noexcept nogil:
+    cdef vec corners[4 * MOST_VECTORS]
     cdef int i
     for i in range(vectors):
         corners[4 * i] = vget(to.above + before + at + i * LANES, count)
@@ -226,10 +227,10 @@ cdef inline void blend_channels(const Between* to, idx before, idx after, vec fr
     write_columns(to, at, corners, vectors, count, blends)
 
 
-cdef inline void blend_pixels(Between to, Sources columns, idx pixels, idx channels, idx source_step,
+cdef inline void blend_pixels(OutputRows to, Sources columns, idx pixels, idx channels, idx source_step,
                               idx out_step, Blending blends) noexcept nogil:
-    """With the lanes along the channels."""
-    cdef int vectors = together(blends)
+    """The lanes run along the channels."""
+    cdef int vectors = vectors_at_once(blends)
     cdef idx whole = channels - channels % (vectors * LANES), x, before, after, at
     cdef vec fraction
     for x in range(pixels):

@@ -1,15 +1,12 @@
 # Which inputs each output of a resize lies between, along one axis.
 
 from fastnorm._native.common.counting cimport ceil_div
-from fastnorm._native.simd.vector cimport idx, real
 from fastnorm._native.runtime.job cimport Call, Job, Scratch, add_phase, outlined
-
-cdef enum:
-    STRETCH_NUMBERS = 8
-    STRETCH_REALS = 4
+from fastnorm._native.simd.vector cimport idx, real
+from fastnorm.executor.signatures.resize cimport CoordinateRule, SourcesCall, read_sources_call
 
 # Output i lies at the coordinate (i + offset) * step / divisor - offset + shift.
-cdef struct Stretch:
+cdef struct AxisMap:
     idx length, size
     double step, divisor, offset, shift
     # Nearest adds `nudge` to the coordinate, and rounds that up or down.
@@ -24,19 +21,16 @@ cdef struct Sources:
     real* fraction  # the weight of `after`; null for nearest
 
 
-cdef inline outlined read_stretch(Stretch* to, const Call* call, int axis) noexcept nogil:
-    """The numbers and reals are those of fastnorm.launch.resize.axes.Stretch."""
-    cdef const idx* numbers = call.numbers + axis * STRETCH_NUMBERS
-    cdef const double* reals = call.reals + axis * STRETCH_REALS
-    cdef double length = numbers[0], size = numbers[1], scale = reals[0]
-    cdef bint divides = numbers[2], corners = numbers[3], symmetric = numbers[4], lone_is_first = numbers[5]
-    to[0] = Stretch(numbers[0], numbers[1], 1, 1, reals[1], reals[2], numbers[6], numbers[7], reals[3], 1,
-                    corners)
+cdef inline outlined resolve_axis(AxisMap* to, const CoordinateRule* rule) noexcept nogil:
+    cdef double length = rule.length, size = rule.size, scale = rule.scale
+    cdef bint divides = rule.divides, corners = rule.corners
+    to[0] = AxisMap(rule.length, rule.size, 1, 1, rule.offset, rule.shift, rule.nearest, rule.rounds_up,
+                    rule.nudge, 1, corners)
     if divides:
         to.divisor = scale if scale else size / length
     if to.divisor == 1 if divides else length == size:
         to.offset = to.shift = 0
-    elif size == 1 and (corners or lone_is_first):
+    elif size == 1 and (corners or rule.lone_is_first):
         to.step = to.offset = 0
     elif corners and divides:
         to.step, to.divisor = length - 1, size - 1
@@ -44,23 +38,24 @@ cdef inline outlined read_stretch(Stretch* to, const Call* call, int axis) noexc
         to.step = (length - 1) / (size - 1)
     elif not divides:
         to.step = 1 / scale if scale else length / size
-    elif symmetric:
+    elif rule.symmetric:
         # Measured from the middle, a coordinate that lies on a pixel comes out exact.
         to.offset, to.shift = (1 - size) / 2, (length - size) / 2
     to.shrinkage = (1 / scale if scale else length / size) if divides else to.step
 
 
-cdef inline double coordinate(const Stretch* axis, idx output) noexcept nogil:
+cdef inline double coordinate(const AxisMap* axis, idx output) noexcept nogil:
     return (output + axis.offset) * axis.step / axis.divisor - axis.offset + axis.shift
 
 
-cdef inline bint is_unchanged(const Stretch* axis) noexcept nogil:
+cdef inline bint is_unchanged(const AxisMap* axis) noexcept nogil:
     return axis.length == axis.size and (axis.step == axis.divisor or axis.length == 1)
 
 
-cdef inline outlined fill_sources(Sources to, const Stretch* stretch, idx first, idx count) noexcept nogil:
-    """Those of the outputs from `first` on, at the start of `to`."""
-    cdef Stretch axis = stretch[0]
+cdef inline outlined fill_sources(Sources to, const AxisMap* shared_axis, idx first,
+                                  idx count) noexcept nogil:
+    """Writes the sources of the outputs from `first` on to the start of `to`."""
+    cdef AxisMap axis = shared_axis[0]
     cdef float offset = axis.offset, step = axis.step, divisor = axis.divisor, shift = axis.shift
     cdef float nudge = axis.nudge, zero = 0, rough
     cdef double place, last = axis.length - 1
@@ -83,26 +78,26 @@ cdef inline outlined fill_sources(Sources to, const Stretch* stretch, idx first,
             to.before[i], to.after[i], to.fraction[i] = index, min(index + 1, axis.length - 1), place - index
 
 
-cdef inline (idx, idx) sources_of(const Stretch* axis, idx output) noexcept nogil:
+cdef inline (idx, idx) sources_of(const AxisMap* axis, idx output) noexcept nogil:
     cdef idx before, after
     cdef real fraction
     fill_sources(Sources(&before, &after, &fraction), axis, output, 1)
     return before, after
 
 
-cdef inline idx table_bytes(const Stretch* axes) noexcept nogil:
+cdef inline idx table_bytes(const AxisMap* axes) noexcept nogil:
     return (axes[0].size + axes[1].size) * (2 * sizeof(idx) + sizeof(real))
 
 
-cdef inline Sources table_of(const Scratch* space, const Stretch* axes, int axis, idx first) noexcept nogil:
-    """In shared scratch, from the output `first` on."""
+cdef inline Sources table_of(const Scratch* space, const AxisMap* axes, int axis, idx first) noexcept nogil:
+    """Returns an axis's table in shared scratch, from the output `first` on."""
     cdef idx total = axes[0].size + axes[1].size, at = first + axis * axes[0].size
     cdef idx* indices = <idx*>space.shared
     cdef real* fractions = NULL if axes[axis].nearest else <real*>(indices + 2 * total) + at
     return Sources(indices + at, indices + total + at, fractions)
 
 
-cdef inline void fill_tables(const Scratch* space, const Stretch* axes, idx start, idx stop,
+cdef inline void fill_tables(const Scratch* space, const AxisMap* axes, idx start, idx stop,
                              idx tasks) noexcept nogil:
     cdef idx first
     cdef int axis
@@ -112,24 +107,25 @@ cdef inline void fill_tables(const Scratch* space, const Stretch* axes, idx star
                      axes[axis].size * stop // tasks - first)
 
 
-cdef inline idx table_tasks(const Stretch* axes) noexcept nogil:
+cdef inline idx table_tasks(const AxisMap* axes) noexcept nogil:
     return ceil_div(axes[0].size + axes[1].size, 512)
 
 
-cdef struct Listing:
+cdef struct SourceListing:
     Scratch space
-    Stretch axis
+    AxisMap axis
     Sources to
 
 
 cdef inline outlined list_worker(void* context, idx _start, idx _stop, int _thread) noexcept nogil:
-    cdef const Listing* job = <Listing*>context
+    cdef const SourceListing* job = <SourceListing*>context
     fill_sources(job.to, &job.axis, 0, job.axis.size)
 
 
 cdef inline outlined bind_sources(const Call* call, Job* job) noexcept nogil:
-    """Writes one axis's table to three dense arrays."""
-    cdef Listing* listing = <Listing*>job.arguments
-    read_stretch(&listing.axis, call, 0)
-    listing.to = Sources(<idx*>call.views[0].data, <idx*>call.views[1].data, <real*>call.views[2].data)
+    cdef SourceListing* listing = <SourceListing*>job.arguments
+    cdef SourcesCall arguments = read_sources_call(call)
+    resolve_axis(&listing.axis, &arguments.axis)
+    listing.to = Sources(<idx*>arguments.before.data, <idx*>arguments.after.data,
+                         <real*>arguments.fractions.data)
     add_phase(job, list_worker, 1, 1)

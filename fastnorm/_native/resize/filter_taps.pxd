@@ -5,10 +5,10 @@
 from libc.math cimport M_PI, NAN, ceil, cos, fabs, floor, sin
 
 from fastnorm._native.common.counting cimport clamp, round_up
-from fastnorm._native.resize.coordinates cimport (
-    STRETCH_NUMBERS, STRETCH_REALS, Stretch, coordinate, is_unchanged, read_stretch, sources_of)
-from fastnorm._native.simd.vector cimport IS_DOUBLE, idx, real
+from fastnorm._native.resize.coordinates cimport AxisMap, coordinate, is_unchanged, resolve_axis, sources_of
 from fastnorm._native.runtime.job cimport Call, Job, Scratch, View, add_phase, outlined
+from fastnorm._native.simd.vector cimport IS_DOUBLE, idx, real
+from fastnorm.executor.signatures.resize cimport CoordinateRule, Filter, TapsCall, read_taps_call
 
 # A filter's radius.
 cdef enum:
@@ -16,10 +16,10 @@ cdef enum:
     CUBIC = 2
     LANCZOS = 3
 
-cdef struct Filter:
-    Stretch axis
+cdef struct AxisFilter:
+    AxisMap axis
     int radius
-    bint picks  # each output is one input
+    bint copies  # each output is one input
     bint excludes  # taps beyond the ends are dropped; otherwise they repeat the ends
     double cubic, width
     idx pitch  # of the weights
@@ -30,9 +30,9 @@ cdef struct Taps:
     real* weights
 
 
-cdef inline idx span_of(const Filter* kind, idx results, bint backward) noexcept nogil:
+cdef inline idx span_of(const AxisFilter* kind, idx results, bint backward) noexcept nogil:
     """No more than so many sources lie under adjacent results."""
-    cdef const Stretch* axis = &kind.axis
+    cdef const AxisMap* axis = &kind.axis
     cdef double step = axis.step / axis.divisor, reach = 2 * kind.radius * kind.width, outside
     if is_unchanged(axis):
         return results
@@ -43,25 +43,24 @@ cdef inline idx span_of(const Filter* kind, idx results, bint backward) noexcept
     return <idx>min(<double>axis.size, (results - 1 + reach + outside) / step + 2 + (axis.size >> 20))
 
 
-cdef inline outlined read_filter(Filter* to, const Call* call, int axis, int axes) noexcept nogil:
-    """After all the stretches come the numbers and reals of fastnorm.launch.resize.axes.Filter."""
-    cdef const idx* numbers = call.numbers + axes * STRETCH_NUMBERS
-    read_stretch(&to.axis, call, axis)
-    to.radius, to.excludes, to.cubic = numbers[0], numbers[2], call.reals[axes * STRETCH_REALS]
-    to.picks = to.axis.nearest or is_unchanged(&to.axis)
-    to.width = max(1.0, to.axis.shrinkage) if numbers[1] and not to.picks else 1.0
-    to.pitch = 1 if to.picks else span_of(to, 1, False)
+cdef inline outlined resolve_filter(AxisFilter* to, const CoordinateRule* axis,
+                                    const Filter* kind) noexcept nogil:
+    resolve_axis(&to.axis, axis)
+    to.radius, to.excludes, to.cubic = kind.radius, kind.excludes, kind.cubic
+    to.copies = to.axis.nearest or is_unchanged(&to.axis)
+    to.width = max(1.0, to.axis.shrinkage) if kind.antialias and not to.copies else 1.0
+    to.pitch = 1 if to.copies else span_of(to, 1, False)
     to.places = 23
 
 
-cdef inline void fit_int16(Filter* kind) noexcept nogil:
+cdef inline void fit_int16(AxisFilter* kind) noexcept nogil:
     """No weight reaches 2 / width. With 22 places, a sum of bytes still fits an int32."""
     kind.places = 14
     while kind.places < 22 and 2 << (kind.places - 14) <= kind.width:
         kind.places += 1
 
 
-cdef inline double polynomial(const Filter* kind, double distance) noexcept nogil:
+cdef inline double polynomial(const AxisFilter* kind, double distance) noexcept nogil:
     cdef double a = kind.cubic
     if kind.radius == LINEAR:
         return max(1 - distance, 0.0)
@@ -71,7 +70,7 @@ cdef inline double polynomial(const Filter* kind, double distance) noexcept nogi
 
 
 cdef inline void normalize(real* weights, idx count, int places) noexcept nogil:
-    """In float32 they are so rounded that their sum is exactly 1 in any order."""
+    """In float32 the weights are so rounded that their sum is exactly 1 in any order."""
     cdef double shifter = 0 if IS_DOUBLE else <long long>3 << (51 - places)
     cdef double total = 0, running = 0, before = 0, after
     cdef idx tap
@@ -84,18 +83,18 @@ cdef inline void normalize(real* weights, idx count, int places) noexcept nogil:
         weights[tap], before = after - before, after
 
 
-cdef inline outlined fill_taps(Taps* table, real* weights, const Filter* shared, idx start,
+cdef inline outlined fill_taps(Taps* table, real* weights, const AxisFilter* shared, idx start,
                                idx stop) noexcept nogil:
-    cdef Filter kind = shared[0]
+    cdef AxisFilter kind = shared[0]
     cdef double reach = kind.radius * kind.width, unit = 1 / kind.width, centre, place, weight
-    # Lanczos's sines come from turning an angle tap by tap.
-    cdef double turn_sine = sin(M_PI / 3 * unit), turn_cosine = cos(M_PI / 3 * unit), sine = 0, cosine = 0
+    # Lanczos's sines come from rotating an angle tap by tap.
+    cdef double step_sine = sin(M_PI / 3 * unit), step_cosine = cos(M_PI / 3 * unit), sine = 0, cosine = 0
     cdef idx last = kind.axis.length - 1, i, low, high, tap, first
     cdef double known_place = NAN
     cdef real* own
     for i in range(start, stop):
         own = weights + i * kind.pitch
-        if kind.picks:
+        if kind.copies:
             table[i], own[0] = Taps(sources_of(&kind.axis, i)[0] if kind.axis.nearest else i, 1, own), 1
             continue
         centre = coordinate(&kind.axis, i)
@@ -120,8 +119,8 @@ cdef inline outlined fill_taps(Taps* table, real* weights, const Filter* shared,
                 weight = 1
                 if fabs(place) > 1e-6:
                     weight = 3 * sine * sine * (3 - 4 * sine * sine) / (M_PI * M_PI * place * place)
-                sine, cosine = (sine * turn_cosine + cosine * turn_sine,
-                                cosine * turn_cosine - sine * turn_sine)
+                sine, cosine = (sine * step_cosine + cosine * step_sine,
+                                cosine * step_cosine - sine * step_sine)
             else:
                 weight = polynomial(&kind, fabs(place))
             if tap == low or 0 < tap <= last:
@@ -132,7 +131,7 @@ cdef inline outlined fill_taps(Taps* table, real* weights, const Filter* shared,
 
 
 cdef inline outlined transpose_taps(Taps* to, real* weights, const Taps* table,
-                                    const Stretch* axis) noexcept nogil:
+                                    const AxisMap* axis) noexcept nogil:
     cdef idx first = 0, stop = 0, source, i
     for source in range(axis.length):
         while first < axis.size and table[first].first + table[first].count <= source:
@@ -145,33 +144,32 @@ cdef inline outlined transpose_taps(Taps* to, real* weights, const Taps* table,
         weights += stop - first
 
 
-cdef inline idx taps_bytes(const Filter* kind, idx results) noexcept nogil:
-    """Of a table and the weights that follow it."""
+cdef inline idx taps_bytes(const AxisFilter* kind, idx results) noexcept nogil:
+    """Returns the size of a table and of the weights that come after it."""
     return round_up(results * sizeof(Taps) + kind.axis.size * kind.pitch * sizeof(real), 64)
 
 
 cdef struct TapListing:
     Scratch space
-    Filter kind
-    const View* views
+    AxisFilter kind
+    TapsCall call
 
 
 cdef inline outlined list_taps(void* context, idx _start, idx _stop, int _thread) noexcept nogil:
     cdef const TapListing* job = <TapListing*>context
-    cdef const View* weights = &job.views[2]
+    cdef const View* weights = job.call.weights
     cdef Taps* table = <Taps*>job.space.shared
     cdef idx size = job.kind.axis.size, i, tap
     fill_taps(table, <real*>(table + size), &job.kind, 0, size)
     for i in range(size):
-        (<idx*>job.views[0].data)[i], (<idx*>job.views[1].data)[i] = table[i].first, table[i].count
+        (<idx*>job.call.firsts.data)[i], (<idx*>job.call.counts.data)[i] = table[i].first, table[i].count
         for tap in range(table[i].count if weights.data else 0):
             (<real*>weights.data)[i * weights.steps[0] + tap] = table[i].weights[tap]
 
 
 cdef inline outlined bind_taps(const Call* call, Job* job) noexcept nogil:
-    """Writes one axis's firsts, its counts and, unless that view is left out, its weights."""
     cdef TapListing* listing = <TapListing*>job.arguments
-    read_filter(&listing.kind, call, 0, 1)
-    listing.views = call.views
+    listing.call = read_taps_call(call)
+    resolve_filter(&listing.kind, &listing.call.axis, &listing.call.filter)
     job.shared_bytes = taps_bytes(&listing.kind, listing.kind.axis.size)
     add_phase(job, list_taps, 1, 1)

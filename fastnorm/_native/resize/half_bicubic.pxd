@@ -6,24 +6,24 @@
 from libc.string cimport memcpy
 
 from fastnorm._native.common.counting cimport clamp, round_up
-from fastnorm._native.resize.horizontal cimport Across
-from fastnorm._native.resize.tasks cimport MARGIN, Band
+from fastnorm._native.resize.bands cimport MARGIN, ResizeBand
+from fastnorm._native.resize.filter_taps cimport CUBIC, AxisFilter, Taps
+from fastnorm._native.resize.horizontal cimport RowFilter
 from fastnorm._native.resize.horizontal_bytes cimport block_bytes
 from fastnorm._native.resize.vertical_bytes cimport write_byte_row
-from fastnorm._native.resize.filter_taps cimport CUBIC, Filter, Taps
+from fastnorm._native.runtime.job cimport outlined
 from fastnorm._native.simd.bits cimport vint, vxor
 from fastnorm._native.simd.pixels cimport (
     vevery_other_byte, vjoin_shares, vnarrow_shorts, vorder_bytes, vorder_words, vspline)
 from fastnorm._native.simd.vector cimport idx, prefetch_far, real, vec, vload, vstore, vzero
-from fastnorm._native.runtime.job cimport outlined
 
 cdef enum:
-    SPLINE_TAPS = 8
+    BICUBIC_TAPS = 8
     # Rows of pairs: four that are filtered, and room for them as eight plain ones.
-    SPLINE_ROWS = 8
+    BICUBIC_ROWS = 8
 
 
-cdef inline bint is_halved_by_splines(const Filter* kind) noexcept nogil:
+cdef inline bint is_bicubic_halving(const AxisFilter* kind) noexcept nogil:
     return kind.radius == CUBIC and kind.width == 2 and kind.axis.length == 2 * kind.axis.size >= MARGIN
 
 
@@ -31,17 +31,17 @@ cdef inline idx pairs_pitch(idx samples) noexcept nogil:
     return round_up(2 * samples, MARGIN) + 3 * MARGIN
 
 
-cdef inline vec other_sign(vec bytes) noexcept nogil:
+cdef inline vec flip_signs(vec bytes) noexcept nogil:
     return vxor(bytes, vint(-0x7f7f7f80))
 
 
-cdef inline void pair_pixels(const Band* band, char* to, const char* row, idx first,
+cdef inline void pair_pixels(const ResizeBand* band, char* to, const char* row, idx first,
                              idx count) noexcept nogil:
-    """The samples from `first` on, as far as the row has them."""
+    """Pairs the samples from `first` on, as far as the row has them."""
     cdef vec spreading = vload(<const real*>band.bytes.spreading)
     cdef vec closing = vload(<const real*>band.bytes.closing)
     cdef vec pairing = vload(<const real*>band.bytes.pairing), samples, last
-    cdef idx block = block_bytes(&band.bytes), rest = band.across.samples - first, at
+    cdef idx block = block_bytes(&band.bytes), rest = band.horizontal.samples - first, at
     cdef bint has_gaps = block < <idx>sizeof(vec)
     for at from 0 <= at < min(count, rest) by block:
         if at + <idx>sizeof(vec) <= rest:
@@ -54,7 +54,7 @@ cdef inline void pair_pixels(const Band* band, char* to, const char* row, idx fi
             samples = vorder_words(vorder_bytes(vorder_words(samples, spreading), pairing), closing)
         else:
             samples = vorder_bytes(samples, pairing)
-        vstore(<real*>(to + at), other_sign(samples))
+        vstore(<real*>(to + at), flip_signs(samples))
 
 
 cdef inline vec along_row(const char* pairs, idx step) noexcept nogil:
@@ -65,33 +65,34 @@ cdef inline vec along_row(const char* pairs, idx step) noexcept nogil:
     return vspline(taps)
 
 
-cdef inline void filter_end(const Band* band, char* to, const char* row, Taps taps) noexcept nogil:
-    """A pixel whose window is cut short."""
-    cdef const Across* across = &band.across
-    cdef int weights[SPLINE_TAPS]
+cdef inline void filter_end(const ResizeBand* band, char* to, const char* row, Taps taps) noexcept nogil:
+    """Filters a pixel whose window is cut short."""
+    cdef const RowFilter* horizontal = &band.horizontal
+    cdef int weights[BICUBIC_TAPS]
     cdef int shift = band.bytes.shift, total
     cdef idx channel, tap
     for tap in range(taps.count):
         weights[tap] = <int>(taps.weights[tap] * (1 << shift))
-    row += taps.first * across.channels + across.first_channel
-    for channel in range(across.channels):
+    row += taps.first * horizontal.channels + horizontal.first_channel
+    for channel in range(horizontal.channels):
         total = 1 << (shift - 1)
         for tap in range(taps.count):
-            total += weights[tap] * <unsigned char>row[tap * across.channels + channel * across.channel_step]
+            total += weights[tap] * <unsigned char>row[tap * horizontal.channels + channel
+                                                       * horizontal.channel_step]
         to[2 * channel] = clamp(total >> shift, 0, 255) - 128
 
 
-cdef inline outlined filter_two_rows(const Band* band, char* to, char* spare, idx pitch,
+cdef inline outlined filter_two_rows(const ResizeBand* band, char* to, char* spare, idx pitch,
                                      idx top) noexcept nogil:
-    cdef const Taps* columns = band.across.columns
-    cdef idx pixels = band.across.pixels, step = 2 * band.across.channels, at, x
-    cdef idx start = 0 if columns.count == SPLINE_TAPS else 2, stop = pixels
+    cdef const Taps* columns = band.horizontal.columns
+    cdef idx pixels = band.horizontal.pixels, step = 2 * band.horizontal.channels, at, x
+    cdef idx start = 0 if columns.count == BICUBIC_TAPS else 2, stop = pixels
     cdef const char* rows[2]
     cdef int i
-    while stop and columns[stop - 1].count < SPLINE_TAPS:
+    while stop and columns[stop - 1].count < BICUBIC_TAPS:
         stop -= 1
     for i in range(2):
-        rows[i] = band.source + clamp(top + i, 0, band.down.axis.length - 1) * band.row_bytes
+        rows[i] = band.source + clamp(top + i, 0, band.vertical.axis.length - 1) * band.row_bytes
         if start < stop:
             pair_pixels(band, spare + i * pitch + start * step, rows[i], columns[start].first * step // 2,
                         (stop - start + 3) * step)
@@ -110,10 +111,10 @@ cdef inline outlined filter_two_rows(const Band* band, char* to, char* spare, id
 
 
 cdef inline vec plain_bytes(vec low, vec high, bint odd) noexcept nogil:
-    return other_sign(vnarrow_shorts(vevery_other_byte(low, odd), vevery_other_byte(high, odd)))
+    return flip_signs(vnarrow_shorts(vevery_other_byte(low, odd), vevery_other_byte(high, odd)))
 
 
-cdef inline void sum_pairs_down(char* out, char** ring, idx count) noexcept nogil:
+cdef inline void sum_pairs_vertically(char* out, char** ring, idx count) noexcept nogil:
     cdef vec taps[8]
     cdef vec result, last
     cdef idx whole = sizeof(vec), at
@@ -129,10 +130,10 @@ cdef inline void sum_pairs_down(char* out, char** ring, idx count) noexcept nogi
             memcpy(out + at, &last, count - at)
 
 
-cdef inline void sum_end_down(const Band* band, char* out, char** ring, char* spare, idx pitch, Taps taps,
-                              idx top) noexcept nogil:
-    """A row whose window is cut short. The ring starts with the row `top`."""
-    cdef idx count = band.across.pixels * band.across.channels, tap, row, at
+cdef inline void sum_end_vertically(const ResizeBand* band, char* out, char** ring, char* spare, idx pitch,
+                                    Taps taps, idx top) noexcept nogil:
+    """Sums a row whose window is cut short. The ring starts with the row `top`."""
+    cdef idx count = band.horizontal.pixels * band.horizontal.channels, tap, row, at
     cdef const char* pairs
     for tap in range(taps.count):
         row, band.window[tap] = taps.first + tap - top, spare + tap * pitch // 2
@@ -140,21 +141,21 @@ cdef inline void sum_end_down(const Band* band, char* out, char** ring, char* sp
             pairs = ring[row // 2] + 2 * at
             vstore(<real*>(band.window[tap] + at),
                    plain_bytes(vload(<const real*>pairs), vload(<const real*>(pairs + sizeof(vec))), row % 2))
-    write_byte_row(out, band.window, taps, count, band.down)
+    write_byte_row(out, band.window, taps, count, band.vertical)
 
 
-cdef inline outlined halve_by_splines(const Band* band, idx first_row) noexcept nogil:
-    cdef idx count = band.across.pixels * band.across.channels, pitch = pairs_pitch(count), y, top
-    cdef char* spare = <char*>band.across.ring + 4 * pitch
+cdef inline outlined halve_bicubic_band(const ResizeBand* band, idx first_row) noexcept nogil:
+    cdef idx count = band.horizontal.pixels * band.horizontal.channels, pitch = pairs_pitch(count), y, top
+    cdef char* spare = <char*>band.horizontal.ring + 4 * pitch
     cdef char* ring[4]
     cdef int i
     for i in range(4):
-        ring[i] = <char*>band.across.ring + i * pitch
+        ring[i] = <char*>band.horizontal.ring + i * pitch
     for y in range(-3, band.rows):
         ring[0], ring[1], ring[2], ring[3] = ring[1], ring[2], ring[3], ring[0]
         top = 2 * (first_row + y) - 3
         filter_two_rows(band, ring[3], spare, pitch, top + 6)
-        if y >= 0 and band.taps[y].count == SPLINE_TAPS:
-            sum_pairs_down(band.out + y * band.out_row_bytes, ring, count)
+        if y >= 0 and band.taps[y].count == BICUBIC_TAPS:
+            sum_pairs_vertically(band.out + y * band.out_row_bytes, ring, count)
         elif y >= 0:
-            sum_end_down(band, band.out + y * band.out_row_bytes, ring, spare, pitch, band.taps[y], top)
+            sum_end_vertically(band, band.out + y * band.out_row_bytes, ring, spare, pitch, band.taps[y], top)

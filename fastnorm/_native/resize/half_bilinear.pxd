@@ -5,16 +5,16 @@
 
 from libc.string cimport memcpy
 
-from fastnorm._native.resize.horizontal cimport Across
-from fastnorm._native.resize.tasks cimport MARGIN, Band, sum_source_rows
-from fastnorm._native.resize.horizontal_bytes cimport Bytes, block_bytes
-from fastnorm._native.resize.filter_taps cimport LINEAR, Filter, Taps
+from fastnorm._native.resize.bands cimport MARGIN, ResizeBand, sum_source_rows
+from fastnorm._native.resize.filter_taps cimport LINEAR, AxisFilter, Taps
+from fastnorm._native.resize.horizontal cimport RowFilter
+from fastnorm._native.resize.horizontal_bytes cimport ByteFilter, block_bytes
+from fastnorm._native.runtime.job cimport outlined
 from fastnorm._native.simd.pixels cimport vaverage_bytes, vnarrow_shorts, vorder_bytes, vorder_words, vtent
 from fastnorm._native.simd.vector cimport LANES, idx, prefetch_far, real, vec, vload, vstore
-from fastnorm._native.runtime.job cimport outlined
 
 
-cdef inline bint is_halved(const Filter* kind) noexcept nogil:
+cdef inline bint is_linear_halving(const AxisFilter* kind) noexcept nogil:
     return kind.radius == LINEAR and kind.width == 2 and kind.axis.length == 2 * kind.axis.size >= MARGIN
 
 
@@ -37,17 +37,18 @@ cdef inline void average_rows(char* to, const char* top, idx step, idx count) no
         at, following = min(following, count - whole), following + whole
 
 
-cdef inline void halve_row(const Bytes* job, const Across* across, char* to, const char* source,
+cdef inline void halve_row(const ByteFilter* job, const RowFilter* horizontal, char* to, const char* source,
                            bint reorders) noexcept nogil:
     """`source` is the pixel before the first that is halved."""
     cdef vec spreading = vload(<const real*>job.spreading), pairing = vload(<const real*>job.pairing)
     cdef vec closing = vload(<const real*>job.closing), packing = vload(<const real*>job.packing)
     cdef vec result, last
     cdef vec pairs[4]
-    cdef idx block = block_bytes(job), pair = 2 * across.pixel_step, count = across.pixels * across.channels
+    cdef idx block = block_bytes(job), pair = 2 * horizontal.pixel_step
+    cdef idx count = horizontal.pixels * horizontal.channels
     cdef idx made = job.made * LANES // 4, at
     cdef int i
-    if across.mirrored:
+    if horizontal.mirrored:
         source, block, pair = source + 1 - block, -block, -pair
     for at from 0 <= at < count by made:
         for i in range(4):
@@ -64,23 +65,25 @@ cdef inline void halve_row(const Bytes* job, const Across* across, char* to, con
         source += 2 * block
 
 
-cdef inline void halve_end(const Across* across, char* to, const char* row, Taps taps) noexcept nogil:
+cdef inline void halve_end(const RowFilter* horizontal, char* to, const char* row, Taps taps) noexcept nogil:
     """A pixel at the end of a row has three taps."""
-    cdef idx direction = -1 if across.mirrored else 1, channel, tap, sample
+    cdef idx direction = -1 if horizontal.mirrored else 1, channel, tap, sample
     cdef real total
-    for channel in range(across.channels):
+    for channel in range(horizontal.channels):
         total = 0.25
-        sample = taps.first * across.pixel_step + across.first_channel + channel * across.channel_step
+        sample = (taps.first * horizontal.pixel_step + horizontal.first_channel + channel
+                  * horizontal.channel_step)
         for tap in range(3):
-            total += taps.weights[tap] * <unsigned char>row[direction * (sample + tap * across.pixel_step)]
+            total += taps.weights[tap] * <unsigned char>row[direction
+                                                            * (sample + tap * horizontal.pixel_step)]
         to[channel] = <unsigned char>total
 
 
-cdef inline outlined halve_band(const Band* band) noexcept nogil:
-    cdef const Across* across = &band.across
-    cdef const Taps* first = across.columns
-    cdef const Taps* last = first + across.pixels - 1
-    cdef idx before = (first.first if first.first else -1) * across.pixel_step, lowest = band.lowest, y
+cdef inline outlined halve_band(const ResizeBand* band) noexcept nogil:
+    cdef const RowFilter* horizontal = &band.horizontal
+    cdef const Taps* first = horizontal.columns
+    cdef const Taps* last = first + horizontal.pixels - 1
+    cdef idx before = (first.first if first.first else -1) * horizontal.pixel_step, lowest = band.lowest, y
     cdef const char* top
     cdef char* middle
     cdef char* out
@@ -91,13 +94,14 @@ cdef inline outlined halve_band(const Band* band) noexcept nogil:
         if band.taps[y].count == 4:
             average_rows(middle, top, band.row_bytes, band.source_bytes)
         else:
-            sum_source_rows(band, middle, across.slices, band.taps[y])
+            sum_source_rows(band, middle, horizontal.slices, band.taps[y])
         middle -= lowest
-        if across.mirrored or band.bytes.made < 16:
-            halve_row(&band.bytes, across, out, middle + (-before if across.mirrored else before), True)
+        if horizontal.mirrored or band.bytes.made < 16:
+            halve_row(&band.bytes, horizontal, out, middle + (-before if horizontal.mirrored else before),
+                      True)
         else:
-            halve_row(&band.bytes, across, out, middle + before, False)
+            halve_row(&band.bytes, horizontal, out, middle + before, False)
         if first.count == 3:
-            halve_end(across, out, middle, first[0])
+            halve_end(horizontal, out, middle, first[0])
         if last.count == 3:
-            halve_end(across, out + (across.pixels - 1) * across.channels, middle, last[0])
+            halve_end(horizontal, out + (horizontal.pixels - 1) * horizontal.channels, middle, last[0])

@@ -1,22 +1,22 @@
-# Halving the width of one channel of floats or uint16 by any filter, with the bits of horizontal_permuted.pxd.
+# Halving the width of one channel of floats or uint16, with the bits of horizontal_permuted.pxd.
 #
 # All whole windows have the same weights, and each pair of lanes holds a pair of taps. So a row that
-# has been summed down goes straight to the result.
+# has been summed vertically goes straight to the result.
 
+from fastnorm._native.resize.bands cimport MARGIN, ResizeBand, sum_source_rows
+from fastnorm._native.resize.filter_taps cimport AxisFilter, Taps
 from fastnorm._native.resize.horizontal cimport clipped, is_integer
-from fastnorm._native.resize.tasks cimport MARGIN, Band, sum_source_rows
-from fastnorm._native.resize.filter_taps cimport Filter, Taps
+from fastnorm._native.runtime.job cimport outlined
 from fastnorm._native.simd.pixels cimport vhalf_word, vput_samples
 from fastnorm._native.simd.vector cimport (
     IS_DOUBLE, LANES, elem, idx, prefetch_far, real, vec, vevens, vfma, vload, vload_strided, vpartners,
     vsplat, vwrite)
-from fastnorm._native.runtime.job cimport outlined
 
 cdef enum:
     MOST_PAIRS = 6  # Lanczos's
 
 
-cdef inline bint has_even_windows(const Filter* kind) noexcept nogil:
+cdef inline bint has_even_windows(const AxisFilter* kind) noexcept nogil:
     return (kind.width == 2 and kind.axis.length == 2 * kind.axis.size >= MARGIN and kind.axis.shift == 0
             and kind.axis.offset == 0.5 and kind.axis.step == 2 * kind.axis.divisor)
 
@@ -65,10 +65,10 @@ cdef inline outlined halve_grey_end(char* out, const char* row, Taps taps, idx x
     put_sums(out, x, even + odd, 1, shorts, False)
 
 
-cdef inline outlined halve_grey_band(const Band* band, idx radius) noexcept nogil:
-    cdef const Taps* columns = band.across.columns
-    cdef idx pixels = band.across.pixels, start = 0, stop = pixels, y, x
-    cdef bint shorts = not IS_DOUBLE and is_integer(&band.across)
+cdef inline outlined halve_grey_band(const ResizeBand* band, idx radius) noexcept nogil:
+    cdef const Taps* columns = band.horizontal.columns
+    cdef idx pixels = band.horizontal.pixels, start = 0, stop = pixels, y, x
+    cdef bint shorts = not IS_DOUBLE and is_integer(&band.horizontal)
     cdef const char* row = band.middle - band.lowest
     cdef const char* window
     cdef char* out
@@ -77,10 +77,10 @@ cdef inline outlined halve_grey_band(const Band* band, idx radius) noexcept nogi
     while start < stop and columns[stop - 1].count < 4 * radius:
         stop -= 1
     for y in range(band.rows):
-        sum_source_rows(band, band.middle, band.across.slices, band.taps[y])
+        sum_source_rows(band, band.middle, band.horizontal.slices, band.taps[y])
         out = band.out + y * band.out_row_bytes
         if start < stop:
-            window = row + (columns[start].first - 2 * start) * band.across.size
+            window = row + (columns[start].first - 2 * start) * band.horizontal.size
             if shorts:
                 halve_samples(out, window, columns[start].weights, 2 * radius, stop, True, False)
             else:

@@ -1,4 +1,4 @@
-# The pass of a filtered resize along its rows, from the source into rows of reals.
+# The horizontal pass of a filtered resize, from the source into rows of reals.
 #
 # With many channels the lanes run along those. With few, each lane has a row of its own: squares of the
 # source are transposed into a ring of columns, summed there, and transposed back.
@@ -6,20 +6,20 @@
 from libc.string cimport memcpy
 
 from fastnorm._native.resize.filter_taps cimport Taps
+from fastnorm._native.runtime.job cimport outlined
 from fastnorm._native.simd.bits cimport vat_most
 from fastnorm._native.simd.pixels cimport vget_samples, vhalf_word
 from fastnorm._native.simd.vector cimport (
     IS_DOUBLE, LANES, idx, prefetch_far, real, vat_least, vec, vfma, vload, vload_some, vsplat, vstore,
     vtranspose, vzero)
-from fastnorm._native.runtime.job cimport outlined
 
 # Steps count samples, except where they are in bytes.
-cdef struct Across:
+cdef struct RowFilter:
     idx channels, size  # a sample's bytes; those of fewer than a real's are unsigned integers
-    real white  # integers are clipped to this
+    real max_value  # integers are clipped to this
     bint clips  # also between the passes, as in Pillow
     idx pixel_step, channel_step, slice_bytes
-    # A thin row is read as `samples` adjacent ones, backwards if `mirrored`. The steps follow that order.
+    # A row is read as `samples` adjacent samples, backwards if `mirrored`. The steps are in that order.
     idx samples, first_channel
     bint mirrored
     idx ring_pixels, pitch
@@ -32,16 +32,16 @@ cdef struct Across:
     idx ahead  # bytes from a row to one that is read soon
 
 
-cdef inline bint is_integer(const Across* job) noexcept nogil:
+cdef inline bint is_integer(const RowFilter* job) noexcept nogil:
     return not IS_DOUBLE and job.size < 4
 
 
-cdef inline idx square_samples(const Across* job) noexcept nogil:
+cdef inline idx square_samples(const RowFilter* job) noexcept nogil:
     return LANES * sizeof(real) // job.size
 
 
-cdef inline vec clipped(vec value, vec white) noexcept nogil:
-    return vat_most(white, vat_least(vzero(), value))
+cdef inline vec clipped(vec value, vec max_value) noexcept nogil:
+    return vat_most(max_value, vat_least(vzero(), value))
 
 
 cdef inline void add_taps(vec* even, vec* odd, const real* source, idx step, idx apart, const real* weights,
@@ -111,7 +111,7 @@ cdef inline outlined copy_edges(vec* edges, const char** copies, const char** ro
         memcpy(<char*>&edges[i] + start - offset, rows[i] + start, stop - start)
 
 
-cdef inline bint read_edges(const Across* job, vec* edges, const char** copies, const char** rows,
+cdef inline bint read_edges(const RowFilter* job, vec* edges, const char** copies, const char** rows,
                             idx offset) noexcept nogil:
     """If a vector at `offset` bytes reaches beyond the rows, copies what lies within and returns True."""
     cdef idx low = (1 - job.samples) * job.size if job.mirrored else 0, high = low + job.samples * job.size
@@ -122,7 +122,7 @@ cdef inline bint read_edges(const Across* job, vec* edges, const char** copies, 
     return True
 
 
-cdef inline outlined read_shorts(const Across* job, real* to, const char** rows, idx first) noexcept nogil:
+cdef inline outlined read_shorts(const RowFilter* job, real* to, const char** rows, idx first) noexcept nogil:
     cdef vec square[LANES]
     cdef vec edges[LANES]
     cdef const char* copies[LANES]
@@ -148,7 +148,7 @@ cdef inline void add_square(vec* square, const char** rows, idx offset, real wei
         square[i] = vfma(vload_some(<const real*>(rows[i] + offset), count), vsplat(weight), square[i])
 
 
-cdef inline outlined read_reals(const Across* job, real* to, const char** rows, idx first) noexcept nogil:
+cdef inline outlined read_reals(const RowFilter* job, real* to, const char** rows, idx first) noexcept nogil:
     cdef vec square[LANES]
     cdef idx count = job.samples - first, offset = first * sizeof(real), tap
     cdef int i
@@ -166,9 +166,9 @@ cdef inline outlined read_reals(const Across* job, real* to, const char** rows, 
         vstore(to + i * LANES, square[i])
 
 
-cdef inline outlined write_squares(const Across* job, real* to, idx count) noexcept nogil:
+cdef inline outlined write_squares(const RowFilter* job, real* to, idx count) noexcept nogil:
     cdef vec square[LANES]
-    cdef vec white = vsplat(job.white)
+    cdef vec max_value = vsplat(job.max_value)
     cdef idx pitch = job.pitch, at
     cdef int i
     for at from 0 <= at < count by LANES:
@@ -176,14 +176,14 @@ cdef inline outlined write_squares(const Across* job, real* to, idx count) noexc
             square[i] = vload(job.sums + (at + i) * LANES)
         if job.clips:
             for i in range(LANES):
-                square[i] = clipped(square[i], white)
+                square[i] = clipped(square[i], max_value)
         vtranspose(square)
         for i in range(LANES):
             vstore(to + i * pitch + at, square[i])
 
 
-cdef inline outlined filter_thin_rows(const Across* job, real* to, const char** rows) noexcept nogil:
-    """LANES rows at once."""
+cdef inline outlined filter_few_channels(const RowFilter* job, real* to, const char** rows) noexcept nogil:
+    """Filters LANES rows at once."""
     cdef const Taps* taps = job.columns
     cdef idx step = job.pixel_step, channels = job.channels, square = square_samples(job)
     cdef idx origin = taps.first, read = origin * step, slot = 0, room = job.ring_pixels * step
@@ -212,7 +212,7 @@ cdef inline outlined filter_thin_rows(const Across* job, real* to, const char** 
             summed = 0
 
 
-cdef inline void read_run(const Across* job, real* to, const char* source, idx count) noexcept nogil:
+cdef inline void read_run(const RowFilter* job, real* to, const char* source, idx count) noexcept nogil:
     cdef Taps slices = job.slices
     cdef idx slice_bytes = job.slice_bytes, at, tap
     cdef vec total
@@ -228,7 +228,7 @@ cdef inline void read_run(const Across* job, real* to, const char* source, idx c
         vstore(to + at, total)
 
 
-cdef inline outlined filter_deep_row(const Across* job, real* to, const char* row) noexcept nogil:
+cdef inline outlined filter_many_channels(const RowFilter* job, real* to, const char* row) noexcept nogil:
     """The ring holds all the pixels that the task needs."""
     cdef const Taps* last = job.columns + job.pixels - 1
     cdef idx channels = job.channels, origin = job.columns.first, sources = last.first + last.count - origin
@@ -240,7 +240,7 @@ cdef inline outlined filter_deep_row(const Across* job, real* to, const char* ro
                 (channels + LANES - 1) // LANES)
 
 
-cdef inline void clip_row(const Across* job, real* row) noexcept nogil:
+cdef inline void clip_row(const RowFilter* job, real* row) noexcept nogil:
     cdef idx at
     for at from 0 <= at < job.pixels * job.channels by LANES:
-        vstore(row + at, clipped(vload(row + at), vsplat(job.white)))
+        vstore(row + at, clipped(vload(row + at), vsplat(job.max_value)))

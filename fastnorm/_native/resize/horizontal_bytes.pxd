@@ -1,4 +1,4 @@
-# The pass along the rows of a filtered resize of uint8 with up to four channels, in integers.
+# The horizontal pass of a filtered resize of uint8 with up to four channels, in integers.
 #
 # Weights are int16, and each product instruction takes a pair of adjacent taps. Each lane has a row of
 # its own, as in horizontal.pxd. As in Pillow, the results are rounded and clipped to bytes.
@@ -6,13 +6,13 @@
 from libc.stdint cimport int16_t, int32_t
 from libc.string cimport memmove, memset
 
-from fastnorm._native.resize.horizontal cimport Across, read_edges, write_squares
 from fastnorm._native.resize.filter_taps cimport Taps
+from fastnorm._native.resize.horizontal cimport RowFilter, read_edges, write_squares
+from fastnorm._native.runtime.job cimport outlined
 from fastnorm._native.simd.bits cimport vint
 from fastnorm._native.simd.pixels cimport (
     vdot_pairs, vevery_other_byte, vjoin_bytes, vorder_bytes, vorder_words)
 from fastnorm._native.simd.vector cimport LANES, idx, prefetch_far, real, vec, vload, vstore, vtranspose
-from fastnorm._native.runtime.job cimport outlined
 
 # Four adjacent outputs. Its `pairs` times four pairs of weights follow it.
 cdef struct Quad:
@@ -20,11 +20,11 @@ cdef struct Quad:
     int32_t pairs, end
 
 # Each 16 bytes of a vector take `part` bytes of a row, which is a whole number of pairs of pixels.
-cdef struct Bytes:
+cdef struct ByteFilter:
     idx part, quad_bytes, room
     int shift  # the weights' binary places
     bint halves  # see half_bilinear.pxd
-    bint splines  # it halves, but see half_bicubic.pxd
+    bint halves_bicubic  # see half_bicubic.pxd; `halves` is then set too
     idx made  # the bytes that halving makes of two parts
     int32_t spreading[16]
     int32_t closing[16]
@@ -33,11 +33,11 @@ cdef struct Bytes:
     const Quad* quads  # a task's own
 
 
-cdef inline idx block_bytes(const Bytes* job) noexcept nogil:
+cdef inline idx block_bytes(const ByteFilter* job) noexcept nogil:
     return job.part * LANES // 4
 
 
-cdef inline outlined plan_orders(Bytes* job, const Across* rows) noexcept nogil:
+cdef inline outlined plan_orders(ByteFilter* job, const RowFilter* rows) noexcept nogil:
     """`pairing` also puts pixels and channels in order. It gives a lane two pairs, interleaved or in turn."""
     cdef int step = rows.pixel_step, words = job.part // 4, parts = LANES // 4, i, pair, second, sample
     cdef int pixels = job.part // (2 * step), channels = rows.channels, made = pixels * channels // 2
@@ -57,22 +57,22 @@ cdef inline outlined plan_orders(Bytes* job, const Across* rows) noexcept nogil:
 cdef inline void fill_quad(Quad* quad, const Taps* taps, idx outputs, int shift) noexcept nogil:
     """With fewer than four outputs left, the last repeats."""
     cdef int16_t* weights = <int16_t*>(quad + 1)
-    cdef Taps one
+    cdef Taps window
     cdef idx i, tap, at
     quad.pairs = 0
     for i in range(4):
-        one = taps[min(i, outputs - 1)]
-        quad.first[i], quad.end = one.first // 2, (one.first + one.count + 1) // 2
+        window = taps[min(i, outputs - 1)]
+        quad.first[i], quad.end = window.first // 2, (window.first + window.count + 1) // 2
         quad.pairs = max(quad.pairs, quad.end - quad.first[i])
     memset(weights, 0, quad.pairs * 8 * sizeof(int16_t))
     for i in range(4):
-        one = taps[min(i, outputs - 1)]
-        for tap in range(one.count):
-            at = tap + (one.first & 1)
-            weights[(at >> 1) * 8 + 2 * i + (at & 1)] = <int16_t>(one.weights[tap] * (1 << shift))
+        window = taps[min(i, outputs - 1)]
+        for tap in range(window.count):
+            at = tap + (window.first & 1)
+            weights[(at >> 1) * 8 + 2 * i + (at & 1)] = <int16_t>(window.weights[tap] * (1 << shift))
 
 
-cdef inline void spread_pairs(const Bytes* job, real* to, const char** rows, idx offset, idx ahead,
+cdef inline void spread_pairs(const ByteFilter* job, real* to, const char** rows, idx offset, idx ahead,
                               int words) noexcept nogil:
     cdef vec square[LANES]
     cdef vec spreading = vload(<const real*>job.spreading), pairing = vload(<const real*>job.pairing)
@@ -88,17 +88,17 @@ cdef inline void spread_pairs(const Bytes* job, real* to, const char** rows, idx
             to += 2 * LANES
 
 
-cdef inline outlined read_pairs(const Bytes* job, const Across* across, real* to, const char** rows,
-                                idx first) noexcept nogil:
+cdef inline outlined read_pairs(const ByteFilter* job, const RowFilter* horizontal, real* to,
+                                const char** rows, idx first) noexcept nogil:
     cdef vec edges[LANES]
     cdef const char* copies[LANES]
-    cdef idx offset = 1 - first - block_bytes(job) if across.mirrored else first
-    if read_edges(across, edges, copies, rows, offset):
+    cdef idx offset = 1 - first - block_bytes(job) if horizontal.mirrored else first
+    if read_edges(horizontal, edges, copies, rows, offset):
         rows, offset = copies, 0
     if job.part == 12:
-        spread_pairs(job, to, rows, offset, across.ahead, 3)
+        spread_pairs(job, to, rows, offset, horizontal.ahead, 3)
     else:
-        spread_pairs(job, to, rows, offset, across.ahead, 4)
+        spread_pairs(job, to, rows, offset, horizontal.ahead, 4)
 
 
 cdef inline void sum_quad(real* to, const real* columns, idx origin, idx step, const Quad* quad, int shift,
@@ -122,17 +122,18 @@ cdef inline void sum_quad(real* to, const real* columns, idx origin, idx step, c
         vstore(to + i * LANES, vjoin_bytes(sums + 4 * i, shift))
 
 
-cdef inline void filter_quads(const Bytes* job, const Across* across, real* to, const char** rows,
+cdef inline void filter_quads(const ByteFilter* job, const RowFilter* horizontal, real* to, const char** rows,
                               int channels) noexcept nogil:
     """The columns hold the pairs from `origin` up to `read`. When they are full, those in use move down."""
     cdef const Quad* quad = job.quads
-    cdef real* columns = across.ring
-    cdef real* sums = across.sums
-    cdef idx samples = across.pixel_step, step = samples * LANES, block = block_bytes(job) // (2 * samples)
+    cdef real* columns = horizontal.ring
+    cdef real* sums = horizontal.sums
+    cdef idx samples = horizontal.pixel_step, step = samples * LANES, block = block_bytes(job) // (2
+                                                                                                   * samples)
     cdef idx origin = quad.first[0], read = origin, summed = 0, left
     cdef idx room = job.room, quad_bytes = job.quad_bytes
     cdef int shift = job.shift
-    for left in range((across.pixels + 3) // 4 - 1, -1, -1):
+    for left in range((horizontal.pixels + 3) // 4 - 1, -1, -1):
         if quad.first[0] >= read:
             origin = read = quad.first[0]
         elif quad.end - origin > room:
@@ -140,23 +141,23 @@ cdef inline void filter_quads(const Bytes* job, const Across* across, real* to, 
                     (read - quad.first[0]) * step * sizeof(real))
             origin = quad.first[0]
         while read < quad.end:
-            read_pairs(job, across, columns + (read - origin) * step, rows, 2 * read * samples)
+            read_pairs(job, horizontal, columns + (read - origin) * step, rows, 2 * read * samples)
             read += block
         sum_quad(sums + summed * LANES, columns, origin, step, quad, shift, channels)
         quad, summed = <const Quad*>(<const char*>quad + quad_bytes), summed + channels
         if summed == channels * LANES or not left:
-            write_squares(across, to, summed)
+            write_squares(horizontal, to, summed)
             to, summed = to + summed, 0
 
 
-cdef inline outlined filter_byte_rows(const Bytes* job, const Across* across, real* to,
+cdef inline outlined filter_byte_rows(const ByteFilter* job, const RowFilter* horizontal, real* to,
                                       const char** rows) noexcept nogil:
-    """LANES rows at once."""
-    if across.channels == 1:
-        filter_quads(job, across, to, rows, 1)
-    elif across.channels == 2:
-        filter_quads(job, across, to, rows, 2)
-    elif across.channels == 3:
-        filter_quads(job, across, to, rows, 3)
+    """Filters LANES rows at once."""
+    if horizontal.channels == 1:
+        filter_quads(job, horizontal, to, rows, 1)
+    elif horizontal.channels == 2:
+        filter_quads(job, horizontal, to, rows, 2)
+    elif horizontal.channels == 3:
+        filter_quads(job, horizontal, to, rows, 3)
     else:
-        filter_quads(job, across, to, rows, 4)
+        filter_quads(job, horizontal, to, rows, 4)

@@ -1,18 +1,19 @@
-# The pass along a thin row where each vector of results has its sources within a few vectors.
+# The horizontal pass of few channels, where each vector of results has its sources within a few vectors.
 #
 # The lanes then run along the row, and each tap is one permutation. The bits are those of horizontal.pxd.
 
-from fastnorm._native.resize.horizontal cimport Across
 from fastnorm._native.resize.filter_taps cimport Taps
+from fastnorm._native.resize.horizontal cimport RowFilter
+from fastnorm._native.runtime.job cimport outlined
 from fastnorm._native.simd.vector cimport (
     LANES, idx, lane, real, vec, vfma, vgather, vgather_near, vless, vload, vsplat, vstore)
-from fastnorm._native.runtime.job cimport outlined
 
 cdef enum:
-    NEAR_ROWS = 4
+    PERMUTED_ROWS = 4
 
-# For a vector of results. Its table is a vector of first sources, one of counts, and one of weights a tap.
-cdef struct Gathering:
+# How one vector of results is gathered. Its table has a vector of first sources, a vector of counts, and
+# a vector of weights for each tap.
+cdef struct Permutation:
     idx base  # the sample from which the sources count
     int spread  # they lie within so many vectors
     int most  # taps
@@ -22,22 +23,23 @@ cdef inline idx table_reals(idx taps) noexcept nogil:
     return (2 + taps) * LANES
 
 
-cdef inline void fill_gathering(Gathering* to, real* table, const Across* across, const Taps* columns,
-                                idx start, idx samples) noexcept nogil:
+cdef inline void fill_permutation(Permutation* to, real* table, const RowFilter* horizontal,
+                                  const Taps* columns, idx start, idx samples) noexcept nogil:
     """Beyond the row's `samples` results, the last repeats."""
     cdef idx sources[LANES]
     cdef const Taps* taps[LANES]
-    cdef idx x = start // across.channels, channel = start % across.channels, highest = 0, i, tap
+    cdef idx x = start // horizontal.channels, channel = start % horizontal.channels, highest = 0, i, tap
     for i in range(LANES):
         taps[i] = columns + x
-        sources[i] = taps[i].first * across.pixel_step + across.first_channel + channel * across.channel_step
-        sources[i] *= -1 if across.mirrored else 1
+        sources[i] = (taps[i].first * horizontal.pixel_step + horizontal.first_channel + channel
+                      * horizontal.channel_step)
+        sources[i] *= -1 if horizontal.mirrored else 1
         if i == 0:
-            to[0], highest = Gathering(sources[0], 0, 0), sources[0]
+            to[0], highest = Permutation(sources[0], 0, 0), sources[0]
         to.base, highest = min(to.base, sources[i]), max(highest, sources[i])
         to.most = max(to.most, taps[i].count)
         if start + i + 1 < samples:
-            channel = channel + 1 if channel + 1 < across.channels else 0
+            channel = channel + 1 if channel + 1 < horizontal.channels else 0
             x += channel == 0
     to.spread = (highest - to.base) // LANES + 1
     for i in range(LANES):
@@ -47,30 +49,31 @@ cdef inline void fill_gathering(Gathering* to, real* table, const Across* across
 
 
 cdef inline void gather_rows(real* to, idx pitch, const real** rows, idx step, const real* table,
-                             Gathering plan, int spread) noexcept nogil:
-    cdef vec even[NEAR_ROWS]
-    cdef vec odd[NEAR_ROWS]
+                             Permutation plan, int spread) noexcept nogil:
+    cdef vec even[PERMUTED_ROWS]
+    cdef vec odd[PERMUTED_ROWS]
     cdef lane sources[LANES]
     cdef vec value, total, weights, counts = vload(table + LANES)
     cdef idx at = plan.base
     cdef int tap, i
     vstore(<real*>sources, vload(table))
-    for i in range(NEAR_ROWS):
+    for i in range(PERMUTED_ROWS):
         even[i] = odd[i] = vsplat(-0.0)
     for tap in range(plan.most):
         weights = vload(table + (2 + tap) * LANES)
-        for i in range(NEAR_ROWS):
+        for i in range(PERMUTED_ROWS):
             value = vgather_near(rows[i] + at, sources, spread) if spread else vgather(rows[i] + at, sources)
             total = vless(vsplat(tap), counts, vfma(value, weights, even[i]), even[i])
             even[i], odd[i] = odd[i], total
         at += step
-    for i in range(NEAR_ROWS):
+    for i in range(PERMUTED_ROWS):
         vstore(to + i * pitch, even[i] + odd[i])
 
 
-cdef inline outlined filter_near_rows(const Across* job, real* to, const real** rows, const Gathering* plan,
-                                      const real* table, idx taps) noexcept nogil:
-    """NEAR_ROWS rows of reals, readable for all taps and four vectors beyond the task's sources."""
+cdef inline outlined filter_permuted_rows(const RowFilter* job, real* to, const real** rows,
+                                          const Permutation* plan, const real* table,
+                                          idx taps) noexcept nogil:
+    """The rows hold reals, and are readable for all taps and four vectors beyond the task's sources."""
     cdef idx step = -job.pixel_step if job.mirrored else job.pixel_step, pitch = job.pitch
     cdef idx results = job.pixels * job.channels, at
     for at from 0 <= at < results by LANES:

@@ -2,54 +2,94 @@
 
 from libc.string cimport memcpy
 
-from fastnorm._native.simd.vector cimport idx
 from fastnorm._native.runtime.job cimport (
     GRAIN, Call, Job, Scratch, View, add_phase, elements_of, outlined, set_work)
+from fastnorm._native.simd.vector cimport idx
+from fastnorm.executor.signatures.resize cimport NearestBytesCall, read_nearest_bytes_call
 
-cdef struct Picking:
+# Shared scratch holds the offset in bytes of each row's source, and then that of each column's.
+cdef struct NearestBytes:
     Scratch space
-    const View* views
+    NearestBytesCall call
 
 
-cdef inline void pick(char* to, idx to_step, const char* row, idx step, const idx* columns, idx count,
-                      idx size) noexcept nogil:
-    cdef idx x
-    for x in range(count):
-        memcpy(to + x * to_step, row + columns[x] * step, size)
+cdef inline outlined offsets_worker(void* context, idx start, idx stop, int _thread) noexcept nogil:
+    """A task is an axis. Pillow adds the steps up, which decides a centre that lies on an edge."""
+    cdef const NearestBytes* job = <NearestBytes*>context
+    cdef const View* image = job.call.image
+    cdef idx* offsets
+    cdef idx axis, i
+    cdef double step, centre
+    for axis in range(start, stop):
+        offsets = <idx*>job.space.shared + axis * job.call.out.shape[0]
+        step = <double>image.shape[axis] / job.call.out.shape[axis]
+        centre = step / 2
+        for i in range(job.call.out.shape[axis]):
+            offsets[i] = min(<idx>centre, image.shape[axis] - 1) * image.steps[axis] * image.itemsize
+            centre += step
 
 
-cdef inline outlined picking_worker(void* context, idx start, idx stop, int _thread) noexcept nogil:
-    cdef const View* views = (<Picking*>context).views
-    cdef const idx* rows = <idx*>views[2].data
-    cdef const idx* columns = <idx*>views[3].data
-    cdef idx item = views[0].itemsize, width = views[1].shape[1], pixel = views[1].shape[2] * item
-    cdef idx step = views[0].steps[1] * item, size = pixel if views[0].steps[2] == 1 else item, y
-    cdef const char* row
+cdef inline void gather_pixels(char* to, idx to_step, const char* row, const idx* offsets, idx count,
+                               idx size) noexcept nogil:
+    cdef idx x = 0
+    cdef int i
+    while x + 4 <= count:
+        for i in range(4):
+            memcpy(to + (x + i) * to_step, row + offsets[x + i], size)
+        x += 4
+    while x < count:
+        memcpy(to + x * to_step, row + offsets[x], size)
+        x += 1
+
+
+cdef inline outlined gather_row_of(char* to, idx to_step, const char* row, const idx* offsets, idx count,
+                                   idx size) noexcept nogil:
+    """Copies `size` bytes from each offset. The usual sizes get loops of their own."""
+    if size == 1:
+        gather_pixels(to, to_step, row, offsets, count, 1)
+    elif size == 2:
+        gather_pixels(to, to_step, row, offsets, count, 2)
+    elif size == 3:
+        gather_pixels(to, to_step, row, offsets, count, 3)
+    elif size == 4:
+        gather_pixels(to, to_step, row, offsets, count, 4)
+    elif size == 6:
+        gather_pixels(to, to_step, row, offsets, count, 6)
+    elif size == 8:
+        gather_pixels(to, to_step, row, offsets, count, 8)
+    elif size == 12:
+        gather_pixels(to, to_step, row, offsets, count, 12)
+    elif size == 16:
+        gather_pixels(to, to_step, row, offsets, count, 16)
+    elif size == 24:
+        gather_pixels(to, to_step, row, offsets, count, 24)
+    else:
+        gather_pixels(to, to_step, row, offsets, count, size)
+
+
+cdef inline outlined nearest_worker(void* context, idx start, idx stop, int _thread) noexcept nogil:
+    cdef const NearestBytes* job = <NearestBytes*>context
+    cdef const View* image = job.call.image
+    cdef const View* out = job.call.out
+    cdef const idx* rows = <idx*>job.space.shared
+    cdef idx item = image.itemsize, width = out.shape[1], pixel = out.shape[2] * item, y, part
+    cdef idx size = pixel if image.steps[2] == 1 else item
     cdef char* to
     for y in range(start, stop):
-        to, row = views[1].data + y * width * pixel, views[0].data + rows[y] * views[0].steps[0] * item
+        to = out.data + y * width * pixel
         if y > start and rows[y] == rows[y - 1]:
             memcpy(to, to - width * pixel, width * pixel)
             continue
-        for _ in range(pixel // size):
-            if size == 1:
-                pick(to, pixel, row, step, columns, width, 1)
-            elif size == 2:
-                pick(to, pixel, row, step, columns, width, 2)
-            elif size == 3:
-                pick(to, pixel, row, step, columns, width, 3)
-            elif size == 4:
-                pick(to, pixel, row, step, columns, width, 4)
-            elif size == 8:
-                pick(to, pixel, row, step, columns, width, 8)
-            else:
-                pick(to, pixel, row, step, columns, width, size)
-            to, row = to + size, row + views[0].steps[2] * item
+        for part in range(pixel // size):
+            gather_row_of(to + part * size, pixel, image.data + rows[y] + part * image.steps[2] * item,
+                          rows + out.shape[0], width, size)
 
 
-cdef inline outlined bind_picking(const Call* call, Job* job) noexcept nogil:
-    """The views are the image, the dense result, and the source of each of its rows and of its columns."""
-    cdef const View* out = &call.views[1]
-    (<Picking*>job.arguments).views = call.views
+cdef inline outlined bind_nearest_bytes(const Call* call, Job* job) noexcept nogil:
+    cdef NearestBytes* nearest = <NearestBytes*>job.arguments
+    nearest.call = read_nearest_bytes_call(call)
+    cdef const View* out = nearest.call.out
     set_work(job, call, 2.0 * elements_of(out))
-    add_phase(job, picking_worker, out.shape[0], GRAIN // (out.shape[1] * out.shape[2]))
+    job.shared_bytes = (out.shape[0] + out.shape[1]) * sizeof(idx)
+    add_phase(job, offsets_worker, 2, 1)
+    add_phase(job, nearest_worker, out.shape[0], GRAIN // (out.shape[1] * out.shape[2]))

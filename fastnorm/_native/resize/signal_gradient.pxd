@@ -1,12 +1,13 @@
 # The gradient of a linear or nearest resize of a few signals, which would not repay tables of taps.
 #
-# A task has a stretch of the sources to itself, and walks the outputs that read it. The sums start at
+# A task has a range of the sources to itself, and walks the outputs that read it. The sums start at
 # zero, and are in the compute type, so only the float32 and float64 builds are called.
 
 from fastnorm._native.common.counting cimport ceil_div
-from fastnorm._native.resize.coordinates cimport Sources, Stretch, fill_sources, read_stretch, sources_of
-from fastnorm._native.simd.vector cimport IS_HALF, idx, real
+from fastnorm._native.resize.coordinates cimport AxisMap, Sources, fill_sources, resolve_axis, sources_of
 from fastnorm._native.runtime.job cimport Call, Job, Scratch, View, add_phase, elements_of, outlined, set_work
+from fastnorm._native.simd.vector cimport IS_HALF, idx, real
+from fastnorm.executor.signatures.resize cimport SignalGradientCall, read_signal_gradient_call
 
 cdef enum:
     TASK_SOURCES = 2048
@@ -16,16 +17,16 @@ cdef enum:
 cdef struct Signals:
     Scratch space
     View dx, grad
-    Stretch axis
+    AxisMap axis
 
 # The sources that a task may write.
-cdef struct Share:
+cdef struct SourceRange:
     real* dx
     idx step, start, stop
 
 
-cdef inline idx first_to_reach(const Stretch* axis, idx source) noexcept nogil:
-    """The first output that reads this source or a later one."""
+cdef inline idx first_to_reach(const AxisMap* axis, idx source) noexcept nogil:
+    """Returns the first output that reads this source or a later one."""
     cdef idx low = 0, high = axis.size, middle
     while low < high:
         middle = (low + high) // 2
@@ -36,20 +37,20 @@ cdef inline idx first_to_reach(const Stretch* axis, idx source) noexcept nogil:
     return low
 
 
-cdef inline void add_within(Share share, idx source, real term) noexcept nogil:
+cdef inline void add_within(SourceRange share, idx source, real term) noexcept nogil:
     if share.start <= source < share.stop:
         share.dx[source * share.step] += term
 
 
-cdef inline void spread_back(Share share, const real* grad, idx step, Sources table, idx count,
-                             bint nearest) noexcept nogil:
-    cdef real before = 0, after = 0, one = 1
+cdef inline void scatter_gradient(SourceRange share, const real* grad, idx step, Sources table, idx count,
+                                  bint nearest) noexcept nogil:
+    cdef real before = 0, after = 0, unity = 1
     cdef idx i
     for i in range(count):
         if nearest:
             before += grad[i * step]
         else:
-            before += grad[i * step] * (one - table.fraction[i])
+            before += grad[i * step] * (unity - table.fraction[i])
             after += grad[i * step] * table.fraction[i]
         if i + 1 == count or table.before[i + 1] != table.before[i]:
             add_within(share, table.before[i], before)
@@ -69,9 +70,9 @@ cdef inline outlined signals_worker(void* context, idx start, idx stop, int _thr
     cdef real fractions[BATCH]
     cdef Sources table = Sources(&befores[0], &afters[0], &fractions[0])
     cdef idx step = job.grad.steps[2], task, lowest, end, first, count, n, channel
-    cdef Share share
+    cdef SourceRange share
     for task in range(start, stop):
-        share = Share(NULL, job.dx.steps[2], task * TASK_SOURCES, (task + 1) * TASK_SOURCES)
+        share = SourceRange(NULL, job.dx.steps[2], task * TASK_SOURCES, (task + 1) * TASK_SOURCES)
         lowest, end = first_to_reach(&job.axis, share.start), first_to_reach(&job.axis, share.stop + 1)
         for first from lowest <= first < end by BATCH:
             count = min(BATCH, end - first)
@@ -79,16 +80,16 @@ cdef inline outlined signals_worker(void* context, idx start, idx stop, int _thr
             for n in range(job.dx.shape[0]):
                 for channel in range(job.dx.shape[1]):
                     share.dx = signal_of(&job.dx, n, channel)
-                    spread_back(share, signal_of(&job.grad, n, channel) + first * step, step, table, count,
-                                job.axis.nearest)
+                    scatter_gradient(share, signal_of(&job.grad, n, channel) + first * step, step, table,
+                                     count, job.axis.nearest)
 
 
 cdef inline outlined bind_signals_backward(const Call* call, Job* job) noexcept nogil:
-    """The views are dx and the gradient, with the axes (batch, channel, sample). Then comes one stretch."""
     cdef Signals* signals = <Signals*>job.arguments
+    cdef SignalGradientCall arguments = read_signal_gradient_call(call)
     if IS_HALF:
         return
-    signals.dx, signals.grad = call.views[0], call.views[1]
-    read_stretch(&signals.axis, call, 0)
+    signals.dx, signals.grad = arguments.dx[0], arguments.grad[0]
+    resolve_axis(&signals.axis, &arguments.axis)
     set_work(job, call, 8.0 * elements_of(&signals.grad))
     add_phase(job, signals_worker, ceil_div(signals.axis.length, TASK_SOURCES), 1)

@@ -1,19 +1,19 @@
-# The pass down the columns of a filtered resize: a run of the result is a sum of runs, in reals.
+# The vertical pass of a filtered resize: a run of the result is a sum of runs, in reals.
 
-from fastnorm._native.resize.horizontal cimport clipped
 from fastnorm._native.resize.filter_taps cimport Taps
+from fastnorm._native.resize.horizontal cimport clipped
+from fastnorm._native.runtime.job cimport outlined
 from fastnorm._native.simd.pixels cimport vget_samples, vput_samples
 from fastnorm._native.simd.vector cimport (
     CACHE_LINE, IS_DOUBLE, LANES, elem, idx, prefetch_far, real, vec, vfma, vload_some, vsplat, vwrite)
-from fastnorm._native.runtime.job cimport outlined
 
 # The next window lies so many rows and bytes further on. Its new rows are fetched meanwhile.
 cdef struct Advance:
     idx rows, bytes
 
 
-cdef inline void sum_down(char* out, int size, const char** rows, int row_size, Taps taps, idx at, idx count,
-                          int vectors, Advance advance, bint stream) noexcept nogil:
+cdef inline void sum_vertically(char* out, int size, const char** rows, int row_size, Taps taps, idx at,
+                                idx count, int vectors, Advance advance, bint stream) noexcept nogil:
     cdef vec sums[4]
     cdef const char* place
     cdef vec value
@@ -42,10 +42,11 @@ cdef inline void sum_runs(char* out, int size, const char** rows, int row_size, 
     for first from 0 <= first < count by run:
         at = 0
         while is_common and at + 4 * LANES <= run:
-            sum_down(out + at * size, size, rows, row_size, taps, first + at, LANES, 4, advance, stream)
+            sum_vertically(out + at * size, size, rows, row_size, taps, first + at, LANES, 4, advance, stream)
             at += 4 * LANES
         while at < run:
-            sum_down(out + at * size, size, rows, row_size, taps, first + at, run - at, 1, advance, stream)
+            sum_vertically(out + at * size, size, rows, row_size, taps, first + at, run - at, 1, advance,
+                           stream)
             at += LANES
         out += step * size
 

@@ -1,18 +1,18 @@
-# The pass down the columns of a filtered resize of uint8: a row of the result is a sum of rows of bytes.
+# The vertical pass of a filtered resize of uint8: a row of the result is a sum of rows of bytes.
 
 from libc.stdint cimport int16_t, int32_t
 from libc.string cimport memcpy
 
 from fastnorm._native.common.counting cimport clamp
-from fastnorm._native.resize.filter_taps cimport LINEAR, Filter, Taps
+from fastnorm._native.resize.filter_taps cimport LINEAR, AxisFilter, Taps
+from fastnorm._native.runtime.job cimport outlined
 from fastnorm._native.simd.bits cimport vint
 from fastnorm._native.simd.pixels cimport (
     vadd_share, vdot_pairs, vevery_other_byte, vhigh_pairs, vjoin_bytes, vjoin_shares, vpairs)
 from fastnorm._native.simd.vector cimport idx, prefetch, real, vec, vload, vstore
-from fastnorm._native.runtime.job cimport outlined
 
 
-cdef inline bint sums_in_shorts(const Filter* kind) noexcept nogil:
+cdef inline bint sums_in_shorts(const AxisFilter* kind) noexcept nogil:
     """Without negative weights, 8.8 bits hold a sum. Each product then loses up to 1/256 of a level."""
     return kind.radius == LINEAR and kind.pitch <= 128
 
@@ -22,7 +22,7 @@ cdef inline vec bytes_at(const char* row, idx at) noexcept nogil:
     return vload(<const real*>(row + at))
 
 
-cdef inline void sum_shares(char* to, const char** rows, Taps taps, idx last) noexcept nogil:
+cdef inline void sum_fixed_point(char* to, const char** rows, Taps taps, idx last) noexcept nogil:
     cdef int32_t* weights = <int32_t*>(rows + taps.count)
     cdef vec even[4]
     cdef vec odd[4]
@@ -71,8 +71,8 @@ cdef inline void sum_pairs(char* to, const char** rows, Taps taps, idx last, int
 
 
 cdef inline void sum_few(char* to, const char** rows, Taps taps, idx count,
-                         const Filter* kind) noexcept nogil:
-    """Less than a vector, with the bits of the other two."""
+                         const AxisFilter* kind) noexcept nogil:
+    """Sums less than a vector of bytes, with the bits of the two functions above."""
     cdef int shift = 8 if sums_in_shorts(kind) else kind.places, total, weight, used
     cdef idx at, tap
     for at in range(count):
@@ -85,7 +85,7 @@ cdef inline void sum_few(char* to, const char** rows, Taps taps, idx count,
 
 
 cdef inline outlined write_byte_row(char* out, const char** rows, Taps taps, idx count,
-                                    const Filter* kind) noexcept nogil:
+                                    const AxisFilter* kind) noexcept nogil:
     """After `rows` there is room for one more, and for the weights."""
     cdef idx last = count - <idx>sizeof(vec)
     if taps.count == 1:
@@ -93,6 +93,6 @@ cdef inline outlined write_byte_row(char* out, const char** rows, Taps taps, idx
     elif last < 0:
         sum_few(out, rows, taps, count, kind)
     elif sums_in_shorts(kind):
-        sum_shares(out, rows, taps, last)
+        sum_fixed_point(out, rows, taps, last)
     else:
         sum_pairs(out, rows, taps, last, kind.places)

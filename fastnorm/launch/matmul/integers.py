@@ -1,4 +1,4 @@
-"""Convolutions, linear layers and max pooling of integers. Here images have their channels last."""
+"""Convolutions and linear layers of integers. Here images have their channels last."""
 
 from typing import NamedTuple
 
@@ -14,8 +14,6 @@ from fastnorm.launch.elementwise.activations import NO_ACTIVATION
 from fastnorm.launch.elementwise.copies import copied, copy
 from fastnorm.launch.matmul.integer_weights import IntegerWeights
 from fastnorm.launch.matmul.packing import contiguous
-from fastnorm.launch.pool.pooling import PoolAxis
-from fastnorm.runtime import isa
 
 _UINT8 = np.dtype(np.uint8)
 
@@ -133,13 +131,5 @@ def convolve(
         (slope, *rounding.limits, *mixing, *rounding.mixed_limits),
         finish.epilogue.program if finish.epilogue else None,
     )
-    if result is not out:
-        copy(queue, out, result)
-
-
-def max_pool(queue: Queue, x: Array, axes: tuple[PoolAxis, ...], out: Array) -> None:
-    result = out if _adjoins(out) else queue.empty(out.shape, out.dtype)
-    windows = [number for axis in axes for number in (axis.size, axis.stride, axis.padding)]
-    queue.launch(isa.integers().max_pool, (x if _adjoins(x) else copied(queue, x, x.dtype), result), windows)
     if result is not out:
         copy(queue, out, result)

@@ -10,7 +10,7 @@ from fastnorm.arrays.arguments import COMPUTE_TYPES, epsilon, flag, floats, inte
 from fastnorm.executor.queue import NOW
 from fastnorm.launch.elementwise.activations import fused_activation
 from fastnorm.launch.elementwise.formulas import evaluate
-from fastnorm.launch.norm.gradients import differentiate, survived_rounding
+from fastnorm.launch.norm.gradients import differentiate
 from fastnorm.launch.norm.layout import by_channel, channel_count
 from fastnorm.launch.norm.normalize import normalize, required
 
@@ -145,6 +145,4 @@ def batch_norm_backward(
         channel_count(name, x.shape, channel_axis)
     layout, eps = by_channel(name, x, channel_axis), epsilon(name, eps, zero_allowed=False)
     mean, var = required(NOW, name, "mean", mean, layout), required(NOW, name, "var", var, layout)
-    if training and not survived_rounding(mean, var, eps):
-        return differentiate(name, layout, grad, x, weight, eps)
-    return differentiate(name, layout, grad, x, weight, eps, mean=mean, var=var, frozen=not training)
+    return differentiate(NOW, name, layout, grad, x, weight, eps, mean=mean, var=var, frozen=not training)

@@ -58,7 +58,7 @@ def group_norm_backward(
     name = "group_norm_backward"
     x = floats(name, "x", x)
     return differentiate(
-        name, by_group(name, x, channel_axis, num_groups), grad, x, weight, epsilon(name, eps)
+        NOW, name, by_group(name, x, channel_axis, num_groups), grad, x, weight, epsilon(name, eps)
     )
 
 
@@ -72,4 +72,4 @@ def instance_norm_backward(
 ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     name = "instance_norm_backward"
     x = floats(name, "x", x)
-    return differentiate(name, by_instance(name, x, channel_axis), grad, x, weight, epsilon(name, eps))
+    return differentiate(NOW, name, by_instance(name, x, channel_axis), grad, x, weight, epsilon(name, eps))

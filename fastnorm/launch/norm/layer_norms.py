@@ -83,7 +83,7 @@ def layer_norm_backward(
 ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     name = "layer_norm_backward"
     x = floats(name, "x", x)
-    return differentiate(name, over_axes(name, x, axis), grad, x, weight, epsilon(name, eps))
+    return differentiate(NOW, name, over_axes(name, x, axis), grad, x, weight, epsilon(name, eps))
 
 
 def rms_norm_backward(
@@ -91,4 +91,4 @@ def rms_norm_backward(
 ) -> tuple[np.ndarray, np.ndarray]:
     name = "rms_norm_backward"
     x = floats(name, "x", x)
-    return differentiate(name, over_axes(name, x, axis), grad, x, weight, epsilon(name, eps), False)[:2]
+    return differentiate(NOW, name, over_axes(name, x, axis), grad, x, weight, epsilon(name, eps), False)[:2]

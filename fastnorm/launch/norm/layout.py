@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext
 from functools import lru_cache
-from typing import Any, NamedTuple
+from typing import Concatenate, NamedTuple, ParamSpec
 
 import numpy as np
 
@@ -13,14 +13,15 @@ from fastnorm.arrays.lengths import Length
 from fastnorm.arrays.memory import Order, is_dense, memory_order
 from fastnorm.arrays.region import Region
 from fastnorm.executor.queue import Array
+from fastnorm.executor.signatures.norms import Arrangement, NormGroups
 
 # An array's shape, strides and dtype.
-Form = tuple[Shape, Shape, np.dtype]
+_Strided = tuple[Shape, Shape, np.dtype]
+_Options = ParamSpec("_Options")
 
 
 class Layout(NamedTuple):
-    kernel: str  # see _native/norms/binders.pxd
-    sizes: tuple[int, int, int, int]  # outer, middle, inner and span
+    groups: NormGroups
     order: Order  # in which the kernel reads and writes
     ready: bool  # x lies in that order already
     result_order: Order
@@ -29,15 +30,12 @@ class Layout(NamedTuple):
     weight_order: Order | None  # if the kernel does not read the weights in C order
 
 
-def _layout(
-    array: Form, kernel: str, sizes: tuple[int, int, int, int], order: Order, weight_axes: Sequence[int]
-) -> Layout:
+def _layout(array: _Strided, groups: NormGroups, order: Order, weight_axes: Sequence[int]) -> Layout:
     shape, strides, dtype = array
     ascending = sorted(weight_axes)
     weight_order = tuple(ascending.index(axis) for axis in order if axis in weight_axes)
     return Layout(
-        kernel,
-        sizes,
+        groups,
         order,
         is_dense(shape, strides, dtype.itemsize, order),
         memory_order(shape, strides),
@@ -47,15 +45,24 @@ def _layout(
     )
 
 
-def _afresh(cached: Callable[..., Layout], x: Region, *options: Any) -> Layout:
-    """Free lengths belong to one plan, and so are not cached. The layout holds whatever their values."""
-    scopes = [length.scope for length in x.shape if isinstance(length, Length)]
-    with scopes[0].cautious() if scopes else nullcontext():
-        return cached.__wrapped__((x.shape, x.strides, x.dtype), *options)  # type: ignore[attr-defined]
+def _cached(
+    find: Callable[Concatenate[_Strided, _Options], Layout],
+) -> Callable[Concatenate[Array, _Options], Layout]:
+    """Free lengths belong to one plan, and so are not cached. Their layout holds whatever their values."""
+    remembered: Callable[..., Layout] = lru_cache(256, typed=True)(find)
+
+    def layout_of(x: Array, /, *options: _Options.args, **named: _Options.kwargs) -> Layout:
+        if not isinstance(x, Region):
+            return remembered((x.shape, x.strides, x.dtype), *options)
+        scopes = [length.scope for length in x.shape if isinstance(length, Length)]
+        with scopes[0].cautious() if scopes else nullcontext():
+            return find((x.shape, x.strides, x.dtype), *options, **named)
+
+    return layout_of
 
 
 def _split(shape: Shape, order: Order, middle: Sequence[int]) -> tuple[int, int] | None:
-    """The sizes outside and inside the `middle` axes in memory; None if others lie among them."""
+    """Returns the sizes outside and inside the `middle` axes in memory, or None if others lie among them."""
     long_axes = [axis for axis in order if shape[axis] not in (0, 1)]
     places = [place for place, axis in enumerate(long_axes) if axis in middle]
     start, stop = (places[0], places[-1] + 1) if places else (len(long_axes), len(long_axes))
@@ -70,7 +77,9 @@ def _require_values(function: str, count: int, shape: Shape) -> None:
 
 
 def normalized_axes(function: str, axis: int | Sequence[int], rank: int) -> tuple[int, ...]:
-    axes = [axis_index(function, "axis", one, rank) for one in (axis if isinstance(axis, tuple) else [axis])]
+    axes = [
+        axis_index(function, "axis", given, rank) for given in (axis if isinstance(axis, tuple) else [axis])
+    ]
     if not axes or len(set(axes)) < len(axes):
         raise ValueError(f"{function}: axis must name one or more axes, each once, not {axis}")
     return tuple(sorted(axes))
@@ -82,67 +91,63 @@ def channel_index(function: str, shape: Shape, channel_axis: int, least_rank: in
     return axis_index(function, "channel_axis", channel_axis, len(shape))
 
 
-@lru_cache(256, typed=True)
-def _over_axes(array: Form, function: str, axis: Any) -> Layout:
+@_cached
+def _over_axes(array: _Strided, function: str, axis: int | Shape) -> Layout:
     shape, strides, _ = array
     axes = normalized_axes(function, axis, len(shape))
-    count = math.prod(shape[one] for one in axes)
+    count = math.prod(shape[index] for index in axes)
     _require_values(function, count, shape)
     order = memory_order(shape, strides)
     split = _split(shape, order, axes)
     if split is None:
-        order = tuple(sorted(order, key=lambda one: one in axes))
+        order = tuple(sorted(order, key=lambda index: index in axes))
     outer, inner = split or (math.prod(shape) // count, 1)
-    return _layout(array, "norm_over_axes", (outer, count, inner, 1), order, axes)
+    return _layout(array, NormGroups(Arrangement.OVER_AXES, outer, count, inner), order, axes)
 
 
-def over_axes(function: str, x: Array, axis: Any) -> Layout:
-    """Layer and RMS norm: a weight for each element of a group."""
+def over_axes(function: str, x: Array, axis: int | Sequence[int]) -> Layout:
+    """Layer and RMS norm have a weight for each element of a group."""
     if type(axis) is not int:
         axis = normalized_axes(function, tuple(axis) if isinstance(axis, list) else axis, x.ndim)
-    if type(x) is Region:
-        return _afresh(_over_axes, x, function, axis)
-    return _over_axes((x.shape, x.strides, x.dtype), function, axis)
+    return _over_axes(x, function, axis)
 
 
-@lru_cache(256)
-def _by_channel(array: Form, axis: int) -> Layout:
+@_cached
+def _by_channel(array: _Strided, axis: int) -> Layout:
     shape, strides, _ = array
     order = memory_order(shape, strides)
     outer, inner = _split(shape, order, [axis]) or (0, 0)
-    return _layout(array, "norm_by_channel", (outer, shape[axis], inner, 1), order, [axis])
+    return _layout(array, NormGroups(Arrangement.BY_CHANNEL, outer, shape[axis], inner), order, [axis])
 
 
 def by_channel(function: str, x: Array, channel_axis: int) -> Layout:
-    """Batch and channel norm."""
+    """Batch and channel norm have one group for each channel."""
     axis = channel_index(function, x.shape, channel_axis)
-    if type(x) is Region:
-        return _afresh(_by_channel, x, axis)
-    return _by_channel((x.shape, x.strides, x.dtype), axis)
+    return _by_channel(x, axis)
 
 
 def channel_count(function: str, shape: Shape, channel_axis: int) -> int:
-    """The number of values in one channel, which statistics need to be at least one."""
+    """Returns the number of values in one channel. Statistics need at least one."""
     axis = channel_index(function, shape, channel_axis)
     count = math.prod(shape[:axis] + shape[axis + 1 :])
     _require_values(function, count, shape)
     return count
 
 
-@lru_cache(256)
-def _by_group(array: Form, function: str, axis: int, span: int) -> Layout:
+@_cached
+def _by_group(array: _Strided, function: str, axis: int, span: int) -> Layout:
     shape, strides, _ = array
     batch, channels, plane = shape[0], shape[axis], math.prod(shape[1:axis] + shape[axis + 1 :])
     _require_values(function, span * plane, shape)
     order = memory_order(shape, strides)
     outer, inner = _split(shape, order, [axis]) or (0, 0)
-    batch_is_outermost = batch in (0, 1) or next(one for one in order if shape[one] not in (0, 1)) == 0
+    batch_is_outermost = batch in (0, 1) or next(index for index in order if shape[index] not in (0, 1)) == 0
     sizes = batch, channels, plane, span
     if batch_is_outermost and inner == 1 and channels != 1:
-        return _layout(array, "norm_channels_last_groups", sizes, order, [axis])
+        return _layout(array, NormGroups(Arrangement.CHANNELS_LAST_GROUPS, *sizes), order, [axis])
     if not (batch_is_outermost and (outer == batch or channels == 1)):
-        order = (0, axis, *(one for one in order if one not in (0, axis)))
-    return _layout(array, "norm_planar_groups", sizes, order, [axis])
+        order = (0, axis, *(index for index in order if index not in (0, axis)))
+    return _layout(array, NormGroups(Arrangement.PLANAR_GROUPS, *sizes), order, [axis])
 
 
 def _sample_channel_index(function: str, shape: Shape, channel_axis: int, least_rank: int) -> int:
@@ -158,13 +163,9 @@ def by_group(function: str, x: Array, channel_axis: int, num_groups: int) -> Lay
     span, left_over = divmod(channels, integer(function, "num_groups", num_groups, 1))
     if left_over:
         raise ValueError(f"{function}: num_groups must divide the {channels} channels, not be {num_groups}")
-    if type(x) is Region:
-        return _afresh(_by_group, x, function, axis, span)
-    return _by_group((x.shape, x.strides, x.dtype), function, axis, span)
+    return _by_group(x, function, axis, span)
 
 
 def by_instance(function: str, x: Array, channel_axis: int) -> Layout:
     axis = _sample_channel_index(function, x.shape, channel_axis, 3)
-    if type(x) is Region:
-        return _afresh(_by_group, x, function, axis, 1)
-    return _by_group((x.shape, x.strides, x.dtype), function, axis, 1)
+    return _by_group(x, function, axis, 1)

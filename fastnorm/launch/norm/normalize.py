@@ -1,6 +1,8 @@
 """The steps that every norm takes from a layout to its kernel."""
 
-from collections.abc import Sequence
+from typing import TypeVar
+
+import numpy as np
 
 from fastnorm._native.runtime._launch import MOST_AXES
 from fastnorm.arrays.arguments import parameter, shaped
@@ -9,14 +11,17 @@ from fastnorm.arrays.region import Region
 from fastnorm.executor import kernels
 from fastnorm.executor.queue import Array, Epilogue, Queue
 from fastnorm.executor.signatures.base import FusedActivation
+from fastnorm.executor.signatures.norms import NormCall
 from fastnorm.launch.elementwise.activations import NO_ACTIVATION, launch_activation
 from fastnorm.launch.elementwise.copies import copied, copy, deliver, dense
 from fastnorm.launch.norm.layout import Layout
 
+_MaybeArray = TypeVar("_MaybeArray")
+
 
 def required(queue: Queue, function: str, name: str, value: Array, layout: Layout) -> Array:
-    """A parameter as the kernel reads it. The shape of a Region has been checked already."""
-    if type(value) is Region:
+    """Returns a parameter as the kernel reads it. The shape of a Region has been checked already."""
+    if isinstance(value, Region):
         return dense(queue, value, layout.compute, layout.weight_order or tuple(range(value.ndim)))
     value = parameter(function, name, value, layout.weight_shape, layout.compute)
     return value if layout.weight_order is None else value.transpose(layout.weight_order).copy()
@@ -32,25 +37,24 @@ def in_result_order(queue: Queue, result: Array, layout: Layout) -> Array:
     return copied(queue, result, result.dtype, layout.result_order)
 
 
-def launch_norm(
-    queue: Queue,
-    layout: Layout,
-    arrays: Sequence[Array | None],
-    options: tuple[int, ...],
-    reals: tuple[float, float],
-    epilogue: Epilogue | None = None,
-) -> None:
-    """The arguments are those in _native/norms/binders.pxd."""
-    x: Array = arrays[0]
-    if not x.size:
+def viewable(array: _MaybeArray) -> _MaybeArray:
+    """The kernels read a dense array as flat memory, so one with too many axes for a view is flattened."""
+    if isinstance(array, np.ndarray) and array.ndim > MOST_AXES:
+        return array.ravel("K")  # type: ignore[return-value]
+    return array
+
+
+def _launch(queue: Queue, layout: Layout, call: NormCall, epilogue: Epilogue | None = None) -> None:
+    if not call.x.size:
         return
-    kernel, numbers = getattr(kernels.norms_and_images[x.dtype], layout.kernel), layout.sizes + options
+    binder = kernels.norms_and_images[call.x.dtype].norm
     if epilogue is not None:
-        finished: list[Array] = [arrays[1], *epilogue.operands]
-        arrays = [*arrays, *(one.transpose(layout.order) for one in finished)]
-    elif x.ndim > MOST_AXES:
-        arrays = [None if one is None else one.ravel("K") for one in arrays]
-    queue.launch(kernel, arrays, numbers, reals, None if epilogue is None else epilogue.program)
+        views = [array.transpose(layout.order) for array in (call.out, *epilogue.operands)]
+        queue.submit(binder, call, epilogue.program, views)
+    elif call.x.ndim > MOST_AXES:
+        queue.submit(binder, NormCall._make(map(viewable, call)))
+    else:
+        queue.submit(binder, call)
 
 
 def normalize(
@@ -91,9 +95,10 @@ def normalize(
         # Gathered where the result goes, a strided input costs no more memory.
         copy(queue, result, x)
         x = result
-    arrays = x, result, weight, bias, mean, var, None, None
-    options = centred, activation[0], given, divides, False, 0
-    launch_norm(queue, layout, arrays, options, (eps, activation[1]), epilogue)
+    call = NormCall(
+        x, result, weight, bias, layout.groups, eps, centred, activation, mean, var, given, divides
+    )
+    _launch(queue, layout, call, epilogue)
     return in_result_order(queue, result, layout) if out is None else deliver(queue, result, out)
 
 
@@ -107,23 +112,24 @@ def add_and_normalize(
     bias: Array | None,
     eps: float,
     centred: bool,
-    out: tuple[Region, Region] | None = None,
+    out: tuple[Array, Array] | None = None,
 ) -> tuple[Array, Array]:
-    """The norm of the sum, and the sum."""
+    """Returns the norm of the sum, and the sum."""
     weight = optional(queue, function, "weight", weight, layout)
     bias = optional(queue, function, "bias", bias, layout)
     dtype, order = x.dtype, layout.order
-    if type(residual) is not Region:
+    if not isinstance(residual, Region):
         residual = shaped(function, "residual", residual, x.shape)
     residual = dense(queue, residual, dtype, order)
     x = x if layout.ready else copied(queue, x, dtype, order)
     result = out[0] if out and lies_in(out[0], dtype, order) else queue.empty(x.shape, dtype, order)
     total = out[1] if out and lies_in(out[1], dtype, order) else queue.empty(x.shape, dtype, order)
-    if layout.sizes[2] != 1:
+    call = NormCall(total, result, weight, bias, layout.groups, eps, centred, NO_ACTIVATION)
+    if layout.groups.inner == 1:
+        call = call._replace(x=x, residual=residual, total=total)
+    else:
         launch_activation(queue, x, residual, total, NO_ACTIVATION)
-        x, residual = total, None
-    arrays = x, result, weight, bias, None, None, residual, total
-    launch_norm(queue, layout, arrays, (centred, 0, False, False, False, 0), (eps, 0.0))
+    _launch(queue, layout, call)
     if out:
         return deliver(queue, result, out[0]), deliver(queue, total, out[1])
     return in_result_order(queue, result, layout), in_result_order(queue, total, layout)

@@ -1,15 +1,17 @@
 """Max and average pooling."""
 
 from collections.abc import Sequence
-from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import ArrayLike
 
 from fastnorm.arrays.arguments import COMPUTE_TYPES, Pair, Shape, Sizes, flag, remembering, window_values
+from fastnorm.arrays.lengths import is_free
 from fastnorm.arrays.memory import lies_in
 from fastnorm.executor import kernels
 from fastnorm.executor.queue import NOW, Array, Queue
+from fastnorm.executor.signatures.pools import DivisorsCall, PoolCall, PoolGradientCall
+from fastnorm.executor.signatures.pools import PoolAxis as PoolAxis
 from fastnorm.launch.elementwise.copies import copied, deliver, dense
 from fastnorm.launch.images import (
     Destination,
@@ -21,18 +23,8 @@ from fastnorm.launch.images import (
     image_order,
 )
 
-_FEWEST_TURNED = 8
-
-
-class PoolAxis(NamedTuple):
-    """How a pooling window moves along one axis."""
-
-    length: int
-    size: int
-    stride: int
-    padding: int
-    padding_after: int
-    outputs: int
+# The gradient of so many planes, with so few outputs to a row, is quicker with the channels in the lanes.
+_FEWEST_TRANSPOSED_CHANNELS, _LONGEST_TRANSPOSED_ROW = 8, 15
 
 
 def pool_axis(
@@ -50,7 +42,7 @@ def window_options(
 ) -> tuple[Shape, Shape, Shape]:
     sizes = window_values(function, "kernel_size", kernel_size, 1, rank)
     paddings = window_values(function, "padding", padding, 0, rank)
-    if any(one > size // 2 for one, size in zip(paddings, sizes)):
+    if any(margin > size // 2 for margin, size in zip(paddings, sizes)):
         raise ValueError(f"{function}: padding must be at most half of kernel_size {sizes}, not {paddings}")
     return sizes, sizes if stride is None else window_values(function, "stride", stride, 1, rank), paddings
 
@@ -61,22 +53,23 @@ def pool_axes(
     ceil_mode = flag(function, "ceil_mode", ceil_mode)
     sizes, strides, paddings = window_options(function, kernel_size, stride, padding, len(plane))
     found = tuple(map(pool_axis, plane, sizes, strides, paddings, paddings, [ceil_mode] * len(plane)))
-    if any(one.length < 1 or one.outputs < 1 for one in found):
+    if any(axis.length < 1 or axis.outputs < 1 for axis in found):
         raise ValueError(f"{function}: kernel_size {kernel_size} does not fit x's padded plane of {plane}")
     return found
 
 
-_remembered_sweeps = remembering(pool_axes)
+_remembered_axes = remembering(pool_axes)
 
 
 def unpooled(length: int) -> PoolAxis:
     return PoolAxis(length, 1, 1, 0, 0, length)
 
 
-def divisors(sweep: PoolAxis, count_include_pad: bool, dtype: np.dtype) -> np.ndarray:
-    """How many values each window averages along the axis, as the kernel counts them."""
-    counts = np.empty(sweep.outputs, dtype)
-    NOW.launch(kernels.norms_and_images[counts.dtype].pool_divisors, [counts], (*sweep, count_include_pad))
+def divisors(axis: PoolAxis, count_include_pad: bool, dtype: np.dtype) -> np.ndarray:
+    """Returns how many values each window averages along the axis, as the kernel counts them."""
+    counts = np.empty(axis.outputs, dtype)
+    call = DivisorsCall(counts=counts, axis=axis, counts_padding=count_include_pad)
+    NOW.submit(kernels.norms_and_images[counts.dtype].pool_divisors, call)
     return counts
 
 
@@ -92,7 +85,7 @@ def max_pool2d(
 ) -> np.ndarray:
     name = "max_pool2d"
     source = image(NOW, name, x, has_channels_last(name, channel_axis))
-    axes = _remembered_sweeps(name, source.array.shape[2:], kernel_size, stride, padding, ceil_mode)
+    axes = _remembered_axes(name, source.array.shape[2:], kernel_size, stride, padding, ceil_mode)
     return pooled(NOW, name, source, axes, out)
 
 
@@ -109,32 +102,38 @@ def avg_pool2d(
 ) -> np.ndarray:
     name = "avg_pool2d"
     source = image(NOW, name, x, has_channels_last(name, channel_axis))
-    axes = _remembered_sweeps(name, source.array.shape[2:], kernel_size, stride, padding, ceil_mode)
+    axes = _remembered_axes(name, source.array.shape[2:], kernel_size, stride, padding, ceil_mode)
     return pooled(NOW, name, source, axes, out, flag(name, "count_include_pad", count_include_pad))
 
 
-def _numbers(axes: Sequence[PoolAxis], planar: bool, count_include_pad: bool | None) -> tuple[int, ...]:
-    return *axes[0], *axes[1], planar, count_include_pad is not None, bool(count_include_pad)
+def _pool_call(
+    x: Array, out: Array, axes: Sequence[PoolAxis], planar: bool, count_include_pad: bool | None
+) -> PoolCall:
+    averages, counts_padding = count_include_pad is not None, bool(count_include_pad)
+    return PoolCall(x, out, axes[0], axes[1], planar, averages, counts_padding)
 
 
 def _pool(
-    queue: Queue, x: Array, out: Array, axes: Sequence[PoolAxis], planar: bool, average: bool | None
+    queue: Queue, x: Array, out: Array, axes: Sequence[PoolAxis], planar: bool, count_include_pad: bool | None
 ) -> None:
-    """In a volume, plane by plane."""
-    queue.launch(kernels.norms_and_images[x.dtype].pool, (x, out), _numbers(axes, planar, average))
+    """A volume is pooled plane by plane."""
+    if planar and x.ndim == 4 and not is_free(*axes[0]) and axes[0] == unpooled(1):
+        # Signals lie side by side as the rows of one plane.
+        x, out, axes = x.swapaxes(1, 2), out.swapaxes(1, 2), (unpooled(x.shape[1]), axes[1])
+    queue.submit(kernels.norms_and_images[x.dtype].pool, _pool_call(x, out, axes, planar, count_include_pad))
 
 
 def _pooled_planes(
-    queue: Queue, x: Array, axes: Sequence[PoolAxis], planar: bool, average: bool | None
+    queue: Queue, x: Array, axes: Sequence[PoolAxis], planar: bool, count_include_pad: bool | None
 ) -> Array:
     shape = *x.shape[:3], axes[1].outputs, axes[2].outputs
     planes = queue.empty(shape, x.dtype, image_order(planar, 5))
-    _pool(queue, x, planes, axes[1:], planar, average)
+    _pool(queue, x, planes, axes[1:], planar, count_include_pad)
     return planes
 
 
 def _as_rows(volume: Array) -> Array:
-    """An image with a row for each plane of a dense volume."""
+    """Returns an image with a row for each plane of a dense volume."""
     return volume.reshape(*volume.shape[:3], volume.shape[3] * volume.shape[4])
 
 
@@ -150,52 +149,66 @@ def pooled(
     out: Array | None,
     count_include_pad: bool | None = None,
 ) -> Array:
-    """Averages, unless `count_include_pad` is None."""
+    """Takes maxima if `count_include_pad` is None, and otherwise averages."""
     x, planar = source.array, source.planar
-    to = Destination(queue, function, source, (*x.shape[:2], *[one.outputs for one in axes]), out)
-    if to.array.size and len(axes) == 2:
-        _pool(queue, x, to.array, axes, planar, count_include_pad)
-    elif to.array.size:
+    destination = Destination(queue, function, source, (*x.shape[:2], *[axis.outputs for axis in axes]), out)
+    if destination.array.size and len(axes) == 2:
+        _pool(queue, x, destination.array, axes, planar, count_include_pad)
+    elif destination.array.size:
         # An average of half floats would otherwise be rounded twice.
         dtype, order = (
             x.dtype if count_include_pad is None else COMPUTE_TYPES[x.dtype],
             image_order(planar, 5),
         )
         planes = _pooled_planes(queue, fitted(queue, x, dtype, planar), axes, planar, count_include_pad)
-        result = to.array if lies_in(to.array, dtype, order) else queue.empty(to.array.shape, dtype, order)
+        result = (
+            destination.array
+            if lies_in(destination.array, dtype, order)
+            else queue.empty(destination.array.shape, dtype, order)
+        )
         _pool(queue, _as_rows(planes), _as_rows(result), _across_planes(axes), planar, count_include_pad)
-        deliver(queue, result, to.array)
-    return to.result()
+        deliver(queue, result, destination.array)
+    return destination.result()
 
 
-def _spread(
-    grad: np.ndarray, x: np.ndarray, axes: Sequence[PoolAxis], planar: bool, average: bool | None
+def _plane_gradient(
+    queue: Queue,
+    grad: Array,
+    x: Array,
+    axes: Sequence[PoolAxis],
+    planar: bool,
+    count_include_pad: bool | None,
 ) -> Array:
     dtype, order = COMPUTE_TYPES[grad.dtype], image_order(planar, x.ndim)
-    if x.size and average is None and all(one == (2 * one.outputs, 2, 2, 0, 0, one.outputs) for one in axes):
-        dx = NOW.empty(x.shape, dtype, order)
-        arrays = fitted(NOW, x, dtype, planar), fitted(NOW, grad, dtype, planar), dx
-        NOW.launch(kernels.norms_and_images[dtype].halving_backward, arrays, (planar,))
-        return dx
-    if planar and x.shape[1] >= _FEWEST_TURNED:
-        # The kernel's lanes are channels, and it has only one for planes.
-        return copied(NOW, _spread(grad, x, axes, False, average), dtype, order)
-    dx = NOW.empty(x.shape, dtype, order)
-    dx.fill(0)
-    if dx.size:
-        arrays = fitted(NOW, x, dtype, planar), fitted(NOW, grad, dtype, planar), dx
-        NOW.launch(kernels.norms_and_images[dx.dtype].pool_backward, arrays, _numbers(axes, planar, average))
+    if not x.size:
+        return queue.empty(x.shape, dtype, order)
+    module = kernels.norms_and_images[dtype]
+    if count_include_pad is None and all(
+        axis == (2 * axis.outputs, 2, 2, 0, 0, axis.outputs) for axis in axes
+    ):
+        binder = module.max_pool_2x2_gradient
+    elif planar and x.shape[1] >= _FEWEST_TRANSPOSED_CHANNELS and axes[1].outputs <= _LONGEST_TRANSPOSED_ROW:
+        return copied(queue, _plane_gradient(queue, grad, x, axes, False, count_include_pad), dtype, order)
+    else:
+        binder = module.pool_gradient
+    dx = queue.empty(x.shape, dtype, order)
+    x = fitted(queue, x, dtype, planar) if count_include_pad is None else dx
+    forward = _pool_call(x, fitted(queue, grad, dtype, planar), axes, planar, count_include_pad)
+    queue.submit(binder, PoolGradientCall(forward=forward, dx=dx))
     return dx
 
 
 def pool_gradient(
-    grad: np.ndarray, source: Image, axes: Sequence[PoolAxis], count_include_pad: bool | None
-) -> np.ndarray:
-    """`grad` has the kernels' axes."""
+    queue: Queue, grad: Array, source: Image, axes: Sequence[PoolAxis], count_include_pad: bool | None
+) -> Array:
+    """`grad` has the kernels' axes. The result is in the compute type."""
     x, planar = source.array, source.planar
     if len(axes) == 3 and x.size:
-        planes = _pooled_planes(NOW, x, axes, planar, count_include_pad)
-        rows = _as_rows(dense(NOW, grad, grad.dtype, image_order(planar, 5)))
-        grad = _spread(rows, _as_rows(planes), _across_planes(axes), planar, count_include_pad)
+        if count_include_pad is None:
+            planes = _pooled_planes(queue, x, axes, planar, None)
+        else:  # only their shape matters
+            planes = queue.empty((*x.shape[:3], *grad.shape[3:]), x.dtype, image_order(planar, 5))
+        rows = _as_rows(dense(queue, grad, grad.dtype, image_order(planar, 5)))
+        grad = _plane_gradient(queue, rows, _as_rows(planes), _across_planes(axes), planar, count_include_pad)
         grad = grad.reshape(planes.shape)
-    return caller_axes(_spread(grad, x, axes[-2:], planar, count_include_pad), source.nhwc)
+    return caller_axes(_plane_gradient(queue, grad, x, axes[-2:], planar, count_include_pad), source.nhwc)

@@ -2,12 +2,14 @@
 
 import math
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple, TypeGuard
 
 import numpy as np
 
 from fastnorm.arrays.arguments import LARGEST_EXTENT, Shape, choice, finite_number, flag, integer
 from fastnorm.arrays.lengths import is_free
+from fastnorm.executor.signatures.resize import CoordinateRule
+from fastnorm.executor.signatures.resize import Filter as Filter
 
 Size = int | Sequence[int]
 Scale = float | Sequence[float]
@@ -15,7 +17,7 @@ Scale = float | Sequence[float]
 MODE_RANKS = {"bilinear": (2,), "nearest": (2, 1, 3), "linear": (1,), "trilinear": (3,), "bicubic": (2,)}
 _MODES = tuple(MODE_RANKS)
 _SEQUENCES = tuple, list
-_COUNTS = "one number", "one number or two", "one number or three"
+_COUNTS = "number number", "number number or two", "number number or three"
 # PyTorch has a second nearest kernel, for images whose new height and width add up to at most the first
 # number, and for channels-last arrays with more channels than the second.
 _SMALL_IMAGE, _FEW_CHANNELS = 128, 3
@@ -40,12 +42,22 @@ class ResizeAxis(NamedTuple):
     symmetric: bool = False  # the shift is what centres the result
     lone_is_first: bool = False  # a lone output lies at the coordinate 0
 
-    def arguments(self) -> tuple[tuple[int, ...], tuple[float, ...]]:
-        """The kernels' numbers and reals."""
-        length, size, scale, offset, shift, rounding, corners, divides, symmetric, lone_is_first = self
-        rounds_up, nudge = ROUNDINGS[rounding or "floor"]
-        numbers = length, size, divides, corners, symmetric, lone_is_first, rounding is not None, rounds_up
-        return numbers, (scale or 0.0, offset, shift, nudge)
+    def rule(self) -> CoordinateRule:
+        rounds_up, nudge = ROUNDINGS[self.rounding or "floor"]
+        return CoordinateRule(
+            length=self.length,
+            size=self.size,
+            scale=self.scale or 0.0,
+            offset=self.offset,
+            shift=self.shift,
+            corners=self.corners,
+            divides=self.divides,
+            symmetric=self.symmetric,
+            lone_is_first=self.lone_is_first,
+            nearest=self.rounding is not None,
+            rounds_up=rounds_up,
+            nudge=nudge,
+        )
 
 
 # A tie that float32 has missed by up to a millionth is still a tie, as in ONNX Runtime.
@@ -59,20 +71,11 @@ ROUNDINGS = {
 }
 
 
-class Filter(NamedTuple):
-    """How inputs are weighted, except by a ResizeAxis that rounds; see filter_taps.pxd."""
-
-    radius: int = 1  # 1 is linear, 2 cubic and 3 Lanczos
-    antialias: bool = False  # it is as much wider as the axis shrinks
-    excludes: bool = False  # taps beyond the ends are dropped; otherwise they repeat the ends
-    cubic: float = 0.0  # the coefficient
-
-
 LINEAR = Filter()
 
 
 def usual_filter(mode: str, antialias: bool) -> Filter:
-    """PyTorch's, which with antialiasing is Pillow's."""
+    """Returns PyTorch's filter, which with antialiasing is Pillow's."""
     if mode == "bicubic":
         return Filter(2, antialias, antialias, -0.5 if antialias else -0.75)
     if mode == "lanczos":
@@ -80,27 +83,22 @@ def usual_filter(mode: str, antialias: bool) -> Filter:
     return Filter(1, True, True) if antialias else LINEAR
 
 
-def kernel_arguments(axes: Sequence[ResizeAxis]) -> tuple[tuple[int, ...], tuple[float, ...]]:
-    numbers, reals = axes[0].arguments()
-    for more_numbers, more_reals in map(ResizeAxis.arguments, axes[1:]):
-        numbers, reals = numbers + more_numbers, reals + more_reals
-    return numbers, reals
-
-
-def is_sequence(value: object) -> bool:
+def is_sequence(value: object) -> TypeGuard[Sequence[object]]:
     return isinstance(value, _SEQUENCES) or (isinstance(value, np.ndarray) and value.ndim > 0)
 
 
-def _for_each_axis(function: str, name: str, value: Any, rank: int) -> Sequence[Any]:
+def _for_each_axis(function: str, name: str, value: object, rank: int) -> list[object]:
     if not is_sequence(value):
-        return (value,) * rank
+        return [value] * rank
     if len(value) != rank:
         raise ValueError(f"{function}: {name} must be {_COUNTS[rank - 1]}, not {value!r}")
-    return value
+    return list(value)
 
 
 def _scales(function: str, scale: Scale, rank: int) -> list[float]:
-    scales = [finite_number(function, "scale", one) for one in _for_each_axis(function, "scale", scale, rank)]
+    scales = [
+        finite_number(function, "scale", number) for number in _for_each_axis(function, "scale", scale, rank)
+    ]
     if not 0 < min(scales) <= max(scales) <= LARGEST_EXTENT:
         raise ValueError(f"{function}: scale must be positive and at most {LARGEST_EXTENT}, not {scale}")
     return scales
@@ -155,15 +153,16 @@ def resize_axes(
             f"{function}: give either size or scale, not {'neither' if size is None else 'both'}"
         )
     if 0 in plane:
-        raise ValueError(f"{function}: x must have at least one row and one column, not {plane}")
+        raise ValueError(f"{function}: x must have at least number row and number column, not {plane}")
     scales: Sequence[float | None] = (None,) * len(plane)
     if scale is None:
         sizes = [
-            integer(function, "size", one, 1) for one in _for_each_axis(function, "size", size, len(plane))
+            integer(function, "size", number, 1)
+            for number in _for_each_axis(function, "size", size, len(plane))
         ]
     else:
         scales = given = _scales(function, scale, len(plane))
-        sizes = [integer(function, "size * scale", one, 1) for one in map(_scaled_length, plane, given)]
+        sizes = [integer(function, "size * scale", number, 1) for number in map(_scaled_length, plane, given)]
     if nearest:
         return _nearest(plane, sizes, scales, depth)
     # PyTorch's antialiasing measures from the pixels' centres even with align_corners.

@@ -9,6 +9,7 @@ from fastnorm.arrays.arguments import FLOAT32, Shape, as_array, choice, flag, is
 from fastnorm.arrays.memory import check_out, lies_in, overlaps
 from fastnorm.executor import kernels
 from fastnorm.executor.queue import NOW, Array, Queue
+from fastnorm.executor.signatures.resize import NearestBytesCall
 from fastnorm.launch.elementwise.copies import deliver, is_plain
 from fastnorm.launch.images import Destination, Image, is_planar, kernel_axes
 from fastnorm.launch.resize.axes import Filter, ResizeAxis, Size, is_sequence, usual_filter
@@ -42,12 +43,12 @@ def resized_shape(shape: Shape, axes: tuple[ResizeAxis, ...]) -> Shape:
 
 
 def as_batch(image: Array) -> Array:
-    """With the channels last."""
+    """Returns a batch of one image, with the channels last."""
     return image[None] if image.ndim == 3 else image[None, :, :, None]
 
 
 def filtered(
-    queue: Queue, image: Array, axes: tuple[ResizeAxis, ...], kind: Filter, out: Array = None
+    queue: Queue, image: Array, axes: tuple[ResizeAxis, ...], kind: Filter, out: Array | None = None
 ) -> Array:
     dtype, shape = image.dtype.newbyteorder("="), resized_shape(image.shape, axes)
     out = queue.empty(shape, dtype) if out is None else out
@@ -55,35 +56,34 @@ def filtered(
     if 0 not in shape:
         x, batch = kernel_axes(as_batch(image), True), as_batch(out)
         source = Image(x if x.dtype.isnative else x.astype(dtype), is_planar(x, False), True)
-        to = Destination(queue, _NAME, source, kernel_axes(batch, True).shape, batch)
-        resample(queue, source.array, to.array, to.planar, axes, kind)
-        to.result()
+        destination = Destination(queue, _NAME, source, kernel_axes(batch, True).shape, batch)
+        resample(queue, source.array, destination.array, destination.planar, axes, kind)
+        destination.result()
     return out
 
 
 def nearest_sources(axis: ResizeAxis) -> np.ndarray:
-    """The pixel under each centre. Pillow adds the steps up, which decides where a centre is on an edge."""
+    """Returns the pixel under each centre. Pillow adds the steps up, which decides a centre on an edge."""
     steps = np.full(int(axis.size), int(axis.length) / int(axis.size))
     steps[0] /= 2
     return np.minimum(steps.cumsum().astype(np.intp), int(axis.length) - 1)
 
 
-def _picked(image: np.ndarray, axes: tuple[ResizeAxis, ...], out: np.ndarray | None) -> np.ndarray:
+def picked(queue: Queue, image: Array, axes: tuple[ResizeAxis, ...], out: Array | None = None) -> Array:
+    """Resizes to the nearest pixel. A Region must have a type that kernels can view."""
     shape = resized_shape(image.shape, axes)
-    if not (is_plain(image) and image.size):
-        out = np.empty(shape, image.dtype) if out is None else out
-        check_out(_NAME, out, shape, image.dtype)
-        out[...] = image[np.ix_(*map(nearest_sources, axes))]
-        return out
     if out is not None:
         check_out(_NAME, out, shape, image.dtype)
-    direct = (
-        out is not None and lies_in(out, image.dtype, tuple(range(out.ndim))) and not overlaps(out, image)
-    )
-    result = out if direct else NOW.empty(shape, image.dtype)
-    views = as_batch(image)[0], as_batch(result)[0], *map(nearest_sources, axes)
-    NOW.launch(kernels.resampling[FLOAT32].picking, views)
-    return deliver(NOW, result, out)
+    if isinstance(image, np.ndarray) and not (is_plain(image) and image.size):
+        return deliver(queue, image[np.ix_(*map(nearest_sources, axes))].copy(), out)
+    if out is not None and lies_in(out, image.dtype, tuple(range(out.ndim))) and not overlaps(out, image):
+        result = out
+    else:
+        result = queue.empty(shape, image.dtype)
+    if 0 not in shape:
+        call = NearestBytesCall(image=as_batch(image)[0], out=as_batch(result)[0])
+        queue.submit(kernels.resampling[FLOAT32].nearest_bytes, call)
+    return deliver(queue, result, out)
 
 
 def resize_image(
@@ -94,7 +94,7 @@ def resize_image(
     array = as_array(image)
     options = photo_options(array.shape, array.dtype, size, mode, antialias)
     return (
-        _picked(array, options["axes"], out)
+        picked(NOW, array, options["axes"], out)
         if mode == "nearest"
         else filtered(NOW, array, out=out, **options)
     )

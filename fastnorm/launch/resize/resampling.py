@@ -8,45 +8,40 @@ from fastnorm.arrays.arguments import COMPUTE_TYPES, FLOAT32, FLOAT64
 from fastnorm.arrays.lengths import nominal
 from fastnorm.executor import kernels
 from fastnorm.executor.queue import NOW, Array, Queue
+from fastnorm.executor.signatures.resize import ChannelLayout, SeparableCall, TapsCall
 from fastnorm.launch.elementwise.copies import copied, copy
 from fastnorm.launch.images import fits, image_order
-from fastnorm.launch.resize.axes import Filter, ResizeAxis, kernel_arguments
+from fastnorm.launch.resize.axes import Filter, ResizeAxis
 
-_PLANAR, _THIN, _DEEP = range(3)
-# Up to so many channels, or so many samples from a pixel to the next, the lanes run across rows.
-_MOST_THIN = 4
+# Up to so many channels, or so many samples from a pixel to the next, each lane takes a row of its own.
+_MOST_FEW_CHANNELS = 4
 # An axis that shrinks more is summed in float64.
-_MOST_NARROW_SHRINKAGE = 1024
+_MOST_FLOAT32_SHRINKAGE = 1024
 
 
-def _arguments(axes: Sequence[ResizeAxis], kind: Filter) -> tuple[tuple[int, ...], tuple[float, ...]]:
-    numbers, reals = kernel_arguments(axes)
-    return (*numbers, *kind[:3]), (*reals, kind.cubic)
-
-
-def tap_table(stretch: ResizeAxis, kind: Filter, dtype: np.dtype) -> tuple[np.ndarray, np.ndarray]:
-    """The kernel's own inputs and weights, by output and tap. A short window repeats its last input."""
-    kernel, arguments = kernels.resampling[dtype].taps, _arguments([stretch], kind)
-    firsts, counts = np.empty((2, stretch.size), np.intp)
-    NOW.launch(kernel, (firsts, counts, None), *arguments)
-    weights = np.zeros((stretch.size, counts.max()), dtype)
-    NOW.launch(kernel, (firsts, counts, weights), *arguments)
+def tap_table(axis: ResizeAxis, kind: Filter, dtype: np.dtype) -> tuple[np.ndarray, np.ndarray]:
+    """Returns the kernel's inputs and weights, by output and tap. A short window repeats its last input."""
+    firsts, counts = np.empty((2, axis.size), np.intp)
+    call = TapsCall(firsts=firsts, counts=counts, weights=None, axis=axis.rule(), filter=kind)
+    NOW.submit(kernels.resampling[dtype].taps, call)
+    weights = np.zeros((axis.size, counts.max()), dtype)
+    NOW.submit(kernels.resampling[dtype].taps, call._replace(weights=weights))
     return firsts[:, None] + np.minimum(np.arange(counts.max()), counts[:, None] - 1), weights
 
 
-def _is_readable(x: Array, layout: int) -> bool:
-    if layout == _DEEP:
+def _is_readable(x: Array, layout: ChannelLayout) -> bool:
+    if layout == ChannelLayout.MANY_INTERLEAVED:
         # What lies between the pixels may be summed with them.
         pixel = x.shape[1] * x.itemsize
         return fits(x, x.dtype, False) and (
-            x.strides[-1] == pixel or pixel < x.strides[-1] <= _MOST_THIN * pixel
+            x.strides[-1] == pixel or pixel < x.strides[-1] <= _MOST_FEW_CHANNELS * pixel
         )
-    channels = 1 if layout == _PLANAR else x.shape[1]
+    channels = 1 if layout == ChannelLayout.PLANAR else x.shape[1]
     extent = (channels - 1) * abs(x.strides[1]) + x.itemsize if channels > 1 else x.itemsize
     # Only integers are read backwards.
     step = abs(x.strides[-1]) if x.dtype.kind == "u" else x.strides[-1]
     is_broadcast = channels > 1 and x.strides[1] == 0
-    return x.flags.aligned and not is_broadcast and extent <= step <= _MOST_THIN * x.itemsize
+    return x.flags.aligned and not is_broadcast and extent <= step <= _MOST_FEW_CHANNELS * x.itemsize
 
 
 def _as_volume(array: Array, planar: bool) -> Array:
@@ -67,24 +62,31 @@ def resample(
     kind: Filter,
     backward: bool = False,
 ) -> None:
-    """Both have the kernels' axes, and `out` fits. The dtype is a float, uint8 or uint16."""
-    layout = _PLANAR if planar else _THIN if x.shape[1] <= _MOST_THIN else _DEEP
+    """Both arrays have the kernels' axes, and `out` fits. The dtype is a float, uint8 or uint16."""
+    if planar:
+        layout = ChannelLayout.PLANAR
+    elif x.shape[1] <= _MOST_FEW_CHANNELS:
+        layout = ChannelLayout.FEW_INTERLEAVED
+    else:
+        layout = ChannelLayout.MANY_INTERLEAVED
     dtype, order = COMPUTE_TYPES.get(out.dtype, out.dtype), image_order(planar, x.ndim)
     if (
         kind.antialias
         and dtype == FLOAT32
-        and any(nominal(one.length) > _MOST_NARROW_SHRINKAGE * nominal(one.size) for one in axes)
+        and any(nominal(axis.length) > _MOST_FLOAT32_SHRINKAGE * nominal(axis.size) for axis in axes)
     ):
         dtype = FLOAT64
     if x.dtype != dtype or not _is_readable(x, layout):
         x = copied(queue, x, dtype, order)
     # Bytes are written by whole rows.
-    has_gaps = dtype.itemsize == 1 and layout == _THIN and out.strides[-1] != out.shape[1]
+    has_gaps = (
+        dtype.itemsize == 1 and layout == ChannelLayout.FEW_INTERLEAVED and out.strides[-1] != out.shape[1]
+    )
     result = out if out.dtype == dtype and not has_gaps else queue.empty(out.shape, dtype, order)
-    views = _as_volume(x, planar), _as_volume(result, planar)
-    kept = [ResizeAxis(length, length) for length in views[0].shape[2 : 5 - len(axes)]]
-    numbers, reals = _arguments([*kept, *axes], kind)
-    kernel = kernels.resampling[COMPUTE_TYPES.get(dtype, FLOAT32)].separable
-    queue.launch(kernel, views, (*numbers, layout, backward), reals)
+    source, target = _as_volume(x, planar), _as_volume(result, planar)
+    kept = [ResizeAxis(length, length) for length in source.shape[2 : 5 - len(axes)]]
+    slices, rows, columns = (axis.rule() for axis in (*kept, *axes))
+    call = SeparableCall(source, target, slices, rows, columns, kind, layout, backward)
+    queue.submit(kernels.resampling[COMPUTE_TYPES.get(dtype, FLOAT32)].separable, call)
     if result is not out:
         copy(queue, out, result)

@@ -10,6 +10,8 @@ from numpy.typing import ArrayLike
 from fastnorm.arrays.arguments import COMPUTE_TYPES, FLOAT64, Shape, flag, floats, remembering
 from fastnorm.executor import kernels
 from fastnorm.executor.queue import NOW, Array, Epilogue, Queue
+from fastnorm.executor.signatures.resize import BilinearCall, SignalGradientCall, SourcesCall
+from fastnorm.launch.elementwise.copies import copy
 from fastnorm.launch.elementwise.machine import run_program
 from fastnorm.launch.images import (
     Destination,
@@ -28,7 +30,6 @@ from fastnorm.launch.resize.axes import (
     ResizeAxis,
     Scale,
     Size,
-    kernel_arguments,
     ranks_of,
     resize_axes,
     usual_filter,
@@ -36,9 +37,10 @@ from fastnorm.launch.resize.axes import (
 from fastnorm.launch.resize.resampling import resample
 
 # With more outputs than this to an input, a gradient is summed in float64.
-_LONGEST_NARROW_SUM = 32
+_LONGEST_FLOAT32_SUM = 32
 # More signals than this repay the tables of the filtered resize.
 _MOST_LONE_SIGNALS = 12
+_ONE_SLICE = ResizeAxis(1, 1, rounding="floor")
 
 
 class Sources(NamedTuple):
@@ -49,11 +51,11 @@ class Sources(NamedTuple):
     fraction: np.ndarray | None
 
 
-def sources(stretch: ResizeAxis, dtype: np.dtype) -> Sources:
-    """The kernel's own table. `dtype` is float32 or float64."""
-    before, after = np.empty((2, stretch.size), np.intp)
-    found = Sources(before, after, None if stretch.rounding else np.empty(stretch.size, dtype))
-    NOW.launch(kernels.norms_and_images[np.dtype(dtype)].resize_sources, found, *stretch.arguments())
+def sources(axis: ResizeAxis, dtype: np.dtype) -> Sources:
+    """Returns the kernel's own table. `dtype` is float32 or float64."""
+    before, after = np.empty((2, axis.size), np.intp)
+    found = Sources(before, after, None if axis.rounding else np.empty(axis.size, dtype))
+    NOW.submit(kernels.norms_and_images[np.dtype(dtype)].resize_sources, SourcesCall(*found, axis.rule()))
     return found
 
 
@@ -66,7 +68,7 @@ def resize_options(
     antialias: bool,
     channel_axis: int,
 ) -> dict[str, Any]:
-    """The operator's, from the function's."""
+    """Returns the operator's options for the public function's arguments."""
     ranks = ranks_of("resize", mode)
     ndim = len(shape) if len(shape) - 2 in ranks else ranks[0] + 2
     if len(shape) != ndim and len(shape) in (3, 4, 5):
@@ -103,11 +105,6 @@ def has_own_kernel(axes: Sequence[ResizeAxis], kind: Filter) -> bool:
     return len(axes) == 2 and kind == LINEAR
 
 
-def _arguments(axes: Sequence[ResizeAxis], planar: bool) -> tuple[tuple[int, ...], tuple[float, ...]]:
-    numbers, reals = kernel_arguments(axes)
-    return (*numbers, planar), reals
-
-
 def launch_resize(
     queue: Queue,
     x: Array,
@@ -119,43 +116,42 @@ def launch_resize(
 ) -> Array:
     source = image(queue, "resize", x, nhwc, 2 + len(axes))
     x = source.array
-    to = Destination(queue, "resize", source, (*x.shape[:2], *[axis.size for axis in axes]), out)
+    destination = Destination(queue, "resize", source, (*x.shape[:2], *[axis.size for axis in axes]), out)
     if not x.size:
-        return to.result()
-    arrays = [x, to.array]
-    if epilogue:
-        arrays += [kernel_axes(one, nhwc) for one in epilogue.operands]
+        return destination.result()
+    result, operands = (
+        destination.array,
+        [kernel_axes(array, nhwc) for array in epilogue.operands] if epilogue else [],
+    )
     if len(axes) == 1 and kind == LINEAR:  # signals are images of one row
-        row = ResizeAxis(1, 1, rounding=axes[0].rounding)
-        arrays, axes = [one[:, :, None] for one in arrays], (row, *axes)
-    if not has_own_kernel(axes, kind):
-        resample(queue, x, to.array, to.planar, axes, kind)
-    # A row of one plane is too short to start a program for.
-    elif epilogue and not to.planar:
-        queue.launch(
-            kernels.norms_and_images[x.dtype].resize,
-            arrays[:2] + arrays[1:],
-            *_arguments(axes, False),
-            epilogue.program,
-        )
-        return to.result()
+        x, result, *operands = (array[:, :, None] for array in (x, result, *operands))
+        axes = ResizeAxis(1, 1, rounding=axes[0].rounding), *axes
+    if has_own_kernel(axes, kind) or (kind == LINEAR and all(axis.rounding for axis in axes)):
+        slices, rows, columns = (axis.rule() for axis in (_ONE_SLICE, *axes)[-3:])
+        binder = kernels.norms_and_images[x.dtype].resize
+        call = BilinearCall(x, result, slices, rows, columns, destination.planar)
+        # A row of one plane is too short to start a program for.
+        if epilogue and not destination.planar and len(axes) == 2:
+            queue.submit(binder, call, epilogue.program, [result, *operands])
+            return destination.result()
+        queue.submit(binder, call)
     else:
-        queue.launch(kernels.norms_and_images[x.dtype].resize, arrays[:2], *_arguments(axes, to.planar))
+        resample(queue, x, result, destination.planar, axes, kind)
     if epilogue:
-        run_program(queue, epilogue.program, arrays[1:])
-    return to.result()
+        run_program(queue, epilogue.program, [result, *operands])
+    return destination.result()
 
 
-def resize_gradient(grad: Image, axes: Sequence[ResizeAxis], kind: Filter) -> np.ndarray:
+def resize_gradient(queue: Queue, grad: Image, axes: Sequence[ResizeAxis], kind: Filter) -> Array:
     array, planar = grad.array, grad.planar
     shape = (*array.shape[:2], *(axis.length for axis in axes))
-    is_long = math.prod(max(1, axis.size / axis.length) for axis in axes) > _LONGEST_NARROW_SUM
+    is_long = math.prod(max(1, axis.size / axis.length) for axis in axes) > _LONGEST_FLOAT32_SUM
     dtype = FLOAT64 if is_long else COMPUTE_TYPES[array.dtype]
-    dx = NOW.empty(shape, dtype, image_order(planar, len(shape)))
+    dx = queue.empty(shape, dtype, image_order(planar, len(shape)))
     if len(axes) == 1 and kind == LINEAR and 0 < shape[0] * shape[1] <= _MOST_LONE_SIGNALS:
-        dx.fill(0)
-        arrays = dx, fitted(NOW, array, dtype, planar)
-        NOW.launch(kernels.norms_and_images[dtype].signals_backward, arrays, *axes[0].arguments())
+        copy(queue, dx, np.zeros((), dtype))
+        call = SignalGradientCall(dx=dx, grad=fitted(queue, array, dtype, planar), axis=axes[0].rule())
+        queue.submit(kernels.norms_and_images[dtype].signal_resize_gradient, call)
     elif dx.size:
-        resample(NOW, array, dx, planar, axes, kind, backward=True)
+        resample(queue, array, dx, planar, axes, kind, backward=True)
     return caller_axes(dx, grad.nhwc)

@@ -1,27 +1,27 @@
 # A task of a filtered resize: a band of a strip of one slice, by either order of the two passes.
 
+from fastnorm._native.resize.filter_taps cimport AxisFilter, Taps
 from fastnorm._native.resize.horizontal cimport (
-    Across, clip_row, filter_deep_row, filter_thin_rows, is_integer, read_run)
-from fastnorm._native.resize.horizontal_bytes cimport Bytes, filter_byte_rows
-from fastnorm._native.resize.vertical_bytes cimport write_byte_row
+    RowFilter, clip_row, filter_few_channels, filter_many_channels, is_integer, read_run)
+from fastnorm._native.resize.horizontal_bytes cimport ByteFilter, filter_byte_rows
+from fastnorm._native.resize.horizontal_permuted cimport PERMUTED_ROWS, Permutation, filter_permuted_rows
 from fastnorm._native.resize.vertical cimport Advance, write_runs
-from fastnorm._native.resize.horizontal_permuted cimport NEAR_ROWS, Gathering, filter_near_rows
-from fastnorm._native.resize.filter_taps cimport Filter, Taps
-from fastnorm._native.simd.vector cimport IS_DOUBLE, idx, real
+from fastnorm._native.resize.vertical_bytes cimport write_byte_row
 from fastnorm._native.runtime.job cimport outlined
+from fastnorm._native.simd.vector cimport IS_DOUBLE, idx, real
 
 cdef enum:
     # In bytes: no vector is longer.
     MARGIN = 64
     LARGEST_GROUP = 16
 
-cdef struct Band:
-    Across across
-    Bytes bytes
-    const Filter* down
-    bint deep, near, in_bytes, stream
-    real one
-    idx near_taps, near_pitch
+cdef struct ResizeBand:
+    RowFilter horizontal
+    ByteFilter bytes
+    const AxisFilter* vertical
+    bint many_channels, permutes, in_bytes, stream
+    real unit_weight
+    idx permuted_taps, permuted_pitch
     idx group, ring_rows  # rows are filtered `group` at a time
     idx row_bytes, out_row_bytes, out_pixel_step
     idx row_advance  # about so many source rows lie between the starts of two windows
@@ -31,69 +31,70 @@ cdef struct Band:
     char* out
     const Taps* taps
     idx rows, lowest, source_bytes
-    const Gathering* gatherings
-    const real* near_table
+    const Permutation* permutations
+    const real* permuted_table
     real* ring  # rows that have been filtered
-    char* middle  # rows that have been summed down, and are yet to be filtered
+    char* middle  # rows that have been summed vertically, and are yet to be filtered
     const char** window
     real* weights
 
 
-cdef inline (idx, idx) bytes_under_strip(const Across* across) noexcept nogil:
-    """The offset of the lowest in a row, and their number. That is at least MARGIN, if the row allows."""
-    cdef const Taps* last = across.columns + across.pixels - 1
-    cdef idx least = min(MARGIN // across.size, across.samples)
-    cdef idx stop = max(least, min((last.first + last.count) * across.pixel_step, across.samples))
-    cdef idx first = min(across.columns.first * across.pixel_step, stop - least)
-    return (1 - stop if across.mirrored else first) * across.size, (stop - first) * across.size
+cdef inline (idx, idx) bytes_under_strip(const RowFilter* horizontal) noexcept nogil:
+    """Returns the offset of the lowest byte in a row, and a count of at least MARGIN if the row allows."""
+    cdef const Taps* last = horizontal.columns + horizontal.pixels - 1
+    cdef idx least = min(MARGIN // horizontal.size, horizontal.samples)
+    cdef idx stop = max(least, min((last.first + last.count) * horizontal.pixel_step, horizontal.samples))
+    cdef idx first = min(horizontal.columns.first * horizontal.pixel_step, stop - least)
+    return (1 - stop if horizontal.mirrored else first) * horizontal.size, (stop - first) * horizontal.size
 
 
-cdef inline void stage_near_rows(const Band* band, real* to, const char** rows) noexcept nogil:
+cdef inline void stage_permuted_rows(const ResizeBand* band, real* to, const char** rows) noexcept nogil:
     """Middle rows of reals serve as they are."""
-    cdef const real* staged[NEAR_ROWS]
+    cdef const real* staged[PERMUTED_ROWS]
     cdef real* place
-    cdef int shift = 1 + (band.across.size > 2) + (band.across.size > 4), i
-    for i in range(NEAR_ROWS):
+    cdef int shift = 1 + (band.horizontal.size > 2) + (band.horizontal.size > 4), i
+    for i in range(PERMUTED_ROWS):
         staged[i] = <const real*>rows[i]
-        if is_integer(&band.across) or not band.middle_bytes:
-            place = band.across.ring + 16 * band.near_taps + i * band.near_pitch
-            read_run(&band.across, place, rows[i] + band.lowest, band.source_bytes >> shift)
+        if is_integer(&band.horizontal) or not band.middle_bytes:
+            place = band.horizontal.ring + 16 * band.permuted_taps + i * band.permuted_pitch
+            read_run(&band.horizontal, place, rows[i] + band.lowest, band.source_bytes >> shift)
             staged[i] = place - (band.lowest >> shift)
-    filter_near_rows(&band.across, to, staged, band.gatherings, band.near_table, band.near_taps)
+    filter_permuted_rows(&band.horizontal, to, staged, band.permutations, band.permuted_table,
+                         band.permuted_taps)
 
 
-cdef inline outlined filter_rows(const Band* band, real* to, const char** rows) noexcept nogil:
+cdef inline outlined filter_rows(const ResizeBand* band, real* to, const char** rows) noexcept nogil:
     cdef idx i
-    if band.deep:
-        filter_deep_row(&band.across, to, rows[0])
-    elif band.near:
-        stage_near_rows(band, to, rows)
+    if band.many_channels:
+        filter_many_channels(&band.horizontal, to, rows[0])
+    elif band.permutes:
+        stage_permuted_rows(band, to, rows)
     elif IS_DOUBLE or not band.in_bytes:
-        filter_thin_rows(&band.across, to, rows)
+        filter_few_channels(&band.horizontal, to, rows)
     else:
-        filter_byte_rows(&band.bytes, &band.across, to, rows)
-    for i in range(band.group if band.across.clips and (band.deep or band.near) else 0):
-        clip_row(&band.across, to + i * band.across.pitch)
+        filter_byte_rows(&band.bytes, &band.horizontal, to, rows)
+    for i in range(band.group if band.horizontal.clips and (band.many_channels or band.permutes) else 0):
+        clip_row(&band.horizontal, to + i * band.horizontal.pitch)
 
 
-cdef inline void write_row(const Band* band, idx y, Taps taps) noexcept nogil:
+cdef inline void write_row(const ResizeBand* band, idx y, Taps taps) noexcept nogil:
     cdef char* out = band.out + y * band.out_row_bytes
-    cdef idx channels = band.across.channels, count = band.across.pixels * channels
+    cdef idx channels = band.horizontal.channels, count = band.horizontal.pixels * channels
     if not IS_DOUBLE and band.in_bytes:
-        write_byte_row(out, band.window, taps, count, band.down)
+        write_byte_row(out, band.window, taps, count, band.vertical)
     else:
-        write_runs(out, band.across.size, band.window, sizeof(real), taps, count,
+        write_runs(out, band.horizontal.size, band.window, sizeof(real), taps, count,
                    count if band.out_pixel_step == channels else channels, band.out_pixel_step,
                    Advance(0, 0), band.stream)
 
 
-cdef inline outlined across_then_down(const Band* band) noexcept nogil:
+cdef inline outlined horizontal_then_vertical(const ResizeBand* band) noexcept nogil:
     """The ring takes only the rows that some window has. `held` counts them from this window's first."""
     cdef const char* group[LARGEST_GROUP]
     cdef const Taps* taps = band.taps
     cdef const Taps* wanting = taps
     cdef const Taps* end = taps + band.rows
-    cdef idx pitch = band.across.pitch, room = band.ring_rows
+    cdef idx pitch = band.horizontal.pitch, room = band.ring_rows
     cdef idx row = 0, held = 0, oldest = 0, free = 0, passed, y, i
     for y in range(band.rows):
         while held < taps[y].count:
@@ -114,29 +115,29 @@ cdef inline outlined across_then_down(const Band* band) noexcept nogil:
         oldest -= room if oldest >= room else 0
 
 
-cdef inline outlined sum_source_rows(const Band* band, char* to, Taps slices, Taps taps) noexcept nogil:
+cdef inline outlined sum_source_rows(const ResizeBand* band, char* to, Taps slices, Taps taps) noexcept nogil:
     """Samples are summed as they lie, whatever their order, and with any that lie between the pixels."""
     cdef Taps both = Taps(0, 0, band.weights)
-    cdef idx size = band.across.size, count = band.source_bytes, z, y
+    cdef idx size = band.horizontal.size, count = band.source_bytes, z, y
     cdef Advance advance = Advance(band.row_advance, band.row_advance * band.row_bytes)
     for z in range(slices.count):
         for y in range(taps.count):
-            band.window[both.count] = (band.source + z * band.across.slice_bytes
+            band.window[both.count] = (band.source + z * band.horizontal.slice_bytes
                                        + (taps.first + y) * band.row_bytes + band.lowest)
             both.weights[both.count] = slices.weights[z] * taps.weights[y]
             both.count += 1
     if not IS_DOUBLE and band.in_bytes:
-        write_byte_row(to, band.window, both, count, band.down)
+        write_byte_row(to, band.window, both, count, band.vertical)
     else:
         count >>= (size > 1) + (size > 2) + (size > 4)
         write_runs(to, size, band.window, size, both, count, count, 0, advance, False)
 
 
-cdef inline outlined down_then_across(Band* band) noexcept nogil:
+cdef inline outlined vertical_then_horizontal(ResizeBand* band) noexcept nogil:
     cdef const char* group[LARGEST_GROUP]
-    cdef Taps slices = band.across.slices, alone = Taps(0, 1, &band.one)
+    cdef Taps slices = band.horizontal.slices, alone = Taps(0, 1, &band.unit_weight)
     cdef idx top, rows, i
-    band.across.slices = alone
+    band.horizontal.slices = alone
     for top from 0 <= top < band.rows by band.group:
         rows = min(band.group, band.rows - top)
         for i in range(rows):
@@ -145,5 +146,5 @@ cdef inline outlined down_then_across(Band* band) noexcept nogil:
             group[i] = band.middle + min(i, rows - 1) * band.middle_bytes - band.lowest
         filter_rows(band, band.ring, group)
         for i in range(rows):
-            band.window[0] = <char*>(band.ring + i * band.across.pitch)
+            band.window[0] = <char*>(band.ring + i * band.horizontal.pitch)
             write_row(band, top + i, alone)

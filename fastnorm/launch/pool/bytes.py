@@ -1,0 +1,21 @@
+"""Max pooling of int8 and uint8 images."""
+
+from collections.abc import Sequence
+
+from fastnorm.arrays.arguments import FLOAT32
+from fastnorm.executor import kernels
+from fastnorm.executor.queue import Array, Queue
+from fastnorm.executor.signatures.base import Window
+from fastnorm.executor.signatures.pools import BytePoolCall, PoolAxis
+from fastnorm.launch.elementwise.copies import deliver
+from fastnorm.launch.images import caller_axes, fits, fitted, image_order
+
+
+def max_pool_bytes(queue: Queue, x: Array, axes: Sequence[PoolAxis], out: Array) -> None:
+    """Both arrays have the axes (batch, channel, row, pixel), and at least 16 channels."""
+    result = out if fits(out, x.dtype, False) else queue.empty(out.shape, x.dtype, image_order(False))
+    rows, columns = (Window(axis.size, axis.stride, 1, axis.padding) for axis in axes)
+    source = caller_axes(fitted(queue, x, x.dtype, False), True)
+    call = BytePoolCall(x=source, out=caller_axes(result, True), rows=rows, columns=columns)
+    queue.submit(kernels.norms_and_images[FLOAT32].byte_max_pool, call)
+    deliver(queue, result, out)
