@@ -19,7 +19,7 @@ _C_TYPES = {
     "real": "double",
     "pointer": "const void*",
 }
-# For each kind: the Call's array that holds it, and how it is read from there.
+# Each kind of field has an array of the Call that holds it, and an expression that reads it from there.
 _SOURCES = {
     "view": ("views", "call.views + {}"),
     "views": ("views", "call.views + {}"),
@@ -70,7 +70,7 @@ def _reader(record: type) -> Iterator[str]:
 def _lines(module: ModuleType) -> Iterator[str]:
     yield f"# Generated from {module.__name__}.\n"
     yield "from fastnorm._native.runtime.job cimport Call, View"
-    records = [one for one in vars(module).values() if getattr(one, "kinds", ())]
+    records = [value for value in vars(module).values() if getattr(value, "kinds", ())]
     for record in records:
         if record.__module__ != module.__name__:
             yield f"from {record.__module__} cimport {record.__name__}"

@@ -5,7 +5,7 @@ import sys
 from collections.abc import Callable, Sequence
 from functools import lru_cache
 from numbers import Integral, Real
-from typing import Any, TypeVar
+from typing import TypeVar, TypeVarTuple
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -27,15 +27,16 @@ ACTIVATIONS = (None, "relu", "leaky_relu", "silu", "gelu", "sigmoid")
 # Sizes, strides and paddings below this cannot overflow the kernels' 64-bit products.
 LARGEST_EXTENT = 2**31 - 1
 _Checked = TypeVar("_Checked")
+_Values = TypeVarTuple("_Values")
 _SIMPLE = frozenset({int, float, bool, str, type(None)})
 _JUST_INT = frozenset({int})
 
 
-def remembering(check: Callable[..., _Checked]) -> Callable[..., _Checked]:
-    """Keeps the answers for simple values and tuples of ints, since a check can outlast a small kernel."""
-    remembered = lru_cache(256, typed=True)(check)
+def remembering(check: Callable[[*_Values], _Checked]) -> Callable[[*_Values], _Checked]:
+    """Cache the answers for simple values and tuples of ints, since a check can outlast a small kernel."""
+    remembered: Callable[..., _Checked] = lru_cache(256, typed=True)(check)
 
-    def checked(*values: Any) -> _Checked:
+    def checked(*values: *_Values) -> _Checked:
         for value in values:
             if type(value) not in _SIMPLE and not (
                 type(value) is tuple and _JUST_INT.issuperset(map(type, value))
@@ -62,7 +63,7 @@ def is_real(dtype: np.dtype) -> bool:
 
 
 def as_array(value: object) -> np.ndarray:
-    """``np.asarray``, also of the bfloat16 tensors that PyTorch does not convert."""
+    """Do what ``np.asarray`` does, also for the bfloat16 tensors that PyTorch does not convert."""
     try:
         return np.asarray(value)
     except TypeError:
@@ -90,14 +91,14 @@ def real_array(function: str, name: str, value: object) -> np.ndarray:
 
 
 def float_type(dtype: np.dtype) -> np.dtype:
-    """The dtype of a function's result."""
+    """Return the dtype of a function's result."""
     if dtype.kind in "biu":
         return np.result_type(dtype, np.float32)
     return dtype if dtype.isnative else dtype.newbyteorder()
 
 
 def floats(function: str, name: str, value: object) -> np.ndarray:
-    """An aligned array of one of the kernels' dtypes, with any strides."""
+    """Return an aligned array of one of the kernels' dtypes, with any strides."""
     if type(value) is np.ndarray and value.dtype in COMPUTE_TYPES and value.flags.aligned:
         return value
     array = real_array(function, name, value)
@@ -112,7 +113,7 @@ def shaped(function: str, name: str, value: ArrayLike, shape: Shape) -> np.ndarr
 
 
 def parameter(function: str, name: str, value: ArrayLike, shape: Shape, dtype: np.dtype) -> np.ndarray:
-    """A contiguous, aligned array of this shape and dtype."""
+    """Return a contiguous, aligned array of this shape and dtype."""
     if type(value) is np.ndarray and value.dtype is dtype and value.shape == shape:
         flags = value.flags
         if flags.c_contiguous and flags.aligned:
@@ -120,12 +121,13 @@ def parameter(function: str, name: str, value: ArrayLike, shape: Shape, dtype: n
     return shaped(function, name, value, shape).astype(dtype, order="C")
 
 
-def finite_number(function: str, name: str, value: Any) -> float:
+def finite_number(function: str, name: str, value: object) -> float:
     if type(value) is not float:
         if isinstance(value, np.ndarray | np.generic) and value.ndim == 0 and is_real(value.dtype):
             value = value.item()
         if isinstance(value, bool) or not isinstance(value, Real):
             raise TypeError(f"{function}: {name} must be a number, not {value!r}")
+    # An integer may be too large for a float, so it is compared as it is.
     if not abs(value) <= sys.float_info.max:
         raise ValueError(f"{function}: {name} must be finite, not {value}")
     return float(value)
@@ -151,7 +153,7 @@ def momentum_of(function: str, momentum: float) -> float:
     return fraction(function, "momentum", momentum)
 
 
-def integer(function: str, name: str, value: Any, least: int, most: int = LARGEST_EXTENT) -> int:
+def integer(function: str, name: str, value: object, least: int, most: int = LARGEST_EXTENT) -> int:
     if type(value) is not int and type(value) is not Length:
         if isinstance(value, bool) or not isinstance(value, Integral):
             raise TypeError(f"{function}: {name} must be an integer, not {value!r}")
@@ -162,7 +164,7 @@ def integer(function: str, name: str, value: Any, least: int, most: int = LARGES
 
 
 def pair(function: str, name: str, value: object, least: int) -> Pair:
-    """A value for the rows and one for the columns; a single one serves both."""
+    """Return a value for the rows and one for the columns; a single one serves both."""
     if not (isinstance(value, tuple | list) or (isinstance(value, np.ndarray) and value.ndim)):
         value = value, value
     if len(value) != 2:
@@ -171,13 +173,13 @@ def pair(function: str, name: str, value: object, least: int) -> Pair:
 
 
 def window_values(function: str, name: str, value: object, least: int, rank: int = 2) -> Shape:
-    """One for each spatial axis. As in PyTorch, a number or a sequence of one serves them all."""
+    """Return a value for each spatial axis. As in PyTorch, a number or a sequence of one serves them all."""
     if not (isinstance(value, tuple | list) or (isinstance(value, np.ndarray) and value.ndim)):
         return (integer(function, name, value, least),) * rank
     if len(value) not in (1, rank):
         counts = ("one number", "one number or two", "one number or three")[rank - 1]
         raise ValueError(f"{function}: {name} must be {counts}, not {value!r}")
-    return tuple([integer(function, name, one, least) for one in value]) * (rank // len(value))
+    return tuple([integer(function, name, item, least) for item in value]) * (rank // len(value))
 
 
 def axis_index(function: str, name: str, axis: object, rank: int) -> int:
@@ -194,7 +196,7 @@ def flag(function: str, name: str, value: object) -> bool:
     return bool(value)
 
 
-def choice(function: str, name: str, value: object, choices: tuple[Any, ...]) -> int:
+def choice(function: str, name: str, value: object, choices: Sequence[str | None]) -> int:
     if not isinstance(value, str | None) or value not in choices:
         raise ValueError(f"{function}: {name} must be one of {', '.join(map(repr, choices))}, not {value!r}")
     return choices.index(value)

@@ -17,10 +17,10 @@ Order = tuple[int, ...]
 
 cpdef tuple memory_order(shape, strides):
     """Axes of length 1 and broadcast axes, whose strides say nothing, keep their places."""
-    telling = [axis for axis, length in enumerate(shape) if length not in (0, 1) and strides[axis] != 0]
-    ranked = sorted([(-abs(nominal(strides[axis])), axis) for axis in telling])
+    significant = [axis for axis, length in enumerate(shape) if length not in (0, 1) and strides[axis] != 0]
+    ranked = sorted([(-abs(nominal(strides[axis])), axis) for axis in significant])
     order = list(range(len(shape)))
-    for place, (_, axis) in zip(telling, ranked):
+    for place, (_, axis) in zip(significant, ranked):
         order[place] = axis
     return tuple(order)
 
@@ -75,14 +75,14 @@ def overlaps(out, *sources):
 
 
 def overlaps_askew(out, source):
-    """Whether writing an element of `out` could change any element of `source` but its own twin."""
+    """Whether writing an element of `out` could change an element of `source` at another index."""
     if source is None or source is out or type(out) is Region or not np.may_share_memory(out, source):
         return False
     return out.strides != source.strides or start_of(out) != start_of(source)
 
 
 def start_of(cnp.ndarray array not None):
-    """``array.ctypes.data``, without its cost."""
+    """Return ``array.ctypes.data``, without its cost."""
     return <size_t>cnp.PyArray_DATA(array)
 
 

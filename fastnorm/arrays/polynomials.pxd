@@ -13,7 +13,7 @@ cdef inline bint is_constant(dict terms) except -1:
 
 
 cdef inline dict plus(dict a, dict b, factor):
-    """``a + factor * b``."""
+    """Return ``a + factor * b``."""
     cdef dict total = a.copy()
     for product, coefficient in b.items():
         found = total.pop(product, 0) + factor * coefficient
@@ -24,10 +24,10 @@ cdef inline dict plus(dict a, dict b, factor):
 
 cdef inline dict times(dict a, dict b):
     cdef dict total = {}
-    for left, one in a.items():
-        for right, other in b.items():
+    for left, left_factor in a.items():
+        for right, right_factor in b.items():
             key = tuple(sorted(left + right)) if left and right else left or right
-            found = total.pop(key, 0) + one * other
+            found = total.pop(key, 0) + left_factor * right_factor
             if found:
                 total[key] = found
     return total
@@ -45,7 +45,7 @@ cdef inline tuple leading(dict terms):
 
 
 cdef inline dict exact_quotient(dict a, dict b):
-    """None if there is a remainder."""
+    """Return None if there is a remainder."""
     cdef dict quotient = {}
     cdef tuple lead = leading(b), top
     cdef list rest
@@ -68,7 +68,7 @@ cdef inline tuple frozen(dict terms):
 
 
 cdef inline tuple equation(dict terms):
-    """The same for both signs."""
+    """Return a key that a polynomial shares with its negative."""
     return min(frozen(terms), frozen(plus({}, terms, -1)))
 
 

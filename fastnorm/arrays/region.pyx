@@ -59,13 +59,13 @@ def broadcast_shapes(*shapes):
             if same(found[axis], 1):
                 found[axis] = length
             elif not same(length, 1):
-                listed = ", ".join([str(tuple(one)) for one in shapes])
+                listed = ", ".join([str(tuple(given)) for given in shapes])
                 raise ValueError(f"shapes {listed} cannot be broadcast")
     return tuple(found)
 
 
 cdef tuple _resolved_shape(size, shape):
-    """With the length that a negative one stands for."""
+    """Return the shape with its negative length worked out."""
     lengths = list(shape)
     unknown = [axis for axis, length in enumerate(lengths) if length < 0]
     rest = _product([length for axis, length in enumerate(lengths) if axis not in unknown])
@@ -100,7 +100,7 @@ cdef _end(given, default, length, low, high):
 
 
 cpdef tuple slice_range(part, length):
-    """The first index, the count and the step."""
+    """Return the first index, the count and the step."""
     step = 1 if part.step is None else int(part.step)
     if not step:
         raise ValueError("slice step cannot be zero")
@@ -115,9 +115,9 @@ cpdef tuple slice_range(part, length):
 
 @cython.final
 cdef class Region:
-    """It has NumPy's attributes and views. Without a `buffer`, it is a placeholder.
+    """A Region has an array's attributes and views. Without a `buffer`, it is a placeholder.
 
-    `offset` and `strides` count bytes. In a loop, it moves on by `advance` at each turn.
+    `offset` and `strides` count bytes. In a loop, it moves on by `advance` at each iteration.
     """
 
     cdef public object shape, dtype, strides, buffer, offset, advance
@@ -160,21 +160,21 @@ cdef class Region:
         return self.transpose(order)
 
     def reshape(self, *shape):
-        """Raises NeedsCopy where NumPy would copy."""
+        """Raise NeedsCopy where NumPy would copy."""
         new = _resolved_shape(self.size, _spread(shape))
         if self.buffer is None:
             return self._view(new, [0] * len(new))
         return self._view(new, _reshaped_strides(self.shape, self.strides, new, self.itemsize))
 
     def squeeze(self, axis=None):
-        ones = [one for one, length in enumerate(self.shape) if axis is None and same(length, 1)]
-        axes = ones if axis is None else normalize_axis_tuple(axis, self.ndim)
-        if not all([same(self.shape[one], 1) for one in axes]):
+        singletons = [at for at, length in enumerate(self.shape) if axis is None and same(length, 1)]
+        axes = singletons if axis is None else normalize_axis_tuple(axis, self.ndim)
+        if not all([same(self.shape[at], 1) for at in axes]):
             raise ValueError("cannot select an axis to squeeze out which has size not equal to one")
-        return self[tuple([0 if one in axes else slice(None) for one in range(self.ndim)])]
+        return self[tuple([0 if at in axes else slice(None) for at in range(self.ndim)])]
 
     def __getitem__(self, key):
-        """For integers, slices, None and an Ellipsis."""
+        """The key may hold integers, slices, None and an Ellipsis."""
         parts = list(key) if isinstance(key, tuple) else [key]
         left_out = self.ndim - len([part for part in parts if part is not None and part is not Ellipsis])
         if left_out < 0:
@@ -196,7 +196,7 @@ cdef class Region:
         return self._view(shape, strides, moved)
 
     def __array__(self, dtype=None, copy=None):
-        """For what only NumPy can work out. The plan is then for these lengths alone."""
+        """Return a NumPy placeholder, for what only NumPy can work out. That fixes the lengths."""
         if self.buffer is not None:
             raise TypeError("a Region has no elements")
         return placeholder(tuple(map(int, self.shape)), dtype or self.dtype)
@@ -206,14 +206,14 @@ cdef class Region:
 
 
 cpdef placeholder(shape, dtype):
-    """Read-only zeros that take no memory."""
+    """Return read-only zeros that take no memory."""
     if _any_free(shape):
         return Region(tuple(shape), np.dtype(dtype), (0,) * len(shape))
     return ndarray(shape, dtype, ZERO, 0, (0,) * len(shape))
 
 
 def outline(array):
-    """A placeholder that takes free lengths in its methods, even if it has none itself."""
+    """Return a placeholder that takes free lengths in its methods, even if it has none itself."""
     return Region(array.shape, array.dtype, (0,) * array.ndim)
 
 
@@ -223,7 +223,7 @@ cpdef Region as_region(array):
 
 
 def broadcast_to(array, shape):
-    """``np.broadcast_to``, for Regions and free lengths too."""
+    """Do what ``np.broadcast_to`` does, for Regions and free lengths too."""
     if type(array) is not Region and not _any_free(shape):
         return array if array.shape == shape else np.broadcast_to(array, shape)
     cdef Region region = as_region(array)

@@ -54,7 +54,7 @@ def run() -> None:
         ("layer_norm 512x768", rows, layer_norm, _plain_layer_norm),
         ("resize 64x56x56 by 2", image, partial(resize, scale=2, align_corners=True), _plain_doubling),
     ]
-    # Ours first: NumPy's BLAS threads spin for a while after a product.
+    # Our kernels are timed first, since NumPy's BLAS threads spin for a while after a product.
     times = [_milliseconds(ours, x) for _, x, ours, _ in cases]
     print("instruction set: {isa}, threads: {threads}\n".format(**runtime_info()))
     print(f"{'':24}{'error vs float64':>18}{'fastnorm':>12}{'NumPy':>12}")

@@ -27,13 +27,13 @@ _PROFILED_RUNS = 9
 
 def _wanted_members(model: Model, path: Path, archive: NpzFile) -> dict[str, np.ndarray]:
     """An archive may hold more than the inputs, such as labels. Those members are not read."""
-    inputs = {*model.input_names, *(one.name for one in model.get_overridable_initializers())}
-    others = [name for name in archive if name not in inputs]
+    inputs = {*model.input_names, *(weight.name for weight in model.get_overridable_initializers())}
+    unused = [name for name in archive if name not in inputs]
     if not all(name in archive for name in model.input_names):
-        others = []  # one of them may be misspelled, and the model's error names it
-    elif others:
-        print(f"fastnorm: {path} also holds {others}, which the model does not take", file=sys.stderr)
-    return {name: archive[name] if name in inputs else np.empty(0) for name in archive if name not in others}
+        unused = []  # one of them may be misspelled, and the model's error names it
+    elif unused:
+        print(f"fastnorm: {path} also holds {unused}, which the model does not take", file=sys.stderr)
+    return {name: archive[name] if name in inputs else np.empty(0) for name in archive if name not in unused}
 
 
 def _read_inputs(model: Model, path: Path) -> dict[str, np.ndarray]:
@@ -54,8 +54,8 @@ def _read_inputs(model: Model, path: Path) -> dict[str, np.ndarray]:
     return {model.input_names[0]: arrays}
 
 
-def _stand_ins(model: Model) -> dict[str, np.ndarray]:
-    """Ones, in the declared shapes. A free length is 1 for the batch, and otherwise 224."""
+def _default_inputs(model: Model) -> dict[str, np.ndarray]:
+    """Return ones in the declared shapes. A free length is 1 for the batch, and otherwise 224."""
     feed = {}
     for name, (dtype, shape) in declared_inputs(model).items():
         lengths = [
@@ -70,12 +70,12 @@ def _stand_ins(model: Model) -> dict[str, np.ndarray]:
 
 def _model_and_feed(arguments: argparse.Namespace) -> tuple[Model, dict[str, np.ndarray]]:
     model = load(arguments.model, memory_limit=arguments.memory_limit << 20, precision=arguments.precision)
-    return model, _read_inputs(model, arguments.input) if arguments.input else _stand_ins(model)
+    return model, _read_inputs(model, arguments.input) if arguments.input else _default_inputs(model)
 
 
 @contextmanager
 def _replacing(path: Path) -> Iterator[BinaryIO]:
-    """A file that takes the place of `path` only once it is whole."""
+    """Open a file that takes the place of `path` only once it is whole."""
     if path.exists() and not path.is_file():  # a pipe or a device has nothing to lose
         with path.open("wb") as file:
             yield file
@@ -102,7 +102,7 @@ def run(arguments: argparse.Namespace) -> None:
     if not by_name and len(model.output_names) > 1:
         raise ValueError(f"the model has the outputs {list(model.output_names)}; name an .npz file for them")
     # An .npy file would hold bfloat16 as bytes of no type.
-    results = [one.astype(np.float32) if one.dtype.kind == "V" else one for one in model.run(None, feed)]
+    results = [y.astype(np.float32) if y.dtype.kind == "V" else y for y in model.run(None, feed)]
     if not by_name:
         with _replacing(path) as file:
             # Given a real file, NumPy writes through C's buffer, and misses an error in its last flush.
@@ -123,7 +123,7 @@ def explain(arguments: argparse.Namespace) -> None:
 def profile(arguments: argparse.Namespace) -> None:
     model, feed = _model_and_feed(arguments)
     runs = [step_times(model, feed) for _ in range(_PROFILED_RUNS)]
-    rows = [(times[0].label, statistics.median(one.seconds for one in times)) for times in zip(*runs)]
+    rows = [(times[0].label, statistics.median(time.seconds for time in times)) for times in zip(*runs)]
     total = sum(seconds for _, seconds in rows)
     print(f"{'ms':>9} {'share':>6}  step")
     for label, seconds in rows:

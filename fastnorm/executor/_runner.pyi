@@ -1,20 +1,22 @@
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import numpy as np
 
+from fastnorm.executor.recorder import PythonStep
+from fastnorm.executor.signatures.base import Binder
+from fastnorm.executor.signatures.runner import WriteNumbersCall
 from fastnorm.runtime.budget import Budget
 
 OPERATIONS: dict[str, int]
-KINDS: dict[str, int]
-write_numbers: int
+STEP_KINDS: dict[str, int]
+write_numbers: Binder[WriteNumbersCall]
 
 class Routine:
     def __init__(
         self,
         registers: np.ndarray,
         symbols: np.ndarray,
-        tape: np.ndarray,
+        instructions: np.ndarray,
         addresses: np.ndarray,
         events: np.ndarray,
         ports: np.ndarray,
@@ -23,16 +25,16 @@ class Routine:
         reals: np.ndarray,
         input_types: tuple[np.dtype, ...],
         output_types: tuple[np.dtype, ...],
-        functions: Sequence[tuple[Callable[[list[Any], list[int]], None], Sequence[np.dtype | None]]],
-        origins: Sequence[Callable[[Exception], Exception] | None],
-        kept: object,
+        functions: Sequence[tuple[PythonStep, Sequence[np.dtype | None]]],
+        restaters: Sequence[Callable[[Exception], Exception] | None],
+        kept_alive: object,
     ) -> None: ...
-    def fits(self, arrays: Sequence[Any]) -> bool: ...
-    def peak_bytes(self, arrays: Sequence[Any]) -> float | None: ...
+    def fits(self, arrays: Sequence[object]) -> bool: ...
+    def peak_bytes(self, arrays: Sequence[object]) -> float | None: ...
     def run(
         self,
-        arrays: Sequence[Any],
+        arrays: Sequence[object],
         budget: Budget | None = None,
         seconds: np.ndarray | None = None,
-        rehearsed_threads: int = 0,
+        simulated_threads: int = 0,
     ) -> list[np.ndarray] | None: ...

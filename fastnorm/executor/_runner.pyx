@@ -12,9 +12,11 @@ from fastnorm._native.platform.clock cimport now
 from fastnorm._native.runtime.job cimport Call, Job, Scratch, add_phase
 from fastnorm._native.platform.sanitizer cimport SANITIZED, set_usable
 cimport fastnorm.executor.arena as binding
-cimport fastnorm.executor.walk as walks
-from fastnorm.executor.arena cimport Event, Gap, Row, evaluate, lay_out
-from fastnorm.executor.walk cimport Operand, Step, Walk, address_of, after, axes_of, go_on
+cimport fastnorm.executor.interpreter as interpreter
+from fastnorm.executor.arena cimport Gap, Instruction, LifetimeEvent, evaluate, lay_out
+from fastnorm.executor.interpreter cimport (
+    EncodedArray, EncodedStep, Interpreter, address_of, axes_of, next_array, resume)
+from fastnorm.executor.signatures.runner cimport WriteNumbersCall, read_write_numbers_call
 
 cnp.import_array()
 
@@ -29,35 +31,37 @@ cdef extern from "numpy/arrayobject.h":
 cdef struct Symbol:
     int64_t register, input, place, is_element
 
-cdef struct Numbers:
+cdef struct WriteNumbersJob:
     Scratch space
-    const Call* call
+    WriteNumbersCall call
 
+# Empty buffers have this address, since null marks an array that was left out.
 cdef char nowhere[64]
 
 OPERATIONS = {
     "+": <int>binding.ADD, "*": <int>binding.MULTIPLY, "quotient": <int>binding.DIVIDE,
     "scaled": <int>binding.SCALE, "==": <int>binding.IS_ZERO, "!=": <int>binding.IS_NOT_ZERO,
     ">=": <int>binding.IS_NOT_NEGATIVE}
-KINDS = {
-    "kernel": <int>walks.KERNEL, "python": <int>walks.PYTHON, "skip": <int>walks.SKIP,
-    "skip unless": <int>walks.SKIP_UNLESS, "loop": <int>walks.LOOP, "loop end": <int>walks.LOOP_END}
+STEP_KINDS = {
+    "kernel": <int>interpreter.KERNEL, "python": <int>interpreter.PYTHON, "skip": <int>interpreter.SKIP,
+    "skip unless": <int>interpreter.SKIP_UNLESS, "loop": <int>interpreter.LOOP,
+    "loop end": <int>interpreter.LOOP_END}
 
 
-cdef void write_worker(void* arguments, Py_ssize_t _start, Py_ssize_t _stop, int _thread) noexcept nogil:
-    cdef const Call* call = (<Numbers*>arguments).call
-    cdef int i
-    for i in range(call.number_count):
-        (<int64_t*>call.views[0].data)[i] = call.numbers[i]
+cdef void write_numbers_worker(void* arguments, Py_ssize_t _start, Py_ssize_t _stop,
+                               int _thread) noexcept nogil:
+    cdef const WriteNumbersCall* call = &(<WriteNumbersJob*>arguments).call
+    cdef Py_ssize_t i
+    for i in range(call.values_count):
+        (<int64_t*>call.out.data)[i] = call.values[i]
 
 
-cdef void bind_write(const Call* call, Job* job) noexcept nogil:
-    (<Numbers*>job.arguments).call = call
-    add_phase(job, write_worker, 1, 1)
+cdef void bind_write_numbers(const Call* call, Job* job) noexcept nogil:
+    (<WriteNumbersJob*>job.arguments).call = read_write_numbers_call(call)
+    add_phase(job, write_numbers_worker, 1, 1)
 
 
-# Writes its numbers into a dense array of int64.
-write_numbers = <size_t>bind_write
+write_numbers = <size_t>bind_write_numbers
 
 
 cdef inline const int64_t* words(cnp.ndarray table) noexcept:
@@ -67,60 +71,61 @@ cdef inline const int64_t* words(cnp.ndarray table) noexcept:
 cdef class Routine:
     """The tables that fastnorm.executor.recorder makes. Any number of threads may run it at once."""
 
-    cdef cnp.ndarray registers, symbols, tape, addresses, events, ports, steps, code, reals
+    cdef cnp.ndarray registers, symbols, instructions, addresses, events, ports, steps, code, reals
     cdef tuple input_types, output_types
-    cdef object functions, origins, kept
+    cdef object functions, restaters, kept_alive
 
-    def __init__(self, registers, symbols, tape, addresses, events, ports, steps, code, reals, input_types,
-                 output_types, functions, origins, kept):
-        """`ports` are the operands of the inputs, then the outputs. Addresses point into what is `kept`."""
-        self.registers, self.symbols, self.tape, self.addresses = registers, symbols, tape, addresses
-        self.events, self.ports, self.steps, self.code, self.reals = events, ports, steps, code, reals
+    def __init__(self, registers, symbols, instructions, addresses, events, ports, steps, code, reals,
+                 input_types, output_types, functions, restaters, kept_alive):
+        """`ports` encode the inputs, then the outputs. `addresses` point into what is `kept_alive`."""
+        self.registers, self.symbols, self.instructions = registers, symbols, instructions
+        self.addresses, self.events, self.ports = addresses, events, ports
+        self.steps, self.code, self.reals = steps, code, reals
         self.input_types, self.output_types = input_types, output_types
-        self.functions, self.origins, self.kept = functions, origins, kept
+        self.functions, self.restaters, self.kept_alive = functions, restaters, kept_alive
 
     def fits(self, arrays):
-        return Run().bind(self, arrays)
+        return Invocation().bind(self, arrays)
 
     def peak_bytes(self, arrays):
-        cdef Run run = Run()
-        return run.peak if run.bind(self, arrays) else None
+        cdef Invocation invocation = Invocation()
+        return invocation.peak if invocation.bind(self, arrays) else None
 
-    def run(self, arrays, budget=None, cnp.ndarray seconds=None, int rehearsed_threads=0):
-        """Returns the outputs, or None if the routine is not for such arrays.
+    def run(self, arrays, budget=None, cnp.ndarray seconds=None, int simulated_threads=0):
+        """Return the outputs, or None if the routine is not for such arrays.
 
-        It adds each step's time to `seconds`: with `rehearsed_threads`, the least that so many would take.
+        It adds each step's time to `seconds`: with `simulated_threads`, the least that so many would take.
         """
-        cdef Run run = Run()
-        if not run.bind(self, arrays):
+        cdef Invocation invocation = Invocation()
+        if not invocation.bind(self, arrays):
             return None
-        outputs = run.allocate(budget)
+        outputs = invocation.allocate(budget)
         if seconds is not None:
-            run.walk.seconds = <double*>cnp.PyArray_DATA(seconds)
-            run.walk.rehearsed_threads = rehearsed_threads
-        run.finish(budget)
+            invocation.state.seconds = <double*>cnp.PyArray_DATA(seconds)
+            invocation.state.simulated_threads = simulated_threads
+        invocation.run_steps(budget)
         return outputs
 
 
-cdef class Run:
+cdef class Invocation:
     """The memory of one call. Arrays that are lent to Python keep it alive."""
 
     cdef Routine routine
-    cdef Walk walk
+    cdef Interpreter state
     cdef Workspace arena
     cdef object arrays, outputs
     cdef int64_t* offsets
-    cdef const Operand* output_ports
+    cdef const EncodedArray* output_ports
     cdef int64_t arena_size
     cdef double peak
 
     def __dealloc__(self):
-        PyMem_Free(self.walk.registers)
-        return_workspace(&self.walk.scratch)
+        PyMem_Free(self.state.registers)
+        return_workspace(&self.state.scratch)
         return_workspace(&self.arena)
 
     cdef bint has_types(self) except -1:
-        cdef const Operand* port = <const Operand*>words(self.routine.ports)
+        cdef const EncodedArray* port = <const EncodedArray*>words(self.routine.ports)
         cdef cnp.ndarray array
         if len(self.arrays) != len(self.routine.input_types):
             return False
@@ -132,7 +137,7 @@ cdef class Run:
                 return False
             if array.descr is not dtype and array.descr != dtype:
                 return False
-            port = after(port)
+            port = next_array(port)
         self.output_ports = port
         return True
 
@@ -142,17 +147,17 @@ cdef class Run:
         for _ in range(self.routine.symbols.shape[0]):
             array = <cnp.ndarray>self.arrays[symbol.input]
             if not symbol.is_element:
-                self.walk.registers[symbol.register] = array.shape[symbol.place]
+                self.state.registers[symbol.register] = array.shape[symbol.place]
             elif symbol.place < cnp.PyArray_SIZE(array):
-                self.walk.registers[symbol.register] = array.item(symbol.place)
+                self.state.registers[symbol.register] = array.item(symbol.place)
             else:
                 return False
             symbol += 1
         return True
 
     cdef bint has_shapes(self) except -1:
-        cdef const Operand* port = <const Operand*>words(self.routine.ports)
-        cdef const int64_t* registers = self.walk.registers
+        cdef const EncodedArray* port = <const EncodedArray*>words(self.routine.ports)
+        cdef const int64_t* registers = self.state.registers
         cdef cnp.ndarray array
         cdef int axis
         for array in self.arrays:
@@ -162,94 +167,98 @@ cdef class Run:
                 if (array.shape[axis] > 1 and array.strides[axis] != registers[axes_of(port)[axis].stride]
                         and cnp.PyArray_SIZE(array)):
                     return False
-            self.walk.addresses[port.buffer] = <char*>cnp.PyArray_DATA(array)
-            port = after(port)
+            self.state.addresses[port.buffer] = <char*>cnp.PyArray_DATA(array)
+            port = next_array(port)
         return True
 
-    cdef double bytes_of(self, const Operand* port) noexcept:
+    cdef double bytes_of(self, const EncodedArray* port) noexcept:
         cdef double size = 1 << port.size_bits
         cdef int axis
         for axis in range(port.rank):
-            size *= self.walk.registers[axes_of(port)[axis].length]
+            size *= self.state.registers[axes_of(port)[axis].length]
         return size
 
     cdef bint bind(self, Routine routine, arrays) except -1:
         cdef Py_ssize_t registers = routine.registers.shape[0], buffers = routine.addresses.shape[0]
-        cdef Walk* walk = &self.walk
+        cdef Interpreter* state = &self.state
         self.routine, self.arrays = routine, arrays
         if not self.has_types():
             return False
-        walk.registers = <int64_t*>PyMem_Malloc((registers + 4 * buffers + 2) * sizeof(int64_t))
-        if not walk.registers:
+        state.registers = <int64_t*>PyMem_Malloc((registers + 4 * buffers + 2) * sizeof(int64_t))
+        if not state.registers:
             raise MemoryError
-        walk.addresses = <char**>(walk.registers + registers)
-        self.offsets = walk.registers + registers + buffers
-        memcpy(walk.registers, words(routine.registers), registers * sizeof(int64_t))
-        memcpy(walk.addresses, words(routine.addresses), buffers * sizeof(char*))
-        if not (self.read_symbols() and evaluate(<const Row*>words(routine.tape), routine.tape.shape[0],
-                                                 walk.registers) and self.has_shapes()):
+        state.addresses = <char**>(state.registers + registers)
+        self.offsets = state.registers + registers + buffers
+        memcpy(state.registers, words(routine.registers), registers * sizeof(int64_t))
+        memcpy(state.addresses, words(routine.addresses), buffers * sizeof(char*))
+        cdef const Instruction* instructions = <const Instruction*>words(routine.instructions)
+        if not (self.read_symbols() and evaluate(instructions, routine.instructions.shape[0], state.registers)
+                and self.has_shapes()):
             return False
-        self.peak = self.arena_size = lay_out(<const Event*>words(routine.events), routine.events.shape[0],
-                                              walk.registers, self.offsets, <Gap*>(self.offsets + buffers))
-        cdef const Operand* port = self.output_ports
+        self.peak = self.arena_size = lay_out(
+            <const LifetimeEvent*>words(routine.events), routine.events.shape[0], state.registers,
+            self.offsets, <Gap*>(self.offsets + buffers))
+        cdef const EncodedArray* port = self.output_ports
         for _ in routine.output_types:
-            self.peak, port = self.peak + self.bytes_of(port), after(port)
-        walk.steps, walk.step_count = <const Step*>words(routine.steps), routine.steps.shape[0]
-        walk.code, walk.reals = words(routine.code), <const double*>words(routine.reals)
+            self.peak, port = self.peak + self.bytes_of(port), next_array(port)
+        state.steps, state.step_count = <const EncodedStep*>words(routine.steps), routine.steps.shape[0]
+        state.code, state.reals = words(routine.code), <const double*>words(routine.reals)
         return True
 
-    cdef void read_axes(self, const Operand* operand, cnp.npy_intp* shape, cnp.npy_intp* strides) noexcept:
+    cdef void read_axes(self, const EncodedArray* encoded, cnp.npy_intp* shape,
+                        cnp.npy_intp* strides) noexcept:
         cdef int axis
-        for axis in range(operand.rank):
-            shape[axis] = self.walk.registers[axes_of(operand)[axis].length]
-            strides[axis] = self.walk.registers[axes_of(operand)[axis].stride]
+        for axis in range(encoded.rank):
+            shape[axis] = self.state.registers[axes_of(encoded)[axis].length]
+            strides[axis] = self.state.registers[axes_of(encoded)[axis].stride]
 
     cdef int take_arena_with_margins(self) except -1:
         """No two buffers share memory, and each is followed by some that the sanitizer guards."""
-        cdef const Event* events = <const Event*>words(self.routine.events)
+        cdef const LifetimeEvent* events = <const LifetimeEvent*>words(self.routine.events)
         cdef int64_t size, total = 64
         cdef Py_ssize_t at
         for at in range(self.routine.events.shape[0]):
             if not events[at].ends:
-                size, self.offsets[events[at].buffer] = self.walk.registers[events[at].size], total
+                size, self.offsets[events[at].buffer] = self.state.registers[events[at].size], total
                 total += (size + min(size, 1 << 16) + 256) // 64 * 64
         take_workspace(&self.arena, total)
         set_usable(self.arena.data, total, False)
         for at in range(self.routine.events.shape[0]):
-            size = self.walk.registers[events[at].size]
+            size = self.state.registers[events[at].size]
             set_usable(self.arena.data + self.offsets[events[at].buffer], size, True)
         return 0
 
     cdef list allocate(self, budget):
-        cdef const Operand* port = self.output_ports
-        cdef const Event* event = <const Event*>words(self.routine.events)
+        cdef const EncodedArray* port = self.output_ports
+        cdef const LifetimeEvent* event = <const LifetimeEvent*>words(self.routine.events)
         cdef cnp.npy_intp shape[64]
         cdef cnp.npy_intp strides[64]
         cdef cnp.ndarray array
         cdef double room = 2.0 ** 52 if budget is None else min(budget.left(), 2.0 ** 52)
         if self.peak > room:
-            raise MemoryError(f"cannot allocate {self.peak:.0f} bytes") if budget is None else budget.refusal(
-                int(self.peak))
-        self.walk.most_scratch = <Py_ssize_t>(room - self.peak)
+            if budget is None:
+                raise MemoryError(f"cannot allocate {self.peak:.0f} bytes")
+            raise budget.refusal(int(self.peak))
+        self.state.most_scratch = <Py_ssize_t>(room - self.peak)
         if SANITIZED:
             self.take_arena_with_margins()
         elif self.arena_size:
             take_workspace(&self.arena, self.arena_size)
         for _ in range(self.routine.events.shape[0]):
-            self.walk.addresses[event.buffer] = (
-                self.arena.data + self.offsets[event.buffer] if self.walk.registers[event.size] else nowhere)
+            self.state.addresses[event.buffer] = (
+                self.arena.data + self.offsets[event.buffer] if self.state.registers[event.size] else nowhere)
             event += 1
         self.outputs = []
         for dtype in self.routine.output_types:
             self.read_axes(port, shape, strides)
             array = empty_with_strides(dtype, port.rank, shape, strides, self.bytes_of(port))
-            self.walk.addresses[port.buffer], port = <char*>cnp.PyArray_DATA(array), after(port)
+            self.state.addresses[port.buffer], port = <char*>cnp.PyArray_DATA(array), next_array(port)
             self.outputs.append(array)
         return self.outputs
 
     cdef int call_python(self) except -1:
-        cdef const Step* step = self.walk.steps + self.walk.at
-        cdef const Operand* operand = <const Operand*>(self.walk.code + step.code)
+        cdef const EncodedStep* step = self.state.steps + self.state.at
+        cdef const EncodedArray* encoded = <const EncodedArray*>(self.state.code + step.code)
         cdef cnp.npy_intp shape[64]
         cdef cnp.npy_intp strides[64]
         cdef cnp.ndarray array
@@ -260,38 +269,39 @@ cdef class Run:
             if dtype is None:
                 arrays.append(None)
             else:
-                self.read_axes(operand, shape, strides)
+                self.read_axes(encoded, shape, strides)
                 Py_INCREF(dtype)
-                array = array_over(dtype, operand.rank, shape, strides, address_of(&self.walk, operand))
+                array = array_over(dtype, encoded.rank, shape, strides, address_of(&self.state, encoded))
                 cnp.set_array_base(array, self)
                 arrays.append(array)
-            operand = after(operand)
+            encoded = next_array(encoded)
+        numbers = [self.state.registers[(<const int64_t*>encoded)[i]] for i in range(step.numbers)]
         try:
-            function(arrays, [self.walk.registers[(<const int64_t*>operand)[i]] for i in range(step.numbers)])
+            function(arrays, numbers)
         except (ValueError, IndexError) as error:
             self.fail(error)
-        if self.walk.seconds:
-            self.walk.seconds[self.walk.at] += now() - began
-        self.walk.at += 1
+        if self.state.seconds:
+            self.state.seconds[self.state.at] += now() - began
+        self.state.at += 1
         return 0
 
     cdef int fail(self, error) except -1:
-        restate = self.routine.origins[self.walk.at]
+        restate = self.routine.restaters[self.state.at]
         raise error if restate is None else restate(error)
 
-    cdef int finish(self, budget) except -1:
-        cdef Walk* walk = &self.walk
-        while walk.at < walk.step_count:
+    cdef int run_steps(self, budget) except -1:
+        cdef Interpreter* state = &self.state
+        while state.at < state.step_count:
             with nogil:
-                go_on(walk)
-            if walk.stop == walks.WANTS_PYTHON:
+                resume(state)
+            if state.stop == interpreter.WANTS_PYTHON:
                 self.call_python()
-            elif walk.stop == walks.WANTS_SCRATCH:
-                if walk.scratch_size > walk.most_scratch and budget is not None:
-                    raise budget.refusal(int(self.peak) + walk.scratch_size)
-                return_workspace(&walk.scratch)
-                take_workspace(&walk.scratch, walk.scratch_size)
-            elif walk.stop == walks.OUT_OF_RANGE:
-                self.fail(IndexError(f"index {walk.bad_index} is out of range"))
+            elif state.stop == interpreter.WANTS_SCRATCH:
+                if state.scratch_size > state.most_scratch and budget is not None:
+                    raise budget.refusal(int(self.peak) + state.scratch_size)
+                return_workspace(&state.scratch)
+                take_workspace(&state.scratch, state.scratch_size)
+            elif state.stop == interpreter.OUT_OF_RANGE:
+                self.fail(IndexError(f"index {state.bad_index} is out of range"))
             PyErr_CheckSignals()
         return 0

@@ -1,4 +1,4 @@
-# What changes with the lengths: the value of every expression, and where each buffer lies in the arena.
+# Works out what changes with the lengths: each expression's value, and each buffer's place in the arena.
 
 from libc.math cimport floorf
 from libc.stdint cimport int64_t
@@ -8,66 +8,71 @@ cdef extern from * nogil:
     bint add_overflows "__builtin_add_overflow"(int64_t, int64_t, int64_t*)
     bint multiply_overflows "__builtin_mul_overflow"(int64_t, int64_t, int64_t*)
 
-# The rows of a tape. Numbers are held in registers, and rows name them by their places.
 cdef enum Operation:
     ADD, MULTIPLY, DIVIDE, SCALE, IS_ZERO, IS_NOT_ZERO, IS_NOT_NEGATIVE
 
-cdef struct Row:
+# Its result and its two operands are the places of registers.
+cdef struct Instruction:
     int64_t operation, result, a, b
 
 # A buffer of the arena starts or ends its life.
-cdef struct Event:
+cdef struct LifetimeEvent:
     int64_t buffer, size, ends
 
 cdef struct Gap:
     int64_t start, stop
 
 
-cdef inline bint evaluate(const Row* row, Py_ssize_t rows, int64_t* registers) noexcept nogil:
-    """Returns False if a guard fails, or if a number is past all use."""
+cdef inline bint guard_holds(int64_t operation, int64_t value) noexcept nogil:
+    return value == 0 if operation == IS_ZERO else value != 0 if operation == IS_NOT_ZERO else value >= 0
+
+
+cdef inline bint evaluate(const Instruction* instruction, Py_ssize_t count,
+                          int64_t* registers) noexcept nogil:
+    """Return False if a guard fails or a number overflows."""
     cdef int64_t a, b
     cdef int64_t* result
     cdef double scaled
     cdef Py_ssize_t _number
-    for _number in range(rows):
-        a, b, result = registers[row.a], registers[row.b], registers + row.result
-        if row.operation == MULTIPLY:
+    for _number in range(count):
+        a, b, result = registers[instruction.a], registers[instruction.b], registers + instruction.result
+        if instruction.operation == MULTIPLY:
             if multiply_overflows(a, b, result):
                 return False
-        elif row.operation == ADD:
+        elif instruction.operation == ADD:
             if add_overflows(a, b, result):
                 return False
-        elif row.operation == DIVIDE:
+        elif instruction.operation == DIVIDE:
             if b == 0 or (b == -1 and multiply_overflows(a, b, result)):
                 return False
             result[0] = a // b - (a % b != 0 and (a < 0) != (b < 0))
-        elif row.operation == SCALE:
-            scaled = floorf(<float>a * <float>(<double*>registers)[row.b])
+        elif instruction.operation == SCALE:
+            scaled = floorf(<float>a * <float>(<double*>registers)[instruction.b])
             if not -1e18 < scaled < 1e18:
                 return False
             result[0] = <int64_t>scaled
-        elif not (a == 0 if row.operation == IS_ZERO else a != 0 if row.operation == IS_NOT_ZERO else a >= 0):
+        elif not guard_holds(instruction.operation, a):
             return False
-        row += 1
+        instruction += 1
     return True
 
 
-cdef inline int64_t lay_out(const Event* event, Py_ssize_t events, const int64_t* registers, int64_t* offsets,
-                            Gap* gaps) noexcept nogil:
-    """First fit. Returns the arena's size. `gaps` has room for one more than there are buffers."""
-    cdef int64_t size, start, most = 0, far = <int64_t>1 << 61
+cdef inline int64_t lay_out(const LifetimeEvent* event, Py_ssize_t events, const int64_t* registers,
+                            int64_t* offsets, Gap* gaps) noexcept nogil:
+    """Place buffers by first fit, and return the arena's size. `gaps` has room for one more than those."""
+    cdef int64_t size, start, peak = 0, too_large = <int64_t>1 << 61
     cdef Py_ssize_t count = 1, at, _number
-    gaps[0] = Gap(0, 2 * far)
+    gaps[0] = Gap(0, 2 * too_large)
     for _number in range(events):
-        size, at = (min(registers[event.size], far) + 63) // 64 * 64, 0
+        size, at = (min(registers[event.size], too_large) + 63) // 64 * 64, 0
         if size and not event.ends:
             while gaps[at].stop - gaps[at].start < size:
                 at += 1
             offsets[event.buffer] = gaps[at].start
             gaps[at].start += size
-            most = max(most, gaps[at].start)
-            if most >= far:
-                return most
+            peak = max(peak, gaps[at].start)
+            if peak >= too_large:
+                return peak
             if gaps[at].start == gaps[at].stop:
                 count -= 1
                 memmove(gaps + at, gaps + at + 1, (count - at) * sizeof(Gap))
@@ -88,4 +93,4 @@ cdef inline int64_t lay_out(const Event* event, Py_ssize_t events, const int64_t
                 gaps[at] = Gap(start, start + size)
                 count += 1
         event += 1
-    return most
+    return peak

@@ -1,8 +1,8 @@
-"""Where Jobs go. The code that makes them is the same for an eager call and for a plan."""
+"""The queues that Jobs are launched on. The same code launches them for an eager call and for a plan."""
 
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
-from typing import Any, NamedTuple, Protocol, TypeAlias, TypeVar
+from typing import NamedTuple, Protocol, TypeAlias, TypeVar
 
 import numpy as np
 
@@ -14,7 +14,9 @@ from fastnorm.executor.signatures.base import Binder
 
 # A NumPy array or, in a plan, a Region. There a NumPy array is a constant.
 Array: TypeAlias = np.ndarray | Region
-Call = TypeVar("Call", bound=tuple[object, ...])
+Signature = TypeVar("Signature", bound=tuple[object, ...])
+_Entered = TypeVar("_Entered")
+# Work launches Jobs on the given arrays. A Rare prepares such work for a queue; see `Queue.rarely`.
 Work = Callable[[Sequence[Array | None]], None]
 Rare = Callable[["Queue"], Work]
 
@@ -31,8 +33,8 @@ class Queue(Protocol):
 
     def submit(
         self,
-        binder: Binder[Call],
-        call: Call,
+        binder: Binder[Signature],
+        call: Signature,
         program: np.ndarray | None = None,
         program_views: Sequence[Array] = (),
     ) -> None:
@@ -47,33 +49,33 @@ class Queue(Protocol):
         program: np.ndarray | None = None,
     ) -> None: ...
 
-    def within(self, context: AbstractContextManager[Any]) -> AbstractContextManager[Any]:
-        """For a context that the Jobs launched inside it must run in."""
+    def within(self, context: AbstractContextManager[_Entered]) -> AbstractContextManager[_Entered]:
+        """Enter `context`, and see that the Jobs launched inside it also run inside it."""
 
     def choose(self, condition: Array, if_true: Callable[[], None], if_false: Callable[[], None]) -> None:
-        """The Jobs that one of the two launches, by an array of one bool."""
+        """Queue the Jobs of one of two branches. `condition` is an array of one bool."""
 
     def flag(self) -> Array:
-        """An array of one bool, which is false until a Job sets it."""
+        """Return an array of one bool, which is false until a Job sets it."""
 
     def rarely(self, flag: Array, prepare: Rare, arrays: Sequence[Array | None], weight: Array) -> None:
-        """``prepare(queue)(arrays)``, if the flag is set. `prepare` reads `weight`.
+        """Do ``prepare(queue)(arrays)`` if the flag is set. `prepare` reads `weight`.
 
         If that is a constant, a plan waits with `prepare` until the first run that needs it.
         """
 
     def note(self, text: str) -> None:
-        """For the explanation of the step that is being queued."""
+        """Add to the explanation of the step that is being queued."""
 
 
 class _Now:
-    """Runs each Job as it comes."""
+    """The queue of an eager call, which runs each Job as it comes."""
 
     empty = staticmethod(_pool.empty)
     submit = staticmethod(_launch.submit)
     launch = staticmethod(_launch.launch)
 
-    def within(self, context: AbstractContextManager[Any]) -> AbstractContextManager[Any]:
+    def within(self, context: AbstractContextManager[_Entered]) -> AbstractContextManager[_Entered]:
         return context
 
     def choose(self, condition: Array, if_true: Callable[[], None], if_false: Callable[[], None]) -> None:

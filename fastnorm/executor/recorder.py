@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass
-from typing import Any, NamedTuple, Protocol
+from typing import Any, Literal, NamedTuple, Protocol, TypeVar
 
 import numpy as np
 
@@ -14,47 +14,55 @@ from fastnorm.arrays.arguments import Shape
 from fastnorm.arrays.lengths import Scope
 from fastnorm.arrays.memory import Order, dense_strides, start_of
 from fastnorm.arrays.region import Region, as_region
-from fastnorm.executor._runner import KINDS, Routine, write_numbers
-from fastnorm.executor.expressions import Tape, table
-from fastnorm.executor.queue import NOW, Array, Call, Rare, Work
+from fastnorm.executor._runner import STEP_KINDS, Routine, write_numbers
+from fastnorm.executor.expressions import Expressions
+from fastnorm.executor.queue import NOW, Array, Rare, Signature, Work
 from fastnorm.executor.signatures.base import Binder
+from fastnorm.executor.signatures.runner import WriteNumbersCall
 
-# Takes the arrays and the numbers of a step.
-Function = Callable[[list[Any], list[int]], None]
+# A step in Python takes its arrays, of which those that were recorded as None are None, and its numbers.
+PythonStep = Callable[[list[Any], list[int]], None]
+StepKind = Literal["kernel", "python", "skip", "skip unless", "loop", "loop end"]
+_Entered = TypeVar("_Entered")
 
 
 @dataclass(eq=False, slots=True)
 class Buffer:
-    size: Any
+    """Memory that each run of a plan provides anew."""
+
+    size: int | None  # in bytes; None for an input's
     in_arena: bool = True  # or else it is an input's or an output's
-    first: int | None = None  # the steps that use it
-    last: int = 0
+    first_step: int | None = None  # of those that use it
+    last_step: int = 0
 
 
 class Source(NamedTuple):
-    """What steps are recorded for: its number, and how it restates their errors."""
+    """The node that steps are recorded for: its number, and how it restates their errors."""
 
     number: int
     restate: Callable[[Exception], Exception] | None = None
 
 
 @dataclass(slots=True)
-class Step:
-    kind: str
-    target: Any
+class RecordedStep:
+    kind: StepKind
     arrays: Sequence[Region | None]
-    numbers: Sequence[Any]
+    numbers: Sequence[int]
     source: Source
+    target: int = 0  # a kernel's binder, or the step to jump to
+    function: PythonStep | None = None
     reals: Sequence[float] = ()
     program: np.ndarray | None = None
 
 
 class Keeper(Protocol):
-    """What may take a model's constants out of memory, once they are packed."""
+    """A keeper may take a model's constants out of memory once they are packed."""
 
-    def pin(self, array: np.ndarray) -> None: ...
+    def pin(self, array: np.ndarray) -> None:
+        """Keep the array in memory for good, since a step reads it."""
 
-    def lent(self, array: np.ndarray) -> AbstractContextManager[None]: ...
+    def lent(self, array: np.ndarray) -> AbstractContextManager[None]:
+        """Within this context, the array has its elements."""
 
 
 class _Deferred:
@@ -64,7 +72,7 @@ class _Deferred:
         self._prepare, self._weight, self._keeper = prepare, weight, keeper
         self._work: Work | None = None
 
-    def __call__(self, arrays: list[Array], _: list[int]) -> None:
+    def __call__(self, arrays: list[Array | None], _: list[int]) -> None:
         if self._work is None:
             with self._keeper.lent(self._weight) if self._keeper else nullcontext():
                 self._work = self._prepare(NOW)
@@ -72,11 +80,13 @@ class _Deferred:
 
 
 class Recorder:
+    """A Queue that records steps, from which `finish` makes a Routine."""
+
     def __init__(self, scope: Scope, keeper: Keeper | None = None) -> None:
         self._scope, self._keeper = scope, keeper
         self.source = Source(0)
-        self.steps: list[Step] = []
-        self.contexts: list[AbstractContextManager[Any]] = []
+        self.steps: list[RecordedStep] = []
+        self.contexts: list[AbstractContextManager[object]] = []
         self.notes: dict[tuple[int, str], None] = {}  # each with the number of its source
         self._buffers: list[Buffer] = []
         self._in_loop = False
@@ -91,8 +101,8 @@ class Recorder:
 
     def submit(
         self,
-        binder: Binder[Call],
-        call: Call,
+        binder: Binder[Signature],
+        call: Signature,
         program: np.ndarray | None = None,
         program_views: Sequence[Array] = (),
     ) -> None:
@@ -108,43 +118,44 @@ class Recorder:
     ) -> None:
         # The runner has no room for more.
         assert len(arrays) <= MOST_VIEWS and len(numbers) <= MOST_NUMBERS
-        if any(one is not None and one.ndim > MOST_AXES for one in arrays):
+        if any(array is not None and array.ndim > MOST_AXES for array in arrays):
             raise ValueError(f"an array of more than {MOST_AXES} axes is not supported here")
-        step = self._add("kernel", kernel, arrays, numbers)
-        step.reals, step.program = reals, program
+        step = self._add("kernel", arrays, numbers)
+        step.target, step.reals, step.program = kernel, reals, program
 
     def call(
         self,
-        function: Function,
+        function: PythonStep,
         arrays: Sequence[Array | None],
-        numbers: Sequence[Any],
+        numbers: Sequence[int],
         room: Sequence[Region],
     ) -> None:
-        """A step in Python. Nothing is written to `room`, which only counts towards the peak."""
-        self._add("python", function, arrays, numbers)
+        """Record a step in Python. Nothing is written to `room`, which only counts towards the peak."""
+        self._add("python", arrays, numbers).function = function
         self._use(room, len(self.steps) - 1)
 
     def note(self, text: str) -> None:
         self.notes[self.source.number, text] = None
 
     def numbers(self, numbers: Sequence[int]) -> Region:
-        """A vector of int64 that holds these lengths."""
+        """Return a vector of int64 that holds these lengths."""
         vector = self.empty((len(numbers),), np.dtype(np.int64))
         for start in range(0, len(numbers), MOST_NUMBERS):
-            self.launch(write_numbers, [vector[start:]], numbers[start : start + MOST_NUMBERS])
+            values = numbers[start : start + MOST_NUMBERS]
+            self.submit(write_numbers, WriteNumbersCall(out=vector[start:], values=values))
         return vector
 
     @contextmanager
-    def within(self, context: AbstractContextManager[Any]) -> Iterator[Any]:
+    def within(self, context: AbstractContextManager[_Entered]) -> Iterator[_Entered]:
         self.contexts += [context] * (context not in self.contexts)
         with context as found:
             yield found
 
-    def choose(self, condition: Region, if_true: Callable[[], None], if_false: Callable[[], None]) -> None:
-        """Record both; a run takes the steps of one."""
-        test = self._add("skip unless", None, [condition], ())
+    def choose(self, condition: Array, if_true: Callable[[], None], if_false: Callable[[], None]) -> None:
+        """Record both branches. A run takes the steps of one."""
+        test = self._add("skip unless", [condition])
         if_true()
-        skip = self._add("skip", None, (), ())
+        skip = self._add("skip")
         test.target = len(self.steps)
         if_false()
         skip.target = len(self.steps)
@@ -152,76 +163,87 @@ class Recorder:
     def flag(self) -> Region:
         return Region((1,), np.dtype(bool), (1,), self.numbers([0]).buffer)
 
-    def rarely(self, flag: Region, prepare: Rare, arrays: Sequence[Array | None], weight: Array) -> None:
-        test = self._add("skip unless", None, [flag], ())
-        if type(weight) is Region:
+    def rarely(self, flag: Array, prepare: Rare, arrays: Sequence[Array | None], weight: Array) -> None:
+        test = self._add("skip unless", [flag])
+        if isinstance(weight, Region):
             prepare(self)(arrays)
         else:
-            self._add("python", _Deferred(prepare, weight, self._keeper), arrays, ())
+            self._add("python", arrays).function = _Deferred(prepare, weight, self._keeper)
         test.target = len(self.steps)
 
     @contextmanager
-    def loop(self, turns: int) -> Iterator[None]:
-        """The steps inside are taken `turns` times."""
+    def loop(self, iterations: int) -> Iterator[None]:
+        """The steps inside are taken `iterations` times."""
         assert not self._in_loop, "a Region advances with one loop only"
-        head, start, self._in_loop = self._add("loop", None, (), [turns]), len(self.steps), True
+        head, start, self._in_loop = self._add("loop", numbers=[iterations]), len(self.steps), True
         yield
-        self._add("loop end", start, (), ())
+        self._add("loop end").target = start
         head.target, self._in_loop = len(self.steps), False
-        self._outlast(start)
+        self._extend_lifetimes(start)
 
     @contextmanager
-    def repeat(self, condition: Region) -> Iterator[None]:
+    def repeat(self, condition: Array) -> Iterator[None]:
         """The steps inside are taken for as long as `condition` holds before them."""
-        test, start = self._add("skip unless", None, [condition], ()), len(self.steps) - 1
+        test, start = self._add("skip unless", [condition]), len(self.steps) - 1
         yield
-        self._add("skip", start, (), ())
+        self._add("skip").target = start
         test.target = len(self.steps)
-        self._outlast(start)
+        self._extend_lifetimes(start)
 
-    def _outlast(self, start: int) -> None:
-        """What the steps from `start` on read from earlier ones must last through all their turns."""
-        for buffer in (one.buffer for step in self.steps[start:] for one in step.arrays if one is not None):
-            if isinstance(buffer, Buffer) and (buffer.first or 0) < start:
-                buffer.last = len(self.steps) - 1
+    def _extend_lifetimes(self, start: int) -> None:
+        """What the steps from `start` on read from earlier ones must last through all their iterations."""
+        for step in self.steps[start:]:
+            for buffer in (region.buffer for region in step.arrays if region is not None):
+                if isinstance(buffer, Buffer) and (buffer.first_step or 0) < start:
+                    buffer.last_step = len(self.steps) - 1
 
-    def keep(self, region: Region) -> None:
-        """Start its life now, so that it outlasts each turn of the next loop."""
-        self._add("skip", len(self.steps) + 1, [region], ())
+    def keep(self, region: Array) -> None:
+        """Start the region's life now, so that it outlasts each iteration of the next loop."""
+        skip = self._add("skip", [region])
+        skip.target = len(self.steps)
 
     def _use(self, regions: Sequence[Region | None], step: int) -> None:
-        for buffer in (one.buffer for one in regions if one is not None):
+        for buffer in (region.buffer for region in regions if region is not None):
             if isinstance(buffer, Buffer):
-                if buffer.first is None:
-                    buffer.first = step
+                if buffer.first_step is None:
+                    buffer.first_step = step
                     self._buffers.append(buffer)
-                buffer.last = step
+                buffer.last_step = step
             elif self._keeper and isinstance(buffer, np.ndarray):
                 self._keeper.pin(buffer)
 
-    def _add(self, kind: str, target: Any, arrays: Sequence[Array | None], numbers: Sequence[Any]) -> Step:
-        regions = [None if one is None else as_region(one) for one in arrays]
+    def _add(
+        self, kind: StepKind, arrays: Sequence[Array | None] = (), numbers: Sequence[int] = ()
+    ) -> RecordedStep:
+        regions = [None if array is None else as_region(array) for array in arrays]
         self._use(regions, len(self.steps))
-        self.steps.append(Step(kind, target, regions, numbers, self.source))
+        self.steps.append(RecordedStep(kind, regions, numbers, self.source))
         return self.steps[-1]
 
     def finish(self, inputs: Sequence[Region], outputs: Sequence[Region]) -> Routine:
         """Each output must fill a buffer that is its own."""
         for output in outputs:
+            assert isinstance(output.buffer, Buffer)
             output.buffer.in_arena = False
-        return _Assembly(self._scope, self._buffers).routine(self.steps, inputs, outputs)
+        return _Assembler(self._scope, self._buffers).routine(self.steps, inputs, outputs)
 
 
-class _Assembly:
-    """Writes the tables that walk.pxd reads."""
+def _table(rows: Sequence[int] | Sequence[Sequence[int]], width: int) -> np.ndarray:
+    return np.array(rows, np.int64).reshape(-1, width)
+
+
+class _Assembler:
+    """Writes the tables that interpreter.pxd and arena.pxd read."""
 
     def __init__(self, scope: Scope, buffers: Sequence[Buffer]) -> None:
-        self._tape = Tape(scope)
-        self._buffers: list[Any] = [None, *buffers]
+        self._expressions = Expressions(scope)
+        # The first stands for an array that was left out. Constants join as they are met.
+        self._buffers: list[object] = [None, *buffers]
         self._places = {id(buffer): place for place, buffer in enumerate(self._buffers)}
 
-    def _operand(self, region: Region | None) -> list[int]:
-        register = self._tape.register
+    def _encoded(self, region: Region | None) -> list[int]:
+        """Return the words of an EncodedArray and of its axes."""
+        register = self._expressions.register
         if region is None:
             return [0, register(0), register(0), 0, 0, 0]
         place = self._places.setdefault(id(region.buffer), len(self._buffers))
@@ -233,48 +255,52 @@ class _Assembly:
             words += register(length), register(stride)
         return words
 
-    def _events(self) -> list[tuple[int, int, bool]]:
+    def _lifetime_events(self) -> list[tuple[int, int, bool]]:
+        # No two events have the same first three members, so sizes are never compared.
         events = sorted(
-            (buffer.last if ends else buffer.first or 0, ends, place)
+            (buffer.last_step if ends else buffer.first_step or 0, ends, place, buffer.size)
             for place, buffer in enumerate(self._buffers)
-            if isinstance(buffer, Buffer) and buffer.in_arena
+            if isinstance(buffer, Buffer) and buffer.in_arena and buffer.size is not None
             for ends in (False, True)
         )
-        return [(place, self._tape.register(self._buffers[place].size), ends) for _, ends, place in events]
+        return [(place, self._expressions.register(size), ends) for _, ends, place, size in events]
 
-    def routine(self, steps: Sequence[Step], inputs: Sequence[Region], outputs: Sequence[Region]) -> Routine:
-        tape, rows = self._tape, []
-        functions: list[tuple[Function, list[Any]]] = []
+    def routine(
+        self, steps: Sequence[RecordedStep], inputs: Sequence[Region], outputs: Sequence[Region]
+    ) -> Routine:
+        expressions, encoded_steps = self._expressions, []
+        functions: list[tuple[PythonStep, list[np.dtype | None]]] = []
         code: list[int] = []
         reals: list[float] = []
-        tape.add_guards()
-        ports = [word for region in (*inputs, *outputs) for word in self._operand(region)]
+        expressions.add_guards()
+        ports = [word for region in (*inputs, *outputs) for word in self._encoded(region)]
         for step in steps:
             target, program = step.target, 0 if step.program is None else start_of(step.program)
-            if step.kind == "python":
+            if step.function is not None:
                 target = len(functions)
-                functions.append((step.target, [None if one is None else one.dtype for one in step.arrays]))
+                dtypes = [None if region is None else region.dtype for region in step.arrays]
+                functions.append((step.function, dtypes))
             sizes = len(reals), len(code), len(step.arrays), len(step.numbers)
-            rows.append((KINDS[step.kind], target, program, *sizes))
+            encoded_steps.append((STEP_KINDS[step.kind], target, program, *sizes))
             for region in step.arrays:
-                code += self._operand(region)
-            code += map(tape.register, step.numbers)
+                code += self._encoded(region)
+            code += map(expressions.register, step.numbers)
             reals += step.reals
-        events = self._events()
-        constants = [one if isinstance(one, np.ndarray) else None for one in self._buffers]
+        events = self._lifetime_events()
+        constants = [buffer if isinstance(buffer, np.ndarray) else None for buffer in self._buffers]
         return Routine(
-            registers=table(tape.values, 1),
-            symbols=table(tape.symbols, 4),
-            tape=table(tape.rows, 4),
-            addresses=np.array([0 if one is None else start_of(one) for one in constants], np.uintp),
-            events=table(events, 3),
-            ports=table(ports, 1),
-            steps=table(rows, 7),
-            code=table(code, 1),
+            registers=_table(expressions.initial_values, 1),
+            symbols=_table(expressions.symbols, 4),
+            instructions=_table(expressions.instructions, 4),
+            addresses=np.array([0 if array is None else start_of(array) for array in constants], np.uintp),
+            events=_table(events, 3),
+            ports=_table(ports, 1),
+            steps=_table(encoded_steps, 7),
+            code=_table(code, 1),
             reals=np.array(reals, np.float64),
-            input_types=tuple(one.dtype for one in inputs),
-            output_types=tuple(one.dtype for one in outputs),
+            input_types=tuple(region.dtype for region in inputs),
+            output_types=tuple(region.dtype for region in outputs),
             functions=functions,
-            origins=[step.source.restate for step in steps],
-            kept=(constants, [step.program for step in steps]),
+            restaters=[step.source.restate for step in steps],
+            kept_alive=(constants, [step.program for step in steps]),
         )

@@ -1,13 +1,23 @@
 """The choice of instruction set, threads and memory that every kernel runs with."""
 
-from typing import Any
+from typing import TypedDict
 
 from fastnorm import blas
 from fastnorm._native.platform import _cpu
 from fastnorm.runtime import isa, memory, threads
 
 
-def runtime_info() -> dict[str, Any]:
+class RuntimeInfo(TypedDict):
+    isa: str
+    available_isas: tuple[str, ...]
+    threads: int
+    openmp: bool
+    gemm: str
+    l2_cache_bytes: int
+    pool_bytes: int
+
+
+def runtime_info() -> RuntimeInfo:
     """Describe what the kernels run on.
 
     Returns

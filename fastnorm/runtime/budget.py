@@ -6,8 +6,8 @@ import numpy as np
 
 from fastnorm._native.runtime._pool import Tally
 
-# The limit leaves out the weights, in all the forms that they are folded and packed into.
-_FORMS_OF_WEIGHTS = 10
+# The limit leaves out the weights, with all their folded and packed copies.
+_COPIES_OF_WEIGHTS = 10
 
 
 def in_bytes(count: float) -> str:
@@ -21,7 +21,7 @@ class Budget:
     """What has been prepared counts for as long as it lives. Each run may use the rest."""
 
     def __init__(self, limit: int, weight_bytes: int = 0) -> None:
-        self.limit, self._allowance = limit, _FORMS_OF_WEIGHTS * weight_bytes
+        self.limit, self._allowance = limit, _COPIES_OF_WEIGHTS * weight_bytes
         self._held: dict[int, int] = {}
         self._tally = Tally()
 
@@ -35,12 +35,12 @@ class Budget:
         )
 
     def check(self, size: int) -> None:
-        """For memory that a run needs."""
+        """Raise MemoryError unless a run may take `size` bytes."""
         if size > self.left():
             raise self.refusal(size)
 
     def has_room(self, size: int) -> bool:
-        """For a new constant."""
+        """Whether a new constant of `size` bytes fits."""
         return self._tally.total + size <= self.limit + self._allowance
 
     def hold(self, array: np.ndarray) -> None:
@@ -55,7 +55,7 @@ class Budget:
 
 
 class Room(Budget):
-    """What a budget leaves to a run that already holds `taken` bytes."""
+    """The part of a budget that is left to a run that already holds `taken` bytes."""
 
     def __init__(self, budget: Budget, taken: int) -> None:
         self.limit, self._budget, self._taken = budget.limit, budget, taken

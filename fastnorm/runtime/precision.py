@@ -22,7 +22,7 @@ def effective(precision: str) -> str:
 
 @contextmanager
 def at_precision(precision: str) -> Iterator[None]:
-    """It reaches every layer and function that is called inside."""
+    """The precision reaches every layer and function that is called inside."""
     before, demand.precision = demand.precision, effective(precision)
     try:
         yield
@@ -32,7 +32,7 @@ def at_precision(precision: str) -> Iterator[None]:
 
 @contextmanager
 def without_fast() -> Iterator[None]:
-    """Inside it, the default holds in place of "fast"."""
+    """Within this context, the default holds in place of "fast"."""
     before = demand.precision
     demand.precision = "default" if before == "fast" else before
     try:

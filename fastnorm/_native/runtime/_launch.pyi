@@ -1,7 +1,8 @@
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
+
+from fastnorm.arrays.region import Region
 
 MOST_AXES: int
 MOST_VIEWS: int
@@ -10,14 +11,14 @@ MOST_NUMBERS: int
 def element_type(dtype: np.dtype) -> int: ...
 def launch(
     kernel: int,
-    arrays: Sequence[Any],
-    numbers: Sequence[Any] = (),
+    arrays: Sequence[np.ndarray | Region | None],
+    numbers: Sequence[int] = (),
     reals: Sequence[float] = (),
     program: np.ndarray | None = None,
 ) -> None: ...
 def flatten(
     call: tuple[object, ...], program_views: Sequence[object] = ()
-) -> tuple[list[Any], list[int], list[float]]: ...
+) -> tuple[list[np.ndarray | Region | None], list[int], list[float]]: ...
 def submit(
     binder: int,
     call: tuple[object, ...],

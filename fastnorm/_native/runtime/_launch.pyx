@@ -31,7 +31,7 @@ cdef ElementType type_of(cnp.dtype dtype) except *:
 
 
 def element_type(cnp.dtype dtype):
-    """The number by which kernels know a dtype."""
+    """Return the number by which kernels know a dtype."""
     return <int>type_of(dtype)
 
 
