@@ -5,7 +5,7 @@ import sys
 from collections.abc import Callable, Sequence
 from functools import lru_cache
 from numbers import Integral, Real
-from typing import TypeVar, TypeVarTuple
+from typing import TypeVar, TypeVarTuple, cast
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -128,7 +128,7 @@ def finite_number(function: str, name: str, value: object) -> float:
         if isinstance(value, bool) or not isinstance(value, Real):
             raise TypeError(f"{function}: {name} must be a number, not {value!r}")
     # An integer may be too large for a float, so it is compared as it is.
-    if not abs(value) <= sys.float_info.max:
+    if not abs(cast(float, value)) <= sys.float_info.max:
         raise ValueError(f"{function}: {name} must be finite, not {value}")
     return float(value)
 

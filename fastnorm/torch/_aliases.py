@@ -11,32 +11,36 @@ from functools import cached_property
 
 import torch
 
+from fastnorm.torch import _compat
+
 
 def tensors_among(objects: Iterable[object]) -> list[torch.Tensor]:
-    """Those that have a storage, but for subclasses."""
+    """Return the plain tensors and parameters that have a storage."""
     plain, parameter = torch.Tensor, torch.nn.Parameter
-    found = [one for one in objects if type(one) is plain or type(one) is parameter]
-    return [one for one in found if torch._C._has_storage(one) and not torch._is_functional_tensor(one)]
+    found = [value for value in objects if type(value) is plain or type(value) is parameter]
+    return [tensor for tensor in found if _compat.has_storage(tensor) and not _compat.is_functional(tensor)]
 
 
 def references(tensor: torch.Tensor) -> int:
-    """How many there are in C++, to it and to its storage."""
-    return tensor._use_count() + torch._C._storage_Use_Count(tensor.untyped_storage()._cdata)
+    """Return the count of references in C++, to the tensor and to its storage."""
+    return _compat.tensor_references(tensor) + _compat.storage_references(tensor.untyped_storage())
 
 
 def _by_storage(tensors: Iterable[torch.Tensor]) -> dict[int, list[torch.Tensor]]:
+    """Group the tensors, with those that they are views of, by the addresses of their storages."""
     found: dict[int, list[torch.Tensor]] = defaultdict(list)
-    for one in {id(one): one for tensor in tensors for one in (tensor, tensor._base)}.values():
-        if one is not None and torch._C._has_storage(one):
-            found[torch._C._storage_address(one)].append(one)
+    unique = {id(held): held for tensor in tensors for held in (tensor, _compat.base_of(tensor))}
+    for tensor in unique.values():
+        if tensor is not None and _compat.has_storage(tensor):
+            found[_compat.storage_address_of(tensor)].append(tensor)
     return found
 
 
-def _are_all(tensors: Sequence[torch.Tensor], storage: torch.UntypedStorage) -> bool:
+def _are_only_holders(tensors: Sequence[torch.Tensor], storage: torch.UntypedStorage) -> bool:
     """Whether only these hold the storage, and only Python and their views hold these."""
-    views = Counter(id(one._base) for one in tensors)
-    return torch._C._storage_Use_Count(storage._cdata) == 1 + len(tensors) and all(
-        one._use_count() == 1 + views[id(one)] for one in tensors
+    views = Counter(id(_compat.base_of(tensor)) for tensor in tensors)
+    return _compat.storage_references(storage) == 1 + len(tensors) and all(
+        _compat.tensor_references(tensor) == 1 + views[id(tensor)] for tensor in tensors
     )
 
 
@@ -47,12 +51,14 @@ class Aliases:
         self._weights = _by_storage(weights)
 
     @cached_property
-    def _with_others(self) -> dict[int, list[torch.Tensor]]:
-        """With those kept elsewhere, as in a ``state_dict``. The search takes tenths of a second."""
+    def _on_the_heap(self) -> dict[int, list[torch.Tensor]]:
+        """These include those kept elsewhere, as in a ``state_dict``. A search takes tenths of a second."""
         # The tensor behind a NumPy view is held by the array alone, which the collector does not track.
         held = tensors_among(gc.get_referents(*gc.get_objects()))
-        return _by_storage(one for one in held if torch._C._storage_address(one) in self._weights)
+        return _by_storage(tensor for tensor in held if _compat.storage_address_of(tensor) in self._weights)
 
     def are_harmless(self, storage: torch.UntypedStorage) -> bool:
-        key = storage._cdata
-        return _are_all(self._weights[key], storage) or _are_all(self._with_others[key], storage)
+        address = _compat.storage_address(storage)
+        return _are_only_holders(self._weights[address], storage) or _are_only_holders(
+            self._on_the_heap[address], storage
+        )

@@ -8,7 +8,7 @@ import torch
 from torch import fx
 
 from fastnorm.graph.passes.deciding import Role, deciding_values
-from fastnorm.torch._translator import example_of
+from fastnorm.torch._tensors import example_of
 
 _aten = torch.ops.aten
 _CASTS = {_aten._to_copy, _aten.copy, _aten.copy_, torch.sym_int, math.floor, math.ceil, math.trunc, round}
@@ -27,7 +27,9 @@ def _operator(node: fx.Node) -> object:
 def _dtype(node: fx.Node) -> torch.dtype:
     """A tuple counts as floats, which leads the search on to its sources."""
     example = example_of(node)
-    return example.dtype if torch.is_tensor(example) else _OF_NUMBERS.get(type(example), torch.float32)
+    return (
+        example.dtype if isinstance(example, torch.Tensor) else _OF_NUMBERS.get(type(example), torch.float32)
+    )
 
 
 def _is_integer(node: fx.Node) -> bool:
@@ -43,7 +45,7 @@ def _origin(value: fx.Node) -> tuple[Role, Sequence[fx.Node]]:
     if value.op != "call_function" or _dtype(value) == torch.bool:
         return Role.SELECTS, ()
     node = value.all_input_nodes[0] if value.target is operator.getitem else value
-    if _is_integer(value) and any(_dtype(one).is_floating_point for one in node.all_input_nodes):
+    if _is_integer(value) and any(_dtype(source).is_floating_point for source in node.all_input_nodes):
         if _operator(node) not in _CASTS:
             return Role.SELECTS, ()
         return Role.ROUNDS if _dtype(value).itemsize >= 4 else Role.COMPUTES, value.all_input_nodes
@@ -61,9 +63,10 @@ def mark_deciding(graph: fx.Graph) -> None:
             integers = filter(_is_integer, node.all_input_nodes)
             # Views and elementwise operators take lengths only as plain numbers.
             lengths += [
-                one
-                for one in integers
-                if not torch.is_tensor(example_of(one)) or (not _carries(node) and _dtype(one).itemsize >= 4)
+                source
+                for source in integers
+                if not torch.is_tensor(example_of(source))
+                or (not _carries(node) and _dtype(source).itemsize >= 4)
             ]
     for node in deciding_values(_origin, lengths, candidates):
         node.meta[_MARK] = True

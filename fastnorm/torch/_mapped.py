@@ -9,16 +9,16 @@ import torch
 from fastnorm._platform.files import OpenFile
 from fastnorm._platform.mappings import private_mapping_at
 from fastnorm.torch._aliases import tensors_among
+from fastnorm.torch._compat import storage_address
 from fastnorm.torch._storages import header
 
 
 def _has_overlaps(whole: torch.UntypedStorage) -> bool:
     """Whether two slices share memory, as when one tensor is read twice from an open file."""
-    storages = {one.untyped_storage() for one in tensors_among(gc.get_objects())}
-    headers = [
-        found for one in storages if (found := header(one)) and found.size and found.context == whole._cdata
-    ]
-    spans = sorted((one.data, one.data + one.size) for one in headers)
+    storages = {tensor.untyped_storage() for tensor in tensors_among(gc.get_objects())}
+    owner = storage_address(whole)
+    slices = [found for found in map(header, storages) if found and found.size and found.context == owner]
+    spans = sorted((found.data, found.data + found.size) for found in slices)
     return any(end > start for (_, end), (start, _) in itertools.pairwise(spans))
 
 
@@ -28,31 +28,32 @@ class MappedFile:
     def __init__(self, whole: torch.UntypedStorage) -> None:
         found = header(whole)
         assert found is not None
-        self._header, self._file = found, None
+        self._header = found
+        self._file: OpenFile | None = None
         mapping = private_mapping_at(found.data)
-        self._is_quiet = mapping is not None and not _has_overlaps(whole)
+        self._is_undisturbed = mapping is not None and not _has_overlaps(whole)
         if mapping is not None and not mapping.is_deleted:
             try:
                 self._file = OpenFile(mapping.path)
             except OSError:
-                self._is_quiet = False
+                self._is_undisturbed = False
         found.mark()  # taking another slice lifts it
         self._first_state = self._state()
 
     def _state(self) -> tuple[object, ...]:
         return self._header.materializer, self._file and self._file.version()
 
-    def is_quiet(self) -> bool:
+    def is_undisturbed(self) -> bool:
         """Whether each slice changes only through its own tensors. Once false, it stays so."""
-        self._is_quiet = self._is_quiet and self._state() == self._first_state
-        return self._is_quiet
+        self._is_undisturbed = self._is_undisturbed and self._state() == self._first_state
+        return self._is_undisturbed
 
 
 _files: weakref.WeakKeyDictionary[torch.UntypedStorage, MappedFile] = weakref.WeakKeyDictionary()
 
 
 def mapped_file(whole: torch.UntypedStorage) -> MappedFile:
-    """It may be used for as long as a slice of `whole` lives."""
+    """The result may be used for as long as a slice of `whole` lives."""
     if whole not in _files:
         _files[whole] = MappedFile(whole)
     return _files[whole]

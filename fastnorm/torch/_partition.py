@@ -9,17 +9,17 @@ import operator
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable
 from functools import partial
-from typing import Any
 
 import torch
 from torch import fx
-from torch.utils._pytree import tree_leaves
 
+from fastnorm.torch._compat import GraphFunction, is_higher_order, mutates, tree_leaves
 from fastnorm.torch._deciding import mark_deciding
-from fastnorm.torch._halves import mark_wide_results
+from fastnorm.torch._half_types import mark_wide_results
 from fastnorm.torch._report import reported
 from fastnorm.torch._segment import Segment
-from fastnorm.torch._translator import example_of, is_length, refusal
+from fastnorm.torch._tensors import example_of, tensors_in
+from fastnorm.torch._translator import is_length, refusal
 
 _ATTENTION = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu.default
 _COPY = torch.ops.aten.copy_.default
@@ -37,16 +37,12 @@ def _is_random(node: fx.Node) -> bool:
     )
 
 
-def _writes(node: fx.Node) -> bool:
-    return isinstance(node.target, torch._ops.OpOverload) and node.target._schema.is_mutable
-
-
 def _written_inputs(graph: fx.Graph) -> list[fx.Node]:
-    return [node.args[0] for node in graph.nodes if _writes(node)]
+    return [node.args[0] for node in graph.nodes if mutates(node)]
 
 
 def _is_returned(node: fx.Node) -> bool:
-    """Whether it or a view of it is a result."""
+    """Whether the node or a view of it is a result."""
     return any(
         user.op == "output" or ((_is_view(user) or user.target is operator.getitem) and _is_returned(user))
         for user in node.users
@@ -72,10 +68,7 @@ def _write_in_place(graph: fx.Graph) -> None:
 
 def has_effects(aten: fx.Graph) -> bool:
     """Whether running the graph one more time could be noticed."""
-    return any(
-        _writes(node) or _is_random(node) or isinstance(node.target, torch._ops.HigherOrderOperator)
-        for node in aten.nodes
-    )
+    return any(mutates(node) or _is_random(node) or is_higher_order(node) for node in aten.nodes)
 
 
 def _is_view(node: fx.Node) -> bool:
@@ -84,14 +77,16 @@ def _is_view(node: fx.Node) -> bool:
 
 def _has_fixed_shape(node: fx.Node) -> bool:
     example = example_of(node)
-    return isinstance(example, torch.Tensor) and all(type(one) is int for one in example.shape)
+    return isinstance(example, torch.Tensor) and all(type(length) is int for length in example.shape)
 
 
 class _Stages:
+    """The stage of each node, and the reason why PyTorch runs each of its own."""
+
     def __init__(self, graph: fx.Graph, weights: Collection[fx.Node]) -> None:
         self.reasons: dict[fx.Node, str] = {}
         self.of: dict[fx.Node, int] = {}
-        # Those that follow from weights and lengths alone. Each segment makes its own, to fold them.
+        # These nodes follow from weights and lengths alone. Each segment makes its own, to fold them.
         self.constant = set(weights)
         self._ready: dict[fx.Node, int] = {}
         self._latest = 1  # PyTorch's nodes keep their order, since they may have effects
@@ -109,7 +104,7 @@ class _Stages:
                 self.of[node] = earliest
         elif reason := refusal(node):
             # A write comes after all that read what it overwrites.
-            earliest = max(self._ready.values()) if _writes(node) else earliest
+            earliest = max(self._ready.values()) if mutates(node) else earliest
             self._latest = max(self._latest, earliest | 1)
             self.reasons[node], self.of[node] = reason, self._latest
         elif not (_is_view(node) or is_length(node)):
@@ -125,7 +120,7 @@ class _Stages:
 def _reach(
     nodes: Iterable[fx.Node], is_inside: Callable[[fx.Node], bool]
 ) -> tuple[set[fx.Node], set[fx.Node]]:
-    """The nodes with all that they need inside, and what those read from outside."""
+    """Return the nodes with all that they need inside, and what those read from outside."""
     inside, outside, waiting = set(nodes), set(), list(nodes)
     while waiting:
         for source in waiting.pop().all_input_nodes:
@@ -142,11 +137,11 @@ def _fallbacks(stages: _Stages) -> list[str]:
     return [
         f"{node.target}: {reason}"
         for node, reason in stages.reasons.items()
-        if node.target is not _COPY and any(map(torch.is_tensor, tree_leaves(example_of(node))))
+        if node.target is not _COPY and tensors_in(example_of(node))
     ]
 
 
-def partitioned(module: fx.GraphModule, static: Collection[int], precision: str) -> Callable[..., Any]:
+def partitioned(module: fx.GraphModule, static: Collection[int], precision: str) -> GraphFunction:
     """`static` are the places of the parameters and buffers among the inputs."""
     _write_in_place(graph := module.graph)
     mark_wide_results(graph)
@@ -163,7 +158,7 @@ def partitioned(module: fx.GraphModule, static: Collection[int], precision: str)
     def ordered(nodes: Iterable[fx.Node]) -> list[fx.Node]:
         return sorted(nodes, key=position.__getitem__)
 
-    # From the last stage back, so that each knows what the later ones read.
+    # Segments are made from the last stage back, so that each knows what the later ones read.
     in_pytorch = [graph.output_node(), *(node for node, stage in stages.of.items() if stage % 2)]
     needed = _reach(in_pytorch, lambda node: node not in stages.of)[1]
     segments = {}

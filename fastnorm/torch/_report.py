@@ -4,7 +4,9 @@ import logging
 from collections import Counter
 from collections.abc import Callable, Iterable
 from contextvars import ContextVar
-from typing import Any
+from typing import TypeVar
+
+_Result = TypeVar("_Result")
 
 log = logging.getLogger("fastnorm.torch")
 # The lines of the `explain` that is under way.
@@ -16,13 +18,13 @@ def note_fallback(line: str) -> None:
         lines.append(f"in PyTorch: {line}")
 
 
-def reported(function: Callable[..., Any], fallbacks: Iterable[str]) -> Callable[..., Any]:
+def reported(function: Callable[..., _Result], fallbacks: Iterable[str]) -> Callable[..., _Result]:
     """`fallbacks` say what the function leaves to PyTorch, and why."""
     lines = [line if count == 1 else f"{line} ({count} times)" for line, count in Counter(fallbacks).items()]
     for line in lines:
         log.info("in PyTorch: %s", line)
 
-    def run(*arguments: Any) -> Any:
+    def run(*arguments: object) -> _Result:
         for line in lines:
             note_fallback(line)
         return function(*arguments)
@@ -30,7 +32,7 @@ def reported(function: Callable[..., Any], fallbacks: Iterable[str]) -> Callable
     return run
 
 
-def explain(compiled: Callable[..., Any], /, *arguments: Any, **keywords: Any) -> str:
+def explain(compiled: Callable[..., object], /, *arguments: object, **keywords: object) -> str:
     """Call what ``torch.compile`` returned, and describe how it ran.
 
     First come the lines that begin with ``in PyTorch:``, for all that fell back, each with its reason.

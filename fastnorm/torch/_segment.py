@@ -1,9 +1,7 @@
 """A part of an ATen graph that fastnorm runs, with plans for each instance of the model."""
 
-import weakref
 from collections.abc import Sequence
-from functools import cached_property, partial
-from typing import Any
+from functools import cached_property
 
 import numpy as np
 import torch
@@ -12,87 +10,30 @@ from torch import fx
 from fastnorm.arrays.lengths import Scope
 from fastnorm.arrays.memory import dense_strides, lies_in, order_of
 from fastnorm.arrays.region import Region
-from fastnorm.graph.cache import MOST_PLANS, PlanCache
+from fastnorm.graph.cache import MOST_PLANS
 from fastnorm.graph.ir import Graph
 from fastnorm.graph.plan import Plan
 from fastnorm.graph.trace import Trace, Tracer
 from fastnorm.runtime.collector import collecting_rarely
 from fastnorm.runtime.precision import at_precision
 from fastnorm.runtime.threads import get_num_threads, on_threads
+from fastnorm.torch._compat import free_expression, hint
 from fastnorm.torch._deciding import decides
+from fastnorm.torch._instances import Instance, Instances
 from fastnorm.torch._report import listener, log, note_fallback
-from fastnorm.torch._tensors import as_array, as_tensor, hint, order_in_memory
-from fastnorm.torch._translator import example_of, translated
-from fastnorm.torch._weights import Watch
-
-# Weights that change twice running within this many calls cost more to pack than that saves.
-_FEWEST_CALLS = 4
-# They are then read at each call, for this many calls at first, and twice as many each further time.
-_FIRST_PATIENCE = 32
+from fastnorm.torch._tensors import Example, as_array, as_tensor, example_of, order_in_memory
+from fastnorm.torch._translator import Translated, translated
 
 
-class _Instance:
-    """The plans for one set of weights. Those at the places `live` are inputs, as are the exposed ones."""
-
-    def __init__(self, weights: Sequence[torch.Tensor], live: Sequence[int]) -> None:
-        self.watched = sorted(set(range(len(weights))).difference(live))
-        self.watch = Watch([weights[at] for at in self.watched])
-        self.constants = {self.watched[at]: array for at, array in self.watch.arrays.items()}
-        self.live = [at for at in range(len(weights)) if at not in self.constants]
-        # Each with the bits of the floats that it takes as constants, by their places among the inputs.
-        self.plans: tuple[tuple[Plan, dict[int, bytes]], ...] = ()
-        self.calls = 0
-        self.failures: PlanCache[str] = PlanCache()  # by the inputs' shapes, and the numbers
-        self.references: list[weakref.ref[torch.Tensor]] = []
+def _is_free(example: Example) -> bool:
+    """Whether it is a tensor with a symbolic length or stride."""
+    return isinstance(example, torch.Tensor) and any(
+        type(length) is not int for length in (*example.shape, *example.stride())
+    )
 
 
-class _Instances:
-    """Finds the instance for a call's weights, and drops those whose weights have changed or died."""
-
-    def __init__(self) -> None:
-        self._known: dict[tuple[int, ...], _Instance] = {}
-        self._live: list[int] = []
-        self._was_hasty = False
-        self._patience, self._calls_left = _FIRST_PATIENCE, 0
-
-    def find(self, weights: Sequence[torch.Tensor]) -> _Instance:
-        if self._live:
-            self._calls_left -= 1
-            if self._calls_left < 0:
-                self._live, self._known, self._patience = [], {}, 2 * self._patience
-        watched = self._watched(weights)
-        if instance := self._known.get(key := tuple(map(id, watched))):
-            if not (changed := instance.watch.changed(watched)):
-                instance.calls += 1
-                return instance
-            self._drop(key, [instance.watched[at] for at in changed])
-        instance = _Instance(weights, self._live)
-        key = tuple(id(weights[at]) for at in instance.watched)
-        instance.references = [
-            weakref.ref(weights[at], partial(self._drop, key, instance.watched)) for at in instance.watched
-        ]
-        self._known[key] = instance
-        return instance
-
-    def _watched(self, weights: Sequence[torch.Tensor]) -> Sequence[torch.Tensor]:
-        live = set(self._live)
-        return [one for at, one in enumerate(weights) if at not in live] if live else weights
-
-    def _drop(self, key: tuple[int, ...], changed: Sequence[int], *_: object) -> None:
-        if instance := self._known.pop(key, None):
-            is_hasty = instance.calls < _FEWEST_CALLS
-            if is_hasty and self._was_hasty:
-                self._live, self._known = sorted({*self._live, *changed}), {}
-                self._calls_left = self._patience
-            self._was_hasty = is_hasty
-
-
-def _is_free(example: torch.Tensor) -> bool:
-    return any(type(one) is not int for one in (*example.shape, *example.stride()))
-
-
-def _is_python_float(example: Any) -> bool:
-    return torch.is_tensor(example) and (example.ndim, example.dtype) == (0, torch.float64)
+def _is_python_float(example: Example) -> bool:
+    return isinstance(example, torch.Tensor) and (example.ndim, example.dtype) == (0, torch.float64)
 
 
 class Segment:
@@ -107,27 +48,27 @@ class Segment:
         precision: str,
     ) -> None:
         self.weights, self.inputs, self.outputs = weights, inputs, outputs
-        self._nodes, self._precision, self._instances = nodes, precision, _Instances()
+        self._nodes, self._precision, self._instances = nodes, precision, Instances()
         examples = list(map(example_of, inputs))
-        self._free = [at for at, one in enumerate(examples) if torch.is_tensor(one) and _is_free(one)]
+        self._free = [at for at, example in enumerate(examples) if _is_free(example)]
         # With dynamic=True, Dynamo passes even a norm's eps as a tensor. Each is a constant until it changes.
-        self._floats = [at for at, one in enumerate(examples) if _is_python_float(one)]
-        results = list(map(example_of, outputs))
+        self._floats = [at for at, example in enumerate(examples) if _is_python_float(example)]
+        results: list[torch.Tensor] = list(map(example_of, outputs))
         self._orders = list(map(order_in_memory, results))
-        self._strides = [None if _is_free(one) else one.stride() for one in results]
+        self._strides = [None if _is_free(result) else result.stride() for result in results]
 
-    def run(self, weights: list[torch.Tensor], inputs: list[Any]) -> Sequence[torch.Tensor]:
+    def run(self, weights: list[torch.Tensor], inputs: list[torch.Tensor | int]) -> Sequence[torch.Tensor]:
         instance = self._instances.find(weights)
         arrays = [
-            as_array(one) if isinstance(one, torch.Tensor) else np.array(one, np.int64)
-            for one in (*inputs, *(weights[at] for at in instance.live))
+            as_array(value) if isinstance(value, torch.Tensor) else np.array(value, np.int64)
+            for value in (*inputs, *(weights[at] for at in instance.live))
         ]
-        # Both libraries then ask OpenMP for one team, which it would otherwise end and start at each turn.
+        # Both libraries then ask OpenMP for one team, which it would otherwise end and start at each switch.
         threads = min(get_num_threads(), torch.get_num_threads())
         try:
             plan, results = on_threads(threads, self._results, instance, arrays)
         except (ValueError, IndexError) as error:
-            # Mostly an index that is out of range, for which PyTorch has its own error.
+            # This is mostly an index that is out of range, for which PyTorch has its own error.
             log.info("in PyTorch: one call: %s", error)
             note_fallback(f"this call: {error}")
             return self._in_pytorch(*weights, *inputs)
@@ -140,7 +81,7 @@ class Segment:
             for array, strides, order in zip(results, self._strides, self._orders)
         ]
 
-    def _results(self, instance: _Instance, arrays: list[np.ndarray]) -> tuple[Plan, list[np.ndarray]]:
+    def _results(self, instance: Instance, arrays: list[np.ndarray]) -> tuple[Plan, list[np.ndarray]]:
         for plan, floats in instance.plans:
             if changed := floats and {at for at, bits in floats.items() if arrays[at].tobytes() != bits}:
                 self._floats = [at for at in self._floats if at not in changed]
@@ -148,11 +89,11 @@ class Segment:
                 return plan, results
         # Each length of a gap would need a plan of its own.
         gapped = [at for at in self._free if not lies_in(arrays[at], arrays[at].dtype, order_of(arrays[at]))]
-        if copied := gapped or [at for at, one in enumerate(arrays) if not one.flags.aligned]:
+        if copied := gapped or [at for at, array in enumerate(arrays) if not array.flags.aligned]:
             for at in copied:
                 arrays[at] = arrays[at].copy()
             return self._results(instance, arrays)
-        key = tuple(one.shape or one.item() for one in arrays)
+        key = tuple(array.shape or array.item() for array in arrays)
         if reason := instance.failures.get(key):
             raise ValueError(reason)
         floats = {at: arrays[at].tobytes() for at in self._floats}
@@ -167,11 +108,11 @@ class Segment:
         return plan, results
 
     @collecting_rarely()
-    def _plan(self, instance: _Instance, arrays: list[np.ndarray], floats: list[int]) -> Plan:
+    def _plan(self, instance: Instance, arrays: list[np.ndarray], floats: list[int]) -> Plan:
         trace = Trace(graph := Graph(widens=True))
         nodes = [*self.inputs, *(self.weights[at] for at in instance.live)]
         layouts, lengths = _layouts(graph.scope, list(map(example_of, nodes)), arrays)
-        values: dict[fx.Node, Any] = {
+        values: dict[fx.Node, Translated] = {
             node: Tracer(trace, graph.input(layout)) for node, layout in zip(nodes, layouts)
         }
         values |= {nodes[at]: length for at, length in lengths.items()}
@@ -181,10 +122,10 @@ class Segment:
         for node in self._nodes:
             graph.deciding = decides(node)
             values[node] = translated(trace, node, values)
-        graph.finish([values[node].value for node in self.outputs])
+        graph.finish([trace.value_of(values[node]) for node in self.outputs])
         return Plan(
             graph,
-            [one.strides for one in layouts],
+            [layout.strides for layout in layouts],
             [node.name for node in nodes],
             lambda value: self._orders[graph.outputs.index(value)],
         )
@@ -200,29 +141,35 @@ class Segment:
 
 
 def _layouts(
-    scope: Scope, examples: Sequence[Any], arrays: Sequence[np.ndarray]
-) -> tuple[list[Region], dict[int, Any]]:
-    """Each input's shape and strides, and by their places the inputs that are lengths.
+    scope: Scope, examples: Sequence[Example], arrays: Sequence[np.ndarray]
+) -> tuple[list[Region], dict[int, int]]:
+    """Return each input's shape and strides, and by their places the inputs that are lengths.
 
     What Dynamo has left free stays so, and what it knows to be equal is one length.
     """
-    symbols: dict[Any, Any] = {}
+    symbols: dict[object, int] = {}
 
-    def free(example: Any, kind: str, place: tuple[int, int], value: int) -> Any:
-        if type(example) is int or not example.node.expr.free_symbols or (kind == "axis" and not value):
+    def length_of(example: torch.SymInt, kind: str, place: tuple[int, int], value: int) -> int:
+        expression = free_expression(example)
+        if expression is None or (kind == "axis" and not value):
             return value
-        if example.node.expr not in symbols:
-            symbols[example.node.expr] = scope.symbol(kind, place, value, hint(example))
-        return symbols[example.node.expr]
+        if expression not in symbols:
+            symbols[expression] = scope.symbol(kind, place, value, hint(example))
+        return symbols[expression]
 
     layouts = []
     for at, (example, array) in enumerate(zip(examples, arrays)):
         shape, strides = array.shape, array.strides
-        if torch.is_tensor(example) and _is_free(example):
+        if isinstance(example, torch.Tensor) and _is_free(example):
             shape = tuple(
-                free(one, "axis", (at, axis), shape[axis]) for axis, one in enumerate(example.shape)
+                length_of(length, "axis", (at, axis), shape[axis])
+                for axis, length in enumerate(example.shape)
             )
             strides = dense_strides(shape, array.itemsize, order_of(array))
         layouts.append(Region(shape, array.dtype, strides))
-    numbers = [(at, one) for at, one in enumerate(examples) if not torch.is_tensor(one)]
-    return layouts, {at: free(one, "element", (at, 0), arrays[at].item()) for at, one in numbers}
+    lengths = {
+        at: length_of(example, "element", (at, 0), arrays[at].item())
+        for at, example in enumerate(examples)
+        if not isinstance(example, torch.Tensor)
+    }
+    return layouts, lengths

@@ -10,6 +10,7 @@ import numpy as np
 import torch
 
 from fastnorm._platform.abi import UNIQUE_PTR_MEMBERS, harmless_function
+from fastnorm.torch import _compat
 
 _OWNER = ["context" if member == "pointer" else member for member in UNIQUE_PTR_MEMBERS]
 # The virtual table and the reference counts come first.
@@ -19,7 +20,7 @@ _HEADER_OFFSET = 16
 _HARMLESS = harmless_function()
 
 
-class Header(ctypes.Structure):
+class StorageHeader(ctypes.Structure):
     _fields_ = (
         *((name, ctypes.c_size_t) for name in ("data", *_OWNER, "device", "size")),
         *((name, ctypes.c_bool) for name in ("is_symbolic", "resizable", "is_received", "checks_writes")),
@@ -36,8 +37,8 @@ class Header(ctypes.Structure):
         self.materializer, self.checks_writes = _HARMLESS, True
 
 
-def _header(storage: torch.UntypedStorage) -> Header:
-    return Header.from_address(storage._cdata + _HEADER_OFFSET)
+def _header(storage: torch.UntypedStorage) -> StorageHeader:
+    return StorageHeader.from_address(_compat.storage_address(storage) + _HEADER_OFFSET)
 
 
 def _is_laid_out_as_expected() -> bool:
@@ -49,7 +50,7 @@ def _is_laid_out_as_expected() -> bool:
     if not (own.resizable and own.allocator) or foreign.resizable or foreign.allocator:
         return False
     unmarked = bytes(own)
-    torch._lazy_clone(tensor)  # copy-on-write is PyTorch's own use of a materializer
+    _compat.share_copy_on_write(tensor)
     if not (own.materializer and own.checks_writes):
         return False
     tensor.fill_(1)
@@ -61,35 +62,35 @@ def _is_laid_out_as_expected() -> bool:
 
 
 # The first import may happen while PyTorch traces with fake tensors.
-with torch._C._DisableTorchDispatch(), torch._C._DisableFuncTorch(), torch._C.DisableTorchFunction():
+with _compat.on_plain_tensors():
     _IS_KNOWN = _is_laid_out_as_expected()
 _own, _mapped = torch.UntypedStorage(8), torch.UntypedStorage.from_file(torch.__file__, False, 8)
 _slice = _own[:4]
 _ALLOCATOR = _header(_own).allocator
-_OWN, _SLICE, _MAPPED = (_header(one).deleter for one in (_own, _slice, _mapped))
+_OWN, _SLICE, _MAPPED = (_header(sample).deleter for sample in (_own, _slice, _mapped))
 del _own, _slice, _mapped
 
 
-def header(storage: torch.UntypedStorage) -> Header | None:
-    """It is valid for as long as the storage lives."""
+def header(storage: torch.UntypedStorage) -> StorageHeader | None:
+    """The header is valid for as long as the storage lives."""
     return _header(storage) if _IS_KNOWN else None
 
 
-def owns_memory(header: Header) -> bool:
-    """Whether its memory is from PyTorch's allocator, and neither borrowed nor shared between processes."""
+def owns_memory(header: StorageHeader) -> bool:
+    """Whether the memory is from PyTorch's allocator, and neither borrowed nor shared between processes."""
     return header.deleter == _OWN
 
 
-def mapped_whole(header: Header) -> torch.UntypedStorage | None:
-    """The mapped file that it is a slice of. safetensors and ``torch.load(mmap=True)`` make such slices."""
+def mapped_whole(header: StorageHeader) -> torch.UntypedStorage | None:
+    """Return the mapped file that the storage is a slice of, as after safetensors or ``torch.load``."""
     if header.deleter != _SLICE:
         return None
-    whole = torch.UntypedStorage._new_with_weak_ptr(header.context)
+    whole = _compat.storage_at(header.context)
     return whole if _header(whole).deleter == _MAPPED else None
 
 
 def resizable(tensor: torch.Tensor) -> torch.Tensor:
-    """A tensor over a new array, made to move into PyTorch's own memory if it is resized."""
+    """Let a tensor over a new array move into PyTorch's own memory if it is resized."""
     if (found := header(tensor.untyped_storage())) is None:
         return tensor.clone()
     found.allocator, found.resizable = _ALLOCATOR, True

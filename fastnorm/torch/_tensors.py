@@ -1,13 +1,18 @@
-"""Tensors as arrays and arrays as tensors, over the same memory."""
+"""Views tensors as arrays and arrays as tensors, over the same memory."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import TypeAlias
 
 import ml_dtypes
 import numpy as np
 import torch
+from torch import fx
 
+from fastnorm.torch._compat import hint, tree_leaves
 from fastnorm.torch._storages import resizable
+
+# Tracing gives each node an example of its value: a fake tensor, a number that may be symbolic, or several.
+Example: TypeAlias = "torch.Tensor | torch.SymInt | torch.SymFloat | torch.SymBool | Sequence[Example]"
 
 _NAMES = "bool uint8 int8 int16 int32 int64 float16 float32 float64"
 DTYPES: dict[torch.dtype, np.dtype] = {getattr(torch, name): np.dtype(name) for name in _NAMES.split()}
@@ -15,7 +20,7 @@ DTYPES[torch.bfloat16] = _BFLOAT16 = np.dtype(ml_dtypes.bfloat16)
 
 
 class _Lender:
-    """Unlike ``numpy()`` and DLPack, it does not count as a write, and leaves the tensor resizable."""
+    """Unlike ``numpy()`` and DLPack, a lender does not count as a write, and leaves the tensor resizable."""
 
     __slots__ = ("__array_interface__", "_storage")
 
@@ -26,7 +31,7 @@ class _Lender:
             "version": 3,
             "data": (tensor.const_data_ptr(), False),
             "shape": tuple(tensor.shape),
-            "strides": tuple([size * one for one in tensor.stride()]),
+            "strides": tuple([size * stride for stride in tensor.stride()]),
             "typestr": f"=u{size}",
         }
 
@@ -50,12 +55,16 @@ def as_tensor(array: np.ndarray, strides: Sequence[int]) -> torch.Tensor:
     return torch.empty_strided(array.shape, strides, dtype=tensor.dtype, device="cpu").copy_(tensor)
 
 
-def hint(number: Any) -> Any:
-    """Its value in the call that Dynamo traced; None if it depends on data."""
-    return number.node.hint if isinstance(number, torch.SymInt | torch.SymFloat | torch.SymBool) else number
+def example_of(node: fx.Node) -> Example:
+    """Return the example of a node of an ATen graph."""
+    return node.meta.get("val")
+
+
+def tensors_in(examples: Example) -> list[torch.Tensor]:
+    return [leaf for leaf in tree_leaves(examples) if isinstance(leaf, torch.Tensor)]
 
 
 def order_in_memory(example: torch.Tensor) -> tuple[int, ...]:
-    """Its axes from the outermost. Of two with one stride, the inner has length 1."""
+    """Return its axes from the outermost. Of two with one stride, the inner has length 1."""
     keys = [(-hint(stride), hint(length) == 1) for length, stride in zip(example.shape, example.stride())]
     return tuple(sorted(range(example.ndim), key=keys.__getitem__))

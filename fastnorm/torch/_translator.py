@@ -4,29 +4,29 @@ import math
 import operator
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
-from typing import Any
+from typing import TypeAlias
 
 import numpy as np
 import torch
 from torch import fx
-from torch.utils._python_dispatch import _disable_current_modes
-from torch.utils._pytree import tree_leaves
 
 from fastnorm.arrays.region import placeholder
 from fastnorm.graph.ir import Graph
 from fastnorm.graph.trace import Trace, Tracer
-from fastnorm.torch._halves import stays_wide
-from fastnorm.torch._tensors import DTYPES, hint
+from fastnorm.torch._compat import hint, is_lazy_zeros, outside_tracing, parameters_of, tree_leaves
+from fastnorm.torch._half_types import stays_wide
+from fastnorm.torch._tensors import DTYPES, Example, example_of, tensors_in
 from fastnorm.torch.translations.table import TRANSLATIONS, Call, require, rounded
 
-# What a translation raises for arguments that it does not take.
+# A node's value is a tensor, a length, or a list of tensors.
+Translated: TypeAlias = Tracer | int | list[Tracer]
+# A translation raises these for arguments that it does not take.
 _REFUSALS = ValueError, TypeError, LookupError, ArithmeticError
 # The result's own dtype, and where it is stored, tell all that these do.
 _UNREAD = {"dtype", "layout", "device", "pin_memory", "memory_format", "non_blocking"}
 _LARGEST_TRIED = 1 << 14  # elements
-_ON_LENGTHS: dict[Any, Callable[..., Any]] = {
-    **{one: one for one in (operator.add, operator.sub, operator.mul, operator.floordiv, operator.mod)},
-    operator.neg: operator.neg,
+_ON_LENGTHS: dict[object, Callable[..., int]] = {
+    **{getattr(operator, name): getattr(operator, name) for name in "add sub mul floordiv mod neg".split()},
     torch.sym_max: max,
     torch.sym_min: min,
     torch.ops.aten.sym_size.int: lambda x, axis: x.shape[axis],
@@ -34,22 +34,18 @@ _ON_LENGTHS: dict[Any, Callable[..., Any]] = {
 }
 
 
-def example_of(node: fx.Node) -> Any:
-    return node.meta.get("val")
-
-
 def is_length(node: fx.Node) -> bool:
     return node.target in _ON_LENGTHS and isinstance(example_of(node), int | torch.SymInt)
 
 
-def translated(trace: Trace, node: fx.Node, values: Mapping[fx.Node, Any]) -> Any:
+def translated(trace: Trace, node: fx.Node, values: Mapping[fx.Node, Translated]) -> Translated:
     given, named = fx.node.map_arg((node.args, node.kwargs), values.__getitem__)
     if node.target is operator.getitem:
         return given[0][given[1]]
     if is_length(node):
         return _ON_LENGTHS[node.target](*given)
     arguments, keywords = list(given), {}
-    for parameter in node.target._schema.arguments[len(given) :]:
+    for parameter in parameters_of(node)[len(given) :]:
         value = named.get(parameter.name, parameter.default_value)
         if not parameter.kwarg_only:
             arguments.append(value)
@@ -61,10 +57,10 @@ def translated(trace: Trace, node: fx.Node, values: Mapping[fx.Node, Any]) -> An
     cast = partial(Tracer.astype, copy=False) if stays_wide(node) else rounded
     if isinstance(made, Tracer):
         return cast(made, call.dtype)
-    return [cast(one, DTYPES[example.dtype]) for one, example in zip(made, examples)]
+    return [cast(result, DTYPES[example.dtype]) for result, example in zip(made, examples)]
 
 
-def _check(example: Any) -> None:
+def _check(example: Example) -> None:
     if not isinstance(example, torch.Tensor):
         require(isinstance(example, int | torch.SymInt), "it takes or gives what is no tensor or length")
         require(hint(example) is not None, "a number depends on data")
@@ -72,7 +68,7 @@ def _check(example: Any) -> None:
     require(example.device.type == "cpu", f"a tensor is on {example.device}")
     require(example.layout == torch.strided and not example.is_nested, "a tensor is not dense")
     require(example.dtype in DTYPES, f"fastnorm does not compute in {example.dtype}")
-    require(not example._is_zerotensor(), "a tensor of zeros has no memory")
+    require(not is_lazy_zeros(example), "a tensor of zeros has no memory")
     require(not example.is_neg(), "a tensor is lazily negated")
     require(None not in map(hint, example.shape), "a length depends on data")
 
@@ -82,32 +78,32 @@ def _shape(example: torch.Tensor) -> tuple[int, ...]:
 
 
 def _try(node: fx.Node) -> None:
-    """Translate it alone, at the lengths that Dynamo saw."""
+    """Translate the node alone, at the lengths that Dynamo saw."""
     require(is_length(node) or str(node.target) in TRANSLATIONS, "fastnorm has no such operator")
     examples = tree_leaves(example_of(node))
     for example in (*examples, *map(example_of, node.all_input_nodes)):
         _check(example)
-    trace, values = Trace(Graph(widens=True)), {}
+    trace = Trace(Graph(widens=True))
+    values: dict[fx.Node, Translated] = {}
     for source in node.all_input_nodes:
-        example = example_of(source)
-        is_tensor = isinstance(example, torch.Tensor)
-        values[source] = (
-            trace.input(placeholder(_shape(example), DTYPES[example.dtype])) if is_tensor else hint(example)
-        )
+        if isinstance(example := example_of(source), torch.Tensor):
+            values[source] = trace.input(placeholder(_shape(example), DTYPES[example.dtype]))
+        else:
+            values[source] = hint(source.meta["val"])
     made = translated(trace, node, values)
     if isinstance(made, list):
         last = max((user.args[1] for user in node.users), default=0)
         require(last < len(made), f"its result {last} is used")
-    if not is_length(node):
-        for one, example in zip(made if isinstance(made, list) else [made], examples):
-            require(one.shape == _shape(example), f"fastnorm's result would have shape {one.shape}")
+    for result, example in zip(made if isinstance(made, list) else [made], examples):
+        if isinstance(result, Tracer):
+            require(result.shape == _shape(example), f"fastnorm's result would have shape {result.shape}")
 
 
-def _is_ordinary(examples: Sequence[torch.Tensor]) -> bool:
-    return len({one.dtype for one in examples}) == 1 and examples[0].is_floating_point()
+def _is_of_one_float_type(examples: Sequence[torch.Tensor]) -> bool:
+    return len({example.dtype for example in examples}) == 1 and examples[0].is_floating_point()
 
 
-def _stand_in(node: fx.Node) -> object:
+def _stand_in(node: fx.Node) -> Example:
     example = example_of(node)
     if not isinstance(example, torch.Tensor):
         return hint(example)
@@ -120,16 +116,12 @@ def _try_in_pytorch(node: fx.Node) -> None:
 
     Large operators on one float type are not tried, since that would take as long as an eager call.
     """
-    examples = [
-        one
-        for one in tree_leaves(list(map(example_of, (node, *node.all_input_nodes))))
-        if torch.is_tensor(one)
-    ]
+    examples = tensors_in(list(map(example_of, (node, *node.all_input_nodes))))
     if is_length(node) or node.target.is_view:
         return
-    if _is_ordinary(examples) and max(math.prod(_shape(one)) for one in examples) > _LARGEST_TRIED:
+    if _is_of_one_float_type(examples) and max(map(math.prod, map(_shape, examples))) > _LARGEST_TRIED:
         return
-    with _disable_current_modes():
+    with outside_tracing():
         arguments, keywords = fx.node.map_arg((node.args, node.kwargs), _stand_in)
         try:
             node.target(*arguments, **keywords)
@@ -138,6 +130,7 @@ def _try_in_pytorch(node: fx.Node) -> None:
 
 
 def refusal(node: fx.Node) -> str | None:
+    """Return the reason why PyTorch must run the node, if there is one."""
     try:
         with np.errstate(all="ignore"):
             _try(node)

@@ -12,7 +12,8 @@ from fastnorm.arrays.arguments import is_float
 from fastnorm.graph.trace import Tracer
 from fastnorm.operand.syntax import apply
 from fastnorm.operators.elementwise import GELU, GELU_TANH, USUAL_SLOPE
-from fastnorm.torch._tensors import DTYPES, hint
+from fastnorm.torch._compat import hint
+from fastnorm.torch._tensors import DTYPES
 from fastnorm.torch.translations.table import TRANSLATIONS, Call, Function, require, rounded, translates
 
 _SAME_NAME = "abs ceil cos exp expm1 floor log1p maximum minimum reciprocal sin sqrt tanh trunc"

@@ -4,8 +4,8 @@ from collections.abc import Callable
 from functools import partial
 
 import torch
-from torch._decomp import get_decompositions
-from torch.utils._pytree import tree_leaves
+
+from fastnorm.torch._compat import get_decompositions, tree_leaves
 
 _ARITHMETIC = """
     addcdiv addcmul celu elu glu hardshrink heaviside isneginf isposinf lerp
@@ -18,7 +18,7 @@ Decomposition = Callable[..., object]
 
 def _on_floats(decomposition: Decomposition, *arguments: object, **keywords: object) -> object:
     """On other types a decomposition may answer where the operator raises, or promote differently."""
-    dtypes = {one.dtype for one in tree_leaves((arguments, keywords)) if isinstance(one, torch.Tensor)}
+    dtypes = {leaf.dtype for leaf in tree_leaves((arguments, keywords)) if isinstance(leaf, torch.Tensor)}
     is_plain = len(dtypes) == 1 and dtypes.pop().is_floating_point
     return decomposition(*arguments, **keywords) if is_plain else NotImplemented
 
@@ -28,4 +28,4 @@ def decompositions() -> dict[object, Decomposition]:
         get_decompositions([getattr(torch.ops.aten, name) for name in names])
         for names in (_ARITHMETIC, _MOVES)
     )
-    return {**moves, **{operator: partial(_on_floats, one) for operator, one in arithmetic.items()}}
+    return {**moves, **{operator: partial(_on_floats, rule) for operator, rule in arithmetic.items()}}

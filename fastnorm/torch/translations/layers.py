@@ -5,7 +5,6 @@ from functools import partial
 from typing import Any
 
 import numpy as np
-import torch
 
 from fastnorm import functional
 from fastnorm.arrays.arguments import is_float
@@ -14,13 +13,14 @@ from fastnorm.operand.syntax import apply
 from fastnorm.operators.bags import BAGS, can_bag
 from fastnorm.operators.options import BagOptions
 from fastnorm.operators.shapes import BROADCAST
+from fastnorm.torch._compat import cpu_multiplies_bfloat16
 from fastnorm.torch.translations.table import Call, before_reshape, require, translates
 
 
 def check_product(call: Call) -> None:
     require(is_float(call.dtype), "it is a product of integers")
     require(
-        call.dtype.name != "bfloat16" or not torch.cpu._is_avx512_bf16_supported(),
+        call.dtype.name != "bfloat16" or not cpu_multiplies_bfloat16(),
         "PyTorch multiplies in bfloat16 on this CPU, and fastnorm would in float32",
     )
 

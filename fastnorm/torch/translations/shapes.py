@@ -13,7 +13,7 @@ from fastnorm.arrays.region import slice_range
 from fastnorm.operand.syntax import apply
 from fastnorm.operators.options import GatherOptions
 from fastnorm.operators.shapes import GATHER
-from fastnorm.torch._tensors import hint
+from fastnorm.torch._compat import hint
 from fastnorm.torch.translations.table import Call, along, require, translates
 
 translates("alias clone detach lift_fresh_copy")(lambda _, x: x)

@@ -1,6 +1,6 @@
 """Decides where a result of a half type may stay in float32.
 
-PyTorch rounds each one. Between a layer and the sum, activation or layer that follows it, that would only
+PyTorch rounds each one. Between a layer and the sum, activation or layer that continues it, that would only
 lose accuracy and prevent fusion. All that is stored, returned, cast or compared is rounded.
 """
 
@@ -12,7 +12,7 @@ _LAYERS = set(
     """addmm mm bmm baddbmm convolution native_layer_norm native_group_norm _native_batch_norm_legit
     _native_batch_norm_legit_no_training _scaled_dot_product_flash_attention_for_cpu""".split()
 )
-_FINISHES = set("add mul relu hardtanh leaky_relu silu gelu sigmoid hardswish hardsigmoid".split())
+_EPILOGUES = set("add mul relu hardtanh leaky_relu silu gelu sigmoid hardswish hardsigmoid".split())
 _MOVES = {"getitem", "_unsafe_view", "clone", "constant_pad_nd"}
 _KEY = "fastnorm_stays_wide"
 
@@ -23,10 +23,10 @@ def mark_wide_results(graph: fx.Graph) -> None:
     }
     after_layers: set[fx.Node] = set()
     for node in graph.nodes:
-        follows = (node in moves or name_of(node) in _FINISHES) and after_layers.intersection(
+        continues = (node in moves or name_of(node) in _EPILOGUES) and after_layers.intersection(
             node.all_input_nodes
         )
-        if follows or name_of(node) in _LAYERS:
+        if continues or name_of(node) in _LAYERS:
             after_layers.add(node)
     for node in reversed(graph.nodes):
         node.meta[_KEY] = node in after_layers and all(

@@ -1,13 +1,16 @@
 """Keeps ``interpolate`` one operator, where AOTAutograd would make dozens of it."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import TypeVar
 
 import torch
 from torch import fx
 from torch.nn import functional
 
 from fastnorm.torch._captured import name_of
+from fastnorm.torch._compat import VMAP_START
+
+_Number = TypeVar("_Number", int, float)
 
 _library = torch.library.Library("fastnorm", "FRAGMENT")
 _library.define(
@@ -18,28 +21,29 @@ _library.impl("interpolate", functional.interpolate, "CompositeExplicitAutograd"
 torch.library.register_fake("fastnorm::interpolate", functional.interpolate, lib=_library)
 
 
+def _per_axis(value: _Number | Sequence[_Number] | None, rank: int) -> Sequence[_Number] | None:
+    return value if value is None or isinstance(value, Sequence) else [value] * rank
+
+
 def _interpolate(
     input: torch.Tensor,
-    size: Any = None,
-    scale_factor: Any = None,
+    size: int | Sequence[int] | None = None,
+    scale_factor: float | Sequence[float] | None = None,
     mode: str = "nearest",
     align_corners: bool | None = None,
     recompute_scale_factor: bool | None = None,
     antialias: bool = False,
 ) -> torch.Tensor:
-    size, scales = (
-        one if one is None or isinstance(one, Sequence) else [one] * (input.ndim - 2)
-        for one in (size, scale_factor)
-    )
+    sizes, scales = _per_axis(size, input.ndim - 2), _per_axis(scale_factor, input.ndim - 2)
     options = mode, align_corners, recompute_scale_factor, antialias
-    if mode == "area" or any(isinstance(one, torch.Tensor) for one in size or scales or ()):
-        return functional.interpolate(input, size, scales, *options)
-    return torch.ops.fastnorm.interpolate(input, size, scales and list(map(float, scales)), *options)
+    if mode == "area" or any(isinstance(value, torch.Tensor) for value in sizes or scales or ()):
+        return functional.interpolate(input, sizes, scales, *options)
+    return torch.ops.fastnorm.interpolate(input, sizes, scales and list(map(float, scales)), *options)
 
 
-def keep_whole(graph: fx.Graph) -> None:
+def keep_interpolate_whole(graph: fx.Graph) -> None:
     """The operator has no rule for gradients, nor for ``vmap``."""
-    if "_vmap_increment_nesting" in map(name_of, graph.nodes):
+    if VMAP_START in map(name_of, graph.nodes):
         return
     for node in graph.find_nodes(op="call_function", target=functional.interpolate):
         node.target = _interpolate
