@@ -25,11 +25,11 @@ FEED = {"x": np.float32([[1, 2]]), "k": np.array(3, np.int32)}
 
 
 def results(model, feed=FEED):
-    return [one.tolist() for one in model.run(None, feed)]
+    return [output.tolist() for output in model.run(None, feed)]
 
 
 def listed(arguments):
-    return [(one.name, one.type, one.shape) for one in arguments]
+    return [(argument.name, argument.type, argument.shape) for argument in arguments]
 
 
 @pytest.mark.parametrize("make", [load, InferenceSession])

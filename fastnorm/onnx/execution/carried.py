@@ -6,8 +6,10 @@ lengths, so that a later stage knows which are equal.
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Hashable, Iterable, Sequence
 from dataclasses import dataclass, field
+from itertools import chain
 from typing import NamedTuple
 
 import numpy as np
@@ -69,43 +71,53 @@ def gives_lengths(answer: np.ndarray) -> bool:
 
 
 class LiveValues:
-    """The carried values of one run. `nbytes` counts each of their arrays once, but not the caller's."""
+    """The carried values of one run.
 
-    def __init__(self, feed: Sequence[np.ndarray]) -> None:
+    `nbytes` counts their arrays, apart from the feed's. Up to `slack` bytes it includes dead ones, since an
+    exact count at each stage would double the time of small stages.
+    """
+
+    __slots__ = ("_slack", "answers", "arrays", "feed", "nbytes", "types")
+
+    def __init__(self, feed: Sequence[np.ndarray], slack: int = 0) -> None:
         self.types: dict[str, CarriedType] = {}
         self.arrays: dict[str, list[np.ndarray]] = {}
         self.answers: list[np.ndarray] = []  # the elements that the next node has asked for
-        self.nbytes = 0
-        self.feed, self._references = feed, dict.fromkeys(map(id, feed), 1)
+        self.feed, self._slack, self.nbytes = feed, slack, 0
 
     def update(
         self,
-        arrays: Sequence[np.ndarray],
+        inputs: list[np.ndarray],
+        results: list[np.ndarray],
         new: Iterable[CarriedValue],
         dead: Iterable[str],
         answers: Iterable[int],
     ) -> None:
-        """Take over from a stage, whose `arrays` the places refer to."""
-        released, self.answers = self.answers, self._retained(arrays, answers)
+        """Take over from a stage."""
+        array_at, arrays, types = (inputs + results).__getitem__, self.arrays, self.types
+        self.answers = [*map(array_at, answers)]
         for name in dead:
-            del self.types[name]
-            released += self.arrays.pop(name)
+            del arrays[name], types[name]
         for name, carried_type, places in new:
-            released += self.arrays.get(name, ())
-            self.types[name], self.arrays[name] = carried_type, self._retained(arrays, places)
-        for array in released:
-            if count := self._references.pop(id(array)) - 1:
-                self._references[id(array)] = count
-            else:
-                self.nbytes -= array.nbytes
+            types[name], arrays[name] = carried_type, [*map(array_at, places)]
+        for result in results:
+            self.nbytes += result.nbytes
+        if self.nbytes > self._slack:
+            sizes = {id(array): array.nbytes for array in chain(self.answers, *arrays.values())}
+            sizes |= dict.fromkeys(map(id, self.feed), 0)
+            self.nbytes = sum(sizes.values())
 
-    def _retained(self, arrays: Sequence[np.ndarray], places: Iterable[int]) -> list[np.ndarray]:
-        retained = [arrays[place] for place in places]
-        for array in retained:
-            if not (count := self._references.get(id(array), 0)):
-                self.nbytes += array.nbytes
-            self._references[id(array)] = count + 1
-        return retained
+    def finished_outputs(self) -> set[str]:
+        """Return the values that could be outputs as they stand: arrays in C order that nothing shares."""
+        references = Counter(map(id, chain(self.feed, *self.arrays.values())))
+        finished = set()
+        for name, (sequence, tensors) in self.types.items():
+            if not sequence and self.arrays[name]:
+                (tensor,), (array,) = tensors, self.arrays[name]
+                has_its_dtype = tensor is None or tensor.declared == array.dtype
+                if has_its_dtype and references[id(array)] == 1 and array.flags.c_contiguous:
+                    finished.add(name)
+        return finished
 
 
 class StageInputs:

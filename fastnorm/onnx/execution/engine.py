@@ -17,7 +17,7 @@ from fastnorm.graph.weights.shelf import Shelf
 from fastnorm.onnx.execution.carried import LiveValues
 from fastnorm.onnx.execution.deciding import with_deciding_nodes
 from fastnorm.onnx.execution.feeds import Feed, checked_feed
-from fastnorm.onnx.execution.stages import Handover, Stage, StagedGraph, constants_of
+from fastnorm.onnx.execution.stages import Handover, Stage, StagedGraph
 from fastnorm.onnx.ir import OnnxGraph
 from fastnorm.onnx.reader.files import OverridesOf, Source, read
 from fastnorm.runtime.budget import Budget, Room
@@ -27,6 +27,8 @@ from fastnorm.runtime.precision import PRECISIONS, at_precision
 ArrayList = list[np.ndarray]
 # What a call does with each stage. It gives None if the stage is not for such arrays.
 StageAction = Callable[[Stage, ArrayList, Budget], ArrayList | None]
+# The count of live values may exceed the truth by the memory limit divided by this.
+_SLACK_DIVISOR = 256
 _Report = TypeVar("_Report")
 _Result = TypeVar("_Result")
 
@@ -176,30 +178,31 @@ class Engine:
         action: StageAction,
     ) -> ArrayList:
         """Run the stages after a first one, which gave `results`. That list is emptied."""
-        live = LiveValues(inputs)
+        live = LiveValues(inputs, self.budget.limit // _SLACK_DIVISOR)
         while handover := stage.handover:
             if handover.loop:
                 held_by_loop = held + live.nbytes + sum(result.nbytes for result in results)
                 run_body = partial(self._run_graph, _run_stage, held_by_loop)
                 results += handover.loop.results(inputs + results, run_body)
-            live.update(inputs + results, handover.new, handover.dead, handover.answers)
+            live.update(inputs, results, handover.new, handover.dead, handover.answers)
             # Nothing else may keep a dead value while the next stage allocates.
             results.clear()
             del inputs
             stage, inputs, results = self._next_stage(staged, handover, live, held, action)
+        stage.add_finished(results, live)
         return results
 
     def _next_stage(
         self, staged: StagedGraph, handover: Handover, live: LiveValues, held: int, action: StageAction
     ) -> tuple[Stage, ArrayList, ArrayList]:
         """Return the stage that takes the live values, with its inputs and its results."""
-        room, constants = Room(self.budget, held + live.nbytes), constants_of(handover, live)
+        room = Room(self.budget, held + live.nbytes)
         for stage in staged.stages.get(handover.key, ()):
-            inputs = stage.inputs_from(live, constants)
+            inputs = stage.inputs_from(handover, live)
             if inputs is not None and (results := action(stage, inputs, room)) is not None:
                 return stage, inputs, results
         stage = self._prepare(staged, handover, live)
-        inputs = stage.inputs_from(live, constants)
+        inputs = stage.inputs_from(handover, live)
         assert inputs is not None
         return stage, inputs, _of_new_stage(action(stage, inputs, room))
 

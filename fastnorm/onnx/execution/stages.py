@@ -30,10 +30,10 @@ from fastnorm.onnx.execution.carried import (
     gives_lengths,
 )
 from fastnorm.onnx.execution.positions import NodeList, Position
-from fastnorm.onnx.execution.translator import OnnxValue, Translator, continuation_at
+from fastnorm.onnx.execution.translator import OnnxValue, StageTrace, Translator, continuation_at
 from fastnorm.onnx.ir import UNDECLARED, UNNAMED, OnnxGraph, OnnxNode, TensorType
 from fastnorm.onnx.translations.standard.sequences import elements
-from fastnorm.onnx.translations.table import Deferred
+from fastnorm.onnx.translations.table import Deferred, Function
 
 # Each may double the number of plans.
 _MOST_SWITCHES = 2
@@ -57,16 +57,11 @@ class Handover(NamedTuple):
 
     position: Position
     key: Hashable
+    continuation: Function | None  # if the node at `position` is half done
     new: list[CarriedValue]
     dead: list[str]
     answers: list[int]  # the places of the elements that the node at `position` asks for
     loop: DeferredLoop | None
-
-
-def constants_of(handover: Handover, live: LiveValues) -> Hashable:
-    """Return what the next stage is specialized to, besides the types of the values that it reads."""
-    answers = [None if gives_lengths(answer) else answer.tobytes() for answer in live.answers]
-    return continuation_at(handover.position), *answers
 
 
 def _only_picks_a_branch(graph: OnnxGraph, name: str, array: np.ndarray) -> bool:
@@ -100,9 +95,10 @@ class Stage:
         self, staged: StagedGraph, previous: Handover | None, live: LiveValues, graph: Graph, opset: int
     ) -> None:
         """`graph` is empty, and is used up."""
-        trace = Trace(graph)
+        trace = StageTrace(graph)
         inputs = StageInputs(trace, live)
         trace.answers += [inputs.elements("lengths", answer) for answer in live.answers]
+        trace.answer_inputs += graph.inputs
         feed = {} if previous else dict(zip(staged.input_names, live.feed))
         values = _fed_values(trace, inputs, staged.graph, feed)
         start = previous.position if previous else staged.start
@@ -113,18 +109,35 @@ class Stage:
         except ValuesNeeded as need:
             needed = need.value
         self.handover: Handover | None = None
+        # The outputs that an earlier stage has finished, with their places. They need no copy.
+        self._finished: dict[str, int] = {}
         if needed or translator.deferred:
             self.handover, outputs = _cut(trace, inputs, translator, previous, needed)
         else:
-            outputs = [translator.tensor(name).value for name in staged.outputs]
+            outputs, finished = [], live.finished_outputs() - translator.values.keys()
+            for place, name in enumerate(staged.outputs):
+                if name in finished and name not in self._finished:
+                    self._finished[name] = place
+                else:
+                    outputs.append(translator.tensor(name).value)
         graph.finish(outputs)
         self.plan = Plan(graph, inputs.strides, inputs.names, lambda output: tuple(range(output.like.ndim)))
-        self.reads, self._constants = inputs.types, previous and constants_of(previous, live)
+        self.reads, self._continuation = inputs.types, continuation_at(start)
+        self._constant_answers = [
+            (number, answer.tobytes())
+            for number, answer in enumerate(live.answers)
+            if not gives_lengths(answer)
+        ]
 
-    def inputs_from(self, live: LiveValues, constants: Hashable) -> list[np.ndarray] | None:
-        """Return None if the stage was prepared for other types. Its plan's guards check the lengths."""
-        if constants != self._constants:
+    def inputs_from(self, previous: Handover, live: LiveValues) -> list[np.ndarray] | None:
+        """Return None if the stage is for other types or constants. Its plan checks the lengths."""
+        if previous.continuation is not self._continuation:
             return None
+        if self._finished and not live.finished_outputs().issuperset(self._finished):
+            return None
+        for number, data in self._constant_answers:
+            if live.answers[number].tobytes() != data:
+                return None
         inputs = live.answers.copy()
         for name, expected in self.reads.items():
             if (found := live.types.get(name)) is not expected and found != expected:
@@ -132,9 +145,18 @@ class Stage:
             inputs += live.arrays[name]
         return inputs
 
+    def add_finished(self, results: list[np.ndarray], live: LiveValues) -> None:
+        """Complete the results of a last stage's plan to the graph's outputs."""
+        for name, place in self._finished.items():
+            results.insert(place, *live.arrays[name])
+
 
 def _cut(
-    trace: Trace, inputs: StageInputs, translator: Translator, previous: Handover | None, needed: Value | None
+    trace: StageTrace,
+    inputs: StageInputs,
+    translator: Translator,
+    previous: Handover | None,
+    needed: Value | None,
 ) -> tuple[Handover, list[Value]]:
     """End a stage where its translator has stopped. Return its handover and the outputs for that."""
     position, outputs = translator.position, StageOutputs(trace, inputs, previous and previous.key)
@@ -143,15 +165,16 @@ def _cut(
     dead = [name for name in inputs.types if not position.is_live(name)]
     answers, loop = [], None
     if needed:
-        # A node that asks again keeps its earlier answers, which are the stage's first inputs.
-        earlier = len(previous.answers) if previous and previous.position == position else 0
-        answers = [*range(earlier), outputs.place_of(needed)]
+        # The next stage translates the node from its start, and so repeats its earlier questions.
+        answers = list(map(outputs.place_of, [*trace.used_answers, needed]))
     elif translator.deferred:
         node, deferred = translator.deferred
         loop = DeferredLoop(node, deferred, translator.value, outputs.place_of)
         results = enumerate(node.outputs, len(trace.graph.inputs) + len(outputs.values))
         new += [CarriedValue(name, ANY_TENSOR, [place]) for place, name in results if position.is_live(name)]
-    return Handover(position, (position.key, len(answers)), new, dead, answers, loop), outputs.values
+    return Handover(
+        position, (position.key, len(answers)), continuation_at(position), new, dead, answers, loop
+    ), outputs.values
 
 
 # Runs a graph on its inputs, while so many more bytes are held.

@@ -7,7 +7,7 @@ from typing import TypeAlias
 
 import numpy as np
 
-from fastnorm.graph.ir import Value, blamed
+from fastnorm.graph.ir import Graph, Value, blamed
 from fastnorm.graph.trace import Trace, Tracer, ValuesNeeded
 from fastnorm.onnx.execution.misfits import in_plain_words
 from fastnorm.onnx.execution.positions import NodeList, Position
@@ -27,6 +27,32 @@ OnnxValue: TypeAlias = Tracer | list[Tracer]
 # Even if it takes no memory, a larger value may keep a run busy for hours.
 _MOST_ELEMENTS = 1 << 38
 _RESIZES = "Resize", "Upsample"
+
+
+class StageTrace(Trace):
+    """A stage's trace remembers its answers, so a later node that asks for the same elements ends no stage.
+
+    Exporters write a NonZero for each use of a mask.
+    """
+
+    def __init__(self, graph: Graph) -> None:
+        super().__init__(graph)
+        self._answered: dict[Value, tuple[np.ndarray, Value]] = {}
+        self.answer_inputs: list[Value] = []  # the graph's input for each of `answers`
+        self.used_answers: list[Value] = []  # the inputs that have answered the node at hand, in order
+
+    def elements(self, value: Value, use: str) -> np.ndarray:
+        if value.elements is None and self.answers:
+            self._answered[value] = self.answers.pop(0), self.answer_inputs.pop(0)
+        if value not in self._answered:
+            return super().elements(value, use)
+        elements, source = self._answered[value]
+        self.used_answers.append(source)
+        return elements
+
+    def end_node(self) -> None:
+        self.answers.clear()
+        self.used_answers.clear()
 
 
 class _Continuation(NodeList):
@@ -85,7 +111,8 @@ class Translator:
                     raise
             except (ValueError, TypeError, LookupError, ArithmeticError, AttributeError) as error:
                 raise blamed(origin, in_plain_words(error, inputs, node.attributes)) from error
-            self._trace.answers.clear()
+            if isinstance(self._trace, StageTrace):
+                self._trace.end_node()
 
     def _defers_resize(self, node: OnnxNode, needed: Value) -> bool:
         """Floats that a node asks for are constants of a plan. If the node is a model of its own, those after

@@ -42,7 +42,9 @@ def images(x):
     a = oracles.conv2d(x, FILTERS, padding=1)
     b = a * np.clip(a / 6 + 0.5, 0, 1)
     c = oracles.max_pool2d(b, 2)
-    d = oracles.conv2d(np.pad(c, [(0, 0), (0, 0), *((one % 2, 1) for one in c.shape[2:])]), FILTERS, stride=2)
+    d = oracles.conv2d(
+        np.pad(c, [(0, 0), (0, 0), *((side % 2, 1) for side in c.shape[2:])]), FILTERS, stride=2
+    )
     e = oracles.resize(d, b.shape[2:])
     y = np.einsum("nchw,coij->nohiwj", b * e.mean((2, 3), keepdims=True) + e, UP)
     return y.reshape(len(x), 4, 2 * x.shape[2], -1)
@@ -58,12 +60,12 @@ def test_images_of_any_size_take_one_plan(prepared):
 
 def test_bits_do_not_follow_the_shape_that_came_first_nor_the_threads():
     inputs = [normal((1 + size % 2, 16, size, 70 - size)) for size in range(6, 66, 5)]
-    model, other = (load(*IMAGES, filters=FILTERS, up=UP) for _ in range(2))
+    model, second = (load(*IMAGES, filters=FILTERS, up=UP) for _ in range(2))
     expected = list(map(model, inputs))
     fn.set_num_threads(5)
     with ThreadPoolExecutor(8) as pool:
-        for found, one in zip(pool.map(other, inputs[::-1] * 3), expected[::-1] * 3):
-            assert_same_bits(found, one)
+        for found, exact in zip(pool.map(second, inputs[::-1] * 3), expected[::-1] * 3):
+            assert_same_bits(found, exact)
 
 
 def test_a_decoder_with_a_cache_takes_one_plan(prepared):
@@ -191,10 +193,10 @@ def test_an_lstm_is_one_body_for_any_length(prepared):
     model = load(
         "(float[t, b, 5] x) => (float y)", "y = LSTM<hidden_size=8>(x, w, r)", w=weight, r=recurrence
     )
-    for turns, batch in [(3, 2), (1, 1), (40000, 1), (17, 5)]:
-        x, hidden, cell, outputs = normal((turns, batch, 5)), np.zeros((batch, 8)), 0, []
-        for one in x[:200]:
-            gates = np.split(one @ weight[0].T + hidden @ recurrence[0].T, 4, 1)
+    for length, batch in [(3, 2), (1, 1), (40000, 1), (17, 5)]:
+        x, hidden, cell, outputs = normal((length, batch, 5)), np.zeros((batch, 8)), 0, []
+        for row in x[:200]:
+            gates = np.split(row @ weight[0].T + hidden @ recurrence[0].T, 4, 1)
             into, out, forget = (1 / (1 + np.exp(-gate)) for gate in gates[:3])
             cell = forget * cell + into * np.tanh(gates[3])
             outputs.append(hidden := out * np.tanh(cell))
@@ -233,19 +235,19 @@ def test_lengths_beside_the_ends_of_int64(prepared):
     assert len(prepared) == 1
 
 
-@pytest.mark.parametrize("other", ["x", "table"])
-def test_lengths_that_are_found_equal_after_a_strided_convolution(other):
+@pytest.mark.parametrize("second", ["x", "table"])
+def test_lengths_that_are_found_equal_after_a_strided_convolution(second):
     filters, table = normal((1, 1, 3, 3)), normal((1, 1, 8, 8), seed="table")
     model = load(
         "(float[1, 1, h, w] x, float[1, 1, H, W] mask) => (float y, float z)",
-        f"y = Conv<strides=[2, 2]>(mask, filters)  z = Mul({other}, mask)",
+        f"y = Conv<strides=[2, 2]>(mask, filters)  z = Mul({second}, mask)",
         filters=filters,
         table=table,
     )
     x, mask = normal((1, 1, 8, 8)), normal((1, 1, 8, 8), seed="mask")
     y, z = model(x, mask)
     close(y, oracles.conv2d(mask, filters, stride=2))
-    close(z, mask * (x if other == "x" else table))
+    close(z, mask * (x if second == "x" else table))
 
 
 def test_a_range_of_floats_has_a_free_length(prepared):
@@ -272,7 +274,7 @@ def test_long_arithmetic_on_lengths_becomes_steps(reduction, function):
     body = f"s = Shape(x)  c0 = {reduction}(s) " + " ".join(f"c{n + 1} = Mul(c{n}, c{n})" for n in range(30))
     model = load("(float[a, b, c, d, e, f, g, h] x) => (int64 c3, int64 c30)", body)
     for shape in [(1,) * 8, (3, *[1] * 7), (1, 1, 3, 1, 5, 1, 1, 1)]:
-        found = [one.view(np.uint64).item() for one in model(normal(shape))]
+        found = [result.view(np.uint64).item() for result in model(normal(shape))]
         assert found == [pow(function(shape), 2**times, 2**64) for times in (3, 30)]
 
 

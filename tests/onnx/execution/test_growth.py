@@ -21,7 +21,7 @@ def branches(count):
     return f"{nodes} y = Concat<axis=0>({', '.join(f'a{i}' for i in range(4 * count))})", 64
 
 
-def turns(count):
+def iterations(count):
     body = "b (int64 i, bool c, float[] s) => (bool c, float[] t, float[] u) { t = Add(s, g) u = Sin(t) }"
     return f"n = Shape<end=1>(x) z, y = Loop<body = {body}>(n, , g)", 100 * count
 
@@ -44,7 +44,7 @@ def costs(body, rows):
     return np.array([pstats.Stats(profile).total_calls, float(peak) * 1024 ** "bKM".index(unit)])
 
 
-@pytest.mark.parametrize("job", [layers, branches, turns, recurrence, attention])
+@pytest.mark.parametrize("job", [layers, branches, iterations, recurrence, attention])
 def test_ten_times_the_job(job):
     _, usual, larger = (costs(*job(count)) for count in (1, 8, 80))
     assert (larger <= 11 * usual).all(), (usual, larger)

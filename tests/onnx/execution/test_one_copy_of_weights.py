@@ -56,9 +56,9 @@ def test_weights_that_were_packed_serve_further_plans_and_pickles(path):
     held = model._engine.graph.weights
     assert all((held[name] == 0).mean() > 0.9 for name in ("a", "b", "c", "filters"))
     assert_same_bits(held["table"], TABLE)
-    for one in (pickle.loads(pickle.dumps(model)), copy.copy(model), model):
+    for loaded in (pickle.loads(pickle.dumps(model)), copy.copy(model), model):
         for names in (["q"], ["raw"], ["z", "y"], ["y", "z"]):
-            check(one, *names)
+            check(loaded, *names)
 
 
 def test_a_weight_stays_packed_until_a_further_plan_reads_it(path, monkeypatch):

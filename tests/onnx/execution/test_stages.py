@@ -2,6 +2,7 @@
 
 import cProfile
 import gc
+import itertools
 import pstats
 import weakref
 
@@ -48,10 +49,10 @@ def test_dead_values_do_not_count_against_the_limit(link):
 def test_dead_values_are_freed(link, monkeypatch):
     seen, alive, update = [], [], LiveValues.update
 
-    def watched(self, arrays, *arguments):
+    def watched(self, inputs, results, *arguments):
         alive.append(len({id(array()) for array in seen if array() is not None}))
-        seen.extend(map(weakref.ref, arrays))
-        update(self, arrays, *arguments)
+        seen.extend(map(weakref.ref, results))
+        update(self, inputs, results, *arguments)
 
     model = load(*chain(CHAINS[link], 12), low=np.float32(-9), once=1)
     model(x := normal(100))
@@ -64,7 +65,7 @@ def test_a_stage_takes_only_what_it_reads(prepared):
     labels = np.arange(300) % 30
     for label, places in enumerate(load(*per_class(30))(labels)):
         np.testing.assert_array_equal(places, np.nonzero(labels == label))
-    assert max(len(stage.reads) for stage in prepared[:-1]) == 2
+    assert max(len(stage.reads) for stage in prepared) == 2
 
 
 @pytest.mark.parametrize("job", ["classes", *CHAINS])
@@ -87,7 +88,7 @@ def test_an_empty_class_prepares_only_the_stages_that_read_it(prepared):
         labels = np.delete(np.arange(30), missing)
         for label, places in enumerate(model(labels)):
             np.testing.assert_array_equal(places, np.nonzero(labels == label))
-        assert len(prepared) == 2  # its own, and the last
+        assert len(prepared) == 1
 
 
 def test_lengths_stay_equal_from_stage_to_stage(prepared):
@@ -108,6 +109,39 @@ def test_a_value_with_two_names_counts_once():
     proto = model_of("(float[m] x, int64[1] n) => (float[] y, int64[] k)", body)
     y, _ = fn.onnx.load(proto, memory_limit=5 * MIB // 2)(np.ones(MIB // 4, np.float32), np.array([1]))
     assert y.item() == -3
+
+
+def test_a_mask_that_is_used_again_ends_no_further_stage(prepared):
+    body = """keep = Greater(x, zero) n = Neg(x) a = Compress(x, keep) b = Compress(n, keep) c = NonZero(keep)
+        y = Sub(a, b)"""
+    model = load("(float[n] x) => (float[] y, int64[] c)", body, zero=np.float32(0))
+    for x in map(normal, (20, 50)):
+        y, places = model(x)
+        assert_same_bits(y, 2 * x[x > 0])
+        np.testing.assert_array_equal(places, np.nonzero(x > 0))
+    assert len(prepared) == 2
+
+
+def test_a_node_may_ask_for_known_elements_and_then_for_new_ones():
+    body = "head = Slice(x, zero, start) y = Slice(x, start, end)"
+    model = load("(float[n] x, int64[1] start, int64[1] end) => (float[] head, float[] y)", body, zero=[0])
+    for start, end in [(2, 7), (3, 5)]:
+        head, y = model(x := normal(9), np.array([start]), np.array([end]))
+        assert_same_bits(head, x[:start])
+        assert_same_bits(y, x[start:end])
+
+
+def test_outputs_of_early_stages_share_no_memory_and_have_their_types():
+    body = """a = Neg(x) b = Identity(a) c = Identity(x) d = Abs(x) e = Cast<to=10>(d) f = Transpose(a)
+        size = Shape(x) k = NonZero(x)"""
+    outputs = "float[] a, float[] b, float[] c, float16[] e, float[] f, int64[] size, int64[] k"
+    model, x = load(f"(float[n, m] x) => ({outputs})", body), normal((3, 4))
+    expected = [-x, -x, x, abs(x).astype(np.float16), -x.T, np.array(x.shape), np.array(x.nonzero())]
+    results = [*model(x), *model.run([*model.output_names, "f"], {"x": x})]
+    for result, exact in zip(results, [*expected, *expected, -x.T], strict=True):
+        assert result.flags.c_contiguous and result.dtype == exact.dtype
+        np.testing.assert_array_equal(result, exact)
+    assert not any(np.shares_memory(*pair) for pair in itertools.combinations([x, *results], 2))
 
 
 def test_stages_go_with_their_model(prepared):

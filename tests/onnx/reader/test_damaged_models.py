@@ -54,7 +54,7 @@ def test_a_scalar_that_came_as_a_vector_of_one_is_still_no_vector():
 
 
 def test_small_models(tmp_path):
-    assert_no_fault(tmp_path / "corpus", [[one] for one in MODELS_AND_FEEDS], SEED, 400 * ROUNDS)
+    assert_no_fault(tmp_path / "corpus", [[case] for case in MODELS_AND_FEEDS], SEED, 400 * ROUNDS)
 
 
 def test_node_cases(tmp_path):

@@ -46,8 +46,8 @@ def test_an_attribute_is_the_calls_or_else_the_default(call, slope):
 def test_a_function_runs_in_its_own_opset():
     assert_within(load("y = f.Soft(x)", function(SOFT), imports='"f" : 1')(X), softmax(X, -1), 1e-6)
     model = load("a = f.Soft(x) b = Softmax(x) y = Sub(a, b)", function(SOFT, '"" : 11'))
-    for one in (model, pickle.loads(pickle.dumps(model))):
-        assert_within(one(X), OLD_SOFTMAX - softmax(X, -1), 1e-6)
+    for loaded in (model, pickle.loads(pickle.dumps(model))):
+        assert_within(loaded(X), OLD_SOFTMAX - softmax(X, -1), 1e-6)
 
 
 def test_an_early_opset_serves_for_operators_that_have_not_changed():
@@ -76,7 +76,7 @@ def test_inputs_and_outputs_may_be_left_out_or_passed_through():
 
 def test_overloads_are_different_functions():
     model = parsed(
-        "a = f.F(x) y = f.F(a)", *(function(f"F (a) => (b) {{ b = {one}(a) }}") for one in ("Abs", "Neg"))
+        "a = f.F(x) y = f.F(a)", *(function(f"F (a) => (b) {{ b = {name}(a) }}") for name in ("Abs", "Neg"))
     )
     with pytest.raises(ValueError, match="defined twice"):
         fastnorm.onnx.load(model.SerializeToString())
@@ -124,7 +124,9 @@ def test_recursion_is_refused():
 
 
 def chain(count, body):
-    calls = [function(f"F{one + 1} (a) => (b) {{ {body.format(f'f.F{one}')} }}") for one in range(count)]
+    calls = [
+        function(f"F{depth + 1} (a) => (b) {{ {body.format(f'f.F{depth}')} }}") for depth in range(count)
+    ]
     return load(f"y = f.F{count}(x)", function("F0 (a) => (b) { b = Neg(a) }"), *calls)
 
 

@@ -10,34 +10,34 @@ import fastnorm.onnx
 X = np.float32([1, 2])
 # A known condition inlines the branch. A fed one makes a step, or ends a stage if the shapes differ.
 CONDITIONS = pytest.mark.parametrize(
-    ("condition", "other"), [("known", "Neg(x)"), ("fed", "Neg(x)"), ("fed", "Concat<axis=0>(x, x)")]
+    ("condition", "otherwise"), [("known", "Neg(x)"), ("fed", "Neg(x)"), ("fed", "Concat<axis=0>(x, x)")]
 )
 
 
 def results(body, **weights):
     model = load("(float[2] x, bool fed) => (float[] a, float[] b)", body, known=True, **weights)
-    return [one.tolist() for one in model(X, True)]
+    return [output.tolist() for output in model(X, True)]
 
 
 @CONDITIONS
-def test_a_branchs_weight_hides_an_outer_one_only_inside(condition, other):
+def test_a_branchs_weight_hides_an_outer_one_only_inside(condition, otherwise):
     body = f"""a = If<then_branch = t () => (float[] r) <float w = {{10}}> {{ r = Mul(x, w) }},
-                      else_branch = e () => (float[] r) {{ r = {other} }}>({condition})
+                      else_branch = e () => (float[] r) {{ r = {otherwise} }}>({condition})
                b = Mul(x, w)"""
     assert results(body, w=np.float32(3)) == [[10, 20], [3, 6]]
 
 
 @CONDITIONS
-def test_a_branchs_outputs_go_by_place_and_not_by_name(condition, other):
+def test_a_branchs_outputs_go_by_place_and_not_by_name(condition, otherwise):
     body = f"""a, b = If<then_branch = t () => (float[] b, float[] a) {{ a = Add(x, x) b = Neg(x) }},
-                         else_branch = e () => (float[] p, float[] x) {{ p = {other} }}>({condition})"""
+                         else_branch = e () => (float[] p, float[] x) {{ p = {otherwise} }}>({condition})"""
     assert results(body) == [[-1, -2], [2, 4]]
 
 
 @CONDITIONS
-def test_a_branchs_weight_may_have_the_name_of_an_input(condition, other):
+def test_a_branchs_weight_may_have_the_name_of_an_input(condition, otherwise):
     body = f"""a = If<then_branch = t () => (float[] x) <float[2] x = {{5, 6}}> {{ }},
-                      else_branch = e () => (float[] r) {{ r = {other} }}>({condition})
+                      else_branch = e () => (float[] r) {{ r = {otherwise} }}>({condition})
                b = Neg(x)"""
     assert results(body) == [[5, 6], [-1, -2]]
 

@@ -75,7 +75,7 @@ def test_only_a_regular_file_is_read(files, make):
 )
 def test_a_wrong_place_in_the_file(files, key, value):
     model = onnx.load(files[0], load_external_data=False)
-    next(one for one in model.graph.initializer[1].external_data if one.key == key).value = str(value)
+    next(entry for entry in model.graph.initializer[1].external_data if entry.key == key).value = str(value)
     files[0].write_bytes(model.SerializeToString())
     with pytest.raises(ValueError, match="cannot load"):
         fastnorm.onnx.load(files[0])

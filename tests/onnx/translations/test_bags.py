@@ -68,7 +68,7 @@ def check(model, table, is_weighted=True, averages=False, is_one_step=True):
         offsets = np.cumsum([0, *sizes])
         ids, w = rng.integers(-len(table), len(table), offsets[-1]), normal((offsets[-1],))
         rows = table[ids].astype(float) * (w[:, None] if is_weighted else 1)
-        exact = [one.sum(0) / (max(len(one), 1) if averages else 1) for one in np.split(rows, offsets[1:-1])]
+        exact = [bag.sum(0) / (max(len(bag), 1) if averages else 1) for bag in np.split(rows, offsets[1:-1])]
         assert_within(model(ids, w, offsets), np.array(exact), 3e-5)
     assert ("embedding_bags" in model.explain({"ids": ids, "w": w, "offsets": offsets})) == is_one_step
     ids[7] = len(table)
@@ -104,7 +104,7 @@ def test_bounds_are_those_of_slices():
     assert_within(y, np.array(exact), 1e-6)
 
 
-def test_a_loop_that_only_looks_alike_runs_turn_by_turn():
+def test_a_loop_that_only_looks_alike_runs_as_a_loop():
     table, ids, offsets = normal((9, 3)), np.arange(6), np.array([0, 2, 4, 6])
     bags = table[:6].astype(float).reshape(3, 2, 3)
     for model, exact in [
