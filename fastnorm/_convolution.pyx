@@ -8,8 +8,8 @@ from fastnorm._native.conv.direct cimport bind_direct
 from fastnorm._native.conv.direct_rows cimport bind_direct_rows
 from fastnorm._native.conv.few_outputs cimport bind_few_outputs
 from fastnorm._native.conv.filter_gradient cimport bind_filter_gradient
-from fastnorm._native.conv.mending cimport bind_mending
-from fastnorm._native.conv.narrow_groups cimport bind_narrow_groups
+from fastnorm._native.conv.small_groups cimport bind_pack_small_groups, bind_small_groups
+from fastnorm._native.conv.winograd_fallback cimport bind_winograd_fallback
 
 direct = <size_t>bind_direct
 direct_rows = <size_t>bind_direct_rows
@@ -17,7 +17,8 @@ depthwise = <size_t>bind_depthwise
 depthwise_3x3 = <size_t>bind_depthwise_3x3
 depthwise_bands = <size_t>bind_depthwise_bands
 depthwise_runs = <size_t>bind_depthwise_runs
-narrow_groups = <size_t>bind_narrow_groups
+small_groups = <size_t>bind_small_groups
+pack_small_groups = <size_t>bind_pack_small_groups
 few_outputs = <size_t>bind_few_outputs
-mending = <size_t>bind_mending
+winograd_fallback = <size_t>bind_winograd_fallback
 filter_gradient = <size_t>bind_filter_gradient

@@ -7,7 +7,7 @@ apart form d * d independent images, the phases.
 
 A larger or strided window is a sum of 3x3 parts, each over its own shifted, thinned view of the image.
 
-Where there are too few tiles for that, the whole team takes all of them through each stage in turn.
+Where there are too few tiles for that, the whole team takes all of them through one stage after another.
 
 In a volume, the planes under a filter count as further channels. A task takes its block through a run of
 planes, and keeps the transformed ones in a ring of slots, so that each is transformed once.
@@ -18,12 +18,12 @@ Uneven tiles are flagged and not written; see winograd_guard.pxd.
 from fastnorm._native.common.counting cimport ceil_div, clamp, even_share, round_up
 from fastnorm._native.common.cutting cimport split_range
 from fastnorm._native.common.image cimport Image, source_plane
-from fastnorm._native.common.lookahead cimport MOST_REGIONS, Lookahead, clear_lookahead, expect, spread_over
-from fastnorm._native.common.quantized cimport block_of_terms
+from fastnorm._native.common.lookahead cimport MOST_BOXES, Lookahead, clear_lookahead, expect, spread_over
 from fastnorm._native.common.product cimport (
     BLOCK_ROWS, CHUNK, MOST_TERMS, NO_TAPS, PANEL, TAPS_LEFT, Product, steps_of)
+from fastnorm._native.common.quantized cimport Quantizer, block_of_terms, column_words
 from fastnorm._native.common.window cimport Window
-from fastnorm._native.conv.epilogue cimport OWN_VIEWS, follow_box, set_work_each
+from fastnorm._native.conv.output cimport epilogue_on_box, set_work_each
 from fastnorm._native.conv.winograd_gradient cimport bind_gradient
 from fastnorm._native.conv.winograd_guard cimport flag_uneven, guard_size
 from fastnorm._native.conv.winograd_products cimport multiply_strips
@@ -32,11 +32,12 @@ from fastnorm._native.conv.winograd_strips cimport (
     is_split, list_runs, odd_lines, read_tiles, reads_along_rows, start_winograd, strips_of, terms_of,
     write_tiles)
 from fastnorm._native.conv.winograd_taps cimport bind_taps
-from fastnorm._native.conv.winograd_tiles cimport Run
+from fastnorm._native.conv.winograd_tiles cimport TileRun
 from fastnorm._native.conv.winograd_transforms cimport MOST_POINTS, filter_matrix
-from fastnorm._native.simd.vector cimport LANES, idx, real
 from fastnorm._native.runtime.job cimport Call, Job, add_phase, scratch_of
+from fastnorm._native.simd.vector cimport LANES, idx, real
 from fastnorm.blas.sgemm cimport Sgemm, multiply_with_blas
+from fastnorm.executor.signatures.winograd cimport WinogradCall, read_winograd_call
 
 cdef enum:
     MOST_SCRATCH = 12 << 20
@@ -48,25 +49,25 @@ cdef inline idx positions_of(const Winograd* job) noexcept nogil:
 
 
 cdef inline idx taps_size(const Winograd* job) noexcept nogil:
-    """In reals. They follow the strip in a thread's scratch."""
+    """The room for the list of taps, in reals. It lies after the strip in a thread's scratch."""
     return 2 * round_up(terms_of(job), STRIP_CHANNELS) if job.stack.window.size > 1 else 0
 
 
 cdef inline idx strip_size(const Winograd* job) noexcept nogil:
-    """In reals. The guard uses the same room before the transforms do."""
+    """The room for a strip, in reals. The guard uses the same room before the transforms do."""
     return max(<idx>STRIP_SIZE, guard_size(job))
 
 
-cdef inline idx slot_of(const Winograd* job, idx layer, idx turn) noexcept nogil:
-    return (layer + turn) % job.stack.window.size * job.slot_pitch
+cdef inline idx slot_of(const Winograd* job, idx layer, idx iteration) noexcept nogil:
+    return (layer + iteration) % job.stack.window.size * job.slot_pitch
 
 
-cdef const idx* list_taps(const Winograd* job, real* strip, idx turn) noexcept nogil:
-    """Where each (channel, layer) lies in a tile's slots. An image needs no list."""
+cdef const idx* list_taps(const Winograd* job, real* strip, idx iteration) noexcept nogil:
+    """Lists where each (channel, layer) lies in a tile's slots. An image needs no list."""
     cdef idx layers = job.stack.window.size, layer, slot, channel
     cdef idx* taps = <idx*>(strip + strip_size(job)) if layers > 1 else NULL
     for layer in range(layers if taps else 0):
-        slot = slot_of(job, layer, turn)
+        slot = slot_of(job, layer, iteration)
         for channel in range(job.x.channels):
             taps[channel * layers + layer] = slot + channel
     return taps
@@ -82,9 +83,9 @@ cdef inline Product product_of(const Winograd* job, idx tiles, const idx* taps,
 
 cdef inline void multiply_position(const Winograd* job, Product* product, idx channel, idx position,
                                    const real* inputs, real* products) noexcept nogil:
-    """For the chunk of output channels from `channel` on."""
+    """Multiplies one position for the chunk of output channels from `channel` on."""
     cdef bint overflows
-    product.columns = product.pitch = round_up(min(CHUNK, job.last.out.channels - channel), LANES)
+    product.columns = product.pitch = round_up(min(CHUNK, job.stage.out.channels - channel), LANES)
     product.left = inputs + position * job.input_plane
     product.right = job.filters + job.filter_depth * (
         channel * positions_of(job) + position * product.columns)
@@ -98,30 +99,31 @@ cdef inline void multiply_position(const Winograd* job, Product* product, idx ch
         job.multiply(product, TAPS_LEFT if product.taps else NO_TAPS)
 
 
-cdef inline void narrow_position(const Winograd* job, real* inputs, idx position, idx tiles) noexcept nogil:
+cdef inline void quantize_position(const Winograd* job, real* inputs, idx position, idx tiles) noexcept nogil:
     inputs += position * job.input_plane
-    job.narrowing.rows(inputs, job.input_pitch, inputs, job.input_pitch, tiles, job.x.channels,
+    job.quantizer.rows(inputs, job.input_pitch, inputs, job.input_pitch, tiles, job.x.channels,
                        block_of_terms(job.x.channels), job.balance)
 
 
-cdef inline void follow_run(const Winograd* job, const Run* tiles, idx channel, idx channels) noexcept nogil:
-    """With a program, the dilation is 1."""
-    cdef const Image* out = &job.last.out
-    if job.last.program:
-        follow_box(&job.last, tiles.n, channel, min(channels, out.channels - channel), tiles.y,
-                   min(job.tile, out.height - tiles.y), tiles.x,
-                   min(tiles.tiles * job.tile, out.width - tiles.x))
+cdef inline void epilogue_on_run(const Winograd* job, const TileRun* tiles, idx channel,
+                                 idx channels) noexcept nogil:
+    """Runs the epilogue, if there is one. The dilation is then 1."""
+    cdef const Image* out = &job.stage.out
+    if job.stage.program:
+        epilogue_on_box(&job.stage, tiles.n, channel, min(channels, out.channels - channel), tiles.y,
+                        min(job.tile, out.height - tiles.y), tiles.x, min(tiles.tiles * job.tile, out.width
+                                                                          - tiles.x))
 
 
 cdef void expect_tiles(const Winograd* job, Lookahead* ahead, idx first, idx count,
                        bint output) noexcept nogil:
     cdef idx tile = job.tile, n, y, column, tiles, _row
-    for _row in range(MOST_REGIONS // 2 if job.dilation == 1 else 0):
+    for _row in range(MOST_BOXES // 2 if job.dilation == 1 else 0):
         n, y = first // job.tiles_across // job.tiles_down, first // job.tiles_across % job.tiles_down * tile
         column = first % job.tiles_across
         tiles = min(count, job.tiles_across - column)
         if tiles and output:
-            expect(ahead, &job.last.out, n, 0, job.last.out.channels, y, tile, column * tile, tiles * tile)
+            expect(ahead, &job.stage.out, n, 0, job.stage.out.channels, y, tile, column * tile, tiles * tile)
         elif tiles and (n := source_plane(&job.stack, &job.x, n, job.stack.window.size - 1)) >= 0:
             expect(ahead, &job.x, n, 0, job.x.channels, y - job.down.padding, tile + 2,
                    column * tile - job.across.padding, tiles * tile + 2)
@@ -129,63 +131,64 @@ cdef void expect_tiles(const Winograd* job, Lookahead* ahead, idx first, idx cou
 
 
 cdef inline idx plane_tiles(const Winograd* job) noexcept nogil:
-    return job.tiles // job.last.out.batch
+    return job.tiles // job.stage.out.batch
 
 
-cdef idx judge_tiles(const Winograd* job, idx first_tile, idx tiles, idx turn, real* scratch,
-                     int* turns_left) noexcept nogil:
-    """Flags the uneven ones, and returns how many are even.
+cdef idx check_tiles(const Winograd* job, idx first_tile, idx tiles, idx iteration, real* scratch,
+                     int* uneven_for) noexcept nogil:
+    """Flags the uneven tiles, and returns how many are even.
 
-    `turns_left` counts for how many turns each tile will go on reading a plane in which it is uneven.
+    `uneven_for` counts for how many iterations each tile will go on reading a plane in which it is uneven.
     """
-    cdef Run runs[MOST_TILES]
+    cdef TileRun runs[MOST_TILES]
     cdef idx layers = job.stack.window.size, even = 0, layer, r, t
     cdef idx run_count = list_runs(job, first_tile, tiles, READ_PIXELS // job.tile, runs, NULL, False)
     for t in range(tiles):
-        turns_left[t] = max(turns_left[t] - 1, 0) if turn else 0
-    for layer in range(layers - 1 if turn else 0, layers):
+        uneven_for[t] = max(uneven_for[t] - 1, 0) if iteration else 0
+    for layer in range(layers - 1 if iteration else 0, layers):
         for r in range(run_count):
-            flag_uneven(job, &runs[r], layer, scratch, turns_left, layer + 1)
+            flag_uneven(job, &runs[r], layer, scratch, uneven_for, layer + 1)
     for t in range(tiles):
-        job.uneven[first_tile + t] = turns_left[t] != 0
-        even += turns_left[t] == 0
+        job.uneven[first_tile + t] = uneven_for[t] != 0
+        even += uneven_for[t] == 0
     if even < tiles:
         job.any_uneven[0] = True
     return even
 
 
-cdef void convolve_block(const Winograd* job, idx first_tile, idx tiles, idx turn, idx split, real* strip,
-                         int* turns_left) noexcept nogil:
-    """After turn 0, the slots still hold the planes that the turn before read."""
+cdef void convolve_block(const Winograd* job, idx first_tile, idx tiles, idx iteration, idx split,
+                         real* strip, int* uneven_for) noexcept nogil:
+    """After iteration 0, the slots still hold the planes that the iteration before read."""
     cdef idx positions = positions_of(job), layers = job.stack.window.size, layer, r, c, position, first, stop
-    cdef idx following = first_tile + (plane_tiles(job) if job.turns else tiles)
+    cdef idx following = first_tile + (plane_tiles(job) if job.iterations else tiles)
     cdef real* inputs = strip + strip_size(job) + taps_size(job)
     cdef real* products = inputs + positions * job.input_plane
-    cdef Run runs[MOST_TILES]
+    cdef TileRun runs[MOST_TILES]
     cdef Lookahead ahead
-    cdef bint is_tall = job.by_strips and job.last.out.channels <= PANEL // 2
+    cdef bint is_tall = job.by_strips and job.stage.out.channels <= PANEL // 2
     cdef idx run_pixels = <idx>READ_PIXELS if reads_along_rows(job) else <idx>SHORT_RUN
-    cdef idx even = judge_tiles(job, first_tile, tiles, turn, strip, turns_left)
+    cdef idx even = check_tiles(job, first_tile, tiles, iteration, strip, uneven_for)
     cdef char* skipped = job.uneven + first_tile if even < tiles else NULL
-    # A ring keeps every tile in its slots, since a later turn may need it.
-    cdef bint is_ring = job.turns != 0
+    # A ring keeps every tile in its slots, since a later iteration may need it.
+    cdef bint is_ring = job.iterations != 0
     cdef idx run_count = list_runs(job, first_tile, tiles, run_pixels // job.tile, runs,
                                    NULL if is_ring else skipped, True)
-    cdef Product product = product_of(job, tiles if is_ring else even, list_taps(job, strip, turn), &ahead)
-    for layer in range(layers - 1 if turn else 0, layers):
+    cdef Product product = product_of(job, tiles if is_ring else even, list_taps(job, strip, iteration),
+                                      &ahead)
+    for layer in range(layers - 1 if iteration else 0, layers):
         for c from 0 <= c < job.x.channels by STRIP_CHANNELS:
             for r in range(run_count):
-                read_tiles(job, &runs[r], layer, c, strip, inputs + slot_of(job, layer, turn))
+                read_tiles(job, &runs[r], layer, c, strip, inputs + slot_of(job, layer, iteration))
     if not even:
         return
-    for position in range(positions if job.narrowing else 0):
-        narrow_position(job, inputs, position, product.rows)
-    first, stop = split_range(job.last.out.channels, CHUNK, split, job.splits)
+    for position in range(positions if job.quantizer else 0):
+        quantize_position(job, inputs, position, product.rows)
+    first, stop = split_range(job.stage.out.channels, CHUNK, split, job.splits)
     run_count = list_runs(job, first_tile, tiles, WRITTEN_PIXELS // job.tile, runs, skipped, not is_ring)
     clear_lookahead(&ahead, job.l2_bytes)
     if not is_split(job):
         expect_tiles(job, &ahead, following, clamp(job.tiles - following, 0, tiles), False)
-    if stop - first == job.last.out.channels:
+    if stop - first == job.stage.out.channels:
         expect_tiles(job, &ahead, first_tile, tiles, True)
     spread_over(&ahead, positions * steps_of(&product, stop - first) // (2 if is_tall else 1))
     product.lookahead = &ahead if ahead.lines else NULL
@@ -196,56 +199,56 @@ cdef void convolve_block(const Winograd* job, idx first_tile, idx tiles, idx tur
             for r in range(run_count):
                 write_tiles(job, &runs[r], first + c, strip, products + c, product.columns)
         for r in range(run_count):
-            follow_run(job, &runs[r], first, CHUNK)
+            epilogue_on_run(job, &runs[r], first, CHUNK)
         first += CHUNK
 
 
 cdef void block_worker(void* context, idx start, idx stop, int thread) noexcept nogil:
     cdef const Winograd* job = <Winograd*>context
-    cdef int turns_left[MOST_TILES]
+    cdef int uneven_for[MOST_TILES]
     cdef idx task, first
     for task in range(start, stop):
         first = task % job.blocks * job.block_tiles
         convolve_block(job, first, min(job.block_tiles, job.tiles - first), 0, task // job.blocks,
-                       <real*>scratch_of(&job.space, thread), turns_left)
+                       <real*>scratch_of(&job.space, thread), uneven_for)
 
 
 cdef void ring_worker(void* context, idx start, idx stop, int thread) noexcept nogil:
     cdef const Winograd* job = <Winograd*>context
-    cdef idx depth = job.last.out.depth, each = plane_tiles(job), task, first, top, plane, turn
-    cdef int turns_left[MOST_TILES]
+    cdef idx depth = job.stage.out.depth, each = plane_tiles(job), task, first, top, plane, iteration
+    cdef int uneven_for[MOST_TILES]
     for task in range(start, stop):
-        first, top = task % job.blocks * job.block_tiles, task // job.blocks % job.segments * job.turns
+        first, top = task % job.blocks * job.block_tiles, task // job.blocks % job.segments * job.iterations
         plane = task // job.blocks // job.segments * depth + top
-        for turn in range(min(job.turns, depth - top)):
-            convolve_block(job, (plane + turn) * each + first, min(job.block_tiles, each - first), turn, 0,
-                           <real*>scratch_of(&job.space, thread), turns_left)
+        for iteration in range(min(job.iterations, depth - top)):
+            convolve_block(job, (plane + iteration) * each + first, min(job.block_tiles, each - first),
+                           iteration, 0, <real*>scratch_of(&job.space, thread), uneven_for)
 
 
 cdef inline real* shared_products(const Winograd* job, idx chunk) noexcept nogil:
-    """They lie after the transformed inputs."""
+    """The products lie after the transformed inputs."""
     return <real*>job.space.shared + positions_of(job) * (job.input_plane + chunk * job.product_plane)
 
 
 cdef void input_stage(void* context, idx start, idx stop, int thread) noexcept nogil:
     cdef const Winograd* job = <Winograd*>context
     cdef idx task, channel, layer
-    cdef int turns_left[MOST_TILES]
-    cdef Run tiles
+    cdef int uneven_for[MOST_TILES]
+    cdef TileRun tiles
     for task in range(start, stop):
         channel = find_strip(job, task, READ_PIXELS, job.x.channels, &tiles)
         if channel == 0:
-            judge_tiles(job, tiles.first, tiles.tiles, 0, <real*>scratch_of(&job.space, thread), turns_left)
+            check_tiles(job, tiles.first, tiles.tiles, 0, <real*>scratch_of(&job.space, thread), uneven_for)
         for layer in range(job.stack.window.size):
             read_tiles(job, &tiles, layer, channel, <real*>scratch_of(&job.space, thread),
                        <real*>job.space.shared + slot_of(job, layer, 0))
 
 
-cdef void narrowing_stage(void* context, idx start, idx stop, int _thread) noexcept nogil:
+cdef void quantizing_stage(void* context, idx start, idx stop, int _thread) noexcept nogil:
     cdef const Winograd* job = <Winograd*>context
     cdef idx position
     for position in range(start, stop):
-        narrow_position(job, <real*>job.space.shared, position, job.tiles)
+        quantize_position(job, <real*>job.space.shared, position, job.tiles)
 
 
 cdef void product_stage(void* context, idx start, idx stop, int thread) noexcept nogil:
@@ -255,7 +258,7 @@ cdef void product_stage(void* context, idx start, idx stop, int thread) noexcept
     cdef Product product
     for task in range(start, stop):
         chunk, first = task // job.blocks // positions, task % job.blocks * job.block_tiles
-        pitch = round_up(min(CHUNK, job.last.out.channels - chunk * CHUNK), LANES)
+        pitch = round_up(min(CHUNK, job.stage.out.channels - chunk * CHUNK), LANES)
         product = product_of(job, min(job.block_tiles, job.tiles - first), taps, NULL)
         multiply_position(job, &product, chunk * CHUNK, task // job.blocks % positions,
                           <real*>job.space.shared + first * job.input_pitch,
@@ -264,33 +267,33 @@ cdef void product_stage(void* context, idx start, idx stop, int thread) noexcept
 
 cdef void output_stage(void* context, idx start, idx stop, int thread) noexcept nogil:
     cdef const Winograd* job = <Winograd*>context
-    cdef idx outputs = job.last.out.channels, task, channel, chunk, unfollowed = 0, run_count, r
-    cdef Run tiles
-    cdef Run runs[MOST_TILES]
+    cdef idx outputs = job.stage.out.channels, task, channel, chunk, pending = 0, run_count, r
+    cdef TileRun tiles
+    cdef TileRun runs[MOST_TILES]
     for task in range(start, stop):
         channel = find_strip(job, task, WRITTEN_PIXELS, outputs, &tiles)
         chunk = channel // CHUNK
         run_count = list_runs(job, tiles.first, tiles.tiles, tiles.tiles, runs, job.uneven + tiles.first,
-                               False)
+                              False)
         for r in range(run_count):
             runs[r].first += tiles.first
             write_tiles(job, &runs[r], channel, <real*>scratch_of(&job.space, thread),
                         shared_products(job, chunk) + channel % CHUNK,
                         round_up(min(CHUNK, outputs - chunk * CHUNK), LANES))
-        unfollowed += STRIP_CHANNELS
-        if unfollowed == CHUNK or channel + STRIP_CHANNELS >= outputs or task + 1 == stop:
+        pending += STRIP_CHANNELS
+        if pending == CHUNK or channel + STRIP_CHANNELS >= outputs or task + 1 == stop:
             for r in range(run_count):
-                follow_run(job, &runs[r], channel + STRIP_CHANNELS - unfollowed, unfollowed)
-            unfollowed = 0
+                epilogue_on_run(job, &runs[r], channel + STRIP_CHANNELS - pending, pending)
+            pending = 0
 
 
 cdef inline bint has_few_tiles(const Winograd* job, int team) noexcept nogil:
-    """Too few for each thread to have a block that repays reading all the filters."""
-    return job.tiles < team * (12 if terms_of(job) * job.last.out.channels <= 1 << 14 else 24)
+    """Whether there are too few tiles for each thread to have a block that repays reading all the filters."""
+    return job.tiles < team * (12 if terms_of(job) * job.stage.out.channels <= 1 << 14 else 24)
 
 
 cdef idx block_size(const Winograd* job, int team) noexcept nogil:
-    cdef idx channels = terms_of(job), outputs = job.last.out.channels, tiles = job.tiles
+    cdef idx channels = terms_of(job), outputs = job.stage.out.channels, tiles = job.tiles
     cdef idx tile_bytes = sizeof(real) * positions_of(job) * (channels + min(outputs, CHUNK))
     # Half the cache, unless so few tiles would leave the products waiting for the filters.
     cdef idx most = max(job.l2_bytes // 2 // tile_bytes // BLOCK_ROWS,
@@ -312,7 +315,7 @@ cdef idx block_size(const Winograd* job, int team) noexcept nogil:
 
 
 cdef idx splits_for(idx columns, idx blocks, int team) noexcept nogil:
-    """Into how many tasks to cut the columns, when the blocks would not share out evenly."""
+    """Returns the number of tasks to cut the columns into, when the blocks would not share out evenly."""
     cdef idx chunks = ceil_div(columns, CHUNK), splits, best = 1
     cdef double cost, lowest = 0
     for splits in range(1, min(chunks, team) + 1):
@@ -329,38 +332,40 @@ cdef idx lay_out_planes(Winograd* job, idx tiles, idx chunks) noexcept nogil:
     if job.by_strips:
         job.strip_pitch = odd_lines(tiles * STRIP_CHANNELS)
         job.input_plane = odd_lines(job.slot_pitch // STRIP_CHANNELS * job.strip_pitch)
-    job.product_plane = odd_lines((tiles + 2) * min(CHUNK, round_up(job.last.out.channels, LANES)))
+    job.product_plane = odd_lines((tiles + 2) * min(CHUNK, round_up(job.stage.out.channels, LANES)))
     return positions_of(job) * (job.input_plane + chunks * job.product_plane) * sizeof(real)
 
 
 cdef bint cut_into_rings(Winograd* job, int team) noexcept nogil:
-    """Unless a plane has so few tiles that a block within one would not repay reading the filters."""
-    cdef idx each = plane_tiles(job), depth = job.last.out.depth
+    """Declines if a plane has so few tiles that a block within one would not repay reading the filters."""
+    cdef idx each = plane_tiles(job), depth = job.stage.out.depth
     cdef const Window* deep = &job.stack.window
     if deep.size == 1 or deep.stride != 1 or deep.dilation != 1 or each < min(job.block_tiles, 24):
         return False
     job.block_tiles = min(round_up(even_share(each, job.block_tiles), 2), job.block_tiles)
     job.blocks = ceil_div(each, job.block_tiles)
-    job.segments = ceil_div(8 * team, job.last.out.batch // depth * job.blocks)
-    job.turns = ceil_div(depth, min(job.segments, depth))
-    job.segments = ceil_div(depth, job.turns)
+    job.segments = ceil_div(8 * team, job.stage.out.batch // depth * job.blocks)
+    job.iterations = ceil_div(depth, min(job.segments, depth))
+    job.segments = ceil_div(depth, job.iterations)
     return True
 
 
 cdef void bind_convolve(const Call* call, Job* job) noexcept nogil:
-    """Its own views are the channels' gains, the tiles' flags, a bool that it sets if it flags any, and the
-    factors that balance the channels before they become integers, which may be left out."""
+    cdef WinogradCall given = read_winograd_call(call)
     cdef Winograd* winograd = <Winograd*>job.arguments
-    cdef const Image* out = &winograd.last.out
-    start_winograd(call, job, winograd)
-    winograd.gains = <const real*>call.views[OWN_VIEWS].data
-    winograd.uneven, winograd.any_uneven = call.views[OWN_VIEWS + 1].data, call.views[OWN_VIEWS + 2].data
-    winograd.balance = <const real*>call.views[OWN_VIEWS + 3].data
-    if not (winograd.sgemm or winograd.narrowing or winograd.stack.window.size > 1):
+    cdef const Image* out = &winograd.stage.out
+    start_winograd(call, &given.conv, given.tile, job, winograd)
+    winograd.gains, winograd.balance = <const real*>given.gains.data, <const real*>given.balance.data
+    winograd.uneven, winograd.any_uneven = given.uneven.data, given.any_uneven.data
+    winograd.sgemm, winograd.quantizer = <size_t>given.sgemm, <const Quantizer*>given.quantizer
+    if winograd.quantizer:
+        winograd.multiply = winograd.quantizer.multiply
+        winograd.filter_depth = column_words(terms_of(winograd))
+    if not (winograd.sgemm or winograd.quantizer or winograd.stack.window.size > 1):
         winograd.by_strips, winograd.input_pitch = True, STRIP_CHANNELS
     cdef idx tiles = winograd.tiles, rows = tiles // winograd.tiles_across, i
     cdef idx chunks = ceil_div(out.channels, CHUNK)
-    cdef int team = set_work_each(job, call, &winograd.last, 4 + terms_of(winograd) / 4.0)
+    cdef int team = set_work_each(job, call, &winograd.stage, 4 + terms_of(winograd) / 4.0)
     job.thread_bytes = (strip_size(winograd) + taps_size(winograd)) * sizeof(real)
     # BLAS may round differently for another block size, and the bits must not follow the threads.
     if (team > 2 and not winograd.sgemm and has_few_tiles(winograd, team)
@@ -370,8 +375,8 @@ cdef void bind_convolve(const Call* call, Job* job) noexcept nogil:
         winograd.blocks = ceil_div(tiles, winograd.block_tiles)
         job.shared_bytes = lay_out_planes(winograd, tiles, chunks)
         add_phase(job, input_stage, strips_of(winograd, rows, READ_PIXELS, winograd.x.channels), 2)
-        if winograd.narrowing:
-            add_phase(job, narrowing_stage, positions_of(winograd), 1)
+        if winograd.quantizer:
+            add_phase(job, quantizing_stage, positions_of(winograd), 1)
         add_phase(job, product_stage, chunks * positions_of(winograd) * winograd.blocks, 1)
         add_phase(job, output_stage, strips_of(winograd, rows, WRITTEN_PIXELS, out.channels), 2)
     else:

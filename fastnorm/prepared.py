@@ -59,7 +59,9 @@ class PreparedConv2d:
         weight, bias = (one.detach() if isinstance(one, Operand) else one for one in (weight, bias))  # type: ignore[assignment]
         self._convolver = convolver = Convolver.checked("PreparedConv2d", weight, bias, **self._options)
         given = convolver.filters
-        convolver.filters = Filters(given.weight.copy(), None if given.bias is None else given.bias.copy())
+        convolver.filters = Filters(
+            given.weight.copy(), None if given.bias is None else given.bias.copy(), is_reused=True
+        )
 
     def __call__(
         self, x: Input[Array], *, residual: Input[Array] | None = None, out: Array | np.ndarray | None = None

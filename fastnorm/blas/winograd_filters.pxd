@@ -3,10 +3,11 @@
 from fastnorm._native.common.counting cimport ceil_div, round_up
 from fastnorm._native.common.product cimport CHUNK, PANEL
 from fastnorm._native.conv.winograd_transforms cimport MOST_POINTS, filter_matrix
-from fastnorm._native.simd.vector cimport LANES, idx, real, vload, vnarrow, vstore, vwiden, wide
 from fastnorm._native.runtime.job cimport (
     Call, Job, Scratch, View, add_phase, elements_of, outlined, scratch_of, set_work)
+from fastnorm._native.simd.vector cimport LANES, idx, real, vload, vnarrow, vstore, vwiden, wide
 from fastnorm.blas.pack cimport pack_rows
+from fastnorm.executor.signatures.winograd cimport FilterTransformCall, read_filter_transform_call
 
 cdef struct FilterJob:
     Scratch space
@@ -49,13 +50,13 @@ cdef inline outlined filter_worker(void* context, idx start, idx stop, int threa
 
 
 cdef inline outlined bind_transform_filters(const Call* call, Job* job) noexcept nogil:
-    """Views: the dense weight and the result. Numbers: the tile, and whether BLAS will multiply."""
+    cdef FilterTransformCall given = read_filter_transform_call(call)
     cdef FilterJob* transform = <FilterJob*>job.arguments
-    cdef const View* weight = &call.views[0]
-    transform.weight, transform.filters = <real*>weight.data, <real*>call.views[1].data
+    cdef const View* weight = given.weight
+    transform.weight, transform.filters = <real*>weight.data, <real*>given.packed.data
     transform.outputs, transform.channels = weight.shape[0], weight.shape[1]
-    transform.points, transform.panel = call.numbers[0] + 2, CHUNK if call.numbers[1] else PANEL
-    filter_matrix(call.numbers[0], transform.matrix)
-    set_work(job, call, 4.0 * elements_of(&call.views[1]))
+    transform.points, transform.panel = given.tile + 2, CHUNK if given.for_blas else PANEL
+    filter_matrix(given.tile, transform.matrix)
+    set_work(job, call, 4.0 * elements_of(given.packed))
     job.thread_bytes = transform.channels * 9 * transform.panel * sizeof(real)
     add_phase(job, filter_worker, ceil_div(transform.outputs, transform.panel), 1)

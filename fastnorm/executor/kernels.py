@@ -3,19 +3,21 @@
 from typing import Any, Protocol
 
 from fastnorm.executor.signatures.activations import ActivationKernels
+from fastnorm.executor.signatures.convolution import ConvolutionKernels
 from fastnorm.executor.signatures.elementwise import ElementwiseKernels
 from fastnorm.executor.signatures.indexing import IndexingKernels
 from fastnorm.executor.signatures.norms import NormKernels
 from fastnorm.executor.signatures.pools import PoolKernels
 from fastnorm.executor.signatures.recurrent import RecurrentKernels
 from fastnorm.executor.signatures.resize import ResamplingKernels, ResizeKernels
+from fastnorm.executor.signatures.winograd import WinogradKernels
 from fastnorm.runtime.isa import Variants
 
 
 class NormAndImageKernels(ActivationKernels, NormKernels, PoolKernels, ResizeKernels, Protocol): ...
 
 
-convolution: Variants[Any] = Variants("_convolution")
+convolution: Variants[ConvolutionKernels] = Variants("_convolution")
 
 elementwise: Variants[ElementwiseKernels] = Variants("_elementwise")
 
@@ -29,4 +31,4 @@ recurrent: Variants[RecurrentKernels] = Variants("_recurrent")
 
 resampling: Variants[ResamplingKernels] = Variants("_resampling")
 
-winograd: Variants[Any] = Variants("_winograd")
+winograd: Variants[WinogradKernels] = Variants("_winograd")

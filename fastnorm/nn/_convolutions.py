@@ -83,6 +83,7 @@ class _Convolution(Module):
             if self.padding_mode != "zeros":
                 geometry["padding"] = 0
             convolver = Convolver.checked(type(self).__name__, *now[1:], **geometry)
+        convolver.filters.is_reused = True
         vars(self)["_prepared"] = (*now, convolver)
         return convolver
 

@@ -38,11 +38,12 @@ def _conv_job(
     prepared: Filters | None = None,
     out: Array | None = None,
     epilogue: Epilogue | None = None,
+    in_plan: bool = True,
 ) -> Array:
     geometry, nhwc, algorithm, precision, activation, negative_slope, _ = options
     filters, last = prepared or Filters(weight, bias), fused(activation, negative_slope)
     convolver = Convolver(name, filters, geometry, last, algorithm, nhwc, precision)
-    return convolver.job(queue, x, residual, out, epilogue)
+    return convolver.job(queue, x, residual, out, epilogue, in_plan=in_plan)
 
 
 def _transposed_job(
@@ -56,6 +57,7 @@ def _transposed_job(
     prepared: Filters | None = None,
     out: Array | None = None,
     epilogue: Epilogue | None = None,
+    in_plan: bool = True,
 ) -> Array:
     geometry, nhwc, algorithm, precision, activation, negative_slope, plane = options
     filters, last = prepared or Filters(weight, bias), fused(activation, negative_slope)
@@ -72,6 +74,7 @@ def _transposed_job(
         activation=last,
         algorithm=algorithm,
         precision=precision,
+        in_plan=in_plan,
     )
 
 
@@ -82,7 +85,7 @@ def _run(
     prepared: Filters | None = None,
     out: Array | None = None,
 ) -> Array:
-    return job(options, NOW, *inputs, prepared=prepared, out=out)
+    return job(options, NOW, *inputs, prepared=prepared, out=out, in_plan=False)
 
 
 def _infer_conv(
@@ -119,7 +122,7 @@ def _gradient(
 ) -> Gradients:
     """The gradient of a convolution's input is the transposed one, and the other way round."""
     geometry, nhwc, is_transposed = options.geometry, options.nhwc, bool(options.plane)
-    unactivated = partial(job, options._replace(activation=None), NOW, image, weight, *added)
+    unactivated = partial(job, options._replace(activation=None), NOW, image, weight, *added, in_plan=False)
     grad = before_activation(grad, result, unactivated, options.activation, options.negative_slope)
     planes, x, filters = kernel_axes(grad, nhwc), kernel_axes(image, nhwc), Filters(weight, None)
     precision = "high" if options.precision == "high" else "default"
@@ -128,7 +131,9 @@ def _gradient(
         if is_transposed:
             dx = Convolver("backward", filters, geometry, fused(None, 0), precision=precision)(planes)
         else:
-            dx = transposed_convolution(NOW, planes, filters, geometry, x.shape[2:], precision=precision)
+            dx = transposed_convolution(
+                NOW, planes, filters, geometry, x.shape[2:], precision=precision, in_plan=False
+            )
         return caller_axes(dx, nhwc)
 
     is_plain = precision == "high" or options.algorithm == "direct"

@@ -10,7 +10,7 @@ from arrays import BFLOAT16, FLOAT64, assert_same_bits, each_layout, normal
 from cases import EVERYTHING, GRADIENTS, IMAGE_OPERATIONS, NORMS, Case, each, each_arrangement, each_isa
 
 import fastnorm as fn
-from fastnorm.launch.conv import winograd as _winograd
+from fastnorm.launch.conv import winograd_costs
 
 
 def assert_independent_of_threads(case, x):
@@ -58,7 +58,7 @@ def test_a_single_plane(case):
 )
 @pytest.mark.parametrize("tile", [2, 4, 6])
 def test_winograd(gemm, shape, tile, monkeypatch):
-    monkeypatch.setattr(_winograd, "choose_tile", lambda *_: tile)
+    monkeypatch.setattr(winograd_costs, "choose_tile", lambda *_: tile)
     assert_independent_of_threads(Case("conv2d", padding=1, algorithm="winograd"), normal(shape))
 
 

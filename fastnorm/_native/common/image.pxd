@@ -4,9 +4,9 @@
 
 from libc.string cimport memset
 
-from fastnorm._native.common.window cimport Window, origin, window_of
-from fastnorm._native.simd.vector cimport elem, idx, likely
+from fastnorm._native.common.window cimport Window, origin
 from fastnorm._native.runtime.job cimport View
+from fastnorm._native.simd.vector cimport elem, idx, likely
 
 cdef struct Image:
     elem* data
@@ -42,14 +42,13 @@ cdef inline elem* address(const Image* image, idx n, idx channel, idx y, idx x) 
             + channel * image.channel_step + y * image.row_step + x * image.pixel_step)
 
 
-cdef inline Stack stack_of(const idx* numbers, const Image* x, const Image* out) noexcept nogil:
-    cdef Window window = window_of(numbers)
+cdef inline Stack stack_of(Window window, const Image* x, const Image* out) noexcept nogil:
     cdef bint is_flat = window.size == window.stride == 1 and window.padding == 0 and x.depth == out.depth
     return Stack(window, 0 if is_flat else out.depth)
 
 
 cdef inline idx source_plane(const Stack* stack, const Image* x, idx n, idx tap) noexcept nogil:
-    """Its number in x's batch, or -1 for padding."""
+    """Returns the plane's number in x's batch, or -1 for padding."""
     if not stack.outputs:
         return n
     cdef idx plane = origin(&stack.window, n % stack.outputs) + tap * stack.window.dilation

@@ -5,19 +5,19 @@
 
 from fastnorm._native.common.counting cimport ceil_div
 from fastnorm._native.common.image cimport Image, address, size_of
-from fastnorm._native.simd.vector cimport CACHE_LINE, elem, idx, prefetch_far
 from fastnorm._native.runtime.job cimport outlined
+from fastnorm._native.simd.vector cimport CACHE_LINE, elem, idx, prefetch_far
 
 cdef enum:
-    MOST_REGIONS = 4
+    MOST_BOXES = 4
 
 # Counts are of rows and planes; the rest is in bytes.
-cdef struct Region:
+cdef struct PrefetchBox:
     const char* start
     idx length, rows, row_step, planes, plane_step
 
 cdef struct Lookahead:
-    Region regions[MOST_REGIONS]
+    PrefetchBox boxes[MOST_BOXES]
     int count, current
     idx cache_bytes, lines, lines_per_step, row, plane, offset
 
@@ -34,21 +34,22 @@ cdef inline outlined expect(Lookahead* ahead, const Image* image, idx n, idx cha
     cdef idx size = sizeof(elem), bottom = min(top + rows, image.height)
     cdef idx right = min(left + columns, image.width)
     top, left = max(top, 0), max(left, 0)
-    if (ahead.count == MOST_REGIONS or size_of(image) * size <= ahead.cache_bytes or top >= bottom
-            or left >= right):
+    if (ahead.count == MOST_BOXES or size_of(image) * size <= ahead.cache_bytes or top >= bottom
+        or left >= right):
         return
-    cdef Region region = Region(<const char*>address(image, n, channel, top, left), (right - left) * size,
-                                bottom - top, image.row_step * size, channels, image.channel_step * size)
+    cdef PrefetchBox box = PrefetchBox(<const char*>address(image, n, channel, top, left),
+                                       (right - left) * size, bottom - top, image.row_step * size, channels,
+                                       image.channel_step * size)
     if not image.planar and image.pixel_step == channels:
-        region.length, region.planes = region.length * channels, 1
+        box.length, box.planes = box.length * channels, 1
     elif not image.planar:
-        region.length, region.planes = channels * size, right - left
-        region.plane_step = image.pixel_step * size
-    region.length += <size_t>region.start % CACHE_LINE
-    region.start -= <size_t>region.start % CACHE_LINE
-    ahead.regions[ahead.count] = region
+        box.length, box.planes = channels * size, right - left
+        box.plane_step = image.pixel_step * size
+    box.length += <size_t>box.start % CACHE_LINE
+    box.start -= <size_t>box.start % CACHE_LINE
+    ahead.boxes[ahead.count] = box
     ahead.count += 1
-    ahead.lines += ceil_div(region.length, CACHE_LINE) * region.rows * region.planes
+    ahead.lines += ceil_div(box.length, CACHE_LINE) * box.rows * box.planes
 
 
 cdef inline void spread_over(Lookahead* ahead, idx steps) noexcept nogil:
@@ -57,12 +58,12 @@ cdef inline void spread_over(Lookahead* ahead, idx steps) noexcept nogil:
 
 cdef inline outlined fetch_some(Lookahead* ahead) noexcept nogil:
     cdef idx wanted = ahead.lines_per_step, offset = ahead.offset
-    cdef const Region* region
+    cdef const PrefetchBox* box
     cdef const char* row
     while ahead.current < ahead.count:
-        region = &ahead.regions[ahead.current]
-        row = region.start + ahead.plane * region.plane_step + ahead.row * region.row_step
-        while offset < region.length:
+        box = &ahead.boxes[ahead.current]
+        row = box.start + ahead.plane * box.plane_step + ahead.row * box.row_step
+        while offset < box.length:
             if not wanted:
                 ahead.offset = offset
                 return
@@ -71,7 +72,7 @@ cdef inline outlined fetch_some(Lookahead* ahead) noexcept nogil:
             wanted -= 1
         offset = 0
         ahead.row += 1
-        if ahead.row == region.rows:
+        if ahead.row == box.rows:
             ahead.row, ahead.plane = 0, ahead.plane + 1
-            if ahead.plane == region.planes:
+            if ahead.plane == box.planes:
                 ahead.plane, ahead.current = 0, ahead.current + 1

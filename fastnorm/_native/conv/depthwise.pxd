@@ -4,53 +4,54 @@ from fastnorm._native.common.activation cimport Activation
 from fastnorm._native.common.counting cimport ceil_div, even_share, round_up
 from fastnorm._native.common.image cimport Image, Stack, address, next_pixel, size_of
 from fastnorm._native.common.rows cimport fill
-from fastnorm._native.common.window cimport Window, origin, taps_inside, window_of
-from fastnorm._native.conv.epilogue cimport (
-    FILTERS_VIEW, WINDOW_ACROSS, WINDOW_DOWN, Epilogue, finish, follow_box, follow_pixels, follow_rows,
-    residual_at, set_work_each, start_convolution)
+from fastnorm._native.common.window cimport Window, origin, taps_inside
+from fastnorm._native.conv.output cimport (
+    ConvOutput, epilogue_on_box, epilogue_on_pixels, epilogue_on_rows, residual_at, set_work_each,
+    start_convolution, store_output)
 from fastnorm._native.conv.patch cimport Patch, add_tap_list, copy_patch, plan_patch
+from fastnorm._native.runtime.job cimport GRAIN, Call, Job, Scratch, Worker, add_phase, outlined, scratch_of
 from fastnorm._native.simd.vector cimport (
     LANES, elem, idx, real, vec, vfma, vget, vload_some, vload_strided, vsplat, vzero)
-from fastnorm._native.runtime.job cimport GRAIN, Call, Job, Scratch, Worker, add_phase, outlined, scratch_of
+from fastnorm.executor.signatures.convolution cimport ConvCall, read_conv_call
 
 cdef extern from * nogil:
     """
-    /* Or else the compiler loads it again for each use. */
+    /* Keeps a vector in a register, which the compiler would otherwise load again for each use. */
     #if defined(FN_AVX512) || defined(FN_AVX2)
-    FN_INLINE vec held(vec v) { __asm__("" : "+v"(v)); return v; }
+    FN_INLINE vec in_register(vec v) { __asm__("" : "+v"(v)); return v; }
     #else
-    #define held(v) (v)
+    #define in_register(v) (v)
     #endif
     """
-    vec held(vec)
+    vec in_register(vec)
 
 cdef enum:
     # Independent sums, to hide the latency of the multiply-add.
     CHAINS = 4
     PLANE_PATCH = 4096
-    # Outputs that a program follows at a time.
+    # The outputs that are written between two runs of the epilogue.
     PIECE = 4096
 
 cdef struct Depthwise:
     Scratch space
     Patch patch
     Image x
-    Epilogue last
+    ConvOutput stage
     Window down, across
     const real* filters  # planar: [channel][tap]; otherwise [tap][channel]
     Worker worker
     idx block_rows, blocks_down, blocks_across  # of a plane
     idx task_pixels, splits  # if the channels are last
-    idx piece  # in tasks
-    bint is_large  # for the second cache
+    idx piece  # the tasks between two runs of the epilogue
+    bint is_large  # the input overflows the L2 cache
 
 
 cdef inline void convolve_plane(const Depthwise* job, const real* patch, idx step, idx n, idx channel,
                                 idx top, idx left) noexcept nogil:
-    cdef const Epilogue* last = &job.last
-    cdef Activation activation = last.activation
-    cdef idx rows = min(job.patch.y.outputs, last.out.height - top)
-    cdef idx columns = min(job.patch.x.outputs, last.out.width - left)
+    cdef const ConvOutput* stage = &job.stage
+    cdef Activation activation = stage.activation
+    cdef idx rows = min(job.patch.y.outputs, stage.out.height - top)
+    cdef idx columns = min(job.patch.x.outputs, stage.out.width - left)
     cdef idx tap_count = job.down.size * job.across.size, y, x, i, tap
     cdef const real* weights = job.filters + channel * tap_count
     cdef const idx* taps = <idx*>job.space.shared
@@ -62,18 +63,18 @@ cdef inline void convolve_plane(const Depthwise* job, const real* patch, idx ste
     for y from 0 <= y < rows by CHAINS:
         for i in range(CHAINS):
             source[i] = patch + min(y + i, rows - 1) * job.patch.y.output_pitch
-            out[i] = address(&last.out, n, channel, top + y + i, left)
-            residual[i] = residual_at(last, n, channel, top + y + i, left)
+            out[i] = address(&stage.out, n, channel, top + y + i, left)
+            residual[i] = residual_at(stage, n, channel, top + y + i, left)
         for x from 0 <= x < columns by LANES:
             for i in range(CHAINS):
-                sums[i] = vsplat(last.bias[channel])
+                sums[i] = vsplat(stage.bias[channel])
             for tap in range(tap_count):
                 weight = vsplat(weights[tap])
                 for i in range(CHAINS):
                     sums[i] = vfma(vload_strided(source[i] + x * step + taps[tap], step), weight, sums[i])
             for i in range(CHAINS):
                 if y + i < rows:
-                    finish(out[i], residual[i], x, sums[i], columns - x, activation)
+                    store_output(out[i], residual[i], x, sums[i], columns - x, activation)
 
 
 cdef inline outlined depthwise_plane_worker(void* context, idx start, idx stop, int thread) noexcept nogil:
@@ -84,7 +85,7 @@ cdef inline outlined depthwise_plane_worker(void* context, idx start, idx stop, 
     fill(patch, job.patch.size, vzero())
     for task in range(start, stop):
         plane = task // job.blocks_across // job.blocks_down
-        n, channel = plane // job.last.out.channels, plane % job.last.out.channels
+        n, channel = plane // job.stage.out.channels, plane % job.stage.out.channels
         top = task // job.blocks_across % job.blocks_down * job.patch.y.outputs
         left = task % job.blocks_across * job.patch.x.outputs
         copy_patch(patch, &job.patch, &job.x, n, channel, top, left)
@@ -103,7 +104,7 @@ cdef inline void convolve_channels(const Depthwise* job, const elem* corner, con
     cdef const real* weight
     cdef vec sums[CHAINS]
     for i in range(vectors):
-        sums[i] = vload_some(job.last.bias + c + i * LANES, count)
+        sums[i] = vload_some(job.stage.bias + c + i * LANES, count)
     for y in range(rows):
         for x in range(columns):
             source = (corner + c + y * job.down.dilation * job.x.row_step
@@ -113,12 +114,12 @@ cdef inline void convolve_channels(const Depthwise* job, const elem* corner, con
                 sums[i] = vfma(vget(source + i * LANES, count), vload_some(weight + i * LANES, count),
                                sums[i])
     for i in range(vectors):
-        finish(out, residual, c + i * LANES, sums[i], count, job.last.activation)
+        store_output(out, residual, c + i * LANES, sums[i], count, job.stage.activation)
 
 
 cdef inline outlined depthwise_pixel_worker(void* context, idx start, idx stop, int _thread) noexcept nogil:
     cdef Depthwise job = (<Depthwise*>context)[0]
-    cdef idx height = job.last.out.height, width = job.last.out.width, channels = job.x.channels
+    cdef idx height = job.stage.out.height, width = job.stage.out.width, channels = job.x.channels
     cdef idx n = start // width // height, y = start // width % height, x = start % width
     cdef idx top, bottom, left, right, c, _pixel
     cdef const elem* corner
@@ -131,7 +132,7 @@ cdef inline outlined depthwise_pixel_worker(void* context, idx start, idx stop, 
         corner = address(&job.x, n, 0, origin(&job.down, y) + top * job.down.dilation,
                          origin(&job.across, x) + left * job.across.dilation)
         weights = job.filters + (top * job.across.size + left) * channels
-        out, residual = address(&job.last.out, n, 0, y, x), residual_at(&job.last, n, 0, y, x)
+        out, residual = address(&job.stage.out, n, 0, y, x), residual_at(&job.stage, n, 0, y, x)
         c = 0
         while c + CHAINS * LANES <= channels:
             convolve_channels(&job, corner, weights, bottom - top, right - left, out, residual, c,
@@ -141,60 +142,61 @@ cdef inline outlined depthwise_pixel_worker(void* context, idx start, idx stop, 
             convolve_channels(&job, corner, weights, bottom - top, right - left, out, residual, c,
                               1, channels - c)
             c += LANES
-        n, y, x = next_pixel(&job.last.out, n, y, x)
+        n, y, x = next_pixel(&job.stage.out, n, y, x)
 
 
 cdef inline idx first_row(const Depthwise* job, idx task) noexcept nogil:
-    return task // job.blocks_down * job.last.out.height + task % job.blocks_down * job.block_rows
+    return task // job.blocks_down * job.stage.out.height + task % job.blocks_down * job.block_rows
 
 
-cdef inline outlined followed_worker(void* context, idx start, idx stop, int thread) noexcept nogil:
-    """Takes turns between the Job's own worker and its program."""
+cdef inline outlined worker_with_epilogue(void* context, idx start, idx stop, int thread) noexcept nogil:
+    """Alternates between the Job's own worker and its epilogue."""
     cdef const Depthwise* job = <Depthwise*>context
-    cdef const Image* out = &job.last.out
+    cdef const Image* out = &job.stage.out
     cdef idx end, row, left
     while start < stop:
         end = min(start + job.piece, stop)
         job.worker(context, start, end, thread)
         if not out.planar:
-            follow_pixels(&job.last, 0, out.channels, start * job.task_pixels, end * job.task_pixels)
+            epilogue_on_pixels(&job.stage, 0, out.channels, start * job.task_pixels, end * job.task_pixels)
         elif job.blocks_across == 1:
-            follow_rows(&job.last, first_row(job, start), first_row(job, end))
+            epilogue_on_rows(&job.stage, first_row(job, start), first_row(job, end))
         else:
             row = first_row(job, start // job.blocks_across)
             left = start % job.blocks_across * job.patch.x.outputs
-            follow_box(&job.last, row // out.height // out.channels, row // out.height % out.channels, 1,
-                       row % out.height, min(job.block_rows, out.height - row % out.height), left,
-                       min(job.patch.x.outputs, out.width - left))
+            epilogue_on_box(&job.stage, row // out.height // out.channels, row // out.height % out.channels,
+                            1, row % out.height, min(job.block_rows, out.height - row % out.height), left,
+                            min(job.patch.x.outputs, out.width - left))
         start = end
 
 
 cdef inline Depthwise* start_depthwise(const Call* call, Job* job) noexcept nogil:
     cdef Depthwise* depthwise = <Depthwise*>job.arguments
-    start_convolution(call, job, &depthwise.x, &depthwise.last)
+    cdef ConvCall conv = read_conv_call(call)
+    start_convolution(call, &conv, job, &depthwise.x, &depthwise.stage)
     depthwise.patch.stack = Stack(Window(1, 1, 1, 0), 0)
-    depthwise.down = window_of(call.numbers + WINDOW_DOWN)
-    depthwise.across = window_of(call.numbers + WINDOW_ACROSS)
-    depthwise.filters, depthwise.blocks_across = <const real*>call.views[FILTERS_VIEW].data, 1
+    depthwise.down = conv.windows.down
+    depthwise.across = conv.windows.across
+    depthwise.filters, depthwise.blocks_across = <const real*>conv.filters.data, 1
     return depthwise
 
 
 cdef inline void add_depthwise_phase(Job* job, Worker worker, idx tasks, idx grain) noexcept nogil:
     cdef Depthwise* depthwise = <Depthwise*>job.arguments
-    cdef const Image* out = &depthwise.last.out
-    if depthwise.last.program:
+    cdef const Image* out = &depthwise.stage.out
+    if depthwise.stage.program:
         depthwise.piece = 1 if depthwise.blocks_across > 1 else 1 + PIECE * tasks // size_of(out)
-        depthwise.worker, worker = worker, followed_worker
+        depthwise.worker, worker = worker, worker_with_epilogue
     add_phase(job, worker, tasks, grain)
 
 
 cdef inline outlined bind_depthwise(const Call* call, Job* job) noexcept nogil:
     cdef Depthwise* depthwise = start_depthwise(call, job)
-    cdef const Image* out = &depthwise.last.out
+    cdef const Image* out = &depthwise.stage.out
     cdef Patch* patch = &depthwise.patch
     cdef Window down = depthwise.down, across = depthwise.across
     cdef idx height = out.height, width = out.width
-    set_work_each(job, call, &depthwise.last, 1 + down.size * across.size / 4.0)
+    set_work_each(job, call, &depthwise.stage, 1 + down.size * across.size / 4.0)
     if not out.planar:
         depthwise.task_pixels = 1
         add_depthwise_phase(job, depthwise_pixel_worker, out.batch * height * width, GRAIN // out.channels)

@@ -7,14 +7,14 @@ from fastnorm._native.common.activation cimport IDENTITY, RELU, Activation, acti
 from fastnorm._native.common.counting cimport ceil_div, clamp, count_below
 from fastnorm._native.common.image cimport Image, address, size_of
 from fastnorm._native.common.window cimport Window, origin, taps_inside
-from fastnorm._native.conv.depthwise cimport Depthwise, add_depthwise_phase, held, start_depthwise
-from fastnorm._native.conv.epilogue cimport residual_at, set_work_each
+from fastnorm._native.conv.depthwise cimport Depthwise, add_depthwise_phase, in_register, start_depthwise
+from fastnorm._native.conv.output cimport residual_at, set_work_each
+from fastnorm._native.runtime.job cimport GRAIN, Call, Job, outlined
 from fastnorm._native.simd.vector cimport (
     LANES, elem, idx, likely, vec, vfma, vget, vget_lanes, vload_some, vput, vsplat)
-from fastnorm._native.runtime.job cimport GRAIN, Call, Job, outlined
 
 cdef enum:
-    # Rows of a plane walked at once, few enough to be in the first cache for the next vector.
+    # Rows of a plane walked at once, few enough to be in the L1 cache for the next vector.
     WALK_ROWS = 64
 
 cdef struct Walk:
@@ -35,7 +35,7 @@ cdef inline vec take_step(const Walk* walk, const elem* source, const vec* weigh
     cdef int j
     for j in range(3):
         if whole:
-            value = held(vget(source + j * walk.across, LANES))
+            value = in_register(vget(source + j * walk.across, LANES))
         else:
             value = vget_lanes(source + j * walk.across, walk.low[j], walk.high[j])
         newest = vfma(value, weights[j], newest)
@@ -47,7 +47,7 @@ cdef inline vec take_step(const Walk* walk, const elem* source, const vec* weigh
 
 cdef inline void stride_on(int kind, const Walk* walk, idx first, idx stop, const vec* weights, vec* sums,
                            vec bias, bint whole) noexcept nogil:
-    """Steps that neither meet padding nor add a residual, and so test nothing."""
+    """Takes steps that neither meet padding nor add a residual, and so test nothing."""
     cdef const elem* source = walk.source + first * walk.step
     cdef elem* out = walk.out + (first - 2) * walk.out_step
     cdef idx _step
@@ -102,12 +102,12 @@ cdef inline void set_path(Walk* walk, const Window* window, idx first, idx outpu
 
 cdef inline outlined walk_planes(void* context, idx start, idx stop, int _thread) noexcept nogil:
     cdef Depthwise job = (<Depthwise*>context)[0]
-    cdef const Image* out = &job.last.out
+    cdef const Image* out = &job.stage.out
     cdef idx d = job.down.dilation, task, n, channel, top, bottom, y, x, j
     cdef vec weights[9]
     cdef Walk walk
     walk.step, walk.across = d * job.x.row_step, job.across.dilation
-    walk.out_step, walk.residual_step = d * out.row_step, d * job.last.residual.row_step
+    walk.out_step, walk.residual_step = d * out.row_step, d * job.stage.residual.row_step
     for task in range(start, stop):
         n, channel = task // job.blocks_down // out.channels, task // job.blocks_down % out.channels
         top = task % job.blocks_down * WALK_ROWS
@@ -122,18 +122,18 @@ cdef inline outlined walk_planes(void* context, idx start, idx stop, int _thread
                     walk.high[j] = clamp(job.x.width - origin(&job.across, x) - j * walk.across, 0, LANES)
                 walk.source = address(&job.x, n, channel, origin(&job.down, y), origin(&job.across, x))
                 walk.out, walk.lanes = address(out, n, channel, y, x), out.width - x
-                walk.residual = residual_at(&job.last, n, channel, y, x)
-                take_walk(&walk, weights, vsplat(job.last.bias[channel]), job.last.activation)
+                walk.residual = residual_at(&job.stage, n, channel, y, x)
+                take_walk(&walk, weights, vsplat(job.stage.bias[channel]), job.stage.activation)
 
 
 cdef inline outlined walk_pixel_rows(void* context, idx start, idx stop, int _thread) noexcept nogil:
     cdef Depthwise job = (<Depthwise*>context)[0]
-    cdef const Image* out = &job.last.out
+    cdef const Image* out = &job.stage.out
     cdef idx d = job.across.dilation, row, n, y, x, c, j, top, bottom
     cdef vec weights[9]
     cdef Walk walk
     walk.step, walk.across = d * job.x.pixel_step, job.down.dilation * job.x.row_step
-    walk.out_step, walk.residual_step = d * out.pixel_step, d * job.last.residual.pixel_step
+    walk.out_step, walk.residual_step = d * out.pixel_step, d * job.stage.residual.pixel_step
     for row in range(start, stop):
         n, y = row // out.height, row % out.height
         top, bottom = taps_inside(&job.down, y, job.x.height)
@@ -146,14 +146,14 @@ cdef inline outlined walk_pixel_rows(void* context, idx start, idx stop, int _th
             for x in range(min(d, out.width)):
                 set_path(&walk, &job.across, x, out.width, job.x.width)
                 walk.source = address(&job.x, n, c, origin(&job.down, y), origin(&job.across, x))
-                walk.out, walk.residual = address(out, n, c, y, x), residual_at(&job.last, n, c, y, x)
-                take_walk(&walk, weights, vload_some(job.last.bias + c, walk.lanes), job.last.activation)
+                walk.out, walk.residual = address(out, n, c, y, x), residual_at(&job.stage, n, c, y, x)
+                take_walk(&walk, weights, vload_some(job.stage.bias + c, walk.lanes), job.stage.activation)
 
 
 cdef inline outlined bind_depthwise_3x3(const Call* call, Job* job) noexcept nogil:
     cdef Depthwise* depthwise = start_depthwise(call, job)
-    cdef const Image* out = &depthwise.last.out
-    set_work_each(job, call, &depthwise.last, 2)
+    cdef const Image* out = &depthwise.stage.out
+    set_work_each(job, call, &depthwise.stage, 2)
     depthwise.block_rows, depthwise.blocks_down = WALK_ROWS, ceil_div(out.height, WALK_ROWS)
     depthwise.task_pixels = out.width
     cdef idx tasks = out.batch * (out.channels * depthwise.blocks_down if out.planar else out.height)

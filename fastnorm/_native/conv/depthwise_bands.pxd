@@ -8,13 +8,13 @@ from fastnorm._native.common.counting cimport ceil_div, clamp, even_share
 from fastnorm._native.common.cutting cimport split_range
 from fastnorm._native.common.image cimport Image, address, size_of
 from fastnorm._native.common.window cimport origin
-from fastnorm._native.conv.depthwise cimport Depthwise, held, start_depthwise
+from fastnorm._native.conv.activations cimport activate_cheaply, activate_in_place, is_smooth
+from fastnorm._native.conv.depthwise cimport Depthwise, in_register, start_depthwise
 from fastnorm._native.conv.depthwise_runs cimport bind_depthwise_runs
-from fastnorm._native.conv.epilogue cimport follow_box, residual_at, set_work_each
-from fastnorm._native.conv.rectifying cimport activate_cheaply, activate_in_place, is_smooth
+from fastnorm._native.conv.output cimport epilogue_on_box, residual_at, set_work_each
+from fastnorm._native.runtime.job cimport GRAIN, Call, Job, add_phase, outlined
 from fastnorm._native.simd.vector cimport (
     IS_HALF, LANES, REGISTERS, elem, idx, likely, vec, vfma, vget, vload_some, vput, vzero)
-from fastnorm._native.runtime.job cimport GRAIN, Call, Job, add_phase, outlined
 
 cdef enum:
     BAND_ROWS = 4
@@ -35,11 +35,11 @@ cdef struct Band:
 
 cdef inline void add_column(int stride, const Band* band, const elem* source, bint is_inside, idx lanes,
                             const vec* weights, vec* first, vec* second, vec* third) noexcept nogil:
-    """To the sums for which it is the window's first, second and third column. Any may be null."""
+    """Adds a column to the sums whose windows have it first, second and third. Any of them may be null."""
     cdef vec values[2 * BAND_ROWS + 1]
     cdef int i, tap
     for i in range((BAND_ROWS // stride - 1) * stride + 3):
-        values[i] = held(vget(source, lanes)) if is_inside or band.top <= i < band.bottom else vzero()
+        values[i] = in_register(vget(source, lanes)) if is_inside or band.top <= i < band.bottom else vzero()
         source += band.row_step
     for tap in range(3):
         for i in range(BAND_ROWS // stride):
@@ -77,7 +77,7 @@ cdef inline void walk_band(int stride, const Band* band, const Depthwise* job, i
     cdef vec oldest[BAND_ROWS]
     cdef vec middle[BAND_ROWS]
     cdef vec newest[BAND_ROWS]
-    cdef vec bias = vload_some(job.last.bias + channel, lanes)
+    cdef vec bias = vload_some(job.stage.bias + channel, lanes)
     cdef const elem* source = band.source + channel
     cdef idx column, behind = 2 // stride
     cdef int i, rows = BAND_ROWS // stride
@@ -131,12 +131,12 @@ cdef inline outlined walk_every_other(const Band* band, const Depthwise* job, id
 
 cdef inline outlined bands_worker(void* context, idx start, idx stop, int _thread) noexcept nogil:
     cdef const Depthwise* job = <Depthwise*>context
-    cdef const Image* out = &job.last.out
+    cdef const Image* out = &job.stage.out
     cdef const Image* image = &job.x
     cdef idx stride = job.down.stride, task, n, y, x, top, left, first, last
     cdef Band band = Band(NULL, NULL, NULL, image.row_step, image.pixel_step, out.row_step, out.pixel_step,
-                          job.last.residual.row_step, job.last.residual.pixel_step, 0, 0, 0, 0, 0, 0,
-                          job.last.activation)
+                          job.stage.residual.row_step, job.stage.residual.pixel_step, 0, 0, 0, 0, 0, 0,
+                          job.stage.activation)
     for task in range(start, stop):
         first, last = split_range(out.channels, LINE_CHANNELS, task % job.splits, job.splits)
         n, y = task // job.splits // job.blocks_down, task // job.splits % job.blocks_down * job.block_rows
@@ -146,13 +146,13 @@ cdef inline outlined bands_worker(void* context, idx start, idx stop, int _threa
             band.pixels, left = min(job.task_pixels, out.width - x), origin(&job.across, x)
             band.start, band.stop = -left, image.width - left
             band.source, band.out = address(image, n, 0, top, left), address(out, n, 0, y, x)
-            band.residual = residual_at(&job.last, n, 0, y, x)
+            band.residual = residual_at(&job.stage, n, 0, y, x)
             if stride == 1:
                 walk_every_pixel(&band, job, first, last)
             else:
                 walk_every_other(&band, job, first, last)
-            if job.last.program:
-                follow_box(&job.last, n, first, last - first, y, band.rows, x, band.pixels)
+            if job.stage.program:
+                epilogue_on_box(&job.stage, n, first, last - first, y, band.rows, x, band.pixels)
 
 
 cdef inline outlined bind_depthwise_bands(const Call* call, Job* job) noexcept nogil:
@@ -160,8 +160,8 @@ cdef inline outlined bind_depthwise_bands(const Call* call, Job* job) noexcept n
         bind_depthwise_runs(call, job)
         return
     cdef Depthwise* depthwise = start_depthwise(call, job)
-    cdef const Image* out = &depthwise.last.out
-    cdef int team = set_work_each(job, call, &depthwise.last, 2)
+    cdef const Image* out = &depthwise.stage.out
+    cdef int team = set_work_each(job, call, &depthwise.stage, 2)
     depthwise.block_rows = BAND_ROWS // depthwise.down.stride
     depthwise.blocks_down = ceil_div(out.height, depthwise.block_rows)
     depthwise.task_pixels = even_share(out.width, max(WALK_PIXELS, WALK_ELEMENTS // out.channels))

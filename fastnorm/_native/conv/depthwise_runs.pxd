@@ -4,15 +4,15 @@
 
 from fastnorm._native.common.activation cimport IDENTITY, RELU, RELU6, Activation, activate
 from fastnorm._native.common.counting cimport clamp, even_share
-from fastnorm._native.common.output_stage cimport OutputRows, write_output_rows
 from fastnorm._native.common.image cimport Image, address, size_of
+from fastnorm._native.common.output_stage cimport OutputRows, write_output_rows
 from fastnorm._native.common.window cimport origin, taps_inside
-from fastnorm._native.conv.depthwise cimport Depthwise, add_depthwise_phase, held, start_depthwise
-from fastnorm._native.conv.epilogue cimport residual_at, set_work_each
-from fastnorm._native.simd.vector cimport (
-    LANES, LINE_ELEMS, REGISTERS, elem, idx, likely, prefetch, real, vec, vfma, vget, vload, vload_some,
-    vput, vstore, vzero)
+from fastnorm._native.conv.depthwise cimport Depthwise, add_depthwise_phase, in_register, start_depthwise
+from fastnorm._native.conv.output cimport residual_at, set_work_each
 from fastnorm._native.runtime.job cimport GRAIN, Call, Job, outlined
+from fastnorm._native.simd.vector cimport (
+    LANES, LINE_ELEMS, REGISTERS, elem, idx, likely, prefetch, real, vec, vfma, vget, vload, vload_some, vput,
+    vstore, vzero)
 
 cdef enum:
     # Common widths are multiples of 7.
@@ -20,11 +20,11 @@ cdef enum:
     WIDEST_WINDOW = 7
     # A ninth of the most that a run reads. GCC 12 unrolls no longer loop over the widest window.
     COLUMNS = 4
-    # Channels whose sums are finished together.
+    # The channels that go through the output stage together.
     BAND = 128
     BAND_VECTORS = BAND // LANES
 
-cdef struct Run:
+cdef struct PixelRun:
     const elem* source  # the first row that is not padding, at the first output's first tap
     const real* weights
     idx rows, row_step, pixel_step, channels
@@ -35,7 +35,7 @@ cdef struct Run:
     idx count, out_step
     const real* bias
     int kind  # of the activation
-    bint is_direct  # the sums are finished in their registers
+    bint is_direct  # the output stage works on the sums in their registers
 
 
 cdef inline void add_columns(int size, int stride, int first, vec* sums, const vec* weights,
@@ -46,7 +46,7 @@ cdef inline void add_columns(int size, int stride, int first, vec* sums, const v
     source += first * step
     for column in range(first, first + COLUMNS):
         if column < (RUN - 1) * stride + size and likely(present >> column & 1):
-            value = held(vget(source, lanes))
+            value = in_register(vget(source, lanes))
             for tap in range(size):
                 output = min((column - tap) // stride, RUN - 1)
                 if column >= tap and output * stride == column - tap:
@@ -69,7 +69,7 @@ cdef inline void fetch_share(const elem* start, int pixels, idx channel) noexcep
         prefetch(start + channel * pixels + i)
 
 
-cdef inline void write_run(const Run* run, const vec* sums, idx channel, int kind) noexcept nogil:
+cdef inline void write_run(const PixelRun* run, const vec* sums, idx channel, int kind) noexcept nogil:
     cdef vec bias = vload(run.bias + channel)
     cdef elem* out = run.out + channel
     cdef int i
@@ -79,7 +79,7 @@ cdef inline void write_run(const Run* run, const vec* sums, idx channel, int kin
         out += run.out_step
 
 
-cdef inline void sum_run(int size, int stride, const Run* run, idx channel, bint is_whole,
+cdef inline void sum_run(int size, int stride, const PixelRun* run, idx channel, bint is_whole,
                          real* to) noexcept nogil:
     cdef vec sums[RUN]
     cdef vec weights[WIDEST_WINDOW]
@@ -113,16 +113,17 @@ cdef inline void sum_run(int size, int stride, const Run* run, idx channel, bint
 
 cdef inline void convolve_rows(int size, int stride, const Depthwise* job, idx start,
                                idx stop) noexcept nogil:
-    cdef const Image* out = &job.last.out
+    cdef const Image* out = &job.stage.out
     cdef const Image* image = &job.x
     cdef vec sums[RUN * BAND_VECTORS]
-    cdef Run run = Run(NULL, NULL, 0, job.down.dilation * image.row_step, image.pixel_step, image.channels, 0,
-                       NULL, NULL, 0, out.pixel_step, job.last.bias, job.last.activation.kind, False)
-    cdef OutputRows rows = OutputRows(<real*>sums, NULL, NULL, NULL, 0, 0, BAND, job.last.residual.pixel_step,
-                          out.pixel_step)
+    cdef PixelRun run = PixelRun(NULL, NULL, 0, job.down.dilation * image.row_step, image.pixel_step,
+                                 image.channels, 0, NULL, NULL, 0, out.pixel_step, job.stage.bias,
+                                 job.stage.activation.kind, False)
+    cdef OutputRows rows = OutputRows(<real*>sums, NULL, NULL, NULL, 0, 0, BAND,
+                                      job.stage.residual.pixel_step, out.pixel_step)
     cdef idx row, n, y, x, top, bottom, left, first, c, whole, pixels = even_share(out.width, RUN)
     run.is_direct = run.kind in (IDENTITY, RELU, RELU6) and not (
-        job.last.residual.data or image.channels % LANES)
+        job.stage.residual.data or image.channels % LANES)
     for row in range(start, stop):
         n, y = row // out.height, row % out.height
         top, bottom = taps_inside(&job.down, y, image.height)
@@ -145,9 +146,9 @@ cdef inline void convolve_rows(int size, int stride, const Depthwise* job, idx s
                     sum_run(size, stride, &run, first + whole, False, <real*>sums + whole)
                 if run.is_direct:
                     continue
-                rows.bias, rows.out = job.last.bias + first, address(out, n, first, y, x)
-                rows.residual = residual_at(&job.last, n, first, y, x)
-                write_output_rows(&rows, job.last.activation)
+                rows.bias, rows.out = job.stage.bias + first, address(out, n, first, y, x)
+                rows.residual = residual_at(&job.stage, n, first, y, x)
+                write_output_rows(&rows, job.stage.activation)
 
 
 cdef inline void with_stride(int stride, const Depthwise* job, idx start, idx stop) noexcept nogil:
@@ -169,9 +170,9 @@ cdef inline outlined runs_worker(void* context, idx start, idx stop, int _thread
 
 cdef inline outlined bind_depthwise_runs(const Call* call, Job* job) noexcept nogil:
     cdef Depthwise* depthwise = start_depthwise(call, job)
-    cdef const Image* out = &depthwise.last.out
+    cdef const Image* out = &depthwise.stage.out
     cdef idx tasks = out.batch * out.height
-    set_work_each(job, call, &depthwise.last, 1.5 + depthwise.down.size * depthwise.across.size / 8.0)
+    set_work_each(job, call, &depthwise.stage, 1.5 + depthwise.down.size * depthwise.across.size / 8.0)
     depthwise.task_pixels = out.width
     depthwise.is_large = size_of(&depthwise.x) * <idx>sizeof(elem) > call.l2_bytes // 2
     add_depthwise_phase(job, runs_worker, tasks, GRAIN * tasks // size_of(out))

@@ -9,15 +9,16 @@ from fastnorm._native.common.cutting cimport split_range
 from fastnorm._native.common.image cimport Image, address
 from fastnorm._native.common.lookahead cimport Lookahead
 from fastnorm._native.common.product cimport CHUNK, MOST_TERMS, PANEL, TAPS_RIGHT, Product, steps_of
-from fastnorm._native.common.window cimport Window, window_of
+from fastnorm._native.common.window cimport Window
 from fastnorm._native.conv.direct cimport (
-    Direct, Place, add_blocks, cut_blocks, expect_around, follow_block, needs_padding, place_of, read_patch,
-    start_direct)
-from fastnorm._native.conv.epilogue cimport WINDOW_ACROSS, WINDOW_DOWN, Epilogue, finish, residual_at
+    Direct, OutputBlock, add_blocks, block_of, cut_blocks, epilogue_on_block, expect_around, needs_padding,
+    read_patch, start_direct)
+from fastnorm._native.conv.output cimport ConvOutput, residual_at, store_output
 from fastnorm._native.conv.patch cimport Patch, plan_patch
 from fastnorm._native.conv.shallow cimport Shallow, blocks_of, is_shallow, write_taps_right
-from fastnorm._native.simd.vector cimport IS_HALF, LANES, elem, idx, real, vec, vload, vsplat
 from fastnorm._native.runtime.job cimport Call, Job, outlined, scratch_of
+from fastnorm._native.simd.vector cimport IS_HALF, LANES, elem, idx, real, vec, vload, vsplat
+from fastnorm.executor.signatures.convolution cimport ConvCall, read_conv_call
 
 cdef enum:
     # Each is a stream of writes, of which the processor follows only so many.
@@ -28,21 +29,21 @@ cdef inline idx flat_length(const Patch* patch, idx rows, idx columns) noexcept 
     return round_up((rows - 1) * patch.y.output_pitch + columns, LANES)
 
 
-cdef inline outlined emit_rows(const Epilogue* last, const real* block, idx pitch, idx n, idx channel,
+cdef inline outlined emit_rows(const ConvOutput* stage, const real* block, idx pitch, idx n, idx channel,
                                idx top, idx rows, idx left, idx columns) noexcept nogil:
-    cdef Activation activation = last.activation
-    cdef vec bias = vsplat(last.bias[channel])
+    cdef Activation activation = stage.activation
+    cdef vec bias = vsplat(stage.bias[channel])
     cdef const elem* residual
     cdef elem* out
     cdef idx y, x
     for y in range(rows):
-        out = address(&last.out, n, channel, top + y, left)
-        residual = residual_at(last, n, channel, top + y, left)
+        out = address(&stage.out, n, channel, top + y, left)
+        residual = residual_at(stage, n, channel, top + y, left)
         for x from 0 <= x < columns by LANES:
-            finish(out, residual, x, vload(block + y * pitch + x) + bias, columns - x, activation)
+            store_output(out, residual, x, vload(block + y * pitch + x) + bias, columns - x, activation)
 
 
-cdef inline outlined rows_block(const Direct* job, Place at, real* products) noexcept nogil:
+cdef inline outlined rows_block(const Direct* job, OutputBlock at, real* products) noexcept nogil:
     cdef const Patch* patch = &job.patch
     cdef idx pitch = flat_length(patch, patch.y.outputs, patch.x.outputs), i, first, stop, channel
     cdef idx starts[CHUNK]
@@ -61,19 +62,19 @@ cdef inline outlined rows_block(const Direct* job, Place at, real* products) noe
         product.left = job.filters + channel * job.depth
         job.multiply(&product, TAPS_RIGHT)
         for i in range(product.rows):
-            emit_rows(&job.last, products + i * pitch, patch.y.output_pitch, at.n, channel + i, at.top,
+            emit_rows(&job.stage, products + i * pitch, patch.y.output_pitch, at.n, channel + i, at.top,
                       at.rows, at.left, at.columns)
-        follow_block(job, at, channel, product.rows)
+        epilogue_on_block(job, at, channel, product.rows)
         first += CHUNK
 
 
-cdef inline outlined shallow_rows(const Direct* job, Place at, real* scratch) noexcept nogil:
-    cdef const Epilogue* last = &job.last
+cdef inline outlined shallow_rows(const Direct* job, OutputBlock at, real* scratch) noexcept nogil:
+    cdef const ConvOutput* stage = &job.stage
     cdef const real* patch = read_patch(job, at, scratch)
     cdef idx starts[PLANES_AT_ONCE]
     cdef Shallow product = Shallow(NULL, &starts[0], <idx*>job.space.shared, NULL, NULL, NULL, NULL, 0,
-                                   job.depth, at.columns, last.residual.channel_step, last.out.channel_step,
-                                   last.activation, NULL)
+                                   job.depth, at.columns, stage.residual.channel_step, stage.out.channel_step,
+                                   stage.activation, NULL)
     cdef Lookahead ahead
     cdef idx first, stop, channel, i, y
     for i in range(PLANES_AT_ONCE):
@@ -84,13 +85,13 @@ cdef inline outlined shallow_rows(const Direct* job, Place at, real* scratch) no
         expect_around(job, &ahead, at, first, stop, at.rows * blocks_of(stop - first, at.columns))
     while first < stop:
         channel, product.rows = at.group * job.group_outputs + first, min(PLANES_AT_ONCE, stop - first)
-        product.left, product.bias = job.filters + channel * job.depth, last.bias + channel
+        product.left, product.bias = job.filters + channel * job.depth, stage.bias + channel
         for y in range(at.rows):
             product.right = patch + y * job.patch.y.output_pitch
-            product.out = address(&last.out, at.n, channel, at.top + y, at.left)
-            product.residual = residual_at(last, at.n, channel, at.top + y, at.left)
+            product.out = address(&stage.out, at.n, channel, at.top + y, at.left)
+            product.residual = residual_at(stage, at.n, channel, at.top + y, at.left)
             write_taps_right(&product)
-        follow_block(job, at, channel, product.rows)
+        epilogue_on_block(job, at, channel, product.rows)
         first += PLANES_AT_ONCE
 
 
@@ -103,19 +104,20 @@ cdef inline outlined rows_worker(void* context, idx start, idx stop, int thread)
     cdef bint fills_blocks = job.group_outputs > 2 and 8 * columns >= 7 * round_up(columns, LANES)
     for task in range(start, stop):
         if is_shallow(job.depth) and (fills_blocks or is_strided):
-            shallow_rows(job, place_of(job, task), <real*>scratch_of(&job.space, thread))
+            shallow_rows(job, block_of(job, task), <real*>scratch_of(&job.space, thread))
         else:
-            rows_block(job, place_of(job, task), <real*>scratch_of(&job.space, thread))
+            rows_block(job, block_of(job, task), <real*>scratch_of(&job.space, thread))
 
 
 cdef inline outlined bind_direct_rows(const Call* call, Job* job) noexcept nogil:
-    cdef Window down = window_of(call.numbers + WINDOW_DOWN), across = window_of(call.numbers + WINDOW_ACROSS)
+    cdef ConvCall conv = read_conv_call(call)
+    cdef Window down = conv.windows.down, across = conv.windows.across
     cdef Direct* direct = <Direct*>job.arguments
     cdef const Image* x = &direct.x
     cdef Patch* patch = &direct.patch
-    start_direct(call, job, down, across)
+    start_direct(call, &conv, job)
     cdef idx channels = x.channels // direct.groups
-    cdef idx height = direct.last.out.height, width = direct.last.out.width
+    cdef idx height = direct.stage.out.height, width = direct.stage.out.width
     # As many as stay in the cache, but few enough that a small image still makes several blocks.
     cdef idx copies = direct.depth // across.size if across.stride == 1 else direct.depth
     cdef idx pixels = call.l2_bytes // 4 // (copies * <idx>sizeof(real))
@@ -128,7 +130,7 @@ cdef inline outlined bind_direct_rows(const Call* call, Job* job) noexcept nogil
                        and not patch.stack.outputs and not needs_padding(&down, height, x.height)
                        and not needs_padding(&across, width, x.width)
                        and x.channel_step * sizeof(real) % 512 != 0)
-    direct.form = TAPS_RIGHT
+    direct.indirection = TAPS_RIGHT
     cut_blocks(direct, job.team, PANEL)
     cdef idx pitch = flat_length(patch, patch.y.outputs, patch.x.outputs)
     job.thread_bytes = ((CHUNK + 1) * pitch + LANES + patch.size) * sizeof(real)

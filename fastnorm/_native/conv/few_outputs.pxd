@@ -5,15 +5,15 @@
 from fastnorm._native.common.activation cimport activate
 from fastnorm._native.common.counting cimport ceil_div
 from fastnorm._native.common.image cimport Image, Stack, address, size_of, source_plane, stack_of
-from fastnorm._native.common.window cimport Window, origin, reach, taps_inside, window_of
-from fastnorm._native.conv.depthwise cimport held
-from fastnorm._native.conv.epilogue cimport (
-    FILTERS_VIEW, WINDOW_ACROSS, WINDOW_DEEP, WINDOW_DOWN, Epilogue, follow_box, residual_at, set_work_each,
-    start_convolution)
+from fastnorm._native.common.window cimport Window, origin, reach, taps_inside
+from fastnorm._native.conv.depthwise cimport in_register
+from fastnorm._native.conv.output cimport (
+    ConvOutput, epilogue_on_box, residual_at, set_work_each, start_convolution)
+from fastnorm._native.runtime.job cimport Call, Job, Scratch, add_phase, outlined
 from fastnorm._native.simd.vector cimport (
     LANES, LINE_ELEMS, elem, idx, prefetch_far, real, vec, vfma, vget, vget_spaced, vload_some, vput,
     vput_spaced, vsplat, vsums, vzero)
-from fastnorm._native.runtime.job cimport Call, Job, Scratch, add_phase, outlined
+from fastnorm.executor.signatures.convolution cimport ConvCall, read_conv_call
 
 cdef enum:
     # The block of sums that is in the registers.
@@ -24,31 +24,31 @@ cdef enum:
 cdef struct FewOutputs:
     Scratch space
     Image x
-    Epilogue last
+    ConvOutput stage
     Stack stack
     Window down, across
     const real* filters  # [output][tap][channel]
     idx depth, tasks_across
-    bint is_large  # the input, for the second cache
+    bint is_large  # the input overflows the L2 cache
 
 
 cdef inline void add_vector(int outputs, vec* sums, const elem* source, idx step, const real* filters,
                             idx depth, idx lanes) noexcept nogil:
-    """One vector of one tap's channels."""
+    """Adds one vector of one tap's channels."""
     cdef vec weights[RUN_OUTPUTS]
     cdef vec value
     cdef int i, j
     for j in range(outputs):
         weights[j] = vload_some(filters + j * depth, lanes)
     for i in range(RUN_PIXELS):
-        value = held(vget(source + i * step, lanes))
+        value = in_register(vget(source + i * step, lanes))
         for j in range(outputs):
             sums[j * RUN_PIXELS + i] = vfma(value, weights[j], sums[j * RUN_PIXELS + i])
 
 
 cdef inline void add_row(int outputs, bint is_inside, const FewOutputs* job, vec* sums, const elem* row,
                          idx left, const real* filters) noexcept nogil:
-    """A row of the window. A run that is not inside the image has one output."""
+    """Adds a row of the window. A run that is not inside the image has one output."""
     cdef idx channels = job.x.channels, stride = job.across.stride, step = stride * job.x.pixel_step
     cdef idx whole = channels // LANES * LANES, rest = channels & (LANES - 1), depth = job.depth, c, i, _tap
     cdef const elem* source = row + left * job.x.pixel_step
@@ -71,14 +71,14 @@ cdef inline void add_row(int outputs, bint is_inside, const FewOutputs* job, vec
 
 cdef inline void sum_run(int outputs, bint is_inside, const FewOutputs* job, idx n, idx output, idx y, idx x,
                          vec* to) noexcept nogil:
-    """Into to[output][pixel], in rows of LANES."""
+    """Sums a run into to[output][pixel], in rows of LANES."""
     cdef vec sums[RUN_OUTPUTS * RUN_PIXELS]
     cdef idx row_terms = job.across.size * job.x.channels, layer, plane, top, bottom, row
     cdef int i, j
     # Written so that the compiler sees no memset or memcpy, which would keep the sums in memory.
     for j in range(outputs):
         for i in range(RUN_PIXELS):
-            sums[j * RUN_PIXELS + i] = held(vzero())
+            sums[j * RUN_PIXELS + i] = in_register(vzero())
     top, bottom = taps_inside(&job.down, y, job.x.height)
     for layer in range(job.stack.window.size):
         plane = source_plane(&job.stack, &job.x, n, layer)
@@ -89,7 +89,7 @@ cdef inline void sum_run(int outputs, bint is_inside, const FewOutputs* job, idx
                     job.filters + output * job.depth + (layer * job.down.size + row) * row_terms)
     for j in range(outputs):
         for i in range(RUN_PIXELS):
-            to[j * LANES + i] = held(sums[j * RUN_PIXELS + i])
+            to[j * LANES + i] = in_register(sums[j * RUN_PIXELS + i])
 
 
 cdef inline outlined sum_outputs(const FewOutputs* job, idx n, idx output, idx count, idx y, idx x,
@@ -106,21 +106,21 @@ cdef inline outlined sum_outputs(const FewOutputs* job, idx n, idx output, idx c
         sum_run(3, True, job, n, output, y, x, to)
 
 
-cdef inline void write_pixels(const Epilogue* last, vec value, idx n, idx output, idx y,
+cdef inline void write_pixels(const ConvOutput* stage, vec value, idx n, idx output, idx y,
                               idx x) noexcept nogil:
-    cdef idx pixels = last.out.width - x
-    value = value + vsplat(last.bias[output])
-    if last.residual.data:
-        value = value + vget_spaced(residual_at(last, n, output, y, x), last.residual.pixel_step, pixels)
-    value = activate(value, last.activation)
-    if last.out.pixel_step == 1:
-        vput(address(&last.out, n, output, y, x), value, pixels)
+    cdef idx pixels = stage.out.width - x
+    value = value + vsplat(stage.bias[output])
+    if stage.residual.data:
+        value = value + vget_spaced(residual_at(stage, n, output, y, x), stage.residual.pixel_step, pixels)
+    value = activate(value, stage.activation)
+    if stage.out.pixel_step == 1:
+        vput(address(&stage.out, n, output, y, x), value, pixels)
     else:
-        vput_spaced(address(&last.out, n, output, y, x), last.out.pixel_step, value, pixels)
+        vput_spaced(address(&stage.out, n, output, y, x), stage.out.pixel_step, value, pixels)
 
 
 cdef inline void fetch_ahead(const FewOutputs* job, idx n, idx y, idx x) noexcept nogil:
-    """What the next vector of pixels is the first to read. Its order misleads the processor."""
+    """Prefetches what the next vector of pixels is the first to read, whose order misleads the processor."""
     cdef idx plane = source_plane(&job.stack, &job.x, n, job.stack.window.size - 1), i
     cdef idx bottom = origin(&job.down, y) + (job.down.size - 1) * job.down.dilation
     cdef const elem* start = address(&job.x, plane, 0, bottom, origin(&job.across, x + 2 * LANES))
@@ -130,7 +130,7 @@ cdef inline void fetch_ahead(const FewOutputs* job, idx n, idx y, idx x) noexcep
 
 cdef inline outlined few_outputs_worker(void* context, idx start, idx stop, int _thread) noexcept nogil:
     cdef const FewOutputs* job = <FewOutputs*>context
-    cdef const Image* out = &job.last.out
+    cdef const Image* out = &job.stage.out
     cdef vec sums[RUN_OUTPUTS * LANES]
     cdef idx task, n, y, x, left, right, output, count, j
     for task in range(start, stop):
@@ -145,21 +145,22 @@ cdef inline outlined few_outputs_worker(void* context, idx start, idx stop, int 
                 sum_outputs(job, n, output, count, y, x, sums)
                 sum_outputs(job, n, output, count, y, x + RUN_PIXELS, sums + <idx>RUN_PIXELS)
                 for j in range(count):
-                    write_pixels(&job.last, vsums(sums + j * LANES), n, output + j, y, x)
-        if job.last.program:
-            follow_box(&job.last, n, 0, out.channels, y, 1, left, right - left)
+                    write_pixels(&job.stage, vsums(sums + j * LANES), n, output + j, y, x)
+        if job.stage.program:
+            epilogue_on_box(&job.stage, n, 0, out.channels, y, 1, left, right - left)
 
 
 cdef inline outlined bind_few_outputs(const Call* call, Job* job) noexcept nogil:
     cdef FewOutputs* few = <FewOutputs*>job.arguments
-    cdef const Image* out = &few.last.out
-    start_convolution(call, job, &few.x, &few.last)
-    few.stack = stack_of(call.numbers + WINDOW_DEEP, &few.x, out)
-    few.down, few.across = window_of(call.numbers + WINDOW_DOWN), window_of(call.numbers + WINDOW_ACROSS)
-    few.filters = <const real*>call.views[FILTERS_VIEW].data
+    cdef const Image* out = &few.stage.out
+    cdef ConvCall conv = read_conv_call(call)
+    start_convolution(call, &conv, job, &few.x, &few.stage)
+    few.stack = stack_of(conv.windows.deep, &few.x, out)
+    few.down, few.across = conv.windows.down, conv.windows.across
+    few.filters = <const real*>conv.filters.data
     few.depth = few.x.channels * few.stack.window.size * few.down.size * few.across.size
     few.tasks_across = ceil_div(out.width, TASK_PIXELS)
     few.is_large = (size_of(&few.x) * <idx>sizeof(elem) > 2 * call.l2_bytes
                     and few.across.stride * few.x.pixel_step == few.x.channels)
-    set_work_each(job, call, &few.last, 1 + few.depth / 8.0)
+    set_work_each(job, call, &few.stage, 1 + few.depth / 8.0)
     add_phase(job, few_outputs_worker, out.batch * out.height * few.tasks_across, 1)

@@ -6,11 +6,11 @@ from fastnorm._native.common.counting cimport ceil_div, even_share, round_up
 from fastnorm._native.common.image cimport Image, address, image_of, size_of, stack_of
 from fastnorm._native.common.product cimport CHUNK, PANEL, TAPS_LEFT, Multiply, Product
 from fastnorm._native.common.rows cimport transpose_square
-from fastnorm._native.common.window cimport window_of
 from fastnorm._native.conv.patch cimport (
     Patch, add_tap_list, block_bytes, block_capacity, choose_patch, copy_patch, list_pixels)
-from fastnorm._native.simd.vector cimport IS_DOUBLE, LANES, elem, idx, real, vget, vstore
 from fastnorm._native.runtime.job cimport Call, Job, Scratch, add_phase, outlined, scratch_of, set_work
+from fastnorm._native.simd.vector cimport IS_DOUBLE, LANES, elem, idx, real, vget, vstore
+from fastnorm.executor.signatures.convolution cimport FilterGradientCall, read_filter_gradient_call
 
 cdef struct FilterGradient:
     Scratch space
@@ -72,16 +72,16 @@ cdef inline outlined filter_gradient_worker(void* context, idx start, idx stop, 
 
 
 cdef inline outlined bind_filter_gradient(const Call* call, Job* job) noexcept nogil:
-    """Views: x, the result's gradient, and sums to add to. Numbers: 2 layouts, 3 windows, the product."""
+    cdef FilterGradientCall given = read_filter_gradient_call(call)
     cdef FilterGradient* gradient = <FilterGradient*>job.arguments
-    cdef Image x = image_of(&call.views[0], call.numbers[0]), grad = image_of(&call.views[1], call.numbers[1])
-    cdef const idx* shape = &call.views[2].shape[0]
-    gradient.x, gradient.grad, gradient.sums = x, grad, <real*>call.views[2].data
+    cdef Image x = image_of(given.x, given.x_is_planar), grad = image_of(given.grad, given.grad_is_planar)
+    cdef const idx* shape = &given.sums.shape[0]
+    gradient.x, gradient.grad, gradient.sums = x, grad, <real*>given.sums.data
     gradient.slabs, gradient.groups, gradient.chunks = shape[0], shape[1], shape[2]
     gradient.depth, gradient.pitch = shape[3] - 1, shape[4]
-    gradient.group_outputs, gradient.multiply = grad.channels // gradient.groups, <Multiply>call.numbers[14]
-    gradient.patch.stack = stack_of(call.numbers + 2, &x, &grad)
-    choose_patch(&gradient.patch, window_of(call.numbers + 6), window_of(call.numbers + 10), grad.height,
+    gradient.group_outputs, gradient.multiply = grad.channels // gradient.groups, <Multiply>given.multiply
+    gradient.patch.stack = stack_of(given.windows.deep, &x, &grad)
+    choose_patch(&gradient.patch, given.windows.down, given.windows.across, grad.height,
                  grad.width, x.channels // gradient.groups, x.planar, call.l2_bytes)
     gradient.blocks_down = ceil_div(grad.height, gradient.patch.y.outputs)
     gradient.blocks_across = ceil_div(grad.width, gradient.patch.x.outputs)

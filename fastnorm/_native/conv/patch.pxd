@@ -5,9 +5,9 @@ from fastnorm._native.common.image cimport Image, Stack, address, source_plane
 from fastnorm._native.common.product cimport CHUNK
 from fastnorm._native.common.rows cimport fill, widen, widen_padded
 from fastnorm._native.common.window cimport Window, origin, reach
-from fastnorm._native.conv.spacing cimport widen_spaced
-from fastnorm._native.simd.vector cimport LANES, elem, idx, real, vzero
+from fastnorm._native.conv.strided_rows cimport widen_spaced
 from fastnorm._native.runtime.job cimport Job, Scratch, add_phase, outlined
+from fastnorm._native.simd.vector cimport LANES, elem, idx, real, vzero
 
 # One axis of a patch. It holds the whole span of the input or, where stride or dilation would
 # leave most of that unread, one segment for each tap.
@@ -25,7 +25,7 @@ cdef struct Patch:
     idx size  # in reals, with room for whole vectors past the end
 
 # How the arguments of a Job that reads patches begin.
-cdef struct Patched:
+cdef struct PatchJob:
     Scratch space
     Patch patch
 
@@ -42,7 +42,7 @@ cdef inline idx extent(const PatchAxis* axis) noexcept nogil:
 
 
 cdef inline idx off_power_of_two(idx pitch) noexcept nogil:
-    """Such pitches would put every row in the same few cache sets."""
+    """Multiples of 128 would put every row in the same few cache sets."""
     return pitch + 16 if pitch % 128 == 0 else pitch
 
 
@@ -60,7 +60,7 @@ cdef inline outlined plan_patch(Patch* patch, Window y, Window x, idx rows, idx 
 
 cdef inline outlined choose_patch(Patch* patch, Window down, Window across, idx height, idx width,
                                   idx channels, bint planar, idx l2_bytes) noexcept nogil:
-    """The largest that leaves room in the cache for the filters, but not too small to repay reading them."""
+    """Plans the largest patch that leaves room in the cache for the filters, yet repays reading them."""
     cdef idx pixels = 192, columns, widest
     # Rows that share inputs are copied together, unless that would leave their runs of memory short.
     cdef bint is_squat = planar or channels < 16 or down.size <= down.stride or height == 1
@@ -80,7 +80,7 @@ cdef inline idx block_capacity(const Patch* patch) noexcept nogil:
 
 
 cdef inline idx block_bytes(const Patch* patch) noexcept nogil:
-    """For a chunk of channels of each pixel, the pixels' places, and the patch."""
+    """The scratch for a chunk of channels of each pixel, the pixels' places, and the patch."""
     return block_capacity(patch) * (CHUNK * sizeof(real) + sizeof(idx)) + patch.size * sizeof(real)
 
 
@@ -148,8 +148,8 @@ cdef inline idx terms_of(const Patch* patch) noexcept nogil:
 
 
 cdef inline outlined list_taps(void* context, idx _start, idx _stop, int _thread) noexcept nogil:
-    cdef const Patch* patch = &(<Patched*>context).patch
-    cdef idx* taps = <idx*>(<Patched*>context).space.shared
+    cdef const Patch* patch = &(<PatchJob*>context).patch
+    cdef idx* taps = <idx*>(<PatchJob*>context).space.shared
     cdef idx channel, layer, corner, y, x
     for channel in range(patch.channels):
         for layer in range(patch.stack.window.size):
@@ -161,8 +161,8 @@ cdef inline outlined list_taps(void* context, idx _start, idx _stop, int _thread
 
 
 cdef inline void add_tap_list(Job* job) noexcept nogil:
-    """A phase that writes, for each (channel, tap), its place in the patch into the shared scratch."""
-    job.shared_bytes = terms_of(&(<Patched*>job.arguments).patch) * sizeof(idx)
+    """Adds a phase that writes, for each (channel, tap), its place in the patch into the shared scratch."""
+    job.shared_bytes = terms_of(&(<PatchJob*>job.arguments).patch) * sizeof(idx)
     add_phase(job, list_taps, 1, 1)
 
 

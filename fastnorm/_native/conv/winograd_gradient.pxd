@@ -7,14 +7,14 @@ from fastnorm._native.common.counting cimport ceil_div, even_share, round_up
 from fastnorm._native.common.image cimport Image, address
 from fastnorm._native.common.product cimport PANEL, TAPS_LEFT, Product
 from fastnorm._native.common.rows cimport fill, transpose_square
-from fastnorm._native.conv.epilogue cimport OWN_NUMBERS
 from fastnorm._native.conv.winograd_strips cimport (
     MOST_TILES, READ_PIXELS, STRIP_CHANNELS, STRIP_PITCH, STRIP_SIZE, Winograd, find_strip, odd_lines,
     read_tiles, start_winograd, strips_of, terms_of)
-from fastnorm._native.conv.winograd_tiles cimport Run
+from fastnorm._native.conv.winograd_tiles cimport TileRun
 from fastnorm._native.conv.winograd_transforms cimport transform_gradient
-from fastnorm._native.simd.vector cimport LANES, elem, idx, real, vec, vget, vload, vstore, vzero
 from fastnorm._native.runtime.job cimport Call, Job, add_phase, outlined, scratch_of, set_work
+from fastnorm._native.simd.vector cimport LANES, elem, idx, real, vec, vget, vload, vstore, vzero
+from fastnorm.executor.signatures.winograd cimport WinogradGradientCall, read_winograd_gradient_call
 
 cdef enum:
     TILE = 4
@@ -22,26 +22,26 @@ cdef enum:
     POSITIONS = POINTS * POINTS
 
 # The shared scratch has the inputs, then the gradients as [position][panel][tile][channel], then the taps.
-cdef struct Gradient:
+cdef struct WinogradGradient:
     Winograd forward  # its result is the gradient, and its filters are the sums: [position][slot][channel]
     idx first_row, rows, tiles, columns, input_strips, gradient_strips  # the strips of one row
     idx row_blocks
 
 
-cdef inline real* gradients_of(const Gradient* job, idx position, idx panel) noexcept nogil:
+cdef inline real* gradients_of(const WinogradGradient* job, idx position, idx panel) noexcept nogil:
     cdef const Winograd* forward = &job.forward
     return (<real*>forward.space.shared + POSITIONS * forward.input_plane + position * forward.product_plane
             + panel * PANEL * job.tiles)
 
 
-cdef inline idx* taps_of(const Gradient* job) noexcept nogil:
+cdef inline idx* taps_of(const WinogradGradient* job) noexcept nogil:
     return <idx*>gradients_of(job, POSITIONS, 0)
 
 
-cdef inline outlined read_gradient(const Gradient* job, const Run* tiles, idx channel,
+cdef inline outlined read_gradient(const WinogradGradient* job, const TileRun* tiles, idx channel,
                                    real* strip) noexcept nogil:
-    """One vector of channels."""
-    cdef const Image* grad = &job.forward.last.out
+    """Transforms one vector of the gradient's channels."""
+    cdef const Image* grad = &job.forward.stage.out
     cdef idx pixels = min(tiles.tiles * TILE, grad.width - tiles.x), left = grad.channels - channel
     cdef idx x, t, i, j
     cdef idx width = min(PANEL, job.columns - channel // PANEL * PANEL), plane = job.forward.product_plane
@@ -71,11 +71,11 @@ cdef inline outlined read_gradient(const Gradient* job, const Run* tiles, idx ch
 
 
 cdef inline outlined transforms_worker(void* context, idx start, idx stop, int thread) noexcept nogil:
-    cdef const Gradient* job = <Gradient*>context
+    cdef const WinogradGradient* job = <WinogradGradient*>context
     cdef const Winograd* forward = &job.forward
     cdef real* strip = <real*>scratch_of(&forward.space, thread)
     cdef idx strips = job.input_strips + job.gradient_strips, task, row, part, channel, layer, c, t
-    cdef Run tiles
+    cdef TileRun tiles
     for task in range(start, stop):
         row, part = task // strips, task % strips
         if part < job.input_strips:
@@ -96,7 +96,7 @@ cdef inline outlined transforms_worker(void* context, idx start, idx stop, int t
 
 
 cdef inline outlined sums_worker(void* context, idx start, idx stop, int _thread) noexcept nogil:
-    cdef const Gradient* job = <Gradient*>context
+    cdef const WinogradGradient* job = <WinogradGradient*>context
     cdef const Winograd* forward = &job.forward
     cdef idx rows = forward.stack.window.size * forward.slot_pitch, panels = ceil_div(job.columns, PANEL)
     cdef idx task, position, panel, top
@@ -113,13 +113,13 @@ cdef inline outlined sums_worker(void* context, idx start, idx stop, int _thread
 
 
 cdef inline outlined bind_gradient(const Call* call, Job* base) noexcept nogil:
-    """As a convolution's, and then the first row of tiles and their count. The first row sets the sums."""
-    cdef Gradient* job = <Gradient*>base.arguments
+    cdef WinogradGradientCall given = read_winograd_gradient_call(call)
+    cdef WinogradGradient* job = <WinogradGradient*>base.arguments
     cdef Winograd* forward = &job.forward
     cdef idx i
-    start_winograd(call, base, forward)
-    job.first_row, job.rows = call.numbers[OWN_NUMBERS + 4], call.numbers[OWN_NUMBERS + 5]
-    job.tiles, job.columns = job.rows * forward.tiles_across, round_up(forward.last.out.channels, LANES)
+    start_winograd(call, &given.conv, TILE, base, forward)
+    job.first_row, job.rows = given.first_row, given.rows
+    job.tiles, job.columns = job.rows * forward.tiles_across, round_up(forward.stage.out.channels, LANES)
     job.input_strips = strips_of(forward, 1, READ_PIXELS, forward.x.channels)
     job.gradient_strips = strips_of(forward, 1, READ_PIXELS, job.columns)
     job.row_blocks = ceil_div(forward.stack.window.size * forward.slot_pitch, MOST_TILES)

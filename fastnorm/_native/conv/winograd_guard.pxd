@@ -1,4 +1,4 @@
-# Finds the uneven tiles, which Winograd's method would get wrong. mending.pxd sums those directly.
+# Finds the uneven tiles, which Winograd's method would get wrong. winograd_fallback.pxd sums those directly.
 #
 # Every output of a tile errs in proportion to the tile's largest input, whether or not its window holds it.
 # So each pixel gets an energy: the sum over the channels of (value * gain)^2, where a channel's gain is the
@@ -13,25 +13,25 @@ from fastnorm._native.common.image cimport Image, address, source_plane
 from fastnorm._native.common.rows cimport fill
 from fastnorm._native.common.window cimport Window, origin
 from fastnorm._native.conv.winograd_strips cimport READ_PIXELS, Winograd, part_origin, parts_of
-from fastnorm._native.conv.winograd_tiles cimport Run
+from fastnorm._native.conv.winograd_tiles cimport TileRun
+from fastnorm._native.runtime.job cimport outlined
 from fastnorm._native.simd.bits cimport vat_most
 from fastnorm._native.simd.vector cimport (
     LANES, elem, idx, likely, real, vat_least, vec, vfma, vget, vget_spaced, vless, vload, vsplat, vstore,
     vsums, vzero)
-from fastnorm._native.runtime.job cimport outlined
 
 cdef enum:
     # Channels of a planar image, or pixels of another, that are measured side by side.
     ABREAST = 4
 
 # The inputs of a run along one axis. Those in [start, stop) are on the image, and the others are padding.
-cdef struct Span:
+cdef struct InputSpan:
     idx first, length, start, stop
 
 
 cdef inline real widest_ratio(const Winograd* job) noexcept nogil:
-    """Of energies. Within it, an outlier moves float32 outputs by under 1e-4 of their own inputs' size."""
-    return 6 * 6 if job.tile == 6 or job.narrowing else 16 * 16 if job.tile == 4 else 32 * 32
+    """Limits peak over mean energy, so that an outlier moves an output by under 1e-4 of its inputs."""
+    return 6 * 6 if job.tile == 6 or job.quantizer else 16 * 16 if job.tile == 4 else 32 * 32
 
 
 cdef inline idx inputs_of(const Window* window, idx outputs) noexcept nogil:
@@ -48,14 +48,16 @@ cdef inline idx guard_size(const Winograd* job) noexcept nogil:
     return round_up((inputs_of(&job.down, job.tile) + 2) * energy_pitch(job), 16)
 
 
-cdef inline Span span_of(const Window* window, idx output, idx outputs, idx step, idx length) noexcept nogil:
+cdef inline InputSpan span_of(const Window* window, idx output, idx outputs, idx step,
+                              idx length) noexcept nogil:
     cdef idx first = origin(window, output), count = inputs_of(window, outputs)
-    return Span(first, count, count_below(0, first, step, count), count_below(length, first, step, count))
+    return InputSpan(first, count, count_below(0, first, step, count), count_below(length, first, step,
+                                                                                   count))
 
 
-cdef inline bint reads_only_padding(const Window* window, const Span* span, idx first,
+cdef inline bint reads_only_padding(const Window* window, const InputSpan* span, idx first,
                                     idx last) noexcept nogil:
-    """Whether any of these outputs does. It would get its neighbours' rounding in place of an exact zero."""
+    """Such an output would get its neighbours' rounding in place of an exact zero."""
     return first * window.stride + window.size <= span.start or last * window.stride >= span.stop
 
 
@@ -121,8 +123,8 @@ cdef inline outlined measure_pixels(const Winograd* job, const elem* corner, idx
         corner += job.dilation * job.x.row_step
 
 
-cdef inline void find_extremes(const Winograd* job, real* energies, idx pitch, const Span* down,
-                               const Span* across, real* highest, real* lowest) noexcept nogil:
+cdef inline void find_extremes(const Winograd* job, real* energies, idx pitch, const InputSpan* down,
+                               const InputSpan* across, real* highest, real* lowest) noexcept nogil:
     """For each column: its highest energy, and the lowest sum of a box that starts in it."""
     cdef idx rows = down.stop - down.start, height = job.down.size - 1, width = job.across.size - 1, y, x, i
     cdef vec most, least, total
@@ -151,16 +153,16 @@ cdef inline void find_extremes(const Winograd* job, real* energies, idx pitch, c
         vstore(lowest + x, least)
 
 
-cdef inline outlined flag_uneven(const Winograd* job, const Run* run, idx layer, real* scratch, int* flags,
-                                 int flag) noexcept nogil:
+cdef inline outlined flag_uneven(const Winograd* job, const TileRun* run, idx layer, real* scratch,
+                                 int* flags, int flag) noexcept nogil:
     """For one layer of the stack, put `flag` in the place of each uneven tile of the run."""
-    cdef const Image* out = &job.last.out
+    cdef const Image* out = &job.stage.out
     cdef idx tile = job.tile, d = job.dilation, pitch = energy_pitch(job), t, x
     cdef idx plane = source_plane(&job.stack, &job.x, run.n, layer)
     if plane < 0:
         return
-    cdef Span down = span_of(&job.down, run.y, tile, d, job.x.height)
-    cdef Span across = span_of(&job.across, run.x, run.tiles * tile, d, job.x.width)
+    cdef InputSpan down = span_of(&job.down, run.y, tile, d, job.x.height)
+    cdef InputSpan across = span_of(&job.across, run.x, run.tiles * tile, d, job.x.width)
     if across.start == across.stop or down.start == down.stop:
         return
     cdef const elem* corner = address(&job.x, plane, 0, down.first + down.start * d,
@@ -184,6 +186,8 @@ cdef inline outlined flag_uneven(const Winograd* job, const Run* run, idx layer,
             most = max(most, highest[x])
         for x in range(left, left + boxes):
             least = min(least, lowest[x])
-        if (not (most < 1e35 and most <= ratio * least) or overhangs
-                or reads_only_padding(&job.across, &across, t * tile, min(t * tile + tile - 1, last))):
+        if (not (most < 1e35 and most <= ratio * least) or overhangs or reads_only_padding(&job.across,
+                                                                                           &across, t * tile,
+                                                                                           min(t * tile + tile
+                                                                                               - 1, last))):
             flags[run.first + t] = flag

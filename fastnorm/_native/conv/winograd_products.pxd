@@ -1,17 +1,17 @@
 # Winograd's product at one position, of transformed inputs that lie as [strip][tile][channel].
 #
 # That is the order in which they are both written and read, which matters because they overflow the
-# second cache. And the tiles are at fixed offsets, so a narrow block can be tall and fill the registers.
+# L2 cache. And the tiles are at fixed offsets, so a narrow block can be tall and fill the registers.
 
 from fastnorm._native.common.counting cimport ceil_div
 from fastnorm._native.common.lookahead cimport fetch_some
 from fastnorm._native.common.product cimport BLOCK_ROWS, BLOCK_VECTORS, PANEL, Product, add_term
 from fastnorm._native.conv.winograd_strips cimport STRIP_CHANNELS
+from fastnorm._native.runtime.job cimport outlined
 from fastnorm._native.simd.vector cimport (
     CACHE_LINE, LANES, idx, prefetch_far, real, vec, vload, vstore, vzero)
-from fastnorm._native.runtime.job cimport outlined
 
-cdef struct Piece:
+cdef struct PanelCursor:
     const real* left
     const real* right
     real* result
@@ -20,79 +20,79 @@ cdef struct Piece:
     bint accumulates
 
 
-cdef inline void multiply_block(int rows, int vectors, Piece* piece) noexcept nogil:
-    """Moves the piece on to the next block."""
+cdef inline void multiply_block(int rows, int vectors, PanelCursor* cursor) noexcept nogil:
+    """Multiplies one block, and moves the cursor on to the next."""
     cdef vec sums[BLOCK_ROWS * BLOCK_VECTORS]
     cdef const real* tiles[BLOCK_ROWS * BLOCK_VECTORS]
-    cdef const real* strip = piece.left
-    cdef const real* right = piece.right
+    cdef const real* strip = cursor.left
+    cdef const real* right = cursor.right
     cdef const real* left
     cdef const real* end
-    cdef real* result = piece.result
-    cdef idx remaining = piece.depth
+    cdef real* result = cursor.result
+    cdef idx remaining = cursor.depth
     cdef int i, j
     for i in range(rows):
         for j in range(vectors):
             sums[i * vectors + j] = vzero()
     while True:
         left, end = strip, strip + min(remaining, STRIP_CHANNELS)
-        if piece.left_ahead:
+        if cursor.left_ahead:
             for i in range(rows):
-                prefetch_far(strip + piece.left_ahead + i * STRIP_CHANNELS)
+                prefetch_far(strip + cursor.left_ahead + i * STRIP_CHANNELS)
         while True:
-            prefetch_far(piece.ahead)
+            prefetch_far(cursor.ahead)
             # With few tiles, one fetch for each term would skip lines of a wide panel.
             if vectors * sizeof(vec) > 2 * CACHE_LINE:
-                prefetch_far(piece.ahead + (piece.ahead_step >> 1))
+                prefetch_far(cursor.ahead + (cursor.ahead_step >> 1))
             for i in range(rows):
                 tiles[i] = left + i * STRIP_CHANNELS
             add_term(rows, vectors, sums, tiles, 0, right)
-            left, right, piece.ahead = left + 1, right + vectors * LANES, piece.ahead + piece.ahead_step
+            left, right, cursor.ahead = left + 1, right + vectors * LANES, cursor.ahead + cursor.ahead_step
             if left == end:
                 break
-        strip, remaining = strip + piece.strip_pitch, remaining - STRIP_CHANNELS
+        strip, remaining = strip + cursor.strip_pitch, remaining - STRIP_CHANNELS
         if remaining <= 0:
             break
-    if piece.accumulates:
+    if cursor.accumulates:
         for i in range(rows):
             for j in range(vectors):
                 sums[i * vectors + j] = sums[i * vectors + j] + vload(result + j * LANES)
-            result += piece.pitch
+            result += cursor.pitch
     for i in range(rows):
         for j in range(vectors):
-            vstore(piece.result + j * LANES, sums[i * vectors + j])
-        piece.result += piece.pitch
-    piece.left += rows * STRIP_CHANNELS
+            vstore(cursor.result + j * LANES, sums[i * vectors + j])
+        cursor.result += cursor.pitch
+    cursor.left += rows * STRIP_CHANNELS
 
 
 cdef inline void multiply_panel(int vectors, const Product* product, idx column, idx strip_pitch,
                                 idx left_ahead) noexcept nogil:
     cdef int tall = min(BLOCK_ROWS * BLOCK_VECTORS // vectors, 12)
     cdef idx width = vectors * LANES, first, rows
-    cdef Piece piece
-    piece.strip_pitch, piece.pitch, piece.left_ahead = strip_pitch, product.pitch, left_ahead
-    piece.ahead_step = ceil_div(width * sizeof(real), ceil_div(product.rows, tall))
+    cdef PanelCursor cursor
+    cursor.strip_pitch, cursor.pitch, cursor.left_ahead = strip_pitch, product.pitch, left_ahead
+    cursor.ahead_step = ceil_div(width * sizeof(real), ceil_div(product.rows, tall))
     for first from 0 <= first < product.depth by product.depth_block:
-        piece.depth, piece.accumulates = min(product.depth_block, product.depth - first), first > 0
-        piece.left = product.left + first // STRIP_CHANNELS * strip_pitch
-        piece.right = product.right + column * product.depth + first * width
-        piece.result = product.result + column
-        # Filters lie in the order of use, so the blocks share fetching the next piece.
-        piece.ahead, rows = <const char*>(piece.right + max(piece.depth, 64) * width), product.rows
+        cursor.depth, cursor.accumulates = min(product.depth_block, product.depth - first), first > 0
+        cursor.left = product.left + first // STRIP_CHANNELS * strip_pitch
+        cursor.right = product.right + column * product.depth + first * width
+        cursor.result = product.result + column
+        # Filters lie in the order of use, so the blocks share fetching the next panel.
+        cursor.ahead, rows = <const char*>(cursor.right + max(cursor.depth, 64) * width), product.rows
         while rows > 0:
             if product.lookahead:
                 fetch_some(product.lookahead)
             if tall > 6 and rows >= tall - 1:
-                multiply_block(tall, vectors, &piece)
+                multiply_block(tall, vectors, &cursor)
                 rows -= tall
             elif rows > 8 or 4 < rows <= 6:
-                multiply_block(6, vectors, &piece)
+                multiply_block(6, vectors, &cursor)
                 rows -= 6
             elif rows > 2:
-                multiply_block(4, vectors, &piece)
+                multiply_block(4, vectors, &cursor)
                 rows -= 4
             else:
-                multiply_block(2, vectors, &piece)
+                multiply_block(2, vectors, &cursor)
                 rows -= 2
 
 

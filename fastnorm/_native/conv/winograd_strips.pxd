@@ -1,24 +1,23 @@
-# Taking runs of Winograd tiles from an image through the input transform, and back through the output's.
+# Takes runs of Winograd tiles from an image through the input transform, and back through the output's.
 
 from fastnorm._native.common.activation cimport Activation
 from fastnorm._native.common.counting cimport ceil_div, count_below, round_up
 from fastnorm._native.common.image cimport Image, Stack, address, size_of, source_plane, stack_of
-from fastnorm._native.common.quantized cimport Quantizer, column_words
 from fastnorm._native.common.product cimport Multiply
+from fastnorm._native.common.quantized cimport Quantizer
 from fastnorm._native.common.rows cimport fill
-from fastnorm._native.common.window cimport Window, origin, window_of
-from fastnorm._native.conv.epilogue cimport (
-    FILTERS_VIEW, OWN_NUMBERS, WINDOW_ACROSS, WINDOW_DEEP, WINDOW_DOWN, Epilogue, emit, residual_at,
-    start_convolution)
-from fastnorm._native.conv.rectifying cimport activate_cheaply, activate_in_place, is_smooth
-from fastnorm._native.conv.spacing cimport widen_spaced
-from fastnorm._native.conv.winograd_tiles cimport Run, count_alike, run_at
+from fastnorm._native.common.window cimport Window, origin
+from fastnorm._native.conv.activations cimport activate_cheaply, activate_in_place, is_smooth
+from fastnorm._native.conv.output cimport ConvOutput, emit, residual_at, start_convolution
+from fastnorm._native.conv.strided_rows cimport widen_spaced
+from fastnorm._native.conv.winograd_tiles cimport TileRun, count_alike, run_at
 from fastnorm._native.conv.winograd_transforms cimport (
     MOST_POINTS, transform_input, transform_output, untransform)
+from fastnorm._native.runtime.job cimport Call, Job, Scratch, outlined
 from fastnorm._native.simd.vector cimport (
     IS_HALF, LANES, elem, idx, likely, prefetch_far, real, vec, vget, vget_spaced, vload, vput, vstore,
     vtranspose, vzero)
-from fastnorm._native.runtime.job cimport Call, Job, Scratch, outlined
+from fastnorm.executor.signatures.convolution cimport ConvCall
 
 cdef enum:
     # A strip is [row][pixel][channel]: a run of tiles, one cache line of channels deep.
@@ -26,7 +25,7 @@ cdef enum:
     STRIP_PIXELS = 64
     STRIP_VECTORS = STRIP_PIXELS // LANES
     READ_PIXELS = STRIP_PIXELS - 2
-    # A channels-last run is short, so that its strip stays in the first cache.
+    # A channels-last run is short, so that its strip stays in the L1 cache.
     SHORT_RUN = 24
     # Whole vectors, and whole tiles of any size.
     WRITTEN_PIXELS = 48
@@ -38,25 +37,25 @@ cdef struct Winograd:
     Scratch space
     Image x
     Stack stack
-    Epilogue last
+    ConvOutput stage
     const real* filters
     const real* gains  # for winograd_guard.pxd, with zeros up to a whole strip
-    char* uneven  # a flag for each tile, which is then left for mending.pxd
+    char* uneven  # a flag for each tile, which is then left for winograd_fallback.pxd
     char* any_uneven
     Multiply multiply
-    const Quantizer* narrowing  # if the products are of integers
-    const real* balance  # for that, a factor for each channel; may be null
+    const Quantizer* quantizer  # null unless the products are of int16
+    const real* balance  # for the quantizer, a factor for each channel; may be null
     idx filter_depth  # words in a column of the filters
     size_t sgemm  # BLAS's product, if that is to be used instead
     idx l2_bytes
-    bint is_large  # the input, for the second cache
+    bint is_large  # the input overflows the L2 cache
     int tile
     # Any window but 3x3 at stride 1 is split into such parts, which count as further channels of x.
     Window down, across
     idx parts_across, part_channels
     idx dilation
     idx tiles_down, tiles_across, tiles, block_tiles, blocks, splits
-    idx turns, segments  # of a volume: the planes that a task takes its block through, and such runs
+    idx iterations, segments  # a volume's planes form `segments` runs of `iterations` planes each
     # Transformed inputs are [position][strip][tile][channel] for winograd_products.pxd. For other products
     # they are [position][tile][slot][channel], with a slot for each tap of the stack.
     # Products are [position][tile][channel].
@@ -65,8 +64,8 @@ cdef struct Winograd:
     idx starts[MOST_TILES]
 
 
-cdef inline idx list_runs(const Winograd* job, idx first, idx count, idx most, Run* runs, const char* skipped,
-                          bint closes_gaps) noexcept nogil:
+cdef inline idx list_runs(const Winograd* job, idx first, idx count, idx most, TileRun* runs,
+                          const char* skipped, bint closes_gaps) noexcept nogil:
     """Leaves out the tiles that have a flag in `skipped`, if that is given."""
     cdef idx done = 0, kept = 0, listed = 0, row, column, tiles
     while done < count:
@@ -109,7 +108,8 @@ cdef inline bint reads_along_rows(const Winograd* job) noexcept nogil:
     return job.x.planar or (is_split(job) and job.part_channels % STRIP_CHANNELS != 0)
 
 
-cdef inline (idx, idx, idx) find_source(const Winograd* job, const Run* tiles, idx channel) noexcept nogil:
+cdef inline (idx, idx, idx) find_source(const Winograd* job, const TileRun* tiles,
+                                        idx channel) noexcept nogil:
     """The image's own channel, and the row and the column of the run's first input."""
     if not is_split(job):
         return channel, tiles.y - job.down.padding, tiles.x - job.across.padding
@@ -119,13 +119,13 @@ cdef inline (idx, idx, idx) find_source(const Winograd* job, const Run* tiles, i
 
 
 cdef inline idx strips_of(const Winograd* job, idx rows, idx pixels, idx channels) noexcept nogil:
-    """How many cover these rows of tiles, in runs of at most `pixels`."""
+    """Counts the strips that cover these rows of tiles, in runs of at most `pixels`."""
     return rows * ceil_div(job.tiles_across, pixels // job.tile) * ceil_div(channels, STRIP_CHANNELS)
 
 
 cdef inline idx find_strip(const Winograd* job, idx number, idx pixels, idx channels,
-                           Run* tiles) noexcept nogil:
-    """Returns its first channel."""
+                           TileRun* tiles) noexcept nogil:
+    """Sets the tiles of the strip with this number, and returns its first channel."""
     cdef idx deep = ceil_div(channels, STRIP_CHANNELS), most = pixels // job.tile
     cdef idx across = ceil_div(job.tiles_across, most), column = number // deep % across * most
     cdef idx first = number // deep // across * job.tiles_across + column
@@ -134,22 +134,20 @@ cdef inline idx find_strip(const Winograd* job, idx number, idx pixels, idx chan
     return number % deep * STRIP_CHANNELS
 
 
-cdef inline outlined start_winograd(const Call* call, Job* base, Winograd* job) noexcept nogil:
-    """Its own numbers are the tile and the addresses of the matrix product, BLAS's and a Quantizer."""
-    cdef const Image* out = &job.last.out
-    cdef Window down = window_of(call.numbers + WINDOW_DOWN), across = window_of(call.numbers + WINDOW_ACROSS)
-    cdef idx tile = call.numbers[OWN_NUMBERS], d = down.dilation
-    start_convolution(call, base, &job.x, &job.last)
+cdef inline outlined start_winograd(const Call* call, const ConvCall* conv, idx tile, Job* base,
+                                    Winograd* job) noexcept nogil:
+    """Sets the Job up for the packed float product. A binder may then choose another."""
+    cdef const Image* out = &job.stage.out
+    cdef Window down = conv.windows.down, across = conv.windows.across
+    cdef idx d = down.dilation
+    start_convolution(call, conv, base, &job.x, &job.stage)
     job.is_large = size_of(&job.x) * <idx>sizeof(elem) > 2 * call.l2_bytes
     job.parts_across, job.part_channels = parts_of(&across), job.x.channels
     job.x.channels *= parts_of(&down) * job.parts_across
-    job.stack, job.turns = stack_of(call.numbers + WINDOW_DEEP, &job.x, out), 0
-    job.filters, job.l2_bytes = <const real*>call.views[FILTERS_VIEW].data, call.l2_bytes
-    job.multiply = <Multiply>call.numbers[OWN_NUMBERS + 1]
-    job.sgemm, job.filter_depth = call.numbers[OWN_NUMBERS + 2], terms_of(job)
-    job.narrowing = <const Quantizer*>call.numbers[OWN_NUMBERS + 3]
-    if job.narrowing:
-        job.multiply, job.filter_depth = job.narrowing.multiply, column_words(terms_of(job))
+    job.stack, job.iterations = stack_of(conv.windows.deep, &job.x, out), 0
+    job.filters, job.l2_bytes = <const real*>conv.filters.data, call.l2_bytes
+    job.multiply, job.filter_depth = <Multiply>conv.multiply, terms_of(job)
+    job.sgemm, job.quantizer = 0, NULL
     job.tile, job.dilation, job.down, job.across = tile, d, down, across
     job.tiles_down, job.tiles_across = ceil_div(out.height, tile * d), ceil_div(out.width, tile * d)
     job.tiles = out.batch * d * d * job.tiles_down * job.tiles_across
@@ -199,7 +197,7 @@ cdef inline outlined transpose_strip(real* strip, idx rows, idx pixels, idx chan
                     vstore(corner + i * STRIP_CHANNELS, square[i])
 
 
-cdef inline void transform_columns_in(int tile, const Winograd* job, const Run* tiles, idx layer,
+cdef inline void transform_columns_in(int tile, const Winograd* job, const TileRun* tiles, idx layer,
                                       idx channel, idx channels, real* strip) noexcept nogil:
     """Fill the strip, transformed down its columns, which neighbouring tiles share."""
     cdef Image image = job.x
@@ -216,7 +214,7 @@ cdef inline void transform_columns_in(int tile, const Winograd* job, const Run* 
     cdef real* to = strip + start * STRIP_CHANNELS
     cdef bint fetches_next = job.is_large and channel + STRIP_CHANNELS < job.part_channels
     if image.planar:
-        # Lanes run along the row, so that each plane is read in order; the squares are turned after.
+        # Lanes run along the row, so that each plane is read in order; the squares are transposed after.
         for c in range(round_up(channels, LANES)):
             for x from 0 <= x < pixels by LANES:
                 transform_column(tile, source + c * image.channel_step + x * d, row_step, top,
@@ -237,9 +235,9 @@ cdef inline void transform_columns_in(int tile, const Winograd* job, const Run* 
              vzero())
 
 
-cdef inline outlined gather_rows(const Winograd* job, const Run* tiles, idx channel,
+cdef inline outlined gather_rows(const Winograd* job, const TileRun* tiles, idx channel,
                                  real* rows) noexcept nogil:
-    """What a run reads of one channel of one part."""
+    """Copies what a run reads of one channel of one part."""
     cdef const Image* image = &job.x
     cdef idx width = tiles.tiles * job.tile + 2, y, left, i
     channel, y, left = find_source(job, tiles, channel)
@@ -252,9 +250,9 @@ cdef inline outlined gather_rows(const Winograd* job, const Run* tiles, idx chan
         y += job.down.stride
 
 
-cdef inline void transform_parts_in(int tile, const Winograd* job, const Run* tiles, idx channel,
+cdef inline void transform_parts_in(int tile, const Winograd* job, const TileRun* tiles, idx channel,
                                     idx channels, real* strip) noexcept nogil:
-    """As transform_columns_in, where each channel may be of another part."""
+    """Does what transform_columns_in does, where each channel may be of another part."""
     cdef vec rows[MOST_POINTS * STRIP_VECTORS + 1]
     cdef vec values[MOST_POINTS]
     cdef idx width = tiles.tiles * tile + 2, c, x, i
@@ -270,8 +268,8 @@ cdef inline void transform_parts_in(int tile, const Winograd* job, const Run* ti
     transpose_strip(strip, tile + 2, width, channels)
 
 
-cdef inline void transform_strip_in(int tile, const Winograd* job, const Run* tiles, idx layer, idx channel,
-                                    real* strip, real* inputs) noexcept nogil:
+cdef inline void transform_strip_in(int tile, const Winograd* job, const TileRun* tiles, idx layer,
+                                    idx channel, real* strip, real* inputs) noexcept nogil:
     cdef vec values[MOST_POINTS]
     cdef idx channels = min(STRIP_CHANNELS, job.x.channels - channel), count = tiles.tiles, c, t, i, j
     cdef idx pitch = job.input_pitch, plane = job.input_plane
@@ -288,20 +286,20 @@ cdef inline void transform_strip_in(int tile, const Winograd* job, const Run* ti
                 transform_input(tile, values, to + i * (tile + 2) * plane + t * pitch + c, plane)
 
 
-cdef inline void finish_columns(int tile, const Winograd* job, const Run* tiles, idx channel,
-                                const real* strip) noexcept nogil:
+cdef inline void store_columns(int tile, const Winograd* job, const TileRun* tiles, idx channel,
+                               const real* strip) noexcept nogil:
     """Transform a vector of channels down the strip's columns, straight into a channels-last result."""
-    cdef const Epilogue* last = &job.last
-    cdef Activation activation = last.activation
-    cdef idx d = job.dilation, rows = count_below(last.out.height, tiles.y, d, tile), x
-    cdef idx step = d * last.out.pixel_step, row_step = d * last.out.row_step
-    cdef idx residual_step = d * last.residual.pixel_step, residual_row_step = d * last.residual.row_step
-    cdef elem* out = address(&last.out, tiles.n, channel, tiles.y, tiles.x)
-    cdef const elem* residual = residual_at(last, tiles.n, channel, tiles.y, tiles.x)
-    cdef vec bias = vload(last.bias + channel)
+    cdef const ConvOutput* stage = &job.stage
+    cdef Activation activation = stage.activation
+    cdef idx d = job.dilation, rows = count_below(stage.out.height, tiles.y, d, tile), x
+    cdef idx step = d * stage.out.pixel_step, row_step = d * stage.out.row_step
+    cdef idx residual_step = d * stage.residual.pixel_step, residual_row_step = d * stage.residual.row_step
+    cdef elem* out = address(&stage.out, tiles.n, channel, tiles.y, tiles.x)
+    cdef const elem* residual = residual_at(stage, tiles.n, channel, tiles.y, tiles.x)
+    cdef vec bias = vload(stage.bias + channel)
     cdef vec values[MOST_POINTS]
     cdef int i
-    for x in range(count_below(last.out.width, tiles.x, d, tiles.tiles * tile)):
+    for x in range(count_below(stage.out.width, tiles.x, d, tiles.tiles * tile)):
         untransform(tile, strip + x * STRIP_CHANNELS, STRIP_PITCH, values)
         for i in range(tile):
             values[i] = values[i] + bias
@@ -315,9 +313,9 @@ cdef inline void finish_columns(int tile, const Winograd* job, const Run* tiles,
                 vput(out + x * step + i * row_step, values[i], LANES)
 
 
-cdef inline void transform_strip_out(int tile, const Winograd* job, const Run* run, idx channel, real* strip,
-                                     const real* products, idx pitch) noexcept nogil:
-    cdef const Image* out = &job.last.out
+cdef inline void transform_strip_out(int tile, const Winograd* job, const TileRun* run, idx channel,
+                                     real* strip, const real* products, idx pitch) noexcept nogil:
+    cdef const Image* out = &job.stage.out
     cdef idx channels = min(STRIP_CHANNELS, out.channels - channel), plane = job.product_plane
     cdef idx tiles = run.tiles, d = job.dilation, x, c, t, i
     cdef real* column
@@ -326,25 +324,25 @@ cdef inline void transform_strip_out(int tile, const Winograd* job, const Run* r
             for c from 0 <= c < channels by LANES:
                 transform_output(tile, products + i * (tile + 2) * plane + t * pitch + c, plane,
                                  strip + i * STRIP_PITCH + t * tile * STRIP_CHANNELS + c, STRIP_CHANNELS)
-    if not (out.planar or channels % LANES or (IS_HALF and is_smooth(job.last.activation))):
+    if not (out.planar or channels % LANES or (IS_HALF and is_smooth(job.stage.activation))):
         for c from 0 <= c < channels by LANES:
-            finish_columns(tile, job, run, channel + c, strip + c)
-        for i in range(count_below(out.height, run.y, d, tile) if is_smooth(job.last.activation) else 0):
+            store_columns(tile, job, run, channel + c, strip + c)
+        for i in range(count_below(out.height, run.y, d, tile) if is_smooth(job.stage.activation) else 0):
             activate_in_place(address(out, run.n, channel, run.y + i * d, run.x),
                               count_below(out.width, run.x, d, tiles * tile), d * out.pixel_step, channels,
-                              job.last.activation.kind)
+                              job.stage.activation.kind)
         return
     for c from 0 <= c < channels by LANES:
         for x in range(tiles * tile):
             column = strip + x * STRIP_CHANNELS + c
             transform_output(tile, column, STRIP_PITCH, column, STRIP_PITCH)
     for i in range(count_below(out.height, run.y, d, tile)):
-        emit(&job.last, strip + i * STRIP_PITCH, STRIP_CHANNELS, run.n, channel, channels, run.y + i * d,
+        emit(&job.stage, strip + i * STRIP_PITCH, STRIP_CHANNELS, run.n, channel, channels, run.y + i * d,
              run.x, count_below(out.width, run.x, d, tiles * tile), d)
 
 
-cdef inline outlined read_tiles(const Winograd* job, const Run* tiles, idx layer, idx channel, real* strip,
-                                real* inputs) noexcept nogil:
+cdef inline outlined read_tiles(const Winograd* job, const TileRun* tiles, idx layer, idx channel,
+                                real* strip, real* inputs) noexcept nogil:
     """`inputs` is the start of the slot for this layer of the stack."""
     if job.tile == 2:
         transform_strip_in(2, job, tiles, layer, channel, strip, inputs)
@@ -354,7 +352,7 @@ cdef inline outlined read_tiles(const Winograd* job, const Run* tiles, idx layer
         transform_strip_in(6, job, tiles, layer, channel, strip, inputs)
 
 
-cdef inline outlined write_tiles(const Winograd* job, const Run* tiles, idx channel, real* strip,
+cdef inline outlined write_tiles(const Winograd* job, const TileRun* tiles, idx channel, real* strip,
                                  const real* products, idx pitch) noexcept nogil:
     products += tiles.first * pitch
     if job.tile == 2:

@@ -9,11 +9,12 @@ from libc.math cimport INFINITY
 from fastnorm._native.common.rows cimport fill
 from fastnorm._native.conv.winograd_gradient cimport POINTS, TILE
 from fastnorm._native.conv.winograd_transforms cimport MOST_POINTS, filter_matrix
+from fastnorm._native.runtime.job cimport Call, Job, Scratch, add_phase, elements_of, outlined, set_work
 from fastnorm._native.simd.vector cimport (
     LANES, idx, real, vabs, vat_least, vec, vfma, vless, vload, vsplat, vstore, vsum, vzero)
-from fastnorm._native.runtime.job cimport Call, Job, Scratch, add_phase, elements_of, outlined, set_work
+from fastnorm.executor.signatures.winograd cimport GradientTapsCall, read_gradient_taps_call
 
-cdef struct Taps:
+cdef struct GradientTaps:
     Scratch space
     const real* sums  # [position][layer][slot][output]
     real* taps  # [tap][layer][channel][output]
@@ -24,7 +25,7 @@ cdef struct Taps:
     real reach[POINTS]  # the largest factor that each point has in a tap
 
 
-cdef inline vec transform_sums(const Taps* job, const real* sums, vec* taps) noexcept nogil:
+cdef inline vec transform_sums(const GradientTaps* job, const real* sums, vec* taps) noexcept nogil:
     """Returns the largest term of any tap."""
     cdef idx plane = job.layers * job.slot * job.columns
     cdef vec largest = vzero(), in_row, value
@@ -45,7 +46,7 @@ cdef inline vec transform_sums(const Taps* job, const real* sums, vec* taps) noe
     return largest
 
 
-cdef inline void finish_channel(const Taps* job, idx row, real* output_doubts) noexcept nogil:
+cdef inline void finish_channel(const GradientTaps* job, idx row, real* output_doubts) noexcept nogil:
     cdef const real* sums = job.sums + (row // job.channels * job.slot + row % job.channels) * job.columns
     cdef idx plane = job.layers * job.channels * job.columns, c
     cdef vec taps[9]
@@ -70,7 +71,7 @@ cdef inline void finish_channel(const Taps* job, idx row, real* output_doubts) n
 
 
 cdef inline outlined taps_worker(void* context, idx start, idx stop, int _thread) noexcept nogil:
-    cdef const Taps* job = <Taps*>context
+    cdef const GradientTaps* job = <GradientTaps*>context
     cdef idx rows = job.layers * job.channels, slab, row
     for slab in range(start, stop):
         fill(job.output_doubts + slab * 9 * job.columns, 9 * job.columns, vzero())
@@ -79,20 +80,20 @@ cdef inline outlined taps_worker(void* context, idx start, idx stop, int _thread
 
 
 cdef inline outlined bind_taps(const Call* call, Job* base) noexcept nogil:
-    """Views: the sums, the taps, and the doubts of the input channels and of the output channels."""
-    cdef Taps* job = <Taps*>base.arguments
+    cdef GradientTapsCall given = read_gradient_taps_call(call)
+    cdef GradientTaps* job = <GradientTaps*>base.arguments
     cdef double matrix[MOST_POINTS * 3]
     cdef int i, k
-    job.sums, job.taps = <real*>call.views[0].data, <real*>call.views[1].data
-    job.channel_doubts, job.output_doubts = <real*>call.views[2].data, <real*>call.views[3].data
-    job.layers, job.slot, job.columns = call.views[0].shape[1], call.views[0].shape[2], call.views[0].shape[3]
-    job.channels, job.slabs = call.views[1].shape[2], call.views[3].shape[0]
+    job.sums, job.taps = <real*>given.sums.data, <real*>given.taps.data
+    job.channel_doubts, job.output_doubts = <real*>given.channel_doubts.data, <real*>given.output_doubts.data
+    job.layers, job.slot, job.columns = given.sums.shape[1], given.sums.shape[2], given.sums.shape[3]
+    job.channels, job.slabs = given.taps.shape[2], given.output_doubts.shape[0]
     filter_matrix(TILE, matrix)
     for i in range(POINTS):
         job.reach[i] = 0
         for k in range(3):
             job.matrix[i][k] = matrix[3 * i + k]
             job.reach[i] = max(job.reach[i], job.matrix[i][k], -job.matrix[i][k])
-    set_work(base, call, elements_of(call.views))
+    set_work(base, call, elements_of(given.sums))
     base.flushes = True
     add_phase(base, taps_worker, job.slabs, 1)

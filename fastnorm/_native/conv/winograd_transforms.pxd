@@ -4,8 +4,8 @@
 # transform holds the coefficients of the product of (x - q) over the other finite points q; row i
 # of the output transform holds the points' i-th powers. The scale is left to the filter transform.
 
-from fastnorm._native.simd.vector cimport idx, real, vec, vfma, vload, vsplat, vstore
 from fastnorm._native.runtime.job cimport outlined
+from fastnorm._native.simd.vector cimport idx, real, vec, vfma, vload, vsplat, vstore
 
 cdef enum:
     MOST_POINTS = 8

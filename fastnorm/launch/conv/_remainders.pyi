@@ -1,2 +1,5 @@
+from fastnorm.executor.signatures.base import Binder
+from fastnorm.executor.signatures.winograd import RemaindersCall
+
 missing: int
-remainders: int
+remainders: Binder[RemaindersCall]

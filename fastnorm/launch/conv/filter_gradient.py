@@ -7,13 +7,15 @@ import numpy as np
 from fastnorm.arrays.arguments import COMPUTE_TYPES, FLOAT32, FLOAT64
 from fastnorm.executor import kernels
 from fastnorm.executor.queue import NOW
-from fastnorm.launch.conv import winograd
-from fastnorm.launch.conv.geometry import Geometry
-from fastnorm.launch.conv.winograd import in_vectors
+from fastnorm.executor.signatures.convolution import ConvCall, FilterGradientCall
+from fastnorm.executor.signatures.winograd import GradientTapsCall, WinogradGradientCall
+from fastnorm.launch.conv import winograd_costs
+from fastnorm.launch.conv.geometry import Geometry, in_vectors
+from fastnorm.launch.elementwise.activations import NO_ACTIVATION
 from fastnorm.launch.elementwise.copies import copied
 from fastnorm.launch.images import Image, image
 
-# They keep many threads busy.
+# The direct sum is cut into at least so many tasks, which keep many threads busy.
 _TASKS = 16
 _TILE, _POSITIONS, _SLABS = 4, 36, 8
 # Transformed values in one Job, which should stay in the last cache; and the fewest tiles worth a Job.
@@ -25,19 +27,27 @@ _MOST_IN_DOUBT = 0.2
 def _direct(source: Image, gradient: Image, geometry: Geometry) -> np.ndarray:
     dtype, groups = source.array.dtype, geometry.groups
     outputs, compute = geometry.outputs // groups, COMPUTE_TYPES[dtype]
-    depth = geometry.channels // groups * math.prod(one.size for one in geometry.windows)
+    depth = geometry.channels // groups * geometry.taps
     products = kernels.products[compute]
     chunks = -(-outputs // products.chunk)
     slabs = max(_TASKS // (groups * chunks), 1)
     sums = np.zeros((slabs, groups, chunks, depth + 1, min(products.chunk, in_vectors(outputs))), compute)
-    if len(source.array):
-        numbers = (source.planar, gradient.planar, *geometry.window_numbers(), products.product)
-        NOW.launch(kernels.convolution[dtype].filter_gradient, (source.array, gradient.array, sums), numbers)
+    if source.array.shape[0]:
+        call = FilterGradientCall(
+            x=source.array,
+            grad=gradient.array,
+            sums=sums,
+            x_is_planar=source.planar,
+            grad_is_planar=gradient.planar,
+            windows=geometry.as_volume(),
+            multiply=products.product,
+        )
+        NOW.submit(kernels.convolution[dtype].filter_gradient, call)
     by_output = sums.sum(axis=0)[:, :, :depth].swapaxes(2, 3).reshape(groups, -1, depth)[:, :outputs]
-    return by_output.reshape(geometry.outputs, -1, *(one.size for one in geometry.windows))
+    return by_output.reshape(geometry.outputs, -1, *(window.size for window in geometry.windows))
 
 
-def _mended(
+def _with_direct_sums(
     result: np.ndarray,
     source: Image,
     gradient: Image,
@@ -45,12 +55,12 @@ def _mended(
     channels: np.ndarray,
     outputs: np.ndarray,
 ) -> np.ndarray:
-    """With direct sums for these input channels and these output channels. See winograd_taps.pxd."""
+    """Sum the gradients of these input channels and these outputs again. See winograd_taps.pxd."""
     if len(channels) / geometry.channels + len(outputs) / geometry.outputs > 0.5:
         return _direct(source, gradient, geometry)
 
-    def some(of: Image, chosen: np.ndarray) -> Image:
-        return image(NOW, "conv2d", of.array[:, chosen], False, geometry.ndim)
+    def some(whole: Image, chosen: np.ndarray) -> Image:
+        return image(NOW, "conv2d", np.asarray(whole.array)[:, chosen], False, geometry.ndim)
 
     if len(channels):
         result[:, channels] = _direct(
@@ -62,38 +72,46 @@ def _mended(
 
 
 def _by_winograd(source: Image, gradient: Image, geometry: Geometry) -> np.ndarray:
-    x, grad, products, windows = (
-        source.array,
-        gradient.array,
-        kernels.products[FLOAT32],
-        geometry.window_numbers(),
-    )
-    (batch, outputs, *planes, height, width), layers = grad.shape, windows[0]
+    x, grad, products, windows = source.array, gradient.array, kernels.products[FLOAT32], geometry.as_volume()
+    (batch, outputs, *planes, height, width), layers = grad.shape, windows.deep.size
     slot, columns = in_vectors(geometry.channels), outputs + -outputs % products.lanes
     sums = NOW.empty((_POSITIONS, layers, slot, columns), FLOAT32)
     rows = batch * math.prod(planes) * -(-height // _TILE)
     tiles = max(_VALUES_AT_ONCE // (_POSITIONS * (layers * slot + columns)), _FEWEST_TILES)
     step = -(-rows // -(-rows * width // (tiles * _TILE)))
-    numbers = source.planar, gradient.planar, 0, *windows, _TILE, products.product, 0, 0
+    conv = ConvCall(
+        x=x,
+        filters=sums,
+        bias=None,
+        residual=None,
+        out=grad,
+        x_is_planar=source.planar,
+        out_is_planar=gradient.planar,
+        windows=windows,
+        groups=1,
+        activation=NO_ACTIVATION,
+        multiply=products.product,
+    )
     for first in range(0, rows, step):
-        part = first, min(step, rows - first)
-        NOW.launch(kernels.winograd[x.dtype].gradient, (x, sums, None, None, grad), (*numbers, *part), (0.0,))
+        call = WinogradGradientCall(conv=conv, first_row=first, rows=min(step, rows - first))
+        NOW.submit(kernels.winograd[x.dtype].gradient, call)
     taps = NOW.empty((9, layers, geometry.channels, columns), FLOAT32)
     by_channel, by_output = np.empty(taps.shape[1:3], FLOAT32), np.empty((_SLABS, 9, columns), FLOAT32)
-    NOW.launch(kernels.winograd[FLOAT32].gradient_taps, (sums, taps, by_channel, by_output))
-    result = copied(NOW, taps[..., :outputs].transpose(), FLOAT32)
-    result = result.reshape(outputs, -1, *(one.size for one in geometry.windows))
+    taps_call = GradientTapsCall(sums=sums, taps=taps, channel_doubts=by_channel, output_doubts=by_output)
+    NOW.submit(kernels.winograd[FLOAT32].gradient_taps, taps_call)
+    result = np.asarray(copied(NOW, taps[..., :outputs].transpose(), FLOAT32))
+    result = result.reshape(outputs, -1, *(window.size for window in geometry.windows))
     doubted_channels = np.flatnonzero(by_channel.max(0) > _MOST_IN_DOUBT * outputs)
     doubted_outputs = np.flatnonzero(by_output.sum(0).max(0) > _MOST_IN_DOUBT * by_channel.size)
-    return _mended(result, source, gradient, geometry, doubted_channels, doubted_outputs)
+    return _with_direct_sums(result, source, gradient, geometry, doubted_channels, doubted_outputs)
 
 
 def filter_gradient(grad: np.ndarray, x: np.ndarray, geometry: Geometry, is_plain: bool) -> np.ndarray:
     source = image(NOW, "conv2d", x, False, geometry.ndim)
-    dtype, sizes = source.array.dtype, [one.size for one in geometry.windows]
+    dtype, layers = source.array.dtype, geometry.as_volume().deep.size
     gradient = image(NOW, "conv2d", grad.astype(dtype, copy=False), False, geometry.ndim)
-    suits = geometry.groups == 1 and all(one[:3] == (3, 1, 1) for one in geometry.windows[-2:])
+    suits = geometry.groups == 1 and all(window[:3] == (3, 1, 1) for window in geometry.windows[-2:])
     batch, outputs, *planes, height, width = grad.shape
-    lengths = batch * math.prod(planes), geometry.channels, math.prod(sizes[:-2]), outputs, height, width
-    fast = suits and not is_plain and dtype != FLOAT64 and winograd.gradient_pays(*lengths)
+    lengths = winograd_costs.Sizes(batch * math.prod(planes), geometry.channels, outputs, height, width)
+    fast = suits and not is_plain and dtype != FLOAT64 and winograd_costs.gradient_pays(lengths, layers)
     return (_by_winograd if fast else _direct)(source, gradient, geometry)

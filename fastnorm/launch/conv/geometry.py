@@ -1,16 +1,23 @@
-"""The windows and channels of a convolution. One of 1 dimension is that of a single row."""
+"""The windows and channels of a convolution. A signal is an image of one row."""
 
-from typing import Any, NamedTuple
+import math
+from typing import NamedTuple
 
-from fastnorm.arrays.arguments import Shape, choice, integer, window_values
+from fastnorm.arrays.arguments import Shape, Sizes, choice, integer, window_values
 from fastnorm.arrays.lengths import same
 from fastnorm.executor.signatures.base import Window
+from fastnorm.executor.signatures.convolution import Windows
 from fastnorm.launch.images import SPATIAL_NAMES
 
 POINT = Window(1, 1, 1, 0)
 
 
-def _crossed(lengths: Any) -> str:
+def in_vectors(count: int) -> int:
+    """Round up to whole vectors of the widest instruction set."""
+    return count + -count % 16
+
+
+def _crossed(lengths: Shape) -> str:
     return "x".join(map(str, lengths))
 
 
@@ -26,13 +33,16 @@ class Geometry(NamedTuple):
         return len(self.windows) + 2
 
     @property
+    def taps(self) -> int:
+        return math.prod(window.size for window in self.windows)
+
+    @property
     def is_depthwise(self) -> bool:
         return 1 < self.groups == self.channels == self.outputs
 
-    def window_numbers(self) -> tuple[int, ...]:
-        """As the kernels take them, which is always for a volume."""
-        deep, down, across = (POINT, *self.windows)[-3:]
-        return *deep, *down, *across
+    def as_volume(self) -> Windows:
+        """Return the windows as the kernels take them."""
+        return Windows(*(POINT, *self.windows)[-3:])
 
     def output_shape(self, function: str, shape: Shape) -> Shape:
         if shape[1] != self.channels and not same(shape[1], self.channels):
@@ -60,7 +70,7 @@ class Geometry(NamedTuple):
                 shape[2:], self.windows, self.padding_after
             )
         )
-        if any(one < 1 for one in (*lengths, *shape[2:])):
+        if any(length < 1 for length in (*lengths, *shape[2:])):
             raise ValueError(f"{function}: the padding leaves no output of x's lengths {_crossed(shape[2:])}")
         return lengths
 
@@ -68,14 +78,14 @@ class Geometry(NamedTuple):
 def geometry_of(
     function: str,
     weight_shape: Shape,
-    stride: Any = 1,
-    padding: Any = 0,
-    dilation: Any = 1,
+    stride: Sizes = 1,
+    padding: Sizes | str = 0,
+    dilation: Sizes = 1,
     groups: int = 1,
     rank: int = 2,
-    output_padding: Any = None,
+    output_padding: Sizes | None = None,
 ) -> Geometry:
-    """With an `output_padding`, it is that of the convolution whose transpose the weights are for."""
+    """With an `output_padding` the weights are a transposed convolution's, and this describes its adjoint."""
     sides = ("out", "in") if output_padding is None else ("in", "out")
     if len(weight_shape) != rank + 2 or 0 in weight_shape:
         raise ValueError(
@@ -91,7 +101,7 @@ def geometry_of(
             f"{function}: groups must divide the {outputs} {sides[0]}put channels, not be {groups}"
         )
     if not isinstance(padding, str) or output_padding is not None:
-        totals = [2 * one for one in window_values(function, "padding", padding, 0, rank)]
+        totals = [2 * side for side in window_values(function, "padding", padding, 0, rank)]
     elif choice(function, "padding", padding, ("same", "valid")):
         totals = [0] * rank
     elif max(strides) == 1:
@@ -106,7 +116,7 @@ def geometry_of(
             raise ValueError(
                 f"{function}: output_padding must be below stride or dilation, not {output_padding}"
             )
-        after = [one - extra for one, extra in zip(after, extras)]
+        after = [end - extra for end, extra in zip(after, extras)]
     if rank == 1:
         windows, after = (POINT, *windows), [0, *after]
     return Geometry(windows, tuple(after), group_channels * groups, outputs, groups)

@@ -1,38 +1,50 @@
-"""Keeps in a quarter of their size what it takes to have weights back exactly from their Winograd form."""
-
-from collections.abc import Callable
-from types import ModuleType
+"""Keeps, in a quarter of the weights' size, what it takes to have them back from their Winograd transform."""
 
 import numpy as np
 
 from fastnorm.arrays.arguments import FLOAT32
 from fastnorm.executor import kernels
 from fastnorm.executor.queue import NOW
+from fastnorm.executor.signatures.winograd import RemaindersCall
 from fastnorm.launch.conv import _remainders
+from fastnorm.launch.conv.filters import Filters, Unpack
+
+# Smaller weights, in bytes, are not worth the trouble.
+_SMALLEST_RESTORED = 1 << 20
 
 
-def restorer(
-    weight: np.ndarray, form: np.ndarray, products: ModuleType, tile: int
-) -> Callable[[np.ndarray], None] | None:
-    """None if it would save too little. `weight` is dense float32, and `products` made the form."""
-    shape, matrix = (
-        (len(weight), -1, 9),
-        np.reshape(kernels.winograd[FLOAT32].filter_transform(tile), (-1, 3)),
-    )
-    gains = matrix[0, 0], matrix[1, 1] - matrix[2, 1], matrix[-1, 2]
+def restorer(filters: Filters, packed: np.ndarray, tile: int) -> Unpack | None:
+    """Return what writes the weights back exactly, or None if dropping them would save too little."""
+    weight, products = filters.weight, kernels.products[FLOAT32]
+    is_dense = isinstance(weight, np.ndarray) and weight.dtype == FLOAT32 and weight.flags.carray
+    if not is_dense or weight.nbytes < _SMALLEST_RESTORED:
+        return None
+    shape, weights = (filters.shape[0], -1, 9), np.asarray(weight).reshape(-1)
+    matrix = np.reshape(kernels.winograd[FLOAT32].filter_transform(tile), (-1, 3))
     remainders = NOW.empty((weight.size,), np.dtype(np.int8))
 
     def launch(array: np.ndarray, restores: bool) -> None:
-        numbers = tile + 2, products.chunk, products.panel, restores
-        NOW.launch(_remainders.remainders, (array.reshape(shape), remainders, form), numbers, gains)
+        call = RemaindersCall(
+            weight=array.reshape(shape),
+            remainders=remainders,
+            packed=packed,
+            points=tile + 2,
+            chunk=products.chunk,
+            panel=products.panel,
+            restores=restores,
+            first_gain=matrix[0, 0],
+            middle_gain=matrix[1, 1] - matrix[2, 1],
+            last_gain=matrix[-1, 2],
+        )
+        NOW.submit(_remainders.remainders, call)
 
     def missing() -> np.ndarray:
         return np.flatnonzero(remainders == _remainders.missing)
 
     def restore(to: np.ndarray) -> None:
         launch(to, True)
-        to.reshape(-1)[missing()] = whole
+        to.reshape(-1)[missing()] = kept_whole
 
-    launch(weight, False)
-    whole = weight.reshape(-1)[missing()]
-    return restore if whole.size < weight.size // 2 else None
+    launch(weights, False)
+    kept_whole = weights[missing()]
+    return restore if kept_whole.size < weight.size // 2 else None

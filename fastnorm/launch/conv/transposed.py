@@ -12,12 +12,11 @@ from fastnorm.arrays.arguments import COMPUTE_TYPES, FLOAT64, Shape
 from fastnorm.arrays.lengths import nominal
 from fastnorm.arrays.memory import overlaps
 from fastnorm.arrays.region import Region, broadcast_to
-from fastnorm.executor.queue import NOW, Array, Epilogue, Queue
+from fastnorm.executor.queue import Array, Epilogue, Queue
 from fastnorm.executor.signatures.base import FusedActivation, Window
 from fastnorm.launch.conv.convolver import Convolver
 from fastnorm.launch.conv.filters import Filters
-from fastnorm.launch.conv.geometry import POINT, Geometry
-from fastnorm.launch.conv.winograd import in_vectors
+from fastnorm.launch.conv.geometry import POINT, Geometry, in_vectors
 from fastnorm.launch.elementwise.activations import NO_ACTIVATION, launch_activation
 from fastnorm.launch.elementwise.copies import copied, copy
 from fastnorm.launch.elementwise.machine import run_program
@@ -27,12 +26,12 @@ from fastnorm.runtime.precision import effective
 
 # A 3x3 window costs as much as so many taps, where there are pixels enough to repay its larger filters.
 _WINOGRAD_TAPS, _MANY_PIXELS = 3, 512
-# In multiply-adds for each element.
+# What it costs to copy an element, in multiply-adds.
 _COPY_COST = 30
 
 
 class _Phase(NamedTuple):
-    """Along one axis, every stride-th input, whose gradient is a convolution at stride 1."""
+    """Every stride-th output along one axis. These outputs are a convolution at stride 1."""
 
     inputs: slice
     taps: tuple[int, None, int]  # the arguments of a slice
@@ -55,19 +54,21 @@ def _phases(window: Window, length: int, sources: int) -> Iterator[_Phase]:
 
 
 @lru_cache(256)
-def _turned(geometry: Geometry, plane: Shape, lengths: Shape) -> tuple[Geometry, Sequence[_Phase]] | None:
-    """The convolution of the whole source that gives the whole result, if there is one."""
-    if any(one.stride != 1 for one in geometry.windows):
+def _as_one_convolution(
+    geometry: Geometry, plane: Shape, lengths: Shape
+) -> tuple[Geometry, Sequence[_Phase]] | None:
+    """Find the convolution of the whole source that gives the whole result, if there is one."""
+    if any(window.stride != 1 for window in geometry.windows):
         return None
     phases = next(itertools.product(*map(_phases, geometry.windows, plane, lengths)), None)
-    if phases is None or any(one.first_source for one in phases):
+    if phases is None or any(phase.first_source for phase in phases):
         return None
     *_, windows, after = zip(*phases)
     return Geometry(windows, after, geometry.outputs, geometry.channels, geometry.groups), phases
 
 
 def swapped_filters(weight: np.ndarray, groups: int) -> np.ndarray:
-    """With the input and output channels of each group exchanged."""
+    """Exchange the input and output channels of each group."""
     outputs, channels, *sizes = weight.shape
     grouped = weight.reshape(groups, outputs // groups, channels, *sizes)
     return grouped.swapaxes(1, 2).reshape(groups * channels, outputs // groups, *sizes)
@@ -77,22 +78,22 @@ def _phase_filters(filters: Filters, groups: int, phases: Sequence[_Phase]) -> F
     def cut() -> Filters:
         outputs, channels, *sizes = filters.weight.shape
         grouped = filters.weight.reshape(groups, outputs // groups, channels, *sizes).swapaxes(1, 2)
-        shape = (groups * channels, outputs // groups, *(one.window.size for one in phases))
-        return Filters(grouped[(..., *(slice(*one.taps) for one in phases))], filters.bias, shape)
+        shape = (groups * channels, outputs // groups, *(phase.window.size for phase in phases))
+        return filters.derived(grouped[(..., *(slice(*phase.taps) for phase in phases))], filters.bias, shape)
 
-    return filters.part((groups, *(one.taps for one in phases)), cut)
+    return filters.cached((groups, *(phase.taps for phase in phases)), cut)
 
 
 def _row_filters(filters: Filters, row: Shape) -> Filters:
-    """One row of the window as a 1x1 convolution, whose outputs are (column, channel)."""
+    """Make one row of the window into a 1x1 convolution, whose outputs are (column, channel)."""
 
     def cut() -> Filters:
         outputs, channels, *others, width = filters.weight.shape
         bias = None if filters.bias is None else broadcast_to(filters.bias, (width, channels))
         shape = width * channels, outputs, *[1] * (len(others) + 1)
-        return Filters(filters.weight[(..., *row, slice(None))].transpose(), bias, shape)
+        return filters.derived(filters.weight[(..., *row, slice(None))].transpose(), bias, shape)
 
-    return filters.part(row, cut)
+    return filters.cached(row, cut)
 
 
 def _tiles_rows(geometry: Geometry, x: Array, results: list[Array]) -> bool:
@@ -100,55 +101,74 @@ def _tiles_rows(geometry: Geometry, x: Array, results: list[Array]) -> bool:
     axes = zip(geometry.windows, x.shape[2:], results[0].shape[2:])
     return (
         geometry.groups == 1
-        and all(one[1:] == (one.size, 1, 0) and length == sources * one.size for one, sources, length in axes)
-        and all(one.shape[1] == 1 or one.strides[-1] == one.shape[1] * one.strides[1] for one in results)
+        and all(
+            window[1:] == (window.size, 1, 0) and length == sources * window.size
+            for window, sources, length in axes
+        )
+        and all(
+            array.shape[1] == 1 or array.strides[-1] == array.shape[1] * array.strides[1] for array in results
+        )
     )
 
 
 def _shared_window(window: Window) -> tuple[Window, int]:
-    """The window of sources that all phases between them read, and its padding after."""
+    """Return the window of sources that all phases between them read, and its padding after."""
     size, stride, _, padding = window
     before, after = (size - 1 - padding) // stride, (stride - 1 + padding) // stride
     return Window(before + 1 + after, 1, 1, before), after
 
 
 def _all_phases(filters: Filters, geometry: Geometry) -> Filters:
-    """One convolution over the shared windows, whose outputs are (row's phase, column's phase, channel)."""
+    """Make filters for the shared windows, with outputs (row's phase, column's phase, channel)."""
 
     def spread() -> Filters:
-        weight = filters.weight
-        for axis, one in enumerate(geometry.windows, -2):
-            size, _, _, before = _shared_window(one)[0]
-            taps = np.arange(one.stride)[:, None] + one.padding - (np.arange(size) - before) * one.stride
+        weight = np.asarray(filters.weight)
+        for axis, window in enumerate(geometry.windows, -2):
+            size, _, _, before = _shared_window(window)[0]
+            taps = (
+                np.arange(window.stride)[:, None]
+                + window.padding
+                - (np.arange(size) - before) * window.stride
+            )
             weight = np.pad(weight, [(0, 0)] * (weight.ndim + axis) + [(0, 1)] + [(0, 0)] * (-1 - axis))
             weight = np.moveaxis(
-                weight.take(np.where((taps < 0) | (taps >= one.size), one.size, taps), axis), axis - 1, 1
+                weight.take(np.where((taps < 0) | (taps >= window.size), window.size, taps), axis),
+                axis - 1,
+                1,
             )
         # Now (source channel, column's phase, row's phase, channel, row, column).
         weight = weight.transpose(2, 1, 3, 0, 4, 5)
-        bias = None if filters.bias is None else np.tile(filters.bias, weight.shape[0] * weight.shape[1])
-        return Filters(weight.reshape(-1, *weight.shape[3:]), bias, unfilled=filters.weight.swapaxes(0, 1))
+        bias = (
+            None
+            if filters.bias is None
+            else np.tile(np.asarray(filters.bias), weight.shape[0] * weight.shape[1])
+        )
+        return Filters(weight.reshape(-1, *weight.shape[3:]), bias, unpadded=filters.weight.swapaxes(0, 1))
 
-    return filters.part("all phases", spread)
+    return filters.cached("all phases", spread)
 
 
 def _phases_go_together(geometry: Geometry, x: Array, plane: Shape) -> bool:
-    """Together they may fill the vectors that few channels leave empty, or suit Winograd's algorithm."""
+    """Together the phases may fill the vectors that few channels leave empty, or suit Winograd's algorithm."""
     windows, _, channels, depth, groups = geometry
-    if groups > 1 or len(windows) > 2 or any(one.dilation > 1 or one.padding >= one.size for one in windows):
+    if (
+        groups > 1
+        or len(windows) > 2
+        or any(window.dilation > 1 or window.padding >= window.size for window in windows)
+    ):
         return False
-    if any(length != one.stride * sources for one, length, sources in zip(windows, plane, x.shape[2:])):
+    if any(length != window.stride * sources for window, length, sources in zip(windows, plane, x.shape[2:])):
         return False
     # Winograd's guard allows for zeros along one edge of a window, and no more.
-    if any(one.size // one.stride < _shared_window(one)[0].size - 1 for one in windows):
+    if any(window.size // window.stride < _shared_window(window)[0].size - 1 for window in windows):
         return False
     sizes, outputs = (
-        [_shared_window(one)[0].size for one in windows],
-        channels * math.prod(one.stride for one in windows),
+        [_shared_window(window)[0].size for window in windows],
+        channels * math.prod(window.stride for window in windows),
     )
     is_large = nominal(x.size) >= _MANY_PIXELS * depth
     taps = _WINOGRAD_TAPS if sizes == [3, 3] and is_large and x.dtype != FLOAT64 else math.prod(sizes)
-    apart = math.prod(one.size for one in windows) * depth * in_vectors(channels)
+    apart = geometry.taps * depth * in_vectors(channels)
     return taps * depth * in_vectors(outputs) + _COPY_COST * outputs < apart
 
 
@@ -174,44 +194,48 @@ def transposed_convolution(
     activation: FusedActivation = NO_ACTIVATION,
     algorithm: str = "auto",
     precision: str = "default",
+    in_plan: bool,
 ) -> Array:
     """`geometry` is that of the convolution from the spatial lengths `plane` to `x`."""
-    is_plain = queue is NOW and out is None and not (epilogue or nhwc) and x.ndim == geometry.ndim
-    if is_plain and (turned := _turned(geometry, tuple(plane), x.shape[2:])):
+    is_plain = not in_plan and out is None and not (epilogue or nhwc) and x.ndim == geometry.ndim
+    if is_plain and (whole := _as_one_convolution(geometry, tuple(plane), x.shape[2:])):
         # As the gradient of most layers is: one convolution, with no phases to put together.
-        part = _phase_filters(filters, geometry.groups, turned[1])
-        return Convolver(function, part, turned[0], activation, algorithm, False, precision)(x)
+        part = _phase_filters(filters, geometry.groups, whole[1])
+        convolver = Convolver(function, part, whole[0], activation, algorithm, False, precision)
+        return convolver.job(queue, x, None, None, in_plan=False)
     source, windows = image(queue, function, x, nhwc, geometry.ndim), geometry.windows
     x, (batch, _, *lengths) = source.array, source.array.shape
     to = Destination(queue, function, source, (batch, geometry.channels, *plane), out, any_layout=True)
-    results = [to.array, *(kernel_axes(one, nhwc) for one in (epilogue.operands if epilogue else ()))]
-    if queue is NOW and out is not None and overlaps(out, filters.weight, filters.bias):
-        filters = Filters(filters.weight.copy(), None if filters.bias is None else filters.bias.copy())
+    results = [to.array, *(kernel_axes(array, nhwc) for array in (epilogue.operands if epilogue else ()))]
+    if isinstance(out, np.ndarray) and overlaps(out, filters.weight, filters.bias):
+        filters = filters.derived(
+            np.array(filters.weight), None if filters.bias is None else np.array(filters.bias)
+        )
 
     def convolve(
-        part: Filters, inner: Geometry, x: Array, pieces: list[Array], last: Epilogue | None
+        part: Filters, inner: Geometry, x: Array, pieces: list[Array], fused: Epilogue | None
     ) -> None:
-        following = last and last._replace(operands=pieces[1:])
+        fused = fused and fused._replace(operands=pieces[1:])
         convolver = Convolver(function, part, inner, activation, algorithm, False, precision)
-        convolver.job(queue, x, None, pieces[0], following)
+        convolver.job(queue, x, None, pieces[0], fused, in_plan=in_plan)
 
     if _tiles_rows(geometry, x, results):
         run, rank = windows[-1].size * geometry.channels, len(windows)
         inner = Geometry((POINT,) * rank, (0,) * rank, geometry.outputs, run, 1)
-        for row in np.ndindex(*(one.size for one in windows[:-1])):
-            key = slice(None), *(slice(at, None, one.size) for at, one in zip(row, windows))
-            runs = [caller_axes(one, True)[key].reshape(batch, *lengths, run) for one in results]
-            convolve(_row_filters(filters, row), inner, x, [kernel_axes(one, True) for one in runs], epilogue)
+        for row in np.ndindex(*(window.size for window in windows[:-1])):
+            key = slice(None), *(slice(at, None, window.size) for at, window in zip(row, windows))
+            runs = [caller_axes(array, True)[key].reshape(batch, *lengths, run) for array in results]
+            convolve(
+                _row_filters(filters, row), inner, x, [kernel_axes(array, True) for array in runs], epilogue
+            )
         return to.result()
 
     def together() -> None:
-        (down, across), channels = (one.stride for one in windows), geometry.channels
+        (down, across), channels = (window.stride for window in windows), geometry.channels
         shared, after = zip(*map(_shared_window, windows))
         inner = Geometry(shared, after, geometry.outputs, down * across * channels, 1)
         sums = queue.empty((batch, inner.outputs, *lengths), x.dtype, image_order(to.planar))
-        Convolver(
-            function, _all_phases(filters, geometry), inner, activation, algorithm, False, precision
-        ).job(queue, x, None, sums)
+        convolve(_all_phases(filters, geometry), inner, x, [sums], None)
         for row, column in np.ndindex(down, across):
             first = (row * across + column) * channels
             copy(queue, to.array[:, :, row::down, column::across], sums[:, first : first + channels])
@@ -220,7 +244,7 @@ def transposed_convolution(
 
     def apart() -> None:
         every_phase = list(itertools.product(*map(_phases, windows, plane, lengths)))
-        leaves_gaps = len(every_phase) < math.prod(one.stride for one in windows)
+        leaves_gaps = len(every_phase) < math.prod(window.stride for window in windows)
         if leaves_gaps:
             _fill_with_bias(queue, to.array, filters.bias, activation)
         for phases in every_phase:
@@ -229,17 +253,17 @@ def transposed_convolution(
                 _phase_filters(filters, geometry.groups, phases),
                 Geometry(inner_windows, after, geometry.outputs, geometry.channels, geometry.groups),
                 x[(..., *(slice(first, None) for first in firsts))],
-                [one[(..., *inputs)] for one in results],
+                [array[(..., *inputs)] for array in results],
                 None if leaves_gaps else epilogue,
             )
         if leaves_gaps and epilogue:
             run_program(queue, epilogue.program, results)
 
     # The joint filters take time to make, so only a plan has them.
-    may_join = queue is not NOW and algorithm == "auto" and effective(precision) != "high"
+    may_join = in_plan and algorithm == "auto" and effective(precision) != "high"
     is_known = Region not in (type(filters.weight), type(filters.bias))
     if may_join and is_known and _phases_go_together(geometry, x, plane):
-        # They are filled up with zeros, which would carry a NaN or an infinity past its windows.
+        # The joint filters are padded with zeros, which would carry a NaN or an infinity past its windows.
         queue.choose(is_finite(queue, x), together, apart)
     else:
         apart()

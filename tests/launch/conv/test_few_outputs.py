@@ -1,19 +1,22 @@
 """Convolution into a few channels, whose lanes run across the input's channels."""
 
+from dataclasses import replace
+
 import oracles
 import pytest
 from arrays import FLOAT32, LAYOUTS, assert_same_bits, assert_within, each_dtype, normal
 from cases import Case, each_isa
 
 import fastnorm as fn
-from fastnorm.launch.conv.convolver import Convolver
+from fastnorm.launch.conv import algorithms
+from fastnorm.launch.conv.problem import always_pays
 
 last = LAYOUTS["last"]
 
 
 @pytest.fixture(autouse=True)
 def _always(monkeypatch):
-    monkeypatch.setattr(Convolver, "_dots_pay", lambda *_: True)
+    monkeypatch.setattr(algorithms, "ALGORITHMS", [replace(algorithms.FEW_OUTPUTS, cost=always_pays)])
 
 
 @pytest.mark.parametrize(

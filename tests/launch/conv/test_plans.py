@@ -2,6 +2,7 @@
 
 import tracemalloc
 
+import hard_data
 import numpy as np
 import oracles
 import pytest
@@ -26,6 +27,7 @@ KERNELS = {
     "few outputs": (32, (3, 32, 3, 3), {"padding": 1}),
     "rows": (6, (2, 6, 5, 5), {"padding": 2}),
     "grouped": (6, (12, 1, 3, 3), {"groups": 6, "padding": 1}),
+    "small groups": (24, (24, 4, 3, 3), {"groups": 6, "padding": 1}),
     "winograd": (40, (70, 40, 3, 3), {"padding": 1}),
     "dilated": (40, (40, 40, 3, 3), {"padding": 2, "dilation": 2}),
     "parts": (16, (64, 16, 5, 5), {"padding": 2}),
@@ -46,10 +48,11 @@ def planned(job, x, *others):
     scope = Scope()
     recorder = Recorder(scope)
     shape = [
-        one if axis == 1 else scope.symbol("axis", (0, axis), one, 32) for axis, one in enumerate(x.shape)
+        length if axis == 1 else scope.symbol("axis", (0, axis), length, 32)
+        for axis, length in enumerate(x.shape)
     ]
     inputs = [recorder.input(tuple(shape), x.dtype, dense_strides(shape, x.itemsize, order_of(x)))]
-    inputs += [recorder.input(one.shape, one.dtype, one.strides) for one in others]
+    inputs += [recorder.input(array.shape, array.dtype, array.strides) for array in others]
     with scope.cautious():
         result = job(recorder, *inputs)
     return recorder.finish(inputs, [result])
@@ -71,7 +74,9 @@ def test_an_epilogue_sees_each_output_once(channels, shape, options, layout):
         operand = normal(plain.shape, seed="operand")
         for threads in (1, 7, 16):
             fn.set_num_threads(threads)
-            assert_same_bits(convolver.job(NOW, x, None, None, adding(operand)), plain + operand, threads)
+            assert_same_bits(
+                convolver.job(NOW, x, None, None, adding(operand), in_plan=False), plain + operand, threads
+            )
 
 
 @pytest.mark.parametrize(
@@ -97,12 +102,25 @@ def test_one_plan_serves_every_size(gemm, channels, shape, options, layout, cons
 
     def job(queue, x, *given):
         filters = Filters(weight, bias) if constant else Filters(*given)
-        return Convolver("conv2d", filters, geometry, (0, 0.0)).job(queue, x, None, None)
+        return Convolver("conv2d", filters, geometry, (0, 0.0)).job(queue, x, None, None, in_plan=True)
 
     routine = planned(job, layout(normal((2, channels, 9, 8))), weight, bias)
     for size in ((2, channels, 9, 8), (3, channels, 2, 3), (1, channels, 20, 37)):
         x = layout(normal(size))
         assert_close(routine.run([x, weight, bias])[0], oracles.conv2d(x, weight, bias, **options))
+
+
+@each_kernel
+@each_layout
+@pytest.mark.parametrize("kind", ["trained", "integers", "pruned"])
+def test_an_eager_call_keeps_its_bits_when_it_is_recorded(channels, shape, options, layout, kind):
+    weight = hard_data.weights(np.random.default_rng(0), shape, kind)
+    arrays = [layout(normal((2, channels, 30, 37))), weight, normal(shape[:1])]
+    geometry, recorder = geometry_of("conv2d", shape, **options), Recorder(Scope())
+    x, *given = inputs = [recorder.input(array.shape, array.dtype, array.strides) for array in arrays]
+    convolver = Convolver("conv2d", Filters(*given), geometry, (0, 0.0))
+    routine = recorder.finish(inputs, [convolver.job(recorder, x, None, None, in_plan=False)])
+    assert_same_bits(routine.run(arrays)[0], fn.conv2d(*arrays, **options))
 
 
 @each_layout
@@ -122,7 +140,7 @@ def test_transposed(layout, constant, size, stride, padding, dilation, groups, o
         plane = tuple((length - 1) * stride + reach + 1 - 2 * padding for length in x.shape[2:])
         epilogue = adding(broadcast_to(operand, (x.shape[0], len(bias), *plane)))
         filters = Filters(weight, bias) if constant else Filters(*given)
-        return transposed_convolution(queue, x, filters, geometry, plane, None, epilogue)
+        return transposed_convolution(queue, x, filters, geometry, plane, None, epilogue, in_plan=True)
 
     routine = planned(job, layout(normal((2, 6, 9, 8))), weight, bias)
     for batch, height, width in ((2, 9, 8), (1, 4, 21)):
@@ -155,7 +173,7 @@ def test_small_planes_give_the_same_bits_on_many_threads(layout, size, shape, st
 def test_a_prepared_convolution_holds_under_ten_times_its_weights():
     weight = normal((256, 256, 3, 3))
     inputs = [normal((1, 256, size, size)) for size in (7, 14, 1, 36, 28, 7)]
-    expected = [fn.conv2d(x, weight, padding=1) for x in inputs]
+    expected = [fn.PreparedConv2d(weight, padding=1)(x) for x in inputs]
     tracemalloc.start()
     try:
         conv = fn.PreparedConv2d(weight, padding=1)

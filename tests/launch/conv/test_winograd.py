@@ -9,14 +9,14 @@ from arrays import BFLOAT16, FLOAT16, FLOAT32, LAYOUTS, assert_within, each_layo
 from cases import Case, each_isa
 
 import fastnorm as fn
-from fastnorm.launch.conv import winograd as _winograd
+from fastnorm.launch.conv import winograd_costs
 
 CASE = Case("conv2d", algorithm="winograd", padding=1)
 
 
 @pytest.fixture(params=[2, 4, 6], ids="F{}".format)
 def tile(request, monkeypatch):
-    monkeypatch.setattr(_winograd, "choose_tile", lambda *_: request.param)
+    monkeypatch.setattr(winograd_costs, "choose_tile", lambda *_: request.param)
     return request.param
 
 
@@ -81,7 +81,7 @@ def test_the_tiles_are_different_algorithms(monkeypatch):
     x = normal((1, 16, 24, 24))
     results = {CASE(x, algorithm="direct").tobytes()}
     for size in (2, 4, 6):
-        monkeypatch.setattr(_winograd, "choose_tile", lambda *_, size=size: size)
+        monkeypatch.setattr(winograd_costs, "choose_tile", lambda *_, size=size: size)
         results.add(CASE(x).tobytes())
     assert len(results) == 4
 
@@ -93,7 +93,7 @@ def test_the_tiles_are_different_algorithms(monkeypatch):
 )
 @each_layout
 def test_windows_that_are_split_into_parts(monkeypatch, gemm, kernel, stride, padding, layout):
-    monkeypatch.setattr(_winograd, "tile_for_parts", lambda *_: 4)
+    monkeypatch.setattr(winograd_costs, "split_cost", lambda *_: 0)
     case = Case("conv2d", kernel=kernel, stride=stride, padding=padding, outputs=21, activation="relu")
     for shape in ((2, 3, 19, 141), (1, 32, 12, 29), (1, 1, 11, 40)):
         case.check_guarded(layout(normal(shape)))
@@ -102,7 +102,7 @@ def test_windows_that_are_split_into_parts(monkeypatch, gemm, kernel, stride, pa
 @pytest.mark.parametrize("dtype", [FLOAT16, BFLOAT16], ids=str)
 @each_layout
 def test_split_windows_on_halves(monkeypatch, dtype, layout):
-    monkeypatch.setattr(_winograd, "tile_for_parts", lambda *_: 4)
+    monkeypatch.setattr(winograd_costs, "split_cost", lambda *_: 0)
     for shape in ((1, 3, 15, 75), (1, 16, 9, 40)):
         Case("conv2d", kernel=(7, 7), stride=2, padding=3).check_guarded(layout(normal(shape, dtype)))
 

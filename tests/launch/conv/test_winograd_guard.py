@@ -14,25 +14,28 @@ from cases import each_isa
 from hard_data import MARKS, assert_as_right_as_float32
 
 import fastnorm as fn
-from fastnorm.launch.conv import convolver, filter_gradient, winograd
+from fastnorm.launch.conv import filter_gradient, winograd_costs
+from fastnorm.launch.conv.algorithms import winograd
 
 # Times a plain sum's bound. On even data Winograd's method is about as accurate; the rest is for outliers.
 SLACK = 30
 each_mark = pytest.mark.parametrize("mark", [*MARKS, 5e6])
-eager_and_compiled = pytest.mark.parametrize("wrap", [lambda one: one, fn.compile], ids=["eager", "compiled"])
+eager_and_compiled = pytest.mark.parametrize(
+    "wrap", [lambda function: function, fn.compile], ids=["eager", "compiled"]
+)
 
 
 @pytest.fixture(params=[2, 4, 6], ids="F{}".format)
 def tile(request, monkeypatch):
-    monkeypatch.setattr(winograd, "choose_tile", lambda *_: request.param)
-    monkeypatch.setattr(winograd, "pays", lambda *_: True)
+    monkeypatch.setattr(winograd_costs, "choose_tile", lambda *_: request.param)
+    monkeypatch.setattr(winograd_costs, "relative_cost", lambda *_: 0)
     return request.param
 
 
 @pytest.fixture
-def mendings(monkeypatch):
-    calls, mending = [], convolver._mending
-    monkeypatch.setattr(convolver, "_mending", lambda *given: calls.append(1) or mending(*given))
+def fallbacks(monkeypatch):
+    calls, prepare = [], winograd._prepare_fallback
+    monkeypatch.setattr(winograd, "_prepare_fallback", lambda *given: calls.append(1) or prepare(*given))
     return calls
 
 
@@ -124,7 +127,7 @@ def test_padding_and_dilation(tile, options, data, layout):
 @pytest.mark.parametrize("mark", [np.nan, 65535.0])
 @each_layout
 def test_windows_that_are_split_into_parts(monkeypatch, channels, kernel, stride, mark, layout):
-    monkeypatch.setattr(winograd, "tile_for_parts", lambda *_: 4)
+    monkeypatch.setattr(winograd_costs, "split_cost", lambda *_: 0)
     x, weight = layout(near_one((16, channels, 40, 45))), trained((21, channels, *kernel))
     for image in range(16):
         x[image, -1, 12 + image, 30 - image] = mark
@@ -159,7 +162,7 @@ def test_transposed_convolutions(mark, channels, outputs, size, stride, padding,
 @pytest.mark.parametrize("dtype", [FLOAT16, BFLOAT16, FLOAT32], ids=str)
 @pytest.mark.parametrize("dilation", [1, 2])
 @each_layout
-def test_mended_tiles_get_their_bias_residual_and_epilogue_once(tile, dtype, dilation, layout):
+def test_fallback_tiles_get_their_bias_residual_and_epilogue_once(tile, dtype, dilation, layout):
     x, weight, bias = layout(near_one((2, 32, 20, 31)).astype(dtype)), trained((32, 32, 3, 3)), normal((32,))
     x[1, 4, 9, 9], options = np.nan, {"padding": dilation, "dilation": dilation}
     block = fn.compile(lambda x: np.maximum(fn.conv2d(x, weight, bias, **options) + x * 2, 0) * x + 1)
@@ -168,7 +171,7 @@ def test_mended_tiles_get_their_bias_residual_and_epilogue_once(tile, dtype, dil
     assert_within(block(x), exact, 1e-4 if dtype == FLOAT32 else 0.1)
 
 
-def test_a_result_may_overwrite_the_weights_of_a_mended_convolution(tile):
+def test_a_result_may_overwrite_the_weights_that_the_fallback_reads(tile):
     x, memory = near_one((1, 16, 14, 14)), trained((16, 16, 3, 3))
     x[0, 0, 7, 7], weight = 65535, memory.copy()
     check(fn.conv2d(x, memory, out=memory.reshape(1, 16, 12, 12)), x, weight)
@@ -185,25 +188,25 @@ def test_the_same_bits_on_any_number_of_threads(tile, shape):
 
 
 @each_layout
-def test_ordinary_images_need_no_mending(tile, mendings, layout):
+def test_ordinary_images_need_no_fallback(tile, fallbacks, layout):
     weight, x = trained((32, 32, 3, 3)), normal((2, 32, 29, 75))
-    for one in (x, np.maximum(x, 0), x * 1e-20, x * 1e5, x * 0):
-        fn.conv2d(layout(one), weight, padding=1)
-    assert not mendings
+    for image in (x, np.maximum(x, 0), x * 1e-20, x * 1e5, x * 0):
+        fn.conv2d(layout(image), weight, padding=1)
+    assert not fallbacks
     fn.conv2d(layout(np.where(x > 4, np.nan, x)), weight, padding=1)
-    assert mendings
+    assert fallbacks
 
 
 @pytest.mark.parametrize("precision", ["default", "fast"])
-def test_a_model_that_has_dropped_its_weights_mends_tiles(mendings, precision):
+def test_a_model_that_has_dropped_its_weights_can_fall_back(fallbacks, precision):
     x, weight = near_one((1, 192, 16, 16)), trained((192, 192, 3, 3))
     source = onnx_files.model_of("(float[1,192,h,w] x) => (float[] y)", "y = Conv(x, w)", w=weight)
     model = fn.onnx.load(source, precision=precision)
     model(x)
     x[0, 7, 8, 8], slack = -9999, SLACK if precision == "default" else 1000
-    for one in (model, model, pickle.loads(pickle.dumps(model))):
-        assert_as_right_as_float32(one(x), oracles.conv2d, x, weight, slack=slack)
-    assert len(mendings) == 2
+    for run in (model, model, pickle.loads(pickle.dumps(model))):
+        assert_as_right_as_float32(run(x), oracles.conv2d, x, weight, slack=slack)
+    assert len(fallbacks) == 2
 
 
 def gradients(x, weight, grad):

@@ -1,9 +1,9 @@
-# Activating a block of sums: the cheap kinds in its registers, and the smooth ones once it is written.
+# Activates a block of sums: the cheap kinds in its registers, and the smooth ones once it is written.
 
 from fastnorm._native.common.activation cimport (
     ABREAST, HARD_SWISH, IDENTITY, LEAKY_RELU, RELU, RELU6, Activation, activate, smooth_activations)
-from fastnorm._native.simd.vector cimport LANES, elem, idx, real, vec, vget, vput
 from fastnorm._native.runtime.job cimport outlined
+from fastnorm._native.simd.vector cimport LANES, elem, idx, real, vec, vget, vput
 
 
 cdef inline bint is_smooth(Activation activation) noexcept nogil:
@@ -18,7 +18,7 @@ cdef inline void activate_each(int rows, int vectors, vec* sums, int kind, real 
 
 
 cdef inline void activate_cheaply(int rows, int vectors, vec* sums, Activation activation) noexcept nogil:
-    """With one test of the kind for all of them. A smooth activation is left out."""
+    """Tests the kind once for all the sums. A smooth activation is left out."""
     if activation.kind == RELU:
         activate_each(rows, vectors, sums, RELU, 0)
     elif activation.kind == RELU6:
@@ -42,7 +42,7 @@ cdef inline void activate_rows(int rows, elem* out, idx step, idx columns, int k
 
 
 cdef inline outlined activate_in_place(elem* out, idx rows, idx step, idx columns, int kind) noexcept nogil:
-    """A smooth activation."""
+    """Applies a smooth activation to outputs that are already written."""
     while rows >= ABREAST:
         activate_rows(ABREAST, out, step, columns, kind)
         rows, out = rows - ABREAST, out + ABREAST * step

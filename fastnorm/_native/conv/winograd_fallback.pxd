@@ -3,21 +3,20 @@
 from fastnorm._native.common.counting cimport ceil_div, count_below, even_share, round_up
 from fastnorm._native.common.image cimport Image, stack_of
 from fastnorm._native.common.product cimport CHUNK, MOST_TERMS, TAPS_LEFT, Multiply, Product
-from fastnorm._native.common.window cimport Window, origin, window_of
-from fastnorm._native.conv.epilogue cimport (
-    FILTERS_VIEW, OWN_NUMBERS, OWN_VIEWS, WINDOW_ACROSS, WINDOW_DEEP, WINDOW_DOWN, Epilogue, emit, follow_box,
-    set_work_each, start_convolution)
+from fastnorm._native.common.window cimport Window, origin
+from fastnorm._native.conv.output cimport ConvOutput, emit, epilogue_on_box, set_work_each, start_convolution
 from fastnorm._native.conv.patch cimport (
     Patch, add_tap_list, block_bytes, block_capacity, choose_patch, copy_patch, list_pixels, terms_of)
-from fastnorm._native.conv.winograd_tiles cimport Run, count_alike, run_at
-from fastnorm._native.simd.vector cimport LANES, idx, real
+from fastnorm._native.conv.winograd_tiles cimport TileRun, count_alike, run_at
 from fastnorm._native.runtime.job cimport Call, Job, Scratch, add_phase, outlined, scratch_of
+from fastnorm._native.simd.vector cimport LANES, idx, real
+from fastnorm.executor.signatures.convolution cimport ConvCall, FallbackCall, read_fallback_call
 
-cdef struct Mending:
+cdef struct Fallback:
     Scratch space
     Patch patch  # the largest that a thread has room for
     Image x
-    Epilogue last
+    ConvOutput stage
     Window down, across
     Multiply multiply
     const real* filters  # as direct.pxd reads them
@@ -31,7 +30,7 @@ cdef inline Window phase_window(Window window) noexcept nogil:
     return window
 
 
-cdef inline outlined sum_box(const Mending* job, idx n, idx top, idx left, idx rows, idx columns,
+cdef inline outlined sum_box(const Fallback* job, idx n, idx top, idx left, idx rows, idx columns,
                              real* products) noexcept nogil:
     cdef Patch patch = job.patch
     cdef idx* starts = <idx*>(products + block_capacity(&patch) * CHUNK)
@@ -42,31 +41,31 @@ cdef inline outlined sum_box(const Mending* job, idx n, idx top, idx left, idx r
     patch.y.window.padding, patch.x.window.padding = -origin(&job.down, top), -origin(&job.across, left)
     copy_patch(copy, &patch, &job.x, n, 0, 0, 0)
     list_pixels(starts, &patch, rows, columns)
-    for first from 0 <= first < job.last.out.channels by CHUNK:
-        count = min(CHUNK, job.last.out.channels - first)
+    for first from 0 <= first < job.stage.out.channels by CHUNK:
+        count = min(CHUNK, job.stage.out.channels - first)
         product.columns = product.pitch = round_up(count, LANES)
         product.right = job.filters + first * depth
         job.multiply(&product, TAPS_LEFT)
         for y in range(rows):
-            emit(&job.last, products + y * columns * product.columns, product.columns, n, first, count,
+            emit(&job.stage, products + y * columns * product.columns, product.columns, n, first, count,
                  top + y * d, left, columns, d)
-        if job.last.program:
-            follow_box(&job.last, n, first, count, top, rows, left, columns)
+        if job.stage.program:
+            epilogue_on_box(&job.stage, n, first, count, top, rows, left, columns)
 
 
-cdef inline void sum_run(const Mending* job, Run run, real* scratch) noexcept nogil:
+cdef inline void sum_run(const Fallback* job, TileRun run, real* scratch) noexcept nogil:
     cdef idx d = job.down.dilation, height = job.patch.y.outputs, width = job.patch.x.outputs, y, x
-    cdef idx rows = count_below(job.last.out.height, run.y, d, job.tile)
-    cdef idx columns = count_below(job.last.out.width, run.x, d, run.tiles * job.tile)
+    cdef idx rows = count_below(job.stage.out.height, run.y, d, job.tile)
+    cdef idx columns = count_below(job.stage.out.width, run.x, d, run.tiles * job.tile)
     for y from 0 <= y < rows by height:
         for x from 0 <= x < columns by width:
             sum_box(job, run.n, run.y + y * d, run.x + x * d, min(height, rows - y), min(width, columns - x),
                     scratch)
 
 
-cdef inline outlined mending_worker(void* context, idx start, idx stop, int thread) noexcept nogil:
+cdef inline outlined fallback_worker(void* context, idx start, idx stop, int thread) noexcept nogil:
     """A task is a row of tiles."""
-    cdef const Mending* job = <Mending*>context
+    cdef const Fallback* job = <Fallback*>context
     cdef const char* flags
     cdef idx row, column, tiles
     for row in range(start, stop):
@@ -79,20 +78,21 @@ cdef inline outlined mending_worker(void* context, idx start, idx stop, int thre
             column += tiles
 
 
-cdef inline outlined bind_mending(const Call* call, Job* base) noexcept nogil:
-    """Its own view is the tiles' flags. Its own numbers are the tile and the matrix product's address."""
-    cdef Mending* job = <Mending*>base.arguments
-    cdef const Image* out = &job.last.out
-    start_convolution(call, base, &job.x, &job.last)
-    job.down, job.across = window_of(call.numbers + WINDOW_DOWN), window_of(call.numbers + WINDOW_ACROSS)
-    job.filters, job.uneven = <const real*>call.views[FILTERS_VIEW].data, call.views[OWN_VIEWS].data
-    job.tile, job.multiply = call.numbers[OWN_NUMBERS], <Multiply>call.numbers[OWN_NUMBERS + 1]
+cdef inline outlined bind_winograd_fallback(const Call* call, Job* base) noexcept nogil:
+    cdef FallbackCall given = read_fallback_call(call)
+    cdef const ConvCall* conv = &given.conv
+    cdef Fallback* job = <Fallback*>base.arguments
+    cdef const Image* out = &job.stage.out
+    start_convolution(call, conv, base, &job.x, &job.stage)
+    job.down, job.across = conv.windows.down, conv.windows.across
+    job.filters, job.uneven = <const real*>conv.filters.data, given.uneven.data
+    job.tile, job.multiply = given.tile, <Multiply>conv.multiply
     cdef idx d = job.down.dilation
     job.tiles_down, job.tiles_across = ceil_div(out.height, job.tile * d), ceil_div(out.width, job.tile * d)
-    job.patch.stack = stack_of(call.numbers + WINDOW_DEEP, &job.x, out)
+    job.patch.stack = stack_of(conv.windows.deep, &job.x, out)
     choose_patch(&job.patch, phase_window(job.down), phase_window(job.across), job.tile, 24, job.x.channels,
                  job.x.planar, call.l2_bytes)
-    set_work_each(base, call, &job.last, 1 + terms_of(&job.patch) / 16.0)
+    set_work_each(base, call, &job.stage, 1 + terms_of(&job.patch) / 16.0)
     base.thread_bytes = block_bytes(&job.patch)
     add_tap_list(base)
-    add_phase(base, mending_worker, out.batch * d * d * job.tiles_down, 1)
+    add_phase(base, fallback_worker, out.batch * d * d * job.tiles_down, 1)

@@ -7,14 +7,15 @@ from libc.string cimport memset
 
 from fastnorm._native.common.counting cimport ceil_div
 from fastnorm._native.common.image cimport Image, address
-from fastnorm._native.common.window cimport Window, origin, taps_inside, window_of
-from fastnorm._native.conv.depthwise cimport held
-from fastnorm._native.conv.epilogue cimport (
-    FILTERS_VIEW, OWN_NUMBERS, WINDOW_ACROSS, WINDOW_DOWN, Epilogue, emit, follow_box, set_work_each,
-    start_convolution)
+from fastnorm._native.common.window cimport Window, origin, taps_inside
+from fastnorm._native.conv.depthwise cimport in_register
+from fastnorm._native.conv.output cimport ConvOutput, emit, epilogue_on_box, set_work_each, start_convolution
+from fastnorm._native.runtime.job cimport (
+    GRAIN, Call, Job, Scratch, add_phase, elements_of, outlined, set_work)
 from fastnorm._native.simd.vector cimport (
     LANES, REGISTERS, elem, idx, likely, real, vec, vfma, vget, vload, vstore, vzero)
-from fastnorm._native.runtime.job cimport GRAIN, Call, Job, Scratch, add_phase, outlined
+from fastnorm.executor.signatures.convolution cimport (
+    ConvCall, GroupPackingCall, read_conv_call, read_group_packing_call)
 
 cdef extern from * nogil:
     """
@@ -29,7 +30,7 @@ cdef enum:
     RUN = REGISTERS // 4 - 2
     # The filters are [block][pass][tap][shift][channel of the block].
     BLOCK = 16
-    # A task is a band of channels of one row. Its filters stay in the first cache.
+    # A task is a band of channels of one row. Its filters stay in the L1 cache.
     BAND = 64
     BAND_VECTORS = BAND // LANES
     # Pixels that are written together: whole runs, and whole squares for `emit`.
@@ -38,17 +39,23 @@ cdef enum:
 cdef struct Groups:
     Scratch space
     Image x
-    Epilogue last
+    ConvOutput stage
     Window down, across
     const real* filters
     idx width, bands
 
-cdef struct Run:
+cdef struct GroupPacking:
+    Scratch space
+    const real* weight  # [output][channel of its group][tap]
+    real* filters
+    idx channels, width, taps
+
+cdef struct GroupRun:
     const elem* source  # the first row that is not padding, at the first output's first tap
     idx rows, left  # and that tap's column
 
 
-cdef inline void add_taps(const Groups* job, Run run, const real* weights, idx lanes,
+cdef inline void add_taps(const Groups* job, GroupRun run, const real* weights, idx lanes,
                           vec* sums) noexcept nogil:
     cdef idx stride = job.across.stride, step = stride * job.x.pixel_step, row, tap, column
     cdef vec factors[SHIFTS]
@@ -67,12 +74,12 @@ cdef inline void add_taps(const Groups* job, Run run, const real* weights, idx l
             weights += SHIFTS * BLOCK
             for i in range(RUN):
                 if likely(<size_t>(run.left + column + i * stride) < <size_t>job.x.width):
-                    value = held(vget(source + i * step, lanes))
+                    value = in_register(vget(source + i * step, lanes))
                     for j in range(SHIFTS):
                         sums[i * SHIFTS + j] = vfma(value, factors[j], sums[i * SHIFTS + j])
 
 
-cdef inline void sum_run(const Groups* job, Run run, const real* weights, idx lanes,
+cdef inline void sum_run(const Groups* job, GroupRun run, const real* weights, idx lanes,
                          real* to) noexcept nogil:
     cdef vec sums[RUN * SHIFTS]
     cdef vec total
@@ -88,12 +95,12 @@ cdef inline void sum_run(const Groups* job, Run run, const real* weights, idx la
 
 cdef inline outlined sum_piece(const Groups* job, idx n, idx channel, idx y, idx first, idx pixels,
                                real* to) noexcept nogil:
-    """Of one vector of channels."""
+    """Sums some pixels of a row for one vector of channels."""
     cdef idx top, bottom, x, taps = job.down.size * job.across.size, lanes = job.x.channels - channel
     top, bottom = taps_inside(&job.down, y, job.x.height)
     cdef const real* weights = (job.filters + channel // BLOCK * BLOCK * job.width * taps
                                 + top * job.across.size * SHIFTS * BLOCK + channel % BLOCK)
-    cdef Run run = Run(NULL, bottom - top, 0)
+    cdef GroupRun run = GroupRun(NULL, bottom - top, 0)
     for x from 0 <= x < pixels by RUN:
         run.left = origin(&job.across, first + x)
         run.source = address(&job.x, n, channel, origin(&job.down, y) + top * job.down.dilation, run.left)
@@ -105,7 +112,7 @@ cdef inline outlined sum_piece(const Groups* job, idx n, idx channel, idx y, idx
 
 cdef inline outlined groups_worker(void* context, idx start, idx stop, int _thread) noexcept nogil:
     cdef const Groups* job = <Groups*>context
-    cdef const Image* out = &job.last.out
+    cdef const Image* out = &job.stage.out
     cdef vec sums[PIECE * BAND_VECTORS]
     cdef idx task, row, n, y, x, first, channels, c, pixels
     memset(sums, 0, sizeof(sums))
@@ -116,19 +123,44 @@ cdef inline outlined groups_worker(void* context, idx start, idx stop, int _thre
             pixels = min(PIECE, out.width - x)
             for c from 0 <= c < channels by LANES:
                 sum_piece(job, n, first + c, y, x, pixels, <real*>sums + c)
-            emit(&job.last, <real*>sums, BAND, n, first, channels, y, x, pixels, 1)
-        if job.last.program:
-            follow_box(&job.last, n, first, channels, y, 1, 0, out.width)
+            emit(&job.stage, <real*>sums, BAND, n, first, channels, y, x, pixels, 1)
+        if job.stage.program:
+            epilogue_on_box(&job.stage, n, first, channels, y, 1, 0, out.width)
 
 
-cdef inline outlined bind_narrow_groups(const Call* call, Job* job) noexcept nogil:
-    """Its own number is that of the groups."""
+cdef inline outlined bind_small_groups(const Call* call, Job* job) noexcept nogil:
     cdef Groups* groups = <Groups*>job.arguments
-    cdef const Image* out = &groups.last.out
-    start_convolution(call, job, &groups.x, &groups.last)
-    groups.down = window_of(call.numbers + WINDOW_DOWN)
-    groups.across = window_of(call.numbers + WINDOW_ACROSS)
-    groups.filters = <const real*>call.views[FILTERS_VIEW].data
-    groups.width, groups.bands = out.channels // call.numbers[OWN_NUMBERS], ceil_div(out.channels, BAND)
-    set_work_each(job, call, &groups.last, 1.5 + groups.width * groups.down.size * groups.across.size / 16.0)
+    cdef const Image* out = &groups.stage.out
+    cdef ConvCall conv = read_conv_call(call)
+    start_convolution(call, &conv, job, &groups.x, &groups.stage)
+    groups.down = conv.windows.down
+    groups.across = conv.windows.across
+    groups.filters = <const real*>conv.filters.data
+    groups.width, groups.bands = out.channels // conv.groups, ceil_div(out.channels, BAND)
+    set_work_each(job, call, &groups.stage, 1.5 + groups.width * groups.down.size * groups.across.size / 16.0)
     add_phase(job, groups_worker, out.batch * out.height * groups.bands, GRAIN // (4 * BAND * out.width))
+
+
+cdef inline outlined pack_groups_worker(void* context, idx start, idx stop, int _thread) noexcept nogil:
+    """A task is a block of channels. Channel c gets the weights that it has for the outputs c ^ shift."""
+    cdef const GroupPacking* job = <GroupPacking*>context
+    cdef idx width = job.width, taps = job.taps, channel, shift, tap
+    cdef const real* source
+    cdef real* to
+    for channel in range(start * BLOCK, stop * BLOCK):
+        for shift in range(width):
+            source = job.weight + ((channel ^ shift) * width + channel % width) * taps
+            to = (job.filters + (channel // BLOCK * width + shift // SHIFTS * SHIFTS) * taps * BLOCK
+                  + shift % SHIFTS * BLOCK + channel % BLOCK)
+            for tap in range(taps):
+                to[tap * SHIFTS * BLOCK] = source[tap] if channel < job.channels else 0
+
+
+cdef inline outlined bind_pack_small_groups(const Call* call, Job* job) noexcept nogil:
+    cdef GroupPackingCall given = read_group_packing_call(call)
+    cdef GroupPacking* packing = <GroupPacking*>job.arguments
+    packing.weight, packing.filters = <real*>given.weight.data, <real*>given.packed.data
+    packing.channels, packing.width = given.weight.shape[0], given.weight.shape[1]
+    packing.taps = given.weight.shape[2]
+    set_work(job, call, elements_of(given.weight))
+    add_phase(job, pack_groups_worker, ceil_div(packing.channels, BLOCK), 1)

@@ -1,4 +1,4 @@
-# Copying every so many pixels of a padded row into scratch.
+# Copies every so many pixels of a padded row into scratch.
 
 from fastnorm._native.common.counting cimport clamp
 from fastnorm._native.common.rows cimport widen_padded
@@ -14,7 +14,7 @@ cdef inline vec padded_vector(const elem* row, idx width, idx x) noexcept nogil:
 
 cdef inline void widen_spaced(real* to, const elem* row, idx pixel_step, idx width, idx first, idx spacing,
                               idx count) noexcept nogil:
-    """The pixels first, first + spacing, ..., with zeros outside [0, width). It may write whole vectors."""
+    """Copies pixels first, first + spacing, ..., with zeros outside [0, width). It writes whole vectors."""
     cdef vec pair[2]
     cdef idx i, j, x
     if pixel_step == spacing == 1:

@@ -1,0 +1,71 @@
+"""The module ``_convolution``: direct and depthwise convolution, and the direct gradient of the filters."""
+
+from typing import NamedTuple, Protocol
+
+from fastnorm.executor.signatures.base import Binder, FusedActivation, Pointer, View, Window, signature
+
+
+@signature
+class Windows(NamedTuple):
+    """The kernels always take a volume's three windows. An image's first one is a single point."""
+
+    deep: Window
+    down: Window
+    across: Window
+
+
+@signature
+class ConvCall(NamedTuple):
+    """Images have the axes (batch, channel, row, pixel), and volumes have planes before their rows."""
+
+    x: View
+    filters: View  # packed as the binder needs them
+    bias: View | None  # only a gradient has none
+    residual: View | None  # in the layout of `out`
+    out: View
+    x_is_planar: bool
+    out_is_planar: bool
+    windows: Windows
+    groups: int
+    activation: FusedActivation
+    multiply: Pointer  # the matrix product's microkernel
+
+
+@signature
+class FallbackCall(NamedTuple):
+    """Sums directly the tiles that Winograd's convolution left out."""
+
+    conv: ConvCall
+    uneven: View  # a bool for each tile
+    tile: int
+
+
+@signature
+class GroupPackingCall(NamedTuple):
+    weight: View  # dense, with the axes (output, channel of its group, tap)
+    packed: View
+
+
+@signature
+class FilterGradientCall(NamedTuple):
+    x: View
+    grad: View  # of the convolution's result
+    sums: View  # added to; its axes are (slab, group, chunk, term and a spare row, output of the chunk)
+    x_is_planar: bool
+    grad_is_planar: bool
+    windows: Windows
+    multiply: Pointer
+
+
+class ConvolutionKernels(Protocol):
+    direct: Binder[ConvCall]
+    direct_rows: Binder[ConvCall]
+    depthwise: Binder[ConvCall]
+    depthwise_3x3: Binder[ConvCall]
+    depthwise_bands: Binder[ConvCall]
+    depthwise_runs: Binder[ConvCall]
+    few_outputs: Binder[ConvCall]
+    small_groups: Binder[ConvCall]
+    pack_small_groups: Binder[GroupPackingCall]
+    winograd_fallback: Binder[FallbackCall]
+    filter_gradient: Binder[FilterGradientCall]

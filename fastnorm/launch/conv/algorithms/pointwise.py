@@ -1,0 +1,65 @@
+"""A plan's 1x1 convolution as a linear layer, whose rows are the pixels."""
+
+import math
+
+import numpy as np
+
+from fastnorm.arrays.arguments import FLOAT32
+from fastnorm.arrays.region import Region
+from fastnorm.executor.queue import Queue
+from fastnorm.launch.conv.problem import Algorithm, Problem, always_pays
+from fastnorm.launch.elementwise.copies import copied
+from fastnorm.launch.images import image_order, is_matrix
+from fastnorm.launch.matmul.packing import PackedWeights, pack_weights, pairs_pay
+from fastnorm.launch.matmul.products import linear
+
+# The product has methods of its own for so few rows.
+_FEW_PIXELS = 16
+# With so few channels, an output stage in the registers saves more than pairing the terms.
+_FEW_CHANNELS = 128
+
+
+def _pixels(problem: Problem) -> int:
+    return math.prod(problem.nominal_shape) // problem.geometry.outputs
+
+
+def _pairs_terms(problem: Problem) -> bool:
+    _, _, channels, outputs, _ = problem.geometry
+    may_pair = problem.requested == "auto" and channels > _FEW_CHANNELS
+    return may_pair and pairs_pay(_pixels(problem), channels, outputs, FLOAT32)
+
+
+def _applies(problem: Problem) -> bool:
+    """The linear layer is taken only where it has a method that the direct kernel lacks."""
+    windows, after, _, _, groups = problem.geometry
+    return (
+        problem.in_plan
+        and groups == 1
+        and all((window.size, window.padding, end) == (1, 0, 0) for window, end in zip(windows, after))
+        and problem.x.dtype == FLOAT32
+        and all(array is None or is_matrix(array) for array in (problem.x, problem.residual, problem.out))
+        and (_pixels(problem) <= _FEW_PIXELS or _pairs_terms(problem))
+    )
+
+
+def _pack(_: Queue, problem: Problem) -> PackedWeights | None:
+    filters, pairs = problem.filters, _pairs_terms(problem)
+    weight, bias = filters.weight, filters.bias
+    if not isinstance(weight, np.ndarray) or isinstance(bias, Region):
+        return None
+
+    def pack() -> PackedWeights:
+        matrix = weight.reshape(filters.shape[:2])
+        return pack_weights(matrix, None if bias is None else bias.reshape(-1), FLOAT32, pairs)
+
+    return filters.cached(("matrix", pairs), pack, lambda _, packed: packed.unpacker())
+
+
+def _launch(queue: Queue, problem: Problem, packed: PackedWeights) -> None:
+    x = problem.x[(..., *(slice(None, None, window.stride) for window in problem.geometry.windows))]
+    x = x if is_matrix(x) else copied(queue, x, x.dtype, image_order(False, x.ndim))
+    x, residual, out, epilogue = problem.as_matrices(x)
+    linear(queue, x, packed, None, residual, problem.activation, out, epilogue)
+
+
+POINTWISE = Algorithm(_applies, always_pays, _pack, _launch)

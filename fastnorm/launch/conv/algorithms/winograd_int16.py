@@ -1,0 +1,63 @@
+"""Winograd's method with its products in int16, under ``precision="fast"``."""
+
+import numpy as np
+
+from fastnorm.arrays.arguments import FLOAT32
+from fastnorm.executor import kernels
+from fastnorm.executor.queue import NOW, Array, Queue
+from fastnorm.launch.conv import winograd_costs
+from fastnorm.launch.conv.algorithms import winograd
+from fastnorm.launch.conv.algorithms.direct_int16 import allows_int16
+from fastnorm.launch.conv.algorithms.winograd import TransformedFilters
+from fastnorm.launch.conv.filters import Filters
+from fastnorm.launch.conv.problem import Algorithm, Problem
+from fastnorm.launch.matmul.integer_weights import balance_for, balanced, quantize_panels
+from fastnorm.launch.matmul.packing import for_survey, panels
+from fastnorm.launch.matmul.survey import feature_gains
+from fastnorm.runtime import isa
+
+# Tiles of 6 would magnify the rounding of int16 too much.
+_TILES = 2, 4
+
+
+def _applies(problem: Problem) -> bool:
+    return allows_int16(problem) and winograd.applies(problem) and winograd.has_3x3_windows(problem.geometry)
+
+
+def _transform_and_quantize(weight: np.ndarray, tile: int) -> Array:
+    """Each chunk of outputs has a matrix for each position."""
+    (outputs, channels), positions, chunk = weight.shape[:2], (tile + 2) ** 2, kernels.products[FLOAT32].chunk
+    floats, words = (
+        winograd.transform_filters(NOW, weight, tile, False),
+        isa.integers().column_words(channels),
+    )
+    packed, whole = panels(NOW, outputs, words * positions, FLOAT32), outputs // chunk * chunk
+    if whole:
+        quantize_panels(NOW, floats, packed, whole // chunk * positions, chunk, 1, channels)
+    if whole < outputs:
+        rest = floats[whole * positions * channels :], packed[whole * positions * words :]
+        quantize_panels(NOW, *rest, positions, outputs - whole, 1, channels)
+    return packed
+
+
+def _quantized(filters: Filters, tile: int) -> TransformedFilters | None:
+    weight = filters.constant(FLOAT32)
+    sizes = feature_gains(for_survey(NOW, weight))
+    if sizes is None or (gains := winograd.guard_gains(NOW, filters)) is None:
+        return None
+    balance = balance_for(sizes)
+    packed = _transform_and_quantize(balanced(weight, balance), tile)
+    return TransformedFilters(packed, tile, gains, quantizer=isa.integers().quantizer, balance=balance)
+
+
+def _pack(_: Queue, problem: Problem) -> TransformedFilters | None:
+    tile = winograd_costs.choose_tile(winograd.sizes_of(problem), _TILES)
+    return problem.filters.cached(("winograd int16", tile), lambda: _quantized(problem.filters, tile))
+
+
+def _launch(queue: Queue, problem: Problem, transformed: TransformedFilters) -> None:
+    queue.note("int16")
+    winograd.launch(queue, problem, transformed)
+
+
+WINOGRAD_INT16 = Algorithm(_applies, winograd.cost, _pack, _launch)
