@@ -51,7 +51,7 @@ class Worker:
         """Prepare a job and keep the runners that are right. Returns the least error, None for no runner."""
         self.runners = []
         last = job.column.channels_last
-        if job.op not in self.engine.OPS or (last and job.arrays["x"].ndim < 4):
+        if job.op not in self.engine.OPS or (last and np.ndim(job.arrays.get("x")) < 4):
             return None
         arrays = {name: private_copy(array, last and name in IMAGES) for name, array in job.arrays.items()}
         errors = []

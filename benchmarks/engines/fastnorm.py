@@ -86,10 +86,8 @@ def training_step(job: Job) -> Iterator[Runner]:
 
 
 def gpt_step(job: Job) -> Iterator[Runner]:
-    if not job.column.channels_last:
-        yield Runner(
-            gpt.training_step(fn, networks.gpt_module(), networks.RATE, *job.arrays.values()), np.atleast_1d
-        )
+    step = gpt.training_step(fn, networks.gpt_module(), networks.RATE, *job.arrays.values())
+    yield Runner(step, np.atleast_1d)
 
 
 def program(job: Job) -> Iterator[Runner]:
