@@ -3,7 +3,6 @@
 import math
 import operator
 from collections.abc import Callable, Mapping, Sequence
-from functools import partial
 from typing import TypeAlias
 
 import numpy as np
@@ -13,10 +12,11 @@ from torch import fx
 from fastnorm.arrays.region import placeholder
 from fastnorm.graph.ir import Graph
 from fastnorm.graph.trace import Trace, Tracer
+from fastnorm.operators.base import Traced
 from fastnorm.torch._compat import hint, is_lazy_zeros, outside_tracing, parameters_of, tree_leaves
 from fastnorm.torch._half_types import stays_wide
 from fastnorm.torch._tensors import DTYPES, Example, example_of, tensors_in
-from fastnorm.torch.translations.table import TRANSLATIONS, Call, require, rounded
+from fastnorm.torch.translations.table import TRANSLATIONS, AtenCall, as_tracer, require, rounded
 
 # A node's value is a tensor, a length, or a list of tensors.
 Translated: TypeAlias = Tracer | int | list[Tracer]
@@ -52,12 +52,15 @@ def translated(trace: Trace, node: fx.Node, values: Mapping[fx.Node, Translated]
         elif parameter.name not in _UNREAD:
             keywords[parameter.name] = value
     examples = tree_leaves(example_of(node))
-    call = Call(trace, node, DTYPES[examples[0].dtype])
+    call = AtenCall(trace, node, DTYPES[examples[0].dtype])
     made = TRANSLATIONS[str(node.target)](call, *arguments, **keywords)
-    cast = partial(Tracer.astype, copy=False) if stays_wide(node) else rounded
-    if isinstance(made, Tracer):
-        return cast(made, call.dtype)
-    return [cast(result, DTYPES[example.dtype]) for result, example in zip(made, examples)]
+
+    def cast(result: Traced, dtype: np.dtype) -> Tracer:
+        return as_tracer(result.astype(dtype, copy=False) if stays_wide(node) else rounded(result, dtype))
+
+    if isinstance(made, Sequence):
+        return [cast(result, DTYPES[example.dtype]) for result, example in zip(made, examples)]
+    return cast(made, call.dtype)
 
 
 def _check(example: Example) -> None:

@@ -17,7 +17,7 @@ def program(seed, lengths):
     """Numbers made from the lengths, by steps that may branch on them."""
     rng, values = np.random.default_rng(seed), [*lengths, 1, 2, 3, 8, -1, -4]
     for _ in range(8):
-        a, b = (values[one] for one in rng.integers(len(values), size=2))
+        a, b = (values[at] for at in rng.integers(len(values), size=2))
         step, test, kind = ARITHMETIC[rng.integers(7)], COMPARISONS[rng.integers(6)], rng.integers(8)
         if kind == 0:
             values.append(a + 1 if test(a, b) else b * 2)
@@ -71,16 +71,16 @@ SPELLINGS = [
 def test_equal_lengths_stay_equal_whatever_is_learnt_later(seed):
     rng, scope = np.random.default_rng(seed), Scope()
     lengths = [scope.symbol("axis", (0, axis), 24, 256) for axis in range(4)]
-    made = [(spelling, one, spelling(one)) for spelling in SPELLINGS for one in lengths]
-    pool, equal = [*lengths, 24, *(one for *_, one in made)], []
+    made = [(spelling, length, spelling(length)) for spelling in SPELLINGS for length in lengths]
+    pool, equal = [*lengths, 24, *(result for *_, result in made)], []
     for _ in range(5):
         a = pool[rng.integers(len(pool))]
-        alike = [one for one in pool if scope.value(one) == scope.value(a)] + [scope.value(a)]
+        alike = [length for length in pool if scope.value(length) == scope.value(a)] + [scope.value(a)]
         equal.append((a, alike[rng.integers(len(alike))]))
         assert same(*equal[-1])
         with scope.cautious():
             assert all(a == b for a, b in equal)
-            assert all(spelling(one) == before for spelling, one, before in made)
+            assert all(spelling(length) == before for spelling, length, before in made)
 
 
 def test_products_do_not_grow_without_bound():

@@ -21,8 +21,8 @@ def test_eight_threads_give_the_serial_results(name, request):
     sys.setswitchinterval(1e-5)
     fn.set_num_threads(2)
     with ThreadPoolExecutor(8) as pool:
-        for found, one in zip(pool.map(MODELS[name](), inputs[::-1] * 2), expected[::-1] * 2, strict=True):
-            assert_same_bits(np.asarray(found), np.asarray(one))
+        for found, wanted in zip(pool.map(MODELS[name](), inputs[::-1] * 2), expected[::-1] * 2, strict=True):
+            assert_same_bits(np.asarray(found), np.asarray(wanted))
 
 
 # Those that prepare a plan at nearly every call get fewer.

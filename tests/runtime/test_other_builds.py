@@ -42,7 +42,7 @@ def test_blas_integers_of_either_width(integer):
 
         @ctypes.CFUNCTYPE(None, *[ctypes.c_void_p] * 13)
         def sgemm(_, __, m, n, k, alpha, a, lda, b, ldb, beta, c, ldc):
-            sizes = [ctypes.{integer}.from_address(one).value for one in (m, n, k, lda, ldb, ldc)]
+            sizes = [ctypes.{integer}.from_address(size).value for size in (m, n, k, lda, ldb, ldc)]
             calls.append(all(0 < size < 1000 for size in sizes))
             if calls[-1]:
                 m, n, k, lda, ldb, ldc = sizes

@@ -70,10 +70,10 @@ def test_many_small_buffers():
 
 def test_no_two_threads_get_one_buffer():
     def holds_its_own(mark):
-        for turn in range(3000):
-            ends = _pool.empty((8192 + 1024 * (turn % 3),), FLOAT32)[::4096]
+        for iteration in range(3000):
+            ends = _pool.empty((8192 + 1024 * (iteration % 3),), FLOAT32)[::4096]
             ends[:] = mark
-            if turn % 500 == mark:
+            if iteration % 500 == mark:
                 fn.release_memory()
             if (ends != mark).any():
                 return False

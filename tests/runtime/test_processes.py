@@ -26,7 +26,7 @@ def test_a_norm_loads_no_heavy_library():
 
 @pytest.mark.parametrize("variables", [{}, {"GOMP_SPINCOUNT": "77"}, {"OMP_WAIT_POLICY": "passive"}], ids=str)
 def test_the_environment_is_left_as_found(variables):
-    """Both Python's view of it, and the one that child processes inherit."""
+    """This checks both Python's view of the environment, and the one that child processes inherit."""
     source = """
         import os, subprocess, numpy
         def environment():

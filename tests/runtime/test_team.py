@@ -29,7 +29,7 @@ def test_the_callers_mode_gives_the_same_bits_on_any_thread_count(bits):
             libm.fesetenv(mode)
             found = fn.layer_norm(x), fn.conv2d(x, weight), fn.resize(tiny, scale=1.5), fn.avg_pool2d(tiny, 2)
             libm.fesetenv(usual)
-            return [one.tobytes() for one in found]
+            return [result.tobytes() for result in found]
 
         before = results(4, usual)  # starts the helpers, which inherit this mode
         alone = results(1, changed)
@@ -43,13 +43,13 @@ def test_a_team_on_one_core_is_left_out_and_tried_again():
     source = """
         import os, re, time, pathlib, numpy as np
         os.sched_setaffinity(0, [min(os.sched_getaffinity(0))])
-        others = set(os.listdir("/proc/self/task"))
+        earlier_tasks = set(os.listdir("/proc/self/task"))
         import fastnorm as fn
         x = np.ones((128, 1024), "f")
 
         def sleeps():
-            helpers = set(os.listdir("/proc/self/task")) - others
-            texts = [pathlib.Path(f"/proc/self/task/{one}/status").read_text() for one in helpers]
+            helpers = set(os.listdir("/proc/self/task")) - earlier_tasks
+            texts = [pathlib.Path(f"/proc/self/task/{task}/status").read_text() for task in helpers]
             return sum(int(re.search(r"\\nvoluntary_ctxt_switches:\\s+(\\d+)", text)[1]) for text in texts)
 
         def wakings(calls):

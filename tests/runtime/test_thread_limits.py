@@ -31,8 +31,8 @@ def test_a_limit_only_lowers_the_count_and_leaves_nothing_behind():
         with threadpool_limits(*options):
             assert fn.get_num_threads() == expected
         assert fn.get_num_threads() == 3
-    with ThreadPoolExecutor(1) as other:
-        other.submit(fn.set_num_threads, 6).result()
+    with ThreadPoolExecutor(1) as second_thread:
+        second_thread.submit(fn.set_num_threads, 6).result()
     assert fn.get_num_threads() == 6
 
 
@@ -56,7 +56,7 @@ BLAS = """
         from concurrent.futures import ThreadPoolExecutor
         def counts():
             found = threadpoolctl.ThreadpoolController().select(user_api="blas").info()
-            return {one["num_threads"] for one in found if "numpy.libs" not in one["filepath"]}
+            return {library["num_threads"] for library in found if "numpy.libs" not in library["filepath"]}
 """
 
 

@@ -89,10 +89,10 @@ def test_the_gil_is_released(case):
     call(**arguments)
     fn.set_num_threads(1)
     go, ran, interval = threading.Event(), threading.Event(), sys.getswitchinterval()
-    other = threading.Thread(target=lambda: go.wait() and ran.set())
+    second_thread = threading.Thread(target=lambda: go.wait() and ran.set())
     sys.setswitchinterval(1000)
     try:
-        other.start()
+        second_thread.start()
         go.set()
         for _ in range(2000):
             call(**arguments)
@@ -101,7 +101,7 @@ def test_the_gil_is_released(case):
         assert ran.is_set()
     finally:
         sys.setswitchinterval(interval)
-        other.join()
+        second_thread.join()
 
 
 @each(EVERYTHING)

@@ -8,16 +8,25 @@ import numpy as np
 
 from fastnorm import functional
 from fastnorm.arrays.arguments import is_float
-from fastnorm.graph.trace import Tracer
 from fastnorm.operand.syntax import apply
 from fastnorm.operators.bags import BAGS, can_bag
+from fastnorm.operators.base import Traced
 from fastnorm.operators.options import BagOptions
 from fastnorm.operators.shapes import BROADCAST
 from fastnorm.torch._compat import cpu_multiplies_bfloat16
-from fastnorm.torch.translations.table import Call, before_reshape, require, translates
+from fastnorm.torch.translations.table import (
+    AtenCall,
+    as_traced,
+    as_tracer,
+    before_reshape,
+    require,
+    softmax,
+    source_of,
+    translates,
+)
 
 
-def check_product(call: Call) -> None:
+def check_product(call: AtenCall) -> None:
     require(is_float(call.dtype), "it is a product of integers")
     require(
         call.dtype.name != "bfloat16" or not cpu_multiplies_bfloat16(),
@@ -25,14 +34,18 @@ def check_product(call: Call) -> None:
     )
 
 
-def _affine(call: Call, product: Any, added: Any, alpha: Any, beta: Any) -> Any:
+def _affine(call: AtenCall, product: Traced, added: Traced | None, alpha: float, beta: float) -> Traced:
     require(alpha != 0, "with an alpha of 0, PyTorch may not read the factors")
     product = product if alpha == 1 else product * call.operand(alpha)
-    return product if beta == 0 else product + (added if beta == 1 else added * call.operand(beta))
+    if added is None or beta == 0:
+        return product
+    return product + (added if beta == 1 else added * call.operand(beta))
 
 
 @translates("addmm")
-def _addmm(call: Call, added: Any, a: Any, b: Any, *, beta: Any, alpha: Any) -> Any:
+def _addmm(
+    call: AtenCall, added: Traced | None, a: Traced, b: Traced, *, beta: float, alpha: float
+) -> Traced:
     check_product(call)
     # PyTorch flattens a batch for its product. Undone, the steps on both sides can be fused with it.
     whole = before_reshape(a)
@@ -44,17 +57,17 @@ translates("mm")(lambda call, a, b: _addmm(call, None, a, b, beta=0, alpha=1))
 
 
 @translates("bmm mv dot")
-def _product(call: Call, a: Any, b: Any) -> Any:
+def _product(call: AtenCall, a: Traced, b: Traced) -> Traced:
     check_product(call)
-    left, right = map(before_reshape, (a, b))
-    batch = next((one.shape[:-2] for one, flat in ((left, a), (right, b)) if _is_batched(one, flat)), None)
+    pairs = (before_reshape(a), a), (before_reshape(b), b)
+    batch = next((whole.shape[:-2] for whole, flat in pairs if _is_batched(whole, flat)), None)
     if batch is None:
         return a @ b
     product = a.reshape(*batch, *a.shape[1:]) @ b.reshape(*batch, *b.shape[1:])
     return product.reshape(*a.shape[:2], b.shape[2])
 
 
-def _is_batched(whole: Any, flat: Any) -> bool:
+def _is_batched(whole: Traced, flat: Traced) -> bool:
     return flat.ndim == 3 < whole.ndim and whole.shape[-2:] == flat.shape[1:]
 
 
@@ -63,27 +76,34 @@ translates("baddbmm")(
 )
 
 
-def _unrepeated(x: Any) -> Any:
-    """Keys or values whose heads were each repeated for a group of queries, with each head once."""
+def _unrepeated(x: Traced) -> Traced:
+    """Return keys or values with each head once, if each was repeated for a group of queries."""
     whole = before_reshape(x)
-    if node := whole.value.made_by(BROADCAST):
-        source = Tracer(x._trace, node.source)
-        if source.shape == (x.shape[0], whole.shape[1], 1, *x.shape[2:]):
-            return source[:, :, 0]
+    source = source_of(whole, BROADCAST)
+    if source is not None and source.shape == (x.shape[0], whole.shape[1], 1, *x.shape[2:]):
+        return source[:, :, 0]
     return x
 
 
-def _by_group(x: Any, groups: int, is_lone: bool) -> Any:
-    """With its axis of heads as two, or as the groups and the rows if it has one row."""
+def _by_group(x: Traced, groups: int, has_one_query: bool) -> Traced:
+    """Split the axis of heads in two. With one query, the heads of a group take the place of the rows."""
     batch, heads, rows, columns = (1,) * (4 - x.ndim) + x.shape
     parts = (1, 1) if heads == 1 else (groups, heads // groups)
-    return x.reshape(batch, *parts, *(() if is_lone else (rows,)), columns)
+    return x.reshape(batch, *parts, *(() if has_one_query else (rows,)), columns)
 
 
 @translates("_scaled_dot_product_flash_attention_for_cpu")
 def _attention(
-    call: Call, q: Any, k: Any, v: Any, dropout: float, is_causal: bool, *, attn_mask: Any, scale: Any
-) -> Any:
+    call: AtenCall,
+    q: Traced,
+    k: Traced,
+    v: Traced,
+    dropout: float,
+    is_causal: bool,
+    *,
+    attn_mask: Traced | None,
+    scale: float | None,
+) -> list[Traced]:
     check_product(call)
     if _unrepeated(k).shape[1] == _unrepeated(v).shape[1]:
         k, v = _unrepeated(k), _unrepeated(v)
@@ -93,15 +113,17 @@ def _attention(
     mask = None if attn_mask is None else call.operand(attn_mask)
     if shape[1] != shared:
         # A group's queries are rows of one product if there is one of each, and otherwise a batch.
-        is_lone = shape[2] == 1 and not is_causal
-        q, mask = (one if one is None else _by_group(one, shared, is_lone) for one in (q, mask))
-        k, v = (one if is_lone else one[:, :, None] for one in (k, v))
+        has_one_query = shape[2] == 1 and not is_causal
+        q = _by_group(q, shared, has_one_query)
+        mask = None if mask is None else _by_group(mask, shared, has_one_query)
+        k, v = (k, v) if has_one_query else (k[:, :, None], v[:, :, None])
     scores = call.operand(q) @ call.operand(k).mT
     scores = scores if mask is None else scores + mask
     if is_causal:
         seen = call.trace.arange(shape[2])[:, None] >= call.trace.arange(k.shape[-2])
-        scores, mask = (one if one is None else np.where(seen, one, -np.inf) for one in (scores, mask))
-    mixed = scores.softmax() @ call.operand(v)
+        scores = np.where(seen, scores, -np.inf)
+        mask = None if mask is None else np.where(seen, mask, -np.inf)
+    mixed = softmax(scores) @ call.operand(v)
     if mask is not None:
         # A query whose keys are all masked gives zeros.
         mixed = np.where(mask.max(-1, keepdims=True) == -np.inf, 0, mixed)
@@ -109,8 +131,18 @@ def _attention(
 
 
 @translates("_embedding_bag _embedding_bag_forward_only")
-def _embedding_bag(call: Call, table: Any, indices: Any, offsets: Any, _: bool, mode: int, *rest: Any) -> Any:
-    __, weights, has_last_offset, padding = rest
+def _embedding_bag(
+    call: AtenCall,
+    table: Traced,
+    indices: Traced,
+    offsets: Traced,
+    scales_gradient: bool,
+    mode: int,
+    is_sparse: bool,
+    weights: Traced | None,
+    has_last_offset: bool,
+    padding: int,
+) -> list[Traced]:
     require(mode < 2 and padding < 0, "it takes the largest of each bag, or has a padding index")
     require(can_bag(table, indices, weights), "its table is empty or of a half type")
     if not has_last_offset:
@@ -122,32 +154,38 @@ def _embedding_bag(call: Call, table: Any, indices: Any, offsets: Any, _: bool, 
 
 
 @translates("native_layer_norm")
-def _layer_norm(_: Call, x: Any, shape: Sequence[Any], weight: Any, bias: Any, eps: float) -> Any:
+def _layer_norm(
+    _: AtenCall, x: Traced, shape: Sequence[int], weight: Traced | None, bias: Traced | None, eps: float
+) -> list[Traced]:
     axis = -1 if len(shape) == 1 else tuple(range(x.ndim - len(shape), x.ndim))
     return [functional.layer_norm(x, weight, bias, axis=axis, eps=eps)]
 
 
 @translates("_transformer_encoder_layer_fwd")
-def _encoder_layer(call: Call, x: Any, width: int, heads: int, *rest: Any) -> Any:
-    """What ``nn.TransformerEncoderLayer`` calls in place of its parts, where no gradient is needed."""
+def _encoder_layer(call: AtenCall, x: Traced, width: int, heads: int, *rest: Any) -> Traced:
+    """``nn.TransformerEncoderLayer`` calls this in place of its parts, where no gradient is needed."""
     check_product(call)
     (uses_gelu, norms_first, eps), (mask, mask_kind) = rest[4:7], rest[15:]
     weights = rest[:4] + rest[7:15]
-    project, mix, first_norm, second_norm, widen, narrow = zip(weights[::2], weights[1::2])
+    in_projection, out_projection, first_norm, second_norm, first_linear, second_linear = zip(
+        weights[::2], weights[1::2]
+    )
 
-    def linear(x: Any, layer: Any) -> Any:
+    def linear(x: Traced, layer: Sequence[Traced]) -> Traced:
         return x @ layer[0].T + layer[1]
 
-    def attend(x: Any) -> Any:
-        by_head = linear(x, project).reshape(*x.shape[:2], 3, heads, width // heads).transpose(2, 0, 3, 1, 4)
+    def attend(x: Traced) -> Traced:
+        by_head = linear(x, in_projection).reshape(*x.shape[:2], 3, heads, width // heads)
+        by_head = by_head.transpose(2, 0, 3, 1, 4)
         scores = (by_head[0] * (width // heads) ** -0.5) @ by_head[1].mT
         if mask is not None:
             # Kind 1 has a row for each sequence. Any number but 0 hides its key.
             scores = np.where((mask[:, None, None] if mask_kind == 1 else mask) != 0, -np.inf, scores)
-        return linear((scores.softmax() @ by_head[2]).swapaxes(1, 2).reshape(x.shape), mix)
+        return linear((softmax(scores) @ by_head[2]).swapaxes(1, 2).reshape(x.shape), out_projection)
 
-    def feed_forward(x: Any) -> Any:
-        return linear(linear(x, widen).gelu() if uses_gelu else linear(x, widen).relu(), narrow)
+    def feed_forward(x: Traced) -> Traced:
+        hidden = as_tracer(linear(x, first_linear))
+        return linear(as_traced(hidden.gelu() if uses_gelu else hidden.relu()), second_linear)
 
     for block, norm in (attend, first_norm), (feed_forward, second_norm):
         normalized = partial(functional.layer_norm, weight=norm[0], bias=norm[1], eps=eps)
@@ -156,18 +194,38 @@ def _encoder_layer(call: Call, x: Any, width: int, heads: int, *rest: Any) -> An
 
 
 @translates("native_group_norm")
-def _group_norm(_: Call, x: Any, weight: Any, bias: Any, *rest: Any) -> Any:
-    *__, groups, eps = rest
+def _group_norm(
+    _: AtenCall,
+    x: Traced,
+    weight: Traced | None,
+    bias: Traced | None,
+    batch: int,
+    channels: int,
+    pixels: int,
+    groups: int,
+    eps: float,
+) -> list[Traced]:
     return [functional.group_norm(x, groups, weight, bias, eps=eps)]
 
 
 @translates("_native_batch_norm_legit_no_training")
-def _batch_norm(_: Call, x: Any, weight: Any, bias: Any, mean: Any, var: Any, __: float, eps: float) -> Any:
+def _batch_norm(
+    _: AtenCall,
+    x: Traced,
+    weight: Traced | None,
+    bias: Traced | None,
+    mean: Traced,
+    var: Traced,
+    __: float,
+    eps: float,
+) -> list[Traced]:
     return [functional.batch_norm(x, mean, var, weight, bias, eps=eps)]
 
 
 @translates("_native_batch_norm_legit.no_stats")
-def _batch_norm_alone(_: Call, x: Any, weight: Any, bias: Any, training: bool, __: float, eps: float) -> Any:
+def _batch_norm_without_statistics(
+    _: AtenCall, x: Traced, weight: Traced | None, bias: Traced | None, training: bool, __: float, eps: float
+) -> list[Traced]:
     """PyTorch's instance norm is this, of one sample that has the channels of all."""
     whole = before_reshape(x)
     if not (x.shape[0] == 1 and x.ndim > 2 and whole.ndim == x.ndim and whole.shape[2:] == x.shape[2:]):

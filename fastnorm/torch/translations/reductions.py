@@ -1,29 +1,34 @@
 """Sums, extremes and softmax."""
 
 import math
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import TypeAlias
 
 import numpy as np
+import torch
 from torch import fx
 
 from fastnorm import functional
 from fastnorm.arrays.arguments import is_float
 from fastnorm.operand.syntax import apply
+from fastnorm.operators.base import Traced
 from fastnorm.operators.options import AxisOptions
 from fastnorm.operators.ranking import top_k
 from fastnorm.operators.reductions import CUMSUM
 from fastnorm.torch._captured import name_of
-from fastnorm.torch.translations.table import Call, Function, require, translates
+from fastnorm.torch.translations.table import AtenCall, Translation, require, softmax, translates
+
+_Dims: TypeAlias = int | list[int] | None
 
 
-def _axes(x: Any, dim: Any) -> tuple[int, ...] | None:
+def _axes(x: Traced, dim: _Dims) -> tuple[int, ...] | None:
     """To PyTorch, an empty list means all."""
     require(x.size != 0, "the tensor is empty")
     return None if dim is None or dim == [] or not x.ndim else tuple(np.atleast_1d(dim).tolist())
 
 
-def _reduction(name: str) -> Function:
-    def translate(call: Call, x: Any, dim: Any = None, keepdim: bool = False) -> Any:
+def _reduction(name: str) -> Callable[..., Traced]:
+    def translate(call: AtenCall, x: Traced, dim: _Dims = None, keepdim: bool = False) -> Traced:
         require(dim != [] or name not in ("any", "all"), "it has no axes")
         return getattr(call.operand(x), name)(_axes(x, dim), keepdims=keepdim)
 
@@ -42,11 +47,11 @@ for _name, _operators in {
     translates(_operators)(_reduction(_name))
 
 
-def _position(name: str) -> Function:
+def _position(name: str) -> Callable[..., Traced]:
     return lambda _, x, dim, keepdim: getattr(x, name)(dim, keepdims=keepdim)
 
 
-def _extreme(name: str) -> Function:
+def _extreme(name: str) -> Translation:
     return lambda call, *arguments: [
         _reduction(name)(call, *arguments),
         _position(f"arg{name}")(call, *arguments),
@@ -59,7 +64,7 @@ for _name in ("max", "min"):
 
 
 @translates("topk")
-def _top(call: Call, x: Any, count: int, dim: int, largest: bool, _: bool) -> Any:
+def _top(call: AtenCall, x: Traced, count: int, dim: int, largest: bool, _: bool) -> Sequence[Traced]:
     require(x.ndim and x.size != 0 and count != 0, "it ranks nothing")
     require((x := call.operand(x)).dtype == np.float32, f"it ranks {x.dtype}")
     return top_k(x, count, dim, largest)
@@ -77,12 +82,12 @@ def _is_rooted(node: fx.Node, steps: int = 6) -> bool:
     )
 
 
-def _for_moments(call: Call) -> Call:
-    """PyTorch sums them in float64, where no float32 overflows. A norm is fused only in its own type."""
+def _for_moments(call: AtenCall) -> AtenCall:
+    """PyTorch sums moments in float64, where no float32 overflows. A norm is fused only in its own type."""
     return call if _is_rooted(call.node) else call._replace(dtype=np.dtype(float))
 
 
-def _variance(call: Call, x: Any, dim: Any, *, correction: float | None, keepdim: bool) -> Any:
+def _variance(call: AtenCall, x: Traced, dim: _Dims, *, correction: float | None, keepdim: bool) -> Traced:
     axes, correction = _axes(x, dim), 1 if correction is None else correction
     count = x.size if axes is None else math.prod(x.shape[axis] for axis in axes)
     require(count > math.floor(correction), "it has no degrees of freedom")
@@ -90,7 +95,7 @@ def _variance(call: Call, x: Any, dim: Any, *, correction: float | None, keepdim
 
 
 @translates("std.correction")
-def _deviation(call: Call, x: Any, dim: Any, *, correction: float | None, keepdim: bool) -> Any:
+def _deviation(call: AtenCall, x: Traced, dim: _Dims, *, correction: float | None, keepdim: bool) -> Traced:
     """PyTorch squares in float64, where no float32 overflows or vanishes."""
     wide = call._replace(dtype=np.dtype(float))
     return np.sqrt(_variance(wide, x, dim, correction=correction, keepdim=keepdim))
@@ -100,7 +105,9 @@ translates("var.correction")(lambda call, x, dim, **options: _variance(_for_mome
 
 
 @translates("var_mean.correction")
-def _moments(call: Call, x: Any, dim: Any, *, correction: float | None, keepdim: bool) -> Any:
+def _moments(
+    call: AtenCall, x: Traced, dim: _Dims, *, correction: float | None, keepdim: bool
+) -> list[Traced]:
     call = _for_moments(call)
     x = call.operand(x)
     variance = _variance(call, x, dim, correction=correction, keepdim=keepdim)
@@ -108,7 +115,7 @@ def _moments(call: Call, x: Any, dim: Any, *, correction: float | None, keepdim:
 
 
 @translates("linalg_vector_norm")
-def _norm(call: Call, x: Any, order: float, dim: Any, keepdim: bool) -> Any:
+def _norm(call: AtenCall, x: Traced, order: float, dim: _Dims, keepdim: bool) -> Traced:
     require(order in (1, 2, math.inf), f"its order is {order}")
     x, axes = call.operand(x), _axes(x, dim)
     if order == 2:
@@ -117,17 +124,17 @@ def _norm(call: Call, x: Any, order: float, dim: Any, keepdim: bool) -> Any:
 
 
 @translates("cumsum")
-def _cumsum(call: Call, x: Any, dim: int) -> Any:
+def _cumsum(call: AtenCall, x: Traced, dim: int) -> Traced:
     # PyTorch keeps the running sum of floats in float64.
     wide = np.dtype(float) if is_float(call.dtype) else call.dtype
     return apply(CUMSUM, call.operand(call.operand(x), wide), options=AxisOptions(dim % x.ndim))
 
 
-translates("_softmax")(lambda call, x, dim, _: call.operand(x).softmax(dim))
+translates("_softmax")(lambda call, x, dim, _: softmax(call.operand(x), dim))
 translates("_log_softmax")(lambda call, x, dim, _: functional.log_softmax(call.operand(x), dim))
 
 
 @translates("_safe_softmax")
-def _safe_softmax(call: Call, x: Any, dim: int, _: Any) -> Any:
+def _safe_softmax(call: AtenCall, x: Traced, dim: int, _: torch.dtype | None) -> Traced:
     x = call.operand(x)
-    return np.where(x.max(dim, keepdims=True) == -np.inf, 0, x.softmax(dim))
+    return np.where(x.max(dim, keepdims=True) == -np.inf, 0, softmax(x, dim))
