@@ -87,7 +87,7 @@ class GraphReader:
         return OnnxGraph(opset, inputs, outputs, weights, nodes, list(map(type_of, graph.output)))
 
     def _constant(self, node: InlinedNode) -> np.ndarray | None:
-        """Half of an exporter's nodes are Constants. One of the usual signature is a weight, and no node."""
+        """Half of an exporter's nodes are Constants. A plain Constant becomes a weight."""
         is_usual = len(node.outputs) == len(node.attributes) == 1 and node.outputs[0] and not node.inputs
         if (
             is_usual
