@@ -8,6 +8,7 @@ cimport numpy as cnp
 from libc.math cimport INFINITY
 
 from fastnorm._native.common.activation_passes cimport bind_activation, bind_activation_backward
+from fastnorm._native.elementwise.half_arithmetic cimport bind_half_arithmetic
 from fastnorm._native.norms.binders cimport OVER_AXES, bind_groups, bind_norm, bind_norm_gradient, blank_norm
 from fastnorm._native.norms.moments cimport Norm
 from fastnorm._native.pool.binder cimport bind_pool
@@ -18,7 +19,7 @@ from fastnorm._native.pool.windows cimport bind_divisors
 from fastnorm._native.resize.bilinear cimport bind_resize
 from fastnorm._native.resize.coordinates cimport bind_sources
 from fastnorm._native.resize.signal_gradient cimport bind_signals_backward
-from fastnorm._native.simd.vector cimport IS_DOUBLE, elem, idx, real
+from fastnorm._native.simd.vector cimport IS_DOUBLE, IS_HALF, elem, idx, real
 from fastnorm._native.runtime._launch cimport run_call, start_call
 from fastnorm._native.runtime.job cimport Call, Job
 from fastnorm.executor.signatures.norms cimport NormGroups
@@ -39,6 +40,8 @@ max_pool_2x2_gradient = <size_t>bind_max_2x2_gradient
 pool_divisors = <size_t>bind_divisors
 add_and_activate = <size_t>bind_activation
 activation_backward = <size_t>bind_activation_backward
+if IS_HALF:
+    half_arithmetic = <size_t>bind_half_arithmetic
 
 
 cdef inline bint is_plain(array) noexcept:

@@ -9,6 +9,8 @@ import numpy as np
 
 from fastnorm.arrays.arguments import axis_index, choice, float_type, fraction, integer, is_float
 from fastnorm.functional.inputs import check_broadcast, delivered, operand
+from fastnorm.launch.elementwise.formulas import sum_of
+from fastnorm.launch.elementwise.terms import BOOL
 from fastnorm.operand.calls import has_operand
 from fastnorm.operand.dispatch import leader
 from fastnorm.operand.hints import Array, Input
@@ -29,7 +31,7 @@ def _known(value: Any) -> Any:
 
 def _summed(each: Any, axes: tuple[int, ...], divisor: Any = 1) -> Any:
     divisor = divisor if isinstance(divisor, Operand) else np.asarray(divisor)
-    return apply(losses.SHARE, each, divisor, options=ReduceOptions(axes))
+    return apply(losses.SCALED_SUM, each, divisor, options=ReduceOptions(axes))
 
 
 def _finished(function: str, x: Any, each: Any, reduction: str, count: Any, out: Any) -> Any:
@@ -45,7 +47,7 @@ def _class_losses(x: Any, axis: int, share: Any, weight: Any, smoothing: float) 
     log_p = apply(LOG_SOFTMAX, x.astype(dtype, copy=False), options=AxisOptions(axis))
     weight = np.ones((), dtype) if weight is None else along(weight, [axis], x.shape)
     smoothed = np.array(1 - smoothing, dtype), np.array(smoothing / x.shape[axis], dtype)
-    return _summed(apply(losses.WEIGHTED_SURPRISE, log_p, share, weight, *smoothed), (axis,))
+    return _summed(apply(losses.SOFT_CROSS_ENTROPY, log_p, share, weight, *smoothed), (axis,))
 
 
 def _in_range(labels: np.ndarray, classes: int) -> bool:
@@ -72,7 +74,7 @@ def _label_losses(x: Any, axis: int, target: Any, weight: Any, ignore_index: int
     """Each position's loss, with length 1 along the axis, and the sum of their weights."""
     shape = (*target.shape[:axis], 1, *target.shape[axis:])
     labels, counts = _usable_labels(target.reshape(shape), x.shape[axis], ignore_index)
-    each, shares = apply(losses.SURPRISE, x, labels, counts, options=AxisOptions(axis)), counts
+    each, shares = apply(losses.CROSS_ENTROPY, x, labels, counts, options=AxisOptions(axis)), counts
     if weight is not None:
         table = labels._lift(weight) if has_operand(labels) and type(weight) is np.ndarray else weight
         shares = np.where(counts, table.astype(each.dtype)[labels], 0)
@@ -142,8 +144,10 @@ def cross_entropy(
     return _finished(name, x, each.reshape(positions) if reduction == "none" else each, reduction, count, out)
 
 
-def _by_element(operator: Operator, x: Any, target: Any, reduction: str, out: Any, **weights: Any) -> Any:
-    name = operator.name
+def _by_element(
+    operators: dict[str, Operator[None]], x: Any, target: Any, reduction: str, out: Any, **weights: Any
+) -> Any:
+    name = operators["none"].name
     x, target = operand(name, "x", x), operand(name, "target", target)
     if target.shape != x.shape:
         raise ValueError(f"{name}: target must have shape {x.shape}, not {target.shape}")
@@ -151,7 +155,8 @@ def _by_element(operator: Operator, x: Any, target: Any, reduction: str, out: An
     for key, weight in weights.items():
         inputs.append(np.ones((), np.float32) if weight is None else operand(name, key, weight))
         check_broadcast(name, key, inputs[-1], x.shape)
-    return _finished(name, x, apply(operator, *inputs), reduction, x.size, out)
+    choice(name, "reduction", reduction, REDUCTIONS)
+    return delivered(name, apply(operators[reduction], *inputs).astype(float_type(x.dtype), copy=False), out)
 
 
 def mse_loss(
@@ -172,13 +177,16 @@ def l1_loss(x: Input[Array], target: Input[Array], *, reduction: str = "mean") -
     return _by_element(losses.ABSOLUTE_ERROR, x, target, reduction, None)
 
 
+def _is_no_probability(p: np.ndarray) -> np.ndarray:
+    return (p < 0) | (p > 1)
+
+
 def _probabilities(function: str, name: str, values: Any) -> Any:
     values = operand(function, name, values)
-    if isinstance(known := _known(values), np.ndarray) and known.size:
+    if isinstance(known := _known(values), np.ndarray) and sum_of(_is_no_probability, BOOL, known):
         # Unlike min and max, these see past a NaN.
         least, most = np.fmin.reduce(known, None), np.fmax.reduce(known, None)
-        if least < 0 or most > 1:
-            raise ValueError(f"{function}: {name} must hold probabilities, not values from {least} to {most}")
+        raise ValueError(f"{function}: {name} must hold probabilities, not values from {least} to {most}")
     return values
 
 

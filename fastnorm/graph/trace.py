@@ -16,7 +16,7 @@ from fastnorm.graph.weights import constants
 from fastnorm.operand.dispatch import Arguments, leader
 from fastnorm.operand.in_place import Normalizable
 from fastnorm.operand.syntax import Operand, apply
-from fastnorm.operators.base import Operator, Options
+from fastnorm.operators.base import Operator, Options, with_numpys_bits
 from fastnorm.operators.elementwise import CAST, WHERE
 from fastnorm.operators.options import AxisOptions, CastOptions, Key, KeyOptions
 from fastnorm.operators.padding import ORDER_AS_PAD
@@ -225,10 +225,6 @@ class Tracer(Normalizable):
             )
         return self._value
 
-    @property
-    def _sums_widely(self) -> bool:
-        return self._kind is Tensor
-
     def _lift(self, array: np.ndarray) -> Tracer:
         return Tracer(self._trace, self._trace.value_of(array))
 
@@ -271,6 +267,8 @@ class Tracer(Normalizable):
             operator.infer(options, *[one and one.like for one in values])
             return operator.expand(options, *[one and Tracer(trace, one, None, kind) for one in values])
         graph = trace.graph
+        if graph.exact and operator.in_numpy and kind is not Tensor:
+            operator = with_numpys_bits(operator)
         results = (
             graph.add_with_bodies(operator, values, options, bodies)
             if bodies

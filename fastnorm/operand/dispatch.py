@@ -97,11 +97,6 @@ class Dispatcher:
         """Answer a call that no operator stands for."""
         raise NotImplementedError
 
-    @property
-    def _sums_widely(self) -> bool:
-        """Whether half types are summed in float32. NumPy's sums stall, in bfloat16 after 256 terms."""
-        return False
-
     def detach(self) -> Any:
         raise NotImplementedError
 

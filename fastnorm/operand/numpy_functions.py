@@ -17,7 +17,7 @@ from fastnorm.arrays.region import broadcast_to, placeholder
 from fastnorm.operand.trees import leaves_of
 from fastnorm.operators.base import like
 from fastnorm.operators.einsum import EINSUM, is_equation
-from fastnorm.operators.elementwise import WHERE
+from fastnorm.operators.elementwise import CLIP, WHERE
 from fastnorm.operators.options import AxisOptions, EinsumOptions, PadOptions, ShapeOptions
 from fastnorm.operators.padding import PAD
 from fastnorm.operators.products import DOT, DOT_BY_SCALAR
@@ -135,6 +135,8 @@ def _clip(
         if a.dtype.kind != "f" or any(getattr(one, "dtype", a.dtype) != a.dtype for one in (low, high)):
             shown = (one if type(one) in (int, float) else np.zeros(1, one.dtype) for one in (a, low, high))
             a = a.astype(np.clip(*shown).dtype, copy=False)
+        if out is None and a.dtype.kind == "f" and {type(low), type(high)} <= {int, float}:
+            return a._apply(CLIP, (a, np.array(low, a.dtype), np.array(high, a.dtype)), None)
         a = np.maximum(a, low, out=out if out is a and out is not high else None)
     return np.minimum(a, high, out=out)
 

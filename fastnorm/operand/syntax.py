@@ -10,7 +10,7 @@ import numpy as np
 from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
 from numpy.typing import DTypeLike
 
-from fastnorm.arrays.arguments import NEGATIVE_SLOPE, finite_number, is_float, is_real
+from fastnorm.arrays.arguments import NEGATIVE_SLOPE, finite_number, is_real
 from fastnorm.operand.dispatch import PLAIN, Dispatcher, leader, overrides, ufunc_inputs
 from fastnorm.operand.indexing import fixed_key, subscript
 from fastnorm.operand.numpy_functions import FUNCTIONS, as_operand
@@ -228,8 +228,6 @@ class Operand(Dispatcher):
         options, others = _reduced_axes(self.ndim, tuple(axis) if isinstance(axis, list) else axis)
         kept = tuple(map(self.shape.__getitem__, others))
         x = self if dtype is None else self.astype(dtype, copy=False)
-        if x._array.itemsize == 2 and x._sums_widely and is_float(x.dtype):
-            x, dtype = x.astype(np.float32), x.dtype
         result = self._apply(operator, (x,), ReduceOptions(options.axes, ddof) if ddof else options)
         result = result if dtype is None else result.astype(dtype, copy=False)
         return result if keepdims else result._apply(RESHAPE, (result,), ShapeOptions(kept))

@@ -5,8 +5,9 @@ from __future__ import annotations
 import math
 import sys
 from collections.abc import Callable, Container, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from enum import Enum, auto
+from functools import cache
 from typing import Any, Generic, NoReturn, Protocol, TypeAlias, TypeVar
 
 import numpy as np
@@ -70,6 +71,7 @@ class Operator(Generic[Options]):
     strides. It answers NotImplemented, before it queues any, for what it leaves to `run`. What a plan adds
     comes by keyword: ``prepared``, ``epilogue``, ``bodies`` and ``placed``. `run` takes ``prepared`` too.
     ``on_lengths(options, *inputs)`` is `run` for arrays of objects, which are ints and Lengths.
+    ``in_numpy(options, *inputs)`` gives NumPy's bits where `run` may not. An exact plan owes arrays those.
     ``saving(options, *inputs)`` is `run` for the tape: it also returns what `gradient` takes as ``saved``.
     ``expand(options, *inputs)`` writes it with other operators, in which form plans and StableHLO have it.
 
@@ -84,6 +86,7 @@ class Operator(Generic[Options]):
     prepare: Function[Options, object] | None = None
     job: Function[Options, object] | None = None
     on_lengths: Function[Options, object] | None = None
+    in_numpy: Function[Options, np.ndarray] | None = None
     saving: Function[Options, tuple[np.ndarray, object]] | None = None
     expand: Function[Options, Traced] | None = None
     inputs: tuple[str, ...] = ("x",)  # a last name with a star stands for any number
@@ -119,6 +122,12 @@ class Operator(Generic[Options]):
 
     def __repr__(self) -> str:
         return self.name
+
+
+@cache
+def with_numpys_bits(operator: Operator[Options]) -> Operator[Options]:
+    assert operator.in_numpy is not None
+    return replace(operator, run=operator.in_numpy, in_numpy=None, variant_of=operator.family)
 
 
 def like(array: Any, dtype: DTypeLike | None = None, shape: Sequence[int] | None = None) -> Any:

@@ -9,16 +9,25 @@ from typing import Any
 import numpy as np
 
 from fastnorm import _imports
-from fastnorm.arrays.arguments import COMPUTE_TYPES, float_type, is_float
+from fastnorm.arrays.arguments import COMPUTE_TYPES, Shape, float_type, is_float
 from fastnorm.arrays.region import broadcast_shapes
 from fastnorm.executor.queue import NOW
 from fastnorm.launch.elementwise import activations as _pointwise
 from fastnorm.launch.elementwise import large_arrays
 from fastnorm.launch.elementwise.copies import copy, deliver
-from fastnorm.launch.elementwise.formulas import evaluate
-from fastnorm.operators.base import EVERY_INPUT, Gradients, Hlo, Layout, Operator, float_like, placeholder
+from fastnorm.launch.elementwise.formulas import Formula, evaluate
+from fastnorm.operators.base import (
+    EVERY_INPUT,
+    Gradients,
+    Hlo,
+    Layout,
+    Operator,
+    Traced,
+    float_like,
+    placeholder,
+)
 from fastnorm.operators.options import ActivationOptions, CastOptions
-from fastnorm.operators.ufuncs import UFUNCS, Ufunc, erf, flat, instruction, integer_power, same
+from fastnorm.operators.ufuncs import UFUNCS, Ufunc, erf, flat, instruction, integer_power, same, tied
 
 
 def widened(x: Hlo) -> Hlo:
@@ -45,15 +54,27 @@ def _lower_ufunc(
     return lower(*operands).astype(result.dtype)
 
 
-def _by_rule(rule: Callable[..., np.ndarray], grad: np.ndarray, *others: np.ndarray) -> np.ndarray:
-    """One threaded pass, for a large gradient."""
+def gradient_type(x: np.ndarray, shape: Shape, dtype: np.dtype) -> np.dtype:
+    """Returns the dtype in which to store the gradient of `x`, which the tape sums if `x` was broadcast."""
+    return x.dtype if x.shape == shape and x.dtype == dtype else COMPUTE_TYPES[dtype]
+
+
+@cache
+def _power_rule(exponent: float) -> Formula:
+    return lambda g, y, base, _: g * exponent * base ** (exponent - 1)
+
+
+def _by_rule(rule: Formula, x: np.ndarray, grad: np.ndarray, *operands: np.ndarray) -> np.ndarray:
+    """Returns the gradient of `x`. A large one takes a single threaded pass."""
     if (
-        grad.size < large_arrays.MANY
+        not large_arrays.is_large(grad, 2)
         or rule in (flat, same)
-        or any(one.dtype != grad.dtype for one in others)
+        or any(operand.dtype not in COMPUTE_TYPES for operand in operands)
     ):
-        return rule(grad, *others)
-    return evaluate(rule, COMPUTE_TYPES[grad.dtype], grad, *others)
+        return rule(grad, *operands)
+    if rule is UFUNCS["power"].gradients[0] and (exponent := large_arrays.simple_exponent(operands[-1])):
+        rule = _power_rule(exponent)
+    return evaluate(rule, gradient_type(x, grad.shape, grad.dtype), grad, *operands)
 
 
 def _special(name: str) -> Operator[None]:
@@ -79,28 +100,27 @@ def of_ufunc(ufunc: np.ufunc) -> Operator[None]:
         dtype = loop_types(ufunc, tuple(x.dtype for x in inputs))[-1]
         return placeholder(broadcast_shapes(*(x.shape for x in inputs)), dtype)
 
-    def gradient(_: None, *arrays: np.ndarray) -> Gradients:
-        return [partial(_by_rule, rule, *arrays) for rule in rules]
+    def gradient(_: None, grad: np.ndarray, result: np.ndarray, *inputs: np.ndarray) -> Gradients:
+        return [partial(_by_rule, rule, x, grad, result, *inputs) for rule, x in zip(rules, inputs)]
 
     def run(_: None, *inputs: np.ndarray, out: np.ndarray | None = None) -> np.ndarray:
-        return ufunc(*inputs) if out is None else ufunc(*inputs, out=out)
-
-    def run_exactly(_: None, *inputs: np.ndarray, out: np.ndarray | None = None) -> np.ndarray:
-        if out is None:
-            return large_arrays.of_elements(ufunc, *inputs)
         return large_arrays.of_elements(ufunc, *inputs, out=out)
+
+    def in_numpy(_: None, *inputs: np.ndarray) -> np.ndarray:
+        return ufunc(*inputs)
 
     is_exact = ufunc in large_arrays.ARITHMETIC | large_arrays.COMPARISONS
     of_lengths = ufunc if on_lengths is True else on_lengths
     return Operator[None](
         name,
-        run_exactly if is_exact else run,
+        run,
         infer,
         gradient if rules else None,
         partial(_lower_ufunc, ufunc, form) if form else None,
         keeps_inputs="inputs" in keeps,
         keeps_result="result" in keeps,
         on_lengths=(lambda _, *inputs: of_lengths(*inputs)) if of_lengths else None,
+        in_numpy=None if is_exact else in_numpy,
         inputs=("x",) if ufunc.nin == 1 else ("a", "b"),
         variant_of=_SPECIAL.get(name),
         term=name,
@@ -135,9 +155,32 @@ WHERE = Operator[None](
     layout=Layout.LARGEST,
 )
 
+
+def _clip(_: None, x: Traced, low: Traced, high: Traced) -> Traced:
+    return np.minimum(np.maximum(x, low), high)
+
+
+def _clip_rule(grad: np.ndarray, x: np.ndarray, low: np.ndarray, high: np.ndarray) -> np.ndarray:
+    raised = np.maximum(x, low)
+    return tied(tied(grad, raised < high, raised == high), x > low, x == low)
+
+
+# A maximum and a minimum in one pass. The bounds are constant scalars of the input's float dtype.
+CLIP = Operator[None](
+    "clip",
+    lambda _, x, low, high: large_arrays.clip(x, low, high),
+    lambda _, x, low, high: placeholder(x.shape, x.dtype),
+    lambda _, grad, result, x, low, high: (_by_rule(_clip_rule, x, grad, x, low, high),),
+    lambda _, result, x, low, high: _clip(None, x, low, high),
+    in_numpy=_clip,
+    expand=_clip,
+    inputs=("x", "low", "high"),
+    keeps_inputs=True,
+)
+
 CAST = Operator[CastOptions](
     "astype",
-    lambda options, x, out=None: x.astype(options.dtype) if out is None else deliver(NOW, x, out),
+    lambda options, x, out=None: large_arrays.cast(x, options.dtype) if out is None else deliver(NOW, x, out),
     lambda options, x: placeholder(x.shape, options.dtype),
     lambda _, grad, result, x: (grad,),
     lambda options, result, x: x if x.dtype == options.dtype else x.emit("convert", result, x),

@@ -1,7 +1,7 @@
 """Elementwise operators that NumPy lacks. One formula is the kernel, the plan's chain and the StableHLO."""
 
+from collections.abc import Sequence
 from functools import partial
-from typing import Any
 
 import numpy as np
 
@@ -11,16 +11,26 @@ from fastnorm.arrays.region import broadcast_shapes, placeholder
 from fastnorm.executor.queue import NOW
 from fastnorm.launch.elementwise.copies import deliver
 from fastnorm.launch.elementwise.formulas import Formula, evaluate
-from fastnorm.operators.base import Gradients, Operator, like
+from fastnorm.operators.base import Gradients, Operator, Traced, like
+from fastnorm.operators.elementwise import gradient_type
 from fastnorm.operators.options import DropoutOptions
 
 
-def compute_type(x: Any) -> np.dtype:
+def compute_type(x: Traced) -> np.dtype:
     return COMPUTE_TYPES[float_type(x.dtype)]
 
 
-def softplus(x: Any) -> Any:
+def softplus(x: Traced) -> Traced:
     return np.maximum(x, 0) + np.log1p(np.exp(-abs(x)))
+
+
+def gradients_by(rules: Sequence[Formula], grad: np.ndarray, inputs: Sequence[np.ndarray]) -> Gradients:
+    """Each rule is operand pass. The first input has the shape of the whole, or else `grad` has."""
+    shape, dtype = (grad if grad.ndim else inputs[0]).shape, float_type(inputs[0].dtype)
+    return [
+        partial(evaluate, rule, gradient_type(x, shape, dtype), grad, *inputs)
+        for rule, x in zip(rules, inputs)
+    ]
 
 
 def of_formula(name: str, formula: Formula, *rules: Formula, widens: bool = False) -> Operator[None]:
@@ -29,7 +39,7 @@ def of_formula(name: str, formula: Formula, *rules: Formula, widens: bool = Fals
     The first input decides the result's dtype; if the operator `widens`, half types give float32.
     """
 
-    def result_type(x: Any) -> np.dtype:
+    def result_type(x: Traced) -> np.dtype:
         return compute_type(x) if widens else float_type(x.dtype)
 
     def run(_: None, *inputs: np.ndarray, out: np.ndarray | None = None) -> np.ndarray:
@@ -38,13 +48,13 @@ def of_formula(name: str, formula: Formula, *rules: Formula, widens: bool = Fals
         return deliver(NOW, evaluate(formula, result_type(inputs[0]), *inputs), out)
 
     def infer(_: None, *inputs: np.ndarray) -> np.ndarray:
-        return placeholder(broadcast_shapes(*(one.shape for one in inputs)), result_type(inputs[0]))
+        return placeholder(broadcast_shapes(*(operand.shape for operand in inputs)), result_type(inputs[0]))
 
     def gradient(_: None, grad: np.ndarray, result: np.ndarray, *inputs: np.ndarray) -> Gradients:
-        return [partial(evaluate, rule, compute_type(grad), grad, *inputs) for rule in rules]
+        return gradients_by(rules, grad, inputs)
 
-    def expand(_: None, *inputs: Any) -> Any:
-        found = formula(*(one.astype(compute_type(inputs[0]), copy=False) for one in inputs))
+    def expand(_: None, *inputs: Traced) -> Traced:
+        found = formula(*(operand.astype(compute_type(inputs[0]), copy=False) for operand in inputs))
         return found.astype(result_type(inputs[0]), copy=False)
 
     names = formula.__code__.co_varnames[: formula.__code__.co_argcount]

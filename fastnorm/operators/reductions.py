@@ -3,7 +3,6 @@
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
-from typing import Any
 
 import numpy as np
 
@@ -16,6 +15,7 @@ from fastnorm.operators.base import (
     Gradients,
     Hlo,
     Operator,
+    Traced,
     count_over,
     float_like,
     like,
@@ -27,14 +27,15 @@ from fastnorm.operators.elementwise import widened
 from fastnorm.operators.options import Axes, AxisOptions, ReduceOptions
 
 
-def _reduce_job(name: str, queue: Queue, x: Array, axes: Axes, out: Array, ddof: float = 0) -> Any:
+def _reduce_job(name: str, queue: Queue, x: Array, axes: Axes, out: Array, ddof: float = 0) -> object:
     if not reductions.can_reduce(name, x):
         return NotImplemented
-    return reductions.reduce(queue, name, x, axes, out, ddof)
+    reductions.reduce(queue, name, x, axes, out, ddof)
+    return None
 
 
 def _reduction(
-    function: Callable[..., Any],
+    function: Callable[..., object],
     gradient: Callable[..., Gradients] | None,
     lower: Callable[..., Hlo],
     keeps: bool,
@@ -42,12 +43,10 @@ def _reduction(
     name = function.__name__
 
     def run(options: ReduceOptions, x: np.ndarray) -> np.ndarray:
-        axes, ddof = options
-        return (
-            large_arrays.reduction(name, x, axes, ddof=ddof)
-            if ddof
-            else large_arrays.reduction(name, x, axes)
-        )
+        return large_arrays.reduction(name, x, options.axes, options.ddof)
+
+    def in_numpy(options: ReduceOptions, x: np.ndarray) -> np.ndarray:
+        return large_arrays.in_numpy(name, x, options.axes, options.ddof)
 
     def infer(options: ReduceOptions, x: np.ndarray) -> np.ndarray:
         dtype = large_arrays.reduction(name, np.zeros(1, x.dtype), (0,)).dtype
@@ -63,13 +62,14 @@ def _reduction(
         gradient,
         lower,
         job=job,
-        on_lengths=run,
+        on_lengths=in_numpy,
+        in_numpy=in_numpy,
         keeps_inputs=keeps,
         keeps_result=keeps,
     )
 
 
-def _reduce(instruction: str, x: Hlo, axes: Axes, start: Any) -> Hlo:
+def _reduce(instruction: str, x: Hlo, axes: Axes, start: float) -> Hlo:
     dropped = placeholder([x.shape[axis] for axis in other_axes(x.ndim, axes)], x.dtype)
     total = x.emit("reduce", dropped, x, x.constant(start), body=instruction, dimensions=axes)
     return total.reshape(reduced_shape(x.shape, axes))
@@ -91,7 +91,7 @@ def _lower_var(options: ReduceOptions, result: np.ndarray, x: Hlo) -> Hlo:
     return _lower_mean(options, result, np.square(x - x.mean(options.axes, keepdims=True)))
 
 
-def extremes(dtype: np.dtype) -> tuple[Any, Any]:
+def extremes(dtype: np.dtype) -> tuple[float, float]:
     if dtype.kind in "iu":
         return np.iinfo(dtype).min, np.iinfo(dtype).max
     return (False, True) if dtype.kind == "b" else (-np.inf, np.inf)
@@ -104,15 +104,22 @@ def _lower_extreme(instruction: str, options: ReduceOptions, _: np.ndarray, x: H
     return _reduce(instruction, x, axes, extremes(x.dtype)[instruction == "minimum"])
 
 
+def _var_rule(x: Traced, mean: Traced, factor: Traced) -> Traced:
+    return factor * (x - mean)
+
+
 def _var_gradient(options: ReduceOptions, grad: np.ndarray, var: np.ndarray, x: np.ndarray) -> Gradients:
-    axes, ddof = options
+    count, grad = count_over(x.shape, options.axes), wide(grad)
     # Where all values are equal, the root in `std` sends infinity. PyTorch's gradient there is 0.
-    x, grad = wide(x), np.where(var == 0, 0, wide(grad))
-    return (2 * grad * (x - x.mean(axes, keepdims=True)) / (count_over(x.shape, axes) - ddof),)
+    # A half type's variance may also be 0 by underflow.
+    is_flat = (var == 0) & ~np.isfinite(grad) if x.itemsize == 2 else var == 0
+    factor = np.asarray(2 * np.where(is_flat, 0, grad) / (count - options.ddof))
+    mean = np.asarray(reductions.total(x, options.axes) / count)
+    return (evaluate(_var_rule, x.dtype, x, mean, factor),)
 
 
 def _prod_gradient(options: ReduceOptions, grad: np.ndarray, _: np.ndarray, x: np.ndarray) -> Gradients:
-    """The product of the values before each one, times that of those after. Division would fail at zeros."""
+    """Multiplies the values before each one by those after it. Division would fail at zeros."""
     axes, kept = options.axes, other_axes(x.ndim, options.axes)
     moved = wide(x).transpose(*kept, *axes)
     rows = moved.reshape(count_over(x.shape, kept), count_over(x.shape, axes))
@@ -125,8 +132,9 @@ def _prod_gradient(options: ReduceOptions, grad: np.ndarray, _: np.ndarray, x: n
 def _extreme_gradient(
     options: ReduceOptions, grad: np.ndarray, result: np.ndarray, x: np.ndarray
 ) -> Gradients:
-    chosen, grad = x == result, wide(grad)
-    return (np.where(chosen, grad / chosen.sum(options.axes, keepdims=True).astype(grad.dtype), 0),)
+    chosen, grad = np.asarray(large_arrays.of_elements(np.equal, x, result)), wide(grad)
+    share = grad / large_arrays.reduction("sum", chosen, options.axes).astype(grad.dtype)
+    return (large_arrays.where(chosen, np.asarray(share, x.dtype), np.zeros((), x.dtype)),)
 
 
 SUM = _reduction(
@@ -149,7 +157,7 @@ MIN = _reduction(np.min, _extreme_gradient, partial(_lower_extreme, "minimum"), 
 PROD = _reduction(np.prod, _prod_gradient, partial(_lower_total, "multiply", 1), True)
 
 
-def _position(function: Callable[..., Any], extreme: str) -> Operator[AxisOptions]:
+def _position(function: Callable[..., object], extreme: str) -> Operator[AxisOptions]:
     def lower(options: AxisOptions, result: np.ndarray, x: Hlo) -> Hlo:
         axis = options.axis
         places = x.emit("iota", placeholder(x.shape, result.dtype), iota_dimension=axis)
@@ -158,9 +166,10 @@ def _position(function: Callable[..., Any], extreme: str) -> Operator[AxisOption
 
     return Operator[AxisOptions](
         function.__name__,
-        lambda options, x: function(x, options.axis, keepdims=True),
+        lambda options, x: large_arrays.arg_extreme(function.__name__, x, options.axis),
         lambda options, x: placeholder(reduced_shape(x.shape, [options.axis]), np.intp),
         lower=lower,
+        in_numpy=lambda options, x: getattr(x, function.__name__)(options.axis, keepdims=True),
         job=lambda options, queue, x, out: _reduce_job(function.__name__, queue, x, (options.axis,), out),
     )
 
@@ -177,14 +186,15 @@ def _lower_softmax(options: AxisOptions, result: np.ndarray, x: Hlo) -> Hlo:
     return (powers / powers.sum(axis, keepdims=True)).astype(result.dtype)
 
 
-def _softmax_rule(y: Any, grad: Any, mean: Any) -> Any:
+def _softmax_rule(y: Traced, grad: Traced, mean: Traced) -> Traced:
     return y * (grad - mean)
 
 
 def _softmax_gradient(options: AxisOptions, grad: np.ndarray, y: np.ndarray, _: np.ndarray) -> Gradients:
     axis = options.axis
     products = evaluate(np.multiply, COMPUTE_TYPES[y.dtype], y, grad)
-    return (evaluate(_softmax_rule, products, y, grad, reductions.total(products, (axis,))),)
+    out = products if products.dtype == y.dtype else y.dtype
+    return (evaluate(_softmax_rule, out, y, grad, reductions.total(products, (axis,))),)
 
 
 SOFTMAX = Operator[AxisOptions](
@@ -209,7 +219,7 @@ def _lower_log_softmax(options: AxisOptions, result: np.ndarray, x: Hlo) -> Hlo:
     return x.astype(result.dtype)
 
 
-def _log_softmax_rule(grad: Any, y: Any, sums: Any) -> Any:
+def _log_softmax_rule(grad: Traced, y: Traced, sums: Traced) -> Traced:
     return grad - np.exp(y) * sums
 
 
@@ -227,7 +237,7 @@ LOG_SOFTMAX = replace(
 
 def _cumsum_gradient(options: AxisOptions, grad: np.ndarray, _: np.ndarray, x: np.ndarray) -> Gradients:
     axis = options.axis
-    backwards, sums = np.flip(grad, axis), np.empty_like(grad, order="C")
+    backwards, sums = np.flip(grad, axis), NOW.empty(grad.shape, grad.dtype)
     if not reductions.can_reduce("sum", grad):
         return (np.flip(wide(backwards).cumsum(axis), axis),)
     reductions.cumsum(NOW, backwards, axis, np.flip(sums, axis))
@@ -247,10 +257,11 @@ def _lower_cumsum(options: AxisOptions, result: np.ndarray, x: Hlo) -> Hlo:
 
 CUMSUM = Operator[AxisOptions](
     "cumsum",
-    lambda options, x: np.cumsum(x, options.axis, x.dtype),
+    lambda options, x: large_arrays.cumsum(x, options.axis),
     lambda options, x: like(x),
     _cumsum_gradient,
     _lower_cumsum,
+    in_numpy=lambda options, x: np.cumsum(x, options.axis, x.dtype),
     job=lambda options, queue, x, out: (
         NotImplemented if x.dtype == bool else reductions.cumsum(queue, x, options.axis, out)
     ),

@@ -13,6 +13,7 @@ from fastnorm.arrays.lengths import is_free, lengths_in
 from fastnorm.arrays.memory import memory_order
 from fastnorm.arrays.region import broadcast_shapes, broadcast_to, outline
 from fastnorm.executor.queue import NOW, Array, Queue
+from fastnorm.launch.elementwise import large_arrays
 from fastnorm.launch.elementwise.copies import copy
 from fastnorm.launch.indexing import gathers
 from fastnorm.operators.base import Gradients, Hlo, Layout, Operator, Options, like, placeholder
@@ -39,9 +40,9 @@ def _view(operator: Operator[Options]) -> Operator[Options]:
 RESHAPE = _view(
     Operator[ShapeOptions](
         "reshape",
-        lambda options, x: x.reshape(options.shape),
+        lambda options, x: large_arrays.reshape(x, options.shape),
         lambda options, x: like(_stand_in(x, options.shape).reshape(options.shape)),
-        lambda _, grad, result, x: (grad.reshape(x.shape),),
+        lambda _, grad, result, x: (large_arrays.reshape(grad, x.shape),),
         lambda _, result, x: x if x.shape == result.shape else x.emit("reshape", result, x),
         job=lambda _, queue, x, out: copy(queue, out.reshape(x.shape), x),
         layout=Layout.C_ORDER,
@@ -77,8 +78,8 @@ BROADCAST = _view(
 
 
 def _slice_gradient(options: KeyOptions, grad: np.ndarray, _: np.ndarray, x: np.ndarray) -> Gradients:
-    dx = np.zeros(x.shape, grad.dtype)
-    dx[options.key] = grad
+    dx = large_arrays.zeros(x.shape, grad.dtype)
+    copy(NOW, dx[options.key], grad)
     return (dx,)
 
 
@@ -120,6 +121,8 @@ SLICE = _view(
 def _gather(options: GatherOptions, x: np.ndarray, *indices: np.ndarray) -> np.ndarray:
     for one in () if options.wraps else indices:
         gathers.refuse_negative(one)
+    if (found := gathers.of_large_rows(x, indices)) is not None:
+        return found
     # NumPy takes a 0-d index as a plain integer, and then gives a view.
     return x[tuple(map(np.atleast_1d, indices))].reshape(_infer_gather(options, x, *indices).shape)
 
@@ -163,6 +166,10 @@ def _gather_gradient(
     indices = tuple(np.broadcast_arrays(*map(np.atleast_1d, indices)))
     table, row = x.shape[: len(indices)], x.shape[len(indices) :]
     grad = grad.reshape(indices[0].shape + row)
+    if gathers.has_large_rows(grad.size, math.prod(row)):
+        rows = large_arrays.reshape(grad, (-1, math.prod(row)))
+        read = np.ravel_multi_index([index.astype(np.intp) for index in indices], table, mode="wrap")
+        return gathers.rows_summed(rows, read.ravel(), math.prod(table)).reshape(x.shape), *others
     # Finding the rows that were read takes about six numbers for each index.
     if grad.dtype == np.float64 or x.size <= grad.size + 6 * indices[0].size:
         return _scattered(grad, x.shape, indices), *others

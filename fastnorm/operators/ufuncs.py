@@ -31,7 +31,7 @@ def same(g: np.ndarray, *_: np.ndarray) -> np.ndarray:
     return g
 
 
-def _tied(grad: np.ndarray, wins: np.ndarray, ties: np.ndarray) -> np.ndarray:
+def tied(grad: np.ndarray, wins: np.ndarray, ties: np.ndarray) -> np.ndarray:
     return np.where(wins, grad, np.where(ties, grad / 2, 0))
 
 
@@ -134,8 +134,8 @@ def erf(x: Hlo) -> Hlo:
 
 def _extreme(name: str, wins: np.ufunc) -> Ufunc:
     gradients = (
-        lambda g, y, a, b: _tied(g, wins(a, b), a == b),
-        lambda g, y, a, b: _tied(g, wins(b, a), a == b),
+        lambda g, y, a, b: tied(g, wins(a, b), a == b),
+        lambda g, y, a, b: tied(g, wins(b, a), a == b),
     )
     return Ufunc(name, gradients, "inputs", commutes=True, on_lengths=True)
 

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from fastnorm.arrays.region import placeholder
-from fastnorm.launch.elementwise.large_arrays import of_elements
+from fastnorm.launch.elementwise.large_arrays import cast, of_elements
 from fastnorm.operators.base import Operator, sum_to_shape
 from fastnorm.tensor.modes import modes
 
@@ -71,7 +71,8 @@ class Step:
             if source is not None and dx is not None:
                 dx = dx() if callable(dx) else dx
                 if type(dx) is not np.ndarray or dx.shape != x.shape or dx.dtype is not x.dtype:
-                    dx = np.asarray(sum_to_shape(np.asarray(dx), x.shape), x.dtype)
+                    dx = sum_to_shape(np.asarray(dx), x.shape)
+                    dx = dx if dx.dtype == x.dtype else cast(dx, x.dtype)
                 passed.append((source, dx))
         self.inputs, self.result, self.sources, self.options, self.saved = (), None, (), None, None
         return passed

@@ -12,7 +12,7 @@ from numpy.typing import ArrayLike, DTypeLike
 from fastnorm._platform.forks import fork_safe_lock
 from fastnorm.arrays.arguments import COMPUTE_TYPES, is_float, is_real, real_array, shaped
 from fastnorm.arrays.memory import owner_of
-from fastnorm.launch.elementwise.large_arrays import of_elements
+from fastnorm.launch.elementwise.large_arrays import cast, of_elements
 from fastnorm.operand.dispatch import NEVER_OPERANDS, Arguments
 from fastnorm.operand.in_place import Normalizable
 from fastnorm.operand.syntax import Operand
@@ -65,7 +65,6 @@ class Tensor(Normalizable):
 
     __slots__ = ("__weakref__", "_array", "_origin", "_owned", "_source")
     __hash__ = object.__hash__
-    _sums_widely = True
     _owned: bool  # fastnorm allocated the memory
     _source: tape.Source | None
     _origin: callers.Origin | None  # of a view
@@ -321,7 +320,7 @@ class Tensor(Normalizable):
                     found = np.asarray(of_elements(np.add, leaf.grad._array, found))
                 # A part of a larger array would keep it all alive, and the caller's own is read-only here.
                 is_whole = found.flags.writeable and owner_of(found).nbytes == found.nbytes
-                leaf.grad = fresh(found if is_whole else found.copy("K"))
+                leaf.grad = fresh(found if is_whole else cast(found, found.dtype))
 
     def detach(self) -> Tensor:
         """The same values, cut off from gradients."""

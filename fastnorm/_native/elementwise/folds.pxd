@@ -9,17 +9,21 @@ from libc.stdint cimport int64_t, uint64_t
 from fastnorm._native.elementwise.axes cimport WIDEST, add_to, load_totals, store_totals
 from fastnorm._native.simd.bits cimport vand, vany, vis_equal, vis_less, vis_unequal, vor, vselect, vxor
 from fastnorm._native.simd.vector cimport (
-    IS_DOUBLE, LANES, idx, real, vec, vfma, vkeep, vlargest, vless, vload, vload_some, vmax, vnarrow, vsplat,
-    vsum, vwiden, vzero, wide)
+    IS_DOUBLE, LANES, LINE_ELEMS, idx, prefetch_far, real, vec, vfma, vkeep, vlargest, vless, vload,
+    vload_some, vmax, vnarrow, vsplat, vsum, vwiden, vzero, wide)
 from fastnorm._native.runtime.job cimport outlined
 
 cdef enum Fold:
     SUM, VARIANCE, PRODUCT, MAX, ARGMAX
 
+cdef enum:
+    COLUMN_VECTORS = 4
+
 cdef struct Totals:
     Fold fold
     bint negates, integers
     idx width
+    idx ahead  # from an element of a tile to that of the next, which is prefetched
     double first[WIDEST]
     double second[WIDEST]  # the sum of squares, or the position
     real means[WIDEST]
@@ -119,8 +123,8 @@ cdef inline void fold_along(Fold fold, Totals* totals, const real* x, idx length
             if beats(best, totals.first[i]):
                 totals.first[i] = best
                 if totals.fold == ARGMAX:
-                    totals.second[i] = position + position_in_run(x, length, -best if totals.negates
-                                                                  else best)
+                    best = -best if totals.negates else best
+                    totals.second[i] = position + position_in_run(x, length, best)
         else:
             totals.first[i] += vsum((first[0] + first[1]) + (first[2] + first[3]))
             if fold == VARIANCE:
@@ -128,15 +132,12 @@ cdef inline void fold_along(Fold fold, Totals* totals, const real* x, idx length
         x += pitch
 
 
-cdef inline void fold_vector(Fold fold, Totals* totals, idx i, idx count, const real* x, idx length,
-                             idx pitch, idx position) noexcept nogil:
-    cdef vec operand = vload(&totals.means[i]) if fold == VARIANCE else vsplat(-0.0 if totals.negates
-                                                                               else 0.0)
-    cdef vec first = vsplat(-INFINITY if fold == MAX else 0), second = vzero(), best, wins
+cdef inline void merge_vector(Fold fold, Totals* totals, idx i, idx count, vec first, vec second,
+                              const real* x, idx length, idx pitch, idx position) noexcept nogil:
+    """Adds one vector's folded columns to the totals. An argmax reads the columns again."""
+    cdef vec best, wins
     cdef wide positions
     cdef idx at
-    for at in range(length):
-        fold_lanes(fold, &first, &second, vload_some(x + at * pitch, count), operand, LANES)
     if fold != MAX:
         add_to(&totals.first[i], vwiden(first))
         if fold == VARIANCE:
@@ -146,7 +147,7 @@ cdef inline void fold_vector(Fold fold, Totals* totals, idx i, idx count, const 
     wins = vor(vis_less(best, first), vand(vis_unequal(first, first), vis_equal(best, best)))
     store_totals(&totals.first[i], vwiden(vselect(wins, first, best)))
     if totals.fold == ARGMAX and vany(wins):
-        best, first = vxor(first, operand), vsplat(length)
+        best, first = -first if totals.negates else first, vsplat(length)
         for at in range(length - 1, -1, -1):
             first = first - vsplat(1)
             second = vselect(is_found(vload_some(x + at * pitch, count), best), first, second)
@@ -154,14 +155,37 @@ cdef inline void fold_vector(Fold fold, Totals* totals, idx i, idx count, const 
         add_to(&totals.second[i], positions * vwiden(vand(wins, vsplat(1))))
 
 
+cdef inline void fold_columns(Fold fold, Totals* totals, idx i, int vectors, idx count, const real* x,
+                              idx length, idx pitch, idx position) noexcept nogil:
+    """Several vectors go side by side, so that a cache line is read once. Each has `count` columns."""
+    cdef vec sign = vsplat(-0.0 if totals.negates else 0.0)
+    cdef vec operands[COLUMN_VECTORS]
+    cdef vec first[COLUMN_VECTORS]
+    cdef vec second[COLUMN_VECTORS]
+    cdef idx at
+    cdef int k
+    for k in range(vectors):
+        operands[k] = vload(&totals.means[i + k * LANES]) if fold == VARIANCE else sign
+        first[k], second[k] = vsplat(-INFINITY if fold == MAX else 0), vzero()
+    for at in range(length):
+        for k in range(vectors):
+            if k * LANES % LINE_ELEMS == 0:
+                prefetch_far(x + at * pitch + k * LANES + totals.ahead)
+            fold_lanes(fold, first + k, second + k, vload_some(x + at * pitch + k * LANES, count),
+                       operands[k], LANES)
+    for k in range(vectors):
+        merge_vector(fold, totals, i + k * LANES, count, first[k], second[k], x + k * LANES, length, pitch,
+                     position)
+
+
 cdef inline void fold_across(Fold fold, Totals* totals, const real* x, idx length, idx pitch,
                              idx position) noexcept nogil:
     """Each result has a column of `length`."""
-    cdef idx i, whole = totals.width // LANES * LANES
-    for i from 0 <= i < whole by LANES:
-        fold_vector(fold, totals, i, LANES, x + i, length, pitch, position)
-    if whole < totals.width:
-        fold_vector(fold, totals, whole, totals.width % LANES, x + whole, length, pitch, position)
+    cdef idx i, whole = totals.width // (COLUMN_VECTORS * LANES) * (COLUMN_VECTORS * LANES)
+    for i from 0 <= i < whole by COLUMN_VECTORS * LANES:
+        fold_columns(fold, totals, i, COLUMN_VECTORS, LANES, x + i, length, pitch, position)
+    for i from whole <= i < totals.width by LANES:
+        fold_columns(fold, totals, i, 1, totals.width - i, x + i, length, pitch, position)
 
 
 cdef inline void fold_either(Fold fold, bint along, Totals* totals, const real* x, idx length, idx pitch,

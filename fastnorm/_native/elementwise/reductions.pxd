@@ -16,7 +16,7 @@ from fastnorm._native.elementwise.folds cimport (
 from fastnorm._native.elementwise.tiles cimport SLACK, Format, format_of_view, read_tile, write_tile
 from fastnorm._native.elementwise.tiling cimport next_digit, rounded_down
 from fastnorm._native.simd.vector cimport (
-    IS_DOUBLE, LANES, idx, real, vat_least, vec, vnarrow, vstore, vzero, wide)
+    CACHE_LINE, IS_DOUBLE, LANES, idx, prefetch_far, real, vat_least, vec, vnarrow, vstore, vzero, wide)
 from fastnorm._native.runtime.job cimport (
     GRAIN, Call, Job, Scratch, View, add_phase, outlined, scratch_of, set_work)
 from fastnorm.executor.signatures.elementwise cimport ReduceCall, read_reduce_call
@@ -78,16 +78,27 @@ cdef inline outlined finish(const ReductionJob* job, Totals* totals, idx inner, 
     write_tile(out, values, &job.result, 1, totals.width, 0, step, False)
 
 
+cdef inline void prefetch_rows(const char* tile, idx rows, idx pitch, idx size) noexcept nogil:
+    """Fetches the tile below this one. The processor does not foresee short runs that lie far apart."""
+    cdef idx row, at
+    for row in range(rows, 2 * rows):
+        for at from 0 <= at < size by CACHE_LINE:
+            prefetch_far(tile + row * pitch + at)
+
+
 cdef inline void fold_part(const ReductionJob* job, Totals* totals, const char* x, idx position, idx stop,
                            real* buffer) noexcept nogil:
     cdef idx kept_step = job.kept.steps[0][<int>SOURCE], step = job.reduced.steps[0][<int>SOURCE]
     cdef idx outer = position, length, pitch = kept_step if job.along else step
     cdef idx inner = next_digit(&outer, job.reduced.shape[0])
     cdef const char* tile
+    totals.ahead = 0 if job.buffered else job.tile_terms * step
     while position < stop:
         length = min(job.tile_terms, job.reduced.shape[0] - inner, stop - position)
         tile = x + offset_in(&job.reduced, SOURCE, inner, outer) * job.source.itemsize
         if job.buffered:
+            if not job.along and kept_step == 1:
+                prefetch_rows(tile, length, step * job.source.itemsize, totals.width * job.source.itemsize)
             pitch = length if job.along else totals.width
             read_tile(buffer, tile, &job.source, totals.width if job.along else length, pitch,
                       kept_step if job.along else step, step if job.along else kept_step,

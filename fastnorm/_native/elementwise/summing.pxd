@@ -6,17 +6,17 @@
 from fastnorm._native.common.counting cimport ceil_div
 from fastnorm._native.elementwise.instructions cimport Code
 from fastnorm._native.elementwise.machine cimport run_tiles
-from fastnorm._native.elementwise.tiles cimport Format
+from fastnorm._native.elementwise.tiles cimport Format, format_of_view
 from fastnorm._native.elementwise.tiling cimport Tiling, choose_tiles, coalesce_axes
 from fastnorm._native.runtime.job cimport (
     GRAIN, Call, Job, Scratch, View, add_phase, elements_of, outlined, set_work)
 from fastnorm._native.simd.vector cimport LANES, idx, real, vec, vload, vload_some, vsum, vzero
-from fastnorm.executor.signatures.elementwise cimport read_program_sum_call
+from fastnorm.executor.signatures.elementwise cimport ProgramSumCall, read_program_sum_call
 
 cdef struct ProgramSumJob:
     Scratch space  # the shared scratch has a float64 for each task
     const Code* code
-    double* total
+    ProgramSumCall call
     idx tasks, tiles_per_task
     Tiling tiling
 
@@ -54,13 +54,14 @@ cdef inline outlined total_worker(void* arguments, idx _start, idx _stop, int _t
     cdef idx task
     for task in range(job.tasks):
         total += (<const double*>job.space.shared)[task]
-    job.total[0] = total
+    cdef real quotient = total / job.call.divisor
+    format_of_view(job.call.out, False).write(job.call.out.data, &quotient, 1, 1)
 
 
 cdef inline outlined bind_program_sum(const Call* call, Job* base) noexcept nogil:
     cdef ProgramSumJob* job = <ProgramSumJob*>base.arguments
     cdef const View* views = call.program_views
-    job.code, job.total = <const Code*>call.program, <double*>read_program_sum_call(call).total.data
+    job.code, job.call = <const Code*>call.program, read_program_sum_call(call)
     coalesce_axes(&job.tiling, views, call.program.views, <const idx*>views.shape, False)
     job.tiling.formats[0] = Format(NULL, accumulate, 0, False)
     # Even where the first view is broadcast, each result needs a lane of its own.

@@ -1,4 +1,4 @@
-"""The activations of the module ``_kernels``. The arrays of a call are dense, in one memory order."""
+"""The elementwise passes of the module ``_kernels``. A call's arrays are dense, in one memory order."""
 
 from typing import NamedTuple, Protocol
 
@@ -23,6 +23,15 @@ class ActivationBackwardCall(NamedTuple):
     activation: FusedActivation
 
 
+@signature
+class HalfArithmeticCall(NamedTuple):
+    out: View
+    x: View
+    y: View  # its elements repeat until they are as many as those of `x`
+    operation: int  # x + y, x * y, x - y, x / y, y - x or y / x
+
+
 class ActivationKernels(Protocol):
     add_and_activate: Binder[ActivationCall]
     activation_backward: Binder[ActivationBackwardCall]
+    half_arithmetic: Binder[HalfArithmeticCall]  # only in the builds for half types

@@ -18,7 +18,8 @@ class ProgramCall(NamedTuple):
 class ProgramSumCall(NamedTuple):
     """Sums a program's results without storing them. Its first view gives only a shape and an order."""
 
-    total: View  # one float64
+    out: View  # one float, for the sum over the divisor
+    divisor: float
 
 
 @signature

@@ -12,6 +12,7 @@ from fastnorm.graph.passes.rewrite import Match, Rule
 from fastnorm.graph.rules.broadcasts import padded
 from fastnorm.graph.rules.products import PRODUCTS
 from fastnorm.graph.trace import Tracer
+from fastnorm.launch.elementwise.large_arrays import OF_FUNCTIONS, is_large
 from fastnorm.operators.base import Operator, reduced_shape
 from fastnorm.operators.elementwise import (
     ERF,
@@ -60,6 +61,8 @@ _SPELLINGS = {
 def _keeps_negative_zero(match: Match) -> bool:
     """Unlike the kernel, NumPy's maximum may: it depends on the dtype, the operands' order and the CPU."""
     assert match.root.node is not None
+    if match.root.node.operator.in_numpy and is_large(match["x"].like, OF_FUNCTIONS["maximum"]):
+        return True  # a Tensor this large has the elementwise machine's maximum, which may keep it too
     # Long enough for NumPy's vector loop and its remainder.
     zeros = np.full(67, -0.0, match["x"].dtype)
     operands = (zeros if one.data is None else one.data.ravel()[0] for one in match.root.node.inputs)

@@ -111,19 +111,21 @@ def evaluate(formula: Formula, result: np.ndarray | np.dtype, *operands: np.ndar
     return out
 
 
-def sum_of(formula: Formula, *operands: np.ndarray) -> np.ndarray:
-    """Returns the sum of a formula's results as a float64, in one pass that does not store them.
+def sum_of(formula: Formula, dtype: np.dtype, *operands: np.ndarray, divisor: float = 1) -> np.ndarray:
+    """Returns the accurate sum of a formula's results over the divisor, in a pass that does not store them.
 
     The other operands broadcast to the first.
     """
-    dtypes = tuple(map(_dtype_of, operands))
-    compute, first = FLOAT64 if FLOAT64 in dtypes else FLOAT32, operands[0]
+    dtypes, first, out = tuple(map(_dtype_of, operands)), operands[0], NOW.empty((), dtype)
+    compute = FLOAT64 if FLOAT64 in (dtype, *dtypes) else FLOAT32
     program = _program(formula, (compute, *dtypes), False, isa.current())
     if program is None or first.ndim > MOST_AXES or not first.size or not all(map(_is_aligned, operands)):
-        return np.asarray(evaluate(formula, compute, *operands).sum(dtype=FLOAT64))
-    total = np.empty(())
-    NOW.submit(kernels.elementwise[compute].sum_program, ProgramSumCall(total), program, (first, *operands))
-    return total
+        with np.errstate(all="ignore"):
+            out[...] = evaluate(formula, compute, *operands).sum(dtype=FLOAT64) / divisor
+    else:
+        call = ProgramSumCall(out=out, divisor=float(divisor))
+        NOW.submit(kernels.elementwise[compute].sum_program, call, program, (first, *operands))
+    return out
 
 
 def launch(queue: Queue, formula: Formula, out: Array, *operands: Array) -> None:

@@ -1,77 +1,254 @@
-"""NumPy's functions on the threaded kernels, where those give NumPy's bits in NumPy's memory order."""
+"""NumPy's functions for Tensors: on the threaded kernels, from the size at which those are quicker.
 
-from typing import Any
+Results have NumPy's dtype and memory order. ARITHMETIC, COMPARISONS, `where` and `cast` also have its bits.
+"""
+
+import math
+from collections.abc import Callable, Sequence
+from functools import cache, lru_cache
 
 import numpy as np
+from numpy.lib.stride_tricks import as_strided
 
-from fastnorm.arrays.arguments import FLOAT32, FLOAT64
-from fastnorm.arrays.memory import order_of, overlaps_askew
-from fastnorm.launch.elementwise.copies import is_plain
-from fastnorm.launch.elementwise.formulas import evaluate
-from fastnorm.launch.elementwise.reductions import can_reduce, reduced
-from fastnorm.launch.elementwise.terms import BOOL, INT64
+from fastnorm.arrays.arguments import COMPUTE_TYPES, FLOAT32, FLOAT64, Shape
+from fastnorm.arrays.memory import Order, memory_order, order_of, overlaps_askew
+from fastnorm.arrays.region import NeedsCopy, as_region
+from fastnorm.executor import kernels
+from fastnorm.executor.queue import NOW
+from fastnorm.executor.signatures.activations import HalfArithmeticCall
+from fastnorm.launch.elementwise import reductions
+from fastnorm.launch.elementwise.copies import copied, copy, is_plain
+from fastnorm.launch.elementwise.formulas import Formula, evaluate
+from fastnorm.launch.elementwise.terms import BOOL, INT64, compute_type
 
-# Below this many elements, NumPy's one thread is done first.
+FLOAT16 = np.dtype(np.float16)
+# Below this many elements, NumPy's one thread finishes a simple pass over float32 first.
 MANY = 1 << 16
 # IEEE 754 leaves these no choice of result.
 ARITHMETIC = {np.add, np.subtract, np.multiply, np.divide, np.sqrt, np.square, np.reciprocal}
 ARITHMETIC |= {np.negative, np.absolute, np.floor, np.ceil, np.trunc, np.rint}
 COMPARISONS = {np.less, np.less_equal, np.greater, np.greater_equal, np.equal, np.not_equal}
 
+# A slowdown is how many times sooner than in that simple pass the kernel wins. These were measured.
+_GREATEST_SLOWDOWN = 128
+_OF_HALVES = {"float16": 32, "bfloat16": 8}
+OF_FUNCTIONS = dict.fromkeys("exp expm1 log log1p tanh sin cos power".split(), 4)
+OF_FUNCTIONS |= {"erf": 64, "expit": 32, "sign": 4, "maximum": 2, "minimum": 2}
+_OF_REDUCTIONS = {"sum": 4, "mean": 8, "var": 32, "prod": 4, "max": 1, "min": 1, "cumsum": 16}
+# The machine raises to these by multiplying, or by a root.
+_SIMPLE_EXPONENTS = {-2, -1, 0.5, 1, 2, 3, 4}
+# The numbers of HalfArithmeticCall, for the inputs in order and reversed.
+_HALF_OPERATIONS = {np.add: (0, 0), np.multiply: (1, 1), np.subtract: (2, 4), np.divide: (3, 5)}
+_SHORTEST_PERIOD = 32
 
-def _is_dense(x: np.ndarray) -> bool:
-    return x.flags.c_contiguous or x.transpose(order_of(x)).flags.c_contiguous
+
+@cache
+def _slowdown(dtype: np.dtype) -> int:
+    return _OF_HALVES.get(dtype.name, 1)
 
 
-def _follows(x: np.ndarray, whole: np.ndarray) -> bool:
-    """Whether it broadcasts to `whole`, and has its axes in the same order in memory."""
-    if not x.ndim or (x.shape, x.strides) == (whole.shape, whole.strides):
-        return True
-    if x.ndim > whole.ndim or any(a not in (1, b) for a, b in zip(x.shape[::-1], whole.shape[::-1])):
-        return False
-    return x[(None,) * (whole.ndim - x.ndim)].transpose(order_of(whole)).flags.c_contiguous
+def is_large(x: np.ndarray, slowdown: int = 1) -> bool:
+    return x.size * min(slowdown * _slowdown(x.dtype), _GREATEST_SLOWDOWN) >= MANY
 
 
-def _suits(inputs: tuple[np.ndarray, ...], floats: tuple[np.ndarray, ...]) -> bool:
-    whole, dtype = max(inputs, key=np.size), floats[0].dtype
-    return (
-        dtype in (FLOAT32, FLOAT64)
-        and all(one.dtype == dtype for one in floats)
-        and _is_dense(whole)
-        and all(type(one) is np.ndarray and is_plain(one) and _follows(one, whole) for one in inputs)
-    )
+@lru_cache(256)
+def _layout(operands: tuple[tuple[Shape, Shape], ...]) -> tuple[Shape, Order] | None:
+    """Returns the shape and order of NumPy's result, or None if these shapes and strides do not broadcast."""
+    try:
+        shape = np.broadcast_shapes(*(shape for shape, _ in operands))
+    except ValueError:
+        return None
+    # The iterator reads none of their elements.
+    models = [
+        as_strided(np.empty(1, bool), [min(n, 2) for n in lengths], steps) for lengths, steps in operands
+    ]
+    result = np.nditer([*models, None], ["zerosize_ok"]).operands[-1]
+    return shape, memory_order(result.shape, result.strides)
 
 
 def _is_spoilt(x: np.ndarray, out: np.ndarray) -> bool:
     return overlaps_askew(out, x) if x.shape == out.shape else np.may_share_memory(x, out)
 
 
+def _is_viewable(x: np.ndarray) -> bool:
+    return type(x) is np.ndarray and is_plain(x)
+
+
+def _destination(
+    inputs: Sequence[np.ndarray], dtype: np.dtype, slowdown: int, out: np.ndarray | None = None
+) -> np.ndarray | None:
+    """Returns the array that the kernel should write, or None if NumPy should do the work."""
+    if not all(map(_is_viewable, inputs)):
+        return None
+    layout = _layout(tuple([(x.shape, x.strides) for x in inputs]))
+    if layout is None or math.prod(layout[0]) * slowdown < MANY:
+        return None
+    if out is None:
+        return NOW.empty(layout[0], dtype, layout[1])
+    fits = (out.shape, out.dtype) == (layout[0], dtype) and _is_viewable(out) and out.flags.writeable
+    return out if fits and not any(_is_spoilt(x, out) for x in inputs) else None
+
+
+@lru_cache(512)
+def _kernel_for(ufunc: np.ufunc, *dtypes: np.dtype) -> tuple[np.dtype, int]:
+    """Returns the result's dtype and the slowdown, which is 0 if there is no kernel."""
+    name = ufunc.__name__
+    is_known = ufunc in ARITHMETIC or ufunc in COMPARISONS or name in OF_FUNCTIONS
+    if not (is_known and all(dtype in COMPUTE_TYPES for dtype in dtypes)):
+        return BOOL, 0
+    result = ufunc.resolve_dtypes((*dtypes, None))[-1]
+    if compute_type(name, dtypes, result) is None:
+        return BOOL, 0
+    # NumPy has no vector loops for the sines of float64.
+    slowdown = 32 if name in ("sin", "cos") and result == FLOAT64 else OF_FUNCTIONS.get(name, 1)
+    return result, min(slowdown * max(map(_slowdown, dtypes)), _GREATEST_SLOWDOWN)
+
+
+@cache
+def _power_of(exponent: float) -> Formula:
+    return lambda x: x**exponent
+
+
+def simple_exponent(exponent: np.ndarray) -> float | None:
+    """Returns its value, if a formula is quicker with that as a constant."""
+    return float(exponent) if not exponent.ndim and float(exponent) in _SIMPLE_EXPONENTS else None
+
+
+def _half_arithmetic(ufunc: np.ufunc, a: np.ndarray, b: np.ndarray, out: np.ndarray) -> bool:
+    """Returns False, and does nothing, unless one input is dense and the other repeats along its memory."""
+    is_reversed = a.size < b.size
+    x, y = (b, a) if is_reversed else (a, b)
+    if not (
+        x.dtype == y.dtype == out.dtype
+        and x.shape == out.shape
+        and (y.size == 1 or (y.size >= _SHORTEST_PERIOD and y.shape == x.shape[-y.ndim :]))
+        and x.flags.c_contiguous
+        and y.flags.c_contiguous
+        and out.flags.c_contiguous
+    ):
+        return False
+    call = HalfArithmeticCall(out=out, x=x, y=y, operation=_HALF_OPERATIONS[ufunc][is_reversed])
+    NOW.submit(kernels.norms_and_images[out.dtype].half_arithmetic, call)
+    return True
+
+
 def of_elements(ufunc: np.ufunc, *inputs: np.ndarray, out: np.ndarray | None = None) -> np.ndarray:
-    """For ARITHMETIC and COMPARISONS."""
-    if (inputs[0].size >= MANY or inputs[-1].size >= MANY) and _suits(inputs, inputs):
-        dtype = BOOL if ufunc in COMPARISONS else inputs[0].dtype
-        if out is None:
-            return evaluate(ufunc, dtype, *inputs)
-        fits = out.dtype == dtype and out.shape == np.broadcast_shapes(*(one.shape for one in inputs))
-        if fits and not any(_is_spoilt(one, out) for one in inputs):
-            return evaluate(ufunc, out, *inputs)
-    return ufunc(*inputs, out=out)
+    """Applies any elementwise ufunc."""
+    first, last = inputs[0], inputs[-1]
+    most = first.size if first.shape == last.shape else first.size * last.size
+    if most * _GREATEST_SLOWDOWN >= MANY:
+        dtype, slowdown = _kernel_for(ufunc, *[x.dtype for x in inputs])
+        if most * slowdown >= MANY and (result := _destination(inputs, dtype, slowdown, out)) is not None:
+            if (
+                dtype.itemsize == 2
+                and ufunc in _HALF_OPERATIONS
+                and _half_arithmetic(ufunc, first, last, result)
+            ):
+                return result
+            if ufunc is np.power and (exponent := simple_exponent(last)) and first.dtype == dtype:
+                return evaluate(_power_of(exponent), result, first)
+            return evaluate(ufunc, result, *inputs)
+    return ufunc(*inputs) if out is None else ufunc(*inputs, out=out)
 
 
 def where(condition: np.ndarray, a: np.ndarray, b: np.ndarray) -> np.ndarray:
-    inputs = condition, a, b
-    if max(condition.size, a.size, b.size) >= MANY and condition.dtype == BOOL and _suits(inputs, (a, b)):
-        return evaluate(np.where, a.dtype, *inputs)
+    # NumPy branches on each element.
+    inputs, slowdown = (condition, a, b), 8
+    if (
+        max(condition.size, a.size, b.size) * slowdown >= MANY
+        and (condition.dtype, a.dtype) == (BOOL, b.dtype)
+        and a.dtype in COMPUTE_TYPES
+        and (result := _destination(inputs, a.dtype, slowdown)) is not None
+    ):
+        return evaluate(np.where, result, *inputs)
     return np.where(*inputs)
 
 
-def reduction(name: str, x: np.ndarray, axes: tuple[int, ...], **options: Any) -> np.ndarray:
-    """With ``keepdims``. The bits of a sum of floats depend on NumPy's order, so those stay NumPy's."""
-    if x.size >= MANY and x.dtype in (FLOAT32, FLOAT64) and name in ("max", "min") and _is_dense(x):
-        found = reduced(name, x, axes, x.dtype)
-        # Which of the two zeros NumPy picks depends on its order too.
-        if found.all():
-            return found
-    elif x.size >= MANY and x.dtype.kind in "bi" and name == "sum" and can_reduce(name, x) and _is_dense(x):
-        return reduced(name, x, axes, INT64)
-    return getattr(x, name)(axes, keepdims=True, **options)
+def _clipped(x: np.ndarray, low: np.ndarray, high: np.ndarray) -> np.ndarray:
+    return np.minimum(np.maximum(x, low), high)
+
+
+def clip(x: np.ndarray, low: np.ndarray, high: np.ndarray) -> np.ndarray:
+    """The bounds are scalars of the same float dtype."""
+    if is_large(x, 4) and (result := _destination((x,), x.dtype, MANY)) is not None:
+        return evaluate(_clipped, result, x, low, high)
+    return _clipped(x, low, high)
+
+
+def reshape(x: np.ndarray, shape: Shape) -> np.ndarray:
+    """Returns ``x.reshape(shape)``, for which a kernel makes the copy if one is needed."""
+    if type(x) is np.ndarray and x.size >= MANY and not x.flags.c_contiguous and is_plain(x):
+        try:
+            as_region(x).reshape(shape)
+        except NeedsCopy:
+            x = copied(NOW, x, x.dtype)
+        except (TypeError, ValueError):
+            pass  # NumPy says what is wrong
+    return x.reshape(shape)
+
+
+def zeros(shape: Shape, dtype: np.dtype) -> np.ndarray:
+    """Large ones come from the pool, since new pages cost more than clearing old ones."""
+    if math.prod(shape) < MANY:
+        return np.zeros(shape, dtype)
+    out = NOW.empty(shape, dtype)
+    copy(NOW, out, np.zeros((), dtype))
+    return out
+
+
+def cast(x: np.ndarray, dtype: np.dtype) -> np.ndarray:
+    """Returns ``x.astype(dtype)``."""
+    if (
+        x.size * (8 if FLOAT16 in (x.dtype, dtype) and x.dtype != dtype else 1) >= MANY
+        and dtype in COMPUTE_TYPES
+        and (x.dtype in COMPUTE_TYPES or x.itemsize == 1)
+        and _is_viewable(x)
+        and all(x.strides)
+    ):
+        return copied(NOW, x, dtype, order_of(x))
+    return x.astype(dtype)
+
+
+def _is_half(x: np.ndarray) -> bool:
+    return x.itemsize == 2 and x.dtype in COMPUTE_TYPES
+
+
+def _in_float32(function: Callable[[np.ndarray], np.ndarray], x: np.ndarray) -> np.ndarray:
+    """NumPy's own sums of half types stall, in bfloat16 after 256 terms."""
+    return function(x.astype(FLOAT32)).astype(x.dtype) if _is_half(x) else function(x)
+
+
+def in_numpy(name: str, x: np.ndarray, axes: tuple[int, ...], ddof: float = 0) -> np.ndarray:
+    """Returns NumPy's reduction of that name, with ``keepdims``."""
+    return x.var(axes, ddof=ddof, keepdims=True) if ddof else getattr(x, name)(axes, keepdims=True)
+
+
+def reduction(name: str, x: np.ndarray, axes: tuple[int, ...], ddof: float = 0) -> np.ndarray:
+    """Reduces with ``keepdims``. Half types are reduced in float32, and rounded once."""
+    if is_large(x, _OF_REDUCTIONS[name]) and reductions.can_reduce(name, x):
+        if x.dtype.kind in "bi" and name == "sum":
+            return reductions.reduced(name, x, axes, INT64)
+        if x.dtype in COMPUTE_TYPES:
+            found = reductions.reduced(name, x, axes, x.dtype, ddof)
+            # Which of the two zeros NumPy picks depends on its order.
+            if name not in ("max", "min") or _is_half(x) or found.all():
+                return found
+    return _in_float32(lambda values: in_numpy(name, values, axes, ddof), x)
+
+
+def arg_extreme(name: str, x: np.ndarray, axis: int) -> np.ndarray:
+    """Returns the "argmax" or "argmin", with ``keepdims``."""
+    if is_large(x) and x.dtype in COMPUTE_TYPES and reductions.can_reduce(name, x):
+        out = NOW.empty((*x.shape[:axis], 1, *x.shape[axis + 1 :]), INT64)
+        reductions.reduce(NOW, name, x, (axis,), out)
+        return out
+    return getattr(x, name)(axis, keepdims=True)
+
+
+def cumsum(x: np.ndarray, axis: int) -> np.ndarray:
+    """The result has the dtype of `x`."""
+    if is_large(x, _OF_REDUCTIONS["cumsum"]) and x.dtype in COMPUTE_TYPES and is_plain(x):
+        out = NOW.empty(x.shape, x.dtype, order_of(x))
+        reductions.cumsum(NOW, x, axis, out)
+        return out
+    return _in_float32(lambda values: values.cumsum(axis, values.dtype), x)

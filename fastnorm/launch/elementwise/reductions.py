@@ -111,10 +111,14 @@ def softmax(queue: Queue, x: Array, axis: int, out: Array, logarithm: bool = Fal
 
 
 def softmax_now(
-    x: np.ndarray, axis: int, out: np.ndarray | None = None, logarithm: bool = False
+    x: np.ndarray,
+    axis: int,
+    out: np.ndarray | None = None,
+    logarithm: bool = False,
+    dtype: np.dtype | None = None,
 ) -> np.ndarray:
     """Takes any real array at all. The result lies in memory as `x` does."""
-    dtype, result = float_type(x.dtype), out
+    dtype, result = float_type(x.dtype) if dtype is None else dtype, out
     if result is None or result.dtype != dtype or not is_plain(result) or overlaps_askew(result, x):
         result = NOW.empty(x.shape, dtype, None if x.flags.c_contiguous else order_of(x))
     if x.size and is_plain(x):

@@ -1,5 +1,6 @@
 """Indexing with arrays of integers."""
 
+import math
 from collections.abc import Sequence
 
 import numpy as np
@@ -9,11 +10,13 @@ from fastnorm.arrays.arguments import COMPUTE_TYPES, FLOAT64
 from fastnorm.executor import kernels
 from fastnorm.executor.queue import NOW, Array, Queue
 from fastnorm.executor.signatures.elementwise import GatherCall
+from fastnorm.launch.elementwise import large_arrays
 from fastnorm.launch.elementwise.copies import copied, copy, dense, is_plain
 from fastnorm.launch.indexing.indexing import scatter
 
 # A sum of more rows than this is taken in float64.
 _MOST_NARROW_TERMS = 8
+_SHORTEST_ROW = 16
 
 
 def can_gather(x: Array, indices: Sequence[Array]) -> bool:
@@ -38,6 +41,31 @@ def gather(queue: Queue, x: Array, indices: Sequence[Array], out: Array, wraps: 
     queue.submit(
         kernels.elementwise[FLOAT64].gather, GatherCall(out=out, source=x, indices=indices, wraps=wraps)
     )
+
+
+def has_large_rows(size: int, row_size: int) -> bool:
+    """Returns whether the kernels beat NumPy at moving so many elements in such rows."""
+    return size >= large_arrays.MANY and row_size >= _SHORTEST_ROW
+
+
+def of_large_rows(x: np.ndarray, indices: Sequence[np.ndarray]) -> np.ndarray | None:
+    """Returns ``x[*indices]``, or None if NumPy is quicker, has another memory order, or will raise."""
+    index, row = indices[0], x.shape[1:]
+    if not (
+        len(indices) == 1
+        and has_large_rows(index.size * math.prod(row), math.prod(row))
+        and x.flags.c_contiguous
+        and index.flags.c_contiguous
+        and index.ndim + len(row) <= MOST_AXES
+        and can_gather(x, indices)
+    ):
+        return None
+    out = NOW.empty(index.shape + row, x.dtype)
+    try:
+        gather(NOW, x, indices, out, wraps=True)
+    except IndexError:
+        return None
+    return out
 
 
 def rows_at(table: np.ndarray, indices: np.ndarray) -> np.ndarray:
