@@ -251,4 +251,4 @@ def cumsum(x: np.ndarray, axis: int) -> np.ndarray:
         out = NOW.empty(x.shape, x.dtype, order_of(x))
         reductions.cumsum(NOW, x, axis, out)
         return out
-    return _in_float32(lambda values: values.cumsum(axis, values.dtype), x)
+    return x.cumsum(axis, x.dtype)
