@@ -95,6 +95,39 @@ def test_one_channel_of_several_at_every_width(dtype):
         check(x[:, ::-1], (2, 2))
 
 
+@pytest.mark.parametrize("channels", [(), (2,), (3,), (4,)], ids=str)
+@pytest.mark.parametrize("dtype", [UINT8, UINT16, *DTYPES], ids=str)
+def test_a_quarter_turn_changes_no_bit(channels, dtype):
+    x = photo((330, 578, *channels), dtype)
+    for turned in (np.rot90(x), np.rot90(x, -1)[..., ::-1], x.swapaxes(0, 1), np.rot90(x[:9, :70])):
+        upright = turned.copy()
+        for size, mode, antialias in [
+            ((289, 165), "bilinear", True),
+            ((289, 165), "bicubic", True),
+            ((61, 37), "lanczos", True),
+            ((600, 100), "bicubic", False),
+            ((50, 21), "bilinear", False),
+        ]:
+            for name in each_isa():
+                found, expected = (
+                    fn.resize_image(image, size, mode=mode, antialias=antialias)
+                    for image in (turned, upright)
+                )
+                assert_same_bits(found, expected, name)
+
+
+@pytest.mark.parametrize("channels", [(), (2,), (3,), (4,)], ids=str)
+@pytest.mark.parametrize("dtype", [UINT8, UINT16, *DTYPES], ids=str)
+@each_mode
+def test_windows_that_lie_far_apart(channels, dtype, mode):
+    for plane, size in (((130, 1500), (9, 70)), ((11, 700), (40, 33)), ((20, 19), (19, 1))):
+        x = photo(plane + channels, dtype)
+        check(x, size, mode=mode, antialias=False)
+        expected = fn.resize_image(x, size, mode=mode, antialias=False)
+        for view in VIEWS[:7]:
+            assert_same_bits(fn.resize_image(view(x), size, mode=mode, antialias=False), expected)
+
+
 def test_a_window_of_a_million_floats():
     check(photo((2, 1_000_000), FLOAT32), (1, 1))
 

@@ -2,6 +2,7 @@
 
 import numpy as np
 import pytest
+from arrays import DTYPES
 
 import fastnorm as fn
 from fastnorm._native.runtime._launch import flatten, launch
@@ -195,3 +196,27 @@ def test_more_axes_than_a_kernel_views():
     wide = x.astype(float) - x.mean(tuple(range(1, 10)), float, keepdims=True)
     expected = wide / np.sqrt(np.square(wide).mean(tuple(range(1, 10)), keepdims=True) + 1e-5) * x[0]
     np.testing.assert_allclose(fn.layer_norm(x, x[0], axis=tuple(range(1, 10))), expected, atol=1e-5)
+
+
+@pytest.mark.parametrize("dtype", [dtype for dtype in DTYPES if dtype.itemsize == 2], ids=str)
+@pytest.mark.parametrize(
+    ("shape", "size", "mode", "antialias"),
+    [
+        ((2, 3, 40, 77), (61, 100), "bicubic", False),
+        ((2, 3, 40, 277), (61, 30), "bicubic", True),
+        ((1, 19, 70, 99), (21, 31), "bilinear", True),
+        ((1, 19, 20, 23), (31, 41), "bicubic", False),
+        ((1, 2, 5, 30, 37), (8, 13, 50), "trilinear", False),
+        ((1, 9, 5, 13, 37), (3, 20, 9), "trilinear", False),
+    ],
+)
+def test_filtered_halves_are_rounded_once(shape, size, mode, antialias, dtype):
+    for order in (None, (0, *range(2, len(shape)), 1)):
+        x = random(shape, order).astype(dtype)
+        found = []
+        for array in (x, x.astype(FLOAT32)):
+            leaf = fn.Tensor(array, requires_grad=True)
+            result = fn.resize(leaf, size, mode=mode, antialias=antialias)
+            result.backward(random(result.shape, order, 1).astype(dtype).astype(array.dtype))
+            found.append([np.asarray(value).astype(dtype).tobytes() for value in (result.numpy(), leaf.grad)])
+        assert found[0] == found[1]

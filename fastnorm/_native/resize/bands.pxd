@@ -2,12 +2,13 @@
 
 from fastnorm._native.resize.filter_taps cimport AxisFilter, Taps
 from fastnorm._native.resize.horizontal cimport (
-    RowFilter, clip_row, filter_few_channels, filter_many_channels, is_integer, read_run)
+    RowFilter, clip_row, filter_few_channels, filter_many_channels, read_run)
 from fastnorm._native.resize.horizontal_bytes cimport ByteFilter, filter_byte_rows
 from fastnorm._native.resize.horizontal_permuted cimport PERMUTED_ROWS, Permutation, filter_permuted_rows
-from fastnorm._native.resize.vertical cimport Advance, write_runs
+from fastnorm._native.resize.samples cimport is_half, is_integer, real_type
+from fastnorm._native.resize.vertical cimport VerticalSum, write_runs
 from fastnorm._native.resize.vertical_bytes cimport write_byte_row
-from fastnorm._native.runtime.job cimport outlined
+from fastnorm._native.runtime.job cimport ElementType, outlined
 from fastnorm._native.simd.vector cimport IS_DOUBLE, idx, real
 
 cdef enum:
@@ -20,6 +21,7 @@ cdef struct ResizeBand:
     ByteFilter bytes
     const AxisFilter* vertical
     bint many_channels, permutes, in_bytes, stream
+    ElementType source_type, out_type
     real unit_weight
     idx permuted_taps, permuted_pitch
     idx group, ring_rows  # rows are filtered `group` at a time
@@ -55,7 +57,7 @@ cdef inline void stage_permuted_rows(const ResizeBand* band, real* to, const cha
     cdef int shift = 1 + (band.horizontal.size > 2) + (band.horizontal.size > 4), i
     for i in range(PERMUTED_ROWS):
         staged[i] = <const real*>rows[i]
-        if is_integer(&band.horizontal) or not band.middle_bytes:
+        if is_integer(band.horizontal.type) or not band.middle_bytes:
             place = band.horizontal.ring + 16 * band.permuted_taps + i * band.permuted_pitch
             read_run(&band.horizontal, place, rows[i] + band.lowest, band.source_bytes >> shift)
             staged[i] = place - (band.lowest >> shift)
@@ -80,12 +82,13 @@ cdef inline outlined filter_rows(const ResizeBand* band, real* to, const char** 
 cdef inline void write_row(const ResizeBand* band, idx y, Taps taps) noexcept nogil:
     cdef char* out = band.out + y * band.out_row_bytes
     cdef idx channels = band.horizontal.channels, count = band.horizontal.pixels * channels
+    cdef idx run = count if band.out_pixel_step == channels else channels
+    cdef VerticalSum sum = VerticalSum(out, band.window, taps, count, run, band.out_pixel_step, 0, 0,
+                                       band.stream)
     if not IS_DOUBLE and band.in_bytes:
         write_byte_row(out, band.window, taps, count, band.vertical)
     else:
-        write_runs(out, band.horizontal.size, band.window, sizeof(real), taps, count,
-                   count if band.out_pixel_step == channels else channels, band.out_pixel_step,
-                   Advance(0, 0), band.stream)
+        write_runs(&sum, band.out_type, real_type())
 
 
 cdef inline outlined horizontal_then_vertical(const ResizeBand* band) noexcept nogil:
@@ -118,19 +121,22 @@ cdef inline outlined horizontal_then_vertical(const ResizeBand* band) noexcept n
 cdef inline outlined sum_source_rows(const ResizeBand* band, char* to, Taps slices, Taps taps) noexcept nogil:
     """Samples are summed as they lie, whatever their order, and with any that lie between the pixels."""
     cdef Taps both = Taps(0, 0, band.weights)
-    cdef idx size = band.horizontal.size, count = band.source_bytes, z, y
-    cdef Advance advance = Advance(band.row_advance, band.row_advance * band.row_bytes)
+    cdef idx size = band.horizontal.size, count = band.source_bytes >> ((size > 1) + (size > 2) + (size > 4))
+    # Halves become reals in the middle rows, which is what `lowest` counts.
+    cdef const char* source = band.source + (band.lowest >> is_half(band.source_type))
+    cdef idx z, y
     for z in range(slices.count):
         for y in range(taps.count):
-            band.window[both.count] = (band.source + z * band.horizontal.slice_bytes
-                                       + (taps.first + y) * band.row_bytes + band.lowest)
+            band.window[both.count] = source + z * band.horizontal.slice_bytes + (taps.first
+                                                                                  + y) * band.row_bytes
             both.weights[both.count] = slices.weights[z] * taps.weights[y]
             both.count += 1
+    cdef VerticalSum sum = VerticalSum(to, band.window, both, count, count, 0, band.row_advance,
+                                       band.row_advance * band.row_bytes, False)
     if not IS_DOUBLE and band.in_bytes:
         write_byte_row(to, band.window, both, count, band.vertical)
     else:
-        count >>= (size > 1) + (size > 2) + (size > 4)
-        write_runs(to, size, band.window, size, both, count, count, 0, advance, False)
+        write_runs(&sum, band.horizontal.type, band.source_type)
 
 
 cdef inline outlined vertical_then_horizontal(ResizeBand* band) noexcept nogil:

@@ -23,6 +23,7 @@ cdef struct AxisFilter:
     bint excludes  # taps beyond the ends are dropped; otherwise they repeat the ends
     double cubic, width
     idx pitch  # of the weights
+    idx compacted_taps  # not 0 if the windows are read side by side; see staging.pxd
     int places  # in float32, they are multiples of 2^-places
 
 cdef struct Taps:
@@ -34,6 +35,8 @@ cdef inline idx span_of(const AxisFilter* kind, idx results, bint backward) noex
     """No more than so many sources lie under adjacent results."""
     cdef const AxisMap* axis = &kind.axis
     cdef double step = axis.step / axis.divisor, reach = 2 * kind.radius * kind.width, outside
+    if kind.compacted_taps:
+        return results * kind.compacted_taps
     if is_unchanged(axis):
         return results
     # Nearest's coordinates are float32, and so off by a share of the length.
@@ -47,6 +50,7 @@ cdef inline outlined resolve_filter(AxisFilter* to, const CoordinateRule* axis,
                                     const Filter* kind) noexcept nogil:
     resolve_axis(&to.axis, axis)
     to.radius, to.excludes, to.cubic = kind.radius, kind.excludes, kind.cubic
+    to.compacted_taps = 0
     to.copies = to.axis.nearest or is_unchanged(&to.axis)
     to.width = max(1.0, to.axis.shrinkage) if kind.antialias and not to.copies else 1.0
     to.pitch = 1 if to.copies else span_of(to, 1, False)

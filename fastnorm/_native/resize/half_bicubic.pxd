@@ -14,7 +14,7 @@ from fastnorm._native.resize.vertical_bytes cimport write_byte_row
 from fastnorm._native.runtime.job cimport outlined
 from fastnorm._native.simd.bits cimport vint, vxor
 from fastnorm._native.simd.pixels cimport (
-    vevery_other_byte, vjoin_shares, vnarrow_shorts, vorder_bytes, vorder_words, vspline)
+    vevery_other_byte, vhalve_cubic, vjoin_shares, vnarrow_shorts, vorder_bytes, vorder_words)
 from fastnorm._native.simd.vector cimport idx, prefetch_far, real, vec, vload, vstore, vzero
 
 cdef enum:
@@ -62,7 +62,7 @@ cdef inline vec along_row(const char* pairs, idx step) noexcept nogil:
     cdef int i
     for i in range(4):
         taps[i] = vload(<const real*>(pairs + i * step))
-    return vspline(taps)
+    return vhalve_cubic(taps)
 
 
 cdef inline void filter_end(const ResizeBand* band, char* to, const char* row, Taps taps) noexcept nogil:
@@ -122,7 +122,7 @@ cdef inline void sum_pairs_vertically(char* out, char** ring, idx count) noexcep
     for at from 0 <= at < count by whole:
         for i in range(8):
             taps[i] = vload(<const real*>(ring[i % 4] + 2 * at + i // 4 * whole))
-        result = plain_bytes(vspline(taps), vspline(taps + 4), True)
+        result = plain_bytes(vhalve_cubic(taps), vhalve_cubic(taps + 4), True)
         if at + whole <= count:
             vstore(<real*>(out + at), result)
         else:

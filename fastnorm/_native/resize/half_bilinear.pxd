@@ -10,7 +10,8 @@ from fastnorm._native.resize.filter_taps cimport LINEAR, AxisFilter, Taps
 from fastnorm._native.resize.horizontal cimport RowFilter
 from fastnorm._native.resize.horizontal_bytes cimport ByteFilter, block_bytes
 from fastnorm._native.runtime.job cimport outlined
-from fastnorm._native.simd.pixels cimport vaverage_bytes, vnarrow_shorts, vorder_bytes, vorder_words, vtent
+from fastnorm._native.simd.pixels cimport (
+    vaverage_bytes, vhalve_linear, vnarrow_shorts, vorder_bytes, vorder_words)
 from fastnorm._native.simd.vector cimport LANES, idx, prefetch_far, real, vec, vload, vstore
 
 
@@ -54,7 +55,7 @@ cdef inline void halve_row(const ByteFilter* job, const RowFilter* horizontal, c
         for i in range(4):
             pairs[i] = vector_at(source + i // 2 * block + i % 2 * pair)
             pairs[i] = vorder_bytes(vorder_words(pairs[i], spreading) if reorders else pairs[i], pairing)
-        result = vnarrow_shorts(vtent(pairs[0], pairs[1]), vtent(pairs[2], pairs[3]))
+        result = vnarrow_shorts(vhalve_linear(pairs[0], pairs[1]), vhalve_linear(pairs[2], pairs[3]))
         if reorders:
             result = vorder_words(vorder_bytes(result, packing), closing)
         if at + <idx>sizeof(vec) <= count:

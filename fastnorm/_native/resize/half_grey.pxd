@@ -5,12 +5,11 @@
 
 from fastnorm._native.resize.bands cimport MARGIN, ResizeBand, sum_source_rows
 from fastnorm._native.resize.filter_taps cimport AxisFilter, Taps
-from fastnorm._native.resize.horizontal cimport clipped, is_integer
-from fastnorm._native.runtime.job cimport outlined
+from fastnorm._native.resize.samples cimport clipped, is_integer
+from fastnorm._native.runtime.job cimport UINT16, outlined
 from fastnorm._native.simd.pixels cimport vhalf_word, vput_samples
 from fastnorm._native.simd.vector cimport (
-    IS_DOUBLE, LANES, elem, idx, prefetch_far, real, vec, vevens, vfma, vload, vload_strided, vpartners,
-    vsplat, vwrite)
+    LANES, elem, idx, prefetch_far, real, vec, vevens, vfma, vload, vload_strided, vpartners, vsplat, vwrite)
 
 cdef enum:
     MOST_PAIRS = 6  # Lanczos's
@@ -23,7 +22,7 @@ cdef inline bint has_even_windows(const AxisFilter* kind) noexcept nogil:
 
 cdef inline void put_sums(char* out, idx x, vec sums, idx count, bint shorts, bint stream) noexcept nogil:
     if shorts:
-        vput_samples(out + 2 * x, 2, clipped(sums, vsplat(65535)), count)
+        vput_samples(out + 2 * x, 2, clipped(sums, UINT16), count)
     else:
         vwrite(<elem*>out + x, sums, count, stream)
 
@@ -68,7 +67,7 @@ cdef inline outlined halve_grey_end(char* out, const char* row, Taps taps, idx x
 cdef inline outlined halve_grey_band(const ResizeBand* band, idx radius) noexcept nogil:
     cdef const Taps* columns = band.horizontal.columns
     cdef idx pixels = band.horizontal.pixels, start = 0, stop = pixels, y, x
-    cdef bint shorts = not IS_DOUBLE and is_integer(&band.horizontal)
+    cdef bint shorts = is_integer(band.out_type)
     cdef const char* row = band.middle - band.lowest
     cdef const char* window
     cdef char* out

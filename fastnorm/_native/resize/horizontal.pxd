@@ -6,18 +6,18 @@
 from libc.string cimport memcpy
 
 from fastnorm._native.resize.filter_taps cimport Taps
-from fastnorm._native.runtime.job cimport outlined
-from fastnorm._native.simd.bits cimport vat_most
+from fastnorm._native.resize.samples cimport (
+    clipped, is_half, is_integer, load_samples, real_type, sample_size)
+from fastnorm._native.runtime.job cimport BFLOAT16, FLOAT16, ElementType, outlined
 from fastnorm._native.simd.pixels cimport vget_samples, vhalf_word
 from fastnorm._native.simd.vector cimport (
-    IS_DOUBLE, LANES, idx, prefetch_far, real, vat_least, vec, vfma, vload, vload_some, vsplat, vstore,
-    vtranspose, vzero)
+    LANES, idx, prefetch_far, real, vec, vfma, vload, vsplat, vstore, vtranspose, vzero)
 
 # Steps count samples, except where they are in bytes.
 cdef struct RowFilter:
-    idx channels, size  # a sample's bytes; those of fewer than a real's are unsigned integers
-    real max_value  # integers are clipped to this
-    bint clips  # also between the passes, as in Pillow
+    ElementType type  # of the rows that it reads
+    idx channels, size  # a sample's bytes
+    bint clips  # integers are clipped between the passes too, as in Pillow
     idx pixel_step, channel_step, slice_bytes
     # A row is read as `samples` adjacent samples, backwards if `mirrored`. The steps are in that order.
     idx samples, first_channel
@@ -32,16 +32,8 @@ cdef struct RowFilter:
     idx ahead  # bytes from a row to one that is read soon
 
 
-cdef inline bint is_integer(const RowFilter* job) noexcept nogil:
-    return not IS_DOUBLE and job.size < 4
-
-
 cdef inline idx square_samples(const RowFilter* job) noexcept nogil:
-    return LANES * sizeof(real) // job.size
-
-
-cdef inline vec clipped(vec value, vec max_value) noexcept nogil:
-    return vat_most(max_value, vat_least(vzero(), value))
+    return LANES * sizeof(real) // job.size if is_integer(job.type) else LANES
 
 
 cdef inline void add_taps(vec* even, vec* odd, const real* source, idx step, idx apart, const real* weights,
@@ -141,25 +133,28 @@ cdef inline outlined read_shorts(const RowFilter* job, real* to, const char** ro
         vstore(to + (2 * i + 1) * step, vhalf_word(square[i], True))
 
 
-cdef inline void add_square(vec* square, const char** rows, idx offset, real weight,
+cdef inline void add_square(vec* square, const char** rows, idx offset, real weight, ElementType type,
                             idx count) noexcept nogil:
     cdef int i
     for i in range(LANES):
-        square[i] = vfma(vload_some(<const real*>(rows[i] + offset), count), vsplat(weight), square[i])
+        square[i] = vfma(load_samples(rows[i] + offset, type, count), vsplat(weight), square[i])
 
 
 cdef inline outlined read_reals(const RowFilter* job, real* to, const char** rows, idx first) noexcept nogil:
     cdef vec square[LANES]
-    cdef idx count = job.samples - first, offset = first * sizeof(real), tap
+    cdef idx count = job.samples - first, offset = first * job.size, tap
     cdef int i
     for i in range(LANES):
         square[i] = vsplat(-0.0)
         prefetch_far(rows[i] + offset + job.ahead)
     for tap in range(job.slices.count):
-        if count >= LANES:
-            add_square(square, rows, offset, job.slices.weights[tap], LANES)
+        if is_half(job.type):
+            add_square(square, rows, offset, job.slices.weights[tap], FLOAT16 if job.type == FLOAT16
+                       else BFLOAT16, count)
+        elif count >= LANES:
+            add_square(square, rows, offset, job.slices.weights[tap], real_type(), LANES)
         else:
-            add_square(square, rows, offset, job.slices.weights[tap], count)
+            add_square(square, rows, offset, job.slices.weights[tap], real_type(), count)
         offset += job.slice_bytes
     vtranspose(square)
     for i in range(LANES):
@@ -168,7 +163,6 @@ cdef inline outlined read_reals(const RowFilter* job, real* to, const char** row
 
 cdef inline outlined write_squares(const RowFilter* job, real* to, idx count) noexcept nogil:
     cdef vec square[LANES]
-    cdef vec max_value = vsplat(job.max_value)
     cdef idx pitch = job.pitch, at
     cdef int i
     for at from 0 <= at < count by LANES:
@@ -176,7 +170,7 @@ cdef inline outlined write_squares(const RowFilter* job, real* to, idx count) no
             square[i] = vload(job.sums + (at + i) * LANES)
         if job.clips:
             for i in range(LANES):
-                square[i] = clipped(square[i], max_value)
+                square[i] = clipped(square[i], job.type)
         vtranspose(square)
         for i in range(LANES):
             vstore(to + i * pitch + at, square[i])
@@ -192,7 +186,7 @@ cdef inline outlined filter_few_channels(const RowFilter* job, real* to, const c
         while read < (taps[x].first + taps[x].count) * step:
             if read + square <= taps[x].first * step or read >= job.samples:
                 pass
-            elif is_integer(job):
+            elif is_integer(job.type):
                 read_shorts(job, job.ring + slot * LANES, rows, read)
             else:
                 read_reals(job, job.ring + slot * LANES, rows, read)
@@ -212,20 +206,28 @@ cdef inline outlined filter_few_channels(const RowFilter* job, real* to, const c
             summed = 0
 
 
-cdef inline void read_run(const RowFilter* job, real* to, const char* source, idx count) noexcept nogil:
+cdef inline void blend_slices(const RowFilter* job, real* to, const char* source, idx count,
+                              ElementType type) noexcept nogil:
     cdef Taps slices = job.slices
     cdef idx slice_bytes = job.slice_bytes, at, tap
     cdef vec total
-    if is_integer(job):
-        for at from 0 <= at < count by LANES:
-            vstore(to + at, vget_samples(source + at * job.size, job.size, count - at))
-        return
     for at from 0 <= at < count by LANES:
         total = vsplat(-0.0)
         for tap in range(slices.count):
-            total = vfma(vload_some(<const real*>(source + tap * slice_bytes) + at, count - at),
+            total = vfma(load_samples(source + tap * slice_bytes + at * sample_size(type), type, count - at),
                          vsplat(slices.weights[tap]), total)
         vstore(to + at, total)
+
+
+cdef inline outlined read_run(const RowFilter* job, real* to, const char* source, idx count) noexcept nogil:
+    cdef idx at
+    if is_integer(job.type):
+        for at from 0 <= at < count by LANES:
+            vstore(to + at, vget_samples(source + at * job.size, job.size, count - at))
+    elif is_half(job.type):
+        blend_slices(job, to, source, count, FLOAT16 if job.type == FLOAT16 else BFLOAT16)
+    else:
+        blend_slices(job, to, source, count, real_type())
 
 
 cdef inline outlined filter_many_channels(const RowFilter* job, real* to, const char* row) noexcept nogil:
@@ -243,4 +245,4 @@ cdef inline outlined filter_many_channels(const RowFilter* job, real* to, const 
 cdef inline void clip_row(const RowFilter* job, real* row) noexcept nogil:
     cdef idx at
     for at from 0 <= at < job.pixels * job.channels by LANES:
-        vstore(row + at, clipped(vload(row + at), vsplat(job.max_value)))
+        vstore(row + at, clipped(vload(row + at), job.type))

@@ -2,6 +2,7 @@
 
 from libc.string cimport memcpy
 
+from fastnorm._native.resize.gathering cimport gather_pixels
 from fastnorm._native.runtime.job cimport (
     GRAIN, Call, Job, Scratch, View, add_phase, elements_of, outlined, set_work)
 from fastnorm._native.simd.vector cimport idx
@@ -29,44 +30,6 @@ cdef inline outlined offsets_worker(void* context, idx start, idx stop, int _thr
             centre += step
 
 
-cdef inline void gather_pixels(char* to, idx to_step, const char* row, const idx* offsets, idx count,
-                               idx size) noexcept nogil:
-    cdef idx x = 0
-    cdef int i
-    while x + 4 <= count:
-        for i in range(4):
-            memcpy(to + (x + i) * to_step, row + offsets[x + i], size)
-        x += 4
-    while x < count:
-        memcpy(to + x * to_step, row + offsets[x], size)
-        x += 1
-
-
-cdef inline outlined gather_row_of(char* to, idx to_step, const char* row, const idx* offsets, idx count,
-                                   idx size) noexcept nogil:
-    """Copies `size` bytes from each offset. The usual sizes get loops of their own."""
-    if size == 1:
-        gather_pixels(to, to_step, row, offsets, count, 1)
-    elif size == 2:
-        gather_pixels(to, to_step, row, offsets, count, 2)
-    elif size == 3:
-        gather_pixels(to, to_step, row, offsets, count, 3)
-    elif size == 4:
-        gather_pixels(to, to_step, row, offsets, count, 4)
-    elif size == 6:
-        gather_pixels(to, to_step, row, offsets, count, 6)
-    elif size == 8:
-        gather_pixels(to, to_step, row, offsets, count, 8)
-    elif size == 12:
-        gather_pixels(to, to_step, row, offsets, count, 12)
-    elif size == 16:
-        gather_pixels(to, to_step, row, offsets, count, 16)
-    elif size == 24:
-        gather_pixels(to, to_step, row, offsets, count, 24)
-    else:
-        gather_pixels(to, to_step, row, offsets, count, size)
-
-
 cdef inline outlined nearest_worker(void* context, idx start, idx stop, int _thread) noexcept nogil:
     cdef const NearestBytes* job = <NearestBytes*>context
     cdef const View* image = job.call.image
@@ -81,7 +44,7 @@ cdef inline outlined nearest_worker(void* context, idx start, idx stop, int _thr
             memcpy(to, to - width * pixel, width * pixel)
             continue
         for part in range(pixel // size):
-            gather_row_of(to + part * size, pixel, image.data + rows[y] + part * image.steps[2] * item,
+            gather_pixels(to + part * size, pixel, image.data + rows[y] + part * image.steps[2] * item,
                           rows + out.shape[0], width, size)
 
 

@@ -1,63 +1,68 @@
 # The vertical pass of a filtered resize: a run of the result is a sum of runs, in reals.
 
 from fastnorm._native.resize.filter_taps cimport Taps
-from fastnorm._native.resize.horizontal cimport clipped
-from fastnorm._native.runtime.job cimport outlined
-from fastnorm._native.simd.pixels cimport vget_samples, vput_samples
-from fastnorm._native.simd.vector cimport (
-    CACHE_LINE, IS_DOUBLE, LANES, elem, idx, prefetch_far, real, vec, vfma, vload_some, vsplat, vwrite)
+from fastnorm._native.resize.samples cimport (
+    is_half, is_integer, load_samples, real_type, sample_size, store_samples)
+from fastnorm._native.runtime.job cimport BFLOAT16, FLOAT16, FLOAT32, UINT16, UINT8, ElementType, outlined
+from fastnorm._native.simd.vector cimport CACHE_LINE, LANES, idx, prefetch_far, vec, vfma, vsplat
 
-# The next window lies so many rows and bytes further on. Its new rows are fetched meanwhile.
-cdef struct Advance:
-    idx rows, bytes
+# `count` samples are written, in runs that start `step` samples apart.
+cdef struct VerticalSum:
+    char* out
+    const char** rows
+    Taps taps
+    idx count, run, step
+    # The next window lies so many rows and bytes further on. Its new rows are fetched meanwhile.
+    idx next_rows, next_bytes
+    bint stream
 
 
-cdef inline void sum_vertically(char* out, int size, const char** rows, int row_size, Taps taps, idx at,
-                                idx count, int vectors, Advance advance, bint stream) noexcept nogil:
+cdef inline void sum_vertically(const VerticalSum* job, char* out, ElementType out_type, ElementType row_type,
+                                idx at, idx count, int vectors) noexcept nogil:
     cdef vec sums[4]
-    cdef const char* place
     cdef vec value
-    cdef idx tap
+    cdef idx size = sample_size(row_type), tap
     cdef int i
     for i in range(vectors):
         sums[i] = vsplat(-0.0)
-    for tap in range(max(taps.count - advance.rows, 0), taps.count):
-        for i from 0 <= i < vectors * LANES * row_size by CACHE_LINE:
-            prefetch_far(rows[tap] + at * row_size + advance.bytes + i)
-    for tap in range(taps.count):
+    for tap in range(max(job.taps.count - job.next_rows, 0), job.taps.count):
+        for i from 0 <= i < vectors * LANES * size by CACHE_LINE:
+            prefetch_far(job.rows[tap] + at * size + job.next_bytes + i)
+    for tap in range(job.taps.count):
         for i in range(vectors):
-            place = rows[tap] + (at + i * LANES) * row_size
-            value = vget_samples(place, row_size, count) if row_size < 4 else vload_some(<real*>place, count)
-            sums[i] = vfma(value, vsplat(taps.weights[tap]), sums[i])
+            value = load_samples(job.rows[tap] + (at + i * LANES) * size, row_type, count)
+            sums[i] = vfma(value, vsplat(job.taps.weights[tap]), sums[i])
     for i in range(vectors):
-        if size < 4:
-            vput_samples(out + i * LANES * size, size, clipped(sums[i], vsplat((1 << 8 * size) - 1)), count)
-        else:
-            vwrite(<elem*>out + i * LANES, sums[i], count, stream)
+        store_samples(out + i * LANES * sample_size(out_type), out_type, sums[i], count, job.stream)
 
 
-cdef inline void sum_runs(char* out, int size, const char** rows, int row_size, Taps taps, idx count, idx run,
-                          idx step, bint is_common, Advance advance, bint stream) noexcept nogil:
-    cdef idx first, at
-    for first from 0 <= first < count by run:
+cdef inline void sum_runs(VerticalSum job, ElementType out_type, ElementType row_type,
+                          bint unrolls) noexcept nogil:
+    cdef idx size = sample_size(out_type), first, at
+    for first from 0 <= first < job.count by job.run:
         at = 0
-        while is_common and at + 4 * LANES <= run:
-            sum_vertically(out + at * size, size, rows, row_size, taps, first + at, LANES, 4, advance, stream)
+        while unrolls and at + 4 * LANES <= job.run:
+            sum_vertically(&job, job.out + at * size, out_type, row_type, first + at, LANES, 4)
             at += 4 * LANES
-        while at < run:
-            sum_vertically(out + at * size, size, rows, row_size, taps, first + at, run - at, 1, advance,
-                           stream)
+        while at < job.run:
+            sum_vertically(&job, job.out + at * size, out_type, row_type, first + at, job.run - at, 1)
             at += LANES
-        out += step * size
+        job.out += job.step * size
 
 
-cdef inline outlined write_runs(char* out, int size, const char** rows, int row_size, Taps taps, idx count,
-                                idx run, idx step, Advance advance, bint stream) noexcept nogil:
-    """Writes `count` samples, in runs that start `step` apart. The sizes are the bytes of a sample."""
-    if IS_DOUBLE or size == 4:
-        sum_runs(out, sizeof(real), rows, sizeof(real), taps, count, run, step, True, advance, stream)
-    elif row_size == 2:
-        sum_runs(out, 2, rows, 2, taps, count, run, step, True, advance, False)
+cdef inline outlined write_runs(const VerticalSum* job, ElementType out_type,
+                                ElementType row_type) noexcept nogil:
+    """One side holds reals, unless both hold the same integers."""
+    if is_integer(out_type):
+        if row_type == UINT16:
+            sum_runs(job[0], UINT16, UINT16, True)
+        elif out_type == UINT16:
+            sum_runs(job[0], UINT16, FLOAT32, True)
+        else:
+            sum_runs(job[0], UINT8, UINT8 if row_type == UINT8 else FLOAT32, False)
+    elif is_half(out_type):
+        sum_runs(job[0], FLOAT16 if out_type == FLOAT16 else BFLOAT16, FLOAT32, True)
+    elif is_half(row_type):
+        sum_runs(job[0], FLOAT32, FLOAT16 if row_type == FLOAT16 else BFLOAT16, True)
     else:
-        sum_runs(out, 1 + (size == 2), rows, 1 if row_size == 1 else 4, taps, count, run, step, False,
-                 advance, False)
+        sum_runs(job[0], real_type(), real_type(), True)

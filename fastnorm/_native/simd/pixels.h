@@ -1,4 +1,4 @@
-/* Unsigned samples of 1 or 2 bytes. Float64 builds compile this, but never call it. */
+/* Samples of 1 or 2 bytes. Float64 builds compile this, but never call it. */
 #ifndef FASTNORM_PIXELS_H
 #define FASTNORM_PIXELS_H
 
@@ -14,7 +14,8 @@
 #define vhigh_pairs vor
 #define vorder_words vor
 #define vorder_bytes vor
-#define vtent vor
+#define vinterleave_rows(p, step, size) vzero()
+#define vhalve_linear vor
 #define vadd_share(sum, v, odd, weight) ((sum) + (v) * (weight))
 #define vjoin_shares vor
 #define vaverage_bytes vor
@@ -30,27 +31,48 @@ FN_INLINE vec vhalf_word(vec words, int high) {
     return vto_real((vec)(high ? (fn_unsigned)words >> 16 : (fn_unsigned)words & 0xffff));
 }
 
-/* Up to `count` samples of `size` bytes, as reals; other lanes are zero. */
-FN_INLINE vec vget_samples(const void *p, int size, idx count) {
-    if (size == 1) return vto_real(vget_bytes(p, count));
+FN_INLINE fn_samples fn_load_shorts(const void *p, idx count) {
     fn_samples samples, tail = {0};
     if (FN_LIKELY(count >= LANES)) memcpy(&samples, p, sizeof samples);
     else memcpy(&tail, p, 2 * count), samples = tail;
+    return samples;
+}
+
+FN_INLINE void fn_store_shorts(void *p, fn_samples samples, idx count) {
+    if (FN_LIKELY(count >= LANES)) memcpy(p, &samples, sizeof samples);
+    else memcpy(p, (fn_samples[]){samples}, 2 * count);
+}
+
+/* Up to `count` uint16, as integer lanes. */
+FN_INLINE vec fn_get_shorts(const void *p, idx count) {
 #if defined(FN_AVX512)
-    return vto_real((vec)_mm512_cvtepu16_epi32((__m256i)samples));
+    return (vec)_mm512_cvtepu16_epi32((__m256i)fn_load_shorts(p, count));
 #elif defined(FN_AVX2)
-    return vto_real((vec)_mm256_cvtepu16_epi32((__m128i)samples));
+    return (vec)_mm256_cvtepu16_epi32((__m128i)fn_load_shorts(p, count));
 #else
-    return vto_real((vec)__builtin_convertvector(samples, ivec));
+    return (vec)__builtin_convertvector(fn_load_shorts(p, count), ivec);
 #endif
+}
+
+/* Up to `count` samples of `size` bytes, as reals; other lanes are zero. */
+FN_INLINE vec vget_samples(const void *p, int size, idx count) {
+    return vto_real(size == 1 ? vget_bytes(p, count) : fn_get_shorts(p, count));
 }
 
 /* Rounds up to `count` lanes, which must be in range. */
 FN_INLINE void vput_samples(void *p, int size, vec v, idx count) {
     if (size == 1) return vput_bytes(p, vround_low(v), count);
-    fn_samples samples = __builtin_convertvector((ivec)vround_low(v), fn_samples);
-    if (FN_LIKELY(count >= LANES)) memcpy(p, &samples, sizeof samples);
-    else memcpy(p, (fn_samples[]){samples}, 2 * count);
+    fn_store_shorts(p, __builtin_convertvector((ivec)vround_low(v), fn_samples), count);
+}
+
+/* Lane i holds sample i of each of 4 / size rows, which lie `step` bytes apart. */
+FN_INLINE vec vinterleave_rows(const char *p, idx step, int size) {
+    fn_unsigned words = {0};
+    for (int row = 0; row < 4 / size; row++) {
+        vec samples = size == 1 ? vget_bytes(p + row * step, LANES) : fn_get_shorts(p + row * step, LANES);
+        words |= (fn_unsigned)samples << 8 * size * row;
+    }
+    return (vec)words;
 }
 
 /* The even or the odd bytes, as int16. */
@@ -107,7 +129,7 @@ FN_INLINE vec vjoin_bytes(const vec *sums, int shift) {
 }
 
 /* Of the two bytes in each int16 of both, (first + 3 second + 3 third + fourth) / 8, rounded down. */
-FN_INLINE vec vtent(vec a, vec b) {
+FN_INLINE vec vhalve_linear(vec a, vec b) {
 #if defined(FN_AVX2) || defined(FN_AVX512)
     fn_words16 sum = (fn_words16)FN_X86(maddubs_epi16)((fn_whole)a, FN_X86(set1_epi16)(0x0301))
                      + (fn_words16)FN_X86(maddubs_epi16)((fn_whole)b, FN_X86(set1_epi16)(0x0103));
@@ -155,7 +177,7 @@ FN_INLINE vec vnarrow_shorts(vec a, vec b) {
 #endif
 
 #ifdef FN_FLOAT64
-#define vspline(pairs) (pairs)[0]
+#define vhalve_cubic(pairs) (pairs)[0]
 #else
 /* The two signed bytes of each int16, weighted and added. */
 FN_INLINE fn_shorts fn_weigh_bytes(vec pairs, short first, short second) {
@@ -168,7 +190,7 @@ FN_INLINE fn_shorts fn_weigh_bytes(vec pairs, short first, short second) {
 
 /* Four vectors of such pairs by (-3, -9, 29, 111, 111, 29, -9, -3) / 256, rounded and clipped.
  * The results are the high bytes. */
-FN_INLINE vec vspline(const vec *pairs) {
+FN_INLINE vec vhalve_cubic(const vec *pairs) {
     fn_shorts a = fn_weigh_bytes(pairs[1], 29, 111) - fn_weigh_bytes(pairs[0], 3, 9) + 128;
     fn_shorts b = fn_weigh_bytes(pairs[2], 111, 29) - fn_weigh_bytes(pairs[3], 9, 3);
 #ifdef FN_X86
@@ -178,6 +200,32 @@ FN_INLINE vec vspline(const vec *pairs) {
     return (vec)((sum & ~overflows) | ((a >> 15 ^ 0x7fff) & overflows));
 #endif
 }
+#endif
+
+/* vget and vput for float16 or bfloat16 in a float32 build, where the processor converts float16. */
+#if !defined(FN_FLOAT64) && (defined(FN_AVX2) || defined(FN_AVX512))
+#define CONVERTS_HALVES 1
+#ifdef FN_AVX512
+#define FN_WIDEN_HALVES(h) (vec)_mm512_cvtph_ps((__m256i)(h))
+#define FN_NARROW_TO_HALVES(v) _mm512_cvtps_ph(v, _MM_FROUND_TO_NEAREST_INT)
+#else
+#define FN_WIDEN_HALVES(h) (vec)_mm256_cvtph_ps((__m128i)(h))
+#define FN_NARROW_TO_HALVES(v) _mm256_cvtps_ph(v, _MM_FROUND_TO_NEAREST_INT)
+#endif
+
+FN_INLINE vec vget_halves(const void *p, int bfloat, idx count) {
+    return bfloat ? (vec)((fn_unsigned)fn_get_shorts(p, count) << 16) : FN_WIDEN_HALVES(fn_load_shorts(p, count));
+}
+
+FN_INLINE void vput_halves(void *p, int bfloat, vec v, idx count) {
+    fn_unsigned bits = (fn_unsigned)v, rounded = ((bits + 0x7fff + (bits >> 16 & 1)) | (fn_unsigned)(v != v)) >> 16;
+    if (bfloat) fn_store_shorts(p, __builtin_convertvector(rounded, fn_samples), count);
+    else fn_store_shorts(p, (fn_samples)FN_NARROW_TO_HALVES(v), count);
+}
+#else
+#define CONVERTS_HALVES 0
+#define vget_halves(p, bfloat, count) vzero()
+#define vput_halves(p, bfloat, v, count) (void)(v)
 #endif
 
 #endif

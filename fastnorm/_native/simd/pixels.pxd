@@ -3,6 +3,12 @@
 from fastnorm._native.simd.vector cimport idx, vec
 
 cdef extern from "simd/pixels.h" nogil:
+    enum:
+        CONVERTS_HALVES
+
+    vec vget_halves(const void*, bint bfloat, idx count)
+    void vput_halves(void*, bint bfloat, vec, idx count)
+    vec vinterleave_rows(const char*, idx step, int size)
     vec vhalf_word(vec words, bint high)
     vec vget_samples(const void*, int size, idx count)
     void vput_samples(void*, int size, vec, idx count)
@@ -16,7 +22,7 @@ cdef extern from "simd/pixels.h" nogil:
     vec vjoin_bytes(const vec* sums, int shift)
     vec vadd_share(vec sum, vec, bint odd, vec weight)
     vec vjoin_shares(vec even, vec odd)
-    vec vtent(vec, vec)
+    vec vhalve_linear(vec, vec)
     vec vaverage_bytes(vec, vec)
     vec vnarrow_shorts(vec, vec)
-    vec vspline(const vec* pairs)
+    vec vhalve_cubic(const vec* pairs)

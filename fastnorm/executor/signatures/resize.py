@@ -66,7 +66,7 @@ class SignalGradientCall(NamedTuple):
 
 
 class ChannelLayout(IntEnum):
-    """_native/resize/separable.pxd lists these in the same order."""
+    """_native/resize/separable_plan.pxd lists these in the same order."""
 
     PLANAR = 0
     FEW_INTERLEAVED = 1
@@ -84,6 +84,7 @@ class SeparableCall(NamedTuple):
     columns: CoordinateRule
     filter: Filter
     layout: int
+    transposed: bool  # in the source, the pixels of a column adjoin
     backward: bool  # the source is the gradient of a result, and `out` receives that of the input
 
 
@@ -113,6 +114,7 @@ class ResizeKernels(Protocol):
 
 
 class ResamplingKernels(Protocol):
+    converts_halves: bool  # float16 and bfloat16 are read and written as they are
     separable: Binder[SeparableCall]
     taps: Binder[TapsCall]
     nearest_bytes: Binder[NearestBytesCall]

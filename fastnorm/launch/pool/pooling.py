@@ -201,7 +201,7 @@ def _plane_gradient(
 def pool_gradient(
     queue: Queue, grad: Array, source: Image, axes: Sequence[PoolAxis], count_include_pad: bool | None
 ) -> Array:
-    """`grad` has the kernels' axes. The result is in the compute type."""
+    """`grad` has the kernels' axes."""
     x, planar = source.array, source.planar
     if len(axes) == 3 and x.size:
         if count_include_pad is None:
@@ -211,4 +211,5 @@ def pool_gradient(
         rows = _as_rows(dense(queue, grad, grad.dtype, image_order(planar, 5)))
         grad = _plane_gradient(queue, rows, _as_rows(planes), _across_planes(axes), planar, count_include_pad)
         grad = grad.reshape(planes.shape)
-    return caller_axes(_plane_gradient(queue, grad, x, axes[-2:], planar, count_include_pad), source.nhwc)
+    dx = _plane_gradient(queue, grad, x, axes[-2:], planar, count_include_pad)
+    return caller_axes(dense(queue, dx, x.dtype, image_order(planar, x.ndim)), source.nhwc)

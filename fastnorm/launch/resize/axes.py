@@ -17,7 +17,7 @@ Scale = float | Sequence[float]
 MODE_RANKS = {"bilinear": (2,), "nearest": (2, 1, 3), "linear": (1,), "trilinear": (3,), "bicubic": (2,)}
 _MODES = tuple(MODE_RANKS)
 _SEQUENCES = tuple, list
-_COUNTS = "number number", "number number or two", "number number or three"
+_COUNTS = "one number", "one number or two", "one number or three"
 # PyTorch has a second nearest kernel, for images whose new height and width add up to at most the first
 # number, and for channels-last arrays with more channels than the second.
 _SMALL_IMAGE, _FEW_CHANNELS = 128, 3
@@ -153,7 +153,7 @@ def resize_axes(
             f"{function}: give either size or scale, not {'neither' if size is None else 'both'}"
         )
     if 0 in plane:
-        raise ValueError(f"{function}: x must have at least number row and number column, not {plane}")
+        raise ValueError(f"{function}: x must have at least one row and one column, not {plane}")
     scales: Sequence[float | None] = (None,) * len(plane)
     if scale is None:
         sizes = [

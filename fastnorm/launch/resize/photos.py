@@ -55,7 +55,7 @@ def filtered(
     check_out(_NAME, out, shape, dtype)
     if 0 not in shape:
         x, batch = kernel_axes(as_batch(image), True), as_batch(out)
-        source = Image(x if x.dtype.isnative else x.astype(dtype), is_planar(x, False), True)
+        source = Image(x if x.dtype.isnative else np.asarray(x, dtype), is_planar(x, False), True)
         destination = Destination(queue, _NAME, source, kernel_axes(batch, True).shape, batch)
         resample(queue, source.array, destination.array, destination.planar, axes, kind)
         destination.result()

@@ -17,6 +17,8 @@ from fastnorm.launch.resize.axes import Filter, ResizeAxis
 _MOST_FEW_CHANNELS = 4
 # An axis that shrinks more is summed in float64.
 _MOST_FLOAT32_SHRINKAGE = 1024
+# With more, the tiles of a transposed image would be nearly as large as a copy of it.
+_MOST_TILED_SHRINKAGE = 64
 
 
 def tap_table(axis: ResizeAxis, kind: Filter, dtype: np.dtype) -> tuple[np.ndarray, np.ndarray]:
@@ -42,6 +44,22 @@ def _is_readable(x: Array, layout: ChannelLayout) -> bool:
     step = abs(x.strides[-1]) if x.dtype.kind == "u" else x.strides[-1]
     is_broadcast = channels > 1 and x.strides[1] == 0
     return x.flags.aligned and not is_broadcast and extent <= step <= _MOST_FEW_CHANNELS * x.itemsize
+
+
+def _is_transposed(x: Array, layout: ChannelLayout, axes: Sequence[ResizeAxis]) -> bool:
+    """Whether the pixels of each column adjoin, so that the kernel can put tiles of it upright."""
+    if x.ndim != 4 or layout == ChannelLayout.MANY_INTERLEAVED or not x.flags.aligned:
+        return False
+    channels = 1 if layout == ChannelLayout.PLANAR else x.shape[1]
+    return (
+        abs(x.strides[2]) == channels * x.itemsize
+        and (channels == 1 or abs(x.strides[1]) == x.itemsize)
+        and not _shrinks_beyond(axes, _MOST_TILED_SHRINKAGE)
+    )
+
+
+def _shrinks_beyond(axes: Sequence[ResizeAxis], factor: int) -> bool:
+    return any(nominal(axis.length) > factor * nominal(axis.size) for axis in axes)
 
 
 def _as_volume(array: Array, planar: bool) -> Array:
@@ -70,23 +88,26 @@ def resample(
     else:
         layout = ChannelLayout.MANY_INTERLEAVED
     dtype, order = COMPUTE_TYPES.get(out.dtype, out.dtype), image_order(planar, x.ndim)
-    if (
-        kind.antialias
-        and dtype == FLOAT32
-        and any(nominal(axis.length) > _MOST_FLOAT32_SHRINKAGE * nominal(axis.size) for axis in axes)
-    ):
+    if kind.antialias and dtype == FLOAT32 and _shrinks_beyond(axes, _MOST_FLOAT32_SHRINKAGE):
         dtype = FLOAT64
-    if x.dtype != dtype or not _is_readable(x, layout):
-        x = copied(queue, x, dtype, order)
+    module = kernels.resampling[COMPUTE_TYPES.get(dtype, FLOAT32)]
+
+    def takes(array: Array) -> bool:
+        return array.dtype == dtype or (module.converts_halves and COMPUTE_TYPES.get(array.dtype) == dtype)
+
+    readable = takes(x) and _is_readable(x, layout)
+    transposed = takes(x) and not (readable or backward) and _is_transposed(x, layout, axes)
+    if not (readable or transposed):
+        x = copied(queue, x, x.dtype if takes(x) else dtype, order)
     # Bytes are written by whole rows.
     has_gaps = (
         dtype.itemsize == 1 and layout == ChannelLayout.FEW_INTERLEAVED and out.strides[-1] != out.shape[1]
     )
-    result = out if out.dtype == dtype and not has_gaps else queue.empty(out.shape, dtype, order)
+    result = out if takes(out) and not has_gaps else queue.empty(out.shape, dtype, order)
     source, target = _as_volume(x, planar), _as_volume(result, planar)
     kept = [ResizeAxis(length, length) for length in source.shape[2 : 5 - len(axes)]]
     slices, rows, columns = (axis.rule() for axis in (*kept, *axes))
-    call = SeparableCall(source, target, slices, rows, columns, kind, layout, backward)
-    queue.submit(kernels.resampling[COMPUTE_TYPES.get(dtype, FLOAT32)].separable, call)
+    call = SeparableCall(source, target, slices, rows, columns, kind, layout, transposed, backward)
+    queue.submit(module.separable, call)
     if result is not out:
         copy(queue, out, result)

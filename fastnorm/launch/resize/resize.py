@@ -11,7 +11,7 @@ from fastnorm.arrays.arguments import COMPUTE_TYPES, FLOAT64, Shape, flag, float
 from fastnorm.executor import kernels
 from fastnorm.executor.queue import NOW, Array, Epilogue, Queue
 from fastnorm.executor.signatures.resize import BilinearCall, SignalGradientCall, SourcesCall
-from fastnorm.launch.elementwise.copies import copy
+from fastnorm.launch.elementwise.copies import copy, dense
 from fastnorm.launch.elementwise.machine import run_program
 from fastnorm.launch.images import (
     Destination,
@@ -147,11 +147,14 @@ def resize_gradient(queue: Queue, grad: Image, axes: Sequence[ResizeAxis], kind:
     shape = (*array.shape[:2], *(axis.length for axis in axes))
     is_long = math.prod(max(1, axis.size / axis.length) for axis in axes) > _LONGEST_FLOAT32_SUM
     dtype = FLOAT64 if is_long else COMPUTE_TYPES[array.dtype]
-    dx = queue.empty(shape, dtype, image_order(planar, len(shape)))
+    order = image_order(planar, len(shape))
     if len(axes) == 1 and kind == LINEAR and 0 < shape[0] * shape[1] <= _MOST_LONE_SIGNALS:
+        dx = queue.empty(shape, dtype, order)
         copy(queue, dx, np.zeros((), dtype))
         call = SignalGradientCall(dx=dx, grad=fitted(queue, array, dtype, planar), axis=axes[0].rule())
         queue.submit(kernels.norms_and_images[dtype].signal_resize_gradient, call)
-    elif dx.size:
-        resample(queue, array, dx, planar, axes, kind, backward=True)
-    return caller_axes(dx, grad.nhwc)
+    else:
+        dx = queue.empty(shape, FLOAT64 if is_long else array.dtype, order)
+        if dx.size:
+            resample(queue, array, dx, planar, axes, kind, backward=True)
+    return caller_axes(dense(queue, dx, array.dtype, order), grad.nhwc)
