@@ -23,6 +23,7 @@ SUPPORT_MODULES = [f"_native/runtime/{name}" for name in ("_pool", "_team", "_la
 SUPPORT_MODULES += ["_native/platform/_cpu", "launch/conv/_remainders", "executor/_runner"]
 # These work on Python's objects, where further optimization only lengthens the build.
 OBJECT_MODULES = [f"arrays/{name}" for name in ("lengths", "memory", "region")]
+OBJECT_MODULES += ["replay/_cache", "tensor/_eager"]
 # The package cannot be imported before it is built.
 TABLE = runpy.run_path("fastnorm/runtime/targets.py")
 KERNEL_MODULES = TABLE["KERNEL_MODULES"]

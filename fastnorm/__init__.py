@@ -42,8 +42,8 @@ from fastnorm.functional import (
     softmax,
     update_running_stats,
 )
+from fastnorm.functional.norms import BatchNormResult as BatchNormResult
 from fastnorm.graph.compiled import compile
-from fastnorm.launch.norm.batch_norms import BatchNormResult as BatchNormResult
 from fastnorm.prepared import PreparedConv2d
 from fastnorm.runtime import runtime_info
 from fastnorm.runtime.memory import release_memory

@@ -2,19 +2,40 @@
 
 from __future__ import annotations
 
+import copy
+from functools import partial
 from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike
 
 from fastnorm.arrays.arguments import NEGATIVE_SLOPE, Pair
+from fastnorm.functional.convolving import ConvArguments, conv_options
 from fastnorm.launch.conv.convolver import Convolver
 from fastnorm.launch.conv.filters import Filters
-from fastnorm.operand.calls import apply_call, conv_options, operands
-from fastnorm.operand.dispatch import leader
+from fastnorm.operand.calls import as_input, call
 from fastnorm.operand.hints import Array, Input
 from fastnorm.operand.syntax import Operand
 from fastnorm.operators.convolutions import CONV
+from fastnorm.replay import cached
+from fastnorm.replay.recording import is_recording
+
+
+def _convolve(
+    convolver: Convolver,
+    x: Input[Array],
+    residual: Input[Array] | None,
+    *,
+    out: Array | np.ndarray | None = None,
+) -> Array:
+    if is_recording():
+        # Filters that were packed now would be stand-ins, which must not stay in the real cache.
+        convolver = copy.copy(convolver)
+        convolver.filters = copy.copy(convolver.filters)
+    name, filters = convolver.function, convolver.filters
+    added = None if residual is None else as_input(name, "residual", residual)
+    inputs = as_input(name, "x", x), filters.weight, filters.bias, added
+    return call(CONV, inputs, conv_options(convolver), out, convolver)
 
 
 class PreparedConv2d:
@@ -45,42 +66,26 @@ class PreparedConv2d:
         activation: str | None = None,
         negative_slope: float = NEGATIVE_SLOPE,
     ) -> None:
-        self._options: dict[str, Any] = {
-            "stride": stride,
-            "padding": padding,
-            "dilation": dilation,
-            "groups": groups,
-            "algorithm": algorithm,
-            "precision": precision,
-            "channel_axis": channel_axis,
-            "activation": activation,
-            "negative_slope": negative_slope,
-        }
-        weight, bias = (one.detach() if isinstance(one, Operand) else one for one in (weight, bias))  # type: ignore[assignment]
-        self._convolver = convolver = Convolver.checked("PreparedConv2d", weight, bias, **self._options)
+        self._arguments = ConvArguments(
+            stride, padding, dilation, groups, algorithm, precision, channel_axis, activation, negative_slope
+        )
+        arrays = (np.asarray(x.detach()) if isinstance(x, Operand) else x for x in (weight, bias))
+        self._convolver = convolver = self._arguments.convolver("PreparedConv2d", 2, *arrays)
         given = convolver.filters
         convolver.filters = Filters(
             given.weight.copy(), None if given.bias is None else given.bias.copy(), is_reused=True
         )
+        self._convolve = cached(partial(_convolve, convolver))
 
     def __call__(
         self, x: Input[Array], *, residual: Input[Array] | None = None, out: Array | np.ndarray | None = None
     ) -> Array:
         """Convolve `x`. `residual`, which has the result's shape, is added before the activation."""
-        convolver, operand = self._convolver, leader((x, residual, out))
-        if operand is None:
-            return convolver(x, residual, out)  # type: ignore[arg-type, return-value]
-        named = {"x": x, "residual": residual}
-        if out is None and (result := operand._call(convolver, named)) is not NotImplemented:
-            return result
-        x, residual = operands("PreparedConv2d", named, ("x", "residual"), ("residual",))
-        filters = convolver.filters
-        inputs = x, filters.weight, filters.bias, residual
-        return apply_call(operand, CONV, inputs, conv_options(convolver), out, filters)
+        return self._convolve(x, residual) if out is None else self._convolve(x, residual, out=out)
 
     def __getstate__(self) -> dict[str, Any]:
         filters = self._convolver.filters
-        return {"weight": filters.weight, "bias": filters.bias, **self._options}
+        return {"weight": filters.weight, "bias": filters.bias, **self._arguments._asdict()}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         PreparedConv2d.__init__(self, **state)

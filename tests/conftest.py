@@ -8,6 +8,7 @@ import fastnorm as fn
 from fastnorm import blas
 from fastnorm._native.runtime import _pool, _team
 from fastnorm.launch.matmul import integer_weights, packing
+from fastnorm.replay import _cache
 from fastnorm.runtime import isa
 
 pytest.register_assert_rewrite("arrays", "cases", "processes", "plans", "onnx_peers", "hard_data")
@@ -37,6 +38,7 @@ def _restore_runtime():
     isa.select(instruction_set)
     fn.set_num_threads(threads)
     blas.select(None)
+    _cache.forget()
 
 
 @pytest.fixture

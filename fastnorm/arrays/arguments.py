@@ -2,10 +2,9 @@
 
 import math
 import sys
-from collections.abc import Callable, Sequence
-from functools import lru_cache
+from collections.abc import Sequence
 from numbers import Integral, Real
-from typing import TypeVar, TypeVarTuple, cast
+from typing import cast
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -26,25 +25,12 @@ NEGATIVE_SLOPE = 0.01
 ACTIVATIONS = (None, "relu", "leaky_relu", "silu", "gelu", "sigmoid")
 # Sizes, strides and paddings below this cannot overflow the kernels' 64-bit products.
 LARGEST_EXTENT = 2**31 - 1
-_Checked = TypeVar("_Checked")
-_Values = TypeVarTuple("_Values")
-_SIMPLE = frozenset({int, float, bool, str, type(None)})
-_JUST_INT = frozenset({int})
 
 
-def remembering(check: Callable[[*_Values], _Checked]) -> Callable[[*_Values], _Checked]:
-    """Cache the answers for simple values and tuples of ints, since a check can outlast a small kernel."""
-    remembered: Callable[..., _Checked] = lru_cache(256, typed=True)(check)
+class Opaque:
+    """It takes an array's place while the call cache records, and must not be converted to one."""
 
-    def checked(*values: *_Values) -> _Checked:
-        for value in values:
-            if type(value) not in _SIMPLE and not (
-                type(value) is tuple and _JUST_INT.issuperset(map(type, value))
-            ):
-                return check(*values)
-        return remembered(*values)
-
-    return checked
+    __slots__ = ()
 
 
 def is_masked(value: object) -> bool:
@@ -64,6 +50,8 @@ def is_real(dtype: np.dtype) -> bool:
 
 def as_array(value: object) -> np.ndarray:
     """Do what ``np.asarray`` does, also for the bfloat16 tensors that PyTorch does not convert."""
+    if isinstance(value, Opaque):
+        return cast(np.ndarray, value)
     try:
         return np.asarray(value)
     except TypeError:
@@ -114,7 +102,11 @@ def shaped(function: str, name: str, value: ArrayLike, shape: Shape) -> np.ndarr
 
 def parameter(function: str, name: str, value: ArrayLike, shape: Shape, dtype: np.dtype) -> np.ndarray:
     """Return a contiguous, aligned array of this shape and dtype."""
-    if type(value) is np.ndarray and value.dtype is dtype and value.shape == shape:
+    if (
+        (type(value) is np.ndarray or isinstance(value, Opaque))
+        and value.dtype is dtype
+        and value.shape == shape
+    ):
         flags = value.flags
         if flags.c_contiguous and flags.aligned:
             return value

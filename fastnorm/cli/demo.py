@@ -7,8 +7,7 @@ from functools import partial
 
 import numpy as np
 
-from fastnorm.launch.norm.layer_norms import layer_norm
-from fastnorm.launch.resize.resize import resize
+from fastnorm.functional import layer_norm, resize
 from fastnorm.prepared import PreparedConv2d
 from fastnorm.runtime import runtime_info
 

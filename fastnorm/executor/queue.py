@@ -1,5 +1,6 @@
 """The queues that Jobs are launched on. The same code launches them for an eager call and for a plan."""
 
+import threading
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from typing import NamedTuple, Protocol, TypeAlias, TypeVar
@@ -68,8 +69,8 @@ class Queue(Protocol):
         """Add to the explanation of the step that is being queued."""
 
 
-class _Now:
-    """The queue of an eager call, which runs each Job as it comes."""
+class _Now(threading.local):
+    """Runs each Job of an eager call as it comes. A thread that records a call replaces some methods."""
 
     empty = staticmethod(_pool.empty)
     submit = staticmethod(_launch.submit)

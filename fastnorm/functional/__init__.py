@@ -1,4 +1,4 @@
-"""The public functions. Arrays go straight to their Jobs; Tensors and traced values go to an operator."""
+"""The public functions. Each checks its options and calls an operator, behind the call cache."""
 
 from fastnorm.functional.convolutions import conv1d as conv1d
 from fastnorm.functional.convolutions import conv2d as conv2d

@@ -1,19 +1,16 @@
 """Convolutions."""
 
-# mypy cannot see that only arrays get past has_operand.
-# mypy: disable-error-code="arg-type, return-value"
-
 from __future__ import annotations
 
 import numpy as np
 
 from fastnorm.arrays.arguments import NEGATIVE_SLOPE, Pair, Sizes
-from fastnorm.launch.conv import conv2d as convolution
-from fastnorm.operand import windows
-from fastnorm.operand.calls import has_operand, on_operands
+from fastnorm.functional.convolving import ConvArguments, convolve
 from fastnorm.operand.hints import Array, Input
+from fastnorm.replay import cached
 
 
+@cached
 def conv2d(
     x: Input[Array],
     weight: Input[Array],
@@ -55,25 +52,13 @@ def conv2d(
     array([[[[4., 6., 4.],
              [4., 6., 4.]]]], dtype=float32)
     """
-    if has_operand(x, weight, bias, stride, padding, dilation, negative_slope, out):
-        return on_operands(convolution.conv2d, locals())
-    return convolution.conv2d(
-        x,
-        weight,
-        bias,
-        stride=stride,
-        padding=padding,
-        dilation=dilation,
-        groups=groups,
-        algorithm=algorithm,
-        precision=precision,
-        channel_axis=channel_axis,
-        activation=activation,
-        negative_slope=negative_slope,
-        out=out,
+    arguments = ConvArguments(
+        stride, padding, dilation, groups, algorithm, precision, channel_axis, activation, negative_slope
     )
+    return convolve(2, x, weight, bias, arguments, out)
 
 
+@cached
 def conv1d(
     x: Input[Array],
     weight: Input[Array],
@@ -97,9 +82,13 @@ def conv1d(
     >>> fn.conv1d(np.float32([[[1, 2, 4, 8]]]), [[[-1, 1]]])
     array([[[1., 2., 4.]]], dtype=float32)
     """
-    return windows.convolution(1, locals())
+    arguments = ConvArguments(
+        stride, padding, dilation, groups, algorithm, precision, channel_axis, activation, negative_slope
+    )
+    return convolve(1, x, weight, bias, arguments, out)
 
 
+@cached
 def conv3d(
     x: Input[Array],
     weight: Input[Array],
@@ -125,4 +114,7 @@ def conv3d(
     >>> fn.conv3d(np.ones((1, 2, 3, 3, 4), np.float32), np.ones((1, 2, 3, 3, 3)))
     array([[[[[54., 54.]]]]], dtype=float32)
     """
-    return windows.convolution(3, locals())
+    arguments = ConvArguments(
+        stride, padding, dilation, groups, algorithm, precision, channel_axis, activation, negative_slope
+    )
+    return convolve(3, x, weight, bias, arguments, out)

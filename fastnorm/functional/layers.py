@@ -10,17 +10,19 @@ from fastnorm._native.runtime._launch import MOST_AXES
 from fastnorm.arrays.arguments import axis_index, finite_number, flag, float_type, is_float
 from fastnorm.arrays.memory import check_out
 from fastnorm.functional.inputs import check_broadcast, delivered, operand
-from fastnorm.operand.calls import has_operand
+from fastnorm.operand.calls import call
+from fastnorm.operand.dispatch import leader
 from fastnorm.operand.hints import Array, Input
-from fastnorm.operand.syntax import apply
+from fastnorm.operand.syntax import Operand
 from fastnorm.operators.attention import ATTEND, scores_shape
-from fastnorm.operators.base import Operator
+from fastnorm.operators.base import Operator, Traced
 from fastnorm.operators.layers import AFFINE
 from fastnorm.operators.options import AttendOptions, AxisOptions
 from fastnorm.operators.reductions import LOG_SOFTMAX, SOFTMAX
+from fastnorm.replay import cached
 
 
-def checked_linear(name: str, x: Any, weight: Any, bias: Any) -> Any:
+def checked_linear(name: str, x: object, weight: object, bias: object) -> Traced:
     rows, matrix = operand(name, "x", x), operand(name, "weight", weight)
     shift = None if bias is None else operand(name, "bias", bias)
     if matrix.ndim != 2:
@@ -31,9 +33,10 @@ def checked_linear(name: str, x: Any, weight: Any, bias: Any) -> Any:
         )
     if shift is not None and shift.shape != matrix.shape[:1]:
         raise ValueError(f"{name}: bias must have shape {matrix.shape[:1]}, not {shift.shape}")
-    return apply(AFFINE, rows, matrix, shift)
+    return call(AFFINE, (rows, matrix, shift), None)
 
 
+@cached
 def linear(
     x: Input[Array],
     weight: Input[Array],
@@ -51,16 +54,20 @@ def linear(
     return delivered("linear", checked_linear("linear", x, weight, bias), out)
 
 
-def _along_lines(operator: Operator[AxisOptions], x: Any, axis: int, out: Any) -> Any:
+def _along_lines(
+    operator: Operator[AxisOptions], x: object, axis: int, out: Operand | np.ndarray | None
+) -> Any:
     name = operator.name
     logits = operand(name, "x", x)
     options = AxisOptions(axis_index(name, "axis", axis, logits.ndim))
-    if out is None or has_operand(logits, out):
-        return delivered(name, apply(operator, logits, options=options), out)
-    check_out(name, out, logits.shape, float_type(logits.dtype))
-    return operator.run(options, logits, out)
+    if isinstance(out, Operand) or leader([logits]) is not None:
+        return delivered(name, call(operator, (logits,), options), out)
+    if out is not None:
+        check_out(name, out, logits.shape, float_type(logits.dtype))
+    return call(operator, (logits,), options, out)
 
 
+@cached
 def softmax(x: Input[Array], axis: int = -1, *, out: Array | np.ndarray | None = None) -> Array:
     """Return ``exp(x) / sum(exp(x))`` along `axis`, without overflow.
 
@@ -72,14 +79,15 @@ def softmax(x: Input[Array], axis: int = -1, *, out: Array | np.ndarray | None =
     return _along_lines(SOFTMAX, x, axis, out)
 
 
+@cached
 def log_softmax(x: Input[Array], axis: int = -1, *, out: Array | np.ndarray | None = None) -> Array:
     """Return the logarithm of :func:`softmax`, which stays finite where that rounds to 0."""
     return _along_lines(LOG_SOFTMAX, x, axis, out)
 
 
-def _checked_scores(q: Any, k: Any, v: Any) -> tuple[int, ...]:
+def _checked_scores(q: Traced, k: Traced, v: Traced) -> tuple[int, ...]:
     shapes = f"{q.shape}, {k.shape} and {v.shape}"
-    if not all(2 <= one.ndim <= MOST_AXES for one in (q, k, v)):
+    if not all(2 <= factor.ndim <= MOST_AXES for factor in (q, k, v)):
         raise ValueError(f"attention: q, k and v must have 2 to {MOST_AXES} axes, not shapes {shapes}")
     if not q.shape[-1] or q.shape[-1] != k.shape[-1] or k.shape[-2] != v.shape[-2]:
         raise ValueError(
@@ -92,6 +100,7 @@ def _checked_scores(q: Any, k: Any, v: Any) -> tuple[int, ...]:
         raise ValueError(f"attention: the leading axes of {shapes} do not broadcast") from None
 
 
+@cached
 def attention(
     q: Input[Array],
     k: Input[Array],
@@ -135,6 +144,4 @@ def attention(
         # Nothing is summed, but every input gets a gradient of zeros.
         scores = queries @ keys.mT if masking is None else queries @ keys.mT + masking
         return delivered(name, (scores @ values).astype(float_type(queries.dtype)), out)
-    return delivered(
-        name, apply(ATTEND, queries, keys, values, masking, options=AttendOptions(causal, scale)), out
-    )
+    return delivered(name, call(ATTEND, (queries, keys, values, masking), AttendOptions(causal, scale)), out)

@@ -11,73 +11,98 @@ from fastnorm.arrays.arguments import axis_index, choice, float_type, fraction, 
 from fastnorm.functional.inputs import check_broadcast, delivered, operand
 from fastnorm.launch.elementwise.formulas import sum_of
 from fastnorm.launch.elementwise.terms import BOOL
-from fastnorm.operand.calls import has_operand
+from fastnorm.operand.calls import call
 from fastnorm.operand.dispatch import leader
 from fastnorm.operand.hints import Array, Input
-from fastnorm.operand.syntax import Operand, apply
+from fastnorm.operand.syntax import Operand
 from fastnorm.operators import losses
-from fastnorm.operators.base import Operator, along
+from fastnorm.operators.base import Operator, Traced, along
 from fastnorm.operators.formulas import compute_type
 from fastnorm.operators.options import AxisOptions, ReduceOptions
 from fastnorm.operators.reductions import LOG_SOFTMAX
+from fastnorm.replay import cached
 
 REDUCTIONS = ("mean", "sum", "none")
 
 
-def _known(value: Any) -> Any:
-    """A Tensor's array. Traced values stay as they are."""
-    return value.numpy() if has_operand(value) and not value._priority else value
+def _is_array(value: object) -> bool:
+    return isinstance(value, np.ndarray)
 
 
-def _summed(each: Any, axes: tuple[int, ...], divisor: Any = 1) -> Any:
-    divisor = divisor if isinstance(divisor, Operand) else np.asarray(divisor)
-    return apply(losses.SCALED_SUM, each, divisor, options=ReduceOptions(axes))
+def _known(value: Traced) -> Traced:
+    """Returns a Tensor's array. Arrays and traced values stay as they are."""
+    owner = leader([value])
+    return value if owner is None or owner._priority else owner.numpy()
 
 
-def _finished(function: str, x: Any, each: Any, reduction: str, count: Any, out: Any) -> Any:
+def _lifted(value: Traced, *others: object) -> Traced:
+    """Returns an array as an operand of the others' kind, if they have one."""
+    owner = leader(others)
+    return owner._lift(value) if owner is not None and _is_array(value) else value
+
+
+def _summed(each: Traced, axes: tuple[int, ...], divisor: Traced | int = 1) -> Traced:
+    divisor = divisor if leader([divisor]) is not None else np.asarray(divisor)
+    return call(losses.SCALED_SUM, (each, divisor), ReduceOptions(axes))
+
+
+def _reduced(
+    function: str,
+    x: Traced,
+    each: Traced,
+    reduction: str,
+    count: Traced | int,
+    out: Operand | np.ndarray | None,
+) -> Any:
     choice(function, "reduction", reduction, REDUCTIONS)
     if reduction != "none":
         each = _summed(each, tuple(range(each.ndim)), count if reduction == "mean" else 1)
     return delivered(function, each.astype(float_type(x.dtype), copy=False), out)
 
 
-def _class_losses(x: Any, axis: int, share: Any, weight: Any, smoothing: float) -> Any:
-    """Summed over the classes, each with its `share` of what smoothing leaves."""
+def _class_losses(x: Traced, axis: int, share: Traced, weight: Traced | None, smoothing: float) -> Traced:
+    """Sums the losses over the classes, each with its `share` of what smoothing leaves."""
     dtype = compute_type(x)
-    log_p = apply(LOG_SOFTMAX, x.astype(dtype, copy=False), options=AxisOptions(axis))
+    log_p = call(LOG_SOFTMAX, (x.astype(dtype, copy=False),), AxisOptions(axis))
     weight = np.ones((), dtype) if weight is None else along(weight, [axis], x.shape)
     smoothed = np.array(1 - smoothing, dtype), np.array(smoothing / x.shape[axis], dtype)
-    return _summed(apply(losses.SOFT_CROSS_ENTROPY, log_p, share, weight, *smoothed), (axis,))
+    return _summed(call(losses.SOFT_CROSS_ENTROPY, (log_p, share, weight, *smoothed), None), (axis,))
 
 
-def _in_range(labels: np.ndarray, classes: int) -> bool:
-    return not labels.size or np.maximum.reduce(labels.view(np.uint64), None) < classes
+def _is_outside(values: Traced, most: Traced) -> Traced:
+    return (values < 0) | (values > most)
 
 
-def _usable_labels(labels: Any, classes: int, ignore_index: int) -> tuple[Any, Any]:
-    """With 0 for those that are ignored, and whether each counts: a single True if all do."""
+def _in_range(values: np.ndarray, most: np.ndarray) -> bool:
+    """Tells whether all values but NaNs are from 0 to `most`. It is a Job, so a cached call can repeat it."""
+    return not values.size or not sum_of(_is_outside, BOOL, values, most)
+
+
+def _usable_labels(labels: Traced, classes: int, ignore_index: int) -> tuple[Traced, Traced]:
+    """Returns the labels with 0 for those that are ignored, and whether each counts: one True if all do."""
     given = _known(labels)
     labels = given.astype(np.int64, copy=False)
-    if type(labels) is np.ndarray and not 0 <= ignore_index < classes and _in_range(labels, classes):
+    if _is_array(labels) and not 0 <= ignore_index < classes and _in_range(labels, np.array(classes - 1.0)):
         return labels, np.array(True)
     # The largest of uint64 have become negative.
     counts = labels != ignore_index if ignore_index >= 0 or given.dtype.kind == "i" else np.array(True)
     labels = np.where(counts, labels, 0)
     # In a plan, the gather of the labels' logits checks them.
-    if not (has_operand(labels) or _in_range(labels, classes)):
+    if _is_array(labels) and not _in_range(labels, np.array(classes - 1.0)):
         wrong = given.ravel()[labels.view(np.uint64).argmax()]
         raise IndexError(f"cross_entropy: label {wrong} is out of range for {classes} classes")
     return labels, counts
 
 
-def _label_losses(x: Any, axis: int, target: Any, weight: Any, ignore_index: int, smoothing: float) -> Any:
-    """Each position's loss, with length 1 along the axis, and the sum of their weights."""
+def _label_losses(
+    x: Traced, axis: int, target: Traced, weight: Traced | None, ignore_index: int, smoothing: float
+) -> tuple[Traced, Traced | int]:
+    """Returns each position's loss, with length 1 along the axis, and the sum of their weights."""
     shape = (*target.shape[:axis], 1, *target.shape[axis:])
     labels, counts = _usable_labels(target.reshape(shape), x.shape[axis], ignore_index)
-    each, shares = apply(losses.CROSS_ENTROPY, x, labels, counts, options=AxisOptions(axis)), counts
+    each, shares = call(losses.CROSS_ENTROPY, (x, labels, counts), AxisOptions(axis)), counts
     if weight is not None:
-        table = labels._lift(weight) if has_operand(labels) and type(weight) is np.ndarray else weight
-        shares = np.where(counts, table.astype(each.dtype)[labels], 0)
+        shares = np.where(counts, _lifted(weight, labels).astype(each.dtype)[labels], 0)
         each = each * shares
     if smoothing:
         evenly = _class_losses(x, axis, np.zeros((), each.dtype), weight, smoothing).reshape(shape)
@@ -85,6 +110,7 @@ def _label_losses(x: Any, axis: int, target: Any, weight: Any, ignore_index: int
     return each, shares.sum() if shares.ndim else each.size
 
 
+@cached
 def cross_entropy(
     logits: Input[Array],
     target: Input[Array],
@@ -130,25 +156,29 @@ def cross_entropy(
         raise ValueError(f"{name}: logits of shape {x.shape} have no classes")
     if weights is not None and weights.shape != (x.shape[axis],):
         raise ValueError(f"{name}: weight must have shape {(x.shape[axis],)}, not {weights.shape}")
-    if type(x) is np.ndarray and (other := leader([wanted, weights])) is not None:
-        x = other._lift(x)
+    x = _lifted(x, wanted, weights)
     if is_float(wanted.dtype) and wanted.shape == x.shape:
         each = _class_losses(x, axis, wanted, weights, smoothing)
-        return _finished(name, x, each, reduction, each.size, out)
+        return _reduced(name, x, each, reduction, each.size, out)
     if wanted.dtype.kind not in "iu" or wanted.shape != positions:
         raise (ValueError if wanted.shape not in (positions, x.shape) else TypeError)(
             f"{name}: target must be integer labels of shape {positions} or float probabilities of shape "
             f"{x.shape}, not {wanted.dtype} of shape {wanted.shape}"
         )
     each, count = _label_losses(x, axis, wanted, weights, ignore_index, smoothing)
-    return _finished(name, x, each.reshape(positions) if reduction == "none" else each, reduction, count, out)
+    return _reduced(name, x, each.reshape(positions) if reduction == "none" else each, reduction, count, out)
 
 
 def _by_element(
-    operators: dict[str, Operator[None]], x: Any, target: Any, reduction: str, out: Any, **weights: Any
+    operators: dict[str, Operator[None]],
+    prediction: object,
+    wanted: object,
+    reduction: str,
+    out: Operand | np.ndarray | None,
+    **weights: object,
 ) -> Any:
     name = operators["none"].name
-    x, target = operand(name, "x", x), operand(name, "target", target)
+    x, target = operand(name, "x", prediction), operand(name, "target", wanted)
     if target.shape != x.shape:
         raise ValueError(f"{name}: target must have shape {x.shape}, not {target.shape}")
     inputs = [x, target]
@@ -156,9 +186,12 @@ def _by_element(
         inputs.append(np.ones((), np.float32) if weight is None else operand(name, key, weight))
         check_broadcast(name, key, inputs[-1], x.shape)
     choice(name, "reduction", reduction, REDUCTIONS)
-    return delivered(name, apply(operators[reduction], *inputs).astype(float_type(x.dtype), copy=False), out)
+    return delivered(
+        name, call(operators[reduction], inputs, None).astype(float_type(x.dtype), copy=False), out
+    )
 
 
+@cached
 def mse_loss(
     x: Input[Array], target: Input[Array], *, reduction: str = "mean", out: Array | np.ndarray | None = None
 ) -> Array:
@@ -172,24 +205,22 @@ def mse_loss(
     return _by_element(losses.SQUARED_ERROR, x, target, reduction, out)
 
 
+@cached
 def l1_loss(x: Input[Array], target: Input[Array], *, reduction: str = "mean") -> Array:
     """What ``nn.L1Loss`` computes."""
     return _by_element(losses.ABSOLUTE_ERROR, x, target, reduction, None)
 
 
-def _is_no_probability(p: np.ndarray) -> np.ndarray:
-    return (p < 0) | (p > 1)
-
-
-def _probabilities(function: str, name: str, values: Any) -> Any:
-    values = operand(function, name, values)
-    if isinstance(known := _known(values), np.ndarray) and sum_of(_is_no_probability, BOOL, known):
+def _probabilities(function: str, name: str, value: object) -> Traced:
+    values = operand(function, name, value)
+    if _is_array(known := _known(values)) and not _in_range(known, np.ones((), np.float32)):
         # Unlike min and max, these see past a NaN.
         least, most = np.fmin.reduce(known, None), np.fmax.reduce(known, None)
         raise ValueError(f"{function}: {name} must hold probabilities, not values from {least} to {most}")
     return values
 
 
+@cached
 def binary_cross_entropy(
     x: Input[Array],
     target: Input[Array],
@@ -208,6 +239,7 @@ def binary_cross_entropy(
     return _by_element(losses.BINARY_ENTROPY, *pair, reduction, out, weight=weight)
 
 
+@cached
 def binary_cross_entropy_with_logits(
     x: Input[Array],
     target: Input[Array],

@@ -1,22 +1,35 @@
 """The norms' gradients, for those who keep their own tape."""
 
-# mypy cannot see that only arrays get past has_operand.
-# mypy: disable-error-code="arg-type, return-value"
-
 from __future__ import annotations
 
-from fastnorm.launch.norm import batch_norms, group_norms, layer_norms
-from fastnorm.launch.norm.layer_norms import Axes
-from fastnorm.operand.calls import has_operand, without_gradient
+from functools import partial
+from typing import Any
+
+from fastnorm.operand.dispatch import leader
 from fastnorm.operand.hints import Array, Input
+from fastnorm.operators import norms
+from fastnorm.operators.base import Operator
+from fastnorm.operators.options import Axes, NormOptions
+from fastnorm.replay import cached
 
 
+def _backward(
+    operator: Operator[NormOptions], options: NormOptions, *inputs: object, training: object = True
+) -> Any:
+    """These have no gradient of their own, so an operand treats them like a NumPy function that it lacks."""
+    compute = partial(norms.backward, norms.NORMS[operator], options, training=training)
+    if (operand := leader(inputs)) is None:
+        return compute(*inputs)
+    return operand._unsupported(f"fastnorm.{operator.name}_backward", compute, inputs, {})
+
+
+@cached
 def layer_norm_backward(
     grad: Input[Array],
     x: Input[Array],
     weight: Input[Array] | None = None,
     *,
-    axis: Axes = -1,
+    axis: int | Axes = -1,
     eps: float = 1e-5,
 ) -> tuple[Array, Array, Array]:
     """Return ``(dx, dweight, dbias)``, given the gradient `grad` of :func:`layer_norm`'s result.
@@ -27,17 +40,16 @@ def layer_norm_backward(
     >>> dweight.round(3), dbias
     (array([-2.,  3.], dtype=float32), array([2., 3.], dtype=float32))
     """
-    if has_operand(grad, x, weight, eps):
-        return without_gradient(layer_norms.layer_norm_backward, locals())
-    return layer_norms.layer_norm_backward(grad, x, weight, axis=axis, eps=eps)
+    return _backward(norms.LAYER_NORM, NormOptions(eps, axis), grad, x, weight)
 
 
+@cached
 def rms_norm_backward(
     grad: Input[Array],
     x: Input[Array],
     weight: Input[Array] | None = None,
     *,
-    axis: Axes = -1,
+    axis: int | Axes = -1,
     eps: float = 1e-5,
 ) -> tuple[Array, Array]:
     """Return ``(dx, dweight)``, given the gradient `grad` of :func:`rms_norm`'s result.
@@ -48,11 +60,10 @@ def rms_norm_backward(
     >>> dx.round(3)
     array([0.5, 0.5], dtype=float32)
     """
-    if has_operand(grad, x, weight, eps):
-        return without_gradient(layer_norms.rms_norm_backward, locals())
-    return layer_norms.rms_norm_backward(grad, x, weight, axis=axis, eps=eps)
+    return _backward(norms.RMS_NORM, NormOptions(eps, axis), grad, x, weight)[:2]
 
 
+@cached
 def group_norm_backward(
     grad: Input[Array],
     x: Input[Array],
@@ -70,11 +81,11 @@ def group_norm_backward(
     >>> fn.group_norm_backward(np.ones_like(x), x, 2)[1].round(3)
     array([-1.,  1., -1.,  1.], dtype=float32)
     """
-    if has_operand(grad, x, weight, eps):
-        return without_gradient(group_norms.group_norm_backward, locals())
-    return group_norms.group_norm_backward(grad, x, num_groups, weight, eps=eps, channel_axis=channel_axis)
+    options = NormOptions(eps, channel_axis=channel_axis, num_groups=num_groups)
+    return _backward(norms.GROUP_NORM, options, grad, x, weight)
 
 
+@cached
 def instance_norm_backward(
     grad: Input[Array],
     x: Input[Array],
@@ -91,11 +102,10 @@ def instance_norm_backward(
     >>> fn.instance_norm_backward(np.ones_like(x), x)[2]
     array([2., 2.], dtype=float32)
     """
-    if has_operand(grad, x, weight, eps):
-        return without_gradient(group_norms.instance_norm_backward, locals())
-    return group_norms.instance_norm_backward(grad, x, weight, eps=eps, channel_axis=channel_axis)
+    return _backward(norms.INSTANCE_NORM, NormOptions(eps, channel_axis=channel_axis), grad, x, weight)
 
 
+@cached
 def batch_norm_backward(
     grad: Input[Array],
     x: Input[Array],
@@ -119,8 +129,5 @@ def batch_norm_backward(
     >>> fn.batch_norm_backward(np.ones_like(x), x, [1, 2], [4, 4], training=False)[0].round(3)
     array([[0.5, 0.5]], dtype=float32)
     """
-    if has_operand(grad, x, mean, var, weight, eps):
-        return without_gradient(batch_norms.batch_norm_backward, locals())
-    return batch_norms.batch_norm_backward(
-        grad, x, mean, var, weight, eps=eps, training=training, channel_axis=channel_axis
-    )
+    options = NormOptions(eps, channel_axis=channel_axis)
+    return _backward(norms.BATCH_NORM, options, grad, x, weight, mean, var, training=training)

@@ -1,26 +1,35 @@
 """The norms."""
 
-# mypy cannot see that only arrays get past has_operand.
-# mypy: disable-error-code="arg-type, return-value"
-
 from __future__ import annotations
+
+from typing import Generic, NamedTuple, TypeVar
 
 import numpy as np
 
 from fastnorm.arrays.arguments import NEGATIVE_SLOPE
-from fastnorm.launch.norm import batch_norms, group_norms, layer_norms
-from fastnorm.launch.norm.batch_norms import BatchNormResult
-from fastnorm.launch.norm.layer_norms import Axes
-from fastnorm.operand.calls import has_operand, on_operands, running_update
+from fastnorm.operand.calls import call
 from fastnorm.operand.hints import Array, Input
+from fastnorm.operand.syntax import Operand
+from fastnorm.operators import norms
+from fastnorm.operators.options import Axes, NormOptions, RunningUpdateOptions
+from fastnorm.replay import cached
+
+_Array = TypeVar("_Array")
 
 
+class BatchNormResult(NamedTuple, Generic[_Array]):
+    output: _Array
+    mean: _Array
+    var: _Array
+
+
+@cached
 def layer_norm(
     x: Input[Array],
     weight: Input[Array] | None = None,
     bias: Input[Array] | None = None,
     *,
-    axis: Axes = -1,
+    axis: int | Axes = -1,
     eps: float = 1e-5,
     out: Array | np.ndarray | None = None,
 ) -> Array:
@@ -33,16 +42,15 @@ def layer_norm(
     >>> fn.layer_norm(np.float32([1e20, -1e20, 1e20, -1e20])).round(4)
     array([ 1., -1.,  1., -1.], dtype=float32)
     """
-    if has_operand(x, weight, bias, eps, out):
-        return on_operands(layer_norms.layer_norm, locals())
-    return layer_norms.layer_norm(x, weight, bias, axis=axis, eps=eps, out=out)
+    return call(norms.LAYER_NORM, (x, weight, bias), NormOptions(eps, axis), out)
 
 
+@cached
 def rms_norm(
     x: Input[Array],
     weight: Input[Array] | None = None,
     *,
-    axis: Axes = -1,
+    axis: int | Axes = -1,
     eps: float = 1e-5,
     out: Array | np.ndarray | None = None,
 ) -> Array:
@@ -53,18 +61,17 @@ def rms_norm(
     >>> fn.rms_norm(np.float16([300, -300]))
     array([ 1., -1.], dtype=float16)
     """
-    if has_operand(x, weight, eps, out):
-        return on_operands(layer_norms.rms_norm, locals())
-    return layer_norms.rms_norm(x, weight, axis=axis, eps=eps, out=out)
+    return call(norms.RMS_NORM, (x, weight), NormOptions(eps, axis), out)
 
 
+@cached
 def add_layer_norm(
     x: Input[Array],
     residual: Input[Array],
     weight: Input[Array] | None = None,
     bias: Input[Array] | None = None,
     *,
-    axis: Axes = -1,
+    axis: int | Axes = -1,
     eps: float = 1e-5,
 ) -> tuple[Array, Array]:
     """Return ``(layer_norm(x + residual), x + residual)`` in one pass. `residual` has the shape of `x`.
@@ -75,17 +82,16 @@ def add_layer_norm(
     >>> normalized.round(4), total
     (array([-1.,  1.], dtype=float32), array([1., 5.], dtype=float32))
     """
-    if has_operand(x, residual, weight, bias, eps):
-        return on_operands(layer_norms.add_layer_norm, locals())
-    return layer_norms.add_layer_norm(x, residual, weight, bias, axis=axis, eps=eps)
+    return call(norms.ADD_LAYER_NORM, (x, residual, weight, bias), NormOptions(eps, axis))
 
 
+@cached
 def add_rms_norm(
     x: Input[Array],
     residual: Input[Array],
     weight: Input[Array] | None = None,
     *,
-    axis: Axes = -1,
+    axis: int | Axes = -1,
     eps: float = 1e-5,
 ) -> tuple[Array, Array]:
     """Return ``(rms_norm(x + residual), x + residual)`` in one pass. `residual` has the shape of `x`.
@@ -96,11 +102,10 @@ def add_rms_norm(
     >>> normalized.round(4), total
     (array([ 1., -1.], dtype=float32), array([ 3., -3.], dtype=float32))
     """
-    if has_operand(x, residual, weight, eps):
-        return on_operands(layer_norms.add_rms_norm, locals())
-    return layer_norms.add_rms_norm(x, residual, weight, axis=axis, eps=eps)
+    return call(norms.ADD_RMS_NORM, (x, residual, weight), NormOptions(eps, axis))
 
 
+@cached
 def group_norm(
     x: Input[Array],
     num_groups: int,
@@ -120,21 +125,17 @@ def group_norm(
     >>> fn.group_norm(np.float32([[1, 3, 10, 30]]), 2, activation="relu").round(4)
     array([[0., 1., 0., 1.]], dtype=float32)
     """
-    if has_operand(x, weight, bias, eps, negative_slope, out):
-        return on_operands(group_norms.group_norm, locals())
-    return group_norms.group_norm(
-        x,
-        num_groups,
-        weight,
-        bias,
-        eps=eps,
+    options = NormOptions(
+        eps,
         channel_axis=channel_axis,
+        num_groups=num_groups,
         activation=activation,
         negative_slope=negative_slope,
-        out=out,
     )
+    return call(norms.GROUP_NORM, (x, weight, bias), options, out)
 
 
+@cached
 def instance_norm(
     x: Input[Array],
     weight: Input[Array] | None = None,
@@ -154,20 +155,13 @@ def instance_norm(
     array([[[-1.,  1.],
             [ 1., -1.]]], dtype=float32)
     """
-    if has_operand(x, weight, bias, eps, negative_slope, out):
-        return on_operands(group_norms.instance_norm, locals())
-    return group_norms.instance_norm(
-        x,
-        weight,
-        bias,
-        eps=eps,
-        channel_axis=channel_axis,
-        activation=activation,
-        negative_slope=negative_slope,
-        out=out,
+    options = NormOptions(
+        eps, channel_axis=channel_axis, activation=activation, negative_slope=negative_slope
     )
+    return call(norms.INSTANCE_NORM, (x, weight, bias), options, out)
 
 
+@cached
 def batch_norm(
     x: Input[Array],
     mean: Input[Array],
@@ -188,22 +182,13 @@ def batch_norm(
     >>> fn.batch_norm(np.float32([[5, 8]]), mean=[1, 2], var=[4, 4]).round(4)
     array([[2., 3.]], dtype=float32)
     """
-    if has_operand(x, mean, var, weight, bias, eps, negative_slope, out):
-        return on_operands(batch_norms.batch_norm, locals())
-    return batch_norms.batch_norm(
-        x,
-        mean,
-        var,
-        weight,
-        bias,
-        eps=eps,
-        channel_axis=channel_axis,
-        activation=activation,
-        negative_slope=negative_slope,
-        out=out,
+    options = NormOptions(
+        eps, channel_axis=channel_axis, activation=activation, negative_slope=negative_slope
     )
+    return call(norms.BATCH_NORM, (x, mean, var, weight, bias), options, out)
 
 
+@cached
 def batch_norm_train(
     x: Input[Array],
     weight: Input[Array] | None = None,
@@ -229,20 +214,13 @@ def batch_norm_train(
     >>> result.mean, result.var
     (array([2.5], dtype=float32), array([1.25], dtype=float32))
     """
-    if has_operand(x, weight, bias, eps, negative_slope, out):
-        return BatchNormResult._make(on_operands(batch_norms.batch_norm_train, locals()))
-    return batch_norms.batch_norm_train(
-        x,
-        weight,
-        bias,
-        eps=eps,
-        channel_axis=channel_axis,
-        activation=activation,
-        negative_slope=negative_slope,
-        out=out,
+    options = NormOptions(
+        eps, channel_axis=channel_axis, activation=activation, negative_slope=negative_slope
     )
+    return BatchNormResult._make(call(norms.BATCH_NORM_TRAIN, (x, weight, bias), options, out))
 
 
+@cached
 def update_running_stats(
     running_mean: Input[Array],
     running_var: Input[Array],
@@ -261,13 +239,12 @@ def update_running_stats(
     >>> fn.update_running_stats([0.0], [1.0], [2.5], [1.25], count=4)
     (array([0.25]), array([1.06666667]))
     """
-    if has_operand(running_mean, running_var, mean, var, momentum):
-        return running_update(locals())
-    return batch_norms.update_running_stats(
-        running_mean, running_var, mean, var, momentum=momentum, count=count
-    )
+    # Running statistics are a record, so no gradient passes through them.
+    inputs = [x.detach() if isinstance(x, Operand) else x for x in (running_mean, running_var, mean, var)]
+    return call(norms.RUNNING_UPDATE, inputs, RunningUpdateOptions(momentum, count))
 
 
+@cached
 def channel_norm(
     x: Input[Array],
     mean: Input[Array],
@@ -289,16 +266,5 @@ def channel_norm(
     array([[0., 0.],
            [1., 2.]], dtype=float32)
     """
-    if has_operand(x, mean, divisor, weight, bias, negative_slope, out):
-        return on_operands(batch_norms.channel_norm, locals())
-    return batch_norms.channel_norm(
-        x,
-        mean,
-        divisor,
-        weight,
-        bias,
-        channel_axis=channel_axis,
-        activation=activation,
-        negative_slope=negative_slope,
-        out=out,
-    )
+    options = NormOptions(channel_axis=channel_axis, activation=activation, negative_slope=negative_slope)
+    return call(norms.CHANNEL_NORM, (x, mean, divisor, weight, bias), options, out)

@@ -4,18 +4,19 @@ from __future__ import annotations
 
 import sys
 from collections.abc import Callable
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, TypeAlias
 
 import numpy as np
 
 from fastnorm.arrays.arguments import FLOAT64
 from fastnorm.launch.resize import photos
 from fastnorm.launch.resize.axes import Size
-from fastnorm.operand.calls import resized_image
 from fastnorm.operand.syntax import Operand
 
 if TYPE_CHECKING:
     from PIL.Image import Image
+
+    Picture: TypeAlias = Image | np.ndarray
 
 # Their numbers name colours, and cannot be averaged.
 _INDEXED_MODES = "1", "P"
@@ -28,7 +29,7 @@ Resize = Callable[[np.ndarray], np.ndarray]
 
 
 def mode_of(value: object) -> str | None:
-    """The mode of a Pillow image or of a traced argument that stands for one, and None for anything else."""
+    """Returns the mode of a Pillow image or of a traced argument that stands for one, or else None."""
     if isinstance(value, Operand):
         return value._image_mode
     if not isinstance(value, getattr(sys.modules.get("PIL.Image"), "Image", ())):
@@ -64,17 +65,22 @@ def _filtered(pixels: np.ndarray, image_mode: str, resize: Resize) -> np.ndarray
 
 
 def resize_image(
-    image: Image | np.ndarray, image_mode: str, size: Size, mode: str, antialias: bool
+    image: Picture,
+    image_mode: str,
+    size: Size,
+    mode: str,
+    antialias: bool,
+    resize_pixels: Callable[[np.ndarray, tuple[int, int], str], np.ndarray],
 ) -> np.ndarray:
-    """The array of the image that Pillow's own ``resize`` gives. An `image` that has a shape is traced."""
+    """Returns the array of what Pillow's own ``resize`` gives. An `image` that has a shape is traced."""
     shape = image.shape[:2] if isinstance(image, Operand | np.ndarray) else (image.height, image.width)
-    height, width = (one.size for one in photos.photo_options(shape, FLOAT64, size, mode, antialias)["axes"])
+    height, width = (
+        axis.size for axis in photos.photo_options(shape, FLOAT64, size, mode, antialias)["axes"]
+    )
     picks = mode == "nearest" or image_mode in _INDEXED_MODES or (height, width) == shape
 
     def resize(pixels: np.ndarray) -> np.ndarray:
-        if isinstance(pixels, Operand):
-            return resized_image(pixels, (height, width), "nearest" if picks else mode, antialias, None)
-        return photos.resize_image(pixels, size, mode=mode, antialias=antialias)
+        return resize_pixels(pixels, (height, width), "nearest" if picks else mode)
 
     if isinstance(image, Operand | np.ndarray):
         return resize(image) if picks else _filtered(image, image_mode, resize)

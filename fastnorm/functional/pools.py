@@ -1,20 +1,44 @@
 """Pooling."""
 
-# mypy cannot see that only arrays get past has_operand.
-# mypy: disable-error-code="arg-type, return-value"
-
 from __future__ import annotations
+
+from typing import Any
 
 import numpy as np
 
-from fastnorm.arrays.arguments import Pair, Sizes
-from fastnorm.launch.pool import pooling
-from fastnorm.operand import windows
-from fastnorm.operand.calls import has_operand, on_operands
+from fastnorm.arrays.arguments import Pair, Sizes, flag
+from fastnorm.functional.inputs import call_on_signals
+from fastnorm.launch.images import has_channels_last, kernel_shape
+from fastnorm.launch.pool.pooling import pool_axes, unpooled
+from fastnorm.operand.calls import as_input, call
 from fastnorm.operand.hints import Array, Input
+from fastnorm.operand.syntax import Operand
+from fastnorm.operators.options import PoolOptions
 from fastnorm.operators.pools import AVG_POOLS, MAX_POOLS
+from fastnorm.replay import cached
 
 
+def _pool(
+    rank: int,
+    x: object,
+    window: tuple[Sizes, Sizes | None, Sizes, bool],
+    channel_axis: int,
+    out: Operand | np.ndarray | None,
+    count_include_pad: bool | None = None,
+) -> Any:
+    """Averages, unless `count_include_pad` is None. `window` is the size, stride, padding and ceil_mode."""
+    operator = (MAX_POOLS if count_include_pad is None else AVG_POOLS)[rank]
+    name = operator.name
+    images, nhwc = as_input(name, "x", x), has_channels_last(name, channel_axis, rank + 2)
+    axes = pool_axes(name, kernel_shape(name, images.shape, nhwc, rank + 2)[2:], *window)
+    if rank == 1:
+        return call_on_signals(
+            operator, images, (), PoolOptions((unpooled(1), *axes), nhwc, count_include_pad), out
+        )
+    return call(operator, (images,), PoolOptions(axes, nhwc, count_include_pad), out)
+
+
+@cached
 def max_pool2d(
     x: Input[Array],
     kernel_size: int | Pair,
@@ -32,19 +56,10 @@ def max_pool2d(
     >>> fn.max_pool2d(np.float32([[[[1, 2, 3], [4, 5, 6]]]]), 2, ceil_mode=True)
     array([[[[5., 6.]]]], dtype=float32)
     """
-    if has_operand(x, kernel_size, stride, padding, out):
-        return on_operands(pooling.max_pool2d, locals())
-    return pooling.max_pool2d(
-        x,
-        kernel_size,
-        stride=stride,
-        padding=padding,
-        ceil_mode=ceil_mode,
-        channel_axis=channel_axis,
-        out=out,
-    )
+    return _pool(2, x, (kernel_size, stride, padding, ceil_mode), channel_axis, out)
 
 
+@cached
 def avg_pool2d(
     x: Input[Array],
     kernel_size: int | Pair,
@@ -63,20 +78,11 @@ def avg_pool2d(
     >>> fn.avg_pool2d(np.float32([[[[1, 2], [3, 6]]]]), 2)
     array([[[[3.]]]], dtype=float32)
     """
-    if has_operand(x, kernel_size, stride, padding, out):
-        return on_operands(pooling.avg_pool2d, locals())
-    return pooling.avg_pool2d(
-        x,
-        kernel_size,
-        stride=stride,
-        padding=padding,
-        ceil_mode=ceil_mode,
-        count_include_pad=count_include_pad,
-        channel_axis=channel_axis,
-        out=out,
-    )
+    counts_padding = flag("avg_pool2d", "count_include_pad", count_include_pad)
+    return _pool(2, x, (kernel_size, stride, padding, ceil_mode), channel_axis, out, counts_padding)
 
 
+@cached
 def max_pool1d(
     x: Input[Array],
     kernel_size: Sizes,
@@ -94,9 +100,10 @@ def max_pool1d(
     >>> fn.max_pool1d(np.float32([[[1, 3, 2, 0]]]), 2)
     array([[[3., 2.]]], dtype=float32)
     """
-    return windows.pooling(MAX_POOLS, 1, locals())
+    return _pool(1, x, (kernel_size, stride, padding, ceil_mode), channel_axis, out)
 
 
+@cached
 def avg_pool1d(
     x: Input[Array],
     kernel_size: Sizes,
@@ -115,9 +122,11 @@ def avg_pool1d(
     >>> fn.avg_pool1d(np.float32([[[1, 3, 2, 0]]]), 2)
     array([[[2., 1.]]], dtype=float32)
     """
-    return windows.pooling(AVG_POOLS, 1, locals())
+    counts_padding = flag("avg_pool1d", "count_include_pad", count_include_pad)
+    return _pool(1, x, (kernel_size, stride, padding, ceil_mode), channel_axis, out, counts_padding)
 
 
+@cached
 def max_pool3d(
     x: Input[Array],
     kernel_size: Sizes,
@@ -135,9 +144,10 @@ def max_pool3d(
     >>> fn.max_pool3d(np.arange(8, dtype=np.float32).reshape(1, 1, 2, 2, 2), 2)
     array([[[[[7.]]]]], dtype=float32)
     """
-    return windows.pooling(MAX_POOLS, 3, locals())
+    return _pool(3, x, (kernel_size, stride, padding, ceil_mode), channel_axis, out)
 
 
+@cached
 def avg_pool3d(
     x: Input[Array],
     kernel_size: Sizes,
@@ -156,4 +166,5 @@ def avg_pool3d(
     >>> fn.avg_pool3d(np.arange(8, dtype=np.float32).reshape(1, 1, 2, 2, 2), 2)
     array([[[[[3.5]]]]], dtype=float32)
     """
-    return windows.pooling(AVG_POOLS, 3, locals())
+    counts_padding = flag("avg_pool3d", "count_include_pad", count_include_pad)
+    return _pool(3, x, (kernel_size, stride, padding, ceil_mode), channel_axis, out, counts_padding)

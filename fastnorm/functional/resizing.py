@@ -1,23 +1,29 @@
 """Resizing."""
 
-# mypy cannot see that only arrays get past has_operand.
-# mypy: disable-error-code="arg-type, return-value"
-
 from __future__ import annotations
 
 from collections.abc import Sequence
+from functools import partial
+from typing import Any, cast
 
 import numpy as np
 
+from fastnorm.arrays.arguments import as_array, is_masked
 from fastnorm.functional import pillow
 from fastnorm.functional.inputs import delivered
-from fastnorm.launch.resize import photos
-from fastnorm.launch.resize import resize as resizing
 from fastnorm.launch.resize.axes import Scale, Size
-from fastnorm.operand.calls import has_operand, on_operands, resized_image
+from fastnorm.launch.resize.photos import photo_options
+from fastnorm.launch.resize.resize import resize_options
+from fastnorm.operand.calls import as_input, call
 from fastnorm.operand.hints import Array, Input
+from fastnorm.operand.syntax import Operand
+from fastnorm.operators.base import Traced
+from fastnorm.operators.options import ImageResizeOptions, ResizeOptions
+from fastnorm.operators.resize import NEAREST_IMAGE, RESIZE, RESIZE_IMAGE
+from fastnorm.replay import cached
 
 
+@cached
 def resize(
     x: Input[Array],
     size: Size | None = None,
@@ -41,20 +47,19 @@ def resize(
     >>> fn.resize(np.ones((1, 8, 4, 6, 6), np.float32), scale=2, mode="trilinear").shape
     (1, 8, 8, 12, 12)
     """
-    if has_operand(x, size, scale, out):
-        return on_operands(resizing.resize, locals())
-    return resizing.resize(
-        x,
-        size,
-        scale=scale,
-        mode=mode,
-        align_corners=align_corners,
-        antialias=antialias,
-        channel_axis=channel_axis,
-        out=out,
-    )
+    images = as_input("resize", "x", x)
+    options = resize_options(images.shape, size, scale, mode, align_corners, antialias, channel_axis)
+    return call(RESIZE, (images,), ResizeOptions(**options), out)
 
 
+def _resize_pixels(
+    pixels: Traced, size: Sequence[int], mode: str, antialias: bool, out: Operand | np.ndarray | None = None
+) -> Any:
+    options = ImageResizeOptions(**photo_options(pixels.shape, pixels.dtype, size, mode, antialias))
+    return call(NEAREST_IMAGE if mode == "nearest" else RESIZE_IMAGE, (pixels,), options, out)
+
+
+@cached
 def resize_image(
     image: Input[Array],
     size: Sequence[int],
@@ -81,7 +86,10 @@ def resize_image(
     array([[7, 7, 9, 9]])
     """
     if image_mode := pillow.mode_of(image):
-        return delivered("resize_image", pillow.resize_image(image, image_mode, size, mode, antialias), out)
-    if has_operand(image, out):
-        return resized_image(image, size, mode, antialias, out)
-    return photos.resize_image(image, size, mode=mode, antialias=antialias, out=out)
+        picture, resize_pixels = cast("pillow.Picture", image), partial(_resize_pixels, antialias=antialias)
+        resized = pillow.resize_image(picture, image_mode, size, mode, antialias, resize_pixels)
+        return delivered("resize_image", resized, out)
+    if is_masked(image):
+        raise TypeError("resize_image: image is a masked array; fill it first, with its filled method")
+    pixels = cast(Traced, image) if isinstance(image, Operand) else as_array(image)
+    return _resize_pixels(pixels, size, mode, antialias, out)

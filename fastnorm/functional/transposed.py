@@ -5,10 +5,12 @@ from __future__ import annotations
 import numpy as np
 
 from fastnorm.arrays.arguments import NEGATIVE_SLOPE, Sizes
-from fastnorm.operand import windows
+from fastnorm.functional.convolving import ConvArguments, convolve
 from fastnorm.operand.hints import Array, Input
+from fastnorm.replay import cached
 
 
+@cached
 def conv_transpose1d(
     x: Input[Array],
     weight: Input[Array],
@@ -33,9 +35,13 @@ def conv_transpose1d(
     >>> fn.conv_transpose1d(np.float32([[[1, 2]]]), [[[1, 10]]], stride=2)
     array([[[ 1., 10.,  2., 20.]]], dtype=float32)
     """
-    return windows.convolution(1, locals())
+    arguments = ConvArguments(
+        stride, padding, dilation, groups, algorithm, precision, channel_axis, activation, negative_slope
+    )
+    return convolve(1, x, weight, bias, arguments, out, output_padding=output_padding)
 
 
+@cached
 def conv_transpose2d(
     x: Input[Array],
     weight: Input[Array],
@@ -70,9 +76,13 @@ def conv_transpose2d(
     array([[[[1., 3., 2.],
              [1., 3., 2.]]]], dtype=float32)
     """
-    return windows.convolution(2, locals())
+    arguments = ConvArguments(
+        stride, padding, dilation, groups, algorithm, precision, channel_axis, activation, negative_slope
+    )
+    return convolve(2, x, weight, bias, arguments, out, output_padding=output_padding)
 
 
+@cached
 def conv_transpose3d(
     x: Input[Array],
     weight: Input[Array],
@@ -97,4 +107,7 @@ def conv_transpose3d(
     >>> fn.conv_transpose3d(np.ones((1, 8, 3, 4, 5)), np.ones((8, 4, 2, 2, 2)), stride=2).shape
     (1, 4, 6, 8, 10)
     """
-    return windows.convolution(3, locals())
+    arguments = ConvArguments(
+        stride, padding, dilation, groups, algorithm, precision, channel_axis, activation, negative_slope
+    )
+    return convolve(3, x, weight, bias, arguments, out, output_padding=output_padding)

@@ -32,9 +32,10 @@ from fastnorm.graph.weights import constants
 from fastnorm.operand.trees import leaves_of, map_leaves
 from fastnorm.runtime.collector import collecting_rarely
 from fastnorm.runtime.precision import PRECISIONS, at_precision, demand
+from fastnorm.tensor._eager import fresh
 from fastnorm.tensor.dlpack import imported
 from fastnorm.tensor.modes import modes, no_grad
-from fastnorm.tensor.tensor import Tensor, fresh
+from fastnorm.tensor.tensor import Tensor
 from fastnorm.tensor.watch import Watch, Watched, attributes, dict_of, fields_of
 
 # An owner stays alive if something that its plans watch refers back to it.

@@ -23,8 +23,9 @@ from fastnorm.operators.padding import ORDER_AS_PAD
 from fastnorm.operators.reductions import CUMSUM
 from fastnorm.operators.shapes import ASSIGN, BROADCAST, GATHER, SLICE
 from fastnorm.tensor import callers
+from fastnorm.tensor._eager import fresh, origin_of_view
 from fastnorm.tensor.modes import modes
-from fastnorm.tensor.tensor import Tensor, fresh
+from fastnorm.tensor.tensor import Tensor
 
 Effect = tuple[Callable[..., None], list[Value]]
 
@@ -282,7 +283,7 @@ class Tracer(Normalizable):
             return result
         result = Tracer(trace, results[0], None, kind)
         if operator.is_view and kind is Tensor:
-            result._origin = callers.origin_of_view(self, self._origin)
+            result._origin = origin_of_view(self, self._origin)
         is_array = operator in (WHERE, BROADCAST) or (operator is CAST and self._kind is np.ndarray)
         return result if is_array else result._as_scalar()
 

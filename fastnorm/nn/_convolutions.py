@@ -8,14 +8,13 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from fastnorm.arrays.arguments import COMPUTE_TYPES, Sizes, choice, flag, integer, real_array, window_values
+from fastnorm.functional.convolving import apply_convolver
 from fastnorm.launch.conv.convolver import Convolver
 from fastnorm.launch.conv.filters import Filters
 from fastnorm.launch.conv.geometry import geometry_of
 from fastnorm.nn._module import Module, for_input, learning_input
 from fastnorm.nn._parameters import parameter_type, uniform
 from fastnorm.operand.syntax import Operand
-from fastnorm.operand.windows import convolved
-from fastnorm.tensor.modes import modes
 
 _PADDING_MODES = {"zeros": "constant", "reflect": "reflect", "replicate": "edge", "circular": "wrap"}
 
@@ -97,13 +96,8 @@ class _Convolution(Module):
             widths = [(window.padding, end) for window, end in zip(windows, after)][-self._rank :]
             x = np.pad(x, [(0, 0), (0, 0), *widths], _PADDING_MODES[self.padding_mode])  # type: ignore[call-overload]
         transposes = isinstance(self, _Transposed)
-        if self._rank > 1 and not transposes:
-            if not isinstance(x, Operand):
-                return convolver(x)
-            if not modes.recording and (result := x._call(convolver, {"x": x})) is not NotImplemented:
-                return result
         weight, bias = for_input(x, self.weight, self.bias)
-        return convolved(self._rank, transposes, convolver, x, weight, bias, prepared=convolver.filters)
+        return apply_convolver(convolver, self._rank, transposes, x, weight, bias)
 
     def forward(self, x: Any) -> Any:
         return self._convolved(x, self._convolver())

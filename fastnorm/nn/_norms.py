@@ -20,7 +20,7 @@ from fastnorm.arrays.arguments import (
     integer,
     momentum_of,
 )
-from fastnorm.launch.norm.batch_norms import update_running_stats
+from fastnorm.functional import update_running_stats
 from fastnorm.nn._module import Fused, Module, for_input, learning_input
 from fastnorm.nn._parameters import filled, parameter_type
 from fastnorm.operand.hints import Array, Input

@@ -112,14 +112,6 @@ class Dispatcher:
         """A layer's Tensors, in the form that goes with this input."""
         return list(tensors)
 
-    def _call(self, function: Callable[..., Any], named: Arguments) -> Any:
-        """A shortcut for a public function, past its operator."""
-        return NotImplemented
-
-    def _call_in_place(self, function: Callable[..., Any], named: Arguments) -> Any:
-        """The same for ``function(self, **named, out=self)``."""
-        return NotImplemented
-
     def _check_update(self, name: str, result: np.ndarray) -> None:
         if result.shape != self.shape:
             raise ValueError(

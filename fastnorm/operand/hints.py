@@ -1,7 +1,7 @@
 """Type hints by which a function gives a Tensor if any input is one, and otherwise an array."""
 
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any, Protocol, TypeAlias, TypeVar
+from typing import TYPE_CHECKING, Protocol, TypeAlias, TypeVar
 
 import numpy as np
 
@@ -32,5 +32,5 @@ class _Standard(Protocol):
 
 
 Input: TypeAlias = (
-    Array | np.ndarray | np.generic | float | Sequence[Any] | _Prioritized | _Interfaced | _Standard
+    Array | np.ndarray | np.generic | float | Sequence[object] | _Prioritized | _Interfaced | _Standard
 )

@@ -7,37 +7,29 @@ from typing import Self
 from numpy.typing import ArrayLike
 
 from fastnorm.arrays.arguments import NEGATIVE_SLOPE
-from fastnorm.launch.norm import batch_norms, group_norms, layer_norms
-from fastnorm.launch.norm.layer_norms import Axes
-from fastnorm.operand.calls import OnArrays, on_operands
-from fastnorm.operand.dispatch import Arguments
+from fastnorm.operand.calls import call
 from fastnorm.operand.syntax import Operand
+from fastnorm.operators import norms
+from fastnorm.operators.options import Axes, NormOptions
 
 
 class Normalizable(Operand):
     __slots__ = ()
-
-    def _normalize(self, function: OnArrays, named: Arguments) -> Self:
-        del named["self"]
-        result = self._call_in_place(function, named)
-        return (
-            on_operands(function, {"x": self, **named, "out": self}) if result is NotImplemented else result
-        )
 
     def layer_norm_(
         self,
         weight: ArrayLike | None = None,
         bias: ArrayLike | None = None,
         *,
-        axis: Axes = -1,
+        axis: int | Axes = -1,
         eps: float = 1e-5,
     ) -> Self:
         """:func:`layer_norm` in place."""
-        return self._normalize(layer_norms.layer_norm, locals())
+        return call(norms.LAYER_NORM, (self, weight, bias), NormOptions(eps, axis), self)
 
-    def rms_norm_(self, weight: ArrayLike | None = None, *, axis: Axes = -1, eps: float = 1e-5) -> Self:
+    def rms_norm_(self, weight: ArrayLike | None = None, *, axis: int | Axes = -1, eps: float = 1e-5) -> Self:
         """:func:`rms_norm` in place."""
-        return self._normalize(layer_norms.rms_norm, locals())
+        return call(norms.RMS_NORM, (self, weight), NormOptions(eps, axis), self)
 
     def group_norm_(
         self,
@@ -51,7 +43,14 @@ class Normalizable(Operand):
         negative_slope: float = NEGATIVE_SLOPE,
     ) -> Self:
         """:func:`group_norm` in place."""
-        return self._normalize(group_norms.group_norm, locals())
+        options = NormOptions(
+            eps,
+            channel_axis=channel_axis,
+            num_groups=num_groups,
+            activation=activation,
+            negative_slope=negative_slope,
+        )
+        return call(norms.GROUP_NORM, (self, weight, bias), options, self)
 
     def instance_norm_(
         self,
@@ -64,7 +63,10 @@ class Normalizable(Operand):
         negative_slope: float = NEGATIVE_SLOPE,
     ) -> Self:
         """:func:`instance_norm` in place."""
-        return self._normalize(group_norms.instance_norm, locals())
+        options = NormOptions(
+            eps, channel_axis=channel_axis, activation=activation, negative_slope=negative_slope
+        )
+        return call(norms.INSTANCE_NORM, (self, weight, bias), options, self)
 
     def batch_norm_(
         self,
@@ -79,7 +81,10 @@ class Normalizable(Operand):
         negative_slope: float = NEGATIVE_SLOPE,
     ) -> Self:
         """:func:`batch_norm` in place."""
-        return self._normalize(batch_norms.batch_norm, locals())
+        options = NormOptions(
+            eps, channel_axis=channel_axis, activation=activation, negative_slope=negative_slope
+        )
+        return call(norms.BATCH_NORM, (self, mean, var, weight, bias), options, self)
 
     def channel_norm_(
         self,
@@ -93,4 +98,5 @@ class Normalizable(Operand):
         negative_slope: float = NEGATIVE_SLOPE,
     ) -> Self:
         """:func:`channel_norm` in place."""
-        return self._normalize(batch_norms.channel_norm, locals())
+        options = NormOptions(channel_axis=channel_axis, activation=activation, negative_slope=negative_slope)
+        return call(norms.CHANNEL_NORM, (self, mean, divisor, weight, bias), options, self)

@@ -35,11 +35,14 @@ def _conv_job(
     bias: Array | None,
     residual: Array | None,
     *,
-    prepared: Filters | None = None,
+    prepared: Filters | Convolver | None = None,
     out: Array | None = None,
     epilogue: Epilogue | None = None,
     in_plan: bool = True,
 ) -> Array:
+    if isinstance(prepared, Convolver):
+        # An eager call has made one from the same options, to check them.
+        return prepared(x, residual, out)  # type: ignore[arg-type]
     geometry, nhwc, algorithm, precision, activation, negative_slope, _ = options
     filters, last = prepared or Filters(weight, bias), fused(activation, negative_slope)
     convolver = Convolver(name, filters, geometry, last, algorithm, nhwc, precision)

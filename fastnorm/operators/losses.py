@@ -12,7 +12,7 @@ from fastnorm.arrays.region import placeholder
 from fastnorm.executor.queue import NOW
 from fastnorm.launch.elementwise.copies import copied
 from fastnorm.launch.elementwise.formulas import Formula, evaluate, sum_of
-from fastnorm.launch.elementwise.reductions import softmax_now, total
+from fastnorm.launch.elementwise.reductions import can_reduce, reduced, softmax_now, total
 from fastnorm.launch.indexing import gathers
 from fastnorm.operators.base import Gradients, Operator, Traced, other_axes
 from fastnorm.operators.formulas import compute_type, gradients_by, of_formula, softplus
@@ -225,7 +225,9 @@ def _infer_scaled_sum(options: ReduceOptions, x: np.ndarray, _: np.ndarray) -> n
 def _scaled_sum(options: ReduceOptions, x: np.ndarray, divisor: np.ndarray) -> np.ndarray:
     if len(options.axes) == x.ndim:
         return sum_of(np.positive, x.dtype, x, divisor=float(divisor))
-    return evaluate(np.divide, x.dtype, total(x, options.axes).squeeze(options.axes), divisor)
+    # Unlike `total`, this is a Job however small, so that a cached call can repeat it.
+    sums = reduced("sum", x, options.axes, x.dtype) if can_reduce("sum", x) else total(x, options.axes)
+    return evaluate(np.divide, x.dtype, sums.squeeze(options.axes), divisor)
 
 
 def _scaled_sum_gradient(

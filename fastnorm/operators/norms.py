@@ -14,18 +14,21 @@ from fastnorm.arrays.arguments import (
     FLOAT32,
     Shape,
     epsilon,
+    flag,
     float_type,
     floats,
     is_real,
+    real_array,
     shaped,
 )
 from fastnorm.arrays.memory import lies_in, order_of
 from fastnorm.arrays.region import Region, placeholder
+from fastnorm.executor import kernels
 from fastnorm.executor.queue import NOW, Array, Epilogue, Queue
 from fastnorm.launch.elementwise.activations import fused_activation
 from fastnorm.launch.elementwise.copies import copied, deliver
-from fastnorm.launch.norm import batch_norms, group_norms, layer_norms
 from fastnorm.launch.norm import layout as _norm_layout
+from fastnorm.launch.norm import running_stats
 from fastnorm.launch.norm.gradients import differentiate
 from fastnorm.launch.norm.normalize import add_and_normalize, normalize, required
 from fastnorm.operators.base import (
@@ -56,18 +59,14 @@ class Span(Enum):
 
 @dataclass(frozen=True)
 class Norm:
-    """The traits of a norm, whose `function` is the public one on arrays."""
+    """The traits of a norm."""
 
-    function: Callable[..., Any]
+    name: str
     inputs: tuple[str, ...]
     span: Span
     centres: bool = True
     has_eps: bool = True
     trains: bool = False  # it always returns its statistics
-
-    @property
-    def name(self) -> str:
-        return self.function.__name__
 
 
 class Grouping(NamedTuple):
@@ -78,15 +77,16 @@ class Grouping(NamedTuple):
     weight_axes: tuple[int, ...]  # of x itself
 
 
-def _layout(norm: Norm, x: Array, options: NormOptions) -> _norm_layout.Layout:
+def _layout(norm: Norm, x: Array, options: NormOptions, name: str = "") -> _norm_layout.Layout:
     """The kernel's layout. Asking for it checks the options."""
+    name = name or norm.name
     if norm.span is Span.AXES:
-        return _norm_layout.over_axes(norm.name, x, options.axis)
+        return _norm_layout.over_axes(name, x, options.axis)
     if norm.span is Span.GROUP:
-        return _norm_layout.by_group(norm.name, x, options.channel_axis, options.num_groups)
+        return _norm_layout.by_group(name, x, options.channel_axis, options.num_groups)
     if norm.span is Span.INSTANCE:
-        return _norm_layout.by_instance(norm.name, x, options.channel_axis)
-    return _norm_layout.by_channel(norm.name, x, options.channel_axis)
+        return _norm_layout.by_instance(name, x, options.channel_axis)
+    return _norm_layout.by_channel(name, x, options.channel_axis)
 
 
 def grouping(norm: Norm, shape: Shape, options: NormOptions) -> Grouping:
@@ -153,7 +153,8 @@ def _job(
     view, axes, _ = grouping(norm, x.shape, options)
     kept = other_axes(len(view), axes)
     shape, order = tuple(view[axis] for axis in kept), tuple(range(len(kept)))
-    out = out or (None, np.empty(shape, layout.compute), np.empty(shape, layout.compute))
+    if out is None or len(out) == 1:
+        out = out and out[0], queue.empty(shape, layout.compute), queue.empty(shape, layout.compute)
     if norm.span is Span.AXES:
         # The kernel numbers the groups as they lie in memory.
         order = tuple(kept.index(axis) for axis in layout.order if axis in kept)
@@ -165,20 +166,51 @@ def _job(
     return output, deliver(queue, mean, out[1]), deliver(queue, var, out[2])
 
 
-def _run(
-    norm: Norm, options: NormOptions, x: np.ndarray, *others: np.ndarray | None, **out: np.ndarray
+def _run(norm: Norm, options: NormOptions, x: np.ndarray, *others: Any, out: np.ndarray | None = None) -> Any:
+    """The inputs may be anything that converts to an array. Only a norm without a residual takes `out`."""
+    name = norm.name
+    x = floats(name, "x", x)
+    if (
+        norm.span is Span.AXES
+        and type(x) is np.ndarray
+        and not options.statistics
+        and norm.inputs[1] == "weight"
+    ):
+        shortcut, bias = (
+            kernels.norms_and_images[x.dtype].normalize_plain_rows,
+            others[1] if norm.centres else None,
+        )
+        result = shortcut(x, others[0], bias, options.axis, options.eps, norm.centres, out)
+        if result is not None:
+            return result
+    if norm.has_eps:
+        epsilon(name, options.eps, zero_allowed=norm.span is not Span.BATCH)
+    else:
+        others = tuple(real_array(name, *pair) for pair in zip(norm.inputs[1:], others))
+    if norm.trains:
+        _norm_layout.channel_count(name, x.shape, options.channel_axis)
+    return _job(norm, options, NOW, x, *others, out=(out,) if norm.trains else out)
+
+
+def backward(
+    norm: Norm,
+    options: NormOptions,
+    grad: np.ndarray,
+    x: np.ndarray,
+    weight: np.ndarray | None,
+    *statistics: np.ndarray,
+    training: object = True,
 ) -> Any:
-    """Only the norms that add no residual take ``out``."""
-    eps, axis, channel_axis, num_groups, activation, slope, statistics = options
+    """Returns the gradients of x, the weight and the bias. Only batch norm has a mean and a variance."""
+    name = f"{norm.name}_backward"
+    x, frozen = floats(name, "x", x), not flag(name, "training", training)
+    if statistics and not frozen:
+        _norm_layout.channel_count(name, x.shape, options.channel_axis)
+    layout, eps = _layout(norm, x, options, name), epsilon(name, options.eps, zero_allowed=not statistics)
+    mean = var = None
     if statistics:
-        return _job(norm, options, NOW, x, *others, out=out.get("out"))
-    if norm.span is Span.AXES:
-        return norm.function(x, *others, axis=axis, eps=eps, **out)
-    arguments = (num_groups, *others) if norm.span is Span.GROUP else others
-    keywords = {"eps": eps, **out} if norm.has_eps else out
-    return norm.function(
-        x, *arguments, channel_axis=channel_axis, activation=activation, negative_slope=slope, **keywords
-    )
+        mean, var = (required(NOW, name, *pair, layout) for pair in zip(("mean", "var"), statistics))
+    return differentiate(NOW, name, layout, grad, x, weight, eps, norm.centres, mean, var, frozen)
 
 
 def _affine(
@@ -333,8 +365,7 @@ def _residual_gradient(
     weight: np.ndarray | None,
     *_bias: object,
 ) -> Gradients:
-    backward = layer_norms.layer_norm_backward if norm.centres else layer_norms.rms_norm_backward
-    dx, *of_affine = backward(grads[0], results[1], weight, axis=options.axis, eps=options.eps)
+    dx, *of_affine = backward(norm, options, grads[0], results[1], weight)
     if grads[1] is not None:
         dx += grads[1]
     return dx, dx, *of_affine
@@ -344,9 +375,7 @@ def _training_gradient(
     norm: Norm, options: NormOptions, grads: Any, results: Any, x: np.ndarray, weight: Any, _: object
 ) -> Gradients:
     (grad, of_mean, of_var), (_, mean, var) = grads, results
-    dx, dweight, dbias = batch_norms.batch_norm_backward(
-        grad, x, mean, var, weight, eps=options.eps, channel_axis=options.channel_axis
-    )
+    dx, dweight, dbias = backward(norm, options, grad, x, weight, mean, var)
     if of_mean is None and of_var is None:
         return dx, dweight, dbias
     axes = grouping(norm, x.shape, options).axes
@@ -361,7 +390,7 @@ def _training_gradient(
 
 
 def _inference_gradient(
-    _norm: Norm,
+    norm: Norm,
     options: NormOptions,
     grad: np.ndarray,
     _: object,
@@ -371,16 +400,14 @@ def _inference_gradient(
     weight: Any,
     __: object,
 ) -> Gradients:
-    dx, dweight, dbias = batch_norms.batch_norm_backward(
-        grad, x, mean, var, weight, eps=options.eps, training=False, channel_axis=options.channel_axis
-    )
+    dx, dweight, dbias = backward(norm, options, grad, x, weight, mean, var, training=False)
     spread = var.astype(float) + options.eps
     gain = np.ones_like(spread) if weight is None else weight.astype(float)
     return dx, lambda: -gain / np.sqrt(spread) * dbias, lambda: -gain / 2 * dweight / spread, dweight, dbias
 
 
 def _channel_gradient(
-    _norm: Norm,
+    norm: Norm,
     options: NormOptions,
     grad: np.ndarray,
     _: object,
@@ -395,15 +422,8 @@ def _channel_gradient(
     divisor, weight = divisor.astype(float), weight.astype(float)
     unit = np.ldexp(1.0, np.frexp(divisor)[1].clip(-most, most))
     rest = unit / divisor
-    dx, moment, dbias = batch_norms.batch_norm_backward(
-        grad,
-        x,
-        mean,
-        unit * unit,
-        weight * rest,
-        eps=math.ulp(0),
-        training=False,
-        channel_axis=options.channel_axis,
+    dx, moment, dbias = backward(
+        norm, options._replace(eps=math.ulp(0)), grad, x, weight * rest, mean, unit * unit, training=False
     )
     dweight = moment * rest
     return dx, -weight * (dbias / divisor), -weight * (dweight / divisor), dweight, dbias
@@ -435,32 +455,32 @@ def _operator(
 
 NORMS: dict[Operator[NormOptions], Norm] = {}
 _AFFINE = "weight", "bias"
-LAYER_NORM = _operator(Norm(layer_norms.layer_norm, ("x", *_AFFINE), Span.AXES))
-RMS_NORM = _operator(Norm(layer_norms.rms_norm, ("x", "weight"), Span.AXES, centres=False))
-GROUP_NORM = _operator(Norm(group_norms.group_norm, ("x", *_AFFINE), Span.GROUP))
-INSTANCE_NORM = _operator(Norm(group_norms.instance_norm, ("x", *_AFFINE), Span.INSTANCE))
+LAYER_NORM = _operator(Norm("layer_norm", ("x", *_AFFINE), Span.AXES))
+RMS_NORM = _operator(Norm("rms_norm", ("x", "weight"), Span.AXES, centres=False))
+GROUP_NORM = _operator(Norm("group_norm", ("x", *_AFFINE), Span.GROUP))
+INSTANCE_NORM = _operator(Norm("instance_norm", ("x", *_AFFINE), Span.INSTANCE))
 ADD_LAYER_NORM = _operator(
-    Norm(layer_norms.add_layer_norm, ("x", "residual", *_AFFINE), Span.AXES),
+    Norm("add_layer_norm", ("x", "residual", *_AFFINE), Span.AXES),
     _residual_gradient,
     _lower_with_residual,
 )
 ADD_RMS_NORM = _operator(
-    Norm(layer_norms.add_rms_norm, ("x", "residual", "weight"), Span.AXES, centres=False),
+    Norm("add_rms_norm", ("x", "residual", "weight"), Span.AXES, centres=False),
     _residual_gradient,
     _lower_with_residual,
 )
 CHANNEL_NORM = _operator(
-    Norm(batch_norms.channel_norm, ("x", "mean", "divisor", *_AFFINE), Span.BATCH, has_eps=False),
+    Norm("channel_norm", ("x", "mean", "divisor", *_AFFINE), Span.BATCH, has_eps=False),
     _channel_gradient,
     _lower_channel_norm,
 )
 BATCH_NORM_TRAIN = _operator(
-    Norm(batch_norms.batch_norm_train, ("x", *_AFFINE), Span.BATCH, trains=True),
+    Norm("batch_norm_train", ("x", *_AFFINE), Span.BATCH, trains=True),
     _training_gradient,
     _lower_training,
 )
 BATCH_NORM = _operator(
-    Norm(batch_norms.batch_norm, ("x", "mean", "var", *_AFFINE), Span.BATCH),
+    Norm("batch_norm", ("x", "mean", "var", *_AFFINE), Span.BATCH),
     _inference_gradient,
     _lower_inference,
 )
@@ -474,7 +494,8 @@ def _lower_running_update(options: RunningUpdateOptions, results: Any, *inputs: 
 
 
 def _update_running(options: RunningUpdateOptions, *inputs: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    return batch_norms.update_running_stats(*inputs, momentum=options.momentum, count=options.samples)
+    old_mean, old_var, mean, var = inputs
+    return running_stats.updated(old_mean, old_var, mean, var, *options)
 
 
 RUNNING_UPDATE = Operator[RunningUpdateOptions](

@@ -9,11 +9,12 @@ from fastnorm.arrays.region import placeholder
 from fastnorm.executor.queue import NOW, Array, Epilogue, Queue
 from fastnorm.launch.images import caller_axes, caller_shape, image, kernel_axes
 from fastnorm.launch.resize.axes import Filter, ResizeAxis
-from fastnorm.launch.resize.photos import as_batch, filtered, resized_shape
+from fastnorm.launch.resize.photos import as_batch, filtered, nearest_sources, picked, resized_shape
 from fastnorm.launch.resize.resampling import tap_table
 from fastnorm.launch.resize.resize import has_own_kernel, launch_resize, resize_gradient, sources
-from fastnorm.operators.base import Gradients, Hlo, Layout, Operator
-from fastnorm.operators.options import ImageResizeOptions, ResizeOptions
+from fastnorm.operators.base import Gradients, Hlo, Layout, Operator, Traced
+from fastnorm.operators.options import GatherOptions, ImageResizeOptions, ResizeOptions
+from fastnorm.operators.shapes import GATHER
 
 
 def _lower_axis(x: Hlo, axis: int, stretch: ResizeAxis, kind: Filter) -> Hlo:
@@ -101,4 +102,30 @@ RESIZE_IMAGE = Operator[ImageResizeOptions](
     job=lambda options, queue, x, out: filtered(queue, x, options.axes, options.kind, out),
     layout=Layout.C_ORDER,
     strided=True,
+)
+
+
+def _nearest_pixels(options: ImageResizeOptions) -> tuple[np.ndarray, np.ndarray]:
+    rows, columns = map(nearest_sources, options.axes)
+    return rows[:, None], columns
+
+
+def _nearest_gradient(
+    options: ImageResizeOptions, grad: np.ndarray, result: object, x: np.ndarray
+) -> Gradients:
+    assert GATHER.gradient is not None
+    return GATHER.gradient(GatherOptions(), grad, result, x, *_nearest_pixels(options))
+
+
+def _expand_nearest(options: ImageResizeOptions, x: Traced) -> Traced:
+    return x[_nearest_pixels(options)]
+
+
+# It copies values of any type.
+NEAREST_IMAGE = Operator[ImageResizeOptions](
+    "resize_image",
+    lambda options, x, out=None: picked(NOW, x, options.axes, out),
+    lambda options, x: placeholder(resized_shape(x.shape, options.axes), x.dtype),
+    _nearest_gradient,
+    expand=_expand_nearest,
 )

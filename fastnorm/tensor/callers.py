@@ -7,9 +7,10 @@ from __future__ import annotations
 
 import dis
 import functools
-import sys
 import weakref
-from types import CodeType, FrameType
+from types import CodeType
+
+from fastnorm.tensor._eager import user_frame
 
 # A function's code, and the offset of the instruction that it is running.
 Place = tuple[CodeType, int]
@@ -20,27 +21,17 @@ _ENDINGS = "STORE_", "POP_TOP", "RETURN_", "YIELD_"
 _VALUE_TAKERS = "float", "isnan", "isinf", "isfinite", "isclose"
 
 
-def _user_frame(through_layers: bool = True) -> FrameType | None:
-    frame: FrameType | None = sys._getframe(2)
-    while frame is not None and _is_inner(module := frame.f_globals.get("__name__")):
-        if not through_layers and str(module).startswith("fastnorm.nn."):
-            return None
-        frame = frame.f_back
-    return frame
-
-
-@functools.lru_cache(1024)
-def _is_inner(module: object) -> bool:
-    return str(module).startswith(("fastnorm.", "numpy."))
-
-
 def _split(place: Place) -> tuple[list[dis.Instruction], list[dis.Instruction]]:
-    """The instructions up to and with the running one, and those after it."""
+    """Returns the instructions up to and including the running one, and those after it."""
     code, offset = place
-    every = [one for one in dis.get_instructions(code) if one.opname not in ("PRECALL", "EXTENDED_ARG")]
+    every = [
+        instruction
+        for instruction in dis.get_instructions(code)
+        if instruction.opname not in ("PRECALL", "EXTENDED_ARG")
+    ]
     # Python 3.11 makes some calls from the PRECALL before their CALL.
     is_early = code.co_code[offset] == dis.opmap.get("PRECALL")
-    count = sum(one.offset <= offset for one in every) + is_early
+    count = sum(instruction.offset <= offset for instruction in every) + is_early
     return every[:count], every[count:]
 
 
@@ -53,7 +44,7 @@ def _is_returned(place: Place) -> bool:
 def _is_lost(made: int, written: Place, has_result: bool) -> bool:
     """Whether one statement makes a view, writes to it, and has no use for it afterwards."""
     before, after = _split(written)
-    since = [one.opname for one in before if one.offset > made]
+    since = [instruction.opname for instruction in before if instruction.offset > made]
     if not since or any(name.startswith(_ENDINGS) for name in since[:-1]):
         return False
     if since[-1] == "BINARY_OP":
@@ -67,23 +58,12 @@ def _is_lost(made: int, written: Place, has_result: bool) -> bool:
     return following.opname == "POP_TOP" or is_shown or is_whole_lambda
 
 
-def origin_of_view(whole: object, origin_of_whole: Origin | None) -> Origin | None:
-    if (frame := _user_frame()) is None:
-        return None
-    wholes: tuple[weakref.ref[object], ...] = (weakref.ref(whole),)
-    if origin_of_whole:
-        # In ``t.T[0][1] = 5``, the transpose is gone by the time of the write.
-        wholes = *[one for one in origin_of_whole[2] if one() is not None][:1], *wholes
-    back = frame.f_back
-    return (frame.f_code, frame.f_lasti), back and (back.f_code, back.f_lasti), wholes
-
-
 def check_write(name: str, origin: Origin) -> None:
     """Refuse a write to a view that has no name, since it was meant for the Tensor that is viewed."""
     # A layer with inplace=True is called for its result.
-    frame = _user_frame(through_layers=False)
+    frame = user_frame(through_layers=False)
     made, called_from, wholes = origin
-    if frame is None or all(one() is None for one in wholes):
+    if frame is None or all(whole() is None for whole in wholes):
         return
     if made[0] is not frame.f_code and called_from and _is_returned(made):
         made = called_from
@@ -101,15 +81,15 @@ def _wants_value(place: Place) -> bool:
         return call.argrepr == "%"
     start = call.positions and (call.positions.lineno, call.positions.col_offset)
     return any(
-        one.opname.startswith("LOAD_")
-        and one.argval in _VALUE_TAKERS
-        and one.positions
-        and (one.positions.lineno, one.positions.col_offset) == start
-        for one in earlier
+        instruction.opname.startswith("LOAD_")
+        and instruction.argval in _VALUE_TAKERS
+        and instruction.positions
+        and (instruction.positions.lineno, instruction.positions.col_offset) == start
+        for instruction in earlier
     )
 
 
 def wants_value_alone() -> bool:
     """Whether the user wrote ``float(t)``, ``math.isnan(t)`` or ``"%f" % t``, which need no gradient."""
-    frame = _user_frame()
+    frame = user_frame()
     return frame is not None and _wants_value((frame.f_code, frame.f_lasti))

@@ -15,7 +15,7 @@ if TYPE_CHECKING:
 
 class _Modes(threading.local):
     recording = True
-    has_recorded = False  # set by every step of the tape
+    has_recorded = False  # set by every entry of the tape
     learning = False  # within a Module that was given a Tensor
     watch: Watch | None = None  # of the trace
 

@@ -10,43 +10,26 @@ import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
 from fastnorm._platform.forks import fork_safe_lock
-from fastnorm.arrays.arguments import COMPUTE_TYPES, is_float, is_real, real_array, shaped
+from fastnorm.arrays.arguments import is_float, is_real, real_array, shaped
 from fastnorm.arrays.memory import owner_of
 from fastnorm.launch.elementwise.large_arrays import cast, of_elements
-from fastnorm.operand.dispatch import NEVER_OPERANDS, Arguments
+from fastnorm.operand.dispatch import Arguments
 from fastnorm.operand.in_place import Normalizable
 from fastnorm.operand.syntax import Operand
 from fastnorm.operand.trees import leaves_of, map_leaves
+from fastnorm.operators import reductions
 from fastnorm.operators.base import Operator, Options
-from fastnorm.operators.elementwise import CAST
+from fastnorm.operators.elementwise import CAST, of_ufunc
 from fastnorm.operators.options import CastOptions
+from fastnorm.operators.products import MATMUL
 from fastnorm.operators.shapes import ASSIGN
-from fastnorm.tensor import callers, dlpack, tape
+from fastnorm.replay import cached
+from fastnorm.tensor import _eager, callers, dlpack, tape
+from fastnorm.tensor._eager import TapeEntry, fresh
 from fastnorm.tensor.modes import modes
 from fastnorm.tensor.storage import is_alone, read_only, root
 
 _grad_lock = fork_safe_lock()
-
-
-def fresh(array: np.ndarray, owned: bool = True, source: tape.Source | None = None) -> Tensor:
-    tensor = object.__new__(Tensor)
-    tensor._array, tensor._owned, tensor._source, tensor._origin = array, owned, source, None
-    if modes.watch is not None:
-        modes.watch.made(tensor)
-    return tensor
-
-
-def _on_arrays(named: Arguments) -> Arguments | None:
-    """A call's arguments with arrays for Tensors, or None if it has to go through its operator."""
-    if modes.watch is not None or named.get("out") is not None:
-        return None
-    arrays = named.copy()
-    for name, value in named.items():
-        if type(value) not in NEVER_OPERANDS and isinstance(value, Operand):
-            if not isinstance(value, Tensor) or (value._source is not None and modes.recording):
-                return None
-            arrays[name] = value._array
-    return arrays
 
 
 class Tensor(Normalizable):
@@ -87,10 +70,10 @@ class Tensor(Normalizable):
         return self._array
 
     def _would_lose_gradient(self) -> bool:
-        """After `backward` has passed a result, it has no gradient left to lose."""
+        """A result that `backward` has passed has no gradient left to lose."""
         if not (modes.recording and self.requires_grad and self._source):
             return False
-        return self._is_leaf() or self._source[0].result is not None
+        return isinstance(owner := self._source[0], tape.Leaf) or owner.result is not None
 
     def _check_conversion(self, instead: str) -> None:
         if self._would_lose_gradient():
@@ -100,7 +83,7 @@ class Tensor(Normalizable):
             )
 
     def _as_view_of(self, whole: Tensor) -> Tensor:
-        self._origin = callers.origin_of_view(whole, whole._origin)
+        self._origin = _eager.origin_of_view(whole, whole._origin)
         return self
 
     def _own(self) -> None:
@@ -115,24 +98,6 @@ class Tensor(Normalizable):
         # An array would take the values that are assigned to it, and drop their gradients.
         return fresh(array) if is_real(array.dtype) else array
 
-    def _call(self, function: Callable[..., Any], named: Arguments) -> Any:
-        if (arrays := _on_arrays(named)) is None:
-            return NotImplemented
-        result = function(**arrays)
-        return tuple(map(fresh, result)) if isinstance(result, tuple) else fresh(result)
-
-    def _call_in_place(self, function: Callable[..., Any], named: Arguments) -> Any:
-        if self._origin:
-            callers.check_write(function.__name__, self._origin)
-        writable = self._is_writable()
-        arrays = _on_arrays(named)
-        if arrays is None or self._source is not None or self._array.dtype not in COMPUTE_TYPES:
-            return NotImplemented
-        arrays["out"] = self._array if writable else None
-        self._array = function(self._array, **arrays)
-        self._owned = True
-        return self
-
     def _is_leaf(self) -> bool:
         return self._source is None or isinstance(self._source[0], tape.Leaf)
 
@@ -140,47 +105,36 @@ class Tensor(Normalizable):
         """Ask before putting the array anywhere, since that counts as sharing it."""
         return self._owned and modes.watch is None and is_alone(self)
 
-    def _apply(
-        self, operator: Operator[Options], inputs: Sequence[Any], options: Options, prepared: object = None
-    ) -> Any:
-        arrays, has_sources, watch = [], False, modes.watch
-        for value in inputs:
-            if isinstance(value, Tensor):
-                arrays.append(value._array if watch is None else value._read())
-                has_sources = has_sources or value._source is not None
-            elif isinstance(value, Operand):
-                return value._apply(operator, inputs, options, prepared)
-            else:
-                arrays.append(value)
-        records, saved = has_sources and modes.recording, None
-        result: Any
-        if records and operator.saving:
-            result, saved = operator.saving(options, *arrays)
-        elif prepared is None:
-            result = operator.run(options, *arrays)
-        else:
-            result = operator.run(options, *arrays, prepared=prepared)
-        if type(result) is np.ndarray and not records:
-            if not operator.is_view:
-                return fresh(result)
-            (whole,) = inputs
-            return fresh(result, whole._owned or root(result) is result)._as_view_of(whole)
-        several = isinstance(result, tuple)
-        if not several:
-            result = np.asarray(result)
-        step = None
-        if records and (several or is_float(result.dtype)):
-            if operator.gradient is None:
-                raise _no_gradient(operator.name)
-            sources = [value._source if isinstance(value, Tensor) else None for value in inputs]
-            step = tape.Step(operator, options, arrays, sources, result, saved)
-        if several:
-            return tuple(
-                fresh(one, True, (step, index) if step else None) for index, one in enumerate(result)
-            )
-        borrowed = operator.is_view and not inputs[0]._owned and root(result) is not result
-        made = fresh(result, not borrowed, (step, 0) if step else None)
-        return made._as_view_of(inputs[0]) if operator.is_view else made
+    _apply = _eager.apply
+
+    # Small arrays of floats go straight to NumPy, and the kernels' launches are replayed.
+    __add__ = _eager.binary(Operand.__add__, of_ufunc(np.add), np.add)
+    __radd__ = _eager.binary(Operand.__radd__, of_ufunc(np.add), np.add, is_reflected=True)
+    __sub__ = _eager.binary(Operand.__sub__, of_ufunc(np.subtract), np.subtract)
+    __rsub__ = _eager.binary(Operand.__rsub__, of_ufunc(np.subtract), np.subtract, is_reflected=True)
+    __mul__ = _eager.binary(Operand.__mul__, of_ufunc(np.multiply), np.multiply)
+    __rmul__ = _eager.binary(Operand.__rmul__, of_ufunc(np.multiply), np.multiply, is_reflected=True)
+    __truediv__ = _eager.binary(Operand.__truediv__, of_ufunc(np.divide), np.divide)
+    __rtruediv__ = _eager.binary(Operand.__rtruediv__, of_ufunc(np.divide), np.divide, is_reflected=True)
+    __matmul__ = _eager.binary(Operand.__matmul__, MATMUL, np.matmul)
+    __neg__ = _eager.unary(Operand.__neg__, of_ufunc(np.negative), np.negative)
+    __abs__ = abs = _eager.unary(Operand.abs, of_ufunc(np.absolute), np.absolute)
+    sqrt = _eager.unary(Operand.sqrt, of_ufunc(np.sqrt), np.sqrt)
+    exp = _eager.unary(Operand.exp, of_ufunc(np.exp), np.exp)
+    log = _eager.unary(Operand.log, of_ufunc(np.log), np.log)
+    tanh = _eager.unary(Operand.tanh, of_ufunc(np.tanh), np.tanh)
+    sum = _eager.reduction(Operand.sum, reductions.SUM, np.add)
+    mean = _eager.reduction(Operand.mean, reductions.MEAN, np.add, averages=True)
+    max = _eager.reduction(Operand.max, reductions.MAX, np.maximum)
+    min = _eager.reduction(Operand.min, reductions.MIN, np.minimum)
+    __getitem__ = _eager.indexing(Operand.__getitem__)
+    reshape = _eager.reshaping(Operand.reshape)
+    relu = cached(Operand.relu)
+    leaky_relu = cached(Operand.leaky_relu)
+    silu = cached(Operand.silu)
+    gelu = cached(Operand.gelu)
+    sigmoid = cached(Operand.sigmoid)
+    softmax = cached(Operand.softmax)
 
     def _update(
         self, operator: Operator[Options], inputs: Sequence[Any], options: Options, prepared: object = None
@@ -197,7 +151,7 @@ class Tensor(Normalizable):
                 raise TypeError(f"compile: {operator.name} cannot write a traced value into a Tensor")
             arrays.append(value._array if is_tensor else value)
             sources.append(value._source if is_tensor else None)
-            alike = alike and value is not None and arrays[-1].dtype is dtype
+            alike = alike and (value is None or arrays[-1].dtype is dtype)
         if (
             writable
             and alike
@@ -228,7 +182,7 @@ class Tensor(Normalizable):
             out = self._array if writable else np.empty_like(self._array)
             run = operator.run if prepared is None else partial(operator.run, prepared=prepared)
             run(options, *arrays, out=out)
-            source = (tape.Step(operator, options, arrays, sources, out), 0) if records else None
+            source = (TapeEntry(operator, options, arrays, sources, out), 0) if records else None
             self._array, self._owned = out, True
         else:
             made = self._apply(operator, inputs, options, prepared)
@@ -241,26 +195,26 @@ class Tensor(Normalizable):
     def _unsupported(
         self, name: str, function: Callable[..., Any], arguments: Sequence[Any], keywords: Arguments
     ) -> Any:
-        """NumPy does it, on read-only views."""
+        """NumPy answers the call, on read-only views."""
         values = leaves_of((arguments, keywords))
         if name.endswith(".at") or any(isinstance(out, Tensor) for out in leaves_of(keywords.get("out"))):
             raise TypeError(f"{name} cannot write into a Tensor this way; assign its result instead")
-        loses = modes.recording and any(isinstance(one, Tensor) and one.requires_grad for one in values)
+        loses = modes.recording and any(isinstance(value, Tensor) and value.requires_grad for value in values)
         if loses and keywords.get("out") is not None:
-            raise _no_gradient(name)
+            raise _eager.no_gradient(name)
         arguments, keywords = map_leaves(
-            lambda one: one.numpy() if isinstance(one, Tensor) else one, (arguments, keywords)
+            lambda value: value.numpy() if isinstance(value, Tensor) else value, (arguments, keywords)
         )
         result = function(*arguments, **keywords)
-        made = [one for one in leaves_of(result) if isinstance(one, np.ndarray | np.generic)]
-        if loses and (result is None or any(one.dtype.kind == "c" or is_float(one.dtype) for one in made)):
-            raise _no_gradient(name)
+        dtypes = [leaf.dtype for leaf in leaves_of(result) if isinstance(leaf, np.ndarray | np.generic)]
+        if loses and (result is None or any(dtype.kind == "c" or is_float(dtype) for dtype in dtypes)):
+            raise _eager.no_gradient(name)
 
-        def wrap(one: object) -> object:
-            if not isinstance(one, np.ndarray) or not is_real(one.dtype):
-                return one
-            made = fresh(one, one.base is None and not any(one is value for value in values))
-            return made._as_view_of(self) if root(one) is root(self._array) else made
+        def wrap(leaf: object) -> object:
+            if not isinstance(leaf, np.ndarray) or not is_real(leaf.dtype):
+                return leaf
+            made = fresh(leaf, leaf.base is None and not any(leaf is value for value in values))
+            return made._as_view_of(self) if root(leaf) is root(self._array) else made
 
         return result if keywords.get("out") is not None else map_leaves(wrap, result)
 
@@ -403,7 +357,4 @@ class Tensor(Normalizable):
         return f"Tensor({values}, {', '.join(details)})"
 
 
-def _no_gradient(name: str) -> TypeError:
-    return TypeError(
-        f"{name} has no gradient, so it would lose one; call it on t.detach() or under no_grad()"
-    )
+_eager.set_tensor_type(Tensor)

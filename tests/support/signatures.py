@@ -30,7 +30,7 @@ def _members(kind):
             yield name, parameters(getattr(kind, name)) if inspect.isroutine(member) else None
         elif name == "__call__":
             yield name, parameters(member)
-        elif name.startswith("__") and inspect.isfunction(member) and name not in UNLISTED:
+        elif name.startswith("__") and inspect.isroutine(member) and name not in UNLISTED:
             yield name, None  # Python fixes its arguments
 
 

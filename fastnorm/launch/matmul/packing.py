@@ -67,7 +67,7 @@ def queue_for(queue: Queue, array: Array) -> Queue:
 
 def contiguous(queue: Queue, array: Array, dtype: np.dtype) -> Array:
     if type(array) is not Region:
-        return np.ascontiguousarray(array, dtype) if array.flags.aligned else array.astype(dtype, "C")
+        return array.astype(dtype, "C", copy=not array.flags.aligned)
     return dense(queue, array, dtype, tuple(range(array.ndim)))
 
 

@@ -3,9 +3,8 @@
 from collections.abc import Sequence
 
 import numpy as np
-from numpy.typing import ArrayLike
 
-from fastnorm.arrays.arguments import COMPUTE_TYPES, Pair, Shape, Sizes, flag, remembering, window_values
+from fastnorm.arrays.arguments import COMPUTE_TYPES, Shape, Sizes, flag, window_values
 from fastnorm.arrays.lengths import is_free
 from fastnorm.arrays.memory import lies_in
 from fastnorm.executor import kernels
@@ -18,8 +17,6 @@ from fastnorm.launch.images import (
     Image,
     caller_axes,
     fitted,
-    has_channels_last,
-    image,
     image_order,
 )
 
@@ -58,9 +55,6 @@ def pool_axes(
     return found
 
 
-_remembered_axes = remembering(pool_axes)
-
-
 def unpooled(length: int) -> PoolAxis:
     return PoolAxis(length, 1, 1, 0, 0, length)
 
@@ -71,39 +65,6 @@ def divisors(axis: PoolAxis, count_include_pad: bool, dtype: np.dtype) -> np.nda
     call = DivisorsCall(counts=counts, axis=axis, counts_padding=count_include_pad)
     NOW.submit(kernels.norms_and_images[counts.dtype].pool_divisors, call)
     return counts
-
-
-def max_pool2d(
-    x: ArrayLike,
-    kernel_size: int | Pair,
-    *,
-    stride: int | Pair | None = None,
-    padding: int | Pair = 0,
-    ceil_mode: bool = False,
-    channel_axis: int = 1,
-    out: np.ndarray | None = None,
-) -> np.ndarray:
-    name = "max_pool2d"
-    source = image(NOW, name, x, has_channels_last(name, channel_axis))
-    axes = _remembered_axes(name, source.array.shape[2:], kernel_size, stride, padding, ceil_mode)
-    return pooled(NOW, name, source, axes, out)
-
-
-def avg_pool2d(
-    x: ArrayLike,
-    kernel_size: int | Pair,
-    *,
-    stride: int | Pair | None = None,
-    padding: int | Pair = 0,
-    ceil_mode: bool = False,
-    count_include_pad: bool = True,
-    channel_axis: int = 1,
-    out: np.ndarray | None = None,
-) -> np.ndarray:
-    name = "avg_pool2d"
-    source = image(NOW, name, x, has_channels_last(name, channel_axis))
-    axes = _remembered_axes(name, source.array.shape[2:], kernel_size, stride, padding, ceil_mode)
-    return pooled(NOW, name, source, axes, out, flag(name, "count_include_pad", count_include_pad))
 
 
 def _pool_call(

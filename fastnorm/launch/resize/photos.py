@@ -3,12 +3,11 @@
 from typing import Any
 
 import numpy as np
-from numpy.typing import ArrayLike
 
-from fastnorm.arrays.arguments import FLOAT32, Shape, as_array, choice, flag, is_float, is_masked, pair
+from fastnorm.arrays.arguments import FLOAT32, Shape, choice, flag, is_float, pair
 from fastnorm.arrays.memory import check_out, lies_in, overlaps
 from fastnorm.executor import kernels
-from fastnorm.executor.queue import NOW, Array, Queue
+from fastnorm.executor.queue import Array, Queue
 from fastnorm.executor.signatures.resize import NearestBytesCall
 from fastnorm.launch.elementwise.copies import deliver, is_plain
 from fastnorm.launch.images import Destination, Image, is_planar, kernel_axes
@@ -84,17 +83,3 @@ def picked(queue: Queue, image: Array, axes: tuple[ResizeAxis, ...], out: Array 
         call = NearestBytesCall(image=as_batch(image)[0], out=as_batch(result)[0])
         queue.submit(kernels.resampling[FLOAT32].nearest_bytes, call)
     return deliver(queue, result, out)
-
-
-def resize_image(
-    image: ArrayLike, size: Size, *, mode: str, antialias: bool, out: np.ndarray | None = None
-) -> np.ndarray:
-    if is_masked(image):
-        raise TypeError(f"{_NAME}: image is a masked array; fill it first, with its filled method")
-    array = as_array(image)
-    options = photo_options(array.shape, array.dtype, size, mode, antialias)
-    return (
-        picked(NOW, array, options["axes"], out)
-        if mode == "nearest"
-        else filtered(NOW, array, out=out, **options)
-    )

@@ -5,9 +5,8 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
-from numpy.typing import ArrayLike
 
-from fastnorm.arrays.arguments import COMPUTE_TYPES, FLOAT64, Shape, flag, floats, remembering
+from fastnorm.arrays.arguments import COMPUTE_TYPES, FLOAT64, Shape, flag
 from fastnorm.executor import kernels
 from fastnorm.executor.queue import NOW, Array, Epilogue, Queue
 from fastnorm.executor.signatures.resize import BilinearCall, SignalGradientCall, SourcesCall
@@ -80,25 +79,6 @@ def resize_options(
     plane = kernel_shape("resize", shape, nhwc, ndim)[2:]
     axes = resize_axes("resize", plane, size, scale, mode, align_corners, antialias, shape[-1] if nhwc else 1)
     return {"axes": tuple(axes), "nhwc": nhwc, "kind": usual_filter(mode, antialias)}
-
-
-_remembered_options = remembering(resize_options)
-
-
-def resize(
-    x: ArrayLike,
-    size: Size | None = None,
-    *,
-    scale: Scale | None = None,
-    mode: str = "bilinear",
-    align_corners: bool = False,
-    antialias: bool = False,
-    channel_axis: int = 1,
-    out: np.ndarray | None = None,
-) -> np.ndarray:
-    x = floats("resize", "x", x)
-    options = _remembered_options(x.shape, size, scale, mode, align_corners, antialias, channel_axis)
-    return launch_resize(NOW, x, out=out, **options)
 
 
 def has_own_kernel(axes: Sequence[ResizeAxis], kind: Filter) -> bool:

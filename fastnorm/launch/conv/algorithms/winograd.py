@@ -101,7 +101,7 @@ def guard_gains(queue: Queue, filters: Filters) -> Array | None:
         return tile_gains(queue, for_survey(queue, weight))
 
     gains = filters.cached("gains", survey)
-    return None if isinstance(gains, np.ndarray) and math.isnan(gains[0]) else gains
+    return None if isinstance(gains, np.ndarray) and np.isnan(gains[0]) else gains
 
 
 def transform_filters(queue: Queue, weight: Array, tile: int, for_blas: bool) -> Array:
