@@ -2,23 +2,28 @@
 
 cimport fastnorm._native.common.quantized as quantized
 from fastnorm._native.simd.integer cimport BYTE_DOT_SATURATES, HAS_BYTE_DOT
-cimport fastnorm.blas.integers.microkernel as microkernel
+cimport fastnorm.blas.integers.formats as formats
 from fastnorm.blas.integers.factors cimport bind_panels, bind_rows
 from fastnorm.blas.integers.layer cimport bind_layer
+from fastnorm.blas.integers.microkernel cimport multiply_int16
 from fastnorm.blas.integers.quantize cimport quantize_panels, quantize_rows
 from fastnorm.blas.nibbles cimport bind_nibble_layer
 
 cdef quantized.Quantizer functions
-functions.multiply, functions.rows, functions.panels = microkernel.multiply_int16, quantize_rows, quantize_panels
+functions.multiply, functions.rows, functions.panels = multiply_int16, quantize_rows, quantize_panels
 
-INT16, NIBBLES = <int>microkernel.INT16, <int>microkernel.NIBBLES
-PAIRS, BYTES, DEPTHWISE = <int>microkernel.PAIRS, <int>microkernel.BYTES, <int>microkernel.DEPTHWISE
+INT16, NIBBLES = <int>formats.INT16, <int>formats.NIBBLES
+PAIRS, BYTES, DEPTHWISE = <int>formats.PAIRS, <int>formats.BYTES, <int>formats.DEPTHWISE
 has_byte_dot, byte_dot_saturates = <bint>HAS_BYTE_DOT, <bint>BYTE_DOT_SATURATES
 quantizer = <size_t>&functions
 layer = <size_t>bind_layer
 nibble_layer = <size_t>bind_nibble_layer
 rows = <size_t>bind_rows
 panels = <size_t>bind_panels
+
+
+def traits(int format):
+    return formats.traits_of(format)
 
 
 def block_of_terms(Py_ssize_t depth):

@@ -2,7 +2,8 @@
 
 from fastnorm._native.common.product cimport CHUNK, PANEL
 from fastnorm._native.simd.vector cimport IS_DOUBLE, LANES
-from fastnorm._native.attention.attention cimport FEWEST_QUANTIZED, bind_attention
+from fastnorm._native.attention.binder cimport FEWEST_QUANTIZED, bind_attention
+from fastnorm._native.attention.gradient cimport bind_attention_gradient
 from fastnorm.blas.matmul cimport bind_matmul
 from fastnorm.blas.microkernel cimport multiply
 from fastnorm.blas.pack cimport bind_pack_filters, bind_pack_weights, bind_scale_weights, slab_of
@@ -14,6 +15,7 @@ fewest_quantized = FEWEST_QUANTIZED
 product = <size_t>multiply
 matmul = <size_t>bind_matmul
 attention = <size_t>bind_attention
+attention_gradient = <size_t>bind_attention_gradient
 pack_weights = <size_t>bind_pack_weights
 pack_filters = <size_t>bind_pack_filters
 scale_weights = 0 if IS_DOUBLE else <size_t>bind_scale_weights

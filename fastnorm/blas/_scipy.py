@@ -3,11 +3,20 @@
 import ctypes
 import threading
 from pathlib import Path
-from typing import Any
+from types import ModuleType
+from typing import Protocol
 
 from fastnorm import _imports
 from fastnorm._imports import threadpoolctl
 from fastnorm._platform.forks import on_fork
+
+
+class _Library(Protocol):
+    """A BLAS that threadpoolctl has found."""
+
+    num_threads: int
+
+    def set_num_threads(self, count: int) -> None: ...
 
 
 def _capsule_address(capsule: object) -> int:
@@ -18,7 +27,7 @@ def _capsule_address(capsule: object) -> int:
     return pointer_of(capsule, name_of(capsule))
 
 
-def _set_threads(library: Any, count: int) -> None:
+def _set_threads(library: _Library, count: int) -> None:
     # From threadpoolctl 3.8, the first thread to call the public method owns OpenBLAS's count, and the calls
     # of all others do nothing. A kernel must neither take that ownership nor be ignored.
     getattr(library, "_real_set_num_threads", library.set_num_threads)(count)
@@ -33,15 +42,17 @@ class _SingleThreadedSgemm:
     def __init__(self) -> None:
         self._lock = threading.Lock()
         self._address = 0
-        self._libraries: list[Any] = []
+        self._libraries: list[_Library] = []
         self._usual_counts: list[int] = []
         self._users = 0
         on_fork(before=self._lock.acquire, in_parent=self._lock.release, in_child=self._forget_users)
 
-    def _load(self, cython_blas: Any) -> None:
+    def _load(self, cython_blas: ModuleType) -> None:
         libraries = threadpoolctl.ThreadpoolController().select(user_api="blas").lib_controllers
         # NumPy's wheels bring a BLAS of their own, which other threads may be using.
-        self._libraries = [one for one in libraries if Path(one.filepath).parent.name != "numpy.libs"]
+        self._libraries = [
+            library for library in libraries if Path(library.filepath).parent.name != "numpy.libs"
+        ]
         self._address = _capsule_address(cython_blas.__pyx_capi__["sgemm"])
 
     def _restore(self) -> None:

@@ -3,7 +3,8 @@
 from fastnorm._native.common.product cimport BLOCK_VECTORS, PANEL
 from fastnorm._native.simd.vector cimport (
     CACHE_LINE, LANES, idx, prefetch_far, real, vec, vfma, vload, vload_some, vsplat, vstore, vsums, vzero)
-from fastnorm._native.runtime.job cimport outlined
+from fastnorm._native.runtime.job cimport BFLOAT16, FLOAT16, outlined
+from fastnorm.blas.matrix cimport Matrix, is_half, real_type, size_of, vread
 
 cdef enum:
     FEW_ROWS = 4
@@ -16,36 +17,36 @@ cdef enum:
     NEAR_BYTES = 2048
 
 # sums += left @ right, where `sums` has whole vectors, and an even number of rows if it has several.
-cdef struct Thin:
+cdef struct FewRows:
     const real* left
-    const real* right
+    Matrix right  # [k][column]
     real* sums
     idx rows, columns, depth
     idx row_step, left_step  # of the left factor; the second is for k
-    idx right_step, column_step
     idx pitch
 
 
-cdef inline void add_lines(int rows, int vectors, const Thin* thin, idx first, idx depth, idx column,
-                           idx lanes, const real* right, idx panel_step, idx ahead) noexcept nogil:
+cdef inline void add_lines(int type, int rows, int vectors, const FewRows* product, idx first, idx depth,
+                           idx column, idx lanes, idx start, idx panel_step, idx ahead) noexcept nogil:
     """Add `depth` lines, each times an element of the left factor, to `vectors` vectors of each row."""
     cdef vec sums[FEW_ROWS][SUMS]
     cdef vec factors[SUMS]
     cdef const real* left[FEW_ROWS]
-    cdef const real* source
-    cdef real* to = thin.sums + column
-    cdef idx left_step = thin.left_step, right_step = thin.right_step, pitch = thin.pitch, k
+    cdef const char* right = product.right.data
+    cdef real* to = product.sums + column
+    cdef idx left_step = product.left_step, right_step = product.right.row_step, pitch = product.pitch
+    cdef idx k, at
     cdef int i, j
     for i in range(rows):
-        left[i] = thin.left + min(i, thin.rows - 1) * thin.row_step
+        left[i] = product.left + min(i, product.rows - 1) * product.row_step
         for j in range(vectors):
             sums[i][j] = vzero()
     for k in range(first, first + depth):
         for j in range(vectors):
-            source = right + k * right_step + j // BLOCK_VECTORS * panel_step + j % BLOCK_VECTORS * LANES
-            factors[j] = vload_some(source, lanes)
-            if j * sizeof(vec) % CACHE_LINE == 0:
-                prefetch_far(source + ahead)
+            at = start + k * right_step + j // BLOCK_VECTORS * panel_step + j % BLOCK_VECTORS * LANES
+            factors[j] = vread(type, right, at, 1, lanes)
+            if j * LANES * size_of(type) % CACHE_LINE == 0:
+                prefetch_far(right + (at + ahead) * size_of(type))
         for i in range(rows):
             for j in range(vectors):
                 sums[i][j] = vfma(vsplat(left[i][k * left_step]), factors[j], sums[i][j])
@@ -54,78 +55,96 @@ cdef inline void add_lines(int rows, int vectors, const Thin* thin, idx first, i
             vstore(to + i * pitch + j * LANES, vload(to + i * pitch + j * LANES) + sums[i][j])
 
 
-cdef inline void sweep_with(int rows, int vectors, const Thin* thin) noexcept nogil:
-    cdef idx ahead = STREAMS * thin.right_step, first, depth, c
-    for first from 0 <= first < thin.depth by STREAMS:
-        depth, c = min(STREAMS, thin.depth - first), 0
-        while c + vectors * LANES <= thin.columns:
-            add_lines(rows, vectors, thin, first, depth, c, LANES, thin.right + c, PANEL, ahead)
+cdef inline void add_all_lines(int type, int rows, int vectors, const FewRows* product) noexcept nogil:
+    cdef idx ahead = STREAMS * product.right.row_step, first, depth, c
+    for first from 0 <= first < product.depth by STREAMS:
+        depth, c = min(STREAMS, product.depth - first), 0
+        while c + vectors * LANES <= product.columns:
+            add_lines(type, rows, vectors, product, first, depth, c, LANES, c, PANEL, ahead)
             c += vectors * LANES
-        while c < thin.columns:
-            add_lines(rows, 1, thin, first, depth, c, thin.columns - c, thin.right + c, PANEL, ahead)
+        while c < product.columns:
+            add_lines(type, rows, 1, product, first, depth, c, product.columns - c, c, PANEL, ahead)
             c += LANES
 
 
-cdef inline outlined sweep_lines(const Thin* thin) noexcept nogil:
-    """For a right factor whose columns adjoin."""
-    if thin.rows == 1:
-        sweep_with(1, 4, thin)
-    elif thin.rows == 2:
-        sweep_with(2, 4, thin)
+cdef inline void lines_of_type(int type, const FewRows* product) noexcept nogil:
+    if product.rows == 1:
+        add_all_lines(type, 1, 4, product)
+    elif product.rows == 2:
+        add_all_lines(type, 2, 4, product)
     else:
-        sweep_with(4, 2, thin)
+        add_all_lines(type, 4, 2, product)
 
 
-cdef inline outlined sweep_panels(const Thin* thin) noexcept nogil:
-    """For one row, and a packed right factor of a multiple of SUMS vectors."""
-    cdef idx c
-    for c from 0 <= c < thin.columns by SUMS * LANES:
-        add_lines(1, SUMS, thin, 0, thin.depth, c, LANES, thin.right + c * thin.depth, PANEL * thin.depth,
+cdef inline outlined gemv_by_lines(const FewRows* product) noexcept nogil:
+    """The right factor's columns must adjoin."""
+    if not is_half(product.right.type):
+        lines_of_type(real_type(), product)
+    elif product.right.type == FLOAT16:
+        lines_of_type(FLOAT16, product)
+    else:
+        lines_of_type(BFLOAT16, product)
+
+
+cdef inline outlined gemv_by_panels(const FewRows* product) noexcept nogil:
+    """There must be one row, and a packed right factor of a multiple of SUMS vectors."""
+    cdef idx depth = product.depth, c
+    for c from 0 <= c < product.columns by SUMS * LANES:
+        add_lines(real_type(), 1, SUMS, product, 0, depth, c, LANES, c * depth, PANEL * depth,
                   NEAR_BYTES // sizeof(real))
 
 
-cdef inline void add_terms(int rows, vec* sums, const real** left, const real** right, idx k,
+cdef inline void add_terms(int type, int rows, vec* sums, const real** left, const char** right, idx k,
                            idx lanes) noexcept nogil:
     cdef int width = DOTS // rows, i, j
     cdef vec factor
     for j in range(width):
-        factor = vload_some(right[j] + k, lanes)
+        factor = vread(type, right[j], k, 1, lanes)
         for i in range(rows):
             sums[i * width + j] = vfma(vload_some(left[i] + k, lanes), factor, sums[i * width + j])
 
 
-cdef inline void dots_with(int rows, const Thin* thin) noexcept nogil:
+cdef inline void add_all_dots(int type, int rows, const FewRows* product) noexcept nogil:
     cdef int width = DOTS // rows, i, j
     cdef vec sums[DOTS]
     cdef real totals[DOTS]
     cdef const real* left[FEW_ROWS]
-    cdef const real* right[DOTS]
-    cdef idx depth = thin.depth, ahead = width * thin.column_step, c, k
+    cdef const char* right[DOTS]
+    cdef idx depth = product.depth, column_bytes = product.right.column_step * size_of(type), c, k
     for i in range(rows):
-        left[i] = thin.left + min(i, thin.rows - 1) * thin.row_step
-    for c from 0 <= c < thin.columns by width:
+        left[i] = product.left + min(i, product.rows - 1) * product.row_step
+    for c from 0 <= c < product.columns by width:
         for j in range(width):
-            right[j] = thin.right + min(c + j, thin.columns - 1) * thin.column_step
+            right[j] = product.right.data + min(c + j, product.columns - 1) * column_bytes
         for i in range(DOTS):
             sums[i] = vzero()
         for k from 0 <= k <= depth - LANES by LANES:
             for j in range(width if rows > 1 else 0):
-                prefetch_far(right[j] + ahead + k)
-            add_terms(rows, sums, left, right, k, LANES)
+                prefetch_far(right[j] + width * column_bytes + k * size_of(type))
+            add_terms(type, rows, sums, left, right, k, LANES)
         if depth % LANES:
-            add_terms(rows, sums, left, right, depth - depth % LANES, depth % LANES)
+            add_terms(type, rows, sums, left, right, depth - depth % LANES, depth % LANES)
         for i in range(DOTS // LANES):
             vstore(totals + i * LANES, vsums(sums + i * LANES))
         for i in range(rows):
             for j in range(width):
-                thin.sums[i * thin.pitch + c + j] += totals[i * width + j]
+                product.sums[i * product.pitch + c + j] += totals[i * width + j]
 
 
-cdef inline outlined take_dots(const Thin* thin) noexcept nogil:
-    """For factors that both have adjoining terms. Each row of `sums` has room for DOTS more."""
-    if thin.rows == 1:
-        dots_with(1, thin)
-    elif thin.rows == 2:
-        dots_with(2, thin)
+cdef inline void dots_of_type(int type, const FewRows* product) noexcept nogil:
+    if product.rows == 1:
+        add_all_dots(type, 1, product)
+    elif product.rows == 2:
+        add_all_dots(type, 2, product)
     else:
-        dots_with(4, thin)
+        add_all_dots(type, 4, product)
+
+
+cdef inline outlined gemv_by_dots(const FewRows* product) noexcept nogil:
+    """The terms of both factors must adjoin, and each row of `sums` must have room for DOTS more."""
+    if not is_half(product.right.type):
+        dots_of_type(real_type(), product)
+    elif product.right.type == FLOAT16:
+        dots_of_type(FLOAT16, product)
+    else:
+        dots_of_type(BFLOAT16, product)

@@ -1,51 +1,54 @@
-# Linear layers and batched products: out = activation(left @ right + bias + residual), and then a program.
+# MatmulJob layers and batched products: out = activation(left @ right + bias + residual), and then a program.
 #
 # NumPy's would do, but its BLAS threads go on spinning and halve the speed of the kernels after it.
 
-from fastnorm._native.common.activation cimport Activation
+from fastnorm._native.common.activation cimport IDENTITY, Activation
 from fastnorm._native.common.counting cimport ceil_div, clamp, even_share, round_up
 from fastnorm._native.common.cutting cimport Cut, Extent, refine_cut, split_range
 from fastnorm._native.common.output_stage cimport OutputRows, write_output_rows, some_rows
 from fastnorm._native.common.product cimport BLOCK_ROWS, CHUNK, PANEL, Product
 from fastnorm._native.common.rows cimport fill, scale_terms
-from fastnorm._native.common.spans cimport over_span
+from fastnorm._native.common.spans cimport over_rows
 from fastnorm._native.simd.vector cimport IS_DOUBLE, LANES, elem, idx, real, vsplat, vzero
 from fastnorm._native.runtime.job cimport (
-    MOST_AXES, Call, Job, Program, Scratch, View, Worker, add_phase, outlined, scratch_of, set_work)
-from fastnorm.blas.few_rows cimport DOTS, FEW_ROWS, SUMS, Thin, sweep_lines, sweep_panels, take_dots
+    Call, Job, Program, Scratch, View, Worker, add_phase, outlined, scratch_of, set_work)
+from fastnorm.blas.few_rows cimport DOTS, FEW_ROWS, SUMS, FewRows, gemv_by_dots, gemv_by_lines, gemv_by_panels
+from fastnorm.blas.matrix cimport Matrix, is_half, real_type, size_of, step_along, store_rows, submatrix
 from fastnorm.blas.microkernel cimport multiply_plain
 from fastnorm.blas.pack cimport copy_left, pack_right, slab_of
 from fastnorm.blas.paired cimport (
-    PAIRED_ROWS, Scaled, ScaledRows, multiply_paired, paired_scratch, scale_rows, scaled_right, scaled_rows,
-    unscale)
+    PAIRED_ROWS, ScaledRows, ScaledWeights, multiply_paired, paired_scratch, scale_rows, scaled_rows,
+    scaled_weights, unscale)
+from fastnorm.executor.signatures.products cimport MatmulCall, read_matmul_call
 
 cdef enum:
     MOST_ROWS = 240
-    # A slab of dot products, whose terms are spread over the lanes.
-    DOT_TERMS = 2048
-    # Keeps rows of scratch out of each other's cache sets.
+    # The slab of a product of few rows.
+    GEMV_TERMS = 2048
+    # This keeps rows of scratch out of each other's cache sets.
     SKEW = 16
-    # Outputs that a program follows at a time.
-    FOLLOWED = 8192
-    # With fewer, the product waits for the right factor either way.
+    # Outputs that the epilogue takes at a time.
+    EPILOGUE_OUTPUTS = 8192
+    # With fewer rows, the product waits for the right factor either way.
     FEWEST_PAIRED_ROWS = 24
     # Threads that can remember which rows they have scaled.
     REMEMBERING = 256
 
 cdef enum:
-    LEFT, RIGHT, RESIDUAL, OUT, BIAS, UNITS
+    LEFT, RIGHT, RESIDUAL, OUT
 
 cdef enum:
     BY_BLOCKS, BY_LINES, BY_DOTS, BY_PAIRS
 
 cdef struct Matmul:
     Scratch space
-    const View* views
+    const View* views[OUT + 1]
+    const real* bias  # may be null
     const Program* program
     const View* program_views
     Activation activation
     bint packed, copies_left
-    const real* units  # if the right factor is scaled for the paired product; see scaled_right
+    const real* pair_scales  # null unless the right factor is scaled for the paired product
     int method
     int batch_axes  # the result's other axes, but for its last, are taken together as the rows
     idx rows, columns, depth, slab
@@ -54,25 +57,19 @@ cdef struct Matmul:
     idx block_rows, blocks, splits, pitch
     idx left_at, right_at  # where their copies lie in a thread's scratch, after the sums
 
-# A Job of its own. A thread scales a block of rows once for all the panels that it takes in a row.
-cdef struct Linear:
+# A product as a Job of its own. A thread scales a block of rows once for all the panels that it takes next.
+cdef struct MatmulJob:
     Matmul matmul
-    idx held[REMEMBERING]  # the block in each one's scratch, or -1
+    idx held[REMEMBERING]  # the block in each thread's scratch, or -1
 
 # A task's part of one matrix of the batch.
 cdef struct Tile:
-    real* corners[OUT + 1]
+    char* corners[OUT + 1]
     idx matrix, top, rows, first, columns
 
 
-cdef inline idx step_along(const View* view, int from_last) noexcept nogil:
-    """0 for an axis that is broadcast."""
-    cdef int axis = view.rank - 1 - from_last
-    return view.steps[axis] if axis >= 0 and view.shape[axis] != 1 else 0
-
-
 cdef inline void find_tile(const Matmul* job, idx task, Tile* tile) noexcept nogil:
-    cdef const View* out = &job.views[OUT]
+    cdef const View* out = job.views[OUT]
     cdef idx block = 0, split = 0, stop, place
     cdef int axis, i
     # A thread keeps to the rows that it has scaled, or else to the same columns of the right factor.
@@ -86,11 +83,14 @@ cdef inline void find_tile(const Matmul* job, idx task, Tile* tile) noexcept nog
     tile.matrix, tile.top, tile.columns = task, block * job.block_rows, stop - tile.first
     tile.rows = min(job.block_rows, job.rows - tile.top)
     for i in range(OUT + 1):
-        tile.corners[i] = <real*>job.views[i].data + (0 if i == RIGHT else tile.top * job.row_steps[i])
+        tile.corners[i] = job.views[i].data
+        if i != RIGHT:
+            tile.corners[i] += tile.top * job.row_steps[i] * size_of(job.views[i].type)
     for axis in range(job.batch_axes - 1, -1, -1):
         place, task = task % out.shape[axis], task // out.shape[axis]
         for i in range(OUT + 1):
-            tile.corners[i] += place * step_along(&job.views[i], out.rank - 1 - axis)
+            tile.corners[i] += (place * step_along(job.views[i], out.rank - 1 - axis)
+                                * size_of(job.views[i].type))
 
 
 cdef inline void clear_sums(const Matmul* job, const Tile* tile, real* sums) noexcept nogil:
@@ -99,93 +99,106 @@ cdef inline void clear_sums(const Matmul* job, const Tile* tile, real* sums) noe
         fill(sums + row * job.pitch, tile.columns + (DOTS if job.method == BY_DOTS else 0), vzero())
 
 
+cdef inline Matrix left_of(const Matmul* job, const Tile* tile) noexcept nogil:
+    return Matrix(tile.corners[LEFT], job.views[LEFT].type, job.row_steps[LEFT], job.left_step)
+
+
+cdef inline Matrix right_of(const Matmul* job, const Tile* tile) noexcept nogil:
+    """The right factor must not be packed."""
+    cdef Matrix whole = Matrix(tile.corners[RIGHT], job.views[RIGHT].type, job.row_steps[RIGHT],
+                               job.column_step)
+    return submatrix(whole, 0, tile.first)
+
+
+cdef inline Matrix left_slab(const Matmul* job, const Tile* tile, real* sums, idx first,
+                             idx depth) noexcept nogil:
+    """Find the terms from `first` on as reals, in place or in the scratch that follows the sums."""
+    cdef Matrix left = submatrix(left_of(job, tile), 0, first)
+    if not job.copies_left:
+        return left
+    copy_left(sums + job.left_at, job.slab + SKEW, left, tile.rows, depth)
+    return Matrix(<char*>(sums + job.left_at), real_type(), job.slab + SKEW, 1)
+
+
 cdef inline outlined sum_few_rows(const Matmul* job, const Tile* tile, real* sums) noexcept nogil:
-    cdef Thin thin = Thin(NULL, NULL, sums, tile.rows, tile.columns, 0, job.row_steps[LEFT], job.left_step,
-                          job.row_steps[RIGHT], job.column_step, job.pitch)
-    cdef idx first
+    cdef FewRows product
+    cdef Matrix left
+    cdef idx first, depth
     clear_sums(job, tile, sums)
     for first from 0 <= first < job.depth by job.slab:
-        thin.left, thin.depth = tile.corners[LEFT] + first * job.left_step, min(job.slab, job.depth - first)
-        thin.right = tile.corners[RIGHT] + first * thin.right_step + tile.first * job.column_step
-        if job.copies_left:
-            copy_left(sums + job.left_at, job.slab + SKEW, thin.left, job.row_steps[LEFT], job.left_step,
-                      tile.rows, thin.depth)
-            thin.left, thin.row_step = sums + job.left_at, job.slab + SKEW
+        depth = min(job.slab, job.depth - first)
+        left = left_slab(job, tile, sums, first, depth)
+        product = FewRows(<real*>left.data, submatrix(right_of(job, tile), first, 0), sums, tile.rows,
+                          tile.columns, depth, left.row_step, left.column_step, job.pitch)
         if job.method == BY_LINES:
-            sweep_lines(&thin)
+            gemv_by_lines(&product)
         else:
-            take_dots(&thin)
+            gemv_by_dots(&product)
 
 
 cdef inline const real* packed_slab(const Matmul* job, const Tile* tile, idx first,
                                     idx column) noexcept nogil:
-    return (tile.corners[RIGHT] + first * round_up(job.columns, LANES)
+    return (<real*>tile.corners[RIGHT] + first * round_up(job.columns, LANES)
             + (tile.first + column) * min(job.slab, job.depth - first))
 
 
-cdef inline Scaled scaled_of(const Matmul* job, const Tile* tile) noexcept nogil:
-    return scaled_right(tile.corners[RIGHT], job.units, job.columns, job.depth, job.slab)
+cdef inline ScaledWeights scaled_of(const Matmul* job, const Tile* tile) noexcept nogil:
+    return scaled_weights(<real*>tile.corners[RIGHT], job.pair_scales, job.columns, job.depth, job.slab)
 
 
 cdef inline outlined sum_blocks(const Matmul* job, const Tile* tile, real* sums) noexcept nogil:
     cdef idx starts[MOST_ROWS]
     cdef Product product = Product(NULL, &starts[0], NULL, sums + job.right_at, NULL, tile.rows, 0, 0,
                                    job.pitch, job.slab, False, NULL, NULL)
-    cdef idx swept = tile.columns // (SUMS * LANES) * (SUMS * LANES) if job.packed and tile.rows == 1 else 0
-    cdef Thin thin = Thin(NULL, NULL, sums, 1, swept, 0, 0, 1, PANEL, 1, job.pitch)
-    cdef const real* right
+    # A single row takes these first columns several panels at a time.
+    cdef idx wide = tile.columns // (SUMS * LANES) * (SUMS * LANES) if job.packed and tile.rows == 1 else 0
+    cdef FewRows row = FewRows(NULL, Matrix(NULL, real_type(), PANEL, 1), sums, 1, wide, 0, 0, 1, job.pitch)
     cdef idx first, i, c
     for i in range(tile.rows):
         starts[i] = i * (job.slab + SKEW if job.copies_left else job.row_steps[LEFT])
-    # Adding to this changes no bit, so it does not matter which columns are swept.
-    fill(sums, swept, vsplat(-0.0))
+    # Adding to this changes no bit, so it does not matter which columns go which way.
+    fill(sums, wide, vsplat(-0.0))
     for first from 0 <= first < job.depth by job.slab:
-        product.left, product.accumulates = tile.corners[LEFT] + first * job.left_step, first > 0
-        product.depth = min(job.slab, job.depth - first)
-        if job.copies_left:
-            copy_left(sums + job.left_at, job.slab + SKEW, product.left, job.row_steps[LEFT], job.left_step,
-                      tile.rows, product.depth)
-            product.left = sums + job.left_at
-        if job.units:
+        product.depth, product.accumulates = min(job.slab, job.depth - first), first > 0
+        product.left = <real*>left_slab(job, tile, sums, first, product.depth).data
+        if job.pair_scales:
             scale_terms(sums + job.left_at, job.slab + SKEW, product.left, job.slab + SKEW, tile.rows,
                         product.depth, scaled_of(job, tile).balance + first)
-        if swept:
-            thin.left, thin.depth = product.left, product.depth
-            thin.right = packed_slab(job, tile, first, 0)
-            sweep_panels(&thin)
+        if wide:
+            row.left, row.depth = product.left, product.depth
+            row.right.data = <char*>packed_slab(job, tile, first, 0)
+            gemv_by_panels(&row)
         if job.packed:
-            product.right, product.result = packed_slab(job, tile, first, swept), sums + swept
-            product.columns = round_up(tile.columns - swept, LANES)
-            product.next_right = (packed_slab(job, tile, first + job.slab, swept)
-                                 if first + job.slab < job.depth else NULL)
+            product.right, product.result = packed_slab(job, tile, first, wide), sums + wide
+            product.columns = round_up(tile.columns - wide, LANES)
+            product.next_right = (packed_slab(job, tile, first + job.slab, wide)
+                                  if first + job.slab < job.depth else NULL)
             multiply_plain(&product)
             continue
-        right = tile.corners[RIGHT] + first * job.row_steps[RIGHT] + tile.first * job.column_step
         for c from 0 <= c < tile.columns by CHUNK:
-            pack_right(sums + job.right_at, right + c * job.column_step, job.row_steps[RIGHT],
-                       job.column_step, product.depth, min(CHUNK, tile.columns - c))
+            pack_right(sums + job.right_at, submatrix(right_of(job, tile), first, c), product.depth,
+                       min(CHUNK, tile.columns - c))
             product.result, product.columns = sums + c, round_up(min(CHUNK, tile.columns - c), LANES)
             multiply_plain(&product)
 
 
 cdef inline OutputRows rows_of(const Matmul* job, const Tile* tile, const real* sums, idx column,
-                         idx columns) noexcept nogil:
-    """Where some of the tile's columns go."""
+                               idx columns) noexcept nogil:
+    """Say where some of the tile's columns go, in a result of reals."""
     cdef idx first = tile.first + column
-    cdef OutputRows rows = OutputRows(sums + column, NULL, NULL, NULL, tile.rows, columns, job.pitch,
-                          job.row_steps[RESIDUAL], job.row_steps[OUT])
-    rows.out = <elem*>(tile.corners[OUT] + first)
-    if job.views[BIAS].data:
-        rows.bias = <real*>job.views[BIAS].data + first
+    cdef OutputRows rows = OutputRows(sums + column, NULL, NULL, <elem*>tile.corners[OUT] + first, tile.rows,
+                                      columns, job.pitch, job.row_steps[RESIDUAL], job.row_steps[OUT])
+    if job.bias:
+        rows.bias = job.bias + first
     if job.views[RESIDUAL].data:
-        rows.residual = <elem*>(tile.corners[RESIDUAL] + first)
+        rows.residual = <elem*>tile.corners[RESIDUAL] + first
     return rows
 
 
 cdef inline void write_pairs(const Matmul* job, const Tile* tile, real* sums, bint is_held) noexcept nogil:
-    cdef Scaled right = scaled_of(job, tile)
+    cdef ScaledWeights right = scaled_of(job, tile)
     cdef idx c
-    cdef ScaledRows left = scaled_rows(tile.corners[LEFT], tile.rows, job.row_steps[LEFT],
+    cdef ScaledRows left = scaled_rows(<real*>tile.corners[LEFT], tile.rows, job.row_steps[LEFT],
                                        ceil_div(job.depth, job.slab), sums + job.left_at)
     cdef OutputRows target
     if not is_held:
@@ -199,30 +212,32 @@ cdef inline outlined sum_tile(const Matmul* job, const Tile* tile, real* sums) n
     cdef idx row
     if job.method == BY_BLOCKS:
         sum_blocks(job, tile, sums)
-        for row in range(tile.rows if job.units else 0):
-            unscale(sums + row * job.pitch, job.units + tile.first, tile.columns)
+        for row in range(tile.rows if job.pair_scales else 0):
+            unscale(sums + row * job.pitch, job.pair_scales + tile.first, tile.columns)
     else:
         sum_few_rows(job, tile, sums)
 
 
-cdef inline void follow_rows(const Matmul* job, const Tile* tile, idx start, idx stop) noexcept nogil:
-    cdef int last = job.views[OUT].rank - 1
-    cdef idx before = tile.matrix * job.rows + tile.top
-    cdef idx first[MOST_AXES]
-    cdef idx counts[MOST_AXES]
-    if job.program:
-        first[last], counts[last] = tile.first, tile.columns
-        over_span(job.program, job.program_views, first, counts, (1 << last) - 1, before + start,
-                  before + stop)
+cdef inline void run_epilogue(const Matmul* job, const Tile* tile, idx start, idx stop) noexcept nogil:
+    over_rows(job.program, job.program_views, tile.matrix * job.rows + tile.top + start, stop - start,
+              tile.first, tile.columns)
 
 
-cdef inline outlined write_tile(const Matmul* job, const Tile* tile, const real* sums) noexcept nogil:
-    cdef idx piece = 1 + FOLLOWED // tile.columns if job.program else tile.rows, start
-    cdef OutputRows all = rows_of(job, tile, sums, 0, tile.columns), rows
-    for start from 0 <= start < tile.rows by piece:
-        rows = some_rows(&all, start, min(piece, tile.rows - start))
+cdef inline outlined write_tile(const Matmul* job, const Tile* tile, real* sums) noexcept nogil:
+    cdef idx at_once = 1 + EPILOGUE_OUTPUTS // tile.columns if job.program else tile.rows, start
+    cdef OutputRows whole = rows_of(job, tile, sums, 0, tile.columns), rows
+    cdef Matrix out = Matrix(tile.corners[OUT], job.views[OUT].type, job.row_steps[OUT], 1)
+    if is_half(out.type):
+        # The output stage works in place, and its results are then rounded.
+        if whole.bias or whole.residual or job.activation.kind != IDENTITY:
+            whole.out, whole.out_step = <elem*>sums, job.pitch
+            write_output_rows(&whole, job.activation)
+        store_rows(submatrix(out, 0, tile.first), sums, job.pitch, tile.rows, tile.columns)
+        return
+    for start from 0 <= start < tile.rows by at_once:
+        rows = some_rows(&whole, start, min(at_once, tile.rows - start))
         write_output_rows(&rows, job.activation)
-        follow_rows(job, tile, start, start + rows.count)
+        run_epilogue(job, tile, start, start + rows.count)
 
 
 cdef inline outlined matmul_worker(void* context, idx start, idx stop, int thread) noexcept nogil:
@@ -239,34 +254,42 @@ cdef inline outlined matmul_worker(void* context, idx start, idx stop, int threa
 cdef inline outlined paired_worker(void* context, idx start, idx stop, int thread) noexcept nogil:
     cdef const Matmul* job = <Matmul*>context
     cdef idx task, unknown = -1
-    cdef idx* held = &(<Linear*>context).held[thread] if thread < REMEMBERING else &unknown
+    cdef idx* held = &(<MatmulJob*>context).held[thread] if thread < REMEMBERING else &unknown
     cdef Tile tile
     for task in range(start, stop):
         find_tile(job, task, &tile)
         write_pairs(job, &tile, <real*>scratch_of(&job.space, thread), held[0] == task // job.splits)
         held[0] = task // job.splits
-        follow_rows(job, &tile, 0, tile.rows)
+        run_epilogue(job, &tile, 0, tile.rows)
+
+
+cdef inline void start_matmul(Matmul* job, const View* left, const View* right, const View* residual,
+                              const View* out) noexcept nogil:
+    """Begin with a plain product. The residual's data may be null."""
+    job.views[LEFT], job.views[RIGHT], job.views[RESIDUAL], job.views[OUT] = left, right, residual, out
+    job.program, job.bias, job.pair_scales = NULL, NULL, NULL
+    job.packed, job.activation = False, Activation(IDENTITY, 0)
 
 
 cdef inline idx gather_rows(Matmul* job, int kept_axes) noexcept nogil:
-    """Take as rows every further batch axis that the steps allow. Returns how many matrices that leaves."""
-    cdef const View* out = &job.views[OUT]
+    """Take as rows every further batch axis that the steps allow. Return how many matrices remain."""
+    cdef const View* out = job.views[OUT]
     cdef idx matrices = 1
     cdef int axis, from_last, i
     cdef bint joins = True
     job.rows, job.batch_axes = out.shape[out.rank - 2], 0
     for i in range(OUT + 1):
-        job.row_steps[i] = step_along(&job.views[i], 1)
+        job.row_steps[i] = step_along(job.views[i], 1)
     for axis in range(out.rank - 3, -1, -1):
         from_last = out.rank - 1 - axis
         if out.shape[axis] == 1:
             continue
-        joins = joins and axis >= kept_axes and not step_along(&job.views[RIGHT], from_last)
+        joins = joins and axis >= kept_axes and not step_along(job.views[RIGHT], from_last)
         for i in range(OUT + 1):
             if joins and i != RIGHT and job.rows == 1:
-                job.row_steps[i] = step_along(&job.views[i], from_last)
+                job.row_steps[i] = step_along(job.views[i], from_last)
             elif i != RIGHT:
-                joins = joins and step_along(&job.views[i], from_last) == job.rows * job.row_steps[i]
+                joins = joins and step_along(job.views[i], from_last) == job.rows * job.row_steps[i]
         if joins:
             job.rows *= out.shape[axis]
         else:
@@ -306,29 +329,30 @@ cdef inline void cut_pairs(Matmul* job, idx matrices, int team, idx l2_bytes) no
 
 
 cdef inline void choose_method(Matmul* job) noexcept nogil:
-    cdef const View* left = &job.views[LEFT]
-    cdef const View* out = &job.views[OUT]
+    cdef const View* left = job.views[LEFT]
+    cdef const View* out = job.views[OUT]
     job.columns, job.depth = out.shape[out.rank - 1], left.shape[left.rank - 1]
     job.left_step = step_along(left, 0) if job.depth > 1 else 1
-    job.column_step = step_along(&job.views[RIGHT], 0) if job.columns > 1 else 1
+    job.column_step = step_along(job.views[RIGHT], 0) if job.columns > 1 else 1
     job.method, job.slab = BY_BLOCKS, slab_of(job.depth)
-    if not IS_DOUBLE and job.units and job.rows >= FEWEST_PAIRED_ROWS and job.left_step == 1:
+    if not IS_DOUBLE and job.pair_scales and job.rows >= FEWEST_PAIRED_ROWS and job.left_step == 1:
         job.method = BY_PAIRS
     elif job.rows <= FEW_ROWS and not job.packed:
         if job.row_steps[RIGHT] == 1 and (job.columns == 1 or job.column_step != 1):
-            job.method, job.slab = BY_DOTS, min(job.depth, DOT_TERMS)
+            job.method, job.slab = BY_DOTS, min(job.depth, GEMV_TERMS)
         elif job.column_step == 1:
-            job.method, job.slab = BY_LINES, job.depth
+            job.method, job.slab = BY_LINES, min(job.depth, GEMV_TERMS)
 
 
 cdef inline idx lay_out_scratch(Matmul* job) noexcept nogil:
-    """Returns the reals that a thread needs."""
+    """Return the reals that a thread needs."""
     if job.method == BY_PAIRS:
         job.left_at = (job.block_rows + PAIRED_ROWS) * PANEL
         return job.left_at + paired_scratch(job.block_rows, ceil_div(job.depth, job.slab))
     # Rows that lie a large power of two apart would crowd into a few cache sets.
-    job.copies_left = job.method != BY_LINES and (job.left_step != 1 or job.units != NULL or (
+    job.copies_left = job.method != BY_LINES and (job.left_step != 1 or job.pair_scales != NULL or (
         job.block_rows > 48 and job.pitch > 128 and job.row_steps[LEFT] * sizeof(real) % 2048 == 0))
+    job.copies_left = job.copies_left or is_half(job.views[LEFT].type)
     job.left_at = job.right_at = (job.block_rows + 1) * job.pitch
     if job.copies_left:
         job.right_at += round_up(job.block_rows * (job.slab + SKEW), 16)
@@ -336,14 +360,13 @@ cdef inline idx lay_out_scratch(Matmul* job) noexcept nogil:
 
 
 cdef inline outlined bind_matmul(const Call* call, Job* job) noexcept nogil:
-    """Views: left, right, residual, out, bias and units, the last four with adjoining columns.
-
-    Numbers: the activation, and whether `right` comes from `pack_weights`. Reals: the activation's slope.
-    """
+    cdef MatmulCall given = read_matmul_call(call)
     cdef Matmul* matmul = <Matmul*>job.arguments
-    matmul.views, matmul.program, matmul.program_views = call.views, call.program, call.program_views
-    matmul.activation, matmul.packed = Activation(call.numbers[0], call.reals[0]), call.numbers[1]
-    matmul.units = <const real*>call.views[UNITS].data
+    start_matmul(matmul, given.left, given.right, given.residual, given.out)
+    matmul.program, matmul.program_views = call.program, call.program_views
+    matmul.bias, matmul.pair_scales = <const real*>given.bias.data, <const real*>given.pair_scales.data
+    matmul.activation = Activation(given.activation.kind, given.activation.slope)
+    matmul.packed = given.is_packed
     cdef idx matrices = gather_rows(matmul, 0), thread
     choose_method(matmul)
     cdef double each = 1 + matmul.depth / 16.0 + (call.program.cost if call.program else 0)
@@ -353,11 +376,11 @@ cdef inline outlined bind_matmul(const Call* call, Job* job) noexcept nogil:
     if pairs:
         cut_pairs(matmul, matrices, job.team, call.l2_bytes)
         for thread in range(min(job.team, REMEMBERING)):
-            (<Linear*>matmul).held[thread] = -1
+            (<MatmulJob*>matmul).held[thread] = -1
     else:
         cut_tiles(matmul, matrices, job.team, call.l2_bytes)
     job.thread_bytes = lay_out_scratch(matmul) * sizeof(real)
-    # As in a convolution, for trained weights.
+    # Trained weights may be subnormal, which is slow. A convolution flushes them too.
     job.flushes = matmul.packed and not IS_DOUBLE
     add_phase(job, <Worker>paired_worker if pairs else <Worker>matmul_worker,
               matrices * matmul.blocks * matmul.splits, 1)

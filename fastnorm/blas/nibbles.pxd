@@ -8,21 +8,14 @@ from fastnorm._native.common.counting cimport ceil_div, clamp, even_share, round
 from fastnorm._native.common.cutting cimport Cut, Extent, refine_cut, split_range
 from fastnorm._native.common.output_stage cimport OutputRows, write_output_rows
 from fastnorm._native.common.product cimport BLOCK_ROWS, MOST_TERMS, NO_TAPS, PANEL, Multiply, Product
-from fastnorm._native.common.spans cimport over_span
+from fastnorm._native.common.spans cimport over_rows
 from fastnorm._native.simd.bits cimport vand, vany, vint, vis_unequal, vor
 from fastnorm._native.simd.integer cimport vhigh_halves
 from fastnorm._native.simd.vector cimport (
     LANES, elem, idx, prefetch, prefetch_far, real, vec, vfma, vload, vsplat, vstore, vzero)
 from fastnorm._native.runtime.job cimport (
-    MOST_AXES, Call, Job, Scratch, View, add_phase, outlined, scratch_of, set_work)
-
-# The views. The input and the result are matrices.
-cdef enum:
-    NIBBLE_X, NIBBLE_WEIGHTS, NIBBLE_OUT, NIBBLE_BIAS
-
-# The numbers.
-cdef enum:
-    NIBBLE_MULTIPLY, NIBBLE_BLOCK, NIBBLE_HAS_ZEROS, NIBBLE_ACTIVATION
+    Call, Job, Program, Scratch, View, add_phase, outlined, scratch_of, set_work)
+from fastnorm.executor.signatures.integers cimport NibbleLayerCall, read_nibble_layer_call
 
 cdef enum:
     # Up to so many rows, the codes are widened in registers. More rows share a panel of floats in scratch.
@@ -34,7 +27,9 @@ cdef enum:
 
 cdef struct NibbleLayer:
     Scratch space
-    const Call* call
+    NibbleLayerCall call
+    const Program* program
+    const View* program_views
     const real* x
     const real* weights
     idx rows, columns, depth, row_step
@@ -61,7 +56,7 @@ cdef inline vec widen_code(vec words, int term, const vec* offsets) noexcept nog
 
 
 cdef inline bint sum_directly(int rows, const NibbleLayer* job, idx column, real* result) noexcept nogil:
-    """Sum one vector of columns, scaling each block's sum. Returns whether all the sums are finite."""
+    """Sum one vector of columns, scaling each block's sum. Return whether all the sums are finite."""
     cdef int chains = MOST_DIRECT_ROWS // rows, term, at, i, j
     cdef const real* words = job.weights + column * job.column_words
     cdef const real* x = job.x
@@ -123,7 +118,7 @@ cdef inline void dequantize_vector(const NibbleLayer* job, idx column, idx first
 
 cdef inline outlined sum_by_panels(const NibbleLayer* job, idx top, idx rows, idx column, idx columns,
                                    real* result, real* panel) noexcept nogil:
-    cdef Multiply multiply = <Multiply>job.call.numbers[<int>NIBBLE_MULTIPLY]
+    cdef Multiply multiply = <Multiply>job.call.multiply
     cdef idx starts[MOST_TILE_ROWS]
     cdef Product product = Product(NULL, &starts[0], NULL, panel, NULL, rows, 0, 0, TILE_PITCH, MOST_TERMS,
                                    False, NULL, panel)
@@ -160,21 +155,13 @@ cdef inline outlined sum_few_nibble_rows(const NibbleLayer* job, idx column, idx
 
 cdef inline void write_nibble_tile(const NibbleLayer* job, const real* sums, idx top, idx rows, idx column,
                                    idx columns) noexcept nogil:
-    cdef const Call* call = job.call
-    cdef const View* out = &call.views[<int>NIBBLE_OUT]
-    cdef const real* bias = <real*>call.views[<int>NIBBLE_BIAS].data
+    cdef const View* out = job.call.out
     cdef elem* corner = <elem*>out.data + top * out.steps[0] + column
     cdef OutputRows tile = OutputRows(sums, NULL, NULL, corner, rows, columns, TILE_PITCH, 0, out.steps[0])
-    cdef idx starts[MOST_AXES]
-    cdef idx counts[MOST_AXES]
-    cdef int last
-    if bias:
-        tile.bias = bias + column
-    write_output_rows(&tile, Activation(call.numbers[<int>NIBBLE_ACTIVATION], call.reals[0]))
-    if call.program:
-        last = call.program_views.rank - 1
-        starts[last], counts[last] = column, columns
-        over_span(call.program, call.program_views, starts, counts, (1 << last) - 1, top, top + rows)
+    if job.call.bias.data:
+        tile.bias = <real*>job.call.bias.data + column
+    write_output_rows(&tile, Activation(job.call.activation.kind, job.call.activation.slope))
+    over_rows(job.program, job.program_views, top, rows, column, columns)
 
 
 cdef inline outlined nibble_worker(void* context, idx start, idx stop, int thread) noexcept nogil:
@@ -194,13 +181,11 @@ cdef inline outlined nibble_worker(void* context, idx start, idx stop, int threa
 
 
 cdef inline outlined bind_nibble_layer(const Call* call, Job* base) noexcept nogil:
-    """The one real is the activation's slope. The program's views have the columns as their last axis."""
     cdef NibbleLayer* job = <NibbleLayer*>base.arguments
-    cdef const View* x = &call.views[<int>NIBBLE_X]
-    job.call, job.x, job.weights = call, <real*>x.data, <real*>call.views[<int>NIBBLE_WEIGHTS].data
-    job.rows, job.depth, job.row_step = x.shape[0], x.shape[1], x.steps[0]
-    job.columns = call.views[<int>NIBBLE_OUT].shape[1]
-    job.block, job.head = call.numbers[<int>NIBBLE_BLOCK], 1 + call.numbers[<int>NIBBLE_HAS_ZEROS]
+    job.call, job.program, job.program_views = read_nibble_layer_call(call), call.program, call.program_views
+    job.x, job.weights = <real*>job.call.x.data, <real*>job.call.weights.data
+    job.rows, job.depth, job.row_step = job.call.x.shape[0], job.call.x.shape[1], job.call.x.steps[0]
+    job.columns, job.block, job.head = job.call.out.shape[1], job.call.block, 1 + job.call.has_zeros
     job.block_words = job.head + job.block // 8
     job.column_words = ceil_div(job.depth, job.block) * job.block_words
     cdef double each = 1 + job.depth / 16.0 + (call.program.cost if call.program else 0)

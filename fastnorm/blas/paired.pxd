@@ -15,7 +15,7 @@ from libc.math cimport INFINITY
 from fastnorm._native.common.activation cimport Activation
 from fastnorm._native.common.counting cimport ceil_div, round_up
 from fastnorm._native.common.output_stage cimport OutputRows, write_output_rows, prefetch_rows, some_rows
-from fastnorm._native.common.product cimport BLOCK_VECTORS, PANEL
+from fastnorm._native.common.product cimport BLOCK_VECTORS, PANEL, add_term
 from fastnorm._native.simd.bits cimport vany, vis_unequal
 from fastnorm._native.simd.vector cimport (
     CACHE_LINE, LANES, idx, prefetch_far, real, vabs, vec, vfma, vload, vload_some, vnarrow, vsplat, vstore,
@@ -24,7 +24,7 @@ from fastnorm._native.runtime.job cimport outlined
 
 cdef extern from * nogil:
     """
-    /* Or else the compiler keeps an offset for each vector, and runs out of registers. */
+    /* Without this the compiler keeps an offset for each vector, and runs out of registers. */
     FN_INLINE const real *opaque(const real *p) { __asm__("" : "+r"(p)); return p; }
     """
     const real* opaque(const real*)
@@ -34,22 +34,22 @@ cdef enum:
     # A slab's row is copied in three parts, this far apart: the pairs' two halves, and the plain terms.
     PART = 96
     ROW_PITCH = 3 * PART
-    # The microkernel fetches the next rows in two halves, since deep ones overflow the second cache.
+    # The microkernel fetches the next rows in two halves, since deep b1 overflow the second cache.
     HALF_BLOCK = PAIRED_ROWS * ROW_PITCH // 2
     # A row is paired only if it is spread as widely as one of this many equal terms.
     FEWEST_TERMS = 9
 
 # A packed right factor.
-cdef struct Scaled:
+cdef struct ScaledWeights:
     const real* packed
-    const real* units  # what each column was divided by
+    const real* scales  # what each column was divided by
     const real* excesses  # its sum of b1 b2
     const real* balance  # what each feature's weights were divided by, and so its inputs are multiplied by
     idx padded, depth, slab
 
 cdef struct RowScale:
-    real scale, unit, excess
-    bint is_odd  # it has an infinity, few terms that count, or a length near an end of the number range
+    real inverse, scale, excess
+    bint is_unpaired  # it has an infinity, few terms that count, or a length near an end of the number range
 
 # A block of the left factor's rows, and their scaled copy.
 cdef struct ScaledRows:
@@ -59,7 +59,7 @@ cdef struct ScaledRows:
     RowScale* scales
 
 # What the microkernel sums: a few rows and one panel, over one slab.
-cdef struct Piece:
+cdef struct PairedBlock:
     const real* left
     const real* right
     const real* earlier  # the sums of the slabs before, if there are any
@@ -75,28 +75,28 @@ cdef inline float power_of_two(int exponent) noexcept nogil:
 
 
 cdef inline idx paired_rows(idx rows) noexcept nogil:
-    """How many to take of the `rows` that are left. From 12 on, fives and fours make up any number."""
+    """Choose how many of the remaining `rows` to take. From 12 on, fives and fours make up any number."""
     return 5 if rows >= 20 or (rows > 4 and rows % 4) else 4
 
 
-cdef inline Scaled scaled_right(const real* packed, const real* units, idx columns, idx depth,
-                                idx slab) noexcept nogil:
-    """The columns' excesses follow their units, and the features' balance follows those."""
+cdef inline ScaledWeights scaled_weights(const real* packed, const real* scales, idx columns, idx depth,
+                                         idx slab) noexcept nogil:
+    """The columns' excesses follow their scales, and the features' balance follows those."""
     cdef idx padded = round_up(columns, LANES)
-    return Scaled(packed, units, units + padded, units + 2 * padded, padded, depth, slab)
+    return ScaledWeights(packed, scales, scales + padded, scales + 2 * padded, padded, depth, slab)
 
 
-cdef inline real* panel_of(const Scaled* right, idx first, idx column) noexcept nogil:
-    """From the slab that starts at the term `first`."""
+cdef inline real* panel_of(const ScaledWeights* right, idx first, idx column) noexcept nogil:
+    """Find a panel in the slab that starts at the term `first`."""
     return <real*>right.packed + first * right.padded + column * min(right.slab, right.depth - first)
 
 
-cdef inline outlined scale_columns(const Scaled* right, idx column) noexcept nogil:
-    """Balance and scale one vector of them."""
+cdef inline outlined scale_columns(const ScaledWeights* right, idx column) noexcept nogil:
+    """Balance and scale one vector of columns."""
     cdef idx panel = column // PANEL * PANEL, width = min(PANEL, right.padded - panel), first, depth, third, k
     cdef wide squares = vwiden(vzero()), excess = squares, term
-    cdef real* units = <real*>right.units + column
-    cdef real scales[LANES]
+    cdef real* scales = <real*>right.scales + column
+    cdef real inverses[LANES]
     cdef real* terms
     cdef double square
     cdef int i, exponent
@@ -112,14 +112,14 @@ cdef inline outlined scale_columns(const Scaled* right, idx column) noexcept nog
     for i in range(LANES):
         square = (<double*>&squares)[i]
         exponent = min(max(((<long long*>&square)[0] >> 52) - 1022 >> 1, -120), 120)
-        scales[i] = power_of_two(-exponent)
-        units[i] = power_of_two(exponent) if square else 0
-    term = vwiden(vload(scales))
+        inverses[i] = power_of_two(-exponent)
+        scales[i] = power_of_two(exponent) if square else 0
+    term = vwiden(vload(inverses))
     vstore(<real*>right.excesses + column, vnarrow(excess * term * term))
     for first from 0 <= first < right.depth by right.slab:
         terms = panel_of(right, first, panel) + column - panel
         for k in range(min(right.slab, right.depth - first)):
-            vstore(terms + k * width, vload(terms + k * width) * vload(scales))
+            vstore(terms + k * width, vload(terms + k * width) * vload(inverses))
 
 
 cdef inline bint is_zero(const real* row, idx depth) noexcept nogil:
@@ -152,29 +152,29 @@ cdef inline RowScale measure_row(const real* row, const real* balance, idx depth
     cdef float square = vsum((squares[0] + squares[1]) + (squares[2] + squares[3]))
     cdef double size = vsum((sizes[0] + sizes[1]) + (sizes[2] + sizes[3]))
     if not 1e-30 < square < INFINITY or size * size < <double>square * <int>FEWEST_TERMS:
-        # A zero unit gives zeros, and keeps a NaN.
+        # A zero scale gives zeros, and keeps a NaN.
         return RowScale(0, 0, 0, square == square and not is_zero(row, depth))
     cdef int exponent = ((<int*>&square)[0] >> 23) - 126 >> 1
     return RowScale(power_of_two(-exponent), power_of_two(exponent), 0, False)
 
 
 cdef inline vec copy_terms(real* to, const real* row, const real* balance, idx depth,
-                           vec scale) noexcept nogil:
+                           vec inverse) noexcept nogil:
     cdef idx third = depth // 3, k
-    cdef vec excess = vzero(), one, other
+    cdef vec excess = vzero(), a1, a2
     for k from 0 <= k < third by LANES:
-        one = balanced(row, balance, k, third) * scale
-        other = balanced(row + third, balance + third, k, third) * scale
-        excess = vfma(one, other, excess)
-        vstore(to + k, one)
-        vstore(to + PART + k, other)
+        a1 = balanced(row, balance, k, third) * inverse
+        a2 = balanced(row + third, balance + third, k, third) * inverse
+        excess = vfma(a1, a2, excess)
+        vstore(to + k, a1)
+        vstore(to + PART + k, a2)
     for k from 2 * third <= k < depth by LANES:
-        vstore(to + 2 * PART + k - 2 * third, balanced(row, balance, k, depth) * scale)
+        vstore(to + 2 * PART + k - 2 * third, balanced(row, balance, k, depth) * inverse)
     return excess
 
 
 cdef inline idx paired_scratch(idx rows, idx slabs) noexcept nogil:
-    """In reals. The microkernel may read a few rows more, and ignores what it finds."""
+    """Count reals. The microkernel may read a few rows more, and ignores what it finds."""
     return ((rows * slabs + PAIRED_ROWS) * ROW_PITCH
             + round_up((rows + PAIRED_ROWS) * sizeof(RowScale) // sizeof(real), LANES))
 
@@ -185,25 +185,25 @@ cdef inline ScaledRows scaled_rows(const real* source, idx count, idx step, idx 
                       <RowScale*>(scratch + (count * slabs + PAIRED_ROWS) * ROW_PITCH))
 
 
-cdef inline outlined scale_rows(const ScaledRows* left, const Scaled* right) noexcept nogil:
+cdef inline outlined scale_rows(const ScaledRows* left, const ScaledWeights* right) noexcept nogil:
     cdef idx depth = right.depth, slab = right.slab, row, first
     cdef real* to
     cdef vec excess
     left.scales[0] = measure_row(left.source, right.balance, depth)
     for row in range(left.count):
-        # A row ahead, so that nothing waits for its scale.
+        # Measuring runs a row ahead, so that nothing waits for a scale.
         if row + 1 < left.count:
             left.scales[row + 1] = measure_row(left.source + (row + 1) * left.step, right.balance, depth)
         to, excess = left.terms + row * ROW_PITCH, vzero()
         for first from 0 <= first < depth by slab:
             excess = excess + copy_terms(to, left.source + row * left.step + first, right.balance + first,
-                                         min(slab, depth - first), vsplat(left.scales[row].scale))
+                                         min(slab, depth - first), vsplat(left.scales[row].inverse))
             to += left.count * ROW_PITCH
         left.scales[row].excess = vsum(excess)
 
 
 cdef inline void fetch_ahead(const char* ahead, idx size) noexcept nogil:
-    """A step's share of the next piece of the right factor, which is larger the fewer rows there are."""
+    """Fetch a step's share of the next piece of the right factor. Fewer rows make it larger."""
     prefetch_far(ahead)
     prefetch_far(ahead + (size >> 1))
     if size > 2 * CACHE_LINE:
@@ -213,41 +213,37 @@ cdef inline void fetch_ahead(const char* ahead, idx size) noexcept nogil:
 
 cdef inline void add_plain(int rows, int vectors, vec* sums, const real* left,
                            const real* right) noexcept nogil:
-    cdef vec factors[BLOCK_VECTORS]
-    cdef vec value
-    cdef int i, j
-    for j in range(vectors):
-        factors[j] = vload(right + j * LANES)
+    cdef const real* starts[PAIRED_ROWS]
+    cdef int i
     for i in range(rows):
-        value = vsplat(left[i * ROW_PITCH])
-        for j in range(vectors):
-            sums[i * vectors + j] = vfma(value, factors[j], sums[i * vectors + j])
+        starts[i] = left + i * ROW_PITCH
+    add_term(rows, vectors, sums, starts, 0, right)
 
 
-cdef inline void microkernel(int rows, int vectors, const Piece* piece) noexcept nogil:
+cdef inline void microkernel(int rows, int vectors, const PairedBlock* block) noexcept nogil:
     cdef vec sums[PAIRED_ROWS * BLOCK_VECTORS]
-    cdef vec ones[BLOCK_VECTORS]
-    cdef vec others[BLOCK_VECTORS]
-    cdef idx depth = piece.depth, third = depth // 3, ahead_step = piece.ahead_step, _k
-    cdef idx next_step = piece.next_step
-    cdef const real* left = piece.left
-    cdef const real* right = piece.right
-    cdef const char* ahead = piece.ahead
+    cdef vec b1[BLOCK_VECTORS]
+    cdef vec b2[BLOCK_VECTORS]
+    cdef idx depth = block.depth, third = depth // 3, ahead_step = block.ahead_step, _k
+    cdef idx next_step = block.next_step
+    cdef const real* left = block.left
+    cdef const real* right = block.right
+    cdef const char* ahead = block.ahead
     cdef const real* next_rows = left + rows * ROW_PITCH
     cdef const real* second = opaque(right + third * vectors * LANES)
     cdef const real* plain = opaque(right + 2 * third * vectors * LANES)
-    cdef vec one, other
+    cdef vec a1, a2
     cdef int i, j
     for i in range(rows):
         for j in range(vectors):
             sums[i * vectors + j] = vzero()
     for _k in range(third):
         for j in range(vectors):
-            ones[j], others[j] = vload(right + j * LANES), vload(second + j * LANES)
+            b1[j], b2[j] = vload(right + j * LANES), vload(second + j * LANES)
         for i in range(rows):
-            one, other = vsplat(left[i * ROW_PITCH]), vsplat(left[i * ROW_PITCH + PART])
+            a1, a2 = vsplat(left[i * ROW_PITCH]), vsplat(left[i * ROW_PITCH + PART])
             for j in range(vectors):
-                sums[i * vectors + j] = vfma(one + others[j], other + ones[j], sums[i * vectors + j])
+                sums[i * vectors + j] = vfma(a1 + b2[j], a2 + b1[j], sums[i * vectors + j])
         fetch_ahead(ahead, ahead_step)
         prefetch_far(next_rows)
         prefetch_far(next_rows + HALF_BLOCK)
@@ -257,8 +253,8 @@ cdef inline void microkernel(int rows, int vectors, const Piece* piece) noexcept
     for _k in range(depth - 3 * third):
         add_plain(rows, vectors, sums, left + 2 * PART, plain)
         left, plain = left + 1, plain + vectors * LANES
-    cdef real* result = piece.result
-    cdef const real* earlier = piece.earlier
+    cdef real* result = block.result
+    cdef const real* earlier = block.earlier
     for i in range(rows):
         for j in range(vectors):
             if earlier:
@@ -266,44 +262,44 @@ cdef inline void microkernel(int rows, int vectors, const Piece* piece) noexcept
             vstore(result + i * PANEL + j * LANES, sums[i * vectors + j])
 
 
-cdef inline void sum_rows(int vectors, Piece* piece, idx rows) noexcept nogil:
+cdef inline void sum_rows(int vectors, PairedBlock* block, idx rows) noexcept nogil:
     cdef idx taken
     while rows > 0:
         taken = paired_rows(rows)
         if taken == 5:
-            microkernel(5, vectors, piece)
+            microkernel(5, vectors, block)
         else:
-            microkernel(4, vectors, piece)
-        piece.left, piece.result = piece.left + min(taken, rows) * ROW_PITCH, piece.result + taken * PANEL
-        if piece.earlier:
-            piece.earlier += taken * PANEL
-        piece.ahead, rows = piece.ahead + piece.depth // 3 * piece.ahead_step, rows - taken
+            microkernel(4, vectors, block)
+        block.left, block.result = block.left + min(taken, rows) * ROW_PITCH, block.result + taken * PANEL
+        if block.earlier:
+            block.earlier += taken * PANEL
+        block.ahead, rows = block.ahead + block.depth // 3 * block.ahead_step, rows - taken
 
 
-cdef inline outlined sum_piece(Piece* piece, idx rows, idx width) noexcept nogil:
-    """It moves on past those rows."""
+cdef inline outlined sum_block(PairedBlock* block, idx rows, idx width) noexcept nogil:
+    """The block moves on past those rows."""
     if width == PANEL:
-        sum_rows(BLOCK_VECTORS, piece, rows)
+        sum_rows(BLOCK_VECTORS, block, rows)
     elif BLOCK_VECTORS > 2 and width == 3 * LANES:
-        sum_rows(3, piece, rows)
+        sum_rows(3, block, rows)
     elif BLOCK_VECTORS > 2 and width == 2 * LANES:
-        sum_rows(2, piece, rows)
+        sum_rows(2, block, rows)
     else:
-        sum_rows(1, piece, rows)
+        sum_rows(1, block, rows)
 
 
-cdef inline outlined multiply_odd_row(const real* row, const Scaled* right, idx panel,
-                                      real* sums) noexcept nogil:
-    """Plainly, with the columns at their own size. The weights are finite, so a term that is zero adds nothing."""
+cdef inline outlined multiply_unpaired_row(const real* row, const ScaledWeights* right, idx panel,
+                                           real* sums) noexcept nogil:
+    """Sum plainly, with the columns at their own size. The weights are finite, so zeros add nothing."""
     cdef idx width = min(PANEL, right.padded - panel), first, k
     cdef vec totals[BLOCK_VECTORS]
     cdef vec parts[BLOCK_VECTORS]
-    cdef vec units[BLOCK_VECTORS]
+    cdef vec scales[BLOCK_VECTORS]
     cdef vec value, weight
     cdef const real* terms
     cdef int j
     for j in range(BLOCK_VECTORS):
-        totals[j], units[j] = vzero(), vload(right.units + panel + min(j * LANES, width - LANES))
+        totals[j], scales[j] = vzero(), vload(right.scales + panel + min(j * LANES, width - LANES))
     for first from 0 <= first < right.depth by right.slab:
         terms = panel_of(right, first, panel)
         for j in range(BLOCK_VECTORS):
@@ -312,7 +308,7 @@ cdef inline outlined multiply_odd_row(const real* row, const Scaled* right, idx 
             if row[k] != 0:
                 value = vsplat(row[k] * right.balance[k])
                 for j in range(BLOCK_VECTORS):
-                    weight = vload(terms + min(j * LANES, width - LANES)) * units[j]
+                    weight = vload(terms + min(j * LANES, width - LANES)) * scales[j]
                     parts[j] = vfma(value, weight, parts[j])
             terms += width
         for j in range(BLOCK_VECTORS):
@@ -321,66 +317,67 @@ cdef inline outlined multiply_odd_row(const real* row, const Scaled* right, idx 
         vstore(sums + j * LANES, totals[j])
 
 
-cdef inline void unscale(real* sums, const real* units, idx columns) noexcept nogil:
-    """For plain sums over scaled columns."""
+cdef inline void unscale(real* sums, const real* scales, idx columns) noexcept nogil:
+    """Undo the columns' scales in plain sums."""
     cdef idx c
     for c from 0 <= c < columns by LANES:
-        vstore(sums + c, vload(sums + c) * vload(units + c))
+        vstore(sums + c, vload(sums + c) * vload(scales + c))
 
 
-cdef inline void correct_row(idx width, real* sums, const real* units, const real* excesses,
+cdef inline void correct_row(idx width, real* sums, const real* scales, const real* excesses,
                              RowScale found) noexcept nogil:
     cdef idx c
     for c from 0 <= c < width by LANES:
-        vstore(sums + c, (vload(sums + c) - (vload(excesses + c) + vsplat(found.excess))) * vload(units + c)
-               * vsplat(found.unit))
+        vstore(sums + c, (vload(sums + c) - (vload(excesses + c) + vsplat(found.excess))) * vload(scales + c)
+               * vsplat(found.scale))
 
 
-cdef inline void correct_rows(const ScaledRows* left, idx top, idx rows, const Scaled* right, idx panel,
-                              real* sums) noexcept nogil:
-    """From paired sums of scaled terms to the true ones."""
-    cdef const real* units = right.units + panel
+cdef inline void correct_rows(const ScaledRows* left, idx top, idx rows, const ScaledWeights* right,
+                              idx panel, real* sums) noexcept nogil:
+    """Turn paired sums of scaled terms into the true ones."""
+    cdef const real* scales = right.scales + panel
     cdef const real* excesses = right.excesses + panel
     cdef idx width = right.padded - panel, row
     for row in range(top, top + rows):
-        if left.scales[row].is_odd:
-            multiply_odd_row(left.source + row * left.step, right, panel, sums)
+        if left.scales[row].is_unpaired:
+            multiply_unpaired_row(left.source + row * left.step, right, panel, sums)
         elif width >= PANEL:
-            correct_row(PANEL, sums, units, excesses, left.scales[row])
+            correct_row(PANEL, sums, scales, excesses, left.scales[row])
         else:
-            correct_row(width, sums, units, excesses, left.scales[row])
+            correct_row(width, sums, scales, excesses, left.scales[row])
         sums += PANEL
 
 
-cdef inline outlined multiply_paired(const ScaledRows* left, const Scaled* right, idx panel, real* sums,
-                                     const OutputRows* target, Activation activation) noexcept nogil:
-    """The panel that starts at the column `panel`. `sums` is scratch for PAIRED_ROWS more rows of PANEL.
+cdef inline outlined multiply_paired(const ScaledRows* left, const ScaledWeights* right, idx panel,
+                                     real* sums, const OutputRows* target,
+                                     Activation activation) noexcept nogil:
+    """Multiply by the panel at the column `panel`. `sums` is scratch for PAIRED_ROWS more rows of PANEL.
 
-    Each few rows are finished as soon as they are summed, so that the next product hides their writing.
+    Each few rows are written as soon as they are summed, so that the next product hides their writing.
     """
     cdef idx width = min(PANEL, right.padded - panel), first = 0, row = 0
-    cdef Piece piece
+    cdef PairedBlock block
     cdef OutputRows rows
     # The blocks of rows share fetching the next piece of the right factor.
-    piece.left, piece.ahead_step = left.terms, ceil_div(3 * PANEL * sizeof(real),
+    block.left, block.ahead_step = left.terms, ceil_div(3 * PANEL * sizeof(real),
                                                         ceil_div(left.count, PAIRED_ROWS))
-    piece.next_step = ceil_div(HALF_BLOCK, right.slab // 3 + 1)
+    block.next_step = ceil_div(HALF_BLOCK, right.slab // 3 + 1)
     while True:
-        piece.right, piece.depth = panel_of(right, first, panel), min(right.slab, right.depth - first)
-        piece.result, piece.earlier = sums, NULL
+        block.right, block.depth = panel_of(right, first, panel), min(right.slab, right.depth - first)
+        block.result, block.earlier = sums, NULL
         if first:
-            piece.earlier = sums
-        first += piece.depth
+            block.earlier = sums
+        first += block.depth
         if first == right.depth:
             break
-        piece.ahead = <const char*>panel_of(right, first, panel)
-        sum_piece(&piece, left.count, width)
-    piece.ahead = <const char*>panel_of(right, 0, panel + PANEL)
+        block.ahead = <const char*>panel_of(right, first, panel)
+        sum_block(&block, left.count, width)
+    block.ahead = <const char*>panel_of(right, 0, panel + PANEL)
     while row < left.count:
         rows = some_rows(target, row, min(paired_rows(left.count - row), left.count - row))
-        rows.sums, rows.pitch, piece.result = sums, PANEL, sums
+        rows.sums, rows.pitch, block.result = sums, PANEL, sums
         prefetch_rows(&rows)
-        sum_piece(&piece, rows.count, width)
+        sum_block(&block, rows.count, width)
         correct_rows(left, row, rows.count, right, panel, sums)
         write_output_rows(&rows, activation)
         row += rows.count

@@ -13,7 +13,7 @@ ctypedef void (*Sgemm)(char*, char*, blas_int*, blas_int*, blas_int*, float*, fl
 
 cdef inline outlined multiply_with_blas(const Product* product, Sgemm sgemm,
                                         blas_int left_pitch) noexcept nogil:
-    """For float32, evenly spaced rows, no taps and a right factor in one panel."""
+    """It needs float32, evenly spaced rows, no taps and a right factor in one panel."""
     cdef blas_int rows = product.rows, columns = product.columns, depth
     cdef float one = 1, keep = 0
     cdef idx first

@@ -12,6 +12,7 @@ from fastnorm._native.simd.bits cimport vand, vany, vat_most, vis_equal, vis_les
 from fastnorm._native.simd.vector cimport (
     LANES, idx, real, vabs, vec, vfma, vless, vload, vsplat, vstore, vsum, vzero)
 from fastnorm._native.runtime.job cimport Call, Job, Scratch, add_phase, outlined, set_work
+from fastnorm.executor.signatures.products cimport SurveyCall, SurveyLimits, read_survey_call
 
 cdef enum:
     # The terms that one task sums over all the outputs. A slab is a multiple of it, or the whole depth.
@@ -24,7 +25,7 @@ cdef struct Survey:
     real* negatives  # may be null
     idx padded, features, taps, depth, slab, gains_length
     idx read  # the terms that any output reads
-    double most_negligible, dead_share, scale, floor
+    SurveyLimits limits
 
 
 cdef inline real* output_sizes(const Survey* job) noexcept nogil:
@@ -45,17 +46,17 @@ cdef inline const real* slab_at(const Survey* job, idx first, idx output) noexce
 
 
 cdef inline vec weighted_size(const Survey* job, idx output, const real* factors) noexcept nogil:
-    """The sums of a vector of outputs' absolute weights, each times its term's factor if there are any."""
+    """Sum a vector of outputs' absolute weights, each times its term's factor if there are any."""
     cdef idx width = width_at(job, output), first, k
     cdef const real* weights
-    cdef vec total = vzero(), other = vzero()
+    cdef vec total = vzero(), resting = vzero()
     for first from 0 <= first < job.depth by job.slab:
         weights = slab_at(job, first, output)
         for k in range(first, min(first + job.slab, job.depth)):
-            # Two sums take turns, so that neither waits for the other.
-            total, other = other, vfma(vabs(vload(weights)), vsplat(factors[k] if factors else 1), total)
+            # Two sums alternate, so that neither waits for the other.
+            total, resting = resting, vfma(vabs(vload(weights)), vsplat(factors[k] if factors else 1), total)
             weights += width
-    return total + other
+    return total + resting
 
 
 cdef inline outlined size_outputs(void* context, idx start, idx stop, int _thread) noexcept nogil:
@@ -71,7 +72,7 @@ cdef inline real dead_size(const Survey* job) noexcept nogil:
     cdef idx output
     for output from 0 <= output < job.padded by LANES:
         total = total + vload(output_sizes(job) + output)
-    cdef real limit = vsum(total) / job.padded * job.dead_share
+    cdef real limit = vsum(total) / job.padded * job.limits.dead_share
     for output from 0 <= output < job.padded by LANES:
         size = vload(output_sizes(job) + output)
         balance = balance + vless(vsplat(limit), size, vsplat(1), vless(vzero(), size, vsplat(-1), vzero()))
@@ -101,7 +102,7 @@ cdef inline outlined size_terms(void* context, idx start, idx stop, int _thread)
 
 
 cdef inline outlined find_gains(void* context, idx _start, idx _stop, int _thread) noexcept nogil:
-    """Also turns each term's size into the factor that balances it, which is 0 if no output reads it."""
+    """It also turns each term's size into the factor that balances it, which is 0 if no output reads it."""
     cdef Survey* job = <Survey*>context
     cdef real* terms = term_sizes(job)
     cdef real largest = 1e-30, gain, factor
@@ -117,13 +118,13 @@ cdef inline outlined find_gains(void* context, idx _start, idx _stop, int _threa
         job.read += job.taps if factor else 0
         for k in range(feature * job.taps, (feature + 1) * job.taps):
             terms[k] = factor
-        job.gains[feature] = max(gain, <real>job.floor) * job.scale
+        job.gains[feature] = max(gain, <real>job.limits.smallest_gain) * job.limits.largest_gain
     for feature in range(job.features, job.gains_length):
         job.gains[feature] = 0
 
 
 cdef inline vec has_fraction(vec size) noexcept nogil:
-    """Whether it is no multiple of 1/256. A sum of such multiples can be exact, and users rely on that."""
+    """Flag sizes that are no multiple of 1/256. Users rely on sums of such multiples being exact."""
     cdef vec whole = vsplat(1 << 15), part = vat_most(whole, size)
     return vis_unequal(part + whole - whole, part)
 
@@ -134,7 +135,7 @@ cdef inline outlined judge_outputs(void* context, idx start, idx stop, int _thre
     cdef const real* weights
     cdef vec dead = vsplat(dead_size(job)), one = vsplat(1), size, limit, weight, small, negative, fractions
     cdef idx read = job.read, output, width, first, k
-    cdef vec most_small = vsplat(job.depth - read + min(4, read // 16) + job.most_negligible * read)
+    cdef vec most_small = vsplat(job.depth - read + min(4, read // 16) + job.limits.negligible_share * read)
     for output from start * LANES <= output < stop * LANES by LANES:
         size, width = vload(output_sizes(job) + output), width_at(job, output)
         limit = weighted_size(job, output, factors) * vsplat(1e-3 / max(read, 1))
@@ -154,19 +155,13 @@ cdef inline outlined judge_outputs(void* context, idx start, idx stop, int _thre
 
 
 cdef inline outlined bind_survey(const Call* call, Job* base) noexcept nogil:
-    """Views: the packed weights, the gains, and room for each output's count of negative weights.
-
-    Numbers: the outputs, features and taps, and the slab. Reals: the share of an output's balanced weights
-    that may be negligible; the share of the mean size below which an output is dead; the largest gain; and
-    the smallest, relative to that. The first gain becomes NaN if the weights are not fit.
-    """
+    cdef SurveyCall given = read_survey_call(call)
     cdef Survey* job = <Survey*>base.arguments
-    job.packed, job.gains = <real*>call.views[0].data, <real*>call.views[1].data
-    job.negatives, job.gains_length = <real*>call.views[2].data, call.views[1].shape[0]
-    job.padded, job.features, job.taps = round_up(call.numbers[0], LANES), call.numbers[1], call.numbers[2]
-    job.depth, job.slab, job.read = job.features * job.taps, call.numbers[3], 0
-    job.most_negligible, job.dead_share = call.reals[0], call.reals[1]
-    job.scale, job.floor = call.reals[2], call.reals[3]
+    job.packed, job.gains = <real*>given.filters.weights.data, <real*>given.gains.data
+    job.negatives, job.gains_length = <real*>given.negatives.data, given.gains.shape[0]
+    job.padded, job.slab = round_up(given.filters.outputs, LANES), given.filters.slab
+    job.features, job.taps = given.filters.features, given.filters.taps
+    job.depth, job.read, job.limits = job.features * job.taps, 0, given.limits
     set_work(base, call, <double>job.padded * job.depth)
     base.shared_bytes, base.flushes = (job.padded + job.depth) * sizeof(real), True
     add_phase(base, size_outputs, job.padded // LANES, PANEL // LANES)

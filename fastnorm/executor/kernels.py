@@ -6,8 +6,10 @@ from fastnorm.executor.signatures.activations import ActivationKernels
 from fastnorm.executor.signatures.convolution import ConvolutionKernels
 from fastnorm.executor.signatures.elementwise import ElementwiseKernels
 from fastnorm.executor.signatures.indexing import IndexingKernels
+from fastnorm.executor.signatures.integers import IntegerKernels
 from fastnorm.executor.signatures.norms import NormKernels
 from fastnorm.executor.signatures.pools import PoolKernels
+from fastnorm.executor.signatures.products import ProductKernels
 from fastnorm.executor.signatures.recurrent import RecurrentKernels
 from fastnorm.executor.signatures.resize import ResamplingKernels, ResizeKernels
 from fastnorm.executor.signatures.winograd import WinogradKernels
@@ -25,7 +27,9 @@ indexing: Variants[IndexingKernels] = Variants("_indexing")
 
 norms_and_images: Variants[NormAndImageKernels] = Variants("_kernels")
 
-products: Variants[Any] = Variants("_products")
+integers: Variants[IntegerKernels] = Variants("_integers")
+
+products: Variants[ProductKernels] = Variants("_products")
 
 recurrent: Variants[RecurrentKernels] = Variants("_recurrent")
 

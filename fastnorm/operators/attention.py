@@ -1,8 +1,7 @@
 """Scaled dot-product attention. Outside a plan, no more scores exist at once than a block of queries has."""
 
-from collections.abc import Iterator
-from functools import cache
-from typing import Any, NamedTuple
+from functools import cache, partial
+from typing import Any
 
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
@@ -10,16 +9,16 @@ from numpy.lib.stride_tricks import sliding_window_view
 from fastnorm.arrays.arguments import Shape, float_type
 from fastnorm.arrays.region import broadcast_shapes, placeholder
 from fastnorm.executor.queue import NOW, Array, Epilogue, Queue
+from fastnorm.executor.signatures.products import Hiding
 from fastnorm.launch.elementwise.formulas import Formula, as_epilogue, evaluate
-from fastnorm.launch.elementwise.reductions import softmax, total
 from fastnorm.launch.indexing.indexing import rotate
+from fastnorm.launch.matmul.attention import MOST_GAIN, attention, attention_gradients
 from fastnorm.launch.matmul.packing import in_type
-from fastnorm.launch.matmul.products import MOST_GAIN, Hiding, attention, matmul, matmul_job
-from fastnorm.operators.base import Gradients, Layout, Operator, like, only_in_plans
+from fastnorm.operators.base import Gradients, Layout, Operator, Traced, like, only_in_plans
 from fastnorm.operators.formulas import compute_type
 from fastnorm.operators.options import AttendOptions, RotateOptions
 
-_BLOCK_QUERIES = 192
+_NO_HIDING = Hiding()
 
 
 def _earlier(queries: int, keys: int) -> np.ndarray:
@@ -55,96 +54,50 @@ def scores_shape(q: Any, k: Any, v: Any) -> Shape:
     return (*broadcast_shapes(q.shape[:-2], k.shape[:-2], v.shape[:-2]), q.shape[-2], k.shape[-2])
 
 
-class _Block(NamedTuple):
-    """Some queries, and the keys that they may see."""
-
-    rows: tuple[Any, ...]
-    keys: tuple[Any, ...]
-    q: np.ndarray
-    k: np.ndarray
-    v: np.ndarray
-    adjust: Epilogue
-    hiding: Hiding
-    seen: np.ndarray | None  # None if every query sees a key
+def _select(scores: Traced, mask: Traced) -> Traced:
+    return np.where(mask, scores, -np.inf)
 
 
-def _blocks(inputs: tuple[Any, ...], options: AttendOptions, step: int) -> Iterator[_Block]:
-    causal, scale = options
-    (*factors, mask), dtype = inputs, compute_type(inputs[0])
-    *batch, queries, keys = shape = scores_shape(*factors)
-    q, k, v = (np.broadcast_to(in_type(NOW, one, dtype), (*batch, *one.shape[-2:])) for one in factors)
-    masks, seen = [], None
-    if mask is not None:
-        masks.append(np.broadcast_to(mask if mask.dtype == bool else in_type(NOW, mask, dtype), shape))
-        seen = _seen(mask, shape, causal)
-        seen = None if seen.all() else np.broadcast_to(seen, (*batch, queries, 1))
-    masks += [_earlier(queries, keys)] if causal else []
-    formula = _adjustment(*(one.dtype == bool for one in masks))
-    hiding = Hiding()
-    if masks and masks[-1].dtype == bool:
-        hiding = Hiding(1 + len(masks), score=-np.inf)
-    elif masks and abs(scale) <= MOST_GAIN:
-        hiding = Hiding(2, gain=abs(scale))
-    for start in range(0, queries, step):
-        stop = min(start + step, queries)
-        count = min(stop, keys) if causal else keys
-        rows, reach = np.s_[..., start:stop, :], np.s_[..., :count, :]
-        operands = np.array(scale, dtype), *(one[..., start:stop, :count] for one in masks)
-        adjust = as_epilogue(formula, (*batch, stop - start, count), dtype, *operands)
-        sees = None if seen is None else seen[rows]
-        yield _Block(rows, reach, q[rows], k[reach], v[reach], adjust, hiding, sees)
+def _masking(mask: np.ndarray | None, shape: Shape, dtype: np.dtype) -> Epilogue | None:
+    if mask is None:
+        return None
+    if mask.dtype == bool:
+        return as_epilogue(_select, shape, dtype, mask)
+    return as_epilogue(np.add, shape, dtype, in_type(NOW, mask, dtype))
 
 
 def _infer(_: AttendOptions, q: np.ndarray, k: np.ndarray, v: np.ndarray, mask: object) -> np.ndarray:
     return placeholder((*scores_shape(q, k, v)[:-1], v.shape[-1]), float_type(q.dtype))
 
 
-def _attend(options: AttendOptions, *inputs: Any) -> np.ndarray:
-    result = _infer(options, *inputs)
-    out = NOW.empty(result.shape, compute_type(result))
-    for block in _blocks(inputs, options, _BLOCK_QUERIES if options.causal else out.shape[-2]):
-        mixed = out[block.rows]
-        attention(NOW, block.q, block.k.mT, block.v, mixed, block.adjust, False, block.hiding)
-        if block.seen is not None:
-            evaluate(_only_where, mixed, mixed, block.seen)
-    return in_type(NOW, out, result.dtype)
+def _attend(
+    options: AttendOptions, q: np.ndarray, k: np.ndarray, v: np.ndarray, mask: np.ndarray | None
+) -> Array:
+    (causal, scale), shape, dtype = options, scores_shape(q, k, v), float_type(q.dtype)
+    out = NOW.empty((*shape[:-1], v.shape[-1]), dtype if mask is None else compute_type(q))
+    hiding = _NO_HIDING
+    if mask is not None and mask.dtype == bool:
+        hiding = Hiding(1, score=-np.inf)
+    elif mask is not None and abs(scale) <= MOST_GAIN:
+        hiding = Hiding(1, gain=abs(scale))
+    attention(NOW, q, k.mT, v, out, _masking(mask, shape, out.dtype), False, hiding, scale, causal)
+    if mask is not None and not (seen := _seen(mask, shape, causal)).all():
+        evaluate(_only_where, out, out, seen)
+    return in_type(NOW, out, dtype)
 
 
-def _score_rule(of_weights: Any, weights: Any, mean: Any) -> Any:
-    return weights * (of_weights - mean)
-
-
-def _of_scores(block: _Block, grad: np.ndarray, result: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """The block's softmax, computed again, and the gradient of its adjusted scores."""
-    weights = NOW.empty(block.adjust.operands[0].shape, grad.dtype)
-    matmul_job(NOW, block.q, block.k.mT, weights, block.adjust._replace(operands=block.adjust.operands[1:]))
-    softmax(NOW, weights, weights.ndim - 1, weights)
-    if block.seen is not None:
-        evaluate(_only_where, weights, weights, block.seen)
-    mean = total(evaluate(np.multiply, grad.dtype, grad[block.rows], result[block.rows]), (-1,))
-    of_weights = matmul(grad[block.rows], block.v.mT)
-    return weights, evaluate(_score_rule, of_weights, of_weights, weights, mean)
-
-
-def _gradient(options: AttendOptions, grad: np.ndarray, result: np.ndarray, *inputs: Any) -> Gradients:
-    grad = in_type(NOW, grad, compute_type(grad))
-    dq, dk, dv = (np.zeros((*grad.shape[:-2], *one.shape[-2:]), grad.dtype) for one in inputs[:3])
-    for block in _blocks(inputs, options, _BLOCK_QUERIES):
-        weights, of_scores = _of_scores(block, grad, result)
-        matmul(of_scores, block.k, dq[block.rows])
-        for sums, left, right in ((dk, of_scores, block.q), (dv, weights, grad[block.rows])):
-            part = sums[block.keys]
-            evaluate(np.add, part, part, matmul(left.mT, right))
-    for one in (dq, dk):
-        evaluate(np.multiply, one, one, np.array(options.scale, grad.dtype))
-
-    def of_mask() -> np.ndarray:
-        whole = np.zeros(scores_shape(*inputs[:3]), grad.dtype)
-        for block in _blocks(inputs, options, _BLOCK_QUERIES):
-            whole[block.rows][..., : block.k.shape[-2]] = _of_scores(block, grad, result)[1]
-        return whole
-
-    return dq, dk, dv, of_mask
+def _gradient(
+    options: AttendOptions,
+    grad: np.ndarray,
+    _: object,
+    q: np.ndarray,
+    k: np.ndarray,
+    v: np.ndarray,
+    mask: np.ndarray | None,
+) -> Gradients:
+    masking = _masking(mask, scores_shape(q, k, v), compute_type(grad))
+    differentiate = partial(attention_gradients, grad, q, k, v, masking, options.scale, options.causal)
+    return *differentiate()[:3], lambda: differentiate(of_scores=True).scores
 
 
 def _expand(options: AttendOptions, q: Any, k: Any, v: Any, mask: Any) -> Any:
@@ -167,7 +120,6 @@ ATTEND = Operator(
     expand=_expand,
     inputs=("queries", "keys", "values", "mask"),
     keeps_inputs=True,
-    keeps_result=True,
 )
 
 

@@ -114,23 +114,24 @@ def _infer(options: EinsumOptions, *inputs: np.ndarray) -> np.ndarray:
     return placeholder([lengths[label] for label in output], np.result_type(*(one.dtype for one in inputs)))
 
 
-def _run(options: EinsumOptions, *inputs: np.ndarray) -> np.ndarray:
+def _in_numpy(options: EinsumOptions, *inputs: np.ndarray) -> np.ndarray:
     result = np.asarray(np.einsum(options.equation, *inputs, optimize=options.optimize))
     return result.copy("K") if any(np.may_share_memory(result, one) for one in inputs) else result
 
 
-def _saving(options: EinsumOptions, *inputs: np.ndarray) -> tuple[np.ndarray, None]:
-    """Training is owed speed, and not NumPy's bits."""
-    dtype, (terms, output) = _infer(options, *inputs).dtype, _labels(options.equation, inputs)
-    if len(inputs) == 1 or math.prod(_lengths(terms, inputs).values()) < _MANY_TERMS:
-        return _run(options, *inputs), None
-    found = _contracted(terms, output, [one.astype(dtype, copy=False) for one in inputs], matmul)
-    return found.astype(dtype, copy=False), None
+def _run(options: EinsumOptions, *inputs: np.ndarray) -> np.ndarray:
+    """Large products of floats go to the kernel, unless they only multiply and sum a few elements each."""
+    if len(inputs) > 1 and math.prod(factor.size for factor in inputs) >= _MANY_TERMS:
+        result, (terms, output) = _infer(options, *inputs), _labels(options.equation, inputs)
+        count = math.prod(_lengths(terms, inputs).values())
+        is_product = count >= 16 * result.size or count > max(factor.size for factor in inputs)
+        if is_float(result.dtype) and count >= _MANY_TERMS and is_product:
+            factors = [factor.astype(result.dtype, copy=False) for factor in inputs]
+            return _contracted(terms, output, factors, matmul).astype(result.dtype, copy=False)
+    return _in_numpy(options, *inputs)
 
 
-def _gradient(
-    options: EinsumOptions, grad: np.ndarray, _: object, *inputs: np.ndarray, saved: None
-) -> Gradients:
+def _gradient(options: EinsumOptions, grad: np.ndarray, _: object, *inputs: np.ndarray) -> Gradients:
     terms, output = _labels(options.equation, inputs)
 
     def of_input(place: int) -> np.ndarray:
@@ -157,5 +158,12 @@ def _expand(options: EinsumOptions, *inputs: Any) -> Any:
 
 
 EINSUM = Operator(
-    "einsum", _run, _infer, _gradient, saving=_saving, expand=_expand, inputs=("*factors",), keeps_inputs=True
+    "einsum",
+    _run,
+    _infer,
+    _gradient,
+    in_numpy=_in_numpy,
+    expand=_expand,
+    inputs=("*factors",),
+    keeps_inputs=True,
 )

@@ -7,8 +7,9 @@ import numpy as np
 from fastnorm.arrays.arguments import Shape
 from fastnorm.arrays.region import NeedsCopy, Region
 from fastnorm.executor.queue import Array, Queue
+from fastnorm.executor.signatures.products import HIDDEN_SCORE, Hiding
 from fastnorm.launch.elementwise.copies import copy
-from fastnorm.launch.matmul.products import HIDDEN_SCORE, MOST_GAIN, Hiding, attention
+from fastnorm.launch.matmul.attention import MOST_GAIN, attention
 from fastnorm.operators.base import Layout, Operator, like, only_in_plans
 from fastnorm.operators.chains import Chain
 

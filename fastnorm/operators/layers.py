@@ -11,7 +11,7 @@ from fastnorm.executor.queue import NOW
 from fastnorm.launch.elementwise.activations import NO_ACTIVATION
 from fastnorm.launch.elementwise.reductions import total
 from fastnorm.launch.indexing.gathers import rows_at, rows_summed
-from fastnorm.launch.matmul.packing import in_type
+from fastnorm.launch.matmul.packing import as_factor, in_type
 from fastnorm.launch.matmul.products import linear, matmul
 from fastnorm.operators.base import Gradients, Operator
 from fastnorm.operators.formulas import compute_type
@@ -33,17 +33,21 @@ def _affine(_: None, x: np.ndarray, weight: np.ndarray, bias: np.ndarray | None)
     return out
 
 
+def _product(grad: np.ndarray, factor: np.ndarray, dtype: np.dtype) -> np.ndarray:
+    """Multiply in the gradient's compute type. The result has `dtype` if that needs no further rounding."""
+    compute = compute_type(grad)
+    out = NOW.empty((len(grad), factor.shape[1]), dtype if dtype == grad.dtype else compute)
+    return matmul(grad, as_factor(NOW, factor, compute), out)
+
+
 def _affine_gradient(
     _: None, grad: np.ndarray, result: object, x: np.ndarray, weight: np.ndarray, bias: object
 ) -> Gradients:
-    dtype = compute_type(grad)
-    rows = in_type(NOW, _rows(grad), dtype)
+    rows = _rows(grad)
     return (
-        lambda: matmul(rows, in_type(NOW, weight, dtype), NOW.empty((len(rows), x.shape[-1]), dtype)).reshape(
-            x.shape
-        ),
-        lambda: matmul(rows.T, in_type(NOW, _rows(x), dtype)),
-        lambda: total(rows, (0,))[0],
+        lambda: _product(rows, weight, x.dtype).reshape(x.shape),
+        lambda: _product(rows.T, _rows(x), weight.dtype),
+        lambda: total(in_type(NOW, rows, compute_type(grad)), (0,))[0],
     )
 
 

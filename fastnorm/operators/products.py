@@ -6,20 +6,21 @@ from functools import partial
 
 import numpy as np
 
-from fastnorm.arrays.arguments import LARGEST_EXTENT, is_float
+from fastnorm.arrays.arguments import is_float
 from fastnorm.arrays.lengths import same
 from fastnorm.arrays.region import broadcast_shapes
 from fastnorm.executor.queue import NOW, Array, Epilogue, Queue
 from fastnorm.launch.elementwise import activations as _pointwise
 from fastnorm.launch.indexing.gathers import refuse_negative
-from fastnorm.launch.matmul import integers
-from fastnorm.launch.matmul.integer_weights import IntegerWeights, quantize_int16, quantizing_pays
-from fastnorm.launch.matmul.packing import PackedWeights, pack_weights, pairs_pay
+from fastnorm.launch.matmul.formats import FLOAT_FORMATS, FloatWeights, LinearWeights, pack_linear
+from fastnorm.launch.matmul.integers import OutputStage
 from fastnorm.launch.matmul.products import linear, matmul, matmul_job
 from fastnorm.operators.base import FULL_PRECISION, Gradients, Hlo, Layout, Operator, like, placeholder
 from fastnorm.operators.elementwise import loop_types, of_ufunc, widened
 from fastnorm.operators.options import LinearOptions
-from fastnorm.runtime.precision import demand
+
+# From so many multiplications on, a Tensor's product repays a launch. NumPy has no BLAS for half types.
+_FEWEST_TERMS, _FEWEST_HALF_TERMS = 1 << 19, 1 << 12
 
 
 def product_like(a: np.ndarray, b: np.ndarray) -> np.ndarray:
@@ -73,26 +74,55 @@ def _lower_matmul(_: None, result: np.ndarray, a: Hlo, b: Hlo) -> Hlo:
     return product.reshape(result.shape).astype(result.dtype)
 
 
+def _is_large(a: np.ndarray, b: np.ndarray, out: np.ndarray | None) -> bool:
+    """Whether the kernel is quicker than NumPy, which also reports the shapes that do not fit."""
+    if not (a.ndim and b.ndim) or a.shape[-1] != b.shape[-min(b.ndim, 2)]:
+        return False
+    rows, columns = a.shape[-2] if a.ndim > 1 else 1, b.shape[-1] if b.ndim > 1 else 1
+    fewest = _FEWEST_HALF_TERMS if a.itemsize == b.itemsize == 2 else _FEWEST_TERMS
+    return (
+        max(a.size * columns, b.size * rows) >= fewest
+        and is_float(a.dtype)
+        and is_float(b.dtype)
+        and (out is None or out.shape == product_like(a, b).shape)
+    )
+
+
+def _matmul_by_size(a: np.ndarray, b: np.ndarray, out: np.ndarray | None = None) -> np.ndarray:
+    return matmul(a, b, out) if _is_large(a, b, out) else np.matmul(a, b, out)
+
+
 MATMUL = Operator[None](
     "matmul",
-    lambda _, a, b, out=None: np.matmul(a, b, out),
+    lambda _, a, b, out=None: _matmul_by_size(a, b, out),
     lambda _, a, b: product_like(a, b),
-    partial(_matmul_gradient, np.matmul),
+    partial(_matmul_gradient, _matmul_by_size),
     _lower_matmul,
+    in_numpy=lambda _, a, b: np.matmul(a, b),
     inputs=("a", "b"),
     keeps_inputs=True,
     layout=Layout.C_ORDER,
 )
 # The same product where b has one or two axes, but NumPy rounds it differently.
-DOT = replace(MATMUL, run=lambda _, a, b, out=None: np.dot(a, b, out), variant_of=MATMUL)
+DOT = replace(
+    MATMUL,
+    in_numpy=lambda _, a, b: np.dot(a, b),
+    run=lambda _, a, b, out=None: (matmul if _is_large(a, b, out) else np.dot)(a, b, out),
+    variant_of=MATMUL,
+)
 # A multiplication, but NumPy may give its zeros another sign.
 DOT_BY_SCALAR = replace(
-    of_ufunc(np.multiply), run=DOT.run, overwrites=None, casts=False, variant_of=of_ufunc(np.multiply)
+    of_ufunc(np.multiply),
+    run=lambda _, a, b, out=None: np.dot(a, b, out),
+    overwrites=None,
+    casts=False,
+    variant_of=of_ufunc(np.multiply),
 )
 # By fastnorm's own kernel, where nobody is owed NumPy's bits.
 KERNEL_MATMUL = replace(
     MATMUL,
     run=lambda _, a, b, out=None: matmul(a, b, out),
+    in_numpy=None,
     variant_of=MATMUL,
     gradient=partial(_matmul_gradient, matmul),
     job=lambda _, queue, a, b, out, epilogue=None: matmul_job(queue, a, b, out, epilogue),
@@ -112,16 +142,14 @@ def _linear_job(
     bias: Array | None,
     residual: Array | None,
     out: Array,
-    prepared: PackedWeights | IntegerWeights | None = None,
+    prepared: LinearWeights | None = None,
     epilogue: Epilogue | None = None,
 ) -> None:
     fused = _pointwise.fused(options.activation, options.negative_slope)
-    if isinstance(prepared, IntegerWeights):
-        integers.convolve(
-            queue, x, None, prepared, None, out, integers.OutputStage(None, bias, residual, fused, epilogue)
-        )
+    if prepared:
+        prepared.multiply(queue, x, out, OutputStage(None, bias, residual, fused, epilogue))
     else:
-        linear(queue, x, prepared or weight, bias, residual, fused, out, epilogue)
+        linear(queue, x, weight, bias, residual, fused, out, epilogue)
 
 
 def _linear(
@@ -131,7 +159,7 @@ def _linear(
     bias: np.ndarray | None,
     residual: np.ndarray | None,
     out: Array | None = None,
-    prepared: PackedWeights | IntegerWeights | None = None,
+    prepared: LinearWeights | None = None,
 ) -> Array:
     if out is None:
         out = NOW.empty((*x.shape[:-1], len(weight)), x.dtype)
@@ -140,15 +168,8 @@ def _linear(
     return out
 
 
-def _prepare_linear(
-    _: LinearOptions, x: Array, weight: np.ndarray, bias: np.ndarray | None
-) -> PackedWeights | IntegerWeights:
-    columns, depth = weight.shape
-    narrows = demand.precision == "fast" and quantizing_pays(depth, columns, x.dtype)
-    if narrows and (integer_weights := quantize_int16(weight)):
-        return integer_weights
-    # Every plan shares one form, so the rows of the first do not count.
-    return pack_weights(weight, bias, x.dtype, pairs_pay(LARGEST_EXTENT, depth, columns, x.dtype))
+def _prepare_linear(_: LinearOptions, x: Array, weight: np.ndarray, bias: np.ndarray | None) -> LinearWeights:
+    return pack_linear(FLOAT_FORMATS, FloatWeights(weight, bias, x.dtype))
 
 
 # activation(x @ weight.T + bias + residual). Only plans have it, and only with constant weights.

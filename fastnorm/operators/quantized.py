@@ -9,22 +9,20 @@ from fastnorm.arrays.region import broadcast_shapes, placeholder
 from fastnorm.executor.queue import Array, Epilogue, Queue
 from fastnorm.launch.elementwise import activations as pointwise
 from fastnorm.launch.images import caller_axes, kernel_shape
-from fastnorm.launch.matmul import integer_weights, integers, nibbles
+from fastnorm.launch.matmul import integer_weights, integers
+from fastnorm.launch.matmul.formats import NIBBLE_FORMATS, LinearWeights, pack_linear
 from fastnorm.launch.matmul.integer_weights import IntegerWeights
-from fastnorm.launch.matmul.nibbles import NibbleWeights
+from fastnorm.launch.matmul.nibble_blocks import NibbleBlocks
 from fastnorm.launch.pool.bytes import max_pool_bytes
 from fastnorm.launch.pool.pooling import PoolAxis
 from fastnorm.operators.base import Layout, Operator, like, only_in_plans
 from fastnorm.operators.options import BytePoolOptions, IntegerProductOptions, NibbleProductOptions
 from fastnorm.operators.products import product_like
-from fastnorm.runtime.precision import demand
 
 # With fewer channels, a row of taps is summed as one.
 _FEWEST_IN_A_TAP = 16
 # Channels, as in pool_bytes.pxd.
 _FEWEST_POOLED = 16
-# The integer product reads whole vectors of pairs from each block of 4-bit weights.
-_SMALLEST_INTEGER_BLOCK = 32
 
 
 def _converted(x: Array, scale: Array, zero: Array, dtype: np.dtype) -> Array:
@@ -135,11 +133,10 @@ BYTE_MAX_POOL = Operator[BytePoolOptions](
 
 def _prepare_nibbles(
     options: NibbleProductOptions, x: Array, codes: np.ndarray, table: np.ndarray
-) -> IntegerWeights | NibbleWeights:
-    quantizes = demand.precision == "fast" or (options.may_quantize and demand.precision != "high")
-    if quantizes and 2 * codes.shape[2] >= _SMALLEST_INTEGER_BLOCK:
-        return integer_weights.nibbles(codes, table[0], table[1], x.shape[-1])
-    return nibbles.pack(codes, table[0], table[1])
+) -> LinearWeights:
+    return pack_linear(
+        NIBBLE_FORMATS, NibbleBlocks(codes, table[0], table[1], x.shape[-1], options.may_quantize)
+    )
 
 
 def _nibble_job(
@@ -150,16 +147,12 @@ def _nibble_job(
     _table: Array,
     bias: Array | None,
     *,
-    prepared: IntegerWeights | NibbleWeights,
+    prepared: LinearWeights,
     out: Array,
     epilogue: Epilogue | None = None,
 ) -> None:
     fused = pointwise.fused(options.activation, options.negative_slope)
-    if isinstance(prepared, NibbleWeights):
-        nibbles.linear(queue, x, prepared, bias, fused, out, epilogue)
-    else:
-        finish = integers.OutputStage(None, bias, None, fused, epilogue)
-        integers.convolve(queue, x, None, prepared, None, out, finish)
+    prepared.multiply(queue, x, out, integers.OutputStage(None, bias, None, fused, epilogue))
 
 
 # A linear layer with 4-bit weights. Its constant `table` holds the blocks' scales and then zero points.

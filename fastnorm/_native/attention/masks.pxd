@@ -1,4 +1,4 @@
-# Finds the last keys of an attention that weigh nothing. They are left out in whole chunks, and only where
+# Finding the last keys of an attention that weigh nothing. They are left out in whole chunks, and only where
 # that changes no bit, so it does not matter which queries share a block.
 
 from libc.math cimport INFINITY
@@ -13,19 +13,19 @@ from fastnorm._native.simd.vector cimport (
 from fastnorm._native.runtime.job cimport BOOL, View
 from fastnorm.blas.matmul cimport Matmul
 
-# As in launch/matmul/products.py.
-cdef struct Hiding:
-    const View* mask  # null if none is known
+# This is a signature's Hiding, with the mask's view in place of its number.
+cdef struct Mask:
+    const View* view  # null if none is known
     bint by_true
     double score, gain
 
 cdef struct Shown:
     idx keys  # the first so many
-    real highest  # of the mask over the others
+    real highest  # of the mask over the other keys
 
 
 cdef inline vec last_chunk_top(const real* x, idx length) noexcept nogil:
-    """The largest in each lane of a row's last chunk. NaN counts as infinity."""
+    """Find the largest in each lane of a row's last chunk. NaN counts as infinity."""
     cdef vec top = vsplat(-INFINITY), infinity = vsplat(INFINITY), value
     cdef idx at
     for at from (length - 1) // CHUNK * CHUNK <= at < length by LANES:
@@ -36,7 +36,7 @@ cdef inline vec last_chunk_top(const real* x, idx length) noexcept nogil:
 
 
 cdef inline idx reach_above(const real* x, idx length, real limit, vec* highest) noexcept nogil:
-    """Drops chunks from the end that are all below `limit`, but not the first. Raises `highest` to them."""
+    """Drop chunks from the end that are all below `limit`, but not the first. Raise `highest` to them."""
     cdef vec top
     while length > CHUNK and x[length - 1] < limit:
         top = last_chunk_top(x, length)
@@ -47,7 +47,7 @@ cdef inline idx reach_above(const real* x, idx length, real limit, vec* highest)
 
 
 cdef inline idx weighty_keys(const real* scores, idx length, real largest) noexcept nogil:
-    """The exponentials of the others are zero."""
+    """Count the first keys, after which all exponentials are zero."""
     cdef vec unused = vzero()
     return reach_above(scores, length, largest - (710 if IS_DOUBLE else 88), &unused)
 
@@ -71,8 +71,8 @@ cdef inline idx own_rows(const View* mask) noexcept nogil:
     return rows
 
 
-cdef inline Shown shown_by_row(const Hiding* hiding, idx own_row) noexcept nogil:
-    cdef const View* mask = hiding.mask
+cdef inline Shown shown_by_row(const Mask* hiding, idx own_row) noexcept nogil:
+    cdef const View* mask = hiding.view
     cdef idx length = mask.shape[mask.rank - 1], at = 0
     cdef vec highest = vsplat(-INFINITY)
     cdef int axis
@@ -86,7 +86,7 @@ cdef inline Shown shown_by_row(const Hiding* hiding, idx own_row) noexcept nogil
 
 
 cdef inline Shown shown_to_block(const View* mask, const Shown* by_row, idx top, idx rows) noexcept nogil:
-    """To any of these rows of the scores."""
+    """Find the keys that are shown to any of these rows of the scores."""
     cdef Shown shown = Shown(0, -INFINITY)
     cdef idx row, rest, at, count
     cdef int axis
@@ -104,7 +104,7 @@ cdef inline Shown shown_to_block(const View* mask, const Shown* by_row, idx top,
 
 cdef inline double largest_size(const real* x, idx rows, idx row_step, idx columns,
                                 idx column_step) noexcept nogil:
-    """Infinity if an element is not finite, or if none adjoin."""
+    """The result is infinity if an element is not finite, or if none adjoin."""
     cdef vec largest = vzero(), faults = vzero(), value
     cdef idx row, at
     if column_step != 1:
@@ -120,7 +120,7 @@ cdef inline double largest_size(const real* x, idx rows, idx row_step, idx colum
 
 cdef inline double largest_packed(const Matmul* product, const real* right, idx term,
                                   idx column) noexcept nogil:
-    """A bound on the sizes in a packed factor, from this term and this panel's column on."""
+    """Bound the sizes in a packed factor, from this term and this panel's column on."""
     cdef idx padded = round_up(product.columns, LANES), first, depth
     cdef double largest = 0
     for first from term - term % product.slab <= first < product.depth by product.slab:

@@ -11,7 +11,7 @@ cdef enum:
     PANEL = BLOCK_VECTORS * LANES
     # The most columns in one product; a multiple of PANEL on every target.
     CHUNK = 64
-    # The terms summed at a time, which are few enough for a panel of the right factor to stay in the first cache.
+    # So few terms are summed at a time that a panel of the right factor stays in the first cache.
     MOST_TERMS = 256
 
 # Row i of the left factor is at left + starts[i], and the right factor is packed. But `taps` may give

@@ -1,7 +1,7 @@
 # Running an epilogue over a piece of the result that is no box.
 
 from fastnorm._native.simd.vector cimport idx
-from fastnorm._native.runtime.job cimport Program, View, outlined
+from fastnorm._native.runtime.job cimport MOST_AXES, Program, View, outlined
 
 
 cdef inline outlined over_span(const Program* program, const View* views, idx* first, idx* counts,
@@ -24,3 +24,15 @@ cdef inline outlined over_span(const Program* program, const View* views, idx* f
                 size *= counts[axis]
         program.over_box(program, views, first, counts)
         start += size
+
+
+cdef inline void over_rows(const Program* program, const View* views, idx top, idx rows, idx column,
+                           idx columns) noexcept nogil:
+    """Run the program, if there is one, over a tile. All axes but the last count as the rows."""
+    cdef idx first[MOST_AXES]
+    cdef idx counts[MOST_AXES]
+    cdef int last
+    if program:
+        last = views.rank - 1
+        first[last], counts[last] = column, columns
+        over_span(program, views, first, counts, (1 << last) - 1, top, top + rows)

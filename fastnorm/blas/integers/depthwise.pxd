@@ -4,17 +4,17 @@ from fastnorm._native.common.product cimport PANEL
 from fastnorm._native.simd.integer cimport vdot_pairs, vget_bytes
 from fastnorm._native.simd.vector cimport LANES, idx, real, vec, vload, vstore, vzero
 from fastnorm._native.runtime.job cimport outlined
-from fastnorm.blas.integers.microkernel cimport Factors
+from fastnorm.blas.integers.microkernel cimport IntegerProduct
 
 cdef enum:
-    # Independent sums. Factors has room for two rows past the last.
+    # Independent sums. The result has room for two rows past the last.
     CHAINS = 3
 
 
-cdef inline void sum_channels(idx lanes, idx taps, const Factors* all, const real* weights, idx width,
-                              real* result, idx channel) noexcept nogil:
-    cdef idx rows = all.rows, pitch = all.pitch, tap_pitch = all.tap_pitch, row, tap, i
-    cdef const char** places = <const char**>all.left
+cdef inline void sum_channels(idx lanes, idx taps, const IntegerProduct* product, const real* weights,
+                              idx width, real* result, idx channel) noexcept nogil:
+    cdef idx rows = product.rows, pitch = product.pitch, tap_pitch = product.tap_pitch, row, tap, i
+    cdef const char** places = <const char**>product.left
     cdef vec sums[CHAINS]
     cdef vec weight
     for row from 0 <= row < rows by CHAINS:
@@ -29,15 +29,16 @@ cdef inline void sum_channels(idx lanes, idx taps, const Factors* all, const rea
             vstore(result + (row + i) * pitch, sums[i])
 
 
-cdef inline outlined multiply_depthwise(const Factors* all, idx first, idx channels) noexcept nogil:
+cdef inline outlined multiply_depthwise(const IntegerProduct* product, idx first,
+                                        idx channels) noexcept nogil:
     cdef idx c, panel, width
     cdef const real* weights
     for c from 0 <= c < channels by LANES:
         panel = c // PANEL * PANEL
-        width, weights = min(PANEL, all.columns - panel), all.right + panel * all.taps + c - panel
+        width, weights = min(PANEL, product.columns - panel), product.right + panel * product.taps + c - panel
         if channels - c < LANES:
-            sum_channels(channels - c, all.taps, all, weights, width, all.result + c, first + c)
-        elif all.taps == 9:
-            sum_channels(LANES, 9, all, weights, width, all.result + c, first + c)
+            sum_channels(channels - c, product.taps, product, weights, width, product.result + c, first + c)
+        elif product.taps == 9:
+            sum_channels(LANES, 9, product, weights, width, product.result + c, first + c)
         else:
-            sum_channels(LANES, all.taps, all, weights, width, all.result + c, first + c)
+            sum_channels(LANES, product.taps, product, weights, width, product.result + c, first + c)

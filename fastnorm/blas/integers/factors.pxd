@@ -9,15 +9,21 @@ from fastnorm._native.simd.vector cimport LANES, idx, real, vec, vstore
 from fastnorm._native.runtime.job cimport (
     FLOAT32, GRAIN, INT8, UINT8, Call, Job, Scratch, View, add_phase, elements_of, outlined, set_work)
 from fastnorm.blas.integers.quantize cimport quantize_panels, quantize_rows
+from fastnorm.executor.signatures.integers cimport (
+    IntegerRowsCall, QuantizePanelsCall, read_integer_rows_call, read_quantize_panels_call)
 
-cdef struct Task:
+cdef struct RowsJob:
     Scratch space
-    const Call* call
+    IntegerRowsCall call
+
+cdef struct PanelsJob:
+    Scratch space
+    QuantizePanelsCall call
 
 
 cdef inline void convert_bytes(char* to, const char* x, idx depth, bint widens, int flip,
                                int zero) noexcept nogil:
-    """Into unsigned bytes or, less their zero, into pairs. The right factor has zeros past `depth`."""
+    """Write unsigned bytes or, less their zero, pairs. The right factor has zeros past `depth`."""
     cdef vec low, high
     cdef idx k
     for k from 0 <= k < depth by (2 * LANES if widens else LANES):
@@ -31,9 +37,9 @@ cdef inline void convert_bytes(char* to, const char* x, idx depth, bint widens, 
 
 
 cdef inline outlined rows_worker(void* context, idx start, idx stop, int _thread) noexcept nogil:
-    cdef const Call* call = (<Task*>context).call
-    cdef const View* x = call.views
-    cdef idx depth = x.shape[3], pitch = call.views[1].shape[3] * call.views[1].itemsize, line, count, row
+    cdef const IntegerRowsCall* call = &(<RowsJob*>context).call
+    cdef const View* x = call.image
+    cdef idx depth = x.shape[3], pitch = call.rows.shape[3] * call.rows.itemsize, line, count, row
     cdef int flip = 128 if x.type == INT8 else 0
     cdef const char* source
     cdef char* to
@@ -41,41 +47,37 @@ cdef inline outlined rows_worker(void* context, idx start, idx stop, int _thread
         line, count = start // x.shape[2], min(stop - start, x.shape[2] - start % x.shape[2])
         source = x.data + x.itemsize * (line // x.shape[1] * x.steps[0] + line % x.shape[1] * x.steps[1]
                                         + start % x.shape[2] * x.steps[2])
-        to = call.views[1].data + start * pitch
+        to = call.rows.data + start * pitch
         if x.type == FLOAT32:
-            quantize_rows(<real*>to, pitch // 4, <const real*>source, x.steps[2], count, depth, call.numbers[0],
-                        <const real*>call.views[3].data)
+            quantize_rows(<real*>to, pitch // 4, <const real*>source, x.steps[2], count, depth, call.block,
+                          <const real*>call.balance.data)
         else:
             for row in range(count):
-                convert_bytes(to + row * pitch, source + row * x.steps[2], depth, call.views[1].type != UINT8,
-                              flip, <unsigned char>call.views[2].data[0] ^ flip)
+                convert_bytes(to + row * pitch, source + row * x.steps[2], depth, call.rows.type != UINT8,
+                              flip, <unsigned char>call.zero.data[0] ^ flip)
         start += count
 
 
 cdef inline outlined bind_rows(const Call* call, Job* job) noexcept nogil:
-    """Views: an image whose last axis adjoins, its dense rows, the zero of bytes, and the balance of floats.
-
-    Numbers: the block.
-    """
-    cdef idx size = elements_of(call.views), depth = call.views.shape[3]
-    (<Task*>job.arguments).call = call
+    cdef IntegerRowsCall given = read_integer_rows_call(call)
+    cdef idx size = elements_of(given.image), depth = given.image.shape[3]
+    (<RowsJob*>job.arguments).call = given
     set_work(job, call, 2.0 * size)
     add_phase(job, rows_worker, size // depth, max(GRAIN // depth, LANES))
 
 
 cdef inline outlined panels_worker(void* context, idx start, idx stop, int _thread) noexcept nogil:
-    cdef const Call* call = (<Task*>context).call
-    cdef idx padded = round_up(call.numbers[1], LANES), taps = call.numbers[2], depth = call.numbers[3]
-    cdef idx panels = ceil_div(padded, PANEL), task, column
+    cdef const QuantizePanelsCall* call = &(<PanelsJob*>context).call
+    cdef idx padded = round_up(call.columns, LANES), panels = ceil_div(padded, PANEL), task, column
     for task in range(start, stop):
         column = task // panels * padded + task % panels * PANEL
-        quantize_panels(<real*>call.views[1].data + column * taps * column_words(depth),
-                      <real*>call.views[0].data + column * taps * depth,
-                      min(PANEL, padded - task % panels * PANEL), taps, depth)
+        quantize_panels(<real*>call.out.data + column * call.taps * column_words(call.depth),
+                        <real*>call.packed.data + column * call.taps * call.depth,
+                        min(PANEL, padded - task % panels * PANEL), call.taps, call.depth)
 
 
 cdef inline outlined bind_panels(const Call* call, Job* job) noexcept nogil:
-    """Views: the packed floats and the result. Numbers: the matrices, their columns, taps and depth."""
-    (<Task*>job.arguments).call = call
-    set_work(job, call, 2.0 * elements_of(call.views))
-    add_phase(job, panels_worker, call.numbers[0] * ceil_div(call.numbers[1], PANEL), 1)
+    cdef QuantizePanelsCall given = read_quantize_panels_call(call)
+    (<PanelsJob*>job.arguments).call = given
+    set_work(job, call, 2.0 * elements_of(given.packed))
+    add_phase(job, panels_worker, given.matrices * ceil_div(given.columns, PANEL), 1)

@@ -10,64 +10,55 @@ from fastnorm._native.common.cutting cimport Cut, Extent, refine_cut, split_rang
 from fastnorm._native.common.output_stage cimport OutputRows, write_output_rows
 from fastnorm._native.common.quantized cimport row_words
 from fastnorm._native.common.product cimport BLOCK_ROWS, BLOCK_VECTORS, PANEL
-from fastnorm._native.common.spans cimport over_span
-from fastnorm._native.common.window cimport Window, origin, window_of
+from fastnorm._native.common.spans cimport over_rows
+from fastnorm._native.common.window cimport origin
 from fastnorm._native.simd.bits cimport vat_most, vint, vint_multiply, vint_subtract, vxor
 from fastnorm._native.simd.integer cimport BYTE_DOT_SATURATES, vget_bytes, vput_bytes, vround_low, vto_real
 from fastnorm._native.simd.vector cimport (
     CACHE_LINE, LANES, elem, idx, prefetch_far, real, vat_least, vec, vfma, vload, vload_some, vput, vsplat,
     vstore, vzero)
 from fastnorm._native.runtime.job cimport (
-    FLOAT32, INT8, INT32, MOST_AXES, Call, Job, Scratch, View, add_phase, outlined, scratch_of, set_work)
+    FLOAT32, INT8, INT32, Call, Job, Program, Scratch, View, add_phase, outlined, scratch_of, set_work)
 from fastnorm.blas.integers.depthwise cimport multiply_depthwise
-from fastnorm.blas.integers.microkernel cimport (
-    BYTES, DEPTHWISE, MOST_ROWS, PAIRS, Factors, Format, multiply_integers)
+from fastnorm.blas.integers.formats cimport DEPTHWISE, Format, traits_of
+from fastnorm.blas.integers.microkernel cimport MOST_ROWS, IntegerProduct, multiply_integers
 from fastnorm.blas.integers.saturation cimport find_suspects, mend_sums
-
-# The result and the residual are matrices. The sums of the right factor's columns are for rows of bytes.
-cdef enum:
-    X, RIGHT, OUT, RESIDUAL, BIAS, GAINS, X_ZERO, COLUMN_SUMS
-
-cdef enum:
-    FORMAT, SATURATES, DEPTH, BLOCK, COLUMN_SIZE, HEIGHT, WIDTH, ACTIVATION, OUT_ZERO, WINDOWS
-
-# The reals. Bytes are rounded within the first limits; with a residual, mixed and rounded within the second.
-cdef enum:
-    SLOPE, LOW, HIGH, OWN_GAIN, RESIDUAL_GAIN, OFFSET, MIXED_LOW, MIXED_HIGH
+from fastnorm.executor.signatures.integers cimport IntegerLayerCall, Requantization, read_integer_layer_call
 
 cdef struct Layer:
     Scratch space
-    const Call* call
-    Window down, across
+    IntegerLayerCall call
+    const Program* program
+    const View* program_views
     idx rows, columns, taps, block_rows, blocks, splits, pitch, tap_pitch
     idx places_at, suspects_at, padding_at, padding_bytes  # in a thread's scratch, after the sums
 
 
 cdef inline int zero_of(const Layer* job) noexcept nogil:
-    """What stands for zero among unsigned bytes."""
-    cdef const View* zero = &job.call.views[<int>X_ZERO]
-    if job.call.numbers[<int>FORMAT] < BYTES:
+    """Return what stands for zero among unsigned bytes."""
+    cdef const View* zero = job.call.input_zero
+    if not traits_of(job.call.format).has_byte_rows:
         return 0
     return <unsigned char>zero.data[0] ^ (128 if zero.type == INT8 else 0)
 
 
 cdef inline void list_places(const Layer* job, const real** places, const real* padding, idx first,
                              idx count) noexcept nogil:
-    cdef const View* x = &job.call.views[<int>X]
-    cdef idx height = job.call.numbers[<int>HEIGHT], width = job.call.numbers[<int>WIDTH]
+    cdef const View* x = job.call.image
+    cdef idx height = job.call.height, width = job.call.width
     cdef idx n = first // width // height, top = first // width % height, left = first % width
-    cdef idx stride = job.across.stride, step = x.steps[2] * x.itemsize, row = 0, run, i, j, k, y, at
+    cdef idx stride = job.call.across.stride, step = x.steps[2] * x.itemsize, row = 0, run, i, j, k, y, at
     cdef size_t length
     cdef const real** place
     cdef const char* line
     while row < count:
         run, place = min(count - row, width - left), places + row
-        for i in range(job.down.size):
-            y = origin(&job.down, top) + i * job.down.dilation
+        for i in range(job.call.down.size):
+            y = origin(&job.call.down, top) + i * job.call.down.dilation
             length = x.shape[2] if 0 <= y < x.shape[1] else 0
             line = x.data + (n * x.steps[0] + (y if length else 0) * x.steps[1]) * x.itemsize
-            for j in range(job.across.size):
-                at = origin(&job.across, left) + j * job.across.dilation
+            for j in range(job.call.across.size):
+                at = origin(&job.call.across, left) + j * job.call.across.dilation
                 for k in range(run):
                     place[k] = <const real*>(line + at * step) if <size_t>at < length else padding
                     at += stride
@@ -78,23 +69,23 @@ cdef inline void list_places(const Layer* job, const real** places, const real* 
             places[i * job.tap_pitch + row] = padding
 
 
-cdef inline vec by_column(const Layer* job, int view, idx first, idx lanes, real otherwise) noexcept nogil:
-    cdef const real* values = <real*>job.call.views[view].data
+cdef inline vec by_column(const View* view, idx first, idx lanes, real otherwise) noexcept nogil:
+    cdef const real* values = <real*>view.data
     return vload_some(values + first, lanes) if values else vsplat(otherwise)
 
 
 cdef inline vec excess_of(const Layer* job, idx first, idx lanes) noexcept nogil:
-    return vint_multiply(by_column(job, COLUMN_SUMS, first, lanes, 0), vint(zero_of(job)))
+    return vint_multiply(by_column(job.call.column_sums, first, lanes, 0), vint(zero_of(job)))
 
 
 cdef inline void rescale(const Layer* job, real* sums, elem* out, idx rows, idx first,
                          idx columns) noexcept nogil:
     """Exact sums become int32 in `out` or, without it, floats in their own place."""
-    cdef idx out_step = job.call.views[<int>OUT].steps[0], pitch = job.pitch, c, row
+    cdef idx out_step = job.call.out.steps[0], pitch = job.pitch, c, row
     cdef vec excess, gain, value
     for c from 0 <= c < columns by LANES:
         excess = excess_of(job, first + c, columns - c)
-        gain = by_column(job, GAINS, first + c, columns - c, 1)
+        gain = by_column(job.call.gains, first + c, columns - c, 1)
         for row in range(rows):
             value = vint_subtract(vload(sums + row * pitch + c), excess)
             if out:
@@ -105,18 +96,15 @@ cdef inline void rescale(const Layer* job, real* sums, elem* out, idx rows, idx 
 
 cdef inline void round_to_bytes(bint mixes, int vectors, idx lanes, const Layer* job, const real* sums,
                                 idx top, idx rows, idx first) noexcept nogil:
-    cdef const View* views = job.call.views
-    cdef const double* reals = job.call.reals
-    cdef idx step = views[<int>OUT].steps[0], other_step = views[<int>RESIDUAL].steps[0]
-    cdef idx pitch = job.pitch, row
-    cdef char* out = views[<int>OUT].data + top * step + first
-    cdef const char* other = views[<int>RESIDUAL].data + top * other_step + first if mixes else NULL
-    cdef vec zero = vint(-job.call.numbers[<int>OUT_ZERO]), value
-    cdef vec low = vsplat(reals[<int>LOW]), high = vsplat(reals[<int>HIGH])
-    cdef vec offset = vsplat(reals[<int>OFFSET])
-    cdef vec own_gain = vsplat(reals[<int>OWN_GAIN]), other_gain = vsplat(reals[<int>RESIDUAL_GAIN])
-    cdef vec mixed_low = vsplat(reals[<int>MIXED_LOW]), mixed_high = vsplat(reals[<int>MIXED_HIGH])
-    cdef vec flip = vint(128 if mixes and views[<int>RESIDUAL].type == INT8 else 0)
+    cdef const Requantization* rule = &job.call.requantization
+    cdef idx step = job.call.out.steps[0], residual_step = job.call.residual.steps[0], pitch = job.pitch, row
+    cdef char* out = job.call.out.data + top * step + first
+    cdef const char* residual = job.call.residual.data + top * residual_step + first if mixes else NULL
+    cdef vec zero = vint(-rule.zero), low = vsplat(rule.low), high = vsplat(rule.high), value
+    cdef vec own_gain = vsplat(rule.own_gain), residual_gain = vsplat(rule.residual_gain)
+    cdef vec offset = vsplat(rule.offset), mixed_low = vsplat(rule.mixed_low)
+    cdef vec mixed_high = vsplat(rule.mixed_high)
+    cdef vec flip = vint(128 if mixes and job.call.residual.type == INT8 else 0)
     cdef vec excesses[BLOCK_VECTORS]
     cdef vec gains[BLOCK_VECTORS]
     cdef vec biases[BLOCK_VECTORS]
@@ -124,21 +112,21 @@ cdef inline void round_to_bytes(bint mixes, int vectors, idx lanes, const Layer*
     cdef int j
     for j in range(vectors):
         excesses[j] = excess_of(job, first + j * LANES, lanes)
-        gains[j] = by_column(job, GAINS, first + j * LANES, lanes, 1)
-        biases[j] = by_column(job, BIAS, first + j * LANES, lanes, 0)
+        gains[j] = by_column(job.call.gains, first + j * LANES, lanes, 1)
+        biases[j] = by_column(job.call.bias, first + j * LANES, lanes, 0)
     for row in range(rows):
         # The processor does not foresee what later panels will need of so many rows.
         prefetch_far(out + row * step + 2 * CACHE_LINE)
         if mixes:
-            prefetch_far(other + row * other_step + 2 * CACHE_LINE)
+            prefetch_far(residual + row * residual_step + 2 * CACHE_LINE)
         for j in range(vectors):
             value = vto_real(vint_subtract(vload(sums + row * pitch + j * LANES), excesses[j]))
             values[j] = vfma(value, gains[j], biases[j])
         for j in range(vectors):
             values[j] = vround_low(vat_most(high, vat_least(low, values[j])))
         for j in range(vectors if mixes else 0):
-            value = vto_real(vxor(vget_bytes(other + row * other_step + j * LANES, lanes), flip))
-            values[j] = vfma(values[j] - vround_low(vzero()), own_gain, vfma(value, other_gain, offset))
+            value = vto_real(vxor(vget_bytes(residual + row * residual_step + j * LANES, lanes), flip))
+            values[j] = vfma(values[j] - vround_low(vzero()), own_gain, vfma(value, residual_gain, offset))
         for j in range(vectors if mixes else 0):
             values[j] = vround_low(vat_most(mixed_high, vat_least(mixed_low, values[j])))
         for j in range(vectors):
@@ -147,7 +135,7 @@ cdef inline void round_to_bytes(bint mixes, int vectors, idx lanes, const Layer*
 
 cdef inline outlined requantize(const Layer* job, const real* sums, idx top, idx rows, idx first,
                                 idx columns) noexcept nogil:
-    cdef bint mixes = job.call.views[<int>RESIDUAL].data != NULL
+    cdef bint mixes = job.call.residual.data != NULL
     cdef idx whole = columns // PANEL * PANEL, c
     for c from 0 <= c < whole by PANEL:
         if mixes:
@@ -161,77 +149,69 @@ cdef inline outlined requantize(const Layer* job, const real* sums, idx top, idx
             round_to_bytes(mixes, 1, LANES, job, sums + c, top, rows, first + c)
 
 
-cdef inline outlined finish(const Layer* job, real* sums, idx top, idx rows, idx first,
-                            idx columns) noexcept nogil:
-    cdef const Call* call = job.call
-    cdef const View* out = &call.views[<int>OUT]
-    cdef const View* residual = &call.views[<int>RESIDUAL]
+cdef inline outlined write_sums(const Layer* job, real* sums, idx top, idx rows, idx first,
+                                idx columns) noexcept nogil:
+    cdef const IntegerLayerCall* call = &job.call
+    cdef const View* out = call.out
     cdef char* corner = out.data + (top * out.steps[0] + first) * out.itemsize
-    cdef OutputRows piece = OutputRows(sums, NULL, NULL, <elem*>corner, rows, columns, job.pitch, 0, out.steps[0])
-    cdef idx starts[MOST_AXES]
-    cdef idx counts[MOST_AXES]
-    cdef int last
+    cdef OutputRows tile = OutputRows(sums, NULL, NULL, <elem*>corner, rows, columns, job.pitch, 0,
+                                      out.steps[0])
     if out.type == INT32:
         rescale(job, sums, <elem*>corner, rows, first, columns)
     elif out.type != FLOAT32:
         requantize(job, sums, top, rows, first, columns)
     else:
-        if call.numbers[<int>FORMAT] >= PAIRS:
+        if not traits_of(call.format).has_scales:
             rescale(job, sums, NULL, rows, first, columns)
-        if call.views[<int>BIAS].data:
-            piece.bias = <real*>call.views[<int>BIAS].data + first
-        if residual.data:
-            piece.residual_step = residual.steps[0]
-            piece.residual = <elem*>residual.data + top * piece.residual_step + first
-        write_output_rows(&piece, Activation(call.numbers[<int>ACTIVATION], call.reals[<int>SLOPE]))
-    if call.program:
-        last = call.program_views.rank - 1
-        starts[last], counts[last] = first, columns
-        over_span(call.program, call.program_views, starts, counts, (1 << last) - 1, top, top + rows)
+        if call.bias.data:
+            tile.bias = <real*>call.bias.data + first
+        if call.residual.data:
+            tile.residual_step = call.residual.steps[0]
+            tile.residual = <elem*>call.residual.data + top * tile.residual_step + first
+        write_output_rows(&tile, Activation(call.activation.kind, call.activation.slope))
+    over_rows(job.program, job.program_views, top, rows, first, columns)
 
 
 cdef inline outlined layer_worker(void* context, idx start, idx stop, int thread) noexcept nogil:
     cdef const Layer* job = <Layer*>context
-    cdef const idx* numbers = job.call.numbers
     cdef char* scratch = <char*>scratch_of(&job.space, thread)
-    cdef Factors all = Factors(<Format>numbers[<int>FORMAT], <const real**>(scratch + job.places_at), NULL,
-                               <real*>scratch, 0, 0, job.pitch, job.taps, job.tap_pitch, numbers[<int>DEPTH],
-                               numbers[<int>BLOCK], numbers[<int>COLUMN_SIZE], NULL)
+    cdef IntegerProduct product = IntegerProduct(
+        <Format>job.call.format, <const real**>(scratch + job.places_at), NULL, <real*>scratch, 0, 0,
+        job.pitch, job.taps, job.tap_pitch, job.call.depth, job.call.block, job.call.column_words, NULL)
     cdef idx task, top, first, end, row, columns, widest = job.pitch - 16
     cdef idx* suspects = <idx*>(scratch + job.suspects_at)
-    cdef bint mends = BYTE_DOT_SATURATES and numbers[<int>SATURATES]
+    cdef bint mends = BYTE_DOT_SATURATES and job.call.saturates
     memset(scratch + job.padding_at, zero_of(job), job.padding_bytes)
     for task in range(start, stop):
         top = task % job.blocks * job.block_rows
-        all.rows = min(job.block_rows, job.rows - top)
-        list_places(job, all.left, <real*>(scratch + job.padding_at), top, all.rows)
+        product.rows = min(job.block_rows, job.rows - top)
+        list_places(job, product.left, <real*>(scratch + job.padding_at), top, product.rows)
         if mends:
-            find_suspects(&all, suspects)
+            find_suspects(&product, suspects)
         first, end = split_range(job.columns, PANEL, task // job.blocks, job.splits)
         while first < end:
             columns = min(widest, end - first)
-            all.right = <real*>job.call.views[<int>RIGHT].data + first * all.column_size
-            all.columns = round_up(columns, LANES)
-            if all.format == DEPTHWISE:
-                multiply_depthwise(&all, first, columns)
+            product.right = <real*>job.call.panels.data + first * product.column_words
+            product.columns = round_up(columns, LANES)
+            if product.format == DEPTHWISE:
+                multiply_depthwise(&product, first, columns)
             else:
-                multiply_integers(&all)
+                multiply_integers(&product)
             if mends:
-                mend_sums(&all, suspects)
-            for row from 0 <= row < all.rows by 48:
-                finish(job, all.result + row * job.pitch, top + row, min(48, all.rows - row), first, columns)
+                mend_sums(&product, suspects)
+            for row from 0 <= row < product.rows by 48:
+                write_sums(job, product.result + row * job.pitch, top + row, min(48, product.rows - row),
+                           first, columns)
             first += columns
 
 
 cdef inline outlined bind_layer(const Call* call, Job* base) noexcept nogil:
-    """The program's views have the channels as their last axis."""
     cdef Layer* job = <Layer*>base.arguments
-    cdef idx depth = call.numbers[<int>DEPTH], size = call.numbers[<int>COLUMN_SIZE]
-    job.call, job.down = call, window_of(call.numbers + <int>WINDOWS)
-    job.across = window_of(call.numbers + <int>WINDOWS + 4)
-    job.rows, job.columns = call.views[<int>OUT].shape[0], call.views[<int>OUT].shape[1]
-    job.taps = job.down.size * job.across.size
-    cdef idx terms = job.taps * (8 if call.numbers[<int>FORMAT] == DEPTHWISE else depth)
+    job.call, job.program, job.program_views = read_integer_layer_call(call), call.program, call.program_views
+    cdef idx depth = job.call.depth, size = job.call.column_words
+    job.rows, job.columns = job.call.out.shape[0], job.call.out.shape[1]
+    job.taps = job.call.down.size * job.call.across.size
+    cdef idx terms = job.taps * (8 if job.call.format == DEPTHWISE else depth)
     cdef double each = 1 + terms / 32.0 + (call.program.cost if call.program else 0)
     cdef int team = set_work(base, call, job.columns * (job.rows * each + size))
     # A block's rows are read again for each panel, and so should stay in the second cache.
@@ -246,8 +226,8 @@ cdef inline outlined bind_layer(const Call* call, Job* base) noexcept nogil:
     job.pitch, job.tap_pitch = (64 if job.rows > 8 else 512) + 16, job.block_rows + 2
     job.places_at = (job.block_rows + 2) * job.pitch * sizeof(real)
     job.suspects_at = job.places_at + job.taps * job.tap_pitch * sizeof(real*)
-    cdef idx suspects = job.taps * job.tap_pitch if call.numbers[<int>SATURATES] else 0
+    cdef idx suspects = job.taps * job.tap_pitch if job.call.saturates else 0
     job.padding_at = round_up(job.suspects_at + suspects * sizeof(idx), 64)
-    job.padding_bytes = row_words(depth, call.numbers[<int>BLOCK]) * sizeof(real)
+    job.padding_bytes = row_words(depth, job.call.block) * sizeof(real)
     base.thread_bytes, base.flushes = job.padding_at + job.padding_bytes, True
     add_phase(base, layer_worker, job.blocks * job.splits, 1)

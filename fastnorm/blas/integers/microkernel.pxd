@@ -11,6 +11,8 @@ from fastnorm._native.simd.integer cimport (
 from fastnorm._native.simd.vector cimport (
     LANES, idx, prefetch_far, real, vec, vfma, vload, vsplat, vstore, vzero)
 from fastnorm._native.runtime.job cimport outlined
+from fastnorm.blas.integers.formats cimport (
+    BYTES, INT16, NIBBLES, PAIRS, SPLIT_BYTES, Format, Traits, traits_of)
 from fastnorm.blas.paired cimport PAIRED_ROWS, fetch_ahead, opaque, paired_rows
 
 # Zen adds integers in twice as many units as multiply them. Without VNNI, the sums keep those busy already.
@@ -28,27 +30,21 @@ cdef extern from * nogil:
     const real* NO_SUMS
     vec vadd_halves(vec, vec)
 
-# The first two have units, and give floats. NIBBLES are the right factor's: after its units a block has
-# their offsets, and then four steps in each word. The others give exact sums of int32, the last three
-# of rows of unsigned bytes. SPLIT_BYTES takes the factors of BYTES, and widens the even and the odd ones.
-cdef enum Format:
-    INT16, NIBBLES, PAIRS, BYTES, SPLIT_BYTES, DEPTHWISE
-
 cdef enum:
     MOST_ROWS = 240
     FEWEST_PAIRED_ROWS = 12
 
-cdef struct Factors:
+cdef struct IntegerProduct:
     Format format
     const real** left  # [tap][row], with two more rows that can be read
     const real* right  # [panel][tap][block][word][column]
     real* result  # [row][column], with room for two more rows
     idx rows, columns, pitch, taps, tap_pitch
-    idx depth, block, column_size  # the last counts a column's words
+    idx depth, block, column_words
     Lookahead* lookahead  # may be null
 
 # What the microkernel sums: `steps` words from `left_at` on, of each of `taps` taps.
-cdef struct Piece:
+cdef struct IntegerBlock:
     const real** left
     const real* right
     real* result
@@ -58,7 +54,7 @@ cdef struct Piece:
 
 
 cdef inline void add_step(int format, int rows, int vectors, vec* sums, const real** left, idx at,
-                          const vec* factors, bint odd) noexcept nogil:
+                          const vec* weights, bint odd) noexcept nogil:
     cdef vec word
     cdef int i, j
     for i in range(rows):
@@ -67,218 +63,225 @@ cdef inline void add_step(int format, int rows, int vectors, vec* sums, const re
             word = vunsigned_bytes(word, odd)
         for j in range(vectors):
             if format == BYTES:
-                sums[i * vectors + j] = vdot_bytes(sums[i * vectors + j], word, factors[j])
+                sums[i * vectors + j] = vdot_bytes(sums[i * vectors + j], word, weights[j])
             else:
-                sums[i * vectors + j] = vdot_pairs(sums[i * vectors + j], word, factors[j])
+                sums[i * vectors + j] = vdot_pairs(sums[i * vectors + j], word, weights[j])
 
 
-cdef inline void store_sums(int format, int rows, int vectors, const Factors* all, const Piece* piece,
-                            idx row, const vec* sums, const real** left) noexcept nogil:
-    cdef idx pitch = all.pitch, units_at = all.block >> 1
-    cdef real* result = piece.result + row * pitch
-    cdef const real* units = piece.right
+cdef inline void store_sums(int format, int rows, int vectors, const IntegerProduct* product,
+                            const IntegerBlock* block, idx row, const vec* sums,
+                            const real** left) noexcept nogil:
+    cdef idx pitch = product.pitch, scale_at = product.block >> 1
+    cdef real* result = block.result + row * pitch
+    cdef const real* scales = block.right
     # The first block adds zeros. With a branch, the compiler would keep the sums in memory.
-    cdef const real* earlier = result if piece.accumulates else <real*>NO_SUMS
-    cdef idx earlier_pitch = pitch if piece.accumulates else 0
-    cdef vec value, unit
+    cdef const real* earlier = result if block.accumulates else <real*>NO_SUMS
+    cdef idx earlier_pitch = pitch if block.accumulates else 0
+    cdef vec value, scale
     cdef int i, j
     for i in range(rows):
-        if format < PAIRS:
-            unit = vsplat(left[i][units_at])
+        if traits_of(format).has_scales:
+            scale = vsplat(left[i][scale_at])
         for j in range(vectors):
             value = sums[i * vectors + j]
-            if format < PAIRS:
-                value = vfma(vto_real(value) * vload(units + j * LANES), unit, vload(earlier + j * LANES))
+            if traits_of(format).has_scales:
+                value = vfma(vto_real(value) * vload(scales + j * LANES), scale, vload(earlier + j * LANES))
             vstore(result + j * LANES, value)
         result, earlier = result + pitch, earlier + earlier_pitch
 
 
-cdef inline void microkernel(int format, int rows, int vectors, const Factors* all, const Piece* piece,
-                             idx row) noexcept nogil:
+cdef inline void microkernel(int format, int rows, int vectors, const IntegerProduct* product,
+                             const IntegerBlock* block, idx row) noexcept nogil:
     cdef vec sums[BLOCK_ROWS * BLOCK_VECTORS]
-    cdef vec factors[BLOCK_VECTORS]
+    cdef vec weights[BLOCK_VECTORS]
     cdef const real* left[BLOCK_ROWS]
-    cdef idx width = vectors * LANES, steps = piece.steps, ahead_step = piece.ahead_step, tap, k
-    cdef const real* head = piece.right
-    cdef const real* right = head + (2 * width if format < PAIRS else 0)
-    cdef const char* ahead = piece.ahead
+    cdef idx width = vectors * LANES, steps = block.steps, ahead_step = block.ahead_step, tap, k
+    cdef Traits traits = traits_of(format)
+    cdef const real* head = block.right
+    cdef const real* right = head + (2 * width if traits.has_scales else 0)
+    cdef const char* ahead = block.ahead
     cdef int i, j, place
     for i in range(rows):
         for j in range(vectors):
             sums[i * vectors + j] = vzero()
-    for tap in range(piece.taps if format >= PAIRS else 1):
+    for tap in range(1 if traits.has_scales else block.taps):
         for i in range(rows):
-            left[i] = piece.left[tap * all.tap_pitch + row + i] + piece.left_at
-        for k from 0 <= k < steps by (4 if format == NIBBLES else 1):
-            for place in range(4 if format == NIBBLES else 2 if format == SPLIT_BYTES else 1):
+            left[i] = block.left[tap * product.tap_pitch + row + i] + block.left_at
+        for k from 0 <= k < steps by traits.steps_per_word:
+            for place in range(traits.passes_per_word):
                 for j in range(vectors):
-                    factors[j] = vload(right + j * LANES)
+                    weights[j] = vload(right + j * LANES)
                     if format == NIBBLES:
-                        factors[j] = vnibbles(factors[j], place, vload(head + width + j * LANES))
+                        weights[j] = vnibbles(weights[j], place, vload(head + width + j * LANES))
                     elif format == SPLIT_BYTES:
-                        factors[j] = vsigned_bytes(factors[j], place)
-                add_step(format, rows, vectors, sums, left, k + place * (format == NIBBLES), factors, place)
+                        weights[j] = vsigned_bytes(weights[j], place)
+                add_step(format, rows, vectors, sums, left, k + place % traits.steps_per_word, weights, place)
             prefetch_far(ahead)
             if vectors * sizeof(vec) > 128:
                 prefetch_far(ahead + (ahead_step >> 1))
             right, ahead = right + width, ahead + ahead_step
-    store_sums(format, rows, vectors, all, piece, row, sums, left)
+    store_sums(format, rows, vectors, product, block, row, sums, left)
 
 
-cdef inline void paired_microkernel(int rows, int vectors, const Factors* all, const Piece* piece,
-                                    idx row) noexcept nogil:
-    """As in blas/paired.pxd. Sums of integers may wrap on the way, and still end as the plain ones do."""
+cdef inline void paired_microkernel(int rows, int vectors, const IntegerProduct* product,
+                                    const IntegerBlock* block, idx row) noexcept nogil:
+    """This is blas/paired.pxd's product. Its sums may wrap on the way, and still end as plain sums do."""
     cdef vec sums[PAIRED_ROWS * BLOCK_VECTORS]
-    cdef vec ones[BLOCK_VECTORS]
-    cdef vec others[BLOCK_VECTORS]
+    cdef vec b1[BLOCK_VECTORS]
+    cdef vec b2[BLOCK_VECTORS]
     cdef const real* left[PAIRED_ROWS]
-    cdef idx width = vectors * LANES, steps = piece.steps, third = steps // 3, k
-    cdef idx ahead_step = piece.ahead_step
-    cdef const real* right = piece.right + 2 * width
+    cdef idx width = vectors * LANES, steps = block.steps, third = steps // 3, k
+    cdef idx ahead_step = block.ahead_step
+    cdef const real* right = block.right + 2 * width
     cdef const real* second = opaque(right + third * width)
     cdef const real* plain = opaque(right + 2 * third * width)
-    cdef const char* ahead = piece.ahead
-    cdef vec one, other
+    cdef const char* ahead = block.ahead
+    cdef vec a1, a2
     cdef int i, j
     for i in range(rows):
-        left[i] = piece.left[row + i] + piece.left_at
-        one = vint_subtract(vzero(), vword(left[i] + (all.block >> 1) + 1))
+        left[i] = block.left[row + i] + block.left_at
+        a1 = vint_subtract(vzero(), vword(left[i] + (product.block >> 1) + 1))
         for j in range(vectors):
-            sums[i * vectors + j] = vint_subtract(one, vload(piece.right + width + j * LANES))
+            sums[i * vectors + j] = vint_subtract(a1, vload(block.right + width + j * LANES))
     for k in range(third):
         for j in range(vectors):
-            ones[j], others[j] = vload(right + j * LANES), vload(second + j * LANES)
+            b1[j], b2[j] = vload(right + j * LANES), vload(second + j * LANES)
         for i in range(rows):
-            one, other = vword(left[i] + k), vword(left[i] + (third + k))
+            a1, a2 = vword(left[i] + k), vword(left[i] + (third + k))
             for j in range(vectors):
-                sums[i * vectors + j] = vdot_pairs(sums[i * vectors + j], vadd_halves(one, others[j]),
-                                                   vadd_halves(other, ones[j]))
+                sums[i * vectors + j] = vdot_pairs(sums[i * vectors + j], vadd_halves(a1, b2[j]),
+                                                   vadd_halves(a2, b1[j]))
         fetch_ahead(ahead, ahead_step)
         for j in range(vectors):
-            ones[j] = vload(plain + j * LANES)
-        add_step(INT16, rows, vectors, sums, left, 2 * third + k, ones, False)
+            b1[j] = vload(plain + j * LANES)
+        add_step(INT16, rows, vectors, sums, left, 2 * third + k, b1, False)
         right, second, plain, ahead = right + width, second + width, plain + width, ahead + ahead_step
     for k in range(3 * third, steps):
         for j in range(vectors):
-            ones[j] = vload(plain + j * LANES)
-        add_step(INT16, rows, vectors, sums, left, k, ones, False)
+            b1[j] = vload(plain + j * LANES)
+        add_step(INT16, rows, vectors, sums, left, k, b1, False)
         plain += width
-    store_sums(INT16, rows, vectors, all, piece, row, sums, left)
+    store_sums(INT16, rows, vectors, product, block, row, sums, left)
 
 
-cdef inline void sum_paired_rows(int vectors, const Factors* all, Piece* piece) noexcept nogil:
+cdef inline void sum_paired_rows(int vectors, const IntegerProduct* product,
+                                 IntegerBlock* block) noexcept nogil:
     cdef idx row = 0
-    piece.ahead_step = ceil_div(3 * vectors * sizeof(vec), ceil_div(all.rows, PAIRED_ROWS))
-    while row < all.rows:
-        if all.lookahead:
-            fetch_some(all.lookahead)
-        if paired_rows(all.rows - row) == 5:
-            paired_microkernel(5, vectors, all, piece, row)
+    block.ahead_step = ceil_div(3 * vectors * sizeof(vec), ceil_div(product.rows, PAIRED_ROWS))
+    while row < product.rows:
+        if product.lookahead:
+            fetch_some(product.lookahead)
+        if paired_rows(product.rows - row) == 5:
+            paired_microkernel(5, vectors, product, block, row)
             row += 5
         else:
-            paired_microkernel(4, vectors, all, piece, row)
+            paired_microkernel(4, vectors, product, block, row)
             row += 4
-        piece.ahead += piece.steps // 3 * piece.ahead_step
+        block.ahead += block.steps // 3 * block.ahead_step
 
 
-cdef inline void sum_rows(int format, int vectors, const Factors* all, Piece* piece) noexcept nogil:
+cdef inline void sum_rows(int format, int vectors, const IntegerProduct* product,
+                          IntegerBlock* block) noexcept nogil:
     """The blocks of rows share fetching the next piece."""
-    cdef idx row = 0, left_over, words = piece.taps * piece.steps // (4 if format == NIBBLES else 1)
-    piece.ahead_step = ceil_div(vectors * sizeof(vec), ceil_div(all.rows, BLOCK_ROWS))
-    while row < all.rows:
-        left_over = all.rows - row
-        if all.lookahead:
-            fetch_some(all.lookahead)
+    cdef idx row = 0, left_over, words = block.taps * block.steps // traits_of(format).steps_per_word
+    block.ahead_step = ceil_div(vectors * sizeof(vec), ceil_div(product.rows, BLOCK_ROWS))
+    while row < product.rows:
+        left_over = product.rows - row
+        if product.lookahead:
+            fetch_some(product.lookahead)
         if left_over > 8 or 4 < left_over <= 6:
-            microkernel(format, 6, vectors, all, piece, row)
+            microkernel(format, 6, vectors, product, block, row)
             row += 6
         elif left_over > 1:
-            microkernel(format, 4, vectors, all, piece, row)
+            microkernel(format, 4, vectors, product, block, row)
             row += 4
         else:
-            microkernel(format, 1, vectors, all, piece, row)
+            microkernel(format, 1, vectors, product, block, row)
             row += 1
-        piece.ahead += words * piece.ahead_step
+        block.ahead += words * block.ahead_step
 
 
-cdef inline void sum_panel(int format, const Factors* all, Piece* piece, idx width) noexcept nogil:
+cdef inline void sum_panel(int format, const IntegerProduct* product, IntegerBlock* block,
+                           idx width) noexcept nogil:
     if width == PANEL:
-        sum_rows(format, BLOCK_VECTORS, all, piece)
+        sum_rows(format, BLOCK_VECTORS, product, block)
     elif BLOCK_VECTORS > 2 and width == 3 * LANES:
-        sum_rows(format, 3, all, piece)
+        sum_rows(format, 3, product, block)
     elif BLOCK_VECTORS > 2 and width == 2 * LANES:
-        sum_rows(format, 2, all, piece)
+        sum_rows(format, 2, product, block)
     else:
-        sum_rows(format, 1, all, piece)
+        sum_rows(format, 1, product, block)
 
 
-# Each form has a function of its own, which leaves the compiler more registers for it.
-cdef inline outlined sum_narrow(const Factors* all, Piece* piece, idx width) noexcept nogil:
-    sum_panel(INT16, all, piece, width)
+# Each format has a function of its own, which leaves the compiler more registers for it.
+cdef inline outlined sum_int16(const IntegerProduct* product, IntegerBlock* block, idx width) noexcept nogil:
+    sum_panel(INT16, product, block, width)
 
 
-cdef inline outlined sum_paired(const Factors* all, Piece* piece, idx width) noexcept nogil:
+cdef inline outlined sum_paired(const IntegerProduct* product, IntegerBlock* block, idx width) noexcept nogil:
     if width == PANEL:
-        sum_paired_rows(BLOCK_VECTORS, all, piece)
+        sum_paired_rows(BLOCK_VECTORS, product, block)
     elif BLOCK_VECTORS > 2 and width == 3 * LANES:
-        sum_paired_rows(3, all, piece)
+        sum_paired_rows(3, product, block)
     else:
-        sum_paired_rows(2, all, piece)
+        sum_paired_rows(2, product, block)
 
 
-cdef inline outlined sum_nibbles(const Factors* all, Piece* piece, idx width) noexcept nogil:
-    sum_panel(NIBBLES, all, piece, width)
+cdef inline outlined sum_nibbles(const IntegerProduct* product, IntegerBlock* block,
+                                 idx width) noexcept nogil:
+    sum_panel(NIBBLES, product, block, width)
 
 
-cdef inline outlined sum_exactly(const Factors* all, Piece* piece, idx width) noexcept nogil:
-    if HAS_BYTE_DOT and all.format == BYTES:
-        sum_panel(BYTES, all, piece, width)
-    elif BYTE_DOT_SATURATES and all.format == SPLIT_BYTES:
-        sum_panel(SPLIT_BYTES, all, piece, width)
+cdef inline outlined sum_exactly(const IntegerProduct* product, IntegerBlock* block,
+                                 idx width) noexcept nogil:
+    if HAS_BYTE_DOT and product.format == BYTES:
+        sum_panel(BYTES, product, block, width)
+    elif BYTE_DOT_SATURATES and product.format == SPLIT_BYTES:
+        sum_panel(SPLIT_BYTES, product, block, width)
     else:
-        sum_panel(PAIRS, all, piece, width)
+        sum_panel(PAIRS, product, block, width)
 
 
-cdef inline void sum_block(const Factors* all, Piece* piece, idx width) noexcept nogil:
-    if all.format == NIBBLES:
-        sum_nibbles(all, piece, width)
-    elif pairs_words() and all.rows >= FEWEST_PAIRED_ROWS and width > LANES:
-        sum_paired(all, piece, width)
+cdef inline void sum_block(const IntegerProduct* product, IntegerBlock* block, idx width) noexcept nogil:
+    if product.format == NIBBLES:
+        sum_nibbles(product, block, width)
+    elif pairs_words() and product.rows >= FEWEST_PAIRED_ROWS and width > LANES:
+        sum_paired(product, block, width)
     else:
-        sum_narrow(all, piece, width)
+        sum_int16(product, block, width)
 
 
-cdef inline outlined multiply_integers(const Factors* all) noexcept nogil:
-    """Panel by panel, so that the right factor is read in the order in which it lies."""
-    cdef idx size = all.block // 2 + 2 if all.format == INT16 else all.block // 8 + 2
+cdef inline outlined multiply_integers(const IntegerProduct* product) noexcept nogil:
+    """It goes panel by panel, so that the right factor is read in the order in which it lies."""
+    cdef idx size = product.block // (2 * traits_of(product.format).steps_per_word) + 2
     cdef idx column, width, tap, first
-    cdef Piece piece = Piece(all.left, all.right, NULL, NULL, 0, all.column_size // all.taps, all.taps, 0,
-                             False)
-    for column from 0 <= column < all.columns by PANEL:
-        width, piece.result = min(PANEL, all.columns - column), all.result + column
-        if all.format >= PAIRS:
-            piece.ahead = <const char*>(piece.right + all.column_size * width)
-            sum_exactly(all, &piece, width)
-            piece.right += all.column_size * width
+    cdef IntegerBlock block = IntegerBlock(product.left, product.right, NULL, NULL, 0,
+                                           product.column_words // product.taps, product.taps, 0, False)
+    for column from 0 <= column < product.columns by PANEL:
+        width, block.result = min(PANEL, product.columns - column), product.result + column
+        if not traits_of(product.format).has_scales:
+            block.ahead = <const char*>(block.right + product.column_words * width)
+            sum_exactly(product, &block, width)
+            block.right += product.column_words * width
             continue
-        piece.taps, piece.accumulates = 1, False
-        for tap in range(all.taps):
-            piece.left, piece.left_at = all.left + tap * all.tap_pitch, 0
-            for first from 0 <= first < all.depth by all.block:
-                piece.steps = words_for(min(all.block, all.depth - first))
-                piece.ahead = <const char*>(piece.right + max(size, 64) * width)
-                sum_block(all, &piece, width)
-                piece.right, piece.accumulates = piece.right + size * width, True
-                piece.left_at += all.block // 2 + LANES
+        block.taps, block.accumulates = 1, False
+        for tap in range(product.taps):
+            block.left, block.left_at = product.left + tap * product.tap_pitch, 0
+            for first from 0 <= first < product.depth by product.block:
+                block.steps = words_for(min(product.block, product.depth - first))
+                block.ahead = <const char*>(block.right + max(size, 64) * width)
+                sum_block(product, &block, width)
+                block.right, block.accumulates = block.right + size * width, True
+                block.left_at += product.block // 2 + LANES
 
 
-cdef inline outlined multiply_int16(const Product* product, int _form) noexcept nogil:
-    """In place of the product of floats. The result needs room for two more rows."""
+cdef inline outlined multiply_int16(const Product* floats, int _form) noexcept nogil:
+    """It stands in for the product of floats. The result needs room for two more rows."""
     cdef const real* left[MOST_ROWS + BLOCK_ROWS]
     cdef idx row
-    for row in range(product.rows + 2):
-        left[row] = product.left + product.starts[min(row, product.rows - 1)]
-    cdef Factors all = Factors(INT16, &left[0], product.right, product.result, product.rows, product.columns,
-                               product.pitch, 1, 0, product.depth, block_of_terms(product.depth),
-                               column_words(product.depth), product.lookahead)
-    multiply_integers(&all)
+    for row in range(floats.rows + 2):
+        left[row] = floats.left + floats.starts[min(row, floats.rows - 1)]
+    cdef IntegerProduct product = IntegerProduct(
+        INT16, &left[0], floats.right, floats.result, floats.rows, floats.columns, floats.pitch, 1, 0,
+        floats.depth, block_of_terms(floats.depth), column_words(floats.depth), floats.lookahead)
+    multiply_integers(&product)

@@ -2,9 +2,9 @@
 #
 # No input can overflow a sum. A block of a row is scaled to a length of at most ROW_LENGTH, and a block of a
 # column to at most COLUMN_LENGTH. Rounding moves each of at most 256 terms by under 1, and so a length by
-# under 16, and the scale's own rounding adds under 1. By Cauchy-Schwarz a sum of any of the products is then
+# under 16, and the factor's own rounding adds under 1. By Cauchy-Schwarz a sum of any of the products is then
 # below 32717 * 65017 < 2^31, and no term of a row passes 32717. A column's scale keeps its terms within
-# ROW_LENGTH too. A block that is not finite gets NaN as its unit, whatever its integers are.
+# ROW_LENGTH too. A block that is not finite gets NaN as its scale, whatever its integers are.
 #
 # Where the product pairs its words, a row's term is added to a column's, so each gets half of that range.
 
@@ -33,32 +33,32 @@ cdef inline real largest_term() noexcept nogil:
 
 
 cdef inline vec is_unsure(vec squares) noexcept nogil:
-    """Where a float32 sum of squares may have overflowed or vanished."""
+    """Flag where a float32 sum of squares may have overflowed or vanished."""
     return vxor(vand(vis_less(vsplat(1e-30), squares), vis_less(squares, vsplat(INFINITY))), vint(-1))
 
 
-cdef inline outlined measure_widely(real* unit, const real* x, idx step, idx terms,
+cdef inline outlined measure_widely(real* scale, const real* x, idx step, idx terms,
                                     double length) noexcept nogil:
-    """A unit is never so small that its reciprocal overflows, but it is 0 for zeros."""
+    """A scale is never so small that its reciprocal overflows, but it is 0 for zeros."""
     cdef double squares = 0, largest = 0
     cdef idx k
     for k in range(terms):
         squares += <double>x[k * step] * x[k * step]
         largest = max(largest, x[k * step], -x[k * step])
-    unit[0] = 0 if squares == 0 else NAN if not squares < INFINITY else max(
+    scale[0] = 0 if squares == 0 else NAN if not squares < INFINITY else max(
         sqrt(squares) / length, largest / largest_term(), 2e-38)
 
 
-cdef inline vec scales_for(const real* units) noexcept nogil:
-    return vsplat(1) / vat_least(vsplat(2e-38), vload(units))
+cdef inline vec inverses_of(const real* scales) noexcept nogil:
+    return vsplat(1) / vat_least(vsplat(2e-38), vload(scales))
 
 
-cdef inline vec pair_of(vec low, vec high, vec scale) noexcept nogil:
-    return vpairs(vround_low(low * scale), vround_low(high * scale))
+cdef inline vec pair_of(vec low, vec high, vec inverse) noexcept nogil:
+    return vpairs(vround_low(low * inverse), vround_low(high * inverse))
 
 
-cdef inline void measure_rows(real* units, const real* x, idx pitch, idx rows, idx terms) noexcept nogil:
-    """Up to LANES of them."""
+cdef inline void measure_rows(real* scales, const real* x, idx pitch, idx rows, idx terms) noexcept nogil:
+    """Find the scales of up to LANES rows."""
     cdef vec squares[LANES]
     cdef real sums[LANES]
     cdef vec even, odd, term, sizes = vzero()
@@ -83,10 +83,10 @@ cdef inline void measure_rows(real* units, const real* x, idx pitch, idx rows, i
         for row in range(1, LANES):
             even, odd = even + squares[row], vat_least(squares[row], odd)
         term = even
-        vstore(units, vat_least(vsqrt(odd) * vsplat(2), vsqrt(term)) * vsplat(1.0 / <double>ROW_LENGTH))
+        vstore(scales, vat_least(vsqrt(odd) * vsplat(2), vsqrt(term)) * vsplat(1.0 / <double>ROW_LENGTH))
     else:
         term = vsums(squares)
-        vstore(units, vsqrt(term) * vsplat(1.0 / <double>ROW_LENGTH))
+        vstore(scales, vsqrt(term) * vsplat(1.0 / <double>ROW_LENGTH))
     if vany(is_unsure(term)):
         vstore(sums, term)
         for row in range(rows):
@@ -94,13 +94,13 @@ cdef inline void measure_rows(real* units, const real* x, idx pitch, idx rows, i
                 sizes = vzero()
                 for k from 0 <= k < terms by LANES:
                     sizes = sizes + vabs(vload_some(x + row * pitch + k, terms - k))
-                # Zeros are common, and their unit is right already.
+                # Zeros are common, and their scale is right already.
                 if vany(vis_less(vzero(), sizes)):
-                    measure_widely(units + row, x + row * pitch, 1, terms, ROW_LENGTH)
+                    measure_widely(scales + row, x + row * pitch, 1, terms, ROW_LENGTH)
 
 
 cdef inline void add_excesses(real* words, idx pitch, idx rows, idx terms, idx place) noexcept nogil:
-    """Of up to LANES rows, at `place` in each."""
+    """Write the excesses of up to LANES rows, at `place` in each."""
     cdef vec excesses[LANES]
     cdef real totals[LANES]
     cdef idx third = words_for(terms) // 3, row, k
@@ -121,16 +121,16 @@ cdef inline void add_excesses(real* words, idx pitch, idx rows, idx terms, idx p
 
 
 cdef inline outlined quantize_rows(real* to, idx to_pitch, const real* x, idx pitch, idx rows, idx depth,
-                                 idx block, const real* balance) noexcept nogil:
+                                   idx block, const real* balance) noexcept nogil:
     cdef real balanced[LANES * MOST_TERMS]
-    cdef real units[LANES]
     cdef real scales[LANES]
+    cdef real inverses[LANES]
     cdef idx top, first, terms, whole, row, k, at
     cdef idx step = MOST_TERMS if balance else pitch
     cdef const real* corner
     cdef const real* source
     cdef real* words
-    cdef vec scale
+    cdef vec inverse
     for top from 0 <= top < rows by LANES:
         at = 0
         for first from 0 <= first < depth by block:
@@ -140,28 +140,28 @@ cdef inline outlined quantize_rows(real* to, idx to_pitch, const real* x, idx pi
             if balance:
                 scale_terms(balanced, step, corner, pitch, min(LANES, rows - top), terms, balance + first)
                 corner = balanced
-            measure_rows(units, corner, step, min(LANES, rows - top), terms)
-            vstore(scales, scales_for(units))
+            measure_rows(scales, corner, step, min(LANES, rows - top), terms)
+            vstore(inverses, inverses_of(scales))
             for row in range(min(LANES, rows - top)):
                 source, words = corner + row * step, to + (top + row) * to_pitch + at
-                scale = vsplat(scales[row])
+                inverse = vsplat(inverses[row])
                 for k from 0 <= k < whole by 2 * LANES:
-                    vstore(words + (k >> 1), pair_of(vload(source + k), vload(source + k + LANES), scale))
+                    vstore(words + (k >> 1), pair_of(vload(source + k), vload(source + k + LANES), inverse))
                 if whole < terms:
                     vstore(words + (whole >> 1), pair_of(
                         vload_some(source + whole, terms - whole),
                         vload_some(source + whole + LANES, terms - whole - LANES)
-                        if whole + LANES < terms else vzero(), scale))
-                words[block >> 1] = units[row]
+                        if whole + LANES < terms else vzero(), inverse))
+                words[block >> 1] = scales[row]
             if pairs_words():
                 add_excesses(to + top * to_pitch + at, to_pitch, min(LANES, rows - top), terms,
                              (block >> 1) + 1)
             at += (block >> 1) + LANES
 
 
-cdef inline void narrow_columns(real* to, const real* x, idx width, idx terms) noexcept nogil:
-    """One vector of a panel's columns, over one block."""
-    cdef vec squares = vzero(), largest = vzero(), term, scale
+cdef inline void quantize_columns(real* to, const real* x, idx width, idx terms) noexcept nogil:
+    """Quantize one vector of a panel's columns, over one block."""
+    cdef vec squares = vzero(), largest = vzero(), term, inverse
     cdef real sums[LANES]
     cdef idx k, first, i
     for k in range(terms):
@@ -175,12 +175,12 @@ cdef inline void narrow_columns(real* to, const real* x, idx width, idx terms) n
             if to[i] != 0 and not 1e-30 < sums[i] < INFINITY:
                 measure_widely(to + i, x + i, width, terms, COLUMN_LENGTH)
     cdef real* words = to + 2 * width
-    scale = scales_for(to)
+    inverse = inverses_of(to)
     for first from 0 <= first < terms by 2 * LANES:
         for k in range(first, first + LANES):
             vstore(words + (k - (first >> 1)) * width,
                    pair_of(vload(x + k * width) if k < terms else vzero(),
-                           vload(x + (k + LANES) * width) if k + LANES < terms else vzero(), scale))
+                           vload(x + (k + LANES) * width) if k + LANES < terms else vzero(), inverse))
     cdef idx third = words_for(terms) // 3
     cdef vec excess = vzero()
     for k in range(third if pairs_words() else 0):
@@ -189,13 +189,13 @@ cdef inline void narrow_columns(real* to, const real* x, idx width, idx terms) n
 
 
 cdef inline outlined quantize_panels(real* to, const real* packed, idx columns, idx taps,
-                                   idx depth) noexcept nogil:
+                                     idx depth) noexcept nogil:
     cdef idx padded = round_up(columns, LANES), block = block_of_terms(depth), panel, width, first, c, _tap
     for panel from 0 <= panel < padded by PANEL:
         width = min(PANEL, padded - panel)
         for _tap in range(taps):
             for first from 0 <= first < depth by block:
                 for c from 0 <= c < width by LANES:
-                    narrow_columns(to + c, packed + first * width + c, width, min(block, depth - first))
+                    quantize_columns(to + c, packed + first * width + c, width, min(block, depth - first))
                 to += (block // 2 + 2) * width
             packed += depth * width

@@ -6,7 +6,8 @@ from fastnorm._native.common.product cimport PANEL
 from fastnorm._native.simd.integer cimport vdot_lost, vlarge_bytes, vword
 from fastnorm._native.simd.vector cimport LANES, idx, real, vec, vload, vload_some, vstore
 from fastnorm._native.runtime.job cimport outlined
-from fastnorm.blas.integers.microkernel cimport BYTES, SPLIT_BYTES, Factors
+from fastnorm.blas.integers.formats cimport BYTES, SPLIT_BYTES
+from fastnorm.blas.integers.microkernel cimport IntegerProduct
 
 cdef extern from * nogil:
     int lowest_bit "__builtin_ctz"(unsigned)
@@ -17,42 +18,42 @@ cdef enum:
     WORDS_PER_MENDED = 8
 
 
-cdef inline void mend_step(const Factors* all, real* sums, vec word, idx step) noexcept nogil:
+cdef inline void mend_step(const IntegerProduct* product, real* sums, vec word, idx step) noexcept nogil:
     cdef const real* right
     cdef idx panel, width, c
-    for panel from 0 <= panel < all.columns by PANEL:
-        width = min(PANEL, all.columns - panel)
-        right = all.right + panel * all.column_size + step * width
+    for panel from 0 <= panel < product.columns by PANEL:
+        width = min(PANEL, product.columns - panel)
+        right = product.right + panel * product.column_words + step * width
         for c from 0 <= c < width by LANES:
             vstore(sums + panel + c, vdot_lost(vload(sums + panel + c), word, vload(right + c)))
 
 
-cdef inline outlined mend_sums(const Factors* all, const idx* suspects) noexcept nogil:
-    cdef idx steps = all.column_size // all.taps, i, tap, row, k, at
+cdef inline outlined mend_sums(const IntegerProduct* product, const idx* suspects) noexcept nogil:
+    cdef idx steps = product.column_words // product.taps, i, tap, row, k, at
     cdef const real* left
     cdef unsigned large
     for i in range(1, suspects[0] + 1):
         tap, row = suspects[i] >> 8, suspects[i] & 255
-        left = all.left[tap * all.tap_pitch + row]
+        left = product.left[tap * product.tap_pitch + row]
         for k from 0 <= k < steps by LANES:
             large = vlarge_bytes(vload_some(left + k, steps - k))
             while large:
                 at, large = k + lowest_bit(large), large & large - 1
-                mend_step(all, all.result + row * all.pitch, vword(left + at), tap * steps + at)
+                mend_step(product, product.result + row * product.pitch, vword(left + at), tap * steps + at)
 
 
-cdef inline outlined find_suspects(Factors* all, idx* suspects) noexcept nogil:
-    """Lists their count, and then each one's tap and, in the low byte, its row. It also sets the format."""
-    cdef idx steps = all.column_size // all.taps, words = 0, before, tap, row, k
+cdef inline outlined find_suspects(IntegerProduct* product, idx* suspects) noexcept nogil:
+    """List their count, and then each suspect's tap and, in the low byte, its row. Also set the format."""
+    cdef idx steps = product.column_words // product.taps, words = 0, before, tap, row, k
     cdef const real* left
-    all.format, suspects[0] = BYTES, 0
-    for tap in range(all.taps):
-        for row in range(all.rows):
-            left, before = all.left[tap * all.tap_pitch + row], words
+    product.format, suspects[0] = BYTES, 0
+    for tap in range(product.taps):
+        for row in range(product.rows):
+            left, before = product.left[tap * product.tap_pitch + row], words
             for k from 0 <= k < steps by LANES:
                 words += count_bits(vlarge_bytes(vload_some(left + k, steps - k)))
             suspects[suspects[0] + 1] = tap << 8 | row
             suspects[0] += words > before
-        if words * WORDS_PER_MENDED > all.rows * all.column_size:
-            all.format, suspects[0] = SPLIT_BYTES, 0
+        if words * WORDS_PER_MENDED > product.rows * product.column_words:
+            product.format, suspects[0] = SPLIT_BYTES, 0
             return

@@ -2,39 +2,40 @@
 
 import operator
 import platform
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
 from fastnorm.arrays.arguments import FLOAT32
 from fastnorm.executor import kernels
 from fastnorm.executor.queue import NOW, Array, Queue
+from fastnorm.executor.signatures.integers import IntegerKernels, QuantizePanelsCall
 from fastnorm.launch.elementwise import formulas
+from fastnorm.launch.matmul.nibble_blocks import NibbleBlocks
 from fastnorm.launch.matmul.packing import contiguous, for_survey, packed_filters, panels
 from fastnorm.launch.matmul.survey import feature_gains, powers_of_two
-from fastnorm.runtime import isa
 
-# Terms of one tap, and columns. With fewer, narrowing the rows costs what the product saves.
+# With fewer terms in a tap, or fewer columns, quantizing the rows costs what the product saves.
 _FEWEST_QUANTIZED = 64, 48
-# A feature's gain over the median. Below the second, the feature counts as unread.
+# These bound a feature's gain over the median. Below the second, the feature counts as unread.
 _WIDEST_UNBALANCED, _SMALLEST_BALANCED = 4, 1e-36
 # NEON multiplies int16 no faster than float32.
 _INT16_IS_FASTER = platform.machine().lower() in ("x86_64", "amd64")
 
 
 class IntegerWeights(NamedTuple):
-    module: Any
-    format: int
+    module: IntegerKernels
+    format: int  # of blas/integers/formats.pxd
     panels: Array
     depth: int  # of one tap
     block: int
-    column_size: int  # in words
+    column_words: int
     column_sums: np.ndarray | None = None
     saturates: bool = False  # the sums need blas/integers/saturation.pxd
     balance: np.ndarray | None = None  # what each feature of the other factor is multiplied by
 
     def unpacker(self) -> None:
-        """Weights cannot be had back from it."""
+        """The original weights cannot be recovered."""
 
 
 def quantizing_pays(depth: int, columns: int, dtype: np.dtype) -> bool:
@@ -45,12 +46,14 @@ def quantizing_pays(depth: int, columns: int, dtype: np.dtype) -> bool:
 def quantize_panels(
     queue: Queue, packed: Array, to: Array, count: int, columns: int, taps: int, depth: int
 ) -> None:
-    """Of `count` matrices, one after another."""
-    queue.launch(isa.integers().panels, (packed, to), (count, columns, taps, depth))
+    """Quantize `count` packed matrices, which lie one after another."""
+    queue.submit(
+        kernels.integers[FLOAT32].panels, QuantizePanelsCall(packed, to, count, columns, taps, depth)
+    )
 
 
 def balance_for(gains: np.ndarray) -> np.ndarray | None:
-    """What each feature is multiplied by before it is rounded, or None if the features are alike.
+    """Find what each feature is multiplied by before it is rounded, or None if the features are alike.
 
     Only those far from the median are moved: balancing them all doubled ResNet-50's error.
     """
@@ -64,7 +67,7 @@ def balance_for(gains: np.ndarray) -> np.ndarray | None:
 
 
 def balanced(weight: np.ndarray, balance: np.ndarray | None) -> np.ndarray:
-    """Dense float32 weights with the axes (output, feature, ...), for inputs that are times `balance`."""
+    """Make dense float32 weights with the axes (output, feature, ...), for inputs times `balance`."""
     if balance is None:
         return contiguous(NOW, weight, FLOAT32)
     inverse = np.divide(1, balance, out=np.zeros_like(balance), where=balance > 0)
@@ -73,8 +76,8 @@ def balanced(weight: np.ndarray, balance: np.ndarray | None) -> np.ndarray:
 
 
 def quantize_int16(weight: np.ndarray) -> IntegerWeights | None:
-    """From floats with the axes (output, feature, ...). None unless they look trained."""
-    module, packed = isa.integers(), for_survey(NOW, weight)
+    """Quantize floats with the axes (output, feature, ...), or return None unless they look trained."""
+    module, packed = kernels.integers[FLOAT32], for_survey(NOW, weight)
     if (gains := feature_gains(packed)) is None:
         return None
     (floats, columns, depth, taps, _), balance = packed, balance_for(gains)
@@ -82,10 +85,10 @@ def quantize_int16(weight: np.ndarray) -> IntegerWeights | None:
         by_tap = balanced(weight, balance).reshape(columns, depth, taps).swapaxes(1, 2)
         floats = packed_filters(NOW, contiguous(NOW, by_tap, FLOAT32))
     size = taps * module.column_words(depth)
-    narrow = panels(NOW, columns, size, FLOAT32)
-    quantize_panels(NOW, floats, narrow, 1, columns, taps, depth)
+    quantized = panels(NOW, columns, size, FLOAT32)
+    quantize_panels(NOW, floats, quantized, 1, columns, taps, depth)
     block = module.block_of_terms(depth)
-    return IntegerWeights(module, module.INT16, narrow, depth, block, size, balance=balance)
+    return IntegerWeights(module, module.INT16, quantized, depth, block, size, balance=balance)
 
 
 def _padded(array: np.ndarray, multiple: int) -> np.ndarray:
@@ -94,13 +97,13 @@ def _padded(array: np.ndarray, multiple: int) -> np.ndarray:
 
 
 def _in_pairs(terms: np.ndarray) -> np.ndarray:
-    """Along the last axis, with term k beside term k + lanes."""
+    """Put term k of the last axis beside term k + lanes."""
     lanes = kernels.products[FLOAT32].lanes
     return _padded(terms, 2 * lanes).reshape(*terms.shape[:-1], -1, 2, lanes).swapaxes(-1, -2)
 
 
 def _by_panel(words: np.ndarray) -> np.ndarray:
-    """From a dense array of each column's words. They are moved as floats, which keeps their bits."""
+    """Pack a dense array of each column's words. They are moved as floats, which keeps their bits."""
     return packed_filters(NOW, words.reshape(len(words), -1).view(FLOAT32))
 
 
@@ -114,11 +117,11 @@ def _can_saturate(words: np.ndarray) -> bool:
 
 
 def exact(weight: np.ndarray, zero: np.ndarray, rows_are_small: bool) -> IntegerWeights:
-    """From bytes with the axes (output, tap, term), and what stands for zero in each output's.
+    """Pack bytes with the axes (output, tap, term), and what stands for zero in each output's.
 
     `rows_are_small` says that most of the other factor will be near its lowest value. It only affects speed.
     """
-    module, depth, zero = isa.integers(), weight.shape[2], zero.reshape(-1, 1, 1)
+    module, depth, zero = kernels.integers[FLOAT32], weight.shape[2], zero.reshape(-1, 1, 1)
     terms = weight if weight.dtype == np.int8 and not zero.any() else weight.astype(np.int16) - zero
     block = module.block_of_terms(depth)
     if module.has_byte_dot and terms.min() >= -128 and terms.max() < 128:
@@ -132,16 +135,16 @@ def exact(weight: np.ndarray, zero: np.ndarray, rows_are_small: bool) -> Integer
 
 
 def depthwise(weight: np.ndarray, zero: np.ndarray) -> IntegerWeights:
-    """From bytes with the axes (channel, tap)."""
-    module, (channels, taps) = isa.integers(), weight.shape
+    """Pack bytes with the axes (channel, tap)."""
+    module, (channels, taps) = kernels.integers[FLOAT32], weight.shape
     terms = np.ascontiguousarray(weight, np.int32) - zero.reshape(-1, 1)
     block, sums = module.block_of_terms(channels), terms.sum(1, np.int32)
     return IntegerWeights(module, module.DEPTHWISE, _by_panel(terms & 0xFFFF), channels, block, taps, sums)
 
 
-def nibbles(codes: np.ndarray, scales: np.ndarray, zeros: np.ndarray, depth: int) -> IntegerWeights:
-    """`codes` has the axes (output, block, byte), with the earlier term in a byte's low half."""
-    module, (columns, blocks, size) = isa.integers(), codes.shape
+def nibbles(source: NibbleBlocks) -> IntegerWeights:
+    codes, scales, zeros, depth, _ = source
+    module, (columns, blocks, size) = kernels.integers[FLOAT32], codes.shape
     terms = np.stack([codes & 15, codes >> 4], -1).reshape(columns, blocks, 2 * size)
     # No block may be longer than its sums can hold.
     parts = -(-2 * size // 256)

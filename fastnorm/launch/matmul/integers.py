@@ -9,11 +9,12 @@ from fastnorm.arrays.memory import overlaps_askew
 from fastnorm.arrays.region import NeedsCopy, Region, as_region, broadcast_to
 from fastnorm.executor.queue import NOW, Array, Epilogue, Queue
 from fastnorm.executor.signatures.base import FusedActivation, Window
+from fastnorm.executor.signatures.integers import IntegerLayerCall, IntegerRowsCall, Requantization
 from fastnorm.launch.conv.geometry import POINT
 from fastnorm.launch.elementwise.activations import NO_ACTIVATION
 from fastnorm.launch.elementwise.copies import copied, copy
 from fastnorm.launch.matmul.integer_weights import IntegerWeights
-from fastnorm.launch.matmul.packing import contiguous
+from fastnorm.launch.matmul.packing import contiguous, has_dense_rows, submit_with_epilogue
 
 _UINT8 = np.dtype(np.uint8)
 
@@ -33,7 +34,7 @@ class Rounding(NamedTuple):
 
 
 class OutputStage(NamedTuple):
-    """Floats are ``activation(sums * gains + bias + residual)``."""
+    """What is done to a product's sums. Floats become ``activation(sums * gains + bias + residual)``."""
 
     gains: Array | None = None
     bias: Array | None = None
@@ -43,17 +44,13 @@ class OutputStage(NamedTuple):
     rounding: Rounding = Rounding()
 
 
-def _adjoins(array: Array) -> bool:
-    return (array.strides[-1] == array.itemsize or array.shape[-1] == 1) and array.flags.aligned
-
-
 def as_matrix(queue: Queue, array: Array) -> Array | None:
-    """A view with adjoining columns, if there is one."""
+    """Return a view with adjoining columns, if there is one."""
     try:
         matrix = as_region(array).reshape(-1, array.shape[-1])
     except NeedsCopy:
         return None
-    return None if not _adjoins(array) else array.reshape(matrix.shape) if queue is NOW else matrix
+    return None if not has_dense_rows(array) else array.reshape(matrix.shape) if queue is NOW else matrix
 
 
 def matrix_of(queue: Queue, array: Array) -> Array:
@@ -63,19 +60,19 @@ def matrix_of(queue: Queue, array: Array) -> Array:
 
 def _rows(queue: Queue, x: Array, zero: Array | None, weights: IntegerWeights) -> Array:
     module, depth = weights.module, weights.depth
-    x = x if _adjoins(x) else copied(queue, x, x.dtype)
-    if weights.format < module.BYTES:
+    x = x if has_dense_rows(x) else copied(queue, x, x.dtype)
+    if not module.traits(weights.format)["has_byte_rows"]:
         rows = queue.empty((*x.shape[:3], module.row_words(depth, weights.block)), FLOAT32)
     elif x.dtype == _UINT8 and x.shape[-1] % 4 == 0:
         return x
     else:
         rows = queue.empty((*x.shape[:3], depth + -depth % 4), _UINT8)
-    queue.launch(module.rows, (x, rows, zero, weights.balance), (weights.block,))
+    queue.submit(module.rows, IntegerRowsCall(x, rows, zero, weights.balance, weights.block))
     return rows
 
 
 def _with_joined_taps(queue: Queue, x: Array, zero: Array, across: Window, width: int) -> Array:
-    """Each pixel has the channels of a whole row of taps, which overlap its neighbours'.
+    """Give each pixel the channels of a whole row of taps, which overlap its neighbours'.
 
     They are made up to whole words with whatever follows, which the weights have zeros for.
     """
@@ -90,6 +87,13 @@ def _with_joined_taps(queue: Queue, x: Array, zero: Array, across: Window, width
     return Region(shape, x.dtype, strides, padded.buffer, padded.offset)
 
 
+def _requantization(rounding: Rounding, residual: Array | None) -> Requantization:
+    # The kernel reads signed bytes as unsigned ones that are 128 higher.
+    residual_zero = rounding.residual_zero + 128 * (residual is not None and residual.dtype == np.int8)
+    mixing = rounding.gain, rounding.residual_gain, -residual_zero * rounding.residual_gain
+    return Requantization(rounding.zero, *rounding.limits, *mixing, *rounding.mixed_limits)
+
+
 def convolve(
     queue: Queue,
     x: Array,
@@ -97,11 +101,11 @@ def convolve(
     weights: IntegerWeights,
     windows: tuple[Window, ...] | None,
     out: Array,
-    finish: OutputStage,
+    stage: OutputStage,
 ) -> None:
     """`zero` is that of an `x` of bytes. Without `windows` it is a linear layer, of any rank."""
     module, (down, across), columns = weights.module, windows or (POINT, POINT), out.shape[-1]
-    queue.note("int8" if weights.format >= module.BYTES else "int16")
+    queue.note("int8" if module.traits(weights.format)["has_byte_rows"] else "int16")
     x = x if windows else matrix_of(queue, x)[None, None]
     height, width = out.shape[1:3] if windows else x.shape[1:3]
     if down.size == across.size == 1 and not (down.padding or across.padding):
@@ -110,26 +114,39 @@ def convolve(
         x, across = _with_joined_taps(queue, x, zero, across, width), POINT
     rows = _rows(queue, x, zero, weights)
     result = out if as_matrix(queue, out) is not None else queue.empty(out.shape, out.dtype)
-    residual = finish.residual
+    residual = stage.residual
     if residual is not None:
         residual = matrix_of(queue, residual.copy() if overlaps_askew(result, residual) else residual)
     bias, gains = (
-        None if one is None else contiguous(queue, broadcast_to(one, (columns,)), FLOAT32)
-        for one in (finish.bias, finish.gains)
+        None if vector is None else contiguous(queue, broadcast_to(vector, (columns,)), FLOAT32)
+        for vector in (stage.bias, stage.gains)
     )
-    arrays = [rows, weights.panels, as_matrix(queue, result), residual, bias, gains, zero]
-    arrays += [weights.column_sums, *([result, *finish.epilogue.operands] if finish.epilogue else ())]
-    (kind, slope), rounding = finish.activation, finish.rounding
-    # The kernel reads signed bytes as unsigned ones that are 128 higher.
-    residual_zero = rounding.residual_zero + 128 * (residual is not None and residual.dtype == np.int8)
-    mixing = rounding.gain, rounding.residual_gain, -residual_zero * rounding.residual_gain
-    sizes = weights.depth, weights.block, weights.column_size, height, width
-    queue.launch(
-        module.layer,
-        arrays,
-        (weights.format, weights.saturates, *sizes, kind, rounding.zero, *down, *across),
-        (slope, *rounding.limits, *mixing, *rounding.mixed_limits),
-        finish.epilogue.program if finish.epilogue else None,
+    call = IntegerLayerCall(
+        image=rows,
+        panels=weights.panels,
+        out=matrix_of(queue, result),
+        residual=residual,
+        bias=bias,
+        gains=gains,
+        input_zero=zero,
+        column_sums=weights.column_sums,
+        format=weights.format,
+        saturates=weights.saturates,
+        depth=weights.depth,
+        block=weights.block,
+        column_words=weights.column_words,
+        height=height,
+        width=width,
+        down=down,
+        across=across,
+        activation=stage.activation,
+        requantization=_requantization(stage.rounding, residual),
     )
+    submit_with_epilogue(queue, module.layer, call, result, stage.epilogue)
     if result is not out:
         copy(queue, out, result)
+
+
+def linear(queue: Queue, x: Array, weights: IntegerWeights, out: Array, stage: OutputStage) -> None:
+    """Quantize an `x` of floats, of any rank, and multiply it by the weights."""
+    convolve(queue, x, None, weights, None, out, stage)

@@ -2,23 +2,24 @@
 
 import itertools
 from collections.abc import Callable
-from types import ModuleType
 from typing import NamedTuple
 
 import numpy as np
 
 from fastnorm._native.platform import _cpu
-from fastnorm.arrays.arguments import COMPUTE_TYPES, FLOAT32
+from fastnorm.arrays.arguments import COMPUTE_TYPES, FLOAT32, is_float
 from fastnorm.arrays.region import Region
 from fastnorm.executor import kernels
-from fastnorm.executor.queue import NOW, Array, Queue
+from fastnorm.executor.queue import NOW, Array, Epilogue, Queue, Signature
+from fastnorm.executor.signatures.base import Binder
+from fastnorm.executor.signatures.products import PackCall, PackedFilters, ProductKernels, ScaleWeightsCall
 from fastnorm.launch.elementwise.copies import copied, dense
-from fastnorm.launch.matmul.survey import Packed, feature_gains, powers_of_two
+from fastnorm.launch.matmul.survey import feature_gains, powers_of_two
 from fastnorm.runtime import isa
 from fastnorm.runtime.precision import demand
 
 _CACHE_LINE = 64
-# Rows, terms and columns. With fewer, scaling and correcting the rows costs what the pairs save.
+# With fewer rows, terms or columns than these, scaling and correcting the rows costs what the pairs save.
 _FEWEST_PAIRED = 24, 96, 96
 # Each thread scales a copy of 80 whole rows, which must stay within its share of scratch.
 _MOST_PAIRED_TERMS = 1 << 15
@@ -29,34 +30,38 @@ _BALANCE_RANGE = np.float32(2.0**-125), np.float32(2.0**-8)
 
 
 class PackedWeights(NamedTuple):
-    """A linear layer's, as one build of the product reads them. They hold on to no other array."""
+    """A linear layer's weights, as one build of the product reads them. They hold on to no other array."""
 
-    module: ModuleType
+    module: ProductKernels
     weight: np.ndarray
     bias: np.ndarray | None
-    units: np.ndarray | None  # if the columns are scaled for the paired product; see blas/paired.pxd
+    pair_scales: np.ndarray | None  # if the columns are scaled for the paired product; see blas/paired.pxd
 
     def unpacker(self) -> Callable[[np.ndarray], None]:
-        """What writes the weights back, into an array of their shape."""
+        """Return a function that writes the weights back into an array of their shape."""
         return self._unpack
 
     def _unpack(self, weight: np.ndarray) -> None:
         matrix = weight.squeeze(tuple(range(2, weight.ndim)))
-        unpack(self.module, self.weight, matrix, self.module.slab_for(matrix.shape[1]), self.units)
+        unpack(self.module, self.weight, matrix, self.module.slab_for(matrix.shape[1]), self.pair_scales)
 
 
 def unpack(
-    module: ModuleType, packed: np.ndarray, to: np.ndarray, slab: int, units: np.ndarray | None = None
+    module: ProductKernels,
+    packed: np.ndarray,
+    to: np.ndarray,
+    slab: int,
+    pair_scales: np.ndarray | None = None,
 ) -> None:
-    """From packed[slab][panel][k][column] to[column][k]."""
+    """Copy packed[slab][panel][k][column] into to[column][k]."""
     (columns, depth), at = to.shape, 0
     for first, column in itertools.product(range(0, depth, slab), range(0, columns, module.panel)):
         block = to[column : column + module.panel, first : first + slab].T
         size = len(block) * (block.shape[1] + -block.shape[1] % module.lanes)
         found, at = packed[at : at + size].reshape(len(block), -1)[:, : block.shape[1]], at + size
-        if units is not None:
-            balance = units[len(units) - depth :][first : first + slab, None]
-            found = found * units[column : column + block.shape[1]] * balance
+        if pair_scales is not None:
+            balance = pair_scales[len(pair_scales) - depth :][first : first + slab, None]
+            found = found * pair_scales[column : column + block.shape[1]] * balance
         block[...] = found
 
 
@@ -72,7 +77,7 @@ def contiguous(queue: Queue, array: Array, dtype: np.dtype) -> Array:
 
 
 def panels(queue: Queue, columns: int, depth: int, dtype: np.dtype) -> Array:
-    """Room for a packed matrix: whole vectors of columns, from the start of a cache line."""
+    """Allocate a packed matrix: whole vectors of columns, from the start of a cache line."""
     size = (columns + -columns % kernels.products[dtype].lanes) * depth
     if queue is not NOW:
         return queue.empty((size,), dtype)
@@ -87,6 +92,25 @@ def in_type(queue: Queue, array: Array, dtype: np.dtype) -> Array:
     return copied(queue_for(queue, array), array, dtype)
 
 
+def as_factor(queue: Queue, array: Array, dtype: np.dtype) -> Array:
+    """Return an array that the build for `dtype` reads. That for float32 widens the half types itself."""
+    is_read = array.dtype == dtype or (dtype == FLOAT32 and array.itemsize == 2 and is_float(array.dtype))
+    return array if is_read and array.flags.aligned else in_type(queue, array, dtype)
+
+
+def has_dense_rows(array: Array) -> bool:
+    return (array.strides[-1] == array.itemsize or array.shape[-1] == 1) and array.flags.aligned
+
+
+def submit_with_epilogue(
+    queue: Queue, binder: Binder[Signature], call: Signature, result: Array, epilogue: Epilogue | None
+) -> None:
+    if epilogue:
+        queue.submit(binder, call, epilogue.program, (result, *epilogue.operands))
+    else:
+        queue.submit(binder, call)
+
+
 def _has_room_for_pairs() -> bool:
     """With 16 registers the paired product gains too little on Zen 4, and loses on Zen 3."""
     return _cpu.HAS_ADDERS and isa.current() == "avx512"
@@ -98,14 +122,14 @@ def pairs_pay(rows: int, depth: int, columns: int, dtype: np.dtype) -> bool:
         and COMPUTE_TYPES[dtype] == FLOAT32
         and demand.precision != "high"
         and depth <= _MOST_PAIRED_TERMS
-        and all(a >= b for a, b in zip((rows, depth, columns), _FEWEST_PAIRED))
+        and all(size >= fewest for size, fewest in zip((rows, depth, columns), _FEWEST_PAIRED))
     )
 
 
-def _scale_for_pairs(module: ModuleType, packed: np.ndarray, weight: np.ndarray) -> np.ndarray | None:
-    """Scales the packed weights in place, and returns their units. Or it leaves them, and returns None."""
+def _scale_for_pairs(module: ProductKernels, packed: np.ndarray, weight: np.ndarray) -> np.ndarray | None:
+    """Scale the packed weights in place and return their scales, or leave them and return None."""
     columns, depth = weight.shape
-    gains = feature_gains(Packed(packed, columns, depth, 1, module.slab_for(depth)))
+    gains = feature_gains(PackedFilters(packed, columns, depth, 1, module.slab_for(depth)))
     if gains is None:
         return None
     is_zero = weight == 0
@@ -115,30 +139,29 @@ def _scale_for_pairs(module: ModuleType, packed: np.ndarray, weight: np.ndarray)
         if ignored[ignored < depth].max() - unread.sum() > _MOST_IGNORED:
             return None
     least, most = _BALANCE_RANGE
-    units = np.empty(2 * len(packed) // depth + depth, FLOAT32)
-    units[-depth:] = np.maximum(powers_of_two(gains), least / most) * most
-    NOW.launch(module.scale_weights, (packed, units), (columns, depth))
+    pair_scales = np.empty(2 * len(packed) // depth + depth, FLOAT32)
+    pair_scales[-depth:] = np.maximum(powers_of_two(gains), least / most) * most
+    NOW.submit(module.scale_weights, ScaleWeightsCall(packed, pair_scales, columns, depth))
     # The largest inputs would outlast the smallest balance, so a feature without weights gets none.
-    units[-depth:][unread] = 0
-    return units
+    pair_scales[-depth:][unread] = 0
+    return pair_scales
 
 
 def packed_filters(queue: Queue, weight: Array, groups: int = 1) -> Array:
-    """From dense weights with the axes (output, ...) to [group][panel][term][output]."""
+    """Pack dense weights with the axes (output, ...) as [group][panel][term][output]."""
     outputs = weight.shape[0] // groups
     depth = weight.size // weight.shape[0]
     filters = panels(queue, outputs, groups * depth, weight.dtype)
-    queue.launch(
-        kernels.products[weight.dtype].pack_filters, (weight.reshape(groups, outputs, depth), filters)
-    )
+    call = PackCall(weight.reshape(groups, outputs, depth), filters)
+    queue.submit(kernels.products[weight.dtype].pack_filters, call)
     return filters
 
 
-def for_survey(queue: Queue, weight: Array) -> Packed:
-    """From weights with the axes (output, feature, ...)."""
+def for_survey(queue: Queue, weight: Array) -> PackedFilters:
+    """Pack weights with the axes (output, feature, ...) as the survey reads them."""
     (outputs, features, *_), depth = weight.shape, weight.size // weight.shape[0]
     packed = packed_filters(queue, contiguous(queue, weight, FLOAT32))
-    return Packed(packed, outputs, features, depth // features, depth)
+    return PackedFilters(packed, outputs, features, depth // features, depth)
 
 
 def pack_weights(
@@ -150,6 +173,6 @@ def pack_weights(
     """
     dtype = COMPUTE_TYPES[dtype]
     module, packed = kernels.products[dtype], panels(NOW, len(weight), weight.shape[1], dtype)
-    NOW.launch(module.pack_weights, (in_type(NOW, weight, dtype), packed))
-    units = _scale_for_pairs(module, packed, weight) if pairs else None
-    return PackedWeights(module, packed, None if bias is None else bias.astype(dtype, "C"), units)
+    NOW.submit(module.pack_weights, PackCall(as_factor(NOW, weight, dtype), packed))
+    pair_scales = _scale_for_pairs(module, packed, weight) if pairs else None
+    return PackedWeights(module, packed, None if bias is None else bias.astype(dtype, "C"), pair_scales)

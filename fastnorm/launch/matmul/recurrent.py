@@ -1,7 +1,7 @@
 """LSTM and GRU layers in float32, with gates in ONNX's order. Callers have checked shapes and lengths."""
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
@@ -23,9 +23,11 @@ class PackedCells(NamedTuple):
         return None
 
 
-def pack_cells(_: Array, recurrence: np.ndarray, bias: np.ndarray, **__: Any) -> PackedCells:
-    module, (ways, rows, size) = kernels.recurrent[FLOAT32], recurrence.shape
-    terms = np.concatenate([bias[..., None], recurrence], -1).reshape(ways, rows // size, size, size + 1)
+def pack_cells(_: Array, recurrence: np.ndarray, bias: np.ndarray, **__: object) -> PackedCells:
+    module, (directions, rows, size) = kernels.recurrent[FLOAT32], recurrence.shape
+    terms = np.concatenate([bias[..., None], recurrence], -1).reshape(
+        directions, rows // size, size, size + 1
+    )
     terms = np.pad(terms, [(0, 0), (0, 0), (0, -size % module.lanes), (0, 0)])
     blocks = terms.reshape(*terms.shape[:2], -1, module.lanes, size + 1).transpose(0, 2, 4, 1, 3)
     packed = panels(NOW, blocks.size, 1, FLOAT32)

@@ -1,6 +1,7 @@
 """Matrix products and linear layers, by each method and on any number of threads."""
 
 import itertools
+import operator
 import weakref
 
 import numpy as np
@@ -116,3 +117,59 @@ def test_the_same_bits_on_any_number_of_threads(sizes):
 
     for threads in (2, 7, 16, 64):
         assert_same_bits(results(threads), results(1), threads)
+
+
+@pytest.mark.parametrize(
+    "types", [(FLOAT16, FLOAT16), (BFLOAT16, BFLOAT16), (FLOAT32, FLOAT16), (BFLOAT16, FLOAT32)], ids=str
+)
+def test_half_types_are_widened_as_they_are_read(types):
+    for rows, depth, columns in [*SIZES[::5], (2, 2100, 40), (70, 300, 90)]:
+        a, b = normal((rows, depth), types[0]), normal((depth, columns), types[1], "b")
+        for name, left, right in (
+            (name, *pair) for name in each_isa() for pair in zip(laid_out(a), laid_out(b))
+        ):
+            for dtype in set(types):
+                out = NOW.empty((rows, columns), dtype)
+                assert_product(matmul(left, right, out), a, b, (name, a.shape, left.strides, dtype))
+
+
+@pytest.mark.parametrize("dtype", [FLOAT16, BFLOAT16], ids=str)
+def test_every_half_value_passes_through_a_product(dtype):
+    values = np.arange(1 << 16, dtype=np.uint16).view(dtype).reshape(1, -1)
+    with np.errstate(all="ignore"):
+        expected = (values.astype(FLOAT32) * np.float32(0.75)).astype(dtype).astype(FLOAT32)
+    for _ in each_isa():
+        found = matmul(np.full((1, 1), 0.75, dtype), values, NOW.empty(values.shape, dtype))
+        np.testing.assert_array_equal(found.astype(FLOAT32), expected)
+
+
+PRODUCTS = {"@": operator.matmul, "dot": np.dot, "einsum": lambda a, b: np.einsum("ik,kj->ij", a, b)}
+
+
+@pytest.mark.parametrize("product", PRODUCTS.values(), ids=PRODUCTS)
+@pytest.mark.parametrize("dtype", [FLOAT32, FLOAT64, FLOAT16], ids=str)
+def test_a_large_tensor_product_is_the_kernels_and_an_arrays_is_numpys(product, dtype):
+    a, b = normal((40, 700), dtype), normal((700, 50), dtype, "b")
+    exact = fn.compile(product, exact=True)
+    for function in (product, exact):
+        assert_same_bits(function(a, b), product(a, b))
+        for factors in ((fn.Tensor(a), fn.Tensor(b)), (a, fn.Tensor(b))):
+            assert_same_bits(function(*factors).numpy(), matmul(a, b))
+
+
+def test_a_large_tensor_product_in_place():
+    a, b = normal((90, 700)), normal((700, 700), seed="b")
+
+    def update(x):
+        x = x + 0
+        x @= b
+        return x
+
+    for function in (update, fn.compile(update, exact=True)):
+        assert_same_bits(function(fn.Tensor(a)).numpy(), matmul(a, b))
+
+
+@pytest.mark.parametrize("shapes", [((300, 200), (201, 300)), ((2, 300, 200), (3, 200, 300))], ids=str)
+def test_large_tensors_that_do_not_fit_together(shapes):
+    with pytest.raises(ValueError, match=r"mismatch|broadcast"):
+        fn.Tensor(normal(shapes[0])) @ fn.Tensor(normal(shapes[1]))

@@ -29,7 +29,7 @@ def layer(weight, precision="default"):
 
 
 def is_paired(weight):
-    return pack_weights(weight, None, FLOAT32, True).units is not None
+    return pack_weights(weight, None, FLOAT32, True).pair_scales is not None
 
 
 @pytest.mark.parametrize("kind", hard_data.WEIGHTS)

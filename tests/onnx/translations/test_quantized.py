@@ -197,20 +197,34 @@ def test_four_bit_weights(depth, block, has_zeros, level, precision):
     assert steps(text) == ["nibble_product"] and ("int16" in text) == quantizes
 
 
-def four_bit_layer(codes, scales, level=0, after="y = Identity(p)"):
+def four_bit_layer(codes, scales, level=0, after="y = Identity(p)", precision="default"):
     columns, depth = codes.shape
     options = f"K={depth}, N={columns}, bits=4, block_size=32, accuracy_level={level}"
     body = f"p = com.microsoft.MatMulNBits<{options}>(x, w, s)  {after}"
     packed = (codes[:, ::2] | codes[:, 1::2] << 4).astype(np.uint8).reshape(columns, -1, 16)
-    return loaded(f"float[n, m, {depth}] x", "float", body, w=packed, s=np.float32(scales))
+    return loaded(f"float[n, m, {depth}] x", "float", body, precision, w=packed, s=np.float32(scales))
 
 
 @pytest.mark.parametrize("level", [0, 1, 2, 3])
 @pytest.mark.parametrize("rows", [1, 4, 9])
-def test_a_huge_input_whose_four_bit_weight_is_zero(level, rows):
+@pytest.mark.parametrize("precision", ["default", "fast"])
+def test_a_huge_input_whose_four_bit_weight_is_zero(level, rows, precision):
     codes, x = np.full((3, 32), 9), np.full((1, rows, 32), 0.25, "f")
     codes[:, 5], x[..., 5] = 8, 3e4
-    assert (four_bit_layer(codes, [1, 1, 1], level)(x) == 7.75).all()
+    assert (four_bit_layer(codes, [1, 1, 1], level, precision=precision)(x) == 7.75).all()
+
+
+@pytest.mark.parametrize("kind", ["trained", "one sign", "an unread feature", "a faint feature", "sparse"])
+def test_fast_quantizes_only_for_four_bit_weights_that_look_trained(kind):
+    codes, x = np.random.default_rng(0).integers(16, size=(200, 64)), normal((1, 9, 64))
+    if kind == "one sign":
+        codes |= 8
+    elif kind == "sparse":
+        codes[normal(codes.shape) < 1.2] = 8
+    elif kind != "trained":
+        codes[:, 5], codes[0, 5] = 8, 8 + (kind == "a faint feature")
+    model = four_bit_layer(codes, [1] * 400, 1, precision="fast")
+    assert ("int16" in model.explain({"x": x})) == (kind == "trained")
 
 
 @pytest.mark.parametrize("rows", [1, 2, 4, 9])

@@ -1,0 +1,31 @@
+# The layouts of integer weights, and a table of their traits. Nothing depends on their order.
+#
+# A step multiplies one word of each row. The microkernel is inlined with a constant format, so the table is
+# folded away there.
+
+cdef enum Format:
+    INT16  # as in _native/common/quantized.pxd
+    NIBBLES  # a block holds its scales, its zero points and then its codes
+    PAIRS  # a word holds two terms of int16
+    BYTES  # a word holds four signed bytes
+    SPLIT_BYTES  # BYTES again, but the even and the odd ones are widened, and so never saturate
+    DEPTHWISE  # a word holds one weight, in its low half
+
+cdef struct Traits:
+    bint has_scales  # blocks of terms have scales and sum to floats; otherwise the sums are exact int32
+    bint has_byte_rows  # the left factor has unsigned bytes; otherwise it has pairs of int16
+    int steps_per_word  # of the weights
+    int passes_per_word  # how often a word of the weights is unpacked
+
+
+cdef inline Traits traits_of(int format) noexcept nogil:
+    if format == INT16:
+        return Traits(has_scales=True, has_byte_rows=False, steps_per_word=1, passes_per_word=1)
+    if format == NIBBLES:
+        return Traits(has_scales=True, has_byte_rows=False, steps_per_word=4, passes_per_word=4)
+    if format == PAIRS:
+        return Traits(has_scales=False, has_byte_rows=False, steps_per_word=1, passes_per_word=1)
+    if format == SPLIT_BYTES:
+        return Traits(has_scales=False, has_byte_rows=True, steps_per_word=1, passes_per_word=2)
+    # BYTES and DEPTHWISE.
+    return Traits(has_scales=False, has_byte_rows=True, steps_per_word=1, passes_per_word=1)

@@ -1,0 +1,115 @@
+"""The module ``_integers``: products of integers and of 4-bit weights."""
+
+from typing import NamedTuple, Protocol, TypedDict
+
+from fastnorm.executor.signatures.base import Binder, FusedActivation, View, Window, signature
+from fastnorm.executor.signatures.products import MultiplyPointer, QuantizerPointer
+
+
+@signature
+class Requantization(NamedTuple):
+    """How sums become bytes. They are rounded between `low` and `high`, and `zero` is added.
+
+    With a residual, ``rounded * own_gain + residual * residual_gain + offset`` is rounded between the mixed
+    limits first. A residual of signed bytes is read as unsigned ones that are 128 higher.
+    """
+
+    zero: int
+    low: float
+    high: float
+    own_gain: float
+    residual_gain: float
+    offset: float
+    mixed_low: float
+    mixed_high: float
+
+
+@signature
+class IntegerLayerCall(NamedTuple):
+    """A convolution. Its program's views have the channels as their last axis."""
+
+    image: View  # [batch][row][pixel][word], in the form that the format's rows have
+    panels: View
+    out: View  # a matrix of float32, int32 or bytes
+    residual: View | None  # a matrix
+    bias: View | None
+    gains: View | None  # of exact sums
+    input_zero: View | None  # for rows of bytes
+    column_sums: View | None  # of the weights, for rows of bytes
+    format: int
+    saturates: bool  # the sums need blas/integers/saturation.pxd
+    depth: int  # of one tap
+    block: int  # terms that share a scale
+    column_words: int
+    height: int  # of the result
+    width: int
+    down: Window
+    across: Window
+    activation: FusedActivation
+    requantization: Requantization
+
+
+@signature
+class IntegerRowsCall(NamedTuple):
+    """Turns an image of floats or bytes into the rows that a format multiplies."""
+
+    image: View  # with a dense last axis
+    rows: View  # dense
+    zero: View | None  # of bytes
+    balance: View | None  # a factor for each feature of floats
+    block: int
+
+
+@signature
+class QuantizePanelsCall(NamedTuple):
+    """Quantizes packed float matrices, which lie one after another, to int16."""
+
+    packed: View
+    out: View
+    matrices: int
+    columns: int
+    taps: int
+    depth: int
+
+
+@signature
+class NibbleLayerCall(NamedTuple):
+    """A linear layer with 4-bit weights. Its program's views have the columns as their last axis."""
+
+    x: View  # a matrix
+    weights: View
+    out: View  # a matrix
+    bias: View | None
+    multiply: MultiplyPointer
+    block: int  # terms that share a scale
+    has_zeros: bool
+    activation: FusedActivation
+
+
+class IntegerTraits(TypedDict):
+    """A row of the table in blas/integers/formats.pxd."""
+
+    has_scales: bool
+    has_byte_rows: bool
+    steps_per_word: int
+    passes_per_word: int
+
+
+class IntegerKernels(Protocol):
+    INT16: int
+    NIBBLES: int
+    PAIRS: int
+    BYTES: int
+    DEPTHWISE: int
+    has_byte_dot: bool
+    byte_dot_saturates: bool
+    quantizer: QuantizerPointer
+    layer: Binder[IntegerLayerCall]
+    nibble_layer: Binder[NibbleLayerCall]
+    rows: Binder[IntegerRowsCall]
+    panels: Binder[QuantizePanelsCall]
+
+    def traits(self, format: int) -> IntegerTraits: ...
+    def block_of_terms(self, depth: int) -> int: ...
+    def row_words(self, depth: int, block: int) -> int: ...
+    def column_words(self, depth: int) -> int: ...

@@ -1,0 +1,141 @@
+"""The module ``_products``: float matrix products, the packing of their weights, and attention."""
+
+from typing import NamedTuple, NewType, Protocol
+
+from fastnorm.executor.signatures.base import Binder, FusedActivation, Pointer, View, signature
+from fastnorm.executor.signatures.winograd import FilterTransformCall
+
+MultiplyPointer = NewType("MultiplyPointer", Pointer)  # to the float microkernel
+QuantizerPointer = NewType("QuantizerPointer", Pointer)  # to the Quantizer of the integers' module
+NO_QUANTIZER = QuantizerPointer(Pointer(0))
+
+# A key that is moved down by this much, as the oldest exporters do, is worth trying to leave out.
+HIDDEN_SCORE = -9999.0
+
+
+@signature
+class MatmulCall(NamedTuple):
+    """``out = activation(left @ right + bias + residual)``, with batch axes that broadcast.
+
+    The float32 build also takes half types for `left`, an unpacked `right` and `out`, unless there are
+    `pair_scales`. A program needs an `out` of the build's own type. All but the factors have dense rows.
+    """
+
+    left: View
+    right: View
+    residual: View | None
+    out: View
+    bias: View | None
+    pair_scales: View | None  # from `scale_weights`
+    activation: FusedActivation
+    is_packed: bool  # `right` comes from `pack_weights`
+
+
+@signature
+class PackCall(NamedTuple):
+    weight: View
+    packed: View
+
+
+@signature
+class ScaleWeightsCall(NamedTuple):
+    """Scales packed weights in place for the paired product."""
+
+    packed: View
+    pair_scales: View  # room for each column's scale and excess, followed by the features' balance
+    columns: int
+    depth: int
+
+
+@signature
+class SurveyLimits(NamedTuple):
+    negligible_share: float  # of any output's balanced weights
+    dead_share: float  # outputs this far below the mean size are not judged
+    largest_gain: float
+    smallest_gain: float  # relative to the largest
+
+
+@signature
+class PackedFilters(NamedTuple):
+    """Float32 weights as [slab][panel][feature, tap][output]."""
+
+    weights: View
+    outputs: int
+    features: int
+    taps: int
+    slab: int
+
+
+@signature
+class SurveyCall(NamedTuple):
+    filters: PackedFilters
+    limits: SurveyLimits
+    gains: View  # the first becomes NaN if the weights are not fit
+    negatives: View | None  # room for each output's count of negative weights
+
+
+@signature
+class Hiding(NamedTuple):
+    """The last thing done to an attention's scores: a mask is added to them, or selects among them."""
+
+    mask: int = 0  # its place among the program's views; 0 for none
+    by_true: bool = False  # which of a mask's bools hides a key
+    score: float = HIDDEN_SCORE  # what bools put there, or what a mask of floats is below
+    gain: float = 1.0  # the most by which a score has grown when floats are added to it
+
+
+@signature
+class AttentionCall(NamedTuple):
+    """``out = softmax(program(queries @ keys * scale)) @ values``. The program's first view is only a shape.
+
+    Without a program or a quantizer, the float32 build also takes half types.
+    """
+
+    queries: View
+    keys: View  # transposed
+    values: View
+    out: View  # with dense rows
+    scale: float
+    is_causal: bool  # query i sees only the keys up to i
+    clears_nans: bool  # weights that are NaN become zero
+    quantizer: QuantizerPointer  # null for products of floats
+    hiding: Hiding
+
+
+@signature
+class AttentionGradientCall(NamedTuple):
+    """The gradients of an `AttentionCall`, whose program may only apply a mask.
+
+    The inputs' batch axes broadcast to those of `out_gradient`. The results are dense and have all those
+    axes. The float32 build also takes half types, except for `score_gradient`.
+    """
+
+    queries: View
+    keys: View  # not transposed
+    values: View
+    out_gradient: View
+    query_gradient: View
+    key_gradient: View  # with a further first axis: each share of the queries gives its own sum
+    value_gradient: View  # likewise
+    score_gradient: View | None  # of the masked scores; hidden ones may be left as they are
+    scale: float
+    is_causal: bool
+
+
+class ProductKernels(Protocol):
+    lanes: int
+    panel: int  # the columns of a packed panel
+    chunk: int  # the most columns in one call of the microkernel
+    fewest_quantized: int  # queries and keys for which attention uses a quantizer
+    product: MultiplyPointer
+    matmul: Binder[MatmulCall]
+    attention: Binder[AttentionCall]
+    attention_gradient: Binder[AttentionGradientCall]
+    pack_weights: Binder[PackCall]  # from [column][k], with any strides, to [slab][panel][k][column]
+    pack_filters: Binder[PackCall]  # from a dense [group][column][k] to [group][panel][k][column]
+    # Only the float32 build has these.
+    scale_weights: Binder[ScaleWeightsCall]
+    survey: Binder[SurveyCall]
+    transform_filters: Binder[FilterTransformCall]
+
+    def slab_for(self, depth: int) -> int: ...

@@ -1,0 +1,100 @@
+"""The formats in which a plan keeps a linear layer's constant weights.
+
+A format is a row of a table here, and a file that packs and multiplies it. The first row that applies, and
+whose `pack` accepts the weights, is taken. The last row of each table takes all weights.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import Any, Generic, NamedTuple, Protocol, TypeVar
+
+import numpy as np
+
+from fastnorm.arrays.arguments import LARGEST_EXTENT
+from fastnorm.executor.queue import Array, Queue
+from fastnorm.launch.matmul import integer_weights, integers, nibbles, packing, products
+from fastnorm.launch.matmul.integers import OutputStage
+from fastnorm.launch.matmul.nibble_blocks import NibbleBlocks
+from fastnorm.runtime.precision import demand
+
+# The integer product reads whole vectors of pairs from each block of 4-bit weights.
+_SMALLEST_INTEGER_BLOCK = 32
+
+
+class FloatWeights(NamedTuple):
+    weight: np.ndarray  # with the axes (output, input)
+    bias: np.ndarray | None
+    input_dtype: np.dtype
+
+
+class _Unpackable(Protocol):
+    def unpacker(self) -> Callable[[np.ndarray], None] | None: ...
+
+
+_Source = TypeVar("_Source")
+_Packed = TypeVar("_Packed", bound=_Unpackable)
+
+
+class WeightFormat(NamedTuple, Generic[_Source, _Packed]):
+    name: str
+    applies: Callable[[_Source], bool]  # at the precision in force
+    pack: Callable[[_Source], _Packed | None]
+    multiply: Callable[[Queue, Array, _Packed, Array, OutputStage], None]
+
+
+class LinearWeights(NamedTuple):
+    """A layer's weights in the format that was chosen for them."""
+
+    format: WeightFormat[Any, Any]
+    packed: _Unpackable
+
+    def multiply(self, queue: Queue, x: Array, out: Array, stage: OutputStage) -> None:
+        """Write ``x @ weights.T`` through the output stage, for an `x` of any rank."""
+        self.format.multiply(queue, x, self.packed, out, stage)
+
+    def unpacker(self) -> Callable[[np.ndarray], None] | None:
+        """Return a function that writes the original weights back into an array, if the format can."""
+        return self.packed.unpacker()
+
+
+def _int16_applies(source: FloatWeights) -> bool:
+    columns, depth = source.weight.shape
+    return demand.precision == "fast" and integer_weights.quantizing_pays(depth, columns, source.input_dtype)
+
+
+def _pack_floats(source: FloatWeights) -> packing.PackedWeights:
+    columns, depth = source.weight.shape
+    # Every plan shares the packed weights, so the rows of the first do not count.
+    return packing.pack_weights(
+        *source, packing.pairs_pay(LARGEST_EXTENT, depth, columns, source.input_dtype)
+    )
+
+
+def _multiply_floats(
+    queue: Queue, x: Array, weights: packing.PackedWeights, out: Array, stage: OutputStage
+) -> None:
+    products.linear(queue, x, weights, None, stage.residual, stage.activation, out, stage.epilogue)
+
+
+def _integer_nibbles_apply(blocks: NibbleBlocks) -> bool:
+    if demand.precision == "high" or blocks.size < _SMALLEST_INTEGER_BLOCK:
+        return False
+    return blocks.may_quantize or (demand.precision == "fast" and blocks.look_trained())
+
+
+FLOAT_FORMATS: Sequence[WeightFormat[FloatWeights, Any]] = (
+    WeightFormat(
+        "int16", _int16_applies, lambda source: integer_weights.quantize_int16(source.weight), integers.linear
+    ),
+    WeightFormat("float", lambda _: True, _pack_floats, _multiply_floats),
+)
+NIBBLE_FORMATS: Sequence[WeightFormat[NibbleBlocks, Any]] = (
+    WeightFormat("4 bits by int16", _integer_nibbles_apply, integer_weights.nibbles, integers.linear),
+    WeightFormat("4 bits by float", lambda _: True, nibbles.pack, nibbles.linear),
+)
+
+
+def pack_linear(table: Sequence[WeightFormat[_Source, _Packed]], source: _Source) -> LinearWeights:
+    for row in table:
+        if row.applies(source) and (packed := row.pack(source)) is not None:
+            return LinearWeights(row, packed)
+    raise AssertionError("the last format of a table takes all weights")
