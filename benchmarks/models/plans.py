@@ -12,7 +12,7 @@ from unittest import mock
 import numpy as np
 
 import fastnorm as fn
-from fastnorm.graph.compiled import _Call
+from fastnorm.graph.call_arguments import CallArguments
 from fastnorm.graph.plan.native import Plan, Timing
 from fastnorm.onnx.inspection import step_times
 
@@ -35,7 +35,7 @@ def _unet() -> Subject:
     compiled = fn.compile(networks.module("U-Net"))
     x = np.random.default_rng(0).standard_normal(networks.SHAPES["U-Net"], np.float32)
     with fn.no_grad():
-        plan = compiled._program(_Call((x,), {})).plan
+        plan = compiled._program(CallArguments((x,), {})).plan
     return partial(fn.no_grad()(compiled), x), partial(plan.profile, [x])
 
 

@@ -6,7 +6,7 @@ import heapq
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from functools import partial
 from operator import attrgetter
-from typing import Any, Generic
+from typing import Any, Generic, Protocol
 
 import numpy as np
 
@@ -15,9 +15,10 @@ from fastnorm.arrays.lengths import Scope, is_free, is_modest, key_of, lengths_i
 from fastnorm.arrays.memory import order_of
 from fastnorm.executor.queue import NOW
 from fastnorm.graph.weights import constants
+from fastnorm.graph.weights.copies import WeightCopies
 from fastnorm.graph.weights.shelf import Shelf
 from fastnorm.launch.elementwise.copies import copied
-from fastnorm.operators.base import Operator, Options, like, only_in_plans
+from fastnorm.operators.base import Operator, Options, Traced, like, only_in_plans
 from fastnorm.operators.chains import Chain
 from fastnorm.operators.elementwise import CAST
 from fastnorm.operators.options import CastOptions, KeyOptions, ShapeOptions, TransposeOptions
@@ -33,12 +34,25 @@ _shape, _users = attrgetter("shape"), attrgetter("users")
 _RETURN = Operator[None]("return", only_in_plans, only_in_plans, inputs=("*outputs",))
 
 
+# The inputs of a node. Only its operator knows which of them may be None.
+Inputs = Sequence["Value | Any"]
+
+
+class Typed(Protocol):
+    """Anything with a shape and a dtype, such as an array or a traced value."""
+
+    @property
+    def shape(self) -> Shape: ...
+    @property
+    def dtype(self) -> np.dtype: ...
+
+
 class OutOfRange(ValueError, IndexError):
-    """An index in a model's input or weights."""
+    """An index in a model's input or weights is out of range."""
 
 
 def blamed(origin: str, error: Exception) -> ValueError:
-    """What to raise in place of an error of a node that has an origin."""
+    """Return what to raise in place of an error of a node that has an origin."""
     return (OutOfRange if isinstance(error, IndexError) else ValueError)(f"{origin}: {error}")
 
 
@@ -52,20 +66,26 @@ class Value:
         self.shape: Shape = like.shape
         self.dtype: np.dtype = like.dtype
         self.lengths: np.ndarray | None = None  # of objects, each an int or a Length
-        # Each with the places among its inputs where this value stands.
+        # Each user maps to the places among its inputs where this value stands.
         self.users: dict[Node, list[int]] = {}
 
     @property
     def elements(self) -> np.ndarray | None:
-        """If they are known before any step runs."""
+        """The elements, if they are known before any step runs."""
         return self.lengths if self.data is None else self.data
+
+    @property
+    def constant(self) -> np.ndarray:
+        """The `data` of a value that is known to be a constant."""
+        assert self.data is not None
+        return self.data
 
     def made_by(self, operator: Operator[Options]) -> Node[Options] | None:
         return self.node if self.node and self.node.operator is operator else None
 
 
 class Node(Generic[Options]):
-    """With an `epilogue`, the further operands of that chain follow its own inputs."""
+    """An application of an operator. The further operands of its `epilogue` follow its own inputs."""
 
     __slots__ = (
         "alive",
@@ -81,7 +101,7 @@ class Node(Generic[Options]):
     )
 
     def __init__(
-        self, operator: Operator[Options], inputs: Sequence[Any], options: Options, position: tuple[int, int]
+        self, operator: Operator[Options], inputs: Inputs, options: Options, position: tuple[int, int]
     ) -> None:
         self.operator, self.inputs, self.options, self.position = operator, list(inputs), options, position
         self.results: list[Value] = []
@@ -96,24 +116,24 @@ class Node(Generic[Options]):
 
     @property
     def source(self) -> Value:
-        """Its first input."""
+        """The first input."""
         return self.inputs[0]
 
     @property
-    def parameters(self) -> list[Any]:
-        """Its inputs after the first, such as a weight and a bias. Any of them may be None."""
+    def parameters(self) -> Inputs:
+        """The inputs after the first, such as a weight and a bias. Any of them may be None."""
         return self.inputs[1:]
 
     def input(self, name: str) -> Value:
-        """The input of that name, which must be given."""
+        """Return the input of that name, which must be given."""
         return self.inputs[self.operator.inputs.index(name)]
 
     def optional(self, name: str) -> Value | None:
-        """The input of that name, or None if it is not given or the operator has none."""
+        """Return the input of that name, or None if it is not given or the operator has none."""
         return self.input(name) if name in self.operator.inputs else None
 
-    def inputs_with(self, **changes: object) -> list[object]:
-        """Its inputs, with others in place of those that are named."""
+    def inputs_with(self, **changes: Value | Traced | None) -> list[Value | Traced | None]:
+        """Return the inputs, with the named ones replaced."""
         inputs = self.inputs.copy()
         for name, value in changes.items():
             inputs[self.operator.inputs.index(name)] = value
@@ -138,11 +158,11 @@ class Node(Generic[Options]):
         return all(weight is None or weight.data is not None for weight in self.weights)
 
     def prepare(self, budget: Budget | None) -> constants.Preparation | None:
-        """Its packed weights, if they are constants."""
+        """Return the packed weights, if they are constants."""
         if not (self.operator.prepare and self.has_constant_weights):
             return None
-        inputs = self.source.like, *(weight and weight.data for weight in self.weights)
-        return constants.preparation(self.operator, inputs, self.options, budget)
+        weights = [weight.data if weight else None for weight in self.weights]
+        return constants.preparation(self.operator, self.source.like, weights, self.options, budget)
 
     @property
     def operands(self) -> list[Value]:
@@ -155,7 +175,7 @@ def _is_half(dtype: np.dtype) -> bool:
 
 
 class Graph:
-    """With `exact`, nothing is done to it that could change a bit of its results.
+    """Nothing is done to an `exact` graph that could change a bit of its results.
 
     If it `widens`, results of the half types are computed and passed on in float32. Every free length of
     a value is at least 1.
@@ -169,7 +189,7 @@ class Graph:
         budget: Budget | None = None,
         shelf: Shelf | None = None,
     ) -> None:
-        self.shelf = shelf
+        self.shelf, self.weight_copies = shelf, WeightCopies()
         self.exact, self.widens, self.scope, self.budget = exact, widens, scope or Scope(), budget
         self.inputs: list[Value] = []
         self.nodes: list[Node] = []  # as they were made, dead ones too
@@ -191,10 +211,10 @@ class Graph:
 
     @property
     def precision(self) -> str:
-        """The highest that any node was added under."""
-        return next((one for one in PRECISIONS if one in self._precisions), "default")
+        """The highest precision that any node was added under."""
+        return next((name for name in PRECISIONS if name in self._precisions), "default")
 
-    def input(self, array: Any) -> Value:
+    def input(self, array: Typed) -> Value:
         self.inputs.append(Value(like(array)))
         return self.inputs[-1]
 
@@ -208,10 +228,10 @@ class Graph:
         return known[0]
 
     def of_lengths(self, lengths: np.ndarray, dtype: np.dtype) -> Value:
-        """From an array of objects."""
+        """Return the value for an array of objects, each an int or a Length."""
         if dtype.kind == "b" or not is_free(*lengths.ravel()):
             return self.constant(constants.interned(lengths.astype(dtype), private=True))
-        # Equal ones are one value, so that every layer's mask is the same few steps.
+        # Equal arrays are one value, so that every layer's mask is the same few steps.
         key = dtype, lengths.shape, key_of(lengths.ravel().tolist())
         if key not in self._known:
             self._known[key] = [Value(like(np.empty(lengths.shape, dtype)))]
@@ -221,7 +241,7 @@ class Graph:
     def unrounded(self, value: Value) -> Value:
         return self._unrounded.get(value, value)
 
-    def add(self, operator: Operator[Options], inputs: Sequence[Any], options: Options) -> list[Value]:
+    def add(self, operator: Operator[Options], inputs: Inputs, options: Options) -> list[Value]:
         self._precisions.add(demand.precision)
         # Each layer of a model repeats the same arithmetic on shapes, which is then not even inferred.
         return self._once(self._simplified, operator, inputs, options)
@@ -244,7 +264,7 @@ class Graph:
         self,
         make: Callable[..., list[Value]],
         operator: Operator[Options],
-        inputs: Sequence[Any],
+        inputs: Inputs,
         options: Options,
     ) -> list[Value]:
         # A rewrite changes nodes' inputs, and the repr of an assignment's key may leave out elements.
@@ -257,9 +277,7 @@ class Graph:
             known = self._added[key] = make(operator, inputs, options), options
         return known[0]
 
-    def _simplified(
-        self, operator: Operator[Options], inputs: Sequence[Any], options: Options
-    ) -> list[Value]:
+    def _simplified(self, operator: Operator[Options], inputs: Inputs, options: Options) -> list[Value]:
         found = operator.infer(options, *[value and value.like for value in inputs])
         likes = found if isinstance(found, tuple) else (found,)
         if self.widens and not self.finished and (made := self._widened(operator, inputs, options, likes)):
@@ -267,10 +285,10 @@ class Graph:
         if self.scope.atoms and lengths_in((options, *map(_shape, likes))):
             likes = tuple(map(_settled, likes))
         elif self._folds(operator, inputs, likes):
-            if not any(one.size for one in likes):
+            if not any(result.size for result in likes):
                 # NumPy would still walk along the other axes, which may be of any length.
-                return [self.constant(np.empty(one.shape, one.dtype)) for one in likes]
-            return self._fold(operator, [value and value.data for value in inputs], options)
+                return [self.constant(np.empty(result.shape, result.dtype)) for result in likes]
+            return self._fold(operator, inputs, options)
         elif any(value and value.lengths is not None for value in inputs) and (
             value := self._from_lengths(operator, inputs, options, likes[0])
         ):
@@ -295,7 +313,7 @@ class Graph:
     def append(
         self,
         operator: Operator[Options],
-        inputs: Sequence[Any],
+        inputs: Inputs,
         options: Options,
         likes: Iterable[np.ndarray],
         epilogue: Chain | None = None,
@@ -309,7 +327,7 @@ class Graph:
         node.epilogue, node.bodies = epilogue, bodies
         node.origin = self.rewriting.origin if self.rewriting else self.origin
         node.decides = self.rewriting.decides if self.rewriting else self.deciding
-        node.results = [Value(one, node) for one in likes]
+        node.results = [Value(result, node) for result in likes]
         self.nodes.append(node)
         self._order = None
         return node.results
@@ -317,12 +335,12 @@ class Graph:
     def _widened(
         self,
         operator: Operator[Options],
-        inputs: Sequence[Any],
+        inputs: Inputs,
         options: Options,
         likes: Sequence[np.ndarray],
     ) -> list[Value] | None:
-        for one in (*inputs, *likes):
-            if one is not None and one.dtype.itemsize == 2 and is_float(one.dtype):
+        for typed in (*inputs, *likes):
+            if typed is not None and typed.dtype.itemsize == 2 and is_float(typed.dtype):
                 break
         else:
             return None
@@ -335,20 +353,20 @@ class Graph:
             return None
         else:
             # NumPy's functions of bytes give float16.
-            of_bytes = not any(one and _is_half(one.dtype) for one in inputs)
+            of_bytes = not any(operand and _is_half(operand.dtype) for operand in inputs)
             if of_bytes and not operator.term:
                 return None
             inputs = [
-                self.add(CAST, [one], CastOptions(FLOAT32))[0]
-                if one and (of_bytes or _is_half(one.dtype))
-                else one
-                for one in unrounded
+                self.add(CAST, [operand], CastOptions(FLOAT32))[0]
+                if operand and (of_bytes or _is_half(operand.dtype))
+                else operand
+                for operand in unrounded
             ]
             wide = self.add(operator, inputs, options)
-        return [self._rounded(value, one.dtype) for value, one in zip(wide, likes)]
+        return [self._rounded(value, result.dtype) for value, result in zip(wide, likes)]
 
     def _rounded(self, wide: Value, dtype: np.dtype) -> Value:
-        """It is read only by what is returned."""
+        """Return the value in its declared half type, which only the graph's outputs read."""
         if wide.dtype == dtype:
             return wide
         if (wide, dtype) not in self._known:
@@ -359,33 +377,34 @@ class Graph:
             self._known[wide, dtype], self._unrounded[value] = [value], wide
         return self._known[wide, dtype][0]
 
-    def _folds(self, operator: Operator, inputs: Sequence[Any], likes: Sequence[np.ndarray]) -> bool:
+    def _folds(self, operator: Operator, inputs: Inputs, likes: Sequence[np.ndarray]) -> bool:
         if not operator.runs_eagerly or any(value and value.data is None for value in inputs):
             return False
-        if operator.is_view and (operator is not RESHAPE or inputs[0].data.flags.c_contiguous):
+        if operator.is_view and (operator is not RESHAPE or inputs[0].constant.flags.c_contiguous):
             return True
-        stored = sum(constants.stored(one.data).size for one in dict.fromkeys(inputs) if one)
+        stored = sum(constants.stored(value.constant).size for value in dict.fromkeys(inputs) if value)
         return likes[0].size <= max(_LARGEST_FOLDED, stored) and (
-            self.budget is None or self.budget.has_room(sum(one.nbytes for one in likes))
+            self.budget is None or self.budget.has_room(sum(result.nbytes for result in likes))
         )
 
-    def _fold(self, operator: Operator, arrays: list[Any], options: object) -> list[Value]:
-        if operator is CAST and _is_half(arrays[0].dtype) and options == CastOptions(FLOAT32):
-            return [self._widened_constant(arrays[0])]
-        found = operator.run(options, *arrays)
-        if operator.is_view and np.may_share_memory(found, arrays[0]):
+    def _fold(self, operator: Operator, inputs: Inputs, options: object) -> list[Value]:
+        if operator is CAST and _is_half(inputs[0].dtype) and options == CastOptions(FLOAT32):
+            return [self._widened_constant(inputs[0].constant)]
+        found = operator.run(options, *[value and value.data for value in inputs])
+        if operator.is_view and np.may_share_memory(found, inputs[0].constant):
             return [self.constant(found)]
-        return [self.made(np.asarray(one)) for one in (found if isinstance(found, tuple) else (found,))]
+        return [self.made(np.asarray(result)) for result in (found if isinstance(found, tuple) else (found,))]
 
     def _widened_constant(self, half: np.ndarray) -> Value:
         """The kernel is quicker than NumPy, but an exact graph owes NumPy's memory order."""
-        wide = self.made(half.astype(FLOAT32) if self.exact else copied(NOW, half, FLOAT32, order_of(half)))
+        copy = half.astype(FLOAT32) if self.exact else copied(NOW, half, FLOAT32, order_of(half))
+        wide = self.made(np.asarray(copy))
         if self.shelf:
-            self.shelf.note_part(half, np.asarray(wide.data))
+            self.shelf.note_part(half, wide.constant)
         return wide
 
     def made(self, array: np.ndarray) -> Value:
-        """A constant from a new array, which nothing else holds."""
+        """Add a constant for a new array, which nothing else holds."""
         array = constants.interned(array, private=True, shelf=self.shelf)
         if self.shelf:
             self.shelf.adopt([array])
@@ -394,18 +413,19 @@ class Graph:
         return self.constant(array)
 
     def _from_lengths(
-        self, operator: Operator[Options], inputs: Sequence[Any], options: Options, result: np.ndarray
+        self, operator: Operator[Options], inputs: Inputs, options: Options, result: np.ndarray
     ) -> Value | None:
         """Arithmetic on shapes, as exporters write it, takes no step."""
-        if not operator.on_lengths or any(value.elements is None for value in inputs):
+        known = [elements for value in inputs if value and (elements := value.elements) is not None]
+        if not operator.on_lengths or len(known) < len(inputs):
             return None
         if any(
-            one.dtype.kind not in "bi" or one.size > MOST_LENGTHS
-            for one in (result, *(v.like for v in inputs))
+            array.dtype.kind not in "bi" or array.size > MOST_LENGTHS
+            for array in (result, *(value.like for value in inputs))
         ):
             return None
         try:
-            found = operator.on_lengths(options, *[value.elements.astype(object) for value in inputs])
+            found = operator.on_lengths(options, *[elements.astype(object) for elements in known])
         except ArithmeticError:
             return None
         if found is NotImplemented:
@@ -418,9 +438,11 @@ class Graph:
         if result.dtype.kind == "i":
             limit = 1 << 8 * result.itemsize - 1
             # A step is always right, so choosing one takes no guard.
-            if not all(is_modest(one) and -limit <= self.scope.value(one) < limit for one in lengths.ravel()):
+            if not all(
+                is_modest(length) and -limit <= self.scope.value(length) < limit for length in lengths.ravel()
+            ):
                 return None
-            if not all(-limit <= one < limit for one in lengths.ravel()):  # guards against overflow
+            if not all(-limit <= length < limit for length in lengths.ravel()):  # guards against overflow
                 return None
         return self.of_lengths(lengths, result.dtype)
 
@@ -483,10 +505,10 @@ class Graph:
         return list(order)
 
 
-def _settled(result: Any) -> Any:
+def _settled(result: np.ndarray) -> np.ndarray:
     """A length that is 0 in the call at hand is so in all that take the plan."""
-    shape = [one + 0 if one > 0 else int(one) for one in result.shape]
-    if any(type(one) is int and one < 0 for one in shape):
+    shape = [length + 0 if length > 0 else int(length) for length in result.shape]
+    if any(type(length) is int and length < 0 for length in shape):
         raise ValueError(f"shape {tuple(map(int, shape))} has a negative length")
     return like(result, shape=shape)
 

@@ -6,14 +6,15 @@ from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
+from numpy.typing import ArrayLike
 
-from fastnorm.graph.ir import Graph, Value
+from fastnorm.graph.ir import Graph, Typed, Value
 from fastnorm.graph.weights import constants
 from fastnorm.operand.syntax import Operand
 from fastnorm.operators.base import Operator, Options, like
 
 
-def _tensor_type(array: Any) -> str:
+def _tensor_type(array: Typed) -> str:
     dtype = array.dtype
     prefix = {"i": "i", "u": "ui", "f": "f", "V": "bf"}.get(dtype.kind)
     element = f"{prefix}{8 * dtype.itemsize}" if prefix else "i1"
@@ -28,7 +29,7 @@ def _dense(array: np.ndarray) -> str:
     return f"dense<{elements if array.size else ''}> : {_tensor_type(array)}"
 
 
-def _attribute(value: Any) -> str:
+def _attribute(value: object) -> str:
     if isinstance(value, tuple):
         return f"array<i64: {', '.join(map(str, value))}>" if value else "array<i64>"
     if isinstance(value, np.ndarray):
@@ -49,30 +50,37 @@ class Hlo(Operand):
         self.known: np.ndarray | None = None
 
     def emit(
-        self, instruction: str, results: Any, *operands: Hlo, body: str | None = None, **attributes: Any
+        self,
+        instruction: str,
+        results: Typed | tuple[Typed, ...],
+        *operands: Hlo,
+        body: str | None = None,
+        **attributes: object,
     ) -> Any:
         """Add an instruction whose results are like `results`. `body` names the one that it reduces with."""
         name, likes = f"%{len(self._lines)}", results if isinstance(results, tuple) else (results,)
-        text = f'"stablehlo.{instruction}"({", ".join(one.name for one in operands)})'
+        text = f'"stablehlo.{instruction}"({", ".join(operand.name for operand in operands)})'
         if body:
-            one = _tensor_type(operands[-1])
-            step = f'%c = "stablehlo.{body}"(%a, %b) : ({one}, {one}) -> {one}'
-            text += f' ({{ ^bb0(%a: {one}, %b: {one}): {step} "stablehlo.return"(%c) : ({one}) -> () }})'
+            scalar = _tensor_type(operands[-1])
+            step = f'%c = "stablehlo.{body}"(%a, %b) : ({scalar}, {scalar}) -> {scalar}'
+            text += (
+                f' ({{ ^bb0(%a: {scalar}, %b: {scalar}): {step} "stablehlo.return"(%c) : ({scalar}) -> () }})'
+            )
         if attributes:
             text += f" {{{', '.join(f'{key} = {_attribute(value)}' for key, value in attributes.items())}}}"
         count = f":{len(likes)}" if len(likes) > 1 else ""
         self._lines.append(f"{name}{count} = {text} : ({_types(operands)}) -> ({_types(likes)})")
         made = tuple(
-            Hlo(self._lines, f"{name}#{index}" if count else name, like(one))
-            for index, one in enumerate(likes)
+            Hlo(self._lines, f"{name}#{index}" if count else name, like(result))
+            for index, result in enumerate(likes)
         )
         return made if count else made[0]
 
-    def constant(self, number: Any) -> Hlo:
+    def constant(self, number: ArrayLike) -> Hlo:
         return self._lift(np.array(number, self.dtype))
 
-    def _lift(self, array: Any) -> Any:
-        if array is None or isinstance(array, Hlo):
+    def _lift(self, array: np.ndarray | Hlo) -> Hlo:
+        if isinstance(array, Hlo):
             return array
         core = constants.stored(array) if array.size else array
         lifted: Any = np.broadcast_to(self.emit("constant", core, value=_dense(core)), array.shape)
@@ -80,18 +88,24 @@ class Hlo(Operand):
         return lifted
 
     def _apply(
-        self, operator: Operator[Options], inputs: Sequence[Any], options: Options, prepared: object = None
+        self,
+        operator: Operator[Options],
+        inputs: Sequence[np.ndarray | Hlo | None],
+        options: Options,
+        prepared: object = None,
     ) -> Any:
+        operands = [None if operand is None else self._lift(operand) for operand in inputs]
         if operator.expand:
-            return operator.expand(options, *map(self._lift, inputs))
+            return operator.expand(options, *operands)
         if operator.lower is None:
             raise TypeError(f"stablehlo: {operator.name} has no StableHLO form")
-        operands = list(map(self._lift, inputs))
-        results = operator.infer(options, *[None if one is None else one._array for one in operands])
+        results = operator.infer(
+            options, *[None if operand is None else operand._array for operand in operands]
+        )
         return operator.lower(options, results, *operands)
 
 
-def _types(values: Sequence[Any]) -> str:
+def _types(values: Sequence[Typed]) -> str:
     return ", ".join(map(_tensor_type, values))
 
 
@@ -99,19 +113,21 @@ def module_text(graph: Graph) -> str:
     lines: list[str] = []
     writer = Hlo(lines, "", np.empty(0))
     made = {value: Hlo(lines, f"%arg{place}", value.like) for place, value in enumerate(graph.inputs)}
-    parameters = ", ".join(f"{one.name}: {_tensor_type(one)}" for one in made.values())
+    parameters = ", ".join(f"{hlo.name}: {_tensor_type(hlo)}" for hlo in made.values())
 
-    def lowered(value: Value | None) -> Any:
-        if value and value not in made:
-            made[value] = writer._lift(value.data)
-        return value and made[value]
+    def lowered(value: Value) -> Hlo:
+        if value not in made:
+            made[value] = writer._lift(value.constant)
+        return made[value]
 
     for node in graph.ordered():
-        results = writer._apply(node.operator, list(map(lowered, node.inputs)), node.options)
+        results = writer._apply(
+            node.operator, [lowered(value) if value else None for value in node.inputs], node.options
+        )
         made.update(zip(node.results, results if isinstance(results, tuple) else [results]))
     outputs = list(map(lowered, graph.outputs))
     lines.append(
-        f"return {', '.join(one.name for one in outputs)} : {_types(outputs)}" if outputs else "return"
+        f"return {', '.join(hlo.name for hlo in outputs)} : {_types(outputs)}" if outputs else "return"
     )
     body = "".join(f"    {line}\n" for line in lines)
     head = f"func.func public @main({parameters}) -> ({_types(outputs)})"

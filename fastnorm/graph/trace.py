@@ -1,24 +1,25 @@
-"""Stand-ins for arrays, which record in a graph what is done to them."""
+"""Defines stand-ins for arrays, which record in a graph what is done to them."""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from operator import attrgetter
-from typing import Any
+from typing import Any, NoReturn
 
 import numpy as np
+from numpy.typing import DTypeLike
 
 from fastnorm.arrays.arguments import is_real, real_array
 from fastnorm.arrays.lengths import as_objects, is_free
-from fastnorm.graph.ir import Graph, Value
+from fastnorm.graph.ir import Graph, Typed, Value
 from fastnorm.graph.weights import constants
 from fastnorm.operand.dispatch import Arguments, leader
 from fastnorm.operand.in_place import Normalizable
-from fastnorm.operand.syntax import Operand, apply
-from fastnorm.operators.base import Operator, Options, with_numpys_bits
+from fastnorm.operand.syntax import Axis, Operand, apply
+from fastnorm.operators.base import Operator, Options, Traced, with_numpys_bits
 from fastnorm.operators.elementwise import CAST, WHERE
-from fastnorm.operators.options import AxisOptions, CastOptions, Key, KeyOptions
+from fastnorm.operators.options import AxisOptions, CastOptions, Key, KeyOptions, ReduceOptions
 from fastnorm.operators.padding import ORDER_AS_PAD
 from fastnorm.operators.reductions import CUMSUM
 from fastnorm.operators.shapes import ASSIGN, BROADCAST, GATHER, SLICE
@@ -27,6 +28,8 @@ from fastnorm.tensor._eager import fresh, origin_of_view
 from fastnorm.tensor.modes import modes
 from fastnorm.tensor.tensor import Tensor
 
+# What a method of the elements returns depends on its name.
+_Method = Callable[..., Any]
 Effect = tuple[Callable[..., None], list[Value]]
 
 
@@ -44,7 +47,7 @@ class GradientsNeeded(BaseException):
     """Ends a trace whose call has to record gradients. The function's own handlers should not see it."""
 
 
-def kind_of(value: Any) -> type:
+def kind_of(value: object) -> type:
     return value._kind if isinstance(value, Tracer) else Tensor if isinstance(value, Tensor) else np.ndarray
 
 
@@ -63,7 +66,7 @@ class _Memory:
 class Trace:
     """A graph being built, and what is to be done with some of its values after each run.
 
-    That of a body has a `parent`, whose values it may read. `answers` are elements that a run has given,
+    The trace of a body has a `parent`, whose values it may read. `answers` are elements that a run has given,
     in the order in which they will be asked for.
     """
 
@@ -84,17 +87,17 @@ class Trace:
         return Tracer(self, self.graph.constant(array))
 
     def made(self, array: np.ndarray) -> Tracer:
-        """A constant that may be new, and then counts against the budget."""
+        """Add a constant that may be new, and then counts against the budget."""
         if self.graph.budget:
             self.graph.budget.hold(array)
         return self.constant(array)
 
-    def lengths(self, lengths: Sequence[Any]) -> Tracer:
-        """A vector of int64."""
+    def lengths(self, lengths: Sequence[int]) -> Tracer:
+        """Return the lengths as a vector of int64."""
         return Tracer(self, self.graph.of_lengths(as_objects(lengths), np.dtype(np.int64)))
 
     def arange(self, count: int) -> Any:
-        """It leaves a free count free."""
+        """Return ``np.arange(count)``, leaving a free count free."""
         if not is_free(count):
             return Tracer(self, self.graph.made(np.arange(count)))
         return (
@@ -105,20 +108,23 @@ class Trace:
         return value.elements is not None or bool(self.answers)
 
     def elements(self, value: Value, use: str) -> np.ndarray:
-        """They may be objects, each an int or a Length."""
+        """Return the elements of a value. They may be objects, each an int or a Length."""
         if value.elements is not None:
             return value.elements
         if not self.answers:
             raise ValuesNeeded(use, value)
         return self.answers.pop(0)
 
-    def body(self, function: Callable[..., Sequence[Any]], *inputs: Any) -> tuple[Graph, list[Tracer]]:
-        """The graph of ``function(trace, *values like the inputs)``, and the further inputs that it reads."""
+    def body(self, function: Callable[..., Sequence[object]], *inputs: Typed) -> tuple[Graph, list[Tracer]]:
+        """Trace ``function(trace, *values like the inputs)``. Return its graph and what it captures."""
         graph = Graph(False, self.graph.widens, self.graph.scope, self.graph.budget, self.graph.shelf)
+        graph.weight_copies = self.graph.weight_copies
         graph.origin, inner = self.graph.origin, Trace(graph, self)
-        results = function(inner, *[Tracer(inner, graph.input(one)) for one in inputs])
+        results = function(inner, *[Tracer(inner, graph.input(example)) for example in inputs])
         graph.finish(list(map(inner.value_of, results)))
-        return graph, [Tracer(self, outer) for outer, one in inner._captured.items() if one.elements is None]
+        return graph, [
+            Tracer(self, outer) for outer, captured in inner._captured.items() if captured.elements is None
+        ]
 
     def _capture(self, declared: Value, parent: Graph) -> Value:
         outer, graph = parent.unrounded(declared), self.graph
@@ -132,7 +138,7 @@ class Trace:
         inner = self._captured[outer]
         return inner if outer is declared else graph.add(CAST, [inner], CastOptions(declared.dtype))[0]
 
-    def value_of(self, operand: Any) -> Value:
+    def value_of(self, operand: object) -> Value:
         if isinstance(operand, Tracer):
             if operand._trace is not self and self._parent:
                 return self._capture(self._parent.value_of(operand), self._parent.graph)
@@ -156,8 +162,8 @@ class Trace:
         )
 
 
-def _needs_elements(method: str, use: str) -> Callable[..., Any]:
-    def answer(self: Tracer, *arguments: Any, **keywords: Any) -> Any:
+def _needs_elements(method: str, use: str) -> _Method:
+    def answer(self: Tracer, *arguments: object, **keywords: object) -> object:
         elements = self._trace.elements(self.value, use)
         if elements.dtype == object and method not in ("item", "tolist", "__bool__"):
             elements = elements.astype(self.dtype)
@@ -166,10 +172,10 @@ def _needs_elements(method: str, use: str) -> Callable[..., Any]:
     return answer
 
 
-def _augmented(name: str) -> Callable[..., Any]:
+def _augmented(name: str) -> Callable[[Tracer, object], object]:
     """NumPy's scalars never change: Python then makes ``s = s + 1`` of ``s += 1``."""
     in_place = getattr(Operand, name)
-    return lambda self, other: NotImplemented if self._kind is np.generic else in_place(self, other)
+    return lambda self, operand: NotImplemented if self._kind is np.generic else in_place(self, operand)
 
 
 class Tracer(Normalizable):
@@ -229,13 +235,16 @@ class Tracer(Normalizable):
     def _lift(self, array: np.ndarray) -> Tracer:
         return Tracer(self._trace, self._trace.value_of(array))
 
-    def _adopt(self, array: np.ndarray) -> Any:
+    def _adopt(self, array: np.ndarray) -> Tensor | np.ndarray:
         return fresh(array) if self._kind is Tensor and is_real(array.dtype) else array
 
-    def _beside(self, tensors: Sequence[Any]) -> list[Any]:
+    def _beside(self, tensors: Sequence[Tensor | None]) -> list[Operand | None]:
         if self._kind is Tensor:
             return list(tensors)
-        return [None if one is None else self._lift(one.detach()) for one in tensors]
+        return [
+            None if tensor is None else Tracer(self._trace, self._trace.value_of(tensor.detach()))
+            for tensor in tensors
+        ]
 
     def _in_c_order(self) -> Tracer:
         # A plan may drop the reshapes that say so.
@@ -243,30 +252,30 @@ class Tracer(Normalizable):
         result._is_in_c_order = True
         return result
 
-    def _as_padding_of(self, original: Any) -> Tracer:
+    def _as_padding_of(self, original: object) -> Tracer:
         follows_numpy = self._trace.graph.exact and self._kind is not Tensor
         return self._apply(ORDER_AS_PAD, (self, original), None) if follows_numpy else self
 
     def _apply(
         self,
         operator: Operator[Options],
-        inputs: Sequence[Any],
+        inputs: Sequence[object],
         options: Options,
         prepared: object = None,
         bodies: Sequence[Graph] = (),
     ) -> Any:
         trace = self._trace
-        for one in inputs:
-            if type(one) is Tracer and one._trace.depth > trace.depth:
-                trace = one._trace
+        for operand in inputs:
+            if type(operand) is Tracer and operand._trace.depth > trace.depth:
+                trace = operand._trace
         if trace.graph.finished and not trace.graph.rewriting:
             raise TypeError("compile: a traced value was kept, and used after its function had returned")
-        values = [None if one is None else trace.value_of(one) for one in inputs]
+        values = [None if operand is None else trace.value_of(operand) for operand in inputs]
         # An array that is indexed by a Tensor gives an array.
         kind = Tensor if Tensor in map(kind_of, inputs[:1] if operator is GATHER else inputs) else np.ndarray
         if operator.expand and not trace.graph.exact:
-            operator.infer(options, *[one and one.like for one in values])
-            return operator.expand(options, *[one and Tracer(trace, one, None, kind) for one in values])
+            operator.infer(options, *[value and value.like for value in values])
+            return operator.expand(options, *[value and Tracer(trace, value, None, kind) for value in values])
         graph = trace.graph
         if graph.exact and operator.in_numpy and kind is not Tensor:
             operator = with_numpys_bits(operator)
@@ -288,25 +297,32 @@ class Tracer(Normalizable):
         return result if is_array else result._as_scalar()
 
     def _as_scalar(self) -> Tracer:
-        """Where NumPy gives a scalar in place of a 0-d array."""
+        """NumPy gives most 0-d results as scalars."""
         return (
             self if self.ndim or self._kind is Tensor else Tracer(self._trace, self.value, None, np.generic)
         )
 
-    def _reduce(self, *arguments: Any, **options: Any) -> Any:
-        return super()._reduce(*arguments, **options)._as_scalar()
+    def _reduce(
+        self,
+        operator: Operator[ReduceOptions],
+        axis: Axis,
+        dtype: DTypeLike | None,
+        keepdims: bool,
+        ddof: float = 0,
+    ) -> Tracer:
+        return super()._reduce(operator, axis, dtype, keepdims, ddof)._as_scalar()
 
-    def _position(self, *arguments: Any, **options: Any) -> Any:
-        return super()._position(*arguments, **options)._as_scalar()
+    def _position(self, operator: Operator[AxisOptions], axis: int | None, keepdims: bool) -> Tracer:
+        return super()._position(operator, axis, keepdims)._as_scalar()
 
-    def __getitem__(self, key: Any) -> Any:
+    def __getitem__(self, key: object) -> Tracer:
         found = super().__getitem__(key)
         parts = key if isinstance(key, tuple) else (key,)
         if not any(part is Ellipsis for part in parts):
             return found._as_scalar()
         return found._as_array()
 
-    def __pow__(self, exponent: Any) -> Any:
+    def __pow__(self, exponent: object) -> Tracer:
         # Only NumPy's arrays take the shortcut that changes a bool's dtype.
         is_bool = self._kind is np.generic and self.dtype == bool
         return self._power(exponent) if is_bool else super().__pow__(exponent)
@@ -315,8 +331,8 @@ class Tracer(Normalizable):
         return Tracer(self._trace, self.value) if self._kind is np.generic else self
 
     def _update(
-        self, operator: Operator[Options], inputs: Sequence[Any], options: Options, prepared: object = None
-    ) -> Any:
+        self, operator: Operator[Options], inputs: Sequence[object], options: Options, prepared: object = None
+    ) -> Tracer:
         if self._origin:
             callers.check_write(operator.name, self._origin)
         if self._memory.is_argument:
@@ -341,13 +357,13 @@ class Tracer(Normalizable):
         return self
 
     def _unsupported(
-        self, name: str, function: Callable[..., Any], arguments: Sequence[Any], keywords: Arguments
-    ) -> Any:
+        self, name: str, function: Callable[..., object], arguments: Sequence[object], keywords: Arguments
+    ) -> NoReturn:
         options = f" with {', '.join(keywords)}" if keywords else ""
         raise TypeError(f"compile: {name}{options} is not supported on traced values")
 
-    def _after_each_run(self, action: Callable[..., None], values: Sequence[Any]) -> None:
-        self._trace.effects.append((action, [self._trace.value_of(one) for one in values]))
+    def _after_each_run(self, action: Callable[..., None], values: Sequence[object]) -> None:
+        self._trace.effects.append((action, [self._trace.value_of(operand) for operand in values]))
 
     def detach(self) -> Tracer:
         if self._kind is Tensor:
@@ -362,7 +378,7 @@ class Tracer(Normalizable):
     def numpy(self) -> Tracer:
         return Tracer(self._trace, self.value, _Memory(is_argument=True))
 
-    def __deepcopy__(self, _: Any) -> Tracer:
+    def __deepcopy__(self, _: object) -> Tracer:
         return self.detach()
 
     def __format__(self, spec: str) -> str:
@@ -370,8 +386,8 @@ class Tracer(Normalizable):
             raise ValuesNeeded("formatting", self.value)
         return format(self.value.data, spec) if spec else repr(self)
 
-    def __round__(self, digits: int | None = None) -> Any:
-        return self._unsupported("round()", round, (), {})
+    def __round__(self, digits: int | None = None) -> NoReturn:
+        self._unsupported("round()", round, (), {})
 
     __bool__ = _needs_elements("__bool__", "branching (if, while, and, or; np.where can be traced)")
     __float__ = _needs_elements("__float__", "float()")
@@ -386,7 +402,7 @@ class Tracer(Normalizable):
     item = _needs_elements("item", "item()")
     tolist = _needs_elements("tolist", "tolist()")
 
-    def __getattr__(self, name: str) -> Any:
+    def __getattr__(self, name: str) -> NoReturn:
         hint = "compile: " if hasattr(np.ndarray, name) else ""
         raise AttributeError(f"{hint}{name} is not supported on traced values")
 
@@ -396,6 +412,13 @@ class Tracer(Normalizable):
 
 for _name in ("add", "sub", "mul", "truediv", "floordiv", "mod", "pow", "and", "or", "xor"):
     setattr(Tracer, f"__i{_name}__", _augmented(f"__i{_name}__"))
+
+
+def value_of(traced: Traced) -> Value:
+    """Return the graph's value behind what code in NumPy's syntax takes for an array."""
+    tracer: object = traced
+    assert isinstance(tracer, Tracer)
+    return tracer.value
 
 
 def apply_with_bodies(

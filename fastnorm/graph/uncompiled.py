@@ -1,4 +1,4 @@
-"""When a compiled function runs as it is written."""
+"""Decides when a compiled function runs as it is written."""
 
 import weakref
 from collections.abc import Callable, Sequence
@@ -13,29 +13,31 @@ _LONGEST_PAUSE = 256
 
 
 def _tensors_of(modules: Sequence[Watched]) -> list[Tensor]:
-    return [one for module in modules for one in attributes(module).values() if isinstance(one, Tensor)]
+    return [value for module in modules for value in attributes(module).values() if isinstance(value, Tensor)]
 
 
 def may_record(found: Surroundings, has_tensor_arguments: bool) -> bool:
-    """Whether a call may record gradients. Most layers record none unless they are given a Tensor."""
-    if any(one.requires_grad for one in found.tensors):
+    """Return whether a call may record gradients. Most layers record none unless they are given a Tensor."""
+    if any(tensor.requires_grad for tensor in found.tensors):
         return True
     if any(module._records_from_arrays() for module in found.modules):
         return True
     reaches_state = found.reflects or not found.names.isdisjoint(("parameters", "named_parameters"))
     has_tensors = has_tensor_arguments or bool(found.tensors) or found.makes_tensors
-    return (has_tensors or reaches_state) and any(one.requires_grad for one in _tensors_of(found.modules))
+    return (has_tensors or reaches_state) and any(
+        tensor.requires_grad for tensor in _tensors_of(found.modules)
+    )
 
 
 def marks_stay(tensors: Sequence[Tensor], modules: Sequence[Watched]) -> Callable[[], bool]:
-    """A test that the same Tensors are marked, and the same Modules in training. It keeps none alive."""
-    weak_tensors = [weakref.ref(one) for one in (*tensors, *_tensors_of(modules))]
-    weak_modules = [weakref.ref(one) for one in modules]
+    """Return a test, by weak references, that the same Tensors are trainable and the same Modules train."""
+    weak_tensors = [weakref.ref(tensor) for tensor in (*tensors, *_tensors_of(modules))]
+    weak_modules = [weakref.ref(module) for module in modules]
 
     def marks() -> list[object]:
         return [
-            *(getattr(one(), "requires_grad", None) for one in weak_tensors),
-            *(getattr(one(), "training", None) for one in weak_modules),
+            *(getattr(tensor(), "requires_grad", None) for tensor in weak_tensors),
+            *(getattr(module(), "training", None) for module in weak_modules),
         ]
 
     before = marks()

@@ -44,13 +44,13 @@ def deciding_values(
     candidates: Iterable[_Value],
 ) -> set[_Value]:
     """Return all that `lengths` are computed from, and all that is rounded on the way to `candidates`."""
-    waiting = [*((one, True) for one in lengths), *((one, False) for one in candidates)]
+    waiting = [*((length, True) for length in lengths), *((candidate, False) for candidate in candidates)]
     seen = set(waiting)
     while waiting:
         value, decides = waiting.pop()
         role, sources = origin(value)
         if role is not Role.SELECTS and (decides or role is not Role.COMPUTES):
-            found = {(one, decides or role is Role.ROUNDS) for one in sources} - seen
+            found = {(source, decides or role is Role.ROUNDS) for source in sources} - seen
             seen |= found
             waiting += found
     return {value for value, decides in seen if decides and origin(value)[0] is not Role.SELECTS}
@@ -71,7 +71,7 @@ def _origin(value: Value) -> tuple[Role, Sequence[Value]]:
     node = value.node
     if node is None or value.dtype.kind == "b":
         return Role.SELECTS, ()
-    if value.dtype.kind in "iu" and any(is_float(one.dtype) for one in node.operands):
+    if value.dtype.kind in "iu" and any(is_float(operand.dtype) for operand in node.operands):
         return role_of_cast(value.dtype) if node.operator.term == "astype" else Role.SELECTS, node.operands
     if node.operator.term in _ROUNDINGS:
         return Role.ROUNDS, node.operands
@@ -85,7 +85,7 @@ def mark_traced(graph: Graph) -> None:
         if node.operator.term in _ORDERINGS:
             candidates += node.operands
         elif node.operator is GATHER or not _carries(node):
-            lengths += [one for one in node.parameters if one and one.dtype.kind in "iu"]
+            lengths += [index for index in node.parameters if index and index.dtype.kind in "iu"]
     for value in deciding_values(_origin, lengths, candidates):
         assert value.node is not None
         value.node.decides = True

@@ -20,7 +20,7 @@ def _compute_type(node: Node) -> np.dtype | None:
     result = node.results[0]
     if not node.operator.term or result.like.ndim > MOST_AXES or result.like.size == 0:
         return None
-    return machine.compute_type(node.operator.term, [one.dtype for one in node.inputs], result.dtype)
+    return machine.compute_type(node.operator.term, [value.dtype for value in node.inputs], result.dtype)
 
 
 def _is_number(value: Value) -> bool:
@@ -36,7 +36,7 @@ class _Group:
 
     def takes(self, node: Node, compute: np.dtype) -> bool:
         result = node.results[0]
-        inputs = {one: None for one in (*self.inputs, *node.operands) if one is not result}
+        inputs = {value: None for value in (*self.inputs, *node.operands) if value is not result}
         numbers = sum(map(_is_number, inputs))
         if (
             (compute != self.compute and _ANY not in (compute, self.compute))
@@ -61,13 +61,13 @@ class _Group:
             for value in node.operands:
                 if value not in places and value.data is not None:
                     add(value, Term("constant", (), value.dtype, value.data.item()))
-            arguments = tuple(places[one] for one in node.inputs)
+            arguments = tuple(places[operand] for operand in node.inputs)
             slope = (
                 node.options.negative_slope if isinstance(node.options, ActivationOptions) else NEGATIVE_SLOPE
             )
             add(node.results[0], Term(str(node.operator.term), arguments, node.results[0].dtype, slope))
         return Chain(
-            terms, [one.dtype for one in operands], FLOAT32 if self.compute == _ANY else self.compute
+            terms, [operand.dtype for operand in operands], FLOAT32 if self.compute == _ANY else self.compute
         )
 
 
@@ -84,11 +84,11 @@ def _groups(nodes: Sequence[Node]) -> list[_Group]:
 
 
 def _works_near_zero(node: Node) -> bool:
-    """Whether its constants suggest subnormal values, which a convolution's or linear layer's step drops."""
-    constants = [one.data for one in node.operands if one.data is not None and one.dtype == FLOAT32]
+    """Return whether the node's constants suggest subnormal values, which a layer's epilogue flushes."""
+    constants = [value.data for value in node.operands if value.data is not None and value.dtype == FLOAT32]
     if node.operator.term in ("multiply", "divide"):
         return any(map(folding.is_extreme, constants))
-    return any(one.size == 1 and folding.is_lost_in(one, 0) for one in constants)
+    return any(array.size == 1 and folding.is_lost_in(array, 0) for array in constants)
 
 
 def _hosts(value: Value, group: _Group) -> bool:
@@ -109,10 +109,10 @@ def fuse(graph: Graph) -> None:
     for group in _groups(graph.ordered()):
         last = graph.rewriting = group.nodes[0]
         # Earlier groups have been replaced since this one was found.
-        inputs = dict.fromkeys(one for node in group.nodes[::-1] for one in node.operands)
-        operands = [one for one in inputs if one.node not in group.nodes and not _is_number(one)]
+        inputs = dict.fromkeys(value for node in group.nodes[::-1] for value in node.operands)
+        operands = [value for value in inputs if value.node not in group.nodes and not _is_number(value)]
         likes = [last.results[0].like]
-        if host := next((one for one in reversed(operands) if _hosts(one, group)), None):
+        if host := next((value for value in reversed(operands) if _hosts(value, group)), None):
             assert host.node is not None
             operands.remove(host)
             extended, epilogue = [*host.node.inputs, *operands], group.chain([host, *operands])

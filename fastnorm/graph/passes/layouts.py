@@ -11,11 +11,11 @@ from fastnorm.graph.ir import Node, Value
 from fastnorm.operators.base import Layout
 from fastnorm.operators.options import TransposeOptions
 
-# With fewer, a pixel would fill too little of a vector.
+# With fewer channels, a pixel would fill too little of a vector.
 _FEWEST_CHANNELS_LAST = 8
-# Of reading or writing a planar image in a convolution, beside that of a copy.
+# This is the cost of reading or writing a planar image in a convolution, where a copy costs 1.
 _PLANAR_COST = 0.6
-# Nodes that one choice looks ahead over.
+# One choice looks ahead over this many nodes.
 _HORIZON = 24
 
 
@@ -25,7 +25,7 @@ def layout_of(node: Node) -> Layout:
 
 
 def follows_a_choice(value: Value) -> bool:
-    """Whether its order may come from a step that was free to put the channels last."""
+    """Return whether the value's order may come from a step that was free to put the channels last."""
     waiting, seen = [value], {value}
     while waiting:
         if node := waiting.pop().node:
@@ -52,7 +52,7 @@ def _stored_size(array: Array) -> int:
     return math.prod(nominal(length) for length, stride in zip(array.shape, array.strides) if stride != 0)
 
 
-def _followed(array: Array) -> Order:
+def _inherited_order(array: Array) -> Order:
     """Strides say nothing of where an axis of length 1 goes, so keep it outside innermost channels."""
     order = order_of(array)
     if array.ndim > 3 and 1 in array.shape[2:] and order[-1] == 1:
@@ -75,23 +75,26 @@ class Layouts:
 
     def order(self, node: Node, result: Value, inputs: Sequence[Array | None]) -> Order:
         layout, rank = layout_of(node), result.like.ndim
-        alike = [one for one in inputs if one is not None and one.ndim == rank]
+        alike = [array for array in inputs if array is not None and array.ndim == rank]
         if layout is Layout.CHANNELS:
             choices = [channels_last(rank), tuple(range(rank))]
             choices = choices if nominal(result.shape[1]) >= _FEWEST_CHANNELS_LAST else choices[::-1]
-            beside = [one for one in alike[1:] if type(one) is Region and one.shape == result.shape]
+            beside = [array for array in alike[1:] if type(array) is Region and array.shape == result.shape]
             return min(
                 choices,
                 key=lambda order: (
                     self._cost(result, _laid_out(result, order))
                     + _planar_cost(_laid_out(result, order))
-                    + sum(not _lies_in(one, order) for one in beside)
+                    + sum(not _lies_in(array, order) for array in beside)
                 ),
             )
         if layout is Layout.ROWS:
             # Arithmetic in between keeps the order.
             later = [
-                one for user in result.users if _keeps_order(user, rank) for one in user.results[0].users
+                reader
+                for user in result.users
+                if _keeps_order(user, rank)
+                for reader in user.results[0].users
             ]
             moves = [
                 user.options.axes
@@ -105,15 +108,18 @@ class Layouts:
         if layout is Layout.C_ORDER or not alike:
             return tuple(range(rank))
         if layout is Layout.FIRST:
-            return _followed(alike[0]) if alike[0] is inputs[0] else tuple(range(rank))
-        order, plain = self._wanted.get(result) or _followed(max(alike, key=_stored_size)), tuple(range(rank))
+            return _inherited_order(alike[0]) if alike[0] is inputs[0] else tuple(range(rank))
+        order, plain = (
+            self._wanted.get(result) or _inherited_order(max(alike, key=_stored_size)),
+            tuple(range(rank)),
+        )
         if order == plain or order[-1] != rank - 1 or result in self._wanted:
             return order
         # Rows can go anywhere at little cost, which may spare a reshape its copy.
-        return min((order, plain), key=lambda one: self._cost(result, _laid_out(result, one)))
+        return min((order, plain), key=lambda choice: self._cost(result, _laid_out(result, choice)))
 
     def _cost(self, value: Value, region: Region) -> float:
-        """The copies that the steps after it would need, if the value lay so."""
+        """Count the copies that later steps would need, if the value lay in this region."""
         waiting, cost = [(value, region)], 0.0
         seen: set[Node] = set()
         while waiting and len(seen) < _HORIZON:
@@ -130,5 +136,5 @@ class Layouts:
                 elif layout is Layout.CHANNELS:
                     cost += _planar_cost(region)
                 elif layout in (Layout.FIRST, Layout.LARGEST) and result.like.ndim == region.ndim:
-                    waiting.append((result, _laid_out(result, _followed(region))))
+                    waiting.append((result, _laid_out(result, _inherited_order(region))))
         return cost

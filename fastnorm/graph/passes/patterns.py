@@ -19,7 +19,7 @@ _SKETCHED_INPUTS = 4
 
 
 class Leaf(Enum):
-    """In a sketch, an input that no operator made."""
+    """In a sketch, a Leaf stands for an input that no operator made."""
 
     NUMBER = auto()
     OTHER = auto()
@@ -29,7 +29,7 @@ _NUMBER, _OTHER = Leaf
 
 
 class Sketch(NamedTuple):
-    """So little of a node that most are alike, yet enough to rule out most patterns."""
+    """A Sketch says so little of a node that most are alike, yet enough to rule out most patterns."""
 
     family: Operator | Leaf
     is_term: bool = True
@@ -37,15 +37,18 @@ class Sketch(NamedTuple):
     inputs: tuple[Operator | Leaf, ...] = ()  # what made the first few
 
 
-def sketch_of(node: Node) -> tuple[Operator, bool, bool, tuple[Operator | Leaf, ...]]:
-    """As a plain tuple, which is quicker to make."""
+SketchFields = tuple[Operator, bool, bool, tuple[Operator | Leaf, ...]]
+
+
+def sketch_of(node: Node) -> SketchFields:
+    """Return the node's Sketch as a plain tuple, which is quicker to make."""
     operator = node.operator
     inputs: list[Operator | Leaf] = []
-    for one in node.inputs[:_SKETCHED_INPUTS]:
-        if one and one.node:
-            inputs.append(one.node.operator.family)
+    for value in node.inputs[:_SKETCHED_INPUTS]:
+        if value and value.node:
+            inputs.append(value.node.operator.family)
         else:
-            inputs.append(_NUMBER if one and one.data is not None and one.data.size == 1 else _OTHER)
+            inputs.append(_NUMBER if value and value.data is not None and value.data.size == 1 else _OTHER)
     return operator.family, bool(operator.term), operator.commutes, tuple(inputs)
 
 
@@ -65,28 +68,28 @@ class Pattern:
     def named(self, name: str) -> Pattern:
         return Capture(name, self)
 
-    def __or__(self, other: Pattern) -> Pattern:
-        return _Either((*getattr(self, "choices", [self]), other))
+    def __or__(self, alternative: Pattern) -> Pattern:
+        return _Either((*getattr(self, "choices", [self]), alternative))
 
-    def __add__(self, other: Pattern | float) -> Pattern:
-        return op(np.add, self, other)
+    def __add__(self, operand: Pattern | float) -> Pattern:
+        return op(np.add, self, operand)
 
-    def __sub__(self, other: Pattern | float) -> Pattern:
-        return op(np.subtract, self, other)
+    def __sub__(self, operand: Pattern | float) -> Pattern:
+        return op(np.subtract, self, operand)
 
-    def __mul__(self, other: Pattern | float) -> Pattern:
-        return op(np.multiply, self, other)
+    def __mul__(self, operand: Pattern | float) -> Pattern:
+        return op(np.multiply, self, operand)
 
-    def __truediv__(self, other: Pattern | float) -> Pattern:
-        return op(np.divide, self, other)
+    def __truediv__(self, operand: Pattern | float) -> Pattern:
+        return op(np.divide, self, operand)
 
-    def __pow__(self, other: float) -> Pattern:
-        return op(np.power, self, other)
+    def __pow__(self, exponent: float) -> Pattern:
+        return op(np.power, self, exponent)
 
 
 @dataclass(frozen=True, eq=False)
 class Capture(Pattern):
-    """Any value, or any that matches `pattern`. A name stands for the same value wherever it appears."""
+    """Names any value, or any that matches `pattern`. A name is the same value wherever it appears."""
 
     name: str
     pattern: Pattern | None = None
@@ -139,7 +142,7 @@ class _Op(Pattern):
 
     def may_match(self, sketch: Sketch) -> bool:
         return sketch.family in self.operators and any(
-            all(one.may_match(Sketch(family)) for one, family in zip(self.operands, inputs))
+            all(operand.may_match(Sketch(family)) for operand, family in zip(self.operands, inputs))
             for inputs in (sketch.inputs, sketch.inputs[::-1])[: 1 + sketch.commutes]
         )
 
@@ -165,7 +168,7 @@ def _each(patterns: Sequence[Pattern], values: Sequence[Value], so_far: Bindings
 
 
 def op(operators: Operator | np.ufunc | Iterable[Operator | np.ufunc], *operands: Pattern | float) -> Pattern:
-    """The first result of any of the operators or their variants, whose first inputs match `operands`."""
+    """Match the first result of these operators or their variants, whose inputs start with `operands`."""
     choices = operators if isinstance(operators, Iterable) else [operators]
     return _Op(
         frozenset(of_ufunc(choice) if isinstance(choice, np.ufunc) else choice for choice in choices),
@@ -174,12 +177,12 @@ def op(operators: Operator | np.ufunc | Iterable[Operator | np.ufunc], *operands
 
 
 def scalar(value: Value) -> float | None:
-    """The number, if the value is a constant with one element."""
+    """Return the number, if the value is a constant with one element."""
     return float(value.data.item()) if value.data is not None and value.data.size == 1 else None
 
 
 def is_near(value: Value, number: float) -> bool:
-    """Whether the value is this number, but for rounding. Whole numbers and halves must be exact."""
+    """Return whether the value is this number, but for rounding. Whole numbers and halves must be exact."""
     found = scalar(value)
     if found is None or not is_float(value.dtype) or (2 * number).is_integer():
         return found == number

@@ -1,36 +1,60 @@
 """Applies rules to a graph, in one pass from its inputs to its outputs."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from functools import lru_cache
-from typing import Any, NamedTuple, overload
+from typing import NamedTuple, TypeVar, overload
+
+import numpy as np
 
 from fastnorm.graph.ir import Node, Value
-from fastnorm.graph.passes.patterns import Bindings, Pattern, Sketch, sketch_of
+from fastnorm.graph.passes.patterns import Bindings, Pattern, Sketch, SketchFields, sketch_of
 from fastnorm.graph.trace import Trace, Tracer, describe
-from fastnorm.operators.base import Operator, Options
+from fastnorm.operators.base import Operator, Options, Traced
 from fastnorm.operators.options import Activated
 from fastnorm.operators.shapes import RESHAPE
 
+_Found = TypeVar("_Found")
+# An input of a new node: a value of the graph, a traced value, a constant array or nothing.
+Input = Value | Traced | None
 # A longer search would make compile time grow faster than the graph.
 _LONGEST_SEARCH = 64
 
 
-class Refusal(Exception):
-    """The form is a rule's, but the meaning is not. `explain` gives the reason."""
+class Declined(Exception):
+    """A rule does not apply to a match. The message says why."""
+
+
+class NearMiss(Declined):
+    """The match has the form of a rule but not its meaning, which `explain` may report."""
 
 
 def require(condition: object, reason: str) -> None:
+    """Decline the match for this reason, unless the condition holds."""
     if not condition:
-        raise Refusal(reason)
+        raise Declined(reason)
+
+
+def required(found: _Found | None, reason: str) -> _Found:
+    """Return what was found, or decline the match if it is None."""
+    if found is None:
+        raise Declined(reason)
+    return found
+
+
+def require_or_report(condition: object, reason: str) -> None:
+    """Decline the match as a near miss, unless the condition holds."""
+    if not condition:
+        raise NearMiss(reason)
 
 
 class Match:
     """What a pattern found, and the means to build its replacement."""
 
-    def __init__(self, trace: Trace, root: Value, bindings: Bindings) -> None:
-        self.trace, self.root, self.named = trace, root, bindings.named
-        self._inside = bindings.inside
-        self.replacements: dict[Value, Tracer] = {}
+    def __init__(self, trace: Trace, root: Value, bindings: Bindings, tried: set[Hashable]) -> None:
+        self.trace, self.graph, self.root, self.named = trace, trace.graph, root, bindings.named
+        self._inside, self._tried = bindings.inside, tried
+        # The values besides the root that the rule replaces.
+        self.replacements: dict[Value, Traced] = {}
 
     def __contains__(self, name: str) -> bool:
         return name in self.named
@@ -43,56 +67,89 @@ class Match:
     @overload
     def node(self, name: str, kind: type[Options]) -> Node[Options]: ...
     def node(self, name: str, kind: type = object) -> Node:
-        """The node that made a named value. Its options must be of the given `kind`."""
+        """Return the node that made a named value. Its options must be of the given `kind`."""
         node = self.named[name].node
         assert node is not None and isinstance(node.options, kind)
         return node
 
     def activated(self, name: str) -> Node[Activated]:
-        """The same for a node that can apply an activation."""
+        """Return the node that made a named value. It must be able to apply an activation."""
         node = self.node(name)
         assert node.operator.takes_activation
         return node
 
-    def traced(self, value: Value | None) -> Any:
+    @overload
+    def traced(self, value: Value) -> Traced: ...
+    @overload
+    def traced(self, value: None) -> None: ...
+    def traced(self, value: Value | None) -> object:
+        """Wrap a value, so that NumPy's syntax on it adds nodes to the graph."""
         return value and Tracer(self.trace, value)
 
-    def cast(self, name: str) -> Any:
-        """A named value, in the dtype of the result."""
+    def value_of(self, traced: Traced) -> Value:
+        return self.trace.value_of(traced)
+
+    def cast(self, name: str) -> Traced:
+        """Return a named value in the dtype of the result."""
         return self.traced(self[name]).astype(self.root.dtype, copy=False)
 
-    def has_room(self, *weights: Value, copies: int = 2) -> bool:
-        """For new constants that are made from these."""
-        budget = self.trace.graph.budget
-        return not budget or budget.has_room(copies * sum(one.like.nbytes for one in weights))
+    def is_first_try(self, key: Hashable) -> bool:
+        """Return whether this pass meets the key for the first time.
 
-    def apply(self, operator: Operator[Options], inputs: Sequence[Any], options: Options) -> Any:
-        inputs = [self.traced(one) if isinstance(one, Value) else one for one in inputs]
-        return self.traced(self.root)._apply(operator, inputs, options)
+        A rule that scans all the users of a value asks this, so that it does not scan them for each user.
+        """
+        is_first = key not in self._tried
+        self._tried.add(key)
+        return is_first
 
-    def redo(self, node: Node, operator: Operator[Options], inputs: Sequence[Any], options: Options) -> Any:
-        """Build a step whose first result is returned, and whose others stand in for those of `node`."""
-        made = self.apply(operator, inputs, options)
-        if not isinstance(made, tuple):
-            return made
-        self.replacements.update(zip(node.results[1:], made[1:]))
-        return made[0]
+    def require_room(self, *weights: Value, copies: int = 2) -> None:
+        """Decline unless the memory limit leaves room for new constants that are made from these."""
+        budget = self.graph.budget
+        fits = not budget or budget.has_room(copies * sum(weight.like.nbytes for weight in weights))
+        require(fits, "the memory limit leaves no room for new weights")
 
-    def _with_reshapes(self, value: Value) -> list[Value]:
-        reshapes = [one for one in self._inside if (node := one.made_by(RESHAPE)) and node.source is value]
-        return [value, *reshapes]
+    def require_copy(self, purpose: str, weights: Sequence[np.ndarray], variant: Hashable = None) -> None:
+        """Decline if these weights are shared, and have been copied for too many of their uses."""
+        require(
+            self.graph.weight_copies.admit(purpose, weights, variant), "the weights are shared too widely"
+        )
+
+    def apply(self, operator: Operator[Options], inputs: Sequence[Input], options: Options) -> Traced:
+        """Add a node, and return its first result."""
+        return self.apply_all(operator, inputs, options)[0]
+
+    def apply_all(
+        self, operator: Operator[Options], inputs: Sequence[Input], options: Options
+    ) -> tuple[Traced, ...]:
+        """Add a node, and return all its results."""
+        operands = [self.traced(operand) if isinstance(operand, Value) else operand for operand in inputs]
+        made = Tracer(self.trace, self.root)._apply(operator, operands, options)
+        return made if isinstance(made, tuple) else (made,)
+
+    def redo(
+        self, node: Node, operator: Operator[Options], inputs: Sequence[Input], options: Options
+    ) -> Traced:
+        """Add a node whose first result is returned, and whose further results replace those of `node`."""
+        first, *further = self.apply_all(operator, inputs, options)
+        self.replacements.update(zip(node.results[1:], further))
+        return first
+
+    def _with_reshapes(self, source: Value) -> list[Value]:
+        views = [view for view in self._inside if (node := view.made_by(RESHAPE)) and node.source is source]
+        return [source, *views]
 
     def is_used_outside(self, value: Value) -> bool:
-        nodes = {one.node for one in self._inside}
-        return any(user not in nodes for one in self._with_reshapes(value) for user in one.users)
+        nodes = {inner.node for inner in self._inside}
+        return any(user not in nodes for view in self._with_reshapes(value) for user in view.users)
 
     def require_closed(self) -> None:
-        supplied = {self.root, *(one for value in self.replacements for one in self._with_reshapes(value))}
-        nodes = {one.node for one in self._inside}
+        """Decline if a node outside the match reads a value that the replacement does not supply."""
+        supplied = {self.root, *(view for value in self.replacements for view in self._with_reshapes(value))}
+        nodes = {inner.node for inner in self._inside}
         for value in self._inside:
-            if value not in supplied and not nodes.issuperset(value.users):
+            if value not in supplied and not all(map(nodes.__contains__, value.users)):
                 assert value.node is not None
-                raise Refusal(f"the result of its {value.node.operator.name} is returned or used outside it")
+                raise NearMiss(f"the result of its {value.node.operator.name} is returned or used outside it")
 
 
 def may_depend_on(value: Value | None, node: Node) -> bool:
@@ -108,89 +165,98 @@ def may_depend_on(value: Value | None, node: Node) -> bool:
 
 
 class Rule(NamedTuple):
-    """`build` gives the replacement of the match, None if the rule does not apply, or raises Refusal.
+    """A pattern, and a function that returns the replacement of a match or raises Declined.
 
-    A rule with a `name` reports its refusals under it, and they keep later rules off the same node.
     An `exact` rule keeps every bit, at least in a graph that asks for it.
-    One that `shares` also applies if other nodes use what it takes in, which then stays for them.
+    A rule that `shares` also applies if other nodes use what it matched, which then stays for them.
+    `explain` lists a rule's near misses if it is `reported_as` something. They keep later rules off the node.
     """
 
+    name: str
     pattern: Pattern
-    build: Callable[[Match], Any]
-    name: str | None = None
-    exact: bool = False
-    shares: bool = False
+    build: Callable[[Match], Traced]
+    exact: bool
+    shares: bool
+    reported_as: str | None
 
 
-def _fitted(new: Tracer, old: Value) -> Value:
+def rule(
+    pattern: Pattern, *, exact: bool = False, shares: bool = False, reported_as: str | None = None
+) -> Callable[[Callable[[Match], Traced]], Rule]:
+    """Make a Rule of a function, whose docstring shows the graph on a "Before:" and an "After:" line."""
+    return lambda build: Rule(build.__name__, pattern, build, exact, shares, reported_as)
+
+
+def _fitted(new: Traced, old: Value) -> Traced:
     new = new.astype(old.dtype, copy=False)
-    return (new if new.shape == old.shape else new.reshape(old.shape)).value
+    return new if new.shape == old.shape else new.reshape(old.shape)
 
 
-def _try(rule: Rule, match: Match) -> bool:
-    graph, root = match.trace.graph, match.root
+def _apply(rule: Rule, match: Match) -> None:
+    graph, root = match.graph, match.root
     first_new = len(graph.nodes)
     try:
         made = rule.build(match)
-        # The sizes differ if one of the pattern's scalars or weights broadcasts the result to more.
-        if made is None or made.size != root.like.size:
-            return False
+        require(made.size == root.like.size, "a scalar or a weight broadcasts the result to a larger size")
         if not rule.shares:
             match.require_closed()
         changes = {root: made, **match.replacements}
-        fitted = {old: _fitted(new, old) for old, new in changes.items()}
+        fitted = {old: match.value_of(_fitted(new, old)) for old, new in changes.items()}
         for old, new in fitted.items():
             graph.replace(old, new)
         graph.drop_unused([old.node for old in fitted])
-        return True
     finally:
         if len(graph.nodes) > first_new:
             graph.drop_unused(graph.nodes[first_new:])
 
 
-def _visit(trace: Trace, root: Value, rules: Sequence[Rule]) -> str | None:
-    """Apply the first rule that fits. Returns the refusal, if there was one."""
+def _visit(trace: Trace, root: Value, rules: Sequence[Rule], tried: set[Hashable]) -> str | None:
+    """Apply the first rule that fits. Return the report of a near miss, if there was one."""
     for rule in rules:
-        reasons = []
+        reason = None
         for bindings in rule.pattern.matches(root, Bindings({}, ())):
             try:
-                if _try(rule, Match(trace, root, bindings)):
-                    return None
-            except Refusal as refusal:
-                reasons.append(refusal)
-        if reasons and rule.name:
-            return f"{rule.name} of {describe(root)} not fused: {reasons[0]}"
+                _apply(rule, Match(trace, root, bindings, tried))
+            except NearMiss as miss:
+                reason = reason or str(miss)
+            except Declined:
+                continue
+            else:
+                return None
+        if reason and rule.reported_as:
+            return f"{rule.reported_as} of {describe(root)} not fused: {reason}"
     return None
 
 
 @lru_cache(32)
 def _index(rules: tuple[Rule, ...], exact: bool) -> Callable[[Node], list[Rule]]:
-    """From a node to the rules that are worth a try."""
+    """Return a function that gives the rules which are worth a try on a node."""
 
     @lru_cache(4096)
     def by_root(family: Operator, is_term: bool) -> list[Rule]:
         root = Sketch(family, is_term)
-        return [one for one in rules if (one.exact or not exact) and one.pattern.may_match(root)]
+        return [rule for rule in rules if (rule.exact or not exact) and rule.pattern.may_match(root)]
 
     @lru_cache(4096)
-    def fitting(sketch: tuple[Any, ...]) -> list[Rule]:
-        return [one for one in by_root(*sketch[:2]) if one.pattern.may_match(Sketch(*sketch))]
+    def fitting(sketch: SketchFields) -> list[Rule]:
+        return [rule for rule in by_root(*sketch[:2]) if rule.pattern.may_match(Sketch(*sketch))]
 
     return lambda node: by_root(node.operator.family, bool(node.operator.term)) and fitting(sketch_of(node))
 
 
 def rewrite(trace: Trace, rules: Sequence[Rule]) -> list[str]:
-    """Returns why each near match was refused."""
-    graph, refusals = trace.graph, {}
+    """Run one pass, and return the reports of its near misses."""
+    graph, reports = trace.graph, {}
     rules_for = _index(tuple(rules), graph.exact)
     waiting = graph.ordered()[::-1]
+    tried: set[Hashable] = set()
     while waiting:
         node = waiting.pop()
         if node.alive and (fitting := rules_for(node)) and 0 not in node.results[0].shape:
             graph.rewriting, first_new = node, len(graph.nodes)
-            if refusal := _visit(trace, node.results[0], fitting):
-                refusals[node] = refusal
+            if report := _visit(trace, node.results[0], fitting, tried):
+                reports[node] = report
             waiting += reversed(graph.nodes[first_new:])
     graph.rewriting = None
-    # A later rule may have taken in what was refused.
-    return [refusal for node, refusal in refusals.items() if node.alive]
+    # A later rule may have replaced the node.
+    return [report for node, report in reports.items() if node.alive]

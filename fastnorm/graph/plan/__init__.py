@@ -1,4 +1,4 @@
-"""From a finished graph to something that runs."""
+"""Turns a finished graph into a plan that runs."""
 
 from fastnorm.graph.plan.exact import ExactPlan
 from fastnorm.graph.plan.native import Plan

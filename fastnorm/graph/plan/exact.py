@@ -1,8 +1,8 @@
-"""A graph that keeps NumPy's bits. They depend on NumPy's loops and choice of memory, so it runs those."""
+"""An exact plan keeps NumPy's bits. They depend on NumPy's loops and memory orders, so it runs those."""
 
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
@@ -15,8 +15,8 @@ from fastnorm.graph.trace import Trace
 from fastnorm.graph.weights import constants
 
 
-class _Call(NamedTuple):
-    function: Callable[..., Any]
+class _NumpyStep(NamedTuple):
+    function: Callable[..., object]
     inputs: list[Value | None]
     results: list[Value]
     last_read: list[Value]
@@ -24,23 +24,23 @@ class _Call(NamedTuple):
 
 class ExactPlan:
     def __init__(self, graph: Graph, input_names: Sequence[str]) -> None:
-        self._refusals = [refusal for rules in PASSES for refusal in rewrite(Trace(graph), rules)]
+        self._near_misses = [report for rules in PASSES for report in rewrite(Trace(graph), rules)]
         self._inputs, self._outputs, nodes = graph.inputs, graph.outputs, graph.ordered()
-        self._calls: list[_Call] = []
+        self._steps: list[_NumpyStep] = []
         self._preparations: list[constants.Preparation] = []
         labels = Labels(dict(zip(graph.inputs, input_names)))
         last = {value: node for node in (*nodes, graph.end) for value in (*node.operands, *node.results)}
-        self._constants: dict[Value | None, Any] = {
+        self._constants: dict[Value | None, np.ndarray] = {
             value: value.data for value in last if value.data is not None
         }
         held = self._peak = 0
         for node in nodes:
-            dying = [one for one in (*node.operands, *node.results) if last[one] is node]
+            dying = [operand for operand in (*node.operands, *node.results) if last[operand] is node]
             run = partial(node.operator.run, node.options)
             if preparation := node.prepare(None):
                 self._preparations.append(preparation)
                 run = partial(run, prepared=preparation.prepared)
-            self._calls.append(_Call(run, node.inputs, node.results, dying))
+            self._steps.append(_NumpyStep(run, node.inputs, node.results, dying))
             if node.operator.is_view:
                 labels.alias(node.results[0], node.source)
             else:
@@ -51,18 +51,19 @@ class ExactPlan:
         graph.clear()
 
     def run(self, arrays: Sequence[np.ndarray]) -> list[np.ndarray]:
-        values: dict[Value | None, Any] = {None: None, **self._constants, **dict(zip(self._inputs, arrays))}
-        for function, inputs, results, last_read in self._calls:
-            found = function(*[values[one] for one in inputs])
+        values = dict(self._constants)
+        values.update(zip(self._inputs, arrays))
+        for function, inputs, results, last_read in self._steps:
+            found = function(*map(values.get, inputs))
             values.update(zip(results, map(np.asarray, found if isinstance(found, tuple) else [found])))
             del found
             for value in last_read:
                 del values[value]
-        taken = {id(owner_of(one)) for one in (*arrays, *self._constants.values())}
+        taken = {id(owner_of(array)) for array in (*arrays, *self._constants.values())}
         return [_alone(values[value], taken) for value in self._outputs]
 
     def explain(self, _: Sequence[np.ndarray]) -> str:
-        return explanation([label.text() for label in self._labels], self._peak, self._refusals)
+        return explanation([label.text() for label in self._labels], self._peak, self._near_misses)
 
 
 def _own_bytes(value: Value) -> int:
@@ -70,7 +71,7 @@ def _own_bytes(value: Value) -> int:
 
 
 def _alone(array: np.ndarray, taken: set[int]) -> np.ndarray:
-    """It shares no memory with an argument, a constant or another result, and holds only its own."""
+    """Return the array or a copy, which shares no memory with an argument, a constant or another result."""
     owner = owner_of(array)
     is_dense = owner.nbytes == array.nbytes and all(stride > 0 for stride in array.strides)
     if id(owner) in taken or not (is_dense and array.flags.writeable):

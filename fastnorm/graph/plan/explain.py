@@ -1,10 +1,10 @@
-"""The line of text for each step of a plan."""
+"""Writes the line of text for each step of a plan."""
 
 from __future__ import annotations
 
 import copy
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
@@ -35,7 +35,7 @@ def _geometry_notes(geometry: Geometry) -> Iterator[str]:
     sizes, strides, dilations, _ = zip(*geometry.windows)
     yield "x".join(map(str, sizes))
     yield from (
-        f"{name}={one}" for name, one in (("stride", strides), ("dilation", dilations)) if max(one) > 1
+        f"{name}={steps}" for name, steps in (("stride", strides), ("dilation", dilations)) if max(steps) > 1
     )
     yield from [f"groups={geometry.groups}"] * (geometry.groups > 1)
 
@@ -66,23 +66,23 @@ def _notes(node: Node) -> Iterator[str]:
 
 
 class Label(NamedTuple):
-    """Its lengths may be free, so it becomes text only for a call."""
+    """A step's lengths may be free, so its label becomes text only for a call."""
 
     head: str
     results: list[tuple[str, np.dtype, Shape]]
     notes: list[str]
 
-    def text(self, length_of: Callable[[Any], int] = int) -> str:
+    def text(self, length_of: Callable[[int], int] = int) -> str:
         results = ", ".join(
             f"{name} {dtype}{list(map(length_of, shape))}" for name, dtype, shape in self.results
         )
         return "; ".join([f"{self.head} -> {results}", *[", ".join(self.notes)] * bool(self.notes)])
 
 
-def explanation(lines: list[str], peak: float, refusals: Sequence[str]) -> str:
+def explanation(lines: list[str], peak: float, near_misses: Sequence[str]) -> str:
     if lines:
         lines[-1] += f"; peak memory of the plan: {in_bytes(peak)}"
-    return "\n".join([*lines, *(f"# {refusal}" for refusal in refusals)])
+    return "\n".join([*lines, *(f"# {report}" for report in near_misses)])
 
 
 class Labels:
@@ -98,7 +98,7 @@ class Labels:
         self.labels: list[Label] = []
 
     def inner(self) -> Labels:
-        """For the steps of a body."""
+        """Return the labels for the steps of a body."""
         labels = copy.copy(self)
         labels._indent += "  "
         return labels
@@ -128,5 +128,5 @@ class Labels:
             notes.append("channels-last")
         head = f"{self._indent}{name} {', '.join(self._name(value) for value in node.inputs if value)}"
         results = [(self._name(value), value.dtype, value.shape) for value in node.results]
-        self.labels.append(Label(head, results, notes + [note] * bool(note)))  # type: ignore[list-item]
+        self.labels.append(Label(head, results, [*notes, note] if note else notes))
         return len(self.labels) - 1

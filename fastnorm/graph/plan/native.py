@@ -1,11 +1,12 @@
-"""A graph as a list of Jobs, which is bound to the lengths of each call and runs without the GIL."""
+"""A plan is a list of Jobs, which is bound to the lengths of each call and runs without the GIL."""
 
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
+from fastnorm.arrays.arguments import Shape
 from fastnorm.arrays.memory import Order
 from fastnorm.arrays.region import Region
 from fastnorm.executor.recorder import Recorder
@@ -33,14 +34,14 @@ class Timing(NamedTuple):
 
 
 def _optimize(graph: Graph) -> list[str]:
-    """Returns why each near match was refused."""
-    refusals = [refusal for rules in PASSES for refusal in rewrite(Trace(graph), rules)]
+    """Rewrite the graph and its bodies, and return the reports of near misses."""
+    reports = [report for rules in PASSES for report in rewrite(Trace(graph), rules)]
     fuse(graph)
-    refusals += rewrite(Trace(graph), attention.RULES)
+    reports += rewrite(Trace(graph), attention.RULES)
     spread_marks(graph)
     for node in graph.ordered():
-        refusals += [one for body in node.bodies for one in _optimize(body)]
-    return refusals
+        reports += [report for body in node.bodies for report in _optimize(body)]
+    return reports
 
 
 class Plan:
@@ -53,7 +54,7 @@ class Plan:
     def __init__(
         self,
         graph: Graph,
-        strides: Sequence[tuple[Any, ...]],
+        strides: Sequence[Shape],
         input_names: Sequence[str],
         wanted: Callable[[Value], Order | None],
     ) -> None:
@@ -63,10 +64,12 @@ class Plan:
             Recorder(graph.scope, graph.shelf),
             Labels(dict(zip(graph.inputs, input_names))),
         )
-        inputs = [recorder.input(value.shape, value.dtype, one) for value, one in zip(graph.inputs, strides)]
+        inputs = [
+            recorder.input(value.shape, value.dtype, steps) for value, steps in zip(graph.inputs, strides)
+        ]
         outputs: list[Region] = []
         with graph.scope.cautious(), at_precision(graph.precision), collecting_rarely():
-            self._refusals = _optimize(graph)
+            self._near_misses = _optimize(graph)
             orders = {value: order for value in graph.outputs if (order := wanted(value))}
             schedule = Schedule(graph, recorder, labels, self._preparations, orders)
             for value, array in zip(graph.outputs, schedule.record(*inputs)):
@@ -80,14 +83,20 @@ class Plan:
         graph.clear()
         graph.scope.forget()
 
-    def run(self, arrays: Arrays, budget: Budget | None = None, *timing: Any) -> list[np.ndarray] | None:
-        """None if the plan is not for such arrays."""
+    def run(
+        self,
+        arrays: Arrays,
+        budget: Budget | None = None,
+        seconds: np.ndarray | None = None,
+        threads: int = 0,
+    ) -> list[np.ndarray] | None:
+        """Return the outputs, or None if the plan is not for such arrays. `profile` gives the last two."""
         if not self._contexts:
-            return self._routine.run(arrays, budget, *timing)
+            return self._routine.run(arrays, budget, seconds, threads)
         with ExitStack() as stack:
             for context in self._contexts:
                 stack.enter_context(context)
-            return self._routine.run(arrays, budget, *timing)
+            return self._routine.run(arrays, budget, seconds, threads)
 
     def _lines(self, arrays: Arrays) -> list[str]:
         scope = self._scope.at(arrays)
@@ -107,4 +116,4 @@ class Plan:
         peak = self._routine.peak_bytes(arrays) or 0
         if budget:
             budget.check(int(peak))
-        return explanation(self._lines(arrays), peak, self._refusals)
+        return explanation(self._lines(arrays), peak, self._near_misses)

@@ -6,7 +6,7 @@ from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import nullcontext
 from functools import partial
-from typing import Any
+from typing import TypeGuard
 
 import numpy as np
 
@@ -28,15 +28,20 @@ from fastnorm.operators.options import CastOptions, Key
 from fastnorm.operators.shapes import part_keys
 from fastnorm.runtime.precision import without_fast
 
-# Of concatenations within concatenations.
+# Concatenations are placed within each other to this depth.
 _HIGHEST_NESTING = 64
 
 
 @np.errstate(all="ignore")
 def _in_numpy(
-    run: Callable[..., Any], casts: bool, options: object, results: int, arrays: list[Any], numbers: list[int]
+    run: Callable[..., object],
+    casts: bool,
+    options: object,
+    results: int,
+    arrays: list[np.ndarray],
+    numbers: list[int],
 ) -> None:
-    """The step of an operator that has no Job for its inputs."""
+    """Run an operator that has no Job for its inputs."""
     if numbers:
         values = iter(numbers)
         options = map_lengths(lambda _: next(values), options)
@@ -49,7 +54,7 @@ def _in_numpy(
         out[...] = result
 
 
-def _fills_buffer(array: Array) -> bool:
+def _fills_buffer(array: Array | None) -> TypeGuard[Region]:
     return (
         type(array) is Region
         and isinstance(array.buffer, Buffer)
@@ -60,7 +65,7 @@ def _fills_buffer(array: Array) -> bool:
 
 
 def _is_read_with_gaps(value: Value, region: Region) -> bool:
-    """Whether every step that reads it, also through views, is as quick if it lies so."""
+    """Return whether every step that reads the value, also through views, is as quick with these strides."""
     waiting = [(value, region)]
     while waiting:
         value, region = waiting.pop()
@@ -76,7 +81,7 @@ def _is_read_with_gaps(value: Value, region: Region) -> bool:
 
 
 class Schedule:
-    """`preparations` gathers the forms of weights that the Jobs read."""
+    """`preparations` gathers the packed weights that the Jobs read."""
 
     def __init__(
         self,
@@ -90,7 +95,7 @@ class Schedule:
         self._wanted, self._layouts = wanted, Layouts(wanted)
         self._places: dict[Value, Array] = {}
         # For each buffer made here, the nodes that have yet to read it.
-        self._readers: Counter[Buffer] = Counter()
+        self._readers: Counter[object] = Counter()
         self._part_keys: dict[Node, list[Key]] = {}
         self._placed_parts: dict[Node, set[int]] = {}
 
@@ -115,8 +120,11 @@ class Schedule:
     def owned(self, value: Value, array: Array, others: Sequence[Region]) -> Region:
         """An output holds just its own memory, and shares it with no argument, constant or other output."""
         order = self._wanted.get(value) or order_of(array)
-        is_alone = _fills_buffer(array) and all(one.buffer is not array.buffer for one in others)
-        if is_alone and lies_in(array, array.dtype, order):
+        if (
+            _fills_buffer(array)
+            and all(output.buffer is not array.buffer for output in others)
+            and lies_in(array, array.dtype, order)
+        ):
             return array
         node = Node(CAST, [value], CastOptions(value.dtype), (0, 0))
         node.results, out = [Value(value.like)], self._recorder.empty(value.shape, value.dtype, order)
@@ -142,7 +150,7 @@ class Schedule:
                     copy(self._recorder, self._places[value], vector)
         return self._places[value]
 
-    def _buffer(self, value: Value) -> Any:
+    def _buffer(self, value: Value) -> Buffer | None:
         buffer = getattr(self._places[value], "buffer", None)
         return buffer if isinstance(buffer, Buffer) else None
 
@@ -157,10 +165,10 @@ class Schedule:
         self._recorder.source = Source(
             self._labels.count(), partial(blamed, node.origin) if node.origin else None
         )
-        inputs = [value and self._array(value) for value in node.inputs]
+        inputs = [self._array(value) if value else None for value in node.inputs]
         if operator.is_view:
             try:
-                self._place(result, operator.run(node.options, as_region(inputs[0])))
+                self._place(result, operator.run(node.options, as_region(self._places[node.source])))
                 self._labels.alias(result, node.source)
                 return
             except NeedsCopy:
@@ -169,7 +177,7 @@ class Schedule:
         for value in (value for value in node.results if value not in self._places):
             order = self._layouts.order(node, value, inputs)
             self._place(value, self._recorder.empty(value.shape, value.dtype, order), is_new=True)
-        outs = [self._places[value] for value in node.results]
+        outs = [as_region(self._places[value]) for value in node.results]
         number = self._labels.add(node, outs, note)
         if not self._queue(node, inputs, outs):
             self._labels.note(number, "in NumPy")
@@ -198,7 +206,7 @@ class Schedule:
         if is_new:
             region = self._recorder.empty(whole.shape, whole.dtype, self._wanted.get(whole, order))
         else:
-            region = self._places[whole]
+            region = as_region(self._places[whole])
         if joiner not in self._part_keys:
             self._part_keys[joiner] = part_keys(joiner.inputs, joiner.options.axis)
         piece = region[self._part_keys[joiner][place]]
@@ -211,7 +219,7 @@ class Schedule:
         self._placed_parts.setdefault(joiner, set()).add(place)
         return True
 
-    def _dying_input(self, node: Node, inputs: Sequence[Array], order: Order) -> Region | None:
+    def _dying_input(self, node: Node, inputs: Sequence[Array | None], order: Order) -> Region | None:
         result, own = node.results[0], node.own_count
         places = [place for place in range(own) if place in node.operator.overwritable]
         for value, array in ((node.inputs[place], inputs[place]) for place in places):
@@ -225,14 +233,16 @@ class Schedule:
                 return array
         return None
 
-    def _queue(self, node: Node, inputs: list[Any], outs: Sequence[Region]) -> bool:
-        """Returns False if NumPy will have to do it."""
+    def _queue(self, node: Node, inputs: Sequence[Array | None], outs: Sequence[Region]) -> bool:
+        """Record the node's Jobs, or else a step in NumPy, for which it returns False."""
         operator, options, own = node.operator, node.options, node.own_count
         if all(out.size == 0 for out in outs):
             return True
         # What the plan adds to the operator's Job, by keyword.
         added: dict[str, object] = {}
-        if epilogue := node.epilogue and node.epilogue.as_epilogue(inputs[own:], outs[0]):
+        if epilogue := node.epilogue and node.epilogue.as_epilogue(
+            list(map(self._array, node.epilogue_operands)), outs[0]
+        ):
             added["epilogue"] = epilogue
         if node.bodies:
             added["bodies"] = [self._body(graph) for graph in node.bodies]
@@ -241,13 +251,15 @@ class Schedule:
         if preparation := node.prepare(self._graph.budget):
             self._preparations.append(preparation)
             added["prepared"] = preparation.prepared
-        arrays = [one for one in (*inputs, *outs) if one is not None]
-        is_rare = any(one.ndim > MOST_AXES or (one.size == 0 and not operator.joins) for one in arrays)
+        arrays = [array for array in (*inputs, *outs) if array is not None]
+        is_rare = any(array.ndim > MOST_AXES or (array.size == 0 and not operator.joins) for array in arrays)
         if operator.job and not (is_rare and operator.runs_eagerly):
             out = tuple(outs) if len(outs) > 1 or operator.has_bodies else outs[0]
             if operator.job(options, self._recorder, *inputs[:own], **added, out=out) is not NotImplemented:
-                if preparation and self._graph.shelf and (unpack := preparation.prepared.unpacker()):
-                    self._graph.shelf.drop(inputs[operator.inputs.index(operator.packs[0])], unpack)
+                if preparation and self._graph.shelf and (unpack := preparation.unpacker()):
+                    weight = inputs[operator.inputs.index(operator.packs[0])]
+                    assert isinstance(weight, np.ndarray)
+                    self._graph.shelf.drop(weight, unpack)
                 return True
         # Room for what NumPy allocates, so that it counts.
         room = [] if operator.casts else [self._recorder.empty(out.shape, out.dtype) for out in outs]

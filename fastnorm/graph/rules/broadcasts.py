@@ -1,11 +1,11 @@
-"""Along which axes a small array varies, once NumPy has broadcast it against a large one."""
+"""Finds the axes along which a small array varies, once NumPy has broadcast it against a large one."""
 
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
 
 from fastnorm.arrays.arguments import Shape
+from fastnorm.operators.base import Traced
 
 
 def padded(shape: Shape, rank: int) -> Shape:
@@ -23,7 +23,7 @@ def varies_within(shape: Shape, axes: Sequence[int], whole: Shape) -> bool:
     )
 
 
-def as_parameter(array: Any, axes: Sequence[int], whole: Shape) -> Any:
-    """With exactly the lengths of `axes`, which it varies within."""
+def as_parameter(array: Traced, axes: Sequence[int], whole: Shape) -> Traced:
+    """Give the array exactly the lengths of `axes`, which it varies within."""
     lengths = padded(array.shape, len(whole))
     return np.broadcast_to(array.reshape([lengths[axis] for axis in axes]), [whole[axis] for axis in axes])

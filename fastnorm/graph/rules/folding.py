@@ -1,4 +1,4 @@
-"""Which constants a rule may combine or move, if the result is to be as right as the steps that were written.
+"""Decides which constants a rule may fold or move, so that the result is as right as the written steps.
 
 A rule cannot see the data, so it goes by what the constants say about them. Those of trained networks
 nearly always pass. Where a rule declines, the arithmetic stays, mostly as the epilogue of the step before it.
@@ -24,7 +24,7 @@ _SAMPLED_WEIGHTS = 8
 
 
 def largest(values: ArrayLike) -> float:
-    """The largest magnitude, or NaN if there is one."""
+    """Return the largest magnitude, or NaN if there is one."""
     return float(np.abs(stored(np.asarray(values))).max(initial=0))
 
 
@@ -39,7 +39,7 @@ def is_extreme(gains: ArrayLike) -> bool:
 
 
 def is_lost_in(shift: ArrayLike, bias: ArrayLike) -> bool:
-    """Whether it is an epsilon, which counts where the data cancel the bias but would round away in it."""
+    """An epsilon counts where the data cancel the bias, but would round away if it were added to the bias."""
     return 0 < largest(shift) < max(_LEAST_SHARE * largest(bias), float(np.finfo(np.float32).tiny))
 
 
@@ -50,7 +50,7 @@ def _are_coarse(rows: np.ndarray) -> np.ndarray:
 
 
 def has_exact_sums(weight: np.ndarray) -> bool:
-    """Whether an output, along the first axis, has weights so plain that its sum may not round."""
+    """Return whether an output, along the first axis, has weights so plain that its sum may not round."""
     if not weight.size:
         return False
     rows = weight[_are_coarse(weight[:, :_SAMPLED_WEIGHTS])]
@@ -59,7 +59,7 @@ def has_exact_sums(weight: np.ndarray) -> bool:
 
 
 def negligible_weights(biases: np.ndarray, terms: int, dtype: np.dtype) -> np.ndarray:
-    """For each output, the size of weights whose products no finite input could make show beside its bias."""
+    """Return, for each output, the size below which a weight cannot show beside the bias for finite input."""
     limits = np.finfo(dtype)
     return np.abs(biases) * (float(limits.eps) / max(terms, 1) / float(limits.max))
 
@@ -67,7 +67,7 @@ def negligible_weights(biases: np.ndarray, terms: int, dtype: np.dtype) -> np.nd
 def scaled_within_range(
     values: np.ndarray, gains: ArrayLike, dtype: np.dtype, negligible: ArrayLike = 0
 ) -> np.ndarray | None:
-    """Their product, or None if it overflows or loses a value that is not `negligible`.
+    """Return the values times the gains, or None if that overflows or loses a value that is not `negligible`.
 
     A value that becomes subnormal is lost, since the kernels take those as zero.
     """
@@ -85,7 +85,7 @@ def scaled_within_range(
 
 
 def may_underflow(left: np.ndarray, right: np.ndarray) -> bool:
-    """Whether the largest weight of a row of `left`, times that of a column of `right`, is near subnormal."""
+    """Return whether the maximum of a row of `left`, times that of a column of `right`, is near subnormal."""
     rows, columns = np.abs(left).max(1), np.abs(right).max(0)
-    least = math.prod(float(one.min(initial=np.inf, where=one > 0)) for one in (rows, columns))
+    least = math.prod(float(maxima.min(initial=np.inf, where=maxima > 0)) for maxima in (rows, columns))
     return least < float(np.finfo(left.dtype).tiny) * _LARGEST_GAIN

@@ -1,66 +1,65 @@
-"""Zeros that were put around a convolution's input, as "same" padding does, become its own padding."""
-
-from typing import Any
+"""Turns zeros that were put around a convolution's input, as "same" padding does, into its own padding."""
 
 import numpy as np
 
 from fastnorm.graph.ir import Value
 from fastnorm.graph.passes.patterns import op, reshaped
-from fastnorm.graph.passes.rewrite import Match, Rule
+from fastnorm.graph.passes.rewrite import Match, require, required, rule
 from fastnorm.graph.weights.constants import stored
+from fastnorm.operators.base import Traced
 from fastnorm.operators.convolutions import CONVOLUTIONS
 from fastnorm.operators.options import ConvOptions, TransposeOptions, Widths
 from fastnorm.operators.padding import PAD
 from fastnorm.operators.shapes import BROADCAST, CONCATENATE, TRANSPOSE
 
+_padded = op((CONCATENATE, PAD)).named("padded")
+
 
 def _is_zeros(value: Value) -> bool:
-    source = value.node.source if value.made_by(BROADCAST) and value.node else value
+    source = node.source if (node := value.made_by(BROADCAST)) else value
     return source.data is not None and not stored(source.data).any()
 
 
-def _unpadded(padded: Value) -> tuple[Value, Widths] | None:
-    """What is inside, and the zeros around it."""
+def _unpadded(padded: Value) -> tuple[Value, Widths]:
+    """Return the array inside, and the widths of the zeros around it."""
     if pad := padded.made_by(PAD):
-        return (pad.source, pad.options.widths) if _is_zeros(pad.input("fill")) else None
-    node = padded.made_by(CONCATENATE)
-    if node is None or len(node.inputs) != 3:
-        return None
+        require(_is_zeros(pad.input("fill")), "the padding is not zeros")
+        return pad.source, pad.options.widths
+    node = required(padded.made_by(CONCATENATE), "the input is not padded")
+    require(len(node.inputs) == 3, "the concatenation does not have three parts")
     (before, x, after), axis = node.inputs, node.options.axis
-    if not (_is_zeros(before) and _is_zeros(after)) or x.dtype != padded.dtype or x.like.size == 0:
-        return None
+    require(_is_zeros(before) and _is_zeros(after), "the outer parts are not zeros")
+    require(x.dtype == padded.dtype and x.like.size != 0, "the inner part is empty or of another dtype")
     pair = before.shape[axis], after.shape[axis]
-    return x, tuple(pair if one == axis else (0, 0) for one in range(x.like.ndim))
+    return x, tuple(pair if place == axis else (0, 0) for place in range(x.like.ndim))
 
 
-def _padded(match: Match) -> Any:
+@rule(op(CONVOLUTIONS.values(), reshaped(_padded) | op(TRANSPOSE, _padded).named("moved")).named("conv"))
+def fuse_zero_padding(match: Match) -> Traced:
+    """A transpose may come between the padding and the convolution.
+
+    Before: conv(pad(x, widths), padding=p)
+    After: conv(x, padding=p + widths)
+    """
     conv, shape = match.node("conv", ConvOptions), match["padded"].shape
     geometry, first = conv.options.geometry, 1 if conv.options.nhwc else 2
-    if not (found := _unpadded(match["padded"])):
-        return None
-    x, widths = match.traced(found[0]), list(found[1])
+    inner, widths = _unpadded(match["padded"])
+    x = match.traced(inner)
     if "moved" in match:
         axes = match.node("moved", TransposeOptions).options.axes
-        x, widths = x.transpose(axes), [widths[axis] for axis in axes]
-    elif conv.source is not match["padded"]:  # a signal is read as an image of one row
-        if conv.source.shape != (*shape[:first], 1, *shape[first:]):
-            return None
-        x, widths = np.expand_dims(x, first), [*widths[:first], (0, 0), *widths[first:]]
+        x, widths = x.transpose(axes), tuple(widths[axis] for axis in axes)
+    elif conv.source is not match["padded"]:
+        as_one_row = *shape[:first], 1, *shape[first:]
+        require(conv.source.shape == as_one_row, "the reshape does not make a signal an image of one row")
+        x, widths = np.expand_dims(x, first), (*widths[:first], (0, 0), *widths[first:])
     end = first + len(geometry.windows)
-    if any(pair != (0, 0) for pair in (*widths[:first], *widths[end:])):
-        return None
+    require(all(pair == (0, 0) for pair in (*widths[:first], *widths[end:])), "a non-spatial axis is padded")
     sides = widths[first:end]
     geometry = geometry._replace(
-        windows=tuple(one._replace(padding=one.padding + a) for one, (a, _) in zip(geometry.windows, sides)),
-        padding_after=tuple(one + b for one, (_, b) in zip(geometry.padding_after, sides)),
+        windows=tuple(
+            window._replace(padding=window.padding + before)
+            for window, (before, _) in zip(geometry.windows, sides)
+        ),
+        padding_after=tuple(own + after for own, (_, after) in zip(geometry.padding_after, sides)),
     )
     return match.apply(conv.operator, conv.inputs_with(x=x), conv.options._replace(geometry=geometry))
-
-
-_around = op((CONCATENATE, PAD)).named("padded")
-RULES = [
-    Rule(
-        op(CONVOLUTIONS.values(), reshaped(_around) | op(TRANSPOSE, _around).named("moved")).named("conv"),
-        _padded,
-    )
-]

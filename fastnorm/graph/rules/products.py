@@ -1,7 +1,6 @@
-"""What convolutions and products with constant weights take in from the steps after them."""
+"""Folds and fuses the steps after a convolution or a linear layer into that layer."""
 
 import math
-from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -9,42 +8,50 @@ from numpy.typing import ArrayLike
 from fastnorm.arrays.arguments import COMPUTE_TYPES, is_float
 from fastnorm.graph.ir import Node
 from fastnorm.graph.passes.patterns import Capture, op
-from fastnorm.graph.passes.rewrite import Match, Rule
+from fastnorm.graph.passes.rewrite import Declined, Match, require, required, rule
 from fastnorm.graph.rules import folding
 from fastnorm.graph.rules.broadcasts import as_parameter, varies_within
-from fastnorm.graph.rules.norms import as_arithmetic
-from fastnorm.graph.trace import Tracer
-from fastnorm.operators.base import Operator
+from fastnorm.graph.rules.norms import activated, as_arithmetic
+from fastnorm.operators.base import Operator, Traced, along
 from fastnorm.operators.convolutions import CONVOLUTIONS, TRANSPOSED
+from fastnorm.operators.elementwise import ACTIVATIONS
 from fastnorm.operators.norms import BATCH_NORM, CHANNEL_NORM
 from fastnorm.operators.options import ConvOptions, LinearOptions, NormOptions
 from fastnorm.operators.products import KERNEL_MATMUL, LINEAR, MATMUL
 
-# Those that take a residual and an activation.
+# These operators take a residual and an activation.
 PRODUCTS: tuple[Operator, ...] = LINEAR, *CONVOLUTIONS.values()
-_product, _other = op((*PRODUCTS, *TRANSPOSED.values())).named("product"), Capture("other")
+_product, _operand = op((*PRODUCTS, *TRANSPOSED.values())).named("product"), Capture("operand")
 _MANY_TERMS = 256
 
 
-def _linear(match: Match) -> Any:
+@rule(op(MATMUL, Capture("x"), Capture("weight")))
+def matmul_to_linear(match: Match) -> Traced:
+    """A linear layer packs its weights once.
+
+    Before: x @ w, where w is a constant matrix
+    After: linear(x, w.T)
+    """
     x, weight = match["x"], match["weight"]
+    require(weight.data is not None, "the right factor is not a constant")
     # An einsum gives its weights a batch of one.
-    if (
-        weight.data is None
-        or weight.data.ndim < 2
-        or not 0 < weight.data.size == math.prod(weight.shape[-2:])
-    ):
-        return None
-    if not (is_float(x.dtype) and x.dtype == weight.dtype == match.root.dtype):
-        return None
-    return match.apply(
-        LINEAR, (x, match.traced(weight).reshape(weight.shape[-2:]).T, None, None), LinearOptions()
-    )
+    is_matrix = weight.like.ndim >= 2 and 0 < weight.like.size == math.prod(weight.shape[-2:])
+    require(is_matrix, "the right factor is not one matrix")
+    require(is_float(x.dtype) and x.dtype == weight.dtype == match.root.dtype, "the dtypes are not one float")
+    transposed = match.traced(weight).reshape(weight.shape[-2:]).T
+    return match.apply(LINEAR, (x, transposed, None, None), LinearOptions())
 
 
-def _by_kernel(match: Match) -> Any:
+@rule(op(MATMUL).named("matmul"))
+def matmul_to_kernel(match: Match) -> Traced:
+    """Any other product runs on fastnorm's kernel, and not on NumPy's.
+
+    Before: a @ b
+    After: kernel_matmul(a, b)
+    """
     node = match.node("matmul")
-    return None if node.operator is KERNEL_MATMUL else match.apply(KERNEL_MATMUL, node.inputs, None)
+    require(node.operator is not KERNEL_MATMUL, "the product runs on the kernel already")
+    return match.apply(KERNEL_MATMUL, node.inputs, None)
 
 
 def _product_node(match: Match) -> Node[ConvOptions | LinearOptions]:
@@ -57,119 +64,148 @@ def _output_axis(node: Node[ConvOptions | LinearOptions]) -> int:
     )
 
 
-def _is_open(match: Match) -> bool:
-    """Whether the product's last step is still to add its bias, and nothing else reads the result."""
-    node, result = _product_node(match), match["product"]
-    return (
-        not (node.options.activation or node.optional("residual"))
-        and len(result.users) == 1
-        and result.dtype == match.root.dtype
-    )
+@rule(_product)
+def split_bias_from_shared_weight(match: Match) -> Traced:
+    """A bias is packed with its weight, so layers that share only the weight would each pack a copy of it.
 
-
-def _may_fold(match: Match, activation: str | None) -> bool:
-    """Whether the product has constant weights that could be scaled, and could take this activation."""
+    Before: layer(x, w, b), where w goes with many biases
+    After: layer(x, w) + b
+    """
     node = _product_node(match)
-    if node.operator in TRANSPOSED.values() and (
-        activation or match.node("product", ConvOptions).options.geometry.groups > 1
-    ):
-        return False
-    return node.has_constant_weights and _is_open(match) and match.has_room(node.input("weight"))
+    weight, bias, residual = node.input("weight"), node.optional("bias"), node.optional("residual")
+    require(len(weight.users) > 1, "the weight is not shared")
+    bias = required(bias, "there is no bias")
+    weights, biases = (required(value.data, "the weights are not constants") for value in (weight, bias))
+    require(bias.dtype == match.root.dtype and bias.dtype.itemsize >= 4, "the sum would be rounded twice")
+    require(node.options.activation in (None, *ACTIVATIONS), "the activation has no step of its own")
+    require(not match.graph.weight_copies.admit("bias", [weights], biases.tobytes()), "a copy is affordable")
+    inputs = node.inputs_with(bias=None, residual=None) if residual else node.inputs_with(bias=None)
+    total = match.apply(node.operator, inputs, node.options._replace(activation=None))
+    total = total + along(match.traced(bias), [_output_axis(node)], match.root.shape)
+    return activated(match, total + match.traced(residual) if residual else total, node.options)
+
+
+def _require_open(match: Match) -> None:
+    """Decline unless the product ends with its bias, and nothing else reads the result."""
+    node, result = _product_node(match), match["product"]
+    require(not (node.options.activation or node.optional("residual")), "it has an activation or a residual")
+    require(len(result.users) == 1, "the product has other users")
+    require(result.dtype == match.root.dtype, "the dtype changes after the product")
+
+
+def _require_foldable(match: Match, activation: str | None) -> None:
+    """Decline unless the product has constant weights to scale, and could take this activation."""
+    node = _product_node(match)
+    if node.operator in TRANSPOSED.values():
+        groups = match.node("product", ConvOptions).options.geometry.groups
+        require(not activation and groups == 1, "a transposed convolution folds no activation and no groups")
+    require(node.has_constant_weights, "the weights are not constants")
+    _require_open(match)
+    match.require_room(node.input("weight"))
 
 
 def _bias_of(match: Match) -> np.ndarray:
     node = _product_node(match)
     bias = node.optional("bias")
-    return (
-        np.asarray(bias.data).astype(float) if bias else np.zeros(match["product"].shape[_output_axis(node)])
-    )
+    return bias.constant.astype(float) if bias else np.zeros(match["product"].shape[_output_axis(node)])
 
 
-def _folded(
-    match: Match, gain: ArrayLike, biases: np.ndarray, norm: NormOptions | None = None
-) -> Tracer | None:
-    """The product with its weights times `gain` and with these biases, both in float64 for each output.
+def _folded(match: Match, gain: ArrayLike, biases: np.ndarray, norm: NormOptions | None = None) -> Traced:
+    """Return the product with its weights times `gain` and with these biases, both float64 for each output.
 
     It takes on the activation of a `norm` that it replaces.
     """
     node, compute = _product_node(match), COMPUTE_TYPES[match.root.dtype]
     x, weight, _, *rest = node.inputs
     axis = int(node.operator in TRANSPOSED.values())  # of the weight's output channels
-    if not folding.largest(biases) <= np.finfo(compute).max or folding.is_extreme(gain):
-        return None
+    require(folding.largest(biases) <= np.finfo(compute).max, "a bias overflows")
+    require(not folding.is_extreme(gain), "the gain is tiny or huge")
+    bias = biases.astype(compute)
     if np.any(np.not_equal(gain, 1)):
-        if folding.has_exact_sums(weight.data.swapaxes(0, axis)):
-            return None
-        negligible = folding.negligible_weights(biases, weight.like.size // len(biases), compute)
-        gains, negligible = (
-            np.reshape(one, (-1, *[1] * (weight.like.ndim - 1 - axis))) for one in (gain, negligible)
+        require(
+            not folding.has_exact_sums(weight.constant.swapaxes(0, axis)), "the layer's sums may be exact"
         )
-        if (scaled := folding.scaled_within_range(weight.data, gains, compute, negligible)) is None:
-            return None
-        weight = match.trace.graph.made(scaled)
-    inputs = x, weight, biases.astype(compute), *rest
+        match.require_copy("gain", [weight.constant], np.asarray(gain).tobytes())
+        negligible = folding.negligible_weights(biases, weight.like.size // len(biases), compute)
+        shape = -1, *[1] * (weight.like.ndim - 1 - axis)
+        scaled = folding.scaled_within_range(
+            weight.constant, np.reshape(gain, shape), compute, negligible.reshape(shape)
+        )
+        weight = match.graph.made(required(scaled, "a weight would overflow or be lost"))
+    else:
+        match.require_copy("bias", [weight.constant], bias.tobytes())
     options = node.options
     if norm and norm.activation:
         options = options._replace(activation=norm.activation, negative_slope=norm.negative_slope)
-    return match.apply(node.operator, inputs, options)
+    return match.apply(node.operator, (x, weight, bias, *rest), options)
 
 
+@rule(op((BATCH_NORM, CHANNEL_NORM), _product).named("norm"), shares=True)
 @np.errstate(all="ignore")
-def _after_norm(match: Match) -> Tracer | None:
+def fold_batch_norm(match: Match) -> Traced:
+    """A batch norm that cannot be folded becomes arithmetic, which can be the layer's epilogue.
+
+    Before: batch_norm(layer(x, w, b), mean, var, weight, bias)
+    After: layer(x, w * gain, (b - mean) * gain + bias), where gain = weight / sqrt(var + eps)
+    """
     norm = match.node("norm", NormOptions)
-    same_axis = norm.options.channel_axis % match.root.like.ndim == _output_axis(_product_node(match))
-    if not (same_axis and _may_fold(match, norm.options.activation)):
-        return None
-    if any(one and one.data is None for one in norm.parameters):
-        return None
+    axis = norm.options.channel_axis % match.root.like.ndim
+    require(axis == _output_axis(_product_node(match)), "the norm's channels are not the layer's outputs")
+    _require_foldable(match, norm.options.activation)
+    require(all(not value or value.data is not None for value in norm.parameters), "the norm is not constant")
     mean, spread, weight, bias = (
-        one.data.astype(float) if one else unset for one, unset in zip(norm.parameters, (0, 1, 1, 0))
+        value.constant.astype(float) if value else unset
+        for value, unset in zip(norm.parameters, (0, 1, 1, 0))
     )
     divisor = np.sqrt(spread + norm.options.eps) if norm.operator is BATCH_NORM else spread
     offset = (_bias_of(match) - mean) / divisor
-    made = (
-        None
-        if folding.is_large(offset)
-        else _folded(match, weight / divisor, offset * weight + bias, norm.options)
-    )
-    return as_arithmetic(match, norm) if made is None and norm.operator is BATCH_NORM else made
+    try:
+        require(not folding.is_large(offset), "the mean is large")
+        return _folded(match, weight / divisor, offset * weight + bias, norm.options)
+    except Declined:
+        if norm.operator is not BATCH_NORM:
+            raise
+    return as_arithmetic(match, norm)
 
 
+@rule(op((np.add, np.subtract, np.multiply, np.divide), _product, _operand).named("arithmetic"))
 @np.errstate(all="ignore")
-def _after_arithmetic(match: Match) -> Tracer | None:
-    other, axes, shape = match["other"], [_output_axis(_product_node(match))], match["product"].shape
-    if other.data is None or not varies_within(other.shape, axes, shape) or not _may_fold(match, None):
-        return None
+def fold_scale_or_bias(match: Match) -> Traced:
+    """The operand is a constant for each output. Division and subtraction fold likewise.
+
+    Before: layer(x, w, b) * gain, or layer(x, w, b) + shift
+    After: layer(x, w * gain, b * gain), or layer(x, w, b + shift)
+    """
     node, term = _product_node(match), match.node("arithmetic").operator.term
-    values, bias = as_parameter(other.data, axes, shape).astype(float), _bias_of(match)
+    axes, shape = [_output_axis(node)], match["product"].shape
+    operand = required(match["operand"].data, "the operand is not a constant")
+    require(varies_within(operand.shape, axes, shape), "the operand varies along more than the outputs")
+    _require_foldable(match, None)
+    values, bias = as_parameter(operand, axes, shape).astype(float), _bias_of(match)
     if term in ("add", "subtract"):
-        if folding.is_lost_in(values, bias):
-            return None
+        require(not folding.is_lost_in(values, bias), "the shift would round away in the bias")
         gain, biases = np.ones(()), bias + values if term == "add" else bias - values
     else:
         # A model would keep the weights beside their scaled copy, to spare a long sum's epilogue one term.
         is_deep = node.operator is LINEAR and node.source.shape[-1] >= _MANY_TERMS
-        if is_deep and match.trace.graph.shelf and other.data.size > 1:
-            return None
+        require(not (is_deep and match.graph.shelf and operand.size > 1), "a scaled copy would not pay")
         gain = values if term == "multiply" else 1 / values
         biases = bias * gain
-    return None if folding.is_large(bias) or folding.is_large(biases) else _folded(match, gain, biases)
+    require(not (folding.is_large(bias) or folding.is_large(biases)), "the bias is large")
+    return _folded(match, gain, biases)
 
 
-def _with_residual(match: Match) -> Any:
-    node, result, other = _product_node(match), match["product"], match["other"]
-    if not _is_open(match) or other is result or (other.shape, other.dtype) != (result.shape, result.dtype):
-        return None
-    return match.apply(node.operator, node.inputs_with(residual=other), node.options)
+@rule(op(PRODUCTS).named("product") + _operand)
+def fuse_residual(match: Match) -> Traced:
+    """The layer adds the residual as it writes its result.
 
-
-RULES = [
-    Rule(op(MATMUL, Capture("x"), Capture("weight")), _linear),
-    Rule(op(MATMUL).named("matmul"), _by_kernel),
-    Rule(op((BATCH_NORM, CHANNEL_NORM), _product).named("norm"), _after_norm, shares=True),
-    Rule(
-        op((np.add, np.subtract, np.multiply, np.divide), _product, _other).named("arithmetic"),
-        _after_arithmetic,
-    ),
-    Rule(op(PRODUCTS).named("product") + _other, _with_residual),
-]
+    Before: layer(x) + r
+    After: layer(x, residual=r)
+    """
+    node, result, residual = _product_node(match), match["product"], match["operand"]
+    _require_open(match)
+    require(residual is not result, "the product is added to itself")
+    require(
+        (residual.shape, residual.dtype) == (result.shape, result.dtype), "the operand is broadcast or cast"
+    )
+    return match.apply(node.operator, node.inputs_with(residual=residual), node.options)

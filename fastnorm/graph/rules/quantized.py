@@ -1,6 +1,4 @@
-"""Products between a Dequantize and a Quantize run on their integers. Other conversions are written out."""
-
-from typing import Any
+"""Runs products between a Dequantize and a Quantize on integers, and expands the remaining conversions."""
 
 import numpy as np
 
@@ -8,13 +6,14 @@ from fastnorm.arrays.arguments import FLOAT32
 from fastnorm.arrays.region import broadcast_shapes
 from fastnorm.graph.ir import Node, Value
 from fastnorm.graph.passes.patterns import Capture, Pattern, op, scalar
-from fastnorm.graph.passes.rewrite import Match, Rule
+from fastnorm.graph.passes.rewrite import Input, Match, require, required, rule
 from fastnorm.graph.rules.broadcasts import varying_axes
-from fastnorm.graph.trace import Tracer
+from fastnorm.graph.trace import value_of
 from fastnorm.graph.weights.constants import stored
 from fastnorm.launch.conv.geometry import Geometry
 from fastnorm.launch.matmul.integers import Rounding
 from fastnorm.operand.syntax import apply
+from fastnorm.operators.base import Traced
 from fastnorm.operators.convolutions import CONV
 from fastnorm.operators.elementwise import CAST
 from fastnorm.operators.options import BytePoolOptions, ConvOptions, IntegerProductOptions, PoolOptions
@@ -28,7 +27,7 @@ _INT32 = np.dtype(np.int32)
 _MOST_TERMS = 2**31 // 255**2
 
 
-def _varies_only_along(value: Any, axis: int, rank: int) -> bool:
+def _varies_only_along(value: Value, axis: int, rank: int) -> bool:
     return len(value.shape) <= rank and set(varying_axes(value.shape, rank)) <= {axis}
 
 
@@ -38,14 +37,14 @@ def _is_dense_or_depthwise(geometry: Geometry) -> bool:
 
 def _has_kernel(x: Value, zero: Value, weight: Value, weight_zero: Value, geometry: Geometry | None) -> bool:
     return (
-        all(one.dtype.itemsize == 1 and one.dtype.kind in "iu" for one in (x, weight))
+        all(factor.dtype.itemsize == 1 and factor.dtype.kind in "iu" for factor in (x, weight))
         and (x.dtype, weight.dtype) == (zero.dtype, weight_zero.dtype)
         and zero.like.size == 1
         and x.like.size != 0
         and weight.data is not None
         and weight_zero.data is not None
-        and (_is_dense_or_depthwise(geometry) if geometry else weight.data.ndim == 2 and x.like.ndim > 0)
-        and _varies_only_along(weight_zero, 0 if geometry else 1, weight.data.ndim)
+        and (_is_dense_or_depthwise(geometry) if geometry else weight.constant.ndim == 2 and x.like.ndim > 0)
+        and _varies_only_along(weight_zero, 0 if geometry else 1, weight.constant.ndim)
     )
 
 
@@ -55,13 +54,15 @@ def _options(zero: Value, geometry: Geometry | None, dtype: np.dtype) -> Integer
     return IntegerProductOptions(geometry, dtype, is_small)
 
 
-def integer_product(x: Any, zero: Any, weight: Any, weight_zero: Any, geometry: Geometry | None) -> Any:
-    """The exact sums of a matrix product or a convolution of traced bytes, as int32."""
+def integer_product(
+    x: Traced, zero: Traced, weight: Traced, weight_zero: Traced, geometry: Geometry | None
+) -> Traced:
+    """Return the exact sums of a matrix product or a convolution of traced bytes, as int32."""
     for values, zeros in ((x, zero), (weight, weight_zero)):
         if broadcast_shapes(values.shape, zeros.shape) != values.shape:
             raise ValueError(f"zero points of shape {zeros.shape} do not fit shape {values.shape}")
-    if _has_kernel(x.value, zero.value, weight.value, weight_zero.value, geometry):
-        options = _options(zero.value, geometry, _INT32)
+    if _has_kernel(value_of(x), value_of(zero), value_of(weight), value_of(weight_zero), geometry):
+        options = _options(value_of(zero), geometry, _INT32)
         return apply(INTEGER_PRODUCT, x, weight, weight_zero, zero, None, None, None, options=options)
     # Floats hold these sums exactly.
     terms = weight.size // weight.shape[0] if geometry else x.shape[-1]
@@ -77,76 +78,108 @@ def integer_product(x: Any, zero: Any, weight: Any, weight_zero: Any, geometry: 
     return (sums if dtype == FLOAT32 else sums.astype(np.int64)).astype(_INT32)
 
 
-def _is_out_of_range(gains: Tracer, scales: Tracer) -> bool:
-    """Whether folding other factors into constant `scales` gave gains that overflowed or underflowed."""
-    if gains.value.data is None or scales.value.data is None:
-        return False
-    is_tiny = (abs(gains.value.data) < np.finfo(FLOAT32).tiny) & (scales.value.data != 0)
-    return bool(is_tiny.any() or not np.isfinite(gains.value.data).all())
+def _require_in_range(gains: Traced, scales: Traced) -> None:
+    """Decline if folding other factors into constant `scales` gave gains that overflowed or underflowed."""
+    after, before = value_of(gains).data, value_of(scales).data
+    if after is not None and before is not None:
+        is_tiny = (abs(after) < np.finfo(FLOAT32).tiny) & (before != 0)
+        require(not is_tiny.any() and np.isfinite(after).all(), "the combined scales leave float32's range")
 
 
-def _before_view(match: Match) -> Tracer | None:
+_converted, _product = op(DEQUANTIZE).named("converted"), op(INTEGER_PRODUCT).named("product")
+
+
+@rule(op((RESHAPE, TRANSPOSE), _converted).named("view"), shares=True)
+def view_before_dequantize(match: Match) -> Traced:
+    """The conversion moves towards the product that may absorb it.
+
+    Before: view(dequantize(x, scale, zero))
+    After: dequantize(view(x), view(scale), view(zero))
+    """
     view, (x, *parameters) = match.node("view"), match.node("converted").inputs
-    moved = [match.apply(view.operator, [x], view.options)]
-    for one in parameters:
-        if one.like.size == 1:
-            moved.append(match.traced(one).reshape(()))
-        elif one.data is not None and x.data is not None:
-            moved.append(stored(view.operator.run(view.options, np.broadcast_to(one.data, x.shape))))
+    moved: list[Input] = [match.apply(view.operator, [x], view.options)]
+    for parameter in parameters:
+        if parameter.like.size == 1:
+            moved.append(match.traced(parameter).reshape(()))
         else:
-            return None
+            require(parameter.data is not None and x.data is not None, "only constants have per-axis scales")
+            moved.append(
+                stored(view.operator.run(view.options, np.broadcast_to(parameter.constant, x.shape)))
+            )
     return match.apply(DEQUANTIZE, moved, None)
 
 
-def _on_integers(match: Match) -> Tracer | None:
+@rule(
+    op((MATMUL, CONV), op(DEQUANTIZE).named("left"), op(DEQUANTIZE).named("right")).named("product"),
+    shares=True,
+)
+def multiply_integers(match: Match) -> Traced:
+    """A matrix product or a convolution sums the bytes, and scales the sums.
+
+    Before: dequantize(x, a) @ dequantize(w, b)
+    After: integer_product(x, w, gains=a * b)
+    """
     node = match.node("product")
     (x, scale, zero), (weight, scales, zeros) = match.node("left").inputs, match.node("right").inputs
     geometry = node.options.geometry if isinstance(node.options, ConvOptions) else None
-    bias = node.optional("bias")
-    if not _has_kernel(x, zero, weight, zeros, geometry) or scale.like.size != 1:
-        return None
-    if not _varies_only_along(scales, 0 if geometry else 1, weight.like.ndim):
-        return None
-    if weight.like.size // weight.shape[0 if geometry else 1] > _MOST_TERMS:
-        return None
+    axis = 0 if geometry else 1  # of the weight's outputs
+    require(_has_kernel(x, zero, weight, zeros, geometry), "no integer kernel takes these factors")
+    require(scale.like.size == 1, "x has more than one scale")
+    require(_varies_only_along(scales, axis, weight.like.ndim), "the weight's scales vary within a sum")
+    require(weight.like.size // weight.shape[axis] <= _MOST_TERMS, "a sum may overflow int32")
     by_column = match.traced(scales).reshape(-1)
     gains = match.traced(scale).reshape(()) * by_column
-    if _is_out_of_range(gains, by_column):
-        return None
-    options = _options(zero, geometry, FLOAT32)
-    return match.apply(INTEGER_PRODUCT, (x, weight, zeros, zero, gains, bias, None), options)
+    _require_in_range(gains, by_column)
+    inputs = x, weight, zeros, zero, gains, node.optional("bias"), None
+    return match.apply(INTEGER_PRODUCT, inputs, _options(zero, geometry, FLOAT32))
 
 
-def _open_product(match: Match, dtype: np.dtype) -> Node[IntegerProductOptions] | None:
+def _open_product(match: Match, dtype: np.dtype) -> Node[IntegerProductOptions]:
+    """Return the product, if its output stage can still be changed."""
     node, result = match.node("product", IntegerProductOptions), match["product"]
-    return node if result.dtype == dtype and len(result.users) == 1 and not node.options.activation else None
+    require(result.dtype == dtype, "the product has another dtype")
+    require(len(result.users) == 1 and not node.options.activation, "it has other users or an activation")
+    return node
 
 
-def _as_floats(match: Match) -> Tracer | None:
+@rule(op(CAST, _product))
+def fuse_cast_to_float(match: Match) -> Traced:
+    """The output stage converts the sums.
+
+    Before: integer_product(x, w).astype(float32)
+    After: integer_product(x, w, dtype=float32)
+    """
     node = _open_product(match, _INT32)
-    if node is None or match.root.dtype != FLOAT32:
-        return None
+    require(match.root.dtype == FLOAT32, "the cast is not to float32")
     return match.apply(node.operator, node.inputs, node.options._replace(dtype=FLOAT32))
 
 
-def _by_column(match: Match) -> Tracer | None:
-    node, other, rank = _open_product(match, FLOAT32), match["other"], match["product"].like.ndim
-    if node is None or other.dtype != FLOAT32 or other is match["product"] or node.optional("bias"):
-        return None
+@rule(op((np.multiply, np.add), _product, Capture("operand")).named("arithmetic"))
+def fuse_output_scale_or_bias(match: Match) -> Traced:
+    """The output stage applies one gain, and then one bias, to each output.
+
+    Before: integer_product(x, w) * g, or integer_product(x, w) + b
+    After: integer_product(x, w, gains=g), or integer_product(x, w, bias=b)
+    """
+    node, operand, rank = _open_product(match, FLOAT32), match["operand"], match["product"].like.ndim
+    require(
+        operand.dtype == FLOAT32 and operand is not match["product"], "the operand is no float32 parameter"
+    )
     name = "gains" if match.node("arithmetic").operator.term == "multiply" else "bias"
-    if node.optional(name) or not _varies_only_along(other, 1 if node.options.geometry else rank - 1, rank):
-        return None
-    inputs = node.inputs_with(**{name: match.traced(other).reshape(-1)})
+    require(not (node.optional("bias") or node.optional(name)), "the output stage is past this point")
+    axis = 1 if node.options.geometry else rank - 1
+    require(_varies_only_along(operand, axis, rank), "the operand varies along more than the outputs")
+    inputs = node.inputs_with(**{name: match.traced(operand).reshape(-1)})
     return match.apply(node.operator, inputs, node.options)
 
 
-def _grid(match: Match, name: str) -> tuple[float, int] | None:
-    """The scale and the zero point of a conversion of bytes, if they are constant numbers."""
+def _scale_and_zero(match: Match, name: str) -> tuple[float, int]:
+    """Return the scale and the zero point of a conversion of bytes, which must be constant scalars."""
     _, scale, zero = match.node(name).inputs
-    step, level = scalar(scale), scalar(zero)
-    return (
-        (step, int(level)) if step and step > 0 and level is not None and zero.dtype.itemsize == 1 else None
-    )
+    step = required(scalar(scale), "a scale is not a constant scalar")
+    level = required(scalar(zero), "a zero point is not a constant scalar")
+    require(step > 0 and zero.dtype.itemsize == 1, "the conversion is not of bytes by a positive scale")
+    return step, int(level)
 
 
 def _limits(match: Match, zero: int) -> tuple[int, int]:
@@ -154,95 +187,118 @@ def _limits(match: Match, zero: int) -> tuple[int, int]:
     return 0 if "relu" in match else limits.min - zero, limits.max - zero
 
 
-def _as_bytes(match: Match) -> Tracer | None:
-    node, grid = _open_product(match, FLOAT32), _grid(match, "quantize")
-    if node is None or grid is None:
-        return None
-    (step, zero), gains, bias = (
-        grid,
-        match.traced(node.optional("gains")),
-        match.traced(node.optional("bias")),
-    )
-    gains = match.trace.constant(np.ones(1, FLOAT32)) if gains is None else gains
-    if _is_out_of_range(levels := gains / step, gains):
-        return None
-    inputs = node.inputs_with(gains=levels, bias=None if bias is None else bias / step, residual=None)
-    options = node.options._replace(dtype=match.root.dtype, rounding=Rounding(zero, _limits(match, zero)))
-    return match.apply(node.operator, inputs, options)
-
-
-def _with_residual(match: Match) -> Tracer | None:
-    own, other, result = (_grid(match, name) for name in ("own", "other", "quantize"))
-    node, residual = match.node("product", IntegerProductOptions), match.node("other").source
-    if (
-        not (own and other and result)
-        or node.optional("residual")
-        or residual.shape != match["product"].shape
-    ):
-        return None
-    is_alone = (
-        all(len(match[name].users) == 1 for name in ("product", "own", "sum")) and residual.data is None
-    )
-    if not is_alone or own[1] != node.options.rounding.zero or residual is match["product"]:
-        return None
-    (step, zero), limits = result, node.options.rounding.limits
-    rounding = Rounding(zero, limits, own[0] / step, other[0] / step, other[1], _limits(match, zero))
-    options = node.options._replace(dtype=match.root.dtype, rounding=rounding)
-    return match.apply(node.operator, node.inputs_with(residual=residual), options)
-
-
-def _pooled_first(match: Match) -> Tracer | None:
-    options, (x, *parameters) = match.node("pool", PoolOptions).options, match.node("converted").inputs
-    if options.nhwc or not _grid(match, "converted") or not pools_as_bytes(x.like, options.axes):
-        return None
-    pooled = match.apply(BYTE_MAX_POOL, [x], BytePoolOptions(options.axes))
-    return match.apply(DEQUANTIZE, [pooled, *parameters], None)
-
-
-def _unconverted(match: Match) -> Tracer | None:
-    x, grid = match.node("converted").source, _grid(match, "converted")
-    is_exact = grid and grid == _grid(match, "quantize") and 1e-30 < grid[0] < 1e30
-    return match.traced(x) if is_exact and x.dtype == match.root.dtype else None
-
-
 def _quantizing(pattern: Pattern) -> Pattern:
     return op(QUANTIZE, pattern | op(np.maximum, pattern, 0.0).named("relu")).named("quantize")
 
 
-def _dequantized(match: Match) -> Tracer | None:
-    x, scale, zero = map(match.traced, match.node("converted").inputs)
-    is_zero = zero.value.data is not None and not zero.value.data.any()
-    if is_zero:
+@rule(_quantizing(_product))
+def fuse_quantize(match: Match) -> Traced:
+    """The output stage requantizes, and a ReLU becomes its lower limit.
+
+    Before: quantize(relu(integer_product(x, w, gains, bias)), scale, zero)
+    After: integer_product(x, w, gains / scale, bias / scale), rounded to bytes
+    """
+    node, (step, zero) = _open_product(match, FLOAT32), _scale_and_zero(match, "quantize")
+    gains = match.traced(node.optional("gains") or match.graph.constant(np.ones(1, FLOAT32)))
+    bias = node.optional("bias")
+    _require_in_range(levels := gains / step, gains)
+    inputs = node.inputs_with(gains=levels, bias=match.traced(bias) / step if bias else None, residual=None)
+    options = node.options._replace(dtype=match.root.dtype, rounding=Rounding(zero, _limits(match, zero)))
+    return match.apply(node.operator, inputs, options)
+
+
+_sum = op(DEQUANTIZE, _product).named("own") + op(DEQUANTIZE).named("residual")
+
+
+@rule(_quantizing(_sum.named("sum")), shares=True)
+def fuse_quantized_residual(match: Match) -> Traced:
+    """The output stage adds a residual of bytes, and requantizes the sum.
+
+    Before: quantize(dequantize(integer_product(x, w)) + dequantize(r))
+    After: integer_product(x, w, residual=r), rounded to bytes
+    """
+    own_step, own_zero = _scale_and_zero(match, "own")
+    added_step, added_zero = _scale_and_zero(match, "residual")
+    step, zero = _scale_and_zero(match, "quantize")
+    node, residual = match.node("product", IntegerProductOptions), match.node("residual").source
+    require(not node.optional("residual"), "the product has a residual already")
+    require(residual.shape == match["product"].shape, "the residual is broadcast")
+    require(residual.data is None and residual is not match["product"], "it is a constant or the product")
+    require(all(len(match[name].users) == 1 for name in ("product", "own", "sum")), "a step has other users")
+    require(own_zero == node.options.rounding.zero, "the product is dequantized with another zero point")
+    limits = node.options.rounding.limits
+    rounding = Rounding(zero, limits, own_step / step, added_step / step, added_zero, _limits(match, zero))
+    options = node.options._replace(dtype=match.root.dtype, rounding=rounding)
+    return match.apply(node.operator, node.inputs_with(residual=residual), options)
+
+
+@rule(op(MAX_POOLS[2], _converted).named("pool"), shares=True)
+def max_pool_before_dequantize(match: Match) -> Traced:
+    """A positive scale keeps the order of the values.
+
+    Before: max_pool(dequantize(x))
+    After: dequantize(max_pool(x))
+    """
+    options, (x, *parameters) = match.node("pool", PoolOptions).options, match.node("converted").inputs
+    _scale_and_zero(match, "converted")
+    require(not options.nhwc and pools_as_bytes(x.like, options.axes), "no kernel pools these bytes")
+    pooled = match.apply(BYTE_MAX_POOL, [x], BytePoolOptions(options.axes))
+    return match.apply(DEQUANTIZE, [pooled, *parameters], None)
+
+
+@rule(op(QUANTIZE, _converted).named("quantize"), shares=True)
+def cancel_requantize(match: Match) -> Traced:
+    """Two conversions with the same scale and zero point undo each other.
+
+    Before: quantize(dequantize(x, scale, zero), scale, zero)
+    After: x
+    """
+    x, (step, zero) = match.node("converted").source, _scale_and_zero(match, "converted")
+    is_same = (step, zero) == _scale_and_zero(match, "quantize") and x.dtype == match.root.dtype
+    require(is_same, "the conversions differ")
+    require(1e-30 < step < 1e30, "the scale is tiny or huge")
+    return match.traced(x)
+
+
+def _dequantized(match: Match) -> Traced:
+    inputs = match.node("converted").inputs
+    (x, scale, zero), zeros = map(match.traced, inputs), inputs[2].data
+    if zeros is not None and not zeros.any():
         return x.astype(FLOAT32) * scale
     exact = FLOAT32 if x.dtype.itemsize <= 2 else np.dtype(np.int64)
     return (x.astype(exact) - zero.astype(exact)).astype(FLOAT32, copy=False) * scale
 
 
-def _dequantized_bias(match: Match) -> Tracer | None:
-    return _dequantized(match) if match.node("converted").source.dtype.itemsize > 1 else None
+@rule(_converted)
+def expand_bias_dequantize(match: Match) -> Traced:
+    """Integers wider than bytes, as biases are, become floats before the products are matched.
+
+    Before: dequantize(b, scale, zero)
+    After: (b - zero) * scale
+    """
+    require(match.node("converted").source.dtype.itemsize > 1, "a product may yet take these bytes")
+    return _dequantized(match)
 
 
-def _quantized(match: Match) -> Any:
+@rule(_converted)
+def expand_dequantize(match: Match) -> Traced:
+    """A conversion that no product has absorbed becomes arithmetic.
+
+    Before: dequantize(x, scale, zero)
+    After: (x - zero) * scale
+    """
+    return _dequantized(match)
+
+
+@rule(op(QUANTIZE).named("converted"))
+def expand_quantize(match: Match) -> Traced:
+    """A conversion that no product has absorbed becomes arithmetic.
+
+    Before: quantize(x, scale, zero)
+    After: clip(rint(x / scale) + zero, lowest, highest).astype(zero.dtype)
+    """
     x, scale, zero = map(match.traced, match.node("converted").inputs)
     limits = np.iinfo(zero.dtype)
     levels = np.rint(x / scale) + zero.astype(FLOAT32)
     # A NaN gets the lowest level, as in ONNX Runtime.
     return np.minimum(np.where(levels > limits.min, levels, limits.min), limits.max).astype(zero.dtype)
-
-
-_converted, _product = op(DEQUANTIZE).named("converted"), op(INTEGER_PRODUCT).named("product")
-_factors = op(DEQUANTIZE).named("left"), op(DEQUANTIZE).named("right")
-_sum = op(DEQUANTIZE, _product).named("own") + op(DEQUANTIZE).named("other")
-
-RULES = [
-    Rule(_converted, _dequantized_bias),
-    Rule(op((RESHAPE, TRANSPOSE), _converted).named("view"), _before_view, shares=True),
-    Rule(op(MAX_POOLS[2], _converted).named("pool"), _pooled_first, shares=True),
-    Rule(op(QUANTIZE, _converted).named("quantize"), _unconverted, shares=True),
-    Rule(op((MATMUL, CONV), *_factors).named("product"), _on_integers, shares=True),
-    Rule(op(CAST, _product), _as_floats),
-    Rule(op((np.multiply, np.add), _product, Capture("other")).named("arithmetic"), _by_column),
-    Rule(_quantizing(_product), _as_bytes),
-    Rule(_quantizing(_sum.named("sum")), _with_residual, shares=True),
-]
-WRITING_RULES = [Rule(_converted, _dequantized), Rule(op(QUANTIZE).named("converted"), _quantized)]

@@ -1,42 +1,48 @@
-"""Convolutions that are quicker as several."""
+"""Splits convolutions that are quicker as several."""
 
-from functools import partial, reduce
+from functools import reduce
 from itertools import pairwise
-from typing import Any
 
 import numpy as np
 
 from fastnorm.arrays.lengths import is_free, nominal
 from fastnorm.executor.signatures.base import Window
-from fastnorm.graph.ir import Node
 from fastnorm.graph.passes.patterns import op
-from fastnorm.graph.passes.rewrite import Match, Rule
+from fastnorm.graph.passes.rewrite import Match, require, rule
 from fastnorm.launch.conv.geometry import POINT
+from fastnorm.operators.base import Traced
 from fastnorm.operators.convolutions import CONV
 from fastnorm.operators.options import ConvOptions
 from fastnorm.runtime.precision import effective
 
 _FEW_OUTPUTS, _MANY_CHANNELS = 4, 16
-# Of filters. Narrower ones gain little, or have Winograd's algorithm.
+# Narrower filters gain little from being split, or have Winograd's algorithm.
 _WIDE, _WIDEST = 5, 16
-# Of a group that repays a step of its own: the channels, and those times its outputs and pixels.
+# A group repays a step of its own from this many channels, and this many channels x outputs x pixels.
 _WIDE_GROUP, _LARGE_GROUP = 24, 1 << 19
-# Of the taps along an axis, those that meet the image. With more, Winograd's algorithm spares as much.
+# If a larger share of the taps along an axis meets the image, Winograd's algorithm spares as much.
 _MOST_LIVE_TAPS = 0.6
 _GREAT_DILATION = 12
+_conv = op(CONV).named("conv")
 
 
-def _columns_as_outputs(match: Match) -> Any:
-    """So few outputs leave most of a vector empty. Each column of the filters gets outputs of its own."""
+@rule(_conv)
+def split_filter_columns(match: Match) -> Traced:
+    """Very few outputs leave most of a vector empty, so each column of the filters gets outputs of its own.
+
+    Before: conv(x, w), where w is [outputs, channels, height, width]
+    After: the sum of the shifted parts of conv(x, v), where v is [width * outputs, channels, height, 1]
+    """
     conv = match.node("conv", ConvOptions)
     (x, weight, bias, residual), options = conv.inputs, conv.options
     (down, across), (below, after), channels, outputs, groups = geometry = options.geometry
-    if outputs > _FEW_OUTPUTS or channels < _MANY_CHANNELS or not _WIDE <= across.size <= _WIDEST:
-        return None
-    if (groups, across.stride) != (1, 1) or residual or options.nhwc or options.activation:
-        return None
-    if weight.data is None or match.root.dtype.itemsize < 4 or min(across.padding, after) < 0:
-        return None
+    require(outputs <= _FEW_OUTPUTS and channels >= _MANY_CHANNELS, "there are many outputs or few channels")
+    require(_WIDE <= across.size <= _WIDEST, "the filters are narrow or very wide")
+    require((groups, across.stride) == (1, 1) and not options.nhwc, "it is grouped, strided or channels-last")
+    require(not (residual or options.activation), "it has an activation or a residual")
+    require(weight.data is not None, "the weights are not constants")
+    require(match.root.dtype.itemsize >= 4, "the partial sums would be rounded to a half type")
+    require(min(across.padding, after) >= 0, "the padding crops")
     filters = np.moveaxis(match.traced(weight), 3, 0).reshape(across.size * outputs, channels, down.size, 1)
     geometry = geometry._replace(
         windows=(down, POINT), padding_after=(below, 0), outputs=across.size * outputs
@@ -48,37 +54,38 @@ def _columns_as_outputs(match: Match) -> Any:
     return total + match.traced(bias).astype(total.dtype)[:, None, None] if bias else total
 
 
-def _has_room(match: Match, conv: Node, copies: int) -> bool:
-    """For so many copies of its weights, which must be constants."""
-    return conv.input("weight").data is not None and match.has_room(conv.input("weight"), copies=copies)
+@rule(_conv)
+def split_groups(match: Match) -> Traced:
+    """Winograd's algorithm takes no groups, so wide groups of 3x3 filters are convolved one by one.
 
-
-def _by_groups(match: Match) -> Any:
-    """Winograd's algorithm takes no groups."""
+    Before: conv(x, w, groups=n)
+    After: concatenate([conv(part, filters) for part, filters in zip(split(x, n), split(w, n))])
+    """
     conv = match.node("conv", ConvOptions)
-    options, graph = conv.options, match.trace.graph
+    (x, weight, bias, residual), options = conv.inputs, conv.options
     windows, _, channels, outputs, groups = geometry = options.geometry
-    channels, outputs = channels // groups, outputs // groups
-    if groups == 1 or min(channels, outputs) < _WIDE_GROUP or any(one[:3] != (3, 1, 1) for one in windows):
-        return None
-    if channels * nominal(match.root.like.size) // groups < _LARGE_GROUP or not _has_room(match, conv, 2):
-        return None
-    if options.algorithm != "auto" or effective(options.precision) == "high":
-        return None
-    (x, weight, bias, residual), axis = conv.inputs, 3 if options.nhwc else 1
-    x, bias, residual = (
-        np.split(match.traced(one), groups, along) if one else [None] * groups
-        for one, along in ((x, axis), (bias, 0), (residual, axis))
+    channels, outputs, axis = channels // groups, outputs // groups, 3 if options.nhwc else 1
+    require(groups != 1 and min(channels, outputs) >= _WIDE_GROUP, "there are no wide groups")
+    require(all(window[:3] == (3, 1, 1) for window in windows), "the filters are not plain 3x3 ones")
+    require(channels * nominal(match.root.like.size) // groups >= _LARGE_GROUP, "a group has too little work")
+    require(weight.data is not None, "the weights are not constants")
+    match.require_room(weight)
+    require(
+        options.algorithm == "auto" and effective(options.precision) != "high",
+        "the algorithm is not ours to choose",
     )
-    filters = [graph.made(one.copy()) for one in np.split(weight.data, groups)]
+    images, biases, residuals = (
+        np.split(match.traced(value), groups, along) if value else [None] * groups
+        for value, along in ((x, axis), (bias, 0), (residual, axis))
+    )
+    filters = [match.graph.made(part.copy()) for part in np.split(weight.constant, groups)]
     options = options._replace(geometry=geometry._replace(channels=channels, outputs=outputs, groups=1))
-    return np.concatenate(
-        [match.apply(conv.operator, one, options) for one in zip(x, filters, bias, residual)], axis
-    )
+    inputs = zip(images, filters, biases, residuals)
+    return np.concatenate([match.apply(conv.operator, group, options) for group in inputs], axis)
 
 
-def _bands(window: Window, length: Any, outputs: Any) -> list[tuple[Any, Any, list[int]]]:
-    """Ranges of outputs, each with the taps that meet the image. There are none if too many do."""
+def _bands(window: Window, length: int, outputs: int) -> list[tuple[int, int, list[int]]]:
+    """Return ranges of outputs, each with the taps that meet the image. There are none if too many do."""
     size, _, dilation, before = window
     if is_free(length, outputs, before):
         # The last comparison is a guard, so it is made only where the centre alone is likely to remain.
@@ -88,24 +95,24 @@ def _bands(window: Window, length: Any, outputs: Any) -> list[tuple[Any, Any, li
     live = [range(max(start, 0), min(start + length, outputs)) for start in starts]
     if sum(map(len, live)) > _MOST_LIVE_TAPS * size * outputs:
         return []
-    edges = sorted({0, outputs, *(end for one in live if one for end in (one.start, one.stop))})
+    edges = sorted({0, outputs, *(end for reach in live if reach for end in (reach.start, reach.stop))})
     bands = [
         (start, stop, [tap for tap in range(size) if start in live[tap]]) for start, stop in pairwise(edges)
     ]
     return bands if all(taps for *_, taps in bands) else []
 
 
-def _by_bands(match: Match, side: int) -> Any:
-    """At a great dilation most taps meet only padding. Each band of outputs gets just its own taps."""
+def _by_bands(match: Match, side: int) -> Traced:
     conv = match.node("conv", ConvOptions)
     (x, weight, bias, residual), options = conv.inputs, conv.options
     geometry, axis = options.geometry, side + (1 if options.nhwc else 2)
     size, stride, dilation, before = geometry.windows[side]
-    if (size, stride, geometry.groups) != (3, 1, 1) or options.algorithm == "winograd":
-        return None
+    require((size, stride, geometry.groups) == (3, 1, 1), "it is strided, grouped or not of three taps")
+    require(options.algorithm != "winograd", "Winograd's algorithm was asked for")
     bands = _bands(geometry.windows[side], x.shape[axis], match.root.shape[axis])
-    if not bands or not _has_room(match, conv, 2 * size):
-        return None
+    require(bands, "most taps meet the image")
+    require(weight.data is not None, "the weights are not constants")
+    match.require_room(weight, copies=2 * size)
     parts, leading = [], [slice(None)] * axis
     for start, stop, taps in bands:
         windows, after = list(geometry.windows), list(geometry.padding_after)
@@ -114,7 +121,7 @@ def _by_bands(match: Match, side: int) -> Any:
         rows = slice(start - before + taps[0] * dilation, stop - before + taps[-1] * dilation)
         inputs = (
             match.traced(x)[(*leading, rows)],
-            match.trace.graph.made(weight.data.take(taps, 2 + side)),
+            match.graph.made(weight.constant.take(taps, 2 + side)),
             bias,
             residual and match.traced(residual)[(*leading, slice(start, stop))],
         )
@@ -123,7 +130,21 @@ def _by_bands(match: Match, side: int) -> Any:
     return np.concatenate(parts, axis) if parts[1:] else parts[0]
 
 
-_conv = op(CONV).named("conv")
-COLUMN_RULES = [Rule(_conv, _columns_as_outputs)]
-# Once each has taken in what follows it.
-RULES = [Rule(_conv, _by_groups), *(Rule(_conv, partial(_by_bands, side=side)) for side in (0, 1))]
+@rule(_conv)
+def split_dilated_rows(match: Match) -> Traced:
+    """At a great dilation most taps meet only padding, so each band of rows gets just its own taps.
+
+    Before: conv(x, w, dilation=d)
+    After: concatenate([conv(x[:, :, rows], w[:, :, taps]) for each band], 2)
+    """
+    return _by_bands(match, 0)
+
+
+@rule(_conv)
+def split_dilated_columns(match: Match) -> Traced:
+    """At a great dilation most taps meet only padding, so each band of columns gets just its own taps.
+
+    Before: conv(x, w, dilation=d)
+    After: concatenate([conv(x[..., columns], w[..., taps]) for each band], 3)
+    """
+    return _by_bands(match, 1)

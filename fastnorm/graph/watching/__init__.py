@@ -1,1 +1,1 @@
-"""Noticing that something which a compiled function read has changed."""
+"""Notices that something which a compiled function read has changed."""

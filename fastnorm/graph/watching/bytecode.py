@@ -1,4 +1,4 @@
-"""What a function's code may read, found without running it."""
+"""Finds what a function's code may read, without running it."""
 
 import dis
 import functools
@@ -48,21 +48,21 @@ class Reads:
 
 
 def _steps(code: list[dis.Instruction], place: int) -> tuple[tuple[str | Item, ...], int]:
-    """The steps that start at `place`, and the place after them."""
+    """Return the steps that start at `place`, and the place after them."""
     steps: list[str | Item] = []
     while place + 1 < len(code):
-        one, following = code[place : place + 2]
+        current, following = code[place : place + 2]
         is_subscript = following.opname == "BINARY_SUBSCR" or following.argrepr == "[]"
         # After a branch, as in ``(a if c else b).k``, the step may be taken of something else too.
-        if one.is_jump_target:
+        if current.is_jump_target:
             break
-        if one.opname in ("LOAD_ATTR", "LOAD_METHOD"):
-            steps.append(one.argval)
+        if current.opname in ("LOAD_ATTR", "LOAD_METHOD"):
+            steps.append(current.argval)
             place += 1
-        elif one.opname in _CONSTANT_LOADS and is_subscript and isinstance(one.argval, str | int):
+        elif current.opname in _CONSTANT_LOADS and is_subscript and isinstance(current.argval, str | int):
             if following.is_jump_target:
                 break
-            steps.append(Item(one.argval))
+            steps.append(Item(current.argval))
             place += 2
         else:
             break
@@ -70,38 +70,42 @@ def _steps(code: list[dis.Instruction], place: int) -> tuple[tuple[str | Item, .
 
 
 def _spelled_name(code: list[dis.Instruction], place: int) -> str | None:
-    """The name in ``getattr(a.b, "name")`` or ``getattr(a.b, "name", default)``, whose `a` is at `place`."""
+    """Return the name in ``getattr(a.b, "name")``, with or without a default, whose `a` is at `place`."""
     _, place = _steps(code, place + 1)
     rest = code[place : place + 3]
     if len(rest) < 3 or rest[0].opname != "LOAD_CONST" or not isinstance(rest[0].argval, str):
         return None
-    is_call = [one.opname in ("PRECALL", "CALL") for one in rest]
+    is_call = [current.opname in ("PRECALL", "CALL") for current in rest]
     has_default = rest[1].opname.startswith("LOAD_") and rest[1].opname not in _ATTRIBUTE_LOADS and is_call[2]
     return rest[0].argval if is_call[1] or has_default else None
 
 
 def _gather(source: CodeType, reads: Reads) -> None:
-    code = [one for one in dis.get_instructions(source) if one.opname not in _PADDING or one.is_jump_target]
+    code = [
+        current
+        for current in dis.get_instructions(source)
+        if current.opname not in _PADDING or current.is_jump_target
+    ]
     place = 0
     while place < len(code):
-        one, place = code[place], place + 1
-        if one.opname in _GLOBAL_LOADS | _CELL_LOADS:
+        current, place = code[place], place + 1
+        if current.opname in _GLOBAL_LOADS | _CELL_LOADS:
             steps, place = _steps(code, place)
-            reads.paths.add(Path(one.opname in _GLOBAL_LOADS, one.argval, steps))
-            if one.argval in ("getattr", "hasattr") and (name := _spelled_name(code, place)):
+            reads.paths.add(Path(current.opname in _GLOBAL_LOADS, current.argval, steps))
+            if current.argval in ("getattr", "hasattr") and (name := _spelled_name(code, place)):
                 reads.names.add(name)
             else:
-                reads.reflects |= not _REFLECTION.isdisjoint((one.argval, *steps))
-        elif one.opname in _ATTRIBUTE_LOADS:
+                reads.reflects |= not _REFLECTION.isdisjoint((current.argval, *steps))
+        elif current.opname in _ATTRIBUTE_LOADS:
             following = code[place]
             adds = following.opname in _ATTRIBUTE_LOADS and following.argval in ADDING_METHODS
-            (reads.added_to if adds else reads.names).add(one.argval)
-            reads.reflects |= one.argval in _REFLECTION
-        elif one.opname == "IMPORT_NAME":
-            reads.imports.add((one.argval, code[place - 3].argval))
-        elif one.opname == "MATCH_CLASS":
+            (reads.added_to if adds else reads.names).add(current.argval)
+            reads.reflects |= current.argval in _REFLECTION
+        elif current.opname == "IMPORT_NAME":
+            reads.imports.add((current.argval, code[place - 3].argval))
+        elif current.opname == "MATCH_CLASS":
             reads.reflects = True
-        elif one.opname in ("COMPARE_OP", "CONTAINS_OP"):
+        elif current.opname in ("COMPARE_OP", "CONTAINS_OP"):
             reads.names.update(("__eq__", "__ne__", "__lt__", "__le__", "__gt__", "__ge__", "__hash__"))
     for constant in source.co_consts:
         if isinstance(constant, CodeType):
@@ -114,6 +118,6 @@ def _gather(source: CodeType, reads: Reads) -> None:
 
 @functools.lru_cache(4096)
 def reads_of(code: CodeType) -> Reads:
-    """They include those of the functions, classes and comprehensions within it."""
+    """Return the code's reads, with those of the functions, classes and comprehensions within it."""
     _gather(code, reads := Reads())
     return reads

@@ -17,7 +17,7 @@ _SMALL_DICT = 64
 
 
 def _version_of(entries: object) -> ctypes.c_uint64:
-    """The number that CPython changes at every write to a dict (PEP 509). It follows the dict's length."""
+    """Return the number that CPython changes at each write to a dict (PEP 509). It lies after the length."""
     return ctypes.c_uint64.from_address(id(entries) + object.__basicsize__ + ctypes.sizeof(ctypes.c_ssize_t))
 
 

@@ -1,4 +1,4 @@
-"""Tests of whether an array still has the values that it has now."""
+"""Makes tests of whether an array still has the values that it has now."""
 
 import ctypes
 from collections.abc import Callable
@@ -37,7 +37,7 @@ def _by_pages(source: object, array: np.ndarray) -> Callable[[], bool] | None:
         return None
 
     def ends() -> tuple[bytes, bytes]:
-        """They share their pages with other data."""
+        """The array's two ends share their pages with other data."""
         return ctypes.string_at(low, start - low), ctypes.string_at(end, high - end)
 
     kept = ends(), array

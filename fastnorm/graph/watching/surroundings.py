@@ -1,4 +1,4 @@
-"""Everything that a function can reach besides its array arguments, and guards that it stays as it is.
+"""Finds all that a function can reach besides its array arguments, and guards that it stays as it is.
 
 The search starts from the function and reads its bytecode, so it needs no hook that a debugger or coverage
 might want. It follows the variables that the code loads. Of each object that it meets, it follows the
@@ -97,7 +97,7 @@ def _is_special(name: str) -> bool:
 
 
 def _is_active(kind: type) -> bool:
-    """Whether it has a library's methods, which may read any attribute."""
+    """Return whether a class has a library's methods, which may read any attribute."""
     return any(
         _is_library(base.__module__)
         and base.__module__.partition(".")[0] not in _PASSIVE
@@ -110,7 +110,7 @@ def _is_active(kind: type) -> bool:
 class _Namespace:
     """The attributes of an object, class or module, as they were when it was found."""
 
-    # Those that have not been followed yet.
+    # These attributes have not been followed yet.
     waiting: dict[str, object]
     # Gives a function that reads an attribute afresh.
     reader: Callable[[str], Callable[[], object]]
@@ -169,9 +169,9 @@ class Surroundings:
         self._waiting.append(value)
         while self._waiting:
             while self._waiting:
-                one = self._waiting.pop()
-                if type(one) not in _CONSTANTS and self._is_new(id(one), one):
-                    self._visit(one)
+                found = self._waiting.pop()
+                if type(found) not in _CONSTANTS and self._is_new(id(found), found):
+                    self._visit(found)
             self._follow_names()
 
     def finish(self) -> Guards:
@@ -217,7 +217,7 @@ class Surroundings:
         kind = type(value)
         if kind is np.ufunc:
             # One from np.frompyfunc holds a function.
-            self._waiting += [one for one in gc.get_referents(value) if callable(one)]
+            self._waiting += [referent for referent in gc.get_referents(value) if callable(referent)]
             return
         if kind not in weakref.ProxyTypes and not self.unrepeatable.may_draw:
             self.unrepeatable.may_draw = _may_draw(value)
@@ -267,8 +267,8 @@ class Surroundings:
             entries = vars(base)
             self._namespaces.append(space := _Namespace(dict(entries), _reader_of(entries), True, entries))
             space.waiting.pop("_abc_impl", None)
-            for name, one in list(space.waiting.items()):
-                if _is_special(name) and name not in _NOT_IMPLIED and callable(one):
+            for name, member in list(space.waiting.items()):
+                if _is_special(name) and name not in _NOT_IMPLIED and callable(member):
                     self._follow(space, name)
             self._visit_class(type(base))
 
@@ -279,8 +279,8 @@ class Surroundings:
             self._note_suspect(function)
             # A library's decorator keeps the user's function in an attribute or a cell.
             self._waiting += [vars(function).get("__wrapped__"), vars(function).get("registry")]
-            inner = [one for cell in cells.values() for one in gc.get_referents(cell)]
-            self._waiting += [one for one in inner if type(one) is types.FunctionType]
+            inner = [reached for cell in cells.values() for reached in gc.get_referents(cell)]
+            self._waiting += [reached for reached in inner if type(reached) is types.FunctionType]
             self._waiting += [os.environ] if function is os.getenv else []
             return
         for name in ("__code__", "__defaults__", "__kwdefaults__"):
@@ -303,7 +303,9 @@ class Surroundings:
         for name, level in reads.imports:
             with suppress(ImportError, TypeError):
                 name = importlib.util.resolve_name("." * level + name, variables.get("__package__"))
-                self._waiting += [self._entry(sys.modules, one) for one in (name, name.partition(".")[0])]
+                self._waiting += [
+                    self._entry(sys.modules, reached) for reached in (name, name.partition(".")[0])
+                ]
 
     def _entry(self, entries: Mapping[str, object], key: object) -> object:
         reader = partial(entries.get, key, MISSING)
@@ -360,7 +362,11 @@ class Surroundings:
             if isinstance(value, partial) and isinstance(value.func, types.BuiltinFunctionType):
                 self._refuse("may read a clock, a file or random numbers", is_suspect(value.func))
             own = dict_of(value)
-            self._waiting += [one for one in gc.get_referents(value) if one is not own and one is not kind]
+            self._waiting += [
+                referent
+                for referent in gc.get_referents(value)
+                if referent is not own and referent is not kind
+            ]
         elif isinstance(value, operator.attrgetter | operator.methodcaller):
             self.reflects = True
         elif isinstance(value, weakref.ref):
@@ -402,8 +408,8 @@ class Surroundings:
         spaces = []
         if isinstance(value, Watched) and own is not None:
             # A Module reports changes of its own, and while it is traced every attribute that is read.
-            entries = {name: one for name, one in own.items() if name not in CACHES}
-            self._waiting += [one for one in entries.values() if isinstance(one, Watched)]
+            entries = {name: member for name, member in own.items() if name not in CACHES}
+            self._waiting += [member for member in entries.values() if isinstance(member, Watched)]
             spaces.append(_Namespace(entries, _reader_of(own), is_open=False))
         elif own is not None:
             live = _WeakDict(value) if value is self._owner else own
@@ -412,7 +418,7 @@ class Surroundings:
                 # Each thread has its own in a threading.local.
                 self.guards.add(partial(kind.__getattribute__, value, "__dict__"), own)
             self._waiting.append(own.get("__wrapped__"))
-        if slots := {name: one for name, one in fields_of(value).items() if not _is_special(name)}:
+        if slots := {name: member for name, member in fields_of(value).items() if not _is_special(name)}:
             spaces.append(_Namespace(slots, lambda name: partial(getattr, subject, name, MISSING)))
         if not _is_library(kind.__module__):
             self.guards.add(partial(getattr, subject, "__class__"), value.__class__)
@@ -441,7 +447,7 @@ def _may_draw(value: object) -> bool:
 def _is_array(kind: type) -> bool:
     protocols = "__array__", "__array_interface__"
     return issubclass(kind, bytearray | array.array | memoryview) or any(
-        hasattr(kind, one) for one in protocols
+        hasattr(kind, name) for name in protocols
     )
 
 

@@ -1,4 +1,4 @@
-"""Whether a trace used what is different at every call: random numbers, clocks and files."""
+"""Finds whether a trace used what is different at every call: random numbers, clocks and files."""
 
 import pickle
 import random
@@ -51,20 +51,20 @@ def _module_of(value: object) -> str:
 
 
 def is_suspect(value: object) -> bool:
-    """Whether a function, class, module or object may lead to a clock, a file or entropy."""
+    """Return whether a function, class, module or object may lead to a clock, a file or entropy."""
     module = _module_of(value)
     if module == "numpy":
         return getattr(value, "__name__", None) in _SUSPECT_NUMPY
-    return any(module == one or module.startswith(f"{one}.") for one in _SUSPECT_MODULES)
+    return any(module == suspect or module.startswith(f"{suspect}.") for suspect in _SUSPECT_MODULES)
 
 
 def may_draw(value: object) -> bool:
-    """Whether code that cannot be searched, of a library or in C, may draw random numbers."""
+    """Return whether code that cannot be searched, of a library or in C, may draw random numbers."""
     return _module_of(value).partition(".")[0] not in _NEVER_DRAWING or is_suspect(value)
 
 
 def is_generator(kind: type) -> bool:
-    """Whether its objects are random number generators whose state can be read."""
+    """Return whether the class's objects are random number generators whose state can be read."""
     if issubclass(kind, random.Random):
         return not issubclass(kind, random.SystemRandom)
     return any(
@@ -83,13 +83,13 @@ def _state(generator: object) -> object:
 
 
 def _shared_generators() -> list[object]:
-    """Those behind the functions of `random`, `np.random` and PyTorch, which any library may call."""
+    """Return the generators behind `random`, `np.random` and PyTorch, which any library may call."""
     found = [
         getattr(getattr(sys.modules.get(module), "random", None), "__self__", None)
         for module in ("random", "numpy.random")
     ]
     found.append(getattr(sys.modules.get("torch"), "default_generator", None))
-    return [one for one in found if is_generator(type(one))]
+    return [generator for generator in found if is_generator(type(generator))]
 
 
 class Unrepeatable:
@@ -126,7 +126,7 @@ class Unrepeatable:
 
     @contextmanager
     def tracing(self) -> Iterator[None]:
-        shared = [(one, _state(one)) for one in _shared_generators()]
+        shared = [(generator, _state(generator)) for generator in _shared_generators()]
         has_other_threads = threading.active_count() > 1
         self._is_tracing = True
         if self._has_suspect:
@@ -142,6 +142,8 @@ class Unrepeatable:
         if has_other_threads and not self.may_draw:
             # Any draw from a shared generator was another thread's.
             is_new, shared = False, []
-        if is_new or any(_state(one) != before for one, before in (*shared, *self._states.values())):
+        if is_new or any(
+            _state(generator) != before for generator, before in (*shared, *self._states.values())
+        ):
             self.reason = DRAWS
         self._states.clear()

@@ -1,9 +1,9 @@
-"""Arrays that never change. Equal ones share memory, so plans for other shapes cost no more weights."""
+"""Constants never change. Equal ones share memory, so plans for other shapes cost no more weights."""
 
 import math
 import zlib
-from collections.abc import Hashable, Sequence
-from typing import Any
+from collections.abc import Callable, Hashable, Sequence
+from typing import Protocol, cast
 from weakref import WeakValueDictionary
 
 import numpy as np
@@ -19,12 +19,12 @@ from fastnorm.runtime.precision import demand
 _SAMPLES = 61
 # Arrays with the same samples, such as nearly all-zero ones, are told apart by a checksum.
 _arrays: WeakValueDictionary[Hashable, np.ndarray] = WeakValueDictionary()
-# Of prepared weights over the weights, at most.
-_LARGEST_FORM = 8
+# Packed weights take at most this many times the memory of the weights.
+_LARGEST_PACKING = 8
 
 
 def stored(array: np.ndarray) -> np.ndarray:
-    """Without the repeats of broadcasting."""
+    """Return the array without the repeats of broadcasting."""
     return array[(*(slice(None if stride else 1) for stride in array.strides), ...)]
 
 
@@ -34,7 +34,7 @@ def same_bits(a: np.ndarray, b: np.ndarray) -> bool:
 
 
 def interned(array: np.ndarray, *, private: bool, shelf: Shelf | None = None) -> np.ndarray:
-    """An equal array that nothing writes to. A `private` one can serve as it is."""
+    """Return an equal array that nothing writes to. A `private` one can serve as it is."""
     core = stored(array) if 0 in array.strides else array
     elements = (core.squeeze() if core.size else core.ravel()).flat  # it takes at most 32 axes
     samples = elements[:: math.ceil(core.size / _SAMPLES) or 1].tobytes()
@@ -57,7 +57,7 @@ def interned(array: np.ndarray, *, private: bool, shelf: Shelf | None = None) ->
 
 
 def laid_out_alike(array: np.ndarray) -> np.ndarray:
-    """A constant with gaps and backward axes where `array` has them: they decide how NumPy sums."""
+    """Return a constant with gaps and backward axes where `array` has them: they decide how NumPy sums."""
     core = stored(array)
     order = memory_order(core.shape, core.strides)
     if not core.size or is_dense(core.shape, core.strides, core.itemsize, order):
@@ -74,32 +74,43 @@ def laid_out_alike(array: np.ndarray) -> np.ndarray:
 
 
 def address(array: np.ndarray | None) -> Hashable:
-    """Tells constants apart for as long as they live."""
+    """Return a key that tells constants apart for as long as they live."""
     return None if array is None else (start_of(array), array.shape, array.strides, array.dtype)
 
 
-class Preparation:
-    """Weights in the form that an operator runs on, shared by the plans that hold it."""
+class _Packed(Protocol):
+    def unpacker(self) -> Callable[[np.ndarray], None] | None: ...
 
-    def __init__(self, prepared: Any, weights: list[np.ndarray | None]) -> None:
+
+class Preparation:
+    """Packed weights, which are shared by the plans that hold them."""
+
+    def __init__(self, prepared: object, weights: Sequence[np.ndarray | None]) -> None:
         self.prepared, self._weights = prepared, weights
+
+    def unpacker(self) -> Callable[[np.ndarray], None] | None:
+        """Return a function that writes the weight again, if the packed weights still have all its bits."""
+        return cast(_Packed, self.prepared).unpacker()
 
 
 _preparations: WeakValueDictionary[Hashable, Preparation] = WeakValueDictionary()
 
 
 def preparation(
-    operator: Operator[Options], inputs: Sequence[Any], options: Options, budget: Budget | None
+    operator: Operator[Options],
+    x: np.ndarray,
+    weights: Sequence[np.ndarray | None],
+    options: Options,
+    budget: Budget | None,
 ) -> Preparation:
-    """`inputs` are a placeholder for x, and the constants that the operator packs."""
-    assert operator.prepare is not None
-    x, *weights = inputs
+    """Pack the weights for an input like `x`, unless a plan has them packed already."""
+    assert operator.prepare is not None and weights[0] is not None
     kernels = x.dtype, isa.current(), isa.uses_vnni(), demand.precision
     # Borrowed memory that has been written to comes back under a new owner.
-    places = [None if one is None else (address(one), id(owner_of(one))) for one in weights]
+    places = [None if weight is None else (address(weight), id(owner_of(weight))) for weight in weights]
     key = operator, key_of(map_lengths(lambda _: None, options)), kernels, *places
     if found := _preparations.get(key):
         return found
-    if budget and not budget.has_room(size := _LARGEST_FORM * weights[0].nbytes):
+    if budget and not budget.has_room(size := _LARGEST_PACKING * weights[0].nbytes):
         raise budget.refusal(size)
     return _preparations.setdefault(key, Preparation(operator.prepare(options, x, *weights), weights))

@@ -1,6 +1,6 @@
-"""Keeps one form of a model's weights: once a weight is packed, its own pages go back to the system.
+"""Keeps one copy of a model's weights: once a weight is packed, its own pages go back to the system.
 
-The array keeps its address, by which plans share the packed form. Whatever reads weights (a further
+The array keeps its address, by which plans share the packed weight. Whatever reads weights (a further
 preparation, a pickle) does so while the shelf is open, and fetches each, which unpacks it again.
 """
 
@@ -41,7 +41,7 @@ class Shelf:
         self._dropped: set[int] = set()
 
     def adopt(self, arrays: Iterable[np.ndarray]) -> None:
-        """Nothing but the model may hold these."""
+        """Let these arrays be dropped once they are packed. Nothing but the model may hold them."""
         for owner in map(owner_of, arrays):
             if _SMALLEST_DROPPED <= owner.nbytes <= self._room and not self.may_drop(owner):
                 self._droppable[id(owner)], self._room = owner, self._room - owner.nbytes
@@ -68,29 +68,29 @@ class Shelf:
 
     @contextmanager
     def lent(self, array: np.ndarray) -> Iterator[None]:
-        """Its elements are there to read, for a step that is prepared during a run."""
+        """Make the elements readable for a step that is prepared during a run."""
         with self.open():
             self.fetch(array)
             yield
 
     def pin(self, array: np.ndarray) -> None:
-        """A step reads it as it is."""
+        """Keep an array in memory, because a step reads it as it is."""
         self.fetch(array)
         self._pinned[id(owner_of(array))] = owner_of(array)
 
     def note_part(self, part: np.ndarray, piece: np.ndarray) -> None:
-        """`piece`, of a larger constant, is a copy of `part`."""
+        """Note that `piece`, which lies in a larger constant, is a copy of `part`."""
         if self.may_drop(piece):
             copy = _Copy(part, lambda to: np.copyto(to, piece, "unsafe"), piece)
             self._parts.setdefault(id(owner_of(piece)), {})[id(owner_of(part))] = copy
 
     def drop(self, array: np.ndarray, refill: Callable[[np.ndarray], None]) -> None:
         for copy in (_Copy(array, refill, None), *self._parts.get(id(owner_of(array)), {}).values()):
-            one, key = copy.array, id(owner_of(copy.array))
-            is_whole = one.nbytes == owner_of(one).nbytes and is_dense(
-                one.shape, one.strides, one.itemsize, order_of(one)
+            weight, key = copy.array, id(owner_of(copy.array))
+            is_whole = weight.nbytes == owner_of(weight).nbytes and is_dense(
+                weight.shape, weight.strides, weight.itemsize, order_of(weight)
             )
-            if is_whole and one.flags.writeable and key in self._droppable:
+            if is_whole and weight.flags.writeable and key in self._droppable:
                 self._copies.setdefault(key, copy)
                 self._drop(key)
 
