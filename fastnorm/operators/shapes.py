@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Container
+from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
@@ -316,6 +317,9 @@ def _join(
 
 
 def _concatenate(options: AxisOptions, *parts: np.ndarray) -> np.ndarray:
+    if sum([part.size for part in parts]) < 2 * large_arrays.MANY:
+        with suppress(ValueError):  # which is raised below, in better words
+            return np.concatenate(parts, options.axis)
     result = _infer_concatenation(options, *parts)
     orders = {memory_order(one.shape, one.strides) for one in parts}
     if len(orders) > 1:

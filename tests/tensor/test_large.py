@@ -176,8 +176,7 @@ def test_a_norms_gradient_from_saved_statistics(layout, scale, shift, name, opti
         tensors = fn.Tensor(x, True), fn.Tensor(weight, True)
         result = function(tensors[0], weight=tensors[1], **options)
         assert_same_bits(result.numpy(), function(x, weight=weight, **options))
-        if shift == 0:
-            assert (result._source[0].saved is not None) == (scale == 1)
+        assert result._source[0].saved is not None
         result.backward(grad)
         for tensor, expected in zip(tensors, exact):
             assert_within(tensor.grad.numpy(), expected, 1e-5 * abs(expected).max(), isa)

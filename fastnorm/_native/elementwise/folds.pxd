@@ -59,7 +59,17 @@ cdef inline outlined fold_scalars(Totals* totals, const real* x, idx length, idx
     cdef const int64_t* whole = <const int64_t*>x
     cdef idx i, at
     cdef uint64_t total
-    for i in range(totals.width):
+    cdef double products[4]
+    cdef idx k, grouped = 0 if totals.integers else totals.width // 4 * 4
+    for i from 0 <= i < grouped by 4:
+        for k in range(4):
+            products[k] = totals.first[i + k]
+        for at in range(length):
+            for k in range(4):
+                products[k] *= x[(i + k) * pitch + at * step]
+        for k in range(4):
+            totals.first[i + k] = products[k]
+    for i in range(grouped, totals.width):
         if not (IS_DOUBLE and totals.integers):
             for at in range(length):
                 totals.first[i] *= x[i * pitch + at * step]
