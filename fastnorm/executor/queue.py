@@ -69,6 +69,12 @@ class Queue(Protocol):
         """Add to the explanation of the step that is being queued."""
 
 
+class EagerQueue(Queue, Protocol):
+    """A queue whose arrays are NumPy's own."""
+
+    def empty(self, shape: Shape, dtype: np.dtype, order: Order | None = None) -> np.ndarray: ...
+
+
 class _Now(threading.local):
     """Runs each Job of an eager call as it comes. A thread that records a call replaces some methods."""
 
@@ -93,4 +99,4 @@ class _Now(threading.local):
         pass
 
 
-NOW: Queue = _Now()
+NOW: EagerQueue = _Now()

@@ -325,7 +325,9 @@ def _concatenate(options: AxisOptions, *parts: np.ndarray) -> np.ndarray:
     if len(orders) > 1:
         # NumPy's choice of order, on which the bits of a later sum depend.
         return np.concatenate(parts, options.axis)
-    return _join(options, NOW, *parts, out=empty(result.shape, result.dtype, orders.pop()))
+    out = empty(result.shape, result.dtype, orders.pop())
+    _join(options, NOW, *parts, out=out)
+    return out
 
 
 def _lower_concatenation(options: AxisOptions, result: np.ndarray, *parts: Hlo) -> Hlo:

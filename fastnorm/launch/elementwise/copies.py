@@ -1,6 +1,7 @@
 """Getting arrays into the dtype and memory order that a kernel needs, and results to where they go."""
 
 from functools import cache
+from typing import overload
 
 import numpy as np
 
@@ -8,7 +9,7 @@ from fastnorm._native.runtime._launch import MOST_AXES
 from fastnorm.arrays.arguments import FLOAT32, FLOAT64
 from fastnorm.arrays.memory import Order, lies_in
 from fastnorm.executor import kernels
-from fastnorm.executor.queue import NOW, Array, Queue
+from fastnorm.executor.queue import NOW, Array, EagerQueue, Queue
 from fastnorm.executor.signatures.elementwise import CopyCall
 from fastnorm.launch.elementwise.terms import INT64, compute_type, is_element_type
 
@@ -62,16 +63,28 @@ def copy(queue: Queue, out: Array, x: Array) -> None:
         )
 
 
+@overload
+def copied(queue: EagerQueue, array: Array, dtype: np.dtype, order: Order | None = None) -> np.ndarray: ...
+@overload
+def copied(queue: Queue, array: Array, dtype: np.dtype, order: Order | None = None) -> Array: ...
 def copied(queue: Queue, array: Array, dtype: np.dtype, order: Order | None = None) -> Array:
     result = queue.empty(array.shape, dtype, order)
     copy(queue, result, array)
     return result
 
 
+@overload
+def dense(queue: EagerQueue, array: np.ndarray, dtype: np.dtype, order: Order) -> np.ndarray: ...
+@overload
+def dense(queue: Queue, array: Array, dtype: np.dtype, order: Order) -> Array: ...
 def dense(queue: Queue, array: Array, dtype: np.dtype, order: Order) -> Array:
     return array if lies_in(array, dtype, order) else copied(queue, array, dtype, order)
 
 
+@overload
+def deliver(queue: EagerQueue, result: np.ndarray, out: np.ndarray | None) -> np.ndarray: ...
+@overload
+def deliver(queue: Queue, result: Array, out: Array | None) -> Array: ...
 def deliver(queue: Queue, result: Array, out: Array | None) -> Array:
     """Move a result into `out`, unless the kernel could write there itself."""
     if out is None or out is result:

@@ -4,7 +4,7 @@ Results have NumPy's dtype and memory order. ARITHMETIC, COMPARISONS, `where` an
 """
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from functools import cache, lru_cache
 
 import numpy as np
@@ -34,11 +34,16 @@ _GREATEST_SLOWDOWN = 128
 _OF_HALVES = {"float16": 32, "bfloat16": 8}
 OF_FUNCTIONS = dict.fromkeys("exp expm1 log log1p tanh sin cos power".split(), 4)
 OF_FUNCTIONS |= {"erf": 64, "expit": 32, "sign": 4, "maximum": 2, "minimum": 2}
-_OF_REDUCTIONS = {"sum": 4, "mean": 8, "var": 32, "prod": 4, "max": 1, "min": 1, "cumsum": 16}
+_OF_REDUCTIONS = {"sum": 4, "mean": 8, "var": 32, "prod": 4, "max": 4, "min": 4, "cumsum": 16}
 # The machine raises to these by multiplying, or by a root.
 _SIMPLE_EXPONENTS = {-2, -1, 0.5, 1, 2, 3, 4}
 # The numbers of HalfArithmeticCall, for the inputs in order and reversed.
-_HALF_OPERATIONS = {np.add: (0, 0), np.multiply: (1, 1), np.subtract: (2, 4), np.divide: (3, 5)}
+_HALF_OPERATIONS: dict[np.ufunc, tuple[int, int]] = {
+    np.add: (0, 0),
+    np.multiply: (1, 1),
+    np.subtract: (2, 4),
+    np.divide: (3, 5),
+}
 _SHORTEST_PERIOD = 32
 
 
@@ -70,22 +75,18 @@ def _is_spoilt(x: np.ndarray, out: np.ndarray) -> bool:
     return overlaps_askew(out, x) if x.shape == out.shape else np.may_share_memory(x, out)
 
 
-def _is_viewable(x: np.ndarray) -> bool:
-    return type(x) is np.ndarray and is_plain(x)
-
-
 def _destination(
     inputs: Sequence[np.ndarray], dtype: np.dtype, slowdown: int, out: np.ndarray | None = None
 ) -> np.ndarray | None:
     """Returns the array that the kernel should write, or None if NumPy should do the work."""
-    if not all(map(_is_viewable, inputs)):
+    if not all(map(is_plain, inputs)):
         return None
     layout = _layout(tuple([(x.shape, x.strides) for x in inputs]))
     if layout is None or math.prod(layout[0]) * slowdown < MANY:
         return None
     if out is None:
         return NOW.empty(layout[0], dtype, layout[1])
-    fits = (out.shape, out.dtype) == (layout[0], dtype) and _is_viewable(out) and out.flags.writeable
+    fits = (out.shape, out.dtype) == (layout[0], dtype) and is_plain(out) and out.flags.writeable
     return out if fits and not any(_is_spoilt(x, out) for x in inputs) else None
 
 
@@ -101,7 +102,9 @@ def _kernel_for(ufunc: np.ufunc, *dtypes: np.dtype) -> tuple[np.dtype, int]:
         return BOOL, 0
     # NumPy has no vector loops for the sines of float64.
     slowdown = 32 if name in ("sin", "cos") and result == FLOAT64 else OF_FUNCTIONS.get(name, 1)
-    return result, min(slowdown * max(map(_slowdown, dtypes)), _GREATEST_SLOWDOWN)
+    slowdown *= max(map(_slowdown, dtypes))
+    # The call cache replays a Tensor's + - * and /, which then win sooner.
+    return result, min(max(slowdown, 4 if ufunc in _HALF_OPERATIONS else 1), _GREATEST_SLOWDOWN)
 
 
 @cache
@@ -202,7 +205,7 @@ def cast(x: np.ndarray, dtype: np.dtype) -> np.ndarray:
         x.size * (8 if FLOAT16 in (x.dtype, dtype) and x.dtype != dtype else 1) >= MANY
         and dtype in COMPUTE_TYPES
         and (x.dtype in COMPUTE_TYPES or x.itemsize == 1)
-        and _is_viewable(x)
+        and is_plain(x)
         and all(x.strides)
     ):
         return copied(NOW, x, dtype, order_of(x))
@@ -211,11 +214,6 @@ def cast(x: np.ndarray, dtype: np.dtype) -> np.ndarray:
 
 def _is_half(x: np.ndarray) -> bool:
     return x.itemsize == 2 and x.dtype in COMPUTE_TYPES
-
-
-def _in_float32(function: Callable[[np.ndarray], np.ndarray], x: np.ndarray) -> np.ndarray:
-    """NumPy's own sums of half types stall, in bfloat16 after 256 terms."""
-    return function(x.astype(FLOAT32)).astype(x.dtype) if _is_half(x) else function(x)
 
 
 def in_numpy(name: str, x: np.ndarray, axes: tuple[int, ...], ddof: float = 0) -> np.ndarray:
@@ -231,9 +229,12 @@ def reduction(name: str, x: np.ndarray, axes: tuple[int, ...], ddof: float = 0) 
         if x.dtype in COMPUTE_TYPES:
             found = reductions.reduced(name, x, axes, x.dtype, ddof)
             # Which of the two zeros NumPy picks depends on its order.
-            if name not in ("max", "min") or _is_half(x) or found.all():
+            if name not in ("max", "min") or _is_half(x) or (found != 0).all():
                 return found
-    return _in_float32(lambda values: in_numpy(name, values, axes, ddof), x)
+    if _is_half(x):
+        # NumPy's own sums of half types stall, in bfloat16 after 256 terms.
+        return in_numpy(name, x.astype(FLOAT32), axes, ddof).astype(x.dtype)
+    return in_numpy(name, x, axes, ddof)
 
 
 def arg_extreme(name: str, x: np.ndarray, axis: int) -> np.ndarray:
