@@ -3,6 +3,7 @@
 from fastnorm._native.conv.depthwise cimport bind_depthwise
 from fastnorm._native.conv.depthwise_3x3 cimport bind_depthwise_3x3
 from fastnorm._native.conv.depthwise_bands cimport bind_depthwise_bands
+from fastnorm._native.conv.depthwise_gradient cimport bind_depthwise_gradient
 from fastnorm._native.conv.depthwise_runs cimport bind_depthwise_runs
 from fastnorm._native.conv.direct cimport bind_direct
 from fastnorm._native.conv.direct_rows cimport bind_direct_rows
@@ -22,3 +23,4 @@ pack_small_groups = <size_t>bind_pack_small_groups
 few_outputs = <size_t>bind_few_outputs
 winograd_fallback = <size_t>bind_winograd_fallback
 filter_gradient = <size_t>bind_filter_gradient
+depthwise_gradient = <size_t>bind_depthwise_gradient

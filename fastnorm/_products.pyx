@@ -8,6 +8,7 @@ from fastnorm.blas.matmul cimport bind_matmul
 from fastnorm.blas.microkernel cimport multiply
 from fastnorm.blas.pack cimport bind_pack_filters, bind_pack_weights, bind_scale_weights, slab_of
 from fastnorm.blas.survey cimport bind_survey
+from fastnorm.blas.winograd_coverage cimport bind_coverage
 from fastnorm.blas.winograd_filters cimport bind_transform_filters
 
 lanes, panel, chunk = LANES, PANEL, CHUNK
@@ -20,6 +21,7 @@ pack_weights = <size_t>bind_pack_weights
 pack_filters = <size_t>bind_pack_filters
 scale_weights = 0 if IS_DOUBLE else <size_t>bind_scale_weights
 survey = 0 if IS_DOUBLE else <size_t>bind_survey
+coverage = 0 if IS_DOUBLE else <size_t>bind_coverage
 transform_filters = 0 if IS_DOUBLE else <size_t>bind_transform_filters
 
 

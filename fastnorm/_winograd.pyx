@@ -356,6 +356,7 @@ cdef void bind_convolve(const Call* call, Job* job) noexcept nogil:
     cdef const Image* out = &winograd.stage.out
     start_winograd(call, &given.conv, given.tile, job, winograd)
     winograd.gains, winograd.balance = <const real*>given.gains.data, <const real*>given.balance.data
+    winograd.box_gains = winograd.gains + given.gains.steps[0]
     winograd.uneven, winograd.any_uneven = given.uneven.data, given.any_uneven.data
     winograd.sgemm, winograd.quantizer = <size_t>given.sgemm, <const Quantizer*>given.quantizer
     if winograd.quantizer:

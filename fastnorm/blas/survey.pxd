@@ -154,8 +154,8 @@ cdef inline outlined judge_outputs(void* context, idx start, idx stop, int _thre
             job.gains[0] = NAN
 
 
-cdef inline outlined bind_survey(const Call* call, Job* base) noexcept nogil:
-    cdef SurveyCall given = read_survey_call(call)
+cdef inline void start_survey(const Call* call, const SurveyCall* given, Job* base) noexcept nogil:
+    """Fill in the Job, up to the phase that sizes the outputs."""
     cdef Survey* job = <Survey*>base.arguments
     job.packed, job.gains = <real*>given.filters.weights.data, <real*>given.gains.data
     job.negatives, job.gains_length = <real*>given.negatives.data, given.gains.shape[0]
@@ -165,6 +165,12 @@ cdef inline outlined bind_survey(const Call* call, Job* base) noexcept nogil:
     set_work(base, call, <double>job.padded * job.depth)
     base.shared_bytes, base.flushes = (job.padded + job.depth) * sizeof(real), True
     add_phase(base, size_outputs, job.padded // LANES, PANEL // LANES)
+
+
+cdef inline outlined bind_survey(const Call* call, Job* base) noexcept nogil:
+    cdef SurveyCall given = read_survey_call(call)
+    cdef const Survey* job = <Survey*>base.arguments
+    start_survey(call, &given, base)
     add_phase(base, size_terms, ceil_div(job.depth, TERMS_AT_ONCE), 4)
     add_phase(base, find_gains, 1, 1)
     add_phase(base, judge_outputs, job.padded // LANES, 2 * PANEL // LANES)

@@ -9,6 +9,11 @@ from fastnorm._native.simd.vector cimport LANES, idx, real, vload, vnarrow, vsto
 from fastnorm.blas.pack cimport pack_rows
 from fastnorm.executor.signatures.winograd cimport FilterTransformCall, read_filter_transform_call
 
+cdef enum:
+    # The vectors of filters that are transformed together. A vector's positions lie far apart and share
+    # their cache sets, so each position gets whole lines, and only one row of positions is written at a time.
+    BATCH = 8
+
 cdef struct FilterJob:
     Scratch space
     const real* weight  # [output channel][channel][3][3]
@@ -17,17 +22,45 @@ cdef struct FilterJob:
     double matrix[MOST_POINTS * 3]
 
 
-cdef inline wide weigh(const double* row, const wide* taps, idx step) noexcept nogil:
-    return taps[0] * row[0] + taps[step] * row[1] + taps[2 * step] * row[2]
+cdef inline void at_pair(const double* row, const wide* taps, wide* plus, wide* minus) noexcept nogil:
+    """Evaluates three taps at a point +p, whose row of the matrix this is, and at -p."""
+    cdef wide even = taps[0] * row[0] + taps[2] * row[2], odd = taps[1] * row[1]
+    plus[0], minus[0] = even + odd, even - odd
+
+
+cdef inline void transform_batch(const FilterJob* job, const real** sources, idx count, idx width, real* to,
+                                 idx plane) noexcept nogil:
+    """Each source has its nine taps `width` apart. The results adjoin at each position."""
+    cdef wide rows[MOST_POINTS][BATCH][3]
+    cdef wide taps[3]
+    cdef wide plus, minus
+    cdef idx last = job.points - 1, v, i, j
+    cdef double first_gain = job.matrix[0]
+    for v in range(count):
+        for j in range(3):
+            for i in range(3):
+                taps[i] = vwiden(vload(sources[v] + (3 * i + j) * width))
+            rows[0][v][j], rows[last][v][j] = taps[0] * first_gain, taps[2]
+            for i in range(1, last, 2):
+                at_pair(job.matrix + 3 * i, taps, &rows[i][v][j], &rows[i + 1][v][j])
+    for i in range(job.points):
+        for v in range(count):
+            vstore(to + v * LANES, vnarrow(rows[i][v][0] * first_gain))
+            vstore(to + last * plane + v * LANES, vnarrow(rows[i][v][2]))
+        for j in range(1, last, 2):
+            for v in range(count):
+                at_pair(job.matrix + 3 * j, &rows[i][v][0], &plus, &minus)
+                vstore(to + j * plane + v * LANES, vnarrow(plus))
+                vstore(to + (j + 1) * plane + v * LANES, vnarrow(minus))
+        to += job.points * plane
 
 
 cdef inline outlined filter_worker(void* context, idx start, idx stop, int thread) noexcept nogil:
     cdef const FilterJob* job = <FilterJob*>context
     cdef real* packed = <real*>scratch_of(&job.space, thread)
     cdef idx padded = round_up(job.outputs, LANES), points = job.points, channels = job.channels
-    cdef idx index, output, chunk, panel, width, plane, channel, i, j, lanes
-    cdef wide taps[9]
-    cdef wide rows[3]
+    cdef idx index, output, chunk, panel, width, plane, channel, lanes, count
+    cdef const real* sources[BATCH]
     cdef real* to
     for index in range(start, stop):
         panel, chunk = index * job.panel, index * job.panel // CHUNK * CHUNK
@@ -36,17 +69,14 @@ cdef inline outlined filter_worker(void* context, idx start, idx stop, int threa
             output = panel + lanes
             pack_rows(packed + lanes, width, job.weight + output * channels * 9, channels * 9,
                       job.outputs - output, channels * 9)
-        to = job.filters + (chunk * points * points + panel - chunk) * channels
+        to, count = job.filters + (chunk * points * points + panel - chunk) * channels, 0
         for channel in range(channels):
             for lanes from 0 <= lanes < width by LANES:
-                for i in range(9):
-                    taps[i] = vwiden(vload(packed + (channel * 9 + i) * width + lanes))
-                for i in range(points):
-                    for j in range(3):
-                        rows[j] = weigh(job.matrix + 3 * i, taps + j, 3)
-                    for j in range(points):
-                        vstore(to + (i * points + j) * plane + channel * width + lanes,
-                               vnarrow(weigh(job.matrix + 3 * j, rows, 1)))
+                sources[count] = packed + channel * 9 * width + lanes
+                count += 1
+                if count == BATCH or (channel + 1 == channels and lanes + LANES == width):
+                    transform_batch(job, sources, count, width, to, plane)
+                    to, count = to + count * LANES, 0
 
 
 cdef inline outlined bind_transform_filters(const Call* call, Job* job) noexcept nogil:

@@ -3,6 +3,7 @@
 A volume has an axis of planes before its rows.
 """
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -15,7 +16,7 @@ from fastnorm.executor.queue import Array, Queue
 from fastnorm.launch.elementwise.copies import copied, deliver
 
 SPATIAL_NAMES = {1: "length", 2: "height, width", 3: "depth, height, width"}
-# By the number of axes.
+# The orders of the axes, by their number.
 _CHANNELS_LAST = {ndim: channels_last(ndim) for ndim in (3, 4, 5)}
 _CHANNELS_FIRST = {ndim: (0, ndim - 1, *range(1, ndim - 1)) for ndim in (3, 4, 5)}
 
@@ -51,6 +52,11 @@ def kernel_axes(array: Array, nhwc: bool) -> Array:
 
 def caller_axes(array: Array, nhwc: bool) -> Array:
     return array.transpose(_CHANNELS_LAST[array.ndim]) if nhwc else array
+
+
+def sliced(array: Array, slices: Sequence[slice]) -> Array:
+    """Apply the slices to the last axes."""
+    return array[(slice(None),) * (array.ndim - len(slices)) + tuple(slices)]
 
 
 def image_order(planar: bool, ndim: int = 4) -> Order:

@@ -35,7 +35,7 @@ cdef inline outlined expect(Lookahead* ahead, const Image* image, idx n, idx cha
     cdef idx right = min(left + columns, image.width)
     top, left = max(top, 0), max(left, 0)
     if (ahead.count == MOST_BOXES or size_of(image) * size <= ahead.cache_bytes or top >= bottom
-        or left >= right):
+            or left >= right):
         return
     cdef PrefetchBox box = PrefetchBox(<const char*>address(image, n, channel, top, left),
                                        (right - left) * size, bottom - top, image.row_step * size, channels,

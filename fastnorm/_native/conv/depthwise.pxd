@@ -52,7 +52,7 @@ cdef inline void convolve_plane(const Depthwise* job, const real* patch, idx ste
     cdef Activation activation = stage.activation
     cdef idx rows = min(job.patch.y.outputs, stage.out.height - top)
     cdef idx columns = min(job.patch.x.outputs, stage.out.width - left)
-    cdef idx tap_count = job.down.size * job.across.size, y, x, i, tap
+    cdef idx tap_count = job.down.size * job.across.size, y, x, i, tap, row
     cdef const real* weights = job.filters + channel * tap_count
     cdef const idx* taps = <idx*>job.space.shared
     cdef const real* source[CHAINS]
@@ -60,21 +60,25 @@ cdef inline void convolve_plane(const Depthwise* job, const real* patch, idx ste
     cdef const elem* residual[CHAINS]
     cdef vec sums[CHAINS]
     cdef vec weight
+    # The chains lie in neighbouring rows or, if there is only one, side by side.
+    cdef idx spread = LANES if rows == 1 else 0, last_vector = (columns - 1) // LANES * LANES
+    cdef idx at[CHAINS]
     for y from 0 <= y < rows by CHAINS:
         for i in range(CHAINS):
-            source[i] = patch + min(y + i, rows - 1) * job.patch.y.output_pitch
-            out[i] = address(&stage.out, n, channel, top + y + i, left)
-            residual[i] = residual_at(stage, n, channel, top + y + i, left)
-        for x from 0 <= x < columns by LANES:
+            row = min(y + i, rows - 1)
+            source[i] = patch + row * job.patch.y.output_pitch
+            out[i] = address(&stage.out, n, channel, top + row, left)
+            residual[i] = residual_at(stage, n, channel, top + row, left)
+        for x from 0 <= x < columns by LANES + (CHAINS - 1) * spread:
             for i in range(CHAINS):
-                sums[i] = vsplat(stage.bias[channel])
+                sums[i], at[i] = vsplat(stage.bias[channel]), min(x + i * spread, last_vector)
             for tap in range(tap_count):
                 weight = vsplat(weights[tap])
                 for i in range(CHAINS):
-                    sums[i] = vfma(vload_strided(source[i] + x * step + taps[tap], step), weight, sums[i])
+                    sums[i] = vfma(vload_strided(source[i] + at[i] * step + taps[tap], step), weight, sums[i])
             for i in range(CHAINS):
-                if y + i < rows:
-                    store_output(out[i], residual[i], x, sums[i], columns - x, activation)
+                if x + i * spread < columns if spread else y + i < rows:
+                    store_output(out[i], residual[i], at[i], sums[i], columns - at[i], activation)
 
 
 cdef inline outlined depthwise_plane_worker(void* context, idx start, idx stop, int thread) noexcept nogil:
@@ -201,7 +205,8 @@ cdef inline outlined bind_depthwise(const Call* call, Job* job) noexcept nogil:
         depthwise.task_pixels = 1
         add_depthwise_phase(job, depthwise_pixel_worker, out.batch * height * width, GRAIN // out.channels)
         return
-    cdef idx columns = min(width, round_up(even_share(width, 256), LANES)), rows = min(height, 256)
+    cdef idx widest = 1024 if height == 1 else 256, rows = min(height, 256)
+    cdef idx columns = min(width, round_up(even_share(width, widest), LANES))
     plan_patch(patch, down, across, rows, columns, 1, True, False)
     while patch.size > PLANE_PATCH and rows > 2 * CHAINS:
         rows = round_up(ceil_div(rows, 2), CHAINS)

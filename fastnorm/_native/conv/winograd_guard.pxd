@@ -5,8 +5,12 @@
 # size of its weights. A tile is even if its highest energy is finite, and not far above the mean of any box
 # of pixels. A box is one tap smaller than the window, so every window holds several, and a filter may have
 # zeros along an edge. Padding repeats the energy at the image's edge.
+#
+# The boxes have gains of their own, which leave out the channels that some output does not read. See
+# blas/winograd_coverage.pxd.
 
 from libc.math cimport INFINITY
+from libc.string cimport memcmp
 
 from fastnorm._native.common.counting cimport count_below, round_up
 from fastnorm._native.common.image cimport Image, address, source_plane
@@ -44,8 +48,8 @@ cdef inline idx energy_pitch(const Winograd* job) noexcept nogil:
 
 
 cdef inline idx guard_size(const Winograd* job) noexcept nogil:
-    """In reals: the energies, and one more row each for the highest and the lowest of a column."""
-    return round_up((inputs_of(&job.down, job.tile) + 2) * energy_pitch(job), 16)
+    """The reals for the energies, a row each for the highest and the lowest of a column, and a spare row."""
+    return round_up((inputs_of(&job.down, job.tile) + 3) * energy_pitch(job), 16)
 
 
 cdef inline InputSpan span_of(const Window* window, idx output, idx outputs, idx step,
@@ -71,8 +75,8 @@ cdef inline void add_planes(real* to, const elem** planes, idx at, const vec* ga
     vstore(to, total)
 
 
-cdef inline outlined measure_planes(const Winograd* job, const elem* corner, idx rows, idx pixels, real* to,
-                                    idx pitch) noexcept nogil:
+cdef inline outlined measure_planes(const Winograd* job, const real* channel_gains, const elem* corner,
+                                    idx rows, idx pixels, real* to, idx pitch) noexcept nogil:
     cdef const elem* planes[ABREAST]
     cdef vec gains[ABREAST]
     cdef idx d = job.dilation, row_step = d * job.x.row_step, c, y, x
@@ -82,7 +86,7 @@ cdef inline outlined measure_planes(const Winograd* job, const elem* corner, idx
     for c from 0 <= c < job.part_channels by ABREAST:
         for i in range(ABREAST):
             planes[i] = corner + min(c + i, job.part_channels - 1) * job.x.channel_step
-            gains[i] = vsplat(job.gains[c + i])
+            gains[i] = vsplat(channel_gains[c + i])
         for y in range(rows):
             for x from 0 <= x < whole by LANES:
                 add_planes(to + y * pitch + x, planes, y * row_step + x, gains, 1, LANES)
@@ -99,8 +103,8 @@ cdef inline void add_channels(vec* totals, const elem** pixels, const real* gain
         totals[i] = vfma(value, value, totals[i])
 
 
-cdef inline outlined measure_pixels(const Winograd* job, const elem* corner, idx rows, idx pixels, real* to,
-                                    idx pitch) noexcept nogil:
+cdef inline outlined measure_pixels(const Winograd* job, const real* channel_gains, const elem* corner,
+                                    idx rows, idx pixels, real* to, idx pitch) noexcept nogil:
     cdef const elem* sources[ABREAST]
     cdef vec totals[ABREAST]
     cdef vec square[LANES]
@@ -114,9 +118,9 @@ cdef inline outlined measure_pixels(const Winograd* job, const elem* corner, idx
                     sources[i], totals[i] = corner + min(x + p + i, pixels - 1) * step, vzero()
                 if likely(x + p < pixels):
                     for c from 0 <= c < whole by LANES:
-                        add_channels(totals, sources, job.gains, c, LANES)
+                        add_channels(totals, sources, channel_gains, c, LANES)
                     if whole < channels:
-                        add_channels(totals, sources, job.gains, whole, channels - whole)
+                        add_channels(totals, sources, channel_gains, whole, channels - whole)
                 for i in range(ABREAST):
                     square[p + i] = totals[i]
             vstore(to + y * pitch + x, vsums(square))
@@ -169,13 +173,19 @@ cdef inline outlined flag_uneven(const Winograd* job, const TileRun* run, idx la
                                       across.first + across.start * d)
     cdef real* highest = scratch
     cdef real* lowest = scratch + pitch
-    cdef real* energies = lowest + pitch
+    cdef real* spare = lowest + pitch
+    cdef real* energies = spare + pitch
     cdef idx rows = down.stop - down.start, pixels = across.stop - across.start
-    if job.x.planar:
-        measure_planes(job, corner, rows, pixels, energies + across.start, pitch)
-    else:
-        measure_pixels(job, corner, rows, pixels, energies + across.start, pitch)
-    find_extremes(job, energies, pitch, &down, &across, highest, lowest)
+    cdef bint gains_differ = memcmp(job.gains, job.box_gains, job.part_channels * sizeof(real)) != 0
+    cdef const real* gains
+    cdef int is_for_boxes
+    for is_for_boxes in range(2 if gains_differ else 1):
+        gains = job.box_gains if is_for_boxes else job.gains
+        if job.x.planar:
+            measure_planes(job, gains, corner, rows, pixels, energies + across.start, pitch)
+        else:
+            measure_pixels(job, gains, corner, rows, pixels, energies + across.start, pitch)
+        find_extremes(job, energies, pitch, &down, &across, spare if is_for_boxes else highest, lowest)
     cdef idx inputs = inputs_of(&job.across, tile), boxes = inputs - job.across.size + 2, left
     cdef idx last = count_below(out.width, run.x, d, run.tiles * tile) - 1
     cdef bint overhangs = reads_only_padding(&job.down, &down, 0, count_below(out.height, run.y, d, tile) - 1)

@@ -40,6 +40,7 @@ cdef struct Winograd:
     ConvOutput stage
     const real* filters
     const real* gains  # for winograd_guard.pxd, with zeros up to a whole strip
+    const real* box_gains
     char* uneven  # a flag for each tile, which is then left for winograd_fallback.pxd
     char* any_uneven
     Multiply multiply

@@ -2,7 +2,8 @@
 
 from typing import NamedTuple, Protocol
 
-from fastnorm.executor.signatures.base import Binder, FusedActivation, Pointer, View, Window, signature
+from fastnorm.executor.signatures.base import Binder, FusedActivation, View, Window, signature
+from fastnorm.executor.signatures.products import MultiplyPointer
 
 
 @signature
@@ -28,7 +29,7 @@ class ConvCall(NamedTuple):
     windows: Windows
     groups: int
     activation: FusedActivation
-    multiply: Pointer  # the matrix product's microkernel
+    multiply: MultiplyPointer
 
 
 @signature
@@ -54,7 +55,7 @@ class FilterGradientCall(NamedTuple):
     x_is_planar: bool
     grad_is_planar: bool
     windows: Windows
-    multiply: Pointer
+    multiply: MultiplyPointer
 
 
 class ConvolutionKernels(Protocol):
@@ -69,3 +70,4 @@ class ConvolutionKernels(Protocol):
     pack_small_groups: Binder[GroupPackingCall]
     winograd_fallback: Binder[FallbackCall]
     filter_gradient: Binder[FilterGradientCall]
+    depthwise_gradient: Binder[FilterGradientCall]  # planar only; its sums are (slab, channel, tap)

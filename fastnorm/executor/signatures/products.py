@@ -1,9 +1,11 @@
 """The module ``_products``: float matrix products, the packing of their weights, and attention."""
 
-from typing import NamedTuple, NewType, Protocol
+from typing import TYPE_CHECKING, NamedTuple, NewType, Protocol
 
 from fastnorm.executor.signatures.base import Binder, FusedActivation, Pointer, View, signature
-from fastnorm.executor.signatures.winograd import FilterTransformCall
+
+if TYPE_CHECKING:
+    from fastnorm.executor.signatures.winograd import FilterTransformCall
 
 MultiplyPointer = NewType("MultiplyPointer", Pointer)  # to the float microkernel
 QuantizerPointer = NewType("QuantizerPointer", Pointer)  # to the Quantizer of the integers' module
@@ -75,6 +77,12 @@ class SurveyCall(NamedTuple):
 
 
 @signature
+class CoverageCall(NamedTuple):
+    survey: SurveyCall  # one that has run, with a single slab
+    box_gains: View  # with room for a multiple of 16 features
+
+
+@signature
 class Hiding(NamedTuple):
     """The last thing done to an attention's scores: a mask is added to them, or selects among them."""
 
@@ -136,6 +144,7 @@ class ProductKernels(Protocol):
     # Only the float32 build has these.
     scale_weights: Binder[ScaleWeightsCall]
     survey: Binder[SurveyCall]
-    transform_filters: Binder[FilterTransformCall]
+    coverage: Binder[CoverageCall]
+    transform_filters: "Binder[FilterTransformCall]"
 
     def slab_for(self, depth: int) -> int: ...

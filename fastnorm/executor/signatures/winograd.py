@@ -4,18 +4,19 @@ from typing import NamedTuple, Protocol
 
 from fastnorm.executor.signatures.base import Binder, Pointer, View, signature
 from fastnorm.executor.signatures.convolution import ConvCall
+from fastnorm.executor.signatures.products import QuantizerPointer
 
 
 @signature
 class WinogradCall(NamedTuple):
     conv: ConvCall
-    gains: View  # what the guard weighs the channels by
+    gains: View  # the guard's factors for the channels: a row for a tile's peak, and one for its boxes
     uneven: View  # receives a bool for each tile; a flagged tile is not written
     any_uneven: View  # one bool, which is set if any tile is flagged
     balance: View | None  # what the channels are multiplied by before they are quantized
     tile: int
     sgemm: Pointer  # null unless BLAS multiplies
-    quantizer: Pointer  # null unless the filters are int16
+    quantizer: QuantizerPointer  # null unless the filters are int16
 
 
 @signature

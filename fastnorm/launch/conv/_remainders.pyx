@@ -100,7 +100,8 @@ cdef void bind_remainders(const Call* call, Job* job) noexcept nogil:
     work.weight, work.remainders = <Number*>given.weight.data, <int8_t*>given.remainders.data
     work.packed = <float*>given.packed.data
     work.outputs, work.channels = given.weight.shape[0], given.weight.shape[1]
-    work.points, work.chunk, work.panel, work.restores = given.points, given.chunk, given.panel, given.restores
+    work.points, work.chunk, work.panel = given.points, given.chunk, given.panel
+    work.restores = given.restores
     work.padded = elements_of(given.packed) // (work.channels * work.points * work.points)
     work.blocks = (work.channels + BLOCK - 1) // BLOCK
     for i in range(9):

@@ -13,7 +13,7 @@ from fastnorm.launch.conv import winograd_costs
 from fastnorm.launch.conv.geometry import Geometry, in_vectors
 from fastnorm.launch.elementwise.activations import NO_ACTIVATION
 from fastnorm.launch.elementwise.copies import copied
-from fastnorm.launch.images import Image, image
+from fastnorm.launch.images import Image, fitted, image
 
 # The direct sum is cut into at least so many tasks, which keep many threads busy.
 _TASKS = 16
@@ -45,6 +45,25 @@ def _direct(source: Image, gradient: Image, geometry: Geometry) -> np.ndarray:
         NOW.submit(kernels.convolution[dtype].filter_gradient, call)
     by_output = sums.sum(axis=0)[:, :, :depth].swapaxes(2, 3).reshape(groups, -1, depth)[:, :outputs]
     return by_output.reshape(geometry.outputs, -1, *(window.size for window in geometry.windows))
+
+
+def _depthwise(source: Image, gradient: Image, geometry: Geometry) -> np.ndarray:
+    """The kernel reads planes. Copying other layouts costs less than the direct sum's idle lanes would."""
+    dtype, channels = source.array.dtype, geometry.channels
+    x, grad = (fitted(NOW, array, dtype, planar=True) for array in (source.array, gradient.array))
+    sums = np.zeros((-(-_TASKS // channels), channels, geometry.taps), COMPUTE_TYPES[dtype])
+    if x.shape[0]:
+        call = FilterGradientCall(
+            x=x,
+            grad=grad,
+            sums=sums,
+            x_is_planar=True,
+            grad_is_planar=True,
+            windows=geometry.as_volume(),
+            multiply=kernels.products[sums.dtype].product,
+        )
+        NOW.submit(kernels.convolution[dtype].depthwise_gradient, call)
+    return sums.sum(axis=0).reshape(channels, 1, *(window.size for window in geometry.windows))
 
 
 def _with_direct_sums(
@@ -110,6 +129,8 @@ def filter_gradient(grad: np.ndarray, x: np.ndarray, geometry: Geometry, is_plai
     source = image(NOW, "conv2d", x, False, geometry.ndim)
     dtype, layers = source.array.dtype, geometry.as_volume().deep.size
     gradient = image(NOW, "conv2d", grad.astype(dtype, copy=False), False, geometry.ndim)
+    if geometry.is_depthwise:
+        return _depthwise(source, gradient, geometry)
     suits = geometry.groups == 1 and all(window[:3] == (3, 1, 1) for window in geometry.windows[-2:])
     batch, outputs, *planes, height, width = grad.shape
     lengths = winograd_costs.Sizes(batch * math.prod(planes), geometry.channels, outputs, height, width)

@@ -21,7 +21,7 @@ from fastnorm.launch.elementwise.activations import NO_ACTIVATION, launch_activa
 from fastnorm.launch.elementwise.copies import copied, copy
 from fastnorm.launch.elementwise.machine import run_program
 from fastnorm.launch.elementwise.reductions import is_finite
-from fastnorm.launch.images import Destination, caller_axes, image, image_order, kernel_axes
+from fastnorm.launch.images import Destination, caller_axes, image, image_order, kernel_axes, sliced
 from fastnorm.runtime.precision import effective
 
 # A 3x3 window costs as much as so many taps, where there are pixels enough to repay its larger filters.
@@ -79,7 +79,7 @@ def _phase_filters(filters: Filters, groups: int, phases: Sequence[_Phase]) -> F
         outputs, channels, *sizes = filters.weight.shape
         grouped = filters.weight.reshape(groups, outputs // groups, channels, *sizes).swapaxes(1, 2)
         shape = (groups * channels, outputs // groups, *(phase.window.size for phase in phases))
-        return filters.derived(grouped[(..., *(slice(*phase.taps) for phase in phases))], filters.bias, shape)
+        return filters.derived(sliced(grouped, [slice(*phase.taps) for phase in phases]), filters.bias, shape)
 
     return filters.cached((groups, *(phase.taps for phase in phases)), cut)
 
@@ -91,7 +91,8 @@ def _row_filters(filters: Filters, row: Shape) -> Filters:
         outputs, channels, *others, width = filters.weight.shape
         bias = None if filters.bias is None else broadcast_to(filters.bias, (width, channels))
         shape = width * channels, outputs, *[1] * (len(others) + 1)
-        return filters.derived(filters.weight[(..., *row, slice(None))].transpose(), bias, shape)
+        key: tuple[int | slice, ...] = (slice(None), slice(None), *row)
+        return filters.derived(filters.weight[key].transpose(), bias, shape)
 
     return filters.cached(row, cut)
 
@@ -149,7 +150,7 @@ def _all_phases(filters: Filters, geometry: Geometry) -> Filters:
 
 
 def _phases_go_together(geometry: Geometry, x: Array, plane: Shape) -> bool:
-    """Together the phases may fill the vectors that few channels leave empty, or suit Winograd's algorithm."""
+    """Together the phases may fill the vectors that few channels leave empty, or suit Winograd's method."""
     windows, _, channels, depth, groups = geometry
     if (
         groups > 1
@@ -252,8 +253,8 @@ def transposed_convolution(
             convolve(
                 _phase_filters(filters, geometry.groups, phases),
                 Geometry(inner_windows, after, geometry.outputs, geometry.channels, geometry.groups),
-                x[(..., *(slice(first, None) for first in firsts))],
-                [array[(..., *inputs)] for array in results],
+                sliced(x, [slice(first, None) for first in firsts]),
+                [sliced(array, inputs) for array in results],
                 None if leaves_gaps else epilogue,
             )
         if leaves_gaps and epilogue:

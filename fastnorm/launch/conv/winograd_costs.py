@@ -15,7 +15,7 @@ _FETCH_COST = 14
 # The cost of taking one value of an image through a transform.
 _TRANSFORM_COST = 24
 # The costs of making one value of the transformed filters, and of surveying one weight.
-_FILTER_TRANSFORM_COST, _SURVEY_COST = 20, 50
+_FILTER_TRANSFORM_COST, _SURVEY_COST = 28, 45
 # Channels times outputs. Tiles of 2, 4 and 6 take 1.8, 4 and 7 times the weights' memory, and must earn it.
 _LARGE_FILTERS, _HANDICAPS = 1 << 16, {2: 1.0, 4: 1.1, 6: 1.4}
 # In a whole model such filters do not stay in any cache, either.

@@ -5,7 +5,7 @@ import numpy as np
 from fastnorm.arrays.arguments import FLOAT32
 from fastnorm.executor import kernels
 from fastnorm.executor.queue import NOW, Array, Queue
-from fastnorm.executor.signatures.products import PackedFilters, SurveyCall, SurveyLimits
+from fastnorm.executor.signatures.products import CoverageCall, PackedFilters, SurveyCall, SurveyLimits
 
 # Winograd's method mixes pixels but not channels, so it bears more zeros. With these gains, a pixel's energy
 # is in range for values from 1e-28 to 1e7, and infinite long before a transform could overflow.
@@ -16,9 +16,14 @@ LEAST_OF_EACH_SIGN = 0.2
 
 
 def tile_gains(queue: Queue, packed: PackedFilters) -> Array:
-    """Find what Winograd's guard weighs the channels by. If the first is NaN, every tile is uneven."""
-    gains = queue.empty((packed.features + -packed.features % 16,), FLOAT32)
-    queue.submit(kernels.products[FLOAT32].survey, SurveyCall(packed, _FOR_TILES, gains, None))
+    """Find what Winograd's guard weighs the channels by: a row for a tile's peak, and one for its boxes.
+
+    If the first is NaN, every tile is uneven.
+    """
+    gains = queue.empty((2, packed.features + -packed.features % 16), FLOAT32)
+    module, survey = kernels.products[FLOAT32], SurveyCall(packed, _FOR_TILES, gains[0], None)
+    queue.submit(module.survey, survey)
+    queue.submit(module.coverage, CoverageCall(survey=survey, box_gains=gains[1]))
     return gains
 
 

@@ -93,6 +93,28 @@ def test_a_loud_channel_with_small_weights_hides_no_mark_in_another(tile):
     check(fn.conv2d(x, weight), x, weight)
 
 
+@pytest.mark.parametrize("loudness", [1e4, 1e6])
+@pytest.mark.parametrize("weight_scale", [0, 1e-6])
+@each_layout
+@eager_and_compiled
+def test_a_loud_channel_that_some_outputs_ignore_hides_no_mark(tile, loudness, weight_scale, layout, wrap):
+    x, weight = near_one((4, 37, 24, 24)), trained((29, 37, 3, 3))
+    x[:, 20] *= loudness
+    weight[3::12, 20] *= weight_scale
+    for image in range(len(x)):
+        x[image, 5, 11 + image, 12] = 3 * loudness
+    check(wrap(lambda x, weight: fn.conv2d(x, weight))(layout(x), weight), x, weight)
+
+
+@each_layout
+def test_dead_and_partly_read_channels_need_no_fallback(tile, fallbacks, layout):
+    x, weight = normal((2, 37, 29, 40)), trained((29, 37, 3, 3))
+    weight[:, :3], weight[:2], weight[7, 9] = 0, weight[:2] * 1e-8, 0
+    weight[:2, 10:] = 0
+    check(fn.conv2d(layout(x), weight, padding=1)[:, 2:], x, weight[2:], padding=1)
+    assert not fallbacks
+
+
 @eager_and_compiled
 def test_integer_filters_are_exact(wrap):
     rng = np.random.default_rng(0)

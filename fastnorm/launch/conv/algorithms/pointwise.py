@@ -9,7 +9,7 @@ from fastnorm.arrays.region import Region
 from fastnorm.executor.queue import Queue
 from fastnorm.launch.conv.problem import Algorithm, Problem, always_pays
 from fastnorm.launch.elementwise.copies import copied
-from fastnorm.launch.images import image_order, is_matrix
+from fastnorm.launch.images import image_order, is_matrix, sliced
 from fastnorm.launch.matmul.packing import PackedWeights, pack_weights, pairs_pay
 from fastnorm.launch.matmul.products import linear
 
@@ -56,7 +56,7 @@ def _pack(_: Queue, problem: Problem) -> PackedWeights | None:
 
 
 def _launch(queue: Queue, problem: Problem, packed: PackedWeights) -> None:
-    x = problem.x[(..., *(slice(None, None, window.stride) for window in problem.geometry.windows))]
+    x = sliced(problem.x, [slice(None, None, window.stride) for window in problem.geometry.windows])
     x = x if is_matrix(x) else copied(queue, x, x.dtype, image_order(False, x.ndim))
     x, residual, out, epilogue = problem.as_matrices(x)
     linear(queue, x, packed, None, residual, problem.activation, out, epilogue)

@@ -19,6 +19,7 @@ from fastnorm.executor import kernels
 from fastnorm.executor.queue import Array, Queue, Work
 from fastnorm.executor.signatures.base import Pointer
 from fastnorm.executor.signatures.convolution import ConvCall, FallbackCall
+from fastnorm.executor.signatures.products import NO_QUANTIZER, QuantizerPointer
 from fastnorm.executor.signatures.winograd import FilterTransformCall, WinogradCall
 from fastnorm.launch.conv import winograd_costs
 from fastnorm.launch.conv.algorithms.direct import pack_panels
@@ -32,15 +33,13 @@ from fastnorm.launch.matmul.packing import for_survey, panels, queue_for
 from fastnorm.launch.matmul.survey import tile_gains
 from fastnorm.runtime import isa
 
-_NULL = Pointer(0)
-
 
 class TransformedFilters(NamedTuple):
     packed: Array
     tile: int
     gains: Array  # what the guard weighs the channels by
     for_blas: bool = False
-    quantizer: Pointer = _NULL  # null unless `packed` holds int16
+    quantizer: QuantizerPointer = NO_QUANTIZER  # null unless `packed` holds int16
     balance: np.ndarray | None = None  # what the channels are multiplied by before they are quantized
 
 
@@ -101,7 +100,7 @@ def guard_gains(queue: Queue, filters: Filters) -> Array | None:
         return tile_gains(queue, for_survey(queue, weight))
 
     gains = filters.cached("gains", survey)
-    return None if isinstance(gains, np.ndarray) and np.isnan(gains[0]) else gains
+    return None if isinstance(gains, np.ndarray) and np.isnan(gains[0, 0]) else gains
 
 
 def transform_filters(queue: Queue, weight: Array, tile: int, for_blas: bool) -> Array:
@@ -166,7 +165,7 @@ def launch(queue: Queue, problem: Problem, transformed: TransformedFilters) -> N
     # The outputs of a dilated tile are no box, so its epilogue is a Job of its own.
     fused = epilogue if step == 1 else None
     program, views = (fused.program, [problem.out, *fused.operands]) if fused else (None, [])
-    with queue.within(blas.single_threaded_sgemm) if transformed.for_blas else nullcontext(_NULL) as sgemm:
+    with queue.within(blas.single_threaded_sgemm) if transformed.for_blas else nullcontext(0) as sgemm:
         call = WinogradCall(
             conv=conv,
             gains=transformed.gains,
@@ -174,7 +173,7 @@ def launch(queue: Queue, problem: Problem, transformed: TransformedFilters) -> N
             any_uneven=any_uneven,
             balance=transformed.balance,
             tile=tile,
-            sgemm=sgemm,
+            sgemm=Pointer(sgemm),
             quantizer=transformed.quantizer,
         )
         queue.submit(kernels.winograd[dtype].convolve, call, program, views)
