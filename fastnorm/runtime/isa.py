@@ -45,20 +45,12 @@ class Variants(dict[np.dtype, _Kernels]):
         return kernels
 
 
-_integers: Variants[ModuleType] = Variants("_integers")
-_FLOAT32 = np.dtype(np.float32)
-
-
 def current() -> str:
     return _current
 
 
 def uses_vnni() -> bool:
     return _with_extensions and _current in WITH_VNNI
-
-
-def integers() -> ModuleType:
-    return _integers[_FLOAT32]
 
 
 def select(name: str, with_extensions: bool = True) -> None:

@@ -14,7 +14,6 @@ from fastnorm.launch.conv.problem import Algorithm, Problem
 from fastnorm.launch.matmul.integer_weights import balance_for, balanced, quantize_panels
 from fastnorm.launch.matmul.packing import for_survey, panels
 from fastnorm.launch.matmul.survey import feature_gains
-from fastnorm.runtime import isa
 
 # Tiles of 6 would magnify the rounding of int16 too much.
 _TILES = 2, 4
@@ -29,7 +28,7 @@ def _transform_and_quantize(weight: np.ndarray, tile: int) -> Array:
     (outputs, channels), positions, chunk = weight.shape[:2], (tile + 2) ** 2, kernels.products[FLOAT32].chunk
     floats, words = (
         winograd.transform_filters(NOW, weight, tile, False),
-        isa.integers().column_words(channels),
+        kernels.integers[FLOAT32].column_words(channels),
     )
     packed, whole = panels(NOW, outputs, words * positions, FLOAT32), outputs // chunk * chunk
     if whole:
@@ -47,7 +46,9 @@ def _quantized(filters: Filters, tile: int) -> TransformedFilters | None:
         return None
     balance = balance_for(sizes)
     packed = _transform_and_quantize(balanced(weight, balance), tile)
-    return TransformedFilters(packed, tile, gains, quantizer=isa.integers().quantizer, balance=balance)
+    return TransformedFilters(
+        packed, tile, gains, quantizer=kernels.integers[FLOAT32].quantizer, balance=balance
+    )
 
 
 def _pack(_: Queue, problem: Problem) -> TransformedFilters | None:
