@@ -16,6 +16,8 @@ _FETCH_COST = 14
 _TRANSFORM_COST = 24
 # The costs of making one value of the transformed filters, and of surveying one weight.
 _FILTER_TRANSFORM_COST, _SURVEY_COST = 28, 45
+# Channels times outputs. Smaller filters gain too little from those costs to give up a prepared call's bits.
+_SMALLEST_PRICED = 1 << 14
 # Channels times outputs. Tiles of 2, 4 and 6 take 1.8, 4 and 7 times the weights' memory, and must earn it.
 _LARGE_FILTERS, _HANDICAPS = 1 << 16, {2: 1.0, 4: 1.1, 6: 1.4}
 # In a whole model such filters do not stay in any cache, either.
@@ -47,7 +49,8 @@ def _cost(sizes: Sizes, tile: int) -> int:
     products = weights * max(tiles, _LARGE_FETCH_COST if is_large else _FETCH_COST)
     transforms = _TRANSFORM_COST * (in_vectors(sizes.channels) + in_vectors(sizes.outputs)) * tiles
     packing = weights * (_FILTER_TRANSFORM_COST * (tile + 2) ** 2 + _SURVEY_COST * 9)
-    return (tile + 2) ** 2 * (products + transforms) + packing * sizes.packs_every_time
+    is_priced = sizes.packs_every_time and sizes.channels * sizes.outputs >= _SMALLEST_PRICED
+    return (tile + 2) ** 2 * (products + transforms) + packing * is_priced
 
 
 @lru_cache(256)
