@@ -1,6 +1,6 @@
 """The kernel modules. Each is built for every instruction set and several dtypes, and loads on first use."""
 
-from typing import Any, Protocol
+from typing import Protocol
 
 from fastnorm.executor.signatures.activations import ActivationKernels
 from fastnorm.executor.signatures.convolution import ConvolutionKernels
