@@ -41,9 +41,15 @@ cdef struct SourceStrip:
 
 
 cdef inline bint suits_strips(const Pooling* job) noexcept nogil:
-    """Narrower vectors have no permutation by a table, and AVX2 has no masked load of halves."""
-    return (LANES >= (16 if IS_HALF else 8) and job.horizontal.size <= LANES
-            and job.horizontal.stride <= LANES and job.vertical.size <= LONGEST_SUM)
+    """Narrower vectors have no permutation by a table, and AVX2 has no masked load of halves.
+
+    With 8 lanes and a stride of 1 or 2, planar.pxd takes wide rows up to 1.8 times as fast.
+    """
+    cdef idx stride = job.horizontal.stride
+    if LANES == 8 and sizeof(vec) < 64 and stride <= 2 and job.out.width > stride * LANES:
+        return False
+    return (LANES >= (16 if IS_HALF else 8) and job.horizontal.size <= LANES and stride <= LANES
+            and job.vertical.size <= LONGEST_SUM)
 
 
 cdef inline idx counts_bytes(const Pooling* job) noexcept nogil:
