@@ -77,7 +77,7 @@ class Grouping(NamedTuple):
     weight_axes: tuple[int, ...]  # of x itself
 
 
-def _layout(norm: Norm, x: Array, options: NormOptions, name: str = "") -> _norm_layout.Layout:
+def _layout(norm: Norm, x: Array, options: NormOptions, name: str = "") -> _norm_layout.NormLayout:
     """The kernel's layout. Asking for it checks the options."""
     name = name or norm.name
     if norm.span is Span.AXES:

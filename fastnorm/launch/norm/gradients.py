@@ -14,7 +14,7 @@ from fastnorm.executor import kernels
 from fastnorm.executor.queue import NOW, Array, Queue
 from fastnorm.executor.signatures.norms import Arrangement, NormGradientCall, NormGroups
 from fastnorm.launch.elementwise.copies import copied, copy
-from fastnorm.launch.norm.layout import Layout
+from fastnorm.launch.norm.layout import NormLayout
 from fastnorm.launch.norm.normalize import in_result_order, optional, viewable
 
 Gradients = tuple[Array, Array, Array]
@@ -33,7 +33,7 @@ _ZERO = np.zeros((), FLOAT32)
 
 
 class _Backward(NamedTuple):
-    layout: Layout
+    layout: NormLayout
     eps: float
     centred: bool
     frozen: bool
@@ -102,7 +102,7 @@ def _repair_overflow(options: _Backward, arrays: Sequence[Array | None]) -> None
 def differentiate(
     queue: Queue,
     function: str,
-    layout: Layout,
+    layout: NormLayout,
     grad: Array,
     x: Array,
     weight: Array | None,

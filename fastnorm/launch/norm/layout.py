@@ -20,7 +20,7 @@ _Strided = tuple[Shape, Shape, np.dtype]
 _Options = ParamSpec("_Options")
 
 
-class Layout(NamedTuple):
+class NormLayout(NamedTuple):
     groups: NormGroups
     order: Order  # in which the kernel reads and writes
     ready: bool  # x lies in that order already
@@ -30,11 +30,11 @@ class Layout(NamedTuple):
     weight_order: Order | None  # if the kernel does not read the weights in C order
 
 
-def _layout(array: _Strided, groups: NormGroups, order: Order, weight_axes: Sequence[int]) -> Layout:
+def _layout(array: _Strided, groups: NormGroups, order: Order, weight_axes: Sequence[int]) -> NormLayout:
     shape, strides, dtype = array
     ascending = sorted(weight_axes)
     weight_order = tuple(ascending.index(axis) for axis in order if axis in weight_axes)
-    return Layout(
+    return NormLayout(
         groups,
         order,
         is_dense(shape, strides, dtype.itemsize, order),
@@ -46,12 +46,12 @@ def _layout(array: _Strided, groups: NormGroups, order: Order, weight_axes: Sequ
 
 
 def _cached(
-    find: Callable[Concatenate[_Strided, _Options], Layout],
-) -> Callable[Concatenate[Array, _Options], Layout]:
+    find: Callable[Concatenate[_Strided, _Options], NormLayout],
+) -> Callable[Concatenate[Array, _Options], NormLayout]:
     """Free lengths belong to one plan, and so are not cached. Their layout holds whatever their values."""
-    remembered: Callable[..., Layout] = lru_cache(256, typed=True)(find)
+    remembered: Callable[..., NormLayout] = lru_cache(256, typed=True)(find)
 
-    def layout_of(x: Array, /, *options: _Options.args, **named: _Options.kwargs) -> Layout:
+    def layout_of(x: Array, /, *options: _Options.args, **named: _Options.kwargs) -> NormLayout:
         if not isinstance(x, Region):
             return remembered((x.shape, x.strides, x.dtype), *options)
         scopes = [length.scope for length in x.shape if isinstance(length, Length)]
@@ -92,7 +92,7 @@ def channel_index(function: str, shape: Shape, channel_axis: int, least_rank: in
 
 
 @_cached
-def _over_axes(array: _Strided, function: str, axis: int | Shape) -> Layout:
+def _over_axes(array: _Strided, function: str, axis: int | Shape) -> NormLayout:
     shape, strides, _ = array
     axes = normalized_axes(function, axis, len(shape))
     count = math.prod(shape[index] for index in axes)
@@ -105,7 +105,7 @@ def _over_axes(array: _Strided, function: str, axis: int | Shape) -> Layout:
     return _layout(array, NormGroups(Arrangement.OVER_AXES, outer, count, inner), order, axes)
 
 
-def over_axes(function: str, x: Array, axis: int | Sequence[int]) -> Layout:
+def over_axes(function: str, x: Array, axis: int | Sequence[int]) -> NormLayout:
     """Layer and RMS norm have a weight for each element of a group."""
     if type(axis) is not int:
         axis = normalized_axes(function, tuple(axis) if isinstance(axis, list) else axis, x.ndim)
@@ -113,14 +113,14 @@ def over_axes(function: str, x: Array, axis: int | Sequence[int]) -> Layout:
 
 
 @_cached
-def _by_channel(array: _Strided, axis: int) -> Layout:
+def _by_channel(array: _Strided, axis: int) -> NormLayout:
     shape, strides, _ = array
     order = memory_order(shape, strides)
     outer, inner = _split(shape, order, [axis]) or (0, 0)
     return _layout(array, NormGroups(Arrangement.BY_CHANNEL, outer, shape[axis], inner), order, [axis])
 
 
-def by_channel(function: str, x: Array, channel_axis: int) -> Layout:
+def by_channel(function: str, x: Array, channel_axis: int) -> NormLayout:
     """Batch and channel norm have one group for each channel."""
     axis = channel_index(function, x.shape, channel_axis)
     return _by_channel(x, axis)
@@ -135,7 +135,7 @@ def channel_count(function: str, shape: Shape, channel_axis: int) -> int:
 
 
 @_cached
-def _by_group(array: _Strided, function: str, axis: int, span: int) -> Layout:
+def _by_group(array: _Strided, function: str, axis: int, span: int) -> NormLayout:
     shape, strides, _ = array
     batch, channels, plane = shape[0], shape[axis], math.prod(shape[1:axis] + shape[axis + 1 :])
     _require_values(function, span * plane, shape)
@@ -157,7 +157,7 @@ def _sample_channel_index(function: str, shape: Shape, channel_axis: int, least_
     return axis
 
 
-def by_group(function: str, x: Array, channel_axis: int, num_groups: int) -> Layout:
+def by_group(function: str, x: Array, channel_axis: int, num_groups: int) -> NormLayout:
     axis = _sample_channel_index(function, x.shape, channel_axis, 2)
     channels = x.shape[axis]
     span, left_over = divmod(channels, integer(function, "num_groups", num_groups, 1))
@@ -166,6 +166,6 @@ def by_group(function: str, x: Array, channel_axis: int, num_groups: int) -> Lay
     return _by_group(x, function, axis, span)
 
 
-def by_instance(function: str, x: Array, channel_axis: int) -> Layout:
+def by_instance(function: str, x: Array, channel_axis: int) -> NormLayout:
     axis = _sample_channel_index(function, x.shape, channel_axis, 3)
     return _by_group(x, function, axis, 1)

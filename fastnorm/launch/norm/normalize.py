@@ -14,12 +14,12 @@ from fastnorm.executor.signatures.base import FusedActivation
 from fastnorm.executor.signatures.norms import NormCall
 from fastnorm.launch.elementwise.activations import NO_ACTIVATION, launch_activation
 from fastnorm.launch.elementwise.copies import copied, copy, deliver, dense
-from fastnorm.launch.norm.layout import Layout
+from fastnorm.launch.norm.layout import NormLayout
 
 _MaybeArray = TypeVar("_MaybeArray")
 
 
-def required(queue: Queue, function: str, name: str, value: Array, layout: Layout) -> Array:
+def required(queue: Queue, function: str, name: str, value: Array, layout: NormLayout) -> Array:
     """Returns a parameter as the kernel reads it. The shape of a Region has been checked already."""
     if isinstance(value, Region):
         return dense(queue, value, layout.compute, layout.weight_order or tuple(range(value.ndim)))
@@ -27,11 +27,11 @@ def required(queue: Queue, function: str, name: str, value: Array, layout: Layou
     return value if layout.weight_order is None else value.transpose(layout.weight_order).copy()
 
 
-def optional(queue: Queue, function: str, name: str, value: Array | None, layout: Layout) -> Array | None:
+def optional(queue: Queue, function: str, name: str, value: Array | None, layout: NormLayout) -> Array | None:
     return None if value is None else required(queue, function, name, value, layout)
 
 
-def in_result_order(queue: Queue, result: Array, layout: Layout) -> Array:
+def in_result_order(queue: Queue, result: Array, layout: NormLayout) -> Array:
     if layout.order == layout.result_order:
         return result
     return copied(queue, result, result.dtype, layout.result_order)
@@ -44,7 +44,7 @@ def viewable(array: _MaybeArray) -> _MaybeArray:
     return array
 
 
-def _launch(queue: Queue, layout: Layout, call: NormCall, epilogue: Epilogue | None = None) -> None:
+def _launch(queue: Queue, layout: NormLayout, call: NormCall, epilogue: Epilogue | None = None) -> None:
     if not call.x.size:
         return
     binder = kernels.norms_and_images[call.x.dtype].norm
@@ -60,7 +60,7 @@ def _launch(queue: Queue, layout: Layout, call: NormCall, epilogue: Epilogue | N
 def normalize(
     queue: Queue,
     function: str,
-    layout: Layout,
+    layout: NormLayout,
     x: Array,
     weight: Array | None,
     bias: Array | None,
@@ -105,7 +105,7 @@ def normalize(
 def add_and_normalize(
     queue: Queue,
     function: str,
-    layout: Layout,
+    layout: NormLayout,
     x: Array,
     residual: Array,
     weight: Array | None,
