@@ -73,7 +73,9 @@ class PreparedConv2d:
         self._convolver = convolver = self._arguments.convolver("PreparedConv2d", 2, *arrays)
         given = convolver.filters
         convolver.filters = Filters(
-            given.weight.copy(), None if given.bias is None else given.bias.copy(), is_reused=True
+            np.array(given.weight, order="C"),
+            None if given.bias is None else np.array(given.bias, order="C"),
+            is_reused=True,
         )
         self._convolve = cached(partial(_convolve, convolver))
 

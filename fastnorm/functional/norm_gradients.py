@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -17,7 +18,9 @@ def _backward(
     operator: Operator[NormOptions], options: NormOptions, *inputs: object, training: object = True
 ) -> Any:
     """These have no gradient of their own, so an operand treats them like a NumPy function that it lacks."""
-    compute = partial(norms.backward, norms.NORMS[operator], options, training=training)
+    compute: Callable[..., object] = partial(
+        norms.backward, norms.NORMS[operator], options, training=training
+    )
     if (operand := leader(inputs)) is None:
         return compute(*inputs)
     return operand._unsupported(f"fastnorm.{operator.name}_backward", compute, inputs, {})

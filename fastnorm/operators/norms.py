@@ -168,21 +168,17 @@ def _job(
 
 def _run(norm: Norm, options: NormOptions, x: np.ndarray, *others: Any, out: np.ndarray | None = None) -> Any:
     """The inputs may be anything that converts to an array. Only a norm without a residual takes `out`."""
-    name = norm.name
+    name, (eps, axis, _, _, activation, slope, statistics) = norm.name, options
     x = floats(name, "x", x)
-    if (
-        norm.span is Span.AXES
-        and type(x) is np.ndarray
-        and not options.statistics
-        and norm.inputs[1] == "weight"
-    ):
-        shortcut, bias = (
-            kernels.norms_and_images[x.dtype].normalize_plain_rows,
-            others[1] if norm.centres else None,
-        )
-        result = shortcut(x, others[0], bias, options.axis, options.eps, norm.centres, out)
-        if result is not None:
-            return result
+    if norm.inputs[1] == "weight" and not (statistics or norm.trains):
+        # The commonest norms skip what `_job` sorts out, which takes longer than a small kernel.
+        weight, bias, centres = others[0], others[1] if norm.centres else None, norm.centres
+        if norm.span is Span.AXES and type(x) is np.ndarray:
+            plain_rows = kernels.norms_and_images[x.dtype].normalize_plain_rows
+            if (result := plain_rows(x, weight, bias, axis, eps, centres, out)) is not None:
+                return result
+        layout, fused = _layout(norm, x, options), fused_activation(name, activation, slope)
+        return normalize(NOW, name, layout, x, weight, bias, epsilon(name, eps), out, centres, fused)
     if norm.has_eps:
         epsilon(name, options.eps, zero_allowed=norm.span is not Span.BATCH)
     else:

@@ -279,7 +279,7 @@ cdef bint add_call(Key* key, list values, tuple arguments, dict keywords) except
 
 
 cdef class CachedFunction:
-    """``record(function, arguments, keywords)`` calls the function, and adds a Replay or None to its result."""
+    """``record(function, arguments, keywords)`` returns the function's result, and a Replay or None."""
 
     cdef dict __dict__
     cdef object __weakref__
@@ -304,6 +304,8 @@ cdef class CachedFunction:
         add_word(&key, self.number)
         add_word(&key, generation)
         if not add_call(&key, values, arguments, keywords):
+            # A Tensor is written in place only if nothing else refers to its array.
+            values = None
             return PyObject_Call(self.function, arguments, keywords)
         cdef uint64_t hash = hash_of(&key)
         short_hash = <Py_ssize_t>(hash >> 8)

@@ -63,7 +63,7 @@ class StandIn(Opaque, NDArrayOperatorsMixin):
         self.array, self.memory, self._queue, self.is_scalar = array, memory, queue, False
 
     # ``isinstance`` takes it for an array, but NumPy's and Cython's own checks do not.
-    __class__ = property(lambda _: np.ndarray)  # type: ignore[assignment]
+    __class__ = property(lambda _: np.ndarray)
 
     def as_array(self) -> np.ndarray:
         return cast(np.ndarray, self)

@@ -15,8 +15,8 @@ import numpy as np
 from fastnorm.arrays.arguments import Opaque, is_float
 from fastnorm.arrays.region import placeholder
 from fastnorm.operand.syntax import Operand
-from fastnorm.operators.options import KeyOptions, ReduceOptions, ShapeOptions
-from fastnorm.operators.shapes import RESHAPE, SLICE
+from fastnorm.operators.options import KeyOptions, ReduceOptions, ShapeOptions, TransposeOptions
+from fastnorm.operators.shapes import RESHAPE, SLICE, TRANSPOSE
 from fastnorm.tensor.modes import modes as thread_modes
 
 cnp.import_array()
@@ -239,6 +239,21 @@ cdef bint is_few_like(array, model):
     return is_few_of_any_float(array) and (<cnp.ndarray>array).descr is (<cnp.ndarray>model).descr
 
 
+cdef tuple ALL_AXES = tuple([tuple(range(rank)) for rank in range(65)])
+
+
+cdef with_kept_axes(cnp.ndarray result, cnp.ndarray x, tuple axes):
+    cdef cnp.npy_intp lengths[64]
+    cdef cnp.PyArray_Dims shape
+    cdef int axis
+    shape.ptr, shape.len = &lengths[0], x.ndim
+    for axis in range(x.ndim):
+        lengths[axis] = x.shape[axis]
+    for axis in axes:
+        lengths[axis] = 1
+    return cnp.PyArray_Newshape(result, &shape, cnp.NPY_CORDER)
+
+
 def reduction(general, operator, ufunc, bint averages=False):
     """The shortcut takes one axis or none, and no other argument."""
     reduce = ufunc.reduce
@@ -253,14 +268,18 @@ def reduction(general, operator, ufunc, bint averages=False):
         axis = arguments[0] if arguments else None
         if not (size and (axis is None or type(axis) is int and -rank <= axis < rank)):
             return general(self, *arguments)
-        result = as_array(reduce(x, axis))
+        if axis is None:
+            # Given room for it, NumPy makes no scalar.
+            result = reduce(x, None, None, cnp.PyArray_EMPTY(0, NULL, cnp.PyArray_TYPE(<cnp.ndarray>x), 0))
+        else:
+            result = as_array(reduce(x, axis))
         if averages:
             count = new_array(size // cnp.PyArray_SIZE(<cnp.ndarray>result), (<cnp.ndarray>x).descr)
             divide(result, count, result)
         if source is None or not modes.recording:
             return new_tensor(result, True, None, None)
-        axes = tuple(range(rank)) if axis is None else (axis % rank,)
-        kept = result.reshape([1 if place in axes else x.shape[place] for place in range(rank)])
+        axes = ALL_AXES[rank] if axis is None else (axis % rank,)
+        kept = with_kept_axes(result, x, axes)
         source = taped(operator, new_tuple(ReduceOptions, (axes, 0)), (x,), (source,), kept)
         source = taped(RESHAPE, new_tuple(ShapeOptions, (result.shape,)), (kept,), (source,), result)
         return new_tensor(result, True, source, None)
@@ -273,10 +292,11 @@ cdef object new_tuple = tuple.__new__
 
 
 cdef view_of(whole, array, operator, options_type, option):
-    x, source = whole._array, whole._source
-    if source is not None:
-        is_taped = modes.recording
-        source = taped(operator, new_tuple(options_type, (option,)), (x,), (source,), array) if is_taped else None
+    source = whole._source
+    if source is not None and modes.recording:
+        source = taped(operator, new_tuple(options_type, (option,)), (whole._array,), (source,), array)
+    else:
+        source = None
     return new_tensor(array, whole._owned, source, origin_of_view(whole, whole._origin))
 
 
@@ -312,13 +332,33 @@ def indexing(general):
     return update_wrapper(method, general)
 
 
+def reversing(general):
+    """`general` is the property ``T``."""
+    def getter(self):
+        x = self._array
+        if not cnp.PyArray_CheckExact(x) or modes.watch is not None:
+            return general.fget(self)
+        return view_of(self, x.T, TRANSPOSE, TransposeOptions, ALL_AXES[(<cnp.ndarray>x).ndim][::-1])
+
+    return property(getter)
+
+
+def squaring(general, square):
+    @cython.binding(True)
+    def method(self, exponent):
+        is_square = type(exponent) is int and exponent == 2 and is_few_floats(self._array)
+        return square(self) if is_square else general(self, exponent)
+
+    return update_wrapper(method, general)
+
+
 def reshaping(general):
     @cython.binding(True)
     def method(self, *shape):
         cdef tuple lengths = shape[0] if len(shape) == 1 and type(shape[0]) is tuple else shape
         x = self._array
-        if not (cnp.PyArray_CheckExact(x) and cnp.PyArray_IS_C_CONTIGUOUS(<cnp.ndarray>x) and are_ints(lengths)
-                and modes.watch is None):
+        if not (cnp.PyArray_CheckExact(x) and cnp.PyArray_IS_C_CONTIGUOUS(<cnp.ndarray>x)
+                and are_ints(lengths) and modes.watch is None):
             return general(self, *shape)
         return view_of(self, cnp.PyArray_Reshape(<cnp.ndarray>x, lengths), RESHAPE, ShapeOptions, lengths)
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
     from contextlib import _GeneratorContextManager
@@ -45,7 +45,7 @@ def no_grad() -> _GeneratorContextManager[None]:
     return setting("recording", False)
 
 
-def when_known(action: Callable[..., None], *values: Any) -> None:
+def when_known(action: Callable[..., None], *values: object) -> None:
     """Call ``action(*arrays)`` now or, for traced values, after every run of the compiled function."""
     if hasattr(values[0], "_after_each_run"):
         values[0]._after_each_run(action, values)

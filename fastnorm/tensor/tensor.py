@@ -17,16 +17,14 @@ from fastnorm.operand.dispatch import Arguments
 from fastnorm.operand.in_place import Normalizable
 from fastnorm.operand.syntax import Operand
 from fastnorm.operand.trees import leaves_of, map_leaves
-from fastnorm.operators import reductions
 from fastnorm.operators.base import Operator, Options
-from fastnorm.operators.elementwise import CAST, of_ufunc
+from fastnorm.operators.elementwise import CAST
 from fastnorm.operators.options import CastOptions
-from fastnorm.operators.products import MATMUL
 from fastnorm.operators.shapes import ASSIGN
-from fastnorm.replay import cached
 from fastnorm.tensor import _eager, callers, dlpack, tape
 from fastnorm.tensor._eager import TapeEntry, fresh
 from fastnorm.tensor.modes import modes
+from fastnorm.tensor.shortcuts import shortcuts
 from fastnorm.tensor.storage import is_alone, read_only, root
 
 _grad_lock = fork_safe_lock()
@@ -106,38 +104,6 @@ class Tensor(Normalizable):
         return self._owned and modes.watch is None and is_alone(self)
 
     _apply = _eager.apply
-
-    # Small arrays of floats go straight to NumPy, and the kernels' launches are replayed.
-    __add__ = _eager.binary(cached(Operand.__add__), of_ufunc(np.add), np.add)
-    __radd__ = _eager.binary(cached(Operand.__radd__), of_ufunc(np.add), np.add, is_reflected=True)
-    __sub__ = _eager.binary(cached(Operand.__sub__), of_ufunc(np.subtract), np.subtract)
-    __rsub__ = _eager.binary(cached(Operand.__rsub__), of_ufunc(np.subtract), np.subtract, is_reflected=True)
-    __mul__ = _eager.binary(cached(Operand.__mul__), of_ufunc(np.multiply), np.multiply)
-    __rmul__ = _eager.binary(cached(Operand.__rmul__), of_ufunc(np.multiply), np.multiply, is_reflected=True)
-    __truediv__ = _eager.binary(cached(Operand.__truediv__), of_ufunc(np.divide), np.divide)
-    __rtruediv__ = _eager.binary(
-        cached(Operand.__rtruediv__), of_ufunc(np.divide), np.divide, is_reflected=True
-    )
-    __matmul__ = _eager.binary(Operand.__matmul__, MATMUL, np.matmul)
-    __neg__ = _eager.unary(Operand.__neg__, of_ufunc(np.negative), np.negative)
-    __abs__ = abs = _eager.unary(Operand.abs, of_ufunc(np.absolute), np.absolute)
-    sqrt = _eager.unary(cached(Operand.sqrt), of_ufunc(np.sqrt), np.sqrt)
-    exp = _eager.unary(cached(Operand.exp), of_ufunc(np.exp), np.exp)
-    log = _eager.unary(cached(Operand.log), of_ufunc(np.log), np.log)
-    tanh = _eager.unary(cached(Operand.tanh), of_ufunc(np.tanh), np.tanh)
-    sum = _eager.reduction(cached(Operand.sum), reductions.SUM, np.add)
-    mean = _eager.reduction(cached(Operand.mean), reductions.MEAN, np.add, averages=True)
-    max = _eager.reduction(cached(Operand.max), reductions.MAX, np.maximum)
-    min = _eager.reduction(cached(Operand.min), reductions.MIN, np.minimum)
-    __getitem__ = _eager.indexing(Operand.__getitem__)
-    reshape = _eager.reshaping(Operand.reshape)
-    var = cached(Operand.var)
-    relu = cached(Operand.relu)
-    leaky_relu = cached(Operand.leaky_relu)
-    silu = cached(Operand.silu)
-    gelu = cached(Operand.gelu)
-    sigmoid = cached(Operand.sigmoid)
-    softmax = cached(Operand.softmax)
 
     def _update(
         self, operator: Operator[Options], inputs: Sequence[Any], options: Options, prepared: object = None
@@ -361,3 +327,5 @@ class Tensor(Normalizable):
 
 
 _eager.set_tensor_type(Tensor)
+for _name, _method in shortcuts().items():
+    setattr(Tensor, _name, _method)

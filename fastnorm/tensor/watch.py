@@ -1,5 +1,7 @@
 """What a trace read of Tensors and Modules, all of which has to stay as it is for its plan to hold."""
 
+from __future__ import annotations
+
 import functools
 import itertools
 import operator
@@ -9,7 +11,7 @@ from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from types import BuiltinFunctionType, FunctionType, MemberDescriptorType, MethodType, ModuleType
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -17,13 +19,16 @@ from fastnorm._platform.forks import fork_safe_lock
 from fastnorm.operand.syntax import Operand
 from fastnorm.tensor.modes import modes, setting
 
+if TYPE_CHECKING:
+    from fastnorm.tensor.tensor import Tensor
+
 MISSING = object()
 # Attributes of a Module that are no part of its state.
 CACHES = frozenset({"_version", "_prepared", "_plans"})
 # How many plain objects deep a Module is searched for traced values. A logger leads to half of the process.
 _DEEPEST_OBJECT = 2
 CONTAINERS = dict, list, set, frozenset, deque, tuple
-_watches: set["Watch"] = set()
+_watches: set[Watch] = set()
 _lock = fork_safe_lock()
 
 
@@ -48,19 +53,19 @@ _OPAQUE = (
 )
 
 
-def attributes(subject: Any) -> dict[str, Any]:
+def attributes(subject: object) -> dict[str, object]:
     """``vars``, without counting as a read of them all."""
     return object.__getattribute__(subject, "__dict__")
 
 
-def _reporting_read(subject: Watched, name: str) -> Any:
+def _reporting_read(subject: Watched, name: str) -> object:
     # Before the read, so that a change by another thread in between makes the plan stale.
     if modes.watch is not None:
         modes.watch.add_attribute(subject, name)
     return super(Watched, subject).__getattribute__(name)
 
 
-def _reporting_write(subject: Watched, name: str, value: Any) -> None:
+def _reporting_write(subject: Watched, name: str, value: object) -> None:
     if modes.watch is not None:
         modes.watch.add_write(subject, name)
     super(Watched, subject).__setattr__(name, value)
@@ -70,7 +75,7 @@ def _package(kind: type) -> str:
     return str(getattr(kind, "__module__", "builtins")).partition(".")[0]
 
 
-def _wrapped(value: Any) -> list[Any] | None:
+def _wrapped(value: object) -> list[object] | None:
     """What a wrapper passes its calls on to. None for any other object."""
     if isinstance(value, functools.partial):
         return [value.func, value.args, value.keywords]
@@ -82,7 +87,7 @@ def _wrapped(value: Any) -> list[Any] | None:
     return None
 
 
-def dict_of(value: Any) -> dict[str, Any] | None:
+def dict_of(value: object) -> dict[str, object] | None:
     # Not by getattr, since a __getattr__ may answer to any name.
     kind: Any = type(value)
     with suppress(AttributeError):
@@ -91,7 +96,7 @@ def dict_of(value: Any) -> dict[str, Any] | None:
     return None
 
 
-def fields_of(value: Any) -> dict[str, Any]:
+def fields_of(value: object) -> dict[str, object]:
     """The attributes that lie in no dict that can be written: a class's own, or an object's slots."""
     if isinstance(value, type):
         return dict(vars(value))
@@ -105,7 +110,7 @@ def fields_of(value: Any) -> dict[str, Any]:
     return found
 
 
-def _put_back(owner: Any, name: str, value: Any) -> None:
+def _put_back(owner: object, name: str, value: object) -> None:
     base: Any = type if isinstance(owner, type) else object
     if value is MISSING:
         base.__delattr__(owner, name)
@@ -113,19 +118,19 @@ def _put_back(owner: Any, name: str, value: Any) -> None:
         base.__setattr__(owner, name, value)
 
 
-def is_traced(value: Any) -> bool:
+def is_traced(value: object) -> bool:
     """Whether it is a traced value, or holds one at any depth."""
     waiting, seen = [value], {}
     while waiting:
-        one = waiting.pop()
-        if isinstance(one, Operand) and one._priority > 0:
+        item = waiting.pop()
+        if isinstance(item, Operand) and item._priority > 0:
             return True
-        if isinstance(one, (*_OPAQUE, type)) or id(one) in seen:
+        if isinstance(item, (*_OPAQUE, type)) or id(item) in seen:
             continue
-        seen[id(one)] = one
-        if isinstance(one, CONTAINERS):
-            waiting += members_of(one)
-        waiting += _wrapped(one) or [dict_of(one), *fields_of(one).values()]
+        seen[id(item)] = item
+        if isinstance(item, CONTAINERS):
+            waiting += members_of(item)
+        waiting += _wrapped(item) or [dict_of(item), *fields_of(item).values()]
     return False
 
 
@@ -133,16 +138,16 @@ def refusal_to_keep(where: str) -> TypeError:
     return TypeError(f"compile: {where} cannot keep a traced value; return it, and store it after the call")
 
 
-def members_of(container: Any) -> list[Any]:
+def members_of(container: Any) -> list[object]:
     return [*container, *container.values()] if isinstance(container, dict) else list(container)
 
 
-def holds(container: Any, members: list[Any]) -> bool:
+def holds(container: Any, members: list[object]) -> bool:
     now = members_of(container)
     return len(now) == len(members) and all(map(operator.is_, now, members))
 
 
-def _refill(container: Any, members: list[Any]) -> None:
+def _refill(container: Any, members: list[object]) -> None:
     container.clear()
     if isinstance(container, dict):
         for key, value in zip(members, members[len(members) // 2 :]):
@@ -157,34 +162,34 @@ class Watch:
     def __init__(self, follow: Callable[[object], None]) -> None:
         self._follow: Callable[[object], None] | None = follow
         # Three columns, so that one loop in C can compare them.
-        self._owners: list[Any] = []
+        self._owners: list[object] = []
         self._names: list[str] = []
-        self._values: list[Any] = []
+        self._values: list[object] = []
         # Only for the length of the trace.
-        self._containers: list[tuple[Any, list[Any], str]] = []
-        self._seen: dict[Any, Any] = {}
+        self._containers: list[tuple[Any, list[object], str]] = []
+        self._seen: dict[tuple[int, str | None], object] = {}
         self._depths: dict[int, int] = {}
-        self._fields: list[tuple[Any, dict[str, Any], str]] = []
-        self._writes: list[tuple[Watched, str, Any]] = []
-        self._made: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
-        self.trainable: list[weakref.ref[Any]] = []
+        self._fields: list[tuple[object, dict[str, object], str]] = []
+        self._writes: list[tuple[Watched, str, object]] = []
+        self._made: weakref.WeakValueDictionary[int, Tensor] = weakref.WeakValueDictionary()
+        self.trainable: list[weakref.ref[Tensor]] = []
 
-    def _is_new(self, subject: Any, name: str | None = None) -> bool:
+    def _is_new(self, subject: object, name: str | None = None) -> bool:
         new = (id(subject), name) not in self._seen
         self._seen[id(subject), name] = subject
         return new
 
-    def add(self, owner: Any, name: str, value: Any) -> None:
+    def add(self, owner: object, name: str, value: object) -> None:
         if self._is_new(owner, name):
             self._owners.append(owner)
             self._names.append(name)
             self._values.append(value)
 
-    def made(self, tensor: Any) -> None:
+    def made(self, tensor: Tensor) -> None:
         """A Tensor that the trace itself made matters only if it outlives the trace."""
         self._made[id(tensor)] = tensor
 
-    def add_tensor(self, tensor: Any) -> None:
+    def add_tensor(self, tensor: Tensor) -> None:
         if id(tensor) in self._made or not self._is_new(tensor):
             return
         # Holding a Tensor's array makes it shared, so any write gives the Tensor another.
@@ -212,19 +217,19 @@ class Watch:
             self._pass_on(module)
         # Nothing reports a read of type(self).name.
         self._add_contents(kind, kind.__name__, -1)
-        for one in list(own) if name == "__dict__" else [name]:
-            if one in CACHES or not self._is_new(module, f".{one}"):
+        for item in list(own) if name == "__dict__" else [name]:
+            if item in CACHES or not self._is_new(module, f".{item}"):
                 continue
-            found = getattr(kind, one, MISSING)
+            found = getattr(kind, item, MISSING)
             # A property reports what it reads, and a class method is another object at each read.
-            if one in own and not hasattr(found, "__set__"):
-                self.add(module, one, own[one])
-            elif found is getattr(kind, one, MISSING):
-                self.add(kind, one, found)
-            self._add_contents(own.get(one, found), f"{kind.__name__}.{one}")
-            self._pass_on(own.get(one, found))
+            if item in own and not hasattr(found, "__set__"):
+                self.add(module, item, own[item])
+            elif found is getattr(kind, item, MISSING):
+                self.add(kind, item, found)
+            self._add_contents(own.get(item, found), f"{kind.__name__}.{item}")
+            self._pass_on(own.get(item, found))
 
-    def _add_contents(self, value: Any, where: str, depth: int = 0) -> None:
+    def _add_contents(self, value: object, where: str, depth: int = 0) -> None:
         """Note the places within an attribute where the trace might leave a traced value."""
         # What was first reached near the limit is followed further when a shorter way turns up.
         if isinstance(value, _OPAQUE) or self._depths.get(id(value), depth + 1) <= depth:
@@ -234,30 +239,32 @@ class Watch:
             members = members_of(value)
             if is_new and not isinstance(value, tuple | frozenset):
                 self._containers.append((value, members, where))
-            for one in members:
-                self._add_contents(one, where, depth)
+            for item in members:
+                self._add_contents(item, where, depth)
         if isinstance(value, type):
             if depth < _DEEPEST_OBJECT:
                 self._add_class(value, where, depth + 1)
         elif wrapped := _wrapped(value):
-            for one in wrapped:
-                self._add_contents(one, where, depth)
+            for item in wrapped:
+                self._add_contents(item, where, depth)
         elif depth < _DEEPEST_OBJECT and type(value) not in CONTAINERS:
             self._add_contents(dict_of(value), where, depth + 1)
             self._add_contents(type(value), where, depth)
-            for one in self._note_fields(value, where).values():
-                self._add_contents(one, where, depth + 1)
+            for item in self._note_fields(value, where).values():
+                self._add_contents(item, where, depth + 1)
 
     def _add_class(self, kind: type, where: str, depth: int) -> None:
         """Its data, inherited or not, without methods and Python's own entries."""
         for base in kind.__mro__:
             if _package(base) == "fastnorm" or _package(base) in sys.stdlib_module_names:
                 continue
-            for name, one in self._note_fields(base, where).items():
-                if not (hasattr(type(one), "__get__") or name[:1] == name[-1:] == "_" or name == "_abc_impl"):
-                    self._add_contents(one, where, depth)
+            for name, item in self._note_fields(base, where).items():
+                if not (
+                    hasattr(type(item), "__get__") or name[:1] == name[-1:] == "_" or name == "_abc_impl"
+                ):
+                    self._add_contents(item, where, depth)
 
-    def _note_fields(self, owner: Any, where: str) -> dict[str, Any]:
+    def _note_fields(self, owner: object, where: str) -> dict[str, object]:
         fields = fields_of(owner)
         if fields and self._is_new(owner, "__slots__"):
             self._fields.append((owner, fields, where))
@@ -271,7 +278,7 @@ class Watch:
         """Restore whatever was left with a traced value, and name one."""
         found = None
         # Those that hold one directly come first, which may leave those around them clean.
-        for holds_one in (lambda one: isinstance(one, Operand) and is_traced(one), is_traced):
+        for holds_one in (lambda item: isinstance(item, Operand) and is_traced(item), is_traced):
             for owner, fields, where in reversed(self._fields):
                 for name, now in fields_of(owner).items():
                     if now is not fields.get(name, MISSING) and holds_one(now):
