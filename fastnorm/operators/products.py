@@ -114,6 +114,7 @@ DOT = replace(
 DOT_BY_SCALAR = replace(
     of_ufunc(np.multiply),
     run=lambda _, a, b, out=None: np.dot(a, b, out),
+    in_numpy=None,
     overwrites=None,
     casts=False,
     variant_of=of_ufunc(np.multiply),

@@ -69,7 +69,7 @@ def balance_for(gains: np.ndarray) -> np.ndarray | None:
 def balanced(weight: np.ndarray, balance: np.ndarray | None) -> np.ndarray:
     """Make dense float32 weights with the axes (output, feature, ...), for inputs times `balance`."""
     if balance is None:
-        return contiguous(NOW, weight, FLOAT32)
+        return weight.astype(FLOAT32, "C", copy=not weight.flags.aligned)
     inverse = np.divide(1, balance, out=np.zeros_like(balance), where=balance > 0)
     out = NOW.empty(weight.shape, FLOAT32)
     return formulas.evaluate(operator.mul, out, weight, inverse.reshape(-1, *[1] * (weight.ndim - 2)))
@@ -102,7 +102,7 @@ def _in_pairs(terms: np.ndarray) -> np.ndarray:
     return _padded(terms, 2 * lanes).reshape(*terms.shape[:-1], -1, 2, lanes).swapaxes(-1, -2)
 
 
-def _by_panel(words: np.ndarray) -> np.ndarray:
+def _by_panel(words: np.ndarray) -> Array:
     """Pack a dense array of each column's words. They are moved as floats, which keeps their bits."""
     return packed_filters(NOW, words.reshape(len(words), -1).view(FLOAT32))
 

@@ -55,7 +55,7 @@ def as_matrix(queue: Queue, array: Array) -> Array | None:
 
 def matrix_of(queue: Queue, array: Array) -> Array:
     found = as_matrix(queue, array)
-    return as_matrix(queue, copied(queue, array, array.dtype)) if found is None else found
+    return copied(queue, array, array.dtype).reshape(-1, array.shape[-1]) if found is None else found
 
 
 def _rows(queue: Queue, x: Array, zero: Array | None, weights: IntegerWeights) -> Array:
@@ -78,7 +78,7 @@ def _with_joined_taps(queue: Queue, x: Array, zero: Array, across: Window, width
     """
     (batch, height, length, channels), before = x.shape, across.padding
     reach = max(before + length, (width - 1) * across.stride + across.size) + 3
-    padded = queue.empty((batch, height, reach, channels), x.dtype)
+    padded = as_region(queue.empty((batch, height, reach, channels), x.dtype))
     for margin in (padded[:, :, :before], padded[:, :, before + length :]):
         copy(queue, margin, broadcast_to(zero.reshape(()), margin.shape))
     copy(queue, padded[:, :, before : before + length], x)
@@ -111,12 +111,15 @@ def convolve(
     if down.size == across.size == 1 and not (down.padding or across.padding):
         x, down, across = x[:, :: down.stride, :: across.stride], POINT, POINT
     if weights.depth != x.shape[-1]:
+        assert zero is not None
         x, across = _with_joined_taps(queue, x, zero, across, width), POINT
     rows = _rows(queue, x, zero, weights)
     result = out if as_matrix(queue, out) is not None else queue.empty(out.shape, out.dtype)
     residual = stage.residual
     if residual is not None:
-        residual = matrix_of(queue, residual.copy() if overlaps_askew(result, residual) else residual)
+        if overlaps_askew(result, residual):
+            residual = copied(queue, residual, residual.dtype)
+        residual = matrix_of(queue, residual)
     bias, gains = (
         None if vector is None else contiguous(queue, broadcast_to(vector, (columns,)), FLOAT32)
         for vector in (stage.bias, stage.gains)

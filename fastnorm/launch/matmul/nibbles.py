@@ -7,13 +7,13 @@ import numpy as np
 
 from fastnorm.arrays.arguments import FLOAT32
 from fastnorm.executor import kernels
-from fastnorm.executor.queue import NOW, Array, Queue
+from fastnorm.executor.queue import Array, Queue
 from fastnorm.executor.signatures.integers import IntegerKernels, NibbleLayerCall
 from fastnorm.executor.signatures.products import MultiplyPointer
 from fastnorm.launch.elementwise.copies import copy
 from fastnorm.launch.matmul.integers import OutputStage, as_matrix, matrix_of
 from fastnorm.launch.matmul.nibble_blocks import NibbleBlocks
-from fastnorm.launch.matmul.packing import contiguous, panels, submit_with_epilogue
+from fastnorm.launch.matmul.packing import constant_panels, contiguous, submit_with_epilogue
 
 _USUAL_ZERO = 8
 
@@ -43,7 +43,7 @@ def pack(source: NibbleBlocks) -> NibbleWeights:
     by_column = np.zeros((columns + -columns % lanes, blocks, len(heads) + size // 4), np.uint32)
     np.concatenate([part.view(np.uint32) for part in parts], -1, out=by_column[:columns])
     by_vector = by_column.reshape(-1, lanes, *by_column.shape[1:]).transpose(0, 2, 3, 1)
-    words = panels(NOW, columns, by_column[0].size, FLOAT32).view(np.uint32).reshape(by_vector.shape)
+    words = constant_panels(columns, by_column[0].size, FLOAT32).view(np.uint32).reshape(by_vector.shape)
     words[...] = by_vector
     return NibbleWeights(kernels.integers[FLOAT32], products.product, words, 2 * size, has_zeros)
 

@@ -2,7 +2,7 @@
 
 import itertools
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import NamedTuple, overload
 
 import numpy as np
 
@@ -71,27 +71,44 @@ def queue_for(queue: Queue, array: Array) -> Queue:
 
 
 def contiguous(queue: Queue, array: Array, dtype: np.dtype) -> Array:
-    if type(array) is not Region:
+    if not isinstance(array, Region):
         return array.astype(dtype, "C", copy=not array.flags.aligned)
     return dense(queue, array, dtype, tuple(range(array.ndim)))
 
 
-def panels(queue: Queue, columns: int, depth: int, dtype: np.dtype) -> Array:
-    """Allocate a packed matrix: whole vectors of columns, from the start of a cache line."""
-    size = (columns + -columns % kernels.products[dtype].lanes) * depth
-    if queue is not NOW:
-        return queue.empty((size,), dtype)
+def _packed_size(columns: int, depth: int, dtype: np.dtype) -> int:
+    return (columns + -columns % kernels.products[dtype].lanes) * depth
+
+
+def constant_panels(columns: int, depth: int, dtype: np.dtype) -> np.ndarray:
+    """Allocate a packed matrix now: whole vectors of columns, from the start of a cache line."""
+    size = _packed_size(columns, depth, dtype)
     memory = NOW.empty((size + _CACHE_LINE,), dtype)
     first = -memory.ctypes.data % _CACHE_LINE // dtype.itemsize
     return memory[first : first + size]
 
 
+def panels(queue: Queue, columns: int, depth: int, dtype: np.dtype) -> Array:
+    """Allocate a packed matrix on a queue."""
+    if queue is NOW:
+        return constant_panels(columns, depth, dtype)
+    return queue.empty((_packed_size(columns, depth, dtype),), dtype)
+
+
+@overload
+def in_type(queue: Queue, array: np.ndarray, dtype: np.dtype) -> np.ndarray: ...
+@overload
+def in_type(queue: Queue, array: Region, dtype: np.dtype) -> Array: ...
 def in_type(queue: Queue, array: Array, dtype: np.dtype) -> Array:
     if array.dtype == dtype and array.flags.aligned:
         return array
     return copied(queue_for(queue, array), array, dtype)
 
 
+@overload
+def as_factor(queue: Queue, array: np.ndarray, dtype: np.dtype) -> np.ndarray: ...
+@overload
+def as_factor(queue: Queue, array: Region, dtype: np.dtype) -> Array: ...
 def as_factor(queue: Queue, array: Array, dtype: np.dtype) -> Array:
     """Return an array that the build for `dtype` reads. That for float32 widens the half types itself."""
     is_read = array.dtype == dtype or (dtype == FLOAT32 and array.itemsize == 2 and is_float(array.dtype))
@@ -172,7 +189,7 @@ def pack_weights(
     `pairs` asks for the paired product, which is granted only to weights that look trained.
     """
     dtype = COMPUTE_TYPES[dtype]
-    module, packed = kernels.products[dtype], panels(NOW, len(weight), weight.shape[1], dtype)
+    module, packed = kernels.products[dtype], constant_panels(len(weight), weight.shape[1], dtype)
     NOW.submit(module.pack_weights, PackCall(as_factor(NOW, weight, dtype), packed))
     pair_scales = _scale_for_pairs(module, packed, weight) if pairs else None
     return PackedWeights(module, packed, None if bias is None else bias.astype(dtype, "C"), pair_scales)

@@ -33,15 +33,15 @@ def _multiply(
 ) -> None:
     """All but the bias have two axes or more."""
     dtype = COMPUTE_TYPES[out.dtype]
+    factor: Array
     if isinstance(right, PackedWeights):
         (module, factor, bias, pair_scales), is_packed = right, True
     else:
         module, pair_scales, is_packed = kernels.products[dtype], None, False
         # A plan widens a constant once, rather than at each run.
-        factor = (as_factor if queue is NOW or type(right) is not np.ndarray else in_type)(
-            queue, right, dtype
-        )
-    left = (as_factor if pair_scales is None else in_type)(queue, left, dtype)
+        is_constant = queue is not NOW and isinstance(right, np.ndarray)
+        factor = in_type(queue, right, dtype) if is_constant else as_factor(queue, right, dtype)
+    left = as_factor(queue, left, dtype) if pair_scales is None else in_type(queue, left, dtype)
     may_write = out.dtype == dtype or (epilogue is None and pair_scales is None)
     fits = may_write and has_dense_rows(out) and not overlaps(out, left, factor, bias)
     result = out if fits else queue.empty(out.shape, dtype)

@@ -7,10 +7,10 @@ import numpy as np
 
 from fastnorm.arrays.arguments import FLOAT32
 from fastnorm.executor import kernels
-from fastnorm.executor.queue import NOW, Array, Queue
+from fastnorm.executor.queue import Array, Queue
 from fastnorm.executor.signatures.recurrent import RecurrentCall, RecurrentKernels
 from fastnorm.launch.elementwise.copies import copy
-from fastnorm.launch.matmul.packing import contiguous, panels
+from fastnorm.launch.matmul.packing import constant_panels, contiguous
 
 
 class PackedCells(NamedTuple):
@@ -30,7 +30,7 @@ def pack_cells(_: Array, recurrence: np.ndarray, bias: np.ndarray, **__: object)
     )
     terms = np.pad(terms, [(0, 0), (0, 0), (0, -size % module.lanes), (0, 0)])
     blocks = terms.reshape(*terms.shape[:2], -1, module.lanes, size + 1).transpose(0, 2, 4, 1, 3)
-    packed = panels(NOW, blocks.size, 1, FLOAT32)
+    packed = constant_panels(blocks.size, 1, FLOAT32)
     packed.reshape(blocks.shape)[...] = blocks
     return PackedCells(module, packed)
 
