@@ -97,7 +97,7 @@ def _reads_stale_view(x):
         (lambda x: x.cumprod(), "cumprod"),
         (_writes_to_argument, "write into an argument"),
         (_reads_stale_view, "after a write"),
-        (lambda x: (one for one in x), "generator"),
+        (lambda x: (row for row in x), "generator"),
     ],
 )
 def test_what_cannot_be_traced_is_named(function, words):

@@ -23,39 +23,39 @@ def owner(array):
 
 
 def check_memory(program, results, earlier, expected):
-    for name, result, other in zip(program.results, results, expected):
+    for name, result, reference in zip(program.results, results, expected):
         if isinstance(result, np.ndarray):
             assert result.flags.writeable and result.flags.aligned, name
             assert result.transpose(np.argsort(result.strides)).flags.f_contiguous, f"{name} is not dense"
             assert owner(result).nbytes == result.nbytes, f"{name} holds more memory than its own"
             is_copy = any(line.startswith(f"{name} =") and line.endswith(".copy()") for line in program.lines)
-            if is_copy and isinstance(other, np.ndarray):
-                assert result.flags.c_contiguous == other.flags.c_contiguous, name
+            if is_copy and isinstance(reference, np.ndarray):
+                assert result.flags.c_contiguous == reference.flags.c_contiguous, name
     given = [*program.arguments, *program.constants.values(), *earlier]
-    for one, other in [*itertools.combinations(results, 2), *itertools.product(results, given)]:
-        assert not np.may_share_memory(values_of(one), values_of(other))
+    for first, second in [*itertools.combinations(results, 2), *itertools.product(results, given)]:
+        assert not np.may_share_memory(values_of(first), values_of(second))
 
 
 def check_values(program, results, expected, exact):
-    for name, result, other in zip(program.results, results, expected, strict=True):
-        assert (result.dtype, result.shape) == (other.dtype, other.shape), name
-        result, other = values_of(result), values_of(other)
-        if exact or not is_float(other):
-            assert_same_bits(result, other, name)
+    for name, result, reference in zip(program.results, results, expected, strict=True):
+        assert (result.dtype, result.shape) == (reference.dtype, reference.shape), name
+        result, reference = values_of(result), values_of(reference)
+        if exact or not is_float(reference):
+            assert_same_bits(result, reference, name)
         else:
-            assert_within(result, other.astype(float), program.tolerance(name), name)
+            assert_within(result, reference.astype(float), program.tolerance(name), name)
 
 
 def has_compiled_types(program, results):
-    if any(isinstance(one, fn.Tensor) for one in program.arguments):
-        return all(type(one) is fn.Tensor for one in results)
-    return all(type(one) is (np.ndarray if one.ndim else one.dtype.type) for one in results)
+    if any(isinstance(value, fn.Tensor) for value in program.arguments):
+        return all(type(value) is fn.Tensor for value in results)
+    return all(type(value) is (np.ndarray if value.ndim else value.dtype.type) for value in results)
 
 
 def check_results(program, exact):
     expected = program.function(*program.arguments)
-    given = [values_of(one) for one in (*program.arguments, *program.constants.values())]
-    copies, compiled = [one.copy() for one in given], fn.compile(program.function, exact)
+    given = [values_of(value) for value in (*program.arguments, *program.constants.values())]
+    copies, compiled = [value.copy() for value in given], fn.compile(program.function, exact)
     fn.set_num_threads(1)
     first = compiled(*program.arguments)
     fn.set_num_threads(3)
@@ -69,14 +69,16 @@ def check_results(program, exact):
 
 
 def gradients(program, function):
-    marked = [one for one in (*program.arguments, *program.constants.values()) if isinstance(one, fn.Tensor)]
+    marked = [
+        value for value in (*program.arguments, *program.constants.values()) if isinstance(value, fn.Tensor)
+    ]
     for tensor in marked:
         tensor.grad = None
     results = function(*program.arguments)
-    losses = [(one.astype(float) ** 2).sum() for one in results if getattr(one, "requires_grad", False)]
+    losses = [(value.astype(float) ** 2).sum() for value in results if getattr(value, "requires_grad", False)]
     if losses:
         sum(losses).backward()
-    return results, [one.grad for one in marked]
+    return results, [value.grad for value in marked]
 
 
 def check_gradients(program, exact):
@@ -87,17 +89,17 @@ def check_gradients(program, exact):
     results, grads = gradients(program, compiled)
     check_values(program, results, expected, exact)
     has_own_types = list(map(type, results)) == list(map(type, expected))
-    records = any(getattr(one, "requires_grad", False) for one in expected)
+    records = any(getattr(value, "requires_grad", False) for value in expected)
     assert has_own_types or (not records and has_compiled_types(program, results))
-    assert [one is None for one in grads] == [one is None for one in expected_grads]
-    for grad, other in zip(grads, expected_grads):
-        if other is not None:
-            assert_same_bits(grad.numpy(), other.numpy(), "a gradient")
+    assert [grad is None for grad in grads] == [grad is None for grad in expected_grads]
+    for grad, reference in zip(grads, expected_grads):
+        if reference is not None:
+            assert_same_bits(grad.numpy(), reference.numpy(), "a gradient")
 
 
 def check_all(check, programs):
     refused = []
-    for (seed, program), exact in ((one, exact) for one in programs for exact in (True, False)):
+    for (seed, program), exact in ((seeded, exact) for seeded in programs for exact in (True, False)):
         try:
             with np.errstate(all="ignore"):
                 check(program, exact)

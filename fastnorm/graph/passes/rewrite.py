@@ -167,6 +167,7 @@ def may_depend_on(value: Value | None, node: Node) -> bool:
 class Rule(NamedTuple):
     """A pattern, and a function that returns the replacement of a match or raises Declined.
 
+    `when` is a quick test of the last node, which spares a rule that seldom applies the cost of matching.
     An `exact` rule keeps every bit, at least in a graph that asks for it.
     A rule that `shares` also applies if other nodes use what it matched, which then stays for them.
     `explain` lists a rule's near misses if it is `reported_as` something. They keep later rules off the node.
@@ -175,16 +176,22 @@ class Rule(NamedTuple):
     name: str
     pattern: Pattern
     build: Callable[[Match], Traced]
+    when: Callable[[Node], bool] | None
     exact: bool
     shares: bool
     reported_as: str | None
 
 
 def rule(
-    pattern: Pattern, *, exact: bool = False, shares: bool = False, reported_as: str | None = None
+    pattern: Pattern,
+    *,
+    when: Callable[[Node], bool] | None = None,
+    exact: bool = False,
+    shares: bool = False,
+    reported_as: str | None = None,
 ) -> Callable[[Callable[[Match], Traced]], Rule]:
     """Make a Rule of a function, whose docstring shows the graph on a "Before:" and an "After:" line."""
-    return lambda build: Rule(build.__name__, pattern, build, exact, shares, reported_as)
+    return lambda build: Rule(build.__name__, pattern, build, when, exact, shares, reported_as)
 
 
 def _fitted(new: Traced, old: Value) -> Traced:
@@ -210,9 +217,12 @@ def _apply(rule: Rule, match: Match) -> None:
             graph.drop_unused(graph.nodes[first_new:])
 
 
-def _visit(trace: Trace, root: Value, rules: Sequence[Rule], tried: set[Hashable]) -> str | None:
+def _visit(trace: Trace, node: Node, rules: Sequence[Rule], tried: set[Hashable]) -> str | None:
     """Apply the first rule that fits. Return the report of a near miss, if there was one."""
+    root = node.results[0]
     for rule in rules:
+        if rule.when and not rule.when(node):
+            continue
         reason = None
         for bindings in rule.pattern.matches(root, Bindings({}, ())):
             try:
@@ -254,7 +264,7 @@ def rewrite(trace: Trace, rules: Sequence[Rule]) -> list[str]:
         node = waiting.pop()
         if node.alive and (fitting := rules_for(node)) and 0 not in node.results[0].shape:
             graph.rewriting, first_new = node, len(graph.nodes)
-            if report := _visit(trace, node.results[0], fitting, tried):
+            if report := _visit(trace, node, fitting, tried):
                 reports[node] = report
             waiting += reversed(graph.nodes[first_new:])
     graph.rewriting = None

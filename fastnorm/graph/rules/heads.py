@@ -7,7 +7,7 @@ import numpy as np
 
 from fastnorm._native.runtime._launch import MOST_AXES
 from fastnorm.arrays.arguments import FLOAT32, FLOAT64, Shape
-from fastnorm.graph.ir import Value
+from fastnorm.graph.ir import Node, Value
 from fastnorm.graph.passes.patterns import ELEMENTWISE, Capture, op, scalar
 from fastnorm.graph.passes.rewrite import Match, require, required, rule
 from fastnorm.graph.rules.broadcasts import padded
@@ -137,7 +137,11 @@ def _by_head(match: Match, whole: Value | None) -> Traced:
     return match.apply(node.operator, [_in_batch(match, value, batch) for value in node.inputs], node.options)
 
 
-@rule(op(MATMUL).named("step"))
+def _is_batch_of_matrices(node: Node) -> bool:
+    return len(node.results[0].shape) == 3
+
+
+@rule(op(MATMUL).named("step"), when=_is_batch_of_matrices)
 def unflatten_product(match: Match) -> Traced:
     """Flattening the heads of a projection into the batch would take a copy.
 
@@ -150,7 +154,7 @@ def unflatten_product(match: Match) -> Traced:
     return _by_head(match, min(wholes, key=lambda whole: whole.like.ndim, default=None))
 
 
-@rule(ELEMENTWISE.named("step"))
+@rule(ELEMENTWISE.named("step"), when=_is_batch_of_matrices)
 def unflatten_arithmetic(match: Match) -> Traced:
     """Arithmetic follows an unflattened product, so that no reshape separates the two.
 

@@ -64,7 +64,11 @@ def _output_axis(node: Node[ConvOptions | LinearOptions]) -> int:
     )
 
 
-@rule(_product)
+def _shares_its_weight(layer: Node) -> bool:
+    return len(layer.input("weight").users) > 1
+
+
+@rule(_product, when=_shares_its_weight)
 def split_bias_from_shared_weight(match: Match) -> Traced:
     """A bias is packed with its weight, so layers that share only the weight would each pack a copy of it.
 
@@ -73,7 +77,6 @@ def split_bias_from_shared_weight(match: Match) -> Traced:
     """
     node = _product_node(match)
     weight, bias, residual = node.input("weight"), node.optional("bias"), node.optional("residual")
-    require(len(weight.users) > 1, "the weight is not shared")
     bias = required(bias, "there is no bias")
     weights, biases = (required(value.data, "the weights are not constants") for value in (weight, bias))
     require(bias.dtype == match.root.dtype and bias.dtype.itemsize >= 4, "the sum would be rounded twice")

@@ -7,6 +7,7 @@ import numpy as np
 
 from fastnorm.arrays.lengths import is_free, nominal
 from fastnorm.executor.signatures.base import Window
+from fastnorm.graph.ir import Node
 from fastnorm.graph.passes.patterns import op
 from fastnorm.graph.passes.rewrite import Match, require, rule
 from fastnorm.launch.conv.geometry import POINT
@@ -26,7 +27,11 @@ _GREAT_DILATION = 12
 _conv = op(CONV).named("conv")
 
 
-@rule(_conv)
+def _has_few_outputs(conv: Node[ConvOptions]) -> bool:
+    return conv.options.geometry.outputs <= _FEW_OUTPUTS
+
+
+@rule(_conv, when=_has_few_outputs)
 def split_filter_columns(match: Match) -> Traced:
     """Very few outputs leave most of a vector empty, so each column of the filters gets outputs of its own.
 
@@ -36,7 +41,7 @@ def split_filter_columns(match: Match) -> Traced:
     conv = match.node("conv", ConvOptions)
     (x, weight, bias, residual), options = conv.inputs, conv.options
     (down, across), (below, after), channels, outputs, groups = geometry = options.geometry
-    require(outputs <= _FEW_OUTPUTS and channels >= _MANY_CHANNELS, "there are many outputs or few channels")
+    require(channels >= _MANY_CHANNELS, "there are few channels")
     require(_WIDE <= across.size <= _WIDEST, "the filters are narrow or very wide")
     require((groups, across.stride) == (1, 1) and not options.nhwc, "it is grouped, strided or channels-last")
     require(not (residual or options.activation), "it has an activation or a residual")
@@ -54,7 +59,11 @@ def split_filter_columns(match: Match) -> Traced:
     return total + match.traced(bias).astype(total.dtype)[:, None, None] if bias else total
 
 
-@rule(_conv)
+def _has_groups(conv: Node[ConvOptions]) -> bool:
+    return conv.options.geometry.groups != 1
+
+
+@rule(_conv, when=_has_groups)
 def split_groups(match: Match) -> Traced:
     """Winograd's algorithm takes no groups, so wide groups of 3x3 filters are convolved one by one.
 
@@ -65,7 +74,7 @@ def split_groups(match: Match) -> Traced:
     (x, weight, bias, residual), options = conv.inputs, conv.options
     windows, _, channels, outputs, groups = geometry = options.geometry
     channels, outputs, axis = channels // groups, outputs // groups, 3 if options.nhwc else 1
-    require(groups != 1 and min(channels, outputs) >= _WIDE_GROUP, "there are no wide groups")
+    require(min(channels, outputs) >= _WIDE_GROUP, "the groups are narrow")
     require(all(window[:3] == (3, 1, 1) for window in windows), "the filters are not plain 3x3 ones")
     require(channels * nominal(match.root.like.size) // groups >= _LARGE_GROUP, "a group has too little work")
     require(weight.data is not None, "the weights are not constants")

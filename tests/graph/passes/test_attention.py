@@ -72,7 +72,7 @@ def inputs(queries, keys, depth=24, width=40, dtype=FLOAT32):
 def test_each_spelling_is_one_step(name, sizes):
     for dtype in (FLOAT32, FLOAT64):
         arrays = inputs(*sizes, dtype=dtype)
-        exact = SPELLINGS[name](*(one.astype(float) for one in arrays)).astype(dtype)
+        exact = SPELLINGS[name](*(array.astype(float) for array in arrays)).astype(dtype)
         for _ in each_isa():
             compiled = fn.compile(SPELLINGS[name])
             assert_close(compiled(*arrays), exact, 1e-5 if dtype == FLOAT32 else 1e-13)
@@ -132,7 +132,8 @@ def test_a_bias_of_the_heads_and_a_mask_of_the_windows(shape, images):
         return softmax((scores + mask).reshape(8, 3, 5, 5)) @ v
 
     arrays = [
-        normal(one, seed=at) for at, one in enumerate([(8, 3, 5, 6)] * 3 + [shape, (8 // images, 1, 5, 5)])
+        normal(lengths, seed=at)
+        for at, lengths in enumerate([(8, 3, 5, 6)] * 3 + [shape, (8 // images, 1, 5, 5)])
     ]
     assert steps(checked_plan(shifted, *arrays)) == ["attention"]
 
@@ -162,7 +163,7 @@ def masked(name):
 
 
 def hiding_inputs(kind, queries, keys, low, dtype=FLOAT32):
-    q, k, v = (one[:, :2] for one in inputs(queries, keys, 8, 72, dtype)[:3])
+    q, k, v = (array[:, :2] for array in inputs(queries, keys, 8, 72, dtype)[:3])
     places, ends = np.arange(keys), np.reshape([keys // 3, keys - 70], (2, 1, 1, 1))
     causal = np.tri(queries, keys, 5, bool)
     seen = {"causal": causal, "padded": places < ends, "with blind rows": causal & (places > ends // 4)}[kind]
@@ -171,7 +172,7 @@ def hiding_inputs(kind, queries, keys, low, dtype=FLOAT32):
 
 def assert_as_if_no_key_were_skipped(name, arrays):
     with np.errstate(all="ignore"):
-        exact = masked(name)(*(one if one.dtype == bool else one.astype(float) for one in arrays))
+        exact = masked(name)(*(array if array.dtype == bool else array.astype(float) for array in arrays))
     compiled, is_finite = fn.compile(masked(name)), np.isfinite(exact)
     fn.set_num_threads(1)
     found = compiled(*arrays)
@@ -213,5 +214,5 @@ def test_padding_that_is_given_to_the_function(causal):
     allowed = seen & np.tri(300, 330, dtype=bool) if causal else seen
     exact = softmax(np.where(allowed, q.astype(float) @ k.mT / 8**0.5, -np.inf)) @ v
     for attend in (fn.attention, fn.compile(lambda *arrays, causal: fn.attention(*arrays, causal=causal))):
-        for one in (seen, mask):
-            np.testing.assert_allclose(attend(q, k, v, one, causal=causal), exact, atol=2e-5)
+        for given in (seen, mask):
+            np.testing.assert_allclose(attend(q, k, v, given, causal=causal), exact, atol=2e-5)

@@ -190,7 +190,7 @@ def test_random_graphs_agree(batch):
             for _ in range(rng.integers(2, 16)):
                 a, b = (values[-min(rng.geometric(chance), len(values))] for chance in (0.7, 0.3))
                 values.append(MOVES[rng.integers(len(MOVES))](a, b))
-            return values[-1], *(values[one] for one in rng.integers(len(values), size=seed % 3))
+            return values[-1], *(values[index] for index in rng.integers(len(values), size=seed % 3))
 
         x, y = (normal((SIDE,) * 4, FLOAT64, name) for name in "xy")
         dtype, tolerance = (FLOAT32, 1e-3) if seed % 2 else (FLOAT64, 1e-6)

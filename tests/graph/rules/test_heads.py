@@ -45,7 +45,7 @@ def test_what_only_looks_like_rotary_embedding_keeps_its_meaning():
 
 def test_heads_become_a_batch_without_a_copy():
     def attend(x, bias, mask):
-        q, k, v = (flat(by_head(one)) for one in np.split(x, 3, -1))
+        q, k, v = (flat(by_head(part)) for part in np.split(x, 3, -1))
         scores = (q @ k.mT / 3 + bias).reshape(2, 4, 5, 5)
         mixed = flat(fn.softmax(np.where(mask > 1, -1e9, scores))) @ v
         return mixed.reshape(2, 4, 5, 6).swapaxes(1, 2).reshape(2, 5, 24) @ weight
@@ -64,7 +64,7 @@ def test_heads_become_a_batch_without_a_copy():
 
 def test_heads_of_sequences_that_come_time_first_are_not_copied():
     def scored(x):
-        q, k = (one.reshape(5, 8, 3).swapaxes(0, 1).reshape(2, 4, 5, 3) for one in np.split(x, 2, -1))
+        q, k = (part.reshape(5, 8, 3).swapaxes(0, 1).reshape(2, 4, 5, 3) for part in np.split(x, 2, -1))
         return q @ k.mT
 
     x = normal((5, 2, 24))

@@ -21,13 +21,13 @@ def test_channels_are_mixed_before_they_are_enlarged(layout, mode, skips):
     weight, bias = filters(24, 64 + 40 + 8 * skips), normal((24,))
 
     def head(small, pixel, skip, residual):
-        a, b = (fn.resize(one, (10, 13), mode=mode) for one in (small, pixel))
+        a, b = (fn.resize(image, (10, 13), mode=mode) for image in (small, pixel))
         joined = np.concatenate([*[skip][:skips], a, b, *[-skip][: skips // 2]], 1)
         y = fn.conv2d(joined, weight, bias) + residual
         return np.where(y > 0, y, y * np.float32(0.2))
 
     shapes = (2, 64, 4, 5), (2, 40, 1, 1), (2, 8, 10, 13), (2, 24, 10, 13)
-    arrays = [layout(normal(one)) for one in shapes]
+    arrays = [layout(normal(shape)) for shape in shapes]
     text = checked_plan(head, *arrays)
     assert "const[24, 64, 1, 1]" in text and steps(text).count("resize") == 1
     assert "const[24, 64, 1, 1]" not in fn.compile(head, precision="high").explain(*arrays)

@@ -205,4 +205,4 @@ def test_an_array_interface_may_be_the_instances_own():
 def test_equal_dataclasses_with_other_types_get_their_own_plans():
     step = dataclasses.make_dataclass("Step", ["size"], frozen=True)
     compiled = fn.compile(lambda x, step: x + step.size)
-    assert [compiled(np.arange(2), step(one)).dtype for one in (1, 1.0)] == [np.int64, np.float64]
+    assert [compiled(np.arange(2), step(number)).dtype for number in (1, 1.0)] == [np.int64, np.float64]

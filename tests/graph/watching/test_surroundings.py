@@ -157,25 +157,27 @@ CASES = {
     "closure": in_a_closure,
     "default": in_a_default,
     "keyword default": in_a_keyword_default,
-    "self": lambda: (one := Plain(), setter(one)),
-    "bound": lambda: ((one := Plain()).scaled, setter(one)),
+    "self": lambda: (holder := Plain(), setter(holder)),
+    "bound": lambda: ((holder := Plain()).scaled, setter(holder)),
     "rebound method": in_a_rebound_method,
     "deep": in_a_deep_object,
     "cached": in_a_cached_result,
-    "slots": held(Slotted, lambda one: one.k),
-    "spelled name": held(SimpleNamespace, lambda one: getattr(one, "k", 1)),
-    "computed name": held(SimpleNamespace, lambda one: getattr(one, "K".lower())),
+    "slots": held(Slotted, lambda holder: holder.k),
+    "spelled name": held(SimpleNamespace, lambda holder: getattr(holder, "k", 1)),
+    "computed name": held(SimpleNamespace, lambda holder: getattr(holder, "K".lower())),
     "getter": held(Slotted, operator.attrgetter("k")),
-    "asdict": held(Slotted, lambda one: dataclasses.astuple(one)[0]),
-    "thread's": held(threading.local, lambda one: one.k),
-    "function's": held(lambda: lambda: None, lambda one: one.k),
+    "asdict": held(Slotted, lambda holder: dataclasses.astuple(holder)[0]),
+    "thread's": held(threading.local, lambda holder: holder.k),
+    "function's": held(lambda: lambda: None, lambda holder: holder.k),
     "list": held(lambda: [1], sum, set_item(0)),
-    "UserDict": held(collections.UserDict, lambda one: one["k"], set_item("k")),
-    "context": held(lambda: contextvars.ContextVar("k"), lambda one: one.get(), lambda one, k: one.set(k)),
-    "array": held(lambda: np.ones(2), lambda one: one, set_item(...)),
-    "array's sum": held(lambda: np.ones(1), lambda one: float(one.sum()), set_item(0)),
+    "UserDict": held(collections.UserDict, lambda holder: holder["k"], set_item("k")),
+    "context": held(
+        lambda: contextvars.ContextVar("k"), lambda holder: holder.get(), lambda holder, k: holder.set(k)
+    ),
+    "array": held(lambda: np.ones(2), lambda holder: holder, set_item(...)),
+    "array's sum": held(lambda: np.ones(1), lambda holder: float(holder.sum()), set_item(0)),
     "objects": held(lambda: np.array([Slotted()]), lambda a: a[0].k, lambda a, k: setattr(a[0], "k", k)),
-    "bytearray": held(lambda: bytearray(1), lambda one: one[0], set_item(0)),
+    "bytearray": held(lambda: bytearray(1), lambda holder: holder[0], set_item(0)),
 }
 
 
@@ -225,10 +227,10 @@ def test_an_attribute_may_serve_as_a_variable():
 
 def test_arguments_are_not_kept_alive():
     compiled, arguments = fn.compile(lambda x, f: f(x)), [Plain(), lambda x: x * K]
-    references = [weakref.ref(one) for one in arguments if compiled(X, one) is not None]
+    references = [weakref.ref(argument) for argument in arguments if compiled(X, argument) is not None]
     arguments.clear()
     gc.collect()
-    assert [one() for one in references] == [None, None]
+    assert [reference() for reference in references] == [None, None]
 
 
 def read_into(array):
@@ -312,7 +314,7 @@ SOURCES = {
     "date": lambda: lambda: datetime.datetime.now().timestamp(),
     "counter": counting,
     "count": lambda: itertools.count().__next__,
-    "generator": lambda: functools.partial(next, (one for one in range(99))),
+    "generator": lambda: functools.partial(next, (number for number in range(99))),
 }
 
 

@@ -65,7 +65,7 @@ LAYERS = [
 @pytest.mark.parametrize("name", ACTIVATIONS)
 def test_mobile_activations(layout, name):
     x = layout(4 * normal((1, 20, 9, 12)))
-    for layer, activation in ((layer, one) for layer in LAYERS for one in ACTIVATIONS[name]):
+    for layer, activation in ((layer, spelling) for layer in LAYERS for spelling in ACTIVATIONS[name]):
         text = checked_plan(lambda x: activation(layer(x)), x, tolerance=2e-4)  # noqa: B023
         assert len(steps(text)) == 1 and name in text, text
 
@@ -81,7 +81,7 @@ def test_layers_with_one_input_are_one_product():
 def test_a_wide_1x1_convolution_with_all_that_follows_it(stride, plane):
     weight, bias, gain = normal((130, 100, 1, 1)) / 10, normal((130,)), normal((130, 1, 1), seed="gain")
     x = channels_last(normal((2, 100, *plane)))
-    residual = channels_last(normal((2, 130, *(-(-one // stride) for one in plane))))
+    residual = channels_last(normal((2, 130, *(-(-length // stride) for length in plane))))
     compiled = fn.compile(lambda x, r: np.maximum(fn.conv2d(x, weight, bias, stride=stride) + r, 0) * gain)
     exact = np.maximum(oracles.conv2d(x, weight, bias, stride=stride) + residual, 0) * gain
     assert_within(compiled(x, residual), exact, 2e-5)
