@@ -65,7 +65,7 @@ def test_hostile_rows_and_columns(depth):
     ]
 
     def scaled(*scales):
-        return np.concatenate([one * scale for one in kinds for scale in scales]).astype(FLOAT32)
+        return np.concatenate([kind * scale for kind in kinds for scale in scales]).astype(FLOAT32)
 
     check(scaled(1, 1e-30, 1e-17, 1e12, 1e24), scaled(0.1, 1))
     check(scaled(1e30), scaled(1e-9, 1e-30))
@@ -124,7 +124,7 @@ def test_a_layer_with_bias_residual_and_activation():
 @pytest.mark.parametrize("shape", [(2, 64, 9, 13), (1, 300, 7, 7), (1, 70, 30, 21)])
 def test_convolutions(shape, size, options):
     x, weight, bias = normal(shape), normal((shape[1] + 11, shape[1], size, size)), normal((shape[1] + 11,))
-    exact = conv2d(x, weight, bias, **{key: one for key, one in options.items() if key != "algorithm"})
+    exact = conv2d(x, weight, bias, **{key: value for key, value in options.items() if key != "algorithm"})
     last = np.ascontiguousarray(x.transpose(0, 2, 3, 1))
     for found in (
         fn.conv2d(x, weight, bias, precision="fast", **options),
@@ -145,7 +145,7 @@ def attend(q, k, v):
 @pytest.mark.parametrize(("queries", "keys", "depth"), [(96, 96, 64), (131, 300, 80), (100, 1030, 64)])
 def test_attention(queries, keys, depth):
     arrays = [normal((2, length, depth), seed=seed) for length, seed in zip((queries, keys, keys), "qkv")]
-    exact = attend(*(one.astype(float) for one in arrays))
+    exact = attend(*(array.astype(float) for array in arrays))
     assert 1e-5 < relative_error(on_integers(attend, *arrays), exact) < 1e-3
 
 
@@ -161,8 +161,8 @@ def test_the_same_bits_on_any_number_of_threads():
     expected = results()
     for threads in (2, 7, 64):
         fn.set_num_threads(threads)
-        for found, one in zip(results(), expected):
-            assert_same_bits(found, one, threads)
+        for found, alone in zip(results(), expected):
+            assert_same_bits(found, alone, threads)
 
 
 def test_small_and_float64_products_stay_as_they_are():

@@ -51,7 +51,7 @@ def test_hostile_rows_and_columns(depth):
             plain * (rng.random((8, depth)) < 0.02),
             0 * plain[:1],
         ]
-        return np.concatenate([one * scale for one in rows for scale in scales]).astype(FLOAT32)
+        return np.concatenate([row * scale for row in rows for scale in scales]).astype(FLOAT32)
 
     check(kinds([1, 1e-30, 1e-17, 1e12, 1e24]), kinds([0.1, 1]))
     check(kinds([1e30]), kinds([1e-9]))

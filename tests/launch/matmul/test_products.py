@@ -91,7 +91,7 @@ def test_linear_with_bias_residual_and_activation(dtype):
         bias, residual = normal((columns,), dtype, "bias"), normal((rows, columns), dtype, "residual")
         added = residual.astype(float) + bias
         for name in each_isa():
-            for given in (weight, *(pack_weights(one, bias, dtype) for one in laid_out(weight))):
+            for given in (weight, *(pack_weights(view, bias, dtype) for view in laid_out(weight))):
                 out = residual.copy()
                 linear(NOW, x, given, bias, out, RELU, out)
                 assert_product(out, x, weight.T, (name, x.shape), lambda y, z=added: np.maximum(y + z, 0))

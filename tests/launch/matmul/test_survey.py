@@ -36,9 +36,11 @@ def is_paired(weight):
 def test_only_weights_that_look_trained_are_paired(kind):
     rng = np.random.default_rng(0)
     weight = hard_data.weights(rng, (130, 300), kind)
-    for one in (weight, hard_data.in_unlike_units(rng, weight, weight)[1]):
-        is_table = kind == "integers" and one is weight
-        assert is_paired(one) == (kind in ("trained", "outputs in unlike units", "integers") and not is_table)
+    for given in (weight, hard_data.in_unlike_units(rng, weight, weight)[1]):
+        is_table = kind == "integers" and given is weight
+        assert is_paired(given) == (
+            kind in ("trained", "outputs in unlike units", "integers") and not is_table
+        )
 
 
 def test_one_odd_output_is_enough_to_keep_a_layer_plain():
