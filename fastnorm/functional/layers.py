@@ -60,10 +60,11 @@ def _along_lines(
     name = operator.name
     logits = operand(name, "x", x)
     options = AxisOptions(axis_index(name, "axis", axis, logits.ndim))
+    if out is None:
+        return call(operator, (logits,), options)
     if isinstance(out, Operand) or leader([logits]) is not None:
         return delivered(name, call(operator, (logits,), options), out)
-    if out is not None:
-        check_out(name, out, logits.shape, float_type(logits.dtype))
+    check_out(name, out, logits.shape, float_type(logits.dtype))
     return call(operator, (logits,), options, out)
 
 
