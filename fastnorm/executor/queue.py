@@ -32,7 +32,7 @@ class Epilogue(NamedTuple):
 class Queue(Protocol):
     def empty(self, shape: Shape, dtype: np.dtype, order: Order | None = None) -> Array: ...
 
-    def submit(
+    def launch(
         self,
         binder: Binder[Signature],
         call: Signature,
@@ -40,15 +40,6 @@ class Queue(Protocol):
         program_views: Sequence[Array] = (),
     ) -> None:
         """Queue one Job. An elementwise `program` goes with its views, of which it writes the first."""
-
-    def launch(
-        self,
-        kernel: int,
-        arrays: Sequence[Array | None],
-        numbers: Sequence[int] = (),
-        reals: Sequence[float] = (),
-        program: np.ndarray | None = None,
-    ) -> None: ...
 
     def within(self, context: AbstractContextManager[_Entered]) -> AbstractContextManager[_Entered]:
         """Enter `context`, and see that the Jobs launched inside it also run inside it."""
@@ -79,7 +70,6 @@ class _Now(threading.local):
     """Runs each Job of an eager call as it comes. A thread that records a call replaces some methods."""
 
     empty = staticmethod(_pool.empty)
-    submit = staticmethod(_launch.submit)
     launch = staticmethod(_launch.launch)
 
     def within(self, context: AbstractContextManager[_Entered]) -> AbstractContextManager[_Entered]:

@@ -99,29 +99,20 @@ class Recorder:
         region.buffer = Buffer(region.nbytes)
         return region
 
-    def submit(
+    def launch(
         self,
         binder: Binder[Signature],
         call: Signature,
         program: np.ndarray | None = None,
         program_views: Sequence[Array] = (),
     ) -> None:
-        self.launch(binder, *flatten(call, program_views), program)
-
-    def launch(
-        self,
-        kernel: int,
-        arrays: Sequence[Array | None],
-        numbers: Sequence[int] = (),
-        reals: Sequence[float] = (),
-        program: np.ndarray | None = None,
-    ) -> None:
+        arrays, numbers, reals = flatten(call, program_views)
         # The runner has no room for more.
         assert len(arrays) <= MOST_VIEWS and len(numbers) <= MOST_NUMBERS
         if any(array is not None and array.ndim > MOST_AXES for array in arrays):
             raise ValueError(f"an array of more than {MOST_AXES} axes is not supported here")
         step = self._add("kernel", arrays, numbers)
-        step.target, step.reals, step.program = kernel, reals, program
+        step.target, step.reals, step.program = binder, reals, program
 
     def call(
         self,
@@ -142,7 +133,7 @@ class Recorder:
         vector = self.empty((len(numbers),), np.dtype(np.int64))
         for start in range(0, len(numbers), MOST_NUMBERS):
             values = numbers[start : start + MOST_NUMBERS]
-            self.submit(write_numbers, WriteNumbersCall(out=vector[start:], values=values))
+            self.launch(write_numbers, WriteNumbersCall(out=vector[start:], values=values))
         return vector
 
     @contextmanager

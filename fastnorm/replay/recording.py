@@ -87,29 +87,20 @@ class _CallRecorder:
     def within(self, _: AbstractContextManager[object]) -> NoReturn:
         raise Unrecordable("a Job needs a context")
 
-    def submit(
+    def launch(
         self,
         binder: int,
         call: tuple[object, ...],
         program: np.ndarray | None = None,
         program_views: Sequence[Array] = (),
     ) -> None:
-        self.launch(binder, *_launch.flatten(call, program_views), program)
-
-    def launch(
-        self,
-        binder: int,
-        arrays: Sequence[Array | None],
-        numbers: Sequence[int] = (),
-        reals: Sequence[float] = (),
-        program: np.ndarray | None = None,
-    ) -> None:
+        arrays, numbers, reals = _launch.flatten(call, program_views)
         constants = [array for array in arrays if type(array) is np.ndarray]
         for constant in constants:
             self._count(constant)
         before = [_distinct_bytes(constant) for constant in constants]
         plain = [cast(StandIn, array).array if type(array) is StandIn else array for array in arrays]
-        _launch.launch(binder, plain, numbers, reals, program)
+        _launch.launch_flat(binder, plain, numbers, reals, program)
         if before != [_distinct_bytes(constant) for constant in constants]:
             raise Unrecordable("a Job wrote to memory that did not come from its queue")
         self.constants += constants
@@ -118,9 +109,7 @@ class _CallRecorder:
     @contextmanager
     def as_eager_queue(self) -> Iterator[None]:
         """NOW is local to each thread, so no other thread's Jobs come here."""
-        vars(NOW).update(
-            {name: getattr(self, name) for name in ("empty", "flag", "within", "submit", "launch")}
-        )
+        vars(NOW).update({name: getattr(self, name) for name in ("empty", "flag", "within", "launch")})
         try:
             yield
         finally:

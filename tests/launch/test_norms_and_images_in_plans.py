@@ -5,7 +5,7 @@ import pytest
 from arrays import DTYPES
 
 import fastnorm as fn
-from fastnorm._native.runtime._launch import flatten, launch
+from fastnorm._native.runtime._launch import flatten, launch_flat
 from fastnorm.arrays.lengths import Scope
 from fastnorm.arrays.memory import dense_strides
 from fastnorm.arrays.region import Region, placeholder
@@ -68,9 +68,9 @@ class Interpreter:
         shape, strides = ([*map(self.value, one)] for one in (region.shape, region.strides))
         return np.ndarray(shape, region.dtype, region.buffer, self.value(region.offset), strides)
 
-    def submit(self, binder, call, program=None, program_views=()):
+    def launch(self, binder, call, program=None, program_views=()):
         arrays, numbers, reals = flatten(call, program_views)
-        launch(binder, [*map(self.array, arrays)], [*map(self.value, numbers)], reals, program)
+        launch_flat(binder, [*map(self.array, arrays)], [*map(self.value, numbers)], reals, program)
 
 
 def random(shape, order=None, seed=0):

@@ -9,7 +9,7 @@ MOST_VIEWS: int
 MOST_NUMBERS: int
 
 def element_type(dtype: np.dtype) -> int: ...
-def launch(
+def launch_flat(
     kernel: int,
     arrays: Sequence[np.ndarray | Region | None],
     numbers: Sequence[int] = (),
@@ -19,7 +19,7 @@ def launch(
 def flatten(
     call: tuple[object, ...], program_views: Sequence[object] = ()
 ) -> tuple[list[np.ndarray | Region | None], list[int], list[float]]: ...
-def submit(
+def launch(
     binder: int,
     call: tuple[object, ...],
     program: np.ndarray | None = None,

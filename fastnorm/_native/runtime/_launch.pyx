@@ -110,13 +110,13 @@ cpdef tuple flatten(call, program_views=()):
     return arrays, numbers, reals
 
 
-def submit(size_t binder, call, cnp.ndarray program=None, program_views=()):
+def launch(size_t binder, call, cnp.ndarray program=None, program_views=()):
     arrays, numbers, reals = flatten(call, program_views)
-    launch(binder, arrays, numbers, reals, program)
+    launch_flat(binder, arrays, numbers, reals, program)
 
 
-def launch(size_t kernel, arrays, numbers=(), reals=(), cnp.ndarray program=None):
-    """`kernel` is the address of a binder, which trusts the rest. The last arrays are the program's."""
+def launch_flat(size_t kernel, arrays, numbers=(), reals=(), cnp.ndarray program=None):
+    """It takes what `flatten` gives. `kernel` is the address of a binder, which trusts its arguments."""
     cdef View views[jobs.MOST_VIEWS]
     cdef Py_ssize_t whole[jobs.MOST_NUMBERS]
     cdef double fractional[jobs.MOST_NUMBERS]

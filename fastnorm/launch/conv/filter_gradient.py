@@ -42,7 +42,7 @@ def _direct(source: Image, gradient: Image, geometry: Geometry) -> np.ndarray:
             windows=geometry.as_volume(),
             multiply=products.product,
         )
-        NOW.submit(kernels.convolution[dtype].filter_gradient, call)
+        NOW.launch(kernels.convolution[dtype].filter_gradient, call)
     by_output = sums.sum(axis=0)[:, :, :depth].swapaxes(2, 3).reshape(groups, -1, depth)[:, :outputs]
     return by_output.reshape(geometry.outputs, -1, *(window.size for window in geometry.windows))
 
@@ -62,7 +62,7 @@ def _depthwise(source: Image, gradient: Image, geometry: Geometry) -> np.ndarray
             windows=geometry.as_volume(),
             multiply=kernels.products[sums.dtype].product,
         )
-        NOW.submit(kernels.convolution[dtype].depthwise_gradient, call)
+        NOW.launch(kernels.convolution[dtype].depthwise_gradient, call)
     return sums.sum(axis=0).reshape(channels, 1, *(window.size for window in geometry.windows))
 
 
@@ -113,11 +113,11 @@ def _by_winograd(source: Image, gradient: Image, geometry: Geometry) -> np.ndarr
     )
     for first in range(0, rows, step):
         call = WinogradGradientCall(conv=conv, first_row=first, rows=min(step, rows - first))
-        NOW.submit(kernels.winograd[x.dtype].gradient, call)
+        NOW.launch(kernels.winograd[x.dtype].gradient, call)
     taps = NOW.empty((9, layers, geometry.channels, columns), FLOAT32)
     by_channel, by_output = np.empty(taps.shape[1:3], FLOAT32), np.empty((_SLABS, 9, columns), FLOAT32)
     taps_call = GradientTapsCall(sums=sums, taps=taps, channel_doubts=by_channel, output_doubts=by_output)
-    NOW.submit(kernels.winograd[FLOAT32].gradient_taps, taps_call)
+    NOW.launch(kernels.winograd[FLOAT32].gradient_taps, taps_call)
     result = np.asarray(copied(NOW, taps[..., :outputs].transpose(), FLOAT32))
     result = result.reshape(outputs, -1, *(window.size for window in geometry.windows))
     doubted_channels = np.flatnonzero(by_channel.max(0) > _MOST_IN_DOUBT * outputs)

@@ -75,9 +75,9 @@ class Problem:
         """Launch a kernel that takes a ConvCall. Unless it `fuses` the epilogue, that is a second Job."""
         call = self.call(queue, packed)
         if self.epilogue and fuses:
-            queue.submit(binder, call, self.epilogue.program, [self.out, *self.epilogue.operands])
+            queue.launch(binder, call, self.epilogue.program, [self.out, *self.epilogue.operands])
         else:
-            queue.submit(binder, call)
+            queue.launch(binder, call)
             self.run_epilogue(queue)
 
     def run_epilogue(self, queue: Queue) -> None:

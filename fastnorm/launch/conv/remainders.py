@@ -36,7 +36,7 @@ def restorer(filters: Filters, packed: np.ndarray, tile: int) -> Unpack | None:
             middle_gain=matrix[1, 1] - matrix[2, 1],
             last_gain=matrix[-1, 2],
         )
-        NOW.submit(_remainders.remainders, call)
+        NOW.launch(_remainders.remainders, call)
 
     def missing() -> np.ndarray:
         return np.flatnonzero(remainders == _remainders.missing)

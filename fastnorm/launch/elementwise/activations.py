@@ -41,7 +41,7 @@ def launch_activation(
     if x.size:
         addend = None if addend is None else _viewable(addend)
         call = ActivationCall(x=_viewable(x), addend=addend, out=_viewable(out), activation=activation)
-        queue.submit(kernels.norms_and_images[x.dtype].add_and_activate, call)
+        queue.launch(kernels.norms_and_images[x.dtype].add_and_activate, call)
 
 
 def _destination(
@@ -78,5 +78,5 @@ def activation_gradient(grad: np.ndarray, x: np.ndarray, activation: FusedActiva
             grad_input=_viewable(dx),
             activation=activation,
         )
-        NOW.submit(kernels.norms_and_images[dtype].activation_backward, call)
+        NOW.launch(kernels.norms_and_images[dtype].activation_backward, call)
     return dx

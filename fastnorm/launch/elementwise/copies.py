@@ -58,7 +58,7 @@ def copy(queue: Queue, out: Array, x: Array) -> None:
         raise TypeError(f"no kernel copies {x.dtype} to {out.dtype}")
     if 0 not in out.shape:
         build, integer_lanes = lanes
-        queue.submit(
+        queue.launch(
             kernels.elementwise[build].copy, CopyCall(out=out, source=x, integer_lanes=integer_lanes)
         )
 

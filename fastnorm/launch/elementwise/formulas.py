@@ -124,7 +124,7 @@ def sum_of(formula: Formula, dtype: np.dtype, *operands: np.ndarray, divisor: fl
             out[...] = evaluate(formula, compute, *operands).sum(dtype=FLOAT64) / divisor
     else:
         call = ProgramSumCall(out=out, divisor=float(divisor))
-        NOW.submit(kernels.elementwise[compute].sum_program, call, program, (first, *operands))
+        NOW.launch(kernels.elementwise[compute].sum_program, call, program, (first, *operands))
     return out
 
 

@@ -131,7 +131,7 @@ def _half_arithmetic(ufunc: np.ufunc, a: np.ndarray, b: np.ndarray, out: np.ndar
     ):
         return False
     call = HalfArithmeticCall(out=out, x=x, y=y, operation=_HALF_OPERATIONS[ufunc][is_reversed])
-    NOW.submit(kernels.norms_and_images[out.dtype].half_arithmetic, call)
+    NOW.launch(kernels.norms_and_images[out.dtype].half_arithmetic, call)
     return True
 
 

@@ -105,4 +105,4 @@ def run_program(queue: Queue, program: np.ndarray, arrays: Sequence[Array]) -> N
     The result may be the very same array as an operand. An epilogue's operand 0 is not given again.
     """
     # A program brings its own binder, and so any build can start it.
-    queue.submit(kernels.elementwise[FLOAT32].run_program, _PROGRAM_CALL, program, arrays)
+    queue.launch(kernels.elementwise[FLOAT32].run_program, _PROGRAM_CALL, program, arrays)

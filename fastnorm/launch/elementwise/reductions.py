@@ -65,7 +65,7 @@ def reduce(queue: Queue, name: str, x: Array, axes: Sequence[int], out: Array, d
         averages=name in ("mean", "var"),
         ddof=float(ddof),
     )
-    queue.submit(module.reduce, call)
+    queue.launch(module.reduce, call)
 
 
 def _is_number(total: np.ndarray) -> np.ndarray:
@@ -101,13 +101,13 @@ def total(x: np.ndarray, axes: Sequence[int]) -> np.ndarray:
 def cumsum(queue: Queue, x: Array, axis: int, out: Array) -> None:
     """Floats are summed in float64. `out` may be `x`, and is not of bools."""
     lanes = lanes_for(out.dtype)
-    queue.submit(_build(lanes).cumsum, CumsumCall(out=out, source=x, axis=axis, integer_lanes=lanes == INT64))
+    queue.launch(_build(lanes).cumsum, CumsumCall(out=out, source=x, axis=axis, integer_lanes=lanes == INT64))
 
 
 def softmax(queue: Queue, x: Array, axis: int, out: Array, logarithm: bool = False) -> None:
     """`out` may be `x`."""
     call = SoftmaxCall(out=out, source=x, axis=axis, logarithm=logarithm)
-    queue.submit(_build(lanes_for(out.dtype)).softmax, call)
+    queue.launch(_build(lanes_for(out.dtype)).softmax, call)
 
 
 def softmax_now(

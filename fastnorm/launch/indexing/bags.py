@@ -32,4 +32,4 @@ def embedding_bags(
         averages=averages,
         wraps=wraps,
     )
-    queue.submit(kernels.indexing[table.dtype].embedding_bags, call)
+    queue.launch(kernels.indexing[table.dtype].embedding_bags, call)

@@ -38,7 +38,7 @@ def gather(queue: Queue, x: Array, indices: Sequence[Array], out: Array, wraps: 
 
     An index out of range is an IndexError when the Job runs. So is a negative one, unless it `wraps`.
     """
-    queue.submit(
+    queue.launch(
         kernels.elementwise[FLOAT64].gather, GatherCall(out=out, source=x, indices=indices, wraps=wraps)
     )
 

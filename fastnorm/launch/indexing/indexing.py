@@ -31,7 +31,7 @@ def top(queue: Queue, x: Array, count: int, largest: bool, out: Sequence[Array])
     if x.dtype != FLOAT32 or x.shape[1] >= 1 << 32:
         return NotImplemented
     call = TopKCall(values=out[0], indices=out[1], x=_with_dense_rows(queue, x), largest=largest)
-    queue.submit(kernels.indexing[FLOAT32].top_k, call)
+    queue.launch(kernels.indexing[FLOAT32].top_k, call)
     return None
 
 
@@ -55,7 +55,7 @@ def suppress(
         score_threshold=score_threshold,
         centred=centred,
     )
-    queue.submit(kernels.indexing[FLOAT32].suppress, call)
+    queue.launch(kernels.indexing[FLOAT32].suppress, call)
 
 
 def scatter(
@@ -74,7 +74,7 @@ def scatter(
         combination=module.COMBINATIONS[reduction],
         wraps=wraps,
     )
-    queue.submit(module.scatter, call)
+    queue.launch(module.scatter, call)
     return None
 
 
@@ -99,7 +99,7 @@ def sample(
         align_corners=aligned,
         in_pixels=in_pixels,
     )
-    queue.submit(module.grid_sample, call)
+    queue.launch(module.grid_sample, call)
 
 
 def align_regions(
@@ -124,7 +124,7 @@ def align_regions(
         takes_max=largest,
         spatial_scale=scale,
     )
-    queue.submit(kernels.indexing[x.dtype].roi_align, call)
+    queue.launch(kernels.indexing[x.dtype].roi_align, call)
 
 
 def rotate(
@@ -142,5 +142,5 @@ def rotate(
     call = RotaryCall(
         out=result, x=_with_dense_rows(queue, x), cos=cos, sin=sin, interleaved=interleaved, scale=scale
     )
-    queue.submit(kernels.indexing[x.dtype].rotate, call)
+    queue.launch(kernels.indexing[x.dtype].rotate, call)
     deliver(queue, result, out)

@@ -59,7 +59,7 @@ def attention(
         quantizer=kernels.integers[dtype].quantizer if quantizes else NO_QUANTIZER,
         hiding=hiding,
     )
-    queue.submit(kernels.products[dtype].attention, call, *adjust or ())
+    queue.launch(kernels.products[dtype].attention, call, *adjust or ())
     if result is not out:
         copy(queue, out, result)
 
@@ -109,7 +109,7 @@ def attention_gradients(
         scale=scale,
         is_causal=is_causal,
     )
-    NOW.submit(kernels.products[dtype].attention_gradient, call, *mask or ())
+    NOW.launch(kernels.products[dtype].attention_gradient, call, *mask or ())
     index = 0 if shares == 1 else slice(None)
     return AttentionGradients(
         call.query_gradient, call.key_gradient[index], call.value_gradient[index], call.score_gradient

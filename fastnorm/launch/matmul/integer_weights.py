@@ -47,7 +47,7 @@ def quantize_panels(
     queue: Queue, packed: Array, to: Array, count: int, columns: int, taps: int, depth: int
 ) -> None:
     """Quantize `count` packed matrices, which lie one after another."""
-    queue.submit(
+    queue.launch(
         kernels.integers[FLOAT32].panels, QuantizePanelsCall(packed, to, count, columns, taps, depth)
     )
 

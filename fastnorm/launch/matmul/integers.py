@@ -14,7 +14,7 @@ from fastnorm.launch.conv.geometry import POINT
 from fastnorm.launch.elementwise.activations import NO_ACTIVATION
 from fastnorm.launch.elementwise.copies import copied, copy
 from fastnorm.launch.matmul.integer_weights import IntegerWeights
-from fastnorm.launch.matmul.packing import contiguous, has_dense_rows, submit_with_epilogue
+from fastnorm.launch.matmul.packing import contiguous, has_dense_rows, launch_with_epilogue
 
 _UINT8 = np.dtype(np.uint8)
 
@@ -67,7 +67,7 @@ def _rows(queue: Queue, x: Array, zero: Array | None, weights: IntegerWeights) -
         return x
     else:
         rows = queue.empty((*x.shape[:3], depth + -depth % 4), _UINT8)
-    queue.submit(module.rows, IntegerRowsCall(x, rows, zero, weights.balance, weights.block))
+    queue.launch(module.rows, IntegerRowsCall(x, rows, zero, weights.balance, weights.block))
     return rows
 
 
@@ -145,7 +145,7 @@ def convolve(
         activation=stage.activation,
         requantization=_requantization(stage.rounding, residual),
     )
-    submit_with_epilogue(queue, module.layer, call, result, stage.epilogue)
+    launch_with_epilogue(queue, module.layer, call, result, stage.epilogue)
     if result is not out:
         copy(queue, out, result)
 

@@ -13,7 +13,7 @@ from fastnorm.executor.signatures.products import MultiplyPointer
 from fastnorm.launch.elementwise.copies import copy
 from fastnorm.launch.matmul.integers import OutputStage, as_matrix, matrix_of
 from fastnorm.launch.matmul.nibble_blocks import NibbleBlocks
-from fastnorm.launch.matmul.packing import constant_panels, contiguous, submit_with_epilogue
+from fastnorm.launch.matmul.packing import constant_panels, contiguous, launch_with_epilogue
 
 _USUAL_ZERO = 8
 
@@ -61,6 +61,6 @@ def linear(queue: Queue, x: Array, weights: NibbleWeights, out: Array, stage: Ou
         has_zeros=weights.has_zeros,
         activation=stage.activation,
     )
-    submit_with_epilogue(queue, weights.module.nibble_layer, call, result, stage.epilogue)
+    launch_with_epilogue(queue, weights.module.nibble_layer, call, result, stage.epilogue)
     if result is not out:
         copy(queue, out, result)

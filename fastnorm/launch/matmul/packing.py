@@ -119,13 +119,13 @@ def has_dense_rows(array: Array) -> bool:
     return (array.strides[-1] == array.itemsize or array.shape[-1] == 1) and array.flags.aligned
 
 
-def submit_with_epilogue(
+def launch_with_epilogue(
     queue: Queue, binder: Binder[Signature], call: Signature, result: Array, epilogue: Epilogue | None
 ) -> None:
     if epilogue:
-        queue.submit(binder, call, epilogue.program, (result, *epilogue.operands))
+        queue.launch(binder, call, epilogue.program, (result, *epilogue.operands))
     else:
-        queue.submit(binder, call)
+        queue.launch(binder, call)
 
 
 def _has_room_for_pairs() -> bool:
@@ -158,7 +158,7 @@ def _scale_for_pairs(module: ProductKernels, packed: np.ndarray, weight: np.ndar
     least, most = _BALANCE_RANGE
     pair_scales = np.empty(2 * len(packed) // depth + depth, FLOAT32)
     pair_scales[-depth:] = np.maximum(powers_of_two(gains), least / most) * most
-    NOW.submit(module.scale_weights, ScaleWeightsCall(packed, pair_scales, columns, depth))
+    NOW.launch(module.scale_weights, ScaleWeightsCall(packed, pair_scales, columns, depth))
     # The largest inputs would outlast the smallest balance, so a feature without weights gets none.
     pair_scales[-depth:][unread] = 0
     return pair_scales
@@ -170,7 +170,7 @@ def packed_filters(queue: Queue, weight: Array, groups: int = 1) -> Array:
     depth = weight.size // weight.shape[0]
     filters = panels(queue, outputs, groups * depth, weight.dtype)
     call = PackCall(weight.reshape(groups, outputs, depth), filters)
-    queue.submit(kernels.products[weight.dtype].pack_filters, call)
+    queue.launch(kernels.products[weight.dtype].pack_filters, call)
     return filters
 
 
@@ -190,6 +190,6 @@ def pack_weights(
     """
     dtype = COMPUTE_TYPES[dtype]
     module, packed = kernels.products[dtype], constant_panels(len(weight), weight.shape[1], dtype)
-    NOW.submit(module.pack_weights, PackCall(as_factor(NOW, weight, dtype), packed))
+    NOW.launch(module.pack_weights, PackCall(as_factor(NOW, weight, dtype), packed))
     pair_scales = _scale_for_pairs(module, packed, weight) if pairs else None
     return PackedWeights(module, packed, None if bias is None else bias.astype(dtype, "C"), pair_scales)

@@ -17,7 +17,7 @@ from fastnorm.launch.matmul.packing import (
     contiguous,
     has_dense_rows,
     in_type,
-    submit_with_epilogue,
+    launch_with_epilogue,
 )
 
 
@@ -50,7 +50,7 @@ def _multiply(
     ):
         residual = copied(queue, residual, dtype)
     call = MatmulCall(left, factor, residual, result, bias, pair_scales, activation, is_packed)
-    submit_with_epilogue(queue, module.matmul, call, result, epilogue)
+    launch_with_epilogue(queue, module.matmul, call, result, epilogue)
     if not fits:
         copy(queue, out, result)
 

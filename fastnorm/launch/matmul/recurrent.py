@@ -66,4 +66,4 @@ def cells(
         lengths=lengths,
         reverses=reverses,
     )
-    queue.submit(prepared.module.cells, call)
+    queue.launch(prepared.module.cells, call)

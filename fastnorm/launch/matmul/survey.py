@@ -22,15 +22,15 @@ def tile_gains(queue: Queue, packed: PackedFilters) -> Array:
     """
     gains = queue.empty((2, packed.features + -packed.features % 16), FLOAT32)
     module, survey = kernels.products[FLOAT32], SurveyCall(packed, _FOR_TILES, gains[0], None)
-    queue.submit(module.survey, survey)
-    queue.submit(module.coverage, CoverageCall(survey=survey, box_gains=gains[1]))
+    queue.launch(module.survey, survey)
+    queue.launch(module.coverage, CoverageCall(survey=survey, box_gains=gains[1]))
     return gains
 
 
 def feature_gains(packed: PackedFilters) -> np.ndarray | None:
     """Find the size of each feature's weights over the largest, or None unless they look trained."""
     gains, negatives = np.empty(packed.features, FLOAT32), np.zeros(packed.outputs + 16, FLOAT32)
-    NOW.submit(kernels.products[FLOAT32].survey, SurveyCall(packed, _FOR_ROWS, gains, negatives))
+    NOW.launch(kernels.products[FLOAT32].survey, SurveyCall(packed, _FOR_ROWS, gains, negatives))
     if np.isnan(gains[0]):
         return None
     counts = negatives[: packed.outputs].sum(dtype=np.float64), np.count_nonzero(gains) * packed.taps

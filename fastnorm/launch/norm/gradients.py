@@ -82,7 +82,7 @@ def _launch(
         # Reading all of dx would cost every call another pass.
         largest_safe_sum=_LARGEST_SAFE_SUM[layout.compute] if options.eps > _SMALLEST_SAFE_EPS else 0.0,
     )
-    queue.submit(kernels.norms_and_images[x.dtype].norm_gradient, call)
+    queue.launch(kernels.norms_and_images[x.dtype].norm_gradient, call)
     return (dx, dweight, dbias), overflowed
 
 

@@ -50,11 +50,11 @@ def _launch(queue: Queue, layout: NormLayout, call: NormCall, epilogue: Epilogue
     binder = kernels.norms_and_images[call.x.dtype].norm
     if epilogue is not None:
         views = [array.transpose(layout.order) for array in (call.out, *epilogue.operands)]
-        queue.submit(binder, call, epilogue.program, views)
+        queue.launch(binder, call, epilogue.program, views)
     elif call.x.ndim > MOST_AXES:
-        queue.submit(binder, NormCall._make(map(viewable, call)))
+        queue.launch(binder, NormCall._make(map(viewable, call)))
     else:
-        queue.submit(binder, call)
+        queue.launch(binder, call)
 
 
 def normalize(

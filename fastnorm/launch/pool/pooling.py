@@ -63,7 +63,7 @@ def divisors(axis: PoolAxis, count_include_pad: bool, dtype: np.dtype) -> np.nda
     """Returns how many values each window averages along the axis, as the kernel counts them."""
     counts = np.empty(axis.outputs, dtype)
     call = DivisorsCall(counts=counts, axis=axis, counts_padding=count_include_pad)
-    NOW.submit(kernels.norms_and_images[counts.dtype].pool_divisors, call)
+    NOW.launch(kernels.norms_and_images[counts.dtype].pool_divisors, call)
     return counts
 
 
@@ -81,7 +81,7 @@ def _pool(
     if planar and x.ndim == 4 and not is_free(*axes[0]) and axes[0] == unpooled(1):
         # Signals lie side by side as the rows of one plane.
         x, out, axes = x.swapaxes(1, 2), out.swapaxes(1, 2), (unpooled(x.shape[1]), axes[1])
-    queue.submit(kernels.norms_and_images[x.dtype].pool, _pool_call(x, out, axes, planar, count_include_pad))
+    queue.launch(kernels.norms_and_images[x.dtype].pool, _pool_call(x, out, axes, planar, count_include_pad))
 
 
 def _pooled_planes(
@@ -155,7 +155,7 @@ def _plane_gradient(
     dx = queue.empty(x.shape, dtype, order)
     x = fitted(queue, x, dtype, planar) if count_include_pad is None else dx
     forward = _pool_call(x, fitted(queue, grad, dtype, planar), axes, planar, count_include_pad)
-    queue.submit(binder, PoolGradientCall(forward=forward, dx=dx))
+    queue.launch(binder, PoolGradientCall(forward=forward, dx=dx))
     return dx
 
 

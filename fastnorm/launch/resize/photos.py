@@ -81,5 +81,5 @@ def picked(queue: Queue, image: Array, axes: tuple[ResizeAxis, ...], out: Array 
         result = queue.empty(shape, image.dtype)
     if 0 not in shape:
         call = NearestBytesCall(image=as_batch(image)[0], out=as_batch(result)[0])
-        queue.submit(kernels.resampling[FLOAT32].nearest_bytes, call)
+        queue.launch(kernels.resampling[FLOAT32].nearest_bytes, call)
     return deliver(queue, result, out)

@@ -25,9 +25,9 @@ def tap_table(axis: ResizeAxis, kind: Filter, dtype: np.dtype) -> tuple[np.ndarr
     """Returns the kernel's inputs and weights, by output and tap. A short window repeats its last input."""
     firsts, counts = np.empty((2, axis.size), np.intp)
     call = TapsCall(firsts=firsts, counts=counts, weights=None, axis=axis.rule(), filter=kind)
-    NOW.submit(kernels.resampling[dtype].taps, call)
+    NOW.launch(kernels.resampling[dtype].taps, call)
     weights = np.zeros((axis.size, counts.max()), dtype)
-    NOW.submit(kernels.resampling[dtype].taps, call._replace(weights=weights))
+    NOW.launch(kernels.resampling[dtype].taps, call._replace(weights=weights))
     return firsts[:, None] + np.minimum(np.arange(counts.max()), counts[:, None] - 1), weights
 
 
@@ -108,6 +108,6 @@ def resample(
     kept = [ResizeAxis(length, length) for length in source.shape[2 : 5 - len(axes)]]
     slices, rows, columns = (axis.rule() for axis in (*kept, *axes))
     call = SeparableCall(source, target, slices, rows, columns, kind, layout, transposed, backward)
-    queue.submit(module.separable, call)
+    queue.launch(module.separable, call)
     if result is not out:
         copy(queue, out, result)

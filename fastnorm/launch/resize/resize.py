@@ -54,7 +54,7 @@ def sources(axis: ResizeAxis, dtype: np.dtype) -> Sources:
     """Returns the kernel's own table. `dtype` is float32 or float64."""
     before, after = np.empty((2, axis.size), np.intp)
     found = Sources(before, after, None if axis.rounding else np.empty(axis.size, dtype))
-    NOW.submit(kernels.norms_and_images[np.dtype(dtype)].resize_sources, SourcesCall(*found, axis.rule()))
+    NOW.launch(kernels.norms_and_images[np.dtype(dtype)].resize_sources, SourcesCall(*found, axis.rule()))
     return found
 
 
@@ -112,9 +112,9 @@ def launch_resize(
         call = BilinearCall(x, result, slices, rows, columns, destination.planar)
         # A row of one plane is too short to start a program for.
         if epilogue and not destination.planar and len(axes) == 2:
-            queue.submit(binder, call, epilogue.program, [result, *operands])
+            queue.launch(binder, call, epilogue.program, [result, *operands])
             return destination.result()
-        queue.submit(binder, call)
+        queue.launch(binder, call)
     else:
         resample(queue, x, result, destination.planar, axes, kind)
     if epilogue:
@@ -132,7 +132,7 @@ def resize_gradient(queue: Queue, grad: Image, axes: Sequence[ResizeAxis], kind:
         dx = queue.empty(shape, dtype, order)
         copy(queue, dx, np.zeros((), dtype))
         call = SignalGradientCall(dx=dx, grad=fitted(queue, array, dtype, planar), axis=axes[0].rule())
-        queue.submit(kernels.norms_and_images[dtype].signal_resize_gradient, call)
+        queue.launch(kernels.norms_and_images[dtype].signal_resize_gradient, call)
     else:
         dx = queue.empty(shape, FLOAT64 if is_long else array.dtype, order)
         if dx.size:

@@ -26,7 +26,7 @@ def _by_shift(queue: Queue, weight: Array) -> Array:
     channels, width = weight.shape[:2]
     packed = panels(queue, in_vectors(channels), weight.size // channels, weight.dtype)
     call = GroupPackingCall(weight=weight.reshape(channels, width, -1), packed=packed)
-    queue.submit(kernels.convolution[weight.dtype].pack_small_groups, call)
+    queue.launch(kernels.convolution[weight.dtype].pack_small_groups, call)
     return packed
 
 

@@ -107,7 +107,7 @@ def transform_filters(queue: Queue, weight: Array, tile: int, for_blas: bool) ->
     weight = weight.reshape(weight.shape[0], -1, 3, 3)
     packed = panels(queue, weight.shape[0], weight.shape[1] * (tile + 2) ** 2, FLOAT32)
     call = FilterTransformCall(weight=weight, packed=packed, tile=tile, for_blas=for_blas)
-    queue.submit(kernels.products[FLOAT32].transform_filters, call)
+    queue.launch(kernels.products[FLOAT32].transform_filters, call)
     return packed
 
 
@@ -149,7 +149,7 @@ def _prepare_fallback(
         assert x is not None and out is not None and uneven is not None
         conv = template._replace(x=x, filters=packed, bias=bias, residual=residual, out=out)
         views = [view for view in program_views if view is not None]
-        queue.submit(binder, FallbackCall(conv=conv, uneven=uneven, tile=tile), program, views)
+        queue.launch(binder, FallbackCall(conv=conv, uneven=uneven, tile=tile), program, views)
 
     return launch_fallback
 
@@ -176,7 +176,7 @@ def launch(queue: Queue, problem: Problem, transformed: TransformedFilters) -> N
             sgemm=Pointer(sgemm),
             quantizer=transformed.quantizer,
         )
-        queue.submit(kernels.winograd[dtype].convolve, call, program, views)
+        queue.launch(kernels.winograd[dtype].convolve, call, program, views)
     prepare = partial(_prepare_fallback, filters, conv, dtype, tile, program)
     queue.rarely(
         any_uneven, prepare, (conv.x, conv.bias, conv.residual, conv.out, uneven, *views), filters.weight
