@@ -44,7 +44,7 @@ USES_OF_A_WEIGHT = {
         lambda x, use: as_image(normalized(x @ WEIGHT, GAINS[use])),
     ),
     "sibling": (lambda x, use: np.concatenate([x @ WEIGHT, x @ SIBLINGS[use]], 1), None),
-    "next layer": (lambda x, use: x @ WEIGHT @ np.tile(SIBLINGS[use], 16), None),
+    "next layer": (lambda x, use: x @ WEIGHT[:, :16] @ np.tile(SIBLINGS[use, :16], 8), None),
 }
 
 
@@ -66,8 +66,7 @@ def packed(monkeypatch):
 def test_a_shared_weight_is_not_copied_for_each_use(packed, name):
     layer, oracle = USES_OF_A_WEIGHT[name]
     results = fn.compile(lambda xs: [layer(x, use) for use, x in enumerate(xs)])(list(ROWS))
-    own_weights = USES if name == "next layer" else 0
-    assert sum(weight.size >= WEIGHT.size for weight in packed) <= 6 + own_weights
+    assert sum(2 * weight.size >= WEIGHT.size for weight in packed) <= 6
     for use, result in enumerate(results):
         assert_within(result, (oracle or layer)(ROWS[use].astype(float), use), 2e-5)
 
