@@ -145,11 +145,10 @@ class Translator:
             )
             self._defer(node, made)
             return
-        results = (
-            made.graph.outputs if isinstance(made, Inline) else made if isinstance(made, tuple) else [made]
-        )
-        if len(results) < len(node.outputs):
-            raise ValueError(f"it makes {len(results)} outputs, not {len(node.outputs)}")
+        results = made if isinstance(made, tuple) else [made]
+        count = len(made.graph.outputs if isinstance(made, Inline) else results)
+        if count < len(node.outputs):
+            raise ValueError(f"it makes {count} outputs, not {len(node.outputs)}")
         if isinstance(made, Inline):
             self._inline(node, made.graph)
             return

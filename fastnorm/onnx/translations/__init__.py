@@ -1,3 +1,3 @@
-"""One function for each ONNX operator. Importing them fills the table."""
+"""Each ONNX operator has a function here. Importing them fills the table."""
 
 from fastnorm.onnx.translations import contrib, standard  # noqa: F401

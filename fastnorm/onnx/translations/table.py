@@ -1,26 +1,52 @@
-"""The table of supported operators. Each is a function from traced inputs and attributes to its outputs."""
+"""The table maps each supported operator to a function from traced inputs and attributes to its outputs."""
 
 import inspect
 from collections.abc import Callable, Container, Iterator, Sequence
-from typing import Any, NamedTuple, cast
+from typing import Any, NamedTuple, TypeAlias, TypeVar, cast
 
 import numpy as np
 from numpy.typing import ArrayLike
 
 from fastnorm.arrays.arguments import is_float
 from fastnorm.graph.trace import Trace, Tracer
+from fastnorm.onnx.ir import Attribute, OnnxGraph
+from fastnorm.operators.base import Traced
 
 Function = Callable[..., Any]
+# A Limit holds the supported values of an attribute, or tests for them.
+Limit: TypeAlias = Container[object] | Callable[[Any], bool]
+_Value = TypeVar("_Value")
 _LONGEST_LIST = 1 << 16
 
 
+def as_tracer(x: Traced) -> Tracer:
+    """Translations are type-checked as if they had arrays. This gives access to what only a Tracer has."""
+    return cast(Tracer, x)
+
+
+def as_traced(tracer: Tracer) -> Traced:
+    """This is the inverse of `as_tracer`. Neither does anything at run time."""
+    return cast(Traced, tracer)
+
+
+def known_array(x: Traced) -> np.ndarray | None:
+    """Return the elements of a constant, or None if only a run can give them."""
+    return as_tracer(x).value.data
+
+
+def constant_beside(x: Traced, array: np.ndarray) -> Traced:
+    """Return `array` as a constant of the trace that `x` belongs to."""
+    return as_traced(as_tracer(x)._lift(array))
+
+
 class Context(NamedTuple):
-    """What an operator's function may need besides its inputs and attributes."""
+    """A translation gets this besides its inputs and attributes."""
 
     opset: int
     outputs: int
     trace: Trace
-    translate: Callable[..., list[Any]]  # from a branch, a body's trace and its parameters to its outputs
+    # ``translate(subgraph, trace, *parameters)`` returns the outputs of a branch or a loop's body.
+    translate: Callable[..., list[Tracer]]
 
     def reserve(self, size: int) -> None:
         """Refuse a number of bytes over the memory limit."""
@@ -28,48 +54,51 @@ class Context(NamedTuple):
         if graph.budget:
             graph.budget.check(graph.scope.value(size))
 
-    def full(self, shape: Sequence[int], value: np.ndarray) -> Any:
-        """It takes no memory."""
-        return np.broadcast_to(self.trace.constant(np.asarray(value).reshape(())), shape)
+    def constant(self, array: np.ndarray) -> Traced:
+        return as_traced(self.trace.constant(array))
 
-    def number(self, length: int) -> Any:
-        """A scalar of int64, which leaves a free length free."""
-        return self.trace.lengths([length]).reshape(())
+    def full(self, shape: Sequence[int], value: np.ndarray) -> Traced:
+        """Return a constant filled with `value`. It is broadcast, so it takes no memory."""
+        return np.broadcast_to(self.constant(np.asarray(value).reshape(())), shape)
 
-    def arange(self, count: int) -> Any:
+    def number(self, length: int) -> Traced:
+        """Return a length as an int64 scalar. A free length stays free."""
+        return as_traced(self.trace.lengths([length])).reshape(())
+
+    def arange(self, count: int) -> Traced:
         self.reserve(8 * count)
         return self.trace.arange(count)
 
 
 class Inline(NamedTuple):
-    """In place of outputs: the steps of this graph take the node's place."""
+    """A translation returns this to have the nodes of a graph take its node's place."""
 
-    graph: Any
+    graph: OnnxGraph
 
 
 class Then(NamedTuple):
-    """In place of outputs: ``function(context, *values)`` makes them, as a step of its own.
+    """A translation returns this to have ``function(context, *values)`` make its outputs in a second step.
 
-    If that asks for elements, the next stage does not compute the values again.
+    If that function asks for elements, the next stage does not compute the values again.
     """
 
     function: Function
-    values: Sequence[Any]
+    values: Sequence[Tracer]
 
 
 class Deferred(NamedTuple):
-    """In place of outputs: a stage ends here, and ``run(turn, *inputs)`` makes them from arrays.
+    """A translation returns this to end a stage. ``run(run_body, *inputs)`` makes its outputs from arrays.
 
-    ``turn(parameters, held)`` runs the body, while so many bytes are held.
+    ``run_body(parameters, held)`` runs one iteration of the body, while `held` bytes are in use.
     """
 
-    body: Any
-    inputs: list[Any]
+    body: OnnxGraph
+    inputs: list[Tracer]
     run: Function
 
 
-def _is_within(value: Any, limit: Container[Any] | Callable[[Any], bool]) -> bool:
-    """The attribute may be of any type."""
+def _is_within(value: Attribute, limit: Limit) -> bool:
+    """A damaged file may give the attribute any type."""
     try:
         if isinstance(limit, range):  # it would compare anything else with each of its numbers
             return isinstance(value, int) and value in limit
@@ -81,14 +110,16 @@ def _is_within(value: Any, limit: Container[Any] | Callable[[Any], bool]) -> boo
 class Translation(NamedTuple):
     function: Function
     attributes: list[str]
-    # For each attribute that is supported only in part: its values, or a test of them.
-    limits: dict[str, Container[Any] | Callable[[Any], bool]]
-    # How many are supported, if the operator may have more.
+    # These attributes are supported only in part.
+    limits: dict[str, Limit]
+    # At most this many inputs and outputs are supported. None stands for all that the operator may have.
     inputs: int | None
     outputs: int | None
     keeps_type: bool  # the first output has the dtype of the first input
 
-    def unsupported(self, attributes: dict[str, Any], inputs: Sequence[str], outputs: int) -> Iterator[str]:
+    def unsupported(
+        self, attributes: dict[str, Attribute], inputs: Sequence[str], outputs: int
+    ) -> Iterator[str]:
         for name, value in attributes.items():
             if name not in self.attributes:
                 yield f"attribute {name}"
@@ -101,7 +132,7 @@ class Translation(NamedTuple):
 
 
 TRANSLATIONS: dict[str, Translation] = {}
-# For the operators that had another form: the opset that ended it, and its translation.
+# An operator that once had another form maps to the opset that ended that form, and its translation.
 _EARLY: dict[str, tuple[int, Translation]] = {}
 
 
@@ -117,11 +148,11 @@ def translates(
     attributes: Sequence[str] = (),
     before: int = 0,
     inputs: int | None = None,
-    **limits: Any,
+    **limits: Limit,
 ) -> Callable[[Function], Function]:
     """Register a function. Its keyword-only parameters and `attributes` are those that it understands.
 
-    With `before`, it is for the form that the operator had before that opset.
+    With `before`, the function translates the form that the operator had before that opset.
     """
 
     def register(function: Function) -> Function:
@@ -136,27 +167,38 @@ def translates(
     return register
 
 
-def standard(name: str, context: Context, /, *inputs: Any, **attributes: Any) -> Any:
-    """For an operator that is made of others."""
+def standard(name: str, context: Context, /, *inputs: object, **attributes: object) -> Any:
+    """Translate another operator, as a part of the one at hand."""
     return TRANSLATIONS[name].function(context, *inputs, **attributes)
 
 
-def listed(value: Any) -> list[Any]:
-    """An attribute or an input as Python's numbers and Lengths."""
+def listed(value: Traced | list[int] | list[float] | None) -> list[Any]:
+    """Return an attribute or an input as a list of Python numbers and Lengths."""
     if value is None or isinstance(value, list):
         return value or []
     require(value.size <= _LONGEST_LIST, f"a list of {value.size} lengths or axes is not supported")
-    return value.value.data.ravel().tolist() if value.value.data is not None else value.ravel().tolist()
+    return (value if (array := known_array(value)) is None else array).ravel().tolist()
 
 
-def widened(x: Any) -> Any:
-    """In 16 bits, sums stall and overflow on the way to a result that would fit."""
+def widened(x: Traced) -> Traced:
+    """Cast half floats to float32. In 16 bits, sums stall and overflow on the way to a result that fits."""
     return x.astype(np.float32) if is_float(x.dtype) and x.dtype.itemsize == 2 else x
 
 
-def where(condition: Tracer, chosen: Tracer | ArrayLike, other: Tracer | ArrayLike) -> Tracer:
-    """``np.where``, whose annotations do not know that it gives a Tracer for one."""
-    return cast(Tracer, np.where(condition, chosen, other))
+def where(condition: Tracer, chosen: Tracer | ArrayLike, otherwise: Tracer | ArrayLike) -> Tracer:
+    """This is ``np.where`` for code that is annotated with Tracers."""
+    return cast(Tracer, np.where(condition, chosen, otherwise))
+
+
+def softmax(x: Traced, axis: int = -1) -> Traced:
+    return as_traced(as_tracer(x).softmax(axis))
+
+
+def required(value: _Value | None, problem: str) -> _Value:
+    """Return an optional input that the node cannot do without."""
+    if value is None:
+        raise ValueError(problem)
+    return value
 
 
 def require(condition: object, problem: str) -> None:

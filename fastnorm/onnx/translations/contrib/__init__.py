@@ -1,4 +1,4 @@
-"""ONNX Runtime's operators, in the domain ``com.microsoft``."""
+"""These are ONNX Runtime's operators, in the domain ``com.microsoft``."""
 
 from fastnorm.onnx.translations.contrib import (  # noqa: F401
     attention,

@@ -1,21 +1,21 @@
-"""ONNX Runtime's operators for decoders: rotary embedding, and attention with a length for each sequence."""
-
-from typing import Any
+"""ONNX Runtime's decoders use rotary embedding, and attention with a length for each sequence."""
 
 import numpy as np
 
+from fastnorm.onnx.ir import Attribute
 from fastnorm.onnx.translations.heads import attended, by_head, by_token, rotated
 from fastnorm.onnx.translations.standard.gathers import rows_of, up_to
-from fastnorm.onnx.translations.table import Context, require, translates, widened
+from fastnorm.onnx.translations.table import Context, require, required, softmax, translates, widened
+from fastnorm.operators.base import Traced
 
 
-def _at_positions(x: Any, positions: Any, cos: Any, sin: Any, interleaved: int) -> Any:
+def _at_positions(x: Traced, positions: Traced, cos: Traced, sin: Traced, interleaved: int) -> Traced:
     require(cos.ndim == 2 and cos.shape == sin.shape, "cos_cache and sin_cache must be matrices of one shape")
     return rotated(x, rows_of(cos, positions), rows_of(sin, positions), interleaved)
 
 
-def _positions(context: Context, given: Any, tokens: int) -> Any:
-    """A single one is that of the first token."""
+def _positions(context: Context, given: Traced, tokens: int) -> Traced:
+    """If only one position is given, it is that of the first token."""
     return given if given.ndim == 2 and given.size != 1 else given.reshape(1, 1) + context.arange(tokens)
 
 
@@ -23,17 +23,17 @@ def _positions(context: Context, given: Any, tokens: int) -> Any:
 @translates("com.microsoft.RotaryEmbedding", is_packed_batching=(0,))
 def _rotary_embedding(
     context: Context,
-    x: Any,
-    position_ids: Any,
-    cos: Any,
-    sin: Any,
+    x: Traced,
+    position_ids: Traced,
+    cos: Traced,
+    sin: Traced,
     *,
     interleaved: int = 0,
     is_packed_batching: int = 0,
     num_heads: int = 0,
     rotary_embedding_dim: int = 0,
     scale: float = 1.0,
-) -> Any:
+) -> Traced:
     heads = by_head(x, num_heads or x.shape[-1] // (2 * cos.shape[-1]))
     pairs = (rotary_embedding_dim or heads.shape[3]) // 2
     require(pairs <= cos.shape[-1], f"cos_cache must have {pairs} columns, not {cos.shape[-1]}")
@@ -42,12 +42,12 @@ def _rotary_embedding(
     return y if x.ndim == 4 else by_token(y)
 
 
-def _cache(context: Context, past: Any, new: Any, earlier: Any, length: int) -> Any:
-    """The first `earlier` rows of each sequence's past, the new rows, and zeros up to `length`."""
+def _cache(context: Context, past: Traced | None, new: Traced, earlier: Traced | None, length: int) -> Traced:
+    """Join the first `earlier` rows of each sequence's past, the new rows, and zeros up to `length`."""
     batch, heads, tokens, size = new.shape
     if earlier is None:
         return new if length == tokens else np.pad(new, [(0, 0), (0, 0), (0, length - tokens), (0, 0)])
-    require(past is not None, "total_sequence_length is above the number of tokens, but there is no past")
+    past = required(past, "total_sequence_length is above the number of tokens, but there is no past")
     require(past.shape[:2] + past.shape[3:] == (batch, heads, size), f"a past of {past.shape} does not fit")
     offsets = context.arange(length)[:, None] - earlier[:, None, None, None]
     if tokens != 1:
@@ -55,7 +55,7 @@ def _cache(context: Context, past: Any, new: Any, earlier: Any, length: int) -> 
         new = new[sequences, each_head, offsets[..., 0].clip(0, context.number(tokens - 1))]
     is_old, is_new = offsets < 0, offsets < context.number(tokens)
 
-    def rows(part: slice, old: Any) -> Any:
+    def rows(part: slice, old: Traced | None) -> Traced:
         fresh = np.where(is_new[:, :, part], new if tokens == 1 else new[:, :, part], 0)
         return fresh if old is None else np.where(is_old[:, :, part], old, fresh)
 
@@ -68,20 +68,14 @@ def _cache(context: Context, past: Any, new: Any, earlier: Any, length: int) -> 
     )
 
 
-def _with_sinks(scores: Any, sinks: Any) -> Any:
+def _with_sinks(scores: Traced, sinks: Traced) -> Traced:
     """A sink is a key without a value."""
     column = np.broadcast_to(widened(sinks).reshape(-1, 1, 1), (*scores.shape[:3], 1))
-    logits: Any = np.concatenate([scores, column], -1)
-    return logits.softmax()[..., :-1]
+    return softmax(np.concatenate([scores, column], -1))[..., :-1]
 
 
-_UNSUPPORTED: dict[str, Any] = {
-    "k_quant_type": ("NONE",),
-    "v_quant_type": ("NONE",),
-    "kv_cache_bit_width": (0,),
-    "qk_output": (0,),
-    "sliding_window_cache": (0,),
-}
+# Only the defaults of these attributes are supported.
+_DEFAULTS_ONLY = "k_quant_type", "v_quant_type", "kv_cache_bit_width", "qk_output", "sliding_window_cache"
 # These matter only with the weights of the heads' norms, which are inputs that are refused.
 _WITHOUT_EFFECT = "qk_norm_epsilon", "q_norm_epsilon", "k_norm_epsilon"
 
@@ -90,23 +84,27 @@ _WITHOUT_EFFECT = "qk_norm_epsilon", "q_norm_epsilon", "k_norm_epsilon"
     "com.microsoft.GroupQueryAttention",
     inputs=12,
     outputs=3,
-    attributes=[*_UNSUPPORTED, *_WITHOUT_EFFECT],
-    **_UNSUPPORTED,
+    attributes=[*_DEFAULTS_ONLY, *_WITHOUT_EFFECT],
+    k_quant_type=("NONE",),
+    v_quant_type=("NONE",),
+    kv_cache_bit_width=(0,),
+    qk_output=(0,),
+    sliding_window_cache=(0,),
 )
 def _group_query_attention(
     context: Context,
-    query: Any,
-    key: Any,
-    value: Any,
-    past_key: Any,
-    past_value: Any,
-    seqlens_k: Any,
-    total_sequence_length: Any,
-    cos: Any = None,
-    sin: Any = None,
-    position_ids: Any = None,
-    bias: Any = None,
-    sinks: Any = None,
+    query: Traced,
+    key: Traced | None,
+    value: Traced,
+    past_key: Traced | None,
+    past_value: Traced | None,
+    seqlens_k: Traced,
+    total_sequence_length: Traced,
+    cos: Traced | None = None,
+    sin: Traced | None = None,
+    position_ids: Traced | None = None,
+    bias: Traced | None = None,
+    sinks: Traced | None = None,
     *_left_out: None,
     num_heads: int,
     kv_num_heads: int,
@@ -117,8 +115,8 @@ def _group_query_attention(
     scale: float = 0.0,
     smooth_softmax: int = 0,
     softcap: float = 0.0,
-    **_: Any,
-) -> Any:
+    **_: Attribute,
+) -> tuple[Traced, Traced, Traced]:
     if key is None:
         q, k, v = np.split(by_head(query, num_heads + 2 * kv_num_heads), [num_heads, -kv_num_heads], 1)
     else:
@@ -133,30 +131,32 @@ def _group_query_attention(
     last = seqlens_k.reshape(batch).astype(np.int64)
     # A prompt starts at 0, and may be padded at its end.
     earlier = None if total == tokens else up_to(context, last - context.number(tokens - 1), total - tokens)
-    places = context.arange(tokens)[None] if earlier is None else context.arange(tokens) + earlier[:, None]
+    token_positions = (
+        context.arange(tokens)[None] if earlier is None else context.arange(tokens) + earlier[:, None]
+    )
     if do_rotary:
-        require(cos is not None and sin is not None, "do_rotary needs cos_cache and sin_cache")
-        positions = places if position_ids is None else position_ids
-        if earlier is None and position_ids is not None:  # a prompt counts on from the first
-            positions = places + position_ids.ravel()[:1]
-        q, k = (_at_positions(one, positions, cos, sin, rotary_interleaved) for one in (q, k))
+        cos, sin = (required(cache, "do_rotary needs cos_cache and sin_cache") for cache in (cos, sin))
+        positions = token_positions if position_ids is None else position_ids
+        if earlier is None and position_ids is not None:  # a prompt counts up from its first position
+            positions = token_positions + position_ids.ravel()[:1]
+        q, k = (_at_positions(heads, positions, cos, sin, rotary_interleaved) for heads in (q, k))
     k, v = (_cache(context, *pair, earlier, max(total, stored)) for pair in ((past_key, k), (past_value, v)))
 
-    keys, places = context.arange(total), places[:, None, :, None]
-    seen = is_filled = keys <= up_to(context, last, total - 1)[:, None, None, None]
-    seen = seen & (keys <= places) if causal else seen
-    seen = seen & (keys > places - local_window_size) if local_window_size >= 0 else seen
+    keys, token_positions = context.arange(total), token_positions[:, None, :, None]
+    visible = is_filled = keys <= up_to(context, last, total - 1)[:, None, None, None]
+    visible = visible & (keys <= token_positions) if causal else visible
+    visible = visible & (keys > token_positions - local_window_size) if local_window_size >= 0 else visible
     # A weight of 0 does not hide a NaN in a prompt's padding. After a prompt, `_cache` has put zeros there.
     values = np.where(is_filled.mT, v[:, :, :total], 0) if earlier is None else v[:, :, :total]
     if sinks is None and smooth_softmax == 1:
         sinks = context.full([1], np.zeros((), q.dtype))
 
-    def weigh(scores: Any) -> Any:
+    def weigh(scores: Traced) -> Traced:
         scores = np.tanh(scores / softcap) * softcap if softcap > 0 else scores
         scores = scores if bias is None else scores + bias[..., :total]
         # Unlike -inf, this leaves finite weights to a padding token whose window holds no key.
-        scores = np.where(seen, scores, np.finfo(np.float32).min)
-        return scores.softmax() if sinks is None else _with_sinks(scores, sinks)
+        scores = np.where(visible, scores, np.finfo(np.float32).min)
+        return softmax(scores) if sinks is None else _with_sinks(scores, sinks)
 
     y = by_token(attended(q, k[:, :, :total], values, scale or None, weigh))
     return y, k, v

@@ -1,4 +1,4 @@
-"""The operators of the ONNX standard."""
+"""These are the operators of the ONNX standard."""
 
 from fastnorm.onnx.translations.standard import (  # noqa: F401
     arithmetic,

@@ -1,20 +1,31 @@
-"""Arithmetic, activations, reductions and matrix products."""
+"""These are the arithmetic operators, activations, reductions and matrix products."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import reduce
-from typing import Any
 
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
 
 from fastnorm import functional
 from fastnorm.arrays.arguments import is_float
-from fastnorm.graph.trace import Tracer
 from fastnorm.onnx.translations.standard.casts import rounded
-from fastnorm.onnx.translations.table import Context, listed, require, standard, translates, where, widened
-from fastnorm.operand.syntax import apply
-from fastnorm.operators.base import Operator
+from fastnorm.onnx.translations.table import (
+    Context,
+    Function,
+    as_traced,
+    as_tracer,
+    constant_beside,
+    known_array,
+    listed,
+    require,
+    softmax,
+    standard,
+    translates,
+    widened,
+)
+from fastnorm.operand.syntax import Axis, apply
+from fastnorm.operators.base import Operator, Traced
 from fastnorm.operators.elementwise import ERF, GELU, GELU_TANH, USUAL_SLOPE
 from fastnorm.operators.formulas import softplus
 from fastnorm.operators.options import AxisOptions
@@ -45,7 +56,7 @@ _TESTS = {
 }
 
 
-def _by_ufunc(ufunc: np.ufunc) -> Callable[..., Any]:
+def _by_ufunc(ufunc: np.ufunc) -> Function:
     return lambda _, *inputs: ufunc(*inputs)
 
 
@@ -64,22 +75,22 @@ translates("Min")(lambda _, *terms: reduce(np.minimum, terms))
 translates("Where", keeps_type=False)(lambda _, condition, a, b: np.where(condition, a, b))
 
 
-def _holds(dtype: np.dtype, value: Any) -> bool:
-    """Whether a value is known to lose nothing in a cast."""
-    known = value.value.data
+def _holds(dtype: np.dtype, value: Traced) -> bool:
+    """Return whether a value is known to lose nothing in a cast."""
+    known = known_array(value)
     return value.dtype == dtype or (
         value.size == 1 and known is not None and known.astype(dtype).item() == known.item()
     )
 
 
 @translates("Pow")
-def _pow(_: Context, base: Any, exponent: Any) -> Any:
+def _pow(_: Context, base: Traced, exponent: Traced) -> Traced:
     if is_float(base.dtype) and _holds(base.dtype, exponent):
         return np.power(base, exponent.astype(base.dtype))
     if is_float(exponent.dtype):
         return np.power(base.astype(float), exponent.astype(float))
     if is_float(base.dtype):
-        # Large integers are all even as floats, so the odd part, which decides the sign, goes apart.
+        # Large integers are all even as floats, so the odd part, which decides the sign, is split off.
         base, odd = base.astype(float), np.fmod(exponent, 2)
         return np.power(base, (exponent - odd).astype(float)) * np.power(base, odd.astype(float))
     # Products wrap alike in every integer type. Of negative powers, only those of 1 and -1 reach 1.
@@ -89,23 +100,23 @@ def _pow(_: Context, base: Any, exponent: Any) -> Any:
 
 
 @translates("Clip")
-def _clip(_: Context, x: Any, low: Any = None, high: Any = None) -> Any:
+def _clip(_: Context, x: Traced, low: Traced | None = None, high: Traced | None = None) -> Traced:
     bounds = [None if bound is None else bound.reshape(()) for bound in (low, high)]
     if is_float(x.dtype):
         # A bound that is left out is the largest finite number, so infinities are clipped too.
         largest = np.nextafter(np.array(np.inf, x.dtype), np.zeros((), x.dtype))
         bounds = [
-            np.asarray(limit) if one is None else one for one, limit in zip(bounds, (-largest, largest))
+            np.asarray(limit) if bound is None else bound for bound, limit in zip(bounds, (-largest, largest))
         ]
-    return x.clip(*bounds)
+    return as_traced(as_tracer(x).clip(*bounds))
 
 
 @translates("IsInf", keeps_type=False)
-def _is_inf(_: Context, x: Any, *, detect_negative: int = 1, detect_positive: int = 1) -> Any:
+def _is_inf(_: Context, x: Traced, *, detect_negative: int = 1, detect_positive: int = 1) -> Traced:
     return np.isinf(rounded(x)) & np.where(x < 0, bool(detect_negative), bool(detect_positive))
 
 
-def _elu(x: Any, alpha: float, width: float = 1) -> Any:
+def _elu(x: Traced, alpha: float, width: float = 1) -> Traced:
     tail = np.expm1(np.minimum(x, 0) if width == 1 else np.minimum(x, 0) / width)
     return np.where(x < 0, tail if alpha == 1 else alpha * tail, x)
 
@@ -130,7 +141,7 @@ translates("Mish")(lambda _, x: x * np.tanh(softplus(x)))
 
 
 @translates("Gelu", approximate=("none", "tanh"))
-def _gelu(_: Context, x: Any, *, approximate: str = "none") -> Any:
+def _gelu(_: Context, x: Traced, *, approximate: str = "none") -> Traced:
     return apply(GELU if approximate == "none" else GELU_TANH, x, options=USUAL_SLOPE)
 
 
@@ -140,7 +151,7 @@ translates("GeGLU", approximate=("none", "tanh"))(
 )
 
 
-def _log_sum_exp(x: Any, axes: Any, keepdims: bool = True) -> Any:
+def _log_sum_exp(x: Traced, axes: Axis, keepdims: bool = True) -> Traced:
     x = x.astype(np.result_type(x.dtype, np.float32))
     peak = _extreme("max", x, axes, True)
     peak = np.where(np.isfinite(peak), peak, 0)
@@ -148,8 +159,8 @@ def _log_sum_exp(x: Any, axes: Any, keepdims: bool = True) -> Any:
     return total + peak.reshape(total.shape)
 
 
-def along_one_axis(function: Callable[[Context, Any, int], Any]) -> Callable[..., Any]:
-    def translate(context: Context, x: Any, *, axis: int | None = None) -> Any:
+def along_one_axis(function: Callable[[Context, Traced, int], Traced]) -> Function:
+    def translate(context: Context, x: Traced, *, axis: int | None = None) -> Traced:
         if context.opset >= 13:
             return function(context, x, -1 if axis is None else axis)
         # Before opset 13, all axes from `axis` on count as one.
@@ -159,50 +170,51 @@ def along_one_axis(function: Callable[[Context, Any, int], Any]) -> Callable[...
     return translate
 
 
-translates("Softmax")(along_one_axis(lambda _, x, axis: x.softmax(axis)))
+translates("Softmax")(along_one_axis(lambda _, x, axis: softmax(x, axis)))
 translates("LogSoftmax")(along_one_axis(lambda _, x, axis: functional.log_softmax(widened(x), axis)))
 
 
-def _extreme(name: str, x: Any, axes: Any, keepdims: bool) -> Any:
+def _extreme(name: str, x: Traced, axes: Axis, keepdims: bool) -> Traced:
     if x.size:
         return getattr(x, name)(axes, keepdims=keepdims)
     return np.broadcast_to(
-        x._lift(np.array(extremes(x.dtype)[name == "min"], x.dtype)), x.sum(axes, keepdims=keepdims).shape
+        constant_beside(x, np.array(extremes(x.dtype)[name == "min"], x.dtype)),
+        x.sum(axes, keepdims=keepdims).shape,
     )
 
 
-def mean(x: Any, axes: Any, keepdims: bool) -> Any:
+def mean(x: Traced, axes: Axis, keepdims: bool) -> Traced:
     # NumPy widens float16 by itself, but not bfloat16.
     x = x if x.dtype == np.float16 else widened(x)
     return x.mean(axes, keepdims=keepdims) if x.size else x.sum(axes, keepdims=keepdims)
 
 
-def _sum_of_squares(x: Any, axes: Any, keepdims: bool) -> Any:
+def _sum_of_squares(x: Traced, axes: Axis, keepdims: bool) -> Traced:
     x = widened(x)
     return (x * x).sum(axes, keepdims=keepdims)
 
 
-Reduction = Callable[[Any, Any, bool], Any]
+Reduction = Callable[[Traced, Axis, bool], Traced]
 
 
-def _saturated(total: Tracer, exact: Tracer) -> Tracer:
-    """`exact`, or the nearest integer of its type where the float64 `total` shows that it has wrapped."""
+def _saturated(total: Traced, exact: Traced) -> Traced:
+    """Return `exact`, or the nearest limit of its type where the float64 `total` shows that it wrapped."""
     limits = np.iinfo(exact.dtype)
     lowest, highest = np.array([limits.min, limits.max], exact.dtype)
     # Wrapping moves a value by at least the range of its type, and rounding by far less.
     has_wrapped = abs(total - exact.astype(np.float64)) > float(limits.max) / 2
-    return where(has_wrapped, where(total < 0, lowest, highest), exact)
+    return np.where(has_wrapped, np.where(total < 0, lowest, highest), exact)
 
 
-def _is_of_lengths(x: Tracer) -> bool:
+def _is_of_lengths(x: Traced) -> bool:
     """Arithmetic on free lengths takes no step, as long as it stays in integers."""
-    return x.value.elements is not None and x.value.data is None
+    return as_tracer(x).value.elements is not None and known_array(x) is None
 
 
 def _saturating(reduction: Reduction) -> Reduction:
     """As in ONNX Runtime, an integer result that its type cannot hold does not wrap."""
 
-    def reduced(x: Tracer, axes: tuple[int, ...], keepdims: bool) -> Tracer:
+    def reduced(x: Traced, axes: Axis, keepdims: bool) -> Traced:
         if x.dtype.kind not in "iu" or _is_of_lengths(x):
             return reduction(x, axes, keepdims)
         exact = reduction(x, axes, keepdims).astype(x.dtype, copy=False)
@@ -211,7 +223,7 @@ def _saturating(reduction: Reduction) -> Reduction:
     return reduced
 
 
-def _sum(x: Tracer, axes: tuple[int, ...], keepdims: bool) -> Tracer:
+def _sum(x: Traced, axes: Axis, keepdims: bool) -> Traced:
     """Integers are summed in 64 bits. Counting is common, so those sums get no second pass as floats."""
     total = widened(x).sum(axes, keepdims=keepdims)
     if x.dtype.kind not in "iu" or x.dtype.itemsize == 8 or _is_of_lengths(x):
@@ -219,16 +231,16 @@ def _sum(x: Tracer, axes: tuple[int, ...], keepdims: bool) -> Tracer:
     return total.clip(np.iinfo(x.dtype).min, np.iinfo(x.dtype).max)
 
 
-def _as_floats(x: Tracer) -> Tracer:
+def _as_floats(x: Traced) -> Traced:
     return widened(x) if is_float(x.dtype) else x.astype(np.float64)
 
 
-def _l2_norm(x: Tracer, axes: tuple[int, ...] | int, keepdims: bool) -> Tracer:
+def _l2_norm(x: Traced, axes: Axis, keepdims: bool) -> Traced:
     norm = np.sqrt(_sum_of_squares(_as_floats(x), axes, keepdims))
     if is_float(x.dtype):
         return norm
     highest = np.array(np.iinfo(x.dtype).max, x.dtype)
-    return where(norm < float(highest), norm.astype(x.dtype), highest)
+    return np.where(norm < float(highest), norm.astype(x.dtype), highest)
 
 
 _REDUCTIONS: dict[str, Reduction] = {
@@ -245,26 +257,26 @@ _REDUCTIONS: dict[str, Reduction] = {
 }
 
 
-def _reduction(function: Reduction) -> Callable[..., Any]:
+def _reduction(function: Reduction) -> Function:
     def translate(
         _: Context,
-        x: Any,
-        given: Any = None,
+        x: Traced,
+        given: Traced | None = None,
         *,
-        axes: Any = None,
+        axes: list[int] | None = None,
         keepdims: int = 1,
         noop_with_empty_axes: int = 0,
-    ) -> Any:
+    ) -> Traced:
         chosen = listed(axes) or listed(given) or range(0 if noop_with_empty_axes else x.ndim)
         return function(x, normalize_axis_tuple(tuple(chosen), x.ndim), bool(keepdims))
 
     return translate
 
 
-def _position(name: str) -> Callable[..., Any]:
+def _position(name: str) -> Function:
     def translate(
-        context: Context, x: Any, *, axis: int = 0, keepdims: int = 1, select_last_index: int = 0
-    ) -> Any:
+        context: Context, x: Traced, *, axis: int = 0, keepdims: int = 1, select_last_index: int = 0
+    ) -> Traced:
         found = getattr(np.flip(x, axis) if select_last_index else x, name)(axis, keepdims=bool(keepdims))
         last = context.number(x.shape[axis] - 1)
         return (last - found if select_last_index else found).astype(np.int64)
@@ -279,24 +291,28 @@ for _name in ("ArgMax", "ArgMin"):
 
 
 @translates("LpNormalization", p=(1, 2))
-def _lp_normalization(_: Context, x: Any, *, axis: int = -1, p: int = 2) -> Any:
+def _lp_normalization(_: Context, x: Traced, *, axis: int = -1, p: int = 2) -> Traced:
     norm = _REDUCTIONS[f"L{p}"](x, axis, True)
     return x / np.where(norm == 0, np.inf, norm)
 
 
 @translates("MeanVarianceNormalization")
-def _mean_variance_normalization(_: Context, x: Any, *, axes: Any = (0, 2, 3), epsilon: float = 1e-9) -> Any:
-    axes = tuple(axes) or None
-    centred = widened(x) - mean(x, axes, True)
-    return centred / (np.sqrt(mean(centred * centred, axes, True)) + epsilon)
+def _mean_variance_normalization(
+    _: Context, x: Traced, *, axes: Sequence[int] = (0, 2, 3), epsilon: float = 1e-9
+) -> Traced:
+    reduced = tuple(axes) or None
+    centred = widened(x) - mean(x, reduced, True)
+    return centred / (np.sqrt(mean(centred * centred, reduced, True)) + epsilon)
 
 
-def _cumulative(operator: Operator[AxisOptions], neutral: int) -> Callable[..., Any]:
-    def translate(_: Context, x: Any, axis: Any, *, exclusive: int = 0, reverse: int = 0) -> Any:
-        axis = normalize_axis_index(axis.item(), x.ndim)
+def _cumulative(operator: Operator[AxisOptions], neutral: int) -> Function:
+    def translate(
+        _: Context, x: Traced, given_axis: Traced, *, exclusive: int = 0, reverse: int = 0
+    ) -> Traced:
+        axis = normalize_axis_index(given_axis.item(), x.ndim)
         totals = apply(operator, widened(np.flip(x, axis) if reverse else x), options=AxisOptions(axis))
         if exclusive:
-            widths = [(int(one == axis), 0) for one in range(x.ndim)]
+            widths = [(int(index == axis), 0) for index in range(x.ndim)]
             totals = np.split(np.pad(totals, widths, constant_values=neutral), [-1], axis)[0]
         return np.flip(totals, axis) if reverse else totals
 
@@ -313,7 +329,7 @@ translates("LogCumSumExp")(
 
 
 @translates("Det")
-def _det(_: Context, x: Any) -> Any:
+def _det(_: Context, x: Traced) -> Traced:
     require(x.ndim > 1 and x.shape[-1] == x.shape[-2], f"shape {x.shape} is not that of square matrices")
     return apply(DETERMINANT, x)
 
@@ -321,15 +337,15 @@ def _det(_: Context, x: Any) -> Any:
 @translates("Gemm")
 def _gemm(
     _: Context,
-    a: Any,
-    b: Any,
-    c: Any = None,
+    a: Traced,
+    b: Traced,
+    c: Traced | None = None,
     *,
     alpha: float = 1.0,
     beta: float = 1.0,
     transA: int = 0,
     transB: int = 0,
-) -> Any:
+) -> Traced:
     require(b.ndim == 2, f"B must be a matrix, not of shape {b.shape}")
     a, b = (a, b) if alpha == 1 else (widened(a), widened(b))
     product = (a.mT if transA and a.ndim > 1 else a) @ (b.T if transB else b)

@@ -22,7 +22,7 @@ from fastnorm.onnx.translations.standard.expressions import (
     outputs_of,
     zero_row,
 )
-from fastnorm.onnx.translations.table import Context, where
+from fastnorm.onnx.translations.table import Context, as_tracer, where
 from fastnorm.operand.syntax import apply
 from fastnorm.operators.bags import BAGS, can_bag
 from fastnorm.operators.elementwise import of_ufunc
@@ -103,7 +103,7 @@ def bags_of(
     for averages, pattern in _PATTERNS[len(states)].items():
         if (captured := match(pattern, outputs)) is not None:
             tensors = {
-                name: context.number(leaf) if isinstance(leaf, int) else leaf
+                name: as_tracer(context.number(leaf)) if isinstance(leaf, int) else leaf
                 for name, leaf in captured.items()
             }
             loop = _BagLoop(trip_count, condition, averages, tensors)
@@ -139,7 +139,7 @@ def _lookup_of(context: Context, rows: Tracer) -> tuple[Tracer, Tracer, Tracer |
             table, *indices = (Tracer(context.trace, value) for value in gather.inputs)
             if len(indices) == 1 and taken.shape == rows.shape:
                 return table, indices[0], Tracer(context.trace, weights)[:, 0]
-    return rows, context.arange(rows.shape[0]), None
+    return rows, as_tracer(context.arange(rows.shape[0])), None
 
 
 def _last_divisor(context: Context, captured: Mapping[str, Tracer], bags: int) -> Tracer | None:

@@ -1,11 +1,12 @@
-"""Where a Cast to a half type rounds, in a graph that computes those types in float32."""
+"""This decides where a Cast to a half type rounds, in a graph that computes those types in float32."""
 
 import numpy as np
 
 from fastnorm.arrays.arguments import is_float
 from fastnorm.graph.ir import Value
-from fastnorm.graph.trace import Tracer
+from fastnorm.onnx.translations.table import as_tracer, known_array
 from fastnorm.operand.syntax import apply
+from fastnorm.operators.base import Traced
 from fastnorm.operators.elementwise import CAST, ROUNDING_CAST
 from fastnorm.operators.options import CastOptions
 
@@ -20,18 +21,18 @@ def _holds_cast_integers(value: Value) -> bool:
     return value.dtype.kind in "iu"
 
 
-def rounded(x: Tracer) -> Tracer:
-    """Finishes a Cast of integers to a half type, for an operator that reads them in that type."""
-    if _is_half(x.dtype) and _holds_cast_integers(x.value):
+def rounded(x: Traced) -> Traced:
+    """Finish a Cast of integers to a half type, for an operator that reads them in that type."""
+    if _is_half(x.dtype) and _holds_cast_integers(as_tracer(x).value):
         return apply(ROUNDING_CAST, x, options=CastOptions(x.dtype))
     return x
 
 
-def cast(x: Tracer, dtype: np.dtype) -> Tracer:
+def cast(x: Traced, dtype: np.dtype) -> Traced:
     """Integers reach arithmetic unrounded, as in ONNX Runtime, and are rounded if they are only cast again.
 
     Quantized models cast sums to float16 that only fit in it once they are scaled.
     """
-    if _is_half(dtype) and x.dtype.kind in "iu" and x.value.data is None:
+    if _is_half(dtype) and x.dtype.kind in "iu" and known_array(x) is None:
         return x.astype(dtype)
     return apply(ROUNDING_CAST, rounded(x), options=CastOptions(dtype))

@@ -1,12 +1,12 @@
-"""The experimental operators that ONNX dropped or changed by opset 10. Old files have them."""
+"""ONNX dropped or changed these experimental operators by opset 10. Old files have them."""
 
 from collections.abc import Sequence
 
 import numpy as np
 
-from fastnorm.graph.trace import Tracer
 from fastnorm.onnx.translations.standard.arithmetic import mean
 from fastnorm.onnx.translations.table import Context, require, standard, translates
+from fastnorm.operators.base import Traced
 from fastnorm.operators.formulas import softplus
 
 EXPERIMENTAL = (
@@ -28,12 +28,12 @@ translates("Scale")(lambda _, x, *, scale=1.0: scale * x)
 translates("ScaledTanh")(lambda _, x, *, alpha=1.0, beta=1.0: alpha * np.tanh(beta * x))
 
 
-def _check_images(x: Tracer) -> None:
+def _check_images(x: Traced) -> None:
     require(x.ndim == 4, f"x must have 4 axes, not shape {x.shape}")
 
 
 @translates("ImageScaler")
-def _image_scaler(_: Context, x: Tracer, *, bias: Sequence[float] = (), scale: float = 1.0) -> Tracer:
+def _image_scaler(_: Context, x: Traced, *, bias: Sequence[float] = (), scale: float = 1.0) -> Traced:
     _check_images(x)
     if not bias:
         return x * scale
@@ -42,7 +42,7 @@ def _image_scaler(_: Context, x: Tracer, *, bias: Sequence[float] = (), scale: f
 
 
 @translates("Crop")
-def _crop(_: Context, x: Tracer, *, border: Sequence[int], scale: Sequence[int] = ()) -> Tracer:
+def _crop(_: Context, x: Traced, *, border: Sequence[int], scale: Sequence[int] = ()) -> Traced:
     """`scale` is the height and the width of the result, if it does not reach to the borders."""
     _check_images(x)
     left, top, right, bottom = border
@@ -56,8 +56,8 @@ def _crop(_: Context, x: Tracer, *, border: Sequence[int], scale: Sequence[int] 
 
 @translates("MeanVarianceNormalization", before=9)
 def _mean_variance_normalization(
-    context: Context, x: Tracer, *, across_channels: int = 0, normalize_variance: int = 1
-) -> Tracer:
+    context: Context, x: Traced, *, across_channels: int = 0, normalize_variance: int = 1
+) -> Traced:
     axes = tuple(axis for axis in range(x.ndim) if across_channels or axis != 1)
     if normalize_variance:
         return standard("MeanVarianceNormalization", context, x, axes=axes)

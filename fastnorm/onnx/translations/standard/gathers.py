@@ -1,53 +1,53 @@
-"""Operators that read elements where indices say."""
+"""These operators read elements at indices."""
 
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_index
 
-from fastnorm.onnx.translations.table import Context, require, translates
+from fastnorm.onnx.translations.table import Context, known_array, require, translates
 from fastnorm.operand.syntax import apply
+from fastnorm.operators.base import Traced
 from fastnorm.operators.options import GatherOptions
 from fastnorm.operators.products import GROUPED_PRODUCT
 from fastnorm.operators.shapes import GATHER
 
 
-def check_indices(indices: Any) -> None:
-    """The largest of uint64 would pass for negative."""
+def check_indices(indices: Traced) -> None:
+    """Refuse uint64 too, because its largest values would pass for negative."""
     is_fit = indices.dtype.kind in "iu" and indices.dtype != np.uint64
     require(is_fit, f"indices must be integers that int64 holds, not {indices.dtype}")
 
 
-def rows_of(table: Any, *indices: Any) -> Any:
-    """``table[*indices]``, but a negative index is out of range."""
-    for one in indices:
-        check_indices(one)
+def rows_of(table: Traced, *indices: Traced) -> Traced:
+    """Return ``table[*indices]``, except that a negative index is out of range."""
+    for index in indices:
+        check_indices(index)
     require(table.ndim >= len(indices), f"shape {table.shape} has too few axes for its indices")
     return apply(GATHER, table, *indices, options=GatherOptions(wraps=False))
 
 
-def up_to(context: Context, counts: Any, most: int) -> Any:
-    """The same counts. Looking them up makes one that is negative or above `most` an error."""
-    return rows_of(context.arange(most + 1), counts)
+def up_to(context: Context, counts: Traced, limit: int) -> Traced:
+    """Return the counts unchanged. Looking them up raises an error if any is negative or above `limit`."""
+    return rows_of(context.arange(limit + 1), counts)
 
 
-def _ranges(context: Context, shape: Sequence[int], count: int) -> list[Any]:
-    """The indices along each of the first axes of a shape, which broadcast to it."""
+def _ranges(context: Context, shape: Sequence[int], count: int) -> list[Traced]:
+    """Return the indices along each of the first `count` axes of a shape, which broadcast to it."""
     return [
         context.arange(shape[axis]).reshape(shape[axis], *[1] * (len(shape) - 1 - axis))
         for axis in range(count)
     ]
 
 
-def grid_of(context: Context, indices: Any, axis: int) -> list[Any]:
-    """The key of the elements that `indices` pick along one axis."""
+def grid_of(context: Context, indices: Traced, axis: int) -> list[Traced]:
+    """Return the index tuple of the elements that `indices` pick along one axis."""
     key = _ranges(context, indices.shape, indices.ndim)
     return [*key[:axis], indices, *key[axis + 1 :]]
 
 
-def check_places(x: Any, indices: Any, skipped: int = 0) -> None:
-    """The last axis of `indices` holds places along the first axes of x, after those that are skipped."""
+def check_coordinates(x: Traced, indices: Traced, skipped: int = 0) -> None:
+    """The last axis of `indices` holds coordinates along the first axes of x, after the skipped ones."""
     check_indices(indices)
     require(
         indices.ndim and indices.shape[-1] <= x.ndim - skipped,
@@ -56,14 +56,14 @@ def check_places(x: Any, indices: Any, skipped: int = 0) -> None:
 
 
 @translates("Gather")
-def _gather(_: Context, x: Any, indices: Any, *, axis: int = 0) -> Any:
+def _gather(_: Context, x: Traced, indices: Traced, *, axis: int = 0) -> Traced:
     check_indices(indices)
-    is_known_integer = indices.ndim == 0 and indices.value.data is not None
+    is_known_integer = indices.ndim == 0 and known_array(indices) is not None
     return np.take(x, int(indices) if is_known_integer else indices, axis)
 
 
 @translates("GatherElements")
-def _gather_elements(context: Context, x: Any, indices: Any, *, axis: int = 0) -> Any:
+def _gather_elements(context: Context, x: Traced, indices: Traced, *, axis: int = 0) -> Traced:
     check_indices(indices)
     require(indices.ndim == x.ndim, f"indices of shape {indices.shape} do not fit shape {x.shape}")
     if not indices.size:
@@ -72,13 +72,13 @@ def _gather_elements(context: Context, x: Any, indices: Any, *, axis: int = 0) -
 
 
 @translates("GatherND")
-def _gather_nd(context: Context, x: Any, indices: Any, *, batch_dims: int = 0) -> Any:
+def _gather_nd(context: Context, x: Traced, indices: Traced, *, batch_dims: int = 0) -> Traced:
     require(
         0 <= batch_dims < max(min(x.ndim, indices.ndim), 1)
         and x.shape[:batch_dims] == indices.shape[:batch_dims],
         f"shapes {x.shape} and {indices.shape} do not share {batch_dims} axes",
     )
-    check_places(x, indices, batch_dims)
+    check_coordinates(x, indices, batch_dims)
     key = _ranges(context, indices.shape[:-1], batch_dims) + [
         indices[..., axis] for axis in range(indices.shape[-1])
     ]
@@ -88,8 +88,8 @@ def _gather_nd(context: Context, x: Any, indices: Any, *, batch_dims: int = 0) -
 
 @translates("ReverseSequence", batch_axis=(0, 1), time_axis=(0, 1))
 def _reverse_sequence(
-    context: Context, x: Any, lengths: Any, *, batch_axis: int = 1, time_axis: int = 0
-) -> Any:
+    context: Context, x: Traced, lengths: Traced, *, batch_axis: int = 1, time_axis: int = 0
+) -> Traced:
     require(
         batch_axis != time_axis and x.ndim > 1 and lengths.shape == (x.shape[batch_axis],),
         f"lengths of shape {lengths.shape} do not fit axis {batch_axis} of {x.shape}",
@@ -101,8 +101,8 @@ def _reverse_sequence(
 
 @translates("GroupedMatMul")
 def _grouped_matmul(
-    _: Context, x: Any, weights: Any, groups: Any, bias: Any = None, *, transB: int = 0
-) -> Any:
+    _: Context, x: Traced, weights: Traced, groups: Traced, bias: Traced | None = None, *, transB: int = 0
+) -> Traced:
     check_indices(groups)
     weights = weights.mT if transB else weights
     require(

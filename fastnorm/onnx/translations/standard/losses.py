@@ -1,11 +1,10 @@
-"""The losses, as an exported model may compute beside its logits."""
-
-from typing import Any
+"""An exported model may compute these losses beside its logits."""
 
 import numpy as np
 
 from fastnorm.onnx.translations.standard.gathers import check_indices, grid_of, rows_of
 from fastnorm.onnx.translations.table import Context, require, standard, translates, widened
+from fastnorm.operators.base import Traced
 
 _REDUCTIONS = "none", "sum", "mean"
 
@@ -13,13 +12,13 @@ _REDUCTIONS = "none", "sum", "mean"
 @translates("NegativeLogLikelihoodLoss", reduction=_REDUCTIONS)
 def _likelihood_loss(
     context: Context,
-    x: Any,
-    labels: Any,
-    weights: Any = None,
+    x: Traced,
+    labels: Traced,
+    weights: Traced | None = None,
     *,
-    ignore_index: Any = None,
+    ignore_index: int | None = None,
     reduction: str = "mean",
-) -> Any:
+) -> Traced:
     check_indices(labels)
     require(
         x.ndim > 1 and labels.shape == (x.shape[0], *x.shape[2:]),
@@ -31,15 +30,28 @@ def _likelihood_loss(
         context.full(labels.shape, np.ones((), bool)) if ignore_index is None else labels != ignore_index
     )
     labels = np.where(counted, labels, 0)
-    shares = counted.astype(x.dtype) if weights is None else np.where(counted, widened(weights)[labels], 0)
-    picked = rows_of(x, *grid_of(context, labels[:, None], 1))[:, 0]
-    losses = np.where(counted, shares * -picked, 0)
-    return losses if reduction == "none" else losses.sum() / (1 if reduction == "sum" else shares.sum())
-
-
-@translates("SoftmaxCrossEntropyLoss", attributes=("ignore_index", "reduction"), reduction=_REDUCTIONS)
-def _cross_entropy_loss(context: Context, x: Any, *others: Any, **attributes: Any) -> Any:
-    logarithms = standard("LogSoftmax", context._replace(opset=13), x, axis=1)
-    return _likelihood_loss(context, logarithms, *others, **attributes), logarithms.astype(
-        x.dtype, copy=False
+    label_weights = (
+        counted.astype(x.dtype) if weights is None else np.where(counted, widened(weights)[labels], 0)
     )
+    picked = rows_of(x, *grid_of(context, labels[:, None], 1))[:, 0]
+    losses = np.where(counted, label_weights * -picked, 0)
+    return (
+        losses if reduction == "none" else losses.sum() / (1 if reduction == "sum" else label_weights.sum())
+    )
+
+
+@translates("SoftmaxCrossEntropyLoss", reduction=_REDUCTIONS)
+def _cross_entropy_loss(
+    context: Context,
+    x: Traced,
+    labels: Traced,
+    weights: Traced | None = None,
+    *,
+    ignore_index: int | None = None,
+    reduction: str = "mean",
+) -> tuple[Traced, Traced]:
+    logarithms = standard("LogSoftmax", context._replace(opset=13), x, axis=1)
+    loss = _likelihood_loss(
+        context, logarithms, labels, weights, ignore_index=ignore_index, reduction=reduction
+    )
+    return loss, logarithms.astype(x.dtype, copy=False)

@@ -1,17 +1,15 @@
-"""The normalization operators."""
-
-from typing import Any
+"""These are the normalization operators."""
 
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_index
 from onnx import TensorProto
 
 from fastnorm import functional
-from fastnorm.graph.trace import Tracer
 from fastnorm.onnx.translations.standard.shapes import element_type
 from fastnorm.onnx.translations.table import Context, require, standard, translates, widened
 from fastnorm.operand.syntax import apply
 from fastnorm.operators import norms
+from fastnorm.operators.base import Traced
 from fastnorm.operators.options import NormOptions
 
 # Old exporters wrote the undefined type.
@@ -24,20 +22,24 @@ STASH_TYPES = (
 )
 
 
-def _stashed(x: Tracer, stash_type: int) -> Tracer:
+def _stashed(x: Traced, stash_type: int) -> Traced:
     """The kernels take statistics in float32 or better, which is enough for every type but double."""
     return x.astype(np.float64, copy=False) if stash_type == TensorProto.DOUBLE else x
 
 
-def _written_out(x: Any, scale: Any, bias: Any, statistics: Any, epsilon: float) -> tuple[Any, Any, Any]:
-    """Batch norm for what the kernels refuse, as PyTorch does: no epsilon, or one value in a channel."""
+def _written_out(
+    x: Traced, scale: Traced, bias: Traced, statistics: tuple[Traced, Traced] | None, epsilon: float
+) -> tuple[Traced, Traced, Traced]:
+    """Compute the batch norms that the kernels and PyTorch refuse: no epsilon, or one value in a channel."""
 
-    def by_channel(one: Any) -> Any:
-        require(one.shape == x.shape[1:2], f"each parameter must have shape {x.shape[1:2]}, not {one.shape}")
-        return widened(one).reshape(one.shape + (1,) * (x.ndim - 2))
+    def by_channel(vector: Traced) -> Traced:
+        require(
+            vector.shape == x.shape[1:2], f"each parameter must have shape {x.shape[1:2]}, not {vector.shape}"
+        )
+        return widened(vector).reshape(vector.shape + (1,) * (x.ndim - 2))
 
-    x, others = widened(x), (0, *range(2, x.ndim))
-    mean, var = statistics or (x.mean(others), x.var(others))
+    x, axes = widened(x), (0, *range(2, x.ndim))
+    mean, var = statistics or (x.mean(axes), x.var(axes))
     gain = by_channel(scale) / np.sqrt(by_channel(var) + epsilon)
     return (x - by_channel(mean)) * gain + by_channel(bias), mean, var
 
@@ -45,16 +47,16 @@ def _written_out(x: Any, scale: Any, bias: Any, statistics: Any, epsilon: float)
 @translates("BatchNormalization", outputs=3)
 def _batch_norm(
     context: Context,
-    x: Tracer,
-    scale: Tracer,
-    bias: Tracer,
-    mean: Tracer,
-    var: Tracer,
+    x: Traced,
+    scale: Traced,
+    bias: Traced,
+    mean: Traced,
+    var: Traced,
     *,
     epsilon: float = 1e-5,
     momentum: float = 0.9,
     training_mode: int = 0,
-) -> Any:
+) -> Traced | tuple[Traced, ...]:
     require(training_mode or context.outputs == 1, "it has statistics as outputs only with training_mode=1")
     require(x.ndim, "x must have at least one axis")
     # A vector is a batch with one channel.
@@ -69,27 +71,27 @@ def _batch_norm(
     if not training_mode:
         return y
     running = functional.update_running_stats(mean, var, *measured, momentum=1 - momentum)
-    return y, *(one.astype(mean.dtype) for one in running)
+    return y, *(statistic.astype(mean.dtype) for statistic in running)
 
 
 @translates("InstanceNormalization")
-def _instance_norm(_: Context, x: Tracer, scale: Tracer, bias: Tracer, *, epsilon: float = 1e-5) -> Any:
+def _instance_norm(_: Context, x: Traced, scale: Traced, bias: Traced, *, epsilon: float = 1e-5) -> Traced:
     return functional.instance_norm(x, scale, bias, eps=epsilon) if x.size else x
 
 
 @translates("GroupNormalization", stash_type=STASH_TYPES)
 def _group_norm(
     context: Context,
-    x: Any,
-    scale: Any,
-    bias: Any,
+    x: Traced,
+    scale: Traced,
+    bias: Traced,
     *,
     num_groups: int,
     epsilon: float = 1e-5,
     stash_type: int = 1,
-) -> Any:
+) -> Traced:
     if context.opset < 21:
-        scale, bias = (np.repeat(one, x.shape[1] // num_groups) for one in (scale, bias))
+        scale, bias = (np.repeat(vector, x.shape[1] // num_groups) for vector in (scale, bias))
     return (
         functional.group_norm(_stashed(x, stash_type), num_groups, scale, bias, eps=epsilon) if x.size else x
     )
@@ -97,8 +99,8 @@ def _group_norm(
 
 @translates("LRN")
 def _local_response_norm(
-    context: Context, x: Tracer, *, size: int, alpha: float = 1e-4, beta: float = 0.75, bias: float = 1.0
-) -> Any:
+    context: Context, x: Traced, *, size: int, alpha: float = 1e-4, beta: float = 0.75, bias: float = 1.0
+) -> Traced:
     require(x.ndim >= 2, f"x must have at least 2 axes, not shape {x.shape}")
     if not x.size:
         return x
@@ -109,7 +111,7 @@ def _local_response_norm(
     return x / (np.sqrt(base * np.sqrt(base)) if beta == 0.75 else base**beta)
 
 
-def trailing_axes(x: Any, axis: int) -> tuple[int, ...] | int:
+def trailing_axes(x: Traced, axis: int) -> tuple[int, ...] | int:
     first = normalize_axis_index(axis, x.ndim)
     return -1 if first == x.ndim - 1 else tuple(range(first, x.ndim))
 
@@ -118,14 +120,14 @@ def trailing_axes(x: Any, axis: int) -> tuple[int, ...] | int:
 @translates("LayerNormalization", keeps_type=False, stash_type=STASH_TYPES)
 def _layer_norm(
     context: Context,
-    x: Tracer,
-    scale: Tracer,
-    bias: Tracer | None = None,
+    x: Traced,
+    scale: Traced,
+    bias: Traced | None = None,
     *,
     axis: int = -1,
     epsilon: float = 1e-5,
     stash_type: int = 1,
-) -> Any:
+) -> tuple[Traced, ...]:
     options = NormOptions(epsilon, axis=trailing_axes(x, axis), statistics=context.outputs != 1)
     x, statistics = _stashed(x, stash_type), []
     if context.outputs == 1:
@@ -134,7 +136,9 @@ def _layer_norm(
         y, mean, var = apply(norms.LAYER_NORM, x, None, None, options=options)
         shape = mean.shape + (1,) * (x.ndim - mean.ndim)
         dtype = element_type(stash_type or TensorProto.FLOAT)
-        statistics = [one.reshape(shape).astype(dtype) for one in (mean, 1 / np.sqrt(var + epsilon))]
+        statistics = [
+            statistic.reshape(shape).astype(dtype) for statistic in (mean, 1 / np.sqrt(var + epsilon))
+        ]
     # In ONNX Runtime's form from before opset 17, x may have another type than the scale and the result.
     y = y.astype(scale.dtype, copy=False) * scale
     return y if bias is None else y + bias, *statistics
@@ -142,7 +146,7 @@ def _layer_norm(
 
 @translates("RMSNormalization", keeps_type=False, stash_type=STASH_TYPES)
 def _rms_norm(
-    _: Context, x: Tracer, scale: Tracer, *, axis: int = -1, epsilon: float = 1e-5, stash_type: int = 1
-) -> Any:
+    _: Context, x: Traced, scale: Traced, *, axis: int = -1, epsilon: float = 1e-5, stash_type: int = 1
+) -> Traced:
     y = functional.rms_norm(_stashed(x, stash_type), axis=trailing_axes(x, axis), eps=epsilon)
     return y.astype(scale.dtype) * scale

@@ -1,15 +1,16 @@
-"""Quantizing, dequantizing, and products of integers."""
+"""These operators quantize, dequantize and multiply integers."""
 
 import operator
+from collections.abc import Callable
 from functools import reduce
-from typing import Any, cast
+from typing import Any
 
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_index
+from numpy.typing import DTypeLike
 
 from fastnorm.arrays.arguments import FLOAT32, is_float
 from fastnorm.graph.rules.quantized import integer_product
-from fastnorm.graph.trace import Tracer
 from fastnorm.onnx.translations.standard.shapes import element_type
 from fastnorm.onnx.translations.standard.windows import (
     AUTO_PADS,
@@ -20,25 +21,32 @@ from fastnorm.onnx.translations.standard.windows import (
     paddings_of,
     per_axis,
 )
-from fastnorm.onnx.translations.table import Context, require, translates
+from fastnorm.onnx.translations.table import (
+    Context,
+    constant_beside,
+    known_array,
+    require,
+    translates,
+)
 from fastnorm.operand.syntax import apply
+from fastnorm.operators.base import Traced
 from fastnorm.operators.options import NibbleProductOptions
 from fastnorm.operators.quantized import DEQUANTIZE, NIBBLE_PRODUCT, QUANTIZE
 
-# In levels of the result. Float32 holds a bias up to this size to within a 256th of a level.
+# This is in quantization steps of the result. Float32 holds such a bias to within a 256th of a step.
 _LARGEST_FLOAT_BIAS = 2**16
 
 
-def _is_type(kinds: str) -> Any:
+def _is_type(kinds: str) -> Callable[[int], bool]:
     return lambda code: not code or ((dtype := element_type(code)) is not None and dtype.kind in kinds)
 
 
-def _zero(context: Context, zero: Any, dtype: Any) -> Any:
+def _zero(context: Context, zero: Traced | None, dtype: DTypeLike | None) -> Traced:
     return context.full((), np.zeros((), dtype)) if zero is None else zero
 
 
-def _along(parameter: Any, x: Any, axis: int, block_size: int = 0) -> Any:
-    """One number, one for each index of the axis, or one for each block of them."""
+def _along(parameter: Traced, x: Traced, axis: int, block_size: int = 0) -> Traced:
+    """Broadcast a scale or zero point that is given per tensor, per axis or per block against x."""
     if parameter.size == 1:
         return parameter.reshape(())
     axis = normalize_axis_index(axis, x.ndim)
@@ -52,7 +60,7 @@ def _along(parameter: Any, x: Any, axis: int, block_size: int = 0) -> Any:
     return repeated[(*[slice(None)] * axis, slice(x.shape[axis]))]
 
 
-def _quantized(x: Any, scale: Any, zero: Any) -> Any:
+def _quantized(x: Traced, scale: Traced, zero: Traced) -> Traced:
     require(
         zero.dtype.kind in "iu" and zero.dtype.itemsize <= 2, f"quantizing to {zero.dtype} is not supported"
     )
@@ -64,16 +72,16 @@ def _quantized(x: Any, scale: Any, zero: Any) -> Any:
 @translates("QuantizeLinear", keeps_type=False, output_dtype=_is_type("iu"), precision=(0, 1))
 def _quantize(
     context: Context,
-    x: Tracer,
-    scale: Tracer,
-    zero: Tracer | None = None,
+    x: Traced,
+    scale: Traced,
+    zero: Traced | None = None,
     *,
     axis: int = 1,
     block_size: int = 0,
     output_dtype: int = 0,
     precision: int = 0,
     saturate: int = 1,
-) -> Any:
+) -> Traced:
     zero = _zero(context, zero, element_type(output_dtype) if output_dtype else np.uint8)
     return _quantized(x, _along(scale, x, axis, block_size), _along(zero, x, axis, block_size))
 
@@ -82,22 +90,24 @@ def _quantize(
 @translates("DequantizeLinear", keeps_type=False, output_dtype=_is_type("fV"))
 def _dequantize(
     context: Context,
-    x: Tracer,
-    scale: Tracer,
-    zero: Tracer | None = None,
+    x: Traced,
+    scale: Traced,
+    zero: Traced | None = None,
     *,
     axis: int = 1,
     block_size: int = 0,
     output_dtype: int = 0,
-) -> Any:
+) -> Traced:
     require(x.dtype.kind in "iu" and is_float(scale.dtype), f"dequantizing {x.dtype} is not supported")
-    scales, zeros = (_along(one, x, axis, block_size) for one in (scale, _zero(context, zero, x.dtype)))
+    scales, zeros = (
+        _along(parameter, x, axis, block_size) for parameter in (scale, _zero(context, zero, x.dtype))
+    )
     floats = apply(DEQUANTIZE, x, scales.astype(FLOAT32, copy=False), zeros)
     return floats.astype(element_type(output_dtype) if output_dtype else scale.dtype, copy=False)
 
 
 @translates("DynamicQuantizeLinear", keeps_type=False)
-def _dynamic_quantize(context: Context, x: Tracer) -> Any:
+def _dynamic_quantize(context: Context, x: Traced) -> tuple[Traced, Traced, Traced]:
     ends = x if x.size else context.full((), np.zeros((), x.dtype))
     low, high = np.minimum(ends.min(), 0), np.maximum(ends.max(), 0)
     scale = np.where(high == low, 1, (high - low) / 255)
@@ -105,8 +115,8 @@ def _dynamic_quantize(context: Context, x: Tracer) -> Any:
     return _quantized(x, scale, zero), scale, zero
 
 
-def _by_row(parameter: Any) -> Any:
-    """Of the left factor, whose vector has a number for each row."""
+def _by_row(parameter: Traced) -> Traced:
+    """Reshape a parameter of the left factor, where a vector has a number for each row."""
     if parameter.size == 1:
         return parameter.reshape(())
     return parameter[:, None] if parameter.ndim == 1 else parameter
@@ -114,72 +124,77 @@ def _by_row(parameter: Any) -> Any:
 
 @translates("MatMulInteger", keeps_type=False)
 def _matmul_integer(
-    context: Context, a: Tracer, b: Tracer, a_zero: Tracer | None = None, b_zero: Tracer | None = None
-) -> Any:
+    context: Context, a: Traced, b: Traced, a_zero: Traced | None = None, b_zero: Traced | None = None
+) -> Traced:
     b_zero = _zero(context, b_zero, b.dtype)
     b_zero = b_zero.reshape(()) if b_zero.size == 1 else b_zero
     return integer_product(a, _by_row(_zero(context, a_zero, a.dtype)), b, b_zero, None)
 
 
-def _may_add_as_floats(bias: Tracer, gains: Tracer) -> bool:
-    """A product takes in a bias of floats. Rounding a huge one would move a sum that it cancels by levels."""
-    levels = (bias.astype(FLOAT32) * gains).value.data
+def _may_add_as_floats(bias: Traced, multipliers: Traced) -> bool:
+    """A float bias fuses into the product. But rounding a huge one would move a sum that it cancels."""
+    levels = known_array(bias.astype(FLOAT32) * multipliers)
     return levels is not None and bool((abs(levels) < _LARGEST_FLOAT_BIAS).all())
 
 
-def requantized(sums: Any, bias: Any, gains: Any, scale: Any, zero: Any) -> Any:
-    """Quantize ``(sums + bias) * gains``, where the sums and the bias are integers."""
+def requantized(
+    sums: Traced, bias: Traced | None, multipliers: Traced, scale: Traced, zero: Traced
+) -> Traced:
+    """Quantize ``(sums + bias) * multipliers``, where the sums and the bias are integers."""
     require(scale.size == zero.size == 1, "a result with several scales is not supported")
-    gains = gains / scale.astype(FLOAT32).reshape(())
-    if bias is not None and _may_add_as_floats(bias, gains):
-        levels = sums.astype(FLOAT32) * gains + bias.astype(FLOAT32) * gains
+    multipliers = multipliers / scale.astype(FLOAT32).reshape(())
+    if bias is not None and _may_add_as_floats(bias, multipliers):
+        levels = sums.astype(FLOAT32) * multipliers + bias.astype(FLOAT32) * multipliers
     else:
-        levels = (sums if bias is None else sums + bias).astype(FLOAT32) * gains
-    return _quantized(levels, gains._lift(np.ones((), FLOAT32)), zero.reshape(()))
+        levels = (sums if bias is None else sums + bias).astype(FLOAT32) * multipliers
+    return _quantized(levels, constant_beside(multipliers, np.ones((), FLOAT32)), zero.reshape(()))
 
 
 @translates("QLinearMatMul", keeps_type=False)
 def _qlinear_matmul(
     context: Context,
-    a: Tracer,
-    a_scale: Tracer,
-    a_zero: Tracer | None,
-    b: Tracer,
-    b_scale: Tracer,
-    b_zero: Tracer | None,
-    scale: Tracer,
-    zero: Tracer | None,
-) -> Any:
+    a: Traced,
+    a_scale: Traced,
+    a_zero: Traced | None,
+    b: Traced,
+    b_scale: Traced,
+    b_zero: Traced | None,
+    scale: Traced,
+    zero: Traced,
+) -> Traced:
     b_scale = b_scale.reshape(()) if b_scale.size == 1 else b_scale
-    gains = _by_row(a_scale).astype(FLOAT32) * b_scale.astype(FLOAT32)
-    return requantized(_matmul_integer(context, a, b, a_zero, b_zero), None, gains, scale, zero)
+    multipliers = _by_row(a_scale).astype(FLOAT32) * b_scale.astype(FLOAT32)
+    return requantized(_matmul_integer(context, a, b, a_zero, b_zero), None, multipliers, scale, zero)
 
 
 def _sums_by_planes(
-    x: Tracer, weight: Tracer, zero: Tracer, weight_zero: Tracer, given: ConvAttributes
-) -> Tracer:
+    x: Traced, weight: Traced, zero: Traced, weight_zero: Traced, given: ConvAttributes
+) -> Traced:
     """Convolve with one axis fewer for each tap along the first spatial axis, and add up the results."""
     shape = given.kernel_shape or weight.shape[2:]
     require(weight.ndim == x.ndim, f"weights of shape {weight.shape} do not fit shape {x.shape}")
     require(
         tuple(shape) == weight.shape[2:], f"kernel_shape {shape} is not that of the weights, {weight.shape}"
     )
-    steps, gaps = per_axis(x, "strides", given.strides, 1), per_axis(x, "dilations", given.dilations, 1)
-    spans = [(size - 1) * gap + 1 for size, gap in zip(shape, gaps)]
-    first, *others = paddings_of(x, spans, steps, given.auto_pad, given.pads)
-    pads = [pair[side] for side in (0, 1) for pair in others]
-    inner = ConvAttributes("NOTSET", gaps[1:], given.group, None, pads, steps[1:])
+    strides, dilations = (
+        per_axis(x, "strides", given.strides, 1),
+        per_axis(x, "dilations", given.dilations, 1),
+    )
+    spans = [(size - 1) * dilation + 1 for size, dilation in zip(shape, dilations)]
+    first, *inner_paddings = paddings_of(x, spans, strides, given.auto_pad, given.pads)
+    pads = [pair[side] for side in (0, 1) for pair in inner_paddings]
+    inner = ConvAttributes("NOTSET", dilations[1:], given.group, None, pads, strides[1:])
     if given.auto_pad.startswith("SAME"):
         inner = inner._replace(auto_pad=given.auto_pad, pads=None)
     batch, channels, depth, *plane = x.shape
     before, after = (np.broadcast_to(zero, (batch, channels, count, *plane)) for count in first)
     padded, room = np.concatenate([before, x, after], 2), depth + sum(first) - spans[0] + 1
     require(room > 0 and weight.size, f"weights of shape {weight.shape} do not fit shape {x.shape}")
-    outputs = (room - 1) // steps[0] + 1
+    outputs = (room - 1) // strides[0] + 1
 
-    def of_tap(tap: int) -> Tracer:
-        planes = padded[:, :, tap * gaps[0] : tap * gaps[0] + room : steps[0]].swapaxes(1, 2)
-        images = cast(Tracer, planes.reshape(batch * outputs, channels, *plane))
+    def of_tap(tap: int) -> Traced:
+        planes = padded[:, :, tap * dilations[0] : tap * dilations[0] + room : strides[0]].swapaxes(1, 2)
+        images = planes.reshape(batch * outputs, channels, *plane)
         return _image_sums(images, weight[:, :, tap], zero, weight_zero, inner)
 
     sums = reduce(operator.add, map(of_tap, range(shape[0])))
@@ -187,9 +202,9 @@ def _sums_by_planes(
 
 
 def _image_sums(
-    x: Tracer, weight: Tracer, zero: Tracer, weight_zero: Tracer, given: ConvAttributes
-) -> Tracer:
-    """The result of a signal is an image of one row."""
+    x: Traced, weight: Traced, zero: Traced, weight_zero: Traced, given: ConvAttributes
+) -> Traced:
+    """The result for a 1-D input is an image of one row."""
     if x.ndim > 4:
         return _sums_by_planes(x, weight, zero, weight_zero, given)
     geometry, filters = conv_geometry(x, weight, given), as_image(weight)
@@ -197,8 +212,13 @@ def _image_sums(
 
 
 def _sums(
-    context: Context, x: Tracer, weight: Tracer, zero: Tracer | None, weight_zero: Any, **attributes: Any
-) -> Any:
+    context: Context,
+    x: Traced,
+    weight: Traced,
+    zero: Traced | None,
+    weight_zero: Traced | None,
+    **attributes: Any,
+) -> Traced:
     zero, weight_zero = _zero(context, zero, x.dtype), _zero(context, weight_zero, weight.dtype)
     require(zero.size == 1, "x must have one zero point")
     return _image_sums(x, weight, zero.reshape(()), weight_zero, ConvAttributes(**attributes))
@@ -207,37 +227,37 @@ def _sums(
 @translates("ConvInteger", keeps_type=False, attributes=ConvAttributes._fields, auto_pad=AUTO_PADS)
 def _conv_integer(
     context: Context,
-    x: Tracer,
-    weight: Tracer,
-    zero: Tracer | None = None,
-    weight_zero: Tracer | None = None,
+    x: Traced,
+    weight: Traced,
+    zero: Traced | None = None,
+    weight_zero: Traced | None = None,
     **attributes: Any,
-) -> Any:
+) -> Traced:
     return like_input(_sums(context, x, weight, zero, weight_zero, **attributes), x)
 
 
 @translates("QLinearConv", keeps_type=False, attributes=ConvAttributes._fields, auto_pad=AUTO_PADS)
 def _qlinear_conv(
     context: Context,
-    x: Tracer,
-    x_scale: Tracer,
-    x_zero: Tracer | None,
-    weight: Tracer,
-    weight_scale: Tracer,
-    weight_zero: Tracer | None,
-    scale: Tracer,
-    zero: Tracer | None,
-    bias: Tracer | None = None,
+    x: Traced,
+    x_scale: Traced,
+    x_zero: Traced | None,
+    weight: Traced,
+    weight_scale: Traced,
+    weight_zero: Traced | None,
+    scale: Traced,
+    zero: Traced,
+    bias: Traced | None = None,
     **attributes: Any,
-) -> Any:
+) -> Traced:
     sums = _sums(context, x, weight, x_zero, weight_zero, **attributes)
-    gains = x_scale.reshape(()) * _along(weight_scale, sums, 1)
+    multipliers = x_scale.reshape(()) * _along(weight_scale, sums, 1)
     bias = None if bias is None else _along(bias, sums, 1)
-    return like_input(requantized(sums, bias, gains, scale, zero), x)
+    return like_input(requantized(sums, bias, multipliers, scale, zero), x)
 
 
-def _fields(packed: Any, bits: int, count: int) -> Any:
-    """Along the last axis, the lowest bits of each byte first."""
+def _fields(packed: Traced, bits: int, count: int) -> Traced:
+    """Unpack `count` fields along the last axis, starting with the lowest bits of each byte."""
     fields = [packed // 2**shift % 2**bits for shift in range(0, 8, bits)] if bits < 8 else [packed]
     return np.stack(fields, -1).reshape(*packed.shape[:-1], -1)[..., :count]
 
@@ -250,12 +270,12 @@ def _fields(packed: Any, bits: int, count: int) -> Any:
 )
 def _matmul_nbits(
     context: Context,
-    x: Any,
-    codes: Any,
-    scales: Any,
-    zeros: Any = None,
-    order: Any = None,
-    bias: Any = None,
+    x: Traced,
+    codes: Traced,
+    scales: Traced,
+    zeros: Traced | None = None,
+    order: Traced | None = None,
+    bias: Traced | None = None,
     *,
     K: int,
     N: int,
@@ -263,7 +283,7 @@ def _matmul_nbits(
     accuracy_level: int = 0,
     bits: int = 4,
     weight_prepacked: int = 0,
-) -> Any:
+) -> Traced:
     require(is_float(x.dtype), f"A must be of floats, not {x.dtype}")
     require(x.shape[-1:] == (K,) and codes.dtype == np.uint8, f"A must have {K} columns, and B be of uint8")
     blocks = -(-K // block_size)
@@ -277,12 +297,19 @@ def _matmul_nbits(
     zeros = (_fields(zeros.reshape(N, -1), bits, blocks) if zeros.dtype == np.uint8 else zeros).astype(
         FLOAT32
     )
-    known = [one.value.data for one in (codes, scales, zeros)]
+    known_codes, known_scales, known_zeros = map(known_array, (codes, scales, zeros))
     suits_kernel = bits == 4 and is_whole and order is None and x.dtype.itemsize <= 4
-    if suits_kernel and K and N and all(one is not None for one in known):
-        table = context.trace.made(np.stack([known[1], known[2].reshape(N, blocks)]))
+    if (
+        suits_kernel
+        and K
+        and N
+        and known_codes is not None
+        and known_scales is not None
+        and known_zeros is not None
+    ):
+        table = context.trace.made(np.stack([known_scales, known_zeros.reshape(N, blocks)]))
         bias = None if bias is None else bias.reshape(N)
-        # Only level 4 allows x to be rounded, and ONNX Runtime does so only for blocks up to this size.
+        # Only level 4 allows x to be quantized, and ONNX Runtime does so only for blocks up to this size.
         may_quantize = accuracy_level == 4 and block_size <= 256
         return apply(NIBBLE_PRODUCT, x, codes, table, bias, options=NibbleProductOptions(may_quantize))
     levels, zeros = _fields(codes, bits, block_size).astype(FLOAT32), zeros.reshape(N, blocks)

@@ -1,26 +1,30 @@
-"""Operators that draw new values at every run."""
+"""These operators draw new values at every run."""
 
-from typing import Any
+from collections.abc import Hashable, Sequence
 from weakref import WeakKeyDictionary
 
 import numpy as np
 
 from fastnorm.arrays.arguments import FLOAT32, FLOAT64, is_float
-from fastnorm.graph.trace import Tracer
 from fastnorm.onnx.translations.standard.shapes import element_type, is_known_type
-from fastnorm.onnx.translations.table import Context, listed, require, translates, widened
+from fastnorm.onnx.translations.table import Context, listed, require, softmax, translates, widened
 from fastnorm.operand.syntax import apply
+from fastnorm.operators.base import Traced
 from fastnorm.operators.elementwise import ROUNDING_CAST
 from fastnorm.operators.options import AxisOptions, CastOptions, DrawOptions
 from fastnorm.operators.random import DRAW
 from fastnorm.operators.reductions import CUMSUM
 
-# By a model's shelf, and then by node and seed: all plans of a model go on with the same streams.
-_streams: WeakKeyDictionary[Any, dict[Any, np.random.Generator]] = WeakKeyDictionary()
+# The keys are a model's shelf, and then a node and its seed, so all plans of a model share their streams.
+_streams: WeakKeyDictionary[Hashable, dict[tuple[str | None, float], np.random.Generator]] = (
+    WeakKeyDictionary()
+)
 
 
-def _draw(context: Context, distribution: str, shape: Any, dtype: np.dtype, seed: float | None) -> Any:
-    """In float32, unless `dtype` is float64."""
+def _draw(
+    context: Context, distribution: str, shape: Sequence[int], dtype: np.dtype, seed: float | None
+) -> Traced:
+    """Draw in float32, unless `dtype` is float64."""
     graph, stream = context.trace.graph, None
     if seed is not None:
         fresh = np.random.default_rng(np.float64(seed).view(np.uint64))
@@ -37,55 +41,86 @@ def _draw(context: Context, distribution: str, shape: Any, dtype: np.dtype, seed
     )
 
 
-def _random(distribution: str, context: Context, shape: Any, dtype: Any, seed: Any, *affine: float) -> Any:
+def _random(
+    distribution: str,
+    context: Context,
+    shape: Sequence[int],
+    dtype: np.dtype,
+    seed: float | None,
+    *affine: float,
+) -> Traced:
     require(is_float(dtype), f"it draws floats, not {dtype}")
     drawn = _draw(context, distribution, shape, dtype, seed) * affine[0] + affine[1]
     return drawn if drawn.dtype == dtype else apply(ROUNDING_CAST, drawn, options=CastOptions(dtype))
 
 
-def _type_for(x: Any, code: int | None) -> Any:
-    return x.dtype if code is None else element_type(code)
+def _type_for(x: Traced, code: int | None) -> np.dtype:
+    return x.dtype if code is None else np.dtype(element_type(code))
 
 
 @translates("RandomNormal", keeps_type=False, dtype=is_known_type)
 def _normal(
-    context: Context, *, shape: Any, dtype: int = 1, mean: float = 0.0, scale: float = 1.0, seed: Any = None
-) -> Any:
-    return _random("standard_normal", context, shape, element_type(dtype), seed, scale, mean)
+    context: Context,
+    *,
+    shape: Sequence[int],
+    dtype: int = 1,
+    mean: float = 0.0,
+    scale: float = 1.0,
+    seed: float | None = None,
+) -> Traced:
+    return _random("standard_normal", context, shape, np.dtype(element_type(dtype)), seed, scale, mean)
 
 
 @translates("RandomNormalLike", keeps_type=False, dtype=is_known_type)
 def _normal_like(
-    context: Context, x: Tracer, *, dtype: Any = None, mean: float = 0.0, scale: float = 1.0, seed: Any = None
-) -> Any:
+    context: Context,
+    x: Traced,
+    *,
+    dtype: int | None = None,
+    mean: float = 0.0,
+    scale: float = 1.0,
+    seed: float | None = None,
+) -> Traced:
     return _random("standard_normal", context, x.shape, _type_for(x, dtype), seed, scale, mean)
 
 
 @translates("RandomUniform", keeps_type=False, dtype=is_known_type)
 def _uniform(
-    context: Context, *, shape: Any, dtype: int = 1, low: float = 0.0, high: float = 1.0, seed: Any = None
-) -> Any:
-    return _random("random", context, shape, element_type(dtype), seed, high - low, low)
+    context: Context,
+    *,
+    shape: Sequence[int],
+    dtype: int = 1,
+    low: float = 0.0,
+    high: float = 1.0,
+    seed: float | None = None,
+) -> Traced:
+    return _random("random", context, shape, np.dtype(element_type(dtype)), seed, high - low, low)
 
 
 @translates("RandomUniformLike", keeps_type=False, dtype=is_known_type)
 def _uniform_like(
-    context: Context, x: Tracer, *, dtype: Any = None, low: float = 0.0, high: float = 1.0, seed: Any = None
-) -> Any:
+    context: Context,
+    x: Traced,
+    *,
+    dtype: int | None = None,
+    low: float = 0.0,
+    high: float = 1.0,
+    seed: float | None = None,
+) -> Traced:
     return _random("random", context, x.shape, _type_for(x, dtype), seed, high - low, low)
 
 
 @translates("Bernoulli", keeps_type=False, dtype=is_known_type)
-def _bernoulli(context: Context, x: Tracer, *, dtype: Any = None, seed: Any = None) -> Any:
+def _bernoulli(context: Context, x: Traced, *, dtype: int | None = None, seed: float | None = None) -> Traced:
     return (_draw(context, "random", x.shape, x.dtype, seed) < widened(x)).astype(_type_for(x, dtype))
 
 
 @translates("Multinomial", keeps_type=False, dtype=(6, 7))
 def _multinomial(
-    context: Context, x: Tracer, *, dtype: int = 6, sample_size: int = 1, seed: Any = None
-) -> Any:
+    context: Context, x: Traced, *, dtype: int = 6, sample_size: int = 1, seed: float | None = None
+) -> Traced:
     require(x.ndim == 2 and x.shape[1], f"x must be a matrix with a column for each class, not {x.shape}")
-    ends = apply(CUMSUM, x.astype(FLOAT64).softmax(), options=AxisOptions(1))[:, None]
+    ends = apply(CUMSUM, softmax(x.astype(FLOAT64)), options=AxisOptions(1))[:, None]
     drawn = _draw(context, "random", (x.shape[0], sample_size, 1), FLOAT64, seed)
     return (ends <= drawn * ends[..., -1:]).sum(-1).astype(element_type(dtype))
 
@@ -93,13 +128,13 @@ def _multinomial(
 @translates("Dropout")
 def _dropout(
     context: Context,
-    x: Tracer,
-    given: Tracer | None = None,
-    training_mode: Tracer | None = None,
+    x: Traced,
+    given: Traced | None = None,
+    training_mode: Traced | None = None,
     *,
     ratio: float = 0.5,
     seed: int | None = None,
-) -> Any:
+) -> tuple[Traced, Traced]:
     if not any(listed(training_mode)):
         return x, context.full(x.shape, np.ones((), bool))
     share = ratio if given is None else widened(given).reshape(())

@@ -1,92 +1,100 @@
-"""Sequences of tensors. Each is a Python list, so a plan holds for one length of it at a time."""
+"""A sequence of tensors is a Python list, so a plan holds for one length of it at a time."""
 
 import itertools
 import math
-from typing import Any
+from typing import TypeVar
 
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_index
 
 from fastnorm.graph.trace import Tracer
 from fastnorm.onnx.translations.table import Context, listed, require, translates
+from fastnorm.operators.base import Traced
 
 _LONGEST = 1 << 12
+_Tensor = TypeVar("_Tensor", Traced, Tracer)
 
 
-class _Stacks(list[Any]):
-    """A sequence as stacks of its tensors, whose lengths may be free."""
+class _Stacks(list[Traced]):
+    """This sequence holds its tensors in stacks, whose lengths may be free."""
 
 
 def _require_few(count: int) -> None:
     require(count <= _LONGEST, f"a sequence of more than {_LONGEST} tensors is not supported")
 
 
-def elements(sequence: list[Any]) -> list[Any]:
+def elements(sequence: list[_Tensor]) -> list[_Tensor]:
     require(isinstance(sequence, list), "it needs a sequence, not a tensor")
     if not isinstance(sequence, _Stacks):
         return sequence
-    _require_few(sum(one.shape[0] for one in sequence))
-    return [one[row, ...] for one in sequence for row in range(one.shape[0])]
+    _require_few(sum(stack.shape[0] for stack in sequence))
+    return [stack[row, ...] for stack in sequence for row in range(stack.shape[0])]
 
 
-def _stacks(sequence: list[Any]) -> list[Any]:
-    return sequence if isinstance(sequence, _Stacks) else [one[None] for one in elements(sequence)]
+def _stacks(sequence: list[Traced]) -> list[Traced]:
+    return sequence if isinstance(sequence, _Stacks) else [tensor[None] for tensor in elements(sequence)]
 
 
-def _place(count: int, position: Any, last: int) -> int:
-    place = last if position is None else int(position.item())
-    if not -count <= place <= last or last < 0:
-        raise IndexError(f"position {place} is out of range for a sequence of {count}")
-    return place + count if place < 0 else place
+def _index(count: int, position: Traced | None, last: int) -> int:
+    index = last if position is None else int(position.item())
+    if not -count <= index <= last or last < 0:
+        raise IndexError(f"position {index} is out of range for a sequence of {count}")
+    return index + count if index < 0 else index
 
 
 translates("SequenceEmpty", keeps_type=False)(lambda _, *, dtype=1: [])
 translates("SequenceConstruct", keeps_type=False)(lambda _, *parts: list(parts))
 translates("SequenceLength", keeps_type=False)(
-    lambda context, sequence: context.number(sum(one.shape[0] for one in _stacks(sequence)))
+    lambda context, sequence: context.number(sum(stack.shape[0] for stack in _stacks(sequence)))
 )
 
 
 @translates("SequenceAt", keeps_type=False)
-def _at(_: Context, sequence: list[Any], position: Tracer) -> Any:
+def _at(_: Context, sequence: list[Traced], position: Traced) -> Traced:
     if isinstance(sequence, _Stacks) and len(sequence) == 1:
         return sequence[0][position.reshape(())]
     parts = elements(sequence)
-    return parts[_place(len(parts), position, len(parts) - 1)]
+    return parts[_index(len(parts), position, len(parts) - 1)]
 
 
 @translates("ConcatFromSequence", keeps_type=False)
-def _concat(_: Context, sequence: list[Any], *, axis: int, new_axis: int = 0) -> Any:
+def _concat(_: Context, sequence: list[Traced], *, axis: int, new_axis: int = 0) -> Traced:
     require(stacks := _stacks(sequence), "the sequence is empty")
     axis = normalize_axis_index(axis, stacks[0].ndim - (not new_axis))
-    parts = [np.moveaxis(one, 0, axis) for one in stacks]
+    parts = [np.moveaxis(stack, 0, axis) for stack in stacks]
     if not new_axis:
         parts = [
-            one.reshape(*one.shape[:axis], math.prod(one.shape[axis : axis + 2]), *one.shape[axis + 2 :])
-            for one in parts
+            stack.reshape(
+                *stack.shape[:axis], math.prod(stack.shape[axis : axis + 2]), *stack.shape[axis + 2 :]
+            )
+            for stack in parts
         ]
     return np.concatenate(parts, axis)
 
 
 # No file may have `stacked`. It marks the rows that a Loop has appended.
 @translates("SequenceInsert", keeps_type=False)
-def _insert(_: Context, sequence: list[Any], x: Tracer, position: Any = None, *, stacked: int = 0) -> Any:
+def _insert(
+    _: Context, sequence: list[Traced], x: Traced, position: Traced | None = None, *, stacked: int = 0
+) -> list[Traced]:
     if stacked:
         return _Stacks([*_stacks(sequence), x]) if x.shape[0] else sequence
     parts = elements(sequence)
-    place = _place(len(parts), position, len(parts))
-    return [*parts[:place], x, *parts[place:]]
+    index = _index(len(parts), position, len(parts))
+    return [*parts[:index], x, *parts[index:]]
 
 
 @translates("SequenceErase", keeps_type=False)
-def _erase(_: Context, sequence: list[Any], position: Any = None) -> Any:
+def _erase(_: Context, sequence: list[Traced], position: Traced | None = None) -> list[Traced]:
     parts = elements(sequence)
-    place = _place(len(parts), position, len(parts) - 1)
-    return parts[:place] + parts[place + 1 :]
+    index = _index(len(parts), position, len(parts) - 1)
+    return parts[:index] + parts[index + 1 :]
 
 
 @translates("SplitToSequence", keeps_type=False)
-def _split(_: Context, x: Any, split: Any = None, *, axis: int = 0, keepdims: int = 1) -> Any:
+def _split(
+    _: Context, x: Traced, split: Traced | None = None, *, axis: int = 0, keepdims: int = 1
+) -> list[Traced]:
     length, sizes = x.shape[normalize_axis_index(axis, x.ndim)], [1] if split is None else listed(split)
     # The standard would ignore keepdims beside a split of 1, but PyTorch and ONNX Runtime do not.
     is_even = split is None or not split.ndim

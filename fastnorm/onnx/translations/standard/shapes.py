@@ -1,9 +1,8 @@
-"""Operators that make, convert or rearrange values."""
+"""These operators make, convert or rearrange values."""
 
 import itertools
 import math
 from functools import lru_cache
-from typing import Any
 
 import numpy as np
 import onnx
@@ -13,8 +12,9 @@ from fastnorm.arrays.arguments import is_float, is_real
 from fastnorm.arrays.lengths import LONGEST
 from fastnorm.arrays.region import broadcast_shapes
 from fastnorm.onnx.translations.standard.casts import cast
-from fastnorm.onnx.translations.table import Context, listed, require, translates
+from fastnorm.onnx.translations.table import Context, as_tracer, listed, require, translates
 from fastnorm.operand.syntax import apply
+from fastnorm.operators.base import Traced
 from fastnorm.operators.elementwise import CAST, ROUNDING_CAST
 from fastnorm.operators.options import CastOptions
 from fastnorm.operators.shapes import BIT_CAST
@@ -22,7 +22,7 @@ from fastnorm.operators.shapes import BIT_CAST
 
 @lru_cache(64)
 def element_type(code: int) -> np.dtype | None:
-    """None for the types that fastnorm does not compute in."""
+    """Return the dtype of a TensorProto code, or None for a type that fastnorm does not compute in."""
     dtype = (
         onnx.helper.tensor_dtype_to_np_dtype(code) if code in onnx.helper.get_all_tensor_dtypes() else None
     )
@@ -54,7 +54,7 @@ translates("Shape", keeps_type=False)(
 )
 # Saturation and the rounding mode concern only 8-bit floats, which are refused.
 translates("CastLike", keeps_type=False)(
-    lambda _, x, other, *, saturate=1, round_mode="up": cast(x, other.dtype)
+    lambda _, x, target, *, saturate=1, round_mode="up": cast(x, target.dtype)
 )
 translates("Cast", keeps_type=False, to=is_known_type)(
     lambda _, x, *, to, saturate=1, round_mode="up": cast(x, np.dtype(element_type(to)))
@@ -65,24 +65,24 @@ translates("Cast", keeps_type=False, to=is_known_type)(
 def _constant(
     context: Context,
     *,
-    value: Any = None,
-    value_float: Any = None,
-    value_floats: Any = None,
-    value_int: Any = None,
-    value_ints: Any = None,
-) -> Any:
+    value: np.ndarray | None = None,
+    value_float: float | None = None,
+    value_floats: list[float] | None = None,
+    value_int: int | None = None,
+    value_ints: list[int] | None = None,
+) -> Traced:
     given = zip((value, value_float, value_floats, value_int, value_ints), (None, "f4", "f4", "i8", "i8"))
-    arrays = [np.asarray(one, dtype) for one, dtype in given if one is not None]
+    arrays = [np.asarray(attribute, dtype) for attribute, dtype in given if attribute is not None]
     require(len(arrays) == 1, f"it must have one value, not {len(arrays)}")
     return arrays[0]
 
 
 @translates("ConstantOfShape", keeps_type=False, value=_is_supported)
-def _constant_of_shape(context: Context, shape: Any, *, value: Any = None) -> Any:
+def _constant_of_shape(context: Context, shape: Traced, *, value: np.ndarray | None = None) -> Traced:
     return context.full(listed(shape), np.zeros((), np.float32) if value is None else value)
 
 
-def _float_range(context: Context, first: Any, last: Any, step: Any) -> Any:
+def _float_range(context: Context, first: Traced, last: Traced, step: Traced) -> Traced:
     """Only the count is asked for: as an integer it is a free length, where floats would be constants."""
     steps = np.ceil((last - first) / step)
     count = np.where(abs(steps) < np.inf, steps.clip(0, 2.0**59), -1.0).astype(np.int64).item()
@@ -90,9 +90,9 @@ def _float_range(context: Context, first: Any, last: Any, step: Any) -> Any:
     return context.arange(count).astype(np.float64) * step + first
 
 
-def _whole_number(number: Any) -> Any:
-    """A float's value, if that is an integer or a length and is known before any step runs."""
-    value = number.value
+def _whole_number(number: Traced) -> int | None:
+    """Return a float's value, if that is an integer or a length and is known before any step runs."""
+    value = as_tracer(number).value
     if cast := value.made_by(CAST) or value.made_by(ROUNDING_CAST):
         value = cast.source
     found = None if value.elements is None else value.elements.item()
@@ -104,19 +104,19 @@ def _whole_number(number: Any) -> Any:
 
 # Floats are counted out in float64, which is enough for every stash_type.
 @translates("Range")
-def _range(context: Context, start: Any, limit: Any, delta: Any, *, stash_type: int = 1) -> Any:
+def _range(context: Context, start: Traced, limit: Traced, delta: Traced, *, stash_type: int = 1) -> Traced:
     ends = start, limit, delta
-    first, last, step = wholes = [_whole_number(one) if is_float(start.dtype) else one.item() for one in ends]
-    if any(one is None for one in wholes):
-        return _float_range(context, *(one.reshape(()).astype(np.float64) for one in ends))
+    first, last, step = [_whole_number(end) if is_float(start.dtype) else end.item() for end in ends]
+    if first is None or last is None or step is None:
+        return _float_range(context, *(end.reshape(()).astype(np.float64) for end in ends))
     require(step, "delta must not be 0")
-    places = context.arange(max(-((first - last) // step), 0))
+    positions = context.arange(max(-((first - last) // step), 0))
     offset, spacing = map(context.number, (first, step))
-    return (places * spacing + offset).astype(start.dtype, copy=False)
+    return (positions * spacing + offset).astype(start.dtype, copy=False)
 
 
 @translates("Reshape")
-def _reshape(_: Context, x: Any, shape: Any, *, allowzero: int = 0) -> Any:
+def _reshape(_: Context, x: Traced, shape: Traced, *, allowzero: int = 0) -> Traced:
     lengths = listed(shape)
     require(all(length >= -1 for length in lengths), f"shape {lengths} has a length below -1")
     return x.reshape(
@@ -125,7 +125,7 @@ def _reshape(_: Context, x: Any, shape: Any, *, allowzero: int = 0) -> Any:
 
 
 @translates("Flatten")
-def _flatten(_: Context, x: Any, *, axis: int = 1) -> Any:
+def _flatten(_: Context, x: Traced, *, axis: int = 1) -> Traced:
     require(-x.ndim <= axis <= x.ndim, f"axis {axis} is out of bounds for shape {x.shape}")
     return x.reshape(math.prod(x.shape[:axis]), math.prod(x.shape[axis:]))
 
@@ -133,17 +133,21 @@ def _flatten(_: Context, x: Any, *, axis: int = 1) -> Any:
 @translates("Split")
 def _split(
     context: Context,
-    x: Any,
-    given: Any = None,
+    x: Traced,
+    given: Traced | None = None,
     *,
     axis: int = 0,
-    split: Any = None,
+    split: list[int] | None = None,
     num_outputs: int | None = None,
-) -> Any:
+) -> tuple[Traced, ...]:
     length, count = x.shape[normalize_axis_index(axis, x.ndim)], context.outputs
     require(num_outputs in (None, count), f"num_outputs is {num_outputs}, but it has {count} outputs")
-    most = -(-length // count)
-    sizes = listed(split) or listed(given) or [max(min(most, length - most * one), 0) for one in range(count)]
+    chunk = -(-length // count)
+    sizes = (
+        listed(split)
+        or listed(given)
+        or [max(min(chunk, length - chunk * index), 0) for index in range(count)]
+    )
     require(len(sizes) == count, f"it has {count} outputs, but lengths for {len(sizes)}")
     require(sum(sizes) == length and min(sizes) >= 0, f"parts of {sizes} do not make up a length of {length}")
     return tuple(np.split(x, list(itertools.accumulate(sizes))[:-1], axis))
@@ -155,7 +159,14 @@ _LONGEST_STEP = 2**40
 
 
 @translates("Slice")
-def _slice(_: Context, x: Any, starts: Any, ends: Any, axes: Any = None, steps: Any = None) -> Any:
+def _slice(
+    _: Context,
+    x: Traced,
+    starts: Traced,
+    ends: Traced,
+    axes: Traced | None = None,
+    steps: Traced | None = None,
+) -> Traced:
     key, count = [slice(None)] * x.ndim, starts.size
     chosen = normalize_axis_tuple(listed(axes) or range(count), x.ndim)
     for axis, start, end, step in zip(
@@ -171,25 +182,25 @@ def _slice(_: Context, x: Any, starts: Any, ends: Any, axes: Any = None, steps: 
 
 
 @translates("OneHot", keeps_type=False)
-def _one_hot(context: Context, indices: Any, depth: Any, values: Any, *, axis: int = -1) -> Any:
+def _one_hot(context: Context, indices: Traced, depth: Traced, values: Traced, *, axis: int = -1) -> Traced:
     count, axis = depth.astype(np.int64, copy=False).item(), normalize_axis_index(axis, indices.ndim + 1)
     require(count > 0 and values.shape == (2,), "it needs a positive depth, and two values")
-    places = np.expand_dims(indices.astype(np.int64, copy=False), axis)
-    places = np.where(places < 0, places + context.number(count), places)
+    positions = np.expand_dims(indices.astype(np.int64, copy=False), axis)
+    positions = np.where(positions < 0, positions + context.number(count), positions)
     return np.where(
-        places == context.arange(count).reshape(count, *[1] * (indices.ndim - axis)), values[1], values[0]
+        positions == context.arange(count).reshape(count, *[1] * (indices.ndim - axis)), values[1], values[0]
     )
 
 
 @translates("EyeLike", keeps_type=False, dtype=is_known_type)
-def _eye_like(context: Context, x: Any, *, dtype: Any = None, k: int = 0) -> Any:
+def _eye_like(context: Context, x: Traced, *, dtype: int | None = None, k: int = 0) -> Traced:
     require(x.ndim == 2, f"x must be a matrix, not of shape {x.shape}")
     rows, columns = map(context.arange, x.shape)
     return (columns - rows[:, None] == k).astype(x.dtype if dtype is None else element_type(dtype))
 
 
 @translates("CenterCropPad")
-def _center_crop_pad(context: Context, x: Any, shape: Any, *, axes: Any = None) -> Any:
+def _center_crop_pad(context: Context, x: Traced, shape: Traced, *, axes: list[int] | None = None) -> Traced:
     key, widths = [slice(None)] * x.ndim, [(0, 0)] * x.ndim
     for axis, length in zip(normalize_axis_tuple(axes or range(x.ndim), x.ndim), listed(shape), strict=True):
         require(length >= 0, f"a length must not be negative, and one is {length}")
@@ -201,14 +212,14 @@ def _center_crop_pad(context: Context, x: Any, shape: Any, *, axes: Any = None) 
 
 
 @translates("BitCast", keeps_type=False, to=is_known_type)
-def _bit_cast(_: Context, x: Any, *, to: int) -> Any:
+def _bit_cast(_: Context, x: Traced, *, to: int) -> Traced:
     dtype = np.dtype(element_type(to))
     require(dtype.itemsize == x.dtype.itemsize, f"{x.dtype} and {dtype} differ in size")
     return apply(BIT_CAST, apply(ROUNDING_CAST, x, options=CastOptions(x.dtype)), options=CastOptions(dtype))
 
 
 @translates("Trilu")
-def _trilu(context: Context, x: Any, k: Any = None, *, upper: int = 1) -> Any:
+def _trilu(context: Context, x: Traced, k: Traced | None = None, *, upper: int = 1) -> Traced:
     require(x.ndim >= 2, f"x must have at least 2 axes, not shape {x.shape}")
     if not x.size:
         return x
@@ -219,8 +230,14 @@ def _trilu(context: Context, x: Any, k: Any = None, *, upper: int = 1) -> Any:
 
 @translates("Pad", mode=("constant", "reflect", "edge", "wrap"))
 def _pad(
-    context: Context, x: Any, pads: Any, value: Any = None, axes: Any = None, *, mode: str = "constant"
-) -> Any:
+    context: Context,
+    x: Traced,
+    pads: Traced,
+    value: Traced | None = None,
+    axes: Traced | None = None,
+    *,
+    mode: str = "constant",
+) -> Traced:
     chosen, amounts = (
         normalize_axis_tuple(range(x.ndim) if axes is None else listed(axes), x.ndim),
         listed(pads),
@@ -250,7 +267,7 @@ def _pad(
 
 
 @translates("DepthToSpace", mode=("DCR", "CRD"))
-def _depth_to_space(_: Context, x: Any, *, blocksize: int, mode: str = "DCR") -> Any:
+def _depth_to_space(_: Context, x: Traced, *, blocksize: int, mode: str = "DCR") -> Traced:
     (batch, channels, height, width), block = x.shape, (blocksize, blocksize)
     depth = channels // blocksize**2
     if mode == "DCR":
@@ -261,7 +278,7 @@ def _depth_to_space(_: Context, x: Any, *, blocksize: int, mode: str = "DCR") ->
 
 
 @translates("SpaceToDepth", mode=("DCR", "CRD"))
-def _space_to_depth(_: Context, x: Any, *, blocksize: int, mode: str = "DCR") -> Any:
+def _space_to_depth(_: Context, x: Traced, *, blocksize: int, mode: str = "DCR") -> Traced:
     batch, channels, height, width = x.shape[:2] + tuple(length // blocksize for length in x.shape[2:])
     moved = x.reshape(batch, channels, height, blocksize, width, blocksize)
     moved = moved.transpose((0, 3, 5, 1, 2, 4) if mode == "DCR" else (0, 1, 3, 5, 2, 4))

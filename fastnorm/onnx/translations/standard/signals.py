@@ -1,17 +1,17 @@
-"""Fourier transforms, their windows, and the mel scale. A last axis holds real and imaginary parts."""
+"""These are Fourier transforms, windows and the mel scale. A last axis holds real and imaginary parts."""
 
 import math
-from typing import Any
+from typing import cast
 
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_index
 
 from fastnorm.arrays.arguments import is_float
 from fastnorm.arrays.lengths import is_free, same
-from fastnorm.graph.trace import Tracer
 from fastnorm.onnx.translations.standard.shapes import element_type, is_known_type
-from fastnorm.onnx.translations.table import Context, require, translates, widened
+from fastnorm.onnx.translations.table import Context, constant_beside, require, translates, widened
 from fastnorm.operand.syntax import apply
+from fastnorm.operators.base import Traced
 from fastnorm.operators.options import FftOptions, FrameOptions
 from fastnorm.operators.products import EXACT_MATMUL
 from fastnorm.operators.signals import FFT, FRAMES, spectrum_shape
@@ -20,8 +20,10 @@ from fastnorm.operators.signals import FFT, FRAMES, spectrum_shape
 _LONGEST_PRODUCT = 128
 
 
-def _transformed(x: Any, length: int, inverse: bool, onesided: bool, window: Any = None) -> Any:
-    """Along the axis before the last, which is cut or padded to the length."""
+def _transformed(
+    x: Traced, length: int, inverse: bool, onesided: bool, window: Traced | None = None
+) -> Traced:
+    """Transform along the axis before the last, which is cut or padded to the length."""
     (*batch, given, parts), options = x.shape, FftOptions(length, inverse, onesided)
     require(is_float(x.dtype), f"the signal must be of floats, not {x.dtype}")
     require(same(parts, 1) or same(parts, 2), f"the last axis must have length 1 or 2, not {parts}")
@@ -30,7 +32,7 @@ def _transformed(x: Any, length: int, inverse: bool, onesided: bool, window: Any
     if is_free(length, given) or max(length, given) > _LONGEST_PRODUCT:
         return apply(FFT, x if window is None else x * window[:, None], options=options)
     count = given * int(parts)
-    matrix = x._lift(FFT.run(options, np.eye(count).reshape(count, given, -1)).astype(x.dtype))
+    matrix = constant_beside(x, FFT.run(options, np.eye(count).reshape(count, given, -1)).astype(x.dtype))
     matrix = matrix.reshape(given, -1) if window is None else matrix.reshape(given, -1) * window[:, None]
     product = apply(EXACT_MATMUL, x.reshape(math.prod(batch), count), matrix.reshape(count, -1))
     return product.reshape(*batch, *spectrum_shape(options))
@@ -39,14 +41,14 @@ def _transformed(x: Any, length: int, inverse: bool, onesided: bool, window: Any
 @translates("DFT")
 def _dft(
     context: Context,
-    x: Tracer,
-    length: Tracer | None = None,
-    given_axis: Tracer | None = None,
+    x: Traced,
+    length: Traced | None = None,
+    given_axis: Traced | None = None,
     *,
     axis: int = 1,
     inverse: int = 0,
     onesided: int = 0,
-) -> Any:
+) -> Traced:
     if context.opset >= 20:
         axis = -2 if given_axis is None else int(given_axis.item())
     axis = normalize_axis_index(axis, x.ndim)
@@ -58,12 +60,22 @@ def _dft(
 
 
 @translates("STFT")
-def _stft(_: Context, x: Any, step: Any, window: Any = None, length: Any = None, *, onesided: int = 1) -> Any:
+def _stft(
+    _: Context,
+    x: Traced,
+    frame_step: Traced,
+    window: Traced | None = None,
+    frame_length: Traced | None = None,
+    *,
+    onesided: int = 1,
+) -> Traced:
     # PyTorch exports a real signal without its last axis.
     x = widened(x[..., None] if x.ndim == 2 else x)
     require(x.ndim == 3, f"the signal must have 3 axes, not shape {x.shape}")
-    step = step.item()
-    length = length.item() if length is not None else x.shape[1] if window is None else window.size
+    step = frame_step.item()
+    length = (
+        frame_length.item() if frame_length is not None else x.shape[1] if window is None else window.size
+    )
     require(step > 0 and 0 < length <= x.shape[1], f"frames of {length}, {step} apart, do not fit {x.shape}")
     if window is not None:
         require(window.ndim == 1 and same(window.size, length), f"the window must have shape ({length},)")
@@ -72,34 +84,34 @@ def _stft(_: Context, x: Any, step: Any, window: Any = None, length: Any = None,
     return _transformed(frames, length, False, bool(onesided), window)
 
 
-def _window(context: Context, size: Any, periodic: int, code: int, *weights: float) -> Any:
+def _window(context: Context, size: Traced, periodic: int, code: int, *weights: float) -> Traced:
     count = size.item()
     require(count >= 0, f"the size must not be negative, and is {count}")
     angles = context.arange(count) * (2 * np.pi) / context.number(count if periodic else count - 1)
-    total: Any = sum(weight * np.cos(order * angles) for order, weight in enumerate(weights))
-    return total.astype(element_type(code))
+    terms = (weight * np.cos(order * angles) for order, weight in enumerate(weights))
+    return cast(Traced, sum(terms)).astype(element_type(code))
 
 
 @translates("HannWindow", keeps_type=False, output_datatype=is_known_type)
-def _hann(context: Context, size: Tracer, *, periodic: int = 1, output_datatype: int = 1) -> Any:
+def _hann(context: Context, size: Traced, *, periodic: int = 1, output_datatype: int = 1) -> Traced:
     return _window(context, size, periodic, output_datatype, 0.5, -0.5)
 
 
 @translates("BlackmanWindow", keeps_type=False, output_datatype=is_known_type)
-def _blackman(context: Context, size: Tracer, *, periodic: int = 1, output_datatype: int = 1) -> Any:
+def _blackman(context: Context, size: Traced, *, periodic: int = 1, output_datatype: int = 1) -> Traced:
     return _window(context, size, periodic, output_datatype, 0.42, -0.5, 0.08)
 
 
 @translates("HammingWindow", keeps_type=False, output_datatype=is_known_type)
 def _hamming(
     context: Context,
-    size: Tracer,
+    size: Traced,
     *,
     alpha: float = 0.54,
     beta: float = 0.46,
     periodic: int = 1,
     output_datatype: int = 1,
-) -> Any:
+) -> Traced:
     alpha, beta = (alpha, beta) if context.opset >= 29 else (25 / 46, 21 / 46)
     return _window(context, size, periodic, output_datatype, alpha, -beta)
 
@@ -107,17 +119,17 @@ def _hamming(
 @translates("MelWeightMatrix", keeps_type=False, output_datatype=is_known_type)
 def _mel_weights(
     context: Context,
-    bands: Tracer,
-    length: Tracer,
-    rate: Tracer,
-    low: Tracer,
-    high: Tracer,
+    bands: Traced,
+    length: Traced,
+    rate: Traced,
+    low: Traced,
+    high: Traced,
     *,
     output_datatype: int = 1,
-) -> Any:
+) -> Traced:
     count, points = bands.item(), length.item()
     require(count >= 0 and points >= 0, "the number of bands and the length must not be negative")
-    rate, low, high = (one.reshape(()).astype(float) for one in (rate, low, high))
+    rate, low, high = (scalar.reshape(()).astype(float) for scalar in (rate, low, high))
     first, last = np.log1p(low / 700), np.log1p(high / 700)
     hertz = 700 * np.expm1(context.arange(count + 2) * ((last - first) / context.number(count + 2)) + first)
     edges, bins = (

@@ -1,25 +1,31 @@
-"""Layers of language models that hand a state of fixed size from one call to the next."""
-
-from typing import Any
+"""These layers of language models pass a state of fixed size from one call to the next."""
 
 import numpy as np
 
-from fastnorm.graph.trace import Tracer
 from fastnorm.onnx.translations.standard.loops import TracedBody
-from fastnorm.onnx.translations.table import Context, require, standard, translates, widened
+from fastnorm.onnx.translations.table import (
+    Context,
+    as_traced,
+    as_tracer,
+    require,
+    standard,
+    translates,
+    widened,
+)
+from fastnorm.operators.base import Traced
 
 
 @translates("CausalConvWithState", activation=("none", "silu", "swish"), dilation=range(1, 1 << 31))
 def _causal_conv(
     context: Context,
-    x: Tracer,
-    weight: Tracer,
-    bias: Tracer | None = None,
-    past: Tracer | None = None,
+    x: Traced,
+    weight: Traced,
+    bias: Traced | None = None,
+    past: Traced | None = None,
     *,
     activation: str = "none",
     dilation: int = 1,
-) -> Any:
+) -> tuple[Traced, Traced]:
     require(x.ndim == 3 == weight.ndim, f"filters of shape {weight.shape} do not fit shape {x.shape}")
     shape = *x.shape[:2], (weight.shape[2] - 1) * dilation
     past = context.full(shape, np.zeros((), x.dtype)) if past is None else past
@@ -28,18 +34,18 @@ def _causal_conv(
         return x, past
     whole = np.concatenate([past, x], 2)
     y = standard("Conv", context, whole, weight, bias, dilations=[dilation], group=int(x.shape[1]))
-    return y if activation == "none" else y.silu(), whole[..., x.shape[2] :]
+    return y if activation == "none" else as_traced(as_tracer(y).silu()), whole[..., x.shape[2] :]
 
 
 @translates("LinearAttention", update_rule=("linear", "gated", "delta", "gated_delta"))
 def _linear_attention(
     context: Context,
-    query: Tracer,
-    key: Tracer,
-    value: Tracer,
-    past: Tracer | None = None,
-    decay: Tracer | None = None,
-    beta: Tracer | None = None,
+    query: Traced,
+    key: Traced,
+    value: Traced,
+    past: Traced | None = None,
+    decay: Traced | None = None,
+    beta: Traced | None = None,
     *,
     chunk_size: int = 64,
     kv_num_heads: int,
@@ -47,9 +53,9 @@ def _linear_attention(
     scale: float = 0.0,
     update_rule: str = "gated_delta",
     v_num_heads: int = 0,
-) -> Any:
-    def by_time(x: Any, heads: int, repeats: int = 1) -> Any:
-        """With the axes time, batch, head, row and feature."""
+) -> tuple[Traced, ...]:
+    def by_time(x: Traced, heads: int, repeats: int = 1) -> Traced:
+        """Rearrange to the axes time, batch, head, row and feature."""
         require(x.ndim == 3 and x.shape[:2] == query.shape[:2], f"shape {x.shape} does not fit {query.shape}")
         x = widened(x).reshape(*x.shape[:2], heads, 1, x.shape[2] // heads).swapaxes(0, 1)
         return x if repeats == 1 else np.repeat(x, repeats, 2)
@@ -66,11 +72,13 @@ def _linear_attention(
     sequences += [] if beta is None else [by_time(beta, beta.shape[-1])]
     past = context.full((batch, heads, width, depth), np.zeros((), query.dtype)) if past is None else past
 
-    def turn(_: object, state: Any, q: Any, k: Any, v: Any, *rates: Any) -> list[Any]:
+    def iteration(_: object, state: Traced, q: Traced, k: Traced, v: Traced, *rates: Traced) -> list[Traced]:
         state = state if decay is None else state * rates[0]
         state = state + k.mT * (v if beta is None else rates[-1] * (v - k @ state))
         return [state, q @ state, *[state] * (context.outputs > 2)]
 
-    state, mixed, *every = TracedBody(context, turn, [widened(past)], sequences).scan()
-    states = (one.astype(past.dtype, copy=False) for one in (state, *(one.swapaxes(0, 1) for one in every)))
+    state, mixed, *history = TracedBody(context, iteration, [widened(past)], sequences).scan()
+    states = (
+        wide.astype(past.dtype, copy=False) for wide in (state, *(stack.swapaxes(0, 1) for stack in history))
+    )
     return mixed.swapaxes(0, 1).reshape(batch, time, queries * depth), *states
