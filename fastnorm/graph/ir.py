@@ -6,7 +6,7 @@ import heapq
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from functools import partial
 from operator import attrgetter
-from typing import Any, Generic, Protocol
+from typing import Any, Generic
 
 import numpy as np
 
@@ -18,7 +18,7 @@ from fastnorm.graph.weights import constants
 from fastnorm.graph.weights.copies import WeightCopies
 from fastnorm.graph.weights.shelf import Shelf
 from fastnorm.launch.elementwise.copies import copied
-from fastnorm.operators.base import Operator, Options, Traced, like, only_in_plans
+from fastnorm.operators.base import Operator, Options, Traced, Typed, like, only_in_plans
 from fastnorm.operators.chains import Chain
 from fastnorm.operators.elementwise import CAST
 from fastnorm.operators.options import CastOptions, KeyOptions, ShapeOptions, TransposeOptions
@@ -36,15 +36,6 @@ _RETURN = Operator[None]("return", only_in_plans, only_in_plans, inputs=("*outpu
 
 # The inputs of a node. Only its operator knows which of them may be None.
 Inputs = Sequence["Value | Any"]
-
-
-class Typed(Protocol):
-    """Anything with a shape and a dtype, such as an array or a traced value."""
-
-    @property
-    def shape(self) -> Shape: ...
-    @property
-    def dtype(self) -> np.dtype: ...
 
 
 class OutOfRange(ValueError, IndexError):

@@ -8,10 +8,10 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike
 
-from fastnorm.graph.ir import Graph, Typed, Value
+from fastnorm.graph.ir import Graph, Value
 from fastnorm.graph.weights import constants
 from fastnorm.operand.syntax import Operand
-from fastnorm.operators.base import Operator, Options, like
+from fastnorm.operators.base import Operator, Options, Typed, like
 
 
 def _tensor_type(array: Typed) -> str:

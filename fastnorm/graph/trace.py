@@ -12,12 +12,12 @@ from numpy.typing import DTypeLike
 
 from fastnorm.arrays.arguments import is_real, real_array
 from fastnorm.arrays.lengths import as_objects, is_free
-from fastnorm.graph.ir import Graph, Typed, Value
+from fastnorm.graph.ir import Graph, Value
 from fastnorm.graph.weights import constants
 from fastnorm.operand.dispatch import Arguments, leader
 from fastnorm.operand.in_place import Normalizable
 from fastnorm.operand.syntax import Axis, Operand, apply
-from fastnorm.operators.base import Operator, Options, Traced, with_numpys_bits
+from fastnorm.operators.base import Operator, Options, Traced, Typed, with_numpys_bits
 from fastnorm.operators.elementwise import CAST, WHERE
 from fastnorm.operators.options import AxisOptions, CastOptions, Key, KeyOptions, ReduceOptions
 from fastnorm.operators.padding import ORDER_AS_PAD

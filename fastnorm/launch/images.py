@@ -4,7 +4,7 @@ A volume has an axis of planes before its rows.
 """
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import NamedTuple, overload
 
 import numpy as np
 
@@ -46,10 +46,18 @@ def caller_shape(shape: Shape, nhwc: bool) -> Shape:
     return (shape[0], *shape[2:], shape[1]) if nhwc else shape
 
 
+@overload
+def kernel_axes(array: np.ndarray, nhwc: bool) -> np.ndarray: ...
+@overload
+def kernel_axes(array: Region, nhwc: bool) -> Region: ...
 def kernel_axes(array: Array, nhwc: bool) -> Array:
     return array.transpose(_CHANNELS_FIRST[array.ndim]) if nhwc else array
 
 
+@overload
+def caller_axes(array: np.ndarray, nhwc: bool) -> np.ndarray: ...
+@overload
+def caller_axes(array: Region, nhwc: bool) -> Region: ...
 def caller_axes(array: Array, nhwc: bool) -> Array:
     return array.transpose(_CHANNELS_LAST[array.ndim]) if nhwc else array
 

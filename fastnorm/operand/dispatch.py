@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Sequence
-from typing import Any
+from collections.abc import Callable, Collection, Iterable, Sequence
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -14,7 +14,10 @@ from fastnorm.operators.base import Operator, Options
 from fastnorm.operators.elementwise import loop_types, of_ufunc
 from fastnorm.operators.products import MATMUL
 
-# The arguments of a call, by name.
+if TYPE_CHECKING:
+    from fastnorm.operand.syntax import Operand
+
+# These are the keyword arguments of a call.
 Arguments = dict[str, Any]
 PLAIN = {int, float, bool, np.ndarray}
 # Looking a type up here is quicker than an isinstance that fails.
@@ -27,32 +30,37 @@ def _holds(dtype: np.dtype, number: int) -> bool:
     return number >> bits == 0 if dtype.kind == "u" else number >> (bits - 1) in (0, -1)
 
 
-def ufunc_inputs(ufunc: np.ufunc, inputs: Sequence[Any]) -> Sequence[Any]:
-    """Arrays and operands, with Python's numbers in the dtype that NumPy would give them."""
-    if all(isinstance(one, Dispatcher) or type(one) is np.ndarray for one in inputs):
+def ufunc_inputs(ufunc: np.ufunc, inputs: Sequence[object]) -> Sequence[object]:
+    """Returns arrays and operands, with Python's numbers in the dtype that NumPy would give them."""
+    if all(isinstance(value, Dispatcher) or type(value) is np.ndarray for value in inputs):
         return inputs
     inputs = [
-        one if isinstance(one, Dispatcher) or type(one) in (int, float) else as_operand(ufunc.__name__, one)
-        for one in inputs
+        value
+        if isinstance(value, Dispatcher) or type(value) in (int, float)
+        else as_operand(ufunc.__name__, value)
+        for value in inputs
     ]
-    dtypes = loop_types(ufunc, tuple(getattr(one, "dtype", type(one)) for one in inputs))
+    dtypes = loop_types(ufunc, tuple(getattr(value, "dtype", type(value)) for value in inputs))
     if ufunc in _ORDERINGS and dtypes[0].kind in "iu":
         # An integer beyond the other side's range can still be compared with it.
         dtypes = tuple(
-            np.min_scalar_type(one) if type(one) is int and not _holds(dtype, one) else dtype
-            for one, dtype in zip(inputs, dtypes)
+            np.min_scalar_type(value) if type(value) is int and not _holds(dtype, value) else dtype
+            for value, dtype in zip(inputs, dtypes)
         )
-    return [np.array(one, dtype) if type(one) in (int, float) else one for one, dtype in zip(inputs, dtypes)]
+    return [
+        np.array(value, dtype) if type(value) in (int, float) else value
+        for value, dtype in zip(inputs, dtypes)
+    ]
 
 
 def overrides(kind: type, protocol: str) -> bool:
-    """Whether another library's type has its own answer to one of NumPy's protocols."""
+    """Tells whether another library's type has its own answer to one of NumPy's protocols."""
     usual = getattr(np.ndarray, protocol)
     return getattr(kind, protocol, usual) is not usual and not issubclass(kind, Dispatcher)
 
 
-def _foreign_answer(protocol: str, values: Sequence[Any], *call: Any, **keywords: Any) -> Any:
-    """Other types come first. One that declines may still convert to an array."""
+def _foreign_answer(protocol: str, values: Sequence[object], *call: object, **keywords: object) -> object:
+    """Asks other libraries' types first. A type that declines may still convert to an array."""
     for value in values:
         if (
             type(value) not in PLAIN
@@ -66,50 +74,50 @@ def _foreign_answer(protocol: str, values: Sequence[Any], *call: Any, **keywords
 
 
 class Dispatcher:
-    """The half of Operand that NumPy calls."""
+    """This is the half of Operand that NumPy calls."""
 
     __slots__ = ()
-    # Has the shape and the dtype; only a Tensor's has values too.
+    # This array has the shape and the dtype. Only a Tensor's has values too.
     _array: np.ndarray
     # Where kinds of operand meet, the highest applies the operator.
     _priority = 0
 
     @property
     def _image_mode(self) -> str | None:
-        """The mode of the Pillow image that it stands for, if any."""
+        """Returns the mode of the Pillow image that the operand stands for, if any."""
         return None
 
     def _apply(
         self, operator: Operator[Options], inputs: Sequence[Any], options: Options, prepared: object = None
     ) -> Any:
-        """`prepared` are packed weights for the operator's `run`. A plan packs its own."""
+        """Applies an operator. `prepared` are packed weights for its `run`; a plan packs its own."""
         raise NotImplementedError
 
     def _update(
-        self, operator: Operator[Options], inputs: Sequence[Any], options: Options, prepared: object = None
+        self, operator: Operator[Options], inputs: Sequence[object], options: Options, prepared: object = None
     ) -> Any:
-        """Apply an operator and take on its result, as ``out=self`` does."""
+        """Applies an operator and takes on its result, as ``out=self`` does."""
         raise NotImplementedError
 
     def _unsupported(
-        self, name: str, function: Callable[..., Any], arguments: Sequence[Any], keywords: Arguments
-    ) -> Any:
-        """Answer a call that no operator stands for."""
+        self, name: str, function: Callable[..., object], arguments: Sequence[object], keywords: Arguments
+    ) -> object:
+        """Answers a call that no operator stands for."""
         raise NotImplementedError
 
-    def detach(self) -> Any:
+    def detach(self) -> Dispatcher:
         raise NotImplementedError
 
-    def _lift(self, array: np.ndarray) -> Any:
-        """An array as an operand of this kind."""
+    def _lift(self, array: np.ndarray) -> Operand:
+        """Returns an array as an operand of this kind."""
         raise NotImplementedError
 
-    def _adopt(self, array: np.ndarray) -> Any:
-        """What `zeros_like` and its kin give for their new array."""
+    def _adopt(self, array: np.ndarray) -> Operand | np.ndarray:
+        """Returns what `zeros_like` and similar functions give for their new array."""
         return array
 
     def _beside(self, tensors: Sequence[Any]) -> list[Any]:
-        """A layer's Tensors, in the form that goes with this input."""
+        """Returns a layer's Tensors in the form that goes with this input."""
         return list(tensors)
 
     def _check_update(self, name: str, result: np.ndarray) -> None:
@@ -123,7 +131,7 @@ class Dispatcher:
                 f"{name}: a result of dtype {result.dtype} cannot be written into dtype {self.dtype}"
             )
 
-    def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, **keywords: Any) -> Any:
+    def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: object, **keywords: Any) -> Any:
         outs = keywords.get("out", ())
         answer = _foreign_answer("__array_ufunc__", (*inputs, *outs), ufunc, method, *inputs, **keywords)
         if answer is not NotImplemented:
@@ -140,7 +148,11 @@ class Dispatcher:
         return (outs[0]._update if outs else self._apply)(operator, ufunc_inputs(ufunc, inputs), None)
 
     def __array_function__(
-        self, function: Callable[..., Any], types: Any, arguments: Any, keywords: Any
+        self,
+        function: Callable[..., object],
+        types: Collection[type],
+        arguments: Sequence[object],
+        keywords: Arguments,
     ) -> Any:
         if any(getattr(kind, "_priority", 0) > self._priority for kind in types):
             return NotImplemented
@@ -174,7 +186,7 @@ class Dispatcher:
 
 
 def leader(values: Iterable[object]) -> Any:
-    """The operand that applies an operator to these values, or None if all are plain."""
+    """Returns the operand that applies an operator to these values, or None if all are plain."""
     found = None
     for value in values:
         if type(value) in NEVER_OPERANDS:

@@ -24,11 +24,11 @@ class Normalizable(Operand):
         axis: int | Axes = -1,
         eps: float = 1e-5,
     ) -> Self:
-        """:func:`layer_norm` in place."""
+        """Applies :func:`layer_norm` in place."""
         return call(norms.LAYER_NORM, (self, weight, bias), NormOptions(eps, axis), self)
 
     def rms_norm_(self, weight: ArrayLike | None = None, *, axis: int | Axes = -1, eps: float = 1e-5) -> Self:
-        """:func:`rms_norm` in place."""
+        """Applies :func:`rms_norm` in place."""
         return call(norms.RMS_NORM, (self, weight), NormOptions(eps, axis), self)
 
     def group_norm_(
@@ -42,7 +42,7 @@ class Normalizable(Operand):
         activation: str | None = None,
         negative_slope: float = NEGATIVE_SLOPE,
     ) -> Self:
-        """:func:`group_norm` in place."""
+        """Applies :func:`group_norm` in place."""
         options = NormOptions(
             eps,
             channel_axis=channel_axis,
@@ -62,7 +62,7 @@ class Normalizable(Operand):
         activation: str | None = None,
         negative_slope: float = NEGATIVE_SLOPE,
     ) -> Self:
-        """:func:`instance_norm` in place."""
+        """Applies :func:`instance_norm` in place."""
         options = NormOptions(
             eps, channel_axis=channel_axis, activation=activation, negative_slope=negative_slope
         )
@@ -80,7 +80,7 @@ class Normalizable(Operand):
         activation: str | None = None,
         negative_slope: float = NEGATIVE_SLOPE,
     ) -> Self:
-        """:func:`batch_norm` in place."""
+        """Applies :func:`batch_norm` in place."""
         options = NormOptions(
             eps, channel_axis=channel_axis, activation=activation, negative_slope=negative_slope
         )
@@ -97,6 +97,6 @@ class Normalizable(Operand):
         activation: str | None = None,
         negative_slope: float = NEGATIVE_SLOPE,
     ) -> Self:
-        """:func:`channel_norm` in place."""
+        """Applies :func:`channel_norm` in place."""
         options = NormOptions(channel_axis=channel_axis, activation=activation, negative_slope=negative_slope)
         return call(norms.CHANNEL_NORM, (self, mean, divisor, weight, bias), options, self)

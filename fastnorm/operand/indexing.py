@@ -1,16 +1,19 @@
 """NumPy's indexing, in terms of slices, transposes and gathers."""
 
 import operator
+from types import EllipsisType
 from typing import Any
 
 import numpy as np
 
 from fastnorm.arrays.lengths import Length
+from fastnorm.operand.dispatch import Dispatcher
+from fastnorm.operators.base import Traced
 from fastnorm.operators.options import GatherOptions, Key, KeyOptions
 from fastnorm.operators.shapes import GATHER, SLICE
 
 
-def _is_basic(part: Any) -> bool:
+def _is_basic(part: object) -> bool:
     return (
         part is None
         or part is Ellipsis
@@ -19,14 +22,14 @@ def _is_basic(part: Any) -> bool:
     )
 
 
-def _plain(part: Any) -> Any:
-    """With Python's integers, which cannot change afterwards."""
+def _plain(part: Any) -> object:
+    """Converts a basic index to Python's integers, which cannot change afterwards."""
     if isinstance(part, slice):
         return slice(*map(_plain, (part.start, part.stop, part.step)))
     return part if part is None or part is Ellipsis or type(part) is Length else operator.index(part)
 
 
-def _index_array(part: Any) -> Any:
+def _index_array(part: Any) -> Traced:
     if not hasattr(part, "_apply"):
         typed, part = isinstance(part, np.ndarray), np.asarray(part)
         part = part if part.size or typed or part.dtype == bool else part.astype(np.intp)
@@ -35,7 +38,7 @@ def _index_array(part: Any) -> Any:
     return part
 
 
-def _parts(key: Any) -> list[Any]:
+def _parts(key: object) -> list[Any]:
     parts = [
         _plain(part) if _is_basic(part) else _index_array(part)
         for part in (key if isinstance(key, tuple) else [key])
@@ -43,8 +46,8 @@ def _parts(key: Any) -> list[Any]:
     return parts if any(part is Ellipsis for part in parts) else [*parts, Ellipsis]
 
 
-def fixed_key(key: Any) -> Key:
-    """A copy of the key, with plain arrays in it."""
+def fixed_key(key: object) -> Key:
+    """Returns a copy of the key with plain arrays in it."""
     parts = tuple(part if _is_basic(part) else np.array(part) for part in _parts(key))
     # With an Ellipsis after it, NumPy would turn a mask into arrays of indices.
     return parts[:1] if isinstance(parts[0], np.ndarray) and not isinstance(key, tuple) else parts
@@ -56,21 +59,21 @@ def _axes_taken(part: Any) -> int:
     return 1 if _is_basic(part) or part.dtype.kind != "b" else part.ndim
 
 
-def subscript(x: Any, key: Any) -> Any:
+def subscript(x: Dispatcher, key: object) -> Any:
     if type(key) is int:
         return x._apply(SLICE, (x,), KeyOptions((key, Ellipsis)))
     parts = _parts(key)
     if all(map(_is_basic, parts)):
         return x._apply(SLICE, (x,), KeyOptions(tuple(parts)))
     # Beside an array, an integer counts as one too.
-    places = [place for place, part in enumerate(parts) if isinstance(part, int) or not _is_basic(part)]
-    basic: list[Any] = []
+    advanced = [place for place, part in enumerate(parts) if isinstance(part, int) or not _is_basic(part)]
+    basic: list[int | slice | EllipsisType | None] = []
     axes: list[int] = []
-    indices: list[Any] = []
+    indices: list[Traced] = []
     masked: dict[int, int] = {}
     rank = 0
     for place, part in enumerate(parts):
-        if place not in places:
+        if place not in advanced:
             basic.append(part)
             rank += x.ndim - sum(map(_axes_taken, parts)) if part is Ellipsis else 1
             continue
@@ -87,8 +90,8 @@ def subscript(x: Any, key: Any) -> Any:
         raise IndexError(f"a boolean index does not match the shape {x.shape}")
     sliced = sliced.transpose(*axes, *(axis for axis in range(rank) if axis not in axes))
     taken = x._apply(GATHER, (sliced, *indices), GatherOptions())
-    if places[-1] - places[0] >= len(places):
+    if advanced[-1] - advanced[0] >= len(advanced):
         return taken
-    # Index arrays side by side keep their place among the axes.
+    # Adjacent index arrays keep their place among the axes.
     count = taken.ndim - (rank - len(axes))
     return np.moveaxis(taken, range(count), range(axes[0], axes[0] + count))

@@ -1,21 +1,25 @@
 """The NumPy functions that operands answer, each in terms of operators."""
 
+from __future__ import annotations
+
 import inspect
 import itertools
 import math
 import string
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import cache
-from typing import Any
+from types import EllipsisType
+from typing import TYPE_CHECKING, Any, Literal, TypeAlias, TypeVar, cast
 
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
+from numpy.typing import DTypeLike
 
 from fastnorm.arrays.arguments import is_real, real_array
 from fastnorm.arrays.lengths import is_free, lengths_in
 from fastnorm.arrays.region import broadcast_to, placeholder
 from fastnorm.operand.trees import leaves_of
-from fastnorm.operators.base import like
+from fastnorm.operators.base import Traced, like
 from fastnorm.operators.einsum import EINSUM, is_equation
 from fastnorm.operators.elementwise import CLIP, WHERE
 from fastnorm.operators.options import AxisOptions, EinsumOptions, PadOptions, ShapeOptions
@@ -23,12 +27,27 @@ from fastnorm.operators.padding import PAD
 from fastnorm.operators.products import DOT, DOT_BY_SCALAR
 from fastnorm.operators.shapes import BROADCAST, CONCATENATE
 
-# Each takes the operand that NumPy asked, and the call's arguments. It may answer NotImplemented.
-FUNCTIONS: dict[Callable[..., Any], Callable[[Any, Any, Any], Any]] = {}
+if TYPE_CHECKING:
+    from fastnorm.operand.dispatch import Dispatcher
+    from fastnorm.operand.syntax import Operand
+
+_Function: TypeAlias = Callable[..., object]
+_Implementation = TypeVar("_Implementation", bound=_Function)
+_Axes: TypeAlias = int | Sequence[int]
+_PadMode: TypeAlias = Literal["constant", "edge", "reflect", "symmetric", "wrap"]
+_Bound: TypeAlias = Traced | float | None
+# An answer takes the operand that NumPy asked, and the call's arguments. It may return NotImplemented.
+_Answer: TypeAlias = Callable[["Dispatcher", Sequence[object], Mapping[str, object]], Any]
+FUNCTIONS: dict[_Function, _Answer] = {}
+
+
+def _operand(x: Traced) -> Operand:
+    """Returns a value that is known to be an operand, typed so that its hooks can be called."""
+    return cast("Operand", x)
 
 
 @cache
-def _takes(function: Callable[..., Any], count: int, *keywords: str) -> bool:
+def _takes(function: _Function, count: int, *keywords: str) -> bool:
     try:
         inspect.signature(function).bind(*range(count), **dict.fromkeys(keywords))
     except TypeError:
@@ -36,11 +55,13 @@ def _takes(function: Callable[..., Any], count: int, *keywords: str) -> bool:
     return True
 
 
-def _answers(*functions: Callable[..., Any]) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
-    """Register a function whose first parameter is the operand. Options that it lacks go unanswered."""
+def _answers(*functions: _Function) -> Callable[[_Implementation], _Implementation]:
+    """Registers a function whose first parameter is the operand. Options that it lacks go unanswered."""
 
-    def register(implementation: Callable[..., Any]) -> Callable[..., Any]:
-        def answer(operand: Any, arguments: Any, keywords: Any) -> Any:
+    def register(implementation: _Implementation) -> _Implementation:
+        def answer(
+            operand: Dispatcher, arguments: Sequence[object], keywords: Mapping[str, object]
+        ) -> object:
             if not _takes(implementation, 1 + len(arguments), *keywords):
                 return NotImplemented
             return implementation(operand, *arguments, **keywords)
@@ -51,8 +72,8 @@ def _answers(*functions: Callable[..., Any]) -> Callable[[Callable[..., Any]], C
     return register
 
 
-def _by_method(name: str) -> Callable[[Any, Any, Any], Any]:
-    def answer(operand: Any, arguments: Any, keywords: Any) -> Any:
+def _by_method(name: str) -> _Answer:
+    def answer(operand: Dispatcher, arguments: Sequence[object], keywords: Mapping[str, object]) -> object:
         x = arguments[0] if arguments else None
         x = operand._lift(x) if isinstance(x, np.ndarray) else x
         if not _takes(getattr(type(operand), name), len(arguments), *keywords):
@@ -69,13 +90,13 @@ for _name in "sum prod mean var std max min any all argmax argmin squeeze swapax
 FUNCTIONS[np.amax], FUNCTIONS[np.amin] = FUNCTIONS[np.max], FUNCTIONS[np.min]
 
 
-def _on_placeholders(function: Callable[..., Any]) -> None:
-    """For functions that read only shapes and dtypes."""
+def _on_placeholders(function: _Function) -> None:
+    """Registers a function that reads only shapes and dtypes."""
 
-    def answer(operand: Any, arguments: Any, keywords: Any) -> Any:
+    def answer(operand: Dispatcher, arguments: Sequence[Any], keywords: Mapping[str, object]) -> object:
         count = len(arguments) if function is np.result_type else 1
-        stand_in = (lambda one: np.empty(0, one.dtype)) if function is np.result_type else like
-        shown = [stand_in(one) if hasattr(one, "_apply") else one for one in arguments[:count]]
+        stand_in = (lambda x: np.empty(0, x.dtype)) if function is np.result_type else like
+        shown = [stand_in(x) if hasattr(x, "_apply") else x for x in arguments[:count]]
         result = function(*shown, *arguments[count:], **keywords) if arguments else NotImplemented
         return operand._adopt(result) if isinstance(result, np.ndarray) else result
 
@@ -95,10 +116,10 @@ for _function in (
     _on_placeholders(_function)
 
 
-def as_operand(function: str, value: Any, name: str = "an operand") -> Any:
-    """An operand or an array. Operands in a list are stacked, since NumPy would drop their gradients."""
-    if isinstance(value, list | tuple) and any(hasattr(one, "_apply") for one in leaves_of(value)):
-        return np.stack([as_operand(function, one, name) for one in value])
+def as_operand(function: str, value: object, name: str = "an operand") -> Any:
+    """Returns an operand or an array. Operands in a list are stacked, since NumPy would drop gradients."""
+    if isinstance(value, list | tuple) and any(hasattr(item, "_apply") for item in leaves_of(value)):
+        return np.stack([as_operand(function, item, name) for item in value])
     return value if hasattr(value, "_apply") else real_array(function, name, value)
 
 
@@ -110,15 +131,22 @@ _answers(np.outer)(lambda _, a, b: np.reshape(a, (-1, 1)) * np.reshape(b, (1, -1
 
 
 @_answers(np.expand_dims)
-def _expand_dims(_: Any, a: Any, axis: Any) -> Any:
+def _expand_dims(_: Dispatcher, a: Traced, axis: _Axes) -> Traced:
     lengths, marks = iter(a.shape), np.expand_dims(np.empty((0,) * a.ndim), axis).shape
     return a.reshape([mark or next(lengths) for mark in marks])
 
 
 @_answers(np.clip)
 def _clip(
-    _: Any, a: Any, a_min: Any = None, a_max: Any = None, out: Any = None, *, min: Any = None, max: Any = None
-) -> Any:
+    _: Dispatcher,
+    a: Traced,
+    a_min: _Bound = None,
+    a_max: _Bound = None,
+    out: Traced | None = None,
+    *,
+    min: _Bound = None,
+    max: _Bound = None,
+) -> Traced:
     low, high = (min if a_min is None else a_min), (max if a_max is None else a_max)
     if not (out is None or hasattr(out, "_apply")):
         return NotImplemented
@@ -131,54 +159,59 @@ def _clip(
         return np.positive(a, out=out) if low is None else np.maximum(a, low, out=out)
     if low is not None:
         # All three decide the dtype, which the first step must already have.
-        low, high = (one if type(one) in (int, float) else as_operand("clip", one) for one in (low, high))
-        if a.dtype.kind != "f" or any(getattr(one, "dtype", a.dtype) != a.dtype for one in (low, high)):
-            shown = (one if type(one) in (int, float) else np.zeros(1, one.dtype) for one in (a, low, high))
+        low, high = (
+            value if type(value) in (int, float) else as_operand("clip", value) for value in (low, high)
+        )
+        if a.dtype.kind != "f" or any(getattr(value, "dtype", a.dtype) != a.dtype for value in (low, high)):
+            shown: Iterable[Any] = (
+                value if type(value) in (int, float) else np.zeros(1, cast(Traced, value).dtype)
+                for value in (a, low, high)
+            )
             a = a.astype(np.clip(*shown).dtype, copy=False)
         if out is None and a.dtype.kind == "f" and {type(low), type(high)} <= {int, float}:
-            return a._apply(CLIP, (a, np.array(low, a.dtype), np.array(high, a.dtype)), None)
+            return _operand(a)._apply(CLIP, (a, np.array(low, a.dtype), np.array(high, a.dtype)), None)
         a = np.maximum(a, low, out=out if out is a and out is not high else None)
     return np.minimum(a, high, out=out)
 
 
 @_answers(np.dot)
-def _dot(operand: Any, a: Any, b: Any) -> Any:
+def _dot(operand: Dispatcher, a: Traced, b: Traced) -> Traced:
     a, b = as_operand("dot", a), as_operand("dot", b)
     if a.ndim and b.ndim > 2:
         return NotImplemented
-    # Unlike matmul, it keeps bfloat16.
+    # Unlike matmul, dot keeps bfloat16.
     dtype = np.dot(np.zeros(1, a.dtype), np.zeros(1, b.dtype)).dtype
     product = operand._apply(DOT if a.ndim and b.ndim else DOT_BY_SCALAR, (a, b), None)
     return product.astype(dtype, copy=False)
 
 
-def _spelled(sublist: Any) -> str:
+def _spelled(sublist: Sequence[int | EllipsisType]) -> str:
     letters = string.ascii_uppercase + string.ascii_lowercase
-    if not all(one is Ellipsis or 0 <= one < len(letters) for one in sublist):
+    if not all(label is Ellipsis or 0 <= label < len(letters) for label in sublist):
         raise ValueError(f"einsum: a subscript must be from 0 to {len(letters) - 1}, unlike in {sublist}")
-    return "".join("..." if one is Ellipsis else letters[one] for one in sublist)
+    return "".join("..." if label is Ellipsis else letters[label] for label in sublist)
 
 
 @_answers(np.einsum)
-def _einsum(operand: Any, *arguments: Any, optimize: Any = False) -> Any:
+def _einsum(operand: Dispatcher, *arguments: Any, optimize: bool = False) -> Traced:
     equation, *inputs = arguments
     if not isinstance(equation, str):
         inputs, output = list(arguments[:-1:2]), f"->{_spelled(arguments[-1])}" if len(arguments) % 2 else ""
         equation = ",".join(map(_spelled, arguments[1::2])) + output
     if not is_equation(equation):
         raise ValueError(f"einsum: {equation!r} is not an equation")
-    if any(isinstance(one, np.ndarray | np.generic | complex) and np.iscomplexobj(one) for one in inputs):
+    if any(isinstance(x, np.ndarray | np.generic | complex) and np.iscomplexobj(x) for x in inputs):
         return NotImplemented
-    inputs = [as_operand("einsum", one) for one in inputs]
+    inputs = [as_operand("einsum", x) for x in inputs]
     return operand._apply(EINSUM, inputs, EinsumOptions(equation, optimize))
 
 
 @_answers(np.cumsum)
-def _cumsum(_: Any, a: Any, axis: int | None = None, dtype: Any = None) -> Any:
+def _cumsum(_: Dispatcher, a: Operand, axis: int | None = None, dtype: DTypeLike | None = None) -> Operand:
     return a.cumsum(axis, dtype) if dtype is None or is_real(np.dtype(dtype)) else NotImplemented
 
 
-def _lower_part(m: Any, k: int) -> np.ndarray:
+def _lower_part(m: Traced, k: int) -> np.ndarray:
     if not m.ndim:
         raise TypeError("triu and tril need at least one axis")
     return np.tri(m.shape[-2:][0], m.shape[-1], k, bool)
@@ -190,68 +223,68 @@ _answers(np.triu)(lambda _, m, k=0: np.where(_lower_part(m, k - 1), np.zeros(1, 
 
 # NumPy asks only if it is given ``like=``.
 @_answers(np.asarray, np.asanyarray)
-def _asarray(operand: Any, a: Any, dtype: Any = None, order: None = None, *, copy: None = None) -> Any:
+def _asarray(
+    operand: Dispatcher, a: object, dtype: DTypeLike | None = None, order: None = None, *, copy: None = None
+) -> Operand:
     if order is not None or copy is not None:
         return NotImplemented
-    a = as_operand("asarray", a)
-    a = a._as_array() if hasattr(a, "_apply") else operand._lift(a)
-    return a if dtype is None else a.astype(dtype, copy=False)
+    x = as_operand("asarray", a)
+    x = x._as_array() if hasattr(x, "_apply") else operand._lift(x)
+    return x if dtype is None else x.astype(dtype, copy=False)
 
 
 @_answers(np.broadcast_to)
-def _broadcast_to(_: Any, array: Any, shape: Any) -> Any:
+def _broadcast_to(_: Dispatcher, array: Operand, shape: Any) -> Operand:
     shape = broadcast_to(like(array), tuple(shape) if np.iterable(shape) else (shape,)).shape
     return array._apply(BROADCAST, (array,), ShapeOptions(shape))
 
 
 @_answers(np.moveaxis)
-def _moveaxis(_: Any, a: Any, source: Any, destination: Any) -> Any:
+def _moveaxis(_: Dispatcher, a: Operand, source: _Axes, destination: _Axes) -> Operand:
     # NumPy moves the axes of an empty array whose lengths are their numbers.
     return a.transpose(np.moveaxis(np.empty(range(a.ndim)), source, destination).shape)
 
 
 @_answers(np.flip)
-def _flip(_: Any, m: Any, axis: Any = None) -> Any:
+def _flip(_: Dispatcher, m: Traced, axis: _Axes | None = None) -> Traced:
     axes = range(m.ndim) if axis is None else normalize_axis_tuple(axis, m.ndim)
-    return m[tuple(slice(None, None, -1 if one in axes else 1) for one in range(m.ndim))]
+    return m[tuple(slice(None, None, -1 if index in axes else 1) for index in range(m.ndim))]
 
 
 @_answers(np.where)
-def _where(operand: Any, condition: Any, a: Any, b: Any) -> Any:
-    choices = [one if type(one) in (int, float) else as_operand("where", one) for one in (a, b)]
+def _where(operand: Dispatcher, condition: object, a: Traced | float, b: Traced | float) -> Traced:
+    choices = [choice if type(choice) in (int, float) else as_operand("where", choice) for choice in (a, b)]
     dtype = np.result_type(*choices)
-    choices = [np.array(one, dtype) if type(one) in (int, float) else one for one in choices]
+    choices = [np.array(choice, dtype) if type(choice) in (int, float) else choice for choice in choices]
     return operand._apply(WHERE, (as_operand("where", condition), *choices), None)
 
 
 @_answers(np.concatenate)
-def _concatenate(operand: Any, arrays: Sequence[Any], axis: int | None = 0) -> Any:
+def _concatenate(operand: Dispatcher, arrays: Sequence[object], axis: int | None = 0) -> Traced:
     parts = [as_operand("concatenate", part) for part in arrays]
     if axis is None:
         parts, axis = [part.ravel() for part in parts], 0
     return operand._apply(CONCATENATE, parts, AxisOptions(normalize_axis_index(axis, parts[0].ndim)))
 
 
-_answers(np.stack)(
-    lambda _, arrays, axis=0: np.concatenate([np.expand_dims(one, axis) for one in arrays], axis)
-)
-_answers(np.hstack)(
-    lambda _, tup: np.concatenate([_at_least(1, one) for one in tup], int(np.ndim(tup[0]) > 1))
-)
-_answers(np.vstack)(lambda _, tup: np.concatenate([_at_least(2, one) for one in tup]))
+_answers(np.stack)(lambda _, arrays, axis=0: np.concatenate([np.expand_dims(x, axis) for x in arrays], axis))
+_answers(np.hstack)(lambda _, tup: np.concatenate([_at_least(1, x) for x in tup], int(np.ndim(tup[0]) > 1)))
+_answers(np.vstack)(lambda _, tup: np.concatenate([_at_least(2, x) for x in tup]))
 
 
-def _at_least(rank: int, x: Any) -> Any:
+def _at_least(rank: int, x: Traced) -> Traced:
     return np.reshape(x, (1,) * (rank - np.ndim(x)) + np.shape(x))
 
 
-def _along(x: Any, axis: int, index: Any) -> Any:
+def _along(x: Traced, axis: int, index: Traced | slice | int) -> Traced:
     return x[(*[slice(None)] * normalize_axis_index(axis, x.ndim), index)]
 
 
 def _splitter(split: Callable[..., list[np.ndarray]]) -> None:
     @_answers(split)
-    def answer(_: Any, ary: Any, indices_or_sections: Any, axis: int = 0) -> list[Any]:
+    def answer(
+        _: Dispatcher, ary: Traced, indices_or_sections: int | Sequence[int], axis: int = 0
+    ) -> list[Traced]:
         if np.iterable(indices_or_sections):
             ends = [*indices_or_sections, None]
         else:
@@ -265,20 +298,20 @@ _splitter(np.array_split)
 
 
 @_answers(np.take)
-def _take(operand: Any, a: Any, indices: Any, axis: int | None = None) -> Any:
-    a = a if hasattr(a, "_apply") else operand._lift(a)
+def _take(operand: Dispatcher, a: Traced, indices: Any, axis: int | None = None) -> Traced | Operand:
+    a = a if hasattr(a, "_apply") else cast(Traced, operand._lift(a))
     a, axis = (a.ravel(), 0) if axis is None or not a.ndim else (a, axis)
     if isinstance(indices, int | np.integer):
         return _along(a, axis, int(indices)).copy()
     if not isinstance(indices, list | tuple) or leaves_of(indices):
         indices = as_operand("take", indices, "indices")
-        # Unlike an index, these bools are no mask.
+        # Unlike an index, these bools are not a mask.
         indices = indices.astype(np.intp) if indices.dtype == bool else indices
-    return _along(a, axis, indices)._in_c_order()
+    return _operand(_along(a, axis, indices))._in_c_order()
 
 
 @_answers(np.repeat)
-def _repeat(_: Any, a: Any, repeats: Any, axis: int | None = None) -> Any:
+def _repeat(_: Dispatcher, a: Traced, repeats: int | Sequence[int], axis: int | None = None) -> Traced:
     a, axis = (a.ravel(), 0) if axis is None or not a.ndim else (a, axis)
     # A graph must not take memory for the indices of a result that it may yet refuse.
     if type(repeats) is int and repeats > 0 and (is_free(*a.shape) or a.shape[axis] * repeats > 1 << 16):
@@ -289,23 +322,23 @@ def _repeat(_: Any, a: Any, repeats: Any, axis: int | None = None) -> Any:
 
 
 @_answers(np.tile)
-def _tile(_: Any, A: Any, reps: Any) -> Any:
+def _tile(_: Dispatcher, A: Traced, reps: Any) -> Traced | Operand:
     counts = reps if lengths_in(reps) else np.atleast_1d(reps).tolist()
     x = _at_least(len(counts), A)
     if not lengths_in(counts) and all(count == 1 for count in counts):
         return np.copy(x)
     pairs = list(zip([1] * (x.ndim - len(counts)) + counts, x.shape))
     # Without the axes of length 1, few enough are left for a kernel.
-    axes = [one for count, length in pairs for one in ((1, count), (length, length))]
-    axes = [one for one in axes if is_free(one[1]) or one[1] != 1]
-    repeated: Any = np.broadcast_to(x.reshape([one[0] for one in axes]), [one[1] for one in axes])
-    return repeated.copy().reshape([*map(math.prod, pairs)])._in_c_order()
+    axes = [axis for count, length in pairs for axis in ((1, count), (length, length))]
+    axes = [(old, new) for old, new in axes if is_free(new) or new != 1]
+    repeated = np.broadcast_to(x.reshape([old for old, _ in axes]), [new for _, new in axes])
+    return _operand(repeated.copy().reshape([*map(math.prod, pairs)]))._in_c_order()
 
 
 def _pad_widths(pad_width: Any, rank: int) -> list[list[int]]:
     if isinstance(pad_width, dict):
         by_axis = {
-            normalize_axis_index(axis, rank): np.broadcast_to(one, 2) for axis, one in pad_width.items()
+            normalize_axis_index(axis, rank): np.broadcast_to(width, 2) for axis, width in pad_width.items()
         }
         pad_width = [by_axis.get(axis, (0, 0)) for axis in range(rank)] or 0
     if lengths_in(pad_width):
@@ -318,16 +351,16 @@ def _pad_widths(pad_width: Any, rank: int) -> list[list[int]]:
     return np.broadcast_to(widths, (rank, 2)).tolist()
 
 
-def _edges(x: Any, axis: int, widths: Sequence[int], mode: str) -> list[Any] | None:
-    """What goes before and after, if both are views. Those are copied faster than they are gathered."""
+def _edges(x: Traced, axis: int, widths: Sequence[int], mode: str) -> list[Traced] | None:
+    """Returns the padding before and after if both are views, which are faster to copy than to gather."""
     length, skipped, (before, after) = x.shape[axis], int(mode == "reflect"), widths
-    if not length or (mode != "edge" and not all(one <= length - skipped for one in (before, after))):
+    if not length or (mode != "edge" and not all(width <= length - skipped for width in (before, after))):
         return None
     if mode == "edge":
         shapes = [(*x.shape[:axis], width, *x.shape[axis + 1 :]) for width in (before, after)]
         return [
-            np.broadcast_to(_along(x, axis, end), one)
-            for end, one in zip((slice(1), slice(-1, None)), shapes)
+            np.broadcast_to(_along(x, axis, end), shape)
+            for end, shape in zip((slice(1), slice(-1, None)), shapes)
         ]
     if mode == "wrap":
         return [_along(x, axis, slice(length - before, None)), _along(x, axis, slice(after))]
@@ -336,13 +369,15 @@ def _edges(x: Any, axis: int, widths: Sequence[int], mode: str) -> list[Any] | N
 
 
 @_answers(np.pad)
-def _pad(_: Any, array: Any, pad_width: Any, mode: Any = "constant", *, constant_values: Any = 0) -> Any:
+def _pad(
+    _: Dispatcher, array: Traced, pad_width: object, mode: _PadMode = "constant", *, constant_values: Any = 0
+) -> Traced | Operand:
     if mode not in ("constant", "edge", "reflect", "symmetric", "wrap") or np.ndim(constant_values):
         return NotImplemented
     original, pairs = array, _pad_widths(pad_width, array.ndim)
     fill = constant_values if hasattr(constant_values, "_apply") else np.asarray(constant_values)
     if mode == "constant" and lengths_in(pairs) and array.size:
-        return array._apply(
+        return _operand(array)._apply(
             PAD,
             (array, fill.astype(array.dtype)),
             PadOptions(tuple((before, after) for before, after in pairs)),
@@ -354,7 +389,7 @@ def _pad(_: Any, array: Any, pad_width: Any, mode: Any = "constant", *, constant
             shapes = [(*array.shape[:axis], width, *array.shape[axis + 1 :]) for width in widths]
             filler = fill.astype(array.dtype)
             filler = (
-                array._lift(filler)
+                cast(Traced, _operand(array)._lift(filler))
                 if is_free(*array.shape, *widths) and type(filler) is np.ndarray
                 else filler
             )
@@ -364,4 +399,4 @@ def _pad(_: Any, array: Any, pad_width: Any, mode: Any = "constant", *, constant
             array = np.concatenate([edges[0], array, edges[1]], axis)
         elif any(widths):
             array = _along(array, axis, np.pad(np.arange(array.shape[axis]), widths, mode))
-    return array._as_padding_of(original) if array.ndim else array
+    return _operand(array)._as_padding_of(original) if array.ndim else array

@@ -44,7 +44,7 @@ _POWERS = {(int, 2): np.square, (float, 0.5): np.sqrt, (int, -1): np.reciprocal}
 
 
 def _wants_reflection(other: Any) -> bool:
-    """By opting out of ufuncs or, as SciPy's sparse arrays do, by a priority."""
+    """A type asks for its reflected method by opting out of ufuncs or, as SciPy's do, by a priority."""
     if hasattr(type(other), "__array_ufunc__"):
         return type(other).__array_ufunc__ is None
     return hasattr(other, "__array_priority__") and not hasattr(other, "__array__")
@@ -54,13 +54,13 @@ _Same = TypeVar("_Same")
 
 
 class _Unary(Protocol):
-    """A method that gives its own kind of operand."""
+    """This method returns the same kind of operand that it is called on."""
 
     def __get__(self, instance: _Same, owner: type | None = None, /) -> Callable[[], _Same]: ...
 
 
 class _Binary(Protocol):
-    def __get__(self, instance: _Same, owner: type | None = None, /) -> Callable[[Any], _Same]: ...
+    def __get__(self, instance: _Same, owner: type | None = None, /) -> Callable[[object], _Same]: ...
 
 
 def _unary(ufunc: np.ufunc) -> _Unary:
@@ -68,20 +68,20 @@ def _unary(ufunc: np.ufunc) -> _Unary:
 
 
 def _binary(ufunc: np.ufunc) -> tuple[_Binary, ...]:
-    """The method, its reflection and its form in place."""
+    """Returns the method, its reflection and its in-place form."""
     operator = MATMUL if ufunc is np.matmul else of_ufunc(ufunc)
 
-    def inputs(self: Operand, other: Any) -> Sequence[Any]:
+    def inputs(self: Operand, other: object) -> Sequence[object]:
         if isinstance(other, Operand):
             return self, other
         if type(other) in (int, float) and (dtype := self._array.dtype).kind == "f":
             return self, np.array(other, dtype)
         return ufunc_inputs(ufunc, (self, other))
 
-    def is_foreign(other: Any) -> bool:
+    def is_foreign(other: object) -> bool:
         return overrides(type(other), "__array_ufunc__")
 
-    def forward(self: Operand, other: Any) -> Any:
+    def forward(self: Operand, other: object) -> object:
         if type(other) not in PLAIN and not isinstance(other, Operand):
             if _wants_reflection(other):
                 return NotImplemented
@@ -89,12 +89,12 @@ def _binary(ufunc: np.ufunc) -> tuple[_Binary, ...]:
                 return ufunc(self, other)
         return self._apply(operator, inputs(self, other), None)
 
-    def reflected(self: Operand, other: Any) -> Any:
+    def reflected(self: Operand, other: object) -> object:
         if type(other) not in PLAIN and is_foreign(other):
             return NotImplemented if _wants_reflection(other) else ufunc(other, self)
         return self._apply(operator, inputs(self, other)[::-1], None)
 
-    def in_place(self: Operand, other: Any) -> Any:
+    def in_place(self: Operand, other: object) -> object:
         if type(other) not in PLAIN and not isinstance(other, Operand) and is_foreign(other):
             return ufunc(self, other, out=(self,))
         return self._update(operator, inputs(self, other), None)
@@ -103,7 +103,7 @@ def _binary(ufunc: np.ufunc) -> tuple[_Binary, ...]:
 
 
 def _equality(ufunc: np.ufunc) -> Callable[..., Any]:
-    compare = cast(Callable[..., Any], _binary(ufunc)[0])
+    compare = cast(Callable[..., object], _binary(ufunc)[0])
     return lambda self, other: (
         NotImplemented if other is None or isinstance(other, str) else compare(self, other)
     )
@@ -115,15 +115,15 @@ class Operand(Dispatcher):
     __slots__ = ()
 
     def _as_array(self) -> Self:
-        """Where NumPy makes an array of a scalar."""
+        """Marks where NumPy would make an array of a scalar."""
         return self
 
     def _in_c_order(self) -> Self:
-        """Where NumPy's result is: the bits of a later sum depend on it."""
+        """Returns the values in C order, as NumPy's result is. The bits of a later sum depend on that."""
         return self.ravel().reshape(self.shape) if self.ndim else self
 
-    def _as_padding_of(self, original: Any) -> Self:
-        """The result of `np.pad`, in NumPy's memory order if its bits are owed."""
+    def _as_padding_of(self, original: object) -> Self:
+        """Puts the result of `np.pad` in NumPy's memory order, if its bits must match NumPy's."""
         return self
 
     def __len__(self) -> int:
@@ -153,23 +153,27 @@ class Operand(Dispatcher):
     def __pow__(self, exponent: Any) -> Self:
         shortcut = _POWERS.get((type(exponent), exponent)) if type(exponent) in (int, float) else None
         # Of bools and bfloat16, the square may even have another dtype than the power.
-        takes_it = self.dtype.kind == "f" or (
-            shortcut is np.square and ((one := np.ones(1, self.dtype)) ** 2).dtype != np.power(one, 2).dtype
+        takes_shortcut = self.dtype.kind == "f" or (
+            shortcut is np.square
+            and ((sample := np.ones(1, self.dtype)) ** 2).dtype != np.power(sample, 2).dtype
         )
-        return shortcut(self) if shortcut and takes_it else self._power(exponent)
+        return shortcut(self) if shortcut and takes_shortcut else self._power(exponent)
 
-    def __getitem__(self, key: Any) -> Self:
+    def __getitem__(self, key: object) -> Self:
         return subscript(self, key)
 
-    def __setitem__(self, key: Any, value: Any) -> None:
+    def __setitem__(self, key: object, value: Any) -> None:
         if not isinstance(value, Operand):
             value = (
                 np.array(value, self.dtype)
                 if type(value) in (int, float)
                 else as_operand("assign", value, "value")
             )
-        traced = isinstance(key, Operand) and key._priority > 0
-        if traced and (key.dtype, key.shape, value.ndim) == (bool, self.shape, 0):
+        if (
+            isinstance(key, Operand)
+            and key._priority > 0
+            and (key.dtype, key.shape, value.ndim) == (bool, self.shape, 0)
+        ):
             # It needs no values of the mask, so it can be traced.
             self._update(CAST, (np.where(key, value.astype(self.dtype), self),), CastOptions(self.dtype))  # type: ignore[call-overload]
         else:
@@ -225,8 +229,8 @@ class Operand(Dispatcher):
         keepdims: bool,
         ddof: float = 0,
     ) -> Self:
-        options, others = _reduced_axes(self.ndim, tuple(axis) if isinstance(axis, list) else axis)
-        kept = tuple(map(self.shape.__getitem__, others))
+        options, kept_axes = _reduced_axes(self.ndim, tuple(axis) if isinstance(axis, list) else axis)
+        kept = tuple(map(self.shape.__getitem__, kept_axes))
         x = self if dtype is None else self.astype(dtype, copy=False)
         result = self._apply(operator, (x,), ReduceOptions(options.axes, ddof) if ddof else options)
         result = result if dtype is None else result.astype(dtype, copy=False)
@@ -280,35 +284,35 @@ class Operand(Dispatcher):
         x = x.astype(np.zeros(1, x.dtype).cumsum(dtype=dtype).dtype, copy=False)
         return x._apply(reductions.CUMSUM, (x,), AxisOptions(normalize_axis_index(axis, x.ndim)))
 
-    def clip(self, min: Any = None, max: Any = None) -> Self:
+    def clip(self, min: object = None, max: object = None) -> Self:
         return FUNCTIONS[np.clip](self, (self, min, max), {})
 
     def softmax(self, axis: int = -1) -> Self:
         return self._apply(reductions.SOFTMAX, (self,), AxisOptions(normalize_axis_index(axis, self.ndim)))
 
     def relu(self) -> Self:
-        """``max(x, 0)``."""
+        """Returns ``max(x, 0)``."""
         return self._apply(RELU, (self,), USUAL_SLOPE)
 
     def relu_(self) -> Self:
         return self._update(RELU, (self,), USUAL_SLOPE)
 
     def silu(self) -> Self:
-        """``x * sigmoid(x)``."""
+        """Returns ``x * sigmoid(x)``."""
         return self._apply(SILU, (self,), USUAL_SLOPE)
 
     def silu_(self) -> Self:
         return self._update(SILU, (self,), USUAL_SLOPE)
 
     def gelu(self) -> Self:
-        """GELU in its erf form."""
+        """Returns the GELU in its erf form."""
         return self._apply(GELU, (self,), USUAL_SLOPE)
 
     def gelu_(self) -> Self:
         return self._update(GELU, (self,), USUAL_SLOPE)
 
     def sigmoid(self) -> Self:
-        """``1 / (1 + exp(-x))``."""
+        """Returns ``1 / (1 + exp(-x))``."""
         return self._apply(SIGMOID, (self,), USUAL_SLOPE)
 
     def sigmoid_(self) -> Self:
@@ -323,7 +327,7 @@ class Operand(Dispatcher):
 
 @lru_cache(256)
 def _reduced_axes(rank: int, axis: Axis) -> tuple[ReduceOptions, tuple[int, ...]]:
-    """The axes in order, and the others."""
+    """Returns the reduced axes in order, and the axes that are kept."""
     # NumPy lets a scalar be reduced along the axis that it lacks.
     axis = None if not rank and axis in (0, -1) else axis
     axes = tuple(range(rank) if axis is None else sorted(normalize_axis_tuple(axis, rank)))
@@ -339,6 +343,6 @@ def apply(operator: Operator[None], *inputs: object) -> Any: ...
 @overload
 def apply(operator: Operator[Options], *inputs: object, options: Options) -> Any: ...
 def apply(operator: Operator, *inputs: object, options: object = None) -> Any:
-    """Apply an operator to operands or to plain arrays."""
+    """Applies an operator to operands or to plain arrays."""
     operand = leader(inputs)
     return operator.run(options, *inputs) if operand is None else operand._apply(operator, inputs, options)

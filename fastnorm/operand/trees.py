@@ -4,7 +4,7 @@ from collections.abc import Callable
 from typing import Any
 
 
-def map_leaves(function: Callable[[Any], Any], tree: Any) -> Any:
+def map_leaves(function: Callable[[Any], object], tree: object) -> Any:
     if isinstance(tree, dict):
         return {key: map_leaves(function, value) for key, value in tree.items()}
     if isinstance(tree, tuple | list):
@@ -13,7 +13,7 @@ def map_leaves(function: Callable[[Any], Any], tree: Any) -> Any:
     return function(tree)
 
 
-def leaves_of(tree: Any) -> list[Any]:
-    leaves: list[Any] = []
+def leaves_of(tree: object) -> list[Any]:
+    leaves: list[object] = []
     map_leaves(leaves.append, tree)
     return leaves

@@ -1,7 +1,7 @@
 """Scaled dot-product attention. Outside a plan, no more scores exist at once than a block of queries has."""
 
 from functools import cache, partial
-from typing import Any
+from typing import cast
 
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
@@ -14,23 +14,24 @@ from fastnorm.launch.elementwise.formulas import Formula, as_epilogue, evaluate
 from fastnorm.launch.indexing.indexing import rotate
 from fastnorm.launch.matmul.attention import MOST_GAIN, attention, attention_gradients
 from fastnorm.launch.matmul.packing import in_type
-from fastnorm.operators.base import Gradients, Layout, Operator, Traced, like, only_in_plans
+from fastnorm.operators.base import Gradients, Layout, Operator, Traced, applier, like, only_in_plans
 from fastnorm.operators.formulas import compute_type
-from fastnorm.operators.options import AttendOptions, RotateOptions
+from fastnorm.operators.options import AttendOptions, AxisOptions, RotateOptions
+from fastnorm.operators.reductions import SOFTMAX
 
 _NO_HIDING = Hiding()
 
 
-def _earlier(queries: int, keys: int) -> np.ndarray:
-    """``np.tri(queries, keys)``, as a view of one line."""
+def _causal_mask(queries: int, keys: int) -> np.ndarray:
+    """Returns ``np.tri(queries, keys)`` as a view of a single row."""
     return sliding_window_view(np.arange(queries + keys - 1) < queries, keys)[::-1]
 
 
 @cache
 def _adjustment(*selects: bool) -> Formula:
-    """Scales the scores. Each mask then selects among them, or is added."""
+    """Returns a formula that scales the scores. Each mask then selects among them, or is added."""
 
-    def adjust(scores: Any, scale: Any, *masks: Any) -> Any:
+    def adjust(scores: Traced, scale: Traced, *masks: Traced) -> Traced:
         scores = scores * scale
         for mask, is_bool in zip(masks, selects):
             scores = np.where(mask, scores, -np.inf) if is_bool else scores + mask
@@ -39,18 +40,18 @@ def _adjustment(*selects: bool) -> Formula:
     return adjust
 
 
-def _seen(mask: Any, shape: Shape, causal: bool) -> Any:
-    """Whether each query may see any key. One that may not gives zeros, as in PyTorch."""
+def _sees_any_key(mask: Traced, shape: Shape, causal: bool) -> Traced:
+    """Tells whether each query may see any key. A query that may not gives zeros, as in PyTorch."""
     allowed = mask if mask.dtype == bool else mask != -np.inf
-    allowed = allowed & _earlier(*shape[-2:]) if causal else allowed.reshape(allowed.shape or 1)
-    return allowed.any(-1, keepdims=True)
+    allowed = allowed & _causal_mask(*shape[-2:]) if causal else allowed.reshape(allowed.shape or 1)
+    return cast(Traced, allowed.any(-1, keepdims=True))
 
 
-def _only_where(x: Any, seen: Any) -> Any:
+def _only_where(x: Traced, seen: Traced) -> Traced:
     return np.where(seen, x, 0)
 
 
-def scores_shape(q: Any, k: Any, v: Any) -> Shape:
+def scores_shape(q: Traced, k: Traced, v: Traced) -> Shape:
     return (*broadcast_shapes(q.shape[:-2], k.shape[:-2], v.shape[:-2]), q.shape[-2], k.shape[-2])
 
 
@@ -81,7 +82,7 @@ def _attend(
     elif mask is not None and abs(scale) <= MOST_GAIN:
         hiding = Hiding(1, gain=abs(scale))
     attention(NOW, q, k.mT, v, out, _masking(mask, shape, out.dtype), False, hiding, scale, causal)
-    if mask is not None and not (seen := _seen(mask, shape, causal)).all():
+    if mask is not None and not (seen := _sees_any_key(mask, shape, causal)).all():
         evaluate(_only_where, out, out, seen)
     return in_type(NOW, out, dtype)
 
@@ -100,14 +101,15 @@ def _gradient(
     return *differentiate()[:3], lambda: differentiate(of_scores=True).scores
 
 
-def _expand(options: AttendOptions, q: Any, k: Any, v: Any, mask: Any) -> Any:
+def _expand(options: AttendOptions, q: Traced, k: Traced, v: Traced, mask: Traced | None) -> Traced:
     causal, scale = options
     dtype, shape, compute = float_type(q.dtype), scores_shape(q, k, v), compute_type(q)
-    q, k, v = (one.astype(compute, copy=False) for one in (q, k, v))
+    q, k, v = (x.astype(compute, copy=False) for x in (q, k, v))
     masks = [] if mask is None else [mask if mask.dtype == bool else mask.astype(compute, copy=False)]
-    masks += [_earlier(*shape[-2:])] if causal else []
-    mixed = _adjustment(*(one.dtype == bool for one in masks))(q @ k.mT, scale, *masks).softmax() @ v
-    mixed = mixed if mask is None else _only_where(mixed, _seen(mask, shape, causal))
+    masks += [_causal_mask(*shape[-2:])] if causal else []
+    scores = _adjustment(*(applied.dtype == bool for applied in masks))(q @ k.mT, scale, *masks)
+    mixed = applier(scores)._apply(SOFTMAX, (scores,), AxisOptions(scores.ndim - 1)) @ v
+    mixed = mixed if mask is None else _only_where(mixed, _sees_any_key(mask, shape, causal))
     return mixed.astype(dtype, copy=False)
 
 
@@ -127,7 +129,7 @@ def _rotate_job(options: RotateOptions, queue: Queue, x: Array, cos: Array, sin:
     rotate(queue, x, cos, sin, options.interleaved, out, options.scale)
 
 
-# Rotary embedding.
+# This operator applies a rotary embedding.
 ROTATE = Operator[RotateOptions](
     "rotate",
     only_in_plans,

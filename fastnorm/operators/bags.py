@@ -1,16 +1,23 @@
 """Embedding bags, which only plans have."""
 
-from typing import Any
+from typing import Protocol
 
 from fastnorm.arrays.arguments import FLOAT32, FLOAT64
 from fastnorm.arrays.lengths import same
 from fastnorm.executor.queue import Array, Queue
 from fastnorm.launch.indexing.bags import embedding_bags
-from fastnorm.operators.base import Layout, Operator, like, only_in_plans
+from fastnorm.operators.base import Layout, Operator, Typed, like, only_in_plans
 from fastnorm.operators.options import BagOptions
 
 
-def can_bag(table: Any, indices: Any, weights: Any) -> bool:
+class _Sized(Typed, Protocol):
+    @property
+    def ndim(self) -> int: ...
+    @property
+    def size(self) -> int: ...
+
+
+def can_bag(table: _Sized, indices: _Sized, weights: _Sized | None) -> bool:
     return (
         (table.ndim, indices.ndim, indices.dtype.kind) == (2, 1, "i")
         and table.dtype in (FLOAT32, FLOAT64)

@@ -8,27 +8,28 @@ from collections.abc import Callable, Container, Sequence
 from dataclasses import dataclass, field, replace
 from enum import Enum, auto
 from functools import cache
-from typing import Any, Generic, NoReturn, Protocol, TypeAlias, TypeVar
+from typing import Any, Generic, NoReturn, Protocol, TypeAlias, TypeVar, cast, overload
 
 import numpy as np
 from numpy.typing import DTypeLike
 
 from fastnorm.arrays.arguments import Shape, float_type
 from fastnorm.arrays.region import placeholder
+from fastnorm.executor.queue import Array
 from fastnorm.launch.elementwise.reductions import total
 
-# A class of operators/options.py, or None.
+# Options are a class of operators/options.py, or None.
 Options = TypeVar("Options")
 _Taken = TypeVar("_Taken", contravariant=True)
 _Result = TypeVar("_Result", covariant=True)
-# For each input: its gradient, a function that computes it if it is wanted, or None.
+# Each input has its gradient, a function that computes it if it is wanted, or None.
 Gradients = Sequence[Any]
-# A value in a StableHLO module. It takes NumPy's syntax; see fastnorm.graph.stablehlo.
-Hlo = Any
 
-# An array, or anything that takes NumPy's syntax in its place: a Tensor, a traced value or a placeholder.
+# This is an array, or whatever takes NumPy's syntax in its place: a Tensor, a traced value or a placeholder.
 # Code that uses only that syntax is checked as if it had arrays.
 Traced: TypeAlias = np.ndarray
+# This is a StableHLO value, as NumPy's functions take and return it. `builder` gives its other methods.
+Hlo: TypeAlias = Traced
 
 EVERY_INPUT = "*"
 # Without it, GPUs and TPUs round the factors of a float32 product to 11 or 8 bits.
@@ -36,7 +37,7 @@ FULL_PRECISION = "[#stablehlo<precision HIGHEST>, #stablehlo<precision HIGHEST>]
 
 
 class Layout(Enum):
-    """In which memory order an operator writes its result best."""
+    """A layout is the memory order in which an operator writes its result fastest."""
 
     FIRST = auto()  # that of its first input
     LARGEST = auto()  # that of its largest input, or any other at little cost
@@ -45,20 +46,49 @@ class Layout(Enum):
     C_ORDER = auto()
 
 
+class Typed(Protocol):
+    """Anything with a shape and a dtype, such as an array or a traced value."""
+
+    @property
+    def shape(self) -> Shape: ...
+    @property
+    def dtype(self) -> np.dtype: ...
+
+
+class HloBuilder(Protocol):
+    """The methods by which a StableHLO value adds to its module. fastnorm.graph.stablehlo implements them."""
+
+    known: np.ndarray | None  # the values of a constant
+
+    @overload
+    def emit(self, instruction: str, results: Typed, *operands: Hlo, **attributes: object) -> Hlo: ...
+    @overload
+    def emit(
+        self, instruction: str, results: tuple[Typed, ...], *operands: Hlo, **attributes: object
+    ) -> tuple[Hlo, ...]: ...
+    def constant(self, number: float) -> Hlo: ...
+
+
+def builder(x: Hlo) -> HloBuilder:
+    return cast(HloBuilder, x)
+
+
 class Function(Protocol[_Taken, _Result]):
-    """One of an operator's functions. What follows the options differs between operators."""
+    """An operator's function takes the options, and then arguments that differ between operators."""
 
     def __call__(self, options: _Taken, /, *arguments: Any, **keywords: Any) -> _Result: ...
 
 
 def only_in_plans(*_: object, **__: object) -> NoReturn:
-    """The `run` of an operator that only its `job` computes."""
+    """Stands in as the `run` of an operator that only its `job` computes."""
     raise TypeError("only a plan can compute this operator")
 
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Operator(Generic[Options]):
-    """Each function takes the options first. Inputs are arrays or None, in the order that `inputs` names.
+    """An operator is a set of functions and traits.
+
+    Each function takes the options first. Inputs are arrays or None, in the order that `inputs` names.
 
     ``run(options, *inputs)`` gives a new array, a tuple of them or, if `is_view`, a view of its first
     input. One that can update a Tensor also takes ``out``.
@@ -73,21 +103,21 @@ class Operator(Generic[Options]):
     ``on_lengths(options, *inputs)`` is `run` for arrays of objects, which are ints and Lengths.
     ``in_numpy(options, *inputs)`` gives NumPy's bits where `run` may not. An exact plan owes arrays those.
     ``saving(options, *inputs)`` is `run` for the tape: it also returns what `gradient` takes as ``saved``.
-    ``expand(options, *inputs)`` writes it with other operators, in which form plans and StableHLO have it.
+    ``expand(options, *inputs)`` decomposes the operator into others, for plans and StableHLO.
 
-    The other fields are its traits. The name is only for messages and explanations.
+    The other fields are the operator's traits. The name is only for messages and explanations.
     """
 
     name: str
     run: Function[Options, Any]
     infer: Function[Options, Any]
     gradient: Function[Options, Gradients] | None = None
-    lower: Function[Options, Hlo] | None = None
+    lower: Function[Options, Hlo | tuple[Hlo, ...]] | None = None
     prepare: Function[Options, object] | None = None
     job: Function[Options, object] | None = None
     on_lengths: Function[Options, object] | None = None
     in_numpy: Function[Options, np.ndarray] | None = None
-    saving: Function[Options, tuple[np.ndarray, object]] | None = None
+    saving: Function[Options, tuple[Array, object]] | None = None
     expand: Function[Options, Traced] | None = None
     inputs: tuple[str, ...] = ("x",)  # a last name with a star stands for any number
     packs: tuple[str, ...] = ("weight", "bias")
@@ -105,23 +135,32 @@ class Operator(Generic[Options]):
     takes_activation: bool = False  # its options are `Activated`
     has_bodies: bool = False  # `infer` gets their results as ``bodies``
     layout: Layout | Callable[[Options], Layout] = Layout.FIRST
-    strided: bool = False  # as quick with gaps between the runs of its innermost axis
+    strided: bool = False  # it is as quick when its rows are not adjacent
 
     # These follow from the fields above.
     family: Operator[Options] = field(init=False)
     runs_eagerly: bool = field(init=False)
-    overwritable: Container[int] = field(init=False)  # the places of what it `overwrites`
+    overwritable: Container[int] = field(init=False)  # the indices of the inputs that it `overwrites`
 
     def __post_init__(self) -> None:
-        places: Container[int] = range(sys.maxsize)
+        indices: Container[int] = range(sys.maxsize)
         if self.overwrites != EVERY_INPUT:
-            places = (self.inputs.index(self.overwrites),) if self.overwrites else ()
-        object.__setattr__(self, "overwritable", places)
+            indices = (self.inputs.index(self.overwrites),) if self.overwrites else ()
+        object.__setattr__(self, "overwritable", indices)
         object.__setattr__(self, "family", self.variant_of or self)
         object.__setattr__(self, "runs_eagerly", self.run is not only_in_plans)
 
     def __repr__(self) -> str:
         return self.name
+
+
+class _Applier(Protocol):
+    def _apply(self, operator: Operator[Options], inputs: Sequence[object], options: Options) -> Any: ...
+
+
+def applier(x: Traced) -> _Applier:
+    """Returns a value that is known to be an operand, typed so that it can apply an operator."""
+    return cast(_Applier, x)
 
 
 @cache
@@ -130,7 +169,7 @@ def with_numpys_bits(operator: Operator[Options]) -> Operator[Options]:
     return replace(operator, run=operator.in_numpy, in_numpy=None, variant_of=operator.family)
 
 
-def like(array: Any, dtype: DTypeLike | None = None, shape: Sequence[int] | None = None) -> Any:
+def like(array: Typed, dtype: DTypeLike | None = None, shape: Sequence[int] | None = None) -> np.ndarray:
     return placeholder(array.shape if shape is None else shape, array.dtype if dtype is None else dtype)
 
 
@@ -150,18 +189,18 @@ def count_over(shape: Shape, axes: Sequence[int]) -> int:
     return math.prod(shape[axis] for axis in axes)
 
 
-def along(parameter: Any, axes: Sequence[int], shape: Shape) -> Any:
-    """A parameter of the `axes` of `shape`, reshaped to broadcast against it."""
+def along(parameter: Traced, axes: Sequence[int], shape: Shape) -> Traced:
+    """Reshapes a parameter of the `axes` of `shape` to broadcast against that shape."""
     return parameter.reshape(reduced_shape(shape, other_axes(len(shape), axes)))
 
 
 def wide(array: np.ndarray) -> np.ndarray:
-    """Half floats as float32: their own sums stall, and float16 cannot hold a large count."""
+    """Converts half floats to float32, since their own sums stall and float16 cannot hold a large count."""
     return array.astype(np.float32) if array.itemsize == 2 else array
 
 
 def sum_to_shape(grad: np.ndarray, shape: Shape) -> np.ndarray:
-    """Undo broadcasting."""
+    """Sums a gradient over the axes along which its input was broadcast."""
     if grad.shape == shape:
         return grad
     padded = (1,) * (grad.ndim - len(shape)) + shape

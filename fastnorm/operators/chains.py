@@ -14,7 +14,7 @@ from fastnorm.operators.base import EVERY_INPUT, Layout, Operator, only_in_plans
 
 @dataclass(frozen=True, eq=False)
 class Chain:
-    """The terms of a program, whose operands have these dtypes."""
+    """A chain holds the terms of a program and the dtypes of its operands."""
 
     terms: Sequence[Term]
     dtypes: Sequence[np.dtype]
@@ -25,22 +25,22 @@ class Chain:
         return [term.name for term in self.terms if term.name != "constant"]
 
     def leading_with(self, operand: int) -> "Chain":
-        """That operand and the first change places."""
+        """Returns the chain with that operand and the first exchanged."""
         places = {0: operand, operand: 0}
         terms = [
-            term._replace(arguments=tuple(places.get(one, one) for one in term.arguments))
+            term._replace(arguments=tuple(places.get(argument, argument) for argument in term.arguments))
             for term in self.terms
         ]
         dtypes = [self.dtypes[places.get(place, place)] for place in range(len(self.dtypes))]
         return Chain(terms, dtypes, self.compute)
 
     def after(self, first: "Chain") -> "Chain":
-        """It takes another's result in place of its first operand. That one's further operands go last."""
+        """Takes the result of `first` as the first operand. The further operands of `first` go last."""
         dtypes, own = [*self.dtypes, *first.dtypes[1:]], len(self.dtypes)
         early = [0, *range(own, len(dtypes) + len(first.terms))]
         late = [early[-1], *range(1, own), *range(early[-1] + 1, early[-1] + 1 + len(self.terms))]
         terms = [
-            term._replace(arguments=tuple(places[one] for one in term.arguments))
+            term._replace(arguments=tuple(places[argument] for argument in term.arguments))
             for chain, places in ((first, early), (self, late))
             for term in chain.terms
         ]
@@ -48,7 +48,7 @@ class Chain:
 
     def as_epilogue(self, operands: Sequence[Array], result: Array) -> Epilogue:
         program = machine.assemble(self.terms, self.dtypes, self.compute, epilogue=True)
-        return Epilogue(program, [broadcast_to(one, result.shape) for one in operands])
+        return Epilogue(program, [broadcast_to(operand, result.shape) for operand in operands])
 
 
 def _queue_chain(chain: Chain, queue: Queue, *operands: Array, out: Array) -> None:

@@ -30,10 +30,12 @@ def _choose(
     split = options.split
 
     def branch(body: Body, arrays: Sequence[Array]) -> None:
-        for to, result in zip(out, body(*arrays)):
-            copy(queue, to, result)
+        for target, result in zip(out, body(*arrays)):
+            copy(queue, target, result)
 
-    queue.choose(condition, *(partial(branch, *one) for one in zip(bodies, (inputs[:split], inputs[split:]))))
+    queue.choose(
+        condition, *(partial(branch, *pair) for pair in zip(bodies, (inputs[:split], inputs[split:])))
+    )
 
 
 # The inputs after the condition are the first body's, up to `split`, and then the second's.
@@ -48,21 +50,24 @@ IF = Operator[IfOptions](
 )
 
 
-def _in_turn(sequence: Array) -> Region:
+def _current_element(sequence: Array) -> Region:
     whole = as_region(sequence)
     element = whole[0]
     element.advance = whole.strides[0]
     return element
 
 
-def _hand_on(
-    queue: Recorder, results: list[Array], states: Sequence[Region], others: Sequence[Region]
+def _store_results(
+    queue: Recorder, results: list[Array], states: Sequence[Region], outputs: Sequence[Region]
 ) -> None:
-    """A result may be one of the old states."""
+    """Copies an iteration's results into the states and outputs. A result may be one of the old states."""
     old = {id(state.buffer) for state in states}
-    results = [copied(queue, one, one.dtype) if id(as_region(one).buffer) in old else one for one in results]
-    for to, result in zip((*states, *others), results):
-        copy(queue, to, result)
+    results = [
+        copied(queue, result, result.dtype) if id(as_region(result).buffer) in old else result
+        for result in results
+    ]
+    for target, result in zip((*states, *outputs), results):
+        copy(queue, target, result)
 
 
 def _scan(
@@ -74,17 +79,17 @@ def _scan(
     for stacked in out[states:]:
         queue.keep(stacked)
     with queue.loop(inputs[states].shape[0]):
-        elements = map(_in_turn, inputs[states : states + sequences])
+        elements = map(_current_element, inputs[states : states + sequences])
         results = bodies[0](*out[:states], *elements, *inputs[states + sequences :])
-        _hand_on(queue, results, out[:states], [*map(_in_turn, out[states:])])
+        _store_results(queue, results, out[:states], [*map(_current_element, out[states:])])
 
 
 def _infer_scan(
     options: LoopOptions, *inputs: np.ndarray, bodies: Sequence[Sequence[np.ndarray]]
 ) -> tuple[np.ndarray, ...]:
     states = options.states
-    turns, results = inputs[states].shape[0], bodies[0]
-    stacked = (placeholder((turns, *one.shape), one.dtype) for one in results[states:])
+    iterations, results = inputs[states].shape[0], bodies[0]
+    stacked = (placeholder((iterations, *result.shape), result.dtype) for result in results[states:])
     return *map(like, results[:states]), *stacked
 
 
@@ -107,7 +112,7 @@ def _while(
     for state, initial in zip(out, inputs):
         copy(queue, state, initial)
     with queue.repeat(out[0]):
-        _hand_on(queue, bodies[0](*out, *inputs[options.states :]), out, ())
+        _store_results(queue, bodies[0](*out, *inputs[options.states :]), out, ())
 
 
 # The inputs are the initial states, of which the first is the condition, and whatever else the body reads.

@@ -17,7 +17,7 @@ from fastnorm.launch.conv.transposed import swapped_filters, transposed_convolut
 from fastnorm.launch.elementwise.activations import fused
 from fastnorm.launch.elementwise.reductions import total
 from fastnorm.launch.images import caller_axes, caller_shape, kernel_axes, kernel_shape
-from fastnorm.operators.base import FULL_PRECISION, Gradients, Hlo, Layout, Operator
+from fastnorm.operators.base import FULL_PRECISION, Gradients, Hlo, Layout, Operator, builder
 from fastnorm.operators.elementwise import before_activation, lower_activation, widened
 from fastnorm.operators.options import ConvOptions
 
@@ -41,11 +41,11 @@ def _conv_job(
     in_plan: bool = True,
 ) -> Array:
     if isinstance(prepared, Convolver):
-        # An eager call has made one from the same options, to check them.
+        # An eager call has made the Convolver from the same options, to check them.
         return prepared(x, residual, out)  # type: ignore[arg-type]
     geometry, nhwc, algorithm, precision, activation, negative_slope, _ = options
-    filters, last = prepared or Filters(weight, bias), fused(activation, negative_slope)
-    convolver = Convolver(name, filters, geometry, last, algorithm, nhwc, precision)
+    filters, fused_activation = prepared or Filters(weight, bias), fused(activation, negative_slope)
+    convolver = Convolver(name, filters, geometry, fused_activation, algorithm, nhwc, precision)
     return convolver.job(queue, x, residual, out, epilogue, in_plan=in_plan)
 
 
@@ -63,7 +63,7 @@ def _transposed_job(
     in_plan: bool = True,
 ) -> Array:
     geometry, nhwc, algorithm, precision, activation, negative_slope, plane = options
-    filters, last = prepared or Filters(weight, bias), fused(activation, negative_slope)
+    filters, fused_activation = prepared or Filters(weight, bias), fused(activation, negative_slope)
     return transposed_convolution(
         queue,
         x,
@@ -74,7 +74,7 @@ def _transposed_job(
         epilogue,
         function=name,
         nhwc=nhwc,
-        activation=last,
+        activation=fused_activation,
         algorithm=algorithm,
         precision=precision,
         in_plan=in_plan,
@@ -115,7 +115,7 @@ def _infer_transposed(_: str, options: ConvOptions, x: np.ndarray, *_weights: ob
 
 
 def _gradient(
-    job: Callable[..., np.ndarray],
+    job: Callable[..., Any],
     options: ConvOptions,
     grad: np.ndarray,
     result: np.ndarray,
@@ -130,7 +130,8 @@ def _gradient(
     planes, x, filters = kernel_axes(grad, nhwc), kernel_axes(image, nhwc), Filters(weight, None)
     precision = "high" if options.precision == "high" else "default"
 
-    def of_x() -> np.ndarray:
+    def of_x() -> Array:
+        dx: Array
         if is_transposed:
             dx = Convolver("backward", filters, geometry, fused(None, 0), precision=precision)(planes)
         else:
@@ -145,11 +146,17 @@ def _gradient(
 
 
 def _lowered(
-    result: np.ndarray, x: Hlo, weight: Hlo, bias: Hlo, residual: Hlo, options: ConvOptions, **windows: Any
+    result: np.ndarray,
+    x: Hlo,
+    weight: Hlo,
+    bias: Hlo | None,
+    residual: Hlo | None,
+    options: ConvOptions,
+    **windows: object,
 ) -> Hlo:
     nhwc, rank = options.nhwc, result.ndim - 2
     x, axes = widened(kernel_axes(x, nhwc)), ", ".join(map(str, range(rank)))
-    sums = x.emit(
+    sums = builder(x).emit(
         "convolution",
         placeholder(kernel_axes(result, nhwc).shape, x.dtype),
         x,
@@ -167,7 +174,7 @@ def _lowered(
 
 
 def _lower_conv(
-    options: ConvOptions, result: np.ndarray, x: Hlo, weight: Hlo, bias: Hlo, residual: Hlo
+    options: ConvOptions, result: np.ndarray, x: Hlo, weight: Hlo, bias: Hlo | None, residual: Hlo | None
 ) -> Hlo:
     _, strides, dilations, paddings = zip(*options.geometry.windows)
     padding = np.array([paddings, options.geometry.padding_after]).T
@@ -175,7 +182,7 @@ def _lower_conv(
     return _lowered(result, x, weight, bias, residual, options, **windows)
 
 
-def _lower_transposed(options: ConvOptions, result: np.ndarray, x: Hlo, weight: Hlo, bias: Hlo) -> Hlo:
+def _lower_transposed(options: ConvOptions, result: np.ndarray, x: Hlo, weight: Hlo, bias: Hlo | None) -> Hlo:
     geometry, lengths = options.geometry, kernel_axes(x, options.nhwc).shape[2:]
     sizes, strides, dilations, paddings = zip(*geometry.windows)
     before = (np.array(sizes) - 1) * dilations - paddings
@@ -192,7 +199,7 @@ def _layout(options: ConvOptions) -> Layout:
 
 def _by_rank(
     stem: str,
-    job: Callable[..., Any],
+    job: Callable[..., Array],
     infer: Callable[..., Array],
     lower: Callable[..., Hlo],
     inputs: tuple[str, ...],
@@ -219,7 +226,7 @@ def _by_rank(
     }
 
 
-# By the number of spatial axes.
+# The key is the number of spatial axes.
 CONVOLUTIONS = _by_rank("conv", _conv_job, _infer_conv, _lower_conv, ("x", "weight", "bias", "residual"))
 TRANSPOSED = _by_rank(
     "conv_transpose", _transposed_job, _infer_transposed, _lower_transposed, ("x", "weight", "bias")

@@ -4,14 +4,13 @@ import math
 import re
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import Any
 
 import numpy as np
 
 from fastnorm.arrays.arguments import is_float
 from fastnorm.arrays.region import broadcast_shapes, placeholder
 from fastnorm.launch.matmul.products import matmul
-from fastnorm.operators.base import Gradients, Operator
+from fastnorm.operators.base import Gradients, Operator, Traced
 from fastnorm.operators.options import EinsumOptions
 
 # The axes of an ellipsis get the characters from here on, which no equation has.
@@ -22,86 +21,98 @@ _MANY_TERMS = 1 << 15
 
 
 def is_equation(equation: str) -> bool:
-    """Well formed, and with no label twice in the output."""
+    """Tells whether an equation is well formed and has no label twice in its output."""
     equation = equation.replace(" ", "")
     is_formed = re.fullmatch(f"{_TERM}(,{_TERM})*(->{_TERM})?", equation)
     return bool(is_formed) and not re.search(r">.*(\w).*\1", equation)
 
 
-def _labels(equation: str, inputs: Sequence[Any]) -> tuple[list[str], str]:
-    """A character for each axis of the inputs, and of the output."""
+def _labels(equation: str, inputs: Sequence[Traced]) -> tuple[list[str], str]:
+    """Returns a character for each axis of the inputs and of the output."""
 
     def spelled(term: str, count: int) -> str:
         return term.replace("...", "".join(chr(_FIRST_UNNAMED + axis) for axis in reversed(range(count))))
 
     left, arrow, output = equation.replace(" ", "").partition("->")
-    given, ranks = left.split(","), [one.ndim for one in inputs]
+    given, ranks = left.split(","), [x.ndim for x in inputs]
     counts = [rank - len(term.replace("...", "")) for term, rank in zip(given, ranks)]
     if not arrow:
-        output = "..." + "".join(sorted(one for one in left if one.isalpha() and left.count(one) == 1))
+        output = "..." + "".join(
+            sorted(label for label in left if label.isalpha() and left.count(label) == 1)
+        )
     terms, output = list(map(spelled, given, counts)), spelled(output, max(counts))
     if len(given) != len(ranks) or list(map(len, terms)) != ranks or not set(output) <= set("".join(terms)):
         raise ValueError(f"{equation!r} does not fit inputs with {ranks} axes")
     return terms, output
 
 
-def _lengths(terms: Sequence[str], inputs: Sequence[Any]) -> dict[str, int]:
+def _lengths(terms: Sequence[str], inputs: Sequence[Traced]) -> dict[str, int]:
     lengths: dict[str, int] = {}
-    for term, one in zip(terms, inputs):
-        for label, length in zip(term, one.shape):
-            if length != one.shape[term.index(label)]:
-                raise ValueError(f"the axes {label!r} of {one.shape} differ in length")
+    for term, x in zip(terms, inputs):
+        for label, length in zip(term, x.shape):
+            if length != x.shape[term.index(label)]:
+                raise ValueError(f"the axes {label!r} of {x.shape} differ in length")
             (lengths[label],) = broadcast_shapes([length], [lengths.get(label, 1)])
     return lengths
 
 
-def _grouped(x: Any, labels: str, *groups: str) -> Any:
-    """With one axis for each group of labels, and summed over the labels in none."""
+def _grouped(x: Traced, labels: str, *groups: str) -> Traced:
+    """Gives `x` one axis for each group of labels, and sums it over the labels that are in no group."""
     kept = "".join(groups)
-    shape = [math.prod(x.shape[labels.index(one)] for one in group) for group in groups]
-    others = tuple(axis for axis, one in enumerate(labels) if one not in kept)
-    if others:
+    shape = [math.prod(x.shape[labels.index(label)] for label in group) for group in groups]
+    summed = tuple(axis for axis, label in enumerate(labels) if label not in kept)
+    if summed:
         # In 16 bits, sums stall.
         x = (x.astype(np.float32) if is_float(x.dtype) and x.dtype.itemsize == 2 else x).sum(
-            others, keepdims=True
+            summed, keepdims=True
         )
-    return x.transpose([*map(labels.index, kept), *others]).reshape(shape)
+    return x.transpose([*map(labels.index, kept), *summed]).reshape(shape)
 
 
-def _diagonal(x: Any, labels: str, lengths: dict[str, int], arange: Callable[[int], Any]) -> tuple[Any, str]:
-    """With each label once, at its full length."""
-    for label in dict.fromkeys(one for one in labels if labels.count(one) > 1):
-        axes = [axis for axis, one in enumerate(labels) if one == label]
+def _diagonal(
+    x: Traced, labels: str, lengths: dict[str, int], arange: Callable[[int], Traced]
+) -> tuple[Traced, str]:
+    """Takes diagonals until each label occurs once, and broadcasts each axis to its full length."""
+    for label in dict.fromkeys(name for name in labels if labels.count(name) > 1):
+        axes = [axis for axis, name in enumerate(labels) if name == label]
         x = np.moveaxis(x, axes, range(len(axes)))[(arange(x.shape[axes[0]]),) * len(axes)]
         labels = label + labels.replace(label, "")
     return np.broadcast_to(x, [lengths[label] for label in labels]), labels
 
 
 def _contracted(
-    terms: Sequence[str], output: str, inputs: Sequence[Any], multiply: Any, arange: Any = np.arange
-) -> Any:
+    terms: Sequence[str],
+    output: str,
+    inputs: Sequence[Traced],
+    multiply: Callable[[Traced, Traced], Traced],
+    arange: Callable[[int], Traced] = np.arange,
+) -> Traced:
     lengths = _lengths(terms, inputs)
-    (x, labels), *others = (_diagonal(one, term, lengths, arange) for one, term in zip(inputs, terms))
-    while others:
-        # One that shares no label would make an outer product, so it waits.
-        other, term = others.pop(
-            next((at for at, (_, one) in enumerate(others) if set(one) & set(labels)), 0)
+    (x, labels), *remaining = (
+        _diagonal(factor, term, lengths, arange) for factor, term in zip(inputs, terms)
+    )
+    while remaining:
+        # A factor that shares no label would make an outer product, so it waits.
+        right, term = remaining.pop(
+            next((at for at, (_, later) in enumerate(remaining) if set(later) & set(labels)), 0)
         )
-        needed = output + "".join(later for _, later in others)
-        batch = "".join(one for one in labels if one in term and one in needed)
-        inner = "".join(one for one in labels if one in term and one not in needed)
-        rows = "".join(one for one in labels if one not in term and one in needed)
-        columns = "".join(one for one in term if one not in labels and one in needed)
+        needed = output + "".join(later for _, later in remaining)
+        batch = "".join(label for label in labels if label in term and label in needed)
+        inner = "".join(label for label in labels if label in term and label not in needed)
+        rows = "".join(label for label in labels if label not in term and label in needed)
+        columns = "".join(label for label in term if label not in labels and label in needed)
         product = multiply(
-            _grouped(x, labels, batch, rows, inner), _grouped(other, term, batch, inner, columns)
+            _grouped(x, labels, batch, rows, inner), _grouped(right, term, batch, inner, columns)
         )
         labels = batch + rows + columns
         x = product.reshape([lengths[label] for label in labels])
     return _grouped(x, labels, *output)
 
 
-def by_products(equation: str, inputs: Sequence[Any], arange: Callable[[int], Any] = np.arange) -> Any:
-    """Of arrays or operands. Sums of half floats give float32."""
+def by_products(
+    equation: str, inputs: Sequence[Traced], arange: Callable[[int], Traced] = np.arange
+) -> Traced:
+    """Computes an einsum of arrays or operands. Sums of half floats give float32."""
     return _contracted(*_labels(equation, inputs), inputs, np.matmul, arange)
 
 
@@ -111,12 +122,12 @@ def _infer(options: EinsumOptions, *inputs: np.ndarray) -> np.ndarray:
     lengths = _lengths(terms, inputs)
     if "->" in equation and max(lengths, default="") > max(output + "z"):
         raise ValueError(f"einsum: the output of {equation!r} lacks the '...' of its inputs")
-    return placeholder([lengths[label] for label in output], np.result_type(*(one.dtype for one in inputs)))
+    return placeholder([lengths[label] for label in output], np.result_type(*(x.dtype for x in inputs)))
 
 
 def _in_numpy(options: EinsumOptions, *inputs: np.ndarray) -> np.ndarray:
     result = np.asarray(np.einsum(options.equation, *inputs, optimize=options.optimize))
-    return result.copy("K") if any(np.may_share_memory(result, one) for one in inputs) else result
+    return result.copy("K") if any(np.may_share_memory(result, x) for x in inputs) else result
 
 
 def _run(options: EinsumOptions, *inputs: np.ndarray) -> np.ndarray:
@@ -135,14 +146,16 @@ def _gradient(options: EinsumOptions, grad: np.ndarray, _: object, *inputs: np.n
     terms, output = _labels(options.equation, inputs)
 
     def of_input(place: int) -> np.ndarray:
-        x, term, others = inputs[place], terms[place], [*terms[:place], *terms[place + 1 :], output]
+        x, term, other_terms = inputs[place], terms[place], [*terms[:place], *terms[place + 1 :], output]
         factors = [
-            one.astype(grad.dtype, copy=False) for one in (*inputs[:place], *inputs[place + 1 :], grad)
+            factor.astype(grad.dtype, copy=False) for factor in (*inputs[:place], *inputs[place + 1 :], grad)
         ]
         own = {label: length for label, length in zip(term, x.shape) if length != 1}
-        known = _lengths(others, factors)
-        found = _contracted(others[::-1], "".join(one for one in own if one in known), factors[::-1], matmul)
-        found = found.reshape([known.get(one, 1) if one in own else 1 for one in dict.fromkeys(term)])
+        known = _lengths(other_terms, factors)
+        found = _contracted(
+            other_terms[::-1], "".join(label for label in own if label in known), factors[::-1], matmul
+        )
+        found = found.reshape([known.get(label, 1) if label in own else 1 for label in dict.fromkeys(term)])
         if len(set(term)) == len(term):
             return np.broadcast_to(found, x.shape)
         dx, numbers = np.zeros(x.shape, found.dtype), [term.index(label) for label in term]
@@ -152,9 +165,9 @@ def _gradient(options: EinsumOptions, grad: np.ndarray, _: object, *inputs: np.n
     return [partial(of_input, place) for place in range(len(inputs))]
 
 
-def _expand(options: EinsumOptions, *inputs: Any) -> Any:
-    dtype = np.result_type(*(one.dtype for one in inputs))
-    return by_products(options.equation, [one.astype(dtype, copy=False) for one in inputs]).astype(dtype)
+def _expand(options: EinsumOptions, *inputs: Traced) -> Traced:
+    dtype = np.result_type(*(x.dtype for x in inputs))
+    return by_products(options.equation, [x.astype(dtype, copy=False) for x in inputs]).astype(dtype)
 
 
 EINSUM = Operator(

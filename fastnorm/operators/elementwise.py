@@ -4,7 +4,6 @@ import math
 from collections.abc import Callable
 from dataclasses import replace
 from functools import cache, partial
-from typing import Any
 
 import numpy as np
 
@@ -23,6 +22,7 @@ from fastnorm.operators.base import (
     Layout,
     Operator,
     Traced,
+    builder,
     float_like,
     placeholder,
 )
@@ -31,12 +31,12 @@ from fastnorm.operators.ufuncs import UFUNCS, Ufunc, erf, flat, instruction, int
 
 
 def widened(x: Hlo) -> Hlo:
-    """In the type that the kernels compute in."""
+    """Casts `x` to the type that the kernels compute in."""
     return x.astype(COMPUTE_TYPES[float_type(x.dtype)])
 
 
-def loop_types(ufunc: np.ufunc, kinds: tuple[Any, ...]) -> tuple[np.dtype, ...]:
-    """The dtypes that NumPy computes in, the result's last. `kinds` are dtypes, or Python's number types."""
+def loop_types(ufunc: np.ufunc, kinds: tuple[np.dtype | type, ...]) -> tuple[np.dtype, ...]:
+    """Returns the dtypes of NumPy's loop, the result's last. `kinds` are dtypes or Python's number types."""
     return ufunc.resolve_dtypes((*kinds, None))
 
 
@@ -49,7 +49,7 @@ def _lower_ufunc(
     operands = [widened(x) if is_float(x.dtype) else x for x in operands]
     if ufunc is np.power and not is_float(result.dtype):
         base, exponent = operands
-        return integer_power(base, exponent, inputs[-1].known)
+        return integer_power(base, exponent, builder(inputs[-1]).known)
     lower = partial(instruction, form) if isinstance(form, str) else form
     return lower(*operands).astype(result.dtype)
 
@@ -78,7 +78,7 @@ def _by_rule(rule: Formula, x: np.ndarray, grad: np.ndarray, *operands: np.ndarr
 
 
 def _special(name: str) -> Operator[None]:
-    """A function of SciPy's, which is imported late: most models have it only within an activation."""
+    """Wraps a function of SciPy, which is imported late, since most models need it only in an activation."""
 
     def run(_: None, x: np.ndarray) -> np.ndarray:
         return getattr(_imports.load("scipy.special"), name)(x).astype(x.dtype)
@@ -133,7 +133,7 @@ def of_ufunc(ufunc: np.ufunc) -> Operator[None]:
 
 def _lower_where(_: None, result: np.ndarray, condition: Hlo, *choices: Hlo) -> Hlo:
     operands = [condition.astype(bool), *(choice.astype(result.dtype) for choice in choices)]
-    return condition.emit("select", result, *(np.broadcast_to(x, result.shape) for x in operands))
+    return builder(condition).emit("select", result, *(np.broadcast_to(x, result.shape) for x in operands))
 
 
 WHERE = Operator[None](
@@ -165,7 +165,7 @@ def _clip_rule(grad: np.ndarray, x: np.ndarray, low: np.ndarray, high: np.ndarra
     return tied(tied(grad, raised < high, raised == high), x > low, x == low)
 
 
-# A maximum and a minimum in one pass. The bounds are constant scalars of the input's float dtype.
+# This takes a maximum and a minimum in one pass. The bounds are constant scalars of the input's float dtype.
 CLIP = Operator[None](
     "clip",
     lambda _, x, low, high: large_arrays.clip(x, low, high),
@@ -183,7 +183,7 @@ CAST = Operator[CastOptions](
     lambda options, x, out=None: large_arrays.cast(x, options.dtype) if out is None else deliver(NOW, x, out),
     lambda options, x: placeholder(x.shape, options.dtype),
     lambda _, grad, result, x: (grad,),
-    lambda options, result, x: x if x.dtype == options.dtype else x.emit("convert", result, x),
+    lambda options, result, x: x if x.dtype == options.dtype else builder(x).emit("convert", result, x),
     job=lambda _, queue, x, out: copy(queue, out, x),
     on_lengths=lambda _, x: x,
     term="astype",
@@ -198,7 +198,7 @@ def _sigmoid(x: Hlo) -> Hlo:
 
 
 def _gated(x: Hlo, gate: Hlo) -> Hlo:
-    """A shut gate gives 0, also for an infinite x."""
+    """A gate of 0 gives 0, even for an infinite x."""
     return np.where(gate == 0, 0, x) * gate
 
 
@@ -254,7 +254,7 @@ def before_activation(
     activation: str | None,
     slope: float,
 ) -> np.ndarray:
-    """The gradient of what a fused activation was given, which is computed again unless signs tell enough."""
+    """Returns the gradient of a fused activation's input, which is recomputed unless signs tell enough."""
     if activation is None:
         return grad
     keeps_sign = activation == "relu" or (activation == "leaky_relu" and slope > 0)

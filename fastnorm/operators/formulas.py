@@ -25,7 +25,7 @@ def softplus(x: Traced) -> Traced:
 
 
 def gradients_by(rules: Sequence[Formula], grad: np.ndarray, inputs: Sequence[np.ndarray]) -> Gradients:
-    """Each rule is operand pass. The first input has the shape of the whole, or else `grad` has."""
+    """Each rule takes one pass. Either `grad` or, if that is a scalar, the first input has the full shape."""
     shape, dtype = (grad if grad.ndim else inputs[0]).shape, float_type(inputs[0].dtype)
     return [
         partial(evaluate, rule, gradient_type(x, shape, dtype), grad, *inputs)
@@ -34,7 +34,7 @@ def gradients_by(rules: Sequence[Formula], grad: np.ndarray, inputs: Sequence[np
 
 
 def of_formula(name: str, formula: Formula, *rules: Formula, widens: bool = False) -> Operator[None]:
-    """A rule gives an input's gradient, from the result's and the inputs. Those past the rules have none.
+    """A rule gives an input's gradient, from the result's and the inputs. Inputs without a rule have none.
 
     The first input decides the result's dtype; if the operator `widens`, half types give float32.
     """
@@ -81,11 +81,11 @@ DROPOUT = of_formula(
 
 
 def _draw_kept(options: DropoutOptions, x: np.ndarray) -> np.ndarray:
-    # Seeded from NumPy's global generator, which is itself several times slower.
+    # The seed comes from NumPy's global generator, which is itself several times slower.
     random = _imports.load("numpy.random")
     bits = random.SFC64(random.randint(2**63, dtype=np.uint64)).random_raw(x.size // 2 + 1)
     return np.asarray(bits.view(np.uint32)[: x.size].reshape(x.shape) >= round(options.rate * 2**32))
 
 
-# Bools that are false at the given rate.
+# This operator draws bools that are false at the given rate.
 KEPT = Operator[DropoutOptions]("dropout", _draw_kept, lambda _, x: like(x, bool))

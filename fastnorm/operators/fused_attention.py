@@ -16,25 +16,25 @@ from fastnorm.operators.chains import Chain
 
 class AttentionOptions(NamedTuple):
     on_scores: Chain | None
-    scores: Shape  # in which the chain sees them
+    scores: Shape  # the shape in which the chain sees them
     clears_nans: bool
 
 
 def _number(chain: Chain, place: int) -> float:
-    """NaN unless the value at that place is a constant."""
+    """Returns the constant at that place in the chain, or NaN if it is not a constant."""
     term = chain.terms[place - len(chain.dtypes)] if place >= len(chain.dtypes) else None
     return float(term.number) if term and term.name == "constant" else np.nan
 
 
 def _gain(chain: Chain, place: int) -> float:
-    """How many times larger than the score the value at that place can be. NaN if that is not known."""
+    """Returns how many times the score the value at that place can be, or NaN if that is not known."""
     if place < len(chain.dtypes):
         return 1.0 if place == 0 else np.nan
     term, gain = chain.terms[place - len(chain.dtypes)], np.nan
     if term.name == "tanh":
         gain = _gain(chain, term.arguments[0])
     elif term.name == "multiply":
-        scaled, factor = sorted(term.arguments, key=lambda one: not np.isnan(_number(chain, one)))
+        scaled, factor = sorted(term.arguments, key=lambda argument: not np.isnan(_number(chain, argument)))
         gain = _gain(chain, scaled) * abs(_number(chain, factor))
     elif term.name == "divide":
         gain = _gain(chain, term.arguments[0]) / (abs(_number(chain, term.arguments[1])) or np.nan)
@@ -42,7 +42,7 @@ def _gain(chain: Chain, place: int) -> float:
 
 
 def _hiding(chain: Chain) -> Hiding:
-    """The mask that the chain applies last, if it alone shows which scores are not needed."""
+    """Describes the mask that the chain applies last, if it alone shows which scores are not needed."""
     last, masks = chain.terms[-1], range(1, len(chain.dtypes))
     if last.name == "where" and (mask := last.arguments[0]) in masks and chain.dtypes[mask].kind == "b":
         for by_true, place in zip((True, False), last.arguments[1:]):
@@ -89,7 +89,7 @@ def _with_dense_rows(_: None, x: Region) -> Region:
     return x
 
 
-# A view, unless the elements of a row lie apart.
+# The result is a view, unless the elements of a row lie apart.
 IN_ROWS = Operator[None](
     "copy",
     _with_dense_rows,

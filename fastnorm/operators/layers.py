@@ -1,7 +1,6 @@
 """Linear layers and embeddings as single steps of the tape."""
 
 import math
-from typing import Any
 
 import numpy as np
 
@@ -13,7 +12,7 @@ from fastnorm.launch.elementwise.reductions import total
 from fastnorm.launch.indexing.gathers import rows_at, rows_summed
 from fastnorm.launch.matmul.packing import as_factor, in_type
 from fastnorm.launch.matmul.products import linear, matmul
-from fastnorm.operators.base import Gradients, Operator
+from fastnorm.operators.base import Gradients, Operator, Traced, applier
 from fastnorm.operators.formulas import compute_type
 from fastnorm.operators.options import EmbeddingOptions, GatherOptions
 from fastnorm.operators.products import KERNEL_MATMUL
@@ -34,7 +33,7 @@ def _affine(_: None, x: np.ndarray, weight: np.ndarray, bias: np.ndarray | None)
 
 
 def _product(grad: np.ndarray, factor: np.ndarray, dtype: np.dtype) -> np.ndarray:
-    """Multiply in the gradient's compute type. The result has `dtype` if that needs no further rounding."""
+    """Multiplies in the gradient's compute type. The result has `dtype` if that needs no further rounding."""
     compute = compute_type(grad)
     out = NOW.empty((len(grad), factor.shape[1]), dtype if dtype == grad.dtype else compute)
     return matmul(grad, as_factor(NOW, factor, compute), out)
@@ -51,15 +50,15 @@ def _affine_gradient(
     )
 
 
-def _expand_affine(_: None, x: Any, weight: Any, bias: Any) -> Any:
+def _expand_affine(_: None, x: Traced, weight: Traced, bias: Traced | None) -> Traced:
     x = x.astype(float_type(x.dtype), copy=False)
-    product = x._apply(KERNEL_MATMUL, (x, weight.astype(x.dtype, copy=False).T), None)
+    product = applier(x)._apply(KERNEL_MATMUL, (x, weight.astype(x.dtype, copy=False).T), None)
     return (product if bias is None else product + bias.astype(x.dtype, copy=False)).astype(
         x.dtype, copy=False
     )
 
 
-# x @ weight.T + bias
+# This operator computes x @ weight.T + bias.
 AFFINE = Operator[None](
     "affine",
     _affine,

@@ -3,7 +3,6 @@
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import lru_cache
-from typing import Any
 
 import numpy as np
 
@@ -14,7 +13,7 @@ from fastnorm.launch.elementwise.copies import copied
 from fastnorm.launch.elementwise.formulas import Formula, evaluate, sum_of
 from fastnorm.launch.elementwise.reductions import can_reduce, reduced, softmax_now, total
 from fastnorm.launch.indexing import gathers
-from fastnorm.operators.base import Gradients, Operator, Traced, other_axes
+from fastnorm.operators.base import Gradients, Operator, Traced, applier, other_axes
 from fastnorm.operators.formulas import compute_type, gradients_by, of_formula, softplus
 from fastnorm.operators.options import AxisOptions, GatherOptions, ReduceOptions
 from fastnorm.operators.reductions import LOG_SOFTMAX
@@ -89,14 +88,15 @@ def _cross_entropy_gradient(
     return (evaluate(_cross_entropy_rule, out, saved, grad, _classes(x, options.axis), labels, counts),)
 
 
-def _expand_cross_entropy(options: AxisOptions, x: Any, labels: Traced, counts: Traced) -> Traced:
-    log_p = x._apply(LOG_SOFTMAX, (x.astype(compute_type(x), copy=False),), options)
+def _expand_cross_entropy(options: AxisOptions, x: Traced, labels: Traced, counts: Traced) -> Traced:
+    log_p = applier(x)._apply(LOG_SOFTMAX, (x.astype(compute_type(x), copy=False),), options)
     return _negative_log_likelihood(
-        x._apply(GATHER, (log_p, *_at_labels(labels, options.axis)), GatherOptions(wraps=False)), counts
+        applier(x)._apply(GATHER, (log_p, *_at_labels(labels, options.axis)), GatherOptions(wraps=False)),
+        counts,
     )
 
 
-# -log_softmax(x) at each label, or 0 where it does not count.
+# The loss is -log_softmax(x) at each label, or 0 where the label does not count.
 CROSS_ENTROPY = Operator[AxisOptions](
     "cross_entropy",
     lambda options, *inputs: _cross_entropy(options, *inputs)[0],
@@ -242,7 +242,7 @@ def _scaled_sum_gradient(
     return spread, lambda: -each * y
 
 
-# The accurate sum over the axes, which are dropped, over a divisor.
+# This operator sums accurately over the axes, drops them, and divides by a divisor.
 SCALED_SUM = Operator[ReduceOptions](
     "scaled_sum",
     _scaled_sum,

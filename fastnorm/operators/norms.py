@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from enum import Enum, auto
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 
@@ -36,6 +36,7 @@ from fastnorm.operators.base import (
     Hlo,
     Operator,
     along,
+    builder,
     count_over,
     float_like,
     other_axes,
@@ -44,12 +45,16 @@ from fastnorm.operators.base import (
 from fastnorm.operators.elementwise import before_activation, lower_activation, widened
 from fastnorm.operators.options import NormOptions, RunningUpdateOptions
 
-# Elements. The backward kernel measures short rows while they are in its registers.
+Arrays = tuple[np.ndarray, ...]
+# A norm gives its output alone, or with its statistics or the sum with its residual.
+Results = np.ndarray | Arrays
+
+# These count elements. The backward kernel measures short rows while they are in its registers.
 _FEWEST_SAVED, _SMALLEST_SAVED_GROUP = 1 << 17, 257
 
 
 class Span(Enum):
-    """Which elements share a mean and a variance."""
+    """A span says which elements share a mean and a variance."""
 
     AXES = auto()  # those along the option `axis`
     GROUP = auto()  # a sample's, in a group of channels
@@ -59,7 +64,7 @@ class Span(Enum):
 
 @dataclass(frozen=True)
 class Norm:
-    """The traits of a norm."""
+    """These traits tell the norms apart."""
 
     name: str
     inputs: tuple[str, ...]
@@ -78,7 +83,7 @@ class Grouping(NamedTuple):
 
 
 def _layout(norm: Norm, x: Array, options: NormOptions, name: str = "") -> _norm_layout.NormLayout:
-    """The kernel's layout. Asking for it checks the options."""
+    """Returns the kernel's layout, and checks the options on the way."""
     name = name or norm.name
     if norm.span is Span.AXES:
         return _norm_layout.over_axes(name, x, options.axis)
@@ -102,15 +107,15 @@ def grouping(norm: Norm, shape: Shape, options: NormOptions) -> Grouping:
     return Grouping(view, other_axes(len(view), [0, channel]), (channel,))
 
 
-def _check_shape(name: str, argument: str, value: Array, shape: Shape) -> None:
+def _check_shape(name: str, argument: str, value: Array | None, shape: Shape) -> None:
     if type(value) is not Region or value.shape != shape or not is_real(value.dtype):
-        shaped(name, argument, value, shape)
+        shaped(name, argument, cast(Array, value), shape)
 
 
-def _infer(norm: Norm, options: NormOptions, x: np.ndarray, *others: Any) -> Any:
+def _infer(norm: Norm, options: NormOptions, x: np.ndarray, *parameters: np.ndarray | None) -> Results:
     name, x = norm.name, placeholder(x.shape, float_type(x.dtype))
     layout = _layout(norm, x, options)
-    for argument, value in zip(norm.inputs[1:], others):
+    for argument, value in zip(norm.inputs[1:], parameters):
         if value is not None or argument not in ("weight", "bias"):
             _check_shape(name, argument, value, x.shape if argument == "residual" else layout.weight_shape)
     if norm.has_eps:
@@ -130,23 +135,25 @@ def _job(
     options: NormOptions,
     queue: Queue,
     x: Array,
-    *others: Array | None,
+    *parameters: Any,
     out: Any = None,
     epilogue: Epilogue | None = None,
-) -> Any:
+) -> Array | tuple[Array, ...]:
     name, centred = norm.name, norm.centres
     if type(x) is not Region:
         x = floats(name, "x", x)
     elif x.dtype != float_type(x.dtype):
         x = copied(queue, x, float_type(x.dtype), order_of(x))
-    layout, inputs = _layout(norm, x, options), dict(zip(norm.inputs[1:], others))
+    layout, inputs = _layout(norm, x, options), dict(zip(norm.inputs[1:], parameters))
     settings = inputs.get("weight"), inputs.get("bias"), float(options.eps)
     if "residual" in inputs:
         return add_and_normalize(queue, name, layout, x, inputs["residual"], *settings, centred, out)
     fused = fused_activation(name, options.activation, options.negative_slope)
     launch = partial(normalize, queue, name, layout, x, *settings)
     if "mean" in inputs:
-        mean, var = (required(queue, name, one, inputs[one], layout) for one in list(inputs)[:2])
+        mean, var = (
+            required(queue, name, argument, inputs[argument], layout) for argument in list(inputs)[:2]
+        )
         return launch(out, True, fused, mean, var, True, "divisor" in inputs, epilogue)
     if not (options.statistics or norm.trains):
         return launch(out, centred, fused, epilogue=epilogue)
@@ -159,20 +166,22 @@ def _job(
         # The kernel numbers the groups as they lie in memory.
         order = tuple(kept.index(axis) for axis in layout.order if axis in kept)
     mean, var = (
-        one if lies_in(one, layout.compute, order) else queue.empty(shape, layout.compute, order)
-        for one in out[1:]
+        statistic if lies_in(statistic, layout.compute, order) else queue.empty(shape, layout.compute, order)
+        for statistic in out[1:]
     )
     output = launch(out[0], centred, fused, mean, var)
     return output, deliver(queue, mean, out[1]), deliver(queue, var, out[2])
 
 
-def _run(norm: Norm, options: NormOptions, x: np.ndarray, *others: Any, out: np.ndarray | None = None) -> Any:
+def _run(
+    norm: Norm, options: NormOptions, x: np.ndarray, *parameters: Any, out: np.ndarray | None = None
+) -> Any:
     """The inputs may be anything that converts to an array. Only a norm without a residual takes `out`."""
     name, (eps, axis, _, _, activation, slope, statistics) = norm.name, options
     x = floats(name, "x", x)
     if norm.inputs[1] == "weight" and not (statistics or norm.trains):
         # The commonest norms skip what `_job` sorts out, which takes longer than a small kernel.
-        weight, bias, centres = others[0], others[1] if norm.centres else None, norm.centres
+        weight, bias, centres = parameters[0], parameters[1] if norm.centres else None, norm.centres
         if norm.span is Span.AXES and type(x) is np.ndarray:
             plain_rows = kernels.norms_and_images[x.dtype].normalize_plain_rows
             if (result := plain_rows(x, weight, bias, axis, eps, centres, out)) is not None:
@@ -182,10 +191,10 @@ def _run(norm: Norm, options: NormOptions, x: np.ndarray, *others: Any, out: np.
     if norm.has_eps:
         epsilon(name, options.eps, zero_allowed=norm.span is not Span.BATCH)
     else:
-        others = tuple(real_array(name, *pair) for pair in zip(norm.inputs[1:], others))
+        parameters = tuple(real_array(name, *pair) for pair in zip(norm.inputs[1:], parameters))
     if norm.trains:
         _norm_layout.channel_count(name, x.shape, options.channel_axis)
-    return _job(norm, options, NOW, x, *others, out=(out,) if norm.trains else out)
+    return _job(norm, options, NOW, x, *parameters, out=(out,) if norm.trains else out)
 
 
 def backward(
@@ -196,7 +205,7 @@ def backward(
     weight: np.ndarray | None,
     *statistics: np.ndarray,
     training: object = True,
-) -> Any:
+) -> Gradients:
     """Returns the gradients of x, the weight and the bias. Only batch norm has a mean and a variance."""
     name = f"{norm.name}_backward"
     x, frozen = floats(name, "x", x), not flag(name, "training", training)
@@ -210,7 +219,12 @@ def backward(
 
 
 def _affine(
-    result: np.ndarray, x: Hlo, axes: Sequence[int], weight: Hlo, bias: Hlo, options: NormOptions
+    result: np.ndarray,
+    x: Hlo,
+    axes: Sequence[int],
+    weight: Hlo | None,
+    bias: Hlo | None,
+    options: NormOptions,
 ) -> Hlo:
     if weight is not None:
         x = x * along(weight.astype(x.dtype), axes, x.shape)
@@ -220,63 +234,69 @@ def _affine(
 
 
 def _rescaled(x: Hlo, axes: Sequence[int], centres: bool, peak: float, least: float) -> tuple[Hlo, Hlo, Hlo]:
-    """The deviations from the mean in units that keep their squares in range, the mean, and the unit.
+    """Returns the deviations from the mean, scaled to keep their squares in range, the mean, and the scale.
 
-    The unit is at least `least`, and otherwise brings the largest deviation near to `peak`.
+    The scale is at least `least`, and otherwise brings the largest deviation near to `peak`.
     """
     first = x[tuple(slice(1 if axis in axes else None) for axis in range(x.ndim))]
     # Halves cannot overflow in a difference, and one of the values as a pivot leaves a constant group 0.
     pivot = np.where(np.isfinite(first), first * 0.5, 0) if centres else 0
     halves, tiny = x * 0.5 - pivot, float(np.finfo(x.dtype).tiny)
-    half_unit = np.clip(abs(halves).max(axes, keepdims=True) / peak, max(least / 2, tiny), 0.5 / tiny / peak)
-    scaled = halves / half_unit
+    half_scale = np.clip(abs(halves).max(axes, keepdims=True) / peak, max(least / 2, tiny), 0.5 / tiny / peak)
+    scaled = halves / half_scale
     offset = scaled.mean(axes, keepdims=True)
-    return scaled - offset if centres else scaled, (pivot + offset * half_unit) * 2, half_unit * 2
+    return scaled - offset if centres else scaled, (pivot + offset * half_scale) * 2, half_scale * 2
 
 
-def _lower(norm: Norm, options: NormOptions, results: Any, x: Hlo, weight: Hlo, bias: Hlo = None) -> Any:
+def _lower(
+    norm: Norm, options: NormOptions, results: Results, x: Hlo, weight: Hlo | None, bias: Hlo | None = None
+) -> Results:
     view, axes, weight_axes = grouping(norm, x.shape, options)
     root_eps = math.sqrt(options.eps)
-    deviations, mean, unit = _rescaled(widened(x).reshape(view), axes, norm.centres, 1, root_eps)
+    deviations, mean, scale = _rescaled(widened(x).reshape(view), axes, norm.centres, 1, root_eps)
     var = np.square(deviations).mean(axes, keepdims=True)
-    spread = var + np.square(root_eps / unit)
+    spread = var + np.square(root_eps / scale)
     normalized = (deviations / np.sqrt(np.where(spread == 0, 1, spread))).reshape(x.shape)
     if not isinstance(results, tuple):
         return _affine(results, normalized, weight_axes, weight, bias, options)
     output = _affine(results[0], normalized, weight_axes, weight, bias, options)
-    return output, mean.reshape(results[1].shape), (var * unit * unit).reshape(results[1].shape)
+    return output, mean.reshape(results[1].shape), (var * scale * scale).reshape(results[1].shape)
 
 
 def _lower_with_residual(
-    norm: Norm, options: NormOptions, results: Any, x: Hlo, residual: Hlo, *affine: Hlo
-) -> Any:
+    norm: Norm, options: NormOptions, results: Arrays, x: Hlo, residual: Hlo, *affine: Hlo | None
+) -> tuple[Hlo, Hlo]:
     total = x.astype(results[0].dtype) + residual.astype(results[0].dtype)
-    return _lower(norm, options, results[0], total, *affine), total
+    return cast(Hlo, _lower(norm, options, results[0], total, *affine)), total
 
 
-def _batch_norm_operands(x: Hlo, axis: int, weight: Hlo, bias: Hlo) -> list[Hlo]:
+def _batch_norm_operands(x: Hlo, axis: int, weight: Hlo | None, bias: Hlo | None) -> list[Hlo]:
     return [
-        np.broadcast_to(x.constant(default), (x.shape[axis],)) if one is None else one.astype(x.dtype)
-        for one, default in ((weight, 1), (bias, 0))
+        np.broadcast_to(builder(x).constant(default), (x.shape[axis],))
+        if parameter is None
+        else parameter.astype(x.dtype)
+        for parameter, default in ((weight, 1), (bias, 0))
     ]
 
 
-def _lower_training(norm: Norm, options: NormOptions, results: Any, x: Hlo, weight: Hlo, bias: Hlo) -> Any:
+def _lower_training(
+    norm: Norm, options: NormOptions, results: Arrays, x: Hlo, weight: Hlo | None, bias: Hlo | None
+) -> Results:
     eps, axis = float(options.eps), options.channel_axis % x.ndim
     # The instruction's epsilon is a float32, and must be nothing beside a variance that was scaled down.
     if results[1].dtype != FLOAT32 or not 1e-30 < eps <= 1:
         return _lower(norm, options, results, x, weight, bias)
     # XLA subtracts the squared mean from the mean square, which is accurate only for centred input.
-    x, mean, unit = _rescaled(widened(x), other_axes(x.ndim, [axis]), True, 2.0**40, 1)
+    x, mean, scale = _rescaled(widened(x), other_axes(x.ndim, [axis]), True, 2.0**40, 1)
     operands = _batch_norm_operands(x, axis, weight, bias)
-    y, _, var = x.emit(
+    y, _, var = builder(x).emit(
         "batch_norm_training", (x, *results[1:]), x, *operands, epsilon=eps, feature_index=axis
     )
-    return _affine(results[0], y, (), None, None, options), mean.ravel(), var * unit.ravel() * unit.ravel()
+    return _affine(results[0], y, (), None, None, options), mean.ravel(), var * scale.ravel() * scale.ravel()
 
 
 def _lower_inference(
-    _: Norm, options: NormOptions, result: np.ndarray, x: Hlo, mean: Hlo, var: Hlo, *affine: Hlo
+    _: Norm, options: NormOptions, result: np.ndarray, x: Hlo, mean: Hlo, var: Hlo, *affine: Hlo | None
 ) -> Hlo:
     x, eps, axis = widened(x), float(options.eps), options.channel_axis % x.ndim
     mean, var, attribute = mean.astype(x.dtype), var.astype(x.dtype), float(np.float32(min(eps, 1e38)))
@@ -284,7 +304,7 @@ def _lower_inference(
         # The instruction's epsilon is a float32.
         var = var + (eps - attribute)
     operands = *_batch_norm_operands(x, axis, *affine), mean, var
-    y = x.emit("batch_norm_inference", x, x, *operands, epsilon=attribute, feature_index=axis)
+    y = builder(x).emit("batch_norm_inference", x, x, *operands, epsilon=attribute, feature_index=axis)
     return _affine(result, y, (), None, None, options)
 
 
@@ -292,7 +312,7 @@ def _lower_channel_norm(
     _: Norm, options: NormOptions, result: np.ndarray, x: Hlo, mean: Hlo, divisor: Hlo, weight: Hlo, bias: Hlo
 ) -> Hlo:
     x, axes = widened(x), [options.channel_axis % x.ndim]
-    mean, divisor = (along(one.astype(x.dtype), axes, x.shape) for one in (mean, divisor))
+    mean, divisor = (along(statistic.astype(x.dtype), axes, x.shape) for statistic in (mean, divisor))
     return _affine(result, (x - mean) / divisor, axes, weight, bias, options)
 
 
@@ -320,7 +340,7 @@ def _through_activation(
 
 def _saving(
     norm: Norm, options: NormOptions, x: np.ndarray, *affine: np.ndarray | None
-) -> tuple[Any, object]:
+) -> tuple[Array, object]:
     """Keeps the statistics, in the kernel's order, where checking them costs less than measuring again."""
     if x.size >= _FEWEST_SAVED:
         name, (weight, bias) = norm.name, (*affine, None)[:2]
@@ -354,8 +374,8 @@ def _measured_gradient(
 def _residual_gradient(
     norm: Norm,
     options: NormOptions,
-    grads: Any,
-    results: Any,
+    grads: Sequence[np.ndarray],
+    results: Arrays,
     _x: object,
     _residual: object,
     weight: np.ndarray | None,
@@ -368,7 +388,13 @@ def _residual_gradient(
 
 
 def _training_gradient(
-    norm: Norm, options: NormOptions, grads: Any, results: Any, x: np.ndarray, weight: Any, _: object
+    norm: Norm,
+    options: NormOptions,
+    grads: Sequence[np.ndarray],
+    results: Arrays,
+    x: np.ndarray,
+    weight: np.ndarray | None,
+    _: object,
 ) -> Gradients:
     (grad, of_mean, of_var), (_, mean, var) = grads, results
     dx, dweight, dbias = backward(norm, options, grad, x, weight, mean, var)
@@ -391,9 +417,9 @@ def _inference_gradient(
     grad: np.ndarray,
     _: object,
     x: np.ndarray,
-    mean: Any,
-    var: Any,
-    weight: Any,
+    mean: np.ndarray,
+    var: np.ndarray,
+    weight: np.ndarray | None,
     __: object,
 ) -> Gradients:
     dx, dweight, dbias = backward(norm, options, grad, x, weight, mean, var, training=False)
@@ -408,27 +434,27 @@ def _channel_gradient(
     grad: np.ndarray,
     _: object,
     x: np.ndarray,
-    mean: Any,
-    divisor: Any,
-    weight: Any,
+    mean: np.ndarray,
+    divisor: np.ndarray,
+    weight: np.ndarray,
     __: object,
 ) -> Gradients:
     # Batch norm divides by a power of two near the divisor, whose own square may not fit the dtype.
     most = np.finfo(COMPUTE_TYPES[grad.dtype]).maxexp // 2 - 32
     divisor, weight = divisor.astype(float), weight.astype(float)
-    unit = np.ldexp(1.0, np.frexp(divisor)[1].clip(-most, most))
-    rest = unit / divisor
+    scale = np.ldexp(1.0, np.frexp(divisor)[1].clip(-most, most))
+    rest = scale / divisor
     dx, moment, dbias = backward(
-        norm, options._replace(eps=math.ulp(0)), grad, x, weight * rest, mean, unit * unit, training=False
+        norm, options._replace(eps=math.ulp(0)), grad, x, weight * rest, mean, scale * scale, training=False
     )
     dweight = moment * rest
     return dx, -weight * (dbias / divisor), -weight * (dweight / divisor), dweight, dbias
 
 
 def _operator(
-    norm: Norm, gradient: Callable[..., Gradients] | None = None, lower: Callable[..., Hlo] = _lower
+    norm: Norm, gradient: Callable[..., Gradients] | None = None, lower: Callable[..., Results] = _lower
 ) -> Operator[NormOptions]:
-    """Without a `gradient` of its own, it measures its input and saves what it found."""
+    """A norm without a `gradient` of its own computes the statistics of its input and saves them."""
     several = "residual" in norm.inputs or norm.trains
     operator = Operator[NormOptions](
         norm.name,
@@ -482,9 +508,9 @@ BATCH_NORM = _operator(
 )
 
 
-def _lower_running_update(options: RunningUpdateOptions, results: Any, *inputs: Hlo) -> tuple[Hlo, Hlo]:
+def _lower_running_update(options: RunningUpdateOptions, results: Arrays, *inputs: Hlo) -> tuple[Hlo, Hlo]:
     momentum, count = options
-    old_mean, old_var, mean, var = (one.astype(results[0].dtype) for one in inputs)
+    old_mean, old_var, mean, var = (statistic.astype(results[0].dtype) for statistic in inputs)
     momentum, correction = float(momentum), 1.0 if count is None else float(count / (count - 1))
     return (1 - momentum) * old_mean + momentum * mean, (1 - momentum) * old_var + momentum * correction * var
 

@@ -17,7 +17,7 @@ from fastnorm.launch.resize.axes import LINEAR, Filter, ResizeAxis
 
 Axes: TypeAlias = tuple[int, ...]
 Key: TypeAlias = tuple[int | slice | EllipsisType | np.ndarray | None, ...]
-# The padding before and after each axis.
+# These are the amounts of padding before and after each axis.
 Widths: TypeAlias = tuple[tuple[int, int], ...]
 
 
@@ -102,7 +102,7 @@ class NormOptions(NamedTuple):
     statistics: bool = False  # the mean and the variance are results too, one value a group in C order
 
 
-# The options of the operators that can apply an activation to their result.
+# The operators with these options can apply an activation to their result.
 Activated: TypeAlias = (
     LinearOptions | ConvOptions | IntegerProductOptions | NibbleProductOptions | NormOptions
 )
@@ -138,7 +138,7 @@ class SampleOptions(NamedTuple):
     mode: str = "linear"
     padding: str = "zeros"
     aligned: bool = False
-    in_pixels: bool = False  # the places are not scaled to run from -1 to 1
+    in_pixels: bool = False  # the coordinates are not scaled to run from -1 to 1
 
 
 class RoiAlignOptions(NamedTuple):

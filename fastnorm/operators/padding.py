@@ -22,7 +22,7 @@ def _job(options: PadOptions, queue: Queue, x: Array, fill: Array, out: Array) -
         for width, margin in ((before, slice(before + 1)), (after, slice(before + x.shape[axis] - 1, None))):
             if width != 0:
                 copy(queue, out[(*[slice(None)] * axis, margin)], fill)
-    copy(queue, out[tuple(slice(before, before + one) for one, (before, _) in zip(x.shape, widths))], x)
+    copy(queue, out[tuple(slice(before, before + length) for length, (before, _) in zip(x.shape, widths))], x)
 
 
 # The margins get the scalar `fill`.
@@ -41,7 +41,7 @@ def _order_as_pad(_: None, padded: np.ndarray, original: np.ndarray) -> np.ndarr
     return padded.copy("F" if original.flags.fnc else "C")
 
 
-# The memory order that np.pad gives its result, on which the bits of a later sum depend.
+# This copies into the memory order of np.pad's result, on which the bits of a later sum depend.
 ORDER_AS_PAD = Operator[None](
     "copy",
     _order_as_pad,

@@ -9,7 +9,7 @@ from fastnorm.arrays.region import placeholder
 from fastnorm.executor.queue import NOW, Array, Queue
 from fastnorm.launch.images import caller_axes, caller_shape, image, kernel_axes
 from fastnorm.launch.pool.pooling import divisors, pool_gradient, pooled
-from fastnorm.operators.base import Gradients, Hlo, Operator
+from fastnorm.operators.base import Gradients, Hlo, Operator, builder
 from fastnorm.operators.elementwise import widened
 from fastnorm.operators.options import PoolOptions
 
@@ -24,20 +24,23 @@ def _lower_pool(options: PoolOptions, result: np.ndarray, x: Hlo) -> Hlo:
     axes, nhwc, count_include_pad = options
     x = widened(kernel_axes(x, nhwc))
     padding = [
-        (one.padding, (one.outputs - 1) * one.stride + one.size - one.length - one.padding) for one in axes
+        (axis.padding, (axis.outputs - 1) * axis.stride + axis.size - axis.length - axis.padding)
+        for axis in axes
     ]
-    total = x.emit(
+    total = builder(x).emit(
         "reduce_window",
         placeholder(kernel_axes(result, nhwc).shape, x.dtype),
         x,
-        x.constant(-np.inf if count_include_pad is None else 0),
+        builder(x).constant(-np.inf if count_include_pad is None else 0),
         body="maximum" if count_include_pad is None else "add",
-        window_dimensions=(1, 1, *(one.size for one in axes)),
-        window_strides=(1, 1, *(one.stride for one in axes)),
+        window_dimensions=(1, 1, *(axis.size for axis in axes)),
+        window_strides=(1, 1, *(axis.stride for axis in axes)),
         padding=np.maximum([(0, 0), (0, 0), *padding], 0),
     )
     if count_include_pad is not None:
-        total = total / reduce(np.multiply.outer, [divisors(one, count_include_pad, x.dtype) for one in axes])
+        total = total / reduce(
+            np.multiply.outer, [divisors(axis, count_include_pad, x.dtype) for axis in axes]
+        )
     return caller_axes(total, nhwc).astype(result.dtype)
 
 
@@ -57,6 +60,6 @@ def _pool(name: str) -> Operator[PoolOptions]:
     return Operator(name, run, _infer, gradient, _lower_pool, job=job, keeps_inputs=True, strided=True)
 
 
-# By the number of spatial axes.
+# The key is the number of spatial axes.
 MAX_POOLS = {rank: _pool(f"max_pool{rank}d") for rank in (1, 2, 3)}
 AVG_POOLS = {rank: _pool(f"avg_pool{rank}d") for rank in (1, 2, 3)}

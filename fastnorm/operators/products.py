@@ -15,7 +15,16 @@ from fastnorm.launch.indexing.gathers import refuse_negative
 from fastnorm.launch.matmul.formats import FLOAT_FORMATS, FloatWeights, LinearWeights, pack_linear
 from fastnorm.launch.matmul.integers import OutputStage
 from fastnorm.launch.matmul.products import linear, matmul, matmul_job
-from fastnorm.operators.base import FULL_PRECISION, Gradients, Hlo, Layout, Operator, like, placeholder
+from fastnorm.operators.base import (
+    FULL_PRECISION,
+    Gradients,
+    Hlo,
+    Layout,
+    Operator,
+    builder,
+    like,
+    placeholder,
+)
 from fastnorm.operators.elementwise import loop_types, of_ufunc, widened
 from fastnorm.operators.options import LinearOptions
 
@@ -68,14 +77,14 @@ def _lower_matmul(_: None, result: np.ndarray, a: Hlo, b: Hlo) -> Hlo:
         f"#stablehlo.dot<lhs_batching_dimensions = {axes}, rhs_batching_dimensions = {axes}, "
         f"lhs_contracting_dimensions = [{left.ndim - 1}], rhs_contracting_dimensions = [{len(batch)}]>"
     )
-    product = a.emit(
+    product = builder(a).emit(
         "dot_general", product, left, right, dot_dimension_numbers=numbers, precision_config=FULL_PRECISION
     )
     return product.reshape(result.shape).astype(result.dtype)
 
 
 def _is_large(a: np.ndarray, b: np.ndarray, out: np.ndarray | None) -> bool:
-    """Whether the kernel is quicker than NumPy, which also reports the shapes that do not fit."""
+    """Tells whether the kernel is quicker than NumPy. Shapes that do not fit are left for NumPy to report."""
     if not (a.ndim and b.ndim) or a.shape[-1] != b.shape[-min(b.ndim, 2)]:
         return False
     rows, columns = a.shape[-2] if a.ndim > 1 else 1, b.shape[-1] if b.ndim > 1 else 1
@@ -103,14 +112,14 @@ MATMUL = Operator[None](
     keeps_inputs=True,
     layout=Layout.C_ORDER,
 )
-# The same product where b has one or two axes, but NumPy rounds it differently.
+# This is the same product where b has one or two axes, but NumPy rounds it differently.
 DOT = replace(
     MATMUL,
     in_numpy=lambda _, a, b: np.dot(a, b),
     run=lambda _, a, b, out=None: (matmul if _is_large(a, b, out) else np.dot)(a, b, out),
     variant_of=MATMUL,
 )
-# A multiplication, but NumPy may give its zeros another sign.
+# This is a multiplication, but NumPy may give its zeros another sign.
 DOT_BY_SCALAR = replace(
     of_ufunc(np.multiply),
     run=lambda _, a, b, out=None: np.dot(a, b, out),
@@ -119,7 +128,7 @@ DOT_BY_SCALAR = replace(
     casts=False,
     variant_of=of_ufunc(np.multiply),
 )
-# By fastnorm's own kernel, where nobody is owed NumPy's bits.
+# This always runs fastnorm's own kernel, for results that need not match NumPy bit for bit.
 KERNEL_MATMUL = replace(
     MATMUL,
     run=lambda _, a, b, out=None: matmul(a, b, out),
@@ -173,7 +182,7 @@ def _prepare_linear(_: LinearOptions, x: Array, weight: np.ndarray, bias: np.nda
     return pack_linear(FLOAT_FORMATS, FloatWeights(weight, bias, x.dtype))
 
 
-# activation(x @ weight.T + bias + residual). Only plans have it, and only with constant weights.
+# This computes activation(x @ weight.T + bias + residual). Only plans have it, with constant weights.
 LINEAR = Operator[LinearOptions](
     "linear",
     _linear,
@@ -197,7 +206,7 @@ def _grouped_product(_: None, x: np.ndarray, weights: np.ndarray, groups: np.nda
     return result
 
 
-# Each row of x times each of the matrices that its row of `groups` chooses.
+# This multiplies each row of x by each of the matrices that its row of `groups` chooses.
 GROUPED_PRODUCT = Operator[None](
     "grouped_matmul",
     _grouped_product,

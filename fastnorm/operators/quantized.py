@@ -21,7 +21,7 @@ from fastnorm.operators.products import product_like
 
 # With fewer channels, a row of taps is summed as one.
 _FEWEST_IN_A_TAP = 16
-# Channels, as in pool_bytes.pxd.
+# The kernel that pools bytes needs this many channels.
 _FEWEST_POOLED = 16
 
 
@@ -33,7 +33,7 @@ def _converted(x: Array, scale: Array, zero: Array, dtype: np.dtype) -> Array:
     return like(x, dtype)
 
 
-# What no product takes in, graph/rules/quantized.py writes out.
+# Those that are not fused into a product are decomposed by graph/rules/quantized.py.
 QUANTIZE = Operator[None](
     "quantize",
     only_in_plans,
@@ -66,7 +66,7 @@ def _prepare(
     across = geometry.windows[1]
     joins = geometry.channels < _FEWEST_IN_A_TAP and across.dilation == 1
     depth = geometry.channels * (across.size if joins else 1)
-    # So few channels are a photograph's.
+    # An input with so few channels is an image, whose values are not small.
     is_small = is_small and geometry.channels > 4
     return integer_weights.exact(caller_axes(weight, True).reshape(len(weight), -1, depth), zeros, is_small)
 
@@ -91,16 +91,16 @@ def _job(
         x, out = caller_axes(x, True), caller_axes(out, True)
         residual = None if residual is None else caller_axes(residual, True)
         epilogue = epilogue and epilogue._replace(
-            operands=[caller_axes(one, True) for one in epilogue.operands]
+            operands=[caller_axes(operand, True) for operand in epilogue.operands]
         )
     fused = pointwise.fused(options.activation, options.negative_slope)
-    finish = integers.OutputStage(gains, bias, residual, fused, epilogue, rounding)
-    integers.convolve(queue, x, x_zero, prepared, geometry.windows if geometry else None, out, finish)
+    output_stage = integers.OutputStage(gains, bias, residual, fused, epilogue, rounding)
+    integers.convolve(queue, x, x_zero, prepared, geometry.windows if geometry else None, out, output_stage)
 
 
-# (x - x_zero) times (weight - weight_zero), by a matrix product or, with a `geometry`, a convolution. The
-# weight and weight_zero are constants, x_zero is a number, and the last three inputs may be None. As int32
-# it is the exact sums. Floats and bytes are as launch.matmul.integers has them.
+# This multiplies (x - x_zero) by (weight - weight_zero), as matrices or, with a `geometry`, as a convolution.
+# The weight and weight_zero are constants, x_zero is a number, and the last three inputs may be None.
+# An int32 result holds the exact sums. launch.matmul.integers describes results of floats and bytes.
 INTEGER_PRODUCT = Operator[IntegerProductOptions](
     "integer_product",
     only_in_plans,
@@ -155,7 +155,7 @@ def _nibble_job(
     prepared.multiply(queue, x, out, integers.OutputStage(None, bias, None, fused, epilogue))
 
 
-# A linear layer with 4-bit weights. Its constant `table` holds the blocks' scales and then zero points.
+# This linear layer has 4-bit weights. Its constant `table` holds the blocks' scales and then zero points.
 NIBBLE_PRODUCT = Operator[NibbleProductOptions](
     "nibble_product",
     only_in_plans,

@@ -16,6 +16,7 @@ from fastnorm.operators.base import (
     Hlo,
     Operator,
     Traced,
+    builder,
     count_over,
     float_like,
     like,
@@ -71,7 +72,9 @@ def _reduction(
 
 def _reduce(instruction: str, x: Hlo, axes: Axes, start: float) -> Hlo:
     dropped = placeholder([x.shape[axis] for axis in other_axes(x.ndim, axes)], x.dtype)
-    total = x.emit("reduce", dropped, x, x.constant(start), body=instruction, dimensions=axes)
+    total = builder(x).emit(
+        "reduce", dropped, x, builder(x).constant(start), body=instruction, dimensions=axes
+    )
     return total.reshape(reduced_shape(x.shape, axes))
 
 
@@ -119,14 +122,14 @@ def _var_gradient(options: ReduceOptions, grad: np.ndarray, var: np.ndarray, x: 
 
 
 def _prod_gradient(options: ReduceOptions, grad: np.ndarray, _: np.ndarray, x: np.ndarray) -> Gradients:
-    """Multiplies the values before each one by those after it. Division would fail at zeros."""
+    """Multiplies the values before each element by those after it. Division would fail at zeros."""
     axes, kept = options.axes, other_axes(x.ndim, options.axes)
     moved = wide(x).transpose(*kept, *axes)
     rows = moved.reshape(count_over(x.shape, kept), count_over(x.shape, axes))
-    others = np.ones_like(rows)
-    others[:, 1:] = rows[:, :-1].cumprod(1)
-    others[:, :-1] *= rows[:, :0:-1].cumprod(1)[:, ::-1]
-    return (grad * others.reshape(moved.shape).transpose(np.argsort([*kept, *axes])),)
+    cofactors = np.ones_like(rows)
+    cofactors[:, 1:] = rows[:, :-1].cumprod(1)
+    cofactors[:, :-1] *= rows[:, :0:-1].cumprod(1)[:, ::-1]
+    return (grad * cofactors.reshape(moved.shape).transpose(np.argsort([*kept, *axes])),)
 
 
 def _extreme_gradient(
@@ -160,9 +163,9 @@ PROD = _reduction(np.prod, _prod_gradient, partial(_lower_total, "multiply", 1),
 def _position(function: Callable[..., object], extreme: str) -> Operator[AxisOptions]:
     def lower(options: AxisOptions, result: np.ndarray, x: Hlo) -> Hlo:
         axis = options.axis
-        places = x.emit("iota", placeholder(x.shape, result.dtype), iota_dimension=axis)
+        indices = builder(x).emit("iota", placeholder(x.shape, result.dtype), iota_dimension=axis)
         found = (x == getattr(x, extreme)(axis, keepdims=True)) | (x != x)
-        return np.where(found, places, x.shape[axis]).min(axis, keepdims=True)
+        return np.where(found, indices, x.shape[axis]).min(axis, keepdims=True)
 
     return Operator[AxisOptions](
         function.__name__,
@@ -251,7 +254,9 @@ def _lower_cumsum(options: AxisOptions, result: np.ndarray, x: Hlo) -> Hlo:
     x = widened(x) if is_float(x.dtype) else x
     window = reduced_shape(x.shape, other_axes(x.ndim, [axis]))
     padding = np.array([(length - 1, 0) for length in window])
-    sums = x.emit("reduce_window", x, x, x.constant(0), body="add", window_dimensions=window, padding=padding)
+    sums = builder(x).emit(
+        "reduce_window", x, x, builder(x).constant(0), body="add", window_dimensions=window, padding=padding
+    )
     return sums.astype(result.dtype)
 
 

@@ -17,17 +17,17 @@ from fastnorm.operators.options import GatherOptions, ImageResizeOptions, Resize
 from fastnorm.operators.shapes import GATHER
 
 
-def _lower_axis(x: Hlo, axis: int, stretch: ResizeAxis, kind: Filter) -> Hlo:
-    places, weights = tap_table(stretch, kind, x.dtype)
-    if places.shape[1] == 1:
-        return np.take(x, places[:, 0], axis)
-    return (np.take(x, places, axis) * weights.reshape(*weights.shape, *[1] * (x.ndim - 1 - axis))).sum(
+def _lower_axis(x: Hlo, axis: int, resized: ResizeAxis, kind: Filter) -> Hlo:
+    indices, weights = tap_table(resized, kind, x.dtype)
+    if indices.shape[1] == 1:
+        return np.take(x, indices[:, 0], axis)
+    return (np.take(x, indices, axis) * weights.reshape(*weights.shape, *[1] * (x.ndim - 1 - axis))).sum(
         axis + 1
     )
 
 
 def _lower_plane(x: Hlo, axes: Sequence[ResizeAxis]) -> Hlo:
-    """As in its kernel, along an axis that changes a NaN reaches even neighbours that give it no weight."""
+    """Along an axis that changes, a NaN reaches even neighbours that give it no weight, as in the kernel."""
     for axis in (3, 2):
         before, after, fraction = sources(axes[axis - 2], x.dtype)
         if fraction is None or np.array_equal(before, after):
@@ -55,7 +55,7 @@ def _infer(options: ResizeOptions, x: np.ndarray) -> np.ndarray:
     return placeholder(caller_shape(shape, nhwc), float_type(x.dtype))
 
 
-def _gradient(options: ResizeOptions, grad: np.ndarray, *_: object) -> Gradients:
+def _gradient(options: ResizeOptions, grad: Array, *_: object) -> Gradients:
     axes, nhwc, kind = options
     return (resize_gradient(NOW, image(NOW, "resize", grad, nhwc, grad.ndim), axes, kind),)
 

@@ -1,19 +1,18 @@
-"""Reading images at places that the data gives. Only plans have it."""
+"""Reading images at coordinates that the data gives. Only plans have it."""
 
 import itertools
 import math
-from typing import Any
 
 import numpy as np
 
 from fastnorm.executor.queue import Array, Queue
 from fastnorm.launch.indexing import indexing
-from fastnorm.operators.base import Layout, Operator, like, only_in_plans
+from fastnorm.operators.base import Layout, Operator, Traced, applier, like, only_in_plans
 from fastnorm.operators.options import RoiAlignOptions, RoiPoolOptions, SampleOptions
 
 
-def _sample_job(options: SampleOptions, queue: Queue, x: Array, places: Array, out: Array) -> None:
-    indexing.sample(queue, x, places, out, *options)
+def _sample_job(options: SampleOptions, queue: Queue, x: Array, points: Array, out: Array) -> None:
+    indexing.sample(queue, x, points, out, *options)
 
 
 SAMPLE = Operator[SampleOptions](
@@ -26,11 +25,11 @@ SAMPLE = Operator[SampleOptions](
 )
 
 
-def sampled(images: Any, grid: Any, mode: str, padding: str, aligned: bool) -> Any:
-    """PyTorch's ``grid_sample``, but `images` have their channels last."""
+def sampled(images: Traced, grid: Traced, mode: str, padding: str, aligned: bool) -> Traced:
+    """Computes PyTorch's ``grid_sample`` of `images` that have their channels last."""
     batch, *plane, rank = grid.shape
-    places = grid.astype(images.dtype, copy=False).reshape(batch, math.prod(plane), rank)[..., ::-1]
-    found = images._apply(SAMPLE, [images, places], SampleOptions(mode, padding, aligned))
+    points = grid.astype(images.dtype, copy=False).reshape(batch, math.prod(plane), rank)[..., ::-1]
+    found = applier(images)._apply(SAMPLE, [images, points], SampleOptions(mode, padding, aligned))
     return np.moveaxis(found.reshape(batch, *plane, images.shape[-1]), -1, 1)
 
 

@@ -11,13 +11,13 @@ from fastnorm.operators.options import ScatterOptions
 COMBINATIONS = {"add": np.add, "mul": np.multiply, "max": np.maximum, "min": np.minimum}
 
 
-def _in_numpy(options: ScatterOptions, x: np.ndarray, places: np.ndarray, updates: np.ndarray) -> np.ndarray:
+def _in_numpy(options: ScatterOptions, x: np.ndarray, indices: np.ndarray, updates: np.ndarray) -> np.ndarray:
     reduction, wraps = options
     if not wraps:
-        refuse_negative(places)
+        refuse_negative(indices)
     result = x.copy()
     if updates.size:
-        key = np.arange(len(x))[:, None, None], places, np.arange(x.shape[2])
+        key = np.arange(len(x))[:, None, None], indices, np.arange(x.shape[2])
         if reduction == "none":
             result[key] = updates
         else:
@@ -26,9 +26,9 @@ def _in_numpy(options: ScatterOptions, x: np.ndarray, places: np.ndarray, update
 
 
 def _job(
-    options: ScatterOptions, queue: Queue, x: Array, places: Array, updates: Array, out: Array
+    options: ScatterOptions, queue: Queue, x: Array, indices: Array, updates: Array, out: Array
 ) -> object:
-    return indexing.scatter(queue, x, places, updates, options.reduction, options.wraps, out)
+    return indexing.scatter(queue, x, indices, updates, options.reduction, options.wraps, out)
 
 
 SCATTER = Operator[ScatterOptions](

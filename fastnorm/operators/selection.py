@@ -11,8 +11,8 @@ from fastnorm.operators.options import FoundOptions, SuppressOptions, UniqueOpti
 
 
 def _nonzero(_: FoundOptions, mask: np.ndarray) -> np.ndarray:
-    places = np.nonzero(np.atleast_1d(mask))
-    return places[0][None] if mask.ndim == 1 else np.array(places, np.int64)[: mask.ndim]
+    indices = np.nonzero(np.atleast_1d(mask))
+    return indices[0][None] if mask.ndim == 1 else np.array(indices, np.int64)[: mask.ndim]
 
 
 NONZERO = Operator[FoundOptions](
@@ -24,7 +24,7 @@ NONZERO = Operator[FoundOptions](
 
 
 def _distinct(options: UniqueOptions, rows: np.ndarray) -> tuple[np.ndarray, ...]:
-    """For each distinct row its first place and its count, then zeros; and for each row, which it is."""
+    """Returns each distinct row's first index, the inverse indices, and the counts. Zeros pad the ends."""
     _, firsts, inverse, counts = np.unique(
         rows, True, True, True, axis=None if rows.shape[1] == 1 else 0, equal_nan=True
     )
@@ -46,9 +46,9 @@ def _infer_kept(
     return like(boxes, np.int32, (*scores.shape[:2], options.most)), like(boxes, np.int64, scores.shape[:2])
 
 
-def _triples(_: FoundOptions, places: np.ndarray, counts: np.ndarray) -> np.ndarray:
+def _triples(_: FoundOptions, indices: np.ndarray, counts: np.ndarray) -> np.ndarray:
     images, classes, ranks = (np.arange(counts.max()) < counts[..., None]).nonzero()
-    return np.array([images, classes, places[images, classes, ranks]]).T
+    return np.array([images, classes, indices[images, classes, ranks]]).T
 
 
 def _suppress_job(
@@ -65,7 +65,7 @@ def _suppress_job(
     )
 
 
-# Non-maximum suppression. For each image and class, it gives the places of the kept boxes, and their count.
+# For each image and class, non-maximum suppression gives the indices of the kept boxes, and their count.
 SUPPRESS = Operator(
     "suppress",
     only_in_plans,
@@ -74,7 +74,7 @@ SUPPRESS = Operator(
     inputs=("boxes", "scores", "overlap", "lowest"),
     layout=Layout.C_ORDER,
 )
-# The image, the class and the place of each box that was kept.
+# This lists the image, the class and the index of each box that was kept.
 LIST_KEPT = Operator[FoundOptions](
     "list_kept",
     _triples,

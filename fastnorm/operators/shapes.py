@@ -1,7 +1,7 @@
 """Operators that move values without changing them."""
 
 import math
-from collections.abc import Container
+from collections.abc import Container, Iterable
 from contextlib import suppress
 from dataclasses import replace
 from typing import Any
@@ -17,7 +17,17 @@ from fastnorm.executor.queue import NOW, Array, Queue
 from fastnorm.launch.elementwise import large_arrays
 from fastnorm.launch.elementwise.copies import copy
 from fastnorm.launch.indexing import gathers
-from fastnorm.operators.base import Gradients, Hlo, Layout, Operator, Options, like, placeholder
+from fastnorm.operators.base import (
+    Gradients,
+    Hlo,
+    Layout,
+    Operator,
+    Options,
+    Typed,
+    builder,
+    like,
+    placeholder,
+)
 from fastnorm.operators.options import (
     AxisOptions,
     CastOptions,
@@ -29,7 +39,7 @@ from fastnorm.operators.options import (
 )
 
 
-def _stand_in(x: Any, options: Any) -> Any:
+def _stand_in(x: np.ndarray, options: object) -> Array:
     """NumPy's own placeholder makes NumPy's own checks, but takes no free length."""
     return outline(x) if lengths_in(options) else like(x)
 
@@ -44,7 +54,7 @@ RESHAPE = _view(
         lambda options, x: large_arrays.reshape(x, options.shape),
         lambda options, x: like(_stand_in(x, options.shape).reshape(options.shape)),
         lambda _, grad, result, x: (large_arrays.reshape(grad, x.shape),),
-        lambda _, result, x: x if x.shape == result.shape else x.emit("reshape", result, x),
+        lambda _, result, x: x if x.shape == result.shape else builder(x).emit("reshape", result, x),
         job=lambda _, queue, x, out: copy(queue, out.reshape(x.shape), x),
         layout=Layout.C_ORDER,
     )
@@ -56,7 +66,7 @@ TRANSPOSE = _view(
         lambda options, x: x.transpose(options.axes),
         lambda options, x: like(x.transpose(options.axes)),
         lambda options, grad, result, x: (grad.transpose(np.argsort(options.axes)),),
-        lambda options, result, x: x.emit("transpose", result, x, permutation=options.axes),
+        lambda options, result, x: builder(x).emit("transpose", result, x, permutation=options.axes),
     )
 )
 
@@ -64,7 +74,9 @@ TRANSPOSE = _view(
 def _lower_broadcast(options: ShapeOptions, result: np.ndarray, x: Hlo) -> Hlo:
     shape = options.shape
     axes = tuple(range(len(shape) - x.ndim, len(shape)))
-    return x if x.shape == shape else x.emit("broadcast_in_dim", result, x, broadcast_dimensions=axes)
+    return (
+        x if x.shape == shape else builder(x).emit("broadcast_in_dim", result, x, broadcast_dimensions=axes)
+    )
 
 
 BROADCAST = _view(
@@ -86,7 +98,7 @@ def _slice_gradient(options: KeyOptions, grad: np.ndarray, _: np.ndarray, x: np.
 
 def _lower_slice(options: KeyOptions, result: np.ndarray, x: Hlo) -> Hlo:
     if not result.size:
-        return np.broadcast_to(x.constant(0), result.shape)
+        return np.broadcast_to(builder(x).constant(0), result.shape)
     parts: list[Any] = [part for part in options.key if part is not None]
     at = parts.index(Ellipsis)
     parts[at : at + 1] = [slice(None)] * (x.ndim + 1 - len(parts))
@@ -94,16 +106,16 @@ def _lower_slice(options: KeyOptions, result: np.ndarray, x: Hlo) -> Hlo:
         range(length)[part if isinstance(part, slice) else slice(part, part + 1 or None)]
         for part, length in zip(parts, x.shape)
     ]
-    taken = x.emit(
+    taken = builder(x).emit(
         "slice",
-        placeholder([len(one) for one in ranges], x.dtype),
+        placeholder([len(span) for span in ranges], x.dtype),
         x,
-        start_indices=tuple(min(one[0], one[-1]) for one in ranges),
-        limit_indices=tuple(max(one[0], one[-1]) + 1 for one in ranges),
-        strides=tuple(abs(one.step) for one in ranges),
+        start_indices=tuple(min(span[0], span[-1]) for span in ranges),
+        limit_indices=tuple(max(span[0], span[-1]) + 1 for span in ranges),
+        strides=tuple(abs(span.step) for span in ranges),
     )
-    if backwards := tuple(axis for axis, one in enumerate(ranges) if one.step < 0):
-        taken = x.emit("reverse", taken, taken, dimensions=backwards)
+    if backwards := tuple(axis for axis, span in enumerate(ranges) if span.step < 0):
+        taken = builder(x).emit("reverse", taken, taken, dimensions=backwards)
     return taken.reshape(result.shape)
 
 
@@ -120,70 +132,72 @@ SLICE = _view(
 
 
 def _gather(options: GatherOptions, x: np.ndarray, *indices: np.ndarray) -> np.ndarray:
-    for one in () if options.wraps else indices:
-        gathers.refuse_negative(one)
+    for index in () if options.wraps else indices:
+        gathers.refuse_negative(index)
     if (found := gathers.of_large_rows(x, indices)) is not None:
         return found
     # NumPy takes a 0-d index as a plain integer, and then gives a view.
     return x[tuple(map(np.atleast_1d, indices))].reshape(_infer_gather(options, x, *indices).shape)
 
 
-def _gather_lengths(options: GatherOptions, x: Any, *indices: np.ndarray) -> Any:
+def _gather_lengths(options: GatherOptions, x: np.ndarray, *indices: np.ndarray) -> object:
     """A free index takes a step, or the plan would hold for one value of it alone."""
-    if any(is_free(*one.ravel()) for one in indices) or not (
-        options.wraps or all(np.all(one >= 0) for one in indices)
+    if any(is_free(*index.ravel()) for index in indices) or not (
+        options.wraps or all(np.all(index >= 0) for index in indices)
     ):
         return NotImplemented
-    return x[(*(one.astype(int) for one in indices), ...)]
+    key: Key = (*(index.astype(int) for index in indices), ...)
+    return x[key]
 
 
-def _gather_job(options: GatherOptions, queue: Queue, x: Array, *indices: Array, out: Array) -> Any:
-    return (
-        gathers.gather(queue, x, indices, out, options.wraps)
-        if gathers.can_gather(x, indices)
-        else NotImplemented
-    )
+def _gather_job(options: GatherOptions, queue: Queue, x: Array, *indices: Array, out: Array) -> object:
+    if not gathers.can_gather(x, indices):
+        return NotImplemented
+    gathers.gather(queue, x, indices, out, options.wraps)
+    return None
 
 
 def _infer_gather(_: GatherOptions, x: np.ndarray, *indices: np.ndarray) -> np.ndarray:
-    return placeholder(broadcast_shapes(*(one.shape for one in indices)) + x.shape[len(indices) :], x.dtype)
+    return placeholder(
+        broadcast_shapes(*(index.shape for index in indices)) + x.shape[len(indices) :], x.dtype
+    )
 
 
 def _scattered(grad: np.ndarray, shape: Shape, indices: tuple[np.ndarray, ...]) -> np.ndarray:
-    """Sums in float64, since many rows may fall on one. `grad` is widened a piece at a time."""
+    """Sums in float64, since many rows may fall on one. `grad` is widened a chunk at a time."""
     sums, step = np.zeros(shape), max(1, (1 << 16) // grad[0].size)
     for start in range(0, len(grad), step):
-        piece = slice(start, start + step)
-        np.add.at(sums, tuple(one[piece] for one in indices), np.asarray(grad[piece], np.float64))
+        chunk = slice(start, start + step)
+        np.add.at(sums, tuple(index[chunk] for index in indices), np.asarray(grad[chunk], np.float64))
     return sums
 
 
 def _gather_gradient(
     _: GatherOptions, grad: np.ndarray, result: np.ndarray, x: np.ndarray, *indices: np.ndarray
 ) -> Gradients:
-    others = [None] * len(indices)
+    of_indices = [None] * len(indices)
     if not grad.size:
-        return np.zeros(x.shape, grad.dtype), *others
+        return np.zeros(x.shape, grad.dtype), *of_indices
     indices = tuple(np.broadcast_arrays(*map(np.atleast_1d, indices)))
     table, row = x.shape[: len(indices)], x.shape[len(indices) :]
     grad = grad.reshape(indices[0].shape + row)
     if gathers.has_large_rows(grad.size, math.prod(row)):
         rows = large_arrays.reshape(grad, (-1, math.prod(row)))
         read = np.ravel_multi_index([index.astype(np.intp) for index in indices], table, mode="wrap")
-        return gathers.rows_summed(rows, read.ravel(), math.prod(table)).reshape(x.shape), *others
+        return gathers.rows_summed(rows, read.ravel(), math.prod(table)).reshape(x.shape), *of_indices
     # Finding the rows that were read takes about six numbers for each index.
     if grad.dtype == np.float64 or x.size <= grad.size + 6 * indices[0].size:
-        return _scattered(grad, x.shape, indices), *others
-    flat = np.ravel_multi_index([one.astype(np.intp, copy=False) for one in indices], table, mode="wrap")
+        return _scattered(grad, x.shape, indices), *of_indices
+    flat = np.ravel_multi_index([index.astype(np.intp, copy=False) for index in indices], table, mode="wrap")
     read, places = np.unique(flat, return_inverse=True)
     dx = np.zeros(x.shape, grad.dtype)
     dx.reshape(-1, *row)[read] = _scattered(grad, (len(read), *row), (places.reshape(flat.shape),))
-    return dx, *others
+    return dx, *of_indices
 
 
 def _lower_gather(options: GatherOptions, result: np.ndarray, x: Hlo, *indices: Hlo) -> Hlo:
     if not result.size:
-        return np.broadcast_to(x.constant(0), result.shape)
+        return np.broadcast_to(builder(x).constant(0), result.shape)
     if not x.size:
         raise IndexError(f"stablehlo: every index into shape {x.shape} is out of range")
     count = len(indices)
@@ -199,12 +213,12 @@ def _lower_gather(options: GatherOptions, result: np.ndarray, x: Hlo, *indices: 
         f"#stablehlo.gather<offset_dims = {list(range(rank, result.ndim))}, "
         f"collapsed_slice_dims = {leading}, start_index_map = {leading}, index_vector_dim = {rank}>"
     )
-    return x.emit(
+    return builder(x).emit(
         "gather", result, x, places, dimension_numbers=numbers, slice_sizes=(1,) * count + x.shape[count:]
     )
 
 
-# Indexes the leading axes with integer arrays. Plans may ask that no negative index `wraps` to the end.
+# This indexes the leading axes with integer arrays. A negative index is an error unless it `wraps`.
 GATHER = Operator(
     "gather",
     _gather,
@@ -231,13 +245,14 @@ def _assign(
     return out
 
 
-def _assign_job(options: KeyOptions, queue: Queue, x: Array, value: Array, out: Array) -> Any:
+def _assign_job(options: KeyOptions, queue: Queue, x: Array, value: Array, out: Array) -> object:
     if any(isinstance(part, np.ndarray) for part in options.key):
         return NotImplemented
     if out is not x:
         copy(queue, out, x)
     target = out[options.key]
-    return copy(queue, target, value[(0,) * (value.ndim - target.ndim) + (...,)])
+    copy(queue, target, value[(0,) * (value.ndim - target.ndim) + (...,)])
+    return None
 
 
 def _infer_assign(options: KeyOptions, x: np.ndarray, value: np.ndarray) -> np.ndarray:
@@ -247,7 +262,7 @@ def _infer_assign(options: KeyOptions, x: np.ndarray, value: np.ndarray) -> np.n
 
 
 def _assigned_from(shape: Shape, value_shape: Shape, key: Key) -> np.ndarray:
-    """For each element, the flat index of the value that it was given last, or -1."""
+    """Returns, for each element, the flat index of the value that it was given last, or -1."""
     source = np.full(shape, -1)
     source[key] = np.arange(math.prod(value_shape)).reshape(value_shape)
     return source
@@ -296,8 +311,8 @@ def _infer_concatenation(options: AxisOptions, *parts: np.ndarray) -> np.ndarray
     )
 
 
-def part_keys(parts: Any, axis: int) -> list[Key]:
-    """Where each part lies in the concatenation."""
+def part_keys(parts: Iterable[Typed], axis: int) -> list[Key]:
+    """Returns the index of each part in the concatenation."""
     keys: list[Key] = []
     start = 0
     for part in parts:
@@ -321,9 +336,9 @@ def _concatenate(options: AxisOptions, *parts: np.ndarray) -> np.ndarray:
         with suppress(ValueError):  # which is raised below, in better words
             return np.concatenate(parts, options.axis)
     result = _infer_concatenation(options, *parts)
-    orders = {memory_order(one.shape, one.strides) for one in parts}
+    orders = {memory_order(part.shape, part.strides) for part in parts}
     if len(orders) > 1:
-        # NumPy's choice of order, on which the bits of a later sum depend.
+        # NumPy must choose the order, since the bits of a later sum depend on it.
         return np.concatenate(parts, options.axis)
     out = empty(result.shape, result.dtype, orders.pop())
     _join(options, NOW, *parts, out=out)
@@ -331,7 +346,7 @@ def _concatenate(options: AxisOptions, *parts: np.ndarray) -> np.ndarray:
 
 
 def _lower_concatenation(options: AxisOptions, result: np.ndarray, *parts: Hlo) -> Hlo:
-    return parts[0].emit(
+    return builder(parts[0]).emit(
         "concatenate", result, *(part.astype(result.dtype) for part in parts), dimension=options.axis
     )
 

@@ -12,7 +12,7 @@ from fastnorm.operators.options import FftOptions, FrameOptions
 
 def _fft(options: FftOptions, x: np.ndarray) -> np.ndarray:
     length, inverse, onesided = options
-    # Flattened, since SciPy refuses a stride of half a complex number, even on an axis of length 1.
+    # x is flattened, since SciPy refuses a stride of half a complex number, even on an axis of length 1.
     values = x[..., 0] if x.shape[-1] == 1 else x.ravel().view(f"c{2 * x.itemsize}").reshape(x.shape[:-1])
     transform = getattr(_imports.load("scipy.fft"), "i" * inverse + "r" * onesided + "fft")
     return np.ascontiguousarray(transform(values, length))[..., None].view(x.dtype)

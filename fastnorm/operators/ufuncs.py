@@ -10,13 +10,13 @@ import numpy as np
 from fastnorm.arrays.arguments import is_float
 from fastnorm.arrays.region import placeholder
 from fastnorm.launch.elementwise.formulas import Formula
-from fastnorm.operators.base import Hlo
+from fastnorm.operators.base import Hlo, builder
 
 
 class Ufunc(NamedTuple):
-    # A StableHLO instruction, or a function of inputs that have one shape and the dtypes of NumPy's loop.
+    # This names a StableHLO instruction, or takes inputs that have one shape and the dtypes of NumPy's loop.
     lower: str | Callable[..., Hlo] | None = None
-    # One for each input, from the result's gradient g, the result y and the inputs.
+    # Each input has a formula of the result's gradient g, the result y and the inputs.
     gradients: Sequence[Formula] = ()
     keeps: str = ""  # what those read: "inputs", "result" or both
     commutes: bool = False
@@ -39,22 +39,22 @@ def _base_gradient(g: np.ndarray, _: np.ndarray, a: np.ndarray, b: np.ndarray) -
     return np.where(b == 0, 0, g * b * a ** (b - 1))
 
 
-def instruction(name: str, x: Hlo, *others: Hlo) -> Hlo:
-    return x.emit(name, x, x, *others)
+def instruction(name: str, x: Hlo, *operands: Hlo) -> Hlo:
+    return builder(x).emit(name, x, x, *operands)
 
 
 def _filled(x: Hlo, number: float) -> Hlo:
-    return np.broadcast_to(x.constant(number), x.shape)
+    return np.broadcast_to(builder(x).constant(number), x.shape)
 
 
 def _compare(ufunc: np.ufunc, direction: str, a: Hlo, b: Hlo) -> Hlo:
     if a.dtype != b.dtype:
-        # int64 beside uint64, which no dtype holds both of.
+        # No dtype holds both int64 and uint64.
         left, right = a.astype(np.uint64), b.astype(np.uint64)
         negative, answer = (a < 0, ufunc(-1, 0)) if a.dtype.kind == "i" else (b < 0, ufunc(0, -1))
         return np.where(negative, answer, ufunc(left, right))
     direction = f"#stablehlo<comparison_direction {direction}>"
-    return a.emit("compare", placeholder(a.shape, bool), a, b, comparison_direction=direction)
+    return builder(a).emit("compare", placeholder(a.shape, bool), a, b, comparison_direction=direction)
 
 
 def _safe_divisor(b: Hlo) -> Hlo:
@@ -72,16 +72,16 @@ def _reciprocal(x: Hlo) -> Hlo:
     # NumPy casts infinity to the integer type, with a result that depends on the CPU.
     with np.errstate(all="ignore"):
         of_zero = np.reciprocal(np.zeros(1, x.dtype)).item()
-    return np.where(x == 0, x.constant(of_zero), np.where(abs(x) == 1, x, 0))
+    return np.where(x == 0, builder(x).constant(of_zero), np.where(abs(x) == 1, x, 0))
 
 
 def _rounded_up(rest: Hlo, b: Hlo) -> Hlo:
-    """Where the division that left `rest`, which rounds towards zero, is one above the floor."""
+    """Tells where the truncating division that left `rest` is one above the floor."""
     return (rest != 0) & ((rest < 0) != (b < 0))
 
 
 def _zero_signed_as(x: Hlo) -> Hlo:
-    return np.where((x < 0) | (1 / x < 0), -0.0, x.constant(0))
+    return np.where((x < 0) | (1 / x < 0), -0.0, builder(x).constant(0))
 
 
 def _remainder(a: Hlo, b: Hlo) -> Hlo:
@@ -96,7 +96,7 @@ def _floor_divide(a: Hlo, b: Hlo) -> Hlo:
     if not is_float(a.dtype):
         divisor = _safe_divisor(b)
         return np.where(divisor == b, instruction("divide", a, divisor) - excess, a * b)
-    # Whole but for rounding. NumPy takes a half downwards.
+    # The quotient is whole but for rounding errors. NumPy rounds a half downwards.
     near = (a - rest) / b - excess
     floor = np.floor(near)
     whole = np.where(near - floor > 0.5, floor + 1, floor)
@@ -104,7 +104,7 @@ def _floor_divide(a: Hlo, b: Hlo) -> Hlo:
 
 
 def integer_power(base: Hlo, exponent: Hlo, known: np.ndarray | None) -> Hlo:
-    """By squaring, since XLA's instruction reads only an exponent's lowest bits."""
+    """Raises to a power by squaring, since XLA's instruction reads only an exponent's lowest bits."""
     if known is not None and (known < 0).any():
         raise ValueError("stablehlo: integers to negative integer powers are not allowed")
     largest = np.iinfo(exponent.dtype).max if known is None else int(known.max(initial=0))
@@ -121,10 +121,11 @@ def _sign(x: Hlo) -> Hlo:
 
 
 def erf(x: Hlo) -> Hlo:
-    """StableHLO has none. This series (Abramowitz and Stegun 7.1.6) has no cancellation, and erf(6) is 1."""
+    """StableHLO has no erf. This series (Abramowitz and Stegun 7.1.6) has no cancellation. erf(6) is 1."""
     terms, limit = (110, 6) if x.dtype == np.float64 else (48, 4)
     near = np.clip(x, -limit, limit)
-    step, total = 2 * near * near, 1
+    step = 2 * near * near
+    total: Hlo | int = 1
     for n in range(terms, 0, -1):
         total = 1 + total * step / (2 * n + 1)
     return np.where(
@@ -197,7 +198,7 @@ UFUNCS = {
     "greater_equal": _comparison(np.greater_equal, "GE"),
     "isnan": Ufunc(lambda x: x != x),
     "isfinite": Ufunc(
-        lambda x: x.emit("is_finite", placeholder(x.shape, bool), x) if is_float(x.dtype) else x == x
+        lambda x: builder(x).emit("is_finite", placeholder(x.shape, bool), x) if is_float(x.dtype) else x == x
     ),
     "invert": Ufunc("not"),
     "bitwise_and": Ufunc("and"),

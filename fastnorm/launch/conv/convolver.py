@@ -3,7 +3,7 @@
 import numpy as np
 from numpy.typing import ArrayLike
 
-from fastnorm.arrays.arguments import FLOAT64, Sizes, choice, floats, shaped
+from fastnorm.arrays.arguments import FLOAT64, NEGATIVE_SLOPE, Sizes, choice, floats, shaped
 from fastnorm.arrays.lengths import nominal
 from fastnorm.arrays.memory import overlaps_askew
 from fastnorm.executor.queue import NOW, Array, Epilogue, Queue
@@ -56,7 +56,7 @@ class Convolver:
         precision: str = "default",
         channel_axis: int = 1,
         activation: str | None = None,
-        negative_slope: float = 0.01,
+        negative_slope: float = NEGATIVE_SLOPE,
         rank: int = 2,
         stride: Sizes = 1,
         padding: Sizes | str = 0,
