@@ -347,7 +347,7 @@ def _saving(
         x, centred = floats(name, "x", x), norm.centres
         layout, (view, axes, _) = _layout(norm, x, options), grouping(norm, x.shape, options)
         if (count := count_over(view, axes)) >= _SMALLEST_SAVED_GROUP:
-            mean, var = np.empty((2, x.size // count), layout.compute)
+            mean, var = NOW.empty((2, x.size // count), layout.compute)
             fused = fused_activation(name, options.activation, options.negative_slope)
             eps = epsilon(name, options.eps)
             result = normalize(NOW, name, layout, x, weight, bias, eps, None, centred, fused, mean, var)

@@ -164,6 +164,10 @@ class _Assembler:
         if is_tensor(value):
             return Composed(fresh, map(self._place, (value._array, value._owned, value._source)))
         if type(value) is TapeEntry:
+            saved = value.saved if isinstance(value.saved, tuple) else (value.saved,)
+            if any(type(part) is np.ndarray for part in saved):
+                # A Job's write to it goes unseen if the memory held those very bytes before.
+                raise Unrecordable("a saved array did not come from the queue")
             parts = value.operator, value.options, tuple(value.inputs), tuple(value.sources)
             return Composed(TapeEntry, map(self._place, (*parts, value.result, value.saved)))
         if not self._varies(value):

@@ -183,6 +183,22 @@ def test_a_replay_on_tensors_gives_the_same_values_and_gradients(
             assert_same(found.grad, expected.grad)
 
 
+@pytest.mark.parametrize("centres", [True, False])
+def test_each_replay_saves_statistics_of_its_own(must_record, rng, centres):
+    norm = fn.layer_norm if centres else fn.rms_norm
+    x, later, grad = rng.standard_normal((3, 64, 2048), np.float32)
+    for _ in range(WARM):
+        norm(fn.Tensor(x, requires_grad=True))
+    leaf = fn.Tensor(x, requires_grad=True)
+    result = norm(leaf)
+    norm(fn.Tensor(3 * later + 1, requires_grad=True))
+    result.backward(grad)
+    x, grad = (array - centres * array.mean(1, float, keepdims=True) for array in (x, grad))
+    spread = np.sqrt((x**2).mean(1, keepdims=True) + 1e-5)
+    expected = (grad - x * (grad * x).mean(1, keepdims=True) / spread**2) / spread
+    np.testing.assert_allclose(leaf.grad.numpy(), expected, atol=1e-5)
+
+
 def test_a_replay_agrees_with_float64_and_sees_changed_weights(rng):
     x, weight = draw(rng, [ROWS, (8, 16)])
     warm(fn.linear, x, weight)
