@@ -39,4 +39,10 @@ def shortcuts() -> dict[str, object]:
     for name, ufunc in (_FORWARD | _REFLECTED).items():
         methods[name] = _eager.binary(general[name], of_ufunc(ufunc), ufunc, name in _REFLECTED)
     methods |= {name: _eager.unary(general[name], of_ufunc(ufunc), ufunc) for name, ufunc in _UNARY.items()}
-    return methods | {name: cached(general[name]) for name in _CACHED}
+    methods |= {name: cached(general[name]) for name in _CACHED}
+    for name, method in methods.items():
+        if callable(method):
+            # Pickle finds a method by these names.
+            method.__module__ = "fastnorm.tensor.tensor"
+            method.__name__, method.__qualname__ = name, f"Tensor.{name}"
+    return methods

@@ -1,5 +1,7 @@
 """The shortcuts for small Tensors give what the operators do."""
 
+import pickle
+
 import numpy as np
 import pytest
 
@@ -49,3 +51,9 @@ def test_a_function_writes_a_lone_tensor_in_place():
     address = x.data_ptr()
     for _ in range(6):
         assert fn.layer_norm(x, out=x).data_ptr() == address
+
+
+@pytest.mark.parametrize("name", ["gelu", "sum", "exp", "reshape", "__add__"])
+def test_a_shortcut_has_its_name_and_pickles(name):
+    method = getattr(fn.Tensor, name)
+    assert method.__name__ == name and pickle.loads(pickle.dumps(method)) is method
