@@ -43,6 +43,7 @@ def shortcuts() -> dict[str, object]:
     for name, method in methods.items():
         if callable(method):
             # Pickle finds a method by these names.
-            method.__module__ = "fastnorm.tensor.tensor"
-            method.__name__, method.__qualname__ = name, f"Tensor.{name}"
+            names = {"module": "fastnorm.tensor.tensor", "name": name, "qualname": f"Tensor.{name}"}
+            for stem, text in names.items():
+                setattr(method, f"__{stem}__", text)
     return methods
