@@ -97,3 +97,15 @@ def test_an_empty_batch_gives_the_mask_a_gradient_of_zeros():
     x, mask = np.ones((0, 2, 4)), fn.Tensor(np.ones((2, 2)), requires_grad=True)
     fn.attention(x, x, x, mask).sum().backward()
     assert mask.grad.tolist() == [[0, 0], [0, 0]]
+
+
+@pytest.mark.parametrize("additive", [False, True])
+def test_a_query_with_a_nan_is_not_taken_for_one_that_sees_no_key(additive):
+    q, k, v = np.random.default_rng(0).standard_normal((3, 9, 8), np.float32)
+    q[0, 3], mask = np.nan, np.ones((9, 9), bool)
+    mask[0, 4] = mask[1] = False
+    q, v = fn.Tensor(q, requires_grad=True), fn.Tensor(v, requires_grad=True)
+    fn.attention(q, k, v, np.where(mask, 0, -np.inf) if additive else mask).sum().backward()
+    found = q.grad.numpy()
+    assert np.isnan(found[0]).all() and not found[1].any() and np.isfinite(found[2:]).all()
+    assert np.isnan(v.grad.numpy()[0]).all()

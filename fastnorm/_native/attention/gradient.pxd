@@ -115,6 +115,15 @@ cdef inline outlined sum_query_gradient(const AttentionGradient* job, real* scra
         multiply_plain(&product)
 
 
+cdef inline bint are_all_hidden(const real* scores, idx count) noexcept nogil:
+    """The largest score does not tell, since it passes over NaNs."""
+    cdef idx at
+    for at in range(count):
+        if scores[at] != -INFINITY:
+            return False
+    return True
+
+
 cdef inline void differentiate_row(real* weights, real* gradient, idx seen, idx keys, bint is_masked,
                                    real scale) noexcept nogil:
     """Turn scores into weights, and the weights' gradient into the scores' times `scale`.
@@ -122,7 +131,7 @@ cdef inline void differentiate_row(real* weights, real* gradient, idx seen, idx 
     The keys from `seen` on get zeros, as do all keys if the mask hides them all.
     """
     cdef real largest = largest_of(weights, seen)
-    if is_masked and largest == -INFINITY:
+    if is_masked and largest == -INFINITY and are_all_hidden(weights, seen):
         seen = 0
     cdef vec share = vsplat(1 / exponentiate(weights, seen, largest)), even = vzero(), odd = vzero(), weight
     cdef idx at
