@@ -6,7 +6,7 @@ import functools
 import sys
 import weakref
 from collections.abc import Callable
-from typing import Any, Concatenate, Generic, ParamSpec, Protocol, Self, TypeVar, overload
+from typing import Any, Concatenate, Generic, ParamSpec, Protocol, Self, TypeVar, cast, overload
 
 import numpy as np
 
@@ -73,7 +73,8 @@ class Compiled(Generic[_Given, _Result]):
         """Each instance has plans of its own, which go when it does."""
         if isinstance(owner, Watched):
             # A Module's plans refer to it, so only it can hold them without keeping it alive.
-            return attributes(owner).get("_plans") or attributes(owner).setdefault("_plans", PlanCache())
+            plans = attributes(owner).get("_plans") or attributes(owner).setdefault("_plans", PlanCache())
+            return cast("PlanCache[_Entry]", plans)
         if owner not in self._by_owner and len(self._by_owner) >= _MOST_OWNERS:
             self._by_owner.popitem()
         return self._by_owner.get(owner) or self._by_owner.setdefault(owner, PlanCache())

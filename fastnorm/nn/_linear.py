@@ -1,5 +1,7 @@
 """Layers that are one matrix."""
 
+from typing import cast
+
 from numpy.typing import DTypeLike
 
 from fastnorm import _imports
@@ -35,7 +37,7 @@ class Linear(Module):
 
     def forward(self, x: Input[Array]) -> Array:
         given = learning_input(self, x)
-        return checked_linear("Linear", given, *for_input(given, self.weight, self.bias))
+        return cast(Array, checked_linear("Linear", given, *for_input(given, self.weight, self.bias)))
 
 
 class Embedding(Module):
@@ -80,5 +82,7 @@ class Embedding(Module):
             raise TypeError(f"Embedding: x must hold integers, not {ids.dtype}")
         if modes.recording and self._records_from_arrays():
             return apply(EMBEDDING, self.weight, ids, options=EmbeddingOptions(self.padding_idx))
-        ids = learning_input(self, ids)
-        return apply(EMBEDDING, *for_input(ids, self.weight), ids, options=EmbeddingOptions(self.padding_idx))
+        given = learning_input(self, ids)
+        return apply(
+            EMBEDDING, *for_input(given, self.weight), given, options=EmbeddingOptions(self.padding_idx)
+        )

@@ -16,6 +16,7 @@ from fastnorm.operand.syntax import Operand
 from fastnorm.operators.base import Traced
 from fastnorm.tensor.dlpack import imported
 from fastnorm.tensor.modes import modes
+from fastnorm.tensor.tape import Leaf
 from fastnorm.tensor.tensor import Tensor
 from fastnorm.tensor.watch import CACHES, MISSING, Watched, attributes, is_traced, refusal_to_keep
 
@@ -231,8 +232,8 @@ def learning_input(layer: Module, x: object, parameters: tuple[str, ...] = ("wei
             if modes.learning:
                 x = as_operand(type(layer).__name__, x, "x")
                 return x if isinstance(x, Operand) else Tensor(x)
-            if tensor._is_leaf() and layer.training:
-                tensor._source[0].was_bypassed = True
+            if isinstance(leaf := tensor._source[0], Leaf) and layer.training:
+                leaf.was_bypassed = True
     return x
 
 

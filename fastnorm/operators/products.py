@@ -29,7 +29,7 @@ from fastnorm.operators.elementwise import loop_types, of_ufunc, widened
 from fastnorm.operators.options import LinearOptions
 
 # From so many multiplications on, a Tensor's product repays a launch. NumPy has no BLAS for half types.
-_FEWEST_TERMS, _FEWEST_HALF_TERMS = 1 << 19, 1 << 12
+_FEWEST_TERMS, _FEWEST_HALF_TERMS = 1 << 19, 1 << 6
 
 
 def product_like(a: np.ndarray, b: np.ndarray) -> np.ndarray:

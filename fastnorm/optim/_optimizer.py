@@ -14,6 +14,7 @@ from fastnorm.launch.elementwise.formulas import Formula, evaluate
 from fastnorm.operators.base import Traced
 from fastnorm.tensor.dlpack import imported
 from fastnorm.tensor.modes import modes, setting
+from fastnorm.tensor.tape import Leaf
 from fastnorm.tensor.tensor import Tensor
 
 Group = dict[str, Any]
@@ -132,7 +133,7 @@ class Optimizer:
     def _check_none_is_left_out(self) -> None:
         left_out = None
         for parameter in self._parameters():
-            if parameter._source and parameter._is_leaf() and (leaf := parameter._source[0]).was_bypassed:
+            if parameter._source and isinstance(leaf := parameter._source[0], Leaf) and leaf.was_bypassed:
                 leaf.was_bypassed = False
                 left_out = parameter if leaf.grad is None else left_out
         if left_out is not None and any(parameter.grad is not None for parameter in self._parameters()):

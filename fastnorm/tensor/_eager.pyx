@@ -31,11 +31,15 @@ cdef extern from "numpy/arrayobject.h":
 cdef enum:
     # Below this many elements, an operator's `run` would only hand them to NumPy.
     FEW = 256
+    # The same for all the parts of a concatenation.
+    FEW_JOINED = 1 << 16
 
 cdef long long zeros[4]
 cdef cnp.npy_intp no_strides[64]
 cdef object tensor_type = None, new_object = object.__new__, modes = thread_modes
-cdef object numbers = itertools.count(), frame_at = sys._getframe, new_array = np.array, divide = np.divide
+cdef object numbers = itertools.count(), frame_at = sys._getframe, new_array = np.array
+cdef object add_up = np.add.reduce, subtract = np.subtract, multiply = np.multiply
+cdef object concatenate = np.concatenate
 
 
 def set_tensor_type(kind):
@@ -254,6 +258,68 @@ cdef with_kept_axes(cnp.ndarray result, cnp.ndarray x, tuple axes):
     return cnp.PyArray_Newshape(result, &shape, cnp.NPY_CORDER)
 
 
+cdef divide_all(cnp.ndarray values, Py_ssize_t count):
+    """The values are a new, dense array of float32 or float64."""
+    cdef bint is_double = cnp.PyArray_TYPE(values) == cnp.NPY_DOUBLE
+    cdef Py_ssize_t i
+    for i in range(cnp.PyArray_SIZE(values)):
+        if is_double:
+            (<double*>values.data)[i] /= <double>count
+        else:
+            (<float*>values.data)[i] /= <float>count
+    return values
+
+
+def variance(general):
+    """The shortcut takes NumPy's own steps, and so has its bits. It leaves gradients to `general`."""
+    @cython.binding(True)
+    def method(self, axis=None, dtype=None, *, ddof=0, keepdims=False):
+        x = self._array
+        if not (is_few_floats(x) and dtype is None and type(ddof) is int and type(keepdims) is bool
+                and modes.watch is None and (self._source is None or not modes.recording)):
+            return general(self, axis, dtype, ddof=ddof, keepdims=keepdims)
+        cdef int rank = (<cnp.ndarray>x).ndim
+        cdef Py_ssize_t count = cnp.PyArray_SIZE(<cnp.ndarray>x) if rank else 0
+        if count and axis is not None:
+            count = (<cnp.ndarray>x).shape[axis % rank] if type(axis) is int and -rank <= axis < rank else 0
+        if not 0 <= ddof < count:
+            return general(self, axis, dtype, ddof=ddof, keepdims=keepdims)
+        deviations = subtract(x, divide_all(add_up(x, axis, None, None, True), count))
+        total = as_array(add_up(multiply(deviations, deviations, deviations), axis, None, None, keepdims))
+        return new_tensor(divide_all(total, count - ddof), True, None, None)
+
+    return update_wrapper(method, general)
+
+
+cdef list arrays_to_join(parts):
+    """Returns None unless all are Tensors of one float dtype, small together, that record no gradient."""
+    cdef list arrays = []
+    cdef Py_ssize_t size = 0
+    for part in parts:
+        if type(part) is not tensor_type or (part._source is not None and modes.recording):
+            return None
+        arrays.append(x := part._array)
+        if not cnp.PyArray_CheckExact(x) or (<cnp.ndarray>x).descr is not (<cnp.ndarray>arrays[0]).descr:
+            return None
+        size += cnp.PyArray_SIZE(<cnp.ndarray>x)
+    return arrays if 0 < size < FEW_JOINED and is_float(arrays[0].dtype) else None
+
+
+def joining(general):
+    """`general` is ``__array_function__``, and the shortcut is for ``np.concatenate(parts, axis)``."""
+    @cython.binding(True)
+    def method(self, function, types, arguments, keywords):
+        if function is concatenate and arguments and type(arguments[0]) in (list, tuple):
+            axis = arguments[1] if len(arguments) == 2 else keywords.get("axis", 0)
+            is_usual = len(arguments) + len(keywords) <= 2 and (not keywords or "axis" in keywords)
+            arrays = arrays_to_join(arguments[0]) if is_usual and modes.watch is None else None
+            if arrays is not None and type(axis) is int and -arrays[0].ndim <= axis < arrays[0].ndim:
+                return new_tensor(cnp.PyArray_Concatenate(arrays, axis), True, None, None)
+        return general(self, function, types, arguments, keywords)
+
+    return update_wrapper(method, general)
+
+
 def reduction(general, operator, ufunc, bint averages=False):
     """The shortcut takes one axis or none, and no other argument."""
     reduce = ufunc.reduce
@@ -274,8 +340,7 @@ def reduction(general, operator, ufunc, bint averages=False):
         else:
             result = as_array(reduce(x, axis))
         if averages:
-            count = new_array(size // cnp.PyArray_SIZE(<cnp.ndarray>result), (<cnp.ndarray>x).descr)
-            divide(result, count, result)
+            divide_all(result, size // cnp.PyArray_SIZE(<cnp.ndarray>result))
         if source is None or not modes.recording:
             return new_tensor(result, True, None, None)
         axes = ALL_AXES[rank] if axis is None else (axis % rank,)

@@ -12,11 +12,11 @@ from fastnorm.tensor import _eager
 _BINARY: dict[str, np.ufunc] = {"add": np.add, "sub": np.subtract, "mul": np.multiply, "truediv": np.divide}
 _FORWARD = {f"__{stem}__": ufunc for stem, ufunc in _BINARY.items()}
 _REFLECTED = {f"__r{stem}__": ufunc for stem, ufunc in _BINARY.items()}
-_REDUCTIONS = "sum", "mean", "max", "min"
+_REDUCTIONS = "sum", "mean", "var", "max", "min"
 _UNARY: dict[str, np.ufunc] = {"__neg__": np.negative, "__abs__": np.absolute, "abs": np.absolute}
 _UNARY |= {"sqrt": np.sqrt, "exp": np.exp, "log": np.log, "tanh": np.tanh}
 # These launch kernels, which the call cache can replay.
-_CACHED = "var", "relu", "leaky_relu", "silu", "gelu", "sigmoid", "softmax"
+_CACHED = "relu", "leaky_relu", "silu", "gelu", "sigmoid", "softmax"
 
 
 def shortcuts() -> dict[str, object]:
@@ -24,6 +24,7 @@ def shortcuts() -> dict[str, object]:
     general = dict(vars(Operand))
     # Past the smallest sizes these launch kernels too.
     general |= {name: cached(general[name]) for name in (*_UNARY, *_REFLECTED, *_FORWARD, *_REDUCTIONS)}
+    general["__matmul__"] = cached(general["__matmul__"])
     square = _eager.unary(np.square, of_ufunc(np.square), np.square)
     methods: dict[str, object] = {
         "__matmul__": _eager.binary(general["__matmul__"], MATMUL, np.matmul),
@@ -33,6 +34,8 @@ def shortcuts() -> dict[str, object]:
         "T": _eager.reversing(general["T"]),
         "sum": _eager.reduction(general["sum"], reductions.SUM, np.add),
         "mean": _eager.reduction(general["mean"], reductions.MEAN, np.add, averages=True),
+        "var": _eager.variance(general["var"]),
+        "__array_function__": _eager.joining(Operand.__array_function__),
         "max": _eager.reduction(general["max"], reductions.MAX, np.maximum),
         "min": _eager.reduction(general["min"], reductions.MIN, np.minimum),
     }

@@ -12,7 +12,7 @@ from fastnorm._native.elementwise.axes cimport (
     load_totals,
     offset_in, store_totals)
 from fastnorm._native.elementwise.folds cimport (
-    MAX, ARGMAX, PRODUCT, VARIANCE, SUM, Fold, Totals, fold_tile, merge_integer, merge_float)
+    MAX, ARGMAX, PRODUCT, VARIANCE, SUM, Fold, Totals, fold_tile, merge_integer, merge_float, merge_vector)
 from fastnorm._native.elementwise.tiles cimport SLACK, Format, format_of_view, read_tile, write_tile
 from fastnorm._native.elementwise.tiling cimport next_digit, rounded_down
 from fastnorm._native.simd.vector cimport (
@@ -153,6 +153,10 @@ cdef inline outlined merge_worker(void* arguments, Py_ssize_t start, Py_ssize_t 
             elif job.fold == SUM:
                 for i from 0 <= i < totals.width by LANES:
                     add_to(&totals.first[i], load_totals(partial + i))
+            elif job.fold == MAX:
+                for i from 0 <= i < totals.width by LANES:
+                    merge_vector(MAX, &totals, i, LANES, vnarrow(load_totals(partial + i)), vzero(), NULL, 0,
+                                 0, 0)
             else:
                 for i in range(totals.width):
                     merge_float(&totals, i, partial[i], partial[size + i])

@@ -223,13 +223,15 @@ def in_numpy(name: str, x: np.ndarray, axes: tuple[int, ...], ddof: float = 0) -
 
 def reduction(name: str, x: np.ndarray, axes: tuple[int, ...], ddof: float = 0) -> np.ndarray:
     """Reduces with ``keepdims``. Half types are reduced in float32, and rounded once."""
-    if is_large(x, _OF_REDUCTIONS[name]) and reductions.can_reduce(name, x):
+    # NumPy would need two casts, which cost as much as a launch at any size.
+    is_quicker = (_is_half(x) and x.ndim > 0) or is_large(x, _OF_REDUCTIONS[name])
+    if is_quicker and reductions.can_reduce(name, x):
         if x.dtype.kind in "bi" and name == "sum":
             return reductions.reduced(name, x, axes, INT64)
         if x.dtype in COMPUTE_TYPES:
             found = reductions.reduced(name, x, axes, x.dtype, ddof)
             # Which of the two zeros NumPy picks depends on its order.
-            if name not in ("max", "min") or _is_half(x) or (found != 0).all():
+            if name not in ("max", "min") or _is_half(x) or found.all():
                 return found
     if _is_half(x):
         # NumPy's own sums of half types stall, in bfloat16 after 256 terms.
