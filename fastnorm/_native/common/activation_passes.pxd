@@ -41,6 +41,13 @@ cdef inline outlined activation_worker(void* context, idx start, idx stop, int _
         for i in range(ABREAST):
             vput(job.out + at + i * LANES, values[i], LANES)
         at += ABREAST * LANES
+    # ReLU is so cheap that choosing the activation for each vector would slow it down.
+    while job.activation.kind == RELU and not job.operand and at + ABREAST * LANES <= end:
+        for i in range(ABREAST):
+            values[i] = activate(vget(job.x + at + i * LANES, LANES), Activation(RELU, 0))
+        for i in range(ABREAST):
+            vput(job.out + at + i * LANES, values[i], LANES)
+        at += ABREAST * LANES
     while at < end:
         vput(job.out + at, activate(preactivation(&job, at, end - at), job.activation), end - at)
         at += LANES

@@ -231,7 +231,7 @@ def reduction(name: str, x: np.ndarray, axes: tuple[int, ...], ddof: float = 0) 
         if x.dtype in COMPUTE_TYPES:
             found = reductions.reduced(name, x, axes, x.dtype, ddof)
             # Which of the two zeros NumPy picks depends on its order.
-            if name not in ("max", "min") or _is_half(x) or found.all():
+            if name not in ("max", "min") or _is_half(x) or (found != 0).all():
                 return found
     if _is_half(x):
         # NumPy's own sums of half types stall, in bfloat16 after 256 terms.

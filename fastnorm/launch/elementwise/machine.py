@@ -26,7 +26,7 @@ _MIRRORS = {"subtract": "subtract_from", "divide": "divide_into", "replace_if_le
 _COMMUTATIVE = "add multiply bitwise_and bitwise_or bitwise_xor equal not_equal int_add int_multiply"
 _MIRRORS |= {name: name for name in _COMMUTATIVE.split()}
 # A cost counts simple passes over memory.
-_COSTS = dict.fromkeys("silu gelu sigmoid gelu_tanh exp expm1 log log1p tanh erf expit sin cos".split(), 3.0)
+_COSTS = dict.fromkeys("silu gelu sigmoid gelu_tanh exp expm1 log log1p tanh erf expit sin cos".split(), 5.0)
 _COSTS |= dict.fromkeys("power int_floor_divide int_remainder int_fmod".split(), 10.0)
 _CHEAP = 0.2
 _PROGRAM_CALL = ProgramCall()

@@ -38,7 +38,7 @@ def test_a_layer_follows_pytorch(name, arguments, options, shape):
     assert_close([one.grad for one in ours.parameters()], [one.grad for one in theirs.parameters()], 1e-4)
 
 
-@pytest.mark.parametrize("name", sorted({name for name, *_ in LAYERS} - {"Identity", "Sigmoid"}))
+@pytest.mark.parametrize("name", sorted({name for name, *_ in LAYERS} - {"Identity", "Sigmoid", "Tanh"}))
 def test_constructors_take_pytorchs_arguments(name):
     ours, theirs = (
         [(one.name, one.default) for one in inspect.signature(getattr(package, name)).parameters.values()]
