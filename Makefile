@@ -9,7 +9,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 # cython-lint calls pycodestyle by name.
 export PATH := $(abspath $(BIN)):$(PATH)
-SOURCES := setup.py pyproject.toml $(shell find fastnorm -name '*.pyx' -o -name '*.pxd' -o -name '*.h')
+SOURCES := setup.py pyproject.toml $(shell find fastnorm -name '*.pyx' -o -name '*.px[di]' -o -name '*.h')
 SOURCES += tools/write_signatures.py $(wildcard fastnorm/executor/signatures/*.py)
 
 .PHONY: demo resnet18 test test-peers lint docs bench sanitize soak portability packages

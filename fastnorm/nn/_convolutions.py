@@ -135,10 +135,11 @@ class _Transposed(_Convolution):
             name, wanted = convolver.function, tuple(output_size)[-rank:]
             axes = zip(np.shape(x)[-rank:], convolver.geometry.windows[-rank:])
             least = [
-                (n - 1) * one.stride + (one.size - 1) * one.dilation + 1 - 2 * one.padding for n, one in axes
+                (n - 1) * window.stride + (window.size - 1) * window.dilation + 1 - 2 * window.padding
+                for n, window in axes
             ]
-            extras = [size - one for size, one in zip(wanted, least)]
-            if len(extras) != rank or not all(0 <= one < step for one, step in zip(extras, self.stride)):
+            extras = [size - shortest for size, shortest in zip(wanted, least)]
+            if len(extras) != rank or not all(0 <= extra < step for extra, step in zip(extras, self.stride)):
                 raise ValueError(f"{name}: output_size must be within a stride of {least}, not {output_size}")
             options: dict[str, Any] = self._geometry() | {"output_padding": extras}
             geometry = geometry_of(name, self.weight.shape, **options)

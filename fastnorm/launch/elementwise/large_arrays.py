@@ -230,7 +230,7 @@ def reduction(name: str, x: np.ndarray, axes: tuple[int, ...], ddof: float = 0) 
             return reductions.reduced(name, x, axes, INT64)
         if x.dtype in COMPUTE_TYPES:
             found = reductions.reduced(name, x, axes, x.dtype, ddof)
-            # Which of the two zeros NumPy picks depends on its order.
+            # Which of the two zeros NumPy picks depends on its order. The call cache can guard this test.
             if name not in ("max", "min") or _is_half(x) or (found != 0).all():
                 return found
     if _is_half(x):
