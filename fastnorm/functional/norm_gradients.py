@@ -10,6 +10,7 @@ from fastnorm.operand.dispatch import leader
 from fastnorm.operand.hints import Array, Input
 from fastnorm.operators import norms
 from fastnorm.operators.base import Operator
+from fastnorm.operators.norms.gradients import backward
 from fastnorm.operators.options import Axes, NormOptions
 from fastnorm.replay import cached
 
@@ -18,9 +19,7 @@ def _backward(
     operator: Operator[NormOptions], options: NormOptions, *inputs: object, training: object = True
 ) -> Any:
     """These have no gradient of their own, so an operand treats them like a NumPy function that it lacks."""
-    compute: Callable[..., object] = partial(
-        norms.backward, norms.NORMS[operator], options, training=training
-    )
+    compute: Callable[..., object] = partial(backward, norms.NORMS[operator], options, training=training)
     if (operand := leader(inputs)) is None:
         return compute(*inputs)
     return operand._unsupported(f"fastnorm.{operator.name}_backward", compute, inputs, {})

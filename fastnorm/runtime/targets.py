@@ -5,7 +5,11 @@ TARGETS, with its features in _native/platform/_cpu.pyx and its vector type in _
 this file before the package exists, so it imports only the standard library.
 """
 
+import platform
 from typing import NamedTuple
+
+_X86_MACHINES = "x86_64", "amd64"
+IS_X86 = platform.machine().lower() in _X86_MACHINES
 
 # Each kernel module, with the dtypes that it is compiled for.
 KERNEL_MODULES = {
@@ -41,7 +45,7 @@ class Target(NamedTuple):
 def _x86(name: str, features: str) -> Target:
     """On x86, each feature has a compiler flag of the same name."""
     names = tuple(features.split())
-    return Target(name, ("x86_64", "amd64"), names, tuple(f"-m{feature}" for feature in names))
+    return Target(name, _X86_MACHINES, names, tuple(f"-m{feature}" for feature in names))
 
 
 _AVX2 = "avx2 fma f16c"

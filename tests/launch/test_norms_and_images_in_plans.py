@@ -84,7 +84,7 @@ def several(results):
 
 
 def input_shapes(operator, shape, options):
-    weights = tuple(shape[axis] for axis in norms.grouping(norms.NORMS[operator], shape, options).weight_axes)
+    weights = tuple(shape[axis] for axis in grouping(norms.NORMS[operator], shape, options).weight_axes)
     return [shape if name in ("x", "residual") else weights for name in operator.inputs]
 
 
@@ -101,7 +101,7 @@ def test_norms_on_free_lengths_and_many_threads(name, shape, order):
     expected = several(operator.run(options, queue.array(regions[0]), *inputs[1:]))
     outs = (regions[0],)
     if len(expected) > 1:
-        view, axes, _ = norms.grouping(norms.NORMS[operator], queue.shape, options)
+        view, axes, _ = grouping(norms.NORMS[operator], queue.shape, options)
         kept = tuple(length for axis, length in enumerate(view) if axis not in axes)
         outs = tuple(queue.empty(queue.shape if one.ndim == 4 else kept, FLOAT32) for one in expected)
     fn.set_num_threads(16)

@@ -4,6 +4,7 @@ from fastnorm._native.common.counting cimport ceil_div
 from fastnorm._native.common.lookahead cimport Lookahead, fetch_some
 from fastnorm._native.common.quantized cimport block_of_terms, column_words, words_for
 from fastnorm._native.common.product cimport BLOCK_ROWS, BLOCK_VECTORS, PANEL, Product
+from fastnorm._native.platform.vendor cimport cpu_is_amd
 from fastnorm._native.simd.bits cimport vint_subtract
 from fastnorm._native.simd.integer cimport (
     BYTE_DOT_SATURATES, HAS_BYTE_DOT, vdot_bytes, vdot_pairs, vnibbles, vsigned_bytes, vto_real,
@@ -15,18 +16,17 @@ from fastnorm.blas.integers.formats cimport (
     BYTES, INT16, NIBBLES, PAIRS, SPLIT_BYTES, Format, Traits, traits_of)
 from fastnorm.blas.paired cimport PAIRED_ROWS, fetch_ahead, opaque, paired_rows
 
-# Zen adds integers in twice as many units as multiply them. Without VNNI, the sums keep those busy already.
 cdef extern from * nogil:
     """
     #if defined(FN_VNNI) && defined(FN_AVX512)
-    #define pairs_words() __builtin_cpu_is("amd")
+    #define HAS_WIDE_VNNI 1
     #else
-    #define pairs_words() 0
+    #define HAS_WIDE_VNNI 0
     #endif
     static const real NO_SUMS[REGISTERS / 8 * LANES] __attribute__((aligned(CACHE_LINE)));
     #define vadd_halves(a, b) ((vec)((fn_shorts)(a) + (fn_shorts)(b)))
     """
-    bint pairs_words()
+    const bint HAS_WIDE_VNNI
     const real* NO_SUMS
     vec vadd_halves(vec, vec)
 
@@ -51,6 +51,11 @@ cdef struct IntegerBlock:
     const char* ahead
     idx left_at, steps, taps, ahead_step
     bint accumulates
+
+
+cdef inline bint pairs_words() noexcept nogil:
+    # Zen adds integers in twice as many units as multiply them. Without VNNI, the sums keep those busy.
+    return HAS_WIDE_VNNI and cpu_is_amd()
 
 
 cdef inline void add_step(int format, int rows, int vectors, vec* sums, const real** left, idx at,

@@ -16,7 +16,8 @@ from fastnorm.graph.passes.patterns import scalar
 from fastnorm.launch.conv.geometry import Geometry
 from fastnorm.operators.chains import Chain
 from fastnorm.operators.fused_attention import AttentionOptions
-from fastnorm.operators.norms import NORMS, Span
+from fastnorm.operators.norms import NORMS
+from fastnorm.operators.norms.description import Span
 from fastnorm.operators.options import (
     Activated,
     AxisOptions,

@@ -19,6 +19,7 @@ from fastnorm.graph.rules.broadcasts import as_parameter, varies_within
 from fastnorm.graph.rules.norms import moment_axes, norms_over, with_eps
 from fastnorm.operators import norms
 from fastnorm.operators.base import Operator, Traced
+from fastnorm.operators.norms.description import grouping
 from fastnorm.operators.options import NormOptions
 
 _SAME_MOMENTS = norms.LAYER_NORM, norms.INSTANCE_NORM, norms.BATCH_NORM_TRAIN
@@ -36,7 +37,7 @@ def _norm_for(
             options = with_eps(operator, options, node.options.eps, len(node.results) > 1)
             choices.append((operator, options))
     for operator, options in choices:
-        axes = norms.grouping(norms.NORMS[operator], shape, options).weight_axes
+        axes = grouping(norms.NORMS[operator], shape, options).weight_axes
         if varies_within(parameter.shape, axes, shape):
             return operator, options, axes
     raise NearMiss("it is broadcast along the wrong axis")

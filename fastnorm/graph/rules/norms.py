@@ -22,6 +22,7 @@ from fastnorm.graph.rules.broadcasts import as_parameter, padded, varies_within,
 from fastnorm.operators import norms
 from fastnorm.operators.base import Operator, Traced, along, count_over, other_axes, reduced_shape
 from fastnorm.operators.elementwise import ACTIVATIONS, CAST
+from fastnorm.operators.norms.description import grouping
 from fastnorm.operators.options import Activated, ActivationOptions, Axes, NormOptions, ReduceOptions
 from fastnorm.operators.reductions import MEAN, SUM, VAR
 from fastnorm.operators.shapes import RESHAPE
@@ -96,7 +97,7 @@ def moment_axes(node: Node[NormOptions]) -> Axes:
     shape = node.source.shape
     if node.operator is norms.INSTANCE_NORM:
         return other_axes(len(shape), [0, node.options.channel_axis % len(shape)])
-    return norms.grouping(norms.NORMS[node.operator], shape, node.options).axes
+    return grouping(norms.NORMS[node.operator], shape, node.options).axes
 
 
 def with_eps(operator: Operator[NormOptions], options: NormOptions, eps: float, wanted: bool) -> NormOptions:

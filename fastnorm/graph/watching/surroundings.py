@@ -33,24 +33,13 @@ import numpy as np
 
 from fastnorm.graph.watching.bytecode import ADDING_METHODS, Item, Path, reads_of
 from fastnorm.graph.watching.guards import Guards
+from fastnorm.graph.watching.libraries import PASSIVE, STATE, is_active, is_library
 from fastnorm.graph.watching.snapshots import snapshot
 from fastnorm.graph.watching.unrepeatable import Unrepeatable, is_generator, is_suspect, may_draw
 from fastnorm.operand.syntax import Operand
 from fastnorm.tensor.tensor import Tensor
 from fastnorm.tensor.watch import CACHES, CONTAINERS, MISSING, Watched, dict_of, fields_of
 
-# Their code reads none of the user's variables, and leads to most of the process.
-_LIBRARIES = sys.stdlib_module_names | {
-    *("fastnorm", "numpy", "scipy", "ml_dtypes", "torch", "jax", "jaxlib", "pandas", "PIL", "matplotlib"),
-    *("pytest", "_pytest"),
-}
-# The methods of a library's object may read any of its attributes. Those of these packages give back none.
-_PASSIVE = {
-    *("builtins", "abc", "typing", "types", "argparse", "enum", "re", "pathlib", "logging", "io", "_io"),
-    *("threading", "_thread", "concurrent", "asyncio", "multiprocessing", "fastnorm", "pytest", "_pytest"),
-}
-# The exceptions: the state of an Event, of a Future and of a value that processes share.
-_STATE = {"threading": ("_flag",), "concurrent": ("_state", "_result"), "multiprocessing": ("_obj",)}
 _CTYPES = ctypes._SimpleCData, ctypes.Array, ctypes.Structure, ctypes.Union
 _CONSTANTS = {
     type(None),
@@ -82,28 +71,8 @@ _NOT_IMPLIED = {
 _CONSTRUCTORS = "__init__", "__new__", "__post_init__"
 
 
-@functools.lru_cache(4096)
-def _is_library(module: object) -> bool:
-    package = str(module).partition(".")[0]
-    if package not in sys.stdlib_module_names:
-        return package in _LIBRARIES
-    # A user's module may have the name of a standard one.
-    file = getattr(sys.modules.get(package), "__file__", None)
-    return not (file and file.endswith(".py")) or file.startswith(os.path.dirname(os.__file__))
-
-
 def _is_special(name: str) -> bool:
     return name.startswith("__") and name.endswith("__")
-
-
-def _is_active(kind: type) -> bool:
-    """Return whether a class has a library's methods, which may read any attribute."""
-    return any(
-        _is_library(base.__module__)
-        and base.__module__.partition(".")[0] not in _PASSIVE
-        and base.__module__ != "collections.abc"
-        for base in kind.__mro__
-    )
 
 
 @dataclass
@@ -253,7 +222,7 @@ class Surroundings:
 
     def _visit_module(self, module: types.ModuleType) -> None:
         entries = vars(module)
-        is_users = not _is_library(entries.get("__name__"))
+        is_users = not is_library(entries.get("__name__"))
         space = _Namespace(dict(entries), _reader_of(entries), is_users, entries if is_users else None)
         self._namespaces.append(space)
         self._note_suspect(module)
@@ -262,7 +231,7 @@ class Surroundings:
 
     def _visit_class(self, kind: type) -> None:
         for base in kind.__mro__:
-            if _is_library(base.__module__) or not self._is_new((id(base), type), base):
+            if is_library(base.__module__) or not self._is_new((id(base), type), base):
                 continue
             entries = vars(base)
             self._namespaces.append(space := _Namespace(dict(entries), _reader_of(entries), True, entries))
@@ -275,7 +244,7 @@ class Surroundings:
     def _visit_function(self, function: types.FunctionType) -> None:
         variables = function.__globals__
         cells = dict(zip(function.__code__.co_freevars, function.__closure__ or ()))
-        if _is_library(variables.get("__name__")):
+        if is_library(variables.get("__name__")):
             self._note_suspect(function)
             # A library's decorator keeps the user's function in an attribute or a cell.
             self._waiting += [vars(function).get("__wrapped__"), vars(function).get("registry")]
@@ -381,7 +350,7 @@ class Surroundings:
             self._refuse("can reach a queue or a mapped file")
         elif _is_array(kind):
             self._visit_array(value)
-            if _is_library(kind.__module__) and not isinstance(value, np.ma.MaskedArray):
+            if is_library(kind.__module__) and not isinstance(value, np.ma.MaskedArray):
                 return
         elif hasattr(kind, "__next__") and not isinstance(kind.__next__, types.FunctionType):
             self._refuse("uses an iterator", not isinstance(value, io.IOBase))
@@ -420,15 +389,15 @@ class Surroundings:
             self._waiting.append(own.get("__wrapped__"))
         if slots := {name: member for name, member in fields_of(value).items() if not _is_special(name)}:
             spaces.append(_Namespace(slots, lambda name: partial(getattr, subject, name, MISSING)))
-        if not _is_library(kind.__module__):
+        if not is_library(kind.__module__):
             self.guards.add(partial(getattr, subject, "__class__"), value.__class__)
-        elif kind.__module__.partition(".")[0] in _PASSIVE - {"types", "argparse"}:
+        elif kind.__module__.partition(".")[0] in PASSIVE - {"types", "argparse"}:
             for space in spaces:
                 space.is_open, space.live = False, None
-                for name in space.waiting.keys() & _STATE.get(kind.__module__.partition(".")[0], ()):
+                for name in space.waiting.keys() & STATE.get(kind.__module__.partition(".")[0], ()):
                     self._follow(space, name)
         self._namespaces += spaces
-        for space in spaces if _is_active(kind) else ():
+        for space in spaces if is_active(kind) else ():
             for name in list(space.waiting):
                 self._follow(space, name)
 
@@ -437,7 +406,7 @@ def _may_draw(value: object) -> bool:
     """The user's Python code is searched, so only what that reaches can draw."""
     kind = type(value)
     if kind is types.FunctionType:
-        return _is_library(value.__module__) and may_draw(value)
+        return is_library(value.__module__) and may_draw(value)
     if issubclass(kind, Watched):
         return kind._draws
     # A new layer draws its weights.

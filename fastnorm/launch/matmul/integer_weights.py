@@ -1,7 +1,6 @@
 """Weights as the panels of integers that blas/integers/microkernel.pxd reads."""
 
 import operator
-import platform
 from typing import NamedTuple
 
 import numpy as np
@@ -14,13 +13,14 @@ from fastnorm.launch.elementwise import formulas
 from fastnorm.launch.matmul.nibble_blocks import NibbleBlocks
 from fastnorm.launch.matmul.packing import contiguous, for_survey, packed_filters, panels
 from fastnorm.launch.matmul.survey import feature_gains, powers_of_two
+from fastnorm.runtime.targets import IS_X86
 
 # With fewer terms in a tap, or fewer columns, quantizing the rows costs what the product saves.
 _FEWEST_QUANTIZED = 64, 48
 # These bound a feature's gain over the median. Below the second, the feature counts as unread.
 _WIDEST_UNBALANCED, _SMALLEST_BALANCED = 4, 1e-36
 # NEON multiplies int16 no faster than float32.
-_INT16_IS_FASTER = platform.machine().lower() in ("x86_64", "amd64")
+_INT16_IS_FASTER = IS_X86
 
 
 class IntegerWeights(NamedTuple):
