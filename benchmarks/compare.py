@@ -51,7 +51,7 @@ def _costs(suite: str, folder: str, options: argparse.Namespace) -> Iterator[flo
         if suite != "torch":
             given = path_of(name), feed_files(name)[0], options.threads, SUITES[suite].variant
         with Workers(options.threads, module=f"{__package__}.{package}.worker") as workers:
-            (old, old_start), (new, new_start) = (workers.call(one, "start", *given) for one in columns)
+            (old, old_start), (new, new_start) = (workers.call(column, "start", *given) for column in columns)
             before, cost = _cost(workers, columns, options.rounds)
         print(
             f"{suite:8}{catalog[name].title:52}{before:9.3f} ms {cost:6.3f}x   "

@@ -95,7 +95,7 @@ def _scratch_bytes(call: Callable[[], Any]) -> int:
     result = call()
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
-    return peak - sum(one.nbytes for one in (result if isinstance(result, tuple) else [result]))
+    return peak - sum(array.nbytes for array in (result if isinstance(result, tuple) else [result]))
 
 
 def growth() -> tables.Rows:
@@ -173,9 +173,9 @@ def _model_seconds(body: str, rows: int) -> tuple[float, float]:
 def model_growth() -> tables.Rows:
     rows = [["an ONNX model with", "first result (ms)", "at 10x", "run (ms)", "at 10x"]]
     for name, (count, make) in MODELS.items():
-        pairs = zip(*(_model_seconds(*make(one)) for one in (count, 10 * count)))
+        pairs = zip(*(_model_seconds(*make(layers)) for layers in (count, 10 * count)))
         rows.append(
-            [f"{count:,} {name}", *(tables.milliseconds(1e3 * one) for pair in pairs for one in pair)]
+            [f"{count:,} {name}", *(tables.milliseconds(1e3 * seconds) for pair in pairs for seconds in pair)]
         )
     return rows
 

@@ -32,9 +32,13 @@ def store(measured: dict[str, Record]) -> None:
     for name, record in records.items():
         write(f"{name}.rst", tables.suite_rst(record))
     write("summary.rst", tables.summary_rst(list(records.values())))
-    firsts = [(one["title"], one["ratios"][0]) for one in records.values() if one["ratios"]]
+    firsts = [(record["title"], record["ratios"][0]) for record in records.values() if record["ratios"]]
     chart.draw(
-        [(f"{suite}\n{one['title']}", one["cases"].values()) for suite, one in firsts if one["contest"]],
+        [
+            (f"{suite}\n{record['title']}", record["cases"].values())
+            for suite, record in firsts
+            if record["contest"]
+        ],
         "fastnorm's speed-up (bar: geometric mean; dot: one case)",
         FOLDER / "speedup.svg",
     )

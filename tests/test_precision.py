@@ -87,9 +87,9 @@ def test_fast_transposed_windows_that_do_not_overlap_take_a_bias(stride, monkeyp
     monkeypatch.setattr(integer_weights, "_INT16_IS_FASTER", True)
     x, weight, bias = normal((2, 64, 3, 5)), normal((64, 50, stride, stride)), normal((50,))
     # The convolution after it asks for the channels last.
-    body = f"r = ConvTranspose<strides={[stride] * 2}>(x, w, b)  y = Conv(r, one)"
-    one = np.eye(50, dtype="f")[..., None, None]
-    model = model_of("(float[n, 64, h, v] x) => (float y)", body, one=one, w=weight, b=bias)
+    body = f"r = ConvTranspose<strides={[stride] * 2}>(x, w, b)  y = Conv(r, identity)"
+    identity = np.eye(50, dtype="f")[..., None, None]
+    model = model_of("(float[n, 64, h, v] x) => (float y)", body, identity=identity, w=weight, b=bias)
     exact = np.einsum("nchw,coij->nohiwj", x, weight, dtype=float).reshape(2, 50, 3 * stride, -1)
     found = fn.onnx.load(model.SerializeToString(), precision="fast")(x)
     np.testing.assert_allclose(found, exact + bias[:, None, None], 0, 0.01)

@@ -19,9 +19,9 @@ from . import EPS, aligned_empty
 _info = fn.runtime_info()
 VERSION = {"fastnorm": f"{fn.__version__} ({_info['isa']}, GEMM {_info['gemm']})", "NumPy": np.__version__}
 if _blas := {
-    f"{one['version']} ({one['architecture']})"
-    for one in threadpool_info()
-    if one["internal_api"] == "openblas"
+    f"{library['version']} ({library['architecture']})"
+    for library in threadpool_info()
+    if library["internal_api"] == "openblas"
 }:
     VERSION["OpenBLAS"] = " and ".join(sorted(_blas))  # NumPy and SciPy each bring one
 
@@ -111,5 +111,6 @@ def in_turn(job: Job) -> Iterator[Runner]:
 
 
 OPS = dict.fromkeys(dir(fn), function) | {
-    one.__name__: one for one in (conv2d, gpt_step, in_turn, network, program, resize_image, training_step)
+    maker.__name__: maker
+    for maker in (conv2d, gpt_step, in_turn, network, program, resize_image, training_step)
 }

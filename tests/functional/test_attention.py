@@ -39,7 +39,7 @@ def test_attention(dtype, causal, queries, keys):
 def test_gradients_over_several_blocks_of_queries(causal):
     for mask in masks(200, 205)[1:3]:
         arrays, seed = factors(200, 205, FLOAT64), normal((2, 3, 200, 9), FLOAT64)
-        tensors = [fn.Tensor(one, one.dtype != bool) for one in (*arrays, mask)]
+        tensors = [fn.Tensor(array, array.dtype != bool) for array in (*arrays, mask)]
         fn.attention(*tensors, causal=causal, scale=0.3).backward(seed)
         for place, tensor in enumerate(tensors[: 3 + (mask.dtype != bool)]):
             direction, ends = normal(tensor.shape, FLOAT64, "direction"), []
@@ -53,13 +53,13 @@ def test_gradients_over_several_blocks_of_queries(causal):
 def test_the_same_bits_on_any_number_of_threads():
     def run(threads):
         fn.set_num_threads(threads)
-        tensors = [fn.Tensor(one, True) for one in factors(200, 205, np.float32)]
+        tensors = [fn.Tensor(array, True) for array in factors(200, 205, np.float32)]
         (result := fn.attention(*tensors, causal=True)).backward(normal(result.shape))
-        return [result.numpy(), *(one.grad.numpy() for one in tensors)]
+        return [result.numpy(), *(tensor.grad.numpy() for tensor in tensors)]
 
     for isa in each_isa():
-        for one, other in zip(run(1), run(7)):
-            assert_same_bits(one, other, isa)
+        for alone, threaded in zip(run(1), run(7)):
+            assert_same_bits(alone, threaded, isa)
 
 
 @pytest.mark.parametrize(("queries", "keys"), [(500, 70), (481, 600)])

@@ -53,7 +53,7 @@ def by_tensor(name, grad, x, weight, options):
 def by_oracle(name, grad, x, weight, options):
     if name == "batch_norm_train":
         # Rounded statistics are the very trouble, so the batch is taken as one sample's planes.
-        grad, x = (np.moveaxis(one, 0, 1)[None] for one in (grad, x))
+        grad, x = (np.moveaxis(array, 0, 1)[None] for array in (grad, x))
         dx, dweight, _ = oracles.instance_norm_backward(grad, x, weight, **options)
         return np.moveaxis(dx[0], 0, 1), dweight
     return getattr(oracles, name.removeprefix("add_") + "_backward")(grad, x, weight=weight, **options)[:2]
@@ -113,9 +113,9 @@ def test_the_gradient_of_the_batch_variance(rows):
 def test_given_statistics_near_the_largest_number(name, dtype):
     big, real = float(ml_dtypes.finfo(dtype).max), compute_type(dtype)
     x = np.full((4, 1), big, dtype)
-    mean, spread, weight, bias = (fn.Tensor(np.array([one], real), True) for one in (-big, big, 1, 0))
+    mean, spread, weight, bias = (fn.Tensor(np.array([number], real), True) for number in (-big, big, 1, 0))
     getattr(fn, name)(x, mean, spread, weight, bias).backward(np.ones_like(x))
     root, power = (big**0.5, 0.5) if name == "batch_norm" else (big, 1)
     dweight = 8 * (big / root)
-    found = [one.grad.item() for one in (mean, spread, weight, bias)]
+    found = [tensor.grad.item() for tensor in (mean, spread, weight, bias)]
     np.testing.assert_allclose(found, [-4 / root, -power * dweight / big, dweight, 4], 1e-5)

@@ -76,9 +76,9 @@ def test_many_tasks_give_the_same_bits_in_any_layout_on_any_threads(shape, optio
         y = fn.resize(leaf, **options)
         y.backward(layout(normal(y.shape)))
         found.append((np.asarray(y.detach()), np.asarray(leaf.grad)))
-    for other in found[1:]:
-        assert_same_bits(other[0], found[0][0])
-        assert_same_bits(other[1], found[0][1])
+    for rerun in found[1:]:
+        assert_same_bits(rerun[0], found[0][0])
+        assert_same_bits(rerun[1], found[0][1])
 
 
 @each_layout

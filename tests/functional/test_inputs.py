@@ -119,9 +119,9 @@ def test_parameters_are_cast_to_the_compute_type(case, dtype):
     arguments = case.arguments(normal(SHAPE, dtype))
     names = [name for name in ("weight", "bias", "mean", "var", "divisor") if name in arguments]
     for given in (np.float64, np.float16):
-        other = {name: arguments[name].astype(given) for name in names}
-        same = {name: other[name].astype(arguments[name].dtype) for name in names}
-        result = case.run(arguments | other)[0]
+        converted = {name: arguments[name].astype(given) for name in names}
+        same = {name: converted[name].astype(arguments[name].dtype) for name in names}
+        result = case.run(arguments | converted)[0]
         assert result.dtype == dtype
         assert_same_bits(result, case.run(arguments | same)[0])
 

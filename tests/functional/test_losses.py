@@ -125,8 +125,8 @@ def test_any_input_and_out(name):
     call, x = CALLS[name], normal((6, 6))
     expected = call(x)
     unaligned = np.frombuffer(b" " + x.tobytes(), x.dtype, offset=1).reshape(x.shape)
-    for other in (x.astype(">f4"), unaligned, np.repeat(x, 2, 1)[:, ::2], fn.Tensor(x.astype(">f4"))):
-        assert_within(np.asarray(call(other)), expected, 1e-6)
+    for variant in (x.astype(">f4"), unaligned, np.repeat(x, 2, 1)[:, ::2], fn.Tensor(x.astype(">f4"))):
+        assert_within(np.asarray(call(variant)), expected, 1e-6)
     for out in (x.copy(), fn.Tensor(x)):
         assert call(out, out=out) is out
         assert_same_bits(np.asarray(out), expected)

@@ -100,5 +100,5 @@ def test_one_large_value():
 def test_the_gradient_may_have_any_layout(case, layout):
     x, grad = layout(normal((2, 6, 5, 7))), normal((2, 6, 5, 7), seed="grad")
     others = [np.asfortranarray(grad), np.broadcast_to(grad[:1, :, :1], grad.shape), grad.astype(FLOAT64)]
-    for other in [*(arrange(grad) for arrange in LAYOUTS.values()), *others]:
-        case.check(x, grad=other)
+    for arranged in [*(arrange(grad) for arrange in LAYOUTS.values()), *others]:
+        case.check(x, grad=arranged)

@@ -92,7 +92,7 @@ def test_the_first_maximum_of_each_window_takes_the_gradient(dtype, layout, shap
         for corner in np.ndindex((2,) * rank)
     ]
     for corner in corners:
-        wins = open_windows & (x[corner] == np.max([x[one] for one in corners], 0))
+        wins = open_windows & (x[corner] == np.max([x[corner] for corner in corners], 0))
         exact[corner], open_windows = np.where(wins, grad, 0), open_windows & ~wins
     for isa in each_isa():
         getattr(fn, f"max_pool{rank}d")(tensor := fn.Tensor(x, requires_grad=True), 2).backward(grad)

@@ -65,7 +65,7 @@ def test_convolutions(transposed):
     for rng, precision, seed in each_round(200, f"convolution {transposed}"):
         rank, channels, outputs = rng.choice([1, 2, 2, 2, 3]), *rng.choice([3, 16, 32, 48], 2)
         size, stride, dilation = (
-            int(rng.choice(one)) for one in ([1, 3, 3, 3, 4, 5], [1, 1, 2], [1, 1, 1, 2])
+            int(rng.choice(choices)) for choices in ([1, 3, 3, 3, 4, 5], [1, 1, 2], [1, 1, 1, 2])
         )
         lengths = rng.integers(9, {1: 300, 2: 40, 3: 12}[rank], rank)
         x, weight, kinds = factors(
@@ -76,7 +76,7 @@ def test_convolutions(transposed):
             weight.swapaxes(0, 1).copy() if transposed else weight,
         )
         options = {"stride": stride, "padding": int(rng.integers(size // 2 + 1)), "dilation": dilation}
-        each_axis = {name: [one] * rank for name, one in options.items()}
+        each_axis = {name: [setting] * rank for name, setting in options.items()}
         strides, pads, dilations = each_axis.values()
         node = f"Conv{'Transpose' * transposed}<strides={strides}, pads={pads * 2}, dilations={dilations}>"
         function = partial(getattr(fn, f"conv{'_transpose' * transposed}{rank}d"), **options)

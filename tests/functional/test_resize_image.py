@@ -83,7 +83,7 @@ def test_halving_grey_at_every_width(dtype, mode):
         x = photo((9, 2 * width), dtype)
         check(x, (4, width), mode=mode)
         for name in each_isa():
-            found = [fn.resize_image(one, (4, width), mode=mode) for one in (x, VIEWS[4](x))]
+            found = [fn.resize_image(image, (4, width), mode=mode) for image in (x, VIEWS[4](x))]
             assert_same_bits(*found, name)
 
 

@@ -21,7 +21,7 @@ def assert_close(found, exact, dtype, label):
 def in_every_way(rng, function, x, exact, label):
     """`function` takes x, a channel_axis and `out`."""
     axis = int(rng.choice([1, -1]))
-    x, exact = (np.moveaxis(one, 1, axis) for one in (x, exact))
+    x, exact = (np.moveaxis(array, 1, axis) for array in (x, exact))
     x, gain = scattered(rng, x), normal(exact.shape, x.dtype)
     assert_close(found := function(x, channel_axis=axis), exact, x.dtype, label)
     out = scattered(rng, np.zeros_like(found))
@@ -63,7 +63,7 @@ def test_random_convolutions(name):
     for _ in range(25 * ROUNDS):
         shape, filters, outputs, options = random_convolution(rng, int(name[-2]), "transpose" in name)
         dtype, activation = DTYPES[rng.integers(len(DTYPES))], rng.choice([None, "relu"])
-        x, weight, bias = (normal(one, dtype) for one in (shape, filters, outputs))
+        x, weight, bias = (normal(input_shape, dtype) for input_shape in (shape, filters, outputs))
         exact = oracle(x, weight, bias, **options)
 
         def call(x, given=(weight, bias), options=options | {"activation": activation}, **others):

@@ -127,7 +127,7 @@ def test_a_changed_module_never_gives_stale_results():
         lambda: model[1].running_var.__setitem__(0, 9),
         lambda: setattr(model[4], "bias", np.ones(3, np.float32)),
         lambda: setattr(model[2], "negative_slope", 0.5),
-        lambda: model.load_state_dict({key: one * 0.9 for key, one in model.state_dict().items()}),
+        lambda: model.load_state_dict({key: tensor * 0.9 for key, tensor in model.state_dict().items()}),
         lambda: model.__setitem__(2, nn.SiLU()),
         lambda: model.append(nn.GELU()),
         model.train,

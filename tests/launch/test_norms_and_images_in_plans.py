@@ -15,6 +15,7 @@ from fastnorm.launch.elementwise.terms import Term
 from fastnorm.launch.pool.pooling import pool_axis
 from fastnorm.launch.resize.axes import resize_axes
 from fastnorm.operators import norms, pools
+from fastnorm.operators.norms.description import grouping
 from fastnorm.operators.options import NormOptions, PoolOptions, ResizeOptions
 from fastnorm.operators.resize import RESIZE
 
@@ -65,7 +66,7 @@ class Interpreter:
     def array(self, region):
         if type(region) is not Region:
             return region
-        shape, strides = ([*map(self.value, one)] for one in (region.shape, region.strides))
+        shape, strides = ([*map(self.value, lengths)] for lengths in (region.shape, region.strides))
         return np.ndarray(shape, region.dtype, region.buffer, self.value(region.offset), strides)
 
     def launch(self, binder, call, program=None, program_views=()):
@@ -93,7 +94,10 @@ def input_shapes(operator, shape, options):
 @pytest.mark.parametrize("name", NORMS)
 def test_norms_on_free_lengths_and_many_threads(name, shape, order):
     (operator, options), queue = NORMS[name], Interpreter(shape)
-    inputs = [random(one, seed=seed) for seed, one in enumerate(input_shapes(operator, shape, options))]
+    inputs = [
+        random(input_shape, seed=seed)
+        for seed, input_shape in enumerate(input_shapes(operator, shape, options))
+    ]
     inputs[-1] = inputs[-1].astype(np.float64)
     shapes = input_shapes(operator, queue.shape, options)
     regions = [queue.holding(inputs[0], queue.shape, order), *map(queue.holding, inputs[1:], shapes[1:])]
@@ -103,14 +107,18 @@ def test_norms_on_free_lengths_and_many_threads(name, shape, order):
     if len(expected) > 1:
         view, axes, _ = grouping(norms.NORMS[operator], queue.shape, options)
         kept = tuple(length for axis, length in enumerate(view) if axis not in axes)
-        outs = tuple(queue.empty(queue.shape if one.ndim == 4 else kept, FLOAT32) for one in expected)
+        outs = tuple(
+            queue.empty(queue.shape if reference.ndim == 4 else kept, FLOAT32) for reference in expected
+        )
     fn.set_num_threads(16)
     with queue.scope.cautious():
         operator.job(options, queue, *regions, out=outs if len(outs) > 1 else outs[0])
     assert not queue.scope.guards
-    for out, one in zip(outs, expected):
+    for out, wanted in zip(outs, expected):
         # An axis that only happens to be 1 may leave the groups in another order than an eager call's.
-        np.testing.assert_allclose(queue.array(out), one, 0, 0 if min(shape) > 1 else 2e-5, equal_nan=False)
+        np.testing.assert_allclose(
+            queue.array(out), wanted, 0, 0 if min(shape) > 1 else 2e-5, equal_nan=False
+        )
 
 
 @pytest.mark.parametrize("order", ORDERS[:2], ids=str)
@@ -118,7 +126,7 @@ def test_norms_on_free_lengths_and_many_threads(name, shape, order):
 @pytest.mark.parametrize("name", NORMS)
 def test_norms_have_the_same_bits_on_any_team(name, shape, order):
     operator, options = NORMS[name]
-    others = [random(one, seed=1) for one in input_shapes(operator, shape, options)[1:]]
+    others = [random(input_shape, seed=1) for input_shape in input_shapes(operator, shape, options)[1:]]
     x = random(shape, order)
     # These need more passes.
     x[:, 0] += 1e6
@@ -126,7 +134,7 @@ def test_norms_have_the_same_bits_on_any_team(name, shape, order):
     found = []
     for threads in (1, 7, 16):
         fn.set_num_threads(threads)
-        found.append([one.tobytes() for one in several(operator.run(options, x, *others))])
+        found.append([array.tobytes() for array in several(operator.run(options, x, *others))])
     assert found[0] == found[1] == found[2]
 
 
@@ -136,7 +144,10 @@ def test_norms_have_the_same_bits_on_any_team(name, shape, order):
 @pytest.mark.parametrize("name", ["layer", "layer over channels", "rms", "group", "batch", "channel"])
 def test_an_epilogue_meets_each_element_once(name, shape, order, threads):
     operator, options = NORMS[name]
-    x, others = random(shape, order), [random(one) for one in input_shapes(operator, shape, options)[1:]]
+    x, others = (
+        random(shape, order),
+        [random(input_shape) for input_shape in input_shapes(operator, shape, options)[1:]],
+    )
     operands = [random(shape, seed=2), np.broadcast_to(random((shape[1], 1, 1)), shape)]
     terms = [Term("add", (0, 1), FLOAT32), Term("multiply", (3, 2), FLOAT32)]
     epilogue = Epilogue(assemble(terms, [FLOAT32] * 3, FLOAT32, epilogue=True), operands)
@@ -186,7 +197,9 @@ def test_images_on_free_lengths_and_many_threads(name, shape, order):
 @pytest.mark.parametrize("name", NORMS)
 def test_inferring_a_norm_pins_no_length(name):
     (operator, options), queue = NORMS[name], Interpreter(SHAPES[0])
-    inputs = [placeholder(one, FLOAT32) for one in input_shapes(operator, queue.shape, options)]
+    inputs = [
+        placeholder(input_shape, FLOAT32) for input_shape in input_shapes(operator, queue.shape, options)
+    ]
     assert several(operator.infer(options, *inputs))[0].shape == queue.shape
     assert not queue.scope.guards
 

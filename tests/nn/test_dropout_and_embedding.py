@@ -28,7 +28,7 @@ def test_dropout_keeps_the_mean_and_passes_gradients_where_it_kept(p, inplace):
 def test_a_plan_draws_again_at_each_call_and_use(exact):
     layer = nn.Dropout()
     twice = fn.compile(lambda x: (layer(x), layer(x)), exact)
-    assert len({one.tobytes() for _ in range(2) for one in twice(ONES)}) == 4
+    assert len({mask.tobytes() for _ in range(2) for mask in twice(ONES)}) == 4
     layer.eval()
     assert_same_bits(twice(ONES)[0], ONES)
 

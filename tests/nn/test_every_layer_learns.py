@@ -40,7 +40,7 @@ def test_a_layer_learns_from_an_array_within_a_network_that_was_given_a_tensor(l
     side = LAYERS[layer]()
     assert type(side(X)) is np.ndarray
     Network()(fn.Tensor(X)).sum().backward()
-    assert all(one.grad is not None for one in getattr(side, "__wrapped__", side).parameters())
+    assert all(parameter.grad is not None for parameter in getattr(side, "__wrapped__", side).parameters())
     assert type(side(X)) is np.ndarray
 
 

@@ -15,15 +15,17 @@ from fastnorm import nn
 @each_layer
 def test_arrays_tensors_pickles_and_plans_agree(name, arguments, options, shape):
     layer, x = getattr(nn, name)(*arguments, **options).eval(), normal(shape)
-    layer.load_state_dict({key: normal(one.shape, seed=key) for key, one in layer.named_parameters()}, False)
+    layer.load_state_dict(
+        {key: normal(parameter.shape, seed=key) for key, parameter in layer.named_parameters()}, False
+    )
     result = layer(x)
     assert type(result) is np.ndarray and repr(layer).startswith(f"{name}(")
-    for other in (
+    for variant in (
         layer(fn.Tensor(x)).numpy(),
         pickle.loads(pickle.dumps(layer))(x),
         fn.compile(layer, True)(x),
     ):
-        assert_same_bits(other, result)
+        assert_same_bits(variant, result)
     assert_close(fn.compile(layer)(x), result)
     assert_same_bits(x, normal(shape))
 
@@ -142,8 +144,8 @@ def test_a_norm_and_a_relu_in_a_sequential_give_the_bits_of_the_two(make, activa
             normal(IMAGE, seed="grad")
         )
         found.append((y.numpy(), x.grad.numpy()))
-    for one, other in zip(*found):
-        assert_same_bits(one, other)
+    for first_result, second_result in zip(*found):
+        assert_same_bits(first_result, second_result)
 
 
 def test_a_sequential_calls_a_forward_that_was_replaced():

@@ -91,7 +91,7 @@ def test_groups_have_their_own_options_and_a_parameter_without_a_gradient_stays(
     optimizer.param_groups[1]["lr"] = 1
     optimizer.zero_grad(set_to_none=False)
     optimizer.step()
-    assert [one.item() for one in (a, b, c)] == [0, 0, 1] and c.grad is None
+    assert [tensor.item() for tensor in (a, b, c)] == [0, 0, 1] and c.grad is None
     optimizer.zero_grad()
     assert a.grad is None
 

@@ -35,7 +35,9 @@ def layer(name, arguments, options, shape):
     made, x = getattr(fn.nn, name)(*arguments, **options), normal(shape)
     if x.ndim == 4 and "3d" not in name:
         x = x[:2, :, :4, :4] if "Norm2d" in name else x[:1]
-    made.load_state_dict({key: normal(one.shape, seed=key) for key, one in made.named_parameters()}, False)
+    made.load_state_dict(
+        {key: normal(parameter.shape, seed=key) for key, parameter in made.named_parameters()}, False
+    )
     made(x := np.sign(x))  # moves the running statistics; signs compress well
     return made.eval(), x
 
@@ -137,10 +139,10 @@ def samples():
     block, marked = stored_code.Block(), fn.Tensor(X, requires_grad=True)
     sequence = fn.nn.Sequential(fn.nn.BatchNorm2d(4), fn.nn.ReLU(), fn.nn.Linear(3, 2))
     (marked * marked).sum().backward()
-    arrays = [X.astype(one) for one in ("f2", ml_dtypes.bfloat16, "f4", "f8", "i8", "u1", "?")]
+    arrays = [X.astype(dtype) for dtype in ("f2", ml_dtypes.bfloat16, "f4", "f8", "i8", "u1", "?")]
     arrays += [X[:, ::-2].T, X[:0], np.array(X[0, 0, 0, 0])]
     return {
-        "layers": calls(*(layer(*one) for one in LAYERS)),
+        "layers": calls(*(layer(*recipe) for recipe in LAYERS)),
         "networks": calls(
             (block, X), (stored_code.CompiledBlock(), X), (sequence, X), (sequence[1:], X), (block.forward, X)
         ),
@@ -156,12 +158,15 @@ def samples():
         ),
         "compiled": calls(
             (stored_code.decorated, X),
-            *((fn.compile(one), X) for one in (stored_code.plain, block, block.forward, conv, fn.layer_norm)),
+            *(
+                (fn.compile(function), X)
+                for function in (stored_code.plain, block, block.forward, conv, fn.layer_norm)
+            ),
             (fn.compile(stored_code.plain, exact=True), X),
             (fn.compile(conv, precision="fast"), X),
         ),
         "exact": (fn.compile(stored_code.plain, exact=True), fn.compile(exact=True)),
-        "tensors": [(fn.Tensor(one), one, False) for one in arrays]
+        "tensors": [(fn.Tensor(array), array, False) for array in arrays]
         + [(marked, X, True), (marked * 1, X, True)],
         "results": (
             X,
@@ -185,5 +190,5 @@ if __name__ == "__main__":
     for name, sample in samples().items():
         (folder / f"{name}.pickle.gz").write_bytes(gzip.compress(pickle.dumps(sample), mtime=0))
     listed = signatures.functions() | signatures.commands()
-    lines = (f"{json.dumps(name)}: {json.dumps(one)}" for name, one in listed.items())
+    lines = (f"{json.dumps(name)}: {json.dumps(parameters)}" for name, parameters in listed.items())
     (folder / "signatures.json").write_text("{\n" + ",\n".join(lines) + "\n}\n")

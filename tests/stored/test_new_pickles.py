@@ -40,7 +40,9 @@ def trained():
 
 SAMPLES = {
     "names": lambda: [
-        getattr(one, name) for one in (fn, fn.nn, fn.onnx) for name in {*one.__all__} - {"nn", "optim"}
+        getattr(package, name)
+        for package in (fn, fn.nn, fn.onnx)
+        for name in {*package.__all__} - {"nn", "optim"}
     ],
     "layers": lambda: [
         used(getattr(fn.nn, name)(*arguments, **options), normal(shape))
@@ -53,7 +55,7 @@ SAMPLES = {
         used(stored_code.decorated),
         used(stored_code.CompiledBlock().forward),
         fn.compile(exact=True),
-        *(used(fn.compile(one)) for one in (stored_code.plain, stored_code.Block(), fn.layer_norm)),
+        *(used(fn.compile(function)) for function in (stored_code.plain, stored_code.Block(), fn.layer_norm)),
     ],
     "results": lambda: [
         fn.batch_norm_train(X),

@@ -34,7 +34,9 @@ def stored(request):
 
 
 # 0.1.0 had no sessions, optimizers or losses.
-since_second_release = pytest.mark.parametrize("stored", FOLDERS[1:], indirect=True, ids=lambda one: one.name)
+since_second_release = pytest.mark.parametrize(
+    "stored", FOLDERS[1:], indirect=True, ids=lambda folder: folder.name
+)
 
 
 def assert_as_before(found, expected):
@@ -43,7 +45,9 @@ def assert_as_before(found, expected):
         for pair in zip(found, expected, strict=True):
             assert_as_before(*pair)
         return
-    found, expected = (one.numpy() if isinstance(one, fn.Tensor) else one for one in (found, expected))
+    found, expected = (
+        result.numpy() if isinstance(result, fn.Tensor) else result for result in (found, expected)
+    )
     tolerance = 2e-3 if expected.dtype == np.float16 else 1e-4
     np.testing.assert_allclose(found, expected, tolerance, tolerance, strict=True)
 
@@ -61,7 +65,7 @@ def test_layers_still_train_and_compile(stored):
         layer = pickle.loads(used)
         assert_as_before(fn.compile(layer)(x), expected)
         layer.train()(fn.Tensor(x, requires_grad=True)).sum().backward()
-        assert all(one.grad.shape == one.shape for one in layer.parameters()), layer
+        assert all(parameter.grad.shape == parameter.shape for parameter in layer.parameters()), layer
         assert layer.load_state_dict(layer.state_dict()) == ([], [])
 
 
@@ -112,8 +116,8 @@ def test_a_state_dict(stored):
 
 
 def test_public_functions_and_classes(stored):
-    for name, one in stored("names").items():
-        assert one is pkgutil.resolve_name(name)
+    for name, named in stored("names").items():
+        assert named is pkgutil.resolve_name(name)
 
 
 @since_second_release
@@ -124,11 +128,11 @@ def test_losses(stored):
 @since_second_release
 def test_a_session_and_its_options(stored):
     source, options, session = stored("session")
-    for one in (session, fn.onnx.InferenceSession(source, options)):
-        assert_same_bits(one(np.ones((3, 3), np.float32)), np.float32([[1, 2, 3]] * 3))
-        assert one.get_inputs()[0].shape == [3, 3]
-        assert one.get_modelmeta().custom_metadata_map == {"labels": "cat dog"}
-        assert one.get_session_options().intra_op_num_threads == 1
+    for runner in (session, fn.onnx.InferenceSession(source, options)):
+        assert_same_bits(runner(np.ones((3, 3), np.float32)), np.float32([[1, 2, 3]] * 3))
+        assert runner.get_inputs()[0].shape == [3, 3]
+        assert runner.get_modelmeta().custom_metadata_map == {"labels": "cat dog"}
+        assert runner.get_session_options().intra_op_num_threads == 1
     assert options.get_session_config_entry("session.use_env_allocators") == "1"
 
 
@@ -137,8 +141,8 @@ def test_training_goes_on_from_a_pickle_or_from_state_dicts(stored):
     for kind, whole, states, expected in stored("trainings"):
         network = fn.nn.Sequential(fn.nn.Embedding(3, 4), fn.nn.Linear(4, 2))
         fresh = network, getattr(fn.optim, kind)(network.parameters(), lr=5.0)
-        for one, state in zip(fresh, pickle.loads(states), strict=True):
-            one.load_state_dict(state)
+        for part, state in zip(fresh, pickle.loads(states), strict=True):
+            part.load_state_dict(state)
         for network, optimizer in (pickle.loads(whole), fresh):
             optimizer.zero_grad()
             fn.cross_entropy(network(fn.Tensor(np.array([0, 2, 1]))), [1, 0, 1]).backward()

@@ -24,22 +24,32 @@ def breaks(old, new):
     found, matched = [], []
     for place, (name, kind, *default) in enumerate(old):
         if kind == KEYWORD:
-            now = [one for one in new if one[0] == name and one[1] in (KEYWORD, EITHER)]
+            now = [
+                parameter for parameter in new if parameter[0] == name and parameter[1] in (KEYWORD, EITHER)
+            ]
         elif kind.startswith("VAR"):
             now = [
-                one for one in (new[place : place + 1] if kind == "VAR_POSITIONAL" else new) if one[1] == kind
+                parameter
+                for parameter in (new[place : place + 1] if kind == "VAR_POSITIONAL" else new)
+                if parameter[1] == kind
             ]
         elif kind == ONLY or name == "self":
-            now = [one for one in new[place : place + 1] if one[1] in (ONLY, EITHER)]
+            now = [parameter for parameter in new[place : place + 1] if parameter[1] in (ONLY, EITHER)]
         else:
-            now = [one for one in new[place : place + 1] if one[:2] == [name, EITHER]]
+            now = [parameter for parameter in new[place : place + 1] if parameter[:2] == [name, EITHER]]
         matched += now
         if not now or (default and now[0][2:] != default):
             found.append(name)
-    return found + [one[0] for one in new if one not in matched and len(one) == 2 and "VAR" not in one[1]]
+    return found + [
+        parameter[0]
+        for parameter in new
+        if parameter not in matched and len(parameter) == 2 and "VAR" not in parameter[1]
+    ]
 
 
-@pytest.mark.parametrize("folder", sorted(Path(__file__).parent.glob("[0-9]*")), ids=lambda one: one.name)
+@pytest.mark.parametrize(
+    "folder", sorted(Path(__file__).parent.glob("[0-9]*")), ids=lambda folder: folder.name
+)
 def test_no_signature_of_a_release_is_broken(folder):
     released = json.loads((folder / "signatures.json").read_text())
     current = signatures.functions() | signatures.commands()

@@ -73,12 +73,15 @@ def other_feed(rng, feed):
     if not lengths or rng.random() < 0.6:
         return feed | {name: _changed(rng, feed[name])}
     new = other_length(rng, old := pick(rng, lengths))
-    return {name: _resized(x, [new if one == old else one for one in x.shape]) for name, x in feed.items()}
+    return {
+        name: _resized(x, [new if length == old else length for length in x.shape])
+        for name, x in feed.items()
+    }
 
 
 def _graphs(graph):
-    inner = [one.g for node in graph.node for one in node.attribute if one.HasField("g")]
-    return [graph, *(found for one in inner for found in _graphs(one))]
+    inner = [attribute.g for node in graph.node for attribute in node.attribute if attribute.HasField("g")]
+    return [graph, *(found for subgraph in inner for found in _graphs(subgraph))]
 
 
 def _nodes(model):
@@ -86,12 +89,12 @@ def _nodes(model):
 
 
 def _tensors(model):
-    found = [one.t for node in _nodes(model) for one in node.attribute if one.HasField("t")]
+    found = [attribute.t for node in _nodes(model) for attribute in node.attribute if attribute.HasField("t")]
     return found + list(model.graph.initializer)
 
 
 def _declare(rng, value, x):
-    shape = pick(rng, [x.shape, None, None, [f"length{one}" for one in x.shape]])
+    shape = pick(rng, [x.shape, None, None, [f"length{length}" for length in x.shape]])
     value.CopyFrom(helper.make_tensor_value_info(value.name, helper.np_dtype_to_tensor_dtype(x.dtype), shape))
 
 
@@ -107,19 +110,19 @@ def _loosen(rng, model, feed):
 
 
 def _an_array(rng, model, feed):
-    inputs = [one for one in model.graph.input if one.name in feed]
+    inputs = [declared for declared in model.graph.input if declared.name in feed]
     if not (options := inputs + _tensors(model)):
         return
-    if isinstance(one := pick(rng, options), onnx.TensorProto):
-        one.CopyFrom(numpy_helper.from_array(_changed(rng, numpy_helper.to_array(one)), one.name))
+    if isinstance(target := pick(rng, options), onnx.TensorProto):
+        target.CopyFrom(numpy_helper.from_array(_changed(rng, numpy_helper.to_array(target)), target.name))
     else:
-        feed[one.name] = _changed(rng, feed[one.name])
-        _declare(rng, one, feed[one.name])
+        feed[target.name] = _changed(rng, feed[target.name])
+        _declare(rng, target, feed[target.name])
 
 
 def _a_huge_view(rng, model, feed):
     """An input of a node is replaced by one that takes no memory, however long its axes."""
-    arrays = feed | {one.name: numpy_helper.to_array(one) for one in model.graph.initializer}
+    arrays = feed | {tensor.name: numpy_helper.to_array(tensor) for tensor in model.graph.initializer}
     places = [(node, at) for node in model.graph.node for at, name in enumerate(node.input) if name in arrays]
     if not places:
         return
@@ -133,26 +136,29 @@ def _a_huge_view(rng, model, feed):
     model.graph.node.insert(0, helper.make_node("ConstantOfShape", [f"{name} shape"], [name], value=value))
 
 
-def _change_attribute(rng, one):
-    if one.type == AttributeProto.INT:
-        one.i = _integer(rng, one.i)
-    elif one.type == AttributeProto.FLOAT:
-        one.f = pick(rng, FLOATS)
-    elif one.type == AttributeProto.STRING:
-        one.s = pick(rng, [b"", one.s[1:], one.s[::-1], one.s * 2, b"SAME_UPPER", b"reflect", b"cubic"])
-    elif items := one.ints or one.floats or one.strings:
+def _change_attribute(rng, attribute):
+    if attribute.type == AttributeProto.INT:
+        attribute.i = _integer(rng, attribute.i)
+    elif attribute.type == AttributeProto.FLOAT:
+        attribute.f = pick(rng, FLOATS)
+    elif attribute.type == AttributeProto.STRING:
+        attribute.s = pick(
+            rng,
+            [b"", attribute.s[1:], attribute.s[::-1], attribute.s * 2, b"SAME_UPPER", b"reflect", b"cubic"],
+        )
+    elif items := attribute.ints or attribute.floats or attribute.strings:
         at, way = rng.integers(len(items)), rng.integers(6)
         if way == 0:
             del items[at:]
-        elif way == 1 or one.strings:
+        elif way == 1 or attribute.strings:
             items.append(items[at])
         else:
-            new = _integer(rng, items[at]) if one.ints else pick(rng, FLOATS)
+            new = _integer(rng, items[at]) if attribute.ints else pick(rng, FLOATS)
             items[:] = [new if place == at or way == 2 else old for place, old in enumerate(items)]
 
 
 def _an_attribute(rng, model, feed):
-    if found := [one for node in _nodes(model) for one in node.attribute]:
+    if found := [attribute for node in _nodes(model) for attribute in node.attribute]:
         _change_attribute(rng, pick(rng, found))
     else:
         _an_array(rng, model, feed)
@@ -163,10 +169,14 @@ def _another_attribute(rng, model, feed):
     translation = TRANSLATIONS.get(f"{node.domain}.{node.op_type}".lstrip("."))
     if node.attribute and rng.random() < 0.25:
         del node.attribute[rng.integers(len(node.attribute))]
-    elif names := sorted({*getattr(translation, "attributes", ())} - {one.name for one in node.attribute}):
+    elif names := sorted(
+        {*getattr(translation, "attributes", ())} - {attribute.name for attribute in node.attribute}
+    ):
         name, usual = pick(rng, names), [1, 1, 1.0, [1], [1, 1], [1, 1, 1, 1], "none"]
         if not node.domain and (declared := onnx.defs.has(node.op_type) and _declared(node, name)):
-            usual = [one for one in usual if helper.make_attribute("", one).type == declared] or usual
+            usual = [
+                candidate for candidate in usual if helper.make_attribute("", candidate).type == declared
+            ] or usual
         node.attribute.append(helper.make_attribute(name, pick(rng, usual)))
         _change_attribute(rng, node.attribute[-1])
     else:
@@ -181,7 +191,7 @@ def _declared(node, name):
 def _wiring(rng, model, _):
     graph = pick(rng, _graphs(model.graph))
     node, ends = pick(rng, graph.node or model.graph.node), pick(rng, [graph.input, graph.output])
-    names = ["", *(name for one in _nodes(model) for name in (*one.input, *one.output))]
+    names = ["", *(name for peer in _nodes(model) for name in (*peer.input, *peer.output))]
     at, way = rng.integers(len(node.input) + 1), rng.integers(8)
     if way == 0:
         del node.input[at:]

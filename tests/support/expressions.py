@@ -34,7 +34,7 @@ def _masked(a):
 def _einsum(equation, *arrays):
     """NumPy's takes no bfloat16."""
     return np.einsum(
-        equation, *(one.astype(np.float32) if one.dtype.itemsize == 2 else one for one in arrays)
+        equation, *(array.astype(np.float32) if array.dtype.itemsize == 2 else array for array in arrays)
     )
 
 
@@ -218,10 +218,10 @@ each_expression = pytest.mark.parametrize("name", EXPRESSIONS)
 
 def oracle(name):
     """Without one, the function itself, which then holds float32 to float64."""
-    return [one for one in EXPRESSIONS[name] if callable(one)][-1]
+    return [item for item in EXPRESSIONS[name] if callable(item)][-1]
 
 
 def expression(name, dtype):
     function, *rest = EXPRESSIONS[name]
-    shapes = [one for one in rest if not callable(one)]
+    shapes = [item for item in rest if not callable(item)]
     return function, [np.asarray(normal(shape, dtype, seed=place)) for place, shape in enumerate(shapes)]

@@ -61,7 +61,7 @@ def _load(data):
 
 
 def _kinds(results):
-    return results and [(one.shape, one.dtype) for one in results]
+    return results and [(result.shape, result.dtype) for result in results]
 
 
 def _try(data, feeds):
@@ -124,7 +124,7 @@ def write_corpus(path, groups):
         [
             (model.SerializeToString(), feed)
             for model, feed in group
-            if model.ByteSize() + sum(one.nbytes for one in feed.values()) < LARGEST_MODEL
+            if model.ByteSize() + sum(array.nbytes for array in feed.values()) < LARGEST_MODEL
         ]
         for group in groups
     ]
@@ -137,7 +137,7 @@ def described(data, feeds):
         text = onnx.printer.to_text(onnx.load_model_from_string(data))
     except Exception:
         text = repr(data)
-    return f"{text[:3000]}\n{[{name: (x.dtype.name, x.shape) for name, x in one.items()} for one in feeds]}"
+    return f"{text[:3000]}\n{[{name: (x.dtype.name, x.shape) for name, x in feed.items()} for feed in feeds]}"
 
 
 def assert_no_fault(path, groups, seed, trials):

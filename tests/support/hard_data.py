@@ -7,7 +7,7 @@ MARKS = [np.nan, np.inf, -9999.0, 65535.0, -3.4e38]
 
 
 def _along(rng, shape, axis, draw):
-    return draw(shape[axis]).reshape([-1 if one == axis % len(shape) else 1 for one in range(len(shape))])
+    return draw(shape[axis]).reshape([-1 if index == axis % len(shape) else 1 for index in range(len(shape))])
 
 
 def _marked(rng, shape, axis):
@@ -20,13 +20,15 @@ def _marked(rng, shape, axis):
 def _region(rng, shape, axis):
     """True in one corner, through all the features."""
     inside = np.ones(shape, bool)
-    for other in set(range(len(shape))) - {axis % len(shape)}:
-        inside &= _along(rng, shape, other, lambda length: np.arange(length) >= rng.integers(length + 1) // 2)
+    for cut_axis in set(range(len(shape))) - {axis % len(shape)}:
+        inside &= _along(
+            rng, shape, cut_axis, lambda length: np.arange(length) >= rng.integers(length + 1) // 2
+        )
     return inside
 
 
 def _by_place(rng, shape, axis):
-    return rng.random([1 if one == axis % len(shape) else length for one, length in enumerate(shape)])
+    return rng.random([1 if index == axis % len(shape) else length for index, length in enumerate(shape)])
 
 
 # Each makes inputs of a shape, whose features lie along `axis`.
@@ -102,8 +104,10 @@ def assert_as_right_as_float32(found, oracle, *factors, slack=1.0, sizes=None, l
     The terms' sizes come from `sizes` in place of the factors, if that is given.
     """
     with np.errstate(all="ignore"):
-        exact = oracle(*(np.asarray(one, np.float64) for one in factors))
-        terms = oracle(*(np.where(np.isfinite(one), abs(one), 0).astype(float) for one in sizes or factors))
+        exact = oracle(*(np.asarray(factor, np.float64) for factor in factors))
+        terms = oracle(
+            *(np.where(np.isfinite(factor), abs(factor), 0).astype(float) for factor in sizes or factors)
+        )
     overflows = terms > 3e38
     found, exact = np.where(overflows, 0, found), np.where(overflows, 0, exact)
     assert_within(found, exact, slack * 1e-6 * terms + 1e-37, label)

@@ -52,7 +52,7 @@ LAYERS = [
     *((name, (), {}, IMAGE) for name in ("ReLU", "SiLU", "GELU", "Sigmoid", "Tanh", "Identity", "Flatten")),
 ]
 each_layer = pytest.mark.parametrize(
-    ("name", "arguments", "options", "shape"), LAYERS, ids=lambda one: str(one)[:20]
+    ("name", "arguments", "options", "shape"), LAYERS, ids=lambda case: str(case)[:20]
 )
 
 

@@ -55,10 +55,13 @@ def models_and_feeds():
         [
             (
                 case.model,
-                {one.name: _array(x) for one, x in zip(case.model.graph.input, case.data_sets[0][0])},
+                {
+                    declared.name: _array(x)
+                    for declared, x in zip(case.model.graph.input, case.data_sets[0][0])
+                },
             )
             for case in cases
-            if all(one.type.HasField("tensor_type") for one in case.model.graph.input)
+            if all(declared.type.HasField("tensor_type") for declared in case.model.graph.input)
         ]
         for cases in cases_by_operator().values()
     ]

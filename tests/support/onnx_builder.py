@@ -75,8 +75,11 @@ class Builder:
         self._count = 0
         # Each free length is 1 in one run, and no two are equal in all.
         self.free = {
-            name: tuple(1 if run == one else self.integer(2, 7) + 6 * (run == one - 1) for run in range(RUNS))
-            for one, name in zip(self.rng.permutation([1, 2, 3]), "nhw")
+            name: tuple(
+                1 if run == unit_run else self.integer(2, 7) + 6 * (run == unit_run - 1)
+                for run in range(RUNS)
+            )
+            for unit_run, name in zip(self.rng.permutation([1, 2, 3]), "nhw")
         }
 
     def integer(self, low, high):
@@ -110,7 +113,10 @@ class Builder:
 
     def input(self, lengths, dtype, make=None):
         """Each length is a number, or a tuple with one for each run."""
-        shapes = [[one[run] if isinstance(one, tuple) else one for one in lengths] for run in range(RUNS)]
+        shapes = [
+            [length[run] if isinstance(length, tuple) else length for length in lengths]
+            for run in range(RUNS)
+        ]
         arrays = [np.asarray((make or self.random)(shape, dtype), dtype) for shape in shapes]
         self.inputs.append(Value(self._name(), arrays, arrays, 0))
         return self.inputs[-1]
@@ -121,17 +127,26 @@ class Builder:
         names, known = [self._name() for _ in range(outputs)], onnx.defs.get_schema(operator, self.opset)
         while inputs and inputs[-1] is None:
             inputs = inputs[:-1]
-        attributes = {name: one for name, one in attributes.items() if name in known.attributes}
-        node = helper.make_node(operator, [one.name if one else "" for one in inputs], names, **attributes)
-        used = list({one.name: one for one in (*inputs, *reads) if one}.values())
-        declared = [helper.make_tensor_value_info(one.name, type_code(one.dtype), None) for one in used]
+        attributes = {name: setting for name, setting in attributes.items() if name in known.attributes}
+        node = helper.make_node(
+            operator, [operand.name if operand else "" for operand in inputs], names, **attributes
+        )
+        used = list({operand.name: operand for operand in (*inputs, *reads) if operand}.values())
+        declared = [
+            helper.make_tensor_value_info(operand.name, type_code(operand.dtype), None) for operand in used
+        ]
         model = self._model([node], declared, [onnx.ValueInfoProto(name=name) for name in names])
-        inherited = max((one.tolerance for one in used), default=0)
+        inherited = max((operand.tolerance for operand in used), default=0)
         try:
             session = onnxruntime.InferenceSession(model.SerializeToString(), _OPTIONS)
-            found = [session.run(None, {one.name: one.arrays[run] for one in used}) for run in range(RUNS)]
+            found = [
+                session.run(None, {operand.name: operand.arrays[run] for operand in used})
+                for run in range(RUNS)
+            ]
             disturbed = [
-                session.run(None, {one.name: one.disturbed[run] for one in used}) if inherited else found[run]
+                session.run(None, {operand.name: operand.disturbed[run] for operand in used})
+                if inherited
+                else found[run]
                 for run in range(RUNS)
             ]
         except _REFUSALS:
@@ -152,9 +167,9 @@ class Builder:
             return Value(name, arrays, arrays, 0)
         own = TOLERANCES[arrays[0].dtype.name] * rounds
         value = Value(name, arrays, disturbed, max(own, inherited))
-        for run, (array, other) in enumerate(zip(arrays, disturbed)):
-            need(np.all(np.abs(array.astype(float) - other) <= value.bound(run) / 4))
-        noise = [self.rng.uniform(-own, own, one.shape) * (0.3 + abs(one)) / 30 for one in arrays]
+        for run, (array, disturbed_array) in enumerate(zip(arrays, disturbed)):
+            need(np.all(np.abs(array.astype(float) - disturbed_array) <= value.bound(run) / 4))
+        noise = [self.rng.uniform(-own, own, array.shape) * (0.3 + abs(array)) / 30 for array in arrays]
         return value._replace(disturbed=[np.asarray(a + b, a.dtype) for a, b in zip(disturbed, noise)])
 
     def _model(self, nodes, inputs, outputs, weights=(), functions=()):
@@ -169,8 +184,8 @@ class Builder:
         try:
             recipe(self)
         except Unfit:
-            for one, count in zip(lists, counts):
-                del one[count:]
+            for entries, count in zip(lists, counts):
+                del entries[count:]
             return False
         return True
 
@@ -183,36 +198,38 @@ class Builder:
         function = helper.make_function(
             "local", name, inner.input, inner.output, [inner], [helper.make_opsetid("", self.opset)]
         )
-        for one in node.attribute:
-            function.node[0].attribute.add(name=one.name, ref_attr_name=one.name, type=one.type)
+        for attribute in node.attribute:
+            function.node[0].attribute.add(
+                name=attribute.name, ref_attr_name=attribute.name, type=attribute.type
+            )
             # A branch reads values that only the caller has.
-            if self.chance() and one.type != one.GRAPH:
-                function.attribute_proto.append(one)
+            if self.chance() and attribute.type != attribute.GRAPH:
+                function.attribute_proto.append(attribute)
             else:
-                function.attribute.append(one.name)
-                call.attribute.append(one)
+                function.attribute.append(attribute.name)
+                call.attribute.append(attribute)
         functions.append(function)
         return call
 
     def finished(self):
         """The model, and its outputs: every value that nothing reads, and a few others."""
         read, names = {name for node in self.nodes for name in node.input}, {}
-        outputs = [one for one in self.values if one.name not in read or self.chance(0.1)]
+        outputs = [value for value in self.values if value.name not in read or self.chance(0.1)]
 
         def declared(value):
             shape = [
-                one[0] if len(set(one)) == 1 else names.setdefault(one, f"length{len(names)}")
-                for one in value.lengths
+                lengths[0] if len(set(lengths)) == 1 else names.setdefault(lengths, f"length{len(names)}")
+                for lengths in value.lengths
             ]
             return helper.make_tensor_value_info(value.name, type_code(value.dtype), shape)
 
         nodes, weights, functions = [], [], []
-        for one in self.constants:
-            tensor = numpy_helper.from_array(one.arrays[0], one.name)
+        for constant in self.constants:
+            tensor = numpy_helper.from_array(constant.arrays[0], constant.name)
             if self.chance():
                 weights.append(tensor)
             else:
-                nodes.append(helper.make_node("Constant", [], [one.name], value=tensor))
+                nodes.append(helper.make_node("Constant", [], [constant.name], value=tensor))
         for node in self.nodes:
             nodes.append(self._as_call(node, functions) if self.chance(0.05) else node)
         inputs = list(map(declared, self.inputs))

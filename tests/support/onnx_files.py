@@ -10,7 +10,7 @@ def model_of(signature, body, opset=18, **weights):
     imports = f'"" : {opset}' + ', "com.microsoft" : 1' * ("com.microsoft" in body)
     model = onnx.parser.parse_model(f"<ir_version: 10, opset_import: [{imports}]> g {signature} {{ {body} }}")
     model.graph.initializer.extend(
-        onnx.numpy_helper.from_array(np.asarray(one), name) for name, one in weights.items()
+        onnx.numpy_helper.from_array(np.asarray(array), name) for name, array in weights.items()
     )
     return model
 

@@ -29,22 +29,24 @@ class Weight:
 
 def model_and_feed(operator, inputs, outputs="y", opset=14, **attributes):
     """The first two axes and any long one are free. An output named _ is left out."""
-    names = ["" if one is None else f"x{number}" for number, one in enumerate(inputs)]
-    feed = {name: one for name, one in zip(names, inputs) if isinstance(one, np.ndarray)}
+    names = ["" if operand is None else f"x{number}" for number, operand in enumerate(inputs)]
+    feed = {name: operand for name, operand in zip(names, inputs) if isinstance(operand, np.ndarray)}
     results = [name.strip("_") for name in outputs]
     domain = "" if operator in ("SimplifiedLayerNormalization", "LayerNormalization") else "com.microsoft"
     graph = helper.make_graph(
         [helper.make_node(operator, names, results, domain=domain, **attributes)],
         "g",
         [
-            helper.make_tensor_value_info(name, helper.np_dtype_to_tensor_dtype(one.dtype), [None] * one.ndim)
-            for name, one in feed.items()
+            helper.make_tensor_value_info(
+                name, helper.np_dtype_to_tensor_dtype(array.dtype), [None] * array.ndim
+            )
+            for name, array in feed.items()
         ],
         [onnx.ValueInfoProto(name=name) for name in results if name],
         [
-            onnx.numpy_helper.from_array(one.array, name)
-            for name, one in zip(names, inputs)
-            if type(one) is Weight
+            onnx.numpy_helper.from_array(operand.array, name)
+            for name, operand in zip(names, inputs)
+            if type(operand) is Weight
         ],
     )
     imports = [helper.make_opsetid("", opset), helper.make_opsetid("com.microsoft", 1)]

@@ -278,7 +278,7 @@ def resize(
     x, size=None, *, scale=None, mode="bilinear", align_corners=False, antialias=False, channel_axis=1
 ):
     x = _pixels(x, channel_axis)
-    sizes, scales = (one if np.ndim(one) else [one] * (x.ndim - 2) for one in (size, scale))
+    sizes, scales = (option if np.ndim(option) else [option] * (x.ndim - 2) for option in (size, scale))
     if size is None:
         sizes = [math.floor(length * factor) for length, factor in zip(x.shape[1:], scales)]
     is_deep = x.ndim > 3 and channel_axis != 1 and x.shape[-1] > 3

@@ -31,10 +31,10 @@ def as_tuple(result):
 
 
 def assert_close(found, expected, tolerance=2e-5, label=""):
-    for one, other in zip(as_tuple(found), as_tuple(expected), strict=True):
-        assert one.dtype == other.dtype, label
-        exact = other.astype(float)
-        assert_within(one, exact, tolerance * (1 + np.abs(exact)), label)
+    for result, reference in zip(as_tuple(found), as_tuple(expected), strict=True):
+        assert result.dtype == reference.dtype, label
+        exact = reference.astype(float)
+        assert_within(result, exact, tolerance * (1 + np.abs(exact)), label)
 
 
 def checked_plan(function, *arrays, tolerance=2e-5):
@@ -43,10 +43,10 @@ def checked_plan(function, *arrays, tolerance=2e-5):
     compiled = fn.compile(function)
     text = compiled.explain(*arrays)
     assert_close(compiled(*arrays), expected, tolerance, text)
-    for one, other in zip(
+    for result, reference in zip(
         as_tuple(fn.compile(function, exact=True)(*arrays)), as_tuple(expected), strict=True
     ):
-        assert_same_bits(one, other, "exact")
+        assert_same_bits(result, reference, "exact")
     for array, copy in zip(arrays, copies):
         assert_same_bits(array, copy, "an argument")
     return text

@@ -119,7 +119,9 @@ class Fields(dict):
     def __init__(self, program, name, may_round):
         super().__init__(a=name)
         self.program, self.rng, self.x, self.used = program, program.rng, program.values[name], [name]
-        self.others = [one for one in program.variables if may_round or not program.epsilons[one]]
+        self.others = [
+            variable for variable in program.variables if may_round or not program.epsilons[variable]
+        ]
         self.pick = program.pick
 
     def __missing__(self, field):
@@ -131,7 +133,7 @@ class Fields(dict):
         return self.program.constant(array if scale == 1 else (array * scale).astype(array.dtype))
 
     def variable(self, fits):
-        found = [one for one in self.others if fits(self.program.values[one])]
+        found = [variable for variable in self.others if fits(self.program.values[variable])]
         if not found:
             raise Unsuitable
         self.used.append(self.pick(found))
@@ -287,8 +289,8 @@ class Program:
     def __str__(self):
         arrays = dict(zip("xy", self.arguments)) | self.constants
         lines = [
-            f"{name}: {type(one).__name__} {one.dtype} {one.shape}, strides {values_of(one).strides}"
-            for name, one in arrays.items()
+            f"{name}: {type(array).__name__} {array.dtype} {array.shape}, strides {values_of(array).strides}"
+            for name, array in arrays.items()
             if name in self.source
         ]
         return "\n".join([self.source, *lines])
@@ -318,7 +320,8 @@ class Program:
         if name in "xy" or not x.size:
             return False
         return not isinstance(x, np.ndarray) or (
-            x.flags.writeable and not any(np.may_share_memory(x, values_of(one)) for one in self.arguments)
+            x.flags.writeable
+            and not any(np.may_share_memory(x, values_of(argument)) for argument in self.arguments)
         )
 
     def _grow(self):
@@ -333,7 +336,7 @@ class Program:
         try:
             template = self.pick(kind)
             line = template.format_map(fields)
-            self._check_size(template, [self.values[one] for one in fields.used])
+            self._check_size(template, [self.values[variable] for variable in fields.used])
             line = line if kind is WRITES else f"{target} = {line}"
             exec(line, self.values)
             result = values_of(self.values[target])
@@ -352,20 +355,27 @@ class Program:
             return
         self.lines.append(line)
         self.variables += [target] * (kind is not WRITES)
-        epsilon = max(self.epsilons[one] for one in fields.used)
+        epsilon = max(self.epsilons[variable] for variable in fields.used)
         if is_float(result) and (epsilon or kind not in (MOVES, STEPS)):
-            involved = [result, *(self.values[one] for one in fields.used)]
+            involved = [result, *(self.values[variable] for variable in fields.used)]
             # On its way to a wider result, NumPy may take a small integer's root in float16.
             dtypes = [
-                np.result_type(one.dtype, np.float16) if not is_float(one) else one.dtype for one in involved
+                np.result_type(operand.dtype, np.float16) if not is_float(operand) else operand.dtype
+                for operand in involved
             ]
-            dtypes += [one.dtype for key, one in self.constants.items() if key in line and is_float(one)]
-            epsilon = max(epsilon, *(float(ml_dtypes.finfo(one).eps) for one in dtypes))
-        scale = max(largest * is_float(result), *(self.scales[one] for one in fields.used))
-        for one in self.variables:
-            if one == target or (kind is WRITES and np.may_share_memory(values_of(self.values[one]), result)):
-                self.epsilons[one] = max(epsilon, self.epsilons.get(one, 0))
-                self.scales[one] = max(scale, self.scales.get(one, 0))
+            dtypes += [
+                constant.dtype
+                for key, constant in self.constants.items()
+                if key in line and is_float(constant)
+            ]
+            epsilon = max(epsilon, *(float(ml_dtypes.finfo(dtype).eps) for dtype in dtypes))
+        scale = max(largest * is_float(result), *(self.scales[variable] for variable in fields.used))
+        for changed in self.variables:
+            if changed == target or (
+                kind is WRITES and np.may_share_memory(values_of(self.values[changed]), result)
+            ):
+                self.epsilons[changed] = max(epsilon, self.epsilons.get(changed, 0))
+                self.scales[changed] = max(scale, self.scales.get(changed, 0))
 
     def _check_size(self, template, operands):
         """Before a statement runs, since it could ask for gigabytes."""
@@ -378,12 +388,12 @@ class Program:
             raise Unsuitable
         if (
             "traced_index" not in template
-            and np.prod(np.broadcast_shapes(*(one.shape for one in operands))) > _MOST_ELEMENTS
+            and np.prod(np.broadcast_shapes(*(operand.shape for operand in operands))) > _MOST_ELEMENTS
         ):
             raise Unsuitable
 
     def tolerance(self, name):
         """How far a result may be from NumPy's, if fused steps round differently."""
         # NumPy's own long products drift, where their factors have gaps.
-        drift = max(1, max(max(one.shape, default=1) for one in self.arguments) ** 0.5 / 100)
+        drift = max(1, max(max(argument.shape, default=1) for argument in self.arguments) ** 0.5 / 100)
         return 4 * self.epsilons[name] * self.scales[name] * (4 * drift if self.epsilons[name] < 1e-6 else 1)

@@ -11,15 +11,19 @@ import fastnorm.onnx
 
 # What every class has, and what belongs to the interpreter or to the stored samples.
 UNLISTED = {*vars(object), "__getattr__", "__setstate__", "__del__"} - {
-    f"__{one}__" for one in "eq ne lt le gt ge".split()
+    f"__{comparison}__" for comparison in "eq ne lt le gt ge".split()
 }
 
 
 def parameters(function):
     """Each is [name, kind] or [name, kind, repr(default)]."""
     return [
-        [one.name, one.kind.name, *([] if one.default is one.empty else [repr(one.default)])]
-        for one in inspect.signature(function).parameters.values()
+        [
+            parameter.name,
+            parameter.kind.name,
+            *([] if parameter.default is parameter.empty else [repr(parameter.default)]),
+        ]
+        for parameter in inspect.signature(function).parameters.values()
     ]
 
 
@@ -40,12 +44,12 @@ def functions():
     for module in (fn, fn.nn, fn.optim, fastnorm.onnx):
         found |= {f"{module.__name__}.{name}": getattr(module, name) for name in module.__all__}
     listed = {}
-    for name, one in found.items():
+    for name, public in found.items():
         # Only compile and load make these.
-        is_called = callable(one) and name not in ("Compiled", "fastnorm.onnx.Model")
-        listed[name] = parameters(one) if is_called else None
-        if inspect.isclass(one):
-            listed |= {f"{name}.{member}": value for member, value in _members(one)}
+        is_called = callable(public) and name not in ("Compiled", "fastnorm.onnx.Model")
+        listed[name] = parameters(public) if is_called else None
+        if inspect.isclass(public):
+            listed |= {f"{name}.{member}": value for member, value in _members(public)}
     return listed
 
 
@@ -55,13 +59,13 @@ def commands():
     with stopped as parse, contextlib.suppress(SystemExit):
         fastnorm.cli.main([])
     parser = parse.call_args.args[0]
-    (choices,) = (one.choices for one in parser._actions if isinstance(one.choices, dict))
+    (choices,) = (action.choices for action in parser._actions if isinstance(action.choices, dict))
     return {
         f"$ fastnorm {name}": [
-            [flag, "KEYWORD_ONLY" if one.option_strings else "POSITIONAL_ONLY"]
-            + ([] if one.required else [repr(one.default)])
-            for one in command._actions
-            for flag in one.option_strings or [one.dest]
+            [flag, "KEYWORD_ONLY" if action.option_strings else "POSITIONAL_ONLY"]
+            + ([] if action.required else [repr(action.default)])
+            for action in command._actions
+            for flag in action.option_strings or [action.dest]
         ]
         for name, command in choices.items()
     }

@@ -101,14 +101,14 @@ def _model_and_feed(body):
     for name, kind, shape in re.findall(r"\b([xw]([fubil])([\d_]+))\b", body):
         values = rng.uniform(0, 1 if kind == "f" else 3, tuple(map(int, shape.split("_"))))
         arrays[name] = values.astype(_TYPES[kind])
-    feed = {name: one for name, one in arrays.items() if name.startswith("x")}
-    weights = {name: one for name, one in (_NUMBERS | arrays).items() if re.search(rf"\b{name}\b", body)}
+    feed = {name: array for name, array in arrays.items() if name.startswith("x")}
+    weights = {name: array for name, array in (_NUMBERS | arrays).items() if re.search(rf"\b{name}\b", body)}
     body = body.replace("= .", "= com.microsoft.")
     model = model_of(
         "() => (float[] y)", body, **{name: weights[name] for name in weights if name not in feed}
     )
-    for name, one in feed.items():
-        code = onnx.helper.np_dtype_to_tensor_dtype(one.dtype)
+    for name, operand in feed.items():
+        code = onnx.helper.np_dtype_to_tensor_dtype(operand.dtype)
         model.graph.input.append(onnx.helper.make_tensor_value_info(name, code, None))
     return model, feed
 

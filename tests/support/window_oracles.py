@@ -16,7 +16,7 @@ def _with_bias(sums, bias):
 
 
 def conv(x, weight, bias, stride, padding, dilation, groups):
-    padded = np.pad(x.astype(float), [(0, 0), (0, 0), *((one, one) for one in padding)])
+    padded = np.pad(x.astype(float), [(0, 0), (0, 0), *((pad, pad) for pad in padding)])
     filters, sums = weight.astype(float).reshape(groups, -1, *weight.shape[1:]), 0
     for place, tap in _taps(padded, weight.shape[2:], stride, dilation):
         sums += filters[(..., *place)] @ tap.reshape(len(x), groups, weight.shape[1], -1)
@@ -33,8 +33,8 @@ def conv_transpose(x, weight, bias, stride, padding, dilation, groups, output_pa
     rows = x.astype(float).reshape(len(x), groups, filters.shape[1], -1)
     for place, tap in _taps(sums, sizes, stride, dilation):
         tap += (filters[(..., *place)].mT @ rows).reshape(tap.shape)
-    sums = np.pad(sums, [(0, 0), (0, 0), *((0, one) for one in output_padding)])
-    return _with_bias(sums[(..., *(slice(one, n - one) for one, n in zip(padding, sums.shape[2:])))], bias)
+    sums = np.pad(sums, [(0, 0), (0, 0), *((0, pad) for pad in output_padding)])
+    return _with_bias(sums[(..., *(slice(pad, n - pad) for pad, n in zip(padding, sums.shape[2:])))], bias)
 
 
 def _pool(combine, x, kernel_size, stride, padding, ceil_mode, border, beyond):
@@ -44,7 +44,7 @@ def _pool(combine, x, kernel_size, stride, padding, ceil_mode, border, beyond):
         room = length + 2 * margin - size
         last_start = -(-room // step) * step
         overhangs.append((0, last_start - room if ceil_mode and last_start < length + margin else 0))
-    x = np.pad(x.astype(float), [(0, 0), (0, 0), *((one, one) for one in padding)], constant_values=border)
+    x = np.pad(x.astype(float), [(0, 0), (0, 0), *((pad, pad) for pad in padding)], constant_values=border)
     x = np.pad(x, [(0, 0), (0, 0), *overhangs], constant_values=beyond)
     return combine.reduce([tap for _, tap in _taps(x, kernel_size, stride, [1] * len(stride))])
 

@@ -27,7 +27,7 @@ from fastnorm.launch.elementwise import large_arrays
 def test_results_match_the_oracle(name):
     for dtype, tolerance in ((FLOAT32, 2e-5), (FLOAT64, 1e-12)):
         function, arrays = expression(name, dtype)
-        expected = np.asarray(oracle(name)(*(one.astype(float) for one in arrays)))
+        expected = np.asarray(oracle(name)(*(array.astype(float) for array in arrays)))
         assert_within(np.asarray(function(*arrays)), expected, tolerance * (1 + np.abs(expected).max()))
 
 

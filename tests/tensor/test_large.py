@@ -38,7 +38,7 @@ def test_numpys_bits_and_memory_order(dtype, layout):
         3,
     ]
     calls = [
-        *(one for one in large_arrays.ARITHMETIC - {np.sqrt} if one.nin == 1),
+        *(ufunc for ufunc in large_arrays.ARITHMETIC - {np.sqrt} if ufunc.nin == 1),
         lambda a: np.sqrt(abs(a)),
         *(
             lambda a, ufunc=ufunc, b=b: ufunc(b, a[...])
@@ -57,7 +57,7 @@ def test_numpys_bits_and_memory_order(dtype, layout):
     for number, call in enumerate(calls):
         found, expected = call(fn.Tensor(x)).numpy(), call(x)
         assert found.strides == expected.strides, number
-        assert_same_bits(*(np.where(expected != expected, 1, one) for one in (found, expected)), number)
+        assert_same_bits(*(np.where(expected != expected, 1, array) for array in (found, expected)), number)
 
 
 # Each takes values from 0.5 to 1.5.
@@ -186,7 +186,7 @@ def test_a_norms_gradient_from_saved_statistics(layout, scale, shift, name, opti
 def test_einsum_by_products(equation):
     shapes = [(1, 40, 32), (3, 32, 32), (3, 32)][: equation.count(",") + 1]
     arrays = [normal(shape, FLOAT64, seed) for seed, shape in enumerate(shapes)]
-    tensors, exact = [fn.Tensor(one, True) for one in arrays], np.einsum(equation, *arrays)
+    tensors, exact = [fn.Tensor(array, True) for array in arrays], np.einsum(equation, *arrays)
     (result := np.einsum(equation, *tensors)).backward(seed := normal(exact.shape, FLOAT64))
     assert_within(result.numpy(), exact, 1e-10)
     for place, tensor in enumerate(tensors):

@@ -29,16 +29,16 @@ VIEWS = [
 ]
 
 
-def _set_row(t, other):
-    t[-1] = other[0, 0]
+def _set_row(t, source):
+    t[-1] = source[0, 0]
 
 
 def _reverse(t, _):
     t[...] = t[::-1]
 
 
-def _add_to_column(t, other):
-    t[:, 0] += other[0, 0]
+def _add_to_column(t, source):
+    t[:, 0] += source[0, 0]
 
 
 def _channel_arguments(t):
@@ -48,7 +48,7 @@ def _channel_arguments(t):
 # Each write as it is done to a Tensor, and to an array that nothing else holds.
 WRITES = [
     *((write, write) for write in (_set_row, _reverse, _add_to_column)),
-    (lambda t, other: t.__iadd__(other[:1, :1]), lambda a, other: a.__iadd__(other[:1, :1])),
+    (lambda t, source: t.__iadd__(source[:1, :1]), lambda a, source: a.__iadd__(source[:1, :1])),
     (lambda t, _: t.__isub__(t[::-1]), lambda a, _: a.__isub__(a[::-1])),
     (lambda t, _: t.__iadd__(t), lambda a, _: a.__iadd__(a)),
     (lambda t, _: np.negative(t, out=t), lambda a, _: np.negative(a, out=a)),
@@ -79,8 +79,8 @@ class AgainstAlwaysCopying(RuleBasedStateMachine):
         self.pairs.append((view(tensor), view(model).copy()))
 
     @rule(number=picks, other=picks, write=st.sampled_from(WRITES))
-    def write(self, number, other, write):
-        for target, source, action in zip(self.pick(number), self.pick(other), write):
+    def write(self, number, source_number, write):
+        for target, source, action in zip(self.pick(number), self.pick(source_number), write):
             action(target, source)
 
     @rule(

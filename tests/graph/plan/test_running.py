@@ -122,10 +122,10 @@ def test_ctrl_c_is_answered_between_steps():
 @pytest.mark.parametrize("last", [0, 1, 3])
 def test_constants_may_have_more_than_32_axes(last):
     x = np.arange(last, dtype=np.float32).reshape(*[1] * 39, last)
-    zero, other = np.zeros([1] * 40, np.float32), x - 1
+    zero, addend = np.zeros([1] * 40, np.float32), x - 1
 
     def f(x):
-        return np.maximum(x + other, zero)
+        return np.maximum(x + addend, zero)
 
     for exact in (False, True):
         np.testing.assert_array_equal(fn.compile(f, exact=exact)(x), f(x), strict=True)

@@ -94,8 +94,8 @@ def test_a_wide_1x1_convolution_with_all_that_follows_it(stride, plane):
 )
 def test_arithmetic_follows_a_resize(layout, options):
     x = layout(normal((2, 20, 9, 12)))
-    other = layout(normal(fn.resize(x, **options).shape))
-    assert steps(checked_plan(lambda x, other: fn.resize(x, **options) * 2 + other, x, other)) == ["resize"]
+    residual = layout(normal(fn.resize(x, **options).shape))
+    assert steps(checked_plan(lambda x, skip: fn.resize(x, **options) * 2 + skip, x, residual)) == ["resize"]
 
 
 def test_a_transposed_convolution_takes_in_a_bias_and_a_norm():

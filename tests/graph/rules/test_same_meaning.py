@@ -144,9 +144,9 @@ def test_a_fork_beside_a_busy_thread_leaves_no_lock_held():
 
 
 def test_an_exact_write_keeps_the_memory_order():
-    def function(x, other):
+    def function(x, subtrahend):
         y = x * 2
-        y -= other
+        y -= subtrahend
         return y.sum(0), y.sum(1)
 
     arrays = np.asfortranarray(normal((50, 60))), normal((50, 60), seed="other")

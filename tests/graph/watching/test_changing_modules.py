@@ -73,7 +73,7 @@ def changes(model, rng):
         lambda: tensor.__imul__(number),
         lambda: tensor.__setitem__(0, number),
         lambda: np.abs(tensor - number, out=tensor),
-        lambda: model.load_state_dict({key: one * number for key, one in model.state_dict().items()}),
+        lambda: model.load_state_dict({key: tensor * number for key, tensor in model.state_dict().items()}),
         lambda: setattr(model.head, "bias", None if model.head.bias is not None else fn.Tensor(row)),
         lambda: setattr(model.norm, "weight", row),
         lambda: setattr(model.norm, "eps", number),

@@ -81,7 +81,11 @@ def test_reductions(name):
         # NumPy's own sums drift in float64.
         slack = 1 + terms / 8 if out.dtype == FLOAT64 else 1
         # Equal terms all round the same way.
-        slack *= 2 if any(x.strides[one] == 0 and x.shape[one] > 16 for one in axes) else 1
+        slack *= (
+            2
+            if any(x.strides[reduced_axis] == 0 and x.shape[reduced_axis] > 16 for reduced_axis in axes)
+            else 1
+        )
         exact = np.where(np.isinf(like.astype(float)), like.astype(float), exact)
         assert_within(out, exact, bound(exact, out.dtype, magnitude * slack), label)
 

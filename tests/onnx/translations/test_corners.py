@@ -15,11 +15,11 @@ def run(request):
     """Runs a graph on named arrays: as its inputs, and as weights, which are folded."""
 
     def run(body, opset=18, **arrays):
-        arrays = {name: np.asarray(one) for name, one in arrays.items()}
+        arrays = {name: np.asarray(values) for name, values in arrays.items()}
         feed = arrays if request.param == "input" else {}
         model = model_of("() => (float[] y)", body, opset, **({} if feed else arrays))
-        for name, one in feed.items():
-            code = onnx.helper.np_dtype_to_tensor_dtype(one.dtype)
+        for name, array in feed.items():
+            code = onnx.helper.np_dtype_to_tensor_dtype(array.dtype)
             model.graph.input.append(onnx.helper.make_tensor_value_info(name, code, None))
         return fastnorm.onnx.load(model.SerializeToString()).run(None, feed)[0]
 
@@ -86,7 +86,7 @@ def test_attention_does_not_read_the_slots_that_are_not_filled(run, junk, querie
     q, (k, v), filled = normal((3, 4, queries, 8)), normal((2, 3, 2, 40, 8)), [0, 7, 33]
     expected = np.zeros(q.shape)
     for row, count in enumerate(filled):
-        keys, values = (one[row, :, :count].repeat(2, 0).astype(float) for one in (k, v))
+        keys, values = (array[row, :, :count].repeat(2, 0).astype(float) for array in (k, v))
         weights = np.exp(q[row] @ keys.swapaxes(1, 2) / 8**0.5)
         expected[row] = weights / weights.sum(-1, keepdims=True) @ values
         k[row, :, count:] = v[row, :, count:] = junk
@@ -174,8 +174,8 @@ def test_defaults_may_be_spelled_out(run):
     ):
         defaults = [
             f"{name}={value!r}".replace("b'", '"').replace("'", '"')
-            for name, one in onnx.defs.get_schema(operator, opset).attributes.items()
-            if (value := onnx.helper.get_attribute_value(one.default_value)) is not None
+            for name, attribute in onnx.defs.get_schema(operator, opset).attributes.items()
+            if (value := onnx.helper.get_attribute_value(attribute.default_value)) is not None
         ]
         found = run(f"y = {operator}<{', '.join(required + defaults)}>({inputs})", opset, x=x)
         plain = f"<{required[0]}>" if required else ""

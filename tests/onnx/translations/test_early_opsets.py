@@ -45,11 +45,11 @@ FORMS = [
 ]
 
 
-@pytest.mark.parametrize(("opset", "body", "expected"), FORMS, ids=[one[1] for one in FORMS])
+@pytest.mark.parametrize(("opset", "body", "expected"), FORMS, ids=[form[1] for form in FORMS])
 def test_an_early_form(opset, body, expected):
     model = fn.onnx.load(model_of(SIGNATURE, body, opset, **WEIGHTS))
-    for one in (model, pickle.loads(pickle.dumps(model))):
-        assert_within(one(X), expected, 1e-5)
+    for runner in (model, pickle.loads(pickle.dumps(model))):
+        assert_within(runner(X), expected, 1e-5)
 
 
 @pytest.mark.parametrize(

@@ -12,7 +12,7 @@ each_half = pytest.mark.parametrize("dtype", [np.dtype(np.float16), np.dtype(ml_
 
 
 def run(dtype, body, x, **weights):
-    weights = {name: np.array(one, dtype) for name, one in weights.items()}
+    weights = {name: np.array(values, dtype) for name, values in weights.items()}
     model = fn.onnx.load(model_of(f"({dtype}[n, m] x) => ({dtype} y)", body, **weights).SerializeToString())
     assert "NumPy" not in model.explain({"x": np.array(x, dtype)})
     y = model(np.array(x, dtype))

@@ -56,7 +56,7 @@ def test_counts_and_conditions_that_depend_on_data(prepared, stacks, stops):
             states.append(2 * states[-1])
         y, *stacked = model.run(None, {"x": states[0], "n": np.int64(most), "k": np.bool_(going)})
         assert np.array_equal(y, states[-1]) and not np.shares_memory(y, states[0])
-        assert all(np.array_equal(one, -np.array(states)[1:]) for one in stacked)
+        assert all(np.array_equal(stack, -np.array(states)[1:]) for stack in stacked)
     assert len(prepared) <= (4 if stacks else 1)
 
 
@@ -78,7 +78,9 @@ def test_states_that_change_places():
         (bool c, float16[] t, float16[] u) { u = Add(s, t) }>(n, , x, x)"""
     model = load("(float16[2] x, int64 n) => (float16[] p, float16[] q)", body)
     found = model(np.ones(2, np.float16), np.int64(9))
-    assert [one.dtype for one in found] == [np.float16] * 2 and np.array_equal(found, [[55, 55], [89, 89]])
+    assert [array.dtype for array in found] == [np.float16] * 2 and np.array_equal(
+        found, [[55, 55], [89, 89]]
+    )
 
 
 SUMS = """total, sums = Scan<num_scan_inputs=1, {} body = d (float[] a, float[] e) => (float[] f, float[] g)
@@ -184,7 +186,11 @@ def test_a_list_that_a_loop_appends_to_keeps_a_free_length(prepared, steps):
         y = ConcatFromSequence<axis=1>(list)"""
     model, x = load("(float[2, 3] x, int64 n) => (float[] y)", body), normal((2, 3))
     for count in (3, 8, 5, 0):
-        assert_within(model(x, np.int64(count)), np.hstack([x * (1 + one) for one in range(count + 1)]), 1e-5)
+        assert_within(
+            model(x, np.int64(count)),
+            np.hstack([x * (1 + iteration) for iteration in range(count + 1)]),
+            1e-5,
+        )
     assert len(prepared) <= 4
     with pytest.raises(ValueError, match="not supported: a Loop's state 'old'"):
         load("(float[2, 3] x, int64 n) => (float[] y)", body.replace("(old, t)", "(old, t, i)"))
@@ -196,9 +202,9 @@ def test_a_large_weight_serves_both_a_stage_and_a_body():
     model = load(
         "(float[n, 256] x) => (float[] y)", f"h = MatMul(x, w) {loop('two, , h', steps)}", w=w, two=2
     )
-    powers = [x @ np.linalg.matrix_power(w.astype(float), one) for one in (1, 2, 2, 3)]
-    for one in (model, model, pickle.loads(pickle.dumps(model))):
-        assert_within(one(x), np.concatenate(powers), 1e-4)
+    powers = [x @ np.linalg.matrix_power(w.astype(float), power) for power in (1, 2, 2, 3)]
+    for runner in (model, model, pickle.loads(pickle.dumps(model))):
+        assert_within(runner(x), np.concatenate(powers), 1e-4)
 
 
 @pytest.mark.parametrize(("layer", "gates"), [("RNN", 1), ("GRU", 3), ("LSTM", 4)])

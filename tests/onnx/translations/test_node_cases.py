@@ -14,7 +14,7 @@ def refusals():
 
 
 def test_every_refusal_says_what_is_not_supported(refusals):
-    for message in filter(None, (one for found in refusals.values() for one in found)):
+    for message in filter(None, (text for found in refusals.values() for text in found)):
         assert re.search("supported", message), message
 
 
@@ -26,6 +26,9 @@ def test_every_operator_passes_some_cases(refusals):
 
 def test_norms_and_convolutions_pass(refusals):
     found = [
-        one for operator, ones in refusals.items() if re.search("Conv|[nN]orm", operator) for one in ones
+        message
+        for operator, messages in refusals.items()
+        if re.search("Conv|[nN]orm", operator)
+        for message in messages
     ]
     assert len(found) > 100 and found.count(None) >= 0.95 * len(found)

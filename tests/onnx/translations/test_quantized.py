@@ -129,7 +129,7 @@ def test_a_residual_block_between_conversions_is_one_step(dtype):
     sums = conv2d(floats, weight * scales.reshape(-1, 1, 1, 1).astype(float), bias * scales * s, padding=1)
     exact = levels(np.maximum((levels(sums / t, zero) - 100) * t + floats, 0) / u, low)
     assert (model(x) != exact).mean() < 0.01 and len(np.unique(exact)) > 50
-    assert [one for one in steps(model.explain({"x": x})) if one != "copy"] == ["integer_product"]
+    assert [step for step in steps(model.explain({"x": x})) if step != "copy"] == ["integer_product"]
     assert_same_bits(pickle.loads(pickle.dumps(model))(x), model(x))
 
 
@@ -345,12 +345,14 @@ def test_max_pooling_stays_in_bytes(dtype, channels):
 
 
 @pytest.mark.parametrize(("scale", "other"), [(-0.5, -0.5), (0.5, 2.0)])
-def test_max_pooling_between_other_scales(scale, other):
+def test_max_pooling_between_other_scales(scale, output_scale):
     body = "a = DequantizeLinear(x, s, z) b = MaxPool<kernel_shape=[1, 4]>(a) y = QuantizeLinear(b, t, z)"
     x, zero = integers((1, 20, 5, 4), "uint8"), np.array(7, "uint8")
-    model = loaded("uint8[1, 20, 5, 4] x", "uint8", body, s=np.float32(scale), t=np.float32(other), z=zero)
+    model = loaded(
+        "uint8[1, 20, 5, 4] x", "uint8", body, s=np.float32(scale), t=np.float32(output_scale), z=zero
+    )
     assert_same_bits(
-        model(x), levels(((x - 7.0) * scale).max(3, keepdims=True) / other, zero).astype("uint8")
+        model(x), levels(((x - 7.0) * scale).max(3, keepdims=True) / output_scale, zero).astype("uint8")
     )
 
 

@@ -30,7 +30,7 @@ def test_draws(call, mean, deviation):
     assert abs(seeded.mean() - mean) < 0.03 and abs(seeded.std() - deviation) < 0.03
     assert np.array_equal(seeded, two_runs(", seed=7.0"))
     others = *seeded, *two_runs(", seed=8.0"), *two_runs(""), *two_runs("")
-    assert len({one.tobytes() for one in others}) == 8
+    assert len({array.tobytes() for array in others}) == 8
 
 
 def test_equal_nodes_draw_apart():

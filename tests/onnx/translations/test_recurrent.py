@@ -26,7 +26,7 @@ def turn(layer, new, old, hidden, cell):
 
 
 def expected(layer, direction, x, lengths, h0, c0, w, r, b):
-    x, hidden, cell, w, r, b = (one.astype(float) for one in (x, h0, c0, w, r, b))
+    x, hidden, cell, w, r, b = (array.astype(float) for array in (x, h0, c0, w, r, b))
     y = np.zeros((len(x), *hidden.shape))
     for way, row in np.ndindex(hidden.shape[:2]):
         (of_input, of_state), at = np.split(b[way], 2), (way, row)
@@ -43,7 +43,9 @@ def expected(layer, direction, x, lengths, h0, c0, w, r, b):
 def layer_of(layer, direction, size, rng):
     ways, rows = 1 + (direction == "bidirectional"), GATES[layer] * size
     shapes = {"w": (ways, rows, 5), "r": (ways, rows, size), "b": (ways, 2 * rows)}
-    weights = {name: rng.standard_normal(one, np.float32) / one[-1] ** 0.5 for name, one in shapes.items()}
+    weights = {
+        name: rng.standard_normal(shape, np.float32) / shape[-1] ** 0.5 for name, shape in shapes.items()
+    }
     options = f'hidden_size={size}, direction="{direction}"'
     body = (
         f"y, h, c = LSTM<{options}>(x, w, r, b, n, h0, c0)"

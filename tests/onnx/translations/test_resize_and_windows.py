@@ -24,7 +24,7 @@ def resampling(length, size, mode, antialias):
 
 
 def resized(x, size, *kind):
-    down, across = (resampling(*one, *kind) for one in zip(x.shape[2:], size))
+    down, across = (resampling(*lengths, *kind) for lengths in zip(x.shape[2:], size))
     return down @ x @ across.T
 
 
@@ -115,7 +115,9 @@ def test_an_index_is_that_of_the_first_maximum_or_nan(prepared):
     model = fn.onnx.load(model_of(VOLUMES.replace("float[] y", "int64[] y"), body))
     for x in (normal(shape).round() for shape in SHAPES):
         x.flat[::37] = np.nan
-        values, places = (windows(one, DILATIONS, -np.inf) for one in (x, np.arange(x.size).reshape(x.shape)))
+        values, places = (
+            windows(array, DILATIONS, -np.inf) for array in (x, np.arange(x.size).reshape(x.shape))
+        )
         first = values.reshape(*values.shape[:5], -1).argmax(-1, keepdims=True)
         assert_within(
             model(x), np.take_along_axis(places.reshape(*values.shape[:5], -1), first, -1)[..., 0], 0

@@ -83,13 +83,13 @@ def check(calls, places=8, floor=0):
 
     def together(*traced):
         by_id = dict(zip(distinct, traced))
-        return [calls[name][0](*(by_id[id(one)] for one in calls[name][1:])) for name in expected]
+        return [calls[name][0](*(by_id[id(array)] for array in calls[name][1:])) for name in expected]
 
     found = on_xla(together, *distinct.values())
     problems = [
         f"{name}: {problem}"
-        for name, one in zip(expected, found, strict=True)
-        if (problem := difference(one, expected[name], places, floor))
+        for name, result in zip(expected, found, strict=True)
+        if (problem := difference(result, expected[name], places, floor))
     ]
     assert expected and not problems, "\n".join(problems)
 
@@ -100,7 +100,9 @@ def hostile(dtype, rng):
     if dtype.kind in "iu":
         low, high = np.iinfo(dtype).min, np.iinfo(dtype).max
         chosen = [
-            one for one in (0, 1, 2, 3, 7, 64, 65, -1, -2, -7, low, low + 1, high - 1, high) if one >= low
+            number
+            for number in (0, 1, 2, 3, 7, 64, 65, -1, -2, -7, low, low + 1, high - 1, high)
+            if number >= low
         ]
         return np.concatenate([np.array(chosen, dtype), rng.integers(low, high, 4, dtype)])
     info = ml_dtypes.finfo(dtype)
@@ -148,19 +150,22 @@ def test_ufuncs(dtype, rng):
 @every_dtype
 def test_casts_and_mixed_dtypes(dtype, rng):
     x, calls = hostile(dtype, rng), {}
-    for other in EVERY_DTYPE:
+    for target_type in EVERY_DTYPE:
         source = x
-        if dtype in DTYPES and other.kind in "iu":
+        if dtype in DTYPES and target_type.kind in "iu":
             # A float beyond the integer's range has no defined value.
-            source = x[(x.astype(float) > np.iinfo(other).min - 1) & (x.astype(float) < np.iinfo(other).max)]
-        calls[f"as {other}"] = lambda x, other=other: x.astype(other), source
-        a, b = pairs(x, hostile(other, rng))
+            source = x[
+                (x.astype(float) > np.iinfo(target_type).min - 1)
+                & (x.astype(float) < np.iinfo(target_type).max)
+            ]
+        calls[f"as {target_type}"] = lambda x, to=target_type: x.astype(to), source
+        a, b = pairs(x, hostile(target_type, rng))
         names = (
             COMPARISONS.split()
-            if {dtype.kind, other.kind} == {"i", "u"} and other.itemsize == 8
+            if {dtype.kind, target_type.kind} == {"i", "u"} and target_type.itemsize == 8
             else ["less"]
         )
-        calls |= {f"{name} {other}": (getattr(np, name), a, b) for name in [*names, "add"]}
+        calls |= {f"{name} {target_type}": (getattr(np, name), a, b) for name in [*names, "add"]}
     if dtype.kind in "iu":
         calls["beyond the range"] = lambda x: (x < -1) | (x >= 2**63), x
     check(calls)
@@ -251,7 +256,7 @@ def test_kernels(dtype, rng):
     check(calls, 32, 1)
 
 
-@pytest.mark.parametrize("dtype", [one for one in DTYPES if one != FLOAT32], ids=str)
+@pytest.mark.parametrize("dtype", [dtype for dtype in DTYPES if dtype != FLOAT32], ids=str)
 def test_the_shared_expressions(dtype):
     calls = {
         name: (function, *arrays) for name in EXPRESSIONS for function, arrays in [expression(name, dtype)]
@@ -325,5 +330,5 @@ def test_what_numpy_refuses_is_refused(function):
 def test_an_integers_reciprocal_is_numpys_also_of_zero():
     arrays = [np.array([0, 1, -1, 2, -2, np.iinfo(dtype).min]).astype(dtype) for dtype in INTEGERS]
     found = on_xla(lambda *given: list(map(np.reciprocal, given)), *arrays)
-    for one, x in zip(found, arrays, strict=True):
-        np.testing.assert_array_equal(one, np.reciprocal(x), strict=True)
+    for result, x in zip(found, arrays, strict=True):
+        np.testing.assert_array_equal(result, np.reciprocal(x), strict=True)

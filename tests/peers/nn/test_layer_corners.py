@@ -90,7 +90,7 @@ def test_a_layer_answers_warns_and_refuses_as_pytorchs_does(story, kind):
             continue
         x, before = (
             np.asarray(normal(step, seed=place)),
-            {key: one.clone() for key, one in theirs.state_dict().items()},
+            {key: tensor.clone() for key, tensor in theirs.state_dict().items()},
         )
         (found, warned), (expected, should_warn) = outcome(call, x), outcome(theirs, torch.tensor(x))
         assert (found is None) == (expected is None), step

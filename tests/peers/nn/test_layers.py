@@ -35,16 +35,23 @@ def test_a_layer_follows_pytorch(name, arguments, options, shape):
         assert_close([found, a.grad], [expected.detach(), b.grad], 5e-5)
     assert list(ours.state_dict()) == list(theirs.state_dict())
     assert_close(list(ours.state_dict().values()), list(theirs.state_dict().values()))
-    assert_close([one.grad for one in ours.parameters()], [one.grad for one in theirs.parameters()], 1e-4)
+    assert_close(
+        [parameter.grad for parameter in ours.parameters()],
+        [parameter.grad for parameter in theirs.parameters()],
+        1e-4,
+    )
 
 
 @pytest.mark.parametrize("name", sorted({name for name, *_ in LAYERS} - {"Identity", "Sigmoid", "Tanh"}))
 def test_constructors_take_pytorchs_arguments(name):
     ours, theirs = (
-        [(one.name, one.default) for one in inspect.signature(getattr(package, name)).parameters.values()]
+        [
+            (parameter.name, parameter.default)
+            for parameter in inspect.signature(getattr(package, name)).parameters.values()
+        ]
         for package in (nn, torch.nn)
     )
-    assert [one for one in ours if one[0] != "unbiased_running_var"] == theirs
+    assert [parameter for parameter in ours if parameter[0] != "unbiased_running_var"] == theirs
 
 
 def test_a_pytorch_checkpoint_loads_as_it_is_and_ours_saves(tmp_path):

@@ -73,11 +73,13 @@ def test_five_steps_and_five_more_from_each_others_state(network, x, loss, name,
         sides.append((model, optimizer, make(library.nn, to), to(x), to(target), 5))
     assert_within(losses(*sides[0]), losses(*sides[1]), 1e-4)
 
-    state, other = sides[0][1].state_dict(), sides[1][1].state_dict()
-    assert [one.keys() for one in state["param_groups"]] == [one.keys() for one in other["param_groups"]]
-    sides[0][1].load_state_dict(other)
+    state, their_state = sides[0][1].state_dict(), sides[1][1].state_dict()
+    assert [group.keys() for group in state["param_groups"]] == [
+        group.keys() for group in their_state["param_groups"]
+    ]
+    sides[0][1].load_state_dict(their_state)
     state["state"] = {
-        at: {key: torch.tensor(one) for key, one in kept.items()} for at, kept in state["state"].items()
+        at: {key: torch.tensor(array) for key, array in kept.items()} for at, kept in state["state"].items()
     }
     sides[1][1].load_state_dict(state)
     assert_within(losses(*sides[0]), losses(*sides[1]), 1e-4)

@@ -19,9 +19,9 @@ IMAGE = normal((2, 2, 3, 4))
 def model_for(body, opset, feed, **weights):
     model = model_of("() => ()", body, opset, **weights)
     model.graph.output.add(name="y")
-    for name, one in feed.items():
-        code = onnx.helper.np_dtype_to_tensor_dtype(one.dtype)
-        model.graph.input.append(onnx.helper.make_tensor_value_info(name, code, [None] * one.ndim))
+    for name, array in feed.items():
+        code = onnx.helper.np_dtype_to_tensor_dtype(array.dtype)
+        model.graph.input.append(onnx.helper.make_tensor_value_info(name, code, [None] * array.ndim))
     return model
 
 
@@ -31,7 +31,7 @@ def both(body, opset, feed, **weights):
 
 
 def test_every_attribute_of_onnx_runtimes_own_operators_is_taken_at_its_default():
-    schemas = {f"{one.domain}.{one.name}".lstrip("."): one for one in get_all_operator_schema()}
+    schemas = {f"{schema.domain}.{schema.name}".lstrip("."): schema for schema in get_all_operator_schema()}
     own = [name for name in TRANSLATIONS if name in schemas and not onnx.defs.has(name)]
     assert "com.microsoft.MatMulNBits" in own and "ImageScaler" in own
     refused = []
@@ -41,7 +41,8 @@ def test_every_attribute_of_onnx_runtimes_own_operators_is_taken_at_its_default(
             if default.type:
                 value = default.s.decode() if default.s else onnx.helper.get_attribute_value(default)
                 refused += [
-                    (name, one) for one in TRANSLATIONS[name].unsupported({attribute.name: value}, [], 1)
+                    (name, problem)
+                    for problem in TRANSLATIONS[name].unsupported({attribute.name: value}, [], 1)
                 ]
             elif attribute.name not in TRANSLATIONS[name].attributes:
                 refused.append((name, attribute.name))

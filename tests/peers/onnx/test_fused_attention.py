@@ -188,12 +188,14 @@ def test_float16_is_float32_rounded(call):
     for operator, arrays, attributes in (
         (
             "GroupQueryAttention",
-            inputs + [one.array for one in angles(8)],
+            inputs + [weight.array for weight in angles(8)],
             {"kv_num_heads": 2, "do_rotary": 1},
         ),
         ("MultiHeadAttention", [k, k, v, None, ints([1] * len(q)), None, *pasts], {"unidirectional": 1}),
     ):
-        halves = [one if one is None or one.dtype.kind == "i" else one.astype("e") for one in arrays]
+        halves = [
+            array if array is None or array.dtype.kind == "i" else array.astype("e") for array in arrays
+        ]
         attributes["num_heads"] = arrays[0].shape[2] // SIZE
         results = (run(operator, given, "ykv", **attributes) for given in (halves, arrays))
         for found, expected in zip(*results, strict=True):

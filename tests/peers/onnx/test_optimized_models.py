@@ -64,7 +64,7 @@ def decoder():
     return model_of(
         f"(int64[batch, tokens] ids, int64[batch, all] mask, {pasts}) => (float[] logits, {presents})",
         f"{body} logits = MatMul(x{LAYERS}, head)",
-        **{name: one.astype(np.float32) for name, one in floats.items()},
+        **{name: array.astype(np.float32) for name, array in floats.items()},
         ones=np.int64([1]),
         one=np.int64(1),
     ).SerializeToString()

@@ -52,8 +52,8 @@ def test_constants_and_the_weights_of_branches_are_initializers_too(options):
         y = If<then_branch = t () => (float[] r) <float[2] b = {10, 20}> { r = Add(w, b) },
                else_branch = e () => (float[] r) { r = Neg(w) }>(c)"""
     values = {"w": value_of(NEW_W), "b": value_of(NEW_B)}
-    for name, one in values.items():
-        options.add_initializer(name, one)
+    for name, initializer in values.items():
+        options.add_initializer(name, initializer)
     assert InferenceSession(model_of("(bool c) => (float[] y)", body), options)(True).tolist() == [33, 44]
 
 
@@ -162,9 +162,9 @@ def test_lora_adapters(tmp_path):
     del weight
     model, run_options = affine(", float[?] w").SerializeToString(), onnxruntime.RunOptions()
     sessions = InferenceSession(model), onnxruntime.InferenceSession(model)
-    assert [result(one, run_options) for one in sessions] == [[11, 22]] * 2
+    assert [result(session, run_options) for session in sessions] == [[11, 22]] * 2
     run_options.add_active_adapter(adapter)
-    assert [result(one, run_options) for one in sessions] == [[13, 24]] * 2
+    assert [result(session, run_options) for session in sessions] == [[13, 24]] * 2
     assert result(sessions[0]) == result(pickle.loads(pickle.dumps(sessions[0]))) == [11, 22]
     with pytest.raises(ValueError, match=r"refuses the run_options.*\bw\b"):
         result(InferenceSession(affine()), run_options)

@@ -21,7 +21,7 @@ def unpacked(tmp_path_factory, requirement, *wanted):
     options = "--quiet", "--no-deps", "--python-version=3.11", "--platform=manylinux2014_x86_64"
     subprocess.run([sys.executable, "-m", "pip", "download", *options, "-d", folder, requirement], check=True)
     with zipfile.ZipFile(next(folder.glob("*.whl"))) as wheel:
-        wheel.extractall(folder, [name for name in wheel.namelist() if any(one in name for one in wanted)])
+        wheel.extractall(folder, [name for name in wheel.namelist() if any(word in name for word in wanted)])
     return folder
 
 

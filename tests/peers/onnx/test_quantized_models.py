@@ -98,11 +98,13 @@ def test_it_agrees_within_the_rounding(network, quantize, tmp_path):
     options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
     model, floats, peer = (
         fn.onnx.load(path),
-        *(onnxruntime.InferenceSession(one, options) for one in (source, path)),
+        *(onnxruntime.InferenceSession(file, options) for file in (source, path)),
     )
     for batch in (2, 5):
         feed = {"x": normal((batch, *network.shape[1:]))}
-        for found, expected, unrounded in zip(*(one.run(None, feed) for one in (model, peer, floats))):
+        for found, expected, unrounded in zip(
+            *(session.run(None, feed) for session in (model, peer, floats))
+        ):
             assert np.linalg.norm(found - expected) < 0.5 * np.linalg.norm(expected - unrounded)
     text = model.explain(feed)
     assert text.count("_product") == (5 if network is Convolutional else 2) and "NumPy" not in text, text

@@ -23,15 +23,15 @@ def check(builder):
         model = fastnorm.onnx.load(proto.SerializeToString())
         # The first shapes come again, after the model has seen the others.
         for run in (*range(RUNS), 0):
-            feed = {one.name: one.arrays[run].copy() for one in builder.inputs}
+            feed = {declared.name: declared.arrays[run].copy() for declared in builder.inputs}
             for found, value in zip(model.run(None, feed), outputs, strict=True):
                 label, expected = f"{value.name} in run {run}", value.arrays[run]
                 assert (found.shape, found.dtype) == (expected.shape, expected.dtype), label
                 assert found.flags.c_contiguous and found.flags.writeable, label
-                assert not any(np.may_share_memory(found, one) for one in feed.values()), label
+                assert not any(np.may_share_memory(found, array) for array in feed.values()), label
                 assert_within(found, expected.astype(float), value.bound(run), label)
-            for one in builder.inputs:
-                assert_same_bits(feed[one.name], one.arrays[run], f"input {one.name}")
+            for graph_input in builder.inputs:
+                assert_same_bits(feed[graph_input.name], graph_input.arrays[run], f"input {graph_input.name}")
     except BaseException as error:
         error.add_note(f"free lengths {builder.free}\n{onnx.printer.to_text(proto)}")
         raise
@@ -52,5 +52,7 @@ def test_random_graphs():
 
 def test_damaged_graphs(tmp_path):
     builders = [onnx_recipes.random_graph([SEED, number, 1]) for number in range(50 * ROUNDS)]
-    groups = [[(one.finished()[0], {x.name: x.arrays[0] for x in one.inputs})] for one in builders]
+    groups = [
+        [(builder.finished()[0], {x.name: x.arrays[0] for x in builder.inputs})] for builder in builders
+    ]
     assert_no_fault(tmp_path / "corpus", groups, SEED, 300 * ROUNDS)

@@ -35,7 +35,7 @@ def told(session):
     lists = session.get_inputs(), session.get_outputs(), session.get_overridable_initializers()
     names = [name for name in dir(onnxruntime.ModelMetadata) if not name.startswith("_")]
     return (
-        [[(one.name, one.type, one.shape) for one in arguments] for arguments in lists],
+        [[(argument.name, argument.type, argument.shape) for argument in arguments] for arguments in lists],
         {name: getattr(session.get_modelmeta(), name) for name in names},
         session.get_providers(),
         session.get_provider_options(),
@@ -72,8 +72,8 @@ def test_both_take_the_same_calls(path, names, changes):
         )
         for kind in (InferenceSession, onnxruntime.InferenceSession)
     )
-    for one, other in zip(found, expected, strict=True):
-        np.testing.assert_array_equal(one, other, strict=True)
+    for result, reference in zip(found, expected, strict=True):
+        np.testing.assert_array_equal(result, reference, strict=True)
 
 
 def test_our_options_have_the_attributes_and_defaults_of_theirs():

@@ -57,7 +57,7 @@ def test_models_reach_the_fused_kernels():
 
 def test_new_shapes_need_no_new_plan(plans):
     images, block = convolutional(), Block()
-    fast = [compiled(one, dynamic=True) for one in (images, block)]
+    fast = [compiled(function, dynamic=True) for function in (images, block)]
     for batch, length in (2, 21), (3, 30), (5, 17), (4, 41):
         x, sequence = torch.randn(batch, 3, length, length + 6), tokens(batch, length)
         assert_alike([fast[0](x), fast[1](*sequence)], [images(x), block(*sequence)])
@@ -94,9 +94,9 @@ def test_random_numbers_are_pytorchs():
         return torch.rand_like(x.exp()) * x + torch.randn(3)
 
     results, x = [], torch.randn(3)
-    for one in compiled(function), function:
+    for variant in compiled(function), function:
         torch.manual_seed(1)
-        results.append([one(x), one(x)])
+        results.append([variant(x), variant(x)])
     assert_alike(*results)
 
 
@@ -106,8 +106,8 @@ def test_results_share_memory_as_they_do_eagerly():
         return x[1:], y, y[:, 0], y.t(), y.clone(), x.clone(), y.t().contiguous()
 
     def sharing(x, results):
-        places = [one.untyped_storage().data_ptr() for one in (x, *results)]
-        return list(map(places.index, places)), [one.storage_offset() for one in results]
+        places = [tensor.untyped_storage().data_ptr() for tensor in (x, *results)]
+        return list(map(places.index, places)), [tensor.storage_offset() for tensor in results]
 
     x = torch.randn(3, 4)
     assert sharing(x, assert_runs_whole(function, x)(x)) == sharing(x, function(x))
@@ -121,7 +121,7 @@ def test_inputs_are_written_as_they_are_eagerly():
         return x.sort().values + y
 
     ours = [torch.randn(3, 4), torch.randn(3, 4)]
-    theirs = [one.clone() for one in ours]
+    theirs = [tensor.clone() for tensor in ours]
     assert_alike([compiled(function)(*ours), ours], [function(*theirs), theirs])
 
 
@@ -156,21 +156,21 @@ def test_results_never_change_afterwards():
 @pytest.mark.parametrize("dynamic", [False, True])
 def test_inputs_with_gaps_and_repeats(dynamic):
     fast, x = compiled(lambda x: x.sin() + 1, dynamic=dynamic), torch.randn(6, 8)
-    for one in x[1:, ::2], x.t(), x[:1].expand(4, 8), x[2:, 1:]:
-        assert_alike(fast(one), one.sin() + 1)
+    for view in x[1:, ::2], x.t(), x[:1].expand(4, 8), x[2:, 1:]:
+        assert_alike(fast(view), view.sin() + 1)
 
 
 def test_threads_may_call_at_once():
     block, inputs = Block(), [tokens(2, 9) for _ in range(16)]
     fast = assert_runs_whole(block, *inputs[0])
     with ThreadPoolExecutor(4) as pool:
-        found = list(pool.map(torch.no_grad()(lambda one: fast(*one)), inputs))
-    assert_alike(found, [block(*one) for one in inputs])
+        found = list(pool.map(torch.no_grad()(lambda arguments: fast(*arguments)), inputs))
+    assert_alike(found, [block(*arguments) for arguments in inputs])
 
 
 def test_precision_reaches_the_kernels():
     layer, x = nn.Conv2d(64, 64, 3), torch.randn(1, 64, 24, 24)
-    high, usual = (compiled(layer, options={"precision": one})(x) for one in ("high", "default"))
+    high, usual = (compiled(layer, options={"precision": precision})(x) for precision in ("high", "default"))
     assert_alike([high, usual], [layer(x)] * 2)
     assert not torch.equal(high, usual)
 

@@ -36,7 +36,7 @@ def gradients(model, function, x):
     y, _, scale = function(inner := x * 2)
     assert not scale.requires_grad
     y.mul_(3).square().sum().backward()
-    return y, inner, x.grad, [one.grad for one in model.parameters()], model.state_dict()
+    return y, inner, x.grad, [parameter.grad for parameter in model.parameters()], model.state_dict()
 
 
 @pytest.mark.parametrize("layer", [nn.Tanh(), nn.Dropout(), nn.BatchNorm1d(8)], ids=str)
@@ -78,7 +78,7 @@ def test_the_first_call_has_all_of_autograd(go_back):
     twin = copy.deepcopy(model)
     for owner, function in (model, compiled(model)), (twin, twin):
         kept = go_back(owner, *function(x)[:2])
-        found.append([x if kept is None else kept, [one.grad for one in owner.parameters()]])
+        found.append([x if kept is None else kept, [parameter.grad for parameter in owner.parameters()]])
     assert_alike(*found)
 
 
@@ -152,7 +152,7 @@ def test_forward_mode_after_a_plain_call(records):
         fast(x)
         with forward_ad.dual_level():
             dual = forward_ad.make_dual(x, torch.ones(4, 6))
-            assert_alike(*(forward_ad.unpack_dual(one(dual)).tangent for one in (fast, model)))
+            assert_alike(*(forward_ad.unpack_dual(variant(dual)).tangent for variant in (fast, model)))
 
 
 def test_a_frozen_layer_that_was_made_in_inference_mode():

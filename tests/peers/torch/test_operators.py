@@ -39,7 +39,7 @@ def test_functions_of_one_tensor():
 )
 def test_types_are_promoted_as_pytorch_does(dtypes):
     def every(a, b):
-        mixed = [getattr(torch, name)(a, other) for name in BINARY for other in (b, b[0], 3, 0.1)]
+        mixed = [getattr(torch, name)(a, operand) for name in BINARY for operand in (b, b[0], 3, 0.1)]
         chosen = torch.where(a > 3, a, b), torch.maximum(a, b), a.masked_fill(b > 4, 2), torch.cat([a[0], b])
         return mixed, chosen, a.add(b, alpha=2), b // 2, a % 3, a.sum(), a.cumsum(1), a.bool() & b.bool()
 
@@ -69,7 +69,13 @@ def test_shapes_and_indices(dynamic):
             x.new_ones(x.shape[1:]),
             x.shape[0] * x,
         )
-        return [one + 1 for one in moved], made, written, torch.full_like(x, 2), torch.zeros(2, dtype=bool)
+        return (
+            [tensor + 1 for tensor in moved],
+            made,
+            written,
+            torch.full_like(x, 2),
+            torch.zeros(2, dtype=bool),
+        )
 
     assert_runs_whole(every, torch.randn(3, 5, 6), torch.tensor([2, 0, 1, 1]), dynamic=dynamic)
 
@@ -154,7 +160,7 @@ def test_products():
 def test_attention(queries):
     def every(q, k, v, seen):
         attend = F.scaled_dot_product_attention
-        wide = [one[:, :, None].expand(-1, -1, 3, -1, -1).flatten(1, 2) for one in (k, v)]
+        wide = [tensor[:, :, None].expand(-1, -1, 3, -1, -1).flatten(1, 2) for tensor in (k, v)]
         return [
             attend(q, *wide),
             attend(q, *wide, seen, scale=0.3),
@@ -174,8 +180,8 @@ def test_attention(queries):
 @pytest.mark.parametrize("options", [{}, {"norm_first": True, "activation": "gelu"}], ids=str)
 def test_pytorchs_own_encoder_layer(options):
     layer = torch.nn.TransformerEncoderLayer(16, 4, 24, batch_first=True, **options).eval()
-    for one in layer.parameters():
-        one += torch.randn_like(one) / 4
+    for parameter in layer.parameters():
+        parameter += torch.randn_like(parameter) / 4
 
     def every(x, padding, later):
         return layer(x), layer(x, later), layer(x, None, padding), layer(x, later, padding)

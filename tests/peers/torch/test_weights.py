@@ -21,8 +21,8 @@ def network():
 
 
 def stepped(model, **options):
-    for one in model.parameters():
-        one.grad = torch.randn_like(one)
+    for parameter in model.parameters():
+        parameter.grad = torch.randn_like(parameter)
     torch.optim.Adam(model.parameters(), 0.01, **options).step()
 
 
@@ -133,11 +133,13 @@ def loaded(how, path):
         # That library slices a mapped storage in this way.
         state, path = network().state_dict(), str(path)
         with open(path, "wb") as file:
-            file.writelines(one.numpy().tobytes() for one in state.values())
+            file.writelines(tensor.numpy().tobytes() for tensor in state.values())
         whole, at = torch.UntypedStorage.from_file(path, False, os.path.getsize(path)), 0
-        for key, one in state.items():
+        for key, entry in state.items():
             state[key] = (
-                torch.empty(0, dtype=one.dtype).set_(whole[at : (at := at + one.nbytes)]).view(one.shape)
+                torch.empty(0, dtype=entry.dtype)
+                .set_(whole[at : (at := at + entry.nbytes)])
+                .view(entry.shape)
             )
     else:
         torch.save(network().state_dict(), path)
@@ -189,10 +191,10 @@ def test_two_slices_of_one_place_in_a_file(is_early, tmp_path):
     fast = compiled(model)
     if not is_early:
         fast(x)
-    other = torch.empty(0).set_(whole[:])
+    alias = torch.empty(0).set_(whole[:])
     for at in range(3):
         fast(x)
-        other[at] = 5
+        alias[at] = 5
         assert_alike(fast(x), model(x))
 
 
@@ -251,8 +253,8 @@ def test_equal_models_do_not_see_each_others_writes():
     twin = copy.deepcopy(model)
     expected = compiled(model)(x)
     compiled(twin)(x)
-    for one in model.state_dict().values():
-        one.add_(1)
+    for tensor in model.state_dict().values():
+        tensor.add_(1)
     assert_alike(compiled(twin)(x), expected)
 
 

@@ -24,7 +24,7 @@ def smooth(g):
     name, x = g.pick(*names.split()), some(g, "f")
     if name in ("Log", "Sqrt", "Reciprocal"):
         x = g.node("Add", move(g, "Abs", x), g.constant(0.5, x.dtype))
-    options = {one: maybe(g, 0.25, 1.0, 1.5) for one in ("alpha", "beta", "gamma")}
+    options = {attribute: maybe(g, 0.25, 1.0, 1.5) for attribute in ("alpha", "beta", "gamma")}
     g.node(name, x, approximate=maybe(g, "none", "tanh"), **options)
 
 
@@ -106,7 +106,11 @@ def cast(g):
     x = some(g, exact=to.kind != "f")
     # A float that an integer type cannot hold has no defined result.
     if x.dtype.kind == "f" and to.kind in "iu":
-        need(all(np.all((one >= 0 if to.kind == "u" else one > -128) & (one < 128)) for one in x.arrays))
+        need(
+            all(
+                np.all((array >= 0 if to.kind == "u" else array > -128) & (array < 128)) for array in x.arrays
+            )
+        )
     g.node("Cast", x, to=type_code(to)) if g.chance(0.7) else g.node("CastLike", x, g.constant(0, to))
 
 
@@ -126,7 +130,7 @@ def along_an_axis(g):
     x = some(g, "f" if "max" in name else "fiu", range(1, 7), exact="Arg" in name, empty=False)
     axis, flags = an_axis(g, x.ndim), ("keepdims", "select_last_index", "exclusive", "reverse")
     given = g.constant(axis, g.pick("int32", "int64")) if name == "CumSum" else None
-    g.node(name, x, given, axis=axis if g.chance(0.8) else None, **{one: maybe(g, 0, 1) for one in flags})
+    g.node(name, x, given, axis=axis if g.chance(0.8) else None, **{flag: maybe(g, 0, 1) for flag in flags})
 
 
 @recipe(2)

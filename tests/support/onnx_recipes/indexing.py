@@ -17,9 +17,9 @@ def gather(g):
     least = min(x.lengths[axis])
     lengths = g.pick([], [], [2], [g.free["n"], 2])
     if name == "GatherElements":
-        lengths = [one if g.chance(0.8) else 1 for one in x.lengths]
+        lengths = [length if g.chance(0.8) else 1 for length in x.lengths]
         lengths[axis] = g.pick(1, 3, g.free["h"])
-    if all(isinstance(one, int) for one in lengths) and g.chance(0.7):
+    if all(isinstance(length, int) for length in lengths) and g.chance(0.7):
         indices = g.constant(g.rng.integers(-least, least, lengths), dtype)
     else:
         indices = g.input(lengths, dtype, lambda shape, _: g.rng.integers(-least, least, shape))
@@ -29,7 +29,7 @@ def gather(g):
 @recipe(2)
 def by_places(g):
     x = some(g, ranks=range(1, 5), empty=False)
-    least = np.array([min(one) for one in x.lengths[: g.integer(1, x.ndim)]])
+    least = np.array([min(length) for length in x.lengths[: g.integer(1, x.ndim)]])
 
     def places(rows):
         return g.input([*rows, len(least)], "int64", lambda shape, _: g.rng.integers(-least, least, shape))
@@ -48,7 +48,7 @@ def _below(g, lengths, limit, wraps=False, dtype="int64"):
 def scatter_elements(g):
     x = some(g, "fi", range(1, 5), empty=False)
     axis, reduction = an_axis(g, x.ndim), maybe(g, "add", "mul", "max", "min") if g.opset >= 18 else None
-    lengths = [one if g.chance(0.8) else 1 for one in x.lengths]
+    lengths = [length if g.chance(0.8) else 1 for length in x.lengths]
     # Only a reduction says what becomes of two updates to one place.
     lengths[axis] = g.pick(1, 3, g.free["h"]) if reduction else 1
     places = _below(g, lengths, min(x.lengths[axis]), True, g.pick("int64", "int32"))
@@ -58,7 +58,7 @@ def scatter_elements(g):
 @recipe(4)
 def cache_update(g):
     (batch, length, _), count, mode = g.free.values(), g.pick(1, 2), maybe(g, "linear", "circular")
-    cache = g.input([batch, 2, tuple(one + 3 for one in length), 3], "float32")
+    cache = g.input([batch, 2, tuple(size + 3 for size in length), 3], "float32")
     starts = maybe(g, _below(g, [batch], 30 if mode == "circular" else 3))
     move(g, "TensorScatter", cache, g.input([batch, 2, count, 3], "float32"), starts, mode=mode)
 
@@ -103,7 +103,7 @@ def unpool(g):
 def columns_to_image(g):
     (batch, height, width), block = g.free.values(), g.pick(1, 2, 3)
     x = g.input([batch, 2 * block, tuple(np.multiply(height, width).tolist())], "float32")
-    size = g.node("Shape", g.input([height, tuple(one + block - 1 for one in width)], "bool"))
+    size = g.node("Shape", g.input([height, tuple(size + block - 1 for size in width)], "bool"))
     g.node("Col2Im", x, size, g.ints([1, block]))
 
 

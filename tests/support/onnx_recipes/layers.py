@@ -58,7 +58,7 @@ def channel_norm(g):
 def layer_norm(g):
     x, name = some(g, "f", range(1, 5), empty=False), g.pick("LayerNormalization", "RMSNormalization")
     axis, layer = g.pick(-1, an_axis(g, x.ndim)), name.startswith("Layer")
-    free = any(len(set(one)) > 1 for one in x.lengths[axis:])
+    free = any(len(set(length)) > 1 for length in x.lengths[axis:])
     scale, bias = (
         g.input(x.lengths[axis:], x.dtype) if free else weight(g, x.arrays[0].shape[axis:], x.dtype)
         for _ in "sb"

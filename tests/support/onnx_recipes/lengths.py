@@ -64,10 +64,10 @@ def expand_by_lengths(g):
 def range_by_lengths(g):
     x = some(g, ranks=range(1, 5), empty=False)
     axis = an_axis(g, x.ndim)
-    length, zero, one = length_of(g, x, axis), g.ints(0), g.ints(1)
+    length, zero, unit = length_of(g, x, axis), g.ints(0), g.ints(1)
     way = g.pick("gather", "backwards", "mask", "table", "typed")
     if way == "backwards":
-        places = g.node("Range", g.node("Sub", length, one), g.ints(-1), g.ints(g.pick(-1, -2)))
+        places = g.node("Range", g.node("Sub", length, unit), g.ints(-1), g.ints(g.pick(-1, -2)))
     elif way == "typed":
         dtype = g.pick("float32", "float64", "int32", "int16")
         limit = move(g, "Cast", computed_length(g, x), to=type_code(dtype))

@@ -20,39 +20,41 @@ def recipe(weight=1):
 def some(g, kinds="fiub", ranks=range(7), exact=False, fixed=(), empty=True):
     """Mostly a recent value, else a new input. The axes in `fixed` are not free."""
 
-    def fits(one):
+    def fits(value):
         return (
-            one.dtype.kind in kinds
-            and one.ndim in ranks
-            and not (exact and one.tolerance)
-            and all(len(set(one.lengths[axis])) == 1 for axis in fixed)
-            and (empty or all(array.size for array in one.arrays))
+            value.dtype.kind in kinds
+            and value.ndim in ranks
+            and not (exact and value.tolerance)
+            and all(len(set(value.lengths[axis])) == 1 for axis in fixed)
+            and (empty or all(array.size for array in value.arrays))
         )
 
     found = list(filter(fits, g.values))[-3:]
     if found and g.chance(0.85):
         return g.pick(*found)
-    rank = g.pick(*(one for one in ranks if one <= 4))
+    rank = g.pick(*(rank for rank in ranks if rank <= 4))
     lengths = [g.pick(*g.free.values(), 1, 2, 3, 4) for _ in range(rank)]
     for axis in fixed:
         lengths[axis] = g.pick(1, 2, 3, 4, 4, 6, 8, 18)
-    return g.input(lengths, g.pick(*(one for one in TYPES if np.dtype(one).kind in kinds)))
+    return g.input(lengths, g.pick(*(dtype for dtype in TYPES if np.dtype(dtype).kind in kinds)))
 
 
 def partner(g, x, dtype=None, exact=False):
     """A value that broadcasts to x's shape."""
     dtype = dtype or x.dtype
     alike = [
-        one
-        for one in g.values + g.inputs
-        if one.dtype == dtype and one.lengths == x.lengths and not (exact and one.tolerance)
+        value
+        for value in g.values + g.inputs
+        if value.dtype == dtype and value.lengths == x.lengths and not (exact and value.tolerance)
     ]
     if alike and g.chance(0.4):
         return g.pick(*alike)
-    lengths = [one if g.chance(0.7) else (1,) * len(one) for one in x.lengths[g.integer(0, x.ndim) :]]
+    lengths = [
+        length if g.chance(0.7) else (1,) * len(length) for length in x.lengths[g.integer(0, x.ndim) :]
+    ]
     if g.chance():
         return g.input(lengths, dtype)
-    return weight(g, [one[0] if len(set(one)) == 1 else 1 for one in lengths], dtype, 0)
+    return weight(g, [length[0] if len(set(length)) == 1 else 1 for length in lengths], dtype, 0)
 
 
 def weight(g, shape, dtype, as_input=0.15):
@@ -70,7 +72,7 @@ def an_axis(g, rank):
 
 def some_axes(g, rank):
     need(rank)
-    return [int(one) - rank * g.chance(0.3) for one in g.rng.permutation(rank)[: g.integer(1, rank)]]
+    return [int(axis) - rank * g.chance(0.3) for axis in g.rng.permutation(rank)[: g.integer(1, rank)]]
 
 
 def move(g, operator, *inputs, **attributes):
@@ -120,7 +122,7 @@ def computed_length(g, x=None, axis=None):
 
 
 def vector(g, *parts):
-    parts = [g.ints([one]) if isinstance(one, int) else unsqueezed(g, one, [0]) for one in parts]
+    parts = [g.ints([part]) if isinstance(part, int) else unsqueezed(g, part, [0]) for part in parts]
     return g.node("Concat", *parts, axis=0)
 
 

@@ -28,7 +28,7 @@ def _through_bytes(g, x, grid, **options):
 def round_trip(g):
     x = some(g, "f", range(2, 5), exact=True, fixed=[1], empty=False)
     shape, blocks = g.pick((), [x.fixed(1)]), None
-    if g.opset >= 21 and all(len(set(one)) == 1 for one in x.lengths):
+    if g.opset >= 21 and all(len(set(length)) == 1 for length in x.lengths):
         shape, blocks = list(x.arrays[0].shape), g.pick(2, 3)
         shape[1] = -(-shape[1] // blocks)
     _through_bytes(g, x, _grid(g, g.pick("uint8", "int8", "int16"), shape, -2), axis=1, block_size=blocks)
@@ -62,8 +62,8 @@ def _layer(g, names, x, filters, axis, **options):
         y = move(g, names[2], *factors, **options)
         y = _through_bytes(g, move(g, "Relu", y) if g.chance() else y, result)
         if g.chance():
-            other = move(g, "DequantizeLinear", _bytes(g, y.lengths, x.dtype), *grid)
-            _through_bytes(g, move(g, "Add", y, other), _grid(g, x.dtype, (), 0))
+            addend = move(g, "DequantizeLinear", _bytes(g, y.lengths, x.dtype), *grid)
+            _through_bytes(g, move(g, "Add", y, addend), _grid(g, x.dtype, (), 0))
 
 
 def _types(g):

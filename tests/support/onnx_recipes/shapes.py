@@ -24,7 +24,7 @@ from onnx_recipes.parts import (
 def rearrangement(g):
     x, name = some(g), g.pick("Transpose", "Transpose", "Flatten", "Squeeze", "Unsqueeze", "Tile", "Size")
     if name == "Squeeze":
-        ones = [axis for axis, one in enumerate(x.lengths) if set(one) == {1}]
+        ones = [axis for axis, length in enumerate(x.lengths) if set(length) == {1}]
         with_axes(g, name, x, maybe(g, [g.pick(*ones)], ones), rounds=False)
     elif name == "Unsqueeze":
         unsqueezed(g, x, [an_axis(g, x.ndim + 1)])
@@ -67,7 +67,10 @@ def constant_slice(g):
     starts = [g.pick(0, 0, 1, -2, -9) if step > 0 else g.pick(-1, -1, 2, far, -9) for step in steps]
     ends = [g.pick(far, far, -1, 3) if step > 0 else g.pick(-far, -far, far, 0, -3) for step in steps]
     move(
-        g, "Slice", x, *(g.constant(one, dtype) for one in (starts, ends, axes, steps)[: g.pick(2, 3, 4, 4)])
+        g,
+        "Slice",
+        x,
+        *(g.constant(indices, dtype) for indices in (starts, ends, axes, steps)[: g.pick(2, 3, 4, 4)]),
     )
 
 
