@@ -4,6 +4,7 @@ import datetime
 import platform
 import re
 import statistics
+import subprocess
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -12,6 +13,7 @@ from typing import Any
 from . import measure
 from .columns import PEAK
 from .model import Ratio, Suite
+from .oracle import ROOT
 from .processes import Workers, available_cpus
 
 Record = dict[str, Any]
@@ -41,9 +43,20 @@ def hardware() -> str:
     return f"{name}, {available_cpus()} CPUs, {platform.system()}"
 
 
+def commit() -> str | None:
+    """The checkout's commit, if it is a git repository."""
+    try:
+        return subprocess.check_output(
+            ["git", "rev-parse", "--short", "HEAD"], cwd=ROOT, text=True, stderr=subprocess.DEVNULL
+        ).strip()
+    except (OSError, subprocess.CalledProcessError):
+        return None
+
+
 def conditions(threads: int, versions: dict[str, str]) -> Record:
     return {
         "date": datetime.date.today().isoformat(),
+        "commit": commit(),
         "hardware": hardware(),
         "threads": threads,
         "versions": versions | {"Python": platform.python_version()},

@@ -1,6 +1,11 @@
-"""The stored figures, and the files that the docs include."""
+"""The stored figures, and the files that the docs include.
+
+Each instruction set has a folder with its latest run, so that a run on one kind of CPU never replaces,
+or is merged into, one on another. The docs include copies of the pages that were written last.
+"""
 
 import json
+from pathlib import Path
 
 from . import tables
 from .oracle import ROOT
@@ -11,14 +16,22 @@ FOLDER = ROOT / "docs" / "results"
 FIGURES = "benchmarks.json"
 
 
+def _own_folder() -> Path:
+    import fastnorm  # only a run that is stored needs it in this process
+
+    return FOLDER / fastnorm.runtime_info()["isa"]
+
+
 def read(name: str) -> Record:
-    path = FOLDER / name
+    path = _own_folder() / name
     return json.loads(path.read_text(encoding="utf-8")) if path.exists() else {}
 
 
 def write(name: str, text: str) -> None:
-    FOLDER.mkdir(parents=True, exist_ok=True)
-    (FOLDER / name).write_text(text, encoding="utf-8")
+    own = _own_folder()
+    own.mkdir(parents=True, exist_ok=True)
+    for folder in (own,) if name.endswith(".json") else (own, FOLDER):
+        (folder / name).write_text(text, encoding="utf-8")
 
 
 def store(measured: dict[str, Record]) -> None:

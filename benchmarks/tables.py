@@ -46,7 +46,8 @@ def _wrap(text: str) -> str:
 
 def provenance(record: Record) -> str:
     versions = ", ".join(f"{name} {version}" for name, version in record["versions"].items())
-    return f"Measured on {record['date']} on {record['hardware']}; threads: {record['threads']}. {versions}."
+    when = record["date"] + (f", at commit {commit}," if (commit := record.get("commit")) else "")
+    return f"Measured on {when} on {record['hardware']}; threads: {record['threads']}. {versions}."
 
 
 def _suite_rows(record: Record, ratio_titles: Sequence[str]) -> Rows:

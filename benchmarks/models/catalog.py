@@ -20,6 +20,7 @@ MODELS = {
     "convnext": Model("ConvNeXt (seeded)"),
     "convnext_dynamo": Model("ConvNeXt (seeded, dynamo)"),
     "detr": Model("DETR"),
+    "yolo": Model("YOLO-style detector (seeded)"),
     "segformer": Model("SegFormer-B0 (seeded)"),
     "diffusion": Model("diffusion U-Net (seeded)"),
     "ocr_detector": Model("OCR detector"),
@@ -39,4 +40,8 @@ MODELS = {
     "smollm2": Model("SmolLM2"),
     "t5_decoder": Model("Flan-T5's decoder"),
     "piper": Model("Piper"),
+    "kokoro": Model("Kokoro (pinned excitation)"),
+    "nemo128": Model("NeMo's speech front end"),
+    "vocals_vr": Model("vocal remover, VR (seeded)"),
+    "vocals_mdx": Model("vocal remover, MDX (seeded)"),
 }

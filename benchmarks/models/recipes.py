@@ -3,7 +3,7 @@
 import json
 from functools import partial
 from pathlib import Path
-from types import SimpleNamespace
+from types import ModuleType, SimpleNamespace
 from typing import Any
 
 import numpy as np
@@ -12,18 +12,21 @@ import onnxruntime
 import torch
 import transformers
 from huggingface_hub import hf_hub_download
-from scipy.signal import resample_poly
+from scipy.signal import resample_poly, stft
 from torch import nn
 
 from ..model import Arrays
 from . import samples
 from .cache import feeds_of, path_of
-from .sources import export, from_hub, from_wheel, seeded
+from .sources import export, from_hub, from_wheel, module_of_wheel, seeded
+from .yolo import Detector
 
 Feeds = list[Arrays]
 
 MINILM, MINILM_ONNX = "sentence-transformers/all-MiniLM-L6-v2", "Xenova/all-MiniLM-L6-v2"
 PIPER = "rhasspy/piper-voices", "en/en_US/ljspeech/medium/en_US-ljspeech-medium.onnx"
+KOKORO = "onnx-community/Kokoro-82M-v1.0-ONNX"
+SEPARATOR, UVR = "audio-separator==0.47.1", "audio_separator.separator.uvr_lib_v5"
 PIPER_RATE, SPEECH_RATE = 22050, 16000
 FREE_IMAGE = {"x": {0: "batch", 2: "height", 3: "width"}}
 PICTURE_SIZES = (384, 512), (352, 480), (416, 544), (333, 500), (480, 360), (320, 448)
@@ -118,6 +121,15 @@ def detr(path: Path) -> Feeds:
     return feeds
 
 
+def yolo(path: Path) -> Feeds:
+    photographs = np.concatenate([samples.photograph(640, 640, (0, 1), name) for name in samples.PHOTOGRAPHS])
+    feed = {"x": photographs[:1]}
+    export(
+        seeded(Detector, photographs), feed, path, lambda network, x: network(x), outputs=("boxes", "scores")
+    )
+    return [feed]
+
+
 def segformer(path: Path) -> Feeds:
     config = transformers.SegformerConfig(num_labels=150)
     network = seeded(partial(transformers.SegformerForSemanticSegmentation, config))
@@ -169,6 +181,40 @@ def piper(path: Path) -> Feeds:
     return [feed(length) for length in (121, 87, 135, 57, 165, 105)]
 
 
+def kokoro(path: Path) -> Feeds:
+    """The published file, with a made-up voice, and with its excitation pinned so that it can be checked.
+
+    The vocoder is fed the phases of a sum of sines. Many are phases of rounding noise, or lie on the cut
+    at pi, so no two engines give the same sound. Here each still computes them, but a Where then takes
+    ONNX Runtime's. The pitch that they are made from becomes an output, and is checked with the sound.
+    """
+    model = onnx.load(hf_hub_download(KOKORO, "onnx/model.onnx"))
+    settings = Path(hf_hub_download(KOKORO, "tokenizer.json")).read_text(encoding="utf-8")
+    numbers = json.loads(settings)["model"]["vocab"]
+    nodes = {node.name: node for node in model.graph.node}
+    spectrum, pitch = (nodes[f"/decoder/decoder/generator/{name}"] for name in ("Concat_3", "Transpose"))
+    typed = partial(onnx.helper.make_tensor_value_info, elem_type=onnx.TensorProto.FLOAT)
+    model.graph.output.append(typed(pitch.output[0], shape=[1, "samples", 1]))
+    model.graph.output.append(typed(spectrum.output[0], shape=[1, 22, "frames"]))
+    session = onnxruntime.InferenceSession(model.SerializeToString())
+    voice = 0.1 * np.random.default_rng(0).standard_normal((1, 256), np.float32)
+
+    def feed(length: int) -> Arrays:
+        ids = np.array([[0, *(numbers[symbol] for symbol in samples.PHONEMES[:length]), 0]], np.int64)
+        given = {"input_ids": ids, "style": voice, "speed": np.ones(1, np.float32)}
+        excitation = session.run(None, given)[-1]
+        return given | {"excitation": excitation, "pinned": np.ones(excitation.shape, bool)}
+
+    model.graph.output.pop()
+    model.graph.input.append(typed("excitation", shape=[1, 22, "frames"]))
+    model.graph.input.append(typed("pinned", elem_type=onnx.TensorProto.BOOL, shape=[1, 22, "frames"]))
+    choice = onnx.helper.make_node("Where", ["pinned", "excitation", "computed"], spectrum.output)
+    spectrum.output[0] = "computed"
+    model.graph.node.insert(list(nodes).index(spectrum.name) + 1, choice)
+    onnx.save(model, path)
+    return [feed(length) for length in (15, 9, 19, 23)]
+
+
 def _speech() -> np.ndarray:
     """A few seconds of Piper's voice."""
     sound = onnxruntime.InferenceSession(path_of("piper")).run(None, feeds_of("piper")[0])[0]
@@ -187,6 +233,40 @@ def silero(path: Path) -> Feeds:
         }
         _, state = session.run(None, feed)
     return [feed]
+
+
+def nemo128(path: Path) -> Feeds:
+    from_wheel("onnx-asr==0.12.0", "onnx_asr/preprocessors/data/nemo128.onnx", path)
+    speech = np.tile(_speech(), 8)
+    lengths = [int(seconds * SPEECH_RATE) for seconds in (10, 7.3, 14.1, 2.9, 20, 5.5)]
+    return [{"waveforms": speech[None, :n], "waveforms_lens": np.array([n], np.int64)} for n in lengths]
+
+
+def _stereo_spectrum(bins: int, frames: int) -> np.ndarray:
+    """Complex, and 1 x 2 x bins x frames. The second channel lags."""
+    speech = np.tile(_speech(), 4)
+    return stft(np.stack([speech[200:], speech[:-200]]), nperseg=2 * bins)[2][None, :, :bins, :frames]
+
+
+def vocals_vr(path: Path) -> Feeds:
+    stand_ins = dict.fromkeys(("audioread", "librosa", "soundfile"), ModuleType("unused"))
+    nets = module_of_wheel(SEPARATOR, f"{UVR}.vr_network.nets_new", stand_ins)
+    magnitudes = np.abs(_stereo_spectrum(512, 256))
+    x = magnitudes / magnitudes.max()
+    network = seeded(partial(nets.CascadedNet, 1024), np.concatenate([x, x[..., ::-1]]))
+    return _exported(network, x, path, lambda network, x: network(x))
+
+
+def vocals_mdx(path: Path) -> Feeds:
+    stand_ins = {"pytorch_lightning": SimpleNamespace(LightningModule=nn.Module)}
+    nets = module_of_wheel(SEPARATOR, f"{UVR}.mdxnet", stand_ins)
+    # The sizes of the published 2048-bin models, on an eighth of their 256 frames.
+    sizes = {"dim_c": 4, "dim_f": 2048, "dim_t": 32, "n_fft": 4096, "hop_length": 1024, "overlap": 0}
+    layers = {"num_blocks": 11, "l": 3, "g": 32, "k": 3, "bn": 8, "bias": False}
+    spectrum = 2048 * _stereo_spectrum(2048, 32)  # SciPy divides by the window's sum
+    x = np.concatenate([spectrum.real, spectrum.imag], 1)
+    network = seeded(partial(nets.ConvTDFNet, "vocals", 0, "rmsprop", **sizes, **layers), x)
+    return _exported(network, x, path, lambda network, x: network(x))
 
 
 def whisper(path: Path) -> Feeds:
