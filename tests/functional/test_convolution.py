@@ -36,6 +36,7 @@ GEOMETRIES = {
     "groups of 4": ((2, 84, 5, 53), {"outputs": 84, "groups": 21, "padding": 1}),
     "groups of 8": ((1, 24, 9, 14), {"outputs": 24, "groups": 3, "stride": 2, "padding": (1, 4)}),
     "groups of 8, dilated": ((1, 80, 7, 9), {"kernel": (2, 5), "outputs": 80, "groups": 10, "dilation": 2}),
+    "groups of 4, dilated": ((1, 80, 7, 9), {"kernel": (2, 5), "outputs": 80, "groups": 20, "dilation": 2}),
     "depthwise": ((2, 37, 14, 35), {"groups": 37, "padding": 1}),
     "depthwise strided": ((1, 20, 15, 67), {"kernel": (5, 5), "groups": 20, "stride": 2, "padding": 2}),
     "depthwise dilated": ((1, 3, 19, 23), {"kernel": (3, 7), "groups": 3, "dilation": 2, "stride": (1, 3)}),

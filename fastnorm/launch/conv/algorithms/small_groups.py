@@ -4,7 +4,7 @@ from fastnorm.executor import kernels
 from fastnorm.executor.queue import Array, Queue
 from fastnorm.executor.signatures.convolution import GroupPackingCall
 from fastnorm.launch.conv.geometry import in_vectors
-from fastnorm.launch.conv.problem import Algorithm, Problem, always_pays
+from fastnorm.launch.conv.problem import Algorithm, Problem
 from fastnorm.launch.matmul.packing import panels
 
 _WIDTHS = 4, 8
@@ -20,6 +20,12 @@ def _applies(problem: Problem) -> bool:
         and not problem.x_is_planar
         and problem.geometry.ndim == 4
     )
+
+
+def _cost(problem: Problem) -> float:
+    """The direct sum idles the lanes that a group does not fill, and is slower at a stride."""
+    width = problem.geometry.channels // problem.geometry.groups
+    return width / kernels.products[problem.compute_type].lanes / problem.windows.across.stride
 
 
 def _by_shift(queue: Queue, weight: Array) -> Array:
@@ -38,4 +44,4 @@ def _launch(queue: Queue, problem: Problem, packed: Array) -> None:
     problem.launch(queue, kernels.convolution[problem.x.dtype].small_groups, packed)
 
 
-SMALL_GROUPS = Algorithm(_applies, always_pays, _pack, _launch)
+SMALL_GROUPS = Algorithm(_applies, _cost, _pack, _launch)
