@@ -4,9 +4,9 @@ import argparse
 import math
 import sys
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import numpy as np
+from numpy.typing import DTypeLike
 
 from . import measure, records, results, tables
 from .cases import conv
@@ -21,7 +21,7 @@ Values = Callable[[np.random.Generator], np.ndarray]
 
 
 def hard(
-    name: str, values: Values | Sequence[float], op: str = "layer_norm", dtype: Any = np.float32
+    name: str, values: Values | Sequence[float], op: str = "layer_norm", dtype: DTypeLike = np.float32
 ) -> Case:
     """A norm of one row, group or channel, with unit weight and no bias."""
 

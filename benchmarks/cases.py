@@ -1,7 +1,6 @@
 """Constructors of cases, with seeded inputs. The list of cases is in `suites`."""
 
 from dataclasses import replace
-from typing import Any
 
 import ml_dtypes
 import numpy as np
@@ -77,7 +76,7 @@ def pool(op: str, shape: Shape, kernel: int, stride: int, padding: int = 0) -> C
     return Case(name, op, lambda rng: {"x": normal(rng, *shape)}, options)
 
 
-def norm(op: str, shape: Shape, dtype: str = "float32", **options: Any) -> Case:
+def norm(op: str, shape: Shape, dtype: str = "float32", **options: object) -> Case:
     """Any norm, forward or backward, with its weight (and bias) and the default eps."""
     kind = op.removesuffix("_backward")
     backward = kind != op

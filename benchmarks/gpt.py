@@ -1,12 +1,15 @@
 """A small GPT and its training step, written once for the layers of either library."""
 
 from collections.abc import Callable
-from typing import Any
+from types import ModuleType
+from typing import Any, TypeVar
 
 VOCABULARY, WIDTH, HEADS, BLOCKS, CONTEXT = 1024, 192, 6, 4, 128
+# A tensor of either library.
+Tensor = TypeVar("Tensor")
 
 
-def network(nn: Any) -> Any:
+def network(nn: ModuleType) -> Any:
     """It takes token ids, their positions and a causal mask, and gives the logits of all tokens as rows."""
 
     class Block(nn.Module):
@@ -18,7 +21,7 @@ def network(nn: Any) -> Any:
                 nn.LayerNorm(WIDTH), nn.Linear(WIDTH, 4 * WIDTH), nn.GELU(), nn.Linear(4 * WIDTH, WIDTH)
             )
 
-        def forward(self, x: Any, mask: Any) -> Any:
+        def forward(self, x: Tensor, mask: Tensor) -> Tensor:
             y = self.norm(x)
             x = x + self.attention(y, y, y, need_weights=False, attn_mask=mask, is_causal=True)[0]
             return x + self.mlp(x)
@@ -30,7 +33,7 @@ def network(nn: Any) -> Any:
             self.blocks = nn.ModuleList(Block() for _ in range(BLOCKS))
             self.head = nn.Sequential(nn.LayerNorm(WIDTH), nn.Linear(WIDTH, VOCABULARY))
 
-        def forward(self, ids: Any, positions: Any, mask: Any) -> Any:
+        def forward(self, ids: Tensor, positions: Tensor, mask: Tensor) -> Tensor:
             x = self.tokens(ids) + self.positions(positions)
             for block in self.blocks:
                 x = block(x, mask)
@@ -39,7 +42,9 @@ def network(nn: Any) -> Any:
     return GPT()
 
 
-def training_step(library: Any, model: Any, rate: float, labels: Any, *inputs: Any) -> Callable[[], float]:
+def training_step(
+    library: ModuleType, model: Any, rate: float, labels: Tensor, *inputs: Tensor
+) -> Callable[[], float]:
     """`library` is fastnorm or torch."""
     optimizer, criterion = library.optim.AdamW(model.parameters(), rate), library.nn.CrossEntropyLoss()
 

@@ -4,7 +4,6 @@ import sys
 import tempfile
 from collections.abc import Iterable, Sequence
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 from threadpoolctl import threadpool_limits
@@ -26,7 +25,7 @@ class _Mapped:
         np.ascontiguousarray(array).tofile(path)
         self._arguments = str(path), array.dtype, "r", 0, array.shape
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __reduce__(self) -> tuple[object, ...]:
         return np.memmap, self._arguments
 
 

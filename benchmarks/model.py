@@ -20,7 +20,7 @@ class Case:
     inputs: Callable[[np.random.Generator], Arrays]
     options: Mapping[str, Any] = field(default_factory=dict)
     tolerance: float = 2e-4  # passes any float32 algorithm, but not one that computes in a half type
-    oracle: Callable[..., Any] | None = None  # by default, the tests' oracle named `op`
+    oracle: Callable[..., object] | None = None  # by default, the tests' oracle named `op`
     flops: int = 0
 
 
@@ -75,7 +75,7 @@ class Job:
 class Runner:
     """One way to do a job. Only `call` is timed; `read` turns its result into arrays for the check."""
 
-    call: Callable[[], Any]
+    call: Callable[[], object]
     # Gives an array or a tuple, with None for a result that is not computed. A limit has no `read`.
     read: Callable[[Any], Any] | None = lambda result: result
     scale: float = 1.0  # multiplies the measured time

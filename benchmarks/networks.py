@@ -6,13 +6,18 @@ import subprocess
 import sys
 import tempfile
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from . import gpt
 from .model import Arrays, Case
 from .oracle import ROOT
+
+if TYPE_CHECKING:
+    import torch
+
+    from fastnorm.nn import Module
 
 SHAPES = {
     "U-Net": (1, 16, 336, 256),
@@ -29,7 +34,7 @@ def example(name: str) -> dict[str, Any]:
     return runpy.run_path(str(ROOT / "examples" / f"{name}.py"))
 
 
-def module(name: str) -> Any:
+def module(name: str) -> "Module":
     """The network as fastnorm's layers."""
     if name == "U-Net":
         return example("unet")["seeded_unet"]()
@@ -42,7 +47,7 @@ def module(name: str) -> Any:
     return example("train_digits")["network"]() if name == "digits" else _wider_network()
 
 
-def _wider_network() -> Any:
+def _wider_network() -> "Module":
     from fastnorm import nn
 
     stages = [
@@ -54,7 +59,7 @@ def _wider_network() -> Any:
     return nn.Sequential(*stages, nn.Flatten(), nn.Linear(256 * 4 * 4, 10))
 
 
-def torch_module(name: str) -> Any:
+def torch_module(name: str) -> "torch.nn.Module":
     return importlib.import_module("torch_networks").twin(module(name))
 
 
@@ -149,14 +154,14 @@ def training_step(name: str, shape: tuple[int, ...]) -> Case:
     return Case(f"{name} at {'x'.join(map(str, shape))}", "training_step", make, {"name": name}, oracle=_loss)
 
 
-def gpt_module() -> Any:
+def gpt_module() -> "Module":
     from fastnorm import nn
 
     np.random.seed(0)
     return gpt.network(nn)
 
 
-def torch_gpt() -> Any:
+def torch_gpt() -> "torch.nn.Module":
     import torch
 
     twin = gpt.network(torch.nn)

@@ -3,7 +3,6 @@
 import importlib
 import sys
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
@@ -16,11 +15,11 @@ sys.path.append(str(ROOT / "tests" / "support"))
 oracles = importlib.import_module("oracles")
 
 
-def as_tuple(result: Any) -> tuple[Any, ...]:
+def as_tuple(result: object) -> tuple[object, ...]:
     return tuple(result) if isinstance(result, tuple | list) else (result,)
 
 
-def error(result: Any, expected: tuple[np.ndarray, ...], metric: Metric) -> float:
+def error(result: object, expected: tuple[np.ndarray, ...], metric: Metric) -> float:
     """The worst error over the results that an engine computes; NaN if any holds a NaN."""
     pairs = zip(as_tuple(result), expected, strict=True)
     return float(np.max([_error(found, exact, metric) for found, exact in pairs if found is not None]))

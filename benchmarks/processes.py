@@ -48,7 +48,7 @@ class Workers:
             process.kill()
             process.communicate()
 
-    def call(self, column: Column, method: str, *arguments: Any) -> Any:
+    def call(self, column: Column, method: str, *arguments: object) -> Any:
         """Call a method of the column's `Worker`."""
         process = self._processes.get(column) or self._start(column)
         process.send_signal(signal.SIGCONT)

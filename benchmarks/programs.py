@@ -1,7 +1,6 @@
 """NumPy programs that are timed compiled, and their cases."""
 
 from collections.abc import Callable
-from typing import Any
 
 import numpy as np
 
@@ -9,17 +8,17 @@ from .cases import Shape, label, normal
 from .model import Arrays, Case
 
 
-def products(x: Any, matrix: Any, *, steps: int) -> Any:
+def products(x: np.ndarray, matrix: np.ndarray, *, steps: int) -> np.ndarray:
     for _ in range(steps):
         x = x @ matrix
     return x
 
 
-def activations(x: Any, g: Any) -> Any:
+def activations(x: np.ndarray, g: np.ndarray) -> np.ndarray:
     return np.where(x > 0, x, g * x) * np.clip(x + 3, 0, 6) / 6 - abs(x)
 
 
-def _case(title: str, program: Callable[..., Any], make: Callable[..., Arrays], **constants: int) -> Case:
+def _case(title: str, program: Callable[..., object], make: Callable[..., Arrays], **constants: int) -> Case:
     def oracle(name: str, constants: dict[str, int], **arrays: np.ndarray) -> np.ndarray:
         return program(*(array.astype(np.float64) for array in arrays.values()), **constants)
 

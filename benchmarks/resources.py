@@ -69,7 +69,7 @@ def cold_starts() -> tables.Rows:
     return rows
 
 
-def _norms_written_out(count: int, x: Any) -> Any:
+def _norms_written_out(count: int, x: np.ndarray) -> np.ndarray:
     for _ in range(count // 10):
         centred = x - x.mean(-1, keepdims=True)
         x = np.tanh(centred / np.sqrt((centred * centred).mean(-1, keepdims=True) + 1e-5) * 2 + 1)
@@ -89,7 +89,7 @@ def compile_times() -> tables.Rows:
     return rows
 
 
-def _scratch_bytes(call: Callable[[], Any]) -> int:
+def _scratch_bytes(call: Callable[[], object]) -> int:
     call()
     tracemalloc.start()
     result = call()

@@ -8,7 +8,6 @@ import sys
 import time
 from collections.abc import Callable
 from dataclasses import replace
-from typing import Any
 
 import numpy as np
 
@@ -23,7 +22,7 @@ BATCH_SECONDS = 1e-4  # shorter calls are timed in batches, so that the clock's 
 IMAGES = ("x", "grad", "residual")  # the arguments that a channels-last column lays out anew
 
 
-def median_seconds(call: Callable[[], Any], seconds: float = ROUND_SECONDS) -> float:
+def median_seconds(call: Callable[[], object], seconds: float = ROUND_SECONDS) -> float:
     """One round: the median time of a call."""
     samples: list[float] = []
     batch, begin = 1, time.perf_counter()

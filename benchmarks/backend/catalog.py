@@ -1,12 +1,13 @@
 """The models, from transformers and diffusers. All are seeded, so nothing is downloaded."""
 
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from types import ModuleType
+from typing import NamedTuple
 
 
 class Model(NamedTuple):
     title: str
-    make: Callable[[Any], Any]  # from the library's module
+    make: Callable[[ModuleType], object]  # from the library's module
     inputs: dict[str, tuple[int, ...]]  # their shapes
     library: str = "transformers"
     is_loaded: bool = False  # by from_pretrained, which maps its weights from a file
@@ -17,12 +18,12 @@ _MINILM = {"hidden_size": 384, "num_hidden_layers": 6, "intermediate_size": 1536
 _LLAMA = {"hidden_size": 576, "num_attention_heads": 9, "num_key_value_heads": 3, "intermediate_size": 1536}
 
 
-def _decoder(diffusers: Any) -> Any:
+def _decoder(diffusers: ModuleType) -> object:
     blocks = {"down_block_types": ["DownEncoderBlock2D"] * 3, "up_block_types": ["UpDecoderBlock2D"] * 3}
     return diffusers.AutoencoderKL(block_out_channels=(128, 256, 256), **blocks).decoder
 
 
-def _unet(diffusers: Any) -> Any:
+def _unet(diffusers: ModuleType) -> object:
     return diffusers.UNet2DModel(
         block_out_channels=(128, 256),
         down_block_types=("DownBlock2D", "AttnDownBlock2D"),

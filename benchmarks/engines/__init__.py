@@ -5,15 +5,14 @@ generator function. Given a `Job`, that does all the set-up and yields a `Runner
 the job, or none if the engine cannot. Every runner is checked, and the fastest right one counts.
 """
 
-from typing import Any
-
 import numpy as np
+from numpy.typing import DTypeLike
 
 EPS = 1e-5  # fastnorm's default
 CACHE_LINE = 64
 
 
-def aligned_empty(shape: tuple[int, ...], dtype: Any) -> np.ndarray:
+def aligned_empty(shape: tuple[int, ...], dtype: DTypeLike) -> np.ndarray:
     size = int(np.prod(shape)) * np.dtype(dtype).itemsize
     raw = np.empty(size + CACHE_LINE, np.uint8)
     start = -raw.ctypes.data % CACHE_LINE

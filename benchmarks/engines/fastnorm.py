@@ -26,7 +26,7 @@ if _blas := {
     VERSION["OpenBLAS"] = " and ".join(sorted(_blas))  # NumPy and SciPy each bring one
 
 
-def _runner(job: Job, call: Callable[[], Any]) -> Runner:
+def _runner(job: Job, call: Callable[[], object]) -> Runner:
     if job.column.variant == "out":
         call = partial(call, out=aligned_empty(job.expected[0].shape, job.arrays["x"].dtype))
     elif job.column.variant == "in place":

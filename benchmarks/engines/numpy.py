@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Iterator
 from functools import partial, reduce
-from typing import Any
 
 import numpy as np
 
@@ -92,7 +91,7 @@ def channel_norm(x: Array, mean: Array, divisor: Array, weight: Array, bias: Arr
     return ACTIVATIONS[activation](x)
 
 
-def _runners(function: Callable[..., Any], job: Job) -> Iterator[Runner]:
+def _runners(function: Callable[..., object], job: Job) -> Iterator[Runner]:
     yield Runner(partial(function, **job.arrays, **job.options))
 
 

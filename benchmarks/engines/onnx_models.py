@@ -2,9 +2,9 @@
 
 from collections.abc import Callable, Iterator
 from functools import partial
-from typing import Any
 
 import numpy as np
+from numpy.typing import ArrayLike
 from onnx import NodeProto, helper, numpy_helper
 
 from .. import networks
@@ -16,12 +16,12 @@ OPSET, IR_VERSION = 23, 11  # the first with RMSNormalization
 Graphs = Iterator[list[NodeProto]]
 
 
-def node(op: str, inputs: str, outputs: str = "y", **attributes: Any) -> NodeProto:
+def node(op: str, inputs: str, outputs: str = "y", **attributes: object) -> NodeProto:
     """Names are separated by commas; an empty one is an input left out."""
     return helper.make_node(op, inputs.split(","), outputs.split(","), **attributes)
 
 
-def constant(name: str, value: Any) -> NodeProto:
+def constant(name: str, value: ArrayLike) -> NodeProto:
     return helper.make_node("Constant", [], [name], value=numpy_helper.from_array(np.asarray(value)))
 
 
@@ -125,6 +125,6 @@ def models(job: Job) -> Iterator[bytes]:
         yield model.SerializeToString()
 
 
-def reader(job: Job, y: np.ndarray) -> Callable[[Any], tuple[np.ndarray | None, ...]]:
+def reader(job: Job, y: np.ndarray) -> Callable[[object], tuple[np.ndarray | None, ...]]:
     """A runner's `read` for a model that writes its one output into `y`."""
     return lambda _: (y, *[None] * (len(job.expected) - 1))

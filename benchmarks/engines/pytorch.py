@@ -20,7 +20,7 @@ VERSION = {"PyTorch": f"{torch.__version__} ({torch.backends.cpu.get_cpu_capabil
 aten = torch.ops.aten
 ALL = [True] * 3  # the gradients wanted: input, weight and bias
 # Each function below takes a case's arguments and yields calls.
-Calls = Iterator[Callable[[], Any]]
+Calls = Iterator[Callable[[], object]]
 
 # Entered for good: a `with` around each call would cost a small one more than it saves.
 _inference = torch.inference_mode()
