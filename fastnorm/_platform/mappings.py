@@ -17,7 +17,7 @@ class MemoryMapping(NamedTuple):
 
 
 def _mappings() -> Iterator[MemoryMapping]:
-    """They come in the order of their addresses."""
+    """The mappings come in the order of their addresses."""
     with suppress(OSError), open("/proc/self/maps", errors="surrogateescape", newline="\n") as lines:
         for line in lines:
             span, access, _, device, inode, *path = line.rstrip("\n").split(maxsplit=5)

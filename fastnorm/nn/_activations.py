@@ -64,11 +64,15 @@ def dropout(x: Traced, rate: float, inplace: bool = False, draws: Shape | None =
     return _activate("dropout", x, inplace, kept, np.array(rate < 1 and 1 / (1 - rate), compute_type(x)))
 
 
-class ReLU(Module):
-    """``max(x, 0)``. `inplace` applies to Tensors; an array is never written."""
+class _InPlaceActivation(Module):
+    """An activation whose only option is `inplace`."""
 
     def __init__(self, inplace: bool = False) -> None:
-        self.inplace = flag("ReLU", "inplace", inplace)
+        self.inplace = flag(type(self).__name__, "inplace", inplace)
+
+
+class ReLU(_InPlaceActivation):
+    """``max(x, 0)``. `inplace` applies to Tensors; an array is never written."""
 
     def forward(self, x: Input[Array]) -> Array:
         return _activate("relu", x, self.inplace)
@@ -95,21 +99,15 @@ class LeakyReLU(Module):
         return {"activation": "leaky_relu", "negative_slope": self.negative_slope}
 
 
-class ReLU6(Module):
+class ReLU6(_InPlaceActivation):
     """``min(max(x, 0), 6)``."""
-
-    def __init__(self, inplace: bool = False) -> None:
-        self.inplace = flag("ReLU6", "inplace", inplace)
 
     def forward(self, x: Input[Array]) -> Array:
         return _activate("relu6", x, self.inplace)
 
 
-class Hardswish(Module):
+class Hardswish(_InPlaceActivation):
     """``x * relu6(x + 3) / 6``."""
-
-    def __init__(self, inplace: bool = False) -> None:
-        self.inplace = flag("Hardswish", "inplace", inplace)
 
     def forward(self, x: Input[Array]) -> Array:
         return _activate("hardswish", x, self.inplace)
@@ -166,11 +164,8 @@ class Dropout2d(Dropout):
         return cast(Array, dropout(values, rate if self.training else 0, self.inplace, channels))
 
 
-class SiLU(Module):
+class SiLU(_InPlaceActivation):
     """``x * sigmoid(x)``."""
-
-    def __init__(self, inplace: bool = False) -> None:
-        self.inplace = flag("SiLU", "inplace", inplace)
 
     def forward(self, x: Input[Array]) -> Array:
         return _activate("silu", x, self.inplace)

@@ -15,7 +15,7 @@ from fastnorm.optim._optimizer import (
     move,
     numbers,
     options_among,
-    slope,
+    penalized_gradient,
     state_type,
 )
 from fastnorm.tensor.tensor import Tensor
@@ -23,10 +23,10 @@ from fastnorm.tensor.tensor import Tensor
 
 @cache
 def _averages(*kind: bool) -> tuple[Formula, Formula]:
-    """Of the slope, and of its square."""
+    """Return the formulas of the moving averages of the gradient and of its square."""
     return (
-        lambda old, share, *given: old + share * (slope(*given, *kind) - old),
-        lambda old, beta, share, *given: beta * old + share * np.square(slope(*given, *kind)),
+        lambda old, share, *given: old + share * (penalized_gradient(*given, *kind) - old),
+        lambda old, beta, share, *given: beta * old + share * np.square(penalized_gradient(*given, *kind)),
     )
 
 

@@ -26,7 +26,7 @@ def options_among(arguments: dict[str, object]) -> Group:
     return {name: value for name, value in arguments.items() if name not in ("self", "params", "__class__")}
 
 
-def slope(p: Traced, grad: Traced, decay: Traced, maximizes: bool, decays: bool) -> Traced:
+def penalized_gradient(p: Traced, grad: Traced, decay: Traced, maximizes: bool, decays: bool) -> Traced:
     """The gradient of what is minimized, with the penalty on the weights."""
     grad = -grad if maximizes else grad
     return grad + decay * p if decays else grad

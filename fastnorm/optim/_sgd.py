@@ -14,7 +14,7 @@ from fastnorm.optim._optimizer import (
     move,
     numbers,
     options_among,
-    slope,
+    penalized_gradient,
     state_type,
 )
 from fastnorm.tensor.tensor import Tensor
@@ -28,11 +28,13 @@ def _along_velocity(p: Traced, velocity: Traced, rate: Traced) -> Traced:
 def _formulas(*kind: bool) -> dict[str, Formula]:
     """All start with the parameter, its gradient and the weight decay."""
     return {
-        "plain": lambda p, g, decay, rate: p - rate * slope(p, g, decay, *kind),
-        "first velocity": lambda p, g, decay: slope(p, g, decay, *kind),
-        "velocity": lambda p, g, decay, v, momentum, share: momentum * v + share * slope(p, g, decay, *kind),
+        "plain": lambda p, g, decay, rate: p - rate * penalized_gradient(p, g, decay, *kind),
+        "first velocity": lambda p, g, decay: penalized_gradient(p, g, decay, *kind),
+        "velocity": lambda p, g, decay, v, momentum, share: (
+            momentum * v + share * penalized_gradient(p, g, decay, *kind)
+        ),
         "nesterov": lambda p, g, decay, v, momentum, rate: (
-            p - rate * (slope(p, g, decay, *kind) + momentum * v)
+            p - rate * (penalized_gradient(p, g, decay, *kind) + momentum * v)
         ),
     }
 

@@ -47,10 +47,7 @@ def test_against_finite_differences(case, layout):
 @each_arrangement
 @each_dtype
 def test_every_length_between_guards(arrangement, dtype):
-    across = arrangement.memory in ("columns", "last")
-    values = normal((255, 6), dtype)
-    for length in range(1, 256):
-        rows = values[:length] if across else values[:length, :2].T.copy()
+    for rows in arrangement.rows_of_every_length(dtype):
         # A larger eps keeps groups of two or three values well conditioned.
         arrangement.case(rows).backward().but(eps=0.1).check_guarded(arrangement.place(rows))
 

@@ -77,11 +77,7 @@ def test_eps_is_inside_the_root(case):
 @each_arrangement
 @each_dtype
 def test_every_length_between_guards(arrangement, dtype):
-    """Lanes run along a group or across groups, according to the layout; the length is swept that way."""
-    across = arrangement.memory in ("columns", "last")
-    values = normal((255, 6), dtype)
-    for length in range(1, 256):
-        rows = values[:length] if across else values[:length, :2].T.copy()
+    for rows in arrangement.rows_of_every_length(dtype):
         arrangement.case(rows).check_guarded(arrangement.place(rows))
 
 

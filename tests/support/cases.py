@@ -207,6 +207,12 @@ class Arrangement:
         residual = {"residual": np.zeros_like(x)} if self.function.startswith("add_") else {}
         return self.case(rows).but(**residual, **options).arguments(x, plain=True)
 
+    def rows_of_every_length(self, dtype):
+        """Lanes run along a group or across groups, according to the layout; the length is swept that way."""
+        across, values = self.memory in ("columns", "last"), normal((255, 6), dtype)
+        for length in range(1, 256):
+            yield values[:length] if across else values[:length, :2].T.copy()
+
     def check(self, rows, **options):
         """Hold the output to the promised bound, on every instruction set."""
         case, arguments = self.case(rows), self.arguments(rows, **options)

@@ -78,7 +78,7 @@ class AgainstAlwaysCopying(RuleBasedStateMachine):
         tensor, model = self.pick(number)
         self.pairs.append((view(tensor), view(model).copy()))
 
-    @rule(number=picks, other=picks, write=st.sampled_from(WRITES))
+    @rule(number=picks, source_number=picks, write=st.sampled_from(WRITES))
     def write(self, number, source_number, write):
         for target, source, action in zip(self.pick(number), self.pick(source_number), write):
             action(target, source)

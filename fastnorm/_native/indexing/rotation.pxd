@@ -6,9 +6,12 @@ from fastnorm._native.runtime.job cimport (
     GRAIN, Call, Job, Scratch, View, add_phase, elements_of, outlined, set_work)
 from fastnorm.executor.signatures.indexing cimport RotaryCall, read_rotary_call
 
+cdef enum:
+    RESULT, INPUT, COSINES, SINES, ARRAYS
+
 cdef struct RotaryJob:
     Scratch space
-    const View* views[4]  # the result, x, the cosines and the sines
+    const View* views[ARRAYS]
     int inner  # of axes 1 and 2, the one along which the result's rows are nearer
     bint interleaved
     real scale
@@ -43,31 +46,34 @@ cdef inline void rotate_line(const RotaryJob* job, idx line, idx start, idx stop
     """Rotates some of the rows along the inner axis."""
     cdef const View** views = <const View**>job.views
     cdef int number, inner = job.inner, outer = 3 - job.inner
-    cdef idx row, at, pairs = views[2].shape[3], size = views[0].shape[3], lines = views[0].shape[outer]
+    cdef idx row, at, pairs = views[COSINES].shape[3], size = views[RESULT].shape[3]
+    cdef idx lines = views[RESULT].shape[outer]
     cdef idx offset = size // 2 if pairs == size else 0
-    cdef real* firsts[4]
-    cdef idx steps[4]
+    cdef real* firsts[ARRAYS]
+    cdef idx steps[ARRAYS]
     cdef real* out
     cdef const real* x
+    cdef const real* cos
+    cdef const real* sin
     pairs -= offset
-    for number in range(4):
+    for number in range(ARRAYS):
         steps[number] = views[number].steps[inner]
         firsts[number] = (<real*>views[number].data + line // lines * views[number].steps[0]
                           + line % lines * views[number].steps[outer])
     for row in range(start, stop):
-        out, x = firsts[0] + row * steps[0], firsts[1] + row * steps[1]
+        out, x = firsts[RESULT] + row * steps[RESULT], firsts[INPUT] + row * steps[INPUT]
+        cos, sin = firsts[COSINES] + row * steps[COSINES], firsts[SINES] + row * steps[SINES]
         if job.interleaved:
-            rotate_interleaved(out, x, firsts[2] + row * steps[2], firsts[3] + row * steps[3], pairs)
+            rotate_interleaved(out, x, cos, sin, pairs)
         else:
-            rotate_halves(out, x, firsts[2] + row * steps[2], firsts[3] + row * steps[3], pairs, offset,
-                          vsplat(job.scale))
+            rotate_halves(out, x, cos, sin, pairs, offset, vsplat(job.scale))
         for at from 2 * pairs <= at < size by LANES:
             vput(<elem*>(out + at), vload_some(x + at, size - at), size - at)
 
 
 cdef inline outlined rotate_worker(void* arguments, idx start, idx stop, int _thread) noexcept nogil:
     cdef const RotaryJob* job = <RotaryJob*>arguments
-    cdef idx line, length = job.views[0].shape[job.inner]
+    cdef idx line, length = job.views[RESULT].shape[job.inner]
     for line in range(start // length, (stop - 1) // length + 1):
         rotate_line(job, line, max(start - line * length, 0), min(stop - line * length, length))
 
@@ -76,7 +82,8 @@ cdef inline outlined bind_rotate(const Call* call, Job* base) noexcept nogil:
     cdef RotaryJob* job = <RotaryJob*>base.arguments
     cdef RotaryCall given = read_rotary_call(call)
     cdef const View* out = given.out
-    job.views[0], job.views[1], job.views[2], job.views[3] = out, given.x, given.cos, given.sin
+    job.views[RESULT], job.views[INPUT] = out, given.x
+    job.views[COSINES], job.views[SINES] = given.cos, given.sin
     job.interleaved, job.scale = given.interleaved, given.scale
     job.inner = 1 if out.shape[2] == 1 or (out.shape[1] > 1 and out.steps[1] < out.steps[2]) else 2
     set_work(base, call, elements_of(out))

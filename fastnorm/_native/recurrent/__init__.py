@@ -1,1 +1,1 @@
-"""Layers whose every turn needs the one before."""
+"""Layers whose every iteration needs the one before."""

@@ -261,8 +261,8 @@ def cancel_requantize(match: Match) -> Traced:
 
 
 def _dequantized(match: Match) -> Traced:
-    inputs = match.node("converted").inputs
-    (x, scale, zero), zeros = map(match.traced, inputs), inputs[2].data
+    node = match.node("converted")
+    (x, scale, zero), zeros = map(match.traced, node.inputs), node.input("zero").data
     if zeros is not None and not zeros.any():
         return x.astype(FLOAT32) * scale
     exact = FLOAT32 if x.dtype.itemsize <= 2 else np.dtype(np.int64)

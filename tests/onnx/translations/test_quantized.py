@@ -344,7 +344,7 @@ def test_max_pooling_stays_in_bytes(dtype, channels):
         assert steps(model.explain({"x": x})) == ["byte_max_pool"]
 
 
-@pytest.mark.parametrize(("scale", "other"), [(-0.5, -0.5), (0.5, 2.0)])
+@pytest.mark.parametrize(("scale", "output_scale"), [(-0.5, -0.5), (0.5, 2.0)])
 def test_max_pooling_between_other_scales(scale, output_scale):
     body = "a = DequantizeLinear(x, s, z) b = MaxPool<kernel_shape=[1, 4]>(a) y = QuantizeLinear(b, t, z)"
     x, zero = integers((1, 20, 5, 4), "uint8"), np.array(7, "uint8")

@@ -31,13 +31,13 @@ class Expression:
 
 @dataclass(frozen=True)
 class Capture:
-    """In a pattern, it stands for an outer value or a count, which must be the same wherever the name is."""
+    """A capture matches an outer value or a count, which must be the same wherever the name is."""
 
     name: str
 
 
 class Either:
-    """In a pattern, it stands for any of its choices."""
+    """This part of a pattern matches any of its choices."""
 
     def __init__(self, *choices: Term) -> None:
         self.choices = choices
