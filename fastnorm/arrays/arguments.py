@@ -28,7 +28,7 @@ LARGEST_EXTENT = 2**31 - 1
 
 
 class Opaque:
-    """It takes an array's place while the call cache records, and must not be converted to one."""
+    """This object takes an array's place while the call cache records, and must not be converted to one."""
 
     __slots__ = ()
 

@@ -20,7 +20,7 @@ _PADDING_MODES = {"zeros": "constant", "reflect": "reflect", "replicate": "edge"
 
 
 class _Convolution(Module):
-    """It prepares its weights once, and again when they change."""
+    """A convolution layer prepares its weights once, and again when they change."""
 
     _rank: ClassVar[int]
     _prepared: tuple[Any, ...] = (None, None, None, None)

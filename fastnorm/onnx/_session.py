@@ -59,7 +59,7 @@ class SessionOptionsLike(Protocol):
 
 @dataclass(slots=True, eq=False)
 class SessionOptions:
-    """It has the attributes of ONNX Runtime's. `intra_op_num_threads` is the session's thread count.
+    """The attributes are ONNX Runtime's. `intra_op_num_threads` is the session's thread count.
 
     With 0, the session follows :func:`~fastnorm.set_num_threads`. The other attributes tune ONNX Runtime
     and do nothing here; a session warns of those that ask for a file.

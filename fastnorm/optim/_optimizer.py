@@ -38,7 +38,7 @@ def state_type(parameter: Tensor) -> np.dtype:
 
 @lru_cache(64)
 def numbers(dtype: np.dtype, *values: float) -> list[np.ndarray]:
-    """They become operands that a group's parameters share, so a new learning rate needs no new program."""
+    """Return operands that a group's parameters share, so that a new learning rate needs no new program."""
     return [np.array(value, dtype) for value in values]
 
 

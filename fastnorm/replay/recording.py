@@ -275,7 +275,7 @@ def _record(recorder: _CallRecorder, function: Callable[..., object], arguments:
 
 
 def _is_worth_recording(function: Callable[..., object], arguments: _Arguments) -> bool:
-    """It is not if the arrays are large, or if an input is given as numbers, which the key would keep."""
+    """Recording does not pay for large arrays, or for an input given as numbers, which the key would keep."""
     if sum(_span(value) for value in arguments.values() if isinstance(value, np.ndarray)) > MOST_BYTES:
         return False
     signature = inspect.signature(function)

@@ -79,7 +79,7 @@ class StandIn(Opaque, NDArrayOperatorsMixin):
 
     @property
     def ctypes(self) -> SimpleNamespace:
-        """Its address is good only for finding the start of a cache line."""
+        """A stand-in's address is good only for finding the start of a cache line."""
         self.memory.must_be_aligned = True
         return SimpleNamespace(data=self.offset)
 

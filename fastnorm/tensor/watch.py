@@ -254,7 +254,7 @@ class Watch:
                 self._add_contents(item, where, depth + 1)
 
     def _add_class(self, kind: type, where: str, depth: int) -> None:
-        """Its data, inherited or not, without methods and Python's own entries."""
+        """Add the class's data, inherited or not, without methods and Python's own entries."""
         for base in kind.__mro__:
             if _package(base) == "fastnorm" or _package(base) in sys.stdlib_module_names:
                 continue
