@@ -92,8 +92,9 @@ def _rst(measured: Rows) -> str:
         *blocks,
         "A *vs* ratio is the peer's figure over fastnorm's: above 1, fastnorm is better. Results are checked "
         "against those of ONNX Runtime (ORT). *seeded*: the weights are random. *dynamo*: the file is from "
-        "PyTorch's default exporter. *pinned excitation*: Kokoro's vocoder takes phases that rounding decides, "
-        "so each engine computes them but goes on with ORT's; the voice is made up. Command: ``python -m benchmarks.models``.",
+        "PyTorch's default exporter. *pinned excitation*: Kokoro's vocoder takes phases that rounding "
+        "decides, so each engine computes them but goes on with ORT's; the voice is made up. "
+        "Command: ``python -m benchmarks.models``.",
         "\n".join(_reasons(measured)),
         *_origins(measured),
     )

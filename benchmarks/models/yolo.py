@@ -1,4 +1,4 @@
-"""A detector laid out like YOLOv8n: split-and-join blocks, a feature pyramid, and a head that decodes boxes."""
+"""A detector laid out like YOLOv8n: split blocks, a feature pyramid, and a head that decodes boxes."""
 
 import torch
 from torch import nn

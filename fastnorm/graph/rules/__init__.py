@@ -13,6 +13,7 @@ from fastnorm.graph.rules import (
     quantized,
     siblings,
     splitting,
+    unread_rows,
     views,
 )
 
@@ -84,6 +85,8 @@ PASSES = [
         concatenations.extend_earlier_concatenation,
         heads.fuse_rotary_scale,
         heads.split_before_transpose,
+        unread_rows.skip_unread_rows,
+        unread_rows.split_fused_projection,
     ],
     # By now convolutions have moved before resizes, and concatenations are nested in each other.
     [
