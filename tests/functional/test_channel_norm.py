@@ -95,3 +95,12 @@ def test_running_statistics_of_one_to_four(count, expected_var):
     updated = fn.update_running_stats(*running, mean, var, count=count)
     np.testing.assert_allclose(updated, [[0.25], [expected_var]], rtol=1e-6)
     assert np.array_equal(running, [[0], [1]])
+
+
+@each_dtype
+def test_a_nan_of_all_ones_is_not_rounded_to_zero(dtype):
+    ones = np.ones(1, compute_type(dtype))
+    nan = np.full(ones.itemsize, 255, np.uint8).view(ones.dtype)
+    for name in each_isa():
+        found = fn.channel_norm(normal((1, 1, 300), dtype), ones, ones, ones, nan)
+        assert np.isnan(found.astype(np.float64)).all(), name

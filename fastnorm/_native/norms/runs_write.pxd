@@ -7,8 +7,9 @@ from fastnorm._native.norms.moments cimport (
 from fastnorm._native.norms.runs cimport (
     ITEM, LONG_GROUP, RunGroup, RunItem, Runs, item_at, lanes_to_align, measure, source_of, start_group)
 from fastnorm._native.runtime.job cimport outlined
+from fastnorm._native.simd.pairs cimport vget_pair, vput_pair
 from fastnorm._native.simd.vector cimport (
-    LANES, LINE_ELEMS, elem, idx, prefetch_far, real, vec, vfma, vget, vload_some, vput, vwrite)
+    IS_HALF, LANES, LINE_ELEMS, elem, idx, prefetch_far, real, vec, vfma, vget, vload_some, vput, vwrite)
 
 cdef enum:
     GROUP_BATCH = 8
@@ -69,12 +70,15 @@ cdef inline outlined write_row_items(const RunGroup* group, idx start, idx stop)
         write_row(affine, x, weight, bias, out, length, next, False)
 
 
+cdef inline vec plane_value(vec x, const Affine* affine, bint divides) noexcept nogil:
+    return divide_exactly(x, affine) if divides else apply(x, affine)
+
+
 cdef inline void write_rest(const Affine* affine, const elem* x, elem* out, idx at, idx stop,
                             Activation activation, bint divides, bint stream) noexcept nogil:
     cdef vec value
     while at < stop:
-        value = vget(x + at, stop - at)
-        value = divide_exactly(value, affine) if divides else apply(value, affine)
+        value = plane_value(vget(x + at, stop - at), affine, divides)
         vwrite(out + at, activate(value, activation), stop - at, stream)
         at += LANES
 
@@ -82,13 +86,20 @@ cdef inline void write_rest(const Affine* affine, const elem* x, elem* out, idx 
 cdef inline idx write_lines(const Affine* affine, const elem* x, elem* out, idx at, idx length, idx ahead,
                             Activation activation, bint divides, bint stream) noexcept nogil:
     """Returns where it stopped."""
+    cdef vec pair[2]
     cdef vec value
     cdef idx _i
     while at + LINE_ELEMS <= length:
         prefetch_far(x + at + ahead)
+        if IS_HALF and not stream:
+            for _i in range(LINE_ELEMS // (2 * LANES)):
+                vget_pair(x + at, pair)
+                vput_pair(out + at, rectify(plane_value(pair[0], affine, divides), activation),
+                          rectify(plane_value(pair[1], affine, divides), activation))
+                at += 2 * LANES
+            continue
         for _i in range(LINE_ELEMS // LANES):
-            value = vget(x + at, LANES)
-            value = divide_exactly(value, affine) if divides else apply(value, affine)
+            value = plane_value(vget(x + at, LANES), affine, divides)
             vwrite(out + at, rectify(value, activation), LANES, stream)
             at += LANES
     return at

@@ -10,8 +10,9 @@ from fastnorm._native.common.window cimport origin
 from fastnorm._native.pool.common cimport (
     LONGEST_SUM, Pooling, add_pool_phase, combine, identity, reduce_vectors)
 from fastnorm._native.runtime.job cimport Job, outlined
+from fastnorm._native.simd.pairs cimport vreorder, vunzip_unordered
 from fastnorm._native.simd.vector cimport (
-    LANES, elem, get, idx, prefetch, put, real, vec, vfirst, vget_spaced, vload, vput, vsplat, vunzip)
+    LANES, elem, get, idx, prefetch, put, real, vec, vfirst, vget_spaced, vload, vput, vsplat)
 
 cdef enum:
     # Two short rows at a time are no stream that the processor would follow.
@@ -32,7 +33,7 @@ cdef inline bint suits_direct(Pooling* job) noexcept nogil:
 
 cdef inline vec pool_vector(const elem* x, idx rows, idx step, idx size, idx stride,
                             bint averages) noexcept nogil:
-    cdef vec total = identity(averages), left, right
+    cdef vec total = identity(averages), left, right, evens
     cdef idx tap
     if stride == 2:
         prefetch(x + AHEAD)
@@ -40,10 +41,11 @@ cdef inline vec pool_vector(const elem* x, idx rows, idx step, idx size, idx str
         for tap from 0 <= tap < size by 2:
             left = reduce_vectors(x + tap, rows, step, LANES, averages)
             right = reduce_vectors(x + tap + LANES, rows, step, LANES, averages)
-            total = combine(total, vunzip(left, right, 0), averages) if tap else vunzip(left, right, 0)
+            evens = vunzip_unordered(left, right, 0)
+            total = combine(total, evens, averages) if tap else evens
             if tap + 1 < size:
-                total = combine(total, vunzip(left, right, 1), averages)
-        return total
+                total = combine(total, vunzip_unordered(left, right, 1), averages)
+        return vreorder(total)
     for tap in range(size):
         if stride == 1:
             left = reduce_vectors(x + tap, rows, step, LANES, averages)
@@ -107,6 +109,8 @@ cdef inline void pool_direct_bands(const Pooling* shared, idx start, idx stop, b
                 pool_interior(&job, out, row, count, left, right, 2, 2, 2, averages)
             elif rows == 1 and stride == 1:
                 pool_interior(&job, out, row, count, left, right, 1, size, 1, averages)
+            elif rows == 1 and stride == 2 and size == 3:
+                pool_interior(&job, out, row, count, left, right, 1, 3, 2, averages)
             elif rows == 1 and stride == 2:
                 pool_interior(&job, out, row, count, left, right, 1, size, 2, averages)
             else:
