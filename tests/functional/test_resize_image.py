@@ -128,6 +128,26 @@ def test_windows_that_lie_far_apart(channels, dtype, mode):
             assert_same_bits(fn.resize_image(view(x), size, mode=mode, antialias=False), expected)
 
 
+@pytest.mark.parametrize("dtype", [FLOAT32, np.dtype(np.float64)], ids=str)
+@pytest.mark.parametrize(("channels", "step"), [(3, 3), (3, 4), (4, 4)])
+def test_both_passes_at_once_have_the_bits_of_two(channels, step, dtype):
+    """Reversed channels take two passes. Shrinking by 3 has windows of one tap, which a NaN must not enter."""
+    for width, size in [
+        (2, (4, 1)),
+        (3, (8, 7)),
+        (12, (3, 4)),
+        (37, (5, 37)),
+        (41, (2, 5)),
+        (1500, (7, 1100)),
+    ]:
+        x = photo((9, width, step), dtype)[..., :channels]
+        check(x, size, antialias=False)
+        x[3, 0, 1], x[-1, -1, 0] = np.nan, np.inf
+        for name in each_isa():
+            found, expected = (fn.resize_image(view, size, antialias=False) for view in (x, VIEWS[0](x)))
+            assert_same_bits(found, expected, name)
+
+
 def test_a_window_of_a_million_floats():
     check(photo((2, 1_000_000), FLOAT32), (1, 1))
 

@@ -13,6 +13,7 @@ from fastnorm._native.resize.coordinates cimport (
     AxisMap, Sources, fill_tables, is_unchanged, resolve_axis, sources_of, table_bytes, table_of, table_tasks)
 from fastnorm._native.runtime.job cimport (
     GRAIN, Call, Job, Program, Scratch, View, add_phase, outlined, scratch_of)
+from fastnorm._native.simd.pairs cimport PERMUTES
 from fastnorm._native.simd.vector cimport IS_HALF, LANES, elem, idx, lane, real, stream_fence
 from fastnorm.executor.signatures.resize cimport BilinearCall, read_bilinear_call
 
@@ -56,10 +57,10 @@ cdef inline idx source_image(const Resize* job, idx n) noexcept nogil:
 
 
 cdef inline int spread_of(const Resize* job, idx widest) noexcept nogil:
-    """Narrower vectors have no permutation by a table."""
+    """Permuting several narrow vectors is no quicker than gathering."""
     cdef int spread = 1 if widest <= LANES else 2 if widest <= 2 * LANES else 4
-    cdef bint fits = widest <= 4 * LANES and (spread == 1 or spread * LANES <= job.x.width * job.depth)
-    return spread if LANES >= 8 and fits and job.x.pixel_step == job.out.pixel_step == job.depth else 0
+    cdef bint fits = spread == 1 or (LANES >= 8 and widest <= spread * LANES <= job.x.width * job.depth)
+    return spread if PERMUTES and fits and job.x.pixel_step == job.out.pixel_step == job.depth else 0
 
 
 cdef inline outlined plan_block(const Resize* job, ColumnBlock* block, idx first) noexcept nogil:
@@ -174,10 +175,10 @@ cdef inline void write_any_band(const Resize* job, ColumnBlock* block, idx plane
                                 Blending blends) noexcept nogil:
     if not job.gathers:
         write_band(job, block, plane, top, -1, blends)
-    elif LANES < 8 or block.lanes.spread == 0:
+    elif not PERMUTES or block.lanes.spread == 0:
         block.kept_rows[0] = block.kept_rows[1] = NULL
         write_band(job, block, plane, top, 0, blends)
-    elif block.lanes.spread == 1:
+    elif LANES < 8 or block.lanes.spread == 1:
         write_band(job, block, plane, top, 1, blends)
     elif block.lanes.spread == 2:
         write_band(job, block, plane, top, 2, blends)

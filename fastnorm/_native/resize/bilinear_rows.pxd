@@ -3,6 +3,7 @@
 # A vector's four weighted corners stay in registers for all those rows.
 
 from fastnorm._native.resize.coordinates cimport Sources
+from fastnorm._native.simd.pairs cimport vpermute
 from fastnorm._native.simd.vector cimport (
     GATHERS_PAIRS, LANES, LINE_ELEMS, REGISTERS, elem, idx, lane, prefetch, real, vec, vfma, vgather,
     vgather_near, vgather_pairs, vget, vload, vsplat, vstore, vwrite)
@@ -75,6 +76,10 @@ cdef inline void write_columns(const OutputRows* to, idx at, const vec* corners,
             return
 
 
+cdef inline vec pick(const vec* loaded, const lane* at, int spread) noexcept nogil:
+    return vpermute(loaded[0], at) if spread == 1 else vgather_near(<const real*>loaded, at, spread)
+
+
 cdef inline void permute_pair(vec* pair, const elem* row, const LaneSources* lanes, idx at, int spread,
                               Blending blends) noexcept nogil:
     cdef vec loaded[4]
@@ -82,10 +87,9 @@ cdef inline void permute_pair(vec* pair, const elem* row, const LaneSources* lan
     row += lanes.bases[<size_t>at // LANES]
     for i in range(spread):
         loaded[i] = vget(row + i * LANES, lanes.readable if spread == 1 else LANES)
-    pair[0] = vgather_near(<real*>loaded, lanes.before + at, spread)
+    pair[0] = pick(loaded, lanes.before + at, spread)
     if blends:
-        weigh_pair(pair, pair[0], vgather_near(<real*>loaded, lanes.after + at, spread),
-                   vload(lanes.fraction + at), blends)
+        weigh_pair(pair, pair[0], pick(loaded, lanes.after + at, spread), vload(lanes.fraction + at), blends)
 
 
 cdef inline void gather_pair(vec* pair, const real* row, const LaneSources* lanes, idx at,

@@ -19,9 +19,10 @@ from fastnorm._native.resize.samples cimport is_half, real_type
 from fastnorm._native.resize.separable_plan cimport (
     BATCH, CHANNEL, MANY_INTERLEAVED, PIXEL, PLANAR, ROW, SLICE, TABLE_TASKS, TILE_MARGIN, Separable,
     add_tile, choose_staging, describe_rows, is_vertical_first, plan_bands, plan_bytes, plan_permutations,
-    plan_strips, share_scratch)
+    plan_strips, share_scratch, suits_two_taps)
 from fastnorm._native.resize.staging cimport (
     COMPACTED, UNSTAGED, Staging, compact_columns, compact_tile, transpose_tile)
+from fastnorm._native.resize.two_taps cimport blend_band
 from fastnorm._native.runtime.job cimport (
     GRAIN, Call, Job, View, add_phase, elements_of, outlined, scratch_of, set_work)
 from fastnorm._native.simd.vector cimport IS_DOUBLE, LANES, idx, real, stream_fence
@@ -149,6 +150,8 @@ cdef inline outlined separable_worker(void* context, idx start, idx stop, int th
             halve_band(&band)
         elif job.halves_grey:
             halve_grey_band(&band, job.filters[2].radius)
+        elif job.blends_pixels:
+            blend_band(&band)
         elif job.vertical_first:
             vertical_then_horizontal(&band)
         else:
@@ -178,6 +181,7 @@ cdef inline outlined bind_separable(const Call* call, Job* base) noexcept nogil:
     band.out_pixel_step, band.row_advance = out.steps[PIXEL], ceil_div(job.x.shape[ROW], out.shape[ROW])
     job.quads_offset = band.bytes.quad_bytes = band.bytes.halves = band.bytes.halves_bicubic = 0
     band.source_type, band.out_type, job.vertical_first = job.x.type, out.type, is_vertical_first(job)
+    job.blends_pixels = suits_two_taps(job, &arguments)
     choose_staging(job, base, &arguments)
     describe_rows(job, arguments.layout)
     job.halves_grey = (job.vertical_first and has_even_windows(&job.filters[2])

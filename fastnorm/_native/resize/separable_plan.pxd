@@ -11,6 +11,7 @@ from fastnorm._native.resize.horizontal_bytes cimport ByteFilter, Quad, plan_ord
 from fastnorm._native.resize.horizontal_permuted cimport PERMUTED_ROWS, Permutation, table_reals
 from fastnorm._native.resize.samples cimport is_half, is_integer, real_type, sample_size
 from fastnorm._native.resize.staging cimport COMPACTED, TRANSPOSED, UNSTAGED, Staging
+from fastnorm._native.resize.two_taps cimport PIXEL_LANES
 from fastnorm._native.resize.vertical_bytes cimport sums_in_shorts
 from fastnorm._native.runtime.job cimport Job, Scratch, View
 from fastnorm._native.simd.vector cimport LANES, idx, real
@@ -45,7 +46,7 @@ cdef struct Separable:
     Staging staging
     idx sources_offset  # of the compacted windows' sources, in shared scratch
     idx tile_offset  # in a thread's scratch
-    bint backward, vertical_first, halves_grey
+    bint backward, vertical_first, halves_grey, blends_pixels
     idx start  # bytes from a row's first pixel to the first sample that is read
     idx planes, strip_pixels, strips, band_rows, bands
     idx column_reals, sums_reals, window_taps  # of a thread's scratch
@@ -68,6 +69,16 @@ cdef inline bint has_sparse_windows(const AxisFilter* kind, idx sample_bytes) no
     return kind.width == 1 and not kind.copies and kind.axis.length >= least_step * kind.axis.size
 
 
+cdef inline bint suits_two_taps(const Separable* job, const SeparableCall* call) noexcept nogil:
+    """A pixel should fill more than half of the lanes that are written."""
+    cdef const View* x = &job.x
+    return (job.vertical_first and call.layout == FEW_INTERLEAVED and not (job.backward or call.transposed)
+            and job.filters[1].radius == LINEAR and job.filters[1].width == job.filters[2].width == 1
+            and x.type == job.out.type == real_type() and x.shape[SLICE] == job.out.shape[SLICE] == 1
+            and PIXEL_LANES <= LANES and x.steps[CHANNEL] == 1 and x.shape[PIXEL] > 1
+            and PIXEL_LANES // 2 < x.shape[CHANNEL] == job.out.steps[PIXEL] <= x.steps[PIXEL] <= PIXEL_LANES)
+
+
 cdef inline void choose_staging(Separable* job, Job* base, const SeparableCall* call) noexcept nogil:
     """If the source is staged, `job.x` then describes the rows of the tiles."""
     cdef Staging* staging = &job.staging
@@ -77,7 +88,7 @@ cdef inline void choose_staging(Separable* job, Job* base, const SeparableCall* 
     staging.pixel_size, staging.row_step = channels * size, job.x.steps[ROW] * size
     staging.pixel_step, staging.taps = job.x.steps[PIXEL] * size, 2 * job.filters[2].radius
     if has_sparse_windows(&job.filters[2], size) and channels_adjoin and job.x.shape[SLICE] == 1:
-        if not (job.backward or job.band.many_channels):
+        if not (job.backward or job.band.many_channels or job.blends_pixels):
             staging.mode, job.sources_offset = COMPACTED, base.shared_bytes
             staging.pieces = 1 if staging.pixel_step == staging.pixel_size else staging.taps
             base.shared_bytes += round_up(job.out.shape[PIXEL] * staging.pieces * sizeof(idx), MARGIN)
@@ -138,7 +149,7 @@ cdef inline idx plan_permutations(Separable* job, Job* base) noexcept nogil:
     cdef ResizeBand* band = &job.band
     cdef idx samples = job.out.shape[PIXEL] * band.horizontal.channels, vectors = ceil_div(samples, LANES)
     band.permuted_taps = span_of(&job.filters[2], 1, job.backward)
-    band.permutes = (not (band.many_channels or band.in_bytes or job.halves_grey)
+    band.permutes = (not (band.many_channels or band.in_bytes or job.halves_grey or job.blends_pixels)
                      and band.permuted_taps <= MOST_PERMUTED_TAPS
                      and 2 * band.horizontal.samples <= 7 * samples)
     if not band.permutes:
@@ -156,12 +167,12 @@ cdef inline void plan_strips(Separable* job) noexcept nogil:
     cdef idx channels = horizontal.channels, width = job.out.shape[PIXEL], square = square_samples(horizontal)
     cdef idx window = span_of(&job.filters[1], 1, job.backward), size = 1 if band.in_bytes else sizeof(real)
     cdef idx source_pixel = horizontal.pixel_step * horizontal.size
-    cdef bint single_rows = band.many_channels or band.bytes.halves or job.halves_grey
+    cdef bint single_rows = band.many_channels or band.bytes.halves or job.halves_grey or job.blends_pixels
     band.group = PERMUTED_ROWS if band.permutes else 1 if single_rows else LANES
     band.ring_rows = band.group if job.vertical_first else round_up(window + band.group - 1, band.group)
     job.window_taps = window * span_of(&job.filters[0], 1, job.backward)
     cdef idx pixels = min(STRIP_BYTES, RING_BYTES // band.ring_rows) // (size * channels)
-    if job.vertical_first:
+    if job.vertical_first and not job.blends_pixels:
         pixels = min(pixels, SOURCE_BYTES * width // (job.x.shape[PIXEL] * source_pixel))
     pixels = max(pixels, 8 if band.many_channels else 64)
     if job.staging.mode == TRANSPOSED:
