@@ -1,6 +1,7 @@
 """Compiles Lengths and guards into the instructions that arena.pxd evaluates."""
 
 from collections.abc import Hashable
+from functools import partial, reduce
 
 import numpy as np
 
@@ -33,10 +34,10 @@ class Expressions:
         return len(self.initial_values) - 1
 
     def _instruction(self, operation: str, a: int, b: int) -> int:
-        if (operation, a, b) not in self._known:
+        if (result := self._known.get((operation, a, b))) is None:
             result = self._known[operation, a, b] = self._new_register()
             self.instructions.append((OPERATIONS[operation], result, a, b))
-        return self._known[operation, a, b]
+        return result
 
     def _atom(self, number: int) -> int:
         atom = self._scope.atoms[number]
@@ -51,19 +52,23 @@ class Expressions:
             self.symbols.append((self._known[key], *atom.operands, atom.kind == "element"))
         return self._known[key]
 
+    def _term(self, product: tuple[int, ...], coefficient: int) -> int:
+        factors = list(map(self._atom, product))
+        if coefficient != 1 or not product:
+            factors.append(self.register(coefficient))
+        result = self._known[product, coefficient] = reduce(partial(self._instruction, "*"), factors)
+        return result
+
     def _polynomial(self, terms: Polynomial) -> int:
-        if terms not in self._known:
-            total = None
-            for product, coefficient in terms:
-                factors = list(map(self._atom, product))
-                if coefficient != 1 or not product:
-                    factors.append(self.register(coefficient))
-                term = factors[0]
-                for factor in factors[1:]:
-                    term = self._instruction("*", term, factor)
-                total = term if total is None else self._instruction("+", total, term)
-            self._known[terms] = self.register(0) if total is None else total
-        return self._known[terms]
+        """The offsets in a concatenation are long sums, each of which continues the one before."""
+        known = self._known
+        if (total := known.get(terms)) is None:
+            total = known.get(terms[:-1]) if len(terms) > 1 else None
+            for term in terms if total is None else terms[-1:]:
+                value = known[term] if term in known else self._term(*term)
+                total = value if total is None else self._instruction("+", total, value)
+            total = known[terms] = self.register(0) if total is None else total
+        return total
 
     def add_guards(self) -> None:
         for relation, terms in self._scope.guards:

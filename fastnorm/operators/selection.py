@@ -11,7 +11,7 @@ from fastnorm.operators.options import FoundOptions, SuppressOptions, UniqueOpti
 
 
 def _nonzero(_: FoundOptions, mask: np.ndarray) -> np.ndarray:
-    indices = np.nonzero(np.atleast_1d(mask))
+    indices = (mask if mask.ndim else mask.reshape(1)).nonzero()
     return indices[0][None] if mask.ndim == 1 else np.array(indices, np.int64)[: mask.ndim]
 
 

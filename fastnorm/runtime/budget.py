@@ -26,7 +26,8 @@ class Budget:
         self._tally = Tally()
 
     def left(self) -> int:
-        return self.limit - max(self._tally.total - self._allowance, 0)
+        excess = self._tally.total - self._allowance
+        return self.limit - excess if excess > 0 else self.limit
 
     def refusal(self, size: int) -> MemoryError:
         return MemoryError(
@@ -58,7 +59,7 @@ class Room(Budget):
     """The part of a budget that is left to a run that already holds `taken` bytes."""
 
     def __init__(self, budget: Budget, taken: int) -> None:
-        self.limit, self._budget, self._taken = budget.limit, budget, taken
+        self.limit, self._budget, self.taken = budget.limit, budget, taken
 
     def left(self) -> int:
-        return self._budget.left() - self._taken
+        return self._budget.left() - self.taken

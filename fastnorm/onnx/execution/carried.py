@@ -6,7 +6,6 @@ lengths, so that a later stage knows which are equal.
 
 from __future__ import annotations
 
-from collections import Counter
 from collections.abc import Hashable, Iterable, Sequence
 from dataclasses import dataclass, field
 from itertools import chain
@@ -94,12 +93,13 @@ class LiveValues:
         answers: Iterable[int],
     ) -> None:
         """Take over from a stage."""
-        array_at, arrays, types = (inputs + results).__getitem__, self.arrays, self.types
-        self.answers = [*map(array_at, answers)]
+        given, arrays, types = inputs + results, self.arrays, self.types
+        self.answers = [given[place] for place in answers]
         for name in dead:
             del arrays[name], types[name]
         for name, carried_type, places in new:
-            types[name], arrays[name] = carried_type, [*map(array_at, places)]
+            types[name] = carried_type
+            arrays[name] = [given[places[0]]] if len(places) == 1 else [given[place] for place in places]
         for result in results:
             self.nbytes += result.nbytes
         if self.nbytes > self._slack:
@@ -107,15 +107,18 @@ class LiveValues:
             sizes |= dict.fromkeys(map(id, self.feed), 0)
             self.nbytes = sum(sizes.values())
 
-    def finished_outputs(self) -> set[str]:
+    def finished_among(self, names: Iterable[str]) -> set[str]:
         """Return the values that could be outputs as they stand: arrays in C order that nothing shares."""
-        references = Counter(map(id, chain(self.feed, *self.arrays.values())))
+        is_shared: dict[int, bool] = {}
+        for arrays in (self.feed, *self.arrays.values()):
+            for array in arrays:
+                is_shared[id(array)] = id(array) in is_shared
         finished = set()
-        for name, (sequence, tensors) in self.types.items():
-            if not sequence and self.arrays[name]:
-                (tensor,), (array,) = tensors, self.arrays[name]
+        for name in names:
+            if self.arrays.get(name) and not self.types[name].sequence:
+                (tensor,), (array,) = self.types[name].tensors, self.arrays[name]
                 has_its_dtype = tensor is None or tensor.declared == array.dtype
-                if has_its_dtype and references[id(array)] == 1 and array.flags.c_contiguous:
+                if has_its_dtype and not is_shared[id(array)] and array.flags.c_contiguous:
                     finished.add(name)
         return finished
 

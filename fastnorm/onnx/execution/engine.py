@@ -101,7 +101,7 @@ class Engine:
                     if (results := stage.plan.run(inputs, self.budget)) is not None:
                         if stage.handover is None:
                             return results
-                        return self._finish(staged, stage, inputs, results, 0, _run_stage)
+                        return self._finish(staged, stage, inputs, results, Room(self.budget, 0), _run_stage)
             except MemoryError:
                 pass  # `_making_room` may help
             staged = stage = None  # or they could not be freed
@@ -157,7 +157,7 @@ class Engine:
         self, action: StageAction, held: int, staged: StagedGraph, inputs: ArrayList, also_held: int = 0
     ) -> ArrayList:
         """Run all of a graph's stages. The call holds so many bytes besides their values."""
-        room = Room(self.budget, held := held + also_held)
+        room = Room(self.budget, held + also_held)
         for stage in staged.stages[None]:
             if (results := action(stage, inputs, room)) is not None:
                 break
@@ -165,7 +165,7 @@ class Engine:
             stage = self._prepare(staged, None, LiveValues(inputs))
             results = _of_new_stage(action(stage, inputs, room))
         return (
-            results if stage.handover is None else self._finish(staged, stage, inputs, results, held, action)
+            results if stage.handover is None else self._finish(staged, stage, inputs, results, room, action)
         )
 
     def _finish(
@@ -174,11 +174,11 @@ class Engine:
         stage: Stage,
         inputs: ArrayList,
         results: ArrayList,
-        held: int,
+        room: Room,
         action: StageAction,
     ) -> ArrayList:
         """Run the stages after a first one, which gave `results`. That list is emptied."""
-        live = LiveValues(inputs, self.budget.limit // _SLACK_DIVISOR)
+        live, held = LiveValues(inputs, room.limit // _SLACK_DIVISOR), room.taken
         while handover := stage.handover:
             if handover.loop:
                 held_by_loop = held + live.nbytes + sum(result.nbytes for result in results)
@@ -188,15 +188,15 @@ class Engine:
             # Nothing else may keep a dead value while the next stage allocates.
             results.clear()
             del inputs
-            stage, inputs, results = self._next_stage(staged, handover, live, held, action)
+            room.taken = held + live.nbytes
+            stage, inputs, results = self._next_stage(staged, handover, live, room, action)
         stage.add_finished(results, live)
         return results
 
     def _next_stage(
-        self, staged: StagedGraph, handover: Handover, live: LiveValues, held: int, action: StageAction
+        self, staged: StagedGraph, handover: Handover, live: LiveValues, room: Room, action: StageAction
     ) -> tuple[Stage, ArrayList, ArrayList]:
         """Return the stage that takes the live values, with its inputs and its results."""
-        room = Room(self.budget, held + live.nbytes)
         for stage in staged.stages.get(handover.key, ()):
             inputs = stage.inputs_from(handover, live)
             if inputs is not None and (results := action(stage, inputs, room)) is not None:

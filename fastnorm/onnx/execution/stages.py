@@ -114,7 +114,7 @@ class Stage:
         if needed or translator.deferred:
             self.handover, outputs = _cut(trace, inputs, translator, previous, needed)
         else:
-            outputs, finished = [], live.finished_outputs() - translator.values.keys()
+            outputs, finished = [], live.finished_among(staged.outputs) - translator.values.keys()
             for place, name in enumerate(staged.outputs):
                 if name in finished and name not in self._finished:
                     self._finished[name] = place
@@ -133,7 +133,7 @@ class Stage:
         """Return None if the stage is for other types or constants. Its plan checks the lengths."""
         if previous.continuation is not self._continuation:
             return None
-        if self._finished and not live.finished_outputs().issuperset(self._finished):
+        if self._finished and len(live.finished_among(self._finished)) < len(self._finished):
             return None
         for number, data in self._constant_answers:
             if live.answers[number].tobytes() != data:
