@@ -2,9 +2,10 @@
 
 import math
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import lru_cache
 from numbers import Integral, Real
-from typing import cast
+from typing import TypeGuard, TypeVar, TypeVarTuple, cast
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -26,11 +27,31 @@ ACTIVATIONS = (None, "relu", "leaky_relu", "silu", "gelu", "sigmoid")
 # Sizes, strides and paddings below this cannot overflow the kernels' 64-bit products.
 LARGEST_EXTENT = 2**31 - 1
 
+_Checked = TypeVar("_Checked")
+_Values = TypeVarTuple("_Values")
+_SIMPLE = frozenset({int, float, bool, str, type(None)})
+_JUST_INT = frozenset({int})
+
 
 class Opaque:
     """This object takes an array's place while the call cache records, and must not be converted to one."""
 
     __slots__ = ()
+
+
+def remembering(check: Callable[[*_Values], _Checked]) -> Callable[[*_Values], _Checked]:
+    """Caches the answers for simple values and tuples of ints, which repeat even where the shapes do not."""
+    remembered: Callable[..., _Checked] = lru_cache(256, typed=True)(check)
+
+    def checked(*values: *_Values) -> _Checked:
+        for value in values:
+            if type(value) not in _SIMPLE and not (
+                type(value) is tuple and _JUST_INT.issuperset(map(type, value))
+            ):
+                return check(*values)
+        return remembered(*values)
+
+    return checked
 
 
 def is_masked(value: object) -> bool:
@@ -114,7 +135,7 @@ def parameter(function: str, name: str, value: ArrayLike, shape: Shape, dtype: n
 
 
 def finite_number(function: str, name: str, value: object) -> float:
-    if type(value) is not float:
+    if type(value) is not float and type(value) is not int:
         if isinstance(value, np.ndarray | np.generic) and value.ndim == 0 and is_real(value.dtype):
             value = value.item()
         if isinstance(value, bool) or not isinstance(value, Real):
@@ -155,9 +176,13 @@ def integer(function: str, name: str, value: object, least: int, most: int = LAR
     return value
 
 
+def is_sequence(value: object) -> TypeGuard[Sequence[object]]:
+    return isinstance(value, (tuple, list)) or (isinstance(value, np.ndarray) and value.ndim > 0)
+
+
 def pair(function: str, name: str, value: object, least: int) -> Pair:
     """Return a value for the rows and one for the columns; a single one serves both."""
-    if not (isinstance(value, tuple | list) or (isinstance(value, np.ndarray) and value.ndim)):
+    if not is_sequence(value):
         value = value, value
     if len(value) != 2:
         raise ValueError(f"{function}: {name} must be one number or two, not {value!r}")
@@ -166,7 +191,7 @@ def pair(function: str, name: str, value: object, least: int) -> Pair:
 
 def window_values(function: str, name: str, value: object, least: int, rank: int = 2) -> Shape:
     """Return a value for each spatial axis. As in PyTorch, a number or a sequence of one serves them all."""
-    if not (isinstance(value, tuple | list) or (isinstance(value, np.ndarray) and value.ndim)):
+    if not is_sequence(value):
         return (integer(function, name, value, least),) * rank
     if len(value) not in (1, rank):
         counts = ("one number", "one number or two", "one number or three")[rank - 1]
@@ -189,6 +214,6 @@ def flag(function: str, name: str, value: object) -> bool:
 
 
 def choice(function: str, name: str, value: object, choices: Sequence[str | None]) -> int:
-    if not isinstance(value, str | None) or value not in choices:
+    if not (value is None or isinstance(value, str)) or value not in choices:
         raise ValueError(f"{function}: {name} must be one of {', '.join(map(repr, choices))}, not {value!r}")
     return choices.index(value)

@@ -9,6 +9,8 @@ from fastnorm.arrays.region import Region
 
 cimport numpy as cnp
 
+from fastnorm.arrays.extents cimport extents_meet
+
 cnp.import_array()
 
 # Axes from the outermost in memory to the innermost.
@@ -17,11 +19,14 @@ Order = tuple[int, ...]
 
 cpdef tuple memory_order(shape, strides):
     """Axes of length 1 and broadcast axes, whose strides say nothing, keep their places."""
-    significant = [axis for axis, length in enumerate(shape) if length not in (0, 1) and strides[axis] != 0]
-    ranked = sorted([(-abs(nominal(strides[axis])), axis) for axis in significant])
-    order = list(range(len(shape)))
-    for place, (_, axis) in zip(significant, ranked):
-        order[place] = axis
+    cdef list order = list(range(len(shape))), significant = [], ranked = []
+    for axis in order:
+        if shape[axis] not in (0, 1) and (stride := strides[axis]) != 0:
+            significant.append(axis)
+            ranked.append((-abs(stride if type(stride) is int else nominal(stride)), axis))
+    ranked.sort()
+    for place in range(len(ranked)):
+        order[significant[place]] = ranked[place][1]
     return tuple(order)
 
 
@@ -49,6 +54,24 @@ cpdef bint is_dense(shape, strides, itemsize, order) except -1:
     return True
 
 
+def sizes_around(shape, order, middle):
+    """Return the sizes outside and inside the `middle` axes in memory, or None if others lie among them."""
+    cdef bint has_begun = False, has_ended = False
+    outer = inner = <object>1
+    for axis in order:
+        if shape[axis] in (0, 1):
+            continue
+        if axis in middle:
+            if has_ended:
+                return None
+            has_begun = True
+        elif has_begun:
+            inner, has_ended = inner * shape[axis], True
+        else:
+            outer = outer * shape[axis]
+    return outer, inner
+
+
 def lies_in(array, dtype, order):
     if type(array) is Region:
         return array.dtype == dtype and is_dense(array.shape, array.strides, array.itemsize, order)
@@ -67,16 +90,24 @@ def check_out(function, out, shape, dtype):
         raise ValueError(f"{function}: out must be writable, not read-only")
 
 
+cdef bint may_share_memory(a, b) except -1:
+    """NumPy's own takes longer to find its implementation than to run it."""
+    if not (cnp.PyArray_CheckExact(a) and cnp.PyArray_CheckExact(b)):
+        return np.may_share_memory(a, b)
+    return extents_meet(a, b) and cnp.PyArray_SIZE(a) != 0 and cnp.PyArray_SIZE(b) != 0
+
+
 def overlaps(out, *sources):
     """In a plan, a result shares memory with an input only by taking its very place."""
-    if type(out) is Region:
-        return any([source is out for source in sources])
-    return any([source is not None and np.may_share_memory(out, source) for source in sources])
+    for source in sources:
+        if source is out if type(out) is Region else source is not None and may_share_memory(out, source):
+            return True
+    return False
 
 
 def overlaps_askew(out, source):
     """Whether writing an element of `out` could change an element of `source` at another index."""
-    if source is None or source is out or type(out) is Region or not np.may_share_memory(out, source):
+    if source is None or source is out or type(out) is Region or not may_share_memory(out, source):
         return False
     return out.strides != source.strides or start_of(out) != start_of(source)
 

@@ -1,8 +1,7 @@
 """Arguments and results of the functions that treat arrays, Tensors and traced values alike."""
 
-from collections.abc import Callable, Sequence
-from functools import lru_cache
-from typing import Any, TypeVar, TypeVarTuple
+from collections.abc import Sequence
+from typing import Any, TypeVar
 
 import numpy as np
 
@@ -17,25 +16,6 @@ from fastnorm.operators.elementwise import CAST
 from fastnorm.operators.options import CastOptions, ConvOptions, PoolOptions
 
 _Windowed = TypeVar("_Windowed", ConvOptions, PoolOptions)
-_Checked = TypeVar("_Checked")
-_Values = TypeVarTuple("_Values")
-_SIMPLE = frozenset({int, float, bool, str, type(None)})
-_JUST_INT = frozenset({int})
-
-
-def remembering(check: Callable[[*_Values], _Checked]) -> Callable[[*_Values], _Checked]:
-    """Caches the answers for simple values and tuples of ints, which repeat even where the batch does not."""
-    remembered: Callable[..., _Checked] = lru_cache(256, typed=True)(check)
-
-    def checked(*values: *_Values) -> _Checked:
-        for value in values:
-            if type(value) not in _SIMPLE and not (
-                type(value) is tuple and _JUST_INT.issuperset(map(type, value))
-            ):
-                return check(*values)
-        return remembered(*values)
-
-    return checked
 
 
 def operand(function: str, name: str, value: object) -> Traced:

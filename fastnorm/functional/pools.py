@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from fastnorm.arrays.arguments import Pair, Sizes, flag
-from fastnorm.functional.inputs import call_on_signals, remembering
+from fastnorm.functional.inputs import call_on_signals
 from fastnorm.launch.images import has_channels_last, kernel_shape
 from fastnorm.launch.pool.pooling import pool_axes, unpooled
 from fastnorm.operand.calls import as_input, call
@@ -16,8 +16,6 @@ from fastnorm.operand.syntax import Operand
 from fastnorm.operators.options import PoolOptions
 from fastnorm.operators.pools import AVG_POOLS, MAX_POOLS
 from fastnorm.replay import cached
-
-_pool_axes = remembering(pool_axes)
 
 
 def _pool(
@@ -32,7 +30,7 @@ def _pool(
     operator = (MAX_POOLS if count_include_pad is None else AVG_POOLS)[rank]
     name = operator.name
     images, nhwc = as_input(name, "x", x), has_channels_last(name, channel_axis, rank + 2)
-    axes = _pool_axes(name, kernel_shape(name, images.shape, nhwc, rank + 2)[2:], *window)
+    axes = pool_axes(name, kernel_shape(name, images.shape, nhwc, rank + 2)[2:], *window)
     if rank == 1:
         return call_on_signals(
             operator, images, (), PoolOptions((unpooled(1), *axes), nhwc, count_include_pad), out

@@ -3,8 +3,8 @@
 from typing import Any
 
 from fastnorm import functional
-from fastnorm.arrays.arguments import Shape
-from fastnorm.launch.resize.axes import Scale, Size, is_sequence, ranks_of, resize_axes
+from fastnorm.arrays.arguments import Shape, is_sequence
+from fastnorm.launch.resize.axes import Scale, Size, ranks_of, resize_axes
 from fastnorm.nn._module import Module, layer_input
 from fastnorm.operand.hints import Array, Input
 

@@ -7,6 +7,8 @@ from cpython.unicode cimport PyUnicode_AsUTF8AndSize
 from libc.stdint cimport int64_t, uint64_t
 from libc.string cimport memcpy
 
+from fastnorm.arrays.extents cimport extents_meet
+
 cdef enum:
     MOST_WORDS = 256
     # No single value takes more words.
@@ -21,10 +23,6 @@ cdef enum Tag:
 cdef struct Key:
     int64_t words[MOST_WORDS]
     int size
-
-cdef struct Extent:
-    char* start
-    char* stop
 
 
 cdef inline void add_word(Key* key, int64_t word) noexcept:
@@ -95,28 +93,13 @@ cdef inline bint add_option(Key* key, value) except -1:
     return True
 
 
-cdef inline Extent extent_of(cnp.ndarray array) noexcept:
-    cdef Extent extent = Extent(cnp.PyArray_BYTES(array), cnp.PyArray_BYTES(array))
-    cdef Py_ssize_t span
-    cdef int axis
-    for axis in range(cnp.PyArray_NDIM(array)):
-        span = max(cnp.PyArray_DIM(array, axis) - 1, 0) * cnp.PyArray_STRIDE(array, axis)
-        extent.start += min(span, 0)
-        extent.stop += max(span, 0)
-    extent.stop += cnp.PyArray_ITEMSIZE(array)
-    return extent
-
-
 cdef inline bint add_aliasing(Key* key, list values, cnp.ndarray out) except -1:
     """Each other array must be `out` itself, or lie apart from it."""
-    cdef Extent written = extent_of(out), read
     cdef int64_t aliases = 0
     for value in values:
         aliases = aliases << 1 | (value is out)
-        if value is not out and cnp.PyArray_CheckExact(value):
-            read = extent_of(<cnp.ndarray>value)
-            if read.start < written.stop and written.start < read.stop:
-                return False
+        if value is not out and cnp.PyArray_CheckExact(value) and extents_meet(out, <cnp.ndarray>value):
+            return False
     add_word(key, aliases)
     return len(values) < 63
 

@@ -3,7 +3,7 @@
 import numpy as np
 from numpy.typing import ArrayLike
 
-from fastnorm.arrays.arguments import FLOAT64, NEGATIVE_SLOPE, Sizes, choice, floats, shaped
+from fastnorm.arrays.arguments import FLOAT64, NEGATIVE_SLOPE, Sizes, choice, floats, remembering, shaped
 from fastnorm.arrays.lengths import nominal
 from fastnorm.arrays.memory import overlaps_askew
 from fastnorm.executor.queue import NOW, Array, Epilogue, Queue
@@ -17,6 +17,8 @@ from fastnorm.launch.conv.winograd_costs import MOST_CHANNELS
 from fastnorm.launch.elementwise.activations import fused_activation
 from fastnorm.launch.images import Destination, caller_shape, fitted, has_channels_last, image, kernel_axes
 from fastnorm.runtime.precision import PRECISIONS, effective
+
+_geometry_of = remembering(geometry_of)
 
 
 class Convolver:
@@ -67,7 +69,7 @@ class Convolver:
         weight = floats(function, "weight", weight)
         choice(function, "algorithm", algorithm, ("auto", "winograd", "direct"))
         choice(function, "precision", precision, PRECISIONS)
-        geometry = geometry_of(
+        geometry = _geometry_of(
             function, weight.shape, stride, padding, dilation, groups, rank, output_padding
         )
         length = geometry.outputs if output_padding is None else geometry.channels

@@ -114,6 +114,8 @@ class Filters:
     def dense_bias(self, queue: Queue, dtype: np.dtype) -> Array:
         """Return zeros if there is no bias."""
         bias, outputs = self.bias, self.shape[0]
+        if type(bias) is np.ndarray and bias.dtype == dtype and bias.flags.carray:
+            return bias
         return self.cached(
             ("bias", dtype),
             lambda: np.zeros(outputs, dtype) if bias is None else contiguous(queue, bias, dtype),

@@ -34,7 +34,7 @@ class Geometry(NamedTuple):
 
     @property
     def taps(self) -> int:
-        return math.prod(window.size for window in self.windows)
+        return math.prod([window.size for window in self.windows])
 
     @property
     def is_depthwise(self) -> bool:

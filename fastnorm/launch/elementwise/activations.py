@@ -5,7 +5,7 @@ from functools import lru_cache
 import numpy as np
 
 from fastnorm._native.runtime._launch import MOST_AXES
-from fastnorm.arrays.arguments import ACTIVATIONS, choice, finite_number, float_type
+from fastnorm.arrays.arguments import ACTIVATIONS, NEGATIVE_SLOPE, choice, finite_number, float_type
 from fastnorm.arrays.memory import Order, lies_in, memory_order, overlaps_askew
 from fastnorm.executor import kernels
 from fastnorm.executor.queue import NOW, Array, Queue
@@ -16,6 +16,7 @@ from fastnorm.launch.elementwise.copies import deliver, dense
 # Only plans have the last three.
 _KINDS = {name: kind for kind, name in enumerate((*ACTIVATIONS, "gelu_tanh", "relu6", "hard_swish"))}
 NO_ACTIVATION = FusedActivation(0, 0.0)
+_DEFAULT = FusedActivation(0, NEGATIVE_SLOPE)
 _order = lru_cache(256)(memory_order)
 
 
@@ -25,6 +26,8 @@ def fused(activation: str | None, negative_slope: float) -> FusedActivation:
 
 def fused_activation(function: str, activation: str | None, negative_slope: float) -> FusedActivation:
     """Checks a user's arguments, and returns the activation that they name."""
+    if activation is None and negative_slope is NEGATIVE_SLOPE:
+        return _DEFAULT
     kind = choice(function, "activation", activation, ACTIVATIONS)
     return FusedActivation(kind, finite_number(function, "negative_slope", negative_slope))
 

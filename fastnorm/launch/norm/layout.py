@@ -10,7 +10,7 @@ import numpy as np
 
 from fastnorm.arrays.arguments import COMPUTE_TYPES, Shape, axis_index, integer
 from fastnorm.arrays.lengths import Length
-from fastnorm.arrays.memory import Order, is_dense, memory_order
+from fastnorm.arrays.memory import Order, is_dense, memory_order, sizes_around
 from fastnorm.arrays.region import Region
 from fastnorm.executor.queue import Array
 from fastnorm.executor.signatures.norms import Arrangement, NormGroups
@@ -30,19 +30,20 @@ class NormLayout(NamedTuple):
     weight_order: Order | None  # if the kernel does not read the weights in C order
 
 
-def _layout(array: _Strided, groups: NormGroups, order: Order, weight_axes: Sequence[int]) -> NormLayout:
-    shape, strides, dtype = array
-    ascending = sorted(weight_axes)
-    weight_order = tuple(ascending.index(axis) for axis in order if axis in weight_axes)
-    return NormLayout(
-        groups,
-        order,
-        is_dense(shape, strides, dtype.itemsize, order),
-        memory_order(shape, strides),
-        COMPUTE_TYPES[dtype],
-        tuple(shape[axis] for axis in ascending),
-        None if list(weight_order) == sorted(weight_order) else weight_order,
-    )
+def _layout(
+    array: _Strided, groups: NormGroups, given: Order, weight_axes: Sequence[int], order: Order | None = None
+) -> NormLayout:
+    """The array lies in the `given` order, which the kernel keeps unless it needs another `order`."""
+    (shape, strides, dtype), order = array, order or given
+    if len(weight_axes) == 1:
+        weight_shape: Shape = (shape[weight_axes[0]],)
+        weight_order = None
+    else:
+        weight_shape = tuple([shape[axis] for axis in weight_axes])
+        places = [weight_axes.index(axis) for axis in order if axis in weight_axes]
+        weight_order = None if places == sorted(places) else tuple(places)
+    ready = is_dense(shape, strides, dtype.itemsize, order)
+    return NormLayout(groups, order, ready, given, COMPUTE_TYPES[dtype], weight_shape, weight_order)
 
 
 def _cached(
@@ -61,25 +62,15 @@ def _cached(
     return layout_of
 
 
-def _split(shape: Shape, order: Order, middle: Sequence[int]) -> tuple[int, int] | None:
-    """Returns the sizes outside and inside the `middle` axes in memory, or None if others lie among them."""
-    long_axes = [axis for axis in order if shape[axis] not in (0, 1)]
-    places = [place for place, axis in enumerate(long_axes) if axis in middle]
-    start, stop = (places[0], places[-1] + 1) if places else (len(long_axes), len(long_axes))
-    if stop - start != len(places):
-        return None
-    return math.prod(shape[a] for a in long_axes[:start]), math.prod(shape[a] for a in long_axes[stop:])
-
-
 def _require_values(function: str, count: int, shape: Shape) -> None:
     if not count:
         raise ValueError(f"{function}: x of shape {shape} has no elements to take statistics over")
 
 
 def normalized_axes(function: str, axis: int | Sequence[int], rank: int) -> tuple[int, ...]:
-    axes = [
-        axis_index(function, "axis", given, rank) for given in (axis if isinstance(axis, tuple) else [axis])
-    ]
+    if not isinstance(axis, tuple):
+        return (axis_index(function, "axis", axis, rank),)
+    axes = [axis_index(function, "axis", given, rank) for given in axis]
     if not axes or len(set(axes)) < len(axes):
         raise ValueError(f"{function}: axis must name one or more axes, each once, not {axis}")
     return tuple(sorted(axes))
@@ -95,14 +86,14 @@ def channel_index(function: str, shape: Shape, channel_axis: int, least_rank: in
 def _over_axes(array: _Strided, function: str, axis: int | Shape) -> NormLayout:
     shape, strides, _ = array
     axes = normalized_axes(function, axis, len(shape))
-    count = math.prod(shape[index] for index in axes)
+    count = math.prod([shape[index] for index in axes])
     _require_values(function, count, shape)
-    order = memory_order(shape, strides)
-    split = _split(shape, order, axes)
+    order = given = memory_order(shape, strides)
+    split = sizes_around(shape, order, axes)
     if split is None:
         order = tuple(sorted(order, key=lambda index: index in axes))
     outer, inner = split or (math.prod(shape) // count, 1)
-    return _layout(array, NormGroups(Arrangement.OVER_AXES, outer, count, inner), order, axes)
+    return _layout(array, NormGroups(Arrangement.OVER_AXES, outer, count, inner), given, axes, order)
 
 
 def over_axes(function: str, x: Array, axis: int | Sequence[int]) -> NormLayout:
@@ -116,7 +107,7 @@ def over_axes(function: str, x: Array, axis: int | Sequence[int]) -> NormLayout:
 def _by_channel(array: _Strided, axis: int) -> NormLayout:
     shape, strides, _ = array
     order = memory_order(shape, strides)
-    outer, inner = _split(shape, order, [axis]) or (0, 0)
+    outer, inner = sizes_around(shape, order, [axis]) or (0, 0)
     return _layout(array, NormGroups(Arrangement.BY_CHANNEL, outer, shape[axis], inner), order, [axis])
 
 
@@ -139,15 +130,15 @@ def _by_group(array: _Strided, function: str, axis: int, span: int) -> NormLayou
     shape, strides, _ = array
     batch, channels, plane = shape[0], shape[axis], math.prod(shape[1:axis] + shape[axis + 1 :])
     _require_values(function, span * plane, shape)
-    order = memory_order(shape, strides)
-    outer, inner = _split(shape, order, [axis]) or (0, 0)
+    order = given = memory_order(shape, strides)
+    outer, inner = sizes_around(shape, order, [axis]) or (0, 0)
     batch_is_outermost = batch in (0, 1) or next(index for index in order if shape[index] not in (0, 1)) == 0
     sizes = batch, channels, plane, span
     if batch_is_outermost and inner == 1 and channels != 1:
         return _layout(array, NormGroups(Arrangement.CHANNELS_LAST_GROUPS, *sizes), order, [axis])
     if not (batch_is_outermost and (outer == batch or channels == 1)):
         order = (0, axis, *(index for index in order if index not in (0, axis)))
-    return _layout(array, NormGroups(Arrangement.PLANAR_GROUPS, *sizes), order, [axis])
+    return _layout(array, NormGroups(Arrangement.PLANAR_GROUPS, *sizes), given, [axis], order)
 
 
 def _sample_channel_index(function: str, shape: Shape, channel_axis: int, least_rank: int) -> int:

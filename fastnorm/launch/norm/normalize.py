@@ -124,11 +124,12 @@ def add_and_normalize(
     x = x if layout.ready else copied(queue, x, dtype, order)
     result = out[0] if out and lies_in(out[0], dtype, order) else queue.empty(x.shape, dtype, order)
     total = out[1] if out and lies_in(out[1], dtype, order) else queue.empty(x.shape, dtype, order)
-    call = NormCall(total, result, weight, bias, layout.groups, eps, centred, NO_ACTIVATION)
+    settings = weight, bias, layout.groups, eps, centred, NO_ACTIVATION
     if layout.groups.inner == 1:
-        call = call._replace(x=x, residual=residual, total=total)
+        call = NormCall(x, result, *settings, residual=residual, total=total)
     else:
         launch_activation(queue, x, residual, total, NO_ACTIVATION)
+        call = NormCall(total, result, *settings)
     _launch(queue, layout, call)
     if out:
         return deliver(queue, result, out[0]), deliver(queue, total, out[1])

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from fastnorm.arrays.arguments import COMPUTE_TYPES, Shape, Sizes, flag, window_values
+from fastnorm.arrays.arguments import COMPUTE_TYPES, Shape, Sizes, flag, remembering, window_values
 from fastnorm.arrays.lengths import is_free
 from fastnorm.arrays.memory import lies_in
 from fastnorm.executor import kernels
@@ -44,19 +44,28 @@ def window_options(
     return sizes, sizes if stride is None else window_values(function, "stride", stride, 1, rank), paddings
 
 
+_window_options = remembering(window_options)
+
+
 def pool_axes(
     function: str, plane: Shape, kernel_size: Sizes, stride: Sizes | None, padding: Sizes, ceil_mode: bool
 ) -> tuple[PoolAxis, ...]:
     ceil_mode = flag(function, "ceil_mode", ceil_mode)
-    sizes, strides, paddings = window_options(function, kernel_size, stride, padding, len(plane))
+    sizes, strides, paddings = _window_options(function, kernel_size, stride, padding, len(plane))
     found = tuple(map(pool_axis, plane, sizes, strides, paddings, paddings, [ceil_mode] * len(plane)))
-    if any(axis.length < 1 or axis.outputs < 1 for axis in found):
-        raise ValueError(f"{function}: kernel_size {kernel_size} does not fit x's padded plane of {plane}")
+    for axis in found:
+        if axis.length < 1 or axis.outputs < 1:
+            raise ValueError(
+                f"{function}: kernel_size {kernel_size} does not fit x's padded plane of {plane}"
+            )
     return found
 
 
 def unpooled(length: int) -> PoolAxis:
     return PoolAxis(length, 1, 1, 0, 0, length)
+
+
+_ONE_ROW = unpooled(1)
 
 
 def divisors(axis: PoolAxis, count_include_pad: bool, dtype: np.dtype) -> np.ndarray:
@@ -78,7 +87,7 @@ def _pool(
     queue: Queue, x: Array, out: Array, axes: Sequence[PoolAxis], planar: bool, count_include_pad: bool | None
 ) -> None:
     """A volume is pooled plane by plane."""
-    if planar and x.ndim == 4 and not is_free(*axes[0]) and axes[0] == unpooled(1):
+    if planar and x.ndim == 4 and not is_free(*axes[0]) and axes[0] == _ONE_ROW:
         # Signals lie side by side as the rows of one plane.
         x, out, axes = x.swapaxes(1, 2), out.swapaxes(1, 2), (unpooled(x.shape[1]), axes[1])
     queue.launch(kernels.norms_and_images[x.dtype].pool, _pool_call(x, out, axes, planar, count_include_pad))

@@ -2,11 +2,18 @@
 
 import math
 from collections.abc import Sequence
-from typing import NamedTuple, TypeGuard
+from typing import NamedTuple
 
-import numpy as np
-
-from fastnorm.arrays.arguments import LARGEST_EXTENT, Shape, choice, finite_number, flag, integer
+from fastnorm.arrays.arguments import (
+    LARGEST_EXTENT,
+    Shape,
+    choice,
+    finite_number,
+    flag,
+    integer,
+    is_sequence,
+    remembering,
+)
 from fastnorm.arrays.lengths import is_free
 from fastnorm.executor.signatures.resize import CoordinateRule
 from fastnorm.executor.signatures.resize import Filter as Filter
@@ -16,7 +23,6 @@ Scale = float | Sequence[float]
 # The numbers of spatial axes that each mode takes.
 MODE_RANKS = {"bilinear": (2,), "nearest": (2, 1, 3), "linear": (1,), "trilinear": (3,), "bicubic": (2,)}
 _MODES = tuple(MODE_RANKS)
-_SEQUENCES = tuple, list
 _COUNTS = "one number", "one number or two", "one number or three"
 # PyTorch has a second nearest kernel, for images whose new height and width add up to at most the first
 # number, and for channels-last arrays with more channels than the second.
@@ -44,20 +50,9 @@ class ResizeAxis(NamedTuple):
 
     def rule(self) -> CoordinateRule:
         rounds_up, nudge = ROUNDINGS[self.rounding or "floor"]
-        return CoordinateRule(
-            length=self.length,
-            size=self.size,
-            scale=self.scale or 0.0,
-            offset=self.offset,
-            shift=self.shift,
-            corners=self.corners,
-            divides=self.divides,
-            symmetric=self.symmetric,
-            lone_is_first=self.lone_is_first,
-            nearest=self.rounding is not None,
-            rounds_up=rounds_up,
-            nudge=nudge,
-        )
+        length, size, scale, offset, shift, rounding, corners, divides, symmetric, lone_is_first = self
+        flags = corners, divides, symmetric, lone_is_first, rounding is not None, rounds_up
+        return CoordinateRule(length, size, scale or 0.0, offset, shift, *flags, nudge)
 
 
 # A tie that float32 has missed by up to a millionth is still a tie, as in ONNX Runtime.
@@ -72,6 +67,7 @@ ROUNDINGS = {
 
 
 LINEAR = Filter()
+_ANTIALIASED_LINEAR = Filter(1, True, True)
 
 
 def usual_filter(mode: str, antialias: bool) -> Filter:
@@ -80,11 +76,7 @@ def usual_filter(mode: str, antialias: bool) -> Filter:
         return Filter(2, antialias, antialias, -0.5 if antialias else -0.75)
     if mode == "lanczos":
         return Filter(3, antialias, antialias)
-    return Filter(1, True, True) if antialias else LINEAR
-
-
-def is_sequence(value: object) -> TypeGuard[Sequence[object]]:
-    return isinstance(value, _SEQUENCES) or (isinstance(value, np.ndarray) and value.ndim > 0)
+    return _ANTIALIASED_LINEAR if antialias else LINEAR
 
 
 def _for_each_axis(function: str, name: str, value: object, rank: int) -> list[object]:
@@ -95,13 +87,14 @@ def _for_each_axis(function: str, name: str, value: object, rank: int) -> list[o
     return list(value)
 
 
-def _scales(function: str, scale: Scale, rank: int) -> list[float]:
+@remembering
+def _scales(function: str, scale: Scale, rank: int) -> tuple[float, ...]:
     scales = [
         finite_number(function, "scale", number) for number in _for_each_axis(function, "scale", scale, rank)
     ]
     if not 0 < min(scales) <= max(scales) <= LARGEST_EXTENT:
         raise ValueError(f"{function}: scale must be positive and at most {LARGEST_EXTENT}, not {scale}")
-    return scales
+    return tuple(scales)
 
 
 def _scaled_length(length: int, scale: float) -> int:

@@ -4,14 +4,14 @@ from typing import Any
 
 import numpy as np
 
-from fastnorm.arrays.arguments import FLOAT32, Shape, choice, flag, is_float, pair
+from fastnorm.arrays.arguments import FLOAT32, Shape, choice, flag, is_float, is_sequence, pair
 from fastnorm.arrays.memory import check_out, lies_in, overlaps
 from fastnorm.executor import kernels
 from fastnorm.executor.queue import Array, Queue
 from fastnorm.executor.signatures.resize import NearestBytesCall
 from fastnorm.launch.elementwise.copies import deliver, is_plain
 from fastnorm.launch.images import Destination, Image, is_planar, kernel_axes
-from fastnorm.launch.resize.axes import Filter, ResizeAxis, Size, is_sequence, usual_filter
+from fastnorm.launch.resize.axes import Filter, ResizeAxis, Size, usual_filter
 from fastnorm.launch.resize.resampling import resample
 
 _NAME = "resize_image"
@@ -33,7 +33,8 @@ def photo_options(shape: Shape, dtype: np.dtype, size: Size, mode: str, antialia
         raise TypeError(
             f"{_NAME}: image must hold uint8, uint16 or floats, not {dtype}; mode 'nearest' takes any type"
         )
-    axes = tuple(ResizeAxis(*axis, offset=0.5) for axis in zip(shape, pair(_NAME, "size", size, 1)))
+    height, width = pair(_NAME, "size", size, 1)
+    axes = ResizeAxis(shape[0], height, offset=0.5), ResizeAxis(shape[1], width, offset=0.5)
     return {"axes": axes, "kind": usual_filter(mode, flag(_NAME, "antialias", antialias))}
 
 
@@ -50,13 +51,18 @@ def filtered(
     queue: Queue, image: Array, axes: tuple[ResizeAxis, ...], kind: Filter, out: Array | None = None
 ) -> Array:
     dtype, shape = image.dtype.newbyteorder("="), resized_shape(image.shape, axes)
-    out = queue.empty(shape, dtype) if out is None else out
-    check_out(_NAME, out, shape, dtype)
-    if 0 not in shape:
-        x, batch = kernel_axes(as_batch(image), True), as_batch(out)
-        source = Image(x if x.dtype.isnative else np.asarray(x, dtype), is_planar(x, False), True)
-        destination = Destination(queue, _NAME, source, kernel_axes(batch, True).shape, batch)
-        resample(queue, source.array, destination.array, destination.planar, axes, kind)
+    is_new, out = out is None, queue.empty(shape, dtype) if out is None else out
+    if not is_new:
+        check_out(_NAME, out, shape, dtype)
+    if 0 in shape:
+        return out
+    x, result = kernel_axes(as_batch(image), True), kernel_axes(as_batch(out), True)
+    x, planar = x if x.dtype.isnative else np.asarray(x, dtype), is_planar(x, False)
+    if is_new and not planar:
+        resample(queue, x, result, False, axes, kind)
+    else:
+        destination = Destination(queue, _NAME, Image(x, planar, True), result.shape, as_batch(out))
+        resample(queue, x, destination.array, destination.planar, axes, kind)
         destination.result()
     return out
 

@@ -19,6 +19,7 @@ _MOST_FEW_CHANNELS = 4
 _MOST_FLOAT32_SHRINKAGE = 1024
 # With more, the tiles of a transposed image would be nearly as large as a copy of it.
 _MOST_TILED_SHRINKAGE = 64
+_ONE_SLICE = ResizeAxis(1, 1).rule()
 
 
 def tap_table(axis: ResizeAxis, kind: Filter, dtype: np.dtype) -> tuple[np.ndarray, np.ndarray]:
@@ -105,9 +106,11 @@ def resample(
     )
     result = out if takes(out) and not has_gaps else queue.empty(out.shape, dtype, order)
     source, target = _as_volume(x, planar), _as_volume(result, planar)
-    kept = [ResizeAxis(length, length) for length in source.shape[2 : 5 - len(axes)]]
-    slices, rows, columns = (axis.rule() for axis in (*kept, *axes))
-    call = SeparableCall(source, target, slices, rows, columns, kind, layout, transposed, backward)
+    slices = axes[0].rule() if len(axes) == 3 else _ONE_SLICE
+    rows = axes[-2] if len(axes) > 1 else ResizeAxis(source.shape[3], source.shape[3])
+    call = SeparableCall(
+        source, target, slices, rows.rule(), axes[-1].rule(), kind, layout, transposed, backward
+    )
     queue.launch(module.separable, call)
     if result is not out:
         copy(queue, out, result)

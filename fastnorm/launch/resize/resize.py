@@ -39,7 +39,7 @@ from fastnorm.launch.resize.resampling import resample
 _LONGEST_FLOAT32_SUM = 32
 # More signals than this repay the tables of the filtered resize.
 _MOST_LONE_SIGNALS = 12
-_ONE_SLICE = ResizeAxis(1, 1, rounding="floor")
+_ONE_SLICE = ResizeAxis(1, 1, rounding="floor").rule()
 
 
 class Sources(NamedTuple):
@@ -107,9 +107,9 @@ def launch_resize(
         x, result, *operands = (array[:, :, None] for array in (x, result, *operands))
         axes = ResizeAxis(1, 1, rounding=axes[0].rounding), *axes
     if has_own_kernel(axes, kind) or (kind == LINEAR and all(axis.rounding for axis in axes)):
-        slices, rows, columns = (axis.rule() for axis in (_ONE_SLICE, *axes)[-3:])
+        slices = axes[0].rule() if len(axes) == 3 else _ONE_SLICE
         binder = kernels.norms_and_images[x.dtype].resize
-        call = BilinearCall(x, result, slices, rows, columns, destination.planar)
+        call = BilinearCall(x, result, slices, axes[-2].rule(), axes[-1].rule(), destination.planar)
         # A row of one plane is too short to start a program for.
         if epilogue and not destination.planar and len(axes) == 2:
             queue.launch(binder, call, epilogue.program, [result, *operands])

@@ -47,12 +47,15 @@ def job(
     fused = fused_activation(name, options.activation, options.negative_slope)
     launch = partial(normalize, queue, name, layout, x, *settings)
     if "mean" in inputs:
-        mean, var = (
-            required(queue, name, argument, inputs[argument], layout) for argument in list(inputs)[:2]
-        )
+        mean = required(queue, name, "mean", parameters[0], layout)
+        var = required(queue, name, norm.inputs[2], parameters[1], layout)
         return launch(out, True, fused, mean, var, True, "divisor" in inputs, epilogue)
     if not (options.statistics or norm.trains):
         return launch(out, centred, fused, epilogue=epilogue)
+    if norm.span is Span.BATCH and out is not None and len(out) == 1:
+        # New statistics of each channel lie as the kernel writes them.
+        mean, var = (queue.empty(layout.weight_shape, layout.compute) for _ in range(2))
+        return launch(out[0], centred, fused, mean, var), mean, var
     view, axes, _ = grouping(norm, x.shape, options)
     kept = other_axes(len(view), axes)
     shape, order = tuple(view[axis] for axis in kept), tuple(range(len(kept)))
