@@ -10,7 +10,7 @@ from fastnorm.arrays.memory import overlaps, sizes_around
 def test_overlaps_answers_as_numpy_does():
     whole = np.zeros((4, 6), np.float32)
     keys = slice(None), slice(2), slice(2, None), slice(None, None, -2), slice(1, 1), 3
-    views = [whole[key + (...,)] for key in itertools.product(keys, repeat=2)]
+    views = [whole[*key, ...] for key in itertools.product(keys, repeat=2)]
     for a, b in itertools.product([*views, np.broadcast_to(whole[1], (3, 6)), whole.copy()], repeat=2):
         assert overlaps(a, None, b) == np.may_share_memory(a, b)
 

@@ -131,7 +131,7 @@ def test_windows_that_lie_far_apart(channels, dtype, mode):
 @pytest.mark.parametrize("dtype", [FLOAT32, np.dtype(np.float64)], ids=str)
 @pytest.mark.parametrize(("channels", "step"), [(3, 3), (3, 4), (4, 4)])
 def test_both_passes_at_once_have_the_bits_of_two(channels, step, dtype):
-    """Reversed channels take two passes. Shrinking by 3 has windows of one tap, which a NaN must not enter."""
+    """Reversed channels take two passes. Shrinking by 3 has lone taps, which a NaN must not reach."""
     for width, size in [
         (2, (4, 1)),
         (3, (8, 7)),
