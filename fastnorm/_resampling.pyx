@@ -3,7 +3,7 @@
 from fastnorm._native.resize.filter_taps cimport bind_taps
 from fastnorm._native.resize.nearest_bytes cimport bind_nearest_bytes
 from fastnorm._native.resize.separable cimport bind_separable
-from fastnorm._native.simd.pixels cimport CONVERTS_HALVES
+from fastnorm._native.simd.halves cimport CONVERTS_HALVES
 
 converts_halves = <bint>CONVERTS_HALVES
 

@@ -27,8 +27,12 @@ cdef struct FewRows:
 
 
 cdef inline void add_lines(int type, int rows, int vectors, const FewRows* product, idx first, idx depth,
-                           idx column, idx lanes, idx start, idx panel_step, idx ahead) noexcept nogil:
-    """Add `depth` lines, each times an element of the left factor, to `vectors` vectors of each row."""
+                           idx column, idx lanes, idx start, idx panel_step, idx ahead,
+                           int run) noexcept nogil:
+    """Add `depth` lines, each times an element of the left factor, to `vectors` vectors of each row.
+
+    Each `run` of vectors lies side by side.
+    """
     cdef vec sums[FEW_ROWS][SUMS]
     cdef vec factors[SUMS]
     cdef const real* left[FEW_ROWS]
@@ -45,7 +49,7 @@ cdef inline void add_lines(int type, int rows, int vectors, const FewRows* produ
         for j in range(vectors):
             at = start + k * right_step + j // BLOCK_VECTORS * panel_step + j % BLOCK_VECTORS * LANES
             factors[j] = vread(type, right, at, 1, lanes)
-            if j * LANES * size_of(type) % CACHE_LINE == 0:
+            if j % run * LANES * size_of(type) % CACHE_LINE == 0:
                 prefetch_far(right + (at + ahead) * size_of(type))
         for i in range(rows):
             for j in range(vectors):
@@ -60,10 +64,10 @@ cdef inline void add_all_lines(int type, int rows, int vectors, const FewRows* p
     for first from 0 <= first < product.depth by STREAMS:
         depth, c = min(STREAMS, product.depth - first), 0
         while c + vectors * LANES <= product.columns:
-            add_lines(type, rows, vectors, product, first, depth, c, LANES, c, PANEL, ahead)
+            add_lines(type, rows, vectors, product, first, depth, c, LANES, c, PANEL, ahead, vectors)
             c += vectors * LANES
         while c < product.columns:
-            add_lines(type, rows, 1, product, first, depth, c, product.columns - c, c, PANEL, ahead)
+            add_lines(type, rows, 1, product, first, depth, c, product.columns - c, c, PANEL, ahead, 1)
             c += LANES
 
 
@@ -86,12 +90,21 @@ cdef inline outlined gemv_by_lines(const FewRows* product) noexcept nogil:
         lines_of_type(BFLOAT16, product)
 
 
-cdef inline outlined gemv_by_panels(const FewRows* product) noexcept nogil:
-    """There must be one row, and a packed right factor of a multiple of SUMS vectors."""
+cdef inline void panels_of_type(int type, const FewRows* product) noexcept nogil:
     cdef idx depth = product.depth, c
     for c from 0 <= c < product.columns by SUMS * LANES:
-        add_lines(real_type(), 1, SUMS, product, 0, depth, c, LANES, c * depth, PANEL * depth,
-                  NEAR_BYTES // sizeof(real))
+        add_lines(type, 1, SUMS, product, 0, depth, c, LANES, c * depth, PANEL * depth,
+                  NEAR_BYTES // size_of(type), BLOCK_VECTORS)
+
+
+cdef inline outlined gemv_by_panels(const FewRows* product) noexcept nogil:
+    """There must be one row, and a packed right factor of a multiple of SUMS vectors."""
+    if not is_half(product.right.type):
+        panels_of_type(real_type(), product)
+    elif product.right.type == FLOAT16:
+        panels_of_type(FLOAT16, product)
+    else:
+        panels_of_type(BFLOAT16, product)
 
 
 cdef inline void add_terms(int type, int rows, vec* sums, const real** left, const char** right, idx k,

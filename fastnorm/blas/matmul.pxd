@@ -14,7 +14,7 @@ from fastnorm._native.runtime.job cimport (
     Call, Job, Program, Scratch, View, Worker, add_phase, outlined, scratch_of, set_work)
 from fastnorm.blas.few_rows cimport DOTS, FEW_ROWS, SUMS, FewRows, gemv_by_dots, gemv_by_lines, gemv_by_panels
 from fastnorm.blas.matrix cimport Matrix, is_half, real_type, size_of, step_along, store_rows, submatrix
-from fastnorm.blas.microkernel cimport multiply_plain
+from fastnorm.blas.microkernel cimport Widening, multiply_halves, multiply_plain
 from fastnorm.blas.pack cimport copy_left, pack_right, slab_of
 from fastnorm.blas.paired cimport (
     PAIRED_ROWS, ScaledRows, ScaledWeights, multiply_paired, paired_scratch, scale_rows, scaled_rows,
@@ -48,6 +48,7 @@ cdef struct Matmul:
     const View* program_views
     Activation activation
     bint packed, copies_left
+    int packed_type
     const real* pair_scales  # null unless the right factor is scaled for the paired product
     int method
     int batch_axes  # the result's other axes, but for its last, are taken together as the rows
@@ -138,8 +139,9 @@ cdef inline outlined sum_few_rows(const Matmul* job, const Tile* tile, real* sum
 
 cdef inline const real* packed_slab(const Matmul* job, const Tile* tile, idx first,
                                     idx column) noexcept nogil:
-    return (<real*>tile.corners[RIGHT] + first * round_up(job.columns, LANES)
-            + (tile.first + column) * min(job.slab, job.depth - first))
+    cdef idx at = (first * round_up(job.columns, LANES)
+                   + (tile.first + column) * min(job.slab, job.depth - first))
+    return <real*>(tile.corners[RIGHT] + at * size_of(job.packed_type))
 
 
 cdef inline ScaledWeights scaled_of(const Matmul* job, const Tile* tile) noexcept nogil:
@@ -152,7 +154,8 @@ cdef inline outlined sum_blocks(const Matmul* job, const Tile* tile, real* sums)
                                    job.pitch, job.slab, False, NULL, NULL)
     # A single row takes these first columns several panels at a time.
     cdef idx wide = tile.columns // (SUMS * LANES) * (SUMS * LANES) if job.packed and tile.rows == 1 else 0
-    cdef FewRows row = FewRows(NULL, Matrix(NULL, real_type(), PANEL, 1), sums, 1, wide, 0, 0, 1, job.pitch)
+    cdef int type = job.packed_type
+    cdef FewRows row = FewRows(NULL, Matrix(NULL, type, PANEL, 1), sums, 1, wide, 0, 0, 1, job.pitch)
     cdef idx first, i, c
     for i in range(tile.rows):
         starts[i] = i * (job.slab + SKEW if job.copies_left else job.row_steps[LEFT])
@@ -173,7 +176,10 @@ cdef inline outlined sum_blocks(const Matmul* job, const Tile* tile, real* sums)
             product.columns = round_up(tile.columns - wide, LANES)
             product.next_right = (packed_slab(job, tile, first + job.slab, wide)
                                   if first + job.slab < job.depth else NULL)
-            multiply_plain(&product)
+            if is_half(type):
+                multiply_halves(&product, Widening(type, sums + job.right_at))
+            else:
+                multiply_plain(&product)
             continue
         for c from 0 <= c < tile.columns by CHUNK:
             pack_right(sums + job.right_at, submatrix(right_of(job, tile), first, c), product.depth,
@@ -201,6 +207,7 @@ cdef inline void write_pairs(const Matmul* job, const Tile* tile, real* sums, bi
     cdef ScaledRows left = scaled_rows(<real*>tile.corners[LEFT], tile.rows, job.row_steps[LEFT],
                                        ceil_div(job.depth, job.slab), sums + job.left_at)
     cdef OutputRows target
+    right.type, right.widened = job.packed_type, sums + job.right_at
     if not is_held:
         scale_rows(&left, &right)
     for c from 0 <= c < tile.columns by PANEL:
@@ -268,7 +275,7 @@ cdef inline void start_matmul(Matmul* job, const View* left, const View* right, 
     """Begin with a plain product. The residual's data may be null."""
     job.views[LEFT], job.views[RIGHT], job.views[RESIDUAL], job.views[OUT] = left, right, residual, out
     job.program, job.bias, job.pair_scales = NULL, NULL, NULL
-    job.packed, job.activation = False, Activation(IDENTITY, 0)
+    job.packed, job.packed_type, job.activation = False, real_type(), Activation(IDENTITY, 0)
 
 
 cdef inline idx gather_rows(Matmul* job, int kept_axes) noexcept nogil:
@@ -337,6 +344,8 @@ cdef inline void choose_method(Matmul* job) noexcept nogil:
     job.method, job.slab = BY_BLOCKS, slab_of(job.depth)
     if not IS_DOUBLE and job.pair_scales and job.rows >= FEWEST_PAIRED_ROWS and job.left_step == 1:
         job.method = BY_PAIRS
+    elif is_half(job.packed_type):
+        job.pair_scales = NULL  # halves are scaled only as the paired product widens them
     elif job.rows <= FEW_ROWS and not job.packed:
         if job.row_steps[RIGHT] == 1 and (job.columns == 1 or job.column_step != 1):
             job.method, job.slab = BY_DOTS, min(job.depth, GEMV_TERMS)
@@ -346,9 +355,11 @@ cdef inline void choose_method(Matmul* job) noexcept nogil:
 
 cdef inline idx lay_out_scratch(Matmul* job) noexcept nogil:
     """Return the reals that a thread needs."""
+    cdef idx widened = job.slab * PANEL if is_half(job.packed_type) else 0
     if job.method == BY_PAIRS:
         job.left_at = (job.block_rows + PAIRED_ROWS) * PANEL
-        return job.left_at + paired_scratch(job.block_rows, ceil_div(job.depth, job.slab))
+        job.right_at = job.left_at + paired_scratch(job.block_rows, ceil_div(job.depth, job.slab))
+        return job.right_at + widened
     # Rows that lie a large power of two apart would crowd into a few cache sets.
     job.copies_left = job.method != BY_LINES and (job.left_step != 1 or job.pair_scales != NULL or (
         job.block_rows > 48 and job.pitch > 128 and job.row_steps[LEFT] * sizeof(real) % 2048 == 0))
@@ -356,7 +367,7 @@ cdef inline idx lay_out_scratch(Matmul* job) noexcept nogil:
     job.left_at = job.right_at = (job.block_rows + 1) * job.pitch
     if job.copies_left:
         job.right_at += round_up(job.block_rows * (job.slab + SKEW), 16)
-    return job.right_at + (job.slab * CHUNK if job.method == BY_BLOCKS and not job.packed else 0)
+    return job.right_at + (job.slab * CHUNK if job.method == BY_BLOCKS and not job.packed else widened)
 
 
 cdef inline outlined bind_matmul(const Call* call, Job* job) noexcept nogil:
@@ -366,7 +377,8 @@ cdef inline outlined bind_matmul(const Call* call, Job* job) noexcept nogil:
     matmul.program, matmul.program_views = call.program, call.program_views
     matmul.bias, matmul.pair_scales = <const real*>given.bias.data, <const real*>given.pair_scales.data
     matmul.activation = Activation(given.activation.kind, given.activation.slope)
-    matmul.packed = given.is_packed
+    if given.is_packed:
+        matmul.packed, matmul.packed_type = True, given.right.type
     cdef idx matrices = gather_rows(matmul, 0), thread
     choose_method(matmul)
     cdef double each = 1 + matmul.depth / 16.0 + (call.program.cost if call.program else 0)

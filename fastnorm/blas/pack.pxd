@@ -4,8 +4,8 @@ from fastnorm._native.common.counting cimport ceil_div, even_share, round_up
 from fastnorm._native.common.product cimport BLOCK_VECTORS, CHUNK, MOST_TERMS, PANEL
 from fastnorm._native.simd.vector cimport LANES, idx, real, vec, vstore, vtranspose, vzero
 from fastnorm._native.runtime.job cimport (
-    BFLOAT16, FLOAT16, Call, Job, Scratch, add_phase, elements_of, outlined, set_work)
-from fastnorm.blas.matrix cimport Matrix, is_half, real_type, submatrix, transposed, vread
+    BFLOAT16, FLOAT16, Call, Job, Scratch, add_phase, elements_of, outlined, scratch_of, set_work)
+from fastnorm.blas.matrix cimport Matrix, is_half, real_type, store_rows, submatrix, transposed, vread
 from fastnorm.blas.paired cimport ScaledWeights, scale_columns, scaled_weights
 from fastnorm.executor.signatures.products cimport (
     PackCall, ScaleWeightsCall, read_pack_call, read_scale_weights_call)
@@ -14,6 +14,7 @@ cdef struct Packing:
     Scratch space
     Matrix source  # [k][column]
     real* packed
+    int type  # of `packed`
     idx columns, depth, slab
 
 cdef struct Scaling:
@@ -125,10 +126,24 @@ cdef inline outlined pack_chunk(const Packing* job, idx column) noexcept nogil:
                    min(CHUNK, job.columns - column))
 
 
-cdef inline outlined weights_worker(void* context, idx start, idx stop, int _thread) noexcept nogil:
+cdef inline void pack_chunk_of_halves(const Packing* job, idx column, real* scratch) noexcept nogil:
+    cdef idx padded = round_up(job.columns, LANES), columns = min(CHUNK, job.columns - column), first, depth
+    cdef Matrix packed = Matrix(<char*>job.packed, job.type, 0, 1)
+    for first from 0 <= first < job.depth by job.slab:
+        depth = min(job.slab, job.depth - first)
+        pack_right(scratch, submatrix(job.source, first, column), depth, columns)
+        store_rows(submatrix(packed, 0, first * padded + column * depth), scratch, 0, 1,
+                   round_up(columns, LANES) * depth)
+
+
+cdef inline outlined weights_worker(void* context, idx start, idx stop, int thread) noexcept nogil:
+    cdef const Packing* job = <Packing*>context
     cdef idx chunk
     for chunk in range(start, stop):
-        pack_chunk(<Packing*>context, chunk * CHUNK)
+        if is_half(job.type):
+            pack_chunk_of_halves(job, chunk * CHUNK, <real*>scratch_of(&job.space, thread))
+        else:
+            pack_chunk(job, chunk * CHUNK)
 
 
 cdef inline outlined bind_pack_weights(const Call* call, Job* job) noexcept nogil:
@@ -138,6 +153,8 @@ cdef inline outlined bind_pack_weights(const Call* call, Job* job) noexcept nogi
                             given.weight.steps[0])
     packing.packed, packing.columns = <real*>given.packed.data, given.weight.shape[0]
     packing.depth, packing.slab = given.weight.shape[1], slab_of(given.weight.shape[1])
+    packing.type = given.packed.type
+    job.thread_bytes = packing.slab * CHUNK * sizeof(real) if is_half(packing.type) else 0
     set_work(job, call, elements_of(given.weight))
     add_phase(job, weights_worker, ceil_div(packing.columns, CHUNK), 1)
 

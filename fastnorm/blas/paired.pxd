@@ -9,6 +9,8 @@
 # The error follows those lengths, and not the single products. So the weights must have passed survey.pxd.
 # Each feature is first balanced by a power of two, which makes its weights as large as the others'. A row
 # that a few features then dominate is summed plainly, since an output's weights for those few may be small.
+#
+# Weights of a half type could not hold the scaled values, so each piece is scaled as it is widened.
 
 from libc.math cimport INFINITY
 
@@ -18,9 +20,10 @@ from fastnorm._native.common.output_stage cimport OutputRows, write_output_rows,
 from fastnorm._native.common.product cimport BLOCK_VECTORS, PANEL, add_term
 from fastnorm._native.simd.bits cimport vany, vis_unequal
 from fastnorm._native.simd.vector cimport (
-    CACHE_LINE, LANES, idx, prefetch_far, real, vabs, vec, vfma, vload, vload_some, vnarrow, vsplat, vstore,
-    vsum, vwiden, vzero, wide)
-from fastnorm._native.runtime.job cimport outlined
+    CACHE_LINE, LANES, idx, prefetch_far, real, vabs, vec, vfma, vless, vload, vload_some, vnarrow, vsplat,
+    vstore, vsum, vwiden, vzero, wide)
+from fastnorm._native.runtime.job cimport BFLOAT16, FLOAT16, outlined
+from fastnorm.blas.matrix cimport is_half, real_type, size_of, vread_whole
 
 cdef extern from * nogil:
     """
@@ -46,6 +49,8 @@ cdef struct ScaledWeights:
     const real* excesses  # its sum of b1 b2
     const real* balance  # what each feature's weights were divided by, and so its inputs are multiplied by
     idx padded, depth, slab
+    int type  # of `packed`
+    real* widened  # for a half type, room for a slab of a panel
 
 cdef struct RowScale:
     real inverse, scale, excess
@@ -83,12 +88,41 @@ cdef inline ScaledWeights scaled_weights(const real* packed, const real* scales,
                                          idx slab) noexcept nogil:
     """The columns' excesses follow their scales, and the features' balance follows those."""
     cdef idx padded = round_up(columns, LANES)
-    return ScaledWeights(packed, scales, scales + padded, scales + 2 * padded, padded, depth, slab)
+    return ScaledWeights(packed, scales, scales + padded, scales + 2 * padded, padded, depth, slab,
+                         real_type(), NULL)
 
 
 cdef inline real* panel_of(const ScaledWeights* right, idx first, idx column) noexcept nogil:
     """Find a panel in the slab that starts at the term `first`."""
-    return <real*>right.packed + first * right.padded + column * min(right.slab, right.depth - first)
+    cdef idx at = first * right.padded + column * min(right.slab, right.depth - first)
+    return <real*>(<char*>right.packed + at * size_of(right.type))
+
+
+cdef inline void widen_panel(int type, const ScaledWeights* right, idx first, idx panel) noexcept nogil:
+    """Give the values that `scale_columns` would have left."""
+    cdef idx width = min(PANEL, right.padded - panel), k
+    cdef const real* halves = panel_of(right, first, panel)
+    cdef const unsigned* balance = <const unsigned*>(right.balance + first)
+    cdef real* to = right.widened
+    cdef vec inverses[BLOCK_VECTORS]
+    cdef vec scale, gain
+    cdef int j
+    for j in range(BLOCK_VECTORS):
+        scale = vload(right.scales + panel + min(j * LANES, width - LANES))
+        inverses[j] = vless(vzero(), scale, vsplat(1) / scale, vzero())
+    for k in range(min(right.slab, right.depth - first)):
+        gain = vsplat(power_of_two(127 - <int>(balance[k] >> 23)))
+        for j in range(BLOCK_VECTORS):
+            if j * LANES < width:
+                vstore(to + k * width + j * LANES,
+                       vread_whole(type, halves, k * width + j * LANES) * gain * inverses[j])
+
+
+cdef inline outlined widen_scaled(const ScaledWeights* right, idx first, idx panel) noexcept nogil:
+    if right.type == FLOAT16:
+        widen_panel(FLOAT16, right, first, panel)
+    else:
+        widen_panel(BFLOAT16, right, first, panel)
 
 
 cdef inline outlined scale_columns(const ScaledWeights* right, idx column) noexcept nogil:
@@ -297,6 +331,7 @@ cdef inline outlined multiply_unpaired_row(const real* row, const ScaledWeights*
     cdef vec scales[BLOCK_VECTORS]
     cdef vec value, weight
     cdef const real* terms
+    cdef bint is_scaled = not is_half(right.type)
     cdef int j
     for j in range(BLOCK_VECTORS):
         totals[j], scales[j] = vzero(), vload(right.scales + panel + min(j * LANES, width - LANES))
@@ -306,11 +341,11 @@ cdef inline outlined multiply_unpaired_row(const real* row, const ScaledWeights*
             parts[j] = vzero()
         for k in range(first, min(first + right.slab, right.depth)):
             if row[k] != 0:
-                value = vsplat(row[k] * right.balance[k])
+                value = vsplat(row[k] * right.balance[k] if is_scaled else row[k])
                 for j in range(BLOCK_VECTORS):
-                    weight = vload(terms + min(j * LANES, width - LANES)) * scales[j]
-                    parts[j] = vfma(value, weight, parts[j])
-            terms += width
+                    weight = vread_whole(right.type, terms,
+                                         (k - first) * width + min(j * LANES, width - LANES))
+                    parts[j] = vfma(value, weight * scales[j] if is_scaled else weight, parts[j])
         for j in range(BLOCK_VECTORS):
             totals[j] = totals[j] + parts[j]
     for j in range(BLOCK_VECTORS):
@@ -359,11 +394,14 @@ cdef inline outlined multiply_paired(const ScaledRows* left, const ScaledWeights
     cdef PairedBlock block
     cdef OutputRows rows
     # The blocks of rows share fetching the next piece of the right factor.
-    block.left, block.ahead_step = left.terms, ceil_div(3 * PANEL * sizeof(real),
+    block.left, block.ahead_step = left.terms, ceil_div(3 * PANEL * size_of(right.type),
                                                         ceil_div(left.count, PAIRED_ROWS))
     block.next_step = ceil_div(HALF_BLOCK, right.slab // 3 + 1)
     while True:
         block.right, block.depth = panel_of(right, first, panel), min(right.slab, right.depth - first)
+        if is_half(right.type):
+            widen_scaled(right, first, panel)
+            block.right = right.widened
         block.result, block.earlier = sums, NULL
         if first:
             block.earlier = sums

@@ -2,8 +2,8 @@
 
 from fastnorm._native.runtime.job cimport BFLOAT16, FLOAT16, FLOAT32, FLOAT64, UINT16, UINT8, ElementType
 from fastnorm._native.simd.bits cimport vat_most
-from fastnorm._native.simd.pixels cimport (
-    CONVERTS_HALVES, vget_halves, vget_samples, vput_halves, vput_samples)
+from fastnorm._native.simd.halves cimport CONVERTS_HALVES, vget_halves, vput_halves
+from fastnorm._native.simd.pixels cimport vget_samples, vput_samples
 from fastnorm._native.simd.vector cimport (
     IS_DOUBLE, elem, idx, real, vat_least, vec, vload_some, vsplat, vwrite, vzero)
 
@@ -30,7 +30,7 @@ cdef inline vec clipped(vec value, ElementType type) noexcept nogil:
 
 cdef inline vec load_samples(const char* source, ElementType type, idx count) noexcept nogil:
     if is_half(type):
-        return vget_halves(source, type == BFLOAT16, count)
+        return vget_halves(source, 1, count, type == BFLOAT16)
     if is_integer(type):
         return vget_samples(source, sample_size(type), count)
     return vload_some(<const real*>source, count)
@@ -38,7 +38,7 @@ cdef inline vec load_samples(const char* source, ElementType type, idx count) no
 
 cdef inline void store_samples(char* to, ElementType type, vec value, idx count, bint stream) noexcept nogil:
     if is_half(type):
-        vput_halves(to, type == BFLOAT16, value, count)
+        vput_halves(to, value, count, type == BFLOAT16)
     elif is_integer(type):
         vput_samples(to, sample_size(type), clipped(value, type), count)
     else:

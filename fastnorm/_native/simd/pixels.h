@@ -202,30 +202,4 @@ FN_INLINE vec vhalve_cubic(const vec *pairs) {
 }
 #endif
 
-/* vget and vput for float16 or bfloat16 in a float32 build, where the processor converts float16. */
-#if !defined(FN_FLOAT64) && (defined(FN_AVX2) || defined(FN_AVX512))
-#define CONVERTS_HALVES 1
-#ifdef FN_AVX512
-#define FN_WIDEN_HALVES(h) (vec)_mm512_cvtph_ps((__m256i)(h))
-#define FN_NARROW_TO_HALVES(v) _mm512_cvtps_ph(v, _MM_FROUND_TO_NEAREST_INT)
-#else
-#define FN_WIDEN_HALVES(h) (vec)_mm256_cvtph_ps((__m128i)(h))
-#define FN_NARROW_TO_HALVES(v) _mm256_cvtps_ph(v, _MM_FROUND_TO_NEAREST_INT)
-#endif
-
-FN_INLINE vec vget_halves(const void *p, int bfloat, idx count) {
-    return bfloat ? (vec)((fn_unsigned)fn_get_shorts(p, count) << 16) : FN_WIDEN_HALVES(fn_load_shorts(p, count));
-}
-
-FN_INLINE void vput_halves(void *p, int bfloat, vec v, idx count) {
-    fn_unsigned bits = (fn_unsigned)v, rounded = ((bits + 0x7fff + (bits >> 16 & 1)) | (fn_unsigned)(v != v)) >> 16;
-    if (bfloat) fn_store_shorts(p, __builtin_convertvector(rounded, fn_samples), count);
-    else fn_store_shorts(p, (fn_samples)FN_NARROW_TO_HALVES(v), count);
-}
-#else
-#define CONVERTS_HALVES 0
-#define vget_halves(p, bfloat, count) vzero()
-#define vput_halves(p, bfloat, v, count) (void)(v)
-#endif
-
 #endif

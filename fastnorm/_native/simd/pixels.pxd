@@ -3,11 +3,6 @@
 from fastnorm._native.simd.vector cimport idx, vec
 
 cdef extern from "simd/pixels.h" nogil:
-    enum:
-        CONVERTS_HALVES
-
-    vec vget_halves(const void*, bint bfloat, idx count)
-    void vput_halves(void*, bint bfloat, vec, idx count)
     vec vinterleave_rows(const char*, idx step, int size)
     vec vhalf_word(vec words, bint high)
     vec vget_samples(const void*, int size, idx count)

@@ -19,8 +19,8 @@ HIDDEN_SCORE = -9999.0
 class MatmulCall(NamedTuple):
     """``out = activation(left @ right + bias + residual)``, with batch axes that broadcast.
 
-    The float32 build also takes half types for `left`, an unpacked `right` and `out`, unless there are
-    `pair_scales`. A program needs an `out` of the build's own type. All but the factors have dense rows.
+    The float32 build also takes half types for `right` and, unless there are `pair_scales`, for `left` and
+    `out`. A program needs an `out` of the build's own type. All but the factors have dense rows.
     """
 
     left: View
@@ -37,6 +37,17 @@ class MatmulCall(NamedTuple):
 class PackCall(NamedTuple):
     weight: View
     packed: View
+
+
+@signature
+class NarrowCall(NamedTuple):
+    """Rounds a dense vector of float32 to a half type, and tells whether that changes any bit."""
+
+    source: View
+    halves: View | None  # it is left unfinished if a bit changes
+    changes: View  # a bool, which is set but never cleared
+    is_bfloat: bool
+    shares_out: bool  # among the team
 
 
 @signature
@@ -135,6 +146,7 @@ class ProductKernels(Protocol):
     panel: int  # the columns of a packed panel
     chunk: int  # the most columns in one call of the microkernel
     fewest_quantized: int  # queries and keys for which attention uses a quantizer
+    converts_halves: bool  # the processor itself widens float16
     product: MultiplyPointer
     matmul: Binder[MatmulCall]
     attention: Binder[AttentionCall]
@@ -143,6 +155,7 @@ class ProductKernels(Protocol):
     pack_filters: Binder[PackCall]  # from a dense [group][column][k] to [group][panel][k][column]
     # Only the float32 build has these.
     scale_weights: Binder[ScaleWeightsCall]
+    narrow: Binder[NarrowCall]
     survey: Binder[SurveyCall]
     coverage: Binder[CoverageCall]
     transform_filters: "Binder[FilterTransformCall]"

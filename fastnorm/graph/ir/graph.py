@@ -17,10 +17,12 @@ from fastnorm.graph.weights import constants
 from fastnorm.graph.weights.copies import WeightCopies
 from fastnorm.graph.weights.shelf import Shelf
 from fastnorm.launch.elementwise.copies import copied
+from fastnorm.launch.matmul.narrowing import FEWEST_NARROW, is_half
 from fastnorm.operators.base import Operator, Options, Typed, like, only_in_plans
 from fastnorm.operators.chains import Chain
 from fastnorm.operators.elementwise import CAST
 from fastnorm.operators.options import CastOptions, KeyOptions, ShapeOptions, TransposeOptions
+from fastnorm.operators.products import MATMUL
 from fastnorm.operators.shapes import ASSIGN, RESHAPE, TRANSPOSE
 from fastnorm.runtime.budget import Budget
 from fastnorm.runtime.precision import PRECISIONS, demand
@@ -33,8 +35,13 @@ _shape, _users = attrgetter("shape"), attrgetter("users")
 _RETURN = Operator[None]("return", only_in_plans, only_in_plans, inputs=("*outputs",))
 
 
-def _is_half(dtype: np.dtype) -> bool:
-    return dtype.itemsize == 2 and is_float(dtype)
+def _stays_narrow(operator: Operator, inputs: Inputs) -> bool:
+    """Whether the last input is the weight of a linear layer, which widens it as it reads it."""
+    if operator is not MATMUL:
+        return False
+    x, weight = inputs
+    is_matrix = weight.data is not None and weight.like.ndim == 2 and weight.like.size >= FEWEST_NARROW
+    return is_matrix and x.data is None and (x.dtype == FLOAT32 or is_half(x.dtype))
 
 
 class Graph:
@@ -85,9 +92,9 @@ class Graph:
         """`array` must never change."""
         key = constants.address(array)
         if not (known := self._known.get(key)):
-            if self.shelf:
-                self.shelf.fetch(array)
             known = self._known[key] = [Value(like(array), data=array)]
+        if self.shelf:
+            self.shelf.fetch_for(known[0], array)
         return known[0]
 
     def of_lengths(self, lengths: np.ndarray, dtype: np.dtype) -> Value:
@@ -209,19 +216,25 @@ class Graph:
             return None
         unrounded = [value and self.unrounded(value) for value in inputs]
         if operator.term == "astype":
-            if operator is not CAST or not _is_half(likes[0].dtype):
+            if operator is not CAST or not is_half(likes[0].dtype):
                 return None if unrounded[0] is inputs[0] else self.add(operator, unrounded, options)
             wide = self.add(CAST, unrounded, CastOptions(FLOAT32))
         elif operator.moves and unrounded == list(inputs):
             return None
+        elif _stays_narrow(operator, unrounded):
+            x, weight = unrounded
+            if x.dtype == FLOAT32 and unrounded == list(inputs):
+                return None
+            x = x if x.dtype == FLOAT32 else self.add(CAST, [x], CastOptions(FLOAT32))[0]
+            wide = self.add(operator, [x, weight], options)
         else:
             # NumPy's functions of bytes give float16.
-            of_bytes = not any(operand and _is_half(operand.dtype) for operand in inputs)
+            of_bytes = not any(operand and is_half(operand.dtype) for operand in inputs)
             if of_bytes and not operator.term:
                 return None
             inputs = [
                 self.add(CAST, [operand], CastOptions(FLOAT32))[0]
-                if operand and (of_bytes or _is_half(operand.dtype))
+                if operand and (of_bytes or is_half(operand.dtype))
                 else operand
                 for operand in unrounded
             ]
@@ -251,7 +264,7 @@ class Graph:
         )
 
     def _fold(self, operator: Operator, inputs: Inputs, options: object) -> list[Value]:
-        if operator is CAST and _is_half(inputs[0].dtype) and options == CastOptions(FLOAT32):
+        if operator is CAST and is_half(inputs[0].dtype) and options == CastOptions(FLOAT32):
             return [self._widened_constant(inputs[0].constant)]
         found = operator.run(options, *[value and value.data for value in inputs])
         if operator.is_view and np.may_share_memory(found, inputs[0].constant):

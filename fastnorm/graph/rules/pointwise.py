@@ -8,7 +8,7 @@ from typing import TypeVar
 
 import numpy as np
 
-from fastnorm.arrays.arguments import FLOAT32, FLOAT64
+from fastnorm.arrays.arguments import COMPUTE_TYPES, FLOAT32, FLOAT64
 from fastnorm.arrays.lengths import nominal
 from fastnorm.arrays.memory import channels_last, dense_strides, lies_in
 from fastnorm.arrays.region import NeedsCopy, Region
@@ -42,7 +42,11 @@ def _require_reorderable(match: Match, layer: Node[_Layer]) -> None:
     x, weight, bias, _ = layer.inputs
     precision = layer.options.precision if isinstance(layer.options, ConvOptions) else "default"
     require(effective(precision) != "high", "high precision keeps the order of the steps")
-    dtypes = {x.dtype, weight.dtype, match.root.dtype}
+    dtypes = {
+        x.dtype,
+        COMPUTE_TYPES[weight.dtype] if layer.operator is LINEAR else weight.dtype,
+        match.root.dtype,
+    }
     require(dtypes in ({FLOAT32}, {FLOAT64}), "the dtypes are not all float32 or all float64")
     require(layer.has_constant_weights, "the weights are not constants")
     match.require_room(weight)
@@ -230,17 +234,18 @@ def merge_consecutive_layers(match: Match) -> Traced:
     require(nominal(math.prod(source.shape[:-1])) >= _FEWEST_MERGED_ROWS, "there are too few rows")
     require(channels * outputs < middle * (channels + outputs), "one layer would have no fewer weights")
     outer = weight.constant.reshape(outputs, middle)
+    left, right = (factor.astype(x.dtype, copy=False) for factor in (outer, inner.constant))
     require(
-        not (folding.may_underflow(outer, inner.constant) or folding.is_extreme(outer)),
+        not (folding.may_underflow(left, right) or folding.is_extreme(left)),
         "the weights are tiny or huge",
     )
     with np.errstate(all="ignore"):
         biases = np.zeros(outputs) + (bias.constant if bias else 0)
-        carried = (outer * inner_bias.constant.astype(float)).sum(1) if inner_bias else 0
+        carried = (left * inner_bias.constant.astype(float)).sum(1) if inner_bias else 0
         merged_bias = (biases + carried).astype(x.dtype)
         require(not folding.is_lost_in(biases, carried), "the second bias would round away")
         match.require_copy("product", [outer, inner.constant], merged_bias.tobytes())
-        merged = np.array(matmul(outer, inner.constant)), merged_bias
+        merged = np.array(matmul(left, right)), merged_bias
     require(all(np.isfinite(array).all() for array in merged), "the merged weights overflow")
     rows_shape = x.shape[:-1] if is_last else (x.shape[0], *x.shape[2:])
     added = match.traced(residual) if residual else None

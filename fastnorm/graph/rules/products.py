@@ -5,13 +5,14 @@ import math
 import numpy as np
 from numpy.typing import ArrayLike
 
-from fastnorm.arrays.arguments import COMPUTE_TYPES, is_float
+from fastnorm.arrays.arguments import COMPUTE_TYPES, FLOAT32, is_float
 from fastnorm.graph.ir import Node
 from fastnorm.graph.passes.patterns import Capture, op
 from fastnorm.graph.passes.rewrite import Declined, Match, require, required, rule
 from fastnorm.graph.rules import folding
 from fastnorm.graph.rules.broadcasts import as_parameter, varies_within
 from fastnorm.graph.rules.norms import activated, as_arithmetic
+from fastnorm.launch.matmul.narrowing import is_half
 from fastnorm.operators.base import Operator, Traced, along
 from fastnorm.operators.convolutions import CONVOLUTIONS, TRANSPOSED
 from fastnorm.operators.elementwise import ACTIVATIONS
@@ -37,7 +38,11 @@ def matmul_to_linear(match: Match) -> Traced:
     # An einsum gives its weights a batch of one.
     is_matrix = weight.like.ndim >= 2 and 0 < weight.like.size == math.prod(weight.shape[-2:])
     require(is_matrix, "the right factor is not one matrix")
-    require(is_float(x.dtype) and x.dtype == weight.dtype == match.root.dtype, "the dtypes are not one float")
+    require(is_float(x.dtype) and x.dtype == match.root.dtype, "x is no float of the result's dtype")
+    require(
+        x.dtype == weight.dtype or (x.dtype == FLOAT32 and is_half(weight.dtype)),
+        "the weights have another dtype",
+    )
     transposed = match.traced(weight).reshape(weight.shape[-2:]).T
     return match.apply(LINEAR, (x, transposed, None, None), LinearOptions())
 

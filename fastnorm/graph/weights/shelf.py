@@ -4,9 +4,9 @@ The array keeps its address, by which plans share the packed weight. Whatever re
 preparation, a pickle) does so while the shelf is open, and fetches each, which unpacks it again.
 """
 
-from collections.abc import Callable, Hashable, Iterable, Iterator
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sized
 from contextlib import contextmanager
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 from weakref import WeakValueDictionary
 
 import numpy as np
@@ -27,6 +27,11 @@ class _Copy(NamedTuple):
     source: np.ndarray | None
 
 
+class _Constant(Protocol):
+    @property
+    def users(self) -> Sized: ...
+
+
 class Shelf:
     def __init__(self, weight_bytes: int) -> None:
         # What was dropped stays on the shelf for good, so the constants made from weights need a bound.
@@ -39,6 +44,9 @@ class Shelf:
         self._copies: dict[int, _Copy] = {}
         self._parts: dict[int, dict[int, _Copy]] = {}
         self._dropped: set[int] = set()
+        # These last while the shelf is open.
+        self._constants: dict[int, set[_Constant]] = {}
+        self._new_parts: list[_Copy] = []
 
     def adopt(self, arrays: Iterable[np.ndarray]) -> None:
         """Let these arrays be dropped once they are packed. Nothing but the model may hold them."""
@@ -55,6 +63,8 @@ class Shelf:
             try:
                 yield
             finally:
+                self._constants.clear()
+                self._new_parts.clear()
                 for key in self._copies:
                     self._drop(key)
 
@@ -65,6 +75,12 @@ class Shelf:
                 self.fetch(source)
             refill(whole)
             self._dropped.remove(key)
+
+    def fetch_for(self, constant: _Constant, array: np.ndarray) -> None:
+        """Fetch the elements of a graph's constant, which rules may read for as long as it has users."""
+        self.fetch(array)
+        if self.may_drop(array):
+            self._constants.setdefault(id(owner_of(array)), set()).add(constant)
 
     @contextmanager
     def lent(self, array: np.ndarray) -> Iterator[None]:
@@ -83,16 +99,27 @@ class Shelf:
         if self.may_drop(piece):
             copy = _Copy(part, lambda to: np.copyto(to, piece, "unsafe"), piece)
             self._parts.setdefault(id(owner_of(piece)), {})[id(owner_of(part))] = copy
+            self._new_parts.append(copy)
+
+    def drop_replaced_parts(self) -> None:
+        """Drop the parts that only their copies stand for by now. Every graph must be finished."""
+        while self._new_parts:
+            copy = self._new_parts.pop()
+            if not any(constant.users for constant in self._constants.get(id(owner_of(copy.array)), ())):
+                self._drop_for(copy)
 
     def drop(self, array: np.ndarray, refill: Callable[[np.ndarray], None]) -> None:
         for copy in (_Copy(array, refill, None), *self._parts.get(id(owner_of(array)), {}).values()):
-            weight, key = copy.array, id(owner_of(copy.array))
-            is_whole = weight.nbytes == owner_of(weight).nbytes and is_dense(
-                weight.shape, weight.strides, weight.itemsize, order_of(weight)
-            )
-            if is_whole and weight.flags.writeable and key in self._droppable:
-                self._copies.setdefault(key, copy)
-                self._drop(key)
+            self._drop_for(copy)
+
+    def _drop_for(self, copy: _Copy) -> None:
+        weight, key = copy.array, id(owner_of(copy.array))
+        is_whole = weight.nbytes == owner_of(weight).nbytes and is_dense(
+            weight.shape, weight.strides, weight.itemsize, order_of(weight)
+        )
+        if is_whole and weight.flags.writeable and key in self._droppable:
+            self._copies.setdefault(key, copy)
+            self._drop(key)
 
     def _drop(self, key: int) -> None:
         if key not in self._pinned and key not in self._dropped:

@@ -9,10 +9,13 @@ from typing import Any, Generic, NamedTuple, Protocol, TypeVar
 
 import numpy as np
 
-from fastnorm.arrays.arguments import LARGEST_EXTENT
-from fastnorm.executor.queue import Array, Queue
+from fastnorm.arrays.arguments import COMPUTE_TYPES, FLOAT32, LARGEST_EXTENT
+from fastnorm.arrays.memory import order_of
+from fastnorm.executor.queue import NOW, Array, Queue
+from fastnorm.launch.elementwise.copies import copied
 from fastnorm.launch.matmul import integer_weights, integers, nibbles, packing, products
 from fastnorm.launch.matmul.integers import OutputStage
+from fastnorm.launch.matmul.narrowing import FEWEST_NARROW, half_type_of, is_half
 from fastnorm.launch.matmul.nibble_blocks import NibbleBlocks
 from fastnorm.runtime.precision import demand
 
@@ -24,6 +27,14 @@ class FloatWeights(NamedTuple):
     weight: np.ndarray  # with the axes (output, input)
     bias: np.ndarray | None
     input_dtype: np.dtype
+
+    def widened(self) -> np.ndarray:
+        """Return the weight in float32, which the kernel converts far sooner than NumPy does."""
+        return (
+            self.weight
+            if not is_half(self.weight.dtype)
+            else copied(NOW, self.weight, FLOAT32, order_of(self.weight))
+        )
 
 
 class _Unpackable(Protocol):
@@ -61,18 +72,33 @@ def _int16_applies(source: FloatWeights) -> bool:
     return demand.precision == "fast" and integer_weights.quantizing_pays(depth, columns, source.input_dtype)
 
 
-def _pack_floats(source: FloatWeights) -> packing.PackedWeights:
+def _pack_floats(source: FloatWeights, half_type: np.dtype | None = None) -> packing.PackedWeights:
     columns, depth = source.weight.shape
     # Every plan shares the packed weights, so the rows of the first do not count.
-    return packing.pack_weights(
-        *source, packing.pairs_pay(LARGEST_EXTENT, depth, columns, source.input_dtype)
-    )
+    pairs = packing.pairs_pay(LARGEST_EXTENT, depth, columns, source.input_dtype)
+    return packing.pack_weights(source.weight, source.bias, source.input_dtype, pairs, half_type)
+
+
+def _halves_apply(source: FloatWeights) -> bool:
+    return COMPUTE_TYPES[source.input_dtype] == FLOAT32 and source.weight.size >= FEWEST_NARROW
+
+
+def _pack_halves(source: FloatWeights) -> packing.PackedWeights | None:
+    half_type = half_type_of(source.weight)
+    return None if half_type is None else _pack_floats(source, half_type)
 
 
 def _multiply_floats(
     queue: Queue, x: Array, weights: packing.PackedWeights, out: Array, stage: OutputStage
 ) -> None:
     products.linear(queue, x, weights, None, stage.residual, stage.activation, out, stage.epilogue)
+
+
+def _multiply_halves(
+    queue: Queue, x: Array, weights: packing.PackedWeights, out: Array, stage: OutputStage
+) -> None:
+    queue.note(f"weights in {weights.weight.dtype}")
+    _multiply_floats(queue, x, weights, out, stage)
 
 
 def _integer_nibbles_apply(blocks: NibbleBlocks) -> bool:
@@ -83,8 +109,12 @@ def _integer_nibbles_apply(blocks: NibbleBlocks) -> bool:
 
 FLOAT_FORMATS: Sequence[WeightFormat[FloatWeights, Any]] = (
     WeightFormat(
-        "int16", _int16_applies, lambda source: integer_weights.quantize_int16(source.weight), integers.linear
+        "int16",
+        _int16_applies,
+        lambda source: integer_weights.quantize_int16(source.widened()),
+        integers.linear,
     ),
+    WeightFormat("16 bits", _halves_apply, _pack_halves, _multiply_halves),
     WeightFormat("float", lambda _: True, _pack_floats, _multiply_floats),
 )
 NIBBLE_FORMATS: Sequence[WeightFormat[NibbleBlocks, Any]] = (

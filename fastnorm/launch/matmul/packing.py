@@ -7,13 +7,14 @@ from typing import NamedTuple, overload
 import numpy as np
 
 from fastnorm._native.platform import _cpu
-from fastnorm.arrays.arguments import COMPUTE_TYPES, FLOAT32, is_float
+from fastnorm.arrays.arguments import COMPUTE_TYPES, FLOAT32
 from fastnorm.arrays.region import Region
 from fastnorm.executor import kernels
 from fastnorm.executor.queue import NOW, Array, Epilogue, Queue, Signature
 from fastnorm.executor.signatures.base import Binder
 from fastnorm.executor.signatures.products import PackCall, PackedFilters, ProductKernels, ScaleWeightsCall
 from fastnorm.launch.elementwise.copies import copied, dense
+from fastnorm.launch.matmul.narrowing import is_half
 from fastnorm.launch.matmul.survey import feature_gains, powers_of_two
 from fastnorm.runtime import isa
 from fastnorm.runtime.precision import demand
@@ -35,7 +36,7 @@ class PackedWeights(NamedTuple):
     module: ProductKernels
     weight: np.ndarray
     bias: np.ndarray | None
-    pair_scales: np.ndarray | None  # if the columns are scaled for the paired product; see blas/paired.pxd
+    pair_scales: np.ndarray | None  # for the paired product; see blas/paired.pxd
 
     def unpacker(self) -> Callable[[np.ndarray], None]:
         """Return a function that writes the weights back into an array of their shape."""
@@ -43,7 +44,8 @@ class PackedWeights(NamedTuple):
 
     def _unpack(self, weight: np.ndarray) -> None:
         matrix = weight.squeeze(tuple(range(2, weight.ndim)))
-        unpack(self.module, self.weight, matrix, self.module.slab_for(matrix.shape[1]), self.pair_scales)
+        scales = None if is_half(self.weight.dtype) else self.pair_scales
+        unpack(self.module, self.weight, matrix, self.module.slab_for(matrix.shape[1]), scales)
 
 
 def unpack(
@@ -77,7 +79,7 @@ def contiguous(queue: Queue, array: Array, dtype: np.dtype) -> Array:
 
 
 def _packed_size(columns: int, depth: int, dtype: np.dtype) -> int:
-    return (columns + -columns % kernels.products[dtype].lanes) * depth
+    return (columns + -columns % kernels.products[FLOAT32 if is_half(dtype) else dtype].lanes) * depth
 
 
 def constant_panels(columns: int, depth: int, dtype: np.dtype) -> np.ndarray:
@@ -111,7 +113,7 @@ def as_factor(queue: Queue, array: np.ndarray, dtype: np.dtype) -> np.ndarray: .
 def as_factor(queue: Queue, array: Region, dtype: np.dtype) -> Array: ...
 def as_factor(queue: Queue, array: Array, dtype: np.dtype) -> Array:
     """Return an array that the build for `dtype` reads. That for float32 widens the half types itself."""
-    is_read = array.dtype == dtype or (dtype == FLOAT32 and array.itemsize == 2 and is_float(array.dtype))
+    is_read = array.dtype == dtype or (dtype == FLOAT32 and is_half(array.dtype))
     return array if is_read and array.flags.aligned else in_type(queue, array, dtype)
 
 
@@ -149,7 +151,8 @@ def _scale_for_pairs(module: ProductKernels, packed: np.ndarray, weight: np.ndar
     gains = feature_gains(PackedFilters(packed, columns, depth, 1, module.slab_for(depth)))
     if gains is None:
         return None
-    is_zero = weight == 0
+    # NumPy is slow to compare half types.
+    is_zero = (weight.view(np.uint16) << 1 if is_half(weight.dtype) else weight) == 0
     unread = is_zero.all(0)
     if is_zero.any():
         ignored = is_zero.sum(1)
@@ -182,14 +185,26 @@ def for_survey(queue: Queue, weight: Array) -> PackedFilters:
 
 
 def pack_weights(
-    weight: np.ndarray, bias: np.ndarray | None, dtype: np.dtype, pairs: bool = False
+    weight: np.ndarray,
+    bias: np.ndarray | None,
+    dtype: np.dtype,
+    pairs: bool = False,
+    half_type: np.dtype | None = None,
 ) -> PackedWeights:
     """`weight` has the axes (output, input), and `dtype` is that of the layer's input.
 
-    `pairs` asks for the paired product, which is granted only to weights that look trained.
+    `pairs` asks for the paired product, which is granted only to weights that look trained. The weights are
+    kept in `half_type`, if one is given, which must hold them exactly.
     """
     dtype = COMPUTE_TYPES[dtype]
-    module, packed = kernels.products[dtype], constant_panels(len(weight), weight.shape[1], dtype)
-    NOW.launch(module.pack_weights, PackCall(as_factor(NOW, weight, dtype), packed))
-    pair_scales = _scale_for_pairs(module, packed, weight) if pairs else None
+    module, factor = kernels.products[dtype], as_factor(NOW, weight, dtype)
+
+    def packed_in(kept: np.dtype) -> np.ndarray:
+        packed = constant_panels(len(weight), weight.shape[1], kept)
+        NOW.launch(module.pack_weights, PackCall(factor, packed))
+        return packed
+
+    packed, pair_scales = packed_in(dtype if half_type is None else half_type), None
+    if pairs:
+        pair_scales = _scale_for_pairs(module, packed if half_type is None else packed_in(dtype), factor)
     return PackedWeights(module, packed, None if bias is None else bias.astype(dtype, "C"), pair_scales)

@@ -13,6 +13,7 @@ from google.protobuf.message import DecodeError
 from fastnorm.onnx.ir import MetadataFields, OnnxGraph
 from fastnorm.onnx.reader.functions import inlined, standard_opset
 from fastnorm.onnx.reader.graphs import GraphReader, sorted_nodes
+from fastnorm.onnx.reader.narrow import with_narrow_weights
 from fastnorm.onnx.reader.overrides import Overrides, apply_overrides
 from fastnorm.onnx.reader.schemas import FIRST_OPSET, check_against_schema, opset_problems
 from fastnorm.onnx.reader.weights import TensorReader
@@ -82,6 +83,7 @@ def read(source: Source, overrides_of: OverridesOf | None = None) -> OnnxGraph:
     path = None if isinstance(source, bytes | bytearray | memoryview) else Path(source).absolute()
     try:
         with path.open("rb") if path else io.BytesIO(source) as file, TensorReader(path) as tensors:  # type: ignore[arg-type]
-            return _main_graph(file if file.seekable() else io.BytesIO(file.read()), tensors, overrides_of)
+            graph = _main_graph(file if file.seekable() else io.BytesIO(file.read()), tensors, overrides_of)
+        return with_narrow_weights(graph, tensors.narrowed)
     except (ValueError, TypeError, KeyError, onnx.checker.ValidationError) as error:
         raise ValueError(f"cannot load {source if path else 'the model'!s}: {error}") from None

@@ -16,6 +16,8 @@ import onnx
 
 from fastnorm._native.runtime import _pool
 from fastnorm._platform.files import read_at
+from fastnorm.arrays.arguments import FLOAT32
+from fastnorm.launch.matmul.narrowing import FEWEST_NARROW, GLANCE, half_type_of, narrow
 from fastnorm.onnx.reader.wire import SMALLEST_LIFTED, Span
 from fastnorm.onnx.translations.standard.shapes import element_type
 from fastnorm.onnx.translations.table import require
@@ -23,6 +25,8 @@ from fastnorm.runtime.threads import get_num_threads
 
 # Most of the time goes to page faults, which a few threads share well.
 _CHUNK, _MOST_THREADS = 8 << 20, 8
+# So many floats at a time are read into the second cache, and narrowed from there.
+_NARROWED_AT_ONCE = 1 << 16
 # Some models have a file for each weight.
 _MOST_OPEN = 32
 
@@ -65,10 +69,23 @@ def _fill(name: str, memory: np.ndarray, file: BinaryIO, start: int) -> None:
         memory, start = memory[count:], start + count
 
 
+def _likely_half_type(tensor: onnx.TensorProto, file: BinaryIO, start: int) -> np.dtype | None:
+    """Glance at the middle of a large float32 matrix, since a table often starts with a row of zeros."""
+    size = math.prod(dims := tensor.dims[:])
+    if tensor.data_type != onnx.TensorProto.FLOAT or len(dims) != 2 or size < FEWEST_NARROW:
+        return None
+    sample = np.empty(GLANCE, FLOAT32)
+    _fill(tensor.name, sample.view(np.uint8), file, start + size // 2 * FLOAT32.itemsize)
+    return half_type_of(sample)
+
+
 class TensorReader:
     """Threads fill the large arrays while the graph is read, and are done when the ``with`` block ends.
 
     `model` is the model's path. A model keeps no hold on its files, which may change or go.
+
+    A float32 matrix that a half type holds exactly is read in that type, and its own array is left empty.
+    `narrowed` has both, by the id of that array.
     """
 
     def __init__(self, model: Path | None) -> None:
@@ -77,6 +94,7 @@ class TensorReader:
         self._chunks: SimpleQueue[Callable[[], None] | None] = SimpleQueue()
         self._threads: list[threading.Thread] = []
         self._errors: list[Exception] = []
+        self.narrowed: dict[int, tuple[np.ndarray, np.ndarray]] = {}
 
     def __enter__(self) -> Self:
         return self
@@ -105,16 +123,39 @@ class TensorReader:
     def _read(self, file: BinaryIO, start: int, tensor: onnx.TensorProto, dtype: np.dtype) -> np.ndarray:
         array = _pool.empty(tuple(tensor.dims), dtype)
         memory = array.reshape(-1).view(np.uint8)
-        if memory.size < SMALLEST_LIFTED or isinstance(file, io.BytesIO):
-            _fill(tensor.name, memory, file, start)
-            return array
+        if (half_type := _likely_half_type(tensor, file, start)) is not None:
+            self.narrowed[id(array)] = array, _pool.empty(array.shape, half_type)
         for at in range(0, memory.size, _CHUNK):
-            self._chunks.put(partial(_fill, tensor.name, memory[at : at + _CHUNK], file, start + at))
-            if len(self._threads) + 1 < min(get_num_threads(), _MOST_THREADS):
-                with suppress(RuntimeError):  # no more can start, and so this one does the work
-                    (thread := threading.Thread(target=self._work, daemon=True)).start()
-                    self._threads.append(thread)
+            if half_type is None:
+                fill = partial(_fill, tensor.name, memory[at : at + _CHUNK], file, start + at)
+            else:
+                fill = partial(self._fill_narrow, tensor.name, array, file, start, at)
+            if memory.size < SMALLEST_LIFTED or isinstance(file, io.BytesIO):
+                fill()
+            else:
+                self._put(fill)
         return array
+
+    def _put(self, fill: Callable[[], None]) -> None:
+        self._chunks.put(fill)
+        if len(self._threads) + 1 < min(get_num_threads(), _MOST_THREADS):
+            with suppress(RuntimeError):  # no more can start, and so this one does the work
+                (thread := threading.Thread(target=self._work, daemon=True)).start()
+                self._threads.append(thread)
+
+    def _fill_narrow(self, name: str, array: np.ndarray, file: BinaryIO, start: int, at: int) -> None:
+        """Read the chunk at byte `at`. The first thread to meet a wider value reads all in float32."""
+        if (found := self.narrowed.get(id(array))) is None:
+            return
+        halves = found[1].reshape(-1)[at // array.itemsize : (at + _CHUNK) // array.itemsize]
+        scratch = _pool.empty((_NARROWED_AT_ONCE,), FLOAT32)
+        for first in range(0, halves.size, _NARROWED_AT_ONCE):
+            floats = scratch[: halves.size - first]
+            _fill(name, floats.view(np.uint8), file, start + at + first * array.itemsize)
+            if not narrow(floats, halves[first : first + _NARROWED_AT_ONCE]):
+                if self.narrowed.pop(id(array), None):
+                    _fill(name, array.reshape(-1).view(np.uint8), file, start)
+                return
 
     def _file(self, location: str) -> BinaryIO:
         if self._model is None:
