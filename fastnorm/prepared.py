@@ -12,17 +12,24 @@ from numpy.typing import ArrayLike
 from fastnorm.arrays.arguments import NEGATIVE_SLOPE, Pair
 from fastnorm.functional.convolving import ConvArguments, conv_options
 from fastnorm.launch.conv.convolver import Convolver
-from fastnorm.launch.conv.filters import Filters
+from fastnorm.launch.conv.own_filters import OwnFilters
 from fastnorm.operand.calls import as_input, call
 from fastnorm.operand.hints import Array, Input
 from fastnorm.operand.syntax import Operand
 from fastnorm.operators.convolutions import CONV
 from fastnorm.replay import cached
 from fastnorm.replay.recording import is_recording
+from fastnorm.tensor.tensor import Tensor
+
+
+def _reads_weight(value: object) -> bool:
+    """Whether a graph or a tape will want the weights themselves."""
+    return isinstance(value, Operand) and (not isinstance(value, Tensor) or value.requires_grad)
 
 
 def _convolve(
     convolver: Convolver,
+    filters: OwnFilters,
     x: Input[Array],
     residual: Input[Array] | None,
     *,
@@ -31,10 +38,11 @@ def _convolve(
     if is_recording():
         # Filters that were packed now would be stand-ins, which must not stay in the real cache.
         convolver = copy.copy(convolver)
-        convolver.filters = copy.copy(convolver.filters)
-    name, filters = convolver.function, convolver.filters
+        convolver.filters = filters.frozen()
+    name = convolver.function
+    weight = filters.whole() if any(map(_reads_weight, (x, residual, out))) else filters.weight
     added = None if residual is None else as_input(name, "residual", residual)
-    inputs = as_input(name, "x", x), filters.weight, filters.bias, added
+    inputs = as_input(name, "x", x), weight, filters.bias, added
     return call(CONV, inputs, conv_options(convolver), out, convolver)
 
 
@@ -42,7 +50,8 @@ class PreparedConv2d:
     """A convolution that prepares its filters once. The options are those of :func:`conv2d`.
 
     It keeps a copy of the weights, which get no gradient, may be called from several threads at once,
-    and pickles in a form that does not depend on the CPU.
+    and pickles in a form that does not depend on the CPU. With its filters it holds under five times the
+    weights' size in float32, or 384 KiB if that is more.
 
     Examples
     --------
@@ -72,22 +81,27 @@ class PreparedConv2d:
         arrays = (np.asarray(x.detach()) if isinstance(x, Operand) else x for x in (weight, bias))
         self._convolver = convolver = self._arguments.convolver("PreparedConv2d", 2, *arrays)
         given = convolver.filters
-        convolver.filters = Filters(
-            np.array(given.weight, order="C"),
-            None if given.bias is None else np.array(given.bias, order="C"),
-            is_reused=True,
+        convolver.filters = self._filters = OwnFilters(
+            np.asarray(given.weight), None if given.bias is None else np.asarray(given.bias)
         )
-        self._convolve = cached(partial(_convolve, convolver))
+        self._forget_calls()
+
+    def _forget_calls(self) -> None:
+        """A recorded call holds the filters that it read."""
+        self._drops = self._filters.drops
+        self._convolve = cached(partial(_convolve, self._convolver, self._filters))
 
     def __call__(
         self, x: Input[Array], *, residual: Input[Array] | None = None, out: Array | np.ndarray | None = None
     ) -> Array:
         """Convolve `x`. `residual`, which has the result's shape, is added before the activation."""
-        return self._convolve(x, residual) if out is None else self._convolve(x, residual, out=out)
+        result = self._convolve(x, residual) if out is None else self._convolve(x, residual, out=out)
+        if self._drops != self._filters.drops:
+            self._forget_calls()
+        return result
 
     def __getstate__(self) -> dict[str, Any]:
-        filters = self._convolver.filters
-        return {"weight": filters.weight, "bias": filters.bias, **self._arguments._asdict()}
+        return {"weight": self._filters.whole(), "bias": self._filters.bias, **self._arguments._asdict()}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         PreparedConv2d.__init__(self, **state)

@@ -1,5 +1,6 @@
 """A convolution's weights, and a cache of what the algorithms make from them."""
 
+import math
 from collections.abc import Callable, Hashable
 from typing import NamedTuple, TypeVar, cast
 from weakref import WeakValueDictionary
@@ -20,7 +21,7 @@ _Value = TypeVar("_Value")
 Unpack = Callable[[np.ndarray], None]
 
 
-class _Entry(NamedTuple):
+class Entry(NamedTuple):
     value: object
     capped_bytes: int  # 0 for an entry that is never dropped
     unpacker: Callable[["Filters"], Unpack | None] | None
@@ -45,7 +46,7 @@ class Filters:
         self.weight, self.bias, self.shape = weight, bias, shape or weight.shape
         self.unpadded, self.is_reused = unpadded, is_reused
         # It is replaced and never changed, since several threads may call. The oldest entry is the first.
-        self._cache: dict[Hashable, _Entry] = {}
+        self._cache: dict[Hashable, Entry] = {}
         # Past the cap, packed filters live only as long as a plan holds them.
         self._dropped: WeakValueDictionary[Hashable, np.ndarray] | None = None
 
@@ -61,6 +62,17 @@ class Filters:
         """Return the dense weight, whose values must be known."""
         return np.asarray(self.dense(NOW, dtype))
 
+    def room(self, restores: bool) -> float:
+        """Return how many times the weights' size in float32 a packed form may take, and still be kept.
+
+        `restores` says that the form can give the weights back.
+        """
+        return math.inf
+
+    @staticmethod
+    def _key(key: Hashable) -> Hashable:
+        return key, isa.current(), isa.uses_vnni()
+
     def cached(
         self,
         key: Hashable,
@@ -72,17 +84,17 @@ class Filters:
 
         `unpacker` tells how to have the weights back from the value, where that is possible.
         """
-        key = key, isa.current(), isa.uses_vnni()
+        key = self._key(key)
         if (entry := self._cache.get(key)) is not None:
             return cast(_Value, entry.value)
         dropped = self._dropped.get(key) if self._dropped else None
         value = make() if dropped is None else cast(_Value, dropped)
         if type(value) is not Region:
             size = value.nbytes if is_capped and isinstance(value, np.ndarray) else 0
-            self._keep(key, _Entry(value, size, unpacker and (lambda filters: unpacker(filters, value))))
+            self._keep(key, Entry(value, size, unpacker and (lambda filters: unpacker(filters, value))))
         return value
 
-    def _keep(self, key: Hashable, new: _Entry) -> None:
+    def _keep(self, key: Hashable, new: Entry) -> None:
         cache = self._cache.copy()
         if new.capped_bytes and cache:
             held = new.capped_bytes + sum(entry.capped_bytes for entry in cache.values())

@@ -10,14 +10,14 @@ from fastnorm.launch.conv import _remainders
 from fastnorm.launch.conv.filters import Filters, Unpack
 
 # Smaller weights, in bytes, are not worth the trouble.
-_SMALLEST_RESTORED = 1 << 20
+SMALLEST_RESTORED = 1 << 16
 
 
 def restorer(filters: Filters, packed: np.ndarray, tile: int) -> Unpack | None:
     """Return what writes the weights back exactly, or None if dropping them would save too little."""
     weight, products = filters.weight, kernels.products[FLOAT32]
     is_dense = isinstance(weight, np.ndarray) and weight.dtype == FLOAT32 and weight.flags.carray
-    if not is_dense or weight.nbytes < _SMALLEST_RESTORED:
+    if not is_dense or weight.nbytes < SMALLEST_RESTORED:
         return None
     shape, weights = (filters.shape[0], -1, 9), np.asarray(weight).reshape(-1)
     matrix = np.reshape(kernels.winograd[FLOAT32].filter_transform(tile), (-1, 3))
@@ -47,4 +47,4 @@ def restorer(filters: Filters, packed: np.ndarray, tile: int) -> Unpack | None:
 
     launch(weights, False)
     kept_whole = weights[missing()]
-    return restore if kept_whole.size < weight.size // 2 else None
+    return restore if kept_whole.size < weight.size // 16 else None

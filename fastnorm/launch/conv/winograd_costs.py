@@ -38,6 +38,7 @@ class Sizes(NamedTuple):
     width: int
     in_plan: bool = False
     packs_every_time: bool = False
+    room: float = math.inf  # transformed filters of more than so many times the weights are not kept
 
     def tiles(self, tile: int) -> int:
         return self.batch * -(-self.height // tile) * -(-self.width // tile)
@@ -48,8 +49,9 @@ def _cost(sizes: Sizes, tile: int) -> int:
     is_large = sizes.in_plan and sizes.channels * sizes.outputs >= 4 * _LARGE_FILTERS
     products = weights * max(tiles, _LARGE_FETCH_COST if is_large else _FETCH_COST)
     transforms = _TRANSFORM_COST * (in_vectors(sizes.channels) + in_vectors(sizes.outputs)) * tiles
-    packing = weights * (_FILTER_TRANSFORM_COST * (tile + 2) ** 2 + _SURVEY_COST * 9)
-    is_priced = sizes.packs_every_time and sizes.channels * sizes.outputs >= _SMALLEST_PRICED
+    packing = weights * (_FILTER_TRANSFORM_COST * (tile + 2) ** 2 + _SURVEY_COST * 9 * sizes.packs_every_time)
+    is_remade = sizes.packs_every_time or (tile + 2) ** 2 > 9 * sizes.room
+    is_priced = is_remade and sizes.channels * sizes.outputs >= _SMALLEST_PRICED
     return (tile + 2) ** 2 * (products + transforms) + packing * is_priced
 
 

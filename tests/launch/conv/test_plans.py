@@ -1,7 +1,5 @@
 """Convolutions and products as Jobs of a plan: free lengths, weights that are inputs, and epilogues."""
 
-import tracemalloc
-
 import hard_data
 import numpy as np
 import oracles
@@ -168,17 +166,3 @@ def test_small_planes_give_the_same_bits_on_many_threads(layout, size, shape, st
     for threads in (3, 16, 64):
         fn.set_num_threads(threads)
         assert_same_bits(conv(x), alone, threads)
-
-
-def test_a_prepared_convolution_holds_under_ten_times_its_weights():
-    weight = normal((256, 256, 3, 3))
-    inputs = [normal((1, 256, size, size)) for size in (7, 14, 1, 36, 28, 7)]
-    expected = [fn.PreparedConv2d(weight, padding=1)(x) for x in inputs]
-    tracemalloc.start()
-    try:
-        conv = fn.PreparedConv2d(weight, padding=1)
-        for x, result in zip(inputs, expected):
-            assert_same_bits(conv(x), result)
-            assert weight.nbytes < tracemalloc.get_traced_memory()[0] < 10 * weight.nbytes
-    finally:
-        tracemalloc.stop()

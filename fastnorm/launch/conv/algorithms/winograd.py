@@ -70,7 +70,8 @@ def sizes_of(problem: Problem) -> Sizes:
     step, channels = across.dilation, problem.geometry.channels * deep.size
     images = batch * math.prod(planes) * step**2
     height, width = -(-height // step), -(-width // step)
-    return Sizes(images, channels, outputs, height, width, problem.in_plan, problem.packs_every_time)
+    room = problem.filters.room(has_3x3_windows(problem.geometry) and blas.backend(isa.current()) != "blas")
+    return Sizes(images, channels, outputs, height, width, problem.in_plan, problem.packs_every_time, room)
 
 
 def applies(problem: Problem) -> bool:
