@@ -7,7 +7,6 @@ from itertools import takewhile
 from typing import Any
 
 import numpy as np
-from threadpoolctl import threadpool_info
 
 import fastnorm as fn
 
@@ -15,15 +14,7 @@ from .. import gpt, networks, programs
 from ..columns import FAST, FAST_CHANNELS
 from ..model import Job, Runner
 from . import EPS, aligned_empty
-
-_info = fn.runtime_info()
-VERSION = {"fastnorm": f"{fn.__version__} ({_info['isa']}, GEMM {_info['gemm']})", "NumPy": np.__version__}
-if _blas := {
-    f"{library['version']} ({library['architecture']})"
-    for library in threadpool_info()
-    if library["internal_api"] == "openblas"
-}:
-    VERSION["OpenBLAS"] = " and ".join(sorted(_blas))  # NumPy and SciPy each bring one
+from .fastnorm_version import VERSION as VERSION
 
 
 def _runner(job: Job, call: Callable[[], object]) -> Runner:
