@@ -60,6 +60,7 @@ class Shelf:
     @contextmanager
     def open(self) -> Iterator[None]:
         with _lock:
+            known = len(self._copies)
             try:
                 yield
             finally:
@@ -67,6 +68,8 @@ class Shelf:
                 self._new_parts.clear()
                 for key in self._copies:
                     self._drop(key)
+                if len(self._copies) > known:
+                    _pool.release()  # no run would reuse the buffers that packing has left there
 
     def fetch(self, array: np.ndarray) -> None:
         if (key := id(owner_of(array))) in self._dropped:

@@ -16,7 +16,7 @@ from fastnorm.operators.random import DRAW
 from fastnorm.operators.reductions import CUMSUM
 
 # The keys are a model's shelf, and then a node and its seed, so all plans of a model share their streams.
-_streams: WeakKeyDictionary[Hashable, dict[tuple[str | None, float], np.random.Generator]] = (
+_streams: WeakKeyDictionary[Hashable, dict[tuple[str | None, float], "np.random.Generator"]] = (
     WeakKeyDictionary()
 )
 
