@@ -29,7 +29,7 @@ class ConvArguments(NamedTuple):
     negative_slope: float
 
     def convolver(
-        self, function: str, rank: int, weight: object, bias: object, **transposition: Sizes
+        self, function: str, rank: int, weight: object, bias: object, output_padding: Sizes | None = None
     ) -> Convolver:
         return Convolver.checked(
             function,
@@ -45,7 +45,7 @@ class ConvArguments(NamedTuple):
             channel_axis=self.channel_axis,
             activation=self.activation,
             negative_slope=self.negative_slope,
-            **transposition,
+            output_padding=output_padding,
         )
 
 
@@ -97,5 +97,5 @@ def convolve(
     shifts = None if bias is None else as_input(name, "bias", bias)
     for key, value in transposition.items():
         transposition[key] = window_values(name, key, value, 0, rank)
-    convolver = arguments.convolver(name, rank, filters, shifts, **transposition)
+    convolver = arguments.convolver(name, rank, filters, shifts, transposition.get("output_padding"))
     return apply_convolver(convolver, rank, bool(transposition), images, filters, shifts, out)

@@ -103,6 +103,8 @@ def fitted(queue: Queue, array: Array, dtype: np.dtype, planar: bool) -> Array:
 def image(queue: Queue, function: str, x: Array, nhwc: bool, ndim: int = 4) -> Image:
     if type(x) is not Region:
         x = floats(function, "x", x)
+        if not nhwc and x.ndim == ndim and x.flags.c_contiguous and x.size:
+            return Image(x, True, False)
     kernel_shape(function, x.shape, nhwc, ndim)
     x = kernel_axes(x, nhwc)
     planar = is_planar(x, not nhwc)
@@ -126,6 +128,9 @@ class Destination:
     ) -> None:
         dtype, nhwc = source.array.dtype, source.nhwc
         self._queue, self._out, self.planar = queue, out, source.planar
+        if out is None and self.planar and not nhwc:
+            self._result = self.array = queue.empty(shape, dtype)
+            return
         if out is not None:
             check_out(function, out, caller_shape(shape, nhwc), dtype)
             self._result, self.array = out, kernel_axes(out, nhwc)

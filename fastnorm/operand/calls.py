@@ -14,7 +14,9 @@ from fastnorm.operators.base import Operator, Options, Traced, like
 
 def as_input(function: str, name: str, value: object) -> Traced:
     """Returns an operand as it is, and anything else as an array of real numbers."""
-    if type(value) is not np.ndarray and isinstance(value, Operand):
+    if type(value) is np.ndarray:
+        return value if value.dtype in COMPUTE_TYPES else real_array(function, name, value)
+    if isinstance(value, Operand):
         return cast(Traced, value)
     return real_array(function, name, cast(ArrayLike, value))
 

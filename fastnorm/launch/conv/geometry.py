@@ -1,6 +1,7 @@
 """The windows and channels of a convolution. A signal is an image of one row."""
 
 import math
+from operator import attrgetter
 from typing import NamedTuple
 
 from fastnorm.arrays.arguments import Shape, Sizes, choice, integer, window_values
@@ -10,6 +11,7 @@ from fastnorm.executor.signatures.convolution import Windows
 from fastnorm.launch.images import SPATIAL_NAMES
 
 POINT = Window(1, 1, 1, 0)
+_SIZE = attrgetter("size")
 
 
 def in_vectors(count: int) -> int:
@@ -34,7 +36,7 @@ class Geometry(NamedTuple):
 
     @property
     def taps(self) -> int:
-        return math.prod([window.size for window in self.windows])
+        return math.prod(map(_SIZE, self.windows))
 
     @property
     def is_depthwise(self) -> bool:
