@@ -5,7 +5,7 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from fastnorm.arrays.arguments import Shape
+from fastnorm.arrays.arguments import COMPUTE_TYPES, Shape
 from fastnorm.arrays.memory import check_out
 from fastnorm.executor.queue import NOW
 from fastnorm.launch.elementwise.copies import deliver
@@ -20,6 +20,8 @@ _Windowed = TypeVar("_Windowed", ConvOptions, PoolOptions)
 
 def operand(function: str, name: str, value: object) -> Traced:
     """Returns an operand as it is, and anything else as an aligned array in the CPU's byte order."""
+    if type(value) is np.ndarray and value.dtype in COMPUTE_TYPES and value.flags.aligned:
+        return value
     array = as_input(function, name, value)
     if isinstance(value, Operand) or (array.dtype.isnative and array.flags.aligned):
         return array

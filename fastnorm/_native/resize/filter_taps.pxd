@@ -92,10 +92,12 @@ cdef inline outlined fill_taps(Taps* table, real* weights, const AxisFilter* sha
     cdef AxisFilter kind = shared[0]
     cdef double reach = kind.radius * kind.width, unit = 1 / kind.width, centre, place, weight
     # Lanczos's sines come from rotating an angle tap by tap.
-    cdef double step_sine = sin(M_PI / 3 * unit), step_cosine = cos(M_PI / 3 * unit), sine = 0, cosine = 0
+    cdef double step_sine = 0, step_cosine = 0, sine = 0, cosine = 0
     cdef idx last = kind.axis.length - 1, i, low, high, tap, first
     cdef double known_place = NAN
     cdef real* own
+    if kind.radius == LANCZOS:
+        step_sine, step_cosine = sin(M_PI / 3 * unit), cos(M_PI / 3 * unit)
     for i in range(start, stop):
         own = weights + i * kind.pitch
         if kind.copies:

@@ -28,6 +28,7 @@ cdef enum:
 cdef enum:
     STRIP_BYTES = 6144
     SOURCE_BYTES = 12288  # of a row under a strip
+    BLENDED_PIXELS = 2048  # two_taps.pxd keeps no rows, and long ones are read ahead best
     RING_BYTES = 262144
     MOST_PERMUTED_TAPS = 12
     COLUMN_VECTORS = 256
@@ -172,7 +173,9 @@ cdef inline void plan_strips(Separable* job) noexcept nogil:
     band.ring_rows = band.group if job.vertical_first else round_up(window + band.group - 1, band.group)
     job.window_taps = window * span_of(&job.filters[0], 1, job.backward)
     cdef idx pixels = min(STRIP_BYTES, RING_BYTES // band.ring_rows) // (size * channels)
-    if job.vertical_first and not job.blends_pixels:
+    if job.blends_pixels:
+        pixels = BLENDED_PIXELS
+    elif job.vertical_first:
         pixels = min(pixels, SOURCE_BYTES * width // (job.x.shape[PIXEL] * source_pixel))
     pixels = max(pixels, 8 if band.many_channels else 64)
     if job.staging.mode == TRANSPOSED:

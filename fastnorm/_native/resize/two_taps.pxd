@@ -6,8 +6,7 @@ from fastnorm._native.resize.bands cimport ResizeBand
 from fastnorm._native.resize.filter_taps cimport Taps
 from fastnorm._native.runtime.job cimport outlined
 from fastnorm._native.simd.pairs cimport vpermute
-from fastnorm._native.simd.vector cimport (
-    LANES, elem, idx, lane, prefetch, real, vec, vfma, vload_some, vput, vsplat)
+from fastnorm._native.simd.vector cimport LANES, elem, idx, lane, likely, real, vec, vfma, vload_some, vput, vsplat
 
 cdef enum:
     PIXEL_LANES = 4  # the most samples from a pixel to the next
@@ -16,7 +15,6 @@ cdef struct SourceRows:
     const real* above
     const real* below
     vec upper_weight, lower_weight
-    idx ahead  # samples from these rows to those that are read next
     lane next_pixel[LANES]  # for each lane, the one that has its channel a pixel further on
 
 
@@ -30,9 +28,7 @@ cdef inline vec blend_pixel(const SourceRows* rows, const Taps* column, idx step
     """So many samples are readable from the window's first."""
     cdef idx at = column.first * step
     cdef vec left = blend_rows(rows, at, readable, has_two), right
-    prefetch(rows.above + at + rows.ahead)
-    prefetch(rows.below + at + rows.ahead)
-    if column.count == 1:
+    if not likely(column.count == 2):
         return left * vsplat(column.weights[0])
     if LANES >= 2 * PIXEL_LANES:
         right = vpermute(left, rows.next_pixel)
@@ -43,11 +39,14 @@ cdef inline vec blend_pixel(const SourceRows* rows, const Taps* column, idx step
 
 cdef inline void blend_row(const ResizeBand* band, const SourceRows* rows, elem* out, idx whole,
                            bint has_two) noexcept nogil:
-    """The first `whole` pixels may read and write beyond themselves."""
+    """The first `whole` pixels, an even number, may read and write beyond themselves."""
     cdef const Taps* columns = band.horizontal.columns
     cdef idx step = band.horizontal.pixel_step, channels = band.horizontal.channels, x
-    for x in range(whole):
-        vput(out + x * channels, blend_pixel(rows, columns + x, step, LANES + step, has_two), PIXEL_LANES)
+    cdef int i
+    for x from 0 <= x < whole by 2:
+        for i in range(2):
+            vput(out + (x + i) * channels, blend_pixel(rows, columns + x + i, step, 2 * LANES, has_two),
+                 PIXEL_LANES)
     for x in range(whole, band.horizontal.pixels):
         vput(out + x * channels, blend_pixel(
             rows, columns + x, step, band.horizontal.samples - columns[x].first * step, has_two), channels)
@@ -61,6 +60,7 @@ cdef inline outlined blend_band(const ResizeBand* band) noexcept nogil:
     cdef int i
     while whole and (band.horizontal.columns[whole - 1].first + 1) * step + LANES > band.horizontal.samples:
         whole -= 1
+    whole -= whole % 2
     for i in range(LANES):
         rows.next_pixel[i] = (i + step) % LANES
     for y in range(band.rows):
@@ -68,7 +68,6 @@ cdef inline outlined blend_band(const ResizeBand* band) noexcept nogil:
         rows.above = <const real*>(band.source + taps.first * band.row_bytes)
         rows.below = <const real*>(band.source + (taps.first + taps.count - 1) * band.row_bytes)
         rows.upper_weight, rows.lower_weight = vsplat(taps.weights[0]), vsplat(taps.weights[taps.count - 1])
-        rows.ahead = (taps[y + 1 < band.rows].first - taps.first) * band.row_bytes // <idx>sizeof(real)
         if taps.count == 2:
             blend_row(band, &rows, out, whole, True)
         else:

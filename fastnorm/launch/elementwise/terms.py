@@ -34,7 +34,7 @@ class Term(NamedTuple):
 
 
 def is_element_type(dtype: np.dtype) -> bool:
-    return dtype.isnative and is_real(dtype)
+    return dtype in COMPUTE_TYPES or (dtype.isnative and is_real(dtype))
 
 
 def lanes_for(dtype: np.dtype) -> np.dtype:
