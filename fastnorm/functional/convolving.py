@@ -29,7 +29,7 @@ class ConvArguments(NamedTuple):
     negative_slope: float
 
     def convolver(
-        self, function: str, rank: int, weight: object, bias: object, output_padding: Sizes | None = None
+        self, function: str, rank: int, weight: object, bias: object, *, output_padding: Sizes | None = None
     ) -> Convolver:
         return Convolver.checked(
             function,
@@ -97,5 +97,7 @@ def convolve(
     shifts = None if bias is None else as_input(name, "bias", bias)
     for key, value in transposition.items():
         transposition[key] = window_values(name, key, value, 0, rank)
-    convolver = arguments.convolver(name, rank, filters, shifts, transposition.get("output_padding"))
+    convolver = arguments.convolver(
+        name, rank, filters, shifts, output_padding=transposition.get("output_padding")
+    )
     return apply_convolver(convolver, rank, bool(transposition), images, filters, shifts, out)

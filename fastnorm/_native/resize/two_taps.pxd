@@ -6,7 +6,8 @@ from fastnorm._native.resize.bands cimport ResizeBand
 from fastnorm._native.resize.filter_taps cimport Taps
 from fastnorm._native.runtime.job cimport outlined
 from fastnorm._native.simd.pairs cimport vpermute
-from fastnorm._native.simd.vector cimport LANES, elem, idx, lane, likely, real, vec, vfma, vload_some, vput, vsplat
+from fastnorm._native.simd.vector cimport (
+    LANES, elem, idx, lane, likely, real, vec, vfma, vload_some, vput, vsplat)
 
 cdef enum:
     PIXEL_LANES = 4  # the most samples from a pixel to the next
