@@ -14,6 +14,16 @@ from fastnorm._native.simd.vector cimport (
     LANES, LINE_ELEMS, REGISTERS, elem, idx, likely, prefetch, real, vec, vfma, vget, vload, vload_some, vput,
     vstore, vzero)
 
+cdef extern from * nogil:
+    """
+    /* Hides that a mask never changes. The compiler would keep each of its bits in memory of its own. */
+    FN_INLINE unsigned long long afresh(unsigned long long mask) {
+        __asm__ volatile("" : "+r"(mask));
+        return mask;
+    }
+    """
+    unsigned long long afresh(unsigned long long)
+
 cdef enum:
     # Common widths are multiples of 7.
     RUN = 7 * (REGISTERS // 16)
@@ -62,6 +72,15 @@ cdef inline void add_third(int size, int stride, int first, vec* sums, const vec
     add_columns(size, stride, first + 2 * COLUMNS, sums, weights, source, step, present, lanes)
 
 
+cdef inline void add_row(int size, int stride, vec* sums, const vec* weights, const elem* source, idx step,
+                         unsigned long long present, idx lanes) noexcept nogil:
+    """Add one row of the window to a run's sums."""
+    present = afresh(present)
+    add_third(size, stride, 0, sums, weights, source, step, present, lanes)
+    add_third(size, stride, 3 * COLUMNS, sums, weights, source, step, present, lanes)
+    add_third(size, stride, 6 * COLUMNS, sums, weights, source, step, present, lanes)
+
+
 cdef inline void fetch_share(const elem* start, int pixels, idx channel) noexcept nogil:
     """Each vector of channels fetches its share of some pixels, in the order of memory."""
     cdef int i
@@ -97,9 +116,7 @@ cdef inline void sum_run(int size, int stride, const PixelRun* run, idx channel,
         source = run.source + row * run.row_step + channel
         for tap in range(size):
             weights[tap] = vload_some(run.weights + (row * size + tap) * run.channels + channel, lanes)
-        add_third(size, stride, 0, sums, weights, source, step, present, lanes)
-        add_third(size, stride, 3 * COLUMNS, sums, weights, source, step, present, lanes)
-        add_third(size, stride, 6 * COLUMNS, sums, weights, source, step, present, lanes)
+        add_row(size, stride, sums, weights, source, step, present, lanes)
     if not (is_whole and run.is_direct):
         for i in range(RUN):
             vstore(to + i * BAND, sums[i])

@@ -42,6 +42,41 @@ class FallbackCall(NamedTuple):
 
 
 @signature
+class GatedCall(NamedTuple):
+    """A 1x1 convolution of ``x * gate``."""
+
+    conv: ConvCall
+    gate: View  # with the axes (batch, channel)
+
+
+@signature
+class BlockLayer(NamedTuple):
+    """One layer of a BlockCall, which gives ``activation(sums + bias) * gain + shift``."""
+
+    filters: View | None = None  # None for a layer that is left out
+    bias: View | None = None
+    activation: FusedActivation = FusedActivation(0, 0.0)
+    gain: float = 1.0
+    shift: float = -0.0
+
+
+@signature
+class BlockCall(NamedTuple):
+    """A depthwise convolution between two optional 1x1 layers. The images are channels-last."""
+
+    x: View
+    expand: BlockLayer
+    depthwise: BlockLayer
+    project: BlockLayer
+    residual: View | None  # for `project`
+    out: View
+    channels: int  # of the depthwise layer
+    down: Window
+    across: Window
+    multiply: MultiplyPointer
+
+
+@signature
 class GroupPackingCall(NamedTuple):
     weight: View  # dense, with the axes (output, channel of its group, tap)
     packed: View
@@ -65,6 +100,8 @@ class ConvolutionKernels(Protocol):
     depthwise_3x3: Binder[ConvCall]
     depthwise_bands: Binder[ConvCall]
     depthwise_runs: Binder[ConvCall]
+    mobile_block: Binder[BlockCall]  # float32 only
+    gated: Binder[GatedCall]  # float32 only
     few_outputs: Binder[ConvCall]
     small_groups: Binder[ConvCall]
     pack_small_groups: Binder[GroupPackingCall]

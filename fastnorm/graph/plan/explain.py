@@ -14,6 +14,7 @@ from fastnorm.executor.queue import Array
 from fastnorm.graph.ir import Node, Value
 from fastnorm.graph.passes.patterns import scalar
 from fastnorm.launch.conv.geometry import Geometry
+from fastnorm.operators.blocks import BlockOptions, Rescaled
 from fastnorm.operators.chains import Chain
 from fastnorm.operators.fused_attention import AttentionOptions
 from fastnorm.operators.norms import NORMS
@@ -41,6 +42,11 @@ def _geometry_notes(geometry: Geometry) -> Iterator[str]:
     yield from [f"groups={geometry.groups}"] * (geometry.groups > 1)
 
 
+def _layer_note(layer: Rescaled) -> str:
+    steps = layer.conv.activation, "multiply" * (layer.gain != 1), "add" * (layer.shift != 0)
+    return " ".join([*_geometry_notes(layer.conv.geometry), *filter(None, steps)])
+
+
 def _notes(node: Node) -> Iterator[str]:
     options: object = node.options
     norm = NORMS.get(node.operator)
@@ -60,6 +66,8 @@ def _notes(node: Node) -> Iterator[str]:
             yield f"axes={options.axes}"
         case NormOptions() if norm and norm.has_eps:
             yield f"eps={options.eps:g}"
+        case BlockOptions():
+            yield " then ".join(map(_layer_note, options.layers))
         case AttentionOptions() if options.on_scores:
             yield f"{'+'.join(options.on_scores.names)} on the scores"
     if node.epilogue:

@@ -3,6 +3,7 @@
 from fastnorm.graph.rules import (
     activations,
     affine,
+    blocks,
     concatenations,
     heads,
     norms,
@@ -94,4 +95,6 @@ PASSES = [
         pointwise.broadcast_single_pixel,
         concatenations.expand_batch_norm_of_part,
     ],
+    # No other rule knows these steps, so they are made last.
+    [blocks.fuse_expansion, blocks.fuse_projection, blocks.fuse_rescaling, blocks.fuse_gate],
 ]

@@ -72,7 +72,7 @@ def _require_affine(layer: Node[_Layer]) -> None:
     )
 
 
-def _has_one_use(value: Value) -> bool:
+def has_one_use(value: Value) -> bool:
     return len(value.users) == 1 and sum(map(len, value.users.values())) == 1
 
 
@@ -86,7 +86,7 @@ def _pointwise(
 
 def _is_better_resized_last(part: Value, conv: Node[ConvOptions]) -> bool:
     resize, nhwc = part.made_by(RESIZE), conv.options.nhwc
-    if not (resize and _has_one_use(part) and resize.options.nhwc == nhwc):
+    if not (resize and has_one_use(part) and resize.options.nhwc == nhwc):
         return False
     if resize.source.dtype != conv.source.dtype:
         return False
@@ -114,7 +114,7 @@ def convolve_before_resize(match: Match) -> Traced:
     conv = match.node("conv", ConvOptions)
     (x, weight, bias, residual), axis = conv.inputs, 3 if conv.options.nhwc else 1
     join = x.made_by(CONCATENATE)
-    parts = join.inputs if join and join.options.axis == axis and _has_one_use(x) else [x]
+    parts = join.inputs if join and join.options.axis == axis and has_one_use(x) else [x]
     moved = [_is_better_resized_last(part, conv) for part in parts]
     require(any(moved), "no input is better resized last")
     require(
@@ -198,11 +198,11 @@ def convolve_after_average_pool(match: Match) -> Traced:
 def _linear_behind(x: Value, is_last: bool) -> Node[LinearOptions]:
     """Return the linear layer whose rows are those of x, in order. x has the channels last, or on axis 1."""
     views, value = [], x
-    while value.node and value.node.operator in (RESHAPE, TRANSPOSE) and _has_one_use(value):
+    while value.node and value.node.operator in (RESHAPE, TRANSPOSE) and has_one_use(value):
         views.append(value.node)
         value = value.node.source
     layer = required(value.made_by(LINEAR), "no linear layer comes before")
-    require(_has_one_use(value), "the first layer's result has other uses")
+    require(has_one_use(value), "the first layer's result has other uses")
     require(value.shape[-1] == x.shape[-1 if is_last else 1], "the views change the channels")
     region = Region(value.shape, value.dtype, dense_strides(value.shape, value.dtype.itemsize), value)
     try:

@@ -1,7 +1,7 @@
 """The table of convolution algorithms. Each is a row here and a file beside this one."""
 
 from fastnorm.executor.queue import Queue
-from fastnorm.launch.conv.algorithms.depthwise import DEPTHWISE, DEPTHWISE_VOLUME
+from fastnorm.launch.conv.algorithms.depthwise import DEPTHWISE, DEPTHWISE_RINGS, DEPTHWISE_VOLUME
 from fastnorm.launch.conv.algorithms.direct import DIRECT
 from fastnorm.launch.conv.algorithms.direct_int16 import DIRECT_INT16
 from fastnorm.launch.conv.algorithms.direct_rows import DIRECT_ROWS, FEW_PLANES
@@ -15,6 +15,7 @@ from fastnorm.launch.conv.problem import Problem
 # In order of preference. Each cost is tuned against the direct sum's, and not against the other rows'.
 ALGORITHMS = (
     DEPTHWISE_VOLUME,
+    DEPTHWISE_RINGS,
     DEPTHWISE,
     SMALL_GROUPS,
     WINOGRAD_INT16,

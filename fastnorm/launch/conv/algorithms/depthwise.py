@@ -4,27 +4,80 @@ from dataclasses import replace
 
 import numpy as np
 
+from fastnorm.arrays.arguments import FLOAT32
 from fastnorm.arrays.memory import overlaps
 from fastnorm.executor import kernels
 from fastnorm.executor.queue import Array, Queue
+from fastnorm.executor.signatures.convolution import BlockCall, BlockLayer
 from fastnorm.launch.conv.algorithms.direct_rows import pack_by_output
 from fastnorm.launch.conv.filters import Filters
-from fastnorm.launch.conv.geometry import POINT
+from fastnorm.launch.conv.geometry import POINT, Geometry
 from fastnorm.launch.conv.problem import Algorithm, Problem, always_pays
 from fastnorm.launch.elementwise.activations import NO_ACTIVATION
 from fastnorm.launch.elementwise.copies import copy, deliver
 from fastnorm.launch.images import fitted, image_order
-from fastnorm.launch.matmul.packing import contiguous
+from fastnorm.launch.matmul.packing import contiguous, launch_with_epilogue
+
+_WIDEST_COPIED_PANEL = 16
 
 
 def _by_tap(queue: Queue, weight: Array) -> Array:
     return contiguous(queue, weight.reshape(weight.shape[0], -1).transpose(), weight.dtype)
 
 
+def pack_by_tap(queue: Queue, filters: Filters, dtype: np.dtype) -> Array:
+    return filters.packed(queue, dtype, _by_tap)
+
+
+def suits_a_ring(geometry: Geometry) -> bool:
+    """Return whether the kernel of mobile blocks has this convolution."""
+    down, across = geometry.windows[-2:]
+    return (
+        geometry.is_depthwise
+        and geometry.ndim == 4
+        and across.size in (3, 5, 7)
+        and across.stride <= 2
+        and down.stride <= down.size <= 7
+        and down.dilation == across.dilation == 1
+    )
+
+
 def _pack(queue: Queue, problem: Problem) -> Array:
     if problem.x_is_planar:
         return pack_by_output(queue, problem)
-    return problem.apart_from_out(problem.filters.packed(queue, problem.compute_type, _by_tap))
+    return problem.apart_from_out(pack_by_tap(queue, problem.filters, problem.compute_type))
+
+
+def _rings_pay(problem: Problem) -> bool:
+    """A tall window reads each row often enough to repay a copy, if a ring then fits the first cache."""
+    size = problem.windows.down.size
+    return (
+        size > 3
+        and not problem.x_is_planar
+        and problem.residual is None
+        and problem.x.dtype == FLOAT32
+        and suits_a_ring(problem.geometry)
+        and problem.nominal_shape[2] >= 2 * size
+        and kernels.products[FLOAT32].panel <= _WIDEST_COPIED_PANEL
+    )
+
+
+def _launch_rings(queue: Queue, problem: Problem, packed: Array) -> None:
+    call = BlockCall(
+        x=problem.x,
+        expand=BlockLayer(),
+        depthwise=BlockLayer(packed, problem.bias(queue), problem.activation),
+        project=BlockLayer(),
+        residual=None,
+        out=problem.out,
+        channels=problem.geometry.channels,
+        down=problem.windows.down,
+        across=problem.windows.across,
+        multiply=kernels.products[FLOAT32].product,
+    )
+    launch_with_epilogue(
+        queue, kernels.convolution[FLOAT32].mobile_block, call, problem.out, problem.epilogue
+    )
 
 
 def _launch(queue: Queue, problem: Problem, packed: Array) -> None:
@@ -39,6 +92,7 @@ def _launch(queue: Queue, problem: Problem, packed: Array) -> None:
 
 
 DEPTHWISE = Algorithm(lambda problem: problem.geometry.is_depthwise, always_pays, _pack, _launch)
+DEPTHWISE_RINGS = Algorithm(_rings_pay, always_pays, _pack, _launch_rings)
 
 
 def _reads_several_planes(problem: Problem) -> bool:

@@ -7,11 +7,14 @@ import numpy as np
 from fastnorm.arrays.arguments import FLOAT32
 from fastnorm.arrays.region import Region
 from fastnorm.executor.queue import Queue
+from fastnorm.launch.conv.geometry import Geometry
 from fastnorm.launch.conv.problem import Algorithm, Problem, always_pays
 from fastnorm.launch.elementwise.copies import copied
 from fastnorm.launch.images import image_order, is_matrix, sliced
+from fastnorm.launch.matmul.integer_weights import quantizing_pays
 from fastnorm.launch.matmul.packing import PackedWeights, pack_weights, pairs_pay
 from fastnorm.launch.matmul.products import linear
+from fastnorm.runtime.precision import effective
 
 # The product has methods of its own for so few rows.
 _FEW_PIXELS = 16
@@ -27,6 +30,18 @@ def _pairs_terms(problem: Problem) -> bool:
     _, _, channels, outputs, _ = problem.geometry
     may_pair = problem.requested == "auto" and channels > _FEW_CHANNELS
     return may_pair and pairs_pay(_pixels(problem), channels, outputs, FLOAT32)
+
+
+def is_plain_product(geometry: Geometry, pixels: int, precision: str) -> bool:
+    """Return whether a plan's float32 layer is 1x1, and is best left to the direct sum."""
+    windows, after, channels, outputs, groups = geometry
+    return (
+        groups == 1
+        and all(window[:2] == (1, 1) and window.padding == end == 0 for window, end in zip(windows, after))
+        and pixels > _FEW_PIXELS
+        and not (channels > _FEW_CHANNELS and pairs_pay(pixels, channels, outputs, FLOAT32))
+        and not (effective(precision) == "fast" and quantizing_pays(channels, outputs, FLOAT32))
+    )
 
 
 def _applies(problem: Problem) -> bool:
