@@ -10,6 +10,7 @@ from fastnorm.blas.microkernel cimport multiply
 from fastnorm.blas.narrowing cimport bind_narrow
 from fastnorm.blas.pack cimport bind_pack_filters, bind_pack_weights, bind_scale_weights, slab_of
 from fastnorm.blas.survey cimport bind_survey
+from fastnorm.blas.winograd_1d_filters cimport bind_transform_filters_1d
 from fastnorm.blas.winograd_coverage cimport bind_coverage
 from fastnorm.blas.winograd_filters cimport bind_transform_filters
 
@@ -27,6 +28,7 @@ narrow = 0 if IS_DOUBLE else <size_t>bind_narrow
 survey = 0 if IS_DOUBLE else <size_t>bind_survey
 coverage = 0 if IS_DOUBLE else <size_t>bind_coverage
 transform_filters = 0 if IS_DOUBLE else <size_t>bind_transform_filters
+transform_filters_1d = 0 if IS_DOUBLE else <size_t>bind_transform_filters_1d
 
 
 def slab_for(Py_ssize_t depth):

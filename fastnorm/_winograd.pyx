@@ -5,57 +5,49 @@ in a tile, and the output transform, so the intermediate values stay in its cach
 channels; a planar image is transposed a strip at a time. With dilation d, the pixels that lie d
 apart form d * d independent images, the phases.
 
-A larger or strided window is a sum of 3x3 parts, each over its own shifted, thinned view of the image.
-
 Where there are too few tiles for that, the whole team takes all of them through one stage after another.
 
 In a volume, the planes under a filter count as further channels. A task takes its block through a run of
-planes, and keeps the transformed ones in a ring of slots, so that each is transformed once.
+planes, and keeps the transformed ones in a ring of slots, so that each is transformed once. Or else the
+depth is transformed too; see winograd_depth.pxd.
 
-Uneven tiles are flagged and not written; see winograd_guard.pxd.
+Uneven tiles are flagged and not written; see winograd_guard.pxd. Other windows than 3x3 at stride 1 are
+transformed along one axis only; see winograd_1d.pxd.
 """
 
 from fastnorm._native.common.counting cimport ceil_div, clamp, even_share, round_up
 from fastnorm._native.common.cutting cimport split_range
-from fastnorm._native.common.image cimport Image, source_plane
-from fastnorm._native.common.lookahead cimport MOST_BOXES, Lookahead, clear_lookahead, expect, spread_over
-from fastnorm._native.common.product cimport (
-    BLOCK_ROWS, CHUNK, MOST_TERMS, NO_TAPS, PANEL, TAPS_LEFT, Product, steps_of)
+from fastnorm._native.common.image cimport Image
+from fastnorm._native.common.lookahead cimport Lookahead, clear_lookahead, spread_over
+from fastnorm._native.common.product cimport BLOCK_ROWS, CHUNK, PANEL, Product, steps_of
 from fastnorm._native.common.quantized cimport Quantizer, block_of_terms, column_words
 from fastnorm._native.common.window cimport Window
-from fastnorm._native.conv.output cimport epilogue_on_box, set_work_each
+from fastnorm._native.conv.output cimport set_work_each
+from fastnorm._native.conv.winograd_1d cimport bind_winograd_1d
+from fastnorm._native.conv.winograd_1d_gradient cimport bind_gradient_1d
+from fastnorm._native.conv.winograd_depth cimport depth_bytes, depth_worker
 from fastnorm._native.conv.winograd_gradient cimport bind_gradient
-from fastnorm._native.conv.winograd_guard cimport flag_uneven, guard_size
-from fastnorm._native.conv.winograd_products cimport multiply_strips
+from fastnorm._native.conv.winograd_steps cimport (
+    check_tiles, epilogue_on_run, expect_tiles, multiply_chunk, plane_tiles, positions_of, product_of,
+    read_layer, ring_task, strip_size, tiles_read_at_once, write_chunk)
 from fastnorm._native.conv.winograd_strips cimport (
-    MOST_TILES, READ_PIXELS, SHORT_RUN, STRIP_CHANNELS, STRIP_SIZE, WRITTEN_PIXELS, Winograd, find_strip,
-    is_split, list_runs, odd_lines, read_tiles, reads_along_rows, start_winograd, strips_of, terms_of,
-    write_tiles)
+    MOST_TILES, READ_PIXELS, STRIP_CHANNELS, WRITTEN_PIXELS, Winograd, find_strip, list_runs, odd_lines,
+    read_tiles, start_winograd, strips_of, terms_of, write_tiles)
 from fastnorm._native.conv.winograd_taps cimport bind_taps
 from fastnorm._native.conv.winograd_tiles cimport TileRun
 from fastnorm._native.conv.winograd_transforms cimport MOST_POINTS, filter_matrix
 from fastnorm._native.runtime.job cimport Call, Job, add_phase, scratch_of
 from fastnorm._native.simd.vector cimport LANES, idx, real
-from fastnorm.blas.sgemm cimport Sgemm, multiply_with_blas
-from fastnorm.executor.signatures.winograd cimport WinogradCall, read_winograd_call
+from fastnorm.executor.signatures.winograd cimport GuardedCall, WinogradCall, read_winograd_call
 
 cdef enum:
     MOST_SCRATCH = 12 << 20
     MOST_SHARED = 32 << 20
 
 
-cdef inline idx positions_of(const Winograd* job) noexcept nogil:
-    return (job.tile + 2) * (job.tile + 2)
-
-
 cdef inline idx taps_size(const Winograd* job) noexcept nogil:
     """The room for the list of taps, in reals. It lies after the strip in a thread's scratch."""
     return 2 * round_up(terms_of(job), STRIP_CHANNELS) if job.stack.window.size > 1 else 0
-
-
-cdef inline idx strip_size(const Winograd* job) noexcept nogil:
-    """The room for a strip, in reals. The guard uses the same room before the transforms do."""
-    return max(<idx>STRIP_SIZE, guard_size(job))
 
 
 cdef inline idx slot_of(const Winograd* job, idx layer, idx iteration) noexcept nogil:
@@ -73,30 +65,12 @@ cdef const idx* list_taps(const Winograd* job, real* strip, idx iteration) noexc
     return taps
 
 
-cdef inline Product product_of(const Winograd* job, idx tiles, const idx* taps,
-                               Lookahead* ahead) noexcept nogil:
-    # The largest tile magnifies rounding most, so its sums are kept short.
-    cdef idx block = even_share(terms_of(job), 96 if job.tile == 6 else MOST_TERMS)
-    return Product(NULL, &job.starts[0], taps, NULL, NULL, tiles, terms_of(job), 0, 0,
-                   round_up(block, STRIP_CHANNELS), False, ahead, NULL)
-
-
 cdef inline void multiply_position(const Winograd* job, Product* product, idx channel, idx position,
                                    const real* inputs, real* products) noexcept nogil:
-    """Multiplies one position for the chunk of output channels from `channel` on."""
-    cdef bint overflows
-    product.columns = product.pitch = round_up(min(CHUNK, job.stage.out.channels - channel), LANES)
     product.left = inputs + position * job.input_plane
-    product.right = job.filters + job.filter_depth * (
-        channel * positions_of(job) + position * product.columns)
     product.result = products + position * job.product_plane
-    if job.by_strips:
-        overflows = positions_of(job) * job.input_plane * <idx>sizeof(real) > job.l2_bytes // 2
-        multiply_strips(product, job.strip_pitch, job.input_plane if overflows else 0)
-    elif job.sgemm:
-        multiply_with_blas(product, <Sgemm>job.sgemm, job.input_pitch)
-    else:
-        job.multiply(product, TAPS_LEFT if product.taps else NO_TAPS)
+    cdef bint overflows = positions_of(job) * job.input_plane * <idx>sizeof(real) > job.l2_bytes // 2
+    multiply_chunk(job, product, channel, position, positions_of(job), job.input_plane if overflows else 0)
 
 
 cdef inline void quantize_position(const Winograd* job, real* inputs, idx position, idx tiles) noexcept nogil:
@@ -105,80 +79,26 @@ cdef inline void quantize_position(const Winograd* job, real* inputs, idx positi
                        block_of_terms(job.x.channels), job.balance)
 
 
-cdef inline void epilogue_on_run(const Winograd* job, const TileRun* tiles, idx channel,
-                                 idx channels) noexcept nogil:
-    """Runs the epilogue, if there is one. The dilation is then 1."""
-    cdef const Image* out = &job.stage.out
-    if job.stage.program:
-        epilogue_on_box(&job.stage, tiles.n, channel, min(channels, out.channels - channel), tiles.y,
-                        min(job.tile, out.height - tiles.y), tiles.x, min(tiles.tiles * job.tile, out.width
-                                                                          - tiles.x))
-
-
-cdef void expect_tiles(const Winograd* job, Lookahead* ahead, idx first, idx count,
-                       bint output) noexcept nogil:
-    cdef idx tile = job.tile, n, y, column, tiles, _row
-    for _row in range(MOST_BOXES // 2 if job.dilation == 1 else 0):
-        n, y = first // job.tiles_across // job.tiles_down, first // job.tiles_across % job.tiles_down * tile
-        column = first % job.tiles_across
-        tiles = min(count, job.tiles_across - column)
-        if tiles and output:
-            expect(ahead, &job.stage.out, n, 0, job.stage.out.channels, y, tile, column * tile, tiles * tile)
-        elif tiles and (n := source_plane(&job.stack, &job.x, n, job.stack.window.size - 1)) >= 0:
-            expect(ahead, &job.x, n, 0, job.x.channels, y - job.down.padding, tile + 2,
-                   column * tile - job.across.padding, tiles * tile + 2)
-        first, count = first + tiles, count - tiles
-
-
-cdef inline idx plane_tiles(const Winograd* job) noexcept nogil:
-    return job.tiles // job.stage.out.batch
-
-
-cdef idx check_tiles(const Winograd* job, idx first_tile, idx tiles, idx iteration, real* scratch,
-                     int* uneven_for) noexcept nogil:
-    """Flags the uneven tiles, and returns how many are even.
-
-    `uneven_for` counts for how many iterations each tile will go on reading a plane in which it is uneven.
-    """
-    cdef TileRun runs[MOST_TILES]
-    cdef idx layers = job.stack.window.size, even = 0, layer, r, t
-    cdef idx run_count = list_runs(job, first_tile, tiles, READ_PIXELS // job.tile, runs, NULL, False)
-    for t in range(tiles):
-        uneven_for[t] = max(uneven_for[t] - 1, 0) if iteration else 0
-    for layer in range(layers - 1 if iteration else 0, layers):
-        for r in range(run_count):
-            flag_uneven(job, &runs[r], layer, scratch, uneven_for, layer + 1)
-    for t in range(tiles):
-        job.uneven[first_tile + t] = uneven_for[t] != 0
-        even += uneven_for[t] == 0
-    if even < tiles:
-        job.any_uneven[0] = True
-    return even
-
-
 cdef void convolve_block(const Winograd* job, idx first_tile, idx tiles, idx iteration, idx split,
                          real* strip, int* uneven_for) noexcept nogil:
     """After iteration 0, the slots still hold the planes that the iteration before read."""
-    cdef idx positions = positions_of(job), layers = job.stack.window.size, layer, r, c, position, first, stop
+    cdef idx positions = positions_of(job), layers = job.stack.window.size, layer, position, first, stop
     cdef idx following = first_tile + (plane_tiles(job) if job.iterations else tiles)
     cdef real* inputs = strip + strip_size(job) + taps_size(job)
     cdef real* products = inputs + positions * job.input_plane
     cdef TileRun runs[MOST_TILES]
     cdef Lookahead ahead
     cdef bint is_tall = job.by_strips and job.stage.out.channels <= PANEL // 2
-    cdef idx run_pixels = <idx>READ_PIXELS if reads_along_rows(job) else <idx>SHORT_RUN
     cdef idx even = check_tiles(job, first_tile, tiles, iteration, strip, uneven_for)
     cdef char* skipped = job.uneven + first_tile if even < tiles else NULL
     # A ring keeps every tile in its slots, since a later iteration may need it.
     cdef bint is_ring = job.iterations != 0
-    cdef idx run_count = list_runs(job, first_tile, tiles, run_pixels // job.tile, runs,
+    cdef idx run_count = list_runs(job, first_tile, tiles, tiles_read_at_once(job), runs,
                                    NULL if is_ring else skipped, True)
     cdef Product product = product_of(job, tiles if is_ring else even, list_taps(job, strip, iteration),
                                       &ahead)
     for layer in range(layers - 1 if iteration else 0, layers):
-        for c from 0 <= c < job.x.channels by STRIP_CHANNELS:
-            for r in range(run_count):
-                read_tiles(job, &runs[r], layer, c, strip, inputs + slot_of(job, layer, iteration))
+        read_layer(job, runs, run_count, layer, strip, inputs + slot_of(job, layer, iteration))
     if not even:
         return
     for position in range(positions if job.quantizer else 0):
@@ -186,8 +106,7 @@ cdef void convolve_block(const Winograd* job, idx first_tile, idx tiles, idx ite
     first, stop = split_range(job.stage.out.channels, CHUNK, split, job.splits)
     run_count = list_runs(job, first_tile, tiles, WRITTEN_PIXELS // job.tile, runs, skipped, not is_ring)
     clear_lookahead(&ahead, job.l2_bytes)
-    if not is_split(job):
-        expect_tiles(job, &ahead, following, clamp(job.tiles - following, 0, tiles), False)
+    expect_tiles(job, &ahead, following, clamp(job.tiles - following, 0, tiles), False)
     if stop - first == job.stage.out.channels:
         expect_tiles(job, &ahead, first_tile, tiles, True)
     spread_over(&ahead, positions * steps_of(&product, stop - first) // (2 if is_tall else 1))
@@ -195,11 +114,7 @@ cdef void convolve_block(const Winograd* job, idx first_tile, idx tiles, idx ite
     while first < stop:
         for position in range(positions):
             multiply_position(job, &product, first, position, inputs, products)
-        for c from 0 <= c < product.columns by STRIP_CHANNELS:
-            for r in range(run_count):
-                write_tiles(job, &runs[r], first + c, strip, products + c, product.columns)
-        for r in range(run_count):
-            epilogue_on_run(job, &runs[r], first, CHUNK)
+        write_chunk(job, runs, run_count, first, strip, products, product.columns)
         first += CHUNK
 
 
@@ -215,14 +130,13 @@ cdef void block_worker(void* context, idx start, idx stop, int thread) noexcept 
 
 cdef void ring_worker(void* context, idx start, idx stop, int thread) noexcept nogil:
     cdef const Winograd* job = <Winograd*>context
-    cdef idx depth = job.stage.out.depth, each = plane_tiles(job), task, first, top, plane, iteration
+    cdef idx task, first, tiles, planes, each, iteration
     cdef int uneven_for[MOST_TILES]
     for task in range(start, stop):
-        first, top = task % job.blocks * job.block_tiles, task // job.blocks % job.segments * job.iterations
-        plane = task // job.blocks // job.segments * depth + top
-        for iteration in range(min(job.iterations, depth - top)):
-            convolve_block(job, (plane + iteration) * each + first, min(job.block_tiles, each - first),
-                           iteration, 0, <real*>scratch_of(&job.space, thread), uneven_for)
+        first, tiles, planes, each = ring_task(job, task)
+        for iteration in range(planes):
+            convolve_block(job, first + iteration * each, tiles, iteration, 0,
+                           <real*>scratch_of(&job.space, thread), uneven_for)
 
 
 cdef inline real* shared_products(const Winograd* job, idx chunk) noexcept nogil:
@@ -336,40 +250,53 @@ cdef idx lay_out_planes(Winograd* job, idx tiles, idx chunks) noexcept nogil:
     return positions_of(job) * (job.input_plane + chunks * job.product_plane) * sizeof(real)
 
 
-cdef bint cut_into_rings(Winograd* job, int team) noexcept nogil:
-    """Declines if a plane has so few tiles that a block within one would not repay reading the filters."""
-    cdef idx each = plane_tiles(job), depth = job.stage.out.depth
+cdef inline bint suits_rings(const Winograd* job) noexcept nogil:
+    """With too few tiles in a plane, a block within one would not repay reading the filters."""
     cdef const Window* deep = &job.stack.window
-    if deep.size == 1 or deep.stride != 1 or deep.dilation != 1 or each < min(job.block_tiles, 24):
-        return False
+    return (deep.size > 1 and deep.stride == deep.dilation == 1
+            and plane_tiles(job) >= min(job.block_tiles, 24))
+
+
+cdef idx cut_into_rings(Winograd* job, int team, idx planes_at_once) noexcept nogil:
+    """Returns the number of tasks."""
+    cdef idx each = plane_tiles(job), depth = job.stage.out.depth
     job.block_tiles = min(round_up(even_share(each, job.block_tiles), 2), job.block_tiles)
     job.blocks = ceil_div(each, job.block_tiles)
     job.segments = ceil_div(8 * team, job.stage.out.batch // depth * job.blocks)
-    job.iterations = ceil_div(depth, min(job.segments, depth))
-    job.segments = ceil_div(depth, job.iterations)
-    return True
+    job.iterations = round_up(ceil_div(depth, min(job.segments, depth)), planes_at_once)
+    job.segments, job.splits = ceil_div(depth, job.iterations), 1
+    return job.stage.out.batch // depth * job.segments * job.blocks
 
 
 cdef void bind_convolve(const Call* call, Job* job) noexcept nogil:
     cdef WinogradCall given = read_winograd_call(call)
+    cdef GuardedCall guarded = given.guarded
     cdef Winograd* winograd = <Winograd*>job.arguments
     cdef const Image* out = &winograd.stage.out
-    start_winograd(call, &given.conv, given.tile, job, winograd)
-    winograd.gains, winograd.balance = <const real*>given.gains.data, <const real*>given.balance.data
-    winograd.box_gains = winograd.gains + given.gains.steps[0]
-    winograd.uneven, winograd.any_uneven = given.uneven.data, given.any_uneven.data
-    winograd.sgemm, winograd.quantizer = <size_t>given.sgemm, <const Quantizer*>given.quantizer
+    start_winograd(call, &guarded.conv, given.tile, job, winograd)
+    winograd.gains, winograd.balance = <const real*>guarded.gains.data, <const real*>given.balance.data
+    winograd.box_gains = winograd.gains + guarded.gains.steps[0]
+    winograd.uneven, winograd.any_uneven = guarded.uneven.data, guarded.any_uneven.data
+    winograd.sgemm, winograd.quantizer = <size_t>guarded.sgemm, <const Quantizer*>given.quantizer
     if winograd.quantizer:
         winograd.multiply = winograd.quantizer.multiply
         winograd.filter_depth = column_words(terms_of(winograd))
-    if not (winograd.sgemm or winograd.quantizer or winograd.stack.window.size > 1):
+    if given.in_depth:
+        winograd.terms = winograd.filter_depth = winograd.x.channels
+        winograd.input_pitch = winograd.slot_pitch
+    if not (winograd.sgemm or winograd.quantizer or winograd.terms > winograd.x.channels):
         winograd.by_strips, winograd.input_pitch = True, STRIP_CHANNELS
     cdef idx tiles = winograd.tiles, rows = tiles // winograd.tiles_across, i
     cdef idx chunks = ceil_div(out.channels, CHUNK)
     cdef int team = set_work_each(job, call, &winograd.stage, 4 + terms_of(winograd) / 4.0)
     job.thread_bytes = (strip_size(winograd) + taps_size(winograd)) * sizeof(real)
     # BLAS may round differently for another block size, and the bits must not follow the threads.
-    if (team > 2 and not winograd.sgemm and has_few_tiles(winograd, team)
+    if given.in_depth:
+        winograd.block_tiles = block_size(winograd, 2 if winograd.sgemm else team)
+        add_phase(job, depth_worker, cut_into_rings(winograd, team, 2), 1)
+        lay_out_planes(winograd, winograd.block_tiles, 1)
+        job.thread_bytes += depth_bytes(winograd)
+    elif (team > 2 and not winograd.sgemm and has_few_tiles(winograd, team)
             and lay_out_planes(winograd, tiles, chunks) <= MOST_SHARED):
         # A product writes past a block of rows that is not whole, so only the last may be one.
         winograd.block_tiles = round_up(even_share(tiles, MOST_TILES), BLOCK_ROWS)
@@ -382,9 +309,8 @@ cdef void bind_convolve(const Call* call, Job* job) noexcept nogil:
         add_phase(job, output_stage, strips_of(winograd, rows, WRITTEN_PIXELS, out.channels), 2)
     else:
         winograd.block_tiles = block_size(winograd, 2 if winograd.sgemm else team)
-        if cut_into_rings(winograd, team):
-            winograd.splits = 1
-            add_phase(job, ring_worker, out.batch // out.depth * winograd.segments * winograd.blocks, 1)
+        if suits_rings(winograd):
+            add_phase(job, ring_worker, cut_into_rings(winograd, team, 1), 1)
         else:
             winograd.blocks = ceil_div(tiles, winograd.block_tiles)
             winograd.splits = splits_for(out.channels, winograd.blocks, team)
@@ -395,12 +321,14 @@ cdef void bind_convolve(const Call* call, Job* job) noexcept nogil:
 
 
 convolve = <size_t>bind_convolve
+convolve_1d = <size_t>bind_winograd_1d
 gradient = <size_t>bind_gradient
+gradient_1d = <size_t>bind_gradient_1d
 gradient_taps = <size_t>bind_taps
 
 
 def filter_transform(int tile):
     """The matrix that takes 3 taps to tile + 2 points, as a flat list."""
     cdef double matrix[MOST_POINTS * 3]
-    filter_matrix(tile, matrix)
+    filter_matrix(tile + 2, 3, matrix)
     return [matrix[i] for i in range(3 * (tile + 2))]

@@ -1,4 +1,6 @@
 # Winograd's filter transform, in float64. It gives [chunk][position][panel][channel][output channel].
+#
+# Where a volume's depth is transformed too, each position has four points in depth.
 
 from fastnorm._native.common.counting cimport ceil_div, round_up
 from fastnorm._native.common.product cimport CHUNK, PANEL
@@ -16,10 +18,12 @@ cdef enum:
 
 cdef struct FilterJob:
     Scratch space
-    const real* weight  # [output channel][channel][3][3]
+    const real* weight  # [output channel][channel][layer, if `in_depth`][3][3]
     real* filters
     idx outputs, channels, points, panel
+    bint in_depth
     double matrix[MOST_POINTS * 3]
+    double depth_matrix[4 * 3]
 
 
 cdef inline void at_pair(const double* row, const wide* taps, wide* plus, wide* minus) noexcept nogil:
@@ -55,28 +59,51 @@ cdef inline void transform_batch(const FilterJob* job, const real** sources, idx
         to += job.points * plane
 
 
+cdef inline void transform_panel(const FilterJob* job, const real* packed, idx width, real* to,
+                                 idx plane) noexcept nogil:
+    cdef const real* sources[BATCH]
+    cdef idx count = 0, channel, lanes
+    for channel in range(job.channels):
+        for lanes from 0 <= lanes < width by LANES:
+            sources[count] = packed + channel * 9 * width + lanes
+            count += 1
+            if count == BATCH or (channel + 1 == job.channels and lanes + LANES == width):
+                transform_batch(job, sources, count, width, to, plane)
+                to, count = to + count * LANES, 0
+
+
+cdef inline void mix_layers(real* to, const real* packed, idx channels, idx size,
+                            const double* factors) noexcept nogil:
+    """Evaluates each channel's three layers, of `size` reals each, at one point."""
+    cdef const real* layers
+    cdef idx channel, at
+    for channel in range(channels):
+        for at from 0 <= at < size by LANES:
+            layers = packed + 3 * channel * size + at
+            vstore(to + channel * size + at,
+                   vnarrow(vwiden(vload(layers)) * factors[0] + vwiden(vload(layers + size)) * factors[1]
+                           + vwiden(vload(layers + 2 * size)) * factors[2]))
+
+
 cdef inline outlined filter_worker(void* context, idx start, idx stop, int thread) noexcept nogil:
     cdef const FilterJob* job = <FilterJob*>context
+    cdef idx channels = job.channels, terms = channels * (27 if job.in_depth else 9)
+    cdef idx padded = round_up(job.outputs, LANES), depth_points = 4 if job.in_depth else 1
+    cdef idx index, chunk, panel, width, plane, lanes, point
     cdef real* packed = <real*>scratch_of(&job.space, thread)
-    cdef idx padded = round_up(job.outputs, LANES), points = job.points, channels = job.channels
-    cdef idx index, output, chunk, panel, width, plane, channel, lanes, count
-    cdef const real* sources[BATCH]
+    cdef real* mixed = packed + terms * job.panel if job.in_depth else packed
     cdef real* to
     for index in range(start, stop):
         panel, chunk = index * job.panel, index * job.panel // CHUNK * CHUNK
         width, plane = min(job.panel, padded - panel), min(CHUNK, padded - chunk) * channels
         for lanes from 0 <= lanes < width by LANES:
-            output = panel + lanes
-            pack_rows(packed + lanes, width, job.weight + output * channels * 9, channels * 9,
-                      job.outputs - output, channels * 9)
-        to, count = job.filters + (chunk * points * points + panel - chunk) * channels, 0
-        for channel in range(channels):
-            for lanes from 0 <= lanes < width by LANES:
-                sources[count] = packed + channel * 9 * width + lanes
-                count += 1
-                if count == BATCH or (channel + 1 == channels and lanes + LANES == width):
-                    transform_batch(job, sources, count, width, to, plane)
-                    to, count = to + count * LANES, 0
+            pack_rows(packed + lanes, width, job.weight + (panel + lanes) * terms, terms,
+                      job.outputs - panel - lanes, terms)
+        to = job.filters + (chunk * job.points * job.points * depth_points + panel - chunk) * channels
+        for point in range(depth_points):
+            if job.in_depth:
+                mix_layers(mixed, packed, channels, 9 * width, job.depth_matrix + 3 * point)
+            transform_panel(job, mixed, width, to + point * plane, depth_points * plane)
 
 
 cdef inline outlined bind_transform_filters(const Call* call, Job* job) noexcept nogil:
@@ -86,7 +113,9 @@ cdef inline outlined bind_transform_filters(const Call* call, Job* job) noexcept
     transform.weight, transform.filters = <real*>weight.data, <real*>given.packed.data
     transform.outputs, transform.channels = weight.shape[0], weight.shape[1]
     transform.points, transform.panel = given.tile + 2, CHUNK if given.for_blas else PANEL
-    filter_matrix(given.tile, transform.matrix)
+    filter_matrix(transform.points, 3, transform.matrix)
+    transform.in_depth = weight.rank == 5
+    filter_matrix(4, 3, transform.depth_matrix)
     set_work(job, call, 4.0 * elements_of(given.packed))
-    job.thread_bytes = transform.channels * 9 * transform.panel * sizeof(real)
+    job.thread_bytes = transform.channels * (36 if transform.in_depth else 9) * transform.panel * sizeof(real)
     add_phase(job, filter_worker, ceil_div(transform.outputs, transform.panel), 1)

@@ -1,9 +1,11 @@
 # Direct sums for the tiles that Winograd's convolution left out. See winograd_guard.pxd.
 
+from libc.string cimport memchr
+
 from fastnorm._native.common.counting cimport ceil_div, count_below, even_share, round_up
 from fastnorm._native.common.image cimport Image, stack_of
 from fastnorm._native.common.product cimport CHUNK, MOST_TERMS, TAPS_LEFT, Multiply, Product
-from fastnorm._native.common.window cimport Window, origin
+from fastnorm._native.common.window cimport Window, origin, reach
 from fastnorm._native.conv.output cimport ConvOutput, emit, epilogue_on_box, set_work_each, start_convolution
 from fastnorm._native.conv.patch cimport (
     Patch, add_tap_list, block_bytes, block_capacity, choose_patch, copy_patch, list_pixels, terms_of)
@@ -11,6 +13,9 @@ from fastnorm._native.conv.winograd_tiles cimport TileRun, count_alike, run_at
 from fastnorm._native.runtime.job cimport Call, Job, Scratch, add_phase, outlined, scratch_of
 from fastnorm._native.simd.vector cimport LANES, idx, real
 from fastnorm.executor.signatures.convolution cimport ConvCall, FallbackCall, read_fallback_call
+
+cdef enum:
+    SEGMENT = 384
 
 cdef struct Fallback:
     Scratch space
@@ -21,12 +26,11 @@ cdef struct Fallback:
     Multiply multiply
     const real* filters  # as direct.pxd reads them
     const char* uneven
-    idx tile, tiles_down, tiles_across
+    idx tile, spacing, tiles_down, tiles_across
 
 
-cdef inline Window phase_window(Window window) noexcept nogil:
-    """The outputs of a dilated tile lie as far apart as its taps."""
-    window.stride *= window.dilation
+cdef inline Window phase_window(Window window, idx spacing) noexcept nogil:
+    window.stride *= spacing
     return window
 
 
@@ -35,10 +39,12 @@ cdef inline outlined sum_box(const Fallback* job, idx n, idx top, idx left, idx 
     cdef Patch patch = job.patch
     cdef idx* starts = <idx*>(products + block_capacity(&patch) * CHUNK)
     cdef real* copy = <real*>(starts + block_capacity(&patch))
-    cdef idx d = job.down.dilation, depth = terms_of(&patch), first, count, y
+    cdef idx d = job.spacing, depth = terms_of(&patch), first, count, y
     cdef Product product = Product(copy, starts, <idx*>job.space.shared, NULL, products, rows * columns,
                                    depth, 0, 0, even_share(depth, MOST_TERMS), False, NULL, NULL)
     patch.y.window.padding, patch.x.window.padding = -origin(&job.down, top), -origin(&job.across, left)
+    if patch.x.segments == 1:
+        patch.x.length = reach(&patch.x.window, columns)
     copy_patch(copy, &patch, &job.x, n, 0, 0, 0)
     list_pixels(starts, &patch, rows, columns)
     for first from 0 <= first < job.stage.out.channels by CHUNK:
@@ -54,7 +60,7 @@ cdef inline outlined sum_box(const Fallback* job, idx n, idx top, idx left, idx 
 
 
 cdef inline void sum_run(const Fallback* job, TileRun run, real* scratch) noexcept nogil:
-    cdef idx d = job.down.dilation, height = job.patch.y.outputs, width = job.patch.x.outputs, y, x
+    cdef idx d = job.spacing, height = job.patch.y.outputs, width = job.patch.x.outputs, y, x
     cdef idx rows = count_below(job.stage.out.height, run.y, d, job.tile)
     cdef idx columns = count_below(job.stage.out.width, run.x, d, run.tiles * job.tile)
     for y from 0 <= y < rows by height:
@@ -64,16 +70,17 @@ cdef inline void sum_run(const Fallback* job, TileRun run, real* scratch) noexce
 
 
 cdef inline outlined fallback_worker(void* context, idx start, idx stop, int thread) noexcept nogil:
-    """A task is a row of tiles."""
+    """A task is a segment of a row of tiles."""
     cdef const Fallback* job = <Fallback*>context
     cdef const char* flags
-    cdef idx row, column, tiles
-    for row in range(start, stop):
-        flags, column = job.uneven + row * job.tiles_across, 0
-        while column < job.tiles_across:
-            tiles = count_alike(flags + column, job.tiles_across - column)
+    cdef idx segments = ceil_div(job.tiles_across, SEGMENT), task, row, column, end, tiles
+    for task in range(start, stop):
+        row, column = task // segments, task % segments * SEGMENT
+        flags, end = job.uneven + row * job.tiles_across, min(column + SEGMENT, job.tiles_across)
+        while column < end and memchr(flags + column, True, end - column):
+            tiles = count_alike(flags + column, end - column)
             if flags[column]:
-                sum_run(job, run_at(job.tile, job.down.dilation, job.tiles_down, row, column, tiles, 0),
+                sum_run(job, run_at(job.tile, job.spacing, job.tiles_down, row, column, tiles, 0),
                         <real*>scratch_of(&job.space, thread))
             column += tiles
 
@@ -86,13 +93,14 @@ cdef inline outlined bind_winograd_fallback(const Call* call, Job* base) noexcep
     start_convolution(call, conv, base, &job.x, &job.stage)
     job.down, job.across = conv.windows.down, conv.windows.across
     job.filters, job.uneven = <const real*>conv.filters.data, given.uneven.data
-    job.tile, job.multiply = given.tile, <Multiply>conv.multiply
-    cdef idx d = job.down.dilation
+    job.tile, job.spacing, job.multiply = given.tile, given.spacing, <Multiply>conv.multiply
+    cdef idx d = job.spacing
     job.tiles_down, job.tiles_across = ceil_div(out.height, job.tile * d), ceil_div(out.width, job.tile * d)
     job.patch.stack = stack_of(conv.windows.deep, &job.x, out)
-    choose_patch(&job.patch, phase_window(job.down), phase_window(job.across), job.tile, 24, job.x.channels,
-                 job.x.planar, call.l2_bytes)
+    choose_patch(&job.patch, phase_window(job.down, d), phase_window(job.across, d), job.tile,
+                 max(96 // job.tile, 24), job.x.channels, job.x.planar, call.l2_bytes)
     set_work_each(base, call, &job.stage, 1 + terms_of(&job.patch) / 16.0)
     base.thread_bytes = block_bytes(&job.patch)
     add_tap_list(base)
-    add_phase(base, fallback_worker, out.batch * d * d * job.tiles_down, 1)
+    add_phase(base, fallback_worker, out.batch * d * d * job.tiles_down * ceil_div(job.tiles_across, SEGMENT),
+              1)

@@ -6,10 +6,9 @@ from fastnorm._native.common.image cimport Image, Stack, address, size_of, sourc
 from fastnorm._native.common.product cimport Multiply
 from fastnorm._native.common.quantized cimport Quantizer
 from fastnorm._native.common.rows cimport fill
-from fastnorm._native.common.window cimport Window, origin
+from fastnorm._native.common.window cimport Window
 from fastnorm._native.conv.activations cimport activate_cheaply, activate_in_place, is_smooth
 from fastnorm._native.conv.output cimport ConvOutput, emit, residual_at, start_convolution
-from fastnorm._native.conv.strided_rows cimport widen_spaced
 from fastnorm._native.conv.winograd_tiles cimport TileRun, count_alike, run_at
 from fastnorm._native.conv.winograd_transforms cimport (
     MOST_POINTS, transform_input, transform_output, untransform)
@@ -23,7 +22,6 @@ cdef enum:
     # A strip is [row][pixel][channel]: a run of tiles, one cache line of channels deep.
     STRIP_CHANNELS = 16
     STRIP_PIXELS = 64
-    STRIP_VECTORS = STRIP_PIXELS // LANES
     READ_PIXELS = STRIP_PIXELS - 2
     # A channels-last run is short, so that its strip stays in the L1 cache.
     SHORT_RUN = 24
@@ -46,14 +44,13 @@ cdef struct Winograd:
     Multiply multiply
     const Quantizer* quantizer  # null unless the products are of int16
     const real* balance  # for the quantizer, a factor for each channel; may be null
+    idx terms  # of each product
     idx filter_depth  # words in a column of the filters
     size_t sgemm  # BLAS's product, if that is to be used instead
     idx l2_bytes
     bint is_large  # the input overflows the L2 cache
     int tile
-    # Any window but 3x3 at stride 1 is split into such parts, which count as further channels of x.
     Window down, across
-    idx parts_across, part_channels
     idx dilation
     idx tiles_down, tiles_across, tiles, block_tiles, blocks, splits
     idx iterations, segments  # a volume's planes form `segments` runs of `iterations` planes each
@@ -91,34 +88,6 @@ cdef inline idx terms_of(const Winograd* job) noexcept nogil:
     return job.x.channels * job.stack.window.size
 
 
-cdef inline idx parts_of(const Window* window) noexcept nogil:
-    """A part has three taps that lie a stride apart."""
-    return window.size // (3 * window.stride) * window.stride + min(window.size % (3 * window.stride),
-                                                                    window.stride)
-
-
-cdef inline idx part_origin(const Window* window, idx part, idx output) noexcept nogil:
-    return origin(window, output) + part // window.stride * 3 * window.stride + part % window.stride
-
-
-cdef inline bint is_split(const Winograd* job) noexcept nogil:
-    return job.x.channels > job.part_channels or job.down.stride * job.across.stride > 1
-
-
-cdef inline bint reads_along_rows(const Winograd* job) noexcept nogil:
-    return job.x.planar or (is_split(job) and job.part_channels % STRIP_CHANNELS != 0)
-
-
-cdef inline (idx, idx, idx) find_source(const Winograd* job, const TileRun* tiles,
-                                        idx channel) noexcept nogil:
-    """The image's own channel, and the row and the column of the run's first input."""
-    if not is_split(job):
-        return channel, tiles.y - job.down.padding, tiles.x - job.across.padding
-    cdef idx part = channel // job.part_channels
-    return (channel % job.part_channels, part_origin(&job.down, part // job.parts_across, tiles.y),
-            part_origin(&job.across, part % job.parts_across, tiles.x))
-
-
 cdef inline idx strips_of(const Winograd* job, idx rows, idx pixels, idx channels) noexcept nogil:
     """Counts the strips that cover these rows of tiles, in runs of at most `pixels`."""
     return rows * ceil_div(job.tiles_across, pixels // job.tile) * ceil_div(channels, STRIP_CHANNELS)
@@ -143,11 +112,9 @@ cdef inline outlined start_winograd(const Call* call, const ConvCall* conv, idx 
     cdef idx d = down.dilation
     start_convolution(call, conv, base, &job.x, &job.stage)
     job.is_large = size_of(&job.x) * <idx>sizeof(elem) > 2 * call.l2_bytes
-    job.parts_across, job.part_channels = parts_of(&across), job.x.channels
-    job.x.channels *= parts_of(&down) * job.parts_across
     job.stack, job.iterations = stack_of(conv.windows.deep, &job.x, out), 0
     job.filters, job.l2_bytes = <const real*>conv.filters.data, call.l2_bytes
-    job.multiply, job.filter_depth = <Multiply>conv.multiply, terms_of(job)
+    job.multiply, job.terms, job.filter_depth = <Multiply>conv.multiply, terms_of(job), terms_of(job)
     job.sgemm, job.quantizer = 0, NULL
     job.tile, job.dilation, job.down, job.across = tile, d, down, across
     job.tiles_down, job.tiles_across = ceil_div(out.height, tile * d), ceil_div(out.width, tile * d)
@@ -180,7 +147,7 @@ cdef inline void transform_column(int tile, const elem* source, idx row_step, id
         # A copy, because that loop is too long to unroll and would keep `values` out of registers.
         for i in range(tile + 2):
             values[i] = spaced[i]
-    transform_input(tile, values, to, STRIP_PITCH)
+    transform_input(tile + 2, values, to, STRIP_PITCH)
 
 
 cdef inline outlined transpose_strip(real* strip, idx rows, idx pixels, idx channels) noexcept nogil:
@@ -202,18 +169,16 @@ cdef inline void transform_columns_in(int tile, const Winograd* job, const TileR
                                       idx channel, idx channels, real* strip) noexcept nogil:
     """Fill the strip, transformed down its columns, which neighbouring tiles share."""
     cdef Image image = job.x
-    cdef idx width = tiles.tiles * tile + 2, left, y, x, c, i
-    channel, y, left = find_source(job, tiles, channel)
-    cdef idx d = job.dilation * job.across.stride, start = count_below(0, left, d, width)
-    cdef idx pixels = count_below(image.width, left, d, width) - start, down = job.dilation * job.down.stride
-    cdef idx top = count_below(0, y, down, tile + 2), bottom = count_below(image.height, y, down, tile + 2)
-    cdef idx row_step = image.row_step * down
+    cdef idx width = tiles.tiles * tile + 2, d = job.dilation, row_step = image.row_step * d, x, c, i
+    cdef idx y = tiles.y - job.down.padding, left = tiles.x - job.across.padding
+    cdef idx start = count_below(0, left, d, width), pixels = count_below(image.width, left, d, width) - start
+    cdef idx top = count_below(0, y, d, tile + 2), bottom = count_below(image.height, y, d, tile + 2)
     cdef idx plane = source_plane(&job.stack, &job.x, tiles.n, layer)
     if plane < 0:
         plane = pixels = 0
     cdef const elem* source = address(&image, plane, channel, y, left + start * d)
     cdef real* to = strip + start * STRIP_CHANNELS
-    cdef bint fetches_next = job.is_large and channel + STRIP_CHANNELS < job.part_channels
+    cdef bint fetches_next = job.is_large and channel + STRIP_CHANNELS < image.channels
     if image.planar:
         # Lanes run along the row, so that each plane is read in order; the squares are transposed after.
         for c in range(round_up(channels, LANES)):
@@ -236,55 +201,19 @@ cdef inline void transform_columns_in(int tile, const Winograd* job, const TileR
              vzero())
 
 
-cdef inline outlined gather_rows(const Winograd* job, const TileRun* tiles, idx channel,
-                                 real* rows) noexcept nogil:
-    """Copies what a run reads of one channel of one part."""
-    cdef const Image* image = &job.x
-    cdef idx width = tiles.tiles * job.tile + 2, y, left, i
-    channel, y, left = find_source(job, tiles, channel)
-    for i in range(job.tile + 2):
-        if 0 <= y < image.height:
-            widen_spaced(rows + i * STRIP_PIXELS, address(image, tiles.n, channel, y, 0), image.pixel_step,
-                         image.width, left, job.across.stride, width)
-        else:
-            fill(rows + i * STRIP_PIXELS, width, vzero())
-        y += job.down.stride
-
-
-cdef inline void transform_parts_in(int tile, const Winograd* job, const TileRun* tiles, idx channel,
-                                    idx channels, real* strip) noexcept nogil:
-    """Does what transform_columns_in does, where each channel may be of another part."""
-    cdef vec rows[MOST_POINTS * STRIP_VECTORS + 1]
-    cdef vec values[MOST_POINTS]
-    cdef idx width = tiles.tiles * tile + 2, c, x, i
-    # Lanes past the last channel are never multiplied, so they may repeat it.
-    for c in range(round_up(channels, LANES)):
-        if c < channels:
-            gather_rows(job, tiles, channel + c, <real*>rows)
-        for x from 0 <= x < width by LANES:
-            for i in range(tile + 2):
-                values[i] = vload(<real*>rows + i * STRIP_PIXELS + x)
-            transform_input(tile, values, strip + (x + c % LANES) * STRIP_CHANNELS + c // LANES * LANES,
-                            STRIP_PITCH)
-    transpose_strip(strip, tile + 2, width, channels)
-
-
 cdef inline void transform_strip_in(int tile, const Winograd* job, const TileRun* tiles, idx layer,
                                     idx channel, real* strip, real* inputs) noexcept nogil:
     cdef vec values[MOST_POINTS]
     cdef idx channels = min(STRIP_CHANNELS, job.x.channels - channel), count = tiles.tiles, c, t, i, j
     cdef idx pitch = job.input_pitch, plane = job.input_plane
     cdef real* to = inputs + tiles.first * pitch + channel // STRIP_CHANNELS * job.strip_pitch
-    if is_split(job) and reads_along_rows(job):
-        transform_parts_in(tile, job, tiles, channel, channels, strip)
-    else:
-        transform_columns_in(tile, job, tiles, layer, channel, channels, strip)
+    transform_columns_in(tile, job, tiles, layer, channel, channels, strip)
     for i in range(tile + 2):
         for t in range(count):
             for c from 0 <= c < channels by LANES:
                 for j in range(tile + 2):
                     values[j] = vload(strip + i * STRIP_PITCH + (t * tile + j) * STRIP_CHANNELS + c)
-                transform_input(tile, values, to + i * (tile + 2) * plane + t * pitch + c, plane)
+                transform_input(tile + 2, values, to + i * (tile + 2) * plane + t * pitch + c, plane)
 
 
 cdef inline void store_columns(int tile, const Winograd* job, const TileRun* tiles, idx channel,
@@ -301,7 +230,7 @@ cdef inline void store_columns(int tile, const Winograd* job, const TileRun* til
     cdef vec values[MOST_POINTS]
     cdef int i
     for x in range(count_below(stage.out.width, tiles.x, d, tiles.tiles * tile)):
-        untransform(tile, strip + x * STRIP_CHANNELS, STRIP_PITCH, values)
+        untransform(tile + 2, tile, strip + x * STRIP_CHANNELS, STRIP_PITCH, values)
         for i in range(tile):
             values[i] = values[i] + bias
         if residual:
@@ -323,7 +252,7 @@ cdef inline void transform_strip_out(int tile, const Winograd* job, const TileRu
     for i in range(tile + 2):
         for t in range(tiles):
             for c from 0 <= c < channels by LANES:
-                transform_output(tile, products + i * (tile + 2) * plane + t * pitch + c, plane,
+                transform_output(tile + 2, tile, products + i * (tile + 2) * plane + t * pitch + c, plane,
                                  strip + i * STRIP_PITCH + t * tile * STRIP_CHANNELS + c, STRIP_CHANNELS)
     if not (out.planar or channels % LANES or (IS_HALF and is_smooth(job.stage.activation))):
         for c from 0 <= c < channels by LANES:
@@ -336,7 +265,7 @@ cdef inline void transform_strip_out(int tile, const Winograd* job, const TileRu
     for c from 0 <= c < channels by LANES:
         for x in range(tiles * tile):
             column = strip + x * STRIP_CHANNELS + c
-            transform_output(tile, column, STRIP_PITCH, column, STRIP_PITCH)
+            transform_output(tile + 2, tile, column, STRIP_PITCH, column, STRIP_PITCH)
     for i in range(count_below(out.height, run.y, d, tile)):
         emit(&job.stage, strip + i * STRIP_PITCH, STRIP_CHANNELS, run.n, channel, channels, run.y + i * d,
              run.x, count_below(out.width, run.x, d, tiles * tile), d)

@@ -38,7 +38,8 @@ class FallbackCall(NamedTuple):
 
     conv: ConvCall
     uneven: View  # a bool for each tile
-    tile: int
+    tile: int  # its outputs along each axis
+    spacing: int  # how far apart those lie
 
 
 @signature

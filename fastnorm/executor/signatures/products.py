@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, NamedTuple, NewType, Protocol
 from fastnorm.executor.signatures.base import Binder, FusedActivation, Pointer, View, signature
 
 if TYPE_CHECKING:
-    from fastnorm.executor.signatures.winograd import FilterTransformCall
+    from fastnorm.executor.signatures.winograd import FilterTransform1dCall, FilterTransformCall
 
 MultiplyPointer = NewType("MultiplyPointer", Pointer)  # to the float microkernel
 QuantizerPointer = NewType("QuantizerPointer", Pointer)  # to the Quantizer of the integers' module
@@ -159,5 +159,6 @@ class ProductKernels(Protocol):
     survey: Binder[SurveyCall]
     coverage: Binder[CoverageCall]
     transform_filters: "Binder[FilterTransformCall]"
+    transform_filters_1d: "Binder[FilterTransform1dCall]"
 
     def slab_for(self, depth: int) -> int: ...

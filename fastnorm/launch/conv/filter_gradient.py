@@ -8,11 +8,17 @@ from fastnorm.arrays.arguments import COMPUTE_TYPES, FLOAT32, FLOAT64
 from fastnorm.executor import kernels
 from fastnorm.executor.queue import NOW
 from fastnorm.executor.signatures.convolution import ConvCall, FilterGradientCall
-from fastnorm.executor.signatures.winograd import GradientTapsCall, WinogradGradientCall
-from fastnorm.launch.conv import winograd_costs
+from fastnorm.executor.signatures.winograd import (
+    GradientTapsCall,
+    Parts,
+    WinogradGradient1dCall,
+    WinogradGradientCall,
+)
+from fastnorm.launch.conv import winograd_costs, winograd_parts
 from fastnorm.launch.conv.geometry import Geometry, in_vectors
+from fastnorm.launch.conv.winograd_parts import Sheets
 from fastnorm.launch.elementwise.activations import NO_ACTIVATION
-from fastnorm.launch.elementwise.copies import copied
+from fastnorm.launch.elementwise.copies import copied, copy
 from fastnorm.launch.images import Image, fitted, image
 
 # The direct sum is cut into at least so many tasks, which keep many threads busy.
@@ -90,39 +96,87 @@ def _with_direct_sums(
     return result
 
 
-def _by_winograd(source: Image, gradient: Image, geometry: Geometry) -> np.ndarray:
-    x, grad, products, windows = source.array, gradient.array, kernels.products[FLOAT32], geometry.as_volume()
-    (batch, outputs, *planes, height, width), layers = grad.shape, windows.deep.size
-    slot, columns = in_vectors(geometry.channels), outputs + -outputs % products.lanes
-    sums = NOW.empty((_POSITIONS, layers, slot, columns), FLOAT32)
-    rows = batch * math.prod(planes) * -(-height // _TILE)
-    tiles = max(_VALUES_AT_ONCE // (_POSITIONS * (layers * slot + columns)), _FEWEST_TILES)
-    step = -(-rows // -(-rows * width // (tiles * _TILE)))
-    conv = ConvCall(
-        x=x,
+def _call(source: Image, gradient: Image, geometry: Geometry, sums: np.ndarray) -> ConvCall:
+    return ConvCall(
+        x=source.array,
         filters=sums,
         bias=None,
         residual=None,
-        out=grad,
+        out=gradient.array,
         x_is_planar=source.planar,
         out_is_planar=gradient.planar,
-        windows=windows,
+        windows=geometry.as_volume(),
         groups=1,
         activation=NO_ACTIVATION,
-        multiply=products.product,
+        multiply=kernels.products[FLOAT32].product,
     )
+
+
+def _taps_of(
+    sums: np.ndarray, geometry: Geometry, count: int, parts: int = 1
+) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """Return the gradient as (tap, layer, channel, output), and the doubted channels and outputs."""
+    _, layers, _, columns = sums.shape
+    taps = NOW.empty((count, layers, geometry.channels, columns), FLOAT32)
+    by_channel, by_output = (
+        np.empty(taps.shape[1:3], FLOAT32),
+        np.empty((parts * _SLABS, count, columns), FLOAT32),
+    )
+    call = GradientTapsCall(
+        sums=sums,
+        taps=taps,
+        channel_doubts=by_channel,
+        output_doubts=by_output,
+        is_square=len(sums) == _POSITIONS,
+    )
+    NOW.launch(kernels.winograd[FLOAT32].gradient_taps, call)
+    doubted_channels = np.flatnonzero(by_channel.max(0) > _MOST_IN_DOUBT * geometry.outputs)
+    # Each part of a window has transforms of its own, so the doubts of one are not spread over all.
+    by_part = by_output.reshape(parts, _SLABS, count, columns).sum(1)
+    doubted_outputs = np.flatnonzero(by_part.max((0, 1)) > _MOST_IN_DOUBT * by_channel.size / parts)
+    return taps[..., : geometry.outputs], doubted_channels, doubted_outputs
+
+
+def _by_winograd(source: Image, gradient: Image, geometry: Geometry) -> np.ndarray:
+    (batch, outputs, *planes, height, width), layers = gradient.array.shape, geometry.as_volume().deep.size
+    slot, columns = in_vectors(geometry.channels), outputs + -outputs % kernels.products[FLOAT32].lanes
+    sums = NOW.empty((_POSITIONS, layers, slot, columns), FLOAT32)
+    rows = batch * math.prod(planes) * -(-height // _TILE)
+    tiles = max(_VALUES_AT_ONCE // (_POSITIONS * (layers * slot + columns)), _FEWEST_TILES)
+    step, conv = -(-rows // -(-rows * width // (tiles * _TILE))), _call(source, gradient, geometry, sums)
     for first in range(0, rows, step):
         call = WinogradGradientCall(conv=conv, first_row=first, rows=min(step, rows - first))
-        NOW.launch(kernels.winograd[x.dtype].gradient, call)
-    taps = NOW.empty((9, layers, geometry.channels, columns), FLOAT32)
-    by_channel, by_output = np.empty(taps.shape[1:3], FLOAT32), np.empty((_SLABS, 9, columns), FLOAT32)
-    taps_call = GradientTapsCall(sums=sums, taps=taps, channel_doubts=by_channel, output_doubts=by_output)
-    NOW.launch(kernels.winograd[FLOAT32].gradient_taps, taps_call)
-    result = np.asarray(copied(NOW, taps[..., :outputs].transpose(), FLOAT32))
+        NOW.launch(kernels.winograd[source.array.dtype].gradient, call)
+    taps, *doubted = _taps_of(sums, geometry, 9)
+    result = np.asarray(copied(NOW, taps.transpose(), FLOAT32))
     result = result.reshape(outputs, -1, *(window.size for window in geometry.windows))
-    doubted_channels = np.flatnonzero(by_channel.max(0) > _MOST_IN_DOUBT * outputs)
-    doubted_outputs = np.flatnonzero(by_output.sum(0).max(0) > _MOST_IN_DOUBT * by_channel.size)
-    return _with_direct_sums(result, source, gradient, geometry, doubted_channels, doubted_outputs)
+    return _with_direct_sums(result, source, gradient, geometry, *doubted)
+
+
+def _along_one_axis(
+    source: Image, gradient: Image, geometry: Geometry, sheets: Sheets, parts: Parts
+) -> np.ndarray:
+    (_, _, channels, outputs, _), layers, down = geometry, geometry.as_volume().deep.size, sheets.down
+    columns, each = outputs + -outputs % kernels.products[FLOAT32].lanes, layers * sheets.across.size
+    depth = len(parts.firsts) * each * channels
+    sums = NOW.empty((parts.points, depth + depth % 2, columns), FLOAT32)[:, :depth]
+    sums = sums.reshape(parts.points, -1, channels, columns)
+    read = len(parts.firsts) * sheets.across.stride * sheets.channels
+    tiles = max(_VALUES_AT_ONCE // (parts.points * (read + columns)), _FEWEST_TILES)
+    shares, conv = -(-sheets.tiles(parts) // tiles), _call(source, gradient, geometry, sums)
+    for share in range(shares):
+        call = WinogradGradient1dCall(conv=conv, share=share, shares=shares, parts=parts)
+        NOW.launch(kernels.winograd[source.array.dtype].gradient_1d, call)
+    taps, *doubted = _taps_of(sums, geometry, parts.taps, len(parts.firsts))
+    by_part = taps.reshape(parts.taps, len(parts.firsts), layers, -1, channels, outputs).transpose(
+        1, 5, 4, 2, 0, 3
+    )
+    result = NOW.empty((outputs, channels, layers, down.size, sheets.across.size), FLOAT32)
+    for number, first in enumerate(parts.firsts):
+        count = parts.taps - (number >= parts.long)
+        copy(NOW, result[..., first :: down.stride, :][..., :count, :], by_part[number, ..., :count, :])
+    result = result.reshape(outputs, channels, *(window.size for window in geometry.windows))
+    return _with_direct_sums(result, source, gradient, geometry, *doubted)
 
 
 def filter_gradient(grad: np.ndarray, x: np.ndarray, geometry: Geometry, is_plain: bool) -> np.ndarray:
@@ -131,8 +185,17 @@ def filter_gradient(grad: np.ndarray, x: np.ndarray, geometry: Geometry, is_plai
     gradient = image(NOW, "conv2d", grad.astype(dtype, copy=False), False, geometry.ndim)
     if geometry.is_depthwise:
         return _depthwise(source, gradient, geometry)
-    suits = geometry.groups == 1 and all(window[:3] == (3, 1, 1) for window in geometry.windows[-2:])
-    batch, outputs, *planes, height, width = grad.shape
-    lengths = winograd_costs.Sizes(batch * math.prod(planes), geometry.channels, outputs, height, width)
-    fast = suits and not is_plain and dtype != FLOAT64 and winograd_costs.gradient_pays(lengths, layers)
-    return (_by_winograd if fast else _direct)(source, gradient, geometry)
+    if is_plain or dtype == FLOAT64 or geometry.groups > 1 or not grad.size:
+        return _direct(source, gradient, geometry)
+    if all(window[:3] == (3, 1, 1) for window in geometry.windows[-2:]):
+        batch, outputs, *planes, height, width = grad.shape
+        lengths = winograd_costs.Sizes(batch * math.prod(planes), geometry.channels, outputs, height, width)
+        if winograd_costs.gradient_pays(lengths, layers):
+            return _by_winograd(source, gradient, geometry)
+    elif winograd_parts.can_transform(geometry):
+        sheets = winograd_parts.sheets_of(geometry, grad.shape)
+        # Taking the sums back to taps costs about what transforming the filters does.
+        cost, parts = winograd_parts.choose_parts(sheets, in_plan=False, packs_every_time=True)
+        if parts and cost < 1:
+            return _along_one_axis(source, gradient, geometry, sheets, parts)
+    return _direct(source, gradient, geometry)

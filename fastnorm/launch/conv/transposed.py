@@ -2,7 +2,7 @@
 
 import itertools
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from functools import lru_cache
 from typing import NamedTuple
 
@@ -16,18 +16,20 @@ from fastnorm.executor.queue import Array, Epilogue, Queue
 from fastnorm.executor.signatures.base import FusedActivation, Window
 from fastnorm.launch.conv.convolver import Convolver
 from fastnorm.launch.conv.filters import Filters
-from fastnorm.launch.conv.geometry import POINT, Geometry, in_vectors
+from fastnorm.launch.conv.geometry import Geometry, in_vectors
 from fastnorm.launch.elementwise.activations import NO_ACTIVATION, launch_activation
 from fastnorm.launch.elementwise.copies import copied, copy
 from fastnorm.launch.elementwise.machine import run_program
 from fastnorm.launch.elementwise.reductions import is_finite
-from fastnorm.launch.images import Destination, caller_axes, image, image_order, kernel_axes, sliced
+from fastnorm.launch.images import Destination, caller_axes, fitted, image, image_order, kernel_axes, sliced
 from fastnorm.runtime.precision import effective
 
 # A 3x3 window costs as much as so many taps, where there are pixels enough to repay its larger filters.
 _WINOGRAD_TAPS, _MANY_PIXELS = 3, 512
 # What it costs to copy an element, in multiply-adds.
 _COPY_COST = 30
+# So many channels fill the vectors of a channels-last result.
+_WIDE = 8
 
 
 class _Phase(NamedTuple):
@@ -38,6 +40,7 @@ class _Phase(NamedTuple):
     first_source: int
     window: Window
     padding_after: int
+    joined: int = 1  # so many neighbouring phases, from this one on, are convolved as further outputs
 
 
 def _phases(window: Window, length: int, sources: int) -> Iterator[_Phase]:
@@ -63,7 +66,7 @@ def _as_one_convolution(
     phases = next(itertools.product(*map(_phases, geometry.windows, plane, lengths)), None)
     if phases is None or any(phase.first_source for phase in phases):
         return None
-    *_, windows, after = zip(*phases)
+    *_, windows, after, _ = zip(*phases)
     return Geometry(windows, after, geometry.outputs, geometry.channels, geometry.groups), phases
 
 
@@ -78,38 +81,49 @@ def _phase_filters(filters: Filters, groups: int, phases: Sequence[_Phase]) -> F
     def cut() -> Filters:
         outputs, channels, *sizes = filters.weight.shape
         grouped = filters.weight.reshape(groups, outputs // groups, channels, *sizes).swapaxes(1, 2)
-        shape = (groups * channels, outputs // groups, *(phase.window.size for phase in phases))
-        return filters.derived(sliced(grouped, [slice(*phase.taps) for phase in phases]), filters.bias, shape)
+        shape = (groups * channels * joined, outputs // groups, *(phase.window.size for phase in phases))
+        keys = [slice(*phase.taps) for phase in phases]
+        if joined == 1:
+            return filters.derived(sliced(grouped, keys), filters.bias, shape)
+        last, _, step = phases[-1].taps
+        by_phase = grouped.reshape(channels, outputs, *sizes[:-1], -1, -step)
+        keys[-1:] = slice(None, None, -1), slice(last % -step, last % -step + joined)
+        weight = sliced(by_phase, keys).transpose(by_phase.ndim - 1, *range(by_phase.ndim - 1))
+        bias = None if filters.bias is None else broadcast_to(filters.bias, (joined, channels))
+        return filters.derived(weight, bias, shape)
 
-    return filters.cached((groups, *(phase.taps for phase in phases)), cut)
-
-
-def _row_filters(filters: Filters, row: Shape) -> Filters:
-    """Make one row of the window into a 1x1 convolution, whose outputs are (column, channel)."""
-
-    def cut() -> Filters:
-        outputs, channels, *others, width = filters.weight.shape
-        bias = None if filters.bias is None else broadcast_to(filters.bias, (width, channels))
-        shape = width * channels, outputs, *[1] * (len(others) + 1)
-        key: tuple[int | slice, ...] = (slice(None), slice(None), *row)
-        return filters.derived(filters.weight[key].transpose(), bias, shape)
-
-    return filters.cached(row, cut)
+    joined = phases[-1].joined
+    return filters.cached((groups, joined, *(phase.taps for phase in phases)), cut)
 
 
-def _tiles_rows(geometry: Geometry, x: Array, results: list[Array]) -> bool:
-    """Whether the windows just cover the results, each row of a window being one run of memory."""
-    axes = zip(geometry.windows, x.shape[2:], results[0].shape[2:])
+def _can_join_columns(geometry: Geometry, results: list[Array]) -> bool:
+    """Whether the phases along a row have equal windows, and their outputs adjoin like a pixel's channels."""
+    size, stride, dilation, _ = geometry.windows[-1]
     return (
-        geometry.groups == 1
-        and all(
-            window[1:] == (window.size, 1, 0) and length == sources * window.size
-            for window, sources, length in axes
-        )
+        geometry.groups == dilation == 1 < stride
+        and size % stride == 0
         and all(
             array.shape[1] == 1 or array.strides[-1] == array.shape[1] * array.strides[1] for array in results
         )
+        and results[0].shape[-1] % stride == 0
     )
+
+
+def _joined(phases: Iterable[_Phase]) -> Iterator[_Phase]:
+    """Join the phases that read the same sources. They come from right to left."""
+    for _, alike in itertools.groupby(phases, lambda phase: (phase.first_source, phase.window.padding)):
+        *rest, leftmost = alike
+        yield leftmost._replace(joined=len(rest) + 1)
+
+
+def _outputs_of(result: Array, phases: Sequence[_Phase]) -> Array:
+    *others, (columns, *_, joined) = phases
+    if joined == 1:
+        return sliced(result, [phase.inputs for phase in phases])
+    rows = caller_axes(sliced(result, [*(phase.inputs for phase in others), slice(None)]), True)
+    *leading, width, channels = rows.shape
+    runs = rows.reshape(*leading, width // columns.step, columns.step * channels)
+    return kernel_axes(runs[..., columns.start * channels : (columns.start + joined) * channels], True)
 
 
 def _shared_window(window: Window) -> tuple[Window, int]:
@@ -220,17 +234,6 @@ def transposed_convolution(
         convolver = Convolver(function, part, inner, activation, algorithm, False, precision)
         convolver.job(queue, x, None, pieces[0], fused, in_plan=in_plan)
 
-    if _tiles_rows(geometry, x, results):
-        run, rank = windows[-1].size * geometry.channels, len(windows)
-        inner = Geometry((POINT,) * rank, (0,) * rank, geometry.outputs, run, 1)
-        for row in np.ndindex(*(window.size for window in windows[:-1])):
-            key = slice(None), *(slice(at, None, window.size) for at, window in zip(row, windows))
-            runs = [caller_axes(array, True)[key].reshape(batch, *lengths, run) for array in results]
-            convolve(
-                _row_filters(filters, row), inner, x, [kernel_axes(array, True) for array in runs], epilogue
-            )
-        return to.result()
-
     def together() -> None:
         (down, across), channels = (window.stride for window in windows), geometry.channels
         shared, after = zip(*map(_shared_window, windows))
@@ -243,21 +246,36 @@ def transposed_convolution(
         if epilogue:
             run_program(queue, epilogue.program, results)
 
-    def apart() -> None:
-        every_phase = list(itertools.product(*map(_phases, windows, plane, lengths)))
-        leaves_gaps = len(every_phase) < math.prod(window.stride for window in windows)
+    def by_phases(x: Array, results: list[Array], epilogue: Epilogue | None) -> None:
+        by_axis = [list(phases) for phases in map(_phases, windows, plane, lengths)]
+        leaves_gaps = any(len(phases) < window.stride for phases, window in zip(by_axis, windows))
         if leaves_gaps:
-            _fill_with_bias(queue, to.array, filters.bias, activation)
-        for phases in every_phase:
-            inputs, _, firsts, inner_windows, after = zip(*phases)
+            _fill_with_bias(queue, results[0], filters.bias, activation)
+        if _can_join_columns(geometry, results):
+            by_axis[-1] = list(_joined(by_axis[-1]))
+        for phases in itertools.product(*by_axis):
+            _, _, firsts, inner_windows, after, joined = zip(*phases)
             convolve(
                 _phase_filters(filters, geometry.groups, phases),
-                Geometry(inner_windows, after, geometry.outputs, geometry.channels, geometry.groups),
+                Geometry(
+                    inner_windows, after, geometry.outputs, geometry.channels * joined[-1], geometry.groups
+                ),
                 sliced(x, [slice(first, None) for first in firsts]),
-                [sliced(array, inputs) for array in results],
+                [_outputs_of(array, phases) for array in results],
                 None if leaves_gaps else epilogue,
             )
         if leaves_gaps and epilogue:
+            run_program(queue, epilogue.program, results)
+
+    def apart() -> None:
+        if not (to.planar and windows[-1].stride > 1 and geometry.channels // geometry.groups >= _WIDE):
+            by_phases(x, results, epilogue)
+            return
+        # Each phase would otherwise transpose all of x, and scatter its outputs over the rows of planes.
+        sums = queue.empty(to.array.shape, x.dtype, image_order(False, x.ndim))
+        by_phases(fitted(queue, x, x.dtype, planar=False), [sums], None)
+        copy(queue, to.array, sums)
+        if epilogue:
             run_program(queue, epilogue.program, results)
 
     # The joint filters take time to make, so only a plan has them.

@@ -5,6 +5,7 @@ import itertools
 import numpy as np
 import oracles
 import pytest
+import window_oracles
 from arrays import BFLOAT16, FLOAT16, FLOAT32, LAYOUTS, assert_within, each_layout, normal
 from cases import Case, each_isa
 
@@ -86,31 +87,19 @@ def test_the_tiles_are_different_algorithms(monkeypatch):
     assert len(results) == 4
 
 
+@pytest.mark.parametrize("dtype", [FLOAT32, FLOAT16], ids=str)
 @pytest.mark.parametrize(
-    ("kernel", "stride", "padding"),
-    [((7, 7), 2, 3), ((5, 5), 1, 2), ((2, 2), 1, 0), ((2, 3), (2, 1), 9), ((11, 4), (4, 3), (2, 0))],
-    ids=str,
+    ("shape", "padding"), [((2, 5, 7, 9, 30), 1), ((1, 19, 3, 20, 8), 0), ((1, 8, 2, 15, 16), 3)]
 )
 @each_layout
-def test_windows_that_are_split_into_parts(monkeypatch, gemm, kernel, stride, padding, layout):
-    monkeypatch.setattr(winograd_costs, "split_cost", lambda *_: 0)
-    case = Case("conv2d", kernel=kernel, stride=stride, padding=padding, outputs=21, activation="relu")
-    for shape in ((2, 3, 19, 141), (1, 32, 12, 29), (1, 1, 11, 40)):
-        case.check_guarded(layout(normal(shape)))
-
-
-@pytest.mark.parametrize("dtype", [FLOAT16, BFLOAT16], ids=str)
-@each_layout
-def test_split_windows_on_halves(monkeypatch, dtype, layout):
-    monkeypatch.setattr(winograd_costs, "split_cost", lambda *_: 0)
-    for shape in ((1, 3, 15, 75), (1, 16, 9, 40)):
-        Case("conv2d", kernel=(7, 7), stride=2, padding=3).check_guarded(layout(normal(shape, dtype)))
-
-
-@pytest.mark.parametrize(("channels", "size", "stride"), [(3, 7, 2), (32, 5, 1), (16, 9, 1), (48, 5, 2)])
-def test_large_windows_are_split_within_the_error_bound(channels, size, stride):
-    x, weight = normal((1, channels, 72, 72)), normal((64, channels, size, size))
-    options = {"stride": stride, "padding": size // 2}
-    exact, found = oracles.conv2d(x, weight, **options), fn.conv2d(x, weight, **options)
-    assert_within(found, exact, 5e-6 * np.abs(exact).max())
-    assert not np.array_equal(found, fn.conv2d(x, weight, precision="high", **options))
+def test_a_volumes_third_axis(monkeypatch, tile, gemm, dtype, shape, padding, layout):
+    x, weight, bias = layout(normal(shape, dtype)), normal((70, shape[1], 3, 3, 3)), normal((70,))
+    exact = window_oracles.conv(x, weight, bias, (1, 1, 1), (padding,) * 3, (1, 1, 1), 1)
+    monkeypatch.setattr(winograd_costs, "relative_cost", lambda *_: 0)
+    for name in each_isa():
+        found = []
+        for in_depth in (False, True):
+            monkeypatch.setattr(winograd_costs, "depth_pays", lambda *_, pays=in_depth: pays)
+            found.append(fn.conv3d(x, weight, bias, padding=padding))
+            assert_within(found[-1], exact, (2e-5 if dtype == FLOAT32 else 1e-3) * abs(exact).max(), name)
+        assert dtype != FLOAT32 or not np.array_equal(*found)

@@ -14,8 +14,7 @@ from cases import each_isa
 from hard_data import MARKS, assert_as_right_as_float32
 
 import fastnorm as fn
-from fastnorm.launch.conv import filter_gradient, winograd_costs
-from fastnorm.launch.conv.algorithms import winograd
+from fastnorm.launch.conv import filter_gradient, winograd_costs, winograd_guard
 
 # Times a plain sum's bound. On even data Winograd's method is about as accurate; the rest is for outliers.
 SLACK = 30
@@ -34,8 +33,10 @@ def tile(request, monkeypatch):
 
 @pytest.fixture
 def fallbacks(monkeypatch):
-    calls, prepare = [], winograd._prepare_fallback
-    monkeypatch.setattr(winograd, "_prepare_fallback", lambda *given: calls.append(1) or prepare(*given))
+    calls, prepare = [], winograd_guard._prepare_fallback
+    monkeypatch.setattr(
+        winograd_guard, "_prepare_fallback", lambda *given: calls.append(1) or prepare(*given)
+    )
     return calls
 
 
@@ -143,23 +144,12 @@ def test_padding_and_dilation(tile, options, data, layout):
     check(fn.conv2d(x, weight, **options), x, weight, slack=3 * SLACK, **options)
 
 
-@pytest.mark.parametrize(
-    ("channels", "kernel", "stride"), [(16, (5, 5), 1), (3, (7, 7), 2), (2, (2, 4), 1), (1, (11, 4), (4, 3))]
-)
-@pytest.mark.parametrize("mark", [np.nan, 65535.0])
-@each_layout
-def test_windows_that_are_split_into_parts(monkeypatch, channels, kernel, stride, mark, layout):
-    monkeypatch.setattr(winograd_costs, "split_cost", lambda *_: 0)
-    x, weight = layout(near_one((16, channels, 40, 45))), trained((21, channels, *kernel))
-    for image in range(16):
-        x[image, -1, 12 + image, 30 - image] = mark
-    check(fn.conv2d(x, weight, stride=stride, padding=1), x, weight, stride=stride, padding=1)
-
-
 @pytest.mark.parametrize("size", [(9, 30, 33), (4, 5, 6)], ids=str)
 @pytest.mark.parametrize("data", ["marks", "masked"])
+@pytest.mark.parametrize("in_depth", [False, True])
 @each_layout
-def test_volumes(tile, size, data, layout):
+def test_volumes(monkeypatch, tile, size, data, in_depth, layout):
+    monkeypatch.setattr(winograd_costs, "depth_pays", lambda *_: in_depth)
     x, weight = (
         layout(hard_data.inputs(np.random.default_rng(2), (2, 5, *size), 1, data)),
         trained((18, 5, 3, 3, 3)),

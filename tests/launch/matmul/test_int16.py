@@ -118,7 +118,7 @@ def test_a_layer_with_bias_residual_and_activation():
         (3, {"padding": 1, "stride": 2}),
         (1, {}),
         (1, {"stride": 2}),
-        (5, {"padding": (0, 3), "dilation": (1, 2)}),
+        (5, {"padding": (0, 3), "dilation": (1, 2), "algorithm": "direct"}),
     ],
 )
 @pytest.mark.parametrize("shape", [(2, 64, 9, 13), (1, 300, 7, 7), (1, 70, 30, 21)])

@@ -9,6 +9,7 @@ from fastnorm.launch.conv.algorithms.few_outputs import FEW_OUTPUTS
 from fastnorm.launch.conv.algorithms.pointwise import POINTWISE
 from fastnorm.launch.conv.algorithms.small_groups import SMALL_GROUPS
 from fastnorm.launch.conv.algorithms.winograd import WINOGRAD
+from fastnorm.launch.conv.algorithms.winograd_1d import WINOGRAD_1D
 from fastnorm.launch.conv.algorithms.winograd_int16 import WINOGRAD_INT16
 from fastnorm.launch.conv.problem import Problem
 
@@ -19,6 +20,7 @@ ALGORITHMS = (
     DEPTHWISE,
     SMALL_GROUPS,
     WINOGRAD_INT16,
+    WINOGRAD_1D,
     DIRECT_INT16,
     POINTWISE,
     FEW_OUTPUTS,

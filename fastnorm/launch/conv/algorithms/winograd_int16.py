@@ -11,6 +11,7 @@ from fastnorm.launch.conv.algorithms.direct_int16 import allows_int16
 from fastnorm.launch.conv.algorithms.winograd import TransformedFilters
 from fastnorm.launch.conv.filters import Filters
 from fastnorm.launch.conv.problem import Algorithm, Problem
+from fastnorm.launch.conv.winograd_guard import guard_gains
 from fastnorm.launch.matmul.integer_weights import balance_for, balanced, quantize_panels
 from fastnorm.launch.matmul.packing import for_survey, panels
 from fastnorm.launch.matmul.survey import feature_gains
@@ -20,7 +21,7 @@ _TILES = 2, 4
 
 
 def _applies(problem: Problem) -> bool:
-    return allows_int16(problem) and winograd.applies(problem) and winograd.has_3x3_windows(problem.geometry)
+    return allows_int16(problem) and winograd.applies(problem)
 
 
 def _transform_and_quantize(weight: np.ndarray, tile: int) -> Array:
@@ -42,7 +43,7 @@ def _transform_and_quantize(weight: np.ndarray, tile: int) -> Array:
 def _quantized(filters: Filters, tile: int) -> TransformedFilters | None:
     weight = filters.constant(FLOAT32)
     sizes = feature_gains(for_survey(NOW, weight))
-    if sizes is None or (gains := winograd.guard_gains(NOW, filters)) is None:
+    if sizes is None or (gains := guard_gains(NOW, filters)) is None:
         return None
     balance = balance_for(sizes)
     packed = _transform_and_quantize(balanced(weight, balance), tile)

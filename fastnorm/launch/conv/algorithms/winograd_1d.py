@@ -1,0 +1,77 @@
+"""Winograd's method along one axis, for signals and for the windows that are not 3x3 at stride 1."""
+
+from functools import partial
+from typing import NamedTuple
+
+from fastnorm import blas
+from fastnorm.arrays.arguments import FLOAT32
+from fastnorm.executor import kernels
+from fastnorm.executor.queue import Array, Queue
+from fastnorm.executor.signatures.convolution import Windows
+from fastnorm.executor.signatures.winograd import FilterTransform1dCall, Parts, Winograd1dCall
+from fastnorm.launch.conv import winograd_parts
+from fastnorm.launch.conv.algorithms.direct_int16 import allows_int16
+from fastnorm.launch.conv.algorithms.few_outputs import has_few_outputs
+from fastnorm.launch.conv.algorithms.winograd import has_3x3_windows
+from fastnorm.launch.conv.problem import Algorithm, Problem
+from fastnorm.launch.conv.winograd_guard import allows_winograd, guard_gains, launch_guarded
+from fastnorm.launch.matmul.packing import panels
+from fastnorm.runtime import isa
+
+# What the direct sum costs in int16, as a share of its cost in float32.
+_INT16_COST = 0.7
+
+
+class _Transformed(NamedTuple):
+    packed: Array
+    parts: Parts
+    gains: Array
+    for_blas: bool
+
+
+def _applies(problem: Problem) -> bool:
+    geometry = problem.geometry
+    return (
+        allows_winograd(problem)
+        and winograd_parts.can_transform(geometry)
+        and not (has_3x3_windows(geometry) or has_few_outputs(problem))
+    )
+
+
+def _choice(problem: Problem) -> tuple[float, Parts | None]:
+    sheets = winograd_parts.sheets_of(problem.geometry, problem.nominal_shape)
+    return winograd_parts.choose_parts(sheets, problem.in_plan, problem.packs_every_time)
+
+
+def _cost(problem: Problem) -> float:
+    return _choice(problem)[0] / (_INT16_COST if allows_int16(problem) else 1)
+
+
+def _transform_filters(queue: Queue, weight: Array, windows: Windows, parts: Parts, for_blas: bool) -> Array:
+    (outputs, channels), (deep, down, across) = weight.shape[:2], windows
+    window, beside = (down, across.size) if down.size > 1 else (across, 1)
+    packed = panels(queue, outputs, parts.planes * deep.size * beside * channels, FLOAT32)
+    weight = weight.reshape(outputs, channels, deep.size, window.size, beside)
+    call = FilterTransform1dCall(
+        weight=weight, packed=packed, stride=window.stride, for_blas=for_blas, parts=parts
+    )
+    queue.launch(kernels.products[FLOAT32].transform_filters_1d, call)
+    return packed
+
+
+def _pack(queue: Queue, problem: Problem) -> _Transformed | None:
+    filters, parts, for_blas = problem.filters, _choice(problem)[1], blas.backend(isa.current()) == "blas"
+    if parts is None or (gains := guard_gains(queue, filters)) is None:
+        return None
+    packed = filters.packed(queue, FLOAT32, _transform_filters, problem.windows, parts, for_blas)
+    return _Transformed(packed, parts, gains, for_blas)
+
+
+def _launch(queue: Queue, problem: Problem, transformed: _Transformed) -> None:
+    packed, parts, gains, for_blas = transformed
+    queue.note(f"F({parts.tile},{parts.taps})")
+    binder = kernels.winograd[problem.x.dtype].convolve_1d
+    launch_guarded(queue, problem, binder, partial(Winograd1dCall, parts=parts), packed, gains, for_blas)
+
+
+WINOGRAD_1D = Algorithm(_applies, _cost, _pack, _launch)

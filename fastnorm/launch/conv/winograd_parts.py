@@ -1,0 +1,122 @@
+"""How Winograd's method along one axis splits a window, and when it pays. Costs count multiply-adds."""
+
+import math
+from collections.abc import Iterator
+from functools import lru_cache
+from typing import NamedTuple
+
+from fastnorm.arrays.arguments import Shape
+from fastnorm.executor.signatures.base import Window
+from fastnorm.executor.signatures.winograd import Parts
+from fastnorm.launch.conv.geometry import POINT, Geometry, in_vectors
+from fastnorm.launch.conv.winograd_costs import (
+    FETCH_COST,
+    FILTER_TRANSFORM_COST,
+    LARGE_FETCH_COST,
+    LARGE_FILTERS,
+    MOST_CHANNELS,
+    SURVEY_COST,
+)
+
+# For the taps of a part, the counts of points that the kernel has. More points save more, and round more.
+POINTS = {2: (6, 8), 3: (6, 8), 4: (8,), 5: (8, 10), 6: (10,), 7: (10,)}
+_MOST_PARTS = 24
+# A signal with fewer channels is likely a raw one under a filter bank, whose faint bands need plain sums.
+_FEWEST_SIGNAL_CHANNELS = 16
+# The costs of copying and measuring an input, and of one value's way through a transform.
+_READ_COST, _TRANSFORM_COST = 5, 7
+# The transformed filters may take this many times the weights' memory.
+_MOST_GROWTH = 3.9
+# What large filters must gain for each further copy of the weights that they take.
+_MEMORY_HANDICAP = 0.03
+# The method must cost at most this share of the direct sum, to be worth the memory and the rounding.
+_WORTHWHILE = 0.9
+
+
+class Sheets(NamedTuple):
+    """A convolution as winograd_1d_blocks.pxd folds it. The height and the width are the result's."""
+
+    number: int
+    height: int
+    width: int
+    down: Window  # the transformed axis
+    across: Window
+    channels: int  # those of all the layers of a volume
+    outputs: int
+
+    def tiles(self, parts: Parts) -> int:
+        return self.number * -(-self.height // parts.tile) * self.width
+
+    def terms(self, parts: Parts) -> int:
+        """Count the terms of the products at all the points."""
+        return parts.planes * self.across.size * self.channels
+
+
+def can_transform(geometry: Geometry) -> bool:
+    """Whether the kernel serves. It transforms the rows of an image, or else the pixels of each row."""
+    (deep, down, across), after = geometry.as_volume(), geometry.padding_after[-2:]
+    if down.size > 1:
+        window, padding, suits = down, after[0], down.dilation == 1
+    else:
+        window, padding = across, after[1]
+        is_plain = (
+            down.stride == 1 and down.padding == after[0] == 0 and 1 in (across.stride, across.dilation)
+        )
+        suits = is_plain and geometry.channels >= _FEWEST_SIGNAL_CHANNELS
+    # An output that read only padding would get its neighbours' rounding in place of an exact zero.
+    is_fed = max(window.padding, padding) <= (window.size - 1) * window.dilation
+    is_small = geometry.channels * deep.size * down.size * across.size <= 4 * MOST_CHANNELS
+    return suits and is_fed and is_small and window.size > window.stride and geometry.groups == 1
+
+
+def sheets_of(geometry: Geometry, shape: Shape) -> Sheets:
+    """`shape` is the result's."""
+    (batch, outputs, *planes, height, width), (deep, down, across) = shape, geometry.as_volume()
+    count, channels = batch * math.prod(planes), geometry.channels * deep.size
+    if down.size > 1:
+        return Sheets(count, height, width, down, across, channels, outputs)
+    return Sheets(
+        count * height, -(-width // across.dilation), across.dilation, across, POINT, channels, outputs
+    )
+
+
+def splittings(window: Window) -> Iterator[Parts]:
+    """Yield the ways to cut each phase of the stride into parts, whose sizes differ by one tap at most."""
+    size, stride = window[:2]
+    for each in range(1, min(size // stride, _MOST_PARTS // stride) + 1):
+        taps, sizes = -(-size // (stride * each)), {}
+        for phase in range(stride):
+            length = len(range(phase, size, stride))
+            for part in range(each):
+                first = length * part // each
+                sizes[phase + first * stride] = length * (part + 1) // each - first
+        firsts = tuple(sorted(sizes, key=sizes.__getitem__, reverse=True))
+        for points in POINTS.get(taps, ()):
+            yield Parts(points, points - taps + 1, list(sizes.values()).count(taps), firsts)
+
+
+def _cost(sheets: Sheets, parts: Parts, in_plan: bool, packs_every_time: bool) -> float:
+    (_, _, _, down, across, channels, outputs), tiles = sheets, sheets.tiles(parts)
+    terms, depth, columns = sheets.terms(parts), channels * down.size * across.size, in_vectors(outputs)
+    if terms > _MOST_GROWTH * depth:
+        return math.inf
+    is_large = in_plan and depth * outputs >= 3 * LARGE_FILTERS
+    fetch = LARGE_FETCH_COST if is_large else FETCH_COST
+    read = across.stride * (1 + (across.size - 1) * across.dilation / (across.stride * min(sheets.width, 48)))
+    inputs = _READ_COST * parts.tile * down.stride * in_vectors(channels)
+    inputs += _TRANSFORM_COST * parts.points * len(parts.firsts) * channels
+    cost = terms * columns * max(tiles, fetch) + tiles * (
+        read * inputs + _TRANSFORM_COST * parts.points * columns
+    )
+    cost += packs_every_time * columns * (FILTER_TRANSFORM_COST * terms + SURVEY_COST * depth)
+    cost *= 1 + is_large * _MEMORY_HANDICAP * terms / depth
+    return cost / (
+        _WORTHWHILE * depth * columns * max(sheets.number * sheets.height * sheets.width, FETCH_COST)
+    )
+
+
+@lru_cache(256)
+def choose_parts(sheets: Sheets, in_plan: bool, packs_every_time: bool) -> tuple[float, Parts | None]:
+    """Return the cheapest way to split the window, after its cost as a share of the direct sum's."""
+    priced = ((_cost(sheets, parts, in_plan, packs_every_time), parts) for parts in splittings(sheets.down))
+    return min(priced, default=(math.inf, None))
