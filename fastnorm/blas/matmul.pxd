@@ -15,7 +15,7 @@ from fastnorm._native.runtime.job cimport (
 from fastnorm.blas.few_rows cimport DOTS, FEW_ROWS, SUMS, FewRows, gemv_by_dots, gemv_by_lines, gemv_by_panels
 from fastnorm.blas.matrix cimport Matrix, is_half, real_type, size_of, step_along, store_rows, submatrix
 from fastnorm.blas.microkernel cimport Widening, multiply_halves, multiply_plain
-from fastnorm.blas.pack cimport copy_left, pack_right, slab_of
+from fastnorm.blas.pack cimport Packing, copy_left, pack_piece, pack_right, slab_of
 from fastnorm.blas.paired cimport (
     PAIRED_ROWS, ScaledRows, ScaledWeights, multiply_paired, paired_scratch, scale_rows, scaled_rows,
     scaled_weights, unscale)
@@ -31,6 +31,8 @@ cdef enum:
     EPILOGUE_OUTPUTS = 8192
     # With fewer rows, the product waits for the right factor either way.
     FEWEST_PAIRED_ROWS = 24
+    # With so many rows, tasks that packed the right factor for themselves would do so three times.
+    FEWEST_SHARING_ROWS = 2 * MOST_ROWS + 1
     # Threads that can remember which rows they have scaled.
     REMEMBERING = 256
 
@@ -49,6 +51,8 @@ cdef struct Matmul:
     Activation activation
     bint packed, copies_left
     int packed_type
+    bint packs_first  # the team packs the right factor into the shared scratch, for all blocks of rows
+    bint sums_in_place  # where a tile allows, its sums go straight to the result
     const real* pair_scales  # null unless the right factor is scaled for the paired product
     int method
     int batch_axes  # the result's other axes, but for its last, are taken together as the rows
@@ -67,6 +71,7 @@ cdef struct MatmulJob:
 cdef struct Tile:
     char* corners[OUT + 1]
     idx matrix, top, rows, first, columns
+    bint sums_in_place
 
 
 cdef inline void find_tile(const Matmul* job, idx task, Tile* tile) noexcept nogil:
@@ -83,6 +88,8 @@ cdef inline void find_tile(const Matmul* job, idx task, Tile* tile) noexcept nog
     tile.first, stop = split_range(job.columns, PANEL, split, job.splits)
     tile.matrix, tile.top, tile.columns = task, block * job.block_rows, stop - tile.first
     tile.rows = min(job.block_rows, job.rows - tile.top)
+    # The microkernel writes pairs of rows, of whole vectors.
+    tile.sums_in_place = job.sums_in_place and tile.rows % 2 == 0 and tile.columns % LANES == 0
     for i in range(OUT + 1):
         tile.corners[i] = job.views[i].data
         if i != RIGHT:
@@ -92,6 +99,8 @@ cdef inline void find_tile(const Matmul* job, idx task, Tile* tile) noexcept nog
         for i in range(OUT + 1):
             tile.corners[i] += (place * step_along(job.views[i], out.rank - 1 - axis)
                                 * size_of(job.views[i].type))
+    if job.packs_first:
+        tile.corners[RIGHT] = job.space.shared
 
 
 cdef inline void clear_sums(const Matmul* job, const Tile* tile, real* sums) noexcept nogil:
@@ -157,6 +166,9 @@ cdef inline outlined sum_blocks(const Matmul* job, const Tile* tile, real* sums)
     cdef int type = job.packed_type
     cdef FewRows row = FewRows(NULL, Matrix(NULL, type, PANEL, 1), sums, 1, wide, 0, 0, 1, job.pitch)
     cdef idx first, i, c
+    cdef real* result = sums
+    if tile.sums_in_place:
+        result, product.pitch = <real*>tile.corners[OUT] + tile.first, job.row_steps[OUT]
     for i in range(tile.rows):
         starts[i] = i * (job.slab + SKEW if job.copies_left else job.row_steps[LEFT])
     # Adding to this changes no bit, so it does not matter which columns go which way.
@@ -172,7 +184,7 @@ cdef inline outlined sum_blocks(const Matmul* job, const Tile* tile, real* sums)
             row.right.data = <char*>packed_slab(job, tile, first, 0)
             gemv_by_panels(&row)
         if job.packed:
-            product.right, product.result = packed_slab(job, tile, first, wide), sums + wide
+            product.right, product.result = packed_slab(job, tile, first, wide), result + wide
             product.columns = round_up(tile.columns - wide, LANES)
             product.next_right = (packed_slab(job, tile, first + job.slab, wide)
                                   if first + job.slab < job.depth else NULL)
@@ -184,7 +196,7 @@ cdef inline outlined sum_blocks(const Matmul* job, const Tile* tile, real* sums)
         for c from 0 <= c < tile.columns by CHUNK:
             pack_right(sums + job.right_at, submatrix(right_of(job, tile), first, c), product.depth,
                        min(CHUNK, tile.columns - c))
-            product.result, product.columns = sums + c, round_up(min(CHUNK, tile.columns - c), LANES)
+            product.result, product.columns = result + c, round_up(min(CHUNK, tile.columns - c), LANES)
             multiply_plain(&product)
 
 
@@ -241,10 +253,25 @@ cdef inline outlined write_tile(const Matmul* job, const Tile* tile, real* sums)
             write_output_rows(&whole, job.activation)
         store_rows(submatrix(out, 0, tile.first), sums, job.pitch, tile.rows, tile.columns)
         return
+    if tile.sums_in_place:
+        whole.sums, whole.pitch = <real*>whole.out, whole.out_step
     for start from 0 <= start < tile.rows by at_once:
         rows = some_rows(&whole, start, min(at_once, tile.rows - start))
-        write_output_rows(&rows, job.activation)
+        if not tile.sums_in_place or whole.bias or job.activation.kind != IDENTITY:
+            write_output_rows(&rows, job.activation)
         run_epilogue(job, tile, start, start + rows.count)
+
+
+cdef inline outlined packing_worker(void* context, idx start, idx stop, int _thread) noexcept nogil:
+    """A task is one chunk of one slab."""
+    cdef const Matmul* job = <Matmul*>context
+    cdef Matrix right = Matrix(job.views[RIGHT].data, job.views[RIGHT].type, job.row_steps[RIGHT],
+                               job.column_step)
+    cdef Packing packing = Packing(job.space, right, <real*>job.space.shared, job.columns, job.depth,
+                                   job.slab)
+    cdef idx task, chunks = ceil_div(job.columns, CHUNK)
+    for task in range(start, stop):
+        pack_piece(&packing, task // chunks * job.slab, task % chunks * CHUNK)
 
 
 cdef inline outlined matmul_worker(void* context, idx start, idx stop, int thread) noexcept nogil:
@@ -276,6 +303,7 @@ cdef inline void start_matmul(Matmul* job, const View* left, const View* right, 
     job.views[LEFT], job.views[RIGHT], job.views[RESIDUAL], job.views[OUT] = left, right, residual, out
     job.program, job.bias, job.pair_scales = NULL, NULL, NULL
     job.packed, job.packed_type, job.activation = False, real_type(), Activation(IDENTITY, 0)
+    job.packs_first = job.sums_in_place = False
 
 
 cdef inline idx gather_rows(Matmul* job, int kept_axes) noexcept nogil:
@@ -309,7 +337,10 @@ cdef inline void cut_tiles(Matmul* job, idx matrices, int team, idx l2_bytes) no
     cdef bint few = job.rows <= FEW_ROWS
     # Memory limits these, and is quickest in long runs.
     cdef bint streams = few or (job.packed and job.rows < FEWEST_PAIRED_ROWS)
-    cdef idx widest = (4096 if job.rows == 1 else 1024) if streams else 256 if job.packed else 128, most
+    # Each range of columns transposes the left factor again, if that lies in columns.
+    cdef idx widest = 256 if job.packed or (job.sums_in_place and job.left_step != 1) else 128, most
+    if streams:
+        widest = 4096 if job.rows == 1 else 1024
     cdef Cut cut = Cut(job.rows, 1 if job.columns <= widest else ceil_div(job.columns, widest))
     cdef Extent extent = Extent(matrices, job.rows, job.rows if few else 2, 1, job.columns,
                                 6 if job.packed else 16, 4)
@@ -353,6 +384,17 @@ cdef inline void choose_method(Matmul* job) noexcept nogil:
             job.method, job.slab = BY_LINES, min(job.depth, GEMV_TERMS)
 
 
+cdef inline void spare_memory_traffic(Matmul* job, idx matrices, const Call* call) noexcept nogil:
+    """This is for a product by blocks whose right factor is not packed yet."""
+    cdef idx right_bytes = job.depth * job.columns * sizeof(real)
+    cdef idx out_bytes = matrices * job.rows * job.columns * sizeof(real)
+    # Stores that miss the cache then hide behind the products.
+    job.sums_in_place = (job.rows > 48 and right_bytes + out_bytes > call.l2_bytes
+                         and not (is_half(job.views[OUT].type) or job.views[RESIDUAL].data))
+    job.packed = job.packs_first = (matrices == 1 and job.rows >= FEWEST_SHARING_ROWS
+                                    and right_bytes <= call.l3_bytes // 4)
+
+
 cdef inline idx lay_out_scratch(Matmul* job) noexcept nogil:
     """Return the reals that a thread needs."""
     cdef idx widened = job.slab * PANEL if is_half(job.packed_type) else 0
@@ -381,6 +423,8 @@ cdef inline outlined bind_matmul(const Call* call, Job* job) noexcept nogil:
         matmul.packed, matmul.packed_type = True, given.right.type
     cdef idx matrices = gather_rows(matmul, 0), thread
     choose_method(matmul)
+    if matmul.method == BY_BLOCKS and not matmul.packed:
+        spare_memory_traffic(matmul, matrices, call)
     cdef double each = 1 + matmul.depth / 16.0 + (call.program.cost if call.program else 0)
     # Fetching the right factor takes as long as using it on 16 rows.
     set_work(job, call, <double>matrices * matmul.columns * (matmul.rows * each + matmul.depth))
@@ -393,6 +437,10 @@ cdef inline outlined bind_matmul(const Call* call, Job* job) noexcept nogil:
         cut_tiles(matmul, matrices, job.team, call.l2_bytes)
     job.thread_bytes = lay_out_scratch(matmul) * sizeof(real)
     # Trained weights may be subnormal, which is slow. A convolution flushes them too.
-    job.flushes = matmul.packed and not IS_DOUBLE
+    job.flushes = given.is_packed and not IS_DOUBLE
+    if matmul.packs_first:
+        job.shared_bytes = matmul.depth * round_up(matmul.columns, LANES) * sizeof(real)
+        add_phase(job, packing_worker,
+                  ceil_div(matmul.depth, matmul.slab) * ceil_div(matmul.columns, CHUNK), 1)
     add_phase(job, <Worker>paired_worker if pairs else <Worker>matmul_worker,
               matrices * matmul.blocks * matmul.splits, 1)

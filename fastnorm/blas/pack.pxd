@@ -118,12 +118,16 @@ cdef inline idx slab_of(idx depth) noexcept nogil:
     return depth if depth <= MOST_TERMS else round_up(even_share(depth, MOST_TERMS), 16)
 
 
+cdef inline void pack_piece(const Packing* job, idx first, idx column) noexcept nogil:
+    cdef idx depth = min(job.slab, job.depth - first)
+    pack_right(job.packed + first * round_up(job.columns, LANES) + column * depth,
+               submatrix(job.source, first, column), depth, min(CHUNK, job.columns - column))
+
+
 cdef inline outlined pack_chunk(const Packing* job, idx column) noexcept nogil:
-    cdef idx padded = round_up(job.columns, LANES), first, depth
+    cdef idx first
     for first from 0 <= first < job.depth by job.slab:
-        depth = min(job.slab, job.depth - first)
-        pack_right(job.packed + first * padded + column * depth, submatrix(job.source, first, column), depth,
-                   min(CHUNK, job.columns - column))
+        pack_piece(job, first, column)
 
 
 cdef inline void pack_chunk_of_halves(const Packing* job, idx column, real* scratch) noexcept nogil:

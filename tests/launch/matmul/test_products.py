@@ -173,3 +173,19 @@ def test_a_large_tensor_product_in_place():
 def test_large_tensors_that_do_not_fit_together(shapes):
     with pytest.raises(ValueError, match=r"mismatch|broadcast"):
         fn.Tensor(normal(shapes[0])) @ fn.Tensor(normal(shapes[1]))
+
+
+@pytest.mark.parametrize("dtype", [FLOAT32, FLOAT64, FLOAT16], ids=str)
+@pytest.mark.parametrize("sizes", [(600, 270, 256), (701, 40, 203), (130, 300, 640)], ids=str)
+def test_many_rows_share_their_packing_and_are_summed_in_the_result(sizes, dtype):
+    rows, depth, columns = sizes
+    x, weight = normal((rows, depth), dtype), normal((columns, depth), dtype, "weight")
+    bias, room = normal((columns,), dtype, "bias"), np.full((rows + 1, columns + 5), 7, dtype)
+    for name in each_isa():
+        for left, right in ((x, weight), (x.T.copy().T, weight.T.copy().T)):
+            out = room[:rows, :columns]
+            linear(NOW, left, right, bias, None, RELU, out)
+            assert_product(out, x, weight.T, name, lambda y: np.maximum(y + bias, 0))
+            assert (room[rows] == 7).all() and (room[:, columns:] == 7).all()
+            # Few rows go neither way.
+            assert_same_bits(matmul(left, right.T)[:40], matmul(left[:40], right.T), name)
