@@ -33,7 +33,8 @@ cdef extern from "numpy/arrayobject.h":
     cnp.npy_intp PyDataType_ELSIZE(cnp.dtype)
 
 cdef enum:
-    SLOTS = 64
+    # A training step frees hundreds of arrays, and the next step needs them all again.
+    SLOTS = 1024
     CACHE_LINE = 64
     PAGE = 4096
     HUGE_PAGE = 2 << 20
