@@ -5,6 +5,8 @@ cimport numpy as cnp
 from cpython.object cimport PyObject_TypeCheck, PyTypeObject
 from cpython.ref cimport Py_INCREF
 from cpython.weakref cimport PyWeakref_NewRef
+from libc.math cimport isnormal
+from libc.string cimport memcpy
 
 import itertools
 import sys
@@ -33,6 +35,8 @@ cdef enum:
     FEW = 256
     # The same for all the parts of a concatenation.
     FEW_JOINED = 1 << 16
+    # NumPy sums a run of up to so many terms in eight lanes, and a longer one by halves.
+    PAIRWISE_BLOCK = 128
 
 cdef long long zeros[4]
 cdef cnp.npy_intp no_strides[64]
@@ -270,6 +274,51 @@ cdef divide_all(cnp.ndarray values, Py_ssize_t count):
     return values
 
 
+cdef cython.floating sum_as_numpy(const cython.floating* x, Py_ssize_t count) noexcept:
+    cdef cython.floating lanes[8]
+    cdef cython.floating total = 0
+    cdef Py_ssize_t i, whole = count // 8 * 8
+    if whole:
+        memcpy(lanes, x, sizeof(lanes))
+        for i in range(8, whole):
+            lanes[i % 8] += x[i]
+        total = lanes[0] + lanes[1] + (lanes[2] + lanes[3]) + (lanes[4] + lanes[5] + (lanes[6] + lanes[7]))
+    for i in range(whole, count):
+        total += x[i]
+    return total
+
+
+cdef bint vary_rows(cython.floating* out, const cython.floating* x, Py_ssize_t rows, Py_ssize_t count,
+                    Py_ssize_t divisor) noexcept:
+    """Returns False if a variance is one that NumPy might warn of."""
+    cdef cython.floating squares[PAIRWISE_BLOCK]
+    cdef cython.floating mean
+    cdef Py_ssize_t row, i
+    for row in range(rows):
+        mean = sum_as_numpy(x, count) / <cython.floating>count
+        for i in range(count):
+            squares[i] = (x[i] - mean) * (x[i] - mean)
+        out[row] = sum_as_numpy(&squares[0], count) / <cython.floating>divisor
+        if not isnormal(out[row]):
+            return False
+        x += count
+    return True
+
+
+cdef variance_of_rows(cnp.ndarray x, bint keepdims, Py_ssize_t ddof):
+    """Returns the variance along the last axis, or None if NumPy must take it."""
+    cdef cnp.npy_intp lengths[64]
+    cdef Py_ssize_t count = x.shape[x.ndim - 1], rows = cnp.PyArray_SIZE(x) // count
+    if count > PAIRWISE_BLOCK or not cnp.PyArray_ISCARRAY_RO(x):
+        return None
+    memcpy(lengths, x.shape, x.ndim * sizeof(cnp.npy_intp))
+    lengths[x.ndim - 1] = 1
+    cdef cnp.ndarray out = cnp.PyArray_EMPTY(x.ndim - 1 + keepdims, lengths, cnp.PyArray_TYPE(x), 0)
+    if cnp.PyArray_TYPE(x) == cnp.NPY_DOUBLE:
+        return out if vary_rows(<double*>out.data, <double*>x.data, rows, count, count - ddof) else None
+    return out if vary_rows(<float*>out.data, <float*>x.data, rows, count, count - ddof) else None
+
+
 def variance(general):
     """The shortcut takes NumPy's own steps, and so has its bits. It leaves gradients to `general`."""
     @cython.binding(True)
@@ -284,6 +333,8 @@ def variance(general):
             count = (<cnp.ndarray>x).shape[axis % rank] if type(axis) is int and -rank <= axis < rank else 0
         if not 0 <= ddof < count:
             return general(self, axis, dtype, ddof=ddof, keepdims=keepdims)
+        if axis in (-1, rank - 1) and (total := variance_of_rows(x, keepdims, ddof)) is not None:
+            return new_tensor(total, True, None, None)
         deviations = subtract(x, divide_all(add_up(x, axis, None, None, True), count))
         total = as_array(add_up(multiply(deviations, deviations, deviations), axis, None, None, keepdims))
         return new_tensor(divide_all(total, count - ddof), True, None, None)
@@ -305,6 +356,34 @@ cdef list arrays_to_join(parts):
     return arrays if 0 < size < FEW_JOINED and is_float(arrays[0].dtype) else None
 
 
+cdef joined(list arrays, int axis):
+    """Moves the bytes itself if all the arrays are in C order and fit together."""
+    cdef cnp.ndarray first = arrays[0], part
+    cdef cnp.npy_intp lengths[64]
+    cdef Py_ssize_t rows = 1, row, size, pitch
+    cdef int other
+    memcpy(lengths, first.shape, first.ndim * sizeof(cnp.npy_intp))
+    lengths[axis] = 0
+    for part in arrays:
+        if part.ndim != first.ndim or not cnp.PyArray_ISCARRAY_RO(part):
+            return cnp.PyArray_Concatenate(arrays, axis)
+        for other in range(first.ndim):
+            if other != axis and part.shape[other] != lengths[other]:
+                return cnp.PyArray_Concatenate(arrays, axis)
+        lengths[axis] += part.shape[axis]
+    for other in range(axis):
+        rows *= lengths[other]
+    cdef cnp.ndarray out = cnp.PyArray_EMPTY(first.ndim, lengths, cnp.PyArray_TYPE(first), 0)
+    cdef char* to = out.data
+    pitch = cnp.PyArray_NBYTES(out) // rows
+    for part in arrays:
+        size = cnp.PyArray_NBYTES(part) // rows
+        for row in range(rows):
+            memcpy(to + row * pitch, part.data + row * size, size)
+        to += size
+    return out
+
+
 def joining(general):
     """`general` is ``__array_function__``, and the shortcut is for ``np.concatenate(parts, axis)``."""
     @cython.binding(True)
@@ -314,7 +393,7 @@ def joining(general):
             is_usual = len(arguments) + len(keywords) <= 2 and (not keywords or "axis" in keywords)
             arrays = arrays_to_join(arguments[0]) if is_usual and modes.watch is None else None
             if arrays is not None and type(axis) is int and -arrays[0].ndim <= axis < arrays[0].ndim:
-                return new_tensor(cnp.PyArray_Concatenate(arrays, axis), True, None, None)
+                return new_tensor(joined(arrays, axis % arrays[0].ndim), True, None, None)
         return general(self, function, types, arguments, keywords)
 
     return update_wrapper(method, general)

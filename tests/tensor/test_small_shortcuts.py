@@ -28,3 +28,19 @@ def test_concatenation(dtype):
     parts[0].requires_grad = True
     np.concatenate(parts, 1).sum().backward()
     assert (parts[0].grad.numpy() == 1).all()
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+def test_variance_of_rows_of_every_length(dtype):
+    for length in range(2, 140):
+        x = (normal((255 // length, length), np.dtype(float)) * 3 + 100).astype(dtype)
+        for options in ({}, {"ddof": 1, "keepdims": True}):
+            assert_same_bits(fn.Tensor(x).var(-1, **options).numpy(), x.var(-1, **options), length)
+    with pytest.warns(RuntimeWarning, match="overflow"):
+        fn.Tensor(np.array([1, -1], dtype) * np.finfo(dtype).max).var(0)
+
+
+@pytest.mark.parametrize("axis", [0, 1, 2, -3])
+def test_concatenation_of_unequal_parts(axis):
+    arrays = [np.take(normal((3, 4, 5)), range(length), axis) for length in (2, 0, 1, 3)]
+    assert_same_bits(np.concatenate([*map(fn.Tensor, arrays)], axis).numpy(), np.concatenate(arrays, axis))
