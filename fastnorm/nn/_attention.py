@@ -38,9 +38,10 @@ def _additive(name: str, given: object, shapes: list[Shape], dtype: np.dtype) ->
 
 
 def _with_row(sequence: Traced, row: Traced) -> Traced:
-    """A sequence with the axes (batch, token, feature), and one more token."""
-    batch, _, width = sequence.shape
-    return np.concatenate([sequence, np.broadcast_to(row.astype(sequence.dtype), (batch, 1, width))], 1)
+    """A sequence with the axes (batch, token, head, feature), and one more token."""
+    batch, _, *token = sequence.shape
+    row = row.reshape(token) if row.ndim else row
+    return np.concatenate([sequence, np.broadcast_to(row.astype(sequence.dtype), (batch, 1, *token))], 1)
 
 
 class MultiheadAttention(Module):
@@ -108,19 +109,29 @@ class MultiheadAttention(Module):
             raise ValueError(f"{_NAME}: the batches or the lengths of key and value differ, in {shapes}")
         return inputs
 
-    def _heads(self, inputs: list[Traced]) -> list[Traced]:
-        """The projected inputs, with the axes (batch, head, token, feature)."""
-        state = self.in_proj_weight, self.in_proj_bias, self.bias_k, self.bias_v
+    def _projected(self, inputs: list[Traced], are_same: bool) -> list[Traced]:
+        """The projected inputs, with the axes (batch, token, head, feature)."""
         separate = self.q_proj_weight, self.k_proj_weight, self.v_proj_weight
-        joint, bias, key_row, value_row, *weights = for_input(leader(inputs), *state, *separate)
+        token = self.num_heads, self.head_dim
+        joint, bias, *weights = for_input(leader(inputs), self.in_proj_weight, self.in_proj_bias, *separate)
+        if are_same and joint is not None:
+            every = linear(inputs[0], joint, bias).reshape(*inputs[0].shape[:2], 3, *token)
+            return [every[:, :, part] for part in range(3)]
         projected = []
-        for part, (x, weight, row) in enumerate(zip(inputs, weights, (None, key_row, value_row))):
+        for part, (x, weight) in enumerate(zip(inputs, weights)):
             rows = slice(part * self.embed_dim, (part + 1) * self.embed_dim)
             x = linear(x, weight if joint is None else joint[rows], None if bias is None else bias[rows])
+            projected.append(x.reshape(*x.shape[:2], *token))
+        return projected
+
+    def _heads(self, inputs: list[Traced], are_same: bool) -> list[Traced]:
+        """The projected inputs with their appended tokens, and the axes (batch, head, token, feature)."""
+        rows, heads = (None, *for_input(leader(inputs), self.bias_k, self.bias_v)), []
+        for part, (x, row) in enumerate(zip(self._projected(inputs, are_same), rows)):
             x = x if row is None else _with_row(x, row)
             x = _with_row(x, np.zeros(())) if part and self.add_zero_attn else x
-            projected.append(x.reshape(*x.shape[:2], self.num_heads, self.head_dim).swapaxes(1, 2))
-        return projected
+            heads.append(x.swapaxes(1, 2))
+        return heads
 
     def _mask(self, padding: object, given: object, inputs: list[Traced], keys: Traced) -> Traced | None:
         """What is added to the scores. Keys that the layer itself has appended are never hidden."""
@@ -151,7 +162,9 @@ class MultiheadAttention(Module):
     ) -> tuple[Array, Array | None]:
         inputs, rate = self._checked(query, key, value), self.dropout if self.training else 0
         is_batched, is_fused = inputs[0].ndim == 3, not (need_weights or rate)
-        queries, keys, values = self._heads([x if is_batched else x[None] for x in inputs])
+        queries, keys, values = self._heads(
+            [x if is_batched else x[None] for x in inputs], query is key is value
+        )
         # As in PyTorch, the hint stands in for the mask where it can, so that hidden keys are skipped.
         skips = is_causal and is_fused and key_padding_mask is None
         if is_causal and attn_mask is None and not skips:

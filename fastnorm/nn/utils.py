@@ -6,6 +6,7 @@ from collections.abc import Iterable
 import numpy as np
 
 from fastnorm.arrays.arguments import COMPUTE_TYPES, FLOAT32, float_type
+from fastnorm.launch.elementwise.formulas import sum_of
 from fastnorm.tensor.modes import no_grad
 from fastnorm.tensor.tensor import Tensor
 
@@ -14,9 +15,10 @@ __all__ = ["clip_grad_norm_"]
 
 def _norm(values: Tensor, order: float) -> float:
     """Half types are taken in float32."""
-    values = values.astype(COMPUTE_TYPES[float_type(values.dtype)], copy=False)
+    dtype = COMPUTE_TYPES[float_type(values.dtype)]
     if order == 2:
-        return math.sqrt((values * values).sum().item())
+        return math.sqrt(sum_of(np.square, dtype, values._read()))
+    values = values.astype(dtype, copy=False)
     if math.isinf(order):
         return (abs(values).max() if order > 0 else abs(values).min()).item()
     if order == 0:

@@ -18,14 +18,15 @@ from numpy.typing import DTypeLike
 from fastnorm.arrays.arguments import is_real, real_array
 from fastnorm.arrays.lengths import is_free, lengths_in
 from fastnorm.arrays.region import broadcast_to, placeholder
+from fastnorm.launch.elementwise.large_arrays import MANY
 from fastnorm.operand.trees import leaves_of
 from fastnorm.operators.base import Traced, like
 from fastnorm.operators.einsum import EINSUM, is_equation
 from fastnorm.operators.elementwise import CLIP, WHERE
 from fastnorm.operators.options import AxisOptions, EinsumOptions, PadOptions, ShapeOptions
-from fastnorm.operators.padding import PAD
+from fastnorm.operators.padding import PAD, PAD_AT_ONCE, edges, has_edges
 from fastnorm.operators.products import DOT, DOT_BY_SCALAR
-from fastnorm.operators.shapes import BROADCAST, CONCATENATE
+from fastnorm.operators.shapes import BROADCAST, CONCATENATE, TAKE
 
 if TYPE_CHECKING:
     from fastnorm.operand.dispatch import Dispatcher
@@ -307,6 +308,10 @@ def _take(operand: Dispatcher, a: Traced, indices: Any, axis: int | None = None)
         indices = as_operand("take", indices, "indices")
         # Unlike an index, these bools are not a mask.
         indices = indices.astype(np.intp) if indices.dtype == bool else indices
+        if _operand(a)._is_eager and getattr(indices, "_is_eager", True) and indices.dtype.kind in "iu":
+            axis = normalize_axis_index(axis, a.ndim)
+            if indices.size * a.size >= MANY * a.shape[axis] > 0:
+                return _operand(a)._apply(TAKE, (a, indices), AxisOptions(axis))
     return _operand(_along(a, axis, indices))._in_c_order()
 
 
@@ -351,21 +356,13 @@ def _pad_widths(pad_width: Any, rank: int) -> list[list[int]]:
     return np.broadcast_to(widths, (rank, 2)).tolist()
 
 
-def _edges(x: Traced, axis: int, widths: Sequence[int], mode: str) -> list[Traced] | None:
-    """Returns the padding before and after if both are views, which are faster to copy than to gather."""
-    length, skipped, (before, after) = x.shape[axis], int(mode == "reflect"), widths
-    if not length or (mode != "edge" and not all(width <= length - skipped for width in (before, after))):
-        return None
-    if mode == "edge":
-        shapes = [(*x.shape[:axis], width, *x.shape[axis + 1 :]) for width in (before, after)]
-        return [
-            np.broadcast_to(_along(x, axis, end), shape)
-            for end, shape in zip((slice(1), slice(-1, None)), shapes)
-        ]
-    if mode == "wrap":
-        return [_along(x, axis, slice(length - before, None)), _along(x, axis, slice(after))]
-    parts = slice(skipped, skipped + before), slice(length - skipped - after, length - skipped)
-    return [np.flip(_along(x, axis, part), axis) for part in parts]
+def _pads_at_once(array: Traced, pairs: list[list[int]], mode: str, fill: Traced) -> bool:
+    return (
+        _operand(array)._is_eager
+        and type(fill) is np.ndarray
+        and array.size >= MANY
+        and (mode == "constant" or all(has_edges(n, widths, mode) for n, widths in zip(array.shape, pairs)))
+    )
 
 
 @_answers(np.pad)
@@ -382,6 +379,9 @@ def _pad(
             (array, fill.astype(array.dtype)),
             PadOptions(tuple((before, after) for before, after in pairs)),
         )
+    if _pads_at_once(array, pairs, mode, fill):
+        options = PadOptions(tuple((before, after) for before, after in pairs), mode)
+        return _operand(array)._apply(PAD_AT_ONCE, (array, fill.astype(array.dtype)), options)
     if not any(map(any, pairs)):
         array = np.copy(array)
     for axis, widths in enumerate(pairs):
@@ -395,8 +395,9 @@ def _pad(
             )
             before, after = (np.broadcast_to(filler, shape) for shape in shapes)
             array = np.concatenate([before, array, after], axis)
-        elif any(widths) and (edges := _edges(array, axis, widths, mode)):
-            array = np.concatenate([edges[0], array, edges[1]], axis)
+        elif any(widths) and has_edges(array.shape[axis], widths, mode):
+            before, after = edges(array, axis, widths, mode)
+            array = np.concatenate([before, array, after], axis)
         elif any(widths):
             array = _along(array, axis, np.pad(np.arange(array.shape[axis]), widths, mode))
     return _operand(array)._as_padding_of(original) if array.ndim else array

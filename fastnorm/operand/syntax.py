@@ -113,6 +113,8 @@ class Operand(Dispatcher):
     """A subclass says what applying an operator means."""
 
     __slots__ = ()
+    # Each operator runs at once, so no later pass will fuse a function that is made of several.
+    _is_eager = False
 
     def _as_array(self) -> Self:
         """Marks where NumPy would make an array of a scalar."""

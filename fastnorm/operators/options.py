@@ -48,6 +48,7 @@ class GatherOptions(NamedTuple):
 
 class PadOptions(NamedTuple):
     widths: Widths
+    mode: str = "constant"
 
 
 class CastOptions(NamedTuple):

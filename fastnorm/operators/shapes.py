@@ -4,7 +4,7 @@ import math
 from collections.abc import Container, Iterable
 from contextlib import suppress
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -15,7 +15,7 @@ from fastnorm.arrays.memory import memory_order
 from fastnorm.arrays.region import broadcast_shapes, broadcast_to, outline
 from fastnorm.executor.queue import NOW, Array, Queue
 from fastnorm.launch.elementwise import large_arrays
-from fastnorm.launch.elementwise.copies import copy
+from fastnorm.launch.elementwise.copies import copy, is_plain
 from fastnorm.launch.indexing import gathers
 from fastnorm.operators.base import (
     Gradients,
@@ -90,10 +90,21 @@ BROADCAST = _view(
 )
 
 
-def _slice_gradient(options: KeyOptions, grad: np.ndarray, _: np.ndarray, x: np.ndarray) -> Gradients:
-    dx = large_arrays.zeros(x.shape, grad.dtype)
-    copy(NOW, dx[options.key], grad)
-    return (dx,)
+class SliceGradient(NamedTuple):
+    """A gradient that is zero outside one slice. The tape adds those of an array's slices in place."""
+
+    shape: Shape
+    key: Key
+    values: np.ndarray
+
+    def whole(self) -> np.ndarray:
+        dx = large_arrays.zeros(self.shape, self.values.dtype)
+        copy(NOW, dx[self.key], self.values)
+        return dx
+
+    def add_to(self, dx: np.ndarray) -> None:
+        part = dx[self.key]
+        large_arrays.of_elements(np.add, part, self.values, out=part)
 
 
 def _lower_slice(options: KeyOptions, result: np.ndarray, x: Hlo) -> Hlo:
@@ -125,7 +136,7 @@ SLICE = _view(
         "slice",
         lambda options, x: x[options.key],
         lambda options, x: like(_stand_in(x, options.key)[options.key]),
-        _slice_gradient,
+        lambda options, grad, result, x: (SliceGradient(x.shape, options.key, grad),),
         _lower_slice,
     )
 )
@@ -231,6 +242,47 @@ GATHER = Operator(
     on_lengths=_gather_lengths,
     moves=True,
     layout=Layout.ROWS,
+)
+
+
+def _to_front(rank: int, axis: int, count: int = 1) -> tuple[int, ...]:
+    """Returns the order of axes that puts `count` of them, from `axis` on, first."""
+    return *range(axis, axis + count), *range(axis), *range(axis + count, rank)
+
+
+def _taken_shape(axis: int, x: np.ndarray, indices: np.ndarray) -> Shape:
+    return x.shape[:axis] + indices.shape + x.shape[axis + 1 :]
+
+
+def _take(options: AxisOptions, x: np.ndarray, indices: np.ndarray) -> np.ndarray:
+    (axis,), out = options, empty(_taken_shape(options.axis, x, indices), x.dtype)
+    if out.size and is_plain(out) and gathers.can_gather(x, [indices]):
+        with suppress(IndexError):  # which NumPy raises below, in its own words
+            source = x.transpose(_to_front(x.ndim, axis))
+            gathers.gather(
+                NOW, source, [indices], out.transpose(_to_front(out.ndim, axis, indices.ndim)), True
+            )
+            return out
+    out[...] = x[(*[slice(None)] * axis, indices)]
+    return out
+
+
+def _take_gradient(
+    options: AxisOptions, grad: np.ndarray, result: np.ndarray, x: np.ndarray, indices: np.ndarray
+) -> Gradients:
+    grad = grad.transpose(_to_front(grad.ndim, options.axis, indices.ndim))
+    dx, _ = _gather_gradient(GatherOptions(), grad, result, np.moveaxis(x, options.axis, 0), indices)
+    return np.moveaxis(dx, 0, options.axis), None
+
+
+# This is np.take for a large Tensor. It writes its result straight into C order.
+TAKE = Operator[AxisOptions](
+    "take",
+    _take,
+    lambda options, x, indices: placeholder(_taken_shape(options.axis, x, indices), x.dtype),
+    _take_gradient,
+    inputs=("x", "indices"),
+    keeps_inputs=True,
 )
 
 

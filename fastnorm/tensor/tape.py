@@ -9,6 +9,7 @@ import numpy as np
 
 from fastnorm.launch.elementwise.large_arrays import cast, of_elements
 from fastnorm.operators.base import sum_to_shape
+from fastnorm.operators.shapes import SliceGradient
 from fastnorm.tensor._eager import TapeEntry
 
 if TYPE_CHECKING:
@@ -28,9 +29,10 @@ class Leaf:
 
 # A leaf, or an entry of the tape with the number of one of its results.
 Source: TypeAlias = tuple[Leaf | TapeEntry, int]
+_Gradient: TypeAlias = np.ndarray | SliceGradient
 
 
-def _input_gradients(entry: TapeEntry, grads: dict[int, np.ndarray]) -> list[tuple[Source, np.ndarray]]:
+def _input_gradients(entry: TapeEntry, grads: dict[int, np.ndarray]) -> list[tuple[Source, _Gradient]]:
     """Returns the gradients of the inputs that want one, and frees what the entry saved."""
     operator, result, inputs = entry.operator, entry.result, entry.inputs
     assert operator.gradient is not None
@@ -43,7 +45,8 @@ def _input_gradients(entry: TapeEntry, grads: dict[int, np.ndarray]) -> list[tup
     for source, x, dx in zip(entry.sources, inputs, found):
         if source is not None and dx is not None:
             dx = dx() if callable(dx) else dx
-            if type(dx) is not np.ndarray or dx.shape != x.shape or dx.dtype is not x.dtype:
+            fits = type(dx) is np.ndarray and dx.shape == x.shape and dx.dtype is x.dtype
+            if not (fits or type(dx) is SliceGradient):
                 dx = sum_to_shape(np.asarray(dx), x.shape)
                 dx = dx if dx.dtype == x.dtype else cast(dx, x.dtype)
             passed.append((source, dx))
@@ -71,12 +74,19 @@ def backward(start: Source, grad: np.ndarray) -> dict[Leaf, np.ndarray]:
         )
     sums: dict[Leaf | TapeEntry, dict[int, np.ndarray]] = {}
     latest: list[tuple[int, TapeEntry]] = []
+    # Nothing else refers to the sums of these, so they may be added to in place.
+    private: set[Source] = set()
 
-    def add(source: Source, grad: np.ndarray) -> None:
+    def add(source: Source, grad: _Gradient) -> None:
         owner, index = source
         if owner not in sums and isinstance(owner, TapeEntry):
             heapq.heappush(latest, (-owner.number, owner))
         grads = sums.setdefault(owner, {})
+        if isinstance(grad, SliceGradient):
+            if source in private:
+                return grad.add_to(grads[index])
+            private.add(source)
+            grad = grad.whole()
         grads[index] = np.asarray(of_elements(np.add, grads[index], grad)) if index in grads else grad
 
     add(start, grad)

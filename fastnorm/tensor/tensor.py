@@ -46,6 +46,7 @@ class Tensor(Normalizable):
 
     __slots__ = ("__weakref__", "_array", "_origin", "_owned", "_source")
     __hash__ = object.__hash__
+    _is_eager = True
     _owned: bool  # fastnorm allocated the memory
     _source: tape.Source | None
     _origin: callers.Origin | None  # of a view

@@ -1,32 +1,55 @@
-# Folding one tile into the running totals of up to WIDEST results.
+# Folding one tile into the running totals of up to MOST_RESULTS results.
 #
 # Lanes sum only a few dozen terms each; the totals are float64, or int64. Minima are kept as the maxima
 # of the negated, or inverted, values.
 
-from libc.math cimport INFINITY
+from libc.math cimport INFINITY, frexp, isnormal, ldexp
 from libc.stdint cimport int64_t, uint64_t
 
-from fastnorm._native.elementwise.axes cimport WIDEST, add_to, load_totals, store_totals
+from fastnorm._native.elementwise.axes cimport WIDEST, add_to, load_totals
 from fastnorm._native.simd.bits cimport vand, vany, vis_equal, vis_less, vis_unequal, vor, vselect, vxor
 from fastnorm._native.simd.vector cimport (
-    IS_DOUBLE, LANES, LINE_ELEMS, idx, prefetch_far, real, vec, vfma, vkeep, vlargest, vless, vload,
-    vload_some, vmax, vnarrow, vsplat, vsum, vwiden, vzero, wide)
-from fastnorm._native.runtime.job cimport outlined
+    IS_DOUBLE, LANES, LINE_ELEMS, idx, prefetch_far, real, vec, vfma, vkeep, vlargest, vless,
+    vload, vload_some, vmax, vnarrow, vsplat, vsum, vwiden, vzero, wide)
+from fastnorm._native.runtime.job cimport BFLOAT16, FLOAT16, outlined
+from fastnorm.blas.matrix cimport real_type, size_of, vread
+
+cdef extern from * nogil:
+    """
+    /* These widen a vector into totals, a register at a time. A whole `wide` would be stored by the stack. */
+    typedef double some_totals __attribute__((vector_size(VECTOR_BYTES), aligned(8), may_alias));
+    #define ON_TOTALS(name, operator) \
+        FN_INLINE void name(double *totals, vec terms) { \
+            wide_sum halves = vstart_sum(terms); \
+            ((some_totals *)totals)[0] operator halves.low; \
+            if (!IS_DOUBLE) ((some_totals *)totals)[1] operator halves.high; \
+        }
+    ON_TOTALS(set_totals, =)
+    ON_TOTALS(add_terms, +=)
+    ON_TOTALS(multiply_terms, *=)
+    """
+    void set_totals(double* totals, vec terms)
+    void add_terms(double* totals, vec terms)
+    void multiply_terms(double* totals, vec terms)
 
 cdef enum Fold:
     SUM, VARIANCE, PRODUCT, MAX, ARGMAX
 
 cdef enum:
     COLUMN_VECTORS = 4
+    # Results side by side. Memory is quickest where a tile's rows are whole pages.
+    MOST_RESULTS = 4 * WIDEST
+    # A run's product is taken in so many lanes.
+    PRODUCT_LANES = 16
 
 cdef struct Totals:
     Fold fold
     bint negates, integers
     idx width
-    idx ahead  # from an element of a tile to that of the next, which is prefetched
-    double first[WIDEST]
-    double second[WIDEST]  # the sum of squares, or the position
-    real means[WIDEST]
+    idx ahead  # from an element of a tile to that of the next, if any, which is prefetched
+    double first[MOST_RESULTS]
+    double second[MOST_RESULTS]  # the sum of squares, or the position
+    real means[MOST_RESULTS]
 
 
 cdef inline bint beats(double value, double best) noexcept nogil:
@@ -53,35 +76,51 @@ cdef inline void merge_integer(Totals* totals, idx i, int64_t value, double posi
         total[0], totals.second[i] = value, position
 
 
-cdef inline outlined fold_scalars(Totals* totals, const real* x, idx length, idx pitch, idx step,
-                                  idx position) noexcept nogil:
-    """This folds integers, and products, which might overflow in any order but their own."""
-    cdef const int64_t* whole = <const int64_t*>x
+cdef inline outlined fold_integers(Totals* totals, const int64_t* x, idx length, idx pitch, idx step,
+                                   idx position) noexcept nogil:
     cdef idx i, at
     cdef uint64_t total
-    cdef double products[4]
-    cdef idx k, grouped = 0 if totals.integers else totals.width // 4 * 4
-    for i from 0 <= i < grouped by 4:
-        for k in range(4):
-            products[k] = totals.first[i + k]
-        for at in range(length):
-            for k in range(4):
-                products[k] *= x[(i + k) * pitch + at * step]
-        for k in range(4):
-            totals.first[i + k] = products[k]
-    for i in range(grouped, totals.width):
-        if not (IS_DOUBLE and totals.integers):
-            for at in range(length):
-                totals.first[i] *= x[i * pitch + at * step]
-        elif totals.fold == SUM:
+    for i in range(totals.width):
+        if totals.fold == SUM:
             total = 0
             for at in range(length):
-                total += whole[i * pitch + at * step]
+                total += x[i * pitch + at * step]
             merge_integer(totals, i, total, 0)
         else:
             for at in range(length):
-                merge_integer(totals, i, whole[i * pitch + at * step] ^ -<int64_t>totals.negates,
-                              position + at)
+                merge_integer(totals, i, x[i * pitch + at * step] ^ -<int64_t>totals.negates, position + at)
+
+
+cdef inline void multiply_columns(double* products, const real* x, idx width, idx length,
+                                  idx pitch) noexcept nogil:
+    """Each column's terms are taken in their order."""
+    cdef idx at, i, whole = width // LANES * LANES
+    for at in range(length):
+        for i from 0 <= i < whole by LANES:
+            multiply_terms(products + i, vload(x + at * pitch + i))
+        for i in range(whole, width):
+            products[i] *= x[at * pitch + i]
+
+
+cdef inline double times_run(double product, const real* x, idx length) noexcept nogil:
+    """Lanes may leave the range where the terms in their own order would not. That order is then taken."""
+    cdef double lanes[PRODUCT_LANES]
+    cdef idx i, rows = length // PRODUCT_LANES if length >= 8 * PRODUCT_LANES else 0
+    cdef int exponent = 0, more = 0
+    cdef double mantissa
+    if rows:
+        for i from 0 <= i < PRODUCT_LANES by LANES:
+            set_totals(lanes + i, vsplat(1))
+        multiply_columns(lanes, x, PRODUCT_LANES, rows, PRODUCT_LANES)
+        mantissa = frexp(product, &exponent)
+        for i in range(PRODUCT_LANES):
+            rows = rows if isnormal(lanes[i]) else 0
+            mantissa *= frexp(lanes[i], &more)
+            exponent += more
+        product = ldexp(mantissa, exponent) if rows else product
+    for i in range(rows * PRODUCT_LANES, length):
+        product *= x[i]
+    return product
 
 
 cdef inline void fold_lanes(Fold fold, vec* first, vec* second, vec x, vec operand, idx count) noexcept nogil:
@@ -110,9 +149,9 @@ cdef inline idx position_in_run(const real* x, idx length, real best) noexcept n
     return at
 
 
-cdef inline void fold_along(Fold fold, Totals* totals, const real* x, idx length, idx pitch,
+cdef inline void fold_along(Fold fold, int type, Totals* totals, const char* x, idx length, idx pitch,
                             idx position) noexcept nogil:
-    """Each result has a run of `length`."""
+    """Each result has a run of `length`. Only a sum's `type` may be other than that of the lanes."""
     cdef vec first[4]
     cdef vec second[4]
     cdef vec operand = vsplat(-0.0 if totals.negates else 0.0)
@@ -125,21 +164,22 @@ cdef inline void fold_along(Fold fold, Totals* totals, const real* x, idx length
             first[k], second[k] = vsplat(-INFINITY if fold == MAX else 0), vzero()
         for at from 0 <= at < whole by 4 * LANES:
             for k in range(4):
-                fold_lanes(fold, first + k, second + k, vload(x + at + k * LANES), operand, LANES)
+                fold_lanes(fold, first + k, second + k, vread(type, x, at + k * LANES, 1, LANES), operand,
+                           LANES)
         for at from whole <= at < length by LANES:
-            fold_lanes(fold, first, second, vload_some(x + at, length - at), operand, length - at)
+            fold_lanes(fold, first, second, vread(type, x, at, 1, length - at), operand, length - at)
         if fold == MAX:
             best = vlargest(vmax(vmax(first[0], first[1]), vmax(first[2], first[3])))
             if beats(best, totals.first[i]):
                 totals.first[i] = best
                 if totals.fold == ARGMAX:
                     best = -best if totals.negates else best
-                    totals.second[i] = position + position_in_run(x, length, best)
+                    totals.second[i] = position + position_in_run(<const real*>x, length, best)
         else:
             totals.first[i] += vsum((first[0] + first[1]) + (first[2] + first[3]))
             if fold == VARIANCE:
                 totals.second[i] += vsum((second[0] + second[1]) + (second[2] + second[3]))
-        x += pitch
+        x += pitch * size_of(type)
 
 
 cdef inline void merge_vector(Fold fold, Totals* totals, idx i, idx count, vec first, vec second,
@@ -149,13 +189,13 @@ cdef inline void merge_vector(Fold fold, Totals* totals, idx i, idx count, vec f
     cdef wide positions
     cdef idx at
     if fold != MAX:
-        add_to(&totals.first[i], vwiden(first))
+        add_terms(&totals.first[i], first)
         if fold == VARIANCE:
-            add_to(&totals.second[i], vwiden(second))
+            add_terms(&totals.second[i], second)
         return
     best = vnarrow(load_totals(&totals.first[i]))
     wins = vor(vis_less(best, first), vand(vis_unequal(first, first), vis_equal(best, best)))
-    store_totals(&totals.first[i], vwiden(vselect(wins, first, best)))
+    set_totals(&totals.first[i], vselect(wins, first, best))
     if totals.fold == ARGMAX and vany(wins):
         best, first = -first if totals.negates else first, vsplat(length)
         for at in range(length - 1, -1, -1):
@@ -172,17 +212,25 @@ cdef inline void fold_columns(Fold fold, Totals* totals, idx i, int vectors, idx
     cdef vec operands[COLUMN_VECTORS]
     cdef vec first[COLUMN_VECTORS]
     cdef vec second[COLUMN_VECTORS]
-    cdef idx at
+    # The calls for a tile fetch the next one in the order of its memory, which is the quickest.
+    cdef idx at, row = 0, column = 0
     cdef int k
+    if vectors > 1:
+        row = i * length // totals.width
+        column = i * length - row * totals.width
+    cdef const real* following = x - i + totals.ahead + row * pitch
     for k in range(vectors):
         operands[k] = vload(&totals.means[i + k * LANES]) if fold == VARIANCE else sign
         first[k], second[k] = vsplat(-INFINITY if fold == MAX else 0), vzero()
     for at in range(length):
         for k in range(vectors):
-            if k * LANES % LINE_ELEMS == 0:
-                prefetch_far(x + at * pitch + k * LANES + totals.ahead)
+            if vectors > 1 and k * LANES % LINE_ELEMS == 0:
+                prefetch_far(following + column + k * LANES)
             fold_lanes(fold, first + k, second + k, vload_some(x + at * pitch + k * LANES, count),
                        operands[k], LANES)
+        column += vectors * LANES
+        if column >= totals.width:
+            following, column = following + pitch, 0
     for k in range(vectors):
         merge_vector(fold, totals, i + k * LANES, count, first[k], second[k], x + k * LANES, length, pitch,
                      position)
@@ -201,18 +249,34 @@ cdef inline void fold_across(Fold fold, Totals* totals, const real* x, idx lengt
 cdef inline void fold_either(Fold fold, bint along, Totals* totals, const real* x, idx length, idx pitch,
                              idx position) noexcept nogil:
     if along:
-        fold_along(fold, totals, x, length, pitch, position)
+        fold_along(fold, real_type(), totals, <const char*>x, length, pitch, position)
     else:
         fold_across(fold, totals, x, length, pitch, position)
 
 
 cdef inline outlined fold_tile(Totals* totals, bint along, const real* x, idx length, idx pitch,
                                idx position) noexcept nogil:
-    if totals.integers or totals.fold == PRODUCT:
-        fold_scalars(totals, x, length, pitch if along else 1, 1 if along else pitch, position)
+    cdef idx i
+    if IS_DOUBLE and totals.integers:
+        fold_integers(totals, <const int64_t*>x, length, pitch if along else 1, 1 if along else pitch,
+                      position)
+    elif totals.fold == PRODUCT and along:
+        for i in range(totals.width):
+            totals.first[i] = times_run(totals.first[i], x + i * pitch, length)
+    elif totals.fold == PRODUCT:
+        multiply_columns(totals.first, x, totals.width, length, pitch)
     elif totals.fold == SUM:
         fold_either(SUM, along, totals, x, length, pitch, position)
     elif totals.fold == VARIANCE:
         fold_either(VARIANCE, along, totals, x, length, pitch, position)
     else:
         fold_either(MAX, along, totals, x, length, pitch, position)
+
+
+cdef inline outlined sum_halves(Totals* totals, int type, const char* x, idx length,
+                                idx pitch) noexcept nogil:
+    """Runs of a half type are widened as they are summed, which is quicker than through a buffer."""
+    if type == FLOAT16:
+        fold_along(SUM, FLOAT16, totals, x, length, pitch, 0)
+    else:
+        fold_along(SUM, BFLOAT16, totals, x, length, pitch, 0)

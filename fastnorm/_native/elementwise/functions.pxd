@@ -4,10 +4,11 @@ from libc.math cimport INFINITY, M_2_PI, M_LN2, M_LOG2E, M_SQRT2, NAN
 
 from fastnorm._native.common.activation cimport TERMS, normal_cdf, polynomial
 from fastnorm._native.simd.bits cimport (
-    vand, vat_most, vexponent_field, vint, vis_equal, vis_unequal, vor, vselect, vsign_bit, vxor)
+    vand, vany, vat_most, vexponent_field, vint, vis_equal, vis_less, vis_unequal, vor, vselect,
+    vsign_bit, vxor)
 from fastnorm._native.simd.vector cimport (
-    IS_DOUBLE, lane, real, vabs, vat_least, vec, vfma, vless, vnarrow, vsplat, vto_exponent, vwiden, vzero,
-    wide)
+    IS_DOUBLE, lane, likely, real, vabs, vat_least, vec, vfma, vless, vnarrow, vsplat, vto_exponent, vwiden,
+    vzero, wide)
 
 # Taylor series, highest power first, without the terms that the code spells out.
 cdef extern from * nogil:
@@ -91,7 +92,13 @@ cdef inline vec between(real low, vec x, real high) noexcept nogil:
 
 
 cdef inline vec expm1_small(vec x) noexcept nogil:
-    return vfma(x * x, polynomial(EXP_SERIES, TERMS(EXP_SERIES), x), x)
+    """The even and the odd terms are summed side by side, since one chain would leave the units idle."""
+    cdef vec square = x * x, odd = vsplat(EXP_SERIES[0]), even = vsplat(EXP_SERIES[1])
+    cdef int term
+    for term in range(2, TERMS(EXP_SERIES), 2):
+        odd = vfma(odd, square, vsplat(EXP_SERIES[term]))
+        even = vfma(even, square, vsplat(EXP_SERIES[term + 1]))
+    return vfma(square, vfma(odd, x, even), x)
 
 
 cdef inline vec less_ln2s(vec x, vec whole) noexcept nogil:
@@ -107,8 +114,12 @@ cdef inline vec scaled_exp(vec rest, vec whole) noexcept nogil:
 
 
 cdef inline vec exponential(vec x) noexcept nogil:
-    x = between(EXP_UNDERFLOWS, x, EXP_OVERFLOWS)
     cdef vec whole = nearest_small(x * vsplat(M_LOG2E))
+    # Where no lane is near the ends of the range, fewer steps give the same bits.
+    if likely(not vany(vis_less(vsplat(EXPONENT_BIAS - 2), vabs(whole)))):
+        return (expm1_small(less_ln2s(x, whole)) + vsplat(1)) * two_to(whole)
+    x = between(EXP_UNDERFLOWS, x, EXP_OVERFLOWS)
+    whole = nearest_small(x * vsplat(M_LOG2E))
     return scaled_exp(less_ln2s(x, whole), whole)
 
 

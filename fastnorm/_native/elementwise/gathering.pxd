@@ -8,12 +8,12 @@ from libc.string cimport memcpy, memset
 
 from fastnorm._native.elementwise.copying cimport move_bytes
 from fastnorm._native.elementwise.instructions cimport MOST_ARRAYS
-from fastnorm._native.elementwise.tiles cimport SLACK, read_tile
+from fastnorm._native.elementwise.tiles cimport SLACK, Format, read_tile
 from fastnorm._native.elementwise.tiling cimport (
     BUFFER_BYTES, Tile, Tiling, choose_tiles, coalesce_axes, locate)
-from fastnorm._native.simd.vector cimport idx, real
+from fastnorm._native.simd.vector cimport idx, likely, real
 from fastnorm._native.runtime.job cimport (
-    GRAIN, Call, Job, Scratch, View, add_phase, elements_of, outlined, set_work)
+    GRAIN, Call, Job, Scratch, View, Worker, add_phase, elements_of, outlined, set_work)
 from fastnorm.executor.signatures.elementwise cimport GatherCall, read_gather_call
 
 cdef enum:
@@ -63,6 +63,53 @@ cdef inline void take_elements(char* to, idx to_step, const char* source, idx st
     cdef idx at
     for at in range(count):
         memcpy(to + at * to_step * size, source + at * step * size + offsets[at * offset_step], size)
+
+
+cdef inline void look_up(const GatherJob* job, char* to, const char* source, const int64_t* indices,
+                         idx count, idx size) noexcept nogil:
+    cdef idx at, length = job.source.shape[0], stride = job.source.steps[0] * size
+    cdef int64_t index
+    for at in range(count):
+        index = indices[at]
+        if not likely(<uint64_t>index < <uint64_t>length):
+            if not (job.wraps and -length <= index < 0):
+                job.space.bad_index[0] = index
+                return
+            index += length
+        memcpy(to + at * size, source + index * stride, size)
+
+
+cdef inline outlined lookup_worker(void* arguments, Py_ssize_t start, Py_ssize_t stop,
+                                   int _thread) noexcept nogil:
+    """One array of indices runs along dense rows of the result, and so needs no pass for offsets."""
+    cdef const GatherJob* job = <GatherJob*>arguments
+    cdef const Tiling* tiling = &job.tiling
+    cdef const idx* row_steps = tiling.steps[tiling.row_axis]
+    cdef int64_t buffer[2 * ROOM]
+    cdef const int64_t* indices
+    cdef idx number, row, size = job.source.itemsize, step = tiling.steps[0][<int>FIRST_INDEX]
+    cdef const Format* format = &tiling.formats[<int>FIRST_INDEX]
+    cdef char* to
+    cdef const char* source
+    cdef Tile tile
+    cdef bint is_buffered = not format.native or step != 1
+    for number in range(start, stop):
+        locate(tiling, number, &tile)
+        if is_buffered:
+            read_tile(<real*>buffer, tile.data[<int>FIRST_INDEX], format, tile.rows, tile.columns,
+                      row_steps[<int>FIRST_INDEX], step, <real*>buffer + ROOM)
+        for row in range(tile.rows):
+            to, source = tile.data[0] + row * row_steps[0] * size, tile.data[1] + row * row_steps[1] * size
+            indices = (&buffer[row * tile.columns] if is_buffered
+                       else <int64_t*>tile.data[<int>FIRST_INDEX] + row * row_steps[<int>FIRST_INDEX])
+            if size == 4:
+                look_up(job, to, source, indices, tile.columns, 4)
+            elif size == 8:
+                look_up(job, to, source, indices, tile.columns, 8)
+            elif size == 2:
+                look_up(job, to, source, indices, tile.columns, 2)
+            else:
+                look_up(job, to, source, indices, tile.columns, 1)
 
 
 cdef inline outlined gather_worker(void* arguments, Py_ssize_t start, Py_ssize_t stop,
@@ -120,7 +167,11 @@ cdef inline outlined bind_gather(const Call* call, Job* base) noexcept nogil:
         job.by_element |= job.tiling.steps[0][array] != 0
     # This keeps a tile within the capacity of a buffer.
     job.tiling.formats[0].native = False
+    if not job.by_element:
+        # The buffers then hold one offset for each row.
+        job.tiling.capacity *= min(job.tiling.shape[0], 8)
     choose_tiles(&job.tiling)
+    cdef bint looks_up = indexed == 1 and job.by_element and job.tiling.steps[0][0] == 1
     set_work(base, call, elements_of(given.out) * (3.0 if job.by_element else 1.0))
-    add_phase(base, gather_worker, job.tiling.tiles, max(GRAIN // (4 * job.tiling.rows * job.tiling.columns),
-                                                         1))
+    add_phase(base, <Worker>lookup_worker if looks_up else <Worker>gather_worker, job.tiling.tiles,
+              max(GRAIN // (4 * job.tiling.rows * job.tiling.columns), 1))

@@ -5,11 +5,13 @@
 from fastnorm._native.common.counting cimport ceil_div
 from fastnorm._native.common.sharing cimport set_light_work
 from fastnorm._native.runtime.job cimport GRAIN, Call, Job, Scratch, add_phase, elements_of, outlined
-from fastnorm._native.simd.vector cimport LANES, elem, get, idx, vec, vget, vput, vsplat
+from fastnorm._native.simd.bits cimport vmin
+from fastnorm._native.simd.vector cimport LANES, elem, get, idx, vec, vget, vmax, vput, vsplat
 from fastnorm.executor.signatures.activations cimport HalfArithmeticCall, read_half_arithmetic_call
 
 cdef enum:
     HALF_ADD, HALF_MULTIPLY, HALF_SUBTRACT, HALF_DIVIDE, HALF_SUBTRACT_FROM, HALF_DIVIDE_INTO
+    HALF_MAXIMUM, HALF_MINIMUM
 
 cdef enum:
     HALF_TASK = 4096  # elements
@@ -28,6 +30,10 @@ cdef inline vec half_operation(int operation, vec x, vec y) noexcept nogil:
         return x - y
     elif operation == HALF_DIVIDE:
         return x / y
+    elif operation == HALF_MAXIMUM:
+        return vmax(x, y)
+    elif operation == HALF_MINIMUM:
+        return vmin(x, y)
     return y - x if operation == HALF_SUBTRACT_FROM else y / x
 
 
@@ -61,6 +67,10 @@ cdef inline outlined half_arithmetic_worker(void* context, idx start, idx stop, 
             half_run(HALF_MULTIPLY, out, x, y, period == 1, count)
         elif call.operation == HALF_SUBTRACT:
             half_run(HALF_SUBTRACT, out, x, y, period == 1, count)
+        elif call.operation == HALF_MAXIMUM:
+            half_run(HALF_MAXIMUM, out, x, y, period == 1, count)
+        elif call.operation == HALF_MINIMUM:
+            half_run(HALF_MINIMUM, out, x, y, period == 1, count)
         else:
             half_run(call.operation, out, x, y, period == 1, count)
         at, offset = at + count, 0

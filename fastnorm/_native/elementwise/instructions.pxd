@@ -332,11 +332,52 @@ cdef inline void run_chunk(const Code* code, real** slots, idx count, bint strea
         store(slots[0], x, False)
 
 
+cdef inline void repeat_operation(Operation operation, const Instruction* instruction, real** slots,
+                                  const idx* advances, const idx* skips, idx rows,
+                                  idx columns) noexcept nogil:
+    """Run a whole program of one operation on two views, with their addresses in registers."""
+    cdef int first = instruction.load, second = instruction.a
+    cdef const real* a = slots[first]
+    cdef const real* b = slots[second]
+    cdef real* out = slots[0]
+    cdef idx a_advance = advances[first], b_advance = advances[second], _row, _at
+    cdef vec x[VECTORS]
+    for _row in range(rows):
+        for _at from 0 <= _at < columns by CHUNK:
+            load(x, a)
+            each(operation, x, b)
+            store(out, x, False)
+            a, b, out = a + a_advance, b + b_advance, out + CHUNK
+        a, b, out = a + skips[first], b + skips[second], out + skips[0]
+    slots[0], slots[first], slots[second] = out, <real*>a, <real*>b
+
+
+cdef inline bint run_single_operation(const Code* code, real** slots, const idx* advances, const idx* skips,
+                                      idx rows, idx columns) noexcept nogil:
+    """A Tensor's arithmetic has programs so short that stepping through them would take half the time."""
+    cdef const Instruction* instruction = &code.instructions[0]
+    if not (ADD <= instruction.operation <= MULTIPLY and instruction[1].operation == FINISH
+            and instruction[1].load == NO_SLOT and code.head.views == 3 and advances[0] == CHUNK
+            and 0 < instruction.load < 3 and instruction.a == 3 - instruction.load):
+        return False
+    if instruction.operation == ADD:
+        repeat_operation(ADD, instruction, slots, advances, skips, rows, columns)
+    elif instruction.operation == MULTIPLY:
+        repeat_operation(MULTIPLY, instruction, slots, advances, skips, rows, columns)
+    elif instruction.operation == SUBTRACT:
+        repeat_operation(SUBTRACT, instruction, slots, advances, skips, rows, columns)
+    else:
+        return False
+    return True
+
+
 cdef inline outlined execute(const Code* code, real** slots, const idx* advances, const idx* skips, idx rows,
                              idx columns, bint stream) noexcept nogil:
     """A view's slot moves by its advance after each chunk, and also by its skip after each row."""
     cdef idx _row, left
     cdef int view, views = code.head.views
+    if not stream and run_single_operation(code, slots, advances, skips, rows, columns):
+        return
     for _row in range(rows):
         left = columns
         while left > 0:

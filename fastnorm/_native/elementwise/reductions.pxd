@@ -9,28 +9,33 @@ from libc.string cimport memcpy
 from fastnorm._native.common.counting cimport ceil_div, clamp, round_up
 from fastnorm._native.elementwise.axes cimport (
     MEAN, RESULT, SOURCE, WIDEST, Axes, add_to, all_totals, block_of, choose_axes, vectorizes_along,
-    load_totals,
-    offset_in, store_totals)
+    load_totals, offset_in)
 from fastnorm._native.elementwise.folds cimport (
-    MAX, ARGMAX, PRODUCT, VARIANCE, SUM, Fold, Totals, fold_tile, merge_integer, merge_float, merge_vector)
+    MAX, ARGMAX, MOST_RESULTS, PRODUCT, VARIANCE, SUM, Fold, Totals, fold_tile, merge_integer, merge_float,
+    merge_vector, set_totals, sum_halves)
 from fastnorm._native.elementwise.tiles cimport SLACK, Format, format_of_view, read_tile, write_tile
 from fastnorm._native.elementwise.tiling cimport next_digit, rounded_down
 from fastnorm._native.simd.vector cimport (
-    CACHE_LINE, IS_DOUBLE, LANES, idx, prefetch_far, real, vat_least, vec, vnarrow, vstore, vzero, wide)
+    CACHE_LINE, IS_DOUBLE, LANES, idx, prefetch_far, real, vat_least, vec, vnarrow, vsplat, vstore, vzero,
+    wide)
 from fastnorm._native.runtime.job cimport (
     GRAIN, Call, Job, Scratch, View, add_phase, outlined, scratch_of, set_work)
+from fastnorm.blas.matrix cimport is_half
 from fastnorm.executor.signatures.elementwise cimport ReduceCall, read_reduce_call
 
 cdef enum:
     TILE = 4096
     ENOUGH_TASKS = 256
     LEAST_PART = 8192  # elements
+    # Of a part of columns, whose totals are stored and merged at the cost of a dozen rows.
+    LEAST_ROWS = 128
+    MOST_TILE_ROWS = 64
 
 cdef struct ReductionJob:
     Scratch space
     const View* views[3]
     Fold fold
-    bint negates, integers, along, buffered
+    bint negates, integers, along, buffered, sums_halves
     Axes kept, reduced
     Format source, result, mean
     idx width, blocks  # along the innermost kept axis
@@ -45,9 +50,11 @@ cdef inline outlined begin(const ReductionJob* job, Totals* totals, idx inner, i
     totals.fold, totals.negates, totals.integers = job.fold, job.negates, job.integers
     totals.width = min(job.width, job.kept.shape[0] - inner)
     for i from 0 <= i < totals.width by LANES:
-        store_totals(&totals.first[i], all_totals(first))
-        store_totals(&totals.second[i], all_totals(position if job.fold == ARGMAX else 0))
+        set_totals(&totals.first[i], vsplat(first))
+        set_totals(&totals.second[i], vzero())
         vstore(&totals.means[i], vzero())
+    for i in range(totals.width if job.fold == ARGMAX else 0):
+        totals.second[i] = position
     if IS_DOUBLE and job.integers:
         for i in range(totals.width):
             (<int64_t*>totals.first)[i] = INT64_MIN if job.fold >= MAX else <int64_t>first
@@ -92,9 +99,9 @@ cdef inline void fold_part(const ReductionJob* job, Totals* totals, const char* 
     cdef idx outer = position, length, pitch = kept_step if job.along else step
     cdef idx inner = next_digit(&outer, job.reduced.shape[0])
     cdef const char* tile
-    totals.ahead = 0 if job.buffered else job.tile_terms * step
     while position < stop:
         length = min(job.tile_terms, job.reduced.shape[0] - inner, stop - position)
+        totals.ahead = 0 if job.buffered or position + length == stop else length * step
         tile = x + offset_in(&job.reduced, SOURCE, inner, outer) * job.source.itemsize
         if job.buffered:
             if not job.along and kept_step == 1:
@@ -103,7 +110,10 @@ cdef inline void fold_part(const ReductionJob* job, Totals* totals, const char* 
             read_tile(buffer, tile, &job.source, totals.width if job.along else length, pitch,
                       kept_step if job.along else step, step if job.along else kept_step,
                       buffer + TILE + SLACK)
-        fold_tile(totals, job.along, buffer if job.buffered else <real*>tile, length, pitch, position)
+        if not IS_DOUBLE and job.sums_halves:
+            sum_halves(totals, job.views[<int>SOURCE].type, tile, length, pitch)
+        else:
+            fold_tile(totals, job.along, buffer if job.buffered else <real*>tile, length, pitch, position)
         position, inner = position + length, inner + length
         if inner == job.reduced.shape[0]:
             inner, outer = 0, outer + 1
@@ -165,9 +175,13 @@ cdef inline outlined merge_worker(void* arguments, Py_ssize_t start, Py_ssize_t 
 
 cdef inline void size_tiles(ReductionJob* job) noexcept nogil:
     cdef idx results = job.kept.shape[0], terms = job.reduced.shape[0]
+    cdef bint is_tall
     if not job.along:
-        job.width = min(results, WIDEST)
-        job.tile_terms = min(terms, clamp(TILE // job.width, 16, 64))
+        is_tall = terms >= 8 * LEAST_ROWS and not job.buffered
+        job.width = min(results, <idx>MOST_RESULTS if is_tall else <idx>WIDEST)
+        job.tile_terms = min(terms, clamp(TILE // job.width, 16, MOST_TILE_ROWS))
+        if terms <= MOST_TILE_ROWS and not job.buffered:
+            job.tile_terms = terms
     elif job.reduced.steps[0][<int>SOURCE] == 1 or results >= LANES:
         job.tile_terms = min(terms, 256 * LANES)
         job.width = min(results, TILE // job.tile_terms, WIDEST)
@@ -191,16 +205,19 @@ cdef inline outlined bind_reduction(const Call* call, Job* base) noexcept nogil:
         job.mean = format_of_view(given.means, False)
     job.along = vectorizes_along(&job.kept, &job.reduced, LANES)
     cdef const Axes* inner = &job.reduced if job.along else &job.kept
-    job.buffered = not job.source.native or inner.steps[0][<int>SOURCE] != 1
+    cdef bint is_dense = inner.steps[0][<int>SOURCE] == 1
+    job.sums_halves = job.fold == SUM and job.along and is_dense and is_half(given.source.type)
+    job.buffered = not (job.sums_halves or (job.source.native and is_dense))
     size_tiles(job)
     job.blocks = ceil_div(job.kept.shape[0], job.width)
     cdef idx blocks = job.blocks * (job.kept.count // job.kept.shape[0]), terms = job.reduced.count
     job.parts, job.part_terms = 1, terms
     if blocks < ENOUGH_TASKS and terms * job.width >= 2 * LEAST_PART:
-        job.part_terms = round_up(max(terms * blocks // ENOUGH_TASKS, LEAST_PART // job.width),
-                                  job.tile_terms)
+        job.part_terms = round_up(max(terms * blocks // ENOUGH_TASKS, LEAST_PART // job.width,
+                                      1 if job.along else <idx>LEAST_ROWS), job.tile_terms)
         job.parts = ceil_div(terms, job.part_terms)
-    set_work(base, call, job.kept.count * terms * (2.0 if job.integers or job.fold == PRODUCT else 0.5))
+    cdef double cost = 2.0 if job.integers else 1.0 if job.fold == PRODUCT else 0.5
+    set_work(base, call, job.kept.count * terms * cost)
     base.thread_bytes = 2 * (TILE + SLACK) * sizeof(real) if job.buffered else 0
     add_phase(base, fold_worker, blocks * job.parts, max(GRAIN // (job.width * job.part_terms), 1))
     if job.parts > 1:

@@ -28,7 +28,7 @@ class HalfArithmeticCall(NamedTuple):
     out: View
     x: View
     y: View  # its elements repeat until they are as many as those of `x`
-    operation: int  # x + y, x * y, x - y, x / y, y - x or y / x
+    operation: int  # x + y, x * y, x - y, x / y, y - x, y / x, their maximum or their minimum
 
 
 class ActivationKernels(Protocol):

@@ -16,10 +16,12 @@ from fastnorm.arrays.region import NeedsCopy, as_region
 from fastnorm.executor import kernels
 from fastnorm.executor.queue import NOW
 from fastnorm.executor.signatures.activations import HalfArithmeticCall
+from fastnorm.executor.signatures.elementwise import GatherCall
 from fastnorm.launch.elementwise import reductions
 from fastnorm.launch.elementwise.copies import copied, copy, is_plain
 from fastnorm.launch.elementwise.formulas import Formula, evaluate
 from fastnorm.launch.elementwise.terms import BOOL, INT64, compute_type
+from fastnorm.runtime import isa
 
 FLOAT16 = np.dtype(np.float16)
 # Below this many elements, NumPy's one thread finishes a simple pass over float32 first.
@@ -43,8 +45,12 @@ _HALF_OPERATIONS: dict[np.ufunc, tuple[int, int]] = {
     np.multiply: (1, 1),
     np.subtract: (2, 4),
     np.divide: (3, 5),
+    np.maximum: (6, 6),
+    np.minimum: (7, 7),
 }
 _SHORTEST_PERIOD = 32
+# For a half type, looking these up is quicker than computing them, once an array repays making the table.
+_TABULATED, _FEWEST_LOOKED_UP = {"sin", "cos", "erf"}, 1 << 18
 
 
 @cache
@@ -104,7 +110,8 @@ def _kernel_for(ufunc: np.ufunc, *dtypes: np.dtype) -> tuple[np.dtype, int]:
     slowdown = 32 if name in ("sin", "cos") and result == FLOAT64 else OF_FUNCTIONS.get(name, 1)
     slowdown *= max(map(_slowdown, dtypes))
     # The call cache replays a Tensor's + - * and /, which then win sooner.
-    return result, min(max(slowdown, 4 if ufunc in _HALF_OPERATIONS else 1), _GREATEST_SLOWDOWN)
+    is_replayed = ufunc in ARITHMETIC and ufunc.nin == 2
+    return result, min(max(slowdown, 4 if is_replayed else 1), _GREATEST_SLOWDOWN)
 
 
 @cache
@@ -135,6 +142,19 @@ def _half_arithmetic(ufunc: np.ufunc, a: np.ndarray, b: np.ndarray, out: np.ndar
     return True
 
 
+@cache
+def _table(ufunc: np.ufunc, source: np.dtype, result: np.dtype, _isa: str) -> np.ndarray:
+    """Returns the kernel's result for each pattern of 16 bits."""
+    return evaluate(ufunc, result, np.arange(1 << 16, dtype=np.uint16).view(source))
+
+
+def _look_up(ufunc: np.ufunc, x: np.ndarray, out: np.ndarray) -> np.ndarray:
+    table = _table(ufunc, x.dtype, out.dtype, isa.current())
+    call = GatherCall(out=out, source=table, indices=[x.view(np.uint16)], wraps=False)
+    NOW.launch(kernels.elementwise[FLOAT64].gather, call)
+    return out
+
+
 def of_elements(ufunc: np.ufunc, *inputs: np.ndarray, out: np.ndarray | None = None) -> np.ndarray:
     """Applies any elementwise ufunc."""
     first, last = inputs[0], inputs[-1]
@@ -148,6 +168,8 @@ def of_elements(ufunc: np.ufunc, *inputs: np.ndarray, out: np.ndarray | None = N
                 and _half_arithmetic(ufunc, first, last, result)
             ):
                 return result
+            if first.itemsize == 2 and ufunc.__name__ in _TABULATED and first.size >= _FEWEST_LOOKED_UP:
+                return _look_up(ufunc, first, result)
             if ufunc is np.power and (exponent := simple_exponent(last)) and first.dtype == dtype:
                 return evaluate(_power_of(exponent), result, first)
             return evaluate(ufunc, result, *inputs)
@@ -174,6 +196,8 @@ def _clipped(x: np.ndarray, low: np.ndarray, high: np.ndarray) -> np.ndarray:
 def clip(x: np.ndarray, low: np.ndarray, high: np.ndarray) -> np.ndarray:
     """The bounds are scalars of the same float dtype."""
     if is_large(x, 4) and (result := _destination((x,), x.dtype, MANY)) is not None:
+        if _is_half(x) and _half_arithmetic(np.maximum, x, low, result):
+            return of_elements(np.minimum, result, high, out=result)
         return evaluate(_clipped, result, x, low, high)
     return _clipped(x, low, high)
 
