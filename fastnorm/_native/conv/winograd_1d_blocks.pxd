@@ -6,7 +6,7 @@
 
 from fastnorm._native.common.counting cimport ceil_div, clamp, even_share, round_up
 from fastnorm._native.common.image cimport Image, Stack, address, source_plane, stack_of
-from fastnorm._native.common.product cimport Multiply
+from fastnorm._native.common.product cimport BLOCK_ROWS, Multiply
 from fastnorm._native.common.rows cimport fill, transpose_square
 from fastnorm._native.common.window cimport Window, origin, reach
 from fastnorm._native.conv.output cimport ConvOutput, start_convolution
@@ -72,8 +72,9 @@ cdef inline outlined cut_sheets(Sheets* job, idx tiles) noexcept nogil:
     """Chooses blocks of about so many tiles, and lays their transformed inputs out."""
     cdef Box* block = &job.block
     block.columns = even_share(job.whole.columns, tiles)
-    if block.columns < job.whole.columns and (job.x.planar or job.stage.out.planar):
-        block.columns = min(round_up(block.columns, 8), job.whole.columns)
+    # Blocks hold whole blocks of the microkernel, and planes are transposed in whole squares.
+    block.columns = min(round_up(block.columns, 8 if job.x.planar or job.stage.out.planar else <int>BLOCK_ROWS),
+                        job.whole.columns)
     block.rows = even_share(job.whole.rows, (tiles + tiles // 4) // block.columns)
     if block.rows < job.whole.rows and block.columns == 1:
         block.rows = tiles
