@@ -50,6 +50,9 @@ class Queue(Protocol):
     def flag(self) -> Array:
         """Return an array of one bool, which is false until a Job sets it."""
 
+    def is_below(self, length: int, limit: int) -> Array:
+        """Return a condition for `choose`. Comparing a free length in this way costs a plan no guard."""
+
     def rarely(self, flag: Array, prepare: Rare, arrays: Sequence[Array | None], weight: Array) -> None:
         """Do ``prepare(queue)(arrays)`` if the flag is set. `prepare` reads `weight`.
 
@@ -80,6 +83,9 @@ class _Now(threading.local):
 
     def flag(self) -> Array:
         return np.zeros(1, bool)
+
+    def is_below(self, length: int, limit: int) -> Array:
+        return np.array([length < limit])
 
     def rarely(self, flag: Array, prepare: Rare, arrays: Sequence[Array | None], weight: Array) -> None:
         if flag:

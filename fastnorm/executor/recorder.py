@@ -154,6 +154,10 @@ class Recorder:
     def flag(self) -> Region:
         return Region((1,), np.dtype(bool), (1,), self.numbers([0]).buffer)
 
+    def is_below(self, length: int, limit: int) -> Region:
+        # The highest byte of the difference is set only if that is negative.
+        return Region((8,), np.dtype(bool), (1,), self.numbers([length - limit]).buffer)[7:]
+
     def rarely(self, flag: Array, prepare: Rare, arrays: Sequence[Array | None], weight: Array) -> None:
         test = self._add("skip unless", [flag])
         if isinstance(weight, Region):

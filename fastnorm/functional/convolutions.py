@@ -107,7 +107,8 @@ def conv3d(
 ) -> Array:
     """Convolve a batch of volumes, of shape (batch, channels, depth, height, width). See :func:`conv2d`.
 
-    Winograd's method runs within each plane, so the filters may have any depth. ``"fast"`` stays float32.
+    Winograd's method runs within each plane, and in depth too if the filters have three taps there.
+    ``"fast"`` stays float32.
 
     Examples
     --------

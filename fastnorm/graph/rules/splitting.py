@@ -11,6 +11,7 @@ from fastnorm.graph.ir import Node
 from fastnorm.graph.passes.patterns import op
 from fastnorm.graph.passes.rewrite import Match, require, rule
 from fastnorm.launch.conv.geometry import POINT
+from fastnorm.launch.conv.winograd_parts import shortest_paying
 from fastnorm.operators.base import Traced
 from fastnorm.operators.convolutions import CONV
 from fastnorm.operators.options import ConvOptions
@@ -65,7 +66,7 @@ def _has_groups(conv: Node[ConvOptions]) -> bool:
 
 @rule(_conv, when=_has_groups)
 def split_groups(match: Match) -> Traced:
-    """Winograd's algorithm takes no groups, so wide groups of 3x3 filters are convolved one by one.
+    """Winograd's algorithm takes no groups, so wide groups of 3x3 or long filters are convolved one by one.
 
     Before: conv(x, w, groups=n)
     After: concatenate([conv(part, filters) for part, filters in zip(split(x, n), split(w, n))])
@@ -75,8 +76,13 @@ def split_groups(match: Match) -> Traced:
     windows, _, channels, outputs, groups = geometry = options.geometry
     channels, outputs, axis = channels // groups, outputs // groups, 3 if options.nhwc else 1
     require(min(channels, outputs) >= _WIDE_GROUP, "the groups are narrow")
-    require(all(window[:3] == (3, 1, 1) for window in windows), "the filters are not plain 3x3 ones")
-    require(channels * nominal(match.root.like.size) // groups >= _LARGE_GROUP, "a group has too little work")
+    group = geometry._replace(channels=channels, outputs=outputs, groups=1)
+    if shortest_paying(group) is None:
+        require(
+            all(window[:3] == (3, 1, 1) for window in windows), "the filters are small, and not plain 3x3"
+        )
+        work = channels * nominal(match.root.like.size) // groups
+        require(work >= _LARGE_GROUP, "a group has too little work")
     require(weight.data is not None, "the weights are not constants")
     match.require_room(weight)
     require(
@@ -88,9 +94,9 @@ def split_groups(match: Match) -> Traced:
         for value, along in ((x, axis), (bias, 0), (residual, axis))
     )
     filters = [match.graph.made(part.copy()) for part in np.split(weight.constant, groups)]
-    options = options._replace(geometry=geometry._replace(channels=channels, outputs=outputs, groups=1))
+    options = options._replace(geometry=group)
     inputs = zip(images, filters, biases, residuals)
-    return np.concatenate([match.apply(conv.operator, group, options) for group in inputs], axis)
+    return np.concatenate([match.apply(conv.operator, part, options) for part in inputs], axis)
 
 
 def _bands(window: Window, length: int, outputs: int) -> list[tuple[int, int, list[int]]]:

@@ -31,6 +31,11 @@ _MOST_GROWTH = 3.9
 _MEMORY_HANDICAP = 0.03
 # The method must cost at most this share of the direct sum, to be worth the memory and the rounding.
 _WORTHWHILE = 0.9
+# Filters of so many weights do not stay in any cache through a model's run.
+_LARGE_WEIGHTS = 3 * LARGE_FILTERS
+# The lengths at which a signal of free length is priced.
+_SIGNAL_LENGTHS = 16, 24, 32, 48, 64, 96, 128, 192, 256
+LONG_SIGNAL = _SIGNAL_LENGTHS[-1]
 
 
 class Sheets(NamedTuple):
@@ -100,7 +105,7 @@ def _cost(sheets: Sheets, parts: Parts, in_plan: bool, packs_every_time: bool) -
     terms, depth, columns = sheets.terms(parts), channels * down.size * across.size, in_vectors(outputs)
     if terms > _MOST_GROWTH * depth:
         return math.inf
-    is_large = in_plan and depth * outputs >= 3 * LARGE_FILTERS
+    is_large = in_plan and depth * outputs >= _LARGE_WEIGHTS
     fetch = LARGE_FETCH_COST if is_large else FETCH_COST
     read = across.stride * (1 + (across.size - 1) * across.dilation / (across.stride * min(sheets.width, 48)))
     inputs = _READ_COST * parts.tile * down.stride * in_vectors(channels)
@@ -120,3 +125,16 @@ def choose_parts(sheets: Sheets, in_plan: bool, packs_every_time: bool) -> tuple
     """Return the cheapest way to split the window, after its cost as a share of the direct sum's."""
     priced = ((_cost(sheets, parts, in_plan, packs_every_time), parts) for parts in splittings(sheets.down))
     return min(priced, default=(math.inf, None))
+
+
+def shortest_paying(geometry: Geometry) -> int | None:
+    """For a signal under large filters, return the fewest outputs that repay fetching their transforms.
+
+    No one length is typical there: the same layer may get a stream's few frames, or minutes of sound.
+    """
+    is_large = geometry.channels * geometry.outputs * geometry.taps >= _LARGE_WEIGHTS
+    if geometry.windows[-2].size == 1 and is_large and can_transform(geometry):
+        for length in _SIGNAL_LENGTHS:
+            if choose_parts(sheets_of(geometry, (1, geometry.outputs, 1, length)), True, False)[0] < 1:
+                return length
+    return None

@@ -5,6 +5,7 @@ from functools import partial
 
 import hard_data
 import numpy as np
+import onnx_files
 import pytest
 import window_oracles
 from arrays import BFLOAT16, FLOAT16, FLOAT32, assert_same_bits, assert_within, each_layout, normal
@@ -198,6 +199,23 @@ def test_ordinary_layers_take_the_method_by_default(fallbacks, channels, size, s
     assert_as_right_as_float32(found, oracle_of(layer), x, weight, slack=SLACK)
     assert not np.array_equal(found, convolve(x, precision="high"))
     assert not fallbacks
+
+
+@pytest.mark.parametrize(("channels", "size", "groups"), [(256, 5, 1), (96, 128, 2)])
+@pytest.mark.parametrize("lengths", [(3, 700, 9), (700, 3)], ids=str)
+def test_one_plan_sums_short_signals_directly_and_transforms_long_ones(channels, size, groups, lengths):
+    weight = trained(channels, channels // groups, (size,))
+    node = f"y = Conv <pads = [{size // 2}, {size // 2}], group = {groups}> (x, w)"
+    source = onnx_files.model_of(f"(float[1,{channels},n] x) => (float[] y)", node, w=weight)
+    model, plain = fn.onnx.load(source), fn.onnx.load(source, precision="high")
+
+    def oracle(x, weight):
+        return window_oracles.conv(x, weight, None, (1,), (size // 2,), (1,), groups)
+
+    for length in lengths:
+        x = normal((1, channels, length))
+        assert_as_right_as_float32(found := model(x), oracle, x, weight, slack=SLACK)
+        assert np.array_equal(found, plain(x)) == (length < 10)
 
 
 def test_a_filter_bank_on_a_raw_signal_is_summed_plainly():
