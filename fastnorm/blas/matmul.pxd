@@ -267,8 +267,8 @@ cdef inline outlined packing_worker(void* context, idx start, idx stop, int _thr
     cdef const Matmul* job = <Matmul*>context
     cdef Matrix right = Matrix(job.views[RIGHT].data, job.views[RIGHT].type, job.row_steps[RIGHT],
                                job.column_step)
-    cdef Packing packing = Packing(job.space, right, <real*>job.space.shared, job.columns, job.depth,
-                                   job.slab)
+    cdef Packing packing = Packing(job.space, right, <real*>job.space.shared, real_type(), job.columns,
+                                   job.depth, job.slab)
     cdef idx task, chunks = ceil_div(job.columns, CHUNK)
     for task in range(start, stop):
         pack_piece(&packing, task // chunks * job.slab, task % chunks * CHUNK)
