@@ -4,7 +4,6 @@ import statistics
 from collections import defaultdict
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
@@ -23,7 +22,7 @@ WARM = ("speed", "precision")  # the figures that share one set of processes and
 
 def relative_error(found: Outputs, expected: Outputs) -> float:
     """The worst output's relative L2 error; infinite for other shapes, and NaN if any holds a NaN."""
-    if [one.shape for one in found] != [one.shape for one in expected]:
+    if [output.shape for output in found] != [output.shape for output in expected]:
         return np.inf
 
     def size(array: np.ndarray) -> float:
@@ -46,13 +45,17 @@ class Trial:
     def rows(self, figures: Sequence[str], rounds: int) -> dict[str, Record]:
         """The model's row in each of these figures that applies to it."""
         rows = {}
-        if warm := [one for one in figures if one in WARM]:
-            times = self._warm_rounds([column for one in warm for column in FIGURES[one].columns], rounds)
-            rows = {one: self._row(one, times, rounds) for one in warm}
+        if warm := [figure for figure in figures if figure in WARM]:
+            times = self._warm_rounds(
+                [column for figure in warm for column in FIGURES[figure].columns], rounds
+            )
+            rows = {figure: self._row(figure, times, rounds) for figure in warm}
         if "precision" in rows:
             rows["precision"]["errors"] = self._error_cells(FIGURES["precision"].columns)
-        if others := [one for one in figures if one not in WARM and (one != "new_shapes" or self._feeds[1:])]:
-            samples: dict[str, dict[str, list[float]]] = {one: defaultdict(list) for one in others}
+        if others := [
+            figure for figure in figures if figure not in WARM and (figure != "new_shapes" or self._feeds[1:])
+        ]:
+            samples: dict[str, dict[str, list[float]]] = {figure: defaultdict(list) for figure in others}
             for _ in range(rounds):
                 for (figure, column), value in self._fresh_round(all_shapes=others != ["start"]).items():
                     if figure in samples:
@@ -134,7 +137,7 @@ class Trial:
         theirs = self._errors.get(AS_IT_COMES, 0.0)
         return max(FAST_TOLERANCE, theirs / 3 if np.isfinite(theirs) else 0.0, self._model.tolerance)
 
-    def _checked(self, workers: Workers, column: Column, feed: Path, *call: Any) -> list[float] | None:
+    def _checked(self, workers: Workers, column: Column, feed: Path, *call: object) -> list[float] | None:
         """The times that come with a worker's results for a feed, if those are right."""
         if column in self._problems:
             return None

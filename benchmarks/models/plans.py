@@ -6,7 +6,6 @@ import statistics
 import time
 from collections.abc import Callable
 from functools import partial
-from typing import Any
 from unittest import mock
 
 import numpy as np
@@ -23,7 +22,7 @@ from .catalog import MODELS
 THREADS = (8, 16, 64)
 RUNS = 5
 # A run, and its steps' times on a number of threads; 0 stands for a real run.
-Subject = tuple[Callable[[], Any], Callable[[int], list[Timing]]]
+Subject = tuple[Callable[[], object], Callable[[int], list[Timing]]]
 
 
 def _model(name: str) -> Subject:
@@ -39,7 +38,7 @@ def _unet() -> Subject:
     return partial(fn.no_grad()(compiled), x), partial(plan.profile, [x])
 
 
-def _share_outside_kernels(run: Callable[[], Any], profile: Callable[[int], list[Timing]]) -> float:
+def _share_outside_kernels(run: Callable[[], object], profile: Callable[[int], list[Timing]]) -> float:
     """The whole call and its steps are timed in the same run, so that noise cancels."""
     seconds, plain_run, shares = np.zeros(1 << 16), Plan.run, []
     run()
@@ -57,11 +56,11 @@ def _share_outside_kernels(run: Callable[[], Any], profile: Callable[[int], list
     return statistics.median(shares) + in_numpy
 
 
-def _row(title: str, run: Callable[[], Any], profile: Callable[[int], list[Timing]]) -> list[str]:
+def _row(title: str, run: Callable[[], object], profile: Callable[[int], list[Timing]]) -> list[str]:
     share = _share_outside_kernels(run, profile)
     rounds = [[[step.seconds for step in profile(count)] for count in (1, *THREADS)] for _ in range(RUNS)]
     alone, *shared = np.min(rounds, 0).sum(1)
-    return [title, f"{share:.1%}", *(f"{alone / one:.1f}x" for one in shared)]
+    return [title, f"{share:.1%}", *(f"{alone / seconds:.1f}x" for seconds in shared)]
 
 
 def main() -> None:

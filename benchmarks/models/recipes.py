@@ -4,7 +4,6 @@ import json
 from functools import partial
 from pathlib import Path
 from types import ModuleType, SimpleNamespace
-from typing import Any
 
 import numpy as np
 import onnx
@@ -32,7 +31,7 @@ FREE_IMAGE = {"x": {0: "batch", 2: "height", 3: "width"}}
 PICTURE_SIZES = (384, 512), (352, 480), (416, 544), (333, 500), (480, 360), (320, 448)
 
 
-def _exported(network: nn.Module, x: np.ndarray, path: Path, *call: Any, dynamo: bool = False) -> Feeds:
+def _exported(network: nn.Module, x: np.ndarray, path: Path, *call: object, dynamo: bool = False) -> Feeds:
     export(network, {"x": x}, path, *call, dynamo=dynamo)
     return [{"x": x}]
 
@@ -56,7 +55,7 @@ def resnet50(path: Path) -> Feeds:
 def resnet50_int8(path: Path) -> Feeds:
     from onnxruntime.quantization import QuantFormat, QuantType, quantize_static
 
-    calibration = ({"x": samples.photograph(name=one)} for one in samples.PHOTOGRAPHS)
+    calibration = ({"x": samples.photograph(name=photograph)} for photograph in samples.PHOTOGRAPHS)
     quantize_static(
         onnx.load(path_of("resnet50")),  # given a path, it would write beside that file
         path,
@@ -104,7 +103,7 @@ def detr(path: Path) -> Feeds:
     for ours, theirs, place in (("convolution", "conv", 0), ("normalization", "bn", 1)):
         for stage in range(4):
             old, new = rf"layer{stage + 1}\.(\d)", rf"encoder.stages.{stage}.layers.\1"
-            names |= {rf"{old}\.{theirs}{one + 1}": f"{new}.layer.{one}.{ours}" for one in range(3)}
+            names |= {rf"{old}\.{theirs}{number + 1}": f"{new}.layer.{number}.{ours}" for number in range(3)}
             names[rf"{old}\.downsample\.{place}"] = f"{new}.shortcut.{ours}"
     network, report = transformers.DetrForObjectDetection.from_pretrained(
         "facebook/detr-resnet-50",
@@ -354,13 +353,17 @@ def smollm2(path: Path) -> Feeds:
     past_names, lengths = [f"past_key_values.{part}" for part in parts], range(128, 134)
 
     def step(
-        network: nn.Module, ids: Any, mask: Any = None, positions: Any = None, *past: Any
-    ) -> tuple[Any, ...]:
+        network: nn.Module,
+        ids: torch.Tensor,
+        mask: torch.Tensor | None = None,
+        positions: torch.Tensor | None = None,
+        *past: torch.Tensor,
+    ) -> tuple[torch.Tensor, ...]:
         cache = transformers.DynamicCache(config=network.config)
         for layer, pair in enumerate(zip(past[::2], past[1::2])):
             cache.update(*pair, layer)
         logits = network(ids, mask, positions, cache, use_cache=True).logits
-        return logits, *(one for layer in cache.layers for one in (layer.keys, layer.values))
+        return logits, *(tensor for layer in cache.layers for tensor in (layer.keys, layer.values))
 
     with torch.no_grad():
         _, *past = step(network, torch.tensor(tokens[:, : max(lengths)]))
@@ -369,7 +372,7 @@ def smollm2(path: Path) -> Feeds:
             "input_ids": tokens[:, length : length + 1],
             "attention_mask": np.ones((1, length + 1), np.int64),
             "position_ids": np.array([[length]], np.int64),
-            **{name: one[:, :, :length].contiguous().numpy() for name, one in zip(past_names, past)},
+            **{name: tensor[:, :, :length].contiguous().numpy() for name, tensor in zip(past_names, past)},
         }
         for length in lengths
     ]
@@ -389,22 +392,26 @@ def t5_decoder(path: Path) -> Feeds:
     parts = [f"{side}.{kind}" for side in ("decoder", "encoder") for kind in ("key", "value")]
     past_names = [f"past_key_values.{layer}.{part}" for layer in layers for part in parts]
 
-    def step(network: nn.Module, ids: Any, mask: Any, encoded: Any, *past: Any) -> tuple[Any, ...]:
+    def step(
+        network: nn.Module, ids: torch.Tensor, mask: torch.Tensor, encoded: torch.Tensor, *past: torch.Tensor
+    ) -> tuple[torch.Tensor, ...]:
         cache = transformers.EncoderDecoderCache([past[4 * layer :][:4] for layer in layers])
         logits = network(None, mask, ids, encoder_outputs=[encoded], past_key_values=cache).logits
-        return logits, *(one for own in cache.self_attention_cache.layers for one in (own.keys, own.values))
+        return logits, *(
+            tensor for own in cache.self_attention_cache.layers for tensor in (own.keys, own.values)
+        )
 
     with torch.no_grad():
         first = network(prompt, decoder_input_ids=tokens[:, : max(lengths)], use_cache=True)
-    past = [one for layer in first.past_key_values for one in layer if one is not None]
+    past = [tensor for layer in first.past_key_values for tensor in layer if tensor is not None]
     feeds = [
         {
             "input_ids": tokens[:, length : length + 1].numpy(),
             "encoder_attention_mask": np.ones(prompt.shape, np.int64),
             "encoder_hidden_states": first.encoder_last_hidden_state.numpy(),
             **{
-                name: (one[:, :, :length] if "decoder" in name else one).contiguous().numpy()
-                for name, one in zip(past_names, past, strict=True)
+                name: (tensor[:, :, :length] if "decoder" in name else tensor).contiguous().numpy()
+                for name, tensor in zip(past_names, past, strict=True)
             },
         }
         for length in lengths

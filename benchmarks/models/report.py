@@ -55,7 +55,7 @@ def _origins(measured: Rows) -> list[str]:
         models: dict[str, list[str]] = {}
         for model, row in rows.items():
             models.setdefault(_origin(row), []).append(MODELS[model].title)
-        for place, origin in enumerate(sorted(models, key=lambda one: -len(models[one]))):
+        for place, origin in enumerate(sorted(models, key=lambda key: -len(models[key]))):
             named = f" of {'; '.join(models[origin])}" if place else ""
             subjects.setdefault(origin, []).append(f"*{FIGURES[figure].title}*{named}")
     if len(subjects) == 1:

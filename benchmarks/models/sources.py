@@ -11,7 +11,6 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from types import ModuleType
-from typing import Any
 from unittest import mock
 
 import numpy as np
@@ -60,9 +59,11 @@ def seeded(make: Callable[[], torch.nn.Module], batch: np.ndarray | None = None)
     """
     torch.manual_seed(0)
     network = make()
-    for vector in (one for one in network.parameters() if one.ndim == 1):
+    for vector in (parameter for parameter in network.parameters() if parameter.ndim == 1):
         vector += 0.05 * torch.randn_like(vector)  # exporters drop biases of 0, and merge equal vectors
-    norms = [one for one in network.modules() if isinstance(one, torch.nn.BatchNorm1d | torch.nn.BatchNorm2d)]
+    norms = [
+        layer for layer in network.modules() if isinstance(layer, torch.nn.BatchNorm1d | torch.nn.BatchNorm2d)
+    ]
     for norm in norms:
         norm.momentum = 1.0
     if norms:
@@ -73,11 +74,11 @@ def seeded(make: Callable[[], torch.nn.Module], batch: np.ndarray | None = None)
 
 
 class _Called(torch.nn.Module):
-    def __init__(self, network: torch.nn.Module, call: Callable[..., Any]) -> None:
+    def __init__(self, network: torch.nn.Module, call: Callable[..., object]) -> None:
         super().__init__()
         self.network, self.call = network, call
 
-    def forward(self, *inputs: torch.Tensor) -> Any:
+    def forward(self, *inputs: torch.Tensor) -> object:
         return self.call(self.network, *inputs)
 
 
@@ -86,7 +87,7 @@ def export(
     network: torch.nn.Module,
     feed: Arrays,
     path: Path,
-    call: Callable[..., Any] = lambda network, *inputs: network(*inputs)[0],
+    call: Callable[..., object] = lambda network, *inputs: network(*inputs)[0],
     *,
     outputs: Sequence[str] = ("y",),
     free: Mapping[str, dict[int, str]] | None = None,

@@ -55,7 +55,7 @@ def openvino() -> Engine:
     return VERSION, load
 
 
-def _timed(call: Callable[..., Any], *arguments: Any) -> tuple[Any, float]:
+def _timed(call: Callable[..., object], *arguments: object) -> tuple[Any, float]:
     start = time.perf_counter()
     return call(*arguments), time.perf_counter() - start
 
@@ -64,7 +64,7 @@ class Worker:
     """Times are in seconds."""
 
     def __init__(self, engine: str) -> None:
-        self._versions, self._load = {one.__name__: one for one in (fastnorm, onnxruntime, openvino)}[
+        self._versions, self._load = {start.__name__: start for start in (fastnorm, onnxruntime, openvino)}[
             engine
         ]()
 
