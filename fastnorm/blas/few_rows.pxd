@@ -4,7 +4,7 @@ from fastnorm._native.common.product cimport BLOCK_VECTORS, PANEL
 from fastnorm._native.simd.vector cimport (
     CACHE_LINE, LANES, idx, prefetch_far, real, vec, vfma, vload, vload_some, vsplat, vstore, vsums, vzero)
 from fastnorm._native.runtime.job cimport BFLOAT16, FLOAT16, outlined
-from fastnorm.blas.matrix cimport Matrix, is_half, real_type, size_of, vread
+from fastnorm.blas.matrix cimport Matrix, is_half, real_type, size_of, vread, vread_whole
 
 cdef enum:
     FEW_ROWS = 4
@@ -13,8 +13,8 @@ cdef enum:
     DOTS = SUMS + LANES // 16 * SUMS  # at least a vector of them
     # Lines of the right factor that are streamed side by side.
     STREAMS = 8
-    # How far ahead a panel is fetched. Much further, and it would be another thread's.
-    NEAR_BYTES = 2048
+    # Panels that one row takes side by side.
+    PANELS = SUMS // BLOCK_VECTORS
 
 # sums += left @ right, where `sums` has whole vectors, and an even number of rows if it has several.
 cdef struct FewRows:
@@ -27,14 +27,11 @@ cdef struct FewRows:
 
 
 cdef inline void add_lines(int type, int rows, int vectors, const FewRows* product, idx first, idx depth,
-                           idx column, idx lanes, idx start, idx panel_step, idx ahead,
-                           int run) noexcept nogil:
-    """Add `depth` lines, each times an element of the left factor, to `vectors` vectors of each row.
-
-    Each `run` of vectors lies side by side.
-    """
+                           idx column, idx lanes) noexcept nogil:
+    """Add `depth` lines, each times an element of the left factor, to `vectors` vectors of each row."""
     cdef vec sums[FEW_ROWS][SUMS]
-    cdef vec factors[SUMS]
+    cdef vec values[FEW_ROWS]
+    cdef vec factor
     cdef const real* left[FEW_ROWS]
     cdef const char* right = product.right.data
     cdef real* to = product.sums + column
@@ -46,28 +43,29 @@ cdef inline void add_lines(int type, int rows, int vectors, const FewRows* produ
         for j in range(vectors):
             sums[i][j] = vzero()
     for k in range(first, first + depth):
-        for j in range(vectors):
-            at = start + k * right_step + j // BLOCK_VECTORS * panel_step + j % BLOCK_VECTORS * LANES
-            factors[j] = vread(type, right, at, 1, lanes)
-            if j % run * LANES * size_of(type) % CACHE_LINE == 0:
-                prefetch_far(right + (at + ahead) * size_of(type))
         for i in range(rows):
-            for j in range(vectors):
-                sums[i][j] = vfma(vsplat(left[i][k * left_step]), factors[j], sums[i][j])
+            values[i] = vsplat(left[i][k * left_step])
+        for j in range(vectors):
+            at = k * right_step + column + j * LANES
+            factor = vread(type, right, at, 1, lanes)
+            if j * LANES * size_of(type) % CACHE_LINE == 0:
+                prefetch_far(right + (at + STREAMS * right_step) * size_of(type))
+            for i in range(rows):
+                sums[i][j] = vfma(values[i], factor, sums[i][j])
     for i in range(rows):
         for j in range(vectors):
             vstore(to + i * pitch + j * LANES, vload(to + i * pitch + j * LANES) + sums[i][j])
 
 
 cdef inline void add_all_lines(int type, int rows, int vectors, const FewRows* product) noexcept nogil:
-    cdef idx ahead = STREAMS * product.right.row_step, first, depth, c
+    cdef idx first, depth, c
     for first from 0 <= first < product.depth by STREAMS:
         depth, c = min(STREAMS, product.depth - first), 0
         while c + vectors * LANES <= product.columns:
-            add_lines(type, rows, vectors, product, first, depth, c, LANES, c, PANEL, ahead, vectors)
+            add_lines(type, rows, vectors, product, first, depth, c, LANES)
             c += vectors * LANES
         while c < product.columns:
-            add_lines(type, rows, 1, product, first, depth, c, product.columns - c, c, PANEL, ahead, 1)
+            add_lines(type, rows, 1, product, first, depth, c, product.columns - c)
             c += LANES
 
 
@@ -90,21 +88,52 @@ cdef inline outlined gemv_by_lines(const FewRows* product) noexcept nogil:
         lines_of_type(BFLOAT16, product)
 
 
-cdef inline void panels_of_type(int type, const FewRows* product) noexcept nogil:
-    cdef idx depth = product.depth, c
-    for c from 0 <= c < product.columns by SUMS * LANES:
-        add_lines(type, 1, SUMS, product, 0, depth, c, LANES, c * depth, PANEL * depth,
-                  NEAR_BYTES // size_of(type), BLOCK_VECTORS)
+cdef inline void add_panels(int type, int panels, const FewRows* product, idx panel,
+                            const char* next_slab) noexcept nogil:
+    """Each panel fetches the one that follows it by PANELS, so memory is kept busy from slab to slab."""
+    cdef vec sums[SUMS]
+    cdef const char* ahead[PANELS]
+    cdef const real* left = product.left
+    cdef real* to = product.sums + panel * PANEL
+    cdef idx depth = product.depth, line = PANEL * size_of(type), count = product.columns // PANEL, later, k
+    cdef const char* right = product.right.data + panel * depth * line
+    cdef vec value
+    cdef int p, j
+    for p in range(panels):
+        later = panel + p + min(count, <idx>PANELS)
+        ahead[p] = (product.right.data + later * depth * line if later < count
+                    else next_slab + (later - count) * depth * line if next_slab else right)
+    for j in range(panels * BLOCK_VECTORS):
+        sums[j] = vzero()
+    for k in range(depth):
+        value = vsplat(left[k])
+        for p in range(panels):
+            for j in range(BLOCK_VECTORS):
+                sums[p * BLOCK_VECTORS + j] = vfma(
+                    value, vread_whole(type, right, (p * depth + k) * PANEL + j * LANES),
+                    sums[p * BLOCK_VECTORS + j])
+                if j * LANES * size_of(type) % CACHE_LINE == 0:
+                    prefetch_far(ahead[p] + k * line + j * LANES * size_of(type))
+    for j in range(panels * BLOCK_VECTORS):
+        vstore(to + j * LANES, vload(to + j * LANES) + sums[j])
 
 
-cdef inline outlined gemv_by_panels(const FewRows* product) noexcept nogil:
-    """There must be one row, and a packed right factor of a multiple of SUMS vectors."""
+cdef inline void panels_of_type(int type, const FewRows* product, const char* next_slab) noexcept nogil:
+    cdef idx count = product.columns // PANEL, panel
+    for panel from 0 <= panel <= count - PANELS by PANELS:
+        add_panels(type, PANELS, product, panel, next_slab)
+    for panel in range(count - count % PANELS, count):
+        add_panels(type, 1, product, panel, next_slab)
+
+
+cdef inline outlined gemv_by_panels(const FewRows* product, const char* next_slab) noexcept nogil:
+    """There must be one row, and a packed right factor of whole panels. `next_slab` may be null."""
     if not is_half(product.right.type):
-        panels_of_type(real_type(), product)
+        panels_of_type(real_type(), product, next_slab)
     elif product.right.type == FLOAT16:
-        panels_of_type(FLOAT16, product)
+        panels_of_type(FLOAT16, product, next_slab)
     else:
-        panels_of_type(BFLOAT16, product)
+        panels_of_type(BFLOAT16, product, next_slab)
 
 
 cdef inline void add_terms(int type, int rows, vec* sums, const real** left, const char** right, idx k,

@@ -12,7 +12,7 @@ from fastnorm._native.common.spans cimport over_rows
 from fastnorm._native.simd.vector cimport IS_DOUBLE, LANES, elem, idx, real, vsplat, vzero
 from fastnorm._native.runtime.job cimport (
     Call, Job, Program, Scratch, View, Worker, add_phase, outlined, scratch_of, set_work)
-from fastnorm.blas.few_rows cimport DOTS, FEW_ROWS, SUMS, FewRows, gemv_by_dots, gemv_by_lines, gemv_by_panels
+from fastnorm.blas.few_rows cimport DOTS, FEW_ROWS, FewRows, gemv_by_dots, gemv_by_lines, gemv_by_panels
 from fastnorm.blas.matrix cimport Matrix, is_half, real_type, size_of, step_along, store_rows, submatrix
 from fastnorm.blas.microkernel cimport Widening, multiply_halves, multiply_plain
 from fastnorm.blas.pack cimport Packing, copy_left, pack_piece, pack_right, slab_of
@@ -162,7 +162,7 @@ cdef inline outlined sum_blocks(const Matmul* job, const Tile* tile, real* sums)
     cdef Product product = Product(NULL, &starts[0], NULL, sums + job.right_at, NULL, tile.rows, 0, 0,
                                    job.pitch, job.slab, False, NULL, NULL)
     # A single row takes these first columns several panels at a time.
-    cdef idx wide = tile.columns // (SUMS * LANES) * (SUMS * LANES) if job.packed and tile.rows == 1 else 0
+    cdef idx wide = tile.columns // PANEL * PANEL if job.packed and tile.rows == 1 else 0
     cdef int type = job.packed_type
     cdef FewRows row = FewRows(NULL, Matrix(NULL, type, PANEL, 1), sums, 1, wide, 0, 0, 1, job.pitch)
     cdef idx first, i, c
@@ -182,7 +182,8 @@ cdef inline outlined sum_blocks(const Matmul* job, const Tile* tile, real* sums)
         if wide:
             row.left, row.depth = product.left, product.depth
             row.right.data = <char*>packed_slab(job, tile, first, 0)
-            gemv_by_panels(&row)
+            gemv_by_panels(&row, <char*>packed_slab(job, tile, first + job.slab, 0)
+                           if first + job.slab < job.depth else NULL)
         if job.packed:
             product.right, product.result = packed_slab(job, tile, first, wide), result + wide
             product.columns = round_up(tile.columns - wide, LANES)

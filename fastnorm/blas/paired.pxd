@@ -18,7 +18,7 @@ from fastnorm._native.common.activation cimport Activation
 from fastnorm._native.common.counting cimport ceil_div, round_up
 from fastnorm._native.common.output_stage cimport OutputRows, write_output_rows, prefetch_rows, some_rows
 from fastnorm._native.common.product cimport BLOCK_VECTORS, PANEL, add_term
-from fastnorm._native.simd.bits cimport vany, vis_unequal
+from fastnorm._native.simd.bits cimport vany, vint, vint_subtract, vis_unequal
 from fastnorm._native.simd.vector cimport (
     CACHE_LINE, LANES, idx, prefetch_far, real, vabs, vec, vfma, vless, vload, vload_some, vnarrow, vsplat,
     vstore, vsum, vwiden, vzero, wide)
@@ -98,31 +98,36 @@ cdef inline real* panel_of(const ScaledWeights* right, idx first, idx column) no
     return <real*>(<char*>right.packed + at * size_of(right.type))
 
 
-cdef inline void widen_panel(int type, const ScaledWeights* right, idx first, idx panel) noexcept nogil:
-    """Give the values that `scale_columns` would have left."""
-    cdef idx width = min(PANEL, right.padded - panel), k
+cdef inline void widen_columns(int type, int vectors, const ScaledWeights* right, idx first, idx panel,
+                               idx column, idx width) noexcept nogil:
     cdef const real* halves = panel_of(right, first, panel)
-    cdef const unsigned* balance = <const unsigned*>(right.balance + first)
+    cdef const real* balance = right.balance + first
     cdef real* to = right.widened
     cdef vec inverses[BLOCK_VECTORS]
     cdef vec scale, gain
+    cdef idx k, at
     cdef int j
-    for j in range(BLOCK_VECTORS):
-        scale = vload(right.scales + panel + min(j * LANES, width - LANES))
+    for j in range(vectors):
+        scale = vload(right.scales + panel + column + j * LANES)
         inverses[j] = vless(vzero(), scale, vsplat(1) / scale, vzero())
     for k in range(min(right.slab, right.depth - first)):
-        gain = vsplat(power_of_two(127 - <int>(balance[k] >> 23)))
-        for j in range(BLOCK_VECTORS):
-            if j * LANES < width:
-                vstore(to + k * width + j * LANES,
-                       vread_whole(type, halves, k * width + j * LANES) * gain * inverses[j])
+        # This negates the exponent of a power of two, and leaves a balance of zero finite.
+        gain = vint_subtract(vint(254 << 23), vsplat(balance[k]))
+        for j in range(vectors):
+            at = k * width + column + j * LANES
+            vstore(to + at, vread_whole(type, halves, at) * gain * inverses[j])
 
 
 cdef inline outlined widen_scaled(const ScaledWeights* right, idx first, idx panel) noexcept nogil:
-    if right.type == FLOAT16:
-        widen_panel(FLOAT16, right, first, panel)
+    """Give a slab of a panel the values that `scale_columns` would have left."""
+    cdef idx width = right.padded - panel, column
+    if width < PANEL:
+        for column from 0 <= column < width by LANES:
+            widen_columns(right.type, 1, right, first, panel, column, width)
+    elif right.type == FLOAT16:
+        widen_columns(FLOAT16, BLOCK_VECTORS, right, first, panel, 0, PANEL)
     else:
-        widen_panel(BFLOAT16, right, first, panel)
+        widen_columns(BFLOAT16, BLOCK_VECTORS, right, first, panel, 0, PANEL)
 
 
 cdef inline outlined scale_columns(const ScaledWeights* right, idx column) noexcept nogil:

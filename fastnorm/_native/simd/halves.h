@@ -23,8 +23,11 @@ typedef uint32_t hf_words __attribute__((vector_size(VECTOR_BYTES)));
 #define hf_widen(h) _mm512_cvtph_ps((__m256i)(h))
 #define hf_round(v) ((hf_halves)_mm512_cvtps_ph(v, _MM_FROUND_TO_NEAREST_INT))
 #elif defined(FN_AVX2)
-#define hf_extend(h) ((hf_words)_mm256_cvtepu16_epi32((__m128i)(h)))
 #define hf_widen(h) _mm256_cvtph_ps((__m128i)(h))
+/* The load itself fills both halves of the register, which leaves one shuffle to do. */
+#define HF_HIGH(i) (int)(0x01008080u + i * 0x02020000u)
+#define hf_widen_bfloats(h) \
+    _mm256_shuffle_epi8(_mm256_broadcastsi128_si256((__m128i)(h)), (__m256i)(ivec){FN_EACH(HF_HIGH)})
 #define hf_round(v) ((hf_halves)_mm256_cvtps_ph(v, _MM_FROUND_TO_NEAREST_INT))
 #elif defined(__aarch64__) && LANES == 4
 #define hf_extend(h) __builtin_convertvector(h, hf_words)
@@ -47,6 +50,10 @@ FN_INLINE hf_halves hf_round(vec v) {
 }
 #endif
 
+#ifndef hf_widen_bfloats
+#define hf_widen_bfloats(h) (hf_extend(h) << 16)
+#endif
+
 static __attribute__((noinline, pure)) hf_halves hf_some_halves(const uint16_t *p, idx step, idx count) {
 #define HF_IF_PRESENT(i) (i < count ? p[i * step] : 0)
     return (hf_halves){FN_EACH(HF_IF_PRESENT)};
@@ -56,7 +63,7 @@ FN_INLINE vec vget_halves(const char *p, idx step, idx count, int is_bfloat) {
     hf_halves h;
     if (FN_LIKELY(step == 1 && count >= LANES)) memcpy(&h, p, sizeof h);
     else h = hf_some_halves((const uint16_t *)p, step, count);
-    return is_bfloat ? (vec)(hf_extend(h) << 16) : (vec)hf_widen(h);
+    return is_bfloat ? (vec)hf_widen_bfloats(h) : (vec)hf_widen(h);
 }
 
 FN_INLINE void vput_halves(char *p, vec v, idx count, int is_bfloat) {

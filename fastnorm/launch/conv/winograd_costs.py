@@ -46,8 +46,8 @@ def _cost(sizes: Sizes, tile: int) -> int:
     products = weights * max(tiles, LARGE_FETCH_COST if is_large else FETCH_COST)
     transforms = _TRANSFORM_COST * (in_vectors(sizes.channels) + in_vectors(sizes.outputs)) * tiles
     packing = weights * (FILTER_TRANSFORM_COST * (tile + 2) ** 2 + SURVEY_COST * 9 * sizes.packs_every_time)
-    is_remade = sizes.packs_every_time or (tile + 2) ** 2 > 9 * sizes.room
-    is_priced = is_remade and sizes.channels * sizes.outputs >= _SMALLEST_PRICED
+    is_priced = sizes.packs_every_time and sizes.channels * sizes.outputs >= _SMALLEST_PRICED
+    is_priced |= (tile + 2) ** 2 > 9 * sizes.room
     return (tile + 2) ** 2 * (products + transforms) + packing * is_priced
 
 
