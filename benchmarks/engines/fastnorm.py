@@ -7,6 +7,7 @@ from itertools import takewhile
 from typing import Any
 
 import numpy as np
+from threadpoolctl import threadpool_info
 
 import fastnorm as fn
 
@@ -14,7 +15,15 @@ from .. import gpt, networks, programs
 from ..columns import FAST, FAST_CHANNELS
 from ..model import Job, Runner
 from . import EPS, aligned_empty
-from .fastnorm_version import VERSION as VERSION
+
+_info = fn.runtime_info()
+VERSION = {"fastnorm": f"{fn.__version__} ({_info['isa']}, GEMM {_info['gemm']})", "NumPy": np.__version__}
+if _blas := {
+    f"{library['version']} ({library['architecture']})"
+    for library in threadpool_info()
+    if library["internal_api"] == "openblas"
+}:
+    VERSION["OpenBLAS"] = " and ".join(sorted(_blas))  # NumPy and SciPy each bring one
 
 
 def _runner(job: Job, call: Callable[[], object]) -> Runner:

@@ -24,7 +24,7 @@ REPEATS = 3
 
 def fastnorm() -> Engine:
     onnx = importlib.import_module("fastnorm.onnx")
-    versions = importlib.import_module("benchmarks.engines.fastnorm_version").VERSION
+    versions = importlib.import_module("benchmarks.engines.fastnorm").VERSION
 
     def load(path: Path, feed: Arrays, threads: int, variant: str) -> Run:
         return partial(onnx.load(path, precision=variant or "default").run, None)
