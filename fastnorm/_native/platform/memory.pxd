@@ -15,7 +15,14 @@ cdef extern from * nogil:
     #else
     #define ask_for_huge_pages(data, size)
     #endif
+    #ifdef __GLIBC__
+    #include <malloc.h>
+    #define trim_heap() malloc_trim(0)
+    #else
+    #define trim_heap()
+    #endif
     """
+    void trim_heap()
     void ask_for_huge_pages(void* data, size_t size)
 
 

@@ -10,7 +10,7 @@ from libc.string cimport memmove, memset
 
 from fastnorm._native.platform.memory cimport (
     allocate_block, allocate_zeroed_block, ask_for_huge_pages, discard_pages, free_block, release_pages,
-    reserve_pages, resize_block)
+    reserve_pages, resize_block, trim_heap)
 from fastnorm._native.platform.sanitizer cimport SANITIZED
 from fastnorm._native.platform.threads cimport (
     Mutex, add_relaxed, init_mutex, lock_mutex, on_fork, unlock_mutex)
@@ -177,10 +177,10 @@ cdef void shrink(size_t most_bytes) noexcept:
     unlock()
 
 
-cdef void* acquire(void* _context, size_t size) noexcept:
+cdef void* acquire(void* _context, size_t wanted) noexcept:
     cdef void* data = NULL
     cdef int slot
-    size = size_class(size)
+    cdef size_t size = size_class(wanted)
     lock()
     for slot in reversed(range(idle_count)):
         if idle[slot].size == size:
@@ -195,7 +195,7 @@ cdef void* acquire(void* _context, size_t size) noexcept:
         shrink(0)
         data = allocate_block(size, alignment)
     if data and size >= HUGE_PAGE:
-        ask_for_huge_pages(data, size)
+        ask_for_huge_pages(data, wanted)  # a huge page in the slack would be mostly wasted
     return data
 
 
@@ -284,6 +284,7 @@ def set_limit(size_t most_bytes):
 
 def release():
     shrink(0)
+    trim_heap()  # or the heap would keep the pages of the smaller buffers
 
 
 def held_bytes():
