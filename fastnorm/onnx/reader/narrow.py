@@ -52,7 +52,7 @@ def _gathers_from(name: str, uses: Mapping[str, list[_Use]]) -> set[int] | None:
 
 
 def _with_casts(graph: OnnxGraph, gathers: set[int]) -> OnnxGraph:
-    nodes = []
+    nodes: list[OnnxNode] = []
     for node in graph.nodes:
         if id(node) in gathers:
             rows = [f"{name}\0in 16 bits" for name in node.outputs]
@@ -60,7 +60,7 @@ def _with_casts(graph: OnnxGraph, gathers: set[int]) -> OnnxGraph:
             nodes += node._replace(outputs=rows), cast
         elif node.operator == "If":
             branches = {name: _with_casts(branch, gathers) for name, branch in node.subgraphs.items()}
-            nodes.append(node._replace(attributes=node.attributes | branches))
+            nodes.append(node._replace(attributes={**node.attributes, **branches}))
         else:
             nodes.append(node)
     return graph._replace(nodes=nodes)

@@ -162,3 +162,23 @@ def test_a_float16_file(tmp_path):
     assert model.explain({"x": x}).count("weights in float16") == 2 * is_taken(FLOAT16)
     assert model(x).dtype == FLOAT16
     np.testing.assert_allclose(model(x), np.maximum(x.astype(float) @ weight, 0) @ weight, 1e-3, 1e-5)
+
+
+def test_merged_layers_of_any_types_give_their_weights_back(tmp_path):
+    """`b` is merged twice, so it must outlast the first merge. `c` is dropped before the last."""
+    kinds = {"a": BFLOAT16, "b": BFLOAT16, "c": FLOAT16, "d": FLOAT32, "e": BFLOAT16}
+    weights, x = {name: trained((300, 300), kind, name) for name, kind in kinds.items()}, normal((2, 300))
+    body = """xa = MatMul(x, a) xb = MatMul(x, b) xc = MatMul(x, c) first = Concat<axis = 0>(xa, xb, xc)
+        fd = MatMul(first, d) fe = MatMul(first, e) z = Concat<axis = 0>(fd, fe)
+        zb = MatMul(z, b) ze = MatMul(z, e) y = Concat<axis = 0>(zb, ze)"""
+    model = opened(model_of("(float[2, 300] x) => (float[] y, float[] z)", body, **weights), tmp_path)
+
+    def layer(rows, names):
+        return np.concatenate([rows @ weights[name].astype(float) for name in names])
+
+    z = layer(layer(x, "abc"), "de")
+    assert model.explain({"x": x}).count("linear") == 3
+    np.testing.assert_allclose(model.run(["y"], {"x": x})[0], layer(z, "be"), atol=1e-5)
+    np.testing.assert_allclose(model.run(["z"], {"x": x})[0], z, atol=1e-5)
+    for name, weight in model._engine.whole_graph().weights.items():
+        assert_same_bits(weight.astype(FLOAT32), weights[name])

@@ -13,6 +13,8 @@ import torch
 from torch import nn
 from torch_backend import assert_alike, compiled
 
+from fastnorm.executor import kernels
+from fastnorm.launch.matmul import formats
 from fastnorm.torch import _storages, explain
 
 
@@ -266,3 +268,18 @@ def test_a_pytorch_whose_storages_are_laid_out_differently(monkeypatch):
     model[3].weight.data[5, 7] += 5
     assert_alike(fast(x), model(x))
     assert fast(x).resize_(1000).fill_(1).sum() == 1000
+
+
+@pytest.mark.parametrize("half", [torch.bfloat16, torch.float16], ids=str)
+@pytest.mark.parametrize("widened", [False, True])
+def test_weights_that_are_16_bits_wide_are_packed_so(half, widened, monkeypatch):
+    found, half_type_of = [], formats.half_type_of
+    monkeypatch.setattr(
+        formats, "half_type_of", lambda weight: found.append(half_type_of(weight)) or found[-1]
+    )
+    dtype = torch.float32 if widened else half
+    model, x = nn.Linear(200, 100).to(half).to(dtype), torch.randn(3, 200).to(dtype)
+    with torch.no_grad():
+        assert_alike(compiled(model)(x), model(x), 1e-4 if widened else 1e-2)
+    is_taken = half == torch.bfloat16 or kernels.products[np.dtype(np.float32)].converts_halves
+    assert [f"torch.{kept}" for kept in found] == [str(half) if is_taken else "torch.None"]
