@@ -1,17 +1,17 @@
-# Depthwise 3x3 convolution at stride 1, read straight from the image.
+# Depthwise 3x3 convolution of planes at stride 1, read straight from the image.
 #
-# A vector walks down a planar image, or along a channels-last one. At each step it loads three
-# inputs from across its path, and adds them to the three outputs that they touch.
+# A vector walks down a plane. At each step it loads three inputs from across its path, and adds them to the
+# three outputs that they touch.
 
 from fastnorm._native.common.activation cimport IDENTITY, RELU, Activation, activate
 from fastnorm._native.common.counting cimport ceil_div, clamp, count_below
 from fastnorm._native.common.image cimport Image, address, size_of
-from fastnorm._native.common.window cimport Window, origin, taps_inside
+from fastnorm._native.common.window cimport Window, origin
 from fastnorm._native.conv.depthwise cimport Depthwise, add_depthwise_phase, in_register, start_depthwise
 from fastnorm._native.conv.output cimport residual_at, set_work_each
 from fastnorm._native.runtime.job cimport GRAIN, Call, Job, outlined
 from fastnorm._native.simd.vector cimport (
-    LANES, elem, idx, likely, vec, vfma, vget, vget_lanes, vload_some, vput, vsplat)
+    LANES, elem, idx, likely, vec, vfma, vget, vget_lanes, vput, vsplat)
 
 cdef enum:
     # Rows of a plane walked at once, few enough to be in the L1 cache for the next vector.
@@ -126,36 +126,11 @@ cdef inline outlined walk_planes(void* context, idx start, idx stop, int _thread
                 take_walk(&walk, weights, vsplat(job.stage.bias[channel]), job.stage.activation)
 
 
-cdef inline outlined walk_pixel_rows(void* context, idx start, idx stop, int _thread) noexcept nogil:
-    cdef Depthwise job = (<Depthwise*>context)[0]
-    cdef const Image* out = &job.stage.out
-    cdef idx d = job.across.dilation, row, n, y, x, c, j, top, bottom
-    cdef vec weights[9]
-    cdef Walk walk
-    walk.step, walk.across = d * job.x.pixel_step, job.down.dilation * job.x.row_step
-    walk.out_step, walk.residual_step = d * out.pixel_step, d * job.stage.residual.pixel_step
-    for row in range(start, stop):
-        n, y = row // out.height, row % out.height
-        top, bottom = taps_inside(&job.down, y, job.x.height)
-        for c from 0 <= c < out.channels by LANES:
-            walk.lanes = min(out.channels - c, LANES)
-            for j in range(3):
-                walk.low[j], walk.high[j] = 0, walk.lanes if top <= j < bottom else 0
-            for j in range(9):
-                weights[j] = vload_some(job.filters + (j % 3 * 3 + j // 3) * out.channels + c, walk.lanes)
-            for x in range(min(d, out.width)):
-                set_path(&walk, &job.across, x, out.width, job.x.width)
-                walk.source = address(&job.x, n, c, origin(&job.down, y), origin(&job.across, x))
-                walk.out, walk.residual = address(out, n, c, y, x), residual_at(&job.stage, n, c, y, x)
-                take_walk(&walk, weights, vload_some(job.stage.bias + c, walk.lanes), job.stage.activation)
-
-
 cdef inline outlined bind_depthwise_3x3(const Call* call, Job* job) noexcept nogil:
     cdef Depthwise* depthwise = start_depthwise(call, job)
     cdef const Image* out = &depthwise.stage.out
     set_work_each(job, call, &depthwise.stage, 2)
     depthwise.block_rows, depthwise.blocks_down = WALK_ROWS, ceil_div(out.height, WALK_ROWS)
     depthwise.task_pixels = out.width
-    cdef idx tasks = out.batch * (out.channels * depthwise.blocks_down if out.planar else out.height)
-    add_depthwise_phase(job, walk_planes if out.planar else walk_pixel_rows, tasks,
-                        GRAIN * tasks // size_of(out))
+    cdef idx tasks = out.batch * out.channels * depthwise.blocks_down
+    add_depthwise_phase(job, walk_planes, tasks, GRAIN * tasks // size_of(out))

@@ -85,8 +85,10 @@ def _launch(queue: Queue, problem: Problem, packed: Array) -> None:
     if not problem.x_is_planar and across.size in (3, 5, 7) and across.stride <= 2 and across.dilation == 1:
         is_3x3 = down[:3] == across[:3] and across.size == 3
         binder = module.depthwise_bands if is_3x3 else module.depthwise_runs
+    elif problem.x_is_planar and down[:2] == across[:2] == (3, 1):
+        binder = module.depthwise_3x3
     else:
-        binder = module.depthwise_3x3 if down[:2] == across[:2] == (3, 1) else module.depthwise
+        binder = module.depthwise
     # The rows of a volume's channel are not one span, which a fused epilogue needs.
     problem.launch(queue, binder, packed, fuses=not (problem.out_is_planar and problem.geometry.ndim == 5))
 
