@@ -7,13 +7,14 @@
 # Where two threads' rows meet, both expand the few between them. If that would cost too much, the threads
 # share out the channels instead, and project in a second phase.
 
-from fastnorm._native.common.activation cimport Activation
+from fastnorm._native.common.activation cimport IDENTITY, Activation
 from fastnorm._native.common.counting cimport ceil_div, clamp, even_share, round_up
 from fastnorm._native.common.cutting cimport Cut, Extent, refine_cut, split_range
 from fastnorm._native.common.image cimport Image, address, image_of
 from fastnorm._native.common.product cimport (
     BLOCK_VECTORS, CHUNK, MOST_TERMS, NO_TAPS, PANEL, Multiply, Product)
 from fastnorm._native.common.window cimport Window, origin, reach
+from fastnorm._native.conv.activations cimport activate_in_place, is_smooth
 from fastnorm._native.conv.depthwise_ring cimport RingRow, convolve_ring
 from fastnorm._native.conv.depthwise_runs cimport RUN, WIDEST_WINDOW
 from fastnorm._native.conv.direct cimport spans_rows
@@ -121,6 +122,9 @@ cdef inline void fill_ring(const MobileBlock* job, const Piece* at, Shallow* pro
         return
     product.left, product.out, product.rows = <const real*>source, <elem*>lines, rows * at.source_columns
     write_plain(product)
+    # The ring is in the first cache, and one long pass is quicker than one for each block of the product.
+    if is_smooth(job.expand.activation):
+        activate_in_place(product.out, product.rows, PANEL, product.columns, job.expand.activation.kind)
     if rescales(&job.expand):
         rescale(&job.expand, product.out, product.rows, PANEL, product.columns)
 
@@ -156,6 +160,8 @@ cdef inline outlined convolve_panel(const MobileBlock* job, const Piece* at, idx
         product = Shallow(NULL, <idx*>(scratch + job.starts_at), NULL,
                           job.expand.filters + channel * job.x.channels, biases + PANEL, NULL, NULL, 0,
                           job.x.channels, round_up(channels, LANES), 0, PANEL, job.expand.activation, NULL)
+        if is_smooth(product.activation):
+            product.activation.kind = IDENTITY
     row.width, row.left = at.source_columns, origin(&job.across, at.left) - at.source_left
     row.bias, row.activation, row.pixels = biases, job.depthwise.activation, at.columns
     row.channels = round_up(channels, LANES) if job.project.filters else channels

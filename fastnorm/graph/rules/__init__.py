@@ -78,6 +78,7 @@ PASSES = [
         pointwise.convolve_before_resize,
         pointwise.convolve_after_average_pool,
         pointwise.merge_consecutive_layers,
+        pointwise.merge_consecutive_convolutions,
         pixel_shuffle.shuffle_channels_last,
         splitting.split_groups,
         splitting.split_dilated_rows,

@@ -215,6 +215,47 @@ def _linear_behind(x: Value, is_last: bool) -> Node[LinearOptions]:
     return layer
 
 
+def _merged_weights(match: Match, first: Node, second: Node) -> tuple[np.ndarray, np.ndarray]:
+    """Return the matrix and the bias of one layer that does the work of these two."""
+    (_, inner_weight, inner_bias, _), (x, weight, bias, _) = first.inputs, second.inputs
+    (outputs, middle), channels = weight.shape[:2], inner_weight.shape[1]
+    require(nominal(x.like.size) >= _FEWEST_MERGED_ROWS * middle, "there are too few rows")
+    require(channels * outputs < middle * (channels + outputs), "one layer would have no fewer weights")
+    outer, inner = weight.constant.reshape(outputs, middle), inner_weight.constant.reshape(middle, channels)
+    left, right = (factor.astype(weight.dtype, copy=False) for factor in (outer, inner))
+    require(
+        not (folding.may_underflow(left, right) or folding.is_extreme(left)),
+        "the weights are tiny or huge",
+    )
+    with np.errstate(all="ignore"):
+        biases = np.zeros(outputs) + (bias.constant if bias else 0)
+        carried = (left * inner_bias.constant.astype(float)).sum(1) if inner_bias else 0
+        merged_bias = (biases + carried).astype(weight.dtype)
+        require(not folding.is_lost_in(biases, carried), "the second bias would round away")
+        match.require_copy("product", [outer, inner], merged_bias.tobytes())
+        merged = np.array(matmul(left, right)), merged_bias
+    require(all(np.isfinite(array).all() for array in merged), "the merged weights overflow")
+    return merged
+
+
+@rule(op(CONV, op(CONV).named("first")).named("second"))
+def merge_consecutive_convolutions(match: Match) -> Traced:
+    """Two 1x1 convolutions become one, where that has fewer weights.
+
+    Before: conv1x1(conv1x1(x, v, a), w, b)
+    After: conv1x1(x, w @ v, w @ a + b)
+    """
+    first, second = match.node("first", ConvOptions), match.node("second", ConvOptions)
+    _require_affine(first)
+    require(has_one_use(match["first"]), "the first layer's result has other uses")
+    require(first.options.nhwc == second.options.nhwc, "the layers have different channel axes")
+    _require_pointwise(match, second)
+    _require_pointwise(match, first)
+    matrix, bias = _merged_weights(match, first, second)
+    filters, residual = matrix[:, :, None, None], second.optional("residual")
+    return _pointwise(match, second.options, first.source, filters, match.graph.made(bias), residual)
+
+
 @rule(op((LINEAR, CONV)).named("layer"))
 def merge_consecutive_layers(match: Match) -> Traced:
     """Two layers with only views between them become one, where that has fewer weights.
@@ -223,30 +264,14 @@ def merge_consecutive_layers(match: Match) -> Traced:
     After: linear(x, w @ v, w @ a + b)
     """
     second: Node[ConvOptions | LinearOptions] = match.node("layer")
-    x, weight, bias, residual = second.inputs
+    x, residual = second.source, second.optional("residual")
     is_last = isinstance(second.options, LinearOptions) or second.options.nhwc
     first = _linear_behind(x, is_last)
     _require_affine(first)
     _require_pointwise(match, second)
     _require_reorderable(match, first)
-    source, inner, inner_bias, _ = first.inputs
-    (outputs, middle), channels = weight.shape[:2], inner.shape[1]
-    require(nominal(math.prod(source.shape[:-1])) >= _FEWEST_MERGED_ROWS, "there are too few rows")
-    require(channels * outputs < middle * (channels + outputs), "one layer would have no fewer weights")
-    outer = weight.constant.reshape(outputs, middle)
-    left, right = (factor.astype(x.dtype, copy=False) for factor in (outer, inner.constant))
-    require(
-        not (folding.may_underflow(left, right) or folding.is_extreme(left)),
-        "the weights are tiny or huge",
-    )
-    with np.errstate(all="ignore"):
-        biases = np.zeros(outputs) + (bias.constant if bias else 0)
-        carried = (left * inner_bias.constant.astype(float)).sum(1) if inner_bias else 0
-        merged_bias = (biases + carried).astype(x.dtype)
-        require(not folding.is_lost_in(biases, carried), "the second bias would round away")
-        match.require_copy("product", [outer, inner.constant], merged_bias.tobytes())
-        merged = np.array(matmul(left, right)), merged_bias
-    require(all(np.isfinite(array).all() for array in merged), "the merged weights overflow")
+    source, merged = first.source, _merged_weights(match, first, second)
+    channels = source.shape[-1]
     rows_shape = x.shape[:-1] if is_last else (x.shape[0], *x.shape[2:])
     added = match.traced(residual) if residual else None
     inputs = (

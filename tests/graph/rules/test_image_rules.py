@@ -69,6 +69,19 @@ def test_two_linear_layers_are_one_if_that_is_smaller():
     assert steps(checked_plan(lambda x: x @ back @ wide, normal((96, 40)))) == ["linear"] * 2
 
 
+@pytest.mark.parametrize("channel_axis", [1, -1])
+@pytest.mark.parametrize(("middle", "activation", "count"), [(40, None, 1), (8, None, 2), (40, "relu", 2)])
+def test_two_pointwise_convolutions_are_one_if_that_is_smaller(channel_axis, middle, activation, count):
+    first, bias, second = filters(middle, 32), normal((middle,)), filters(24, middle)
+
+    def neck(x, residual):
+        y = fn.conv2d(x, first, bias, activation=activation, channel_axis=channel_axis)
+        return np.maximum(fn.conv2d(y, second, channel_axis=channel_axis) + residual, 0)
+
+    arrays = [np.moveaxis(normal((2, channels, 6, 8)), 1, channel_axis) for channels in (32, 24)]
+    assert steps(checked_plan(neck, *arrays)).count("conv2d") == count
+
+
 def parts_joined(text):
     return [line.split("->")[0].count("%") for line in text.splitlines() if line.startswith("concatenate")]
 
