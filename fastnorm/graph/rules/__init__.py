@@ -97,5 +97,11 @@ PASSES = [
         concatenations.expand_batch_norm_of_part,
     ],
     # No other rule knows these steps, so they are made last.
-    [blocks.fuse_expansion, blocks.fuse_projection, blocks.fuse_rescaling, blocks.fuse_gate],
+    [
+        blocks.fuse_expansion,
+        blocks.fuse_projection,
+        blocks.fuse_linear_projection,
+        blocks.fuse_rescaling,
+        blocks.fuse_gate,
+    ],
 ]

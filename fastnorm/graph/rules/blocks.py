@@ -12,14 +12,16 @@ from fastnorm.graph.passes.layouts import follows_a_choice
 from fastnorm.graph.passes.patterns import Capture, op, scalar
 from fastnorm.graph.passes.rewrite import Declined, Match, require, required, rule
 from fastnorm.graph.rules import folding
-from fastnorm.graph.rules.pointwise import has_one_use
+from fastnorm.graph.rules.pointwise import before_views, has_one_use, linear_behind, require_same_rows
 from fastnorm.launch.conv.algorithms.depthwise import suits_a_ring
 from fastnorm.launch.conv.algorithms.pointwise import is_plain_product
+from fastnorm.launch.conv.geometry import POINT, Geometry
 from fastnorm.launch.images import kernel_axes
 from fastnorm.operators.base import Traced
 from fastnorm.operators.blocks import GATED_CONV, MOBILE_BLOCK, BlockOptions, Rescaled
 from fastnorm.operators.convolutions import CONV
-from fastnorm.operators.options import ConvOptions
+from fastnorm.operators.options import ConvOptions, LinearOptions
+from fastnorm.operators.products import LINEAR
 
 _conv = op(CONV).named("conv")
 # An expansion sums all its terms in one go, which suits no more than these.
@@ -117,9 +119,28 @@ def _joined(match: Match, block: _Block, residual: Value | None = None) -> Trace
     return match.apply(MOBILE_BLOCK, (block.x, residual, *weights), block.options)
 
 
+def _as_convolution(match: Match, layer: Node[LinearOptions], like: Value, nhwc: bool) -> Node[ConvOptions]:
+    """Add a convolution that does a linear layer's work, on rows that are the pixels of an image `like`."""
+    require(layer.has_constant_weights, "the weights are not constants")
+    x, weight, bias, residual = layer.inputs
+    require(weight.like.size <= _MOST_WEIGHTS and weight.dtype == FLOAT32, "the layer cannot join")
+    (outputs, channels), (batch, _, *plane) = weight.shape, kernel_axes(like.like, nhwc).shape
+
+    def image(rows: Value) -> Traced:
+        pixels = match.traced(rows).reshape(batch, *plane, rows.shape[-1])
+        return pixels if nhwc else np.moveaxis(pixels, -1, 1)
+
+    geometry = Geometry((POINT, POINT), (0, 0), channels, outputs, 1)
+    activation, slope = layer.options.activation, layer.options.negative_slope
+    filters = match.traced(weight).reshape(outputs, channels, 1, 1)
+    options = ConvOptions(geometry, nhwc, activation=activation, negative_slope=slope)
+    made = match.apply(CONV, (image(x), filters, bias, residual and image(residual)), options)
+    return required(match.value_of(made).made_by(CONV), "the layer is a constant")
+
+
 @rule(_conv)
 def fuse_expansion(match: Match) -> Traced:
-    """A depthwise layer reads the rows of a 1x1 layer as they are made.
+    """A depthwise layer reads the rows of a 1x1 layer, or of a linear one, as they are made.
 
     Before: depthwise(conv1x1(x) * gain + shift), where the two numbers are optional
     After: mobile_block(x)
@@ -127,8 +148,10 @@ def fuse_expansion(match: Match) -> Traced:
     conv = match.node("conv", ConvOptions)
     require(_is_depthwise(conv), "the layer is not depthwise, or has a rare window")
     source, gain, shift = _before_rescaling(conv.source)
-    expand = required(source.made_by(CONV), "no convolution comes before")
-    require(has_one_use(source) and _expands(expand, conv), "the layer before cannot join")
+    require(has_one_use(source), "the layer before has other uses")
+    nhwc = conv.options.nhwc
+    expand = source.made_by(CONV) or _as_convolution(match, linear_behind(source, nhwc), source, nhwc)
+    require(_expands(expand, conv), "the layer before cannot join")
     options = BlockOptions(Rescaled(expand.options, gain, shift), Rescaled(conv.options), None)
     return _joined(match, _Block(expand.source, [*expand.weights, *conv.weights], options))
 
@@ -143,6 +166,15 @@ def _block_behind(value: Value) -> _Block:
     raise Declined("no depthwise layer comes before")
 
 
+def _projected(match: Match, block: _Block, conv: Node[ConvOptions]) -> Traced:
+    require(_joins_a_block(conv), "the layer cannot join")
+    require(conv.options.nhwc == block.options.depthwise.conv.nhwc, "the layers have different channel axes")
+    options = block.options._replace(project=Rescaled(conv.options))
+    return _joined(
+        match, _Block(block.x, [*block.weights, *conv.weights], options), conv.optional("residual")
+    )
+
+
 @rule(_conv)
 def fuse_projection(match: Match) -> Traced:
     """A 1x1 layer reads the rows of a depthwise layer as they are made.
@@ -151,13 +183,30 @@ def fuse_projection(match: Match) -> Traced:
     After: mobile_block(x)
     """
     conv = match.node("conv", ConvOptions)
-    require(conv.options.geometry.taps == 1, "the layer is not 1x1")
-    x, weights, options = _block_behind(conv.source)
-    require(_joins_a_block(conv), "the layer cannot join")
-    require(conv.options.nhwc == options.depthwise.conv.nhwc, "the layers have different channel axes")
+    block = _block_behind(conv.source)
     require(not _will_expand(conv), "the layer goes with the next one")
-    block = _Block(x, [*weights, *conv.weights], options._replace(project=Rescaled(conv.options)))
-    return _joined(match, block, conv.optional("residual"))
+    return _projected(match, block, conv)
+
+
+def _follows_a_convolution(linear: Node) -> bool:
+    source, _ = before_views(linear.source)
+    return bool(source.made_by(MOBILE_BLOCK) or source.made_by(CONV))
+
+
+@rule(op(LINEAR).named("linear"), when=_follows_a_convolution)
+def fuse_linear_projection(match: Match) -> Traced:
+    """A linear layer over the pixels projects as a 1x1 layer does, as in SegFormer.
+
+    Before: linear(pixels(depthwise(x))), or linear(pixels(mobile_block(x)))
+    After: pixels(mobile_block(x))
+    """
+    linear = match.node("linear", LinearOptions)
+    image, _ = before_views(linear.source)
+    block = _block_behind(image)
+    nhwc = block.options.depthwise.conv.nhwc
+    require_same_rows(linear.source, True, nhwc)
+    made = _projected(match, block, _as_convolution(match, linear, image, nhwc))
+    return made if nhwc else np.moveaxis(made, 1, -1)
 
 
 @rule(

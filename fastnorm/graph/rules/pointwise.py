@@ -1,6 +1,5 @@
 """Moves a pointwise (1x1) layer to where the pixels are fewest, and merges it with a linear layer."""
 
-import math
 from functools import reduce
 from itertools import accumulate
 from operator import add
@@ -195,23 +194,43 @@ def convolve_after_average_pool(match: Match) -> Traced:
     return match.apply(CONV, conv.inputs_with(x=pooled), conv.options)
 
 
-def _linear_behind(x: Value, is_last: bool) -> Node[LinearOptions]:
-    """Return the linear layer whose rows are those of x, in order. x has the channels last, or on axis 1."""
-    views, value = [], x
-    while value.node and value.node.operator in (RESHAPE, TRANSPOSE) and has_one_use(value):
-        views.append(value.node)
-        value = value.node.source
-    layer = required(value.made_by(LINEAR), "no linear layer comes before")
-    require(has_one_use(value), "the first layer's result has other uses")
-    require(value.shape[-1] == x.shape[-1 if is_last else 1], "the views change the channels")
-    region = Region(value.shape, value.dtype, dense_strides(value.shape, value.dtype.itemsize), value)
+def before_views(x: Value) -> tuple[Value, list[Node]]:
+    """Return the value that x shows through reshapes and transposes that nothing else reads, and those."""
+    views = []
+    while x.node and x.node.operator in (RESHAPE, TRANSPOSE) and has_one_use(x):
+        views.append(x.node)
+        x = x.node.source
+    return x, views[::-1]
+
+
+def require_same_rows(x: Value, is_last: bool, source_is_last: bool) -> None:
+    """Decline unless x's views keep each pixel's channels, and the order of the pixels.
+
+    x, and the value before its views, each have the channels last or on axis 1.
+    """
+    source, views = before_views(x)
+    before, after = (
+        tuple(range(value.like.ndim)) if last else channels_last(value.like.ndim)
+        for value, last in ((source, source_is_last), (x, is_last))
+    )
+    require(source.shape[before[-1]] == x.shape[after[-1]], "the views change the channels")
+    region = Region(
+        source.shape, source.dtype, dense_strides(source.shape, source.dtype.itemsize, before), source
+    )
     try:
-        for view in reversed(views):
+        for view in views:
             region = view.operator.run(view.options, region)
     except NeedsCopy:
         raise Declined("the views reorder the rows") from None
-    order = tuple(range(region.ndim)) if is_last else channels_last(region.ndim)
-    require(lies_in(region, value.dtype, order), "the views reorder the rows")
+    require(lies_in(region, source.dtype, after), "the views reorder the rows")
+
+
+def linear_behind(x: Value, is_last: bool) -> Node[LinearOptions]:
+    """Return the linear layer whose rows are those of x, in order. x has the channels last, or on axis 1."""
+    source, _ = before_views(x)
+    layer = required(source.made_by(LINEAR), "no linear layer comes before")
+    require(has_one_use(source), "the first layer's result has other uses")
+    require_same_rows(x, is_last, True)
     return layer
 
 
@@ -266,7 +285,7 @@ def merge_consecutive_layers(match: Match) -> Traced:
     second: Node[ConvOptions | LinearOptions] = match.node("layer")
     x, residual = second.source, second.optional("residual")
     is_last = isinstance(second.options, LinearOptions) or second.options.nhwc
-    first = _linear_behind(x, is_last)
+    first = linear_behind(x, is_last)
     _require_affine(first)
     _require_pointwise(match, second)
     _require_reorderable(match, first)

@@ -156,6 +156,23 @@ def test_a_layer_between_two_depthwise_ones_goes_with_the_second():
     assert "1x1 hard_swish multiply add then 3x3 groups=32 hard_swish multiply add then 1x1" in text
 
 
+@pytest.mark.parametrize(("channel_axis", "transposes"), [(1, False), (-1, False), (1, True)])
+def test_linear_layers_over_the_pixels_join_a_block(channel_axis, transposes):
+    rng = np.random.default_rng(6)
+    stem, depthwise = Layer(rng, 3, 16), Layer(rng, 64, 64, (3, 3), "gelu", padding=1, groups=64)
+    up, down = (hard_data.weights(rng, shape, "trained").T for shape in ((64, 16), (16, 64)))
+    bias = rng.standard_normal(64, np.float32)
+
+    def network(conv2d, x):
+        tokens = np.tanh(stem(conv2d, x).reshape(2, 16, 180).mT)
+        image = np.moveaxis((tokens @ up + bias).reshape(2, 12, 15, 64), -1, channel_axis)
+        image = np.moveaxis(depthwise(conv2d, image, channel_axis=channel_axis), channel_axis, -1)
+        return (image.swapaxes(1, 2) if transposes else image).reshape(2, 180, 64) @ down + tokens
+
+    found = steps(checked(network, rng.standard_normal((2, 3, 12, 15), np.float32)))
+    assert found.count("mobile_block") == 1 and found.count("linear") == transposes
+
+
 def test_fast_precision_joins_the_layers_that_stay_in_floats():
     rng = np.random.default_rng(4)
     network, _ = inverted_residual(rng, 8, 24)
