@@ -1,6 +1,7 @@
 """The steps that a plan makes of a mobile network's layers. They take float32 images and constant weights."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
@@ -12,7 +13,7 @@ from fastnorm.launch.conv.blocks import Images, Layer, gated_convolution, mobile
 from fastnorm.launch.conv.filters import Filters, Unpack
 from fastnorm.launch.elementwise.activations import fused
 from fastnorm.launch.images import caller_shape, kernel_axes
-from fastnorm.operators.base import Layout, Operator, only_in_plans
+from fastnorm.operators.base import Layout, Operator, only_in_plans, reduced_shape
 from fastnorm.operators.options import ConvOptions
 
 
@@ -69,15 +70,16 @@ def _block_job(
     residual: Array | None,
     *_weights: Array | None,
     prepared: _BlockFilters,
-    out: Array,
+    out: Array | tuple[Array, Array],
     epilogue: Epilogue | None = None,
 ) -> None:
     filters = iter(prepared.layers)
     expand = options.expand and _layer(options.expand, next(filters))
     depthwise = _layer(options.depthwise, next(filters))
     project = options.project and _layer(options.project, next(filters))
-    images = Images(x, residual, out, epilogue, options.depthwise.conv.nhwc)
-    mobile_block(queue, images, expand, depthwise, project)
+    result, row_means = out if isinstance(out, tuple) else (out, None)
+    images = Images(x, residual, result, epilogue, options.depthwise.conv.nhwc)
+    mobile_block(queue, images, expand, depthwise, project, row_means)
 
 
 _WEIGHTS = "weight", "bias", "second_weight", "second_bias", "third_weight", "third_bias"
@@ -95,6 +97,16 @@ MOBILE_BLOCK = Operator[BlockOptions](
     layout=lambda options: _layout(options.depthwise.conv),
     strided=True,
 )
+
+
+def _infer_with_means(options: BlockOptions, x: np.ndarray, *_: object) -> tuple[np.ndarray, np.ndarray]:
+    result = MOBILE_BLOCK.infer(options, x)
+    across = 2 if options.depthwise.conv.nhwc else 3
+    return result, placeholder(reduced_shape(result.shape, [across]), FLOAT32)
+
+
+# It does not project, and its second result has the mean of each row of the first.
+AVERAGING_BLOCK = replace(MOBILE_BLOCK, infer=_infer_with_means, takes_epilogue=False, overwrites=None)
 
 
 def _gated_job(

@@ -15,13 +15,14 @@ from fastnorm._native.common.product cimport (
     BLOCK_VECTORS, CHUNK, MOST_TERMS, NO_TAPS, PANEL, Multiply, Product)
 from fastnorm._native.common.window cimport Window, origin, reach
 from fastnorm._native.conv.activations cimport activate_in_place, is_smooth
+from fastnorm._native.conv.block_rows cimport Layer, average_row, copy_panels, rescale, rescales
 from fastnorm._native.conv.depthwise_ring cimport RingRow, convolve_ring
 from fastnorm._native.conv.depthwise_runs cimport RUN, WIDEST_WINDOW
 from fastnorm._native.conv.direct cimport spans_rows
 from fastnorm._native.conv.output cimport ConvOutput, emit_pixels, epilogue_on_box, residual_at
 from fastnorm._native.conv.shallow cimport Shallow, is_shallow, write_plain
 from fastnorm._native.runtime.job cimport Call, Job, Scratch, add_phase, outlined, scratch_of, set_work
-from fastnorm._native.simd.vector cimport LANES, LINE_ELEMS, elem, idx, real, vec, vget, vput, vsplat, vstore
+from fastnorm._native.simd.vector cimport LANES, LINE_ELEMS, elem, idx, real, vec
 from fastnorm.executor.signatures.convolution cimport BlockCall, BlockLayer, read_block_call
 
 cdef enum:
@@ -36,15 +37,10 @@ cdef enum:
     NARROWEST_STRIP = 56
     WIDEST_STRIP = 126
 
-cdef struct Layer:
-    const real* filters  # null for a layer that is left out
-    const real* bias
-    Activation activation
-    real gain, shift  # applied after the activation
-
 cdef struct MobileBlock:
     Scratch space
     Image x
+    Image row_means  # may be null
     ConvOutput stage
     Layer expand, depthwise, project
     Window down, across
@@ -76,39 +72,6 @@ cdef inline Piece piece_of(const MobileBlock* job, idx task) noexcept nogil:
     at.source_columns = clamp(origin(&job.across, at.left) + reach(&job.across, at.columns), at.source_left,
                               job.x.width) - at.source_left
     return at
-
-
-cdef inline bint rescales(const Layer* layer) noexcept nogil:
-    return layer.gain != 1 or layer.shift != 0
-
-
-cdef inline outlined rescale(const Layer* layer, elem* pixels, idx count, idx step,
-                             idx channels) noexcept nogil:
-    cdef vec gain = vsplat(layer.gain), shift = vsplat(layer.shift)
-    cdef idx whole = channels // LANES * LANES, c, _pixel
-    cdef elem* at
-    for c from 0 <= c < whole by LANES:
-        at = pixels + c
-        for _pixel in range(count):
-            vput(at, vget(at, LANES) * gain + shift, LANES)
-            at += step
-    at = pixels + whole
-    for _pixel in range(count if whole < channels else 0):
-        vput(at, vget(at, channels - whole) * gain + shift, channels - whole)
-        at += step
-
-
-cdef inline void copy_panels(real* to, const elem* source, idx count, idx step, idx channels) noexcept nogil:
-    """Copy a panel's channels of each of `count` pixels, and fill up with zeros."""
-    cdef idx c, _pixel
-    for _pixel in range(count):
-        if channels == PANEL:
-            for c from 0 <= c < PANEL by LANES:
-                vstore(to + c, vget(source + c, LANES))
-        else:
-            for c from 0 <= c < channels by LANES:
-                vstore(to + c, vget(source + c, channels - c))
-        to, source = to + PANEL, source + step
 
 
 cdef inline void fill_ring(const MobileBlock* job, const Piece* at, Shallow* product, idx channel,
@@ -184,6 +147,9 @@ cdef inline outlined convolve_panel(const MobileBlock* job, const Piece* at, idx
         convolve_ring(&row, job.across.size, job.across.stride)
         if rescales(&job.depthwise):
             rescale(&job.depthwise, row.out, row.pixels, row.out_step, row.channels)
+        if job.row_means.data:
+            average_row(address(&job.row_means, at.n, channel, y, 0), row.out, row.pixels, row.out_step,
+                        channels)
 
 
 cdef inline void list_rows(idx* starts, idx rows, idx row_step, idx columns, idx pixel_step) noexcept nogil:
@@ -280,6 +246,8 @@ cdef inline void cut_block(MobileBlock* job, int team, idx room) noexcept nogil:
     cdef idx panels = ceil_div(job.channels, PANEL)
     cdef idx ring_column = job.down.size * job.across.stride * job.channels
     cdef idx widest = clamp(room // ring_column, NARROWEST_STRIP, WIDEST_STRIP)
+    if job.row_means.data:
+        widest = out.width
     job.strip_width = min(round_up(even_share(out.width, widest), RUN), out.width)
     job.strips, job.splits = ceil_div(out.width, job.strip_width), 1
     cdef idx rows = out.batch * job.strips * out.height, halo = job.down.size - job.down.stride
@@ -345,7 +313,7 @@ cdef inline outlined bind_mobile_block(const Call* call, Job* job) noexcept nogi
     block.expand, block.depthwise = layer_of(&given.expand), layer_of(&given.depthwise)
     block.project, block.channels = layer_of(&given.project), given.channels
     block.stage.bias, block.stage.activation = block.project.bias, block.project.activation
-    block.multiply = <Multiply>given.multiply
+    block.multiply, block.row_means = <Multiply>given.multiply, image_of(given.row_means, False)
     # An odd number of cache lines spreads the pixels over all the cache's sets.
     block.pitch = (ceil_div(block.channels, LINE_ELEMS) | 1) * LINE_ELEMS if block.project.filters else 0
     cdef double each = 1.5 + block.down.size * block.across.size / 8.0

@@ -71,6 +71,7 @@ class BlockCall(NamedTuple):
     project: BlockLayer
     residual: View | None  # for `project`
     out: View
+    row_means: View | None  # like `out`, with one pixel for each row; only without `project`
     channels: int  # of the depthwise layer
     down: Window
     across: Window

@@ -102,6 +102,7 @@ PASSES = [
         blocks.fuse_projection,
         blocks.fuse_linear_projection,
         blocks.fuse_rescaling,
+        blocks.fuse_squeeze,
         blocks.fuse_gate,
     ],
 ]

@@ -18,10 +18,12 @@ from fastnorm.launch.conv.algorithms.pointwise import is_plain_product
 from fastnorm.launch.conv.geometry import POINT, Geometry
 from fastnorm.launch.images import kernel_axes
 from fastnorm.operators.base import Traced
-from fastnorm.operators.blocks import GATED_CONV, MOBILE_BLOCK, BlockOptions, Rescaled
+from fastnorm.operators.blocks import AVERAGING_BLOCK, GATED_CONV, MOBILE_BLOCK, BlockOptions, Rescaled
 from fastnorm.operators.convolutions import CONV
-from fastnorm.operators.options import ConvOptions, LinearOptions
+from fastnorm.operators.options import ConvOptions, LinearOptions, ReduceOptions
 from fastnorm.operators.products import LINEAR
+from fastnorm.operators.reductions import MEAN
+from fastnorm.runtime.precision import effective
 
 _conv = op(CONV).named("conv")
 # An expansion sums all its terms in one go, which suits no more than these.
@@ -30,6 +32,8 @@ _MOST_TERMS = 256
 _MOST_WEIGHTS = 80_000
 # On a smaller plane, starting each panel of channels takes longer than the rings save.
 _FEWEST_PIXELS = 100
+# Shorter rows leave too many means, and longer ones would make the rings too large.
+_NARROWEST_SQUEEZED, _WIDEST_SQUEEZED = 10, 256
 # Gating a filter costs about as much as gating this many pixels, since each thread does it.
 _GATED_FILTER_COST = 3
 
@@ -231,6 +235,25 @@ def fuse_rescaling(match: Match) -> Traced:
     last = last._replace(shift=number) if term == "add" else last._replace(gain=number)
     options = block.options._replace(**{"project" if block.options.project else "depthwise": last})
     return _joined(match, block._replace(options=options), residual)
+
+
+@rule(op(MEAN, op(MOBILE_BLOCK).named("block")).named("mean"), shares=True)
+def fuse_squeeze(match: Match) -> Traced:
+    """A block averages each row as it writes it, so that a squeeze need not read the image again.
+
+    Before: mean(mobile_block(x), (2, 3))
+    After: mean(row_means, (2, 3)), where _, row_means = mobile_block(x)
+    """
+    block, mean = match.node("block", BlockOptions), match.node("mean", ReduceOptions)
+    conv = block.options.depthwise.conv
+    axes = (1, 2) if conv.nhwc else (2, 3)
+    require(not block.options.project and mean.options.axes == axes, "it is not a depthwise layer's squeeze")
+    require(effective(conv.precision) != "high", "high precision keeps the order of the steps")
+    width = nominal(match["block"].shape[axes[1]])
+    require(_NARROWEST_SQUEEZED <= width <= _WIDEST_SQUEEZED, "the rows are too short or too long")
+    image, row_means = match.apply_all(AVERAGING_BLOCK, block.inputs, block.options)
+    match.replacements[match["block"]] = image
+    return match.apply(MEAN, [row_means], mean.options)
 
 
 def _is_a_gate(value: Value) -> bool:

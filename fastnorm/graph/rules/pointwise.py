@@ -259,7 +259,7 @@ def _merged_weights(match: Match, first: Node, second: Node) -> tuple[np.ndarray
 
 @rule(op(CONV, op(CONV).named("first")).named("second"))
 def merge_consecutive_convolutions(match: Match) -> Traced:
-    """Two 1x1 convolutions become one, where that has fewer weights.
+    """Two 1x1 convolutions become one, where that has far fewer weights.
 
     Before: conv1x1(conv1x1(x, v, a), w, b)
     After: conv1x1(x, w @ v, w @ a + b)
@@ -270,6 +270,9 @@ def merge_consecutive_convolutions(match: Match) -> Traced:
     require(first.options.nhwc == second.options.nhwc, "the layers have different channel axes")
     _require_pointwise(match, second)
     _require_pointwise(match, first)
+    (middle, channels), outputs = first.input("weight").shape[:2], second.options.geometry.outputs
+    # Apart, each may join a neighbour in a mobile block, which is worth more than a small saving.
+    require(3 * channels * outputs <= 2 * middle * (channels + outputs), "one layer would save too little")
     matrix, bias = _merged_weights(match, first, second)
     filters, residual = matrix[:, :, None, None], second.optional("residual")
     return _pointwise(match, second.options, first.source, filters, match.graph.made(bias), residual)

@@ -45,6 +45,10 @@ def _packed(queue: Queue, layer: Layer | None, is_depthwise: bool = False) -> Bl
     return BlockLayer(packed, filters.dense_bias(queue, FLOAT32), layer.activation, layer.gain, layer.shift)
 
 
+def _destination(queue: Queue, out: Array) -> Array:
+    return out if fits(out, FLOAT32, False) else queue.empty(out.shape, FLOAT32, image_order(False))
+
+
 def _launch_channels_last(
     queue: Queue,
     binder: Binder[Signature],
@@ -58,14 +62,22 @@ def _launch_channels_last(
         residual = fitted(queue, kernel_axes(residual, nhwc), FLOAT32, False)
     if epilogue:
         epilogue = epilogue._replace(operands=[kernel_axes(array, nhwc) for array in epilogue.operands])
-    to = out if fits(out, FLOAT32, False) else queue.empty(out.shape, FLOAT32, image_order(False))
+    to = _destination(queue, out)
     launch_with_epilogue(queue, binder, call(x, residual, to), to, epilogue)
     deliver(queue, to, out)
 
 
 def mobile_block(
-    queue: Queue, images: Images, expand: Layer | None, depthwise: Layer, project: Layer | None
+    queue: Queue,
+    images: Images,
+    expand: Layer | None,
+    depthwise: Layer,
+    project: Layer | None,
+    row_means: Array | None = None,
 ) -> None:
+    """A block that does not project can also write the mean of each row of its result."""
+    row_means = None if row_means is None else kernel_axes(row_means, images.nhwc)
+    means = None if row_means is None else _destination(queue, row_means)
     layers = _packed(queue, expand), _packed(queue, depthwise, True), _packed(queue, project)
     channels, (down, across) = depthwise.geometry.channels, depthwise.geometry.windows
     multiply = kernels.products[FLOAT32].product
@@ -73,8 +85,12 @@ def mobile_block(
         queue,
         kernels.convolution[FLOAT32].mobile_block,
         images,
-        lambda x, residual, out: BlockCall(x, *layers, residual, out, channels, down, across, multiply),
+        lambda x, residual, out: BlockCall(
+            x, *layers, residual, out, means, channels, down, across, multiply
+        ),
     )
+    if means is not None:
+        deliver(queue, means, row_means)
 
 
 def gated_convolution(queue: Queue, images: Images, gate: Array, layer: Layer) -> None:

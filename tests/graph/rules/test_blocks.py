@@ -205,3 +205,22 @@ def test_a_gate_goes_into_the_filters(gate, channels, outputs, channel_axis):
     x = (rng.standard_normal((5, 3, 13, 17)) + rng.standard_normal((5, 3, 1, 1))).astype(np.float32)
     text = checked(network, np.ascontiguousarray(np.moveaxis(x, 1, channel_axis)), tolerance=1e-4)
     assert ("gated_conv2d" in text) == (gate != "unbounded")
+
+
+@pytest.mark.usefixtures("each_isa")
+@pytest.mark.parametrize("channel_axis", [1, -1])
+@pytest.mark.parametrize(("wide", "plane"), [(88, (3, 96)), (21, (40, 203)), (5, (11, 13))])
+def test_a_block_averages_its_rows_for_a_squeeze(channel_axis, wide, plane):
+    rng = np.random.default_rng(7)
+    stem, expand = Layer(rng, 3, 8, activation="relu"), Layer(rng, 8, wide, activation="silu")
+    depthwise = Layer(rng, wide, wide, (5, 5), "hard_swish", True, padding=2, groups=wide)
+
+    def network(conv2d, x):
+        for layer in (stem, expand, depthwise):
+            x = layer(conv2d, x, channel_axis=channel_axis)
+        return x - 3 * x.mean((2, 3) if channel_axis == 1 else (1, 2), keepdims=True)
+
+    x = rng.standard_normal((3, 3, *plane), np.float32)
+    text = checked(network, np.ascontiguousarray(np.moveaxis(x, 1, channel_axis)))
+    row_means = [3, wide, plane[0], 1] if channel_axis == 1 else [3, plane[0], 1, wide]
+    assert f"float32{row_means}" in text

@@ -70,6 +70,7 @@ def _launch_rings(queue: Queue, problem: Problem, packed: Array) -> None:
         project=BlockLayer(),
         residual=None,
         out=problem.out,
+        row_means=None,
         channels=problem.geometry.channels,
         down=problem.windows.down,
         across=problem.windows.across,
