@@ -4,8 +4,7 @@ from fastnorm._native.common.counting cimport ceil_div
 from fastnorm._native.common.lookahead cimport Lookahead, fetch_some
 from fastnorm._native.common.quantized cimport block_of_terms, column_words, words_for
 from fastnorm._native.common.product cimport BLOCK_ROWS, BLOCK_VECTORS, PANEL, Product
-from fastnorm._native.platform.vendor cimport cpu_is_amd
-from fastnorm._native.simd.bits cimport vint_subtract
+from fastnorm._native.simd.bits cimport vint_add
 from fastnorm._native.simd.integer cimport (
     BYTE_DOT_SATURATES, HAS_BYTE_DOT, vdot_bytes, vdot_pairs, vnibbles, vsigned_bytes, vto_real,
     vunsigned_bytes, vword)
@@ -14,21 +13,15 @@ from fastnorm._native.simd.vector cimport (
 from fastnorm._native.runtime.job cimport outlined
 from fastnorm.blas.integers.formats cimport (
     BYTES, INT16, NIBBLES, PAIRS, SPLIT_BYTES, Format, Traits, traits_of)
+from fastnorm.blas.integers.pairing cimport (
+    IS_PLAIN_AVX2, add_all_pairs, pairs_among, pairs_words, vadd_halves)
 from fastnorm.blas.paired cimport PAIRED_ROWS, fetch_ahead, opaque, paired_rows
 
 cdef extern from * nogil:
     """
-    #if defined(FN_VNNI) && defined(FN_AVX512)
-    #define HAS_WIDE_VNNI 1
-    #else
-    #define HAS_WIDE_VNNI 0
-    #endif
     static const real NO_SUMS[REGISTERS / 8 * LANES] __attribute__((aligned(CACHE_LINE)));
-    #define vadd_halves(a, b) ((vec)((fn_shorts)(a) + (fn_shorts)(b)))
     """
-    const bint HAS_WIDE_VNNI
     const real* NO_SUMS
-    vec vadd_halves(vec, vec)
 
 cdef enum:
     MOST_ROWS = 240
@@ -51,11 +44,6 @@ cdef struct IntegerBlock:
     const char* ahead
     idx left_at, steps, taps, ahead_step
     bint accumulates
-
-
-cdef inline bint pairs_words() noexcept nogil:
-    # Zen adds integers in twice as many units as multiply them. Without VNNI, the sums keep those busy.
-    return HAS_WIDE_VNNI and cpu_is_amd()
 
 
 cdef inline void add_step(int format, int rows, int vectors, vec* sums, const real** left, idx at,
@@ -128,14 +116,25 @@ cdef inline void microkernel(int format, int rows, int vectors, const IntegerPro
     store_sums(format, rows, vectors, product, block, row, sums, left)
 
 
+cdef inline void start_paired_sums(int rows, int vectors, const IntegerProduct* product,
+                                   const IntegerBlock* block, idx row, vec* sums,
+                                   const real** left) noexcept nogil:
+    cdef vec excess
+    cdef int i, j
+    for i in range(rows):
+        left[i] = block.left[row + i] + block.left_at
+        excess = vword(left[i] + (product.block >> 1) + 1)
+        for j in range(vectors):
+            sums[i * vectors + j] = vint_add(excess, vload(block.right + (vectors + j) * LANES))
+
+
 cdef inline void paired_microkernel(int rows, int vectors, const IntegerProduct* product,
                                     const IntegerBlock* block, idx row) noexcept nogil:
-    """This is blas/paired.pxd's product. Its sums may wrap on the way, and still end as plain sums do."""
     cdef vec sums[PAIRED_ROWS * BLOCK_VECTORS]
     cdef vec b1[BLOCK_VECTORS]
     cdef vec b2[BLOCK_VECTORS]
     cdef const real* left[PAIRED_ROWS]
-    cdef idx width = vectors * LANES, steps = block.steps, third = steps // 3, k
+    cdef idx width = vectors * LANES, steps = block.steps, third = pairs_among(steps), k
     cdef idx ahead_step = block.ahead_step
     cdef const real* right = block.right + 2 * width
     cdef const real* second = opaque(right + third * width)
@@ -143,11 +142,7 @@ cdef inline void paired_microkernel(int rows, int vectors, const IntegerProduct*
     cdef const char* ahead = block.ahead
     cdef vec a1, a2
     cdef int i, j
-    for i in range(rows):
-        left[i] = block.left[row + i] + block.left_at
-        a1 = vint_subtract(vzero(), vword(left[i] + (product.block >> 1) + 1))
-        for j in range(vectors):
-            sums[i * vectors + j] = vint_subtract(a1, vload(block.right + width + j * LANES))
+    start_paired_sums(rows, vectors, product, block, row, sums, left)
     for k in range(third):
         for j in range(vectors):
             b1[j], b2[j] = vload(right + j * LANES), vload(second + j * LANES)
@@ -182,7 +177,17 @@ cdef inline void sum_paired_rows(int vectors, const IntegerProduct* product,
         else:
             paired_microkernel(4, vectors, product, block, row)
             row += 4
-        block.ahead += block.steps // 3 * block.ahead_step
+        block.ahead += pairs_among(block.steps) * block.ahead_step
+
+
+cdef inline void fully_paired_microkernel(const IntegerProduct* product, const IntegerBlock* block,
+                                          idx row) noexcept nogil:
+    cdef vec sums[4 * BLOCK_VECTORS]
+    cdef const real* left[4]
+    start_paired_sums(4, BLOCK_VECTORS, product, block, row, sums, left)
+    add_all_pairs(sums, left, block.right + 2 * PANEL, pairs_among(block.steps), block.ahead,
+                  block.ahead_step, <size_t>block.left[row + 4] - <size_t>block.left[row])
+    store_sums(INT16, 4, BLOCK_VECTORS, product, block, row, sums, left)
 
 
 cdef inline void sum_rows(int format, int vectors, const IntegerProduct* product,
@@ -223,8 +228,32 @@ cdef inline outlined sum_int16(const IntegerProduct* product, IntegerBlock* bloc
     sum_panel(INT16, product, block, width)
 
 
+cdef inline void sum_fully_paired_rows(IntegerProduct product, IntegerBlock block,
+                                       bint accumulates) noexcept nogil:
+    """The arguments are copies, which the compiler need not read again after each store."""
+    # The last 1 or 6 rows may be left to the plain loop, so that an even count is never overrun.
+    cdef idx rest = 6 if product.rows & 3 == 2 else product.rows & 3 == 1, paired = product.rows - rest, row
+    cdef IntegerProduct last = product
+    cdef IntegerBlock last_block = block
+    block.accumulates = accumulates
+    block.ahead_step = ceil_div(2 * PANEL * sizeof(real), ceil_div(paired, 4))
+    for row from 0 <= row < paired by 4:
+        if product.lookahead:
+            fetch_some(product.lookahead)
+        fully_paired_microkernel(&product, &block, row)
+        block.ahead += pairs_among(block.steps) * block.ahead_step
+    if rest:
+        last.rows, last_block.left = rest, block.left + paired
+        last_block.result += paired * product.pitch
+        sum_int16(&last, &last_block, PANEL)
+
+
 cdef inline outlined sum_paired(const IntegerProduct* product, IntegerBlock* block, idx width) noexcept nogil:
-    if width == PANEL:
+    if IS_PLAIN_AVX2 and block.accumulates:
+        sum_fully_paired_rows(product[0], block[0], True)
+    elif IS_PLAIN_AVX2:
+        sum_fully_paired_rows(product[0], block[0], False)
+    elif width == PANEL:
         sum_paired_rows(BLOCK_VECTORS, product, block)
     elif BLOCK_VECTORS > 2 and width == 3 * LANES:
         sum_paired_rows(3, product, block)

@@ -14,18 +14,18 @@ from fastnorm._native.common.counting cimport round_up
 from fastnorm._native.common.quantized cimport block_of_terms, words_for
 from fastnorm._native.common.product cimport MOST_TERMS, PANEL
 from fastnorm._native.common.rows cimport scale_terms
-from fastnorm._native.simd.bits cimport vand, vany, vint, vint_add, vis_less, vxor
+from fastnorm._native.simd.bits cimport vand, vany, vint, vint_subtract, vis_less, vxor
 from fastnorm._native.simd.integer cimport vdot_pairs, vpairs, vround_low
 from fastnorm._native.simd.vector cimport (
-    LANES, idx, prefetch_far, real, vabs, vat_least, vec, vfma, vload, vload_some, vsplat, vsqrt, vstore,
-    vsums, vtranspose, vzero)
+    CACHE_LINE, LANES, idx, prefetch_far, real, vabs, vat_least, vec, vfma, vload, vload_some, vsplat, vsqrt,
+    vstore, vsums, vtranspose, vzero)
 from fastnorm._native.runtime.job cimport outlined
-from fastnorm.blas.integers.microkernel cimport pairs_words
+from fastnorm.blas.integers.pairing cimport pairs_among, pairs_words
+from fastnorm.blas.paired cimport opaque
 
 cdef enum:
     ROW_LENGTH = 32700
     COLUMN_LENGTH = 65000
-    ROWS_AHEAD = 4
 
 
 cdef inline real largest_term() noexcept nogil:
@@ -54,109 +54,143 @@ cdef inline vec inverses_of(const real* scales) noexcept nogil:
 
 
 cdef inline vec pair_of(vec low, vec high, vec inverse) noexcept nogil:
-    return vpairs(vround_low(low * inverse), vround_low(high * inverse))
+    return vpairs(vfma(low, inverse, vround_low(vzero())), vfma(high, inverse, vround_low(vzero())))
+
+
+cdef inline outlined measure_unsure_rows(real* scales, const real* sums, const real* x, idx pitch, idx rows,
+                                         idx terms) noexcept nogil:
+    cdef idx row, k
+    cdef vec sizes
+    for row in range(rows):
+        if not 1e-30 < sums[row] < INFINITY:
+            sizes = vzero()
+            for k from 0 <= k < terms by LANES:
+                sizes = sizes + vabs(vload_some(x + row * pitch + k, terms - k))
+            # Zeros are common, and their scale is right already.
+            if vany(vis_less(vzero(), sizes)):
+                measure_widely(scales + row, x + row * pitch, 1, terms, ROW_LENGTH)
+
+
+cdef inline void add_squares(vec* squares, const real* x, idx pitch, idx rows, idx count) noexcept nogil:
+    """Add the squares of up to two vectors of each row, and fetch those of the next rows."""
+    cdef vec term
+    cdef int row
+    for row in range(LANES):
+        if row < rows:
+            term = vload_some(x, count)
+            squares[row] = vfma(term, term, squares[row])
+            term = vload_some(x + LANES, count - LANES) if count > LANES else vzero()
+            squares[row] = vfma(term, term, squares[row])
+            prefetch_far(x + LANES * pitch)
+            if 2 * sizeof(vec) > CACHE_LINE:
+                prefetch_far(x + LANES * pitch + LANES)
+            x = opaque(x + pitch)
 
 
 cdef inline void measure_rows(real* scales, const real* x, idx pitch, idx rows, idx terms) noexcept nogil:
-    """Find the scales of up to LANES rows."""
     cdef vec squares[LANES]
     cdef real sums[LANES]
-    cdef vec even, odd, term, sizes = vzero()
-    cdef idx whole = terms // (2 * LANES) * (2 * LANES), row, k
+    cdef vec total, largest
+    cdef idx whole = terms // (2 * LANES) * (2 * LANES), k
+    cdef int row
     for row in range(LANES):
-        even, odd = vsplat(row >= rows), vzero()
-        for k from 0 <= k < (whole if row < rows else 0) by 2 * LANES:
-            term = vload(x + row * pitch + k)
-            even = vfma(term, term, even)
-            term = vload(x + row * pitch + k + LANES)
-            odd = vfma(term, term, odd)
-            prefetch_far(x + (row + ROWS_AHEAD) * pitch + k)
-            prefetch_far(x + (row + ROWS_AHEAD) * pitch + k + LANES)
-        for k from whole <= k < (terms if row < rows else 0) by LANES:
-            term = vload_some(x + row * pitch + k, terms - k)
-            even = vfma(term, term, even)
-        squares[row] = even + odd
+        squares[row] = vsplat(row >= rows)
+    for k from 0 <= k < whole by 2 * LANES:
+        add_squares(squares, x + k, pitch, rows, 2 * LANES)
+    if whole < terms:
+        add_squares(squares, x + whole, pitch, rows, terms - whole)
     if pairs_words():
         # No term's square is above the sum in its lane.
         vtranspose(squares)
-        even, odd = squares[0], squares[0]
+        total = largest = squares[0]
         for row in range(1, LANES):
-            even, odd = even + squares[row], vat_least(squares[row], odd)
-        term = even
-        vstore(scales, vat_least(vsqrt(odd) * vsplat(2), vsqrt(term)) * vsplat(1.0 / <double>ROW_LENGTH))
+            total, largest = total + squares[row], vat_least(squares[row], largest)
+        total = vat_least(largest * vsplat(4), total)
     else:
-        term = vsums(squares)
-        vstore(scales, vsqrt(term) * vsplat(1.0 / <double>ROW_LENGTH))
-    if vany(is_unsure(term)):
-        vstore(sums, term)
-        for row in range(rows):
-            if not 1e-30 < sums[row] < INFINITY:
-                sizes = vzero()
-                for k from 0 <= k < terms by LANES:
-                    sizes = sizes + vabs(vload_some(x + row * pitch + k, terms - k))
-                # Zeros are common, and their scale is right already.
-                if vany(vis_less(vzero(), sizes)):
-                    measure_widely(scales + row, x + row * pitch, 1, terms, ROW_LENGTH)
+        total = vsums(squares)
+    vstore(scales, vsqrt(total) * vsplat(1.0 / <double>ROW_LENGTH))
+    if vany(is_unsure(total)):
+        vstore(sums, total)
+        measure_unsure_rows(scales, sums, x, pitch, rows, terms)
 
 
-cdef inline void add_excesses(real* words, idx pitch, idx rows, idx terms, idx place) noexcept nogil:
-    """Write the excesses of up to LANES rows, at `place` in each."""
-    cdef vec excesses[LANES]
-    cdef real totals[LANES]
-    cdef idx third = words_for(terms) // 3, row, k
-    cdef vec total
+cdef inline void round_terms(real* words, idx to_pitch, const real* x, idx pitch, idx rows, idx count,
+                             const real* inverses) noexcept nogil:
+    """Write a vector of words for each row, from `count` terms."""
+    cdef vec high
+    cdef int row
     for row in range(LANES):
-        total = vzero()
-        for k from 0 <= k < (third if row < rows else 0) by LANES:
-            total = vdot_pairs(total, vload_some(words + row * pitch + k, third - k),
-                               vload(words + row * pitch + third + k))
-        excesses[row] = total
-    vtranspose(excesses)
-    total = excesses[0]
-    for row in range(1, LANES):
-        total = vint_add(total, excesses[row])
-    vstore(totals, total)
+        if row < rows:
+            high = vload_some(x + LANES, count - LANES) if count > LANES else vzero()
+            vstore(words, pair_of(vload_some(x, count), high, vsplat(inverses[row])))
+            words, x = <real*>opaque(words + to_pitch), opaque(x + pitch)
+
+
+cdef inline void add_pair_products(vec* totals, const real* words, idx pitch, idx rows, idx pairs,
+                                   idx count) noexcept nogil:
+    cdef int row
+    for row in range(LANES):
+        if row < rows:
+            totals[row] = vdot_pairs(totals[row], vload_some(words, count), vload(words + pairs))
+            words = opaque(words + pitch)
+
+
+cdef inline vec excesses_of(const real* words, idx pitch, idx rows, idx terms) noexcept nogil:
+    """They are negated, so that a paired sum can start from them."""
+    cdef vec totals[LANES]
+    cdef idx pairs = pairs_among(words_for(terms)), whole = pairs // LANES * LANES, k
+    cdef vec total = vzero()
+    cdef int row
+    for row in range(LANES):
+        totals[row] = vzero()
+    for k from 0 <= k < whole by LANES:
+        add_pair_products(totals, words + k, pitch, rows, pairs, LANES)
+    if whole < pairs:
+        add_pair_products(totals, words + whole, pitch, rows, pairs, pairs - whole)
+    vtranspose(totals)
+    for row in range(LANES):
+        total = vint_subtract(total, totals[row])
+    return total
+
+
+cdef inline void quantize_block(real* words, idx to_pitch, const real* x, idx pitch, idx rows, idx terms,
+                                idx block) noexcept nogil:
+    """Quantize one block of up to LANES rows. The inner loops run over the rows, as blocks may be short."""
+    cdef real scales[LANES]
+    cdef real inverses[LANES]
+    cdef real excesses[LANES]
+    cdef idx whole = terms // (2 * LANES) * (2 * LANES), k, row
+    measure_rows(scales, x, pitch, rows, terms)
+    vstore(inverses, inverses_of(scales))
+    for k from 0 <= k < whole by 2 * LANES:
+        round_terms(words + (k >> 1), to_pitch, x + k, pitch, rows, 2 * LANES, inverses)
+    if whole < terms:
+        round_terms(words + (whole >> 1), to_pitch, x + whole, pitch, rows, terms - whole, inverses)
+    vstore(excesses, excesses_of(words, to_pitch, rows, terms) if pairs_words() else vzero())
+    words += block >> 1
     for row in range(rows):
-        (<int*>words)[row * pitch + place] = (<int*>totals)[row]
+        words[0], (<int*>words)[1] = scales[row], (<int*>excesses)[row]
+        words += to_pitch
 
 
 cdef inline outlined quantize_rows(real* to, idx to_pitch, const real* x, idx pitch, idx rows, idx depth,
                                    idx block, const real* balance) noexcept nogil:
     cdef real balanced[LANES * MOST_TERMS]
-    cdef real scales[LANES]
-    cdef real inverses[LANES]
-    cdef idx top, first, terms, whole, row, k, at
-    cdef idx step = MOST_TERMS if balance else pitch
+    cdef idx step = MOST_TERMS if balance else pitch, top, first, terms
     cdef const real* corner
-    cdef const real* source
     cdef real* words
-    cdef vec inverse
     for top from 0 <= top < rows by LANES:
-        at = 0
+        words = to + top * to_pitch
         for first from 0 <= first < depth by block:
-            terms = min(block, depth - first)
-            whole = terms // (2 * LANES) * (2 * LANES)
-            corner = x + top * pitch + first
+            terms, corner = min(block, depth - first), x + top * pitch + first
             if balance:
                 scale_terms(balanced, step, corner, pitch, min(LANES, rows - top), terms, balance + first)
                 corner = balanced
-            measure_rows(scales, corner, step, min(LANES, rows - top), terms)
-            vstore(inverses, inverses_of(scales))
-            for row in range(min(LANES, rows - top)):
-                source, words = corner + row * step, to + (top + row) * to_pitch + at
-                inverse = vsplat(inverses[row])
-                for k from 0 <= k < whole by 2 * LANES:
-                    vstore(words + (k >> 1), pair_of(vload(source + k), vload(source + k + LANES), inverse))
-                if whole < terms:
-                    vstore(words + (whole >> 1), pair_of(
-                        vload_some(source + whole, terms - whole),
-                        vload_some(source + whole + LANES, terms - whole - LANES)
-                        if whole + LANES < terms else vzero(), inverse))
-                words[block >> 1] = scales[row]
-            if pairs_words():
-                add_excesses(to + top * to_pitch + at, to_pitch, min(LANES, rows - top), terms,
-                             (block >> 1) + 1)
-            at += (block >> 1) + LANES
+            if rows - top >= LANES:
+                quantize_block(words, to_pitch, corner, step, LANES, terms, block)
+            else:
+                quantize_block(words, to_pitch, corner, step, rows - top, terms, block)
+            words += (block >> 1) + LANES
 
 
 cdef inline void quantize_columns(real* to, const real* x, idx width, idx terms) noexcept nogil:
@@ -181,11 +215,11 @@ cdef inline void quantize_columns(real* to, const real* x, idx width, idx terms)
             vstore(words + (k - (first >> 1)) * width,
                    pair_of(vload(x + k * width) if k < terms else vzero(),
                            vload(x + (k + LANES) * width) if k + LANES < terms else vzero(), inverse))
-    cdef idx third = words_for(terms) // 3
+    cdef idx pairs = pairs_among(words_for(terms))
     cdef vec excess = vzero()
-    for k in range(third if pairs_words() else 0):
-        excess = vdot_pairs(excess, vload(words + k * width), vload(words + (third + k) * width))
-    vstore(to + width, excess)
+    for k in range(pairs if pairs_words() else 0):
+        excess = vdot_pairs(excess, vload(words + k * width), vload(words + (pairs + k) * width))
+    vstore(to + width, vint_subtract(vzero(), excess))
 
 
 cdef inline outlined quantize_panels(real* to, const real* packed, idx columns, idx taps,
