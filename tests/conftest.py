@@ -51,7 +51,7 @@ def paired_everywhere(monkeypatch):
 def unsurveyed(monkeypatch):
     """All weights pass for trained and balanced, so that the kernels meet those that are not."""
     for module in (packing, integer_weights):
-        monkeypatch.setattr(module, "feature_gains", lambda packed: np.ones(packed.features, np.float32))
+        monkeypatch.setattr(module, "feature_gains", lambda packed, **_: np.ones(packed.features, np.float32))
 
 
 @pytest.fixture(params=["blas", "native"])

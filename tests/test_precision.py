@@ -11,6 +11,7 @@ from onnx_files import model_of
 
 import fastnorm as fn
 from fastnorm.cli import main
+from fastnorm.launch.conv import winograd_costs
 from fastnorm.launch.matmul import integer_weights
 
 WEIGHT = normal((64, 64, 3, 3))
@@ -68,6 +69,7 @@ def test_a_huge_pixel_leaves_other_windows_alone(call, tmp_path, monkeypatch):
 def test_fast_rounds_to_16_bits(name, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(integer_weights, "_INT16_IS_FASTER", True)
+    monkeypatch.setattr(winograd_costs, "int16_pays", lambda *_: True)
     x = normal((1, 64, 24, 24))
     exact = oracles.conv2d(x, WEIGHT, padding=1)
     errors = [np.linalg.norm(np.asarray(CALLS[name](p, x)) - exact) for p in ("default", "fast")]

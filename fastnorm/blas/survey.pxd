@@ -23,6 +23,7 @@ cdef struct Survey:
     const real* packed  # [slab][panel][feature, tap][output]
     real* gains
     real* negatives  # may be null
+    real* sizes  # may be null
     idx padded, features, taps, depth, slab, gains_length
     idx read  # the terms that any output reads
     SurveyLimits limits
@@ -149,6 +150,8 @@ cdef inline outlined judge_outputs(void* context, idx start, idx stop, int _thre
                 fractions = vor(fractions, has_fraction(vabs(weight)))
         if job.negatives:
             vstore(job.negatives + output, negative)
+        if job.sizes:
+            vstore(job.sizes + output, size)
         if (vany(vand(vis_less(dead, size), vor(vis_less(most_small, small), vis_equal(fractions, vzero()))))
                 or vany(vless(size, vsplat(1e15), vzero(), vsplat(-1)))):
             job.gains[0] = NAN
@@ -159,6 +162,7 @@ cdef inline void start_survey(const Call* call, const SurveyCall* given, Job* ba
     cdef Survey* job = <Survey*>base.arguments
     job.packed, job.gains = <real*>given.filters.weights.data, <real*>given.gains.data
     job.negatives, job.gains_length = <real*>given.negatives.data, given.gains.shape[0]
+    job.sizes = <real*>given.sizes.data
     job.padded, job.slab = round_up(given.filters.outputs, LANES), given.filters.slab
     job.features, job.taps = given.filters.features, given.filters.taps
     job.depth, job.read, job.limits = job.features * job.taps, 0, given.limits

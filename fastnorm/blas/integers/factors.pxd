@@ -1,7 +1,7 @@
 # The Jobs that turn an image into the rows, and packed floats into the panels, that the microkernel reads.
 
 from fastnorm._native.common.counting cimport ceil_div, round_up
-from fastnorm._native.common.quantized cimport column_words
+from fastnorm._native.common.quantized cimport column_words, row_words
 from fastnorm._native.common.product cimport PANEL
 from fastnorm._native.simd.bits cimport vint, vint_subtract, vxor
 from fastnorm._native.simd.integer cimport vget_bytes, vpairs, vput_bytes
@@ -36,25 +36,41 @@ cdef inline void convert_bytes(char* to, const char* x, idx depth, bint widens, 
             vput_bytes(to + k, low, round_up(depth, 4) - k)
 
 
+cdef inline const char* pixel_at(const View* x, idx pixel) noexcept nogil:
+    cdef idx line = pixel // x.shape[2]
+    return x.data + x.itemsize * (line // x.shape[1] * x.steps[0] + line % x.shape[1] * x.steps[1]
+                                  + pixel % x.shape[2] * x.steps[2])
+
+
+cdef inline outlined quantize_pixels(real* to, const View* x, idx start, idx stop, idx block,
+                                     const View* balance) noexcept nogil:
+    """Write a dense row for each of these pixels of an image of floats."""
+    cdef idx pitch = row_words(x.shape[3], block), count
+    cdef bint is_matrix = (x.steps[1] == x.shape[2] * x.steps[2]
+                           and (x.shape[0] == 1 or x.steps[0] == x.shape[1] * x.steps[1]))
+    while start < stop:
+        count = stop - start if is_matrix else min(stop - start, x.shape[2] - start % x.shape[2])
+        quantize_rows(to, pitch, <const real*>pixel_at(x, start), x.steps[2], count, x.shape[3], block,
+                      <const real*>balance.data)
+        to, start = to + count * pitch, start + count
+
+
 cdef inline outlined rows_worker(void* context, idx start, idx stop, int _thread) noexcept nogil:
     cdef const IntegerRowsCall* call = &(<RowsJob*>context).call
     cdef const View* x = call.image
-    cdef idx depth = x.shape[3], pitch = call.rows.shape[3] * call.rows.itemsize, line, count, row
+    cdef idx depth = x.shape[3], pitch = call.rows.shape[3] * call.rows.itemsize, count, row
     cdef int flip = 128 if x.type == INT8 else 0
     cdef const char* source
     cdef char* to
+    if x.type == FLOAT32:
+        quantize_pixels(<real*>(call.rows.data + start * pitch), x, start, stop, call.block, call.balance)
+        return
     while start < stop:
-        line, count = start // x.shape[2], min(stop - start, x.shape[2] - start % x.shape[2])
-        source = x.data + x.itemsize * (line // x.shape[1] * x.steps[0] + line % x.shape[1] * x.steps[1]
-                                        + start % x.shape[2] * x.steps[2])
-        to = call.rows.data + start * pitch
-        if x.type == FLOAT32:
-            quantize_rows(<real*>to, pitch // 4, <const real*>source, x.steps[2], count, depth, call.block,
-                          <const real*>call.balance.data)
-        else:
-            for row in range(count):
-                convert_bytes(to + row * pitch, source + row * x.steps[2], depth, call.rows.type != UINT8,
-                              flip, <unsigned char>call.zero.data[0] ^ flip)
+        count = min(stop - start, x.shape[2] - start % x.shape[2])
+        source, to = pixel_at(x, start), call.rows.data + start * pitch
+        for row in range(count):
+            convert_bytes(to + row * pitch, source + row * x.steps[2], depth, call.rows.type != UINT8, flip,
+                          <unsigned char>call.zero.data[0] ^ flip)
         start += count
 
 
@@ -63,7 +79,7 @@ cdef inline outlined bind_rows(const Call* call, Job* job) noexcept nogil:
     cdef idx size = elements_of(given.image), depth = given.image.shape[3]
     (<RowsJob*>job.arguments).call = given
     set_work(job, call, 2.0 * size)
-    add_phase(job, rows_worker, size // depth, max(GRAIN // depth, LANES))
+    add_phase(job, rows_worker, size // depth, round_up(GRAIN // depth + 1, LANES))
 
 
 cdef inline outlined panels_worker(void* context, idx start, idx stop, int _thread) noexcept nogil:

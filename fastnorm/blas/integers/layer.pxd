@@ -1,10 +1,14 @@
-# A convolution of integers, or a linear layer as one of 1x1. Its images are [batch][row][pixel][word].
+# A convolution of integers, or a linear layer as one of 1x1. Its images are [batch][row][pixel][word],
+# and a volume's planes count among the batch.
 #
 # A task lists where each tap of each of its pixels lies, and padding is one more such place.
+#
+# Floats under a 1x1 window are quantized here. If one task has all of a block's columns, it quantizes the
+# block itself, which then never leaves its cache.
 
 from libc.string cimport memset
 
-from fastnorm._native.common.activation cimport Activation
+from fastnorm._native.common.activation cimport GELU, Activation
 from fastnorm._native.common.counting cimport ceil_div, clamp, even_share, round_up
 from fastnorm._native.common.cutting cimport Cut, Extent, refine_cut, split_range
 from fastnorm._native.common.output_stage cimport OutputRows, write_output_rows
@@ -18,9 +22,11 @@ from fastnorm._native.simd.vector cimport (
     CACHE_LINE, LANES, elem, idx, prefetch_far, real, vat_least, vec, vfma, vload, vload_some, vput, vsplat,
     vstore, vzero)
 from fastnorm._native.runtime.job cimport (
-    FLOAT32, INT8, INT32, Call, Job, Program, Scratch, View, add_phase, outlined, scratch_of, set_work)
+    FLOAT32, GRAIN, INT8, INT32, Call, Job, Program, Scratch, View, add_phase, outlined, scratch_of, set_work)
 from fastnorm.blas.integers.depthwise cimport multiply_depthwise
-from fastnorm.blas.integers.formats cimport DEPTHWISE, Format, traits_of
+from fastnorm.blas.integers.factors cimport quantize_pixels
+from fastnorm.blas.integers.formats cimport DEPTHWISE, INT16, Format, traits_of
+from fastnorm.blas.integers.gelu cimport write_rough_gelu
 from fastnorm.blas.integers.microkernel cimport MOST_ROWS, IntegerProduct, multiply_integers
 from fastnorm.blas.integers.saturation cimport find_suspects, mend_sums
 from fastnorm.executor.signatures.integers cimport IntegerLayerCall, Requantization, read_integer_layer_call
@@ -31,7 +37,8 @@ cdef struct Layer:
     const Program* program
     const View* program_views
     idx rows, columns, taps, block_rows, blocks, splits, pitch, tap_pitch
-    idx places_at, suspects_at, padding_at, padding_bytes  # in a thread's scratch, after the sums
+    idx row_words
+    idx places_at, suspects_at, padding_at, own_rows_at  # in a thread's scratch, after the sums
 
 
 cdef inline int zero_of(const Layer* job) noexcept nogil:
@@ -42,31 +49,57 @@ cdef inline int zero_of(const Layer* job) noexcept nogil:
     return <unsigned char>zero.data[0] ^ (128 if zero.type == INT8 else 0)
 
 
+cdef inline idx plane_under(const Layer* job, idx n, idx layer) noexcept nogil:
+    """Find which image a layer of the window reads for the result's image `n`, or -1 in the padding."""
+    cdef const IntegerLayerCall* call = &job.call
+    cdef idx z = origin(&call.deep, n % call.out_planes) + layer * call.deep.dilation
+    return n // call.out_planes * call.planes + z if 0 <= z < call.planes else -1
+
+
 cdef inline void list_places(const Layer* job, const real** places, const real* padding, idx first,
                              idx count) noexcept nogil:
     cdef const View* x = job.call.image
     cdef idx height = job.call.height, width = job.call.width
     cdef idx n = first // width // height, top = first // width % height, left = first % width
     cdef idx stride = job.call.across.stride, step = x.steps[2] * x.itemsize, row = 0, run, i, j, k, y, at
+    cdef idx layer, plane
     cdef size_t length
     cdef const real** place
     cdef const char* line
     while row < count:
         run, place = min(count - row, width - left), places + row
-        for i in range(job.call.down.size):
-            y = origin(&job.call.down, top) + i * job.call.down.dilation
-            length = x.shape[2] if 0 <= y < x.shape[1] else 0
-            line = x.data + (n * x.steps[0] + (y if length else 0) * x.steps[1]) * x.itemsize
-            for j in range(job.call.across.size):
-                at = origin(&job.call.across, left) + j * job.call.across.dilation
-                for k in range(run):
-                    place[k] = <const real*>(line + at * step) if <size_t>at < length else padding
-                    at += stride
-                place += job.tap_pitch
+        for layer in range(job.call.deep.size):
+            plane = plane_under(job, n, layer)
+            for i in range(job.call.down.size):
+                y = origin(&job.call.down, top) + i * job.call.down.dilation
+                length = x.shape[2] if plane >= 0 and 0 <= y < x.shape[1] else 0
+                line = x.data + (plane * x.steps[0] + y * x.steps[1] if length else 0) * x.itemsize
+                for j in range(job.call.across.size):
+                    at = origin(&job.call.across, left) + j * job.call.across.dilation
+                    for k in range(run):
+                        place[k] = <const real*>(line + at * step) if <size_t>at < length else padding
+                        at += stride
+                    place += job.tap_pitch
         row, n, top, left = row + run, n + (top + 1) // height, (top + 1) % height, 0
     for i in range(job.taps):
         for row in range(count, count + 2):
             places[i * job.tap_pitch + row] = padding
+
+
+cdef inline outlined quantizing_worker(void* context, idx start, idx stop, int _thread) noexcept nogil:
+    cdef const Layer* job = <Layer*>context
+    quantize_pixels(<real*>job.space.shared + start * job.row_words, job.call.image, start, stop,
+                    job.call.block, job.call.balance)
+
+
+cdef inline void list_quantized(const Layer* job, const real** places, real* own_rows, idx first,
+                                idx count) noexcept nogil:
+    cdef const real* rows = own_rows if job.splits == 1 else <real*>job.space.shared + first * job.row_words
+    cdef idx row
+    if job.splits == 1:
+        quantize_pixels(own_rows, job.call.image, first, first + count, job.call.block, job.call.balance)
+    for row in range(count + 2):
+        places[row] = rows + min(row, count - 1) * job.row_words
 
 
 cdef inline vec by_column(const View* view, idx first, idx lanes, real otherwise) noexcept nogil:
@@ -168,7 +201,10 @@ cdef inline outlined write_sums(const Layer* job, real* sums, idx top, idx rows,
         if call.residual.data:
             tile.residual_step = call.residual.steps[0]
             tile.residual = <elem*>call.residual.data + top * tile.residual_step + first
-        write_output_rows(&tile, Activation(call.activation.kind, call.activation.slope))
+        if call.format == INT16 and call.activation.kind == GELU:
+            write_rough_gelu(&tile)
+        else:
+            write_output_rows(&tile, Activation(call.activation.kind, call.activation.slope))
     over_rows(job.program, job.program_views, top, rows, first, columns)
 
 
@@ -181,11 +217,14 @@ cdef inline outlined layer_worker(void* context, idx start, idx stop, int thread
     cdef idx task, top, first, end, row, columns, widest = job.pitch - 16
     cdef idx* suspects = <idx*>(scratch + job.suspects_at)
     cdef bint mends = BYTE_DOT_SATURATES and job.call.saturates
-    memset(scratch + job.padding_at, zero_of(job), job.padding_bytes)
+    memset(scratch + job.padding_at, zero_of(job), job.row_words * sizeof(real))
     for task in range(start, stop):
         top = task % job.blocks * job.block_rows
         product.rows = min(job.block_rows, job.rows - top)
-        list_places(job, product.left, <real*>(scratch + job.padding_at), top, product.rows)
+        if job.call.quantizes:
+            list_quantized(job, product.left, <real*>(scratch + job.own_rows_at), top, product.rows)
+        else:
+            list_places(job, product.left, <real*>(scratch + job.padding_at), top, product.rows)
         if mends:
             find_suspects(&product, suspects)
         first, end = split_range(job.columns, PANEL, task // job.blocks, job.splits)
@@ -210,7 +249,7 @@ cdef inline outlined bind_layer(const Call* call, Job* base) noexcept nogil:
     job.call, job.program, job.program_views = read_integer_layer_call(call), call.program, call.program_views
     cdef idx depth = job.call.depth, size = job.call.column_words
     job.rows, job.columns = job.call.out.shape[0], job.call.out.shape[1]
-    job.taps = job.call.down.size * job.call.across.size
+    job.taps = job.call.deep.size * job.call.down.size * job.call.across.size
     cdef idx terms = job.taps * (8 if job.call.format == DEPTHWISE else depth)
     cdef double each = 1 + terms / 32.0 + (call.program.cost if call.program else 0)
     cdef int team = set_work(base, call, job.columns * (job.rows * each + size))
@@ -228,6 +267,12 @@ cdef inline outlined bind_layer(const Call* call, Job* base) noexcept nogil:
     job.suspects_at = job.places_at + job.taps * job.tap_pitch * sizeof(real*)
     cdef idx suspects = job.taps * job.tap_pitch if job.call.saturates else 0
     job.padding_at = round_up(job.suspects_at + suspects * sizeof(idx), 64)
-    job.padding_bytes = row_words(depth, job.call.block) * sizeof(real)
-    base.thread_bytes, base.flushes = job.padding_at + job.padding_bytes, True
+    job.row_words = row_words(depth, job.call.block)
+    job.own_rows_at = round_up(job.padding_at + job.row_words * sizeof(real), 64)
+    base.thread_bytes, base.flushes = job.own_rows_at, True
+    if job.call.quantizes and job.splits == 1:
+        base.thread_bytes += job.block_rows * job.row_words * sizeof(real)
+    elif job.call.quantizes:
+        base.shared_bytes = job.rows * job.row_words * sizeof(real)
+        add_phase(base, quantizing_worker, job.rows, round_up(GRAIN // depth + 1, LANES))
     add_phase(base, layer_worker, job.blocks * job.splits, 1)

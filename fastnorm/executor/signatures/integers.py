@@ -36,13 +36,18 @@ class IntegerLayerCall(NamedTuple):
     gains: View | None  # of exact sums
     input_zero: View | None  # for rows of bytes
     column_sums: View | None  # of the weights, for rows of bytes
+    balance: View | None  # a factor for each feature that it quantizes
+    quantizes: bool  # the image still has floats; the window is then 1x1
     format: int
     saturates: bool  # the sums need blas/integers/saturation.pxd
     depth: int  # of one tap
     block: int  # terms that share a scale
     column_words: int
+    planes: int  # of a volume; 1 for an image
+    out_planes: int
     height: int  # of the result
     width: int
+    deep: Window
     down: Window
     across: Window
     activation: FusedActivation

@@ -83,7 +83,7 @@ class Node(Generic[Options]):
         self.epilogue: Chain | None = None
         self.bodies: Sequence[Graph] = ()
         self.alive = True
-        self.decides = False  # a length or an index; see graph/passes/deciding.py
+        self.decides = False  # it keeps the default precision under "fast"; see graph/passes/deciding.py
         self.origin: str | None = None  # what it was made for, such as a node of an ONNX file
         for place, value in enumerate(inputs):
             if value is not None:

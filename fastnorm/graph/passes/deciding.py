@@ -91,12 +91,17 @@ def mark_traced(graph: Graph) -> None:
         value.node.decides = True
 
 
+def keep_default(node: Node) -> None:
+    node.decides = True
+    if isinstance(node.options, ConvOptions) and node.options.precision == "fast":
+        node.options = node.options._replace(precision="default")
+
+
 def spread_marks(graph: Graph) -> None:
     """Mark what marked nodes read floats from. Rewriting may have merged that with unmarked work."""
     for node in reversed(graph.ordered()):
         if node.decides:
-            if isinstance(node.options, ConvOptions) and node.options.precision == "fast":
-                node.options = node.options._replace(precision="default")
+            keep_default(node)
             for value in node.operands:
                 if value.node and is_float(value.dtype):
                     value.node.decides = True

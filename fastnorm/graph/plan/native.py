@@ -14,6 +14,7 @@ from fastnorm.graph.ir import Graph, Value
 from fastnorm.graph.passes import attention
 from fastnorm.graph.passes.deciding import spread_marks
 from fastnorm.graph.passes.fusion import fuse
+from fastnorm.graph.passes.minor_layers import spare_minor_layers
 from fastnorm.graph.passes.rewrite import rewrite
 from fastnorm.graph.plan.explain import Labels, explanation
 from fastnorm.graph.plan.schedule import Schedule
@@ -22,7 +23,7 @@ from fastnorm.graph.trace import Trace
 from fastnorm.graph.weights import constants
 from fastnorm.runtime.budget import Budget
 from fastnorm.runtime.collector import collecting_rarely
-from fastnorm.runtime.precision import at_precision
+from fastnorm.runtime.precision import at_precision, demand
 
 Arrays = Sequence[np.ndarray]
 
@@ -39,6 +40,8 @@ def _optimize(graph: Graph) -> list[str]:
     fuse(graph)
     reports += rewrite(Trace(graph), attention.RULES)
     spread_marks(graph)
+    if demand.precision == "fast":
+        spare_minor_layers(graph)
     for node in graph.ordered():
         reports += [report for body in node.bodies for report in _optimize(body)]
     return reports

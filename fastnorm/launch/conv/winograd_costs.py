@@ -20,6 +20,8 @@ _SMALLEST_PRICED = 1 << 14
 LARGE_FILTERS, _HANDICAPS = 1 << 16, {2: 1.0, 4: 1.1, 6: 1.4}
 # In a whole model such filters do not stay in any cache, either.
 LARGE_FETCH_COST = 28
+# Tiles of 6 take so much longer than their multiply-adds say, since their sums are kept short.
+_SHORT_SUMS_COST = 1.13
 # What the transforms in depth cost for each channel. Their blocks lie within a plane, which must fill one.
 _DEPTH_COST, _FEWEST_PLANE_TILES = 6, 9
 
@@ -40,10 +42,10 @@ class Sizes(NamedTuple):
         return self.batch * -(-self.height // tile) * -(-self.width // tile)
 
 
-def _cost(sizes: Sizes, tile: int) -> int:
+def _cost(sizes: Sizes, tile: int, product_cost: float = 1) -> float:
     tiles, weights = sizes.tiles(tile), sizes.channels * in_vectors(sizes.outputs)
     is_large = sizes.in_plan and sizes.channels * sizes.outputs >= 4 * LARGE_FILTERS
-    products = weights * max(tiles, LARGE_FETCH_COST if is_large else FETCH_COST)
+    products = product_cost * weights * max(tiles, LARGE_FETCH_COST if is_large else FETCH_COST)
     transforms = _TRANSFORM_COST * (in_vectors(sizes.channels) + in_vectors(sizes.outputs)) * tiles
     packing = weights * (FILTER_TRANSFORM_COST * (tile + 2) ** 2 + SURVEY_COST * 9 * sizes.packs_every_time)
     is_priced = sizes.packs_every_time and sizes.channels * sizes.outputs >= _SMALLEST_PRICED
@@ -64,6 +66,13 @@ def relative_cost(sizes: Sizes) -> float:
     return min(_cost(sizes, tile) for tile in _HANDICAPS) / (
         9 * sizes.channels * in_vectors(sizes.outputs) * pixels
     )
+
+
+def int16_pays(sizes: Sizes, tiles: tuple[int, ...], product_cost: float) -> bool:
+    """Whether these tiles, with products that cost so much, beat the best tiles in float32."""
+    rival = choose_tile(sizes, tuple(_HANDICAPS))
+    rival_cost = _cost(sizes, rival) * (_SHORT_SUMS_COST if rival == 6 else 1)
+    return _cost(sizes, choose_tile(sizes, tiles), product_cost) < rival_cost
 
 
 def depth_pays(sizes: Sizes, planes: int, tile: int) -> bool:

@@ -11,7 +11,7 @@ from fastnorm.executor import kernels
 from fastnorm.executor.queue import NOW, Array, Epilogue, Queue
 from fastnorm.executor.signatures.products import NO_QUANTIZER, AttentionCall, AttentionGradientCall, Hiding
 from fastnorm.launch.elementwise.copies import copy
-from fastnorm.launch.matmul.integer_weights import quantizing_pays
+from fastnorm.launch.matmul.integer_weights import can_quantize
 from fastnorm.launch.matmul.packing import as_factor, has_dense_rows, in_type
 from fastnorm.runtime.precision import demand
 
@@ -19,12 +19,15 @@ from fastnorm.runtime.precision import demand
 MOST_GAIN = 1e6
 # The gradient's matrices are cut into shares of at least so many queries, until there are so many tasks.
 _FEWEST_SHARED_QUERIES, _ENOUGH_TASKS = 192, 16
+# With smaller heads, quantizing the weights costs what their product saves.
+_SMALLEST_QUANTIZED_HEAD = 64
 
 
 def _quantizes(keys: Array, out: Array) -> bool:
     (depth, length), (queries, columns) = map(nominal, keys.shape[-2:]), map(nominal, out.shape[-2:])
     return (
-        quantizing_pays(depth, columns, out.dtype)
+        can_quantize(out.dtype)
+        and min(depth, columns) >= _SMALLEST_QUANTIZED_HEAD
         and min(length, queries) >= kernels.products[out.dtype].fewest_quantized
     )
 

@@ -15,8 +15,14 @@ from fastnorm.launch.matmul.packing import contiguous, for_survey, packed_filter
 from fastnorm.launch.matmul.survey import feature_gains, powers_of_two
 from fastnorm.runtime.targets import IS_X86
 
-# With fewer terms in a tap, or fewer columns, quantizing the rows costs what the product saves.
-_FEWEST_QUANTIZED = 64, 48
+# The time of a layer in int16 as a share of that in float32, as measured on AVX2: the product's own, and then
+# what scaling each sum and quantizing each input add, counted in terms and in columns. A larger window uses
+# each input many times, and its float kernel is slower.
+_POINT_COSTS, _WINDOW_COSTS = (0.6, 12, 7), (0.55, 8, 2)
+# A smaller gain is not worth the error, and fewer columns have better float kernels.
+_HIGHEST_COST, _FEWEST_COLUMNS = 0.95, 24
+# So many terms and columns always pay, even where the terms do not fill their vectors.
+_AMPLE = 64, 48
 # These bound a feature's gain over the median. Below the second, the feature counts as unread.
 _WIDEST_UNBALANCED, _SMALLEST_BALANCED = 4, 1e-36
 # NEON multiplies int16 no faster than float32.
@@ -38,9 +44,21 @@ class IntegerWeights(NamedTuple):
         """The original weights cannot be recovered."""
 
 
-def quantizing_pays(depth: int, columns: int, dtype: np.dtype) -> bool:
-    fewest_terms, fewest_columns = _FEWEST_QUANTIZED
-    return _INT16_IS_FASTER and dtype == FLOAT32 and depth >= fewest_terms and columns >= fewest_columns
+def can_quantize(dtype: np.dtype) -> bool:
+    return _INT16_IS_FASTER and dtype == FLOAT32
+
+
+def int16_cost(depth: int, columns: int, taps: int = 1) -> float:
+    """Estimate a layer's time in int16 as a share of its time in float32. `depth` is that of one tap."""
+    product, scaling, quantizing = _POINT_COSTS if taps == 1 else _WINDOW_COSTS
+    return (product * (depth + -depth % 16) + scaling) / depth + quantizing / columns
+
+
+def quantizing_pays(depth: int, columns: int, dtype: np.dtype, taps: int = 1) -> bool:
+    is_possible = can_quantize(dtype) and depth > 0 and columns >= _FEWEST_COLUMNS
+    return is_possible and (
+        int16_cost(depth, columns, taps) < _HIGHEST_COST or (depth >= _AMPLE[0] and columns >= _AMPLE[1])
+    )
 
 
 def quantize_panels(
@@ -78,7 +96,7 @@ def balanced(weight: np.ndarray, balance: np.ndarray | None) -> np.ndarray:
 def quantize_int16(weight: np.ndarray) -> IntegerWeights | None:
     """Quantize floats with the axes (output, feature, ...), or return None unless they look trained."""
     module, packed = kernels.integers[FLOAT32], for_survey(NOW, weight)
-    if (gains := feature_gains(packed)) is None:
+    if (gains := feature_gains(packed, for_integers=True)) is None:
         return None
     (floats, columns, depth, taps, _), balance = packed, balance_for(gains)
     if taps > 1 or balance is not None:

@@ -60,7 +60,6 @@ def matrix_of(queue: Queue, array: Array) -> Array:
 
 def _rows(queue: Queue, x: Array, zero: Array | None, weights: IntegerWeights) -> Array:
     module, depth = weights.module, weights.depth
-    x = x if has_dense_rows(x) else copied(queue, x, x.dtype)
     if not module.traits(weights.format)["has_byte_rows"]:
         rows = queue.empty((*x.shape[:3], module.row_words(depth, weights.block)), FLOAT32)
     elif x.dtype == _UINT8 and x.shape[-1] % 4 == 0:
@@ -104,16 +103,22 @@ def convolve(
     stage: OutputStage,
 ) -> None:
     """`zero` is that of an `x` of bytes. Without `windows` it is a linear layer, of any rank."""
-    module, (down, across), columns = weights.module, windows or (POINT, POINT), out.shape[-1]
+    module, columns = weights.module, out.shape[-1]
     queue.note("int8" if module.traits(weights.format)["has_byte_rows"] else "int16")
     x = x if windows else matrix_of(queue, x)[None, None]
-    height, width = out.shape[1:3] if windows else x.shape[1:3]
-    if down.size == across.size == 1 and not (down.padding or across.padding):
-        x, down, across = x[:, :: down.stride, :: across.stride], POINT, POINT
+    lengths = out.shape[1:-1] if windows else x.shape[1:-1]
+    if windows and all(window.size == 1 and not window.padding for window in windows):
+        x, windows = x[(slice(None), *(slice(None, None, window.stride) for window in windows))], None
+    quantizes = x.dtype == FLOAT32 and not windows and x.shape[1:-1] == lengths
+    deep, down, across = (POINT, POINT, POINT, *(windows or ()))[-3:]
+    planes, (out_planes, height, width) = x.shape[1] if x.ndim == 5 else 1, (1, *lengths)[-3:]
+    if x.ndim == 5:
+        x = matrix_of(queue, x).reshape(x.shape[0] * planes, *x.shape[2:])
     if weights.depth != x.shape[-1]:
         assert zero is not None
         x, across = _with_joined_taps(queue, x, zero, across, width), POINT
-    rows = _rows(queue, x, zero, weights)
+    x = x if has_dense_rows(x) else copied(queue, x, x.dtype)
+    rows = x if quantizes else _rows(queue, x, zero, weights)
     result = out if as_matrix(queue, out) is not None else queue.empty(out.shape, out.dtype)
     residual = stage.residual
     if residual is not None:
@@ -133,13 +138,18 @@ def convolve(
         gains=gains,
         input_zero=zero,
         column_sums=weights.column_sums,
+        balance=weights.balance,
+        quantizes=quantizes,
         format=weights.format,
         saturates=weights.saturates,
         depth=weights.depth,
         block=weights.block,
         column_words=weights.column_words,
+        planes=planes,
+        out_planes=out_planes,
         height=height,
         width=width,
+        deep=deep,
         down=down,
         across=across,
         activation=stage.activation,

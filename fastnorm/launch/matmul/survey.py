@@ -13,6 +13,8 @@ _FOR_TILES = SurveyLimits(1 / 4, 1e-4, 2.0**32, 1e-24)
 _FOR_ROWS = SurveyLimits(1 / 64, 0, 1, 0)
 # With more of one sign, products add up without cancelling, and the fast algorithms' extra terms do too.
 LEAST_OF_EACH_SIGN = 0.2
+# The largest output's weights over the median's, and the share of the largest below which an output is dead.
+_OUTSIZED, _DEAD = 32, 1e-3
 
 
 def tile_gains(queue: Queue, packed: PackedFilters) -> Array:
@@ -27,11 +29,24 @@ def tile_gains(queue: Queue, packed: PackedFilters) -> Array:
     return gains
 
 
-def feature_gains(packed: PackedFilters) -> np.ndarray | None:
+def _has_outsized_outputs(sizes: np.ndarray) -> bool:
+    """Whether some output's weights dwarf most others'. Those that have all but died are left out.
+
+    A layer's outputs are mostly of like sizes, so such an output is a small difference of large products, and
+    magnifies their rounding.
+    """
+    largest = sizes.max()
+    return bool(np.count_nonzero(sizes > largest * _DEAD) > 2 * np.count_nonzero(sizes > largest / _OUTSIZED))
+
+
+def feature_gains(packed: PackedFilters, for_integers: bool = False) -> np.ndarray | None:
     """Find the size of each feature's weights over the largest, or None unless they look trained."""
-    gains, negatives = np.empty(packed.features, FLOAT32), np.zeros(packed.outputs + 16, FLOAT32)
-    NOW.launch(kernels.products[FLOAT32].survey, SurveyCall(packed, _FOR_ROWS, gains, negatives))
-    if np.isnan(gains[0]):
+    gains, (negatives, sizes) = (
+        np.empty(packed.features, FLOAT32),
+        np.zeros((2, packed.outputs + 16), FLOAT32),
+    )
+    NOW.launch(kernels.products[FLOAT32].survey, SurveyCall(packed, _FOR_ROWS, gains, negatives, sizes))
+    if np.isnan(gains[0]) or (for_integers and _has_outsized_outputs(sizes)):
         return None
     counts = negatives[: packed.outputs].sum(dtype=np.float64), np.count_nonzero(gains) * packed.taps
     is_mixed = counts[1] and abs(counts[0] / counts[1] / packed.outputs - 0.5) <= 0.5 - LEAST_OF_EACH_SIGN

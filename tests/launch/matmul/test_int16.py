@@ -1,7 +1,10 @@
 """With precision="fast", products of 16-bit integers keep their bound on every row, and overflow on none."""
 
+import math
+
 import numpy as np
 import pytest
+import window_oracles
 from arrays import FLOAT32, assert_same_bits, assert_within, normal
 from machines import each_integer_isa  # noqa: F401
 from oracles import conv2d
@@ -134,6 +137,65 @@ def test_convolutions(shape, size, options):
         on_integers(lambda x: fn.conv2d(x, weight, bias, **options), x),
     ):
         assert 1e-5 < relative_error(found, exact) < 3e-3
+
+
+@pytest.mark.parametrize(("depth", "columns"), [(96, 32), (48, 130), (300, 25)])
+def test_narrow_layers_of_many_rows(depth, columns):
+    """With so many rows, each task quantizes its own."""
+    check(normal((2503, depth)), normal((columns, depth), seed="weight"))
+
+
+def test_a_fused_gelu_adds_next_to_no_error():
+    x = normal((1, 96, 3, 33)) * np.geomspace(1e-4, 30, 33, dtype=FLOAT32)
+    weight = normal((75, 96, 1, 1)) / 5
+    sums = on_integers(lambda x: fn.conv2d(x, weight), x).astype(float)
+    exact = sums * np.vectorize(math.erfc)(-sums / 2**0.5) / 2
+    found = on_integers(lambda x: fn.conv2d(x, weight, activation="gelu"), x)
+    assert_within(found, exact, 2e-6 * abs(sums), "gelu")
+
+
+@pytest.mark.parametrize(
+    ("sizes", "stride", "padding", "dilation"),
+    [
+        ((1, 1, 1), (1, 1, 1), (0, 0, 0), (1, 1, 1)),
+        ((1, 1, 1), (2, 1, 3), (0, 0, 0), (1, 1, 1)),
+        ((1, 1, 1), (1, 1, 1), (1, 0, 0), (1, 1, 1)),
+        ((2, 2, 2), (2, 2, 2), (0, 0, 0), (1, 1, 1)),
+        ((3, 2, 3), (2, 1, 2), (2, 1, 0), (2, 1, 1)),
+    ],
+)
+def test_volumes(sizes, stride, padding, dilation):
+    x, weight, bias = normal((2, 64, 7, 6, 9)), normal((50, 64, *sizes)), normal((50,))
+    options = {"stride": stride, "padding": padding, "dilation": dilation}
+    exact = window_oracles.conv(x.astype(float), weight.astype(float), bias, groups=1, **options)
+    found = on_integers(lambda x: fn.conv3d(x, weight, bias, **options), x)
+    assert 1e-5 < relative_error(found, exact) < 3e-4
+
+
+def test_a_strided_window_on_few_channels():
+    x, weight = normal((1, 32, 12, 14)), normal((40, 32, 2, 2))
+    found = on_integers(lambda x: fn.conv2d(x, weight, stride=2), x)
+    assert 1e-5 < relative_error(found, conv2d(x, weight, stride=2)) < 3e-4
+
+
+def test_float_winograd_is_kept_where_it_is_quicker():
+    x, weight = normal((1, 32, 48, 48)), normal((32, 32, 3, 3))
+    assert "int16" not in fn.compile(lambda x: fn.conv2d(x, weight, padding=1), precision="fast").explain(x)
+
+
+@pytest.mark.parametrize(("gain", "dead", "is_quantized"), [(10, 0, True), (50, 0, False), (1, 70, True)])
+def test_an_output_with_outsized_weights_keeps_a_layer_in_floats(gain, dead, is_quantized):
+    x, weight = normal((40, 96)), normal((100, 96), seed="weight")
+    weight[-1] *= gain
+    weight[:dead] *= 1e-5
+    assert ("int16" in fn.compile(lambda x: x @ weight.T, precision="fast").explain(x)) == is_quantized
+
+
+@pytest.mark.parametrize(("wide", "quantized"), [(512, 2), (8192, 1)])
+def test_a_layer_with_next_to_none_of_the_work_stays_in_floats(wide, quantized):
+    x, small, large = normal((40, 64)), normal((64, 64), seed="small"), normal((64, wide), seed="large")
+    compiled = fn.compile(lambda x: np.tanh(x @ small) @ large, precision="fast")
+    assert compiled.explain(x).count("int16") == quantized
 
 
 def attend(q, k, v):

@@ -121,7 +121,9 @@ def test_fast_balances_features_in_unlike_units(decades, window):
     x, weight = normal((1, 128, 16, 16) if window else (64, 128)), normal((96, 128, *window))
     x, weight = hard_data.in_unlike_units(np.random.default_rng(4), x, weight, decades=decades)
     function, oracle = (fn.conv2d, oracles.conv2d) if window else (product, product)
-    compiled = fn.compile(lambda x: function(x, weight), precision="fast")
+    # Along one axis, Winograd's method in float32 would be quicker.
+    options = {"algorithm": "direct"} if window == (1, 5) else {}
+    compiled = fn.compile(lambda x: function(x, weight, **options), precision="fast")
     assert "int16" in compiled.explain(x)
     assert relative_error(compiled(x), oracle(x.astype(float), weight)) < 3e-3
 

@@ -10,16 +10,13 @@ from fastnorm.executor.queue import Array, Queue
 from fastnorm.executor.signatures.convolution import Windows
 from fastnorm.executor.signatures.winograd import FilterTransform1dCall, Parts, Winograd1dCall
 from fastnorm.launch.conv import winograd_parts
-from fastnorm.launch.conv.algorithms.direct_int16 import allows_int16
+from fastnorm.launch.conv.algorithms.direct_int16 import direct_cost
 from fastnorm.launch.conv.algorithms.few_outputs import has_few_outputs
 from fastnorm.launch.conv.algorithms.winograd import has_3x3_windows
 from fastnorm.launch.conv.problem import Algorithm, Problem
 from fastnorm.launch.conv.winograd_guard import allows_winograd, guard_gains, launch_guarded
 from fastnorm.launch.matmul.packing import panels
 from fastnorm.runtime import isa
-
-# What the direct sum costs in int16, as a share of its cost in float32.
-_INT16_COST = 0.7
 
 
 class _Transformed(NamedTuple):
@@ -44,7 +41,7 @@ def _choice(problem: Problem) -> tuple[float, Parts | None]:
 
 
 def _cost(problem: Problem) -> float:
-    return _choice(problem)[0] / (_INT16_COST if allows_int16(problem) else 1)
+    return _choice(problem)[0] / direct_cost(problem)
 
 
 def _transform_filters(queue: Queue, weight: Array, windows: Windows, parts: Parts, for_blas: bool) -> Array:

@@ -1,5 +1,7 @@
 """Winograd's method with its products in int16, under ``precision="fast"``."""
 
+import math
+
 import numpy as np
 
 from fastnorm.arrays.arguments import FLOAT32
@@ -12,7 +14,13 @@ from fastnorm.launch.conv.algorithms.winograd import TransformedFilters
 from fastnorm.launch.conv.filters import Filters
 from fastnorm.launch.conv.problem import Algorithm, Problem
 from fastnorm.launch.conv.winograd_guard import guard_gains
-from fastnorm.launch.matmul.integer_weights import balance_for, balanced, quantize_panels
+from fastnorm.launch.matmul.integer_weights import (
+    balance_for,
+    balanced,
+    int16_cost,
+    quantize_panels,
+    quantizing_pays,
+)
 from fastnorm.launch.matmul.packing import for_survey, panels
 from fastnorm.launch.matmul.survey import feature_gains
 
@@ -21,7 +29,22 @@ _TILES = 2, 4
 
 
 def _applies(problem: Problem) -> bool:
-    return allows_int16(problem) and winograd.applies(problem)
+    """Each position is a product of its own, as under a 1x1 window."""
+    geometry = problem.geometry
+    return (
+        allows_int16(problem)
+        and geometry.ndim == 4
+        and winograd.applies(problem)
+        and quantizing_pays(geometry.channels, geometry.outputs, FLOAT32)
+    )
+
+
+def _cost(problem: Problem) -> float:
+    """Without VNNI, float32's larger tiles save more on few channels than int16 does."""
+    sizes, module = winograd.sizes_of(problem), kernels.integers[FLOAT32]
+    is_sure = problem.requested == "winograd" or (module.has_byte_dot and not module.byte_dot_saturates)
+    pays = is_sure or winograd_costs.int16_pays(sizes, _TILES, int16_cost(sizes.channels, sizes.outputs))
+    return winograd.cost(problem) if pays else math.inf
 
 
 def _transform_and_quantize(weight: np.ndarray, tile: int) -> Array:
@@ -42,7 +65,7 @@ def _transform_and_quantize(weight: np.ndarray, tile: int) -> Array:
 
 def _quantized(filters: Filters, tile: int) -> TransformedFilters | None:
     weight = filters.constant(FLOAT32)
-    sizes = feature_gains(for_survey(NOW, weight))
+    sizes = feature_gains(for_survey(NOW, weight), for_integers=True)
     if sizes is None or (gains := guard_gains(NOW, filters)) is None:
         return None
     balance = balance_for(sizes)
@@ -62,4 +85,4 @@ def _launch(queue: Queue, problem: Problem, transformed: TransformedFilters) -> 
     winograd.launch(queue, problem, transformed)
 
 
-WINOGRAD_INT16 = Algorithm(_applies, winograd.cost, _pack, _launch)
+WINOGRAD_INT16 = Algorithm(_applies, _cost, _pack, _launch)
