@@ -24,6 +24,8 @@ LARGE_FETCH_COST = 28
 _SHORT_SUMS_COST = 1.13
 # What the transforms in depth cost for each channel. Their blocks lie within a plane, which must fill one.
 _DEPTH_COST, _FEWEST_PLANE_TILES = 6, 9
+# Transformed filters of so many values are not kept, if so many tiles share the cost of making them.
+_HUGE_FILTERS, _TILES_FOR_REMAKING = 1 << 21, 256
 
 
 class Sizes(NamedTuple):
@@ -73,6 +75,12 @@ def int16_pays(sizes: Sizes, tiles: tuple[int, ...], product_cost: float) -> boo
     rival = choose_tile(sizes, tuple(_HANDICAPS))
     rival_cost = _cost(sizes, rival) * (_SHORT_SUMS_COST if rival == 6 else 1)
     return _cost(sizes, choose_tile(sizes, tiles), product_cost) < rival_cost
+
+
+def remaking_pays(sizes: Sizes, tile: int) -> bool:
+    """Whether a plan should transform the filters at each run, to spare much memory for little time."""
+    values = (tile + 2) ** 2 * sizes.channels * sizes.outputs
+    return values >= _HUGE_FILTERS and sizes.tiles(tile) >= _TILES_FOR_REMAKING
 
 
 def depth_pays(sizes: Sizes, planes: int, tile: int) -> bool:

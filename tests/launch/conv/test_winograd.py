@@ -3,14 +3,16 @@
 import itertools
 
 import numpy as np
+import onnx_files
 import oracles
 import pytest
 import window_oracles
-from arrays import BFLOAT16, FLOAT16, FLOAT32, LAYOUTS, assert_within, each_layout, normal
+from arrays import BFLOAT16, FLOAT16, FLOAT32, LAYOUTS, assert_same_bits, assert_within, each_layout, normal
 from cases import Case, each_isa
 
 import fastnorm as fn
 from fastnorm.launch.conv import winograd_costs
+from fastnorm.launch.conv.filters import Filters
 
 CASE = Case("conv2d", algorithm="winograd", padding=1)
 
@@ -103,3 +105,15 @@ def test_a_volumes_third_axis(monkeypatch, tile, gemm, dtype, shape, padding, la
             found.append(fn.conv3d(x, weight, bias, padding=padding))
             assert_within(found[-1], exact, (2e-5 if dtype == FLOAT32 else 1e-3) * abs(exact).max(), name)
         assert dtype != FLOAT32 or not np.array_equal(*found)
+
+
+def test_a_plan_may_transform_its_filters_at_each_run(monkeypatch):
+    x, weight = normal((1, 192, 20, 20)), normal((192, 192, 3, 3))
+    source = onnx_files.model_of("(float[1,192,20,20] x) => (float[] y)", "y = Conv(x, w)", w=weight)
+    expected = fn.onnx.load(source)(x)
+    monkeypatch.setattr(winograd_costs, "remaking_pays", lambda *_: True)
+    monkeypatch.setattr(Filters, "packed", None)
+    model = fn.onnx.load(source)
+    for _ in range(2):
+        assert_same_bits(model(x), expected)
+    assert_within(expected, exact := oracles.conv2d(x, weight), 2e-5 * abs(exact).max())

@@ -8,6 +8,7 @@ import numpy as np
 
 from fastnorm import blas
 from fastnorm.arrays.arguments import FLOAT32
+from fastnorm.arrays.lengths import is_free
 from fastnorm.executor import kernels
 from fastnorm.executor.queue import Array, Queue
 from fastnorm.executor.signatures.products import NO_QUANTIZER, QuantizerPointer
@@ -79,8 +80,13 @@ def _pack(queue: Queue, problem: Problem) -> TransformedFilters | None:
     tile = winograd_costs.choose_tile(sizes, (2, 4, 6))
     in_depth = deep[:3] == (3, 1, 1) and winograd_costs.depth_pays(sizes, problem.nominal_shape[2], tile)
     for_blas = (deep.size == 1 or in_depth) and blas.backend(isa.current()) == "blas"
-    unpacker = None if for_blas or in_depth else partial(restorer, tile=tile)
-    packed = filters.packed(queue, FLOAT32, transform_filters, tile, for_blas, in_depth, unpacker=unpacker)
+    if problem.in_plan and not is_free(*problem.out.shape) and winograd_costs.remaking_pays(sizes, tile):
+        packed = transform_filters(queue, filters.dense(queue, FLOAT32), tile, for_blas, in_depth)
+    else:
+        unpacker = None if for_blas or in_depth else partial(restorer, tile=tile)
+        packed = filters.packed(
+            queue, FLOAT32, transform_filters, tile, for_blas, in_depth, unpacker=unpacker
+        )
     return TransformedFilters(packed, tile, gains, for_blas, in_depth=in_depth)
 
 
