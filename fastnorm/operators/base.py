@@ -124,6 +124,7 @@ class Operator(Generic[Options]):
     variant_of: Operator[Options] | None = None  # a pattern that names that operator finds this one too
     keeps_inputs: bool = False
     keeps_result: bool = False
+    replays_gradient: bool = False  # `gradient` only launches Jobs, so the call cache can stand in for it
     term: str | None = None  # it is elementwise, and the machine knows it by this name
     commutes: bool = False
     is_view: bool = False

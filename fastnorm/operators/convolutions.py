@@ -142,7 +142,9 @@ def _gradient(
 
     is_plain = precision == "high" or options.algorithm == "direct"
     of_weight = partial(filter_gradient, *((x, planes) if is_transposed else (planes, x)), geometry, is_plain)
-    return (of_x, of_weight, lambda: total(planes, (0, *range(2, x.ndim))).ravel(), grad)[: 2 + len(added)]
+    return (of_x, of_weight, lambda: total(planes, (0, *range(2, x.ndim)), is_replayed=True).ravel(), grad)[
+        : 2 + len(added)
+    ]
 
 
 def _lowered(
@@ -215,6 +217,7 @@ def _by_rank(
             lambda _, x, weight, bias: Filters(weight, bias),
             partial(job, name),
             keeps_inputs=True,
+            replays_gradient=True,
             takes_epilogue=True,
             layout=_layout,
             strided=True,

@@ -46,7 +46,7 @@ def _affine_gradient(
     return (
         lambda: _product(rows, weight, x.dtype).reshape(x.shape),
         lambda: _product(rows.T, _rows(x), weight.dtype),
-        lambda: total(in_type(NOW, rows, compute_type(grad)), (0,))[0],
+        lambda: total(in_type(NOW, rows, compute_type(grad)), (0,), is_replayed=True)[0],
     )
 
 
@@ -67,6 +67,7 @@ AFFINE = Operator[None](
     expand=_expand_affine,
     inputs=("x", "weight", "bias"),
     keeps_inputs=True,
+    replays_gradient=True,
 )
 
 

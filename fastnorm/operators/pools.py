@@ -57,7 +57,17 @@ def _pool(name: str) -> Operator[PoolOptions]:
         source = image(NOW, name, x, nhwc, x.ndim)
         return (pool_gradient(NOW, kernel_axes(grad, nhwc), source, axes, count_include_pad),)
 
-    return Operator(name, run, _infer, gradient, _lower_pool, job=job, keeps_inputs=True, strided=True)
+    return Operator(
+        name,
+        run,
+        _infer,
+        gradient,
+        _lower_pool,
+        job=job,
+        keeps_inputs=True,
+        replays_gradient=True,
+        strided=True,
+    )
 
 
 # The key is the number of spatial axes.

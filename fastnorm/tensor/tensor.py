@@ -23,6 +23,7 @@ from fastnorm.operators.options import CastOptions
 from fastnorm.operators.shapes import ASSIGN
 from fastnorm.tensor import _eager, callers, dlpack, tape
 from fastnorm.tensor._eager import TapeEntry, fresh
+from fastnorm.tensor.backward import backward
 from fastnorm.tensor.modes import modes
 from fastnorm.tensor.shortcuts import shortcuts
 from fastnorm.tensor.storage import is_alone, read_only, root
@@ -235,7 +236,7 @@ class Tensor(Normalizable):
         grad = grad._read() if isinstance(grad, Tensor) else grad
         seed = np.ones(self.shape) if grad is None else shaped("backward", "grad", grad, self.shape)
         seed = read_only(seed.astype(self.dtype, copy=False))
-        for leaf, found in tape.backward(self._source, seed).items():
+        for leaf, found in backward(self._source, seed).items():
             # NumPy adds without the GIL, so another thread's sum could be overwritten.
             with _grad_lock:
                 if modes.watch is not None:

@@ -4,7 +4,7 @@ import math
 
 import numpy as np
 
-from fastnorm.arrays.arguments import COMPUTE_TYPES, FLOAT32, FLOAT64
+from fastnorm.arrays.arguments import COMPUTE_TYPES, FLOAT32, FLOAT64, Shape
 from fastnorm.executor import kernels
 from fastnorm.executor.queue import NOW
 from fastnorm.executor.signatures.convolution import ConvCall, FilterGradientCall
@@ -19,6 +19,7 @@ from fastnorm.launch.conv.geometry import Geometry, in_vectors
 from fastnorm.launch.conv.winograd_parts import Sheets
 from fastnorm.launch.elementwise.activations import NO_ACTIVATION
 from fastnorm.launch.elementwise.copies import copied, copy
+from fastnorm.launch.elementwise.reductions import total
 from fastnorm.launch.images import Image, fitted, image
 
 # The direct sum is cut into at least so many tasks, which keep many threads busy.
@@ -30,6 +31,13 @@ _VALUES_AT_ONCE, _FEWEST_TILES = 1 << 19, 192
 _MOST_IN_DOUBT = 0.2
 
 
+def _zeros(shape: Shape, dtype: np.dtype) -> np.ndarray:
+    """They come from the queue, so that the call cache can replay the Job that adds to them."""
+    zeros = NOW.empty(shape, dtype)
+    zeros.fill(0)
+    return zeros
+
+
 def _direct(source: Image, gradient: Image, geometry: Geometry) -> np.ndarray:
     dtype, groups = source.array.dtype, geometry.groups
     outputs, compute = geometry.outputs // groups, COMPUTE_TYPES[dtype]
@@ -37,7 +45,7 @@ def _direct(source: Image, gradient: Image, geometry: Geometry) -> np.ndarray:
     products = kernels.products[compute]
     chunks = -(-outputs // products.chunk)
     slabs = max(_TASKS // (groups * chunks), 1)
-    sums = np.zeros((slabs, groups, chunks, depth + 1, min(products.chunk, in_vectors(outputs))), compute)
+    sums = _zeros((slabs, groups, chunks, depth + 1, min(products.chunk, in_vectors(outputs))), compute)
     if source.array.shape[0]:
         call = FilterGradientCall(
             x=source.array,
@@ -49,7 +57,8 @@ def _direct(source: Image, gradient: Image, geometry: Geometry) -> np.ndarray:
             multiply=products.product,
         )
         NOW.launch(kernels.convolution[dtype].filter_gradient, call)
-    by_output = sums.sum(axis=0)[:, :, :depth].swapaxes(2, 3).reshape(groups, -1, depth)[:, :outputs]
+    summed = total(sums[:, :, :, :depth], (0,), is_replayed=True)[0]
+    by_output = summed.swapaxes(2, 3).reshape(groups, -1, depth)[:, :outputs]
     return by_output.reshape(geometry.outputs, -1, *(window.size for window in geometry.windows))
 
 
@@ -57,7 +66,7 @@ def _depthwise(source: Image, gradient: Image, geometry: Geometry) -> np.ndarray
     """The kernel reads planes. Copying other layouts costs less than the direct sum's idle lanes would."""
     dtype, channels = source.array.dtype, geometry.channels
     x, grad = (fitted(NOW, array, dtype, planar=True) for array in (source.array, gradient.array))
-    sums = np.zeros((-(-_TASKS // channels), channels, geometry.taps), COMPUTE_TYPES[dtype])
+    sums = _zeros((-(-_TASKS // channels), channels, geometry.taps), COMPUTE_TYPES[dtype])
     if x.shape[0]:
         call = FilterGradientCall(
             x=x,
@@ -69,7 +78,8 @@ def _depthwise(source: Image, gradient: Image, geometry: Geometry) -> np.ndarray
             multiply=kernels.products[sums.dtype].product,
         )
         NOW.launch(kernels.convolution[dtype].depthwise_gradient, call)
-    return sums.sum(axis=0).reshape(channels, 1, *(window.size for window in geometry.windows))
+    summed = total(sums, (0,), is_replayed=True)
+    return summed.reshape(channels, 1, *(window.size for window in geometry.windows))
 
 
 def _with_direct_sums(
@@ -77,10 +87,12 @@ def _with_direct_sums(
     source: Image,
     gradient: Image,
     geometry: Geometry,
-    channels: np.ndarray,
-    outputs: np.ndarray,
+    *doubts: np.ndarray,
 ) -> np.ndarray:
-    """Sum the gradients of these input channels and these outputs again. See winograd_taps.pxd."""
+    """Sum the gradients of the doubted input channels and outputs again. See winograd_taps.pxd."""
+    if not any(doubted.any() for doubted in doubts):
+        return result
+    channels, outputs = (np.flatnonzero(doubted.any(0)) for doubted in doubts)
     if len(channels) / geometry.channels + len(outputs) / geometry.outputs > 0.5:
         return _direct(source, gradient, geometry)
 
@@ -115,12 +127,15 @@ def _call(source: Image, gradient: Image, geometry: Geometry, sums: np.ndarray) 
 def _taps_of(
     sums: np.ndarray, geometry: Geometry, count: int, parts: int = 1
 ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """Return the gradient as (tap, layer, channel, output), and the doubted channels and outputs."""
+    """Return the gradient as (tap, layer, channel, output), and bools that doubt channels and outputs.
+
+    Those have a column for each channel, or for each output.
+    """
     _, layers, _, columns = sums.shape
     taps = NOW.empty((count, layers, geometry.channels, columns), FLOAT32)
     by_channel, by_output = (
-        np.empty(taps.shape[1:3], FLOAT32),
-        np.empty((parts * _SLABS, count, columns), FLOAT32),
+        NOW.empty(taps.shape[1:3], FLOAT32),
+        NOW.empty((parts * _SLABS, count, columns), FLOAT32),
     )
     call = GradientTapsCall(
         sums=sums,
@@ -130,10 +145,10 @@ def _taps_of(
         is_square=len(sums) == _POSITIONS,
     )
     NOW.launch(kernels.winograd[FLOAT32].gradient_taps, call)
-    doubted_channels = np.flatnonzero(by_channel.max(0) > _MOST_IN_DOUBT * geometry.outputs)
+    doubted_channels = by_channel > _MOST_IN_DOUBT * geometry.outputs
     # Each part of a window has transforms of its own, so the doubts of one are not spread over all.
-    by_part = by_output.reshape(parts, _SLABS, count, columns).sum(1)
-    doubted_outputs = np.flatnonzero(by_part.max((0, 1)) > _MOST_IN_DOUBT * by_channel.size / parts)
+    by_part = total(by_output.reshape(parts, _SLABS, count, columns), (1,), is_replayed=True)
+    doubted_outputs = by_part.reshape(-1, columns) > _MOST_IN_DOUBT * by_channel.size / parts
     return taps[..., : geometry.outputs], doubted_channels, doubted_outputs
 
 
@@ -148,7 +163,7 @@ def _by_winograd(source: Image, gradient: Image, geometry: Geometry) -> np.ndarr
         call = WinogradGradientCall(conv=conv, first_row=first, rows=min(step, rows - first))
         NOW.launch(kernels.winograd[source.array.dtype].gradient, call)
     taps, *doubted = _taps_of(sums, geometry, 9)
-    result = np.asarray(copied(NOW, taps.transpose(), FLOAT32))
+    result = copied(NOW, taps.transpose(), FLOAT32)
     result = result.reshape(outputs, -1, *(window.size for window in geometry.windows))
     return _with_direct_sums(result, source, gradient, geometry, *doubted)
 

@@ -90,10 +90,13 @@ def reduced(name: str, x: np.ndarray, axes: Sequence[int], dtype: np.dtype, ddof
     return out
 
 
-def total(x: np.ndarray, axes: Sequence[int]) -> np.ndarray:
-    """Returns an accurate sum of floats in any layout, which keeps the axes. Half floats give float32."""
+def total(x: np.ndarray, axes: Sequence[int], *, is_replayed: bool = False) -> np.ndarray:
+    """Returns an accurate sum of floats in any layout, which keeps the axes. Half floats give float32.
+
+    The call cache can replay only the kernel's sum.
+    """
     dtype = FLOAT32 if x.itemsize == 2 else x.dtype
-    if x.size < _FEW_TERMS or not can_reduce("sum", x):
+    if (x.size < _FEW_TERMS and not is_replayed) or not can_reduce("sum", x):
         return np.asarray(x.sum(tuple(axes), FLOAT64, keepdims=True), dtype)
     return reduced("sum", x, axes, dtype)
 

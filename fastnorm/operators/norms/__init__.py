@@ -30,6 +30,7 @@ def _operator(
         saving=None if gradient else partial(gradients.run_and_save, norm),
         inputs=norm.inputs,
         keeps_inputs=True,
+        replays_gradient=True,
         keeps_result=several,
         overwrites=None if several else "x",
         takes_epilogue=not several,
