@@ -3,7 +3,7 @@
 # Lanes sum only a few dozen terms each; the totals are float64, or int64. Minima are kept as the maxima
 # of the negated, or inverted, values.
 
-from libc.math cimport INFINITY, frexp, isnormal, ldexp
+from libc.math cimport INFINITY, fabs, frexp, isnormal, ldexp
 from libc.stdint cimport int64_t, uint64_t
 
 from fastnorm._native.elementwise.axes cimport WIDEST, add_to, load_totals
@@ -115,8 +115,11 @@ cdef inline double times_run(double product, const real* x, idx length) noexcept
         mantissa = frexp(product, &exponent)
         for i in range(PRODUCT_LANES):
             rows = rows if isnormal(lanes[i]) else 0
-            mantissa *= frexp(lanes[i], &more)
-            exponent += more
+            # So few moderate factors cannot leave the range, and need not be taken apart.
+            if not 1e-15 < fabs(lanes[i]) < 1e15:
+                lanes[i] = frexp(lanes[i], &more)
+                exponent += more
+            mantissa *= lanes[i]
         product = ldexp(mantissa, exponent) if rows else product
     for i in range(rows * PRODUCT_LANES, length):
         product *= x[i]
