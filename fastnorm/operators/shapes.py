@@ -263,7 +263,8 @@ def _take(options: AxisOptions, x: np.ndarray, indices: np.ndarray) -> np.ndarra
                 NOW, source, [indices], out.transpose(_to_front(out.ndim, axis, indices.ndim)), True
             )
             return out
-    out[...] = x[(*[slice(None)] * axis, indices)]
+    key: Key = (*[slice(None)] * axis, indices)
+    out[...] = x[key]
     return out
 
 

@@ -16,7 +16,7 @@ from fastnorm.tensor._eager import TapeEntry
 from fastnorm.tensor.tape import Leaf, Source, entries_behind
 
 _Gradient: TypeAlias = np.ndarray | SliceGradient
-# An operator with several results has a tuple of them and of their gradients. What it saves may be one too.
+# An operator with several results has a tuple of them and of their gradients.
 _Arrays: TypeAlias = np.ndarray | tuple[np.ndarray | None, ...] | None
 
 
@@ -26,7 +26,7 @@ def _differentiate(
     wanted: Sequence[bool],
     grad: _Arrays,
     result: _Arrays,
-    saved: _Arrays,
+    saved: object,
     *inputs: np.ndarray,
 ) -> tuple[_Gradient | None, ...]:
     """Returns the gradient of each input that wants one, with that input's shape and dtype."""
@@ -82,7 +82,7 @@ def _input_gradients(entry: TapeEntry, grads: dict[int, np.ndarray]) -> list[tup
         arrays = [array for part in given for array in (part if isinstance(part, tuple) else (part,))]
         found = _replaying(operator, entry.options, wanted, lengths)(*arrays, *entry.inputs)
     else:
-        found = _differentiate(operator, entry.options, wanted, *given, *entry.inputs)
+        found = _differentiate(operator, entry.options, wanted, grad, result, entry.saved, *entry.inputs)
     entry.release()
     return [(source, dx) for source, dx in zip(filter(None, sources), found) if dx is not None]
 
