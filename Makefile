@@ -46,6 +46,8 @@ bench: $(VENV)/built $(VENV)/with-test $(VENV)/with-peers $(VENV)/with-bench
 # transformers needs an older tokenizers than the examples do, so the exporters get a folder of their own.
 	test -d $(VENV)/exporters || $(BIN)/pip install --quiet --target $(VENV)/exporters \
 		transformers==5.27.1 diffusers==0.43.0
+	test -d $(VENV)/exporters/onnxruntime_genai || $(BIN)/pip install --quiet --target $(VENV)/exporters \
+		--no-deps onnxruntime-genai==0.18.0 onnx-ir==1.2.0
 	PYTHONPATH=$(abspath $(VENV))/exporters $(BIN)/python -m benchmarks.models.fetch
 	$(BIN)/python -m benchmarks.models --write
 	$(BIN)/python -m benchmarks.models.plans --write

@@ -38,6 +38,9 @@ MODELS = {
     "whisper": Model("Whisper's encoder"),
     "wav2vec2": Model("wav2vec 2.0"),
     "smollm2": Model("SmolLM2"),
+    "smollm2_genai": Model("SmolLM2 (genai)"),
+    # ONNX Runtime rounds each product's input to bytes, as the file allows.
+    "smollm2_genai_int4": Model("SmolLM2 (genai), 4 bits", 0.1, quantized=True),
     "t5_decoder": Model("Flan-T5's decoder"),
     "piper": Model("Piper"),
     "kokoro": Model("Kokoro (pinned excitation)"),

@@ -17,7 +17,7 @@ from torch import nn
 from ..model import Arrays
 from . import samples
 from .cache import feeds_of, path_of
-from .sources import export, from_hub, from_wheel, module_of_wheel, seeded
+from .sources import export, from_genai, from_hub, from_wheel, module_of_wheel, seeded
 from .yolo import Detector
 
 Feeds = list[Arrays]
@@ -25,6 +25,7 @@ Feeds = list[Arrays]
 MINILM, MINILM_ONNX = "sentence-transformers/all-MiniLM-L6-v2", "Xenova/all-MiniLM-L6-v2"
 PIPER = "rhasspy/piper-voices", "en/en_US/ljspeech/medium/en_US-ljspeech-medium.onnx"
 KOKORO = "onnx-community/Kokoro-82M-v1.0-ONNX"
+SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
 SEPARATOR, UVR = "audio-separator==0.47.1", "audio_separator.separator.uvr_lib_v5"
 PIPER_RATE, SPEECH_RATE = 22050, 16000
 FREE_IMAGE = {"x": {0: "batch", 2: "height", 3: "width"}}
@@ -343,10 +344,13 @@ def dinov2(path: Path) -> Feeds:
     )
 
 
+def _smollm2_tokens() -> np.ndarray:
+    return np.array([transformers.AutoTokenizer.from_pretrained(SMOLLM2)(samples.PROSE).input_ids], np.int64)
+
+
 def smollm2(path: Path) -> Feeds:
-    source = "HuggingFaceTB/SmolLM2-135M-Instruct"
-    network = transformers.AutoModelForCausalLM.from_pretrained(source, dtype=torch.float32)
-    tokens = np.array([transformers.AutoTokenizer.from_pretrained(source)(samples.PROSE).input_ids], np.int64)
+    network = transformers.AutoModelForCausalLM.from_pretrained(SMOLLM2, dtype=torch.float32)
+    tokens = _smollm2_tokens()
     parts = [
         f"{layer}.{kind}" for layer in range(network.config.num_hidden_layers) for kind in ("key", "value")
     ]
@@ -381,6 +385,24 @@ def smollm2(path: Path) -> Feeds:
         network, feeds[0], path, step, outputs=["logits", *(f"present.{part}" for part in parts)], free=free
     )
     return feeds
+
+
+def smollm2_genai(path: Path, precision: str = "fp32") -> Feeds:
+    from_genai(SMOLLM2, precision, path)
+    session, tokens, lengths = onnxruntime.InferenceSession(path), _smollm2_tokens(), range(128, 134)
+    past_names = [given.name for given in session.get_inputs() if given.name.startswith("past")]
+
+    def feed(start: int, stop: int, past: list[np.ndarray]) -> Arrays:
+        cache = {name: np.ascontiguousarray(part[:, :, :start]) for name, part in zip(past_names, past)}
+        return {"input_ids": tokens[:, start:stop], "attention_mask": np.ones((1, stop), np.int64), **cache}
+
+    empty = np.zeros((1, 3, 0, 64), np.float32)
+    present_names = [name.replace("past_key_values", "present") for name in past_names]
+    past = session.run(present_names, feed(0, max(lengths), [empty] * len(past_names)))
+    return [feed(length, length + 1, past) for length in lengths]
+
+
+smollm2_genai_int4 = partial(smollm2_genai, precision="int4")
 
 
 def t5_decoder(path: Path) -> Feeds:

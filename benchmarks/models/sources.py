@@ -25,6 +25,16 @@ def from_hub(repository: str, file: str, path: Path) -> None:
     shutil.copyfile(hf_hub_download(repository, file), path)
 
 
+def from_genai(repository: str, precision: str, path: Path) -> None:
+    """Run onnxruntime-genai's model builder for the CPU. The weights get a file beside the model."""
+    with tempfile.TemporaryDirectory() as folder:
+        options = ["-m", repository, "-p", precision, "-e", "cpu", "-o", folder, "-c", f"{folder}/cache"]
+        options += ["--extra_options", "hf_token=false", f"filename={path.name}"]
+        subprocess.run([sys.executable, "-m", "onnxruntime_genai.models.builder", *options], check=True)
+        for file in Path(folder).glob(f"{path.name}*"):
+            shutil.move(file, path.parent)
+
+
 @contextmanager
 def _wheel(requirement: str) -> Iterator[Path]:
     with tempfile.TemporaryDirectory() as folder:
