@@ -7,7 +7,8 @@ from fastnorm.blas.integers.factors cimport bind_panels, bind_rows
 from fastnorm.blas.integers.layer cimport bind_layer
 from fastnorm.blas.integers.microkernel cimport multiply_int16
 from fastnorm.blas.integers.quantize cimport quantize_panels, quantize_rows
-from fastnorm.blas.nibbles cimport bind_nibble_layer
+from fastnorm.blas.nibbles.layer cimport bind_nibble_layer
+from fastnorm.blas.nibbles.weights cimport STRIP
 
 cdef quantized.Quantizer functions
 functions.multiply, functions.rows, functions.panels = multiply_int16, quantize_rows, quantize_panels
@@ -17,7 +18,7 @@ PAIRS, BYTES, DEPTHWISE = <int>formats.PAIRS, <int>formats.BYTES, <int>formats.D
 has_byte_dot, byte_dot_saturates = <bint>HAS_BYTE_DOT, <bint>BYTE_DOT_SATURATES
 quantizer = <size_t>&functions
 layer = <size_t>bind_layer
-nibble_layer = <size_t>bind_nibble_layer
+nibble_layer, strip = <size_t>bind_nibble_layer, <int>STRIP
 rows = <size_t>bind_rows
 panels = <size_t>bind_panels
 

@@ -86,6 +86,7 @@ class IntegerProductOptions(NamedTuple):
 
 
 class NibbleProductOptions(NamedTuple):
+    bits: int  # 4 or 8
     may_quantize: bool  # the model allows x to be quantized
     activation: str | None = None
     negative_slope: float = NEGATIVE_SLOPE

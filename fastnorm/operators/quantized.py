@@ -132,11 +132,10 @@ BYTE_MAX_POOL = Operator[BytePoolOptions](
 
 
 def _prepare_nibbles(
-    options: NibbleProductOptions, x: Array, codes: np.ndarray, table: np.ndarray
+    options: NibbleProductOptions, x: Array, codes: np.ndarray, scales: np.ndarray, zeros: np.ndarray | None
 ) -> LinearWeights:
-    return pack_linear(
-        NIBBLE_FORMATS, NibbleBlocks(codes, table[0], table[1], x.shape[-1], options.may_quantize)
-    )
+    blocks = NibbleBlocks(codes, scales, zeros, options.bits, x.shape[-1], options.may_quantize)
+    return pack_linear(NIBBLE_FORMATS, blocks)
 
 
 def _nibble_job(
@@ -144,7 +143,8 @@ def _nibble_job(
     queue: Queue,
     x: Array,
     _codes: Array,
-    _table: Array,
+    _scales: Array,
+    _zeros: Array | None,
     bias: Array | None,
     *,
     prepared: LinearWeights,
@@ -155,15 +155,15 @@ def _nibble_job(
     prepared.multiply(queue, x, out, integers.OutputStage(None, bias, None, fused, epilogue))
 
 
-# This linear layer has 4-bit weights. Its constant `table` holds the blocks' scales and then zero points.
+# This linear layer has constant weights of 4 or 8 bits, as NibbleBlocks describes them.
 NIBBLE_PRODUCT = Operator[NibbleProductOptions](
     "nibble_product",
     only_in_plans,
-    lambda _, x, codes, table, bias: like(x, shape=(*x.shape[:-1], len(codes))),
+    lambda _, x, codes, *others: like(x, shape=(*x.shape[:-1], len(codes))),
     prepare=_prepare_nibbles,
     job=_nibble_job,
-    inputs=("x", "codes", "table", "bias"),
-    packs=("codes", "table"),
+    inputs=("x", "codes", "scales", "zeros", "bias"),
+    packs=("codes", "scales", "zeros"),
     takes_activation=True,
     takes_epilogue=True,
     layout=Layout.C_ORDER,

@@ -79,15 +79,18 @@ class QuantizePanelsCall(NamedTuple):
 
 @signature
 class NibbleLayerCall(NamedTuple):
-    """A linear layer with 4-bit weights. Its program's views have the columns as their last axis."""
+    """A linear layer with weights of 4 or 8 bits. Its program's views have the columns as their last axis."""
 
     x: View  # a matrix
-    weights: View
+    codes: View  # [strip][word][column]
+    scales: View  # [strip][block][column], of float32 or a half type
+    zeros: View | None  # likewise, of bytes
     out: View  # a matrix
     bias: View | None
     multiply: MultiplyPointer
-    block: int  # terms that share a scale
-    has_zeros: bool
+    bits: int
+    block_shift: int  # 2 ** block_shift terms share a scale
+    rounds_rows: bool  # to int16
     activation: FusedActivation
 
 
@@ -106,6 +109,7 @@ class IntegerKernels(Protocol):
     PAIRS: int
     BYTES: int
     DEPTHWISE: int
+    strip: int  # columns of 4-bit or 8-bit weights that lie together
     has_byte_dot: bool
     byte_dot_saturates: bool
     quantizer: QuantizerPointer

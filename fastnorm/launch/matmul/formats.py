@@ -19,7 +19,7 @@ from fastnorm.launch.matmul.narrowing import FEWEST_NARROW, half_type_of, is_hal
 from fastnorm.launch.matmul.nibble_blocks import NibbleBlocks
 from fastnorm.runtime.precision import demand
 
-# The integer product reads whole vectors of pairs from each block of 4-bit weights.
+# The integer product rounds so many terms of a row together, and they must lie in one block of weights.
 _SMALLEST_INTEGER_BLOCK = 32
 
 
@@ -118,8 +118,10 @@ FLOAT_FORMATS: Sequence[WeightFormat[FloatWeights, Any]] = (
     WeightFormat("float", lambda _: True, _pack_floats, _multiply_floats),
 )
 NIBBLE_FORMATS: Sequence[WeightFormat[NibbleBlocks, Any]] = (
-    WeightFormat("4 bits by int16", _integer_nibbles_apply, integer_weights.nibbles, integers.linear),
-    WeightFormat("4 bits by float", lambda _: True, nibbles.pack, nibbles.linear),
+    WeightFormat(
+        "codes by int16", _integer_nibbles_apply, lambda blocks: nibbles.pack(blocks, True), nibbles.linear
+    ),
+    WeightFormat("codes by float", lambda _: True, nibbles.pack, nibbles.linear),
 )
 
 

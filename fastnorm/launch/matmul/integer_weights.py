@@ -10,7 +10,6 @@ from fastnorm.executor import kernels
 from fastnorm.executor.queue import NOW, Array, Queue
 from fastnorm.executor.signatures.integers import IntegerKernels, QuantizePanelsCall
 from fastnorm.launch.elementwise import formulas
-from fastnorm.launch.matmul.nibble_blocks import NibbleBlocks
 from fastnorm.launch.matmul.packing import contiguous, for_survey, packed_filters, panels
 from fastnorm.launch.matmul.survey import feature_gains, powers_of_two
 from fastnorm.runtime.targets import IS_X86
@@ -158,17 +157,3 @@ def depthwise(weight: np.ndarray, zero: np.ndarray) -> IntegerWeights:
     terms = np.ascontiguousarray(weight, np.int32) - zero.reshape(-1, 1)
     block, sums = module.block_of_terms(channels), terms.sum(1, np.int32)
     return IntegerWeights(module, module.DEPTHWISE, _by_panel(terms & 0xFFFF), channels, block, taps, sums)
-
-
-def nibbles(source: NibbleBlocks) -> IntegerWeights:
-    codes, scales, zeros, depth, _ = source
-    module, (columns, blocks, size) = kernels.integers[FLOAT32], codes.shape
-    terms = np.stack([codes & 15, codes >> 4], -1).reshape(columns, blocks, 2 * size)
-    # No block may be longer than its sums can hold.
-    parts = -(-2 * size // 256)
-    steps = _in_pairs(terms).astype(np.uint16).reshape(columns, blocks * parts, -1, 4, 2)
-    halves = steps[..., 0, :] | steps[..., 1, :] << 4 | steps[..., 2, :] << 8 | steps[..., 3, :] << 12
-    heads = np.stack([scales.astype(FLOAT32).view(np.uint32), zeros.astype(np.uint32) * 0x10001], -1)
-    words = np.concatenate([heads.repeat(parts, 1), np.ascontiguousarray(halves).view(np.uint32)[..., 0]], -1)
-    words = np.ascontiguousarray(words[:, : -(-depth // (2 * size // parts))])
-    return IntegerWeights(module, module.NIBBLES, _by_panel(words), depth, 2 * size // parts, words[0].size)

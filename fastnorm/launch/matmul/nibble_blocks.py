@@ -1,4 +1,4 @@
-"""A linear layer's 4-bit weights as a model has them."""
+"""A linear layer's weights of 4 or 8 bits, as a model has them."""
 
 from typing import NamedTuple
 
@@ -15,24 +15,37 @@ _WIDEST_SPREAD = 16
 _AT_ONCE = 1 << 16
 
 
+def split_nibbles(packed: np.ndarray) -> np.ndarray:
+    """Return the halves of each byte along the last axis, the low one first."""
+    pairs = packed.astype("<u2", "C")
+    pairs |= pairs << 4
+    pairs &= 0x0F0F
+    return pairs.view(np.uint8)
+
+
 class NibbleBlocks(NamedTuple):
     """A weight is ``(code - zero) * scale``, with a zero and a scale for each block of an output's terms."""
 
     codes: np.ndarray  # with the axes (output, block, byte); a byte's low half is the earlier term
     scales: np.ndarray  # with the axes (output, block)
-    zeros: np.ndarray  # likewise
+    zeros: np.ndarray | None  # likewise, of bytes; without them each is the middle code
+    bits: int
     depth: int
     may_quantize: bool  # the model allows the inputs to be rounded to integers
 
     @property
     def size(self) -> int:
         """The terms in a block."""
-        return 2 * self.codes.shape[2]
+        return self.codes.shape[2] * 8 // self.bits
+
+    @property
+    def middle(self) -> int:
+        return 1 << (self.bits - 1)
 
     def _dequantized(self, outputs: slice) -> np.ndarray:
-        codes = self.codes[outputs].astype(np.dtype("<u2"))
-        weights = ((codes | codes << 4) & 0x0F0F).astype("<u2", copy=False).view(np.uint8).astype(FLOAT32)
-        weights -= self.zeros[outputs, :, None]
+        codes = self.codes[outputs]
+        weights = (split_nibbles(codes) if self.bits == 4 else codes).astype(FLOAT32)
+        weights -= self.middle if self.zeros is None else self.zeros[outputs, :, None]
         weights *= self.scales[outputs, :, None]
         return weights.reshape(len(codes), -1)[:, : self.depth]
 

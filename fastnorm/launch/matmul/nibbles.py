@@ -1,4 +1,4 @@
-"""Linear layers with 4-bit weights that are summed in floats, by blas/nibbles.pxd."""
+"""Linear layers with weights of 4 or 8 bits, packed as blas/nibbles/weights.pxd reads them."""
 
 from collections.abc import Callable
 from typing import NamedTuple
@@ -7,58 +7,84 @@ import numpy as np
 
 from fastnorm.arrays.arguments import FLOAT32
 from fastnorm.executor import kernels
-from fastnorm.executor.queue import Array, Queue
+from fastnorm.executor.queue import NOW, Array, Queue
 from fastnorm.executor.signatures.integers import IntegerKernels, NibbleLayerCall
 from fastnorm.executor.signatures.products import MultiplyPointer
 from fastnorm.launch.elementwise.copies import copy
 from fastnorm.launch.matmul.integers import OutputStage, as_matrix, matrix_of
+from fastnorm.launch.matmul.narrowing import half_type_of
 from fastnorm.launch.matmul.nibble_blocks import NibbleBlocks
 from fastnorm.launch.matmul.packing import constant_panels, contiguous, launch_with_epilogue
-
-_USUAL_ZERO = 8
 
 
 class NibbleWeights(NamedTuple):
     module: IntegerKernels
     multiply: MultiplyPointer
-    words: np.ndarray  # with the axes (vector of columns, block, word, lane)
+    codes: np.ndarray  # with the axes (strip, word, column)
+    scales: np.ndarray  # with the axes (strip, block, column)
+    zeros: np.ndarray | None  # likewise
+    bits: int
     block: int
-    has_zeros: bool
+    rounds_rows: bool
 
     def unpacker(self) -> Callable[[np.ndarray], None]:
         """Return a function that writes the codes back into an array of their shape."""
         return self._unpack
 
     def _unpack(self, codes: np.ndarray) -> None:
-        words = np.ascontiguousarray(self.words[:, :, 1 + self.has_zeros :].transpose(0, 3, 1, 2))
-        codes[...] = words.view(np.uint8).reshape(-1, *codes.shape[1:])[: len(codes)]
+        by_column = NOW.empty(self.codes.mT.shape, self.codes.dtype)
+        copy(NOW, by_column, self.codes.mT)
+        codes[...] = by_column.view(np.uint8).reshape(-1, *codes.shape[1:])[: len(codes)]
 
 
-def pack(source: NibbleBlocks) -> NibbleWeights:
-    codes, scales, zeros, *_ = source
-    products, (columns, blocks, size) = kernels.products[FLOAT32], codes.shape
-    has_zeros, lanes = bool((zeros != _USUAL_ZERO).any()), products.lanes
-    heads = [scales, zeros] if has_zeros else [scales]
-    parts = [*(head[..., None] for head in heads), np.ascontiguousarray(codes)]
-    by_column = np.zeros((columns + -columns % lanes, blocks, len(heads) + size // 4), np.uint32)
-    np.concatenate([part.view(np.uint32) for part in parts], -1, out=by_column[:columns])
-    by_vector = by_column.reshape(-1, lanes, *by_column.shape[1:]).transpose(0, 2, 3, 1)
-    words = constant_panels(columns, by_column[0].size, FLOAT32).view(np.uint32).reshape(by_vector.shape)
-    words[...] = by_vector
-    return NibbleWeights(kernels.integers[FLOAT32], products.product, words, 2 * size, has_zeros)
+def _in_strips(by_column: np.ndarray, width: int) -> np.ndarray:
+    """Give a matrix the axes (strip, element, column). Zeros fill up the last strip."""
+    (columns, length), dtype = by_column.shape, by_column.dtype
+    whole, rest = divmod(columns, width)
+    memory = constant_panels(columns + -columns % width, -(-length * dtype.itemsize // 4), FLOAT32)
+    strips = np.ndarray((whole + bool(rest), length, width), dtype, memory)
+    if whole:
+        copy(NOW, strips[:whole], by_column[: whole * width].reshape(whole, width, length).mT)
+    if rest:
+        strips[whole, :, :rest], strips[whole, :, rest:] = by_column[whole * width :].T, 0
+    return strips
+
+
+def pack(source: NibbleBlocks, rounds_rows: bool = False) -> NibbleWeights:
+    """With `rounds_rows` the inputs are rounded to int16, and otherwise the sums are of floats."""
+    module, bits = kernels.integers[FLOAT32], source.bits
+    # The words are moved as floats, which keeps their bits.
+    words = np.require(source.codes, requirements="CA").reshape(len(source.codes), -1).view(FLOAT32)
+    scales = source.scales.astype(half_type_of(source.scales) or FLOAT32, copy=False)
+    zeros = None if source.zeros is None or (source.zeros == source.middle).all() else source.zeros
+    return NibbleWeights(
+        module,
+        kernels.products[FLOAT32].product,
+        _in_strips(words, module.strip),
+        _in_strips(scales, module.strip),
+        None if zeros is None else _in_strips(zeros, module.strip),
+        bits,
+        source.size,
+        rounds_rows,
+    )
 
 
 def linear(queue: Queue, x: Array, weights: NibbleWeights, out: Array, stage: OutputStage) -> None:
     """Write ``activation(x @ weights.T + bias)``, for an `x` of any rank."""
+    if weights.rounds_rows:
+        queue.note("int16")
     result = out if as_matrix(queue, out) is not None else queue.empty(out.shape, out.dtype)
     call = NibbleLayerCall(
         x=matrix_of(queue, x),
-        weights=weights.words,
+        codes=weights.codes,
+        scales=weights.scales,
+        zeros=weights.zeros,
         out=matrix_of(queue, result),
         bias=None if stage.bias is None else contiguous(queue, stage.bias, FLOAT32),
         multiply=weights.multiply,
-        block=weights.block,
-        has_zeros=weights.has_zeros,
+        bits=weights.bits,
+        block_shift=weights.block.bit_length() - 1,
+        rounds_rows=weights.rounds_rows,
         activation=stage.activation,
     )
     launch_with_epilogue(queue, weights.module.nibble_layer, call, result, stage.epilogue)

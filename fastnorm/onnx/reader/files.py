@@ -11,6 +11,7 @@ import onnx
 from google.protobuf.message import DecodeError
 
 from fastnorm.onnx.ir import MetadataFields, OnnxGraph
+from fastnorm.onnx.reader.blocks import with_block_weights
 from fastnorm.onnx.reader.functions import inlined, standard_opset
 from fastnorm.onnx.reader.graphs import GraphReader, sorted_nodes
 from fastnorm.onnx.reader.narrow import with_narrow_weights
@@ -84,6 +85,6 @@ def read(source: Source, overrides_of: OverridesOf | None = None) -> OnnxGraph:
     try:
         with path.open("rb") if path else io.BytesIO(source) as file, TensorReader(path) as tensors:  # type: ignore[arg-type]
             graph = _main_graph(file if file.seekable() else io.BytesIO(file.read()), tensors, overrides_of)
-        return with_narrow_weights(graph, tensors.narrowed)
+        return with_block_weights(with_narrow_weights(graph, tensors.narrowed), tensors.nibbles)
     except (ValueError, TypeError, KeyError, onnx.checker.ValidationError) as error:
         raise ValueError(f"cannot load {source if path else 'the model'!s}: {error}") from None

@@ -11,6 +11,7 @@ from fastnorm.arrays.arguments import is_real
 from fastnorm.onnx.ir import UNDECLARED, UNNAMED, Attribute, OnnxGraph, OnnxNode, TensorType
 from fastnorm.onnx.reader.appends import with_appends_stacked
 from fastnorm.onnx.reader.functions import TENSOR, InlinedGraph, InlinedNode
+from fastnorm.onnx.reader.nibbles import NIBBLE_TYPES
 from fastnorm.onnx.reader.schemas import (
     FIRST_OPSET,
     LAST_OPSET,
@@ -42,9 +43,10 @@ class GraphReader:
         # By the bytes of a message, if it is short.
         self._attributes: dict[Hashable, tuple[Hashable, Attribute]] = {}
 
-    def _array(self, tensor: onnx.TensorProto) -> np.ndarray:
+    def _array(self, tensor: onnx.TensorProto, is_weight: bool = False) -> np.ndarray:
         if id(tensor) not in self._arrays:
-            self._arrays[id(tensor)] = tensor, self._tensors.array_of(tensor)
+            read = self._tensors.weight_of if is_weight else self._tensors.array_of
+            self._arrays[id(tensor)] = tensor, read(tensor)
         return self._arrays[id(tensor)][1]
 
     def _value(self, value: _RawAttribute) -> Attribute:
@@ -70,11 +72,11 @@ class GraphReader:
         graph, renamed, inlined_nodes = body
         self.problems += ["sparse weights"] * bool(graph.sparse_initializer)
         for tensor in graph.initializer[:]:
-            if element_type(tensor.data_type) is None:
+            if element_type(tensor.data_type) is None and tensor.data_type not in NIBBLE_TYPES:
                 self.problems.append(f"weights of type {onnx.TensorProto.DataType.Name(tensor.data_type)}")
         inputs, nodes = {renamed(value.name): type_of(value) for value in graph.input}, []
         weights = {
-            renamed(tensor.name): self._array(tensor) if array is None else array
+            renamed(tensor.name): self._array(tensor, True) if array is None else array
             for tensor, array in itertools.zip_longest(graph.initializer[:], lifted)
         }
         for node in inlined_nodes:

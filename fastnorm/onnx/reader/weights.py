@@ -18,6 +18,7 @@ from fastnorm._native.runtime import _pool
 from fastnorm._platform.files import read_at
 from fastnorm.arrays.arguments import FLOAT32
 from fastnorm.launch.matmul.narrowing import FEWEST_NARROW, GLANCE, half_type_of, narrow
+from fastnorm.onnx.reader.nibbles import NIBBLE_TYPES, Nibbles
 from fastnorm.onnx.reader.wire import SMALLEST_LIFTED, Span
 from fastnorm.onnx.translations.standard.shapes import element_type
 from fastnorm.onnx.translations.table import require
@@ -95,6 +96,7 @@ class TensorReader:
         self._threads: list[threading.Thread] = []
         self._errors: list[Exception] = []
         self.narrowed: dict[int, tuple[np.ndarray, np.ndarray]] = {}
+        self.nibbles = Nibbles()
 
     def __enter__(self) -> Self:
         return self
@@ -185,10 +187,19 @@ class TensorReader:
         )
         return self._read(file, start, tensor, dtype)
 
+    def weight_of(self, tensor: onnx.TensorProto) -> np.ndarray:
+        """Unlike an attribute, a weight may have 4 bits."""
+        if tensor.data_type in NIBBLE_TYPES:
+            return self.nibbles.stand_in(tensor, self.array_of(Nibbles.as_bytes(tensor)))
+        return self.array_of(tensor)
+
     def lifted(self, tensor: onnx.TensorProto, file: BinaryIO, span: Span) -> np.ndarray | None:
         """The tensor's data is that span of the model's own file."""
         if onnx.external_data_helper.uses_external_data(tensor):
             return None
+        if tensor.data_type in NIBBLE_TYPES:
+            packed = self.lifted(Nibbles.as_bytes(tensor), file, span)
+            return None if packed is None else self.nibbles.stand_in(tensor, packed)
         if (dtype := element_type(tensor.data_type)) is None:
             return np.empty(0)  # the model is about to be refused for its type
         require(

@@ -108,3 +108,32 @@ def test_it_agrees_within_the_rounding(network, quantize, tmp_path):
             assert np.linalg.norm(found - expected) < 0.5 * np.linalg.norm(expected - unrounded)
     text = model.explain(feed)
     assert text.count("_product") == (5 if network is Convolutional else 2) and "NumPy" not in text, text
+
+
+class Embedder(nn.Sequential):
+    def __init__(self):
+        super().__init__(nn.Embedding(200, 96), nn.Linear(96, 70, bias=False))
+
+
+@pytest.mark.parametrize("is_symmetric", [False, True])
+@pytest.mark.parametrize(
+    ("bits", "form", "operators"),
+    [
+        (4, QuantFormat.QOperator, ("MatMul", "Gather")),
+        (4, QuantFormat.QDQ, ("MatMul",)),
+        (8, QuantFormat.QOperator, ("MatMul",)),
+    ],
+)
+def test_weights_in_blocks_agree(bits, form, operators, is_symmetric, tmp_path):
+    torch.manual_seed(0)
+    feed = {"x": np.arange(0, 200, 10).reshape(2, 10)}
+    source = onnx.load(export(Embedder(), feed["x"], tmp_path / "floats.onnx", free_axes=[0]))
+    settings = {"quant_format": form, "op_types_to_quantize": operators}
+    quantizer = MatMulNBitsQuantizer(source, bits, 32, is_symmetric, **settings)
+    quantizer.process()
+    quantizer.model.save_model_to_file(str(path := tmp_path / "blocks.onnx"))
+    options = onnxruntime.SessionOptions()
+    options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
+    model, peer = fn.onnx.load(path), onnxruntime.InferenceSession(path, options)
+    np.testing.assert_allclose(model.run(None, feed)[0], peer.run(None, feed)[0], 0, 1e-5)
+    assert "nibble_product" in (text := model.explain(feed)) and "NumPy" not in text, text

@@ -2,6 +2,7 @@
 
 from fastnorm.onnx.translations.contrib import (  # noqa: F401
     attention,
+    block_weights,
     embeddings,
     fused_layers,
     grouped_attention,

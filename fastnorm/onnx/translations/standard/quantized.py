@@ -30,8 +30,7 @@ from fastnorm.onnx.translations.table import (
 )
 from fastnorm.operand.syntax import apply
 from fastnorm.operators.base import Traced
-from fastnorm.operators.options import NibbleProductOptions
-from fastnorm.operators.quantized import DEQUANTIZE, NIBBLE_PRODUCT, QUANTIZE
+from fastnorm.operators.quantized import DEQUANTIZE, QUANTIZE
 
 # This is in quantization steps of the result. Float32 holds such a bias to within a 256th of a step.
 _LARGEST_FLOAT_BIAS = 2**16
@@ -254,69 +253,3 @@ def _qlinear_conv(
     multipliers = x_scale.reshape(()) * _along(weight_scale, sums, 1)
     bias = None if bias is None else _along(bias, sums, 1)
     return like_input(requantized(sums, bias, multipliers, scale, zero), x)
-
-
-def _fields(packed: Traced, bits: int, count: int) -> Traced:
-    """Unpack `count` fields along the last axis, starting with the lowest bits of each byte."""
-    fields = [packed // 2**shift % 2**bits for shift in range(0, 8, bits)] if bits < 8 else [packed]
-    return np.stack(fields, -1).reshape(*packed.shape[:-1], -1)[..., :count]
-
-
-@translates(
-    "com.microsoft.MatMulNBits",
-    bits=(2, 4, 8),
-    block_size=[2**power for power in range(4, 17)],
-    weight_prepacked=(0,),
-)
-def _matmul_nbits(
-    context: Context,
-    x: Traced,
-    codes: Traced,
-    scales: Traced,
-    zeros: Traced | None = None,
-    order: Traced | None = None,
-    bias: Traced | None = None,
-    *,
-    K: int,
-    N: int,
-    block_size: int,
-    accuracy_level: int = 0,
-    bits: int = 4,
-    weight_prepacked: int = 0,
-) -> Traced:
-    require(is_float(x.dtype), f"A must be of floats, not {x.dtype}")
-    require(x.shape[-1:] == (K,) and codes.dtype == np.uint8, f"A must have {K} columns, and B be of uint8")
-    blocks = -(-K // block_size)
-    codes, scales = (
-        codes.reshape(N, blocks, block_size * bits // 8),
-        scales.reshape(N, blocks).astype(FLOAT32),
-    )
-    is_whole = zeros is None or zeros.dtype == np.uint8
-    if zeros is None:
-        zeros = context.full((N, blocks), np.full((), 2 ** (bits - 1), FLOAT32))
-    zeros = (_fields(zeros.reshape(N, -1), bits, blocks) if zeros.dtype == np.uint8 else zeros).astype(
-        FLOAT32
-    )
-    known_codes, known_scales, known_zeros = map(known_array, (codes, scales, zeros))
-    suits_kernel = bits == 4 and is_whole and order is None and x.dtype.itemsize <= 4
-    if (
-        suits_kernel
-        and K
-        and N
-        and known_codes is not None
-        and known_scales is not None
-        and known_zeros is not None
-    ):
-        table = context.trace.made(np.stack([known_scales, known_zeros.reshape(N, blocks)]))
-        bias = None if bias is None else bias.reshape(N)
-        # Only level 4 allows x to be quantized, and ONNX Runtime does so only for blocks up to this size.
-        may_quantize = accuracy_level == 4 and block_size <= 256
-        return apply(NIBBLE_PRODUCT, x, codes, table, bias, options=NibbleProductOptions(may_quantize))
-    levels, zeros = _fields(codes, bits, block_size).astype(FLOAT32), zeros.reshape(N, blocks)
-    if order is None:
-        weight = ((levels - zeros[..., None]) * scales[..., None]).reshape(N, blocks * block_size)[:, :K]
-    else:
-        # `order` names the block whose scale and zero point each term has.
-        weight = (levels.reshape(N, blocks * block_size)[:, :K] - zeros[:, order[:K]]) * scales[:, order[:K]]
-    product = x @ weight.T
-    return product if bias is None else product + bias
