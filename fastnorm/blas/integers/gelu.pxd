@@ -5,11 +5,14 @@
 
 from fastnorm._native.common.output_stage cimport OutputRows, total_at
 from fastnorm._native.runtime.job cimport outlined
-from fastnorm._native.simd.vector cimport LANES, idx, real, vabs, vec, vfma, vput, vrelu, vsplat
+from fastnorm._native.simd.vector cimport (
+    LANES, LINE_ELEMS, idx, prefetch_far, real, vabs, vat_least, vec, vfma, vput, vsplat, vzero)
 
 cdef enum:
     # So many vectors take each step in turn, which hides its latency.
     TOGETHER = 4
+    # The processor does not foresee writes to a few lines of each of many rows.
+    ROWS_AHEAD = 4
 
 # P, with the half and the square root of 2 folded in; highest power first.
 cdef extern from * nogil:
@@ -36,16 +39,18 @@ cdef inline void write_vectors(const OutputRows* row, idx at, int count, idx lan
         for i in range(count):
             powers[i] = powers[i] * powers[i]
     for i in range(count):
-        vput(row.out + at + i * LANES, vrelu(x[i]) - sizes[i] / powers[i], lanes)
+        vput(row.out + at + i * LANES, vat_least(vzero(), x[i]) - sizes[i] / powers[i], lanes)
 
 
 cdef inline outlined write_rough_gelu(const OutputRows* rows) noexcept nogil:
     """An infinity becomes NaN, as it does in the product."""
     cdef OutputRows row = rows[0]
-    cdef idx whole = row.columns // (TOGETHER * LANES) * (TOGETHER * LANES), at, _row
+    cdef idx whole = row.columns // (TOGETHER * LANES) * (TOGETHER * LANES), at, line, _row
     for _row in range(row.count):
         for at from 0 <= at < whole by TOGETHER * LANES:
             write_vectors(&row, at, TOGETHER, LANES)
+            for line from at <= line < at + TOGETHER * LANES by LINE_ELEMS:
+                prefetch_far(row.out + ROWS_AHEAD * row.out_step + line)
         for at from whole <= at < row.columns by LANES:
             write_vectors(&row, at, 1, row.columns - at)
         row.sums, row.out = row.sums + row.pitch, row.out + row.out_step

@@ -13,7 +13,7 @@ from fastnorm._native.common.counting cimport ceil_div, clamp, even_share, round
 from fastnorm._native.common.cutting cimport Cut, Extent, refine_cut, split_range
 from fastnorm._native.common.output_stage cimport OutputRows, write_output_rows
 from fastnorm._native.common.quantized cimport row_words
-from fastnorm._native.common.product cimport BLOCK_ROWS, BLOCK_VECTORS, PANEL
+from fastnorm._native.common.product cimport BLOCK_VECTORS, PANEL
 from fastnorm._native.common.spans cimport over_rows
 from fastnorm._native.common.window cimport origin
 from fastnorm._native.simd.bits cimport vat_most, vint, vint_multiply, vint_subtract, vxor
@@ -30,6 +30,10 @@ from fastnorm.blas.integers.gelu cimport write_rough_gelu
 from fastnorm.blas.integers.microkernel cimport MOST_ROWS, IntegerProduct, multiply_integers
 from fastnorm.blas.integers.saturation cimport find_suspects, mend_sums
 from fastnorm.executor.signatures.integers cimport IntegerLayerCall, Requantization, read_integer_layer_call
+
+cdef enum:
+    # Every microkernel takes such a block of rows with none left over.
+    ROW_MULTIPLE = 4
 
 cdef struct Layer:
     Scratch space
@@ -255,8 +259,8 @@ cdef inline outlined bind_layer(const Call* call, Job* base) noexcept nogil:
     cdef int team = set_work(base, call, job.columns * (job.rows * each + size))
     # A block's rows are read again for each panel, and so should stay in the second cache.
     cdef idx most = clamp(call.l2_bytes // 3 // (depth * 2 * min(job.taps, 2)), 48, MOST_ROWS // 2)
-    cdef Cut cut = Cut(min(round_up(even_share(job.rows, most), BLOCK_ROWS), job.rows), 1)
-    cdef Extent extent = Extent(1, job.rows, 2, 1, job.columns, 12, 8)
+    cdef Cut cut = Cut(min(round_up(even_share(job.rows, most), ROW_MULTIPLE), job.rows), 1)
+    cdef Extent extent = Extent(1, job.rows, ROW_MULTIPLE, 1, job.columns, 12, 8)
     refine_cut(&cut, &extent, team)
     # Finer tasks even out threads that run at different speeds.
     job.block_rows, job.blocks = cut.block, ceil_div(job.rows, cut.block)
