@@ -224,3 +224,16 @@ def test_a_block_averages_its_rows_for_a_squeeze(channel_axis, wide, plane):
     text = checked(network, np.ascontiguousarray(np.moveaxis(x, 1, channel_axis)))
     row_means = [3, wide, plane[0], 1] if channel_axis == 1 else [3, plane[0], 1, wide]
     assert f"float32{row_means}" in text
+
+
+@pytest.mark.usefixtures("each_isa")
+@pytest.mark.parametrize(("channels", "size", "stride"), [(96, 7, 1), (21, 5, 2), (384, 5, 1)])
+def test_a_tall_window_alone_is_as_right_as_its_sums(channels, size, stride):
+    rng = np.random.default_rng(8)
+    x, weight = (
+        hard_data.inputs(rng, (2, 23, 60, channels), -1),
+        hard_data.weights(rng, (channels, 1, size, size)),
+    )
+    options = {"stride": stride, "padding": size // 2, "groups": channels, "channel_axis": -1}
+    found = fn.conv2d(x, weight, **options)
+    hard_data.assert_as_right_as_float32(found, lambda *arrays: oracles.conv2d(*arrays, **options), x, weight)

@@ -11,7 +11,7 @@ from fastnorm.launch.conv.geometry import Geometry
 from fastnorm.launch.conv.problem import Algorithm, Problem, always_pays
 from fastnorm.launch.elementwise.copies import copied
 from fastnorm.launch.images import image_order, is_matrix, sliced
-from fastnorm.launch.matmul.integer_weights import quantizing_pays
+from fastnorm.launch.matmul.integer_weights import int16_cost, quantizing_pays
 from fastnorm.launch.matmul.packing import PackedWeights, pack_weights, pairs_pay
 from fastnorm.launch.matmul.products import linear
 from fastnorm.runtime.precision import effective
@@ -20,6 +20,8 @@ from fastnorm.runtime.precision import effective
 _FEW_PIXELS = 16
 # With so few channels, an output stage in the registers saves more than pairing the terms.
 _FEW_CHANNELS = 128
+# A layer in a fused step takes about this share of its time alone, which int16 has to beat.
+_FUSED_COST = 0.85
 
 
 def _pixels(problem: Problem) -> int:
@@ -33,14 +35,15 @@ def _pairs_terms(problem: Problem) -> bool:
 
 
 def is_plain_product(geometry: Geometry, pixels: int, precision: str) -> bool:
-    """Return whether a plan's float32 layer is 1x1, and is best left to the direct sum."""
+    """Return whether a plan's float32 layer is 1x1, and is best as a direct sum in a fused step."""
     windows, after, channels, outputs, groups = geometry
+    is_quantized = effective(precision) == "fast" and quantizing_pays(channels, outputs, FLOAT32)
     return (
         groups == 1
         and all(window[:2] == (1, 1) and window.padding == end == 0 for window, end in zip(windows, after))
         and pixels > _FEW_PIXELS
         and not (channels > _FEW_CHANNELS and pairs_pay(pixels, channels, outputs, FLOAT32))
-        and not (effective(precision) == "fast" and quantizing_pays(channels, outputs, FLOAT32))
+        and not (is_quantized and int16_cost(channels, outputs) < _FUSED_COST)
     )
 
 
