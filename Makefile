@@ -51,6 +51,7 @@ bench: $(VENV)/built $(VENV)/with-test $(VENV)/with-peers $(VENV)/with-bench
 	PYTHONPATH=$(abspath $(VENV))/exporters $(BIN)/python -m benchmarks.models.fetch
 	$(BIN)/python -m benchmarks.models --write
 	$(BIN)/python -m benchmarks.models.plans --write
+	$(BIN)/python -m benchmarks.models.language --write
 	PYTHONPATH=$(abspath $(VENV))/exporters $(BIN)/python -m benchmarks.backend --write
 
 sanitize: $(VENV)/built $(VENV)/with-test

@@ -9,6 +9,8 @@ from fastnorm.blas.integers.microkernel cimport multiply_int16
 from fastnorm.blas.integers.quantize cimport quantize_panels, quantize_rows
 from fastnorm.blas.nibbles.layer cimport bind_nibble_layer
 from fastnorm.blas.nibbles.weights cimport STRIP
+cimport fastnorm.blas.rotated.layout as rotated
+from fastnorm.blas.rotated.layer cimport bind_centres, bind_rotated_layer, bind_rotated_panels
 
 cdef quantized.Quantizer functions
 functions.multiply, functions.rows, functions.panels = multiply_int16, quantize_rows, quantize_panels
@@ -21,10 +23,17 @@ layer = <size_t>bind_layer
 nibble_layer, strip = <size_t>bind_nibble_layer, <int>STRIP
 rows = <size_t>bind_rows
 panels = <size_t>bind_panels
+rotated_layer = <size_t>bind_rotated_layer
+rotated_panels = <size_t>bind_rotated_panels
+centres = <size_t>bind_centres
 
 
 def traits(int format):
     return formats.traits_of(format)
+
+
+def rotated_words(Py_ssize_t depth):
+    return rotated.column_words(depth)
 
 
 def block_of_terms(Py_ssize_t depth):

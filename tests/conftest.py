@@ -7,7 +7,7 @@ import pytest
 import fastnorm as fn
 from fastnorm import blas
 from fastnorm._native.runtime import _pool, _team
-from fastnorm.launch.matmul import integer_weights, packing
+from fastnorm.launch.matmul import integer_weights, packing, rotated
 from fastnorm.replay import _cache
 from fastnorm.runtime import isa
 
@@ -50,7 +50,7 @@ def paired_everywhere(monkeypatch):
 @pytest.fixture
 def unsurveyed(monkeypatch):
     """All weights pass for trained and balanced, so that the kernels meet those that are not."""
-    for module in (packing, integer_weights):
+    for module in (packing, integer_weights, rotated):
         monkeypatch.setattr(module, "feature_gains", lambda packed, **_: np.ones(packed.features, np.float32))
 
 

@@ -76,6 +76,13 @@ def test_fast_rounds_to_16_bits(name, tmp_path, monkeypatch):
     assert 10 * errors[0] < errors[1] < 3e-3 * np.linalg.norm(exact)
 
 
+@pytest.mark.parametrize("name", [name for name in CALLS if name != "exact"])
+def test_int8_leaves_a_wider_window_to_fast(name, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    x = normal((1, 64, 24, 24))
+    assert_same_bits(*(np.asarray(CALLS[name](precision, x)) for precision in ("int8", "fast")))
+
+
 @pytest.mark.parametrize("wrap", [lambda f: f, fn.compile], ids=["alone", "nested"])
 def test_products_are_plain_sums(wrap):
     x = normal((40, 200)) * np.float32(10.0) ** np.linspace(-12, 12, 200, dtype="f")
@@ -103,8 +110,9 @@ def test_wrong_choices():
         convolve(x, algorithm="winograd", precision="high")
     with pytest.raises(ValueError, match="'winograd' cannot go with precision 'high'"):
         fn.compile(lambda x: convolve(x, algorithm="winograd"), precision="high")(x)
-    with pytest.raises(ValueError, match="exact=True cannot go with precision 'fast'"):
-        CALLS["exact"]("fast", x)
+    for precision in ("fast", "int8"):
+        with pytest.raises(ValueError, match=f"exact=True cannot go with precision '{precision}'"):
+            CALLS["exact"](precision, x)
     for call in ("conv2d", "prepared", "compiled", "ONNX"):
         with pytest.raises(ValueError, match="precision must be one of"):
             CALLS[call]("highest", x)

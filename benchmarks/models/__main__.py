@@ -11,7 +11,7 @@ from ..processes import EngineError
 from . import report
 from .cache import FOLDER
 from .catalog import MODELS
-from .figures import FIGURES, HIGH
+from .figures import FIGURES, HIGH, INT8
 from .measure import Trial
 
 
@@ -37,7 +37,7 @@ def main() -> None:
             continue
         for figure, row in rows.items():
             measured[figure][name] = row
-        columns = HIGH, FASTNORM, FAST
+        columns = HIGH, FASTNORM, FAST, INT8
         ours = [row["cells"].get(column.title) for row in rows.values() for column in columns]
         if WRONG in ours or FAILED in ours:
             failed.append(name)

@@ -3,6 +3,7 @@
 import os
 import subprocess
 import sys
+import tempfile
 from pathlib import Path
 
 import numpy as np
@@ -27,6 +28,21 @@ def _folder_of(name: str) -> Path:
 def path_of(name: str) -> Path:
     """The model's ONNX file, which is fetched or exported on first use."""
     return _folder_of(name) / MODEL_FILE
+
+
+def dynamically_quantized(path: Path) -> Path:
+    """ONNX Runtime's dynamic quantization of a model's file, which is made on first use.
+
+    Convolutions are left as floats, since ONNX Runtime runs those faster.
+    """
+    if not (quantized := path.with_name("dynamic.onnx")).exists():
+        from onnxruntime.quantization import quantize_dynamic
+
+        with tempfile.TemporaryDirectory(prefix=".", dir=path.parent) as scratch:
+            made = Path(scratch, quantized.name)
+            quantize_dynamic(path, made, op_types_to_quantize=["MatMul", "Attention"], per_channel=True)
+            made.rename(quantized)
+    return quantized
 
 
 def feed_files(name: str) -> list[Path]:

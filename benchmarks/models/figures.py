@@ -9,6 +9,9 @@ REPEATED = Column("fn repeated", "fastnorm")
 HIGH = Column("fn high", "fastnorm", "high")
 AS_IT_COMES = Column("OpenVINO as it comes", "openvino", "as it comes")
 FAST_TOLERANCE = 3e-3  # or a third of that column's error, or the model's own, whichever is most
+INT8 = Column("fn int8", "fastnorm", "int8")
+DYNAMIC = Column("ORT dynamic", "onnxruntime", "dynamic")
+INT8_TOLERANCE = 0.04  # likewise, with that column's error
 VS_ORT = Ratio("vs ORT", FASTNORM, (ONNXRUNTIME,))
 
 
@@ -20,6 +23,7 @@ class Figure:
     ratios: tuple[Ratio, ...] = (VS_ORT,)
     unit: str = "ms"
     page: str = "models.rst"
+    errors: str = ""  # if the columns' errors are shown, how they are judged
 
 
 FIGURES = {
@@ -37,6 +41,22 @@ FIGURES = {
         (HIGH, FASTNORM, FAST, ONNXRUNTIME, AS_IT_COMES),
         (Ratio("fast vs fastest peer", FAST, (ONNXRUNTIME, AS_IT_COMES)),),
         page="precision.rst",
+        errors=f"*{FAST.title}* is wrong past the largest of {FAST_TOLERANCE:g}, a third of OpenVINO's "
+        f"error, and the model's own tolerance. *{AS_IT_COMES.title}* is timed whatever its error.",
+    ),
+    "int8": Figure(
+        "Bytes",
+        f'the same for float models with ``precision="int8"``. *{DYNAMIC.title}* runs what ONNX Runtime\'s '
+        "``quantize_dynamic`` makes of the file's matrix products, with signed weights and a scale for each "
+        "channel",
+        (INT8, FAST, ONNXRUNTIME, DYNAMIC, AS_IT_COMES),
+        (
+            Ratio("int8 vs fastest peer", INT8, (ONNXRUNTIME, DYNAMIC, AS_IT_COMES)),
+            Ratio("int8 vs ORT", INT8, (ONNXRUNTIME,), contest=False),
+        ),
+        page="precision.rst",
+        errors=f"*{INT8.title}* is wrong past the larger of {INT8_TOLERANCE:g} and a third of the error of "
+        f"*{DYNAMIC.title}*, which is timed whatever that is.",
     ),
     "new_shapes": Figure(
         "New shapes",

@@ -14,10 +14,12 @@ from ..processes import EngineDied, EngineError, Workers
 from ..records import Record, conditions
 from .cache import feed_files, path_of
 from .catalog import MODELS
-from .figures import AS_IT_COMES, FAST_TOLERANCE, FIGURES, REPEATED
+from .figures import AS_IT_COMES, DYNAMIC, FAST_TOLERANCE, FIGURES, INT8, INT8_TOLERANCE, REPEATED
 from .worker import Outputs
 
-WARM = ("speed", "precision")  # the figures that share one set of processes and rounds
+WARM = ("speed", "precision", "int8")  # the figures that share one set of processes and rounds
+# Each of these may err by so much, or by a third as much as its peer, whose error is shown but never judged.
+ROUGH = {FAST: (FAST_TOLERANCE, AS_IT_COMES), INT8: (INT8_TOLERANCE, DYNAMIC)}
 
 
 def relative_error(found: Outputs, expected: Outputs) -> float:
@@ -45,13 +47,15 @@ class Trial:
     def rows(self, figures: Sequence[str], rounds: int) -> dict[str, Record]:
         """The model's row in each of these figures that applies to it."""
         rows = {}
+        figures = [figure for figure in figures if not (figure == "int8" and self._model.quantized)]
         if warm := [figure for figure in figures if figure in WARM]:
             times = self._warm_rounds(
                 [column for figure in warm for column in FIGURES[figure].columns], rounds
             )
             rows = {figure: self._row(figure, times, rounds) for figure in warm}
-        if "precision" in rows:
-            rows["precision"]["errors"] = self._error_cells(FIGURES["precision"].columns)
+        for figure, row in rows.items():
+            if FIGURES[figure].errors:
+                row["errors"] = self._error_cells(FIGURES[figure].columns)
         if others := [
             figure for figure in figures if figure not in WARM and (figure != "new_shapes" or self._feeds[1:])
         ]:
@@ -93,8 +97,8 @@ class Trial:
         return cells
 
     def _warm_rounds(self, columns: Sequence[Column], rounds: int) -> Cells:
-        # The oracle starts first, and FAST last, since its tolerance rests on OpenVINO's error.
-        ordered = sorted(dict.fromkeys(columns), key=lambda column: (column != ONNXRUNTIME, column == FAST))
+        # The oracle starts first, and the rough columns last, since their tolerances rest on their peers'.
+        ordered = sorted(dict.fromkeys(columns), key=lambda column: (column != ONNXRUNTIME, column in ROUGH))
         with self._workers() as workers:
             started = self._started(workers, ordered)
             return interleaved(workers, self._model.title, list(started), rounds)
@@ -132,10 +136,11 @@ class Trial:
         return started
 
     def _tolerance(self, column: Column) -> float:
-        if column != FAST:
+        if column not in ROUGH:
             return self._model.tolerance
-        theirs = self._errors.get(AS_IT_COMES, 0.0)
-        return max(FAST_TOLERANCE, theirs / 3 if np.isfinite(theirs) else 0.0, self._model.tolerance)
+        least, peer = ROUGH[column]
+        theirs = self._errors.get(peer, 0.0)
+        return max(least, theirs / 3 if np.isfinite(theirs) else 0.0, self._model.tolerance)
 
     def _checked(self, workers: Workers, column: Column, feed: Path, *call: object) -> list[float] | None:
         """The times that come with a worker's results for a feed, if those are right."""
@@ -153,7 +158,7 @@ class Trial:
             distance, tolerance = relative_error(outputs, expected), self._tolerance(column)
             if feed == self._feeds[0]:
                 self._errors[column] = distance
-            if distance <= tolerance or column == AS_IT_COMES:  # whose error is shown, never judged
+            if distance <= tolerance or column in (AS_IT_COMES, DYNAMIC):
                 return times
             problem = WRONG, f"error {distance:.1e}, above {tolerance:.1e}"
         self._problems[column] = problem

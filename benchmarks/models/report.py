@@ -4,10 +4,9 @@ import json
 import textwrap
 
 from .. import results, tables
-from ..columns import FAST
 from ..records import Record, ratios_of
 from .catalog import MODELS
-from .figures import AS_IT_COMES, FAST_TOLERANCE, FIGURES
+from .figures import FIGURES
 
 STORED = "models.json"
 # By figure, then by model. Each row has its own conditions, since any may be measured again alone.
@@ -26,8 +25,8 @@ def _as_suite(name: str, rows: dict[str, Record]) -> Record:
     return {"title": figure.title, "columns": titles, "ms": cells, "ratios": ratios}
 
 
-def _errors(rows: dict[str, Record]) -> tables.Rows:
-    titles = [column.title for column in FIGURES["precision"].columns]
+def _errors(name: str, rows: dict[str, Record]) -> tables.Rows:
+    titles = [column.title for column in FIGURES[name].columns]
     cells = {MODELS[model].title: row["errors"] for model, row in rows.items()}
     return tables.grid(titles, cells, lambda error: f"{error:.1e}" if error else "0")
 
@@ -69,8 +68,9 @@ def text(measured: Rows, threads: int) -> str:
         for figure, rows in measured.items()
         if rows
     ]
-    if rows := measured.get("precision"):
-        parts.append("\n".join([f"Error ({ERRORS})", *tables.aligned(_errors(rows))]))
+    for figure, rows in measured.items():
+        if rows and FIGURES[figure].errors:
+            parts.append("\n".join([f"Error ({ERRORS})", *tables.aligned(_errors(figure, rows))]))
     return "\n\n".join(filter(None, [*parts, "\n".join(_reasons(measured)), *_origins(measured)]))
 
 
@@ -81,13 +81,9 @@ def _rst(measured: Rows) -> str:
             figure = FIGURES[name]
             blocks.append(f"**{figure.title}**, in {figure.unit}: {figure.meaning}.")
             blocks += tables.table_and_verdicts(_as_suite(name, rows))
-    if rows := measured.get("precision"):
-        blocks.append(
-            f"**Error**: {ERRORS}; infinite if a shape differs. *{FAST.title}* is wrong past the largest of "
-            f"{FAST_TOLERANCE:g}, a third of OpenVINO's error, and the model's own tolerance. "
-            f"*{AS_IT_COMES.title}* is timed whatever its error."
-        )
-        blocks.append(tables.rst_table(_errors(rows)))
+            if figure.errors:
+                blocks.append(f"**Error**: {ERRORS}; infinite if a shape differs. {figure.errors}")
+                blocks.append(tables.rst_table(_errors(name, rows)))
     return tables.rst(
         *blocks,
         "A *vs* ratio is the peer's figure over fastnorm's: above 1, fastnorm is better. Results are checked "

@@ -13,7 +13,7 @@ import numpy as np
 
 from ..model import Arrays
 from ..worker import median_seconds, serve
-from .cache import read_feed
+from .cache import dynamically_quantized, read_feed
 
 Outputs = list[np.ndarray]
 Run = Callable[[Arrays], Outputs]
@@ -38,6 +38,7 @@ def onnxruntime() -> Engine:
     ort.set_default_logger_severity(3)
 
     def load(path: Path, feed: Arrays, threads: int, variant: str) -> Run:
+        path = dynamically_quantized(path) if variant == "dynamic" else path
         options = ort.SessionOptions()
         options.intra_op_num_threads = threads
         return partial(ort.InferenceSession(path, options, providers=["CPUExecutionProvider"]).run, None)

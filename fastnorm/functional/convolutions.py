@@ -44,7 +44,7 @@ def conv2d(
     precision
         With ``"high"``, each output is a plain sum of its own products, so Winograd's method is not used.
         With ``"fast"``, float32 input is multiplied as 16-bit integers where that is quicker.
-        See :doc:`accuracy`.
+        ``"int8"`` does the same, but multiplies bytes in large 1x1 layers. See :doc:`accuracy`.
 
     Examples
     --------
@@ -108,7 +108,7 @@ def conv3d(
     """Convolve a batch of volumes, of shape (batch, channels, depth, height, width). See :func:`conv2d`.
 
     Winograd's method runs within each plane, and in depth too if the filters have three taps there.
-    ``"fast"`` stays float32.
+    ``"int8"`` is the same as ``"fast"``.
 
     Examples
     --------

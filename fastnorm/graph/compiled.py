@@ -23,7 +23,7 @@ from fastnorm.graph.watching.surroundings import Surroundings
 from fastnorm.graph.watching.unrepeatable import DRAWS
 from fastnorm.operand.trees import leaves_of, map_leaves
 from fastnorm.runtime.collector import collecting_rarely
-from fastnorm.runtime.precision import PRECISIONS, at_precision, demand
+from fastnorm.runtime.precision import PRECISIONS, QUANTIZING, at_precision, demand
 from fastnorm.tensor.modes import modes, no_grad
 from fastnorm.tensor.tensor import Tensor
 from fastnorm.tensor.watch import Watch, Watched, attributes
@@ -234,7 +234,7 @@ def compile(
     The function may use NumPy and fastnorm. It is traced once for each combination of shapes, dtypes and
     other arguments. It is traced again when anything else that it reads has changed.
     With `exact`, the results have the same bits as without compiling. `precision` is ``"high"``,
-    ``"default"`` or ``"fast"``, for all its products and convolutions; see :doc:`accuracy`.
+    ``"default"``, ``"fast"`` or ``"int8"``, for all its products and convolutions; see :doc:`accuracy`.
 
     Examples
     --------
@@ -246,8 +246,8 @@ def compile(
     """
     exact = flag("compile", "exact", exact)
     choice("compile", "precision", precision, PRECISIONS)
-    if exact and precision == "fast":
-        raise ValueError("compile: exact=True cannot go with precision 'fast'")
+    if exact and precision in QUANTIZING:
+        raise ValueError(f"compile: exact=True cannot go with precision {precision!r}")
     if function is None:
         return functools.partial(compile, exact=exact, precision=precision)
     if not callable(function):

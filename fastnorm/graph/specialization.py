@@ -19,6 +19,7 @@ from fastnorm.graph.plan import ExactPlan, Plan
 from fastnorm.graph.trace import Trace, Tracer, kind_of
 from fastnorm.graph.watching.surroundings import Surroundings
 from fastnorm.operand.trees import map_leaves
+from fastnorm.runtime.precision import QUANTIZING
 from fastnorm.tensor._eager import fresh
 from fastnorm.tensor.tensor import Tensor
 from fastnorm.tensor.watch import Watch
@@ -105,7 +106,7 @@ class Specialization:
         self._effects = [(action, len(values)) for action, values in trace.effects]
         trace.graph.finish([*traced.returned, *(value for _, values in trace.effects for value in values)])
         graph, names = trace.graph, [f"arg{number}" for number in range(len(call.arrays))]
-        if graph.precision == "fast":
+        if graph.precision in QUANTIZING:
             mark_traced(graph)
         self.plan: Plan | ExactPlan = (
             ExactPlan(graph, names)

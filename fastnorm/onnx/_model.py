@@ -129,7 +129,7 @@ def load(path_or_bytes: Source, *, memory_limit: int = MEMORY_LIMIT, precision: 
 
     The model is a path, bytes or a ``ModelProto``.
     A run that would need more than `memory_limit` bytes, besides the weights, raises MemoryError
-    before it allocates them. `precision` is ``"high"``, ``"default"`` or ``"fast"``; see
+    before it allocates them. `precision` is ``"high"``, ``"default"``, ``"fast"`` or ``"int8"``; see
     :doc:`accuracy`.
     """
     return Model(Engine.load(path_or_bytes, memory_limit, precision))

@@ -4,7 +4,9 @@ import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-PRECISIONS = ("high", "default", "fast")
+PRECISIONS = ("high", "default", "fast", "int8")
+# "int8" does all that "fast" does, except where it multiplies bytes instead.
+QUANTIZING = ("fast", "int8")
 
 
 class _Demand(threading.local):
@@ -32,9 +34,9 @@ def at_precision(precision: str) -> Iterator[None]:
 
 @contextmanager
 def without_fast() -> Iterator[None]:
-    """Within this context, the default holds in place of "fast"."""
+    """Within this context, the default holds in place of "fast" and "int8"."""
     before = demand.precision
-    demand.precision = "default" if before == "fast" else before
+    demand.precision = "default" if before in QUANTIZING else before
     try:
         yield
     finally:

@@ -13,6 +13,7 @@ from functools import partial
 import torch
 from torch import fx
 
+from fastnorm.runtime.precision import QUANTIZING
 from fastnorm.torch._compat import GraphFunction, is_higher_order, mutates, tree_leaves
 from fastnorm.torch._deciding import mark_deciding
 from fastnorm.torch._half_types import mark_wide_results
@@ -145,7 +146,7 @@ def partitioned(module: fx.GraphModule, static: Collection[int], precision: str)
     """`static` are the places of the parameters and buffers among the inputs."""
     _write_in_place(graph := module.graph)
     mark_wide_results(graph)
-    if precision == "fast":
+    if precision in QUANTIZING:
         mark_deciding(graph)
     inputs, position = graph.find_nodes(op="placeholder"), {node: at for at, node in enumerate(graph.nodes)}
     candidates = [*(inputs[at] for at in static), *graph.find_nodes(op="get_attr")]

@@ -8,10 +8,9 @@
 
 from libc.string cimport memset
 
-from fastnorm._native.common.activation cimport GELU, Activation
+from fastnorm._native.common.activation cimport Activation
 from fastnorm._native.common.counting cimport ceil_div, clamp, even_share, round_up
 from fastnorm._native.common.cutting cimport Cut, Extent, refine_cut, split_range
-from fastnorm._native.common.output_stage cimport OutputRows, write_output_rows
 from fastnorm._native.common.quantized cimport row_words
 from fastnorm._native.common.product cimport BLOCK_VECTORS, PANEL
 from fastnorm._native.common.spans cimport over_rows
@@ -26,8 +25,8 @@ from fastnorm._native.runtime.job cimport (
 from fastnorm.blas.integers.depthwise cimport multiply_depthwise
 from fastnorm.blas.integers.factors cimport quantize_pixels
 from fastnorm.blas.integers.formats cimport DEPTHWISE, INT16, Format, traits_of
-from fastnorm.blas.integers.gelu cimport write_rough_gelu
 from fastnorm.blas.integers.microkernel cimport MOST_ROWS, IntegerProduct, multiply_integers
+from fastnorm.blas.integers.output cimport FloatOutput, write_floats
 from fastnorm.blas.integers.saturation cimport find_suspects, mend_sums
 from fastnorm.executor.signatures.integers cimport IntegerLayerCall, Requantization, read_integer_layer_call
 
@@ -191,8 +190,7 @@ cdef inline outlined write_sums(const Layer* job, real* sums, idx top, idx rows,
     cdef const IntegerLayerCall* call = &job.call
     cdef const View* out = call.out
     cdef char* corner = out.data + (top * out.steps[0] + first) * out.itemsize
-    cdef OutputRows tile = OutputRows(sums, NULL, NULL, <elem*>corner, rows, columns, job.pitch, 0,
-                                      out.steps[0])
+    cdef Activation activation = Activation(call.activation.kind, call.activation.slope)
     if out.type == INT32:
         rescale(job, sums, <elem*>corner, rows, first, columns)
     elif out.type != FLOAT32:
@@ -200,15 +198,8 @@ cdef inline outlined write_sums(const Layer* job, real* sums, idx top, idx rows,
     else:
         if not traits_of(call.format).has_scales:
             rescale(job, sums, NULL, rows, first, columns)
-        if call.bias.data:
-            tile.bias = <real*>call.bias.data + first
-        if call.residual.data:
-            tile.residual_step = call.residual.steps[0]
-            tile.residual = <elem*>call.residual.data + top * tile.residual_step + first
-        if call.format == INT16 and call.activation.kind == GELU:
-            write_rough_gelu(&tile)
-        else:
-            write_output_rows(&tile, Activation(call.activation.kind, call.activation.slope))
+        write_floats(FloatOutput(out, call.bias, call.residual, activation, call.format == INT16), sums,
+                     job.pitch, top, rows, first, columns)
     over_rows(job.program, job.program_views, top, rows, first, columns)
 
 

@@ -78,6 +78,38 @@ class QuantizePanelsCall(NamedTuple):
 
 
 @signature
+class RotatedLayerCall(NamedTuple):
+    """A linear layer in rotated bytes. Its program's views have the columns as their last axis."""
+
+    image: View  # [batch][row][pixel][channel] of floats, with a dense last axis
+    factors: View  # for each channel, up to a whole chunk
+    panels: View
+    out: View  # a matrix
+    residual: View | None  # a matrix
+    bias: View | None
+    centres: View | None  # a row for each image, up to a whole chunk
+    centre_products: View | None  # a row for each image, up to a whole panel
+    activation: FusedActivation
+
+
+@signature
+class RotatedPanelsCall(NamedTuple):
+    """Rotates, quantizes and packs weights."""
+
+    weight: View  # dense, with the axes (output, feature)
+    factors: View  # for each feature, up to a whole chunk
+    out: View
+
+
+@signature
+class CentresCall(NamedTuple):
+    """Estimates the mean pixel of each image."""
+
+    image: View  # [batch][row][pixel][channel], with a dense last axis
+    out: View  # a row for each image, up to a whole chunk
+
+
+@signature
 class NibbleLayerCall(NamedTuple):
     """A linear layer with weights of 4 or 8 bits. Its program's views have the columns as their last axis."""
 
@@ -117,8 +149,12 @@ class IntegerKernels(Protocol):
     nibble_layer: Binder[NibbleLayerCall]
     rows: Binder[IntegerRowsCall]
     panels: Binder[QuantizePanelsCall]
+    rotated_layer: Binder[RotatedLayerCall]
+    rotated_panels: Binder[RotatedPanelsCall]
+    centres: Binder[CentresCall]
 
     def traits(self, format: int) -> IntegerTraits: ...
+    def rotated_words(self, depth: int) -> int: ...
     def block_of_terms(self, depth: int) -> int: ...
     def row_words(self, depth: int, block: int) -> int: ...
     def column_words(self, depth: int) -> int: ...

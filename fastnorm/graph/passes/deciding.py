@@ -21,6 +21,7 @@ from fastnorm.graph.ir import Graph, Node, Value
 from fastnorm.operators.options import ConvOptions
 from fastnorm.operators.reductions import CUMSUM, MAX, MIN, SUM
 from fastnorm.operators.shapes import GATHER
+from fastnorm.runtime.precision import QUANTIZING
 
 _Value = TypeVar("_Value", bound=Hashable)
 # These two hold the terms of elementwise operators.
@@ -93,7 +94,7 @@ def mark_traced(graph: Graph) -> None:
 
 def keep_default(node: Node) -> None:
     node.decides = True
-    if isinstance(node.options, ConvOptions) and node.options.precision == "fast":
+    if isinstance(node.options, ConvOptions) and node.options.precision in QUANTIZING:
         node.options = node.options._replace(precision="default")
 
 

@@ -23,7 +23,7 @@ from fastnorm.graph.trace import Trace
 from fastnorm.graph.weights import constants
 from fastnorm.runtime.budget import Budget
 from fastnorm.runtime.collector import collecting_rarely
-from fastnorm.runtime.precision import at_precision, demand
+from fastnorm.runtime.precision import QUANTIZING, at_precision, demand
 
 Arrays = Sequence[np.ndarray]
 
@@ -40,7 +40,7 @@ def _optimize(graph: Graph) -> list[str]:
     fuse(graph)
     reports += rewrite(Trace(graph), attention.RULES)
     spread_marks(graph)
-    if demand.precision == "fast":
+    if demand.precision in QUANTIZING:
         spare_minor_layers(graph)
     for node in graph.ordered():
         reports += [report for body in node.bodies for report in _optimize(body)]

@@ -13,7 +13,7 @@ from fastnorm.executor.signatures.products import NO_QUANTIZER, AttentionCall, A
 from fastnorm.launch.elementwise.copies import copy
 from fastnorm.launch.matmul.integer_weights import can_quantize
 from fastnorm.launch.matmul.packing import as_factor, has_dense_rows, in_type
-from fastnorm.runtime.precision import demand
+from fastnorm.runtime.precision import QUANTIZING, demand
 
 # No score that the kernel leaves out overflows if it grows by this factor.
 MOST_GAIN = 1e6
@@ -46,7 +46,7 @@ def attention(
 ) -> None:
     """Write ``softmax(adjust(queries @ keys * scale)) @ values``."""
     dtype = COMPUTE_TYPES[out.dtype]
-    quantizes = demand.precision == "fast" and not is_causal and _quantizes(keys, out)
+    quantizes = demand.precision in QUANTIZING and not is_causal and _quantizes(keys, out)
     if quantizes:
         queue.note("int16")
     convert = in_type if adjust or quantizes else as_factor

@@ -13,11 +13,11 @@ from fastnorm.arrays.arguments import COMPUTE_TYPES, FLOAT32, LARGEST_EXTENT
 from fastnorm.arrays.memory import order_of
 from fastnorm.executor.queue import NOW, Array, Queue
 from fastnorm.launch.elementwise.copies import copied
-from fastnorm.launch.matmul import integer_weights, integers, nibbles, packing, products
+from fastnorm.launch.matmul import integer_weights, integers, nibbles, packing, products, rotated
 from fastnorm.launch.matmul.integers import OutputStage
 from fastnorm.launch.matmul.narrowing import FEWEST_NARROW, half_type_of, is_half
 from fastnorm.launch.matmul.nibble_blocks import NibbleBlocks
-from fastnorm.runtime.precision import demand
+from fastnorm.runtime.precision import QUANTIZING, demand
 
 # The integer product rounds so many terms of a row together, and they must lie in one block of weights.
 _SMALLEST_INTEGER_BLOCK = 32
@@ -67,9 +67,16 @@ class LinearWeights(NamedTuple):
         return self.packed.unpacker()
 
 
+def _int8_applies(source: FloatWeights) -> bool:
+    columns, depth = source.weight.shape
+    return demand.precision == "int8" and rotated.bytes_pay(depth, columns, source.input_dtype)
+
+
 def _int16_applies(source: FloatWeights) -> bool:
     columns, depth = source.weight.shape
-    return demand.precision == "fast" and integer_weights.quantizing_pays(depth, columns, source.input_dtype)
+    return demand.precision in QUANTIZING and integer_weights.quantizing_pays(
+        depth, columns, source.input_dtype
+    )
 
 
 def _pack_floats(source: FloatWeights, half_type: np.dtype | None = None) -> packing.PackedWeights:
@@ -104,10 +111,11 @@ def _multiply_halves(
 def _integer_nibbles_apply(blocks: NibbleBlocks) -> bool:
     if demand.precision == "high" or blocks.size < _SMALLEST_INTEGER_BLOCK:
         return False
-    return blocks.may_quantize or (demand.precision == "fast" and blocks.look_trained())
+    return blocks.may_quantize or (demand.precision in QUANTIZING and blocks.look_trained())
 
 
 FLOAT_FORMATS: Sequence[WeightFormat[FloatWeights, Any]] = (
+    WeightFormat("int8", _int8_applies, lambda source: rotated.quantize(source.widened()), rotated.linear),
     WeightFormat(
         "int16",
         _int16_applies,

@@ -22,7 +22,7 @@ from fastnorm.onnx.ir import OnnxGraph
 from fastnorm.onnx.reader.files import OverridesOf, Source, read
 from fastnorm.runtime.budget import Budget, Room
 from fastnorm.runtime.collector import collecting_rarely
-from fastnorm.runtime.precision import PRECISIONS, at_precision
+from fastnorm.runtime.precision import PRECISIONS, QUANTIZING, at_precision
 
 ArrayList = list[np.ndarray]
 # What a call does with each stage. It gives None if the stage is not for such arrays.
@@ -63,7 +63,7 @@ class Engine:
         arrays = _by_id([*graph.weights.values(), *_inner_arrays(graph)]).values()
         self.precision, self.shelf = precision, Shelf(weight_bytes := sum(array.nbytes for array in arrays))
         self.graph, self.budget = graph, Budget(memory_limit, weight_bytes)
-        self._marked = with_deciding_nodes(graph) if precision == "fast" else graph
+        self._marked = with_deciding_nodes(graph) if precision in QUANTIZING else graph
         self.input_names = tuple(name for name in graph.inputs if name not in graph.weights)
         # The keys are the names of a call's outputs and inputs.
         self._staged: PlanCache[StagedGraph] = PlanCache()

@@ -12,6 +12,7 @@ from fastnorm.launch.conv.algorithms.direct_int16 import DIRECT_INT16
 from fastnorm.launch.conv.algorithms.direct_rows import DIRECT_ROWS, FEW_PLANES
 from fastnorm.launch.conv.algorithms.few_outputs import FEW_OUTPUTS
 from fastnorm.launch.conv.algorithms.pointwise import POINTWISE
+from fastnorm.launch.conv.algorithms.pointwise_int8 import POINTWISE_INT8
 from fastnorm.launch.conv.algorithms.small_groups import SMALL_GROUPS
 from fastnorm.launch.conv.algorithms.winograd import WINOGRAD
 from fastnorm.launch.conv.algorithms.winograd_1d import WINOGRAD_1D
@@ -25,6 +26,7 @@ ALGORITHMS = (
     DEPTHWISE_RINGS,
     DEPTHWISE,
     SMALL_GROUPS,
+    POINTWISE_INT8,
     WINOGRAD_INT16,
     WINOGRAD_1D,
     DIRECT_INT16,

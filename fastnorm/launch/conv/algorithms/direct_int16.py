@@ -8,12 +8,13 @@ from fastnorm.launch.conv.algorithms import winograd
 from fastnorm.launch.conv.problem import Algorithm, Problem
 from fastnorm.launch.matmul import integers
 from fastnorm.launch.matmul.integer_weights import IntegerWeights, int16_cost, quantize_int16, quantizing_pays
+from fastnorm.runtime.precision import QUANTIZING
 
 
 def allows_int16(problem: Problem) -> bool:
     geometry = problem.geometry
     return (
-        problem.precision == "fast"
+        problem.precision in QUANTIZING
         and geometry.groups == 1
         and problem.filters.is_constant
         and quantizing_pays(geometry.channels, geometry.outputs, problem.x.dtype, geometry.taps)

@@ -14,7 +14,7 @@ from fastnorm.launch.images import image_order, is_matrix, sliced
 from fastnorm.launch.matmul.integer_weights import int16_cost, quantizing_pays
 from fastnorm.launch.matmul.packing import PackedWeights, pack_weights, pairs_pay
 from fastnorm.launch.matmul.products import linear
-from fastnorm.runtime.precision import effective
+from fastnorm.runtime.precision import QUANTIZING, effective
 
 # The product has methods of its own for so few rows.
 _FEW_PIXELS = 16
@@ -37,7 +37,7 @@ def _pairs_terms(problem: Problem) -> bool:
 def is_plain_product(geometry: Geometry, pixels: int, precision: str) -> bool:
     """Return whether a plan's float32 layer is 1x1, and is best as a direct sum in a fused step."""
     windows, after, channels, outputs, groups = geometry
-    is_quantized = effective(precision) == "fast" and quantizing_pays(channels, outputs, FLOAT32)
+    is_quantized = effective(precision) in QUANTIZING and quantizing_pays(channels, outputs, FLOAT32)
     return (
         groups == 1
         and all(window[:2] == (1, 1) and window.padding == end == 0 for window, end in zip(windows, after))

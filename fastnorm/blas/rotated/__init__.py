@@ -1,0 +1,1 @@
+"""The product of rotated bytes, which is ``precision="int8"``."""

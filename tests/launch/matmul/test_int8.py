@@ -1,0 +1,158 @@
+"""With precision="int8", products of rotated bytes keep their bound on every row, and overflow on none."""
+
+import pickle
+
+import hard_data
+import numpy as np
+import pytest
+from arrays import FLOAT32, assert_same_bits, assert_within, normal
+from machines import each_integer_isa  # noqa: F401
+from oracles import conv2d
+
+import fastnorm as fn
+from fastnorm.launch.matmul import rotated
+
+pytestmark = pytest.mark.usefixtures("each_integer_isa", "_with_bytes")
+bytes_pay = rotated.bytes_pay
+
+
+@pytest.fixture
+def _with_bytes(each_integer_isa, monkeypatch):  # noqa: F811
+    if not bytes_pay(512, 512, FLOAT32):
+        pytest.skip('"int8" is "fast" here')
+    monkeypatch.setattr(rotated, "bytes_pay", lambda depth, columns, dtype: dtype == FLOAT32)
+
+
+def on_bytes(function, *arrays):
+    compiled = fn.compile(function, precision="int8")
+    assert "int8" in compiled.explain(*arrays)
+    return compiled(*arrays)
+
+
+def product(x, weight):
+    return on_bytes(lambda x: x @ weight.T, x)
+
+
+def check(x, weight):
+    x64, weight64 = x.astype(float), weight.astype(float)
+    bound = 0.05 * np.outer(np.linalg.norm(x64, axis=1), np.linalg.norm(weight64, axis=1))
+    assert_within(product(x, weight), x64 @ weight64.T, bound, (x.shape, weight.shape))
+
+
+def relative_error(found, exact):
+    return np.linalg.norm(found - exact) / np.linalg.norm(exact)
+
+
+def test_any_sizes():
+    rng = np.random.default_rng(0)
+    for rows in (*range(1, 14), 49, 197, 251, 1100):
+        depth, columns = rng.choice([64, 65, 97, 192, 256, 257, 700]), rng.choice([48, 49, 81, 150, 600])
+        x, weight = normal((rows, 2 * depth))[:, ::2], normal((columns, depth), seed="weight")
+        assert 1e-3 < relative_error(product(x, weight), x.astype(float) @ weight.T) < 0.017
+
+
+def test_outlying_features_cost_no_accuracy():
+    x, weight = normal((50, 768)), normal((100, 768), seed="weight")
+    x[:, [5, 300, 301, 700]] *= 60
+    assert relative_error(product(x, weight), x.astype(float) @ weight.T) < 0.014
+
+
+def test_features_in_unlike_units():
+    rng = np.random.default_rng(0)
+    x, weight = hard_data.in_unlike_units(rng, normal((50, 300)), normal((100, 300), seed="weight"))
+    assert relative_error(product(x, weight), x.astype(float) @ weight.T) < 0.04
+
+
+def unrotated(blocks):
+    """Return the rows that the rotation turns into these, which have whole chunks in one block."""
+    hadamard, chunks = np.ones((1, 1)), blocks.shape[1] // 64
+    for _ in range(6):
+        hadamard = np.kron(hadamard, [[1, 1], [1, -1]]) / 2**0.5
+    mixing = np.array([[1, 1], [1, -1]]) / 2**0.5 if chunks == 2 else np.eye(chunks) - 2 / chunks
+    return (blocks @ np.kron(mixing, hadamard) * rotated._signs(64 * chunks)).astype(FLOAT32)
+
+
+@pytest.mark.parametrize("depth", [64, 128, 192, 256])
+@pytest.mark.usefixtures("unsurveyed")
+def test_no_sum_overflows(depth):
+    """Rows parallel to a column give the largest sums, the more so if they are bunched once rotated."""
+    places = np.arange(depth)
+    kinds = [places < count for count in (1, 2, 3, 8, 9, 16, 32, depth)]
+    kinds += [np.isin(places, [0, apart]) for apart in (4, 8, 16)] + [*np.sign(normal((4, depth)))]
+    rows = np.concatenate([kinds, np.negative(kinds, dtype=float)])
+    check(unrotated(rows), unrotated(rows))
+    check(rows.astype(FLOAT32), rows.astype(FLOAT32))
+
+
+@pytest.mark.parametrize(
+    ("left", "right"), [(1e-32, 1e10), (1e10, 1e-32), (1e36, 1e-10), (1e-10, 1e31), (0, 1)]
+)
+@pytest.mark.usefixtures("unsurveyed")
+def test_the_ends_of_the_number_range(left, right):
+    check(normal((9, 300)) * np.float32(left), normal((50, 300)) * np.float32(right))
+
+
+def test_a_row_does_not_depend_on_its_batch_or_on_the_threads():
+    x, weight = normal((1000, 300)) + 1, normal((200, 300), seed="weight")
+    layer = fn.compile(lambda x: x @ weight.T, precision="int8")
+    expected = product(x, weight)
+    for rows in (slice(3, 4), slice(10, 17), slice(100, 230)):
+        assert_same_bits(layer(x[rows]), expected[rows])
+    for threads in (1, 3, 7):
+        fn.set_num_threads(threads)
+        assert_same_bits(layer(x), expected)
+
+
+@pytest.mark.usefixtures("unsurveyed")
+def test_what_is_not_finite_stays_in_its_row_or_column():
+    x, weight = normal((40, 300)), normal((100, 300), seed="weight")
+    expected = product(x, weight)
+    x[3, 7], x[9, 299], x[11, 100], weight[5, 0] = np.nan, np.inf, -np.inf, np.nan
+    expected[[3, 9, 11]] = expected[:, 5] = np.nan
+    np.testing.assert_array_equal(product(x, weight), expected)
+
+
+def test_a_layer_with_bias_residual_and_activation():
+    x, weight, bias = normal((2, 37, 96)), normal((96, 96), seed="weight") / 10, normal((96,))
+
+    def layer(x):
+        return np.maximum(x @ weight + bias + x, 0) * x
+
+    assert relative_error(on_bytes(layer, x), layer(x.astype(float))) < 0.01
+
+
+@pytest.mark.parametrize("stride", [1, 2])
+def test_each_image_is_centred_by_itself(stride):
+    x = normal((3, 140, 25, 31)) + 10 * normal((3, 140, 1, 1), seed="means")
+    weight, bias = normal((150, 140, 1, 1), seed="weight"), normal((150,))
+    exact = conv2d(x, weight, bias, stride=stride)
+    prepared = pickle.loads(pickle.dumps(fn.PreparedConv2d(weight, bias, stride=stride, precision="int8")))
+    for found in (
+        fn.conv2d(x, weight, bias, stride=stride, precision="int8"),
+        prepared(x),
+        on_bytes(lambda x: fn.conv2d(x, weight, bias, stride=stride), x),
+    ):
+        assert 5e-4 < relative_error(found, exact) < 2e-3
+    assert_same_bits(prepared(x[1:2]), prepared(x)[1:2])
+
+
+@pytest.mark.parametrize("mark", hard_data.MARKS)
+def test_marked_pixels_do_not_spoil_the_others(mark):
+    x, weight = normal((1, 128, 16, 16)) + 1, normal((128, 128, 1, 1), seed="weight")
+    exact, x[:, :, :8] = conv2d(x, weight), mark
+    assert relative_error(fn.conv2d(x, weight, precision="int8")[:, :, 8:], exact[:, :, 8:]) < 0.017
+
+
+def test_what_bytes_do_not_suit_is_as_with_fast(monkeypatch):
+    monkeypatch.setattr(rotated, "bytes_pay", bytes_pay)
+    x, image = normal((30, 256)), normal((1, 256, 7, 7))
+    narrow, table, wide = normal((256, 48)), np.eye(256, dtype="f"), normal((256, 256, 3, 3))
+    for function, given in (
+        (lambda x: x @ narrow, x),
+        (lambda x: x @ table, x),
+        (lambda x: fn.conv2d(x, wide, padding=1), image),
+        (lambda x: fn.conv2d(x, wide[..., :1, :1]), image),
+    ):
+        coarse, fast = (fn.compile(function, precision=precision) for precision in ("int8", "fast"))
+        assert "int8" not in coarse.explain(given)
+        assert_same_bits(coarse(given), fast(given))
