@@ -13,8 +13,7 @@ from fastnorm._native.simd.vector cimport (
 from fastnorm._native.runtime.job cimport outlined
 from fastnorm.blas.integers.formats cimport (
     BYTES, INT16, NIBBLES, PAIRS, SPLIT_BYTES, Format, Traits, traits_of)
-from fastnorm.blas.integers.pairing cimport (
-    IS_PLAIN_AVX2, add_all_pairs, pairs_among, pairs_words, vadd_halves)
+from fastnorm.blas.integers.pairing cimport pairs_among, pairs_words, vadd_halves
 from fastnorm.blas.paired cimport PAIRED_ROWS, fetch_ahead, opaque, paired_rows
 
 cdef extern from * nogil:
@@ -180,16 +179,6 @@ cdef inline void sum_paired_rows(int vectors, const IntegerProduct* product,
         block.ahead += pairs_among(block.steps) * block.ahead_step
 
 
-cdef inline void fully_paired_microkernel(const IntegerProduct* product, const IntegerBlock* block,
-                                          idx row) noexcept nogil:
-    cdef vec sums[4 * BLOCK_VECTORS]
-    cdef const real* left[4]
-    start_paired_sums(4, BLOCK_VECTORS, product, block, row, sums, left)
-    add_all_pairs(sums, left, block.right + 2 * PANEL, pairs_among(block.steps), block.ahead,
-                  block.ahead_step, <size_t>block.left[row + 4] - <size_t>block.left[row])
-    store_sums(INT16, 4, BLOCK_VECTORS, product, block, row, sums, left)
-
-
 cdef inline void sum_rows(int format, int vectors, const IntegerProduct* product,
                           IntegerBlock* block) noexcept nogil:
     """The blocks of rows share fetching the next piece."""
@@ -228,32 +217,8 @@ cdef inline outlined sum_int16(const IntegerProduct* product, IntegerBlock* bloc
     sum_panel(INT16, product, block, width)
 
 
-cdef inline void sum_fully_paired_rows(IntegerProduct product, IntegerBlock block,
-                                       bint accumulates) noexcept nogil:
-    """The arguments are copies, which the compiler need not read again after each store."""
-    # The last 1 or 6 rows may be left to the plain loop, so that an even count is never overrun.
-    cdef idx rest = 6 if product.rows & 3 == 2 else product.rows & 3 == 1, paired = product.rows - rest, row
-    cdef IntegerProduct last = product
-    cdef IntegerBlock last_block = block
-    block.accumulates = accumulates
-    block.ahead_step = ceil_div(2 * PANEL * sizeof(real), ceil_div(paired, 4))
-    for row from 0 <= row < paired by 4:
-        if product.lookahead:
-            fetch_some(product.lookahead)
-        fully_paired_microkernel(&product, &block, row)
-        block.ahead += pairs_among(block.steps) * block.ahead_step
-    if rest:
-        last.rows, last_block.left = rest, block.left + paired
-        last_block.result += paired * product.pitch
-        sum_int16(&last, &last_block, PANEL)
-
-
 cdef inline outlined sum_paired(const IntegerProduct* product, IntegerBlock* block, idx width) noexcept nogil:
-    if IS_PLAIN_AVX2 and block.accumulates:
-        sum_fully_paired_rows(product[0], block[0], True)
-    elif IS_PLAIN_AVX2:
-        sum_fully_paired_rows(product[0], block[0], False)
-    elif width == PANEL:
+    if width == PANEL:
         sum_paired_rows(BLOCK_VECTORS, product, block)
     elif BLOCK_VECTORS > 2 and width == 3 * LANES:
         sum_paired_rows(3, product, block)
