@@ -44,7 +44,7 @@ def _restore_runtime():
 @pytest.fixture
 def paired_everywhere(monkeypatch):
     """Plans use the paired product on any CPU, as they do on those where it is quicker."""
-    monkeypatch.setattr(packing, "_has_room_for_pairs", lambda: True)
+    monkeypatch.setattr(packing, "_fewest_paired", lambda: (24, 96, 96))
 
 
 @pytest.fixture

@@ -17,8 +17,9 @@ from fastnorm.blas.matrix cimport Matrix, is_half, real_type, size_of, step_alon
 from fastnorm.blas.microkernel cimport Widening, multiply_halves, multiply_plain
 from fastnorm.blas.pack cimport Packing, copy_left, pack_piece, pack_right, slab_of
 from fastnorm.blas.paired cimport (
-    PAIRED_ROWS, ScaledRows, ScaledWeights, multiply_paired, paired_scratch, scale_rows, scaled_rows,
-    scaled_weights, unscale)
+    PAIRED_ROWS, ScaledRows, multiply_paired, paired_scratch, scale_rows, scaled_rows, unscale)
+from fastnorm.blas.paired_columns cimport BY_COLUMNS
+from fastnorm.blas.paired_weights cimport ScaledWeights, scaled_weights
 from fastnorm.executor.signatures.products cimport MatmulCall, read_matmul_call
 
 cdef enum:
@@ -225,7 +226,8 @@ cdef inline void write_pairs(const Matmul* job, const Tile* tile, real* sums, bi
         scale_rows(&left, &right)
     for c from 0 <= c < tile.columns by PANEL:
         target = rows_of(job, tile, sums, c, min(PANEL, tile.columns - c))
-        multiply_paired(&left, &right, tile.first + c, sums, &target, job.activation)
+        multiply_paired(&left, &right, tile.first + c, sums + job.block_rows * job.pitch, &target,
+                        job.activation)
 
 
 cdef inline outlined sum_tile(const Matmul* job, const Tile* tile, real* sums) noexcept nogil:
@@ -295,7 +297,10 @@ cdef inline outlined paired_worker(void* context, idx start, idx stop, int threa
         find_tile(job, task, &tile)
         write_pairs(job, &tile, <real*>scratch_of(&job.space, thread), held[0] == task // job.splits)
         held[0] = task // job.splits
-        run_epilogue(job, &tile, 0, tile.rows)
+        if BY_COLUMNS:
+            write_tile(job, &tile, <real*>scratch_of(&job.space, thread))
+        else:
+            run_epilogue(job, &tile, 0, tile.rows)
 
 
 cdef inline void start_matmul(Matmul* job, const View* left, const View* right, const View* residual,
@@ -357,14 +362,22 @@ cdef inline void cut_tiles(Matmul* job, idx matrices, int team, idx l2_bytes) no
 
 
 cdef inline void cut_pairs(Matmul* job, idx matrices, int team, idx l2_bytes) noexcept nogil:
-    """A block's scaled rows stay in the second cache. Narrow tasks cost nothing, and even out the team."""
-    cdef idx most = clamp(l2_bytes // 3 // (job.depth * <idx>sizeof(real)), 80, MOST_ROWS)
+    """A block's scaled rows stay in the second cache. Narrow tasks cost nothing, and even out the team.
+
+    Rows that are paired by columns lie in one stream, which the third cache supplies as quickly.
+    """
+    cdef idx room = 3 * l2_bytes if BY_COLUMNS else l2_bytes // 3
+    cdef idx most = clamp(room // (job.depth * <idx>sizeof(real)), 80, MOST_ROWS)
     cdef Cut cut = Cut(min(round_up(even_share(job.rows, most), PAIRED_ROWS), job.rows), 1)
     cdef Extent extent = Extent(matrices, job.rows, 1, 1, job.columns, 6, 24)
     refine_cut(&cut, &extent, team)
     job.block_rows, job.blocks, job.pitch = cut.block, ceil_div(job.rows, cut.block), 0
-    # A program is quicker over longer rows.
-    job.splits = max(cut.splits, ceil_div(job.columns, 2 * PANEL if job.program else PANEL))
+    if BY_COLUMNS:
+        job.splits = min(round_up(ceil_div(job.columns, 2 * CHUNK), cut.splits), ceil_div(job.columns, PANEL))
+        job.pitch = 2 * CHUNK + SKEW
+    else:
+        # A program is quicker over longer rows.
+        job.splits = max(cut.splits, ceil_div(job.columns, 2 * PANEL if job.program else PANEL))
 
 
 cdef inline void choose_method(Matmul* job) noexcept nogil:
@@ -400,7 +413,7 @@ cdef inline idx lay_out_scratch(Matmul* job) noexcept nogil:
     """Return the reals that a thread needs."""
     cdef idx widened = job.slab * PANEL if is_half(job.packed_type) else 0
     if job.method == BY_PAIRS:
-        job.left_at = (job.block_rows + PAIRED_ROWS) * PANEL
+        job.left_at = job.block_rows * job.pitch + (job.block_rows + PAIRED_ROWS) * PANEL
         job.right_at = job.left_at + paired_scratch(job.block_rows, ceil_div(job.depth, job.slab))
         return job.right_at + widened
     # Rows that lie a large power of two apart would crowd into a few cache sets.

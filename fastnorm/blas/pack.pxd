@@ -6,7 +6,7 @@ from fastnorm._native.simd.vector cimport LANES, idx, real, vec, vstore, vtransp
 from fastnorm._native.runtime.job cimport (
     BFLOAT16, FLOAT16, Call, Job, Scratch, add_phase, elements_of, outlined, scratch_of, set_work)
 from fastnorm.blas.matrix cimport Matrix, is_half, real_type, store_rows, submatrix, transposed, vread
-from fastnorm.blas.paired cimport ScaledWeights, scale_columns, scaled_weights
+from fastnorm.blas.paired_weights cimport ScaledWeights, scale_columns, scaled_weights
 from fastnorm.executor.signatures.products cimport (
     PackCall, ScaleWeightsCall, read_pack_call, read_scale_weights_call)
 

@@ -4,13 +4,12 @@
 #
 # The last two terms are summed once for each row and each column. Pairing two thirds of the terms keeps
 # both kinds of unit busy. Rows and columns are first scaled by powers of two to a length near 1, so that
-# neither drowns the other. The right factor keeps the layout of pack.pxd.
+# neither drowns the other. The right factor keeps the layout of pack.pxd. With 16 registers, half of the
+# columns are paired instead; see paired_columns.pxd.
 #
 # The error follows those lengths, and not the single products. So the weights must have passed survey.pxd.
 # Each feature is first balanced by a power of two, which makes its weights as large as the others'. A row
 # that a few features then dominate is summed plainly, since an output's weights for those few may be small.
-#
-# Weights of a half type could not hold the scaled values, so each piece is scaled as it is widened.
 
 from libc.math cimport INFINITY
 
@@ -18,12 +17,14 @@ from fastnorm._native.common.activation cimport Activation
 from fastnorm._native.common.counting cimport ceil_div, round_up
 from fastnorm._native.common.output_stage cimport OutputRows, write_output_rows, prefetch_rows, some_rows
 from fastnorm._native.common.product cimport BLOCK_VECTORS, PANEL, add_term
-from fastnorm._native.simd.bits cimport vany, vint, vint_subtract, vis_unequal
+from fastnorm._native.simd.bits cimport vany, vis_unequal
 from fastnorm._native.simd.vector cimport (
-    CACHE_LINE, LANES, idx, prefetch_far, real, vabs, vec, vfma, vless, vload, vload_some, vnarrow, vsplat,
-    vstore, vsum, vwiden, vzero, wide)
-from fastnorm._native.runtime.job cimport BFLOAT16, FLOAT16, outlined
-from fastnorm.blas.matrix cimport is_half, real_type, size_of, vread_whole
+    CACHE_LINE, LANES, idx, prefetch_far, real, vabs, vec, vfma, vload, vload_some, vsplat, vstore, vsum,
+    vzero)
+from fastnorm._native.runtime.job cimport outlined
+from fastnorm.blas.matrix cimport is_half, size_of, vread_whole
+from fastnorm.blas.paired_columns cimport BY_COLUMNS, Factors, odd_term_at, sum_by_columns
+from fastnorm.blas.paired_weights cimport STEP_TERMS, ScaledWeights, panel_of, power_of_two, widen_scaled
 
 cdef extern from * nogil:
     """
@@ -36,21 +37,11 @@ cdef enum:
     PAIRED_ROWS = 5
     # A slab's row is copied in three parts, this far apart: the pairs' two halves, and the plain terms.
     PART = 96
-    ROW_PITCH = 3 * PART
+    ROW_PITCH = 3 * PART - 16 * BY_COLUMNS
     # The microkernel fetches the next rows in two halves, since deep b1 overflow the second cache.
     HALF_BLOCK = PAIRED_ROWS * ROW_PITCH // 2
     # A row is paired only if it is spread as widely as one of this many equal terms.
     FEWEST_TERMS = 9
-
-# A packed right factor.
-cdef struct ScaledWeights:
-    const real* packed
-    const real* scales  # what each column was divided by
-    const real* excesses  # its sum of b1 b2
-    const real* balance  # what each feature's weights were divided by, and so its inputs are multiplied by
-    idx padded, depth, slab
-    int type  # of `packed`
-    real* widened  # for a half type, room for a slab of a panel
 
 cdef struct RowScale:
     real inverse, scale, excess
@@ -74,91 +65,9 @@ cdef struct PairedBlock:
     idx ahead_step, next_step
 
 
-cdef inline float power_of_two(int exponent) noexcept nogil:
-    cdef unsigned bits = (exponent + 127) << 23
-    return (<float*>&bits)[0]
-
-
 cdef inline idx paired_rows(idx rows) noexcept nogil:
     """Choose how many of the remaining `rows` to take. From 12 on, fives and fours make up any number."""
     return 5 if rows >= 20 or (rows > 4 and rows % 4) else 4
-
-
-cdef inline ScaledWeights scaled_weights(const real* packed, const real* scales, idx columns, idx depth,
-                                         idx slab) noexcept nogil:
-    """The columns' excesses follow their scales, and the features' balance follows those."""
-    cdef idx padded = round_up(columns, LANES)
-    return ScaledWeights(packed, scales, scales + padded, scales + 2 * padded, padded, depth, slab,
-                         real_type(), NULL)
-
-
-cdef inline real* panel_of(const ScaledWeights* right, idx first, idx column) noexcept nogil:
-    """Find a panel in the slab that starts at the term `first`."""
-    cdef idx at = first * right.padded + column * min(right.slab, right.depth - first)
-    return <real*>(<char*>right.packed + at * size_of(right.type))
-
-
-cdef inline void widen_columns(int type, int vectors, const ScaledWeights* right, idx first, idx panel,
-                               idx column, idx width) noexcept nogil:
-    cdef const real* halves = panel_of(right, first, panel)
-    cdef const real* balance = right.balance + first
-    cdef real* to = right.widened
-    cdef vec inverses[BLOCK_VECTORS]
-    cdef vec scale, gain
-    cdef idx k, at
-    cdef int j
-    for j in range(vectors):
-        scale = vload(right.scales + panel + column + j * LANES)
-        inverses[j] = vless(vzero(), scale, vsplat(1) / scale, vzero())
-    for k in range(min(right.slab, right.depth - first)):
-        # This negates the exponent of a power of two, and leaves a balance of zero finite.
-        gain = vint_subtract(vint(254 << 23), vsplat(balance[k]))
-        for j in range(vectors):
-            at = k * width + column + j * LANES
-            vstore(to + at, vread_whole(type, halves, at) * gain * inverses[j])
-
-
-cdef inline outlined widen_scaled(const ScaledWeights* right, idx first, idx panel) noexcept nogil:
-    """Give a slab of a panel the values that `scale_columns` would have left."""
-    cdef idx width = right.padded - panel, column
-    if width < PANEL:
-        for column from 0 <= column < width by LANES:
-            widen_columns(right.type, 1, right, first, panel, column, width)
-    elif right.type == FLOAT16:
-        widen_columns(FLOAT16, BLOCK_VECTORS, right, first, panel, 0, PANEL)
-    else:
-        widen_columns(BFLOAT16, BLOCK_VECTORS, right, first, panel, 0, PANEL)
-
-
-cdef inline outlined scale_columns(const ScaledWeights* right, idx column) noexcept nogil:
-    """Balance and scale one vector of columns."""
-    cdef idx panel = column // PANEL * PANEL, width = min(PANEL, right.padded - panel), first, depth, third, k
-    cdef wide squares = vwiden(vzero()), excess = squares, term
-    cdef real* scales = <real*>right.scales + column
-    cdef real inverses[LANES]
-    cdef real* terms
-    cdef double square
-    cdef int i, exponent
-    for first from 0 <= first < right.depth by right.slab:
-        terms, depth = panel_of(right, first, panel) + column - panel, min(right.slab, right.depth - first)
-        third = depth // 3
-        for k in range(depth):
-            vstore(terms + k * width, vload(terms + k * width) / vsplat(right.balance[first + k]))
-            term = vwiden(vload(terms + k * width))
-            squares = squares + term * term
-        for k in range(third):
-            excess = excess + vwiden(vload(terms + k * width)) * vwiden(vload(terms + (third + k) * width))
-    for i in range(LANES):
-        square = (<double*>&squares)[i]
-        exponent = min(max(((<long long*>&square)[0] >> 52) - 1022 >> 1, -120), 120)
-        inverses[i] = power_of_two(-exponent)
-        scales[i] = power_of_two(exponent) if square else 0
-    term = vwiden(vload(inverses))
-    vstore(<real*>right.excesses + column, vnarrow(excess * term * term))
-    for first from 0 <= first < right.depth by right.slab:
-        terms = panel_of(right, first, panel) + column - panel
-        for k in range(min(right.slab, right.depth - first)):
-            vstore(terms + k * width, vload(terms + k * width) * vload(inverses))
 
 
 cdef inline bint is_zero(const real* row, idx depth) noexcept nogil:
@@ -197,18 +106,19 @@ cdef inline RowScale measure_row(const real* row, const real* balance, idx depth
     return RowScale(power_of_two(-exponent), power_of_two(exponent), 0, False)
 
 
-cdef inline vec copy_terms(real* to, const real* row, const real* balance, idx depth,
+cdef inline vec copy_terms(real* to, idx group, const real* row, const real* balance, idx depth,
                            vec inverse) noexcept nogil:
-    cdef idx third = depth // 3, k
+    cdef idx pairs = depth // STEP_TERMS, spread = 2 * group if BY_COLUMNS else 1, k
     cdef vec excess = vzero(), a1, a2
-    for k from 0 <= k < third by LANES:
-        a1 = balanced(row, balance, k, third) * inverse
-        a2 = balanced(row + third, balance + third, k, third) * inverse
+    for k from 0 <= k < pairs by LANES:
+        a1 = balanced(row, balance, k, pairs) * inverse
+        a2 = balanced(row + pairs, balance + pairs, k, pairs) * inverse
         excess = vfma(a1, a2, excess)
-        vstore(to + k, a1)
-        vstore(to + PART + k, a2)
-    for k from 2 * third <= k < depth by LANES:
-        vstore(to + 2 * PART + k - 2 * third, balanced(row, balance, k, depth) * inverse)
+        vstore(to + k * spread, a1)
+        vstore(to + k * spread + (<idx>LANES if BY_COLUMNS else <idx>PART), a2)
+    to += odd_term_at(group) if BY_COLUMNS else 2 * PART
+    for k from 2 * pairs <= k < depth by LANES:
+        vstore(to + k - 2 * pairs, balanced(row, balance, k, depth) * inverse)
     return excess
 
 
@@ -225,7 +135,7 @@ cdef inline ScaledRows scaled_rows(const real* source, idx count, idx step, idx 
 
 
 cdef inline outlined scale_rows(const ScaledRows* left, const ScaledWeights* right) noexcept nogil:
-    cdef idx depth = right.depth, slab = right.slab, row, first
+    cdef idx depth = right.depth, slab = right.slab, top = 0, group = 0, row, first
     cdef real* to
     cdef vec excess
     left.scales[0] = measure_row(left.source, right.balance, depth)
@@ -233,10 +143,14 @@ cdef inline outlined scale_rows(const ScaledRows* left, const ScaledWeights* rig
         # Measuring runs a row ahead, so that nothing waits for a scale.
         if row + 1 < left.count:
             left.scales[row + 1] = measure_row(left.source + (row + 1) * left.step, right.balance, depth)
-        to, excess = left.terms + row * ROW_PITCH, vzero()
+        if row == top + group:
+            top, group = row, min(paired_rows(left.count - row), left.count - row)
+        to = left.terms + top * ROW_PITCH + (row - top) * (2 * LANES if BY_COLUMNS else <idx>ROW_PITCH)
+        excess = vzero()
         for first from 0 <= first < depth by slab:
-            excess = excess + copy_terms(to, left.source + row * left.step + first, right.balance + first,
-                                         min(slab, depth - first), vsplat(left.scales[row].inverse))
+            excess = excess + copy_terms(to, group, left.source + row * left.step + first,
+                                         right.balance + first, min(slab, depth - first),
+                                         vsplat(left.scales[row].inverse))
             to += left.count * ROW_PITCH
         left.scales[row].excess = vsum(excess)
 
@@ -259,8 +173,7 @@ cdef inline void add_plain(int rows, int vectors, vec* sums, const real* left,
     add_term(rows, vectors, sums, starts, 0, right)
 
 
-cdef inline void microkernel(int rows, int vectors, const PairedBlock* block) noexcept nogil:
-    cdef vec sums[PAIRED_ROWS * BLOCK_VECTORS]
+cdef inline void sum_by_thirds(int rows, int vectors, vec* sums, const PairedBlock* block) noexcept nogil:
     cdef vec b1[BLOCK_VECTORS]
     cdef vec b2[BLOCK_VECTORS]
     cdef idx depth = block.depth, third = depth // 3, ahead_step = block.ahead_step, _k
@@ -273,9 +186,6 @@ cdef inline void microkernel(int rows, int vectors, const PairedBlock* block) no
     cdef const real* plain = opaque(right + 2 * third * vectors * LANES)
     cdef vec a1, a2
     cdef int i, j
-    for i in range(rows):
-        for j in range(vectors):
-            sums[i * vectors + j] = vzero()
     for _k in range(third):
         for j in range(vectors):
             b1[j], b2[j] = vload(right + j * LANES), vload(second + j * LANES)
@@ -292,6 +202,19 @@ cdef inline void microkernel(int rows, int vectors, const PairedBlock* block) no
     for _k in range(depth - 3 * third):
         add_plain(rows, vectors, sums, left + 2 * PART, plain)
         left, plain = left + 1, plain + vectors * LANES
+
+
+cdef inline void microkernel(int rows, int vectors, const PairedBlock* block, idx group) noexcept nogil:
+    cdef vec sums[PAIRED_ROWS * BLOCK_VECTORS]
+    cdef int i, j
+    for i in range(rows):
+        for j in range(vectors):
+            sums[i * vectors + j] = vzero()
+    if BY_COLUMNS:
+        sum_by_columns(rows, vectors, sums,
+                       Factors(block.left, block.right, group, block.depth, block.ahead, block.ahead_step))
+    else:
+        sum_by_thirds(rows, vectors, sums, block)
     cdef real* result = block.result
     cdef const real* earlier = block.earlier
     for i in range(rows):
@@ -306,13 +229,13 @@ cdef inline void sum_rows(int vectors, PairedBlock* block, idx rows) noexcept no
     while rows > 0:
         taken = paired_rows(rows)
         if taken == 5:
-            microkernel(5, vectors, block)
+            microkernel(5, vectors, block, 5)
         else:
-            microkernel(4, vectors, block)
+            microkernel(4, vectors, block, min(rows, 4))
         block.left, block.result = block.left + min(taken, rows) * ROW_PITCH, block.result + taken * PANEL
         if block.earlier:
             block.earlier += taken * PANEL
-        block.ahead, rows = block.ahead + block.depth // 3 * block.ahead_step, rows - taken
+        block.ahead, rows = block.ahead + block.depth // STEP_TERMS * block.ahead_step, rows - taken
 
 
 cdef inline outlined sum_block(PairedBlock* block, idx rows, idx width) noexcept nogil:
@@ -364,28 +287,33 @@ cdef inline void unscale(real* sums, const real* scales, idx columns) noexcept n
         vstore(sums + c, vload(sums + c) * vload(scales + c))
 
 
-cdef inline void correct_row(idx width, real* sums, const real* scales, const real* excesses,
+cdef inline void correct_row(idx width, real* to, const real* sums, const real* scales, const real* excesses,
                              RowScale found) noexcept nogil:
     cdef idx c
+    cdef vec total
     for c from 0 <= c < width by LANES:
-        vstore(sums + c, (vload(sums + c) - (vload(excesses + c) + vsplat(found.excess))) * vload(scales + c)
-               * vsplat(found.scale))
+        total = vload(sums + c)
+        if not (BY_COLUMNS and c):
+            total = total - (vload(excesses + c) + vsplat(found.excess))
+        vstore(to + c, total * vload(scales + c) * vsplat(found.scale))
 
 
-cdef inline void correct_rows(const ScaledRows* left, idx top, idx rows, const ScaledWeights* right,
-                              idx panel, real* sums) noexcept nogil:
-    """Turn paired sums of scaled terms into the true ones."""
+cdef inline void correct_rows(const ScaledRows* left, idx top, const ScaledWeights* right, idx panel,
+                              const real* sums, const OutputRows* rows) noexcept nogil:
+    """Turn paired sums of scaled terms into the true ones, where the output stage will find them."""
     cdef const real* scales = right.scales + panel
     cdef const real* excesses = right.excesses + panel
-    cdef idx width = right.padded - panel, row
-    for row in range(top, top + rows):
-        if left.scales[row].is_unpaired:
-            multiply_unpaired_row(left.source + row * left.step, right, panel, sums)
+    cdef const RowScale* found = left.scales
+    cdef real* to = <real*>rows.sums
+    cdef idx width = right.padded - panel, pitch = rows.pitch, row
+    for row in range(top, top + rows.count):
+        if found[row].is_unpaired:
+            multiply_unpaired_row(left.source + row * left.step, right, panel, to)
         elif width >= PANEL:
-            correct_row(PANEL, sums, scales, excesses, left.scales[row])
+            correct_row(PANEL, to, sums, scales, excesses, found[row])
         else:
-            correct_row(width, sums, scales, excesses, left.scales[row])
-        sums += PANEL
+            correct_row(width, to, sums, scales, excesses, found[row])
+        sums, to = sums + PANEL, to + pitch
 
 
 cdef inline outlined multiply_paired(const ScaledRows* left, const ScaledWeights* right, idx panel,
@@ -394,12 +322,13 @@ cdef inline outlined multiply_paired(const ScaledRows* left, const ScaledWeights
     """Multiply by the panel at the column `panel`. `sums` is scratch for PAIRED_ROWS more rows of PANEL.
 
     Each few rows are written as soon as they are summed, so that the next product hides their writing.
+    But the panels of 16 registers are too narrow to write one by one, so their sums are left in the target's.
     """
     cdef idx width = min(PANEL, right.padded - panel), first = 0, row = 0
     cdef PairedBlock block
     cdef OutputRows rows
     # The blocks of rows share fetching the next piece of the right factor.
-    block.left, block.ahead_step = left.terms, ceil_div(3 * PANEL * size_of(right.type),
+    block.left, block.ahead_step = left.terms, ceil_div(STEP_TERMS * PANEL * size_of(right.type),
                                                         ceil_div(left.count, PAIRED_ROWS))
     block.next_step = ceil_div(HALF_BLOCK, right.slab // 3 + 1)
     while True:
@@ -416,11 +345,15 @@ cdef inline outlined multiply_paired(const ScaledRows* left, const ScaledWeights
         block.ahead = <const char*>panel_of(right, first, panel)
         sum_block(&block, left.count, width)
     block.ahead = <const char*>panel_of(right, 0, panel + PANEL)
+    if BY_COLUMNS:
+        sum_block(&block, left.count, width)
+        correct_rows(left, 0, right, panel, sums, target)
+        return
     while row < left.count:
         rows = some_rows(target, row, min(paired_rows(left.count - row), left.count - row))
         rows.sums, rows.pitch, block.result = sums, PANEL, sums
         prefetch_rows(&rows)
         sum_block(&block, rows.count, width)
-        correct_rows(left, row, rows.count, right, panel, sums)
+        correct_rows(left, row, right, panel, sums, &rows)
         write_output_rows(&rows, activation)
         row += rows.count

@@ -24,6 +24,7 @@ cdef struct Survey:
     real* gains
     real* negatives  # may be null
     real* sizes  # may be null
+    real* zeros  # may be null
     idx padded, features, taps, depth, slab, gains_length
     idx read  # the terms that any output reads
     SurveyLimits limits
@@ -135,21 +136,25 @@ cdef inline outlined judge_outputs(void* context, idx start, idx stop, int _thre
     cdef const real* factors = term_sizes(job)
     cdef const real* weights
     cdef vec dead = vsplat(dead_size(job)), one = vsplat(1), size, limit, weight, small, negative, fractions
+    cdef vec zeros
     cdef idx read = job.read, output, width, first, k
     cdef vec most_small = vsplat(job.depth - read + min(4, read // 16) + job.limits.negligible_share * read)
     for output from start * LANES <= output < stop * LANES by LANES:
         size, width = vload(output_sizes(job) + output), width_at(job, output)
         limit = weighted_size(job, output, factors) * vsplat(1e-3 / max(read, 1))
-        small = negative = fractions = vzero()
+        small = negative = zeros = fractions = vzero()
         for first from 0 <= first < job.depth by job.slab:
             weights = slab_at(job, first, output)
             for k in range(first, min(first + job.slab, job.depth)):
                 weight, weights = vload(weights), weights + width
                 small = small + vand(vis_less(vabs(weight) * vsplat(factors[k]), limit), one)
                 negative = negative + vand(vis_less(weight, vzero()), one)
+                zeros = zeros + vand(vis_equal(weight, vzero()), one)
                 fractions = vor(fractions, has_fraction(vabs(weight)))
         if job.negatives:
             vstore(job.negatives + output, negative)
+        if job.zeros:
+            vstore(job.zeros + output, zeros)
         if job.sizes:
             vstore(job.sizes + output, size)
         if (vany(vand(vis_less(dead, size), vor(vis_less(most_small, small), vis_equal(fractions, vzero()))))
@@ -162,7 +167,7 @@ cdef inline void start_survey(const Call* call, const SurveyCall* given, Job* ba
     cdef Survey* job = <Survey*>base.arguments
     job.packed, job.gains = <real*>given.filters.weights.data, <real*>given.gains.data
     job.negatives, job.gains_length = <real*>given.negatives.data, given.gains.shape[0]
-    job.sizes = <real*>given.sizes.data
+    job.sizes, job.zeros = <real*>given.sizes.data, <real*>given.zeros.data
     job.padded, job.slab = round_up(given.filters.outputs, LANES), given.filters.slab
     job.features, job.taps = given.filters.features, given.filters.taps
     job.depth, job.read, job.limits = job.features * job.taps, 0, given.limits

@@ -66,7 +66,8 @@ FEATURES = frozenset([name for name, is_present in {
 }.items() if is_present])
 
 # Zen ("AuthenticAMD") adds vectors in two units of their own. Intel does that in its multipliers.
-HAS_ADDERS = cpuid(0, 0, EBX) == int.from_bytes(b"Auth", "little")
+# Before Zen 3, whose extended family is 10, an adder shares a port with the fused multiplications.
+HAS_ADDERS = cpuid(0, 0, EBX) == int.from_bytes(b"Auth", "little") and cpuid(1, 0, EAX) >> 20 & 0xff >= 10
 
 # Where the system does not say, assume a common server core.
 L2_BYTES = max(cache_size(2), 0) or 1 << 20

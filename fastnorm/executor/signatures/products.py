@@ -86,6 +86,7 @@ class SurveyCall(NamedTuple):
     gains: View  # the first becomes NaN if the weights are not fit
     negatives: View | None  # room for each output's count of negative weights
     sizes: View | None = None  # room for the sum of each output's absolute weights
+    zeros: View | None = None  # room for each output's count of zero weights
 
 
 @signature

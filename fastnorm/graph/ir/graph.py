@@ -275,6 +275,7 @@ class Graph:
         """The kernel is quicker than NumPy, but an exact graph owes NumPy's memory order."""
         copy = half.astype(FLOAT32) if self.exact else copied(NOW, half, FLOAT32, order_of(half))
         wide = self.made(np.asarray(copy))
+        wide.rounded_to = half.dtype
         if self.shelf:
             self.shelf.note_part(half, wide.constant)
         return wide

@@ -34,12 +34,13 @@ def blamed(origin: str, error: Exception) -> ValueError:
 class Value:
     """An input, a result of a node, a constant (which has `data`) or a small array of `lengths`."""
 
-    __slots__ = ("data", "dtype", "lengths", "like", "node", "shape", "users")
+    __slots__ = ("data", "dtype", "lengths", "like", "node", "rounded_to", "shape", "users")
 
     def __init__(self, like: np.ndarray, node: Node | None = None, data: np.ndarray | None = None) -> None:
         self.like, self.node, self.data = like, node, data
         self.shape: Shape = like.shape
         self.dtype: np.dtype = like.dtype
+        self.rounded_to = like.dtype  # for a constant that was widened, the dtype that it had
         self.lengths: np.ndarray | None = None  # of objects, each an int or a Length
         # Each user maps to the places among its inputs where this value stands.
         self.users: dict[Node, list[int]] = {}

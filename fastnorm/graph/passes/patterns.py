@@ -186,6 +186,8 @@ def is_near(value: Value, number: float) -> bool:
     found = scalar(value)
     if found is None or not is_float(value.dtype) or (2 * number).is_integer():
         return found == number
+    if found == float(np.array(number, value.rounded_to)):
+        return True
     return abs(found - number) <= 2 * abs(float(np.spacing(np.array(number, value.dtype))))
 
 

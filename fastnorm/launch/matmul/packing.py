@@ -21,7 +21,7 @@ from fastnorm.runtime.precision import demand
 
 _CACHE_LINE = 64
 # With fewer rows, terms or columns than these, scaling and correcting the rows costs what the pairs save.
-_FEWEST_PAIRED = 24, 96, 96
+_FEWEST_PAIRED = {"avx512": (24, 96, 96), "avx2": (24, 256, 256)}
 # Each thread scales a copy of 80 whole rows, which must stay within its share of scratch.
 _MOST_PAIRED_TERMS = 1 << 15
 # Features that an output has only zeros for. With more, huge ones could pass for a well-spread row.
@@ -130,32 +130,31 @@ def launch_with_epilogue(
         queue.launch(binder, call)
 
 
-def _has_room_for_pairs() -> bool:
-    """With 16 registers the paired product gains too little on Zen 4, and loses on Zen 3."""
-    return _cpu.HAS_ADDERS and isa.current() == "avx512"
+def _fewest_paired() -> tuple[int, int, int] | None:
+    return _FEWEST_PAIRED.get(isa.current()) if _cpu.HAS_ADDERS else None
 
 
 def pairs_pay(rows: int, depth: int, columns: int, dtype: np.dtype) -> bool:
     return (
-        _has_room_for_pairs()
+        (smallest := _fewest_paired()) is not None
         and COMPUTE_TYPES[dtype] == FLOAT32
         and demand.precision != "high"
         and depth <= _MOST_PAIRED_TERMS
-        and all(size >= fewest for size, fewest in zip((rows, depth, columns), _FEWEST_PAIRED))
+        and all(size >= fewest for size, fewest in zip((rows, depth, columns), smallest))
     )
 
 
 def _scale_for_pairs(module: ProductKernels, packed: np.ndarray, weight: np.ndarray) -> np.ndarray | None:
     """Scale the packed weights in place and return their scales, or leave them and return None."""
     columns, depth = weight.shape
-    gains = feature_gains(PackedFilters(packed, columns, depth, 1, module.slab_for(depth)))
+    zeros, unread = np.full(columns + 16, depth, FLOAT32), np.zeros(depth, bool)
+    gains = feature_gains(PackedFilters(packed, columns, depth, 1, module.slab_for(depth)), zeros=zeros)
     if gains is None:
         return None
-    # NumPy is slow to compare half types.
-    is_zero = (weight.view(np.uint16) << 1 if is_half(weight.dtype) else weight) == 0
-    unread = is_zero.all(0)
-    if is_zero.any():
-        ignored = is_zero.sum(1)
+    if zeros[:columns].max() > _MOST_IGNORED or zeros[:columns].all():
+        # NumPy is slow to compare half types.
+        is_zero = (weight.view(np.uint16) << 1 if is_half(weight.dtype) else weight) == 0
+        unread, ignored = is_zero.all(0), is_zero.sum(1, dtype=np.int32)
         if ignored[ignored < depth].max() - unread.sum() > _MOST_IGNORED:
             return None
     least, most = _BALANCE_RANGE

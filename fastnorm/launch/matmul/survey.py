@@ -39,13 +39,19 @@ def _has_outsized_outputs(sizes: np.ndarray) -> bool:
     return bool(np.count_nonzero(sizes > largest * _DEAD) > 2 * np.count_nonzero(sizes > largest / _OUTSIZED))
 
 
-def feature_gains(packed: PackedFilters, for_integers: bool = False) -> np.ndarray | None:
-    """Find the size of each feature's weights over the largest, or None unless they look trained."""
+def feature_gains(
+    packed: PackedFilters, for_integers: bool = False, zeros: np.ndarray | None = None
+) -> np.ndarray | None:
+    """Find the size of each feature's weights over the largest, or None unless they look trained.
+
+    `zeros` gets each output's count of weights that are zero or subnormal. It needs room for 16 more.
+    """
     gains, (negatives, sizes) = (
         np.empty(packed.features, FLOAT32),
         np.zeros((2, packed.outputs + 16), FLOAT32),
     )
-    NOW.launch(kernels.products[FLOAT32].survey, SurveyCall(packed, _FOR_ROWS, gains, negatives, sizes))
+    call = SurveyCall(packed, _FOR_ROWS, gains, negatives, sizes, zeros)
+    NOW.launch(kernels.products[FLOAT32].survey, call)
     if np.isnan(gains[0]) or (for_integers and _has_outsized_outputs(sizes)):
         return None
     counts = negatives[: packed.outputs].sum(dtype=np.float64), np.count_nonzero(gains) * packed.taps

@@ -35,6 +35,13 @@ def test_any_sizes():
     check(normal((40, 600))[:, ::2], normal((70, 300)))
 
 
+@pytest.mark.parametrize("depth", [17, 255, 511])
+@pytest.mark.parametrize("rows", [24, 241, 243, 247, 483])
+@pytest.mark.usefixtures("unsurveyed")
+def test_odd_depths_and_short_last_blocks(rows, depth):
+    check(normal((rows, depth)), normal((136, depth), seed="weight"))
+
+
 @pytest.mark.parametrize("depth", [96, 256, 1536, 11008])
 @pytest.mark.usefixtures("unsurveyed")
 def test_hostile_rows_and_columns(depth):
