@@ -46,6 +46,11 @@ class Selection(NamedTuple):
                 return axis, self._replace(outer=outer, inner=inner)
         return None
 
+    def _known_within(self, shape: Shape) -> "tuple[int, Selection]":
+        found = self.within(shape)
+        assert found is not None
+        return found
+
     def along(self, axis: int, shape: Shape) -> "Selection":
         """Turn a selection from one axis into that from the whole array."""
         return self._replace(
@@ -54,11 +59,11 @@ class Selection(NamedTuple):
 
     def shape_from(self, shape: Shape) -> Shape:
         """Return the shape of what is selected."""
-        axis, part = self.within(shape) or (0, self)
+        axis, part = self._known_within(shape)
         return *shape[:axis], part.outer * part.number * part.inner, *shape[axis + 1 :]
 
     def taken_from(self, x: Traced) -> Traced:
-        axis, part = self.within(x.shape) or (0, self)
+        axis, part = self._known_within(x.shape)
         split = x.reshape(*x.shape[:axis], part.outer, part.length, part.inner, *x.shape[axis + 1 :])
         key = *[slice(None)] * (axis + 1), slice(part.start, part.start + part.number)
         return split[key].reshape(self.shape_from(x.shape))

@@ -10,6 +10,7 @@ from fastnorm.graph.passes.patterns import op
 from fastnorm.graph.passes.rewrite import Declined, Match, require, required, rule
 from fastnorm.graph.rules.selections import LAYERS, Selection, indices_of, of_inputs, range_of
 from fastnorm.operators.base import Traced
+from fastnorm.operators.options import LinearOptions
 from fastnorm.operators.products import LINEAR, MATMUL
 from fastnorm.operators.shapes import GATHER, RESHAPE, SLICE, TRANSPOSE
 
@@ -109,7 +110,7 @@ def skip_unread_rows(match: Match) -> Traced:
     raise Declined("no product has rows that only this node would read")
 
 
-def _layer_behind(reader: Node) -> Node[object]:
+def _layer_behind(reader: Node) -> Node[LinearOptions]:
     """Return the linear layer of whose result the reader takes some rows, through views."""
     for _, rows in _cuts(reader):
         node = reader.source.node
