@@ -15,7 +15,7 @@ from fastnorm.blas.rotated.layer cimport bind_centres, bind_rotated_layer, bind_
 cdef quantized.Quantizer functions
 functions.multiply, functions.rows, functions.panels = multiply_int16, quantize_rows, quantize_panels
 
-INT16, NIBBLES = <int>formats.INT16, <int>formats.NIBBLES
+INT16 = <int>formats.INT16
 PAIRS, BYTES, DEPTHWISE = <int>formats.PAIRS, <int>formats.BYTES, <int>formats.DEPTHWISE
 has_byte_dot, byte_dot_saturates = <bint>HAS_BYTE_DOT, <bint>BYTE_DOT_SATURATES
 quantizer = <size_t>&functions

@@ -5,7 +5,6 @@
 
 cdef enum Format:
     INT16  # as in _native/common/quantized.pxd
-    NIBBLES  # a block holds its scales, its zero points and then its codes
     PAIRS  # a word holds two terms of int16
     BYTES  # a word holds four signed bytes
     SPLIT_BYTES  # BYTES again, but the even and the odd ones are widened, and so never saturate
@@ -14,18 +13,15 @@ cdef enum Format:
 cdef struct Traits:
     bint has_scales  # blocks of terms have scales and sum to floats; otherwise the sums are exact int32
     bint has_byte_rows  # the left factor has unsigned bytes; otherwise it has pairs of int16
-    int steps_per_word  # of the weights
     int passes_per_word  # how often a word of the weights is unpacked
 
 
 cdef inline Traits traits_of(int format) noexcept nogil:
     if format == INT16:
-        return Traits(has_scales=True, has_byte_rows=False, steps_per_word=1, passes_per_word=1)
-    if format == NIBBLES:
-        return Traits(has_scales=True, has_byte_rows=False, steps_per_word=4, passes_per_word=4)
+        return Traits(has_scales=True, has_byte_rows=False, passes_per_word=1)
     if format == PAIRS:
-        return Traits(has_scales=False, has_byte_rows=False, steps_per_word=1, passes_per_word=1)
+        return Traits(has_scales=False, has_byte_rows=False, passes_per_word=1)
     if format == SPLIT_BYTES:
-        return Traits(has_scales=False, has_byte_rows=True, steps_per_word=1, passes_per_word=2)
+        return Traits(has_scales=False, has_byte_rows=True, passes_per_word=2)
     # BYTES and DEPTHWISE.
-    return Traits(has_scales=False, has_byte_rows=True, steps_per_word=1, passes_per_word=1)
+    return Traits(has_scales=False, has_byte_rows=True, passes_per_word=1)

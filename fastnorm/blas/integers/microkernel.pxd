@@ -6,13 +6,12 @@ from fastnorm._native.common.quantized cimport block_of_terms, column_words, wor
 from fastnorm._native.common.product cimport BLOCK_ROWS, BLOCK_VECTORS, PANEL, Product
 from fastnorm._native.simd.bits cimport vint_add
 from fastnorm._native.simd.integer cimport (
-    BYTE_DOT_SATURATES, HAS_BYTE_DOT, vdot_bytes, vdot_pairs, vnibbles, vsigned_bytes, vto_real,
+    BYTE_DOT_SATURATES, HAS_BYTE_DOT, vdot_bytes, vdot_pairs, vsigned_bytes, vto_real,
     vunsigned_bytes, vword)
 from fastnorm._native.simd.vector cimport (
     LANES, idx, prefetch_far, real, vec, vfma, vload, vsplat, vstore, vzero)
 from fastnorm._native.runtime.job cimport outlined
-from fastnorm.blas.integers.formats cimport (
-    BYTES, INT16, NIBBLES, PAIRS, SPLIT_BYTES, Format, Traits, traits_of)
+from fastnorm.blas.integers.formats cimport BYTES, INT16, PAIRS, SPLIT_BYTES, Format, Traits, traits_of
 from fastnorm.blas.integers.pairing cimport pairs_among, pairs_words, vadd_halves
 from fastnorm.blas.paired cimport PAIRED_ROWS, fetch_ahead, opaque, paired_rows
 
@@ -89,8 +88,7 @@ cdef inline void microkernel(int format, int rows, int vectors, const IntegerPro
     cdef const real* left[BLOCK_ROWS]
     cdef idx width = vectors * LANES, steps = block.steps, ahead_step = block.ahead_step, tap, k
     cdef Traits traits = traits_of(format)
-    cdef const real* head = block.right
-    cdef const real* right = head + (2 * width if traits.has_scales else 0)
+    cdef const real* right = block.right + (2 * width if traits.has_scales else 0)
     cdef const char* ahead = block.ahead
     cdef int i, j, place
     for i in range(rows):
@@ -99,15 +97,13 @@ cdef inline void microkernel(int format, int rows, int vectors, const IntegerPro
     for tap in range(1 if traits.has_scales else block.taps):
         for i in range(rows):
             left[i] = block.left[tap * product.tap_pitch + row + i] + block.left_at
-        for k from 0 <= k < steps by traits.steps_per_word:
+        for k in range(steps):
             for place in range(traits.passes_per_word):
                 for j in range(vectors):
                     weights[j] = vload(right + j * LANES)
-                    if format == NIBBLES:
-                        weights[j] = vnibbles(weights[j], place, vload(head + width + j * LANES))
-                    elif format == SPLIT_BYTES:
+                    if format == SPLIT_BYTES:
                         weights[j] = vsigned_bytes(weights[j], place)
-                add_step(format, rows, vectors, sums, left, k + place % traits.steps_per_word, weights, place)
+                add_step(format, rows, vectors, sums, left, k, weights, place)
             prefetch_far(ahead)
             if vectors * sizeof(vec) > 128:
                 prefetch_far(ahead + (ahead_step >> 1))
@@ -182,7 +178,7 @@ cdef inline void sum_paired_rows(int vectors, const IntegerProduct* product,
 cdef inline void sum_rows(int format, int vectors, const IntegerProduct* product,
                           IntegerBlock* block) noexcept nogil:
     """The blocks of rows share fetching the next piece."""
-    cdef idx row = 0, left_over, words = block.taps * block.steps // traits_of(format).steps_per_word
+    cdef idx row = 0, left_over, words = block.taps * block.steps
     block.ahead_step = ceil_div(vectors * sizeof(vec), ceil_div(product.rows, BLOCK_ROWS))
     while row < product.rows:
         left_over = product.rows - row
@@ -226,11 +222,6 @@ cdef inline outlined sum_paired(const IntegerProduct* product, IntegerBlock* blo
         sum_paired_rows(2, product, block)
 
 
-cdef inline outlined sum_nibbles(const IntegerProduct* product, IntegerBlock* block,
-                                 idx width) noexcept nogil:
-    sum_panel(NIBBLES, product, block, width)
-
-
 cdef inline outlined sum_exactly(const IntegerProduct* product, IntegerBlock* block,
                                  idx width) noexcept nogil:
     if HAS_BYTE_DOT and product.format == BYTES:
@@ -242,9 +233,7 @@ cdef inline outlined sum_exactly(const IntegerProduct* product, IntegerBlock* bl
 
 
 cdef inline void sum_block(const IntegerProduct* product, IntegerBlock* block, idx width) noexcept nogil:
-    if product.format == NIBBLES:
-        sum_nibbles(product, block, width)
-    elif pairs_words() and product.rows >= FEWEST_PAIRED_ROWS and width > LANES:
+    if pairs_words() and product.rows >= FEWEST_PAIRED_ROWS and width > LANES:
         sum_paired(product, block, width)
     else:
         sum_int16(product, block, width)
@@ -252,7 +241,7 @@ cdef inline void sum_block(const IntegerProduct* product, IntegerBlock* block, i
 
 cdef inline outlined multiply_integers(const IntegerProduct* product) noexcept nogil:
     """It goes panel by panel, so that the right factor is read in the order in which it lies."""
-    cdef idx size = product.block // (2 * traits_of(product.format).steps_per_word) + 2
+    cdef idx size = product.block // 2 + 2
     cdef idx column, width, tap, first
     cdef IntegerBlock block = IntegerBlock(product.left, product.right, NULL, NULL, 0,
                                            product.column_words // product.taps, product.taps, 0, False)

@@ -131,13 +131,11 @@ class IntegerTraits(TypedDict):
 
     has_scales: bool
     has_byte_rows: bool
-    steps_per_word: int
     passes_per_word: int
 
 
 class IntegerKernels(Protocol):
     INT16: int
-    NIBBLES: int
     PAIRS: int
     BYTES: int
     DEPTHWISE: int
