@@ -14,7 +14,7 @@ from fastnorm.launch.elementwise.copies import copy
 from fastnorm.launch.matmul.integers import OutputStage, as_matrix, matrix_of
 from fastnorm.launch.matmul.narrowing import half_type_of
 from fastnorm.launch.matmul.nibble_blocks import NibbleBlocks
-from fastnorm.launch.matmul.packing import constant_panels, contiguous, launch_with_epilogue
+from fastnorm.launch.matmul.packing import lasting_panels, contiguous, launch_with_epilogue
 
 
 class NibbleWeights(NamedTuple):
@@ -41,7 +41,7 @@ def _in_strips(by_column: np.ndarray, width: int) -> np.ndarray:
     """Give a matrix the axes (strip, element, column). Zeros fill up the last strip."""
     (columns, length), dtype = by_column.shape, by_column.dtype
     whole, rest = divmod(columns, width)
-    memory = constant_panels(columns + -columns % width, -(-length * dtype.itemsize // 4), FLOAT32)
+    memory = lasting_panels(columns + -columns % width, -(-length * dtype.itemsize // 4), FLOAT32)
     strips = np.ndarray((whole + bool(rest), length, width), dtype, memory)
     if whole:
         copy(NOW, strips[:whole], by_column[: whole * width].reshape(whole, width, length).mT)

@@ -17,6 +17,7 @@ from fastnorm.launch.elementwise.copies import copied, dense
 from fastnorm.launch.matmul.narrowing import is_half
 from fastnorm.launch.matmul.survey import feature_gains, powers_of_two
 from fastnorm.runtime import isa
+from fastnorm.runtime.huge_pages import in_weight_pages
 from fastnorm.runtime.precision import demand
 
 _CACHE_LINE = 64
@@ -88,6 +89,12 @@ def constant_panels(columns: int, depth: int, dtype: np.dtype) -> np.ndarray:
     memory = NOW.empty((size + _CACHE_LINE,), dtype)
     first = -memory.ctypes.data % _CACHE_LINE // dtype.itemsize
     return memory[first : first + size]
+
+
+def lasting_panels(columns: int, depth: int, dtype: np.dtype) -> np.ndarray:
+    """Allocate a packed matrix that its model keeps."""
+    shared = in_weight_pages(_packed_size(columns, depth, dtype), dtype)
+    return constant_panels(columns, depth, dtype) if shared is None else shared
 
 
 def panels(queue: Queue, columns: int, depth: int, dtype: np.dtype) -> Array:
@@ -198,12 +205,14 @@ def pack_weights(
     dtype = COMPUTE_TYPES[dtype]
     module, factor = kernels.products[dtype], as_factor(NOW, weight, dtype)
 
-    def packed_in(kept: np.dtype) -> np.ndarray:
-        packed = constant_panels(len(weight), weight.shape[1], kept)
-        NOW.launch(module.pack_weights, PackCall(factor, packed))
-        return packed
+    def packed_in(memory: np.ndarray) -> np.ndarray:
+        NOW.launch(module.pack_weights, PackCall(factor, memory))
+        return memory
 
-    packed, pair_scales = packed_in(dtype if half_type is None else half_type), None
+    columns, depth = weight.shape
+    packed = packed_in(lasting_panels(columns, depth, dtype if half_type is None else half_type))
+    pair_scales = None
     if pairs:
-        pair_scales = _scale_for_pairs(module, packed if half_type is None else packed_in(dtype), factor)
+        floats = packed if half_type is None else packed_in(constant_panels(columns, depth, dtype))
+        pair_scales = _scale_for_pairs(module, floats, factor)
     return PackedWeights(module, packed, None if bias is None else bias.astype(dtype, "C"), pair_scales)

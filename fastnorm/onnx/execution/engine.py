@@ -22,6 +22,7 @@ from fastnorm.onnx.ir import OnnxGraph
 from fastnorm.onnx.reader.files import OverridesOf, Source, read
 from fastnorm.runtime.budget import Budget, Room
 from fastnorm.runtime.collector import collecting_rarely
+from fastnorm.runtime.huge_pages import WeightPages
 from fastnorm.runtime.precision import PRECISIONS, QUANTIZING, at_precision
 
 ArrayList = list[np.ndarray]
@@ -64,6 +65,7 @@ class Engine:
         self.precision, self.shelf = precision, Shelf(weight_bytes := sum(array.nbytes for array in arrays))
         self.graph, self.budget = graph, Budget(memory_limit, weight_bytes)
         self._marked = with_deciding_nodes(graph) if precision in QUANTIZING else graph
+        self._pages = WeightPages(weight_bytes)
         self.input_names = tuple(name for name in graph.inputs if name not in graph.weights)
         # The keys are the names of a call's outputs and inputs.
         self._staged: PlanCache[StagedGraph] = PlanCache()
@@ -209,6 +211,7 @@ class Engine:
     def _prepare(self, staged: StagedGraph, previous: Handover | None, live: LiveValues) -> Stage:
         with np.errstate(all="ignore"), at_precision(self.precision), self.shelf.open(), collecting_rarely():
             graph = Graph(widens=True, budget=self.budget, shelf=self.shelf)
-            stage = Stage(staged, previous, live, graph, self.graph.opset)
+            with self._pages.in_use():
+                stage = Stage(staged, previous, live, graph, self.graph.opset)
         staged.add(previous and previous.key, stage)
         return stage
