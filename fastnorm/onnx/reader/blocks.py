@@ -4,7 +4,9 @@ A blocked DequantizeLinear before a MatMul becomes a MatMulNBits, and before a G
 Any other 4-bit weight is widened to bytes, since no value of a plan is narrower.
 """
 
-from collections.abc import Iterator
+from collections import defaultdict
+from collections.abc import Callable, Iterator
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -18,6 +20,8 @@ from fastnorm.onnx.translations.table import require
 _DEQUANTIZE = "DequantizeLinear"
 # These give the same results from bytes.
 _TAKE_BYTES = _DEQUANTIZE, "Cast"
+# So many pairs of codes are repacked at a time, but of enough rows to fill cache lines when transposed.
+_AT_ONCE, _FEWEST_ROWS = 1 << 16, 64
 
 
 class _Matrix(NamedTuple):
@@ -89,13 +93,31 @@ class _Rewriter:
         self._nibbles = nibbles
         # A matrix that a product and a gather share is stored once.
         self._stored: dict[tuple[int, ...], list[np.ndarray]] = {}
+        self._unfilled: dict[int, list[Callable[[], None]]] = defaultdict(list)  # by the id of the source
 
     def _fields(self, array: np.ndarray, matrix: _Matrix, multiple: int) -> np.ndarray:
-        """Pack unsigned codes along the axis of the blocks, which becomes the last, up to a `multiple`."""
-        codes = np.moveaxis(self._nibbles.unsigned(array), matrix.axis, 1)
-        if extra := -codes.shape[1] % multiple:
-            codes = np.pad(codes, [(0, 0), (0, extra)])
-        return np.ascontiguousarray(codes[:, ::2] | codes[:, 1::2] * 16 if matrix.bits == 4 else codes)
+        """Return room for unsigned codes, packed along the axis of the blocks and padded to a `multiple`."""
+        depth, count = array.shape[matrix.axis], array.shape[1 - matrix.axis]
+        packed = np.zeros((count, (depth + -depth % multiple) * matrix.bits // 8), np.uint8)
+        self._unfilled[id(array)].append(partial(self._fill, packed, array, matrix))
+        return packed
+
+    def _fill(self, packed: np.ndarray, array: np.ndarray, matrix: _Matrix) -> None:
+        step = 2 * max(_AT_ONCE // array.shape[1], _FEWEST_ROWS)
+        for top in range(0, len(array), step):
+            codes = np.moveaxis(self._nibbles.unsigned(array, top, top + step), matrix.axis, 1)
+            if matrix.bits == 4:
+                odd, codes = codes[:, 1::2], codes[:, ::2].copy("K")
+                codes[:, : odd.shape[1]] |= odd * 16
+            corner = packed[top:] if matrix.axis else packed[:, top * matrix.bits // 8 :]
+            corner[: len(codes), : codes.shape[1]] = codes
+
+    def fill(self) -> None:
+        """Each source is let go once its copies are made, or else all weights would be held twice."""
+        for key, fills in self._unfilled.items():
+            for fill in fills:
+                fill()
+            self._nibbles.discard(key)
 
     def _arrays(self, matrix: _Matrix) -> list[np.ndarray]:
         """Return the codes, the scales and any zero points, as ONNX Runtime's operators have them."""
@@ -178,4 +200,9 @@ def _has_blocks(graph: OnnxGraph) -> bool:
 
 
 def with_block_weights(graph: OnnxGraph, nibbles: Nibbles) -> OnnxGraph:
-    return _Rewriter(nibbles).graph(graph) if nibbles.packed or _has_blocks(graph) else graph
+    if not (nibbles.packed or _has_blocks(graph)):
+        return graph
+    rewriter = _Rewriter(nibbles)
+    graph = rewriter.graph(graph)
+    rewriter.fill()
+    return graph

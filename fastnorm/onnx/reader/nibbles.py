@@ -5,6 +5,7 @@ import math
 import numpy as np
 import onnx
 
+from fastnorm._native.runtime import _pool
 from fastnorm.launch.matmul.nibble_blocks import split_nibbles
 from fastnorm.onnx.translations.table import require
 
@@ -36,16 +37,28 @@ class Nibbles:
         self.packed[id(array)] = array, packed
         return array
 
-    def unsigned(self, array: np.ndarray) -> np.ndarray:
-        """Return bytes, or a stand-in's elements, as uint8. Signed ones are raised by half their range."""
-        if not is_nibbles(array):
-            return array.view(np.uint8) ^ 128 if array.dtype == np.int8 else array
-        codes = split_nibbles(self.packed[id(array)][1] ^ (0x88 if array.dtype.name == "int4" else 0))
-        return codes[: array.size].reshape(array.shape)
+    def _codes(self, array: np.ndarray, first: int, count: int) -> np.ndarray:
+        packed = self.packed[id(array)][1][first // 2 : (first + count + 1) // 2]
+        return split_nibbles(packed ^ 0x88 if array.dtype.name == "int4" else packed)[:count]
+
+    def unsigned(self, matrix: np.ndarray, top: int, stop: int) -> np.ndarray:
+        """Return rows of bytes or of a stand-in as uint8, from an even one on.
+
+        Signed codes are raised by half their range.
+        """
+        rows = matrix[top:stop]
+        if is_nibbles(matrix):
+            return self._codes(matrix, top * rows.shape[1], rows.size).reshape(rows.shape)
+        return rows.view(np.uint8) ^ 128 if rows.dtype == np.int8 else rows
 
     def widened(self, array: np.ndarray) -> np.ndarray:
         """Return a stand-in's elements as bytes, and any other array as it is."""
         if not is_nibbles(array):
             return array
-        codes = self.unsigned(array)
-        return np.asarray(codes.view(np.int8) - 8) if array.dtype.name == "int4" else codes
+        codes = self._codes(array, 0, array.size)
+        return (codes.view(np.int8) - 8 if array.dtype.name == "int4" else codes).reshape(array.shape)
+
+    def discard(self, key: int) -> None:
+        """Give back the pages of a weight that nothing will read again."""
+        if (found := self.packed.pop(key, None)) and found[1].flags.owndata:
+            _pool.discard(found[1])

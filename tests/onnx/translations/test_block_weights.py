@@ -121,7 +121,7 @@ def test_a_table_that_the_output_layer_shares():
 
 @pytest.mark.parametrize("dtype", TYPES)
 @pytest.mark.parametrize("has_zeros", [False, True])
-@pytest.mark.parametrize("shape", [(96, 40), (75, 33)])
+@pytest.mark.parametrize("shape", [(96, 40), (75, 33), (301, 1101)])
 def test_dequantized_blocks_stay_narrow_before_a_product(dtype, has_zeros, shape):
     weights, matrix = in_tensors(shape, 0, 32, dtype, has_zeros)
     body = f"m = DequantizeLinear<axis=0, block_size=32>({', '.join(weights)})  y = MatMul(x, m)"
