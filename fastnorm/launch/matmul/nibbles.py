@@ -14,7 +14,7 @@ from fastnorm.launch.elementwise.copies import copy
 from fastnorm.launch.matmul.integers import OutputStage, as_matrix, matrix_of
 from fastnorm.launch.matmul.narrowing import half_type_of
 from fastnorm.launch.matmul.nibble_blocks import NibbleBlocks
-from fastnorm.launch.matmul.packing import lasting_panels, contiguous, launch_with_epilogue
+from fastnorm.launch.matmul.packing import contiguous, lasting_panels, launch_with_epilogue
 
 
 class NibbleWeights(NamedTuple):

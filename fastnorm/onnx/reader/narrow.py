@@ -15,7 +15,7 @@ from fastnorm.onnx.ir import OnnxGraph, OnnxNode
 
 _PRODUCTS = {"MatMul", "Gemm", "com.microsoft.FusedMatMul", "com.microsoft.FusedGemm"}
 # Each of these, with the place of an input, may be given a half type.
-_TAKERS = {*((product, 1) for product in _PRODUCTS), ("Gather", 0)}
+_TAKERS = {*((product, 1) for product in _PRODUCTS), ("Gather", 0), ("com.microsoft.MatMulNBits", 2)}
 # These pass the half type on to their readers.
 _VIEWS = {"Transpose", "Identity"}
 

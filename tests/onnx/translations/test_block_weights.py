@@ -77,9 +77,9 @@ def test_eight_bit_weights(depth, block, has_zeros, level):
 @pytest.mark.parametrize("level", [0, 4])
 @pytest.mark.parametrize("scale_type", [np.float16, bfloat16])
 def test_scales_that_a_half_type_holds(scale_type, level):
-    model, matrix = layer(37, 96, 32, 4, level, scale_type=scale_type)
+    model, matrix = layer(1101, 512, 32, 4, level, scale_type=scale_type)
     for rows in (1, 7):
-        assert_product(model(x := normal((rows, 96))), x, matrix.T, level == 4)
+        assert_product(model(x := normal((rows, 512))), x, matrix.T, level == 4)
 
 
 @pytest.mark.parametrize("bits", [4, 8])
