@@ -4,6 +4,8 @@ from fastnorm._native.common.product cimport CHUNK, PANEL
 from fastnorm._native.simd.halves cimport CONVERTS_HALVES
 from fastnorm._native.simd.vector cimport IS_DOUBLE, LANES
 from fastnorm._native.attention.binder cimport FEWEST_QUANTIZED, bind_attention
+from fastnorm._native.attention.cache cimport bind_extend
+from fastnorm._native.attention.decoding cimport bind_decoding
 from fastnorm._native.attention.gradient cimport bind_attention_gradient
 from fastnorm.blas.matmul cimport bind_matmul
 from fastnorm.blas.microkernel cimport multiply
@@ -20,6 +22,8 @@ converts_halves = <bint>CONVERTS_HALVES
 product = <size_t>multiply
 matmul = <size_t>bind_matmul
 attention = <size_t>bind_attention
+extend = <size_t>bind_extend
+decoding = <size_t>bind_decoding
 attention_gradient = <size_t>bind_attention_gradient
 pack_weights = <size_t>bind_pack_weights
 pack_filters = <size_t>bind_pack_filters

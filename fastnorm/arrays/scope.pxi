@@ -44,9 +44,9 @@ cdef class Scope:
         caution.scope = self
         return caution
 
-    def symbol(self, kind, place, hint, nominal):
-        """Return the length for an input's axis or element. `place` numbers the two. No axis is empty."""
-        low = 1 if kind == "axis" else -LONGEST
+    def symbol(self, kind, place, hint, nominal, may_be_empty=False):
+        """Return the length for an input's axis or element. `place` numbers the two."""
+        low = int(not may_be_empty) if kind == "axis" else -LONGEST
         terms = self.atom(kind, place, hint, nominal, low, LONGEST)
         if low <= hint <= LONGEST:
             self.guards[">=", frozen(plus(terms, constant(low), -1))] = None

@@ -1,12 +1,13 @@
 """Two products and the softmax between them, as the one step that a plan makes of them."""
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
 
 from fastnorm.arrays.arguments import Shape
 from fastnorm.arrays.region import NeedsCopy, Region
-from fastnorm.executor.queue import Array, Queue
+from fastnorm.executor.queue import Array, Epilogue, Queue
 from fastnorm.executor.signatures.products import HIDDEN_SCORE, Hiding
 from fastnorm.launch.elementwise.copies import copy
 from fastnorm.launch.matmul.attention import MOST_GAIN, attention
@@ -54,6 +55,16 @@ def _hiding(chain: Chain) -> Hiding:
     return Hiding()
 
 
+def adjustment(
+    options: AttentionOptions, operands: Sequence[Array], out: Array
+) -> tuple[Epilogue | None, Hiding]:
+    """Returns the program on the scores, and what it hides."""
+    if not (chain := options.on_scores):
+        return None, Hiding()
+    operands = np.zeros((), out.dtype), *operands
+    return chain.as_epilogue(operands, like(out, shape=options.scores)), _hiding(chain)
+
+
 def _job(
     options: AttentionOptions,
     queue: Queue,
@@ -63,12 +74,8 @@ def _job(
     *operands: Array,
     out: Array,
 ) -> None:
-    on_scores, scores, clears_nans = options
-    operands = np.zeros((), out.dtype), *operands
-    adjust = on_scores.as_epilogue(operands, like(out, shape=scores)) if on_scores else None
-    attention(
-        queue, queries, keys, values, out, adjust, clears_nans, _hiding(on_scores) if on_scores else Hiding()
-    )
+    adjust, hiding = adjustment(options, operands, out)
+    attention(queue, queries, keys, values, out, adjust, options.clears_nans, hiding)
 
 
 # Its further inputs are the other operands of the chain `on_scores`.

@@ -10,7 +10,7 @@ import numpy as np
 
 from fastnorm._native.runtime._pool import empty
 from fastnorm.arrays.arguments import Shape
-from fastnorm.arrays.lengths import is_free, lengths_in
+from fastnorm.arrays.lengths import is_free, lengths_in, same
 from fastnorm.arrays.memory import memory_order
 from fastnorm.arrays.region import broadcast_shapes, broadcast_to, outline
 from fastnorm.executor.queue import NOW, Array, Queue
@@ -379,7 +379,7 @@ def _join(
 ) -> Array:
     """The parts numbered in `placed` were computed where they belong in `out`."""
     for number, (part, key) in enumerate(zip(parts, part_keys(parts, options.axis))):
-        if number not in placed:
+        if number not in placed and not same(part.shape[options.axis], 0):
             copy(queue, out[key], part)
     return out
 

@@ -301,7 +301,7 @@ cdef inline outlined attention_worker(void* context, idx start, idx stop, int th
                 scale_scores(scores, job.scoring.pitch, tile.rows, tile.columns, job.scale)
             if job.program:
                 adjust_scores(job.program, job.program_views, scores, job.scoring.pitch,
-                              tile.matrix * job.scoring.rows + tile.top, tile.rows, tile.columns)
+                              tile.matrix * job.scoring.rows + tile.top, tile.rows, 0, tile.columns)
             weigh(job, &tile, scores, shares, &reach)
             if not reach.weighty:
                 reach.scored = visible

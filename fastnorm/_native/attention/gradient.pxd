@@ -160,7 +160,7 @@ cdef inline outlined differentiate_block(const AttentionGradient* job, real* scr
     scale_scores(weights, job.pitch, rows, keys, call.scale)
     if job.program:
         adjust_scores(job.program, job.program_views, weights, job.pitch, matrix * job.queries + top, rows,
-                      keys)
+                      0, keys)
     multiply_by_keys(job, &job.of_values, scratch,
                      submatrix(matrix_at(job, call.out_gradient, matrix), top, 0), rows, keys, gradient)
     for row in range(rows):

@@ -29,13 +29,13 @@ cdef inline outlined scale_scores(real* scores, idx pitch, idx rows, idx columns
 
 
 cdef inline outlined adjust_scores(const Program* program, const View* program_views, real* scores, idx pitch,
-                                   idx top, idx rows, idx columns) noexcept nogil:
-    """The program sees the block as the rows from `top` on of a whole array of scores."""
+                                   idx top, idx rows, idx first, idx columns) noexcept nogil:
+    """The program sees the block as the part of a whole array of scores from row `top` and column `first`."""
     cdef View views[MOST_VIEWS]
     memcpy(views, program_views, program.views * sizeof(View))
     lay_rows(views, pitch)
-    views[0].data = <char*>(<size_t>scores - top * pitch * sizeof(real))
-    over_rows(program, views, top, rows, 0, columns)
+    views[0].data = <char*>(<size_t>scores - (top * pitch + first) * sizeof(real))
+    over_rows(program, views, top, rows, first, columns)
 
 
 cdef inline double exponentiate(real* scores, idx length, real largest) noexcept nogil:

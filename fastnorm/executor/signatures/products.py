@@ -124,6 +124,37 @@ class AttentionCall(NamedTuple):
 
 
 @signature
+class Cache(NamedTuple):
+    """A decoder's keys or values, by sequence, head, token and feature. All have dense rows."""
+
+    past: View | None  # it may have no tokens
+    added: View | None
+    present: View
+
+
+@signature
+class ExtendCall(NamedTuple):
+    """Each sequence's present is the first rows of its past, the added rows, and then zeros."""
+
+    cache: Cache
+    starts: View | None  # int64: the rows of each sequence's past that are kept, if not all
+
+
+@signature
+class DecodingCall(NamedTuple):
+    """Two `ExtendCall`s, and an `AttentionCall` on the first rows of their presents."""
+
+    queries: View  # by sequence, head of the caches, head that shares it, token and feature; with dense rows
+    keys: Cache
+    values: Cache
+    starts: View | None
+    filled: View | None  # int64: each sequence's values from this row on count as zeros
+    out: View  # like the queries
+    length: int  # the rows that are attended to
+    clears_nans: bool
+
+
+@signature
 class AttentionGradientCall(NamedTuple):
     """The gradients of an `AttentionCall`, whose program may only apply a mask.
 
@@ -152,6 +183,8 @@ class ProductKernels(Protocol):
     product: MultiplyPointer
     matmul: Binder[MatmulCall]
     attention: Binder[AttentionCall]
+    extend: Binder[ExtendCall]
+    decoding: Binder[DecodingCall]
     attention_gradient: Binder[AttentionGradientCall]
     pack_weights: Binder[PackCall]  # from [column][k], with any strides, to [slab][panel][k][column]
     pack_filters: Binder[PackCall]  # from a dense [group][column][k] to [group][panel][k][column]

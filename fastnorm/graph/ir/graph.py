@@ -48,7 +48,7 @@ class Graph:
     """Nothing is done to an `exact` graph that could change a bit of its results.
 
     If it `widens`, results of the half types are computed and passed on in float32. Every free length of
-    a value is at least 1.
+    a value is at least 1, but for the tokens of a decoder's past, which is an input.
     """
 
     def __init__(

@@ -11,7 +11,7 @@ from fastnorm.arrays.memory import Order
 from fastnorm.arrays.region import Region
 from fastnorm.executor.recorder import Recorder
 from fastnorm.graph.ir import Graph, Value
-from fastnorm.graph.passes import attention
+from fastnorm.graph.passes import attention, caches
 from fastnorm.graph.passes.deciding import spread_marks
 from fastnorm.graph.passes.fusion import fuse
 from fastnorm.graph.passes.minor_layers import spare_minor_layers
@@ -38,7 +38,7 @@ def _optimize(graph: Graph) -> list[str]:
     """Rewrite the graph and its bodies, and return the reports of near misses."""
     reports = [report for rules in PASSES for report in rewrite(Trace(graph), rules)]
     fuse(graph)
-    reports += rewrite(Trace(graph), attention.RULES)
+    reports += rewrite(Trace(graph), [*attention.RULES, *caches.RULES])
     spread_marks(graph)
     if demand.precision in QUANTIZING:
         spare_minor_layers(graph)

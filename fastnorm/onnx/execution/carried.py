@@ -134,29 +134,38 @@ class StageInputs:
         self.types: dict[str, CarriedType] = {}  # of the carried values that were read
         self.first_typed: dict[str, OnnxValue] = {}  # those of them that were ANY_TENSOR
         self.labelled: dict[LengthLabel, int] = {}
-        self._named: dict[str, int] = {}
+        self._named: dict[tuple[str, bool], int] = {}
 
     def _add(self, name: str, array: np.ndarray, shape: Sequence[int], order: Order | None) -> Value:
-        strides = dense_strides(tuple(shape), array.itemsize, order)
+        with self._graph.scope.cautious():
+            strides = dense_strides(tuple(shape), array.itemsize, order)
         value = self._graph.input(Region(tuple(shape), array.dtype, strides))
         self.names.append(name)
         self.strides.append(strides)
         self.orders[value] = order
         return value
 
-    def _symbol(self, kind: str, place: int, actual: int, nominal_length: int) -> int:
+    def _symbol(
+        self, kind: str, place: int, actual: int, nominal_length: int, may_be_empty: bool = False
+    ) -> int:
         """Return an axis or an element of the input that is added next, as a free length."""
-        return self._graph.scope.symbol(kind, (len(self.names), place), actual, nominal_length)
+        return self._graph.scope.symbol(kind, (len(self.names), place), actual, nominal_length, may_be_empty)
 
-    def declared(self, name: str, array: np.ndarray, declared: DeclaredShape | None) -> Tracer:
+    def declared(
+        self, name: str, array: np.ndarray, declared: DeclaredShape | None, is_past: bool = False
+    ) -> Tracer:
         """Free lengths of one name are one length, for as long as they are equal."""
         shape = list(array.shape)
         # A scalar may come with axes of length 1, which then stay fixed.
         for axis, label in enumerate([UNNAMED] * array.ndim if declared is None else declared):
-            if isinstance(label, str) and shape[axis]:
-                length = self._symbol("axis", axis, shape[axis], _NOMINAL_LENGTH if axis else _NOMINAL_BATCH)
-                is_known = label != UNNAMED and same(length, self._named.setdefault(label, length))
-                shape[axis] = self._named[label] if is_known else length
+            may_be_empty = is_past and (axis, array.ndim) == (2, 4)
+            if isinstance(label, str) and (shape[axis] or may_be_empty):
+                nominal_length = _NOMINAL_LENGTH if axis else _NOMINAL_BATCH
+                length = self._symbol("axis", axis, shape[axis], nominal_length, may_be_empty)
+                # No other value may come by a length that can be 0.
+                key = label, may_be_empty
+                is_known = label != UNNAMED and same(length, self._named.setdefault(key, length))
+                shape[axis] = self._named[key] if is_known else length
         order = None if array.flags.c_contiguous else order_of(array)
         return Tracer(self._trace, self._add(name, array, shape, order))
 

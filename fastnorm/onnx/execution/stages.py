@@ -29,6 +29,7 @@ from fastnorm.onnx.execution.carried import (
     StageOutputs,
     gives_lengths,
 )
+from fastnorm.onnx.execution.pasts import pasts_of
 from fastnorm.onnx.execution.positions import NodeList, Position
 from fastnorm.onnx.execution.translator import OnnxValue, StageTrace, Translator, continuation_at
 from fastnorm.onnx.ir import UNDECLARED, UNNAMED, OnnxGraph, OnnxNode, TensorType
@@ -80,10 +81,11 @@ def _fed_values(
     """Add every input, read or not, so that the first plan checks them all."""
     candidates = (name for name, array in feed.items() if _only_picks_a_branch(graph, name, array))
     switches = set(itertools.islice(candidates, _MOST_SWITCHES))
+    pasts = pasts_of(graph) if feed else set()
     return {
         name: Tracer(trace, trace.graph.of_lengths(inputs.elements(name, array), array.dtype))
         if name in switches
-        else inputs.declared(name, array, graph.inputs[name].shape)
+        else inputs.declared(name, array, graph.inputs[name].shape, name in pasts)
         for name, array in feed.items()
     }
 

@@ -7,10 +7,10 @@ import re
 import pytest
 
 from fastnorm.graph import rules
-from fastnorm.graph.passes import attention
+from fastnorm.graph.passes import attention, caches
 from fastnorm.graph.passes.rewrite import Rule
 
-RULES = [rule for rules_of_pass in (*rules.PASSES, attention.RULES) for rule in rules_of_pass]
+RULES = [rule for rules_of_pass in (*rules.PASSES, attention.RULES, caches.RULES) for rule in rules_of_pass]
 
 
 @pytest.mark.parametrize("rule", RULES, ids=lambda rule: rule.name)
@@ -21,7 +21,7 @@ def test_a_rule_has_a_name_and_shows_its_before_and_after(rule):
 
 def test_every_rule_is_in_one_pass_under_a_name_of_its_own():
     names = [module.name for module in pkgutil.iter_modules(rules.__path__, f"{rules.__name__}.")]
-    modules = [attention, *map(importlib.import_module, names)]
+    modules = [attention, caches, *map(importlib.import_module, names)]
     defined = {value for module in modules for value in vars(module).values() if isinstance(value, Rule)}
     assert defined == set(RULES)
     assert len({rule.name for rule in RULES}) == len(RULES)

@@ -70,7 +70,7 @@ def decoder():
     ).SerializeToString()
 
 
-def test_a_decoder_generates_with_one_plan_for_prompts_and_one_for_tokens():
+def test_a_decoder_generates_with_one_plan_for_prompts_and_tokens():
     ours, theirs = fn.onnx.InferenceSession(decoder()), onnxruntime.InferenceSession(decoder())
     with mock.patch("fastnorm.onnx.execution.stages.Plan", wraps=Plan) as prepared:
         for prompt in (5, 9):
@@ -82,7 +82,7 @@ def test_a_decoder_generates_with_one_plan_for_prompts_and_one_for_tokens():
                 for found, expected in zip(results, theirs.run(None, feed), strict=True):
                     assert_within(found, expected, 1e-4 * (1 + np.abs(expected)))
                 ids = logits[:, -1:].argmax(-1)
-    assert prepared.call_count == 2
+    assert prepared.call_count == 1
     text = ours.explain(feed)
     assert steps(text).count("attention") == LAYERS and "in NumPy" not in text
     assert sum(step.endswith("rms_norm") for step in steps(text)) == 2 * LAYERS + 1

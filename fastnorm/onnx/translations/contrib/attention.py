@@ -4,6 +4,7 @@ from typing import TypedDict, Unpack
 
 import numpy as np
 
+from fastnorm.arrays.lengths import is_free
 from fastnorm.onnx.translations.contrib.fused_layers import plus
 from fastnorm.onnx.translations.heads import attended, by_head, by_token
 from fastnorm.onnx.translations.table import Context, require, softmax, standard, translates
@@ -52,7 +53,8 @@ def _masked_attention(
     zero, terms = np.float32(0), [] if bias is None else [bias]
     if mask is not None:
         terms.append(np.where(_key_mask(context, mask, batch, keys), zero, mask_filter_value))
-    if unidirectional and tokens > 1:
+    # A single token needs no mask, but asking would give it a plan of its own.
+    if unidirectional and (is_free(tokens) or tokens > 1):
         last = context.arange(tokens)[:, None] + context.number(earlier)
         if keys > earlier + tokens:  # ONNX Runtime hides nothing from the last query
             last = np.where(last == context.number(earlier + tokens - 1), context.number(keys), last)

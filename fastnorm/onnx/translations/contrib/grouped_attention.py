@@ -2,11 +2,15 @@
 
 import numpy as np
 
+from fastnorm.arrays.arguments import is_float
+from fastnorm.arrays.lengths import same
 from fastnorm.onnx.ir import Attribute
 from fastnorm.onnx.translations.heads import attended, by_head, by_token, rotated
 from fastnorm.onnx.translations.standard.gathers import rows_of, up_to
 from fastnorm.onnx.translations.table import Context, require, required, softmax, translates, widened
+from fastnorm.operand.syntax import apply
 from fastnorm.operators.base import Traced
+from fastnorm.operators.caches import EXTEND, ExtendOptions
 
 
 def _at_positions(x: Traced, positions: Traced, cos: Traced, sin: Traced, interleaved: int) -> Traced:
@@ -16,7 +20,8 @@ def _at_positions(x: Traced, positions: Traced, cos: Traced, sin: Traced, interl
 
 def _positions(context: Context, given: Traced, tokens: int) -> Traced:
     """If only one position is given, it is that of the first token."""
-    return given if given.ndim == 2 and given.size != 1 else given.reshape(1, 1) + context.arange(tokens)
+    is_whole = given.ndim == 2 and (same(given.shape[1], tokens) or given.size != 1)
+    return given if is_whole else given.reshape(1, 1) + context.arange(tokens)
 
 
 # ONNX Runtime does not use the scale.
@@ -42,30 +47,20 @@ def _rotary_embedding(
     return y if x.ndim == 4 else by_token(y)
 
 
-def _cache(context: Context, past: Traced | None, new: Traced, earlier: Traced | None, length: int) -> Traced:
+def _cache(past: Traced | None, new: Traced, earlier: Traced, length: int, total: int) -> Traced:
     """Join the first `earlier` rows of each sequence's past, the new rows, and zeros up to `length`."""
-    batch, heads, tokens, size = new.shape
-    if earlier is None:
-        return new if length == tokens else np.pad(new, [(0, 0), (0, 0), (0, length - tokens), (0, 0)])
-    past = required(past, "total_sequence_length is above the number of tokens, but there is no past")
-    require(past.shape[:2] + past.shape[3:] == (batch, heads, size), f"a past of {past.shape} does not fit")
-    offsets = context.arange(length)[:, None] - earlier[:, None, None, None]
-    if tokens != 1:
-        sequences, each_head = context.arange(batch)[:, None, None], context.arange(heads)[:, None]
-        new = new[sequences, each_head, offsets[..., 0].clip(0, context.number(tokens - 1))]
-    is_old, is_new = offsets < 0, offsets < context.number(tokens)
-
-    def rows(part: slice, old: Traced | None) -> Traced:
-        fresh = np.where(is_new[:, :, part], new if tokens == 1 else new[:, :, part], 0)
-        return fresh if old is None else np.where(is_old[:, :, part], old, fresh)
-
-    # Each part is written where it belongs, so the cache is copied once.
-    known = rows(slice(past.shape[2]), past)
-    return (
-        known
-        if length == past.shape[2]
-        else np.concatenate([known, rows(slice(past.shape[2], None), None)], 2)
-    )
+    require(is_float(new.dtype), f"keys and values must be floats, not {new.dtype}")
+    if (
+        past is None
+        or past.ndim != 4
+        or not all(same(past.shape[axis], new.shape[axis]) for axis in (0, 1, 3))
+    ):
+        # A prompt reads no past.
+        require(total == new.shape[2], f"a past of {past is not None and past.shape} does not fit")
+        past = None
+    elif past.dtype != new.dtype:
+        past = past.astype(new.dtype)
+    return apply(EXTEND, past, new, earlier, options=ExtendOptions(length))
 
 
 def _with_sinks(scores: Traced, sinks: Traced) -> Traced:
@@ -123,31 +118,36 @@ def _group_query_attention(
         q, k, v = by_head(query, num_heads), by_head(key, kv_num_heads), by_head(value, kv_num_heads)
     (batch, _heads, tokens, _size), total = q.shape, total_sequence_length.item()
     stored = 0 if past_key is None else past_key.shape[2]
-    require(k.shape[2] == tokens, "keys of another length than the queries are not supported")
+    require(k.shape[2] == v.shape[2] == tokens, "keys of another length than the queries are not supported")
     require(
         tokens <= total <= stored + tokens,
         f"total_sequence_length must be from {tokens} to {stored + tokens}, not {total}",
     )
     last = seqlens_k.reshape(batch).astype(np.int64)
+    # This is 0 for a prompt and otherwise 1. Comparing the lengths would give each a plan of its own.
+    follows = context.number((2 * total - tokens - 1) // max(total, 1))
     # A prompt starts at 0, and may be padded at its end.
-    earlier = None if total == tokens else up_to(context, last - context.number(tokens - 1), total - tokens)
-    token_positions = (
-        context.arange(tokens)[None] if earlier is None else context.arange(tokens) + earlier[:, None]
-    )
+    earlier = up_to(context, (last - context.number(tokens - 1)) * follows, total - tokens)
+    token_positions = context.arange(tokens) + earlier[:, None]
     if do_rotary:
         cos, sin = (required(cache, "do_rotary needs cos_cache and sin_cache") for cache in (cos, sin))
-        positions = token_positions if position_ids is None else position_ids
-        if earlier is None and position_ids is not None:  # a prompt counts up from its first position
+        positions = token_positions
+        if position_ids is not None:  # a prompt counts up from its first position
             positions = token_positions + position_ids.ravel()[:1]
+            if position_ids.ndim == 2 and all(map(same, position_ids.shape, positions.shape)):
+                positions = positions + (position_ids - positions) * follows
+            elif total != tokens:
+                positions = position_ids
         q, k = (_at_positions(heads, positions, cos, sin, rotary_interleaved) for heads in (q, k))
-    k, v = (_cache(context, *pair, earlier, max(total, stored)) for pair in ((past_key, k), (past_value, v)))
+    k, v = (_cache(*pair, earlier, max(total, stored), total) for pair in ((past_key, k), (past_value, v)))
 
     keys, token_positions = context.arange(total), token_positions[:, None, :, None]
-    visible = is_filled = keys <= up_to(context, last, total - 1)[:, None, None, None]
+    filled = up_to(context, last, total - 1) + 1
+    visible = keys < filled[:, None, None, None]
     visible = visible & (keys <= token_positions) if causal else visible
     visible = visible & (keys > token_positions - local_window_size) if local_window_size >= 0 else visible
-    # A weight of 0 does not hide a NaN in a prompt's padding. After a prompt, `_cache` has put zeros there.
-    values = np.where(is_filled.mT, v[:, :, :total], 0) if earlier is None else v[:, :, :total]
+    # A weight of 0 does not hide a NaN in a prompt's padding.
+    values = apply(EXTEND, v, None, filled, options=ExtendOptions(total))
     if sinks is None and smooth_softmax == 1:
         sinks = context.full([1], np.zeros((), q.dtype))
 

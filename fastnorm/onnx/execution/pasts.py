@@ -1,0 +1,29 @@
+"""Finds the inputs that are a decoder's past keys and values.
+
+A past is empty for a prompt. Its length may be 0 in a plan, unlike any other free length, so that the first
+token after the prompt needs no new plan. That is safe only where every reader takes an empty input.
+"""
+
+from fastnorm.onnx.ir import OnnxGraph, OnnxNode
+
+_PLACES = {
+    "com.microsoft.GroupQueryAttention": (3, 4),
+    "com.microsoft.MultiHeadAttention": (6, 7),
+    "Attention": (4, 5),
+}
+
+
+def _places_of_pasts(node: OnnxNode, outputs: set[str]) -> tuple[int, ...]:
+    if node.operator == "Concat" and len(node.inputs) == 2 and node.attributes.get("axis") in (2, -2):
+        return (0,) if outputs.issuperset(node.outputs) else ()
+    return _PLACES.get(node.operator, ())
+
+
+def pasts_of(graph: OnnxGraph) -> set[str]:
+    outputs, others = set(graph.outputs), set(graph.outputs)
+    pasts: set[str] = set()
+    for node in graph.nodes:
+        places = _places_of_pasts(node, outputs)
+        for place, name in enumerate(() if node.operator == "Shape" else node.inputs):
+            (pasts if place in places else others).add(name)
+    return pasts - others
