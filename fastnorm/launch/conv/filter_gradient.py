@@ -207,7 +207,7 @@ def filter_gradient(grad: np.ndarray, x: np.ndarray, geometry: Geometry, is_plai
         lengths = winograd_costs.Sizes(batch * math.prod(planes), geometry.channels, outputs, height, width)
         if winograd_costs.gradient_pays(lengths, layers):
             return _by_winograd(source, gradient, geometry)
-    elif winograd_parts.can_transform(geometry):
+    elif winograd_parts.can_transform(geometry) and not winograd_parts.may_read_only_padding(geometry):
         sheets = winograd_parts.sheets_of(geometry, grad.shape)
         # Taking the sums back to taps costs about what transforming the filters does.
         cost, parts = winograd_parts.choose_parts(sheets, in_plan=False, packs_every_time=True)

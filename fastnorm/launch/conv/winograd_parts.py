@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from fastnorm.arrays.arguments import Shape
 from fastnorm.executor.signatures.base import Window
+from fastnorm.executor.signatures.convolution import Windows
 from fastnorm.executor.signatures.winograd import Parts
 from fastnorm.launch.conv.geometry import POINT, Geometry, in_vectors
 from fastnorm.launch.conv.winograd_costs import (
@@ -57,26 +58,36 @@ class Sheets(NamedTuple):
         return parts.planes * self.across.size * self.channels
 
 
+def unpadded_windows(geometry: Geometry) -> Windows:
+    """No cost or filter depends on the padding, which may be a free length that no cache should hold."""
+    return Windows(*(Window(size, stride, dilation, 0) for size, stride, dilation, _ in geometry.as_volume()))
+
+
 def can_transform(geometry: Geometry) -> bool:
-    """Whether the kernel serves. It transforms the rows of an image, or else the pixels of each row."""
-    (deep, down, across), after = geometry.as_volume(), geometry.padding_after[-2:]
+    """Whether the kernel has these windows. It transforms the rows of an image, or else each row's pixels."""
+    (deep, down, across), below = geometry.as_volume(), geometry.padding_after[-2]
     if down.size > 1:
-        window, padding, suits = down, after[0], down.dilation == 1
+        window, suits = down, down.dilation == 1
     else:
-        window, padding = across, after[1]
-        is_plain = (
-            down.stride == 1 and down.padding == after[0] == 0 and 1 in (across.stride, across.dilation)
-        )
-        suits = is_plain and geometry.channels >= _FEWEST_SIGNAL_CHANNELS
-    # An output that read only padding would get its neighbours' rounding in place of an exact zero.
-    is_fed = max(window.padding, padding) <= (window.size - 1) * window.dilation
+        is_plain = down.stride == 1 and down.padding == below == 0 and 1 in (across.stride, across.dilation)
+        window, suits = across, is_plain and geometry.channels >= _FEWEST_SIGNAL_CHANNELS
     is_small = geometry.channels * deep.size * down.size * across.size <= 4 * MOST_CHANNELS
-    return suits and is_fed and is_small and window.size > window.stride and geometry.groups == 1
+    return suits and is_small and window.size > window.stride and geometry.groups == 1
+
+
+def may_read_only_padding(geometry: Geometry) -> bool:
+    """Such an output would get its neighbours' rounding in place of an exact zero.
+
+    Ask this last, since a free padding takes a guard.
+    """
+    axis = -2 if geometry.windows[-2].size > 1 else -1
+    size, _, dilation, before = geometry.windows[axis]
+    return any(side > (size - 1) * dilation for side in (before, geometry.padding_after[axis]))
 
 
 def sheets_of(geometry: Geometry, shape: Shape) -> Sheets:
     """`shape` is the result's."""
-    (batch, outputs, *planes, height, width), (deep, down, across) = shape, geometry.as_volume()
+    (batch, outputs, *planes, height, width), (deep, down, across) = shape, unpadded_windows(geometry)
     count, channels = batch * math.prod(planes), geometry.channels * deep.size
     if down.size > 1:
         return Sheets(count, height, width, down, across, channels, outputs)

@@ -218,6 +218,25 @@ def test_one_plan_sums_short_signals_directly_and_transforms_long_ones(channels,
         assert np.array_equal(found, plain(x)) == (length < 10)
 
 
+def test_same_padding_of_a_free_length_takes_the_method():
+    weight, node = trained(128, 64, (3, 3)), 'y = Conv <auto_pad = "SAME_UPPER", strides = [2, 2]> (x, w)'
+    model = fn.onnx.load(onnx_files.model_of("(float[1,64,h,w_] x) => (float[] y)", node, w=weight))
+    for length in (20, 21):
+        x = normal((1, 64, length, length))
+        padded = np.pad(x, [(0, 0)] * 2 + [(length % 2, 1)] * 2)
+        exact = window_oracles.conv(padded, weight, None, (2, 2), (0, 0), (1, 1), 1)
+        assert_within(model(x), exact, 2e-5 * abs(exact).max())
+        assert "F(5,2)" in model.explain({"x": x})
+
+
+@pytest.mark.parametrize(("size", "padding"), [((5,), (5,)), ((5, 3), (9, 0))], ids=str)
+def test_outputs_that_read_only_padding_are_zero(forced, size, padding):
+    ones = (1,) * len(size)
+    layer = (1, 32, *[40] * len(size)), size, ones, padding, ones
+    found = check(layer, normal(layer[0]), trained(32, 32, size))
+    assert not found[:, :, [0, -1]].any()
+
+
 def test_a_filter_bank_on_a_raw_signal_is_summed_plainly():
     x, weight = normal((1, 1, 16000)), normal((128, 1, 64))
     convolve = partial(fn.conv1d, x, weight, stride=16)

@@ -20,7 +20,7 @@ A, B, C, TABLE = (normal((384, 384), seed=seed) / 20 for seed in "abct")
 FILTERS = normal((96, 64, 3, 3)) / 24
 BODY = """
     e = Gather(table, ids)  q = MatMul(e, a)  k = MatMul(e, b)  s = Mul(q, k)  t = MatMul(s, c)
-    tied = Transpose(table)  y = MatMul(t, tied)  raw = Neg(c)  z = Conv<strides=[2, 2]>(image, filters)
+    tied = Transpose(table)  y = MatMul(t, tied)  raw = Neg(c)  z = Conv<strides=[3, 3]>(image, filters)
 """
 FEED = {"ids": np.arange(30), "image": normal((1, 64, 9, 9))}
 
@@ -37,7 +37,7 @@ def expected():
     e = TABLE[:30].astype(float)
     return {
         "y": (e @ A * (e @ B)) @ C @ TABLE.T,
-        "z": oracles.conv2d(FEED["image"], FILTERS, stride=2),
+        "z": oracles.conv2d(FEED["image"], FILTERS, stride=3),
         "raw": -C,
         "q": e @ A,
     }

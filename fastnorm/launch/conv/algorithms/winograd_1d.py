@@ -58,9 +58,12 @@ def _transform_filters(queue: Queue, weight: Array, windows: Windows, parts: Par
 
 def _pack(queue: Queue, problem: Problem) -> _Transformed | None:
     filters, parts, for_blas = problem.filters, _choice(problem)[1], blas.backend(isa.current()) == "blas"
-    if parts is None or (gains := guard_gains(queue, filters)) is None:
+    if parts is None or winograd_parts.may_read_only_padding(problem.geometry):
         return None
-    packed = filters.packed(queue, FLOAT32, _transform_filters, problem.windows, parts, for_blas)
+    if (gains := guard_gains(queue, filters)) is None:
+        return None
+    windows = winograd_parts.unpadded_windows(problem.geometry)
+    packed = filters.packed(queue, FLOAT32, _transform_filters, windows, parts, for_blas)
     return _Transformed(packed, parts, gains, for_blas)
 
 
