@@ -85,6 +85,8 @@ _BODIES = [
     'y = .FusedConv<activation="Clip", activation_params=[0.0,6.0]>(xf1_4_3_3, wf4_4_1_1, wf4, xf1_4_3_3)',
     'a = .FusedGemm<activation="Relu", transB=1>(xf3_8, wf5_8, wf5) y = .FusedMatMul<transA=1>(a, a)',
     "y = .MatMulNBits<K=64, N=5, bits=4, block_size=32>(xf3_64, wu5_2_16, wf10, wu5, , wf5)",
+    "y = .MatMulNBits<K=60, N=5, bits=8, block_size=32, accuracy_level=4>(xf6_60, wu5_2_32, wf10, wu10)",
+    "y = .GatherBlockQuantized<block_size=16>(wu5_16, xl2_3, wf5_2, wu5_1)",
     """a = .DynamicQuantizeMatMul(xf3_8, wb8_5, wf5, wb5, wf5)
         y = .MatMulIntegerToFloat(xu3_8, wb8_5, scale, wf5)""",
     "y = .QGemm(xu3_8, scale, level, wb8_5, wf5, wb5, wi5, scale, level)",

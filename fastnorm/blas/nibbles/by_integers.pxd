@@ -154,7 +154,7 @@ cdef inline void add_strips(int bits, int rows, Weights weights, const RoundedRo
     for c from 0 <= c < columns by STRIP:
         slab = left.data
         for first from 0 <= first < weights.depth by SLAB_TERMS:
-            add_codes(bits, rows, &weights, slab, (column + c) & -STRIP, first, result + c)
+            add_codes(bits, rows, &weights, slab, column + c, first, result + c)
             slab += left.slab_step
 
 

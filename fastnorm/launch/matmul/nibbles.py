@@ -54,7 +54,7 @@ def pack(source: NibbleBlocks, rounds_rows: bool = False) -> NibbleWeights:
     """With `rounds_rows` the inputs are rounded to int16, and otherwise the sums are of floats."""
     module, bits = kernels.integers[FLOAT32], source.bits
     # The words are moved as floats, which keeps their bits.
-    words = np.require(source.codes, requirements="CA").reshape(len(source.codes), -1).view(FLOAT32)
+    words = np.require(source.codes, requirements=("C", "A")).reshape(len(source.codes), -1).view(FLOAT32)
     scales = source.scales.astype(half_type_of(source.scales) or FLOAT32, copy=False)
     zeros = None if source.zeros is None or (source.zeros == source.middle).all() else source.zeros
     return NibbleWeights(

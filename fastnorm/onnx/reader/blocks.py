@@ -155,7 +155,7 @@ class _Rewriter:
             return node
         bodies = {name: self.graph(body, known) for name, body in node.subgraphs.items()}
         inputs = [*_own_inputs(node), *(name for body in bodies.values() for name in body.inputs)]
-        return node._replace(inputs=inputs, attributes=node.attributes | bodies)
+        return node._replace(inputs=inputs, attributes={**node.attributes, **bodies})
 
     def graph(self, graph: OnnxGraph, outer: _Known | None = None) -> OnnxGraph:
         known: _Known = {name: array for name, array in graph.weights.items() if name not in graph.inputs}

@@ -3,7 +3,7 @@
 import numpy as np
 
 from fastnorm.arrays.arguments import FLOAT32, is_float
-from fastnorm.onnx.translations.table import Context, known_array, require, standard, translates
+from fastnorm.onnx.translations.table import Context, as_traced, known_array, require, standard, translates
 from fastnorm.operand.syntax import apply
 from fastnorm.operators.base import Traced
 from fastnorm.operators.options import NibbleProductOptions
@@ -16,8 +16,8 @@ BLOCK_SIZES = [2**power for power in range(4, 17)]
 def _fields(context: Context, packed: Traced, bits: int, count: int) -> Traced:
     """Unpack `count` fields along the last axis, starting with the lowest bits of each byte."""
     if bits < 8:
-        of_bytes = np.arange(256, dtype=np.uint8)[:, None] >> np.arange(0, 8, bits, np.uint8) & 2**bits - 1
-        fields = np.take(context.trace.made(of_bytes), packed, 0)
+        of_bytes = (np.arange(256)[:, None] >> np.arange(0, 8, bits) & 2**bits - 1).astype(np.uint8)
+        fields = np.take(as_traced(context.trace.made(of_bytes)), packed, 0)
         packed = fields.reshape(*packed.shape[:-1], packed.shape[-1] * 8 // bits)
     return packed[..., :count]
 
