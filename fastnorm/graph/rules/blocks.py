@@ -12,7 +12,13 @@ from fastnorm.graph.passes.layouts import follows_a_choice
 from fastnorm.graph.passes.patterns import Capture, op, scalar
 from fastnorm.graph.passes.rewrite import Declined, Match, require, required, rule
 from fastnorm.graph.rules import folding
-from fastnorm.graph.rules.pointwise import before_views, has_one_use, linear_behind, require_same_rows
+from fastnorm.graph.rules.pointwise import (
+    before_views,
+    has_one_use,
+    linear_behind,
+    require_reorderable,
+    require_same_rows,
+)
 from fastnorm.launch.conv.algorithms.depthwise import suits_a_ring
 from fastnorm.launch.conv.algorithms.pointwise import is_plain_product
 from fastnorm.launch.conv.geometry import POINT, Geometry
@@ -256,6 +262,13 @@ def fuse_squeeze(match: Match) -> Traced:
     return match.apply(MEAN, [row_means], mean.options)
 
 
+def _activation_of(node: Node | None) -> str | None:
+    """Name the node's arithmetic, or the activation that is fused into it."""
+    if node is None:
+        return None
+    return node.options.activation if node.operator.takes_activation else node.operator.term
+
+
 def _is_a_gate(value: Value) -> bool:
     """Return whether a sigmoid or a clip has made the value, so that no filter overflows when it is gated."""
     while (node := value.node) and node.operator.is_view:
@@ -264,9 +277,8 @@ def _is_a_gate(value: Value) -> bool:
         number = scalar(node.inputs[1])
         node = node.source.node if number and not folding.is_extreme(number) else None
     if node and node.operator.term == "minimum":
-        return scalar(node.inputs[1]) in (1, 6)
-    activation = node and node.operator.takes_activation and node.options.activation
-    return activation in ("sigmoid", "relu6") or bool(node and node.operator.term == "sigmoid")
+        return scalar(node.inputs[1]) in (1, 6) and _activation_of(node.source.node) == "relu"
+    return _activation_of(node) in ("sigmoid", "relu6")
 
 
 @rule(op(CONV, Capture("x") * Capture("gate")).named("conv"))
@@ -285,4 +297,6 @@ def fuse_gate(match: Match) -> Traced:
     require(conv.options.nhwc or follows_a_choice(x), "the input may be planar")
     _, height, width = _pixels(conv)
     require(height * width >= _GATED_FILTER_COST * conv.options.geometry.outputs, "there are too few pixels")
+    require_reorderable(match, conv)
+    require(not folding.is_extreme(conv.input("weight").constant), "the weights are tiny or huge")
     return match.apply(GATED_CONV, (*conv.inputs_with(x=x), gate), conv.options)

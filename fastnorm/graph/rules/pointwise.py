@@ -36,7 +36,7 @@ _FEWEST_MERGED_ROWS = 64
 _conv = op(CONV).named("conv")
 
 
-def _require_reorderable(match: Match, layer: Node[_Layer]) -> None:
+def require_reorderable(match: Match, layer: Node[_Layer]) -> None:
     """Decline unless the layer's sums may be reordered, and there is room for new weights."""
     x, weight, bias, _ = layer.inputs
     precision = layer.options.precision if isinstance(layer.options, ConvOptions) else "default"
@@ -62,7 +62,7 @@ def _require_pointwise(match: Match, layer: Node[_Layer]) -> None:
             and geometry.padding_after == (0, 0),
             "the convolution is not pointwise",
         )
-    _require_reorderable(match, layer)
+    require_reorderable(match, layer)
 
 
 def _require_affine(layer: Node[_Layer]) -> None:
@@ -291,7 +291,7 @@ def merge_consecutive_layers(match: Match) -> Traced:
     first = linear_behind(x, is_last)
     _require_affine(first)
     _require_pointwise(match, second)
-    _require_reorderable(match, first)
+    require_reorderable(match, first)
     source, merged = first.source, _merged_weights(match, first, second)
     channels = source.shape[-1]
     rows_shape = x.shape[:-1] if is_last else (x.shape[0], *x.shape[2:])

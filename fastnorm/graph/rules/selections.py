@@ -113,6 +113,9 @@ def of_inputs(node: Node, rows: Selection) -> dict[int, Selection] | None:
 
     Inputs that are left out are needed whole.
     """
+    # In an empty array, the sizes before and after an axis do not tell which axis it is.
+    if not all(nominal(value.like.size) for value in node.operands):
+        return None
     shape = node.results[0].shape
     if node.operator is RESHAPE:
         return {0: rows} if rows.within(node.source.shape) else None

@@ -207,6 +207,37 @@ def test_a_gate_goes_into_the_filters(gate, channels, outputs, channel_axis):
     assert ("gated_conv2d" in text) == (gate != "unbounded")
 
 
+# Each has a gate, a precision, and the sizes of the weights, the image and the gate's input.
+RISKY_GATES = {
+    "high precision": (GATES["sigmoid"], "high", 1, 1, 1),
+    "no lower bound": (lambda sums: np.minimum(sums, 1), "default", 100, 1e-10, -1e37),
+    "tiny weights": (GATES["sigmoid"], "default", 1e-30, 1e30, -25),
+    "huge weights": (lambda sums: np.clip(sums, 0, 6), "default", 5e37, 1e-10, 9),
+}
+
+
+@pytest.mark.parametrize("case", RISKY_GATES)
+def test_a_gate_stays_on_the_image_where_the_filters_would_suffer(case):
+    rng, (gate, precision, *sizes) = np.random.default_rng(9), RISKY_GATES[case]
+    weight, x = rng.standard_normal((8, 16, 1, 1)), rng.standard_normal((1, 12, 12, 16))
+    sums = rng.uniform(0.9, 1, (1, 1, 1, 16))
+    weight, x, sums = (np.float32(array * size) for array, size in zip((weight, x, sums), sizes))
+    compiled = fn.compile(
+        lambda x, sums: fn.conv2d(x * gate(sums), weight, channel_axis=-1), precision=precision
+    )
+    expected = oracles.conv2d(x * gate(sums.astype(float)), weight, channel_axis=-1)
+    assert_within(compiled(x, sums), expected, 1e-5 * np.abs(expected).max())
+    assert "gated_conv2d" not in compiled.explain(x, sums)
+
+
+def test_a_gated_difference_of_equal_channels_is_zero():
+    weight = np.float32([[1, -1], [-1, 1]]).reshape(2, 2, 1, 1)
+    compiled = fn.compile(lambda x, sums: fn.conv2d(x * GATES["sigmoid"](sums), weight, channel_axis=-1))
+    assert not compiled(
+        np.full((1, 12, 12, 2), 1e6, np.float32), np.full((1, 1, 1, 2), 0.3, np.float32)
+    ).any()
+
+
 @pytest.mark.usefixtures("each_isa")
 @pytest.mark.parametrize("channel_axis", [1, -1])
 @pytest.mark.parametrize(("wide", "plane"), [(88, (3, 96)), (21, (40, 203)), (5, (11, 13))])

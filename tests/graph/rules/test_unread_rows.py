@@ -160,3 +160,13 @@ def test_the_last_token_of_a_free_length(reader):
         assert_close(model.run(None, {"x": x})[0].reshape(batch, -1), expected.astype(x.dtype))
         text = model.explain({"x": x})
         assert sum(result_sizes(text)) == batch * (tokens * 2 * WIDTH + WIDTH + 40), text
+
+
+def test_a_part_may_be_empty():
+    body = "a = Tanh(extra) b = MatMul(x, up) h = Concat<axis = 2>(a, b) y = Gather<axis = 1>(h, back)"
+    model = load(f"(float[b, t, {WIDTH}] x, float[b, t, n] extra) => (y)", body, up=UP, back=-1)
+    for columns in 0, 5, 0:
+        x, extra = normal((3, 4, WIDTH)), normal((3, 4, columns))
+        expected = np.concatenate([np.tanh(extra), x.astype(float) @ UP], 2)[:, -1]
+        assert_close(model.run(None, {"x": x, "extra": extra})[0], expected.astype(x.dtype))
+        checked_plan(lambda x, extra: np.concatenate([np.tanh(extra), x @ UP], 2)[:, -1], x, extra)
