@@ -55,13 +55,7 @@ def require_reorderable(match: Match, layer: Node[_Layer]) -> None:
 
 def _require_pointwise(match: Match, layer: Node[_Layer]) -> None:
     if isinstance(layer.options, ConvOptions):
-        geometry = layer.options.geometry
-        require(
-            all((window.size, window.stride, window.padding) == (1, 1, 0) for window in geometry.windows)
-            and geometry.groups == 1
-            and geometry.padding_after == (0, 0),
-            "the convolution is not pointwise",
-        )
+        require(layer.options.geometry.is_pointwise, "the convolution is not pointwise")
     require_reorderable(match, layer)
 
 

@@ -42,6 +42,12 @@ class Geometry(NamedTuple):
     def is_depthwise(self) -> bool:
         return 1 < self.groups == self.channels == self.outputs
 
+    @property
+    def is_pointwise(self) -> bool:
+        """Whether it is a linear layer over the pixels."""
+        is_point = all((window.size, window.stride, window.padding) == (1, 1, 0) for window in self.windows)
+        return is_point and self.groups == 1 and not any(self.padding_after)
+
     def as_volume(self) -> Windows:
         """Return the windows as the kernels take them."""
         return Windows(*(POINT, *self.windows)[-3:])

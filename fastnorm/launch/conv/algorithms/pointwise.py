@@ -36,11 +36,10 @@ def _pairs_terms(problem: Problem) -> bool:
 
 def is_plain_product(geometry: Geometry, pixels: int, precision: str) -> bool:
     """Return whether a plan's float32 layer is 1x1, and is best as a direct sum in a fused step."""
-    windows, after, channels, outputs, groups = geometry
+    channels, outputs = geometry.channels, geometry.outputs
     is_quantized = effective(precision) in QUANTIZING and quantizing_pays(channels, outputs, FLOAT32)
     return (
-        groups == 1
-        and all(window[:2] == (1, 1) and window.padding == end == 0 for window, end in zip(windows, after))
+        geometry.is_pointwise
         and pixels > _FEW_PIXELS
         and not (channels > _FEW_CHANNELS and pairs_pay(pixels, channels, outputs, FLOAT32))
         and not (is_quantized and int16_cost(channels, outputs) < _FUSED_COST)
