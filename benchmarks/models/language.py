@@ -15,7 +15,6 @@ import fastnorm.onnx
 from fastnorm.runtime.precision import PRECISIONS
 
 from .. import records, results, tables
-from ..model import Arrays
 from .cache import dynamically_quantized, feed_files, path_of, read_feed
 from .figures import DYNAMIC
 from .worker import Run
@@ -73,37 +72,37 @@ def _engines(path: Path) -> Iterator[tuple[str, Run]]:
 
 
 def _tokens(source: str, texts: list[str]) -> list[np.ndarray]:
-    tokenizer = Tokenizer.from_file(hf_hub_download(source, "tokenizer.json"))
-    tokenizer.no_padding()
-    return [np.array([tokenizer.encode(text).ids], np.int64) for text in texts]
+    tokenizer = Tokenizer.from_file(hf_hub_download(source, "tokenizer.json")).compile()
+    padded = map(tokenizer.encode, texts)
+    return [np.array([tokens.ids[: sum(tokens.attention_mask)]], np.int64) for tokens in padded]
 
 
-def _feed(like: Arrays, ids: np.ndarray) -> Arrays:
-    """Feed the tokens to a model that takes the inputs of `like`. A decoder's cache starts empty."""
-    made = {
-        "input_ids": ids,
-        "attention_mask": np.ones_like(ids),
-        "token_type_ids": np.zeros_like(ids),
-        "position_ids": np.arange(ids.size)[None],
-    }
-    return {name: made[name] if name in made else array[:, :, :0] for name, array in like.items()}
+def _embedding(run: Run, ids: np.ndarray) -> np.ndarray:
+    feed = {"input_ids": ids, "attention_mask": np.ones_like(ids), "token_type_ids": np.zeros_like(ids)}
+    mean = run(feed)[0].mean(1, np.float64)
+    return mean / np.linalg.norm(mean)
+
+
+def _next_tokens(run: Run, ids: np.ndarray) -> np.ndarray:
+    """Feed a text to SmolLM2 token by token, and note which token it expects after each."""
+    feed, chosen = read_feed(feed_files("smollm2")[0]), []
+    past = {name: array[:, :, :0] for name, array in feed.items() if name.startswith("past")}
+    for place in range(ids.size):
+        token = {"input_ids": ids[:, [place]], "position_ids": np.array([[place]], np.int64)}
+        logits, *present = run(token | past | {"attention_mask": np.ones((1, place + 1), np.int64)})
+        past = dict(zip(past, present))
+        chosen.append(logits.argmax())
+    return np.array(chosen)
 
 
 def _answers(
-    name: str, tokens: list[np.ndarray], answer: Callable[[np.ndarray], np.ndarray]
+    name: str, texts: list[np.ndarray], answer: Callable[[Run, np.ndarray], np.ndarray]
 ) -> tuple[np.ndarray, dict[str, np.ndarray]]:
     """The reference's answers, and each other engine's."""
-    like = read_feed(feed_files(name)[0])
     found = {
-        title: np.concatenate([answer(run(_feed(like, ids))[0]) for ids in tokens])
-        for title, run in _engines(path_of(name))
+        title: np.concatenate([answer(run, ids) for ids in texts]) for title, run in _engines(path_of(name))
     }
     return found.pop("ORT"), found
-
-
-def _embedding(states: np.ndarray) -> np.ndarray:
-    mean = states.mean(1, np.float64)
-    return mean / np.linalg.norm(mean)
 
 
 def main() -> None:
@@ -115,7 +114,7 @@ def main() -> None:
     expected, found = _answers("minilm", tokens, _embedding)
     cosines = [(embeddings * expected).sum(1) for embeddings in found.values()]
     tokens = _tokens("HuggingFaceTB/SmolLM2-135M-Instruct", list(map(" ".join, PARAGRAPHS)))
-    expected, found = _answers("smollm2", tokens, lambda logits: logits[0].argmax(-1))
+    expected, found = _answers("smollm2", tokens, _next_tokens)
     rows = [
         ["", *found],
         ["MiniLM: mean cosine", *(f"{values.mean():.5f}" for values in cosines)],

@@ -71,12 +71,14 @@ cdef inline outlined quantize_span(const RotatedLayer* job, real* to, idx start,
     cdef idx height = image.shape[1], width = image.shape[2], first, count, i
     cdef idx n = start // width // height, y = start // width % height, x = start % width
     cdef FloatRow rows[ROWS_TOGETHER]
+    cdef const real* centre
     for first from start <= first < stop by ROWS_TOGETHER:
         count = min(<idx>ROWS_TOGETHER, stop - first)
         for i in range(count):
             rows[i] = FloatRow(pixel_of(image, n, y, x), NULL)
-            if centres.data and is_nearer(rows[i].terms, <real*>centres.data + n * centres.steps[0], job.depth):
-                rows[i].centre = <real*>centres.data + n * centres.steps[0]
+            if centres.data:
+                centre = <real*>centres.data + n * centres.steps[0]
+                rows[i].centre = centre if is_nearer(rows[i].terms, centre, job.depth) else NULL
             to[(i + 1) * ROW_PITCH - 1] = rows[i].centre != NULL
             x += 1
             if x == width:
@@ -109,8 +111,8 @@ cdef inline outlined write_tile(const RotatedLayer* job, real* sums, idx top, id
                                 idx columns) noexcept nogil:
     cdef const RotatedLayerCall* call = &job.call
     cdef Activation activation = Activation(call.activation.kind, call.activation.slope)
-    write_floats(FloatOutput(call.out, call.bias, call.residual, activation, True), sums, job.pitch, top, rows,
-                 first, columns)
+    write_floats(FloatOutput(call.out, call.bias, call.residual, activation, True), sums, job.pitch, top,
+                 rows, first, columns)
     over_rows(job.program, job.program_views, top, rows, first, columns)
 
 

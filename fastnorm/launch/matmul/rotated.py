@@ -31,7 +31,7 @@ from fastnorm.launch.matmul.survey import feature_gains
 _CHUNK = 64  # terms that one Hadamard matrix mixes
 # The time of a layer in bytes as a share of that in int16, as measured on AVX2: the product's own, and what
 # rotating each input adds, counted in columns. A smaller gain than the third is not worth the error.
-_PRODUCT_COST, _ROTATING_COST, _HIGHEST_COST = 0.62, 24, 0.92
+_PRODUCT_COST, _ROTATING_COST, _HIGHEST_COST = 0.66, 22, 0.92
 
 
 class RotatedWeights(NamedTuple):

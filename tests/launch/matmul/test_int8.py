@@ -4,12 +4,15 @@ import pickle
 
 import hard_data
 import numpy as np
+import onnx
 import pytest
 from arrays import FLOAT32, assert_same_bits, assert_within, normal
 from machines import each_integer_isa  # noqa: F401
+from onnx_files import model_of
 from oracles import conv2d
 
 import fastnorm as fn
+from fastnorm.cli import main
 from fastnorm.launch.matmul import rotated
 
 pytestmark = pytest.mark.usefixtures("each_integer_isa", "_with_bytes")
@@ -141,6 +144,26 @@ def test_marked_pixels_do_not_spoil_the_others(mark):
     x, weight = normal((1, 128, 16, 16)) + 1, normal((128, 128, 1, 1), seed="weight")
     exact, x[:, :, :8] = conv2d(x, weight), mark
     assert relative_error(fn.conv2d(x, weight, precision="int8")[:, :, 8:], exact[:, :, 8:]) < 0.017
+
+
+def test_an_onnx_model_its_pickle_and_the_command_line(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    x, weight = normal((20, 200)), normal((200, 150), seed="weight")
+    onnx.save(model_of("(float[n, 200] x) => (float y)", "y = MatMul(x, w)", w=weight), "model.onnx")
+    np.save("x.npy", x)
+    assert main(["run", "model.onnx", "x.npy", "-o", "y.npy", "--precision", "int8"]) == 0
+    model = pickle.loads(pickle.dumps(fn.onnx.load("model.onnx", precision="int8")))
+    for found in (model(x), np.load("y.npy")):
+        assert_same_bits(found, product(x, weight.T))
+
+
+def test_a_layer_that_decides_an_index_keeps_the_default():
+    x, weight, table = normal((20, 200)), normal((200, 150), seed="weight"), np.arange(9, dtype="f")
+
+    def look_up(x):
+        return np.asarray(table, like=x)[np.clip(x @ weight, 0, 8).astype(int)]
+
+    assert_same_bits(fn.compile(look_up, precision="int8")(x), fn.compile(look_up)(x))
 
 
 def test_what_bytes_do_not_suit_is_as_with_fast(monkeypatch):
