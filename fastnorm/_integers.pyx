@@ -2,11 +2,13 @@
 
 cimport fastnorm._native.common.quantized as quantized
 from fastnorm._native.simd.integer cimport BYTE_DOT_SATURATES, HAS_BYTE_DOT
+from fastnorm._native.simd.vector cimport real
 cimport fastnorm.blas.integers.formats as formats
 from fastnorm.blas.integers.factors cimport bind_panels, bind_rows
 from fastnorm.blas.integers.layer cimport bind_layer
 from fastnorm.blas.integers.microkernel cimport multiply_int16
 from fastnorm.blas.integers.quantize cimport quantize_panels, quantize_rows
+from fastnorm.blas.integers.runs cimport LONG_RUN, SHORT_RUN, limit_for
 from fastnorm.blas.nibbles.layer cimport bind_nibble_layer
 from fastnorm.blas.nibbles.weights cimport STRIP
 cimport fastnorm.blas.rotated.layout as rotated
@@ -30,6 +32,11 @@ centres = <size_t>bind_centres
 
 def traits(int format):
     return formats.traits_of(format)
+
+
+def run_limits(size_t address, Py_ssize_t words):
+    """`address` is that of whole panels of bytes."""
+    return limit_for(<real*>address, words, LONG_RUN), limit_for(<real*>address, words, SHORT_RUN)
 
 
 def rotated_words(Py_ssize_t depth):

@@ -1,4 +1,4 @@
-/* What the product of rotated bytes adds to integer.h. For float32 builds only. */
+/* What the quicker products of bytes add to integer.h. For float32 builds only. */
 #ifndef FASTNORM_BYTES_H
 #define FASTNORM_BYTES_H
 
@@ -22,19 +22,40 @@ FN_INLINE vec vfour_bytes(vec a, vec b, vec c, vec d) {
     return (vec)(((fn_unsigned)a & 255) | (fn_unsigned)b << 24 >> 16 | (fn_unsigned)c << 16 | (fn_unsigned)d << 24);
 }
 
-/* vadd_byte_pairs adds to each int16 the two products of its unsigned and signed bytes. The products' own sum
-   must fit, but the total may wrap. vadd_both_halves adds a lane's two int16 to it. */
+/* These serve AVX2 without VNNI alone. Elsewhere, as with vdot_lost, they are never reached. */
 #if BYTE_DOT_SATURATES
-FN_INLINE vec vadd_byte_pairs(vec sum, vec a, vec b) {
-    return FN_ADD_TO("vpaddw", sum, (vec)_mm256_maddubs_epi16((fn_whole)a, (fn_whole)b), sum);
+/* Each int16 is the sum of the two products of its unsigned and signed bytes, and saturates. */
+FN_INLINE vec vbyte_pairs(vec a, vec b) { return (vec)_mm256_maddubs_epi16((fn_whole)a, (fn_whole)b); }
+
+/* Adds those to int16, which may wrap. */
+FN_INLINE vec vadd_byte_pairs(vec sum, vec a, vec b) { return FN_ADD_TO("vpaddw", sum, vbyte_pairs(a, b), sum); }
+
+/* Each uint16 is the sum of the squares of its positive bytes, or of its negative ones. */
+FN_INLINE vec vpair_energies(vec v, int negative) {
+    __m256i zero = _mm256_setzero_si256();
+    __m256i part = negative ? _mm256_min_epi8((fn_whole)v, zero) : _mm256_max_epi8((fn_whole)v, zero);
+    return (vec)_mm256_abs_epi16(_mm256_maddubs_epi16(_mm256_abs_epi8(part), part));
+}
+
+/* A bit for each four lanes of unsigned bytes. It is set if, over their run of 4 or 8 lanes, the squares in
+   either half of the lanes may add up to more than twice `limit`, which is at most 32000. */
+FN_INLINE unsigned vlong_groups(vec a, int run, int limit) {
+    __m256i halved = _mm256_min_epu8(_mm256_avg_epu8((fn_whole)a, _mm256_setzero_si256()), _mm256_set1_epi8(127));
+    __m256i sums = _mm256_maddubs_epi16((fn_whole)a, halved);
+    sums = _mm256_adds_epi16(sums, _mm256_shuffle_epi32(sums, 0x4e));
+    sums = _mm256_adds_epi16(sums, _mm256_shuffle_epi32(sums, 0xb1));
+    if (run == 8) sums = _mm256_adds_epi16(sums, _mm256_permute2x128_si256(sums, sums, 1));
+    unsigned over = _mm256_movemask_epi8(_mm256_cmpgt_epi16(sums, _mm256_set1_epi16(limit)));
+    return FN_LIKELY(!over) ? 0 : ((over & 0xffff) != 0) | (over >> 16 != 0) << 1;
 }
 #else
-FN_INLINE vec vadd_byte_pairs(vec sum, vec a, vec b) {
-    fn_unsigned_shorts even = (fn_unsigned_shorts)vunsigned_bytes(a, 0) * (fn_unsigned_shorts)vsigned_bytes(b, 0);
-    fn_unsigned_shorts odd = (fn_unsigned_shorts)vunsigned_bytes(a, 1) * (fn_unsigned_shorts)vsigned_bytes(b, 1);
-    return (vec)((fn_unsigned_shorts)sum + even + odd);
-}
+#define vbyte_pairs(a, b) ((void)(a), b)
+#define vadd_byte_pairs(sum, a, b) ((void)(a), (void)(b), sum)
+#define vpair_energies(v, negative) (v)
+#define vlong_groups(a, run, limit) ((void)(a), 3u)
 #endif
+
+/* Adds a lane's two int16 to it. */
 FN_INLINE vec vadd_both_halves(vec sum, vec halves) { return vdot_pairs(sum, halves, vint(0x10001)); }
 
 #endif

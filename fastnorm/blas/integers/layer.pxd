@@ -27,6 +27,7 @@ from fastnorm.blas.integers.factors cimport quantize_pixels
 from fastnorm.blas.integers.formats cimport DEPTHWISE, INT16, Format, traits_of
 from fastnorm.blas.integers.microkernel cimport MOST_ROWS, IntegerProduct, multiply_integers
 from fastnorm.blas.integers.output cimport FloatOutput, write_floats
+from fastnorm.blas.integers.runs cimport choose_run, most_long_groups, multiply_by_runs
 from fastnorm.blas.integers.saturation cimport find_suspects, mend_sums
 from fastnorm.executor.signatures.integers cimport IntegerLayerCall, Requantization, read_integer_layer_call
 
@@ -212,6 +213,7 @@ cdef inline outlined layer_worker(void* context, idx start, idx stop, int thread
     cdef idx task, top, first, end, row, columns, widest = job.pitch - 16
     cdef idx* suspects = <idx*>(scratch + job.suspects_at)
     cdef bint mends = BYTE_DOT_SATURATES and job.call.saturates
+    cdef int run = 0
     memset(scratch + job.padding_at, zero_of(job), job.row_words * sizeof(real))
     for task in range(start, stop):
         top = task % job.blocks * job.block_rows
@@ -220,7 +222,9 @@ cdef inline outlined layer_worker(void* context, idx start, idx stop, int thread
             list_quantized(job, product.left, <real*>(scratch + job.own_rows_at), top, product.rows)
         else:
             list_places(job, product.left, <real*>(scratch + job.padding_at), top, product.rows)
-        if mends:
+        if BYTE_DOT_SATURATES:
+            run = choose_run(&product, suspects, job.call.long_run_limit, job.call.short_run_limit)
+        if mends and not run:
             find_suspects(&product, suspects)
         first, end = split_range(job.columns, PANEL, task // job.blocks, job.splits)
         while first < end:
@@ -229,9 +233,11 @@ cdef inline outlined layer_worker(void* context, idx start, idx stop, int thread
             product.columns = round_up(columns, LANES)
             if product.format == DEPTHWISE:
                 multiply_depthwise(&product, first, columns)
+            elif run:
+                multiply_by_runs(&product, suspects, run)
             else:
                 multiply_integers(&product)
-            if mends:
+            if mends and not run:
                 mend_sums(&product, suspects)
             for row from 0 <= row < product.rows by 48:
                 write_sums(job, product.result + row * job.pitch, top + row, min(48, product.rows - row),
@@ -261,6 +267,8 @@ cdef inline outlined bind_layer(const Call* call, Job* base) noexcept nogil:
     job.places_at = (job.block_rows + 2) * job.pitch * sizeof(real)
     job.suspects_at = job.places_at + job.taps * job.tap_pitch * sizeof(real*)
     cdef idx suspects = job.taps * job.tap_pitch if job.call.saturates else 0
+    if job.call.short_run_limit:
+        suspects = max(suspects, most_long_groups(job.block_rows, size))
     job.padding_at = round_up(job.suspects_at + suspects * sizeof(idx), 64)
     job.row_words = row_words(depth, job.call.block)
     job.own_rows_at = round_up(job.padding_at + job.row_words * sizeof(real), 64)

@@ -40,6 +40,8 @@ class IntegerLayerCall(NamedTuple):
     quantizes: bool  # the image still has floats; the window is then 1x1
     format: int
     saturates: bool  # the sums need blas/integers/saturation.pxd
+    long_run_limit: int  # see blas/integers/runs.pxd; 0 if it does not apply
+    short_run_limit: int
     depth: int  # of one tap
     block: int  # terms that share a scale
     column_words: int
@@ -152,6 +154,7 @@ class IntegerKernels(Protocol):
     centres: Binder[CentresCall]
 
     def traits(self, format: int) -> IntegerTraits: ...
+    def run_limits(self, address: int, words: int) -> tuple[int, int]: ...
     def rotated_words(self, depth: int) -> int: ...
     def block_of_terms(self, depth: int) -> int: ...
     def row_words(self, depth: int, block: int) -> int: ...

@@ -24,6 +24,7 @@ _HIGHEST_COST, _FEWEST_COLUMNS = 0.95, 24
 _AMPLE = 64, 48
 # These bound a feature's gain over the median. Below the second, the feature counts as unread.
 _WIDEST_UNBALANCED, _SMALLEST_BALANCED = 4, 1e-36
+_RUN_TERMS = 32  # in a long run of blas/integers/runs.pxd
 # NEON multiplies int16 no faster than float32.
 _INT16_IS_FASTER = IS_X86
 
@@ -38,6 +39,7 @@ class IntegerWeights(NamedTuple):
     column_sums: np.ndarray | None = None
     saturates: bool = False  # the sums need blas/integers/saturation.pxd
     balance: np.ndarray | None = None  # what each feature of the other factor is multiplied by
+    run_limits: tuple[int, int] = (0, 0)  # for the long and the short runs of blas/integers/runs.pxd
 
     def unpacker(self) -> None:
         """The original weights cannot be recovered."""
@@ -133,6 +135,10 @@ def _can_saturate(words: np.ndarray) -> bool:
     return False
 
 
+def _has_whole_runs(words: np.ndarray) -> bool:
+    return words.shape[2] % _RUN_TERMS == len(words) % kernels.products[FLOAT32].panel == 0
+
+
 def exact(weight: np.ndarray, zero: np.ndarray, rows_are_small: bool) -> IntegerWeights:
     """Pack bytes with the axes (output, tap, term), and what stands for zero in each output's.
 
@@ -146,7 +152,11 @@ def exact(weight: np.ndarray, zero: np.ndarray, rows_are_small: bool) -> Integer
         saturates = module.byte_dot_saturates and _can_saturate(words)
         if rows_are_small or not saturates:
             size, sums = words[0].nbytes // 4, terms.sum((1, 2), np.int32)
-            return IntegerWeights(module, module.BYTES, _by_panel(words), depth, block, size, sums, saturates)
+            packed = np.asarray(_by_panel(words))
+            weights = IntegerWeights(module, module.BYTES, packed, depth, block, size, sums, saturates)
+            if rows_are_small and module.byte_dot_saturates and _has_whole_runs(words):
+                return weights._replace(run_limits=module.run_limits(packed.ctypes.data, packed.size))
+            return weights
     words = np.ascontiguousarray(_in_pairs(terms), np.int16)
     return IntegerWeights(module, module.PAIRS, _by_panel(words), depth, block, words[0].nbytes // 4)
 

@@ -142,6 +142,8 @@ def convolve(
         quantizes=quantizes,
         format=weights.format,
         saturates=weights.saturates,
+        long_run_limit=weights.run_limits[0],
+        short_run_limit=weights.run_limits[1],
         depth=weights.depth,
         block=weights.block,
         column_words=weights.column_words,

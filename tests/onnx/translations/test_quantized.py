@@ -78,6 +78,21 @@ def test_a_convolution_with_a_few_high_bytes(share):
     assert_same_bits(model(x), conv2d(x.astype(float), weight, None, padding=1).astype(np.int32))
 
 
+@pytest.mark.parametrize("share", [0, 0.01, 0.05, 0.5])
+@pytest.mark.parametrize("level", [15, 17, 31, 33])
+@pytest.mark.parametrize(("size", "width"), [(1, 41), (3, 13), (3, 1)])
+def test_runs_at_the_edge_of_overflowing_int16(size, width, level, share):
+    """Against weights of -128, runs of 8 words hold bytes of 16, and runs of 4 words hold those of 32."""
+    weight, x = integers((80, 64, size, size), "int8"), np.full((1, 64, 13, width), level - 1, np.uint8)
+    weight[3], weight[70] = -128, 127
+    rng = np.random.default_rng(level)
+    is_high = (rng.random((1, 4, 13, width)) < share).repeat(16, 1)
+    x[is_high] = rng.choice([level + 1, 2 * level, 255], x.shape)[is_high]
+    body = f"y = ConvInteger<pads={[size // 2] * 4}>(x, w)"
+    model = loaded(f"uint8{list(x.shape)} x", "int32", body, w=weight)
+    assert_same_bits(model(x), conv2d(x.astype(float), weight, None, padding=size // 2).astype(np.int32))
+
+
 @pytest.mark.parametrize(("left", "right"), PAIRS)
 @pytest.mark.parametrize(
     ("channels", "size", "stride", "dilation", "groups"),
