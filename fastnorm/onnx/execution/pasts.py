@@ -22,8 +22,12 @@ def _places_of_pasts(node: OnnxNode, outputs: set[str]) -> tuple[int, ...]:
 def pasts_of(graph: OnnxGraph) -> set[str]:
     outputs, others = set(graph.outputs), set(graph.outputs)
     pasts: set[str] = set()
-    for node in graph.nodes:
+    # Going backwards, all the readers of a copy are known before the copy is met.
+    for node in reversed(graph.nodes):
         places = _places_of_pasts(node, outputs)
+        # PyTorch writes a Concat of one part as it fills a new cache.
+        if node.operator in ("Concat", "Identity") and len(node.inputs) == 1:
+            places = (0,) if pasts.issuperset(node.outputs) and others.isdisjoint(node.outputs) else ()
         for place, name in enumerate(() if node.operator == "Shape" else node.inputs):
             (pasts if place in places else others).add(name)
     return pasts - others

@@ -15,7 +15,8 @@ PASTS = "{0}[n, 2, past, {1}] pk, {0}[n, 2, past, {1}] pv"
 NEW = "{0}[n, {2}, t, {1}] q, {0}[n, 2, t, {1}] k, {0}[n, 2, t, {1}] v"
 OUTPUTS = "({0} y, {0} keys, {0} values)"
 SPELLED_OUT = """
-    keys = Concat<axis=2>(pk, k)
+    copied = Concat<axis=2>(pk)
+    keys = Concat<axis=2>(copied, k)
     values = Concat<axis=-2>(pv, v)
     turned = Transpose<perm=[0, 1, 3, 2]>(keys)
     products = MatMul(q, turned)

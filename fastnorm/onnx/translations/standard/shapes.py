@@ -38,7 +38,7 @@ def _is_supported(array: np.ndarray) -> bool:
 
 
 translates("Identity")(lambda _, x: x)
-translates("Concat")(lambda _, *parts, axis: np.concatenate(parts, axis))
+translates("Concat")(lambda _, *parts, axis: parts[0] if len(parts) == 1 else np.concatenate(parts, axis))
 translates("Transpose")(lambda _, x, *, perm=None: x.transpose(perm))
 translates("Unsqueeze")(
     lambda _, x, given=None, *, axes=None: np.expand_dims(x, listed(axes) or listed(given))
