@@ -33,6 +33,18 @@ def test_an_idle_buffer_is_reused_until_released():
     assert _pool.held_bytes() == 0
 
 
+def test_an_array_that_grows_leaves_no_trail_of_buffers():
+    for rows in range(64, 512):
+        _pool.empty((rows, 1024), FLOAT32)
+    assert _pool.held_bytes() == 512 * 1024 * 4
+
+
+def test_near_sizes_that_alternate_both_come_to_be_reused():
+    for rows in (240, 256, 240, 256):
+        _pool.empty((rows, 1024), FLOAT32)
+    assert _pool.held_bytes() == (240 + 256) * 1024 * 4
+
+
 def test_a_view_keeps_its_buffer_out_of_the_pool():
     view = fn.layer_norm(X)[5:].T[::2]
     before = view.copy()

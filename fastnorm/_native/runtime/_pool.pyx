@@ -177,6 +177,15 @@ cdef void shrink(size_t most_bytes) noexcept:
     unlock()
 
 
+cdef void free_outgrown(size_t size) noexcept:
+    """Free a buffer that is just too small. A cache that grows would leave one behind in every size."""
+    cdef int slot
+    for slot in range(idle_count):
+        if size - size // 8 <= idle[slot].size < size:
+            free_block(remove(slot))
+            return
+
+
 cdef void* acquire(void* _context, size_t wanted) noexcept:
     cdef void* data = NULL
     cdef int slot
@@ -186,6 +195,8 @@ cdef void* acquire(void* _context, size_t wanted) noexcept:
         if idle[slot].size == size:
             data = remove(slot)
             break
+    else:
+        free_outgrown(size)
     unlock()
     if data:
         return data
