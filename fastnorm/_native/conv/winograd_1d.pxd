@@ -21,7 +21,7 @@ from fastnorm._native.conv.winograd_1d_outputs cimport transform_outputs
 from fastnorm._native.conv.winograd_strips cimport odd_lines
 from fastnorm._native.conv.winograd_tiles cimport count_alike
 from fastnorm._native.runtime.job cimport Call, Job, Scratch, add_phase, outlined, scratch_of
-from fastnorm._native.simd.vector cimport LANES, idx, real, vload, vstore
+from fastnorm._native.simd.vector cimport LANES, idx, real, vload, vstore, vzero
 from fastnorm.blas.sgemm cimport Sgemm, multiply_with_blas
 from fastnorm.executor.signatures.winograd cimport GuardedCall, Winograd1dCall, read_winograd1d_call
 
@@ -88,6 +88,37 @@ cdef inline void multiply_points(const Winograd1d* job, const Workspace* work, P
         else:
             sheets.multiply(product, NO_TAPS if product.depth == sheets.x.channels else TAPS_LEFT)
         product.right += product.depth * product.columns
+
+
+cdef inline bint is_flagged(const Sheets* job, const Block* block, const char* flags, idx at) noexcept nogil:
+    cdef idx columns = block.size.columns
+    return flags[at // columns * job.parts.tile * columns + at % columns]
+
+
+cdef inline idx keep_even_tiles(const Sheets* job, const Block* block, const Workspace* work) noexcept nogil:
+    """Strikes the uneven tiles off the list for the products, and returns how many are left."""
+    cdef idx even = 0, tile
+    for tile in range(count_of(&block.size)):
+        work.tiles[even] = work.tiles[tile]
+        even += not is_flagged(job, block, work.flags, tile)
+    return even
+
+
+cdef inline outlined spread_products(const Winograd1d* job, const Block* block, const Workspace* work,
+                                     idx even, idx pitch) noexcept nogil:
+    """Moves the even tiles' products to their own places, and gives the others zeros."""
+    cdef idx tile = count_of(&block.size), point, c
+    cdef real* products
+    cdef bint is_even
+    while tile > even:
+        tile -= 1
+        is_even = not is_flagged(&job.sheets, block, work.flags, tile)
+        even -= is_even
+        for point in range(job.sheets.parts.points):
+            products = work.products + point * job.product_plane
+            for c from 0 <= c < pitch by LANES:
+                vstore(products + tile * pitch + c,
+                       vload(products + even * pitch + c) if is_even else vzero())
 
 
 cdef inline outlined write_runs(const Sheets* job, const Runs* runs, const real* sums, idx pitch, idx channel,
@@ -159,7 +190,8 @@ cdef inline outlined convolve_tiles(const Winograd1d* job, const Workspace* work
     cdef bint skips = memchr(work.flags, True, tiles * tile) != NULL
     transform_block(sheets, &block, work.staging, work.inputs)
     list_tiles(sheets, &block, 0, work.tiles)
-    cdef Product product = Product(NULL, work.tiles, work.terms, NULL, NULL, tiles, sheets.depth, 0, 0,
+    cdef idx even = keep_even_tiles(sheets, &block, work) if skips else tiles
+    cdef Product product = Product(NULL, work.tiles, work.terms, NULL, NULL, even, sheets.depth, 0, 0,
                                    even_share(sheets.depth, MOST_TERMS), False, NULL, NULL)
     first, stop = split_range(sheets.stage.out.channels, CHUNK, split, job.splits)
     expect_around(job, &ahead, number, first, stop)
@@ -169,6 +201,7 @@ cdef inline outlined convolve_tiles(const Winograd1d* job, const Workspace* work
         channels = min(CHUNK, stop - first)
         product.columns = product.pitch = round_up(channels, LANES)
         multiply_points(job, work, &product, first)
+        spread_products(job, &block, work, even, product.pitch)
         for sheet in range(block.size.sheets):
             transform_outputs(&sheets.parts, False, work.products + sheet * each * product.pitch,
                               job.product_plane, block.size.rows, block.size.columns * product.pitch,
