@@ -210,7 +210,9 @@ def filter_gradient(grad: np.ndarray, x: np.ndarray, geometry: Geometry, is_plai
     elif winograd_parts.can_transform(geometry) and not winograd_parts.may_read_only_padding(geometry):
         sheets = winograd_parts.sheets_of(geometry, grad.shape)
         # Taking the sums back to taps costs about what transforming the filters does.
-        cost, parts = winograd_parts.choose_parts(sheets, in_plan=False, packs_every_time=True)
+        cost, parts = winograd_parts.choose_parts(
+            sheets, in_plan=False, packs_every_time=True, is_gradient=True
+        )
         if parts and cost < 1:
             return _along_one_axis(source, gradient, geometry, sheets, parts)
     return _direct(source, gradient, geometry)

@@ -26,6 +26,8 @@ _MOST_PARTS = 24
 _FEWEST_SIGNAL_CHANNELS = 16
 # The costs of copying and measuring an input, and of one value's way through a transform.
 _READ_COST, _TRANSFORM_COST = 5, 7
+# A gradient's transformed values pass through memory, which makes them so many times dearer.
+_GRADIENT_TRANSFORMS = 3
 # The transformed filters may take this many times the weights' memory.
 _MOST_GROWTH = 3.9
 # What large filters must gain for each further copy of the weights that they take.
@@ -49,6 +51,7 @@ class Sheets(NamedTuple):
     across: Window
     channels: int  # those of all the layers of a volume
     outputs: int
+    pixels: int  # those of the result, which may not fill a signal's last row
 
     def tiles(self, parts: Parts) -> int:
         return self.number * -(-self.height // parts.tile) * self.width
@@ -89,11 +92,10 @@ def sheets_of(geometry: Geometry, shape: Shape) -> Sheets:
     """`shape` is the result's."""
     (batch, outputs, *planes, height, width), (deep, down, across) = shape, unpadded_windows(geometry)
     count, channels = batch * math.prod(planes), geometry.channels * deep.size
+    pixels, fold = count * height * width, across.dilation
     if down.size > 1:
-        return Sheets(count, height, width, down, across, channels, outputs)
-    return Sheets(
-        count * height, -(-width // across.dilation), across.dilation, across, POINT, channels, outputs
-    )
+        return Sheets(count, height, width, down, across, channels, outputs, pixels)
+    return Sheets(count * height, -(-width // fold), fold, across, POINT, channels, outputs, pixels)
 
 
 def splittings(window: Window) -> Iterator[Parts]:
@@ -111,8 +113,8 @@ def splittings(window: Window) -> Iterator[Parts]:
             yield Parts(points, points - taps + 1, list(sizes.values()).count(taps), firsts)
 
 
-def _cost(sheets: Sheets, parts: Parts, in_plan: bool, packs_every_time: bool) -> float:
-    (_, _, _, down, across, channels, outputs), tiles = sheets, sheets.tiles(parts)
+def _cost(sheets: Sheets, parts: Parts, in_plan: bool, packs_every_time: bool, is_gradient: bool) -> float:
+    (_, _, _, down, across, channels, outputs, pixels), tiles = sheets, sheets.tiles(parts)
     terms, depth, columns = sheets.terms(parts), channels * down.size * across.size, in_vectors(outputs)
     if terms > _MOST_GROWTH * depth:
         return math.inf
@@ -121,20 +123,22 @@ def _cost(sheets: Sheets, parts: Parts, in_plan: bool, packs_every_time: bool) -
     read = across.stride * (1 + (across.size - 1) * across.dilation / (across.stride * min(sheets.width, 48)))
     inputs = _READ_COST * parts.tile * down.stride * in_vectors(channels)
     inputs += _TRANSFORM_COST * parts.points * len(parts.firsts) * channels
-    cost = terms * columns * max(tiles, fetch) + tiles * (
-        read * inputs + _TRANSFORM_COST * parts.points * columns
-    )
+    transforms = tiles * (read * inputs + _TRANSFORM_COST * parts.points * columns)
+    cost = terms * columns * max(tiles, fetch) + transforms * (_GRADIENT_TRANSFORMS if is_gradient else 1)
     cost += packs_every_time * columns * (FILTER_TRANSFORM_COST * terms + SURVEY_COST * depth)
     cost *= 1 + is_large * _MEMORY_HANDICAP * terms / depth
-    return cost / (
-        _WORTHWHILE * depth * columns * max(sheets.number * sheets.height * sheets.width, FETCH_COST)
-    )
+    return cost / (_WORTHWHILE * depth * columns * max(pixels, FETCH_COST))
 
 
 @lru_cache(256)
-def choose_parts(sheets: Sheets, in_plan: bool, packs_every_time: bool) -> tuple[float, Parts | None]:
+def choose_parts(
+    sheets: Sheets, in_plan: bool, packs_every_time: bool, is_gradient: bool = False
+) -> tuple[float, Parts | None]:
     """Return the cheapest way to split the window, after its cost as a share of the direct sum's."""
-    priced = ((_cost(sheets, parts, in_plan, packs_every_time), parts) for parts in splittings(sheets.down))
+    priced = (
+        (_cost(sheets, parts, in_plan, packs_every_time, is_gradient), parts)
+        for parts in splittings(sheets.down)
+    )
     return min(priced, default=(math.inf, None))
 
 

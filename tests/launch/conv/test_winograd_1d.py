@@ -171,6 +171,20 @@ def test_every_output_gets_its_bias_residual_and_epilogue_once(forced, dtype, di
     assert_within(block(x), exact, 3e-4 if dtype == FLOAT32 else 0.5)
 
 
+@pytest.mark.parametrize("layer", [LAYERS[at] for at in (1, 3, 6, 10, 16)], ids=str)
+@pytest.mark.parametrize("share", [0.1, 0.5])
+@each_layout
+def test_even_and_uneven_tiles_in_turn(forced, fallbacks, gemm, layer, share, layout):
+    is_lit = np.random.default_rng(9).random((layer[0][0], 1, *layer[0][2:])) < share
+    x, weight = (
+        layout(normal(layer[0]) * np.where(is_lit, 1, 1e-4).astype(FLOAT32)),
+        trained(75, layer[0][1], layer[1]),
+    )
+    x[0, 0, ..., ::37] = 1e6
+    check(layer, x, weight, 3 * SLACK)
+    assert fallbacks
+
+
 @pytest.mark.parametrize("layer", [LAYERS[at] for at in (1, 6, 7, 10, 13)], ids=str)
 def test_the_same_bits_on_any_number_of_threads(forced, gemm, layer):
     x, weight = (
@@ -235,6 +249,24 @@ def test_outputs_that_read_only_padding_are_zero(forced, size, padding):
     layer = (1, 32, *[40] * len(size)), size, ones, padding, ones
     found = check(layer, normal(layer[0]), trained(32, 32, size))
     assert not found[:, :, [0, -1]].any()
+
+
+@pytest.mark.parametrize(
+    ("shape", "outputs", "size", "dilation"),
+    [((2, 64, 600), 64, 7, 512), ((2, 32, 2000), 8, 9, 1)],
+    ids=["tiles that are mostly empty", "few planes"],
+)
+def test_layers_that_would_lose_are_summed_directly(shape, outputs, size, dilation):
+    x, weight = normal(shape), trained(outputs, shape[1], (size,))
+    convolve = partial(fn.conv1d, weight=weight, padding="same", dilation=dilation)
+    assert_same_bits(fn.compile(lambda x: convolve(x))(x), convolve(x, precision="high"))
+
+
+def test_the_gradient_of_narrow_filters_is_summed_directly(monkeypatch):
+    monkeypatch.setattr(filter_gradient, "_along_one_axis", None)
+    layer = (4, 16, 500), (7,), (1,), (3,), (1,)
+    x, grad = normal(layer[0]), normal(layer[0], seed="gradient")
+    assert_as_right_as_float32(filters_gradient(layer, x, grad), partial(filters_oracle, layer), x, grad)
 
 
 def test_a_filter_bank_on_a_raw_signal_is_summed_plainly():

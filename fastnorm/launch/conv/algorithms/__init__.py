@@ -20,7 +20,7 @@ from fastnorm.launch.conv.algorithms.winograd_int16 import WINOGRAD_INT16
 from fastnorm.launch.conv.problem import Problem
 from fastnorm.launch.conv.winograd_parts import LONG_SIGNAL, shortest_paying
 
-# In order of preference. Each cost is tuned against the direct sum's, and not against the other rows'.
+# In order of preference. Each cost is tuned against the direct sums', and not against the other rows'.
 ALGORITHMS = (
     DEPTHWISE_VOLUME,
     DEPTHWISE_RINGS,

@@ -11,6 +11,7 @@ from fastnorm.executor.signatures.convolution import Windows
 from fastnorm.executor.signatures.winograd import FilterTransform1dCall, Parts, Winograd1dCall
 from fastnorm.launch.conv import winograd_parts
 from fastnorm.launch.conv.algorithms.direct_int16 import direct_cost
+from fastnorm.launch.conv.algorithms.direct_rows import DIRECT_ROWS
 from fastnorm.launch.conv.algorithms.few_outputs import has_few_outputs
 from fastnorm.launch.conv.algorithms.winograd import has_3x3_windows
 from fastnorm.launch.conv.problem import Algorithm, Problem
@@ -41,7 +42,9 @@ def _choice(problem: Problem) -> tuple[float, Parts | None]:
 
 
 def _cost(problem: Problem) -> float:
-    return _choice(problem)[0] / direct_cost(problem)
+    """It must also beat the other direct sums, which come later in the table."""
+    along_rows = DIRECT_ROWS.cost(problem) if DIRECT_ROWS.applies(problem) else 1
+    return _choice(problem)[0] / min(direct_cost(problem), along_rows)
 
 
 def _transform_filters(queue: Queue, weight: Array, windows: Windows, parts: Parts, for_blas: bool) -> Array:
