@@ -52,6 +52,7 @@ bench: $(VENV)/built $(VENV)/with-test $(VENV)/with-peers $(VENV)/with-bench
 	$(BIN)/python -m benchmarks.models --write
 	$(BIN)/python -m benchmarks.models.plans --write
 	$(BIN)/python -m benchmarks.models.language --write
+	PYTHONPATH=$(abspath $(VENV))/exporters $(BIN)/python -m benchmarks.decoding --write
 	PYTHONPATH=$(abspath $(VENV))/exporters $(BIN)/python -m benchmarks.backend --write
 
 sanitize: $(VENV)/built $(VENV)/with-test
