@@ -121,6 +121,8 @@ class Operator(Generic[Options]):
     expand: Function[Options, Traced] | None = None
     inputs: tuple[str, ...] = ("x",)  # a last name with a star stands for any number
     packs: tuple[str, ...] = ("weight", "bias")
+    # Given what `prepare` made, it returns functions that write packed inputs after the first again, by name.
+    unpackers: Callable[..., dict[str, Callable[[np.ndarray], None]]] | None = None
     variant_of: Operator[Options] | None = None  # a pattern that names that operator finds this one too
     keeps_inputs: bool = False
     keeps_result: bool = False

@@ -1,6 +1,6 @@
 """The operators of quantized models. Only plans have them."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import numpy as np
 
@@ -13,6 +13,7 @@ from fastnorm.launch.matmul import integer_weights, integers
 from fastnorm.launch.matmul.formats import NIBBLE_FORMATS, LinearWeights, pack_linear
 from fastnorm.launch.matmul.integer_weights import IntegerWeights
 from fastnorm.launch.matmul.nibble_blocks import NibbleBlocks
+from fastnorm.launch.matmul.nibbles import NibbleWeights
 from fastnorm.launch.pool.bytes import max_pool_bytes
 from fastnorm.launch.pool.pooling import PoolAxis
 from fastnorm.operators.base import Layout, Operator, like, only_in_plans
@@ -138,6 +139,11 @@ def _prepare_nibbles(
     return pack_linear(NIBBLE_FORMATS, blocks)
 
 
+def _scales_unpacker(prepared: LinearWeights) -> dict[str, Callable[[np.ndarray], None]]:
+    packed = prepared.packed
+    return {"scales": packed.unpack_scales} if isinstance(packed, NibbleWeights) else {}
+
+
 def _nibble_job(
     options: NibbleProductOptions,
     queue: Queue,
@@ -164,6 +170,7 @@ NIBBLE_PRODUCT = Operator[NibbleProductOptions](
     job=_nibble_job,
     inputs=("x", "codes", "scales", "zeros", "bias"),
     packs=("codes", "scales", "zeros"),
+    unpackers=_scales_unpacker,
     takes_activation=True,
     takes_epilogue=True,
     layout=Layout.C_ORDER,

@@ -23,6 +23,7 @@ from fastnorm.operators.chains import Chain
 from fastnorm.operators.elementwise import CAST
 from fastnorm.operators.options import CastOptions, KeyOptions, ShapeOptions, TransposeOptions
 from fastnorm.operators.products import MATMUL
+from fastnorm.operators.quantized import NIBBLE_PRODUCT
 from fastnorm.operators.shapes import ASSIGN, RESHAPE, TRANSPOSE
 from fastnorm.runtime.budget import Budget
 from fastnorm.runtime.precision import PRECISIONS, demand
@@ -209,8 +210,15 @@ class Graph:
         options: Options,
         likes: Sequence[np.ndarray],
     ) -> list[Value] | None:
+        # This product widens its weights' scales as it reads them.
+        scales = inputs[operator.inputs.index("scales")] if operator is NIBBLE_PRODUCT else None
         for typed in (*inputs, *likes):
-            if typed is not None and typed.dtype.itemsize == 2 and is_float(typed.dtype):
+            if (
+                typed is not None
+                and typed is not scales
+                and typed.dtype.itemsize == 2
+                and is_float(typed.dtype)
+            ):
                 break
         else:
             return None
@@ -234,7 +242,7 @@ class Graph:
                 return None
             inputs = [
                 self.add(CAST, [operand], CastOptions(FLOAT32))[0]
-                if operand and (of_bytes or is_half(operand.dtype))
+                if operand and operand is not scales and (of_bytes or is_half(operand.dtype))
                 else operand
                 for operand in unrounded
             ]

@@ -257,9 +257,11 @@ class Schedule:
             out = tuple(outs) if len(outs) > 1 or operator.has_bodies else outs[0]
             if operator.job(options, self._recorder, *inputs[:own], **added, out=out) is not NotImplemented:
                 if preparation and self._graph.shelf and (unpack := preparation.unpacker()):
-                    weight = inputs[operator.inputs.index(operator.packs[0])]
-                    assert isinstance(weight, np.ndarray)
-                    self._graph.shelf.drop(weight, unpack)
+                    others = operator.unpackers(preparation.prepared) if operator.unpackers else {}
+                    for name, refill in {operator.packs[0]: unpack, **others}.items():
+                        weight = inputs[operator.inputs.index(name)]
+                        assert isinstance(weight, np.ndarray)
+                        self._graph.shelf.drop(weight, refill)
                 return True
         # Room for what NumPy allocates, so that it counts.
         room = [] if operator.casts else [self._recorder.empty(out.shape, out.dtype) for out in outs]

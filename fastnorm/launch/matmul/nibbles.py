@@ -32,9 +32,16 @@ class NibbleWeights(NamedTuple):
         return self._unpack
 
     def _unpack(self, codes: np.ndarray) -> None:
-        by_column = NOW.empty(self.codes.mT.shape, self.codes.dtype)
-        copy(NOW, by_column, self.codes.mT)
-        codes[...] = by_column.view(np.uint8).reshape(-1, *codes.shape[1:])[: len(codes)]
+        codes[...] = _by_column(self.codes, len(codes)).view(np.uint8).reshape(codes.shape)
+
+    def unpack_scales(self, scales: np.ndarray) -> None:
+        scales[...] = _by_column(self.scales, len(scales))
+
+
+def _by_column(strips: np.ndarray, columns: int) -> np.ndarray:
+    dense = NOW.empty(strips.mT.shape, strips.dtype)
+    copy(NOW, dense, strips.mT)
+    return dense.reshape(-1, strips.shape[1])[:columns]
 
 
 def _in_strips(by_column: np.ndarray, width: int) -> np.ndarray:

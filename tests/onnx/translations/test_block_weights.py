@@ -82,6 +82,23 @@ def test_scales_that_a_half_type_holds(scale_type, level):
         assert_product(model(x := normal((rows, 512))), x, matrix.T, level == 4)
 
 
+def test_a_layer_of_float16():
+    weights, matrix = in_bytes(20, 64, 32, 4, False, np.float16)
+    body = "y = com.microsoft.MatMulNBits<K=64, N=20, bits=4, block_size=32>(x, w, s)"
+    model = loaded("float16[n, 64] x", body, "float16", w=weights["w"], s=weights["s"].astype(np.float16))
+    x = normal((3, 64)).astype(np.float16)
+    np.testing.assert_allclose(found := model(x), x @ matrix.T, 1e-3, 1e-3)
+    assert found.dtype == np.float16 and "nibble_product" in model.explain({"x": x})
+
+
+@pytest.mark.parametrize("scale_type", ["f", bfloat16])
+def test_scales_are_held_once_and_outlast_packing(scale_type):
+    model, matrix = layer(4099, 512, 32, 4, 0, scale_type=scale_type)
+    assert_product(model(x := normal((2, 512))), x, matrix.T)
+    assert len(model._engine.shelf._dropped) == 2
+    assert_same_bits(pickle.loads(pickle.dumps(model))(x), model(x))
+
+
 @pytest.mark.parametrize("bits", [4, 8])
 def test_a_rounded_row_does_not_depend_on_its_batch(bits):
     model, matrix = layer(70, 1100, 64, bits, 4, True)

@@ -53,7 +53,8 @@ def _matmul_nbits(
         zeros = zeros.reshape(N, blocks)
     is_constant = all(part is None or known_array(part) is not None for part in (codes, scales, zeros))
     is_whole = zeros is None or zeros.dtype == np.uint8
-    if bits > 2 and is_constant and is_whole and order is None and x.dtype.itemsize <= 4 and K and N:
+    is_narrow = x.dtype.itemsize <= 4 and is_float(scales.dtype) and scales.dtype.itemsize <= 4
+    if bits > 2 and is_constant and is_whole and is_narrow and order is None and K and N:
         # Only level 4 allows x to be quantized, and ONNX Runtime does so only for blocks up to this size.
         options = NibbleProductOptions(bits, accuracy_level == 4 and block_size <= 256)
         bias = None if bias is None else bias.reshape(N)
