@@ -51,7 +51,7 @@ FN_INLINE unsigned vlong_groups(vec a, int run, int limit) {
 #else
 #define vbyte_pairs(a, b) ((void)(a), b)
 #define vadd_byte_pairs(sum, a, b) ((void)(a), (void)(b), sum)
-#define vpair_energies(v, negative) (v)
+#define vpair_energies(v, negative) ((void)(negative), v)
 #define vlong_groups(a, run, limit) ((void)(a), 3u)
 #endif
 

@@ -1,8 +1,10 @@
 """Under precision "fast", the layers that decide a length or an index keep the default precision."""
 
+import numpy as np
 import pytest
 import torch
 
+from fastnorm.launch.matmul.rotated import bytes_pay
 from fastnorm.torch import explain
 
 
@@ -33,6 +35,18 @@ def test_only_the_layers_that_decide_lose_their_speed(ending, decides):
     torch.manual_seed(0)
     fast = torch.compile(Model(ending).eval(), backend="fastnorm", options={"precision": "fast"})
     assert explain(fast, torch.randn(40, 96)).count("int16") == (1 if decides else 2)
+
+
+@pytest.mark.skipif(not bytes_pay(256, 256, np.dtype("f")), reason='"int8" is "fast" here')
+@torch.no_grad()
+def test_int8_spares_the_same_layers():
+    torch.manual_seed(0)
+    first, second = torch.nn.Linear(256, 256), torch.nn.Linear(256, 256)
+    coarse = torch.compile(
+        lambda x: (first(x).long().sum(), second(x)), backend="fastnorm", options={"precision": "int8"}
+    )
+    lines = explain(coarse, torch.randn(40, 256)).splitlines()
+    assert sorted("int8" in line for line in lines if line.startswith("linear")) == [False, True]
 
 
 @torch.no_grad()
