@@ -6,7 +6,7 @@ from fastnorm._native.simd.vector cimport LANES, idx, real, vec, vstore, vtransp
 from fastnorm._native.runtime.job cimport (
     BFLOAT16, FLOAT16, Call, Job, Scratch, add_phase, elements_of, outlined, scratch_of, set_work)
 from fastnorm.blas.matrix cimport Matrix, is_half, real_type, store_rows, submatrix, transposed, vread
-from fastnorm.blas.paired_weights cimport ScaledWeights, scale_columns, scaled_weights
+from fastnorm.blas.paired_weights cimport ScaledWeights, scale_panel, scaled_weights
 from fastnorm.executor.signatures.products cimport (
     PackCall, ScaleWeightsCall, read_pack_call, read_scale_weights_call)
 
@@ -164,9 +164,9 @@ cdef inline outlined bind_pack_weights(const Call* call, Job* job) noexcept nogi
 
 
 cdef inline outlined scaling_worker(void* context, idx start, idx stop, int _thread) noexcept nogil:
-    cdef idx vector
-    for vector in range(start, stop):
-        scale_columns(&(<Scaling*>context).right, vector * LANES)
+    cdef idx panel
+    for panel in range(start, stop):
+        scale_panel(&(<Scaling*>context).right, panel * PANEL)
 
 
 cdef inline outlined bind_scale_weights(const Call* call, Job* job) noexcept nogil:
@@ -175,7 +175,7 @@ cdef inline outlined bind_scale_weights(const Call* call, Job* job) noexcept nog
     right[0] = scaled_weights(<real*>given.packed.data, <real*>given.pair_scales.data, given.columns,
                               given.depth, slab_of(given.depth))
     set_work(job, call, elements_of(given.packed))
-    add_phase(job, scaling_worker, right.padded // LANES, CHUNK // LANES)
+    add_phase(job, scaling_worker, ceil_div(right.padded, PANEL), CHUNK // PANEL)
 
 
 cdef inline outlined filters_worker(void* context, idx start, idx stop, int _thread) noexcept nogil:

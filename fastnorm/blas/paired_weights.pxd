@@ -2,14 +2,27 @@
 #
 # Weights of a half type could not hold the scaled values, so each piece is scaled as it is widened.
 
+from libc.string cimport memcpy
+
 from fastnorm._native.common.counting cimport round_up
 from fastnorm._native.common.product cimport BLOCK_VECTORS, PANEL
 from fastnorm._native.simd.bits cimport vint, vint_subtract
 from fastnorm._native.simd.vector cimport (
-    LANES, idx, real, vabs, vat_least, vec, vfma, vless, vload, vnarrow, vsplat, vstore, vwiden, vzero, wide)
+    LANES, idx, real, vec, vfma, vless, vload, vnarrow, vsplat, vstart_sum, vstore, vwiden, vzero, wide,
+    wide_sum)
 from fastnorm._native.runtime.job cimport BFLOAT16, FLOAT16, outlined
 from fastnorm.blas.matrix cimport real_type, size_of, vread_whole
 from fastnorm.blas.paired_columns cimport BY_COLUMNS
+
+cdef extern from * nogil:
+    """
+    FN_INLINE void add_squares(wide_sum *total, vec terms) {
+        wide_sum halves = vstart_sum(terms);
+        total->low += halves.low * halves.low;
+        if (!IS_DOUBLE) total->high += halves.high * halves.high;
+    }
+    """
+    void add_squares(wide_sum* total, vec terms)
 
 cdef enum:
     # For each pair there are this many terms.
@@ -72,7 +85,7 @@ cdef inline void widen_columns(int type, int vectors, const ScaledWeights* right
 
 
 cdef inline outlined widen_scaled(const ScaledWeights* right, idx first, idx panel) noexcept nogil:
-    """Give a slab of a panel the values that `scale_columns` would have left."""
+    """Give a slab of a panel the values that `scale_panel` would have left."""
     cdef idx width = right.padded - panel, column
     if width < PANEL:
         for column from 0 <= column < width by LANES:
@@ -83,22 +96,7 @@ cdef inline outlined widen_scaled(const ScaledWeights* right, idx first, idx pan
         widen_columns(BFLOAT16, BLOCK_VECTORS, right, first, panel, 0, PANEL)
 
 
-cdef inline vec balance_columns(const ScaledWeights* right, idx panel, idx offset) noexcept nogil:
-    """Balance one vector of a panel's columns, and return their largest sizes."""
-    cdef idx width = min(PANEL, right.padded - panel), first, k
-    cdef vec largest = vzero(), resting = vzero(), term
-    cdef real* terms
-    for first from 0 <= first < right.depth by right.slab:
-        terms = panel_of(right, first, panel) + offset
-        for k in range(min(right.slab, right.depth - first)):
-            term = vload(terms + k * width) * inverse_of(right.balance[first + k])
-            vstore(terms + k * width, term)
-            largest, resting = resting, vat_least(largest, vabs(term))
-    return vat_least(largest, resting)
-
-
-cdef inline wide sum_products(const real* a, const real* b, idx count, idx step, vec factor) noexcept nogil:
-    """Each term is first multiplied by `factor`, which keeps the products within the range of reals."""
+cdef inline wide sum_products(const real* a, const real* b, idx count, idx step) noexcept nogil:
     cdef wide total = vwiden(vzero())
     cdef vec sums[4]
     cdef idx whole = count & -4, first, k, at
@@ -109,38 +107,68 @@ cdef inline wide sum_products(const real* a, const real* b, idx count, idx step,
         for k from first <= k < min(first + RUN, whole) by 4:
             for i in range(4):
                 at = (k + i) * step
-                sums[i] = vfma(vload(a + at) * factor, vload(b + at) * factor, sums[i])
+                sums[i] = vfma(vload(a + at), vload(b + at), sums[i])
         for k in range(whole, min(first + RUN, count)):
-            sums[0] = vfma(vload(a + k * step) * factor, vload(b + k * step) * factor, sums[0])
+            sums[0] = vfma(vload(a + k * step), vload(b + k * step), sums[0])
         total = total + vwiden((sums[0] + sums[1]) + (sums[2] + sums[3]))
     return total
 
 
-cdef inline outlined scale_columns(const ScaledWeights* right, idx column) noexcept nogil:
-    """Balance and scale one vector of columns."""
-    cdef idx panel = column // PANEL * PANEL, width = min(PANEL, right.padded - panel), first, depth, pairs, k
-    cdef vec largest = balance_columns(right, panel, column - panel)
-    cdef vec factor = vsplat(1) / vat_least(vsplat(2.0 ** -120), largest)
-    cdef wide squares = vwiden(vzero()), excess = squares
-    cdef real* scales = <real*>right.scales + column
+cdef inline vec choose_scales(real* scales, wide_sum squares) noexcept nogil:
+    """Store the powers of two near the columns' lengths, and return their inverses."""
     cdef real inverses[LANES]
-    cdef real* terms
-    cdef double square
+    cdef long long bits
     cdef int i, exponent
-    for first from 0 <= first < right.depth by right.slab:
-        terms, depth = panel_of(right, first, panel) + column - panel, min(right.slab, right.depth - first)
-        squares = squares + sum_products(terms, terms, depth, width, factor)
-    squares = squares / (vwiden(factor) * vwiden(factor))
     for i in range(LANES):
-        square = (<double*>&squares)[i]
-        exponent = min(max(((<long long*>&square)[0] >> 52) - 1022 >> 1, -120), 120)
+        memcpy(&bits, <double*>&squares + i, sizeof(bits))
+        exponent = min(max((bits >> 52) - 1022 >> 1, -120), 120)
         inverses[i] = power_of_two(-exponent)
-        scales[i] = power_of_two(exponent) if square else 0
-    factor = vload(inverses)
+        scales[i] = power_of_two(exponent) if bits else 0
+    return vload(inverses)
+
+
+cdef inline void scale_columns(int vectors, const ScaledWeights* right, idx panel, idx offset,
+                               idx width) noexcept nogil:
+    """One pass measures the balanced columns, in doubles for their range, and another rewrites them."""
+    cdef wide_sum squares[BLOCK_VECTORS]
+    cdef wide excesses[BLOCK_VECTORS]
+    cdef vec factors[BLOCK_VECTORS]
+    cdef const real* balance
+    cdef real* terms
+    cdef vec gain
+    cdef idx first, depth, pairs, k, at
+    cdef int j
+    for j in range(vectors):
+        squares[j], excesses[j] = vstart_sum(vzero()), vwiden(vzero())
     for first from 0 <= first < right.depth by right.slab:
-        terms, depth = panel_of(right, first, panel) + column - panel, min(right.slab, right.depth - first)
+        terms, balance = panel_of(right, first, panel) + offset, right.balance + first
+        for k in range(min(right.slab, right.depth - first)):
+            gain = inverse_of(balance[k])
+            for j in range(vectors):
+                add_squares(squares + j, vload(terms + k * width + j * LANES) * gain)
+    for j in range(vectors):
+        factors[j] = choose_scales(<real*>right.scales + panel + offset + j * LANES, squares[j])
+    for first from 0 <= first < right.depth by right.slab:
+        terms, balance = panel_of(right, first, panel) + offset, right.balance + first
+        depth = min(right.slab, right.depth - first)
         for k in range(depth):
-            vstore(terms + k * width, vload(terms + k * width) * factor)
+            gain = inverse_of(balance[k])
+            for j in range(vectors):
+                at = k * width + j * LANES
+                vstore(terms + at, vload(terms + at) * gain * factors[j])
         pairs = depth // STEP_TERMS
-        excess = excess + sum_products(terms, terms + pairs * width, pairs, width, vsplat(1))
-    vstore(<real*>right.excesses + column, vnarrow(excess))
+        for j in range(vectors):
+            at = j * LANES
+            excesses[j] = excesses[j] + sum_products(terms + at, terms + at + pairs * width, pairs, width)
+    for j in range(vectors):
+        vstore(<real*>right.excesses + panel + offset + j * LANES, vnarrow(excesses[j]))
+
+
+cdef inline outlined scale_panel(const ScaledWeights* right, idx panel) noexcept nogil:
+    """Balance and scale a panel's columns."""
+    cdef idx width = right.padded - panel, offset
+    if width >= PANEL:
+        scale_columns(BLOCK_VECTORS, right, panel, 0, PANEL)
+        return
+    for offset from 0 <= offset < width by LANES:
+        scale_columns(1, right, panel, offset, width)

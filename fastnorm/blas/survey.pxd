@@ -8,7 +8,8 @@ from libc.math cimport INFINITY, NAN
 
 from fastnorm._native.common.counting cimport ceil_div, round_up
 from fastnorm._native.common.product cimport CHUNK, PANEL
-from fastnorm._native.simd.bits cimport vand, vany, vat_most, vis_equal, vis_less, vis_unequal, vor
+from fastnorm._native.simd.bits cimport (
+    vand, vany, vat_most, vint_subtract, vis_equal, vis_less, vis_unequal, vor)
 from fastnorm._native.simd.vector cimport (
     LANES, idx, real, vabs, vec, vfma, vless, vload, vsplat, vstore, vsum, vzero)
 from fastnorm._native.runtime.job cimport Call, Job, Scratch, add_phase, outlined, set_work
@@ -131,33 +132,48 @@ cdef inline vec has_fraction(vec size) noexcept nogil:
     return vis_unequal(part + whole - whole, part)
 
 
+cdef inline vec fractional_outputs(const Survey* job, idx output, vec asked) noexcept nogil:
+    """Flag the outputs that have such a weight. Trained ones show it at once, which ends the search."""
+    cdef idx width = width_at(job, output), first, k
+    cdef vec found = vzero()
+    for first from 0 <= first < job.depth by job.slab:
+        for k in range(min(job.slab, job.depth - first)):
+            found = vor(found, has_fraction(vabs(vload(slab_at(job, first, output) + k * width))))
+            if not vany(vand(asked, vis_equal(found, vzero()))):
+                return found
+    return found
+
+
 cdef inline outlined judge_outputs(void* context, idx start, idx stop, int _thread) noexcept nogil:
     cdef const Survey* job = <Survey*>context
     cdef const real* factors = term_sizes(job)
     cdef const real* weights
-    cdef vec dead = vsplat(dead_size(job)), one = vsplat(1), size, limit, weight, small, negative, fractions
-    cdef vec zeros
+    cdef vec dead = vsplat(dead_size(job)), size, limit, weight, small, negative, zeros
+    # A flag is the integer -1, so subtracting it from this float32's bits counts in one step.
+    cdef vec origin = vsplat(1 << 23), alive, is_whole
     cdef idx read = job.read, output, width, first, k
     cdef vec most_small = vsplat(job.depth - read + min(4, read // 16) + job.limits.negligible_share * read)
     for output from start * LANES <= output < stop * LANES by LANES:
         size, width = vload(output_sizes(job) + output), width_at(job, output)
         limit = weighted_size(job, output, factors) * vsplat(1e-3 / max(read, 1))
-        small = negative = zeros = fractions = vzero()
+        small = negative = zeros = origin
         for first from 0 <= first < job.depth by job.slab:
             weights = slab_at(job, first, output)
             for k in range(first, min(first + job.slab, job.depth)):
                 weight, weights = vload(weights), weights + width
-                small = small + vand(vis_less(vabs(weight) * vsplat(factors[k]), limit), one)
-                negative = negative + vand(vis_less(weight, vzero()), one)
-                zeros = zeros + vand(vis_equal(weight, vzero()), one)
-                fractions = vor(fractions, has_fraction(vabs(weight)))
+                small = vint_subtract(small, vis_less(vabs(weight) * vsplat(factors[k]), limit))
+                negative = vint_subtract(negative, vis_less(weight, vzero()))
+                zeros = vint_subtract(zeros, vis_equal(weight, vzero()))
+        small, negative, zeros = small - origin, negative - origin, zeros - origin
         if job.negatives:
             vstore(job.negatives + output, negative)
         if job.zeros:
             vstore(job.zeros + output, zeros)
         if job.sizes:
             vstore(job.sizes + output, size)
-        if (vany(vand(vis_less(dead, size), vor(vis_less(most_small, small), vis_equal(fractions, vzero()))))
+        alive = vis_less(dead, size)
+        is_whole = vis_equal(fractional_outputs(job, output, alive), vzero())
+        if (vany(vand(alive, vor(vis_less(most_small, small), is_whole)))
                 or vany(vless(size, vsplat(1e15), vzero(), vsplat(-1)))):
             job.gains[0] = NAN
 
