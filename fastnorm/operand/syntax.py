@@ -50,6 +50,13 @@ def _wants_reflection(other: Any) -> bool:
     return hasattr(other, "__array_priority__") and not hasattr(other, "__array__")
 
 
+@lru_cache(32)
+def _squares_apart(dtype: np.dtype) -> bool:
+    """Of bools and bfloat16, the square may even have another dtype than the power."""
+    sample = np.ones(1, dtype)
+    return (sample**2).dtype != np.power(sample, 2).dtype
+
+
 _Same = TypeVar("_Same")
 
 
@@ -154,11 +161,7 @@ class Operand(Dispatcher):
 
     def __pow__(self, exponent: Any) -> Self:
         shortcut = _POWERS.get((type(exponent), exponent)) if type(exponent) in (int, float) else None
-        # Of bools and bfloat16, the square may even have another dtype than the power.
-        takes_shortcut = self.dtype.kind == "f" or (
-            shortcut is np.square
-            and ((sample := np.ones(1, self.dtype)) ** 2).dtype != np.power(sample, 2).dtype
-        )
+        takes_shortcut = self.dtype.kind == "f" or (shortcut is np.square and _squares_apart(self.dtype))
         return shortcut(self) if shortcut and takes_shortcut else self._power(exponent)
 
     def __getitem__(self, key: object) -> Self:

@@ -1,4 +1,4 @@
-"""The shortcuts for a small Tensor's variance and concatenation have NumPy's bits and errors."""
+"""The shortcuts for a small Tensor's arithmetic, variance and concatenation have NumPy's bits and errors."""
 
 import numpy as np
 import pytest
@@ -44,3 +44,19 @@ def test_variance_of_rows_of_every_length(dtype):
 def test_concatenation_of_unequal_parts(axis):
     arrays = [np.take(normal((3, 4, 5)), range(length), axis) for length in (2, 0, 1, 3)]
     assert_same_bits(np.concatenate([*map(fn.Tensor, arrays)], axis).numpy(), np.concatenate(arrays, axis))
+
+
+@each_dtype
+@pytest.mark.parametrize("number", [3, 0.1], ids=str)
+def test_arithmetic_with_a_number(dtype, number):
+    x = normal((2, 16), dtype)
+    for formula in (lambda a: a * number, lambda a: number - a, lambda a: number / a, lambda a: a**2):
+        tensor = fn.Tensor(x, requires_grad=True)
+        assert_same_bits((result := formula(tensor)).numpy(), formula(x))
+        result.sum().backward()
+        wide = x.astype(FLOAT64)
+        slope = (formula(wide + 1e-7) - formula(wide - 1e-7)) / 2e-7
+        assert tensor.grad.dtype == dtype
+        np.testing.assert_allclose(tensor.grad.numpy().astype(FLOAT64), slope, 0.03)
+    with pytest.raises(ValueError):
+        fn.Tensor(x) @ number
