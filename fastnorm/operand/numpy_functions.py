@@ -24,7 +24,7 @@ from fastnorm.operators.base import Traced, like
 from fastnorm.operators.einsum import EINSUM, is_equation
 from fastnorm.operators.elementwise import CLIP, WHERE
 from fastnorm.operators.options import AxisOptions, EinsumOptions, PadOptions, ShapeOptions
-from fastnorm.operators.padding import PAD, PAD_AT_ONCE, edges, has_edges
+from fastnorm.operators.padding import PAD, PAD_AT_ONCE, edges, has_edges, keeps_order
 from fastnorm.operators.products import DOT, DOT_BY_SCALAR
 from fastnorm.operators.shapes import BROADCAST, CONCATENATE, TAKE
 
@@ -361,6 +361,7 @@ def _pads_at_once(array: Traced, pairs: list[list[int]], mode: str, fill: Traced
         _operand(array)._is_eager
         and type(fill) is np.ndarray
         and array.size >= MANY
+        and keeps_order(_operand(array)._array, mode)
         and (mode == "constant" or all(has_edges(n, widths, mode) for n, widths in zip(array.shape, pairs)))
     )
 

@@ -46,6 +46,15 @@ def has_edges(length: int, widths: Sequence[int], mode: str) -> bool:
     return bool(length) and (mode == "edge" or all(width <= length - (mode == "reflect") for width in widths))
 
 
+def keeps_order(x: np.ndarray, mode: str) -> bool:
+    """Returns whether concatenating the margins would keep the array's order in memory, as PAD_AT_ONCE does.
+
+    A trace concatenates, and the bits of a later sum depend on the order. Broadcast parts upset it.
+    """
+    is_broadcast = any(length > 1 and not stride for length, stride in zip(x.shape, x.strides))
+    return not is_broadcast and (mode not in ("constant", "edge") or order_of(x) == tuple(range(x.ndim)))
+
+
 def _edge_slices(length: int, widths: Sequence[int], mode: str) -> tuple[slice, slice]:
     (before, after), skipped = widths, int(mode == "reflect")
     if mode == "edge":
@@ -92,7 +101,7 @@ def _pad_at_once(options: PadOptions, x: np.ndarray, fill: np.ndarray) -> np.nda
             *margins, between = _margins(out, inside, axis)
             sources = [fill] * 2 if options.mode == "constant" else edges(between, axis, widths, options.mode)
             for margin, source in zip(margins, sources):
-                copy(NOW, margin, source)
+                copy(NOW, margin, source, are_apart=True)
     return out
 
 

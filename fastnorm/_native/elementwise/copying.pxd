@@ -9,6 +9,10 @@ from fastnorm._native.simd.vector cimport elem, idx, real, stream_fence, vec, vl
 from fastnorm._native.runtime.job cimport FLOAT32, FLOAT64, UINT8, UINT16, Call, Job, View, outlined
 from fastnorm.executor.signatures.elementwise cimport CopyCall, read_copy_call
 
+cdef enum:
+    # Rows of up to so many elements, such as a padding's margins, do not repay a call each.
+    NARROW = 8
+
 
 cdef inline void move_ends(char* to, const char* source, idx size, idx piece) noexcept nogil:
     memcpy(to, source, piece)
@@ -40,6 +44,17 @@ cdef inline void move_bytes(char* to, const char* source, idx size, bint stream)
         to[0] = source[0]
 
 
+cdef inline void move_elements(const Tile* tile, const idx* steps, const idx* row_steps,
+                               idx size) noexcept nogil:
+    cdef char* to = tile.data[0]
+    cdef const char* source = tile.data[1]
+    cdef idx row, _column, rows = tile.rows, to_pitch = row_steps[0] * size, pitch = row_steps[1] * size
+    for _column in range(tile.columns):
+        for row in range(rows):
+            memcpy(to + row * to_pitch, source + row * pitch, size)
+        to, source = to + steps[0] * size, source + steps[1] * size
+
+
 cdef inline outlined copy_worker(void* arguments, Py_ssize_t start, Py_ssize_t stop,
                                  int _thread) noexcept nogil:
     cdef const TiledJob* task = <TiledJob*>arguments
@@ -49,7 +64,10 @@ cdef inline outlined copy_worker(void* arguments, Py_ssize_t start, Py_ssize_t s
     cdef char pool[2 * (BUFFER_BYTES + 8 * SLACK) + 64]
     cdef real* buffer = <real*>(pool + (-<size_t>&pool[0]) % 64)
     cdef idx number, row, at, piece, size = tiling.formats[0].itemsize
-    cdef bint moves = steps[0] == 1 and steps[1] == 1 and tiling.formats[0].read == tiling.formats[1].read
+    cdef bint keeps_type = tiling.formats[0].read == tiling.formats[1].read
+    cdef bint moves = keeps_type and steps[0] == 1 and steps[1] == 1
+    # Where the source's columns are dense, a transposition is quicker.
+    cdef bint is_narrow = keeps_type and size > 1 and tiling.shape[0] <= NARROW and row_steps[1] != 1
     cdef Tile tile
     for number in range(start, stop):
         locate(tiling, number, &tile)
@@ -57,6 +75,14 @@ cdef inline outlined copy_worker(void* arguments, Py_ssize_t start, Py_ssize_t s
             for row in range(tile.rows):
                 move_bytes(tile.data[0] + row * row_steps[0] * size, tile.data[1] + row * row_steps[1] * size,
                            tile.columns * size, task.stream)
+            continue
+        if is_narrow:
+            if size == 2:
+                move_elements(&tile, steps, row_steps, 2)
+            elif size == 4:
+                move_elements(&tile, steps, row_steps, 4)
+            else:
+                move_elements(&tile, steps, row_steps, 8)
             continue
         # Only a fill, of one row, is longer than the buffer.
         for at from 0 <= at < tile.columns by tiling.capacity:

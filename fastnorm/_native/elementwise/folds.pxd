@@ -1,15 +1,16 @@
 # Folding one tile into the running totals of up to MOST_RESULTS results.
 #
 # Lanes sum only a few dozen terms each; the totals are float64, or int64. Minima are kept as the maxima
-# of the negated, or inverted, values.
+# of the negated, or inverted, values. A product has an exponent beside it, so it has no range to leave.
 
-from libc.math cimport INFINITY, fabs, frexp, isnormal, ldexp
+from libc.math cimport INFINITY, frexp, isfinite, isnormal
 from libc.stdint cimport int64_t, uint64_t
+from libc.string cimport memcpy
 
 from fastnorm._native.elementwise.axes cimport WIDEST, add_to, load_totals
 from fastnorm._native.simd.bits cimport vand, vany, vis_equal, vis_less, vis_unequal, vor, vselect, vxor
 from fastnorm._native.simd.vector cimport (
-    IS_DOUBLE, LANES, LINE_ELEMS, idx, prefetch_far, real, vec, vfma, vkeep, vlargest, vless,
+    IS_DOUBLE, LANES, LINE_ELEMS, idx, likely, prefetch_far, real, vec, vfma, vkeep, vlargest, vless,
     vload, vload_some, vmax, vnarrow, vsplat, vsum, vwiden, vzero, wide)
 from fastnorm._native.runtime.job cimport BFLOAT16, FLOAT16, outlined
 from fastnorm.blas.matrix cimport real_type, size_of, vread
@@ -26,11 +27,23 @@ cdef extern from * nogil:
         }
     ON_TOTALS(set_totals, =)
     ON_TOTALS(add_terms, +=)
-    ON_TOTALS(multiply_terms, *=)
+
+    /* A product that underflows becomes NaN, since later terms could hide that it has lost bits. */
+    typedef long long some_flags __attribute__((vector_size(VECTOR_BYTES)));
+    FN_INLINE void multiply_some(some_totals *products, some_totals terms) {
+        some_flags bits = (some_flags)(*products * terms);
+        some_flags is_tiny = (some_flags)((some_totals)(bits & 0x7ffLL << 52) == 0);
+        *products = (some_totals)(bits | (is_tiny & (some_flags)(*products != 0)));
+    }
+    FN_INLINE void multiply_terms(double *products, vec terms) {
+        wide_sum halves = vstart_sum(terms);
+        multiply_some((some_totals *)products, halves.low);
+        if (!IS_DOUBLE) multiply_some((some_totals *)products + 1, halves.high);
+    }
     """
     void set_totals(double* totals, vec terms)
     void add_terms(double* totals, vec terms)
-    void multiply_terms(double* totals, vec terms)
+    void multiply_terms(double* products, vec terms)
 
 cdef enum Fold:
     SUM, VARIANCE, PRODUCT, MAX, ARGMAX
@@ -39,7 +52,7 @@ cdef enum:
     COLUMN_VECTORS = 4
     # Results side by side. Memory is quickest where a tile's rows are whole pages.
     MOST_RESULTS = 4 * WIDEST
-    # A run's product is taken in so many lanes.
+    # Products are taken in so many lanes.
     PRODUCT_LANES = 16
 
 cdef struct Totals:
@@ -48,7 +61,7 @@ cdef struct Totals:
     idx width
     idx ahead  # from an element of a tile to that of the next, if any, which is prefetched
     double first[MOST_RESULTS]
-    double second[MOST_RESULTS]  # the sum of squares, or the position
+    double second[MOST_RESULTS]  # the sum of squares, the position, or a product's exponent
     real means[MOST_RESULTS]
 
 
@@ -56,9 +69,20 @@ cdef inline bint beats(double value, double best) noexcept nogil:
     return value > best or (value != value and best == best)
 
 
+cdef inline double times(double product, double term, double* exponent) noexcept nogil:
+    """Where the result would leave the range, the factors' powers of two move to `exponent`."""
+    cdef int of_product = 0, of_term = 0
+    if likely(isnormal(product * term)) or not (product and term and isfinite(product) and isfinite(term)):
+        return product * term
+    product = frexp(product, &of_product) * frexp(term, &of_term)
+    exponent[0] += of_product + of_term
+    return product
+
+
 cdef inline void merge_float(Totals* totals, idx i, double first, double second) noexcept nogil:
     if totals.fold == PRODUCT:
-        totals.first[i] *= first
+        totals.first[i] = times(totals.first[i], first, &totals.second[i])
+        totals.second[i] += second
     elif totals.fold < PRODUCT:
         totals.first[i] += first
         totals.second[i] += second
@@ -91,39 +115,50 @@ cdef inline outlined fold_integers(Totals* totals, const int64_t* x, idx length,
                 merge_integer(totals, i, x[i * pitch + at * step] ^ -<int64_t>totals.negates, position + at)
 
 
-cdef inline void multiply_columns(double* products, const real* x, idx width, idx length,
-                                  idx pitch) noexcept nogil:
-    """Each column's terms are taken in their order."""
-    cdef idx at, i, whole = width // LANES * LANES
+cdef inline double times_each(double product, double* exponent, const real* x, idx length,
+                              idx step) noexcept nogil:
+    cdef idx at
     for at in range(length):
-        for i from 0 <= i < whole by LANES:
-            multiply_terms(products + i, vload(x + at * pitch + i))
-        for i in range(whole, width):
-            products[i] *= x[at * pitch + i]
-
-
-cdef inline double times_run(double product, const real* x, idx length) noexcept nogil:
-    """Lanes may leave the range where the terms in their own order would not. That order is then taken."""
-    cdef double lanes[PRODUCT_LANES]
-    cdef idx i, rows = length // PRODUCT_LANES if length >= 8 * PRODUCT_LANES else 0
-    cdef int exponent = 0, more = 0
-    cdef double mantissa
-    if rows:
-        for i from 0 <= i < PRODUCT_LANES by LANES:
-            set_totals(lanes + i, vsplat(1))
-        multiply_columns(lanes, x, PRODUCT_LANES, rows, PRODUCT_LANES)
-        mantissa = frexp(product, &exponent)
-        for i in range(PRODUCT_LANES):
-            rows = rows if isnormal(lanes[i]) else 0
-            # So few moderate factors cannot leave the range, and need not be taken apart.
-            if not 1e-15 < fabs(lanes[i]) < 1e15:
-                lanes[i] = frexp(lanes[i], &more)
-                exponent += more
-            mantissa *= lanes[i]
-        product = ldexp(mantissa, exponent) if rows else product
-    for i in range(rows * PRODUCT_LANES, length):
-        product *= x[i]
+        product = times(product, x[at * step], exponent)
     return product
+
+
+cdef inline outlined multiply_lanes(double* products, double* exponents, const real* x, idx length,
+                                    idx pitch) noexcept nogil:
+    """Of PRODUCT_LANES columns, one that leaves the range is taken again, term by term."""
+    cdef double lanes[PRODUCT_LANES]
+    cdef idx at, i
+    memcpy(lanes, products, sizeof(lanes))
+    for at in range(length):
+        for i from 0 <= i < PRODUCT_LANES by LANES:
+            multiply_terms(lanes + i, vload(x + at * pitch + i))
+    for i in range(PRODUCT_LANES):
+        if likely(isfinite(lanes[i])):
+            products[i] = lanes[i]
+        else:
+            products[i] = times_each(products[i], exponents + i, x + i, length, pitch)
+
+
+cdef inline void multiply_across(Totals* totals, const real* x, idx length, idx pitch) noexcept nogil:
+    cdef idx i, whole = totals.width // PRODUCT_LANES * PRODUCT_LANES
+    for i from 0 <= i < whole by PRODUCT_LANES:
+        multiply_lanes(&totals.first[i], &totals.second[i], x + i, length, pitch)
+    for i in range(whole, totals.width):
+        totals.first[i] = times_each(totals.first[i], &totals.second[i], x + i, length, pitch)
+
+
+cdef inline double times_run(double product, double* exponent, const real* x, idx length) noexcept nogil:
+    cdef double lanes[PRODUCT_LANES]
+    cdef double exponents[PRODUCT_LANES]
+    cdef idx i, rows = length // PRODUCT_LANES if length >= 4 * PRODUCT_LANES else 0
+    if rows:
+        for i in range(PRODUCT_LANES):
+            lanes[i], exponents[i] = 1, 0
+        multiply_lanes(lanes, exponents, x, rows, PRODUCT_LANES)
+        for i in range(PRODUCT_LANES):
+            product = times(product, lanes[i], exponent)
+            exponent[0] += exponents[i]
+    return times_each(product, exponent, x + rows * PRODUCT_LANES, length - rows * PRODUCT_LANES, 1)
 
 
 cdef inline void fold_lanes(Fold fold, vec* first, vec* second, vec x, vec operand, idx count) noexcept nogil:
@@ -265,9 +300,9 @@ cdef inline outlined fold_tile(Totals* totals, bint along, const real* x, idx le
                       position)
     elif totals.fold == PRODUCT and along:
         for i in range(totals.width):
-            totals.first[i] = times_run(totals.first[i], x + i * pitch, length)
+            totals.first[i] = times_run(totals.first[i], &totals.second[i], x + i * pitch, length)
     elif totals.fold == PRODUCT:
-        multiply_columns(totals.first, x, totals.width, length, pitch)
+        multiply_across(totals, x, length, pitch)
     elif totals.fold == SUM:
         fold_either(SUM, along, totals, x, length, pitch, position)
     elif totals.fold == VARIANCE:

@@ -2,7 +2,7 @@
 #
 # Blocks and parts follow the shape and steps alone, so the bits do not follow the threads.
 
-from libc.math cimport INFINITY
+from libc.math cimport INFINITY, ldexp
 from libc.stdint cimport INT64_MIN, int64_t
 from libc.string cimport memcpy
 
@@ -70,6 +70,9 @@ cdef inline outlined finish(const ReductionJob* job, Totals* totals, idx inner, 
         for i in range(totals.width):
             (<int64_t*>out)[i * step] = <int64_t>totals.second[i]
         return
+    for i in range(totals.width if job.fold == PRODUCT else 0):
+        if totals.second[i]:
+            totals.first[i] = ldexp(totals.first[i], <int>min(max(totals.second[i], -4096.0), 4096.0))
     if IS_DOUBLE and job.integers:
         for i in range(totals.width):
             (<int64_t*>values)[i] = (<int64_t*>totals.first)[i] ^ -<int64_t>job.negates

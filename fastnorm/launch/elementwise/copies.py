@@ -33,7 +33,7 @@ def is_plain(array: Array) -> bool:
     return array.ndim <= MOST_AXES and array.flags.aligned and is_element_type(array.dtype)
 
 
-def _suits_kernel(out: np.ndarray, x: Array) -> bool:
+def _suits_kernel(out: np.ndarray, x: Array, are_apart: bool) -> bool:
     return (
         out.size >= _SMALL
         and type(out) is type(x) is np.ndarray
@@ -43,13 +43,16 @@ def _suits_kernel(out: np.ndarray, x: Array) -> bool:
         and all(stride or length == 1 for stride, length in zip(out.strides, out.shape))
         and x.ndim <= out.ndim
         and (x.shape == out.shape or all(a in (1, b) for a, b in zip(x.shape[::-1], out.shape[::-1])))
-        and not np.may_share_memory(out, x)
+        and (are_apart or not np.may_share_memory(out, x))
     )
 
 
-def copy(queue: Queue, out: Array, x: Array) -> None:
-    """Does ``out[...] = x``, with any strides, broadcasting and change of dtype."""
-    if queue is NOW and isinstance(out, np.ndarray) and not _suits_kernel(out, x):
+def copy(queue: Queue, out: Array, x: Array, are_apart: bool = False) -> None:
+    """Does ``out[...] = x``, with any strides, broadcasting and change of dtype.
+
+    `are_apart` promises that they share no element, though they may be interleaved in one array.
+    """
+    if queue is NOW and isinstance(out, np.ndarray) and not _suits_kernel(out, x, are_apart):
         out[...] = x
         return
     if type(x) is np.ndarray and not (x.flags.aligned and x.dtype.isnative):
