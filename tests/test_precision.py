@@ -13,6 +13,7 @@ import fastnorm as fn
 from fastnorm.cli import main
 from fastnorm.launch.conv import winograd_costs
 from fastnorm.launch.matmul import integer_weights
+from fastnorm.runtime.precision import PRECISIONS
 
 WEIGHT = normal((64, 64, 3, 3))
 MODEL = model_of("(float[n, 64, h, w] x) => (float y)", "y = Conv<pads=[1, 1, 1, 1]>(x, w)", w=WEIGHT)
@@ -116,3 +117,10 @@ def test_wrong_choices():
     for call in ("conv2d", "prepared", "compiled", "ONNX"):
         with pytest.raises(ValueError, match="precision must be one of"):
             CALLS[call]("highest", x)
+
+
+def test_the_command_line_explains_each_precision(capsys):
+    with pytest.raises(SystemExit):
+        main(["profile", "--help"])
+    said = capsys.readouterr().out
+    assert all(f"{name}:" in said for name in PRECISIONS if name != "default")

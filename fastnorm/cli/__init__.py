@@ -60,7 +60,7 @@ def _parser() -> argparse.ArgumentParser:
             "--precision",
             choices=PRECISIONS,
             default="default",
-            help="high: plain sums only; fast: 16-bit products",
+            help="high: plain sums only; fast: 16-bit products; int8: 8-bit products in large layers",
         )
     return parser
 
