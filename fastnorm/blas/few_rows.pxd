@@ -101,7 +101,7 @@ cdef inline void add_panels(int type, int panels, const FewRows* product, idx pa
     cdef int p, j
     for p in range(panels):
         later = panel + p + min(count, <idx>PANELS)
-        ahead[p] = (product.right.data + later * depth * line if later < count
+        ahead[p] = (right + (later - panel) * depth * line if later < count
                     else next_slab + (later - count) * depth * line if next_slab else right)
     for j in range(panels * BLOCK_VECTORS):
         sums[j] = vzero()

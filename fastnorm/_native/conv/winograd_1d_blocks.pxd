@@ -73,8 +73,8 @@ cdef inline outlined cut_sheets(Sheets* job, idx tiles) noexcept nogil:
     cdef Box* block = &job.block
     block.columns = even_share(job.whole.columns, tiles)
     # Blocks hold whole blocks of the microkernel, and planes are transposed in whole squares.
-    block.columns = min(round_up(block.columns, 8 if job.x.planar or job.stage.out.planar else <int>BLOCK_ROWS),
-                        job.whole.columns)
+    cdef idx multiple = 8 if job.x.planar or job.stage.out.planar else <int>BLOCK_ROWS
+    block.columns = min(round_up(block.columns, multiple), job.whole.columns)
     block.rows = even_share(job.whole.rows, (tiles + tiles // 4) // block.columns)
     if block.rows < job.whole.rows and block.columns == 1:
         block.rows = tiles
