@@ -36,6 +36,8 @@ _MEMORY_HANDICAP = 0.03
 _WORTHWHILE = 0.9
 # Filters of so many weights do not stay in any cache through a model's run.
 _LARGE_WEIGHTS = 3 * LARGE_FILTERS
+# A model keeps the transforms of so many weights only for so many tiles. Fewer gain little for the memory.
+_HUGE_WEIGHTS, _TILES_FOR_HUGE = 1 << 20, 256
 # The lengths at which a signal of free length is priced.
 _SIGNAL_LENGTHS = 16, 24, 32, 48, 64, 96, 128, 192, 256
 LONG_SIGNAL = _SIGNAL_LENGTHS[-1]
@@ -116,7 +118,8 @@ def splittings(window: Window) -> Iterator[Parts]:
 def _cost(sheets: Sheets, parts: Parts, in_plan: bool, packs_every_time: bool, is_gradient: bool) -> float:
     (_, _, _, down, across, channels, outputs, pixels), tiles = sheets, sheets.tiles(parts)
     terms, depth, columns = sheets.terms(parts), channels * down.size * across.size, in_vectors(outputs)
-    if terms > _MOST_GROWTH * depth:
+    is_huge = in_plan and depth * outputs >= _HUGE_WEIGHTS
+    if terms > _MOST_GROWTH * depth or (is_huge and tiles < _TILES_FOR_HUGE):
         return math.inf
     is_large = in_plan and depth * outputs >= _LARGE_WEIGHTS
     fetch = LARGE_FETCH_COST if is_large else FETCH_COST
