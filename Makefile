@@ -49,11 +49,12 @@ bench: $(VENV)/built $(VENV)/with-test $(VENV)/with-peers $(VENV)/with-bench
 	test -d $(VENV)/exporters/onnxruntime_genai || $(BIN)/pip install --quiet --target $(VENV)/exporters \
 		--no-deps onnxruntime-genai==0.18.0 onnx-ir==1.2.0
 	PYTHONPATH=$(abspath $(VENV))/exporters $(BIN)/python -m benchmarks.models.fetch
-	$(BIN)/python -m benchmarks.models --write
 	$(BIN)/python -m benchmarks.models.plans --write
 	$(BIN)/python -m benchmarks.models.language --write
 	PYTHONPATH=$(abspath $(VENV))/exporters $(BIN)/python -m benchmarks.decoding --write
 	PYTHONPATH=$(abspath $(VENV))/exporters $(BIN)/python -m benchmarks.backend --write
+# This comes last, since it ends with an error if any model fails a check; see docs/performance.rst.
+	$(BIN)/python -m benchmarks.models --write
 
 sanitize: $(VENV)/built $(VENV)/with-test
 	tools/sanitize $(BIN)/python $(abspath $(BIN))/pytest --capture sys --numprocesses 2 --dist loadfile $(ARGS)
