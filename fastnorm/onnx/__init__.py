@@ -7,8 +7,10 @@ except ModuleNotFoundError as error:
         "fastnorm.onnx needs the onnx package: pip install onnx", name="onnx"
     ) from error
 
+from fastnorm.onnx._binding import IOBinding
 from fastnorm.onnx._model import Model, load
 from fastnorm.onnx._session import InferenceSession, SessionOptions
 
-__all__ = ["InferenceSession", "Model", "SessionOptions", "load"]
+__all__ = ["IOBinding", "InferenceSession", "Model", "SessionOptions", "load"]
 InferenceSession.__module__ = Model.__module__ = SessionOptions.__module__ = load.__module__ = __name__
+IOBinding.__module__ = __name__

@@ -9,10 +9,12 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from fastnorm.onnx._pickling import ModelState, restored_graph, stored_graph
+from fastnorm.onnx.execution.buffers import Buffers, delivered
 from fastnorm.onnx.execution.engine import Engine
 from fastnorm.onnx.ir import TensorType
 from fastnorm.onnx.reader.files import Source
-from fastnorm.onnx.reader.probes import AdapterProbe, is_from_onnx_runtime
+from fastnorm.onnx.reader.ort_values import is_from_onnx_runtime
+from fastnorm.onnx.reader.probes import AdapterProbe
 from fastnorm.onnx.reader.signature import Metadata, NodeArg, described, output_types_of
 from fastnorm.runtime.threads import on_threads
 
@@ -61,6 +63,15 @@ class Model:
         if self._threads:
             return on_threads(self._threads, self._engine.run, output_names, input_feed)
         return self._engine.run(output_names, input_feed)
+
+    def _run(
+        self,
+        output_names: Sequence[str],
+        input_feed: Mapping[str, ArrayLike],
+        run_options: RunOptionsLike | None,
+        buffers: Buffers,
+    ) -> list[np.ndarray]:
+        return delivered(output_names, Model.run(self, output_names, input_feed, run_options), buffers)
 
     @cached_property
     def _adapters(self) -> AdapterProbe:

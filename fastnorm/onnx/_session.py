@@ -3,28 +3,35 @@
 import os
 import sys
 import warnings
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
+from copy import copy
 from dataclasses import dataclass, field
 from functools import partial
-from typing import TYPE_CHECKING, Protocol, SupportsInt
+from typing import TYPE_CHECKING, Protocol, SupportsInt, TypeVar
 
 import numpy as np
 from numpy.typing import ArrayLike
 
 from fastnorm.arrays.arguments import integer, real_array
-from fastnorm.onnx._model import MEMORY_LIMIT, PROVIDER, Model
+from fastnorm.onnx._binding import IOBinding
+from fastnorm.onnx._model import MEMORY_LIMIT, PROVIDER, Model, RunOptionsLike
 from fastnorm.onnx._pickling import ModelState
+from fastnorm.onnx.execution.background import in_background
 from fastnorm.onnx.execution.engine import Engine
+from fastnorm.onnx.execution.feeds import check_names
 from fastnorm.onnx.reader.files import OverridesOf, Source
+from fastnorm.onnx.reader.ort_values import array_of, is_from_onnx_runtime, ort_value_of
 from fastnorm.onnx.reader.overrides import Overrides, free_axes
-from fastnorm.onnx.reader.probes import is_from_onnx_runtime, probed_overrides
+from fastnorm.onnx.reader.probes import probed_overrides
 
 if TYPE_CHECKING:
     from onnx import GraphProto
+    from onnxruntime import OrtValue
 
 Providers = Sequence[str | tuple[str, Mapping[str, object]]] | None
 ProviderOptions = Sequence[Mapping[str, object]] | None
+_UserData = TypeVar("_UserData")
 
 # The entries that change ONNX Runtime's results on a CPU, and their defaults. Its options cannot list theirs.
 _ENTRIES_WITH_EFFECT = {
@@ -198,6 +205,52 @@ class InferenceSession(Model):
     def __setstate__(self, state: ModelState) -> None:
         super().__setstate__(state)
         self._remember(SessionOptions(self._threads), state.get("path"))
+
+    def io_binding(self) -> IOBinding:
+        """A new :class:`IOBinding` for this session."""
+        return IOBinding(self)
+
+    def run_with_iobinding(self, iobinding: IOBinding, run_options: RunOptionsLike | None = None) -> None:
+        """Run on the bound inputs. If a bound output has the wrong dtype or shape, none is written."""
+        if not isinstance(iobinding, IOBinding) or iobinding._session is not self:
+            raise ValueError("run_with_iobinding: iobinding must be an IOBinding of this session")
+        iobinding._run(run_options)
+
+    def run_with_ort_values(
+        self,
+        output_names: Sequence[str] | None,
+        input_dict_ort_values: Mapping[str, "OrtValue"],
+        run_options: RunOptionsLike | None = None,
+    ) -> list["OrtValue"]:
+        """Do what `run` does, from and to ONNX Runtime's OrtValues. Neither are copied."""
+        feed = {name: array_of(value, name) for name, value in input_dict_ort_values.items()}
+        return list(map(ort_value_of, self._run(output_names or self.output_names, feed, run_options, {})))
+
+    def run_async(
+        self,
+        output_names: Sequence[str] | None,
+        input_feed: Mapping[str, ArrayLike],
+        callback: Callable[[list[np.ndarray], _UserData, str], object],
+        user_data: _UserData,
+        run_options: RunOptionsLike | None = None,
+    ) -> None:
+        """Return at once. Another thread runs the model, and calls ``callback(outputs, user_data, error)``.
+
+        `error` is empty, or else it is a message and there are no outputs.
+        """
+        check_names(input_feed, self._engine.graph.inputs, self.input_names)
+        if not callable(callback):
+            raise TypeError(f"run_async: callback must be callable, not {type(callback).__name__}")
+        names, feed = copy(output_names or self.output_names), dict(input_feed)
+
+        def work() -> None:
+            try:
+                outputs, message = self._run(names, feed, run_options, {}), ""
+            except Exception as error:
+                outputs, message = [], str(error) or type(error).__name__
+            callback(outputs, user_data, message)
+
+        in_background(work)
 
     def get_session_options(self) -> SessionOptionsLike:
         """The options that it was made with. Changing them no longer affects it."""

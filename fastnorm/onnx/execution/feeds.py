@@ -8,6 +8,7 @@ from numpy.typing import ArrayLike
 from fastnorm.arrays.arguments import is_float, real_array
 from fastnorm.arrays.memory import lies_in, order_of
 from fastnorm.onnx.ir import DeclaredShape, TensorType
+from fastnorm.onnx.reader.ort_values import array_of, is_ort_value
 from fastnorm.runtime.budget import Budget
 
 Feed = Mapping[str, ArrayLike]
@@ -15,6 +16,8 @@ Feed = Mapping[str, ArrayLike]
 
 def _as_array(name: str, given: ArrayLike, dtype: np.dtype | None) -> np.ndarray:
     """Python's numbers have no dtype, so they take the input's, unless an integer could not hold them."""
+    if is_ort_value(given):
+        return array_of(given, name)
     array = real_array("run", f"input {name!r}", given)
     if dtype is None or type(given) not in (list, tuple, float, int, bool):
         return array
@@ -33,16 +36,20 @@ def _fits(array: np.ndarray, shape: DeclaredShape) -> bool:
     )
 
 
-def checked_feed(
-    given: Feed, declared: Mapping[str, TensorType], required: Sequence[str], budget: Budget
-) -> tuple[dict[str, np.ndarray], int]:
-    """Return the inputs as plans take them, in the file's order, and the bytes of those that are copies."""
+def check_names(given: Feed, declared: Mapping[str, TensorType], required: Sequence[str]) -> None:
     if not isinstance(given, Mapping):
         raise TypeError(f"the inputs must be a dict from names to arrays, not {type(given).__name__}")
     problems = [f"there is no input {name!r}" for name in given if name not in declared]
     problems += [f"input {name!r} is missing" for name in required if name not in given]
     if problems:
         raise ValueError(f"{'; '.join(problems)}; the model's inputs are {list(required)}")
+
+
+def checked_feed(
+    given: Feed, declared: Mapping[str, TensorType], required: Sequence[str], budget: Budget
+) -> tuple[dict[str, np.ndarray], int]:
+    """Return the inputs as plans take them, in the file's order, and the bytes of those that are copies."""
+    check_names(given, declared, required)
     feed, copied = {}, 0
     for name, (dtype, shape) in declared.items():
         if name not in given:

@@ -6,7 +6,6 @@ one's names, and whose outputs are its weights. ONNX Runtime is imported only on
 
 from __future__ import annotations
 
-import ctypes
 import re
 import threading
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -18,11 +17,12 @@ import numpy as np
 import onnx
 from onnx import TensorProto, helper
 
+from fastnorm.onnx.reader.ort_values import array_of
 from fastnorm.onnx.reader.overrides import Overrides, free_axes, stored_tensors
 from fastnorm.onnx.translations.standard.shapes import element_type
 
 if TYPE_CHECKING:
-    from onnxruntime import InferenceSession, OrtValue, RunOptions, SessionOptions
+    from onnxruntime import InferenceSession, RunOptions, SessionOptions
 
 # A weight that comes back from a probe in this shape was not replaced.
 _PLACEHOLDER_SHAPE = 0, 7919
@@ -35,10 +35,6 @@ _QUIETING = threading.Lock()
 
 class _Refusal(ValueError):
     """ONNX Runtime's errors have no common class."""
-
-
-def is_from_onnx_runtime(options: object) -> bool:
-    return any(kind.__module__.startswith("onnxruntime.") for kind in type(options).__mro__)
 
 
 def _default_options() -> SessionOptions:
@@ -107,16 +103,6 @@ def _without_file(weights: Iterable[TensorProto]) -> list[TensorProto]:
     ]
 
 
-def _array(name: str, value: OrtValue) -> np.ndarray:
-    """Return a copy. ``OrtValue.numpy`` has no bfloat16."""
-    dtype = element_type(value.element_type())
-    if dtype is None or value.device_name() != "cpu":
-        raise ValueError(f"the options give {name!r} a type or a device that is not supported")
-    array = np.empty(value.shape(), dtype)
-    ctypes.memmove(array.ctypes.data, value.data_ptr(), array.nbytes)
-    return array
-
-
 def _replaced(
     probe: InferenceSession, names: list[str], has_bfloat16: bool, options: RunOptions | None = None
 ) -> dict[str, np.ndarray]:
@@ -126,7 +112,7 @@ def _replaced(
     if not has_bfloat16:
         return {name: value for name, value in zip(names, values) if value.shape != _PLACEHOLDER_SHAPE}
     return {
-        name: _array(name, value)
+        name: array_of(value, name).copy()
         for name, value in zip(names, values)
         if tuple(value.shape()) != _PLACEHOLDER_SHAPE
     }
