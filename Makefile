@@ -17,8 +17,8 @@ SOURCES += tools/write_signatures.py $(wildcard fastnorm/executor/signatures/*.p
 demo: $(VENV)/built
 	$(BIN)/fastnorm demo
 
-resnet18: $(VENV)/built $(VENV)/with-examples
-	$(BIN)/python examples/resnet18.py "$(or $(IMAGE),$(error name a photograph: make resnet18 IMAGE=cat.jpg))"
+resnet18: $(VENV)/built $(VENV)/with-resnet18-example
+	$(BIN)/python examples/resnet18.py $(if $(IMAGE),"$(IMAGE)")
 
 test: $(VENV)/built $(VENV)/with-test
 	$(BIN)/pytest --numprocesses 2 --dist loadfile $(ARGS)

@@ -1,5 +1,6 @@
 """The ResNet-18 example, with its real weights, on a photograph of a cat."""
 
+import re
 import sys
 from pathlib import Path
 
@@ -10,6 +11,7 @@ import pytest
 import skimage.data
 from arrays import assert_within
 from cases import each_isa
+from PIL import Image
 from processes import run
 
 import fastnorm as fn
@@ -47,7 +49,7 @@ def exact_logits(weights, x):
 
 
 def test_the_logits_match_float64(example, weights):
-    x = example.preprocess(PHOTOGRAPH)
+    x = example.preprocess(Image.open(PHOTOGRAPH))
     assert (x.shape, x.dtype) == ((1, 3, 224, 224), np.float32)
     exact = exact_logits(weights, x)
     assert exact.argmax() in IMAGENET_CATS
@@ -63,3 +65,10 @@ def test_the_command_line_names_a_cat_without_pytorch():
     assert any(word in finished.stdout for word in ("cat", "tabby", *map(str, IMAGENET_CATS)))
     imported = {line.rpartition("|")[2].strip() for line in finished.stderr.splitlines()}
     assert "fastnorm" in imported and "torch" not in imported
+
+
+def test_without_a_photograph_it_classifies_a_sample_and_prints_its_time(example, monkeypatch, capsys):
+    monkeypatch.setattr(sys, "argv", [str(SCRIPT)])
+    example.main()
+    printed = capsys.readouterr().out
+    assert "palace" in printed and re.search(r"A call takes [\d.]+ ms", printed)
