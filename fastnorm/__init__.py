@@ -42,7 +42,7 @@ from fastnorm.functional import (
     softmax,
     update_running_stats,
 )
-from fastnorm.functional.norms import BatchNormResult as BatchNormResult
+from fastnorm.functional.batch_norms import BatchNormResult as BatchNormResult
 from fastnorm.graph.compiled import compile
 from fastnorm.prepared import PreparedConv2d
 from fastnorm.runtime import runtime_info

@@ -47,11 +47,33 @@ def _convolve(
 
 
 class PreparedConv2d:
-    """A convolution that prepares its filters once. The options are those of :func:`conv2d`.
+    """A :func:`conv2d` that prepares its filters once, and is then called on batches of images.
 
-    It keeps a copy of the weights, which get no gradient, may be called from several threads at once,
-    and pickles in a form that does not depend on the CPU. With its filters it holds under five times the
-    weights' size in float32, or 384 KiB if that is more.
+    It keeps a copy of the weights, which get no gradient. It may be called from several threads at once,
+    and its pickles do not depend on the CPU. :doc:`threads` says how much memory it holds.
+
+    Parameters
+    ----------
+    weight : array_like
+        The filters, of shape (out_channels, channels / groups, rows, columns).
+    bias : array_like, optional
+        One value for each output channel.
+    stride, dilation : int or sequence of int
+        The steps between windows and between a filter's taps; see :ref:`windows`.
+    padding : int, sequence of int, "same" or "valid"
+        The zeros that are added on each side; see :ref:`windows`.
+    groups : int
+        The number of groups of channels that are convolved separately.
+    algorithm : {"auto", "winograd", "direct"}
+        How the sums are computed; see :ref:`algorithm`.
+    precision : {"default", "high", "fast", "int8"}
+        How much accuracy may be traded for speed; see :doc:`precision`.
+    channel_axis : {1, -1}
+        The axis that holds the channels; see :ref:`layout`.
+    activation : str, optional
+        The activation that is applied to the result; see :ref:`activation`.
+    negative_slope : float
+        The slope of ``"leaky_relu"`` below zero.
 
     Examples
     --------
@@ -94,7 +116,29 @@ class PreparedConv2d:
     def __call__(
         self, x: Input[Array], *, residual: Input[Array] | None = None, out: Array | np.ndarray | None = None
     ) -> Array:
-        """Convolve `x`. `residual`, which has the result's shape, is added before the activation."""
+        """Convolve a batch of images.
+
+        Parameters
+        ----------
+        x : array_like
+            The images, of shape (batch, channels, height, width).
+        residual : array_like, optional
+            What is added to the result before the activation. It has the result's shape.
+        out : ndarray or Tensor, optional
+            Where to write the result; see :ref:`out`.
+
+        Returns
+        -------
+        ndarray or Tensor
+            The new images, with `out_channels` channels. :ref:`windows` gives their size.
+
+        Examples
+        --------
+        >>> conv = fn.PreparedConv2d([[[[2]]]], activation="relu")
+        >>> x = np.float32([[[[-1, 1]]]])
+        >>> conv(x, residual=x)
+        array([[[[0., 3.]]]], dtype=float32)
+        """
         result = self._convolve(x, residual) if out is None else self._convolve(x, residual, out=out)
         if self._drops != self._filters.drops:
             self._forget_calls()

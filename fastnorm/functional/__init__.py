@@ -1,5 +1,9 @@
 """The public functions. Each checks its options and calls an operator, behind the call cache."""
 
+from fastnorm.functional.batch_norms import batch_norm as batch_norm
+from fastnorm.functional.batch_norms import batch_norm_train as batch_norm_train
+from fastnorm.functional.batch_norms import channel_norm as channel_norm
+from fastnorm.functional.batch_norms import update_running_stats as update_running_stats
 from fastnorm.functional.convolutions import conv1d as conv1d
 from fastnorm.functional.convolutions import conv2d as conv2d
 from fastnorm.functional.convolutions import conv3d as conv3d
@@ -18,14 +22,10 @@ from fastnorm.functional.norm_gradients import layer_norm_backward as layer_norm
 from fastnorm.functional.norm_gradients import rms_norm_backward as rms_norm_backward
 from fastnorm.functional.norms import add_layer_norm as add_layer_norm
 from fastnorm.functional.norms import add_rms_norm as add_rms_norm
-from fastnorm.functional.norms import batch_norm as batch_norm
-from fastnorm.functional.norms import batch_norm_train as batch_norm_train
-from fastnorm.functional.norms import channel_norm as channel_norm
 from fastnorm.functional.norms import group_norm as group_norm
 from fastnorm.functional.norms import instance_norm as instance_norm
 from fastnorm.functional.norms import layer_norm as layer_norm
 from fastnorm.functional.norms import rms_norm as rms_norm
-from fastnorm.functional.norms import update_running_stats as update_running_stats
 from fastnorm.functional.pools import avg_pool1d as avg_pool1d
 from fastnorm.functional.pools import avg_pool2d as avg_pool2d
 from fastnorm.functional.pools import avg_pool3d as avg_pool3d

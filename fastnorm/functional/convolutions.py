@@ -29,22 +29,40 @@ def conv2d(
 ) -> Array:
     """Convolve a batch of images, as PyTorch's ``conv2d`` does.
 
-    Each call prepares the filters again; :class:`PreparedConv2d` does so once.
+    Each call prepares the filters again. For filters that you use more than once, keep a
+    :class:`PreparedConv2d`.
 
     Parameters
     ----------
-    weight
-        Of shape (out, in / groups, height, width), whatever `channel_axis` is.
-    padding
-        Zeros on each side: a number, a pair, ``"same"`` or ``"valid"``.
-    algorithm
-        ``"winograd"`` needs 3x3 filters, stride, dilation and groups of 1, and input that is not
-        float64. Filters and tiles that it would get wrong are summed directly all the same.
-        ``"direct"`` sums everything so, and ``"auto"`` takes the faster.
-    precision
-        With ``"high"``, each output is a plain sum of its own products, so Winograd's method is not used.
-        With ``"fast"``, float32 input is multiplied as 16-bit integers where that is quicker.
-        ``"int8"`` does the same, but multiplies bytes in large 1x1 layers. See :doc:`accuracy`.
+    x : array_like
+        The images, of shape (batch, channels, height, width).
+    weight : array_like
+        The filters, of shape (out_channels, channels / groups, rows, columns).
+    bias : array_like, optional
+        One value for each output channel.
+    stride, dilation : int or sequence of int
+        The steps between windows and between a filter's taps; see :ref:`windows`.
+    padding : int, sequence of int, "same" or "valid"
+        The zeros that are added on each side; see :ref:`windows`.
+    groups : int
+        The number of groups of channels that are convolved separately.
+    algorithm : {"auto", "winograd", "direct"}
+        How the sums are computed; see :ref:`algorithm`.
+    precision : {"default", "high", "fast", "int8"}
+        How much accuracy may be traded for speed; see :doc:`precision`.
+    channel_axis : {1, -1}
+        The axis that holds the channels; see :ref:`layout`.
+    activation : str, optional
+        The activation that is applied to the result; see :ref:`activation`.
+    negative_slope : float
+        The slope of ``"leaky_relu"`` below zero.
+    out : ndarray or Tensor, optional
+        Where to write the result; see :ref:`out`.
+
+    Returns
+    -------
+    ndarray or Tensor
+        The new images, with `out_channels` channels. :ref:`windows` gives their size.
 
     Examples
     --------
@@ -75,7 +93,39 @@ def conv1d(
     negative_slope: float = NEGATIVE_SLOPE,
     out: Array | np.ndarray | None = None,
 ) -> Array:
-    """Convolve a batch of signals, of shape (batch, channels, length). See :func:`conv2d`.
+    """Convolve a batch of signals, as PyTorch's ``conv1d`` does.
+
+    Parameters
+    ----------
+    x : array_like
+        The signals, of shape (batch, channels, length).
+    weight : array_like
+        The filters, of shape (out_channels, channels / groups, taps).
+    bias : array_like, optional
+        One value for each output channel.
+    stride, dilation : int or sequence of int
+        The steps between windows and between a filter's taps; see :ref:`windows`.
+    padding : int, sequence of int, "same" or "valid"
+        The zeros that are added on each side; see :ref:`windows`.
+    groups : int
+        The number of groups of channels that are convolved separately.
+    algorithm : {"auto", "direct"}
+        How the sums are computed; see :ref:`algorithm`.
+    precision : {"default", "high", "fast", "int8"}
+        How much accuracy may be traded for speed; see :doc:`precision`.
+    channel_axis : {1, -1}
+        The axis that holds the channels; see :ref:`layout`.
+    activation : str, optional
+        The activation that is applied to the result; see :ref:`activation`.
+    negative_slope : float
+        The slope of ``"leaky_relu"`` below zero.
+    out : ndarray or Tensor, optional
+        Where to write the result; see :ref:`out`.
+
+    Returns
+    -------
+    ndarray or Tensor
+        The new signals, with `out_channels` channels. :ref:`windows` gives their size.
 
     Examples
     --------
@@ -105,10 +155,41 @@ def conv3d(
     negative_slope: float = NEGATIVE_SLOPE,
     out: Array | np.ndarray | None = None,
 ) -> Array:
-    """Convolve a batch of volumes, of shape (batch, channels, depth, height, width). See :func:`conv2d`.
+    """Convolve a batch of volumes, as PyTorch's ``conv3d`` does.
 
-    Winograd's method runs within each plane, and in depth too if the filters have three taps there.
-    ``"int8"`` is the same as ``"fast"``.
+    Here ``precision="int8"`` is the same as ``"fast"``.
+
+    Parameters
+    ----------
+    x : array_like
+        The volumes, of shape (batch, channels, depth, height, width).
+    weight : array_like
+        The filters, of shape (out_channels, channels / groups, planes, rows, columns).
+    bias : array_like, optional
+        One value for each output channel.
+    stride, dilation : int or sequence of int
+        The steps between windows and between a filter's taps; see :ref:`windows`.
+    padding : int, sequence of int, "same" or "valid"
+        The zeros that are added on each side; see :ref:`windows`.
+    groups : int
+        The number of groups of channels that are convolved separately.
+    algorithm : {"auto", "winograd", "direct"}
+        How the sums are computed; see :ref:`algorithm`.
+    precision : {"default", "high", "fast", "int8"}
+        How much accuracy may be traded for speed; see :doc:`precision`.
+    channel_axis : {1, -1}
+        The axis that holds the channels; see :ref:`layout`.
+    activation : str, optional
+        The activation that is applied to the result; see :ref:`activation`.
+    negative_slope : float
+        The slope of ``"leaky_relu"`` below zero.
+    out : ndarray or Tensor, optional
+        Where to write the result; see :ref:`out`.
+
+    Returns
+    -------
+    ndarray or Tensor
+        The new volumes, with `out_channels` channels. :ref:`windows` gives their size.
 
     Examples
     --------

@@ -44,7 +44,23 @@ def linear(
     *,
     out: Array | np.ndarray | None = None,
 ) -> Array:
-    """Return ``x @ weight.T + bias``. `weight` has the axes (out, in).
+    """Return ``x @ weight.T + bias``.
+
+    Parameters
+    ----------
+    x : array_like
+        The input, of shape (..., in_features).
+    weight : array_like
+        The matrix, of shape (out_features, in_features).
+    bias : array_like, optional
+        The shift, of shape (out_features,).
+    out : ndarray or Tensor, optional
+        Where to write the result; see :ref:`out`.
+
+    Returns
+    -------
+    ndarray or Tensor
+        It has the shape (..., out_features).
 
     Examples
     --------
@@ -72,6 +88,20 @@ def _along_lines(
 def softmax(x: Input[Array], axis: int = -1, *, out: Array | np.ndarray | None = None) -> Array:
     """Return ``exp(x) / sum(exp(x))`` along `axis`, without overflow.
 
+    Parameters
+    ----------
+    x : array_like
+        The logits, with at least one axis.
+    axis : int
+        The axis along which the probabilities add up to 1.
+    out : ndarray or Tensor, optional
+        Where to write the result; see :ref:`out`.
+
+    Returns
+    -------
+    ndarray or Tensor
+        It has the shape of `x`.
+
     Examples
     --------
     >>> fn.softmax(np.float32([1000, 1000, -np.inf]))
@@ -82,7 +112,27 @@ def softmax(x: Input[Array], axis: int = -1, *, out: Array | np.ndarray | None =
 
 @cached
 def log_softmax(x: Input[Array], axis: int = -1, *, out: Array | np.ndarray | None = None) -> Array:
-    """Return the logarithm of :func:`softmax`, which stays finite where that rounds to 0."""
+    """Return the logarithm of :func:`softmax`. It stays finite where the softmax itself rounds to 0.
+
+    Parameters
+    ----------
+    x : array_like
+        The logits, with at least one axis.
+    axis : int
+        The axis along which the probabilities add up to 1.
+    out : ndarray or Tensor, optional
+        Where to write the result; see :ref:`out`.
+
+    Returns
+    -------
+    ndarray or Tensor
+        It has the shape of `x`.
+
+    Examples
+    --------
+    >>> fn.log_softmax(np.float32([0, -200])).round(3)
+    array([   0., -200.], dtype=float32)
+    """
     return _along_lines(LOG_SOFTMAX, x, axis, out)
 
 
@@ -116,20 +166,28 @@ def attention(
 
     Parameters
     ----------
-    q, k, v
-        Of shapes (..., queries, depth), (..., keys, depth) and (..., keys, width). Leading axes broadcast.
-    mask
-        Broadcasts to (..., queries, keys). Bools say which keys a query may see; floats are added to the
-        scores. A query that sees no key gives zeros.
-    causal
-        Query `i` sees no key after the `i`-th.
-    scale
-        Defaults to ``1 / sqrt(depth)``.
+    q, k, v : array_like
+        The queries, keys and values, of shapes (..., queries, depth), (..., keys, depth) and
+        (..., keys, width). Their leading axes broadcast.
+    mask : array_like of bool or float, optional
+        It broadcasts to (..., queries, keys). Bools say which keys a query may see, and floats are added to
+        the scores. A query that sees no key gives zeros.
+    causal : bool
+        If true, query `i` sees no key after key `i`. A mask applies as well.
+    scale : float, optional
+        The factor of the scores. It defaults to ``1 / sqrt(depth)``.
+    out : ndarray or Tensor, optional
+        Where to write the result; see :ref:`out`.
+
+    Returns
+    -------
+    ndarray or Tensor
+        It has the shape (..., queries, width).
 
     Examples
     --------
     >>> q = np.zeros((3, 1), np.float32)
-    >>> fn.attention(q, q, [[3], [6], [9]], causal=True).ravel()
+    >>> fn.attention(q, q, [[3], [6], [9]], causal=True).ravel().round(4)
     array([3. , 4.5, 6. ], dtype=float32)
     """
     name = "attention"

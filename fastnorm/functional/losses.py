@@ -126,19 +126,28 @@ def cross_entropy(
 
     Parameters
     ----------
-    logits
-        Of any rank, with the classes along `channel_axis`. A vector is a single sample.
-    target
-        Integer labels, in the shape of `logits` without that axis; or probabilities, in its whole shape.
+    logits : array_like
+        The scores, with the classes along `channel_axis`. A vector is a single sample.
+    target : array_like of int or float
+        Either labels, in the shape of `logits` without that axis, or probabilities, in its whole shape.
         A label that is out of range raises IndexError.
-    weight
-        One for each class. With labels, the mean is weighted by it too.
-    ignore_index
-        A label that adds nothing to the loss, or to its mean's divisor.
-    reduction
-        ``"mean"``, ``"sum"``, or ``"none"`` for each position's loss.
-    label_smoothing
-        This share of each target is spread evenly over the classes.
+    weight : array_like, optional
+        One weight for each class. With labels, the mean is weighted by it too.
+    ignore_index : int
+        A label that adds nothing to the loss, or to the divisor of its mean.
+    reduction : {"mean", "sum", "none"}
+        Whether to average the losses, add them up, or return each one.
+    label_smoothing : float
+        The share of each target, from 0 to 1, that is spread evenly over the classes.
+    channel_axis : int
+        The axis that holds the classes.
+    out : ndarray or Tensor, optional
+        Where to write the result; see :ref:`out`.
+
+    Returns
+    -------
+    scalar, ndarray or Tensor
+        One number or, with ``reduction="none"``, the losses in the shape of `logits` without the classes.
 
     Examples
     --------
@@ -195,7 +204,21 @@ def _by_element(
 def mse_loss(
     x: Input[Array], target: Input[Array], *, reduction: str = "mean", out: Array | np.ndarray | None = None
 ) -> Array:
-    """Return the mean of ``(x - target) ** 2``; or its ``"sum"``, or with ``"none"`` each element's.
+    """Return the mean of ``(x - target) ** 2``.
+
+    Parameters
+    ----------
+    x, target : array_like
+        The predictions and the true values, which have the same shape.
+    reduction : {"mean", "sum", "none"}
+        Whether to average the losses, add them up, or return each one.
+    out : ndarray or Tensor, optional
+        Where to write the result; see :ref:`out`.
+
+    Returns
+    -------
+    scalar, ndarray or Tensor
+        One number or, with ``reduction="none"``, the losses in the shape of `x`.
 
     Examples
     --------
@@ -207,7 +230,7 @@ def mse_loss(
 
 @cached
 def l1_loss(x: Input[Array], target: Input[Array], *, reduction: str = "mean") -> Array:
-    """What ``nn.L1Loss`` computes."""
+    """Compute the loss of ``nn.L1Loss``."""
     return _by_element(losses.ABSOLUTE_ERROR, x, target, reduction, None)
 
 
@@ -231,8 +254,29 @@ def binary_cross_entropy(
 ) -> Array:
     """Return the mean of ``-weight * (target * log(x) + (1 - target) * log(1 - x))``.
 
-    As in PyTorch, the logarithms are at least -100. `x` and `target` must be from 0 to 1. Compiled code does
-    not check that: there, another `x` gives NaN.
+    As in PyTorch, the logarithms are at least -100.
+
+    Parameters
+    ----------
+    x, target : array_like
+        The predicted and the true probabilities, which have the same shape. A value outside 0 to 1 raises
+        ValueError. Compiled code does not check that, and gives NaN for such an `x`.
+    weight : array_like, optional
+        The factor of each loss. It broadcasts to the shape of `x`.
+    reduction : {"mean", "sum", "none"}
+        Whether to average the losses, add them up, or return each one.
+    out : ndarray or Tensor, optional
+        Where to write the result; see :ref:`out`.
+
+    Returns
+    -------
+    scalar, ndarray or Tensor
+        One number or, with ``reduction="none"``, the losses in the shape of `x`.
+
+    Examples
+    --------
+    >>> fn.binary_cross_entropy(np.float32([0.5, 0.9]), [0, 1], reduction="none").round(3)
+    array([0.693, 0.105], dtype=float32)
     """
     name = "binary_cross_entropy"
     pair = _probabilities(name, "x", x), _probabilities(name, "target", target)
@@ -249,9 +293,30 @@ def binary_cross_entropy_with_logits(
     reduction: str = "mean",
     out: Array | np.ndarray | None = None,
 ) -> Array:
-    """:func:`binary_cross_entropy` of ``sigmoid(x)``, accurate for any `x`.
+    """Return the :func:`binary_cross_entropy` of ``sigmoid(x)``, accurately for any `x`.
 
-    `pos_weight` multiplies the term of the positive targets. Both weights broadcast to `x`.
+    Parameters
+    ----------
+    x, target : array_like
+        The logits and the true probabilities, which have the same shape.
+    weight : array_like, optional
+        The factor of each loss. It broadcasts to the shape of `x`.
+    pos_weight : array_like, optional
+        The factor of the term for positive targets. It broadcasts likewise.
+    reduction : {"mean", "sum", "none"}
+        Whether to average the losses, add them up, or return each one.
+    out : ndarray or Tensor, optional
+        Where to write the result; see :ref:`out`.
+
+    Returns
+    -------
+    scalar, ndarray or Tensor
+        One number or, with ``reduction="none"``, the losses in the shape of `x`.
+
+    Examples
+    --------
+    >>> fn.binary_cross_entropy_with_logits(np.float32([0, -200]), [1, 1], reduction="none").round(2)
+    array([  0.69, 200.  ], dtype=float32)
     """
     if weight is None and pos_weight is None:
         return _by_element(losses.PLAIN_LOGIT_ENTROPY, x, target, reduction, out)

@@ -1,4 +1,4 @@
-"""The norms' gradients, for those who keep their own tape."""
+"""The gradients of the norms, for callers who do not use the Tensor's own."""
 
 from __future__ import annotations
 
@@ -34,7 +34,27 @@ def layer_norm_backward(
     axis: int | Axes = -1,
     eps: float = 1e-5,
 ) -> tuple[Array, Array, Array]:
-    """Return ``(dx, dweight, dbias)``, given the gradient `grad` of :func:`layer_norm`'s result.
+    """Return the gradients of :func:`layer_norm`, given the gradient of its result.
+
+    Parameters
+    ----------
+    grad : array_like
+        The gradient of the norm's result, with the shape of `x`.
+    x : array_like
+        The input that the norm was given.
+    weight : array_like, optional
+        The scale that the norm was given.
+    axis : int or tuple of int
+        The axes that were normalized over.
+    eps : float
+        The `eps` that the norm was given.
+
+    Returns
+    -------
+    dx : ndarray or Tensor
+        The gradient of `x`.
+    dweight, dbias : ndarray or Tensor
+        The gradients of the weight and the bias; see :ref:`dtypes`.
 
     Examples
     --------
@@ -54,7 +74,27 @@ def rms_norm_backward(
     axis: int | Axes = -1,
     eps: float = 1e-5,
 ) -> tuple[Array, Array]:
-    """Return ``(dx, dweight)``, given the gradient `grad` of :func:`rms_norm`'s result.
+    """Return the gradients of :func:`rms_norm`, given the gradient of its result.
+
+    Parameters
+    ----------
+    grad : array_like
+        The gradient of the norm's result, with the shape of `x`.
+    x : array_like
+        The input that the norm was given.
+    weight : array_like, optional
+        The scale that the norm was given.
+    axis : int or tuple of int
+        The axes that were normalized over.
+    eps : float
+        The `eps` that the norm was given.
+
+    Returns
+    -------
+    dx : ndarray or Tensor
+        The gradient of `x`.
+    dweight : ndarray or Tensor
+        The gradient of the weight; see :ref:`dtypes`.
 
     Examples
     --------
@@ -75,7 +115,29 @@ def group_norm_backward(
     eps: float = 1e-5,
     channel_axis: int = 1,
 ) -> tuple[Array, Array, Array]:
-    """Return ``(dx, dweight, dbias)`` for :func:`group_norm` without an activation.
+    """Return the gradients of :func:`group_norm` without an activation, given the gradient of its result.
+
+    Parameters
+    ----------
+    grad : array_like
+        The gradient of the norm's result, with the shape of `x`.
+    x : array_like
+        The input that the norm was given.
+    num_groups : int
+        The number of groups of channels.
+    weight : array_like, optional
+        The scale that the norm was given.
+    eps : float
+        The `eps` that the norm was given.
+    channel_axis : int
+        The axis that holds the channels; see :ref:`layout`.
+
+    Returns
+    -------
+    dx : ndarray or Tensor
+        The gradient of `x`.
+    dweight, dbias : ndarray or Tensor
+        The gradients of the weight and the bias; see :ref:`dtypes`.
 
     Examples
     --------
@@ -96,7 +158,27 @@ def instance_norm_backward(
     eps: float = 1e-5,
     channel_axis: int = 1,
 ) -> tuple[Array, Array, Array]:
-    """Return ``(dx, dweight, dbias)`` for :func:`instance_norm` without an activation.
+    """Return the gradients of :func:`instance_norm` without an activation, given that of its result.
+
+    Parameters
+    ----------
+    grad : array_like
+        The gradient of the norm's result, with the shape of `x`.
+    x : array_like
+        The input that the norm was given.
+    weight : array_like, optional
+        The scale that the norm was given.
+    eps : float
+        The `eps` that the norm was given.
+    channel_axis : int
+        The axis that holds the channels; see :ref:`layout`.
+
+    Returns
+    -------
+    dx : ndarray or Tensor
+        The gradient of `x`.
+    dweight, dbias : ndarray or Tensor
+        The gradients of the weight and the bias; see :ref:`dtypes`.
 
     Examples
     --------
@@ -119,11 +201,32 @@ def batch_norm_backward(
     training: bool = True,
     channel_axis: int = 1,
 ) -> tuple[Array, Array, Array]:
-    """Return ``(dx, dweight, dbias)`` for batch norm without an activation.
+    """Return the gradients of batch norm without an activation, given the gradient of its result.
 
-    With `training`, `mean` and `var` are those that :func:`batch_norm_train` returned, and `dx`
-    includes their dependence on `x`; where their dtype cannot hold them well, `x` is measured again.
-    Otherwise they are constants, as in :func:`batch_norm`.
+    Parameters
+    ----------
+    grad : array_like
+        The gradient of the norm's result, with the shape of `x`.
+    x : array_like
+        The input that the norm was given.
+    mean, var : array_like
+        The statistics that :func:`batch_norm_train` returned, or those that :func:`batch_norm` was given.
+    weight : array_like, optional
+        The scale that the norm was given.
+    eps : float
+        The `eps` that the norm was given.
+    training : bool
+        If true, the statistics are those of `x`, and `dx` includes their dependence on it. Where their dtype
+        cannot hold them well, `x` is measured again. If false, they are constants.
+    channel_axis : int
+        The axis that holds the channels; see :ref:`layout`.
+
+    Returns
+    -------
+    dx : ndarray or Tensor
+        The gradient of `x`.
+    dweight, dbias : ndarray or Tensor
+        The gradients of the weight and the bias; see :ref:`dtypes`.
 
     Examples
     --------

@@ -49,7 +49,29 @@ def max_pool2d(
     channel_axis: int = 1,
     out: Array | np.ndarray | None = None,
 ) -> Array:
-    """Take the maximum of each window; a NaN in it gives NaN. `stride` defaults to `kernel_size`.
+    """Take the maximum of each window in a batch of images. A window that holds a NaN gives NaN.
+
+    Parameters
+    ----------
+    x : array_like
+        The images, of shape (batch, channels, height, width).
+    kernel_size : int or sequence of int
+        The size of a window; see :ref:`windows`.
+    stride : int or sequence of int, optional
+        The step between windows. It defaults to `kernel_size`.
+    padding : int or sequence of int
+        The padding on each side, which may be at most half of `kernel_size`.
+    ceil_mode : bool
+        Whether to keep a last window that reaches past the end.
+    channel_axis : {1, -1}
+        The axis that holds the channels; see :ref:`layout`.
+    out : ndarray or Tensor, optional
+        Where to write the result; see :ref:`out`.
+
+    Returns
+    -------
+    ndarray or Tensor
+        The pooled images. :ref:`windows` gives their size.
 
     Examples
     --------
@@ -71,7 +93,31 @@ def avg_pool2d(
     channel_axis: int = 1,
     out: Array | np.ndarray | None = None,
 ) -> Array:
-    """Take the mean of each window, counting padding as zeros if `count_include_pad`.
+    """Take the mean of each window in a batch of images.
+
+    Parameters
+    ----------
+    x : array_like
+        The images, of shape (batch, channels, height, width).
+    kernel_size : int or sequence of int
+        The size of a window; see :ref:`windows`.
+    stride : int or sequence of int, optional
+        The step between windows. It defaults to `kernel_size`.
+    padding : int or sequence of int
+        The padding on each side, which may be at most half of `kernel_size`.
+    ceil_mode : bool
+        Whether to keep a last window that reaches past the end.
+    count_include_pad : bool
+        Whether the padding counts as zeros in the mean. Otherwise it is left out.
+    channel_axis : {1, -1}
+        The axis that holds the channels; see :ref:`layout`.
+    out : ndarray or Tensor, optional
+        Where to write the result; see :ref:`out`.
+
+    Returns
+    -------
+    ndarray or Tensor
+        The pooled images. :ref:`windows` gives their size.
 
     Examples
     --------
@@ -93,7 +139,29 @@ def max_pool1d(
     channel_axis: int = 1,
     out: Array | np.ndarray | None = None,
 ) -> Array:
-    """As :func:`max_pool2d`, for a batch of signals.
+    """Take the maximum of each window in a batch of signals. A window that holds a NaN gives NaN.
+
+    Parameters
+    ----------
+    x : array_like
+        The signals, of shape (batch, channels, length).
+    kernel_size : int or sequence of int
+        The size of a window; see :ref:`windows`.
+    stride : int or sequence of int, optional
+        The step between windows. It defaults to `kernel_size`.
+    padding : int or sequence of int
+        The padding on each side, which may be at most half of `kernel_size`.
+    ceil_mode : bool
+        Whether to keep a last window that reaches past the end.
+    channel_axis : {1, -1}
+        The axis that holds the channels; see :ref:`layout`.
+    out : ndarray or Tensor, optional
+        Where to write the result; see :ref:`out`.
+
+    Returns
+    -------
+    ndarray or Tensor
+        The pooled signals. :ref:`windows` gives their size.
 
     Examples
     --------
@@ -115,7 +183,31 @@ def avg_pool1d(
     channel_axis: int = 1,
     out: Array | np.ndarray | None = None,
 ) -> Array:
-    """As :func:`avg_pool2d`, for a batch of signals.
+    """Take the mean of each window in a batch of signals.
+
+    Parameters
+    ----------
+    x : array_like
+        The signals, of shape (batch, channels, length).
+    kernel_size : int or sequence of int
+        The size of a window; see :ref:`windows`.
+    stride : int or sequence of int, optional
+        The step between windows. It defaults to `kernel_size`.
+    padding : int or sequence of int
+        The padding on each side, which may be at most half of `kernel_size`.
+    ceil_mode : bool
+        Whether to keep a last window that reaches past the end.
+    count_include_pad : bool
+        Whether the padding counts as zeros in the mean. Otherwise it is left out.
+    channel_axis : {1, -1}
+        The axis that holds the channels; see :ref:`layout`.
+    out : ndarray or Tensor, optional
+        Where to write the result; see :ref:`out`.
+
+    Returns
+    -------
+    ndarray or Tensor
+        The pooled signals. :ref:`windows` gives their size.
 
     Examples
     --------
@@ -137,7 +229,29 @@ def max_pool3d(
     channel_axis: int = 1,
     out: Array | np.ndarray | None = None,
 ) -> Array:
-    """As :func:`max_pool2d`, for a batch of volumes.
+    """Take the maximum of each window in a batch of volumes. A window that holds a NaN gives NaN.
+
+    Parameters
+    ----------
+    x : array_like
+        The volumes, of shape (batch, channels, depth, height, width).
+    kernel_size : int or sequence of int
+        The size of a window; see :ref:`windows`.
+    stride : int or sequence of int, optional
+        The step between windows. It defaults to `kernel_size`.
+    padding : int or sequence of int
+        The padding on each side, which may be at most half of `kernel_size`.
+    ceil_mode : bool
+        Whether to keep a last window that reaches past the end.
+    channel_axis : {1, -1}
+        The axis that holds the channels; see :ref:`layout`.
+    out : ndarray or Tensor, optional
+        Where to write the result; see :ref:`out`.
+
+    Returns
+    -------
+    ndarray or Tensor
+        The pooled volumes. :ref:`windows` gives their size.
 
     Examples
     --------
@@ -159,7 +273,31 @@ def avg_pool3d(
     channel_axis: int = 1,
     out: Array | np.ndarray | None = None,
 ) -> Array:
-    """As :func:`avg_pool2d`, for a batch of volumes.
+    """Take the mean of each window in a batch of volumes.
+
+    Parameters
+    ----------
+    x : array_like
+        The volumes, of shape (batch, channels, depth, height, width).
+    kernel_size : int or sequence of int
+        The size of a window; see :ref:`windows`.
+    stride : int or sequence of int, optional
+        The step between windows. It defaults to `kernel_size`.
+    padding : int or sequence of int
+        The padding on each side, which may be at most half of `kernel_size`.
+    ceil_mode : bool
+        Whether to keep a last window that reaches past the end.
+    count_include_pad : bool
+        Whether the padding counts as zeros in the mean. Otherwise it is left out.
+    channel_axis : {1, -1}
+        The axis that holds the channels; see :ref:`layout`.
+    out : ndarray or Tensor, optional
+        Where to write the result; see :ref:`out`.
+
+    Returns
+    -------
+    ndarray or Tensor
+        The pooled volumes. :ref:`windows` gives their size.
 
     Examples
     --------

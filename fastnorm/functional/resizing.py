@@ -35,10 +35,33 @@ def resize(
     channel_axis: int = 1,
     out: Array | np.ndarray | None = None,
 ) -> Array:
-    """Resize a batch of signals, images or volumes to `size`, or by `scale`, like PyTorch's ``interpolate``.
+    """Resize a batch of signals, images or volumes, as PyTorch's ``interpolate`` does.
 
-    `mode` is ``"linear"`` for 3 axes, ``"bilinear"`` or ``"bicubic"`` for 4, ``"trilinear"`` for 5, or
-    ``"nearest"`` for any of them. With `antialias`, the filter is as much wider as an axis shrinks.
+    Parameters
+    ----------
+    x : array_like
+        The input, of shape (batch, channels, ...), with one to three spatial axes.
+    size : int or sequence of int, optional
+        The new length of every spatial axis, or of each. Give either this or `scale`.
+    scale : float or sequence of float, optional
+        The factor for every spatial axis, or for each. The new lengths are rounded down.
+    mode : {"bilinear", "bicubic", "linear", "trilinear", "nearest"}
+        Signals take ``"linear"``, images ``"bilinear"`` or ``"bicubic"``, and volumes ``"trilinear"``.
+        All take ``"nearest"``.
+    align_corners : bool
+        Whether the centres of the corner pixels keep their places, and not their outer edges.
+        It cannot go with ``"nearest"``.
+    antialias : bool
+        Whether the filter widens by the factor that an axis shrinks by. It cannot go with ``"nearest"``.
+    channel_axis : {1, -1}
+        The axis that holds the channels; see :ref:`layout`.
+    out : ndarray or Tensor, optional
+        Where to write the result; see :ref:`out`.
+
+    Returns
+    -------
+    ndarray or Tensor
+        The resized batch. It holds floats even if `x` holds integers; :func:`resize_image` keeps those.
 
     Examples
     --------
@@ -68,15 +91,29 @@ def resize_image(
     antialias: bool = True,
     out: Array | np.ndarray | None = None,
 ) -> Array:
-    """Resize one image to `size` (height, width), as Pillow does, and keep its dtype.
+    """Resize one image, as Pillow does, and keep its dtype.
 
-    `image` has the axes (height, width) or (height, width, channels), and holds uint8, uint16 or floats.
-    `mode` is ``"bilinear"``, ``"bicubic"``, ``"lanczos"`` or ``"nearest"``, which copies values of any type.
-    Without `antialias`, the filters are as in :func:`resize`.
-
-    An array's channels are resized each on its own, as in OpenCV: a fourth is not taken for alpha.
-    A Pillow image gives the array of what its own ``resize`` gives. So RGBA and LA weight their colours by
+    An array's channels are each resized on their own, as in OpenCV, so a fourth is not taken for alpha.
+    A Pillow image gives the array of what its own ``resize`` gives: RGBA and LA weight their colours by
     alpha, and P and 1 always take the nearest pixel. PA is refused unless `mode` is ``"nearest"``.
+
+    Parameters
+    ----------
+    image : array_like or PIL.Image.Image
+        The image, of shape (height, width) or (height, width, channels). It holds uint8, uint16 or floats.
+    size : (int, int)
+        The new height and width. Pillow and OpenCV take them in the other order.
+    mode : {"bilinear", "bicubic", "lanczos", "nearest"}
+        The filter. ``"nearest"`` only copies values, so it takes other dtypes too.
+    antialias : bool
+        Whether the filter widens as the image shrinks. Without it, the filters are those of :func:`resize`.
+    out : ndarray or Tensor, optional
+        Where to write the result; see :ref:`out`.
+
+    Returns
+    -------
+    ndarray or Tensor
+        The resized image, with the channels and the dtype of `image`.
 
     Examples
     --------

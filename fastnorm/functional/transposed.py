@@ -28,7 +28,41 @@ def conv_transpose1d(
     negative_slope: float = NEGATIVE_SLOPE,
     out: Array | np.ndarray | None = None,
 ) -> Array:
-    """As :func:`conv_transpose2d`, for a batch of signals.
+    """Apply a transposed convolution to a batch of signals, as PyTorch's ``conv_transpose1d`` does.
+
+    Parameters
+    ----------
+    x : array_like
+        The signals, of shape (batch, channels, length).
+    weight : array_like
+        The filters, of shape (channels, out_channels / groups, taps).
+    bias : array_like, optional
+        One value for each output channel.
+    stride, dilation : int or sequence of int
+        The steps between windows and between a filter's taps; see :ref:`windows`.
+    padding : int or sequence of int
+        The number of outputs that are cut from each side.
+    output_padding : int or sequence of int
+        The number of outputs that are added at the end. It must be below `stride` or `dilation`.
+    groups : int
+        The number of groups of channels that are convolved separately.
+    algorithm : {"auto", "direct"}
+        How the sums are computed; see :ref:`algorithm`.
+    precision : {"default", "high", "fast", "int8"}
+        How much accuracy may be traded for speed; see :doc:`precision`.
+    channel_axis : {1, -1}
+        The axis that holds the channels; see :ref:`layout`.
+    activation : str, optional
+        The activation that is applied to the result; see :ref:`activation`.
+    negative_slope : float
+        The slope of ``"leaky_relu"`` below zero.
+    out : ndarray or Tensor, optional
+        Where to write the result; see :ref:`out`.
+
+    Returns
+    -------
+    ndarray or Tensor
+        The new signals, with `out_channels` channels. :ref:`windows` gives their size.
 
     Examples
     --------
@@ -59,16 +93,43 @@ def conv_transpose2d(
     negative_slope: float = NEGATIVE_SLOPE,
     out: Array | np.ndarray | None = None,
 ) -> Array:
-    """Spread each pixel over a window, as PyTorch's ``conv_transpose2d`` does. See :func:`conv2d`.
+    """Apply a transposed convolution to a batch of images, as PyTorch's ``conv_transpose2d`` does.
+
+    Each pixel is spread over a window of the result, so a stride enlarges the image.
 
     Parameters
     ----------
-    weight
-        Of shape (in, out / groups, height, width).
-    padding
-        Outputs that are cut from each side.
-    output_padding
-        Outputs that are added at the end, fewer than `stride` or `dilation`.
+    x : array_like
+        The images, of shape (batch, channels, height, width).
+    weight : array_like
+        The filters, of shape (channels, out_channels / groups, rows, columns).
+    bias : array_like, optional
+        One value for each output channel.
+    stride, dilation : int or sequence of int
+        The steps between windows and between a filter's taps; see :ref:`windows`.
+    padding : int or sequence of int
+        The number of outputs that are cut from each side.
+    output_padding : int or sequence of int
+        The number of outputs that are added at the end. It must be below `stride` or `dilation`.
+    groups : int
+        The number of groups of channels that are convolved separately.
+    algorithm : {"auto", "winograd", "direct"}
+        How the sums are computed; see :ref:`algorithm`.
+    precision : {"default", "high", "fast", "int8"}
+        How much accuracy may be traded for speed; see :doc:`precision`.
+    channel_axis : {1, -1}
+        The axis that holds the channels; see :ref:`layout`.
+    activation : str, optional
+        The activation that is applied to the result; see :ref:`activation`.
+    negative_slope : float
+        The slope of ``"leaky_relu"`` below zero.
+    out : ndarray or Tensor, optional
+        Where to write the result; see :ref:`out`.
+
+    Returns
+    -------
+    ndarray or Tensor
+        The new images, with `out_channels` channels. :ref:`windows` gives their size.
 
     Examples
     --------
@@ -100,7 +161,41 @@ def conv_transpose3d(
     negative_slope: float = NEGATIVE_SLOPE,
     out: Array | np.ndarray | None = None,
 ) -> Array:
-    """As :func:`conv_transpose2d`, for a batch of volumes.
+    """Apply a transposed convolution to a batch of volumes, as PyTorch's ``conv_transpose3d`` does.
+
+    Parameters
+    ----------
+    x : array_like
+        The volumes, of shape (batch, channels, depth, height, width).
+    weight : array_like
+        The filters, of shape (channels, out_channels / groups, planes, rows, columns).
+    bias : array_like, optional
+        One value for each output channel.
+    stride, dilation : int or sequence of int
+        The steps between windows and between a filter's taps; see :ref:`windows`.
+    padding : int or sequence of int
+        The number of outputs that are cut from each side.
+    output_padding : int or sequence of int
+        The number of outputs that are added at the end. It must be below `stride` or `dilation`.
+    groups : int
+        The number of groups of channels that are convolved separately.
+    algorithm : {"auto", "winograd", "direct"}
+        How the sums are computed; see :ref:`algorithm`.
+    precision : {"default", "high", "fast", "int8"}
+        How much accuracy may be traded for speed; see :doc:`precision`.
+    channel_axis : {1, -1}
+        The axis that holds the channels; see :ref:`layout`.
+    activation : str, optional
+        The activation that is applied to the result; see :ref:`activation`.
+    negative_slope : float
+        The slope of ``"leaky_relu"`` below zero.
+    out : ndarray or Tensor, optional
+        Where to write the result; see :ref:`out`.
+
+    Returns
+    -------
+    ndarray or Tensor
+        The new volumes, with `out_channels` channels. :ref:`windows` gives their size.
 
     Examples
     --------

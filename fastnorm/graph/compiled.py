@@ -61,7 +61,7 @@ _Result = TypeVar("_Result")
 
 
 class Compiled(Generic[_Given, _Result]):
-    """What :func:`compile` returns. Call it like the function, from any number of threads."""
+    """The result of :func:`compile`. Call it like the function, from any number of threads."""
 
     def __init__(self, function: Callable[..., _Result], exact: bool, precision: str) -> None:
         functools.update_wrapper(self, function, updated=())
@@ -163,7 +163,24 @@ class Compiled(Generic[_Given, _Result]):
         return map_leaves(lambda leaf: as_from_a_plan(leaf, bool(call.tensors)), result)
 
     def explain(self, /, *arguments: _Given.args, **keywords: _Given.kwargs) -> str:
-        """Describe the plan for these arguments: a line a step, then a ``#`` line for each refused match."""
+        """Describe the plan that a call with these arguments runs.
+
+        Parameters
+        ----------
+        *arguments, **keywords
+            The arguments of a call to the function.
+
+        Returns
+        -------
+        str
+            A line for each step, and then a line that starts with ``#`` for each pattern that was not fused.
+
+        Examples
+        --------
+        >>> normalize = fn.compile(lambda x: x / np.sqrt((x * x).mean(-1, keepdims=True) + 1e-5))
+        >>> normalize.explain(np.ones((4, 8), np.float32)).split()[0]
+        'rms_norm'
+        """
         program = self._program(call := CallArguments(arguments, keywords))
         if isinstance(program, Specialization):
             note = f"\n# the plan serves one call only: the function {program.unrepeatable}"
@@ -172,7 +189,23 @@ class Compiled(Generic[_Given, _Result]):
             return self.explain(*arguments, **keywords)
 
     def stablehlo(self, /, *arguments: _Given.args, **keywords: _Given.kwargs) -> str:
-        """Return a StableHLO module whose ``@main`` takes the array arguments in order."""
+        """Export the function as a StableHLO module, for the shapes and dtypes of these arguments.
+
+        Parameters
+        ----------
+        *arguments, **keywords
+            The arguments of a call to the function.
+
+        Returns
+        -------
+        str
+            The text of a module whose ``@main`` takes the array arguments in order.
+
+        Examples
+        --------
+        >>> "stablehlo.tanh" in fn.compile(lambda x: np.tanh(x)).stablehlo(np.ones(4, np.float32))
+        True
+        """
         with no_grad():
             found = self._surroundings(call := CallArguments(arguments, keywords))
             traced = self._traced(call, found, Watch(found.add))
@@ -229,20 +262,35 @@ def compile(function: None = None, exact: bool = False, *, precision: str = "def
 def compile(
     function: Callable[..., object] | None = None, exact: bool = False, *, precision: str = "default"
 ) -> object:
-    """Trace a function or Module, and run it by a plan of fused kernels. This is also a decorator.
+    """Trace a function or a Module, and run it by a plan of fused kernels. This is also a decorator.
 
-    The function may use NumPy and fastnorm. It is traced once for each combination of shapes, dtypes and
-    other arguments. It is traced again when anything else that it reads has changed.
-    With `exact`, the results have the same bits as without compiling. `precision` is ``"high"``,
-    ``"default"``, ``"fast"`` or ``"int8"``, for all its products and convolutions; see :doc:`accuracy`.
+    The function is traced once for each combination of shapes, dtypes and other arguments, and again when
+    anything else that it reads has changed. :doc:`compile` has the rules.
+
+    Parameters
+    ----------
+    function : callable, optional
+        A function that uses NumPy and fastnorm, or a Module. Without one, the result is a decorator.
+    exact : bool
+        Whether the results must have the same bits as without compiling. Less is fused then, and the
+        precision cannot be ``"fast"`` or ``"int8"``.
+    precision : {"default", "high", "fast", "int8"}
+        How much accuracy may be traded for speed; see :doc:`precision`.
+
+    Returns
+    -------
+    callable
+        It is called like `function`, from any number of threads, and has the methods
+        :meth:`~fastnorm.graph.compiled.Compiled.explain` and
+        :meth:`~fastnorm.graph.compiled.Compiled.stablehlo`.
 
     Examples
     --------
     >>> @fn.compile
     ... def normalize(x):
     ...     return (x - x.mean(-1, keepdims=True)) / np.sqrt(x.var(-1, keepdims=True) + 1e-5)
-    >>> normalize.explain(np.ones((4, 8), np.float32)).split()[0]
-    'layer_norm'
+    >>> normalize(np.float32([[1, 5]])).round(4)
+    array([[-1.,  1.]], dtype=float32)
     """
     exact = flag("compile", "exact", exact)
     choice("compile", "precision", precision, PRECISIONS)

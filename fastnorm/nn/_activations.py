@@ -72,7 +72,7 @@ class _InPlaceActivation(Module):
 
 
 class ReLU(_InPlaceActivation):
-    """``max(x, 0)``. `inplace` applies to Tensors; an array is never written."""
+    """Returns ``max(x, 0)``. `inplace` applies to Tensors; an array is never written."""
 
     def forward(self, x: Input[Array]) -> Array:
         return _activate("relu", x, self.inplace)
@@ -84,7 +84,7 @@ class ReLU(_InPlaceActivation):
 
 
 class LeakyReLU(Module):
-    """``x * negative_slope`` where `x` is negative, and otherwise `x`."""
+    """Returns ``x * negative_slope`` where `x` is negative, and otherwise `x`."""
 
     def __init__(self, negative_slope: float = NEGATIVE_SLOPE, inplace: bool = False) -> None:
         self.negative_slope = finite_number("LeakyReLU", "negative_slope", negative_slope)
@@ -100,21 +100,21 @@ class LeakyReLU(Module):
 
 
 class ReLU6(_InPlaceActivation):
-    """``min(max(x, 0), 6)``."""
+    """Returns ``min(max(x, 0), 6)``."""
 
     def forward(self, x: Input[Array]) -> Array:
         return _activate("relu6", x, self.inplace)
 
 
 class Hardswish(_InPlaceActivation):
-    """``x * relu6(x + 3) / 6``."""
+    """Returns ``x * relu6(x + 3) / 6``."""
 
     def forward(self, x: Input[Array]) -> Array:
         return _activate("hardswish", x, self.inplace)
 
 
 class PReLU(Module):
-    """:class:`LeakyReLU` that learns its slope: a single one, or one for each channel along axis 1."""
+    """Applies a leaky ReLU, and learns its slope: a single one, or one for each channel along axis 1."""
 
     def __init__(
         self,
@@ -154,7 +154,7 @@ class Dropout(Module):
 
 
 class Dropout2d(Dropout):
-    """:class:`Dropout` of whole channels. As in PyTorch, the channels are axis 1 of 4 axes, or of 3."""
+    """Applies :class:`Dropout` to whole channels. As in PyTorch, they are axis 1 of 4 axes, or of 3."""
 
     def forward(self, x: Input[Array]) -> Array:
         values, rate = _input("Dropout2d", x), fraction("Dropout2d", "p", self.p)
@@ -165,14 +165,14 @@ class Dropout2d(Dropout):
 
 
 class SiLU(_InPlaceActivation):
-    """``x * sigmoid(x)``."""
+    """Returns ``x * sigmoid(x)``."""
 
     def forward(self, x: Input[Array]) -> Array:
         return _activate("silu", x, self.inplace)
 
 
 class GELU(Module):
-    """GELU in its erf form, or with ``approximate="tanh"``."""
+    """Applies GELU in its erf form or, with ``approximate="tanh"``, in its tanh form."""
 
     def __init__(self, approximate: str = "none") -> None:
         choice("GELU", "approximate", approximate, ("none", "tanh"))
@@ -183,14 +183,14 @@ class GELU(Module):
 
 
 class Sigmoid(Module):
-    """``1 / (1 + exp(-x))``."""
+    """Returns ``1 / (1 + exp(-x))``."""
 
     def forward(self, x: Input[Array]) -> Array:
         return _activate("sigmoid", x)
 
 
 class Tanh(Module):
-    """The hyperbolic tangent."""
+    """Returns the hyperbolic tangent."""
 
     def forward(self, x: Input[Array]) -> Array:
         values = _input("Tanh", x)

@@ -148,36 +148,36 @@ class _Transposed(_Convolution):
 
 
 class Conv1d(_Convolution):
-    """:func:`~fastnorm.conv1d` with its own weights."""
+    """Applies :func:`~fastnorm.conv1d` with its own weights."""
 
     _rank = 1
 
 
 class Conv2d(_Convolution):
-    """:func:`~fastnorm.conv2d` with its own weights. It prepares them once, and again when they change."""
+    """Applies :func:`~fastnorm.conv2d` with its own weights. It prepares them only when they change."""
 
     _rank = 2
 
 
 class Conv3d(_Convolution):
-    """:func:`~fastnorm.conv3d` with its own weights."""
+    """Applies :func:`~fastnorm.conv3d` with its own weights."""
 
     _rank = 3
 
 
 class ConvTranspose1d(_Transposed):
-    """:func:`~fastnorm.conv_transpose1d` with its own weights."""
+    """Applies :func:`~fastnorm.conv_transpose1d` with its own weights."""
 
     _rank = 1
 
 
 class ConvTranspose2d(_Transposed):
-    """:func:`~fastnorm.conv_transpose2d` with its own weights. A call may also give an `output_size`."""
+    """Applies :func:`~fastnorm.conv_transpose2d` with its own weights. A call may give `output_size`."""
 
     _rank = 2
 
 
 class ConvTranspose3d(_Transposed):
-    """:func:`~fastnorm.conv_transpose3d` with its own weights."""
+    """Applies :func:`~fastnorm.conv_transpose3d` with its own weights."""
 
     _rank = 3

@@ -19,7 +19,7 @@ from fastnorm.tensor.tensor import Tensor
 
 
 class Linear(Module):
-    """``x @ weight.T + bias``, in the dtype of `x`."""
+    """Returns ``x @ weight.T + bias``, in the dtype of `x`."""
 
     def __init__(
         self,
@@ -41,7 +41,7 @@ class Linear(Module):
 
 
 class Embedding(Module):
-    """A row of `weight` for each integer. The row `padding_idx` starts as zeros, and gets no gradient.
+    """Returns a row of `weight` for each integer. The row `padding_idx` starts as zeros and never learns.
 
     In training mode it gives a Tensor even for plain ids, unless no gradient is being recorded.
     `max_norm`, `scale_grad_by_freq` and `sparse` are not supported.

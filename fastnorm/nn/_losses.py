@@ -28,21 +28,21 @@ class _Loss(Module):
 
 
 class MSELoss(_Loss):
-    """:func:`~fastnorm.mse_loss`."""
+    """Applies :func:`~fastnorm.mse_loss`."""
 
     def forward(self, x: Input[Array], target: Input[Array]) -> Array:
         return losses.mse_loss(x, target, reduction=self.reduction)
 
 
 class L1Loss(_Loss):
-    """The mean of ``abs(x - target)``; or its ``"sum"``, or with ``"none"`` each element's."""
+    """Returns the mean of ``abs(x - target)``. `reduction` is as in :func:`~fastnorm.mse_loss`."""
 
     def forward(self, x: Input[Array], target: Input[Array]) -> Array:
         return losses.l1_loss(x, target, reduction=self.reduction)
 
 
 class BCELoss(_Loss):
-    """:func:`~fastnorm.binary_cross_entropy`."""
+    """Applies :func:`~fastnorm.binary_cross_entropy`."""
 
     def __init__(
         self,
@@ -60,7 +60,7 @@ class BCELoss(_Loss):
 
 
 class BCEWithLogitsLoss(_Loss):
-    """:func:`~fastnorm.binary_cross_entropy_with_logits`."""
+    """Applies :func:`~fastnorm.binary_cross_entropy_with_logits`."""
 
     def __init__(
         self,
@@ -81,7 +81,7 @@ class BCEWithLogitsLoss(_Loss):
 
 
 class CrossEntropyLoss(_Loss):
-    """:func:`~fastnorm.cross_entropy`, with the classes along axis 1."""
+    """Applies :func:`~fastnorm.cross_entropy`, with the classes along axis 1."""
 
     def __init__(
         self,

@@ -24,7 +24,7 @@ _Member = TypeVar("_Member")
 
 
 class KeyReport(NamedTuple):
-    """What ``load_state_dict`` returns."""
+    """The named tuple that :meth:`Module.load_state_dict` returns."""
 
     missing_keys: list[str]
     unexpected_keys: list[str]
@@ -92,7 +92,18 @@ class Module(Watched):
         self._changed()
 
     def train(self, mode: bool = True) -> Self:
-        """Put this Module and all within it in training mode, in which batch norm measures its input."""
+        """Set the mode of this Module and of all within it.
+
+        Parameters
+        ----------
+        mode : bool
+            Whether they are training. If so, batch norm measures its input and dropout is active.
+
+        Returns
+        -------
+        Module
+            This Module.
+        """
         self.training = mode = flag("train", "mode", mode)
         # A child may override this, for instance to keep its batch norms frozen.
         for _, child in self._members(Module):
@@ -100,10 +111,22 @@ class Module(Watched):
         return self
 
     def eval(self) -> Self:
+        """Leave training mode, as ``train(False)`` does, and return this Module."""
         return self.train(False)
 
     def apply(self, fn: Callable[[Module], object]) -> Self:
-        """Call `fn` on each child, at any depth, and then on this Module; for instance to set its weights."""
+        """Call a function on each child, at any depth, and then on this Module.
+
+        Parameters
+        ----------
+        fn : callable
+            It is given one Module at a time, for instance to set its weights.
+
+        Returns
+        -------
+        Module
+            This Module.
+        """
         for child in {id(child): child for _, child in self._members(Module)}.values():
             child.apply(fn)
         fn(self)
@@ -123,10 +146,22 @@ class Module(Watched):
             yield from child._walk(f"{prefix}.{name}" if prefix else name, seen)
 
     def named_modules(self, prefix: str = "") -> Iterator[tuple[str, Module]]:
-        """Each Module once, even if it is shared."""
+        """Iterate over this Module and all within it. A shared one comes only once.
+
+        Parameters
+        ----------
+        prefix : str
+            The name of this Module, which the others' names start with.
+
+        Returns
+        -------
+        iterator of (str, Module)
+            Each Module with its dotted name.
+        """
         return self._walk(prefix, set())
 
     def modules(self) -> Iterator[Module]:
+        """Iterate over this Module and all within it, without their names."""
         return (module for _, module in self.named_modules())
 
     def _tensors(self) -> dict[str, Tensor]:
@@ -138,7 +173,7 @@ class Module(Watched):
         }
 
     def named_parameters(self) -> Iterator[tuple[str, Tensor]]:
-        """Each parameter once, even if it is shared."""
+        """Iterate over the pairs of a dotted name and a parameter. A shared parameter comes only once."""
         found: dict[int, tuple[str, Tensor]] = {}
         for name, tensor in self._tensors().items():
             if tensor.requires_grad:
@@ -146,20 +181,37 @@ class Module(Watched):
         return iter(found.values())
 
     def parameters(self) -> Iterator[Tensor]:
+        """Iterate over the parameters, which is what an optimizer takes."""
         return (tensor for _, tensor in self.named_parameters())
 
     def zero_grad(self) -> None:
+        """Set the `grad` of each parameter to None."""
         for tensor in self.parameters():
             tensor.grad = None
 
     def state_dict(self) -> dict[str, np.ndarray]:
-        """The state by PyTorch's keys, as read-only arrays in C order that later training leaves alone."""
+        """Return the state by PyTorch's keys, as read-only arrays in C order that training leaves alone."""
         return {name: np.asarray(tensor.numpy(), order="C") for name, tensor in self._tensors().items()}
 
     def load_state_dict(self, state_dict: Mapping[str, ArrayLike], strict: bool = True) -> KeyReport:
-        """Copy in a state, keeping each Tensor's dtype. If anything is wrong, name it all and load nothing.
+        """Copy in a state. If anything is wrong, one ValueError names it all, and nothing is loaded.
 
-        Without `strict`, missing and unexpected keys are returned and are no error.
+        Parameters
+        ----------
+        state_dict : mapping of str to array_like
+            The values by PyTorch's keys. Each is converted to the dtype of the Tensor that takes it.
+        strict : bool
+            Whether a missing or an unexpected key is an error.
+
+        Returns
+        -------
+        KeyReport
+            The missing keys and the unexpected ones.
+
+        Examples
+        --------
+        >>> fn.nn.Linear(2, 1).load_state_dict({"weight": [[1, 2]]}, strict=False)
+        KeyReport(missing_keys=['bias'], unexpected_keys=[])
         """
         tensors = self._tensors()
         # Checkpoints from before PyTorch 0.4.1 have no such counter, and PyTorch loads them.
@@ -245,7 +297,7 @@ def for_input(x: object, *tensors: Tensor | None) -> list[Any]:
 
 
 class ModuleList(Module):
-    """Modules under the keys 0, 1, 2 and so on."""
+    """Holds Modules under the keys 0, 1, 2 and so on. It can be indexed and iterated like a list."""
 
     def __init__(self, modules: Iterable[Module] = ()) -> None:
         for module in modules:
@@ -260,6 +312,7 @@ class ModuleList(Module):
 
     def append(self, module: Module) -> Self:
         # A slice of a Sequential keeps its keys, so the next number may be taken.
+        """Add `module` at the end, and return this container."""
         self._put(next(key for key in map(str, itertools.count(len(self))) if key not in vars(self)), module)
         return self
 
@@ -302,7 +355,7 @@ def _are_one_pass(first: Module, second: Module, x: Any) -> bool:
 
 
 class Sequential(ModuleList):
-    """Modules applied in turn. A single dict gives them names in place of numbers."""
+    """Applies its Modules in turn. Give it a single dict to name them instead of numbering them."""
 
     def __init__(self, *modules: Module | Mapping[str, Module]) -> None:
         named = (

@@ -179,13 +179,13 @@ class _BatchNorm(_RunningNorm):
 
 
 class BatchNorm1d(_BatchNorm):
-    """Batch norm of (batch, channels) or (batch, channels, length). See :class:`BatchNorm2d`."""
+    """Acts as :class:`BatchNorm2d` does, on the shape (batch, channels) or (batch, channels, length)."""
 
     _ranks = (2, 3)
 
 
 class BatchNorm2d(_BatchNorm):
-    """Batch norm of images, with running statistics as PyTorch keeps them.
+    """Applies batch norm to images, and keeps running statistics as PyTorch does.
 
     With ``unbiased_running_var=False`` the running variance follows the population variance.
     """
@@ -194,7 +194,7 @@ class BatchNorm2d(_BatchNorm):
 
 
 class BatchNorm3d(_BatchNorm):
-    """Batch norm of volumes. See :class:`BatchNorm2d`."""
+    """Applies batch norm to volumes. See :class:`BatchNorm2d`."""
 
     _ranks = (5,)
 
@@ -248,25 +248,25 @@ class _InstanceNorm(_RunningNorm):
 
 
 class InstanceNorm1d(_InstanceNorm):
-    """:func:`~fastnorm.instance_norm` of signals."""
+    """Applies :func:`~fastnorm.instance_norm` to a batch of signals."""
 
     _ndim = 3
 
 
 class InstanceNorm2d(_InstanceNorm):
-    """:func:`~fastnorm.instance_norm` of images."""
+    """Applies :func:`~fastnorm.instance_norm` to a batch of images."""
 
     _ndim = 4
 
 
 class InstanceNorm3d(_InstanceNorm):
-    """:func:`~fastnorm.instance_norm` of volumes."""
+    """Applies :func:`~fastnorm.instance_norm` to a batch of volumes."""
 
     _ndim = 5
 
 
 class GroupNorm(_ChannelNorm):
-    """:func:`~fastnorm.group_norm` with its own weights."""
+    """Applies :func:`~fastnorm.group_norm` with its own weights."""
 
     def __init__(
         self,
@@ -319,7 +319,7 @@ class _TrailingNorm(_Norm):
 
 
 class LayerNorm(_TrailingNorm):
-    """:func:`~fastnorm.layer_norm` over the last axes, whose lengths are `normalized_shape`."""
+    """Applies :func:`~fastnorm.layer_norm` over the last axes, whose lengths are `normalized_shape`."""
 
     def __init__(
         self,
@@ -341,7 +341,7 @@ class LayerNorm(_TrailingNorm):
 
 
 class RMSNorm(_TrailingNorm):
-    """:func:`~fastnorm.rms_norm` over the last axes. As in PyTorch, `eps` defaults to the machine epsilon."""
+    """Applies :func:`~fastnorm.rms_norm` over the last axes. `eps` defaults to the machine epsilon."""
 
     def __init__(
         self,

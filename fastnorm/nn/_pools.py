@@ -131,25 +131,25 @@ class _AdaptiveAvgPool(_Pool):
 
 
 class MaxPool1d(_MaxPool):
-    """:func:`~fastnorm.max_pool1d`, without `dilation` or `return_indices`."""
+    """Applies :func:`~fastnorm.max_pool1d`. It does not support `dilation` or `return_indices`."""
 
     _rank = 1
 
 
 class MaxPool2d(_MaxPool):
-    """:func:`~fastnorm.max_pool2d`, without `dilation` or `return_indices`."""
+    """Applies :func:`~fastnorm.max_pool2d`. It does not support `dilation` or `return_indices`."""
 
     _rank = 2
 
 
 class MaxPool3d(_MaxPool):
-    """:func:`~fastnorm.max_pool3d`, without `dilation` or `return_indices`."""
+    """Applies :func:`~fastnorm.max_pool3d`. It does not support `dilation` or `return_indices`."""
 
     _rank = 3
 
 
 class AvgPool1d(_AvgPool):
-    """:func:`~fastnorm.avg_pool1d`."""
+    """Applies :func:`~fastnorm.avg_pool1d`."""
 
     _rank = 1
 
@@ -165,13 +165,13 @@ class AvgPool1d(_AvgPool):
 
 
 class AvgPool2d(_AvgPool):
-    """:func:`~fastnorm.avg_pool2d`, without `divisor_override`."""
+    """Applies :func:`~fastnorm.avg_pool2d`. It does not support `divisor_override`."""
 
     _rank = 2
 
 
 class AvgPool3d(_AvgPool):
-    """:func:`~fastnorm.avg_pool3d`, without `divisor_override`."""
+    """Applies :func:`~fastnorm.avg_pool3d`. It does not support `divisor_override`."""
 
     _rank = 3
 

@@ -10,7 +10,7 @@ from fastnorm.operand.hints import Array, Input
 
 
 class Upsample(Module):
-    """:func:`~fastnorm.resize`, without `antialias`."""
+    """Applies :func:`~fastnorm.resize`, without antialiasing."""
 
     def __init__(
         self,

@@ -35,7 +35,23 @@ def clip_grad_norm_(
 ) -> Tensor:
     """Scale the parameters' gradients so that, taken as one vector, their norm is at most `max_norm`.
 
-    Returns the norm that they had. `norm_type` may be ``"inf"``, and `foreach` has no effect.
+    Parameters
+    ----------
+    parameters : Tensor or iterable of Tensor
+        The parameters. Those without a gradient are skipped.
+    max_norm : float
+        The largest norm that the gradients may keep.
+    norm_type : float or "inf"
+        The order of the norm.
+    error_if_nonfinite : bool
+        Whether a norm that is NaN or infinite raises RuntimeError.
+    foreach : bool, optional
+        It is taken as in PyTorch, and has no effect.
+
+    Returns
+    -------
+    Tensor
+        The norm that the gradients had before.
 
     Examples
     --------

@@ -136,11 +136,29 @@ class Model:
 
 
 def load(path_or_bytes: Source, *, memory_limit: int = MEMORY_LIMIT, precision: str = "default") -> Model:
-    """Load an ONNX model. Everything in it that is not supported is named in one ValueError.
+    """Load an ONNX model. If it holds anything that is not supported, one ValueError names it all.
 
-    The model is a path, bytes or a ``ModelProto``.
-    A run that would need more than `memory_limit` bytes, besides the weights, raises MemoryError
-    before it allocates them. `precision` is ``"high"``, ``"default"``, ``"fast"`` or ``"int8"``; see
-    :doc:`accuracy`.
+    Parameters
+    ----------
+    path_or_bytes : path, bytes or onnx.ModelProto
+        The model.
+    memory_limit : int
+        The most bytes that a run may take besides the weights. A run that would need more raises
+        MemoryError before it allocates them.
+    precision : {"default", "high", "fast", "int8"}
+        How much accuracy may be traded for speed; see :doc:`precision`.
+
+    Returns
+    -------
+    Model
+        The model, ready to run.
+
+    Examples
+    --------
+    >>> import onnx.parser
+    >>> text = '<ir_version: 8, opset_import: ["": 17]> g (float[N] x) => (float[N] y) { y = Relu(x) }'
+    >>> model = fn.onnx.load(onnx.parser.parse_model(text))
+    >>> model(np.float32([-1, 2]))
+    array([0., 2.], dtype=float32)
     """
     return Model(Engine.load(path_or_bytes, memory_limit, precision))

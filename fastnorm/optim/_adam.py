@@ -35,7 +35,40 @@ def _descent(p: Traced, mean: Traced, square: Traced, shrink: Traced, rate: Trac
 
 
 class Adam(Optimizer):
-    """Steps along the average gradient, each element's scaled by the root of its average square."""
+    """Adam steps along the average gradient, divided by the root of its average square.
+
+    Parameters
+    ----------
+    params : iterable
+        The Tensors to update, or groups of them; see :class:`Optimizer`.
+    lr : float
+        The learning rate.
+    betas : (float, float)
+        The decay rates of the averages of the gradient and of its square, each from 0 to below 1.
+    eps : float
+        What is added to the root, so that the step never divides by zero.
+    weight_decay : float
+        The multiple of each parameter that is added to its gradient.
+    amsgrad : bool
+        Whether to divide by the root of the largest average square so far.
+    maximize : bool
+        Whether to maximize the loss instead of minimizing it.
+    foreach, capturable, fused : bool, optional
+        They are taken as in PyTorch, and have no effect.
+    differentiable : bool
+        It must be False.
+    decoupled_weight_decay : bool
+        Whether the weight decay is that of :class:`AdamW`.
+
+    Examples
+    --------
+    >>> w = fn.Tensor(np.float32([1, 2]), requires_grad=True)
+    >>> optimizer = fn.optim.Adam([w], lr=0.1)
+    >>> (w * w).sum().backward()
+    >>> optimizer.step()
+    >>> w.numpy().round(4)
+    array([0.9, 1.9], dtype=float32)
+    """
 
     def __init__(
         self,
@@ -93,7 +126,38 @@ class Adam(Optimizer):
 
 
 class AdamW(Adam):
-    """:class:`Adam` whose weight decay shrinks the parameters directly, and not through the averages."""
+    """An :class:`Adam` whose weight decay shrinks the parameters directly, and not through the averages.
+
+    Parameters
+    ----------
+    params : iterable
+        The Tensors to update, or groups of them; see :class:`Optimizer`.
+    lr : float
+        The learning rate.
+    betas : (float, float)
+        The decay rates of the averages of the gradient and of its square, each from 0 to below 1.
+    eps : float
+        What is added to the root, so that the step never divides by zero.
+    weight_decay : float
+        Each step first multiplies the parameters by ``1 - lr * weight_decay``.
+    amsgrad : bool
+        Whether to divide by the root of the largest average square so far.
+    maximize : bool
+        Whether to maximize the loss instead of minimizing it.
+    foreach, capturable, fused : bool, optional
+        They are taken as in PyTorch, and have no effect.
+    differentiable : bool
+        It must be False.
+
+    Examples
+    --------
+    >>> w = fn.Tensor(np.float32([1, 2]), requires_grad=True)
+    >>> optimizer = fn.optim.AdamW([w], lr=0.1, weight_decay=1)
+    >>> (w * w).sum().backward()
+    >>> optimizer.step()
+    >>> w.numpy().round(4)
+    array([0.8, 1.7], dtype=float32)
+    """
 
     def __init__(
         self,

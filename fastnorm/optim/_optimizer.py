@@ -49,17 +49,29 @@ def move(parameter: Tensor, formula: Formula, *operands: np.ndarray) -> None:
 
 
 class Optimizer:
-    """The base of the optimizers. A subclass passes its options as `defaults`, and defines ``step``.
+    """The base class of the optimizers. A subclass passes its options as `defaults`, and defines ``step``.
 
-    `params` are Tensors, pairs of a name and a Tensor, or groups: dicts with ``"params"`` and any options of
-    their own. `foreach`, `fused` and `capturable` are accepted and change nothing.
+    Parameters
+    ----------
+    params : iterable
+        Tensors, pairs of a name and a Tensor, or groups. A group is a dict with the key ``"params"`` and
+        any options of its own.
+    defaults : dict
+        The options for each group that does not set them.
 
     Attributes
     ----------
-    param_groups
-        A dict of options for each group. A change, such as a new ``"lr"``, holds from the next step.
-    state
-        For each parameter, a dict of arrays. Those of half types are float32.
+    param_groups : list of dict
+        The options of each group. A change, such as a new ``"lr"``, holds from the next step.
+    state : dict
+        A dict of arrays for each parameter. The arrays are float32 if the parameter has a half type.
+
+    Examples
+    --------
+    >>> model = fn.nn.Linear(4, 2)
+    >>> optimizer = fn.optim.SGD([{"params": [model.weight]}, {"params": [model.bias], "lr": 0.5}], lr=0.1)
+    >>> [group["lr"] for group in optimizer.param_groups]
+    [0.1, 0.5]
     """
 
     def __init__(self, params: Parameters, defaults: Group) -> None:
@@ -103,7 +115,13 @@ class Optimizer:
         return [parameter for group in self.param_groups for parameter in group["params"]]
 
     def add_param_group(self, param_group: Group) -> None:
-        """Add parameters, with the constructor's value for each option that the dict lacks."""
+        """Add a group of parameters.
+
+        Parameters
+        ----------
+        param_group : dict
+            The Tensors, under ``"params"``, and any options that differ from the constructor's.
+        """
         if not isinstance(param_group, dict) or "params" not in param_group:
             raise TypeError(f"{self._name}: a parameter group must be a dict with the key 'params'")
         group, given = self.defaults | param_group, param_group["params"]
@@ -126,7 +144,13 @@ class Optimizer:
         self.param_groups.append(group | {"params": params})
 
     def zero_grad(self, set_to_none: bool = True) -> None:
-        """Clear the gradients, or fill those that exist with zeros."""
+        """Clear the gradients of the parameters.
+
+        Parameters
+        ----------
+        set_to_none : bool
+            Whether they become None. Otherwise those that exist are filled with zeros.
+        """
         for parameter in self._parameters():
             parameter.grad = None if set_to_none or parameter.grad is None else np.zeros_like(parameter.grad)
 
@@ -143,7 +167,18 @@ class Optimizer:
             )
 
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
-        """Update each parameter that has a gradient. `closure` is called first, and its result returned."""
+        """Update each parameter that has a gradient.
+
+        Parameters
+        ----------
+        closure : callable, optional
+            A function that computes the loss and its gradients. It is called first.
+
+        Returns
+        -------
+        object
+            The closure's result, or None if there is no closure.
+        """
         if modes.watch is not None:
             raise TypeError(f"compile: {self._name}.step cannot be traced; call it outside the function")
         loss = None
@@ -163,7 +198,7 @@ class Optimizer:
         return loss
 
     def state_dict(self) -> dict[str, Any]:
-        """A copy of the state and the options, in PyTorch's form, with parameters known by their numbers."""
+        """Return a dict with a copy of the state and the options, in PyTorch's form."""
         places = {parameter: place for place, parameter in enumerate(self._parameters())}
         groups = [
             group | {"params": [places[parameter] for parameter in group["params"]]}
@@ -188,7 +223,13 @@ class Optimizer:
         return set()
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
-        """Copy in what `state_dict` gave, here or in PyTorch. If anything is wrong, nothing is loaded."""
+        """Copy in a state and its options. If anything is wrong, nothing is loaded.
+
+        Parameters
+        ----------
+        state_dict : mapping
+            What :meth:`state_dict` returned, here or in PyTorch.
+        """
         if not isinstance(state_dict, Mapping) or not {"state", "param_groups"} <= state_dict.keys():
             raise ValueError("load_state_dict: an optimizer's state dict has 'state' and 'param_groups'")
         saved = state_dict["param_groups"]

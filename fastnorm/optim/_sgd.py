@@ -42,6 +42,27 @@ def _formulas(*kind: bool) -> dict[str, Formula]:
 class SGD(Optimizer):
     """Gradient descent, with or without momentum.
 
+    Parameters
+    ----------
+    params : iterable
+        The Tensors to update, or groups of them; see :class:`Optimizer`.
+    lr : float
+        The learning rate.
+    momentum : float
+        The share of the last velocity that a step keeps.
+    dampening : float
+        The share of each gradient but the first that is left out of the velocity.
+    weight_decay : float
+        The multiple of each parameter that is added to its gradient.
+    nesterov : bool
+        Whether to use Nesterov's momentum. It needs a `momentum`, and no `dampening`.
+    maximize : bool
+        Whether to maximize the loss instead of minimizing it.
+    foreach, fused : bool, optional
+        They are taken as in PyTorch, and have no effect.
+    differentiable : bool
+        It must be False.
+
     Examples
     --------
     >>> w = fn.Tensor(np.float32([1, 2]), requires_grad=True)

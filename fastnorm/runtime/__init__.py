@@ -18,19 +18,25 @@ class RuntimeInfo(TypedDict):
 
 
 def runtime_info() -> RuntimeInfo:
-    """Describe what the kernels run on.
+    """Describe what the kernels run on. ``fastnorm info`` prints the same.
 
     Returns
     -------
     dict
-        ``isa`` is the instruction set in use and ``available_isas`` those that this CPU has.
-        ``threads`` is the thread count, and ``openmp`` says whether this build can use more than one.
-        ``gemm`` is Winograd's matrix product, ``"blas"`` or ``"native"``.
-        ``pool_bytes`` is the idle memory kept for later results.
+        It has these keys:
+
+        - ``isa`` (str) is the instruction set in use.
+        - ``available_isas`` (tuple of str) are those that this CPU can run.
+        - ``threads`` (int) is what :func:`get_num_threads` returns.
+        - ``openmp`` (bool) says whether this build has OpenMP, which gives the kernels their threads.
+        - ``gemm`` (str) is the matrix product of Winograd's convolution, ``"blas"`` or ``"native"``.
+        - ``l2_cache_bytes`` (int) is the size of the level 2 cache, which the kernels size their blocks by.
+        - ``pool_bytes`` (int) is the idle memory that is kept for later results.
 
     Examples
     --------
-    >>> fn.runtime_info()["isa"] in ("baseline", "avx2", "avx512")
+    >>> info = fn.runtime_info()
+    >>> info["isa"] in info["available_isas"]
     True
     """
     return {

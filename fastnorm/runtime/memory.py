@@ -11,6 +11,12 @@ def release_memory() -> None:
     """Give back to the system the idle buffers that fastnorm keeps for later results.
 
     They never exceed 256 MiB, or ``FASTNORM_POOL_MB``. Arrays in use are not affected.
+
+    Examples
+    --------
+    >>> fn.release_memory()
+    >>> fn.runtime_info()["pool_bytes"]
+    0
     """
     _pool.release()
 

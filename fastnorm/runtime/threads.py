@@ -48,7 +48,21 @@ def default_count(environ: Mapping[str, str], root: Path) -> int:
 
 
 def set_num_threads(n: int) -> None:
-    """Let each kernel use up to `n` threads, from 1 to 256. Results do not depend on it."""
+    """Set the most threads that each kernel uses, for the whole process. Results do not depend on it.
+
+    Parameters
+    ----------
+    n : int
+        The number of threads, from 1 to 256. :doc:`threads` gives the default.
+
+    Examples
+    --------
+    >>> before = fn.get_num_threads()
+    >>> fn.set_num_threads(1)
+    >>> fn.get_num_threads()
+    1
+    >>> fn.set_num_threads(before)
+    """
     if isinstance(n, bool) or not isinstance(n, Integral):
         raise TypeError(f"set_num_threads: n must be an integer, not {n!r}")
     if not 1 <= n <= _team.MAX_THREADS:
@@ -57,7 +71,20 @@ def set_num_threads(n: int) -> None:
 
 
 def get_num_threads() -> int:
-    """Return the most threads that a kernel uses, within any ``threadpool_limits``."""
+    """Return the most threads that a kernel uses.
+
+    Returns
+    -------
+    int
+        The count that :func:`set_num_threads` sets, or a lower one within ``threadpool_limits``.
+
+    Examples
+    --------
+    >>> from threadpoolctl import threadpool_limits
+    >>> with threadpool_limits(1):
+    ...     fn.get_num_threads()
+    1
+    """
     return _team.size()
 
 

@@ -34,13 +34,19 @@ def setting(name: str, value: object) -> Iterator[None]:
 
 
 def no_grad() -> _GeneratorContextManager[None]:
-    """Return a context, also a decorator, in which this thread records no gradients.
+    """Stop this thread from recording gradients, within a ``with`` block or a decorated function.
+
+    Returns
+    -------
+    context manager
+        It also serves as a decorator.
 
     Examples
     --------
     >>> w = fn.Tensor(np.ones(2), requires_grad=True)
     >>> with fn.no_grad():
-    ...     w -= 0.5
+    ...     (w * 2).requires_grad
+    False
     """
     return setting("recording", False)
 

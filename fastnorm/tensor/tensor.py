@@ -32,10 +32,17 @@ _grad_lock = fork_safe_lock()
 
 
 class Tensor(Normalizable):
-    """An array whose copies and views cost nothing, and never change one another.
+    """An array with gradients, whose copies and views cost nothing and never change one another.
 
-    It borrows `array`, which may also be anything with DLPack, and never writes to it. Writing to a
-    Tensor happens in place only if nothing else can see the memory, and otherwise into new memory.
+    A write to a Tensor happens in place only if nothing else can see its memory, and otherwise goes into
+    new memory.
+
+    Parameters
+    ----------
+    array : array_like
+        The values. An array, or anything with DLPack, is borrowed without a copy and is never written.
+    requires_grad : bool
+        Whether :meth:`backward` gives this Tensor a :attr:`grad`. That needs a dtype of floats.
 
     Examples
     --------
@@ -225,9 +232,21 @@ class Tensor(Normalizable):
             raise RuntimeError("Tensor: only a Tensor marked requires_grad keeps a grad")
 
     def backward(self, grad: ArrayLike | None = None) -> None:
-        """Add to the `grad` of each marked Tensor that this one depends on, freeing the saved values.
+        """Add to the `grad` of each Tensor marked `requires_grad` that this one depends on.
 
-        `grad` is the gradient of this Tensor itself; for a single element it defaults to 1.
+        It frees the values that were saved for it, so it runs only once for each result.
+
+        Parameters
+        ----------
+        grad : array_like, optional
+            The gradient of this Tensor itself, with its shape. For a single element it defaults to 1.
+
+        Examples
+        --------
+        >>> x = fn.Tensor(np.float32([1, 2]), requires_grad=True)
+        >>> (x * x).backward([1, 10])
+        >>> x.grad
+        Tensor([ 2., 40.], dtype=float32)
         """
         if self._source is None:
             raise RuntimeError("backward: this Tensor depends on none that is marked requires_grad")
@@ -248,11 +267,11 @@ class Tensor(Normalizable):
                 leaf.grad = fresh(found if is_whole else cast(found, found.dtype))
 
     def detach(self) -> Tensor:
-        """The same values, cut off from gradients."""
+        """Return a Tensor with the same values, through which no gradient passes."""
         return fresh(self._read(), self._owned)._as_view_of(self)
 
     def clone(self) -> Tensor:
-        """An independent Tensor, which shares memory until either is written. Gradients pass through it."""
+        """Return an independent Tensor, which shares memory until either is written. Gradients pass."""
         made = self.reshape(self.shape)
         made._origin = None
         return made
@@ -260,11 +279,11 @@ class Tensor(Normalizable):
     copy = __copy__ = clone
 
     def numpy(self) -> np.ndarray:
-        """A read-only array without a copy. No later write to the Tensor shows in it."""
+        """Return a read-only array without a copy. No later write to the Tensor shows in it."""
         return read_only(self._read())
 
     def data_ptr(self) -> int:
-        """The address of the first element."""
+        """Return the address of the first element, as an int."""
         return self._array.__array_interface__["data"][0]
 
     def item(self) -> Any:

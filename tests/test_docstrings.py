@@ -1,0 +1,74 @@
+"""The reference of each public function is complete. `make docs` runs the examples."""
+
+import inspect
+import re
+
+import pytest
+
+import fastnorm as fn
+
+COMPILED = type(fn.compile(abs))
+CLASSES = [fn.Tensor, fn.PreparedConv2d, *(getattr(fn.optim, name) for name in fn.optim.__all__)]
+METHODS = [fn.Tensor.backward, fn.PreparedConv2d.__call__, COMPILED.explain, COMPILED.stablehlo]
+FUNCTIONS = [
+    public
+    for module in (fn, fn.nn.utils)
+    for name in module.__all__
+    if callable(public := getattr(module, name)) and not inspect.isclass(public)
+] + [fn.onnx.load]
+
+
+def sections(function):
+    _, *parts = re.split(r"^(\w+)\n-{3,}\n", inspect.getdoc(function) or "", flags=re.MULTILINE)
+    return dict(zip(parts[::2], parts[1::2]))
+
+
+def entries(section):
+    """Returns the heading of each entry that has a description under it."""
+    return re.findall(r"^(\S.*)\n +\S", section, re.MULTILINE)
+
+
+def faults(function):
+    found, signature = sections(function), inspect.signature(function)
+    listed = [
+        name.lstrip("*")
+        for names, _, kind in (entry.partition(" : ") for entry in entries(found.get("Parameters", "")))
+        for name in names.split(", ")
+        if kind or name.startswith("*")
+    ]
+    taken = [name for name in signature.parameters if name != "self"]
+    has_result = not inspect.isclass(function) and signature.return_annotation not in (None, "None")
+    return [
+        *(f"{name} lacks a type or a description" for name in taken if name not in listed),
+        *(f"{name} is not a parameter" for name in listed if name not in taken),
+        *["there is no result"] * (has_result and not entries(found.get("Returns", ""))),
+        *["there is no example"] * (">>> " not in found.get("Examples", "")),
+    ]
+
+
+@pytest.mark.parametrize(
+    "function", FUNCTIONS + CLASSES + METHODS, ids=lambda function: function.__qualname__
+)
+def test_a_docstring_has_the_parameters_the_result_and_an_example(function):
+    assert faults(function) == []
+
+
+def test_each_kind_of_gap_is_found():
+    def function(x, y, untyped, bare, missing) -> int:
+        """Do nothing.
+
+        Parameters
+        ----------
+        x, y, stale : int
+            Some numbers.
+        untyped
+            Another number.
+        bare : int
+        """
+
+    assert faults(function) == [
+        *(f"{name} lacks a type or a description" for name in ("untyped", "bare", "missing")),
+        "stale is not a parameter",
+        "there is no result",
+        "there is no example",
+    ]
