@@ -36,11 +36,12 @@ _Result = TypeVar("_Result")
 
 def _inner_arrays(graph: OnnxGraph) -> Iterator[np.ndarray]:
     """Yield the arrays in attributes and in subgraphs."""
-    for attribute in (attribute for node in graph.nodes for attribute in node.attributes.values()):
-        if isinstance(attribute, OnnxGraph):
-            yield from (*attribute.weights.values(), *_inner_arrays(attribute))
-        elif isinstance(attribute, np.ndarray):
-            yield attribute
+    for node in graph.nodes:
+        for attribute in node.attributes.values():
+            if type(attribute) is OnnxGraph:
+                yield from (*attribute.weights.values(), *_inner_arrays(attribute))
+            elif isinstance(attribute, np.ndarray):
+                yield attribute
 
 
 def _by_id(arrays: Iterable[np.ndarray]) -> dict[int, np.ndarray]:

@@ -194,7 +194,7 @@ def _needed_as_they_are(outputs: list[str], nodes: list[OnnxNode]) -> Iterator[s
 def _has_blocks(graph: OnnxGraph) -> bool:
     return any(
         (node.operator == _DEQUANTIZE and node.attributes.get("block_size"))
-        or any(map(_has_blocks, node.subgraphs.values()))
+        or (node.attributes and any(map(_has_blocks, node.subgraphs.values())))
         for node in graph.nodes
     )
 

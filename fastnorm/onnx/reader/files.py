@@ -74,7 +74,7 @@ def _main_graph(file: BinaryIO, tensors: TensorReader, overrides_of: OverridesOf
     ]
     reader.need_tensors("the output", model.graph.output)
     require(not reader.problems, f"not supported: {'; '.join(dict.fromkeys(reader.problems))}")
-    for node in reader.to_check.values():
+    for node in reader.to_check:
         check_against_schema(node)
     return graph._replace(nodes=sorted_nodes(graph), metadata=_metadata(model))
 

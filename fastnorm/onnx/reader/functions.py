@@ -68,8 +68,9 @@ def _key(node: onnx.NodeProto) -> _FunctionKey:
 def _nested(nodes: Iterable[onnx.NodeProto]) -> Iterator[onnx.NodeProto]:
     for node in nodes:
         yield node
-        for attribute in node.attribute:
-            yield from _nested(attribute.g.node)
+        for attribute in node.attribute[:]:
+            if attribute.HasField("g"):
+                yield from _nested(attribute.g.node[:])
 
 
 def _name(node: onnx.NodeProto) -> str:
@@ -83,8 +84,10 @@ def _type_name(attribute: AttributeProto) -> str:
 def _attributes(node: onnx.NodeProto, scope: _Namespace) -> dict[str, tuple[AttributeProto, _Namespace]]:
     """An attribute is left out if it refers to one that the call does not have."""
     # A slice of a repeated field is several times as quick as a loop over it.
-    attributes = node.attribute[:]
-    found = {attribute.name: (attribute, scope) for attribute in attributes if not attribute.ref_attr_name}
+    attributes, found = node.attribute[:], {}
+    for attribute in attributes:
+        if not attribute.ref_attr_name:
+            found[attribute.name] = attribute, scope
     if len(found) == len(attributes):
         return found
     what = f"{node.op_type} node {scope.call + _name(node)!r}"
@@ -120,7 +123,7 @@ class _Inliner:
     @cached_property
     def _taken(self) -> set[str]:
         graph = self._graph
-        names = {name for node in _nested(graph.node) for name in node.input[:] + node.output[:]}
+        names = {name for node in _nested(graph.node[:]) for name in node.input[:] + node.output[:]}
         return names | {value.name for value in (*graph.input, *graph.output, *graph.initializer)}
 
     def _new_name(self, name: str) -> str:
@@ -170,31 +173,24 @@ class _Inliner:
         require(depth <= _DEEPEST, f"functions and branches nested over {_DEEPEST} deep are not supported")
         nodes = []
         for proto in protos:
-            key, given, inputs, outputs = (
-                _key(proto),
-                _attributes(proto, scope),
-                proto.input[:],
-                proto.output[:],
-            )
-            plain = {name: attribute for name, (attribute, _) in given.items() if attribute.type != GRAPH}
+            key, inputs, outputs = _key(proto), proto.input[:], proto.output[:]
+            given, plain = _attributes(proto, scope), {}
+            for name, (attribute, _) in given.items():
+                if attribute.type != GRAPH:
+                    plain[name] = attribute
             if scope.call:
                 names = proto.name, *inputs, *outputs, *given
                 size = sum(map(len, names)) + 8 * len(names)
                 size += sum(attribute.ByteSize() for attribute in plain.values() if attribute.type != TENSOR)
                 self._count(scope, 1 + size // _BYTES_A_NODE)
-            node = InlinedNode(
-                f"{key[0]}.{key[1]}" if key[0] else key[1],
-                scope.call + _name(proto),
-                list(map(scope.renamed, inputs)),
-                list(map(scope.renamed, outputs)),
-                plain,
-                {},
-                scope.opset,
-            )
+            if scope.renamed is not str:
+                inputs, outputs = list(map(scope.renamed, inputs)), list(map(scope.renamed, outputs))
+            operator = f"{key[0]}.{key[1]}" if key[0] else key[1]
+            node = InlinedNode(operator, scope.call + _name(proto), inputs, outputs, plain, {}, scope.opset)
             if key in self._functions:
                 nodes += self._call(node, self._functions[key], given, depth + 1)
                 continue
-            for name, (attribute, home) in given.items():
+            for name, (attribute, home) in given.items() if len(plain) < len(given) else ():
                 if name not in plain:
                     renamed = self._inner_renamer(attribute.g, home.renamed)
                     inside = home._replace(renamed=renamed, call=home.call or scope.call)

@@ -2,6 +2,7 @@
 
 import graphlib
 import itertools
+import math
 from collections.abc import Hashable, Iterable, Sequence
 
 import numpy as np
@@ -10,6 +11,7 @@ import onnx
 from fastnorm.arrays.arguments import is_real
 from fastnorm.onnx.ir import UNDECLARED, UNNAMED, Attribute, OnnxGraph, OnnxNode, TensorType
 from fastnorm.onnx.reader.appends import with_appends_stacked
+from fastnorm.onnx.reader.forms import is_listed
 from fastnorm.onnx.reader.functions import TENSOR, InlinedGraph, InlinedNode
 from fastnorm.onnx.reader.nibbles import NIBBLE_TYPES
 from fastnorm.onnx.reader.schemas import (
@@ -36,7 +38,8 @@ class GraphReader:
     def __init__(self, tensors: TensorReader) -> None:
         self._tensors = tensors
         self.problems: list[str] = []
-        self.to_check: dict[Hashable, InlinedNode] = {}  # one standard node of each signature
+        self.to_check: list[InlinedNode] = []  # one standard node of each signature
+        self._checked: dict[Hashable, tuple[dict[str, Attribute], int]] = {}  # by signature
         # By the id of a message, which is held so that the id stays its own. Calls of a function share these.
         self._arrays: dict[int, tuple[onnx.TensorProto, np.ndarray]] = {}
         self._decoded: dict[int, tuple[onnx.AttributeProto, tuple[Hashable, Attribute]]] = {}
@@ -59,10 +62,14 @@ class GraphReader:
     def _attribute(self, message: onnx.AttributeProto) -> tuple[Hashable, Attribute]:
         """Return a key that tells the attribute from others, and its value."""
         if id(message) not in self._decoded:
-            data = message.SerializeToString()
-            key = data if len(data) <= _LARGEST_SHARED else id(message)
+            # Serializing a large tensor would copy it.
+            is_tensor = message.type == TENSOR and not message.ref_attr_name
+            is_large = is_tensor and math.prod(message.t.dims[:]) > _LARGEST_SHARED
+            data = b"" if is_large else message.SerializeToString()
+            key = data if 0 < len(data) <= _LARGEST_SHARED else id(message)
             if key not in self._attributes:
-                self._attributes[key] = key, self._value(onnx.helper.get_attribute_value(message))
+                value = message.t if is_tensor else onnx.helper.get_attribute_value(message)
+                self._attributes[key] = key, self._value(value)
             self._decoded[id(message)] = message, self._attributes[key]
         return self._decoded[id(message)][1]
 
@@ -138,22 +145,34 @@ class GraphReader:
         if operator not in TRANSLATIONS:
             self.problems.append(f"operator {operator}")
             return OnnxNode(operator, node.name, inputs, outputs, {})
-        is_borrowed = operator in _BORROWED and not schema_of(operator, node.opset or 0)
+        # The signature is all that the checks look at.
+        signature: list[Hashable] = [operator, node.opset, *map(bool, inputs), None, *map(bool, node.outputs)]
+        attributes: dict[str, Attribute] = {}
+        for name, message in node.attributes.items():
+            key, attributes[name] = self._attribute(message)
+            signature.append((name, key))
+        # A model has few kinds of node, and each is checked once.
+        kind = None if node.subgraphs else tuple(signature)
+        if (checked := self._checked.get(kind)) is None:
+            for name, body in node.subgraphs.items():
+                attributes[name] = subgraph = self._subgraph(body)
+                inputs += subgraph.inputs
+            checked = self._check(node, attributes, inputs, len(outputs))
+            if kind:
+                self._checked[kind] = checked
+        return OnnxNode(operator, node.name, inputs, outputs, checked[0].copy(), checked[1])
+
+    def _check(
+        self, node: InlinedNode, attributes: dict[str, Attribute], inputs: list[str], outputs: int
+    ) -> tuple[dict[str, Attribute], int]:
+        """Note what is not supported. Return the attributes that matter, and the opset to translate by."""
+        operator = node.operator
+        is_borrowed = operator in _BORROWED and not is_listed(operator, node.opset or 0)
         is_standard = "." not in operator and not is_borrowed
         if is_standard and node.opset is None:
             raise ValueError(f"{operator} node {node.name!r}: the standard opset is not imported")
         opset = self._opset(operator, node.opset or 0) if is_standard else 0
         translation = translation_at(operator, opset)
-        attributes: dict[str, Attribute] = {}
-        # The signature is all that the standard's checker looks at.
-        signature: list[Hashable] = [operator, opset, *map(bool, inputs), None, *map(bool, node.outputs)]
-        signature += node.subgraphs
-        for name, message in node.attributes.items():
-            key, attributes[name] = self._attribute(message)
-            signature.append((name, message.type == TENSOR or key))
-        for name, body in node.subgraphs.items():
-            attributes[name] = subgraph = self._subgraph(body)
-            inputs += subgraph.inputs
         # An attribute that is not supported does no harm at its default.
         for name, message in node.attributes.items():
             default = (
@@ -161,11 +180,11 @@ class GraphReader:
             )
             if default and message.type == default.type and attributes[name] == self._attribute(default)[1]:
                 del attributes[name]
-        for problem in translation.unsupported(attributes, inputs, len(outputs)):
+        for problem in translation.unsupported(attributes, inputs, outputs):
             self.problems.append(f"{operator} {problem}")
-        if is_standard and (key := tuple(signature)) not in self.to_check:
-            self.to_check[key] = node._replace(opset=opset)
-        return OnnxNode(operator, node.name, inputs, outputs, attributes, opset)
+        if is_standard:
+            self.to_check.append(node._replace(opset=opset))
+        return attributes, opset
 
     def _opset(self, operator: str, opset: int) -> int:
         """An early opset will do for operators that had not changed by the first supported."""

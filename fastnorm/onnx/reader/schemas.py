@@ -6,6 +6,7 @@ from functools import cache
 import numpy as np
 import onnx
 
+from fastnorm.onnx.reader.forms import has_plain_form
 from fastnorm.onnx.reader.functions import TENSOR, InlinedNode
 from fastnorm.onnx.translations.table import require
 
@@ -43,6 +44,8 @@ def check_against_schema(node: InlinedNode) -> None:
     assert node.opset is not None
     # The checker rejects this group norm, and exporters write constants in the to_check of later opsets.
     if node.operator == "Constant" or (node.operator == "GroupNormalization" and 18 <= node.opset < 21):
+        return
+    if has_plain_form(node, node.opset):
         return
     proto = onnx.NodeProto(op_type=node.operator, input=node.inputs, output=node.outputs)
     for name, attribute in node.attributes.items():

@@ -53,9 +53,11 @@ def _weights_file(location: str, model: Path) -> Path:
 
 def _embedded_array(tensor: onnx.TensorProto) -> np.ndarray:
     data, dims, dtype = tensor.raw_data, tensor.dims[:], element_type(tensor.data_type)
-    is_plain = data and dtype is not None and min(dims, default=0) >= 0 and not tensor.HasField("segment")
-    if is_plain and len(data) == math.prod(dims) * np.dtype(dtype).itemsize:
-        return np.ndarray(dims, dtype, data)
+    if dtype is not None and (not dims or min(dims) >= 0) and not tensor.HasField("segment"):
+        if data and len(data) == math.prod(dims) * dtype.itemsize:
+            return np.ndarray(dims, dtype, data)
+        if dtype == FLOAT32 and not tensor.HasField("raw_data"):
+            return np.array(tensor.float_data, dtype).reshape(dims)
     return onnx.numpy_helper.to_array(tensor)
 
 
