@@ -1,8 +1,10 @@
 """Fourier transforms, and the frames of a signal. A last axis holds real and imaginary parts."""
 
+from typing import Literal
+
 import numpy as np
 
-from fastnorm import _imports
+from fastnorm.arrays.arguments import FLOAT32
 from fastnorm.arrays.region import Region, as_region
 from fastnorm.executor.queue import Array, Queue
 from fastnorm.launch.elementwise.copies import copy
@@ -10,12 +12,36 @@ from fastnorm.operators.base import Layout, Operator, like, only_in_plans
 from fastnorm.operators.options import FftOptions, FrameOptions
 
 
-def _fft(options: FftOptions, x: np.ndarray) -> np.ndarray:
+def _complex(parts: np.ndarray) -> np.ndarray:
+    return parts.view(f"c{2 * parts.itemsize}")[..., 0]
+
+
+def _fft(options: FftOptions, x: np.ndarray, out: np.ndarray | None = None) -> np.ndarray:
+    """This takes NumPy's transforms, since importing SciPy's takes longer than loading most models."""
     length, inverse, onesided = options
-    # x is flattened, since SciPy refuses a stride of half a complex number, even on an axis of length 1.
-    values = x[..., 0] if x.shape[-1] == 1 else x.ravel().view(f"c{2 * x.itemsize}").reshape(x.shape[:-1])
-    transform = getattr(_imports.load("scipy.fft"), "i" * inverse + "r" * onesided + "fft")
-    return np.ascontiguousarray(transform(values, length))[..., None].view(x.dtype)
+    out = np.empty((*x.shape[:-2], *spectrum_shape(options)), x.dtype) if out is None else out
+    values, is_real = (x[..., 0], True) if x.shape[-1] == 1 else (_complex(np.ascontiguousarray(x)), False)
+    # NumPy takes several rows at a time only if it need not pad them.
+    if (missing := (length // 2 + 1 if inverse and onesided else length) - values.shape[-1]) > 0:
+        values = np.pad(values, [*[(0, 0)] * (values.ndim - 1), (0, missing)])
+    if inverse and onesided:
+        np.fft.irfft(values + 0j if is_real else values, length, out=out[..., 0])
+    elif inverse:
+        np.fft.ifft(values, length, out=_complex(out))
+    else:
+        # Unless it divides by the length, NumPy computes in float64, which is several times slower.
+        norm: Literal["forward"] | None = "forward" if x.dtype == FLOAT32 else None
+        spectrum, half = _complex(out), length // 2 + 1
+        if is_real:
+            np.fft.rfft(values, length, norm=norm, out=spectrum[..., :half])
+            np.conjugate(
+                spectrum[..., 1 : 1 + spectrum.shape[-1] - half][..., ::-1], out=spectrum[..., half:]
+            )
+        else:
+            np.fft.fft(values, length, norm=norm, out=spectrum)
+        if norm:
+            out *= length
+    return out
 
 
 def spectrum_shape(options: FftOptions) -> tuple[int, int]:
@@ -27,6 +53,7 @@ FFT = Operator[FftOptions](
     "fft",
     _fft,
     lambda options, x: like(x, shape=(*x.shape[:-2], *spectrum_shape(options))),
+    casts=True,
     layout=Layout.C_ORDER,
 )
 
