@@ -172,6 +172,14 @@ def _needs_elements(method: str, use: str) -> _Method:
     return answer
 
 
+def _lacking(name: str) -> property:
+    def refuse(_: Tracer) -> NoReturn:
+        hint = "compile: " if hasattr(np.ndarray, name) else ""
+        raise AttributeError(f"{hint}{name} is not supported on traced values")
+
+    return property(refuse)
+
+
 def _augmented(name: str) -> Callable[[Tracer, object], object]:
     """NumPy's scalars never change: Python then makes ``s = s + 1`` of ``s += 1``."""
     in_place = getattr(Operand, name)
@@ -215,6 +223,7 @@ class Tracer(Normalizable):
     shape = property(attrgetter("_value.shape"))
     dtype = property(attrgetter("_value.dtype"))
     ndim = property(attrgetter("_value.like.ndim"))
+    size = property(attrgetter("_value.like.size"))
 
     @property
     def value(self) -> Value:
@@ -268,15 +277,25 @@ class Tracer(Normalizable):
         for operand in inputs:
             if type(operand) is Tracer and operand._trace.depth > trace.depth:
                 trace = operand._trace
-        if trace.graph.finished and not trace.graph.rewriting:
+        graph = trace.graph
+        if graph.finished and not graph.rewriting:
             raise TypeError("compile: a traced value was kept, and used after its function had returned")
-        values = [None if operand is None else trace.value_of(operand) for operand in inputs]
-        # An array that is indexed by a Tensor gives an array.
-        kind = Tensor if Tensor in map(kind_of, inputs[:1] if operator is GATHER else inputs) else np.ndarray
-        if operator.expand and not trace.graph.exact:
+        values: list[Value | None] = []
+        kind: type = np.ndarray
+        for operand in inputs:
+            if type(operand) is Tracer and operand._trace is trace:
+                is_tensor, value = operand._kind is Tensor, operand.value
+            elif operand is None:
+                is_tensor, value = False, None
+            else:
+                is_tensor, value = kind_of(operand) is Tensor, trace.value_of(operand)
+            # An array that is indexed by a Tensor gives an array.
+            if is_tensor and not (values and operator is GATHER):
+                kind = Tensor
+            values.append(value)
+        if operator.expand and not graph.exact:
             operator.infer(options, *[value and value.like for value in values])
             return operator.expand(options, *[value and Tracer(trace, value, None, kind) for value in values])
-        graph = trace.graph
         if graph.exact and operator.in_numpy and kind is not Tensor:
             operator = with_numpys_bits(operator)
         results = (
@@ -293,8 +312,9 @@ class Tracer(Normalizable):
         result = Tracer(trace, results[0], None, kind)
         if operator.is_view and kind is Tensor:
             result._origin = origin_of_view(self, self._origin)
-        is_array = operator in (WHERE, BROADCAST) or (operator is CAST and self._kind is np.ndarray)
-        return result if is_array else result._as_scalar()
+        if results[0].shape or operator in (WHERE, BROADCAST):
+            return result
+        return result if operator is CAST and self._kind is np.ndarray else result._as_scalar()
 
     def _as_scalar(self) -> Tracer:
         """NumPy gives most 0-d results as scalars."""
@@ -317,6 +337,8 @@ class Tracer(Normalizable):
 
     def __getitem__(self, key: object) -> Tracer:
         found = super().__getitem__(key)
+        if found.shape:
+            return found
         parts = key if isinstance(key, tuple) else (key,)
         if not any(part is Ellipsis for part in parts):
             return found._as_scalar()
@@ -402,16 +424,16 @@ class Tracer(Normalizable):
     item = _needs_elements("item", "item()")
     tolist = _needs_elements("tolist", "tolist()")
 
-    def __getattr__(self, name: str) -> NoReturn:
-        hint = "compile: " if hasattr(np.ndarray, name) else ""
-        raise AttributeError(f"{hint}{name} is not supported on traced values")
-
     def __repr__(self) -> str:
         return f"traced {describe(self._value)}"
 
 
 for _name in ("add", "sub", "mul", "truediv", "floordiv", "mod", "pow", "and", "or", "xor"):
     setattr(Tracer, f"__i{_name}__", _augmented(f"__i{_name}__"))
+# A __getattr__ would slow down every other attribute.
+for _name in {*dir(np.ndarray), *dir(Tensor)} - {*dir(Tracer)}:
+    if not _name.startswith("_"):
+        setattr(Tracer, _name, _lacking(_name))
 
 
 def value_of(traced: Traced) -> Value:

@@ -11,6 +11,7 @@ import numpy as np
 from fastnorm.arrays.arguments import FLOAT32, is_float
 from fastnorm.arrays.lengths import Scope, is_free, is_modest, key_of, lengths_in
 from fastnorm.arrays.memory import order_of
+from fastnorm.arrays.region import placeholder
 from fastnorm.executor.queue import NOW
 from fastnorm.graph.ir.nodes import Inputs, Node, Value, in_order
 from fastnorm.graph.weights import constants
@@ -32,7 +33,7 @@ from fastnorm.runtime.precision import PRECISIONS, demand
 _LARGEST_FOLDED = 1 << 16
 # Longer arrays that are made of lengths are computed at each run.
 MOST_LENGTHS = 64
-_shape, _users = attrgetter("shape"), attrgetter("users")
+_shape, _itemsize, _users = attrgetter("shape"), attrgetter("itemsize"), attrgetter("users")
 _RETURN = Operator[None]("return", only_in_plans, only_in_plans, inputs=("*outputs",))
 
 
@@ -149,21 +150,28 @@ class Graph:
         return known[0]
 
     def _simplified(self, operator: Operator[Options], inputs: Inputs, options: Options) -> list[Value]:
-        found = operator.infer(options, *[value and value.like for value in inputs])
+        operands: list[np.ndarray | None] = []
+        are_constants, has_lengths, has_16_bits = True, False, False
+        for value in inputs:
+            operands.append(value and value.like)
+            if value:
+                are_constants &= value.data is not None
+                has_lengths |= value.lengths is not None
+                has_16_bits |= value.dtype.itemsize == 2
+        found = operator.infer(options, *operands)
         likes = found if isinstance(found, tuple) else (found,)
-        if self.widens and not self.finished and (made := self._widened(operator, inputs, options, likes)):
+        may_widen = self.widens and not self.finished and (has_16_bits or 2 in map(_itemsize, likes))
+        if may_widen and (made := self._widened(operator, inputs, options, likes)):
             return made
         if self.scope.atoms and lengths_in((options, *map(_shape, likes))):
             likes = tuple(map(_settled, likes))
-        elif self._folds(operator, inputs, likes):
+        elif are_constants and self._folds(operator, inputs, likes):
             if not any(result.size for result in likes):
                 # NumPy would still walk along the other axes, which may be of any length.
                 return [self.constant(np.empty(result.shape, result.dtype)) for result in likes]
             return self._fold(operator, inputs, options)
-        elif any(value and value.lengths is not None for value in inputs) and (
-            value := self._from_lengths(operator, inputs, options, likes[0])
-        ):
-            return [value]
+        elif has_lengths and (lengths := self._from_lengths(operator, inputs, options, likes[0])):
+            return [lengths]
         if self.exact or not (operator.is_view or operator.term == "astype"):
             return self.append(operator, inputs, options, likes)
         return self._merged_view(operator, inputs[0], options, likes[0])
@@ -191,14 +199,13 @@ class Graph:
         bodies: Sequence[Graph] = (),
     ) -> list[Value]:
         """Add a node just as it is given."""
-        number = len(self.nodes)
-        node = Node(
-            operator, inputs, options, (self.rewriting.position[0] if self.rewriting else number, number)
-        )
+        number, replaced = len(self.nodes), self.rewriting
+        node = Node(operator, inputs, options, (replaced.position[0] if replaced else number, number))
         node.epilogue, node.bodies = epilogue, bodies
-        node.origin = self.rewriting.origin if self.rewriting else self.origin
-        node.decides = self.rewriting.decides if self.rewriting else self.deciding
-        node.results = [Value(result, node) for result in likes]
+        node.origin = replaced.origin if replaced else self.origin
+        node.decides = replaced.decides if replaced else self.deciding
+        for result in likes:
+            node.results.append(Value(result, node))
         self.nodes.append(node)
         self._order = None
         return node.results
@@ -262,7 +269,7 @@ class Graph:
         return self._known[wide, dtype][0]
 
     def _folds(self, operator: Operator, inputs: Inputs, likes: Sequence[np.ndarray]) -> bool:
-        if not operator.runs_eagerly or any(value and value.data is None for value in inputs):
+        if not operator.runs_eagerly:
             return False
         if operator.is_view and (operator is not RESHAPE or inputs[0].constant.flags.c_contiguous):
             return True
@@ -355,9 +362,9 @@ class Graph:
             node = waiting.pop()
             if node and node.alive and not any(map(_users, node.results)):
                 node.alive, self._order = False, None
-                for value in node.operands:
-                    del value.users[node]
-                    waiting.append(value.node)
+                for value in node.inputs:
+                    if value and value.users.pop(node, None):
+                        waiting.append(value.node)
 
     def replace(self, old: Value, new: Value) -> None:
         users, old.users, self._order = old.users, {}, None
@@ -375,10 +382,16 @@ class Graph:
 
 def _settled(result: np.ndarray) -> np.ndarray:
     """A length that is 0 in the call at hand is so in all that take the plan."""
-    shape = [length + 0 if length > 0 else int(length) for length in result.shape]
-    if any(type(length) is int and length < 0 for length in shape):
+    shape, is_negative = [], False
+    for length in result.shape:
+        if length > 0:
+            shape.append(length + 0)
+        else:
+            shape.append(int(length))
+            is_negative |= shape[-1] < 0
+    if is_negative:
         raise ValueError(f"shape {tuple(map(int, shape))} has a negative length")
-    return like(result, shape=shape)
+    return placeholder(shape, result.dtype)
 
 
 def _only_reshapes(x: Value, result: np.ndarray, options: object) -> bool:

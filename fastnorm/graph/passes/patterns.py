@@ -2,10 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterable, Sequence
 from enum import Enum, auto
-from typing import NamedTuple
 
 import numpy as np
 
@@ -24,46 +22,41 @@ class Leaf(Enum):
     NUMBER = auto()
     OTHER = auto()
 
+    __hash__ = object.__hash__  # Enum's own runs in Python
+
 
 _NUMBER, _OTHER = Leaf
+# An operator's family, or a Leaf.
+Maker = Operator | Leaf
+# A node's operator, and what made its first few inputs. That says so little that most nodes are alike, yet
+# enough to rule out most patterns.
+Sketch = tuple[Operator, *tuple[Maker, ...]]
 
 
-class Sketch(NamedTuple):
-    """A Sketch says so little of a node that most are alike, yet enough to rule out most patterns."""
-
-    family: Operator | Leaf
-    is_term: bool = True
-    commutes: bool = True
-    inputs: tuple[Operator | Leaf, ...] = ()  # what made the first few
-
-
-SketchFields = tuple[Operator, bool, bool, tuple[Operator | Leaf, ...]]
-
-
-def sketch_of(node: Node) -> SketchFields:
-    """Return the node's Sketch as a plain tuple, which is quicker to make."""
-    operator = node.operator
-    inputs: list[Operator | Leaf] = []
+def sketch_of(node: Node) -> Sketch:
+    makers: list[Maker] = []
     for value in node.inputs[:_SKETCHED_INPUTS]:
         if value and value.node:
-            inputs.append(value.node.operator.family)
+            makers.append(value.node.operator.family)
         else:
-            inputs.append(_NUMBER if value and value.data is not None and value.data.size == 1 else _OTHER)
-    return operator.family, bool(operator.term), operator.commutes, tuple(inputs)
+            makers.append(_NUMBER if value and value.data is not None and value.data.size == 1 else _OTHER)
+    return (node.operator, *makers)
 
 
-@dataclass(slots=True)
-class Bindings:
-    named: dict[str, Value]
-    inside: tuple[Value, ...]  # the results of the nodes that were matched
+# The named values, and the results of the nodes that were matched.
+Bindings = tuple[dict[str, Value], tuple[Value, ...]]
 
 
 class Pattern:
-    def matches(self, value: Value, so_far: Bindings) -> Iterator[Bindings]:
+    makers: frozenset[Maker] | None = None  # of the values that it may match; None stands for any
+
+    def matches(self, value: Value, so_far: Bindings) -> Sequence[Bindings]:
+        """Return each way in which the value matches, the preferred first."""
         raise NotImplementedError
 
-    def may_match(self, sketch: Sketch) -> bool:
-        return True
+    def may_match(self, operator: Operator, makers: Sequence[Maker]) -> bool:
+        """Return False if no node with that sketch can match."""
+        return self.makers is None or operator.family in self.makers
 
     def named(self, name: str) -> Pattern:
         return Capture(name, self)
@@ -87,84 +80,93 @@ class Pattern:
         return op(np.power, self, exponent)
 
 
-@dataclass(frozen=True, eq=False)
 class Capture(Pattern):
     """Names any value, or any that matches `pattern`. A name is the same value wherever it appears."""
 
-    name: str
-    pattern: Pattern | None = None
+    def __init__(self, name: str, pattern: Pattern | None = None) -> None:
+        self.name, self.pattern, self.makers = name, pattern, pattern.makers if pattern else None
 
-    def matches(self, value: Value, so_far: Bindings) -> Iterator[Bindings]:
-        if so_far.named.get(self.name, value) is value:
-            for found in self.pattern.matches(value, so_far) if self.pattern else [so_far]:
-                yield Bindings({**found.named, self.name: value}, found.inside)
+    def matches(self, value: Value, so_far: Bindings) -> Sequence[Bindings]:
+        if so_far[0].get(self.name, value) is not value:
+            return ()
+        found = []
+        for named, inside in self.pattern.matches(value, so_far) if self.pattern else (so_far,):
+            found.append(({**named, self.name: value}, inside))
+        return found
 
-    def may_match(self, sketch: Sketch) -> bool:
-        return not self.pattern or self.pattern.may_match(sketch)
+    def may_match(self, operator: Operator, makers: Sequence[Maker]) -> bool:
+        return not self.pattern or self.pattern.may_match(operator, makers)
 
 
-@dataclass(frozen=True, eq=False)
 class _Either(Pattern):
-    choices: tuple[Pattern, ...]
+    def __init__(self, choices: tuple[Pattern, ...]) -> None:
+        self.choices = choices
+        known = [choice.makers for choice in choices if choice.makers is not None]
+        self.makers = frozenset().union(*known) if len(known) == len(choices) else None
 
-    def matches(self, value: Value, so_far: Bindings) -> Iterator[Bindings]:
+    def matches(self, value: Value, so_far: Bindings) -> Sequence[Bindings]:
+        found: list[Bindings] = []
         for choice in self.choices:
-            yield from choice.matches(value, so_far)
+            found += choice.matches(value, so_far)
+        return found
 
-    def may_match(self, sketch: Sketch) -> bool:
-        return any(choice.may_match(sketch) for choice in self.choices)
+    def may_match(self, operator: Operator, makers: Sequence[Maker]) -> bool:
+        return any(choice.may_match(operator, makers) for choice in self.choices)
 
 
-@dataclass(frozen=True, eq=False)
 class _Number(Pattern):
-    number: float
+    makers = frozenset([_NUMBER])
 
-    def matches(self, value: Value, so_far: Bindings) -> Iterator[Bindings]:
-        if is_near(value, self.number):
-            yield so_far
+    def __init__(self, number: float) -> None:
+        self.number = number
 
-    def may_match(self, sketch: Sketch) -> bool:
-        return sketch.family is _NUMBER
+    def matches(self, value: Value, so_far: Bindings) -> Sequence[Bindings]:
+        return (so_far,) if is_near(value, self.number) else ()
 
 
-@dataclass(frozen=True, eq=False)
 class _Op(Pattern):
-    operators: frozenset[Operator]
-    operands: tuple[Pattern, ...]
+    makers: frozenset[Maker]
 
-    def matches(self, value: Value, so_far: Bindings) -> Iterator[Bindings]:
+    def __init__(self, operators: frozenset[Operator], operands: tuple[Pattern, ...]) -> None:
+        self.makers, self.operands = operators, operands
+
+    def matches(self, value: Value, so_far: Bindings) -> Sequence[Bindings]:
         node = value.node
-        if node and node.operator.family in self.operators and node.results[0] is value:
-            so_far = Bindings(so_far.named, (*so_far.inside, value))
-            yield from _each(self.operands, node.inputs, so_far)
-            if node.operator.commutes:
-                yield from _each(self.operands, node.inputs[::-1], so_far)
+        if not node or node.operator.family not in self.makers or node.results[0] is not value:
+            return ()
+        so_far = so_far[0], (*so_far[1], value)
+        found = self._operands_match(node.inputs, so_far)
+        return found + self._operands_match(node.inputs[::-1], so_far) if node.operator.commutes else found
 
-    def may_match(self, sketch: Sketch) -> bool:
-        return sketch.family in self.operators and any(
-            all(operand.may_match(Sketch(family)) for operand, family in zip(self.operands, inputs))
-            for inputs in (sketch.inputs, sketch.inputs[::-1])[: 1 + sketch.commutes]
+    def _operands_match(self, inputs: Sequence[Value], so_far: Bindings) -> list[Bindings]:
+        found = [so_far] if len(inputs) >= len(self.operands) else []
+        for operand, value in zip(self.operands, inputs):
+            earlier, found = found, []
+            for bindings in earlier:
+                found += operand.matches(value, bindings)
+        return found
+
+    def may_match(self, operator: Operator, makers: Sequence[Maker]) -> bool:
+        return operator.family in self.makers and (
+            self._operands_may_match(makers) or (operator.commutes and self._operands_may_match(makers[::-1]))
         )
+
+    def _operands_may_match(self, makers: Sequence[Maker]) -> bool:
+        for operand, maker in zip(self.operands, makers):
+            if operand.makers is not None and maker not in operand.makers:
+                return False
+        return True
 
 
 class _Elementwise(Pattern):
-    def matches(self, value: Value, so_far: Bindings) -> Iterator[Bindings]:
-        if value.node and value.node.operator.term:
-            yield Bindings(so_far.named, (*so_far.inside, value))
+    def matches(self, value: Value, so_far: Bindings) -> Sequence[Bindings]:
+        return [(so_far[0], (*so_far[1], value))] if value.node and value.node.operator.term else ()
 
-    def may_match(self, sketch: Sketch) -> bool:
-        return sketch.is_term
+    def may_match(self, operator: Operator, makers: Sequence[Maker]) -> bool:
+        return bool(operator.term)
 
 
 ELEMENTWISE = _Elementwise()
-
-
-def _each(patterns: Sequence[Pattern], values: Sequence[Value], so_far: Bindings) -> Iterator[Bindings]:
-    if not patterns:
-        yield so_far
-        return
-    for found in patterns[0].matches(values[0], so_far) if values else ():
-        yield from _each(patterns[1:], values[1:], found)
 
 
 def op(operators: Operator | np.ufunc | Iterable[Operator | np.ufunc], *operands: Pattern | float) -> Pattern:

@@ -7,7 +7,7 @@ from typing import NamedTuple, TypeVar, overload
 import numpy as np
 
 from fastnorm.graph.ir import Node, Value
-from fastnorm.graph.passes.patterns import Bindings, Pattern, Sketch, SketchFields, sketch_of
+from fastnorm.graph.passes.patterns import Bindings, Pattern, Sketch, sketch_of
 from fastnorm.graph.trace import Trace, Tracer, describe
 from fastnorm.operators.base import Operator, Options, Traced
 from fastnorm.operators.options import Activated
@@ -51,8 +51,8 @@ class Match:
     """What a pattern found, and the means to build its replacement."""
 
     def __init__(self, trace: Trace, root: Value, bindings: Bindings, tried: set[Hashable]) -> None:
-        self.trace, self.graph, self.root, self.named = trace, trace.graph, root, bindings.named
-        self._inside, self._tried = bindings.inside, tried
+        self.trace, self.graph, self.root, self._tried = trace, trace.graph, root, tried
+        self.named, self._inside = bindings
         # The values besides the root that the rule replaces.
         self.replacements: dict[Value, Traced] = {}
 
@@ -122,8 +122,9 @@ class Match:
         self, operator: Operator[Options], inputs: Sequence[Input], options: Options
     ) -> tuple[Traced, ...]:
         """Add a node, and return all its results."""
-        operands = [self.traced(operand) if isinstance(operand, Value) else operand for operand in inputs]
-        made = Tracer(self.trace, self.root)._apply(operator, operands, options)
+        trace = self.trace
+        operands = [Tracer(trace, operand) if type(operand) is Value else operand for operand in inputs]
+        made = Tracer(trace, self.root)._apply(operator, operands, options)
         return made if isinstance(made, tuple) else (made,)
 
     def redo(
@@ -144,7 +145,7 @@ class Match:
 
     def require_closed(self) -> None:
         """Decline if a node outside the match reads a value that the replacement does not supply."""
-        supplied = {self.root, *(view for value in self.replacements for view in self._with_reshapes(value))}
+        supplied = {self.root}.union(*map(self._with_reshapes, self.replacements))
         nodes = {inner.node for inner in self._inside}
         for value in self._inside:
             if value not in supplied and not all(map(nodes.__contains__, value.users)):
@@ -195,7 +196,7 @@ def rule(
 
 
 def _fitted(new: Traced, old: Value) -> Traced:
-    new = new.astype(old.dtype, copy=False)
+    new = new if new.dtype == old.dtype else new.astype(old.dtype)
     return new if new.shape == old.shape else new.reshape(old.shape)
 
 
@@ -224,7 +225,7 @@ def _visit(trace: Trace, node: Node, rules: Sequence[Rule], tried: set[Hashable]
         if rule.when and not rule.when(node):
             continue
         reason = None
-        for bindings in rule.pattern.matches(root, Bindings({}, ())):
+        for bindings in rule.pattern.matches(root, ({}, ())):
             try:
                 _apply(rule, Match(trace, root, bindings, tried))
             except NearMiss as miss:
@@ -238,31 +239,44 @@ def _visit(trace: Trace, node: Node, rules: Sequence[Rule], tried: set[Hashable]
     return None
 
 
+class _Index:
+    """Remembers which rules are worth a try on which nodes."""
+
+    def __init__(self, rules: Sequence[Rule]) -> None:
+        @lru_cache(4096)
+        def for_operator(operator: Operator) -> list[Rule]:
+            family = operator.family
+            return [
+                rule
+                for rule in rules
+                if ((makers := rule.pattern.makers) is None or family in makers)
+                and rule.pattern.may_match(operator, ())
+            ]
+
+        @lru_cache(4096)
+        def for_sketch(sketch: Sketch) -> list[Rule]:
+            operator, makers = sketch[0], sketch[1:]
+            return [rule for rule in for_operator(operator) if rule.pattern.may_match(operator, makers)]
+
+        self.for_operator, self.for_sketch = for_operator, for_sketch
+
+
 @lru_cache(32)
-def _index(rules: tuple[Rule, ...], exact: bool) -> Callable[[Node], list[Rule]]:
-    """Return a function that gives the rules which are worth a try on a node."""
-
-    @lru_cache(4096)
-    def by_root(family: Operator, is_term: bool) -> list[Rule]:
-        root = Sketch(family, is_term)
-        return [rule for rule in rules if (rule.exact or not exact) and rule.pattern.may_match(root)]
-
-    @lru_cache(4096)
-    def fitting(sketch: SketchFields) -> list[Rule]:
-        return [rule for rule in by_root(*sketch[:2]) if rule.pattern.may_match(Sketch(*sketch))]
-
-    return lambda node: by_root(node.operator.family, bool(node.operator.term)) and fitting(sketch_of(node))
+def _index(rules: tuple[Rule, ...], exact: bool) -> _Index:
+    return _Index([rule for rule in rules if rule.exact or not exact])
 
 
 def rewrite(trace: Trace, rules: Sequence[Rule]) -> list[str]:
     """Run one pass, and return the reports of its near misses."""
     graph, reports = trace.graph, {}
-    rules_for = _index(tuple(rules), graph.exact)
+    index = _index(tuple(rules), graph.exact)
+    for_operator, for_sketch = index.for_operator, index.for_sketch
     waiting = graph.ordered()[::-1]
     tried: set[Hashable] = set()
     while waiting:
         node = waiting.pop()
-        if node.alive and (fitting := rules_for(node)) and 0 not in node.results[0].shape:
+        fitting = node.alive and for_operator(node.operator) and for_sketch(sketch_of(node))
+        if fitting and 0 not in node.results[0].shape:
             graph.rewriting, first_new = node, len(graph.nodes)
             if report := _visit(trace, node, fitting, tried):
                 reports[node] = report

@@ -12,12 +12,13 @@ from fastnorm.operators.shapes import RESHAPE, TRANSPOSE
 
 # Views gather in front of the arithmetic that is moved, so with no bound the time would be quadratic.
 _MOST_VIEWS = 4
+_VIEWS = RESHAPE, TRANSPOSE
 
 
 def _source(value: Value) -> tuple[Node | None, int]:
     """Return the step behind a value, and the number of views in between."""
     views = 0
-    while views < _MOST_VIEWS and value.node and value.node.operator in (RESHAPE, TRANSPOSE):
+    while views < _MOST_VIEWS and value.node and value.node.operator in _VIEWS:
         value, views = value.node.source, views + 1
     return value.node, views
 
@@ -27,7 +28,11 @@ def _lateness(value: Value) -> tuple[tuple[int, int], int]:
     return step.position if step else (-1, 0), -views
 
 
-@rule(ELEMENTWISE.named("arithmetic"))
+def _reads_a_view(node: Node) -> bool:
+    return any(value.node.operator in _VIEWS for value in node.inputs if value and value.node)
+
+
+@rule(ELEMENTWISE.named("arithmetic"), when=_reads_a_view)
 def arithmetic_before_view(match: Match) -> Traced:
     """Arithmetic moves only towards the input that is computed last, so that two views cannot alternate.
 

@@ -81,9 +81,10 @@ class Shelf:
 
     def fetch_for(self, constant: _Constant, array: np.ndarray) -> None:
         """Fetch the elements of a graph's constant, which rules may read for as long as it has users."""
-        self.fetch(array)
-        if self.may_drop(array):
-            self._constants.setdefault(id(owner_of(array)), set()).add(constant)
+        owner = owner_of(array)
+        if owner.nbytes >= _SMALLEST_DROPPED and self.may_drop(owner):
+            self.fetch(owner)
+            self._constants.setdefault(id(owner), set()).add(constant)
 
     @contextmanager
     def lent(self, array: np.ndarray) -> Iterator[None]:
@@ -94,8 +95,9 @@ class Shelf:
 
     def pin(self, array: np.ndarray) -> None:
         """Keep an array in memory, because a step reads it as it is."""
-        self.fetch(array)
-        self._pinned[id(owner_of(array))] = owner_of(array)
+        if (owner := owner_of(array)).nbytes >= _SMALLEST_DROPPED:
+            self.fetch(owner)
+            self._pinned[id(owner)] = owner
 
     def note_part(self, part: np.ndarray, piece: np.ndarray) -> None:
         """Note that `piece`, which lies in a larger constant, is a copy of `part`."""

@@ -11,6 +11,7 @@ _PLACES = {
     "com.microsoft.MultiHeadAttention": (6, 7),
     "Attention": (4, 5),
 }
+_READERS = {"Concat", *_PLACES}
 
 
 def _places_of_pasts(node: OnnxNode, outputs: set[str]) -> tuple[int, ...]:
@@ -22,6 +23,8 @@ def _places_of_pasts(node: OnnxNode, outputs: set[str]) -> tuple[int, ...]:
 def pasts_of(graph: OnnxGraph) -> set[str]:
     outputs, others = set(graph.outputs), set(graph.outputs)
     pasts: set[str] = set()
+    if not any(_places_of_pasts(node, outputs) for node in graph.nodes if node.operator in _READERS):
+        return pasts
     # Going backwards, all the readers of a copy are known before the copy is met.
     for node in reversed(graph.nodes):
         places = _places_of_pasts(node, outputs)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import TypeAlias
 
 import numpy as np
@@ -81,6 +81,8 @@ class Translator:
         self.position, self.values = position, values
         self.deferred: tuple[OnnxNode, Deferred] | None = None
         self._fetched: dict[str, OnnxValue] = {}
+        # Each layer of a model repeats the same arithmetic on shapes, which is translated once.
+        self._known_results: dict[Hashable, tuple[OnnxNode, list[OnnxValue]]] = {}
 
     def value(self, name: str) -> OnnxValue:
         if name in (branch_weights := self.position.within.weights):
@@ -101,11 +103,18 @@ class Translator:
         """Stop after a deferred node. After ValuesNeeded, `position` is before the node that raised it."""
         graph = self._trace.graph
         while (node := self.position.node) and not self.deferred:
+            inputs = [self.value(name) if name else None for name in node.inputs]
+            key = None if continuation_at(self.position) else _key_if_known(node, inputs)
+            if known := self._known_results.get(key):
+                self.values.update(zip(node.outputs, known[1]))
+                self.position = self.position.advanced()
+                continue
             graph.origin = origin = node.origin
             graph.deciding = node.decides
-            inputs = [self.value(name) if name else None for name in node.inputs]
             try:
-                self._translate_node(node, inputs)
+                results = self._translate_node(node, inputs)
+                if key and results and all(map(_is_known, results)):
+                    self._known_results[key] = node, results
             except ValuesNeeded as need:
                 if not self._defers_resize(node, need.value):
                     raise
@@ -130,36 +139,41 @@ class Translator:
         self._fetched |= {name: self.value(name) for name in deferred.body.inputs}
         self.deferred, self.position = (node, deferred), self.position.advanced()
 
-    def _translate_node(self, node: OnnxNode, inputs: Sequence[OnnxValue | None]) -> None:
+    def _translate_node(self, node: OnnxNode, inputs: Sequence[OnnxValue | None]) -> list[OnnxValue]:
+        """Return the node's results, or none if they are still to come."""
         trace, opset = self._trace, node.opset or self._opset
         translation = translation_at(node.operator, opset)
         context = Context(opset, len(node.outputs), trace, self._translate_subgraph)
         made = (continuation_at(self.position) or translation.function)(context, *inputs, **node.attributes)
+        if type(made) in (Then, Deferred, Inline):
+            self._put_off(node, made)
+            return []
+        given = made if isinstance(made, tuple) else (made,)
+        _check_count(node, len(given))
+        results: list[OnnxValue] = []
+        for name, result in zip(node.outputs, given):
+            if not isinstance(result, list):
+                result = result if isinstance(result, Tracer) else trace.made(result)
+                if translation.keeps_type and not results and result.dtype != (dtype := _dtype_of(inputs[0])):
+                    result = result.astype(dtype, copy=False)
+                self._check_size(context, result.value)
+            self.values[name] = result
+            results.append(result)
+        self.position = self.position.advanced()
+        return results
+
+    def _put_off(self, node: OnnxNode, made: Then | Deferred | Inline) -> None:
         if isinstance(made, Then):
             self._continue(node, made)
-            return
-        if isinstance(made, Deferred):
-            require(not trace.depth, "a loop that ends a stage cannot be in a body")
+        elif isinstance(made, Inline):
+            _check_count(node, len(made.graph.outputs))
+            self._inline(node, made.graph)
+        else:
+            require(not self._trace.depth, "a loop that ends a stage cannot be in a body")
             require(
                 all(isinstance(value, Tracer) for value in made.inputs), "each of its inputs must be a tensor"
             )
             self._defer(node, made)
-            return
-        results = made if isinstance(made, tuple) else [made]
-        count = len(made.graph.outputs if isinstance(made, Inline) else results)
-        if count < len(node.outputs):
-            raise ValueError(f"it makes {count} outputs, not {len(node.outputs)}")
-        if isinstance(made, Inline):
-            self._inline(node, made.graph)
-            return
-        for place, (name, result) in enumerate(zip(node.outputs, results)):
-            if not isinstance(result, list):
-                result = result if isinstance(result, Tracer) else trace.made(result)
-                if translation.keeps_type and not place and result.dtype != (dtype := _dtype_of(inputs[0])):
-                    result = result.astype(dtype, copy=False)
-                self._check_size(context, result.value)
-            self.values[name] = result
-        self.position = self.position.advanced()
 
     def _check_size(self, context: Context, value: Value) -> None:
         """Few values are refused here. One may be a view or be fused away, and a run counts what is left."""
@@ -198,6 +212,31 @@ class Translator:
         inner = Translator(trace, self._opset, Position(NodeList(subgraph.nodes)), subgraph.weights, values)
         inner.translate()
         return list(map(inner.tensor, subgraph.outputs))
+
+
+def _is_known(value: OnnxValue) -> bool:
+    return type(value) is Tracer and value.value.elements is not None
+
+
+def _key_if_known(node: OnnxNode, inputs: Sequence[OnnxValue | None]) -> Hashable:
+    """Return what decides the node's results, if the elements of all its inputs are known.
+
+    The reader makes equal attributes one object. Their ids hold for as long as the node is kept.
+    """
+    key: list[Hashable] = [node.operator, node.opset, len(node.outputs)]
+    for given in inputs:
+        if given is None:
+            key.append(None)
+        elif type(given) is Tracer and (value := given.value).elements is not None:
+            key.append(value)
+        else:
+            return None
+    return *key, *node.attributes, *map(id, node.attributes.values())
+
+
+def _check_count(node: OnnxNode, count: int) -> None:
+    if count < len(node.outputs):
+        raise ValueError(f"it makes {count} outputs, not {len(node.outputs)}")
 
 
 def _dtype_of(value: OnnxValue | None) -> np.dtype:
