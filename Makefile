@@ -14,7 +14,9 @@ SOURCES += tools/write_signatures.py $(wildcard fastnorm/executor/signatures/*.p
 
 .PHONY: demo resnet18 test test-peers lint docs bench sanitize soak portability packages
 
-demo: $(VENV)/built
+demo: $(VENV)/built $(VENV)/with-onnx
+# ONNX Runtime comes late to a new Python, and the demo can do without it.
+	-@$(BIN)/pip install --quiet onnxruntime
 	$(BIN)/fastnorm demo
 
 resnet18: $(VENV)/built $(VENV)/with-resnet18-example
@@ -53,6 +55,10 @@ bench: $(VENV)/built $(VENV)/with-test $(VENV)/with-peers $(VENV)/with-bench
 	$(BIN)/python -m benchmarks.models.language --write
 	PYTHONPATH=$(abspath $(VENV))/exporters $(BIN)/python -m benchmarks.decoding --write
 	PYTHONPATH=$(abspath $(VENV))/exporters $(BIN)/python -m benchmarks.backend --write
+# Optimum needs older releases again. The rest of what these libraries need is in the venv.
+	test -d $(VENV)/applications || $(BIN)/pip install --quiet --target $(VENV)/applications --no-deps \
+		--requirement benchmarks/applications/requirements.txt
+	PYTHONPATH=$(abspath $(VENV))/applications $(BIN)/python -m benchmarks.applications --write
 # This comes last, since it ends with an error if any model fails a check; see docs/performance.rst.
 	$(BIN)/python -m benchmarks.models --write
 

@@ -34,6 +34,7 @@ class Column:
     channels_last: bool = False
     env: tuple[tuple[str, str], ...] = ()
     tolerance: float = 0.0  # counts where it is above the case's
+    launcher: tuple[str, ...] = ()  # a command that its process runs under
 
 
 @dataclass(frozen=True)

@@ -66,7 +66,7 @@ class Workers:
 
     def _start(self, column: Column) -> subprocess.Popen[bytes]:
         self._processes[column] = subprocess.Popen(
-            [sys.executable, "-m", self._module, column.engine],
+            [*column.launcher, sys.executable, "-m", self._module, column.engine],
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             cwd=ROOT,

@@ -8,14 +8,10 @@ import sys
 import time
 from collections.abc import Sequence
 from pathlib import Path
-from unittest import mock
 
 import numpy as np
-import onnxruntime
 from PIL import Image, ImageDraw, ImageFont, ImageOps
 from rapidocr import RapidOCR
-
-import fastnorm.onnx
 
 SIZES = [(640, 480), (850, 1100), (1000, 700), (720, 960), (1280, 720), (500, 800), (900, 900), (1100, 600)]
 WORDS = """the invoice for your order was sent on Monday and payment is due within 30 days of delivery please
@@ -33,11 +29,9 @@ def drawn_page(width: int, height: int, seed: int) -> Image.Image:
     return page
 
 
-def reader(session_class: type) -> RapidOCR:
-    """In an application of your own, the switch is to import InferenceSession from fastnorm.onnx."""
-    with mock.patch("rapidocr.inference_engine.onnxruntime.main.InferenceSession", session_class):
-        ocr = RapidOCR(params={"Global.log_level": "error"})
-        ocr(drawn_page(400, 500, seed=100))  # RapidOCR may load on first use, and fastnorm prepares then
+def reader() -> RapidOCR:
+    ocr = RapidOCR(params={"Global.log_level": "error"})
+    ocr(drawn_page(400, 500, seed=100))  # RapidOCR may load on first use, and fastnorm prepares then
     return ocr
 
 
@@ -48,6 +42,8 @@ def read(ocr: RapidOCR, pages: Sequence[Image.Image]) -> tuple[list[list[str]], 
 
 
 def main() -> None:
+    import fastnorm.onnx
+
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("images", type=Path, nargs="*")
     try:
@@ -57,8 +53,9 @@ def main() -> None:
     pages = [page.convert("RGB") for page in pages] or [
         drawn_page(*size, seed) for seed, size in enumerate(SIZES)
     ]
-    expected, their_seconds = read(reader(onnxruntime.InferenceSession), pages)
-    found, seconds = read(reader(fastnorm.onnx.InferenceSession), pages)
+    expected, their_seconds = read(reader(), pages)
+    fastnorm.onnx.install()  # `fastnorm exec python app.py` does this for a program that you cannot edit
+    found, seconds = read(reader(), pages)
     for page, lines in zip(pages, found):
         print(f"{page.width}x{page.height}, {len(lines)} lines: {' / '.join(lines)[:70]}")
     print(f"ONNX Runtime {their_seconds:.2f} s, fastnorm {seconds:.2f} s: {their_seconds / seconds:.2f}x")

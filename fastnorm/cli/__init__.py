@@ -7,69 +7,86 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from fastnorm import __version__
-from fastnorm.cli import demo as demos
 from fastnorm.runtime import runtime_info
 from fastnorm.runtime.precision import PRECISIONS
 
-_MODEL_COMMANDS = {
-    "run": "run an ONNX model on arrays from a file",
-    "explain": "print the plan for an ONNX model",
-    "profile": "time each step of an ONNX model",
+# Each command's function is imported only when it runs, because the onnx package is optional.
+_COMMANDS = {
+    "exec": ("launcher.run", "run any command with its ONNX Runtime sessions switched to fastnorm"),
+    "bench": ("bench.run", "time an ONNX model in each precision, beside ONNX Runtime"),
+    "run": ("models.run", "run an ONNX model on arrays from a file"),
+    "explain": ("models.explain", "print the plan for an ONNX model"),
+    "profile": ("models.profile", "time each operator and step of an ONNX model"),
+    "demo": ("demo.run", "check and time three kernels and a small built-in network"),
+    "info": (".info", "print the instruction set and threads in use"),
 }
+_INPUTS = "an .npy file, or an .npz file of inputs by name"
+_PRECISIONS = "high: plain sums only; fast: 16-bit products; int8: 8-bit products in large layers"
+_INTERRUPTED = 130
 
 
-def _info(_: argparse.Namespace) -> None:
+def info(_: argparse.Namespace) -> None:
     for key, value in runtime_info().items():
         print(f"{key}: {', '.join(value) if isinstance(value, tuple) else value}")
 
 
-def _on_model(arguments: argparse.Namespace) -> None:
-    # Loaded only now, because the onnx package is optional.
-    getattr(importlib.import_module("fastnorm.cli.models"), arguments.command)(arguments)
+def mebibytes(text: str) -> int:
+    return int(text) << 20
+
+
+def _add_model_arguments(command: argparse.ArgumentParser, name: str) -> None:
+    command.add_argument("model", metavar="MODEL", type=Path, help="an .onnx file")
+    if name == "run":
+        command.add_argument("input", metavar="INPUT", type=Path, help=_INPUTS)
+        command.add_argument(
+            "-o", "--output", type=Path, required=True, help="an .npy file, or .npz for several"
+        )
+    else:
+        command.add_argument(
+            "input", metavar="INPUT", type=Path, nargs="?", help=f"{_INPUTS} (default: made up)"
+        )
+    command.add_argument(
+        "--memory-limit",
+        metavar="MIB",
+        type=mebibytes,
+        default=4 << 30,
+        help="refuse a larger plan (default: 4096)",
+    )
 
 
 def _parser() -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser(prog="fastnorm", description="Fast CPU kernels for neural networks.")
+    # An abbreviation could be found among the words of a command that is not ours.
+    parser = argparse.ArgumentParser(
+        prog="fastnorm", description="A fast CPU runtime for neural networks.", allow_abbrev=False
+    )
     parser.add_argument("--version", action="version", version=f"%(prog)s {__version__}")
-    commands = parser.add_subparsers(required=True, metavar="COMMAND", dest="command")
-    commands.add_parser("info", help="print the instruction set and threads in use").set_defaults(run=_info)
-    demo = commands.add_parser("demo", help="check and time three kernels beside plain NumPy")
-    demo.set_defaults(run=lambda _: demos.run())
-    for name, purpose in _MODEL_COMMANDS.items():
-        command = commands.add_parser(name, help=purpose, description=purpose)
-        command.set_defaults(run=_on_model)
-        command.add_argument("model", metavar="MODEL", type=Path, help="an .onnx file")
-        inputs = "an .npy file, or an .npz file of inputs by name"
-        if name == "run":
-            command.add_argument("input", metavar="INPUT", type=Path, help=inputs)
+    subparsers = parser.add_subparsers(metavar="COMMAND", dest="command")
+    for name, (_, purpose) in _COMMANDS.items():
+        command = subparsers.add_parser(name, help=purpose, description=purpose, allow_abbrev=name != "exec")
+        if name in ("demo", "info"):
+            continue
+        default = None if name == "bench" else "default"
+        command.add_argument("--precision", choices=PRECISIONS, default=default, help=_PRECISIONS)
+        if name == "exec":
+            command.usage = "fastnorm exec [--precision P] COMMAND [ARG ...]"
             command.add_argument(
-                "-o", "--output", type=Path, required=True, help="an .npy file, or .npz for several"
+                "words", metavar="COMMAND", nargs=argparse.REMAINDER, help="such as: python app.py"
             )
         else:
-            command.add_argument(
-                "input", metavar="INPUT", type=Path, nargs="?", help=f"{inputs} (default: ones)"
-            )
-        command.add_argument(
-            "--memory-limit",
-            metavar="MIB",
-            type=int,
-            default=4096,
-            help="refuse a larger plan (default: 4096)",
-        )
-        command.add_argument(
-            "--precision",
-            choices=PRECISIONS,
-            default="default",
-            help="high: plain sums only; fast: 16-bit products; int8: 8-bit products in large layers",
-        )
+            _add_model_arguments(command, name)
     return parser
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    arguments = _parser().parse_args(argv)
+    arguments = (parser := _parser()).parse_args(argv)
+    if arguments.command is None:
+        parser.print_help()
+        return 0
+    module, _, function = _COMMANDS[arguments.command][0].partition(".")
     try:
-        arguments.run(arguments)
+        return getattr(importlib.import_module(f".{module}", __name__), function)(arguments) or 0
     except (ValueError, TypeError, IndexError, OSError, MemoryError, ModuleNotFoundError) as error:
         print(f"fastnorm: {error}", file=sys.stderr)
         return 1
-    return 0
+    except KeyboardInterrupt:
+        return _INTERRUPTED

@@ -1,9 +1,13 @@
-"""``fastnorm demo``: three kernels beside the same layers in plain NumPy."""
+"""``fastnorm demo``: three kernels beside plain NumPy, and then a small network beside ONNX Runtime."""
 
+import argparse
 import statistics
+import tempfile
 import timeit
 from collections.abc import Callable
 from functools import partial
+from importlib.util import find_spec
+from pathlib import Path
 
 import numpy as np
 
@@ -36,7 +40,7 @@ def _milliseconds(function: Callable[[np.ndarray], np.ndarray], x: np.ndarray) -
     return 1000 * statistics.median(timeit.repeat(lambda: function(x), number=1, repeat=15))
 
 
-def run() -> None:
+def _time_kernels() -> None:
     random = np.random.default_rng(0)
     image, rows = (
         random.standard_normal((1, 64, 56, 56), np.float32),
@@ -60,3 +64,18 @@ def run() -> None:
     for (name, x, ours, plain), time in zip(cases, times):
         error = np.abs(ours(x) - plain(x.astype(np.float64))).max()
         print(f"{name:24}{error:18.1e}{time:9.3f} ms{_milliseconds(plain, x):9.3f} ms")
+
+
+def run(_: argparse.Namespace) -> None:
+    _time_kernels()
+    if find_spec("onnx") is None:
+        print("\nNext, to time a whole network: pip install onnx onnxruntime, and run this again.")
+        return
+    from fastnorm.cli import bench, demo_network
+
+    print(f"\n{demo_network.TITLE}:\n", flush=True)
+    with tempfile.TemporaryDirectory() as folder:
+        (path := Path(folder, "demo.onnx")).write_bytes(demo_network.model().SerializeToString())
+        bench.compare(path, demo_network.feed())
+    print("\nNext, try a model of your own:   fastnorm bench model.onnx")
+    print("or an application, as it is:     fastnorm exec python app.py")

@@ -1,76 +1,30 @@
 """The commands that take an ONNX model."""
 
 import argparse
-import io
 import os
 import shutil
 import statistics
-import sys
 import tempfile
 import zipfile
-import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from tokenize import TokenError
 from types import SimpleNamespace
 from typing import BinaryIO
 
 import numpy as np
-from numpy.lib.npyio import NpzFile
 
+from fastnorm.cli.feeds import default_inputs, read_inputs
 from fastnorm.onnx import Model, load
-from fastnorm.onnx.inspection import declared_inputs, step_times
+from fastnorm.onnx.inspection import step_times
 
 _PROFILED_RUNS = 9
+_NAMED_NODES = 4
 
 
-def _wanted_members(model: Model, path: Path, archive: NpzFile) -> dict[str, np.ndarray]:
-    """An archive may hold more than the inputs, such as labels. Those members are not read."""
-    inputs = {*model.input_names, *(weight.name for weight in model.get_overridable_initializers())}
-    unused = [name for name in archive if name not in inputs]
-    if not all(name in archive for name in model.input_names):
-        unused = []  # one of them may be misspelled, and the model's error names it
-    elif unused:
-        print(f"fastnorm: {path} also holds {unused}, which the model does not take", file=sys.stderr)
-    return {name: archive[name] if name in inputs else np.empty(0) for name in archive if name not in unused}
-
-
-def _read_inputs(model: Model, path: Path) -> dict[str, np.ndarray]:
-    try:
-        with path.open("rb") as file:
-            found = np.load(file if file.seekable() else io.BytesIO(file.read()))
-            arrays = found if isinstance(found, np.ndarray) else _wanted_members(model, path, found)
-    except (ValueError, EOFError, SyntaxError, TokenError, zipfile.BadZipFile, zlib.error) as error:
-        if str(error).startswith("Object arrays"):
-            raise ValueError(f"an input in {path} holds Python objects, not numbers") from None
-        raise ValueError(f"{path} is truncated, or is not an .npy or .npz file of numbers") from None
-    if isinstance(arrays, dict):
-        return arrays
-    if len(model.input_names) != 1:
-        raise ValueError(
-            f"the model has the inputs {list(model.input_names)}; give them by name in an .npz file"
-        )
-    return {model.input_names[0]: arrays}
-
-
-def _default_inputs(model: Model) -> dict[str, np.ndarray]:
-    """Return ones in the declared shapes. A free length is 1 for the batch, and otherwise 224."""
-    feed = {}
-    for name, (dtype, shape) in declared_inputs(model).items():
-        lengths = [
-            (224 if axis else 1) if isinstance(length, str) else length
-            for axis, length in enumerate(shape or ())
-        ]
-        if shape is None or any(isinstance(length, str) for length in shape[1:]):
-            print(f"fastnorm: with no INPUT, {name!r} is taken to be {tuple(lengths)}", file=sys.stderr)
-        feed[name] = np.broadcast_to(np.ones((), dtype), lengths)
-    return feed
-
-
-def _model_and_feed(arguments: argparse.Namespace) -> tuple[Model, dict[str, np.ndarray]]:
-    model = load(arguments.model, memory_limit=arguments.memory_limit << 20, precision=arguments.precision)
-    return model, _read_inputs(model, arguments.input) if arguments.input else _default_inputs(model)
+def model_and_feed(arguments: argparse.Namespace) -> tuple[Model, dict[str, np.ndarray]]:
+    model = load(arguments.model, memory_limit=arguments.memory_limit, precision=arguments.precision)
+    return model, read_inputs(model, arguments.input) if arguments.input else default_inputs(model)
 
 
 @contextmanager
@@ -97,7 +51,7 @@ def _replacing(path: Path) -> Iterator[BinaryIO]:
 
 
 def run(arguments: argparse.Namespace) -> None:
-    (model, feed), path = _model_and_feed(arguments), arguments.output
+    (model, feed), path = model_and_feed(arguments), arguments.output
     by_name = path.suffix.lower() == ".npz"
     if not by_name and len(model.output_names) > 1:
         raise ValueError(f"the model has the outputs {list(model.output_names)}; name an .npz file for them")
@@ -116,16 +70,34 @@ def run(arguments: argparse.Namespace) -> None:
 
 
 def explain(arguments: argparse.Namespace) -> None:
-    model, feed = _model_and_feed(arguments)
+    model, feed = model_and_feed(arguments)
     print(model.explain(feed))
 
 
+def _named(origins: list[str]) -> str:
+    more = len(origins) - _NAMED_NODES
+    return ", ".join(origins[:_NAMED_NODES]) + (f" and {more} more" if more > 0 else "")
+
+
 def profile(arguments: argparse.Namespace) -> None:
-    model, feed = _model_and_feed(arguments)
+    model, feed = model_and_feed(arguments)
     runs = [step_times(model, feed) for _ in range(_PROFILED_RUNS)]
-    rows = [(times[0].label, statistics.median(time.seconds for time in times)) for times in zip(*runs)]
-    total = sum(seconds for _, seconds in rows)
-    print(f"{'ms':>9} {'share':>6}  step")
-    for label, seconds in rows:
-        print(f"{1e3 * seconds:9.3f} {seconds / (total or 1):6.1%}  {label}")
-    print(f"{1e3 * total:9.3f} {'':6}  total, of each step's median in {_PROFILED_RUNS} runs")
+    steps = [times[0]._replace(seconds=statistics.median(t.seconds for t in times)) for times in zip(*runs)]
+    total = sum(step.seconds for step in steps)
+    by_operator: dict[str, list[float]] = {}
+    for step in steps:
+        by_operator.setdefault(step.operator, []).append(step.seconds)
+
+    def cost(seconds: float) -> str:
+        return f"{1e3 * seconds:9.3f} {seconds / (total or 1):6.1%}"
+
+    print(f"{'ms':>9} {'share':>6} {'steps':>6}  operator")
+    for operator, times in sorted(by_operator.items(), key=lambda item: -sum(item[1])):
+        print(f"{cost(sum(times))} {len(times):6}  {operator}")
+    print(f"{1e3 * total:9.3f} {'':6} {len(steps):6}  total, of each step's median in {_PROFILED_RUNS} runs")
+    print(f"\n{'ms':>9} {'share':>6}  step, and the file's nodes that it stands for")
+    for step in steps:
+        print(
+            f"{cost(step.seconds)}  {step.label}"
+            + (f"\n{'':20}{_named(step.origins)}" if step.origins else "")
+        )

@@ -10,7 +10,8 @@ except ModuleNotFoundError as error:
 from fastnorm.onnx._binding import IOBinding
 from fastnorm.onnx._model import Model, load
 from fastnorm.onnx._session import InferenceSession, SessionOptions
+from fastnorm.onnx._switching import install
 
-__all__ = ["IOBinding", "InferenceSession", "Model", "SessionOptions", "load"]
+__all__ = ["IOBinding", "InferenceSession", "Model", "SessionOptions", "install", "load"]
 InferenceSession.__module__ = Model.__module__ = SessionOptions.__module__ = load.__module__ = __name__
-IOBinding.__module__ = __name__
+IOBinding.__module__ = install.__module__ = __name__

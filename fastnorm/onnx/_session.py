@@ -3,6 +3,7 @@
 import os
 import sys
 import warnings
+from abc import ABCMeta
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from copy import copy
@@ -32,6 +33,8 @@ if TYPE_CHECKING:
 Providers = Sequence[str | tuple[str, Mapping[str, object]]] | None
 ProviderOptions = Sequence[Mapping[str, object]] | None
 _UserData = TypeVar("_UserData")
+# After `install`, this attribute holds fastnorm's side of each of ONNX Runtime's objects that it serves.
+OURS = "_fastnorm"
 
 # The entries that change ONNX Runtime's results on a CPU, and their defaults. Its options cannot list theirs.
 _ENTRIES_WITH_EFFECT = {
@@ -126,7 +129,7 @@ def _overrides_of(options: SessionOptionsLike | None) -> OverridesOf | None:
     return partial(probed_overrides, options) if is_from_onnx_runtime(options) else None
 
 
-def _unmet_options(options: SessionOptionsLike) -> Iterator[str]:
+def unmet_options(options: SessionOptionsLike) -> Iterator[str]:
     yield from (name for name in ("enable_profiling", "optimized_model_filepath") if getattr(options, name))
     for key, default in _ENTRIES_WITH_EFFECT.items():
         with suppress(RuntimeError):
@@ -136,8 +139,8 @@ def _unmet_options(options: SessionOptionsLike) -> Iterator[str]:
         yield "the providers in sess_options"
 
 
-def _unmet_providers(providers: Providers, provider_options: ProviderOptions) -> Iterator[str]:
-    """The options of ONNX Runtime's own CPU provider concern only its memory."""
+def other_providers(providers: Providers, provider_options: ProviderOptions = None) -> Iterator[str]:
+    """Yield those besides the CPU's. The options of the CPU provider concern only its memory."""
     if providers is None:
         return
     providers = [providers] if isinstance(providers, str) else list(providers)
@@ -157,7 +160,14 @@ def _warn_of(unmet: Sequence[str]) -> None:
         warnings.warn(f"fastnorm runs on its own CPU kernels, and ignores {', '.join(unmet)}", stacklevel=3)
 
 
-class InferenceSession(Model):
+class _SessionType(ABCMeta):
+    def __instancecheck__(cls, instance: object) -> bool:
+        """After `install`, a session of ONNX Runtime's counts as fastnorm's for as long as it runs here."""
+        server = getattr(instance, "__dict__", {}).get(OURS)
+        return super().__instancecheck__(server.session if server else instance)
+
+
+class InferenceSession(Model, metaclass=_SessionType):
     """A :class:`Model` that is made as ONNX Runtime's session is.
 
     The model is a path, bytes or a ``ModelProto``. `sess_options` are ONNX Runtime's or a
@@ -185,7 +195,7 @@ class InferenceSession(Model):
         keywords = [
             f"the argument {keyword}" for keyword in kwargs if keyword not in _KEYWORDS_WITHOUT_EFFECT
         ]
-        _warn_of([*_unmet_providers(providers, provider_options), *_unmet_options(options), *keywords])
+        _warn_of([*other_providers(providers, provider_options), *unmet_options(options), *keywords])
         super().__init__(
             Engine.load(path_or_bytes, memory_limit, precision, _overrides_of(sess_options)), threads
         )
@@ -262,7 +272,7 @@ class InferenceSession(Model):
 
     def set_providers(self, providers: Providers = None, provider_options: ProviderOptions = None) -> None:
         """Warn of each provider but the CPU's."""
-        _warn_of(list(_unmet_providers(providers, provider_options)))
+        _warn_of(list(other_providers(providers, provider_options)))
 
     def disable_fallback(self) -> None:
         """There is no other provider to fall back on, so this and its opposite change nothing."""

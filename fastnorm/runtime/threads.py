@@ -47,6 +47,14 @@ def default_count(environ: Mapping[str, str], root: Path) -> int:
     return min(_team.cpus(), _team.MAX_THREADS, *map(math.ceil, cpu_quotas(root)))
 
 
+def count_without_openmp() -> int:
+    """Return the default count as it would be without OMP_NUM_THREADS, or 0 if that is not what decides."""
+    environ = {name: value for name, value in os.environ.items() if name != "OMP_NUM_THREADS"}
+    if len(environ) == len(os.environ) or get_num_threads() != default_count(os.environ, Path("/")):
+        return 0
+    return default_count(environ, Path("/"))
+
+
 def set_num_threads(n: int) -> None:
     """Set the most threads that each kernel uses, for the whole process. Results do not depend on it.
 

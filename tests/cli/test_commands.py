@@ -25,8 +25,8 @@ def test_info_prints_the_runtime(command):
 
 
 def test_demo_prints_the_instruction_set_and_small_errors():
-    output = output_of(*MODULE, "demo", FASTNORM_ISA="baseline")
-    assert "baseline" in output
+    output = output_of(*MODULE, "demo", timeout=300, FASTNORM_ISA="baseline")
+    assert "baseline" in output and "fastnorm int8" in output and "fastnorm exec" in output.splitlines()[-1]
     for name in ("conv2d", "layer_norm", "resize"):
         (line,) = (line for line in output.splitlines() if line.startswith(name))
         assert float(re.search(r"\d(\.\d+)?e[-+]\d+", line)[0]) < 1e-3
@@ -46,3 +46,7 @@ def test_bad_usage_is_an_error_without_a_traceback(arguments):
     finished = run(*MODULE, *arguments)
     assert finished.returncode == 2
     assert "usage" in finished.stderr and "Traceback" not in finished.stderr
+
+
+def test_no_command_prints_the_help():
+    assert output_of(*MODULE) == output_of(*MODULE, "--help")

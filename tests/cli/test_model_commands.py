@@ -2,6 +2,7 @@
 
 import os
 import re
+import sys
 
 import numpy as np
 import onnx
@@ -109,3 +110,24 @@ def test_the_ones_for_a_profile_count_against_the_memory_limit(capsys):
     onnx.save(model_of("(float[2000,2000] x) => (float[] y)", "y = Gather(x, i)", i=0), "m.onnx")
     assert main(["profile", "m.onnx", "--memory-limit", "1"]) == 1
     assert "--memory-limit" in capsys.readouterr().err
+
+
+def test_profile_leads_with_totals_and_names_the_nodes_of_each_step(capsys):
+    body = "[first] a = MatMul(x, w) [bias] b = Add(a, c) [relu] r = Relu(b) [second] y = MatMul(r, w)"
+    onnx.save(model_of("(float[n,4] x) => (float[] y)", body, w=normal((4, 4)), c=X[0]), "m.onnx")
+    assert main(["profile", "m.onnx", "x.npy"]) == 0
+    totals, steps = capsys.readouterr().out.split("\n\n")
+    assert sum(map(int, re.findall(r"% +(\d+)  \w", totals))) == 2
+    assert [re.findall(r"node '(\w+)'", line) for line in steps.splitlines()[2::2]] == [
+        ["first", "bias", "relu"],
+        ["second"],
+    ]
+
+
+def test_bench_without_onnx_runtime_prints_fastnorm_alone(capsys, monkeypatch):
+    monkeypatch.setitem(sys.modules, "onnxruntime", None)
+    assert main(["bench", "two.onnx", "ab.npz", "--precision", "fast"]) == 0
+    output = capsys.readouterr().out
+    assert re.search(r"fastnorm fast +[\d.]+ ms", output) and "pip install onnxruntime" in output
+    assert main(["bench", "one.onnx", "ab.npz", "--precision", "fast"]) == 1
+    assert "no input 'a'" in capsys.readouterr().err

@@ -14,6 +14,7 @@ from fastnorm.arrays.memory import order_of
 from fastnorm.arrays.region import placeholder
 from fastnorm.executor.queue import NOW
 from fastnorm.graph.ir.nodes import Inputs, Node, Value, in_order
+from fastnorm.graph.ir.origins import Merges
 from fastnorm.graph.weights import constants
 from fastnorm.graph.weights.copies import WeightCopies
 from fastnorm.graph.weights.shelf import Shelf
@@ -72,6 +73,7 @@ class Graph:
         self.rewriting: Node | None = None
         self.origin: str | None = None  # of new nodes, unless they replace one
         self.deciding = False  # likewise
+        self.merges = Merges()
         self._known: dict[Hashable, list[Value]] = {}
         self._added: dict[Hashable, tuple[list[Value], object]] = {}
         self._order: list[Node] | None = None  # until the graph changes
@@ -362,6 +364,8 @@ class Graph:
             node = waiting.pop()
             if node and node.alive and not any(map(_users, node.results)):
                 node.alive, self._order = False, None
+                if self.rewriting:
+                    self.merges.note(node, self.rewriting)
                 for value in node.inputs:
                     if value and value.users.pop(node, None):
                         waiting.append(value.node)

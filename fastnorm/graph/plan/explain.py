@@ -12,6 +12,7 @@ from fastnorm.arrays.arguments import Shape
 from fastnorm.arrays.memory import channels_last, order_of
 from fastnorm.executor.queue import Array
 from fastnorm.graph.ir import Node, Value
+from fastnorm.graph.ir.origins import Origin, origin_of
 from fastnorm.graph.passes.patterns import scalar
 from fastnorm.launch.conv.geometry import Geometry
 from fastnorm.operators.blocks import BlockOptions, Rescaled
@@ -80,6 +81,8 @@ class Label(NamedTuple):
     head: str
     results: list[tuple[str, np.dtype, Shape]]
     notes: list[str]
+    operator: str
+    origin: Origin | None  # None in a body, whose places are those of another graph
 
     def text(self, length_of: Callable[[int], int] = int) -> str:
         results = ", ".join(
@@ -131,11 +134,20 @@ class Labels:
 
     def add(self, node: Node, outs: Sequence[Array], note: str | None = None, name: str | None = None) -> int:
         notes, name = list(_notes(node)), name or node.operator.name
+        operator = name
         if isinstance(node.options, Chain):
-            name = "+".join(node.options.names)
+            name, operator = "+".join(node.options.names), "elementwise"
         if outs and outs[0].ndim > 3 and order_of(outs[0]) == channels_last(outs[0].ndim):
             notes.append("channels-last")
         head = f"{self._indent}{name} {', '.join(self._name(value) for value in node.inputs if value)}"
         results = [(self._name(value), value.dtype, value.shape) for value in node.results]
-        self.labels.append(Label(head, results, [*notes, note] if note else notes))
+        self.labels.append(
+            Label(
+                head,
+                results,
+                [*notes, note] if note else notes,
+                operator,
+                None if self._indent else origin_of(node),
+            )
+        )
         return len(self.labels) - 1

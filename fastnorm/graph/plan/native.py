@@ -32,6 +32,8 @@ class Timing(NamedTuple):
     label: str
     seconds: float
     in_numpy: bool
+    operator: str
+    origins: list[str]  # the nodes of the user's model that the step stands for
 
 
 def _optimize(graph: Graph) -> list[str]:
@@ -61,7 +63,7 @@ class Plan:
         input_names: Sequence[str],
         wanted: Callable[[Value], Order | None],
     ) -> None:
-        self._scope = graph.scope
+        self._scope, self._merges = graph.scope, graph.merges
         self._preparations: list[constants.Preparation] = []
         recorder, labels = (
             Recorder(graph.scope, graph.shelf),
@@ -111,7 +113,13 @@ class Plan:
         self.run(arrays, budget, seconds, threads)
         totals = np.bincount(self._sources, seconds, len(self._labels))
         return [
-            Timing(line, total, "in NumPy" in label.notes)
+            Timing(
+                line,
+                total,
+                "in NumPy" in label.notes,
+                label.operator,
+                self._merges.names(label.origin) if label.origin else [],
+            )
             for line, total, label in zip(self._lines(arrays), totals.tolist(), self._labels)
         ]
 

@@ -14,6 +14,10 @@ from fastnorm.runtime.budget import Budget
 Feed = Mapping[str, ArrayLike]
 
 
+class BadFeed(ValueError, TypeError):
+    """The inputs' names, dtypes or shapes are not those that the model declares."""
+
+
 def _as_array(name: str, given: ArrayLike, dtype: np.dtype | None) -> np.ndarray:
     """Python's numbers have no dtype, so they take the input's, unless an integer could not hold them."""
     if is_ort_value(given):
@@ -42,7 +46,7 @@ def check_names(given: Feed, declared: Mapping[str, TensorType], required: Seque
     problems = [f"there is no input {name!r}" for name in given if name not in declared]
     problems += [f"input {name!r} is missing" for name in required if name not in given]
     if problems:
-        raise ValueError(f"{'; '.join(problems)}; the model's inputs are {list(required)}")
+        raise BadFeed(f"{'; '.join(problems)}; the model's inputs are {list(required)}")
 
 
 def checked_feed(
@@ -56,9 +60,9 @@ def checked_feed(
             continue
         array = _as_array(name, given[name], dtype)
         if dtype is None or array.dtype.newbyteorder("=") != dtype:
-            raise TypeError(f"input {name!r} must have dtype {dtype}, not {array.dtype}")
+            raise BadFeed(f"input {name!r} must have dtype {dtype}, not {array.dtype}")
         if shape is not None and not _fits(array, shape):
-            raise ValueError(f"input {name!r} must have shape {shape}, not {array.shape}")
+            raise BadFeed(f"input {name!r} must have shape {shape}, not {array.shape}")
         if not lies_in(array, dtype, order_of(array)):
             copied += array.nbytes
             budget.check(copied)

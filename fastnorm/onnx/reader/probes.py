@@ -11,6 +11,7 @@ import threading
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from importlib import import_module
+from inspect import unwrap
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -35,6 +36,14 @@ _QUIETING = threading.Lock()
 
 class _Refusal(ValueError):
     """ONNX Runtime's errors have no common class."""
+
+
+def unswitched_session(*arguments: object, **keywords: object) -> InferenceSession:
+    """Make a session that ONNX Runtime itself runs, even in a program that has switched to fastnorm."""
+    kind = import_module("onnxruntime.capi.onnxruntime_inference_collection").InferenceSession
+    session = kind.__new__(kind)
+    unwrap(kind.__init__)(session, *arguments, **keywords)
+    return session
 
 
 def _default_options() -> SessionOptions:
@@ -77,11 +86,9 @@ def _probe(
         graph.output.add(name=weight.name).type.tensor_type.elem_type = weight.data_type
     if not weights:
         graph.output.extend(inputs)
-    # A program that switches may have put our session in place of onnxruntime.InferenceSession.
-    sessions = import_module("onnxruntime.capi.onnxruntime_inference_collection")
     providers = None if getattr(options, "has_providers", bool)() else ["CPUExecutionProvider"]
     with _refusals("sess_options"):
-        return sessions.InferenceSession(model.SerializeToString(), options, providers, enable_fallback=0)
+        return unswitched_session(model.SerializeToString(), options, providers, enable_fallback=0)
 
 
 def _placeholder(name: str, data_type: int) -> TensorProto:

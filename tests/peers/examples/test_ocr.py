@@ -1,25 +1,24 @@
-"""RapidOCR reads the same text with only its session's class swapped."""
+"""RapidOCR reads the same text once fastnorm is installed."""
 
 import subprocess
 import sys
 from unittest import mock
 
-import onnxruntime
 from plans import EXAMPLES, example
 from processes import output_of
 
-import fastnorm.onnx
 from fastnorm.graph.plan import Plan
 
 COMMAND = sys.executable, str(EXAMPLES / "ocr.py")
 
 
-def test_pages_of_new_sizes_give_the_same_text_from_the_same_plans():
+def test_pages_of_new_sizes_give_the_same_text_from_the_same_plans(install):
     ocr = example("ocr")
     pages = [ocr.drawn_page(*size, seed) for seed, size in enumerate([(500, 400), (420, 620)])]
-    expected, _ = ocr.read(ocr.reader(onnxruntime.InferenceSession), pages)
+    expected, _ = ocr.read(ocr.reader(), pages)
+    install()
     with mock.patch("fastnorm.onnx.execution.stages.Plan", wraps=Plan) as prepared:
-        found, _ = ocr.read(ocr.reader(fastnorm.onnx.InferenceSession), pages)
+        found, _ = ocr.read(ocr.reader(), pages)
     assert found == expected and prepared.call_count == 3
     words = " ".join(line for page in found for line in page).split()
     assert sum(word in ocr.WORDS for word in words) > max(0.9 * len(words), 40)

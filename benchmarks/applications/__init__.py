@@ -1,0 +1,1 @@
+"""Real libraries, unedited, as they are and under ``fastnorm exec``."""

@@ -1,0 +1,32 @@
+"""Errors that both ONNX Runtime's callers and fastnorm's catch."""
+
+from functools import cache
+from importlib import import_module
+
+
+def onnx_runtime_error(name: str) -> type[Exception]:
+    return getattr(import_module("onnxruntime.capi._pybind_state"), name)
+
+
+@cache
+def _joint_class(theirs: type, ours: type) -> type[Exception]:
+    def reduce(error: Exception) -> tuple[object, ...]:
+        # A worker's error is pickled on its way to the parent, and this class has no name to be found by.
+        return joint_error, (theirs, ours, str(error))
+
+    return type(theirs.__name__, (theirs, ours), {"__module__": theirs.__module__, "__reduce__": reduce})
+
+
+def joint_error(theirs: type[Exception], ours: type[Exception], message: str) -> Exception:
+    """Return an instance of both classes."""
+    if issubclass(ours, theirs):
+        return ours(message)
+    bases: tuple[type, type] = theirs, ours
+    return theirs(message) if issubclass(theirs, ours) else _joint_class(*bases)(message)
+
+
+def from_both(theirs: Exception, ours: Exception) -> Exception:
+    """Return what to raise where both runtimes refuse. Some programs read ONNX Runtime's message."""
+    if not type(theirs).__module__.startswith("onnxruntime"):
+        return theirs
+    return joint_error(type(theirs), type(ours), f"{str(theirs).rstrip()}\nfastnorm: {ours}")

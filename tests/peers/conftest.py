@@ -1,0 +1,18 @@
+import pytest
+
+
+@pytest.fixture
+def install():
+    """fastnorm.onnx.install, whose changes to ONNX Runtime's classes end with the test."""
+    import onnxruntime
+
+    import fastnorm.onnx
+
+    before = {kind: dict(vars(kind)) for kind in (onnxruntime.InferenceSession, onnxruntime.IOBinding)}
+    yield fastnorm.onnx.install
+    for kind, attributes in before.items():
+        for name, value in list(vars(kind).items()):
+            if name not in attributes:
+                delattr(kind, name)
+            elif value is not attributes[name]:
+                setattr(kind, name, attributes[name])
