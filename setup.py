@@ -124,7 +124,7 @@ class BuildKernels(build_ext):
             team.extra_compile_args.append("-fopenmp")
             team.extra_link_args.append("-fopenmp")
         else:
-            print("fastnorm: this compiler has no OpenMP; kernels will use one thread", file=sys.stderr)
+            print("fastnorm: this compiler has no OpenMP; it will start its own threads", file=sys.stderr)
         with ThreadPoolExecutor(min(os.cpu_count() or 1, 8)) as pool:
             list(pool.map(self.build_if_possible, self.extensions))
 

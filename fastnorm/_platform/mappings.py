@@ -1,5 +1,6 @@
 """The memory mappings of this process. Only Linux lists them; elsewhere none is known."""
 
+import sys
 from collections.abc import Iterator
 from contextlib import suppress
 from typing import NamedTuple
@@ -18,6 +19,8 @@ class MemoryMapping(NamedTuple):
 
 def _mappings() -> Iterator[MemoryMapping]:
     """The mappings come in the order of their addresses."""
+    if sys.platform != "linux":
+        return
     with suppress(OSError), open("/proc/self/maps", errors="surrogateescape", newline="\n") as lines:
         for line in lines:
             span, access, _, device, inode, *path = line.rstrip("\n").split(maxsplit=5)

@@ -28,7 +28,7 @@ def runtime_info() -> RuntimeInfo:
         - ``isa`` (str) is the instruction set in use.
         - ``available_isas`` (tuple of str) are those that this CPU can run.
         - ``threads`` (int) is what :func:`get_num_threads` returns.
-        - ``openmp`` (bool) says whether this build has OpenMP, which gives the kernels their threads.
+        - ``openmp`` (bool) says whether this build has OpenMP. One without it starts its own threads.
         - ``gemm`` (str) is the matrix product of Winograd's convolution, ``"blas"`` or ``"native"``.
         - ``l2_cache_bytes`` (int) is the size of the level 2 cache, which the kernels size their blocks by.
         - ``pool_bytes`` (int) is the idle memory that is kept for later results.

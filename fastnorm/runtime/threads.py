@@ -1,19 +1,19 @@
 """Decides how many threads the kernels use."""
 
-import math
 import os
+import re
 from collections.abc import Callable, Mapping
 from numbers import Integral
-from pathlib import Path
 from typing import TypeVar, TypeVarTuple
 
 from fastnorm._imports import threadpoolctl
 from fastnorm._native.runtime import _team
-from fastnorm._platform.cgroups import cpu_quotas
 from fastnorm._platform.forks import on_fork
+from fastnorm._platform.processors import system
 
 _Result = TypeVar("_Result")
 _Arguments = TypeVarTuple("_Arguments")
+_CPUS = system.cpu_count(_team.bound_cpus())
 
 
 class _Controller(threadpoolctl.LibController):
@@ -35,7 +35,7 @@ class _Controller(threadpoolctl.LibController):
         return None
 
 
-def default_count(environ: Mapping[str, str], root: Path) -> int:
+def default_count(environ: Mapping[str, str], cpus: int) -> int:
     if ours := environ.get("FASTNORM_NUM_THREADS", "").strip():
         if not (ours.isdecimal() and 1 <= int(ours) <= _team.MAX_THREADS):
             raise ValueError(f"FASTNORM_NUM_THREADS must be from 1 to {_team.MAX_THREADS}, not {ours!r}")
@@ -44,15 +44,23 @@ def default_count(environ: Mapping[str, str], root: Path) -> int:
     outermost = environ.get("OMP_NUM_THREADS", "").split(",")[0].strip()
     if outermost.isdecimal() and int(outermost):
         return min(int(outermost), _team.MAX_THREADS)
-    return min(_team.cpus(), _team.MAX_THREADS, *map(math.ceil, cpu_quotas(root)))
+    return min(cpus, _team.MAX_THREADS)
+
+
+def openmp_stack_bytes(environ: Mapping[str, str]) -> int:
+    """Return the size of stack that OpenMP has been told to give its threads, or 0."""
+    for name in ("OMP_STACKSIZE", "GOMP_STACKSIZE"):
+        if size := re.fullmatch(r"\s*(\d{1,10})\s*([BKMG]?)\s*", environ.get(name, "").upper()):
+            return int(size[1]) << 10 * "BKMG".index(size[2] or "K")
+    return 0
 
 
 def count_without_openmp() -> int:
     """Return the default count as it would be without OMP_NUM_THREADS, or 0 if that is not what decides."""
     environ = {name: value for name, value in os.environ.items() if name != "OMP_NUM_THREADS"}
-    if len(environ) == len(os.environ) or get_num_threads() != default_count(os.environ, Path("/")):
+    if len(environ) == len(os.environ) or get_num_threads() != default_count(os.environ, _CPUS):
         return 0
-    return default_count(environ, Path("/"))
+    return default_count(environ, _CPUS)
 
 
 def set_num_threads(n: int) -> None:
@@ -107,6 +115,7 @@ def on_threads(count: int, function: Callable[[*_Arguments], _Result], *argument
 
 threadpoolctl.register(_Controller)
 OPENMP: bool = _team.OPENMP
-set_num_threads(default_count(os.environ, Path("/")))
+set_num_threads(default_count(os.environ, _CPUS))
+_team.set_openmp_stack(openmp_stack_bytes(os.environ))
 # libgomp in a forked child would wait forever for its parent's threads.
 on_fork(before=_team.stop_threads)

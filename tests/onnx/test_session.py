@@ -134,7 +134,6 @@ def test_options_replace_a_weight_and_fix_a_length():
         InferenceSession(BYTES, options)
 
 
-@pytest.mark.skipif(not fn.runtime_info()["openmp"], reason="a serial build")
 def test_each_session_has_its_own_thread_count():
     fn.set_num_threads(3)
     together = Barrier(4, timeout=60)
@@ -158,7 +157,7 @@ def test_each_session_has_its_own_thread_count():
         assert list(pool.map(counts, (1, 5, 0, -1))) == [(1, 3), (5, 3), (3, 3), (3, 3)]
 
 
-@pytest.mark.skipif(sys.platform != "linux" or not fn.runtime_info()["openmp"], reason="uses /proc")
+@pytest.mark.skipif(sys.platform != "linux", reason="uses /proc")
 def test_a_session_starts_just_its_threads_and_imports_no_peer():
     model = model_of("(float[n,n] x) => (float[n,n] y)", "y = MatMul(x, x)").SerializeToString()
     source = f"""

@@ -50,6 +50,7 @@ def test_reading_at_an_offset(tmp_path):
     assert into[:3] == b"789"
 
 
+@pytest.mark.skipif(sys.platform == "win32", reason="Windows does not rename an open file")
 def test_an_open_file_sees_writes_after_a_rename(tmp_path):
     (path := tmp_path / "old").write_bytes(b"1")
     file = files.OpenFile(str(path))

@@ -6,6 +6,7 @@ import pytest
 from processes import import_error, python
 
 import fastnorm as fn
+from fastnorm._platform import linux
 from fastnorm.runtime.threads import default_count
 
 PRINT_COUNT = "import fastnorm; print(fastnorm.get_num_threads())"
@@ -47,9 +48,7 @@ MACHINES = {
 
 
 @pytest.fixture
-def machine(tmp_path, monkeypatch):
-    monkeypatch.setattr("fastnorm._native.runtime._team.cpus", lambda: 8)
-
+def machine(tmp_path):
     def with_files(files):
         for name, text in files.items():
             (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
@@ -59,9 +58,10 @@ def machine(tmp_path, monkeypatch):
     return with_files
 
 
+@linux_only
 @pytest.mark.parametrize(("files", "expected"), MACHINES.values(), ids=MACHINES)
 def test_the_default_respects_cgroup_quotas(machine, files, expected):
-    assert default_count({}, machine(files)) == expected
+    assert linux.cpu_count(set(range(8)), machine(files)) == expected
 
 
 @pytest.mark.parametrize(
@@ -77,8 +77,8 @@ def test_the_default_respects_cgroup_quotas(machine, files, expected):
     ],
     ids=str,
 )
-def test_the_environment_comes_before_the_quota(machine, environ, expected):
-    assert default_count(environ, machine(version_2("/", {"/": 100000}))) == expected
+def test_the_environment_comes_before_the_quota(environ, expected):
+    assert default_count(environ, 1) == expected
 
 
 @pytest.mark.parametrize("variable", ["FASTNORM_NUM_THREADS", "OMP_NUM_THREADS"])

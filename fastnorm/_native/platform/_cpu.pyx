@@ -1,11 +1,13 @@
 """What the processor can run. This module is built without any optional instruction, so it loads everywhere.
 
-It reads CPUID itself, since GCC 12's ``__builtin_cpu_supports`` finds nothing on Hygon and Centaur.
+It reads CPUID itself, since GCC 12's ``__builtin_cpu_supports`` finds nothing on Hygon and Centaur, and
+zig's finds nothing anywhere. On Arm it asks the system.
 """
+
+from fastnorm._platform.processors import system
 
 cdef extern from *:
     """
-    #include <unistd.h>
     #ifdef __x86_64__
     #include <cpuid.h>
     #define read_cpuid(leaf, subleaf, to) __get_cpuid_count(leaf, subleaf, to, to + 1, to + 2, to + 3)
@@ -18,15 +20,24 @@ cdef extern from *:
     #define read_cpuid(leaf, subleaf, to) 0
     #define read_xcr0() 0
     #endif
-    #ifdef _SC_LEVEL2_CACHE_SIZE
-    #define cache_size(level) sysconf(level == 2 ? _SC_LEVEL2_CACHE_SIZE : _SC_LEVEL3_CACHE_SIZE)
+    #if defined(__aarch64__) && defined(__linux__)
+    #include <sys/auxv.h>
+    #define has_arm_feature(word, bit, name) ((void)name, getauxval(word == 1 ? AT_HWCAP : AT_HWCAP2) >> bit & 1)
+    #elif defined(__aarch64__) && defined(__APPLE__)
+    #include <sys/sysctl.h>
+    static int has_arm_feature(int word, int bit, const char *name) {
+        int value = 0;
+        size_t size = sizeof value;
+        return !sysctlbyname(name, &value, &size, NULL, 0) && value;
+    }
     #else
-    #define cache_size(level) 0
+    #define has_arm_feature(word, bit, name) ((void)name, 0)
     #endif
     """
     bint read_cpuid(unsigned leaf, unsigned subleaf, unsigned* to)
     unsigned read_xcr0()
-    Py_ssize_t cache_size(int level)
+    # Linux has a bit for it in one of two words, and macOS has a name.
+    bint has_arm_feature(int word, int bit, const char* name)
 
 cdef enum:
     EAX, EBX, ECX, EDX
@@ -63,6 +74,8 @@ FEATURES = frozenset([name for name, is_present in {
     "avx512bw": has_x86_feature(7, 0, EBX, 30, ZMM),
     "avx512vl": has_x86_feature(7, 0, EBX, 31, ZMM),
     "avx512vnni": has_x86_feature(7, 0, ECX, 11, ZMM),
+    "dotprod": has_arm_feature(1, 20, b"hw.optional.arm.FEAT_DotProd"),
+    "i8mm": has_arm_feature(2, 13, b"hw.optional.arm.FEAT_I8MM"),
 }.items() if is_present])
 
 # Zen ("AuthenticAMD") adds vectors in two units of their own. Intel does that in its multipliers.
@@ -70,5 +83,6 @@ FEATURES = frozenset([name for name, is_present in {
 HAS_ADDERS = cpuid(0, 0, EBX) == int.from_bytes(b"Auth", "little") and cpuid(1, 0, EAX) >> 20 & 0xff >= 10
 
 # Where the system does not say, assume a common server core.
-L2_BYTES = max(cache_size(2), 0) or 1 << 20
-L3_BYTES = max(cache_size(3), 0) or 32 << 20
+_caches = system.cache_sizes()
+L2_BYTES = _caches.get(2) or 1 << 20
+L3_BYTES = _caches.get(3) or 32 << 20

@@ -9,8 +9,8 @@ from cpython.pycapsule cimport PyCapsule_New
 from libc.string cimport memmove, memset
 
 from fastnorm._native.platform.memory cimport (
-    allocate_block, allocate_zeroed_block, ask_for_huge_pages, discard_pages, free_block, release_pages,
-    reserve_pages, resize_block, trim_heap)
+    allocate_block, allocate_zeroed_block, ask_for_huge_pages, commit_pages, discard_pages, free_block,
+    release_pages, reserve_pages, resize_block, trim_heap)
 from fastnorm._native.platform.sanitizer cimport SANITIZED
 from fastnorm._native.platform.threads cimport (
     Mutex, add_relaxed, init_mutex, lock_mutex, on_fork, unlock_mutex)
@@ -132,13 +132,17 @@ cdef int take_workspace(Workspace* space, size_t size) except -1:
         shrink(0)
         if not reserve(space, size):
             raise MemoryError(f"cannot allocate {size} bytes")
-    grow_workspace(space, size)
+    if not grow_workspace(space, size):
+        shrink(0)
+        if not grow_workspace(space, size):
+            return_workspace(space)
+            raise MemoryError(f"cannot allocate {size} bytes")
     return 0
 
 
 cdef bint grow_workspace(Workspace* space, size_t size) noexcept nogil:
     """Return False if it has no room for `size` bytes."""
-    if size > space.reserved:
+    if size > space.reserved or (size > space.used and not commit_pages(space.data, size)):
         return False
     space.used = max(space.used, size)
     poison(space.data, size)

@@ -1,21 +1,30 @@
-"""The OpenMP team that runs every Job: for one phase, or kept awake through a whole plan."""
+"""The team that runs every Job: for one phase, or kept awake through a whole plan.
+
+Its helpers are OpenMP's threads. They are a crew of our own where the compiler has no OpenMP, and where
+threads are scarce, since OpenMP ends the process if it cannot start one.
+"""
 
 from cython.parallel cimport prange
+from libc.stdlib cimport calloc, free
 
 from fastnorm._native.platform.clock cimport now
 from fastnorm._native.platform.float_mode cimport FLUSH_TO_ZERO, FloatMode, get_float_mode, set_float_mode
 from fastnorm._native.platform.openmp cimport (
-    OMP_PAUSE_SOFT, WITH_OPENMP, PauseOpenMP, find_openmp_pause, start_openmp, usable_cpus)
+    OMP_PAUSE_SOFT, WITH_OPENMP, PauseOpenMP, find_openmp_pause, omp_get_num_places, omp_get_place_num_procs,
+    omp_get_place_proc_ids, start_openmp)
 from fastnorm._native.platform.sanitizer cimport SANITIZED, set_usable
 from fastnorm._native.platform.threads cimport (
-    add_relaxed, atomic_add, atomic_read, atomic_write, back_off, on_fork)
+    Mutex, add_relaxed, atomic_add, atomic_read, atomic_write, back_off, init_mutex, lock_mutex, on_fork,
+    unlock_mutex)
+from fastnorm._native.runtime.crew cimport (
+    MOST_THREADS, Crew, call_helpers, grow_crew, recall_helpers, shrink_crew)
 from fastnorm._native.runtime.job cimport Phase, Scratch
 
-# OpenMP gives each calling thread a team of its own.
+# Each calling thread has a team of its own.
 cdef extern from * nogil:
     """
     static _Thread_local struct Caller {
-        int limit, own_size, lost_helpers, losses;
+        int limit, own_size, openmp_helpers, is_crowded, lost_helpers, losses;
         double seconds_lost, alone_until, alone_work;
         void *awake;
     } caller;
@@ -23,6 +32,8 @@ cdef extern from * nogil:
     struct Caller:
         int limit  # on the team; 0 for none
         int own_size  # in place of the process's count and the limit; 0 for none
+        int openmp_helpers  # those that OpenMP has kept from this thread's last region
+        bint is_crowded  # there was no room for more of them
         bint lost_helpers  # OpenMP would wait for helpers that a fork left behind
         # A helper may be asleep, or share a core with its caller; the team is then slower than one
         # thread. After a few such losses in a row, the caller works alone for a while.
@@ -32,8 +43,11 @@ cdef extern from * nogil:
     Caller caller
 
 cdef enum:
-    MOST_THREADS = 256
     CACHE_LINE = 64
+    # Threads that others may start between our trial and OpenMP's own start.
+    SPARE_THREADS = 4
+    # The usual stack is only 128 KiB with musl, and 512 KiB on macOS.
+    LEAST_STACK = 2 << 20
     # The first loss may only have woken the helpers.
     MOST_LOSSES = 3
     # Time alone for each unit of time lost, which bounds the cost of trying again.
@@ -70,7 +84,11 @@ cdef struct AwakeTeam:
 
 cdef PauseOpenMP pause_openmp = <PauseOpenMP>find_openmp_pause()
 cdef int thread_count = 1
-cdef bint adapting = True
+cdef bint adapting = True, wants_openmp = True
+cdef size_t openmp_stack = 0
+cdef Crew* idle_crews = NULL
+# It guards the idle crews, and lets one caller at a time start threads.
+cdef Mutex mutex
 
 OPENMP = WITH_OPENMP
 MAX_THREADS = MOST_THREADS
@@ -78,18 +96,26 @@ MAX_THREADS = MOST_THREADS
 start_openmp()
 
 
-cdef void lose_helpers() noexcept nogil:
-    caller.lost_helpers = True
+cdef void lock() noexcept nogil:
+    lock_mutex(&mutex)
 
 
-if pause_openmp == NULL:
-    on_fork(NULL, NULL, lose_helpers)
+cdef void unlock() noexcept nogil:
+    unlock_mutex(&mutex)
+
+
+cdef void forget_helpers() noexcept nogil:
+    global idle_crews
+    idle_crews, caller.lost_helpers = NULL, pause_openmp == NULL
+    unlock()
+
+
+init_mutex(&mutex)
+on_fork(lock, unlock, forget_helpers)
 
 
 cdef int allowed() noexcept nogil:
     """Return the most threads that the calling thread's kernels may use."""
-    if caller.lost_helpers:
-        return 1
     return caller.own_size or (min(thread_count, caller.limit) if caller.limit else thread_count)
 
 
@@ -160,8 +186,9 @@ cdef void run_loop(AwakeTeam* awake) noexcept nogil:
     awake.seconds_waited += now() - began
 
 
-cdef void run_helper(AwakeTeam* awake, int thread) noexcept nogil:
+cdef void run_helper(void* team, int thread) noexcept nogil:
     """Join each loop that the caller opens, until it dismisses the team."""
+    cdef AwakeTeam* awake = <AwakeTeam*>team
     cdef Py_ssize_t opened, done = CLOSED, attempts = 0
     while True:
         opened = atomic_read(&awake.open_loop)
@@ -179,14 +206,77 @@ cdef void run_helper(AwakeTeam* awake, int thread) noexcept nogil:
         done, attempts = opened, 0
 
 
-cdef double run_caller(AwakeTeam* awake, Body body, void* context) noexcept nogil:
-    """Return the seconds that the caller worked."""
+cdef void run_caller(AwakeTeam* awake, Body body, void* context) noexcept nogil:
     cdef double began = now()
     caller.awake = awake
     body(context)
     caller.awake = NULL
     atomic_write(&awake.open_loop, DISMISSED)
-    return now() - began - awake.seconds_waited
+    awake.loop.shares[0].busy_seconds = now() - began - awake.seconds_waited
+
+
+cdef bint has_room_for(int threads) noexcept nogil:
+    """Only starting threads shows whether every limit allows them: on memory, on a user, on a cgroup."""
+    cdef Crew trial
+    trial.size = 0
+    cdef bint started = grow_crew(&trial, min(threads, MOST_THREADS), openmp_stack)
+    shrink_crew(&trial, 0)
+    return started
+
+
+cdef bint run_with_openmp(AwakeTeam* awake, Body body, void* context) noexcept nogil:
+    """Return False, with nothing done, if OpenMP cannot be trusted to have the threads."""
+    cdef int thread, size = awake.size, missing = size - 1 - caller.openmp_helpers
+    if not (WITH_OPENMP and wants_openmp) or caller.lost_helpers or (missing > 0 and caller.is_crowded):
+        return False
+    if missing > 0:
+        lock()
+        caller.is_crowded = not has_room_for(missing + SPARE_THREADS)
+        if caller.is_crowded:
+            unlock()
+            return False
+    if size > 1:
+        caller.openmp_helpers = size - 1
+    # The region always has the full count, since libgomp ends the threads that a smaller one leaves out.
+    for thread in prange(size, num_threads=size, schedule="static", chunksize=1):
+        if thread:
+            run_helper(awake, thread)
+        else:
+            if missing > 0:
+                unlock()
+            run_caller(awake, body, context)
+    return True
+
+
+cdef Crew* take_crew(int size) noexcept nogil:
+    """The crew may have fewer helpers than `size`, and is null if there is no memory for one."""
+    global idle_crews
+    lock()
+    cdef Crew* crew = idle_crews if idle_crews else <Crew*>calloc(1, sizeof(Crew))
+    cdef int before
+    if crew:
+        idle_crews, before = crew.next_idle, crew.size
+        if size > crew.most_asked:
+            crew.most_asked = size
+            if not grow_crew(crew, size, LEAST_STACK):
+                # The rest of the program needs some of what has run out.
+                shrink_crew(crew, (before + crew.size) // 2)
+    unlock()
+    return crew
+
+
+cdef void run_with_crew(AwakeTeam* awake, Body body, void* context) noexcept nogil:
+    global idle_crews
+    cdef Crew* crew = take_crew(awake.size - 1)
+    cdef int helpers = min(awake.size - 1, crew.size) if crew else 0
+    awake.size = helpers + 1
+    call_helpers(crew, helpers, run_helper, awake)
+    run_caller(awake, body, context)
+    recall_helpers(crew, helpers)
+    if crew:
+        lock()
+        crew.next_idle, idle_crews = idle_crews, crew
+        unlock()
 
 
 cdef void with_team(Body body, void* context, double work) noexcept nogil:
@@ -195,17 +285,12 @@ cdef void with_team(Body body, void* context, double work) noexcept nogil:
     cdef TaskRange* shares = awake.loop.shares
     cdef int thread, size = allowed()
     cdef double began = now(), seconds_alone = 0
-    cdef AwakeTeam* shared = &awake
     awake.open_loop, awake.helpers_inside, awake.loops_opened = CLOSED, 0, 0
     awake.size, awake.seconds_waited = size, 0
     for thread in range(size):
         shares[thread].busy_seconds = 0
-    # The region always has the full count, since libgomp ends the threads that a smaller one leaves out.
-    for thread in prange(size, num_threads=size, schedule="static", chunksize=1):
-        if thread:
-            run_helper(shared, thread)
-        else:
-            shares[0].busy_seconds = run_caller(shared, body, context)
+    if not run_with_openmp(&awake, body, context):
+        run_with_crew(&awake, body, context)
     for thread in range(size):
         seconds_alone += shares[thread].busy_seconds
     record_loss(now() - began - seconds_alone, work)
@@ -310,10 +395,27 @@ def set_adapting(bint enabled):
     adapting = enabled
 
 
+def set_openmp(bint enabled):
+    """For tests: if False, the helpers are our own threads, as in a build without OpenMP."""
+    global wants_openmp
+    wants_openmp = enabled
+
+
+def set_openmp_stack(size_t size):
+    """Say how large a stack OpenMP has been told to give its threads."""
+    global openmp_stack
+    openmp_stack = size
+
+
 def set_size(int count):
+    """Threads that the system has refused are asked for again."""
     global thread_count
-    thread_count = count if WITH_OPENMP else 1
-    caller.limit = 0
+    thread_count, caller.limit, caller.is_crowded = count, 0, False
+    lock()
+    cdef Crew* crew = idle_crews
+    while crew:
+        crew.most_asked, crew = crew.size, crew.next_idle
+    unlock()
 
 
 def set_limit(count):
@@ -324,13 +426,21 @@ def set_limit(count):
 def swap_own_size(int count):
     """Give the calling thread a team of `count`, or the usual one for 0. Return what it had."""
     before = caller.own_size
-    caller.own_size = min(count, MOST_THREADS) if WITH_OPENMP else 0
+    caller.own_size = min(count, MOST_THREADS)
     return before
 
 
-def cpus():
-    """Return the process's count of CPUs. OMP_PROC_BIND narrows the calling thread's own affinity to one."""
-    return usable_cpus()
+def bound_cpus():
+    """Return the CPUs that OpenMP binds threads to, if any. It narrows the caller's own affinity to one."""
+    cdef int cpus[8192]
+    cdef int place, count
+    found = set()
+    for place in range(omp_get_num_places()):
+        count = omp_get_place_num_procs(place)
+        if count <= 8192:
+            omp_get_place_proc_ids(place, cpus)
+            found.update([cpu for cpu in cpus[:count]])
+    return found
 
 
 def size():
@@ -338,6 +448,15 @@ def size():
 
 
 def stop_threads():
-    """End the calling thread's OpenMP workers; the next kernel starts new ones."""
+    """End the calling thread's OpenMP workers, and every idle crew. The next kernel starts new ones."""
+    global idle_crews
+    cdef Crew* crew
     if pause_openmp != NULL:
         pause_openmp(OMP_PAUSE_SOFT)
+        caller.openmp_helpers = 0
+    lock()
+    while idle_crews:
+        crew, idle_crews = idle_crews, idle_crews.next_idle
+        shrink_crew(crew, 0)
+        free(crew)
+    unlock()

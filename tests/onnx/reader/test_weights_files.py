@@ -104,7 +104,7 @@ def test_many_weights_and_one_that_is_read_in_pieces(tmp_path, place):
 
 def test_a_file_that_shrinks_while_it_is_read(tmp_path, monkeypatch):
     onnx.save(model_of("() => (float y)", "y = Neg(w)", w=normal((300_000,))), tmp_path / "model.onnx")
-    monkeypatch.setattr(os, "preadv", lambda *_: 0)
+    monkeypatch.setattr("fastnorm.onnx.reader.weights.read_at", lambda *_: 0)
     with pytest.raises(ValueError, match="the data of 'w' is truncated"):
         fastnorm.onnx.load(tmp_path / "model.onnx")
 
