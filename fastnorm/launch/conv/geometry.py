@@ -48,6 +48,11 @@ class Geometry(NamedTuple):
         is_point = all((window.size, window.stride, window.padding) == (1, 1, 0) for window in self.windows)
         return is_point and self.groups == 1 and not any(self.padding_after)
 
+    @property
+    def is_one_row(self) -> bool:
+        """Whether the window has one row, so that each row of the image is filtered as a signal."""
+        return self.windows[-2].size == 1
+
     def as_volume(self) -> Windows:
         """Return the windows as the kernels take them."""
         return Windows(*(POINT, *self.windows)[-3:])

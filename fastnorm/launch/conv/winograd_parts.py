@@ -71,7 +71,7 @@ def unpadded_windows(geometry: Geometry) -> Windows:
 def can_transform(geometry: Geometry) -> bool:
     """Whether the kernel has these windows. It transforms the rows of an image, or else each row's pixels."""
     (deep, down, across), below = geometry.as_volume(), geometry.padding_after[-2]
-    if down.size > 1:
+    if not geometry.is_one_row:
         window, suits = down, down.dilation == 1
     else:
         is_plain = down.stride == 1 and down.padding == below == 0 and 1 in (across.stride, across.dilation)
@@ -85,7 +85,7 @@ def may_read_only_padding(geometry: Geometry) -> bool:
 
     Ask this last, since a free padding takes a guard.
     """
-    axis = -2 if geometry.windows[-2].size > 1 else -1
+    axis = -1 if geometry.is_one_row else -2
     size, _, dilation, before = geometry.windows[axis]
     return any(side > (size - 1) * dilation for side in (before, geometry.padding_after[axis]))
 
@@ -95,7 +95,7 @@ def sheets_of(geometry: Geometry, shape: Shape) -> Sheets:
     (batch, outputs, *planes, height, width), (deep, down, across) = shape, unpadded_windows(geometry)
     count, channels = batch * math.prod(planes), geometry.channels * deep.size
     pixels, fold = count * height * width, across.dilation
-    if down.size > 1:
+    if not geometry.is_one_row:
         return Sheets(count, height, width, down, across, channels, outputs, pixels)
     return Sheets(count * height, -(-width // fold), fold, across, POINT, channels, outputs, pixels)
 
@@ -151,7 +151,7 @@ def shortest_paying(geometry: Geometry) -> int | None:
     No one length is typical there: the same layer may get a stream's few frames, or minutes of sound.
     """
     is_large = geometry.channels * geometry.outputs * geometry.taps >= _LARGE_WEIGHTS
-    if geometry.windows[-2].size == 1 and is_large and can_transform(geometry):
+    if geometry.is_one_row and is_large and can_transform(geometry):
         for length in _SIGNAL_LENGTHS:
             if choose_parts(sheets_of(geometry, (1, geometry.outputs, 1, length)), True, False)[0] < 1:
                 return length

@@ -230,6 +230,19 @@ def test_a_gate_stays_on_the_image_where_the_filters_would_suffer(case):
     assert "gated_conv2d" not in compiled.explain(x, sums)
 
 
+@pytest.mark.parametrize("channels", [19, 200])
+@pytest.mark.parametrize("huge", [1e37, np.inf])
+def test_a_weight_that_its_gate_would_flush_still_counts(channels, huge):
+    rng = np.random.default_rng(10)
+    weight = np.float32(rng.standard_normal((8, channels, 1, 1)))
+    x, sums = np.float32(rng.standard_normal((3, 31, 29, channels))), np.zeros((3, 1, 1, channels), np.float32)
+    weight[:, 2], sums[1, ..., 2], x[1, 5:9, 7, 2] = 1e-9, -69, huge
+    compiled = fn.compile(lambda x, sums: fn.conv2d(x * GATES["sigmoid"](sums), weight, channel_axis=-1))
+    expected = np.einsum("nyxc,oc->nyxo", x * GATES["sigmoid"](sums.astype(float)), weight[..., 0, 0])
+    np.testing.assert_allclose(compiled(x, sums), expected, atol=1e-4)
+    assert "gated_conv2d" in compiled.explain(x, sums)
+
+
 def test_a_gated_difference_of_equal_channels_is_zero():
     weight = np.float32([[1, -1], [-1, 1]]).reshape(2, 2, 1, 1)
     compiled = fn.compile(lambda x, sums: fn.conv2d(x * GATES["sigmoid"](sums), weight, channel_axis=-1))
