@@ -8,7 +8,8 @@ def install():
 
     import fastnorm.onnx
 
-    before = {kind: dict(vars(kind)) for kind in (onnxruntime.InferenceSession, onnxruntime.IOBinding)}
+    kinds = onnxruntime.InferenceSession, onnxruntime.IOBinding, onnxruntime.SessionOptions
+    before = {kind: dict(vars(kind)) for kind in kinds}
     yield fastnorm.onnx.install
     for kind, attributes in before.items():
         for name, value in list(vars(kind).items()):

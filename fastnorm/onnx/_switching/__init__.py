@@ -1,11 +1,11 @@
-"""Makes ONNX Runtime's own session and binding classes run on fastnorm.
+"""Makes ONNX Runtime's own classes run on fastnorm.
 
 The classes are changed in place. So it does not matter under which name a library has imported them, or
 whether it has subclassed them, and an object that fastnorm cannot serve is simply one of ONNX Runtime's.
 """
 
 from fastnorm.arrays.arguments import choice
-from fastnorm.onnx._switching import bindings, sessions
+from fastnorm.onnx._switching import bindings, options, sessions
 from fastnorm.runtime.precision import PRECISIONS
 
 
@@ -42,5 +42,6 @@ def install(precision: str = "default") -> None:
             name="onnxruntime",
         ) from None
     classes = onnxruntime.capi.onnxruntime_inference_collection
+    options.switch(onnxruntime.SessionOptions)
     sessions.switch(classes.InferenceSession, precision)
     bindings.switch(classes.IOBinding, classes.InferenceSession)

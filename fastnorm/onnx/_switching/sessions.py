@@ -20,6 +20,7 @@ from fastnorm.onnx._session import (
     unmet_options,
 )
 from fastnorm.onnx._switching.errors import from_both
+from fastnorm.onnx._switching.options import simplified
 from fastnorm.onnx._switching.patching import Method, original, public_methods, replace
 from fastnorm.onnx._switching.recipe import Recipe
 from fastnorm.onnx._switching.serving import Server, warn_of_fallback
@@ -75,7 +76,7 @@ def _initializer(kind: type, precision: str) -> Method:
             if unmet := [*unmet_options(options), *filter(kwargs.get, ["read_config_from_model"])]:
                 raise ValueError(f"the session asks for {', '.join(unmet)}")
             recipe = Recipe(path_or_bytes, sess_options, providers, provider_options, kwargs)
-            session = InferenceSession(path_or_bytes, sess_options, precision=precision)
+            session = InferenceSession(path_or_bytes, simplified(options), precision=precision)
         except Exception as error:
             try:
                 leave_to_onnx_runtime()

@@ -235,7 +235,10 @@ def test_a_gate_stays_on_the_image_where_the_filters_would_suffer(case):
 def test_a_weight_that_its_gate_would_flush_still_counts(channels, huge):
     rng = np.random.default_rng(10)
     weight = np.float32(rng.standard_normal((8, channels, 1, 1)))
-    x, sums = np.float32(rng.standard_normal((3, 31, 29, channels))), np.zeros((3, 1, 1, channels), np.float32)
+    x, sums = (
+        np.float32(rng.standard_normal((3, 31, 29, channels))),
+        np.zeros((3, 1, 1, channels), np.float32),
+    )
     weight[:, 2], sums[1, ..., 2], x[1, 5:9, 7, 2] = 1e-9, -69, huge
     compiled = fn.compile(lambda x, sums: fn.conv2d(x * GATES["sigmoid"](sums), weight, channel_axis=-1))
     expected = np.einsum("nyxc,oc->nyxo", x * GATES["sigmoid"](sums.astype(float)), weight[..., 0, 0])

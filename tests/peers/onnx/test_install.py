@@ -84,6 +84,14 @@ def test_options_are_honoured():
     assert_right(session.run(None, {"x": X})[0] / 2)
 
 
+def test_plain_options_are_not_probed():
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads = 3
+    with mock.patch("fastnorm.onnx._session.probed_overrides", side_effect=AssertionError):
+        session = InferenceSession(LINEAR, options)
+    assert session._fastnorm.session._threads == 3 and session.get_session_options() is options
+
+
 def test_del_frees_the_model_at_once():
     session = InferenceSession(LINEAR)
     session.run_with_iobinding(bound(session)[0])
