@@ -12,10 +12,10 @@ CLASSES = [fn.Tensor, fn.PreparedConv2d, *(getattr(fn.optim, name) for name in f
 METHODS = [fn.Tensor.backward, fn.PreparedConv2d.__call__, COMPILED.explain, COMPILED.stablehlo]
 FUNCTIONS = [
     public
-    for module in (fn, fn.nn.utils)
+    for module in (fn, fn.nn.utils, fn.onnx)
     for name in module.__all__
     if callable(public := getattr(module, name)) and not inspect.isclass(public)
-] + [fn.onnx.load]
+]
 
 
 def sections(function):
