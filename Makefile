@@ -59,8 +59,8 @@ bench: $(VENV)/built $(VENV)/with-test $(VENV)/with-peers $(VENV)/with-bench
 	test -d $(VENV)/applications || $(BIN)/pip install --quiet --target $(VENV)/applications --no-deps \
 		--requirement benchmarks/applications/requirements.txt
 	PYTHONPATH=$(abspath $(VENV))/applications $(BIN)/python -m benchmarks.applications --write
-# This comes last, since it ends with an error if any model fails a check; see docs/performance.rst.
-	$(BIN)/python -m benchmarks.models --write
+# The README is written even if a model fails a check, and then names it.
+	$(BIN)/python -m benchmarks.models --write; status=$$?; $(BIN)/python -m benchmarks.readme && exit $$status
 
 sanitize: $(VENV)/built $(VENV)/with-test
 	tools/sanitize $(BIN)/python $(abspath $(BIN))/pytest --capture sys --numprocesses 2 --dist loadfile $(ARGS)

@@ -19,7 +19,7 @@ def draw(rows: Sequence[tuple[str, Collection[float]]], caption: str, path: Path
     """A bar for the geometric mean of each labelled row of speed-ups, and a dot for each of several."""
     labels, every = [label for label, _ in rows], [value for _, values in rows for value in values]
     lines = max(label.count("\n") + 1 for label in labels)
-    figure = Figure(figsize=(8, 0.8 + (0.08 + 0.14 * lines) * len(rows)), layout="constrained")
+    figure = Figure(figsize=(8, 0.95 + (0.08 + 0.14 * lines) * len(rows)), layout="constrained")
     axes = figure.subplots()
     for y, (_, values) in enumerate(rows):
         mean = statistics.geometric_mean(values)

@@ -14,12 +14,18 @@ from .suites import SUITES, held_to_avx2
 
 FOLDER = ROOT / "docs" / "results"
 FIGURES = "benchmarks.json"
+RATIOS = "ratios.json"  # of the benchmarks that write a page of their own
 
 
 def _own_folder() -> Path:
     import fastnorm  # only a run that is stored needs it in this process
 
     return FOLDER / fastnorm.runtime_info()["isa"]
+
+
+def machine(record: Record) -> str:
+    """Name the CPU of a record of this instruction set."""
+    return f"{record['hardware']}, with {_own_folder().name.upper()}"
 
 
 def read(name: str) -> Record:
@@ -32,6 +38,12 @@ def write(name: str, text: str) -> None:
     own.mkdir(parents=True, exist_ok=True)
     for folder in (own,) if name.endswith(".json") else (own, FOLDER):
         (folder / name).write_text(text, encoding="utf-8")
+
+
+def write_page(name: str, record: Record, text: str) -> None:
+    """Write a benchmark's page, and keep its ratios for the README."""
+    write(f"{name}.rst", text)
+    write(RATIOS, json.dumps(read(RATIOS) | {name: {"ratios": record["ratios"]}}, indent=1) + "\n")
 
 
 def store(measured: dict[str, Record]) -> None:
@@ -52,6 +64,6 @@ def store(measured: dict[str, Record]) -> None:
             for suite, record in firsts
             if record["contest"]
         ],
-        "fastnorm's speed-up (bar: geometric mean; dot: one case)",
+        f"fastnorm's speed-up (bar: geometric mean; dot: one case)\n{machine(next(iter(records.values())))}",
         FOLDER / "speedup.svg",
     )

@@ -70,7 +70,7 @@ def main() -> None:
     }
     print(tables.suite_text(record))
     if options.write:
-        results.write("applications.rst", tables.suite_rst(record))
+        results.write_page("applications", record, tables.suite_rst(record))
     if failed := [title for title, cells in times.items() if isinstance(cells[OURS.title], str)]:
         sys.exit(f"fastnorm failed or was wrong: {', '.join(failed)}.")
 

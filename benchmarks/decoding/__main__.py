@@ -128,7 +128,9 @@ def main() -> None:
     caption = "How much longer than later ones the first token after a prompt takes, in milliseconds:"
     print(tables.suite_text(record), "", caption, *tables.aligned(grid), sep="\n")
     if options.write:
-        results.write("decoding.rst", f"{tables.suite_rst(record)}\n{caption}\n\n{tables.rst_table(grid)}\n")
+        results.write_page(
+            "decoding", record, f"{tables.suite_rst(record)}\n{caption}\n\n{tables.rst_table(grid)}\n"
+        )
     if failed := [title for title, cells in times.items() if isinstance(cells[FASTNORM.title], str)]:
         sys.exit(f"fastnorm failed or was wrong: {', '.join(failed)}.")
 

@@ -18,7 +18,7 @@ GROUPS = {
 ERRORS = "the relative L2 error of the worst output against ONNX Runtime's"
 
 
-def _as_suite(name: str, rows: dict[str, Record]) -> Record:
+def as_suite(name: str, rows: dict[str, Record]) -> Record:
     figure, cells = FIGURES[name], {MODELS[model].title: row["cells"] for model, row in rows.items()}
     titles = [column.title for column in figure.columns]
     ratios = [ratio | {"groups": GROUPS} for ratio in ratios_of(figure.ratios, cells)]
@@ -64,7 +64,7 @@ def _origins(measured: Rows) -> list[str]:
 
 def text(measured: Rows, threads: int) -> str:
     parts = [
-        tables.suite_text(_as_suite(figure, rows) | {"threads": threads}, FIGURES[figure].unit)
+        tables.suite_text(as_suite(figure, rows) | {"threads": threads}, FIGURES[figure].unit)
         for figure, rows in measured.items()
         if rows
     ]
@@ -80,7 +80,7 @@ def _rst(measured: Rows) -> str:
         if rows:
             figure = FIGURES[name]
             blocks.append(f"**{figure.title}**, in {figure.unit}: {figure.meaning}.")
-            blocks += tables.table_and_verdicts(_as_suite(name, rows))
+            blocks += tables.table_and_verdicts(as_suite(name, rows))
             if figure.errors:
                 blocks.append(f"**Error**: {ERRORS}; infinite if a shape differs. {figure.errors}")
                 blocks.append(tables.rst_table(_errors(name, rows)))
@@ -99,9 +99,10 @@ def _rst(measured: Rows) -> str:
 def _draw(rows: dict[str, Record]) -> None:
     from .. import chart  # only here is matplotlib needed
 
-    for ratio in _as_suite("speed", rows)["ratios"]:
+    for ratio in as_suite("speed", rows)["ratios"]:
         ranked = sorted(ratio["cases"].items(), key=lambda case: -case[1])
         caption = "fastnorm's speed-up over the faster of ONNX Runtime and OpenVINO"
+        caption += f"\n{results.machine(next(iter(rows.values()))['conditions'])}"
         chart.draw([(model, [value]) for model, value in ranked], caption, results.FOLDER / "models.svg")
 
 
