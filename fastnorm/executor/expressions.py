@@ -1,6 +1,6 @@
 """Compiles Lengths and guards into the instructions that arena.pxd evaluates."""
 
-from collections.abc import Hashable
+from collections.abc import Hashable, Iterable
 from functools import partial, reduce
 
 import numpy as np
@@ -28,6 +28,11 @@ class Expressions:
                 raise MemoryError(f"cannot allocate an array of {number} bytes")
             found = self._known[number] = self._new_register(number)
         return found
+
+    def registers(self, numbers: Iterable[int]) -> list[int]:
+        """Most of a plan's numbers are ints that have been met before."""
+        known = self._known
+        return [(type(number) is int and known.get(number)) or self.register(number) for number in numbers]
 
     def _new_register(self, value: int = 0) -> int:
         self.initial_values.append(value)

@@ -238,17 +238,17 @@ class _Assembler:
 
     def _encoded(self, region: Region | None) -> list[int]:
         """Return the words of an EncodedArray and of its axes."""
-        register = self._expressions.register
         if region is None:
-            return [0, register(0), register(0), 0, 0, 0]
+            return [0, *self._expressions.registers((0, 0)), 0, 0, 0]
         place = self._places.setdefault(id(region.buffer), len(self._buffers))
         if place == len(self._buffers):
             self._buffers.append(region.buffer)
-        words = [place, register(region.offset), register(region.advance), element_type(region.dtype)]
-        words += region.itemsize.bit_length() - 1, region.ndim
-        for length, stride in zip(region.shape, region.strides):
-            words += register(length), register(stride)
-        return words
+        numbers = [region.offset, region.advance]
+        for axis in zip(region.shape, region.strides):
+            numbers += axis
+        offset, advance, *axes = self._expressions.registers(numbers)
+        shift = region.itemsize.bit_length() - 1
+        return [place, offset, advance, element_type(region.dtype), shift, region.ndim, *axes]
 
     def _lifetime_events(self) -> list[tuple[int, int, bool]]:
         # No two events have the same first three members, so sizes are never compared.
@@ -279,7 +279,7 @@ class _Assembler:
             encoded_steps.append((STEP_KINDS[step.kind], target, program, *sizes))
             for region in step.arrays:
                 code += self._encoded(region)
-            code += map(expressions.register, step.numbers)
+            code += expressions.registers(step.numbers)
             reals += step.reals
         events = self._lifetime_events()
         constants = [buffer if isinstance(buffer, np.ndarray) else None for buffer in self._buffers]

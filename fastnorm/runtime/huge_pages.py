@@ -1,6 +1,7 @@
-"""Lays a large model's packed weights side by side, so that even its small layers lie in huge pages.
+"""Lays a model's packed weights side by side, so that even its small layers lie in huge pages.
 
 A decoder reads each weight once for a token. In small pages it waits for the page tables as well.
+A huge page also takes far less time to get than the small ones that it stands for.
 """
 
 import threading
@@ -29,7 +30,7 @@ class WeightPages:
     """A chunk lasts for as long as any array in it does."""
 
     def __init__(self, weight_bytes: int) -> None:
-        self._pays = weight_bytes >= _CHUNK
+        self._pays = weight_bytes >= 2 * _HUGE_PAGE
         self._rest = np.empty(0, np.uint8)
 
     @contextmanager

@@ -155,7 +155,7 @@ class Graph:
         operands: list[np.ndarray | None] = []
         are_constants, has_lengths, has_16_bits = True, False, False
         for value in inputs:
-            operands.append(value and value.like)
+            operands.append(value.like if value else None)
             if value:
                 are_constants &= value.data is not None
                 has_lengths |= value.lengths is not None

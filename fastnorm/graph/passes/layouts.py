@@ -80,14 +80,14 @@ class Layouts:
             choices = [channels_last(rank), tuple(range(rank))]
             choices = choices if nominal(result.shape[1]) >= _FEWEST_CHANNELS_LAST else choices[::-1]
             beside = [array for array in alike[1:] if type(array) is Region and array.shape == result.shape]
-            return min(
-                choices,
-                key=lambda order: (
-                    self._cost(result, _laid_out(result, order))
-                    + _planar_cost(_laid_out(result, order))
-                    + sum(not _lies_in(array, order) for array in beside)
-                ),
-            )
+
+            def cost(order: Order) -> float:
+                region = _laid_out(result, order)
+                copies = sum(not _lies_in(array, order) for array in beside)
+                return self._cost(result, region) + _planar_cost(region) + copies
+
+            first, second = choices
+            return first if (least := cost(first)) == 0 or least <= cost(second) else second
         if layout is Layout.ROWS:
             # Arithmetic in between keeps the order.
             later = [

@@ -10,7 +10,6 @@ from fastnorm.graph.passes.rewrite import (
     NearMiss,
     may_depend_on,
     require,
-    require_or_report,
     required,
     rule,
 )
@@ -80,7 +79,8 @@ def _with_parameter(match: Match, name: str) -> Traced:
         are_constant = all(not value or value.data is not None for value in (weight, bias, parameter))
         require(are_constant, "the parameters are not constants")
     require(len(node.results) == 1 or not may_depend_on(parameter, node), "it may come from the statistics")
-    require_or_report(match.root.dtype == result.dtype, f"it makes the result {match.root.dtype}")
+    if match.root.dtype != result.dtype:
+        raise NearMiss(f"it makes the result {match.root.dtype}")
     operator, options, axes = _norm_for(node, parameter)
     new = as_parameter(match.cast(name), axes, result.shape)
     # The kernels multiply the weight by 1 / std first, which may leave the range where the result does not.

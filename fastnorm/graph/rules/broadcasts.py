@@ -26,4 +26,5 @@ def varies_within(shape: Shape, axes: Sequence[int], whole: Shape) -> bool:
 def as_parameter(array: Traced, axes: Sequence[int], whole: Shape) -> Traced:
     """Give the array exactly the lengths of `axes`, which it varies within."""
     lengths = padded(array.shape, len(whole))
-    return np.broadcast_to(array.reshape([lengths[axis] for axis in axes]), [whole[axis] for axis in axes])
+    given, wanted = [lengths[axis] for axis in axes], [whole[axis] for axis in axes]
+    return array.reshape(given) if given == wanted else np.broadcast_to(array.reshape(given), wanted)

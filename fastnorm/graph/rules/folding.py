@@ -5,11 +5,17 @@ nearly always pass. Where a rule declines, the arithmetic stays, mostly as the e
 """
 
 import math
+import operator
 
 import numpy as np
 from numpy.typing import ArrayLike
 
+from fastnorm.arrays.arguments import FLOAT32
+from fastnorm.arrays.memory import order_of
+from fastnorm.executor.queue import NOW
 from fastnorm.graph.weights.constants import stored
+from fastnorm.launch.elementwise.formulas import evaluate
+from fastnorm.launch.elementwise.large_arrays import MANY
 
 # A larger offset may be what centres large data, such as timestamps. Rounding it once more would then
 # cost the small differences their digits.
@@ -25,7 +31,10 @@ _SAMPLED_WEIGHTS = 8
 
 def largest(values: ArrayLike) -> float:
     """Return the largest magnitude, or NaN if there is one."""
-    return float(np.abs(stored(np.asarray(values))).max(initial=0))
+    array = np.asarray(values)
+    if array.size == 1:
+        return abs(float(array.item()))
+    return float(np.maximum.reduce(np.abs(stored(array)), None, initial=0))
 
 
 def is_large(offsets: ArrayLike) -> bool:
@@ -54,6 +63,8 @@ def has_exact_sums(weight: np.ndarray) -> bool:
     if not weight.size:
         return False
     rows = weight[_are_coarse(weight[:, :_SAMPLED_WEIGHTS])]
+    if not rows.size:
+        return False
     rows = rows[rows.any(tuple(range(1, rows.ndim)))]
     return bool(rows.size and _are_coarse(rows).any())
 
@@ -62,6 +73,12 @@ def negligible_weights(biases: np.ndarray, terms: int, dtype: np.dtype) -> np.nd
     """Return, for each output, the size below which a weight cannot show beside the bias for finite input."""
     limits = np.finfo(dtype)
     return np.abs(biases) * (float(limits.eps) / max(terms, 1) / float(limits.max))
+
+
+def _product(values: np.ndarray, gains: ArrayLike, dtype: np.dtype) -> np.ndarray:
+    if values.size >= MANY and values.dtype == FLOAT32 and isinstance(gains, np.ndarray):
+        return evaluate(operator.mul, dtype, values, gains)
+    return np.multiply(values, gains, out=np.empty_like(values, dtype), casting="unsafe")
 
 
 def scaled_within_range(
@@ -73,8 +90,8 @@ def scaled_within_range(
     """
     tiny = np.finfo(dtype).tiny
     with np.errstate(all="ignore"):
-        scaled = np.multiply(values, gains, out=np.empty_like(values, dtype), casting="unsafe")
-        sizes = np.abs(scaled)
+        scaled = _product(values, gains, dtype)
+        sizes = np.abs(scaled, out=NOW.empty(scaled.shape, dtype, order_of(scaled)))
         if not np.isfinite(sizes.max(initial=0)):
             return None
         if sizes.min(initial=1) >= tiny:

@@ -25,6 +25,8 @@ _LARGEST_PACKING = 8
 
 def stored(array: np.ndarray) -> np.ndarray:
     """Return the array without the repeats of broadcasting."""
+    if 0 not in array.strides:
+        return array
     return array[(*(slice(None if stride else 1) for stride in array.strides), ...)]
 
 
@@ -35,7 +37,7 @@ def same_bits(a: np.ndarray, b: np.ndarray) -> bool:
 
 def interned(array: np.ndarray, *, private: bool, shelf: Shelf | None = None) -> np.ndarray:
     """Return an equal array that nothing writes to. A `private` one can serve as it is."""
-    core = stored(array) if 0 in array.strides else array
+    core = stored(array)
     elements = (core.squeeze() if core.size else core.ravel()).flat  # it takes at most 32 axes
     samples = elements[:: math.ceil(core.size / _SAMPLES) or 1].tobytes()
     key: Hashable = core.shape, core.dtype, memory_order(core.shape, core.strides), samples

@@ -10,6 +10,7 @@ from fastnorm.executor import kernels
 from fastnorm.executor.queue import NOW, Array, Queue
 from fastnorm.executor.signatures.integers import IntegerKernels, QuantizePanelsCall
 from fastnorm.launch.elementwise import formulas
+from fastnorm.launch.elementwise.copies import dense
 from fastnorm.launch.matmul.packing import contiguous, for_survey, packed_filters, panels
 from fastnorm.launch.matmul.survey import feature_gains, powers_of_two
 from fastnorm.runtime.targets import IS_X86
@@ -24,6 +25,8 @@ _HIGHEST_COST, _FEWEST_COLUMNS = 0.95, 24
 _AMPLE = 64, 48
 # These bound a feature's gain over the median. Below the second, the feature counts as unread.
 _WIDEST_UNBALANCED, _SMALLEST_BALANCED = 4, 1e-36
+_PAIRS_AT_ONCE = 1 << 15
+_INT8 = np.dtype(np.int8)
 _RUN_TERMS = 32  # in a long run of blas/integers/runs.pxd
 # NEON multiplies int16 no faster than float32.
 _INT16_IS_FASTER = IS_X86
@@ -123,14 +126,16 @@ def _in_pairs(terms: np.ndarray) -> np.ndarray:
 
 def _by_panel(words: np.ndarray) -> Array:
     """Pack a dense array of each column's words. They are moved as floats, which keeps their bits."""
-    return packed_filters(NOW, words.reshape(len(words), -1).view(FLOAT32))
+    return packed_filters(NOW, words.reshape(len(words), -1).view(FLOAT32), lasts=True)
 
 
 def _can_saturate(words: np.ndarray) -> bool:
     """Whether any two neighbours, times 255, overflow int16."""
-    for part in np.array_split(words, -(-words.size // 2**18)):
-        sums = np.add(part[..., ::2], part[..., 1::2], dtype=np.int16)
-        if sums.size and (sums.min() < -128 or sums.max() > 128):
+    pairs = words.reshape(-1).view(np.int16)
+    for first in range(0, pairs.size, _PAIRS_AT_ONCE):
+        part = pairs[first : first + _PAIRS_AT_ONCE]
+        sums = (part >> 8) + part.astype(np.int8)
+        if sums.min() < -128 or sums.max() > 128:
             return True
     return False
 
@@ -147,11 +152,11 @@ def exact(weight: np.ndarray, zero: np.ndarray, rows_are_small: bool) -> Integer
     module, depth, zero = kernels.integers[FLOAT32], weight.shape[2], zero.reshape(-1, 1, 1)
     terms = weight if weight.dtype == np.int8 and not zero.any() else weight.astype(np.int16) - zero
     block = module.block_of_terms(depth)
-    if module.has_byte_dot and terms.min() >= -128 and terms.max() < 128:
-        words = np.ascontiguousarray(_padded(terms, 4), np.int8)
+    if module.has_byte_dot and (terms is weight or (terms.min() >= -128 and terms.max() < 128)):
+        words = dense(NOW, _padded(terms, 4), _INT8, (0, 1, 2))
         saturates = module.byte_dot_saturates and _can_saturate(words)
         if rows_are_small or not saturates:
-            size, sums = words[0].nbytes // 4, terms.sum((1, 2), np.int32)
+            size, sums = words[0].nbytes // 4, words.sum((1, 2), np.int32)
             packed = np.asarray(_by_panel(words))
             weights = IntegerWeights(module, module.BYTES, packed, depth, block, size, sums, saturates)
             if rows_are_small and module.byte_dot_saturates and _has_whole_runs(words):

@@ -8,6 +8,7 @@ import numpy as np
 
 from fastnorm._native.platform import _cpu
 from fastnorm.arrays.arguments import COMPUTE_TYPES, FLOAT32
+from fastnorm.arrays.memory import start_of
 from fastnorm.arrays.region import Region
 from fastnorm.executor import kernels
 from fastnorm.executor.queue import NOW, Array, Epilogue, Queue, Signature
@@ -87,7 +88,7 @@ def constant_panels(columns: int, depth: int, dtype: np.dtype) -> np.ndarray:
     """Allocate a packed matrix now: whole vectors of columns, from the start of a cache line."""
     size = _packed_size(columns, depth, dtype)
     memory = NOW.empty((size + _CACHE_LINE,), dtype)
-    first = -memory.ctypes.data % _CACHE_LINE // dtype.itemsize
+    first = -start_of(memory) % _CACHE_LINE // dtype.itemsize
     return memory[first : first + size]
 
 
@@ -97,10 +98,10 @@ def lasting_panels(columns: int, depth: int, dtype: np.dtype) -> np.ndarray:
     return constant_panels(columns, depth, dtype) if shared is None else shared
 
 
-def panels(queue: Queue, columns: int, depth: int, dtype: np.dtype) -> Array:
-    """Allocate a packed matrix on a queue."""
+def panels(queue: Queue, columns: int, depth: int, dtype: np.dtype, lasts: bool = False) -> Array:
+    """Allocate a packed matrix on a queue. If it `lasts`, then its model keeps it."""
     if queue is NOW:
-        return constant_panels(columns, depth, dtype)
+        return (lasting_panels if lasts else constant_panels)(columns, depth, dtype)
     return queue.empty((_packed_size(columns, depth, dtype),), dtype)
 
 
@@ -173,11 +174,11 @@ def _scale_for_pairs(module: ProductKernels, packed: np.ndarray, weight: np.ndar
     return pair_scales
 
 
-def packed_filters(queue: Queue, weight: Array, groups: int = 1) -> Array:
+def packed_filters(queue: Queue, weight: Array, groups: int = 1, lasts: bool = False) -> Array:
     """Pack dense weights with the axes (output, ...) as [group][panel][term][output]."""
     outputs = weight.shape[0] // groups
     depth = weight.size // weight.shape[0]
-    filters = panels(queue, outputs, groups * depth, weight.dtype)
+    filters = panels(queue, outputs, groups * depth, weight.dtype, lasts)
     call = PackCall(weight.reshape(groups, outputs, depth), filters)
     queue.launch(kernels.products[weight.dtype].pack_filters, call)
     return filters

@@ -15,7 +15,7 @@ from onnx import AttributeProto
 from fastnorm.onnx.reader.forms_table import LAST_LISTED_OPSET, ROWS
 from fastnorm.onnx.reader.functions import TENSOR, InlinedNode
 
-_FIELDS = {
+_FIELDS: dict[int, str] = {
     AttributeProto.FLOAT: "f",
     AttributeProto.INT: "i",
     AttributeProto.STRING: "s",
@@ -68,12 +68,9 @@ def _fill(names: Sequence[str], places: str) -> bool:
 def _holds_only(attribute: AttributeProto, code: int | None) -> bool:
     if attribute.type != code:
         return False
-    # The reader of tensors checks those.
-    return code == TENSOR or {field.name for field, _ in attribute.ListFields()} == {
-        "name",
-        "type",
-        _FIELDS.get(code),
-    }
+    if code == TENSOR:
+        return True  # the reader of tensors checks it
+    return {field.name for field, _ in attribute.ListFields()} == {"name", "type", _FIELDS.get(code)}
 
 
 def has_plain_form(node: InlinedNode, opset: int) -> bool:

@@ -19,8 +19,12 @@ def _unpacker(filters: Filters, packed: np.ndarray) -> Unpack | None:
     return lambda weight: unpack_matrix(weight.reshape(len(weight), -1), math.prod(weight.shape[1:]))
 
 
+def _packed_to_last(queue: Queue, weight: Array, groups: int) -> Array:
+    return packed_filters(queue, weight, groups, lasts=True)
+
+
 def pack_panels(queue: Queue, filters: Filters, dtype: np.dtype, groups: int) -> Array:
-    return filters.packed(queue, dtype, packed_filters, groups, unpacker=_unpacker if groups == 1 else None)
+    return filters.packed(queue, dtype, _packed_to_last, groups, unpacker=_unpacker if groups == 1 else None)
 
 
 def _pack(queue: Queue, problem: Problem) -> Array:

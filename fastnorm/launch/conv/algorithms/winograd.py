@@ -62,14 +62,17 @@ def cost(problem: Problem) -> float:
 
 
 def transform_filters(
-    queue: Queue, weight: Array, tile: int, for_blas: bool, in_depth: bool = False
+    queue: Queue, weight: Array, tile: int, for_blas: bool, in_depth: bool = False, lasts: bool = False
 ) -> Array:
     weight = weight if in_depth else weight.reshape(weight.shape[0], -1, 3, 3)
     positions = (tile + 2) ** 2 * (4 if in_depth else 1)
-    packed = panels(queue, weight.shape[0], weight.shape[1] * positions, FLOAT32)
+    packed = panels(queue, weight.shape[0], weight.shape[1] * positions, FLOAT32, lasts)
     call = FilterTransformCall(weight=weight, packed=packed, tile=tile, for_blas=for_blas)
     queue.launch(kernels.products[FLOAT32].transform_filters, call)
     return packed
+
+
+_transform_to_last = partial(transform_filters, lasts=True)
 
 
 def _pack(queue: Queue, problem: Problem) -> TransformedFilters | None:
@@ -85,7 +88,7 @@ def _pack(queue: Queue, problem: Problem) -> TransformedFilters | None:
     else:
         unpacker = None if for_blas or in_depth else partial(restorer, tile=tile)
         packed = filters.packed(
-            queue, FLOAT32, transform_filters, tile, for_blas, in_depth, unpacker=unpacker
+            queue, FLOAT32, _transform_to_last, tile, for_blas, in_depth, unpacker=unpacker
         )
     return TransformedFilters(packed, tile, gains, for_blas, in_depth=in_depth)
 

@@ -50,7 +50,7 @@ def _cost(problem: Problem) -> float:
 def _transform_filters(queue: Queue, weight: Array, windows: Windows, parts: Parts, for_blas: bool) -> Array:
     (outputs, channels), (deep, down, across) = weight.shape[:2], windows
     window, beside = (down, across.size) if down.size > 1 else (across, 1)
-    packed = panels(queue, outputs, parts.planes * deep.size * beside * channels, FLOAT32)
+    packed = panels(queue, outputs, parts.planes * deep.size * beside * channels, FLOAT32, lasts=True)
     weight = weight.reshape(outputs, channels, deep.size, window.size, beside)
     call = FilterTransform1dCall(
         weight=weight, packed=packed, stride=window.stride, for_blas=for_blas, parts=parts

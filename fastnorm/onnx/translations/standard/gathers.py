@@ -15,8 +15,8 @@ from fastnorm.operators.shapes import GATHER
 
 def check_indices(indices: Traced) -> None:
     """Refuse uint64 too, because its largest values would pass for negative."""
-    is_fit = indices.dtype.kind in "iu" and indices.dtype != np.uint64
-    require(is_fit, f"indices must be integers that int64 holds, not {indices.dtype}")
+    if indices.dtype.kind not in "iu" or indices.dtype == np.uint64:
+        raise ValueError(f"indices must be integers that int64 holds, not {indices.dtype}")
 
 
 def rows_of(table: Traced, *indices: Traced) -> Traced:
