@@ -1,7 +1,9 @@
-"""What Linux says of the processors and of this process's share of them. `root` is "/", except in tests."""
+"""What Linux says of the machine and of this process's share of it. `root` is "/", except in tests."""
 
+import functools
 import math
 import os
+import sys
 from collections.abc import Iterator, Set
 from contextlib import suppress
 from pathlib import Path
@@ -48,21 +50,46 @@ def _without_efficiency_cores(cpus: Set[int], root: Path) -> Set[int]:
     return {cpu for cpu, capacity in capacities.items() if capacity >= least}
 
 
-def _cpu_quotas(root: Path) -> Iterator[float]:
-    """Yield the quotas, in CPUs, of this process's cgroup and of those above it, in versions 1 and 2."""
-    mount = root / "sys/fs/cgroup"
+def _cgroups(root: Path, controller: str) -> Iterator[Path]:
+    """Yield this process's cgroup and those above it, in versions 1 and 2."""
     groups = [line.split(":", 2) for line in _text(root / "proc/self/cgroup").split("\n")]
-    paths = [group[2] for group in groups if len(group) == 3 and {"", "cpu"} & set(group[1].split(","))]
+    paths = [group[2] for group in groups if len(group) == 3 and {"", controller} & set(group[1].split(","))]
     for path in [Path(path.lstrip("/")) for path in ["", *paths]]:
-        for folder in (path, *path.parents):
-            limits = [_words(mount / folder / "cpu.max")]
-            for controller in (mount / "cpu" / folder, mount / "cpu,cpuacct" / folder):
-                limits.append(
-                    _words(controller / "cpu.cfs_quota_us") + _words(controller / "cpu.cfs_period_us")
-                )
-            for limit in limits:
-                if len(limit) == 2 and all(word.isdecimal() and int(word) for word in limit):
-                    yield int(limit[0]) / int(limit[1])
+        yield from (path, *path.parents)
+
+
+def _cpu_quotas(root: Path) -> Iterator[float]:
+    """Yield the quotas that hold for this process, in CPUs."""
+    mount = root / "sys/fs/cgroup"
+    for folder in _cgroups(root, "cpu"):
+        limits = [_words(mount / folder / "cpu.max")]
+        for controller in (mount / "cpu" / folder, mount / "cpu,cpuacct" / folder):
+            limits.append(_words(controller / "cpu.cfs_quota_us") + _words(controller / "cpu.cfs_period_us"))
+        for limit in limits:
+            if len(limit) == 2 and all(word.isdecimal() and int(word) for word in limit):
+                yield int(limit[0]) / int(limit[1])
+
+
+@functools.cache
+def cgroup_memory_limits(root: Path) -> tuple[int, ...]:
+    """They are read once, since that takes longer than loading a small model."""
+    mount = root / "sys/fs/cgroup"
+    files = [
+        file
+        for folder in _cgroups(root, "memory")
+        for file in (mount / folder / "memory.max", mount / "memory" / folder / "memory.limit_in_bytes")
+    ]
+    return tuple(filter(None, map(_number, files)))
+
+
+if sys.platform != "win32":
+    import resource
+
+    def memory_size() -> int:
+        """Return the least of the machine's memory, the cgroups' limits and the address space's, in bytes."""
+        limits = [os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE"), *cgroup_memory_limits(Path("/"))]
+        address_space, _ = resource.getrlimit(resource.RLIMIT_AS)
+        return min(limits if address_space == resource.RLIM_INFINITY else [*limits, address_space])
 
 
 def cpu_count(cpus: Set[int] = frozenset(), root: Path = Path("/")) -> int:

@@ -17,6 +17,10 @@ def cpu_count(_cpus: Set[int] = frozenset()) -> int:
     return _sysctl("hw.perflevel0.logicalcpu") or _sysctl("hw.logicalcpu") or 1
 
 
+def memory_size() -> int:
+    return _sysctl("hw.memsize")
+
+
 def cache_sizes() -> dict[int, int]:
     """Return the bytes at each level. Apple's cores share an L2, which also stands for the L3 they lack."""
     whole = _sysctl("hw.perflevel0.l2cachesize") or _sysctl("hw.l2cachesize")

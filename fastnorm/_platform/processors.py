@@ -1,4 +1,4 @@
-"""`system` is the module that gives this system's ``cpu_count`` and ``cache_sizes``."""
+"""`system` is the module that gives this system's ``cpu_count``, ``cache_sizes`` and ``memory_size``."""
 
 import sys
 

@@ -75,6 +75,13 @@ def cpu_count(_cpus: Set[int] = frozenset()) -> int:
     return count
 
 
+def memory_size() -> int:
+    """A MEMORYSTATUSEX starts with its own size, and its second word is the physical memory."""
+    status = (ctypes.c_uint64 * 8)(64)
+    _kernel32().GlobalMemoryStatusEx(status)
+    return status[1]
+
+
 def cache_sizes() -> dict[int, int]:
     """Return the bytes at each level, for a performance core."""
     fast = _performance_mask()

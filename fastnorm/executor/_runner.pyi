@@ -37,4 +37,7 @@ class Routine:
         budget: Budget | None = None,
         seconds: np.ndarray | None = None,
         simulated_threads: int = 0,
+        targets: list[np.ndarray | None] | None = None,
+        presents: dict[int, int] | None = None,
+        check: Callable[[], None] | None = None,
     ) -> list[np.ndarray] | None: ...

@@ -7,7 +7,8 @@ from cpython.ref cimport Py_INCREF
 from libc.stdint cimport int64_t
 from libc.string cimport memcpy
 
-from fastnorm._native.runtime._pool cimport Workspace, empty_with_strides, return_workspace, take_workspace
+from fastnorm._native.runtime._pool cimport (
+    Workspace, empty, empty_with_strides, return_workspace, take_workspace)
 from fastnorm._native.platform.clock cimport now
 from fastnorm._native.runtime.job cimport Call, Job, Scratch, add_phase
 from fastnorm._native.platform.sanitizer cimport SANITIZED, set_usable
@@ -34,6 +35,11 @@ cdef struct Symbol:
 cdef struct WriteNumbersJob:
     Scratch space
     WriteNumbersCall call
+
+cdef enum:
+    # A long cache's presents lie side by side in chunks of this size. Unlike each alone, a chunk has huge
+    # pages, which cost an eighth as much to touch first, and a longer cache can use it again.
+    CHUNK = 32 << 20
 
 # Empty buffers have this address, since null marks an array that was left out.
 cdef char nowhere[64]
@@ -68,6 +74,26 @@ cdef inline const int64_t* words(cnp.ndarray table) noexcept:
     return <const int64_t*>cnp.PyArray_DATA(table)
 
 
+cdef cnp.ndarray array_owned_by(owner, cnp.dtype dtype, int rank, cnp.npy_intp* shape, cnp.npy_intp* strides,
+                                void* data):
+    Py_INCREF(dtype)
+    cdef cnp.ndarray array = array_over(dtype, rank, shape, strides, data)
+    cnp.set_array_base(array, owner)
+    return array
+
+
+cdef inline bint overlap(cnp.ndarray a, cnp.ndarray b) noexcept:
+    """Both must be dense, in any order of their axes."""
+    cdef size_t a_start = <size_t>cnp.PyArray_DATA(a), b_start = <size_t>cnp.PyArray_DATA(b)
+    return max(a_start, b_start) < min(a_start + cnp.PyArray_NBYTES(a), b_start + cnp.PyArray_NBYTES(b))
+
+
+cdef inline bint coincide(cnp.ndarray a, cnp.ndarray b) noexcept:
+    return (cnp.PyArray_DATA(a) == cnp.PyArray_DATA(b) and cnp.PyArray_SAMESHAPE(a, b)
+            and cnp.PyArray_IS_C_CONTIGUOUS(a) and cnp.PyArray_IS_C_CONTIGUOUS(b)
+            and cnp.PyArray_EquivArrTypes(a, b))
+
+
 cdef class Routine:
     """The tables that fastnorm.executor.recorder makes. Any number of threads may run it at once."""
 
@@ -91,19 +117,24 @@ cdef class Routine:
         cdef Invocation invocation = Invocation()
         return invocation.peak if invocation.bind(self, arrays) else None
 
-    def run(self, arrays, budget=None, cnp.ndarray seconds=None, int simulated_threads=0):
+    def run(self, arrays, budget=None, cnp.ndarray seconds=None, int simulated_threads=0, list targets=None,
+            dict presents=None, check=None):
         """Return the outputs, or None if the routine is not for such arrays.
 
         It adds each step's time to `seconds`: with `simulated_threads`, the least that so many would take.
+        `targets` has an array or None for each output. `presents` has the places of a decoder's caches among
+        the outputs, each with that of the input whose memory it may have, or -1. `check` is called at the
+        start and in each pause, and may raise.
         """
         cdef Invocation invocation = Invocation()
         if not invocation.bind(self, arrays):
             return None
-        outputs = invocation.allocate(budget)
+        invocation.presents = presents
+        outputs = invocation.allocate(budget, invocation.usable_targets(targets) if targets else None)
         if seconds is not None:
             invocation.state.seconds = <double*>cnp.PyArray_DATA(seconds)
             invocation.state.simulated_threads = simulated_threads
-        invocation.run_steps(budget)
+        invocation.run_steps(budget, check)
         return outputs
 
 
@@ -114,6 +145,9 @@ cdef class Invocation:
     cdef Interpreter state
     cdef Workspace arena
     cdef object arrays, outputs
+    cdef dict presents
+    cdef cnp.ndarray chunk
+    cdef Py_ssize_t chunk_used
     cdef int64_t* offsets
     cdef const EncodedArray* output_ports
     cdef int64_t arena_size
@@ -155,18 +189,23 @@ cdef class Invocation:
             symbol += 1
         return True
 
+    cdef bint has_axes(self, cnp.ndarray array, const EncodedArray* port) noexcept:
+        cdef const int64_t* registers = self.state.registers
+        cdef int axis
+        for axis in range(port.rank):
+            if array.shape[axis] != registers[axes_of(port)[axis].length]:
+                return False
+            if (array.shape[axis] > 1 and array.strides[axis] != registers[axes_of(port)[axis].stride]
+                    and cnp.PyArray_SIZE(array)):
+                return False
+        return True
+
     cdef bint has_shapes(self) except -1:
         cdef const EncodedArray* port = <const EncodedArray*>words(self.routine.ports)
-        cdef const int64_t* registers = self.state.registers
         cdef cnp.ndarray array
-        cdef int axis
         for array in self.arrays:
-            for axis in range(port.rank):
-                if array.shape[axis] != registers[axes_of(port)[axis].length]:
-                    return False
-                if (array.shape[axis] > 1 and array.strides[axis] != registers[axes_of(port)[axis].stride]
-                        and cnp.PyArray_SIZE(array)):
-                    return False
+            if not self.has_axes(array, port):
+                return False
             self.state.addresses[port.buffer] = <char*>cnp.PyArray_DATA(array)
             port = next_array(port)
         return True
@@ -228,13 +267,63 @@ cdef class Invocation:
             set_usable(self.arena.data + self.offsets[events[at].buffer], size, True)
         return 0
 
-    cdef list allocate(self, budget):
+    cdef bint is_apart(self, list targets, Py_ssize_t place) except -1:
+        """Whether a target shares no memory with another, or with an input but the one that it appends to."""
+        cdef cnp.ndarray target = targets[place], other
+        cdef Py_ssize_t at, appended = self.presents.get(place, -1) if self.presents else -1
+        for at, other in enumerate(targets):
+            if at != place and other is not None and overlap(target, other):
+                return False
+        for at, other in enumerate(self.arrays):
+            if overlap(target, other) and not (at == appended and coincide(target, other)):
+                return False
+        return True
+
+    cdef dict usable_targets(self, list targets):
+        """Return, by their places, the targets that the steps can write. There are none unless all fit."""
+        cdef const EncodedArray* port = self.output_ports
+        cdef cnp.ndarray target
+        cdef dict usable = {}
+        for place, (target, dtype) in enumerate(zip(targets, self.routine.output_types, strict=True)):
+            if target is not None:
+                if target.ndim != port.rank or target.descr != dtype or not self.has_axes(target, port):
+                    return {}
+                if cnp.PyArray_ISBEHAVED(target) and self.is_apart(targets, place):
+                    usable[place] = target
+            port = next_array(port)
+        return usable
+
+    cdef bint suits_chunk(self, Py_ssize_t place, const EncodedArray* port) except -1:
+        return place in self.presents and self.bytes_of(port) <= CHUNK // 4
+
+    cdef double chunked_bytes(self) except -1:
+        cdef const EncodedArray* port = self.output_ports
+        cdef double total = 0
+        for place in range(len(self.routine.output_types)):
+            total += self.bytes_of(port) if self.suits_chunk(place, port) else 0
+            port = next_array(port)
+        return total
+
+    cdef cnp.ndarray in_chunk(self, cnp.dtype dtype, const EncodedArray* port, cnp.npy_intp* shape,
+                              cnp.npy_intp* strides):
+        cdef Py_ssize_t size = (<Py_ssize_t>self.bytes_of(port) + 63) // 64 * 64
+        if self.chunk is None or self.chunk_used + size > CHUNK:
+            self.chunk, self.chunk_used = empty((CHUNK,), cnp.PyArray_DescrFromType(cnp.NPY_UINT8)), 0
+        cdef char* data = <char*>cnp.PyArray_DATA(self.chunk) + self.chunk_used
+        self.chunk_used += size
+        return array_owned_by(self.chunk, dtype, port.rank, shape, strides, data)
+
+    cdef list allocate(self, budget, dict targets):
         cdef const EncodedArray* port = self.output_ports
         cdef const LifetimeEvent* event = <const LifetimeEvent*>words(self.routine.events)
         cdef cnp.npy_intp shape[64]
         cdef cnp.npy_intp strides[64]
         cdef cnp.ndarray array
+        cdef Py_ssize_t place
         cdef double room = 2.0 ** 52 if budget is None else min(budget.left(), 2.0 ** 52)
+        cdef bint chunks = self.presents and self.chunked_bytes() >= CHUNK // 2
+        for array in targets.values() if targets else ():
+            self.peak -= cnp.PyArray_NBYTES(array)
         if self.peak > room:
             if budget is None:
                 raise MemoryError(f"cannot allocate {self.peak:.0f} bytes")
@@ -250,8 +339,14 @@ cdef class Invocation:
             event += 1
         self.outputs = []
         for dtype in self.routine.output_types:
+            place = len(self.outputs)
             self.read_axes(port, shape, strides)
-            array = empty_with_strides(dtype, port.rank, shape, strides, self.bytes_of(port))
+            if targets and place in targets:
+                array = targets[place]
+            elif chunks and self.suits_chunk(place, port):
+                array = self.in_chunk(dtype, port, shape, strides)
+            else:
+                array = empty_with_strides(dtype, port.rank, shape, strides, self.bytes_of(port))
             self.state.addresses[port.buffer], port = <char*>cnp.PyArray_DATA(array), next_array(port)
             self.outputs.append(array)
         return self.outputs
@@ -261,7 +356,7 @@ cdef class Invocation:
         cdef const EncodedArray* encoded = <const EncodedArray*>(self.state.code + step.code)
         cdef cnp.npy_intp shape[64]
         cdef cnp.npy_intp strides[64]
-        cdef cnp.ndarray array
+        cdef char* data
         cdef double began = now()
         function, dtypes = self.routine.functions[step.target]
         arrays = []
@@ -270,10 +365,8 @@ cdef class Invocation:
                 arrays.append(None)
             else:
                 self.read_axes(encoded, shape, strides)
-                Py_INCREF(dtype)
-                array = array_over(dtype, encoded.rank, shape, strides, address_of(&self.state, encoded))
-                cnp.set_array_base(array, self)
-                arrays.append(array)
+                data = address_of(&self.state, encoded)
+                arrays.append(array_owned_by(self, dtype, encoded.rank, shape, strides, data))
             encoded = next_array(encoded)
         numbers = [self.state.registers[(<const int64_t*>encoded)[i]] for i in range(step.numbers)]
         try:
@@ -289,9 +382,11 @@ cdef class Invocation:
         restate = self.routine.restaters[self.state.at]
         raise error if restate is None else restate(error)
 
-    cdef int run_steps(self, budget) except -1:
+    cdef int run_steps(self, budget, check) except -1:
         cdef Interpreter* state = &self.state
         while state.at < state.step_count:
+            if check is not None:
+                check()
             with nogil:
                 resume(state)
             if state.stop == interpreter.WANTS_PYTHON:

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from copy import deepcopy
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any, Protocol
 
 import numpy as np
@@ -10,7 +10,8 @@ from numpy.typing import ArrayLike
 
 from fastnorm.onnx._pickling import ModelState, restored_graph, stored_graph
 from fastnorm.onnx.execution.buffers import Buffers, delivered
-from fastnorm.onnx.execution.engine import Engine
+from fastnorm.onnx.execution.engine import PLAIN_RUNNER, Engine, StageRunner
+from fastnorm.onnx.execution.pads import with_constant_pads
 from fastnorm.onnx.ir import TensorType
 from fastnorm.onnx.reader.files import Source
 from fastnorm.onnx.reader.ort_values import is_from_onnx_runtime
@@ -19,7 +20,6 @@ from fastnorm.onnx.reader.signature import Metadata, NodeArg, described, output_
 from fastnorm.runtime.threads import on_threads
 
 PROVIDER = "CPUExecutionProvider"
-MEMORY_LIMIT = 4 << 30
 
 
 class RunOptionsLike(Protocol):
@@ -27,6 +27,11 @@ class RunOptionsLike(Protocol):
 
     @property
     def terminate(self) -> bool: ...
+
+
+def _check_terminate(options: RunOptionsLike) -> None:
+    if options.terminate:
+        raise RuntimeError("run: run_options.terminate is set")
 
 
 class Model:
@@ -51,27 +56,33 @@ class Model:
         """Return the named outputs, or all for None, as ONNX Runtime's ``run`` does.
 
         An array must have its input's dtype; a list is given it. Of ONNX Runtime's ``RunOptions``,
-        ``terminate`` is read as the run starts, and active LoRA adapters are applied.
+        ``terminate`` is read about every 50 ms, and active LoRA adapters are applied.
         """
-        if run_options is not None:
-            if not hasattr(run_options, "terminate"):
-                raise TypeError(f"run: run_options must be RunOptions, not {type(run_options).__name__}")
-            if run_options.terminate:
-                raise RuntimeError("run: run_options.terminate is set")
-            if is_from_onnx_runtime(run_options) and (adapted := self._adapters.feed_of(run_options)):
-                input_feed = {**input_feed, **adapted}
-        if self._threads:
-            return on_threads(self._threads, self._engine.run, output_names, input_feed)
-        return self._engine.run(output_names, input_feed)
+        return self._run(output_names, input_feed, run_options)
 
     def _run(
         self,
-        output_names: Sequence[str],
+        output_names: Sequence[str] | None,
         input_feed: Mapping[str, ArrayLike],
         run_options: RunOptionsLike | None,
-        buffers: Buffers,
+        buffers: Buffers | None = None,
     ) -> list[np.ndarray]:
-        return delivered(output_names, Model.run(self, output_names, input_feed, run_options), buffers)
+        """An output that has a buffer is that buffer."""
+        runner, check = PLAIN_RUNNER, None
+        if run_options is not None:
+            if not hasattr(run_options, "terminate"):
+                raise TypeError(f"run: run_options must be RunOptions, not {type(run_options).__name__}")
+            check = partial(_check_terminate, run_options)
+            check()
+            if is_from_onnx_runtime(run_options) and (adapted := self._adapters.feed_of(run_options)):
+                input_feed = {**input_feed, **adapted}
+        if buffers or check:
+            runner = StageRunner(buffers, check)
+        if self._threads:
+            results = on_threads(self._threads, self._engine.run, output_names, input_feed, runner)
+        else:
+            results = self._engine.run(output_names, input_feed, runner)
+        return delivered(output_names or self.output_names, results, buffers) if buffers else results
 
     @cached_property
     def _adapters(self) -> AdapterProbe:
@@ -95,7 +106,7 @@ class Model:
 
     @cached_property
     def _output_types(self) -> list[TensorType]:
-        return output_types_of(self._engine.graph)
+        return output_types_of(with_constant_pads(self._engine.graph))
 
     def get_modelmeta(self) -> Metadata:
         """The file's `custom_metadata_map`, `producer_name`, `graph_name`, `domain`, `version`,
@@ -122,7 +133,7 @@ class Model:
         engine = self._engine
         return {
             "contents": stored_graph(engine.whole_graph()),
-            "memory_limit": engine.budget.limit,
+            "memory_limit": engine.memory_limit,
             "precision": engine.precision,
             "threads": self._threads,
         }
@@ -135,16 +146,16 @@ class Model:
         Model.__init__(self, engine, state.get("threads", 0))
 
 
-def load(path_or_bytes: Source, *, memory_limit: int = MEMORY_LIMIT, precision: str = "default") -> Model:
+def load(path_or_bytes: Source, *, memory_limit: int | None = None, precision: str = "default") -> Model:
     """Load an ONNX model. If it holds anything that is not supported, one ValueError names it all.
 
     Parameters
     ----------
     path_or_bytes : path, bytes or onnx.ModelProto
         The model.
-    memory_limit : int
+    memory_limit : int, optional
         The most bytes that a run may take besides the weights. A run that would need more raises
-        MemoryError before it allocates them.
+        MemoryError before it allocates them. The default is all the memory that the process may have.
     precision : {"default", "high", "fast", "int8"}
         How much accuracy may be traded for speed; see :doc:`precision`.
 

@@ -37,7 +37,7 @@ class StoredGraph(TypedDict):
 
 class ModelState(TypedDict):
     contents: StoredGraph
-    memory_limit: int
+    memory_limit: int | None  # None follows the process that opens the pickle
     precision: str
     threads: NotRequired[int]
     path: NotRequired[str | None]  # of a session

@@ -16,13 +16,13 @@ from numpy.typing import ArrayLike
 
 from fastnorm.arrays.arguments import integer, real_array
 from fastnorm.onnx._binding import IOBinding
-from fastnorm.onnx._model import MEMORY_LIMIT, PROVIDER, Model, RunOptionsLike
+from fastnorm.onnx._model import PROVIDER, Model, RunOptionsLike
 from fastnorm.onnx._pickling import ModelState
 from fastnorm.onnx.execution.background import in_background
 from fastnorm.onnx.execution.engine import Engine
 from fastnorm.onnx.execution.feeds import check_names
 from fastnorm.onnx.reader.files import OverridesOf, Source
-from fastnorm.onnx.reader.ort_values import array_of, is_from_onnx_runtime, ort_value_of
+from fastnorm.onnx.reader.ort_values import array_of, is_from_onnx_runtime, is_ort_value, ort_value_of
 from fastnorm.onnx.reader.overrides import Overrides, free_axes
 from fastnorm.onnx.reader.probes import probed_overrides
 
@@ -50,6 +50,7 @@ _ENTRIES_WITH_EFFECT = {
     "session.set_denormal_as_zero": "0",
     "session.x64quantprecision": "0",
 }
+_FOLDER_ENTRY = "session.model_external_initializers_file_folder_path"
 _KEYWORDS_WITHOUT_EFFECT = {"disabled_optimizers", "enable_fallback"}
 
 
@@ -110,7 +111,8 @@ class SessionOptions:
         self._lengths[name] = integer("add_free_dimension_override_by_name", "length", length, 0)
 
     def add_initializer(self, name: str, value: ArrayLike) -> None:
-        """Use a copy of an array or an ``OrtValue`` in place of the file's weight of that name."""
+        """Use a copy of an array or an ``OrtValue`` in place of any weight of that name."""
+        value = array_of(value, name) if is_ort_value(value) else value
         self._weights[name] = real_array("add_initializer", "value", value).copy()
 
 
@@ -118,9 +120,8 @@ def _own_overrides(options: SessionOptions, graph: "GraphProto") -> Overrides:
     # The model may give up the pages of its weights.
     weights = {name: weight.copy() for name, weight in options._weights.items()}
     names = {key: axis.dim_param for key, axis in free_axes(graph).items()}
-    return Overrides(
-        weights, {key: options._lengths[name] for key, name in names.items() if name in options._lengths}
-    )
+    lengths = {key: options._lengths[name] for key, name in names.items() if name in options._lengths}
+    return Overrides(weights, lengths, options._entries.get(_FOLDER_ENTRY, ""))
 
 
 def _overrides_of(options: SessionOptionsLike | None) -> OverridesOf | None:
@@ -183,7 +184,7 @@ class InferenceSession(Model, metaclass=_SessionType):
         providers: Providers = None,
         provider_options: ProviderOptions = None,
         *,
-        memory_limit: int = MEMORY_LIMIT,
+        memory_limit: int | None = None,
         precision: str = "default",
         **kwargs: object,
     ) -> None:
@@ -206,6 +207,11 @@ class InferenceSession(Model, metaclass=_SessionType):
         """Use ONNX Runtime's private names, which libraries such as kokoro-onnx and insightface read."""
         self._sess_options, self._model_path = options, path
         self._providers, self._provider_options = self.get_providers(), self.get_provider_options()
+
+    _inputs_meta = property(Model.get_inputs)
+    _outputs_meta = property(Model.get_outputs)
+    _overridable_initializers = property(Model.get_overridable_initializers)
+    _model_meta = property(Model.get_modelmeta)
 
     def __getstate__(self) -> ModelState:
         state = super().__getstate__()
@@ -234,7 +240,7 @@ class InferenceSession(Model, metaclass=_SessionType):
     ) -> list["OrtValue"]:
         """Do what `run` does, from and to ONNX Runtime's OrtValues. Neither are copied."""
         feed = {name: array_of(value, name) for name, value in input_dict_ort_values.items()}
-        return list(map(ort_value_of, self._run(output_names or self.output_names, feed, run_options, {})))
+        return list(map(ort_value_of, self._run(output_names, feed, run_options)))
 
     def run_async(
         self,
@@ -251,11 +257,11 @@ class InferenceSession(Model, metaclass=_SessionType):
         check_names(input_feed, self._engine.graph.inputs, self.input_names)
         if not callable(callback):
             raise TypeError(f"run_async: callback must be callable, not {type(callback).__name__}")
-        names, feed = copy(output_names or self.output_names), dict(input_feed)
+        names, feed = copy(output_names), dict(input_feed)
 
         def work() -> None:
             try:
-                outputs, message = self._run(names, feed, run_options, {}), ""
+                outputs, message = self._run(names, feed, run_options), ""
             except Exception as error:
                 outputs, message = [], str(error) or type(error).__name__
             callback(outputs, user_data, message)
@@ -282,3 +288,14 @@ class InferenceSession(Model, metaclass=_SessionType):
     def end_profiling(self) -> str:
         """No profile is written, so its file's name is empty."""
         return ""
+
+    def get_profiling_start_time_ns(self) -> int:
+        """0, as in an ONNX Runtime session that writes no profile."""
+        return 0
+
+    def get_tuning_results(self) -> list[dict[str, object]]:
+        """The CPU provider has none, here as in ONNX Runtime."""
+        return []
+
+    def set_ep_dynamic_options(self, options: Mapping[str, str]) -> None:
+        """The CPU provider ignores them, here as in ONNX Runtime."""

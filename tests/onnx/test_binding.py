@@ -132,3 +132,16 @@ def test_run_async_calls_back_from_another_thread():
     assert calls.get(timeout=60)[:3] == ([], None, "input 'x' must have dtype float32, not float64")
     with pytest.raises(ValueError, match="'x' is missing"):
         session.run_async(None, {}, callback, None)
+
+
+@pytest.mark.parametrize("body", ["y = Mul(x, x)", "places = NonZero(keep) y = Gather(x, places)"])
+def test_a_bound_output_is_written_directly_and_so_takes_no_memory(body):
+    x, y = np.ones((3, 100_000), np.float32), np.zeros((1, 3, 100_000), np.float32)
+    model = model_of("(float[3, n] x, bool[3] keep) => (float[] y)", body)
+    session = InferenceSession(model, memory_limit=x.nbytes // 2)
+    binding = session.io_binding()
+    binding.bind_cpu_input("x", x)
+    binding.bind_cpu_input("keep", np.ones(3, bool))
+    bind(binding.bind_output, "y", y if "NonZero" in body else y[0])
+    session.run_with_iobinding(binding)
+    assert (y == 1).all()

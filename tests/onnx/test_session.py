@@ -8,6 +8,7 @@ from threading import Barrier
 from types import SimpleNamespace
 
 import numpy as np
+import onnx
 import pytest
 from onnx_files import model_of
 from processes import python
@@ -124,6 +125,7 @@ def test_bad_arguments(arguments, error):
 def test_options_replace_a_weight_and_fix_a_length():
     options = SessionOptions()
     options.add_initializer("w", np.float32(5))
+    options.add_initializer("of another model", np.float32(7))
     options.add_free_dimension_override_by_name("n", 1)
     session = InferenceSession(BYTES, options)
     assert results(session)[0] == [[5, 10]] and session.get_inputs()[0].shape == [1, None]
@@ -171,3 +173,47 @@ def test_a_session_starts_just_its_threads_and_imports_no_peer():
         print("onnxruntime" in sys.modules)
     """
     assert python(source, FASTNORM_NUM_THREADS="2").split() == ["0", "3", "False"]
+
+
+@pytest.mark.parametrize("step", ["t = Neg(s)", "places = NonZero(s) t = Gather(s, places)"])
+def test_terminate_stops_a_run_that_would_never_end(step):
+    class Options:
+        reads = 0
+
+        @property
+        def terminate(self):
+            self.reads += 1
+            return self.reads > 3
+
+    body = f"""y = Loop<body = b (int64 i, bool c, float[] s) => (bool go, float[] r) {{
+        go = Identity(c) {step} r = Reshape(t, flat) }}>("", k, x)"""
+    session = InferenceSession(model_of("(float[4] x, bool k) => (float[] y)", body, flat=[-1]))
+    with pytest.raises(RuntimeError, match="terminate"):
+        session.run(None, {"x": np.ones(4, np.float32), "k": True}, Options())
+
+
+def test_the_options_may_name_the_folder_of_the_weights(tmp_path):
+    for folder, weight in (("own", 2), ("other", 5)):
+        (tmp_path / folder).mkdir()
+        model = model_of("() => (float[] y)", "y = Neg(w)", w=np.float32([weight]))
+        path = tmp_path / folder / "m.onnx"
+        onnx.save(model, path, save_as_external_data=True, location="data", size_threshold=0)
+    options, path = SessionOptions(), tmp_path / "own/m.onnx"
+    key = "session.model_external_initializers_file_folder_path"
+    options.add_session_config_entry(key, str(tmp_path / "other"))
+    assert [InferenceSession(source, options)() for source in (path, path.read_bytes())] == [-5, -5]
+
+
+@pytest.mark.parametrize(("version", "count"), [(3, 0), (4, 1)])
+def test_initializers_are_overridable_from_the_fourth_version_of_the_ir(version, count):
+    model = model_of("(float[1] x, float[1] w) => (float[1] y)", "y = Add(x, w)", 9, w=np.float32([2]))
+    model.ir_version = version
+    session = InferenceSession(model)
+    assert len(session.get_overridable_initializers()) == count and session([1]) == 3
+
+
+@pytest.mark.parametrize(("last", "shape"), [("b", [4, 7]), ("given", ["h", "w"])])
+def test_the_outputs_shape_follows_from_pads_that_constants_give(last, shape):
+    body = f"whole = Concat<axis=0>(a, {last}) pads = Abs(whole) y = Pad(x, pads)"
+    model = model_of("(float[2, 3] x, int64[2] given) => (float[h, w] y)", body, a=[1, -2], b=[1, 2])
+    assert InferenceSession(model).get_outputs()[0].shape == shape

@@ -9,12 +9,14 @@ import signatures
 ONLY, EITHER, KEYWORD = "POSITIONAL_ONLY", "POSITIONAL_OR_KEYWORD", "KEYWORD_ONLY"
 # The parameters that were changed on purpose, by the release that had them.
 INTENDED_BREAKS = {
+    "0.1.0": {"fastnorm.onnx.load": ["memory_limit"]},
     "0.2.0": {
         # The second names are gone, and so the first ones have no default.
-        "fastnorm.onnx.InferenceSession": ["path_or_bytes", "source"],
+        # The default memory limit follows the process's memory.
+        "fastnorm.onnx.InferenceSession": ["path_or_bytes", "source", "memory_limit"],
         "fastnorm.onnx.InferenceSession.run": ["input_feed", "feed"],
         "fastnorm.onnx.Model.run": ["input_feed", "feed"],
-        "fastnorm.onnx.load": ["path_or_bytes", "source"],
+        "fastnorm.onnx.load": ["path_or_bytes", "source", "memory_limit"],
     },
 }
 

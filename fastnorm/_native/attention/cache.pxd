@@ -1,13 +1,15 @@
 # A decoder's cache of keys or values. Each sequence's present is the first rows of its past, the new rows,
-# and then zeros.
+# and then zeros. A present that is its past's own memory just gains the new rows.
 
 from libc.stdint cimport int64_t
 
 from fastnorm._native.common.counting cimport ceil_div, clamp
+from fastnorm._native.simd.halves cimport vput_halves
 from fastnorm._native.simd.vector cimport (
-    CACHE_LINE, LANES, elem, idx, prefetch_far, real, vload_some, vwrite, vzero)
+    CACHE_LINE, LANES, elem, idx, prefetch_far, real, vec, vload_some, vwrite, vzero)
 from fastnorm._native.runtime.job cimport (
-    GRAIN, Call, Job, Scratch, View, add_phase, elements_of, outlined, set_work)
+    BFLOAT16, GRAIN, Call, Job, Scratch, View, add_phase, elements_of, outlined, set_work)
+from fastnorm.blas.matrix cimport Matrix, is_half, real_type, size_of, submatrix, vread
 from fastnorm.executor.signatures.products cimport Cache, ExtendCall, read_extend_call
 
 cdef enum:
@@ -16,12 +18,10 @@ cdef enum:
 
 # The rows of one head of one sequence.
 cdef struct Head:
-    const real* past
-    const real* added
-    real* present
-    idx past_step, added_step, present_step
+    Matrix past, added, present
     idx start, stop  # of the added rows, in the present
     idx width
+    bint in_place
 
 cdef struct Extension:
     Scratch space
@@ -37,40 +37,71 @@ cdef inline idx count_of(const View* counts, idx sequence, idx most) noexcept no
     return clamp((<int64_t*>counts.data)[sequence * counts.steps[0]], 0, most) if counts.data else most
 
 
+cdef inline Matrix rows_in(const View* view, idx sequence, idx head) noexcept nogil:
+    cdef idx offset = sequence * view.steps[0] + head * view.steps[1]
+    return Matrix(<char*>view.data + offset * view.itemsize, view.type, view.steps[2], 1)
+
+
+cdef inline bint is_in_place(const Cache* cache) noexcept nogil:
+    return cache.past.data == cache.present.data and cache.past.shape[2] == cache.present.shape[2]
+
+
 cdef inline Head head_of(const Cache* cache, const View* starts, idx matrix) noexcept nogil:
     cdef const View* present = cache.present
     cdef idx sequence = matrix // present.shape[1], number = matrix % present.shape[1]
-    cdef Head head = Head(NULL, NULL, head_in(present, sequence, number), 0, 0, present.steps[2], 0, 0,
-                          present.shape[3])
+    cdef Matrix none = Matrix(NULL, real_type(), 0, 1)
+    cdef Head head = Head(none, none, rows_in(present, sequence, number), 0, 0, present.shape[3],
+                          is_in_place(cache))
     if cache.past.data:
-        head.past, head.past_step = head_in(cache.past, sequence, number), cache.past.steps[2]
+        head.past = rows_in(cache.past, sequence, number)
         head.start = head.stop = count_of(starts, sequence, cache.past.shape[2])
     if cache.added.data:
-        head.added, head.added_step = head_in(cache.added, sequence, number), cache.added.steps[2]
+        head.added = rows_in(cache.added, sequence, number)
         head.stop += cache.added.shape[2]
     return head
 
 
-cdef inline const real* source_of(const Head* head, idx row) noexcept nogil:
-    """Return null for a row of zeros."""
+cdef inline Matrix source_of(const Head* head, idx row) noexcept nogil:
+    """A row of zeros has no data."""
     if row < head.start:
-        return head.past + row * head.past_step
-    return head.added + (row - head.start) * head.added_step if row < head.stop else NULL
+        return submatrix(head.past, row, 0)
+    return submatrix(head.added, row - head.start, 0) if row < head.stop else Matrix(NULL, real_type(), 0, 1)
 
 
 cdef inline void fetch_row(const Head* head, idx row) noexcept nogil:
     cdef idx at
     if row < head.start:
-        for at from 0 <= at < head.width * <idx>sizeof(real) by CACHE_LINE:
-            prefetch_far(<const char*>(head.past + row * head.past_step) + at)
+        for at from 0 <= at < head.width * size_of(head.past.type) by CACHE_LINE:
+            prefetch_far(submatrix(head.past, row, 0).data + at)
+
+
+cdef inline void copy_row(Matrix target, Matrix source, idx width, bint streams) noexcept nogil:
+    cdef idx at
+    cdef vec values
+    if source.data and not (is_half(source.type) or is_half(target.type)):
+        for at from 0 <= at < width by LANES:
+            values = vload_some(<real*>source.data + at, width - at)
+            vwrite(<elem*>target.data + at, values, width - at, streams)
+        return
+    for at from 0 <= at < width by LANES:
+        values = vread(source.type, source.data, at, 1, width - at) if source.data else vzero()
+        if is_half(target.type):
+            vput_halves(target.data + 2 * at, values, width - at, target.type == BFLOAT16)
+        else:
+            vwrite(<elem*>target.data + at, values, width - at, streams)
 
 
 cdef inline void write_row(const Head* head, idx row, bint streams) noexcept nogil:
-    cdef const real* source = source_of(head, row)
-    cdef elem* target = <elem*>(head.present + row * head.present_step)
-    cdef idx at, width = head.width
-    for at from 0 <= at < width by LANES:
-        vwrite(target + at, vload_some(source + at, width - at) if source else vzero(), width - at, streams)
+    if not head.in_place or head.start <= row < head.stop:
+        copy_row(submatrix(head.present, row, 0), source_of(head, row), head.width, streams)
+
+
+cdef inline void write_rows(const Head* head, idx first, idx stop, bint streams) noexcept nogil:
+    cdef idx row
+    if head.in_place:
+        first, stop = max(first, head.start), min(stop, head.stop)
+    for row in range(first, stop):
+        write_row(head, row, streams)
 
 
 cdef inline idx spans_of(const Cache* cache) noexcept nogil:
@@ -83,12 +114,11 @@ cdef inline idx heads_of(const Cache* cache) noexcept nogil:
 
 cdef inline outlined extending_worker(void* context, idx start, idx stop, int _thread) noexcept nogil:
     cdef const ExtendCall* call = &(<Extension*>context).call
-    cdef idx task, row, first, spans = spans_of(&call.cache)
+    cdef idx task, first, spans = spans_of(&call.cache)
     cdef Head head
     for task in range(start, stop):
         head, first = head_of(&call.cache, call.starts, task // spans), task % spans * SPAN
-        for row in range(first, min(first + SPAN, call.cache.present.shape[2])):
-            write_row(&head, row, False)
+        write_rows(&head, first, min(first + SPAN, call.cache.present.shape[2]), False)
 
 
 cdef inline outlined bind_extend(const Call* call, Job* job) noexcept nogil:

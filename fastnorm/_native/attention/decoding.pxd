@@ -6,7 +6,8 @@ from libc.float cimport DBL_MAX, FLT_MAX
 from libc.math cimport exp
 
 from fastnorm._native.attention.cache cimport (
-    SPAN, Head, count_of, fetch_row, head_in, head_of, heads_of, source_of, spans_of, write_row)
+    SPAN, Head, copy_row, count_of, fetch_row, head_in, head_of, heads_of, is_in_place, source_of, spans_of,
+    write_row, write_rows)
 from fastnorm._native.attention.scores cimport adjust_scores, exponentiate, scale_scores
 from fastnorm._native.common.counting cimport ceil_div, round_up
 from fastnorm._native.common.rows cimport fill
@@ -16,6 +17,7 @@ from fastnorm._native.simd.vector cimport (
     vstore, vsums, vzero)
 from fastnorm._native.runtime.job cimport (
     GRAIN, Call, Job, Program, Scratch, View, add_phase, elements_of, outlined, scratch_of, set_work)
+from fastnorm.blas.matrix cimport Matrix, is_half, real_type
 from fastnorm.executor.signatures.products cimport DecodingCall, read_decoding_call
 
 cdef struct Decoding:
@@ -25,6 +27,7 @@ cdef struct Decoding:
     const View* program_views
     idx rows  # the queries that share a head of the cache
     idx spans  # that have keys to attend to
+    idx tasks  # of a head; the last one also writes the rows after its span
     idx pitch  # of a query's result for one span, which ends in a Weight
     bint is_long
 
@@ -36,6 +39,7 @@ cdef struct Weight:
 cdef struct Span:
     idx first, count, stop
     const real* zeros
+    real* widened  # room for a vector's worth of rows of a half type
     bint streams
 
 
@@ -54,7 +58,7 @@ cdef inline Weight* weight_of(const Decoding* job, real* result) noexcept nogil:
 
 cdef inline bint may_stream(const Head* head) noexcept nogil:
     """Writing around the caches takes whole lines."""
-    cdef size_t places = <size_t>head.present | (head.present_step | head.width) * sizeof(real)
+    cdef size_t places = <size_t>head.present.data | (head.present.row_step | head.width) * sizeof(real)
     return places % CACHE_LINE == 0
 
 
@@ -62,13 +66,18 @@ cdef inline void take_rows(const Head* head, const Span* span, idx at, const rea
                            idx first_ahead) noexcept nogil:
     """Copy and find a vector's worth of rows, and fetch as many of those that are needed next."""
     cdef idx i, row
+    cdef Matrix source
     for i in range(LANES):
         row, rows[i] = span.first + at + i, span.zeros
         fetch_row(ahead, first_ahead + at + i)
         if at + i < span.count:
             write_row(head, row, span.streams)
             if row < min(span.stop, head.stop):
-                rows[i] = source_of(head, row)
+                source = source_of(head, row)
+                rows[i] = <real*>source.data
+                if is_half(source.type):
+                    rows[i] = span.widened + i * head.width
+                    copy_row(Matrix(<char*>rows[i], real_type(), 0, 1), source, head.width, False)
 
 
 cdef inline void add_products(vec* sums, const real* query, const real** rows, idx at,
@@ -137,12 +146,13 @@ cdef inline outlined span_worker(void* context, idx start, idx stop, int thread)
     cdef const DecodingCall* call = &job.call
     cdef real* scores = <real*>scratch_of(&job.space, thread)
     cdef real* zeros = scores + job.rows * SPAN
-    cdef const real** queries = <const real**>(zeros + zero_words(call))
-    cdef idx task, matrix, row, spans = spans_of(&call.keys)
+    cdef const real** queries = <const real**>(zeros + (1 + LANES) * zero_words(call))
+    cdef idx task, matrix, row, end, spans = job.tasks
     cdef real* sums
     cdef Head keys, values
     cdef Span span
     fill(zeros, zero_words(call), vzero())
+    span.widened = zeros + zero_words(call)
     for task in range(start, stop):
         matrix, span.first, span.zeros = task // spans, task % spans * SPAN, zeros
         keys, values = head_of(&call.keys, call.starts, matrix), head_of(&call.values, call.starts, matrix)
@@ -161,9 +171,9 @@ cdef inline outlined span_worker(void* context, idx start, idx stop, int thread)
                 weight_of(job, sums + row * job.pitch)[0] = weigh_span(scores + row * SPAN, span.count)
             span.stop = count_of(call.filled, matrix // call.queries.shape[1], call.length)
             mix_span(job, &keys, &values, &span, scores, sums)
-        for row in range(max(span.first, call.length), min(span.first + SPAN, call.keys.present.shape[2])):
-            write_row(&keys, row, span.streams)
-            write_row(&values, row, span.streams)
+        end = span.first + SPAN if task % spans < spans - 1 else call.keys.present.shape[2]
+        write_rows(&keys, max(span.first, call.length), end, span.streams)
+        write_rows(&values, max(span.first, call.length), end, span.streams)
     stream_fence()
 
 
@@ -207,11 +217,16 @@ cdef inline outlined bind_decoding(const Call* call, Job* base) noexcept nogil:
     cdef idx heads = heads_of(&given.keys)
     cdef idx elements = elements_of(given.keys.present) + elements_of(given.values.present)
     job.rows, job.spans = given.queries.shape[2] * given.queries.shape[3], ceil_div(given.length, SPAN)
+    cdef bint in_place = is_in_place(&given.keys) and is_in_place(&given.values)
+    job.tasks = job.spans if in_place else spans_of(&given.keys)
+    if in_place:
+        elements = elements // given.keys.present.shape[2] * given.length
     job.pitch = round_up(given.out.shape[4], 16) + 16
     # The other layers' caches and weights will have pushed such a present out before the next token reads it.
-    job.is_long = elements * <idx>sizeof(real) > call.l2_bytes // 8
+    job.is_long = not in_place and elements * <idx>sizeof(real) > call.l2_bytes // 8
     set_work(base, call, elements * (3 + job.rows / 8.0))
     base.shared_bytes = heads * job.spans * job.rows * job.pitch * sizeof(real)
-    base.thread_bytes = (job.rows * SPAN + zero_words(given)) * sizeof(real) + job.rows * sizeof(void*)
-    add_phase(base, span_worker, heads * spans_of(&given.keys), 1)
+    base.thread_bytes = ((job.rows * SPAN + (1 + LANES) * zero_words(given)) * sizeof(real)
+                         + job.rows * sizeof(void*))
+    add_phase(base, span_worker, heads * job.tasks, 1)
     add_phase(base, joining_worker, heads * job.rows, 1 + GRAIN // (job.spans * job.pitch))

@@ -125,7 +125,10 @@ class AttentionCall(NamedTuple):
 
 @signature
 class Cache(NamedTuple):
-    """A decoder's keys or values, by sequence, head, token and feature. All have dense rows."""
+    """A decoder's keys or values, by sequence, head, token and feature. All have dense rows.
+
+    In the float32 build, the past and the present may have a half type.
+    """
 
     past: View | None  # it may have no tokens
     added: View | None

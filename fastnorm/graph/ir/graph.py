@@ -166,7 +166,9 @@ class Graph:
         if may_widen and (made := self._widened(operator, inputs, options, likes)):
             return made
         if self.scope.atoms and lengths_in((options, *map(_shape, likes))):
-            likes = tuple(map(_settled, likes))
+            # A decoder's past stays free to be empty, since attention may take over its widening.
+            may_be_empty = operator is CAST and is_half(inputs[0].dtype) and inputs[0].node is None
+            likes = likes if may_be_empty else tuple(map(_settled, likes))
         elif are_constants and self._folds(operator, inputs, likes):
             if not any(result.size for result in likes):
                 # NumPy would still walk along the other axes, which may be of any length.

@@ -2,15 +2,17 @@
 
 from typing import NamedTuple
 
+from fastnorm.arrays.arguments import COMPUTE_TYPES, FLOAT32
 from fastnorm.arrays.memory import dense_strides
 from fastnorm.arrays.region import NeedsCopy, Region
-from fastnorm.graph.ir import Node, Value
+from fastnorm.graph.ir import Graph, Node, Value
 from fastnorm.graph.passes.patterns import op
 from fastnorm.graph.passes.rewrite import Declined, Match, require, required, rule
 from fastnorm.launch.elementwise.machine import MOST_OPERANDS
-from fastnorm.operators.base import Traced
+from fastnorm.launch.matmul.narrowing import is_half
+from fastnorm.operators.base import Operator, Traced
 from fastnorm.operators.caches import CACHED_ATTENTION, EXTEND
-from fastnorm.operators.elementwise import CAST
+from fastnorm.operators.chains import CHAIN
 from fastnorm.operators.fused_attention import ATTENTION, AttentionOptions
 from fastnorm.operators.shapes import CONCATENATE
 
@@ -27,12 +29,24 @@ def _dense(value: Value) -> Region:
     return Region(value.shape, value.dtype, dense_strides(value.shape, value.dtype.itemsize), value)
 
 
+def _casts_halves(node: Node) -> bool:
+    """Whether it only widens a half type to float32, or only rounds to one. The kernels can do both."""
+    if node.operator is not CHAIN or [term.name for term in node.options.terms] != ["astype"]:
+        return False
+    narrow, wide = sorted((node.source.dtype, node.results[0].dtype), key=lambda dtype: dtype.itemsize)
+    return is_half(narrow) and wide == FLOAT32
+
+
+def _is_widening(node: Node) -> bool:
+    return node.results[0].dtype == FLOAT32 and _casts_halves(node)
+
+
 def _viewed(factor: Value, is_transposed: bool) -> Value:
     """Return the cache whose first rows a factor of attention is, for all the heads of a group."""
     views: list[Node] = []
-    while (node := factor.node) and node.operator.is_view:
+    while (node := factor.node) and (node.operator.is_view or _is_widening(node)):
         require(len(factor.users) == 1, "a view of the cache has other readers")
-        views.append(node)
+        views += [node] * node.operator.is_view
         factor = node.source
     require(factor.like.ndim == 4, "the cache does not have four axes")
     whole = found = _dense(factor)
@@ -54,8 +68,21 @@ def _viewed(factor: Value, is_transposed: bool) -> Value:
 
 def _only_returns(match: Match, user: Node) -> bool:
     """A model of half floats rounds its caches as it returns them."""
-    readers = list(user.results[0].users) if user.operator is CAST else [user]
+    readers = list(user.results[0].users) if _casts_halves(user) else [user]
     return readers == [match.graph.end]
+
+
+def _as_stored(match: Match, extension: _Extension) -> _Extension:
+    """Leave out the casts between half floats and the past or the present."""
+    present, past = extension.present, extension.past
+    returns = [user for user in present.users if _only_returns(match, user)]
+    require(len(returns) <= 1, "the cache is returned in several dtypes")
+    if returns and returns[0] is not match.graph.end:
+        require(is_half(returns[0].results[0].dtype), "the cache is returned wider than it is")
+        present = returns[0].results[0]
+    if past and past.node and _is_widening(past.node):
+        past = past.node.source
+    return extension._replace(present=present, past=past)
 
 
 def _extension(match: Match, factor: Value, is_transposed: bool) -> _Extension:
@@ -91,7 +118,16 @@ def fuse_caches(match: Match) -> Traced:
     require(keys.present is not values.present and keys.starts is values.starts, "the caches are not a pair")
     require(keys.present.shape[:3] == values.present.shape[:3], "the caches have other lengths")
     require(queries.shape[:2] == keys.present.shape[:2], "the queries or the caches are broadcast")
-    inputs = [queries, keys.past, keys.added, values.past, values.added, keys.starts, values.filled]
+    require(
+        all(COMPUTE_TYPES.get(cache.added.dtype) == match.root.dtype for cache in (keys, values)),
+        "the caches have another dtype",
+    )
+    keys, values = _as_stored(match, keys), _as_stored(match, values)
+    new_keys, new_values = (
+        match.value_of(match.traced(cache.added).astype(match.root.dtype, copy=False))
+        for cache in (keys, values)
+    )
+    inputs = [queries, keys.past, new_keys, values.past, new_values, keys.starts, values.filled]
     likes = [value.like for value in (match.root, keys.present, values.present)]
     mixed, *presents = match.graph.append(CACHED_ATTENTION, [*inputs, *node.inputs[3:]], node.options, likes)
     match.replacements.update(zip((keys.present, values.present), map(match.traced, presents)))
@@ -99,3 +135,23 @@ def fuse_caches(match: Match) -> Traced:
 
 
 RULES = [fuse_caches]
+# For each result that is a present, the input that is its past.
+_PASTS: dict[Operator, list[str | None]] = {
+    EXTEND: ["past"],
+    CACHED_ATTENTION: [None, "past_keys", "past_values"],
+}
+
+
+def presents_of(graph: Graph) -> dict[int, int]:
+    """Return the places of the outputs that are presents, each with that of an input, or with -1.
+
+    The input is its past, if nothing else reads that. The two may then be one array, which gains rows.
+    """
+    places, presents = {value: place for place, value in enumerate(graph.inputs)}, {}
+    for place, present in enumerate(graph.outputs):
+        node = present.node
+        if node and node.operator in _PASTS and (name := _PASTS[node.operator][node.results.index(present)]):
+            past = node.optional(name)
+            is_read_once = past is not None and sum(map(len, past.users.values())) == 1
+            presents[place] = places.get(past, -1) if past and is_read_once else -1
+    return presents

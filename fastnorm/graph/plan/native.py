@@ -75,6 +75,7 @@ class Plan:
         outputs: list[Region] = []
         with graph.scope.cautious(), at_precision(graph.precision), collecting_rarely():
             self._near_misses = _optimize(graph)
+            self.presents = caches.presents_of(graph)
             orders = {value: order for value in graph.outputs if (order := wanted(value))}
             schedule = Schedule(graph, recorder, labels, self._preparations, orders)
             for value, array in zip(graph.outputs, schedule.record(*inputs)):
@@ -94,14 +95,22 @@ class Plan:
         budget: Budget | None = None,
         seconds: np.ndarray | None = None,
         threads: int = 0,
+        targets: list[np.ndarray | None] | None = None,
+        presents: dict[int, int] | None = None,
+        check: Callable[[], None] | None = None,
     ) -> list[np.ndarray] | None:
-        """Return the outputs, or None if the plan is not for such arrays. `profile` gives the last two."""
+        """Return the outputs, or None if the plan is not for such arrays.
+
+        `profile` gives `seconds` and `threads`. An output is its target, if the steps can safely write there.
+        Given the plan's `presents`, it may append to a past in place, or make them views of larger arrays.
+        `check` is called about every 50 ms, and stops the run by raising.
+        """
         if not self._contexts:
-            return self._routine.run(arrays, budget, seconds, threads)
+            return self._routine.run(arrays, budget, seconds, threads, targets, presents, check)
         with ExitStack() as stack:
             for context in self._contexts:
                 stack.enter_context(context)
-            return self._routine.run(arrays, budget, seconds, threads)
+            return self._routine.run(arrays, budget, seconds, threads, targets, presents, check)
 
     def _lines(self, arrays: Arrays) -> list[str]:
         scope = self._scope.at(arrays)

@@ -11,7 +11,7 @@ from typing import TypeGuard
 import numpy as np
 
 from fastnorm._native.runtime._launch import MOST_AXES
-from fastnorm.arrays.lengths import lengths_in, map_lengths
+from fastnorm.arrays.lengths import lengths_in, map_lengths, same
 from fastnorm.arrays.memory import Order, is_dense, lies_in, order_of
 from fastnorm.arrays.region import NeedsCopy, Region, as_region
 from fastnorm.executor.queue import Array
@@ -23,6 +23,7 @@ from fastnorm.graph.weights import constants
 from fastnorm.launch.elementwise.copies import copy
 from fastnorm.launch.elementwise.machine import run_program
 from fastnorm.operators.base import Layout
+from fastnorm.operators.chains import CHAIN
 from fastnorm.operators.elementwise import CAST
 from fastnorm.operators.options import CastOptions, Key
 from fastnorm.operators.shapes import part_keys
@@ -78,6 +79,13 @@ def _is_read_with_gaps(value: Value, region: Region) -> bool:
             elif not user.operator.strided:
                 return False
     return True
+
+
+def _widens_empty_input(node: Node) -> bool:
+    """The graph leaves open whether a decoder's past is empty, but an elementwise kernel needs a guard."""
+    if node.operator not in (CAST, CHAIN) or len(node.inputs) != 1:
+        return False
+    return node.source.node is None and same(node.source.like.size, 0)
 
 
 class Schedule:
@@ -236,7 +244,7 @@ class Schedule:
     def _queue(self, node: Node, inputs: Sequence[Array | None], outs: Sequence[Region]) -> bool:
         """Record the node's Jobs, or else a step in NumPy, for which it returns False."""
         operator, options, own = node.operator, node.options, node.own_count
-        if all(out.size == 0 for out in outs):
+        if all(out.size == 0 for out in outs) or _widens_empty_input(node):
             return True
         # What the plan adds to the operator's Job, by keyword.
         added: dict[str, object] = {}

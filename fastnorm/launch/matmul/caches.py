@@ -2,6 +2,7 @@
 
 import math
 
+from fastnorm.arrays.arguments import COMPUTE_TYPES
 from fastnorm.arrays.lengths import is_free, same
 from fastnorm.executor import kernels
 from fastnorm.executor.queue import Array, Epilogue, Queue
@@ -31,7 +32,7 @@ def _for_kernel(queue: Queue, cache: Cache) -> Cache:
 
 def extend(queue: Queue, cache: Cache, starts: Array | None) -> None:
     call = ExtendCall(_for_kernel(queue, cache), starts)
-    queue.launch(kernels.products[cache.present.dtype].extend, call)
+    queue.launch(kernels.products[COMPUTE_TYPES[cache.present.dtype]].extend, call)
     if call.cache.present is not cache.present:
         copy(queue, cache.present, call.cache.present)
 
@@ -52,10 +53,18 @@ def _decode(queue: Queue, given: DecodingCall, adjust: Epilogue | None) -> None:
             copy(queue, out, result)
 
 
+def _extended(queue: Queue, cache: Cache, call: DecodingCall) -> Array:
+    """Extend a cache, and return the rows that are attended to. New rows are not rounded for that."""
+    extend(queue, cache, call.starts)
+    rows = cache.present[:, :, : call.length]
+    if rows.dtype != call.out.dtype:
+        rows = queue.empty(rows.shape, call.out.dtype)
+        extend(queue, cache._replace(present=rows), call.starts)
+    return rows
+
+
 def _attend_in_blocks(queue: Queue, call: DecodingCall, adjust: Epilogue | None, hiding: Hiding) -> None:
-    extend(queue, call.keys, call.starts)
-    extend(queue, call.values, call.starts)
-    keys, values = (cache.present[:, :, : call.length] for cache in (call.keys, call.values))
+    keys, values = (_extended(queue, cache, call) for cache in (call.keys, call.values))
     if call.filled is not None:
         cleared = Cache(values, None, queue.empty(values.shape, values.dtype))
         extend(queue, cleared, call.filled)

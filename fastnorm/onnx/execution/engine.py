@@ -8,12 +8,14 @@ from typing import Self, TypeVar, cast
 
 import numpy as np
 
+from fastnorm._platform.processors import system
 from fastnorm.arrays.arguments import choice, integer
 from fastnorm.graph.cache import PlanCache
 from fastnorm.graph.ir import Graph
 from fastnorm.graph.plan import Plan
 from fastnorm.graph.plan.native import Timing
 from fastnorm.graph.weights.shelf import Shelf
+from fastnorm.onnx.execution.buffers import Buffers
 from fastnorm.onnx.execution.carried import LiveValues
 from fastnorm.onnx.execution.deciding import with_deciding_nodes
 from fastnorm.onnx.execution.feeds import Feed, checked_feed
@@ -49,8 +51,18 @@ def _by_id(arrays: Iterable[np.ndarray]) -> dict[int, np.ndarray]:
     return {id(array): array for array in arrays}
 
 
-def _run_stage(stage: Stage, inputs: ArrayList, room: Budget) -> ArrayList | None:
-    return stage.plan.run(inputs, room)
+class StageRunner:
+    """The action of a run. `check` is called now and then, and stops the run by raising."""
+
+    def __init__(self, buffers: Buffers | None = None, check: Callable[[], None] | None = None) -> None:
+        self._buffers, self.check = buffers, check
+
+    def __call__(self, stage: Stage, inputs: ArrayList, room: Budget) -> ArrayList | None:
+        targets = list(map(self._buffers.get, stage.output_names)) if self._buffers else None
+        return stage.plan.run(inputs, room, None, 0, targets, stage.plan.presents, self.check)
+
+
+PLAIN_RUNNER = StageRunner()
 
 
 def _of_new_stage(results: ArrayList | None) -> ArrayList:
@@ -61,10 +73,11 @@ def _of_new_stage(results: ArrayList | None) -> ArrayList:
 
 
 class Engine:
-    def __init__(self, graph: OnnxGraph, memory_limit: int, precision: str) -> None:
+    def __init__(self, graph: OnnxGraph, memory_limit: int | None, precision: str) -> None:
         arrays = _by_id([*graph.weights.values(), *_inner_arrays(graph)]).values()
         self.precision, self.shelf = precision, Shelf(weight_bytes := sum(array.nbytes for array in arrays))
-        self.graph, self.budget = graph, Budget(memory_limit, weight_bytes)
+        self.graph, self.memory_limit = graph, memory_limit
+        self.budget = Budget(system.memory_size() if memory_limit is None else memory_limit, weight_bytes)
         self._marked = with_deciding_nodes(graph) if precision in QUANTIZING else graph
         self._pages = WeightPages(weight_bytes)
         self.input_names = tuple(name for name in graph.inputs if name not in graph.weights)
@@ -73,10 +86,11 @@ class Engine:
 
     @classmethod
     def load(
-        cls, source: Source, memory_limit: int, precision: str, overrides_of: OverridesOf | None = None
+        cls, source: Source, memory_limit: int | None, precision: str, overrides_of: OverridesOf | None = None
     ) -> Self:
         choice("load", "precision", precision, PRECISIONS)
-        memory_limit = integer("load", "memory_limit", memory_limit, 0, sys.maxsize)
+        if memory_limit is not None:
+            memory_limit = integer("load", "memory_limit", memory_limit, 0, sys.maxsize)
         with collecting_rarely():
             engine = cls(read(source, overrides_of), memory_limit, precision)
         # A pickle takes the inner arrays as they are.
@@ -93,7 +107,7 @@ class Engine:
                 copies[key] = weight.copy() if self.shelf.may_drop(weight) else weight
         return self.graph._replace(weights={name: copies[id(weight)] for name, weight in weights.items()})
 
-    def run(self, wanted: Sequence[str] | None, feed: Feed) -> ArrayList:
+    def run(self, wanted: Sequence[str] | None, feed: Feed, runner: StageRunner = PLAIN_RUNNER) -> ArrayList:
         # A plan that takes these very arrays has checked all that `checked_feed` does.
         is_plain = type(feed) is dict and (wanted is None or type(wanted) is list)
         if is_plain and (staged := self._staged.get((tuple(wanted or ()), *feed))):
@@ -101,14 +115,14 @@ class Engine:
             stage: Stage | None
             try:
                 for stage in staged.stages[None]:
-                    if (results := stage.plan.run(inputs, self.budget)) is not None:
+                    if (results := runner(stage, inputs, self.budget)) is not None:
                         if stage.handover is None:
                             return results
-                        return self._finish(staged, stage, inputs, results, Room(self.budget, 0), _run_stage)
+                        return self._finish(staged, stage, inputs, results, Room(self.budget, 0), runner)
             except MemoryError:
                 pass  # `_making_room` may help
             staged = stage = None  # or they could not be freed
-        return self._making_room(partial(self._call, wanted, feed, _run_stage))
+        return self._making_room(partial(self._call, wanted, feed, runner))
 
     def explain(self, feed: Feed) -> str:
         texts = self._making_room(partial(self._reports, feed, Plan.explain))
@@ -128,7 +142,7 @@ class Engine:
             if not stage.plan.fits(inputs):
                 return None
             reports.append(report(stage.plan, inputs, room))
-            return [] if stage.handover is None else _run_stage(stage, inputs, room)
+            return [] if stage.handover is None else PLAIN_RUNNER(stage, inputs, room)
 
         self._call(None, feed, action)
         return reports
@@ -185,7 +199,9 @@ class Engine:
         while handover := stage.handover:
             if handover.loop:
                 held_by_loop = held + live.nbytes + sum(result.nbytes for result in results)
-                run_body = partial(self._run_graph, _run_stage, held_by_loop)
+                # The buffers are for the model's outputs, and not for a body's.
+                runner = StageRunner(check=action.check) if isinstance(action, StageRunner) else PLAIN_RUNNER
+                run_body = partial(self._run_graph, runner, held_by_loop)
                 results += handover.loop.results(inputs + results, run_body)
             live.update(inputs, results, handover.new, handover.dead, handover.answers)
             # Nothing else may keep a dead value while the next stage allocates.

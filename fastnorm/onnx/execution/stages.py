@@ -113,6 +113,7 @@ class Stage:
         self.handover: Handover | None = None
         # The outputs that an earlier stage has finished, with their places. They need no copy.
         self._finished: dict[str, int] = {}
+        self.output_names: list[str] = []  # of the plan, if it gives all of the graph's outputs
         if needed or translator.deferred:
             self.handover, outputs = _cut(trace, inputs, translator, previous, needed)
         else:
@@ -122,6 +123,8 @@ class Stage:
                     self._finished[name] = place
                 else:
                     outputs.append(translator.tensor(name).value)
+            # A finished output might not fit its buffer, and then the plan must have written no other.
+            self.output_names += () if self._finished else staged.outputs
         graph.finish(outputs)
         self.plan = Plan(graph, inputs.strides, inputs.names, lambda output: tuple(range(output.like.ndim)))
         self.reads, self._continuation = inputs.types, continuation_at(start)

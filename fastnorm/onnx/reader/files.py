@@ -23,6 +23,8 @@ from fastnorm.onnx.translations.table import require
 
 Source = str | os.PathLike[str] | bytes | bytearray | memoryview | onnx.ModelProto
 OverridesOf = Callable[[onnx.GraphProto], Overrides]
+# These versions of the IR had to list every weight among the inputs, which therefore does not make it one.
+_WEIGHTS_AS_INPUTS = 1, 2, 3
 
 
 def _parse(file: BinaryIO) -> tuple[onnx.ModelProto, list[Span | None]]:
@@ -60,6 +62,8 @@ def _main_graph(file: BinaryIO, tensors: TensorReader, overrides_of: OverridesOf
     model, spans = _parse(file)
     overrides = overrides_of(model.graph) if overrides_of else Overrides({}, {})
     apply_overrides(model.graph, overrides)
+    if overrides.folder:
+        tensors.folders = [Path(overrides.folder).resolve()]
     lifted = [
         overrides.weights[tensor.name]
         if tensor.name in overrides.weights
@@ -69,6 +73,10 @@ def _main_graph(file: BinaryIO, tensors: TensorReader, overrides_of: OverridesOf
     opset, reader = standard_opset(model.opset_import), GraphReader(tensors)
     reader.problems += () if opset is None or 0 < opset < FIRST_OPSET else opset_problems(opset)
     graph = reader.graph(inlined(model), max(opset or 0, FIRST_OPSET), lifted)
+    if model.ir_version in _WEIGHTS_AS_INPUTS:
+        graph = graph._replace(
+            inputs={name: graph.inputs[name] for name in graph.inputs if name not in graph.weights}
+        )
     reader.problems += [
         f"the type of input {name!r}" for name, declared in graph.inputs.items() if declared.dtype is None
     ]

@@ -20,6 +20,7 @@ _PLAIN_NUMBERS = {
 class Overrides(NamedTuple):
     weights: Mapping[str, np.ndarray]  # arrays that nothing else holds
     lengths: Mapping[tuple[str, int], int]  # by the name of an input and the number of its axis
+    folder: str = ""  # of the external weights, in place of the model's
 
 
 def _with_numbers_as_tensor(attribute: onnx.AttributeProto) -> onnx.TensorProto:
@@ -62,7 +63,7 @@ def apply_overrides(graph: onnx.GraphProto, overrides: Overrides) -> None:
         axes[key].dim_value = length
     if not overrides.weights:
         return
-    unused = set(overrides.weights)
+    # One set of options may serve several models, so a name that this one lacks is no mistake.
     for number, (name, tensor) in enumerate(stored_tensors(graph)):
         if (new := overrides.weights.get(name)) is None:
             continue
@@ -70,7 +71,5 @@ def apply_overrides(graph: onnx.GraphProto, overrides: Overrides) -> None:
             (element_type(tensor.data_type), tuple(tensor.dims)) == (new.dtype, new.shape),
             f"the model has no weight {name!r} of dtype {new.dtype} and shape {new.shape}",
         )
-        unused.discard(name)
         if number >= len(graph.initializer):
             tensor.CopyFrom(onnx.numpy_helper.from_array(new, tensor.name))
-    require(not unused, f"the model has no weight {', '.join(map(repr, sorted(unused)))}")

@@ -10,7 +10,7 @@ from fastnorm.onnx.ir import UNDECLARED, UNNAMED, DeclaredShape, OnnxGraph, Onnx
 from fastnorm.onnx.reader.graphs import type_of
 
 # Shapes follow from the elements of short constants only.
-_LONGEST_CONSTANT = 64
+LONGEST_CONSTANT = 64
 
 
 @dataclass
@@ -74,7 +74,7 @@ def _outline(graph: OnnxGraph) -> onnx.ModelProto:
     short = [
         numpy_helper.from_array(array, name)
         for name, array in constants.items()
-        if array.size <= _LONGEST_CONSTANT and name not in graph.inputs
+        if array.size <= LONGEST_CONSTANT and name not in graph.inputs
     ]
     outline = helper.make_graph(
         nodes, "", [_value_info(name, *declared) for name, declared in values.items()], [], short

@@ -4,7 +4,7 @@ import io
 import math
 import os
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
@@ -32,16 +32,14 @@ _NARROWED_AT_ONCE = 1 << 16
 _MOST_OPEN = 32
 
 
-def _weights_file(location: str, model: Path) -> Path:
-    """A model hub's cache links the model and its weights into one folder, which is the model's too."""
-    folders = model.parent.resolve(), model.resolve().parent
+def _weights_file(location: str, folders: Sequence[Path]) -> Path:
     require(
         not os.path.isabs(location) and Path(os.path.normpath(location)).parts[:1] != (os.pardir,),
         f"its weights file {location!r} is outside the model's folder",
     )
     path = next((folder / location for folder in folders if os.path.exists(folder / location)), None)
     if path is None:
-        raise FileNotFoundError(f"the model's weights file is missing: {model.parent / location}")
+        raise FileNotFoundError(f"the model's weights file is missing: {folders[0] / location}")
     path = path.resolve()
     require(
         any(map(path.is_relative_to, folders)),
@@ -92,7 +90,8 @@ class TensorReader:
     """
 
     def __init__(self, model: Path | None) -> None:
-        self._model = model
+        # A model hub's cache links the model and its weights into one folder, which is the model's too.
+        self.folders = [model.parent.resolve(), model.resolve().parent] if model else []
         self._files: dict[str, BinaryIO] = {}
         self._chunks: SimpleQueue[Callable[[], None] | None] = SimpleQueue()
         self._threads: list[threading.Thread] = []
@@ -162,14 +161,14 @@ class TensorReader:
                 return
 
     def _file(self, location: str) -> BinaryIO:
-        if self._model is None:
+        if not self.folders:
             raise ValueError(
                 f"its weights are in the external file {location!r}, so it must be loaded by its path"
             )
         if location not in self._files:
             if len(self._files) == _MOST_OPEN:
                 self._finish()
-            self._files[location] = _weights_file(location, self._model).open("rb", 0)
+            self._files[location] = _weights_file(location, self.folders).open("rb", 0)
         return self._files[location]
 
     def array_of(self, tensor: onnx.TensorProto) -> np.ndarray:

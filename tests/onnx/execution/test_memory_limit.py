@@ -1,11 +1,16 @@
 """The limit counts all that a call holds, and a refusal does not follow the calls before it."""
 
+import pickle
+import sys
+
 import numpy as np
 import pytest
 from arrays import normal
 from onnx_files import model_of
 
 import fastnorm as fn
+from fastnorm._platform.linux import cgroup_memory_limits
+from fastnorm._platform.processors import system
 
 LIMIT = 1 << 20
 
@@ -79,3 +84,36 @@ def test_the_rows_that_top_k_sorts_count():
     assert model(np.arange(9)).tolist() == [8, 7]
     with pytest.raises(MemoryError, match="memory_limit"):
         model(np.arange(LIMIT // 8))
+
+
+def test_the_default_follows_the_process_and_a_given_limit_stays(monkeypatch):
+    signature, x = "(float[n] x) => (float y)", normal(LIMIT)
+    pickles = [pickle.dumps(load(signature, "y = Neg(x)", limit=limit)) for limit in (None, 8 * LIMIT)]
+    monkeypatch.setattr(system, "memory_size", lambda: LIMIT)
+    following, given = map(pickle.loads, pickles)
+    assert given(x).shape == x.shape
+    with pytest.raises(MemoryError, match=r"limit of 1\.0 MiB"):
+        following(x)
+
+
+@pytest.mark.parametrize(
+    ("groups", "files", "expected"),
+    [
+        ("0::/pod/app", {"pod/memory.max": "2000", "pod/app/memory.max": "max"}, [2000]),
+        ("5:memory:/pod\n3:cpu:/b", {"memory/pod/memory.limit_in_bytes": "7", "b/memory.max": "1"}, [7]),
+        ("", {}, []),
+    ],
+)
+def test_the_limits_of_cgroups_are_found(tmp_path, groups, files, expected):
+    files = {f"sys/fs/cgroup/{name}": text for name, text in files.items()} | {"proc/self/cgroup": groups}
+    for name, text in files.items():
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_text(text + "\n")
+    assert list(cgroup_memory_limits(tmp_path)) == expected
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="limits the address space")
+def test_the_process_has_no_more_memory_than_address_space(monkeypatch):
+    assert system.memory_size() > LIMIT
+    monkeypatch.setattr("resource.getrlimit", lambda _: (LIMIT, -1))
+    assert system.memory_size() == LIMIT

@@ -106,4 +106,4 @@ def test_the_bounds_of_clip_add_no_axes():
 def test_a_sequence_past_the_memory_limit_is_refused():
     model = load("(float[t,1,1] x) => (float[] y)", "y = LSTM<hidden_size=1>(x, w, w)", w=normal((1, 4, 1)))
     with pytest.raises(MemoryError, match="memory_limit"):
-        model(np.broadcast_to(np.float32(0), (10**10, 1, 1)))
+        model(np.broadcast_to(np.float32(0), (10**14, 1, 1)))

@@ -79,3 +79,32 @@ def test_a_view_of_an_ort_value_keeps_the_array_alive(view_of):
     assert view.ctypes.data == address
     del view
     assert is_alive() is None
+
+
+def test_a_shared_cache_holds_what_onnx_runtimes_does():
+    model = model_of(
+        "(float[1, t, 32] q, float[1, t, 16] k, float[1, 1, 40, 16] pk, float[1, 1, 40, 16] pv,"
+        " int32[1] last, int32 total) => (float[1, t, 32] y, float[1, 1, 40, 16] keys,"
+        " float[1, 1, 40, 16] values)",
+        """v = Neg(k)  y, keys, values = com.microsoft.GroupQueryAttention<num_heads=2, kv_num_heads=1>(
+            q, k, v, pk, pv, last, total)""",
+    ).SerializeToString()
+
+    def decode(session):
+        rng, binding, total = np.random.default_rng(0), session.io_binding(), 0
+        caches = [OrtValue.ortvalue_from_numpy(np.full((1, 1, 40, 16), 7, np.float32)) for _ in range(2)]
+        for past, present, cache in zip(("pk", "pv"), ("keys", "values"), caches):
+            binding.bind_ortvalue_input(past, cache)
+            binding.bind_ortvalue_output(present, cache)
+        for tokens in (20, 1, 1):
+            total += tokens
+            binding.bind_cpu_input("q", rng.standard_normal((1, tokens, 32), np.float32))
+            binding.bind_cpu_input("k", rng.standard_normal((1, tokens, 16), np.float32))
+            binding.bind_cpu_input("last", np.int32([total - 1]))
+            binding.bind_cpu_input("total", np.array(total, np.int32))
+            binding.bind_output("y")
+            session.run_with_iobinding(binding)
+            yield from (value.numpy().copy() for value in binding.get_outputs())
+
+    for ours, theirs in zip(decode(InferenceSession(model)), decode(onnxruntime.InferenceSession(model))):
+        np.testing.assert_allclose(ours, theirs, atol=1e-5)

@@ -210,8 +210,8 @@ def test_a_large_file_that_has_changed_is_not_run_in_its_place(refusing, tmp_pat
 def test_what_fastnorm_lacks_hands_the_session_back():
     with one_warning("_sess"):
         assert_right(InferenceSession(LINEAR)._sess.run(["y"], {"x": X}, None)[0])
-    with one_warning("get_tuning_results"):
-        InferenceSession(LINEAR).get_tuning_results()
+    with one_warning("get_input_memory_infos"):
+        InferenceSession(LINEAR).get_input_memory_infos()
 
 
 def test_a_binding_belongs_to_its_session():
