@@ -4,7 +4,7 @@ import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-PRECISIONS = ("high", "default", "fast", "int8")
+PRECISIONS = ("high", "default", "fast", "int8")  # from the finest to the coarsest
 # "int8" does all that "fast" does, except where it multiplies bytes instead.
 QUANTIZING = ("fast", "int8")
 
@@ -33,10 +33,10 @@ def at_precision(precision: str) -> Iterator[None]:
 
 
 @contextmanager
-def without_fast() -> Iterator[None]:
-    """Within this context, the default holds in place of "fast" and "int8"."""
+def no_coarser_than(precision: str) -> Iterator[None]:
+    """Within this context, that precision holds in place of any that rounds more."""
     before = demand.precision
-    demand.precision = "default" if before in QUANTIZING else before
+    demand.precision = min(before, precision, key=PRECISIONS.index)
     try:
         yield
     finally:

@@ -11,6 +11,9 @@
 # group of 16 terms. A group is scaled to a length of at most GROUP_LENGTH, to which rounding adds at most 2,
 # so by Cauchy-Schwarz no sum passes 181^2 < 2^15. Two neighbouring weights add up to at most PAIR_LARGEST,
 # and 1 from rounding, so that their products never saturate: 2 * 112 * 146 < 2^15.
+#
+# Each group of weights gets nearly all of that length, since its sum is multiplied by an integer of its own
+# as it is widened. An excess is a multiple of 16, so its low bits hold that multiplier, less LEAST_MULTIPLIER.
 
 from fastnorm._native.common.counting cimport ceil_div, even_share, round_up
 from fastnorm._native.simd.integer cimport BYTE_DOT_SATURATES
@@ -24,6 +27,9 @@ cdef enum:
     GROUP_LENGTH = 179
     PAIR_LARGEST = 145
     WEIGHT_LARGEST = 127
+    LEAST_MULTIPLIER = 16
+    MOST_MULTIPLIER = 31
+    MULTIPLIER_BITS = 0xf000f
 
 cdef extern from * nogil:
     """

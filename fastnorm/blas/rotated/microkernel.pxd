@@ -3,12 +3,14 @@
 from fastnorm._native.common.counting cimport ceil_div
 from fastnorm._native.common.product cimport BLOCK_ROWS, BLOCK_VECTORS, PANEL
 from fastnorm._native.runtime.job cimport outlined
-from fastnorm._native.simd.bytes cimport vadd_both_halves, vadd_byte_pairs
-from fastnorm._native.simd.integer cimport BYTE_DOT_SATURATES, vdot_bytes, vto_real, vword
+from fastnorm._native.simd.bits cimport vand, vint, vor
+from fastnorm._native.simd.bytes cimport vadd_byte_pairs
+from fastnorm._native.simd.integer cimport BYTE_DOT_SATURATES, vdot_bytes, vdot_pairs, vto_real, vword
 from fastnorm._native.simd.vector cimport (
     CACHE_LINE, LANES, idx, prefetch_far, real, vec, vfma, vload, vsplat, vstore, vzero)
 from fastnorm.blas.paired cimport opaque
-from fastnorm.blas.rotated.layout cimport ROW_PITCH, RUN_WORDS, SCALE_AT, block_words
+from fastnorm.blas.rotated.layout cimport (
+    LEAST_MULTIPLIER, MULTIPLIER_BITS, ROW_PITCH, RUN_WORDS, SCALE_AT, block_words)
 
 cdef struct ByteBlock:
     const real* left  # with two more rows that can be read
@@ -33,10 +35,26 @@ cdef inline void add_step(int rows, vec* sums, const real* left, const real* rig
                 sums[i * BLOCK_VECTORS + j] = vdot_bytes(sums[i * BLOCK_VECTORS + j], word, weights[j])
 
 
+cdef inline vec excess_at(const real* words) noexcept nogil:
+    return vand(vload(words), vint(~MULTIPLIER_BITS)) if BYTE_DOT_SATURATES else vload(words)
+
+
+cdef inline void end_run(int rows, real* totals, const vec* sums, const real* excesses) noexcept nogil:
+    """Add sums in int16, times their multipliers."""
+    cdef vec multipliers
+    cdef int i, j, at
+    for j in range(BLOCK_VECTORS):
+        multipliers = vor(vand(vload(excesses + j * LANES), vint(MULTIPLIER_BITS)),
+                          vint(LEAST_MULTIPLIER * 0x10001))
+        for i in range(rows):
+            at = i * BLOCK_VECTORS + j
+            vstore(totals + at * LANES, vdot_pairs(vload(totals + at * LANES), sums[at], multipliers))
+
+
 cdef inline void start_run(int rows, vec* sums, const real* excesses) noexcept nogil:
     cdef int i
     for i in range(rows * BLOCK_VECTORS):
-        sums[i] = vload(excesses + i % BLOCK_VECTORS * LANES)
+        sums[i] = excess_at(excesses + i % BLOCK_VECTORS * LANES)
 
 
 cdef inline void add_half_run(int rows, vec* sums, const real* left, const real* right) noexcept nogil:
@@ -72,9 +90,10 @@ cdef inline void microkernel(int rows, const ByteBlock* block, idx row, const ch
             right += PANEL
         add_half_run(rows, sums, left + k, right)
         add_half_run(rows, sums, left + k + 4, right + 4 * PANEL)
-        right, totals = right + RUN_WORDS * PANEL, <real*>opaque(totals)
-        for i in range(rows * BLOCK_VECTORS if BYTE_DOT_SATURATES else 0):
-            vstore(totals + i * LANES, vadd_both_halves(vload(totals + i * LANES), sums[i]))
+        totals = <real*>opaque(totals)
+        if BYTE_DOT_SATURATES:
+            end_run(rows, totals, sums, opaque(right) - PANEL)
+        right += RUN_WORDS * PANEL
         for _line in range(lines):
             prefetch_far(ahead)
             ahead += CACHE_LINE

@@ -15,12 +15,13 @@ from fastnorm._native.simd.vector cimport (
     LANES, idx, prefetch_far, real, vabs, vat_least, vec, vfma, vload, vload_some, vsplat, vsqrt, vstore,
     vsum, vsums, vzero)
 from fastnorm.blas.rotated.layout cimport (
-    CHUNK, GROUP_LENGTH, MOST_CHUNKS, PAIR_LARGEST, ROW_LARGEST, ROW_PITCH, RUN_WORDS, SCALE_AT,
-    WEIGHT_LARGEST, block_words, words_in)
+    CHUNK, GROUP_LENGTH, LEAST_MULTIPLIER, MOST_CHUNKS, MOST_MULTIPLIER, MULTIPLIER_BITS, PAIR_LARGEST,
+    ROW_LARGEST, ROW_PITCH, RUN_WORDS, SCALE_AT, WEIGHT_LARGEST, block_words, words_in)
 
 cdef enum:
     # So many rows take each stage in turn, which hides its latency.
     ROWS_TOGETHER = 4
+    MOST_GROUPS = 2 * SCALE_AT // RUN_WORDS
 
 # Each is still spread over the lanes.
 cdef struct Sizes:
@@ -187,12 +188,38 @@ cdef inline outlined rotate_rows(real* to, idx block_pitch, const FloatRow* rows
         to += block_pitch
 
 
-cdef inline real largest_pair(const real* terms, idx count) noexcept nogil:
-    cdef vec largest = vzero()
-    cdef idx k
-    for k from 0 <= k < count by 2 * LANES:
-        largest = vat_least(largest, vabs(vload(terms + k) + vload(terms + k + LANES)))
-    return vpeak(largest)
+cdef inline real step_for_group(const real* terms) noexcept nogil:
+    """Find the finest step for a group of weights, which is two vectors."""
+    cdef vec first = vload(terms), second = vload(terms + LANES)
+    cdef vec step = vat_least(vat_least(vabs(first), vabs(second)) * vsplat(1.0 / <double>WEIGHT_LARGEST),
+                              vabs(first + second) * vsplat(1.0001 / <double>PAIR_LARGEST))
+    cdef vec length = vsqrt(vsplat(vsum(vfma(first, first, second * second))))
+    return vpeak(vat_least(step, length * vsplat(1.0 / <double>GROUP_LENGTH)))
+
+
+cdef inline real divide_groups(real* terms, idx count, unsigned* multipliers, real step) noexcept nogil:
+    """Divide each group by its multiplier, and return the step that they all may then be rounded to."""
+    cdef real steps[MOST_GROUPS]
+    cdef idx groups = count // (2 * LANES), group, k
+    cdef real wanted
+    for group in range(groups):
+        steps[group] = step_for_group(terms + 2 * LANES * group)
+        step = max(step, steps[group])
+    step /= <real>MOST_MULTIPLIER
+    for group in range(groups):
+        wanted = steps[group] / step + 1
+        multipliers[group] = max(<int>(wanted if wanted < <real>MOST_MULTIPLIER else <real>MOST_MULTIPLIER),
+                                 <int>LEAST_MULTIPLIER)
+        for k from 2 * LANES * group <= k < 2 * LANES * (group + 1) by LANES:
+            vstore(terms + k, vload(terms + k) / vsplat(multipliers[group]))
+    return step
+
+
+cdef inline void write_multipliers(unsigned* to, const unsigned* multipliers, idx runs) noexcept nogil:
+    cdef idx run
+    for run in range(runs):
+        to[run * (RUN_WORDS + 1) * PANEL] |= (multipliers[2 * run] | multipliers[2 * run + 1] << 16) & (
+            <unsigned>MULTIPLIER_BITS)
 
 
 cdef inline void write_runs(unsigned* to, const unsigned* words, idx count) noexcept nogil:
@@ -213,6 +240,7 @@ cdef inline outlined quantize_column(real* to, const real* x, const real* factor
                                      idx block) noexcept nogil:
     cdef real terms[MOST_CHUNKS * CHUNK]
     cdef unsigned words[SCALE_AT]
+    cdef unsigned multipliers[MOST_GROUPS]
     cdef real unit, step
     cdef idx first, count, k
     for first from 0 <= first < depth by block:
@@ -220,9 +248,11 @@ cdef inline outlined quantize_column(real* to, const real* x, const real* factor
         count = words_in(min(block, depth - first))
         measure(&step, &unit, terms, 4 * count, WEIGHT_LARGEST)
         if BYTE_DOT_SATURATES:
-            step = max(step, largest_pair(terms, 4 * count) * <real>(1.0001 / <double>PAIR_LARGEST))
+            step = divide_groups(terms, 4 * count, multipliers, step)
         for k from 0 <= k < count by LANES:
             vstore(<real*>&words[k], bytes_of(terms + 4 * k, vsplat(1) / vsplat(step), 128))
         to[0] = step * unit
         write_runs(<unsigned*>to + PANEL, words, count)
+        if BYTE_DOT_SATURATES:
+            write_multipliers(<unsigned*>to + PANEL, multipliers, count // RUN_WORDS)
         to += block_words(4 * count) * PANEL

@@ -15,6 +15,7 @@ from fastnorm.graph.passes import attention, caches
 from fastnorm.graph.passes.deciding import spread_marks
 from fastnorm.graph.passes.fusion import fuse
 from fastnorm.graph.passes.minor_layers import spare_minor_layers
+from fastnorm.graph.passes.outer_layers import spare_outer_layers
 from fastnorm.graph.passes.rewrite import rewrite
 from fastnorm.graph.plan.explain import Labels, explanation
 from fastnorm.graph.plan.schedule import Schedule
@@ -44,6 +45,8 @@ def _optimize(graph: Graph) -> list[str]:
     spread_marks(graph)
     if demand.precision in QUANTIZING:
         spare_minor_layers(graph)
+    if demand.precision == "int8":
+        spare_outer_layers(graph)
     for node in graph.ordered():
         reports += [report for body in node.bodies for report in _optimize(body)]
     return reports

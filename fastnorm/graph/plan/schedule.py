@@ -27,7 +27,7 @@ from fastnorm.operators.chains import CHAIN
 from fastnorm.operators.elementwise import CAST
 from fastnorm.operators.options import CastOptions, Key
 from fastnorm.operators.shapes import part_keys
-from fastnorm.runtime.precision import without_fast
+from fastnorm.runtime.precision import no_coarser_than
 
 # Concatenations are placed within each other to this depth.
 _HIGHEST_NESTING = 64
@@ -111,8 +111,9 @@ class Schedule:
         self._places.update(zip(self._graph.inputs, inputs))
         outer = self._recorder.source
         for node in self._graph.ordered():
+            limit = "default" if node.decides else "fast" if node.avoids_bytes else None
             try:
-                with without_fast() if node.decides else nullcontext():
+                with no_coarser_than(limit) if limit else nullcontext():
                     self._add(node)
             except (ValueError, IndexError) as error:
                 if node.origin is None:

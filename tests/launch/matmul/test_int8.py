@@ -1,6 +1,7 @@
 """With precision="int8", products of rotated bytes keep their bound on every row, and overflow on none."""
 
 import pickle
+from functools import reduce
 
 import hard_data
 import numpy as np
@@ -13,6 +14,7 @@ from oracles import conv2d
 
 import fastnorm as fn
 from fastnorm.cli import main
+from fastnorm.executor import kernels
 from fastnorm.launch.matmul import rotated
 
 pytestmark = pytest.mark.usefixtures("each_integer_isa", "_with_bytes")
@@ -52,6 +54,27 @@ def test_any_sizes():
         depth, columns = rng.choice([64, 65, 97, 192, 256, 257, 700]), rng.choice([48, 49, 81, 150, 600])
         x, weight = normal((rows, 2 * depth))[:, ::2], normal((columns, depth), seed="weight")
         assert 1e-3 < relative_error(product(x, weight), x.astype(float) @ weight.T) < 0.017
+
+
+def test_weights_are_rounded_as_finely_with_sums_of_any_width():
+    """Rows that the rotation makes one-hot are exact, so the error is the weights' alone."""
+    x, weight = unrotated(np.eye(256)), normal((100, 256), seed="weight")
+    assert relative_error(product(x, weight), x.astype(float) @ weight.T) < 0.0072
+
+
+def test_the_first_and_last_layers_keep_16_bits_where_bytes_are_coarse():
+    x, weights = normal((5, 128)), [normal((128, 128), seed=str(seed)) / 11 for seed in range(32)]
+    logits = normal((128, 512), seed="logits")
+    compiled = fn.compile(
+        lambda x: reduce(lambda x, w: np.tanh(x @ w), weights, x) @ logits, precision="int8"
+    )
+    spared = 2 * kernels.integers[FLOAT32].byte_dot_saturates
+    expected = [False] * spared + [True] * (32 - 2 * spared) + [False] * spared + [True]
+    for given in (x, x[:1]):
+        assert [
+            "int8" in line for line in compiled.explain(given).split("\n") if "linear" in line
+        ] == expected
+    assert_same_bits(compiled(x[:1]), compiled(x)[:1])
 
 
 def test_outlying_features_cost_no_accuracy():
