@@ -26,6 +26,7 @@ from fastnorm.blas.integers.depthwise cimport multiply_depthwise
 from fastnorm.blas.integers.factors cimport quantize_pixels
 from fastnorm.blas.integers.formats cimport DEPTHWISE, INT16, Format, traits_of
 from fastnorm.blas.integers.microkernel cimport MOST_ROWS, IntegerProduct, multiply_integers
+from fastnorm.blas.integers.one_row cimport is_one_row, multiply_one_row
 from fastnorm.blas.integers.output cimport FloatOutput, write_floats
 from fastnorm.blas.integers.runs cimport choose_run, most_long_groups, multiply_by_runs
 from fastnorm.blas.integers.saturation cimport find_suspects, mend_sums
@@ -235,6 +236,8 @@ cdef inline outlined layer_worker(void* context, idx start, idx stop, int thread
                 multiply_depthwise(&product, first, columns)
             elif run:
                 multiply_by_runs(&product, suspects, run)
+            elif is_one_row(&product):
+                multiply_one_row(&product)
             else:
                 multiply_integers(&product)
             if mends and not run:
@@ -261,8 +264,9 @@ cdef inline outlined bind_layer(const Call* call, Job* base) noexcept nogil:
     refine_cut(&cut, &extent, team)
     # Finer tasks even out threads that run at different speeds.
     job.block_rows, job.blocks = cut.block, ceil_div(job.rows, cut.block)
+    cdef idx narrowest = (4 if job.rows > 1 else 32) * PANEL
     job.splits = cut.splits * max(1, min(ceil_div(4 * team, job.blocks * cut.splits),
-                                         job.columns // (cut.splits * 4 * PANEL)))
+                                         job.columns // (cut.splits * narrowest)))
     job.pitch, job.tap_pitch = (64 if job.rows > 8 else 512) + 16, job.block_rows + 2
     job.places_at = (job.block_rows + 2) * job.pitch * sizeof(real)
     job.suspects_at = job.places_at + job.taps * job.tap_pitch * sizeof(real*)

@@ -11,7 +11,7 @@ from fastnorm.executor.queue import NOW, Array, Queue
 from fastnorm.executor.signatures.integers import IntegerKernels, QuantizePanelsCall
 from fastnorm.launch.elementwise import formulas
 from fastnorm.launch.elementwise.copies import dense
-from fastnorm.launch.matmul.packing import contiguous, for_survey, packed_filters, panels
+from fastnorm.launch.matmul.packing import contiguous, for_survey, lasting_panels, packed_filters
 from fastnorm.launch.matmul.survey import feature_gains, powers_of_two
 from fastnorm.runtime.targets import IS_X86
 
@@ -107,7 +107,7 @@ def quantize_int16(weight: np.ndarray) -> IntegerWeights | None:
         by_tap = balanced(weight, balance).reshape(columns, depth, taps).swapaxes(1, 2)
         floats = packed_filters(NOW, contiguous(NOW, by_tap, FLOAT32))
     size = taps * module.column_words(depth)
-    quantized = panels(NOW, columns, size, FLOAT32)
+    quantized = lasting_panels(columns, size, FLOAT32)
     quantize_panels(NOW, floats, quantized, 1, columns, taps, depth)
     block = module.block_of_terms(depth)
     return IntegerWeights(module, module.INT16, quantized, depth, block, size, balance=balance)

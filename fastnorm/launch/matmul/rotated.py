@@ -20,10 +20,10 @@ from fastnorm.launch.matmul import integers
 from fastnorm.launch.matmul.integer_weights import IntegerWeights, balance_for
 from fastnorm.launch.matmul.integers import OutputStage, as_matrix, matrix_of
 from fastnorm.launch.matmul.packing import (
-    constant_panels,
     contiguous,
     for_survey,
     has_dense_rows,
+    lasting_panels,
     launch_with_epilogue,
 )
 from fastnorm.launch.matmul.survey import feature_gains
@@ -73,7 +73,7 @@ def quantize(weight: np.ndarray) -> RotatedWeights | None:
         row_factors[:depth] *= balance
         factors[:depth] *= np.divide(1, balance, out=np.zeros_like(balance), where=balance > 0)
     padded = _whole(columns, kernels.products[FLOAT32].panel)
-    panels = constant_panels(padded, module.rotated_words(depth), FLOAT32)
+    panels = lasting_panels(padded, module.rotated_words(depth), FLOAT32)
     NOW.launch(module.rotated_panels, RotatedPanelsCall(weight, factors, panels))
     return RotatedWeights(module, panels, row_factors)
 

@@ -87,6 +87,14 @@ def test_many_rows_get_the_bits_that_each_gets_alone(depth):
     check(x, weight)
 
 
+@pytest.mark.parametrize(("depth", "columns"), [(96, 128), (300, 320), (700, 1216), (300, 1100)])
+def test_a_lone_row_gets_the_bits_that_it_has_among_others(depth, columns):
+    """A lone row takes several panels at a time."""
+    x, weight = normal((3, depth)), normal((columns, depth), seed="weight")
+    assert_same_bits(product(x[:1], weight), product(x, weight)[:1])
+    check(x[:1], weight)
+
+
 @pytest.mark.parametrize(("left", "right"), [(1e-34, 1e10), (1e10, 1e-34), (1e37, 1e-10), (1e-10, 5e31)])
 @pytest.mark.usefixtures("unsurveyed")
 def test_the_ends_of_the_number_range(left, right):
@@ -181,6 +189,12 @@ def test_a_strided_window_on_few_channels():
 def test_float_winograd_is_kept_where_it_is_quicker():
     x, weight = normal((1, 32, 48, 48)), normal((32, 32, 3, 3))
     assert "int16" not in fn.compile(lambda x: fn.conv2d(x, weight, padding=1), precision="fast").explain(x)
+
+
+def test_float_winograd_is_kept_on_a_narrow_signal():
+    x, weight = normal((1, 64, 4096)), normal((64, 64, 2))
+    text = fn.compile(lambda x: fn.conv1d(x, weight), precision="fast").explain(x)
+    assert "F(5,2)" in text and "int16" not in text
 
 
 @pytest.mark.parametrize(("gain", "dead", "is_quantized"), [(10, 0, True), (50, 0, False), (1, 70, True)])

@@ -19,6 +19,9 @@ from fastnorm.launch.conv.winograd_guard import allows_winograd, guard_gains, la
 from fastnorm.launch.matmul.packing import panels
 from fastnorm.runtime import isa
 
+# On a signal, int16 takes so much longer than its estimate, since few taps share each quantized input.
+_INT16_ON_SIGNALS = 1.35
+
 
 class _Transformed(NamedTuple):
     packed: Array
@@ -44,7 +47,8 @@ def _choice(problem: Problem) -> tuple[float, Parts | None]:
 def _cost(problem: Problem) -> float:
     """It must also beat the other direct sums, which come later in the table."""
     along_rows = DIRECT_ROWS.cost(problem) if DIRECT_ROWS.applies(problem) else 1
-    return _choice(problem)[0] / min(direct_cost(problem), along_rows)
+    handicap = _INT16_ON_SIGNALS if problem.geometry.windows[-2].size == 1 else 1
+    return _choice(problem)[0] / min(direct_cost(problem) * handicap, along_rows, 1)
 
 
 def _transform_filters(queue: Queue, weight: Array, windows: Windows, parts: Parts, for_blas: bool) -> Array:
