@@ -111,3 +111,10 @@ def assert_as_right_as_float32(found, oracle, *factors, slack=1.0, sizes=None, l
     overflows = terms > 3e38
     found, exact = np.where(overflows, 0, found), np.where(overflows, 0, exact)
     assert_within(found, exact, slack * 1e-6 * terms + 1e-37, label)
+
+
+def exact_in_bytes(x):
+    """Round each 32 terms of a row to 127ths of their largest, so that bytes hold them exactly."""
+    groups = np.pad(x.astype(float), [(0, 0), (0, -x.shape[1] % 32)]).reshape(len(x), -1, 32)
+    steps = abs(groups).max(-1, keepdims=True) / 127 + 1e-300
+    return (np.rint(groups / steps) * steps).reshape(len(x), -1)[:, : x.shape[1]].astype(FLOAT32)

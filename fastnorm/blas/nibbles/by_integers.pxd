@@ -7,7 +7,7 @@
 from libc.math cimport NAN
 from libc.string cimport memcpy, memset
 
-from fastnorm._native.common.counting cimport ceil_div, round_up
+from fastnorm._native.common.counting cimport ceil_div
 from fastnorm._native.common.product cimport BLOCK_ROWS
 from fastnorm._native.simd.bits cimport vint_multiply
 from fastnorm._native.simd.integer cimport (
@@ -237,10 +237,7 @@ cdef inline outlined add_many_rows(const Weights* weights, const RoundedRows* le
 
 cdef inline outlined sum_rounded_rows(const Weights* weights, const RoundedRows* left, idx column,
                                       idx columns, real* result, real* panel) noexcept nogil:
-    """The result needs room for one more row, whose sums are of no use."""
-    cdef idx row
-    for row in range(left.count):
-        memset(result + row * TILE_PITCH, 0, round_up(columns, STRIP) * sizeof(real))
+    """The result must be zeros, and needs room for one more row, whose sums are of no use."""
     if left.count > MOST_DIRECT_ROWS:
         add_many_rows(weights, left, column, columns, result, panel)
     elif weights.bits == 4:

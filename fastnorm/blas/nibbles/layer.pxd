@@ -1,18 +1,24 @@
 # A linear layer with weights of 4 or 8 bits. A task sums a tile in scratch, and writes it out.
 
+from libc.string cimport memset
+
 from fastnorm._native.common.activation cimport Activation
 from fastnorm._native.common.counting cimport ceil_div, clamp, even_share, round_up
 from fastnorm._native.common.cutting cimport Cut, Extent, refine_cut, split_range
 from fastnorm._native.common.output_stage cimport OutputRows, write_output_rows
 from fastnorm._native.common.product cimport BLOCK_ROWS, MOST_TERMS, PANEL, Multiply
 from fastnorm._native.common.spans cimport over_rows
+from fastnorm._native.simd.integer cimport HAS_BYTE_DOT
 from fastnorm._native.simd.vector cimport elem, idx, real
 from fastnorm._native.runtime.job cimport (
     GRAIN, Call, Job, Program, Scratch, View, add_phase, outlined, scratch_of, set_work)
 from fastnorm.blas.nibbles.by_floats cimport FloatRows, sum_by_panels, sum_in_registers
 from fastnorm.blas.nibbles.by_integers cimport (
     PANEL_GROUP_WORDS, SLAB_GROUPS, SLAB_WORDS, RoundedRows, round_row, rounded_words, sum_rounded_rows)
-from fastnorm.blas.nibbles.weights cimport MOST_DIRECT_ROWS, MOST_TILE_ROWS, TILE_COLUMNS, TILE_PITCH, Weights
+from fastnorm.blas.nibbles.byte_rows cimport (
+    BYTE_PANEL_WORDS, BYTE_ROW_WORDS, byte_words, round_to_byte_row, sum_byte_rows)
+from fastnorm.blas.nibbles.weights cimport (
+    MOST_DIRECT_ROWS, MOST_TILE_ROWS, STRIP, TILE_COLUMNS, TILE_PITCH, Weights)
 from fastnorm.executor.signatures.integers cimport NibbleLayerCall, read_nibble_layer_call
 
 cdef struct NibbleLayer:
@@ -22,14 +28,38 @@ cdef struct NibbleLayer:
     const View* program_views
     Weights weights
     idx rows, columns, block_rows, blocks, splits, panel_words
+    idx row_words  # of a rounded row, in one slab
+
+
+cdef inline bint has_byte_rows(const NibbleLayer* job) noexcept nogil:
+    return HAS_BYTE_DOT and job.call.row_bits == 8
 
 
 cdef inline outlined rounding_worker(void* context, idx start, idx stop, int _thread) noexcept nogil:
     cdef const NibbleLayer* job = <NibbleLayer*>context
+    cdef const real* x
+    cdef real* to
     cdef idx row
     for row in range(start, stop):
-        round_row(&job.weights, <real*>job.space.shared + row * SLAB_WORDS, job.rows * SLAB_WORDS,
-                  <real*>job.call.x.data + row * job.call.x.steps[0])
+        x = <real*>job.call.x.data + row * job.call.x.steps[0]
+        to = <real*>job.space.shared + row * job.row_words
+        if has_byte_rows(job):
+            round_to_byte_row(&job.weights, to, job.rows * job.row_words, x)
+        else:
+            round_row(&job.weights, to, job.rows * job.row_words, x)
+
+
+cdef inline void sum_rounded(const NibbleLayer* job, idx top, idx rows, idx column, idx columns, real* sums,
+                             real* panel) noexcept nogil:
+    cdef RoundedRows left = RoundedRows(<real*>job.space.shared + top * job.row_words, rows,
+                                        job.rows * job.row_words)
+    cdef idx row
+    for row in range(rows):
+        memset(sums + row * TILE_PITCH, 0, round_up(columns, STRIP) * sizeof(real))
+    if has_byte_rows(job):
+        sum_byte_rows(&job.weights, &left, column, columns, sums, panel)
+    else:
+        sum_rounded_rows(&job.weights, &left, column, columns, sums, panel)
 
 
 cdef inline void write_nibble_tile(const NibbleLayer* job, const real* sums, idx top, idx rows, idx column,
@@ -48,16 +78,14 @@ cdef inline outlined nibble_worker(void* context, idx start, idx stop, int threa
     cdef real* panel = <real*>scratch_of(&job.space, thread)
     cdef real* sums = panel + job.panel_words
     cdef idx step = job.call.x.steps[0], task, top, rows, column, end
-    cdef RoundedRows rounded
     cdef FloatRows floats
     for task in range(start, stop):
         top = task % job.blocks * job.block_rows
         rows = min(job.block_rows, job.rows - top)
         column, end = split_range(job.columns, PANEL, task // job.blocks, job.splits)
         floats = FloatRows(<real*>job.call.x.data + top * step, rows, step, <Multiply>job.call.multiply)
-        if job.call.rounds_rows:
-            rounded = RoundedRows(<real*>job.space.shared + top * SLAB_WORDS, rows, job.rows * SLAB_WORDS)
-            sum_rounded_rows(&job.weights, &rounded, column, end - column, sums, panel)
+        if job.call.row_bits < 32:
+            sum_rounded(job, top, rows, column, end - column, sums, panel)
         elif job.rows <= MOST_DIRECT_ROWS and job.weights.depth % 8 == 0:
             sum_in_registers(&job.weights, &floats, column, end - column, sums, panel)
         else:
@@ -73,7 +101,7 @@ cdef inline outlined bind_nibble_layer(const Call* call, Job* base) noexcept nog
     job.rows, job.columns = given.x.shape[0], given.out.shape[1]
     job.weights = Weights(<real*>given.codes.data, given.scales.data, given.zeros.data, given.scales.type,
                           given.bits, given.block_shift, depth, given.scales.shape[1], given.codes.shape[1])
-    cdef double each = 1 + depth / (32.0 if given.rounds_rows else 16.0)
+    cdef double each = 1 + depth * given.row_bits / 512.0
     each += call.program.cost if call.program else 0
     cdef int team = set_work(base, call, job.columns * (job.rows * each + depth / 4.0))
     # A slab of a tile's rows stays in the second cache, and so do its sums.
@@ -85,9 +113,15 @@ cdef inline outlined bind_nibble_layer(const Call* call, Job* base) noexcept nog
                                 6, 4)
     refine_cut(&cut, &extent, team)
     job.block_rows, job.blocks, job.splits = cut.block, ceil_div(job.rows, cut.block), cut.splits
-    job.panel_words = SLAB_GROUPS * PANEL_GROUP_WORDS if given.rounds_rows else MOST_TERMS * PANEL
+    job.panel_words = MOST_TERMS * PANEL
+    if has_byte_rows(job):
+        job.panel_words, job.row_words = BYTE_PANEL_WORDS, BYTE_ROW_WORDS
+        base.shared_bytes = byte_words(job.rows, depth) * sizeof(real)
+    elif given.row_bits < 32:
+        job.panel_words, job.row_words = SLAB_GROUPS * PANEL_GROUP_WORDS, SLAB_WORDS
+        base.shared_bytes = rounded_words(job.rows, depth) * sizeof(real)
     base.thread_bytes = (job.panel_words + (job.block_rows + 1) * TILE_PITCH) * sizeof(real)
-    if given.rounds_rows:
-        base.shared_bytes, base.flushes = rounded_words(job.rows, depth) * sizeof(real), True
+    if given.row_bits < 32:
+        base.flushes = True
         add_phase(base, rounding_worker, job.rows, ceil_div(GRAIN, depth))
     add_phase(base, nibble_worker, job.blocks * job.splits, 1)

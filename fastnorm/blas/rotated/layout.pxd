@@ -13,7 +13,7 @@
 # and 1 from rounding, so that their products never saturate: 2 * 112 * 146 < 2^15.
 #
 # Each group of weights gets nearly all of that length, since its sum is multiplied by an integer of its own
-# as it is widened. An excess is a multiple of 16, so its low bits hold that multiplier, less LEAST_MULTIPLIER.
+# as it is widened. An excess is a multiple of 16, so its low bits can hold those of that multiplier.
 
 from fastnorm._native.common.counting cimport ceil_div, even_share, round_up
 from fastnorm._native.simd.integer cimport BYTE_DOT_SATURATES

@@ -124,7 +124,7 @@ class NibbleLayerCall(NamedTuple):
     multiply: MultiplyPointer
     bits: int
     block_shift: int  # 2 ** block_shift terms share a scale
-    rounds_rows: bool  # to int16
+    row_bits: int  # 32 leaves the rows as floats, and 16 or 8 rounds them to integers
     activation: FusedActivation
 
 

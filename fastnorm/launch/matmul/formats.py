@@ -5,6 +5,7 @@ whose `pack` accepts the weights, is taken. The last row of each table takes all
 """
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any, Generic, NamedTuple, Protocol, TypeVar
 
 import numpy as np
@@ -114,6 +115,11 @@ def _integer_nibbles_apply(blocks: NibbleBlocks) -> bool:
     return blocks.may_quantize or (demand.precision in QUANTIZING and blocks.look_trained())
 
 
+def _byte_nibbles_apply(blocks: NibbleBlocks) -> bool:
+    is_allowed = blocks.may_quantize or demand.precision == "int8"
+    return is_allowed and nibbles.takes_byte_rows(blocks.bits) and _integer_nibbles_apply(blocks)
+
+
 FLOAT_FORMATS: Sequence[WeightFormat[FloatWeights, Any]] = (
     WeightFormat("int8", _int8_applies, lambda source: rotated.quantize(source.widened()), rotated.linear),
     WeightFormat(
@@ -126,8 +132,9 @@ FLOAT_FORMATS: Sequence[WeightFormat[FloatWeights, Any]] = (
     WeightFormat("float", lambda _: True, _pack_floats, _multiply_floats),
 )
 NIBBLE_FORMATS: Sequence[WeightFormat[NibbleBlocks, Any]] = (
+    WeightFormat("codes by int8", _byte_nibbles_apply, partial(nibbles.pack, row_bits=8), nibbles.linear),
     WeightFormat(
-        "codes by int16", _integer_nibbles_apply, lambda blocks: nibbles.pack(blocks, True), nibbles.linear
+        "codes by int16", _integer_nibbles_apply, partial(nibbles.pack, row_bits=16), nibbles.linear
     ),
     WeightFormat("codes by float", lambda _: True, nibbles.pack, nibbles.linear),
 )

@@ -15,6 +15,7 @@ from fastnorm.launch.matmul.integers import OutputStage, as_matrix, matrix_of
 from fastnorm.launch.matmul.narrowing import half_type_of
 from fastnorm.launch.matmul.nibble_blocks import NibbleBlocks
 from fastnorm.launch.matmul.packing import contiguous, lasting_panels, launch_with_epilogue
+from fastnorm.runtime.targets import IS_X86
 
 
 class NibbleWeights(NamedTuple):
@@ -25,7 +26,7 @@ class NibbleWeights(NamedTuple):
     zeros: np.ndarray | None  # likewise
     bits: int
     block: int
-    rounds_rows: bool
+    row_bits: int
 
     def unpacker(self) -> Callable[[np.ndarray], None]:
         """Return a function that writes the codes back into an array of their shape."""
@@ -57,8 +58,12 @@ def _in_strips(by_column: np.ndarray, width: int) -> np.ndarray:
     return strips
 
 
-def pack(source: NibbleBlocks, rounds_rows: bool = False) -> NibbleWeights:
-    """With `rounds_rows` the inputs are rounded to int16, and otherwise the sums are of floats."""
+def takes_byte_rows(bits: int) -> bool:
+    return bits == 4 and IS_X86 and kernels.integers[FLOAT32].has_byte_dot
+
+
+def pack(source: NibbleBlocks, row_bits: int = 32) -> NibbleWeights:
+    """With `row_bits` of 16 or 8 the inputs are rounded to integers, and otherwise the sums are of floats."""
     module, bits = kernels.integers[FLOAT32], source.bits
     # The words are moved as floats, which keeps their bits.
     words = np.require(source.codes, requirements=("C", "A")).reshape(len(source.codes), -1).view(FLOAT32)
@@ -72,14 +77,14 @@ def pack(source: NibbleBlocks, rounds_rows: bool = False) -> NibbleWeights:
         None if zeros is None else _in_strips(zeros, module.strip),
         bits,
         source.size,
-        rounds_rows,
+        row_bits,
     )
 
 
 def linear(queue: Queue, x: Array, weights: NibbleWeights, out: Array, stage: OutputStage) -> None:
     """Write ``activation(x @ weights.T + bias)``, for an `x` of any rank."""
-    if weights.rounds_rows:
-        queue.note("int16")
+    if weights.row_bits < 32:
+        queue.note(f"int{weights.row_bits}")
     result = out if as_matrix(queue, out) is not None else queue.empty(out.shape, out.dtype)
     call = NibbleLayerCall(
         x=matrix_of(queue, x),
@@ -91,7 +96,7 @@ def linear(queue: Queue, x: Array, weights: NibbleWeights, out: Array, stage: Ou
         multiply=weights.multiply,
         bits=weights.bits,
         block_shift=weights.block.bit_length() - 1,
-        rounds_rows=weights.rounds_rows,
+        row_bits=weights.row_bits,
         activation=stage.activation,
     )
     launch_with_epilogue(queue, weights.module.nibble_layer, call, result, stage.epilogue)

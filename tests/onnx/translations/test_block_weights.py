@@ -6,6 +6,7 @@ import numpy as np
 import onnx
 import pytest
 from arrays import assert_same_bits, assert_within, normal
+from hard_data import exact_in_bytes
 from machines import each_integer_isa  # noqa: F401
 from ml_dtypes import bfloat16, iinfo, int4, uint4
 from onnx_files import model_of
@@ -79,7 +80,7 @@ def test_eight_bit_weights(depth, block, has_zeros, level):
 def test_scales_that_a_half_type_holds(scale_type, level):
     model, matrix = layer(1101, 512, 32, 4, level, scale_type=scale_type)
     for rows in (1, 7):
-        assert_product(model(x := normal((rows, 512))), x, matrix.T, level == 4)
+        assert_product(model(x := exact_in_bytes(normal((rows, 512)))), x, matrix.T, level == 4)
 
 
 def test_a_layer_of_float16():
@@ -105,6 +106,7 @@ def test_a_rounded_row_does_not_depend_on_its_batch(bits):
     x = normal((11, 1100))
     x[0, ::97] *= 1e3
     x[1], x[2], x[3], x[4] = 0, x[2] * 1e-25, x[3] * 1e30, 7
+    x = exact_in_bytes(x) if bits == 4 else x
     x[5, 1099], x[6, 40] = np.nan, -np.inf
     whole = model(x)
     assert np.isnan(whole[5:7]).all()

@@ -6,12 +6,14 @@ import pickle
 import numpy as np
 import pytest
 from arrays import assert_same_bits, assert_within, normal
+from hard_data import exact_in_bytes
 from machines import each_integer_isa  # noqa: F401
 from onnx_files import model_of
 from oracles import conv2d
 from plans import steps
 
 import fastnorm as fn
+from fastnorm.launch.matmul.nibbles import takes_byte_rows
 
 pytestmark = pytest.mark.usefixtures("each_integer_isa")
 PAIRS = list(itertools.product(["uint8", "int8"], repeat=2))
@@ -203,13 +205,15 @@ def test_four_bit_weights(depth, block, has_zeros, level, precision):
     quantizes = block > 16 and (
         precision == "fast" or (level, precision, block <= 256) == (4, "default", True)
     )
+    in_bytes = quantizes and level == 4 and block <= 256 and takes_byte_rows(4)
     for rows in (1, 2, 3, 4, 5, 251):
-        x = normal((rows, depth))
+        x = exact_in_bytes(normal((rows, depth))) if in_bytes else normal((rows, depth))
         norms = np.outer(np.linalg.norm(x, axis=1), np.linalg.norm(weight, axis=1))
         terms = abs(x) @ abs(weight.T) + abs(bias)
         assert_within(model(x), x @ weight.T + bias, 1e-4 * norms if quantizes else 1e-6 * terms)
     text = model.explain({"x": x})
-    assert steps(text) == ["nibble_product"] and ("int16" in text) == quantizes
+    assert steps(text) == ["nibble_product"]
+    assert ("int8" in text, "int16" in text) == (in_bytes, quantizes and not in_bytes)
 
 
 def four_bit_layer(codes, scales, level=0, after="y = Identity(p)", precision="default"):
@@ -218,6 +222,23 @@ def four_bit_layer(codes, scales, level=0, after="y = Identity(p)", precision="d
     body = f"p = com.microsoft.MatMulNBits<{options}>(x, w, s)  {after}"
     packed = (codes[:, ::2] | codes[:, 1::2] << 4).astype(np.uint8).reshape(columns, -1, 16)
     return loaded(f"float[n, m, {depth}] x", "float", body, precision, w=packed, s=np.float32(scales))
+
+
+@pytest.mark.parametrize(("level", "precision"), [(4, "default"), (0, "int8")])
+@pytest.mark.parametrize("rows", [1, 2, 4, 9])
+def test_rows_of_bytes_err_by_half_a_step_and_never_overflow(level, precision, rows):
+    if not takes_byte_rows(4):
+        pytest.skip("the rows have 16 bits here")
+    codes, x = np.random.default_rng(0).integers(16, size=(40, 832)), normal((1, rows, 832))
+    codes[0], codes[1] = 15, 0
+    model, weight = four_bit_layer(codes, [1] * 40 * 26, level, precision=precision), (codes - 8.0).T
+    assert "int8" in model.explain({"x": x})
+    half_steps = abs(x).reshape(rows, -1, 32).max(-1).repeat(32, -1) / 254
+    assert_within(model(x), x @ weight, half_steps @ abs(weight))
+    assert 1e-3 < np.linalg.norm(model(x) - x @ weight) / np.linalg.norm(x @ weight) < 1e-2
+    for level_of_all in (127, -127):
+        x[:] = level_of_all
+        np.testing.assert_allclose(model(x), x @ weight, 1e-6)
 
 
 @pytest.mark.parametrize("level", [0, 1, 2, 3])
