@@ -20,7 +20,7 @@ IN_PYTHON = re.compile(
 )
 # On Windows, the long that labs takes has 32 bits.
 IN_NATIVE_CODE = re.compile(
-    r"\b(cimport|from) posix\b|<(sys/\w+|unistd|pthread|sched|dlfcn|time|omp|cpuid|fenv)\.h>|\blabs\b"
+    r"\b(cimport|from) posix\b|<(sys/\w+|windows|unistd|pthread|sched|dlfcn|time|omp|cpuid|fenv)\.h>|\blabs\b"
     r"|__builtin_cpu_supports|__atomic_"
 )
 linux_only = pytest.mark.skipif(sys.platform != "linux", reason="only Linux lists mappings")
@@ -43,10 +43,14 @@ def test_a_system_without_fork_still_gets_locks(monkeypatch):
         pass
 
 
-def test_reading_at_an_offset(tmp_path):
+@pytest.mark.parametrize("has_preadv", [True, False])
+def test_reading_at_an_offset(tmp_path, monkeypatch, has_preadv):
+    if not has_preadv:
+        monkeypatch.delattr(os, "preadv", raising=False)
     (path := tmp_path / "data").write_bytes(b"0123456789")
     with path.open("rb") as file:
         assert files.read_at(file.fileno(), memoryview(into := bytearray(6)), 7) == 3
+        assert files.read_at(file.fileno(), memoryview(bytearray(6)), 1 << 32) == 0
     assert into[:3] == b"789"
 
 

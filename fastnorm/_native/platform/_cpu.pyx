@@ -22,7 +22,9 @@ cdef extern from *:
     #endif
     #if defined(__aarch64__) && defined(__linux__)
     #include <sys/auxv.h>
-    #define has_arm_feature(word, bit, name) ((void)name, getauxval(word == 1 ? AT_HWCAP : AT_HWCAP2) >> bit & 1)
+    static int has_arm_feature(int word, int bit, const char *name) {
+        return getauxval(word == 1 ? AT_HWCAP : AT_HWCAP2) >> bit & 1;
+    }
     #elif defined(__aarch64__) && defined(__APPLE__)
     #include <sys/sysctl.h>
     static int has_arm_feature(int word, int bit, const char *name) {

@@ -105,3 +105,10 @@ cdef inline void discard_pages(void* data, size_t size) noexcept nogil:
     start += -start % page
     if start < stop:
         discard_whole_pages(<void*>start, stop - start)
+
+
+cdef inline bint has_address_space(size_t size) noexcept nogil:
+    cdef void* data = reserve_pages(size)
+    if data:
+        release_pages(data, size)
+    return data != NULL

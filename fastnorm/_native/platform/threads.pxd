@@ -44,12 +44,13 @@ cdef extern from * nogil:
         ((Thread *)thread)->main(((Thread *)thread)->context);
         return 0;
     }
-    static int start_thread(Thread *thread, void (*main)(void *), void *context, size_t least_stack) {
+    static int start_thread(Thread *thread, void (*main)(void *), void *context, size_t stack) {
         thread->main = main, thread->context = context;
         thread->handle = (HANDLE)_beginthreadex(
-            NULL, (unsigned)least_stack, enter_thread, thread, STACK_SIZE_PARAM_IS_A_RESERVATION, NULL);
+            NULL, (unsigned)stack, enter_thread, thread, STACK_SIZE_PARAM_IS_A_RESERVATION, NULL);
         return thread->handle != NULL;
     }
+    #define usual_stack() (4 << 20)
     static void join_thread(Thread *thread) {
         WaitForSingleObject(thread->handle, INFINITE);
         CloseHandle(thread->handle);
@@ -91,14 +92,12 @@ cdef extern from * nogil:
         ((Thread *)thread)->main(((Thread *)thread)->context);
         return NULL;
     }
-    static int start_thread(Thread *thread, void (*main)(void *), void *context, size_t least_stack) {
+    static int start_thread(Thread *thread, void (*main)(void *), void *context, size_t stack) {
         pthread_attr_t attributes;
-        size_t usual_stack = 0;
         sigset_t blocked, before;
         thread->main = main, thread->context = context;
         pthread_attr_init(&attributes);
-        pthread_attr_getstacksize(&attributes, &usual_stack);
-        if (usual_stack < least_stack) pthread_attr_setstacksize(&attributes, least_stack);
+        pthread_attr_setstacksize(&attributes, stack);
         /* Ctrl-C must go to one of Python's threads, or it would not end their waits. */
         sigemptyset(&blocked);
         sigaddset(&blocked, SIGINT);
@@ -107,6 +106,14 @@ cdef extern from * nogil:
         pthread_sigmask(SIG_SETMASK, &before, NULL);
         pthread_attr_destroy(&attributes);
         return !error;
+    }
+    static size_t usual_stack(void) {
+        pthread_attr_t attributes;
+        size_t size = 0;
+        pthread_attr_init(&attributes);
+        pthread_attr_getstacksize(&attributes, &size);
+        pthread_attr_destroy(&attributes);
+        return size;
     }
     static void join_thread(Thread *thread) {
         pthread_join(thread->handle, NULL);
@@ -129,8 +136,9 @@ cdef extern from * nogil:
         pass
 
     # It returns False if the system refuses. The Thread must stay where it is until it is joined.
-    bint start_thread(Thread* thread, ThreadMain main, void* context, size_t least_stack)
+    bint start_thread(Thread* thread, ThreadMain main, void* context, size_t stack)
     void join_thread(Thread* thread)
+    size_t usual_stack()
 
     void init_mutex(Mutex* mutex)
     void destroy_mutex(Mutex* mutex)

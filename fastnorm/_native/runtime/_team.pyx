@@ -1,7 +1,7 @@
 """The team that runs every Job: for one phase, or kept awake through a whole plan.
 
-Its helpers are OpenMP's threads. They are a crew of our own where the compiler has no OpenMP, and where
-threads are scarce, since OpenMP ends the process if it cannot start one.
+Its helpers are OpenMP's threads. They are a crew of our own where the compiler has no OpenMP, and where no
+trial has shown that there is room for more threads: OpenMP ends the process if it cannot start one.
 """
 
 from cython.parallel cimport prange
@@ -15,16 +15,16 @@ from fastnorm._native.platform.openmp cimport (
 from fastnorm._native.platform.sanitizer cimport SANITIZED, set_usable
 from fastnorm._native.platform.threads cimport (
     Mutex, add_relaxed, atomic_add, atomic_read, atomic_write, back_off, init_mutex, lock_mutex, on_fork,
-    unlock_mutex)
+    unlock_mutex, usual_stack)
 from fastnorm._native.runtime.crew cimport (
-    MOST_THREADS, Crew, call_helpers, grow_crew, recall_helpers, shrink_crew)
+    MOST_THREADS, Crew, call_helpers, has_room_for, hire_helpers, recall_helpers, shrink_crew)
 from fastnorm._native.runtime.job cimport Phase, Scratch
 
 # Each calling thread has a team of its own.
 cdef extern from * nogil:
     """
     static _Thread_local struct Caller {
-        int limit, own_size, openmp_helpers, is_crowded, lost_helpers, losses;
+        int limit, own_size, openmp_helpers, is_capped, lost_helpers, losses;
         double seconds_lost, alone_until, alone_work;
         void *awake;
     } caller;
@@ -33,7 +33,7 @@ cdef extern from * nogil:
         int limit  # on the team; 0 for none
         int own_size  # in place of the process's count and the limit; 0 for none
         int openmp_helpers  # those that OpenMP has kept from this thread's last region
-        bint is_crowded  # there was no room for more of them
+        bint is_capped  # it gets no more of them, and a larger team is a crew
         bint lost_helpers  # OpenMP would wait for helpers that a fork left behind
         # A helper may be asleep, or share a core with its caller; the team is then slower than one
         # thread. After a few such losses in a row, the caller works alone for a while.
@@ -46,8 +46,8 @@ cdef enum:
     CACHE_LINE = 64
     # Threads that others may start between our trial and OpenMP's own start.
     SPARE_THREADS = 4
-    # The usual stack is only 128 KiB with musl, and 512 KiB on macOS.
-    LEAST_STACK = 2 << 20
+    # After so many trials in quick succession, there is only one a second.
+    BURST_OF_TRIALS = 8
     # The first loss may only have woken the helpers.
     MOST_LOSSES = 3
     # Time alone for each unit of time lost, which bounds the cost of trying again.
@@ -85,7 +85,8 @@ cdef struct AwakeTeam:
 cdef PauseOpenMP pause_openmp = <PauseOpenMP>find_openmp_pause()
 cdef int thread_count = 1
 cdef bint adapting = True, wants_openmp = True
-cdef size_t openmp_stack = 0
+cdef size_t openmp_stack = usual_stack()
+cdef double trials_paid_at = 0
 cdef Crew* idle_crews = NULL
 # It guards the idle crews, and lets one caller at a time start threads.
 cdef Mutex mutex
@@ -215,24 +216,24 @@ cdef void run_caller(AwakeTeam* awake, Body body, void* context) noexcept nogil:
     awake.loop.shares[0].busy_seconds = now() - began - awake.seconds_waited
 
 
-cdef bint has_room_for(int threads) noexcept nogil:
-    """Only starting threads shows whether every limit allows them: on memory, on a user, on a cgroup."""
-    cdef Crew trial
-    trial.size = 0
-    cdef bint started = grow_crew(&trial, min(threads, MOST_THREADS), openmp_stack)
-    shrink_crew(&trial, 0)
-    return started
+cdef bint openmp_may_start(int threads) noexcept nogil:
+    """A trial can take milliseconds. So callers that come and go get crews, which outlive them."""
+    global trials_paid_at
+    if trials_paid_at - now() > <double>BURST_OF_TRIALS:
+        return False
+    trials_paid_at = max(trials_paid_at, now()) + 1
+    return has_room_for(min(threads + SPARE_THREADS, MOST_THREADS), openmp_stack)
 
 
 cdef bint run_with_openmp(AwakeTeam* awake, Body body, void* context) noexcept nogil:
     """Return False, with nothing done, if OpenMP cannot be trusted to have the threads."""
     cdef int thread, size = awake.size, missing = size - 1 - caller.openmp_helpers
-    if not (WITH_OPENMP and wants_openmp) or caller.lost_helpers or (missing > 0 and caller.is_crowded):
+    if not (WITH_OPENMP and wants_openmp) or caller.lost_helpers or (missing > 0 and caller.is_capped):
         return False
     if missing > 0:
         lock()
-        caller.is_crowded = not has_room_for(missing + SPARE_THREADS)
-        if caller.is_crowded:
+        caller.is_capped = not openmp_may_start(missing)
+        if caller.is_capped:
             unlock()
             return False
     if size > 1:
@@ -253,14 +254,9 @@ cdef Crew* take_crew(int size) noexcept nogil:
     global idle_crews
     lock()
     cdef Crew* crew = idle_crews if idle_crews else <Crew*>calloc(1, sizeof(Crew))
-    cdef int before
     if crew:
-        idle_crews, before = crew.next_idle, crew.size
-        if size > crew.most_asked:
-            crew.most_asked = size
-            if not grow_crew(crew, size, LEAST_STACK):
-                # The rest of the program needs some of what has run out.
-                shrink_crew(crew, (before + crew.size) // 2)
+        idle_crews = crew.next_idle
+        hire_helpers(crew, size)
     unlock()
     return crew
 
@@ -402,15 +398,15 @@ def set_openmp(bint enabled):
 
 
 def set_openmp_stack(size_t size):
-    """Say how large a stack OpenMP has been told to give its threads."""
+    """Say how large a stack OpenMP has been told to give its threads, or 0 for the usual one."""
     global openmp_stack
-    openmp_stack = size
+    openmp_stack = size or usual_stack()
 
 
 def set_size(int count):
     """Threads that the system has refused are asked for again."""
     global thread_count
-    thread_count, caller.limit, caller.is_crowded = count, 0, False
+    thread_count, caller.limit, caller.is_capped = count, 0, False
     lock()
     cdef Crew* crew = idle_crews
     while crew:
@@ -453,7 +449,7 @@ def stop_threads():
     cdef Crew* crew
     if pause_openmp != NULL:
         pause_openmp(OMP_PAUSE_SOFT)
-        caller.openmp_helpers = 0
+        caller.openmp_helpers, caller.is_capped = 0, False
     lock()
     while idle_crews:
         crew, idle_crews = idle_crews, idle_crews.next_idle

@@ -3,6 +3,7 @@
 from libc.stdlib cimport calloc, free
 
 from fastnorm._native.platform.clock cimport now
+from fastnorm._native.platform.memory cimport has_address_space
 from fastnorm._native.platform.threads cimport (
     Condition, Mutex, Thread, atomic_read, atomic_replace, atomic_write, back_off, destroy_condition,
     destroy_mutex, init_condition, init_mutex, join_thread, lock_mutex, notify, start_thread, unlock_mutex,
@@ -14,6 +15,8 @@ cdef enum:
     MOST_THREADS = 256
     # Idle threads that spin for long starve NumPy's matmul; ones that never spin are slow to wake.
     SPIN_MICROSECONDS = 50
+    # The usual stack is 8 MiB with glibc, and only 128 KiB with musl.
+    STACK = 2 << 20
 
 cdef enum:
     IDLE, CALLED, WORKING, RETIRED
@@ -80,7 +83,7 @@ cdef inline void free_helper(Helper* helper) noexcept nogil:
     free(helper)
 
 
-cdef inline bint grow_crew(Crew* crew, int size, size_t least_stack) noexcept nogil:
+cdef inline bint grow_crew(Crew* crew, int size, size_t stack) noexcept nogil:
     """Return False if the system refused a thread. Those that did start stay."""
     cdef Helper* helper
     while crew.size < size:
@@ -90,7 +93,7 @@ cdef inline bint grow_crew(Crew* crew, int size, size_t least_stack) noexcept no
         helper.number = crew.size + 1
         init_mutex(&helper.mutex)
         init_condition(&helper.wakeup)
-        if not start_thread(&helper.thread, serve, helper, least_stack):
+        if not start_thread(&helper.thread, serve, helper, stack):
             free_helper(helper)
             return False
         crew.helpers[crew.size] = helper
@@ -106,6 +109,30 @@ cdef inline void shrink_crew(Crew* crew, int size) noexcept nogil:
         crew.size -= 1
         join_thread(&crew.helpers[crew.size].thread)
         free_helper(crew.helpers[crew.size])
+
+
+cdef inline void hire_helpers(Crew* crew, int size) noexcept nogil:
+    """Where memory or threads run out, take only half, since the rest of the program needs some too."""
+    cdef int before = crew.size
+    if size <= crew.most_asked:
+        return
+    crew.most_asked = size
+    while size > before and not has_address_space(2 * (size - before) * <size_t>STACK):
+        size -= 1
+    if not grow_crew(crew, size, STACK):
+        shrink_crew(crew, (before + crew.size) // 2)
+
+
+cdef inline bint has_room_for(int threads, size_t stack) noexcept nogil:
+    """Only starting threads shows whether a user's limit and a cgroup's allow them.
+
+    Memory is asked about first, since glibc would keep the stacks of a trial that failed.
+    """
+    cdef Crew trial
+    trial.size = 0
+    cdef bint started = has_address_space(threads * stack) and grow_crew(&trial, threads, stack)
+    shrink_crew(&trial, 0)
+    return started
 
 
 cdef inline void call_helpers(Crew* crew, int count, Errand errand, void* context) noexcept nogil:

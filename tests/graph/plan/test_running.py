@@ -90,13 +90,15 @@ def test_other_threads_run_meanwhile():
         sys.setswitchinterval(before)
 
 
-def test_ctrl_c_is_answered_between_steps():
-    source = """
+@pytest.mark.parametrize("openmp", [True, False], ids=["OpenMP", "own threads"])
+def test_ctrl_c_is_answered_between_steps(openmp):
+    source = f"""
         import os, signal, threading
         import numpy as np, fastnorm as fn, fastnorm.onnx
         from onnx_files import model_of
 
-        weights = {"w": np.ones((1, 2048, 1), "f"), "r": np.zeros((1, 2048, 2048), "f")}
+        fn._native.runtime._team.set_openmp({openmp})
+        weights = dict(w=np.ones((1, 2048, 1), "f"), r=np.zeros((1, 2048, 2048), "f"))
         text = model_of("(float[t, b, 1] x) => (float h)", ", h = RNN<hidden_size=2048>(x, w, r)", **weights)
         model = fn.onnx.load(text.SerializeToString(), memory_limit=1 << 40)
         short = model(np.ones((2, 1, 1), "f"))
