@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import nullcontext
 from functools import partial
-from typing import TypeGuard
+from typing import TypeGuard, cast
 
 import numpy as np
 
@@ -20,6 +20,7 @@ from fastnorm.graph.ir import Graph, Node, Value, blamed
 from fastnorm.graph.passes.layouts import Layouts, layout_of
 from fastnorm.graph.plan.explain import Labels
 from fastnorm.graph.weights import constants
+from fastnorm.graph.weights.shelf import Shelf
 from fastnorm.launch.elementwise.copies import copy
 from fastnorm.launch.elementwise.machine import run_program
 from fastnorm.operators.base import Layout
@@ -104,6 +105,9 @@ class Schedule:
         self._places: dict[Value, Array] = {}
         # For each buffer made here, the nodes that have yet to read it.
         self._readers: Counter[object] = Counter()
+        # For each constant, the nodes that have read it, and what writes it again once it is packed.
+        self._past_readers: dict[Value, set[Node]] = defaultdict(set)
+        self._refills: dict[Value, Callable[[np.ndarray], None]] = {}
         self._part_keys: dict[Node, list[Key]] = {}
         self._placed_parts: dict[Node, set[int]] = {}
 
@@ -122,9 +126,20 @@ class Schedule:
             for buffer in map(self._buffer, node.operands):
                 if buffer in self._readers:
                     self._readers[buffer] -= 1
+            if shelf := self._graph.shelf:
+                self._drop_packed(node, shelf)
         results = list(map(self._array, self._graph.outputs))
         self._recorder.source = outer
         return results
+
+    def _drop_packed(self, node: Node, shelf: Shelf) -> None:
+        """A shared weight stays until its last reader, or it would be unpacked again for each."""
+        for value in node.inputs:
+            if value and value.data is not None:
+                readers = self._past_readers[value]
+                readers.add(node)
+                if len(readers) == len(value.users) and (refill := self._refills.pop(value, None)):
+                    shelf.drop(cast(np.ndarray, self._places[value]), refill)
 
     def owned(self, value: Value, array: Array, others: Sequence[Region]) -> Region:
         """An output holds just its own memory, and shares it with no argument, constant or other output."""
@@ -268,9 +283,7 @@ class Schedule:
                 if preparation and self._graph.shelf and (unpack := preparation.unpacker()):
                     others = operator.unpackers(preparation.prepared) if operator.unpackers else {}
                     for name, refill in {operator.packs[0]: unpack, **others}.items():
-                        weight = inputs[operator.inputs.index(name)]
-                        assert isinstance(weight, np.ndarray)
-                        self._graph.shelf.drop(weight, refill)
+                        self._refills.setdefault(node.input(name), refill)
                 return True
         # Room for what NumPy allocates, so that it counts.
         room = [] if operator.casts else [self._recorder.empty(out.shape, out.dtype) for out in outs]

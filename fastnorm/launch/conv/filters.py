@@ -123,6 +123,9 @@ class Filters:
             is_capped=True,
         )
 
+    def has_packed(self, dtype: np.dtype, pack: Callable[..., Array], *options: Hashable) -> bool:
+        return self._key((pack, dtype, options)) in self._cache
+
     def dense_bias(self, queue: Queue, dtype: np.dtype) -> Array:
         """Return zeros if there is no bias."""
         bias, outputs = self.bias, self.shape[0]

@@ -15,7 +15,7 @@ from fastnorm.executor.queue import Array, Queue, Signature, Work
 from fastnorm.executor.signatures.base import Binder, Pointer
 from fastnorm.executor.signatures.convolution import FallbackCall
 from fastnorm.executor.signatures.winograd import GuardedCall
-from fastnorm.launch.conv.algorithms.direct import pack_panels
+from fastnorm.launch.conv.algorithms.direct import has_panels, pack_panels
 from fastnorm.launch.conv.filters import Filters
 from fastnorm.launch.conv.problem import Problem
 from fastnorm.launch.matmul.packing import for_survey, queue_for
@@ -35,7 +35,10 @@ def guard_gains(queue: Queue, filters: Filters) -> Array | None:
 
     def survey() -> Array:
         weight = filters.dense(queue, FLOAT32) if filters.unpadded is None else filters.unpadded
-        return tile_gains(queue, for_survey(queue, weight))
+        # A plan for signals of any length has packed them for the direct sum already.
+        is_packed = filters.unpadded is None and has_panels(filters, FLOAT32, 1)
+        packed = pack_panels(queue, filters, FLOAT32, 1) if is_packed else None
+        return tile_gains(queue, for_survey(queue, weight, packed))
 
     gains = filters.cached("gains", survey)
     return None if isinstance(gains, np.ndarray) and np.isnan(gains[0, 0]) else gains

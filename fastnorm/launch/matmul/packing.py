@@ -184,10 +184,11 @@ def packed_filters(queue: Queue, weight: Array, groups: int = 1, lasts: bool = F
     return filters
 
 
-def for_survey(queue: Queue, weight: Array) -> PackedFilters:
-    """Pack weights with the axes (output, feature, ...) as the survey reads them."""
+def for_survey(queue: Queue, weight: Array, packed: Array | None = None) -> PackedFilters:
+    """Pack weights with the axes (output, feature, ...) for the survey, unless they are `packed`."""
     (outputs, features, *_), depth = weight.shape, weight.size // weight.shape[0]
-    packed = packed_filters(queue, contiguous(queue, weight, FLOAT32))
+    if packed is None:
+        packed = packed_filters(queue, contiguous(queue, weight, FLOAT32))
     return PackedFilters(packed, outputs, features, depth // features, depth)
 
 

@@ -7,6 +7,7 @@ import onnx
 from arrays import assert_within, normal
 from onnx_files import load
 
+from fastnorm.launch.matmul import packing
 from fastnorm.onnx.execution.translator import Translator
 from fastnorm.onnx.reader import schemas
 from fastnorm.runtime.huge_pages import WeightPages
@@ -41,6 +42,14 @@ def test_only_equal_arithmetic_on_shapes_is_translated_once(monkeypatch):
     model = load("(float[5] x) => (int64[] y)", body, divisor=np.array([-3]))
     assert model(normal((5,))).tolist() == [-1, -1, 2, 8, -8]
     assert "a" in translated and "b" not in translated
+
+
+def test_a_shared_weight_is_not_unpacked_between_its_layers(monkeypatch):
+    monkeypatch.delattr(packing, "unpack")
+    weight, x = normal((640, 640)) / 25, normal((3, 640))
+    model = load("(float[3, 640] x) => (float y)", "a = MatMul(x, w) b = Relu(a) y = MatMul(b, w)", w=weight)
+    assert_within(model(x), np.maximum(x.astype(float) @ weight, 0) @ weight, 1e-4)
+    assert model._engine.shelf._dropped
 
 
 def test_filters_are_packed_in_huge_pages_with_their_gains(monkeypatch):

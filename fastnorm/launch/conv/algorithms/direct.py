@@ -27,6 +27,10 @@ def pack_panels(queue: Queue, filters: Filters, dtype: np.dtype, groups: int) ->
     return filters.packed(queue, dtype, _packed_to_last, groups, unpacker=_unpacker if groups == 1 else None)
 
 
+def has_panels(filters: Filters, dtype: np.dtype, groups: int) -> bool:
+    return filters.has_packed(dtype, _packed_to_last, groups)
+
+
 def _pack(queue: Queue, problem: Problem) -> Array:
     return pack_panels(queue, problem.filters, problem.compute_type, problem.geometry.groups)
 
