@@ -2,6 +2,7 @@
 # and then zeros. A present that is its past's own memory just gains the new rows.
 
 from libc.stdint cimport int64_t
+from libc.string cimport memcpy
 
 from fastnorm._native.common.counting cimport ceil_div, clamp
 from fastnorm._native.simd.halves cimport vput_halves
@@ -82,6 +83,9 @@ cdef inline void copy_row(Matrix target, Matrix source, idx width, bint streams)
         for at from 0 <= at < width by LANES:
             values = vload_some(<real*>source.data + at, width - at)
             vwrite(<elem*>target.data + at, values, width - at, streams)
+        return
+    if source.data and source.type == target.type:
+        memcpy(target.data, source.data, 2 * width)
         return
     for at from 0 <= at < width by LANES:
         values = vread(source.type, source.data, at, 1, width - at) if source.data else vzero()

@@ -6,7 +6,7 @@ from libc.float cimport DBL_MAX, FLT_MAX
 from libc.math cimport exp
 
 from fastnorm._native.attention.cache cimport (
-    SPAN, Head, copy_row, count_of, fetch_row, head_in, head_of, heads_of, is_in_place, source_of, spans_of,
+    SPAN, Head, count_of, fetch_row, head_in, head_of, heads_of, is_in_place, source_of, spans_of,
     write_row, write_rows)
 from fastnorm._native.attention.scores cimport adjust_scores, exponentiate, scale_scores
 from fastnorm._native.common.counting cimport ceil_div, round_up
@@ -16,8 +16,9 @@ from fastnorm._native.simd.vector cimport (
     CACHE_LINE, IS_DOUBLE, LANES, elem, idx, real, stream_fence, vec, vfma, vload, vload_some, vput, vsplat,
     vstore, vsums, vzero)
 from fastnorm._native.runtime.job cimport (
-    GRAIN, Call, Job, Program, Scratch, View, add_phase, elements_of, outlined, scratch_of, set_work)
-from fastnorm.blas.matrix cimport Matrix, is_half, real_type
+    BFLOAT16, FLOAT16, GRAIN, Call, Job, Program, Scratch, View, add_phase, elements_of, outlined, scratch_of,
+    set_work)
+from fastnorm.blas.matrix cimport Matrix, is_half, vread, vread_whole
 from fastnorm.executor.signatures.products cimport DecodingCall, read_decoding_call
 
 cdef struct Decoding:
@@ -62,6 +63,15 @@ cdef inline bint may_stream(const Head* head) noexcept nogil:
     return places % CACHE_LINE == 0
 
 
+cdef inline void widen_row(int type, real* target, const char* source, idx width) noexcept nogil:
+    """It writes whole vectors, so rows must be widened in the order in which they lie."""
+    cdef idx at, whole = width // LANES * LANES
+    for at from 0 <= at < whole by LANES:
+        vstore(target + at, vread_whole(type, source, at))
+    if whole < width:
+        vstore(target + whole, vread(type, source, whole, 1, width - whole))
+
+
 cdef inline void take_rows(const Head* head, const Span* span, idx at, const real** rows, const Head* ahead,
                            idx first_ahead) noexcept nogil:
     """Copy and find a vector's worth of rows, and fetch as many of those that are needed next."""
@@ -77,7 +87,10 @@ cdef inline void take_rows(const Head* head, const Span* span, idx at, const rea
                 rows[i] = <real*>source.data
                 if is_half(source.type):
                     rows[i] = span.widened + i * head.width
-                    copy_row(Matrix(<char*>rows[i], real_type(), 0, 1), source, head.width, False)
+                    if source.type == BFLOAT16:
+                        widen_row(BFLOAT16, <real*>rows[i], source.data, head.width)
+                    else:
+                        widen_row(FLOAT16, <real*>rows[i], source.data, head.width)
 
 
 cdef inline void add_products(vec* sums, const real* query, const real** rows, idx at,
