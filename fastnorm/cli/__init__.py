@@ -49,8 +49,7 @@ def _add_model_arguments(command: argparse.ArgumentParser, name: str) -> None:
         "--memory-limit",
         metavar="MIB",
         type=mebibytes,
-        default=4 << 30,
-        help="refuse a larger plan (default: 4096)",
+        help="refuse a larger plan (default: the memory that the process may have)",
     )
 
 
@@ -63,17 +62,17 @@ def _parser() -> argparse.ArgumentParser:
     subparsers = parser.add_subparsers(metavar="COMMAND", dest="command")
     for name, (_, purpose) in _COMMANDS.items():
         command = subparsers.add_parser(name, help=purpose, description=purpose, allow_abbrev=name != "exec")
-        if name in ("demo", "info"):
-            continue
-        default = None if name == "bench" else "default"
-        command.add_argument("--precision", choices=PRECISIONS, default=default, help=_PRECISIONS)
         if name == "exec":
             command.usage = "fastnorm exec [--precision P] COMMAND [ARG ...]"
             command.add_argument(
                 "words", metavar="COMMAND", nargs=argparse.REMAINDER, help="such as: python app.py"
             )
+        elif name in ("demo", "info"):
+            continue
         else:
             _add_model_arguments(command, name)
+        default = None if name == "bench" else "default"
+        command.add_argument("--precision", choices=PRECISIONS, default=default, help=_PRECISIONS)
     return parser
 
 

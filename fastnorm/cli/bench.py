@@ -120,7 +120,7 @@ def _print_table(results: dict[str, Measurement | str]) -> None:
 
 
 def compare(
-    path: Path, feed: Feed, memory_limit: int | None = 4 << 30, precisions: Sequence[str] = PRECISIONS
+    path: Path, feed: Feed, memory_limit: int | None = None, precisions: Sequence[str] = PRECISIONS
 ) -> None:
     loaders = {_PEER: partial(_peer_loader, path)} if find_spec("onnxruntime") else {}
     loaders |= {f"fastnorm {name}": partial(_our_loader, path, memory_limit, name) for name in precisions}

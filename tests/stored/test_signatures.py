@@ -8,8 +8,9 @@ import signatures
 
 ONLY, EITHER, KEYWORD = "POSITIONAL_ONLY", "POSITIONAL_OR_KEYWORD", "KEYWORD_ONLY"
 # The parameters that were changed on purpose, by the release that had them.
+COMMANDS = {f"$ fastnorm {name}": ["--memory-limit"] for name in ("run", "explain", "profile")}
 INTENDED_BREAKS = {
-    "0.1.0": {"fastnorm.onnx.load": ["memory_limit"]},
+    "0.1.0": {"fastnorm.onnx.load": ["memory_limit"], **COMMANDS},
     "0.2.0": {
         # The second names are gone, and so the first ones have no default.
         # The default memory limit follows the process's memory.
@@ -17,6 +18,7 @@ INTENDED_BREAKS = {
         "fastnorm.onnx.InferenceSession.run": ["input_feed", "feed"],
         "fastnorm.onnx.Model.run": ["input_feed", "feed"],
         "fastnorm.onnx.load": ["path_or_bytes", "source", "memory_limit"],
+        **COMMANDS,
     },
 }
 
