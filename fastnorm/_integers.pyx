@@ -9,6 +9,7 @@ from fastnorm.blas.integers.layer cimport bind_layer
 from fastnorm.blas.integers.microkernel cimport multiply_int16
 from fastnorm.blas.integers.quantize cimport quantize_panels, quantize_rows
 from fastnorm.blas.integers.runs cimport LONG_RUN, SHORT_RUN, limit_for
+from fastnorm.blas.integers.winograd cimport bind_winograd_layer
 from fastnorm.blas.nibbles.layer cimport bind_nibble_layer
 from fastnorm.blas.nibbles.weights cimport STRIP
 cimport fastnorm.blas.rotated.layout as rotated
@@ -21,7 +22,7 @@ INT16 = <int>formats.INT16
 PAIRS, BYTES, DEPTHWISE = <int>formats.PAIRS, <int>formats.BYTES, <int>formats.DEPTHWISE
 has_byte_dot, byte_dot_saturates = <bint>HAS_BYTE_DOT, <bint>BYTE_DOT_SATURATES
 quantizer = <size_t>&functions
-layer = <size_t>bind_layer
+layer, winograd_layer = <size_t>bind_layer, <size_t>bind_winograd_layer
 nibble_layer, strip = <size_t>bind_nibble_layer, <int>STRIP
 rows = <size_t>bind_rows
 panels = <size_t>bind_panels

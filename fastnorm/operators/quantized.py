@@ -9,7 +9,7 @@ from fastnorm.arrays.region import broadcast_shapes, placeholder
 from fastnorm.executor.queue import Array, Epilogue, Queue
 from fastnorm.launch.elementwise import activations as pointwise
 from fastnorm.launch.images import caller_axes, kernel_shape
-from fastnorm.launch.matmul import integer_weights, integers
+from fastnorm.launch.matmul import integer_weights, integer_winograd, integers
 from fastnorm.launch.matmul.formats import NIBBLE_FORMATS, LinearWeights, pack_linear
 from fastnorm.launch.matmul.integer_weights import IntegerWeights
 from fastnorm.launch.matmul.nibble_blocks import NibbleBlocks
@@ -57,13 +57,15 @@ def _infer(options: IntegerProductOptions, x: np.ndarray, weight: np.ndarray, *_
 
 
 def _prepare(
-    options: IntegerProductOptions, _: Array, weight: np.ndarray, zeros: np.ndarray
+    options: IntegerProductOptions, x: Array, weight: np.ndarray, zeros: np.ndarray
 ) -> IntegerWeights:
     geometry, is_small = options.geometry, options.is_small
     if geometry is None:
         return integer_weights.exact(weight.T[:, None], zeros, is_small)
     if geometry.groups > 1:
         return integer_weights.depthwise(weight.reshape(len(weight), -1), zeros)
+    if integer_winograd.pays(geometry, x.shape):
+        return integer_winograd.transformed(weight, zeros)
     across = geometry.windows[1]
     joins = geometry.channels < _FEWEST_IN_A_TAP and across.dilation == 1
     depth = geometry.channels * (across.size if joins else 1)

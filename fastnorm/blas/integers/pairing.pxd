@@ -15,9 +15,11 @@ cdef extern from * nogil:
     #define HAS_WIDE_VNNI 0
     #endif
     #define vadd_halves(a, b) ((vec)((fn_shorts)(a) + (fn_shorts)(b)))
+    #define vsubtract_halves(a, b) ((vec)((fn_shorts)(a) - (fn_shorts)(b)))
     """
     const bint HAS_WIDE_VNNI
     vec vadd_halves(vec, vec)
+    vec vsubtract_halves(vec, vec)
 
 
 cdef inline bint pairs_words() noexcept nogil:

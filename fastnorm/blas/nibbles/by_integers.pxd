@@ -16,15 +16,10 @@ from fastnorm._native.simd.vector cimport (
     LANES, idx, prefetch, prefetch_far, real, vabs, vat_least, vec, vfma, vlargest, vload, vsplat, vstore,
     vsum, vunzip, vzero)
 from fastnorm._native.runtime.job cimport FLOAT32, outlined
+from fastnorm.blas.integers.pairing cimport vsubtract_halves
 from fastnorm.blas.nibbles.weights cimport (
     FETCHED_AHEAD, MOST_DIRECT_ROWS, STRIP, STRIP_VECTORS, TILE_PITCH, Weights, block_at, codes_at, scales_at,
     zeros_at)
-
-cdef extern from * nogil:
-    """
-    #define vsubtract_halves(a, b) ((vec)((fn_shorts)(a) - (fn_shorts)(b)))
-    """
-    vec vsubtract_halves(vec, vec)
 
 cdef enum:
     GROUP = 32

@@ -146,6 +146,7 @@ class IntegerKernels(Protocol):
     byte_dot_saturates: bool
     quantizer: QuantizerPointer
     layer: Binder[IntegerLayerCall]
+    winograd_layer: Binder[IntegerLayerCall]
     nibble_layer: Binder[NibbleLayerCall]
     rows: Binder[IntegerRowsCall]
     panels: Binder[QuantizePanelsCall]

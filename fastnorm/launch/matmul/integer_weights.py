@@ -43,6 +43,7 @@ class IntegerWeights(NamedTuple):
     saturates: bool = False  # the sums need blas/integers/saturation.pxd
     balance: np.ndarray | None = None  # what each feature of the other factor is multiplied by
     run_limits: tuple[int, int] = (0, 0)  # for the long and the short runs of blas/integers/runs.pxd
+    is_transformed: bool = False  # for blas/integers/winograd.pxd
 
     def unpacker(self) -> None:
         """The original weights cannot be recovered."""
@@ -118,7 +119,7 @@ def _padded(array: np.ndarray, multiple: int) -> np.ndarray:
     return np.pad(array, [(0, 0)] * (array.ndim - 1) + [(0, extra)]) if extra else array
 
 
-def _in_pairs(terms: np.ndarray) -> np.ndarray:
+def in_pairs(terms: np.ndarray) -> np.ndarray:
     """Put term k of the last axis beside term k + lanes."""
     lanes = kernels.products[FLOAT32].lanes
     return _padded(terms, 2 * lanes).reshape(*terms.shape[:-1], -1, 2, lanes).swapaxes(-1, -2)
@@ -162,7 +163,10 @@ def exact(weight: np.ndarray, zero: np.ndarray, rows_are_small: bool) -> Integer
             if rows_are_small and module.byte_dot_saturates and _has_whole_runs(words):
                 return weights._replace(run_limits=module.run_limits(packed.ctypes.data, packed.size))
             return weights
-    words = np.ascontiguousarray(_in_pairs(terms), np.int16)
+    # The last words may hold nothing but padding.
+    pairs, lanes = in_pairs(terms), kernels.products[FLOAT32].lanes
+    used = pairs.shape[2] * lanes - max(-depth % (2 * lanes) - lanes, 0)
+    words = np.ascontiguousarray(pairs.reshape(*terms.shape[:2], -1, 2)[:, :, :used], np.int16)
     return IntegerWeights(module, module.PAIRS, _by_panel(words), depth, block, words[0].nbytes // 4)
 
 

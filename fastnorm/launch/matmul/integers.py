@@ -105,6 +105,8 @@ def convolve(
     """`zero` is that of an `x` of bytes. Without `windows` it is a linear layer, of any rank."""
     module, columns = weights.module, out.shape[-1]
     queue.note("int8" if module.traits(weights.format)["has_byte_rows"] else "int16")
+    if weights.is_transformed:
+        queue.note("F(2,3)")
     x = x if windows else matrix_of(queue, x)[None, None]
     lengths = out.shape[1:-1] if windows else x.shape[1:-1]
     if windows and all(window.size == 1 and not window.padding for window in windows):
@@ -157,7 +159,8 @@ def convolve(
         activation=stage.activation,
         requantization=_requantization(stage.rounding, residual),
     )
-    launch_with_epilogue(queue, module.layer, call, result, stage.epilogue)
+    binder = module.winograd_layer if weights.is_transformed else module.layer
+    launch_with_epilogue(queue, binder, call, result, stage.epilogue)
     if result is not out:
         copy(queue, out, result)
 

@@ -5,7 +5,7 @@ import pickle
 
 import numpy as np
 import pytest
-from arrays import assert_same_bits, assert_within, normal
+from arrays import FLOAT32, assert_same_bits, assert_within, normal
 from hard_data import exact_in_bytes
 from machines import each_integer_isa  # noqa: F401
 from onnx_files import model_of
@@ -13,6 +13,7 @@ from oracles import conv2d
 from plans import steps
 
 import fastnorm as fn
+from fastnorm.executor import kernels
 from fastnorm.launch.matmul.nibbles import takes_byte_rows
 
 pytestmark = pytest.mark.usefixtures("each_integer_isa")
@@ -93,6 +94,44 @@ def test_runs_at_the_edge_of_overflowing_int16(size, width, level, share):
     body = f"y = ConvInteger<pads={[size // 2] * 4}>(x, w)"
     model = loaded(f"uint8{list(x.shape)} x", "int32", body, w=weight)
     assert_same_bits(model(x), conv2d(x.astype(float), weight, None, padding=size // 2).astype(np.int32))
+
+
+def assert_tiled(model, x):
+    module = kernels.integers[FLOAT32]
+    assert ("F(2,3)" in model.explain({"x": x})) == (module.byte_dot_saturates or not module.has_byte_dot)
+
+
+@pytest.mark.parametrize(("left", "right"), PAIRS)
+@pytest.mark.parametrize(("channels", "outputs", "padding"), [(32, 192, 1), (43, 64, 0), (512, 64, 2)])
+def test_winograd_sums_are_exact(left, right, channels, outputs, padding):
+    """Constant extremes give the largest sums."""
+    weight, zero = integers((outputs, channels, 3, 3), right), np.array(np.iinfo(left).min, left)
+    weight_zero = np.array(np.iinfo(right).max if channels == 512 else 0, right)
+    weight[0] = np.iinfo(right).min
+    body = f"y = ConvInteger<pads={[padding] * 4}>(x, w, a, b)"
+    model = loaded(f"{left}[n, {channels}, h, v] x", "int32", body, w=weight, a=zero, b=weight_zero)
+    for threads, (batch, height, width) in enumerate([(2, 13, 14), (1, 3, 3), (3, 4, 7), (1, 3, 67)], 1):
+        fn.set_num_threads(threads)
+        x = integers((batch, channels, height, width), left, 1)
+        x[0, :, :4, :4] = np.iinfo(left).max
+        exact = conv2d(x.astype(float) - zero, weight.astype(float) - weight_zero, None, padding=padding)
+        assert_same_bits(model(x), exact.astype(np.int32))
+    assert_tiled(model, x)
+
+
+@pytest.mark.parametrize("output", ["float", "uint8"])
+def test_winograd_with_a_residual_and_what_follows_it(output):
+    x, weight = integers((2, 64, 13, 15), "uint8"), integers((64, 64, 3, 3), "int8")
+    numbers = {"s": np.float32(0.02), "t": np.float32(1e-4), "z": np.uint8(120), "o": np.float32(0.03)}
+    body = """a = DequantizeLinear(x, s, z)  f = DequantizeLinear(w, t)  c = Conv<pads=[1, 1, 1, 1]>(a, f)
+        r = Add(c, a)  """ + ("y = Tanh(r)" if output == "float" else "y = QuantizeLinear(r, o, z)")
+    model, floats = loaded("uint8[2, 64, 13, 15] x", output, body, w=weight, **numbers), (x - 120.0) * 0.02
+    exact = conv2d(floats, weight * 1e-4, None, padding=1) + floats
+    if output == "float":
+        assert_within(model(x), np.tanh(exact), 1e-5)
+    else:
+        assert_levels(model(x), levels(exact / 0.03, numbers["z"]))
+    assert_tiled(model, x)
 
 
 @pytest.mark.parametrize(("left", "right"), PAIRS)
