@@ -6,6 +6,8 @@ import sys
 import pytest
 from processes import IS_SANITIZED, python
 
+from fastnorm.runtime.threads import OPENMP
+
 pytestmark = pytest.mark.skipif(
     sys.platform != "linux", reason="uses affinity, /proc and the C library's fenv_t"
 )
@@ -39,6 +41,7 @@ def test_the_callers_mode_gives_the_same_bits_on_any_thread_count(bits):
 
 
 @pytest.mark.skipif(IS_SANITIZED, reason="sanitized calls outlast the time for which a team is left out")
+@pytest.mark.skipif(not OPENMP, reason="counts sleeps, and only OpenMP can be told to sleep after each call")
 def test_a_team_on_one_core_is_left_out_and_tried_again():
     source = """
         import os, re, time, pathlib, numpy as np
