@@ -8,7 +8,8 @@ import pytest
 import fastnorm as fn
 
 COMPILED = type(fn.compile(abs))
-CLASSES = [fn.Tensor, fn.PreparedConv2d, *(getattr(fn.optim, name) for name in fn.optim.__all__)]
+OPTIMIZERS = [getattr(fn.optim, name) for name in fn.optim.__all__]
+CLASSES = [fn.Tensor, fn.PreparedConv2d, fn.onnx.InferenceSession, *OPTIMIZERS]
 METHODS = [fn.Tensor.backward, fn.PreparedConv2d.__call__, COMPILED.explain, COMPILED.stablehlo]
 FUNCTIONS = [
     public

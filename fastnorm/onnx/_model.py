@@ -35,7 +35,7 @@ def _check_terminate(options: RunOptionsLike) -> None:
 
 
 class Model:
-    """What :func:`load` returns. It may be run from several threads at once.
+    """The model that :func:`load` returns. It may be run from several threads at once.
 
     Attributes
     ----------
@@ -53,10 +53,21 @@ class Model:
         input_feed: Mapping[str, ArrayLike],
         run_options: RunOptionsLike | None = None,
     ) -> list[np.ndarray]:
-        """Return the named outputs, or all for None, as ONNX Runtime's ``run`` does.
+        """Run the model, as ONNX Runtime's ``run`` does.
 
-        An array must have its input's dtype; a list is given it. Of ONNX Runtime's ``RunOptions``,
-        ``terminate`` is read about every 50 ms, and active LoRA adapters are applied.
+        Parameters
+        ----------
+        output_names : sequence of str, or None
+            The outputs to return, or None for all of them.
+        input_feed : mapping of str to array_like
+            The inputs by name. An array must have its input's dtype, and a list is converted to it.
+        run_options : onnxruntime.RunOptions, optional
+            Its ``terminate`` is read about every 50 ms, and its active LoRA adapters are applied.
+
+        Returns
+        -------
+        list of ndarray
+            The outputs, in the order that was asked for.
         """
         return self._run(output_names, input_feed, run_options)
 
@@ -89,19 +100,19 @@ class Model:
         return AdapterProbe({name: declared.dtype for name, declared in self._engine.graph.inputs.items()})
 
     def get_inputs(self) -> list[NodeArg]:
-        """The inputs that must be given. Each has a `name`, a `type` and a `shape`.
+        """Return the inputs that must be given. Each has a `name`, a `type` and a `shape`.
 
         A type reads ``"tensor(float)"``. In a shape, a free length is its name, or None if it has none.
         """
         return [described(name, self._engine.graph.inputs[name]) for name in self.input_names]
 
     def get_overridable_initializers(self) -> list[NodeArg]:
-        """The inputs that have a default, in the same form."""
+        """Return the inputs that have a default, in the form of :meth:`get_inputs`."""
         graph = self._engine.graph
         return [described(name, declared) for name, declared in graph.inputs.items() if name in graph.weights]
 
     def get_outputs(self) -> list[NodeArg]:
-        """The outputs, in the same form."""
+        """Return the outputs, in the form of :meth:`get_inputs`."""
         return list(map(described, self.output_names, self._output_types))
 
     @cached_property
@@ -109,16 +120,16 @@ class Model:
         return output_types_of(with_constant_pads(self._engine.graph))
 
     def get_modelmeta(self) -> Metadata:
-        """The file's `custom_metadata_map`, `producer_name`, `graph_name`, `domain`, `version`,
+        """Return the file's `custom_metadata_map`, `producer_name`, `graph_name`, `domain`, `version`,
         `description` and `graph_description`."""
         return Metadata(**deepcopy(self._engine.graph.metadata or {}))
 
     def get_providers(self) -> list[str]:
-        """Always ``["CPUExecutionProvider"]``."""
+        """Return ``["CPUExecutionProvider"]``."""
         return [PROVIDER]
 
     def __call__(self, *inputs: ArrayLike) -> np.ndarray | Any:
-        """Run on the inputs in order. Returns the output, or a tuple if there are several."""
+        """Run on the inputs in order, and return the output, or a tuple if there are several."""
         if len(inputs) != len(self.input_names):
             raise TypeError(f"the model takes the inputs {list(self.input_names)}, not {len(inputs)} of them")
         # The file decides whether it is a tuple. With Any in its place, callers need not check.

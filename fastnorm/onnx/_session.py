@@ -169,12 +169,32 @@ class _SessionType(ABCMeta):
 
 
 class InferenceSession(Model, metaclass=_SessionType):
-    """A :class:`Model` that is made as ONNX Runtime's session is.
+    """A :class:`Model` that is made as ONNX Runtime's session is. :doc:`onnx` says where the two differ.
 
-    The model is a path, bytes or a ``ModelProto``. `sess_options` are ONNX Runtime's or a
-    :class:`SessionOptions`. Their initializers and free dimension overrides are honoured, and their thread
-    count holds for this session alone. A warning names each provider but the CPU's, and each option that
-    would change ONNX Runtime's results. `memory_limit` and `precision` are :func:`load`'s.
+    Parameters
+    ----------
+    path_or_bytes : path, bytes or onnx.ModelProto
+        The model.
+    sess_options : SessionOptions, optional
+        ONNX Runtime's options or fastnorm's. Their initializers and free dimension overrides are honoured,
+        and their thread count holds for this session alone. A warning names each option that would change
+        ONNX Runtime's results.
+    providers, provider_options : sequence, optional
+        They are taken as in ONNX Runtime, but only the CPU is used. A warning names any other provider.
+    memory_limit : int, optional
+        The most bytes that a run may take besides the weights; see :func:`load`.
+    precision : {"default", "high", "fast", "int8"}
+        How much accuracy may be traded for speed; see :doc:`precision`.
+    **kwargs
+        ONNX Runtime's further keywords. They have no effect, and a warning names any that might have had one.
+
+    Examples
+    --------
+    >>> import onnx.parser
+    >>> text = '<ir_version: 8, opset_import: ["": 17]> g (float[N] x) => (float[N] y) { y = Relu(x) }'
+    >>> session = fn.onnx.InferenceSession(onnx.parser.parse_model(text))
+    >>> session.run(None, {"x": np.float32([-1, 2])})
+    [array([0., 2.], dtype=float32)]
     """
 
     def __init__(
@@ -223,7 +243,7 @@ class InferenceSession(Model, metaclass=_SessionType):
         self._remember(SessionOptions(self._threads), state.get("path"))
 
     def io_binding(self) -> IOBinding:
-        """A new :class:`IOBinding` for this session."""
+        """Return a new :class:`IOBinding` for this session."""
         return IOBinding(self)
 
     def run_with_iobinding(self, iobinding: IOBinding, run_options: RunOptionsLike | None = None) -> None:
@@ -238,7 +258,7 @@ class InferenceSession(Model, metaclass=_SessionType):
         input_dict_ort_values: Mapping[str, "OrtValue"],
         run_options: RunOptionsLike | None = None,
     ) -> list["OrtValue"]:
-        """Do what `run` does, from and to ONNX Runtime's OrtValues. Neither are copied."""
+        """Do what `run` does, from and to ONNX Runtime's OrtValues. None of them is copied."""
         feed = {name: array_of(value, name) for name, value in input_dict_ort_values.items()}
         return list(map(ort_value_of, self._run(output_names, feed, run_options)))
 
@@ -269,11 +289,11 @@ class InferenceSession(Model, metaclass=_SessionType):
         in_background(work)
 
     def get_session_options(self) -> SessionOptionsLike:
-        """The options that it was made with. Changing them no longer affects it."""
+        """Return the options that the session was made with. Changing them no longer affects it."""
         return self._sess_options
 
     def get_provider_options(self) -> dict[str, dict[str, str]]:
-        """The CPU provider has none."""
+        """Return the options of the CPU provider, which has none."""
         return {PROVIDER: {}}
 
     def set_providers(self, providers: Providers = None, provider_options: ProviderOptions = None) -> None:
@@ -290,12 +310,12 @@ class InferenceSession(Model, metaclass=_SessionType):
         return ""
 
     def get_profiling_start_time_ns(self) -> int:
-        """0, as in an ONNX Runtime session that writes no profile."""
+        """Return 0, as in an ONNX Runtime session that writes no profile."""
         return 0
 
     def get_tuning_results(self) -> list[dict[str, object]]:
-        """The CPU provider has none, here as in ONNX Runtime."""
+        """Return an empty list, as ONNX Runtime does on a CPU."""
         return []
 
     def set_ep_dynamic_options(self, options: Mapping[str, str]) -> None:
-        """The CPU provider ignores them, here as in ONNX Runtime."""
+        """Ignore the options, as ONNX Runtime does on a CPU."""
