@@ -64,7 +64,7 @@ def _prepare(
         return integer_weights.exact(weight.T[:, None], zeros, is_small)
     if geometry.groups > 1:
         return integer_weights.depthwise(weight.reshape(len(weight), -1), zeros)
-    if integer_winograd.pays(geometry, x.shape):
+    if integer_winograd.pays(geometry.windows, geometry.channels, geometry.outputs, x.shape):
         return integer_winograd.transformed(weight, zeros)
     across = geometry.windows[1]
     joins = geometry.channels < _FEWEST_IN_A_TAP and across.dilation == 1

@@ -8,7 +8,7 @@ from fastnorm.arrays.arguments import FLOAT32, Shape
 from fastnorm.arrays.lengths import nominal
 from fastnorm.executor import kernels
 from fastnorm.executor.queue import NOW
-from fastnorm.launch.conv.geometry import Geometry
+from fastnorm.executor.signatures.base import Window
 from fastnorm.launch.elementwise.copies import dense
 from fastnorm.launch.matmul.integer_weights import IntegerWeights, in_pairs
 from fastnorm.launch.matmul.packing import lasting_panels, packed_filters
@@ -20,9 +20,9 @@ _MOST_FILTERS, _FEWEST_PIXELS = 1 << 16, 144
 _INT16 = np.dtype(np.int16)
 
 
-def pays(geometry: Geometry, shape: Shape) -> bool:
+def pays(windows: tuple[Window, ...], channels: int, outputs: int, shape: Shape) -> bool:
     """`shape` is the input's. A true dot product of bytes is quicker."""
-    module, (windows, _, channels, outputs, _) = kernels.integers[FLOAT32], geometry
+    module = kernels.integers[FLOAT32]
     return (
         (module.byte_dot_saturates or not module.has_byte_dot)
         and [window[:3] for window in windows] == [(3, 1, 1)] * 2
