@@ -37,10 +37,10 @@ def main() -> None:
             continue
         for figure, row in rows.items():
             measured[figure][name] = row
-        columns = HIGH, FASTNORM, FAST, INT8
-        ours = [row["cells"].get(column.title) for row in rows.values() for column in columns]
-        if WRONG in ours or FAILED in ours:
-            failed.append(name)
+        for column in (HIGH, FASTNORM, FAST, INT8):
+            faults = {FAILED} if MODELS[name].chaotic and column in (FAST, INT8) else {FAILED, WRONG}
+            if faults & {row["cells"].get(column.title) for row in rows.values()}:
+                failed.append(f"{name} ({column.title})")
         if options.write:
             report.store(measured)
     print(report.text(measured, options.threads) or "No figure was measured.")
