@@ -5,6 +5,8 @@ GIT_PYTHON ?= $(PYTHON)
 # For `make soak`.
 MINUTES ?= 10
 PROCESSES ?= 2
+# Set this to nothing to build also for instruction sets that this CPU lacks, as pip does.
+THIS_CPU ?= 1
 VENV ?= .venv
 BIN := $(VENV)/bin
 # cython-lint calls pycodestyle by name.
@@ -12,7 +14,7 @@ export PATH := $(abspath $(BIN)):$(PATH)
 SOURCES := setup.py pyproject.toml $(shell find fastnorm -name '*.pyx' -o -name '*.px[di]' -o -name '*.h')
 SOURCES += tools/write_signatures.py $(wildcard fastnorm/executor/signatures/*.py)
 
-.PHONY: demo resnet18 test test-peers lint docs bench sanitize soak portability packages
+.PHONY: demo resnet18 test test-peers test-windows lint docs bench sanitize soak portability packages
 
 demo: $(VENV)/built $(VENV)/with-onnx
 # ONNX Runtime comes late to a new Python, and the demo can do without it.
@@ -27,6 +29,9 @@ test: $(VENV)/built $(VENV)/with-test
 
 test-peers: $(VENV)/built $(VENV)/with-test $(VENV)/with-peers
 	$(BIN)/pytest --numprocesses 2 --dist loadfile tests/peers $(ARGS)
+
+test-windows: | $(BIN)/python
+	tools/check-windows $(BIN)/python $(ARGS)
 
 lint: $(VENV)/built $(VENV)/with-lint
 	$(BIN)/ruff check .
@@ -79,8 +84,8 @@ $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)
 
 $(VENV)/built: $(SOURCES) | $(BIN)/python
-	@echo "Compiling the kernels; this takes a few minutes."
-	$(BIN)/pip install --quiet --editable .
+	@rm -f fastnorm/_variants/*.so
+	@FASTNORM_THIS_CPU=$(THIS_CPU) $(BIN)/python tools/install.py --editable .
 	touch $@
 
 $(VENV)/with-%: pyproject.toml | $(BIN)/python

@@ -5,7 +5,7 @@ import sys
 import tomllib
 from pathlib import Path
 
-settings = tomllib.loads((Path(__file__).parent.parent / "pyproject.toml").read_text())
+settings = tomllib.loads((Path(__file__).parent.parent / "pyproject.toml").read_text("utf-8"))
 project = settings["project"]
 lists = {"build": settings["build-system"]["requires"], "run": project["dependencies"]}
 lists |= project["optional-dependencies"]

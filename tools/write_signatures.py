@@ -90,5 +90,5 @@ def write_pxd_files(include_folder: Path) -> None:
         for path in source.glob("[!_]*.py"):
             text = "\n".join(_lines(importlib.import_module(f"{PACKAGE}.{path.stem}"))) + "\n"
             target = include_folder / path.with_suffix(".pxd")
-            if not target.exists() or target.read_text() != text:
-                target.write_text(text)
+            if not target.exists() or target.read_text("utf-8") != text:
+                target.write_text(text, "utf-8")

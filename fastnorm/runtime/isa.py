@@ -10,9 +10,19 @@ import numpy as np
 
 from fastnorm import _imports
 from fastnorm._native.platform import _cpu
-from fastnorm.runtime.targets import TARGETS
+from fastnorm.runtime.targets import TARGETS, Target
 
-_SUPPORTED = [target for target in TARGETS if _cpu.FEATURES.issuperset(target.features)]
+
+def _is_left_out(target: Target) -> bool:
+    """`make` builds only for its own CPU, and the checkout may since have moved to a better one."""
+    return bool(
+        target.features and not target.extends and not find_spec(target.variant("_kernels", "float32"))
+    )
+
+
+_SUPPORTED = [
+    target for target in TARGETS if _cpu.FEATURES.issuperset(target.features) and not _is_left_out(target)
+]
 # The instruction sets that this CPU has, from the narrowest to the widest.
 AVAILABLE = tuple(target.name for target in _SUPPORTED if not target.extends)
 # Those for which it also has an extension with dot products of integers.
@@ -57,7 +67,9 @@ def select(name: str, with_extensions: bool = True) -> None:
     global _current, _with_extensions
     if name not in AVAILABLE:
         is_known = any(target.name == name and not target.extends for target in TARGETS)
-        problem = "which this CPU lacks" if is_known else "which is no instruction set of fastnorm's"
+        problem = (
+            "which this CPU or this build lacks" if is_known else "which is no instruction set of fastnorm's"
+        )
         raise ValueError(f"FASTNORM_ISA is {name!r}, {problem}; choose from {', '.join(AVAILABLE)}")
     _current, _with_extensions = name, with_extensions
     for forget in _on_select:

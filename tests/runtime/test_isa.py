@@ -45,6 +45,17 @@ def test_the_environment_forces_one_or_says_why_not(name):
         assert "FASTNORM_ISA" in message and name in message
 
 
+def test_a_target_that_the_build_left_out_is_not_chosen():
+    source = """
+        import importlib.util
+        find = importlib.util.find_spec
+        importlib.util.find_spec = lambda name, *rest: None if "_avx" in name else find(name, *rest)
+        import fastnorm
+        print(fastnorm.runtime_info()["isa"])
+    """
+    assert python(source) == "baseline"
+
+
 def test_selecting_changes_the_kernels_that_run():
     """Vectors of different widths add in different orders."""
     x, results = normal((64, 1000)), set()
