@@ -2,6 +2,7 @@
 
 import argparse
 import importlib
+import io
 import sys
 from collections.abc import Sequence
 from pathlib import Path
@@ -81,6 +82,9 @@ def main(argv: Sequence[str] | None = None) -> int:
     if arguments.command is None:
         parser.print_help()
         return 0
+    if isinstance(sys.stdout, io.TextIOWrapper) and sys.stdout.errors == "strict":
+        # On Windows, the encoding of a pipe or a file lacks most letters that a model's names may have.
+        sys.stdout.reconfigure(errors="backslashreplace")
     module, _, function = _COMMANDS[arguments.command][0].partition(".")
     try:
         return getattr(importlib.import_module(f".{module}", __name__), function)(arguments) or 0

@@ -8,9 +8,9 @@ import sys
 
 import pytest
 from processes import output_of, python, run
+from systems import needs_posix
 
 EXEC = sys.executable, "-m", "fastnorm", "exec"
-posix = pytest.mark.skipif(sys.platform == "win32", reason="POSIX signals")
 
 
 @pytest.mark.parametrize("ours", [[], ["--"], ["--precision", "fast"]], ids=str)
@@ -37,7 +37,7 @@ def test_the_users_own_sitecustomize_runs(tmp_path):
     ]
 
 
-@posix
+@needs_posix
 def test_the_command_takes_the_place_of_the_process():
     with subprocess.Popen([*EXEC, "sh", "-c", "echo $$; exec sleep 60"], stdout=subprocess.PIPE) as process:
         assert int(process.stdout.readline()) == process.pid

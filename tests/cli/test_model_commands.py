@@ -9,6 +9,7 @@ import onnx
 import pytest
 from arrays import assert_same_bits, normal
 from onnx_files import model_of
+from systems import needs_posix
 
 from fastnorm.cli import main
 
@@ -43,6 +44,7 @@ def test_run_several_arrays():
         assert_same_bits(results["y"], -X)
 
 
+@needs_posix
 def test_an_array_from_a_pipe(tmp_path):
     reading, writing = os.pipe()
     with open(writing, "wb") as pipe:

@@ -13,6 +13,7 @@ import pytest
 from arrays import assert_same_bits, normal
 from onnx_files import model_of
 from processes import run
+from systems import IS_WINDOWS, needs_posix
 
 from fastnorm.cli import main
 
@@ -26,6 +27,7 @@ def _files(tmp_path, monkeypatch):
     np.save("x.npy", X)
 
 
+@needs_posix
 @pytest.mark.parametrize("rows", [30, 30_000], ids=["within a buffer", "large"])
 @pytest.mark.parametrize("output", ["x.npy", "old.npz", "new.npy"])
 def test_a_full_disk_leaves_every_file_as_it_was(tmp_path, output, rows):
@@ -41,6 +43,7 @@ def test_a_full_disk_leaves_every_file_as_it_was(tmp_path, output, rows):
     assert {path: path.read_bytes() for path in tmp_path.iterdir()} == before
 
 
+@needs_posix
 def test_a_link_and_the_permissions_stay():
     os.symlink("x.npy", "link.npy")
     os.chmod("x.npy", 0o640)
@@ -49,6 +52,7 @@ def test_a_link_and_the_permissions_stay():
     assert_same_bits(np.load("x.npy"), -X)
 
 
+@needs_posix
 def test_a_pipe_is_written_to_and_not_replaced():
     os.mkfifo("pipe")
     with ThreadPoolExecutor(1) as pool:
@@ -59,4 +63,5 @@ def test_a_pipe_is_written_to_and_not_replaced():
 
 def test_a_missing_folder_is_named(capsys):
     assert main(["run", "m.onnx", "x.npy", "-o", "none/y.npy"]) == 1
-    assert "cannot write none/y.npy: No such file" in capsys.readouterr().err
+    reason = "" if IS_WINDOWS else "No such file"  # Windows gives it in the user's language
+    assert f"cannot write {Path('none/y.npy')}: {reason}" in capsys.readouterr().err

@@ -122,10 +122,11 @@ def test_an_image_whose_unfolded_form_would_pass_2_to_the_31(layout):
 def test_nothing_is_read_beyond_the_inputs():
     """Each array lies against a page that cannot be read, so a stray load ends the process."""
     source = """
-        import ctypes, mmap
+        import mmap
         import numpy as np
         from arrays import DTYPES, LAYOUTS, copy_into, normal
         from cases import EVERYTHING, Case, each_isa
+        from systems import forbid_access
 
         PAGE, ROOM = mmap.PAGESIZE, 16 * mmap.PAGESIZE
 
@@ -133,7 +134,7 @@ def test_nothing_is_read_beyond_the_inputs():
             memory = mmap.mmap(-1, ROOM + 2 * PAGE)
             start = np.frombuffer(memory, "u1").ctypes.data
             for fence in (start, start + PAGE + ROOM):
-                assert ctypes.CDLL(None).mprotect(ctypes.c_void_p(fence), ctypes.c_size_t(PAGE), 0) == 0
+                forbid_access(fence, PAGE)
             return memory
 
         memories = [fenced_memory() for _ in range(8)]

@@ -2,6 +2,7 @@
 
 import pytest
 from processes import python
+from systems import needs_fork
 
 X = "np.ones((1, 16, 12, 12), 'f')"
 ERF = "model_of('(float[] x) => (float[] y)', 'y = Erf(c)', c=np.float32(1)).SerializeToString()"
@@ -17,6 +18,7 @@ FIRST_CALLS = {
 }
 
 
+@needs_fork
 @pytest.mark.parametrize(("call", "module"), FIRST_CALLS.values(), ids=FIRST_CALLS)
 def test_a_fork_in_the_middle_of_an_import(call, module):
     source = f"""

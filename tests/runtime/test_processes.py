@@ -1,12 +1,10 @@
 """Importing, forking, and sharing a process with other libraries."""
 
 import multiprocessing
-import os
 
 import pytest
 from processes import python
-
-needs_fork = pytest.mark.skipif(not hasattr(os, "fork"), reason="no fork on this platform")
+from systems import needs_fork
 
 
 @pytest.fixture(scope="module")
@@ -28,9 +26,10 @@ def test_a_norm_loads_no_heavy_library():
 def test_the_environment_is_left_as_found(variables):
     """This checks both Python's view of the environment, and the one that child processes inherit."""
     source = """
-        import os, subprocess, numpy
+        import os, subprocess, sys, numpy
         def environment():
-            return dict(os.environ), sorted(subprocess.check_output("env").splitlines())
+            report = "import os; print(ascii(sorted(os.environ.items())))"
+            return dict(os.environ), subprocess.check_output([sys.executable, "-c", report])
         before = environment()
         import workload
         workload.digest()

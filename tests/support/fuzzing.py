@@ -8,21 +8,26 @@ import faulthandler
 import os
 import pickle
 import re
-import resource
 import signal
 import sys
+import threading
 import time
 import traceback
 from collections import Counter
+from contextlib import contextmanager
 
 import numpy as np
 import onnx
 from damage import damaged, pick
 from processes import IS_SANITIZED, run
+from systems import IS_WINDOWS
 
 import fastnorm.onnx
 from fastnorm._native.runtime import _pool
 from fastnorm.runtime import isa
+
+if not IS_WINDOWS:
+    import resource
 
 SECONDS, MEMORY_LIMIT, MEGABYTES = 20 if IS_SANITIZED else 5, 16 << 20, 1024
 LARGEST_MODEL = 100_000
@@ -82,27 +87,50 @@ def trial(corpus, seed, number):
     return damaged(rng, *pick(rng, pick(rng, corpus)))
 
 
+@contextmanager
+def _posix_alarm(seconds):
+    faulthandler.register(signal.SIGXCPU, chain=True)
+    signal.signal(signal.SIGPROF, _interrupt)
+    resource.setrlimit(resource.RLIMIT_CPU, (int(time.process_time()) + 2 * SECONDS, resource.RLIM_INFINITY))
+    signal.setitimer(signal.ITIMER_PROF, seconds, 0.1)
+    try:
+        yield
+    finally:
+        signal.setitimer(signal.ITIMER_PROF, 0)
+
+
+@contextmanager
+def _windows_alarm(seconds):
+    def watch():
+        while not finished.wait(0.1):
+            if time.process_time() > due:
+                signal.raise_signal(signal.SIGINT)
+
+    signal.signal(signal.SIGINT, _interrupt)
+    finished, due = threading.Event(), time.process_time() + seconds
+    threading.Thread(target=watch).start()
+    try:
+        yield
+    finally:
+        finished.set()
+
+
 def _within_time(data, feeds):
     # A damaged Loop may rightly never end, but it must answer a signal. If nothing does, the limit kills.
     may_be_endless = b"Loop" in data
-    resource.setrlimit(resource.RLIMIT_CPU, (int(time.process_time()) + 2 * SECONDS, resource.RLIM_INFINITY))
-    signal.setitimer(signal.ITIMER_PROF, SECONDS / 10 if may_be_endless else SECONDS, 0.1)
     try:
-        return _try(data, feeds)
+        with (_windows_alarm if IS_WINDOWS else _posix_alarm)(SECONDS / 10 if may_be_endless else SECONDS):
+            return _try(data, feeds)
     except Overdue:
         if may_be_endless:
             return "interrupted"
         raise
-    finally:
-        signal.setitimer(signal.ITIMER_PROF, 0)
 
 
 def main(path, seed, first, stop):
     with open(path, "rb") as file:
         corpus = pickle.load(file)
     faulthandler.enable()
-    faulthandler.register(signal.SIGXCPU, chain=True)
-    signal.signal(signal.SIGPROF, _interrupt)
     _pool.set_poisoning(True)
     fastnorm.set_num_threads(2)
     if sys.platform == "linux" and not IS_SANITIZED:

@@ -8,6 +8,7 @@ import textwrap
 from pathlib import Path
 
 import pytest
+from systems import IS_WINDOWS
 
 TUNING_PREFIXES = ("FASTNORM_", "OMP_", "GOMP_", "KMP_", "OPENBLAS_")
 IS_SANITIZED = "asan" in os.getenv("LD_PRELOAD", "")
@@ -36,11 +37,17 @@ def run(*command, timeout=60, **variables):
         stderr=subprocess.PIPE,
         text=True,
         start_new_session=True,
+        creationflags=subprocess.CREATE_NO_WINDOW if IS_WINDOWS else 0,
     ) as process:
         try:
             output, errors = process.communicate(timeout=timeout)
         except subprocess.TimeoutExpired:
-            os.killpg(process.pid, signal.SIGKILL)  # with any children that it forked
+            # Any children that it started go too.
+            if IS_WINDOWS:
+                subprocess.run(["taskkill", "/f", "/t", "/pid", str(process.pid)])
+                process.kill()
+            else:
+                os.killpg(process.pid, signal.SIGKILL)
             pytest.fail(f"still running after {timeout} seconds: {process.communicate()}")
     return subprocess.CompletedProcess(command, process.returncode, output, errors)
 

@@ -93,9 +93,10 @@ def test_other_threads_run_meanwhile():
 @pytest.mark.parametrize("openmp", [True, False], ids=["OpenMP", "own threads"])
 def test_ctrl_c_is_answered_between_steps(openmp):
     source = f"""
-        import os, signal, threading
+        import signal, threading
         import numpy as np, fastnorm as fn, fastnorm.onnx
         from onnx_files import model_of
+        from systems import press_ctrl_c
 
         fn._native.runtime._team.set_openmp({openmp})
         weights = dict(w=np.ones((1, 2048, 1), "f"), r=np.zeros((1, 2048, 2048), "f"))
@@ -108,7 +109,7 @@ def test_ctrl_c_is_answered_between_steps(openmp):
             seen.append(None)
             if len(seen) == 3:
                 raise KeyboardInterrupt
-            threading.Timer(0.01, os.kill, [os.getpid(), signal.SIGINT]).start()
+            threading.Timer(0.01, press_ctrl_c).start()
 
         signal.signal(signal.SIGINT, interrupt)
         interrupt()

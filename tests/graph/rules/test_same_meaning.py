@@ -7,6 +7,7 @@ import pytest
 from arrays import BFLOAT16, assert_same_bits, each_dtype, normal
 from plans import assert_close
 from processes import python
+from systems import needs_fork
 
 import fastnorm as fn
 from fastnorm import nn
@@ -112,6 +113,7 @@ def test_an_exact_relu_keeps_the_sign_that_numpy_gives_a_zero(dtype):
         assert_same_bits(fn.compile(function, exact=True)(x), function(x))
 
 
+@needs_fork
 def test_a_fork_beside_a_busy_thread_leaves_no_lock_held():
     source = """
         import os, signal, sys, threading, warnings

@@ -24,6 +24,7 @@ from types import ModuleType, SimpleNamespace
 
 import numpy as np
 import pytest
+from systems import needs_fork
 
 import fastnorm as fn
 from fastnorm import nn
@@ -266,6 +267,7 @@ def test_any_write_to_a_large_array_is_seen(memory, monkeypatch, tmp_path):
     assert len(runs) == 2 * (1 + len(WRITES))
 
 
+@needs_fork
 @pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
 def test_a_forked_child_sees_its_own_writes():
     weights = np.zeros(200_000, np.int32)

@@ -12,6 +12,7 @@ import oracles
 import pytest
 from arrays import assert_same_bits, normal
 from onnx_files import model_of
+from systems import needs_posix
 
 import fastnorm as fn
 from fastnorm.onnx.execution import stages as _stages
@@ -89,7 +90,7 @@ def test_half_weights_come_back_as_they_were():
     assert_same_bits(pickle.loads(pickle.dumps(model))._engine.graph.weights["w"], weight)
 
 
-def test_a_large_file_that_is_damaged_or_comes_through_a_pipe(tmp_path):
+def test_a_large_file_that_is_damaged():
     weight = normal((600, 600))
     proto = model_of("(float[n, 600] x) => (float y)", "y = MatMul(x, w)", w=weight)
     data = proto.SerializeToString()
@@ -99,6 +100,12 @@ def test_a_large_file_that_is_damaged_or_comes_through_a_pipe(tmp_path):
     proto.graph.initializer[0].dims[0] = 601
     with pytest.raises(ValueError, match="'w' does not fit its shape"):
         fn.onnx.load(proto.SerializeToString())
+
+
+@needs_posix
+def test_a_large_file_that_comes_through_a_pipe(tmp_path):
+    weight = normal((600, 600))
+    data = model_of("(float[n, 600] x) => (float y)", "y = MatMul(x, w)", w=weight).SerializeToString()
     os.mkfifo(pipe := tmp_path / "pipe")
     threading.Thread(target=pipe.write_bytes, args=[data]).start()
     assert_same_bits(fn.onnx.load(pipe, precision="high")(np.eye(600, dtype="f")), weight)

@@ -9,6 +9,7 @@ import pytest
 from arrays import assert_same_bits, normal
 from onnx_files import model_of
 from processes import python
+from systems import needs_links
 
 import fastnorm as fn
 
@@ -113,12 +114,17 @@ def test_external_weights(external):
         fn.onnx.load(path)
 
 
+@needs_links
+def test_a_link_to_weights_outside_the_folder_is_refused(external):
+    path, weights = external
+    weights.symlink_to(weights.rename(path.parent.parent / "weights"))
+    with pytest.raises(ValueError, match="not allowed"):
+        fn.onnx.load(path)
+
+
 def test_weights_outside_the_folder_are_refused(external):
     path, weights = external
     outside = weights.rename(path.parent.parent / "weights")
-    weights.symlink_to(outside)
-    with pytest.raises(ValueError, match="not allowed"):
-        fn.onnx.load(path)
     for location in ("../weights", str(outside)):
         model = onnx.load(path, load_external_data=False)
         model.graph.initializer[0].external_data[0].value = location

@@ -7,6 +7,7 @@ import onnx
 import pytest
 from arrays import assert_same_bits, each_dtype, normal
 from onnx_files import model_of
+from systems import needs_links, needs_posix
 
 import fastnorm.onnx
 
@@ -36,6 +37,7 @@ def check(path):
     assert_same_bits(fastnorm.onnx.load(path)(X), X + WEIGHT)
 
 
+@needs_links
 def test_a_hubs_cache(files, tmp_path):
     for number, path in enumerate(files):
         move_and_link(path, tmp_path / "blobs" / str(number))
@@ -47,6 +49,7 @@ def test_a_second_hard_link(files, tmp_path):
     check(files[0])
 
 
+@needs_links
 def test_links_to_the_model_to_its_folder_and_within_it(files, tmp_path):
     move_and_link(files[1], files[1].parent / "data" / "0")
     (tmp_path / "latest.onnx").symlink_to(files[0])
@@ -55,6 +58,7 @@ def test_links_to_the_model_to_its_folder_and_within_it(files, tmp_path):
         check(path)
 
 
+@needs_links
 def test_a_link_out_of_both_folders_is_refused(files, tmp_path):
     move_and_link(files[0], tmp_path / "blobs" / "0")
     move_and_link(files[1], tmp_path / "blobs of others" / "1")
@@ -62,10 +66,10 @@ def test_a_link_out_of_both_folders_is_refused(files, tmp_path):
         fastnorm.onnx.load(files[0])
 
 
-@pytest.mark.parametrize("make", [os.mkfifo, os.mkdir])
+@pytest.mark.parametrize("make", [pytest.param("mkfifo", marks=needs_posix), "mkdir"])
 def test_only_a_regular_file_is_read(files, make):
     files[1].unlink()
-    make(files[1])
+    getattr(os, make)(files[1])
     with pytest.raises(ValueError, match="not a regular file"):
         fastnorm.onnx.load(files[0])
 
