@@ -45,10 +45,14 @@ def _shared_results(module: fx.GraphModule) -> list[int]:
     return [at for at, storage in enumerate(results) if storage is not None and storages.count(storage) > 1]
 
 
-def _is_one_channels_last_image(example: Example) -> bool:
+def _is_one_image(example: Example) -> bool:
     if not (isinstance(example, torch.Tensor) and example.ndim == 4 and example.layout == torch.strided):
         return False
-    return hint(example.shape[0]) == 1 == hint(example.stride(1)) != hint(example.shape[1])
+    return hint(example.shape[0]) == 1 != hint(example.shape[1])
+
+
+def _is_one_channels_last_image(example: torch.Tensor) -> bool:
+    return _is_one_image(example) and hint(example.stride(1)) == 1
 
 
 def in_eager_layout(run: GraphFunction, module: fx.GraphModule, inputs: Sequence[Example]) -> GraphFunction:
@@ -56,7 +60,11 @@ def in_eager_layout(run: GraphFunction, module: fx.GraphModule, inputs: Sequence
 
     So `module`, which must have no effects, is run once to see: callers may `view` a decoder's image.
     """
-    doubted = {at for at, result in enumerate(results_of(module)) if _is_one_channels_last_image(result)}
+    # After a group norm, Dynamo's example may be planar where the result is not.
+    is_doubted = (
+        _is_one_image if "group_norm" in map(name_of, module.graph.nodes) else _is_one_channels_last_image
+    )
+    doubted = {at for at, result in enumerate(results_of(module)) if is_doubted(result)}
     reshapes = (node for node in module.graph.nodes if node.target in ("reshape", "view", torch.reshape))
     if not (doubted and any(map(_is_one_channels_last_image, examples_of(reshapes)))):
         return run

@@ -13,6 +13,7 @@ from torch import fx
 from torch._decomp import get_decompositions as get_decompositions
 from torch._dynamo.backends.common import aot_autograd
 from torch._functorch.aot_autograd import make_boxed_func
+from torch._prims_common import suggest_memory_format as suggest_memory_format
 from torch.autograd import forward_ad
 from torch.utils._python_dispatch import _disable_current_modes
 from torch.utils._pytree import tree_leaves as tree_leaves
@@ -95,10 +96,12 @@ def is_higher_order(node: fx.Node) -> bool:
 
 # Symbolic numbers
 
+_SYMBOLIC = torch.SymInt, torch.SymFloat, torch.SymBool
+
 
 def hint(value: _Value) -> _Value:
     """Return a number's value in the call that Dynamo traced, or None if it depends on data."""
-    return value.node.hint if isinstance(value, torch.SymInt | torch.SymFloat | torch.SymBool) else value
+    return value.node.hint if isinstance(value, _SYMBOLIC) else value
 
 
 def free_expression(length: torch.SymInt) -> object:
@@ -107,6 +110,9 @@ def free_expression(length: torch.SymInt) -> object:
 
 
 # Tensors
+
+# Before 2.13 every address counts as a write, but storages have no marks there that it could lift.
+data_address = torch.Tensor.const_data_ptr if torch.__version__ >= (2, 13) else torch.Tensor.data_ptr
 
 
 def base_of(value: object) -> torch.Tensor | None:

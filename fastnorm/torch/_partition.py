@@ -20,7 +20,7 @@ from fastnorm.torch._half_types import mark_wide_results
 from fastnorm.torch._report import reported
 from fastnorm.torch._segment import Segment
 from fastnorm.torch._tensors import example_of, tensors_in
-from fastnorm.torch._translator import is_length, refusal
+from fastnorm.torch._translator import Trials, is_length
 
 _ATTENTION = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu.default
 _COPY = torch.ops.aten.copy_.default
@@ -90,6 +90,7 @@ class _Stages:
         # These nodes follow from weights and lengths alone. Each segment makes its own, to fold them.
         self.constant = set(weights)
         self._ready: dict[fx.Node, int] = {}
+        self._trials = Trials()
         self._latest = 1  # PyTorch's nodes keep their order, since they may have effects
         for node in graph.nodes:
             self._ready[node] = max(map(self._ready.__getitem__, node.all_input_nodes), default=0)
@@ -103,7 +104,7 @@ class _Stages:
         if source is not node:
             if source in self.of:
                 self.of[node] = earliest
-        elif reason := refusal(node):
+        elif reason := self._trials.refusal(node):
             # A write comes after all that read what it overwrites.
             earliest = max(self._ready.values()) if mutates(node) else earliest
             self._latest = max(self._latest, earliest | 1)

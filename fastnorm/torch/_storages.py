@@ -71,6 +71,11 @@ _OWN, _SLICE, _MAPPED = (_header(sample).deleter for sample in (_own, _slice, _m
 del _own, _slice, _mapped
 
 
+def has_marks() -> bool:
+    """Whether writes can be seen, without which no weight is packed. Materializers came with PyTorch 2.13."""
+    return _IS_KNOWN
+
+
 def header(storage: torch.UntypedStorage) -> StorageHeader | None:
     """The header is valid for as long as the storage lives."""
     return _header(storage) if _IS_KNOWN else None

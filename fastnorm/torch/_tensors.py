@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import fx
 
-from fastnorm.torch._compat import hint, tree_leaves
+from fastnorm.torch._compat import data_address, hint, tree_leaves
 from fastnorm.torch._storages import resizable
 
 # Tracing gives each node an example of its value: a fake tensor, a number that may be symbolic, or several.
@@ -29,7 +29,7 @@ class _Lender:
         self._storage = tensor.untyped_storage()
         self.__array_interface__ = {
             "version": 3,
-            "data": (tensor.const_data_ptr(), False),
+            "data": (data_address(tensor), False),
             "shape": tuple(tensor.shape),
             "strides": tuple([size * stride for stride in tensor.stride()]),
             "typestr": f"=u{size}",

@@ -3,6 +3,7 @@
 import math
 import operator
 from collections.abc import Callable, Mapping, Sequence
+from functools import cache
 from typing import TypeAlias
 
 import numpy as np
@@ -80,12 +81,13 @@ def _shape(example: torch.Tensor) -> tuple[int, ...]:
     return tuple(map(hint, example.shape))
 
 
+def _last_result_used(node: fx.Node) -> int:
+    return max((user.args[1] for user in node.users if user.target is operator.getitem), default=0)
+
+
 def _try(node: fx.Node) -> None:
     """Translate the node alone, at the lengths that Dynamo saw."""
-    require(is_length(node) or str(node.target) in TRANSLATIONS, "fastnorm has no such operator")
     examples = tree_leaves(example_of(node))
-    for example in (*examples, *map(example_of, node.all_input_nodes)):
-        _check(example)
     trace = Trace(Graph(widens=True))
     values: dict[fx.Node, Translated] = {}
     for source in node.all_input_nodes:
@@ -95,7 +97,7 @@ def _try(node: fx.Node) -> None:
             values[source] = hint(source.meta["val"])
     made = translated(trace, node, values)
     if isinstance(made, list):
-        last = max((user.args[1] for user in node.users), default=0)
+        last = _last_result_used(node)
         require(last < len(made), f"its result {last} is used")
     for result, example in zip(made if isinstance(made, list) else [made], examples):
         if isinstance(result, Tracer):
@@ -132,12 +134,39 @@ def _try_in_pytorch(node: fx.Node) -> None:
             raise ValueError(f"PyTorch refuses it: {error}".splitlines()[0]) from error
 
 
-def refusal(node: fx.Node) -> str | None:
-    """Return the reason why PyTorch must run the node, if there is one."""
-    try:
-        with np.errstate(all="ignore"):
-            _try(node)
-        _try_in_pytorch(node)
-    except _REFUSALS as error:
-        return str(error)
-    return None
+def _description(example: Example) -> object:
+    """Return all that a trial can see of a value, which must be of a kind that fastnorm takes."""
+    _check(example)
+    if not isinstance(example, torch.Tensor):
+        return hint(example)
+    return example.dtype, _shape(example), tuple(map(hint, example.stride()))
+
+
+class Trials:
+    """Tries the nodes of a graph. A model's layers repeat, so nodes that are alike share one trial."""
+
+    def __init__(self) -> None:
+        self._descriptions = cache(lambda node: _description(example_of(node)))
+        self._passed: set[tuple[object, ...]] = set()
+
+    def _kind(self, node: fx.Node) -> tuple[object, ...]:
+        require(is_length(node) or str(node.target) in TRANSLATIONS, "fastnorm has no such operator")
+        if isinstance(example := example_of(node), Sequence):
+            results: object = *map(_description, example), _last_result_used(node)
+        else:
+            results = self._descriptions(node)
+        # As text, 1 differs from 1.0 and from True.
+        arguments = repr(fx.node.map_arg((node.args, node.kwargs), self._descriptions))
+        return node.target, arguments, results, stays_wide(node)
+
+    def refusal(self, node: fx.Node) -> str | None:
+        """Return the reason why PyTorch must run the node, if there is one."""
+        try:
+            if (kind := self._kind(node)) not in self._passed:
+                with np.errstate(all="ignore"):
+                    _try(node)
+                _try_in_pytorch(node)
+                self._passed.add(kind)
+        except _REFUSALS as error:
+            return str(error)
+        return None

@@ -13,9 +13,9 @@ import torch
 
 from fastnorm._platform.forks import fork_safe_lock
 from fastnorm.torch._aliases import Aliases, references
-from fastnorm.torch._compat import storage_address
+from fastnorm.torch._compat import data_address, storage_address
 from fastnorm.torch._mapped import MappedFile, mapped_file
-from fastnorm.torch._storages import StorageHeader, header, mapped_whole, owns_memory
+from fastnorm.torch._storages import StorageHeader, has_marks, header, mapped_whole, owns_memory
 from fastnorm.torch._tensors import as_array
 
 _lock = fork_safe_lock()
@@ -68,8 +68,9 @@ class WeightWatch:
             seals = [_sealed(tensor.untyped_storage(), aliases) for tensor in tensors]
         self._seals = {at: seal for at, seal in enumerate(seals) if seal}
         self.arrays = {at: seal.array(tensors[at]) for at, seal in self._seals.items()}
-        self._exposed = {at: references(tensors[at]) for at, seal in enumerate(seals) if not seal}
-        self._addresses = list(map(torch.Tensor.const_data_ptr, tensors))
+        exposed = [at for at, seal in enumerate(seals) if not seal] if has_marks() else []
+        self._exposed = {at: references(tensors[at]) for at in exposed}
+        self._addresses = list(map(data_address, tensors))
         self._headers = [seal.header for seal in self._seals.values()]
         self._states = b"".join(seal.state for seal in self._seals.values())
         self._files = {seal.file for seal in self._seals.values() if seal.file}
@@ -79,7 +80,7 @@ class WeightWatch:
 
         Dynamo has checked their shapes, strides and dtypes.
         """
-        addresses = list(map(torch.Tensor.const_data_ptr, tensors))
+        addresses = list(map(data_address, tensors))
         freed = [at for at, count in self._exposed.items() if references(tensors[at]) < count]
         if (
             addresses == self._addresses

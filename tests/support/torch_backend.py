@@ -1,9 +1,14 @@
 """Compares what ``torch.compile`` gives with fastnorm to eager PyTorch."""
 
+import pytest
 import torch
 from torch.utils._pytree import tree_leaves
 
 from fastnorm.torch import backend, explain
+
+_IS_OLD = torch.__version__ < (2, 13)
+needs_packing = pytest.mark.skipif(_IS_OLD, reason="this PyTorch's weights are not packed")
+needs_new_dynamo = pytest.mark.skipif(_IS_OLD, reason="an older Dynamo may capture less")
 
 
 def compiled(function, **options):
@@ -31,5 +36,8 @@ def assert_alike(found, expected, tolerance=1e-4):
 def assert_runs_whole(function, *arguments, tolerance=1e-4, **options):
     fast = compiled(function, **options)
     assert_alike(fast(*arguments), function(*arguments), tolerance)
-    assert fallbacks(fast, *arguments) == []
+    left = fallbacks(fast, *arguments)
+    if _IS_OLD:  # it may give a literal tensor no example, and then copies it itself
+        left = [line for line in left if "lift_fresh_copy" not in line]
+    assert left == [], left
     return fast

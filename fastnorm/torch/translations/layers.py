@@ -13,7 +13,6 @@ from fastnorm.operators.bags import BAGS, can_bag
 from fastnorm.operators.base import Traced
 from fastnorm.operators.options import BagOptions
 from fastnorm.operators.shapes import BROADCAST
-from fastnorm.torch._compat import cpu_multiplies_bfloat16
 from fastnorm.torch.translations.table import (
     AtenCall,
     as_traced,
@@ -28,10 +27,6 @@ from fastnorm.torch.translations.table import (
 
 def check_product(call: AtenCall) -> None:
     require(is_float(call.dtype), "it is a product of integers")
-    require(
-        call.dtype.name != "bfloat16" or not cpu_multiplies_bfloat16(),
-        "PyTorch multiplies in bfloat16 on this CPU, and fastnorm would in float32",
-    )
 
 
 def _affine(call: AtenCall, product: Traced, added: Traced | None, alpha: float, beta: float) -> Traced:

@@ -7,9 +7,17 @@ import pytest
 import torch
 from processes import python
 from torch import nn
-from torch_backend import assert_alike, assert_runs_whole, compiled, fallbacks
+from torch_backend import (
+    assert_alike,
+    assert_runs_whole,
+    compiled,
+    fallbacks,
+    needs_new_dynamo,
+    needs_packing,
+)
 
-from fastnorm.torch import backend, explain
+from fastnorm.torch import _translator, backend, explain
+from fastnorm.torch._captured import name_of
 
 
 def convolutional():
@@ -47,6 +55,7 @@ def test_the_name_needs_no_import_and_the_threads_are_pytorchs():
     assert python(source, FASTNORM_NUM_THREADS="4").splitlines() == ["[1.0, 3.0]", "True False", "1"]
 
 
+@needs_packing
 def test_models_reach_the_fused_kernels():
     x = torch.randn(2, 3, 20, 24)
     steps = explain(assert_runs_whole(convolutional(), x), x)
@@ -74,6 +83,7 @@ def test_numbers_that_change(plans):
     assert len(plans) == 1
 
 
+@needs_new_dynamo
 def test_what_fastnorm_lacks_runs_in_pytorch_and_is_named(caplog):
     def function(x, w):
         y = (x @ w).relu()
@@ -181,3 +191,15 @@ def test_precision_reaches_the_kernels():
 def test_bad_options(options, message):
     with pytest.raises(torch._dynamo.exc.BackendCompilerFailed, match=message):
         torch.compile(torch.relu, backend=backend, options=options)(torch.ones(2))
+
+
+def test_only_nodes_that_are_alike_share_a_trial(monkeypatch):
+    def function(x, counts):
+        return x.sin().sin().sin(), counts + 1, counts + 2, counts**2, counts**4
+
+    tried, trial = [], _translator._try
+    monkeypatch.setattr(_translator, "_try", lambda node: tried.append(name_of(node)) or trial(node))
+    fast, arguments = compiled(function), (torch.randn(4), torch.arange(4))
+    assert_alike(fast(*arguments), function(*arguments))
+    assert [tried.count(name) for name in ("sin", "add", "pow")] == [1, 2, 2]
+    assert fallbacks(fast, *arguments) == ["in PyTorch: aten.pow.Tensor_Scalar: it is a power of integers"]

@@ -5,7 +5,7 @@ import math
 import pytest
 import torch
 from torch.nn import functional as F
-from torch_backend import assert_alike, assert_runs_whole, compiled
+from torch_backend import assert_alike, assert_runs_whole, compiled, needs_packing
 
 from fastnorm.torch import explain
 
@@ -91,6 +91,7 @@ def test_half_types_are_rounded_at_each_step(dtype):
     assert_alike([compiled(every)(ours, x), ours], [every(theirs, x), theirs], tolerance=0)
 
 
+@needs_packing
 def test_a_layers_half_result_is_rounded_if_it_is_stored_and_fused_if_not():
     def stored(cache, x):
         return cache.add_(x @ x).float()
@@ -141,3 +142,13 @@ def test_the_variance_of_huge_values(mean, deviation):
     x = mean + deviation * torch.randn(2, 64, generator=torch.Generator().manual_seed(0))
     for function in (lambda x: x.var(-1), lambda x: torch.var_mean(x, 1)):
         torch.testing.assert_close(compiled(function)(x), function(x))
+
+
+@pytest.mark.parametrize("batch", [1, 2])
+def test_the_strides_after_a_group_norm(batch):
+    def function(image, tokens, w):
+        from_tokens = tokens.transpose(1, 2).reshape(image.shape)
+        return [F.conv2d(F.group_norm(x, 2).relu(), w) for x in (image, from_tokens + image.contiguous())]
+
+    image = torch.randn(batch, 8, 5, 6).contiguous(memory_format=torch.channels_last)
+    assert_runs_whole(function, image, torch.randn(batch, 30, 8), torch.randn(8, 8, 3, 3) / 8)

@@ -3,9 +3,12 @@
 import numpy as np
 import pytest
 import torch
+from torch_backend import needs_packing
 
 from fastnorm.launch.matmul.rotated import bytes_pay
 from fastnorm.torch import explain
+
+pytestmark = needs_packing
 
 
 class Model(torch.nn.Module):

@@ -1,6 +1,7 @@
 """Python's floats, which Dynamo passes as tensors if it is told that all is dynamic."""
 
 import torch
+from torch_backend import needs_new_dynamo
 
 import fastnorm.torch
 
@@ -14,6 +15,7 @@ class Norm(torch.nn.Module):
         return x * torch.rsqrt(x.pow(2).mean(-1, keepdim=True) + self.eps) + self.shift
 
 
+@needs_new_dynamo
 def test_a_float_is_a_constant_until_it_changes():
     norm, x = Norm(), torch.randn(3, 8)
     compiled = torch.compile(norm, backend="fastnorm", dynamic=True)

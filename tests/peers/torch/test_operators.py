@@ -204,7 +204,7 @@ INDEXED = {
     "subscript": lambda x, at: x[:, at],
     "two axes": lambda x, at: x[at, at],
     "bags": lambda x, at: F.embedding_bag(at.view(2, 2), x),
-    "labels": F.cross_entropy,
+    "labels": lambda x, at: F.cross_entropy(x, at),
 }
 
 

@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 import torch
 from torch import nn
-from torch_backend import assert_alike, compiled
+from torch_backend import assert_alike, compiled, needs_packing
 
 from fastnorm.executor import kernels
 from fastnorm.launch.matmul import formats
@@ -48,6 +48,7 @@ CHANGES = [
 ]
 
 
+@needs_packing
 def test_every_change_is_seen_by_the_graphs_of_all_shapes(plans):
     model, inputs = network(), [torch.randn(batch, 8, 3, 3) for batch in (1, 4)]
     fast = compiled(model, dynamic=False)
@@ -85,6 +86,7 @@ def test_instances_of_one_class_keep_their_own_plans(plans):
     assert len(plans) == 3
 
 
+@needs_packing
 def test_weights_that_keep_changing_are_not_packed_each_time(plans):
     model, x = network(), torch.randn(2, 8, 3, 3)
     fast = compiled(model)
@@ -155,6 +157,7 @@ def is_packed(fast, x):
     return "read at each call" not in explain(fast, x)
 
 
+@needs_packing
 @pytest.mark.parametrize("how", ["safetensors", "mmap", "read"])
 def test_loaded_weights_are_packed_and_each_write_is_seen(how, tmp_path):
     (model, state), x = loaded(how, tmp_path / "weights"), torch.randn(2, 8, 3, 3)
@@ -207,6 +210,7 @@ VIEWS = {
 }
 
 
+@needs_packing
 @pytest.mark.parametrize("is_early", [False, True])
 @pytest.mark.parametrize("how", ["mmap", "read"])
 @pytest.mark.parametrize("name", VIEWS)
@@ -270,6 +274,7 @@ def test_a_pytorch_whose_storages_are_laid_out_differently(monkeypatch):
     assert fast(x).resize_(1000).fill_(1).sum() == 1000
 
 
+@needs_packing
 @pytest.mark.parametrize("half", [torch.bfloat16, torch.float16], ids=str)
 @pytest.mark.parametrize("widened", [False, True])
 def test_weights_that_are_16_bits_wide_are_packed_so(half, widened, monkeypatch):
