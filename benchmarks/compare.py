@@ -9,6 +9,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from .backend.catalog import MODELS as TORCH_MODELS
+from .backend.catalog import USUAL
 from .columns import FAST, FASTNORM
 from .model import Column
 from .models.cache import feed_files, path_of
@@ -46,7 +47,8 @@ def _cost(workers: Workers, columns: Sequence[Column], rounds: int) -> tuple[flo
 def _costs(suite: str, folder: str, options: argparse.Namespace) -> Iterator[float]:
     catalog, package = (TORCH_MODELS, "backend") if suite == "torch" else (MODELS, "models")
     columns = _from_folder(SUITES[suite], folder), SUITES[suite]
-    for name in (name for name in options.model or catalog if name in catalog):
+    usual = USUAL if suite == "torch" else catalog
+    for name in (name for name in options.model or usual if name in catalog):
         given = (name,)
         if suite != "torch":
             given = path_of(name), feed_files(name)[0], options.threads, SUITES[suite].variant

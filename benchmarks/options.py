@@ -6,8 +6,10 @@ from collections.abc import Collection
 from .processes import available_cpus
 
 
-def add_names(parser: argparse.ArgumentParser, flag: str, choices: Collection[str]) -> None:
-    text = f"any of {', '.join(choices)} (default: all)"
+def add_names(
+    parser: argparse.ArgumentParser, flag: str, choices: Collection[str], default: str = "all"
+) -> None:
+    text = f"any of {', '.join(choices)} (default: {default})"
     parser.add_argument(flag, nargs="+", action="extend", choices=choices, metavar="NAME", help=text)
 
 

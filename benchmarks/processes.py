@@ -29,7 +29,7 @@ def available_cpus() -> int:
 
 
 class Workers:
-    """Between calls a worker is stopped by a signal, because idle thread pools spin."""
+    """Between calls a worker and its children are stopped by a signal, because idle thread pools spin."""
 
     def __init__(
         self, threads: int, env: Mapping[str, str] | None = None, module: str = "benchmarks.worker"
@@ -45,13 +45,13 @@ class Workers:
 
     def __exit__(self, *_: object) -> None:
         for process in self._processes.values():
-            process.kill()
+            os.killpg(process.pid, signal.SIGKILL)
             process.communicate()
 
     def call(self, column: Column, method: str, *arguments: object) -> Any:
         """Call a method of the column's `Worker`."""
         process = self._processes.get(column) or self._start(column)
-        process.send_signal(signal.SIGCONT)
+        os.killpg(process.pid, signal.SIGCONT)
         try:
             pickle.dump((method, arguments), process.stdin)
             process.stdin.flush()
@@ -59,7 +59,7 @@ class Workers:
         except (EOFError, BrokenPipeError):
             self._processes.pop(column).communicate()
             raise EngineDied(f"the process ended with status {process.returncode}") from None
-        process.send_signal(signal.SIGSTOP)
+        os.killpg(process.pid, signal.SIGSTOP)
         if not succeeded:
             raise EngineError(reply)
         return reply

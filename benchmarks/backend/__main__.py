@@ -3,6 +3,7 @@
 import argparse
 import sys
 import tempfile
+import textwrap
 
 from .. import results, tables
 from ..columns import FASTNORM
@@ -12,43 +13,60 @@ from ..models.measure import relative_error
 from ..options import add_names, parsed
 from ..processes import EngineError, Workers
 from ..records import conditions, ratios_of
-from .catalog import MODELS
+from .catalog import MODELS, USUAL
 
 EAGER = Column("eager", "eager")
 INDUCTOR = Column("Inductor", "inductor", env=(("TORCHINDUCTOR_FREEZING", "1"),))
+# It traces as every backend does and then compiles nothing, so none can give a first result much sooner.
+TRACING = Column("aot_eager", "aot_eager")
 COLUMNS = EAGER, INDUCTOR, FASTNORM
 RATIOS = Ratio("vs eager", FASTNORM, (EAGER,)), Ratio("vs Inductor", FASTNORM, (INDUCTOR,))
-TOLERANCE = 5e-4
+STALL = "fastnorm / aot_eager"
+TOLERANCES = {"float32": 5e-4, "bfloat16": 5e-2}
 NOTE = (
     "The weights are seeded. ResNet-50, ConvNeXt, BERT, Llama and UNet2D are saved and then loaded by "
     "``from_pretrained``, so their weights are mapped from a file, as a user's are. "
-    "The inputs are contiguous, and every call is under ``no_grad``. Inductor has "
-    "freezing on, which lets it fold and pack weights. Results are checked against eager PyTorch's."
+    "The inputs are contiguous, and every call is under ``no_grad``. A prompt has 32 tokens. Inductor has "
+    "freezing on, which lets it fold and pack weights; it runs only float32, to save time. "
+    "Results are checked against eager PyTorch's."
+)
+CAPTION = (
+    "The seconds from ``torch.compile`` to the first result, with PyTorch's disk caches empty at the start. "
+    "aot_eager and fastnorm take each model in a new process, which has imported only PyTorch and the "
+    "models' libraries. Inductor keeps one process."
 )
 
 
 def parse() -> argparse.Namespace:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.backend", description=__doc__)
-    add_names(parser, "--model", MODELS)
+    add_names(parser, "--model", MODELS, "all but smollm2")
     return parsed(parser, "replace docs/results/backend.rst")
 
 
 def measured(workers: Workers, name: str, rounds: int) -> tuple[Cells, Cells]:
     """The milliseconds of a call, and the seconds of the first."""
-    title, (expected, seconds) = MODELS[name].title, workers.call(EAGER, "start", name)
+    model, (expected, seconds) = MODELS[name], workers.call(EAGER, "start", name)
+    title, tolerance = model.title, TOLERANCES[model.dtype]
+    columns = COLUMNS if model.dtype == "float32" else (EAGER, FASTNORM)
     first: Cells = {EAGER.title: seconds}
     problems: Cells = {}
-    for column in COLUMNS[1:]:
+    for column in TRACING, *columns[1:]:
         try:
+            if column != INDUCTOR:
+                workers.call(column, "renew")
             found, first[column.title] = workers.call(column, "start", name)
         except EngineError as error:
             problems[column.title] = FAILED
             complain(title, column, error)
             continue
-        if not (distance := relative_error(found, expected)) <= TOLERANCE:
+        if not (distance := relative_error(found, expected)) <= tolerance:
             problems[column.title] = WRONG
-            complain(title, column, f"error {distance:.1e}, above {TOLERANCE:.0e}")
-    right = [column for column in COLUMNS if column.title not in problems]
+            complain(title, column, f"error {distance:.1e}, above {tolerance:.0e}")
+    if TRACING.title in problems:
+        first[TRACING.title] = problems.pop(TRACING.title)
+    elif FASTNORM.title in first:
+        first[STALL] = first[FASTNORM.title] / first[TRACING.title]
+    right = [column for column in columns if column.title not in problems]
     for line in workers.call(FASTNORM, "fallbacks") if FASTNORM in right else ():
         complain(title, FASTNORM, line)
     return problems | interleaved(workers, title, right, rounds), first
@@ -61,12 +79,12 @@ def main() -> None:
         tempfile.TemporaryDirectory() as cache,
         Workers(options.threads, {"TORCHINDUCTOR_CACHE_DIR": cache}, f"{__package__}.worker") as workers,
     ):
-        for name in dict.fromkeys(options.model or MODELS):
+        for name in dict.fromkeys(options.model or USUAL):
             print(f"{(title := MODELS[name].title)} ...", file=sys.stderr)
             times[title], firsts[title] = measured(workers, name, options.rounds)
         versions = workers.call(EAGER, "version")
     titles = [column.title for column in COLUMNS]
-    starts = tables.grid(titles, firsts, lambda seconds: f"{seconds:.1f}")
+    starts = tables.grid([*titles, TRACING.title, STALL], firsts, lambda figure: f"{figure:.2f}")
     record = conditions(options.threads, versions) | {
         "title": "torch.compile",
         "note": NOTE,
@@ -76,7 +94,7 @@ def main() -> None:
         "ms": times,
         "ratios": ratios_of(RATIOS, times),
     }
-    caption = "The first call, which compiles, in seconds:"
+    caption = textwrap.fill(CAPTION, 110)
     print(tables.suite_text(record), "", caption, *tables.aligned(starts), sep="\n")
     if options.write:
         results.write("backend.rst", f"{tables.suite_rst(record)}\n{caption}\n\n{tables.rst_table(starts)}\n")

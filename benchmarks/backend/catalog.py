@@ -1,4 +1,4 @@
-"""The models, from transformers and diffusers. All are seeded, so nothing is downloaded."""
+"""The models, from transformers and diffusers. All but SmolLM2 are seeded."""
 
 from collections.abc import Callable
 from types import ModuleType
@@ -11,6 +11,9 @@ class Model(NamedTuple):
     inputs: dict[str, tuple[int, ...]]  # their shapes
     library: str = "transformers"
     is_loaded: bool = False  # by from_pretrained, which maps its weights from a file
+    dtype: str = "float32"
+    new_tokens: int = 0  # if there are any, it is called through ``generate``
+    is_trained: bool = False
 
 
 _IMAGE, _TEXT = {"pixel_values": (1, 3, 224, 224)}, {"input_ids": (1, 128)}
@@ -73,3 +76,25 @@ MODELS = {
         "UNet2D, 32x32", _unet, {"sample": (1, 3, 32, 32), "timestep": (1,)}, "diffusers", is_loaded=True
     ),
 }
+_PROMPT = {"input_ids": (1, 32)}
+MODELS |= {
+    "bert_bfloat16": MODELS["bert"]._replace(title="BERT in bfloat16, 128 tokens", dtype="bfloat16"),
+    "llama_generate": Model(
+        "Llama in bfloat16, 6 layers, generating 8 tokens",
+        lambda library: library.LlamaForCausalLM(library.LlamaConfig(num_hidden_layers=6, **_LLAMA)),
+        _PROMPT,
+        is_loaded=True,
+        dtype="bfloat16",
+        new_tokens=8,
+    ),
+    "smollm2": Model(
+        "SmolLM2-135M in bfloat16, generating 32 tokens",
+        lambda library: library.AutoModelForCausalLM.from_pretrained("HuggingFaceTB/SmolLM2-135M-Instruct"),
+        _PROMPT,
+        dtype="bfloat16",
+        new_tokens=32,
+        is_trained=True,
+    ),
+}
+# Dynamo takes half a minute over SmolLM2, for each backend.
+USUAL = [name for name, model in MODELS.items() if not model.is_trained]
