@@ -28,7 +28,7 @@ def test_an_older_release_is_refused(monkeypatch):
 def test_a_newer_release_that_lacks_a_name(monkeypatch):
     monkeypatch.setattr(torch, "__version__", TorchVersion("3.0.0.dev1"))
     monkeypatch.delattr(torch._C, "_storage_address")
-    with pytest.raises(ImportError, match=NAMED + r"3\.0\.0\.dev1 differs.*_storage_address"):
+    with pytest.raises(ImportError, match=NAMED + r"3\.0\.0\.dev1 differs.*has no attribute"):
         import_anew(monkeypatch)
 
 
