@@ -3,15 +3,16 @@
 import argparse
 import multiprocessing
 import os
+import signal
 import statistics
 import sys
 import time
 from collections.abc import Callable, Sequence
-from concurrent.futures import ProcessPoolExecutor
-from concurrent.futures.process import BrokenProcessPool
+from contextlib import suppress
 from functools import partial
 from importlib import import_module
 from importlib.util import find_spec
+from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import NamedTuple
 
@@ -29,12 +30,14 @@ Run = Callable[[None, Feed], Sequence[np.ndarray]]
 _PEER = "ONNX Runtime"
 _SECONDS, _FEWEST_RUNS, _MOST_RUNS = 1.0, 3, 1000
 _BAR_WIDTH = 20
+_REPEATS_WITHIN = 1e-4
 
 
 class Measurement(NamedTuple):
     start_seconds: float  # for loading and the first result
     seconds: float
     outputs: Sequence[np.ndarray]
+    is_random: bool
 
 
 def _our_loader(path: Path, memory_limit: int | None, precision: str) -> Callable[[], Run]:
@@ -49,7 +52,7 @@ def _peer_loader(path: Path) -> Callable[[], Run]:
 
 
 def _measure(import_loader: Callable[[], Callable[[], Run]], feed: Feed) -> Measurement | str:
-    """Run in a process of its own. Return the message if the runtime refuses."""
+    """Return the message if the runtime refuses."""
     try:
         loader = import_loader()
         began = time.perf_counter()
@@ -59,18 +62,37 @@ def _measure(import_loader: Callable[[], Callable[[], Run]], feed: Feed) -> Meas
             began = time.perf_counter()
             run(None, feed)
             times.append(time.perf_counter() - began)
+        is_random = relative_error(run(None, feed), outputs) > _REPEATS_WITHIN
     except Exception as error:
         return " ".join(str(error).split()) or type(error).__name__
-    return Measurement(start_seconds, statistics.median(times), outputs)
+    return Measurement(start_seconds, statistics.median(times), outputs, is_random)
+
+
+def _serve(import_loader: Callable[[], Callable[[], Run]], parent: Connection) -> None:
+    with suppress(EOFError, OSError):  # the parent has been killed
+        parent.send(_measure(import_loader, parent.recv()))
 
 
 def _in_new_process(import_loader: Callable[[], Callable[[], Run]], feed: Feed) -> Measurement | str:
     """Idle threads spin, so two runtimes in one process would slow each other."""
-    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
-        try:
-            return pool.submit(_measure, import_loader, feed).result()
-        except BrokenProcessPool:
-            return "its process died"
+    child, parent = multiprocessing.Pipe()
+    process = multiprocessing.get_context("spawn").Process(target=_serve, args=(import_loader, parent))
+    # The child inherits this, so that Ctrl-C is answered here alone, and with no traceback.
+    handler = signal.signal(signal.SIGINT, signal.SIG_IGN)
+    try:
+        with parent:
+            process.start()
+    finally:
+        signal.signal(signal.SIGINT, handler)
+    try:
+        with child:
+            child.send(feed)
+            return child.recv()
+    except (EOFError, OSError):
+        return "its process died"
+    finally:
+        process.kill()
+        process.join()
 
 
 def _show_progress(done: int, total: int, doing: str) -> None:
@@ -112,9 +134,17 @@ def _print_table(results: dict[str, Measurement | str]) -> None:
             continue
         is_reference = result is reference
         gain = f"{peer.seconds / result.seconds:.2f}x" if peer and not is_reference else ""
-        error = "" if is_reference else f"{relative_error(result.outputs, reference.outputs):.1e}"
+        error = (
+            ""
+            if is_reference or reference.is_random
+            else f"{relative_error(result.outputs, reference.outputs):.1e}"
+        )
         print(f"{name:18}{1e3 * result.seconds:10.3f} ms{gain:>8}{error:>10}{result.start_seconds:17.2f} s")
-    print(f"\nMedians, on {get_num_threads()} threads. The error is relative to {reference_name}'s result.")
+    print(f"\nMedians, on {get_num_threads()} threads.", end=" ")
+    if reference.is_random:
+        print("The model gives other results at each run, so no error can be measured.")
+    else:
+        print(f"The error is relative to {reference_name}'s result.")
     if _PEER not in results:
         print("To see the gain beside ONNX Runtime: pip install onnxruntime")
 

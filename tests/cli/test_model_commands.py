@@ -2,7 +2,10 @@
 
 import os
 import re
+import signal
+import subprocess
 import sys
+import time
 
 import numpy as np
 import onnx
@@ -11,7 +14,7 @@ from arrays import assert_same_bits, normal
 from onnx_files import model_of
 from systems import needs_posix
 
-from fastnorm.cli import main
+from fastnorm.cli import bench, main
 
 X = normal((3, 4))
 
@@ -133,3 +136,48 @@ def test_bench_without_onnx_runtime_prints_fastnorm_alone(capsys, monkeypatch):
     assert re.search(r"fastnorm fast +[\d.]+ ms", output) and "pip install onnxruntime" in output
     assert main(["bench", "one.onnx", "ab.npz", "--precision", "fast"]) == 1
     assert "no input 'a'" in capsys.readouterr().err
+
+
+def test_a_batch_is_taken_to_be_one_on_any_axis(capsys):
+    onnx.save(model_of("(float[2,batch,4] x) => (float[] y)", "y = Neg(x)"), "m.onnx")
+    assert main(["explain", "m.onnx"]) == 0
+    assert "(2, 1, 4)" in capsys.readouterr().err
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="POSIX signals")
+@pytest.mark.parametrize("is_ctrl_c", [True, False])
+def test_a_bench_that_is_stopped_leaves_no_traceback_and_no_process(is_ctrl_c):
+    source = (
+        "import signal, sys, fastnorm.cli; signal.signal(signal.SIGINT, signal.default_int_handler); "
+        "sys.modules['onnxruntime'] = None; sys.exit(fastnorm.cli.main(['bench', 'one.onnx']))"
+    )
+    with subprocess.Popen([sys.executable, "-c", source], stderr=subprocess.PIPE, process_group=0) as process:
+        assert b"0/4" in process.stderr.readline()
+        time.sleep(0.2)  # its child is starting
+        os.killpg(process.pid, signal.SIGINT) if is_ctrl_c else process.terminate()
+        # The pipe stays open for as long as any child lives.
+        assert b"Traceback" not in process.communicate(timeout=60)[1]
+
+
+def test_a_caches_free_width_is_found_and_the_guesses_are_brief(capsys):
+    cache = "float[1,1,{},width]".format
+    model = model_of(
+        f"(float[1,t,16] q, {cache('past_length')} pk, {cache('past_length')} pv, int32[1] last, "
+        f"float[1,t] a, int64[1,t] mask) => (float[] y, {cache('t')} keys, {cache('t')} values)",
+        """length = Shape<start=1>(mask)  total = Cast<to=6>(length)  end = Sub(total, last)
+        y, keys, values = com.microsoft.GroupQueryAttention<num_heads=1, kv_num_heads=1>(
+            q, q, q, pk, pv, end, total)""",
+    )
+    onnx.save(model, "m.onnx")
+    assert main(["explain", "m.onnx"]) == 0
+    notes = capsys.readouterr().err
+    assert "'pk' is taken to be (1, 1, 0, 16)" in notes and "1 more" in notes
+
+
+def test_bench_gives_no_error_for_a_model_that_draws_random_numbers(capsys, monkeypatch):
+    monkeypatch.setitem(sys.modules, "onnxruntime", None)
+    monkeypatch.setattr(bench, "_in_new_process", bench._measure)
+    onnx.save(model_of("(float[n,4] x) => (float[] y)", "y = RandomNormalLike(x)"), "m.onnx")
+    assert main(["bench", "m.onnx"]) == 0
+    output = capsys.readouterr().out
+    assert "no error can be measured" in output and not re.search(r"\de[-+]\d", output)
