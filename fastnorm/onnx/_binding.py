@@ -12,7 +12,7 @@ from numpy.typing import ArrayLike, DTypeLike
 
 from fastnorm.arrays.arguments import is_real
 from fastnorm.onnx._model import Model, RunOptionsLike
-from fastnorm.onnx.reader.ort_values import array_at, array_of, onnx_runtime, ort_value_of
+from fastnorm.onnx.reader.ort_values import array_at, array_of, onnx_runtime, ort_value_of, ort_value_over
 from fastnorm.onnx.translations.standard.shapes import element_type as dtype_of_code
 
 if TYPE_CHECKING:
@@ -55,10 +55,12 @@ class IOBinding:
         self._values: dict[str, OrtValue] = {}  # the outputs of which the caller has an OrtValue
 
     def bind_cpu_input(self, name: str, arr_on_cpu: ArrayLike) -> None:
-        """Bind an array."""
+        """Bind an array. As in ONNX Runtime, one that is not in C order is copied now."""
         if name not in self._session._engine.graph.inputs:
             names = list(self._session.input_names)
             raise ValueError(f"there is no input {name!r}; the model's inputs are {names}")
+        if isinstance(arr_on_cpu, np.ndarray) and not arr_on_cpu.flags.c_contiguous:
+            arr_on_cpu = arr_on_cpu.copy()
         self._inputs[name] = arr_on_cpu
 
     def bind_input(
@@ -134,12 +136,24 @@ class IOBinding:
             raise RuntimeError(f"output {missing[0]!r} has no value before run_with_iobinding")
         return results
 
+    def _value(self, name: str, array: np.ndarray) -> OrtValue:
+        if name not in self._values:
+            value = self._values[name] = (ort_value_over if name in self._buffers else ort_value_of)(array)
+            if name not in self._buffers:
+                self._outputs[name] = array_of(value, name)  # it may hold a copy
+        return self._values[name]
+
+    def _allocated_values(self) -> dict[str, OrtValue]:
+        """Return the outputs that earlier runs have allocated."""
+        return {
+            name: self._value(name, array)
+            for name, array in self._outputs.items()
+            if array is not None and name not in self._buffers
+        }
+
     def get_outputs(self) -> list[OrtValue]:
         """The outputs, in the order of their binding. The next run overwrites those of the same shape."""
-        for name, array in self._results().items():
-            if name not in self._values:
-                self._values[name] = ort_value_of(array)
-        return [self._values[name] for name in self._outputs]
+        return [self._value(name, array) for name, array in self._results().items()]
 
     def get_outputs_as_ortvaluevector(self) -> Sequence[object]:
         """The same, in ONNX Runtime's ``OrtValueVector``."""

@@ -5,7 +5,7 @@ The pickles of 0.1.0 hold these tuples by position, so a new field goes last and
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple, TypeAlias, TypedDict
 
 import numpy as np
@@ -67,3 +67,10 @@ class OnnxGraph(NamedTuple):
     output_types: Sequence[TensorType] = ()
     metadata: MetadataFields | None = None
     parameters: Sequence[tuple[str, int]] = ()  # of a loop's body, each with its declared rank
+
+    def all_nodes(self) -> Iterator[OnnxNode]:
+        """Yield the nodes, and those of their subgraphs."""
+        for node in self.nodes:
+            yield node
+            for subgraph in node.subgraphs.values():
+                yield from subgraph.all_nodes()

@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 from onnx import TensorProto, helper
 from onnx_files import model_of
+from processes import python
 
 from fastnorm.onnx import InferenceSession, IOBinding
 
@@ -132,6 +133,18 @@ def test_run_async_calls_back_from_another_thread():
     assert calls.get(timeout=60)[:3] == ([], None, "input 'x' must have dtype float32, not float64")
     with pytest.raises(ValueError, match="'x' is missing"):
         session.run_async(None, {}, callback, None)
+
+
+def test_run_async_works_after_the_main_thread_has_ended():
+    output = python("""
+        import threading, fastnorm.onnx, onnx_files
+        session = fastnorm.onnx.InferenceSession(onnx_files.model_of("(float x) => (float y)", "y = Neg(x)"))
+        def serve():
+            threading.main_thread().join()
+            session.run_async(None, {"x": 2}, lambda outputs, *_: print(*outputs), None)
+        threading.Thread(target=serve).start()
+    """)
+    assert output == "-2.0"
 
 
 @pytest.mark.parametrize("body", ["y = Mul(x, x)", "places = NonZero(keep) y = Gather(x, places)"])

@@ -21,19 +21,35 @@ def _install() -> None:
     except Exception as error:
         import warnings
 
-        warnings.warn("fastnorm leaves " + sys.executable + " to ONNX Runtime: " + str(error), stacklevel=1)
+        message = "fastnorm leaves " + sys.executable + " to ONNX Runtime: " + str(error)
+        if isinstance(error, ModuleNotFoundError):
+            message += "; install fastnorm with its onnx extra for that Python"
+        try:
+            warnings.warn(message, stacklevel=1)
+        except UserWarning:
+            # This repeats the rule of `warn_of_fallback`, which cannot be imported here.
+            for action, words, *_ in warnings.filters:
+                if action == "error" and words and words.match(message):
+                    raise
+            print(message, file=sys.stderr)
 
 
 class _Watcher:
     """A finder that has `_install` run right after onnxruntime's own code."""
 
+    is_asking = False  # another finder of this kind would ask this one in turn
+
     def find_spec(
         self, name: str, path: "Sequence[str] | None" = None, target: "ModuleType | None" = None
     ) -> "ModuleSpec | None":
-        if name != "onnxruntime":
+        if name != "onnxruntime" or self.is_asking:
             return None
-        others = [finder for finder in sys.meta_path if finder is not self and hasattr(finder, "find_spec")]
-        spec = next(filter(None, (finder.find_spec(name, path, target) for finder in others)), None)
+        finders = [finder for finder in sys.meta_path if hasattr(finder, "find_spec")]
+        self.is_asking = True
+        try:
+            spec = next(filter(None, (finder.find_spec(name, path, target) for finder in finders)), None)
+        finally:
+            self.is_asking = False
         if spec is not None and spec.origin and spec.loader is not None:
             execute = spec.loader.exec_module
 

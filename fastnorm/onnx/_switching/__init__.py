@@ -5,7 +5,7 @@ whether it has subclassed them, and an object that fastnorm cannot serve is simp
 """
 
 from fastnorm.arrays.arguments import choice
-from fastnorm.onnx._switching import bindings, options, sessions
+from fastnorm.onnx._switching import bindings, options, seeds, sessions
 from fastnorm.runtime.precision import PRECISIONS
 
 
@@ -43,5 +43,6 @@ def install(precision: str = "default") -> None:
         ) from None
     classes = onnxruntime.capi.onnxruntime_inference_collection
     options.switch(onnxruntime.SessionOptions)
+    seeds.switch(onnxruntime)
     sessions.switch(classes.InferenceSession, precision)
     bindings.switch(classes.IOBinding, classes.InferenceSession)

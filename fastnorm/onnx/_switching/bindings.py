@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
+from functools import partial
 from operator import methodcaller
-from types import SimpleNamespace
 from typing import TYPE_CHECKING
 
 from fastnorm.onnx._binding import IOBinding
@@ -40,12 +41,58 @@ class _Bound:
         for calls in self._calls.values():
             for call in calls.values():
                 call(binding)
+        for name, value in self.binding._allocated_values().items():
+            binding.bind_ortvalue_output(name, value)
         return binding
 
     def hand_back(self, shell: onnxruntime.IOBinding, reason: str) -> None:
         if OURS in vars(self.session):
             self.server.hand_back(self.session, reason)
         become(shell, self.copy_for(self.session))
+
+    def second_opinion(
+        self,
+        shell: onnxruntime.IOBinding,
+        error: Exception,
+        call: Callable[[onnxruntime.InferenceSession, onnxruntime.IOBinding], object],
+        run_options: onnxruntime.RunOptions | None = None,
+    ) -> object:
+        def call_on_copy(session: onnxruntime.InferenceSession) -> object:
+            result = call(session, copy := self.copy_for(session))
+            become(shell, copy)
+            return result
+
+        try:
+            return self.server.second_opinion(self.session, error, call_on_copy, [run_options])
+        except UserWarning:  # the user has made an error of it
+            raise
+        except Exception as verdict:
+            # With a binding, ONNX Runtime raises a plain RuntimeError for every fault.
+            raise joint_error(RuntimeError, type(error), str(verdict)) from None
+
+
+class _InnerBinding:
+    """Stands for the private `_iobinding`, through which libraries read the outputs."""
+
+    def __init__(self, shell: onnxruntime.IOBinding) -> None:
+        self._shell = shell
+
+    def get_outputs(self) -> object:
+        return self._shell.get_outputs_as_ortvaluevector()
+
+    def __getattr__(self, name: str) -> object:
+        if (bound := vars(self._shell).get(OURS)) is not None:
+            bound.hand_back(self._shell, f"the program reads the binding's private _iobinding.{name}")
+        return getattr(self._shell._iobinding, name)
+
+
+def _serving(shell: onnxruntime.IOBinding) -> _Bound | None:
+    """Return fastnorm's side of a binding. One whose session has been handed back follows it now."""
+    bound = vars(shell).get(OURS)
+    if bound is None or OURS in vars(bound.session):
+        return bound
+    become(shell, bound.copy_for(bound.session))
+    return None
 
 
 def _initializer(kind: type) -> Method:
@@ -64,23 +111,24 @@ def _forwarding(kind: type, name: str) -> Method:
     theirs = original(kind, name)
 
     def forward(self: onnxruntime.IOBinding, *arguments: object, **keywords: object) -> object:
-        if (bound := vars(self).get(OURS)) is not None:
+        if (bound := _serving(self)) is not None:
             if not hasattr(bound.binding, name):
                 bound.hand_back(self, f"the program calls {name}")
             else:
                 try:
                     return bound.call(name, *arguments, **keywords)
-                except (ValueError, TypeError) as error:
-                    raise joint_error(RuntimeError, type(error), str(error)) from None
+                except Exception as error:
+                    return bound.second_opinion(
+                        self, error, lambda _, copy: theirs(copy, *arguments, **keywords)
+                    )
         return theirs(self, *arguments, **keywords)
 
     return forward
 
 
 def _missing_attribute(self: onnxruntime.IOBinding, name: str) -> object:
-    if name == "_iobinding" and (bound := vars(self).get(OURS)) is not None:
-        # Libraries read the outputs through it, as ONNX Runtime's inner values.
-        return SimpleNamespace(get_outputs=bound.binding.get_outputs_as_ortvaluevector)
+    if name == "_iobinding" and OURS in vars(self):
+        return _InnerBinding(self) if _serving(self) else self._iobinding
     raise AttributeError(f"{type(self).__name__!r} object has no attribute {name!r}", name=name, obj=self)
 
 
@@ -92,27 +140,16 @@ def _running(session_kind: type) -> Method:
         iobinding: onnxruntime.IOBinding,
         run_options: onnxruntime.RunOptions | None = None,
     ) -> None:
-        server, bound = vars(self).get(OURS), vars(iobinding).get(OURS)
-        if (server or bound) and getattr(bound, "session", None) is not self:
+        server, bound = vars(self).get(OURS), _serving(iobinding)
+        if server is not (bound and bound.server):
             raise ValueError("IOBinding must be used with the session that created it.")
-        if server is None or bound is None:
-            if bound:
-                become(iobinding, bound.copy_for(self))
+        if bound is None:
             theirs(self, iobinding, run_options)
             return
-
-        def run_copy(session: onnxruntime.InferenceSession) -> None:
-            theirs(session, copy := bound.copy_for(session), run_options)
-            become(iobinding, copy)
-
         try:
-            server.session.run_with_iobinding(bound.binding, run_options)
+            bound.server.session.run_with_iobinding(bound.binding, run_options)
         except Exception as error:
-            try:
-                server.second_opinion(self, error, [run_options], run_copy)
-            except Exception as verdict:
-                # With a binding, ONNX Runtime raises a plain RuntimeError for every fault.
-                raise joint_error(RuntimeError, type(error), str(verdict)) from None
+            bound.second_opinion(iobinding, error, partial(theirs, run_options=run_options), run_options)
 
     return run_with_iobinding
 

@@ -14,15 +14,16 @@ def _joint_class(theirs: type, ours: type) -> type[Exception]:
         # A worker's error is pickled on its way to the parent, and this class has no name to be found by.
         return joint_error, (theirs, ours, str(error))
 
-    return type(theirs.__name__, (theirs, ours), {"__module__": theirs.__module__, "__reduce__": reduce})
+    bases = (ours,) if issubclass(ours, theirs) else (theirs,) if issubclass(theirs, ours) else (theirs, ours)
+    # Some errors, such as NumPy's MemoryError, are not made from a message.
+    methods = {"__init__": Exception.__init__, "__str__": Exception.__str__, "__reduce__": reduce}
+    return type(theirs.__name__, bases, {"__module__": theirs.__module__, **methods})
 
 
 def joint_error(theirs: type[Exception], ours: type[Exception], message: str) -> Exception:
     """Return an instance of both classes."""
-    if issubclass(ours, theirs):
-        return ours(message)
-    bases: tuple[type, type] = theirs, ours
-    return theirs(message) if issubclass(theirs, ours) else _joint_class(*bases)(message)
+    classes: tuple[type, type] = theirs, ours
+    return _joint_class(*classes)(message)
 
 
 def from_both(theirs: Exception, ours: Exception) -> Exception:

@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import os
 from collections.abc import Mapping
+from contextlib import nullcontext
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from fastnorm.onnx._session import ProviderOptions, Providers
-from fastnorm.onnx.reader.probes import unswitched_session
+from fastnorm.onnx.reader.probes import NO_FILES, changed, unswitched_session
 
 if TYPE_CHECKING:
     import onnxruntime
@@ -47,6 +48,8 @@ class Recipe:
         source = str(self._path) if self._path and _stamp(self._path) == self._stamp else self._bytes
         if source is None:
             return None
-        return unswitched_session(
-            source, self.options, self.providers, self.provider_options, **self.keywords
-        )
+        # The files that the options name by now are for a later session.
+        with changed(self.options, NO_FILES) if self.options else nullcontext():
+            return unswitched_session(
+                source, self.options, self.providers, self.provider_options, **self.keywords
+            )

@@ -13,7 +13,6 @@ from fastnorm.onnx._session import OURS, InferenceSession
 from fastnorm.onnx._switching.errors import from_both, joint_error, onnx_runtime_error
 from fastnorm.onnx._switching.patching import become
 from fastnorm.onnx._switching.recipe import Recipe
-from fastnorm.onnx.execution.feeds import BadFeed
 
 if TYPE_CHECKING:
     import onnxruntime
@@ -28,7 +27,16 @@ def warn_of_fallback(path: str | None, reason: object) -> None:
     while frame.f_back and frame.f_globals.get("__name__", "").startswith(("fastnorm.", "onnxruntime.")):
         frame, level = frame.f_back, level + 1
     why = str(reason).removeprefix(f"cannot load {path or 'the model'}: ")[:_LONGEST_REASON]
-    warnings.warn(f"fastnorm leaves {path or 'a model'} to ONNX Runtime: {why}", stacklevel=level)
+    message = f"fastnorm leaves {path or 'a model'} to ONNX Runtime: {why}"
+    try:
+        warnings.warn(message, stacklevel=level)
+    except UserWarning:
+        # A program that makes every warning an error did not have this one in mind.
+        if any(
+            action == "error" and words and words.match(message) for action, words, *_ in warnings.filters
+        ):
+            raise
+        print(message, file=sys.stderr)
 
 
 class Server:
@@ -38,7 +46,9 @@ class Server:
         self.session, self.recipe = session, recipe
         # ONNX Runtime's class for each kind of error that it has agreed with.
         self._confirmed: dict[str, type[Exception]] = {}
-        self._lock = threading.Lock()
+        # Threads that fail at once must load the model once, and their bindings must share that session.
+        self._lock = threading.RLock()
+        self._successor: onnxruntime.InferenceSession | None = None
 
     def hand_back(self, shell: onnxruntime.InferenceSession, reason: object) -> None:
         """Let ONNX Runtime serve the object from now on."""
@@ -52,32 +62,33 @@ class Server:
                 return  # another thread came first
             theirs._model_path = self.session._model_path
             become(shell, theirs)
+            self._successor = theirs
         warn_of_fallback(self.session._model_path, reason)
 
     def second_opinion(
         self,
         shell: onnxruntime.InferenceSession,
         error: Exception,
-        arguments: Iterable[object],
         call: Callable[[onnxruntime.InferenceSession], _Result],
+        arguments: Iterable[object] = (),
     ) -> _Result:
-        """Try in ONNX Runtime a run that has failed here. If it works there, the model stays there.
+        """Try in ONNX Runtime a call that has failed here. If it works there, the model stays there.
 
-        That loads the model again, so it is not done for an error that is plainly the caller's, or twice for
-        one kind of error.
+        That loads the model again, so it is not done twice for one kind of error.
         """
         kind = re.sub(r"-?\b\d+\b", "", str(error))
-        known = self._confirmed.get(kind)
-        if any(getattr(argument, "terminate", False) is True for argument in arguments):
-            known = onnx_runtime_error("Fail")
-        if known or isinstance(error, BadFeed) or (theirs := self.recipe.session()) is None:
-            raise joint_error(
-                known or onnx_runtime_error("InvalidArgument"), type(error), str(error)
-            ) from None
-        try:
-            result = call(theirs)
-        except Exception as their_error:
-            self._confirmed[kind] = type(their_error)
-            raise from_both(their_error, error) from None
-        self._become(shell, theirs, error)
+        with self._lock:
+            known = self._confirmed.get(kind)
+            if any(getattr(argument, "terminate", False) is True for argument in arguments):
+                known = onnx_runtime_error("Fail")
+            try:
+                if theirs := None if known else self._successor or self.recipe.session():
+                    result = call(theirs)
+            except Exception as their_error:
+                self._confirmed[kind] = type(their_error)
+                raise from_both(their_error, error) from None
+            if not theirs:
+                known = known or onnx_runtime_error("InvalidArgument")
+                raise joint_error(known, type(error), str(error)) from None
+            self._become(shell, theirs, error)
         return result

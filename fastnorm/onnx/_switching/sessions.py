@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from importlib import import_module
 from operator import methodcaller
 from typing import TYPE_CHECKING
@@ -19,11 +20,14 @@ from fastnorm.onnx._session import (
     other_providers,
     unmet_options,
 )
-from fastnorm.onnx._switching.errors import from_both
+from fastnorm.onnx._switching import seeds
+from fastnorm.onnx._switching.errors import from_both, joint_error, onnx_runtime_error
 from fastnorm.onnx._switching.options import simplified
 from fastnorm.onnx._switching.patching import Method, original, public_methods, replace
 from fastnorm.onnx._switching.recipe import Recipe
 from fastnorm.onnx._switching.serving import Server, warn_of_fallback
+from fastnorm.onnx.execution.feeds import BadFeed
+from fastnorm.onnx.reader.probes import session_attributes
 from fastnorm.runtime.threads import count_without_openmp
 
 if TYPE_CHECKING:
@@ -65,7 +69,10 @@ def _initializer(kind: type, precision: str) -> Method:
         if not isinstance(path_or_bytes, str | os.PathLike | bytes):
             return leave_to_onnx_runtime()  # for its error
         path = None if isinstance(path_or_bytes, bytes) else os.fspath(path_or_bytes)
-        if _accelerators(providers):
+        accelerators: list[str] = []
+        with suppress(ValueError, TypeError):  # ONNX Runtime runs on the CPU if they are malformed
+            accelerators = _accelerators(providers)
+        if accelerators:
             # A build for a GPU lists its provider even on a machine without one.
             leave_to_onnx_runtime()
             if found := next(other_providers(self.get_providers()), None):
@@ -77,6 +84,7 @@ def _initializer(kind: type, precision: str) -> Method:
                 raise ValueError(f"the session asks for {', '.join(unmet)}")
             recipe = Recipe(path_or_bytes, sess_options, providers, provider_options, kwargs)
             session = InferenceSession(path_or_bytes, simplified(options), precision=precision)
+            seeds.check(session._engine.graph)
         except Exception as error:
             try:
                 leave_to_onnx_runtime()
@@ -102,9 +110,11 @@ def _running(kind: type, name: str) -> Method:
             return theirs(self, *arguments, **keywords)
         try:
             return ours(server.session, *arguments, **keywords)
+        except BadFeed as error:  # ONNX Runtime need not load the model to agree
+            raise joint_error(onnx_runtime_error("InvalidArgument"), BadFeed, str(error)) from None
         except Exception as error:
             call = methodcaller(name, *arguments, **keywords)
-            return server.second_opinion(self, error, (*arguments, *keywords.values()), call)
+            return server.second_opinion(self, error, call, (*arguments, *keywords.values()))
 
     return run
 
@@ -173,9 +183,9 @@ def _missing_attribute(self: onnxruntime.InferenceSession, name: str) -> object:
             return getattr(server.session, _GETTERS[name])()
         if name == "explain":
             return server.session.explain
-        if name == "_sess":
-            server.hand_back(self, "the program reads the session's private _sess")
-            return self._sess
+        if name.startswith("_") and name in session_attributes():
+            server.hand_back(self, f"the program reads the session's private {name}")
+            return getattr(self, name)
     raise AttributeError(f"{type(self).__name__!r} object has no attribute {name!r}", name=name, obj=self)
 
 

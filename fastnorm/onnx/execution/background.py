@@ -1,5 +1,6 @@
 """The threads that take the runs which nobody waits for."""
 
+import threading
 import traceback
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -22,7 +23,10 @@ def _report(future: Future[None]) -> None:
 
 
 def in_background(work: Callable[[], None]) -> None:
-    _pool().submit(work).add_done_callback(_report)
+    try:
+        _pool().submit(work).add_done_callback(_report)
+    except RuntimeError:  # pools close when the main thread ends, though the program's others go on
+        threading.Thread(target=work).start()
 
 
 # A child has none of its parent's threads.

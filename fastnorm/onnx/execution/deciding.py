@@ -35,13 +35,6 @@ _ROLES = {
 }
 
 
-def _all_nodes(graph: OnnxGraph) -> Iterator[OnnxNode]:
-    for node in graph.nodes:
-        yield node
-        for body in node.subgraphs.values():
-            yield from _all_nodes(body)
-
-
 def _role(node: OnnxNode, output: int) -> Role:
     to = node.attributes.get("to")
     if node.operator == "Cast" and isinstance(to, int) and (dtype := element_type(to)) is not None:
@@ -82,7 +75,7 @@ def with_deciding_nodes(graph: OnnxGraph) -> OnnxGraph:
     roles: dict[str, Role] = {}
     sources: dict[str, list[str]] = defaultdict(list)
     lengths, candidates = [], list(graph.outputs)
-    for node in _all_nodes(graph):
+    for node in graph.all_nodes():
         lengths += node.inputs[_LENGTHS.get(node.operator, slice(0))]
         candidates += node.inputs if node.operator in _ORDERINGS else ()
         for name, role, inputs in _links(node):

@@ -164,7 +164,7 @@ class Engine:
         outputs = tuple(wanted or self.graph.outputs)
         if isinstance(wanted, str) or not set(outputs) <= set(self.graph.outputs):
             raise ValueError(f"output_names must be a list from {self.graph.outputs}, not {wanted!r}")
-        key = outputs if wanted else (), *given
+        key = outputs if wanted else (), *filter(feed.__contains__, given)
         staged = self._staged.get(key) or self._staged.put(
             key, StagedGraph(self._marked, list(feed), outputs)
         )

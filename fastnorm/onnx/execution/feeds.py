@@ -43,7 +43,8 @@ def _fits(array: np.ndarray, shape: DeclaredShape) -> bool:
 def check_names(given: Feed, declared: Mapping[str, TensorType], required: Sequence[str]) -> None:
     if not isinstance(given, Mapping):
         raise TypeError(f"the inputs must be a dict from names to arrays, not {type(given).__name__}")
-    problems = [f"there is no input {name!r}" for name in given if name not in declared]
+    unknown = [name for name in given if name not in declared and given[name] is not None]
+    problems = [f"there is no input {name!r}" for name in unknown]
     problems += [f"input {name!r} is missing" for name in required if name not in given]
     if problems:
         raise BadFeed(f"{'; '.join(problems)}; the model's inputs are {list(required)}")
@@ -52,17 +53,23 @@ def check_names(given: Feed, declared: Mapping[str, TensorType], required: Seque
 def checked_feed(
     given: Feed, declared: Mapping[str, TensorType], required: Sequence[str], budget: Budget
 ) -> tuple[dict[str, np.ndarray], int]:
-    """Return the inputs as plans take them, in the file's order, and the bytes of those that are copies."""
+    """Return the inputs as plans take them, in the file's order, and the bytes of those that are copies.
+
+    As in ONNX Runtime, None stands for an input that is not given.
+    """
     check_names(given, declared, required)
     feed, copied = {}, 0
     for name, (dtype, shape) in declared.items():
-        if name not in given:
+        if name not in given or (given[name] is None and name not in required):
             continue
         array = _as_array(name, given[name], dtype)
         if dtype is None or array.dtype.newbyteorder("=") != dtype:
             raise BadFeed(f"input {name!r} must have dtype {dtype}, not {array.dtype}")
         if shape is not None and not _fits(array, shape):
-            raise BadFeed(f"input {name!r} must have shape {shape}, not {array.shape}")
+            # ONNX Runtime takes any shape for a scalar, so a switched session must ask it.
+            raise (BadFeed if shape else ValueError)(
+                f"input {name!r} must have shape {shape}, not {array.shape}"
+            )
         if not lies_in(array, dtype, order_of(array)):
             copied += array.nbytes
             budget.check(copied)

@@ -1,4 +1,4 @@
-"""Arrays over addresses and ONNX Runtime's OrtValues, and OrtValues over arrays. Nothing is copied."""
+"""Arrays over addresses and ONNX Runtime's OrtValues, and OrtValues over arrays."""
 
 from __future__ import annotations
 
@@ -51,9 +51,21 @@ def array_of(value: OrtValue, name: str) -> np.ndarray:
     return array_at(value.data_ptr(), dtype, value.shape(), value)
 
 
+def ort_value_over(array: np.ndarray) -> OrtValue:
+    """The caller must keep the array's memory alive."""
+    kind = onnx_runtime().OrtValue
+    if array.dtype.kind == "V":
+        return kind.ortvalue_from_numpy_with_onnx_type(array, TensorProto.BFLOAT16)
+    return kind.ortvalue_from_numpy(array)
+
+
 def ort_value_of(array: np.ndarray) -> OrtValue:
-    """Through DLPack the native value owns the array, so its views and bindings may outlive the wrapper."""
-    runtime = onnx_runtime()
-    if array.dtype.kind == "V":  # NumPy does not export bfloat16
-        return runtime.OrtValue.ortvalue_from_numpy_with_onnx_type(array, TensorProto.BFLOAT16)
-    return runtime.OrtValue(runtime.C.OrtValue.from_dlpack(array.__dlpack__()))
+    """The native value owns the array or a copy of it, so its views and bindings may outlive the wrapper."""
+    runtime, kind = onnx_runtime(), array.dtype.kind
+    # NumPy does not export bfloat16. Older releases of ONNX Runtime import no bools, or nothing at all.
+    if kind not in "Vb" and hasattr(runtime.C.OrtValue, "from_dlpack"):
+        return runtime.OrtValue(runtime.C.OrtValue.from_dlpack(array.__dlpack__()))
+    element = TensorProto.BFLOAT16 if kind == "V" else array.dtype.type
+    value = runtime.OrtValue.ortvalue_from_shape_and_type(array.shape, element)
+    array_of(value, "output")[...] = array
+    return value

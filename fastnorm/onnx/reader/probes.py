@@ -7,9 +7,9 @@ one's names, and whose outputs are its weights. ONNX Runtime is imported only on
 from __future__ import annotations
 
 import re
-import threading
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from functools import cache
 from importlib import import_module
 from inspect import unwrap
 from typing import TYPE_CHECKING
@@ -18,6 +18,7 @@ import numpy as np
 import onnx
 from onnx import TensorProto, helper
 
+from fastnorm._platform.forks import fork_safe_lock
 from fastnorm.onnx.reader.ort_values import array_of
 from fastnorm.onnx.reader.overrides import Overrides, free_axes, stored_tensors
 from fastnorm.onnx.translations.standard.shapes import element_type
@@ -29,9 +30,10 @@ if TYPE_CHECKING:
 _PLACEHOLDER_SHAPE = 0, 7919
 _NO_FILE = "no file has this name"
 _MISSING_WEIGHT = re.compile(r"Failed to find existing initializer with name (.+)\.\s*$", re.DOTALL)
+NO_FILES = {"enable_profiling": False, "optimized_model_filepath": ""}
 # A probe must not write over the files that the options name, nor log the errors that it is made to cause.
-_QUIET = {"enable_profiling": False, "optimized_model_filepath": "", "log_severity_level": 4}
-_QUIETING = threading.Lock()
+_QUIET = NO_FILES | {"log_severity_level": 4}
+_CHANGING = fork_safe_lock()
 
 
 class _Refusal(ValueError):
@@ -53,11 +55,12 @@ def _default_options() -> SessionOptions:
 
 
 @contextmanager
-def _quiet(options: SessionOptions) -> Iterator[None]:
-    with _QUIETING:
-        before = {name: getattr(options, name) for name in _QUIET}
+def changed(options: SessionOptions, attributes: Mapping[str, object]) -> Iterator[None]:
+    """The options cannot be copied, so they are changed for a while."""
+    with _CHANGING:
+        before = {name: getattr(options, name) for name in attributes}
         try:
-            for name, value in _QUIET.items():
+            for name, value in attributes.items():
                 setattr(options, name, value)
             yield
         finally:
@@ -93,6 +96,12 @@ def _probe(
 
 def _placeholder(name: str, data_type: int) -> TensorProto:
     return TensorProto(name=name, data_type=data_type, dims=_PLACEHOLDER_SHAPE)
+
+
+@cache
+def session_attributes() -> frozenset[str]:
+    """Return the names of the attributes that this release of ONNX Runtime gives a session."""
+    return frozenset(vars(_probe(_default_options(), [_placeholder(_NO_FILE, TensorProto.FLOAT)])))
 
 
 def _without_file(weights: Iterable[TensorProto]) -> list[TensorProto]:
@@ -176,7 +185,7 @@ def probed_overrides(options: SessionOptions, graph: onnx.GraphProto) -> Overrid
     external = {
         tensor.name: tensor for tensor in graph.initializer[:] if tensor.data_location == TensorProto.EXTERNAL
     }
-    with _quiet(options):
+    with changed(options, _QUIET):
         supplied = _supplied(options, external)
         weights = {
             name: _placeholder(name, tensor.data_type)

@@ -49,6 +49,23 @@ def test_a_python_without_fastnorm_warns_and_goes_on(model):
     assert finished.returncode == 0 and finished.stderr.count("UserWarning: fastnorm leaves") == 1
 
 
+@pytest.mark.parametrize(("rule", "status"), [("error:::sitecustomize", 0), ("error:fastnorm leaves", 1)])
+def test_that_warning_is_an_error_only_by_name(rule, status):
+    source = "import sys; sys.modules['fastnorm'] = None; import onnxruntime"
+    finished = run(*FASTNORM, "exec", sys.executable, "-W", rule, "-c", source)
+    assert finished.returncode == status and "install fastnorm with its onnx extra" in finished.stderr
+
+
+def test_another_finder_may_ask_all_the_others():
+    source = """if True:
+        import sys
+        sys.meta_path[:0] = [type(finder)() for finder in sys.meta_path if "Watcher" in str(finder)]
+        import onnxruntime
+        print("fastnorm" in sys.modules)
+    """
+    assert output_of(*FASTNORM, "exec", sys.executable, "-c", source) == "True"
+
+
 def test_bench_gives_a_gain_and_an_error_for_each_precision(model):
     finished = run(*FASTNORM, "bench", model, timeout=180)
     theirs = float(re.search(r"ONNX Runtime +([\d.]+) ms", finished.stdout)[1])

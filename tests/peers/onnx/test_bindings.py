@@ -81,6 +81,39 @@ def test_a_view_of_an_ort_value_keeps_the_array_alive(view_of):
     assert is_alive() is None
 
 
+@in_both
+def test_an_array_that_is_not_in_c_order_is_copied_when_it_is_bound(make):
+    binding, x = (session := make(MODEL)).io_binding(), np.float32([1, 2, 3])
+    binding.bind_cpu_input("x", x[::2])
+    binding.bind_output("y")
+    x[:] = 0
+    session.run_with_iobinding(binding)
+    assert listed(binding.get_outputs()) == [[-1, -3]]
+
+
+@in_both
+def test_none_stands_for_an_input_that_is_not_given(make):
+    x = np.float32([1, 2])
+    session = make(
+        model_of("(float[2] x, float[2] w) => (float[2] y)", "y = Add(x, w)", w=x).SerializeToString()
+    )
+    for w, expected in ((None, [2, 4]), (2 * x, [3, 6]), (None, [2, 4])):
+        assert session.run(None, {"x": x, "w": w})[0].tolist() == expected
+
+
+def test_a_release_of_onnx_runtime_without_dlpack(monkeypatch):
+    monkeypatch.delattr(onnxruntime.capi._pybind_state.OrtValue, "from_dlpack")
+    binding, x, z = (session := InferenceSession(MODEL)).io_binding(), np.float32([2]), np.float32([0])
+    binding.bind_cpu_input("x", x)
+    binding.bind_output("y")
+    binding.bind_output("z", "cpu", 0, z.dtype, z.shape, z.ctypes.data)
+    session.run_with_iobinding(binding)
+    values = binding.get_outputs()
+    x += 1
+    session.run_with_iobinding(binding)
+    assert listed(values) == [[-3], [9]]
+
+
 def test_a_shared_cache_holds_what_onnx_runtimes_does():
     model = model_of(
         "(float[1, t, 32] q, float[1, t, 16] k, float[1, 1, 40, 16] pk, float[1, 1, 40, 16] pv,"

@@ -1,9 +1,13 @@
 """After install(), ONNX Runtime's own classes run on fastnorm, and no program breaks."""
 
+import copy
 import gc
 import pickle
 import queue
+import threading
+import warnings
 import weakref
+from concurrent.futures import ThreadPoolExecutor
 from unittest import mock
 
 import numpy as np
@@ -18,7 +22,7 @@ from onnxruntime.capi._pybind_state import Fail, InvalidArgument, InvalidProtobu
 import fastnorm as fn
 from fastnorm.onnx._switching.recipe import Recipe
 
-pytestmark = pytest.mark.filterwarnings("error")
+pytestmark = pytest.mark.filterwarnings("error", "error:fastnorm leaves")
 X, W = normal((64, 256)), normal((256, 256), seed=1)
 LINEAR = model_of("(float[n,256] x) => (float[n,256] y)", "y = MatMul(x, w)", w=W).SerializeToString()
 LOOKUP = model_of("(int64[n] i) => (float[n,256] y)", "y = Gather(w, i)", w=W).SerializeToString()
@@ -214,10 +218,107 @@ def test_what_fastnorm_lacks_hands_the_session_back():
         InferenceSession(LINEAR).get_input_memory_infos()
 
 
+def test_private_attributes_hand_the_session_back():
+    with one_warning("_fallback_providers"):
+        assert InferenceSession(LINEAR)._fallback_providers == ["CPUExecutionProvider"]
+    binding, y = bound(session := InferenceSession(LINEAR))
+    with one_warning("_sess"):
+        session._sess.run_with_iobinding(binding._iobinding, None)
+    assert_right(y)
+
+
+def test_outputs_survive_a_binding_being_handed_back():
+    binding = (session := InferenceSession(LINEAR)).io_binding()
+    binding.bind_cpu_input("x", 2 * X)
+    binding.bind_output("y")
+    session.run_with_iobinding(binding)
+    value = binding._iobinding.get_outputs()[0]
+    with one_warning("_iobinding.copy_outputs_to_cpu"):
+        assert_right(binding._iobinding.copy_outputs_to_cpu()[0] / 2)
+    binding.bind_cpu_input("x", X)
+    session.run_with_iobinding(binding)
+    assert_right(value.numpy())
+
+
+@pytest.mark.parametrize(("device", "words"), [("cpu", "'unused' is missing"), ("cuda", "not 'cuda'")])
+def test_a_binding_that_only_onnx_runtime_takes_is_handed_back(device, words):
+    model = model_of("(float[n,256] x, float unused) => (float[n,256] y)", "y = MatMul(x, w)", w=W)
+    binding = (session := InferenceSession(model.SerializeToString())).io_binding()
+    binding.bind_cpu_input("x", X)
+    with one_warning(words):
+        binding.bind_output("y", device)
+        session.run_with_iobinding(binding)
+    assert_right(binding.copy_outputs_to_cpu()[0])
+
+
+def test_threads_that_are_refused_at_once_share_one_session():
+    session, together = InferenceSession(LINEAR), threading.Barrier(3, timeout=30)
+
+    def refuse(*_):
+        together.wait()
+        raise ValueError("not this one")
+
+    bindings, outputs = zip(*(bound(session) for _ in range(3)))
+    with (
+        mock.patch("fastnorm.onnx._binding.IOBinding._run", refuse),
+        mock.patch.object(Recipe, "session", autospec=True, side_effect=Recipe.session) as loads,
+        one_warning("not this one"),
+        ThreadPoolExecutor(3) as pool,
+    ):
+        list(pool.map(session.run_with_iobinding, bindings * 2))
+    assert loads.call_count == 1
+    assert_right(outputs[2])
+
+
+def test_feeds_and_providers_that_onnx_runtime_lets_through():
+    session = InferenceSession(LINEAR, providers=[["CPUExecutionProvider", {}]])
+    assert_right(session.run(None, {"x": X, "token_type_ids": None})[0])
+    session = InferenceSession(model_of("(float x) => (float y)", "y = Neg(x)").SerializeToString())
+    with one_warning("must have shape"):
+        assert_same_bits(session.run(None, {"x": X})[0], -X)
+
+
+def test_a_late_load_does_not_write_over_a_later_sessions_file(refusing, tmp_path):
+    session = InferenceSession(LINEAR, options := onnxruntime.SessionOptions())
+    (path := tmp_path / "optimized.onnx").write_bytes(LOOKUP)
+    options.optimized_model_filepath = str(path)
+    with one_warning("not this one"):
+        session.run(None, {"x": X})
+    assert path.read_bytes() == LOOKUP and options.optimized_model_filepath == str(path)
+
+
+def test_a_seeded_program_draws_the_same_numbers_each_time():
+    noise = model_of("(float[n,256] x) => (float[n,256] y)", "y = RandomNormalLike(x)").SerializeToString()
+    assert is_ours(InferenceSession(noise))
+    onnxruntime.set_seed(3)
+    with one_warning("set_seed"):
+        assert_same_bits(*(InferenceSession(noise).run(None, {"x": X})[0] for _ in range(2)))
+    assert is_ours(InferenceSession(LINEAR))
+
+
+def test_the_warning_is_an_error_only_by_name(capsys):
+    with pytest.raises(UserWarning, match="fastnorm leaves"):
+        InferenceSession(STRINGS)
+    with warnings.catch_warnings():
+        warnings.resetwarnings()
+        warnings.simplefilter("error")
+        InferenceSession(STRINGS)
+    assert "fastnorm leaves a model" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("fail", [lambda *_: np.empty(1 << 60, np.uint8), lambda *_: b"\xff".decode()])
+def test_an_error_that_is_not_made_from_a_message_has_both_classes(fail):
+    session = InferenceSession(LOOKUP)
+    with mock.patch("fastnorm.onnx.execution.engine.Stage", fail), pytest.raises(InvalidArgument) as caught:
+        session.run(None, {"i": np.int64([256])})
+    assert isinstance(caught.value, MemoryError | UnicodeDecodeError) and "fastnorm: " in str(caught.value)
+
+
 def test_a_binding_belongs_to_its_session():
     with one_warning("input 'x'"):
         theirs = InferenceSession(STRINGS)
     ours = InferenceSession(LINEAR)
+    copy.copy(ours).run_with_iobinding(bound(ours)[0])
     for session, other in ((ours, InferenceSession(LINEAR)), (ours, theirs), (theirs, ours)):
         with pytest.raises(ValueError, match="the session that created it"):
             session.run_with_iobinding(other.io_binding())
@@ -232,8 +333,8 @@ def test_errors_in_loading_have_both_classes(source, kind):
     assert isinstance(caught.value, ValueError | FileNotFoundError) and "[ONNXRuntimeError]" in str(
         caught.value
     )
-    copy = pickle.loads(pickle.dumps(caught.value))
-    assert type(copy) is type(caught.value) and str(copy) == str(caught.value)
+    twin = pickle.loads(pickle.dumps(caught.value))
+    assert type(twin) is type(caught.value) and str(twin) == str(caught.value)
 
 
 def test_errors_in_running_have_both_classes_and_load_the_model_once_at_most():
