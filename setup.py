@@ -52,6 +52,8 @@ if os.environ.get("FASTNORM_THIS_CPU"):
 # The kernels promise exact bits, so the compiler may not fuse a multiply with an add.
 FLAGS = ["-O3", "-g0", "-ffp-contract=off", "-fno-math-errno", "-fno-tree-vectorize", "-fno-wrapv"]
 FLAGS += ["-fno-strict-aliasing", "-Wno-psabi", "-Wno-unused-function", "-Wno-attributes"]
+# On Arm, GCC would hoist a microkernel's loads and then spill its sums. Clang has no such pass.
+FLAGS += ["-fno-schedule-insns", "-Wno-ignored-optimization-argument"]
 # A macro whose header is missing would otherwise build, and fail at import as an undefined symbol.
 FLAGS += ["-Werror=implicit-function-declaration"]
 # For x86 CPUs before AVX2. These take a fifth off the compiler's time, and cost the kernels 2% on average.
@@ -64,7 +66,6 @@ OLD_X86_FLAGS = [
     "-fno-tree-vrp",
     "-fno-gcse",
 ]
-OLD_X86_FLAGS += ["-Wno-ignored-optimization-argument"]
 # These come last, and so can override the others, which CFLAGS cannot.
 EXTRA_FLAGS = shlex.split(os.environ.get("FASTNORM_CFLAGS", ""))
 # Only the kernel modules whose names match are built, such as "avx512.*float32".

@@ -1,7 +1,8 @@
-"""Products of integers. Besides the instruction sets, it is built for each with its dot products (VNNI)."""
+"""Products of integers. Besides the instruction sets, it is built for each extension with dot products."""
 
 cimport fastnorm._native.common.quantized as quantized
-from fastnorm._native.simd.integer cimport BYTE_DOT_SATURATES, HAS_BYTE_DOT
+from fastnorm._native.simd.integer cimport BYTE_DOT_IS_SIGNED, BYTE_DOT_SATURATES, HAS_BYTE_DOT, HAS_PAIR_DOT
+from fastnorm._native.simd.tiles cimport BYTE_STEP
 from fastnorm._native.simd.vector cimport real
 cimport fastnorm.blas.integers.formats as formats
 from fastnorm.blas.integers.factors cimport bind_panels, bind_rows
@@ -20,7 +21,9 @@ functions.multiply, functions.rows, functions.panels = multiply_int16, quantize_
 
 INT16 = <int>formats.INT16
 PAIRS, BYTES, DEPTHWISE = <int>formats.PAIRS, <int>formats.BYTES, <int>formats.DEPTHWISE
-has_byte_dot, byte_dot_saturates = <bint>HAS_BYTE_DOT, <bint>BYTE_DOT_SATURATES
+has_pair_dot, has_byte_dot = <bint>HAS_PAIR_DOT, <bint>HAS_BYTE_DOT
+byte_dot_is_signed, byte_dot_saturates = <bint>BYTE_DOT_IS_SIGNED, <bint>BYTE_DOT_SATURATES
+byte_step = <int>BYTE_STEP
 quantizer = <size_t>&functions
 layer, winograd_layer = <size_t>bind_layer, <size_t>bind_winograd_layer
 nibble_layer, strip = <size_t>bind_nibble_layer, <int>STRIP

@@ -69,7 +69,7 @@ def test_a_huge_pixel_leaves_other_windows_alone(call, tmp_path, monkeypatch):
 @pytest.mark.parametrize("name", [name for name in CALLS if name != "exact"])
 def test_fast_rounds_to_16_bits(name, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(integer_weights, "_INT16_IS_FASTER", True)
+    monkeypatch.setattr(integer_weights, "_int16_is_faster", lambda: True)
     monkeypatch.setattr(winograd_costs, "int16_pays", lambda *_: True)
     x = normal((1, 64, 24, 24))
     exact = oracles.conv2d(x, WEIGHT, padding=1)
@@ -94,7 +94,7 @@ def test_products_are_plain_sums(wrap):
 
 @pytest.mark.parametrize("stride", [1, 2])
 def test_fast_transposed_windows_that_do_not_overlap_take_a_bias(stride, monkeypatch):
-    monkeypatch.setattr(integer_weights, "_INT16_IS_FASTER", True)
+    monkeypatch.setattr(integer_weights, "_int16_is_faster", lambda: True)
     x, weight, bias = normal((2, 64, 3, 5)), normal((64, 50, stride, stride)), normal((50,))
     # The convolution after it asks for the channels last.
     body = f"r = ConvTranspose<strides={[stride] * 2}>(x, w, b)  y = Conv(r, identity)"

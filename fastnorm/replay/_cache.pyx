@@ -59,7 +59,7 @@ cdef uint64_t lottery = 0
 cdef int64_t generation = 0, function_count = 0
 
 cdef object tensor_modes = modes, ambient = demand
-# A call of isa.current() would take as long as the rest of a key.
+# A call of isa.extended() would take as long as the rest of a key.
 cdef dict isa_state = vars(isa), blas_state = vars(blas)
 
 
@@ -262,8 +262,7 @@ cdef bint add_argument(Key* key, list values, value) except -1:
 
 cdef bint add_call(Key* key, list values, tuple arguments, dict keywords) except -1:
     add_word(key, len(arguments))
-    add_simple(key, isa_state["_current"])
-    add_simple(key, isa_state["_with_extensions"])
+    add_simple(key, isa_state["_extended"])
     add_simple(key, blas_state["_forced"])
     add_simple(key, ambient.precision)
     for value in arguments:

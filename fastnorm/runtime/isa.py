@@ -25,19 +25,20 @@ _SUPPORTED = [
 ]
 # The instruction sets that this CPU has, from the narrowest to the widest.
 AVAILABLE = tuple(target.name for target in _SUPPORTED if not target.extends)
-# Those for which it also has an extension with dot products of integers.
-WITH_VNNI = tuple(target.extends for target in _SUPPORTED if target.extends and "_integers" in target.modules)
+# The extensions that it has, each with the set that it extends. A later one is better.
+EXTENSIONS = {target.name: target.extends for target in _SUPPORTED if target.extends}
 
 _Kernels = TypeVar("_Kernels")
 _on_select: list[Callable[[], None]] = []
-_current, _with_extensions = AVAILABLE[-1], True
+_current = _extended = AVAILABLE[-1]
 
 
 def _load(module: str, dtype: str) -> ModuleType:
     """Import the module's build for the best extension that has one, or else for the plain target."""
-    for target in reversed(_SUPPORTED):
+    last = [target.name for target in _SUPPORTED].index(_extended)
+    for target in _SUPPORTED[last::-1]:
         name = target.variant(module, dtype)
-        is_extension = _with_extensions and target.extends == _current and module in target.modules
+        is_extension = target.extends == _current and module in target.modules
         if target.name == _current or (is_extension and find_spec(name)):
             return _imports.load(name)
     raise AssertionError(f"{_current} is not among the supported targets")
@@ -59,19 +60,22 @@ def current() -> str:
     return _current
 
 
-def uses_vnni() -> bool:
-    return _with_extensions and _current in WITH_VNNI
+def extended() -> str:
+    """Return the best extension in use, or else the instruction set. Packed weights depend on it."""
+    return _extended
 
 
-def select(name: str, with_extensions: bool = True) -> None:
-    global _current, _with_extensions
+def select(name: str, up_to: str | None = None) -> None:
+    """Use an instruction set with all its extensions, or with none after the target `up_to`."""
+    global _current, _extended
     if name not in AVAILABLE:
         is_known = any(target.name == name and not target.extends for target in TARGETS)
         problem = (
             "which this CPU or this build lacks" if is_known else "which is no instruction set of fastnorm's"
         )
         raise ValueError(f"FASTNORM_ISA is {name!r}, {problem}; choose from {', '.join(AVAILABLE)}")
-    _current, _with_extensions = name, with_extensions
+    best = [target.name for target in _SUPPORTED if name in (target.name, target.extends)][-1]
+    _current, _extended = name, up_to or best
     for forget in _on_select:
         forget()
 

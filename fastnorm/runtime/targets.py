@@ -5,11 +5,10 @@ TARGETS, with its features in _native/platform/_cpu.pyx and its vector type in _
 this file before the package exists, so it imports only the standard library.
 """
 
-import platform
 from typing import NamedTuple
 
 _X86_MACHINES = "x86_64", "amd64"
-IS_X86 = platform.machine().lower() in _X86_MACHINES
+_ARM_MACHINES = "aarch64", "arm64"
 
 # Each kernel module, with the dtypes that it is compiled for.
 KERNEL_MODULES = {
@@ -48,6 +47,13 @@ def _x86(name: str, features: str) -> Target:
     return Target(name, _X86_MACHINES, names, tuple(f"-m{feature}" for feature in names))
 
 
+def _arm_extension(name: str, features: str) -> Target:
+    """Every CPU with these features has Armv8.2, which GCC's assembler asks for."""
+    names = tuple(features.split())
+    flag = "+".join(["-march=armv8.2-a", *names])
+    return Target(name, _ARM_MACHINES, names, (flag,), modules=("_integers",), extends="baseline")
+
+
 _AVX2 = "avx2 fma f16c"
 _AVX512 = f"{_AVX2} avx512f avx512bw avx512dq avx512vl"
 
@@ -59,4 +65,6 @@ TARGETS = (
     # Compilers before GCC 11 and Clang 12 lack the first of these.
     _x86("avx2_vnni", f"{_AVX2} avxvnni")._replace(extends="avx2", modules=("_integers",)),
     _x86("avx512_vnni", f"{_AVX512} avx512vnni")._replace(extends="avx512", modules=("_integers",)),
+    _arm_extension("dotprod", "dotprod"),
+    _arm_extension("i8mm", "dotprod i8mm"),
 )

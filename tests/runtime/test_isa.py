@@ -74,16 +74,23 @@ def test_an_extension_follows_the_target_that_it_extends():
 
 
 @pytest.mark.parametrize(
-    ("is_wanted", "is_built", "expected"),
-    [(True, True, "avx2_vnni"), (True, False, "avx2"), (False, True, "avx2")],
+    ("current", "up_to", "unbuilt", "expected"),
+    [
+        ("avx2", "avx2_vnni", "none", "avx2_vnni"),
+        ("avx2", "avx2_vnni", "vnni", "avx2"),
+        ("avx2", "avx2", "none", "avx2"),
+        ("baseline", "i8mm", "none", "i8mm"),
+        ("baseline", "i8mm", "i8mm", "dotprod"),
+        ("baseline", "dotprod", "none", "dotprod"),
+    ],
 )
-def test_an_extension_replaces_only_its_own_modules(monkeypatch, is_wanted, is_built, expected):
-    pretended = {"_SUPPORTED": TARGETS, "_current": "avx2", "_with_extensions": is_wanted}
-    for name, value in {**pretended, "find_spec": lambda _: is_built}.items():
+def test_an_extension_replaces_only_its_own_modules(monkeypatch, current, up_to, unbuilt, expected):
+    pretended = {"_SUPPORTED": TARGETS, "_current": current, "_extended": up_to}
+    for name, value in {**pretended, "find_spec": lambda variant: unbuilt not in variant}.items():
         monkeypatch.setattr(isa, name, value)
     monkeypatch.setattr(isa._imports, "load", str)
     assert isa._load("_integers", "float32") == f"fastnorm._variants._integers_{expected}_float32"
-    assert isa._load("_kernels", "float64") == "fastnorm._variants._kernels_avx2_float64"
+    assert isa._load("_kernels", "float64") == f"fastnorm._variants._kernels_{current}_float64"
 
 
 def test_selecting_an_unknown_one_changes_nothing():

@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 from arrays import DTYPES, assert_same_bits
 
+from fastnorm.launch.matmul import integer_weights
 from fastnorm.runtime import isa
 
 INTEGERS = tuple(np.dtype(f"{kind}{size}") for kind in "iu" for size in (1, 2, 4, 8))
@@ -22,11 +23,14 @@ def each_isa(request):
     isa.select(request.param)
 
 
-@pytest.fixture(
-    params=[*((name, False) for name in isa.AVAILABLE), *((name, True) for name in isa.WITH_VNNI)], ids=str
-)
+@pytest.fixture(params=[*isa.AVAILABLE, *isa.EXTENSIONS])
 def each_integer_isa(request):
-    isa.select(*request.param)
+    isa.select(isa.EXTENSIONS.get(request.param, request.param), request.param)
+
+
+@pytest.fixture
+def int16_on_any_cpu(monkeypatch):
+    monkeypatch.setattr(integer_weights, "_int16_is_faster", lambda: True)
 
 
 def values(rng, shape, dtype, special=False):

@@ -14,6 +14,8 @@ cdef extern from * nogil:
     static inline bytes16 larger_bytes(bytes16 a, bytes16 b) {
     #ifdef FN_X86
         return (bytes16)_mm_max_epu8((__m128i)a, (__m128i)b);
+    #elif defined(FN_ARM)
+        return (bytes16)vmaxq_u8((uint8x16_t)a, (uint8x16_t)b);
     #else
         return a ^ ((a ^ b) & (bytes16)(b > a));
     #endif

@@ -34,6 +34,8 @@ FN_INLINE vec vselect(vec mask, vec yes, vec no) {
 FN_INLINE int vany(vec mask) {
 #if defined(FN_X86) && !defined(FN_AVX512)
     return FN_REAL(movemask)(mask);
+#elif defined(FN_ARM)
+    return ((uint64x2_t)vpmaxq_u32((uint32x4_t)mask, (uint32x4_t)mask))[0] != 0;
 #else
     lane found = 0;
     for (int i = 0; i < LANES; i++) found |= ((ivec)mask)[i];
@@ -51,7 +53,13 @@ FN_INLINE vec vat_most(vec ceiling, vec v) {
 }
 
 /* The minimum; NaN if either is. */
-FN_INLINE vec vmin(vec a, vec b) { return vor(vat_most(a, b), vis_unequal(a, a)); }
+FN_INLINE vec vmin(vec a, vec b) {
+#ifdef FN_ARM
+    return FN_NEON(vminq)(a, b);
+#else
+    return vor(vat_most(a, b), vis_unequal(a, a));
+#endif
+}
 
 /* The exponent field of a positive number, with its bias. */
 FN_INLINE vec vexponent_field(vec v) {

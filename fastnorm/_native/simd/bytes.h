@@ -19,7 +19,11 @@ FN_INLINE real vpeak(vec v) { FN_FOLD(v, vat_least); }
 
 /* Each lane's four bytes, lowest first, from what vround_low makes of values from 0 to 255. */
 FN_INLINE vec vfour_bytes(vec a, vec b, vec c, vec d) {
+#ifdef FN_ARM
+    return vpairs((vec)vtrn1q_u8((uint8x16_t)a, (uint8x16_t)b), (vec)vtrn1q_u8((uint8x16_t)c, (uint8x16_t)d));
+#else
     return (vec)(((fn_unsigned)a & 255) | (fn_unsigned)b << 24 >> 16 | (fn_unsigned)c << 16 | (fn_unsigned)d << 24);
+#endif
 }
 
 /* These serve AVX2 without VNNI alone. Elsewhere, as with vdot_lost, they are never reached. */

@@ -44,6 +44,9 @@ FN_INLINE uint16_t fn_to_half(real x) {
     for (; i + 8 <= count; i += 8) _mm256_storeu_ps(t + i, _mm256_cvtph_ps(_mm_loadu_si128((const __m128i *)(f + i))));
 #define FN_WRITE_HALVES \
     for (; i + 8 <= count; i += 8) _mm_storeu_si128((__m128i *)(t + i), _mm256_cvtps_ph(_mm256_loadu_ps(f + i), 0));
+#elif defined(FN_ARM) && !IS_DOUBLE
+#define FN_READ_HALVES for (; i + 4 <= count; i += 4) vstore(t + i, vcvt_f32_f16((float16x4_t)vld1_u16(f + i)));
+#define FN_WRITE_HALVES for (; i + 4 <= count; i += 4) vst1_u16(t + i, (uint16x4_t)vcvt_f16_f32(vload(f + i)));
 #else
 #define FN_READ_HALVES
 #define FN_WRITE_HALVES

@@ -5,7 +5,7 @@
 #include "vector.h"
 
 /* Whether the processor itself converts float16. */
-#if !IS_DOUBLE && (defined(FN_AVX512) || defined(FN_AVX2) || (defined(__aarch64__) && LANES == 4))
+#if !IS_DOUBLE && (defined(FN_AVX512) || defined(FN_AVX2) || defined(FN_ARM))
 #define CONVERTS_HALVES 1
 #else
 #define CONVERTS_HALVES 0
@@ -29,8 +29,8 @@ typedef uint32_t hf_words __attribute__((vector_size(VECTOR_BYTES)));
 #define hf_widen_bfloats(h) \
     _mm256_shuffle_epi8(_mm256_broadcastsi128_si256((__m128i)(h)), (__m256i)(ivec){FN_EACH(HF_HIGH)})
 #define hf_round(v) ((hf_halves)_mm256_cvtps_ph(v, _MM_FROUND_TO_NEAREST_INT))
-#elif defined(__aarch64__) && LANES == 4
-#define hf_extend(h) __builtin_convertvector(h, hf_words)
+#elif defined(FN_ARM)
+#define hf_widen_bfloats(h) vshll_n_u16(h, 16)
 #define hf_widen(h) vcvt_f32_f16((float16x4_t)(h))
 #define hf_round(v) ((hf_halves)vcvt_f16_f32(v))
 #else

@@ -43,6 +43,8 @@ FN_INLINE uvec fn_extend(packed h) {
     return (uvec)_mm512_cvtepu16_epi32((__m256i)h);
 #elif defined(FN_AVX2)
     return (uvec)_mm256_cvtepu16_epi32((__m128i)h);
+#elif defined(FN_ARM)
+    return vmovl_u16(h);
 #else
     return __builtin_convertvector(h, uvec);
 #endif
@@ -53,6 +55,8 @@ FN_INLINE packed fn_truncate(uvec u) {
     return (packed)_mm512_cvtepi32_epi16((__m512i)u);
 #elif defined(FN_AVX2)
     return (packed)_mm_packus_epi32(_mm256_castsi256_si128((__m256i)u), _mm256_extracti128_si256((__m256i)u, 1));
+#elif defined(FN_ARM)
+    return vmovn_u32(u);
 #else
     return __builtin_convertvector(u, packed);
 #endif
@@ -80,7 +84,7 @@ FN_INLINE packed fn_pack(vec v) { return (packed)_mm512_cvtps_ph(v, _MM_FROUND_T
 FN_INLINE vec fn_unpack(packed h) { return _mm256_cvtph_ps((__m128i)h); }
 FN_INLINE packed fn_pack(vec v) { return (packed)_mm256_cvtps_ph(v, _MM_FROUND_TO_NEAREST_INT); }
 
-#elif defined(__aarch64__)
+#elif defined(FN_ARM)
 FN_INLINE vec fn_unpack(packed h) { return vcvt_f32_f16((float16x4_t)h); }
 FN_INLINE packed fn_pack(vec v) { return (packed)vcvt_f16_f32(v); }
 

@@ -45,7 +45,7 @@ FN_INLINE vec vreorder(vec v) { return v; }
 #endif
 
 /* vgather_near of one vector, and whether that is a permutation. */
-#if defined(FN_AVX2) || defined(FN_AVX512)
+#if defined(FN_AVX2) || defined(FN_AVX512) || (defined(FN_ARM) && !IS_DOUBLE)
 #define PERMUTES 1
 #else
 #define PERMUTES 0

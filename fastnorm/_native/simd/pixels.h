@@ -49,6 +49,8 @@ FN_INLINE vec fn_get_shorts(const void *p, idx count) {
     return (vec)_mm512_cvtepu16_epi32((__m256i)fn_load_shorts(p, count));
 #elif defined(FN_AVX2)
     return (vec)_mm256_cvtepu16_epi32((__m128i)fn_load_shorts(p, count));
+#elif defined(FN_ARM)
+    return (vec)vmovl_u16(fn_load_shorts(p, count));
 #else
     return (vec)__builtin_convertvector(fn_load_shorts(p, count), ivec);
 #endif
@@ -82,12 +84,18 @@ FN_INLINE vec vevery_other_byte(vec v, int odd) {
 
 /* The high halves of the lanes of both. */
 FN_INLINE vec vhigh_pairs(vec low, vec high) {
+#ifdef FN_ARM
+    return (vec)vtrn2q_u16((uint16x8_t)low, (uint16x8_t)high);
+#else
     return (vec)(((fn_unsigned)low >> 16) | ((fn_unsigned)high & 0xffff0000));
+#endif
 }
 
 /* Lane i is lane order[i]. */
 FN_INLINE vec vorder_words(vec v, vec order) {
-#ifdef __clang__
+#if defined(FN_ARM)
+    return fn_order_words(v, (ivec)order);
+#elif defined(__clang__)
 #define FN_ORDERED(i) ((ivec)v)[((ivec)order)[i]]
     return (vec)(ivec){FN_EACH(FN_ORDERED)};
 #else
@@ -99,7 +107,7 @@ FN_INLINE vec vorder_words(vec v, vec order) {
 FN_INLINE vec vorder_bytes(vec v, vec order) {
 #if defined(FN_AVX2) || defined(FN_AVX512)
     return (vec)FN_X86(shuffle_epi8)((fn_whole)v, (fn_whole)order);
-#elif defined(__aarch64__) && !defined(FN_TWIN)
+#elif defined(FN_ARM)
     return (vec)vqtbl1q_u8((uint8x16_t)v, (uint8x16_t)order);
 #else
     uint8_t from[VECTOR_BYTES], at[VECTOR_BYTES], to[VECTOR_BYTES];
@@ -118,6 +126,10 @@ FN_INLINE vec vjoin_bytes(const vec *sums, int shift) {
     fn_whole low = FN_X86(packs_epi32)(FN_SHIFTED(0), FN_SHIFTED(1));
     fn_whole high = FN_X86(packs_epi32)(FN_SHIFTED(2), FN_SHIFTED(3));
     return vorder_bytes((vec)FN_X86(packus_epi16)(low, high), (vec)(ivec){FN_EACH(FN_ACROSS_BYTES)});
+#elif defined(FN_ARM)
+#define FN_CLIPPED(a, b) vqmovn_u16(vqmovun_high_s32(vqmovun_s32((ivec)sums[a] >> shift), (ivec)sums[b] >> shift))
+    uint8x16_t joined = vcombine_u8(FN_CLIPPED(0, 1), FN_CLIPPED(2, 3));
+    return vorder_bytes((vec)joined, (vec)((ivec){0, 1, 2, 3} * 0x01010101 + 0x0c080400));
 #else
     fn_unsigned joined = {0};
     for (int k = 0; k < 4; k++) {
@@ -143,6 +155,8 @@ FN_INLINE vec vhalve_linear(vec a, vec b) {
 FN_INLINE vec vaverage_bytes(vec a, vec b) {
 #ifdef FN_X86
     return (vec)FN_X86(avg_epu8)((fn_whole)a, (fn_whole)b);
+#elif defined(FN_ARM)
+    return (vec)vrhaddq_u8((uint8x16_t)a, (uint8x16_t)b);
 #else
     return (vec)((fn_unsigned)vor(a, b) - ((fn_unsigned)vxor(a, b) >> 1 & 0x7f7f7f7f));
 #endif
@@ -153,6 +167,9 @@ FN_INLINE vec vadd_share(vec sum, vec v, int odd, vec weight) {
     fn_words16 value = odd ? (fn_words16)v & 0xff00 : (fn_words16)v << 8;
 #ifdef FN_X86
     return (vec)((fn_words16)sum + (fn_words16)FN_X86(mulhi_epu16)((fn_whole)value, (fn_whole)weight));
+#elif defined(FN_ARM)
+    uint32x4_t low = vmull_u16(vget_low_u16(value), vget_low_u16((uint16x8_t)weight));
+    return (vec)((fn_words16)sum + vuzp2q_u16((uint16x8_t)low, (uint16x8_t)vmull_high_u16(value, (uint16x8_t)weight)));
 #else
     fn_unsigned both = (fn_unsigned)value, factor = (fn_unsigned)weight & 0xffff;
     return (vec)((fn_words16)sum + (fn_words16)vhigh_pairs((vec)((both & 0xffff) * factor), (vec)((both >> 16) * factor)));
@@ -168,6 +185,8 @@ FN_INLINE vec vnarrow_shorts(vec a, vec b) {
 #define FN_UNZIPPED(i) (i % (LANES / 2) / 2 * 4 + i / (LANES / 2) * 2 + i % 2)
     vec zipped = (vec)FN_X86(packus_epi16)((fn_whole)a, (fn_whole)b);
     return FN_SHUFFLE(zipped, zipped, FN_UNZIPPED);
+#elif defined(FN_ARM)
+    return (vec)vuzp1q_u8((uint8x16_t)a, (uint8x16_t)b);
 #else
     typedef uint8_t half __attribute__((vector_size(VECTOR_BYTES / 2)));
     half both[2] = {__builtin_convertvector((fn_words16)a, half), __builtin_convertvector((fn_words16)b, half)};
@@ -195,6 +214,8 @@ FN_INLINE vec vhalve_cubic(const vec *pairs) {
     fn_shorts b = fn_weigh_bytes(pairs[2], 111, 29) - fn_weigh_bytes(pairs[3], 9, 3);
 #ifdef FN_X86
     return (vec)FN_X86(adds_epi16)((fn_whole)a, (fn_whole)b);
+#elif defined(FN_ARM)
+    return (vec)vqaddq_s16(a, b);
 #else
     fn_shorts sum = (fn_shorts)((fn_words16)a + (fn_words16)b), overflows = ((sum ^ a) & (sum ^ b)) >> 15;
     return (vec)((sum & ~overflows) | ((a >> 15 ^ 0x7fff) & overflows));

@@ -46,6 +46,8 @@ FN_INLINE vec vsums(vec *rows) {
         rows[i % 4] = _mm256_shuffle_ps(a, b, 0x88) + _mm256_shuffle_ps(a, b, 0xdd);
     }
     return _mm256_blend_ps(rows[0], rows[1], 0xf0) + _mm256_permute2f128_ps(rows[0], rows[1], 0x21);
+#elif defined(FN_ARM) && !IS_DOUBLE
+    return vpaddq_f32(vpaddq_f32(rows[0], rows[1]), vpaddq_f32(rows[2], rows[3]));
 #endif
 #pragma GCC unroll 4
     for (int round = 1; round <= __builtin_ctz(LANES); round++) {
@@ -95,6 +97,12 @@ FN_INLINE void vgather_pairs(const real *p, const lane *at, vec *firsts, vec *se
 #define GATHERS_PAIRS 0
 #endif
 
+#if defined(FN_ARM) && !IS_DOUBLE
+FN_INLINE vec fn_order_words(vec v, ivec order) {
+    return (vec)vqtbl1q_u8((uint8x16_t)v, (uint8x16_t)((order & 3) * 0x04040404 + 0x03020100));
+}
+#endif
+
 /* vgather where the first `vectors` vectors at p are readable and hold every index: 1, 2 or 4. */
 FN_INLINE vec vgather_near(const real *p, const lane *at, int vectors) {
 #if defined(FN_AVX512) || (defined(FN_AVX2) && !IS_DOUBLE)
@@ -111,6 +119,9 @@ FN_INLINE vec vgather_near(const real *p, const lane *at, int vectors) {
 #endif
     if (vectors == 1) return FN_FROM_ONE(p);
     return vectors == 2 ? (vec)FN_FROM_TWO(p) : (vec)FN_BY_BIT(2 * LANES, FN_FROM_TWO(p), FN_FROM_TWO(p + 2 * LANES));
+#elif defined(FN_ARM) && !IS_DOUBLE
+    /* A table of several vectors is no quicker than gathering. */
+    return vectors == 1 ? fn_order_words(vload(p), vld1q_s32(at)) : vgather(p, at);
 #else
     return vgather(p, at);
 #endif

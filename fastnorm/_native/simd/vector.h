@@ -25,6 +25,9 @@
 #elif defined(__SSE2__)
 #define VECTOR_BYTES 16
 #define FN_X86(name) _mm_##name
+#elif defined(__aarch64__)
+#define FN_ARM
+#define VECTOR_BYTES 16
 #else
 #define VECTOR_BYTES 16
 #endif
@@ -128,7 +131,7 @@ FN_INLINE vec vless(vec a, vec b, vec yes, vec no) {
 FN_INLINE vec vfma(vec a, vec b, vec c) {
 #if defined(__AVX2__)
     return FN_REAL(fmadd)(a, b, c);
-#elif defined(__aarch64__)
+#elif defined(FN_ARM)
     return FN_NEON(vfmaq)(c, a, b);
 #else
     return a * b + c;
@@ -145,7 +148,13 @@ FN_INLINE vec vat_least(vec floor, vec v) {
 }
 
 /* The maximum; NaN if either is. */
-FN_INLINE vec vmax(vec a, vec b) { return (vec)((ivec)vat_least(a, b) | (ivec)(a != a)); }
+FN_INLINE vec vmax(vec a, vec b) {
+#ifdef FN_ARM
+    return FN_NEON(vmaxq)(a, b);
+#else
+    return (vec)((ivec)vat_least(a, b) | (ivec)(a != a));
+#endif
+}
 
 /* Both zeros give +0; NaN stays. */
 FN_INLINE vec vrelu(vec v) { return (vec)((ivec)v & ~(ivec)(v <= vzero())); }
@@ -153,6 +162,8 @@ FN_INLINE vec vrelu(vec v) { return (vec)((ivec)v & ~(ivec)(v <= vzero())); }
 FN_INLINE vec vsqrt(vec v) {
 #if defined(FN_X86)
     return FN_REAL(sqrt)(v);
+#elif defined(FN_ARM)
+    return FN_NEON(vsqrtq)(v);
 #else
     for (int i = 0; i < LANES; i++) v[i] = __builtin_sqrt(v[i]);
     return v;

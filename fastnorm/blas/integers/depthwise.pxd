@@ -1,7 +1,7 @@
 # Exact sums of each channel's own taps. A word of the right factor is one weight, in its low half.
 
 from fastnorm._native.common.product cimport PANEL
-from fastnorm._native.simd.integer cimport vdot_pairs, vget_bytes
+from fastnorm._native.simd.integer cimport vadd_scaled_bytes
 from fastnorm._native.simd.vector cimport LANES, idx, real, vec, vload, vstore, vzero
 from fastnorm._native.runtime.job cimport outlined
 from fastnorm.blas.integers.microkernel cimport IntegerProduct
@@ -23,8 +23,8 @@ cdef inline void sum_channels(idx lanes, idx taps, const IntegerProduct* product
         for tap in range(taps):
             weight = vload(weights + tap * width)
             for i in range(CHAINS):
-                sums[i] = vdot_pairs(
-                    sums[i], vget_bytes(places[tap * tap_pitch + row + i] + channel, lanes), weight)
+                sums[i] = vadd_scaled_bytes(sums[i], places[tap * tap_pitch + row + i] + channel, lanes,
+                                            weight)
         for i in range(CHAINS):
             vstore(result + (row + i) * pitch, sums[i])
 

@@ -5,9 +5,9 @@ from fastnorm._native.common.quantized cimport column_words, row_words
 from fastnorm._native.common.product cimport PANEL
 from fastnorm._native.simd.bits cimport vint, vint_subtract, vxor
 from fastnorm._native.simd.integer cimport vget_bytes, vpairs, vput_bytes
-from fastnorm._native.simd.vector cimport LANES, idx, real, vec, vstore
+from fastnorm._native.simd.vector cimport LANES, idx, real, vec, vload, vstore
 from fastnorm._native.runtime.job cimport (
-    FLOAT32, GRAIN, INT8, UINT8, Call, Job, Scratch, View, add_phase, elements_of, outlined, set_work)
+    FLOAT32, GRAIN, INT8, Call, Job, Scratch, View, add_phase, elements_of, outlined, set_work)
 from fastnorm.blas.integers.quantize cimport quantize_panels, quantize_rows
 from fastnorm.executor.signatures.integers cimport (
     IntegerRowsCall, QuantizePanelsCall, read_integer_rows_call, read_quantize_panels_call)
@@ -21,19 +21,23 @@ cdef struct PanelsJob:
     QuantizePanelsCall call
 
 
-cdef inline void convert_bytes(char* to, const char* x, idx depth, bint widens, int flip,
-                               int zero) noexcept nogil:
-    """Write unsigned bytes or, less their zero, pairs. The right factor has zeros past `depth`."""
+cdef inline void flip_bytes(char* to, idx length, const char* x, idx depth, int flip) noexcept nogil:
+    """Write `length` bytes. The right factor has zeros past `depth`."""
+    cdef idx whole = depth // (4 * LANES) * (4 * LANES), k
+    for k from 0 <= k < whole by 4 * LANES:
+        vstore(<real*>(to + k), vxor(vload(<const real*>(x + k)), vint(<int>(flip * 0x01010101u))))
+    for k from whole <= k < length by LANES:
+        vput_bytes(to + k, vxor(vget_bytes(x + k, depth - k), vint(flip)), length - k)
+
+
+cdef inline void widen_bytes(char* to, const char* x, idx depth, int flip, int zero) noexcept nogil:
+    """Write the bytes less their zero, as pairs."""
     cdef vec low, high
     cdef idx k
-    for k from 0 <= k < depth by (2 * LANES if widens else LANES):
+    for k from 0 <= k < depth by 2 * LANES:
         low = vxor(vget_bytes(x + k, depth - k), vint(flip))
-        if widens:
-            high = vxor(vget_bytes(x + k + LANES, depth - k - LANES), vint(flip))
-            low, high = vint_subtract(low, vint(zero)), vint_subtract(high, vint(zero))
-            vstore(<real*>(to + 2 * k), vpairs(low, high))
-        else:
-            vput_bytes(to + k, low, round_up(depth, 4) - k)
+        high = vxor(vget_bytes(x + k + LANES, depth - k - LANES), vint(flip))
+        vstore(<real*>(to + 2 * k), vpairs(vint_subtract(low, vint(zero)), vint_subtract(high, vint(zero))))
 
 
 cdef inline const char* pixel_at(const View* x, idx pixel) noexcept nogil:
@@ -59,7 +63,7 @@ cdef inline outlined rows_worker(void* context, idx start, idx stop, int _thread
     cdef const IntegerRowsCall* call = &(<RowsJob*>context).call
     cdef const View* x = call.image
     cdef idx depth = x.shape[3], pitch = call.rows.shape[3] * call.rows.itemsize, count, row
-    cdef int flip = 128 if x.type == INT8 else 0
+    cdef int flip = 128 if (x.type == INT8) != (call.rows.type == INT8) else 0
     cdef const char* source
     cdef char* to
     if x.type == FLOAT32:
@@ -69,8 +73,11 @@ cdef inline outlined rows_worker(void* context, idx start, idx stop, int _thread
         count = min(stop - start, x.shape[2] - start % x.shape[2])
         source, to = pixel_at(x, start), call.rows.data + start * pitch
         for row in range(count):
-            convert_bytes(to + row * pitch, source + row * x.steps[2], depth, call.rows.type != UINT8, flip,
-                          <unsigned char>call.zero.data[0] ^ flip)
+            if call.rows.type == FLOAT32:
+                widen_bytes(to + row * pitch, source + row * x.steps[2], depth, flip,
+                            <unsigned char>call.zero.data[0] ^ flip)
+            else:
+                flip_bytes(to + row * pitch, pitch, source + row * x.steps[2], depth, flip)
         start += count
 
 

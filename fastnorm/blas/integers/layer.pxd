@@ -16,7 +16,8 @@ from fastnorm._native.common.product cimport BLOCK_VECTORS, PANEL
 from fastnorm._native.common.spans cimport over_rows
 from fastnorm._native.common.window cimport origin
 from fastnorm._native.simd.bits cimport vat_most, vint, vint_multiply, vint_subtract, vxor
-from fastnorm._native.simd.integer cimport BYTE_DOT_SATURATES, vget_bytes, vput_bytes, vround_low, vto_real
+from fastnorm._native.simd.integer cimport (
+    BYTE_DOT_SATURATES, HAS_BYTE_DOT, vget_bytes, vput_bytes, vround_low, vto_real)
 from fastnorm._native.simd.vector cimport (
     CACHE_LINE, LANES, elem, idx, prefetch_far, real, vat_least, vec, vfma, vload, vload_some, vput, vsplat,
     vstore, vzero)
@@ -24,8 +25,9 @@ from fastnorm._native.runtime.job cimport (
     FLOAT32, GRAIN, INT8, INT32, Call, Job, Program, Scratch, View, add_phase, outlined, scratch_of, set_work)
 from fastnorm.blas.integers.depthwise cimport multiply_depthwise
 from fastnorm.blas.integers.factors cimport quantize_pixels
-from fastnorm.blas.integers.formats cimport DEPTHWISE, INT16, Format, traits_of
+from fastnorm.blas.integers.formats cimport DEPTHWISE, INT16, Format, has_signed_rows, traits_of
 from fastnorm.blas.integers.microkernel cimport MOST_ROWS, IntegerProduct, multiply_integers
+from fastnorm.blas.integers.offsets cimport add_offsets, sum_each_row
 from fastnorm.blas.integers.one_row cimport is_one_row, multiply_one_row
 from fastnorm.blas.integers.output cimport FloatOutput, write_floats
 from fastnorm.blas.integers.runs cimport choose_run, most_long_groups, multiply_by_runs
@@ -47,11 +49,12 @@ cdef struct Layer:
 
 
 cdef inline int zero_of(const Layer* job) noexcept nogil:
-    """Return what stands for zero among unsigned bytes."""
+    """Return what stands for zero among the rows' bytes."""
     cdef const View* zero = job.call.input_zero
     if not traits_of(job.call.format).has_byte_rows:
         return 0
-    return <unsigned char>zero.data[0] ^ (128 if zero.type == INT8 else 0)
+    cdef int unsigned_zero = <unsigned char>zero.data[0] ^ (128 if zero.type == INT8 else 0)
+    return unsigned_zero - (128 if has_signed_rows(job.call.format) else 0)
 
 
 cdef inline idx plane_under(const Layer* job, idx n, idx layer) noexcept nogil:
@@ -214,6 +217,7 @@ cdef inline outlined layer_worker(void* context, idx start, idx stop, int thread
     cdef idx task, top, first, end, row, columns, widest = job.pitch - 16
     cdef idx* suspects = <idx*>(scratch + job.suspects_at)
     cdef bint mends = BYTE_DOT_SATURATES and job.call.saturates
+    cdef bint has_offsets = HAS_BYTE_DOT and not BYTE_DOT_SATURATES and job.call.offsets.data
     cdef int run = 0
     memset(scratch + job.padding_at, zero_of(job), job.row_words * sizeof(real))
     for task in range(start, stop):
@@ -227,6 +231,8 @@ cdef inline outlined layer_worker(void* context, idx start, idx stop, int thread
             run = choose_run(&product, suspects, job.call.long_run_limit, job.call.short_run_limit)
         if mends and not run:
             find_suspects(&product, suspects)
+        if has_offsets:
+            sum_each_row(product, <real*>job.call.ones.data, widest)
         first, end = split_range(job.columns, PANEL, task // job.blocks, job.splits)
         while first < end:
             columns = min(widest, end - first)
@@ -242,6 +248,8 @@ cdef inline outlined layer_worker(void* context, idx start, idx stop, int thread
                 multiply_integers(&product)
             if mends and not run:
                 mend_sums(&product, suspects)
+            if has_offsets:
+                add_offsets(&product, <real*>job.call.offsets.data + first, columns, widest)
             for row from 0 <= row < product.rows by 48:
                 write_sums(job, product.result + row * job.pitch, top + row, min(48, product.rows - row),
                            first, columns)

@@ -8,9 +8,11 @@ from fastnorm._native.simd.bits cimport vint_add
 from fastnorm._native.simd.integer cimport (
     BYTE_DOT_SATURATES, HAS_BYTE_DOT, vdot_bytes, vdot_pairs, vsigned_bytes, vto_real,
     vunsigned_bytes, vword)
+from fastnorm._native.simd.tiles cimport BYTE_STEP
 from fastnorm._native.simd.vector cimport (
     LANES, idx, prefetch_far, real, vec, vfma, vload, vsplat, vstore, vzero)
 from fastnorm._native.runtime.job cimport outlined
+from fastnorm.blas.integers.byte_tiles cimport add_tiles, untile
 from fastnorm.blas.integers.formats cimport BYTES, INT16, PAIRS, SPLIT_BYTES, Format, Traits, traits_of
 from fastnorm.blas.integers.pairing cimport pairs_among, pairs_words, vadd_halves
 from fastnorm.blas.paired cimport PAIRED_ROWS, fetch_ahead, opaque, paired_rows
@@ -109,6 +111,58 @@ cdef inline void microkernel(int format, int rows, int vectors, const IntegerPro
                 prefetch_far(ahead + (ahead_step >> 1))
             right, ahead = right + width, ahead + ahead_step
     store_sums(format, rows, vectors, product, block, row, sums, left)
+
+
+cdef inline void tiled_microkernel(int rows, int vectors, const IntegerProduct* product,
+                                   const IntegerBlock* block, idx row) noexcept nogil:
+    cdef vec sums[BLOCK_ROWS * BLOCK_VECTORS]
+    cdef const real* left[BLOCK_ROWS]
+    cdef idx steps = block.steps, ahead_step = block.ahead_step, tap, k
+    cdef const real* right = block.right
+    cdef const char* ahead = block.ahead
+    cdef int i, j
+    for i in range(rows):
+        for j in range(vectors):
+            sums[i * vectors + j] = vzero()
+    for tap in range(block.taps):
+        for i in range(rows):
+            left[i] = block.left[tap * product.tap_pitch + row + i]
+        for k from 0 <= k < steps by 2:
+            add_tiles(rows, vectors, sums, left, k, right)
+            prefetch_far(ahead)
+            right, ahead = right + 2 * vectors * LANES, ahead + 2 * ahead_step
+    untile(rows, vectors, sums, sums)
+    store_sums(BYTES, rows, vectors, product, block, row, sums, left)
+
+
+cdef inline void sum_tiled_rows(int vectors, const IntegerProduct* product,
+                                IntegerBlock* block) noexcept nogil:
+    cdef idx row = 0, left_over, taken
+    block.ahead_step = ceil_div(vectors * sizeof(vec), ceil_div(product.rows, BLOCK_ROWS))
+    while row < product.rows:
+        left_over = product.rows - row
+        taken = 6 if left_over > 8 or 4 < left_over <= 6 else 4 if left_over > 2 else 2
+        if taken == 6:
+            tiled_microkernel(6, vectors, product, block, row)
+        elif taken == 4:
+            tiled_microkernel(4, vectors, product, block, row)
+        else:
+            tiled_microkernel(2, vectors, product, block, row)
+        row += taken
+        block.ahead += block.taps * block.steps * block.ahead_step
+
+
+cdef inline void sum_tiled_panel(const IntegerProduct* product, IntegerBlock* block,
+                                 idx width) noexcept nogil:
+    """It is apart from `sum_panel`, where a further branch makes GCC spill in the loops of x86."""
+    if width == PANEL:
+        sum_tiled_rows(BLOCK_VECTORS, product, block)
+    elif width == 3 * LANES:
+        sum_tiled_rows(3, product, block)
+    elif width == 2 * LANES:
+        sum_tiled_rows(2, product, block)
+    else:
+        sum_tiled_rows(1, product, block)
 
 
 cdef inline void start_paired_sums(int rows, int vectors, const IntegerProduct* product,
@@ -224,7 +278,9 @@ cdef inline outlined sum_paired(const IntegerProduct* product, IntegerBlock* blo
 
 cdef inline outlined sum_exactly(const IntegerProduct* product, IntegerBlock* block,
                                  idx width) noexcept nogil:
-    if HAS_BYTE_DOT and product.format == BYTES:
+    if BYTE_STEP == 2 and product.format == BYTES:
+        sum_tiled_panel(product, block, width)
+    elif HAS_BYTE_DOT and product.format == BYTES:
         sum_panel(BYTES, product, block, width)
     elif BYTE_DOT_SATURATES and product.format == SPLIT_BYTES:
         sum_panel(SPLIT_BYTES, product, block, width)

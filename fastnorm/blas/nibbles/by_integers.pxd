@@ -3,20 +3,23 @@
 # Each group of 32 terms of a row has a scale of its own, and its sums are exact. So a row's result does not
 # depend on its batch. The rows lie as [slab][row][group]. A group has its pairs of terms, in the order of
 # `pair_place`, then its scale, and then the negated sum of its terms, which the zero points multiply.
+# Where the dot product is of signed bytes, it has the tiles of split_rows.pxd in place of the pairs.
 
 from libc.math cimport NAN
 from libc.string cimport memcpy, memset
 
 from fastnorm._native.common.counting cimport ceil_div
 from fastnorm._native.common.product cimport BLOCK_ROWS
-from fastnorm._native.simd.bits cimport vint_multiply
+from fastnorm._native.simd.bits cimport vint_add, vint_multiply, vint_subtract
 from fastnorm._native.simd.integer cimport (
-    vdot_pairs, vnibbles, vpairs, vround_low, vto_real, vunsigned_bytes, vword)
+    BYTE_DOT_IS_SIGNED, vdot_pairs, vnibbles, vpairs, vround_low, vto_real, vunsigned_bytes, vword)
+from fastnorm._native.simd.tiles cimport vsplit_into_tile
 from fastnorm._native.simd.vector cimport (
     LANES, idx, prefetch, prefetch_far, real, vabs, vat_least, vec, vfma, vlargest, vload, vsplat, vstore,
     vsum, vunzip, vzero)
 from fastnorm._native.runtime.job cimport FLOAT32, outlined
 from fastnorm.blas.integers.pairing cimport vsubtract_halves
+from fastnorm.blas.nibbles.split_rows cimport OFFSETS_AT, add_group, middle_of, write_columns
 from fastnorm.blas.nibbles.weights cimport (
     FETCHED_AHEAD, MOST_DIRECT_ROWS, STRIP, STRIP_VECTORS, TILE_PITCH, Weights, block_at, codes_at, scales_at,
     zeros_at)
@@ -30,7 +33,7 @@ cdef enum:
     SLAB_TERMS = SLAB_GROUPS * GROUP
     SLAB_WORDS = SLAB_GROUPS * GROUP_WORDS
     PANEL_GROUP_WORDS = (GROUP_PAIRS + 1) * STRIP
-    LARGEST_TERM = 32766
+    LARGEST_TERM = 32766 - 128 * BYTE_DOT_IS_SIGNED
 
 cdef struct RoundedRows:
     const real* data
@@ -63,6 +66,9 @@ cdef inline void round_group(int bits, real* to, const real* x) noexcept nogil:
     for k from 0 <= k < GROUP by 2 * LANES:
         low, high = vround_low(vload(x + k) * inverse), vround_low(vload(x + k + LANES) * inverse)
         sums = sums + ((vround_low(vzero()) - low) + (vround_low(vzero()) - high))
+        if BYTE_DOT_IS_SIGNED:
+            vstore(to + k // 2, vsplit_into_tile(low, high, bits == 4))
+            continue
         # The terms of a pair are half a word of codes apart.
         for _round in range(3 if bits == 4 else 2):
             low, high = vunzip(low, high, False), vunzip(low, high, True)
@@ -124,10 +130,17 @@ cdef inline void add_codes(int bits, int rows, const Weights* weights, const rea
         prefetch(weights.scales + (block + FETCHED_AHEAD // 4) * scale_size)
         for j in range(STRIP_VECTORS):
             vectors[j] = zeros_at(bits, weights, block + j * LANES)
+            if BYTE_DOT_IS_SIGNED:
+                vectors[j] = vint_subtract(vectors[j], middle_of(bits))
             for i in range(rows):
                 sums[i * STRIP_VECTORS + j] = vint_multiply(vectors[j],
                                                             vword(left + i * SLAB_WORDS + GROUP_PAIRS + 1))
-        for word in range(bits):
+        if BYTE_DOT_IS_SIGNED:
+            for j from 0 <= j < bits * STRIP by 16:
+                prefetch(words + FETCHED_AHEAD + j)
+            add_group(bits, rows, sums, left, SLAB_WORDS, words)
+            words += bits * STRIP
+        for word in range(0 if BYTE_DOT_IS_SIGNED else bits):
             for j from 0 <= j < STRIP by 16:
                 prefetch(words + FETCHED_AHEAD + j)
             for place in range(16 // bits):
@@ -165,7 +178,7 @@ cdef inline void add_few_rows(int bits, const Weights* weights, const RoundedRow
 
 cdef inline void widen_strip(int bits, const Weights* weights, idx column, idx first, idx groups,
                              real* panel) noexcept nogil:
-    """Write a slab's codes less their zero points, as pairs of int16."""
+    """Write a slab's codes less their zero points, as pairs of int16 or as bytes."""
     cdef const real* words = codes_at(weights, column, first)
     cdef vec zeros, codes
     cdef idx group, block
@@ -175,16 +188,26 @@ cdef inline void widen_strip(int bits, const Weights* weights, idx column, idx f
         for j from 0 <= j < STRIP by LANES:
             vstore(panel + GROUP_PAIRS * STRIP + j, scales_at(weights, block + j))
             zeros = zeros_at(bits, weights, block + j)
+            if BYTE_DOT_IS_SIGNED:
+                write_columns(bits, panel, words, zeros, j)
             for word in range(bits):
                 codes = vload(words + word * STRIP + j)
                 prefetch_far(words + (weights.column_words + word) * STRIP + j)
-                for place in range(16 // bits):
+                for place in range(0 if BYTE_DOT_IS_SIGNED else 16 // bits):
                     vstore(panel + pair_place(bits, word, place) * STRIP + j,
                            vsubtract_halves(pair_of_codes(bits, codes, place), vpairs(zeros, zeros)))
         words, panel = words + bits * STRIP, panel + PANEL_GROUP_WORDS
 
 
-cdef inline void add_panel(int rows, const real* left, const real* panel, idx groups,
+cdef inline void add_offsets(int rows, vec* sums, const real* left, const real* offsets) noexcept nogil:
+    cdef vec term
+    cdef int i
+    for i in range(rows * STRIP_VECTORS):
+        term = vword(left + i // STRIP_VECTORS * SLAB_WORDS + GROUP_PAIRS + 1)
+        sums[i] = vint_add(sums[i], vint_multiply(vload(offsets + i % STRIP_VECTORS * LANES), term))
+
+
+cdef inline void add_panel(int rows, const real* left, const real* panel, idx groups, bint has_offsets,
                            real* result) noexcept nogil:
     cdef vec sums[BLOCK_ROWS * STRIP_VECTORS]
     cdef vec vectors[STRIP_VECTORS]
@@ -193,7 +216,11 @@ cdef inline void add_panel(int rows, const real* left, const real* panel, idx gr
     for _group in range(groups):
         for j in range(rows * STRIP_VECTORS):
             sums[j] = vzero()
-        for k from 0 <= k < GROUP_PAIRS by 2:
+        if BYTE_DOT_IS_SIGNED:
+            add_group(0, rows, sums, left, SLAB_WORDS, panel)
+            if has_offsets:
+                add_offsets(rows, sums, left, panel + OFFSETS_AT)
+        for k from 0 <= k < (0 if BYTE_DOT_IS_SIGNED else GROUP_PAIRS) by 2:
             for step in range(2):
                 for j in range(STRIP_VECTORS):
                     vectors[j] = vload(panel + (k + step) * STRIP + j * LANES)
@@ -205,13 +232,13 @@ cdef inline void add_panel(int rows, const real* left, const real* panel, idx gr
 
 
 cdef inline outlined add_panel_rows(idx rows, const real* left, const real* panel, idx groups,
-                                    real* result) noexcept nogil:
+                                    bint has_offsets, real* result) noexcept nogil:
     while rows > 4:
-        add_panel(BLOCK_ROWS, left, panel, groups, result)
+        add_panel(BLOCK_ROWS, left, panel, groups, has_offsets, result)
         rows, left = rows - BLOCK_ROWS, left + BLOCK_ROWS * SLAB_WORDS
         result += BLOCK_ROWS * TILE_PITCH
     while rows > 0:
-        add_panel(2, left, panel, groups, result)
+        add_panel(2, left, panel, groups, has_offsets, result)
         rows, left, result = rows - 2, left + 2 * SLAB_WORDS, result + 2 * TILE_PITCH
 
 
@@ -226,7 +253,7 @@ cdef inline outlined add_many_rows(const Weights* weights, const RoundedRows* le
                 widen_strip(4, weights, column + c, first, groups, panel)
             else:
                 widen_strip(8, weights, column + c, first, groups, panel)
-            add_panel_rows(left.count, slab, panel, groups, result + c)
+            add_panel_rows(left.count, slab, panel, groups, weights.bits == 8 and weights.zeros, result + c)
         slab += left.slab_step
 
 

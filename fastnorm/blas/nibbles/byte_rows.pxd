@@ -12,24 +12,21 @@ from libc.string cimport memcpy, memset
 from fastnorm._native.common.counting cimport ceil_div
 from fastnorm._native.common.product cimport BLOCK_ROWS
 from fastnorm._native.runtime.job cimport FLOAT32, outlined
-from fastnorm._native.simd.bits cimport vint_multiply
+from fastnorm._native.simd.bits cimport vint, vint_multiply
 from fastnorm._native.simd.bytes cimport vadd_both_halves, vadd_byte_pairs, vbyte_pairs, vpeak
 from fastnorm._native.simd.integer cimport (
-    BYTE_DOT_SATURATES, vdot_bytes, vput_bytes, vround_low, vto_real, vword)
+    BYTE_DOT_IS_SIGNED, BYTE_DOT_SATURATES, vbyte_nibbles, vdot_bytes, vput_bytes, vround_low, vto_real,
+    vword)
+from fastnorm._native.simd.tiles cimport BYTE_STEP, vcleared, vsubtract_bytes, vtile_columns
 from fastnorm._native.simd.vector cimport (
     LANES, idx, prefetch, prefetch_far, real, vabs, vat_least, vec, vfma, vload, vsplat, vstore, vsum, vunzip,
     vzero)
+from fastnorm.blas.integers.byte_tiles cimport add_tiles, untile
 from fastnorm.blas.nibbles.by_integers cimport GROUP, RoundedRows
 from fastnorm.blas.nibbles.weights cimport (
     FETCHED_AHEAD, MOST_DIRECT_ROWS, STRIP, STRIP_VECTORS, TILE_PITCH, Weights, block_at, codes_at, scales_at,
     zeros_at)
 from fastnorm.blas.paired cimport opaque
-
-cdef extern from * nogil:
-    """
-    #define vbyte_nibbles(words, high) ((vec)(((fn_unsigned)(words) >> 4 * (high)) & 0x0f0f0f0f))
-    """
-    vec vbyte_nibbles(vec words, bint high)
 
 cdef enum:
     STEPS = GROUP // 4
@@ -102,8 +99,33 @@ cdef inline void add_byte_step(bint is_panel, int rows, int step, vec* sums, con
             at = i * STRIP_VECTORS + j
             if BYTE_DOT_SATURATES:
                 sums[at] = vadd_byte_pairs(sums[at], codes[j], word) if step else vbyte_pairs(codes[j], word)
+            elif BYTE_DOT_IS_SIGNED:
+                sums[at] = vdot_bytes(sums[at], word, codes[j])
             else:
                 sums[at] = vdot_bytes(sums[at], codes[j], word)
+
+
+cdef inline void add_byte_steps(bint is_panel, int rows, vec* sums, const real* left,
+                                const real* right) noexcept nogil:
+    """The compiler would not unroll a loop over these."""
+    add_byte_step(is_panel, rows, 0, sums, left, right)
+    add_byte_step(is_panel, rows, 4, sums, left, right)
+    add_byte_step(is_panel, rows, 1, sums, left, right)
+    add_byte_step(is_panel, rows, 5, sums, left, right)
+    add_byte_step(is_panel, rows, 2, sums, left, right)
+    add_byte_step(is_panel, rows, 6, sums, left, right)
+    add_byte_step(is_panel, rows, 3, sums, left, right)
+    add_byte_step(is_panel, rows, 7, sums, left, right)
+
+
+cdef inline void add_byte_tiles(int rows, vec* sums, const real* left, const real* panel) noexcept nogil:
+    cdef const real* starts[BLOCK_ROWS]
+    cdef int step, i
+    for i in range(rows):
+        starts[i] = left + i * BYTE_ROW_WORDS
+    for step from 0 <= step < STEPS by 2:
+        add_tiles(rows, STRIP_VECTORS, sums, starts, step, panel + step * STRIP)
+    untile(rows, STRIP_VECTORS, sums, sums)
 
 
 cdef inline vec offset_of(const real* left, const real* zeros) noexcept nogil:
@@ -121,17 +143,12 @@ cdef inline void add_byte_group(bint is_panel, int rows, const real* left, const
     cdef int i, j
     for i in range(0 if BYTE_DOT_SATURATES else rows):
         for j in range(STRIP_VECTORS):
-            sums[i * STRIP_VECTORS + j] = offset_of(left + i * BYTE_ROW_WORDS,
-                                                    zeros + j * LANES if zeros else NULL)
-    # The compiler would not unroll a loop over these.
-    add_byte_step(is_panel, rows, 0, sums, left, right)
-    add_byte_step(is_panel, rows, 4, sums, left, right)
-    add_byte_step(is_panel, rows, 1, sums, left, right)
-    add_byte_step(is_panel, rows, 5, sums, left, right)
-    add_byte_step(is_panel, rows, 2, sums, left, right)
-    add_byte_step(is_panel, rows, 6, sums, left, right)
-    add_byte_step(is_panel, rows, 3, sums, left, right)
-    add_byte_step(is_panel, rows, 7, sums, left, right)
+            sums[i * STRIP_VECTORS + j] = vcleared() if is_panel and BYTE_DOT_IS_SIGNED else offset_of(
+                left + i * BYTE_ROW_WORDS, zeros + j * LANES if zeros else NULL)
+    if is_panel and BYTE_STEP == 2:
+        add_byte_tiles(rows, sums, left, right)
+    else:
+        add_byte_steps(is_panel, rows, sums, left, right)
     # Or else the compiler keeps a second copy of the result on the stack.
     result = <real*>opaque(result)
     for i in range(rows):
@@ -176,18 +193,24 @@ cdef inline void add_from_codes(int rows, Weights weights, const RoundedRows* le
 
 cdef inline void split_codes(const Weights* weights, idx column, idx first, idx groups,
                              real* panel) noexcept nogil:
-    """Write a slab of one strip as a panel, in which each code has a byte."""
+    """Write a slab of one strip as a panel, in which each code has a byte. A signed one is less its zero."""
     cdef const real* words = codes_at(weights, column, first)
+    cdef vec codes, later, zeros
     cdef idx group, line
-    cdef int step, j
+    cdef int step, i, j
     for group in range(groups):
         read_block(weights, block_at(weights, column, first + group * GROUP), panel + SCALE_PLACE * STRIP,
                    panel + ZERO_PLACE * STRIP)
         for line from 0 <= line < STEPS // 2 * STRIP by 16:
             prefetch_far(words + weights.column_words * STRIP + line)
-        for step in range(STEPS):
+        for step from 0 <= step < STEPS by BYTE_STEP:
             for j from 0 <= j < STRIP by LANES:
-                vstore(panel + step * STRIP + j, codes_of_step(words + j, step))
+                codes, later = codes_of_step(words + j, step), codes_of_step(words + j, step + BYTE_STEP - 1)
+                if BYTE_DOT_IS_SIGNED:
+                    zeros = vint_multiply(vload(panel + ZERO_PLACE * STRIP + j), vint(0x01010101))
+                    codes, later = vsubtract_bytes(codes, zeros), vsubtract_bytes(later, zeros)
+                for i in range(BYTE_STEP):
+                    vstore(panel + step * STRIP + j * BYTE_STEP + i * LANES, vtile_columns(codes, later, i))
         words, panel = words + STEPS // 2 * STRIP, panel + PLACES * STRIP
 
 
@@ -207,7 +230,7 @@ cdef inline outlined add_rows_from_panel(idx rows, bint has_zeros, const real* l
         taken = BLOCK_ROWS if rows > 4 else 2
         if taken == 2:
             add_from_panel(2, has_zeros, left, panel, groups, result)
-        elif has_zeros:
+        elif has_zeros and not BYTE_DOT_IS_SIGNED:
             add_from_panel(BLOCK_ROWS, True, left, panel, groups, result)
         else:
             add_from_panel(BLOCK_ROWS, False, left, panel, groups, result)

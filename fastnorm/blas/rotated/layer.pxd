@@ -193,7 +193,7 @@ cdef inline outlined columns_worker(void* context, idx start, idx stop, int _thr
     cdef const RotatedPanelsCall* call = &(<RotatedPanels*>context).call
     cdef idx depth = call.weight.shape[1], size = PANEL * column_words(depth), column
     for column in range(start * PANEL, stop * PANEL):
-        quantize_column(<real*>call.out.data + column // PANEL * size + column % PANEL,
+        quantize_column(<real*>call.out.data + column // PANEL * size, column % PANEL,
                         <real*>call.weight.data + min(column, call.weight.shape[0] - 1) * depth,
                         <real*>call.factors.data, depth, block_for(depth))
 

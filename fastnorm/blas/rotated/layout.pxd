@@ -2,9 +2,12 @@
 #
 # Terms are padded to whole chunks and cut into blocks, each with a scale. A word holds four terms. A row's
 # bytes are unsigned, and ROW_LARGEST stands for zero; the weights come with the excess that undoes that.
+# Where the dot product is signed, so are the rows, and the excess is 0.
 #
 #   rows     [block][row][ROW_PITCH], each with its words first and its scale at SCALE_AT
 #   weights  [panel][block][word][column]: the scale, and then for each run its excess and its words
+#
+# Where a step takes two words, those of a column lie together, as in blas/integers/byte_tiles.pxd.
 #
 # With a dot product of bytes, a run is a whole block, whose sum is far below 2^31. AVX2 has none, and is
 # quick only while its sums stay in int16. There a run has RUN_WORDS words, and either half of its words is a

@@ -5,9 +5,12 @@ from fastnorm._native.common.product cimport BLOCK_ROWS, BLOCK_VECTORS, PANEL
 from fastnorm._native.runtime.job cimport outlined
 from fastnorm._native.simd.bits cimport vand, vint, vor
 from fastnorm._native.simd.bytes cimport vadd_byte_pairs
-from fastnorm._native.simd.integer cimport BYTE_DOT_SATURATES, vdot_bytes, vdot_pairs, vto_real, vword
+from fastnorm._native.simd.integer cimport (
+    BYTE_DOT_IS_SIGNED, BYTE_DOT_SATURATES, vdot_bytes, vdot_pairs, vto_real, vword)
+from fastnorm._native.simd.tiles cimport BYTE_STEP
 from fastnorm._native.simd.vector cimport (
     CACHE_LINE, LANES, idx, prefetch_far, real, vec, vfma, vload, vsplat, vstore, vzero)
+from fastnorm.blas.integers.byte_tiles cimport add_tiles, untile
 from fastnorm.blas.paired cimport opaque
 from fastnorm.blas.rotated.layout cimport (
     LEAST_MULTIPLIER, MULTIPLIER_BITS, ROW_PITCH, RUN_WORDS, SCALE_AT, block_words)
@@ -52,9 +55,10 @@ cdef inline void end_run(int rows, real* totals, const vec* sums, const real* ex
 
 
 cdef inline void start_run(int rows, vec* sums, const real* excesses) noexcept nogil:
-    cdef int i
-    for i in range(rows * BLOCK_VECTORS):
-        sums[i] = excess_at(excesses + i % BLOCK_VECTORS * LANES)
+    cdef int i, j
+    for i in range(rows):
+        for j in range(BLOCK_VECTORS):
+            sums[i * BLOCK_VECTORS + j] = vzero() if BYTE_DOT_IS_SIGNED else excess_at(excesses + j * LANES)
 
 
 cdef inline void add_half_run(int rows, vec* sums, const real* left, const real* right) noexcept nogil:
@@ -63,6 +67,23 @@ cdef inline void add_half_run(int rows, vec* sums, const real* left, const real*
     add_step(rows, sums, left + 1, right + PANEL)
     add_step(rows, sums, left + 2, right + 2 * PANEL)
     add_step(rows, sums, left + 3, right + 3 * PANEL)
+
+
+cdef inline void sum_by_tiles(int rows, vec* sums, const real* left, const real* right, idx words,
+                              const char* ahead, idx ahead_step) noexcept nogil:
+    """It has an array of its own, since the compiler would keep `sums` in memory."""
+    cdef vec tiled[BLOCK_ROWS * BLOCK_VECTORS]
+    cdef const real* starts[BLOCK_ROWS]
+    cdef idx k
+    cdef int i
+    for i in range(rows):
+        starts[i] = left + i * ROW_PITCH
+    start_run(rows, tiled, NULL)
+    for k from 0 <= k < words by 2:
+        add_tiles(rows, BLOCK_VECTORS, tiled, starts, k, right + k * PANEL)
+        prefetch_far(ahead)
+        ahead += ahead_step
+    untile(rows, BLOCK_VECTORS, sums, tiled)
 
 
 cdef inline void microkernel(int rows, const ByteBlock* block, idx row, const char* ahead,
@@ -84,7 +105,9 @@ cdef inline void microkernel(int rows, const ByteBlock* block, idx row, const ch
     else:
         start_run(rows, sums, right)
         right += PANEL
-    for k from 0 <= k < words by RUN_WORDS:
+    if BYTE_STEP == 2:
+        sum_by_tiles(rows, sums, left, right, words, ahead, lines * (2 * CACHE_LINE // RUN_WORDS))
+    for k from 0 <= k < (words if BYTE_STEP == 1 else 0) by RUN_WORDS:
         if BYTE_DOT_SATURATES:
             start_run(rows, sums, right)
             right += PANEL
@@ -123,6 +146,6 @@ cdef inline outlined multiply_block(const ByteBlock* given) noexcept nogil:
             microkernel(4, &block, row, ahead, lines)
             row += 4
         else:
-            microkernel(1, &block, row, ahead, lines)
+            microkernel(BYTE_STEP, &block, row, ahead, lines)
             row += 1
         ahead += runs * lines * CACHE_LINE

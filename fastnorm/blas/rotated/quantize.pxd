@@ -9,8 +9,10 @@ from libc.math cimport INFINITY, NAN, sqrt
 from fastnorm._native.common.counting cimport ceil_div
 from fastnorm._native.common.product cimport PANEL
 from fastnorm._native.runtime.job cimport outlined
+from fastnorm._native.simd.bits cimport vint, vxor
 from fastnorm._native.simd.bytes cimport vbutterfly, vfour_bytes, vpeak
-from fastnorm._native.simd.integer cimport BYTE_DOT_SATURATES, vround_low
+from fastnorm._native.simd.integer cimport BYTE_DOT_IS_SIGNED, BYTE_DOT_SATURATES, vround_low
+from fastnorm._native.simd.tiles cimport BYTE_STEP
 from fastnorm._native.simd.vector cimport (
     LANES, idx, prefetch_far, real, vabs, vat_least, vec, vfma, vload, vload_some, vsplat, vsqrt, vstore,
     vsum, vsums, vzero)
@@ -161,7 +163,10 @@ cdef inline void round_row(real* to, real* terms, idx words, real step, const re
     cdef vec inverse = vsplat(1) / vsplat(step)
     cdef idx k, line
     for k from 0 <= k < words by LANES:
-        vstore(to + k, bytes_of(terms + 4 * k, inverse, ROW_LARGEST))
+        if BYTE_DOT_IS_SIGNED:
+            vstore(to + k, vxor(bytes_of(terms + 4 * k, inverse, 128), vint(<int>0x80808080u)))
+        else:
+            vstore(to + k, bytes_of(terms + 4 * k, inverse, ROW_LARGEST))
         for line from 0 <= line < 4 * LANES by 16:
             prefetch_far(ahead + 4 * k + line)
 
@@ -222,21 +227,22 @@ cdef inline void write_multipliers(unsigned* to, const unsigned* multipliers, id
             <unsigned>MULTIPLIER_BITS)
 
 
-cdef inline void write_runs(unsigned* to, const unsigned* words, idx count) noexcept nogil:
+cdef inline void write_runs(unsigned* to, idx column, const unsigned* words, idx count) noexcept nogil:
     """Write a column's words, which are 128 too high, and their excesses into its panel."""
-    cdef idx run = RUN_WORDS if BYTE_DOT_SATURATES else count, first, k
-    cdef unsigned halves, low, high
+    cdef idx run = RUN_WORDS if BYTE_DOT_SATURATES else count, first, k, within
+    cdef unsigned zero = 0 if BYTE_DOT_IS_SIGNED else <int>ROW_LARGEST, halves, low, high
     for first from 0 <= first < count by run:
         halves = 0
         for k in range(run):
             halves += (words[first + k] & 0xff00ffu) + (words[first + k] >> 8 & 0xff00ffu)
-            to[(k + 1) * PANEL] = words[first + k] ^ 0x80808080u
-        low, high = (256 * run - (halves & 0xffffu)) * ROW_LARGEST, (256 * run - (halves >> 16)) * ROW_LARGEST
-        to[0] = low & 0xffffu | high << 16 if BYTE_DOT_SATURATES else low + high
+            within = k % BYTE_STEP
+            to[(k + 1 - within) * PANEL + column * BYTE_STEP + within] = words[first + k] ^ 0x80808080u
+        low, high = (256 * run - (halves & 0xffffu)) * zero, (256 * run - (halves >> 16)) * zero
+        to[column] = low & 0xffffu | high << 16 if BYTE_DOT_SATURATES else low + high
         to += (run + 1) * PANEL
 
 
-cdef inline outlined quantize_column(real* to, const real* x, const real* factors, idx depth,
+cdef inline outlined quantize_column(real* to, idx column, const real* x, const real* factors, idx depth,
                                      idx block) noexcept nogil:
     cdef real terms[MOST_CHUNKS * CHUNK]
     cdef unsigned words[SCALE_AT]
@@ -251,8 +257,8 @@ cdef inline outlined quantize_column(real* to, const real* x, const real* factor
             step = divide_groups(terms, 4 * count, multipliers, step)
         for k from 0 <= k < count by LANES:
             vstore(<real*>&words[k], bytes_of(terms + 4 * k, vsplat(1) / vsplat(step), 128))
-        to[0] = step * unit
-        write_runs(<unsigned*>to + PANEL, words, count)
+        to[column] = step * unit
+        write_runs(<unsigned*>to + PANEL, column, words, count)
         if BYTE_DOT_SATURATES:
-            write_multipliers(<unsigned*>to + PANEL, multipliers, count // RUN_WORDS)
+            write_multipliers(<unsigned*>to + PANEL + column, multipliers, count // RUN_WORDS)
         to += block_words(4 * count) * PANEL

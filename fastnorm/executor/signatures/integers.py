@@ -36,6 +36,8 @@ class IntegerLayerCall(NamedTuple):
     gains: View | None  # of exact sums
     input_zero: View | None  # for rows of bytes
     column_sums: View | None  # of the weights, for rows of bytes
+    offsets: View | None  # what each column's weights are short of; see blas/integers/offsets.pxd
+    ones: View | None  # with offsets, the panel that sums a row
     balance: View | None  # a factor for each feature that it quantizes
     quantizes: bool  # the image still has floats; the window is then 1x1
     format: int
@@ -142,7 +144,10 @@ class IntegerKernels(Protocol):
     BYTES: int
     DEPTHWISE: int
     strip: int  # columns of 4-bit or 8-bit weights that lie together
+    has_pair_dot: bool  # int16 multiplies faster than float32
     has_byte_dot: bool
+    byte_dot_is_signed: bool  # so are the rows of BYTES
+    byte_step: int  # words of BYTES that make a step, and lie together in a panel
     byte_dot_saturates: bool
     quantizer: QuantizerPointer
     layer: Binder[IntegerLayerCall]

@@ -10,9 +10,11 @@ from typing import NamedTuple
 from fastnorm.arrays.lengths import nominal
 from fastnorm.graph.ir import Graph, Node
 from fastnorm.graph.passes.deciding import keep_default
+from fastnorm.launch.matmul import rotated
 from fastnorm.launch.matmul.integer_weights import quantizing_pays
 from fastnorm.operators.convolutions import CONVOLUTIONS, TRANSPOSED
 from fastnorm.operators.products import LINEAR
+from fastnorm.runtime.precision import demand
 
 _LAYERS = {LINEAR, *CONVOLUTIONS.values(), *TRANSPOSED.values()}
 # The layers that are spared do at most this share of the work, together.
@@ -33,7 +35,8 @@ def _layer(node: Node) -> _Layer:
     outputs, inputs, *_ = shape = [nominal(length) for length in node.input("weight").shape]
     rows = node.source if node.operator in TRANSPOSED.values() else node.results[0]
     weights, count = math.prod(shape), math.prod(map(nominal, rows.shape)) // max(outputs, 1)
-    is_quantized = not node.decides and quantizing_pays(inputs, outputs, node.source.dtype)
+    in_bytes = demand.precision == "int8" and rotated.bytes_pay(inputs, outputs, node.source.dtype)
+    is_quantized = not node.decides and (in_bytes or quantizing_pays(inputs, outputs, node.source.dtype))
     return _Layer(node, weights * max(count, _FETCH_COST), is_quantized and weights <= _MOST_WEIGHTS)
 
 

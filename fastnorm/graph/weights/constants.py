@@ -107,7 +107,7 @@ def preparation(
 ) -> Preparation:
     """Pack the weights for an input like `x`, unless a plan has them packed already."""
     assert operator.prepare is not None and weights[0] is not None
-    kernels = x.dtype, isa.current(), isa.uses_vnni(), demand.precision
+    kernels = x.dtype, isa.extended(), demand.precision
     # Borrowed memory that has been written to comes back under a new owner.
     places = [None if weight is None else (address(weight), id(owner_of(weight))) for weight in weights]
     key = operator, key_of(map_lengths(lambda _: None, options)), kernels, *places

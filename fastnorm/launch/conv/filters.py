@@ -71,7 +71,7 @@ class Filters:
 
     @staticmethod
     def _key(key: Hashable) -> Hashable:
-        return key, isa.current(), isa.uses_vnni()
+        return key, isa.extended()
 
     def cached(
         self,

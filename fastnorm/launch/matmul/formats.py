@@ -110,7 +110,7 @@ def _multiply_halves(
 
 
 def _integer_nibbles_apply(blocks: NibbleBlocks) -> bool:
-    if demand.precision == "high" or blocks.size < _SMALLEST_INTEGER_BLOCK:
+    if demand.precision == "high" or blocks.size < _SMALLEST_INTEGER_BLOCK or not nibbles.rounding_pays():
         return False
     return blocks.may_quantize or (demand.precision in QUANTIZING and blocks.look_trained())
 

@@ -13,7 +13,6 @@ from fastnorm.launch.elementwise import formulas
 from fastnorm.launch.elementwise.copies import dense
 from fastnorm.launch.matmul.packing import contiguous, for_survey, lasting_panels, packed_filters
 from fastnorm.launch.matmul.survey import feature_gains, powers_of_two
-from fastnorm.runtime.targets import IS_X86
 
 # The time of a layer in int16 as a share of that in float32, as measured on AVX2: the product's own, and then
 # what scaling each sum and quantizing each input add, counted in terms and in columns. A larger window uses
@@ -28,8 +27,6 @@ _WIDEST_UNBALANCED, _SMALLEST_BALANCED = 4, 1e-36
 _PAIRS_AT_ONCE = 1 << 15
 _INT8 = np.dtype(np.int8)
 _RUN_TERMS = 32  # in a long run of blas/integers/runs.pxd
-# NEON multiplies int16 no faster than float32.
-_INT16_IS_FASTER = IS_X86
 
 
 class IntegerWeights(NamedTuple):
@@ -44,13 +41,19 @@ class IntegerWeights(NamedTuple):
     balance: np.ndarray | None = None  # what each feature of the other factor is multiplied by
     run_limits: tuple[int, int] = (0, 0)  # for the long and the short runs of blas/integers/runs.pxd
     is_transformed: bool = False  # for blas/integers/winograd.pxd
+    offsets: np.ndarray | None = None  # see blas/integers/offsets.pxd
+    ones: Array | None = None
 
     def unpacker(self) -> None:
         """The original weights cannot be recovered."""
 
 
+def _int16_is_faster() -> bool:
+    return kernels.integers[FLOAT32].has_pair_dot
+
+
 def can_quantize(dtype: np.dtype) -> bool:
-    return _INT16_IS_FASTER and dtype == FLOAT32
+    return dtype == FLOAT32 and _int16_is_faster()
 
 
 def int16_cost(depth: int, columns: int, taps: int = 1) -> float:
@@ -130,6 +133,39 @@ def _by_panel(words: np.ndarray) -> Array:
     return packed_filters(NOW, words.reshape(len(words), -1).view(FLOAT32), lasts=True)
 
 
+def _byte_words(terms: np.ndarray) -> np.ndarray:
+    """Make up the last axis to whole steps of the byte product."""
+    return dense(NOW, _padded(terms, 4 * kernels.integers[FLOAT32].byte_step), _INT8, (0, 1, 2))
+
+
+def _byte_panels(words: np.ndarray) -> np.ndarray:
+    """Where a step takes several words, those of each column lie together."""
+    module, floats = kernels.integers[FLOAT32], kernels.products[FLOAT32]
+    packed, together = np.asarray(_by_panel(words)), module.byte_step
+    if together > 1:
+        size, (whole, rest) = words[0].nbytes // 4, divmod(len(words), floats.panel)
+        flat, first = packed.reshape(-1).view(np.int32), 0
+        for count, width in ((whole, floats.panel), (bool(rest), rest + -rest % floats.lanes)):
+            steps = flat[first : first + count * width * size].reshape(
+                count * size // together, together, width
+            )
+            steps.reshape(-1)[...] = steps.mT.reshape(-1)
+            first += steps.size
+    return packed
+
+
+def _with_offsets(weight: np.ndarray, zero: np.ndarray, sums: np.ndarray) -> IntegerWeights:
+    """Pack bytes less the middle of their range, since less their zero they would not fit in bytes."""
+    module, (columns, taps, depth) = kernels.integers[FLOAT32], weight.shape
+    middle = 128 if weight.dtype == np.uint8 else 0
+    words = _byte_words((weight ^ middle).view(np.int8))
+    offsets = np.broadcast_to(middle - zero.reshape(-1).astype(np.int32), columns).copy()
+    ones = _byte_panels(_byte_words(np.ones((kernels.products[FLOAT32].lanes, taps, depth), np.int8)))
+    block, size = module.block_of_terms(depth), words[0].nbytes // 4
+    panels = _byte_panels(words)
+    return IntegerWeights(module, module.BYTES, panels, depth, block, size, sums, offsets=offsets, ones=ones)
+
+
 def _can_saturate(words: np.ndarray) -> bool:
     """Whether any two neighbours, times 255, overflow int16."""
     pairs = words.reshape(-1).view(np.int16)
@@ -154,15 +190,17 @@ def exact(weight: np.ndarray, zero: np.ndarray, rows_are_small: bool) -> Integer
     terms = weight if weight.dtype == np.int8 and not zero.any() else weight.astype(np.int16) - zero
     block = module.block_of_terms(depth)
     if module.has_byte_dot and (terms is weight or (terms.min() >= -128 and terms.max() < 128)):
-        words = dense(NOW, _padded(terms, 4), _INT8, (0, 1, 2))
+        words = _byte_words(terms)
         saturates = module.byte_dot_saturates and _can_saturate(words)
         if rows_are_small or not saturates:
             size, sums = words[0].nbytes // 4, words.sum((1, 2), np.int32)
-            packed = np.asarray(_by_panel(words))
+            packed = _byte_panels(words)
             weights = IntegerWeights(module, module.BYTES, packed, depth, block, size, sums, saturates)
             if rows_are_small and module.byte_dot_saturates and _has_whole_runs(words):
                 return weights._replace(run_limits=module.run_limits(packed.ctypes.data, packed.size))
             return weights
+    elif module.has_byte_dot and not module.byte_dot_saturates:
+        return _with_offsets(weight, zero, terms.sum((1, 2), np.int32))
     # The last words may hold nothing but padding.
     pairs, lanes = in_pairs(terms), kernels.products[FLOAT32].lanes
     used = pairs.shape[2] * lanes - max(-depth % (2 * lanes) - lanes, 0)

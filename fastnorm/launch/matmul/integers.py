@@ -16,7 +16,7 @@ from fastnorm.launch.elementwise.copies import copied, copy
 from fastnorm.launch.matmul.integer_weights import IntegerWeights
 from fastnorm.launch.matmul.packing import contiguous, has_dense_rows, launch_with_epilogue
 
-_UINT8 = np.dtype(np.uint8)
+_UINT8, _INT8 = np.dtype(np.uint8), np.dtype(np.int8)
 
 
 class Rounding(NamedTuple):
@@ -60,12 +60,14 @@ def matrix_of(queue: Queue, array: Array) -> Array:
 
 def _rows(queue: Queue, x: Array, zero: Array | None, weights: IntegerWeights) -> Array:
     module, depth = weights.module, weights.depth
+    is_signed = module.byte_dot_is_signed and weights.format == module.BYTES
+    dtype, step = (_INT8, 4 * module.byte_step) if is_signed else (_UINT8, 4)
     if not module.traits(weights.format)["has_byte_rows"]:
         rows = queue.empty((*x.shape[:3], module.row_words(depth, weights.block)), FLOAT32)
-    elif x.dtype == _UINT8 and x.shape[-1] % 4 == 0:
+    elif x.dtype == dtype and x.shape[-1] % step == 0:
         return x
     else:
-        rows = queue.empty((*x.shape[:3], depth + -depth % 4), _UINT8)
+        rows = queue.empty((*x.shape[:3], depth + -depth % step), dtype)
     queue.launch(module.rows, IntegerRowsCall(x, rows, zero, weights.balance, weights.block))
     return rows
 
@@ -140,6 +142,8 @@ def convolve(
         gains=gains,
         input_zero=zero,
         column_sums=weights.column_sums,
+        offsets=weights.offsets,
+        ones=weights.ones,
         balance=weights.balance,
         quantizes=quantizes,
         format=weights.format,

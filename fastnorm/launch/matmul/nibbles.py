@@ -11,11 +11,11 @@ from fastnorm.executor.queue import NOW, Array, Queue
 from fastnorm.executor.signatures.integers import IntegerKernels, NibbleLayerCall
 from fastnorm.executor.signatures.products import MultiplyPointer
 from fastnorm.launch.elementwise.copies import copy
+from fastnorm.launch.matmul.integer_weights import can_quantize
 from fastnorm.launch.matmul.integers import OutputStage, as_matrix, matrix_of
 from fastnorm.launch.matmul.narrowing import half_type_of
 from fastnorm.launch.matmul.nibble_blocks import NibbleBlocks
 from fastnorm.launch.matmul.packing import contiguous, lasting_panels, launch_with_epilogue
-from fastnorm.runtime.targets import IS_X86
 
 
 class NibbleWeights(NamedTuple):
@@ -58,8 +58,13 @@ def _in_strips(by_column: np.ndarray, width: int) -> np.ndarray:
     return strips
 
 
+def rounding_pays() -> bool:
+    """Whether rows of int16 multiply faster than floats, as pairs or as two signed bytes each."""
+    return can_quantize(FLOAT32) or kernels.integers[FLOAT32].byte_dot_is_signed
+
+
 def takes_byte_rows(bits: int) -> bool:
-    return bits == 4 and IS_X86 and kernels.integers[FLOAT32].has_byte_dot
+    return bits == 4 and kernels.integers[FLOAT32].has_byte_dot
 
 
 def pack(source: NibbleBlocks, row_bits: int = 32) -> NibbleWeights:

@@ -31,6 +31,7 @@ from fastnorm.launch.matmul.survey import feature_gains
 _CHUNK = 64  # terms that one Hadamard matrix mixes
 # The time of a layer in bytes as a share of that in int16, as measured on AVX2: the product's own, and what
 # rotating each input adds, counted in columns. A smaller gain than the third is not worth the error.
+# Arm's bytes gain more over its float32 than that, so the same layers pay there.
 _PRODUCT_COST, _ROTATING_COST, _HIGHEST_COST = 0.66, 22, 0.92
 
 

@@ -6,18 +6,12 @@ import numpy as np
 import pytest
 import window_oracles
 from arrays import FLOAT32, assert_same_bits, assert_within, normal
-from machines import each_integer_isa  # noqa: F401
+from machines import each_integer_isa, int16_on_any_cpu  # noqa: F401
 from oracles import conv2d
 
 import fastnorm as fn
-from fastnorm.launch.matmul import integer_weights
 
-pytestmark = pytest.mark.usefixtures("each_integer_isa")
-
-
-@pytest.fixture(autouse=True)
-def _on_any_cpu(monkeypatch):
-    monkeypatch.setattr(integer_weights, "_INT16_IS_FASTER", True)
+pytestmark = pytest.mark.usefixtures("each_integer_isa", "int16_on_any_cpu")
 
 
 def on_integers(function, *arrays):

@@ -7,14 +7,14 @@ import onnx
 import pytest
 from arrays import assert_same_bits, assert_within, normal
 from hard_data import exact_in_bytes
-from machines import each_integer_isa  # noqa: F401
+from machines import each_integer_isa, int16_on_any_cpu  # noqa: F401
 from ml_dtypes import bfloat16, iinfo, int4, uint4
 from onnx_files import model_of
 from plans import steps
 
 import fastnorm as fn
 
-pytestmark = pytest.mark.usefixtures("each_integer_isa")
+pytestmark = pytest.mark.usefixtures("each_integer_isa", "int16_on_any_cpu")
 TYPES = [int4, uint4, np.int8, np.uint8]
 
 

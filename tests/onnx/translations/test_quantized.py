@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 from arrays import FLOAT32, assert_same_bits, assert_within, normal
 from hard_data import exact_in_bytes
-from machines import each_integer_isa  # noqa: F401
+from machines import each_integer_isa, int16_on_any_cpu  # noqa: F401
 from onnx_files import model_of
 from oracles import conv2d
 from plans import steps
@@ -16,7 +16,7 @@ import fastnorm as fn
 from fastnorm.executor import kernels
 from fastnorm.launch.matmul.nibbles import takes_byte_rows
 
-pytestmark = pytest.mark.usefixtures("each_integer_isa")
+pytestmark = pytest.mark.usefixtures("each_integer_isa", "int16_on_any_cpu")
 PAIRS = list(itertools.product(["uint8", "int8"], repeat=2))
 
 
