@@ -59,6 +59,9 @@ def _form(operator: str, opset: int) -> _Form | None:
 
 def _fill(names: Sequence[str], places: str) -> bool:
     if places.endswith("v"):
+        # The optional places before it must be there too, if only as empty names.
+        if len(names) < len(places) - 1:
+            return False
         places = places[:-1].ljust(len(names), "r")
     return len(names) <= len(places) and all(
         place == "o" or (at < len(names) and names[at]) for at, place in enumerate(places)

@@ -42,7 +42,7 @@ def check_against_schema(node: InlinedNode) -> None:
         list(node.subgraphs) == graphs, f"{what} takes {'a body' if graphs else 'no graph'} as an attribute"
     )
     assert node.opset is not None
-    # The checker rejects this group norm, and exporters write constants in the to_check of later opsets.
+    # The checker rejects this group norm, and exporters write constants in the forms of later opsets.
     if node.operator == "Constant" or (node.operator == "GroupNormalization" and 18 <= node.opset < 21):
         return
     if has_plain_form(node, node.opset):

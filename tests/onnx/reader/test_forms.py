@@ -5,8 +5,10 @@ import runpy
 from pathlib import Path
 
 import onnx
+import pytest
 from onnx import AttributeProto, helper
 
+import fastnorm as fn
 from fastnorm.onnx.reader.forms import has_plain_form
 from fastnorm.onnx.reader.forms_table import LAST_LISTED_OPSET, ROWS
 from fastnorm.onnx.reader.functions import InlinedNode
@@ -57,6 +59,15 @@ def test_the_checker_accepts_every_node_of_a_plain_form():
                 context.opset_imports, accepted = {"": opset}, accepted + 1
                 onnx.checker.check_node(node, context)
     assert accepted > 1000
+
+
+@pytest.mark.parametrize("inputs", [[], ["n"]])
+def test_a_loop_without_the_places_of_its_optional_inputs_is_refused_as_it_loads(inputs):
+    body = onnx.parser.parse_graph("body (int64 i, bool c) => (bool d, int64 j) {d = Not(c) j = Neg(i)}")
+    graph = onnx.parser.parse_graph("main (int64 n) => (int64[] y) {}")
+    graph.node.append(helper.make_node("Loop", inputs, ["y"], body=body))
+    with pytest.raises(ValueError, match="input size"):
+        fn.onnx.load(helper.make_model(graph, opset_imports=[helper.make_opsetid("", 17)]))
 
 
 def test_the_table_is_the_standards():
