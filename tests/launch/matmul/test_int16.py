@@ -6,32 +6,15 @@ import numpy as np
 import pytest
 import window_oracles
 from arrays import FLOAT32, assert_same_bits, assert_within, normal
+from integer_products import IntegerProducts, relative_error
 from machines import each_integer_isa, int16_on_any_cpu  # noqa: F401
 from oracles import conv2d
 
 import fastnorm as fn
 
 pytestmark = pytest.mark.usefixtures("each_integer_isa", "int16_on_any_cpu")
-
-
-def on_integers(function, *arrays):
-    compiled = fn.compile(function, precision="fast")
-    assert "int16" in compiled.explain(*arrays)
-    return compiled(*arrays)
-
-
-def product(x, weight):
-    return on_integers(lambda x: x @ weight.T, x)
-
-
-def check(x, weight):
-    x64, weight64 = x.astype(float), weight.astype(float)
-    bound = 1e-3 * np.outer(np.linalg.norm(x64, axis=1), np.linalg.norm(weight64, axis=1))
-    assert_within(product(x, weight), x64 @ weight64.T, bound, (x.shape, weight.shape))
-
-
-def relative_error(found, exact):
-    return np.linalg.norm(found - exact) / np.linalg.norm(exact)
+INT16 = IntegerProducts("fast", "int16", 1e-3)
+on_integers, product, check = INT16.run, INT16.product, INT16.check
 
 
 def test_any_sizes():

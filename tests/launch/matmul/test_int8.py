@@ -7,7 +7,8 @@ import hard_data
 import numpy as np
 import onnx
 import pytest
-from arrays import FLOAT32, assert_same_bits, assert_within, normal
+from arrays import FLOAT32, assert_same_bits, normal
+from integer_products import IntegerProducts, relative_error
 from machines import each_integer_isa  # noqa: F401
 from onnx_files import model_of
 from oracles import conv2d
@@ -18,6 +19,8 @@ from fastnorm.executor import kernels
 from fastnorm.launch.matmul import rotated
 
 pytestmark = pytest.mark.usefixtures("each_integer_isa", "_with_bytes")
+BYTES = IntegerProducts("int8", "int8", 0.05)
+on_bytes, product, check = BYTES.run, BYTES.product, BYTES.check
 bytes_pay = rotated.bytes_pay
 
 
@@ -26,26 +29,6 @@ def _with_bytes(each_integer_isa, monkeypatch):  # noqa: F811
     if not bytes_pay(512, 512, FLOAT32):
         pytest.skip('"int8" is "fast" here')
     monkeypatch.setattr(rotated, "bytes_pay", lambda depth, columns, dtype: dtype == FLOAT32)
-
-
-def on_bytes(function, *arrays):
-    compiled = fn.compile(function, precision="int8")
-    assert "int8" in compiled.explain(*arrays)
-    return compiled(*arrays)
-
-
-def product(x, weight):
-    return on_bytes(lambda x: x @ weight.T, x)
-
-
-def check(x, weight):
-    x64, weight64 = x.astype(float), weight.astype(float)
-    bound = 0.05 * np.outer(np.linalg.norm(x64, axis=1), np.linalg.norm(weight64, axis=1))
-    assert_within(product(x, weight), x64 @ weight64.T, bound, (x.shape, weight.shape))
-
-
-def relative_error(found, exact):
-    return np.linalg.norm(found - exact) / np.linalg.norm(exact)
 
 
 def test_any_sizes():
