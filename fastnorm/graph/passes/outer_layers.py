@@ -20,7 +20,7 @@ _PARTS = 16
 
 
 def _work_in_bytes(node: Node) -> int:
-    """Count multiply-adds. Their shares, and so the choice of layers, are the same for any batch."""
+    """Count multiply-adds. Where all grow with the batch, the choice of layers does not depend on it."""
     if node.operator is not LINEAR or node.decides:
         return 0
     columns, depth = map(nominal, node.input("weight").shape)
