@@ -16,7 +16,7 @@ _QUANTIZED = "files that are quantized already"
 _OTHERS = (
     (results.RATIOS, "applications", "jobs in unedited libraries, under `fastnorm exec`", "ONNX Runtime"),
     (results.RATIOS, "decoding", "prompts and tokens of SmolLM2", "the faster of llama.cpp and ONNX Runtime"),
-    (results.RATIOS, "backend", "models under `torch.compile`", "eager PyTorch"),
+    (results.RATIOS, "backend", "float32 models under `torch.compile`", "eager PyTorch"),
     (results.FIGURES, "conv3x3", "convolutions of 3x3", "the fastest peer"),
     (results.FIGURES, "norm_forward", "norms", "the fastest peer"),
     (results.FIGURES, "photos", "photographs resized", "the fastest of OpenCV, PyTorch and Pillow"),
@@ -62,7 +62,10 @@ def _other_rows(gains: dict[str, dict[str, float]]) -> Iterator[list[str]]:
     yield ["what", "against", "speed-up"]
     for file, key, what, peer in _OTHERS:
         if record := results.read(file).get(key):
-            cases = record["ratios"][0]["cases"]
+            # PyTorch's bfloat16 is slow on many CPUs, which would flatter the mean.
+            cases = {
+                name: gain for name, gain in record["ratios"][0]["cases"].items() if "bfloat16" not in name
+            }
             yield [f"{len(cases)} {what}", peer, _summary(cases.values())]
     for figure, what in (
         ("start", "loading and the first result"),

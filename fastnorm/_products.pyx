@@ -7,7 +7,7 @@ from fastnorm._native.attention.binder cimport FEWEST_QUANTIZED, bind_attention
 from fastnorm._native.attention.cache cimport bind_extend
 from fastnorm._native.attention.decoding cimport bind_decoding
 from fastnorm._native.attention.gradient cimport bind_attention_gradient
-from fastnorm.blas.matmul cimport bind_matmul
+from fastnorm.blas.matmul_binder cimport bind_matmul
 from fastnorm.blas.microkernel cimport multiply
 from fastnorm.blas.narrowing cimport bind_narrow
 from fastnorm.blas.pack cimport bind_pack_filters, bind_pack_weights, bind_scale_weights, slab_of

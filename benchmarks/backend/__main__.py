@@ -97,7 +97,9 @@ def main() -> None:
     caption = textwrap.fill(CAPTION, 110)
     print(tables.suite_text(record), "", caption, *tables.aligned(starts), sep="\n")
     if options.write:
-        results.write("backend.rst", f"{tables.suite_rst(record)}\n{caption}\n\n{tables.rst_table(starts)}\n")
+        results.write_page(
+            "backend", record, f"{tables.suite_rst(record)}\n{caption}\n\n{tables.rst_table(starts)}\n"
+        )
     if failed := [title for title, cells in times.items() if isinstance(cells[FASTNORM.title], str)]:
         sys.exit(f"fastnorm failed or was wrong: {', '.join(failed)}.")
 

@@ -47,6 +47,14 @@ cdef inline outlined pack_rows(real* panel, idx width, const real* matrix, idx s
     transpose_rows(real_type(), panel, width, <const char*>matrix, step, rows, depth)
 
 
+cdef inline void pack_whole_panel(real* panel, idx width, const real* matrix, idx rows,
+                                  idx depth) noexcept nogil:
+    """This is `pack_rows` for all the `width` lanes of a panel, from a dense matrix."""
+    cdef idx lanes
+    for lanes from 0 <= lanes < width by LANES:
+        pack_rows(panel + lanes, width, matrix + lanes * depth, depth, rows - lanes, depth)
+
+
 cdef inline outlined pack_any_rows(real* panel, idx width, Matrix matrix, idx rows, idx depth) noexcept nogil:
     """This is `pack_rows` for dense rows of any type."""
     if not is_half(matrix.type):

@@ -8,7 +8,7 @@ from fastnorm._native.conv.winograd_transforms cimport MOST_POINTS, filter_matri
 from fastnorm._native.runtime.job cimport (
     Call, Job, Scratch, View, add_phase, elements_of, outlined, scratch_of, set_work)
 from fastnorm._native.simd.vector cimport LANES, idx, real, vload, vnarrow, vstore, vwiden, vzero, wide
-from fastnorm.blas.pack cimport pack_rows
+from fastnorm.blas.pack cimport pack_whole_panel
 from fastnorm.executor.signatures.winograd cimport FilterTransform1dCall, Parts, read_filter_transform1d_call
 
 cdef struct FilterJob1d:
@@ -58,9 +58,7 @@ cdef inline outlined filter_1d_worker(void* context, idx start, idx stop, int th
     for index in range(start, stop):
         panel, chunk = index * job.panel, index * job.panel // CHUNK * CHUNK
         width, plane = min(job.panel, padded - panel), min(CHUNK, padded - chunk) * depth
-        for lanes from 0 <= lanes < width by LANES:
-            pack_rows(packed + lanes, width, job.weight + (panel + lanes) * terms, terms,
-                      job.outputs - panel - lanes, terms)
+        pack_whole_panel(packed, width, job.weight + panel * terms, job.outputs - panel, terms)
         to = job.filters + chunk * (finite * depth + last_depth)
         to, last = to + (panel - chunk) * depth, to + finite * plane + (panel - chunk) * last_depth
         step = job.stride * across * width

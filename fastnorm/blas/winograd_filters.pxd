@@ -8,7 +8,7 @@ from fastnorm._native.conv.winograd_transforms cimport MOST_POINTS, filter_matri
 from fastnorm._native.runtime.job cimport (
     Call, Job, Scratch, View, add_phase, elements_of, outlined, scratch_of, set_work)
 from fastnorm._native.simd.vector cimport LANES, idx, real, vload, vnarrow, vstore, vwiden, wide
-from fastnorm.blas.pack cimport pack_rows
+from fastnorm.blas.pack cimport pack_whole_panel
 from fastnorm.executor.signatures.winograd cimport FilterTransformCall, read_filter_transform_call
 
 cdef enum:
@@ -89,16 +89,14 @@ cdef inline outlined filter_worker(void* context, idx start, idx stop, int threa
     cdef const FilterJob* job = <FilterJob*>context
     cdef idx channels = job.channels, terms = channels * (27 if job.in_depth else 9)
     cdef idx padded = round_up(job.outputs, LANES), depth_points = 4 if job.in_depth else 1
-    cdef idx index, chunk, panel, width, plane, lanes, point
+    cdef idx index, chunk, panel, width, plane, point
     cdef real* packed = <real*>scratch_of(&job.space, thread)
     cdef real* mixed = packed + terms * job.panel if job.in_depth else packed
     cdef real* to
     for index in range(start, stop):
         panel, chunk = index * job.panel, index * job.panel // CHUNK * CHUNK
         width, plane = min(job.panel, padded - panel), min(CHUNK, padded - chunk) * channels
-        for lanes from 0 <= lanes < width by LANES:
-            pack_rows(packed + lanes, width, job.weight + (panel + lanes) * terms, terms,
-                      job.outputs - panel - lanes, terms)
+        pack_whole_panel(packed, width, job.weight + panel * terms, job.outputs - panel, terms)
         to = job.filters + (chunk * job.points * job.points * depth_points + panel - chunk) * channels
         for point in range(depth_points):
             if job.in_depth:

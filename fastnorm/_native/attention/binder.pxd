@@ -9,8 +9,8 @@ from fastnorm._native.common.product cimport BLOCK_ROWS, CHUNK
 from fastnorm._native.common.quantized cimport Quantizer, column_words
 from fastnorm._native.simd.vector cimport LANES, idx, real
 from fastnorm._native.runtime.job cimport GRAIN, Call, ElementType, Job, View, add_phase, outlined, set_work
-from fastnorm.blas.matmul cimport (
-    BY_BLOCKS, MOST_ROWS, SKEW, Matmul, choose_method, gather_rows, lay_out_scratch, start_matmul)
+from fastnorm.blas.matmul cimport BY_BLOCKS, MOST_ROWS, SKEW, Matmul
+from fastnorm.blas.matmul_binder cimport choose_method, gather_rows, lay_out_scratch, start_matmul
 from fastnorm.blas.matrix cimport real_type, step_along
 from fastnorm.executor.signatures.products cimport AttentionCall, Hiding, read_attention_call
 

@@ -8,12 +8,13 @@ from libc.float cimport FLT_MIN
 from fastnorm._native.common.counting cimport round_up
 from fastnorm._native.common.image cimport address
 from fastnorm._native.common.product cimport PANEL
-from fastnorm._native.conv.direct cimport Direct, OutputBlock, bind_direct, block_of, direct_worker, read_in_place
+from fastnorm._native.conv.direct cimport (
+    Direct, OutputBlock, bind_direct, block_of, direct_worker, read_in_place)
 from fastnorm._native.conv.patch cimport block_capacity
 from fastnorm._native.runtime.job cimport Call, Job, View, outlined, scratch_of
 from fastnorm._native.simd.vector cimport (
-    CACHE_LINE, LANES, elem, idx, real, vabs, vec, vlargest, vless, vload, vload_strided, vmax, vsplat, vstore,
-    vzero)
+    CACHE_LINE, LANES, elem, idx, real, vabs, vec, vlargest, vless, vload, vload_strided, vmax, vsplat,
+    vstore, vzero)
 from fastnorm.executor.signatures.convolution cimport read_gated_call
 
 cdef enum:

@@ -46,7 +46,7 @@ cdef inline void transpose_block(char* to, idx pitch, const char* source, idx st
                                  const TripleOrders* orders, bint ends_run, int size) noexcept nogil:
     """Writes a vector to each of LANES rows. With a size of 3, its last quarter is overwritten later."""
     cdef vec square[LANES]
-    cdef int joined = 4 // size, i
+    cdef int i
     for i in range(LANES):
         if size == 3:
             square[i] = vorder_words(vload(<const real*>(source + i * step - ends_run * LANES)),
@@ -55,7 +55,7 @@ cdef inline void transpose_block(char* to, idx pitch, const char* source, idx st
         elif size == 4:
             square[i] = vload(<const real*>(source + i * step))
         else:
-            square[i] = vinterleave_rows(source + i * joined * step, step, size)
+            square[i] = vinterleave_rows(source + i * (4 // size) * step, step, size)
     vtranspose(square)
     for i in range(LANES):
         if size == 3:
