@@ -24,6 +24,8 @@ from setuptools.errors import CompileError, LinkError
 def host_platform() -> str:
     """Return the platform to build for, such as "linux-x86_64". A cross build sets _PYTHON_HOST_PLATFORM."""
     name = sysconfig.get_platform()
+    if name == "win32":
+        raise SystemExit("fastnorm needs a 64-bit Python")
     if name.startswith("macosx"):
         # python.org's Python would compile each module for both kinds of Mac, but the targets are one kind's.
         name = os.environ["_PYTHON_HOST_PLATFORM"] = name.replace("universal2", platform.machine())
@@ -31,7 +33,7 @@ def host_platform() -> str:
     return name
 
 
-SYSTEM, *_, MACHINE = host_platform().replace("win32", "win-x86").split("-")
+SYSTEM, *_, MACHINE = host_platform().split("-")
 GENERATED = Path("build/generated")
 SIGNATURES = Path("build/signatures")
 SUPPORT_MODULES = [f"_native/runtime/{name}" for name in ("_pool", "_team", "_launch")]
@@ -58,14 +60,8 @@ FLAGS += ["-fno-schedule-insns", "-Wno-ignored-optimization-argument"]
 FLAGS += ["-Werror=implicit-function-declaration"]
 # For x86 CPUs before AVX2. These take a fifth off the compiler's time, and cost the kernels 2% on average.
 # With AVX2, the same flags make some kernels twice as slow.
-OLD_X86_FLAGS = [
-    "-O2",
-    "-fpeel-loops",
-    "-funswitch-loops",
-    "-fno-schedule-insns2",
-    "-fno-tree-vrp",
-    "-fno-gcse",
-]
+OLD_X86_FLAGS = ["-O2", "-fpeel-loops", "-funswitch-loops"]
+OLD_X86_FLAGS += ["-fno-schedule-insns2", "-fno-tree-vrp", "-fno-gcse"]
 # These come last, and so can override the others, which CFLAGS cannot.
 EXTRA_FLAGS = shlex.split(os.environ.get("FASTNORM_CFLAGS", ""))
 # Only the kernel modules whose names match are built, such as "avx512.*float32".
