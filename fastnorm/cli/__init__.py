@@ -82,7 +82,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     if arguments.command is None:
         parser.print_help()
         return 0
-    if isinstance(sys.stdout, io.TextIOWrapper) and sys.stdout.errors == "strict":
+    if isinstance(sys.stdout, io.TextIOWrapper) and sys.stdout.encoding != "utf-8":
         # On Windows, the encoding of a pipe or a file lacks most letters that a model's names may have.
         sys.stdout.reconfigure(errors="backslashreplace")
     module, _, function = _COMMANDS[arguments.command][0].partition(".")

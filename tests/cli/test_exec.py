@@ -22,7 +22,7 @@ def test_arguments_and_the_exit_status_pass_through(ours):
 
 
 def test_a_python_without_onnx_runtime_is_as_it_was():
-    source = "import sys; print(sys.path, sorted(set(sys.modules) - {'sitecustomize'}))"
+    source = "import sys; print(ascii(sys.path), sorted(set(sys.modules) - {'sitecustomize'}))"
     assert output_of(*EXEC, *EXEC, sys.executable, "-c", source) == output_of(sys.executable, "-c", source)
 
 

@@ -38,7 +38,8 @@ def test_paths_with_spaces_and_any_letters(model):
 
 def test_a_name_that_the_output_cannot_encode_is_escaped(model):
     """Windows gives a pipe such an encoding."""
-    assert r"\u52a0\u6cd5" in output_of(*FASTNORM, "profile", model, PYTHONIOENCODING="cp1252")
+    output = output_of(*FASTNORM, "profile", model, PYTHONIOENCODING="cp1252:surrogateescape")
+    assert r"\u52a0\u6cd5" in output
 
 
 def test_under_exec_the_command_decides_what_ctrl_c_means(tmp_path):
