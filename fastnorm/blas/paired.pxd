@@ -10,19 +10,21 @@
 # The error follows those lengths, and not the single products. So the weights must have passed survey.pxd.
 # Each feature is first balanced by a power of two, which makes its weights as large as the others'. A row
 # that a few features then dominate is summed plainly, since an output's weights for those few may be small.
+# In some layers of trained transformers most rows are such, so they are gathered for the plain microkernel.
 
 from libc.math cimport INFINITY
 
 from fastnorm._native.common.activation cimport Activation
 from fastnorm._native.common.counting cimport ceil_div, round_up
 from fastnorm._native.common.output_stage cimport OutputRows, write_output_rows, prefetch_rows, some_rows
-from fastnorm._native.common.product cimport BLOCK_VECTORS, PANEL, add_term
+from fastnorm._native.common.product cimport BLOCK_ROWS, BLOCK_VECTORS, PANEL, Product, add_term
 from fastnorm._native.simd.bits cimport vany, vis_unequal
 from fastnorm._native.simd.vector cimport (
     CACHE_LINE, LANES, idx, prefetch_far, real, vabs, vec, vfma, vload, vload_some, vsplat, vstore, vsum,
     vzero)
 from fastnorm._native.runtime.job cimport outlined
 from fastnorm.blas.matrix cimport is_half, size_of, vread_whole
+from fastnorm.blas.microkernel cimport multiply_plain
 from fastnorm.blas.paired_columns cimport BY_COLUMNS, Factors, odd_term_at, sum_by_columns
 from fastnorm.blas.paired_weights cimport STEP_TERMS, ScaledWeights, panel_of, power_of_two, widen_scaled
 
@@ -42,10 +44,17 @@ cdef enum:
     HALF_BLOCK = PAIRED_ROWS * ROW_PITCH // 2
     # A row is paired only if it is spread as widely as one of this many equal terms.
     FEWEST_TERMS = 9
+    # With so many rows to come, the next group has five.
+    MANY_ROWS = 20
+    # The microkernel may write so many rows too many. The sums of dominated rows lie beyond those.
+    SPARE_ROWS = 3
+    PLAIN_ROWS = 8 * BLOCK_ROWS  # in one call of the plain product
 
 cdef struct RowScale:
     real inverse, scale, excess
-    bint is_unpaired  # it has an infinity, few terms that count, or a length near an end of the number range
+    bint is_extreme  # it has an infinity, or a length near an end of the number range
+    bint is_dominated  # it has few terms that count
+    int place  # in the scaled copy, which the dominated rows fill from its end
 
 # A block of the left factor's rows, and their scaled copy.
 cdef struct ScaledRows:
@@ -53,6 +62,7 @@ cdef struct ScaledRows:
     idx count, step
     real* terms  # [slab][row][ROW_PITCH]
     RowScale* scales
+    int* paired  # how many rows are not dominated
 
 # What the microkernel sums: a few rows and one panel, over one slab.
 cdef struct PairedBlock:
@@ -67,7 +77,7 @@ cdef struct PairedBlock:
 
 cdef inline idx paired_rows(idx rows) noexcept nogil:
     """Choose how many of the remaining `rows` to take. From 12 on, fives and fours make up any number."""
-    return 5 if rows >= 20 or (rows > 4 and rows % 4) else 4
+    return 5 if rows >= MANY_ROWS or (rows > 4 and rows % 4) else 4
 
 
 cdef inline bint is_zero(const real* row, idx depth) noexcept nogil:
@@ -99,11 +109,13 @@ cdef inline RowScale measure_row(const real* row, const real* balance, idx depth
         squares[0], sizes[0] = vfma(term, term, squares[0]), sizes[0] + vabs(term)
     cdef float square = vsum((squares[0] + squares[1]) + (squares[2] + squares[3]))
     cdef double size = vsum((sizes[0] + sizes[1]) + (sizes[2] + sizes[3]))
-    if not 1e-30 < square < INFINITY or size * size < <double>square * <int>FEWEST_TERMS:
+    if not 1e-30 < square < INFINITY:
         # A zero scale gives zeros, and keeps a NaN.
-        return RowScale(0, 0, 0, square == square and not is_zero(row, depth))
+        return RowScale(0, 0, 0, square == square and not is_zero(row, depth), False, 0)
+    if size * size < <double>square * <int>FEWEST_TERMS:
+        return RowScale(1, 1, 0, False, True, 0)
     cdef int exponent = ((<int*>&square)[0] >> 23) - 126 >> 1
-    return RowScale(power_of_two(-exponent), power_of_two(exponent), 0, False)
+    return RowScale(power_of_two(-exponent), power_of_two(exponent), 0, False, False, 0)
 
 
 cdef inline vec copy_terms(real* to, idx group, const real* row, const real* balance, idx depth,
@@ -130,29 +142,46 @@ cdef inline idx paired_scratch(idx rows, idx slabs) noexcept nogil:
 
 cdef inline ScaledRows scaled_rows(const real* source, idx count, idx step, idx slabs,
                                    real* scratch) noexcept nogil:
-    return ScaledRows(source, count, step, scratch,
-                      <RowScale*>(scratch + (count * slabs + PAIRED_ROWS) * ROW_PITCH))
+    cdef RowScale* scales = <RowScale*>(scratch + (count * slabs + PAIRED_ROWS) * ROW_PITCH)
+    return ScaledRows(source, count, step, scratch, scales, <int*>(scales + count))
+
+
+cdef inline void copy_dominated(const ScaledRows* left, const ScaledWeights* right, idx row) noexcept nogil:
+    cdef real* to = left.terms + left.scales[row].place * ROW_PITCH
+    cdef idx first, k
+    for first from 0 <= first < right.depth by right.slab:
+        for k from first <= k < min(first + right.slab, right.depth) by LANES:
+            vstore(to + k - first, balanced(left.source + row * left.step, right.balance, k, right.depth))
+        to += left.count * ROW_PITCH
 
 
 cdef inline outlined scale_rows(const ScaledRows* left, const ScaledWeights* right) noexcept nogil:
     cdef idx depth = right.depth, slab = right.slab, top = 0, group = 0, row, first
+    cdef idx measured = 0, paired = 0, place = 0
     cdef real* to
     cdef vec excess
-    left.scales[0] = measure_row(left.source, right.balance, depth)
     for row in range(left.count):
-        # Measuring runs a row ahead, so that nothing waits for a scale.
-        if row + 1 < left.count:
-            left.scales[row + 1] = measure_row(left.source + (row + 1) * left.step, right.balance, depth)
-        if row == top + group:
-            top, group = row, min(paired_rows(left.count - row), left.count - row)
-        to = left.terms + top * ROW_PITCH + (row - top) * (2 * LANES if BY_COLUMNS else <idx>ROW_PITCH)
+        # Measuring runs far enough ahead to know the size of each group.
+        while measured < left.count and paired - place < MANY_ROWS:
+            left.scales[measured] = measure_row(left.source + measured * left.step, right.balance, depth)
+            paired += not left.scales[measured].is_dominated
+            measured += 1
+        if left.scales[row].is_dominated:
+            left.scales[row].place = left.count - 1 - (row - place)
+            copy_dominated(left, right, row)
+            continue
+        if place == top + group:
+            top, group = place, min(paired_rows(paired - place), paired - place)
+        to = left.terms + top * ROW_PITCH + (place - top) * (2 * LANES if BY_COLUMNS else <idx>ROW_PITCH)
         excess = vzero()
         for first from 0 <= first < depth by slab:
             excess = excess + copy_terms(to, group, left.source + row * left.step + first,
                                          right.balance + first, min(slab, depth - first),
                                          vsplat(left.scales[row].inverse))
             to += left.count * ROW_PITCH
-        left.scales[row].excess = vsum(excess)
+        left.scales[row].excess, left.scales[row].place = vsum(excess), place
+        place += 1
+    left.paired[0] = paired
 
 
 cdef inline void fetch_ahead(const char* ahead, idx size) noexcept nogil:
@@ -250,8 +279,23 @@ cdef inline outlined sum_block(PairedBlock* block, idx rows, idx width) noexcept
         sum_rows(1, block, rows)
 
 
-cdef inline outlined multiply_unpaired_row(const real* row, const ScaledWeights* right, idx panel,
-                                           real* sums) noexcept nogil:
+cdef inline outlined sum_dominated(const PairedBlock* block, const ScaledRows* left,
+                                   idx width) noexcept nogil:
+    """The block is at the first row of its slab."""
+    cdef idx starts[PLAIN_ROWS]
+    cdef Product product = Product(NULL, &starts[0], NULL, block.right, NULL, 0, block.depth, width, PANEL,
+                                   block.depth, block.earlier != NULL, NULL, NULL)
+    cdef idx place, row
+    for row in range(min(<idx>PLAIN_ROWS, left.count - left.paired[0])):
+        starts[row] = row * ROW_PITCH
+    for place from left.paired[0] <= place < left.count by PLAIN_ROWS:
+        product.left, product.rows = block.left + place * ROW_PITCH, min(<idx>PLAIN_ROWS, left.count - place)
+        product.result = block.result + (place + SPARE_ROWS) * PANEL
+        multiply_plain(&product)
+
+
+cdef inline outlined multiply_extreme_row(const real* row, const ScaledWeights* right, idx panel,
+                                          real* sums) noexcept nogil:
     """Sum plainly, with the columns at their own size. The weights are finite, so zeros add nothing."""
     cdef idx width = min(PANEL, right.padded - panel), first, k
     cdef vec totals[BLOCK_VECTORS]
@@ -298,22 +342,42 @@ cdef inline void correct_row(idx width, real* to, const real* sums, const real* 
         vstore(to + c, total * vload(scales + c) * vsplat(found.scale))
 
 
+cdef inline const real* sums_of(const RowScale* found, const real* sums, idx first_place) noexcept nogil:
+    """The paired rows' sums begin with those of `first_place`."""
+    return sums + (found.place + SPARE_ROWS if found.is_dominated else found.place - first_place) * PANEL
+
+
 cdef inline void correct_rows(const ScaledRows* left, idx top, const ScaledWeights* right, idx panel,
-                              const real* sums, const OutputRows* rows) noexcept nogil:
-    """Turn paired sums of scaled terms into the true ones, where the output stage will find them."""
+                              const real* sums, idx first_place, const OutputRows* rows) noexcept nogil:
+    """Turn sums of scaled terms into the true ones, where the output stage will find them."""
     cdef const real* scales = right.scales + panel
     cdef const real* excesses = right.excesses + panel
     cdef const RowScale* found = left.scales
+    cdef const real* own
     cdef real* to = <real*>rows.sums
-    cdef idx width = right.padded - panel, pitch = rows.pitch, row
+    cdef idx width = right.padded - panel, pitch = rows.pitch, row, c
     for row in range(top, top + rows.count):
-        if found[row].is_unpaired:
-            multiply_unpaired_row(left.source + row * left.step, right, panel, to)
+        own = sums_of(found + row, sums, first_place)
+        if found[row].is_extreme:
+            multiply_extreme_row(left.source + row * left.step, right, panel, to)
+        elif found[row].is_dominated:
+            for c from 0 <= c < min(PANEL, width) by LANES:
+                vstore(to + c, vload(own + c) * vload(scales + c))
         elif width >= PANEL:
-            correct_row(PANEL, to, sums, scales, excesses, found[row])
+            correct_row(PANEL, to, own, scales, excesses, found[row])
         else:
-            correct_row(width, to, sums, scales, excesses, found[row])
-        sums, to = sums + PANEL, to + pitch
+            correct_row(width, to, own, scales, excesses, found[row])
+        to += pitch
+
+
+cdef inline idx rows_ready(const ScaledRows* left, idx top, idx summed) noexcept nogil:
+    """Count the rows from `top` on whose sums adjoin and are whole, once `summed` paired rows are."""
+    cdef idx row = top
+    if top < left.count and left.scales[top].is_dominated:
+        return 1
+    while row < left.count and left.scales[row].place < summed:
+        row += 1
+    return row - top
 
 
 cdef inline outlined multiply_paired(const ScaledRows* left, const ScaledWeights* right, idx panel,
@@ -324,36 +388,45 @@ cdef inline outlined multiply_paired(const ScaledRows* left, const ScaledWeights
     Each few rows are written as soon as they are summed, so that the next product hides their writing.
     But the panels of 16 registers are too narrow to write one by one, so their sums are left in the target's.
     """
-    cdef idx width = min(PANEL, right.padded - panel), first = 0, row = 0
+    cdef idx width = min(PANEL, right.padded - panel), paired = left.paired[0], first = 0, row = 0
+    cdef idx place = 0, taken
+    cdef const real* terms = left.terms
     cdef PairedBlock block
     cdef OutputRows rows
     # The blocks of rows share fetching the next piece of the right factor.
-    block.left, block.ahead_step = left.terms, ceil_div(STEP_TERMS * PANEL * size_of(right.type),
-                                                        ceil_div(left.count, PAIRED_ROWS))
+    block.ahead_step = ceil_div(STEP_TERMS * PANEL * size_of(right.type), ceil_div(left.count, PAIRED_ROWS))
     block.next_step = ceil_div(HALF_BLOCK, right.slab // 3 + 1)
     while True:
         block.right, block.depth = panel_of(right, first, panel), min(right.slab, right.depth - first)
         if is_half(right.type):
             widen_scaled(right, first, panel)
             block.right = right.widened
-        block.result, block.earlier = sums, NULL
+        block.left, block.result, block.earlier = terms, sums, NULL
         if first:
             block.earlier = sums
-        first += block.depth
+        if paired < left.count:
+            sum_dominated(&block, left, width)
+        first, terms = first + block.depth, terms + left.count * ROW_PITCH
         if first == right.depth:
             break
         block.ahead = <const char*>panel_of(right, first, panel)
-        sum_block(&block, left.count, width)
+        sum_block(&block, paired, width)
     block.ahead = <const char*>panel_of(right, 0, panel + PANEL)
     if BY_COLUMNS:
-        sum_block(&block, left.count, width)
-        correct_rows(left, 0, right, panel, sums, target)
+        sum_block(&block, paired, width)
+        correct_rows(left, 0, right, panel, sums, 0, target)
         return
     while row < left.count:
-        rows = some_rows(target, row, min(paired_rows(left.count - row), left.count - row))
-        rows.sums, rows.pitch, block.result = sums, PANEL, sums
+        taken, block.result = min(paired_rows(paired - place), paired - place), sums
+        rows = some_rows(target, row, taken)
         prefetch_rows(&rows)
-        sum_block(&block, rows.count, width)
-        correct_rows(left, row, right, panel, sums, &rows)
-        write_output_rows(&rows, activation)
-        row += rows.count
+        sum_block(&block, taken, width)
+        while True:
+            rows = some_rows(target, row, rows_ready(left, row, place + taken))
+            if not rows.count:
+                break
+            rows.sums, rows.pitch = sums_of(left.scales + row, sums, place), PANEL
+            correct_rows(left, row, right, panel, sums, place, &rows)
+            write_output_rows(&rows, activation)
+            row += rows.count
+        place += taken

@@ -76,6 +76,24 @@ def test_a_batch_with_gaps_takes_bias_residual_and_activation(threads):
     assert_within(out, exact, 2e-5)
 
 
+@pytest.mark.parametrize("share", [0.02, 0.3, 0.9, 1])
+@pytest.mark.parametrize(("rows", "depth", "columns"), [(24, 255, 40), (131, 700, 136), (250, 300, 100)])
+def test_dominated_rows_are_plain_sums_among_any_others(rows, depth, columns, share):
+    """Half the outputs all but ignore the huge feature, so a paired sum would drown their other terms."""
+    x, weight = normal((rows, depth)).copy(), normal((columns, depth), seed="weight").copy()
+    x[7] = 0
+    weight[::2, 5] *= 1e-6
+    others = product(x, weight)
+    is_dominated = np.random.default_rng(rows).random(rows) < share
+    x[is_dominated, 5] = 1e5
+    fn.set_num_threads(1)
+    found, x64, weight64 = product(x, weight), x[is_dominated].astype(float), weight.astype(float)
+    assert_within(found[is_dominated], x64 @ weight64.T, 2e-6 * abs(x64) @ abs(weight64).T)
+    assert_same_bits(found[~is_dominated], others[~is_dominated])
+    fn.set_num_threads(7)
+    assert_same_bits(product(x[::-1].copy(), weight)[::-1], found)
+
+
 def test_it_rounds_differently_from_plain_sums():
     x, weight = normal((40, 300)), normal((100, 300))
     assert (product(x, weight) != product(x, weight, False)).mean() > 0.5
