@@ -8,7 +8,6 @@ import numpy as np
 
 from fastnorm._native.platform import _cpu
 from fastnorm.arrays.arguments import COMPUTE_TYPES, FLOAT32
-from fastnorm.arrays.memory import start_of
 from fastnorm.arrays.region import Region
 from fastnorm.executor import kernels
 from fastnorm.executor.queue import NOW, Array, Epilogue, Queue, Signature
@@ -88,7 +87,8 @@ def constant_panels(columns: int, depth: int, dtype: np.dtype) -> np.ndarray:
     """Allocate a packed matrix now: whole vectors of columns, from the start of a cache line."""
     size = _packed_size(columns, depth, dtype)
     memory = NOW.empty((size + _CACHE_LINE,), dtype)
-    first = -start_of(memory) % _CACHE_LINE // dtype.itemsize
+    # While a call is recorded, this is a stand-in, which `start_of` does not take.
+    first = -memory.ctypes.data % _CACHE_LINE // dtype.itemsize
     return memory[first : first + size]
 
 
