@@ -108,6 +108,9 @@ def variants(module: str) -> Iterator[Extension]:
             )
         is_old_x86 = MACHINE in ("x86_64", "amd64") and not target.features
         flags = [*(OLD_X86_FLAGS if is_old_x86 else target.flags), f"-DFN_{dtype.upper()}"]
+        if MACHINE == "arm64" and target.extends:
+            # macOS has Clang, which would not unroll a block of byte products, and so would spill its sums.
+            flags += ["-mllvm", "-unroll-threshold=1500"]
         variant = extension(name, stub, flags, [GENERATED / f"fastnorm/{module}.c"])
         variant.optional = target.extends is not None
         yield variant

@@ -80,10 +80,16 @@ FN_INLINE unsigned vlarge_bytes(vec a) {
 #elif defined(FN_ARM) && defined(__ARM_FEATURE_DOTPROD)
 #define HAS_BYTE_DOT 1
 #define BYTE_DOT_IS_SIGNED 1
+/* Clang would finish one sum after another, and spill the factors. */
+#ifdef __clang__
+#define FN_IN_ORDER __asm__ volatile
+#else
+#define FN_IN_ORDER __asm__
+#endif
 
 /* It reads one lane of `a`, since a load that fills them all would take a turn of the multipliers. */
 FN_INLINE vec vdot_bytes(vec sum, vec a, vec b) {
-    __asm__("sdot %0.4s, %1.16b, %2.4b[0]" : "+w"(sum) : "w"(b), "w"(a[0]));
+    FN_IN_ORDER("sdot %0.4s, %1.16b, %2.4b[0]" : "+w"(sum) : "w"(b), "w"(a[0]));
     return sum;
 }
 #else

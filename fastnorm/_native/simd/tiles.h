@@ -39,10 +39,10 @@ FN_INLINE vec vtile_columns(vec first, vec second, int which) {
  * It is in assembly for the reason that FN_ADD_TO is. */
 FN_INLINE void vdot_tile(vec *a, vec *b, vec tile, vec first, vec second) {
 #if BYTE_STEP == 2
-    __asm__("smmla %0.4s, %1.16b, %2.16b" : "+w"(*a) : "w"(tile), "w"(first));
-    __asm__("smmla %0.4s, %1.16b, %2.16b" : "+w"(*b) : "w"(tile), "w"(second));
+    FN_IN_ORDER("smmla %0.4s, %1.16b, %2.16b" : "+w"(*a) : "w"(tile), "w"(first));
+    FN_IN_ORDER("smmla %0.4s, %1.16b, %2.16b" : "+w"(*b) : "w"(tile), "w"(second));
 #else
-#define FN_SDOT(sum, columns, word) __asm__("sdot %0.4s, %1.16b, %2.4b[" #word "]" : "+w"(sum) : "w"(columns), "w"(tile))
+#define FN_SDOT(sum, columns, word) FN_IN_ORDER("sdot %0.4s, %1.16b, %2.4b[" #word "]" : "+w"(sum) : "w"(columns), "w"(tile))
     FN_SDOT(*a, first, 0);
     FN_SDOT(*b, first, 2);
     FN_SDOT(*a, second, 1);
