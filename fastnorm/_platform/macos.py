@@ -1,20 +1,28 @@
-"""What macOS says of the processors. Its level 0 is the performance cores; there is no affinity or quota."""
+"""What macOS says of the processors. Its level 0 is the fastest cores; there is no affinity or quota."""
 
 import ctypes
 from collections.abc import Set
 
 
-def _sysctl(name: str) -> int:
-    """Return 0 for a name that this system lacks."""
-    value, size = ctypes.c_uint64(), ctypes.c_size_t(8)
+def _read(name: str) -> bytes:
+    """Return no bytes for a name that this system lacks."""
+    value, size = ctypes.create_string_buffer(64), ctypes.c_size_t(64)
     failed = ctypes.CDLL(None).sysctlbyname(
-        name.encode(), ctypes.byref(value), ctypes.byref(size), None, ctypes.c_size_t(0)
+        name.encode(), value, ctypes.byref(size), None, ctypes.c_size_t(0)
     )
-    return 0 if failed else value.value
+    return b"" if failed else value.raw[: size.value]
+
+
+def _sysctl(name: str) -> int:
+    return int.from_bytes(_read(name), "little")
 
 
 def cpu_count(_cpus: Set[int] = frozenset()) -> int:
-    return _sysctl("hw.perflevel0.logicalcpu") or _sysctl("hw.logicalcpu") or 1
+    """An M5 Pro's level 0 is its few "Super" cores, and its "Performance" cores come after them."""
+    levels = [0, 1] if _read("hw.perflevel1.name").startswith(b"Performance") else [0]
+    return (
+        sum(_sysctl(f"hw.perflevel{level}.logicalcpu") for level in levels) or _sysctl("hw.logicalcpu") or 1
+    )
 
 
 def memory_size() -> int:

@@ -2,6 +2,7 @@
 
 import os
 import struct
+from types import SimpleNamespace
 
 import pytest
 
@@ -63,7 +64,7 @@ def test_linux_gives_a_performance_cores_caches(tmp_path, siblings, sharers, l2)
     assert linux.listed_cache_sizes({7}, tmp_path) == {}
 
 
-APPLE_SILICON = {"logicalcpu": 8, "physicalcpu": 8, "l2cachesize": 4 << 20}
+APPLE_SILICON = {"logicalcpu": 8, "physicalcpu": 8, "l2cachesize": 4 << 20, "perflevel1.logicalcpu": 4}
 APPLE_SILICON |= {"perflevel0.logicalcpu": 4, "perflevel0.l2cachesize": 12 << 20, "perflevel0.cpusperl2": 4}
 INTEL_MAC = {"logicalcpu": 12, "physicalcpu": 6, "l2cachesize": 256 << 10, "l3cachesize": 9 << 20}
 
@@ -72,12 +73,21 @@ INTEL_MAC = {"logicalcpu": 12, "physicalcpu": 6, "l2cachesize": 256 << 10, "l3ca
     ("names", "count", "caches"),
     [
         (APPLE_SILICON, 4, {2: 3 << 20, 3: 12 << 20}),
+        (APPLE_SILICON | {"perflevel1.name": b"Efficiency\0"}, 4, {2: 3 << 20, 3: 12 << 20}),
+        (APPLE_SILICON | {"perflevel1.name": b"Performance\0"}, 8, {2: 3 << 20, 3: 12 << 20}),
         (INTEL_MAC, 12, {2: 256 << 10, 3: 9 << 20}),
         (INTEL_MAC | {"perflevel0.cpusperl2": 2}, 12, {2: 256 << 10, 3: 9 << 20}),
     ],
 )
 def test_macos(monkeypatch, names, count, caches):
-    monkeypatch.setattr(macos, "_sysctl", lambda name: names.get(name.removeprefix("hw."), 0))
+    def sysctlbyname(name, into, size, *_):
+        if (value := names.get(name.decode().removeprefix("hw."))) is None:
+            return -1
+        into.raw = value = value if isinstance(value, bytes) else struct.pack("<I", value)
+        size._obj.value = len(value)
+        return 0
+
+    monkeypatch.setattr(macos.ctypes, "CDLL", lambda _: SimpleNamespace(sysctlbyname=sysctlbyname))
     assert (macos.cpu_count(), macos.cache_sizes()) == (count, caches)
 
 
