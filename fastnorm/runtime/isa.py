@@ -14,18 +14,16 @@ from fastnorm.runtime.targets import TARGETS, Target
 
 
 def _is_left_out(target: Target) -> bool:
-    """`make` builds only for its own CPU, and the checkout may since have moved to a better one."""
-    return bool(
-        target.features and not target.extends and not find_spec(target.variant("_kernels", "float32"))
-    )
+    """An old compiler may lack an extension. `make` builds only for its own CPU, but a checkout can move."""
+    return bool(target.features) and not find_spec(target.variant(target.modules[0], "float32"))
 
 
 _SUPPORTED = [
     target for target in TARGETS if _cpu.FEATURES.issuperset(target.features) and not _is_left_out(target)
 ]
-# The instruction sets that this CPU has, from the narrowest to the widest.
+# The instruction sets that this CPU and this build have, from the narrowest to the widest.
 AVAILABLE = tuple(target.name for target in _SUPPORTED if not target.extends)
-# The extensions that it has, each with the set that it extends. A later one is better.
+# The extensions that they have, each with the set that it extends. A later one is better.
 EXTENSIONS = {target.name: target.extends for target in _SUPPORTED if target.extends}
 
 _Kernels = TypeVar("_Kernels")
@@ -37,10 +35,8 @@ def _load(module: str, dtype: str) -> ModuleType:
     """Import the module's build for the best extension that has one, or else for the plain target."""
     last = [target.name for target in _SUPPORTED].index(_extended)
     for target in _SUPPORTED[last::-1]:
-        name = target.variant(module, dtype)
-        is_extension = target.extends == _current and module in target.modules
-        if target.name == _current or (is_extension and find_spec(name)):
-            return _imports.load(name)
+        if _current in (target.name, target.extends) and module in target.modules:
+            return _imports.load(target.variant(module, dtype))
     raise AssertionError(f"{_current} is not among the supported targets")
 
 

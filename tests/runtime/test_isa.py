@@ -50,8 +50,8 @@ def test_a_target_that_the_build_left_out_is_not_chosen():
         import importlib.util
         find = importlib.util.find_spec
         importlib.util.find_spec = lambda name, *rest: None if "_avx" in name else find(name, *rest)
-        import fastnorm
-        print(fastnorm.runtime_info()["isa"])
+        from fastnorm.runtime import isa
+        print(isa.current(), *(name for name in isa.EXTENSIONS if "avx" in name))
     """
     assert python(source) == "baseline"
 
@@ -77,18 +77,20 @@ def test_an_extension_follows_the_target_that_it_extends():
     ("current", "up_to", "unbuilt", "expected"),
     [
         ("avx2", "avx2_vnni", "none", "avx2_vnni"),
-        ("avx2", "avx2_vnni", "vnni", "avx2"),
+        ("avx2", None, "vnni", "avx2"),
         ("avx2", "avx2", "none", "avx2"),
         ("baseline", "i8mm", "none", "i8mm"),
-        ("baseline", "i8mm", "i8mm", "dotprod"),
+        ("baseline", None, "i8mm", "dotprod"),
         ("baseline", "dotprod", "none", "dotprod"),
     ],
 )
 def test_an_extension_replaces_only_its_own_modules(monkeypatch, current, up_to, unbuilt, expected):
-    pretended = {"_SUPPORTED": TARGETS, "_current": current, "_extended": up_to}
-    for name, value in {**pretended, "find_spec": lambda variant: unbuilt not in variant}.items():
-        monkeypatch.setattr(isa, name, value)
+    monkeypatch.setattr(isa, "find_spec", lambda variant: unbuilt not in variant)
+    monkeypatch.setattr(isa, "_SUPPORTED", [target for target in TARGETS if not isa._is_left_out(target)])
+    monkeypatch.setattr(isa, "AVAILABLE", NAMES)
     monkeypatch.setattr(isa._imports, "load", str)
+    isa.select(current, up_to)
+    assert isa.extended() == expected
     assert isa._load("_integers", "float32") == f"fastnorm._variants._integers_{expected}_float32"
     assert isa._load("_kernels", "float64") == f"fastnorm._variants._kernels_{current}_float64"
 
