@@ -5,6 +5,8 @@ import sys
 
 # The members of a std::unique_ptr that has a deleter, in libc++'s order or in everyone else's.
 UNIQUE_PTR_MEMBERS = ("pointer", "deleter") if sys.platform == "darwin" else ("deleter", "pointer")
+# SciPy uses Apple's Accelerate, whose threads threadpoolctl cannot limit, and which can crash after a fork.
+BLAS_IS_ACCELERATE = sys.platform == "darwin"
 
 
 def harmless_function() -> int:

@@ -2,6 +2,7 @@
 
 import os
 
+from fastnorm._platform.abi import BLAS_IS_ACCELERATE
 from fastnorm.blas._scipy import single_threaded_sgemm
 
 __all__ = ["backend", "select", "single_threaded_sgemm"]
@@ -17,8 +18,8 @@ def select(name: str | None) -> None:
 
 
 def backend(isa: str) -> str:
-    """BLAS, except where the microkernel measures faster; see docs/kernels.rst."""
-    return _forced or ("blas" if isa == "baseline" else "native")
+    """BLAS, unless the microkernel measures faster or BLAS cannot be limited; see docs/kernels.rst."""
+    return _forced or ("blas" if isa == "baseline" and not BLAS_IS_ACCELERATE else "native")
 
 
 select(os.environ.get("FASTNORM_GEMM") or None)

@@ -8,6 +8,7 @@ import scipy.linalg  # noqa: F401  (loads the BLAS whose threads are counted)
 import threadpoolctl
 from arrays import assert_same_bits, normal
 from processes import import_error, python
+from systems import needs_openblas
 
 import fastnorm as fn
 from fastnorm import blas
@@ -35,6 +36,15 @@ def test_the_environment_forces_a_back_end(name):
         print(fastnorm.runtime_info()["gemm"], "scipy" in sys.modules)
     """
     assert python(source, FASTNORM_GEMM=name) == f"{name} {name == 'blas'}"
+
+
+@pytest.mark.parametrize(("is_accelerate", "expected"), [(False, "blas"), (True, "native")])
+def test_accelerate_is_used_only_when_asked_for(monkeypatch, is_accelerate, expected):
+    monkeypatch.setattr(blas, "BLAS_IS_ACCELERATE", is_accelerate)
+    blas.select(None)
+    assert blas.backend("baseline") == expected
+    blas.select("blas")
+    assert blas.backend("baseline") == "blas"
 
 
 def test_a_bad_back_end_in_the_environment_is_named():
@@ -68,6 +78,7 @@ def test_eight_python_threads_share_one_prepared_convolution(gemm, algorithm):
         assert blas_threads() == before
 
 
+@needs_openblas
 def test_each_call_restores_the_blas_threads_that_it_found():
     blas.select("blas")
     x, results = normal((1, 32, 60, 60)), []

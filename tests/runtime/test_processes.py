@@ -4,7 +4,7 @@ import multiprocessing
 
 import pytest
 from processes import python
-from systems import needs_fork
+from systems import needs_fork, needs_openblas
 
 
 @pytest.fixture(scope="module")
@@ -53,7 +53,7 @@ def test_idle_threads_spin_briefly_unless_the_user_says_otherwise(variables, lea
 
 
 @needs_fork
-@pytest.mark.parametrize("gemm_name", ["blas", "native"])
+@pytest.mark.parametrize("gemm_name", [pytest.param("blas", marks=needs_openblas), "native"])
 def test_use_fork_and_use_in_both(gemm_name):
     source = """
         import os, workload
@@ -70,6 +70,7 @@ def test_use_fork_and_use_in_both(gemm_name):
 
 
 @needs_fork
+@needs_openblas
 def test_fork_while_another_thread_is_calling():
     source = """
         import os, threading, workload

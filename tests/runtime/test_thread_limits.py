@@ -6,6 +6,7 @@ from threading import Barrier
 
 import pytest
 from processes import python
+from systems import needs_openblas
 from threadpoolctl import threadpool_limits
 
 import fastnorm as fn
@@ -60,6 +61,7 @@ BLAS = """
 """
 
 
+@needs_openblas
 def test_another_thread_can_limit_blas_after_a_convolution():
     source = f"""{BLAS}
         def limited():
@@ -71,6 +73,7 @@ def test_another_thread_can_limit_blas_after_a_convolution():
     assert python(source, FASTNORM_GEMM="blas", OPENBLAS_NUM_THREADS="2") == "{3}"
 
 
+@needs_openblas
 def test_sgemm_gets_one_thread_under_another_threads_limit():
     source = f"""{BLAS}
         def during():

@@ -24,6 +24,9 @@ def _can_make_links():
 needs_posix = pytest.mark.skipif(IS_WINDOWS, reason="uses POSIX's signals, limits, modes or pipes")
 needs_fork = pytest.mark.skipif(not hasattr(os, "fork"), reason="no fork on this platform")
 needs_links = pytest.mark.skipif(IS_WINDOWS and not _can_make_links(), reason="no symbolic links")
+needs_openblas = pytest.mark.skipif(
+    sys.platform == "darwin", reason="Accelerate has no limit on its threads, and may not survive a fork"
+)
 
 
 def press_ctrl_c():
