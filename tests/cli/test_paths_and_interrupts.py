@@ -45,7 +45,8 @@ def test_a_name_that_the_output_cannot_encode_is_escaped(model):
 def test_under_exec_the_command_decides_what_ctrl_c_means(tmp_path):
     (script := tmp_path / "mon 程序.py").write_text(
         """if True:
-        import time, systems
+        import signal, time, systems
+        signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job starts with it ignored
         try:
             systems.press_ctrl_c()
             time.sleep(30)
