@@ -108,7 +108,7 @@ def test_the_limits_of_cgroups_are_found(tmp_path, groups, files, expected):
     files = {f"sys/fs/cgroup/{name}": text for name, text in files.items()} | {"proc/self/cgroup": groups}
     for name, text in files.items():
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
-        (tmp_path / name).write_text(text + "\n")
+        (tmp_path / name).write_text(text + "\n", newline="\n")
     assert list(cgroup_memory_limits(tmp_path)) == expected
 
 
