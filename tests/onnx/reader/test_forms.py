@@ -74,4 +74,8 @@ def test_the_table_is_the_standards():
     rows = runpy.run_path(str(Path(__file__).parents[3] / "tools/write_node_forms.py"))["rows"]
     # The last opset of a release may still be changed by the next.
     settled = [row for row in ROWS.splitlines(keepends=True)[1:] if int(row.split()[1]) < OPSET]
-    assert settled == list(rows(OPSET - 1))
+    expected = list(rows(OPSET - 1))
+    if OPSET < LAST_LISTED_OPSET:
+        # A later release may add a form to an earlier opset, as one did for Attention.
+        settled = [row for row in settled if row in expected]
+    assert settled == expected
