@@ -1,7 +1,6 @@
 """One stage of a vocal separator's U-Net, with seeded weights: python examples/unet.py"""
 
 import time
-from typing import Any
 
 import numpy as np
 
@@ -15,7 +14,7 @@ WIDTHS = (32, 64, 128, 256)
 def unit(channels: int, width: int, size: int, stride: int = 1, leaky: bool = False) -> nn.Sequential:
     convolution = nn.Conv2d(channels, width, size, stride, size // 2, bias=False)
     return nn.Sequential(
-        convolution, nn.BatchNorm2d(width), nn.LeakyReLU(inplace=True) if leaky else nn.ReLU(True)
+        convolution, nn.BatchNorm2d(width), nn.LeakyReLU(inplace=True) if leaky else nn.ReLU(inplace=True)
     )
 
 
@@ -36,7 +35,7 @@ class UNet(nn.Module):
         self.decoders = nn.ModuleList(unit(3 * width, width, 3) for width in reversed(WIDTHS))
         self.mask = nn.Sequential(nn.Conv2d(WIDTHS[0], 2, 1, bias=False), nn.Sigmoid())
 
-    def forward(self, x: Any) -> Any:
+    def forward(self, x: np.ndarray) -> np.ndarray:
         skips = []
         for encoder, reducer in zip(self.encoders, self.reducers):
             skips.append(encoder(x))

@@ -2,7 +2,6 @@
 
 import time
 from itertools import pairwise
-from typing import Any
 
 import numpy as np
 
@@ -32,8 +31,8 @@ class UNet3d(nn.Module):
         self.down, self.up = nn.MaxPool3d(2), nn.Upsample(scale_factor=2, mode="trilinear")
         self.classes = nn.Conv3d(WIDTHS[0], CLASSES, 1)
 
-    def forward(self, x: Any) -> Any:
-        skips: list[Any] = []
+    def forward(self, x: np.ndarray) -> np.ndarray:
+        skips: list[np.ndarray] = []
         for encoder in self.encoders:
             skips.append(encoder(self.down(skips[-1]) if skips else x))
         x = skips.pop()

@@ -2,15 +2,26 @@
 
 import inspect
 import re
+import sys
 
 import pytest
 
 import fastnorm as fn
 
 COMPILED = type(fn.compile(abs))
-OPTIMIZERS = [getattr(fn.optim, name) for name in fn.optim.__all__]
-CLASSES = [fn.Tensor, fn.PreparedConv2d, fn.onnx.InferenceSession, *OPTIMIZERS]
-METHODS = [fn.Tensor.backward, fn.PreparedConv2d.__call__, COMPILED.explain, COMPILED.stablehlo]
+CLASSES = [
+    fn.Tensor,
+    fn.PreparedConv2d,
+    fn.onnx.InferenceSession,
+    *(getattr(module, name) for module in (fn.nn, fn.optim) for name in module.__all__),
+]
+METHODS = [
+    fn.Tensor.backward,
+    fn.PreparedConv2d.__call__,
+    fn.nn.MultiheadAttention.forward,
+    COMPILED.explain,
+    COMPILED.stablehlo,
+]
 FUNCTIONS = [
     public
     for module in (fn, fn.nn.utils, fn.onnx)
@@ -29,18 +40,32 @@ def entries(section):
     return re.findall(r"^(\S.*)\n +\S", section, re.MULTILINE)
 
 
-def faults(function):
-    found, signature = sections(function), inspect.signature(function)
-    listed = [
+def own_parameters(function):
+    headings = entries(sections(function).get("Parameters", ""))
+    return [
         name.lstrip("*")
-        for names, _, kind in (entry.partition(" : ") for entry in entries(found.get("Parameters", "")))
+        for names, _, kind in (heading.partition(" : ") for heading in headings)
         for name in names.split(", ")
         if kind or name.startswith("*")
     ]
+
+
+def borrowed_parameters(function):
+    """A class may refer to another one in its module for the parameters that they share."""
+    if not (match := re.search(r"takes the parameters of :class:`(\w+)`", inspect.getdoc(function) or "")):
+        return []
+    other = getattr(sys.modules[function.__module__], match[1])
+    return own_parameters(other) + borrowed_parameters(other)
+
+
+def faults(function):
+    found, signature = sections(function), inspect.signature(function)
+    listed = own_parameters(function)
+    described = listed + borrowed_parameters(function)
     taken = [name for name in signature.parameters if name != "self"]
     has_result = not inspect.isclass(function) and signature.return_annotation not in (None, "None")
     return [
-        *(f"{name} lacks a type or a description" for name in taken if name not in listed),
+        *(f"{name} lacks a type or a description" for name in taken if name not in described),
         *(f"{name} is not a parameter" for name in listed if name not in taken),
         *["there is no result"] * (has_result and not entries(found.get("Returns", ""))),
         *["there is no example"] * (">>> " not in found.get("Examples", "")),

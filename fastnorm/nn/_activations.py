@@ -1,4 +1,4 @@
-"""Layers that take each element on its own."""
+"""Activations, dropout and the other layers that never mix elements."""
 
 import itertools
 import math
@@ -15,11 +15,10 @@ from fastnorm.arrays.arguments import (
     finite_number,
     flag,
     float_type,
-    floats,
     fraction,
     integer,
 )
-from fastnorm.nn._module import Fused, Module, for_input, learning_input
+from fastnorm.nn._module import Fused, Module, float_input, for_input, learning_input
 from fastnorm.nn._parameters import filled, parameter_type
 from fastnorm.operand.hints import Array, Input
 from fastnorm.operand.syntax import Operand, apply
@@ -37,10 +36,6 @@ _draws = itertools.count()
 _Anything = TypeVar("_Anything")
 
 
-def _input(name: str, x: object) -> Traced:
-    return cast(Traced, x) if isinstance(x, Operand) else floats(name, "x", x)
-
-
 def _activate(
     name: str,
     x: Input[Array],
@@ -51,7 +46,7 @@ def _activate(
     operator, given = _OPERATORS[name], options if name in ACTIVATIONS else None
     if inplace and isinstance(x, Tensor):
         return cast(Array, x._update(operator, (x, *others), given))
-    return apply(operator, _input(name, x), *others, options=given)
+    return apply(operator, float_input(name, x), *others, options=given)
 
 
 def dropout(x: Traced, rate: float, inplace: bool = False, draws: Shape | None = None) -> Traced:
@@ -72,7 +67,18 @@ class _InPlaceActivation(Module):
 
 
 class ReLU(_InPlaceActivation):
-    """Returns ``max(x, 0)``. `inplace` applies to Tensors; an array is never written."""
+    """Returns ``max(x, 0)``.
+
+    Parameters
+    ----------
+    inplace : bool
+        Whether a Tensor is overwritten with the result. An array never is.
+
+    Examples
+    --------
+    >>> fn.nn.ReLU()(np.float32([-1, 2]))
+    array([0., 2.], dtype=float32)
+    """
 
     def forward(self, x: Input[Array]) -> Array:
         return _activate("relu", x, self.inplace)
@@ -84,7 +90,20 @@ class ReLU(_InPlaceActivation):
 
 
 class LeakyReLU(Module):
-    """Returns ``x * negative_slope`` where `x` is negative, and otherwise `x`."""
+    """Returns ``x * negative_slope`` where `x` is negative, and otherwise `x`.
+
+    It takes the parameters of :class:`ReLU`, after this one.
+
+    Parameters
+    ----------
+    negative_slope : float
+        The slope below zero.
+
+    Examples
+    --------
+    >>> fn.nn.LeakyReLU(0.5)(np.float32([-4, 2]))
+    array([-2.,  2.], dtype=float32)
+    """
 
     def __init__(self, negative_slope: float = NEGATIVE_SLOPE, inplace: bool = False) -> None:
         self.negative_slope = finite_number("LeakyReLU", "negative_slope", negative_slope)
@@ -100,21 +119,52 @@ class LeakyReLU(Module):
 
 
 class ReLU6(_InPlaceActivation):
-    """Returns ``min(max(x, 0), 6)``."""
+    """Returns ``min(max(x, 0), 6)``.
+
+    It takes the parameters of :class:`ReLU`.
+
+    Examples
+    --------
+    >>> fn.nn.ReLU6()(np.float32([-1, 2, 7]))
+    array([0., 2., 6.], dtype=float32)
+    """
 
     def forward(self, x: Input[Array]) -> Array:
         return _activate("relu6", x, self.inplace)
 
 
 class Hardswish(_InPlaceActivation):
-    """Returns ``x * relu6(x + 3) / 6``."""
+    """Returns ``x * relu6(x + 3) / 6``.
+
+    It takes the parameters of :class:`ReLU`.
+
+    Examples
+    --------
+    >>> fn.nn.Hardswish()(np.float32([0, 1.5, 4])).round(3)
+    array([0.   , 1.125, 4.   ], dtype=float32)
+    """
 
     def forward(self, x: Input[Array]) -> Array:
         return _activate("hardswish", x, self.inplace)
 
 
 class PReLU(Module):
-    """Applies a leaky ReLU, and learns its slope: a single one, or one for each channel along axis 1."""
+    """Applies a leaky ReLU, and learns its slope.
+
+    Parameters
+    ----------
+    num_parameters : int
+        The number of slopes: 1, or one for each channel along axis 1.
+    init : float
+        The value that each slope starts with.
+    device, dtype : optional
+        Where the weights lie and their type; see :ref:`layers`.
+
+    Examples
+    --------
+    >>> fn.nn.PReLU(init=0.5)(np.float32([-4, 2]))
+    array([-2.,  2.], dtype=float32)
+    """
 
     def __init__(
         self,
@@ -128,7 +178,7 @@ class PReLU(Module):
         self.weight = filled(num_parameters, init, parameter_type("PReLU", device, dtype))
 
     def forward(self, x: Input[Array]) -> Array:
-        values = _input("PReLU", learning_input(self, x))
+        values = float_input("PReLU", learning_input(self, x))
         (slopes,), shape = for_input(values, self.weight), values.shape
         if slopes.size > 1 and shape[1:2] != slopes.shape:
             raise ValueError(f"PReLU: x must have length {slopes.size} on axis 1, not shape {shape}")
@@ -137,9 +187,21 @@ class PReLU(Module):
 
 
 class Dropout(Module):
-    """In training mode, zeroes each element with probability `p`, and divides the others by ``1 - p``.
+    """In training mode, zeroes elements at random, and divides the others by ``1 - p``.
 
     ``np.random.seed`` fixes its choices.
+
+    Parameters
+    ----------
+    p : float
+        The probability that an element becomes zero.
+    inplace : bool
+        Whether a Tensor is overwritten with the result. An array never is.
+
+    Examples
+    --------
+    >>> np.unique(fn.nn.Dropout(0.5)(np.ones(1000, np.float32)))
+    array([0., 2.], dtype=float32)
     """
 
     _draws = True
@@ -150,14 +212,23 @@ class Dropout(Module):
 
     def forward(self, x: Input[Array]) -> Array:
         rate = fraction("Dropout", "p", self.p)
-        return cast(Array, dropout(_input("Dropout", x), rate if self.training else 0, self.inplace))
+        return cast(Array, dropout(float_input("Dropout", x), rate if self.training else 0, self.inplace))
 
 
 class Dropout2d(Dropout):
-    """Applies :class:`Dropout` to whole channels. As in PyTorch, they are axis 1 of 4 axes, or of 3."""
+    """Applies dropout to whole channels, which lie along axis 1 of an input with 3 or 4 axes.
+
+    It takes the parameters of :class:`Dropout`.
+
+    Examples
+    --------
+    >>> y = fn.nn.Dropout2d(0.5)(np.ones((1, 100, 2, 2), np.float32))
+    >>> np.unique(y.sum((2, 3)))
+    array([0., 8.], dtype=float32)
+    """
 
     def forward(self, x: Input[Array]) -> Array:
-        values, rate = _input("Dropout2d", x), fraction("Dropout2d", "p", self.p)
+        values, rate = float_input("Dropout2d", x), fraction("Dropout2d", "p", self.p)
         if values.ndim not in (3, 4):
             raise ValueError(f"Dropout2d: x must have 3 or 4 axes, not shape {values.shape}")
         channels = values.shape[:2] + (1,) * (values.ndim - 2)
@@ -165,14 +236,33 @@ class Dropout2d(Dropout):
 
 
 class SiLU(_InPlaceActivation):
-    """Returns ``x * sigmoid(x)``."""
+    """Returns ``x * sigmoid(x)``.
+
+    It takes the parameters of :class:`ReLU`.
+
+    Examples
+    --------
+    >>> fn.nn.SiLU()(np.float32([0, 1])).round(2)
+    array([0.  , 0.73], dtype=float32)
+    """
 
     def forward(self, x: Input[Array]) -> Array:
         return _activate("silu", x, self.inplace)
 
 
 class GELU(Module):
-    """Applies GELU in its erf form or, with ``approximate="tanh"``, in its tanh form."""
+    """Returns `x` times the standard normal distribution function of `x`.
+
+    Parameters
+    ----------
+    approximate : {"none", "tanh"}
+        Whether to use the exact form, with erf, or the approximation with tanh.
+
+    Examples
+    --------
+    >>> fn.nn.GELU()(np.float32([0, 1])).round(2)
+    array([0.  , 0.84], dtype=float32)
+    """
 
     def __init__(self, approximate: str = "none") -> None:
         choice("GELU", "approximate", approximate, ("none", "tanh"))
@@ -183,24 +273,47 @@ class GELU(Module):
 
 
 class Sigmoid(Module):
-    """Returns ``1 / (1 + exp(-x))``."""
+    """Returns ``1 / (1 + exp(-x))``.
+
+    Examples
+    --------
+    >>> fn.nn.Sigmoid()(np.float32([0, 1])).round(2)
+    array([0.5 , 0.73], dtype=float32)
+    """
 
     def forward(self, x: Input[Array]) -> Array:
         return _activate("sigmoid", x)
 
 
 class Tanh(Module):
-    """Returns the hyperbolic tangent."""
+    """Returns the hyperbolic tangent.
+
+    Examples
+    --------
+    >>> fn.nn.Tanh()(np.float32([0, 1])).round(2)
+    array([0.  , 0.76], dtype=float32)
+    """
 
     def forward(self, x: Input[Array]) -> Array:
-        values = _input("Tanh", x)
+        values = float_input("Tanh", x)
         return cast(Array, np.tanh(values.astype(float_type(values.dtype), copy=False)))
 
 
 class Identity(Module):
-    """Returns its input. Like PyTorch's, it ignores its constructor's arguments."""
+    """Returns its input.
 
-    def __init__(self, *_: object, **__: object) -> None:
+    Parameters
+    ----------
+    *ignored, **keywords
+        As in PyTorch, it takes any arguments and ignores them.
+
+    Examples
+    --------
+    >>> fn.nn.Identity()(np.float32([1, 2]))
+    array([1., 2.], dtype=float32)
+    """
+
+    def __init__(self, *ignored: object, **keywords: object) -> None:
         pass
 
     def forward(self, x: _Anything) -> _Anything:
@@ -208,7 +321,18 @@ class Identity(Module):
 
 
 class Flatten(Module):
-    """Joins the axes from `start_dim` to `end_dim`."""
+    """Joins a range of axes into one.
+
+    Parameters
+    ----------
+    start_dim, end_dim : int
+        The first and the last of the axes that are joined.
+
+    Examples
+    --------
+    >>> fn.nn.Flatten()(np.ones((2, 3, 4), np.float32)).shape
+    (2, 12)
+    """
 
     def __init__(self, start_dim: int = 1, end_dim: int = -1) -> None:
         self.start_dim = integer("Flatten", "start_dim", start_dim, -64)

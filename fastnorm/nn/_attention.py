@@ -45,10 +45,31 @@ def _with_row(sequence: Traced, row: Traced) -> Traced:
 
 
 class MultiheadAttention(Module):
-    """Projects queries, keys and values, attends with `num_heads` heads, and projects the result.
+    """Projects queries, keys and values, attends with several heads, and projects the result.
 
-    It is called as PyTorch's is, and returns the result and the attention weights. `is_causal` needs no
-    `attn_mask`. With ``need_weights=False`` and no dropout, the weights are never stored, which is faster.
+    Parameters
+    ----------
+    embed_dim : int
+        The number of features in a query and in the result.
+    num_heads : int
+        The number of heads, which must divide `embed_dim`.
+    dropout : float
+        The probability that an attention weight becomes zero in training mode.
+    bias : bool
+        Whether the projections have biases.
+    add_bias_kv, add_zero_attn : bool
+        Whether the keys and the values get one more token that is learned, and one of zeros.
+    kdim, vdim : int, optional
+        The number of features in a key and in a value. They default to `embed_dim`.
+    batch_first : bool
+        Whether sequences have the shape (batch, tokens, features), and not (tokens, batch, features).
+    device, dtype : optional
+        Where the weights lie and their type; see :ref:`layers`.
+
+    Examples
+    --------
+    >>> fn.nn.MultiheadAttention(8, 2).in_proj_weight.shape
+    (24, 8)
     """
 
     _draws = True
@@ -160,6 +181,35 @@ class MultiheadAttention(Module):
         average_attn_weights: bool = True,
         is_causal: bool = False,
     ) -> tuple[Array, Array | None]:
+        """Attend from `query` to `key` and `value`. Call the layer itself to run this.
+
+        Parameters
+        ----------
+        query, key, value : array_like
+            The sequences, in the shape that `batch_first` chooses or of shape (tokens, features).
+        key_padding_mask : array_like, optional
+            A mask of shape (batch, keys). A true bool hides a key, and a float is added to its scores.
+        need_weights : bool
+            Whether to return the attention weights. Without them and without dropout, the layer is faster.
+        attn_mask : array_like, optional
+            Such a mask of shape (queries, keys) or (batch * heads, queries, keys).
+        average_attn_weights : bool
+            Whether the returned weights are averaged over the heads.
+        is_causal : bool
+            Whether each query sees only the keys up to its own position. It needs no `attn_mask`.
+
+        Returns
+        -------
+        tuple
+            The result, in the shape of `query`, and the attention weights or None.
+
+        Examples
+        --------
+        >>> x = np.ones((1, 5, 8), np.float32)
+        >>> y, weights = fn.nn.MultiheadAttention(8, 2, batch_first=True)(x, x, x)
+        >>> y.shape, weights.shape
+        ((1, 5, 8), (1, 5, 5))
+        """
         inputs, rate = self._checked(query, key, value), self.dropout if self.training else 0
         is_batched, is_fused = inputs[0].ndim == 3, not (need_weights or rate)
         queries, keys, values = self._heads(

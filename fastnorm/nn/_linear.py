@@ -19,7 +19,22 @@ from fastnorm.tensor.tensor import Tensor
 
 
 class Linear(Module):
-    """Returns ``x @ weight.T + bias``, in the dtype of `x`."""
+    """Returns ``x @ weight.T + bias``, in the dtype of `x`.
+
+    Parameters
+    ----------
+    in_features, out_features : int
+        The length of the last axis in the input and in the result.
+    bias : bool
+        Whether it learns a bias.
+    device, dtype : optional
+        Where the weights lie and their type; see :ref:`layers`.
+
+    Examples
+    --------
+    >>> fn.nn.Linear(4, 2)(np.ones((3, 4), np.float32)).shape
+    (3, 2)
+    """
 
     def __init__(
         self,
@@ -41,10 +56,25 @@ class Linear(Module):
 
 
 class Embedding(Module):
-    """Returns a row of `weight` for each integer. The row `padding_idx` starts as zeros and never learns.
+    """Returns a row of `weight` for each integer.
 
     In training mode it gives a Tensor even for plain ids, unless no gradient is being recorded.
-    `max_norm`, `scale_grad_by_freq` and `sparse` are not supported.
+
+    Parameters
+    ----------
+    num_embeddings, embedding_dim : int
+        The number of rows, and the length of each.
+    padding_idx : int, optional
+        A row that starts as zeros and never learns.
+    max_norm, norm_type, scale_grad_by_freq, sparse : optional
+        They are not supported, so leave them at their defaults.
+    device, dtype : optional
+        Where the weights lie and their type; see :ref:`layers`.
+
+    Examples
+    --------
+    >>> fn.nn.Embedding(10, 4).eval()([[1, 2, 9]]).shape
+    (1, 3, 4)
     """
 
     def __init__(
@@ -80,9 +110,8 @@ class Embedding(Module):
         ids = operand("Embedding", "x", x)
         if ids.dtype.kind not in "iu":
             raise TypeError(f"Embedding: x must hold integers, not {ids.dtype}")
+        options = EmbeddingOptions(self.padding_idx)
         if modes.recording and self._records_from_arrays():
-            return apply(EMBEDDING, self.weight, ids, options=EmbeddingOptions(self.padding_idx))
+            return apply(EMBEDDING, self.weight, ids, options=options)
         given = learning_input(self, ids)
-        return apply(
-            EMBEDDING, *for_input(given, self.weight), given, options=EmbeddingOptions(self.padding_idx)
-        )
+        return apply(EMBEDDING, *for_input(given, self.weight), given, options=options)

@@ -28,21 +28,55 @@ class _Loss(Module):
 
 
 class MSELoss(_Loss):
-    """Applies :func:`~fastnorm.mse_loss`."""
+    """Applies :func:`~fastnorm.mse_loss` to an input and a target.
+
+    Parameters
+    ----------
+    size_average, reduce : bool, optional
+        PyTorch's older way to choose the reduction. If either is given, `reduction` is ignored.
+    reduction : {"mean", "sum", "none"}
+        Whether to average the losses, add them up, or return each one.
+
+    Examples
+    --------
+    >>> fn.nn.MSELoss()(np.float32([1, 3]), [0, 0]).round(4)
+    np.float32(5.0)
+    """
 
     def forward(self, x: Input[Array], target: Input[Array]) -> Array:
         return losses.mse_loss(x, target, reduction=self.reduction)
 
 
 class L1Loss(_Loss):
-    """Returns the mean of ``abs(x - target)``. `reduction` is as in :func:`~fastnorm.mse_loss`."""
+    """Returns the mean of ``abs(x - target)``.
+
+    It takes the parameters of :class:`MSELoss`.
+
+    Examples
+    --------
+    >>> fn.nn.L1Loss()(np.float32([1, 3]), [0, 0]).round(4)
+    np.float32(2.0)
+    """
 
     def forward(self, x: Input[Array], target: Input[Array]) -> Array:
         return losses.l1_loss(x, target, reduction=self.reduction)
 
 
 class BCELoss(_Loss):
-    """Applies :func:`~fastnorm.binary_cross_entropy`."""
+    """Applies :func:`~fastnorm.binary_cross_entropy` to probabilities and their targets.
+
+    It takes the parameters of :class:`MSELoss`, after this one.
+
+    Parameters
+    ----------
+    weight : array_like, optional
+        The factor of each loss. It broadcasts to the shape of the input.
+
+    Examples
+    --------
+    >>> fn.nn.BCELoss()(np.float32([0.5]), [1]).round(4)
+    np.float32(0.6931)
+    """
 
     def __init__(
         self,
@@ -60,7 +94,20 @@ class BCELoss(_Loss):
 
 
 class BCEWithLogitsLoss(_Loss):
-    """Applies :func:`~fastnorm.binary_cross_entropy_with_logits`."""
+    """Applies :func:`~fastnorm.binary_cross_entropy_with_logits` to logits and their targets.
+
+    It takes the parameters of :class:`BCELoss`, and this one.
+
+    Parameters
+    ----------
+    pos_weight : array_like, optional
+        The factor of the term for positive targets. It broadcasts to the shape of the input.
+
+    Examples
+    --------
+    >>> fn.nn.BCEWithLogitsLoss(pos_weight=[2.0])(np.float32([0]), [1]).round(4)
+    np.float32(1.3863)
+    """
 
     def __init__(
         self,
@@ -81,7 +128,24 @@ class BCEWithLogitsLoss(_Loss):
 
 
 class CrossEntropyLoss(_Loss):
-    """Applies :func:`~fastnorm.cross_entropy`, with the classes along axis 1."""
+    """Applies :func:`~fastnorm.cross_entropy` to logits and their targets, with the classes along axis 1.
+
+    It takes the parameters of :class:`MSELoss`, and these.
+
+    Parameters
+    ----------
+    weight : array_like, optional
+        One weight for each class.
+    ignore_index : int
+        A label that adds nothing to the loss.
+    label_smoothing : float
+        The share of each target, from 0 to 1, that is spread evenly over the classes.
+
+    Examples
+    --------
+    >>> fn.nn.CrossEntropyLoss()(np.float32([[0, 0]]), [1]).round(4)
+    np.float32(0.6931)
+    """
 
     def __init__(
         self,

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple, Self, TypedDict, TypeVar, cast, overload
 import numpy as np
 from numpy.typing import ArrayLike
 
-from fastnorm.arrays.arguments import FLOAT32, FLOAT64, flag, real_array
+from fastnorm.arrays.arguments import FLOAT32, FLOAT64, flag, floats, real_array
 from fastnorm.operand.numpy_functions import as_operand
 from fastnorm.operand.syntax import Operand
 from fastnorm.operators.base import Traced
@@ -68,6 +68,7 @@ class Module(Watched):
         finally:
             modes.learning = False
 
+    # Sequential compares these with the layer's methods, so that it never fuses a hook away.
     _original_call = __call__
     _original_forward = forward
 
@@ -270,6 +271,11 @@ def layer_input(layer: str, name: str, value: object) -> Traced:
     return cast(Traced, value) if isinstance(value, Operand) else real_array(layer, name, value)
 
 
+def float_input(layer: str, x: object) -> Traced:
+    """A Tensor or a traced value as it is, and anything else as an array of floats."""
+    return cast(Traced, x) if isinstance(x, Operand) else floats(layer, "x", x)
+
+
 def learning_input(layer: Module, x: object, parameters: tuple[str, ...] = ("weight", "bias")) -> object:
     """The input of a layer with parameters, as a Tensor if the network around the layer was given one.
 
@@ -297,7 +303,18 @@ def for_input(x: object, *tensors: Tensor | None) -> list[Any]:
 
 
 class ModuleList(Module):
-    """Holds Modules under the keys 0, 1, 2 and so on. It can be indexed and iterated like a list."""
+    """Holds Modules under the keys 0, 1, 2 and so on. It can be indexed and iterated like a list.
+
+    Parameters
+    ----------
+    modules : iterable of Module
+        The Modules that it starts with.
+
+    Examples
+    --------
+    >>> list(fn.nn.ModuleList(fn.nn.Linear(4, 4, bias=False) for _ in range(2)).state_dict())
+    ['0.weight', '1.weight']
+    """
 
     def __init__(self, modules: Iterable[Module] = ()) -> None:
         for module in modules:
@@ -311,8 +328,8 @@ class ModuleList(Module):
         setattr(self, name, module)
 
     def append(self, module: Module) -> Self:
-        # A slice of a Sequential keeps its keys, so the next number may be taken.
         """Add `module` at the end, and return this container."""
+        # A slice of a Sequential keeps its keys, so the next number may be taken.
         self._put(next(key for key in map(str, itertools.count(len(self))) if key not in vars(self)), module)
         return self
 
@@ -355,7 +372,18 @@ def _are_one_pass(first: Module, second: Module, x: Any) -> bool:
 
 
 class Sequential(ModuleList):
-    """Applies its Modules in turn. Give it a single dict to name them instead of numbering them."""
+    """Applies its Modules in turn.
+
+    Parameters
+    ----------
+    *modules : Module
+        The Modules, in order. Give a single dict to name them instead of numbering them.
+
+    Examples
+    --------
+    >>> fn.nn.Sequential(fn.nn.Linear(4, 2), fn.nn.ReLU())(np.ones((3, 4), np.float32)).shape
+    (3, 2)
+    """
 
     def __init__(self, *modules: Module | Mapping[str, Module]) -> None:
         named = (

@@ -16,15 +16,13 @@ from fastnorm.arrays.arguments import (
     epsilon,
     flag,
     float_type,
-    floats,
     integer,
     momentum_of,
 )
 from fastnorm.functional import update_running_stats
-from fastnorm.nn._module import Fused, Module, for_input, learning_input
+from fastnorm.nn._module import Fused, Module, float_input, for_input, learning_input
 from fastnorm.nn._parameters import filled, parameter_type
 from fastnorm.operand.hints import Array, Input
-from fastnorm.operand.syntax import Operand
 from fastnorm.operators.base import Traced
 from fastnorm.tensor.modes import when_known
 from fastnorm.tensor.tensor import Tensor
@@ -45,9 +43,9 @@ class _Norm(Module):
         )
         return dtype
 
-    def _checked(self, x: object, lengths: dict[int, int], ranks: Sequence[int] = ()) -> Traced:
-        name, x = type(self).__name__, learning_input(self, x)
-        x = cast(Traced, x) if isinstance(x, Operand) else floats(name, "x", x)
+    def _checked(self, given: object, lengths: dict[int, int], ranks: Sequence[int] = ()) -> Traced:
+        name = type(self).__name__
+        x = float_input(name, learning_input(self, given))
         if ranks and x.ndim not in ranks:
             raise ValueError(f"{name}: x must have {' or '.join(map(str, ranks))} axes, not shape {x.shape}")
         for axis, length in lengths.items():
@@ -76,11 +74,21 @@ class _RunningNorm(_ChannelNorm):
     num_batches_tracked: Any
     unbiased_running_var = True
 
-    def _start(
-        self, num_features: int, eps: float, momentum: float | None, tracks: bool, dtype: np.dtype
+    def __init__(
+        self,
+        num_features: int,
+        eps: float,
+        momentum: float | None,
+        affine: bool,
+        tracks: bool,
+        device: object,
+        dtype: DTypeLike | None,
+        bias: bool,
     ) -> None:
         name = type(self).__name__
-        self.num_features, self.eps = num_features, epsilon(name, eps, zero_allowed=False)
+        self.num_features = num_features = integer(name, "num_features", num_features, 1)
+        dtype = self._make_affine(num_features, affine, bias, device, dtype)
+        self.affine, self.eps = affine, epsilon(name, eps, zero_allowed=False)
         self.momentum = None if momentum is None else momentum_of(name, momentum)
         self.track_running_stats = flag(name, "track_running_stats", tracks)
         starts = (
@@ -137,16 +145,8 @@ class _BatchNorm(_RunningNorm):
         bias: bool = True,
         unbiased_running_var: bool = True,
     ) -> None:
-        name = type(self).__name__
-        num_features, self.affine = integer(name, "num_features", num_features, 1), affine
-        self._start(
-            num_features,
-            eps,
-            momentum,
-            track_running_stats,
-            self._make_affine(num_features, affine, bias, device, dtype),
-        )
-        self.unbiased_running_var = flag(name, "unbiased_running_var", unbiased_running_var)
+        super().__init__(num_features, eps, momentum, affine, track_running_stats, device, dtype, bias)
+        self.unbiased_running_var = flag(type(self).__name__, "unbiased_running_var", unbiased_running_var)
 
     def _count_batch(self) -> float:
         """Return the batch's share in the running statistics."""
@@ -179,22 +179,63 @@ class _BatchNorm(_RunningNorm):
 
 
 class BatchNorm1d(_BatchNorm):
-    """Acts as :class:`BatchNorm2d` does, on the shape (batch, channels) or (batch, channels, length)."""
+    """Applies batch norm to an input of shape (batch, channels) or (batch, channels, length).
+
+    It takes the parameters of :class:`BatchNorm2d`.
+
+    Examples
+    --------
+    >>> fn.nn.BatchNorm1d(4)(np.ones((8, 4), np.float32)).shape
+    (8, 4)
+    """
 
     _ranks = (2, 3)
 
 
 class BatchNorm2d(_BatchNorm):
-    """Applies batch norm to images, and keeps running statistics as PyTorch does.
+    """Applies batch norm to images.
 
-    With ``unbiased_running_var=False`` the running variance follows the population variance.
+    In training mode it measures the batch, and updates its running statistics. Otherwise it uses those.
+
+    Parameters
+    ----------
+    num_features : int
+        The number of channels.
+    eps : float
+        What is added to the variance before its root is taken.
+    momentum : float or None
+        The share of each batch in the running statistics. With None, all batches count equally.
+    affine, bias : bool
+        Whether it learns a weight for each channel and, if so, a bias too.
+    track_running_stats : bool
+        Whether it keeps running statistics. Without them, it always measures its input.
+    device, dtype : optional
+        Where the weights lie and their type; see :ref:`layers`.
+    unbiased_running_var : bool
+        Whether the running variance follows the sample variance, as in PyTorch, and not the population's.
+
+    Examples
+    --------
+    >>> norm = fn.nn.BatchNorm2d(1, momentum=0.5)
+    >>> norm(np.float32([[[[1, 3]]]])).round(2)
+    array([[[[-1.,  1.]]]], dtype=float32)
+    >>> norm.running_mean
+    Tensor([1.], dtype=float32)
     """
 
     _ranks = (4,)
 
 
 class BatchNorm3d(_BatchNorm):
-    """Applies batch norm to volumes. See :class:`BatchNorm2d`."""
+    """Applies batch norm to volumes.
+
+    It takes the parameters of :class:`BatchNorm2d`.
+
+    Examples
+    --------
+    >>> fn.nn.BatchNorm3d(4)(np.ones((1, 4, 2, 3, 3), np.float32)).shape
+    (1, 4, 2, 3, 3)
+    """
 
     _ranks = (5,)
 
@@ -214,14 +255,7 @@ class _InstanceNorm(_RunningNorm):
         *,
         bias: bool = True,
     ) -> None:
-        num_features, self.affine = integer(type(self).__name__, "num_features", num_features, 1), affine
-        self._start(
-            num_features,
-            eps,
-            momentum,
-            track_running_stats,
-            self._make_affine(num_features, affine, bias, device, dtype),
-        )
+        super().__init__(num_features, eps, momentum, affine, track_running_stats, device, dtype, bias)
 
     def _normalized(self, given: object, **activation: Unpack[Fused]) -> Traced:
         name, ndim = type(self).__name__, self._ndim
@@ -248,25 +282,71 @@ class _InstanceNorm(_RunningNorm):
 
 
 class InstanceNorm1d(_InstanceNorm):
-    """Applies :func:`~fastnorm.instance_norm` to a batch of signals."""
+    """Applies :func:`~fastnorm.instance_norm` to signals.
+
+    It takes the parameters of :class:`InstanceNorm2d`.
+
+    Examples
+    --------
+    >>> fn.nn.InstanceNorm1d(1)(np.float32([[[1, 3]]])).round(2)
+    array([[[-1.,  1.]]], dtype=float32)
+    """
 
     _ndim = 3
 
 
 class InstanceNorm2d(_InstanceNorm):
-    """Applies :func:`~fastnorm.instance_norm` to a batch of images."""
+    """Applies :func:`~fastnorm.instance_norm` to images. By default it has no weights and no state.
+
+    It takes the parameters of :class:`BatchNorm2d`, without `unbiased_running_var`. This one differs.
+
+    Parameters
+    ----------
+    momentum : float or None
+        The share of each batch in the running statistics. With None, they never change.
+
+    Examples
+    --------
+    >>> fn.nn.InstanceNorm2d(1)(np.float32([[[[1, 3]]]])).round(2)
+    array([[[[-1.,  1.]]]], dtype=float32)
+    """
 
     _ndim = 4
 
 
 class InstanceNorm3d(_InstanceNorm):
-    """Applies :func:`~fastnorm.instance_norm` to a batch of volumes."""
+    """Applies :func:`~fastnorm.instance_norm` to volumes.
+
+    It takes the parameters of :class:`InstanceNorm2d`.
+
+    Examples
+    --------
+    >>> fn.nn.InstanceNorm3d(4, affine=True)(np.ones((1, 4, 2, 3, 3), np.float32)).shape
+    (1, 4, 2, 3, 3)
+    """
 
     _ndim = 5
 
 
 class GroupNorm(_ChannelNorm):
-    """Applies :func:`~fastnorm.group_norm` with its own weights."""
+    """Applies :func:`~fastnorm.group_norm` with its own weights.
+
+    Parameters
+    ----------
+    num_groups, num_channels : int
+        The number of groups, and the number of channels, which it must divide.
+    eps : float
+        What is added to the variance before its root is taken.
+    affine, bias : bool
+        Whether it learns a weight for each channel and, if so, a bias too.
+    device, dtype : optional
+        Where the weights lie and their type; see :ref:`layers`.
+
+    Examples
+    --------
+    >>> fn.nn.GroupNorm(2, 4)(np.float32([[1, 3, 10, 30]])).round(2)
+    array([[-1.,  1., -1.,  1.]], dtype=float32)
+    """
 
     def __init__(
         self,
@@ -295,7 +375,7 @@ class GroupNorm(_ChannelNorm):
 
 
 class _TrailingNorm(_Norm):
-    def _start(
+    def _set_shape(
         self,
         normalized_shape: int | Sequence[int],
         affine: bool,
@@ -319,7 +399,24 @@ class _TrailingNorm(_Norm):
 
 
 class LayerNorm(_TrailingNorm):
-    """Applies :func:`~fastnorm.layer_norm` over the last axes, whose lengths are `normalized_shape`."""
+    """Applies :func:`~fastnorm.layer_norm` with its own weights.
+
+    Parameters
+    ----------
+    normalized_shape : int or sequence of int
+        The lengths of the last axes, over which it normalizes.
+    eps : float
+        What is added to the variance before its root is taken.
+    elementwise_affine, bias : bool
+        Whether it learns a weight of that shape and, if so, a bias too.
+    device, dtype : optional
+        Where the weights lie and their type; see :ref:`layers`.
+
+    Examples
+    --------
+    >>> fn.nn.LayerNorm(2)(np.float32([[1, 3]])).round(2)
+    array([[-1.,  1.]], dtype=float32)
+    """
 
     def __init__(
         self,
@@ -331,7 +428,7 @@ class LayerNorm(_TrailingNorm):
         dtype: DTypeLike | None = None,
     ) -> None:
         self.eps = epsilon("LayerNorm", eps)
-        self._start(normalized_shape, elementwise_affine, bias, device, dtype)
+        self._set_shape(normalized_shape, elementwise_affine, bias, device, dtype)
 
     def forward(self, x: Input[Array]) -> Array:
         values, axis = self._with_axes(x)
@@ -341,7 +438,20 @@ class LayerNorm(_TrailingNorm):
 
 
 class RMSNorm(_TrailingNorm):
-    """Applies :func:`~fastnorm.rms_norm` over the last axes. `eps` defaults to the machine epsilon."""
+    """Applies :func:`~fastnorm.rms_norm` with its own weights.
+
+    It takes the parameters of :class:`LayerNorm`, without `bias`. This one differs.
+
+    Parameters
+    ----------
+    eps : float, optional
+        What is added to the mean square. It defaults to the machine epsilon of the type that is computed in.
+
+    Examples
+    --------
+    >>> fn.nn.RMSNorm(2)(np.float32([[1, 7]])).round(2)
+    array([[0.2, 1.4]], dtype=float32)
+    """
 
     def __init__(
         self,
@@ -352,7 +462,7 @@ class RMSNorm(_TrailingNorm):
         dtype: DTypeLike | None = None,
     ) -> None:
         self.eps = None if eps is None else epsilon("RMSNorm", eps)
-        self._start(normalized_shape, elementwise_affine, False, device, dtype)
+        self._set_shape(normalized_shape, elementwise_affine, False, device, dtype)
 
     def forward(self, x: Input[Array]) -> Array:
         values, axis = self._with_axes(x)

@@ -105,10 +105,8 @@ class _AdaptiveAvgPool(_Pool):
         self.output_size = self._sizes(output_size)
 
     def _sizes(self, given: int | Sequence[int | None]) -> tuple[int | None, ...]:
-        name, sizes = (
-            type(self).__name__,
-            list(given) if isinstance(given, Sequence | np.ndarray) else [given] * self._rank,
-        )
+        name = type(self).__name__
+        sizes = list(given) if isinstance(given, Sequence | np.ndarray) else [given] * self._rank
         if len(sizes) != self._rank:
             raise ValueError(f"{name}: output_size must be one number or one for each axis, not {given!r}")
         return tuple(None if size is None else integer(name, "output_size", size, 1) for size in sizes)
@@ -131,25 +129,68 @@ class _AdaptiveAvgPool(_Pool):
 
 
 class MaxPool1d(_MaxPool):
-    """Applies :func:`~fastnorm.max_pool1d`. It does not support `dilation` or `return_indices`."""
+    """Applies :func:`~fastnorm.max_pool1d`.
+
+    It takes the parameters of :class:`MaxPool2d`.
+
+    Examples
+    --------
+    >>> fn.nn.MaxPool1d(2)(np.float32([[[1, 3, 6, 2]]]))
+    array([[[3., 6.]]], dtype=float32)
+    """
 
     _rank = 1
 
 
 class MaxPool2d(_MaxPool):
-    """Applies :func:`~fastnorm.max_pool2d`. It does not support `dilation` or `return_indices`."""
+    """Applies :func:`~fastnorm.max_pool2d`.
+
+    Parameters
+    ----------
+    kernel_size : int or sequence of int
+        The size of a window; see :ref:`windows`.
+    stride : int or sequence of int, optional
+        The step between windows. It defaults to `kernel_size`.
+    padding : int or sequence of int
+        The padding on each side, which may be at most half of `kernel_size`.
+    dilation, return_indices : optional
+        They are not supported, so leave them at their defaults.
+    ceil_mode : bool
+        Whether to keep a last window that reaches past the end.
+
+    Examples
+    --------
+    >>> fn.nn.MaxPool2d(2)(np.float32([[[[1, 2], [3, 6]]]]))
+    array([[[[6.]]]], dtype=float32)
+    """
 
     _rank = 2
 
 
 class MaxPool3d(_MaxPool):
-    """Applies :func:`~fastnorm.max_pool3d`. It does not support `dilation` or `return_indices`."""
+    """Applies :func:`~fastnorm.max_pool3d`.
+
+    It takes the parameters of :class:`MaxPool2d`.
+
+    Examples
+    --------
+    >>> fn.nn.MaxPool3d(2)(np.ones((1, 8, 4, 6, 6), np.float32)).shape
+    (1, 8, 2, 3, 3)
+    """
 
     _rank = 3
 
 
 class AvgPool1d(_AvgPool):
-    """Applies :func:`~fastnorm.avg_pool1d`."""
+    """Applies :func:`~fastnorm.avg_pool1d`.
+
+    It takes the parameters of :class:`AvgPool2d`, without `divisor_override`.
+
+    Examples
+    --------
+    >>> fn.nn.AvgPool1d(2)(np.float32([[[1, 3, 6, 2]]]))
+    array([[[2., 4.]]], dtype=float32)
+    """
 
     _rank = 1
 
@@ -165,30 +206,80 @@ class AvgPool1d(_AvgPool):
 
 
 class AvgPool2d(_AvgPool):
-    """Applies :func:`~fastnorm.avg_pool2d`. It does not support `divisor_override`."""
+    """Applies :func:`~fastnorm.avg_pool2d`.
+
+    It takes the parameters of :class:`MaxPool2d` that describe the window, and these.
+
+    Parameters
+    ----------
+    count_include_pad : bool
+        Whether the padding counts as zeros in the mean. Otherwise it is left out.
+    divisor_override : None
+        It is not supported.
+
+    Examples
+    --------
+    >>> fn.nn.AvgPool2d(2)(np.float32([[[[1, 2], [3, 6]]]]))
+    array([[[[3.]]]], dtype=float32)
+    """
 
     _rank = 2
 
 
 class AvgPool3d(_AvgPool):
-    """Applies :func:`~fastnorm.avg_pool3d`. It does not support `divisor_override`."""
+    """Applies :func:`~fastnorm.avg_pool3d`.
+
+    It takes the parameters of :class:`AvgPool2d`.
+
+    Examples
+    --------
+    >>> fn.nn.AvgPool3d(2)(np.ones((1, 8, 4, 6, 6), np.float32)).shape
+    (1, 8, 2, 3, 3)
+    """
 
     _rank = 3
 
 
 class AdaptiveAvgPool1d(_AdaptiveAvgPool):
-    """Averages down to `output_size`; None keeps an axis as it is."""
+    """Averages signals to a fixed length.
+
+    It takes the parameters of :class:`AdaptiveAvgPool2d`.
+
+    Examples
+    --------
+    >>> fn.nn.AdaptiveAvgPool1d(1)(np.float32([[[1, 3, 6, 2]]]))
+    array([[[3.]]], dtype=float32)
+    """
 
     _rank = 1
 
 
 class AdaptiveAvgPool2d(_AdaptiveAvgPool):
-    """Averages down to `output_size`; None keeps an axis as it is."""
+    """Averages images over windows that are chosen to give a result of a fixed size.
+
+    Parameters
+    ----------
+    output_size : int, or sequence of int or None
+        The new length of every spatial axis, or of each. None keeps an axis as it is.
+
+    Examples
+    --------
+    >>> fn.nn.AdaptiveAvgPool2d((1, None))(np.ones((1, 8, 7, 5), np.float32)).shape
+    (1, 8, 1, 5)
+    """
 
     _rank = 2
 
 
 class AdaptiveAvgPool3d(_AdaptiveAvgPool):
-    """Averages down to `output_size`; None keeps an axis as it is."""
+    """Averages volumes to a fixed size.
+
+    It takes the parameters of :class:`AdaptiveAvgPool2d`.
+
+    Examples
+    --------
+    >>> fn.nn.AdaptiveAvgPool3d(1)(np.ones((1, 8, 4, 6, 6), np.float32)).shape
+    (1, 8, 1, 1, 1)
+    """
 
     _rank = 3

@@ -126,28 +126,14 @@ class Adam(Optimizer):
 
 
 class AdamW(Adam):
-    """An :class:`Adam` whose weight decay shrinks the parameters directly, and not through the averages.
+    """An Adam whose weight decay shrinks the parameters directly, and not through the averages.
+
+    It takes the parameters of :class:`Adam`, without `decoupled_weight_decay`. This one differs.
 
     Parameters
     ----------
-    params : iterable
-        The Tensors to update, or groups of them; see :class:`Optimizer`.
-    lr : float
-        The learning rate.
-    betas : (float, float)
-        The decay rates of the averages of the gradient and of its square, each from 0 to below 1.
-    eps : float
-        What is added to the root, so that the step never divides by zero.
     weight_decay : float
         Each step first multiplies the parameters by ``1 - lr * weight_decay``.
-    amsgrad : bool
-        Whether to divide by the root of the largest average square so far.
-    maximize : bool
-        Whether to maximize the loss instead of minimizing it.
-    foreach, capturable, fused : bool, optional
-        They are taken as in PyTorch, and have no effect.
-    differentiable : bool
-        It must be False.
 
     Examples
     --------
