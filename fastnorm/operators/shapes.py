@@ -107,15 +107,20 @@ class SliceGradient(NamedTuple):
         large_arrays.of_elements(np.add, part, self.values, out=part)
 
 
+def index_per_axis(key: Key, rank: int) -> list[int | slice]:
+    """Returns the index that a slice's key has for each axis of its input."""
+    parts: list[Any] = [part for part in key if part is not None]
+    at = parts.index(Ellipsis)
+    parts[at : at + 1] = [slice(None)] * (rank + 1 - len(parts))
+    return parts
+
+
 def _lower_slice(options: KeyOptions, result: np.ndarray, x: Hlo) -> Hlo:
     if not result.size:
         return np.broadcast_to(builder(x).constant(0), result.shape)
-    parts: list[Any] = [part for part in options.key if part is not None]
-    at = parts.index(Ellipsis)
-    parts[at : at + 1] = [slice(None)] * (x.ndim + 1 - len(parts))
     ranges = [
         range(length)[part if isinstance(part, slice) else slice(part, part + 1 or None)]
-        for part, length in zip(parts, x.shape)
+        for part, length in zip(index_per_axis(options.key, x.ndim), x.shape)
     ]
     taken = builder(x).emit(
         "slice",

@@ -10,6 +10,8 @@ from typing import TYPE_CHECKING, Any, Generic
 import numpy as np
 
 from fastnorm.arrays.arguments import Shape
+from fastnorm.arrays.memory import Order, dense_strides
+from fastnorm.arrays.region import Region
 from fastnorm.graph.weights import constants
 from fastnorm.operators.base import Operator, Options, Traced
 from fastnorm.operators.chains import Chain
@@ -56,8 +58,22 @@ class Value:
         assert self.data is not None
         return self.data
 
+    @property
+    def has_one_use(self) -> bool:
+        """Whether a single node reads it, and does so only once."""
+        return len(self.users) == 1 and sum(map(len, self.users.values())) == 1
+
+    def laid_out(self, order: Order | None = None) -> Region:
+        """Return a dense region for it, on which views can be tried without any memory."""
+        return Region(self.shape, self.dtype, dense_strides(self.shape, self.dtype.itemsize, order), self)
+
     def made_by(self, operator: Operator[Options]) -> Node[Options] | None:
         return self.node if self.node and self.node.operator is operator else None
+
+
+def are_constants(values: Iterable[Value | None]) -> bool:
+    """Return whether all that are given are constants."""
+    return all(value is None or value.data is not None for value in values)
 
 
 class Node(Generic[Options]):
@@ -133,7 +149,7 @@ class Node(Generic[Options]):
 
     @property
     def has_constant_weights(self) -> bool:
-        return all(weight is None or weight.data is not None for weight in self.weights)
+        return are_constants(self.weights)
 
     def prepare(self, budget: Budget | None) -> constants.Preparation | None:
         """Return the packed weights, if they are constants."""

@@ -1,12 +1,11 @@
 """Fuses two products and the softmax between them, once the arithmetic on the scores has become a chain."""
 
 from fastnorm._native.runtime._launch import MOST_AXES
-from fastnorm.arrays.arguments import FLOAT32, FLOAT64, Shape
-from fastnorm.arrays.memory import dense_strides
-from fastnorm.arrays.region import NeedsCopy, Region, broadcast_to
+from fastnorm.arrays.arguments import Shape
+from fastnorm.arrays.region import NeedsCopy, broadcast_to
 from fastnorm.graph.ir import Value
 from fastnorm.graph.passes.patterns import Capture, op, reshaped
-from fastnorm.graph.passes.rewrite import Declined, Match, require, rule
+from fastnorm.graph.passes.rewrite import Declined, Match, require, require_one_compute_type, rule
 from fastnorm.launch.elementwise.machine import MOST_OPERANDS, MOST_TERMS
 from fastnorm.operators.base import Traced
 from fastnorm.operators.chains import CHAIN, Chain
@@ -34,11 +33,8 @@ def _clears_nans(chain: Chain) -> bool:
 
 def _reshaped_alike(match: Match, operand: Value, old: Shape, new: Shape) -> Value:
     """Reshape the operand, so that it broadcasts to the `new` shape as it did to the `old` one."""
-    dense = Region(
-        operand.shape, operand.dtype, dense_strides(operand.shape, operand.dtype.itemsize), operand
-    )
     try:
-        strides = broadcast_to(dense, old).reshape(new).strides
+        strides = broadcast_to(operand.laid_out(), old).reshape(new).strides
     except NeedsCopy:
         raise Declined("an operand of the scores cannot follow their reshape") from None
     shape = [1 if stride == 0 else length for length, stride in zip(new, strides)]
@@ -91,8 +87,7 @@ def fuse_attention(match: Match) -> Traced:
         all(factor.like.ndim >= 2 and factor.like.size != 0 for factor in factors),
         "a factor is a vector or empty",
     )
-    dtypes = {value.dtype for value in (*factors, adjusted, logits)}
-    require(dtypes in ({FLOAT32}, {FLOAT64}), "the dtypes are not all float32 or all float64")
+    require_one_compute_type(*(value.dtype for value in (*factors, adjusted, logits)))
     require(
         all(value.shape[-1:] == shape[-1:] for value in (adjusted, logits))
         and match.node("softmax", AxisOptions).options.axis == logits.like.ndim - 1,

@@ -3,8 +3,7 @@
 from typing import NamedTuple
 
 from fastnorm.arrays.arguments import COMPUTE_TYPES, FLOAT32
-from fastnorm.arrays.memory import dense_strides
-from fastnorm.arrays.region import NeedsCopy, Region
+from fastnorm.arrays.region import NeedsCopy
 from fastnorm.graph.ir import Graph, Node, Value
 from fastnorm.graph.passes.patterns import op
 from fastnorm.graph.passes.rewrite import Declined, Match, require, required, rule
@@ -23,10 +22,6 @@ class _Extension(NamedTuple):
     added: Value
     starts: Value | None
     filled: Value | None  # how many of each sequence's rows are read, if the others count as zeros
-
-
-def _dense(value: Value) -> Region:
-    return Region(value.shape, value.dtype, dense_strides(value.shape, value.dtype.itemsize), value)
 
 
 def _casts_halves(node: Node) -> bool:
@@ -49,7 +44,7 @@ def _viewed(factor: Value, is_transposed: bool) -> Value:
         views += [node] * node.operator.is_view
         factor = node.source
     require(factor.like.ndim == 4, "the cache does not have four axes")
-    whole = found = _dense(factor)
+    whole = found = factor.laid_out()
     try:
         for node in reversed(views):
             found = node.operator.run(node.options, found)
@@ -152,6 +147,6 @@ def presents_of(graph: Graph) -> dict[int, int]:
         node = present.node
         if node and node.operator in _PASTS and (name := _PASTS[node.operator][node.results.index(present)]):
             past = node.optional(name)
-            is_read_once = past is not None and sum(map(len, past.users.values())) == 1
+            is_read_once = past is not None and past.has_one_use
             presents[place] = places.get(past, -1) if past and is_read_once else -1
     return presents

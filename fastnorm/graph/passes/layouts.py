@@ -4,7 +4,7 @@ import math
 from collections.abc import Mapping, Sequence
 
 from fastnorm.arrays.lengths import nominal
-from fastnorm.arrays.memory import Order, channels_last, dense_strides, is_dense, order_of
+from fastnorm.arrays.memory import Order, channels_last, is_dense, order_of
 from fastnorm.arrays.region import NeedsCopy, Region
 from fastnorm.executor.queue import Array
 from fastnorm.graph.ir import Node, Value
@@ -38,10 +38,6 @@ def follows_a_choice(value: Value) -> bool:
 
 def _keeps_order(node: Node, rank: int) -> bool:
     return layout_of(node) is Layout.LARGEST and node.results[0].like.ndim == rank
-
-
-def _laid_out(value: Value, order: Order) -> Region:
-    return Region(value.shape, value.dtype, dense_strides(value.shape, value.dtype.itemsize, order), value)
 
 
 def _lies_in(array: Array, order: Order) -> bool:
@@ -82,7 +78,7 @@ class Layouts:
             beside = [array for array in alike[1:] if type(array) is Region and array.shape == result.shape]
 
             def cost(order: Order) -> float:
-                region = _laid_out(result, order)
+                region = result.laid_out(order)
                 copies = sum(not _lies_in(array, order) for array in beside)
                 return self._cost(result, region) + _planar_cost(region) + copies
 
@@ -103,7 +99,7 @@ class Layouts:
             ]
             choices = [tuple(range(rank)), *(axes for axes in moves if axes[-1] == rank - 1)]
             return min(
-                choices, key=lambda order: len(choices) > 1 and self._cost(result, _laid_out(result, order))
+                choices, key=lambda order: len(choices) > 1 and self._cost(result, result.laid_out(order))
             )
         if layout is Layout.C_ORDER or not alike:
             return tuple(range(rank))
@@ -116,7 +112,7 @@ class Layouts:
         if order == plain or order[-1] != rank - 1 or result in self._wanted:
             return order
         # Rows can go anywhere at little cost, which may spare a reshape its copy.
-        return min((order, plain), key=lambda choice: self._cost(result, _laid_out(result, choice)))
+        return min((order, plain), key=lambda choice: self._cost(result, result.laid_out(choice)))
 
     def _cost(self, value: Value, region: Region) -> float:
         """Count the copies that later steps would need, if the value lay in this region."""
@@ -136,5 +132,5 @@ class Layouts:
                 elif layout is Layout.CHANNELS:
                     cost += _planar_cost(region)
                 elif layout in (Layout.FIRST, Layout.LARGEST) and result.like.ndim == region.ndim:
-                    waiting.append((result, _laid_out(result, _inherited_order(region))))
+                    waiting.append((result, result.laid_out(_inherited_order(region))))
         return cost

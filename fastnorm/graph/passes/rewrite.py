@@ -6,6 +6,7 @@ from typing import NamedTuple, TypeVar, overload
 
 import numpy as np
 
+from fastnorm.arrays.arguments import FLOAT32, FLOAT64
 from fastnorm.graph.ir import Node, Value
 from fastnorm.graph.passes.patterns import Bindings, Pattern, Sketch, sketch_of
 from fastnorm.graph.trace import Trace, Tracer, describe
@@ -45,6 +46,10 @@ def require_or_report(condition: object, reason: str) -> None:
     """Decline the match as a near miss, unless the condition holds."""
     if not condition:
         raise NearMiss(reason)
+
+
+def require_one_compute_type(*dtypes: np.dtype) -> None:
+    require({*dtypes} in ({FLOAT32}, {FLOAT64}), "the dtypes are not all float32 or all float64")
 
 
 class Match:

@@ -3,7 +3,7 @@
 import numpy as np
 
 from fastnorm.arrays.arguments import COMPUTE_TYPES
-from fastnorm.graph.ir import Node, Value
+from fastnorm.graph.ir import Node, Value, are_constants
 from fastnorm.graph.passes.patterns import Capture, op
 from fastnorm.graph.passes.rewrite import (
     Match,
@@ -73,11 +73,10 @@ def _with_parameter(match: Match, name: str) -> Traced:
     require(len(result.users) == 1, "the norm has other users")
     require(not match.graph.exact or node.operator is norms.CHANNEL_NORM, "fusing could change a bit")
     weight, bias = node.optional("weight"), node.optional("bias")
-    unset = _is_neutral(bias, -0.0) and (name == "bias" or _is_neutral(weight, 1))
-    if not unset:
+    is_first = _is_neutral(bias, -0.0) and (name == "bias" or _is_neutral(weight, 1))
+    if not is_first:
         require(not match.graph.exact, "folding could change a bit")
-        are_constant = all(not value or value.data is not None for value in (weight, bias, parameter))
-        require(are_constant, "the parameters are not constants")
+        require(are_constants((weight, bias, parameter)), "the parameters are not constants")
     require(len(node.results) == 1 or not may_depend_on(parameter, node), "it may come from the statistics")
     if match.root.dtype != result.dtype:
         raise NearMiss(f"it makes the result {match.root.dtype}")
@@ -88,7 +87,7 @@ def _with_parameter(match: Match, name: str) -> Traced:
         require(not folding.is_extreme(parameter.data), "the weight is tiny or huge")
     changes = (
         {name: new}
-        if unset
+        if is_first
         else _combined(weight, bias, name, match.value_of(new), COMPUTE_TYPES[result.dtype])
     )
     return match.redo(node, operator, node.inputs_with(**changes), options)

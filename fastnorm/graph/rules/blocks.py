@@ -12,13 +12,7 @@ from fastnorm.graph.passes.layouts import follows_a_choice
 from fastnorm.graph.passes.patterns import Capture, op, scalar
 from fastnorm.graph.passes.rewrite import Declined, Match, require, required, rule
 from fastnorm.graph.rules import folding
-from fastnorm.graph.rules.pointwise import (
-    before_views,
-    has_one_use,
-    linear_behind,
-    require_reorderable,
-    require_same_rows,
-)
+from fastnorm.graph.rules.layers import before_views, linear_behind, require_reorderable, require_same_rows
 from fastnorm.launch.conv.algorithms.depthwise import suits_a_ring
 from fastnorm.launch.conv.algorithms.pointwise import is_plain_product
 from fastnorm.launch.conv.geometry import POINT, Geometry
@@ -94,9 +88,9 @@ def _number_in(node: Node | None, term: str) -> tuple[Value, float] | None:
 def _before_rescaling(value: Value) -> tuple[Value, float, float]:
     """Write the value as ``source * gain + shift``, through steps that nothing else reads."""
     gain, shift = 1.0, -0.0
-    if has_one_use(value) and (found := _number_in(value.node, "add")):
+    if value.has_one_use and (found := _number_in(value.node, "add")):
         value, shift = found
-    if has_one_use(value) and (found := _number_in(value.node, "multiply")):
+    if value.has_one_use and (found := _number_in(value.node, "multiply")):
         value, gain = found
     return value, gain, shift
 
@@ -114,9 +108,9 @@ def _will_expand(conv: Node[ConvOptions]) -> bool:
     """A layer between two depthwise ones goes with the second, whose rings then need no copy."""
     value = conv.results[0]
     for term in ("multiply", "add"):
-        if has_one_use(value) and _number_in(user := next(iter(value.users)), term):
+        if value.has_one_use and _number_in(user := next(iter(value.users)), term):
             value = user.results[0]
-    if not has_one_use(value):
+    if not value.has_one_use:
         return False
     user = next(iter(value.users))
     return user.operator is CONV and _is_depthwise(user) and _expands(conv, user)
@@ -158,7 +152,7 @@ def fuse_expansion(match: Match) -> Traced:
     conv = match.node("conv", ConvOptions)
     require(_is_depthwise(conv), "the layer is not depthwise, or has a rare window")
     source, gain, shift = _before_rescaling(conv.source)
-    require(has_one_use(source), "the layer before has other uses")
+    require(source.has_one_use, "the layer before has other uses")
     nhwc = conv.options.nhwc
     expand = source.made_by(CONV) or _as_convolution(match, linear_behind(source, nhwc), source, nhwc)
     require(_expands(expand, conv), "the layer before cannot join")
@@ -167,7 +161,7 @@ def fuse_expansion(match: Match) -> Traced:
 
 
 def _block_behind(value: Value) -> _Block:
-    require(has_one_use(value), "the layer before has other uses")
+    require(value.has_one_use, "the layer before has other uses")
     if node := value.made_by(MOBILE_BLOCK):
         require(not node.options.project, "the block is complete")
         return _Block(node.source, node.weights[: 2 * len(node.options.layers)], node.options)
@@ -231,7 +225,7 @@ def fuse_rescaling(match: Match) -> Traced:
     arithmetic, layer = match.node("arithmetic"), match["layer"]
     term = str(arithmetic.operator.term)
     source, number = required(_number_in(arithmetic, term), "the operand is not an ordinary number")
-    require(source is layer and has_one_use(layer), "the layer has other uses")
+    require(source is layer and layer.has_one_use, "the layer has other uses")
     if node := layer.made_by(MOBILE_BLOCK):
         block, residual = _Block(node.source, node.weights, node.options), node.optional("residual")
     else:

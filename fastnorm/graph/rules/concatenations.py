@@ -1,40 +1,15 @@
 """Puts concatenations in the form that lets a plan compute each part in its place."""
 
-from typing import NamedTuple
-
-from fastnorm.arrays.region import slice_range
-from fastnorm.graph.ir import Value
 from fastnorm.graph.passes.patterns import op
 from fastnorm.graph.passes.rewrite import Match, require, rule
 from fastnorm.graph.rules.norms import as_arithmetic
+from fastnorm.graph.rules.selections import axis_slice
 from fastnorm.operators.base import Traced
 from fastnorm.operators.norms import BATCH_NORM
 from fastnorm.operators.options import AxisOptions, NormOptions
-from fastnorm.operators.shapes import CONCATENATE, SLICE
+from fastnorm.operators.shapes import CONCATENATE
 
 _join = op(CONCATENATE).named("join")
-
-
-class AxisSlice(NamedTuple):
-    source: Value
-    start: int
-    stop: int
-
-
-def span_of(part: Value, axis: int) -> AxisSlice | None:
-    """Return what the part is a slice of, if it is cut along this axis alone."""
-    if not (node := part.made_by(SLICE)):
-        return None
-    source, key = node.source, node.options.key
-    slices = [index for index in key if isinstance(index, slice) and index.step in (None, 1)]
-    if len(slices) + sum(index is Ellipsis for index in key) != len(key):
-        return None
-    if any(a != b for place, (a, b) in enumerate(zip(part.shape, source.shape)) if place != axis):
-        return None
-    at = key.index(Ellipsis)
-    slices[at:at] = [slice(None)] * (source.like.ndim - len(slices))
-    start, count, _ = slice_range(slices[axis], source.shape[axis])
-    return AxisSlice(source, start, start + count)
 
 
 @rule(_join)
@@ -47,7 +22,7 @@ def merge_adjacent_slices(match: Match) -> Traced:
     join = match.node("join", AxisOptions)
     axis, parts = join.options.axis, join.inputs[:1]
     for part in join.inputs[1:]:
-        a, b = span_of(parts[-1], axis), span_of(part, axis)
+        a, b = axis_slice(parts[-1], axis), axis_slice(part, axis)
         if a and b and a.source is b.source and a.stop == b.start:
             key = *[slice(None)] * axis, slice(a.start, b.stop)
             parts[-1] = match.value_of(match.traced(a.source)[key])

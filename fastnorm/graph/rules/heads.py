@@ -6,12 +6,12 @@ from itertools import accumulate
 import numpy as np
 
 from fastnorm._native.runtime._launch import MOST_AXES
-from fastnorm.arrays.arguments import FLOAT32, FLOAT64, Shape
+from fastnorm.arrays.arguments import Shape
 from fastnorm.graph.ir import Node, Value
 from fastnorm.graph.passes.patterns import ELEMENTWISE, Capture, op, scalar
-from fastnorm.graph.passes.rewrite import Match, require, required, rule
+from fastnorm.graph.passes.rewrite import Match, require, require_one_compute_type, required, rule
 from fastnorm.graph.rules.broadcasts import padded
-from fastnorm.graph.rules.concatenations import span_of
+from fastnorm.graph.rules.selections import axis_slice
 from fastnorm.operators.attention import ROTATE
 from fastnorm.operators.base import Traced
 from fastnorm.operators.options import AxisOptions, RotateOptions, TransposeOptions
@@ -32,10 +32,9 @@ def recognize_rotary_embedding(match: Match) -> Traced:
     axis, width = x.like.ndim - 1, match.root.shape[-1]
     require(len(join.inputs) == 2 and join.options.axis == axis, "not two parts are joined on the last axis")
     require(axis <= 3 and x.shape == match.root.shape, "x has more than four axes or is broadcast")
-    dtypes = {value.dtype for value in (x, *angles)}
-    require(dtypes in ({FLOAT32}, {FLOAT64}), "the dtypes are not all float32 or all float64")
+    require_one_compute_type(*(value.dtype for value in (x, *angles)))
     require(type(width) is int, "the width of a head is free")
-    halves = [span_of(match[name], axis) for name in ("first", "second")]
+    halves = [axis_slice(match[name], axis) for name in ("first", "second")]
     require(halves == [(x, 0, width / 2), (x, width / 2, width)], "the parts are not the halves of x")
     require(all(angle.shape[-1:] == (width,) for angle in angles), "the angles are not as wide as a head")
     inputs = [match.traced(value).reshape(padded(value.shape, 4)) for value in (x, *angles)]

@@ -4,9 +4,9 @@ import math
 
 import numpy as np
 
-from fastnorm.arrays.arguments import FLOAT32, FLOAT64, Shape, is_float
+from fastnorm.arrays.arguments import Shape, is_float
 from fastnorm.arrays.lengths import is_free
-from fastnorm.graph.ir import Node, Value
+from fastnorm.graph.ir import Node, Value, are_constants
 from fastnorm.graph.passes.patterns import (
     Capture,
     Pattern,
@@ -17,13 +17,21 @@ from fastnorm.graph.passes.patterns import (
     scalar,
     squared,
 )
-from fastnorm.graph.passes.rewrite import Match, require, require_or_report, required, rule
+from fastnorm.graph.passes.rewrite import (
+    Match,
+    require,
+    require_one_compute_type,
+    require_or_report,
+    required,
+    rule,
+)
 from fastnorm.graph.rules.broadcasts import as_parameter, padded, varies_within, varying_axes
+from fastnorm.graph.rules.layers import activated
 from fastnorm.operators import norms
 from fastnorm.operators.base import Operator, Traced, along, count_over, other_axes, reduced_shape
-from fastnorm.operators.elementwise import ACTIVATIONS, CAST
+from fastnorm.operators.elementwise import CAST
 from fastnorm.operators.norms.description import grouping
-from fastnorm.operators.options import Activated, ActivationOptions, Axes, NormOptions, ReduceOptions
+from fastnorm.operators.options import Axes, NormOptions, ReduceOptions
 from fastnorm.operators.reductions import MEAN, SUM, VAR
 from fastnorm.operators.shapes import RESHAPE
 
@@ -105,19 +113,13 @@ def with_eps(operator: Operator[NormOptions], options: NormOptions, eps: float, 
     return options._replace(eps=eps, statistics=wanted and not norms.NORMS[operator].trains)
 
 
-def activated(match: Match, y: Traced, options: Activated) -> Traced:
-    """Apply the activation that a step's options name, as a step of its own."""
-    name = options.activation
-    return match.apply(ACTIVATIONS[name], [y], ActivationOptions(options.negative_slope)) if name else y
-
-
 @np.errstate(all="ignore")
 def as_arithmetic(match: Match, norm: Node[NormOptions]) -> Traced:
     """Write a batch norm with constant statistics as elementwise steps, which can be an epilogue."""
     (source, *numbers), options = norm.inputs, norm.options
     dtype = source.dtype
     require(dtype == match.root.dtype and dtype.itemsize >= 4, "the steps would round to a narrow dtype")
-    require(all(not value or value.data is not None for value in numbers), "the norm is not constant")
+    require(are_constants(numbers), "the norm is not constant")
     mean, var, weight, bias = (
         value.constant.astype(float) if value else np.full(numbers[0].shape, unset)
         for value, unset in zip(numbers, (0, 1, 1, 0))
@@ -272,8 +274,7 @@ def recognize_channel_norm(match: Match) -> Traced:
     After: channel_norm(x, mean, std)
     """
     source, mean, divisor = match["x"], match["mean"], match["divisor"]
-    alike = source.dtype == mean.dtype == divisor.dtype and source.dtype in (FLOAT32, FLOAT64)
-    require(alike, "the dtypes are not all float32 or all float64")
+    require_one_compute_type(source.dtype, mean.dtype, divisor.dtype)
     require(not is_free(mean.like.size) and mean.like.size > 1, "the mean is a scalar or of a free length")
     axis, rank = _channel_axis(mean, source.shape), source.like.ndim
     require(padded(divisor.shape, rank) == padded(mean.shape, rank), "the divisor has another shape")

@@ -3,19 +3,21 @@
 from functools import reduce
 from itertools import accumulate
 from operator import add
-from typing import TypeVar
 
 import numpy as np
 
-from fastnorm.arrays.arguments import COMPUTE_TYPES, FLOAT32, FLOAT64
 from fastnorm.arrays.lengths import nominal
-from fastnorm.arrays.memory import channels_last, dense_strides, lies_in
-from fastnorm.arrays.region import NeedsCopy, Region
 from fastnorm.graph.ir import Node, Value
 from fastnorm.graph.passes.patterns import op
-from fastnorm.graph.passes.rewrite import Declined, Input, Match, require, required, rule
+from fastnorm.graph.passes.rewrite import Input, Match, require, required, rule
 from fastnorm.graph.rules import folding
-from fastnorm.graph.rules.norms import activated
+from fastnorm.graph.rules.layers import (
+    LayerOptions,
+    activated,
+    linear_behind,
+    require_affine,
+    require_reorderable,
+)
 from fastnorm.launch.conv.geometry import POINT
 from fastnorm.launch.matmul.products import matmul
 from fastnorm.operators.base import Traced
@@ -25,10 +27,8 @@ from fastnorm.operators.options import ConvOptions, LinearOptions, PoolOptions, 
 from fastnorm.operators.pools import AVG_POOLS
 from fastnorm.operators.products import LINEAR
 from fastnorm.operators.resize import RESIZE
-from fastnorm.operators.shapes import CONCATENATE, RESHAPE, TRANSPOSE
-from fastnorm.runtime.precision import effective
+from fastnorm.operators.shapes import CONCATENATE
 
-_Layer = TypeVar("_Layer", bound=ConvOptions | LinearOptions)
 # These are the costs, in multiply-adds for each element, of writing a resize or a pool and of adding it.
 _RESAMPLING_COST, _SUM_COST = 30, 15
 # With fewer rows, multiplying two layers' weights would not repay its time.
@@ -36,37 +36,10 @@ _FEWEST_MERGED_ROWS = 64
 _conv = op(CONV).named("conv")
 
 
-def require_reorderable(match: Match, layer: Node[_Layer]) -> None:
-    """Decline unless the layer's sums may be reordered, and there is room for new weights."""
-    x, weight, bias, _ = layer.inputs
-    precision = layer.options.precision if isinstance(layer.options, ConvOptions) else "default"
-    require(effective(precision) != "high", "high precision keeps the order of the steps")
-    dtypes = {
-        x.dtype,
-        COMPUTE_TYPES[weight.dtype] if layer.operator is LINEAR else weight.dtype,
-        match.root.dtype,
-    }
-    require(dtypes in ({FLOAT32}, {FLOAT64}), "the dtypes are not all float32 or all float64")
-    require(layer.has_constant_weights, "the weights are not constants")
-    match.require_room(weight)
-    require(not (bias and folding.is_large(bias.constant)), "the bias is large")
-    require(not folding.has_exact_sums(weight.constant), "the layer's sums may be exact")
-
-
-def _require_pointwise(match: Match, layer: Node[_Layer]) -> None:
+def _require_pointwise(match: Match, layer: Node[LayerOptions]) -> None:
     if isinstance(layer.options, ConvOptions):
         require(layer.options.geometry.is_pointwise, "the convolution is not pointwise")
     require_reorderable(match, layer)
-
-
-def _require_affine(layer: Node[_Layer]) -> None:
-    require(
-        not (layer.options.activation or layer.optional("residual")), "it has an activation or a residual"
-    )
-
-
-def has_one_use(value: Value) -> bool:
-    return len(value.users) == 1 and sum(map(len, value.users.values())) == 1
 
 
 def _pointwise(
@@ -79,7 +52,7 @@ def _pointwise(
 
 def _is_better_resized_last(part: Value, conv: Node[ConvOptions]) -> bool:
     resize, nhwc = part.made_by(RESIZE), conv.options.nhwc
-    if not (resize and has_one_use(part) and resize.options.nhwc == nhwc):
+    if not (resize and part.has_one_use and resize.options.nhwc == nhwc):
         return False
     if resize.source.dtype != conv.source.dtype:
         return False
@@ -107,7 +80,7 @@ def convolve_before_resize(match: Match) -> Traced:
     conv = match.node("conv", ConvOptions)
     (x, weight, bias, residual), axis = conv.inputs, 3 if conv.options.nhwc else 1
     join = x.made_by(CONCATENATE)
-    parts = join.inputs if join and join.options.axis == axis and has_one_use(x) else [x]
+    parts = join.inputs if join and join.options.axis == axis and x.has_one_use else [x]
     moved = [_is_better_resized_last(part, conv) for part in parts]
     require(any(moved), "no input is better resized last")
     require(
@@ -169,7 +142,7 @@ def convolve_after_average_pool(match: Match) -> Traced:
     After: conv1x1(avg_pool(x))
     """
     conv, pool = match.node("conv", ConvOptions), match.node("pool", PoolOptions)
-    _require_affine(conv)
+    require_affine(conv)
     _require_pointwise(match, conv)
     is_padded = pool.options.count_include_pad and any(
         axis.padding or axis.padding_after for axis in pool.options.axes
@@ -186,46 +159,6 @@ def convolve_after_average_pool(match: Match) -> Traced:
     require(conv.input("weight").constant.all(), "a weight is 0")
     pooled = match.apply(pool.operator, [conv.source], pool.options)
     return match.apply(CONV, conv.inputs_with(x=pooled), conv.options)
-
-
-def before_views(x: Value) -> tuple[Value, list[Node]]:
-    """Return the value that x shows through reshapes and transposes that nothing else reads, and those."""
-    views = []
-    while x.node and x.node.operator in (RESHAPE, TRANSPOSE) and has_one_use(x):
-        views.append(x.node)
-        x = x.node.source
-    return x, views[::-1]
-
-
-def require_same_rows(x: Value, is_last: bool, source_is_last: bool) -> None:
-    """Decline unless x's views keep each pixel's channels, and the order of the pixels.
-
-    x, and the value before its views, each have the channels last or on axis 1.
-    """
-    source, views = before_views(x)
-    before, after = (
-        tuple(range(value.like.ndim)) if last else channels_last(value.like.ndim)
-        for value, last in ((source, source_is_last), (x, is_last))
-    )
-    require(source.shape[before[-1]] == x.shape[after[-1]], "the views change the channels")
-    region = Region(
-        source.shape, source.dtype, dense_strides(source.shape, source.dtype.itemsize, before), source
-    )
-    try:
-        for view in views:
-            region = view.operator.run(view.options, region)
-    except NeedsCopy:
-        raise Declined("the views reorder the rows") from None
-    require(lies_in(region, source.dtype, after), "the views reorder the rows")
-
-
-def linear_behind(x: Value, is_last: bool) -> Node[LinearOptions]:
-    """Return the linear layer whose rows are those of x, in order. x has the channels last, or on axis 1."""
-    source, _ = before_views(x)
-    layer = required(source.made_by(LINEAR), "no linear layer comes before")
-    require(has_one_use(source), "the first layer's result has other uses")
-    require_same_rows(x, is_last, True)
-    return layer
 
 
 def _merged_weights(match: Match, first: Node, second: Node) -> tuple[np.ndarray, np.ndarray]:
@@ -259,8 +192,8 @@ def merge_consecutive_convolutions(match: Match) -> Traced:
     After: conv1x1(x, w @ v, w @ a + b)
     """
     first, second = match.node("first", ConvOptions), match.node("second", ConvOptions)
-    _require_affine(first)
-    require(has_one_use(match["first"]), "the first layer's result has other uses")
+    require_affine(first)
+    require(match["first"].has_one_use, "the first layer's result has other uses")
     require(first.options.nhwc == second.options.nhwc, "the layers have different channel axes")
     _require_pointwise(match, second)
     _require_pointwise(match, first)
@@ -283,7 +216,7 @@ def merge_consecutive_layers(match: Match) -> Traced:
     x, residual = second.source, second.optional("residual")
     is_last = isinstance(second.options, LinearOptions) or second.options.nhwc
     first = linear_behind(x, is_last)
-    _require_affine(first)
+    require_affine(first)
     _require_pointwise(match, second)
     require_reorderable(match, first)
     source, merged = first.source, _merged_weights(match, first, second)

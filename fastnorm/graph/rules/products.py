@@ -6,12 +6,13 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from fastnorm.arrays.arguments import COMPUTE_TYPES, FLOAT32, is_float
-from fastnorm.graph.ir import Node
+from fastnorm.graph.ir import Node, are_constants
 from fastnorm.graph.passes.patterns import Capture, op
 from fastnorm.graph.passes.rewrite import Declined, Match, require, required, rule
 from fastnorm.graph.rules import folding
 from fastnorm.graph.rules.broadcasts import as_parameter, varies_within
-from fastnorm.graph.rules.norms import activated, as_arithmetic
+from fastnorm.graph.rules.layers import activated, require_affine
+from fastnorm.graph.rules.norms import as_arithmetic
 from fastnorm.launch.matmul.narrowing import is_half
 from fastnorm.operators.base import Operator, Traced, along
 from fastnorm.operators.convolutions import CONVOLUTIONS, TRANSPOSED
@@ -96,7 +97,7 @@ def split_bias_from_shared_weight(match: Match) -> Traced:
 def _require_open(match: Match) -> None:
     """Decline unless the product ends with its bias, and nothing else reads the result."""
     node, result = _product_node(match), match["product"]
-    require(not (node.options.activation or node.optional("residual")), "it has an activation or a residual")
+    require_affine(node)
     require(len(result.users) == 1, "the product has other users")
     require(result.dtype == match.root.dtype, "the dtype changes after the product")
 
@@ -160,7 +161,7 @@ def fold_batch_norm(match: Match) -> Traced:
     axis = norm.options.channel_axis % match.root.like.ndim
     require(axis == _output_axis(_product_node(match)), "the norm's channels are not the layer's outputs")
     _require_foldable(match, norm.options.activation)
-    require(all(not value or value.data is not None for value in norm.parameters), "the norm is not constant")
+    require(are_constants(norm.parameters), "the norm is not constant")
     mean, spread, weight, bias = (
         value.constant.astype(float) if value else unset
         for value, unset in zip(norm.parameters, (0, 1, 1, 0))

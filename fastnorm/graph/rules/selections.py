@@ -6,14 +6,14 @@ from typing import NamedTuple
 from fastnorm.arrays.arguments import Shape
 from fastnorm.arrays.lengths import nominal
 from fastnorm.arrays.region import slice_range
-from fastnorm.graph.ir import Node
+from fastnorm.graph.ir import Node, Value
 from fastnorm.operators.attention import ROTATE
 from fastnorm.operators.base import Traced
 from fastnorm.operators.norms import ADD_LAYER_NORM, ADD_RMS_NORM, LAYER_NORM, RMS_NORM
 from fastnorm.operators.products import LINEAR, MATMUL
 from fastnorm.operators.quantized import INTEGER_PRODUCT, NIBBLE_PRODUCT
 from fastnorm.operators.reductions import LOG_SOFTMAX, MAX, MEAN, MIN, SOFTMAX, SUM, VAR
-from fastnorm.operators.shapes import CONCATENATE, RESHAPE, SLICE, TRANSPOSE
+from fastnorm.operators.shapes import CONCATENATE, RESHAPE, SLICE, TRANSPOSE, index_per_axis
 
 LAYERS = LINEAR, INTEGER_PRODUCT, NIBBLE_PRODUCT
 _NORMS = LAYER_NORM, RMS_NORM, ADD_LAYER_NORM, ADD_RMS_NORM
@@ -71,10 +71,7 @@ class Selection(NamedTuple):
 
 def indices_of(node: Node) -> list[int | slice]:
     """Return the index that a slice has for each axis of its input."""
-    key = [index for index in node.options.key if index is not None]
-    at = key.index(Ellipsis)
-    key[at : at + 1] = [slice(None)] * (node.source.like.ndim + 1 - len(key))
-    return key
+    return index_per_axis(node.options.key, node.source.like.ndim)
 
 
 def range_of(index: int | slice, length: int) -> tuple[int, int, int]:
@@ -82,6 +79,26 @@ def range_of(index: int | slice, length: int) -> tuple[int, int, int]:
     if isinstance(index, slice):
         return slice_range(index, length)
     return index + length if index < 0 else index, 1, 1
+
+
+class AxisSlice(NamedTuple):
+    source: Value
+    start: int
+    stop: int
+
+
+def axis_slice(part: Value, axis: int) -> AxisSlice | None:
+    """Return what the part is a slice of, if it is cut along this axis alone."""
+    if not (node := part.made_by(SLICE)):
+        return None
+    for index in node.options.key:
+        if index is not Ellipsis and not (isinstance(index, slice) and index.step in (None, 1)):
+            return None
+    source = node.source
+    if any(a != b for place, (a, b) in enumerate(zip(part.shape, source.shape)) if place != axis):
+        return None
+    start, count, _ = range_of(indices_of(node)[axis], source.shape[axis])
+    return AxisSlice(source, start, start + count)
 
 
 def _followers(node: Node, axis: int) -> tuple[str, ...] | None:

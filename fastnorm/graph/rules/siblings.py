@@ -12,6 +12,7 @@ from fastnorm.graph.ir import Node, Value
 from fastnorm.graph.passes.patterns import Capture, op
 from fastnorm.graph.passes.rewrite import Match, require, rule
 from fastnorm.graph.rules.folding import has_exact_sums
+from fastnorm.graph.rules.layers import is_affine
 from fastnorm.launch.elementwise.copies import copy
 from fastnorm.operators.base import Traced
 from fastnorm.operators.products import LINEAR
@@ -22,7 +23,7 @@ def _is_plain_linear(node: Node, x: Value) -> bool:
     return (
         node.operator is LINEAR
         and node.source is x
-        and not (node.options.activation or node.optional("residual"))
+        and is_affine(node)
         and node.has_constant_weights
         and not all(user.operator.term for user in node.results[0].users)
     )
@@ -66,8 +67,8 @@ def merge_sibling_linears(match: Match) -> Traced:
     bias = graph.made(merged_bias) if any(biases) else None
     whole = match.apply(LINEAR, (x, merged, bias, None), first.options)
     starts = np.cumsum([weight.shape[0] for weight in weights[:-1]]).tolist()
-    if graph.shelf and merged.data is not None:
-        for weight, rows in zip(weights, np.split(merged.data, starts)):
+    if graph.shelf:
+        for weight, rows in zip(weights, np.split(merged.constant, starts)):
             graph.shelf.note_part(weight.data, rows)
     results = np.split(whole, starts, -1)
     match.replacements.update(zip((layer.results[0] for layer in layers[1:]), results[1:]))

@@ -10,6 +10,7 @@ from fastnorm.executor.signatures.base import Window
 from fastnorm.graph.ir import Node
 from fastnorm.graph.passes.patterns import op
 from fastnorm.graph.passes.rewrite import Match, require, rule
+from fastnorm.graph.rules.layers import require_affine
 from fastnorm.launch.conv.geometry import POINT
 from fastnorm.launch.conv.winograd_parts import shortest_paying
 from fastnorm.operators.base import Traced
@@ -40,12 +41,12 @@ def split_filter_columns(match: Match) -> Traced:
     After: the sum of the shifted parts of conv(x, v), where v is [width * outputs, channels, height, 1]
     """
     conv = match.node("conv", ConvOptions)
-    (x, weight, bias, residual), options = conv.inputs, conv.options
+    (x, weight, bias, _), options = conv.inputs, conv.options
     (down, across), (below, after), channels, outputs, groups = geometry = options.geometry
     require(channels >= _MANY_CHANNELS, "there are few channels")
     require(_WIDE <= across.size <= _WIDEST, "the filters are narrow or very wide")
     require((groups, across.stride) == (1, 1) and not options.nhwc, "it is grouped, strided or channels-last")
-    require(not (residual or options.activation), "it has an activation or a residual")
+    require_affine(conv)
     require(weight.data is not None, "the weights are not constants")
     require(match.root.dtype.itemsize >= 4, "the partial sums would be rounded to a half type")
     require(min(across.padding, after) >= 0, "the padding crops")
