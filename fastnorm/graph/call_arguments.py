@@ -11,9 +11,9 @@ from types import MethodType
 import numpy as np
 
 from fastnorm.arrays.arguments import Shape, real_array
+from fastnorm.arrays.broadcasting import unbroadcast
 from fastnorm.arrays.memory import Order, memory_order, order_of
 from fastnorm.functional.pillow import mode_of
-from fastnorm.graph.weights import constants
 from fastnorm.operand.trees import map_leaves
 from fastnorm.tensor.dlpack import imported
 from fastnorm.tensor.tensor import Tensor
@@ -59,7 +59,7 @@ def without_gaps(array: np.ndarray) -> np.ndarray:
     if array.flags.c_contiguous:
         return array
     order = order_of(array)
-    dense = np.ascontiguousarray(constants.stored(array).transpose(order)).transpose(np.argsort(order))
+    dense = np.ascontiguousarray(unbroadcast(array).transpose(order)).transpose(np.argsort(order))
     return np.broadcast_to(dense, array.shape)
 
 

@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike
 
+from fastnorm.arrays.broadcasting import unbroadcast
 from fastnorm.graph.ir import Graph, Value
-from fastnorm.graph.weights import constants
 from fastnorm.operand.syntax import Operand
 from fastnorm.operators.base import Operator, Options, Typed, like
 
@@ -82,7 +82,7 @@ class Hlo(Operand):
     def _lift(self, array: np.ndarray | Hlo) -> Hlo:
         if isinstance(array, Hlo):
             return array
-        core = constants.stored(array) if array.size else array
+        core = unbroadcast(array) if array.size else array
         lifted: Any = np.broadcast_to(self.emit("constant", core, value=_dense(core)), array.shape)
         lifted.known = array
         return lifted

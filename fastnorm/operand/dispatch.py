@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from fastnorm.arrays.arguments import Shape, is_float
+from fastnorm.launch.elementwise.large_arrays import COMPARISONS
 from fastnorm.operand.numpy_functions import FUNCTIONS, as_operand
 from fastnorm.operand.trees import leaves_of
 from fastnorm.operators.base import Operator, Options
@@ -22,7 +23,6 @@ Arguments = dict[str, Any]
 PLAIN = {int, float, bool, np.ndarray}
 # Looking a type up here is quicker than an isinstance that fails.
 NEVER_OPERANDS = PLAIN | {type(None), str, tuple}
-_ORDERINGS = {np.equal, np.not_equal, np.less, np.less_equal, np.greater, np.greater_equal}
 
 
 def _holds(dtype: np.dtype, number: int) -> bool:
@@ -41,7 +41,7 @@ def ufunc_inputs(ufunc: np.ufunc, inputs: Sequence[object]) -> Sequence[object]:
         for value in inputs
     ]
     dtypes = loop_types(ufunc, tuple(getattr(value, "dtype", type(value)) for value in inputs))
-    if ufunc in _ORDERINGS and dtypes[0].kind in "iu":
+    if ufunc in COMPARISONS and dtypes[0].kind in "iu":
         # An integer beyond the other side's range can still be compared with it.
         dtypes = tuple(
             np.min_scalar_type(value) if type(value) is int and not _holds(dtype, value) else dtype

@@ -16,6 +16,7 @@ from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
 from numpy.typing import DTypeLike
 
 from fastnorm.arrays.arguments import is_real, real_array
+from fastnorm.arrays.broadcasting import padded
 from fastnorm.arrays.lengths import is_free, lengths_in
 from fastnorm.arrays.region import broadcast_to, placeholder
 from fastnorm.launch.elementwise.large_arrays import MANY
@@ -274,7 +275,7 @@ _answers(np.vstack)(lambda _, tup: np.concatenate([_at_least(2, x) for x in tup]
 
 
 def _at_least(rank: int, x: Traced) -> Traced:
-    return np.reshape(x, (1,) * (rank - np.ndim(x)) + np.shape(x))
+    return np.reshape(x, padded(np.shape(x), rank))
 
 
 def _along(x: Traced, axis: int, index: Traced | slice | int) -> Traced:
@@ -374,14 +375,10 @@ def _pad(
         return NotImplemented
     original, pairs = array, _pad_widths(pad_width, array.ndim)
     fill = constant_values if hasattr(constant_values, "_apply") else np.asarray(constant_values)
+    options = PadOptions(tuple((before, after) for before, after in pairs), mode)
     if mode == "constant" and lengths_in(pairs) and array.size:
-        return _operand(array)._apply(
-            PAD,
-            (array, fill.astype(array.dtype)),
-            PadOptions(tuple((before, after) for before, after in pairs)),
-        )
+        return _operand(array)._apply(PAD, (array, fill.astype(array.dtype)), options)
     if _pads_at_once(array, pairs, mode, fill):
-        options = PadOptions(tuple((before, after) for before, after in pairs), mode)
         return _operand(array)._apply(PAD_AT_ONCE, (array, fill.astype(array.dtype)), options)
     if not any(map(any, pairs)):
         array = np.copy(array)

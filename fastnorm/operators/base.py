@@ -14,6 +14,7 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from fastnorm.arrays.arguments import Shape, float_type
+from fastnorm.arrays.broadcasting import padded
 from fastnorm.arrays.region import placeholder
 from fastnorm.executor.queue import Array
 from fastnorm.launch.elementwise.reductions import total
@@ -206,6 +207,6 @@ def sum_to_shape(grad: np.ndarray, shape: Shape) -> np.ndarray:
     """Sums a gradient over the axes along which its input was broadcast."""
     if grad.shape == shape:
         return grad
-    padded = (1,) * (grad.ndim - len(shape)) + shape
-    axes = tuple(axis for axis in range(-grad.ndim, 0) if padded[axis] == 1 != grad.shape[axis])
+    lengths = padded(shape, grad.ndim)
+    axes = tuple(axis for axis in range(-grad.ndim, 0) if lengths[axis] == 1 != grad.shape[axis])
     return total(grad, axes).reshape(shape)

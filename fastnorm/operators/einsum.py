@@ -9,6 +9,7 @@ import numpy as np
 
 from fastnorm.arrays.arguments import is_float
 from fastnorm.arrays.region import broadcast_shapes, placeholder
+from fastnorm.launch.matmul.narrowing import is_half
 from fastnorm.launch.matmul.products import matmul
 from fastnorm.operators.base import Gradients, Operator, Traced
 from fastnorm.operators.options import EinsumOptions
@@ -63,9 +64,7 @@ def _grouped(x: Traced, labels: str, *groups: str) -> Traced:
     summed = tuple(axis for axis, label in enumerate(labels) if label not in kept)
     if summed:
         # In 16 bits, sums stall.
-        x = (x.astype(np.float32) if is_float(x.dtype) and x.dtype.itemsize == 2 else x).sum(
-            summed, keepdims=True
-        )
+        x = (x.astype(np.float32) if is_half(x.dtype) else x).sum(summed, keepdims=True)
     return x.transpose([*map(labels.index, kept), *summed]).reshape(shape)
 
 

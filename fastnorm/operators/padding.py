@@ -19,14 +19,17 @@ def _infer(options: PadOptions, x: np.ndarray, _: np.ndarray) -> np.ndarray:
     )
 
 
+def _inside(options: PadOptions, x: Array) -> tuple[slice, ...]:
+    return tuple([slice(before, before + length) for length, (before, _) in zip(x.shape, options.widths)])
+
+
 def _job(options: PadOptions, queue: Queue, x: Array, fill: Array, out: Array) -> None:
-    widths = options.widths
-    for axis, (before, after) in enumerate(widths):
+    for axis, (before, after) in enumerate(options.widths):
         # No Job may be empty, so each margin reaches one element into x's place.
         for width, margin in ((before, slice(before + 1)), (after, slice(before + x.shape[axis] - 1, None))):
             if width != 0:
                 copy(queue, out[(*[slice(None)] * axis, margin)], fill)
-    copy(queue, out[tuple(slice(before, before + length) for length, (before, _) in zip(x.shape, widths))], x)
+    copy(queue, out[_inside(options, x)], x)
 
 
 # The margins get the scalar `fill`. This is for free lengths, on which a concatenation would take a guard.
@@ -77,10 +80,6 @@ def edges(x: Traced, axis: int, widths: Sequence[int], mode: str) -> list[Traced
         return found
     shapes = [(*x.shape[:axis], width, *x.shape[axis + 1 :]) for width in widths]
     return [np.broadcast_to(edge, shape) for edge, shape in zip(found, shapes)]
-
-
-def _inside(options: PadOptions, x: np.ndarray) -> tuple[slice, ...]:
-    return tuple([slice(before, before + length) for length, (before, _) in zip(x.shape, options.widths)])
 
 
 def _margins(padded: np.ndarray, inside: tuple[slice, ...], axis: int) -> list[np.ndarray]:

@@ -12,10 +12,12 @@ from numpy.lib.array_utils import byte_bounds
 
 from fastnorm._native.runtime import _launch, _pool
 from fastnorm.arrays.arguments import Shape
+from fastnorm.arrays.broadcasting import unbroadcast
 from fastnorm.arrays.memory import Order, start_of
 from fastnorm.executor.queue import NOW, Array
 from fastnorm.replay._cache import ArrayLike, Composed, Constant, Maker, Place, RecordedJob, Replay
 from fastnorm.replay.stand_ins import GuardingQueue, Memory, StandIn, Unrecordable
+from fastnorm.runtime.memory import CACHE_LINE
 from fastnorm.tensor import tape
 from fastnorm.tensor._eager import TapeEntry, fresh, is_tensor
 from fastnorm.tensor.modes import modes
@@ -26,7 +28,6 @@ if TYPE_CHECKING:
 # Of arguments, results and scratch together. Past it, the Python in a call is a few percent of its time.
 MOST_BYTES = 4 << 20
 _MOST_JOBS = 256
-_CACHE_LINE = 64
 _Value = TypeVar("_Value")
 
 
@@ -45,8 +46,8 @@ def _span(array: np.ndarray) -> int:
 
 def _array_like(model: np.ndarray) -> np.ndarray:
     """New memory with the very strides of `model`, which starts on a cache line."""
-    raw = np.empty(_span(model) + _CACHE_LINE, np.uint8)
-    offset = -start_of(raw) % _CACHE_LINE + start_of(model) - byte_bounds(model)[0]
+    raw = np.empty(_span(model) + CACHE_LINE, np.uint8)
+    offset = -start_of(raw) % CACHE_LINE + start_of(model) - byte_bounds(model)[0]
     return np.ndarray(model.shape, model.dtype, raw, offset, model.strides)
 
 
@@ -98,10 +99,10 @@ class _CallRecorder:
         constants = [array for array in arrays if type(array) is np.ndarray]
         for constant in constants:
             self._count(constant)
-        before = [_distinct_bytes(constant) for constant in constants]
+        before = [unbroadcast(constant).tobytes() for constant in constants]
         plain = [cast(StandIn, array).array if type(array) is StandIn else array for array in arrays]
         _launch.launch_flat(binder, plain, numbers, reals, program)
-        if before != [_distinct_bytes(constant) for constant in constants]:
+        if before != [unbroadcast(constant).tobytes() for constant in constants]:
             raise Unrecordable("a Job wrote to memory that did not come from its queue")
         self.constants += constants
         self.launches.append(_Launch(binder, list(arrays), list(numbers), list(reals), program))
@@ -114,10 +115,6 @@ class _CallRecorder:
             yield
         finally:
             vars(NOW).clear()
-
-
-def _distinct_bytes(array: np.ndarray) -> bytes:
-    return array[tuple(slice(None if stride else 1) for stride in array.strides)].tobytes()
 
 
 def is_recording() -> bool:
@@ -191,7 +188,7 @@ class _Assembler:
             return stand_in.array, self._place(memory), stand_in.offset
         if memory not in self._offsets:
             self._offsets[memory] = self._workspace_bytes
-            self._workspace_bytes += (memory.array.nbytes // _CACHE_LINE + 1) * _CACHE_LINE
+            self._workspace_bytes += (memory.array.nbytes // CACHE_LINE + 1) * CACHE_LINE
         return stand_in.array, Place.WORKSPACE, self._offsets[memory] + stand_in.offset
 
     def replay(self, recorder: _CallRecorder, result: object) -> Replay:

@@ -11,12 +11,12 @@ from contextlib import contextmanager
 import numpy as np
 
 from fastnorm._native.runtime import _pool
+from fastnorm.runtime.memory import CACHE_LINE
 
 # The pool gives huge pages to an array of this size.
 _HUGE_PAGE = 2 << 20
 # Pages take memory only once they are written, so a chunk wastes less than one huge page.
 _CHUNK = 16 * _HUGE_PAGE
-_CACHE_LINE = 64
 
 
 class _Filling(threading.local):
@@ -44,7 +44,7 @@ class WeightPages:
     def take(self, size: int) -> np.ndarray:
         if size > self._rest.size:
             self._rest = _pool.empty((_CHUNK,), self._rest.dtype)
-        taken, self._rest = self._rest[:size], self._rest[size + -size % _CACHE_LINE :]
+        taken, self._rest = self._rest[:size], self._rest[size + -size % CACHE_LINE :]
         return taken
 
 

@@ -4,6 +4,8 @@ import os
 
 from fastnorm._native.runtime import _pool
 
+CACHE_LINE = 64
+
 held_bytes = _pool.held_bytes
 
 

@@ -9,6 +9,7 @@ from operator import attrgetter
 import numpy as np
 
 from fastnorm.arrays.arguments import FLOAT32, is_float
+from fastnorm.arrays.broadcasting import unbroadcast
 from fastnorm.arrays.lengths import Scope, is_free, is_modest, key_of, lengths_in
 from fastnorm.arrays.memory import order_of
 from fastnorm.arrays.region import placeholder
@@ -277,7 +278,7 @@ class Graph:
             return False
         if operator.is_view and (operator is not RESHAPE or inputs[0].constant.flags.c_contiguous):
             return True
-        stored = sum(constants.stored(value.constant).size for value in dict.fromkeys(inputs) if value)
+        stored = sum(unbroadcast(value.constant).size for value in dict.fromkeys(inputs) if value)
         return likes[0].size <= max(_LARGEST_FOLDED, stored) and (
             self.budget is None or self.budget.has_room(sum(result.nbytes for result in likes))
         )

@@ -5,9 +5,9 @@ import math
 import numpy as np
 
 from fastnorm.arrays.arguments import NEGATIVE_SLOPE, is_float
+from fastnorm.arrays.broadcasting import padded
 from fastnorm.graph.passes.patterns import Capture, Pattern, op, reciprocal, reshaped, scalar, scaled, squared
 from fastnorm.graph.passes.rewrite import Match, require, rule
-from fastnorm.graph.rules.broadcasts import padded
 from fastnorm.graph.rules.products import PRODUCTS
 from fastnorm.launch.elementwise.large_arrays import OF_FUNCTIONS, is_large
 from fastnorm.operators.base import Operator, Traced, reduced_shape

@@ -5,11 +5,8 @@ from collections.abc import Sequence
 import numpy as np
 
 from fastnorm.arrays.arguments import Shape
+from fastnorm.arrays.broadcasting import padded
 from fastnorm.operators.base import Traced
-
-
-def padded(shape: Shape, rank: int) -> Shape:
-    return (1,) * (rank - len(shape)) + shape
 
 
 def varying_axes(shape: Shape, rank: int) -> list[int]:

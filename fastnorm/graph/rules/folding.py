@@ -11,9 +11,9 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from fastnorm.arrays.arguments import FLOAT32
+from fastnorm.arrays.broadcasting import unbroadcast
 from fastnorm.arrays.memory import order_of
 from fastnorm.executor.queue import NOW
-from fastnorm.graph.weights.constants import stored
 from fastnorm.launch.elementwise.formulas import evaluate
 from fastnorm.launch.elementwise.large_arrays import MANY
 
@@ -34,7 +34,7 @@ def largest(values: ArrayLike) -> float:
     array = np.asarray(values)
     if array.size == 1:
         return abs(float(array.item()))
-    return float(np.maximum.reduce(np.abs(stored(array)), None, initial=0))
+    return float(np.maximum.reduce(np.abs(unbroadcast(array)), None, initial=0))
 
 
 def is_large(offsets: ArrayLike) -> bool:

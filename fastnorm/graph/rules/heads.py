@@ -7,10 +7,10 @@ import numpy as np
 
 from fastnorm._native.runtime._launch import MOST_AXES
 from fastnorm.arrays.arguments import Shape
+from fastnorm.arrays.broadcasting import padded
 from fastnorm.graph.ir import Node, Value
 from fastnorm.graph.passes.patterns import ELEMENTWISE, Capture, op, scalar
 from fastnorm.graph.passes.rewrite import Match, require, require_one_compute_type, required, rule
-from fastnorm.graph.rules.broadcasts import padded
 from fastnorm.graph.rules.selections import axis_slice
 from fastnorm.operators.attention import ROTATE
 from fastnorm.operators.base import Traced

@@ -5,6 +5,7 @@ import math
 import numpy as np
 
 from fastnorm.arrays.arguments import Shape, is_float
+from fastnorm.arrays.broadcasting import padded
 from fastnorm.arrays.lengths import is_free
 from fastnorm.graph.ir import Node, Value, are_constants
 from fastnorm.graph.passes.patterns import (
@@ -25,7 +26,7 @@ from fastnorm.graph.passes.rewrite import (
     required,
     rule,
 )
-from fastnorm.graph.rules.broadcasts import as_parameter, padded, varies_within, varying_axes
+from fastnorm.graph.rules.broadcasts import as_parameter, varies_within, varying_axes
 from fastnorm.graph.rules.layers import activated
 from fastnorm.operators import norms
 from fastnorm.operators.base import Operator, Traced, along, count_over, other_axes, reduced_shape

@@ -2,10 +2,10 @@
 
 import numpy as np
 
+from fastnorm.arrays.broadcasting import unbroadcast
 from fastnorm.graph.ir import Value
 from fastnorm.graph.passes.patterns import op, reshaped
 from fastnorm.graph.passes.rewrite import Match, require, required, rule
-from fastnorm.graph.weights.constants import stored
 from fastnorm.operators.base import Traced
 from fastnorm.operators.convolutions import CONVOLUTIONS
 from fastnorm.operators.options import ConvOptions, TransposeOptions, Widths
@@ -17,7 +17,7 @@ _padded = op((CONCATENATE, PAD)).named("padded")
 
 def _is_zeros(value: Value) -> bool:
     source = node.source if (node := value.made_by(BROADCAST)) else value
-    return source.data is not None and not stored(source.data).any()
+    return source.data is not None and not unbroadcast(source.data).any()
 
 
 def _unpadded(padded: Value) -> tuple[Value, Widths]:

@@ -3,13 +3,13 @@
 import numpy as np
 
 from fastnorm.arrays.arguments import FLOAT32
+from fastnorm.arrays.broadcasting import unbroadcast
 from fastnorm.arrays.region import broadcast_shapes
 from fastnorm.graph.ir import Node, Value
 from fastnorm.graph.passes.patterns import Capture, Pattern, op, scalar
 from fastnorm.graph.passes.rewrite import Input, Match, require, required, rule
 from fastnorm.graph.rules.broadcasts import varying_axes
 from fastnorm.graph.trace import value_of
-from fastnorm.graph.weights.constants import stored
 from fastnorm.launch.conv.geometry import Geometry
 from fastnorm.launch.matmul.integers import Rounding
 from fastnorm.operand.syntax import apply
@@ -104,7 +104,7 @@ def view_before_dequantize(match: Match) -> Traced:
         else:
             require(parameter.data is not None and x.data is not None, "only constants have per-axis scales")
             moved.append(
-                stored(view.operator.run(view.options, np.broadcast_to(parameter.constant, x.shape)))
+                unbroadcast(view.operator.run(view.options, np.broadcast_to(parameter.constant, x.shape)))
             )
     return match.apply(DEQUANTIZE, moved, None)
 

@@ -2,10 +2,10 @@
 
 import numpy as np
 
+from fastnorm.arrays.broadcasting import padded
 from fastnorm.graph.ir import Node, Value
 from fastnorm.graph.passes.patterns import ELEMENTWISE, Capture, op
 from fastnorm.graph.passes.rewrite import Match, require, rule
-from fastnorm.graph.rules.broadcasts import padded
 from fastnorm.operators.base import Traced
 from fastnorm.operators.options import TransposeOptions
 from fastnorm.operators.shapes import RESHAPE, TRANSPOSE

@@ -8,6 +8,7 @@ from numpy.lib.array_utils import byte_bounds
 
 from fastnorm._platform import pages
 from fastnorm.arrays.arguments import as_array, is_real
+from fastnorm.arrays.broadcasting import unbroadcast
 from fastnorm.graph.weights import constants
 
 # Up to here, comparing the bytes is as quick as asking the kernel.
@@ -51,7 +52,7 @@ def snapshot(source: object) -> Callable[[], bool] | None:
     if is_lazy and getattr(source, "nbytes", 0) > _LARGEST_COMPARED:
         return None
     array = _values(source)
-    size = constants.stored(array).nbytes
+    size = unbroadcast(array).nbytes
     if size > _SMALL and (test := _by_pages(source, array)):
         return test
     if size > _LARGEST_COMPARED:
@@ -62,5 +63,5 @@ def snapshot(source: object) -> Callable[[], bool] | None:
     copy = constants.interned(array, private=False)
     return lambda: (
         (now := _values(source)).shape == copy.shape
-        and constants.same_bits(constants.stored(now), constants.stored(copy))
+        and constants.same_bits(unbroadcast(now), unbroadcast(copy))
     )

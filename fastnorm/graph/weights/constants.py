@@ -8,6 +8,7 @@ from weakref import WeakValueDictionary
 
 import numpy as np
 
+from fastnorm.arrays.broadcasting import unbroadcast
 from fastnorm.arrays.lengths import key_of, map_lengths
 from fastnorm.arrays.memory import is_dense, memory_order, owner_of, start_of
 from fastnorm.graph.weights.shelf import Shelf
@@ -23,13 +24,6 @@ _arrays: WeakValueDictionary[Hashable, np.ndarray] = WeakValueDictionary()
 _LARGEST_PACKING = 8
 
 
-def stored(array: np.ndarray) -> np.ndarray:
-    """Return the array without the repeats of broadcasting."""
-    if 0 not in array.strides:
-        return array
-    return array[(*(slice(None if stride else 1) for stride in array.strides), ...)]
-
-
 def same_bits(a: np.ndarray, b: np.ndarray) -> bool:
     bits = f"u{a.itemsize}"
     return a.dtype == b.dtype and np.array_equal(a.view(bits), b.view(bits))
@@ -37,7 +31,7 @@ def same_bits(a: np.ndarray, b: np.ndarray) -> bool:
 
 def interned(array: np.ndarray, *, private: bool, shelf: Shelf | None = None) -> np.ndarray:
     """Return an equal array that nothing writes to. A `private` one can serve as it is."""
-    core = stored(array)
+    core = unbroadcast(array)
     elements = (core.squeeze() if core.size else core.ravel()).flat  # it takes at most 32 axes
     samples = elements[:: math.ceil(core.size / _SAMPLES) or 1].tobytes()
     key: Hashable = core.shape, core.dtype, memory_order(core.shape, core.strides), samples
@@ -60,7 +54,7 @@ def interned(array: np.ndarray, *, private: bool, shelf: Shelf | None = None) ->
 
 def laid_out_alike(array: np.ndarray) -> np.ndarray:
     """Return a constant with gaps and backward axes where `array` has them: they decide how NumPy sums."""
-    core = stored(array)
+    core = unbroadcast(array)
     order = memory_order(core.shape, core.strides)
     if not core.size or is_dense(core.shape, core.strides, core.itemsize, order):
         return interned(array, private=False)
