@@ -144,7 +144,7 @@ class PreparedConv2d:
             self._forget_calls()
         return result
 
-    def __getstate__(self) -> dict[str, Any]:
+    def __getstate__(self) -> dict[str, object]:
         return {"weight": self._filters.whole(), "bias": self._filters.bias, **self._arguments._asdict()}
 
     def __setstate__(self, state: dict[str, Any]) -> None:

@@ -235,10 +235,8 @@ class Tracer(Normalizable):
                     "copy one of the two first"
                 )
             whole, key = self._slice_of
-            self._value, self._writes = (
-                self._apply(SLICE, [whole], KeyOptions(key)).value,
-                self._memory.writes,
-            )
+            self._value = self._apply(SLICE, [whole], KeyOptions(key)).value
+            self._writes = self._memory.writes
         return self._value
 
     def _lift(self, array: np.ndarray) -> Tracer:

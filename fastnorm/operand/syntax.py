@@ -16,16 +16,7 @@ from fastnorm.operand.indexing import fixed_key, subscript
 from fastnorm.operand.numpy_functions import FUNCTIONS, as_operand
 from fastnorm.operators import reductions
 from fastnorm.operators.base import Operator, Options, other_axes
-from fastnorm.operators.elementwise import (
-    CAST,
-    GELU,
-    LEAKY_RELU,
-    RELU,
-    SIGMOID,
-    SILU,
-    USUAL_SLOPE,
-    of_ufunc,
-)
+from fastnorm.operators.elementwise import CAST, GELU, LEAKY_RELU, RELU, SIGMOID, SILU, USUAL_SLOPE, of_ufunc
 from fastnorm.operators.options import (
     ActivationOptions,
     AxisOptions,

@@ -9,11 +9,11 @@ from functools import partial
 
 import numpy as np
 
-from fastnorm.arrays.region import Region, as_region
+from fastnorm.arrays.region import Region, as_region, placeholder
 from fastnorm.executor.queue import Array
 from fastnorm.executor.recorder import Recorder
 from fastnorm.launch.elementwise.copies import copied, copy
-from fastnorm.operators.base import Layout, Operator, like, only_in_plans, placeholder
+from fastnorm.operators.base import Layout, Operator, like, only_in_plans
 from fastnorm.operators.options import IfOptions, LoopOptions
 
 Body = Callable[..., list[Array]]

@@ -140,11 +140,12 @@ def _gradient(
             )
         return caller_axes(dx, nhwc)
 
+    def of_bias() -> Array:
+        return total(planes, (0, *range(2, x.ndim)), is_replayed=True).ravel()
+
     is_plain = precision == "high" or options.algorithm == "direct"
     of_weight = partial(filter_gradient, *((x, planes) if is_transposed else (planes, x)), geometry, is_plain)
-    return (of_x, of_weight, lambda: total(planes, (0, *range(2, x.ndim)), is_replayed=True).ravel(), grad)[
-        : 2 + len(added)
-    ]
+    return (of_x, of_weight, of_bias, grad)[: 2 + len(added)]
 
 
 def _lowered(

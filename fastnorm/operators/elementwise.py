@@ -9,25 +9,24 @@ import numpy as np
 
 from fastnorm import _imports
 from fastnorm.arrays.arguments import COMPUTE_TYPES, Shape, float_type, is_float
-from fastnorm.arrays.region import broadcast_shapes
+from fastnorm.arrays.region import broadcast_shapes, placeholder
 from fastnorm.executor.queue import NOW
-from fastnorm.launch.elementwise import activations as _pointwise
 from fastnorm.launch.elementwise import large_arrays
+from fastnorm.launch.elementwise.activations import activate, activation_gradient, fused
 from fastnorm.launch.elementwise.copies import copy, deliver
 from fastnorm.launch.elementwise.formulas import Formula, evaluate
-from fastnorm.operators.base import (
-    EVERY_INPUT,
-    Gradients,
-    Hlo,
-    Layout,
-    Operator,
-    Traced,
-    builder,
-    float_like,
-    placeholder,
-)
+from fastnorm.operators.base import EVERY_INPUT, Gradients, Hlo, Layout, Operator, Traced, builder, float_like
 from fastnorm.operators.options import ActivationOptions, CastOptions
-from fastnorm.operators.ufuncs import UFUNCS, Ufunc, erf, flat, instruction, integer_power, same, tied
+from fastnorm.operators.ufuncs import (
+    UFUNCS,
+    Ufunc,
+    erf,
+    identity_gradient,
+    instruction,
+    integer_power,
+    split_at_ties,
+    zero_gradient,
+)
 
 
 def widened(x: Hlo) -> Hlo:
@@ -68,7 +67,7 @@ def _by_rule(rule: Formula, x: np.ndarray, grad: np.ndarray, *operands: np.ndarr
     """Returns the gradient of `x`. A large one takes a single threaded pass."""
     if (
         not large_arrays.is_large(grad, 2)
-        or rule in (flat, same)
+        or rule in (zero_gradient, identity_gradient)
         or any(operand.dtype not in COMPUTE_TYPES for operand in operands)
     ):
         return rule(grad, *operands)
@@ -162,7 +161,7 @@ def _clip(_: None, x: Traced, low: Traced, high: Traced) -> Traced:
 
 def _clip_rule(grad: np.ndarray, x: np.ndarray, low: np.ndarray, high: np.ndarray) -> np.ndarray:
     raised = np.maximum(x, low)
-    return tied(tied(grad, raised < high, raised == high), x > low, x == low)
+    return split_at_ties(split_at_ties(grad, raised < high, raised == high), x > low, x == low)
 
 
 # This takes a maximum and a minimum in one pass. The bounds are constant scalars of the input's float dtype.
@@ -219,13 +218,13 @@ def lower_activation(result: np.ndarray, x: Hlo, activation: str | None, negativ
 
 def _activation(name: str) -> Operator[ActivationOptions]:
     def run(options: ActivationOptions, x: np.ndarray, out: np.ndarray | None = None) -> np.ndarray:
-        return _pointwise.activate(x, None, _pointwise.fused(name, options.negative_slope), out)
+        return activate(x, None, fused(name, options.negative_slope), out)
 
     def gradient(
         options: ActivationOptions, grad: np.ndarray, result: np.ndarray, x: np.ndarray
     ) -> Gradients:
         before = result if name == "relu" else x
-        return (_pointwise.activation_gradient(grad, before, _pointwise.fused(name, options.negative_slope)),)
+        return (activation_gradient(grad, before, fused(name, options.negative_slope)),)
 
     return Operator[ActivationOptions](
         name,
@@ -259,4 +258,4 @@ def before_activation(
         return grad
     keeps_sign = activation == "relu" or (activation == "leaky_relu" and slope > 0)
     before = result if keeps_sign else unactivated()
-    return _pointwise.activation_gradient(grad, before, _pointwise.fused(activation, slope))
+    return activation_gradient(grad, before, fused(activation, slope))

@@ -53,9 +53,8 @@ def _affine_gradient(
 def _expand_affine(_: None, x: Traced, weight: Traced, bias: Traced | None) -> Traced:
     x = x.astype(float_type(x.dtype), copy=False)
     product = applier(x)._apply(KERNEL_MATMUL, (x, weight.astype(x.dtype, copy=False).T), None)
-    return (product if bias is None else product + bias.astype(x.dtype, copy=False)).astype(
-        x.dtype, copy=False
-    )
+    shifted = product if bias is None else product + bias.astype(x.dtype, copy=False)
+    return shifted.astype(x.dtype, copy=False)
 
 
 # This operator computes x @ weight.T + bias.

@@ -80,7 +80,7 @@ def _cross_entropy_gradient(
     x: np.ndarray,
     labels: np.ndarray,
     counts: np.ndarray,
-    saved: Traced,
+    saved: np.ndarray,
 ) -> Gradients:
     if not x.size:
         return (np.empty(x.shape, x.dtype),)

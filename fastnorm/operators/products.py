@@ -8,23 +8,14 @@ import numpy as np
 
 from fastnorm.arrays.arguments import is_float
 from fastnorm.arrays.lengths import same
-from fastnorm.arrays.region import broadcast_shapes
+from fastnorm.arrays.region import broadcast_shapes, placeholder
 from fastnorm.executor.queue import NOW, Array, Epilogue, Queue
-from fastnorm.launch.elementwise import activations as _pointwise
+from fastnorm.launch.elementwise.activations import fused
 from fastnorm.launch.indexing.gathers import refuse_negative
 from fastnorm.launch.matmul.formats import FLOAT_FORMATS, FloatWeights, LinearWeights, pack_linear
 from fastnorm.launch.matmul.integers import OutputStage
 from fastnorm.launch.matmul.products import linear, matmul, matmul_job
-from fastnorm.operators.base import (
-    FULL_PRECISION,
-    Gradients,
-    Hlo,
-    Layout,
-    Operator,
-    builder,
-    like,
-    placeholder,
-)
+from fastnorm.operators.base import FULL_PRECISION, Gradients, Hlo, Layout, Operator, builder, like
 from fastnorm.operators.elementwise import loop_types, of_ufunc, widened
 from fastnorm.operators.options import LinearOptions
 
@@ -155,11 +146,11 @@ def _linear_job(
     prepared: LinearWeights | None = None,
     epilogue: Epilogue | None = None,
 ) -> None:
-    fused = _pointwise.fused(options.activation, options.negative_slope)
+    activation = fused(options.activation, options.negative_slope)
     if prepared:
-        prepared.multiply(queue, x, out, OutputStage(None, bias, residual, fused, epilogue))
+        prepared.multiply(queue, x, out, OutputStage(None, bias, residual, activation, epilogue))
     else:
-        linear(queue, x, weight, bias, residual, fused, out, epilogue)
+        linear(queue, x, weight, bias, residual, activation, out, epilogue)
 
 
 def _linear(

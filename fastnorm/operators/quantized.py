@@ -7,7 +7,7 @@ import numpy as np
 from fastnorm.arrays.arguments import FLOAT32
 from fastnorm.arrays.region import broadcast_shapes, placeholder
 from fastnorm.executor.queue import Array, Epilogue, Queue
-from fastnorm.launch.elementwise import activations as pointwise
+from fastnorm.launch.elementwise.activations import fused
 from fastnorm.launch.images import caller_axes, kernel_shape
 from fastnorm.launch.matmul import integer_weights, integer_winograd, integers
 from fastnorm.launch.matmul.formats import NIBBLE_FORMATS, LinearWeights, pack_linear
@@ -96,8 +96,8 @@ def _job(
         epilogue = epilogue and epilogue._replace(
             operands=[caller_axes(operand, True) for operand in epilogue.operands]
         )
-    fused = pointwise.fused(options.activation, options.negative_slope)
-    output_stage = integers.OutputStage(gains, bias, residual, fused, epilogue, rounding)
+    activation = fused(options.activation, options.negative_slope)
+    output_stage = integers.OutputStage(gains, bias, residual, activation, epilogue, rounding)
     integers.convolve(queue, x, x_zero, prepared, geometry.windows if geometry else None, out, output_stage)
 
 
@@ -159,8 +159,8 @@ def _nibble_job(
     out: Array,
     epilogue: Epilogue | None = None,
 ) -> None:
-    fused = pointwise.fused(options.activation, options.negative_slope)
-    prepared.multiply(queue, x, out, integers.OutputStage(None, bias, None, fused, epilogue))
+    activation = fused(options.activation, options.negative_slope)
+    prepared.multiply(queue, x, out, integers.OutputStage(None, bias, None, activation, epilogue))
 
 
 # This linear layer has constant weights of 4 or 8 bits, as NibbleBlocks describes them.

@@ -39,7 +39,8 @@ def _reduction(
     function: Callable[..., object],
     gradient: Callable[..., Gradients] | None,
     lower: Callable[..., Hlo],
-    keeps: bool,
+    *,
+    keeps_values: bool = False,
 ) -> Operator[ReduceOptions]:
     name = function.__name__
 
@@ -65,8 +66,8 @@ def _reduction(
         job=job,
         on_lengths=in_numpy,
         in_numpy=in_numpy,
-        keeps_inputs=keeps,
-        keeps_result=keeps,
+        keeps_inputs=keeps_values,
+        keeps_result=keeps_values,
     )
 
 
@@ -144,7 +145,6 @@ SUM = _reduction(
     np.sum,
     lambda options, grad, _, x: (np.broadcast_to(grad, x.shape),),
     partial(_lower_total, "add", 0),
-    False,
 )
 MEAN = _reduction(
     np.mean,
@@ -152,12 +152,11 @@ MEAN = _reduction(
         np.broadcast_to((wide(grad) / count_over(x.shape, options.axes)).astype(x.dtype), x.shape),
     ),
     _lower_mean,
-    False,
 )
-VAR = _reduction(np.var, _var_gradient, _lower_var, True)
-MAX = _reduction(np.max, _extreme_gradient, partial(_lower_extreme, "maximum"), True)
-MIN = _reduction(np.min, _extreme_gradient, partial(_lower_extreme, "minimum"), True)
-PROD = _reduction(np.prod, _prod_gradient, partial(_lower_total, "multiply", 1), True)
+VAR = _reduction(np.var, _var_gradient, _lower_var, keeps_values=True)
+MAX = _reduction(np.max, _extreme_gradient, partial(_lower_extreme, "maximum"), keeps_values=True)
+MIN = _reduction(np.min, _extreme_gradient, partial(_lower_extreme, "minimum"), keeps_values=True)
+PROD = _reduction(np.prod, _prod_gradient, partial(_lower_total, "multiply", 1), keeps_values=True)
 
 
 def _position(function: Callable[..., object], extreme: str) -> Operator[AxisOptions]:

@@ -21,9 +21,8 @@ def _lower_axis(x: Hlo, axis: int, resized: ResizeAxis, kind: Filter) -> Hlo:
     indices, weights = tap_table(resized, kind, x.dtype)
     if indices.shape[1] == 1:
         return np.take(x, indices[:, 0], axis)
-    return (np.take(x, indices, axis) * weights.reshape(*weights.shape, *[1] * (x.ndim - 1 - axis))).sum(
-        axis + 1
-    )
+    weights = weights.reshape(*weights.shape, *[1] * (x.ndim - 1 - axis))
+    return (np.take(x, indices, axis) * weights).sum(axis + 1)
 
 
 def _lower_plane(x: Hlo, axes: Sequence[ResizeAxis]) -> Hlo:

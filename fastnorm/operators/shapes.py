@@ -12,22 +12,12 @@ from fastnorm._native.runtime._pool import empty
 from fastnorm.arrays.arguments import Shape
 from fastnorm.arrays.lengths import is_free, lengths_in, same
 from fastnorm.arrays.memory import memory_order
-from fastnorm.arrays.region import broadcast_shapes, broadcast_to, outline
+from fastnorm.arrays.region import broadcast_shapes, broadcast_to, outline, placeholder
 from fastnorm.executor.queue import NOW, Array, Queue
 from fastnorm.launch.elementwise import large_arrays
 from fastnorm.launch.elementwise.copies import copy, is_plain
 from fastnorm.launch.indexing import gathers
-from fastnorm.operators.base import (
-    Gradients,
-    Hlo,
-    Layout,
-    Operator,
-    Options,
-    Typed,
-    builder,
-    like,
-    placeholder,
-)
+from fastnorm.operators.base import Gradients, Hlo, Layout, Operator, Options, Typed, builder, like
 from fastnorm.operators.options import (
     AxisOptions,
     CastOptions,

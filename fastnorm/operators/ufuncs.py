@@ -23,15 +23,16 @@ class Ufunc(NamedTuple):
     on_lengths: bool | np.ufunc = False  # whether it runs on ints and Lengths, or what does in its place
 
 
-def flat(g: np.ndarray, *_: np.ndarray) -> np.ndarray:
+def zero_gradient(g: np.ndarray, *_: np.ndarray) -> np.ndarray:
     return np.zeros_like(g)
 
 
-def same(g: np.ndarray, *_: np.ndarray) -> np.ndarray:
+def identity_gradient(g: np.ndarray, *_: np.ndarray) -> np.ndarray:
     return g
 
 
-def tied(grad: np.ndarray, wins: np.ndarray, ties: np.ndarray) -> np.ndarray:
+def split_at_ties(grad: np.ndarray, wins: np.ndarray, ties: np.ndarray) -> np.ndarray:
+    """The winner of a maximum or a minimum gets the gradient, and equal operands get half each."""
     return np.where(wins, grad, np.where(ties, grad / 2, 0))
 
 
@@ -135,8 +136,8 @@ def erf(x: Hlo) -> Hlo:
 
 def _extreme(name: str, wins: np.ufunc) -> Ufunc:
     gradients = (
-        lambda g, y, a, b: tied(g, wins(a, b), a == b),
-        lambda g, y, a, b: tied(g, wins(b, a), a == b),
+        lambda g, y, a, b: split_at_ties(g, wins(a, b), a == b),
+        lambda g, y, a, b: split_at_ties(g, wins(b, a), a == b),
     )
     return Ufunc(name, gradients, "inputs", commutes=True, on_lengths=True)
 
@@ -146,8 +147,8 @@ def _comparison(ufunc: np.ufunc, direction: str) -> Ufunc:
 
 
 UFUNCS = {
-    "add": Ufunc("add", [same, same], commutes=True, on_lengths=True),
-    "subtract": Ufunc("subtract", [same, lambda g, y, a, b: -g], on_lengths=True),
+    "add": Ufunc("add", [identity_gradient, identity_gradient], commutes=True, on_lengths=True),
+    "subtract": Ufunc("subtract", [identity_gradient, lambda g, y, a, b: -g], on_lengths=True),
     "multiply": Ufunc(
         "multiply",
         [lambda g, y, a, b: g * b, lambda g, y, a, b: g * a],
@@ -156,17 +157,19 @@ UFUNCS = {
         on_lengths=True,
     ),
     "divide": Ufunc("divide", [lambda g, y, a, b: g / b, lambda g, y, a, b: -g * (a / b) / b], "inputs"),
-    "remainder": Ufunc(_remainder, [same, lambda g, y, a, b: -g * (a // b)], "inputs", on_lengths=True),
+    "remainder": Ufunc(
+        _remainder, [identity_gradient, lambda g, y, a, b: -g * (a // b)], "inputs", on_lengths=True
+    ),
     "fmod": Ufunc(
         _fmod, on_lengths=np.frompyfunc(lambda a, b: a % abs(b) if a >= 0 else -(-a % abs(b)), 2, 1)
     ),
-    "floor_divide": Ufunc(_floor_divide, [flat, flat], on_lengths=True),
+    "floor_divide": Ufunc(_floor_divide, [zero_gradient, zero_gradient], on_lengths=True),
     "power": Ufunc(
         "power", [_base_gradient, lambda g, y, a, b: np.where(a == 0, 0, g * y * np.log(a))], "inputs result"
     ),
     "maximum": _extreme("maximum", np.greater),
     "minimum": _extreme("minimum", np.less),
-    "positive": Ufunc(lambda x: x, [same]),
+    "positive": Ufunc(lambda x: x, [identity_gradient]),
     "negative": Ufunc("negate", [lambda g, y, x: -g], on_lengths=True),
     "absolute": Ufunc(
         lambda x: x if x.dtype.kind in "bu" else instruction("abs", x),
@@ -186,10 +189,10 @@ UFUNCS = {
     "tanh": Ufunc("tanh", [lambda g, y, x: g * (1 - y * y)], "result"),
     "erf": Ufunc(erf, [lambda g, y, x: g * np.exp(-x * x) * (2 / math.sqrt(math.pi))], "inputs"),
     "expit": Ufunc("logistic", [lambda g, y, x: g * y * (1 - y)], "result"),
-    "sign": Ufunc(_sign, [flat]),
-    "floor": Ufunc(lambda x: instruction("floor", x) if is_float(x.dtype) else x, [flat]),
-    "ceil": Ufunc(lambda x: instruction("ceil", x) if is_float(x.dtype) else x, [flat]),
-    "rint": Ufunc("round_nearest_even", [flat]),
+    "sign": Ufunc(_sign, [zero_gradient]),
+    "floor": Ufunc(lambda x: instruction("floor", x) if is_float(x.dtype) else x, [zero_gradient]),
+    "ceil": Ufunc(lambda x: instruction("ceil", x) if is_float(x.dtype) else x, [zero_gradient]),
+    "rint": Ufunc("round_nearest_even", [zero_gradient]),
     "equal": _comparison(np.equal, "EQ"),
     "not_equal": _comparison(np.not_equal, "NE"),
     "less": _comparison(np.less, "LT"),

@@ -120,10 +120,8 @@ class StandIn(Opaque, NDArrayOperatorsMixin):
         return (self if self.array.flags.c_contiguous else self.copy()).reshape(-1)
 
     def __setitem__(self, key: object, value: np.ndarray | float) -> None:
-        target, source = (
-            self[key],
-            value if isinstance(value, np.ndarray) else np.array(value, self.array.dtype),
-        )
+        target = self[key]
+        source = value if isinstance(value, np.ndarray) else np.array(value, self.array.dtype)
         if np.may_share_memory(target.as_array(), source):
             source = source.copy()
         copy(self._queue, target.as_array(), source)

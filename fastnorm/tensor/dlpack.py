@@ -19,7 +19,7 @@ _pointer_of = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char
 )
 
 
-def _relabel(capsule: Any, old: int, new: int) -> bool:
+def _relabel(capsule: object, old: int, new: int) -> bool:
     """Change the type code of 16-bit elements, if it is `old`."""
     name = _name_of(capsule)
     if name not in _DTYPE_OFFSETS:
@@ -34,12 +34,12 @@ class _AsBits:
     def __init__(self, source: Any) -> None:
         self._source, self.is_bfloat16 = source, False
 
-    def __dlpack__(self, **options: Any) -> Any:
+    def __dlpack__(self, **options: object) -> Any:
         capsule = self._source.__dlpack__(**options)
         self.is_bfloat16 = _relabel(capsule, _BFLOAT, _UINT)
         return capsule
 
-    def __dlpack_device__(self) -> Any:
+    def __dlpack_device__(self) -> tuple[int, int]:
         return self._source.__dlpack_device__()
 
 
@@ -54,7 +54,7 @@ def imported(value: Any) -> Any:
     return array.view(_imports.load("ml_dtypes").bfloat16)
 
 
-def exported(array: np.ndarray, **options: Any) -> Any:
+def exported(array: np.ndarray, **options: Any) -> object:
     if not (array.dtype.kind == "V" and is_float(array.dtype)):
         return array.__dlpack__(**options)
     capsule = array.view(np.uint16).__dlpack__(**options)

@@ -171,8 +171,8 @@ class Tensor(Normalizable):
         return self
 
     def _unsupported(
-        self, name: str, function: Callable[..., Any], arguments: Sequence[Any], keywords: Arguments
-    ) -> Any:
+        self, name: str, function: Callable[..., object], arguments: Sequence[object], keywords: Arguments
+    ) -> object:
         """NumPy answers the call, on read-only views."""
         values = leaves_of((arguments, keywords))
         if name.endswith(".at") or any(isinstance(out, Tensor) for out in leaves_of(keywords.get("out"))):
@@ -326,7 +326,7 @@ class Tensor(Normalizable):
     def __dlpack_device__(self) -> tuple[int, int]:
         return self._array.__dlpack_device__()
 
-    def __getstate__(self) -> dict[str, Any]:
+    def __getstate__(self) -> dict[str, object]:
         return {"array": self.numpy(), "requires_grad": self.requires_grad}
 
     def __setstate__(self, state: dict[str, Any]) -> None:

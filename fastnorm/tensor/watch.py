@@ -8,7 +8,7 @@ import operator
 import sys
 import weakref
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager, suppress
 from types import BuiltinFunctionType, FunctionType, MemberDescriptorType, MethodType, ModuleType
 from typing import TYPE_CHECKING, Any
@@ -138,11 +138,11 @@ def refusal_to_keep(where: str) -> TypeError:
     return TypeError(f"compile: {where} cannot keep a traced value; return it, and store it after the call")
 
 
-def members_of(container: Any) -> list[object]:
+def members_of(container: Collection[object]) -> list[object]:
     return [*container, *container.values()] if isinstance(container, dict) else list(container)
 
 
-def holds(container: Any, members: list[object]) -> bool:
+def holds(container: Collection[object], members: list[object]) -> bool:
     now = members_of(container)
     return len(now) == len(members) and all(map(operator.is_, now, members))
 

@@ -102,7 +102,7 @@ class Node(Generic[Options]):
         self.bodies: Sequence[Graph] = ()
         self.alive = True
         self.decides = False  # it keeps the default precision under "fast"; see graph/passes/deciding.py
-        self.avoids_bytes = False  # it is as with "fast" under "int8"; see graph/passes/outer_layers.py
+        self.avoids_bytes = False  # "int8" treats it as "fast" does; see graph/passes/outer_layers.py
         self.origin: str | None = None  # what it was made for, such as a node of an ONNX file
         for place, value in enumerate(inputs):
             if value is not None:

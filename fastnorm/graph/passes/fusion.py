@@ -13,7 +13,8 @@ from fastnorm.launch.elementwise.machine import Term
 from fastnorm.operators.chains import CHAIN, Chain
 from fastnorm.operators.options import ActivationOptions
 
-_ANY = np.dtype(bool)
+# The machine gives this compute type to a term that it can run in any of its types.
+_ANY_TYPE = np.dtype(bool)
 
 
 def _compute_type(node: Node) -> np.dtype | None:
@@ -39,14 +40,14 @@ class _Group:
         inputs = {value: None for value in (*self.inputs, *node.operands) if value is not result}
         numbers = sum(map(_is_number, inputs))
         if (
-            (compute != self.compute and _ANY not in (compute, self.compute))
+            (compute != self.compute and _ANY_TYPE not in (compute, self.compute))
             or result.shape != self.nodes[0].results[0].shape
             or len(inputs) - numbers > machine.MOST_OPERANDS
             or len(self.nodes) + 1 + numbers > machine.MOST_TERMS
         ):
             return False
         self.nodes.append(node)
-        self.inputs, self.compute = inputs, compute if self.compute == _ANY else self.compute
+        self.inputs, self.compute = inputs, compute if self.compute == _ANY_TYPE else self.compute
         return True
 
     def chain(self, operands: Sequence[Value]) -> Chain:
@@ -67,7 +68,9 @@ class _Group:
             )
             add(node.results[0], Term(str(node.operator.term), arguments, node.results[0].dtype, slope))
         return Chain(
-            terms, [operand.dtype for operand in operands], FLOAT32 if self.compute == _ANY else self.compute
+            terms,
+            [operand.dtype for operand in operands],
+            FLOAT32 if self.compute == _ANY_TYPE else self.compute,
         )
 
 

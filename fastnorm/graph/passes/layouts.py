@@ -71,9 +71,10 @@ class Layouts:
 
     def order(self, node: Node, result: Value, inputs: Sequence[Array | None]) -> Order:
         layout, rank = layout_of(node), result.like.ndim
+        c_order = tuple(range(rank))
         alike = [array for array in inputs if array is not None and array.ndim == rank]
         if layout is Layout.CHANNELS:
-            choices = [channels_last(rank), tuple(range(rank))]
+            choices = [channels_last(rank), c_order]
             choices = choices if nominal(result.shape[1]) >= _FEWEST_CHANNELS_LAST else choices[::-1]
             beside = [array for array in alike[1:] if type(array) is Region and array.shape == result.shape]
 
@@ -97,22 +98,19 @@ class Layouts:
                 for user in (*result.users, *later)
                 if isinstance(user.options, TransposeOptions)
             ]
-            choices = [tuple(range(rank)), *(axes for axes in moves if axes[-1] == rank - 1)]
+            choices = [c_order, *(axes for axes in moves if axes[-1] == rank - 1)]
             return min(
                 choices, key=lambda order: len(choices) > 1 and self._cost(result, result.laid_out(order))
             )
         if layout is Layout.C_ORDER or not alike:
-            return tuple(range(rank))
+            return c_order
         if layout is Layout.FIRST:
-            return _inherited_order(alike[0]) if alike[0] is inputs[0] else tuple(range(rank))
-        order, plain = (
-            self._wanted.get(result) or _inherited_order(max(alike, key=_stored_size)),
-            tuple(range(rank)),
-        )
-        if order == plain or order[-1] != rank - 1 or result in self._wanted:
+            return _inherited_order(alike[0]) if alike[0] is inputs[0] else c_order
+        order = self._wanted.get(result) or _inherited_order(max(alike, key=_stored_size))
+        if order == c_order or order[-1] != rank - 1 or result in self._wanted:
             return order
         # Rows can go anywhere at little cost, which may spare a reshape its copy.
-        return min((order, plain), key=lambda choice: self._cost(result, result.laid_out(choice)))
+        return min((order, c_order), key=lambda choice: self._cost(result, result.laid_out(choice)))
 
     def _cost(self, value: Value, region: Region) -> float:
         """Count the copies that later steps would need, if the value lay in this region."""

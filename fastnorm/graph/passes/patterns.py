@@ -19,13 +19,13 @@ _SKETCHED_INPUTS = 4
 class Leaf(Enum):
     """In a sketch, a Leaf stands for an input that no operator made."""
 
-    NUMBER = auto()
+    NUMBER = auto()  # a constant with one element
     OTHER = auto()
 
     __hash__ = object.__hash__  # Enum's own runs in Python
 
 
-_NUMBER, _OTHER = Leaf
+_NUMBER, _OTHER = Leaf.NUMBER, Leaf.OTHER
 # An operator's family, or a Leaf.
 Maker = Operator | Leaf
 # A node's operator, and what made its first few inputs. That says so little that most nodes are alike, yet

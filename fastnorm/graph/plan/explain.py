@@ -141,13 +141,6 @@ class Labels:
             notes.append("channels-last")
         head = f"{self._indent}{name} {', '.join(self._name(value) for value in node.inputs if value)}"
         results = [(self._name(value), value.dtype, value.shape) for value in node.results]
-        self.labels.append(
-            Label(
-                head,
-                results,
-                [*notes, note] if note else notes,
-                operator,
-                None if self._indent else origin_of(node),
-            )
-        )
+        origin = None if self._indent else origin_of(node)
+        self.labels.append(Label(head, results, [*notes, note] if note else notes, operator, origin))
         return len(self.labels) - 1

@@ -68,10 +68,7 @@ class Plan:
     ) -> None:
         self._scope, self._merges = graph.scope, graph.merges
         self._preparations: list[constants.Preparation] = []
-        recorder, labels = (
-            Recorder(graph.scope, graph.shelf),
-            Labels(dict(zip(graph.inputs, input_names))),
-        )
+        recorder, labels = Recorder(graph.scope, graph.shelf), Labels(dict(zip(graph.inputs, input_names)))
         inputs = [
             recorder.input(value.shape, value.dtype, steps) for value, steps in zip(graph.inputs, strides)
         ]

@@ -207,6 +207,7 @@ class Schedule:
             self._labels.note(number, "in NumPy")
 
     def _place_shared(self, node: Node, inputs: Sequence[Array | None]) -> str | None:
+        """Place a node's only result. If it shares memory with another value, return a note of that."""
         result = node.results[0]
         order = self._layouts.order(node, result, inputs)
         if self._place_in_whole(node, order, _HIGHEST_NESTING):

@@ -11,17 +11,7 @@ from fastnorm.graph.passes.rewrite import Match, require, rule
 from fastnorm.graph.rules.products import PRODUCTS
 from fastnorm.launch.elementwise.large_arrays import OF_FUNCTIONS, is_large
 from fastnorm.operators.base import Operator, Traced, reduced_shape
-from fastnorm.operators.elementwise import (
-    ERF,
-    EXPIT,
-    GELU,
-    GELU_TANH,
-    LEAKY_RELU,
-    RELU,
-    SIGMOID,
-    SILU,
-    WHERE,
-)
+from fastnorm.operators.elementwise import ERF, EXPIT, GELU, GELU_TANH, LEAKY_RELU, RELU, SIGMOID, SILU, WHERE
 from fastnorm.operators.norms import BATCH_NORM, BATCH_NORM_TRAIN, CHANNEL_NORM, GROUP_NORM, INSTANCE_NORM
 from fastnorm.operators.options import ActivationOptions, AxisOptions, ReduceOptions
 from fastnorm.operators.quantized import INTEGER_PRODUCT, NIBBLE_PRODUCT

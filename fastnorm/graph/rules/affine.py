@@ -5,14 +5,7 @@ import numpy as np
 from fastnorm.arrays.arguments import COMPUTE_TYPES
 from fastnorm.graph.ir import Node, Value, are_constants
 from fastnorm.graph.passes.patterns import Capture, op
-from fastnorm.graph.passes.rewrite import (
-    Match,
-    NearMiss,
-    may_depend_on,
-    require,
-    required,
-    rule,
-)
+from fastnorm.graph.passes.rewrite import Match, NearMiss, may_depend_on, require, required, rule
 from fastnorm.graph.rules import folding
 from fastnorm.graph.rules.broadcasts import as_parameter, varies_within
 from fastnorm.graph.rules.norms import moment_axes, norms_over, with_eps

@@ -65,10 +65,8 @@ def _normalized(centred: Pattern, variance: Pattern) -> Pattern:
     spread = reshaped(reshaped(variance) + eps | variance)
     plain_root = reshaped(op(np.sqrt, spread) | spread**0.5)
     root = plain_root | reshaped(plain_root + Capture("eps outside"))
-    inverse = reshaped(reciprocal(root) | spread**-0.5 | op(np.sqrt, reciprocal(spread))).named(
-        "root as used"
-    )
-    root = root.named("root as used")
+    inverse = reshaped(reciprocal(root) | spread**-0.5 | op(np.sqrt, reciprocal(spread)))
+    root, inverse = root.named("root as used"), inverse.named("root as used")
     gain = reshaped((scale / root | scale * inverse).named("gain")).named("gain as used")
     return (
         centred / root
@@ -199,11 +197,8 @@ def _from_moments(match: Match) -> Traced:
     operator, options = norms_over(source.ndim, axes)[0]
     inputs: list[Traced | None] = [source, None, None]
     if "mean" not in match:
-        operator, options, inputs = (
-            norms.RMS_NORM,
-            dict(norms_over(source.ndim, axes))[norms.LAYER_NORM],
-            inputs[:2],
-        )
+        operator, inputs = norms.RMS_NORM, inputs[:2]
+        options = dict(norms_over(source.ndim, axes))[norms.LAYER_NORM]
     named = {
         match[name]: place
         for name, place in (("mean", 1), ("second mean", 1), ("variance", 2))

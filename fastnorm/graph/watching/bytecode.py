@@ -9,6 +9,9 @@ from typing import NamedTuple
 
 # Calling one of these on a list, set or deque reads nothing of it.
 ADDING_METHODS = frozenset({"append", "appendleft", "extend", "add"})
+# A comparison, or a test for membership, may call any of these.
+COMPARING_METHODS = "__eq__", "__ne__", "__lt__", "__le__", "__gt__", "__ge__", "__hash__"
+
 _ATTRIBUTE_LOADS = {"LOAD_ATTR", "LOAD_METHOD", "LOAD_SUPER_ATTR", "IMPORT_FROM"}
 _CONSTANT_LOADS = {"LOAD_CONST", "LOAD_SMALL_INT"}
 _GLOBAL_LOADS = {"LOAD_GLOBAL", "LOAD_NAME", "LOAD_FROM_DICT_OR_GLOBALS"}
@@ -106,7 +109,7 @@ def _gather(source: CodeType, reads: Reads) -> None:
         elif current.opname == "MATCH_CLASS":
             reads.reflects = True
         elif current.opname in ("COMPARE_OP", "CONTAINS_OP"):
-            reads.names.update(("__eq__", "__ne__", "__lt__", "__le__", "__gt__", "__ge__", "__hash__"))
+            reads.names.update(COMPARING_METHODS)
     for constant in source.co_consts:
         if isinstance(constant, CodeType):
             _gather(constant, reads)

@@ -31,11 +31,11 @@ from functools import partial
 
 import numpy as np
 
-from fastnorm.graph.watching.bytecode import ADDING_METHODS, Item, Path, reads_of
+from fastnorm.graph.watching.bytecode import ADDING_METHODS, COMPARING_METHODS, Item, Path, reads_of
 from fastnorm.graph.watching.guards import Guards
 from fastnorm.graph.watching.libraries import PASSIVE, STATE, is_active, is_library
 from fastnorm.graph.watching.snapshots import snapshot
-from fastnorm.graph.watching.unrepeatable import Unrepeatable, is_generator, is_suspect, may_draw
+from fastnorm.graph.watching.unrepeatable import MAY_READ, Unrepeatable, is_generator, is_suspect, may_draw
 from fastnorm.operand.syntax import Operand
 from fastnorm.tensor.tensor import Tensor
 from fastnorm.tensor.watch import CACHES, CONTAINERS, MISSING, Watched, dict_of, fields_of
@@ -66,7 +66,7 @@ _LOGS = list, set, deque
 _NOT_IMPLIED = {
     *("__init__", "__new__", "__post_init__", "__del__", "__init_subclass__", "__repr__", "__replace__"),
     *("__getstate__", "__setstate__", "__reduce__", "__reduce_ex__", "__annotate__", "__annotate_func__"),
-    *("__eq__", "__ne__", "__lt__", "__le__", "__gt__", "__ge__", "__hash__"),
+    *COMPARING_METHODS,
 }
 _CONSTRUCTORS = "__init__", "__new__", "__post_init__"
 
@@ -329,7 +329,7 @@ class Surroundings:
         elif isinstance(value, _WRAPPERS):
             # A partial calls a clock from C, where nothing hears it.
             if isinstance(value, partial) and isinstance(value.func, types.BuiltinFunctionType):
-                self._refuse("may read a clock, a file or random numbers", is_suspect(value.func))
+                self._refuse(MAY_READ, is_suspect(value.func))
             own = dict_of(value)
             self._waiting += [
                 referent

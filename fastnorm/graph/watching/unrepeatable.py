@@ -9,6 +9,7 @@ from contextlib import contextmanager
 from types import BuiltinFunctionType, FrameType, FunctionType, ModuleType
 
 DRAWS = "draws random numbers"
+MAY_READ = "may read a clock, a file or random numbers"
 # A function that can reach none of these modules has no way to the calls below.
 _SUSPECT_MODULES = (
     *("time", "datetime", "_datetime", "timeit", "uuid", "random", "secrets", "numpy.random"),
@@ -116,7 +117,7 @@ class Unrepeatable:
             sys.setprofile(self._hear)
         else:
             # A profiler has the hook, and keeps it.
-            self.reason = "may read a clock, a file or random numbers"
+            self.reason = MAY_READ
 
     def _hear(self, frame: FrameType, event: str, function: object) -> None:
         if event == "c_call" and (reason := _CALLS.get(getattr(function, "__name__", ""))):

@@ -6,20 +6,20 @@ from typing import NamedTuple, cast
 
 import numpy as np
 
-from fastnorm.arrays.arguments import (
-    Shape,
-    epsilon,
-    float_type,
-    is_real,
-    shaped,
-)
+from fastnorm.arrays.arguments import Shape, epsilon, float_type, is_real, shaped
 from fastnorm.arrays.region import Region, placeholder
 from fastnorm.executor.queue import Array
 from fastnorm.launch.elementwise.activations import fused_activation
-from fastnorm.launch.norm import layout as _norm_layout
-from fastnorm.operators.base import (
-    other_axes,
+from fastnorm.launch.norm.layout import (
+    NormLayout,
+    by_channel,
+    by_group,
+    by_instance,
+    channel_count,
+    normalized_axes,
+    over_axes,
 )
+from fastnorm.operators.base import other_axes
 from fastnorm.operators.options import NormOptions
 
 Arrays = tuple[np.ndarray, ...]
@@ -56,22 +56,22 @@ class Grouping(NamedTuple):
     weight_axes: tuple[int, ...]  # of x itself
 
 
-def layout_of(norm: Norm, x: Array, options: NormOptions, name: str = "") -> _norm_layout.NormLayout:
+def layout_of(norm: Norm, x: Array, options: NormOptions, name: str = "") -> NormLayout:
     """Returns the kernel's layout, and checks the options on the way."""
     name = name or norm.name
     if norm.span is Span.AXES:
-        return _norm_layout.over_axes(name, x, options.axis)
+        return over_axes(name, x, options.axis)
     if norm.span is Span.GROUP:
-        return _norm_layout.by_group(name, x, options.channel_axis, options.num_groups)
+        return by_group(name, x, options.channel_axis, options.num_groups)
     if norm.span is Span.INSTANCE:
-        return _norm_layout.by_instance(name, x, options.channel_axis)
-    return _norm_layout.by_channel(name, x, options.channel_axis)
+        return by_instance(name, x, options.channel_axis)
+    return by_channel(name, x, options.channel_axis)
 
 
 def grouping(norm: Norm, shape: Shape, options: NormOptions) -> Grouping:
     if norm.span is Span.AXES:
         axis = tuple(options.axis) if isinstance(options.axis, list) else options.axis
-        axes = _norm_layout.normalized_axes(norm.name, axis, len(shape))
+        axes = normalized_axes(norm.name, axis, len(shape))
         return Grouping(shape, axes, axes)
     channel = options.channel_axis % len(shape)
     if norm.span is Span.BATCH:
@@ -96,7 +96,7 @@ def infer(norm: Norm, options: NormOptions, x: np.ndarray, *parameters: np.ndarr
         epsilon(name, options.eps, zero_allowed=norm.span is not Span.BATCH)
     fused_activation(name, options.activation, options.negative_slope)
     if norm.trains:
-        _norm_layout.channel_count(name, x.shape, options.channel_axis)
+        channel_count(name, x.shape, options.channel_axis)
     elif not options.statistics:
         return (x, x) if "residual" in norm.inputs else x
     view, axes, _ = grouping(norm, x.shape, options)

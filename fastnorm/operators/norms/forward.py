@@ -5,23 +5,16 @@ from typing import Any
 
 import numpy as np
 
-from fastnorm.arrays.arguments import (
-    epsilon,
-    float_type,
-    floats,
-    real_array,
-)
+from fastnorm.arrays.arguments import epsilon, float_type, floats, real_array
 from fastnorm.arrays.memory import lies_in, order_of
 from fastnorm.arrays.region import Region
 from fastnorm.executor import kernels
 from fastnorm.executor.queue import NOW, Array, Epilogue, Queue
 from fastnorm.launch.elementwise.activations import fused_activation
 from fastnorm.launch.elementwise.copies import copied, deliver
-from fastnorm.launch.norm import layout as _norm_layout
+from fastnorm.launch.norm.layout import channel_count
 from fastnorm.launch.norm.normalize import add_and_normalize, normalize, required
-from fastnorm.operators.base import (
-    other_axes,
-)
+from fastnorm.operators.base import other_axes
 from fastnorm.operators.norms.description import Norm, Span, grouping, layout_of
 from fastnorm.operators.options import NormOptions
 
@@ -92,5 +85,5 @@ def run(
     else:
         parameters = tuple(real_array(name, *pair) for pair in zip(norm.inputs[1:], parameters))
     if norm.trains:
-        _norm_layout.channel_count(name, x.shape, options.channel_axis)
+        channel_count(name, x.shape, options.channel_axis)
     return job(norm, options, NOW, x, *parameters, out=(out,) if norm.trains else out)

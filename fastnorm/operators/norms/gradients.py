@@ -6,22 +6,13 @@ from typing import Any
 
 import numpy as np
 
-from fastnorm.arrays.arguments import (
-    COMPUTE_TYPES,
-    epsilon,
-    flag,
-    floats,
-)
+from fastnorm.arrays.arguments import COMPUTE_TYPES, epsilon, flag, floats
 from fastnorm.executor.queue import NOW, Array
 from fastnorm.launch.elementwise.activations import fused_activation
-from fastnorm.launch.norm import layout as _norm_layout
 from fastnorm.launch.norm.gradients import differentiate
+from fastnorm.launch.norm.layout import channel_count
 from fastnorm.launch.norm.normalize import normalize, required
-from fastnorm.operators.base import (
-    Gradients,
-    count_over,
-    reduced_shape,
-)
+from fastnorm.operators.base import Gradients, count_over, reduced_shape
 from fastnorm.operators.elementwise import before_activation
 from fastnorm.operators.norms.description import Arrays, Norm, grouping, layout_of
 from fastnorm.operators.norms.forward import run
@@ -44,7 +35,7 @@ def backward(
     name = f"{norm.name}_backward"
     x, frozen = floats(name, "x", x), not flag(name, "training", training)
     if statistics and not frozen:
-        _norm_layout.channel_count(name, x.shape, options.channel_axis)
+        channel_count(name, x.shape, options.channel_axis)
     layout, eps = layout_of(norm, x, options, name), epsilon(name, options.eps, zero_allowed=not statistics)
     mean = var = None
     if statistics:

@@ -6,15 +6,8 @@ from typing import cast
 
 import numpy as np
 
-from fastnorm.arrays.arguments import (
-    FLOAT32,
-)
-from fastnorm.operators.base import (
-    Hlo,
-    along,
-    builder,
-    other_axes,
-)
+from fastnorm.arrays.arguments import FLOAT32
+from fastnorm.operators.base import Hlo, along, builder, other_axes
 from fastnorm.operators.elementwise import lower_activation, widened
 from fastnorm.operators.norms.description import Arrays, Norm, Results, grouping
 from fastnorm.operators.options import NormOptions, RunningUpdateOptions
