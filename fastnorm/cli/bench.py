@@ -27,6 +27,8 @@ from fastnorm.runtime.threads import get_num_threads
 
 Feed = dict[str, np.ndarray]
 Run = Callable[[None, Feed], Sequence[np.ndarray]]
+# A loader is imported in one call and run in another, so that the imports are not timed.
+_ImportLoader = Callable[[], Callable[[], Run]]
 _PEER = "ONNX Runtime"
 _SECONDS, _FEWEST_RUNS, _MOST_RUNS = 1.0, 3, 1000
 _BAR_WIDTH = 20
@@ -51,7 +53,7 @@ def _peer_loader(path: Path) -> Callable[[], Run]:
     return lambda: unswitched_session(path, options, ["CPUExecutionProvider"]).run
 
 
-def _measure(import_loader: Callable[[], Callable[[], Run]], feed: Feed) -> Measurement | str:
+def _measure(import_loader: _ImportLoader, feed: Feed) -> Measurement | str:
     """Return the message if the runtime refuses."""
     try:
         loader = import_loader()
@@ -62,18 +64,18 @@ def _measure(import_loader: Callable[[], Callable[[], Run]], feed: Feed) -> Meas
             began = time.perf_counter()
             run(None, feed)
             times.append(time.perf_counter() - began)
-        is_random = relative_error(run(None, feed), outputs) > _REPEATS_WITHIN
+        is_random = _relative_error(run(None, feed), outputs) > _REPEATS_WITHIN
     except Exception as error:
         return " ".join(str(error).split()) or type(error).__name__
     return Measurement(start_seconds, statistics.median(times), outputs, is_random)
 
 
-def _serve(import_loader: Callable[[], Callable[[], Run]], parent: Connection) -> None:
+def _serve(import_loader: _ImportLoader, parent: Connection) -> None:
     with suppress(EOFError, OSError):  # the parent has been killed
         parent.send(_measure(import_loader, parent.recv()))
 
 
-def _in_new_process(import_loader: Callable[[], Callable[[], Run]], feed: Feed) -> Measurement | str:
+def _in_new_process(import_loader: _ImportLoader, feed: Feed) -> Measurement | str:
     """Idle threads spin, so two runtimes in one process would slow each other."""
     child, parent = multiprocessing.Pipe()
     process = multiprocessing.get_context("spawn").Process(target=_serve, args=(import_loader, parent))
@@ -105,7 +107,7 @@ def _show_progress(done: int, total: int, doing: str) -> None:
         print(line, file=sys.stderr, flush=True)
 
 
-def relative_error(found: Sequence[np.ndarray], expected: Sequence[np.ndarray]) -> float:
+def _relative_error(found: Sequence[np.ndarray], expected: Sequence[np.ndarray]) -> float:
     """Return the worst output's relative L2 error. It is infinite if shapes, NaNs or infinities differ."""
     errors = [0.0]
     for array, reference in zip(found, expected, strict=True):
@@ -137,7 +139,7 @@ def _print_table(results: dict[str, Measurement | str]) -> None:
         error = (
             ""
             if is_reference or reference.is_random
-            else f"{relative_error(result.outputs, reference.outputs):.1e}"
+            else f"{_relative_error(result.outputs, reference.outputs):.1e}"
         )
         print(f"{name:18}{1e3 * result.seconds:10.3f} ms{gain:>8}{error:>10}{result.start_seconds:17.2f} s")
     print(f"\nMedians, on {get_num_threads()} threads.", end=" ")

@@ -22,7 +22,7 @@ _PROFILED_RUNS = 9
 _NAMED_NODES = 4
 
 
-def model_and_feed(arguments: argparse.Namespace) -> tuple[Model, dict[str, np.ndarray]]:
+def _model_and_feed(arguments: argparse.Namespace) -> tuple[Model, dict[str, np.ndarray]]:
     model = load(arguments.model, memory_limit=arguments.memory_limit, precision=arguments.precision)
     return model, read_inputs(model, arguments.input) if arguments.input else default_inputs(model)
 
@@ -51,7 +51,7 @@ def _replacing(path: Path) -> Iterator[BinaryIO]:
 
 
 def run(arguments: argparse.Namespace) -> None:
-    (model, feed), path = model_and_feed(arguments), arguments.output
+    (model, feed), path = _model_and_feed(arguments), arguments.output
     by_name = path.suffix.lower() == ".npz"
     if not by_name and len(model.output_names) > 1:
         raise ValueError(f"the model has the outputs {list(model.output_names)}; name an .npz file for them")
@@ -70,7 +70,7 @@ def run(arguments: argparse.Namespace) -> None:
 
 
 def explain(arguments: argparse.Namespace) -> None:
-    model, feed = model_and_feed(arguments)
+    model, feed = _model_and_feed(arguments)
     print(model.explain(feed))
 
 
@@ -80,7 +80,7 @@ def _named(origins: list[str]) -> str:
 
 
 def profile(arguments: argparse.Namespace) -> None:
-    model, feed = model_and_feed(arguments)
+    model, feed = _model_and_feed(arguments)
     runs = [step_times(model, feed) for _ in range(_PROFILED_RUNS)]
     steps = [times[0]._replace(seconds=statistics.median(t.seconds for t in times)) for times in zip(*runs)]
     total = sum(step.seconds for step in steps)

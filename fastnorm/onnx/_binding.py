@@ -12,8 +12,8 @@ from numpy.typing import ArrayLike, DTypeLike
 
 from fastnorm.arrays.arguments import is_real
 from fastnorm.onnx._model import Model, RunOptionsLike
+from fastnorm.onnx.element_types import element_type as dtype_of_code
 from fastnorm.onnx.reader.ort_values import array_at, array_of, onnx_runtime, ort_value_of, ort_value_over
-from fastnorm.onnx.translations.standard.shapes import element_type as dtype_of_code
 
 if TYPE_CHECKING:
     from onnxruntime import OrtValue

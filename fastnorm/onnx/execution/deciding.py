@@ -7,8 +7,8 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 
 from fastnorm.graph.passes.deciding import Role, deciding_values, role_of_cast
+from fastnorm.onnx.element_types import element_type
 from fastnorm.onnx.ir import OnnxGraph, OnnxNode
-from fastnorm.onnx.translations.standard.shapes import element_type
 
 _FIRST, _SECOND, _LATER = slice(1), slice(1, 2), slice(1, None)
 _WITH_LATER_LENGTHS = """AffineGrid CenterCropPad Col2Im Expand Gather GatherElements GatherND Reshape Resize

@@ -10,7 +10,7 @@ import numpy as np
 from onnx import TensorProto
 
 from fastnorm import _imports
-from fastnorm.onnx.translations.standard.shapes import element_type
+from fastnorm.onnx.element_types import element_type
 
 if TYPE_CHECKING:
     from onnxruntime import OrtValue

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 import onnx
 
-from fastnorm.onnx.translations.standard.shapes import element_type
+from fastnorm.onnx.element_types import element_type
 from fastnorm.onnx.translations.table import require
 
 _PLAIN_NUMBERS = {

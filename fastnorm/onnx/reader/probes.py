@@ -19,9 +19,9 @@ import onnx
 from onnx import TensorProto, helper
 
 from fastnorm._platform.forks import fork_safe_lock
+from fastnorm.onnx.element_types import element_type
 from fastnorm.onnx.reader.ort_values import array_of
 from fastnorm.onnx.reader.overrides import Overrides, free_axes, stored_tensors
-from fastnorm.onnx.translations.standard.shapes import element_type
 
 if TYPE_CHECKING:
     from onnxruntime import InferenceSession, RunOptions, SessionOptions

@@ -5,7 +5,7 @@ from collections.abc import Callable, Container, Iterator, Sequence
 from typing import Any, NamedTuple, TypeAlias, TypeVar, cast
 
 import numpy as np
-from numpy.typing import ArrayLike
+from numpy.typing import ArrayLike, DTypeLike
 
 from fastnorm.arrays.arguments import is_float
 from fastnorm.graph.trace import Trace, Tracer
@@ -60,6 +60,9 @@ class Context(NamedTuple):
     def full(self, shape: Sequence[int], value: np.ndarray) -> Traced:
         """Return a constant filled with `value`. It is broadcast, so it takes no memory."""
         return np.broadcast_to(self.constant(np.asarray(value).reshape(())), shape)
+
+    def zeros(self, shape: Sequence[int], dtype: DTypeLike | None) -> Traced:
+        return self.full(shape, np.zeros((), dtype))
 
     def number(self, length: int) -> Traced:
         """Return a length as an int64 scalar. A free length stays free."""
@@ -183,6 +186,11 @@ def listed(value: Traced | list[int] | list[float] | None) -> list[Any]:
 def widened(x: Traced) -> Traced:
     """Cast half floats to float32. In 16 bits, sums stall and overflow on the way to a result that fits."""
     return x.astype(np.float32) if is_float(x.dtype) and x.dtype.itemsize == 2 else x
+
+
+def along(x: Traced, axis: int, rank: int) -> Traced:
+    """Append axes of length 1, so that the last axis of x broadcasts along `axis` of `rank` axes."""
+    return x.reshape(*x.shape, *[1] * (rank - 1 - axis))
 
 
 def where(condition: Tracer, chosen: Tracer | ArrayLike, otherwise: Tracer | ArrayLike) -> Tracer:

@@ -26,7 +26,7 @@ def _embedded(
     position_rows = positions[:tokens] if position_ids is None else rows_of(positions, position_ids)
     total = as_floats(0, rows_of(words, ids)) + as_floats(1, position_rows)
     total = total if segments is None else total + as_floats(2, rows_of(segments, segment_ids))
-    lengths = context.full([batch], np.zeros((), np.int32)) if mask is None else (mask == 1).sum(1)
+    lengths = context.zeros([batch], np.int32) if mask is None else (mask == 1).sum(1)
     y = functional.layer_norm(total, as_floats(3, gamma), as_floats(4, beta), eps=epsilon)
     return y, lengths.astype(np.int32), total
 

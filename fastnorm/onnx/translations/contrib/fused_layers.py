@@ -195,5 +195,5 @@ def _skip_simplified_norm(
     y = functional.rms_norm(total, gamma, eps=epsilon)
     if context.outputs == 1:
         return y
-    mean = context.full((*x.shape[:-1], 1), np.zeros((), np.float32))
+    mean = context.zeros((*x.shape[:-1], 1), np.float32)
     return y, mean, _inverse_root(np.square(widened(total)), -1, epsilon), total

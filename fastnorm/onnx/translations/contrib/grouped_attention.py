@@ -149,7 +149,7 @@ def _group_query_attention(
     # A weight of 0 does not hide a NaN in a prompt's padding.
     values = apply(EXTEND, v, None, filled, options=ExtendOptions(total))
     if sinks is None and smooth_softmax == 1:
-        sinks = context.full([1], np.zeros((), q.dtype))
+        sinks = context.zeros([1], q.dtype)
 
     def weigh(scores: Traced) -> Traced:
         scores = np.tanh(scores / softcap) * softcap if softcap > 0 else scores

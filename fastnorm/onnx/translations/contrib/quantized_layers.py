@@ -8,7 +8,7 @@ import numpy as np
 
 from fastnorm.onnx.ir import Attribute
 from fastnorm.onnx.translations.standard import recurrent  # noqa: F401
-from fastnorm.onnx.translations.standard.quantized import requantized
+from fastnorm.onnx.translations.standard.quantized import requantized, zero_point
 from fastnorm.onnx.translations.standard.windows import (
     AUTO_PADS,
     Numbers,
@@ -17,7 +17,7 @@ from fastnorm.onnx.translations.standard.windows import (
     paddings_of,
     per_axis,
 )
-from fastnorm.onnx.translations.table import TRANSLATIONS, Context, standard, translates
+from fastnorm.onnx.translations.table import TRANSLATIONS, Context, along, standard, translates
 from fastnorm.operators.base import Traced
 
 _LSTM = TRANSLATIONS["LSTM"]
@@ -32,8 +32,7 @@ def _dequantized(
 def _quantized(
     context: Context, x: Traced, scale: Traced | None, zero: Traced | None, like: Traced
 ) -> Traced:
-    zero = context.full((), np.zeros((), like.dtype)) if zero is None else zero
-    return standard("QuantizeLinear", context, x, scale, zero)
+    return standard("QuantizeLinear", context, x, scale, zero_point(context, zero, like.dtype))
 
 
 def _register_binary(name: str) -> None:
@@ -68,7 +67,7 @@ def _average_pool(
         length = as_image(x).shape[axis] + sum(padding)
         if size > 1 and (ceil_mode or length < size):
             counts = np.minimum(context.number(length) - context.arange(means.shape[axis]) * step, size)
-            means = means * (counts.astype(np.float32) / size).reshape(-1, *[1] * (means.ndim - 1 - axis))
+            means = means * along(counts.astype(np.float32) / size, axis, means.ndim)
     return like_input(means, x)
 
 
@@ -166,7 +165,6 @@ def _gemm(
     sums = standard("MatMulInteger", context, a.T if transA else a, b.T if transB else b, a_zero, b_zero)
     gains = alpha * a_scale.reshape(()) * b_scale
     if scale is not None:
-        zero = context.full((), np.zeros((), a.dtype)) if zero is None else zero
-        return requantized(sums, bias, gains, scale, zero)
+        return requantized(sums, bias, gains, scale, zero_point(context, zero, a.dtype))
     floats = sums.astype(np.float32) * gains
     return floats if bias is None else floats + bias.astype(np.float32) * gains

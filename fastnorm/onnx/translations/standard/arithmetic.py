@@ -39,15 +39,8 @@ _SAME_TYPE = {
     },
     **{f"A{name}": f"arc{name}" for name in "sin cos tan sinh cosh tanh".split()},
     **{f"Bitwise{name}": f"bitwise_{name.lower()}" for name in ("And", "Or", "Xor", "Not")},
-    **{"Log1p": "log1p", "Expm1": "expm1"},
-    **{
-        "Add": "add",
-        "Sub": "subtract",
-        "Mul": "multiply",
-        "Neg": "negative",
-        "Round": "rint",
-        "MatMul": "matmul",
-    },
+    **{name: name.lower() for name in ("Log1p", "Expm1", "Add", "MatMul")},
+    **{"Sub": "subtract", "Mul": "multiply", "Neg": "negative", "Round": "rint"},
     **{"And": "logical_and", "Or": "logical_or", "Xor": "logical_xor", "Not": "logical_not"},
 }
 _TESTS = {

@@ -3,11 +3,13 @@
 from functools import reduce
 
 import numpy as np
+from onnx import TensorProto
 
 from fastnorm.graph.trace import Trace, Tracer
 from fastnorm.onnx.translations.heads import by_head, by_token, rotated, shared_product
 from fastnorm.onnx.translations.standard.control import if_step
 from fastnorm.onnx.translations.standard.gathers import rows_of, up_to
+from fastnorm.onnx.translations.standard.norms import STASH_TYPES
 from fastnorm.onnx.translations.table import (
     Context,
     as_traced,
@@ -41,7 +43,7 @@ def _inside(body: Trace, outer: Traced) -> Traced:
     return as_traced(Tracer(body, body.value_of(outer)))
 
 
-@translates("Attention", qk_matmul_output_mode=(0, 1, 2, 3), softmax_precision=(0, 1, 10, 11, 16))
+@translates("Attention", qk_matmul_output_mode=(0, 1, 2, 3), softmax_precision=STASH_TYPES)
 def _attention(
     context: Context,
     query: Traced,
@@ -71,11 +73,11 @@ def _attention(
     (batch, heads, count, width), length, depth = q.shape, keys.shape[2], values.shape[3]
     shape = (batch, heads, count, depth) if query.ndim == 4 else (batch, count, heads * depth)
     if 0 in (*shape, length):
-        zero = np.zeros((), query.dtype)
-        no_scores = [context.full((batch, heads, count, length), zero)] if context.outputs > 3 else []
-        return context.full(shape, zero), keys, values, *no_scores
+        no_scores = [context.zeros((batch, heads, count, length), query.dtype)] if context.outputs > 3 else []
+        return context.zeros(shape, query.dtype), keys, values, *no_scores
     dtype = np.result_type(
-        *(widened(part).dtype for part in (q, values)), "f8" if softmax_precision == 11 else "f4"
+        *(widened(part).dtype for part in (q, values)),
+        "f8" if softmax_precision == TensorProto.DOUBLE else "f4",
     )
     q, k, v = (part.astype(dtype, copy=False) for part in (q, keys, values))
     masks = []

@@ -7,6 +7,7 @@ from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
+from onnx import TensorProto
 
 from fastnorm.graph.trace import Tracer
 from fastnorm.onnx.ir import OnnxGraph
@@ -28,8 +29,6 @@ from fastnorm.operators.bags import BAGS, can_bag
 from fastnorm.operators.elementwise import of_ufunc
 from fastnorm.operators.options import BagOptions
 from fastnorm.operators.shapes import GATHER
-
-_FLOAT = 1  # in TensorProto.DataType
 
 
 def _for_loop(reduction: str) -> Term:
@@ -59,7 +58,7 @@ def _while_loop(averages: bool) -> Term:
         )
         has_any = Expression("Greater", rest, Either(Expression("CastLike", 0, rest), 0))
         last_mean = Expression(
-            "If", has_any, Expression("Div", total, Expression("Cast", rest, to=_FLOAT)), total
+            "If", has_any, Expression("Div", total, Expression("Cast", rest, to=TensorProto.FLOAT)), total
         )
         last = Either(Expression("Sub", Capture("count"), 1), Capture("last"))
         is_last = Expression("Equal", LoopParameter.STATE, last)

@@ -8,7 +8,6 @@ from fastnorm.onnx.ir import Attribute
 from fastnorm.onnx.translations.table import Context, Function, listed, require, standard, translates
 from fastnorm.operators.base import Traced
 
-Floats = list[float] | None
 _BROADCASTING = "Add Sub Mul Div Pow And Or Xor Equal Greater Less".split()
 _RESIZE_MODES = "nearest", "linear"
 
@@ -97,7 +96,12 @@ def _pad(
 @translates("Resize", before=11, mode=_RESIZE_MODES)
 @translates("Upsample", mode=_RESIZE_MODES)
 def _upsample(
-    context: Context, x: Traced, given: Traced | None = None, *, mode: str = "nearest", scales: Floats = None
+    context: Context,
+    x: Traced,
+    given: Traced | None = None,
+    *,
+    mode: str = "nearest",
+    scales: list[float] | None = None,
 ) -> Traced:
     factors = scales or listed(given)
     require(len(factors) == x.ndim, f"scales must have {x.ndim} values, not {len(factors)}")

@@ -8,12 +8,12 @@ from enum import Enum, auto
 from typing import TypeAlias
 
 import numpy as np
+from onnx import TensorProto
 
 from fastnorm.graph.trace import Tracer
 from fastnorm.onnx.ir import Attribute, OnnxGraph, OnnxNode
 
 _DEFAULTS = {"axis": 0, "allowzero": 0, "keepdims": 1, "noop_with_empty_axes": 0}
-_BOOL = 9  # in TensorProto.DataType
 
 
 class LoopParameter(Enum):
@@ -132,5 +132,5 @@ _SMALL = Either(*range(10))
 # These casts give their first operand.
 _HARMLESS_CASTS = Either(
     Expression("CastLike", Either(_SMALL, [_SMALL]), Either(LoopParameter.STATE, STATE_VECTOR)),
-    Expression("Cast", Either(True, LoopParameter.CONDITION), to=_BOOL),
+    Expression("Cast", Either(True, LoopParameter.CONDITION), to=TensorProto.BOOL),
 )

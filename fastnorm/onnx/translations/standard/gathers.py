@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_index
 
-from fastnorm.onnx.translations.table import Context, known_array, require, translates
+from fastnorm.onnx.translations.table import Context, along, known_array, require, translates
 from fastnorm.operand.syntax import apply
 from fastnorm.operators.base import Traced
 from fastnorm.operators.options import GatherOptions
@@ -34,10 +34,7 @@ def up_to(context: Context, counts: Traced, limit: int) -> Traced:
 
 def _ranges(context: Context, shape: Sequence[int], count: int) -> list[Traced]:
     """Return the indices along each of the first `count` axes of a shape, which broadcast to it."""
-    return [
-        context.arange(shape[axis]).reshape(shape[axis], *[1] * (len(shape) - 1 - axis))
-        for axis in range(count)
-    ]
+    return [along(context.arange(shape[axis]), axis, len(shape)) for axis in range(count)]
 
 
 def grid_of(context: Context, indices: Traced, axis: int) -> list[Traced]:

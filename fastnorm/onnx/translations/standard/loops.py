@@ -37,7 +37,7 @@ from fastnorm.operators.options import LoopOptions
 RunBody = Callable[[Sequence[np.ndarray], int], list[np.ndarray]]
 # An array takes about this much memory besides its elements.
 _ARRAY_BYTES = 256
-_BYTES = attrgetter("nbytes")
+_nbytes = attrgetter("nbytes")
 
 
 def _scans(graph: Graph) -> bool:
@@ -60,7 +60,7 @@ class TracedBody:
         self._context, self._states, self._sequences = context, states, sequences
         given = [
             *states,
-            *(context.full(sequence.shape[1:], np.zeros((), sequence.dtype)) for sequence in sequences),
+            *(context.zeros(sequence.shape[1:], sequence.dtype) for sequence in sequences),
         ]
 
         def widened_body(trace: Trace, *values: Traced) -> list[Traced]:
@@ -90,7 +90,7 @@ class TracedBody:
         stacked = self._results[len(self._states) :]
         return [
             *self._states,
-            *(self._context.full((0, *row.shape), np.zeros((), row.dtype)) for row in stacked),
+            *(self._context.zeros((0, *row.shape), row.dtype) for row in stacked),
         ]
 
 
@@ -104,11 +104,11 @@ def _iterate(
     count, held = len(states), 0
     rows: list[list[np.ndarray]] = []
     for given in parameters(states):
-        results = run_body(given, held + sum(map(_BYTES, states)))
+        results = run_body(given, held + sum(map(_nbytes, states)))
         states[:] = results[:count]
         if row := results[count:]:
             rows.append(row)
-            held += 2 * sum(map(_BYTES, row)) + _ARRAY_BYTES * len(row)  # stacking copies them
+            held += 2 * sum(map(_nbytes, row)) + _ARRAY_BYTES * len(row)  # stacking copies them
     if rows:
         return [*states, *map(_stacked, zip(*rows))]
     return [*states, *itertools.starmap(_empty_stack, body.output_types[count:])]

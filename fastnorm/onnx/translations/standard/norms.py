@@ -5,7 +5,7 @@ from numpy.lib.array_utils import normalize_axis_index
 from onnx import TensorProto
 
 from fastnorm import functional
-from fastnorm.onnx.translations.standard.shapes import element_type
+from fastnorm.onnx.element_types import element_type
 from fastnorm.onnx.translations.table import Context, require, standard, translates, widened
 from fastnorm.operand.syntax import apply
 from fastnorm.operators import norms

@@ -20,7 +20,7 @@ from fastnorm.onnx.translations.standard.windows import (
     paddings_of,
     per_axis,
 )
-from fastnorm.onnx.translations.table import Context, listed, require, translates
+from fastnorm.onnx.translations.table import Context, along, listed, require, translates
 from fastnorm.operand.syntax import apply
 from fastnorm.operators.base import Operator, Traced
 from fastnorm.operators.options import BytePoolOptions, PoolOptions
@@ -97,7 +97,7 @@ def _axes(
 def _empty_result(context: Context, x: Traced, axes: Sequence[_SpatialAxis]) -> Traced | None:
     """Return the result if it is empty, and otherwise None."""
     shape = *x.shape[:2], *(axis.window.outputs for axis in axes)
-    return None if all(shape) else like_input(context.full(shape, np.zeros((), x.dtype)), x)
+    return None if all(shape) else like_input(context.zeros(shape, x.dtype), x)
 
 
 def _is_dilated(axes: Sequence[_SpatialAxis]) -> bool:
@@ -188,7 +188,7 @@ def _average_pool(context: Context, x: Traced, *, count_include_pad: int = 0, **
         return like_input(_by_kernel(AVG_POOLS, image, windows, count_include_pad=include_pad), x)
     for axis in axes:
         counts = np.maximum(_counts(context, axis, x.dtype, include_pad), 1)
-        image = axis.sums(image) / counts.reshape(-1, *[1] * (image.ndim - 1 - axis.number))
+        image = axis.sums(image) / along(counts, axis.number, image.ndim)
     return like_input(image, x)
 
 
@@ -223,7 +223,7 @@ def _max_unpool(
     plane = [(length - 1) * stride + size - sum(padding) for length, size, stride, padding in axes]
     shape = listed(output_shape) or [*x.shape[:2], *plane[2 - x.ndim :]]
     require(all(length >= 0 for length in shape), f"the output cannot have shape {shape}")
-    zeros, column = context.full([1, math.prod(shape), 1], np.zeros((), x.dtype)), (1, x.size, 1)
+    zeros, column = context.zeros([1, math.prod(shape), 1], x.dtype), (1, x.size, 1)
     return scattered(context, zeros, indices.reshape(column), x.reshape(column), wraps=False).reshape(shape)
 
 

@@ -11,18 +11,19 @@ from numpy.typing import DTypeLike
 
 from fastnorm.arrays.arguments import FLOAT32, is_float
 from fastnorm.graph.rules.quantized import integer_product
-from fastnorm.onnx.translations.standard.shapes import element_type
+from fastnorm.onnx.element_types import element_type
 from fastnorm.onnx.translations.standard.windows import (
     AUTO_PADS,
     ConvAttributes,
     as_image,
     conv_geometry,
+    conv_windows,
     like_input,
     paddings_of,
-    per_axis,
 )
 from fastnorm.onnx.translations.table import (
     Context,
+    along,
     constant_beside,
     known_array,
     require,
@@ -40,11 +41,12 @@ def _is_type(kinds: str) -> Callable[[int], bool]:
     return lambda code: not code or ((dtype := element_type(code)) is not None and dtype.kind in kinds)
 
 
-def _zero(context: Context, zero: Traced | None, dtype: DTypeLike | None) -> Traced:
-    return context.full((), np.zeros((), dtype)) if zero is None else zero
+def zero_point(context: Context, zero: Traced | None, dtype: DTypeLike | None) -> Traced:
+    """A zero point that is left out is 0."""
+    return context.zeros((), dtype) if zero is None else zero
 
 
-def _along(parameter: Traced, x: Traced, axis: int, block_size: int = 0) -> Traced:
+def _spread(parameter: Traced, x: Traced, axis: int, block_size: int = 0) -> Traced:
     """Broadcast a scale or zero point that is given per tensor, per axis or per block against x."""
     if parameter.size == 1:
         return parameter.reshape(())
@@ -53,7 +55,7 @@ def _along(parameter: Traced, x: Traced, axis: int, block_size: int = 0) -> Trac
         require(
             parameter.shape == x.shape[axis : axis + 1], f"shape {parameter.shape} does not fit axis {axis}"
         )
-        return parameter.reshape(x.shape[axis], *[1] * (x.ndim - 1 - axis))
+        return along(parameter, axis, x.ndim)
     require(block_size > 0 and parameter.ndim == x.ndim, f"shape {parameter.shape} does not fit blocks")
     repeated = np.repeat(parameter, min(block_size, x.shape[axis]), axis)
     return repeated[(*[slice(None)] * axis, slice(x.shape[axis]))]
@@ -81,8 +83,8 @@ def _quantize(
     precision: int = 0,
     saturate: int = 1,
 ) -> Traced:
-    zero = _zero(context, zero, element_type(output_dtype) if output_dtype else np.uint8)
-    return _quantized(x, _along(scale, x, axis, block_size), _along(zero, x, axis, block_size))
+    zero = zero_point(context, zero, element_type(output_dtype) if output_dtype else np.uint8)
+    return _quantized(x, _spread(scale, x, axis, block_size), _spread(zero, x, axis, block_size))
 
 
 @translates("com.microsoft.DequantizeLinear", keeps_type=False, output_dtype=(0,))
@@ -99,7 +101,7 @@ def _dequantize(
 ) -> Traced:
     require(x.dtype.kind in "iu" and is_float(scale.dtype), f"dequantizing {x.dtype} is not supported")
     scales, zeros = (
-        _along(parameter, x, axis, block_size) for parameter in (scale, _zero(context, zero, x.dtype))
+        _spread(parameter, x, axis, block_size) for parameter in (scale, zero_point(context, zero, x.dtype))
     )
     floats = apply(DEQUANTIZE, x, scales.astype(FLOAT32, copy=False), zeros)
     return floats.astype(element_type(output_dtype) if output_dtype else scale.dtype, copy=False)
@@ -107,7 +109,7 @@ def _dequantize(
 
 @translates("DynamicQuantizeLinear", keeps_type=False)
 def _dynamic_quantize(context: Context, x: Traced) -> tuple[Traced, Traced, Traced]:
-    ends = x if x.size else context.full((), np.zeros((), x.dtype))
+    ends = x if x.size else context.zeros((), x.dtype)
     low, high = np.minimum(ends.min(), 0), np.maximum(ends.max(), 0)
     scale = np.where(high == low, 1, (high - low) / 255)
     zero = np.rint(-low / scale).clip(0, 255).astype(np.uint8)
@@ -125,9 +127,9 @@ def _by_row(parameter: Traced) -> Traced:
 def _matmul_integer(
     context: Context, a: Traced, b: Traced, a_zero: Traced | None = None, b_zero: Traced | None = None
 ) -> Traced:
-    b_zero = _zero(context, b_zero, b.dtype)
+    b_zero = zero_point(context, b_zero, b.dtype)
     b_zero = b_zero.reshape(()) if b_zero.size == 1 else b_zero
-    return integer_product(a, _by_row(_zero(context, a_zero, a.dtype)), b, b_zero, None)
+    return integer_product(a, _by_row(zero_point(context, a_zero, a.dtype)), b, b_zero, None)
 
 
 def _may_add_as_floats(bias: Traced, multipliers: Traced) -> bool:
@@ -170,16 +172,7 @@ def _sums_by_planes(
     x: Traced, weight: Traced, zero: Traced, weight_zero: Traced, given: ConvAttributes
 ) -> Traced:
     """Convolve with one axis fewer for each tap along the first spatial axis, and add up the results."""
-    shape = given.kernel_shape or weight.shape[2:]
-    require(weight.ndim == x.ndim, f"weights of shape {weight.shape} do not fit shape {x.shape}")
-    require(
-        tuple(shape) == weight.shape[2:], f"kernel_shape {shape} is not that of the weights, {weight.shape}"
-    )
-    strides, dilations = (
-        per_axis(x, "strides", given.strides, 1),
-        per_axis(x, "dilations", given.dilations, 1),
-    )
-    spans = [(size - 1) * dilation + 1 for size, dilation in zip(shape, dilations)]
+    strides, dilations, spans = conv_windows(x, weight, given)
     first, *inner_paddings = paddings_of(x, spans, strides, given.auto_pad, given.pads)
     pads = [pair[side] for side in (0, 1) for pair in inner_paddings]
     inner = ConvAttributes("NOTSET", dilations[1:], given.group, None, pads, strides[1:])
@@ -196,7 +189,7 @@ def _sums_by_planes(
         images = planes.reshape(batch * outputs, channels, *plane)
         return _image_sums(images, weight[:, :, tap], zero, weight_zero, inner)
 
-    sums = reduce(operator.add, map(of_tap, range(shape[0])))
+    sums = reduce(operator.add, map(of_tap, range(weight.shape[2])))
     return sums.reshape(batch, outputs, *sums.shape[1:]).swapaxes(1, 2)
 
 
@@ -207,7 +200,7 @@ def _image_sums(
     if x.ndim > 4:
         return _sums_by_planes(x, weight, zero, weight_zero, given)
     geometry, filters = conv_geometry(x, weight, given), as_image(weight)
-    return integer_product(as_image(x), zero, filters, _along(weight_zero, filters, 0), geometry)
+    return integer_product(as_image(x), zero, filters, _spread(weight_zero, filters, 0), geometry)
 
 
 def _sums(
@@ -218,7 +211,7 @@ def _sums(
     weight_zero: Traced | None,
     **attributes: Any,
 ) -> Traced:
-    zero, weight_zero = _zero(context, zero, x.dtype), _zero(context, weight_zero, weight.dtype)
+    zero, weight_zero = zero_point(context, zero, x.dtype), zero_point(context, weight_zero, weight.dtype)
     require(zero.size == 1, "x must have one zero point")
     return _image_sums(x, weight, zero.reshape(()), weight_zero, ConvAttributes(**attributes))
 
@@ -250,6 +243,6 @@ def _qlinear_conv(
     **attributes: Any,
 ) -> Traced:
     sums = _sums(context, x, weight, x_zero, weight_zero, **attributes)
-    multipliers = x_scale.reshape(()) * _along(weight_scale, sums, 1)
-    bias = None if bias is None else _along(bias, sums, 1)
+    multipliers = x_scale.reshape(()) * _spread(weight_scale, sums, 1)
+    bias = None if bias is None else _spread(bias, sums, 1)
     return like_input(requantized(sums, bias, multipliers, scale, zero), x)

@@ -4,9 +4,10 @@ from collections.abc import Hashable, Sequence
 from weakref import WeakKeyDictionary
 
 import numpy as np
+from onnx import TensorProto
 
 from fastnorm.arrays.arguments import FLOAT32, FLOAT64, is_float
-from fastnorm.onnx.translations.standard.shapes import element_type, is_known_type
+from fastnorm.onnx.element_types import element_type, is_known_type
 from fastnorm.onnx.translations.table import Context, listed, require, softmax, translates, widened
 from fastnorm.operand.syntax import apply
 from fastnorm.operators.base import Traced
@@ -36,7 +37,7 @@ def _draw(
 
     return apply(
         DRAW,
-        context.full(shape, np.zeros((), dtype if dtype == FLOAT64 else FLOAT32)),
+        context.zeros(shape, dtype if dtype == FLOAT64 else FLOAT32),
         options=DrawOptions(fill),
     )
 
@@ -47,10 +48,11 @@ def _random(
     shape: Sequence[int],
     dtype: np.dtype,
     seed: float | None,
-    *affine: float,
+    scale: float,
+    shift: float,
 ) -> Traced:
     require(is_float(dtype), f"it draws floats, not {dtype}")
-    drawn = _draw(context, distribution, shape, dtype, seed) * affine[0] + affine[1]
+    drawn = _draw(context, distribution, shape, dtype, seed) * scale + shift
     return drawn if drawn.dtype == dtype else apply(ROUNDING_CAST, drawn, options=CastOptions(dtype))
 
 
@@ -115,9 +117,14 @@ def _bernoulli(context: Context, x: Traced, *, dtype: int | None = None, seed: f
     return (_draw(context, "random", x.shape, x.dtype, seed) < widened(x)).astype(_type_for(x, dtype))
 
 
-@translates("Multinomial", keeps_type=False, dtype=(6, 7))
+@translates("Multinomial", keeps_type=False, dtype=(TensorProto.INT32, TensorProto.INT64))
 def _multinomial(
-    context: Context, x: Traced, *, dtype: int = 6, sample_size: int = 1, seed: float | None = None
+    context: Context,
+    x: Traced,
+    *,
+    dtype: int = TensorProto.INT32,
+    sample_size: int = 1,
+    seed: float | None = None,
 ) -> Traced:
     require(x.ndim == 2 and x.shape[1], f"x must be a matrix with a column for each class, not {x.shape}")
     ends = apply(CUMSUM, softmax(x.astype(FLOAT64)), options=AxisOptions(1))[:, None]

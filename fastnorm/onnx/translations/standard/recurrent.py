@@ -189,9 +189,6 @@ def _layer(
         def time_first(tensor: Traced) -> Traced:
             return tensor.swapaxes(0, 1) if layout else tensor
 
-        def zeros(*shape: int) -> Traced:
-            return context.full(shape, np.zeros((), x.dtype))
-
         x, size, directions = time_first(x), recurrence.shape[-1], _DIRECTIONS[direction]
         expected = len(directions), gates * (hidden_size or size), hidden_size or size
         per_direction, spellings = len(default_activations), activations or default_activations * 2
@@ -205,10 +202,10 @@ def _layer(
         )
         shape, found = (len(directions), x.shape[1], size), []
         initial = [
-            zeros(*shape) if state is None else np.broadcast_to(time_first(state), shape)
+            context.zeros(shape, x.dtype) if state is None else np.broadcast_to(time_first(state), shape)
             for state in (*optional, None, None)[:states]
         ]
-        bias = zeros(len(directions), 2 * gates * size) if bias is None else bias
+        bias = context.zeros((len(directions), 2 * gates * size), x.dtype) if bias is None else bias
         dtype, peepholes = x.dtype, [widened(tensor) for tensor in optional[states:] if tensor is not None]
         x, weight, recurrence, bias, *initial = map(widened, (x, weight, recurrence, bias, *initial))
         names = [_SPELLINGS[spelling.lower()] for spelling in spellings][: per_direction * len(directions)]
@@ -239,7 +236,7 @@ def _layer(
         outputs, *final = (result.astype(dtype, copy=False) for result in results)
         # The standard leaves open the final state of an empty sequence. ONNX Runtime gives zeros.
         if not x.shape[0]:
-            final = [context.full(shape, np.zeros((), dtype))] * states
+            final = [context.zeros(shape, dtype)] * states
         elif lengths is not None:
             final = [np.where(lengths.reshape(-1, 1) > 0, state, 0) for state in final]
         return outputs.transpose(2, 0, 1, 3) if layout else outputs, *map(time_first, final)

@@ -10,7 +10,7 @@ import numpy as np
 
 from fastnorm.arrays.arguments import is_float
 from fastnorm.launch.resize.axes import ROUNDINGS, Filter, ResizeAxis
-from fastnorm.onnx.translations.table import Context
+from fastnorm.onnx.translations.table import Context, along
 from fastnorm.operators.base import Traced
 
 
@@ -38,10 +38,6 @@ def coordinates(context: Context, resized: ResizeAxis, region: Traced | tuple[fl
     length, size = _real(context, resized.length), _real(context, resized.size)
     start, end = region[0] * (length - 1), region[1] * (length - 1)
     return np.where(size > 1, start + at * (end - start) / np.maximum(size - 1, 1), (start + end) / 2)
-
-
-def along(vector: Traced, axis: int, rank: int) -> Traced:
-    return vector.reshape(*vector.shape, *[1] * (rank - 1 - axis))
 
 
 def taken(context: Context, x: Traced, axis: int, indices: Traced) -> Traced:

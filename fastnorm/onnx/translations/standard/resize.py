@@ -10,7 +10,6 @@ from fastnorm.arrays.arguments import integer, is_float
 from fastnorm.arrays.lengths import is_free, nominal, scaled
 from fastnorm.launch.resize.axes import LINEAR, ROUNDINGS, Filter, ResizeAxis
 from fastnorm.onnx.translations.standard.resampling import (
-    along,
     antialiased,
     computed_in,
     coordinates,
@@ -19,7 +18,15 @@ from fastnorm.onnx.translations.standard.resampling import (
     nearest,
     taken,
 )
-from fastnorm.onnx.translations.table import Context, known_array, listed, require, required, translates
+from fastnorm.onnx.translations.table import (
+    Context,
+    along,
+    known_array,
+    listed,
+    require,
+    required,
+    translates,
+)
 from fastnorm.operand.syntax import apply
 from fastnorm.operators.base import Traced
 from fastnorm.operators.options import ResizeOptions

@@ -8,7 +8,7 @@ from fastnorm.arrays.arguments import is_float
 from fastnorm.arrays.lengths import same
 from fastnorm.onnx.translations.standard.gathers import check_indices
 from fastnorm.onnx.translations.standard.scatters import window_starts
-from fastnorm.onnx.translations.table import Context, listed, require, translates, widened
+from fastnorm.onnx.translations.table import Context, along, listed, require, translates, widened
 from fastnorm.operand.syntax import apply
 from fastnorm.operators.base import Traced
 from fastnorm.operators.options import RoiAlignOptions, RoiPoolOptions, SampleOptions
@@ -64,7 +64,7 @@ def _affine_grid(context: Context, theta: Traced, size: Traced, *, align_corners
             line = np.where(length > 1, 2 * steps / (length - 1) - 1, 1)
         else:
             line = (2 * steps + 1) / length - 1
-        total = total + columns[:, :, rank - 1 - axis] * line.reshape(count, *[1] * (rank - 1 - axis))
+        total = total + columns[:, :, rank - 1 - axis] * along(line, axis, rank)
     return np.moveaxis(total, 1, -1)
 
 

@@ -9,7 +9,7 @@ from numpy.lib.array_utils import normalize_axis_index
 from fastnorm.arrays.arguments import is_float
 from fastnorm.arrays.lengths import same
 from fastnorm.onnx.translations.standard.gathers import check_coordinates, check_indices, grid_of
-from fastnorm.onnx.translations.table import Context, listed, require, translates, widened
+from fastnorm.onnx.translations.table import Context, along, listed, require, translates, widened
 from fastnorm.operand.syntax import apply
 from fastnorm.operators.base import Traced
 from fastnorm.operators.options import ScatterOptions
@@ -147,8 +147,8 @@ def window_starts(
     for axis, (length, size, dilation, stride) in enumerate(zip(image, kernel, dilations, strides)):
         count = (length + pads[axis] + pads[rank + axis] - dilation * (size - 1) - 1) // stride + 1
         require(count > 0, f"a window of {list(kernel)} does not fit an image of {list(image)}")
-        taps = (context.arange(size) * dilation).reshape(size, *[1] * (2 * rank - 1 - axis))
-        found.append(taps + (context.arange(count) * stride).reshape(count, *[1] * (rank - 1 - axis)))
+        taps = along(context.arange(size) * dilation, axis, 2 * rank)
+        found.append(taps + along(context.arange(count) * stride, axis, rank))
     return found
 
 
@@ -175,7 +175,7 @@ def _col2im(
         f"columns of shape {x.shape} do not make an image of {image} from blocks of {kernel}",
     )
     planes = x.shape[0], x.shape[1] // taps
-    zeros = context.full((math.prod(planes), math.prod(padded), 1), np.zeros((), x.dtype))
+    zeros = context.zeros((math.prod(planes), math.prod(padded), 1), x.dtype)
     sums = scattered(
         context, zeros, positions.reshape(1, -1, 1), x.reshape(zeros.shape[0], positions.size, 1), "add"
     )

@@ -7,7 +7,7 @@ from numpy.lib.array_utils import normalize_axis_index
 
 from fastnorm.arrays.lengths import LONGEST, same
 from fastnorm.onnx.translations.standard.arithmetic import along_one_axis
-from fastnorm.onnx.translations.table import Context, Then, as_tracer, known_array, require, translates
+from fastnorm.onnx.translations.table import Context, Then, along, as_tracer, known_array, require, translates
 from fastnorm.operand.syntax import apply
 from fastnorm.operators.base import Traced
 from fastnorm.operators.options import FoundOptions, SuppressOptions, UniqueOptions
@@ -27,10 +27,9 @@ def _top_k(
 @translates("Hardmax")
 @along_one_axis
 def _hardmax(context: Context, x: Traced, axis: int) -> Traced:
-    indices = (
-        context.arange(x.shape[axis]).reshape(-1, *[1] * (x.ndim - 1 - axis % x.ndim)) if x.size else None
-    )
-    return x if indices is None else indices == x.argmax(axis, keepdims=True)
+    if not x.size:
+        return x
+    return along(context.arange(x.shape[axis]), axis % x.ndim, x.ndim) == x.argmax(axis, keepdims=True)
 
 
 @translates("NonZero", keeps_type=False)

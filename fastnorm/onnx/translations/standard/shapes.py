@@ -2,35 +2,21 @@
 
 import itertools
 import math
-from functools import lru_cache
 
 import numpy as np
-import onnx
 from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
 
 from fastnorm.arrays.arguments import is_float, is_real
 from fastnorm.arrays.lengths import LONGEST
 from fastnorm.arrays.region import broadcast_shapes
+from fastnorm.onnx.element_types import element_type, is_known_type
 from fastnorm.onnx.translations.standard.casts import cast
-from fastnorm.onnx.translations.table import Context, as_tracer, listed, require, translates
+from fastnorm.onnx.translations.table import Context, along, as_tracer, listed, require, translates
 from fastnorm.operand.syntax import apply
 from fastnorm.operators.base import Traced
 from fastnorm.operators.elementwise import CAST, ROUNDING_CAST
 from fastnorm.operators.options import CastOptions
 from fastnorm.operators.shapes import BIT_CAST
-
-
-@lru_cache(64)
-def element_type(code: int) -> np.dtype | None:
-    """Return the dtype of a TensorProto code, or None for a type that fastnorm does not compute in."""
-    dtype = (
-        onnx.helper.tensor_dtype_to_np_dtype(code) if code in onnx.helper.get_all_tensor_dtypes() else None
-    )
-    return dtype if dtype is not None and is_real(dtype) else None
-
-
-def is_known_type(code: int) -> bool:
-    return element_type(code) is not None
 
 
 def _is_supported(array: np.ndarray) -> bool:
@@ -187,9 +173,7 @@ def _one_hot(context: Context, indices: Traced, depth: Traced, values: Traced, *
     require(count > 0 and values.shape == (2,), "it needs a positive depth, and two values")
     positions = np.expand_dims(indices.astype(np.int64, copy=False), axis)
     positions = np.where(positions < 0, positions + context.number(count), positions)
-    return np.where(
-        positions == context.arange(count).reshape(count, *[1] * (indices.ndim - axis)), values[1], values[0]
-    )
+    return np.where(positions == along(context.arange(count), axis, positions.ndim), values[1], values[0])
 
 
 @translates("EyeLike", keeps_type=False, dtype=is_known_type)

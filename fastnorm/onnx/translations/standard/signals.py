@@ -8,7 +8,7 @@ from numpy.lib.array_utils import normalize_axis_index
 
 from fastnorm.arrays.arguments import is_float
 from fastnorm.arrays.lengths import is_free, same
-from fastnorm.onnx.translations.standard.shapes import element_type, is_known_type
+from fastnorm.onnx.element_types import element_type, is_known_type
 from fastnorm.onnx.translations.table import Context, constant_beside, require, translates, widened
 from fastnorm.operand.syntax import apply
 from fastnorm.operators.base import Traced

@@ -28,7 +28,7 @@ def _causal_conv(
 ) -> tuple[Traced, Traced]:
     require(x.ndim == 3 == weight.ndim, f"filters of shape {weight.shape} do not fit shape {x.shape}")
     shape = *x.shape[:2], (weight.shape[2] - 1) * dilation
-    past = context.full(shape, np.zeros((), x.dtype)) if past is None else past
+    past = context.zeros(shape, x.dtype) if past is None else past
     require(past.shape == shape, f"past_state must have shape {shape}, not {past.shape}")
     if not x.size:
         return x, past
@@ -70,7 +70,7 @@ def _linear_attention(
     sequences = [q.reshape(time, batch, heads, queries // heads, width) * (scale or width**-0.5), k, v]
     sequences += [] if decay is None else [np.exp(by_time(decay, heads)).mT]
     sequences += [] if beta is None else [by_time(beta, beta.shape[-1])]
-    past = context.full((batch, heads, width, depth), np.zeros((), query.dtype)) if past is None else past
+    past = context.zeros((batch, heads, width, depth), query.dtype) if past is None else past
 
     def iteration(_: object, state: Traced, q: Traced, k: Traced, v: Traced, *rates: Traced) -> list[Traced]:
         state = state if decay is None else state * rates[0]

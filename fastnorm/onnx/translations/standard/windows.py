@@ -74,7 +74,7 @@ def paddings_of(
     ]
 
 
-def _windows(x: Traced, weight: Traced, given: ConvAttributes) -> tuple[list[int], list[int], list[int]]:
+def conv_windows(x: Traced, weight: Traced, given: ConvAttributes) -> tuple[list[int], list[int], list[int]]:
     """Return the strides, the dilations and the dilated kernel sizes."""
     require(weight.ndim == x.ndim, f"weights of shape {weight.shape} do not fit shape {x.shape}")
     require(
@@ -98,7 +98,7 @@ def _geometry(
 
 def conv_geometry(x: Traced, weight: Traced, given: ConvAttributes) -> Geometry:
     require(x.ndim <= 4, f"only 1 or 2 spatial axes are supported, not shape {x.shape}")
-    strides, dilations, spans = _windows(x, weight, given)
+    strides, dilations, spans = conv_windows(x, weight, given)
     paddings = paddings_of(x, spans, strides, given.auto_pad, given.pads)
     return _geometry(as_image(weight), strides, dilations, given.group, paddings)
 
@@ -152,7 +152,7 @@ def _convolved(
 def _conv(
     context: Context, x: Traced, weight: Traced, bias: Traced | None = None, **attributes: Any
 ) -> Traced:
-    strides, dilations, spans = _windows(x, weight, given := ConvAttributes(**attributes))
+    strides, dilations, spans = conv_windows(x, weight, given := ConvAttributes(**attributes))
     axes = list(zip(strides, dilations, paddings_of(x, spans, strides, given.auto_pad, given.pads)))
     return like_input(_convolved(context, as_image(x), as_image(weight), bias, given.group, axes), x)
 
@@ -194,7 +194,7 @@ def _conv_transpose(
     output_shape: Numbers = None,
     **attributes: Any,
 ) -> Traced:
-    strides, dilations, spans = _windows(x, weight, given := ConvAttributes(**attributes))
+    strides, dilations, spans = conv_windows(x, weight, given := ConvAttributes(**attributes))
     require(x.shape[1] == weight.shape[0], f"x must have {weight.shape[0]} channels, not {x.shape[1]}")
     lengths = as_image(x).shape[2:]
     reached = [(length - 1) * stride + span for length, stride, span in zip(lengths, strides, spans)]
