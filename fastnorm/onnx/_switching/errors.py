@@ -1,11 +1,12 @@
 """Errors that both ONNX Runtime's callers and fastnorm's catch."""
 
 from functools import cache
-from importlib import import_module
+
+from fastnorm.onnx.reader.ort_values import onnx_runtime
 
 
 def onnx_runtime_error(name: str) -> type[Exception]:
-    return getattr(import_module("onnxruntime.capi._pybind_state"), name)
+    return getattr(onnx_runtime().C, name)
 
 
 @cache

@@ -7,6 +7,8 @@ from weakref import WeakSet
 
 from fastnorm.onnx._session import SessionOptions, SessionOptionsLike
 from fastnorm.onnx._switching.patching import Method, original, public_methods, replace
+from fastnorm.onnx.reader.ort_values import is_from_onnx_runtime, onnx_runtime
+from fastnorm.onnx.reader.probes import copy_by_probe, set_attributes
 
 if TYPE_CHECKING:
     import onnxruntime
@@ -17,6 +19,18 @@ _plain: WeakSet[object] = WeakSet()
 
 def simplified(options: onnxruntime.SessionOptions) -> SessionOptionsLike:
     return SessionOptions(options.intra_op_num_threads) if options in _plain else options
+
+
+def snapshot(options: onnxruntime.SessionOptions | None) -> onnxruntime.SessionOptions | None:
+    """Return options that the program cannot change, as it may its own for the next session."""
+    if options is None or not is_from_onnx_runtime(options):
+        return options
+    if options not in _plain:
+        return copy_by_probe(options)
+    kind = onnx_runtime().C.SessionOptions
+    names = [name for name, member in vars(kind).items() if isinstance(member, property) and member.fset]
+    set_attributes(copy := kind(), {name: getattr(options, name) for name in names})
+    return copy
 
 
 def _noting(kind: type, name: str) -> Method:

@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import os
 from collections.abc import Mapping
-from contextlib import nullcontext
+from copy import copy
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from fastnorm.onnx._session import ProviderOptions, Providers
-from fastnorm.onnx.reader.probes import NO_FILES, changed, unswitched_session
+from fastnorm.onnx._switching.options import snapshot
+from fastnorm.onnx.reader.probes import unswitched_session
 
 if TYPE_CHECKING:
     import onnxruntime
@@ -35,8 +36,8 @@ class Recipe:
         provider_options: ProviderOptions,
         keywords: Mapping[str, object],
     ) -> None:
-        self.options, self.keywords = options, keywords
-        self.providers, self.provider_options = providers, provider_options
+        self._options, self._keywords = snapshot(options), keywords
+        self.providers, self.provider_options = copy(providers), copy(provider_options)
         self._path = None if isinstance(source, bytes) else Path(source).absolute()
         self._bytes = source if isinstance(source, bytes) else None
         self._stamp = self._path and _stamp(self._path)
@@ -48,8 +49,6 @@ class Recipe:
         source = str(self._path) if self._path and _stamp(self._path) == self._stamp else self._bytes
         if source is None:
             return None
-        # The files that the options name by now are for a later session.
-        with changed(self.options, NO_FILES) if self.options else nullcontext():
-            return unswitched_session(
-                source, self.options, self.providers, self.provider_options, **self.keywords
-            )
+        return unswitched_session(
+            source, self._options, self.providers, self.provider_options, **self._keywords
+        )

@@ -27,6 +27,7 @@ from fastnorm.onnx._switching.patching import Method, original, public_methods, 
 from fastnorm.onnx._switching.recipe import Recipe
 from fastnorm.onnx._switching.serving import Server, warn_of_fallback
 from fastnorm.onnx.execution.feeds import BadFeed
+from fastnorm.onnx.reader.ort_values import onnx_runtime
 from fastnorm.onnx.reader.probes import session_attributes
 from fastnorm.runtime.threads import count_without_openmp
 
@@ -78,7 +79,7 @@ def _initializer(kind: type, precision: str) -> Method:
             if found := next(other_providers(self.get_providers()), None):
                 return warn_of_fallback(path, f"the session asks for {found}")
             del self._sess
-        options = sess_options or import_module("onnxruntime.capi._pybind_state").SessionOptions()
+        options = sess_options or onnx_runtime().C.SessionOptions()
         try:
             if unmet := [*unmet_options(options), *filter(kwargs.get, ["read_config_from_model"])]:
                 raise ValueError(f"the session asks for {', '.join(unmet)}")

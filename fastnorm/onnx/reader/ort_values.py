@@ -15,12 +15,12 @@ from fastnorm.onnx.element_types import element_type
 if TYPE_CHECKING:
     from onnxruntime import OrtValue
 
-_VALUES_MODULE = "onnxruntime.capi.onnxruntime_inference_collection"
+_MODULE = "onnxruntime.capi.onnxruntime_inference_collection"
 
 
 def onnx_runtime() -> ModuleType:
-    """Return the module of ``OrtValue``. Its `C` is the native one."""
-    return _imports.load(_VALUES_MODULE)
+    """Return the module of ONNX Runtime's classes. Its `C` is the native one."""
+    return _imports.load(_MODULE)
 
 
 def is_from_onnx_runtime(value: object) -> bool:

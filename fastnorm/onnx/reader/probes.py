@@ -10,7 +10,6 @@ import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import cache
-from importlib import import_module
 from inspect import unwrap
 from typing import TYPE_CHECKING
 
@@ -20,7 +19,7 @@ from onnx import TensorProto, helper
 
 from fastnorm._platform.forks import fork_safe_lock
 from fastnorm.onnx.element_types import element_type
-from fastnorm.onnx.reader.ort_values import array_of
+from fastnorm.onnx.reader.ort_values import array_of, onnx_runtime
 from fastnorm.onnx.reader.overrides import Overrides, free_axes, stored_tensors
 
 if TYPE_CHECKING:
@@ -30,9 +29,8 @@ if TYPE_CHECKING:
 _PLACEHOLDER_SHAPE = 0, 7919
 _NO_FILE = "no file has this name"
 _MISSING_WEIGHT = re.compile(r"Failed to find existing initializer with name (.+)\.\s*$", re.DOTALL)
-NO_FILES = {"enable_profiling": False, "optimized_model_filepath": ""}
 # A probe must not write over the files that the options name, nor log the errors that it is made to cause.
-_QUIET = NO_FILES | {"log_severity_level": 4}
+_QUIET = {"enable_profiling": False, "optimized_model_filepath": "", "log_severity_level": 4}
 _CHANGING = fork_safe_lock()
 
 
@@ -42,30 +40,32 @@ class _Refusal(ValueError):
 
 def unswitched_session(*arguments: object, **keywords: object) -> InferenceSession:
     """Make a session that ONNX Runtime itself runs, even in a program that has switched to fastnorm."""
-    kind = import_module("onnxruntime.capi.onnxruntime_inference_collection").InferenceSession
+    kind = onnx_runtime().InferenceSession
     session = kind.__new__(kind)
     unwrap(kind.__init__)(session, *arguments, **keywords)
     return session
 
 
+def set_attributes(options: SessionOptions, attributes: Mapping[str, object]) -> None:
+    for name, value in attributes.items():
+        setattr(options, name, value)
+
+
 def _default_options() -> SessionOptions:
-    options = import_module("onnxruntime.capi._pybind_state").SessionOptions()
-    options.intra_op_num_threads, options.log_severity_level = 1, _QUIET["log_severity_level"]
+    set_attributes(options := onnx_runtime().C.SessionOptions(), _QUIET | {"intra_op_num_threads": 1})
     return options
 
 
 @contextmanager
-def changed(options: SessionOptions, attributes: Mapping[str, object]) -> Iterator[None]:
-    """The options cannot be copied, so they are changed for a while."""
+def _changed(options: SessionOptions, attributes: Mapping[str, object]) -> Iterator[None]:
+    """The options are the caller's, so they are changed only for a while."""
     with _CHANGING:
         before = {name: getattr(options, name) for name in attributes}
         try:
-            for name, value in attributes.items():
-                setattr(options, name, value)
+            set_attributes(options, attributes)
             yield
         finally:
-            for name, value in before.items():
-                setattr(options, name, value)
+            set_attributes(options, before)
 
 
 @contextmanager
@@ -76,9 +76,7 @@ def _refusals(whose: str) -> Iterator[None]:
         raise _Refusal(f"ONNX Runtime refuses the {whose} for this model: {error}") from None
 
 
-def _probe(
-    options: SessionOptions, weights: Sequence[TensorProto], inputs: Sequence[onnx.ValueInfoProto] = ()
-) -> InferenceSession:
+def _probe_model(weights: Sequence[TensorProto], inputs: Sequence[onnx.ValueInfoProto] = ()) -> bytes:
     model = onnx.ModelProto(ir_version=8, opset_import=[helper.make_opsetid("", 13)])
     graph = model.graph
     graph.name = "probe"
@@ -89,13 +87,26 @@ def _probe(
         graph.output.add(name=weight.name).type.tensor_type.elem_type = weight.data_type
     if not weights:
         graph.output.extend(inputs)
+    return model.SerializeToString()
+
+
+def _probe(
+    options: SessionOptions, weights: Sequence[TensorProto], inputs: Sequence[onnx.ValueInfoProto] = ()
+) -> InferenceSession:
+    model = _probe_model(weights, inputs)
     providers = None if getattr(options, "has_providers", bool)() else ["CPUExecutionProvider"]
     with _refusals("sess_options"):
-        return unswitched_session(model.SerializeToString(), options, providers, enable_fallback=0)
+        return unswitched_session(model, options, providers, enable_fallback=0)
 
 
 def _placeholder(name: str, data_type: int) -> TensorProto:
     return TensorProto(name=name, data_type=data_type, dims=_PLACEHOLDER_SHAPE)
+
+
+def copy_by_probe(options: SessionOptions) -> SessionOptions:
+    """Options have no method that copies them, but a session makes a copy, even before it is initialized."""
+    model = _probe_model([_placeholder(_NO_FILE, TensorProto.FLOAT)])
+    return onnx_runtime().C.InferenceSession(options, model, False, False).session_options
 
 
 @cache
@@ -185,7 +196,7 @@ def probed_overrides(options: SessionOptions, graph: onnx.GraphProto) -> Overrid
     external = {
         tensor.name: tensor for tensor in graph.initializer[:] if tensor.data_location == TensorProto.EXTERNAL
     }
-    with changed(options, _QUIET):
+    with _changed(options, _QUIET):
         supplied = _supplied(options, external)
         weights = {
             name: _placeholder(name, tensor.data_type)

@@ -20,6 +20,7 @@ from onnxruntime import InferenceSession, IOBinding, OrtValue
 from onnxruntime.capi._pybind_state import Fail, InvalidArgument, InvalidProtobuf, NoSuchFile
 
 import fastnorm as fn
+from fastnorm.onnx._switching.options import _plain
 from fastnorm.onnx._switching.recipe import Recipe
 
 pytestmark = pytest.mark.filterwarnings("error", "error:fastnorm leaves")
@@ -285,6 +286,42 @@ def test_a_late_load_does_not_write_over_a_later_sessions_file(refusing, tmp_pat
     with one_warning("not this one"):
         session.run(None, {"x": X})
     assert path.read_bytes() == LOOKUP and options.optimized_model_filepath == str(path)
+
+
+@pytest.mark.parametrize("has_initializer", [False, True])
+@pytest.mark.parametrize("precedes_install", [False, True])
+def test_a_late_load_takes_the_options_as_they_were(refusing, has_initializer, precedes_install):
+    body = "p = MatMul(x, w) y = Mul(p, gain)"
+    model = model_of("(float[n,256] x) => (float[n,256] y)", body, w=W, gain=np.float32([1]))
+    options, providers = onnxruntime.SessionOptions(), ["CPUExecutionProvider"]
+    if precedes_install:
+        _plain.discard(options)
+    options.intra_op_num_threads, options.logid = 2, "first"
+    doubled, tripled = map(OrtValue.ortvalue_from_numpy, (2 * W, np.float32([3])))
+    if has_initializer:
+        options.add_initializer("w", doubled)
+    session = InferenceSession(model.SerializeToString(), options, providers)
+    assert is_ours(session) and (options.intra_op_num_threads, options.log_severity_level) == (2, -1)
+    options.add_initializer("gain", tripled)
+    options.add_free_dimension_override_by_name("n", 1)
+    options.add_session_config_entry("session.set_denormal_as_zero", "0")
+    options.intra_op_num_threads, options.logid, providers[0] = 1, "second", "NoSuchProvider"
+    with one_warning("not this one"):
+        assert_right(session.run(None, {"x": X})[0] / (1 + has_initializer))
+    taken = session.get_session_options()
+    assert (taken.intra_op_num_threads, taken.logid, taken.log_severity_level) == (2, "first", -1)
+    with pytest.raises(RuntimeError):
+        taken.get_session_config_entry("session.set_denormal_as_zero")
+
+
+def test_a_late_load_takes_the_external_initializers_of_its_options(refusing, tmp_path):
+    path, options = tmp_path / "m.onnx", onnxruntime.SessionOptions()
+    onnx.save(onnx.load_from_string(LINEAR), path, save_as_external_data=True)
+    options.add_external_initializers(["w"], [doubled := OrtValue.ortvalue_from_numpy(2 * W)])
+    session = InferenceSession(path, options)
+    with one_warning("not this one"):
+        assert_right(session.run(None, {"x": X})[0] / 2)
+    del doubled
 
 
 def test_a_seeded_program_draws_the_same_numbers_each_time():
