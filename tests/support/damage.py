@@ -221,6 +221,13 @@ def _a_header(rng, model):
             tensor.dims[(at := int(rng.integers(len(tensor.dims) + 1))) : at + 1] = [_integer(rng)]
 
 
+def _cut_data(rng, model):
+    """The header of the tensor stays as it is."""
+    if tensors := [tensor for tensor in _tensors(model) if tensor.raw_data]:
+        tensor = pick(rng, tensors)
+        tensor.raw_data = tensor.raw_data[: pick(rng, [-1, rng.integers(len(tensor.raw_data))])]
+
+
 def _some_bytes(rng, data):
     data = bytearray(data)
     for at in rng.integers(len(data), size=rng.integers(1, 3)):
@@ -238,7 +245,7 @@ def damaged(rng, data, feed):
     _loosen(rng, model, feed)
     for _ in range(pick(rng, [0, 1, 1, 1, 1, 2, 3])):
         pick(rng, _DAMAGES)(rng, model, feed)
-    if rng.random() < 0.03:
-        _a_header(rng, model)
+    if rng.random() < 0.06:
+        pick(rng, [_a_header, _cut_data])(rng, model)
     data, feeds = model.SerializeToString(), [feed, other_feed(rng, feed), other_feed(rng, feed)]
     return _some_bytes(rng, data) if rng.random() < 0.08 else data, feeds

@@ -4,9 +4,19 @@ import re
 
 import numpy as np
 import onnx
+from ml_dtypes import int4, uint4
 from onnx_files import model_of
 
-_TYPES = {"f": "float32", "u": "uint8", "b": "int8", "i": "int32", "l": "int64"}
+_TYPES = {
+    "f": "float32",
+    "u": "uint8",
+    "b": "int8",
+    "i": "int32",
+    "l": "int64",
+    "n": int4,
+    "m": uint4,
+    "h": "float16",
+}
 _NUMBERS = {
     **{"zero": 0, "two": 2, "first": [0], "second": [1], "last": [-1], "yes": True},
     **{"scale": np.float32(0.05), "level": np.uint8(3), "middle": np.int8(0), "five": np.int32(5)},
@@ -84,9 +94,6 @@ _BODIES = [
         y = SimplifiedLayerNormalization(c, wf8)""",
     'y = .FusedConv<activation="Clip", activation_params=[0.0,6.0]>(xf1_4_3_3, wf4_4_1_1, wf4, xf1_4_3_3)',
     'a = .FusedGemm<activation="Relu", transB=1>(xf3_8, wf5_8, wf5) y = .FusedMatMul<transA=1>(a, a)',
-    "y = .MatMulNBits<K=64, N=5, bits=4, block_size=32>(xf3_64, wu5_2_16, wf10, wu5, , wf5)",
-    "y = .MatMulNBits<K=60, N=5, bits=8, block_size=32, accuracy_level=4>(xf6_60, wu5_2_32, wf10, wu10)",
-    "y = .GatherBlockQuantized<block_size=16>(wu5_16, xl2_3, wf5_2, wu5_1)",
     """a = .DynamicQuantizeMatMul(xf3_8, wb8_5, wf5, wb5, wf5)
         y = .MatMulIntegerToFloat(xu3_8, wb8_5, scale, wf5)""",
     "y = .QGemm(xu3_8, scale, level, wb8_5, wf5, wb5, wi5, scale, level)",
@@ -96,18 +103,35 @@ _BODIES = [
     f"y = .QLinearAveragePool<kernel_shape=[2,2]>({_ON_BYTES}, scale, level)",
     f"y = .QLinearSoftmax<axis=1, opset=13>({_ON_BYTES}, scale, level)",
 ]
+# Weights that are quantized in blocks. An n stands for INT4, and an m for UINT4.
+_BLOCK_BODIES = [
+    "y = .MatMulNBits<K=64, N=5, bits=4, block_size=32>(xf3_64, wu5_2_16, wf10, wu5, , wf5)",
+    "y = .MatMulNBits<K=60, N=5, bits=8, block_size=32, accuracy_level=4>(xf6_60, wu5_2_32, wf10, wu10)",
+    "y = .MatMulNBits<K=40, N=19, bits=4, block_size=32, accuracy_level=4>(xf1_40, wu19_2_16, wf38)",
+    "y = .MatMulNBits<K=32, N=3, bits=8, block_size=16>(xh2_32, wu3_2_16, wh6)",
+    "y = .MatMulNBits<K=48, N=2, bits=4, block_size=16>(xf2_48, wu2_3_8, wf6, wf2_3, wi48)",
+    "y = .GatherBlockQuantized<block_size=16>(wu5_16, xl2_3, wf5_2, wu5_1)",
+    "y = .GatherBlockQuantized<bits=8, block_size=16>(wu5_32, xi4, wf5_2, wu5_2)",
+    "y = .GatherBlockQuantized<block_size=16>(wn5_32, xl4, wf5_2, wn5_2)",
+    "y = .GatherBlockQuantized<block_size=16, gather_axis=1, quantize_axis=0>(wm35_3, xl4, wf3_3)",
+    "w = DequantizeLinear<axis=0, block_size=16>(wn35_7, wf3_7, wn3_7) y = MatMul(xf2_35, w)",
+    "w = DequantizeLinear<axis=0, block_size=32>(wb64_5, wf2_5) y = MatMul(xf2_64, w)",
+    """w = DequantizeLinear<axis=1, block_size=16>(wm5_32, wf5_2) e = Gather(w, xl3) t = Transpose(w)
+        y = MatMul(e, t)""",
+    "w = DequantizeLinear<axis=2, block_size=2>(wn3_1_5, wf3_1_3, wn3_1_3) y = Add(xf3_1_5, w)",
+]
 
 
-def _model_and_feed(body):
+def _model_and_feed(body, opset=18):
     rng, arrays = np.random.default_rng(0), {}
-    for name, kind, shape in re.findall(r"\b([xw]([fubil])([\d_]+))\b", body):
-        values = rng.uniform(0, 1 if kind == "f" else 3, tuple(map(int, shape.split("_"))))
+    for name, kind, shape in re.findall(r"\b([xw]([fhubilnm])([\d_]+))\b", body):
+        values = rng.uniform(0, 1 if kind in "fh" else 3, tuple(map(int, shape.split("_"))))
         arrays[name] = values.astype(_TYPES[kind])
     feed = {name: array for name, array in arrays.items() if name.startswith("x")}
     weights = {name: array for name, array in (_NUMBERS | arrays).items() if re.search(rf"\b{name}\b", body)}
     body = body.replace("= .", "= com.microsoft.")
     model = model_of(
-        "() => (float[] y)", body, **{name: weights[name] for name in weights if name not in feed}
+        "() => (float[] y)", body, opset, **{name: weights[name] for name in weights if name not in feed}
     )
     for name, operand in feed.items():
         code = onnx.helper.np_dtype_to_tensor_dtype(operand.dtype)
@@ -116,3 +140,4 @@ def _model_and_feed(body):
 
 
 MODELS_AND_FEEDS = list(map(_model_and_feed, _BODIES))
+BLOCK_MODELS_AND_FEEDS = [_model_and_feed(body, 21) for body in _BLOCK_BODIES]

@@ -8,12 +8,12 @@ from fuzzing import assert_no_fault
 from machines import ROUNDS, SEED
 from node_cases import models_and_feeds
 from onnx_files import load
-from small_models import MODELS_AND_FEEDS
+from small_models import BLOCK_MODELS_AND_FEEDS, MODELS_AND_FEEDS
 
 import fastnorm.onnx
 
 
-@pytest.mark.parametrize(("model", "feed"), MODELS_AND_FEEDS)
+@pytest.mark.parametrize(("model", "feed"), MODELS_AND_FEEDS + BLOCK_MODELS_AND_FEEDS)
 def test_the_small_models_run_until_they_are_damaged(model, feed):
     assert fastnorm.onnx.load(model).run(None, feed)[0].size
 
@@ -55,6 +55,10 @@ def test_a_scalar_that_came_as_a_vector_of_one_is_still_no_vector():
 
 def test_small_models(tmp_path):
     assert_no_fault(tmp_path / "corpus", [[case] for case in MODELS_AND_FEEDS], SEED, 400 * ROUNDS)
+
+
+def test_weights_in_blocks(tmp_path):
+    assert_no_fault(tmp_path / "corpus", [[case] for case in BLOCK_MODELS_AND_FEEDS], SEED, 600 * ROUNDS)
 
 
 def test_node_cases(tmp_path):
