@@ -75,9 +75,11 @@ def _unrepeated(x: Traced) -> Traced:
     """Return keys or values with each head once, if each was repeated for a group of queries."""
     whole = before_reshape(x)
     source = source_of(whole, BROADCAST)
-    if source is not None and source.shape == (x.shape[0], whole.shape[1], 1, *x.shape[2:]):
-        return source[:, :, 0]
-    return x
+    if source is None or source.ndim != 5 or source.shape != (x.shape[0], source.shape[1], 1, *x.shape[2:]):
+        return x
+    # A broadcast along any other axis would put the heads in another order.
+    is_by_group = (*whole.shape[:2], 1, *whole.shape[3:]) == source.shape
+    return source[:, :, 0] if is_by_group else x
 
 
 def _by_group(x: Traced, groups: int, has_one_query: bool) -> Traced:

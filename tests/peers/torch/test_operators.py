@@ -177,6 +177,16 @@ def test_attention(queries):
     )
 
 
+@pytest.mark.parametrize(("batch", "expanded"), [(1, (2, 2, 2, 5, 8)), (2, (3, 2, 2, 1, 5, 8))])
+def test_attention_on_heads_that_are_repeated_in_another_order(batch, expanded):
+    def attend(q, *keys_and_values):
+        wide = [tensor[:, :, None].expand(expanded).reshape(batch, -1, 5, 8) for tensor in keys_and_values]
+        return F.scaled_dot_product_attention(q, *wide)
+
+    q = torch.randn(expanded).reshape(batch, -1, 5, 8)
+    assert_runs_whole(attend, q, torch.randn(batch, 2, 5, 8), torch.randn(batch, 2, 5, 8))
+
+
 @pytest.mark.parametrize("options", [{}, {"norm_first": True, "activation": "gelu"}], ids=str)
 def test_pytorchs_own_encoder_layer(options):
     layer = torch.nn.TransformerEncoderLayer(16, 4, 24, batch_first=True, **options).eval()
