@@ -49,14 +49,23 @@ def _weights_file(location: str, folders: Sequence[Path]) -> Path:
     return path
 
 
+def _misfit(tensor: onnx.TensorProto) -> str:
+    return f"the data of {tensor.name!r} does not fit its shape"
+
+
 def _embedded_array(tensor: onnx.TensorProto) -> np.ndarray:
     data, dims, dtype = tensor.raw_data, tensor.dims[:], element_type(tensor.data_type)
-    if dtype is not None and (not dims or min(dims) >= 0) and not tensor.HasField("segment"):
-        if data and len(data) == math.prod(dims) * dtype.itemsize:
-            return np.ndarray(dims, dtype, data)
-        if dtype == FLOAT32 and not tensor.HasField("raw_data"):
-            return np.array(tensor.float_data, dtype).reshape(dims)
-    return onnx.numpy_helper.to_array(tensor)
+    if dtype is None or tensor.HasField("segment"):
+        return onnx.numpy_helper.to_array(tensor)
+    try:
+        if not dims or min(dims) >= 0:
+            if data and len(data) == math.prod(dims) * dtype.itemsize:
+                return np.ndarray(dims, dtype, data)
+            if dtype == FLOAT32 and not tensor.HasField("raw_data"):
+                return np.array(tensor.float_data, dtype).reshape(dims)
+        return onnx.numpy_helper.to_array(tensor)
+    except ValueError:
+        raise ValueError(_misfit(tensor)) from None
 
 
 def _fill(name: str, memory: np.ndarray, file: BinaryIO, start: int) -> None:
@@ -205,6 +214,6 @@ class TensorReader:
             return np.empty(0)  # the model is about to be refused for its type
         require(
             min(tensor.dims, default=0) >= 0 and math.prod(tensor.dims) * dtype.itemsize == span.size,
-            f"the data of {tensor.name!r} does not fit its shape",
+            _misfit(tensor),
         )
         return self._read(file, span.start, tensor, dtype)

@@ -209,5 +209,33 @@ def test_four_bit_data_that_is_cut_short_is_refused():
     body = "m = DequantizeLinear<axis=0, block_size=32>(w, s)  y = MatMul(x, m)"
     proto = model_of("(float[2, 64] x) => (float y)", body, 21, **weights)
     proto.graph.initializer[0].raw_data = proto.graph.initializer[0].raw_data[:-1]
-    with pytest.raises(ValueError, match="cannot load"):
+    with pytest.raises(ValueError, match="the data of 'w' does not fit its shape"):
         fn.onnx.load(proto.SerializeToString())
+
+
+@pytest.mark.parametrize("dtype", [int4, np.uint8])
+@pytest.mark.parametrize("block", [16, 64, 2**40])
+def test_a_block_size_that_does_not_fit_the_scales_is_refused(dtype, block):
+    weights, _ = in_tensors((64, 20), 0, 32, dtype, False)
+    body = f"m = DequantizeLinear<axis=0, block_size={block}>(w, s)  y = MatMul(x, m)"
+    with pytest.raises(ValueError, match=rf"blocks of {block} need scales .* not \(2, 20\)"):
+        loaded("float[2, 64] x", body, **weights)(normal((2, 64)))
+
+
+@pytest.mark.parametrize(
+    ("name", "wrong", "words"),
+    [
+        ("w", np.ones((3, 2, 32), "u1"), r"B must have shape \(3, 2, 16\)"),
+        ("s", np.ones(3, "f"), r"scales must have shape \(3, 2\)"),
+        ("z", np.ones((3, 2), "u1"), r"zero_points must have shape \(3, 1\)"),
+        ("z", np.ones(3, "f"), r"zero_points must have shape \(3, 2\)"),
+        ("g", np.zeros(1, "i4"), "g_idx must have 64 values"),
+        ("g", np.zeros(64, bool), "indices must be integers"),
+        ("b", np.ones(1, "f"), r"bias must have shape \(3,\)"),
+    ],
+)
+def test_an_input_that_does_not_fit_the_blocks_is_named(name, wrong, words):
+    weights = in_bytes(3, 64, 32, 4, True)[0] | {"g": np.zeros(64, "i4"), "b": np.ones(3, "f"), name: wrong}
+    body = "y = com.microsoft.MatMulNBits<K=64, N=3, block_size=32>(x, w, s, z, g, b)"
+    with pytest.raises(ValueError, match=words):
+        loaded("float[2, 64] x", body, **weights)(normal((2, 64)))

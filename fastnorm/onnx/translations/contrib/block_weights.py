@@ -1,8 +1,11 @@
 """These operators read weights of 2, 4 or 8 bits, which have a scale and a zero point for each block."""
 
+import math
+
 import numpy as np
 
 from fastnorm.arrays.arguments import FLOAT32, is_float
+from fastnorm.onnx.translations.standard.gathers import check_indices
 from fastnorm.onnx.translations.table import Context, as_traced, known_array, require, standard, translates
 from fastnorm.operand.syntax import apply
 from fastnorm.operators.base import Traced
@@ -47,17 +50,28 @@ def _matmul_nbits(
     require(is_float(x.dtype), f"A must be of floats, not {x.dtype}")
     require(x.shape[-1:] == (K,) and codes.dtype == np.uint8, f"A must have {K} columns, and B be of uint8")
     blocks = -(-K // block_size)
-    codes, scales = codes.reshape(N, blocks, block_size * bits // 8), scales.reshape(N, blocks)
-    if zeros is not None:
-        zeros = _fields(context, zeros.reshape(N, -1), bits, blocks) if zeros.dtype == np.uint8 else zeros
-        zeros = zeros.reshape(N, blocks)
+    require(N >= 0, f"N must not be negative, and is {N}")
+
+    def shaped(name: str, part: Traced, *row: int) -> Traced:
+        """Files give these inputs either flat, or with a row for each column of the result."""
+        fits = part.size == N * math.prod(row)
+        require(
+            fits, f"{name} must have shape {(N, *row)} for these K, N, bits and block_size, not {part.shape}"
+        )
+        return part.reshape(N, *row)
+
+    codes, scales = shaped("B", codes, blocks, block_size * bits // 8), shaped("scales", scales, blocks)
+    if zeros is not None and zeros.dtype == np.uint8:
+        zeros = _fields(context, shaped("zero_points", zeros, -(-blocks * bits // 8)), bits, blocks)
+    elif zeros is not None:
+        zeros = shaped("zero_points", zeros, blocks)
+    bias = None if bias is None else shaped("bias", bias)
     is_constant = all(part is None or known_array(part) is not None for part in (codes, scales, zeros))
     is_whole = zeros is None or zeros.dtype == np.uint8
     is_narrow = x.dtype.itemsize <= 4 and is_float(scales.dtype) and scales.dtype.itemsize <= 4
     if bits > 2 and is_constant and is_whole and is_narrow and order is None and K and N:
         # Only level 4 allows x to be quantized, and ONNX Runtime does so only for blocks up to this size.
         options = NibbleProductOptions(bits, accuracy_level == 4 and block_size <= 256)
-        bias = None if bias is None else bias.reshape(N)
         return apply(NIBBLE_PRODUCT, x, codes, scales, zeros, bias, options=options)
     levels, scales = _fields(context, codes, bits, block_size), scales.astype(FLOAT32)
     if order is None:
@@ -65,6 +79,8 @@ def _matmul_nbits(
         weight = weight.reshape(N, blocks * block_size)[:, :K]
     else:
         # `order` names the block whose scale and zero point each term has.
+        check_indices(order)
+        require(order.ndim == 1 and order.size >= K, f"g_idx must have {K} values, not shape {order.shape}")
         levels, order = levels.reshape(N, blocks * block_size)[:, :K], order[:K]
         weight = _centred(levels, None if zeros is None else zeros[:, order], bits) * scales[:, order]
     product = x @ weight.T

@@ -56,7 +56,12 @@ def _spread(parameter: Traced, x: Traced, axis: int, block_size: int = 0) -> Tra
             parameter.shape == x.shape[axis : axis + 1], f"shape {parameter.shape} does not fit axis {axis}"
         )
         return along(parameter, axis, x.ndim)
-    require(block_size > 0 and parameter.ndim == x.ndim, f"shape {parameter.shape} does not fit blocks")
+    require(block_size > 0, f"block_size must not be negative, and is {block_size}")
+    grid = *x.shape[:axis], -(-x.shape[axis] // block_size), *x.shape[axis + 1 :]
+    require(
+        parameter.shape == grid,
+        f"blocks of {block_size} need scales and zero points of shape {grid}, not {parameter.shape}",
+    )
     repeated = np.repeat(parameter, min(block_size, x.shape[axis]), axis)
     return repeated[(*[slice(None)] * axis, slice(x.shape[axis]))]
 
