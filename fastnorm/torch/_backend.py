@@ -52,12 +52,12 @@ def _inference(
     module: fx.GraphModule, original: fx.GraphModule, examples: Sequence[Example], precision: str
 ) -> GraphFunction:
     """`module` is used up, and `original` is a copy of it."""
-    graphs, reasons = [], []
+    lowered, reason = fx.Graph(), None
 
     def compile_aten(aten: fx.GraphModule, static: Sequence[int]) -> GraphFunction:
-        graphs.append(aten.graph)
-        reasons.append(faster_eagerly(aten.graph, precision))
-        return aten.forward if reasons[-1] else partitioned(aten, static, precision)
+        nonlocal lowered, reason
+        lowered, reason = aten.graph, faster_eagerly(aten.graph, precision)
+        return aten.forward if reason else partitioned(aten, static, precision)
 
     for node in filter(is_weight, inputs_of(module)):
         mark_static_input(node)
@@ -65,6 +65,6 @@ def _inference(
     keep_group_norms_layout(module.graph)
     module.recompile()
     run = compile_through_aten(module, examples, compile_aten, decompositions())
-    if reasons[0]:
-        return _in_pytorch(original, reasons[0])
-    return run if has_effects(graphs[0]) else in_eager_layout(run, original, examples)
+    if reason:
+        return _in_pytorch(original, reason)
+    return run if has_effects(lowered) else in_eager_layout(run, original, examples)

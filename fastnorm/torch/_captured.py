@@ -1,11 +1,11 @@
-"""What can be read off a graph that Dynamo captured."""
+"""What can be read off a graph that Dynamo captured, or off its lowering to ATen."""
 
 from collections.abc import Iterable, Sequence
 
 import torch
 from torch import fx
 
-from fastnorm.torch._compat import GraphFunction, hint, is_static_input
+from fastnorm.torch._compat import VMAP_START, GraphFunction, hint, is_static_input
 from fastnorm.torch._tensors import Example
 
 
@@ -17,6 +17,15 @@ def name_of(node: fx.Node) -> str:
     """Return the name of the function, method or operator that the node calls, without an overload's."""
     name = getattr(node.target, "__name__", node.target) if node.op.startswith("call") else ""
     return str(name).partition(".")[0]
+
+
+def is_view(node: fx.Node) -> bool:
+    """Whether the node calls an ATen operator whose result shares its input's memory."""
+    return getattr(node.target, "is_view", False)
+
+
+def has_vmap(graph: fx.Graph) -> bool:
+    return VMAP_START in map(name_of, graph.nodes)
 
 
 def inputs_of(module: fx.GraphModule) -> list[fx.Node]:

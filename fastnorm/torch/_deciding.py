@@ -8,6 +8,7 @@ import torch
 from torch import fx
 
 from fastnorm.graph.passes.deciding import Role, deciding_values
+from fastnorm.torch._captured import is_view
 from fastnorm.torch._tensors import example_of
 
 _aten = torch.ops.aten
@@ -38,7 +39,7 @@ def _is_integer(node: fx.Node) -> bool:
 
 def _carries(node: fx.Node) -> bool:
     is_pointwise = torch.Tag.pointwise in getattr(node.target, "tags", ())
-    return is_pointwise or getattr(node.target, "is_view", False) or _operator(node) in _CARRIERS
+    return is_pointwise or is_view(node) or _operator(node) in _CARRIERS
 
 
 def _origin(value: fx.Node) -> tuple[Role, Sequence[fx.Node]]:

@@ -4,8 +4,8 @@ import torch
 from torch import fx
 from torch.nn import functional
 
-from fastnorm.torch._captured import name_of
-from fastnorm.torch._compat import VMAP_START, suggest_memory_format
+from fastnorm.torch._captured import has_vmap
+from fastnorm.torch._compat import suggest_memory_format
 
 
 def _group_norm(
@@ -22,7 +22,7 @@ def _group_norm(
 
 def keep_group_norms_layout(graph: fx.Graph) -> None:
     """PyTorch 2.14 traces every result as planar. Under ``vmap`` a tensor has no memory format."""
-    if torch.__version__ < (2, 14) or VMAP_START in map(name_of, graph.nodes):
+    if torch.__version__ < (2, 14) or has_vmap(graph):
         return
     for node in graph.nodes:
         if node.target in (functional.group_norm, torch.group_norm):

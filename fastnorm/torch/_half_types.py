@@ -6,7 +6,7 @@ lose accuracy and prevent fusion. All that is stored, returned, cast or compared
 
 from torch import fx
 
-from fastnorm.torch._captured import name_of
+from fastnorm.torch._captured import is_view, name_of
 
 _LAYERS = set(
     """addmm mm bmm baddbmm convolution native_layer_norm native_group_norm _native_batch_norm_legit
@@ -14,13 +14,11 @@ _LAYERS = set(
 )
 _EPILOGUES = set("add mul relu hardtanh leaky_relu silu gelu sigmoid hardswish hardsigmoid".split())
 _MOVES = {"getitem", "_unsafe_view", "clone", "constant_pad_nd"}
-_KEY = "fastnorm_stays_wide"
+_MARK = "fastnorm_stays_wide"
 
 
 def mark_wide_results(graph: fx.Graph) -> None:
-    moves = {
-        node for node in graph.nodes if name_of(node) in _MOVES or getattr(node.target, "is_view", False)
-    }
+    moves = {node for node in graph.nodes if name_of(node) in _MOVES or is_view(node)}
     after_layers: set[fx.Node] = set()
     for node in graph.nodes:
         continues = (node in moves or name_of(node) in _EPILOGUES) and after_layers.intersection(
@@ -29,10 +27,10 @@ def mark_wide_results(graph: fx.Graph) -> None:
         if continues or name_of(node) in _LAYERS:
             after_layers.add(node)
     for node in reversed(graph.nodes):
-        node.meta[_KEY] = node in after_layers and all(
+        node.meta[_MARK] = node in after_layers and all(
             stays_wide(user) if user in moves else user in after_layers for user in node.users
         )
 
 
 def stays_wide(node: fx.Node) -> bool:
-    return bool(node.meta.get(_KEY))
+    return bool(node.meta.get(_MARK))

@@ -7,8 +7,7 @@ import torch
 from torch import fx
 from torch.nn import functional
 
-from fastnorm.torch._captured import name_of
-from fastnorm.torch._compat import VMAP_START
+from fastnorm.torch._captured import has_vmap
 
 _Number = TypeVar("_Number", int, float)
 
@@ -43,7 +42,7 @@ def _interpolate(
 
 def keep_interpolate_whole(graph: fx.Graph) -> None:
     """The operator has no rule for gradients, nor for ``vmap``."""
-    if VMAP_START in map(name_of, graph.nodes):
+    if has_vmap(graph):
         return
     for node in graph.find_nodes(op="call_function", target=functional.interpolate):
         node.target = _interpolate

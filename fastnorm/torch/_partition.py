@@ -14,6 +14,7 @@ import torch
 from torch import fx
 
 from fastnorm.runtime.precision import QUANTIZING
+from fastnorm.torch._captured import is_view
 from fastnorm.torch._compat import GraphFunction, is_higher_order, mutates, tree_leaves
 from fastnorm.torch._deciding import mark_deciding
 from fastnorm.torch._half_types import mark_wide_results
@@ -28,7 +29,7 @@ _IN_PLACE = {
     torch.ops.aten.index_copy.default: torch.ops.aten.index_copy_.default,
     torch.ops.aten.index_put.default: torch.ops.aten.index_put_.default,
 }
-_GIVEN = "placeholder", "get_attr"
+_GIVEN_KINDS = "placeholder", "get_attr"
 
 
 def _is_random(node: fx.Node) -> bool:
@@ -45,7 +46,8 @@ def _written_inputs(graph: fx.Graph) -> list[fx.Node]:
 def _is_returned(node: fx.Node) -> bool:
     """Whether the node or a view of it is a result."""
     return any(
-        user.op == "output" or ((_is_view(user) or user.target is operator.getitem) and _is_returned(user))
+        user.op == "output"
+        or ((_shares_memory(user) or user.target is operator.getitem) and _is_returned(user))
         for user in node.users
     )
 
@@ -72,8 +74,8 @@ def has_effects(aten: fx.Graph) -> bool:
     return any(mutates(node) or _is_random(node) or is_higher_order(node) for node in aten.nodes)
 
 
-def _is_view(node: fx.Node) -> bool:
-    return getattr(node.target, "is_view", False) or node.target is torch.ops.aten._unsafe_view.default
+def _shares_memory(node: fx.Node) -> bool:
+    return is_view(node) or node.target is torch.ops.aten._unsafe_view.default
 
 
 def _has_fixed_shape(node: fx.Node) -> bool:
@@ -109,14 +111,14 @@ class _Stages:
             earliest = max(self._ready.values()) if mutates(node) else earliest
             self._latest = max(self._latest, earliest | 1)
             self.reasons[node], self.of[node] = reason, self._latest
-        elif not (_is_view(node) or is_length(node)):
+        elif not (_shares_memory(node) or is_length(node)):
             self.of[node] = earliest + earliest % 2
         self._ready[node] = self.of.get(node, earliest)
         if source not in self.reasons and self.constant.issuperset(node.all_input_nodes):
             self.constant.add(node)
 
     def is_computed_in(self, stage: int, node: fx.Node) -> bool:
-        return node.op not in _GIVEN and (self.of.get(node, stage) == stage or node in self.constant)
+        return node.op not in _GIVEN_KINDS and (self.of.get(node, stage) == stage or node in self.constant)
 
 
 def _reach(

@@ -14,6 +14,7 @@ from fastnorm.arrays.region import placeholder
 from fastnorm.graph.ir import Graph
 from fastnorm.graph.trace import Trace, Tracer
 from fastnorm.operators.base import Traced
+from fastnorm.torch._captured import is_view
 from fastnorm.torch._compat import hint, is_lazy_zeros, outside_tracing, parameters_of, tree_leaves
 from fastnorm.torch._half_types import stays_wide
 from fastnorm.torch._tensors import DTYPES, Example, example_of, tensors_in
@@ -122,7 +123,7 @@ def _try_in_pytorch(node: fx.Node) -> None:
     Large operators on one float type are not tried, since that would take as long as an eager call.
     """
     examples = tensors_in(list(map(example_of, (node, *node.all_input_nodes))))
-    if is_length(node) or node.target.is_view:
+    if is_length(node) or is_view(node):
         return
     if _is_of_one_float_type(examples) and max(map(math.prod, map(_shape, examples))) > _LARGEST_TRIED:
         return

@@ -36,7 +36,7 @@ def _written(node: fx.Node) -> fx.node.Argument:
     return node.args[0] if is_in_place and node.args else node.kwargs.get("out")
 
 
-def _is_view(node: fx.Node) -> bool:
+def _gives_view(node: fx.Node) -> bool:
     return base_of(examples_of([node])[0]) is not None
 
 
@@ -52,6 +52,6 @@ def misread_write(module: fx.GraphModule) -> str | None:
             return f"it uses {name_of(node)} on a tensor that it writes into"
         if any(isinstance(leaf, fx.Node) and leaf in repeating for leaf in tree_leaves(_written(node))):
             return "it writes through an expanded or unfolded view"
-        if _is_view(node) and (name_of(node) in _REPEATING or not repeating.isdisjoint(sources)):
+        if _gives_view(node) and (name_of(node) in _REPEATING or not repeating.isdisjoint(sources)):
             repeating.add(node)
     return None

@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 from functools import partial
-from typing import Any
 
 import numpy as np
 
@@ -159,33 +158,47 @@ def _layer_norm(
 
 
 @translates("_transformer_encoder_layer_fwd")
-def _encoder_layer(call: AtenCall, x: Traced, width: int, heads: int, *rest: Any) -> Traced:
+def _encoder_layer(
+    call: AtenCall,
+    x: Traced,
+    width: int,
+    heads: int,
+    in_weight: Traced,
+    in_bias: Traced,
+    out_weight: Traced,
+    out_bias: Traced,
+    uses_gelu: bool,
+    norms_first: bool,
+    eps: float,
+    first_gain: Traced,
+    first_shift: Traced,
+    second_gain: Traced,
+    second_shift: Traced,
+    up_weight: Traced,
+    up_bias: Traced,
+    down_weight: Traced,
+    down_bias: Traced,
+    mask: Traced | None,
+    mask_kind: int | None,
+) -> Traced:
     """``nn.TransformerEncoderLayer`` calls this in place of its parts, where no gradient is needed."""
     check_product(call)
-    (uses_gelu, norms_first, eps), (mask, mask_kind) = rest[4:7], rest[15:]
-    weights = rest[:4] + rest[7:15]
-    in_projection, out_projection, first_norm, second_norm, first_linear, second_linear = zip(
-        weights[::2], weights[1::2]
-    )
-
-    def linear(x: Traced, layer: Sequence[Traced]) -> Traced:
-        return x @ layer[0].T + layer[1]
 
     def attend(x: Traced) -> Traced:
-        by_head = linear(x, in_projection).reshape(*x.shape[:2], 3, heads, width // heads)
+        by_head = (x @ in_weight.T + in_bias).reshape(*x.shape[:2], 3, heads, width // heads)
         by_head = by_head.transpose(2, 0, 3, 1, 4)
         scores = (by_head[0] * (width // heads) ** -0.5) @ by_head[1].mT
         if mask is not None:
             # Kind 1 has a row for each sequence. Any number but 0 hides its key.
             scores = np.where((mask[:, None, None] if mask_kind == 1 else mask) != 0, -np.inf, scores)
-        return linear((softmax(scores) @ by_head[2]).swapaxes(1, 2).reshape(x.shape), out_projection)
+        return (softmax(scores) @ by_head[2]).swapaxes(1, 2).reshape(x.shape) @ out_weight.T + out_bias
 
     def feed_forward(x: Traced) -> Traced:
-        hidden = as_tracer(linear(x, first_linear))
-        return linear(as_traced(hidden.gelu() if uses_gelu else hidden.relu()), second_linear)
+        hidden = as_tracer(x @ up_weight.T + up_bias)
+        return as_traced(hidden.gelu() if uses_gelu else hidden.relu()) @ down_weight.T + down_bias
 
-    for block, norm in (attend, first_norm), (feed_forward, second_norm):
-        normalized = partial(functional.layer_norm, weight=norm[0], bias=norm[1], eps=eps)
+    for block, gain, shift in (attend, first_gain, first_shift), (feed_forward, second_gain, second_shift):
+        normalized = partial(functional.layer_norm, weight=gain, bias=shift, eps=eps)
         x = x + block(normalized(x)) if norms_first else normalized(x + block(x))
     return x
 

@@ -15,7 +15,7 @@ from fastnorm.operators.base import Traced
 from fastnorm.operators.options import AxisOptions
 from fastnorm.operators.ranking import top_k
 from fastnorm.operators.reductions import CUMSUM
-from fastnorm.torch._captured import name_of
+from fastnorm.torch._captured import is_view, name_of
 from fastnorm.torch.translations.table import AtenCall, Translation, require, softmax, translates
 
 _Dims: TypeAlias = int | list[int] | None
@@ -74,10 +74,7 @@ def _is_rooted(node: fx.Node, steps: int = 6) -> bool:
     """Whether the root of this variance is taken, after an epsilon is added, as in a norm."""
     return steps > 0 and any(
         name_of(user) in ("sqrt", "rsqrt", "pow")
-        or (
-            (name_of(user) in ("add", "getitem") or getattr(user.target, "is_view", False))
-            and _is_rooted(user, steps - 1)
-        )
+        or ((name_of(user) in ("add", "getitem") or is_view(user)) and _is_rooted(user, steps - 1))
         for user in node.users
     )
 

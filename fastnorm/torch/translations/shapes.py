@@ -172,14 +172,14 @@ translates("tril")(lambda call, x, diagonal: _triangle(call, x, diagonal, np.les
 translates("triu")(lambda call, x, diagonal: _triangle(call, x, diagonal, np.greater_equal))
 
 
-def pad_widths(x: Traced, amounts: Sequence[int]) -> list[tuple[int, int]]:
+def _pad_widths(x: Traced, amounts: Sequence[int]) -> list[tuple[int, int]]:
     """PyTorch lists the amounts from the last axis back."""
     return [(0, 0)] * (x.ndim - len(amounts) // 2) + list(zip(amounts[::2], amounts[1::2]))[::-1]
 
 
 @translates("constant_pad_nd")
 def _pad(call: AtenCall, x: Traced, amounts: Sequence[int], value: float) -> Traced:
-    widths = pad_widths(x, amounts)
+    widths = _pad_widths(x, amounts)
     if any(amount >= 0 if is_free(amount) else amount > 0 for amount in amounts):
         x = np.pad(x, [(max(a, 0), max(b, 0)) for a, b in widths], constant_values=call.full((), value))
     return x[tuple(slice(-min(0, a), b if b < 0 else None) for a, b in widths)]
@@ -187,5 +187,5 @@ def _pad(call: AtenCall, x: Traced, amounts: Sequence[int], value: float) -> Tra
 
 for _name, _mode in {"reflection": "reflect", "replication": "edge"}.items():
     translates(" ".join(f"{_name}_pad{rank}d" for rank in (1, 2, 3)))(
-        lambda _, x, amounts, mode=_mode: np.pad(x, pad_widths(x, amounts), mode)
+        lambda _, x, amounts, mode=_mode: np.pad(x, _pad_widths(x, amounts), mode)
     )
