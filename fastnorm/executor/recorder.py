@@ -138,7 +138,8 @@ class Recorder:
 
     @contextmanager
     def within(self, context: AbstractContextManager[_Entered]) -> Iterator[_Entered]:
-        self.contexts += [context] * (context not in self.contexts)
+        if context not in self.contexts:
+            self.contexts.append(context)
         with context as found:
             yield found
 

@@ -100,6 +100,11 @@ def fitted(queue: Queue, array: Array, dtype: np.dtype, planar: bool) -> Array:
     )
 
 
+def room_for(queue: Queue, out: Array, dtype: np.dtype, planar: bool) -> Array:
+    """Return `out` if a kernel can write it as it lies, and otherwise an array to `deliver` to it."""
+    return out if fits(out, dtype, planar) else queue.empty(out.shape, dtype, image_order(planar, out.ndim))
+
+
 def image(queue: Queue, function: str, x: Array, nhwc: bool, ndim: int = 4) -> Image:
     if type(x) is not Region:
         x = floats(function, "x", x)

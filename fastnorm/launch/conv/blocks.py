@@ -13,7 +13,7 @@ from fastnorm.launch.conv.algorithms.direct import pack_panels
 from fastnorm.launch.conv.filters import Filters
 from fastnorm.launch.conv.geometry import Geometry
 from fastnorm.launch.elementwise.copies import deliver
-from fastnorm.launch.images import fits, fitted, image_order, kernel_axes
+from fastnorm.launch.images import fitted, kernel_axes, room_for
 from fastnorm.launch.matmul.packing import launch_with_epilogue
 
 
@@ -45,10 +45,6 @@ def _packed(queue: Queue, layer: Layer | None, is_depthwise: bool = False) -> Bl
     return BlockLayer(packed, filters.dense_bias(queue, FLOAT32), layer.activation, layer.gain, layer.shift)
 
 
-def _destination(queue: Queue, out: Array) -> Array:
-    return out if fits(out, FLOAT32, False) else queue.empty(out.shape, FLOAT32, image_order(False))
-
-
 def _launch_channels_last(
     queue: Queue,
     binder: Binder[Signature],
@@ -62,7 +58,7 @@ def _launch_channels_last(
         residual = fitted(queue, kernel_axes(residual, nhwc), FLOAT32, False)
     if epilogue:
         epilogue = epilogue._replace(operands=[kernel_axes(array, nhwc) for array in epilogue.operands])
-    to = _destination(queue, out)
+    to = room_for(queue, out, FLOAT32, False)
     launch_with_epilogue(queue, binder, call(x, residual, to), to, epilogue)
     deliver(queue, to, out)
 
@@ -77,7 +73,7 @@ def mobile_block(
 ) -> None:
     """A block that does not project can also write the mean of each row of its result."""
     row_means = None if row_means is None else kernel_axes(row_means, images.nhwc)
-    means = None if row_means is None else _destination(queue, row_means)
+    means = None if row_means is None else room_for(queue, row_means, FLOAT32, False)
     layers = _packed(queue, expand), _packed(queue, depthwise, True), _packed(queue, project)
     channels, (down, across) = depthwise.geometry.channels, depthwise.geometry.windows
     multiply = kernels.products[FLOAT32].product

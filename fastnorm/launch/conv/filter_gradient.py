@@ -59,7 +59,7 @@ def _direct(source: Image, gradient: Image, geometry: Geometry) -> np.ndarray:
         NOW.launch(kernels.convolution[dtype].filter_gradient, call)
     summed = total(sums[:, :, :, :depth], (0,), is_replayed=True)[0]
     by_output = summed.swapaxes(2, 3).reshape(groups, -1, depth)[:, :outputs]
-    return by_output.reshape(geometry.outputs, -1, *(window.size for window in geometry.windows))
+    return by_output.reshape(geometry.outputs, -1, *geometry.sizes)
 
 
 def _depthwise(source: Image, gradient: Image, geometry: Geometry) -> np.ndarray:
@@ -79,7 +79,7 @@ def _depthwise(source: Image, gradient: Image, geometry: Geometry) -> np.ndarray
         )
         NOW.launch(kernels.convolution[dtype].depthwise_gradient, call)
     summed = total(sums, (0,), is_replayed=True)
-    return summed.reshape(channels, 1, *(window.size for window in geometry.windows))
+    return summed.reshape(channels, 1, *geometry.sizes)
 
 
 def _with_direct_sums(
@@ -133,10 +133,8 @@ def _taps_of(
     """
     _, layers, _, columns = sums.shape
     taps = NOW.empty((count, layers, geometry.channels, columns), FLOAT32)
-    by_channel, by_output = (
-        NOW.empty(taps.shape[1:3], FLOAT32),
-        NOW.empty((parts * _SLABS, count, columns), FLOAT32),
-    )
+    by_channel = NOW.empty(taps.shape[1:3], FLOAT32)
+    by_output = NOW.empty((parts * _SLABS, count, columns), FLOAT32)
     call = GradientTapsCall(
         sums=sums,
         taps=taps,
@@ -158,13 +156,14 @@ def _by_winograd(source: Image, gradient: Image, geometry: Geometry) -> np.ndarr
     sums = NOW.empty((_POSITIONS, layers, slot, columns), FLOAT32)
     rows = batch * math.prod(planes) * -(-height // _TILE)
     tiles = max(_VALUES_AT_ONCE // (_POSITIONS * (layers * slot + columns)), _FEWEST_TILES)
-    step, conv = -(-rows // -(-rows * width // (tiles * _TILE))), _call(source, gradient, geometry, sums)
+    jobs = -(-rows * width // (tiles * _TILE))
+    step, conv = -(-rows // jobs), _call(source, gradient, geometry, sums)
     for first in range(0, rows, step):
         call = WinogradGradientCall(conv=conv, first_row=first, rows=min(step, rows - first))
         NOW.launch(kernels.winograd[source.array.dtype].gradient, call)
     taps, *doubted = _taps_of(sums, geometry, 9)
     result = copied(NOW, taps.transpose(), FLOAT32)
-    result = result.reshape(outputs, -1, *(window.size for window in geometry.windows))
+    result = result.reshape(outputs, -1, *geometry.sizes)
     return _with_direct_sums(result, source, gradient, geometry, *doubted)
 
 
@@ -190,7 +189,7 @@ def _along_one_axis(
     for number, first in enumerate(parts.firsts):
         count = parts.taps - (number >= parts.long)
         copy(NOW, result[..., first :: down.stride, :][..., :count, :], by_part[number, ..., :count, :])
-    result = result.reshape(outputs, channels, *(window.size for window in geometry.windows))
+    result = result.reshape(outputs, channels, *geometry.sizes)
     return _with_direct_sums(result, source, gradient, geometry, *doubted)
 
 

@@ -35,6 +35,10 @@ class Geometry(NamedTuple):
         return len(self.windows) + 2
 
     @property
+    def sizes(self) -> Shape:
+        return tuple(map(_SIZE, self.windows))
+
+    @property
     def taps(self) -> int:
         return math.prod(map(_SIZE, self.windows))
 
@@ -43,10 +47,17 @@ class Geometry(NamedTuple):
         return 1 < self.groups == self.channels == self.outputs
 
     @property
+    def is_one_tap(self) -> bool:
+        """Whether it is a linear layer over the pixels that its strides pick."""
+        ends = zip(self.windows, self.padding_after)
+        return self.groups == 1 and all(
+            (window.size, window.padding, end) == (1, 0, 0) for window, end in ends
+        )
+
+    @property
     def is_pointwise(self) -> bool:
-        """Whether it is a linear layer over the pixels."""
-        is_point = all((window.size, window.stride, window.padding) == (1, 1, 0) for window in self.windows)
-        return is_point and self.groups == 1 and not any(self.padding_after)
+        """Whether it is a linear layer over all the pixels."""
+        return all(window.stride == 1 for window in self.windows) and self.is_one_tap
 
     @property
     def is_one_row(self) -> bool:

@@ -177,10 +177,8 @@ def _phases_go_together(geometry: Geometry, x: Array, plane: Shape) -> bool:
     # Winograd's guard allows for zeros along one edge of a window, and no more.
     if any(window.size // window.stride < _shared_window(window)[0].size - 1 for window in windows):
         return False
-    sizes, outputs = (
-        [_shared_window(window)[0].size for window in windows],
-        channels * math.prod(window.stride for window in windows),
-    )
+    sizes = [_shared_window(window)[0].size for window in windows]
+    outputs = channels * math.prod(window.stride for window in windows)
     is_large = nominal(x.size) >= _MANY_PIXELS * depth
     taps = _WINOGRAD_TAPS if sizes == [3, 3] and is_large and x.dtype != FLOAT64 else math.prod(sizes)
     apart = geometry.taps * depth * in_vectors(channels)
@@ -189,7 +187,7 @@ def _phases_go_together(geometry: Geometry, x: Array, plane: Shape) -> bool:
 
 def _fill_with_bias(queue: Queue, out: Array, bias: Array | None, activation: FusedActivation) -> None:
     values = np.zeros(1, out.dtype) if bias is None else bias
-    if activation[0]:
+    if activation.kind:
         values = copied(queue, values, COMPUTE_TYPES[out.dtype])
         launch_activation(queue, values, None, values, activation)
     copy(queue, out, values[(..., *[None] * (out.ndim - 2))])

@@ -4,14 +4,13 @@ from functools import lru_cache
 
 import numpy as np
 
-from fastnorm._native.runtime._launch import MOST_AXES
 from fastnorm.arrays.arguments import ACTIVATIONS, NEGATIVE_SLOPE, choice, finite_number, float_type
 from fastnorm.arrays.memory import Order, lies_in, memory_order, overlaps_askew
 from fastnorm.executor import kernels
 from fastnorm.executor.queue import NOW, Array, Queue
 from fastnorm.executor.signatures.activations import ActivationBackwardCall, ActivationCall
 from fastnorm.executor.signatures.base import FusedActivation
-from fastnorm.launch.elementwise.copies import deliver, dense
+from fastnorm.launch.elementwise.copies import deliver, dense, viewable
 
 # Only plans have the last three.
 _KINDS = {name: kind for kind, name in enumerate((*ACTIVATIONS, "gelu_tanh", "relu6", "hard_swish"))}
@@ -32,18 +31,14 @@ def fused_activation(function: str, activation: str | None, negative_slope: floa
     return FusedActivation(kind, finite_number(function, "negative_slope", negative_slope))
 
 
-def _viewable(array: Array) -> Array:
-    """Returns a dense array with no more axes than a kernel takes."""
-    return array.ravel("K") if array.ndim > MOST_AXES and isinstance(array, np.ndarray) else array
-
-
 def launch_activation(
     queue: Queue, x: Array, addend: Array | None, out: Array, activation: FusedActivation
 ) -> None:
     """Computes ``out = activation(x + addend)``, for arrays that are dense in one order."""
     if x.size:
-        addend = None if addend is None else _viewable(addend)
-        call = ActivationCall(x=_viewable(x), addend=addend, out=_viewable(out), activation=activation)
+        call = ActivationCall(
+            x=viewable(x), addend=viewable(addend), out=viewable(out), activation=activation
+        )
         queue.launch(kernels.norms_and_images[x.dtype].add_and_activate, call)
 
 
@@ -76,9 +71,9 @@ def activation_gradient(grad: np.ndarray, x: np.ndarray, activation: FusedActiva
     dx = NOW.empty(x.shape, dtype, order)
     if x.size:
         call = ActivationBackwardCall(
-            x=_viewable(dense(NOW, x, dtype, order)),
-            grad_output=_viewable(dense(NOW, grad, dtype, order)),
-            grad_input=_viewable(dx),
+            x=viewable(dense(NOW, x, dtype, order)),
+            grad_output=viewable(dense(NOW, grad, dtype, order)),
+            grad_input=viewable(dx),
             activation=activation,
         )
         NOW.launch(kernels.norms_and_images[dtype].activation_backward, call)

@@ -1,7 +1,7 @@
 """Getting arrays into the dtype and memory order that a kernel needs, and results to where they go."""
 
 from functools import cache
-from typing import overload
+from typing import TypeVar, overload
 
 import numpy as np
 
@@ -15,6 +15,8 @@ from fastnorm.launch.elementwise.terms import INT64, compute_type, is_element_ty
 
 # Below this many elements, NumPy is done before a kernel's arguments are checked.
 _SMALL = 4096
+
+_MaybeArray = TypeVar("_MaybeArray")
 
 
 @cache
@@ -31,6 +33,13 @@ def _lanes(to: np.dtype, source: np.dtype) -> tuple[np.dtype, bool] | None:
 def is_plain(array: Array) -> bool:
     """Returns whether a kernel can view the array."""
     return array.ndim <= MOST_AXES and array.flags.aligned and is_element_type(array.dtype)
+
+
+def viewable(array: _MaybeArray) -> _MaybeArray:
+    """The kernels read a dense array as flat memory, so one with too many axes for a view is flattened."""
+    if isinstance(array, np.ndarray) and array.ndim > MOST_AXES:
+        return array.ravel("K")  # type: ignore[return-value]
+    return array
 
 
 def _suits_kernel(out: np.ndarray, x: Array, are_apart: bool) -> bool:

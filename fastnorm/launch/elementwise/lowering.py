@@ -139,11 +139,8 @@ class Lowering:
 
     def _extreme(self, name: str, x: MachineValue, y: MachineValue) -> MachineValue:
         """Of two zeros, NumPy gives the second."""
-        bounded, first, second = (
-            "at_least" if name == "maximum" else "at_most",
-            self._known(x),
-            self._known(y),
-        )
+        bounded = "at_least" if name == "maximum" else "at_most"
+        first, second = self._known(x), self._known(y)
         if first is not None and not np.isnan(first):
             return self._make(bounded, y, x)
         if second and not np.isnan(second):

@@ -62,10 +62,8 @@ def _assembled(
     terms: Sequence[Term], operand_dtypes: Sequence[np.dtype], compute: np.dtype, epilogue: bool
 ) -> np.ndarray:
     compute = FLOAT32 if compute == BOOL else np.dtype(compute)
-    module, views = (
-        kernels.elementwise[FLOAT32 if compute == FLOAT32 else FLOAT64],
-        len(operand_dtypes) + (not epilogue),
-    )
+    module = kernels.elementwise[FLOAT32 if compute == FLOAT32 else FLOAT64]
+    views = len(operand_dtypes) + (not epilogue)
     steps: dict[MachineValue, tuple[str, tuple[MachineValue, ...]]] = {}
     _schedule(
         MachineValue("finish", (Lowering(compute).result(terms, operand_dtypes, int(not epilogue)),)), steps

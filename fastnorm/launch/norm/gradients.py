@@ -13,9 +13,9 @@ from fastnorm.arrays.region import Region
 from fastnorm.executor import kernels
 from fastnorm.executor.queue import NOW, Array, Queue
 from fastnorm.executor.signatures.norms import Arrangement, NormGradientCall, NormGroups
-from fastnorm.launch.elementwise.copies import copied, copy
+from fastnorm.launch.elementwise.copies import copied, copy, viewable
 from fastnorm.launch.norm.layout import NormLayout
-from fastnorm.launch.norm.normalize import in_result_order, optional, viewable
+from fastnorm.launch.norm.normalize import in_result_order, optional
 
 Gradients = tuple[Array, Array, Array]
 

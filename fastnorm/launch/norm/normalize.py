@@ -1,9 +1,5 @@
 """The steps that every norm takes from a layout to its kernel."""
 
-from typing import TypeVar
-
-import numpy as np
-
 from fastnorm._native.runtime._launch import MOST_AXES
 from fastnorm.arrays.arguments import parameter, shaped
 from fastnorm.arrays.memory import check_out, lies_in, overlaps, overlaps_askew
@@ -13,10 +9,8 @@ from fastnorm.executor.queue import Array, Epilogue, Queue
 from fastnorm.executor.signatures.base import FusedActivation
 from fastnorm.executor.signatures.norms import NormCall
 from fastnorm.launch.elementwise.activations import NO_ACTIVATION, launch_activation
-from fastnorm.launch.elementwise.copies import copied, copy, deliver, dense
+from fastnorm.launch.elementwise.copies import copied, copy, deliver, dense, viewable
 from fastnorm.launch.norm.layout import NormLayout
-
-_MaybeArray = TypeVar("_MaybeArray")
 
 
 def required(queue: Queue, function: str, name: str, value: Array, layout: NormLayout) -> Array:
@@ -35,13 +29,6 @@ def in_result_order(queue: Queue, result: Array, layout: NormLayout) -> Array:
     if layout.order == layout.result_order:
         return result
     return copied(queue, result, result.dtype, layout.result_order)
-
-
-def viewable(array: _MaybeArray) -> _MaybeArray:
-    """The kernels read a dense array as flat memory, so one with too many axes for a view is flattened."""
-    if isinstance(array, np.ndarray) and array.ndim > MOST_AXES:
-        return array.ravel("K")  # type: ignore[return-value]
-    return array
 
 
 def _launch(queue: Queue, layout: NormLayout, call: NormCall, epilogue: Epilogue | None = None) -> None:

@@ -126,10 +126,8 @@ def pooled(
         _pool(queue, x, destination.array, axes, planar, count_include_pad)
     elif destination.array.size:
         # An average of half floats would otherwise be rounded twice.
-        dtype, order = (
-            x.dtype if count_include_pad is None else COMPUTE_TYPES[x.dtype],
-            image_order(planar, 5),
-        )
+        dtype = x.dtype if count_include_pad is None else COMPUTE_TYPES[x.dtype]
+        order = image_order(planar, 5)
         planes = _pooled_planes(queue, fitted(queue, x, dtype, planar), axes, planar, count_include_pad)
         result = (
             destination.array

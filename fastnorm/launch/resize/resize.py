@@ -99,10 +99,8 @@ def launch_resize(
     destination = Destination(queue, "resize", source, (*x.shape[:2], *[axis.size for axis in axes]), out)
     if not x.size:
         return destination.result()
-    result, operands = (
-        destination.array,
-        [kernel_axes(array, nhwc) for array in epilogue.operands] if epilogue else [],
-    )
+    result = destination.array
+    operands = [kernel_axes(array, nhwc) for array in epilogue.operands] if epilogue else []
     if len(axes) == 1 and kind == LINEAR:  # signals are images of one row
         x, result, *operands = (array[:, :, None] for array in (x, result, *operands))
         axes = ResizeAxis(1, 1, rounding=axes[0].rounding), *axes

@@ -48,11 +48,9 @@ def is_plain_product(geometry: Geometry, pixels: int, precision: str) -> bool:
 
 def _applies(problem: Problem) -> bool:
     """The linear layer is taken only where it has a method that the direct kernel lacks."""
-    windows, after, _, _, groups = problem.geometry
     return (
         problem.in_plan
-        and groups == 1
-        and all((window.size, window.padding, end) == (1, 0, 0) for window, end in zip(windows, after))
+        and problem.geometry.is_one_tap
         and problem.x.dtype == FLOAT32
         and all(array is None or is_matrix(array) for array in (problem.x, problem.residual, problem.out))
         and (_pixels(problem) <= _FEW_PIXELS or _pairs_terms(problem))

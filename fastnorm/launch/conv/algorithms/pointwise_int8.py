@@ -18,13 +18,12 @@ _FEWEST_PIXELS, _FEWEST_CHANNELS = 128, 128
 
 def _applies(problem: Problem) -> bool:
     """A signal is an image of one row. It is left out: in a voice, bytes added 4% of error to save 4%."""
-    windows, after, channels, outputs, groups = problem.geometry
+    _, _, channels, outputs, _ = problem.geometry
     return (
         problem.precision == "int8"
         and problem.geometry.ndim == 4
-        and groups == 1
         and problem.filters.is_constant
-        and all((window.size, window.padding, end) == (1, 0, 0) for window, end in zip(windows, after))
+        and problem.geometry.is_one_tap
         and problem.nominal_shape[2] > 1
         and math.prod(problem.nominal_shape[2:]) >= _FEWEST_PIXELS
         and min(channels, outputs) >= _FEWEST_CHANNELS

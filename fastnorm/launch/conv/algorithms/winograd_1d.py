@@ -47,7 +47,7 @@ def _choice(problem: Problem) -> tuple[float, Parts | None]:
 def _cost(problem: Problem) -> float:
     """It must also beat the other direct sums, which come later in the table."""
     along_rows = DIRECT_ROWS.cost(problem) if DIRECT_ROWS.applies(problem) else 1
-    handicap = _INT16_ON_SIGNALS if problem.geometry.windows[-2].size == 1 else 1
+    handicap = _INT16_ON_SIGNALS if problem.geometry.is_one_row else 1
     return _choice(problem)[0] / min(direct_cost(problem) * handicap, along_rows, 1)
 
 

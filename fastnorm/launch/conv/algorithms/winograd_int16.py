@@ -50,10 +50,8 @@ def _cost(problem: Problem) -> float:
 def _transform_and_quantize(weight: np.ndarray, tile: int) -> Array:
     """Each chunk of outputs has a matrix for each position."""
     (outputs, channels), positions, chunk = weight.shape[:2], (tile + 2) ** 2, kernels.products[FLOAT32].chunk
-    floats, words = (
-        winograd.transform_filters(NOW, weight, tile, False),
-        kernels.integers[FLOAT32].column_words(channels),
-    )
+    floats = winograd.transform_filters(NOW, weight, tile, False)
+    words = kernels.integers[FLOAT32].column_words(channels)
     packed, whole = panels(NOW, outputs, words * positions, FLOAT32), outputs // chunk * chunk
     if whole:
         quantize_panels(NOW, floats, packed, whole // chunk * positions, chunk, 1, channels)
