@@ -40,7 +40,7 @@ cdef enum:
     # A slab's row is copied in three parts, this far apart: the pairs' two halves, and the plain terms.
     PART = 96
     ROW_PITCH = 3 * PART - 16 * BY_COLUMNS
-    # The microkernel fetches the next rows in two halves, since deep b1 overflow the second cache.
+    # The microkernel fetches the next rows in two halves, since deep rows overflow the second cache.
     HALF_BLOCK = PAIRED_ROWS * ROW_PITCH // 2
     # A row is paired only if it is spread as widely as one of this many equal terms.
     FEWEST_TERMS = 9

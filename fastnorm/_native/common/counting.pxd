@@ -23,3 +23,8 @@ cdef inline idx count_below(idx limit, idx first, idx step, idx most) noexcept n
 cdef inline idx even_share(idx total, idx most) noexcept nogil:
     """The size of the fewest, nearly equal parts of at most `most`."""
     return ceil_div(total, ceil_div(total, max(most, 1)))
+
+
+cdef inline idx odd_lines(idx reals) noexcept nogil:
+    """Round up to an odd multiple of 16, so that rows at this pitch spread over the cache's sets."""
+    return (ceil_div(reals, 16) | 1) * 16

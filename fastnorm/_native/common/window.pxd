@@ -5,10 +5,6 @@ from fastnorm._native.simd.vector cimport idx
 from fastnorm.executor.signatures.base cimport Window
 
 
-cdef inline Window window_of(const idx* fields) noexcept nogil:
-    return Window(fields[0], fields[1], fields[2], fields[3])
-
-
 cdef inline idx reach(const Window* window, idx outputs) noexcept nogil:
     """The length of input that adjacent outputs span."""
     return (outputs - 1) * window.stride + (window.size - 1) * window.dilation + 1
@@ -26,3 +22,9 @@ cdef inline (idx, idx) taps_inside(const Window* window, idx output, idx length)
     if first + reach(window, 1) > length:
         stop = ceil_div(max(length - first, 0), window.dilation)
     return start, stop
+
+
+cdef inline (idx, idx) covered(const Window* window, idx output, idx length) noexcept nogil:
+    """Returns the first input under an undilated window, and how many there are."""
+    cdef idx first = max(origin(window, output), 0)
+    return first, min(origin(window, output) + window.size, length) - first

@@ -8,7 +8,7 @@
 # share out the channels instead, and project in a second phase.
 
 from fastnorm._native.common.activation cimport IDENTITY, Activation
-from fastnorm._native.common.counting cimport ceil_div, clamp, even_share, round_up
+from fastnorm._native.common.counting cimport ceil_div, clamp, even_share, odd_lines, round_up
 from fastnorm._native.common.cutting cimport Cut, Extent, refine_cut, split_range
 from fastnorm._native.common.image cimport Image, address, image_of
 from fastnorm._native.common.product cimport (
@@ -20,9 +20,10 @@ from fastnorm._native.conv.depthwise_ring cimport RingRow, convolve_ring
 from fastnorm._native.conv.depthwise_runs cimport RUN, WIDEST_WINDOW
 from fastnorm._native.conv.direct cimport spans_rows
 from fastnorm._native.conv.output cimport ConvOutput, emit_pixels, epilogue_on_box, residual_at
+from fastnorm._native.conv.patch cimport list_rows
 from fastnorm._native.conv.shallow cimport Shallow, is_shallow, write_plain
 from fastnorm._native.runtime.job cimport Call, Job, Scratch, add_phase, outlined, scratch_of, set_work
-from fastnorm._native.simd.vector cimport LANES, LINE_ELEMS, elem, idx, real, vec
+from fastnorm._native.simd.vector cimport LANES, elem, idx, real, vec
 from fastnorm.executor.signatures.convolution cimport BlockCall, BlockLayer, read_block_call
 
 cdef enum:
@@ -150,13 +151,6 @@ cdef inline outlined convolve_panel(const MobileBlock* job, const Piece* at, idx
         if job.row_means.data:
             average_row(address(&job.row_means, at.n, channel, y, 0), row.out, row.pixels, row.out_step,
                         channels)
-
-
-cdef inline void list_rows(idx* starts, idx rows, idx row_step, idx columns, idx pixel_step) noexcept nogil:
-    cdef idx y, x
-    for y in range(rows):
-        for x in range(columns):
-            starts[y * columns + x] = y * row_step + x * pixel_step
 
 
 cdef inline void project_pixels(const MobileBlock* job, const Piece* at, idx y, idx pixels,
@@ -314,8 +308,7 @@ cdef inline outlined bind_mobile_block(const Call* call, Job* job) noexcept nogi
     block.project, block.channels = layer_of(&given.project), given.channels
     block.stage.bias, block.stage.activation = block.project.bias, block.project.activation
     block.multiply, block.row_means = <Multiply>given.multiply, image_of(given.row_means, False)
-    # An odd number of cache lines spreads the pixels over all the cache's sets.
-    block.pitch = (ceil_div(block.channels, LINE_ELEMS) | 1) * LINE_ELEMS if block.project.filters else 0
+    block.pitch = odd_lines(block.channels) if block.project.filters else 0
     cdef double each = 1.5 + block.down.size * block.across.size / 8.0
     if block.expand.filters:
         each += block.down.stride * block.across.stride * (1 + block.x.channels / 16.0)

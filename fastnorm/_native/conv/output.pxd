@@ -41,7 +41,7 @@ cdef inline int set_work_each(Job* job, const Call* call, const ConvOutput* stag
 
 cdef inline outlined epilogue_on_box(const ConvOutput* stage, idx n, idx channel, idx channels, idx top,
                                      idx rows, idx left, idx columns) noexcept nogil:
-    """TileRuns the epilogue, which must be there, over outputs that have just been written."""
+    """Runs the epilogue, which must be there, over outputs that have just been written."""
     cdef idx[5] first = [n // stage.out.depth, channel, n % stage.out.depth, 0, 0]
     cdef idx[5] counts = [1, channels, 1, 0, 0]
     cdef int y = stage.program_views.rank - 2
@@ -79,8 +79,8 @@ cdef inline void store_output(elem* out, const elem* residual, idx at, vec value
 
 cdef inline void emit_pixels(const ConvOutput* stage, const real* block, idx pitch, idx n, idx first_channel,
                              idx channels, idx y, idx x, idx pixels, idx spacing) noexcept nogil:
-    cdef OutputRows rows = OutputRows(block, stage.bias + first_channel, residual_at(stage, n, first_channel,
-                                                                                     y, x),
+    cdef OutputRows rows = OutputRows(block, stage.bias + first_channel,
+                                      residual_at(stage, n, first_channel, y, x),
                                       address(&stage.out, n, first_channel, y, x), pixels, channels, pitch,
                                       spacing * stage.residual.pixel_step, spacing * stage.out.pixel_step)
     write_output_rows(&rows, stage.activation)

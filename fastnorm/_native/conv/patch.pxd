@@ -166,8 +166,12 @@ cdef inline void add_tap_list(Job* job) noexcept nogil:
     add_phase(job, list_taps, 1, 1)
 
 
-cdef inline void list_pixels(idx* places, const Patch* patch, idx rows, idx columns) noexcept nogil:
-    cdef idx down = patch.y.output_pitch, across = patch.x.output_pitch, y, x
+cdef inline void list_rows(idx* starts, idx rows, idx row_step, idx columns, idx pixel_step) noexcept nogil:
+    cdef idx y, x
     for y in range(rows):
         for x in range(columns):
-            places[y * columns + x] = y * down + x * across
+            starts[y * columns + x] = y * row_step + x * pixel_step
+
+
+cdef inline void list_pixels(idx* starts, const Patch* patch, idx rows, idx columns) noexcept nogil:
+    list_rows(starts, rows, patch.y.output_pitch, columns, patch.x.output_pitch)

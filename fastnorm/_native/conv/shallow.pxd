@@ -97,10 +97,11 @@ cdef inline void write_block(int rows, int vectors, int indirection, const Shall
                              idx column, const char* ahead, idx ahead_step) noexcept nogil:
     cdef vec sums[BLOCK_ROWS * BLOCK_VECTORS]
     cdef idx count = min(product.rows - row, rows), columns = min(product.columns - column, vectors * LANES)
-    add_terms(rows, vectors, indirection, product, row, product.right
-              + column * (1 if indirection == TAPS_RIGHT else product.depth), sums, ahead, ahead_step)
-    finish_sums(rows, vectors, indirection, product, row, column, sums, count, columns
-                - (vectors - 1) * LANES)
+    add_terms(rows, vectors, indirection, product, row,
+              product.right + column * (1 if indirection == TAPS_RIGHT else product.depth), sums, ahead,
+              ahead_step)
+    finish_sums(rows, vectors, indirection, product, row, column, sums, count,
+                columns - (vectors - 1) * LANES)
     if is_smooth(product.activation):
         activate_in_place(product.out + row * product.out_step + column, count, product.out_step, columns,
                           product.activation.kind)

@@ -6,7 +6,7 @@
 
 from libc.string cimport memchr, memcpy
 
-from fastnorm._native.common.counting cimport ceil_div, clamp, even_share, round_up
+from fastnorm._native.common.counting cimport ceil_div, clamp, even_share, odd_lines, round_up
 from fastnorm._native.common.cutting cimport Cut, Extent, refine_cut, split_range
 from fastnorm._native.common.image cimport Image
 from fastnorm._native.common.lookahead cimport Lookahead, clear_lookahead, expect, spread_over
@@ -18,7 +18,6 @@ from fastnorm._native.conv.winograd_1d_blocks cimport (
     list_tiles, output_runs, start_sheets, transform_block)
 from fastnorm._native.conv.winograd_1d_guard cimport flag_block, guard_size
 from fastnorm._native.conv.winograd_1d_outputs cimport transform_outputs
-from fastnorm._native.conv.winograd_strips cimport odd_lines
 from fastnorm._native.conv.winograd_tiles cimport count_alike
 from fastnorm._native.runtime.job cimport Call, Job, Scratch, add_phase, outlined, scratch_of
 from fastnorm._native.simd.vector cimport LANES, idx, real, vload, vstore, vzero

@@ -4,14 +4,13 @@
 # folded into a sheet that is d pixels wide, so that each column is one of its interleaved signals.
 # A tile is some outputs down one column.
 
-from fastnorm._native.common.counting cimport ceil_div, clamp, even_share, round_up
+from fastnorm._native.common.counting cimport ceil_div, clamp, even_share, odd_lines, round_up
 from fastnorm._native.common.image cimport Image, Stack, address, source_plane, stack_of
 from fastnorm._native.common.product cimport BLOCK_ROWS, Multiply
 from fastnorm._native.common.rows cimport fill, transpose_square
 from fastnorm._native.common.window cimport Window, origin, reach
 from fastnorm._native.conv.output cimport ConvOutput, start_convolution
 from fastnorm._native.conv.patch cimport PatchAxis, copy_pixel_row
-from fastnorm._native.conv.winograd_strips cimport odd_lines
 from fastnorm._native.conv.winograd_transforms cimport MOST_POINTS, transform_input
 from fastnorm._native.runtime.job cimport Call, Job, outlined
 from fastnorm._native.simd.vector cimport IS_HALF, LANES, idx, real, vec, vload, vzero

@@ -1,12 +1,11 @@
 # Transforms the inputs and the result's gradient for winograd_sums.pxd, along one axis.
 
-from fastnorm._native.common.counting cimport ceil_div, round_up
+from fastnorm._native.common.counting cimport ceil_div, odd_lines, round_up
 from fastnorm._native.common.product cimport PANEL
 from fastnorm._native.conv.winograd_1d_blocks cimport (
     Block, Runs, Sheets, block_at, copy_runs, count_of, cut_sheets, input_pixels, list_terms, list_tiles,
     output_runs, start_sheets, transform_block)
 from fastnorm._native.conv.winograd_1d_outputs cimport transform_outputs
-from fastnorm._native.conv.winograd_strips cimport odd_lines
 from fastnorm._native.conv.winograd_sums cimport (
     GradientSums, add_sums, gradients_of, term_places, tile_places)
 from fastnorm._native.runtime.job cimport Call, Job, add_phase, outlined, scratch_of, set_work

@@ -5,10 +5,10 @@
 
 from fastnorm._native.common.counting cimport clamp
 from fastnorm._native.common.lookahead cimport Lookahead, clear_lookahead, spread_over
-from fastnorm._native.common.product cimport CHUNK, PANEL, Product, steps_of
+from fastnorm._native.common.product cimport CHUNK, Product, steps_of
 from fastnorm._native.conv.winograd_steps cimport (
-    check_tiles, expect_tiles, multiply_chunk, positions_of, product_of, read_layer, ring_task, strip_size,
-    tiles_read_at_once, write_chunk)
+    check_tiles, expect_tiles, has_tall_blocks, multiply_chunk, positions_of, product_of, read_layer,
+    ring_task, strip_size, tiles_read_at_once, write_chunk)
 from fastnorm._native.conv.winograd_strips cimport MOST_TILES, WRITTEN_PIXELS, Winograd, list_runs
 from fastnorm._native.conv.winograd_tiles cimport TileRun
 from fastnorm._native.conv.winograd_transforms cimport transform_input, transform_output
@@ -70,7 +70,7 @@ cdef inline outlined convolve_planes(const Winograd* job, idx first_tile, idx ti
     for plane in range(PLANES):
         following = first_tile + (PLANES + plane) * each
         expect_tiles(job, &ahead, following, clamp(job.tiles - following, 0, tiles), False)
-    cdef bint is_tall = job.by_strips and job.stage.out.channels <= PANEL // 2
+    cdef bint is_tall = has_tall_blocks(job)
     spread_over(&ahead,
                 DEPTH_POINTS * positions * steps_of(&product, job.stage.out.channels) // (1 + is_tall))
     product.lookahead = &ahead if ahead.lines else NULL

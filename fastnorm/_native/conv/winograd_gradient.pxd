@@ -1,12 +1,12 @@
 # Transforms the inputs and the result's gradient for winograd_sums.pxd, in tiles of 4 by 4.
 
-from fastnorm._native.common.counting cimport round_up
+from fastnorm._native.common.counting cimport odd_lines, round_up
 from fastnorm._native.common.image cimport Image, address
 from fastnorm._native.common.product cimport PANEL
 from fastnorm._native.common.rows cimport fill, transpose_square
 from fastnorm._native.conv.winograd_strips cimport (
-    READ_PIXELS, STRIP_CHANNELS, STRIP_PITCH, STRIP_SIZE, Winograd, find_strip, odd_lines,
-    read_tiles, start_winograd, strips_of, terms_of)
+    READ_PIXELS, STRIP_CHANNELS, STRIP_PITCH, STRIP_SIZE, Winograd, find_strip, read_tiles, start_winograd,
+    strips_of, terms_of)
 from fastnorm._native.conv.winograd_sums cimport (
     GradientSums, add_sums, gradients_of, term_places, tile_places)
 from fastnorm._native.conv.winograd_tiles cimport TileRun

@@ -24,6 +24,8 @@ from fastnorm._native.simd.vector cimport LANES, elem, idx, real, vat_least, vec
 
 cdef enum:
     BOX = 2
+    # A run's inputs in whole vectors, and one more.
+    ENERGY_PITCH = (READ_PIXELS + 2 + LANES - 1) // LANES * LANES + LANES
 
 # The inputs of a run along one axis. Those in [start, stop) are on the image, and the others are padding.
 cdef struct InputSpan:
@@ -35,13 +37,9 @@ cdef inline real widest_ratio(const Winograd* job) noexcept nogil:
     return 6 * 6 if job.tile == 6 or job.quantizer else 16 * 16 if job.tile == 4 else 32 * 32
 
 
-cdef inline idx energy_pitch(const Winograd* job) noexcept nogil:
-    return round_up(READ_PIXELS + 2, LANES) + LANES
-
-
 cdef inline idx guard_size(const Winograd* job) noexcept nogil:
     """The reals for the energies, a row each for the highest and the lowest of a column, and a spare row."""
-    return round_up((job.tile + 2 + 3) * energy_pitch(job), 16)
+    return round_up((job.tile + 2 + 3) * ENERGY_PITCH, 16)
 
 
 cdef inline InputSpan span_of(const Window* window, idx output, idx outputs, idx step,
@@ -90,7 +88,7 @@ cdef inline outlined flag_uneven(const Winograd* job, const TileRun* run, idx la
                                  int* flags, int flag) noexcept nogil:
     """For one layer of the stack, put `flag` in the place of each uneven tile of the run."""
     cdef const Image* out = &job.stage.out
-    cdef idx tile = job.tile, d = job.dilation, pitch = energy_pitch(job), t, x
+    cdef idx tile = job.tile, d = job.dilation, pitch = ENERGY_PITCH, t, x
     cdef idx plane = source_plane(&job.stack, &job.x, run.n, layer)
     if plane < 0:
         return

@@ -3,7 +3,7 @@
 from fastnorm._native.common.counting cimport even_share, round_up
 from fastnorm._native.common.image cimport Image, source_plane
 from fastnorm._native.common.lookahead cimport MOST_BOXES, Lookahead, expect
-from fastnorm._native.common.product cimport CHUNK, MOST_TERMS, NO_TAPS, TAPS_LEFT, Product
+from fastnorm._native.common.product cimport CHUNK, MOST_TERMS, NO_TAPS, PANEL, TAPS_LEFT, Product
 from fastnorm._native.conv.output cimport epilogue_on_box
 from fastnorm._native.conv.winograd_guard cimport flag_uneven, guard_size
 from fastnorm._native.conv.winograd_products cimport multiply_strips
@@ -34,8 +34,7 @@ cdef inline Product product_of(const Winograd* job, idx tiles, const idx* taps,
 
 
 cdef inline void multiply_chunk(const Winograd* job, Product* product, idx channel, idx position,
-                                idx positions,
-                                idx left_ahead) noexcept nogil:
+                                idx positions, idx left_ahead) noexcept nogil:
     """Multiplies one position for the chunk of output channels from `channel` on."""
     product.columns = product.pitch = round_up(min(CHUNK, job.stage.out.channels - channel), LANES)
     product.right = job.filters + job.filter_depth * (channel * positions + position * product.columns)
@@ -53,8 +52,8 @@ cdef inline void epilogue_on_run(const Winograd* job, const TileRun* tiles, idx 
     cdef const Image* out = &job.stage.out
     if job.stage.program:
         epilogue_on_box(&job.stage, tiles.n, channel, min(channels, out.channels - channel), tiles.y,
-                        min(job.tile, out.height - tiles.y), tiles.x, min(tiles.tiles * job.tile, out.width
-                                                                          - tiles.x))
+                        min(job.tile, out.height - tiles.y), tiles.x,
+                        min(tiles.tiles * job.tile, out.width - tiles.x))
 
 
 cdef inline outlined expect_tiles(const Winograd* job, Lookahead* ahead, idx first, idx count,
@@ -126,3 +125,8 @@ cdef inline (idx, idx, idx, idx) ring_task(const Winograd* job, idx task) noexce
     cdef idx top = task // job.blocks % job.segments * job.iterations
     cdef idx plane = task // job.blocks // job.segments * depth + top
     return plane * each + first, min(job.block_tiles, each - first), min(job.iterations, depth - top), each
+
+
+cdef inline bint has_tall_blocks(const Winograd* job) noexcept nogil:
+    """The product then takes twice the tiles in a step, and so has half the steps to look ahead in."""
+    return job.by_strips and job.stage.out.channels <= PANEL // 2

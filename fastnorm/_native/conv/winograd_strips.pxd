@@ -79,11 +79,6 @@ cdef inline idx list_runs(const Winograd* job, idx first, idx count, idx most, T
     return listed
 
 
-cdef inline idx odd_lines(idx reals) noexcept nogil:
-    """An odd number of cache lines, so that rows at this pitch spread over the cache's sets."""
-    return (ceil_div(reals, STRIP_CHANNELS) | 1) * STRIP_CHANNELS
-
-
 cdef inline idx terms_of(const Winograd* job) noexcept nogil:
     return job.x.channels * job.stack.window.size
 

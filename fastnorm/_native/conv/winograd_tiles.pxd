@@ -11,8 +11,8 @@ cdef struct TileRun:
 cdef inline TileRun run_at(idx tile, idx dilation, idx tiles_down, idx row, idx column, idx tiles,
                            idx first) noexcept nogil:
     cdef idx phase = row // tiles_down, d = dilation
-    return TileRun(phase // d // d, phase // d % d + row % tiles_down * tile * d, phase % d
-                   + column * tile * d, tiles, first)
+    return TileRun(phase // d // d, phase // d % d + row % tiles_down * tile * d,
+                   phase % d + column * tile * d, tiles, first)
 
 
 cdef inline idx count_alike(const char* flags, idx most) noexcept nogil:

@@ -264,9 +264,8 @@ cdef inline outlined lines_worker(void* arguments, idx start, idx stop, int thre
         width = min(job.width, job.kept.shape[0] - inner)
         x = block_of(&job.kept, <const View**>job.views, SOURCE, inner, outer)
         out = block_of(&job.kept, <const View**>job.views, RESULT, inner, outer)
-        block = LineBlock(<real*>x, <real*>out, width if job.along else length, length if job.along
-                          else width,
-                          row_steps[<int>SOURCE], row_steps[<int>RESULT])
+        block = LineBlock(<real*>x, <real*>out, width if job.along else length,
+                          length if job.along else width, row_steps[<int>SOURCE], row_steps[<int>RESULT])
         if not job.reads_in_place:
             read_tile(buffer, x, &job.source, block.rows, block.columns, block.x_pitch, steps[<int>SOURCE],
                       buffer + width * length + SLACK)

@@ -56,8 +56,7 @@ cdef inline bint find_neighbours(Neighbours* pair, const BinSamples* samples, id
 
 
 cdef inline void take_sample(real* out, const real* image, idx channels, Neighbours y, Neighbours x,
-                             real weight,
-                             bint takes_max) noexcept nogil:
+                             real weight, bint takes_max) noexcept nogil:
     """The standard's maximum is that of the four weighted pixels, and not of their sum."""
     cdef real down = y.fraction * weight, up = (1 - y.fraction) * weight
     cdef vec a, b, c, d, old, new

@@ -111,8 +111,7 @@ cdef inline void mix(real* out, const real* image, idx channels, const GridTap* 
 
 
 cdef inline idx outer_product(GridTap* taps, const GridTap* old, idx count, const GridTap* along, idx step,
-                              Mode mode,
-                              bint is_whole) noexcept nogil:
+                              Mode mode, bint is_whole) noexcept nogil:
     """Pairs each old tap with each along one more axis, and returns their number."""
     cdef idx at, number, made = 0
     for at in range(count):
@@ -151,8 +150,7 @@ cdef inline void sample_points(const GridSampleJob* job, idx start, idx stop, in
             taps[0][0], count = origin, 1
             for axis in range(rank):
                 count = outer_product(taps[1 - axis % 2], taps[axis % 2], count, along[axis],
-                                      job.axes[axis].step,
-                                      mode, False)
+                                      job.axes[axis].step, mode, False)
             mix(out, pixels, channels, taps[rank % 2], count)
         point += 1
         if point == grid.shape[1]:

@@ -39,8 +39,8 @@ cdef inline outlined bind_runs(const Call* call, Job* job, idx groups, idx piece
     cut_runs(runs)
     # Fetching the next group keeps the memory busy in both directions, if the cache can hold it until then.
     cdef idx held = pieces * length * sizeof(elem)
-    runs.ahead = group_step if 2 * held <= call.l2_bytes and (runs.norm.grad
-                                                              or not runs.norm.given) else PREFETCH_DISTANCE
+    cdef bint reads_twice = runs.norm.grad != NULL or not runs.norm.given
+    runs.ahead = group_step if reads_twice and 2 * held <= call.l2_bytes else PREFETCH_DISTANCE
     if runs.norm.grad:
         bind_backward_runs(job)
     else:
@@ -54,8 +54,8 @@ cdef inline outlined bind_columns(const Call* call, Job* job, idx outer, idx row
     cdef idx elements = outer * rows * width, least_strips = 1
     columns.outer, columns.rows, columns.columns, columns.span = outer, rows, width, span
     columns.weight_per_row, columns.repeat = repeat == 0, max(repeat, 1)
-    if set_norm_work(job, call, &columns.norm,
-                     elements) > 1 and columns.weight_per_row and not columns.norm.grad:
+    cdef int team = set_norm_work(job, call, &columns.norm, elements)
+    if team > 1 and columns.weight_per_row and not columns.norm.grad:
         least_strips = ceil_div(2 * job.team, outer)
     plan_strips(columns, least_strips)
     columns.norm.stream = streams(call, &columns.norm, elements, width | columns.strip_columns)
@@ -100,8 +100,8 @@ cdef inline outlined bind_norm(const Call* call, Job* job) noexcept nogil:
     norm.weight, norm.bias = <real*>arguments.weight.data, <real*>arguments.bias.data
     norm.mean, norm.var = <real*>arguments.mean.data, <real*>arguments.var.data
     norm.residual, norm.total = <elem*>arguments.residual.data, <elem*>arguments.total.data
-    norm.eps, norm.activation = arguments.eps, Activation(arguments.activation.kind,
-                                                          arguments.activation.slope)
+    norm.eps = arguments.eps
+    norm.activation = Activation(arguments.activation.kind, arguments.activation.slope)
     norm.centred, norm.given, norm.divides = arguments.centred, arguments.given, arguments.divides
     norm.epilogue, norm.epilogue_views = call.program, call.program_views
     bind_groups(call, job, &arguments.groups)

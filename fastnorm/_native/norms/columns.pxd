@@ -6,7 +6,7 @@
 
 from libc.math cimport INFINITY
 
-from fastnorm._native.common.counting cimport ceil_div, clamp, even_share, round_up
+from fastnorm._native.common.counting cimport ceil_div, clamp, even_share, odd_lines, round_up
 from fastnorm._native.common.rows cimport fill
 from fastnorm._native.norms.moments cimport (
     SAMPLES, Affine, Moments, Norm, Sums, affine_terms, apply, centre, finalize, given_moments, report,
@@ -267,7 +267,7 @@ cdef inline void plan_strips(Columns* job, idx least_strips) noexcept nogil:
         job.strip_columns = min(job.columns, round_up(job.strip_columns, LINE_ELEMS))
     job.strips, job.inner_team = ceil_div(job.columns, job.strip_columns), 1
     job.fold = LANES if not job.weight_per_row and job.columns < 4 * LANES and job.rows >= 16 * LANES else 1
-    job.pitch = (ceil_div(job.fold * job.strip_columns, 16) | 1) * 16
+    job.pitch = odd_lines(job.fold * job.strip_columns)
     cdef idx rows = job.rows // job.fold
     cdef idx width = widest if job.weight_per_row else job.fold * job.strip_columns
     job.part_rows = round_up(max(ceil_div(rows, MOST_PARTS), GRAIN // 2 // width, 64), ROWS_AT_ONCE)

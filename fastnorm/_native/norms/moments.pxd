@@ -156,8 +156,8 @@ cdef inline (real, real, real, real) affine_terms(const Moments* moments, double
     if fabs(gain) > largest and isfinite(moments.rstd) and isfinite(weight):
         # Infinity times an x at the mean would be NaN.
         gain = copysign(largest, gain)
-    return moments.scale, -moments.pivot, <real>gain, <real>(bias - moments.offset * gain
-                                                             if moments.offset else bias)
+    return (moments.scale, -moments.pivot, <real>gain,
+            <real>(bias - moments.offset * gain if moments.offset else bias))
 
 
 cdef inline (real, real, real, real) channel_terms(const Moments* moments, const Norm* norm,

@@ -111,8 +111,8 @@ cdef inline outlined forward_short_rows(const Runs* job, idx start, idx stop, in
                 write_row(row_affine(&moments, i), x + at, norm.weight, norm.bias, norm.out + at, length,
                           norm.x + at + 2 * LANES * length, norm.stream)
                 if norm.mean:
-                    norm.mean[first + i], norm.var[first
-                                                   + i] = moments.pivot[i] + moments.offset[i], moments.var[i]
+                    norm.mean[first + i] = moments.pivot[i] + moments.offset[i]
+                    norm.var[first + i] = moments.var[i]
             else:
                 forward_groups(job, first + i, first + i + 1, thread)
             at += length

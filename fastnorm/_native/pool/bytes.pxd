@@ -1,6 +1,6 @@
 # Max pooling of bytes that have their channels last.
 
-from fastnorm._native.common.window cimport origin
+from fastnorm._native.common.window cimport covered
 from fastnorm._native.runtime.job cimport (
     GRAIN, INT8, Call, Job, Scratch, View, add_phase, elements_of, outlined, set_work)
 from fastnorm._native.simd.vector cimport IS_DOUBLE, IS_HALF, idx
@@ -65,13 +65,11 @@ cdef inline outlined byte_pool_worker(void* context, idx start, idx stop, int _t
     cdef idx task, image, row, top, rows, column, left, columns
     for task in range(start, stop):
         image, row = task // job.out.shape[1], task % job.out.shape[1]
-        top = origin(&job.rows, row)
-        rows = min(top + job.rows.size, x.shape[1]) - max(top, 0)
-        line = <unsigned char*>x.data + image * x.steps[0] + max(top, 0) * x.steps[1]
+        top, rows = covered(&job.rows, row, x.shape[1])
+        line = <unsigned char*>x.data + image * x.steps[0] + top * x.steps[1]
         out = <unsigned char*>job.out.data + image * job.out.steps[0] + row * job.out.steps[1]
         for column in range(job.out.shape[2]):
-            left = origin(&job.columns, column)
-            columns, left = min(left + job.columns.size, x.shape[2]) - max(left, 0), max(left, 0)
+            left, columns = covered(&job.columns, column, x.shape[2])
             if x.shape[3] >= 16 * MOST_VECTORS:
                 pool_pixel(MOST_VECTORS, flip, x, line + left * x.steps[2], rows, columns, out)
             else:

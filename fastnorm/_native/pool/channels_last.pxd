@@ -5,7 +5,7 @@
 from fastnorm._native.common.counting cimport ceil_div, even_share, round_up
 from fastnorm._native.common.image cimport address, next_pixel
 from fastnorm._native.common.sharing cimport cuts_for
-from fastnorm._native.common.window cimport origin, reach
+from fastnorm._native.common.window cimport covered, origin, reach
 from fastnorm._native.pool.common cimport (
     LONGEST_SUM, Pooling, add_pool_phase, combine, combine_fast, has_nan, identity, reduce_vectors)
 from fastnorm._native.runtime.job cimport Job, outlined, scratch_of
@@ -55,9 +55,9 @@ cdef inline outlined average_in_float64(const Pooling* job, elem* out, const ele
 
 cdef inline void pool_pixel(const Pooling* job, idx n, idx y, idx x, idx first, idx stop,
                             bint averages) noexcept nogil:
-    cdef idx top = max(origin(&job.vertical, y), 0), left = max(origin(&job.horizontal, x), 0)
-    cdef idx rows = min(origin(&job.vertical, y) + job.vertical.size, job.x.height) - top
-    cdef idx columns = min(origin(&job.horizontal, x) + job.horizontal.size, job.x.width) - left
+    cdef idx top, rows, left, columns
+    top, rows = covered(&job.vertical, y, job.x.height)
+    left, columns = covered(&job.horizontal, x, job.x.width)
     cdef const elem* corner = address(&job.x, n, 0, top, left)
     cdef elem* out = address(&job.out, n, 0, y, x)
     cdef real divisor = job.row_counts[y] * job.column_counts[x] if averages else 0
@@ -131,8 +131,8 @@ cdef inline bint pool_run(const Pooling* job, real* columns, idx n, idx y, idx f
     """Returns False if it may have dropped a NaN."""
     cdef idx stop = min(first + job.run_pixels, job.out.width), pitch = job.pitch, _x, x, at, start, taps
     cdef idx channels = min(job.block_columns, job.x.channels - channel)
-    cdef idx whole = channels - channels % (PIXEL_VECTORS * LANES), top = max(origin(&job.vertical, y), 0)
-    cdef idx rows = min(origin(&job.vertical, y) + job.vertical.size, job.x.height) - top
+    cdef idx whole = channels - channels % (PIXEL_VECTORS * LANES), top, rows
+    top, rows = covered(&job.vertical, y, job.x.height)
     cdef idx left = max(origin(&job.horizontal, first), 0), step = job.x.row_step
     cdef const elem* source = address(&job.x, n, channel, top, left)
     cdef elem* out = address(&job.out, n, channel, y, first)
@@ -150,8 +150,7 @@ cdef inline bint pool_run(const Pooling* job, real* columns, idx n, idx y, idx f
                                   averages, ignores_nan)
         column, source = column + pitch, source + job.x.pixel_step
     for x in range(first, stop):
-        start = max(origin(&job.horizontal, x), 0)
-        taps = min(origin(&job.horizontal, x) + job.horizontal.size, job.x.width) - start
+        start, taps = covered(&job.horizontal, x, job.x.width)
         column = columns + (start - left) * pitch
         divisor = job.row_counts[y] * job.column_counts[x] if averages else 0
         for at from 0 <= at < whole by PIXEL_VECTORS * LANES:
@@ -197,8 +196,8 @@ cdef inline void bind_pixels(Job* job) noexcept nogil:
         add_pool_phase(job, pool_pixel_worker, cut_channels(pool, rows * pool.out.width, job.team))
         return
     pool.pitch = round_up(min(pool.x.channels, BLOCK_CHANNELS), LINE_ELEMS)
-    pool.run_pixels = even_share(pool.out.width, max(RUN_REALS // pool.pitch,
-                                                     2 * size) // pool.horizontal.stride)
+    pool.run_pixels = even_share(pool.out.width,
+                                 max(RUN_REALS // pool.pitch, 2 * size) // pool.horizontal.stride)
     pool.runs = ceil_div(pool.out.width, pool.run_pixels)
     job.thread_bytes = reach(&pool.horizontal, pool.run_pixels) * pool.pitch * sizeof(real)
     add_pool_phase(job, pool_run_worker, cut_channels(pool, rows * pool.runs, job.team))

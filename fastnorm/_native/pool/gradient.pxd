@@ -10,7 +10,7 @@ from libc.string cimport memset
 from fastnorm._native.common.counting cimport clamp, count_below, round_up
 from fastnorm._native.common.image cimport Image, address, image_of, size_of
 from fastnorm._native.common.rows cimport fill
-from fastnorm._native.common.window cimport Window, origin, reach
+from fastnorm._native.common.window cimport covered, origin, reach
 from fastnorm._native.pool.channels_last cimport cut_channels
 from fastnorm._native.pool.common cimport Pooling, add_pool_phase, start_pooling
 from fastnorm._native.runtime.job cimport Call, Job, outlined, scratch_of, set_work
@@ -30,12 +30,6 @@ cdef struct GradientRow:
     const elem* grad
     elem* dx
     idx rows
-
-
-cdef inline (idx, idx) covered(const Window* window, idx output, idx length) noexcept nogil:
-    """Returns the first input under a window, and how many there are."""
-    cdef idx first = max(origin(window, output), 0)
-    return first, min(origin(window, output) + window.size, length) - first
 
 
 cdef inline void add_vector(elem* to, vec term, idx count) noexcept nogil:
@@ -100,10 +94,10 @@ cdef inline void scatter_averages(const PoolGradient* job, GradientRow row, real
     cdef idx tap, shift, x, stop, y
     cdef real* shares = scratch
     cdef real* sums = scratch + pool.pitch
+    cdef vec divisors
     for x from 0 <= x < outputs by LANES:
-        vstore(shares + x, vget(row.grad + x, outputs - x) / (vsplat(row_count)
-                                                              * vload_some(pool.column_counts + x,
-                                                                           outputs - x)))
+        divisors = vsplat(row_count) * vload_some(pool.column_counts + x, outputs - x)
+        vstore(shares + x, vget(row.grad + x, outputs - x) / divisors)
     fill(sums, width, vzero())
     for tap in range(pool.horizontal.size):
         shift = tap - pool.horizontal.padding
@@ -157,8 +151,8 @@ cdef inline void scatter_maxima(const PoolGradient* job, GradientRow row, real* 
         for tap in range(pool.horizontal.size):
             value = taps_at(scratch + x * stride + tap, stride, outputs - x)
             place = taps_at(places + x * stride + tap, stride, outputs - x)
-            wins = vor(vis_less(largest, value), vand(vis_equal(largest, value),
-                                                      vint_is_less(place, best_row)))
+            wins = vor(vis_less(largest, value),
+                       vand(vis_equal(largest, value), vint_is_less(place, best_row)))
             best_row, best_tap = vselect(wins, place, best_row), vselect(wins, vint(tap), best_tap)
             largest = vmax(largest, value)
         vstore(maxima, largest)

@@ -6,7 +6,7 @@
 from fastnorm._native.common.counting cimport ceil_div, count_below, even_share, round_up
 from fastnorm._native.common.image cimport address
 from fastnorm._native.common.sharing cimport cuts_for
-from fastnorm._native.common.window cimport origin
+from fastnorm._native.common.window cimport covered, origin
 from fastnorm._native.pool.common cimport (
     LONGEST_SUM, Pooling, add_pool_phase, combine, identity, reduce_vectors)
 from fastnorm._native.runtime.job cimport Job, outlined
@@ -102,8 +102,7 @@ cdef inline void pool_direct_bands(const Pooling* shared, idx start, idx stop, b
         source = address(&job.x, plane // job.x.channels, plane % job.x.channels, 0, 0)
         out = address(&job.out, plane // job.x.channels, plane % job.x.channels, top, 0)
         for y in range(top, min(top + job.band_rows, job.out.height)):
-            above = max(origin(&job.vertical, y), 0)
-            rows = min(origin(&job.vertical, y) + job.vertical.size, job.x.height) - above
+            above, rows = covered(&job.vertical, y, job.x.height)
             row, count = source + above * job.x.row_step, job.row_counts[y] if averages else 0
             if rows == size == stride == 2:
                 pool_interior(&job, out, row, count, left, right, 2, 2, 2, averages)

@@ -108,8 +108,8 @@ cdef inline bint pool_strip(const Pooling* job, const PlaneBand* band, idx x, id
         padding[i] = vless(ramp, vsplat(strip.low[i]), vsplat(-INFINITY),
                            vless(ramp, vsplat(strip.high[i]), vsplat(-0.0), vsplat(-INFINITY)))
     for plane in range(band.planes):
-        strip.source, above = band.source + plane * job.x.channel_step + first, origin(&job.vertical,
-                                                                                       band.top)
+        strip.source = band.source + plane * job.x.channel_step + first
+        above = origin(&job.vertical, band.top)
         out = band.out + plane * job.out.channel_step + x
         for y in range(band.top, band.bottom):
             if likely(0 <= above <= job.x.height - height):

@@ -127,8 +127,8 @@ cdef inline outlined sum_source_rows(const ResizeBand* band, char* to, Taps slic
     cdef idx z, y
     for z in range(slices.count):
         for y in range(taps.count):
-            band.window[both.count] = source + z * band.horizontal.slice_bytes + (taps.first
-                                                                                  + y) * band.row_bytes
+            band.window[both.count] = (source + z * band.horizontal.slice_bytes
+                                       + (taps.first + y) * band.row_bytes)
             both.weights[both.count] = slices.weights[z] * taps.weights[y]
             both.count += 1
     cdef VerticalSum sum = VerticalSum(to, band.window, both, count, count, 0, band.row_advance,

@@ -2,7 +2,7 @@
 
 from libc.string cimport memcpy
 
-from fastnorm._native.common.counting cimport ceil_div, clamp, even_share, round_up
+from fastnorm._native.common.counting cimport ceil_div, clamp, even_share, odd_lines, round_up
 from fastnorm._native.common.image cimport Image, address, image_of, size_of
 from fastnorm._native.common.rows cimport widen, worth_streaming
 from fastnorm._native.common.sharing cimport cuts_for, set_light_work
@@ -139,8 +139,8 @@ cdef inline void write_band(const Resize* job, ColumnBlock* block, idx plane, id
     """A `spread` below zero means that the lanes run along the channels."""
     cdef idx planes_per_image = job.planes // job.out.batch, bottom = min(top + job.band_rows, job.out.height)
     cdef idx n = plane // planes_per_image, channel = plane % planes_per_image, y = top, end
-    cdef const elem* source = address(&job.x, source_image(job, n), channel, 0, block.first_source
-                                      if spread >= 0 else 0)
+    cdef const elem* source = address(&job.x, source_image(job, n), channel, 0,
+                                      block.first_source if spread >= 0 else 0)
     cdef Sources rows = job.rows
     cdef Sources columns = table_of(&job.space, job.axes, 1, block.first)
     cdef idx step = job.x.row_step, elements = block.pixels * job.depth
@@ -265,7 +265,7 @@ cdef inline void plan_resize(Resize* job, const Call* call, int team) noexcept n
         job.block_pixels = round_up(job.block_pixels, 16)
     job.pitch = job.source_pitch = 0
     if job.gathers:
-        job.pitch = (ceil_div(job.block_pixels * job.depth + LANES, 16) | 1) * 16
+        job.pitch = odd_lines(job.block_pixels * job.depth + LANES)
         job.source_pitch = round_up(widest_source_span(&job.axes[1], job.block_pixels) * job.depth
                                     + 4 * LANES, 16)
     cdef idx block_elements = min(job.block_pixels, out.width) * job.depth

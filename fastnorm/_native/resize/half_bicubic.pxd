@@ -77,8 +77,8 @@ cdef inline void filter_end(const ResizeBand* band, char* to, const char* row, T
     for channel in range(horizontal.channels):
         total = 1 << (shift - 1)
         for tap in range(taps.count):
-            total += weights[tap] * <unsigned char>row[tap * horizontal.channels + channel
-                                                       * horizontal.channel_step]
+            total += weights[tap] * <unsigned char>row[tap * horizontal.channels
+                                                       + channel * horizontal.channel_step]
         to[2 * channel] = clamp(total >> shift, 0, 255) - 128
 
 

@@ -72,11 +72,11 @@ cdef inline void halve_end(const RowFilter* horizontal, char* to, const char* ro
     cdef real total
     for channel in range(horizontal.channels):
         total = 0.25
-        sample = (taps.first * horizontal.pixel_step + horizontal.first_channel + channel
-                  * horizontal.channel_step)
+        sample = (taps.first * horizontal.pixel_step + horizontal.first_channel
+                  + channel * horizontal.channel_step)
         for tap in range(3):
-            total += taps.weights[tap] * <unsigned char>row[direction
-                                                            * (sample + tap * horizontal.pixel_step)]
+            total += (taps.weights[tap]
+                      * <unsigned char>row[direction * (sample + tap * horizontal.pixel_step)])
         to[channel] = <unsigned char>total
 
 

@@ -149,8 +149,8 @@ cdef inline outlined read_reals(const RowFilter* job, real* to, const char** row
         prefetch_far(rows[i] + offset + job.ahead)
     for tap in range(job.slices.count):
         if is_half(job.type):
-            add_square(square, rows, offset, job.slices.weights[tap], FLOAT16 if job.type == FLOAT16
-                       else BFLOAT16, count)
+            add_square(square, rows, offset, job.slices.weights[tap],
+                       FLOAT16 if job.type == FLOAT16 else BFLOAT16, count)
         elif count >= LANES:
             add_square(square, rows, offset, job.slices.weights[tap], real_type(), LANES)
         else:

@@ -128,8 +128,8 @@ cdef inline void filter_quads(const ByteFilter* job, const RowFilter* horizontal
     cdef const Quad* quad = job.quads
     cdef real* columns = horizontal.ring
     cdef real* sums = horizontal.sums
-    cdef idx samples = horizontal.pixel_step, step = samples * LANES, block = block_bytes(job) // (2
-                                                                                                   * samples)
+    cdef idx samples = horizontal.pixel_step, step = samples * LANES
+    cdef idx block = block_bytes(job) // (2 * samples)
     cdef idx origin = quad.first[0], read = origin, summed = 0, left
     cdef idx room = job.room, quad_bytes = job.quad_bytes
     cdef int shift = job.shift

@@ -31,8 +31,8 @@ cdef inline void fill_permutation(Permutation* to, real* table, const RowFilter*
     cdef idx x = start // horizontal.channels, channel = start % horizontal.channels, highest = 0, i, tap
     for i in range(LANES):
         taps[i] = columns + x
-        sources[i] = (taps[i].first * horizontal.pixel_step + horizontal.first_channel + channel
-                      * horizontal.channel_step)
+        sources[i] = (taps[i].first * horizontal.pixel_step + horizontal.first_channel
+                      + channel * horizontal.channel_step)
         sources[i] *= -1 if horizontal.mirrored else 1
         if i == 0:
             to[0], highest = Permutation(sources[0], 0, 0), sources[0]

@@ -1,6 +1,6 @@
 # How a filtered resize is cut into tasks, which kernels those use, and what scratch they need.
 
-from fastnorm._native.common.counting cimport ceil_div, clamp, even_share, round_up
+from fastnorm._native.common.counting cimport ceil_div, clamp, even_share, odd_lines, round_up
 from fastnorm._native.common.sharing cimport cuts_for
 from fastnorm._native.resize.bands cimport MARGIN, ResizeBand
 from fastnorm._native.resize.filter_taps cimport LINEAR, AxisFilter, Taps, fit_int16, span_of
@@ -186,7 +186,7 @@ cdef inline void plan_strips(Separable* job) noexcept nogil:
     cdef idx sources = span_of(along, job.strip_pixels, job.backward)
     if job.staging.mode != UNSTAGED:
         band.row_bytes = job.staging.pitch = (sources * job.staging.pixel_size // MARGIN + 2 | 1) * MARGIN
-    horizontal.pitch = (ceil_div(job.strip_pixels * channels * size // sizeof(real) + LANES, 16) | 1) * 16
+    horizontal.pitch = odd_lines(job.strip_pixels * channels * size // sizeof(real) + LANES)
     horizontal.ahead = 4 * MARGIN if job.vertical_first else band.group * band.row_bytes
     band.middle_bytes = (sources * source_pixel // MARGIN + 14 | 1) * MARGIN if job.vertical_first else 0
     job.sums_reals = 0 if band.many_channels else channels * LANES * LANES
