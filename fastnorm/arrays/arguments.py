@@ -65,6 +65,10 @@ def is_float(dtype: np.dtype) -> bool:
     return dtype in COMPUTE_TYPES or (not dtype.isnative and dtype.newbyteorder() in COMPUTE_TYPES)
 
 
+def is_half(dtype: np.dtype) -> bool:
+    return dtype.itemsize == 2 and is_float(dtype)
+
+
 def is_real(dtype: np.dtype) -> bool:
     return dtype.kind in "biu" or is_float(dtype)
 

@@ -96,3 +96,12 @@ class _Now(threading.local):
 
 
 NOW: EagerQueue = _Now()
+
+
+def launch_with_epilogue(
+    queue: Queue, binder: Binder[Signature], call: Signature, result: Array, epilogue: Epilogue | None
+) -> None:
+    if epilogue:
+        queue.launch(binder, call, epilogue.program, (result, *epilogue.operands))
+    else:
+        queue.launch(binder, call)

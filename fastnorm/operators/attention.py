@@ -10,10 +10,10 @@ from fastnorm.arrays.arguments import Shape, float_type
 from fastnorm.arrays.region import broadcast_shapes, placeholder
 from fastnorm.executor.queue import NOW, Array, Epilogue, Queue
 from fastnorm.executor.signatures.products import Hiding
+from fastnorm.launch.elementwise.copies import in_type
 from fastnorm.launch.elementwise.formulas import Formula, as_epilogue, evaluate
 from fastnorm.launch.indexing.indexing import rotate
 from fastnorm.launch.matmul.attention import MOST_GAIN, attention, attention_gradients
-from fastnorm.launch.matmul.packing import in_type
 from fastnorm.operators.base import Gradients, Layout, Operator, Traced, applier, like, only_in_plans
 from fastnorm.operators.formulas import compute_type
 from fastnorm.operators.options import AttendOptions, AxisOptions, RotateOptions

@@ -7,9 +7,8 @@ from functools import partial
 
 import numpy as np
 
-from fastnorm.arrays.arguments import is_float
+from fastnorm.arrays.arguments import is_float, is_half
 from fastnorm.arrays.region import broadcast_shapes, placeholder
-from fastnorm.launch.matmul.narrowing import is_half
 from fastnorm.launch.matmul.products import matmul
 from fastnorm.operators.base import Gradients, Operator, Traced
 from fastnorm.operators.options import EinsumOptions

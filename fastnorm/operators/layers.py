@@ -8,9 +8,10 @@ from fastnorm.arrays.arguments import float_type
 from fastnorm.arrays.region import placeholder
 from fastnorm.executor.queue import NOW
 from fastnorm.launch.elementwise.activations import NO_ACTIVATION
+from fastnorm.launch.elementwise.copies import in_type
 from fastnorm.launch.elementwise.reductions import total
 from fastnorm.launch.indexing.gathers import rows_at, rows_summed
-from fastnorm.launch.matmul.packing import as_factor, in_type
+from fastnorm.launch.matmul.packing import as_factor
 from fastnorm.launch.matmul.products import linear, matmul
 from fastnorm.operators.base import Gradients, Operator, Traced, applier
 from fastnorm.operators.formulas import compute_type

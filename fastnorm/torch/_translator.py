@@ -13,12 +13,13 @@ from torch import fx
 from fastnorm.arrays.region import placeholder
 from fastnorm.graph.ir import Graph
 from fastnorm.graph.trace import Trace, Tracer
+from fastnorm.graph.translating import as_tracer, require
 from fastnorm.operators.base import Traced
 from fastnorm.torch._captured import is_view
 from fastnorm.torch._compat import hint, is_lazy_zeros, outside_tracing, parameters_of, tree_leaves
 from fastnorm.torch._half_types import stays_wide
 from fastnorm.torch._tensors import DTYPES, Example, example_of, tensors_in
-from fastnorm.torch.translations.table import TRANSLATIONS, AtenCall, as_tracer, require, rounded
+from fastnorm.torch.translations.table import TRANSLATIONS, AtenCall, rounded
 
 # A node's value is a tensor, a length, or a list of tensors.
 Translated: TypeAlias = Tracer | int | list[Tracer]

@@ -53,6 +53,10 @@ class Window(NamedTuple):
     padding: int  # before the first value; the output's size implies the padding after the last
 
 
+# This window reads each value once, so it stands for an axis that nothing slides along.
+POINT = Window(1, 1, 1, 0)
+
+
 @signature
 class FusedActivation(NamedTuple):
     """What a kernel applies to each result as it writes it."""

@@ -8,7 +8,7 @@ from operator import attrgetter
 
 import numpy as np
 
-from fastnorm.arrays.arguments import FLOAT32, is_float
+from fastnorm.arrays.arguments import FLOAT32, is_float, is_half
 from fastnorm.arrays.broadcasting import unbroadcast
 from fastnorm.arrays.lengths import Scope, is_free, is_modest, key_of, lengths_in
 from fastnorm.arrays.memory import order_of
@@ -20,7 +20,7 @@ from fastnorm.graph.weights import constants
 from fastnorm.graph.weights.copies import WeightCopies
 from fastnorm.graph.weights.shelf import Shelf
 from fastnorm.launch.elementwise.copies import copied
-from fastnorm.launch.matmul.narrowing import FEWEST_NARROW, is_half
+from fastnorm.launch.matmul.narrowing import FEWEST_NARROW
 from fastnorm.operators.base import Operator, Options, Typed, like, only_in_plans
 from fastnorm.operators.chains import Chain
 from fastnorm.operators.elementwise import CAST

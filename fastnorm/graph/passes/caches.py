@@ -2,13 +2,12 @@
 
 from typing import NamedTuple
 
-from fastnorm.arrays.arguments import COMPUTE_TYPES, FLOAT32
+from fastnorm.arrays.arguments import COMPUTE_TYPES, FLOAT32, is_half
 from fastnorm.arrays.region import NeedsCopy
 from fastnorm.graph.ir import Graph, Node, Value
 from fastnorm.graph.passes.patterns import op
 from fastnorm.graph.passes.rewrite import Declined, Match, require, required, rule
 from fastnorm.launch.elementwise.machine import MOST_OPERANDS
-from fastnorm.launch.matmul.narrowing import is_half
 from fastnorm.operators.base import Operator, Traced
 from fastnorm.operators.caches import CACHED_ATTENTION, EXTEND
 from fastnorm.operators.chains import CHAIN

@@ -7,6 +7,7 @@ import numpy as np
 
 from fastnorm.arrays.arguments import FLOAT32
 from fastnorm.arrays.lengths import nominal
+from fastnorm.executor.signatures.base import POINT
 from fastnorm.graph.ir import Node, Value
 from fastnorm.graph.passes.layouts import follows_a_choice
 from fastnorm.graph.passes.patterns import Capture, op, scalar
@@ -15,7 +16,7 @@ from fastnorm.graph.rules import folding
 from fastnorm.graph.rules.layers import before_views, linear_behind, require_reorderable, require_same_rows
 from fastnorm.launch.conv.algorithms.depthwise import suits_a_ring
 from fastnorm.launch.conv.algorithms.pointwise import is_plain_product
-from fastnorm.launch.conv.geometry import POINT, Geometry
+from fastnorm.launch.conv.geometry import Geometry
 from fastnorm.launch.images import kernel_axes
 from fastnorm.operators.base import Traced
 from fastnorm.operators.blocks import AVERAGING_BLOCK, GATED_CONV, MOBILE_BLOCK, BlockOptions, Rescaled

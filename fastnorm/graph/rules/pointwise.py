@@ -7,6 +7,7 @@ from operator import add
 import numpy as np
 
 from fastnorm.arrays.lengths import nominal
+from fastnorm.executor.signatures.base import POINT
 from fastnorm.graph.ir import Node, Value
 from fastnorm.graph.passes.patterns import op
 from fastnorm.graph.passes.rewrite import Input, Match, require, required, rule
@@ -18,7 +19,6 @@ from fastnorm.graph.rules.layers import (
     require_affine,
     require_reorderable,
 )
-from fastnorm.launch.conv.geometry import POINT
 from fastnorm.launch.matmul.products import matmul
 from fastnorm.operators.base import Traced
 from fastnorm.operators.convolutions import CONV

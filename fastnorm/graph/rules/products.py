@@ -5,7 +5,7 @@ import math
 import numpy as np
 from numpy.typing import ArrayLike
 
-from fastnorm.arrays.arguments import COMPUTE_TYPES, FLOAT32, is_float
+from fastnorm.arrays.arguments import COMPUTE_TYPES, FLOAT32, is_float, is_half
 from fastnorm.graph.ir import Node, are_constants
 from fastnorm.graph.passes.patterns import Capture, op
 from fastnorm.graph.passes.rewrite import Declined, Match, require, required, rule
@@ -13,7 +13,6 @@ from fastnorm.graph.rules import folding
 from fastnorm.graph.rules.broadcasts import as_parameter, varies_within
 from fastnorm.graph.rules.layers import activated, require_affine
 from fastnorm.graph.rules.norms import as_arithmetic
-from fastnorm.launch.matmul.narrowing import is_half
 from fastnorm.operators.base import Operator, Traced, along
 from fastnorm.operators.convolutions import CONVOLUTIONS, TRANSPOSED
 from fastnorm.operators.elementwise import ACTIVATIONS

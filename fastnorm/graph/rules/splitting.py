@@ -6,12 +6,11 @@ from itertools import pairwise
 import numpy as np
 
 from fastnorm.arrays.lengths import is_free, nominal
-from fastnorm.executor.signatures.base import Window
+from fastnorm.executor.signatures.base import POINT, Window
 from fastnorm.graph.ir import Node
 from fastnorm.graph.passes.patterns import op
 from fastnorm.graph.passes.rewrite import Match, require, rule
 from fastnorm.graph.rules.layers import require_affine
-from fastnorm.launch.conv.geometry import POINT
 from fastnorm.launch.conv.winograd_parts import shortest_paying
 from fastnorm.operators.base import Traced
 from fastnorm.operators.convolutions import CONV

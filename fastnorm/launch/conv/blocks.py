@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from fastnorm.arrays.arguments import FLOAT32
 from fastnorm.executor import kernels
-from fastnorm.executor.queue import Array, Epilogue, Queue, Signature
+from fastnorm.executor.queue import Array, Epilogue, Queue, Signature, launch_with_epilogue
 from fastnorm.executor.signatures.base import Binder, FusedActivation
 from fastnorm.executor.signatures.convolution import BlockCall, BlockLayer, ConvCall, GatedCall
 from fastnorm.launch.conv.algorithms.depthwise import pack_by_tap
@@ -14,7 +14,6 @@ from fastnorm.launch.conv.filters import Filters
 from fastnorm.launch.conv.geometry import Geometry
 from fastnorm.launch.elementwise.copies import deliver
 from fastnorm.launch.images import fitted, kernel_axes, room_for
-from fastnorm.launch.matmul.packing import launch_with_epilogue
 
 
 class Layer(NamedTuple):

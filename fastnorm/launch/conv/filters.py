@@ -10,7 +10,7 @@ import numpy as np
 from fastnorm.arrays.arguments import Shape
 from fastnorm.arrays.region import Region
 from fastnorm.executor.queue import NOW, Array, Queue
-from fastnorm.launch.matmul.packing import contiguous, queue_for
+from fastnorm.launch.elementwise.copies import contiguous, queue_for
 from fastnorm.runtime import isa
 
 # The packed filters that are kept between calls may take this many times the weights' own size.

@@ -6,11 +6,10 @@ from typing import NamedTuple
 
 from fastnorm.arrays.arguments import Shape, Sizes, choice, integer, window_values
 from fastnorm.arrays.lengths import same
-from fastnorm.executor.signatures.base import Window
+from fastnorm.executor.signatures.base import POINT, Window
 from fastnorm.executor.signatures.convolution import Windows
 from fastnorm.launch.images import SPATIAL_NAMES
 
-POINT = Window(1, 1, 1, 0)
 _SIZE = attrgetter("size")
 
 

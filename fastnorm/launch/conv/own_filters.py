@@ -14,7 +14,7 @@ from fastnorm.arrays.region import placeholder
 from fastnorm.executor.queue import NOW, Array, Queue
 from fastnorm.launch.conv.filters import Entry, Filters, Unpack
 from fastnorm.launch.conv.remainders import SMALLEST_RESTORED
-from fastnorm.launch.matmul.packing import contiguous
+from fastnorm.launch.elementwise.copies import contiguous
 
 # All that is held stays within this many times the weights' size, where a half type counts as float32.
 _MOST_HELD = 4.95

@@ -18,7 +18,8 @@ from fastnorm.executor.signatures.winograd import GuardedCall
 from fastnorm.launch.conv.algorithms.direct import has_panels, pack_panels
 from fastnorm.launch.conv.filters import Filters
 from fastnorm.launch.conv.problem import Problem
-from fastnorm.launch.matmul.packing import for_survey, queue_for
+from fastnorm.launch.elementwise.copies import queue_for
+from fastnorm.launch.matmul.packing import for_survey
 from fastnorm.launch.matmul.survey import tile_gains
 
 

@@ -6,10 +6,10 @@ from functools import lru_cache
 from typing import NamedTuple
 
 from fastnorm.arrays.arguments import Shape
-from fastnorm.executor.signatures.base import Window
+from fastnorm.executor.signatures.base import POINT, Window
 from fastnorm.executor.signatures.convolution import Windows
 from fastnorm.executor.signatures.winograd import Parts
-from fastnorm.launch.conv.geometry import POINT, Geometry, in_vectors
+from fastnorm.launch.conv.geometry import Geometry, in_vectors
 from fastnorm.launch.conv.winograd_costs import (
     FETCH_COST,
     FILTER_TRANSFORM_COST,

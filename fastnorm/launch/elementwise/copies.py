@@ -8,6 +8,7 @@ import numpy as np
 from fastnorm._native.runtime._launch import MOST_AXES
 from fastnorm.arrays.arguments import FLOAT32, FLOAT64
 from fastnorm.arrays.memory import Order, lies_in
+from fastnorm.arrays.region import Region
 from fastnorm.executor import kernels
 from fastnorm.executor.queue import NOW, Array, EagerQueue, Queue
 from fastnorm.executor.signatures.elementwise import CopyCall
@@ -91,6 +92,39 @@ def dense(queue: EagerQueue, array: np.ndarray, dtype: np.dtype, order: Order) -
 def dense(queue: Queue, array: Array, dtype: np.dtype, order: Order) -> Array: ...
 def dense(queue: Queue, array: Array, dtype: np.dtype, order: Order) -> Array:
     return array if lies_in(array, dtype, order) else copied(queue, array, dtype, order)
+
+
+def queue_for(queue: Queue, array: Array) -> Queue:
+    """A constant is worked on once, and right away."""
+    return queue if type(array) is Region else NOW
+
+
+def contiguous(queue: Queue, array: Array, dtype: np.dtype) -> Array:
+    if not isinstance(array, Region):
+        return array.astype(dtype, "C", copy=not array.flags.aligned)
+    return dense(queue, array, dtype, tuple(range(array.ndim)))
+
+
+@overload
+def in_type(queue: Queue, array: np.ndarray, dtype: np.dtype) -> np.ndarray: ...
+
+
+@overload
+def in_type(queue: Queue, array: Region, dtype: np.dtype) -> Array: ...
+
+
+def in_type(queue: Queue, array: Array, dtype: np.dtype) -> Array:
+    if array.dtype == dtype and array.flags.aligned:
+        return array
+    return copied(queue_for(queue, array), array, dtype)
+
+
+def has_dense_rows(array: Array) -> bool:
+    return (array.strides[-1] == array.itemsize or array.shape[-1] == 1) and array.flags.aligned
+
+
+def with_dense_rows(queue: Queue, x: Array) -> Array:
+    return x if has_dense_rows(x) else copied(queue, x, x.dtype)
 
 
 @overload

@@ -10,7 +10,7 @@ from functools import cache, lru_cache
 import numpy as np
 from numpy.lib.stride_tricks import as_strided
 
-from fastnorm.arrays.arguments import COMPUTE_TYPES, FLOAT32, FLOAT64, Shape
+from fastnorm.arrays.arguments import COMPUTE_TYPES, FLOAT32, FLOAT64, Shape, is_half
 from fastnorm.arrays.memory import Order, memory_order, order_of, overlaps_askew
 from fastnorm.arrays.region import NeedsCopy, as_region
 from fastnorm.executor import kernels
@@ -196,7 +196,7 @@ def _clipped(x: np.ndarray, low: np.ndarray, high: np.ndarray) -> np.ndarray:
 def clip(x: np.ndarray, low: np.ndarray, high: np.ndarray) -> np.ndarray:
     """The bounds are scalars of the same float dtype."""
     if is_large(x, 4) and (result := _destination((x,), x.dtype, MANY)) is not None:
-        if _is_half(x) and _half_arithmetic(np.maximum, x, low, result):
+        if is_half(x.dtype) and _half_arithmetic(np.maximum, x, low, result):
             return of_elements(np.minimum, result, high, out=result)
         return evaluate(_clipped, result, x, low, high)
     return _clipped(x, low, high)
@@ -236,10 +236,6 @@ def cast(x: np.ndarray, dtype: np.dtype) -> np.ndarray:
     return x.astype(dtype)
 
 
-def _is_half(x: np.ndarray) -> bool:
-    return x.itemsize == 2 and x.dtype in COMPUTE_TYPES
-
-
 def in_numpy(name: str, x: np.ndarray, axes: tuple[int, ...], ddof: float = 0) -> np.ndarray:
     """Returns NumPy's reduction of that name, with ``keepdims``."""
     return x.var(axes, ddof=ddof, keepdims=True) if ddof else getattr(x, name)(axes, keepdims=True)
@@ -248,16 +244,16 @@ def in_numpy(name: str, x: np.ndarray, axes: tuple[int, ...], ddof: float = 0) -
 def reduction(name: str, x: np.ndarray, axes: tuple[int, ...], ddof: float = 0) -> np.ndarray:
     """Reduces with ``keepdims``. Half types are reduced in float32, and rounded once."""
     # NumPy would need two casts, which cost as much as a launch at any size.
-    is_quicker = (_is_half(x) and x.ndim > 0) or is_large(x, _OF_REDUCTIONS[name])
+    is_quicker = (is_half(x.dtype) and x.ndim > 0) or is_large(x, _OF_REDUCTIONS[name])
     if is_quicker and reductions.can_reduce(name, x):
         if x.dtype.kind in "bi" and name == "sum":
             return reductions.reduced(name, x, axes, INT64)
         if x.dtype in COMPUTE_TYPES:
             found = reductions.reduced(name, x, axes, x.dtype, ddof)
             # Which of the two zeros NumPy picks depends on its order. The call cache can guard this test.
-            if name not in ("max", "min") or _is_half(x) or (found != 0).all():
+            if name not in ("max", "min") or is_half(x.dtype) or (found != 0).all():
                 return found
-    if _is_half(x):
+    if is_half(x.dtype):
         # NumPy's own sums of half types stall, in bfloat16 after 256 terms.
         return in_numpy(name, x.astype(FLOAT32), axes, ddof).astype(x.dtype)
     return in_numpy(name, x, axes, ddof)

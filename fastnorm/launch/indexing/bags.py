@@ -3,9 +3,8 @@
 from fastnorm.executor import kernels
 from fastnorm.executor.queue import Array, Queue
 from fastnorm.executor.signatures.indexing import EmbeddingBagCall
-from fastnorm.launch.elementwise.copies import copied
+from fastnorm.launch.elementwise.copies import copied, in_type, queue_for
 from fastnorm.launch.elementwise.terms import INT64
-from fastnorm.launch.matmul.packing import in_type, queue_for
 
 
 def embedding_bags(

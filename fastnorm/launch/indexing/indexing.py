@@ -14,23 +14,15 @@ from fastnorm.executor.signatures.indexing import (
     SuppressionCall,
     TopKCall,
 )
-from fastnorm.launch.elementwise.copies import copied, copy, deliver, dense
+from fastnorm.launch.elementwise.copies import copy, deliver, dense, has_dense_rows, with_dense_rows
 from fastnorm.launch.elementwise.terms import INT64
-
-
-def _has_dense_rows(x: Array) -> bool:
-    return x.strides[-1] == x.itemsize or x.shape[-1] == 1
-
-
-def _with_dense_rows(queue: Queue, x: Array) -> Array:
-    return x if _has_dense_rows(x) else copied(queue, x, x.dtype)
 
 
 def top(queue: Queue, x: Array, count: int, largest: bool, out: Sequence[Array]) -> object:
     """Writes the best values of each row of a matrix, in order, and their indices."""
     if x.dtype != FLOAT32 or x.shape[1] >= 1 << 32:
         return NotImplemented
-    call = TopKCall(values=out[0], indices=out[1], x=_with_dense_rows(queue, x), largest=largest)
+    call = TopKCall(values=out[0], indices=out[1], x=with_dense_rows(queue, x), largest=largest)
     queue.launch(kernels.indexing[FLOAT32].top_k, call)
     return None
 
@@ -92,7 +84,7 @@ def sample(
     module = kernels.indexing[x.dtype]
     call = GridSampleCall(
         out=out,
-        images=_with_dense_rows(queue, x),
+        images=with_dense_rows(queue, x),
         grid=grid,
         mode=module.MODES[mode],
         padding=module.PADDINGS[padding],
@@ -116,7 +108,7 @@ def align_regions(
 ) -> None:
     call = RoiAlignCall(
         out=out,
-        images=_with_dense_rows(queue, x),
+        images=with_dense_rows(queue, x),
         boxes=dense(queue, boxes, x.dtype, (0, 1)),
         image_indices=dense(queue, images, INT64, (0,)),
         sampling_ratio=samples,
@@ -135,12 +127,12 @@ def rotate(
     `out` may have any strides. Halves may have an angle for each feature, not each pair, and then
     also a `scale`.
     """
-    result = out if _has_dense_rows(out) else queue.empty(out.shape, out.dtype, None)
+    result = out if has_dense_rows(out) else queue.empty(out.shape, out.dtype, None)
     cos, sin = (
-        broadcast_to(_with_dense_rows(queue, table), (*x.shape[:3], table.shape[3])) for table in (cos, sin)
+        broadcast_to(with_dense_rows(queue, table), (*x.shape[:3], table.shape[3])) for table in (cos, sin)
     )
     call = RotaryCall(
-        out=result, x=_with_dense_rows(queue, x), cos=cos, sin=sin, interleaved=interleaved, scale=scale
+        out=result, x=with_dense_rows(queue, x), cos=cos, sin=sin, interleaved=interleaved, scale=scale
     )
     queue.launch(kernels.indexing[x.dtype].rotate, call)
     deliver(queue, result, out)

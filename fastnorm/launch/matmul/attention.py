@@ -10,9 +10,9 @@ from fastnorm.arrays.lengths import nominal
 from fastnorm.executor import kernels
 from fastnorm.executor.queue import NOW, Array, Epilogue, Queue
 from fastnorm.executor.signatures.products import NO_QUANTIZER, AttentionCall, AttentionGradientCall, Hiding
-from fastnorm.launch.elementwise.copies import copy
+from fastnorm.launch.elementwise.copies import copy, has_dense_rows, in_type
 from fastnorm.launch.matmul.integer_weights import can_quantize
-from fastnorm.launch.matmul.packing import as_factor, has_dense_rows, in_type
+from fastnorm.launch.matmul.packing import as_factor
 from fastnorm.runtime.precision import QUANTIZING, demand
 
 # No score that the kernel leaves out overflows if it grows by this factor.

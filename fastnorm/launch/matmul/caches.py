@@ -7,9 +7,8 @@ from fastnorm.arrays.lengths import is_free, same
 from fastnorm.executor import kernels
 from fastnorm.executor.queue import Array, Epilogue, Queue
 from fastnorm.executor.signatures.products import Cache, DecodingCall, ExtendCall, Hiding
-from fastnorm.launch.elementwise.copies import copied, copy
+from fastnorm.launch.elementwise.copies import copied, copy, has_dense_rows
 from fastnorm.launch.matmul.attention import attention
-from fastnorm.launch.matmul.packing import has_dense_rows
 
 # From so many queries for each head of the cache on, arithmetic takes longer than memory.
 FEWEST_BLOCKED_QUERIES = 17

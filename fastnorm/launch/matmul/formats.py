@@ -10,13 +10,13 @@ from typing import Any, Generic, NamedTuple, Protocol, TypeVar
 
 import numpy as np
 
-from fastnorm.arrays.arguments import COMPUTE_TYPES, FLOAT32, LARGEST_EXTENT
+from fastnorm.arrays.arguments import COMPUTE_TYPES, FLOAT32, LARGEST_EXTENT, is_half
 from fastnorm.arrays.memory import order_of
 from fastnorm.executor.queue import NOW, Array, Queue
 from fastnorm.launch.elementwise.copies import copied
 from fastnorm.launch.matmul import integer_weights, integers, nibbles, packing, products, rotated
 from fastnorm.launch.matmul.integers import OutputStage
-from fastnorm.launch.matmul.narrowing import FEWEST_NARROW, half_type_of, is_half
+from fastnorm.launch.matmul.narrowing import FEWEST_NARROW, half_type_of
 from fastnorm.launch.matmul.nibble_blocks import NibbleBlocks
 from fastnorm.runtime.precision import QUANTIZING, demand
 

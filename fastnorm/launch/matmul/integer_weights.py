@@ -10,8 +10,8 @@ from fastnorm.executor import kernels
 from fastnorm.executor.queue import NOW, Array, Queue
 from fastnorm.executor.signatures.integers import IntegerKernels, QuantizePanelsCall
 from fastnorm.launch.elementwise import formulas
-from fastnorm.launch.elementwise.copies import dense
-from fastnorm.launch.matmul.packing import contiguous, for_survey, lasting_panels, packed_filters
+from fastnorm.launch.elementwise.copies import contiguous, dense
+from fastnorm.launch.matmul.packing import for_survey, lasting_panels, packed_filters
 from fastnorm.launch.matmul.survey import feature_gains, powers_of_two
 
 # The time of a layer in int16 as a share of that in float32, as measured on AVX2: the product's own, and then

@@ -7,14 +7,12 @@ import numpy as np
 from fastnorm.arrays.arguments import FLOAT32
 from fastnorm.arrays.memory import overlaps_askew
 from fastnorm.arrays.region import NeedsCopy, Region, as_region, broadcast_to
-from fastnorm.executor.queue import NOW, Array, Epilogue, Queue
-from fastnorm.executor.signatures.base import FusedActivation, Window
+from fastnorm.executor.queue import NOW, Array, Epilogue, Queue, launch_with_epilogue
+from fastnorm.executor.signatures.base import POINT, FusedActivation, Window
 from fastnorm.executor.signatures.integers import IntegerLayerCall, IntegerRowsCall, Requantization
-from fastnorm.launch.conv.geometry import POINT
 from fastnorm.launch.elementwise.activations import NO_ACTIVATION
-from fastnorm.launch.elementwise.copies import copied, copy
+from fastnorm.launch.elementwise.copies import contiguous, copied, copy, has_dense_rows, with_dense_rows
 from fastnorm.launch.matmul.integer_weights import IntegerWeights
-from fastnorm.launch.matmul.packing import contiguous, has_dense_rows, launch_with_epilogue
 
 _UINT8, _INT8 = np.dtype(np.uint8), np.dtype(np.int8)
 
@@ -121,7 +119,7 @@ def convolve(
     if weights.depth != x.shape[-1]:
         assert zero is not None
         x, across = _with_joined_taps(queue, x, zero, across, width), POINT
-    x = x if has_dense_rows(x) else copied(queue, x, x.dtype)
+    x = with_dense_rows(queue, x)
     rows = x if quantizes else _rows(queue, x, zero, weights)
     result = out if as_matrix(queue, out) is not None else queue.empty(out.shape, out.dtype)
     residual = stage.residual

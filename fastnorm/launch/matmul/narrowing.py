@@ -3,7 +3,7 @@
 import numpy as np
 
 from fastnorm import _imports
-from fastnorm.arrays.arguments import FLOAT32, is_float
+from fastnorm.arrays.arguments import FLOAT32, is_float, is_half
 from fastnorm.executor import kernels
 from fastnorm.executor.queue import NOW
 from fastnorm.executor.signatures.products import NarrowCall
@@ -13,10 +13,6 @@ FEWEST_NARROW = 1 << 14
 # A look at so many values turns most arrays down. It never accepts one.
 GLANCE = 256
 _FLOAT16 = np.dtype(np.float16)
-
-
-def is_half(dtype: np.dtype) -> bool:
-    return dtype.itemsize == 2 and is_float(dtype)
 
 
 def _is_exact(floats: np.ndarray, halves: np.ndarray | None, is_bfloat: bool, shares_out: bool) -> bool:

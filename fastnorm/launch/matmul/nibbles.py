@@ -7,15 +7,15 @@ import numpy as np
 
 from fastnorm.arrays.arguments import FLOAT32
 from fastnorm.executor import kernels
-from fastnorm.executor.queue import NOW, Array, Queue
+from fastnorm.executor.queue import NOW, Array, Queue, launch_with_epilogue
 from fastnorm.executor.signatures.integers import IntegerKernels, NibbleLayerCall
 from fastnorm.executor.signatures.products import MultiplyPointer
-from fastnorm.launch.elementwise.copies import copy
+from fastnorm.launch.elementwise.copies import contiguous, copy
 from fastnorm.launch.matmul.integer_weights import can_quantize
 from fastnorm.launch.matmul.integers import OutputStage, as_matrix, matrix_of
 from fastnorm.launch.matmul.narrowing import half_type_of
 from fastnorm.launch.matmul.nibble_blocks import NibbleBlocks
-from fastnorm.launch.matmul.packing import contiguous, lasting_panels, launch_with_epilogue
+from fastnorm.launch.matmul.packing import lasting_panels
 
 
 class NibbleWeights(NamedTuple):

@@ -7,20 +7,18 @@ from typing import NamedTuple, overload
 import numpy as np
 
 from fastnorm._native.platform import _cpu
-from fastnorm.arrays.arguments import COMPUTE_TYPES, FLOAT32
+from fastnorm.arrays.arguments import COMPUTE_TYPES, FLOAT32, is_half
 from fastnorm.arrays.region import Region
 from fastnorm.executor import kernels
-from fastnorm.executor.queue import NOW, Array, Epilogue, Queue, Signature
-from fastnorm.executor.signatures.base import Binder
+from fastnorm.executor.queue import NOW, Array, Queue
 from fastnorm.executor.signatures.products import PackCall, PackedFilters, ProductKernels, ScaleWeightsCall
-from fastnorm.launch.elementwise.copies import copied, dense
-from fastnorm.launch.matmul.narrowing import is_half
+from fastnorm.launch.elementwise.copies import contiguous, in_type
 from fastnorm.launch.matmul.survey import feature_gains, powers_of_two
 from fastnorm.runtime import isa
 from fastnorm.runtime.huge_pages import in_weight_pages
+from fastnorm.runtime.memory import CACHE_LINE
 from fastnorm.runtime.precision import demand
 
-_CACHE_LINE = 64
 # With fewer rows, terms or columns than these, scaling and correcting the rows costs what the pairs save.
 _FEWEST_PAIRED = {"avx512": (24, 96, 96), "avx2": (24, 256, 256)}
 # Each thread scales a copy of 80 whole rows, which must stay within its share of scratch.
@@ -68,17 +66,6 @@ def unpack(
         block[...] = found
 
 
-def queue_for(queue: Queue, array: Array) -> Queue:
-    """A constant is worked on once, and right away."""
-    return queue if type(array) is Region else NOW
-
-
-def contiguous(queue: Queue, array: Array, dtype: np.dtype) -> Array:
-    if not isinstance(array, Region):
-        return array.astype(dtype, "C", copy=not array.flags.aligned)
-    return dense(queue, array, dtype, tuple(range(array.ndim)))
-
-
 def _packed_size(columns: int, depth: int, dtype: np.dtype) -> int:
     return (columns + -columns % kernels.products[FLOAT32 if is_half(dtype) else dtype].lanes) * depth
 
@@ -86,9 +73,9 @@ def _packed_size(columns: int, depth: int, dtype: np.dtype) -> int:
 def constant_panels(columns: int, depth: int, dtype: np.dtype) -> np.ndarray:
     """Allocate a packed matrix now: whole vectors of columns, from the start of a cache line."""
     size = _packed_size(columns, depth, dtype)
-    memory = NOW.empty((size + _CACHE_LINE,), dtype)
+    memory = NOW.empty((size + CACHE_LINE,), dtype)
     # While a call is recorded, this is a stand-in, which `start_of` does not take.
-    first = -memory.ctypes.data % _CACHE_LINE // dtype.itemsize
+    first = -memory.ctypes.data % CACHE_LINE // dtype.itemsize
     return memory[first : first + size]
 
 
@@ -106,16 +93,6 @@ def panels(queue: Queue, columns: int, depth: int, dtype: np.dtype, lasts: bool 
 
 
 @overload
-def in_type(queue: Queue, array: np.ndarray, dtype: np.dtype) -> np.ndarray: ...
-@overload
-def in_type(queue: Queue, array: Region, dtype: np.dtype) -> Array: ...
-def in_type(queue: Queue, array: Array, dtype: np.dtype) -> Array:
-    if array.dtype == dtype and array.flags.aligned:
-        return array
-    return copied(queue_for(queue, array), array, dtype)
-
-
-@overload
 def as_factor(queue: Queue, array: np.ndarray, dtype: np.dtype) -> np.ndarray: ...
 @overload
 def as_factor(queue: Queue, array: Region, dtype: np.dtype) -> Array: ...
@@ -123,19 +100,6 @@ def as_factor(queue: Queue, array: Array, dtype: np.dtype) -> Array:
     """Return an array that the build for `dtype` reads. That for float32 widens the half types itself."""
     is_read = array.dtype == dtype or (dtype == FLOAT32 and is_half(array.dtype))
     return array if is_read and array.flags.aligned else in_type(queue, array, dtype)
-
-
-def has_dense_rows(array: Array) -> bool:
-    return (array.strides[-1] == array.itemsize or array.shape[-1] == 1) and array.flags.aligned
-
-
-def launch_with_epilogue(
-    queue: Queue, binder: Binder[Signature], call: Signature, result: Array, epilogue: Epilogue | None
-) -> None:
-    if epilogue:
-        queue.launch(binder, call, epilogue.program, (result, *epilogue.operands))
-    else:
-        queue.launch(binder, call)
 
 
 def _fewest_paired() -> tuple[int, int, int] | None:

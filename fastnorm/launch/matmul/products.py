@@ -6,19 +6,12 @@ from fastnorm._native.runtime._launch import MOST_AXES
 from fastnorm.arrays.arguments import COMPUTE_TYPES, is_float
 from fastnorm.arrays.memory import overlaps, overlaps_askew
 from fastnorm.executor import kernels
-from fastnorm.executor.queue import NOW, Array, Epilogue, Queue
+from fastnorm.executor.queue import NOW, Array, Epilogue, Queue, launch_with_epilogue
 from fastnorm.executor.signatures.base import FusedActivation
 from fastnorm.executor.signatures.products import MatmulCall
 from fastnorm.launch.elementwise.activations import NO_ACTIVATION
-from fastnorm.launch.elementwise.copies import copied, copy
-from fastnorm.launch.matmul.packing import (
-    PackedWeights,
-    as_factor,
-    contiguous,
-    has_dense_rows,
-    in_type,
-    launch_with_epilogue,
-)
+from fastnorm.launch.elementwise.copies import contiguous, copied, copy, has_dense_rows, in_type
+from fastnorm.launch.matmul.packing import PackedWeights, as_factor
 
 
 def _multiply(

@@ -9,8 +9,8 @@ from fastnorm.arrays.arguments import FLOAT32
 from fastnorm.executor import kernels
 from fastnorm.executor.queue import Array, Queue
 from fastnorm.executor.signatures.recurrent import RecurrentCall, RecurrentKernels
-from fastnorm.launch.elementwise.copies import copy
-from fastnorm.launch.matmul.packing import constant_panels, contiguous
+from fastnorm.launch.elementwise.copies import contiguous, copy
+from fastnorm.launch.matmul.packing import constant_panels
 
 
 class PackedCells(NamedTuple):

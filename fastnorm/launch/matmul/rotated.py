@@ -8,24 +8,18 @@ import numpy as np
 from fastnorm.arrays.arguments import FLOAT32
 from fastnorm.arrays.memory import overlaps, overlaps_askew
 from fastnorm.executor import kernels
-from fastnorm.executor.queue import NOW, Array, Queue
+from fastnorm.executor.queue import NOW, Array, Queue, launch_with_epilogue
 from fastnorm.executor.signatures.integers import (
     CentresCall,
     IntegerKernels,
     RotatedLayerCall,
     RotatedPanelsCall,
 )
-from fastnorm.launch.elementwise.copies import copied, copy
+from fastnorm.launch.elementwise.copies import contiguous, copied, copy, with_dense_rows
 from fastnorm.launch.matmul import integers
 from fastnorm.launch.matmul.integer_weights import IntegerWeights, balance_for
 from fastnorm.launch.matmul.integers import OutputStage, as_matrix, matrix_of
-from fastnorm.launch.matmul.packing import (
-    contiguous,
-    for_survey,
-    has_dense_rows,
-    lasting_panels,
-    launch_with_epilogue,
-)
+from fastnorm.launch.matmul.packing import for_survey, lasting_panels
 from fastnorm.launch.matmul.survey import feature_gains
 
 _CHUNK = 64  # terms that one Hadamard matrix mixes
@@ -99,7 +93,7 @@ def multiply(
 ) -> None:
     """`x` has the axes (image, row, pixel, channel). With the same weights in `finer`, images are centred."""
     queue.note("int8")
-    x = x if has_dense_rows(x) else copied(queue, x, x.dtype)
+    x = with_dense_rows(queue, x)
     centres, products = (None, None) if finer is None else _centred(queue, x, finer, out.shape[-1])
     fits = as_matrix(queue, out) is not None and not overlaps(out, x)
     result, residual = out if fits else queue.empty(out.shape, out.dtype), stage.residual

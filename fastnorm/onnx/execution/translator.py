@@ -9,18 +9,11 @@ import numpy as np
 
 from fastnorm.graph.ir import Graph, Value, blamed
 from fastnorm.graph.trace import Trace, Tracer, ValuesNeeded
+from fastnorm.graph.translating import require
 from fastnorm.onnx.execution.misfits import in_plain_words
 from fastnorm.onnx.execution.positions import NodeList, Position
 from fastnorm.onnx.ir import UNDECLARED, OnnxGraph, OnnxNode
-from fastnorm.onnx.translations.table import (
-    Context,
-    Deferred,
-    Function,
-    Inline,
-    Then,
-    require,
-    translation_at,
-)
+from fastnorm.onnx.translations.table import Context, Deferred, Function, Inline, Then, translation_at
 
 # A tensor, or a sequence of tensors.
 OnnxValue: TypeAlias = Tracer | list[Tracer]

@@ -12,10 +12,10 @@ from typing import NamedTuple
 import numpy as np
 
 from fastnorm.arrays.arguments import is_float
+from fastnorm.graph.translating import require
 from fastnorm.onnx.ir import OnnxGraph, OnnxNode
 from fastnorm.onnx.reader.nibbles import Nibbles, is_nibbles
 from fastnorm.onnx.translations.contrib.block_weights import BLOCK_SIZES, GATHER, PRODUCT
-from fastnorm.onnx.translations.table import require
 
 _DEQUANTIZE = "DequantizeLinear"
 # These give the same results from bytes.

@@ -10,6 +10,7 @@ from typing import BinaryIO
 import onnx
 from google.protobuf.message import DecodeError
 
+from fastnorm.graph.translating import require
 from fastnorm.onnx.ir import MetadataFields, OnnxGraph
 from fastnorm.onnx.reader.blocks import with_block_weights
 from fastnorm.onnx.reader.functions import inlined, standard_opset
@@ -19,7 +20,6 @@ from fastnorm.onnx.reader.overrides import Overrides, apply_overrides
 from fastnorm.onnx.reader.schemas import FIRST_OPSET, check_against_schema, opset_problems
 from fastnorm.onnx.reader.weights import TensorReader
 from fastnorm.onnx.reader.wire import Span, without_weights
-from fastnorm.onnx.translations.table import require
 
 Source = str | os.PathLike[str] | bytes | bytearray | memoryview | onnx.ModelProto
 OverridesOf = Callable[[onnx.GraphProto], Overrides]

@@ -13,7 +13,7 @@ from typing import NamedTuple
 import onnx
 from onnx import AttributeProto
 
-from fastnorm.onnx.translations.table import require
+from fastnorm.graph.translating import require
 
 # Functions may add this many nodes to a model. A large node counts once more for each so many bytes.
 _MOST_NODES, _BYTES_A_NODE = 200_000, 256

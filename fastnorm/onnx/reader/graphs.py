@@ -9,6 +9,7 @@ import numpy as np
 import onnx
 
 from fastnorm.arrays.arguments import is_real
+from fastnorm.graph.translating import require
 from fastnorm.onnx.element_types import element_type
 from fastnorm.onnx.ir import UNDECLARED, UNNAMED, Attribute, OnnxGraph, OnnxNode, TensorType
 from fastnorm.onnx.reader.appends import with_appends_stacked
@@ -24,7 +25,7 @@ from fastnorm.onnx.reader.schemas import (
 )
 from fastnorm.onnx.reader.weights import TensorReader
 from fastnorm.onnx.translations.standard.experimental import EXPERIMENTAL
-from fastnorm.onnx.translations.table import TRANSLATIONS, require, translation_at
+from fastnorm.onnx.translations.table import TRANSLATIONS, translation_at
 
 # Equal attributes of up to this many bytes are decoded and checked once.
 _LARGEST_SHARED = 256

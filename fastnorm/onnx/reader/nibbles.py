@@ -6,8 +6,8 @@ import numpy as np
 import onnx
 
 from fastnorm._native.runtime import _pool
+from fastnorm.graph.translating import require
 from fastnorm.launch.matmul.nibble_blocks import split_nibbles
-from fastnorm.onnx.translations.table import require
 
 NIBBLE_TYPES = onnx.TensorProto.INT4, onnx.TensorProto.UINT4
 

@@ -6,8 +6,8 @@ from typing import NamedTuple
 import numpy as np
 import onnx
 
+from fastnorm.graph.translating import require
 from fastnorm.onnx.element_types import element_type
-from fastnorm.onnx.translations.table import require
 
 _PLAIN_NUMBERS = {
     ("value_float", onnx.AttributeProto.FLOAT): np.float32,

@@ -6,9 +6,9 @@ from functools import cache
 import numpy as np
 import onnx
 
+from fastnorm.graph.translating import require
 from fastnorm.onnx.reader.forms import has_plain_form
 from fastnorm.onnx.reader.functions import TENSOR, InlinedNode
-from fastnorm.onnx.translations.table import require
 
 FIRST_OPSET, LAST_OPSET = 6, onnx.defs.onnx_opset_version()
 _SOME_TENSOR = onnx.helper.make_attribute("value", onnx.numpy_helper.from_array(np.zeros(1)))

@@ -17,11 +17,11 @@ import onnx
 from fastnorm._native.runtime import _pool
 from fastnorm._platform.files import read_at
 from fastnorm.arrays.arguments import FLOAT32
+from fastnorm.graph.translating import require
 from fastnorm.launch.matmul.narrowing import FEWEST_NARROW, GLANCE, half_type_of, narrow
 from fastnorm.onnx.element_types import element_type
 from fastnorm.onnx.reader.nibbles import NIBBLE_TYPES, Nibbles
 from fastnorm.onnx.reader.wire import SMALLEST_LIFTED, Span
-from fastnorm.onnx.translations.table import require
 from fastnorm.runtime.threads import get_num_threads
 
 # Most of the time goes to page faults, which a few threads share well.

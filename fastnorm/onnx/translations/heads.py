@@ -4,7 +4,8 @@ from collections.abc import Callable
 
 from fastnorm.arrays.arguments import is_float
 from fastnorm.arrays.lengths import same
-from fastnorm.onnx.translations.table import require, widened
+from fastnorm.graph.translating import require
+from fastnorm.onnx.translations.table import widened
 from fastnorm.operand.syntax import apply
 from fastnorm.operators.attention import ROTATE
 from fastnorm.operators.base import Traced

@@ -7,8 +7,9 @@ from typing import Any, NamedTuple, TypeAlias, TypeVar, cast
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
-from fastnorm.arrays.arguments import is_float
+from fastnorm.arrays.arguments import is_half
 from fastnorm.graph.trace import Trace, Tracer
+from fastnorm.graph.translating import as_traced, as_tracer, require
 from fastnorm.onnx.ir import Attribute, OnnxGraph
 from fastnorm.operators.base import Traced
 
@@ -17,16 +18,6 @@ Function = Callable[..., Any]
 Limit: TypeAlias = Container[object] | Callable[[Any], bool]
 _Value = TypeVar("_Value")
 _LONGEST_LIST = 1 << 16
-
-
-def as_tracer(x: Traced) -> Tracer:
-    """Translations are type-checked as if they had arrays. This gives access to what only a Tracer has."""
-    return cast(Tracer, x)
-
-
-def as_traced(tracer: Tracer) -> Traced:
-    """This is the inverse of `as_tracer`. Neither does anything at run time."""
-    return cast(Traced, tracer)
 
 
 def known_array(x: Traced) -> np.ndarray | None:
@@ -185,7 +176,7 @@ def listed(value: Traced | list[int] | list[float] | None) -> list[Any]:
 
 def widened(x: Traced) -> Traced:
     """Cast half floats to float32. In 16 bits, sums stall and overflow on the way to a result that fits."""
-    return x.astype(np.float32) if is_float(x.dtype) and x.dtype.itemsize == 2 else x
+    return x.astype(np.float32) if is_half(x.dtype) else x
 
 
 def along(x: Traced, axis: int, rank: int) -> Traced:
@@ -198,17 +189,8 @@ def where(condition: Tracer, chosen: Tracer | ArrayLike, otherwise: Tracer | Arr
     return cast(Tracer, np.where(condition, chosen, otherwise))
 
 
-def softmax(x: Traced, axis: int = -1) -> Traced:
-    return as_traced(as_tracer(x).softmax(axis))
-
-
 def required(value: _Value | None, problem: str) -> _Value:
     """Return an optional input that the node cannot do without."""
     if value is None:
         raise ValueError(problem)
     return value
-
-
-def require(condition: object, problem: str) -> None:
-    if not condition:
-        raise ValueError(problem)

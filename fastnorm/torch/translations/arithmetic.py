@@ -7,8 +7,9 @@ import torch
 from torch import fx
 
 from fastnorm import _imports
-from fastnorm.arrays.arguments import is_float
+from fastnorm.arrays.arguments import is_float, is_half
 from fastnorm.graph.trace import Tracer
+from fastnorm.graph.translating import require
 from fastnorm.operand.syntax import apply
 from fastnorm.operators.base import Traced
 from fastnorm.operators.elementwise import GELU, GELU_TANH, USUAL_SLOPE
@@ -19,7 +20,6 @@ from fastnorm.torch.translations.table import (
     AtenCall,
     TensorOrNumber,
     Translation,
-    require,
     rounded,
     translates,
 )
@@ -160,9 +160,7 @@ translates("fmod.Scalar fmod.Tensor")(lambda call, a, b: np.fmod(*_division_oper
 def _divide(call: AtenCall, a: TensorOrNumber, b: TensorOrNumber, *, rounding_mode: str | None) -> Traced:
     if not rounding_mode:
         return _true_divide(call, a, b)
-    require(
-        not (is_float(call.dtype) and call.dtype.itemsize == 2), "PyTorch rounds its steps to a half type"
-    )
+    require(not is_half(call.dtype), "PyTorch rounds its steps to a half type")
     a, b = _division_operands(call, a, b)
     if rounding_mode == "floor":
         return a // b

@@ -7,21 +7,13 @@ import numpy as np
 
 from fastnorm import functional
 from fastnorm.arrays.arguments import is_float
+from fastnorm.graph.translating import as_traced, as_tracer, require, softmax
 from fastnorm.operand.syntax import apply
 from fastnorm.operators.bags import BAGS, can_bag
 from fastnorm.operators.base import Traced
 from fastnorm.operators.options import BagOptions
 from fastnorm.operators.shapes import BROADCAST
-from fastnorm.torch.translations.table import (
-    AtenCall,
-    as_traced,
-    as_tracer,
-    before_reshape,
-    require,
-    softmax,
-    source_of,
-    translates,
-)
+from fastnorm.torch.translations.table import AtenCall, before_reshape, source_of, translates
 
 
 def check_product(call: AtenCall) -> None:

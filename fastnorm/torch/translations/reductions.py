@@ -10,13 +10,14 @@ from torch import fx
 
 from fastnorm import functional
 from fastnorm.arrays.arguments import is_float
+from fastnorm.graph.translating import require, softmax
 from fastnorm.operand.syntax import apply
 from fastnorm.operators.base import Traced
 from fastnorm.operators.options import AxisOptions
 from fastnorm.operators.ranking import top_k
 from fastnorm.operators.reductions import CUMSUM
 from fastnorm.torch._captured import is_view, name_of
-from fastnorm.torch.translations.table import AtenCall, Translation, require, softmax, translates
+from fastnorm.torch.translations.table import AtenCall, Translation, translates
 
 _Dims: TypeAlias = int | list[int] | None
 

@@ -10,12 +10,13 @@ import numpy as np
 from fastnorm.arrays.arguments import is_float
 from fastnorm.arrays.lengths import LONGEST, is_free
 from fastnorm.arrays.region import slice_range
+from fastnorm.graph.translating import require
 from fastnorm.operand.syntax import apply
 from fastnorm.operators.base import Traced
 from fastnorm.operators.options import GatherOptions
 from fastnorm.operators.shapes import GATHER
 from fastnorm.torch._compat import hint
-from fastnorm.torch.translations.table import AtenCall, along, require, translates
+from fastnorm.torch.translations.table import AtenCall, indexed, translates
 
 translates("alias clone detach lift_fresh_copy")(lambda _, x: x)
 translates("view _unsafe_view")(lambda _, x, shape: x.reshape(shape))
@@ -23,8 +24,8 @@ translates("permute")(lambda _, x, axes: x.transpose(axes))
 translates("t")(lambda _, x: x.T)
 translates("transpose.int")(lambda _, x, a, b: x.swapaxes(a, b))
 translates("unsqueeze")(lambda _, x, dim: np.expand_dims(x, dim))
-translates("select.int")(lambda _, x, dim, index: along(x, dim, index))
-translates("unbind.int")(lambda _, x, dim: [along(x, dim, at) for at in range(x.shape[dim])])
+translates("select.int")(lambda _, x, dim, index: indexed(x, dim, index))
+translates("unbind.int")(lambda _, x, dim: [indexed(x, dim, at) for at in range(x.shape[dim])])
 translates("flip")(lambda _, x, dims: np.flip(x, tuple(dims)))
 translates("repeat")(lambda _, x, counts: np.tile(x, list(counts)))
 translates("stack")(lambda call, parts, dim: np.stack(list(map(call.operand, parts)), dim))
@@ -97,18 +98,18 @@ def _span(start: int | None, end: int | None, step: int) -> slice:
     return slice(start, None if not is_free(end) and end is not None and end > LONGEST else end, step)
 
 
-translates("slice.Tensor")(lambda _, x, dim, *bounds: along(x, dim, _span(*bounds)))
+translates("slice.Tensor")(lambda _, x, dim, *bounds: indexed(x, dim, _span(*bounds)))
 
 
 @translates("split_with_sizes")
 def _split_with_sizes(_: AtenCall, x: Traced, sizes: Sequence[int], dim: int) -> list[Traced]:
     ends = [0, *itertools.accumulate(sizes)]
-    return [along(x, dim, slice(start, end)) for start, end in itertools.pairwise(ends)]
+    return [indexed(x, dim, slice(start, end)) for start, end in itertools.pairwise(ends)]
 
 
 @translates("split.Tensor unsafe_split.Tensor")
 def _split(call: AtenCall, x: Traced, size: int, dim: int) -> list[Traced]:
-    return [along(x, dim, slice(at * size, (at + 1) * size)) for at in range(len(call.node.meta["val"]))]
+    return [indexed(x, dim, slice(at * size, (at + 1) * size)) for at in range(len(call.node.meta["val"]))]
 
 
 @translates("cat")
@@ -124,7 +125,7 @@ def _slice_scatter(
 ) -> Traced:
     start, count, step = slice_range(_span(start, end, step), x.shape[dim])
     require(step == 1, "its slice has a step")
-    parts = along(x, dim, slice(start)), source, along(x, dim, slice(start + count, None))
+    parts = indexed(x, dim, slice(start)), source, indexed(x, dim, slice(start + count, None))
     return _concatenate(call, [part for part in parts if part.shape[dim] != 0] or [x], dim)
 
 
@@ -143,7 +144,7 @@ translates("embedding")(
     lambda _, table, indices, *__: apply(GATHER, table, indices, options=GatherOptions(wraps=False))
 )
 translates("index_select")(
-    lambda call, x, dim, indices: along(x, dim, _unwrapped(call, indices.ravel(), x.shape[dim]))
+    lambda call, x, dim, indices: indexed(x, dim, _unwrapped(call, indices.ravel(), x.shape[dim]))
 )
 
 

@@ -11,6 +11,7 @@ from torch import fx
 from fastnorm.arrays.arguments import COMPUTE_TYPES, is_float
 from fastnorm.arrays.lengths import LONGEST, Length, is_free
 from fastnorm.graph.trace import Trace, Tracer
+from fastnorm.graph.translating import as_traced, as_tracer, require
 from fastnorm.operand.syntax import apply
 from fastnorm.operators.base import Operator, Traced
 from fastnorm.operators.elementwise import ROUNDING_CAST
@@ -23,15 +24,6 @@ TensorOrNumber: TypeAlias = Traced | float
 Translation: TypeAlias = Callable[..., Traced | Sequence[Traced]]
 _Registered = TypeVar("_Registered", bound=Translation)
 TRANSLATIONS: dict[str, Translation] = {}
-
-
-def as_tracer(x: Traced) -> Tracer:
-    """Translations are checked as if they had arrays. This gives the methods that only a Tracer has."""
-    return cast(Tracer, x)
-
-
-def as_traced(x: Tracer) -> Traced:
-    return cast(Traced, x)
 
 
 class AtenCall(NamedTuple):
@@ -99,11 +91,6 @@ def translates(names: str) -> Callable[[_Registered], _Registered]:
     return register
 
 
-def require(condition: object, reason: str) -> None:
-    if not condition:
-        raise ValueError(reason)
-
-
 def source_of(x: Traced, operator: Operator) -> Traced | None:
     """Return the first input of the node that made `x`, if that node applies `operator`."""
     tracer = as_tracer(x)
@@ -117,9 +104,5 @@ def before_reshape(x: Traced) -> Traced:
     return x if source is None else source
 
 
-def softmax(x: Traced, axis: int = -1) -> Traced:
-    return as_traced(as_tracer(x).softmax(axis))
-
-
-def along(x: Traced, axis: int, index: int | slice | Traced) -> Traced:
+def indexed(x: Traced, axis: int, index: int | slice | Traced) -> Traced:
     return x[(*[slice(None)] * (axis % x.ndim), index, ...)]

@@ -6,6 +6,7 @@ import numpy as np
 
 from fastnorm import functional
 from fastnorm.arrays.arguments import is_float
+from fastnorm.graph.translating import require
 from fastnorm.launch.conv.geometry import geometry_of
 from fastnorm.launch.resize.axes import MODE_RANKS
 from fastnorm.operand.syntax import apply
@@ -14,7 +15,7 @@ from fastnorm.operators.convolutions import CONVOLUTIONS, TRANSPOSED
 from fastnorm.operators.options import ConvOptions
 from fastnorm.operators.sampling import sampled
 from fastnorm.torch.translations.layers import check_product
-from fastnorm.torch.translations.table import TRANSLATIONS, AtenCall, along, require, translates
+from fastnorm.torch.translations.table import TRANSLATIONS, AtenCall, indexed, translates
 
 # This many overlapping windows may lie along an axis, since each is a step of its own.
 _MOST_WINDOWS = 16
@@ -73,7 +74,7 @@ def _adaptive(reduce: Callable[..., Traced], x: Traced, counts: Sequence[int]) -
     require(max(counts) <= _MOST_WINDOWS, f"over {_MOST_WINDOWS} of its windows overlap")
     for axis, length, count in zip(range(-rank, 0), lengths, counts):
         windows = (slice(at * length // count, -(-(at + 1) * length // count)) for at in range(count))
-        x = np.concatenate([reduce(along(x, axis, span), axis, keepdims=True) for span in windows], axis)
+        x = np.concatenate([reduce(indexed(x, axis, span), axis, keepdims=True) for span in windows], axis)
     return x
 
 

@@ -7,16 +7,16 @@ import numpy as np
 from fastnorm.arrays.arguments import FLOAT32
 from fastnorm.arrays.memory import overlaps
 from fastnorm.executor import kernels
-from fastnorm.executor.queue import Array, Queue
+from fastnorm.executor.queue import Array, Queue, launch_with_epilogue
+from fastnorm.executor.signatures.base import POINT
 from fastnorm.executor.signatures.convolution import BlockCall, BlockLayer
 from fastnorm.launch.conv.algorithms.direct_rows import pack_by_output
 from fastnorm.launch.conv.filters import Filters
-from fastnorm.launch.conv.geometry import POINT, Geometry
+from fastnorm.launch.conv.geometry import Geometry
 from fastnorm.launch.conv.problem import Algorithm, Problem, always_pays
 from fastnorm.launch.elementwise.activations import NO_ACTIVATION
-from fastnorm.launch.elementwise.copies import copy, deliver
+from fastnorm.launch.elementwise.copies import contiguous, copy, deliver
 from fastnorm.launch.images import fitted, image_order
-from fastnorm.launch.matmul.packing import contiguous, launch_with_epilogue
 
 _WIDEST_COPIED_PANEL = 16
 

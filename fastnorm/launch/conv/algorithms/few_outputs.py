@@ -5,7 +5,7 @@ import math
 from fastnorm.executor import kernels
 from fastnorm.executor.queue import Array, Queue
 from fastnorm.launch.conv.problem import Algorithm, Problem
-from fastnorm.launch.matmul.packing import contiguous
+from fastnorm.launch.elementwise.copies import contiguous
 
 # The most terms that are summed without a break.
 MOST_TERMS = 256

@@ -5,9 +5,10 @@ from typing import TypedDict, Unpack
 import numpy as np
 
 from fastnorm.arrays.lengths import is_free
+from fastnorm.graph.translating import require, softmax
 from fastnorm.onnx.translations.contrib.fused_layers import plus
 from fastnorm.onnx.translations.heads import attended, by_head, by_token
-from fastnorm.onnx.translations.table import Context, require, softmax, standard, translates
+from fastnorm.onnx.translations.table import Context, standard, translates
 from fastnorm.operators.base import Traced
 
 

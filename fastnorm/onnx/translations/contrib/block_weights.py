@@ -5,8 +5,9 @@ import math
 import numpy as np
 
 from fastnorm.arrays.arguments import FLOAT32, is_float
+from fastnorm.graph.translating import as_traced, require
 from fastnorm.onnx.translations.standard.gathers import check_indices
-from fastnorm.onnx.translations.table import Context, as_traced, known_array, require, standard, translates
+from fastnorm.onnx.translations.table import Context, known_array, standard, translates
 from fastnorm.operand.syntax import apply
 from fastnorm.operators.base import Traced
 from fastnorm.operators.options import NibbleProductOptions

@@ -5,8 +5,9 @@ from collections.abc import Callable, Sequence
 import numpy as np
 
 from fastnorm import functional
+from fastnorm.graph.translating import require
 from fastnorm.onnx.translations.standard.gathers import rows_of
-from fastnorm.onnx.translations.table import Context, require, standard, translates
+from fastnorm.onnx.translations.table import Context, standard, translates
 from fastnorm.operators.base import Traced
 
 

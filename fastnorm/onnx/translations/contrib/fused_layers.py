@@ -3,18 +3,11 @@
 import numpy as np
 
 from fastnorm import functional
+from fastnorm.graph.translating import as_traced, as_tracer, require
 from fastnorm.onnx.ir import Attribute
 from fastnorm.onnx.translations.standard.norms import STASH_TYPES, trailing_axes
 from fastnorm.onnx.translations.standard.windows import AUTO_PADS, ConvAttributes
-from fastnorm.onnx.translations.table import (
-    Context,
-    as_traced,
-    as_tracer,
-    require,
-    standard,
-    translates,
-    widened,
-)
+from fastnorm.onnx.translations.table import Context, standard, translates, widened
 from fastnorm.operators.base import Traced
 
 # Each activation maps to the names of its parameters, in FusedConv's order.

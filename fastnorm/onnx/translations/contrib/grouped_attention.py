@@ -4,10 +4,11 @@ import numpy as np
 
 from fastnorm.arrays.arguments import is_float
 from fastnorm.arrays.lengths import same
+from fastnorm.graph.translating import require, softmax
 from fastnorm.onnx.ir import Attribute
 from fastnorm.onnx.translations.heads import attended, by_head, by_token, rotated
 from fastnorm.onnx.translations.standard.gathers import rows_of, up_to
-from fastnorm.onnx.translations.table import Context, require, required, softmax, translates, widened
+from fastnorm.onnx.translations.table import Context, required, translates, widened
 from fastnorm.operand.syntax import apply
 from fastnorm.operators.base import Traced
 from fastnorm.operators.caches import EXTEND, ExtendOptions

@@ -9,17 +9,14 @@ from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
 
 from fastnorm import functional
 from fastnorm.arrays.arguments import is_float
+from fastnorm.graph.translating import as_traced, as_tracer, require, softmax
 from fastnorm.onnx.translations.standard.casts import rounded
 from fastnorm.onnx.translations.table import (
     Context,
     Function,
-    as_traced,
-    as_tracer,
     constant_beside,
     known_array,
     listed,
-    require,
-    softmax,
     standard,
     translates,
     widened,

@@ -6,18 +6,12 @@ import numpy as np
 from onnx import TensorProto
 
 from fastnorm.graph.trace import Trace, Tracer
+from fastnorm.graph.translating import as_traced, require, softmax
 from fastnorm.onnx.translations.heads import by_head, by_token, rotated, shared_product
 from fastnorm.onnx.translations.standard.control import if_step
 from fastnorm.onnx.translations.standard.gathers import rows_of, up_to
 from fastnorm.onnx.translations.standard.norms import STASH_TYPES
-from fastnorm.onnx.translations.table import (
-    Context,
-    as_traced,
-    require,
-    softmax,
-    translates,
-    widened,
-)
+from fastnorm.onnx.translations.table import Context, translates, widened
 from fastnorm.operators.base import Traced
 
 

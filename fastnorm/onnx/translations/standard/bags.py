@@ -10,6 +10,7 @@ import numpy as np
 from onnx import TensorProto
 
 from fastnorm.graph.trace import Tracer
+from fastnorm.graph.translating import as_tracer
 from fastnorm.onnx.ir import OnnxGraph
 from fastnorm.onnx.translations.standard.expressions import (
     STATE_VECTOR,
@@ -23,7 +24,7 @@ from fastnorm.onnx.translations.standard.expressions import (
     outputs_of,
     zero_row,
 )
-from fastnorm.onnx.translations.table import Context, as_tracer, where
+from fastnorm.onnx.translations.table import Context, where
 from fastnorm.operand.syntax import apply
 from fastnorm.operators.bags import BAGS, can_bag
 from fastnorm.operators.elementwise import of_ufunc

@@ -2,17 +2,14 @@
 
 import numpy as np
 
-from fastnorm.arrays.arguments import is_float
+from fastnorm.arrays.arguments import is_half
 from fastnorm.graph.ir import Value
-from fastnorm.onnx.translations.table import as_tracer, known_array
+from fastnorm.graph.translating import as_tracer
+from fastnorm.onnx.translations.table import known_array
 from fastnorm.operand.syntax import apply
 from fastnorm.operators.base import Traced
 from fastnorm.operators.elementwise import CAST, ROUNDING_CAST
 from fastnorm.operators.options import CastOptions
-
-
-def _is_half(dtype: np.dtype) -> bool:
-    return dtype.itemsize == 2 and is_float(dtype)
 
 
 def _holds_cast_integers(value: Value) -> bool:
@@ -23,7 +20,7 @@ def _holds_cast_integers(value: Value) -> bool:
 
 def rounded(x: Traced) -> Traced:
     """Finish a Cast of integers to a half type, for an operator that reads them in that type."""
-    if _is_half(x.dtype) and _holds_cast_integers(as_tracer(x).value):
+    if is_half(x.dtype) and _holds_cast_integers(as_tracer(x).value):
         return apply(ROUNDING_CAST, x, options=CastOptions(x.dtype))
     return x
 
@@ -33,6 +30,6 @@ def cast(x: Traced, dtype: np.dtype) -> Traced:
 
     Quantized models cast sums to float16 that only fit in it once they are scaled.
     """
-    if _is_half(dtype) and x.dtype.kind in "iu" and known_array(x) is None:
+    if is_half(dtype) and x.dtype.kind in "iu" and known_array(x) is None:
         return x.astype(dtype)
     return apply(ROUNDING_CAST, rounded(x), options=CastOptions(dtype))

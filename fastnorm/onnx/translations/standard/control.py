@@ -7,16 +7,9 @@ from fastnorm._native.runtime._launch import MOST_AXES
 from fastnorm.arrays.lengths import same
 from fastnorm.graph.ir import Graph, Value
 from fastnorm.graph.trace import Trace, Tracer, apply_with_bodies
+from fastnorm.graph.translating import as_traced, as_tracer, require
 from fastnorm.onnx.ir import OnnxGraph
-from fastnorm.onnx.translations.table import (
-    Context,
-    Inline,
-    as_traced,
-    as_tracer,
-    require,
-    translates,
-    widened,
-)
+from fastnorm.onnx.translations.table import Context, Inline, translates, widened
 from fastnorm.operators.base import Traced
 from fastnorm.operators.control import IF
 from fastnorm.operators.options import IfOptions

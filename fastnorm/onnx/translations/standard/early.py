@@ -4,8 +4,9 @@ import numpy as np
 from numpy.lib.array_utils import normalize_axis_index
 from numpy.typing import DTypeLike
 
+from fastnorm.graph.translating import require
 from fastnorm.onnx.ir import Attribute
-from fastnorm.onnx.translations.table import Context, Function, listed, require, standard, translates
+from fastnorm.onnx.translations.table import Context, Function, listed, standard, translates
 from fastnorm.operators.base import Traced
 
 _BROADCASTING = "Add Sub Mul Div Pow And Or Xor Equal Greater Less".split()

@@ -4,8 +4,9 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from fastnorm.graph.translating import require
 from fastnorm.onnx.translations.standard.arithmetic import mean
-from fastnorm.onnx.translations.table import Context, require, standard, translates
+from fastnorm.onnx.translations.table import Context, standard, translates
 from fastnorm.operators.base import Traced
 from fastnorm.operators.formulas import softplus
 

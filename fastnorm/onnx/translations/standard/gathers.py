@@ -5,7 +5,8 @@ from collections.abc import Sequence
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_index
 
-from fastnorm.onnx.translations.table import Context, along, known_array, require, translates
+from fastnorm.graph.translating import require
+from fastnorm.onnx.translations.table import Context, along, known_array, translates
 from fastnorm.operand.syntax import apply
 from fastnorm.operators.base import Traced
 from fastnorm.operators.options import GatherOptions

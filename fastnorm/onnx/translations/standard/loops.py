@@ -12,6 +12,7 @@ import numpy as np
 
 from fastnorm.graph.ir import Graph
 from fastnorm.graph.trace import Trace, apply_with_bodies
+from fastnorm.graph.translating import as_traced, as_tracer, require
 from fastnorm.onnx.ir import DeclaredShape, OnnxGraph
 from fastnorm.onnx.translations.standard.bags import bags_of
 from fastnorm.onnx.translations.standard.control import (
@@ -20,15 +21,7 @@ from fastnorm.onnx.translations.standard.control import (
     have_same_shape,
     subgraph_outputs,
 )
-from fastnorm.onnx.translations.table import (
-    Context,
-    Deferred,
-    as_traced,
-    as_tracer,
-    require,
-    translates,
-    widened,
-)
+from fastnorm.onnx.translations.table import Context, Deferred, translates, widened
 from fastnorm.operators.base import Operator, Traced
 from fastnorm.operators.control import SCAN, WHILE
 from fastnorm.operators.options import LoopOptions

@@ -2,8 +2,9 @@
 
 import numpy as np
 
+from fastnorm.graph.translating import require
 from fastnorm.onnx.translations.standard.gathers import check_indices, grid_of, rows_of
-from fastnorm.onnx.translations.table import Context, require, standard, translates, widened
+from fastnorm.onnx.translations.table import Context, standard, translates, widened
 from fastnorm.operators.base import Traced
 
 _REDUCTIONS = "none", "sum", "mean"

@@ -5,8 +5,9 @@ from numpy.lib.array_utils import normalize_axis_index
 from onnx import TensorProto
 
 from fastnorm import functional
+from fastnorm.graph.translating import require
 from fastnorm.onnx.element_types import element_type
-from fastnorm.onnx.translations.table import Context, require, standard, translates, widened
+from fastnorm.onnx.translations.table import Context, standard, translates, widened
 from fastnorm.operand.syntax import apply
 from fastnorm.operators import norms
 from fastnorm.operators.base import Traced

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from fastnorm.arrays.arguments import is_float
+from fastnorm.graph.translating import require
 from fastnorm.launch.pool.pooling import PoolAxis, pool_axis, unpooled
 from fastnorm.onnx.translations.standard.arithmetic import mean
 from fastnorm.onnx.translations.standard.resampling import float_indices
@@ -20,7 +21,7 @@ from fastnorm.onnx.translations.standard.windows import (
     paddings_of,
     per_axis,
 )
-from fastnorm.onnx.translations.table import Context, along, listed, require, translates
+from fastnorm.onnx.translations.table import Context, along, listed, translates
 from fastnorm.operand.syntax import apply
 from fastnorm.operators.base import Operator, Traced
 from fastnorm.operators.options import BytePoolOptions, PoolOptions

@@ -11,6 +11,7 @@ from numpy.typing import DTypeLike
 
 from fastnorm.arrays.arguments import FLOAT32, is_float
 from fastnorm.graph.rules.quantized import integer_product
+from fastnorm.graph.translating import require
 from fastnorm.onnx.element_types import element_type
 from fastnorm.onnx.translations.standard.windows import (
     AUTO_PADS,
@@ -21,14 +22,7 @@ from fastnorm.onnx.translations.standard.windows import (
     like_input,
     paddings_of,
 )
-from fastnorm.onnx.translations.table import (
-    Context,
-    along,
-    constant_beside,
-    known_array,
-    require,
-    translates,
-)
+from fastnorm.onnx.translations.table import Context, along, constant_beside, known_array, translates
 from fastnorm.operand.syntax import apply
 from fastnorm.operators.base import Traced
 from fastnorm.operators.quantized import DEQUANTIZE, QUANTIZE

@@ -7,8 +7,9 @@ import numpy as np
 from onnx import TensorProto
 
 from fastnorm.arrays.arguments import FLOAT32, FLOAT64, is_float
+from fastnorm.graph.translating import require, softmax
 from fastnorm.onnx.element_types import element_type, is_known_type
-from fastnorm.onnx.translations.table import Context, listed, require, softmax, translates, widened
+from fastnorm.onnx.translations.table import Context, listed, translates, widened
 from fastnorm.operand.syntax import apply
 from fastnorm.operators.base import Traced
 from fastnorm.operators.elementwise import ROUNDING_CAST

@@ -7,17 +7,10 @@ import numpy as np
 
 from fastnorm.arrays.arguments import FLOAT32
 from fastnorm.graph.trace import Trace
+from fastnorm.graph.translating import require
 from fastnorm.onnx.translations.standard.gathers import up_to
 from fastnorm.onnx.translations.standard.loops import TracedBody
-from fastnorm.onnx.translations.table import (
-    Context,
-    Function,
-    known_array,
-    require,
-    standard,
-    translates,
-    widened,
-)
+from fastnorm.onnx.translations.table import Context, Function, known_array, standard, translates, widened
 from fastnorm.operand.syntax import apply
 from fastnorm.operators.base import Traced
 from fastnorm.operators.options import RecurrentOptions

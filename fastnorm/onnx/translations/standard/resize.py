@@ -8,6 +8,7 @@ from numpy.lib.array_utils import normalize_axis_tuple
 
 from fastnorm.arrays.arguments import integer, is_float
 from fastnorm.arrays.lengths import is_free, nominal, scaled
+from fastnorm.graph.translating import require
 from fastnorm.launch.resize.axes import LINEAR, ROUNDINGS, Filter, ResizeAxis
 from fastnorm.onnx.translations.standard.resampling import (
     antialiased,
@@ -18,15 +19,7 @@ from fastnorm.onnx.translations.standard.resampling import (
     nearest,
     taken,
 )
-from fastnorm.onnx.translations.table import (
-    Context,
-    along,
-    known_array,
-    listed,
-    require,
-    required,
-    translates,
-)
+from fastnorm.onnx.translations.table import Context, along, known_array, listed, required, translates
 from fastnorm.operand.syntax import apply
 from fastnorm.operators.base import Traced
 from fastnorm.operators.options import ResizeOptions

@@ -6,9 +6,10 @@ import numpy as np
 
 from fastnorm.arrays.arguments import is_float
 from fastnorm.arrays.lengths import same
+from fastnorm.graph.translating import require
 from fastnorm.onnx.translations.standard.gathers import check_indices
 from fastnorm.onnx.translations.standard.scatters import window_starts
-from fastnorm.onnx.translations.table import Context, along, listed, require, translates, widened
+from fastnorm.onnx.translations.table import Context, along, listed, translates, widened
 from fastnorm.operand.syntax import apply
 from fastnorm.operators.base import Traced
 from fastnorm.operators.options import RoiAlignOptions, RoiPoolOptions, SampleOptions

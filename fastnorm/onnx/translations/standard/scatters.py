@@ -8,8 +8,9 @@ from numpy.lib.array_utils import normalize_axis_index
 
 from fastnorm.arrays.arguments import is_float
 from fastnorm.arrays.lengths import same
+from fastnorm.graph.translating import require
 from fastnorm.onnx.translations.standard.gathers import check_coordinates, check_indices, grid_of
-from fastnorm.onnx.translations.table import Context, along, listed, require, translates, widened
+from fastnorm.onnx.translations.table import Context, along, listed, translates, widened
 from fastnorm.operand.syntax import apply
 from fastnorm.operators.base import Traced
 from fastnorm.operators.options import ScatterOptions

@@ -6,8 +6,9 @@ import numpy as np
 from numpy.lib.array_utils import normalize_axis_index
 
 from fastnorm.arrays.lengths import LONGEST, same
+from fastnorm.graph.translating import as_tracer, require
 from fastnorm.onnx.translations.standard.arithmetic import along_one_axis
-from fastnorm.onnx.translations.table import Context, Then, along, as_tracer, known_array, require, translates
+from fastnorm.onnx.translations.table import Context, Then, along, known_array, translates
 from fastnorm.operand.syntax import apply
 from fastnorm.operators.base import Traced
 from fastnorm.operators.options import FoundOptions, SuppressOptions, UniqueOptions

@@ -8,7 +8,8 @@ import numpy as np
 from numpy.lib.array_utils import normalize_axis_index
 
 from fastnorm.graph.trace import Tracer
-from fastnorm.onnx.translations.table import Context, listed, require, translates
+from fastnorm.graph.translating import require
+from fastnorm.onnx.translations.table import Context, listed, translates
 from fastnorm.operators.base import Traced
 
 _LONGEST = 1 << 12

@@ -9,9 +9,10 @@ from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
 from fastnorm.arrays.arguments import is_float, is_real
 from fastnorm.arrays.lengths import LONGEST
 from fastnorm.arrays.region import broadcast_shapes
+from fastnorm.graph.translating import as_tracer, require
 from fastnorm.onnx.element_types import element_type, is_known_type
 from fastnorm.onnx.translations.standard.casts import cast
-from fastnorm.onnx.translations.table import Context, along, as_tracer, listed, require, translates
+from fastnorm.onnx.translations.table import Context, along, listed, translates
 from fastnorm.operand.syntax import apply
 from fastnorm.operators.base import Traced
 from fastnorm.operators.elementwise import CAST, ROUNDING_CAST

@@ -8,8 +8,9 @@ from numpy.lib.array_utils import normalize_axis_index
 
 from fastnorm.arrays.arguments import is_float
 from fastnorm.arrays.lengths import is_free, same
+from fastnorm.graph.translating import require
 from fastnorm.onnx.element_types import element_type, is_known_type
-from fastnorm.onnx.translations.table import Context, constant_beside, require, translates, widened
+from fastnorm.onnx.translations.table import Context, constant_beside, translates, widened
 from fastnorm.operand.syntax import apply
 from fastnorm.operators.base import Traced
 from fastnorm.operators.options import FftOptions, FrameOptions

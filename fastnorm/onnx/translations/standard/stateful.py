@@ -2,16 +2,9 @@
 
 import numpy as np
 
+from fastnorm.graph.translating import as_traced, as_tracer, require
 from fastnorm.onnx.translations.standard.loops import TracedBody
-from fastnorm.onnx.translations.table import (
-    Context,
-    as_traced,
-    as_tracer,
-    require,
-    standard,
-    translates,
-    widened,
-)
+from fastnorm.onnx.translations.table import Context, standard, translates, widened
 from fastnorm.operators.base import Traced
 
 

@@ -6,8 +6,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from fastnorm.arrays.arguments import LARGEST_EXTENT, Pair, integer
+from fastnorm.graph.translating import require
 from fastnorm.launch.conv.geometry import Geometry, geometry_of
-from fastnorm.onnx.translations.table import Context, require, translates
+from fastnorm.onnx.translations.table import Context, translates
 from fastnorm.operand.syntax import apply
 from fastnorm.operators.base import Traced
 from fastnorm.operators.convolutions import CONVOLUTIONS, TRANSPOSED
