@@ -6,7 +6,6 @@ from typing import TypeAlias
 
 import numpy as np
 import torch
-from torch import fx
 
 from fastnorm import functional
 from fastnorm.arrays.arguments import is_float
@@ -16,8 +15,8 @@ from fastnorm.operators.base import Traced
 from fastnorm.operators.options import AxisOptions
 from fastnorm.operators.ranking import top_k
 from fastnorm.operators.reductions import CUMSUM
-from fastnorm.torch._captured import is_view, name_of
 from fastnorm.torch.translations.table import AtenCall, Translation, translates
+from fastnorm.torch.translations.written_norms import is_in_norm
 
 _Dims: TypeAlias = int | list[int] | None
 
@@ -71,18 +70,9 @@ def _top(call: AtenCall, x: Traced, count: int, dim: int, largest: bool, _: bool
     return top_k(x, count, dim, largest)
 
 
-def _is_rooted(node: fx.Node, steps: int = 6) -> bool:
-    """Whether the root of this variance is taken, after an epsilon is added, as in a norm."""
-    return steps > 0 and any(
-        name_of(user) in ("sqrt", "rsqrt", "pow")
-        or ((name_of(user) in ("add", "getitem") or is_view(user)) and _is_rooted(user, steps - 1))
-        for user in node.users
-    )
-
-
-def _for_moments(call: AtenCall) -> AtenCall:
+def _for_moments(call: AtenCall, correction: float | None) -> AtenCall:
     """PyTorch sums moments in float64, where no float32 overflows. A norm is fused only in its own type."""
-    return call if _is_rooted(call.node) else call._replace(dtype=np.dtype(float))
+    return call if correction == 0 and is_in_norm(call.node) else call._replace(dtype=np.dtype(float))
 
 
 def _variance(call: AtenCall, x: Traced, dim: _Dims, *, correction: float | None, keepdim: bool) -> Traced:
@@ -99,14 +89,16 @@ def _deviation(call: AtenCall, x: Traced, dim: _Dims, *, correction: float | Non
     return np.sqrt(_variance(wide, x, dim, correction=correction, keepdim=keepdim))
 
 
-translates("var.correction")(lambda call, x, dim, **options: _variance(_for_moments(call), x, dim, **options))
+@translates("var.correction")
+def _var(call: AtenCall, x: Traced, dim: _Dims, *, correction: float | None, keepdim: bool) -> Traced:
+    return _variance(_for_moments(call, correction), x, dim, correction=correction, keepdim=keepdim)
 
 
 @translates("var_mean.correction")
 def _moments(
     call: AtenCall, x: Traced, dim: _Dims, *, correction: float | None, keepdim: bool
 ) -> list[Traced]:
-    call = _for_moments(call)
+    call = _for_moments(call, correction)
     x = call.operand(x)
     variance = _variance(call, x, dim, correction=correction, keepdim=keepdim)
     return [variance, _reduction("mean")(call, x, dim, keepdim)]

@@ -144,6 +144,55 @@ def test_the_variance_of_huge_values(mean, deviation):
         torch.testing.assert_close(compiled(function)(x), function(x))
 
 
+def centred(x):
+    return x - x.mean(-1, keepdim=True)
+
+
+def spread(x, correction=0):
+    return x.var(-1, correction=correction, keepdim=True) + 1e-5
+
+
+def norm_by_moments(x):
+    variance, mean = torch.var_mean(x, -1, correction=0)
+    return (x - mean[:, None]) * torch.rsqrt(variance + 1e-5)[:, None]
+
+
+HUGE = 5e18 * torch.randn(2, 64, generator=torch.Generator().manual_seed(0))
+NO_NORMS = {
+    "root": lambda x: x.var().sqrt(),
+    "power": lambda x: x.var(-1, correction=0).pow(0.5),
+    "root of moments": lambda x: torch.var_mean(x, -1, correction=0)[0].rsqrt(),
+    "root with eps": lambda x: spread(x).sqrt(),
+    "not centred": lambda x: x / spread(x).sqrt(),
+    "shifted": lambda x: (x - 1) / spread(x).sqrt(),
+    "another input": lambda x: centred(x.abs()) / spread(x).sqrt(),
+    "another power": lambda x: centred(x) / spread(x) ** 0.25,
+    "unbiased": lambda x: centred(x) / spread(x, 1).sqrt(),
+    "eps outside": lambda x: centred(x) / (x.var(-1, correction=0, keepdim=True).sqrt() + 1e-5),
+}
+NORMS = {
+    "quotient": lambda x: centred(x) / spread(x).sqrt(),
+    "power": lambda x: centred(x) * spread(x) ** -0.5,
+    "reciprocal": lambda x: centred(x) * (1 / spread(x).sqrt()),
+    "weight first": lambda x: 3 * centred(x) / spread(x).sqrt(),
+    "gain": lambda x: centred(x) * (3 * spread(x).rsqrt()),
+    "centred twice": lambda x: centred(x) / spread(centred(x)).sqrt(),
+    "viewed twice": lambda x: centred(x.view(4, 32)) / spread(x.view(4, 32)).sqrt(),
+    "moments": norm_by_moments,
+}
+
+
+@pytest.mark.parametrize("name", NO_NORMS)
+def test_the_root_of_a_huge_variance(name):
+    function = NO_NORMS[name]
+    torch.testing.assert_close(compiled(function)(HUGE), function(HUGE), rtol=1e-4, atol=0)
+
+
+@pytest.mark.parametrize("name", NORMS)
+def test_a_norm_that_is_written_with_a_variance_is_fused(name):
+    assert "layer_norm" in explain(assert_runs_whole(NORMS[name], HUGE), HUGE)
+
+
 @pytest.mark.parametrize("batch", [1, 2])
 def test_the_strides_after_a_group_norm(batch):
     def function(image, tokens, w):
