@@ -55,7 +55,15 @@ class IOBinding:
         self._values: dict[str, OrtValue] = {}  # the outputs of which the caller has an OrtValue
 
     def bind_cpu_input(self, name: str, arr_on_cpu: ArrayLike) -> None:
-        """Bind an array. As in ONNX Runtime, one that is not in C order is copied now."""
+        """Bind an array. As in ONNX Runtime, one that is not in C order is copied now.
+
+        Parameters
+        ----------
+        name : str
+            The name of one of the model's inputs.
+        arr_on_cpu : array_like
+            The input. An array must have the input's dtype.
+        """
         if name not in self._session._engine.graph.inputs:
             names = list(self._session.input_names)
             raise ValueError(f"there is no input {name!r}; the model's inputs are {names}")
@@ -72,12 +80,36 @@ class IOBinding:
         shape: Sequence[int],
         buffer_ptr: int,
     ) -> None:
-        """Bind the memory at an address."""
+        """Bind the memory at an address.
+
+        Parameters
+        ----------
+        name : str
+            The name of one of the model's inputs.
+        device_type : str
+            It must be ``"cpu"``.
+        device_id : int
+            It is ignored.
+        element_type : dtype or int
+            The type of the elements, or its number in ``onnx.TensorProto``.
+        shape : sequence of int
+            The shape of the input.
+        buffer_ptr : int
+            The address of the first element.
+        """
         _check_device(name, device_type)
         self.bind_cpu_input(name, _buffer(name, element_type, shape, buffer_ptr))
 
     def bind_ortvalue_input(self, name: str, ortvalue: OrtValue) -> None:
-        """Bind an OrtValue, such as an output of an earlier run."""
+        """Bind an OrtValue, such as an output of an earlier run.
+
+        Parameters
+        ----------
+        name : str
+            The name of one of the model's inputs.
+        ortvalue : onnxruntime.OrtValue
+            A tensor on the CPU.
+        """
         self.bind_cpu_input(name, array_of(ortvalue, name))
 
     def bind_output(
@@ -89,7 +121,23 @@ class IOBinding:
         shape: Sequence[int] | None = None,
         buffer_ptr: int | None = None,
     ) -> None:
-        """Bind the memory at an address, or without one leave the output to be allocated."""
+        """Bind the memory at an address, or without one leave the output to be allocated.
+
+        Parameters
+        ----------
+        name : str
+            The name of one of the model's outputs.
+        device_type : str, optional
+            It must be ``"cpu"``.
+        device_id : int, optional
+            It is ignored.
+        element_type : dtype or int, optional
+            The output's type, or its number in ``onnx.TensorProto``. It is needed with `buffer_ptr`.
+        shape : sequence of int, optional
+            The shape that the output will have. It is needed with `buffer_ptr`.
+        buffer_ptr : int, optional
+            The address at which each run writes the output.
+        """
         _check_device(name, device_type)
         if buffer_ptr is None:
             self._bind_output(name, None)
@@ -99,7 +147,15 @@ class IOBinding:
             self._bind_output(name, _buffer(name, element_type, shape, buffer_ptr))
 
     def bind_ortvalue_output(self, name: str, ortvalue: OrtValue) -> None:
-        """Have the output written into an OrtValue."""
+        """Have the output written into an OrtValue.
+
+        Parameters
+        ----------
+        name : str
+            The name of one of the model's outputs.
+        ortvalue : onnxruntime.OrtValue
+            A tensor on the CPU, with the output's dtype and shape.
+        """
         self._bind_output(name, array_of(ortvalue, name))
         self._values[name] = ortvalue
 

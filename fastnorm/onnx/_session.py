@@ -70,10 +70,15 @@ class SessionOptionsLike(Protocol):
 
 @dataclass(slots=True, eq=False)
 class SessionOptions:
-    """The attributes are ONNX Runtime's. `intra_op_num_threads` is the session's thread count.
+    """These options set up an :class:`InferenceSession`, and have the attributes of ONNX Runtime's.
 
-    With 0, the session follows :func:`~fastnorm.set_num_threads`. The other attributes tune ONNX Runtime
-    and do nothing here; a session warns of those that ask for a file.
+    Only the thread count has an effect. The other attributes tune ONNX Runtime and do nothing here; a session
+    warns of those that ask for a file.
+
+    Parameters
+    ----------
+    intra_op_num_threads : int, optional
+        The session's thread count. With 0, the session follows :func:`~fastnorm.set_num_threads`.
     """
 
     intra_op_num_threads: int = 0
@@ -97,21 +102,56 @@ class SessionOptions:
     _weights: dict[str, np.ndarray] = field(default_factory=dict, init=False, repr=False)
 
     def add_session_config_entry(self, key: str, value: str) -> None:
-        """A session warns of an entry that would change ONNX Runtime's results."""
+        """Set an entry. A session warns of one that would change ONNX Runtime's results.
+
+        Parameters
+        ----------
+        key : str
+            The name of the entry, such as ``"session.set_denormal_as_zero"``.
+        value : str
+            Its value, which replaces any earlier one.
+        """
         self._entries[key] = value
 
     def get_session_config_entry(self, key: str) -> str:
-        """Raise RuntimeError if the entry was not added."""
+        """Look up an entry, and raise RuntimeError if it was not added.
+
+        Parameters
+        ----------
+        key : str
+            The name of the entry.
+
+        Returns
+        -------
+        str
+            Its value.
+        """
         if key not in self._entries:
             raise RuntimeError(f"the options have no entry {key!r}")
         return self._entries[key]
 
     def add_free_dimension_override_by_name(self, name: str, length: int) -> None:
-        """Fix the inputs' free lengths of that name."""
+        """Fix the inputs' free lengths of that name.
+
+        Parameters
+        ----------
+        name : str
+            The name that the model gives the length, such as ``"batch"``.
+        length : int
+            The length that those axes then have.
+        """
         self._lengths[name] = integer("add_free_dimension_override_by_name", "length", length, 0)
 
     def add_initializer(self, name: str, value: ArrayLike) -> None:
-        """Use a copy of an array or an ``OrtValue`` in place of any weight of that name."""
+        """Use a copy of an array or an ``OrtValue`` in place of any weight of that name.
+
+        Parameters
+        ----------
+        name : str
+            The name of one of the model's initializers.
+        value : array_like or onnxruntime.OrtValue
+            The weight to use in its place.
+        """
         value = array_of(value, name) if is_ort_value(value) else value
         self._weights[name] = real_array("add_initializer", "value", value).copy()
 
@@ -247,7 +287,15 @@ class InferenceSession(Model, metaclass=_SessionType):
         return IOBinding(self)
 
     def run_with_iobinding(self, iobinding: IOBinding, run_options: RunOptionsLike | None = None) -> None:
-        """Run on the bound inputs. If a bound output has the wrong dtype or shape, none is written."""
+        """Run on the bound inputs. If a bound output has the wrong dtype or shape, none is written.
+
+        Parameters
+        ----------
+        iobinding : IOBinding
+            A binding of this session, with at least one output. It holds the results afterwards.
+        run_options : onnxruntime.RunOptions, optional
+            They are taken as in `run`.
+        """
         if not isinstance(iobinding, IOBinding) or iobinding._session is not self:
             raise ValueError("run_with_iobinding: iobinding must be an IOBinding of this session")
         iobinding._run(run_options)
@@ -258,7 +306,22 @@ class InferenceSession(Model, metaclass=_SessionType):
         input_dict_ort_values: Mapping[str, "OrtValue"],
         run_options: RunOptionsLike | None = None,
     ) -> list["OrtValue"]:
-        """Do what `run` does, from and to ONNX Runtime's OrtValues. None of them is copied."""
+        """Do what `run` does, from and to ONNX Runtime's OrtValues. None of them is copied.
+
+        Parameters
+        ----------
+        output_names : sequence of str, or None
+            The outputs to compute, or None for all of them.
+        input_dict_ort_values : mapping of str to onnxruntime.OrtValue
+            The inputs by name.
+        run_options : onnxruntime.RunOptions, optional
+            They are taken as in `run`.
+
+        Returns
+        -------
+        list of onnxruntime.OrtValue
+            The outputs, in the order that was asked for.
+        """
         feed = {name: array_of(value, name) for name, value in input_dict_ort_values.items()}
         return list(map(ort_value_of, self._run(output_names, feed, run_options)))
 
@@ -270,9 +333,21 @@ class InferenceSession(Model, metaclass=_SessionType):
         user_data: _UserData,
         run_options: RunOptionsLike | None = None,
     ) -> None:
-        """Return at once. Another thread runs the model, and calls ``callback(outputs, user_data, error)``.
+        """Return at once, and run the model on another thread.
 
-        `error` is empty, or else it is a message and there are no outputs.
+        Parameters
+        ----------
+        output_names : sequence of str, or None
+            The outputs to compute, or None for all of them.
+        input_feed : mapping of str to array_like
+            The inputs by name. The arrays are not copied, so leave them unchanged until the run ends.
+        callback : callable
+            That thread calls ``callback(outputs, user_data, error)`` when the run ends. `error` is empty, or
+            else it is a message and there are no outputs.
+        user_data : object
+            It is passed on to `callback`.
+        run_options : onnxruntime.RunOptions, optional
+            They are taken as in `run`.
         """
         check_names(input_feed, self._engine.graph.inputs, self.input_names)
         if not callable(callback):
@@ -297,7 +372,15 @@ class InferenceSession(Model, metaclass=_SessionType):
         return {PROVIDER: {}}
 
     def set_providers(self, providers: Providers = None, provider_options: ProviderOptions = None) -> None:
-        """Warn of each provider but the CPU's."""
+        """Warn of each provider but the CPU's.
+
+        Parameters
+        ----------
+        providers : sequence, optional
+            The providers, each a name or a ``(name, options)`` tuple.
+        provider_options : sequence of dict, optional
+            The options of each provider. They have no effect.
+        """
         _warn_of(list(other_providers(providers, provider_options)))
 
     def disable_fallback(self) -> None:
@@ -318,4 +401,10 @@ class InferenceSession(Model, metaclass=_SessionType):
         return []
 
     def set_ep_dynamic_options(self, options: Mapping[str, str]) -> None:
-        """Ignore the options, as ONNX Runtime does on a CPU."""
+        """Ignore the options, as ONNX Runtime does on a CPU.
+
+        Parameters
+        ----------
+        options : mapping of str to str
+            The settings for the providers, by name.
+        """
