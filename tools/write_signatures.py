@@ -70,7 +70,9 @@ def _reader(record: type) -> Iterator[str]:
 def _lines(module: ModuleType) -> Iterator[str]:
     yield f"# Generated from {module.__name__}.\n"
     yield "from fastnorm._native.runtime.job cimport Call, View"
-    records = [value for value in vars(module).values() if getattr(value, "kinds", ())]
+    records = [
+        kind for kind in vars(module).values() if isinstance(kind, type) and getattr(kind, "kinds", ())
+    ]
     for record in records:
         if record.__module__ != module.__name__:
             yield f"from {record.__module__} cimport {record.__name__}"
