@@ -5,7 +5,7 @@
 
 from fastnorm._native.common.activation cimport IDENTITY, Activation
 from fastnorm._native.common.counting cimport ceil_div, round_up
-from fastnorm._native.common.cutting cimport split_range
+from fastnorm._native.common.cutting cimport REMEMBERING, block_and_split, holds_block, split_range
 from fastnorm._native.common.output_stage cimport OutputRows, write_output_rows, some_rows
 from fastnorm._native.common.product cimport CHUNK, PANEL, Product
 from fastnorm._native.common.rows cimport fill, scale_terms
@@ -32,8 +32,6 @@ cdef enum:
     FEWEST_PAIRED_ROWS = 24
     # With so many rows, tasks that packed the right factor for themselves would do so three times.
     FEWEST_SHARING_ROWS = 2 * MOST_ROWS + 1
-    # Threads that can remember which rows they have scaled.
-    REMEMBERING = 256
 
 cdef enum:
     LEFT, RIGHT, RESIDUAL, OUT
@@ -59,6 +57,7 @@ cdef struct Matmul:
     idx row_steps[OUT + 1]  # the right factor's is for k
     idx left_step, column_step  # for k in the left factor, and for a column of the right
     idx block_rows, blocks, splits, pitch
+    bint by_rows
     idx left_at, right_at  # where their copies lie in a thread's scratch, after the sums
 
 # A product as a Job of its own. A thread scales a block of rows once for all the panels that it takes next.
@@ -77,12 +76,8 @@ cdef inline void find_tile(const Matmul* job, idx task, Tile* tile) noexcept nog
     cdef const View* out = job.views[OUT]
     cdef idx block = 0, split = 0, stop, place
     cdef int axis, i
-    # A thread keeps to the rows that it has scaled, or else to the same columns of the right factor.
     if job.blocks * job.splits > 1:
-        if job.method == BY_PAIRS:
-            block, split = task // job.splits % job.blocks, task % job.splits
-        else:
-            block, split = task % job.blocks, task // job.blocks % job.splits
+        block, split = block_and_split(task % (job.blocks * job.splits), job.blocks, job.splits, job.by_rows)
         task //= job.blocks * job.splits
     tile.first, stop = split_range(job.columns, PANEL, split, job.splits)
     tile.matrix, tile.top, tile.columns = task, block * job.block_rows, stop - tile.first
@@ -288,13 +283,12 @@ cdef inline outlined matmul_worker(void* context, idx start, idx stop, int threa
 
 cdef inline outlined paired_worker(void* context, idx start, idx stop, int thread) noexcept nogil:
     cdef const Matmul* job = <Matmul*>context
-    cdef idx task, unknown = -1
-    cdef idx* held = &(<MatmulJob*>context).held[thread] if thread < REMEMBERING else &unknown
+    cdef idx task
     cdef Tile tile
     for task in range(start, stop):
         find_tile(job, task, &tile)
-        write_pairs(job, &tile, <real*>scratch_of(&job.space, thread), held[0] == task // job.splits)
-        held[0] = task // job.splits
+        write_pairs(job, &tile, <real*>scratch_of(&job.space, thread),
+                    holds_block((<MatmulJob*>context).held, thread, task // job.splits))
         if BY_COLUMNS:
             write_tile(job, &tile, <real*>scratch_of(&job.space, thread))
         else:

@@ -2,16 +2,16 @@
 
 from fastnorm._native.common.activation cimport IDENTITY, Activation
 from fastnorm._native.common.counting cimport ceil_div, clamp, even_share, round_up
-from fastnorm._native.common.cutting cimport Cut, Extent, refine_cut
+from fastnorm._native.common.cutting cimport Cut, Extent, cut_for_team, forget_blocks
 from fastnorm._native.common.product cimport BLOCK_ROWS, CHUNK, PANEL
 from fastnorm._native.runtime.job cimport Call, Job, View, Worker, add_phase, outlined, set_work
 from fastnorm._native.simd.vector cimport IS_DOUBLE, LANES, idx, real
 from fastnorm.blas.few_rows cimport FEW_ROWS
 from fastnorm.blas.matmul cimport (
     BY_BLOCKS, BY_DOTS, BY_LINES, BY_PAIRS, FEWEST_PAIRED_ROWS, FEWEST_SHARING_ROWS, GEMV_TERMS, LEFT,
-    MOST_ROWS, OUT, REMEMBERING, RESIDUAL, RIGHT, SKEW, Matmul, MatmulJob, matmul_worker, packing_worker,
+    MOST_ROWS, OUT, RESIDUAL, RIGHT, SKEW, Matmul, MatmulJob, matmul_worker, packing_worker,
     paired_worker)
-from fastnorm.blas.matrix cimport is_half, real_type, step_along
+from fastnorm.blas.matrix cimport is_half, real_type, size_of, step_along
 from fastnorm.blas.pack cimport slab_of
 from fastnorm.blas.paired cimport PAIRED_ROWS, paired_scratch
 from fastnorm.blas.paired_columns cimport BY_COLUMNS
@@ -24,7 +24,7 @@ cdef inline void start_matmul(Matmul* job, const View* left, const View* right, 
     job.views[LEFT], job.views[RIGHT], job.views[RESIDUAL], job.views[OUT] = left, right, residual, out
     job.program, job.bias, job.pair_scales = NULL, NULL, NULL
     job.packed, job.packed_type, job.activation = False, real_type(), Activation(IDENTITY, 0)
-    job.packs_first = job.sums_in_place = False
+    job.packs_first = job.sums_in_place = job.by_rows = False
 
 
 cdef inline idx gather_rows(Matmul* job, int kept_axes) noexcept nogil:
@@ -53,6 +53,12 @@ cdef inline idx gather_rows(Matmul* job, int kept_axes) noexcept nogil:
     return matrices
 
 
+cdef inline bint cut_product(const Matmul* job, Cut* cut, const Extent* extent, int team) noexcept nogil:
+    """Packing a column again costs about as much as reading it four times."""
+    return cut_for_team(cut, extent, team, (job.depth + job.columns) * sizeof(real),
+                        job.depth * size_of(job.packed_type) * (1 if job.packed else 4))
+
+
 cdef inline void cut_tiles(Matmul* job, idx matrices, int team, idx l2_bytes) noexcept nogil:
     """A slab of a block's left factor stays in the second cache, and so do its sums."""
     cdef bint few = job.rows <= FEW_ROWS
@@ -68,8 +74,7 @@ cdef inline void cut_tiles(Matmul* job, idx matrices, int team, idx l2_bytes) no
     if job.rows > 48:
         most = clamp(l2_bytes * 7 // 10 // ((job.slab + widest) * <idx>sizeof(real)), 48, MOST_ROWS)
         cut.block = min(round_up(even_share(job.rows, most), BLOCK_ROWS), job.rows)
-    if team > 1:
-        refine_cut(&cut, &extent, team)
+    job.by_rows = cut_product(job, &cut, &extent, team)
     job.block_rows, job.splits = cut.block, cut.splits
     job.blocks = 1 if cut.block == job.rows else ceil_div(job.rows, cut.block)
     widest = job.columns if cut.splits == 1 else ceil_div(ceil_div(job.columns, PANEL), cut.splits) * PANEL
@@ -85,7 +90,8 @@ cdef inline void cut_pairs(Matmul* job, idx matrices, int team, idx l2_bytes) no
     cdef idx most = clamp(room // (job.depth * <idx>sizeof(real)), 80, MOST_ROWS)
     cdef Cut cut = Cut(min(round_up(even_share(job.rows, most), PAIRED_ROWS), job.rows), 1)
     cdef Extent extent = Extent(matrices, job.rows, 1, 1, job.columns, 6, 24)
-    refine_cut(&cut, &extent, team)
+    cut_product(job, &cut, &extent, team)
+    job.by_rows = True  # a thread keeps to the rows that it has scaled
     job.block_rows, job.blocks, job.pitch = cut.block, ceil_div(job.rows, cut.block), 0
     if BY_COLUMNS:
         job.splits = min(round_up(ceil_div(job.columns, 2 * CHUNK), cut.splits), ceil_div(job.columns, PANEL))
@@ -150,7 +156,7 @@ cdef inline outlined bind_matmul(const Call* call, Job* job) noexcept nogil:
     matmul.activation = Activation(given.activation.kind, given.activation.slope)
     if given.is_packed:
         matmul.packed, matmul.packed_type = True, given.right.type
-    cdef idx matrices = gather_rows(matmul, 0), thread
+    cdef idx matrices = gather_rows(matmul, 0)
     choose_method(matmul)
     if matmul.method == BY_BLOCKS and not matmul.packed:
         spare_memory_traffic(matmul, matrices, call)
@@ -160,8 +166,7 @@ cdef inline outlined bind_matmul(const Call* call, Job* job) noexcept nogil:
     cdef bint pairs = not IS_DOUBLE and matmul.method == BY_PAIRS
     if pairs:
         cut_pairs(matmul, matrices, job.team, call.l2_bytes)
-        for thread in range(min(job.team, REMEMBERING)):
-            (<MatmulJob*>matmul).held[thread] = -1
+        forget_blocks((<MatmulJob*>matmul).held, job.team)
     else:
         cut_tiles(matmul, matrices, job.team, call.l2_bytes)
     job.thread_bytes = lay_out_scratch(matmul) * sizeof(real)

@@ -22,6 +22,17 @@ cdef struct LifetimeEvent:
 cdef struct Gap:
     int64_t start, stop
 
+# A part of the arena that holds one buffer at a time.
+cdef struct Slot:
+    int64_t size
+    int64_t freed_at  # the number of the event, or BUSY
+
+cdef enum:
+    BUSY = -1
+    MOST_SLOTS = 64
+    # A larger arena does not stay in the caches, and first fit often needs a fifth less memory.
+    MOST_SLOT_BYTES = 48 << 20
+
 
 cdef inline bint guard_holds(int64_t operation, int64_t value) noexcept nogil:
     return value == 0 if operation == IS_ZERO else value != 0 if operation == IS_NOT_ZERO else value >= 0
@@ -57,9 +68,53 @@ cdef inline bint evaluate(const Instruction* instruction, Py_ssize_t count,
     return True
 
 
-cdef inline int64_t lay_out(const LifetimeEvent* event, Py_ssize_t events, const int64_t* registers,
-                            int64_t* offsets, Gap* gaps) noexcept nogil:
-    """Place buffers by first fit, and return the arena's size. `gaps` has room for one more than those."""
+cdef inline int64_t half_of(int64_t size) noexcept nogil:
+    """It is rounded up to whole cache lines."""
+    return (size + 127) // 128 * 64
+
+
+cdef inline bint suits_better(Slot slot, Slot other, int64_t size) noexcept nogil:
+    """The best slot is the smallest that is large enough, or else the largest; of equals, the warmest."""
+    if slot.size == other.size:
+        return slot.freed_at > other.freed_at
+    return slot.size > other.size if other.size < size else size <= slot.size < other.size
+
+
+cdef inline int64_t centre_in_slots(const LifetimeEvent* events, Py_ssize_t count, const int64_t* registers,
+                                    int64_t* offsets) noexcept nogil:
+    """Return the arena's size, or -1 if it would be too large.
+
+    The first threads write the first half of a buffer. So if buffers that share memory have one centre,
+    either half stays in the same cores' caches.
+    """
+    cdef Slot slots[MOST_SLOTS]
+    cdef int64_t centres[MOST_SLOTS]
+    cdef int64_t size, total = 0
+    cdef Py_ssize_t used = 0, number, at, best
+    for number in range(count):
+        if events[number].ends:
+            slots[offsets[events[number].buffer]].freed_at = number
+            continue
+        size, best = registers[events[number].size], used
+        for at in range(used):
+            if slots[at].freed_at != BUSY and (best == used or suits_better(slots[at], slots[best], size)):
+                best = at
+        if best == MOST_SLOTS or size > MOST_SLOT_BYTES:
+            return -1
+        slots[best] = Slot(size if best == used else max(size, slots[best].size), BUSY)
+        offsets[events[number].buffer], used = best, max(used, best + 1)
+    for at in range(used):
+        centres[at] = total + half_of(slots[at].size)
+        total = centres[at] + half_of(slots[at].size)
+    for number in range(count):
+        if not events[number].ends:
+            at = events[number].buffer
+            offsets[at] = centres[offsets[at]] - half_of(registers[events[number].size])
+    return total if total <= MOST_SLOT_BYTES else -1
+
+
+cdef inline int64_t fit_first(const LifetimeEvent* event, Py_ssize_t events, const int64_t* registers,
+                              int64_t* offsets, Gap* gaps) noexcept nogil:
     cdef int64_t size, start, peak = 0, too_large = <int64_t>1 << 61
     cdef Py_ssize_t count = 1, at, _number
     gaps[0] = Gap(0, 2 * too_large)
@@ -94,3 +149,10 @@ cdef inline int64_t lay_out(const LifetimeEvent* event, Py_ssize_t events, const
                 count += 1
         event += 1
     return peak
+
+
+cdef inline int64_t lay_out(const LifetimeEvent* events, Py_ssize_t count, const int64_t* registers,
+                            int64_t* offsets, Gap* gaps) noexcept nogil:
+    """Place the buffers, and return the arena's size. `gaps` has room for one more than those."""
+    cdef int64_t size = centre_in_slots(events, count, registers, offsets)
+    return size if size >= 0 else fit_first(events, count, registers, offsets, gaps)

@@ -3,6 +3,7 @@
 from libc.stdint cimport int64_t
 
 from fastnorm._native.platform.clock cimport now
+from fastnorm._native.platform.sanitizer cimport SANITIZED
 from fastnorm._native.runtime._launch cimport SMALL_SCRATCH, start_call
 from fastnorm._native.runtime._pool cimport Workspace, grow_workspace, poison
 from fastnorm._native.runtime._team cimport deserves_team, perform, scratch_bytes, simulate, with_team
@@ -47,6 +48,7 @@ cdef struct Interpreter:
     double work, next_pause
     Workspace scratch
     Py_ssize_t scratch_size, most_scratch
+    Py_ssize_t thread_bytes  # the most that a step has asked for
     double* seconds  # of each step; may be null
     int simulated_threads  # if not 0, `seconds` are what so many threads would take at best
 
@@ -124,6 +126,9 @@ cdef inline StopReason take_steps(Interpreter* state) noexcept nogil:
         if job.team > 1 and not (state.has_team or state.simulated_threads) and deserves_team(job.work):
             state.work = job.work
             return WANTS_TEAM
+        # Each thread's scratch keeps its place from step to step, and so stays in its own core's cache.
+        if job.team > 1 and job.thread_bytes and not SANITIZED:
+            job.thread_bytes = state.thread_bytes = max(job.thread_bytes, state.thread_bytes)
         state.scratch_size = scratch_bytes(&job)
         if state.scratch_size <= SMALL_SCRATCH:
             scratch = small + (-<size_t>&small[0]) % 64

@@ -5,6 +5,12 @@ from fastnorm._native.common.product cimport PANEL
 from fastnorm._native.simd.vector cimport idx
 from fastnorm._native.runtime.job cimport outlined
 
+cdef enum:
+    # Threads that can remember which block of rows they hold.
+    REMEMBERING = 256
+    # With fewer rows, a thread would wait for the right factor.
+    FEWEST_OWN_ROWS = 24
+
 # A task takes a block of rows and one of `splits` ranges of columns.
 cdef struct Cut:
     idx block, splits
@@ -16,6 +22,27 @@ cdef struct Extent:
     idx columns
     # What each task does again: fetching the right factor, counted in rows, and the left, in columns.
     double right_cost, left_cost
+
+
+cdef inline (idx, idx) block_and_split(idx task, idx blocks, idx splits, bint by_rows) noexcept nogil:
+    """A thread's tasks are consecutive. So it keeps to the same rows, or else to the same columns."""
+    return (task // splits, task % splits) if by_rows else (task % blocks, task // blocks)
+
+
+cdef inline void forget_blocks(idx* held, int team) noexcept nogil:
+    cdef int thread
+    for thread in range(min(team, REMEMBERING)):
+        held[thread] = -1
+
+
+cdef inline bint holds_block(idx* held, int thread, idx block) noexcept nogil:
+    """Say whether the thread's last task had this block too, and note that the present one has."""
+    if thread >= REMEMBERING:
+        return False
+    if held[thread] == block:
+        return True
+    held[thread] = block
+    return False
 
 
 cdef inline outlined refine_cut(Cut* cut, const Extent* extent, int team) noexcept nogil:
@@ -36,6 +63,23 @@ cdef inline outlined refine_cut(Cut* cut, const Extent* extent, int team) noexce
         if share == 1:
             return
         splits = ceil_div(panels, share - 1)
+
+
+cdef inline bint cut_for_team(Cut* cut, const Extent* extent, int team, double row_bytes,
+                              double column_bytes) noexcept nogil:
+    """Refine a cut, and return whether each thread gets rows of its own. `row_bytes` go in and out.
+
+    Such rows stay in one core's cache from layer to layer, but every core reads all of the right factor.
+    Sharing what is only read is much cheaper: between two chiplets, a core overwrites what another has read
+    at 8 GB/s.
+    """
+    cdef double rows = <double>extent.products * extent.length * extent.rows_each
+    if team == 1 or rows < team * FEWEST_OWN_ROWS or 2 * rows * row_bytes < extent.columns * column_bytes:
+        refine_cut(cut, extent, team)
+        return False
+    cdef idx tasks = round_up(extent.products * ceil_div(extent.length, cut.block), team)
+    cut.block = min(round_up(ceil_div(extent.length, tasks // extent.products), extent.multiple), cut.block)
+    return True
 
 
 cdef inline (idx, idx) split_range(idx columns, idx multiple, idx split, idx splits) noexcept nogil:

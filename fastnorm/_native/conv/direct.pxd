@@ -1,7 +1,7 @@
 # Any convolution as a matrix product whose left factor is read in place from a small patch.
 
 from fastnorm._native.common.counting cimport ceil_div, even_share, round_up
-from fastnorm._native.common.cutting cimport Cut, Extent, refine_cut, split_range
+from fastnorm._native.common.cutting cimport Cut, Extent, block_and_split, cut_for_team, split_range
 from fastnorm._native.common.image cimport Image, address, size_of, source_plane, stack_of
 from fastnorm._native.common.lookahead cimport Lookahead, clear_lookahead, expect, spread_over
 from fastnorm._native.common.product cimport (
@@ -30,6 +30,7 @@ cdef struct Direct:
     const real* filters  # [group][panel][channel, tap][output channel]; unpacked for direct_rows.pxd
     idx depth, groups, group_outputs
     idx blocks_down, blocks_across, splits
+    bint by_rows
     idx l2_bytes
 
 # A task's block of output pixels, and its share of the output channels.
@@ -38,9 +39,9 @@ cdef struct OutputBlock:
 
 
 cdef inline OutputBlock block_of(const Direct* job, idx task) noexcept nogil:
-    # Blocks vary fastest, so that a thread keeps to the same filters.
     cdef idx blocks = job.stage.out.batch * job.blocks_down * job.blocks_across
-    cdef idx part = task // blocks, block = task % blocks
+    cdef idx block, part
+    block, part = block_and_split(task, blocks, job.groups * job.splits, job.by_rows)
     cdef idx top = block // job.blocks_across % job.blocks_down * job.patch.y.outputs
     cdef idx left = block % job.blocks_across * job.patch.x.outputs
     return OutputBlock(block // job.blocks_across // job.blocks_down, top, left,
@@ -206,7 +207,8 @@ cdef inline outlined cut_blocks(Direct* job, int team, idx width_multiple) noexc
         extent.multiple, extent.rows_each = 1, columns
     if not job.in_place:
         extent.left_cost += 16.0 * patch.size / (rows * columns * job.depth)
-    refine_cut(&cut, &extent, team)
+    job.by_rows = cut_for_team(&cut, &extent, team, (patch.channels + job.group_outputs) * sizeof(elem),
+                               job.depth * sizeof(real)) and job.groups == 1
     if rows > 1:
         rows = cut.block
     else:

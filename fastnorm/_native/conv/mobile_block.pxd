@@ -9,7 +9,7 @@
 
 from fastnorm._native.common.activation cimport IDENTITY, Activation
 from fastnorm._native.common.counting cimport ceil_div, clamp, even_share, odd_lines, round_up
-from fastnorm._native.common.cutting cimport Cut, Extent, refine_cut, split_range
+from fastnorm._native.common.cutting cimport REMEMBERING, Cut, Extent, forget_blocks, refine_cut, split_range
 from fastnorm._native.common.image cimport Image, address, image_of
 from fastnorm._native.common.product cimport (
     BLOCK_VECTORS, CHUNK, MOST_TERMS, NO_TAPS, PANEL, Multiply, Product)
@@ -27,14 +27,13 @@ from fastnorm._native.simd.vector cimport LANES, elem, idx, real, vec
 from fastnorm.executor.signatures.convolution cimport BlockCall, BlockLayer, read_block_call
 
 cdef enum:
-    # Threads that can remember where their rings stand.
-    RING_KEEPERS = 256
     # A product of fewer pixels would have too many short blocks.
     FEWEST_EXPANDED = 84
     # A plane of so few pixels goes into the ring whole.
     SMALL_PLANE = 320
     # Passing a value on through memory costs about as much as so many multiply-adds.
     PASSING_COST = 16
+    SHORTEST_BAND = 14
     NARROWEST_STRIP = 56
     WIDEST_STRIP = 126
 
@@ -48,14 +47,15 @@ cdef struct MobileBlock:
     Multiply multiply
     bint projects_later  # in a second phase, so that the whole image waits in the shared scratch
     idx channels  # of the depthwise layer
-    idx splits, strips, steps  # the tasks of an image: along its channels, its width and its height
+    idx bands  # of an image's rows, so that a thread keeps to the rows that it had in the layer before
+    idx splits, strips, steps  # the tasks of a band: along its channels, its width and its height
     idx strip_width
     idx ring_rows, rows_at_once  # a ring's size, and how many rows are put into it together
     idx ring_step  # between the panels' rings; 0 if they share one
     idx pitch  # between the pixels that wait to be projected
     idx waiting_at, sums_at, starts_at  # in a thread's scratch: those, a deep product's sums, and its rows
     idx later_rows, later_splits  # the second phase's tasks: the rows of each, and their number across
-    idx follows[RING_KEEPERS]  # the task that each thread's rings are ready for
+    idx follows[REMEMBERING]  # the task that each thread's rings are ready for
 
 # A task's outputs, and the columns of the input that they read.
 cdef struct Piece:
@@ -64,10 +64,11 @@ cdef struct Piece:
 
 cdef inline Piece piece_of(const MobileBlock* job, idx task) noexcept nogil:
     cdef Piece at
-    cdef idx strip = task // job.steps, part = strip // job.strips
-    at.n, at.left = part // job.splits, strip % job.strips * job.strip_width
+    cdef idx strip = task // job.steps, part = strip // job.strips, band = part // job.splits
+    at.n, at.left = band // job.bands, strip % job.strips * job.strip_width
     at.first, at.stop = split_range(job.channels, PANEL, part % job.splits, job.splits)
-    at.top, at.bottom = split_range(job.stage.out.height, 1, task % job.steps, job.steps)
+    at.top, at.bottom = split_range(job.stage.out.height, 1, band % job.bands * job.steps + task % job.steps,
+                                    job.bands * job.steps)
     at.columns = min(job.strip_width, job.stage.out.width - at.left)
     at.source_left = clamp(origin(&job.across, at.left), 0, job.x.width)
     at.source_columns = clamp(origin(&job.across, at.left) + reach(&job.across, at.columns), at.source_left,
@@ -213,12 +214,12 @@ cdef inline outlined later_worker(void* context, idx start, idx stop, int thread
 cdef inline outlined block_worker(void* context, idx start, idx stop, int thread) noexcept nogil:
     cdef MobileBlock* job = <MobileBlock*>context
     cdef real* scratch = <real*>scratch_of(&job.space, thread)
-    cdef idx follows = job.follows[thread] if thread < RING_KEEPERS else -1, task, made, channel
+    cdef idx follows = job.follows[thread] if thread < REMEMBERING else -1, task, made, channel
     cdef Piece at
     for task in range(start, stop):
         at = piece_of(job, task)
         made = clamp(origin(&job.down, at.top), 0, job.x.height)
-        if task == follows and at.top:
+        if task == follows and task % job.steps:
             made = max(made, rows_before(job, at.top))
         if job.expand.filters:
             list_rows(<idx*>(scratch + job.starts_at), job.rows_at_once, job.x.row_step, at.source_columns,
@@ -230,7 +231,7 @@ cdef inline outlined block_worker(void* context, idx start, idx stop, int thread
         if not job.projects_later:
             finish_piece(job, &at, scratch)
         follows = task + 1
-    if thread < RING_KEEPERS:
+    if thread < REMEMBERING:
         job.follows[thread] = follows
 
 
@@ -253,12 +254,16 @@ cdef inline void cut_block(MobileBlock* job, int team, idx room) noexcept nogil:
     job.splits = min(round_up(job.splits, team if shares_channels else 1), panels)
     cdef idx held = job.down.stride * job.across.stride * job.x.channels
     held += 0 if shares_channels else job.pitch
-    job.steps = ceil_div(out.height, max(room // (held * job.strip_width), 1))
+    job.bands = 1
+    if out.batch == 1 and job.strips * job.splits > 1 and not shares_channels:
+        job.bands = clamp(out.height // SHORTEST_BAND, 1, team)
+    cdef idx height = out.height // job.bands, pieces = out.batch * job.bands * job.strips
+    job.steps = ceil_div(height, max(room // (held * job.strip_width), 1))
     if job.steps == 1 and job.splits > 1:
         job.splits = panels
-        if panels * out.batch * job.strips >= 2 * team:
+        if panels * pieces >= 2 * team:
             return
-    while out.batch * job.splits * job.strips * job.steps % team and job.steps < out.height:
+    while pieces * job.splits * job.steps % team and job.steps < height:
         job.steps += 1
 
 
@@ -275,7 +280,7 @@ cdef inline idx cut_later(MobileBlock* job, int team, idx room) noexcept nogil:
 cdef inline idx lay_out_scratch(MobileBlock* job) noexcept nogil:
     """Return the bytes of scratch that a thread needs."""
     cdef idx columns = min(reach(&job.across, job.strip_width), job.x.width)
-    cdef idx waiting = ceil_div(job.stage.out.height, job.steps) * job.strip_width
+    cdef idx waiting = ceil_div(job.stage.out.height, job.bands * job.steps) * job.strip_width
     if job.projects_later:
         waiting = job.later_rows * job.stage.out.width
     job.rows_at_once = ceil_div(FEWEST_EXPANDED, columns) if job.expand.filters else 1
@@ -300,7 +305,6 @@ cdef inline outlined bind_mobile_block(const Call* call, Job* job) noexcept nogi
     cdef MobileBlock* block = <MobileBlock*>job.arguments
     cdef const Image* out = &block.stage.out
     cdef idx room = call.l2_bytes // 3 // <idx>sizeof(real)
-    cdef int thread
     block.x, block.down, block.across = image_of(given.x, False), given.down, given.across
     block.stage.out, block.stage.residual = image_of(given.out, False), image_of(given.residual, False)
     block.stage.program, block.stage.program_views = call.program, call.program_views
@@ -316,9 +320,8 @@ cdef inline outlined bind_mobile_block(const Call* call, Job* job) noexcept nogi
         each += out.channels / 16.0
     each = each * block.channels + (out.channels * call.program.cost if call.program else 0)
     cut_block(block, set_work(job, call, each * out.batch * out.height * out.width), room)
-    for thread in range(min(job.team, RING_KEEPERS)):
-        block.follows[thread] = -1
-    add_phase(job, block_worker, out.batch * block.splits * block.strips * block.steps, 1)
+    forget_blocks(block.follows, job.team)
+    add_phase(job, block_worker, out.batch * block.bands * block.splits * block.strips * block.steps, 1)
     if block.projects_later:
         job.shared_bytes = out.batch * out.height * out.width * block.pitch * sizeof(real)
         add_phase(job, later_worker, cut_later(block, job.team, room), 1)

@@ -15,7 +15,7 @@
 # transformed along one axis only; see winograd_1d.pxd.
 
 from fastnorm._native.common.counting cimport clamp, round_up
-from fastnorm._native.common.cutting cimport split_range
+from fastnorm._native.common.cutting cimport block_and_split, split_range
 from fastnorm._native.common.lookahead cimport Lookahead, clear_lookahead, spread_over
 from fastnorm._native.common.product cimport CHUNK, Product, steps_of
 from fastnorm._native.common.quantized cimport block_of_terms
@@ -106,10 +106,11 @@ cdef inline outlined convolve_block(const Winograd* job, idx first_tile, idx til
 cdef inline outlined block_worker(void* context, idx start, idx stop, int thread) noexcept nogil:
     cdef const Winograd* job = <Winograd*>context
     cdef int uneven_for[MOST_TILES]
-    cdef idx task, first
+    cdef idx task, block, split, first
     for task in range(start, stop):
-        first = task % job.blocks * job.block_tiles
-        convolve_block(job, first, min(job.block_tiles, job.tiles - first), 0, task // job.blocks,
+        block, split = block_and_split(task, job.blocks, job.splits, job.by_rows)
+        first = block * job.block_tiles
+        convolve_block(job, first, min(job.block_tiles, job.tiles - first), 0, split,
                        <real*>scratch_of(&job.space, thread), uneven_for)
 
 

@@ -7,7 +7,7 @@
 from libc.string cimport memchr, memcpy
 
 from fastnorm._native.common.counting cimport ceil_div, clamp, even_share, odd_lines, round_up
-from fastnorm._native.common.cutting cimport Cut, Extent, refine_cut, split_range
+from fastnorm._native.common.cutting cimport Cut, Extent, block_and_split, cut_for_team, split_range
 from fastnorm._native.common.image cimport Image
 from fastnorm._native.common.lookahead cimport Lookahead, clear_lookahead, expect, spread_over
 from fastnorm._native.common.product cimport (
@@ -38,6 +38,7 @@ cdef struct Winograd1d:
     char* any_uneven
     Sgemm sgemm  # null unless BLAS multiplies
     idx splits, l2_bytes
+    bint by_rows
     # The products are [point][tile][output]. The staging area holds what one step at a time needs.
     idx product_plane, staging_size
 
@@ -214,10 +215,11 @@ cdef inline outlined convolve_tiles(const Winograd1d* job, const Workspace* work
 cdef inline outlined winograd_1d_worker(void* context, idx start, idx stop, int thread) noexcept nogil:
     cdef const Winograd1d* job = <Winograd1d*>context
     cdef Workspace work = workspace_at(job, <real*>scratch_of(&job.space, thread))
-    cdef idx blocks = count_of(&job.sheets.blocks), task
+    cdef idx blocks = count_of(&job.sheets.blocks), task, block, split
     list_terms(&job.sheets, work.terms)
     for task in range(start, stop):
-        convolve_tiles(job, &work, task % blocks, task // blocks)
+        block, split = block_and_split(task, blocks, job.splits, job.by_rows)
+        convolve_tiles(job, &work, block, split)
 
 
 cdef inline outlined cut_tasks(Winograd1d* job, int team) noexcept nogil:
@@ -232,7 +234,8 @@ cdef inline outlined cut_tasks(Winograd1d* job, int team) noexcept nogil:
     # The outputs are split by whole chunks, so each counts as one panel.
     cdef Extent extent = Extent(1, count_of(&sheets.whole), 2, 1, ceil_div(outputs, CHUNK) * PANEL, 12,
                                 0.25 * PANEL)
-    refine_cut(&cut, &extent, team)
+    job.by_rows = cut_for_team(&cut, &extent, team, sheets.parts.tile * (read + outputs) * sizeof(real),
+                               point_bytes * sheets.depth)
     cut_sheets(sheets, cut.block)
     job.splits = cut.splits
 

@@ -40,7 +40,7 @@ cdef inline idx block_size(const Winograd* job, int team) noexcept nogil:
     if blocks >= 8 * team:
         return most
     # A few blocks: make them equal, and as many as share out evenly. The outputs may be split too.
-    cdef idx splits = ceil_div(outputs, CHUNK) if team <= 2 or has_few_tiles(job, team) else 1
+    cdef idx splits = ceil_div(outputs, CHUNK) if has_few_tiles(job, team) else 1
     if most * tile_bytes < MOST_SCRATCH // 2:
         blocks = ceil_div(4 * tiles, 5 * most)
     while blocks * splits % team and tiles >= (blocks + 1) * BLOCK_ROWS:
@@ -134,6 +134,7 @@ cdef inline outlined bind_convolve(const Call* call, Job* job) noexcept nogil:
         else:
             winograd.blocks = ceil_div(tiles, winograd.block_tiles)
             winograd.splits = splits_for(out.channels, winograd.blocks, team)
+            winograd.by_rows = not has_few_tiles(winograd, team)
             add_phase(job, block_worker, winograd.blocks * winograd.splits, 1)
         job.thread_bytes += lay_out_planes(winograd, winograd.block_tiles, 1)
     for i in range(winograd.block_tiles):

@@ -53,6 +53,7 @@ cdef struct Winograd:
     Window down, across
     idx dilation
     idx tiles_down, tiles_across, tiles, block_tiles, blocks, splits
+    bint by_rows
     idx iterations, segments  # a volume's planes form `segments` runs of `iterations` planes each
     # Transformed inputs are [position][strip][tile][channel] for winograd_products.pxd. For other products
     # they are [position][tile][slot][channel], with a slot for each tap of the stack.

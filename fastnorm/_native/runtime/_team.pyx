@@ -315,7 +315,7 @@ cdef Py_ssize_t scratch_bytes(const Job* job) noexcept nogil:
 cdef inline FloatMode start_job(Job* job, char* scratch, long long* bad_index) noexcept nogil:
     """Return the floating-point mode to go back to."""
     cdef FloatMode mode = get_float_mode() if job.flushes else 0
-    (<Scratch*>job.arguments)[0] = Scratch(scratch, scratch + padded_size(job.shared_bytes),
+    (<Scratch*>job.arguments)[0] = Scratch(scratch + job.team * padded_size(job.thread_bytes), scratch,
                                            padded_size(job.thread_bytes), job.team, bad_index)
     if job.flushes:
         set_float_mode(mode | FLUSH_TO_ZERO)
@@ -323,11 +323,11 @@ cdef inline FloatMode start_job(Job* job, char* scratch, long long* bad_index) n
 
 
 cdef void set_margins_usable(const Job* job, char* scratch, bint usable) noexcept nogil:
-    """A margin follows the shared scratch, and each thread's."""
+    """A margin follows each thread's scratch, and the shared one."""
     cdef Py_ssize_t size
     cdef int part
     for part in range(job.team + 1):
-        size = job.thread_bytes if part else job.shared_bytes
+        size = job.thread_bytes if part < job.team else job.shared_bytes
         set_usable(scratch + size, padded_size(size) - size, usable)
         scratch += padded_size(size)
 

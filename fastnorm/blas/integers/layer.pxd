@@ -3,14 +3,15 @@
 #
 # A task lists where each tap of each of its pixels lies, and padding is one more such place.
 #
-# Floats under a 1x1 window are quantized here. If one task has all of a block's columns, it quantizes the
-# block itself, which then never leaves its cache.
+# Floats under a 1x1 window are quantized here. A thread that keeps to its own rows quantizes them itself,
+# and they never leave its cache.
 
 from libc.string cimport memset
 
 from fastnorm._native.common.activation cimport Activation
 from fastnorm._native.common.counting cimport ceil_div, clamp, even_share, round_up
-from fastnorm._native.common.cutting cimport Cut, Extent, refine_cut, split_range
+from fastnorm._native.common.cutting cimport (
+    REMEMBERING, Cut, Extent, block_and_split, cut_for_team, forget_blocks, holds_block, split_range)
 from fastnorm._native.common.quantized cimport row_words
 from fastnorm._native.common.product cimport BLOCK_VECTORS, PANEL
 from fastnorm._native.common.spans cimport over_rows
@@ -46,6 +47,8 @@ cdef struct Layer:
     idx rows, columns, taps, block_rows, blocks, splits, pitch, tap_pitch
     idx row_words
     idx places_at, suspects_at, padding_at, own_rows_at  # in a thread's scratch, after the sums
+    bint by_rows
+    idx held[REMEMBERING]
 
 
 cdef inline int zero_of(const Layer* job) noexcept nogil:
@@ -102,9 +105,9 @@ cdef inline outlined quantizing_worker(void* context, idx start, idx stop, int _
 
 cdef inline void list_quantized(const Layer* job, const real** places, real* own_rows, idx first,
                                 idx count) noexcept nogil:
-    cdef const real* rows = own_rows if job.splits == 1 else <real*>job.space.shared + first * job.row_words
+    cdef const real* rows = own_rows if job.by_rows else <real*>job.space.shared + first * job.row_words
     cdef idx row
-    if job.splits == 1:
+    if job.by_rows:
         quantize_pixels(own_rows, job.call.image, first, first + count, job.call.block, job.call.balance)
     for row in range(count + 2):
         places[row] = rows + min(row, count - 1) * job.row_words
@@ -214,26 +217,28 @@ cdef inline outlined layer_worker(void* context, idx start, idx stop, int thread
     cdef IntegerProduct product = IntegerProduct(
         <Format>job.call.format, <const real**>(scratch + job.places_at), NULL, <real*>scratch, 0, 0,
         job.pitch, job.taps, job.tap_pitch, job.call.depth, job.call.block, job.call.column_words, NULL)
-    cdef idx task, top, first, end, row, columns, widest = job.pitch - 16
+    cdef idx task, block, split, top, first, end, row, columns, widest = job.pitch - 16
     cdef idx* suspects = <idx*>(scratch + job.suspects_at)
     cdef bint mends = BYTE_DOT_SATURATES and job.call.saturates
     cdef bint has_offsets = HAS_BYTE_DOT and not BYTE_DOT_SATURATES and job.call.offsets.data
     cdef int run = 0
     memset(scratch + job.padding_at, zero_of(job), job.row_words * sizeof(real))
     for task in range(start, stop):
-        top = task % job.blocks * job.block_rows
+        block, split = block_and_split(task, job.blocks, job.splits, job.by_rows)
+        top = block * job.block_rows
         product.rows = min(job.block_rows, job.rows - top)
-        if job.call.quantizes:
-            list_quantized(job, product.left, <real*>(scratch + job.own_rows_at), top, product.rows)
-        else:
-            list_places(job, product.left, <real*>(scratch + job.padding_at), top, product.rows)
+        if not holds_block(<idx*>job.held, thread, block):
+            if job.call.quantizes:
+                list_quantized(job, product.left, <real*>(scratch + job.own_rows_at), top, product.rows)
+            else:
+                list_places(job, product.left, <real*>(scratch + job.padding_at), top, product.rows)
         if BYTE_DOT_SATURATES:
             run = choose_run(&product, suspects, job.call.long_run_limit, job.call.short_run_limit)
         if mends and not run:
             find_suspects(&product, suspects)
         if has_offsets:
             sum_each_row(product, <real*>job.call.ones.data, widest)
-        first, end = split_range(job.columns, PANEL, task // job.blocks, job.splits)
+        first, end = split_range(job.columns, PANEL, split, job.splits)
         while first < end:
             columns = min(widest, end - first)
             product.right = <real*>job.call.panels.data + first * product.column_words
@@ -269,12 +274,16 @@ cdef inline outlined bind_layer(const Call* call, Job* base) noexcept nogil:
     cdef idx most = clamp(call.l2_bytes // 3 // (depth * 2 * min(job.taps, 2)), 48, MOST_ROWS // 2)
     cdef Cut cut = Cut(min(round_up(even_share(job.rows, most), ROW_MULTIPLE), job.rows), 1)
     cdef Extent extent = Extent(1, job.rows, ROW_MULTIPLE, 1, job.columns, 12, 8)
-    refine_cut(&cut, &extent, team)
+    cdef const View* image = job.call.image
+    cdef idx row_bytes = image.shape[3] * image.itemsize + job.columns * job.call.out.itemsize
+    job.by_rows = cut_for_team(&cut, &extent, team, row_bytes, size * sizeof(real))
     # Finer tasks even out threads that run at different speeds.
     job.block_rows, job.blocks = cut.block, ceil_div(job.rows, cut.block)
     cdef idx narrowest = (4 if job.rows > 1 else 32) * PANEL
     job.splits = cut.splits * max(1, min(ceil_div(4 * team, job.blocks * cut.splits),
                                          job.columns // (cut.splits * narrowest)))
+    job.by_rows = job.by_rows or job.splits == 1
+    forget_blocks(job.held, team)
     job.pitch, job.tap_pitch = (64 if job.rows > 8 else 512) + 16, job.block_rows + 2
     job.places_at = (job.block_rows + 2) * job.pitch * sizeof(real)
     job.suspects_at = job.places_at + job.taps * job.tap_pitch * sizeof(real*)
@@ -285,7 +294,7 @@ cdef inline outlined bind_layer(const Call* call, Job* base) noexcept nogil:
     job.row_words = row_words(depth, job.call.block)
     job.own_rows_at = round_up(job.padding_at + job.row_words * sizeof(real), 64)
     base.thread_bytes, base.flushes = job.own_rows_at, True
-    if job.call.quantizes and job.splits == 1:
+    if job.call.quantizes and job.by_rows:
         base.thread_bytes += job.block_rows * job.row_words * sizeof(real)
     elif job.call.quantizes:
         base.shared_bytes = job.rows * job.row_words * sizeof(real)

@@ -7,7 +7,7 @@
 from libc.string cimport memset
 
 from fastnorm._native.common.counting cimport ceil_div, clamp, even_share, round_up
-from fastnorm._native.common.cutting cimport Cut, Extent, refine_cut, split_range
+from fastnorm._native.common.cutting cimport Cut, Extent, block_and_split, cut_for_team, split_range
 from fastnorm._native.common.product cimport BLOCK_ROWS, CHUNK, PANEL
 from fastnorm._native.runtime.job cimport Call, Job, add_phase, outlined, scratch_of, set_work
 from fastnorm._native.simd.bits cimport vint_add, vint_subtract
@@ -113,14 +113,15 @@ cdef inline outlined tiles_worker(void* context, idx start, idx stop, int thread
     cdef real* products = <real*>(scratch + job.products_at)
     cdef IntegerProduct product = IntegerProduct(PAIRS, NULL, NULL, NULL, 0, PANEL, TILE_PRODUCTS, 1, 0, 0, 0,
                                                  job.words, NULL)
-    cdef idx task, top, first, end, columns, column, point
+    cdef idx task, block, split, top, first, end, columns, column, point
     memset(scratch + layer.padding_at, 0, job.words * sizeof(real))
     for task in range(start, stop):
-        top = task % layer.blocks * layer.block_rows
+        block, split = block_and_split(task, layer.blocks, layer.splits, layer.by_rows)
+        top = block * layer.block_rows
         product.rows = min(layer.block_rows, layer.rows - top)
         list_places(layer, places, <real*>(scratch + layer.padding_at), top, product.rows)
         transform_tiles(job, places, <real*>(scratch + job.transformed_at), product.rows)
-        first, end = split_range(layer.columns, PANEL, task // layer.blocks, layer.splits)
+        first, end = split_range(layer.columns, PANEL, split, layer.splits)
         product.right = <real*>layer.call.panels.data + first * layer.call.column_words
         while first < end:
             columns = min(<idx>CHUNK, end - first)
@@ -152,7 +153,8 @@ cdef inline outlined bind_winograd_layer(const Call* call, Job* base) noexcept n
     cdef idx most = clamp(call.l2_bytes // 2 // (job.tile_words * <idx>sizeof(real)), 24, MOST_TILES)
     cdef Cut cut = Cut(min(round_up(even_share(layer.rows, most), BLOCK_ROWS), layer.rows), 1)
     cdef Extent extent = Extent(1, layer.rows, 2, 1, layer.columns, 4, 8)
-    refine_cut(&cut, &extent, team)
+    layer.by_rows = cut_for_team(&cut, &extent, team, 4 * (layer.call.depth + layer.columns),
+                                 layer.call.column_words * sizeof(real))
     layer.block_rows, layer.blocks, layer.splits = cut.block, ceil_div(layer.rows, cut.block), cut.splits
     layer.pitch, layer.tap_pitch = CHUNK + 16, cut.block + 2
     job.products_at = 4 * cut.block * layer.pitch * sizeof(real)

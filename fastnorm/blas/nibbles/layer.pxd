@@ -4,7 +4,7 @@ from libc.string cimport memset
 
 from fastnorm._native.common.activation cimport Activation
 from fastnorm._native.common.counting cimport ceil_div, clamp, even_share, round_up
-from fastnorm._native.common.cutting cimport Cut, Extent, refine_cut, split_range
+from fastnorm._native.common.cutting cimport Cut, Extent, block_and_split, cut_for_team, split_range
 from fastnorm._native.common.output_stage cimport OutputRows, write_output_rows
 from fastnorm._native.common.product cimport BLOCK_ROWS, MOST_TERMS, PANEL, Multiply
 from fastnorm._native.common.spans cimport over_rows
@@ -28,6 +28,7 @@ cdef struct NibbleLayer:
     const View* program_views
     Weights weights
     idx rows, columns, block_rows, blocks, splits, panel_words
+    bint by_rows
     idx row_words  # of a rounded row, in one slab
 
 
@@ -77,12 +78,13 @@ cdef inline outlined nibble_worker(void* context, idx start, idx stop, int threa
     cdef const NibbleLayer* job = <NibbleLayer*>context
     cdef real* panel = <real*>scratch_of(&job.space, thread)
     cdef real* sums = panel + job.panel_words
-    cdef idx step = job.call.x.steps[0], task, top, rows, column, end
+    cdef idx step = job.call.x.steps[0], task, block, split, top, rows, column, end
     cdef FloatRows floats
     for task in range(start, stop):
-        top = task % job.blocks * job.block_rows
+        block, split = block_and_split(task, job.blocks, job.splits, job.by_rows)
+        top = block * job.block_rows
         rows = min(job.block_rows, job.rows - top)
-        column, end = split_range(job.columns, PANEL, task // job.blocks, job.splits)
+        column, end = split_range(job.columns, PANEL, split, job.splits)
         floats = FloatRows(<real*>job.call.x.data + top * step, rows, step, <Multiply>job.call.multiply)
         if job.call.row_bits < 32:
             sum_rounded(job, top, rows, column, end - column, sums, panel)
@@ -111,7 +113,9 @@ cdef inline outlined bind_nibble_layer(const Call* call, Job* base) noexcept nog
                        ceil_div(job.columns, TILE_COLUMNS))
     cdef Extent extent = Extent(1, job.rows, job.rows if job.rows <= MOST_DIRECT_ROWS else 2, 1, job.columns,
                                 6, 4)
-    refine_cut(&cut, &extent, team)
+    # Each block of rows widens the weights again, so they count as floats.
+    job.by_rows = cut_for_team(&cut, &extent, team, (depth + job.columns) * sizeof(real),
+                               depth * sizeof(real))
     job.block_rows, job.blocks, job.splits = cut.block, ceil_div(job.rows, cut.block), cut.splits
     job.panel_words = MOST_TERMS * PANEL
     if has_byte_rows(job):

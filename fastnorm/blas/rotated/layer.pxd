@@ -7,7 +7,8 @@ from libc.string cimport memset
 
 from fastnorm._native.common.activation cimport Activation
 from fastnorm._native.common.counting cimport ceil_div, clamp, even_share, round_up
-from fastnorm._native.common.cutting cimport Cut, Extent, refine_cut, split_range
+from fastnorm._native.common.cutting cimport (
+    REMEMBERING, Cut, Extent, block_and_split, cut_for_team, forget_blocks, holds_block, split_range)
 from fastnorm._native.common.product cimport BLOCK_ROWS, PANEL
 from fastnorm._native.common.spans cimport over_rows
 from fastnorm._native.runtime.job cimport (
@@ -35,6 +36,8 @@ cdef struct RotatedLayer:
     idx rows, columns, depth, block, task_rows, row_tasks, splits, pitch
     idx held_rows  # how many are quantized into one place, with two to spare
     idx zeros_at, own_rows_at  # in a thread's scratch, after the sums
+    bint by_rows
+    idx held[REMEMBERING]
 
 cdef struct RotatedPanels:
     Scratch space
@@ -123,19 +126,20 @@ cdef inline outlined rotated_worker(void* context, idx start, idx stop, int thre
     cdef const real* own_sums[MOST_TASK_ROWS + BLOCK_ROWS]
     cdef real* left = sums + job.own_rows_at
     cdef ByteBlock block
-    cdef idx task, top, first, end, columns, row, k
+    cdef idx task, row_task, split, top, first, end, columns, row, k
     memset(sums + job.zeros_at, 0, job.pitch * sizeof(real))
     block.pitch = job.pitch
     for row in range(job.task_rows + 2):
         own_sums[row] = sums + row * job.pitch
     for task in range(start, stop):
-        top = task % job.row_tasks * job.task_rows
+        row_task, split = block_and_split(task, job.row_tasks, job.splits, job.by_rows)
+        top = row_task * job.task_rows
         block.rows = min(job.task_rows, job.rows - top)
-        if job.splits == 1:
-            quantize_span(job, left, top, top + block.rows)
-        else:
+        if not job.by_rows:
             left = <real*>job.space.shared + top * ROW_PITCH
-        first, end = split_range(job.columns, PANEL, task // job.row_tasks, job.splits)
+        elif not holds_block(<idx*>job.held, thread, row_task):
+            quantize_span(job, left, top, top + block.rows)
+        first, end = split_range(job.columns, PANEL, split, job.splits)
         block.right = <real*>job.call.panels.data + first * column_words(job.depth)
         while first < end:
             columns = min(job.pitch - 16, end - first)
@@ -155,7 +159,7 @@ cdef inline outlined rotated_worker(void* context, idx start, idx stop, int thre
 
 
 cdef inline outlined bind_rotated_layer(const Call* call, Job* base) noexcept nogil:
-    """If a task has all of its rows' columns, it quantizes them itself, and they never leave its cache."""
+    """A thread that keeps to its own rows quantizes them itself, and they never leave its cache."""
     if not HAS_BYTE_DOT:
         return
     cdef RotatedLayer* job = <RotatedLayer*>base.arguments
@@ -169,18 +173,20 @@ cdef inline outlined bind_rotated_layer(const Call* call, Job* base) noexcept no
     cdef idx most = clamp(call.l2_bytes // 3 // job.depth, 48, MOST_TASK_ROWS)
     cdef Cut cut = Cut(min(round_up(even_share(job.rows, most), BLOCK_ROWS), job.rows), 1)
     cdef Extent extent = Extent(1, job.rows, 2, 1, job.columns, 12, 8)
-    refine_cut(&cut, &extent, team)
+    job.by_rows = cut_for_team(&cut, &extent, team, (job.depth + job.columns) * sizeof(real), job.depth)
     job.task_rows, job.row_tasks = cut.block, ceil_div(job.rows, cut.block)
     # Finer tasks even out threads that run at different speeds.
     job.splits = cut.splits * max(1, min(ceil_div(4 * team, job.row_tasks * cut.splits),
                                          job.columns // (cut.splits * 4 * PANEL)))
+    job.by_rows = job.by_rows or job.splits == 1
+    forget_blocks(job.held, team)
     job.pitch = (64 if job.rows > 8 else 512) + 16
-    job.held_rows = (job.task_rows if job.splits == 1 else job.rows) + 2
+    job.held_rows = (job.task_rows if job.by_rows else job.rows) + 2
     job.zeros_at = (job.task_rows + 2) * job.pitch
     job.own_rows_at = job.zeros_at + job.pitch
     cdef idx held_bytes = ceil_div(job.depth, job.block) * job.held_rows * ROW_PITCH * sizeof(real)
     base.thread_bytes, base.flushes = job.own_rows_at * sizeof(real), True
-    if job.splits == 1:
+    if job.by_rows:
         base.thread_bytes += held_bytes
     else:
         base.shared_bytes = held_bytes
