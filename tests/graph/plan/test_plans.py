@@ -127,6 +127,23 @@ def test_a_long_chain_runs_in_place_and_reuses_its_buffers():
     assert text.count("in place") == 49 and float(re.search(r"peak memory.*: (.*) MiB", text)[1]) < 1.1
 
 
+@pytest.mark.parametrize("alive", [3, 20, 90], ids=["few slots", "many slots", "first fit"])
+def test_values_of_unlike_sizes_that_live_together_do_not_overlap(alive):
+    lengths = np.random.default_rng(alive).integers(1, 700, 2 * alive)
+
+    def network(x):
+        values, total = [], x[:1]
+        for length in map(int, lengths):
+            values.append(fn.softmax(x[:length] + total))
+            if len(values) > alive:
+                total = values.pop(length % alive).max(keepdims=True)
+        for value in values:
+            total = (value + total).max(keepdims=True)
+        return total
+
+    checked_plan(network, normal((700,)))
+
+
 def test_an_empty_batch_compiles():
     assert checked_plan(
         lambda x: np.concatenate([np.maximum(conv(x), 0), x], 1).reshape(0, 32, 120), IMAGE[:0]
