@@ -30,7 +30,7 @@ cdef struct Slot:
 cdef enum:
     BUSY = -1
     MOST_SLOTS = 64
-    # A larger arena does not stay in the caches, and first fit often needs a fifth less memory.
+    # A larger arena does not stay in the caches.
     MOST_SLOT_BYTES = 48 << 20
 
 
@@ -82,7 +82,7 @@ cdef inline bint suits_better(Slot slot, Slot other, int64_t size) noexcept nogi
 
 cdef inline int64_t centre_in_slots(const LifetimeEvent* events, Py_ssize_t count, const int64_t* registers,
                                     int64_t* offsets) noexcept nogil:
-    """Return the arena's size, or -1 if it would be too large.
+    """Return the arena's size, or -1 if it needs too many slots.
 
     The first threads write the first half of a buffer. So if buffers that share memory have one centre,
     either half stays in the same cores' caches.
@@ -99,7 +99,7 @@ cdef inline int64_t centre_in_slots(const LifetimeEvent* events, Py_ssize_t coun
         for at in range(used):
             if slots[at].freed_at != BUSY and (best == used or suits_better(slots[at], slots[best], size)):
                 best = at
-        if best == MOST_SLOTS or size > MOST_SLOT_BYTES:
+        if best == MOST_SLOTS:
             return -1
         slots[best] = Slot(size if best == used else max(size, slots[best].size), BUSY)
         offsets[events[number].buffer], used = best, max(used, best + 1)
@@ -110,7 +110,7 @@ cdef inline int64_t centre_in_slots(const LifetimeEvent* events, Py_ssize_t coun
         if not events[number].ends:
             at = events[number].buffer
             offsets[at] = centres[offsets[at]] - half_of(registers[events[number].size])
-    return total if total <= MOST_SLOT_BYTES else -1
+    return total
 
 
 cdef inline int64_t fit_first(const LifetimeEvent* event, Py_ssize_t events, const int64_t* registers,
@@ -154,5 +154,8 @@ cdef inline int64_t fit_first(const LifetimeEvent* event, Py_ssize_t events, con
 cdef inline int64_t lay_out(const LifetimeEvent* events, Py_ssize_t count, const int64_t* registers,
                             int64_t* offsets, Gap* gaps) noexcept nogil:
     """Place the buffers, and return the arena's size. `gaps` has room for one more than those."""
-    cdef int64_t size = centre_in_slots(events, count, registers, offsets)
-    return size if size >= 0 else fit_first(events, count, registers, offsets, gaps)
+    cdef int64_t least = fit_first(events, count, registers, offsets, gaps), size
+    if least > MOST_SLOT_BYTES:
+        return least
+    size = centre_in_slots(events, count, registers, offsets)
+    return size if 0 <= 3 * size <= 4 * least else fit_first(events, count, registers, offsets, gaps)

@@ -48,7 +48,7 @@ cdef struct Interpreter:
     double work, next_pause
     Workspace scratch
     Py_ssize_t scratch_size, most_scratch
-    Py_ssize_t thread_bytes  # the most that a step has asked for
+    Py_ssize_t thread_bytes  # how far apart the threads' scratch lies
     double* seconds  # of each step; may be null
     int simulated_threads  # if not 0, `seconds` are what so many threads would take at best
 
@@ -101,6 +101,14 @@ cdef inline Py_ssize_t step_after(Interpreter* state, const EncodedStep* step) n
     return step.target if jumps else state.at + 1
 
 
+cdef inline void keep_scratch_in_place(Interpreter* state, Job* job) noexcept nogil:
+    """Space the threads' scratch as in the steps before, so that each part stays in its own core's cache."""
+    cdef Py_ssize_t needed = job.thread_bytes
+    job.thread_bytes = state.thread_bytes = max(needed, state.thread_bytes)
+    if scratch_bytes(job) > state.most_scratch:
+        job.thread_bytes = needed
+
+
 cdef inline StopReason take_steps(Interpreter* state) noexcept nogil:
     cdef View views[MOST_VIEWS]
     cdef Py_ssize_t numbers[MOST_NUMBERS]
@@ -126,9 +134,8 @@ cdef inline StopReason take_steps(Interpreter* state) noexcept nogil:
         if job.team > 1 and not (state.has_team or state.simulated_threads) and deserves_team(job.work):
             state.work = job.work
             return WANTS_TEAM
-        # Each thread's scratch keeps its place from step to step, and so stays in its own core's cache.
-        if job.team > 1 and job.thread_bytes and not SANITIZED:
-            job.thread_bytes = state.thread_bytes = max(job.thread_bytes, state.thread_bytes)
+        if job.team > 1 and 0 < job.thread_bytes <= 2 * call.l2_bytes and not SANITIZED:
+            keep_scratch_in_place(state, &job)
         state.scratch_size = scratch_bytes(&job)
         if state.scratch_size <= SMALL_SCRATCH:
             scratch = small + (-<size_t>&small[0]) % 64

@@ -65,6 +65,18 @@ cdef inline outlined refine_cut(Cut* cut, const Extent* extent, int team) noexce
         splits = ceil_div(panels, share - 1)
 
 
+cdef inline idx even_block(const Extent* extent, idx longest, int team) noexcept nogil:
+    """Return a length of blocks that gives no thread an eighth more than its share, or 0."""
+    cdef idx fewest = ceil_div(extent.products * ceil_div(extent.length, longest), team), rounds, block
+    for rounds in range(fewest, fewest + 3):
+        block = ceil_div(extent.length, rounds * team // extent.products)
+        block = min(round_up(block, extent.multiple), longest)
+        if (8 * team * block * ceil_div(extent.products * ceil_div(extent.length, block), team)
+                <= 9 * extent.products * extent.length):
+            return block
+    return 0
+
+
 cdef inline bint cut_for_team(Cut* cut, const Extent* extent, int team, double row_bytes,
                               double column_bytes) noexcept nogil:
     """Refine a cut, and return whether each thread gets rows of its own. `row_bytes` go in and out.
@@ -74,12 +86,14 @@ cdef inline bint cut_for_team(Cut* cut, const Extent* extent, int team, double r
     at 8 GB/s.
     """
     cdef double rows = <double>extent.products * extent.length * extent.rows_each
-    if team == 1 or rows < team * FEWEST_OWN_ROWS or 2 * rows * row_bytes < extent.columns * column_bytes:
+    cdef idx block = 0
+    if team > 1 and rows >= team * FEWEST_OWN_ROWS and 2 * rows * row_bytes >= extent.columns * column_bytes:
+        block = even_block(extent, cut.block, team)
+    if block:
+        cut.block = block
+    else:
         refine_cut(cut, extent, team)
-        return False
-    cdef idx tasks = round_up(extent.products * ceil_div(extent.length, cut.block), team)
-    cut.block = min(round_up(ceil_div(extent.length, tasks // extent.products), extent.multiple), cut.block)
-    return True
+    return block != 0
 
 
 cdef inline (idx, idx) split_range(idx columns, idx multiple, idx split, idx splits) noexcept nogil:
