@@ -42,9 +42,11 @@ def _share_outside_kernels(run: Callable[[], object], profile: Callable[[int], l
     """The whole call and its steps are timed in the same run, so that noise cancels."""
     seconds, plain_run, shares = np.zeros(1 << 16), Plan.run, []
     run()
-    with mock.patch.object(
-        Plan, "run", lambda plan, arrays, budget=None: plain_run(plan, arrays, budget, seconds)
-    ):
+
+    def timed_run(plan: Plan, arrays: object, budget: object = None, _: None = None, *rest: object) -> object:
+        return plain_run(plan, arrays, budget, seconds, *rest)
+
+    with mock.patch.object(Plan, "run", timed_run):
         for _ in range(3 * RUNS):
             seconds.fill(0)
             start = time.perf_counter()
