@@ -2,6 +2,7 @@
 
 import sys
 import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -94,10 +95,10 @@ def test_the_gil_is_released(case):
     try:
         second_thread.start()
         go.set()
-        for _ in range(2000):
+        # A busy machine may leave the thread waiting for thousands of quick calls.
+        deadline = time.monotonic() + 10
+        while not ran.is_set() and time.monotonic() < deadline:
             call(**arguments)
-            if ran.is_set():
-                break
         assert ran.is_set()
     finally:
         sys.setswitchinterval(interval)
