@@ -39,11 +39,20 @@ from fastnorm.operators.shapes import RESHAPE
 x, eps, scale = Capture("x"), Capture("eps"), Capture("scale")
 # A statistic may be taken in a wider dtype, as in x.mean(dtype=np.float32).
 _wide_x = x | op(CAST, x).named("wide x")
+_MOMENTS = "mean", "second mean", "variance"
+_CASTS = {"wide x"} | {form.format(name) for name in _MOMENTS for form in ("{} terms", "rounded {}")}
+
+
+def _moment(operator: Operator[ReduceOptions], of: Pattern, name: str) -> Pattern:
+    """A moment may be summed in a wider dtype and then rounded, as PyTorch's variance is."""
+    wide = op(operator, op(CAST, of).named(f"{name} terms")).named(f"{name} reduction")
+    rounded = op(CAST, reshaped(wide)).named(f"rounded {name}")
+    return op(operator, of).named(f"{name} reduction") | rounded
 
 
 def _average(of: Pattern, name: str) -> Pattern:
     total = reshaped(op(SUM, of).named(f"{name} reduction"))
-    mean = op(MEAN, of).named(f"{name} reduction")
+    mean = _moment(MEAN, of, name)
     return (mean | total / Capture(f"{name} count") | total * Capture(f"{name} share")).named(name)
 
 
@@ -56,7 +65,7 @@ def _mean_square(of: Pattern) -> Pattern:
 
 
 def _variance(of: Pattern) -> Pattern:
-    var = op(VAR, of).named("variance reduction").named("variance")
+    var = _moment(VAR, of, "variance").named("variance")
     return var | op(np.square, op(np.sqrt, reshaped(var)))
 
 
@@ -143,7 +152,8 @@ def _root_shape(match: Match) -> Shape:
 def _require_normalizable(match: Match) -> None:
     source = match["x"]
     require(is_float(source.dtype) and source.like.ndim > 0, "x is not an array of floats")
-    require(np.can_cast(source.dtype, match.named.get("wide x", source).dtype), "a cast of x loses digits")
+    casts = [value for name, value in match.named.items() if name in _CASTS]
+    require(all(np.can_cast(source.dtype, cast.dtype) for cast in casts), "a cast loses digits")
     _root_shape(match)
 
 
@@ -161,7 +171,7 @@ def _checked_axes(match: Match) -> Axes:
     shape, axes = match["x"].shape, match.node("variance reduction", ReduceOptions).options.axes
     count = count_over(shape, axes) if "other input" not in match else 0
     require_or_report(count, "the variance is not of the same centred input")
-    for name in (name for name in ("mean", "second mean", "variance") if name in match):
+    for name in (name for name in _MOMENTS if name in match):
         what, options = name.split()[-1], match.node(f"{name} reduction", ReduceOptions).options
         require_or_report(options.axes == axes, "the mean and the variance are over different axes")
         divisor, share = match.named.get(f"{name} count"), match.named.get(f"{name} share")

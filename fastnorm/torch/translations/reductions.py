@@ -8,7 +8,7 @@ import numpy as np
 import torch
 
 from fastnorm import functional
-from fastnorm.arrays.arguments import is_float
+from fastnorm.arrays.arguments import FLOAT64, is_float
 from fastnorm.graph.translating import require, softmax
 from fastnorm.operand.syntax import apply
 from fastnorm.operators.base import Traced
@@ -16,7 +16,6 @@ from fastnorm.operators.options import AxisOptions
 from fastnorm.operators.ranking import top_k
 from fastnorm.operators.reductions import CUMSUM
 from fastnorm.torch.translations.table import AtenCall, Translation, translates
-from fastnorm.torch.translations.written_norms import is_in_norm
 
 _Dims: TypeAlias = int | list[int] | None
 
@@ -70,38 +69,27 @@ def _top(call: AtenCall, x: Traced, count: int, dim: int, largest: bool, _: bool
     return top_k(x, count, dim, largest)
 
 
-def _for_moments(call: AtenCall, correction: float | None) -> AtenCall:
-    """PyTorch sums moments in float64, where no float32 overflows. A norm is fused only in its own type."""
-    return call if correction == 0 and is_in_norm(call.node) else call._replace(dtype=np.dtype(float))
-
-
+@translates("var.correction")
 def _variance(call: AtenCall, x: Traced, dim: _Dims, *, correction: float | None, keepdim: bool) -> Traced:
+    """PyTorch sums moments in float64, where no float32 overflows or vanishes."""
     axes, correction = _axes(x, dim), 1 if correction is None else correction
     count = x.size if axes is None else math.prod(x.shape[axis] for axis in axes)
     require(count > math.floor(correction), "it has no degrees of freedom")
-    return call.operand(x).var(axes, ddof=correction, keepdims=keepdim)
+    return call.operand(x, FLOAT64).var(axes, ddof=correction, keepdims=keepdim)
 
 
 @translates("std.correction")
 def _deviation(call: AtenCall, x: Traced, dim: _Dims, *, correction: float | None, keepdim: bool) -> Traced:
-    """PyTorch squares in float64, where no float32 overflows or vanishes."""
-    wide = call._replace(dtype=np.dtype(float))
-    return np.sqrt(_variance(wide, x, dim, correction=correction, keepdim=keepdim))
-
-
-@translates("var.correction")
-def _var(call: AtenCall, x: Traced, dim: _Dims, *, correction: float | None, keepdim: bool) -> Traced:
-    return _variance(_for_moments(call, correction), x, dim, correction=correction, keepdim=keepdim)
+    return np.sqrt(_variance(call, x, dim, correction=correction, keepdim=keepdim))
 
 
 @translates("var_mean.correction")
 def _moments(
     call: AtenCall, x: Traced, dim: _Dims, *, correction: float | None, keepdim: bool
 ) -> list[Traced]:
-    call = _for_moments(call, correction)
-    x = call.operand(x)
+    x = call.operand(x, FLOAT64)
     variance = _variance(call, x, dim, correction=correction, keepdim=keepdim)
-    return [variance, _reduction("mean")(call, x, dim, keepdim)]
+    return [variance, x.mean(_axes(x, dim), keepdims=keepdim)]
 
 
 @translates("linalg_vector_norm")

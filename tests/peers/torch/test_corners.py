@@ -167,6 +167,8 @@ NO_NORMS = {
     "shifted": lambda x: (x - 1) / spread(x).sqrt(),
     "another input": lambda x: centred(x.abs()) / spread(x).sqrt(),
     "another power": lambda x: centred(x) / spread(x) ** 0.25,
+    "other axes": lambda x: (x - x.mean(0)) / spread(x).sqrt(),
+    "computed eps": lambda x: centred(x) / (x.var(-1, correction=0, keepdim=True) + x[0, 0].abs()).sqrt(),
     "unbiased": lambda x: centred(x) / spread(x, 1).sqrt(),
     "eps outside": lambda x: centred(x) / (x.var(-1, correction=0, keepdim=True).sqrt() + 1e-5),
 }
