@@ -29,17 +29,7 @@ from fastnorm.nn._linear import Embedding, Linear
 from fastnorm.nn._losses import BCELoss, BCEWithLogitsLoss, CrossEntropyLoss, L1Loss, MSELoss
 from fastnorm.nn._module import KeyReport as KeyReport
 from fastnorm.nn._module import Module, ModuleList, Sequential
-from fastnorm.nn._norms import (
-    BatchNorm1d,
-    BatchNorm2d,
-    BatchNorm3d,
-    GroupNorm,
-    InstanceNorm1d,
-    InstanceNorm2d,
-    InstanceNorm3d,
-    LayerNorm,
-    RMSNorm,
-)
+from fastnorm.nn._norms import GroupNorm, LayerNorm, RMSNorm
 from fastnorm.nn._pools import (
     AdaptiveAvgPool1d,
     AdaptiveAvgPool2d,
@@ -50,6 +40,14 @@ from fastnorm.nn._pools import (
     MaxPool1d,
     MaxPool2d,
     MaxPool3d,
+)
+from fastnorm.nn._running_norms import (
+    BatchNorm1d,
+    BatchNorm2d,
+    BatchNorm3d,
+    InstanceNorm1d,
+    InstanceNorm2d,
+    InstanceNorm3d,
 )
 from fastnorm.nn._upsample import Upsample
 
