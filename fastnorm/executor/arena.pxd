@@ -81,8 +81,8 @@ cdef inline bint suits_better(Slot slot, Slot other, int64_t size) noexcept nogi
 
 
 cdef inline int64_t centre_in_slots(const LifetimeEvent* events, Py_ssize_t count, const int64_t* registers,
-                                    int64_t* offsets) noexcept nogil:
-    """Return the arena's size, or -1 if it needs too many slots.
+                                    int64_t* offsets, int64_t* slot_of, int64_t most) noexcept nogil:
+    """Return the arena's size. If it needs too many slots or over `most` bytes, place nothing and return -1.
 
     The first threads write the first half of a buffer. So if buffers that share memory have one centre,
     either half stays in the same cores' caches.
@@ -93,7 +93,7 @@ cdef inline int64_t centre_in_slots(const LifetimeEvent* events, Py_ssize_t coun
     cdef Py_ssize_t used = 0, number, at, best
     for number in range(count):
         if events[number].ends:
-            slots[offsets[events[number].buffer]].freed_at = number
+            slots[slot_of[events[number].buffer]].freed_at = number
             continue
         size, best = registers[events[number].size], used
         for at in range(used):
@@ -102,14 +102,16 @@ cdef inline int64_t centre_in_slots(const LifetimeEvent* events, Py_ssize_t coun
         if best == MOST_SLOTS:
             return -1
         slots[best] = Slot(size if best == used else max(size, slots[best].size), BUSY)
-        offsets[events[number].buffer], used = best, max(used, best + 1)
+        slot_of[events[number].buffer], used = best, max(used, best + 1)
     for at in range(used):
         centres[at] = total + half_of(slots[at].size)
         total = centres[at] + half_of(slots[at].size)
+    if total > most:
+        return -1
     for number in range(count):
         if not events[number].ends:
             at = events[number].buffer
-            offsets[at] = centres[offsets[at]] - half_of(registers[events[number].size])
+            offsets[at] = centres[slot_of[at]] - half_of(registers[events[number].size])
     return total
 
 
@@ -157,5 +159,6 @@ cdef inline int64_t lay_out(const LifetimeEvent* events, Py_ssize_t count, const
     cdef int64_t least = fit_first(events, count, registers, offsets, gaps), size
     if least > MOST_SLOT_BYTES:
         return least
-    size = centre_in_slots(events, count, registers, offsets)
-    return size if 0 <= 3 * size <= 4 * least else fit_first(events, count, registers, offsets, gaps)
+    # The gaps are done with, so their room holds each buffer's slot.
+    size = centre_in_slots(events, count, registers, offsets, <int64_t*>gaps, 4 * least // 3)
+    return least if size < 0 else size
