@@ -4,7 +4,8 @@
 from fastnorm._native.simd.halves cimport vget_halves, vput_halves
 from fastnorm._native.simd.vector cimport (
     IS_DOUBLE, LANES, elem, idx, real, vec, vget_spaced, vload, vput)
-from fastnorm._native.runtime.job cimport BFLOAT16, FLOAT16, FLOAT32, FLOAT64, MOST_AXES, View, outlined
+from fastnorm._native.runtime.job cimport (
+    BFLOAT16, FLOAT16, FLOAT32, FLOAT64, MOST_AXES, ElementType, View, outlined)
 
 # Steps count elements.
 cdef struct Matrix:
@@ -13,7 +14,7 @@ cdef struct Matrix:
     idx row_step, column_step
 
 
-cdef inline int real_type() noexcept nogil:
+cdef inline ElementType real_type() noexcept nogil:
     return FLOAT64 if IS_DOUBLE else FLOAT32
 
 

@@ -8,7 +8,7 @@ from fastnorm._native.common.counting cimport ceil_div, clamp, even_share, round
 from fastnorm._native.common.product cimport BLOCK_ROWS, CHUNK
 from fastnorm._native.common.quantized cimport Quantizer, column_words
 from fastnorm._native.simd.vector cimport LANES, idx, real
-from fastnorm._native.runtime.job cimport GRAIN, Call, ElementType, Job, View, add_phase, outlined, set_work
+from fastnorm._native.runtime.job cimport GRAIN, Call, Job, View, add_phase, outlined, set_work
 from fastnorm.blas.matmul cimport BY_BLOCKS, MOST_ROWS, SKEW, Matmul
 from fastnorm.blas.matmul_binder cimport choose_method, gather_rows, lay_out_scratch, start_matmul
 from fastnorm.blas.matrix cimport real_type, step_along
@@ -55,7 +55,7 @@ cdef inline idx start_products(Attention* job, const AttentionCall* given) noexc
     cdef View* scores = &job.scores
     cdef idx length = given.keys.shape[given.keys.rank - 1]
     scores[0] = given.out[0]
-    scores.data, scores.type, scores.shape[scores.rank - 1] = NULL, <ElementType>real_type(), length
+    scores.data, scores.type, scores.shape[scores.rank - 1] = NULL, real_type(), length
     lay_rows(scores, round_up(length, 16) + SKEW)
     job.no_residual.data, job.no_residual.type, job.no_residual.rank = NULL, scores.type, 0
     start_matmul(&job.scoring, given.queries, given.keys, &job.no_residual, scores)

@@ -96,6 +96,15 @@ cdef inline bint cut_for_team(Cut* cut, const Extent* extent, int team, double r
     return block != 0
 
 
+cdef inline bint cut_finely(Cut* cut, const Extent* extent, int team, double row_bytes, double column_bytes,
+                            idx narrowest) noexcept nogil:
+    """Do as `cut_for_team`, and split the columns further. That evens out threads of different speeds."""
+    cdef bint by_rows = cut_for_team(cut, extent, team, row_bytes, column_bytes)
+    cut.splits *= max(1, min(ceil_div(4 * team, ceil_div(extent.length, cut.block) * cut.splits),
+                             extent.columns // (cut.splits * narrowest)))
+    return by_rows or cut.splits == 1
+
+
 cdef inline (idx, idx) split_range(idx columns, idx multiple, idx split, idx splits) noexcept nogil:
     if splits == 1:
         return 0, columns

@@ -5,11 +5,12 @@ from fastnorm._native.resize.horizontal cimport (
     RowFilter, clip_row, filter_few_channels, filter_many_channels, read_run)
 from fastnorm._native.resize.horizontal_bytes cimport ByteFilter, filter_byte_rows
 from fastnorm._native.resize.horizontal_permuted cimport PERMUTED_ROWS, Permutation, filter_permuted_rows
-from fastnorm._native.resize.samples cimport is_half, is_integer, real_type
+from fastnorm._native.resize.samples cimport is_half, is_integer
 from fastnorm._native.resize.vertical cimport VerticalSum, write_runs
 from fastnorm._native.resize.vertical_bytes cimport write_byte_row
 from fastnorm._native.runtime.job cimport ElementType, outlined
 from fastnorm._native.simd.vector cimport IS_DOUBLE, idx, real
+from fastnorm.blas.matrix cimport real_type
 
 cdef enum:
     # In bytes: no vector is longer.

@@ -1,15 +1,11 @@
 # Loads and stores of the types that a filtered resize takes. All are summed as reals.
 
-from fastnorm._native.runtime.job cimport BFLOAT16, FLOAT16, FLOAT32, FLOAT64, UINT16, UINT8, ElementType
+from fastnorm._native.runtime.job cimport BFLOAT16, FLOAT16, FLOAT32, UINT16, UINT8, ElementType
 from fastnorm._native.simd.bits cimport vat_most
 from fastnorm._native.simd.halves cimport CONVERTS_HALVES, vget_halves, vput_halves
 from fastnorm._native.simd.pixels cimport vget_samples, vput_samples
 from fastnorm._native.simd.vector cimport (
     IS_DOUBLE, elem, idx, real, vat_least, vec, vload_some, vsplat, vwrite, vzero)
-
-
-cdef inline ElementType real_type() noexcept nogil:
-    return FLOAT64 if IS_DOUBLE else FLOAT32
 
 
 cdef inline bint is_half(ElementType type) noexcept nogil:

@@ -15,7 +15,7 @@ from fastnorm._native.resize.half_grey cimport halve_grey_band, has_even_windows
 from fastnorm._native.resize.horizontal cimport RowFilter
 from fastnorm._native.resize.horizontal_bytes cimport Quad, fill_quad
 from fastnorm._native.resize.horizontal_permuted cimport Permutation, fill_permutation, table_reals
-from fastnorm._native.resize.samples cimport is_half, real_type
+from fastnorm._native.resize.samples cimport is_half
 from fastnorm._native.resize.separable_plan cimport (
     BATCH, CHANNEL, MANY_INTERLEAVED, PIXEL, PLANAR, ROW, SLICE, TABLE_TASKS, TILE_MARGIN, Separable,
     add_tile, choose_staging, describe_rows, is_vertical_first, plan_bands, plan_bytes, plan_permutations,
@@ -26,6 +26,7 @@ from fastnorm._native.resize.two_taps cimport blend_band
 from fastnorm._native.runtime.job cimport (
     GRAIN, Call, Job, View, add_phase, elements_of, outlined, scratch_of, set_work)
 from fastnorm._native.simd.vector cimport IS_DOUBLE, LANES, idx, real, stream_fence
+from fastnorm.blas.matrix cimport real_type
 from fastnorm.executor.signatures.resize cimport SeparableCall, read_separable_call
 
 

@@ -9,12 +9,13 @@ from fastnorm._native.resize.half_bilinear cimport is_linear_halving
 from fastnorm._native.resize.horizontal cimport RowFilter, square_samples
 from fastnorm._native.resize.horizontal_bytes cimport ByteFilter, Quad, plan_orders
 from fastnorm._native.resize.horizontal_permuted cimport PERMUTED_ROWS, Permutation, table_reals
-from fastnorm._native.resize.samples cimport is_half, is_integer, real_type, sample_size
+from fastnorm._native.resize.samples cimport is_half, is_integer, sample_size
 from fastnorm._native.resize.staging cimport COMPACTED, TRANSPOSED, UNSTAGED, Staging
 from fastnorm._native.resize.two_taps cimport PIXEL_LANES
 from fastnorm._native.resize.vertical_bytes cimport sums_in_shorts
 from fastnorm._native.runtime.job cimport Job, Scratch, View
 from fastnorm._native.simd.vector cimport LANES, idx, real
+from fastnorm.blas.matrix cimport real_type
 from fastnorm.executor.signatures.resize cimport SeparableCall
 
 # The axes of the views.

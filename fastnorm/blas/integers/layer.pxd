@@ -11,7 +11,7 @@ from libc.string cimport memset
 from fastnorm._native.common.activation cimport Activation
 from fastnorm._native.common.counting cimport ceil_div, clamp, even_share, round_up
 from fastnorm._native.common.cutting cimport (
-    REMEMBERING, Cut, Extent, block_and_split, cut_for_team, forget_blocks, holds_block, split_range)
+    REMEMBERING, Cut, Extent, block_and_split, cut_finely, forget_blocks, holds_block, split_range)
 from fastnorm._native.common.quantized cimport row_words
 from fastnorm._native.common.product cimport BLOCK_VECTORS, PANEL
 from fastnorm._native.common.spans cimport over_rows
@@ -276,13 +276,9 @@ cdef inline outlined bind_layer(const Call* call, Job* base) noexcept nogil:
     cdef Extent extent = Extent(1, job.rows, ROW_MULTIPLE, 1, job.columns, 12, 8)
     cdef const View* image = job.call.image
     cdef idx row_bytes = image.shape[3] * image.itemsize + job.columns * job.call.out.itemsize
-    job.by_rows = cut_for_team(&cut, &extent, team, row_bytes, size * sizeof(real))
-    # Finer tasks even out threads that run at different speeds.
-    job.block_rows, job.blocks = cut.block, ceil_div(job.rows, cut.block)
-    cdef idx narrowest = (4 if job.rows > 1 else 32) * PANEL
-    job.splits = cut.splits * max(1, min(ceil_div(4 * team, job.blocks * cut.splits),
-                                         job.columns // (cut.splits * narrowest)))
-    job.by_rows = job.by_rows or job.splits == 1
+    job.by_rows = cut_finely(&cut, &extent, team, row_bytes, size * sizeof(real),
+                             (4 if job.rows > 1 else 32) * PANEL)
+    job.block_rows, job.blocks, job.splits = cut.block, ceil_div(job.rows, cut.block), cut.splits
     forget_blocks(job.held, team)
     job.pitch, job.tap_pitch = (64 if job.rows > 8 else 512) + 16, job.block_rows + 2
     job.places_at = (job.block_rows + 2) * job.pitch * sizeof(real)

@@ -8,7 +8,7 @@ from libc.string cimport memset
 from fastnorm._native.common.activation cimport Activation
 from fastnorm._native.common.counting cimport ceil_div, clamp, even_share, round_up
 from fastnorm._native.common.cutting cimport (
-    REMEMBERING, Cut, Extent, block_and_split, cut_for_team, forget_blocks, holds_block, split_range)
+    REMEMBERING, Cut, Extent, block_and_split, cut_finely, forget_blocks, holds_block, split_range)
 from fastnorm._native.common.product cimport BLOCK_ROWS, PANEL
 from fastnorm._native.common.spans cimport over_rows
 from fastnorm._native.runtime.job cimport (
@@ -173,12 +173,9 @@ cdef inline outlined bind_rotated_layer(const Call* call, Job* base) noexcept no
     cdef idx most = clamp(call.l2_bytes // 3 // job.depth, 48, MOST_TASK_ROWS)
     cdef Cut cut = Cut(min(round_up(even_share(job.rows, most), BLOCK_ROWS), job.rows), 1)
     cdef Extent extent = Extent(1, job.rows, 2, 1, job.columns, 12, 8)
-    job.by_rows = cut_for_team(&cut, &extent, team, (job.depth + job.columns) * sizeof(real), job.depth)
-    job.task_rows, job.row_tasks = cut.block, ceil_div(job.rows, cut.block)
-    # Finer tasks even out threads that run at different speeds.
-    job.splits = cut.splits * max(1, min(ceil_div(4 * team, job.row_tasks * cut.splits),
-                                         job.columns // (cut.splits * 4 * PANEL)))
-    job.by_rows = job.by_rows or job.splits == 1
+    job.by_rows = cut_finely(&cut, &extent, team, (job.depth + job.columns) * sizeof(real), job.depth,
+                             4 * PANEL)
+    job.task_rows, job.row_tasks, job.splits = cut.block, ceil_div(job.rows, cut.block), cut.splits
     forget_blocks(job.held, team)
     job.pitch = (64 if job.rows > 8 else 512) + 16
     job.held_rows = (job.task_rows if job.by_rows else job.rows) + 2
