@@ -6,6 +6,8 @@ from pathlib import Path
 import pytest
 import signatures
 
+import fastnorm as fn
+
 ONLY, EITHER, KEYWORD = "POSITIONAL_ONLY", "POSITIONAL_OR_KEYWORD", "KEYWORD_ONLY"
 # The parameters that were changed on purpose, by the release that had them.
 COMMANDS = {f"$ fastnorm {name}": ["--memory-limit"] for name in ("run", "explain", "profile")}
@@ -65,6 +67,12 @@ def test_no_signature_of_a_release_is_broken(folder):
             released[name] = [old[0], *released[function][1:-1]]
     broken = {name: breaks(old, current[name] or []) for name, old in released.items() if old is not None}
     assert {name: found for name, found in broken.items() if found} == INTENDED_BREAKS.get(folder.name, {})
+
+
+def test_a_lost_comparison_is_no_longer_listed(monkeypatch):
+    before = signatures.functions()
+    monkeypatch.setattr(fn.Tensor, "__lt__", object.__lt__)
+    assert before.keys() - signatures.functions().keys() == {"fastnorm.Tensor.__lt__"}
 
 
 @pytest.mark.parametrize(

@@ -30,6 +30,8 @@ def parameters(function):
 def _members(kind):
     for name in dir(kind):
         member = inspect.getattr_static(kind, name)
+        if name in vars(object) and member is vars(object)[name]:
+            continue  # Every class inherits it, so listing it would hide the loss of a class's own.
         if not name.startswith("_"):
             yield name, parameters(getattr(kind, name)) if inspect.isroutine(member) else None
         elif name == "__call__":
@@ -41,7 +43,7 @@ def _members(kind):
 def functions():
     """By name, the parameters of each function, class and method; None for any other attribute."""
     found = {"Compiled": type(fn.compile(abs))}
-    for module in (fn, fn.nn, fn.optim, fastnorm.onnx):
+    for module in (fn, fn.nn, fn.nn.utils, fn.optim, fastnorm.onnx):
         found |= {f"{module.__name__}.{name}": getattr(module, name) for name in module.__all__}
     listed = {}
     for name, public in found.items():
