@@ -3,10 +3,13 @@
 With that release installed: PYTHONPATH=tests/support python tests/stored/store.py FOLDER
 """
 
+import contextlib
+import copy
 import gzip
 import json
 import pickle
 import sys
+import tempfile
 from pathlib import Path
 
 import ml_dtypes
@@ -17,6 +20,7 @@ import stored_code
 from arrays import normal
 from layers import LAYERS
 from onnx_files import model_of
+from small_models import BLOCK_MODELS_AND_FEEDS
 
 import fastnorm as fn
 
@@ -31,15 +35,28 @@ def calls(*cases):
     ]
 
 
+def seeded(module):
+    module.load_state_dict(
+        {key: normal(parameter.shape, seed=key) for key, parameter in module.named_parameters()}, False
+    )
+    return module
+
+
 def layer(name, arguments, options, shape):
     made, x = getattr(fn.nn, name)(*arguments, **options), normal(shape)
     if x.ndim == 4 and "3d" not in name:
         x = x[:2, :, :4, :4] if "Norm2d" in name else x[:1]
-    made.load_state_dict(
-        {key: normal(parameter.shape, seed=key) for key, parameter in made.named_parameters()}, False
-    )
-    made(x := np.sign(x))  # moves the running statistics; signs compress well
+    seeded(made)(x := np.sign(x))  # moves the running statistics; signs compress well
     return made.eval(), x
+
+
+def attentions():
+    """One has a single projection for its three inputs. The other has one for each, and every option."""
+    x, padding = normal((2, 3, 4)), np.array([[False, False, True], [False, True, True]])
+    options = {"add_bias_kv": True, "add_zero_attn": True, "kdim": 3, "vdim": 2, "batch_first": True}
+    yield seeded(fn.nn.MultiheadAttention(4, 2)), x, x, x
+    separate = seeded(fn.nn.MultiheadAttention(4, 2, dropout=0.5, bias=False, **options))
+    yield separate.eval(), x, normal((2, 3, 3)), normal((2, 3, 2)), padding
 
 
 def model(signature, body, **weights):
@@ -95,6 +112,70 @@ def nested_models():
     )
 
 
+def block_models(rounding):
+    """The models with weights in blocks that round their inputs, at accuracy_level 4, or else the others."""
+    for proto, feed in copy.deepcopy(BLOCK_MODELS_AND_FEEDS):
+        attributes = {(field.name, field.i) for node in proto.graph.node for field in node.attribute}
+        if (("accuracy_level", 4) in attributes) != rounding:
+            continue
+        # Their levels are below 3, which would leave the signs and the upper bits untested.
+        for weight in proto.graph.initializer:
+            levels = onnx.numpy_helper.to_array(weight)
+            if levels.itemsize == 1:
+                limits = ml_dtypes.iinfo(levels.dtype)
+                levels = np.random.randint(limits.min, limits.max + 1, levels.shape).astype(levels.dtype)
+                weight.CopyFrom(onnx.numpy_helper.from_array(levels, weight.name))
+        yield fn.onnx.load(proto), *feed.values()
+
+
+def narrow_models():
+    """Their weights are just many enough to be kept in 16 bits. They repeat, so that they compress well."""
+    signature = "(float[1,128] x, int64[2] i) => (float[] y, float[] z)"
+    for dtype in (np.float16, ml_dtypes.bfloat16):
+        w = np.resize(normal(13).astype(dtype).astype(np.float32), (128, 128))
+        yield (
+            model(signature, "y = MatMul(x, w) z = Gather(t, i)", w=w, t=-w),
+            np.sign(normal((1, 128))),
+            np.array([127, 1]),
+        )
+
+
+def at_int8():
+    weight = normal((2, 4, 1, 1))
+    proto = model_of("(float[n,4,h,w] x) => (float[] y)", "y = Conv(x, k)", k=weight)
+    yield fn.compile(seeded(fn.nn.Linear(3, 2)), precision="int8"), X
+    yield fn.compile(precision="int8")(stored_code.plain), X
+    yield fn.onnx.load(proto, precision="int8"), X
+    yield fn.onnx.InferenceSession(proto, precision="int8"), X
+    yield fn.PreparedConv2d(weight, precision="int8"), X
+
+
+def file_sessions():
+    """Sessions whose files are gone: of a path, of one with external weights, and of a folder of weights.
+
+    A session keeps its path as it was given, so a relative one stores nothing of where it was made.
+    """
+    proto = model_of("(float[3] x) => (float[3] y)", "y = Mul(x, w)", w=normal(3))
+    options = fn.onnx.SessionOptions()
+    options.add_session_config_entry("session.model_external_initializers_file_folder_path", ".")
+    with tempfile.TemporaryDirectory() as folder, contextlib.chdir(folder):
+        onnx.save(proto, "whole.onnx")
+        onnx.save(proto, "split.onnx", save_as_external_data=True, location="weights", size_threshold=0)
+        sessions = (
+            fn.onnx.InferenceSession("whole.onnx"),
+            fn.onnx.InferenceSession(Path("split.onnx")),
+            fn.onnx.InferenceSession(source := Path("split.onnx").read_bytes(), options),
+        )
+        sample = (
+            calls(*((made, X[0, 0, 0]) for made in sessions)),
+            source,
+            options,
+            Path("weights").read_bytes(),
+        )
+    assert Path(folder).name.encode() not in pickle.dumps(sample)
+    return sample
+
+
 def session():
     proto = model_of("(float[n,3] x, float[3] w) => (float[n,3] y)", "y = Mul(x, w)", w=normal(3))
     onnx.helper.set_model_props(proto, {"labels": "cat dog"})
@@ -147,12 +228,17 @@ def samples():
             (block, X), (stored_code.CompiledBlock(), X), (sequence, X), (sequence[1:], X), (block.forward, X)
         ),
         "prepared": calls((conv, X), (strided, normal((1, 5, 4, 2)))),
-        "models": calls(*models(), *nested_models()),
+        "models": calls(*models(), *nested_models(), *block_models(rounding=False), *narrow_models()),
+        "rounding_models": calls(*block_models(rounding=True)),
+        "int8": calls(*at_int8()),
+        "attentions": calls(*attentions()),
+        "file_sessions": file_sessions(),
         "session": session(),
         "trainings": list(trainings()),
         "losses": calls(
             (fn.nn.CrossEntropyLoss(np.float32([1, 2, 3]), label_smoothing=0.1), X[0, 0], [0, 2, 1]),
             (fn.nn.MSELoss(reduction="sum"), X, X * 2),
+            (fn.nn.L1Loss(reduction="sum"), X, X * 2),
             (fn.nn.BCELoss(), 1 / (1 + X * X), (X > 0).astype(np.float32)),
             (fn.nn.BCEWithLogitsLoss(reduction="none"), X, (X > 0).astype(np.float32)),
         ),
@@ -177,7 +263,7 @@ def samples():
         "state": (sequence.eval().state_dict(), X, sequence(X)),
         "names": {
             f"{module.__name__}:{name}": getattr(module, name)
-            for module in (fn, fn.nn, fn.optim, fn.onnx)
+            for module in (fn, fn.nn, fn.nn.utils, fn.optim, fn.onnx)
             for name in module.__all__
             if name not in ("nn", "optim")
         },

@@ -14,7 +14,11 @@ import fastnorm as fn
 
 X = normal((1, 4, 3, 3))
 PUBLIC = {
-    *(f"{module.__name__} {name}" for module in (fn, fn.nn, fn.optim, fn.onnx) for name in module.__all__),
+    *(
+        f"{module.__name__} {name}"
+        for module in (fn, fn.nn, fn.nn.utils, fn.optim, fn.onnx)
+        for name in module.__all__
+    ),
     "fastnorm BatchNormResult",
     "fastnorm.nn KeyReport",
 }
@@ -41,7 +45,7 @@ def trained():
 SAMPLES = {
     "names": lambda: [
         getattr(package, name)
-        for package in (fn, fn.nn, fn.onnx)
+        for package in (fn, fn.nn, fn.nn.utils, fn.onnx)
         for name in {*package.__all__} - {"nn", "optim"}
     ],
     "layers": lambda: [
@@ -49,6 +53,7 @@ SAMPLES = {
         for name, arguments, options, shape in LAYERS
     ],
     "networks": lambda: [used(stored_code.Block()), used(stored_code.CompiledBlock())],
+    "attention": lambda: fn.nn.MultiheadAttention(4, 2, add_bias_kv=True),
     "tensors": trained,
     "prepared": lambda: used(fn.PreparedConv2d(normal((2, 4, 3, 3)), normal(2), padding="same")),
     "compiled": lambda: [

@@ -17,12 +17,13 @@ FOLDERS = sorted(Path(__file__).parent.glob("[0-9]*"))
 
 
 @pytest.fixture(autouse=True)
-def _restore_bfloat16():
-    """Unpickling gives the shared dtype the flags of the ml_dtypes that stored it, which breaks `finfo`."""
-    dtype = np.dtype(ml_dtypes.bfloat16)
-    state = dtype.__reduce__()[2]
+def _restore_shared_dtypes():
+    """Unpickling gives a shared dtype the flags of the ml_dtypes that stored it, which breaks `finfo`."""
+    dtypes = map(np.dtype, (ml_dtypes.bfloat16, ml_dtypes.int4, ml_dtypes.uint4))
+    states = [(dtype, dtype.__reduce__()[2]) for dtype in dtypes]
     yield
-    dtype.__setstate__(state)
+    for dtype, state in states:
+        dtype.__setstate__(state)
 
 
 @pytest.fixture(params=FOLDERS, ids=lambda folder: folder.name)
@@ -33,10 +34,14 @@ def stored(request):
     return sample
 
 
+def only_in(folders):
+    return pytest.mark.parametrize("stored", folders, indirect=True, ids=[folder.name for folder in folders])
+
+
 # 0.1.0 had no sessions, optimizers or losses.
-since_second_release = pytest.mark.parametrize(
-    "stored", FOLDERS[1:], indirect=True, ids=lambda folder: folder.name
-)
+since_second_release = only_in(FOLDERS[1:])
+# 0.2.0 stored no attention layers, no rounding to bytes and no sessions of files.
+since_third_release = only_in(FOLDERS[2:])
 
 
 def assert_as_before(found, expected):
@@ -52,12 +57,30 @@ def assert_as_before(found, expected):
     np.testing.assert_allclose(found, expected, tolerance, tolerance, strict=True)
 
 
+def reopened(calls):
+    """Each callable as stored before its first call and after it, and each of those pickled again."""
+    for unused, arguments, expected, used in calls:
+        for function in map(pickle.loads, (unused, used)):
+            yield function, arguments, expected
+            yield pickle.loads(pickle.dumps(function)), arguments, expected
+
+
+def assert_as_before_but_for_rounding(found, expected):
+    """Whether and how a layer rounds its inputs to bytes depends on the CPU."""
+    np.testing.assert_allclose(found, expected, 0, 0.02 * abs(expected).max(), strict=True)
+
+
+def precision_of(function):
+    """No public attribute tells it, and a layer this small computes the same in every precision."""
+    if hasattr(function, "__setstate__"):
+        return function.__getstate__()["precision"]
+    return function._precision
+
+
 @pytest.mark.parametrize("name", ["layers", "networks", "prepared", "models", "compiled"])
 def test_a_callable_gives_its_result_and_pickles_again(stored, name):
-    for unused, arguments, expected, used in stored(name):
-        for function in map(pickle.loads, (unused, used)):
-            assert_as_before(function(*arguments), expected)
-            assert_as_before(pickle.loads(pickle.dumps(function))(*arguments), expected)
+    for function, arguments, expected in reopened(stored(name)):
+        assert_as_before(function(*arguments), expected)
 
 
 def test_layers_still_train_and_compile(stored):
@@ -148,3 +171,45 @@ def test_training_goes_on_from_a_pickle_or_from_state_dicts(stored):
             fn.cross_entropy(network(fn.Tensor(np.array([0, 2, 1]))), [1, 0, 1]).backward()
             optimizer.step()
             assert_as_before(tuple(network.state_dict().values()), tuple(expected.values()))
+
+
+@since_third_release
+def test_attention_gives_its_result_and_still_trains(stored):
+    test_a_callable_gives_its_result_and_pickles_again(stored, "attentions")
+    for _, (query, *others), _, used in stored("attentions"):
+        layer = pickle.loads(used)
+        layer.train()(fn.Tensor(query, requires_grad=True), *others)[0].sum().backward()
+        assert all(parameter.grad.shape == parameter.shape for parameter in layer.parameters())
+        assert layer.load_state_dict(layer.state_dict()) == ([], [])
+
+
+@since_third_release
+def test_int8_stays_int8(stored):
+    for function, arguments, expected in reopened(stored("int8")):
+        assert precision_of(function) == "int8"
+        assert_as_before_but_for_rounding(function(*arguments), expected)
+
+
+@since_third_release
+def test_a_model_keeps_its_accuracy_level(stored):
+    for model, arguments, expected in reopened(stored("rounding_models")):
+        (node,) = model.__getstate__()["contents"]["steps"]
+        assert node["attributes"]["accuracy_level"] == 4
+        assert_as_before_but_for_rounding(model(*arguments), expected)
+
+
+@since_third_release
+def test_a_session_needs_its_files_no_longer(stored, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    calls, *_ = stored("file_sessions")
+    for session, arguments, expected in reopened(calls):
+        assert_same_bits(session(*arguments), expected)
+    assert [pickle.loads(used)._model_path for *_, used in calls] == ["whole.onnx", "split.onnx", None]
+
+
+@since_third_release
+def test_options_still_name_the_folder_of_external_weights(stored, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (*_, (_, arguments, expected, _)), source, options, weights = stored("file_sessions")
+    Path("weights").write_bytes(weights)
+    assert_same_bits(fn.onnx.InferenceSession(source, options)(*arguments), expected)
