@@ -57,6 +57,7 @@ class Module(Watched):
     training: bool = True
 
     def forward(self, *arguments: Any, **keywords: Any) -> Any:
+        """Compute the module's result. A subclass defines this, and users call the module itself."""
         raise NotImplementedError(f"{type(self).__name__} has no forward method")
 
     def __call__(self, *arguments: Any, **keywords: Any) -> Any:

@@ -172,7 +172,8 @@ class LayerNorm(_TrailingNorm):
 class RMSNorm(_TrailingNorm):
     """Applies :func:`~fastnorm.rms_norm` with its own weights.
 
-    It takes the parameters of :class:`LayerNorm`, without `bias`. This one differs.
+    It takes the parameters of :class:`LayerNorm`, without `bias`.
+    Only the parameter that differs is listed here.
 
     Parameters
     ----------

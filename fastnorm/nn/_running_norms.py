@@ -257,7 +257,8 @@ class InstanceNorm1d(_InstanceNorm):
 class InstanceNorm2d(_InstanceNorm):
     """Applies :func:`~fastnorm.instance_norm` to images. By default it has no weights and no state.
 
-    It takes the parameters of :class:`BatchNorm2d`, without `unbiased_running_var`. This one differs.
+    It takes the parameters of :class:`BatchNorm2d`, without `unbiased_running_var`.
+    Only the parameter that differs is listed here.
 
     Parameters
     ----------

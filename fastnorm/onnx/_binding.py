@@ -42,6 +42,18 @@ class IOBinding:
     Each run reads the memory that is bound as it is then. Memory that is bound by its address must be in C
     order, and the caller must keep it alive. An element type is NumPy's, or ONNX's number for one.
     Only the methods that give OrtValues need ONNX Runtime.
+
+    Examples
+    --------
+    >>> import onnx.parser
+    >>> text = '<ir_version: 8, opset_import: ["": 17]> g (float[N] x) => (float[N] y) { y = Relu(x) }'
+    >>> session = fn.onnx.InferenceSession(onnx.parser.parse_model(text))
+    >>> binding = session.io_binding()
+    >>> binding.bind_cpu_input("x", np.float32([-1, 2]))
+    >>> binding.bind_output("y")
+    >>> session.run_with_iobinding(binding)
+    >>> binding.copy_outputs_to_cpu()
+    [array([0., 2.], dtype=float32)]
     """
 
     def __init__(self, session: Model) -> None:

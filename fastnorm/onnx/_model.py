@@ -41,6 +41,16 @@ class Model:
     ----------
     input_names, output_names : tuple of str
         The inputs that must be given, and the outputs, in the file's order.
+
+    Examples
+    --------
+    >>> import onnx.parser
+    >>> text = '<ir_version: 8, opset_import: ["": 17]> g (float[N] x) => (float[N] y) { y = Relu(x) }'
+    >>> model = fn.onnx.load(onnx.parser.parse_model(text))
+    >>> model.input_names, model.output_names
+    (('x',), ('y',))
+    >>> model.run(None, {"x": np.float32([-1, 2])})
+    [array([0., 2.], dtype=float32)]
     """
 
     def __init__(self, engine: Engine, threads: int = 0) -> None:
@@ -137,7 +147,26 @@ class Model:
         return results[0] if len(results) == 1 else tuple(results)
 
     def explain(self, input_feed: Mapping[str, ArrayLike]) -> str:
-        """Describe the plan for these inputs, as a compiled function's ``explain`` does."""
+        """Describe the plan for these inputs, as a compiled function's ``explain`` does.
+
+        Parameters
+        ----------
+        input_feed : mapping of str to array_like
+            The inputs by name, as for `run`.
+
+        Returns
+        -------
+        str
+            The steps of the plan, as text for a person to read.
+
+        Examples
+        --------
+        >>> import onnx.parser
+        >>> text = '<ir_version: 8, opset_import: ["": 17]> g (float[N] x) => (float[N] y) { y = Relu(x) }'
+        >>> model = fn.onnx.load(onnx.parser.parse_model(text))
+        >>> print(model.explain({"x": np.float32([-1, 2])}))
+        relu x -> %0 float32[2]; peak memory of the plan: 8 bytes
+        """
         return self._engine.explain(input_feed)
 
     def __getstate__(self) -> ModelState:

@@ -72,13 +72,23 @@ class SessionOptionsLike(Protocol):
 class SessionOptions:
     """These options set up an :class:`InferenceSession`, and have the attributes of ONNX Runtime's.
 
-    Only the thread count has an effect. The other attributes tune ONNX Runtime and do nothing here; a session
-    warns of those that ask for a file.
+    A session honours the thread count, initializers, free dimension overrides and the entry
+    ``session.model_external_initializers_file_folder_path``. The other attributes tune ONNX Runtime and do
+    nothing here; a session warns of those that ask for a file.
 
     Parameters
     ----------
     intra_op_num_threads : int, optional
         The session's thread count. With 0, the session follows :func:`~fastnorm.set_num_threads`.
+
+    Examples
+    --------
+    >>> import onnx.parser
+    >>> text = '<ir_version: 8, opset_import: ["": 17]> g (float[N] x) => (float[N] y) { y = Relu(x) }'
+    >>> options = fn.onnx.SessionOptions(intra_op_num_threads=1)
+    >>> options.add_free_dimension_override_by_name("N", 2)
+    >>> fn.onnx.InferenceSession(onnx.parser.parse_model(text), options).get_inputs()[0].shape
+    [2]
     """
 
     intra_op_num_threads: int = 0

@@ -128,7 +128,8 @@ class Adam(Optimizer):
 class AdamW(Adam):
     """An Adam whose weight decay shrinks the parameters directly, and not through the averages.
 
-    It takes the parameters of :class:`Adam`, without `decoupled_weight_decay`. This one differs.
+    It takes the parameters of :class:`Adam`, without `decoupled_weight_decay`.
+    Only the parameter that differs is listed here.
 
     Parameters
     ----------

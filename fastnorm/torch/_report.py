@@ -37,6 +37,14 @@ def explain(compiled: Callable[..., object], /, *arguments: object, **keywords: 
 
     First come the lines that begin with ``in PyTorch:``, for all that fell back, each with its reason.
     The steps of fastnorm's plans follow.
+
+    Examples
+    --------
+    .. code-block:: python
+
+        model = torch.compile(torch.nn.Linear(4, 2).eval(), backend="fastnorm")
+        with torch.no_grad():
+            print(fastnorm.torch.explain(model, torch.ones(3, 4)))
     """
     lines: list[str] = []
     token = listener.set(lines)
