@@ -6,6 +6,7 @@ import signal
 import subprocess
 import sys
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Any, Self
 
 from .model import Column
@@ -61,7 +62,8 @@ class Workers:
             raise EngineDied(f"the process ended with status {process.returncode}") from None
         os.killpg(process.pid, signal.SIGSTOP)
         if not succeeded:
-            raise EngineError(reply)
+            # A reason may be published, so it must not name the user's home folder.
+            raise EngineError(reply.replace(f"{Path.home()}{os.sep}", f"~{os.sep}"))
         return reply
 
     def _start(self, column: Column) -> subprocess.Popen[bytes]:

@@ -12,11 +12,15 @@ from .records import Record
 
 _PRECISIONS = {"speed": "default", "precision": '`"fast"`', "int8": '`"int8"`'}
 _QUANTIZED = "files that are quantized already"
+_OTHER_PEER = (
+    '`"fast"` and `"int8"` can show a lower ratio than the default because their peer is faster:\n'
+    "OpenVINO then runs as it comes, in bfloat16 where the CPU has it."
+)
 # The file and the key of a record, what its first ratio is of, and what that is against.
 _OTHERS = (
     (results.RATIOS, "applications", "jobs in unedited libraries, under `fastnorm exec`", "ONNX Runtime"),
     (results.RATIOS, "decoding", "prompts and tokens of SmolLM2", "the faster of llama.cpp and ONNX Runtime"),
-    (results.RATIOS, "backend", "float32 models under `torch.compile`", "eager PyTorch"),
+    (results.RATIOS, "backend", "seeded float32 models under `torch.compile`", "eager PyTorch"),
     (results.FIGURES, "conv3x3", "convolutions of 3x3", "the fastest peer"),
     (results.FIGURES, "norm_forward", "norms", "the fastest peer"),
     (results.FIGURES, "photos", "photographs resized", "the fastest of OpenCV, PyTorch and Pillow"),
@@ -46,8 +50,8 @@ def _families() -> dict[str, list[str]]:
 def _model_rows(gains: dict[str, dict[str, float]]) -> Iterator[list[str]]:
     families = _families()
     quantized = families.pop(_QUANTIZED)
-    families |= {"all float models": report.GROUPS["float models"], _QUANTIZED: quantized}
-    yield ["family", "models (seeded)", *_PRECISIONS.values()]
+    families |= {"all float files": report.GROUPS["float models"], _QUANTIZED: quantized}
+    yield ["family", "files (seeded)", *_PRECISIONS.values()]
     for family, titles in families.items():
         figures = ["speed"] if family == _QUANTIZED else _PRECISIONS
         cells = [
@@ -68,10 +72,10 @@ def _other_rows(gains: dict[str, dict[str, float]]) -> Iterator[list[str]]:
             }
             yield [f"{len(cases)} {what}", peer, _summary(cases.values())]
     for figure, what in (
-        ("start", "loading and the first result"),
+        ("start", "loading and the first result, without imports"),
         ("new_shapes", "the first run at a new shape"),
     ):
-        yield [f"{what}, {len(gains[figure])} models", "ONNX Runtime", _summary(gains[figure].values())]
+        yield [f"{what}, {len(gains[figure])} files", "ONNX Runtime", _summary(gains[figure].values())]
 
 
 def _left_out(gains: dict[str, dict[str, float]]) -> Iterator[str]:
@@ -90,6 +94,7 @@ def main() -> None:
     blocks = [
         f"Measured on {machine}.",
         _table([*_model_rows(gains)]),
+        _OTHER_PEER,
         *_left_out(gains),
         _table([*_other_rows(gains)]),
     ]

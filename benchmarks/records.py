@@ -53,10 +53,18 @@ def commit() -> str | None:
         return None
 
 
+def _without_release(versions: dict[str, str]) -> dict[str, str]:
+    """Keep only what follows fastnorm's number, which between releases names older code than the commit."""
+    kept = versions | {"fastnorm": versions.get("fastnorm", "").partition(" ")[2]}
+    return {name: version for name, version in kept.items() if version}
+
+
 def conditions(threads: int, versions: dict[str, str]) -> Record:
+    if checked_out := commit():
+        versions = _without_release(versions)
     return {
         "date": datetime.date.today().isoformat(),
-        "commit": commit(),
+        "commit": checked_out,
         "hardware": hardware(),
         "threads": threads,
         "versions": versions | {"Python": platform.python_version()},

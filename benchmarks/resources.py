@@ -98,6 +98,10 @@ def _scratch_bytes(call: Callable[[], object]) -> int:
     return peak - sum(array.nbytes for array in (result if isinstance(result, tuple) else [result]))
 
 
+def _best_time(call: Callable[[], object]) -> str:
+    return tables.milliseconds(1e3 * min(median_seconds(call) for _ in range(3)))
+
+
 def growth() -> tables.Rows:
     filters = np.ones((64, 64, 3, 3), np.float32)
     calls = {
@@ -115,11 +119,11 @@ def growth() -> tables.Rows:
     ]
     rows = [["1x64x336x256, and 10 times as high", "ms", "ms at 10x", "scratch (KiB)", "scratch at 10x"]]
     for name, call in calls.items():
-        times = [
-            tables.milliseconds(1e3 * min(median_seconds(partial(call, x)) for _ in range(3))) for x in images
-        ]
+        times = [_best_time(partial(call, x)) for x in images]
         rows.append([name, *times, *(f"{_scratch_bytes(partial(call, x)) / 1024:.0f}" for x in images)])
-    return rows
+    # A copy computes nothing, so it shows how much of the growth is the memory's.
+    copies = [_best_time(partial(np.copyto, np.empty_like(x), x)) for x in images]
+    return [*rows, ["a plain copy of the input, on one thread", *copies, "n/a", "n/a"]]
 
 
 def _chain(node: str, count: int) -> str:
@@ -137,8 +141,11 @@ _LAYER = "a{i} = MatMul(v{i}, w) b{i} = Relu(a{i}) c{i} = Add(b{i}, v{i}) v{j} =
 _STAGE = "a{i} = NonZero(v{i}) b{i} = Cast<to=1>(a{i}) c{i} = ReduceMax(b{i}) v{j} = Add(x, c{i})"
 _LOOP = """n = Shape<end=1>(x) z, y = Loop<body = b (int64 i, bool c, float[] s) =>
     (bool c, float[] t, float[] u) { r = Gather(x, i) t = Add(s, r) u = Sin(t) }>(n, , g)"""
-# By what grows: its usual count, and for any count a graph and the rows of its input.
-MODELS: dict[str, tuple[int, Callable[[int], tuple[str, int]]]] = {
+# A token attends to the cache x, whose last row stands for the token. The cache comes back one row longer.
+_DECODER = """last = Neg(one) t = Gather(x, last) a = MatMul(t, w) k = Transpose(x) s = MatMul(a, k)
+    e = Softmax(s) v = MatMul(e, x) r = Add(v, t) u = LayerNormalization(r, g) y = Concat<axis=0>(x, u)"""
+# By what grows: its usual count, and for any count the arguments of `_model_seconds`.
+MODELS: dict[str, tuple[int, Callable[[int], tuple[str, int] | tuple[str, int, int]]]] = {
     "layers": (30, lambda count: (_chain(_LAYER, count), 64)),
     "rows through a layer": (10_000, lambda count: (_chain(_LAYER, 1), count)),
     "branches that join": (100, lambda count: (_branches(count), 64)),
@@ -148,11 +155,12 @@ MODELS: dict[str, tuple[int, Callable[[int], tuple[str, int]]]] = {
         1000,
         lambda count: ("a = Unsqueeze(x, one) y = LSTM<hidden_size=16>(a, p, q)", count),
     ),
+    "tokens of a decoder, each reading all before it": (100, lambda count: (_DECODER, 1, count)),
 }
 
 
-def _model_seconds(body: str, rows: int) -> tuple[float, float]:
-    """To the first result, and of a later run."""
+def _model_seconds(body: str, rows: int, calls: int = 1) -> tuple[float, float]:
+    """To the first result, and of a later run. A run of several calls feeds each the result of the last."""
     import onnx
 
     rng = np.random.default_rng(0)
@@ -162,12 +170,18 @@ def _model_seconds(body: str, rows: int) -> tuple[float, float]:
     proto = onnx.parser.parse_model(f"{head} {{ {body} }}")
     for name, array in (arrays | {"one": np.array([1])}).items():
         proto.graph.initializer.append(onnx.numpy_helper.from_array(array, name))
+
+    def run(model: fn.onnx.Model) -> None:
+        y = x
+        for _ in range(calls):
+            y = model(y)
+
     firsts = []
     for _ in range(3):
         start = time.perf_counter()
-        (model := fn.onnx.load(proto))(x)
+        run(model := fn.onnx.load(proto))
         firsts.append(time.perf_counter() - start)
-    return min(firsts), median_seconds(partial(model, x))
+    return min(firsts), median_seconds(partial(run, model))
 
 
 def model_growth() -> tables.Rows:

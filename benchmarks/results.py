@@ -1,7 +1,7 @@
 """The stored figures, and the files that the docs include.
 
 Each instruction set has a folder with its latest run, so that a run on one kind of CPU never replaces,
-or is merged into, one on another. The docs include copies of the pages that were written last.
+or is merged into, one on another. The docs include the pages of AVX-512.
 """
 
 import json
@@ -17,7 +17,7 @@ FIGURES = "benchmarks.json"
 RATIOS = "ratios.json"  # of the benchmarks that write a page of their own
 
 
-def _own_folder() -> Path:
+def own_folder() -> Path:
     import fastnorm  # only a run that is stored needs it in this process
 
     return FOLDER / fastnorm.runtime_info()["isa"]
@@ -25,19 +25,17 @@ def _own_folder() -> Path:
 
 def machine(record: Record) -> str:
     """Name the CPU of a record of this instruction set."""
-    return f"{record['hardware']}, with {_own_folder().name.upper()}"
+    return f"{record['hardware']}, with {own_folder().name.upper()}"
 
 
 def read(name: str) -> Record:
-    path = _own_folder() / name
+    path = own_folder() / name
     return json.loads(path.read_text(encoding="utf-8")) if path.exists() else {}
 
 
 def write(name: str, text: str) -> None:
-    own = _own_folder()
-    own.mkdir(parents=True, exist_ok=True)
-    for folder in (own,) if name.endswith(".json") else (own, FOLDER):
-        (folder / name).write_text(text, encoding="utf-8")
+    own_folder().mkdir(parents=True, exist_ok=True)
+    (own_folder() / name).write_text(text, encoding="utf-8")
 
 
 def write_page(name: str, record: Record, text: str) -> None:
@@ -65,5 +63,5 @@ def store(measured: dict[str, Record]) -> None:
             if record["contest"]
         ],
         f"fastnorm's speed-up (bar: geometric mean; dot: one case)\n{machine(next(iter(records.values())))}",
-        FOLDER / "speedup.svg",
+        own_folder() / "speedup.svg",
     )

@@ -50,6 +50,13 @@ def provenance(record: Record) -> str:
     return f"Measured on {when} on {record['hardware']}; threads: {record['threads']}. {versions}."
 
 
+def reason(case: str, column: str, cell: str, why: str) -> str:
+    """A list item that says why a cell has no figure."""
+    return (
+        f"- {case}, {column}: {cell}. ``{textwrap.shorten(why.replace('`', ''), 200, placeholder=' ...')}``"
+    )
+
+
 def _suite_rows(record: Record, ratio_titles: Sequence[str]) -> Rows:
     rows = grid(record["columns"], record["ms"], milliseconds)
     for title, ratio in zip(ratio_titles, record["ratios"]):

@@ -52,7 +52,7 @@ def measured(workers: Workers, name: str, rounds: int) -> Cells:
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.applications", description=__doc__)
     add_names(parser, "--application", APPLICATIONS)
-    options, times = parsed(parser, "replace docs/results/applications.rst"), {}
+    options, times = parsed(parser, "replace applications.rst in docs/results"), {}
     with Workers(options.threads, module=f"{__package__}.worker") as workers:
         workers.call(Column("fetching", "onnxruntime"), "fetch")
         for name in dict.fromkeys(options.application or APPLICATIONS):

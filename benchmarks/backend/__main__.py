@@ -40,28 +40,33 @@ CAPTION = (
 def parse() -> argparse.Namespace:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.backend", description=__doc__)
     add_names(parser, "--model", MODELS, "all but smollm2")
-    return parsed(parser, "replace docs/results/backend.rst")
+    return parsed(parser, "replace backend.rst in docs/results")
 
 
-def measured(workers: Workers, name: str, rounds: int) -> tuple[Cells, Cells]:
-    """The milliseconds of a call, and the seconds of the first."""
+def measured(workers: Workers, name: str, rounds: int) -> tuple[Cells, Cells, list[str]]:
+    """The milliseconds of a call, the seconds of the first, and why any engine has no figure."""
     model, (expected, seconds) = MODELS[name], workers.call(EAGER, "start", name)
     title, tolerance = model.title, TOLERANCES[model.dtype]
     columns = COLUMNS if model.dtype == "float32" else (EAGER, FASTNORM)
     first: Cells = {EAGER.title: seconds}
     problems: Cells = {}
+    reasons: list[str] = []
+
+    def give_up(column: Column, cell: str, why: str) -> None:
+        problems[column.title] = cell
+        reasons.append(tables.reason(title, column.title, cell, why))
+        complain(title, column, why)
+
     for column in TRACING, *columns[1:]:
         try:
             if column != INDUCTOR:
                 workers.call(column, "renew")
             found, first[column.title] = workers.call(column, "start", name)
         except EngineError as error:
-            problems[column.title] = FAILED
-            complain(title, column, error)
+            give_up(column, FAILED, str(error))
             continue
         if not (distance := relative_error(found, expected)) <= tolerance:
-            problems[column.title] = WRONG
-            complain(title, column, f"error {distance:.1e}, above {tolerance:.0e}")
+            give_up(column, WRONG, f"error {distance:.1e}, above {tolerance:.0e}")
     if TRACING.title in problems:
         first[TRACING.title] = problems.pop(TRACING.title)
     elif FASTNORM.title in first:
@@ -69,11 +74,11 @@ def measured(workers: Workers, name: str, rounds: int) -> tuple[Cells, Cells]:
     right = [column for column in columns if column.title not in problems]
     for line in workers.call(FASTNORM, "fallbacks") if FASTNORM in right else ():
         complain(title, FASTNORM, line)
-    return problems | interleaved(workers, title, right, rounds), first
+    return problems | interleaved(workers, title, right, rounds), first, reasons
 
 
 def main() -> None:
-    options, times, firsts = parse(), {}, {}
+    options, times, firsts, reasons = parse(), {}, {}, []
     # An empty cache, so that Inductor's first call is a first one.
     with (
         tempfile.TemporaryDirectory() as cache,
@@ -81,7 +86,8 @@ def main() -> None:
     ):
         for name in dict.fromkeys(options.model or USUAL):
             print(f"{(title := MODELS[name].title)} ...", file=sys.stderr)
-            times[title], firsts[title] = measured(workers, name, options.rounds)
+            times[title], firsts[title], why = measured(workers, name, options.rounds)
+            reasons += why
         versions = workers.call(EAGER, "version")
     titles = [column.title for column in COLUMNS]
     starts = tables.grid([*titles, TRACING.title, STALL], firsts, lambda figure: f"{figure:.2f}")
@@ -97,9 +103,8 @@ def main() -> None:
     caption = textwrap.fill(CAPTION, 110)
     print(tables.suite_text(record), "", caption, *tables.aligned(starts), sep="\n")
     if options.write:
-        results.write_page(
-            "backend", record, f"{tables.suite_rst(record)}\n{caption}\n\n{tables.rst_table(starts)}\n"
-        )
+        blocks = filter(None, [caption, tables.rst_table(starts), "\n".join(reasons)])
+        results.write_page("backend", record, tables.suite_rst(record) + "\n" + "\n\n".join(blocks) + "\n")
     if failed := [title for title, cells in times.items() if isinstance(cells[FASTNORM.title], str)]:
         sys.exit(f"fastnorm failed or was wrong: {', '.join(failed)}.")
 

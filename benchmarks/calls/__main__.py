@@ -30,7 +30,7 @@ def parse() -> argparse.Namespace:
         metavar="TEXT",
         help="only cases whose 'call size dtype' holds every word of this",
     )
-    options = parsed(parser, "replace docs/results/calls.rst")
+    options = parsed(parser, "replace calls.rst in docs/results")
     if options.write and options.match:
         parser.error("--write stores the whole table, so it cannot go with --match")
     return options

@@ -59,7 +59,7 @@ def parse() -> argparse.Namespace:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.decoding", description=__doc__)
     add_names(parser, "--format", FORMATS)
     add_names(parser, "--case", CASES)
-    return parsed(parser, "replace docs/results/decoding.rst")
+    return parsed(parser, "replace decoding.rst in docs/results")
 
 
 def _workers(threads: int) -> Workers:

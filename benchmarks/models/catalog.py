@@ -52,6 +52,6 @@ MODELS = {
     "piper": Model("Piper", SOUND),
     "kokoro": Model("Kokoro (pinned excitation)", SOUND),
     "nemo128": Model("NeMo's speech front end", SOUND),
-    "vocals_vr": Model("vocal remover, VR (seeded)", SOUND),
-    "vocals_mdx": Model("vocal remover, MDX (seeded)", SOUND, chaotic=True),
+    "vocals_vr": Model("VR vocal remover (seeded)", SOUND),
+    "vocals_mdx": Model("MDX vocal remover (seeded)", SOUND, chaotic=True),
 }

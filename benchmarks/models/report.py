@@ -1,7 +1,6 @@
 """The models' rows as tables, for the terminal and for the docs."""
 
 import json
-import textwrap
 
 from .. import results, tables
 from ..records import Record, ratios_of
@@ -34,13 +33,12 @@ def _errors(name: str, rows: dict[str, Record]) -> tables.Rows:
 def _reasons(measured: Rows) -> list[str]:
     """Why each cell that has no figure has none."""
     found = (
-        f"{MODELS[model].title}, {title}: {row['cells'][title]}. "
-        f"``{textwrap.shorten(why.replace('`', ''), 200, placeholder=' ...')}``"
+        tables.reason(MODELS[model].title, title, row["cells"][title], why)
         for rows in measured.values()
         for model, row in rows.items()
         for title, why in row["why"].items()
     )
-    return [f"- {line}" for line in dict.fromkeys(found)]
+    return list(dict.fromkeys(found))
 
 
 def _origin(row: Record) -> str:
@@ -103,7 +101,9 @@ def _draw(rows: dict[str, Record]) -> None:
         ranked = sorted(ratio["cases"].items(), key=lambda case: -case[1])
         caption = "fastnorm's speed-up over the faster of ONNX Runtime and OpenVINO"
         caption += f"\n{results.machine(next(iter(rows.values()))['conditions'])}"
-        chart.draw([(model, [value]) for model, value in ranked], caption, results.FOLDER / "models.svg")
+        chart.draw(
+            [(model, [value]) for model, value in ranked], caption, results.own_folder() / "models.svg"
+        )
 
 
 def store(measured: Rows) -> None:
