@@ -1,22 +1,27 @@
-"""Random layers on users' data. Each output is judged against its own terms, beside a plain float32 sum."""
+"""Random layers on users' data. Each output is judged against its own terms, by its precision's bound."""
 
 from functools import partial
 
 import hard_data
 import numpy as np
 import onnx_files
+import oracles
 import pytest
 import window_oracles
-from arrays import channels_last
+from arrays import FLOAT32, assert_within, channels_last
 from hard_data import assert_as_right_as_float32
 from machines import ROUNDS, SEED
 
 import fastnorm as fn
+from fastnorm.launch.matmul.integer_weights import can_quantize
+from fastnorm.launch.matmul.rotated import bytes_pay
 from fastnorm.runtime import isa
 
 pytestmark = pytest.mark.usefixtures("paired_everywhere")
 # Times the usual bound. A plain sum exceeds that a little if one early term is most of it.
 SLACKS = {"high": 3, "default": 100}
+# Times the norms of the balanced row and column, as in docs/accuracy.rst.
+TOLERANCES = {"fast": 1e-3, "int8": 1e-2}
 
 
 def factors(rng, shape, weight_shape):
@@ -38,12 +43,6 @@ def through_any_interface(rng, function, node, x, weight, precision):
             return fn.compile(lambda x, weight: function(x, weight), precision=precision)(x, weight)
     model = onnx_files.model_of("(float[] x) => (float[] y)", f"y = {node}(x, w)", w=weight)
     return fn.onnx.load(model, precision=precision)(x)
-
-
-def mixed_taps(weight):
-    """Winograd's method mixes a filter's taps, so one that is small by chance errs as the others do."""
-    typical = abs(weight).mean(tuple(range(2, weight.ndim)), keepdims=True)
-    return np.where(weight == 0, 0, np.maximum(abs(weight), typical))
 
 
 def each_round(count, label):
@@ -87,7 +86,59 @@ def test_convolutions(transposed):
             else window_oracles.conv
         )
         oracle = partial(oracle, bias=None, groups=1, **each_axis)
-        sizes = None if precision == "high" else (x, mixed_taps(weight))
+        sizes = None if precision == "high" else (x, hard_data.mixed_taps(weight))
         assert_as_right_as_float32(
             found, oracle, x, weight, slack=SLACKS[precision], sizes=sizes, label=(seed, kinds, options)
         )
+
+
+def assert_within_norms(found, oracle, x, weight, tolerance, is_centred, label):
+    """Judge each output against the norms of its inputs and its weights, once the features are balanced."""
+    x, weight, taps = x.astype(float), weight.astype(float), tuple(range(2, x.ndim))
+    gains = abs(weight).mean((0, *taps), keepdims=True)
+    ratios = gains / np.median(gains[gains > 0])
+    balance = np.where((ratios > 4) | ((ratios < 1 / 4) & (ratios > 0)), ratios, 1)
+    squares = ((np.where(np.isfinite(x), x, 0) * balance) ** 2).sum(1, keepdims=True)
+    rows = oracle(squares, np.ones_like(weight[:1, :1])) ** 0.5
+    if is_centred:
+        rows += np.sqrt(squares).mean(taps, keepdims=True)
+    columns = np.sqrt(((weight / balance) ** 2).sum((1, *taps), keepdims=True)).swapaxes(0, 1)
+    with np.errstate(invalid="ignore"):
+        exact = oracle(x, weight)
+    # No bound is promised for larger norms, and an infinity may become NaN.
+    found, exact = (np.where(rows > 1e33, 0, np.where(np.isfinite(y), y, np.nan)) for y in (found, exact))
+    assert_within(found, exact, tolerance * rows * columns + 1e-37, label)
+
+
+def large_linear_layer(rng, precision):
+    rows, depth, columns = rng.choice([1, 5, 40, 70]), rng.integers(128, 800), rng.integers(96, 400)
+    return (rows, depth), (columns, depth), fn.linear, "Gemm<transB=1>", lambda x, w: x @ w.T
+
+
+def large_convolution(rng, precision):
+    size, stride = 1 if precision == "int8" else int(rng.choice([1, 3, 3, 5])), int(rng.choice([1, 1, 2]))
+    channels, outputs = rng.integers(128, 260, 2) if size == 1 else rng.integers(32, 80, 2)
+    shape = rng.integers(1, 3), channels, *rng.integers(12, 20, 2) * stride
+    function = partial(fn.conv2d, stride=stride, padding=size // 2)
+    node = f"Conv<strides={[stride] * 2}, pads={[size // 2] * 4}>"
+    oracle = partial(oracles.conv2d, stride=stride, padding=size // 2)
+    return shape, (outputs, channels, size, size), function, node, oracle
+
+
+@pytest.mark.parametrize("precision", TOLERANCES)
+@pytest.mark.parametrize("layer", [large_linear_layer, large_convolution])
+def test_layers_that_multiply_integers(layer, precision):
+    mark, were_marked = "int16" if precision == "fast" else "int8", []
+    for rng, _, seed in each_round(25, f"{layer.__name__} {precision}"):
+        shape, weight_shape, function, node, oracle = layer(rng, precision)
+        x, weight, kinds = factors(rng, shape, weight_shape)
+        x = channels_last(x) if rng.random() < 0.5 else x
+        found = through_any_interface(rng, function, node, x, weight, precision)
+        is_centred = precision == "int8" and x.ndim > 2
+        assert_within_norms(found, oracle, x, weight, TOLERANCES[precision], is_centred, (seed, kinds))
+        has_integers = can_quantize(FLOAT32) if precision == "fast" else bytes_pay(512, 512, FLOAT32)
+        if has_integers and not any(were_marked):
+            compiled = fn.compile(partial(function, weight=weight), precision=precision)
+            were_marked.append(mark in compiled.explain(x))
+    # Some weights do not look trained, so a few layers in a row may stay float32.
+    assert any(were_marked) or len(were_marked) < 15

@@ -25,6 +25,7 @@ from systems import IS_WINDOWS
 import fastnorm.onnx
 from fastnorm._native.runtime import _pool
 from fastnorm.runtime import isa
+from fastnorm.runtime.precision import PRECISIONS
 
 if not IS_WINDOWS:
     import resource
@@ -61,21 +62,21 @@ def _outcome(function, *arguments):
     return None
 
 
-def _load(data):
-    return fastnorm.onnx.load(data, memory_limit=MEMORY_LIMIT)
+def _load(data, precision):
+    return fastnorm.onnx.load(data, precision=precision, memory_limit=MEMORY_LIMIT)
 
 
 def _kinds(results):
     return results and [(result.shape, result.dtype) for result in results]
 
 
-def _try(data, feeds):
-    if (model := _outcome(_load, data)) is None:
+def _try(data, feeds, precision):
+    if (model := _outcome(_load, data, precision)) is None:
         return "refused"
     outcomes = [_outcome(model.run, None, feed) for feed in feeds]
     if outcomes[0] is not None and outcomes[-1] is not None:
         # A plan that was made for other inputs must not let through what a new one would refuse.
-        assert _kinds(outcomes[-1]) == _kinds(_outcome(_load(data).run, None, feeds[-1])), (
+        assert _kinds(outcomes[-1]) == _kinds(_outcome(_load(data, precision).run, None, feeds[-1])), (
             "a guard is missing"
         )
     return "failed" if outcomes[0] is None else "answered"
@@ -84,7 +85,7 @@ def _try(data, feeds):
 def trial(corpus, seed, number):
     rng = np.random.default_rng([seed, number])
     isa.select(pick(rng, isa.AVAILABLE))
-    return damaged(rng, *pick(rng, pick(rng, corpus)))
+    return *damaged(rng, *pick(rng, pick(rng, corpus))), pick(rng, PRECISIONS)
 
 
 @contextmanager
@@ -115,12 +116,12 @@ def _windows_alarm(seconds):
         finished.set()
 
 
-def _within_time(data, feeds):
+def _within_time(data, feeds, precision):
     # A damaged Loop may rightly never end, but it must answer a signal. If nothing does, the limit kills.
     may_be_endless = b"Loop" in data
     try:
         with (_windows_alarm if IS_WINDOWS else _posix_alarm)(SECONDS / 10 if may_be_endless else SECONDS):
-            return _try(data, feeds)
+            return _try(data, feeds, precision)
     except Overdue:
         if may_be_endless:
             return "interrupted"
@@ -138,10 +139,10 @@ def main(path, seed, first, stop):
             most = int(file.read().split()[0]) * resource.getpagesize() + (MEGABYTES << 20)
         resource.setrlimit(resource.RLIMIT_AS, (most, most))
     for number in range(first, stop):
-        data, feeds = trial(corpus, seed, number)
+        data, feeds, precision = trial(corpus, seed, number)
         print(number, end=" ", flush=True)
         try:
-            print(_within_time(data, feeds))
+            print(_within_time(data, feeds, precision))
         except (Exception, Overdue):
             print("FAULT", repr(traceback.format_exc()))
 
@@ -160,12 +161,13 @@ def write_corpus(path, groups):
     return corpus
 
 
-def described(data, feeds):
+def described(data, feeds, precision):
     try:
         text = onnx.printer.to_text(onnx.load_model_from_string(data))
     except Exception:
         text = repr(data)
-    return f"{text[:3000]}\n{[{name: (x.dtype.name, x.shape) for name, x in feed.items()} for feed in feeds]}"
+    kinds = [{name: (x.dtype.name, x.shape) for name, x in feed.items()} for feed in feeds]
+    return f"{text[:3000]}\n{kinds}\n{precision=}"
 
 
 def assert_no_fault(path, groups, seed, trials):

@@ -113,6 +113,31 @@ def assert_as_right_as_float32(found, oracle, *factors, slack=1.0, sizes=None, l
     assert_within(found, exact, slack * 1e-6 * terms + 1e-37, label)
 
 
+def mixed_taps(weight):
+    """Winograd's method mixes a filter's taps, so one that is small by chance errs as the others do."""
+    typical = abs(weight).mean(tuple(range(2, weight.ndim)), keepdims=True)
+    return np.where(weight == 0, 0, np.maximum(abs(weight), typical))
+
+
+def assert_filters_gradient(found, oracle, x, grad, slack, has_marks):
+    """Winograd's method mixes a filter's taps, so each is judged by the largest terms of any of them.
+
+    A mark among an output's gradients reaches all its channels, even those that are zero under it. It
+    also meets a mark among the inputs of its tile, and one such filter is too few for the guard to notice.
+    """
+    with np.errstate(all="ignore"):
+        exact = oracle(x, grad)
+        sizes = [np.where(np.isfinite(factor), abs(factor), 0).astype(float) for factor in (x, grad)]
+        terms = oracle(*sizes)
+    mixed = tuple(range(1 if has_marks else 2, x.ndim))
+    terms = np.broadcast_to(terms.max(mixed, keepdims=True), terms.shape)
+    if has_marks:
+        of_x, of_grad = (size.max((0, *range(2, x.ndim)), keepdims=True) for size in sizes)
+        terms = np.maximum(terms, of_x * of_grad.swapaxes(0, 1))
+    fits = terms < 3e38
+    assert_within(found[fits], exact[fits], slack * 1e-6 * terms[fits] + 1e-37)
+
+
 def exact_in_bytes(x):
     """Round each 32 terms of a row to 127ths of their largest, so that bytes hold them exactly."""
     groups = np.pad(x.astype(float), [(0, 0), (0, -x.shape[1] % 32)]).reshape(len(x), -1, 32)

@@ -8,8 +8,9 @@ import numpy as np
 import onnx_files
 import pytest
 import window_oracles
-from arrays import BFLOAT16, FLOAT16, FLOAT32, assert_same_bits, assert_within, each_layout, normal
+from arrays import BFLOAT16, FLOAT16, FLOAT32, assert_same_bits, assert_within, each_layout
 from cases import each_isa
+from fresh_data import fresh_normal, fresh_rng
 from hard_data import MARKS, assert_as_right_as_float32
 
 import fastnorm as fn
@@ -69,7 +70,7 @@ def fallbacks(monkeypatch):
 
 
 def trained(outputs, channels, sizes):
-    return hard_data.weights(np.random.default_rng(5), (outputs, channels, *sizes), "trained")
+    return hard_data.weights(fresh_rng(5), (outputs, channels, *sizes), "trained")
 
 
 def options_of(layer):
@@ -103,7 +104,7 @@ def test_every_form_at_every_length(monkeypatch, fallbacks, taps, points):
     monkeypatch.setattr(winograd_parts, "choose_parts", lambda *_: (0, parts))
     weight = trained(24, 32, (taps,))
     for length in [*range(taps, taps + 16), 2000]:
-        x = normal((1, 32, length))
+        x = fresh_normal((1, 32, length))
         exact, found = window_oracles.conv(x, weight, None, (1,), (0,), (1,), 1), fn.conv1d(x, weight)
         assert_within(found, exact, 2e-5 * abs(exact).max())
     assert not fallbacks
@@ -113,7 +114,7 @@ def test_every_form_at_every_length(monkeypatch, fallbacks, taps, points):
 @each_layer
 @each_layout
 def test_layers_with_each_back_end(forced, gemm, layer, layout):
-    x, weight, bias = layout(normal(layer[0])), trained(75, layer[0][1], layer[1]), normal((75,))
+    x, weight, bias = layout(fresh_normal(layer[0])), trained(75, layer[0][1], layer[1]), fresh_normal((75,))
     exact = np.maximum(oracle_of(layer)(x, weight, bias), 0)
     for name in each_isa():
         found = CONVOLVE[x.ndim](x, weight, bias, activation="relu", **options_of(layer))
@@ -123,7 +124,7 @@ def test_layers_with_each_back_end(forced, gemm, layer, layout):
 @each_layer
 @pytest.mark.parametrize("data", hard_data.INPUTS)
 def test_users_data(forced, layer, data):
-    rng = np.random.default_rng(6)
+    rng = fresh_rng(6)
     pair = hard_data.inputs(rng, layer[0], 1, data), trained(21, layer[0][1], layer[1])
     x, weight = hard_data.in_unlike_units(rng, *pair)
     # An output may have just one term, so each weight counts with its channel's gain.
@@ -135,7 +136,7 @@ def test_users_data(forced, layer, data):
 @pytest.mark.parametrize("kind", hard_data.WEIGHTS)
 @pytest.mark.parametrize("data", hard_data.INPUTS)
 def test_users_filters(forced, kind, data):
-    rng, layer = np.random.default_rng(7), ((2, 16, 200), (7,), (1,), (3,), (1,))
+    rng, layer = fresh_rng(7), ((2, 16, 200), (7,), (1,), (3,), (1,))
     check(layer, hard_data.inputs(rng, layer[0], 1, data), hard_data.weights(rng, (24, 16, 7), kind))
 
 
@@ -143,7 +144,7 @@ def test_users_filters(forced, kind, data):
 @pytest.mark.parametrize("layer", [LAYERS[at] for at in (1, 3, 8, 10, 11)], ids=str)
 @each_layout
 def test_a_mark_anywhere_moves_only_the_outputs_that_read_it(forced, layer, mark, layout):
-    x = layout(1 + normal((18, *layer[0][1:])) / 10)
+    x = layout(1 + fresh_normal((18, *layer[0][1:])) / 10)
     for image in range(len(x)):
         x[(image, -1, image, 7)[: x.ndim]] = mark
     check(layer, x, trained(21, x.shape[1], layer[1]))
@@ -151,7 +152,7 @@ def test_a_mark_anywhere_moves_only_the_outputs_that_read_it(forced, layer, mark
 
 @pytest.mark.parametrize("size", [2, 3, 5, 7, 11])
 def test_an_outlier_of_any_size_stays_within_the_bound(forced, size):
-    rng, x = np.random.default_rng(0), 1 + normal((300, 32, 30)) / 10
+    rng, x = fresh_rng(0), 1 + fresh_normal((300, 32, 30)) / 10
     for signal, loudness in enumerate(np.logspace(0, 4, len(x))):
         x[signal, slice(None) if signal % 2 else 3, rng.integers(30)] *= loudness
     check((x.shape, (size,), (1,), (0,), (1,)), x, trained(32, 32, (size,)))
@@ -161,7 +162,7 @@ def test_an_outlier_of_any_size_stays_within_the_bound(forced, size):
 @pytest.mark.parametrize("dilation", [1, 3, 100])
 @each_layout
 def test_every_output_gets_its_bias_residual_and_epilogue_once(forced, dtype, dilation, layout):
-    x, weight, bias = layout(normal((2, 32, 900), dtype)), trained(32, 32, (5,)), normal((32,))
+    x, weight, bias = layout(fresh_normal((2, 32, 900), dtype)), trained(32, 32, (5,)), fresh_normal((32,))
     x[1, 4, 500], layer = np.nan, (x.shape, (5,), (1,), (2 * dilation,), (dilation,))
     block = fn.compile(
         lambda x: np.maximum(fn.conv1d(x, weight, bias, **options_of(layer)) + x * 2, 0) * x + 1
@@ -175,9 +176,9 @@ def test_every_output_gets_its_bias_residual_and_epilogue_once(forced, dtype, di
 @pytest.mark.parametrize("share", [0.1, 0.5])
 @each_layout
 def test_even_and_uneven_tiles_in_turn(forced, fallbacks, gemm, layer, share, layout):
-    is_lit = np.random.default_rng(9).random((layer[0][0], 1, *layer[0][2:])) < share
+    is_lit = fresh_rng(9).random((layer[0][0], 1, *layer[0][2:])) < share
     x, weight = (
-        layout(normal(layer[0]) * np.where(is_lit, 1, 1e-4).astype(FLOAT32)),
+        layout(fresh_normal(layer[0]) * np.where(is_lit, 1, 1e-4).astype(FLOAT32)),
         trained(75, layer[0][1], layer[1]),
     )
     x[0, 0, ..., ::37] = 1e6
@@ -188,7 +189,7 @@ def test_even_and_uneven_tiles_in_turn(forced, fallbacks, gemm, layer, share, la
 @pytest.mark.parametrize("layer", [LAYERS[at] for at in (1, 6, 7, 10, 13)], ids=str)
 def test_the_same_bits_on_any_number_of_threads(forced, gemm, layer):
     x, weight = (
-        hard_data.inputs(np.random.default_rng(3), layer[0], 1, "HDR"),
+        hard_data.inputs(fresh_rng(3), layer[0], 1, "HDR"),
         trained(130, layer[0][1], layer[1]),
     )
     fn.set_num_threads(1)
@@ -207,7 +208,7 @@ def test_ordinary_layers_take_the_method_by_default(fallbacks, channels, size, s
         (1, channels, *[2000 if rank == 1 else 72] * rank),
         *((value,) * rank for value in (size, stride, size // 2, 1)),
     )
-    x, weight = np.maximum(normal(layer[0]), 0), trained(128, channels, layer[1])
+    x, weight = np.maximum(fresh_normal(layer[0]), 0), trained(128, channels, layer[1])
     convolve = partial(CONVOLVE[x.ndim], weight=weight, **options_of(layer))
     found = fn.compile(lambda x: convolve(x))(x)
     assert_as_right_as_float32(found, oracle_of(layer), x, weight, slack=SLACK)
@@ -227,7 +228,7 @@ def test_one_plan_sums_short_signals_directly_and_transforms_long_ones(channels,
         return window_oracles.conv(x, weight, None, (1,), (size // 2,), (1,), groups)
 
     for length in lengths:
-        x = normal((1, channels, length))
+        x = fresh_normal((1, channels, length))
         assert_as_right_as_float32(found := model(x), oracle, x, weight, slack=SLACK)
         assert np.array_equal(found, plain(x)) == (length < 10)
 
@@ -236,7 +237,7 @@ def test_same_padding_of_a_free_length_takes_the_method():
     weight, node = trained(128, 64, (3, 3)), 'y = Conv <auto_pad = "SAME_UPPER", strides = [2, 2]> (x, w)'
     model = fn.onnx.load(onnx_files.model_of("(float[1,64,h,w_] x) => (float[] y)", node, w=weight))
     for length in (20, 21):
-        x = normal((1, 64, length, length))
+        x = fresh_normal((1, 64, length, length))
         padded = np.pad(x, [(0, 0)] * 2 + [(length % 2, 1)] * 2)
         exact = window_oracles.conv(padded, weight, None, (2, 2), (0, 0), (1, 1), 1)
         assert_within(model(x), exact, 2e-5 * abs(exact).max())
@@ -247,7 +248,7 @@ def test_same_padding_of_a_free_length_takes_the_method():
 def test_outputs_that_read_only_padding_are_zero(forced, size, padding):
     ones = (1,) * len(size)
     layer = (1, 32, *[40] * len(size)), size, ones, padding, ones
-    found = check(layer, normal(layer[0]), trained(32, 32, size))
+    found = check(layer, fresh_normal(layer[0]), trained(32, 32, size))
     assert not found[:, :, [0, -1]].any()
 
 
@@ -257,7 +258,7 @@ def test_outputs_that_read_only_padding_are_zero(forced, size, padding):
     ids=["tiles that are mostly empty", "few planes"],
 )
 def test_layers_that_would_lose_are_summed_directly(shape, outputs, size, dilation):
-    x, weight = normal(shape), trained(outputs, shape[1], (size,))
+    x, weight = fresh_normal(shape), trained(outputs, shape[1], (size,))
     convolve = partial(fn.conv1d, weight=weight, padding="same", dilation=dilation)
     assert_same_bits(fn.compile(lambda x: convolve(x))(x), convolve(x, precision="high"))
 
@@ -265,12 +266,12 @@ def test_layers_that_would_lose_are_summed_directly(shape, outputs, size, dilati
 def test_the_gradient_of_narrow_filters_is_summed_directly(monkeypatch):
     monkeypatch.setattr(filter_gradient, "_along_one_axis", None)
     layer = (4, 16, 500), (7,), (1,), (3,), (1,)
-    x, grad = normal(layer[0]), normal(layer[0], seed="gradient")
+    x, grad = fresh_normal(layer[0]), fresh_normal(layer[0], seed="gradient")
     assert_as_right_as_float32(filters_gradient(layer, x, grad), partial(filters_oracle, layer), x, grad)
 
 
 def test_a_filter_bank_on_a_raw_signal_is_summed_plainly():
-    x, weight = normal((1, 1, 16000)), normal((128, 1, 64))
+    x, weight = fresh_normal((1, 1, 16000)), fresh_normal((128, 1, 64))
     convolve = partial(fn.conv1d, x, weight, stride=16)
     assert_same_bits(convolve(), convolve(precision="high"))
 
@@ -282,7 +283,7 @@ def test_a_filter_bank_on_a_raw_signal_is_summed_plainly():
 @pytest.mark.parametrize("wrap", [lambda function: function, fn.compile], ids=["eager", "compiled"])
 @each_layout
 def test_transposed_signals(forced, size, stride, padding, data, wrap, layout):
-    x = layout(hard_data.inputs(np.random.default_rng(8), (2, 32, 90), 1, data))
+    x = layout(hard_data.inputs(fresh_rng(8), (2, 32, 90), 1, data))
     weight = trained(32, 20, (size,))
     found = wrap(lambda x: fn.conv_transpose1d(x, weight, stride=stride, padding=padding))(x)
 
@@ -313,7 +314,7 @@ def result_shape(layer, outputs):
 def test_the_filters_gradient(monkeypatch, forced, layer, layout):
     monkeypatch.setattr(filter_gradient, "_VALUES_AT_ONCE", 0)
     monkeypatch.setattr(filter_gradient, "_with_direct_sums", lambda result, *_: result)
-    x, grad = layout(normal(layer[0])), layout(normal(result_shape(layer, 43), seed="gradient"))
+    x, grad = layout(fresh_normal(layer[0])), layout(fresh_normal(result_shape(layer, 43), seed="gradient"))
     exact = filters_oracle(layer, x, grad)
     for name in each_isa():
         assert_within(filters_gradient(layer, x, grad), exact, 2e-5 * abs(exact).max(), name)
@@ -323,29 +324,19 @@ def test_the_filters_gradient(monkeypatch, forced, layer, layout):
 @pytest.mark.parametrize("data", hard_data.INPUTS)
 @pytest.mark.parametrize("gradient", ["normal", "marks", "masked", "HDR"])
 def test_the_filters_gradient_on_users_data(forced, layer, data, gradient):
-    rng = np.random.default_rng(4)
+    rng = fresh_rng(4)
     x, grad = (
         hard_data.inputs(rng, layer[0], 1, data),
         hard_data.inputs(rng, result_shape(layer, 24), 1, gradient),
     )
-    with np.errstate(all="ignore"):
-        exact = filters_oracle(layer, x, grad)
-        terms = filters_oracle(
-            layer, *(np.where(np.isfinite(factor), abs(factor), 0) for factor in (x, grad))
-        )
-    # A tap may have just one large term, so it is judged by the largest terms of any tap of its filter.
-    # A mark among an output's gradients reaches all its channels, even those that are zero under it.
-    terms = np.broadcast_to(
-        terms.max(tuple(range(1 if gradient == "marks" else 2, x.ndim)), keepdims=True), terms.shape
-    )
-    fits = terms < 3e38
-    assert_within(filters_gradient(layer, x, grad)[fits], exact[fits], SLACK * 1e-6 * terms[fits] + 1e-37)
+    found, oracle = filters_gradient(layer, x, grad), partial(filters_oracle, layer)
+    hard_data.assert_filters_gradient(found, oracle, x, grad, SLACK, has_marks=gradient == "marks")
 
 
 @pytest.mark.parametrize("mark", [-9999.0, 1e30])
 def test_a_mark_whose_outputs_the_loss_masks_does_not_reach_the_filters_gradient(forced, mark):
     layer = (1, 32, 300), (5,), (1,), (2,), (1,)
-    x, grad = 1 + normal(layer[0]) / 10, normal(layer[0], seed="gradient")
+    x, grad = 1 + fresh_normal(layer[0]) / 10, fresh_normal(layer[0], seed="gradient")
     x[0, 5, 101], grad[..., 99:104] = mark, 0
     assert_as_right_as_float32(
         filters_gradient(layer, x, grad), partial(filters_oracle, layer), x, grad, slack=3
@@ -355,7 +346,7 @@ def test_a_mark_whose_outputs_the_loss_masks_does_not_reach_the_filters_gradient
 def test_ordinary_gradients_need_no_direct_sums(monkeypatch):
     monkeypatch.setattr(filter_gradient, "_direct", None)
     layer = (4, 64, 500), (7,), (1,), (3,), (1,)
-    x, grad = np.maximum(normal(layer[0]), 0), normal(layer[0], seed="gradient")
+    x, grad = np.maximum(fresh_normal(layer[0]), 0), fresh_normal(layer[0], seed="gradient")
     assert_as_right_as_float32(
         filters_gradient(layer, x, grad), partial(filters_oracle, layer), x, grad, slack=3
     )

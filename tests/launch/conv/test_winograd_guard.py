@@ -9,8 +9,9 @@ import onnx_files
 import oracles
 import pytest
 import window_oracles
-from arrays import BFLOAT16, FLOAT16, FLOAT32, assert_same_bits, assert_within, each_layout, normal
+from arrays import BFLOAT16, FLOAT16, FLOAT32, assert_same_bits, assert_within, each_layout
 from cases import each_isa
+from fresh_data import fresh_normal, fresh_rng
 from hard_data import MARKS, assert_as_right_as_float32
 
 import fastnorm as fn
@@ -18,6 +19,8 @@ from fastnorm.launch.conv import filter_gradient, winograd_costs, winograd_guard
 
 # Times a plain sum's bound. On even data Winograd's method is about as accurate; the rest is for outliers.
 SLACK = 30
+# On any data, docs/accuracy.rst promises 1e-4.
+PROMISED_SLACK = 100
 each_mark = pytest.mark.parametrize("mark", [*MARKS, 5e6])
 eager_and_compiled = pytest.mark.parametrize(
     "wrap", [lambda function: function, fn.compile], ids=["eager", "compiled"]
@@ -41,11 +44,11 @@ def fallbacks(monkeypatch):
 
 
 def near_one(shape):
-    return 1 + normal(shape) / 10
+    return 1 + fresh_normal(shape) / 10
 
 
 def trained(shape):
-    return normal(shape, seed="weight") / np.float32(np.prod(shape[1:]) ** 0.5)
+    return fresh_normal(shape, seed="weight") / np.float32(np.prod(shape[1:]) ** 0.5)
 
 
 def conv3d(x, weight, padding):
@@ -71,7 +74,7 @@ def test_a_mark_anywhere_in_a_tile_moves_only_the_outputs_that_read_it(tile, gem
 
 
 def test_an_outlier_of_any_size_stays_within_the_bound(tile):
-    rng, weight = np.random.default_rng(0), trained((32, 32, 3, 3))
+    rng, weight = fresh_rng(0), trained((32, 32, 3, 3))
     x = near_one((300, 32, 8, 8))
     for image, size in enumerate(np.logspace(0, 4, len(x))):
         x[image, slice(None) if image % 2 else 3, rng.integers(8), rng.integers(8)] *= size
@@ -81,10 +84,10 @@ def test_an_outlier_of_any_size_stays_within_the_bound(tile):
 @pytest.mark.parametrize("kind", hard_data.WEIGHTS)
 @pytest.mark.parametrize("data", hard_data.INPUTS)
 def test_users_data_and_filters(tile, data, kind):
-    rng = np.random.default_rng(tile)
+    rng = fresh_rng(tile)
     pair = hard_data.inputs(rng, (2, 16, 19, 25), 1, data), hard_data.weights(rng, (24, 16, 3, 3), kind)
     for x, weight in (pair, hard_data.in_unlike_units(rng, *pair)):
-        check(fn.conv2d(x, weight, padding=1), x, weight, padding=1)
+        check(fn.conv2d(x, weight, padding=1), x, weight, slack=PROMISED_SLACK, padding=1)
 
 
 def test_a_loud_channel_with_small_weights_hides_no_mark_in_another(tile):
@@ -109,7 +112,7 @@ def test_a_loud_channel_that_some_outputs_ignore_hides_no_mark(tile, loudness, w
 
 @each_layout
 def test_dead_and_partly_read_channels_need_no_fallback(tile, fallbacks, layout):
-    x, weight = normal((2, 37, 29, 40)), trained((29, 37, 3, 3))
+    x, weight = fresh_normal((2, 37, 29, 40)), trained((29, 37, 3, 3))
     weight[:, :3], weight[:2], weight[7, 9] = 0, weight[:2] * 1e-8, 0
     weight[:2, 10:] = 0
     check(fn.conv2d(layout(x), weight, padding=1)[:, 2:], x, weight[2:], padding=1)
@@ -118,7 +121,7 @@ def test_dead_and_partly_read_channels_need_no_fallback(tile, fallbacks, layout)
 
 @eager_and_compiled
 def test_integer_filters_are_exact(wrap):
-    rng = np.random.default_rng(0)
+    rng = fresh_rng(0)
     x, weight = (
         rng.integers(256, size=(1, 32, 40, 40)).astype(FLOAT32),
         hard_data.weights(rng, (32, 32, 3, 3), "integers"),
@@ -137,7 +140,7 @@ def test_integer_filters_are_exact(wrap):
 @each_layout
 def test_padding_and_dilation(tile, options, data, layout):
     x, weight = (
-        layout(hard_data.inputs(np.random.default_rng(1), (2, 9, 23, 90), 1, data)),
+        layout(hard_data.inputs(fresh_rng(1), (2, 9, 23, 90), 1, data)),
         trained((70, 9, 3, 3)),
     )
     # An output in a corner may have a ninth of its neighbours' terms.
@@ -151,7 +154,7 @@ def test_padding_and_dilation(tile, options, data, layout):
 def test_volumes(monkeypatch, tile, size, data, in_depth, layout):
     monkeypatch.setattr(winograd_costs, "depth_pays", lambda *_: in_depth)
     x, weight = (
-        layout(hard_data.inputs(np.random.default_rng(2), (2, 5, *size), 1, data)),
+        layout(hard_data.inputs(fresh_rng(2), (2, 5, *size), 1, data)),
         trained((18, 5, 3, 3, 3)),
     )
     check(fn.conv3d(x, weight, padding=1), x, weight, oracle=conv3d, padding=1)
@@ -175,7 +178,11 @@ def test_transposed_convolutions(mark, channels, outputs, size, stride, padding,
 @pytest.mark.parametrize("dilation", [1, 2])
 @each_layout
 def test_fallback_tiles_get_their_bias_residual_and_epilogue_once(tile, dtype, dilation, layout):
-    x, weight, bias = layout(near_one((2, 32, 20, 31)).astype(dtype)), trained((32, 32, 3, 3)), normal((32,))
+    x, weight, bias = (
+        layout(near_one((2, 32, 20, 31)).astype(dtype)),
+        trained((32, 32, 3, 3)),
+        fresh_normal((32,)),
+    )
     x[1, 4, 9, 9], options = np.nan, {"padding": dilation, "dilation": dilation}
     block = fn.compile(lambda x: np.maximum(fn.conv2d(x, weight, bias, **options) + x * 2, 0) * x + 1)
     wide = x.astype(float)
@@ -191,7 +198,7 @@ def test_a_result_may_overwrite_the_weights_that_the_fallback_reads(tile):
 
 @pytest.mark.parametrize("shape", [(1, 40, 9, 9), (2, 40, 50, 70)], ids=str)
 def test_the_same_bits_on_any_number_of_threads(tile, shape):
-    x, weight = hard_data.inputs(np.random.default_rng(3), shape, 1, "HDR"), trained((130, 40, 3, 3))
+    x, weight = hard_data.inputs(fresh_rng(3), shape, 1, "HDR"), trained((130, 40, 3, 3))
     fn.set_num_threads(1)
     check(expected := fn.conv2d(x, weight, padding=1), x, weight, padding=1)
     for threads in (2, 7, 64):
@@ -201,7 +208,7 @@ def test_the_same_bits_on_any_number_of_threads(tile, shape):
 
 @each_layout
 def test_ordinary_images_need_no_fallback(tile, fallbacks, layout):
-    weight, x = trained((32, 32, 3, 3)), normal((2, 32, 29, 75))
+    weight, x = trained((32, 32, 3, 3)), fresh_normal((2, 32, 29, 75))
     for image in (x, np.maximum(x, 0), x * 1e-20, x * 1e5, x * 0):
         fn.conv2d(layout(image), weight, padding=1)
     assert not fallbacks
@@ -234,20 +241,24 @@ def filters_oracle(x, grad):
 @pytest.mark.parametrize("data", hard_data.INPUTS)
 @pytest.mark.parametrize("gradient", hard_data.INPUTS)
 def test_gradients_on_users_data(data, gradient):
-    rng, weight = np.random.default_rng(4), trained((24, 32, 3, 3))
+    rng, weight = fresh_rng(4), trained((24, 32, 3, 3))
     x, grad = (
         hard_data.inputs(rng, (2, 32, 26, 24), 1, data),
         hard_data.inputs(rng, (2, 24, 26, 24), 1, gradient),
     )
     of_x, of_weight = gradients(x, weight, grad)
-    check(of_x, grad, weight, oracle=conv_transpose2d, slack=3 * SLACK, padding=1)
-    assert_as_right_as_float32(of_weight, filters_oracle, x, grad, slack=SLACK)
+    oracle, sizes = partial(conv_transpose2d, padding=1), (grad, hard_data.mixed_taps(weight))
+    assert_as_right_as_float32(of_x, oracle, grad, weight, slack=PROMISED_SLACK, sizes=sizes)
+    # The guard lets sums cancel to 1/256, which leaves a few times 256 * 2**-24.
+    hard_data.assert_filters_gradient(
+        of_weight, filters_oracle, x, grad, PROMISED_SLACK, has_marks=gradient == "marks"
+    )
 
 
 @pytest.mark.parametrize("mark", [-9999.0, 65535.0, 1e30, -3.4e38])
 @pytest.mark.parametrize("channels", [slice(5, 6), slice(None)], ids=["one", "all"])
 def test_a_mark_whose_outputs_the_loss_masks_does_not_reach_the_filters_gradient(mark, channels):
-    x, grad = near_one((1, 32, 24, 24)), normal((1, 32, 24, 24), seed="gradient")
+    x, grad = near_one((1, 32, 24, 24)), fresh_normal((1, 32, 24, 24), seed="gradient")
     x[0, channels, 9, 10], grad[..., 8:11, 9:12] = mark, 0
     found = gradients(x, trained((32, 32, 3, 3)), grad)[1]
     assert_as_right_as_float32(found, filters_oracle, x, grad, slack=3)
@@ -255,6 +266,6 @@ def test_a_mark_whose_outputs_the_loss_masks_does_not_reach_the_filters_gradient
 
 def test_ordinary_gradients_need_no_direct_sums(monkeypatch):
     monkeypatch.setattr(filter_gradient, "_direct", None)
-    x, grad = np.maximum(normal((4, 32, 24, 24)), 0), normal((4, 48, 24, 24), seed="gradient")
+    x, grad = np.maximum(fresh_normal((4, 32, 24, 24)), 0), fresh_normal((4, 48, 24, 24), seed="gradient")
     found = gradients(x, trained((48, 32, 3, 3)), grad * (grad > 0))[1]
     assert_as_right_as_float32(found, filters_oracle, x, grad * (grad > 0), slack=3)

@@ -6,7 +6,8 @@ import hard_data
 import numpy as np
 import onnx
 import pytest
-from arrays import BFLOAT16, FLOAT16, FLOAT32, assert_same_bits, normal
+from arrays import BFLOAT16, FLOAT16, FLOAT32, assert_same_bits
+from fresh_data import fresh_normal, fresh_rng
 from machines import assert_same_values, each_isa  # noqa: F401
 from onnx_files import model_of
 
@@ -23,7 +24,7 @@ each_half = pytest.mark.parametrize("half", [BFLOAT16, FLOAT16], ids=str)
 
 
 def trained(shape, half, seed="weight"):
-    return (0.05 * normal(shape, seed=seed)).astype(half).astype(FLOAT32)
+    return (0.05 * fresh_normal(shape, seed=seed)).astype(half).astype(FLOAT32)
 
 
 def is_taken(half):
@@ -40,14 +41,14 @@ def product(x, packed, outputs):
 @pytest.mark.parametrize("pairs", [False, True])
 @pytest.mark.usefixtures("each_isa")
 def test_the_bits_are_those_of_float32(half, pairs):
-    rng = np.random.default_rng(0)
+    rng = fresh_rng(0)
     for rows in (1, 1, 1, 2, 3, 4, 5, 6, 7, 8, 9, 23, 24, 50, 131, 251):
         depth, outputs = rng.choice([47, 96, 256, 257, 700]), rng.choice([8, 33, 56, 150, 300])
         x, weight = hard_data.in_unlike_units(
             rng, hard_data.inputs(rng, (rows, depth)), trained((outputs, depth), FLOAT32), decades=1
         )
         x[np.abs(x) > 1e30], x[np.abs(x) < 1e-20] = 0, 0
-        weight, bias = weight.astype(half).astype(FLOAT32), normal((outputs,))
+        weight, bias = weight.astype(half).astype(FLOAT32), fresh_normal((outputs,))
         plain = pack_weights(weight, bias, FLOAT32, pairs)
         for source in (weight, np.asfortranarray(weight.astype(half))):
             packed = pack_weights(source, bias, FLOAT32, pairs, half)
@@ -64,7 +65,7 @@ def test_the_bits_are_those_of_float32(half, pairs):
 @pytest.mark.parametrize("rows", [1, 5, 40])
 @pytest.mark.usefixtures("each_isa", "paired_everywhere")
 def test_a_compiled_function(half, rows):
-    x, weight = normal((rows, 300)), trained((300, 130), half)
+    x, weight = fresh_normal((rows, 300)), trained((300, 130), half)
     for given in (weight, weight.astype(half)):
         compiled = fn.compile(lambda x, given=given: x @ given)
         assert (f"weights in {half}" in compiled.explain(x)) == is_taken(half)
@@ -148,7 +149,7 @@ def test_the_branches_of_an_if_read_16_bits(first, tmp_path):
     body = """y = If(first) <then_branch = a () => (float[] rows) { rows = Gather(table, tokens) },
         else_branch = b () => (float[] sums) { sums = MatMul(x, table) }>"""
     signature = "(bool first, int64[2] tokens, float[2, 2000] x) => (float[] y)"
-    model, x = opened(model_of(signature, body, table=table), tmp_path), normal((2, 2000))
+    model, x = opened(model_of(signature, body, table=table), tmp_path), fresh_normal((2, 2000))
     assert weight_types(model) == {"table": BFLOAT16}
     found = model(np.array(first), tokens, x)
     assert found.dtype == FLOAT32
@@ -156,7 +157,7 @@ def test_the_branches_of_an_if_read_16_bits(first, tmp_path):
 
 
 def test_a_float16_file(tmp_path):
-    x, weight = normal((3, 200), FLOAT16), trained((200, 200), FLOAT16).astype(FLOAT16)
+    x, weight = fresh_normal((3, 200), FLOAT16), trained((200, 200), FLOAT16).astype(FLOAT16)
     body = "hidden = MatMul(x, w) positive = Relu(hidden) y = MatMul(positive, w)"
     model = opened(model_of("(float16[3, 200] x) => (float16[] y)", body, w=weight), tmp_path)
     assert model.explain({"x": x}).count("weights in float16") == 2 * is_taken(FLOAT16)
@@ -167,7 +168,10 @@ def test_a_float16_file(tmp_path):
 def test_merged_layers_of_any_types_give_their_weights_back(tmp_path):
     """`b` is merged twice, so it must outlast the first merge. `c` is dropped before the last."""
     kinds = {"a": BFLOAT16, "b": BFLOAT16, "c": FLOAT16, "d": FLOAT32, "e": BFLOAT16}
-    weights, x = {name: trained((300, 300), kind, name) for name, kind in kinds.items()}, normal((2, 300))
+    weights, x = (
+        {name: trained((300, 300), kind, name) for name, kind in kinds.items()},
+        fresh_normal((2, 300)),
+    )
     body = """xa = MatMul(x, a) xb = MatMul(x, b) xc = MatMul(x, c) first = Concat<axis = 0>(xa, xb, xc)
         fd = MatMul(first, d) fe = MatMul(first, e) z = Concat<axis = 0>(fd, fe)
         zb = MatMul(z, b) ze = MatMul(z, e) y = Concat<axis = 0>(zb, ze)"""

@@ -4,7 +4,8 @@ import hard_data
 import numpy as np
 import oracles
 import pytest
-from arrays import FLOAT32, assert_same_bits, assert_within, normal
+from arrays import FLOAT32, assert_same_bits, assert_within
+from fresh_data import fresh_normal, fresh_rng
 from hard_data import assert_as_right_as_float32
 from machines import each_isa  # noqa: F401
 
@@ -34,7 +35,7 @@ def is_paired(weight):
 
 @pytest.mark.parametrize("kind", hard_data.WEIGHTS)
 def test_only_weights_that_look_trained_are_paired(kind):
-    rng = np.random.default_rng(0)
+    rng = fresh_rng(0)
     weight = hard_data.weights(rng, (130, 300), kind)
     for given in (weight, hard_data.in_unlike_units(rng, weight, weight)[1]):
         is_table = kind == "integers" and given is weight
@@ -45,7 +46,7 @@ def test_only_weights_that_look_trained_are_paired(kind):
 
 def test_one_odd_output_is_enough_to_keep_a_layer_plain():
     for odd in (np.eye(300)[7] / 3, np.arange(1, 301) * (-1) ** np.arange(300), np.full(300, np.inf)):
-        weight = normal((130, 300))
+        weight = fresh_normal((130, 300))
         weight[129] = odd
         assert not is_paired(weight)
     weight[129] = weight[:, 5] = 0
@@ -55,7 +56,7 @@ def test_one_odd_output_is_enough_to_keep_a_layer_plain():
 @pytest.mark.parametrize("kind", hard_data.WEIGHTS)
 @pytest.mark.parametrize("rows", [3, 64])
 def test_the_default_on_users_data(kind, rows):
-    rng = np.random.default_rng(1)
+    rng = fresh_rng(1)
     for data in hard_data.INPUTS:
         pair = hard_data.inputs(rng, (rows, 300), 1, data), hard_data.weights(rng, (100, 300), kind)
         for x, weight in (pair, hard_data.in_unlike_units(rng, *pair)):
@@ -64,7 +65,7 @@ def test_the_default_on_users_data(kind, rows):
 
 @each_precision
 def test_the_log_of_a_filter_bank(precision):
-    rng = np.random.default_rng(2)
+    rng = fresh_rng(2)
     power = (rng.standard_normal((298, 201)) ** 2 * np.where(np.arange(201) < 100, 1e3, 1e-9)).astype(FLOAT32)
     bank = hard_data.weights(rng, (128, 201), "filter bank")
     found = fn.compile(lambda x: np.log(x @ bank.T + 2**-24), precision=precision)(power)
@@ -75,21 +76,21 @@ def test_the_log_of_a_filter_bank(precision):
 @pytest.mark.parametrize("value", [1.7e9, -3.4e38])
 @pytest.mark.parametrize("unread", [9, slice(20, 40)], ids=["one", "many"])
 def test_features_that_no_output_reads_have_no_effect(precision, value, unread):
-    x, weight = normal((64, 128)), normal((128, 128)) / 11
+    x, weight = fresh_normal((64, 128)), fresh_normal((128, 128)) / 11
     x[:, unread], weight[:, unread] = value, 0
     assert_as_right_as_float32(layer(weight, precision)(x), product, x, weight, slack=SLACK[precision])
 
 
 @pytest.mark.parametrize("value", [np.inf, np.nan])
 def test_zero_weights_still_make_nan_of_what_is_not_finite(value):
-    x, weight = normal((64, 128)), normal((128, 128))
+    x, weight = fresh_normal((64, 128)), fresh_normal((128, 128))
     x[5, 9], weight[:, 9] = value, 0
     assert_as_right_as_float32(layer(weight)(x), product, x, weight, slack=2)
 
 
 @pytest.mark.parametrize("count", [1, 8, 9, 16])
 def test_features_that_one_output_does_not_read_have_no_effect_on_it(count):
-    x, weight = normal((64, 1024)), normal((128, 1024)) / 32
+    x, weight = fresh_normal((64, 1024)), fresh_normal((128, 1024)) / 32
     x[:, :count], weight[77, :count] = 1.7e9, 0
     assert is_paired(weight) == (count <= 8)
     assert_as_right_as_float32(layer(weight)(x), product, x, weight, slack=2)
@@ -97,7 +98,7 @@ def test_features_that_one_output_does_not_read_have_no_effect_on_it(count):
 
 @each_precision
 def test_integer_tables_are_exact(precision):
-    rng = np.random.default_rng(3)
+    rng = fresh_rng(3)
     counts, table = (
         hard_data.inputs(rng, (64, 128), 1, "integers"),
         hard_data.weights(rng, (128, 128), "integers"),
@@ -107,7 +108,7 @@ def test_integer_tables_are_exact(precision):
 
 
 def test_one_hot_rows_pick_trained_weights_exactly():
-    assert_same_bits(layer(table := normal((100, 128)))(np.eye(128, dtype=FLOAT32)), table.T)
+    assert_same_bits(layer(table := fresh_normal((100, 128)))(np.eye(128, dtype=FLOAT32)), table.T)
 
 
 def relative_error(found, exact):
@@ -118,8 +119,8 @@ def relative_error(found, exact):
 @pytest.mark.parametrize("decades", [0.5, 1, 3, 5])
 @pytest.mark.parametrize("window", [(), (1, 1), (3, 3), (1, 5)], ids=str)
 def test_fast_balances_features_in_unlike_units(decades, window):
-    x, weight = normal((1, 128, 16, 16) if window else (64, 128)), normal((96, 128, *window))
-    x, weight = hard_data.in_unlike_units(np.random.default_rng(4), x, weight, decades=decades)
+    x, weight = fresh_normal((1, 128, 16, 16) if window else (64, 128)), fresh_normal((96, 128, *window))
+    x, weight = hard_data.in_unlike_units(fresh_rng(4), x, weight, decades=decades)
     function, oracle = (fn.conv2d, oracles.conv2d) if window else (product, product)
     # Along one axis, Winograd's method in float32 would be quicker.
     options = {"algorithm": "direct"} if window == (1, 5) else {}
@@ -131,7 +132,7 @@ def test_fast_balances_features_in_unlike_units(decades, window):
 @where_fast_applies
 @pytest.mark.parametrize("data", ["marks", "no data in a region", "HDR", "masked"])
 def test_fast_convolutions_keep_outliers_to_their_windows(data):
-    x, weight = hard_data.inputs(np.random.default_rng(5), (2, 64, 30, 30), 1, data), normal((64, 64, 3, 3))
+    x, weight = hard_data.inputs(fresh_rng(5), (2, 64, 30, 30), 1, data), fresh_normal((64, 64, 3, 3))
     found = fn.conv2d(x, weight, precision="fast")
     assert not np.array_equal(found, fn.conv2d(x, weight), equal_nan=True)
     assert_as_right_as_float32(found, oracles.conv2d, x, weight, slack=2000)
@@ -139,10 +140,10 @@ def test_fast_convolutions_keep_outliers_to_their_windows(data):
 
 @pytest.mark.parametrize("oddity", ["unlike units", "masked garbage"])
 def test_fast_attention_on_uneven_keys_and_values(oddity):
-    q, k, v = (normal((2, 128, 64), seed=name) for name in "qkv")
+    q, k, v = (fresh_normal((2, 128, 64), seed=name) for name in "qkv")
     shown = np.arange(128) < 100
     if oddity == "unlike units":
-        q[1], k[1] = hard_data.in_unlike_units(np.random.default_rng(6), q[1], k[1])
+        q[1], k[1] = hard_data.in_unlike_units(fresh_rng(6), q[1], k[1])
     else:
         v[1, ~shown] = 1e9
     found = fn.compile(fn.attention, precision="fast")(q, k, v, shown)

@@ -3,7 +3,8 @@
 import ml_dtypes
 import numpy as np
 import pytest
-from arrays import assert_same_bits, normal
+from arrays import assert_same_bits
+from fresh_data import fresh_normal, fresh_rng
 from hard_data import inputs
 from onnx_files import model_of
 
@@ -68,7 +69,7 @@ def new_rows(rng, tokens, heads, width, dtype=np.float32):
     ("width", "name", "dtype"), [(64, "float", "f"), (21, "float", "f"), (6, "double", "d")]
 )
 def test_a_prompt_and_its_tokens_take_one_plan(prepared, body, heads, width, name, dtype):
-    model, rng = masked_model(body, width, heads, name), np.random.default_rng(0)
+    model, rng = masked_model(body, width, heads, name), fresh_rng(0)
     keys = values = np.zeros((2, GROUPS, 0, width), dtype)
     for tokens in TOKENS:
         feed = new_rows(rng, tokens, heads, width, dtype) | {"pk": keys, "pv": values}
@@ -114,7 +115,7 @@ def run_grouped(model, rows, keys, values, lengths, buffers=None):
 
 @pytest.mark.parametrize("room", [0, 900])
 def test_group_query_attention_takes_one_plan(prepared, room):
-    model, rng, total = grouped_model(), np.random.default_rng(0), 0
+    model, rng, total = grouped_model(), fresh_rng(0), 0
     keys = values = np.full((2, GROUPS, room, 16), np.nan, "f")
     history = [np.zeros((2, GROUPS, 0, 16), "f")] * 2
     for tokens in TOKENS:
@@ -129,7 +130,7 @@ def test_group_query_attention_takes_one_plan(prepared, room):
 
 @pytest.mark.parametrize("tokens", [4, 30])
 def test_nans_in_the_padding_of_a_prompt_stay_there(tokens):
-    rows, empty = new_rows(np.random.default_rng(0), tokens, 6, 16), np.zeros((2, GROUPS, 0, 16), "f")
+    rows, empty = new_rows(fresh_rng(0), tokens, 6, 16), np.zeros((2, GROUPS, 0, 16), "f")
     expected = attention(*rows.values(), causal(tokens, tokens))
     rows["k"][0, :, 2:] = rows["v"][0, :, 2:] = np.nan
     y, _, values = run_grouped(grouped_model(), rows, empty, empty, [2, tokens])
@@ -138,8 +139,8 @@ def test_nans_in_the_padding_of_a_prompt_stay_there(tokens):
 
 
 def token_feed(past):
-    feed = new_rows(np.random.default_rng(0), 1, 2, 32) | {"mask": np.zeros((1, past + 1), "f")}
-    return feed | {name: normal((2, GROUPS, past, 32), seed=name) for name in ("pk", "pv")}
+    feed = new_rows(fresh_rng(0), 1, 2, 32) | {"mask": np.zeros((1, past + 1), "f")}
+    return feed | {name: fresh_normal((2, GROUPS, past, 32), seed=name) for name in ("pk", "pv")}
 
 
 def test_hidden_spans_huge_values_and_pasts_in_any_order():
@@ -167,7 +168,7 @@ def test_a_past_may_be_empty_without_attention(lengths, summed):
     body = f"keys = Concat<axis=2>(pk, k) y = ReduceSum<keepdims=0>({summed})"
     model = load("(float[2, 2, past, 8] pk, float[2, 2, 1, 8] k) => (float y, float keys)", body)
     for length in lengths:
-        feed = {"pk": normal((2, 2, length, 8)), "k": normal((2, 2, 1, 8), seed="k")}
+        feed = {"pk": fresh_normal((2, 2, length, 8)), "k": fresh_normal((2, 2, 1, 8), seed="k")}
         y, keys = model.run(None, feed)
         assert_same_bits(keys, np.concatenate(list(feed.values()), 2))
         np.testing.assert_allclose(y, (feed | {"keys": keys})[summed].sum(dtype=float), atol=1e-4)
@@ -188,7 +189,7 @@ def test_caches_of_half_floats_take_one_plan(prepared, name, dtype, computes_row
     if computes_rows:
         body = "nk = Neg(k) nv = Neg(v) " + body.replace(", k", ", nk").replace(", v)", ", nv)")
         body = body.replace("nk, v,", "nk, nv,").replace("nkeys", "keys")
-    model, rng = masked_model(body, width, heads, name), np.random.default_rng(0)
+    model, rng = masked_model(body, width, heads, name), fresh_rng(0)
     keys = values = np.zeros((2, GROUPS, 0, width), dtype)
     for tokens in TOKENS:
         feed = new_rows(rng, tokens, heads, width, dtype) | {"pk": keys, "pv": values}
@@ -202,7 +203,7 @@ def test_caches_of_half_floats_take_one_plan(prepared, name, dtype, computes_row
 
 @pytest.mark.parametrize(("name", "dtype"), [("float", np.float32), *HALVES])
 def test_a_present_in_its_pasts_buffer_only_gains_rows(name, dtype):
-    model, rng, total = grouped_model(name), np.random.default_rng(0), 0
+    model, rng, total = grouped_model(name), fresh_rng(0), 0
     keys, values = np.full((2, 2, GROUPS, 900, 16), np.nan, dtype)
     history = [keys.copy(), values.copy()]
     for tokens in TOKENS:
@@ -217,7 +218,7 @@ def test_a_present_in_its_pasts_buffer_only_gains_rows(name, dtype):
 
 
 def test_group_query_attention_in_float16_takes_one_plan(prepared):
-    model, rng = grouped_model("float16"), np.random.default_rng(0)
+    model, rng = grouped_model("float16"), fresh_rng(0)
     keys = values = np.zeros((2, GROUPS, 0, 16), "e")
     for tokens in (30, 1, 1):
         rows, total = new_rows(rng, tokens, 6, 16, "e"), keys.shape[2] + tokens
@@ -231,7 +232,7 @@ def test_a_past_of_float16_may_be_empty_without_attention(lengths):
     signature = "(float16[2, 2, past, 8] pk, float16[2, 2, 1, 8] k) => (float16 keys)"
     model = load(signature, "new = Neg(k) keys = Concat<axis=2>(pk, new)")
     for length in lengths:
-        past, new = (normal((2, 2, count, 8)).astype("e") for count in (length, 1))
+        past, new = (fresh_normal((2, 2, count, 8)).astype("e") for count in (length, 1))
         assert_same_bits(model(past, new), np.concatenate([past, -new], 2))
 
 
@@ -241,8 +242,8 @@ def run_bound_in_place(model, rows, keys, values, lengths):
 
 @pytest.mark.parametrize("places", [(0, 1), (1, 0), (0, 2), (2, 1)])
 def test_presents_may_be_bound_to_either_past_with_sequences_of_two_lengths(places):
-    model, rows = grouped_model(), new_rows(np.random.default_rng(0), 1, 6, 16)
-    memory, lengths = normal((3, 2, GROUPS, 400, 16)), [300, 7]
+    model, rows = grouped_model(), new_rows(fresh_rng(0), 1, 6, 16)
+    memory, lengths = fresh_normal((3, 2, GROUPS, 400, 16)), [300, 7]
     expected = run_grouped(model, rows, *memory[:2], lengths)
     buffers = {"keys": memory[places[0]], "values": memory[places[1]]}
     y, *presents = run_grouped(model, rows, *memory[:2], lengths, buffers)
@@ -263,7 +264,7 @@ def test_a_longer_present_may_start_where_its_past_does():
 
 @pytest.mark.parametrize(("past", "is_shared"), [(100, False), (4095, True)])
 def test_only_long_presents_share_blocks(past, is_shared):
-    model, feed = masked_model(SPELLED_OUT, 128, 2), new_rows(np.random.default_rng(0), 1, 2, 128)
+    model, feed = masked_model(SPELLED_OUT, 128, 2), new_rows(fresh_rng(0), 1, 2, 128)
     cache = np.full((2, GROUPS, past, 128), 3, "f")
     feed |= {"mask": np.zeros((1, past + 1), "f"), "pk": cache, "pv": -cache}
     y, keys, values = model.run(None, feed)

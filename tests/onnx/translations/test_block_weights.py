@@ -5,7 +5,8 @@ import pickle
 import numpy as np
 import onnx
 import pytest
-from arrays import assert_same_bits, assert_within, normal
+from arrays import assert_same_bits, assert_within
+from fresh_data import fresh_normal, fresh_rng
 from hard_data import exact_in_bytes
 from machines import each_integer_isa, int16_on_any_cpu  # noqa: F401
 from ml_dtypes import bfloat16, iinfo, int4, uint4
@@ -29,9 +30,9 @@ def packed(fields, bits):
 
 def in_bytes(columns, depth, block, bits, has_zeros, scale_type="f"):
     """Return the weights of ONNX Runtime's operators, and the matrix that they stand for."""
-    rng, blocks = np.random.default_rng(depth), -(-depth // block)
+    rng, blocks = fresh_rng(depth), -(-depth // block)
     codes, zeros = (rng.integers(2**bits, size=(columns, count)) for count in (blocks * block, blocks))
-    scales = normal((columns, blocks)).astype(scale_type).astype("f")
+    scales = fresh_normal((columns, blocks)).astype(scale_type).astype("f")
     weights = {"w": packed(codes, bits), "s": scales} | ({"z": packed(zeros, bits)} if has_zeros else {})
     levels = codes - (zeros.repeat(block, 1) if has_zeros else 2 ** (bits - 1))
     return weights, (levels * scales.astype(float).repeat(block, 1))[:, :depth]
@@ -46,10 +47,10 @@ def layer(columns, depth, block, bits, level, has_zeros=False, scale_type="f"):
 
 def in_tensors(shape, axis, block, dtype, has_zeros):
     """Return the inputs of a blocked DequantizeLinear, and its result."""
-    rng, info = np.random.default_rng(0), iinfo(dtype)
+    rng, info = fresh_rng(0), iinfo(dtype)
     grid = [-(-length // block) if at == axis else length for at, length in enumerate(shape)]
     codes, zeros = (rng.integers(int(info.min), int(info.max) + 1, size) for size in (shape, grid))
-    weights = {"w": codes.astype(dtype), "s": normal(tuple(grid))}
+    weights = {"w": codes.astype(dtype), "s": fresh_normal(tuple(grid))}
     weights |= {"z": zeros.astype(dtype)} if has_zeros else {}
     place = np.arange(shape[axis]) // block
     return weights, (codes - has_zeros * zeros.take(place, axis)) * weights["s"].astype(float).take(
@@ -69,7 +70,7 @@ def test_eight_bit_weights(depth, block, has_zeros, level):
     model, matrix = layer(275, depth, block, 8, level, has_zeros)
     rounds = level == 4 and block > 16
     for rows in (1, 2, 3, 4, 5, 9, 251):
-        assert_product(model(x := normal((rows, depth))), x, matrix.T, rounds)
+        assert_product(model(x := fresh_normal((rows, depth))), x, matrix.T, rounds)
     text = model.explain({"x": x})
     assert steps(text) == ["nibble_product"] and ("int16" in text) == rounds
     assert_same_bits(pickle.loads(pickle.dumps(model))(x), model(x))
@@ -80,14 +81,14 @@ def test_eight_bit_weights(depth, block, has_zeros, level):
 def test_scales_that_a_half_type_holds(scale_type, level):
     model, matrix = layer(1101, 512, 32, 4, level, scale_type=scale_type)
     for rows in (1, 7):
-        assert_product(model(x := exact_in_bytes(normal((rows, 512)))), x, matrix.T, level == 4)
+        assert_product(model(x := exact_in_bytes(fresh_normal((rows, 512)))), x, matrix.T, level == 4)
 
 
 def test_a_layer_of_float16():
     weights, matrix = in_bytes(20, 64, 32, 4, False, np.float16)
     body = "y = com.microsoft.MatMulNBits<K=64, N=20, bits=4, block_size=32>(x, w, s)"
     model = loaded("float16[n, 64] x", body, "float16", w=weights["w"], s=weights["s"].astype(np.float16))
-    x = normal((3, 64)).astype(np.float16)
+    x = fresh_normal((3, 64)).astype(np.float16)
     np.testing.assert_allclose(found := model(x), x @ matrix.T, 1e-3, 1e-3)
     assert found.dtype == np.float16 and "nibble_product" in model.explain({"x": x})
 
@@ -95,7 +96,7 @@ def test_a_layer_of_float16():
 @pytest.mark.parametrize("scale_type", ["f", bfloat16])
 def test_scales_are_held_once_and_outlast_packing(scale_type):
     model, matrix = layer(4099, 512, 32, 4, 0, scale_type=scale_type)
-    assert_product(model(x := normal((2, 512))), x, matrix.T)
+    assert_product(model(x := fresh_normal((2, 512))), x, matrix.T)
     assert len(model._engine.shelf._dropped) == 2
     assert_same_bits(pickle.loads(pickle.dumps(model))(x), model(x))
 
@@ -103,7 +104,7 @@ def test_scales_are_held_once_and_outlast_packing(scale_type):
 @pytest.mark.parametrize("bits", [4, 8])
 def test_a_rounded_row_does_not_depend_on_its_batch(bits):
     model, matrix = layer(70, 1100, 64, bits, 4, True)
-    x = normal((11, 1100))
+    x = fresh_normal((11, 1100))
     x[0, ::97] *= 1e3
     x[1], x[2], x[3], x[4] = 0, x[2] * 1e-25, x[3] * 1e30, 7
     x = exact_in_bytes(x) if bits == 4 else x
@@ -145,7 +146,7 @@ def test_dequantized_blocks_stay_narrow_before_a_product(dtype, has_zeros, shape
     weights, matrix = in_tensors(shape, 0, 32, dtype, has_zeros)
     body = f"m = DequantizeLinear<axis=0, block_size=32>({', '.join(weights)})  y = MatMul(x, m)"
     model = loaded(f"float[n, {shape[0]}] x", body, **weights)
-    assert_product(model(x := normal((3, shape[0]))), x, matrix)
+    assert_product(model(x := fresh_normal((3, shape[0]))), x, matrix)
     assert steps(model.explain({"x": x})) == ["nibble_product"]
 
 
@@ -189,7 +190,7 @@ def test_the_branches_of_an_if_read_narrow_weights():
                    else_branch = no () => (float b) {
                        own = DequantizeLinear<axis=0, block_size=32>(w, s, z)
                        p = MatMul(x, own)  b = Neg(p) }>"""
-    model, x = loaded("float[2, 64] x, bool c", body, **weights), normal((2, 64))
+    model, x = loaded("float[2, 64] x, bool c", body, **weights), fresh_normal((2, 64))
     assert_product(model(x, np.array(True)), x, matrix)
     assert_product(model(x, np.array(False)), -x, matrix)
     assert "nibble_product" in model.explain({"x": x, "c": np.array(True)})
@@ -219,7 +220,7 @@ def test_a_block_size_that_does_not_fit_the_scales_is_refused(dtype, block):
     weights, _ = in_tensors((64, 20), 0, 32, dtype, False)
     body = f"m = DequantizeLinear<axis=0, block_size={block}>(w, s)  y = MatMul(x, m)"
     with pytest.raises(ValueError, match=rf"blocks of {block} need scales .* not \(2, 20\)"):
-        loaded("float[2, 64] x", body, **weights)(normal((2, 64)))
+        loaded("float[2, 64] x", body, **weights)(fresh_normal((2, 64)))
 
 
 @pytest.mark.parametrize(
@@ -238,4 +239,4 @@ def test_an_input_that_does_not_fit_the_blocks_is_named(name, wrong, words):
     weights = in_bytes(3, 64, 32, 4, True)[0] | {"g": np.zeros(64, "i4"), "b": np.ones(3, "f"), name: wrong}
     body = "y = com.microsoft.MatMulNBits<K=64, N=3, block_size=32>(x, w, s, z, g, b)"
     with pytest.raises(ValueError, match=words):
-        loaded("float[2, 64] x", body, **weights)(normal((2, 64)))
+        loaded("float[2, 64] x", body, **weights)(fresh_normal((2, 64)))

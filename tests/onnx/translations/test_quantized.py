@@ -5,7 +5,8 @@ import pickle
 
 import numpy as np
 import pytest
-from arrays import FLOAT32, assert_same_bits, assert_within, normal
+from arrays import FLOAT32, assert_same_bits, assert_within
+from fresh_data import fresh_normal, fresh_rng
 from hard_data import exact_in_bytes
 from machines import each_integer_isa, int16_on_any_cpu  # noqa: F401
 from onnx_files import model_of
@@ -22,7 +23,7 @@ PAIRS = list(itertools.product(["uint8", "int8"], repeat=2))
 
 def integers(shape, dtype, seed=0):
     """Half of them are at the ends of the range, where vpmaddubsw would saturate."""
-    rng, info = np.random.default_rng(seed), np.iinfo(dtype)
+    rng, info = fresh_rng(seed), np.iinfo(dtype)
     ends, others = rng.choice([info.min, info.max], shape), rng.integers(info.min, info.max, shape)
     return np.where(rng.random(shape) < 0.5, ends, others).astype(dtype)
 
@@ -76,7 +77,7 @@ def test_neighbours_at_the_edge_of_saturating(weights, zero):
 @pytest.mark.parametrize("share", [0.02, 0.2])
 def test_a_convolution_with_a_few_high_bytes(share):
     weight, x = integers((70, 22, 3, 3), "int8"), integers((2, 22, 9, 14), "uint8")
-    x[np.random.default_rng(1).random(x.shape) > share**0.5] = 0
+    x[fresh_rng(1).random(x.shape) > share**0.5] = 0
     model = loaded("uint8[2, 22, 9, 14] x", "int32", "y = ConvInteger<pads=[1, 1, 1, 1]>(x, w)", w=weight)
     assert_same_bits(model(x), conv2d(x.astype(float), weight, None, padding=1).astype(np.int32))
 
@@ -88,7 +89,7 @@ def test_runs_at_the_edge_of_overflowing_int16(size, width, level, share):
     """Against weights of -128, runs of 8 words hold bytes of 16, and runs of 4 words hold those of 32."""
     weight, x = integers((80, 64, size, size), "int8"), np.full((1, 64, 13, width), level - 1, np.uint8)
     weight[3], weight[70] = -128, 127
-    rng = np.random.default_rng(level)
+    rng = fresh_rng(level)
     is_high = (rng.random((1, 4, 13, width)) < share).repeat(16, 1)
     x[is_high] = rng.choice([level + 1, 2 * level, 255], x.shape)[is_high]
     body = f"y = ConvInteger<pads={[size // 2] * 4}>(x, w)"
@@ -204,7 +205,7 @@ def test_qlinear_operators(left, right):
 
 
 def test_a_dynamically_quantized_layer():
-    weight, bias = integers((96, 50), "int8"), normal((50,))
+    weight, bias = integers((96, 50), "int8"), fresh_normal((50,))
     body = """bytes, scale, zero = DynamicQuantizeLinear(x)
         sums = MatMulInteger(bytes, w, zero)
         floats = Cast<to=1>(sums)
@@ -225,12 +226,12 @@ def test_a_dynamically_quantized_layer():
 @pytest.mark.parametrize(("depth", "block"), [(32, 32), (100, 16), (200, 32), (304, 128), (1100, 512)])
 @pytest.mark.parametrize("has_zeros", [False, True])
 def test_four_bit_weights(depth, block, has_zeros, level, precision):
-    rng, blocks, columns = np.random.default_rng(depth), -(-depth // block), 270
+    rng, blocks, columns = fresh_rng(depth), -(-depth // block), 270
     codes, zeros = (
         rng.integers(16, size=(columns, blocks, block)),
         rng.integers(16, size=(columns, blocks + 1)),
     )
-    scales, bias = normal((columns, blocks)), normal((columns,))
+    scales, bias = fresh_normal((columns, blocks)), fresh_normal((columns,))
 
     def packed(halves):
         return (halves[..., :-1:2] | halves[..., 1::2] << 4).astype(np.uint8)
@@ -246,7 +247,7 @@ def test_four_bit_weights(depth, block, has_zeros, level, precision):
     )
     in_bytes = quantizes and level == 4 and block <= 256 and takes_byte_rows(4)
     for rows in (1, 2, 3, 4, 5, 251):
-        x = exact_in_bytes(normal((rows, depth))) if in_bytes else normal((rows, depth))
+        x = exact_in_bytes(fresh_normal((rows, depth))) if in_bytes else fresh_normal((rows, depth))
         norms = np.outer(np.linalg.norm(x, axis=1), np.linalg.norm(weight, axis=1))
         terms = abs(x) @ abs(weight.T) + abs(bias)
         assert_within(model(x), x @ weight.T + bias, 1e-4 * norms if quantizes else 1e-6 * terms)
@@ -268,7 +269,7 @@ def four_bit_layer(codes, scales, level=0, after="y = Identity(p)", precision="d
 def test_rows_of_bytes_err_by_half_a_step_and_never_overflow(level, precision, rows):
     if not takes_byte_rows(4):
         pytest.skip("the rows have 16 bits here")
-    codes, x = np.random.default_rng(0).integers(16, size=(40, 832)), normal((1, rows, 832))
+    codes, x = fresh_rng(0).integers(16, size=(40, 832)), fresh_normal((1, rows, 832))
     codes[0], codes[1] = 15, 0
     model, weight = four_bit_layer(codes, [1] * 40 * 26, level, precision=precision), (codes - 8.0).T
     assert "int8" in model.explain({"x": x})
@@ -291,11 +292,11 @@ def test_a_huge_input_whose_four_bit_weight_is_zero(level, rows, precision):
 
 @pytest.mark.parametrize("kind", ["trained", "one sign", "an unread feature", "a faint feature", "sparse"])
 def test_fast_quantizes_only_for_four_bit_weights_that_look_trained(kind):
-    codes, x = np.random.default_rng(0).integers(16, size=(200, 64)), normal((1, 9, 64))
+    codes, x = fresh_rng(0).integers(16, size=(200, 64)), fresh_normal((1, 9, 64))
     if kind == "one sign":
         codes |= 8
     elif kind == "sparse":
-        codes[normal(codes.shape) < 1.2] = 8
+        codes[fresh_normal(codes.shape) < 1.2] = 8
     elif kind != "trained":
         codes[:, 5], codes[0, 5] = 8, 8 + (kind == "a faint feature")
     model = four_bit_layer(codes, [1] * 400, 1, precision="fast")
@@ -305,7 +306,7 @@ def test_fast_quantizes_only_for_four_bit_weights_that_look_trained(kind):
 @pytest.mark.parametrize("rows", [1, 2, 4, 9])
 @pytest.mark.parametrize("special", [np.nan, np.inf, -np.inf, 3e38])
 def test_four_bit_sums_are_finite_where_plain_ones_are(rows, special):
-    codes, x = np.random.default_rng(0).integers(16, size=(40, 64)), normal((1, rows, 64))
+    codes, x = fresh_rng(0).integers(16, size=(40, 64)), fresh_normal((1, rows, 64))
     x[0, 0, 37] = special
     with np.errstate(invalid="ignore"):
         exact = (x[:, :, None].astype(float) * ((codes - 8) / 64)).sum(-1)
@@ -313,18 +314,19 @@ def test_four_bit_sums_are_finite_where_plain_ones_are(rows, special):
 
 
 def test_four_bit_weights_take_an_epilogue_and_outlast_packing():
-    codes, scales = np.random.default_rng(0).integers(16, size=(520, 512)), normal((520, 16)) / 50
+    codes, scales = fresh_rng(0).integers(16, size=(520, 512)), fresh_normal((520, 16)) / 50
     model = four_bit_layer(codes, scales.ravel(), after="r = Relu(p)  y = Mul(r, r)")
     for shape in ((2, 7), (1, 1), (1, 300)):
-        x = normal((*shape, 512))
+        x = fresh_normal((*shape, 512))
         exact = np.maximum(x @ ((codes - 8) * scales.astype(float).repeat(32, 1)).T, 0) ** 2
-        assert_within(model(x), exact, 1e-4)
+        # Squaring multiplies the product's error by twice the product.
+        assert_within(model(x), exact, 2e-5 * (1 + 2 * exact**0.5))
     assert steps(model.explain({"x": x}))[0].startswith("nibble_product")
     assert_same_bits(pickle.loads(pickle.dumps(model))(x), model(x))
 
 
 def test_four_bit_weights_whose_terms_name_their_blocks():
-    rng, scales, x = np.random.default_rng(0), normal((5, 2)), normal((3, 64))
+    rng, scales, x = fresh_rng(0), fresh_normal((5, 2)), fresh_normal((3, 64))
     codes, order = rng.integers(16, size=(5, 64)), rng.integers(2, size=64).astype(np.int32)
     packed = (codes[:, ::2] | codes[:, 1::2] << 4).astype(np.uint8).reshape(5, 2, 16)
     body = "y = com.microsoft.MatMulNBits<K=64, N=5, bits=4, block_size=32>(x, w, s, z, g)"
@@ -335,7 +337,7 @@ def test_four_bit_weights_whose_terms_name_their_blocks():
 @pytest.mark.parametrize("bits", [2, 8])
 @pytest.mark.parametrize("has_zeros", [False, True])
 def test_weights_of_other_widths(bits, has_zeros):
-    rng, scales, x = np.random.default_rng(bits), normal((5, 3)), normal((4, 90))
+    rng, scales, x = fresh_rng(bits), fresh_normal((5, 3)), fresh_normal((4, 90))
     codes, zeros = rng.integers(2**bits, size=(5, 3, 32)), rng.integers(2**bits, size=(5, 4))
 
     def packed(fields):
@@ -359,7 +361,7 @@ def test_an_addend_with_more_axes_is_no_bias():
     x, weight, addend = (
         integers((3, 4, 2, 2), "uint8"),
         integers((3, 4, 1, 1), "int8"),
-        normal((1, 3, 1, 1, 1)),
+        fresh_normal((1, 3, 1, 1, 1)),
     )
     body = "a = DequantizeLinear(x, s)  b = DequantizeLinear(w, s)  c = Conv(a, b)  y = Add(c, d)"
     model = loaded("uint8[3, 4, 2, 2] x", "float", body, w=weight, s=np.float32(2**-7), d=addend)
@@ -384,13 +386,13 @@ def test_softmax_of_bytes_is_along_the_last_axis(opset):
 
 @pytest.mark.parametrize("grid", [(2,), (2, 20)])
 def test_an_lstm_with_weights_of_bytes(grid):
-    stored, floats = {"b": normal((2, 40))}, {}
+    stored, floats = {"b": fresh_normal((2, 40))}, {}
     for seed, (name, depth) in enumerate([("w", 7), ("r", 5)]):
         codes, zeros = integers((2, depth, 20), "int8", seed), integers(grid, "int8", seed + 2)
-        scales = normal(grid, seed=name) / 300
+        scales = fresh_normal(grid, seed=name) / 300
         stored |= {name: codes, f"{name}s": scales, f"{name}z": zeros}
         floats[name] = ((codes.astype("f") - zeros.reshape(2, 1, -1)) * scales.reshape(2, 1, -1)).mT
-    names, x = ", ".join(['"Sigmoid", "Tanh", "Tanh"'] * 2), normal((6, 3, 7))
+    names, x = ", ".join(['"Sigmoid", "Tanh", "Tanh"'] * 2), fresh_normal((6, 3, 7))
     call = f'LSTM<hidden_size=5, direction="bidirectional", activations=[{names}]>(x, w, r, b'
     body = f'y = com.microsoft.DynamicQuantize{call}, "", "", "", "", ws, wz, rs, rz)'
     plain = loaded("float[t, n, 7] x", "float", f"y = {call})", b=stored["b"], **floats)
