@@ -81,9 +81,9 @@ def oracle_of(layer):
     return lambda x, weight, bias=None: window_oracles.conv(x, weight, bias, *layer[2:], 1)
 
 
-def check(layer, x, weight, slack=SLACK):
+def check(layer, x, weight, slack=SLACK, sizes=None):
     found = CONVOLVE[x.ndim](x, weight, **options_of(layer))
-    assert_as_right_as_float32(found, oracle_of(layer), x, weight, slack=slack)
+    assert_as_right_as_float32(found, oracle_of(layer), x, weight, slack=slack, sizes=sizes)
     return found
 
 
@@ -182,7 +182,9 @@ def test_even_and_uneven_tiles_in_turn(forced, fallbacks, gemm, layer, share, la
         trained(75, layer[0][1], layer[1]),
     )
     x[0, 0, ..., ::37] = 1e6
-    check(layer, x, weight, 3 * SLACK)
+    # Those fill whole columns of an image, which leaves upright tiles even. Lone ones do not.
+    x[-1, -1].flat[::401] = 1e6
+    check(layer, x, weight, 3 * SLACK, (x, hard_data.mixed_taps(weight)))
     assert fallbacks
 
 
