@@ -60,6 +60,8 @@ class Match:
         self.named, self._inside = bindings
         # The values besides the root that the rule replaces.
         self.replacements: dict[Value, Traced] = {}
+        # The matched values that may stay for other users, since they cost little.
+        self.staying: list[Value] = []
 
     def __contains__(self, name: str) -> bool:
         return name in self.named
@@ -150,7 +152,7 @@ class Match:
 
     def require_closed(self) -> None:
         """Decline if a node outside the match reads a value that the replacement does not supply."""
-        supplied = {self.root}.union(*map(self._with_reshapes, self.replacements))
+        supplied = {self.root, *self.staying}.union(*map(self._with_reshapes, self.replacements))
         nodes = {inner.node for inner in self._inside}
         for value in self._inside:
             if value not in supplied and not all(map(nodes.__contains__, value.users)):

@@ -149,11 +149,14 @@ def _root_shape(match: Match) -> Shape:
     return match["gain as used"].shape
 
 
+def _casts(match: Match) -> list[Value]:
+    return [value for name, value in match.named.items() if name in _CASTS]
+
+
 def _require_normalizable(match: Match) -> None:
     source = match["x"]
     require(is_float(source.dtype) and source.like.ndim > 0, "x is not an array of floats")
-    casts = [value for name, value in match.named.items() if name in _CASTS]
-    require(all(np.can_cast(source.dtype, cast.dtype) for cast in casts), "a cast loses digits")
+    require(all(np.can_cast(source.dtype, cast.dtype) for cast in _casts(match)), "a cast loses digits")
     _root_shape(match)
 
 
@@ -217,6 +220,8 @@ def _from_moments(match: Match) -> Traced:
     wanted = {value: place for value, place in named.items() if match.is_used_outside(value)}
     made = match.apply_all(operator, inputs, with_eps(operator, options, _epsilon(match), bool(wanted)))
     match.replacements = {value: made[place] for value, place in wanted.items()}
+    # Every reduction of x in a wider dtype reads the same cast.
+    match.staying = [cast for cast in _casts(match) if cast.node and cast.node.source is match["x"]]
     return _scaled(match, made[0])
 
 

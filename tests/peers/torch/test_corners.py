@@ -181,6 +181,8 @@ NORMS = {
     "centred twice": lambda x: centred(x) / spread(centred(x)).sqrt(),
     "viewed twice": lambda x: centred(x.view(4, 32)) / spread(x.view(4, 32)).sqrt(),
     "moments": norm_by_moments,
+    "beside a deviation": lambda x: (centred(x) / spread(x).sqrt(), x.std()),
+    "beside another variance": lambda x: (norm_by_moments(x), x.var(0) > 1e37),
 }
 
 
