@@ -244,6 +244,8 @@ class Operand(Dispatcher):
     def var(
         self, axis: Axis = None, dtype: DTypeLike | None = None, *, ddof: float = 0, keepdims: bool = False
     ) -> Self:
+        if dtype is not None and np.dtype(dtype).kind in "biu":
+            raise TypeError(f"var: dtype must be a float type, not {np.dtype(dtype)}")
         return self._reduce(reductions.VAR, axis, dtype, keepdims, ddof=ddof)
 
     def std(

@@ -148,3 +148,8 @@ def test_a_method_in_place_gives_what_its_function_does(name):
     expected = getattr(fn if "norm" in name else fn.Tensor, name)(t).numpy()
     assert getattr(t, f"{name}_")() is t
     np.testing.assert_array_equal(t.numpy(), expected)
+
+
+def test_a_variance_in_integers_is_refused():
+    with pytest.raises(TypeError, match="must be a float type, not int32"):
+        fn.Tensor(np.arange(6.0)).var(dtype=np.int32)
