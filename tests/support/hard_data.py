@@ -119,23 +119,18 @@ def mixed_taps(weight):
     return np.where(weight == 0, 0, np.maximum(abs(weight), typical))
 
 
-def assert_filters_gradient(found, oracle, x, grad, slack, has_marks):
+def assert_filters_gradient(found, oracle, x, grad):
     """Winograd's method mixes a filter's taps, so each is judged by the largest terms of any of them.
 
-    A mark among an output's gradients reaches all its channels, even those that are zero under it. It
-    also meets a mark among the inputs of its tile, and one such filter is too few for the guard to notice.
+    The guard lets sums cancel to 1/256, and some dozen roundings of 2**-24 came before that.
     """
     with np.errstate(all="ignore"):
         exact = oracle(x, grad)
         sizes = [np.where(np.isfinite(factor), abs(factor), 0).astype(float) for factor in (x, grad)]
         terms = oracle(*sizes)
-    mixed = tuple(range(1 if has_marks else 2, x.ndim))
-    terms = np.broadcast_to(terms.max(mixed, keepdims=True), terms.shape)
-    if has_marks:
-        of_x, of_grad = (size.max((0, *range(2, x.ndim)), keepdims=True) for size in sizes)
-        terms = np.maximum(terms, of_x * of_grad.swapaxes(0, 1))
+    terms = np.broadcast_to(terms.max(tuple(range(2, x.ndim)), keepdims=True), terms.shape)
     fits = terms < 3e38
-    assert_within(found[fits], exact[fits], slack * 1e-6 * terms[fits] + 1e-37)
+    assert_within(found[fits], exact[fits], 2e-4 * terms[fits] + 1e-37)
 
 
 def exact_in_bytes(x):

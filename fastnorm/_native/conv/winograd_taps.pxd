@@ -3,6 +3,7 @@
 # A tap's gradient errs in proportion to the largest of the sums that it is made from. If it is far smaller
 # than that, then huge inputs that it does not read have cancelled in it, and it is in doubt. Some taps are
 # small by chance, so the doubts are counted for each input channel and for each output channel.
+# All the taps of a filter are hardly ever small by chance, so one such filter puts its channel in doubt.
 
 from libc.math cimport INFINITY
 
@@ -62,20 +63,22 @@ cdef inline void finish_channel(const GradientTaps* job, idx row, real* output_d
     cdef idx plane = job.layers * job.channels * job.columns, c
     cdef vec taps[9]
     cdef vec doubts[9]
-    cdef vec floor, size, doubt
+    cdef vec floor, size, doubt, largest
     cdef real most = 0
     cdef int k
     for k in range(job.tap_count):
         doubts[k] = vzero()
     for c from 0 <= c < job.columns by LANES:
-        floor = transform_sums(job, sums + c, taps) * vsplat(1.0 / 256)
+        floor, largest = transform_sums(job, sums + c, taps) * vsplat(1.0 / 256), vzero()
         for k in range(job.tap_count):
             vstore(job.taps + k * plane + row * job.columns + c, taps[k])
             size = vabs(taps[k])
+            largest = vat_least(largest, size)
             # What is not finite is never left to chance.
             doubt = vless(size, vsplat(INFINITY), vless(size, floor, vsplat(1), vzero()), vsplat(INFINITY))
             doubts[k] = doubts[k] + doubt
             vstore(output_doubts + k * job.columns + c, vload(output_doubts + k * job.columns + c) + doubt)
+        doubts[0] = vless(largest, floor, vsplat(INFINITY), doubts[0])
     for k in range(job.tap_count):
         most = max(most, vsum(doubts[k]))
     job.channel_doubts[row] = most

@@ -332,7 +332,7 @@ def test_the_filters_gradient_on_users_data(forced, layer, data, gradient):
         hard_data.inputs(rng, result_shape(layer, 24), 1, gradient),
     )
     found, oracle = filters_gradient(layer, x, grad), partial(filters_oracle, layer)
-    hard_data.assert_filters_gradient(found, oracle, x, grad, SLACK, has_marks=gradient == "marks")
+    hard_data.assert_filters_gradient(found, oracle, x, grad)
 
 
 @pytest.mark.parametrize("mark", [-9999.0, 1e30])

@@ -249,10 +249,7 @@ def test_gradients_on_users_data(data, gradient):
     of_x, of_weight = gradients(x, weight, grad)
     oracle, sizes = partial(conv_transpose2d, padding=1), (grad, hard_data.mixed_taps(weight))
     assert_as_right_as_float32(of_x, oracle, grad, weight, slack=PROMISED_SLACK, sizes=sizes)
-    # The guard lets sums cancel to 1/256, which leaves a few times 256 * 2**-24.
-    hard_data.assert_filters_gradient(
-        of_weight, filters_oracle, x, grad, PROMISED_SLACK, has_marks=gradient == "marks"
-    )
+    hard_data.assert_filters_gradient(of_weight, filters_oracle, x, grad)
 
 
 @pytest.mark.parametrize("mark", [-9999.0, 65535.0, 1e30, -3.4e38])
@@ -262,6 +259,14 @@ def test_a_mark_whose_outputs_the_loss_masks_does_not_reach_the_filters_gradient
     x[0, channels, 9, 10], grad[..., 8:11, 9:12] = mark, 0
     found = gradients(x, trained((32, 32, 3, 3)), grad)[1]
     assert_as_right_as_float32(found, filters_oracle, x, grad, slack=3)
+
+
+@pytest.mark.parametrize("mark", [-9999.0, 1e6, 1e15])
+def test_marks_among_inputs_and_gradients_that_share_a_tile_but_no_window(mark):
+    x, grad = near_one((1, 32, 24, 24)), fresh_normal((1, 32, 24, 24), seed="gradient")
+    x[0, 5, 8, 8], grad[0, 7, 10, 11] = mark, mark
+    found = gradients(x, trained((32, 32, 3, 3)), grad)[1]
+    hard_data.assert_filters_gradient(found, filters_oracle, x, grad)
 
 
 def test_ordinary_gradients_need_no_direct_sums(monkeypatch):
