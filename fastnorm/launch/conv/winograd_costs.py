@@ -22,6 +22,8 @@ LARGE_FILTERS, _HANDICAPS = 1 << 16, {2: 1.0, 4: 1.1, 6: 1.4}
 LARGE_FETCH_COST = 28
 # Tiles of 6 take so much longer than their multiply-adds say, since their sums are kept short.
 _SHORT_SUMS_COST = 1.13
+# Rounding to int16 is not worth a smaller gain, which an epilogue can turn into a loss.
+_HIGHEST_INT16_COST = 0.95
 # What the transforms in depth cost for each channel. Their blocks lie within a plane, which must fill one.
 _DEPTH_COST, _FEWEST_PLANE_TILES = 6, 9
 # Transformed filters of so many values are not kept, if so many tiles share the cost of making them.
@@ -74,7 +76,7 @@ def int16_pays(sizes: Sizes, tiles: tuple[int, ...], product_cost: float) -> boo
     """Whether these tiles, with products that cost so much, beat the best tiles in float32."""
     rival = choose_tile(sizes, tuple(_HANDICAPS))
     rival_cost = _cost(sizes, rival) * (_SHORT_SUMS_COST if rival == 6 else 1)
-    return _cost(sizes, choose_tile(sizes, tiles), product_cost) < rival_cost
+    return _cost(sizes, choose_tile(sizes, tiles), product_cost) < _HIGHEST_INT16_COST * rival_cost
 
 
 def remaking_pays(sizes: Sizes, tile: int) -> bool:

@@ -40,9 +40,8 @@ def _applies(problem: Problem) -> bool:
 
 
 def _cost(problem: Problem) -> float:
-    """Without VNNI, float32's larger tiles save more on few channels than int16 does."""
-    sizes, module = winograd.sizes_of(problem), kernels.integers[FLOAT32]
-    is_sure = problem.requested == "winograd" or (module.has_byte_dot and not module.byte_dot_saturates)
+    """On few channels, float32's larger tiles save more than int16 does."""
+    sizes, is_sure = winograd.sizes_of(problem), problem.requested == "winograd"
     pays = is_sure or winograd_costs.int16_pays(sizes, _TILES, int16_cost(sizes.channels, sizes.outputs))
     return winograd.cost(problem) if pays else math.inf
 
