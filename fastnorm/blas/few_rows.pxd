@@ -1,10 +1,11 @@
 # Products of one to four rows. Memory limits them, so they read the right factor once, as it lies.
 
 from fastnorm._native.common.product cimport BLOCK_VECTORS, PANEL
+from fastnorm._native.common.rows cimport real_type
 from fastnorm._native.simd.vector cimport (
     CACHE_LINE, LANES, idx, prefetch_far, real, vec, vfma, vload, vload_some, vsplat, vstore, vsums, vzero)
 from fastnorm._native.runtime.job cimport BFLOAT16, FLOAT16, outlined
-from fastnorm.blas.matrix cimport Matrix, is_half, real_type, size_of, vread, vread_whole
+from fastnorm.blas.matrix cimport Matrix, is_half, size_of, vread, vread_whole
 
 cdef enum:
     FEW_ROWS = 4

@@ -7,13 +7,13 @@ from fastnorm._native.common.activation cimport IDENTITY, Activation
 from fastnorm._native.common.counting cimport ceil_div, round_up
 from fastnorm._native.common.cutting cimport REMEMBERING, block_and_split, holds_block, split_range
 from fastnorm._native.common.output_stage cimport OutputRows, write_output_rows, some_rows
-from fastnorm._native.common.product cimport CHUNK, PANEL, Product
-from fastnorm._native.common.rows cimport fill, scale_terms
+from fastnorm._native.common.product cimport CHUNK, MOST_ROWS, PANEL, Product
+from fastnorm._native.common.rows cimport fill, real_type, scale_terms
 from fastnorm._native.common.spans cimport over_rows
 from fastnorm._native.runtime.job cimport Program, Scratch, View, outlined, scratch_of
 from fastnorm._native.simd.vector cimport LANES, elem, idx, real, vsplat, vzero
 from fastnorm.blas.few_rows cimport DOTS, FewRows, gemv_by_dots, gemv_by_lines, gemv_by_panels
-from fastnorm.blas.matrix cimport Matrix, is_half, real_type, size_of, step_along, store_rows, submatrix
+from fastnorm.blas.matrix cimport Matrix, is_half, size_of, step_along, store_rows, submatrix
 from fastnorm.blas.microkernel cimport Widening, multiply_halves, multiply_plain
 from fastnorm.blas.pack cimport Packing, copy_left, pack_piece, pack_right
 from fastnorm.blas.paired cimport ScaledRows, multiply_paired, scale_rows, scaled_rows, unscale
@@ -21,7 +21,6 @@ from fastnorm.blas.paired_columns cimport BY_COLUMNS
 from fastnorm.blas.paired_weights cimport ScaledWeights, scaled_weights
 
 cdef enum:
-    MOST_ROWS = 240
     # The slab of a product of few rows.
     GEMV_TERMS = 2048
     # This keeps rows of scratch out of each other's cache sets.

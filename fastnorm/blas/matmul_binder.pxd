@@ -3,15 +3,15 @@
 from fastnorm._native.common.activation cimport IDENTITY, Activation
 from fastnorm._native.common.counting cimport ceil_div, clamp, even_share, round_up
 from fastnorm._native.common.cutting cimport Cut, Extent, cut_for_team, forget_blocks
-from fastnorm._native.common.product cimport BLOCK_ROWS, CHUNK, PANEL
+from fastnorm._native.common.product cimport BLOCK_ROWS, CHUNK, MOST_ROWS, PANEL
+from fastnorm._native.common.rows cimport real_type
 from fastnorm._native.runtime.job cimport Call, Job, View, Worker, add_phase, outlined, set_work
 from fastnorm._native.simd.vector cimport IS_DOUBLE, LANES, idx, real
 from fastnorm.blas.few_rows cimport FEW_ROWS
 from fastnorm.blas.matmul cimport (
-    BY_BLOCKS, BY_DOTS, BY_LINES, BY_PAIRS, FEWEST_PAIRED_ROWS, FEWEST_SHARING_ROWS, GEMV_TERMS, LEFT,
-    MOST_ROWS, OUT, RESIDUAL, RIGHT, SKEW, Matmul, MatmulJob, matmul_worker, packing_worker,
-    paired_worker)
-from fastnorm.blas.matrix cimport is_half, real_type, size_of, step_along
+    BY_BLOCKS, BY_DOTS, BY_LINES, BY_PAIRS, FEWEST_PAIRED_ROWS, FEWEST_SHARING_ROWS, GEMV_TERMS, LEFT, OUT,
+    RESIDUAL, RIGHT, SKEW, Matmul, MatmulJob, matmul_worker, packing_worker, paired_worker)
+from fastnorm.blas.matrix cimport is_half, size_of, step_along
 from fastnorm.blas.pack cimport slab_of
 from fastnorm.blas.paired cimport PAIRED_ROWS, paired_scratch
 from fastnorm.blas.paired_columns cimport BY_COLUMNS

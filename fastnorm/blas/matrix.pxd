@@ -4,18 +4,13 @@
 from fastnorm._native.simd.halves cimport vget_halves, vput_halves
 from fastnorm._native.simd.vector cimport (
     IS_DOUBLE, LANES, elem, idx, real, vec, vget_spaced, vload, vput)
-from fastnorm._native.runtime.job cimport (
-    BFLOAT16, FLOAT16, FLOAT32, FLOAT64, MOST_AXES, ElementType, View, outlined)
+from fastnorm._native.runtime.job cimport BFLOAT16, FLOAT16, MOST_AXES, View, outlined
 
 # Steps count elements.
 cdef struct Matrix:
     char* data
     int type
     idx row_step, column_step
-
-
-cdef inline ElementType real_type() noexcept nogil:
-    return FLOAT64 if IS_DOUBLE else FLOAT32
 
 
 cdef inline bint is_half(int type) noexcept nogil:

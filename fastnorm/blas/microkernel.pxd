@@ -3,11 +3,12 @@
 from fastnorm._native.common.counting cimport ceil_div
 from fastnorm._native.common.lookahead cimport fetch_some
 from fastnorm._native.common.product cimport (
-    BLOCK_ROWS, BLOCK_VECTORS, NO_TAPS, PANEL, TAPS_LEFT, TAPS_RIGHT, Product, add_term)
+    BLOCK_ROWS, BLOCK_VECTORS, NO_TAPS, PANEL, TAPS_LEFT, TAPS_RIGHT, Product, add_term, takes_six_rows)
+from fastnorm._native.common.rows cimport real_type
 from fastnorm._native.simd.vector cimport (
     CACHE_LINE, LANES, idx, prefetch_far, real, vec, vload, vstore, vzero)
 from fastnorm._native.runtime.job cimport BFLOAT16, FLOAT16, outlined
-from fastnorm.blas.matrix cimport is_half, real_type, size_of, vread_whole
+from fastnorm.blas.matrix cimport is_half, size_of, vread_whole
 
 # A right factor of a half type. The first block of rows widens each piece of a panel in its registers, and
 # leaves it in `widened` for the other blocks.
@@ -64,8 +65,7 @@ cdef inline idx multiply_block(int type, int vectors, int form, const Product* p
     """Return how many rows it took."""
     cdef real* result = product.result + row * product.pitch + column
     cdef idx left_over = product.rows - row
-    # Two blocks of four rows keep the units busier than six rows and two.
-    if left_over > 8 or 4 < left_over <= 6:
+    if takes_six_rows(left_over):
         microkernel(type, 6, vectors, form, product, row, piece, result)
         return 6
     if left_over > 2:

@@ -2,10 +2,11 @@
 
 from fastnorm._native.common.counting cimport ceil_div, even_share, round_up
 from fastnorm._native.common.product cimport BLOCK_VECTORS, CHUNK, MOST_TERMS, PANEL
+from fastnorm._native.common.rows cimport real_type
 from fastnorm._native.simd.vector cimport LANES, idx, real, vec, vstore, vtranspose, vzero
 from fastnorm._native.runtime.job cimport (
     BFLOAT16, FLOAT16, Call, Job, Scratch, add_phase, elements_of, outlined, scratch_of, set_work)
-from fastnorm.blas.matrix cimport Matrix, is_half, real_type, store_rows, submatrix, transposed, vread
+from fastnorm.blas.matrix cimport Matrix, is_half, store_rows, submatrix, transposed, vread
 from fastnorm.blas.paired_weights cimport ScaledWeights, scale_panel, scaled_weights
 from fastnorm.executor.signatures.products cimport (
     PackCall, ScaleWeightsCall, read_pack_call, read_scale_weights_call)

@@ -6,12 +6,13 @@ from libc.string cimport memcpy
 
 from fastnorm._native.common.counting cimport round_up
 from fastnorm._native.common.product cimport BLOCK_VECTORS, PANEL
+from fastnorm._native.common.rows cimport real_type
 from fastnorm._native.simd.bits cimport vint, vint_subtract
 from fastnorm._native.simd.vector cimport (
     LANES, idx, real, vec, vfma, vless, vload, vnarrow, vsplat, vstart_sum, vstore, vwiden, vzero, wide,
     wide_sum)
 from fastnorm._native.runtime.job cimport BFLOAT16, FLOAT16, outlined
-from fastnorm.blas.matrix cimport real_type, size_of, vread_whole
+from fastnorm.blas.matrix cimport size_of, vread_whole
 from fastnorm.blas.paired_columns cimport BY_COLUMNS
 
 cdef extern from * nogil:

@@ -8,7 +8,7 @@ from fastnorm._native.attention.masks cimport (
     Mask, Shown, largest_packed, largest_size, shown_by_row, shown_to_block, weighty_keys)
 from fastnorm._native.attention.scores cimport adjust_scores, exponentiate, scale_scores
 from fastnorm._native.common.counting cimport ceil_div, round_up
-from fastnorm._native.common.product cimport CHUNK, NO_TAPS, PANEL, Product
+from fastnorm._native.common.product cimport CHUNK, MOST_ROWS, NO_TAPS, PANEL, Product
 from fastnorm._native.common.quantized cimport Quantizer, block_of_terms, column_words, row_words
 from fastnorm._native.common.rows cimport fill
 from fastnorm._native.elementwise.lines cimport largest_of
@@ -16,7 +16,7 @@ from fastnorm._native.simd.vector cimport (
     LANES, idx, real, vec, vfma, vload_some, vsplat, vstore, vsum, vzero)
 from fastnorm._native.runtime.job cimport BOOL, Program, Scratch, View, outlined, scratch_of
 from fastnorm.blas.matmul cimport (
-    LEFT, MOST_ROWS, RIGHT, Matmul, Tile, find_tile, packed_slab, right_of, sum_tile, write_tile)
+    LEFT, RIGHT, Matmul, Tile, find_tile, packed_slab, right_of, sum_tile, write_tile)
 from fastnorm.blas.matrix cimport Matrix, step_along, submatrix
 from fastnorm.blas.microkernel cimport multiply_plain
 from fastnorm.blas.pack cimport Packing, pack_chunk, pack_right

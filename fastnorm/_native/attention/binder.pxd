@@ -5,13 +5,14 @@ from fastnorm._native.attention.attention cimport (
 from fastnorm._native.attention.masks cimport Mask, Shown, own_rows
 from fastnorm._native.attention.scores cimport CAUSAL_ROWS, lay_rows
 from fastnorm._native.common.counting cimport ceil_div, clamp, even_share, round_up
-from fastnorm._native.common.product cimport BLOCK_ROWS, CHUNK
+from fastnorm._native.common.product cimport BLOCK_ROWS, CHUNK, MOST_ROWS
 from fastnorm._native.common.quantized cimport Quantizer, column_words
+from fastnorm._native.common.rows cimport real_type
 from fastnorm._native.simd.vector cimport LANES, idx, real
 from fastnorm._native.runtime.job cimport GRAIN, Call, Job, View, add_phase, outlined, set_work
-from fastnorm.blas.matmul cimport BY_BLOCKS, MOST_ROWS, SKEW, Matmul
+from fastnorm.blas.matmul cimport BY_BLOCKS, SKEW, Matmul
 from fastnorm.blas.matmul_binder cimport choose_method, gather_rows, lay_out_scratch, start_matmul
-from fastnorm.blas.matrix cimport real_type, step_along
+from fastnorm.blas.matrix cimport step_along
 from fastnorm.executor.signatures.products cimport AttentionCall, Hiding, read_attention_call
 
 cdef enum:

@@ -5,12 +5,13 @@ from libc.stdint cimport int64_t
 from libc.string cimport memcpy
 
 from fastnorm._native.common.counting cimport ceil_div, clamp
+from fastnorm._native.common.rows cimport real_type
 from fastnorm._native.simd.halves cimport vput_halves
 from fastnorm._native.simd.vector cimport (
     CACHE_LINE, LANES, elem, idx, prefetch_far, real, vec, vload_some, vwrite, vzero)
 from fastnorm._native.runtime.job cimport (
     BFLOAT16, GRAIN, Call, Job, Scratch, View, add_phase, elements_of, outlined, set_work)
-from fastnorm.blas.matrix cimport Matrix, is_half, real_type, size_of, submatrix, vread
+from fastnorm.blas.matrix cimport Matrix, is_half, size_of, submatrix, vread
 from fastnorm.executor.signatures.products cimport Cache, ExtendCall, read_extend_call
 
 cdef enum:

@@ -9,6 +9,7 @@ cdef enum:
     BLOCK_ROWS = 6
     BLOCK_VECTORS = REGISTERS // 8
     PANEL = BLOCK_VECTORS * LANES
+    MOST_ROWS = 240
     # The most columns in one product; a multiple of PANEL on every target.
     CHUNK = 64
     # So few terms are summed at a time that a panel of the right factor stays in the first cache.
@@ -51,6 +52,11 @@ cdef inline void add_term(int rows, int vectors, vec* sums, const real** left, i
         value = vsplat(left[i][at])
         for j in range(vectors):
             sums[i * vectors + j] = vfma(value, factors[j], sums[i * vectors + j])
+
+
+cdef inline bint takes_six_rows(idx left_over) noexcept nogil:
+    """Two blocks of four rows keep the units busier than six rows and two."""
+    return left_over > 8 or 4 < left_over <= 6
 
 
 cdef inline idx steps_of(const Product* product, idx columns) noexcept nogil:

@@ -2,8 +2,12 @@
 
 from fastnorm._native.common.counting cimport clamp
 from fastnorm._native.simd.vector cimport (
-    LANES, elem, idx, real, vec, vget, vload_some, vstore, vtranspose, vzero)
-from fastnorm._native.runtime.job cimport Call
+    IS_DOUBLE, LANES, elem, idx, real, vec, vget, vload_some, vstore, vtranspose, vzero)
+from fastnorm._native.runtime.job cimport FLOAT32, FLOAT64, Call, ElementType
+
+
+cdef inline ElementType real_type() noexcept nogil:
+    return FLOAT64 if IS_DOUBLE else FLOAT32
 
 
 cdef inline bint worth_streaming(const Call* call, const void* out, idx elements,

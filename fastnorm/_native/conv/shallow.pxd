@@ -6,7 +6,7 @@ from fastnorm._native.common.activation cimport Activation
 from fastnorm._native.common.counting cimport ceil_div
 from fastnorm._native.common.lookahead cimport Lookahead, fetch_some
 from fastnorm._native.common.product cimport (
-    BLOCK_ROWS, BLOCK_VECTORS, MOST_TERMS, NO_TAPS, PANEL, TAPS_LEFT, TAPS_RIGHT, add_term)
+    BLOCK_ROWS, BLOCK_VECTORS, MOST_TERMS, NO_TAPS, PANEL, TAPS_LEFT, TAPS_RIGHT, add_term, takes_six_rows)
 from fastnorm._native.conv.activations cimport activate_cheaply, activate_in_place, is_smooth
 from fastnorm._native.runtime.job cimport outlined
 from fastnorm._native.simd.vector cimport (
@@ -119,7 +119,7 @@ cdef inline void write_panel(int vectors, int indirection, const Shallow* produc
         if vectors * TALL_ROWS <= BLOCK_VECTORS * BLOCK_ROWS:
             write_block(TALL_ROWS, vectors, indirection, product, row, column, ahead, ahead_step)
             row += TALL_ROWS
-        elif left_over > 8 or 4 < left_over <= 6:
+        elif takes_six_rows(left_over):
             write_block(6, vectors, indirection, product, row, column, ahead, ahead_step)
             row += 6
         else:

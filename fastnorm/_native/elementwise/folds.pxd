@@ -7,13 +7,14 @@ from libc.math cimport INFINITY, frexp, isfinite, isnormal
 from libc.stdint cimport int64_t, uint64_t
 from libc.string cimport memcpy
 
+from fastnorm._native.common.rows cimport real_type
 from fastnorm._native.elementwise.axes cimport WIDEST, add_to, load_totals
 from fastnorm._native.simd.bits cimport vand, vany, vis_equal, vis_less, vis_unequal, vor, vselect, vxor
 from fastnorm._native.simd.vector cimport (
     IS_DOUBLE, LANES, LINE_ELEMS, idx, likely, prefetch_far, real, vec, vfma, vkeep, vlargest, vless,
     vload, vload_some, vmax, vnarrow, vsplat, vsum, vwiden, vzero, wide)
 from fastnorm._native.runtime.job cimport BFLOAT16, FLOAT16, outlined
-from fastnorm.blas.matrix cimport real_type, size_of, vread
+from fastnorm.blas.matrix cimport size_of, vread
 
 cdef extern from * nogil:
     """

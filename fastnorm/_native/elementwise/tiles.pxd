@@ -2,10 +2,10 @@
 #
 # Lanes hold reals or, in the float64 build, int64. A buffer has SLACK lanes to spare at its end.
 
-from fastnorm._native.common.rows cimport fill, transpose_square, widen
+from fastnorm._native.common.rows cimport fill, real_type, transpose_square, widen
 from fastnorm._native.simd.vector cimport (
-    IS_DOUBLE, LANES, elem, idx, real, vec, vget, vload, vput, vsplat, vstore, vtranspose, vwrite, vzero)
-from fastnorm._native.runtime.job cimport FLOAT32, FLOAT64, INT64, UINT64, ElementType, View, outlined
+    LANES, elem, idx, real, vec, vget, vload, vput, vsplat, vstore, vtranspose, vwrite, vzero)
+from fastnorm._native.runtime.job cimport INT64, UINT64, ElementType, View, outlined
 
 cdef extern from "simd/convert.h" nogil:
     ctypedef void (*Conversion)(void* to, const void* source, idx step, idx count) noexcept nogil
@@ -22,7 +22,7 @@ cdef struct Format:
 
 
 cdef inline Format format_of(ElementType type, idx itemsize, bint integers) noexcept nogil:
-    cdef bint native = type in (INT64, UINT64) if integers else type == (FLOAT64 if IS_DOUBLE else FLOAT32)
+    cdef bint native = type in (INT64, UINT64) if integers else type == real_type()
     return Format(READERS[integers][<int>type], WRITERS[integers][<int>type], itemsize, native)
 
 

@@ -1,5 +1,6 @@
 # A task of a filtered resize: a band of a strip of one slice, by either order of the two passes.
 
+from fastnorm._native.common.rows cimport real_type
 from fastnorm._native.resize.filter_taps cimport AxisFilter, Taps
 from fastnorm._native.resize.horizontal cimport (
     RowFilter, clip_row, filter_few_channels, filter_many_channels, read_run)
@@ -10,7 +11,6 @@ from fastnorm._native.resize.vertical cimport VerticalSum, write_runs
 from fastnorm._native.resize.vertical_bytes cimport write_byte_row
 from fastnorm._native.runtime.job cimport ElementType, outlined
 from fastnorm._native.simd.vector cimport IS_DOUBLE, idx, real
-from fastnorm.blas.matrix cimport real_type
 
 cdef enum:
     # In bytes: no vector is longer.

@@ -14,7 +14,7 @@ from fastnorm._native.resize.vertical_bytes cimport write_byte_row
 from fastnorm._native.runtime.job cimport outlined
 from fastnorm._native.simd.bits cimport vint, vxor
 from fastnorm._native.simd.pixels cimport (
-    vevery_other_byte, vhalve_cubic, vjoin_shares, vnarrow_shorts, vorder_bytes, vorder_words)
+    vhalve_cubic, vjoin_shares, vnarrow_shorts, vorder_bytes, vorder_words, vunsigned_bytes)
 from fastnorm._native.simd.vector cimport idx, prefetch_far, real, vec, vload, vstore, vzero
 
 cdef enum:
@@ -111,7 +111,7 @@ cdef inline outlined filter_two_rows(const ResizeBand* band, char* to, char* spa
 
 
 cdef inline vec plain_bytes(vec low, vec high, bint odd) noexcept nogil:
-    return flip_signs(vnarrow_shorts(vevery_other_byte(low, odd), vevery_other_byte(high, odd)))
+    return flip_signs(vnarrow_shorts(vunsigned_bytes(low, odd), vunsigned_bytes(high, odd)))
 
 
 cdef inline void sum_pairs_vertically(char* out, char** ring, idx count) noexcept nogil:

@@ -5,6 +5,7 @@
 
 from libc.string cimport memcpy
 
+from fastnorm._native.common.rows cimport real_type
 from fastnorm._native.resize.filter_taps cimport Taps
 from fastnorm._native.resize.samples cimport (
     clipped, is_half, is_integer, load_samples, sample_size)
@@ -12,7 +13,6 @@ from fastnorm._native.runtime.job cimport BFLOAT16, FLOAT16, ElementType, outlin
 from fastnorm._native.simd.pixels cimport vget_samples, vhalf_word
 from fastnorm._native.simd.vector cimport (
     LANES, idx, prefetch_far, real, vec, vfma, vload, vsplat, vstore, vtranspose, vzero)
-from fastnorm.blas.matrix cimport real_type
 
 # Steps count samples, except where they are in bytes.
 cdef struct RowFilter:

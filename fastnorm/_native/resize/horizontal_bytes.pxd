@@ -10,8 +10,7 @@ from fastnorm._native.resize.filter_taps cimport Taps
 from fastnorm._native.resize.horizontal cimport RowFilter, read_edges, write_squares
 from fastnorm._native.runtime.job cimport outlined
 from fastnorm._native.simd.bits cimport vint
-from fastnorm._native.simd.pixels cimport (
-    vdot_pairs, vevery_other_byte, vjoin_bytes, vorder_bytes, vorder_words)
+from fastnorm._native.simd.pixels cimport vdot_pairs, vjoin_bytes, vorder_bytes, vorder_words, vunsigned_bytes
 from fastnorm._native.simd.vector cimport LANES, idx, prefetch_far, real, vec, vload, vstore, vtranspose
 
 # Four adjacent outputs. Its `pairs` times four pairs of weights follow it.
@@ -83,8 +82,8 @@ cdef inline void spread_pairs(const ByteFilter* job, real* to, const char** rows
     vtranspose(square)
     for i in range(LANES):
         if i % 4 < words:
-            vstore(to, vevery_other_byte(square[i], False))
-            vstore(to + LANES, vevery_other_byte(square[i], True))
+            vstore(to, vunsigned_bytes(square[i], False))
+            vstore(to + LANES, vunsigned_bytes(square[i], True))
             to += 2 * LANES
 
 

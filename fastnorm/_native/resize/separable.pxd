@@ -4,7 +4,7 @@
 # so it runs where there are fewer rows.
 
 from fastnorm._native.common.counting cimport ceil_div
-from fastnorm._native.common.rows cimport worth_streaming
+from fastnorm._native.common.rows cimport real_type, worth_streaming
 from fastnorm._native.resize.bands cimport (
     ResizeBand, bytes_under_strip, horizontal_then_vertical, vertical_then_horizontal)
 from fastnorm._native.resize.filter_taps cimport (
@@ -26,7 +26,6 @@ from fastnorm._native.resize.two_taps cimport blend_band
 from fastnorm._native.runtime.job cimport (
     GRAIN, Call, Job, View, add_phase, elements_of, outlined, scratch_of, set_work)
 from fastnorm._native.simd.vector cimport IS_DOUBLE, LANES, idx, real, stream_fence
-from fastnorm.blas.matrix cimport real_type
 from fastnorm.executor.signatures.resize cimport SeparableCall, read_separable_call
 
 

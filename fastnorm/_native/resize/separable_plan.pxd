@@ -1,6 +1,7 @@
 # How a filtered resize is cut into tasks, which kernels those use, and what scratch they need.
 
 from fastnorm._native.common.counting cimport ceil_div, clamp, even_share, odd_lines, round_up
+from fastnorm._native.common.rows cimport real_type
 from fastnorm._native.common.sharing cimport cuts_for
 from fastnorm._native.resize.bands cimport MARGIN, ResizeBand
 from fastnorm._native.resize.filter_taps cimport LINEAR, AxisFilter, Taps, fit_int16, span_of
@@ -15,7 +16,6 @@ from fastnorm._native.resize.two_taps cimport PIXEL_LANES
 from fastnorm._native.resize.vertical_bytes cimport sums_in_shorts
 from fastnorm._native.runtime.job cimport Job, Scratch, View
 from fastnorm._native.simd.vector cimport LANES, idx, real
-from fastnorm.blas.matrix cimport real_type
 from fastnorm.executor.signatures.resize cimport SeparableCall
 
 # The axes of the views.

@@ -1,11 +1,11 @@
 # The vertical pass of a filtered resize: a run of the result is a sum of runs, in reals.
 
+from fastnorm._native.common.rows cimport real_type
 from fastnorm._native.resize.filter_taps cimport Taps
 from fastnorm._native.resize.samples cimport (
     is_half, is_integer, load_samples, sample_size, store_samples)
 from fastnorm._native.runtime.job cimport BFLOAT16, FLOAT16, FLOAT32, UINT16, UINT8, ElementType, outlined
 from fastnorm._native.simd.vector cimport CACHE_LINE, LANES, idx, prefetch_far, vec, vfma, vsplat
-from fastnorm.blas.matrix cimport real_type
 
 # `count` samples are written, in runs that start `step` samples apart.
 cdef struct VerticalSum:

@@ -8,7 +8,7 @@ from fastnorm._native.resize.filter_taps cimport LINEAR, AxisFilter, Taps
 from fastnorm._native.runtime.job cimport outlined
 from fastnorm._native.simd.bits cimport vint
 from fastnorm._native.simd.pixels cimport (
-    vadd_share, vdot_pairs, vevery_other_byte, vhigh_pairs, vjoin_bytes, vjoin_shares, vpairs)
+    vadd_share, vdot_pairs, vhigh_pairs, vjoin_bytes, vjoin_shares, vpairs, vunsigned_bytes)
 from fastnorm._native.simd.vector cimport idx, prefetch, real, vec, vload, vstore
 
 
@@ -65,7 +65,7 @@ cdef inline void sum_pairs(char* to, const char** rows, Taps taps, idx last, int
             below = vload(<const real*>(rows[tap + 1] + at))
             halves[0], halves[1] = vpairs(above, below), vhigh_pairs(above, below)
             for i in range(4):
-                sums[i] = vdot_pairs(sums[i], vevery_other_byte(halves[i // 2], i % 2),
+                sums[i] = vdot_pairs(sums[i], vunsigned_bytes(halves[i // 2], i % 2),
                                      vint((<int32_t*>(weights + tap))[0]))
         vstore(<real*>(to + at), vjoin_bytes(sums, shift))
 

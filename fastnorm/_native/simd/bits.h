@@ -4,12 +4,6 @@
 
 #include "vector.h"
 
-#if IS_DOUBLE
-typedef uint64_t fn_unsigned __attribute__((vector_size(VECTOR_BYTES)));
-#else
-typedef uint32_t fn_unsigned __attribute__((vector_size(VECTOR_BYTES)));
-#endif
-
 FN_INLINE vec vand(vec a, vec b) { return (vec)((ivec)a & (ivec)b); }
 FN_INLINE vec vor(vec a, vec b) { return (vec)((ivec)a | (ivec)b); }
 FN_INLINE vec vxor(vec a, vec b) { return (vec)((ivec)a ^ (ivec)b); }

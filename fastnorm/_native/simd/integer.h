@@ -9,7 +9,7 @@
 #endif
 
 typedef int16_t fn_shorts __attribute__((vector_size(VECTOR_BYTES)));
-typedef uint16_t fn_unsigned_shorts __attribute__((vector_size(VECTOR_BYTES)));
+typedef uint16_t fn_ushorts __attribute__((vector_size(VECTOR_BYTES)));
 typedef uint8_t fn_bytes __attribute__((vector_size(LANES)));
 #ifdef FN_X86
 typedef long long fn_whole __attribute__((vector_size(VECTOR_BYTES), may_alias));
@@ -146,13 +146,13 @@ FN_INLINE vec vbyte_nibbles(vec v, int high) {
 
 /* The even or the odd bytes, as int16. */
 FN_INLINE vec vunsigned_bytes(vec v, int odd) {
-    return (vec)(odd ? (fn_unsigned_shorts)v >> 8 : (fn_unsigned_shorts)v & 255);
+    return (vec)(odd ? (fn_ushorts)v >> 8 : (fn_ushorts)v & 255);
 }
 
 FN_INLINE vec vsigned_bytes(vec v, int odd) {
     /* Or else the microkernel keeps what it loaded for the even ones, and runs out of registers. */
     __asm__ volatile("" ::: "memory");
-    return (vec)((fn_shorts)((fn_unsigned_shorts)v << (odd ? 0 : 8)) >> 8);
+    return (vec)((fn_shorts)((fn_ushorts)v << (odd ? 0 : 8)) >> 8);
 }
 
 #ifdef FN_ARM

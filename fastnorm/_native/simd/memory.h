@@ -35,80 +35,15 @@ FN_INLINE vec vload_some(const real *p, idx count) {
 #endif
 }
 
-#if IS_HALF
-typedef uint32_t uvec __attribute__((vector_size(VECTOR_BYTES)));
-
-FN_INLINE uvec fn_extend(packed h) {
-#if defined(FN_AVX512)
-    return (uvec)_mm512_cvtepu16_epi32((__m256i)h);
-#elif defined(FN_AVX2)
-    return (uvec)_mm256_cvtepu16_epi32((__m128i)h);
-#elif defined(FN_ARM)
-    return vmovl_u16(h);
-#else
-    return __builtin_convertvector(h, uvec);
-#endif
-}
-
-FN_INLINE packed fn_truncate(uvec u) {
-#if defined(FN_AVX512)
-    return (packed)_mm512_cvtepi32_epi16((__m512i)u);
-#elif defined(FN_AVX2)
-    return (packed)_mm_packus_epi32(_mm256_castsi256_si128((__m256i)u), _mm256_extracti128_si256((__m256i)u, 1));
-#elif defined(FN_ARM)
-    return vmovn_u32(u);
-#else
-    return __builtin_convertvector(u, packed);
-#endif
-}
-#endif
-
 #if !IS_HALF
 FN_INLINE vec fn_unpack(packed h) { return (vec)h; }
 FN_INLINE packed fn_pack(vec v) { return (packed)v; }
-
 #elif defined(FN_BFLOAT16)
 FN_INLINE vec fn_unpack(packed h) { return (vec)(fn_extend(h) << 16); }
-
-FN_INLINE packed fn_pack(vec v) {
-    uvec bits = (uvec)v;
-    uvec nearest_even = bits + 0x7fff + ((bits >> 16) & 1);
-    return fn_truncate((nearest_even | (uvec)(v != v)) >> 16);
-}
-
-#elif defined(FN_AVX512)
-FN_INLINE vec fn_unpack(packed h) { return _mm512_cvtph_ps((__m256i)h); }
-FN_INLINE packed fn_pack(vec v) { return (packed)_mm512_cvtps_ph(v, _MM_FROUND_TO_NEAREST_INT); }
-
-#elif defined(FN_AVX2)
-FN_INLINE vec fn_unpack(packed h) { return _mm256_cvtph_ps((__m128i)h); }
-FN_INLINE packed fn_pack(vec v) { return (packed)_mm256_cvtps_ph(v, _MM_FROUND_TO_NEAREST_INT); }
-
-#elif defined(FN_ARM)
-FN_INLINE vec fn_unpack(packed h) { return vcvt_f32_f16((float16x4_t)h); }
-FN_INLINE packed fn_pack(vec v) { return (packed)vcvt_f16_f32(v); }
-
+FN_INLINE packed fn_pack(vec v) { return fn_round_bfloat16(v); }
 #else
-/* float16 without hardware conversion. Its subnormals are multiples of 2^-24, the spacing of
- * floats just above 0.5, so adding 0.5 rounds to them and subtracting it decodes them. */
-enum { FN_HALF_BITS = 0x3f000000, FN_REBIAS = (127 - 15) << 23 };
-
-FN_INLINE vec fn_unpack(packed h) {
-    uvec bits = fn_extend(h);
-    ivec size = (ivec)(bits & 0x7fff);
-    ivec normal = (size << 13) + FN_REBIAS + ((size >= 0x7c00) & FN_REBIAS);
-    ivec subnormal = (ivec)((vec)(size + FN_HALF_BITS) - 0.5f);
-    return (vec)((uvec)fn_blend(size < 0x400, subnormal, normal) | (bits >> 15 << 31));
-}
-
-FN_INLINE packed fn_pack(vec v) {
-    vec size = -vat_least(vsplat(-65536.0f), -vabs(v));
-    uvec bits = (uvec)size;
-    ivec normal = (ivec)((bits - FN_REBIAS + 0xfff + ((bits >> 13) & 1)) >> 13);
-    ivec subnormal = (ivec)(size + 0.5f) - FN_HALF_BITS;
-    uvec half = (uvec)(fn_blend(size < 0x1p-14f, subnormal, normal) | (v != v)) & 0x7fff;
-    return fn_truncate(half | ((uvec)v >> 31 << 15));
-}
+FN_INLINE vec fn_unpack(packed h) { return fn_widen_float16(h); }
+FN_INLINE packed fn_pack(vec v) { return fn_round_float16(v); }
 #endif
 
 /* Up to `count` elems, at least one; other lanes are zero. */

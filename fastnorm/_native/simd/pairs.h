@@ -7,7 +7,7 @@
 /* 2 * LANES elems, in an order that vput_pair undoes. A bfloat16 in a word's upper half needs no moving. */
 FN_INLINE void vget_pair(const elem *p, vec *pair) {
 #ifdef FN_BFLOAT16
-    uvec words;
+    fn_unsigned words;
     memcpy(&words, p, sizeof words);
     pair[0] = (vec)(words << 16), pair[1] = (vec)(words & 0xffff0000);
 #else
@@ -17,14 +17,14 @@ FN_INLINE void vget_pair(const elem *p, vec *pair) {
 
 FN_INLINE void vput_pair(elem *p, vec first, vec second) {
 #ifdef FN_BFLOAT16
-    uvec low = (uvec)first, high = (uvec)second;
+    fn_unsigned low = (fn_unsigned)first, high = (fn_unsigned)second;
     low += 0x7fff + (low >> 16 & 1), high += 0x7fff + (high >> 16 & 1);
 #ifdef FN_AVX2
     if (!FN_LIKELY(!vany(_mm256_cmp_ps(first, second, _CMP_UNORD_Q))))
-        low |= (uvec)(first != first), high |= (uvec)(second != second);
-    uvec words = (uvec)_mm256_blend_epi16((__m256i)(low >> 16), (__m256i)high, 0xaa);
+        low |= (fn_unsigned)(first != first), high |= (fn_unsigned)(second != second);
+    fn_unsigned words = (fn_unsigned)_mm256_blend_epi16((__m256i)(low >> 16), (__m256i)high, 0xaa);
 #else
-    uvec words = (low | (uvec)(first != first)) >> 16 | ((high | (uvec)(second != second)) & 0xffff0000);
+    fn_unsigned words = (low | (fn_unsigned)(first != first)) >> 16 | ((high | (fn_unsigned)(second != second)) & 0xffff0000);
 #endif
     memcpy(p, &words, sizeof words);
 #else

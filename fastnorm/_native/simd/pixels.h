@@ -7,7 +7,7 @@
 #define vhalf_word(words, high) (words)
 #define vget_samples(p, size, count) vzero()
 #define vput_samples(p, size, v, count) (void)(v)
-#define vevery_other_byte(v, odd) (v)
+#define vunsigned_bytes(v, odd) (v)
 #define vjoin_bytes(sums, shift) (sums)[0]
 #define vdot_pairs(sum, a, b) ((sum) + (a) * (b))
 #define vpairs vor
@@ -24,7 +24,6 @@
 #include "integer.h"
 
 typedef uint16_t fn_samples __attribute__((vector_size(2 * LANES)));
-typedef uint16_t fn_words16 __attribute__((vector_size(VECTOR_BYTES)));
 
 /* The low or the high uint16 of each lane, as a real. */
 FN_INLINE vec vhalf_word(vec words, int high) {
@@ -75,11 +74,6 @@ FN_INLINE vec vinterleave_rows(const char *p, idx step, int size) {
         words |= (fn_unsigned)samples << 8 * size * row;
     }
     return (vec)words;
-}
-
-/* The even or the odd bytes, as int16. */
-FN_INLINE vec vevery_other_byte(vec v, int odd) {
-    return (vec)(odd ? (fn_words16)v >> 8 : (fn_words16)v & 0xff);
 }
 
 /* The high halves of the lanes of both. */
@@ -143,10 +137,10 @@ FN_INLINE vec vjoin_bytes(const vec *sums, int shift) {
 /* Of the two bytes in each int16 of both, (first + 3 second + 3 third + fourth) / 8, rounded down. */
 FN_INLINE vec vhalve_linear(vec a, vec b) {
 #if defined(FN_AVX2) || defined(FN_AVX512)
-    fn_words16 sum = (fn_words16)FN_X86(maddubs_epi16)((fn_whole)a, FN_X86(set1_epi16)(0x0301))
-                     + (fn_words16)FN_X86(maddubs_epi16)((fn_whole)b, FN_X86(set1_epi16)(0x0103));
+    fn_ushorts sum = (fn_ushorts)FN_X86(maddubs_epi16)((fn_whole)a, FN_X86(set1_epi16)(0x0301))
+                     + (fn_ushorts)FN_X86(maddubs_epi16)((fn_whole)b, FN_X86(set1_epi16)(0x0103));
 #else
-    fn_words16 x = (fn_words16)a, y = (fn_words16)b, sum = (x & 255) + 3 * ((x >> 8) + (y & 255)) + (y >> 8);
+    fn_ushorts x = (fn_ushorts)a, y = (fn_ushorts)b, sum = (x & 255) + 3 * ((x >> 8) + (y & 255)) + (y >> 8);
 #endif
     return (vec)(sum >> 3);
 }
@@ -164,20 +158,20 @@ FN_INLINE vec vaverage_bytes(vec a, vec b) {
 
 /* Adds weight / 65536 of the even or the odd bytes to sums that have 8 binary places in each uint16. */
 FN_INLINE vec vadd_share(vec sum, vec v, int odd, vec weight) {
-    fn_words16 value = odd ? (fn_words16)v & 0xff00 : (fn_words16)v << 8;
+    fn_ushorts value = odd ? (fn_ushorts)v & 0xff00 : (fn_ushorts)v << 8;
 #ifdef FN_X86
-    return (vec)((fn_words16)sum + (fn_words16)FN_X86(mulhi_epu16)((fn_whole)value, (fn_whole)weight));
+    return (vec)((fn_ushorts)sum + (fn_ushorts)FN_X86(mulhi_epu16)((fn_whole)value, (fn_whole)weight));
 #elif defined(FN_ARM)
     uint32x4_t low = vmull_u16(vget_low_u16(value), vget_low_u16((uint16x8_t)weight));
-    return (vec)((fn_words16)sum + vuzp2q_u16((uint16x8_t)low, (uint16x8_t)vmull_high_u16(value, (uint16x8_t)weight)));
+    return (vec)((fn_ushorts)sum + vuzp2q_u16((uint16x8_t)low, (uint16x8_t)vmull_high_u16(value, (uint16x8_t)weight)));
 #else
     fn_unsigned both = (fn_unsigned)value, factor = (fn_unsigned)weight & 0xffff;
-    return (vec)((fn_words16)sum + (fn_words16)vhigh_pairs((vec)((both & 0xffff) * factor), (vec)((both >> 16) * factor)));
+    return (vec)((fn_ushorts)sum + (fn_ushorts)vhigh_pairs((vec)((both & 0xffff) * factor), (vec)((both >> 16) * factor)));
 #endif
 }
 
 /* The whole parts of such sums, as bytes. */
-FN_INLINE vec vjoin_shares(vec even, vec odd) { return (vec)((fn_words16)even >> 8 | ((fn_words16)odd & 0xff00)); }
+FN_INLINE vec vjoin_shares(vec even, vec odd) { return (vec)((fn_ushorts)even >> 8 | ((fn_ushorts)odd & 0xff00)); }
 
 /* The int16 of a and then of b, which are below 256, as bytes. */
 FN_INLINE vec vnarrow_shorts(vec a, vec b) {
@@ -189,7 +183,7 @@ FN_INLINE vec vnarrow_shorts(vec a, vec b) {
     return (vec)vuzp1q_u8((uint8x16_t)a, (uint8x16_t)b);
 #else
     typedef uint8_t half __attribute__((vector_size(VECTOR_BYTES / 2)));
-    half both[2] = {__builtin_convertvector((fn_words16)a, half), __builtin_convertvector((fn_words16)b, half)};
+    half both[2] = {__builtin_convertvector((fn_ushorts)a, half), __builtin_convertvector((fn_ushorts)b, half)};
     return vload((real *)both);
 #endif
 }
@@ -203,7 +197,7 @@ FN_INLINE fn_shorts fn_weigh_bytes(vec pairs, short first, short second) {
 #if defined(FN_AVX2) || defined(FN_AVX512)
     return (fn_shorts)FN_X86(maddubs_epi16)(FN_X86(set1_epi16)(first | second << 8), (fn_whole)pairs);
 #else
-    return ((fn_shorts)((fn_words16)pairs << 8) >> 8) * first + ((fn_shorts)pairs >> 8) * second;
+    return ((fn_shorts)((fn_ushorts)pairs << 8) >> 8) * first + ((fn_shorts)pairs >> 8) * second;
 #endif
 }
 
@@ -217,7 +211,7 @@ FN_INLINE vec vhalve_cubic(const vec *pairs) {
 #elif defined(FN_ARM)
     return (vec)vqaddq_s16(a, b);
 #else
-    fn_shorts sum = (fn_shorts)((fn_words16)a + (fn_words16)b), overflows = ((sum ^ a) & (sum ^ b)) >> 15;
+    fn_shorts sum = (fn_shorts)((fn_ushorts)a + (fn_ushorts)b), overflows = ((sum ^ a) & (sum ^ b)) >> 15;
     return (vec)((sum & ~overflows) | ((a >> 15 ^ 0x7fff) & overflows));
 #endif
 }

@@ -8,7 +8,7 @@ cdef extern from "simd/pixels.h" nogil:
     vec vget_samples(const void*, int size, idx count)
     void vput_samples(void*, int size, vec, idx count)
 
-    vec vevery_other_byte(vec, bint odd)
+    vec vunsigned_bytes(vec, bint odd)
     vec vpairs(vec low, vec high)
     vec vhigh_pairs(vec low, vec high)
     vec vdot_pairs(vec sum, vec, vec)

@@ -77,6 +77,11 @@ typedef ptrdiff_t idx;
 typedef real vec __attribute__((vector_size(VECTOR_BYTES)));
 typedef lane ivec __attribute__((vector_size(VECTOR_BYTES)));
 typedef double wide __attribute__((vector_size(LANES * 8)));
+#if IS_DOUBLE
+typedef uint64_t fn_unsigned __attribute__((vector_size(VECTOR_BYTES)));
+#else
+typedef uint32_t fn_unsigned __attribute__((vector_size(VECTOR_BYTES)));
+#endif
 
 /* Expands f(i) for each lane i. */
 #if LANES == 2
@@ -202,6 +207,7 @@ FN_INLINE vec vfinish_sum(wide_sum sum) {
     return vnarrow(terms.whole);
 }
 
+#include "half_formats.h"
 #include "memory.h"
 #include "shuffle.h"
 

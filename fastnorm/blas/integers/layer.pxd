@@ -13,7 +13,7 @@ from fastnorm._native.common.counting cimport ceil_div, clamp, even_share, round
 from fastnorm._native.common.cutting cimport (
     REMEMBERING, Cut, Extent, block_and_split, cut_finely, forget_blocks, holds_block, split_range)
 from fastnorm._native.common.quantized cimport row_words
-from fastnorm._native.common.product cimport BLOCK_VECTORS, PANEL
+from fastnorm._native.common.product cimport BLOCK_VECTORS, MOST_ROWS, PANEL
 from fastnorm._native.common.spans cimport over_rows
 from fastnorm._native.common.window cimport origin
 from fastnorm._native.simd.bits cimport vat_most, vint, vint_multiply, vint_subtract, vxor
@@ -27,7 +27,7 @@ from fastnorm._native.runtime.job cimport (
 from fastnorm.blas.integers.depthwise cimport multiply_depthwise
 from fastnorm.blas.integers.factors cimport quantize_pixels
 from fastnorm.blas.integers.formats cimport DEPTHWISE, INT16, Format, has_signed_rows, traits_of
-from fastnorm.blas.integers.microkernel cimport MOST_ROWS, IntegerProduct, multiply_integers
+from fastnorm.blas.integers.microkernel cimport IntegerProduct, multiply_integers
 from fastnorm.blas.integers.offsets cimport add_offsets, sum_each_row
 from fastnorm.blas.integers.one_row cimport is_one_row, multiply_one_row
 from fastnorm.blas.integers.output cimport FloatOutput, write_floats

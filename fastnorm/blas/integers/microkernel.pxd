@@ -3,7 +3,8 @@
 from fastnorm._native.common.counting cimport ceil_div
 from fastnorm._native.common.lookahead cimport Lookahead, fetch_some
 from fastnorm._native.common.quantized cimport block_of_terms, column_words, words_for
-from fastnorm._native.common.product cimport BLOCK_ROWS, BLOCK_VECTORS, PANEL, Product
+from fastnorm._native.common.product cimport (
+    BLOCK_ROWS, BLOCK_VECTORS, MOST_ROWS, PANEL, Product, takes_six_rows)
 from fastnorm._native.simd.bits cimport vint_add
 from fastnorm._native.simd.integer cimport (
     BYTE_DOT_SATURATES, HAS_BYTE_DOT, vdot_bytes, vdot_pairs, vsigned_bytes, vto_real,
@@ -24,7 +25,6 @@ cdef extern from * nogil:
     const real* NO_SUMS
 
 cdef enum:
-    MOST_ROWS = 240
     FEWEST_PAIRED_ROWS = 12
 
 cdef struct IntegerProduct:
@@ -141,7 +141,7 @@ cdef inline void sum_tiled_rows(int vectors, const IntegerProduct* product,
     block.ahead_step = ceil_div(vectors * sizeof(vec), ceil_div(product.rows, BLOCK_ROWS))
     while row < product.rows:
         left_over = product.rows - row
-        taken = 6 if left_over > 8 or 4 < left_over <= 6 else 4 if left_over > 2 else 2
+        taken = 6 if takes_six_rows(left_over) else 4 if left_over > 2 else 2
         if taken == 6:
             tiled_microkernel(6, vectors, product, block, row)
         elif taken == 4:
@@ -238,7 +238,7 @@ cdef inline void sum_rows(int format, int vectors, const IntegerProduct* product
         left_over = product.rows - row
         if product.lookahead:
             fetch_some(product.lookahead)
-        if left_over > 8 or 4 < left_over <= 6:
+        if takes_six_rows(left_over):
             microkernel(format, 6, vectors, product, block, row)
             row += 6
         elif left_over > 1:

@@ -5,7 +5,7 @@
 # After a ReLU few groups are too long, and those are mended afterwards.
 
 from fastnorm._native.common.counting cimport ceil_div
-from fastnorm._native.common.product cimport BLOCK_ROWS, BLOCK_VECTORS, PANEL
+from fastnorm._native.common.product cimport BLOCK_ROWS, BLOCK_VECTORS, PANEL, takes_six_rows
 from fastnorm._native.runtime.job cimport outlined
 from fastnorm._native.simd.bits cimport vint_add, vint_subtract
 from fastnorm._native.simd.bytes cimport (
@@ -154,7 +154,7 @@ cdef inline void multiply_and_mend(int run, const IntegerProduct* product, const
         row, ahead = 0, <const char*>(product.right + (column + PANEL) * product.column_words)
         while row < product.rows:
             left_over = product.rows - row
-            if left_over > 8 or 4 < left_over <= 6:
+            if takes_six_rows(left_over):
                 run_microkernel(run, 6, product, row, column, ahead, step)
                 row += 6
             elif left_over > 1:

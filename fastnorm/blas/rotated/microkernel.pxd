@@ -1,7 +1,7 @@
 # The product of one block of rotated rows and one of a panel, with some rows of the result in the registers.
 
 from fastnorm._native.common.counting cimport ceil_div
-from fastnorm._native.common.product cimport BLOCK_ROWS, BLOCK_VECTORS, PANEL
+from fastnorm._native.common.product cimport BLOCK_ROWS, BLOCK_VECTORS, PANEL, takes_six_rows
 from fastnorm._native.runtime.job cimport outlined
 from fastnorm._native.simd.bits cimport vand, vint, vor
 from fastnorm._native.simd.bytes cimport vadd_byte_pairs
@@ -139,7 +139,7 @@ cdef inline outlined multiply_block(const ByteBlock* given) noexcept nogil:
     cdef const char* ahead = <const char*>(block.right + size)
     while row < block.rows:
         left_over = block.rows - row
-        if left_over > 8 or 4 < left_over <= 6:
+        if takes_six_rows(left_over):
             microkernel(6, &block, row, ahead, lines)
             row += 6
         elif left_over > 1:

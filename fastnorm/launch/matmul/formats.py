@@ -47,7 +47,6 @@ _Packed = TypeVar("_Packed", bound=_Unpackable)
 
 
 class WeightFormat(NamedTuple, Generic[_Source, _Packed]):
-    name: str
     applies: Callable[[_Source], bool]  # at the precision in force
     pack: Callable[[_Source], _Packed | None]
     multiply: Callable[[Queue, Array, _Packed, Array, OutputStage], None]
@@ -121,22 +120,19 @@ def _byte_nibbles_apply(blocks: NibbleBlocks) -> bool:
 
 
 FLOAT_FORMATS: Sequence[WeightFormat[FloatWeights, Any]] = (
-    WeightFormat("int8", _int8_applies, lambda source: rotated.quantize(source.widened()), rotated.linear),
+    WeightFormat(_int8_applies, lambda source: rotated.quantize(source.widened()), rotated.linear),
     WeightFormat(
-        "int16",
         _int16_applies,
         lambda source: integer_weights.quantize_int16(source.widened()),
         integers.linear,
     ),
-    WeightFormat("16 bits", _halves_apply, _pack_halves, _multiply_halves),
-    WeightFormat("float", lambda _: True, _pack_floats, _multiply_floats),
+    WeightFormat(_halves_apply, _pack_halves, _multiply_halves),
+    WeightFormat(lambda _: True, _pack_floats, _multiply_floats),
 )
 NIBBLE_FORMATS: Sequence[WeightFormat[NibbleBlocks, Any]] = (
-    WeightFormat("codes by int8", _byte_nibbles_apply, partial(nibbles.pack, row_bits=8), nibbles.linear),
-    WeightFormat(
-        "codes by int16", _integer_nibbles_apply, partial(nibbles.pack, row_bits=16), nibbles.linear
-    ),
-    WeightFormat("codes by float", lambda _: True, nibbles.pack, nibbles.linear),
+    WeightFormat(_byte_nibbles_apply, partial(nibbles.pack, row_bits=8), nibbles.linear),
+    WeightFormat(_integer_nibbles_apply, partial(nibbles.pack, row_bits=16), nibbles.linear),
+    WeightFormat(lambda _: True, nibbles.pack, nibbles.linear),
 )
 
 
