@@ -51,7 +51,7 @@ from fastnorm.runtime.threads import get_num_threads, set_num_threads
 from fastnorm.tensor.modes import no_grad
 from fastnorm.tensor.tensor import Tensor
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 __all__ = [
     "PreparedConv2d",
     "Tensor",
