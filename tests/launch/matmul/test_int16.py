@@ -12,6 +12,7 @@ from machines import each_integer_isa, int16_on_any_cpu  # noqa: F401
 from oracles import conv2d
 
 import fastnorm as fn
+from fastnorm.launch.conv import winograd_costs
 
 pytestmark = pytest.mark.usefixtures("each_integer_isa", "int16_on_any_cpu")
 INT16 = IntegerProducts("fast", "int16", 1e-3)
@@ -115,7 +116,8 @@ def test_a_layer_with_bias_residual_and_activation():
     ],
 )
 @pytest.mark.parametrize("shape", [(2, 64, 9, 13), (1, 300, 7, 7), (1, 70, 30, 21)])
-def test_convolutions(shape, size, options):
+def test_convolutions(monkeypatch, shape, size, options):
+    monkeypatch.setattr(winograd_costs, "int16_pays", lambda *_: True)
     x, weight, bias = (
         fresh_normal(shape),
         fresh_normal((shape[1] + 11, shape[1], size, size)),
