@@ -40,6 +40,9 @@ def check_values(program, results, expected, exact):
     for name, result, reference in zip(program.results, results, expected, strict=True):
         assert (result.dtype, result.shape) == (reference.dtype, reference.shape), name
         result, reference = values_of(result), values_of(reference)
+        if is_float(reference) and any("clip(" in line for line in program.lines):
+            # Whether NumPy clips -0 to a bound of 0 depends on the dtype and on the kind of bound.
+            result, reference = (np.where(x == 0, abs(x), x) for x in (result, reference))
         if exact or not is_float(reference):
             assert_same_bits(result, reference, name)
         else:
