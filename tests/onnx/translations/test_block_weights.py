@@ -136,7 +136,9 @@ def test_a_table_that_the_output_layer_shares():
         y = com.microsoft.MatMulNBits<K=128, N=2100, bits=4, block_size=32>(e, w, s)"""
     model = loaded("int64[n] i", body, w=weights["w"].reshape(-1, 4, 16), s=weights["s"], shape=[2100, 64])
     for indices in (np.arange(0, 2100, 99), np.array([2099])):
-        assert_product(model(indices), table[indices], table.T)
+        # A row meets itself, in 128 terms of one sign, whose roundings need not cancel.
+        bound = 128 * 2.0**-24 * (abs(table[indices]) @ abs(table.T))
+        assert_within(model(indices), table[indices] @ table.T, bound)
 
 
 @pytest.mark.parametrize("dtype", TYPES)
