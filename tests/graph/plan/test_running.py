@@ -78,14 +78,19 @@ def products(x):
 def test_other_threads_run_meanwhile():
     function, x = fn.compile(products), normal((400, 400))
     function(x)
+
+    def gets_a_turn():
+        worker = threading.Thread(target=function, args=[x])
+        worker.start()
+        is_running = worker.is_alive()
+        worker.join()
+        return is_running
+
     before = sys.getswitchinterval()
     sys.setswitchinterval(100)
     try:
-        worker = threading.Thread(target=function, args=[x])
-        worker.start()
-        # Had the plan kept the GIL, it would have finished before this thread got a turn.
-        assert worker.is_alive()
-        worker.join()
+        # A plan that kept the GIL would always finish first. On a busy machine, any plan sometimes does.
+        assert any(gets_a_turn() for _ in range(20))
     finally:
         sys.setswitchinterval(before)
 

@@ -134,7 +134,9 @@ def test_fast_balances_features_in_unlike_units(decades, window):
 def test_fast_convolutions_keep_outliers_to_their_windows(data):
     x, weight = hard_data.inputs(fresh_rng(5), (2, 64, 30, 30), 1, data), fresh_normal((64, 64, 3, 3))
     found = fn.conv2d(x, weight, precision="fast")
-    assert not np.array_equal(found, fn.conv2d(x, weight), equal_nan=True)
+    # The marks may cover everything, so other data shows that this layer takes the integers.
+    even = fresh_normal(x.shape)
+    assert not np.array_equal(fn.conv2d(even, weight, precision="fast"), fn.conv2d(even, weight))
     assert_as_right_as_float32(found, oracles.conv2d, x, weight, slack=2000)
 
 
